@@ -1,0 +1,292 @@
+//! Sending active messages: one-way, as calls, and as late replies.
+#![allow(unsafe_code)]
+
+use std::{fmt, time::Duration};
+
+use super::{ReplyToken, Request, Worker, blocking::require_local, nonblocking::source_of, turn::Turn};
+use crate::{
+    error::{Error, Result},
+    memory::{Element, Held, Payload, Source, Span, bytes_of},
+    message::{Endpoint, Flow, Level, Status},
+    protocol::{Engine, OpId},
+    wire::frame::{Args, Header, Kind, MAX_ARGS},
+};
+
+/// Which handler an active message runs, and with what arguments. A plain `u16` converts into one without
+/// arguments.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Active<'a> {
+    handler: u32,
+    args: &'a [u64],
+    level: Level,
+    timeout: Option<Duration>,
+}
+
+impl<'a> Active<'a> {
+    /// The most arguments that a message or a reply can have.
+    pub const MAX_ARGS: usize = MAX_ARGS;
+
+    /// A message for the handler with this id.
+    #[inline]
+    pub const fn handler(id: u16) -> Self {
+        Self { handler: id as u32, args: &[], level: Level::Local, timeout: None }
+    }
+
+    /// Adds up to eight arguments.
+    #[inline]
+    pub const fn args(self, args: &'a [u64]) -> Self {
+        Self { args, ..self }
+    }
+
+    /// Chooses when a one-way message completes. `Matched` means that its handler is next to run.
+    #[inline]
+    pub const fn level(self, level: Level) -> Self {
+        Self { level, ..self }
+    }
+
+    /// Fails the send, or the whole call, with `TimedOut` if it has not completed in this time.
+    #[inline]
+    pub const fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout: Some(timeout), ..self }
+    }
+
+    #[inline(always)]
+    fn send_now(&self, engine: &mut Engine, to: Endpoint, bytes: &[u8]) -> bool {
+        self.level == Level::Local
+            && self.args.len() <= MAX_ARGS
+            && engine.send_now(to, Kind::Active, self.handler, self.args, Source::of(bytes))
+    }
+
+    #[inline(never)]
+    pub(super) fn start_send(&self, engine: &mut Engine, to: Endpoint, source: Span) -> OpId {
+        if let Err(error) = check_args(self.args) {
+            return engine.stillborn(error);
+        }
+        let header = Header::new(Kind::Active, self.handler, None, self.args);
+        engine.start_send(Status::of(to, source.len()), header, source, self.level, self.timeout)
+    }
+
+    #[inline(always)]
+    pub(super) fn try_send(&self, engine: &mut Engine, to: Endpoint, bytes: &[u8]) -> Result<Flow> {
+        if self.send_now(engine, to, bytes) {
+            return Ok(Flow::Accepted);
+        }
+        check_args(self.args).and(require_local(self.level))?;
+        engine.send_or_copy(to, Header::new(Kind::Active, self.handler, None, self.args), Source::of(bytes))
+    }
+
+    #[inline(always)]
+    fn start_call(&self, engine: &mut Engine, to: Endpoint, source: Span) -> OpId {
+        match check_args(self.args) {
+            Ok(()) => engine.start_call(to, self.handler, self.args, source, self.timeout),
+            Err(error) => engine.stillborn(error),
+        }
+    }
+}
+
+impl From<u16> for Active<'_> {
+    #[inline]
+    fn from(id: u16) -> Self {
+        Self::handler(id)
+    }
+}
+
+#[inline(always)]
+pub(super) fn check_args(args: &[u64]) -> Result<()> {
+    if args.len() > MAX_ARGS {
+        return Err(Error::invalid(format!(
+            "an active message takes at most {MAX_ARGS} arguments, not {}",
+            args.len()
+        )));
+    }
+    Ok(())
+}
+
+/// What a handler answered.
+#[derive(Default)]
+pub struct Reply {
+    args: Args,
+    payload: Held,
+}
+
+impl Reply {
+    #[inline]
+    fn take(engine: &mut Engine, op: OpId) -> Self {
+        let (args, payload) = engine.take_yield(op);
+        Self { args, payload }
+    }
+
+    /// The reply's arguments.
+    #[inline]
+    pub fn args(&self) -> &[u64] {
+        self.args.as_slice()
+    }
+
+    /// The reply's payload.
+    #[inline]
+    pub fn payload(&self) -> &[u8] {
+        &self.payload
+    }
+
+    /// The payload as an owned, aligned buffer.
+    pub fn into_payload(self) -> Payload {
+        self.payload.into_payload()
+    }
+}
+
+impl fmt::Debug for Reply {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.debug_struct("Reply").field("args", &self.args()).field("len", &self.payload.len()).finish()
+    }
+}
+
+/// What the request of [`Worker::start_call`] hands back.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Call<B> {
+    /// The buffer that the call was started with.
+    pub buffer: B,
+    /// The reply. It is empty if the call failed.
+    pub reply: Reply,
+}
+
+impl Turn<'_> {
+    #[inline(never)]
+    fn send_active_slowly(&mut self, to: Endpoint, active: &Active<'_>, bytes: &[u8]) -> Result<()> {
+        // SAFETY: the operation ends before the borrow does.
+        let op = active.start_send(&mut self.engine, to, unsafe { source_of(&bytes) });
+        self.finish_borrowed(op).map(drop)
+    }
+}
+
+impl Worker {
+    /// Sends a one-way active message, and returns when `payload` may be changed again. A payload over 64 KiB
+    /// waits until the receiver has chosen a buffer for it.
+    #[inline(always)]
+    pub fn send_active<'a, T: Element>(
+        &mut self,
+        to: Endpoint,
+        active: impl Into<Active<'a>>,
+        payload: &[T],
+    ) -> Result<()> {
+        let (active, bytes) = (active.into(), bytes_of(payload));
+        let mut turn = self.enter()?;
+        if active.send_now(&mut turn.engine, to, bytes) {
+            return Ok(());
+        }
+        turn.send_active_slowly(to, &active, bytes)
+    }
+
+    /// Sends or copies a one-way active message, and never waits.
+    #[inline]
+    pub fn try_send_active<'a, T: Element>(
+        &mut self,
+        to: Endpoint,
+        active: impl Into<Active<'a>>,
+        payload: &[T],
+    ) -> Result<Flow> {
+        active.into().try_send(&mut self.enter()?.engine, to, bytes_of(payload))
+    }
+
+    /// Starts to send a one-way active message.
+    #[inline]
+    pub fn start_send_active<'a, T: Element, B>(
+        &mut self,
+        to: Endpoint,
+        active: impl Into<Active<'a>>,
+        payload: B,
+    ) -> Request<B>
+    where
+        B: AsRef<[T]> + Send + 'static,
+    {
+        let (active, bytes) = (active.into(), bytes_of(payload.as_ref()));
+        let mut turn = self.enter();
+        if turn.as_mut().is_ok_and(|turn| active.send_now(&mut turn.engine, to, bytes)) {
+            return Request::ready(Ok(Status::of(to, bytes.len())), payload);
+        }
+        // SAFETY: the request keeps the buffer in place.
+        Request::start(turn, payload, None, |turn, payload| {
+            active.start_send(&mut turn.engine, to, unsafe { source_of(payload) })
+        })
+    }
+
+    /// Runs a handler at the peer, and waits for its reply.
+    ///
+    /// ```
+    /// # use lanewire::Active;
+    /// # let mut worker = lanewire::Context::builder().transports("shm").build()?.worker()?;
+    /// # let peer = worker.connect(&worker.address())?;
+    /// const ADD: u16 = 1;
+    /// worker.on_message(ADD, |message| {
+    ///     let sum = message.args().iter().sum();
+    ///     let _ = message.reply(&[sum], message.payload());
+    /// });
+    ///
+    /// let reply = worker.call(peer, Active::handler(ADD).args(&[2, 3]), b"echo")?;
+    /// assert_eq!((reply.args(), reply.payload()), (&[5][..], &b"echo"[..]));
+    /// # lanewire::Result::Ok(())
+    /// ```
+    #[inline]
+    pub fn call<'a, T: Element>(
+        &mut self,
+        to: Endpoint,
+        active: impl Into<Active<'a>>,
+        payload: &[T],
+    ) -> Result<Reply> {
+        let (active, mut turn) = (active.into(), self.enter()?);
+        // SAFETY: the operation ends before the borrow does.
+        let op = active.start_call(&mut turn.engine, to, unsafe { source_of(&payload) });
+        turn.wait_borrowed(op);
+        let reply = Reply::take(&mut turn.engine, op);
+        turn.engine.collect(op).map(|_| reply)
+    }
+
+    /// Starts a call. Its request ends when the reply has come.
+    pub fn start_call<'a, T: Element, B>(
+        &mut self,
+        to: Endpoint,
+        active: impl Into<Active<'a>>,
+        payload: B,
+    ) -> Request<Call<B>>
+    where
+        B: AsRef<[T]> + Send + 'static,
+    {
+        let (active, call) = (active.into(), Call { buffer: payload, reply: Reply::default() });
+        let finish = |call: &mut Call<B>, engine: &mut Engine, op| call.reply = Reply::take(engine, op);
+        // SAFETY: the request keeps the buffer in place.
+        Request::start(self.enter(), call, Some(finish), |turn, call| {
+            active.start_call(&mut turn.engine, to, unsafe { source_of(&call.buffer) })
+        })
+    }
+
+    /// Answers a call that its handler [deferred](super::ActiveMessage::defer), and returns when `payload`
+    /// may be changed again.
+    pub fn reply<T: Element>(&mut self, token: ReplyToken, args: &[u64], payload: &[T]) -> Result<()> {
+        let mut turn = self.enter()?;
+        // SAFETY: the operation ends before the borrow does.
+        let op = start_reply(&mut turn, token, args, unsafe { source_of(&payload) });
+        turn.finish_borrowed(op).map(drop)
+    }
+
+    /// Starts to answer a call that its handler deferred.
+    pub fn start_reply<T: Element, B>(&mut self, token: ReplyToken, args: &[u64], payload: B) -> Request<B>
+    where
+        B: AsRef<[T]> + Send + 'static,
+    {
+        // SAFETY: the request keeps the buffer in place.
+        Request::start(self.enter(), payload, None, |turn, payload| {
+            start_reply(turn, token, args, unsafe { source_of(payload) })
+        })
+    }
+}
+
+fn start_reply(turn: &mut Turn<'_>, token: ReplyToken, args: &[u64], source: Span) -> OpId {
+    match check_args(args).and_then(|()| token.redeem(turn.side.id)) {
+        Ok((caller, call)) => {
+            let header = Header::new(Kind::Reply, 0, Some(call), args);
+            turn.engine.start_send(Status::of(caller, source.len()), header, source, Level::Local, None)
+        }
+        Err(error) => turn.engine.stillborn(error),
+    }
+}

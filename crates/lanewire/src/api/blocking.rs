@@ -1,0 +1,225 @@
+//! Tagged messages, from and into borrowed slices.
+#![allow(unsafe_code)]
+
+use std::time::Duration;
+
+use super::{Claim, Worker, turn::Turn};
+use crate::{
+    error::{Error, Result},
+    memory::{Element, Payload, Source, Span, bytes_of, bytes_of_mut},
+    message::{Endpoint, Envelope, Filter, Flow, Level, Pattern, Status},
+    protocol::{Engine, OpId, Sink},
+    wire::frame::{Header, Kind},
+};
+
+impl Envelope {
+    pub(super) fn header(&self) -> Header {
+        Header::new(Kind::Tagged, self.channel, Some(self.tag), self.data.as_slice())
+    }
+
+    /// True if the message is in its lane, and the send is complete.
+    #[inline(always)]
+    pub(super) fn send_now(&self, engine: &mut Engine, to: Endpoint, payload: Source<'_>) -> bool {
+        self.level == Level::Local
+            && match self.data {
+                None => engine.send_now(to, Kind::Tagged, self.channel, &[self.tag], payload),
+                Some(data) => engine.send_now(to, Kind::Tagged, self.channel, &[self.tag, data], payload),
+            }
+    }
+
+    #[inline(never)]
+    pub(super) fn start_send(&self, engine: &mut Engine, to: Endpoint, source: Span) -> OpId {
+        engine.start_send(
+            Status::sent(to, self, source.len()),
+            self.header(),
+            source,
+            self.level,
+            self.timeout,
+        )
+    }
+}
+
+impl Turn<'_> {
+    #[inline(never)]
+    fn send_slowly(&mut self, to: Endpoint, envelope: &Envelope, bytes: &[u8]) -> Result<()> {
+        // SAFETY: the operation ends before the borrow does.
+        let op = envelope.start_send(&mut self.engine, to, unsafe { Span::new(bytes.as_ptr(), bytes.len()) });
+        self.finish_borrowed(op).map(drop)
+    }
+
+    #[inline(never)]
+    fn recv_slowly(&mut self, filter: &Filter, bytes: &mut [u8]) -> Result<Status> {
+        // SAFETY: the operation ends before the borrow does.
+        let sink = Sink::Span(unsafe { Span::new(bytes.as_mut_ptr(), bytes.len()) });
+        let op = self.engine.start_receive(&filter.pattern, sink, filter.timeout);
+        self.finish_borrowed(op)
+    }
+
+    fn finish_payload(&mut self, op: OpId) -> Result<(Status, Payload)> {
+        self.wait_borrowed(op);
+        let (_, bytes) = self.engine.take_yield(op);
+        Ok((self.engine.collect(op)?, bytes.into_payload()))
+    }
+
+    fn wait_for_message<T>(
+        &mut self,
+        filter: &Filter,
+        look: impl Fn(&mut Engine, &Pattern) -> Result<Option<T>>,
+    ) -> Result<T> {
+        let found = self.wait_until(filter.timeout, |engine, _| look(engine, &filter.pattern).transpose());
+        found.unwrap_or_else(|| {
+            let what =
+                format!("no matching message came within {:?}", filter.timeout.unwrap_or(Duration::MAX));
+            Err(self.engine.timed_out(filter.pattern.source, &what))
+        })
+    }
+
+    /// A turn takes in only one message that nothing waits for, so this looks a little further.
+    fn look_for_message<T>(
+        &mut self,
+        filter: &Filter,
+        look: impl Fn(&mut Engine, &Pattern) -> Result<Option<T>>,
+    ) -> Result<Option<T>> {
+        for _ in 0..1024 {
+            match look(&mut self.engine, &filter.pattern)? {
+                None if self.progress() => {}
+                found => return Ok(found),
+            }
+        }
+        Ok(None)
+    }
+}
+
+impl Worker {
+    /// Sends a tagged message, and returns when `data` may be changed again.
+    ///
+    /// A message up to the eager limit does not wait for its receive, as long as the queue of copies has room
+    /// (`LANEWIRE_SEND_QUEUE`). A longer one does.
+    ///
+    /// ```
+    /// # use lanewire::{Envelope, Filter};
+    /// # let mut worker = lanewire::Context::builder().transports("shm").build()?.worker()?;
+    /// # let peer = worker.connect(&worker.address())?;
+    /// worker.send(peer, Envelope::tag(7).data(99), &[1u32, 2, 3])?;
+    ///
+    /// let mut numbers = [0u32; 8];
+    /// let status = worker.recv(Filter::any().from(peer), &mut numbers)?;
+    /// assert_eq!((status.tag(), status.data(), status.len()), (7, Some(99), 12));
+    /// # lanewire::Result::Ok(())
+    /// ```
+    #[inline(always)]
+    pub fn send<T: Element>(
+        &mut self,
+        to: Endpoint,
+        envelope: impl Into<Envelope>,
+        data: &[T],
+    ) -> Result<()> {
+        let (envelope, bytes) = (envelope.into(), bytes_of(data));
+        let mut turn = self.enter()?;
+        if envelope.send_now(&mut turn.engine, to, Source::of(bytes)) {
+            return Ok(());
+        }
+        turn.send_slowly(to, &envelope, bytes)
+    }
+
+    /// Sends or copies a message of any length, and never waits. The envelope's level must be `Local`.
+    #[inline]
+    pub fn try_send<T: Element>(
+        &mut self,
+        to: Endpoint,
+        envelope: impl Into<Envelope>,
+        data: &[T],
+    ) -> Result<Flow> {
+        envelope.into().try_send(&mut self.enter()?.engine, to, bytes_of(data))
+    }
+
+    /// Waits for a message, and puts it at the start of `buffer`.
+    ///
+    /// A longer message fills the buffer, is used up, and gives `Truncated` with its true length.
+    #[inline(always)]
+    pub fn recv<T: Element>(&mut self, filter: impl Into<Filter>, buffer: &mut [T]) -> Result<Status> {
+        let (filter, bytes) = (filter.into(), bytes_of_mut(buffer));
+        let mut turn = self.enter()?;
+        let spins = turn.spins();
+        match turn.engine.receive_now(&filter.pattern, bytes, spins) {
+            Some(status) => Ok(status),
+            None => turn.recv_slowly(&filter, bytes),
+        }
+    }
+
+    /// Waits for a message of any length, and gives it in a buffer that the library allocates.
+    pub fn recv_payload(&mut self, filter: impl Into<Filter>) -> Result<(Status, Payload)> {
+        let (filter, mut turn) = (filter.into(), self.enter()?);
+        let op = turn.engine.start_receive(&filter.pattern, Sink::Allocate, filter.timeout);
+        turn.finish_payload(op)
+    }
+
+    /// Waits until a matching message has come, and describes it without receiving it.
+    pub fn probe(&mut self, filter: impl Into<Filter>) -> Result<Status> {
+        let filter = filter.into();
+        self.enter()?.wait_for_message(&filter, Engine::probe)
+    }
+
+    /// As [`probe`](Self::probe), but gives `None` instead of waiting.
+    pub fn try_probe(&mut self, filter: impl Into<Filter>) -> Result<Option<Status>> {
+        let filter = filter.into();
+        self.enter()?.look_for_message(&filter, Engine::probe)
+    }
+
+    /// A matched probe: waits for a message and sets it aside, so that no other receive can take it.
+    ///
+    /// ```
+    /// # let mut worker = lanewire::Context::builder().transports("shm").build()?.worker()?;
+    /// # let peer = worker.connect(&worker.address())?;
+    /// # worker.send(peer, 7, &[1.0f64; 100])?;
+    /// let claim = worker.claim(7)?;
+    /// let mut values = vec![0.0f64; claim.status().len() / 8];
+    /// worker.recv_claimed(claim, &mut values)?;
+    /// # assert_eq!(values, [1.0; 100]);
+    /// # lanewire::Result::Ok(())
+    /// ```
+    pub fn claim(&mut self, filter: impl Into<Filter>) -> Result<Claim> {
+        let (filter, id) = (filter.into(), self.side.id);
+        self.enter()?.wait_for_message(&filter, Engine::claim).map(|(op, status)| Claim::new(id, op, status))
+    }
+
+    /// As [`claim`](Self::claim), but gives `None` instead of waiting.
+    pub fn try_claim(&mut self, filter: impl Into<Filter>) -> Result<Option<Claim>> {
+        let (filter, id) = (filter.into(), self.side.id);
+        Ok(self
+            .enter()?
+            .look_for_message(&filter, Engine::claim)?
+            .map(|(op, status)| Claim::new(id, op, status)))
+    }
+
+    /// Receives a message that was claimed.
+    pub fn recv_claimed<T: Element>(&mut self, claim: Claim, buffer: &mut [T]) -> Result<Status> {
+        let (bytes, mut turn) = (bytes_of_mut(buffer), self.enter()?);
+        // SAFETY: the operation ends before the borrow does.
+        let op = claim.receive(&mut turn, Sink::Span(unsafe { Span::new(bytes.as_mut_ptr(), bytes.len()) }));
+        turn.finish_borrowed(op)
+    }
+
+    /// Receives a message that was claimed, in a buffer that the library allocates.
+    pub fn recv_claimed_payload(&mut self, claim: Claim) -> Result<(Status, Payload)> {
+        let mut turn = self.enter()?;
+        let op = claim.receive(&mut turn, Sink::Allocate);
+        turn.finish_payload(op)
+    }
+}
+
+impl Envelope {
+    #[inline]
+    pub(super) fn try_send(&self, engine: &mut Engine, to: Endpoint, bytes: &[u8]) -> Result<Flow> {
+        if self.send_now(engine, to, Source::of(bytes)) {
+            return Ok(Flow::Accepted);
+        }
+        require_local(self.level)?;
+        engine.send_or_copy(to, self.header(), Source::of(bytes))
+    }
+}
+
+pub(super) fn require_local(level: Level) -> Result<()> {
+    let text = "a send that never waits cannot confirm delivery; use a request for that level";
+    if level == Level::Local { Ok(()) } else { Err(Error::invalid(text)) }
+}

@@ -1,0 +1,137 @@
+//! Making, explaining and closing endpoints.
+
+use std::{
+    net::{SocketAddr, ToSocketAddrs},
+    time::Duration,
+};
+
+use super::Worker;
+use crate::{
+    error::{Error, ErrorKind, Result},
+    message::Endpoint,
+    wire::address::Address,
+    wireup::Explanation,
+};
+
+fn resolve(host_and_port: &str) -> Result<Vec<SocketAddr>> {
+    let addresses = host_and_port.trim().to_socket_addrs().map_err(|cause| match cause.kind() {
+        std::io::ErrorKind::InvalidInput => {
+            Error::invalid(format!("{host_and_port:?} is not HOST:PORT or [IPV6]:PORT: {cause}"))
+        }
+        _ => Error::new(ErrorKind::Unreachable, format!("cannot resolve {host_and_port:?}: {cause}")),
+    })?;
+    Ok(addresses.collect())
+}
+
+impl Worker {
+    /// The endpoint for the worker at an address. It connects on first use, and sends queue until then.
+    ///
+    /// The same worker always gives the same endpoint, whichever side connected first. One that has ended
+    /// starts afresh.
+    pub fn connect(&mut self, address: &Address) -> Result<Endpoint> {
+        self.connect_rank(address, None)
+    }
+
+    pub(crate) fn connect_rank(&mut self, address: &Address, rank: Option<u32>) -> Result<Endpoint> {
+        Ok(self.enter()?.engine.connect(address, rank))
+    }
+
+    pub(crate) fn rank_at(&mut self, endpoint: Endpoint) -> Option<u32> {
+        self.enter().ok()?.engine.rank_of(endpoint)
+    }
+
+    /// Connects to a listener at `host:port`, and waits until wireup has ended. Each call makes a new endpoint.
+    ///
+    /// Both sides must have the same `LANEWIRE_SECRET`. The server needs no way back to this host.
+    ///
+    /// ```
+    /// # let context = lanewire::Context::builder().devices("lo").secret("example").build()?;
+    /// let (mut server, mut client) = (context.worker()?, context.worker()?);
+    /// let port = server.listen("127.0.0.1:0")?.port();
+    ///
+    /// let to_server = client.dial(&format!("127.0.0.1:{port}"))?;
+    /// client.send(to_server, 1, b"hello")?;
+    ///
+    /// let to_client = server.accept()?;
+    /// let (status, greeting) = server.recv_payload(1)?;
+    /// assert_eq!((status.source(), &greeting[..]), (to_client, &b"hello"[..]));
+    /// # lanewire::Result::Ok(())
+    /// ```
+    pub fn dial(&mut self, host_and_port: &str) -> Result<Endpoint> {
+        let endpoint = self.start_dial(host_and_port)?;
+        self.wait_connected(endpoint).inspect_err(|_| drop(self.disconnect(endpoint)))?;
+        Ok(endpoint)
+    }
+
+    /// As [`dial`](Self::dial), but waits only for the name to be resolved. Sends queue until wireup ends.
+    pub fn start_dial(&mut self, host_and_port: &str) -> Result<Endpoint> {
+        let addresses = resolve(host_and_port)?;
+        self.enter()?.engine.dial(host_and_port.trim(), addresses)
+    }
+
+    /// Connects an endpoint now, and waits until wireup has ended.
+    pub fn wait_connected(&mut self, endpoint: Endpoint) -> Result<()> {
+        let connected = |engine: &mut crate::protocol::Engine, _| {
+            engine.is_connected(endpoint).map(|is| is.then_some(())).transpose()
+        };
+        self.enter()?.wait_until(None, connected).unwrap_or(Ok(()))
+    }
+
+    /// Opens a port for clients, and gives the address that it got. Port 0 takes any free one, and `[::]`
+    /// takes every IPv4 and IPv6 address. It needs `LANEWIRE_SECRET`.
+    pub fn listen(&mut self, host_and_port: &str) -> Result<SocketAddr> {
+        let addresses = resolve(host_and_port)?;
+        let mut turn = self.enter()?;
+        let mut outcome = Err(Error::invalid(format!("{host_and_port:?} has no address")));
+        for address in addresses {
+            outcome = outcome.or_else(|_| turn.engine.listen(address));
+        }
+        outcome
+    }
+
+    /// Closes a port that [`listen`](Self::listen) gave. Its clients stay, but cannot dial again after a reset.
+    pub fn stop_listening(&mut self, address: SocketAddr) -> Result<()> {
+        let was_open = self.enter()?.engine.stop_listening(address);
+        was_open
+            .then_some(())
+            .ok_or_else(|| Error::invalid(format!("this worker does not listen on {address}")))
+    }
+
+    /// Waits for the next client. Calling this is optional: clients' messages arrive without it.
+    pub fn accept(&mut self) -> Result<Endpoint> {
+        self.accept_timeout(Duration::MAX)?.ok_or_else(|| Error::new(ErrorKind::TimedOut, "no client came"))
+    }
+
+    /// As [`accept`](Self::accept), but gives `None` after this time. Zero makes it look only once.
+    pub fn accept_timeout(&mut self, timeout: Duration) -> Result<Option<Endpoint>> {
+        self.enter()?.wait_until(Some(timeout), |engine, _| engine.next_client().transpose()).transpose()
+    }
+
+    /// The lanes to a peer, the paths that were refused, and the reasons for both.
+    pub fn explain(&mut self, endpoint: Endpoint) -> Result<Explanation> {
+        self.enter()?.engine.explain(endpoint)
+    }
+
+    /// Delivers what was sent to a peer, says goodbye and releases the endpoint.
+    ///
+    /// It waits for at most `LANEWIRE_CLOSE_TIMEOUT`, and fails if a completed send may not have arrived.
+    /// Receives and calls that still wait for this peer fail with `Closed`.
+    pub fn disconnect(&mut self, endpoint: Endpoint) -> Result<()> {
+        let timeout = self.context().site.config.close_timeout;
+        let mut turn = self.enter()?;
+        turn.engine.begin_close(endpoint);
+        turn.wait_until(Some(timeout), |engine, _| engine.has_ended(endpoint).then_some(()));
+        turn.engine.finish_close(endpoint)
+    }
+
+    /// Sets the function that hears of each peer that is lost or cannot be reached, and of each one-way
+    /// message that had no handler. [`Error::peer`] names the endpoint.
+    pub fn on_error(&mut self, callback: impl FnMut(&Error) + Send + 'static) {
+        self.side.handlers.on_error = Some(Box::new(callback));
+    }
+
+    /// Sets the function that hears of each peer that closes its endpoint in good order.
+    pub fn on_close(&mut self, callback: impl FnMut(Endpoint) + Send + 'static) {
+        self.side.handlers.on_close = Some(Box::new(callback));
+    }
+}

@@ -1,0 +1,114 @@
+//! A process's configuration and resources.
+
+use std::{fmt, io, net::IpAddr, sync::Arc};
+
+use super::Worker;
+use crate::{
+    config::{ContextBuilder, Setting},
+    error::{Error, Result},
+    handover::Service,
+    transport::{Resource, Transport},
+    wire::address::Address,
+    wireup::{Explanation, Site, select},
+};
+
+/// The settings, the resources that were found, and the service thread. Cloning is cheap.
+///
+/// ```
+/// let context = lanewire::Context::new()?;
+/// assert!(context.resources().iter().any(|resource| resource.name == "self/memory"));
+/// # lanewire::Result::Ok(())
+/// ```
+#[derive(Clone)]
+pub struct Context {
+    pub(crate) site: Arc<Site>,
+    pub(super) service: Arc<Service>,
+}
+
+impl ContextBuilder {
+    /// Checks the settings, finds the resources and starts the service thread.
+    pub fn build(&self) -> Result<Context> {
+        // The barrier is registered first, which is quick only while the process has one thread.
+        let site = Arc::new(Site::discover(self.config()?)?);
+        let service = Service::start().map_err(|cause| Error::system("start the service thread", &cause))?;
+        Ok(Context { site, service: Arc::new(service) })
+    }
+}
+
+impl Context {
+    /// A context with the settings of the environment.
+    pub fn new() -> Result<Self> {
+        Self::builder().build()
+    }
+
+    /// Starts from the environment's settings, to change some of them.
+    pub fn builder() -> ContextBuilder {
+        ContextBuilder::default()
+    }
+
+    /// A new worker, which peers can reach at once.
+    pub fn worker(&self) -> Result<Worker> {
+        Worker::new(self, None)
+    }
+
+    /// The resources that the settings allow, the cheapest first.
+    pub fn resources(&self) -> &[Resource] {
+        &self.site.resources
+    }
+
+    /// Every setting, with its value.
+    pub fn settings(&self) -> Vec<Setting> {
+        self.site.config.settings()
+    }
+
+    /// The lanes that a peer on this host would get, if it had the same settings.
+    pub fn explain_local_peer(&self) -> Explanation {
+        self.forecast("a peer on this host", self.site.host, |ip, _| ip)
+    }
+
+    /// The lanes that a peer on another host would get, if it had the same settings and subnets.
+    pub fn explain_remote_peer(&self) -> Explanation {
+        self.forecast("a peer on another host", !self.site.host, |ip, resource| {
+            let neighbour =
+                resource.network.and_then(|network| network.hosts().skip(1).find(|&other| other != ip));
+            neighbour.filter(|_| !ip.is_loopback()).unwrap_or(ip)
+        })
+    }
+
+    fn forecast(
+        &self,
+        peer: &str,
+        host: u32,
+        ip_of_peer: impl Fn(IpAddr, &Resource) -> IpAddr,
+    ) -> Explanation {
+        let site = &self.site;
+        let pairs: Vec<_> = site
+            .resources
+            .iter()
+            .filter_map(|found| found.ip.map(|ip| (ip, ip_of_peer(ip, found))))
+            .collect();
+        let (offers_shm, ips) =
+            (site.resource(Transport::Shm).is_some(), pairs.iter().map(|pair| pair.1).collect());
+        let address = Address { worker: 1, secret: [0; 16], host, offers_shm, port: 0, ips };
+        let routes = |to| {
+            pairs
+                .iter()
+                .find(|pair| pair.1 == to)
+                .map(|pair| pair.0)
+                .ok_or(io::ErrorKind::NetworkUnreachable.into())
+        };
+        let mut explanation =
+            Explanation { peer: peer.into(), ..select(site, 0, &address, routes).forecast(site) };
+        for choice in explanation.lanes.iter_mut().chain(&mut explanation.refusals) {
+            // The imagined peer has no port.
+            choice.remote = choice.remote.strip_suffix(":0").unwrap_or(&choice.remote).into();
+        }
+        explanation
+    }
+}
+
+impl fmt::Debug for Context {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.debug_struct("Context").field("config", &self.site.config).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,395 @@
+//! The user's handlers and callbacks, and what they are given.
+#![allow(unsafe_code)]
+
+use std::{
+    any::Any,
+    cell::{Cell, RefCell},
+    fmt, mem,
+    panic::{AssertUnwindSafe, catch_unwind},
+    slice,
+};
+
+use super::{
+    Active, Worker,
+    active::check_args,
+    nonblocking::target_of,
+    pocket::{Pocket, Pockets},
+    shared::{Mail, post},
+};
+use crate::{
+    error::{Error, Result},
+    memory::{Element, Held, Payload, Source, Span, bytes_of},
+    message::{Endpoint, Envelope, Flow},
+    protocol::{Delivery, Engine, Host, Keeper, Notice, Parcel},
+    wire::frame::{Header, Invocation, Kind, Reason},
+};
+
+type Run = Box<dyn FnMut(ActiveMessage<'_>) + Send>;
+type Choose = Box<dyn FnMut(&LargeMessage<'_>) -> Placement + Send>;
+type Callback<T> = Option<Box<T>>;
+
+#[derive(Default)]
+pub struct Handlers {
+    worker: u64,
+    is_closing: bool,
+    /// By handler id.
+    table: Vec<(Option<Run>, Option<Choose>)>,
+    /// Where a payload is copied from a lane, since memory that a peer can write is never lent.
+    scratch: Vec<u8>,
+    pub on_error: Callback<dyn FnMut(&Error) + Send>,
+    pub on_close: Callback<dyn FnMut(Endpoint) + Send>,
+    /// A handler's panic, which goes on once the engine is in order again.
+    pub panic: Option<Box<dyn Any + Send>>,
+}
+
+impl Handlers {
+    pub fn new(worker: u64) -> Self {
+        Self { worker, ..Self::default() }
+    }
+
+    pub fn closing(worker: u64) -> Self {
+        Self { worker, is_closing: true, ..Self::default() }
+    }
+
+    fn entry(&mut self, id: u16) -> &mut (Option<Run>, Option<Choose>) {
+        if self.table.len() <= id.into() {
+            self.table.resize_with(usize::from(id) + 1, Default::default);
+        }
+        &mut self.table[usize::from(id)]
+    }
+
+    #[cold]
+    pub fn deliver_notices(&mut self, engine: &mut Engine) {
+        while let Some(notice) = engine.notices.pop_front() {
+            match (notice, &mut self.on_error, &mut self.on_close) {
+                (Notice::Failed(error), Some(callback), _) => callback(&error),
+                (Notice::Closed(endpoint), _, Some(callback)) => callback(endpoint),
+                _ => {}
+            }
+        }
+    }
+
+    /// Drops the buffers of abandoned requests, and runs no callback.
+    pub fn sweep_litter(&mut self, engine: &mut Engine) {
+        engine.notices.retain(|notice| !matches!(notice, Notice::Litter(_)));
+    }
+}
+
+impl Host for Handlers {
+    #[inline(always)]
+    fn run(&mut self, engine: &mut Engine, Delivery { source, invocation, parcel }: Delivery<'_>) -> bool {
+        let Some((Some(handler), _)) = self.table.get_mut(invocation.handler as usize) else {
+            return self.is_closing;
+        };
+        let cargo = match parcel {
+            Parcel::InLane(bytes) => {
+                self.scratch.clear();
+                Source::View(bytes).append_to(&mut self.scratch);
+                Cargo::Lent(&self.scratch)
+            }
+            Parcel::Held(bytes) => Cargo::Held(bytes),
+            Parcel::Placed(keeper, len) => {
+                keeper.downcast().map_or(Cargo::Lent(&[]), |buffer| Cargo::Placed(buffer, len))
+            }
+        };
+        let call = Cell::new(invocation.call);
+        let message = ActiveMessage {
+            engine: RefCell::new(&mut *engine),
+            worker: self.worker,
+            source,
+            invocation,
+            call: &call,
+            cargo,
+        };
+        if let Err(panic) = catch_unwind(AssertUnwindSafe(|| handler(message))) {
+            self.panic.get_or_insert(panic);
+        }
+        if let Some(call) = call.get() {
+            engine.refuse_call(source, call, Reason::Unanswered);
+        }
+        true
+    }
+
+    fn place(
+        &mut self,
+        source: Endpoint,
+        invocation: &Invocation,
+        len: usize,
+    ) -> Result<Option<(Span, Keeper)>, Reason> {
+        match self.table.get_mut(invocation.handler as usize) {
+            Some((Some(_), Some(choose))) if len > LargeMessage::THRESHOLD => {
+                let choice =
+                    catch_unwind(AssertUnwindSafe(|| choose(&LargeMessage { source, invocation, len })));
+                match choice.map_err(|panic| self.panic = self.panic.take().or(Some(panic))) {
+                    Ok(Placement(Choice::Allocate)) => Ok(None),
+                    Ok(Placement(Choice::Buffer(buffer))) => Ok(Some((buffer.span.clone(), buffer))),
+                    Ok(Placement(Choice::Refuse)) | Err(()) => Err(Reason::Refused),
+                }
+            }
+            Some((Some(_), _)) => Ok(None),
+            _ if self.is_closing => Err(Reason::Closing),
+            _ => Err(Reason::NoHandler),
+        }
+    }
+}
+
+/// A user's buffer, at a fixed address.
+struct UserBuffer {
+    pocket: Keeper,
+    span: Span,
+}
+
+enum Cargo<'a> {
+    Lent(&'a [u8]),
+    Held(Held),
+    Placed(Box<UserBuffer>, usize),
+}
+
+/// An active message, as its handler sees it. Nothing here waits.
+pub struct ActiveMessage<'a> {
+    engine: RefCell<&'a mut Engine>,
+    worker: u64,
+    source: Endpoint,
+    invocation: &'a Invocation,
+    /// The call that is still to be answered.
+    call: &'a Cell<Option<u64>>,
+    cargo: Cargo<'a>,
+}
+
+impl ActiveMessage<'_> {
+    /// The sender.
+    #[inline]
+    pub fn source(&self) -> Endpoint {
+        self.source
+    }
+
+    /// The arguments.
+    #[inline]
+    pub fn args(&self) -> &[u64] {
+        self.invocation.args.as_slice()
+    }
+
+    /// The payload.
+    #[inline]
+    pub fn payload(&self) -> &[u8] {
+        match &self.cargo {
+            Cargo::Lent(bytes) => bytes,
+            Cargo::Held(bytes) => bytes,
+            Cargo::Placed(buffer, len) => {
+                let mut bytes: &[u8] = &[];
+                // SAFETY: the span is one initialised slice of the buffer, to which nothing writes any more.
+                buffer
+                    .span
+                    .for_each_run(0, *len, |start, len| bytes = unsafe { slice::from_raw_parts(start, len) });
+                bytes
+            }
+        }
+    }
+
+    /// The payload as an owned, aligned buffer. A large one is not copied for this.
+    pub fn into_payload(self) -> Payload {
+        match self.cargo {
+            Cargo::Held(bytes) => bytes.into_payload(),
+            _ => self.payload().into(),
+        }
+    }
+
+    /// The buffer that was chosen with [`Placement::buffer`], if there is one of this type.
+    pub fn into_buffer<B: Send + 'static>(self) -> Option<B> {
+        let Cargo::Placed(buffer, _) = self.cargo else { return None };
+        Some(buffer.pocket.downcast::<Pocket<B>>().ok()?.take(&mut Pockets::default()))
+    }
+
+    /// Whether the sender waits for a reply that has not been given or deferred. If the handler returns
+    /// while it does, the call fails with `Rejected`.
+    #[inline]
+    pub fn expects_reply(&self) -> bool {
+        self.call.get().is_some()
+    }
+
+    fn take_call(&self) -> Result<u64> {
+        self.call
+            .take()
+            .ok_or_else(|| Error::invalid("this message is one-way, or has been answered already"))
+    }
+
+    /// Answers the call. What cannot leave at once is copied.
+    #[inline]
+    pub fn reply<T: Element>(&self, args: &[u64], payload: &[T]) -> Result<()> {
+        check_args(args)?;
+        let header = Header::new(Kind::Reply, 0, Some(self.take_call()?), args);
+        self.engine.borrow_mut().send_or_copy(self.source, header, Source::of(bytes_of(payload))).map(drop)
+    }
+
+    /// Leaves the answer to a later [`Worker::reply`].
+    pub fn defer(&self) -> Result<ReplyToken> {
+        Ok(ReplyToken { worker: self.worker, caller: self.source, call: self.take_call()? })
+    }
+
+    /// As [`Worker::try_send`].
+    pub fn try_send<T: Element>(
+        &self,
+        to: Endpoint,
+        envelope: impl Into<Envelope>,
+        data: &[T],
+    ) -> Result<Flow> {
+        envelope.into().try_send(&mut self.engine.borrow_mut(), to, bytes_of(data))
+    }
+
+    /// As [`Worker::try_send_active`].
+    #[inline]
+    pub fn try_send_active<'b, T: Element>(
+        &self,
+        to: Endpoint,
+        active: impl Into<Active<'b>>,
+        payload: &[T],
+    ) -> Result<Flow> {
+        active.into().try_send(&mut self.engine.borrow_mut(), to, bytes_of(payload))
+    }
+}
+
+impl fmt::Debug for ActiveMessage<'_> {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut fields = out.debug_struct("ActiveMessage");
+        fields
+            .field("source", &self.source)
+            .field("args", &self.args())
+            .field("len", &self.payload().len())
+            .finish()
+    }
+}
+
+/// The right to answer one call. If it is dropped, the call fails with `Rejected`.
+#[derive(Debug)]
+#[must_use = "dropping the token fails the call"]
+pub struct ReplyToken {
+    worker: u64,
+    caller: Endpoint,
+    call: u64,
+}
+
+impl ReplyToken {
+    /// The peer that waits for the reply.
+    pub fn caller(&self) -> Endpoint {
+        self.caller
+    }
+
+    pub(super) fn redeem(self, worker: u64) -> Result<(Endpoint, u64)> {
+        if self.worker != worker {
+            return Err(Error::invalid("this call came to another worker"));
+        }
+        let token = mem::ManuallyDrop::new(self);
+        Ok((token.caller, token.call))
+    }
+}
+
+impl Drop for ReplyToken {
+    fn drop(&mut self) {
+        post(self.worker, Mail::ReplyToken { caller: self.caller, call: self.call });
+    }
+}
+
+/// An active message whose payload has not been sent yet.
+pub struct LargeMessage<'a> {
+    source: Endpoint,
+    invocation: &'a Invocation,
+    len: usize,
+}
+
+impl LargeMessage<'_> {
+    /// A payload is large if it has more bytes than this.
+    pub const THRESHOLD: usize = crate::protocol::LARGE;
+
+    /// The sender.
+    pub fn source(&self) -> Endpoint {
+        self.source
+    }
+
+    /// The arguments.
+    pub fn args(&self) -> &[u64] {
+        self.invocation.args.as_slice()
+    }
+
+    /// The payload's length in bytes.
+    pub fn payload_len(&self) -> usize {
+        self.len
+    }
+}
+
+impl fmt::Debug for LargeMessage<'_> {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.debug_struct("LargeMessage").field("source", &self.source).field("len", &self.len).finish()
+    }
+}
+
+/// Where a large payload goes.
+#[must_use]
+pub struct Placement(Choice);
+
+enum Choice {
+    Allocate,
+    Refuse,
+    Buffer(Box<UserBuffer>),
+}
+
+impl Placement {
+    /// Into a buffer that the library allocates.
+    pub fn allocate() -> Self {
+        Self(Choice::Allocate)
+    }
+
+    /// Nowhere: the payload is never sent, the handler does not run, and the sender gets `Rejected`.
+    pub fn refuse() -> Self {
+        Self(Choice::Refuse)
+    }
+
+    /// Into the start of this buffer, which [`ActiveMessage::into_buffer`] gives back. One that is too short
+    /// refuses the message.
+    pub fn buffer<T: Element, B: AsMut<[T]> + Send + 'static>(buffer: B) -> Self {
+        let mut pocket = Pocket::new(buffer, &mut Pockets::default());
+        // SAFETY: the pocket keeps the buffer in place, and is opened only once the payload has landed.
+        let span = unsafe { target_of(pocket.get()) };
+        Self(Choice::Buffer(Box::new(UserBuffer { pocket: Box::new(pocket), span })))
+    }
+}
+
+impl fmt::Debug for Placement {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.debug_struct("Placement").finish_non_exhaustive()
+    }
+}
+
+impl Worker {
+    /// Sets the handler for active messages with this id. Those from one peer run in the order sent.
+    ///
+    /// Set handlers before the first call that waits or makes progress: a message without one is refused. If
+    /// a handler panics, the panic continues from that call and the worker stays usable.
+    pub fn on_message(&mut self, id: u16, handler: impl FnMut(ActiveMessage<'_>) + Send + 'static) {
+        self.side.handlers.entry(id).0 = Some(Box::new(handler));
+    }
+
+    /// Sets the function that sees a large payload's length before it is sent, and chooses where it goes.
+    /// Without one, the library allocates.
+    ///
+    /// ```
+    /// # use lanewire::Placement;
+    /// # let mut worker = lanewire::Context::builder().transports("shm").build()?.worker()?;
+    /// # let peer = worker.connect(&worker.address())?;
+    /// worker.on_large_message(1, |message| match message.payload_len() {
+    ///     len @ ..=1_000_000 => Placement::buffer(vec![0u8; len]),
+    ///     _ => Placement::refuse(),
+    /// });
+    /// worker.on_message(1, |message| assert!(message.into_buffer::<Vec<u8>>().is_some()));
+    ///
+    /// assert!(worker.send_active(peer, 1, &vec![0u8; 500_000]).is_ok());
+    /// assert!(worker.send_active(peer, 1, &vec![0u8; 5_000_000]).is_err());
+    /// # lanewire::Result::Ok(())
+    /// ```
+    pub fn on_large_message(
+        &mut self,
+        id: u16,
+        choose: impl FnMut(&LargeMessage<'_>) -> Placement + Send + 'static,
+    ) {
+        self.side.handlers.entry(id).1 = Some(Box::new(choose));
+    }
+}

@@ -1,0 +1,148 @@
+//! Tagged messages whose requests own their buffers.
+#![allow(unsafe_code)]
+
+use super::{Claim, Request, Worker};
+use crate::{
+    memory::{Element, Payload, Source, Span, bytes_of, bytes_of_mut},
+    message::{Endpoint, Envelope, Filter, Status},
+    protocol::{Engine, OpId, Sink},
+};
+
+/// # Safety
+/// The buffer must stay where it is, untouched, while the span is in use.
+#[inline(always)]
+pub(super) unsafe fn source_of<T: Element>(buffer: &impl AsRef<[T]>) -> Span {
+    let bytes = bytes_of(buffer.as_ref());
+    // SAFETY: the slice stays valid for as long as the buffer could stay borrowed.
+    unsafe { Span::new(bytes.as_ptr(), bytes.len()) }
+}
+
+/// # Safety
+/// As for [`source_of`].
+#[inline(always)]
+pub(super) unsafe fn target_of<T: Element>(buffer: &mut impl AsMut<[T]>) -> Span {
+    let bytes = bytes_of_mut(buffer.as_mut());
+    // SAFETY: as above.
+    unsafe { Span::new(bytes.as_mut_ptr(), bytes.len()) }
+}
+
+fn finish_payload(payload: &mut Payload, engine: &mut Engine, op: OpId) {
+    *payload = engine.take_yield(op).1.into_payload();
+}
+
+impl Worker {
+    /// Starts to send any owner of a slice, such as a `Vec<f64>`, an `Arc<[u8]>` or a `bytes::Bytes`.
+    ///
+    /// ```
+    /// # let mut worker = lanewire::Context::builder().transports("shm").build()?.worker()?;
+    /// # let peer = worker.connect(&worker.address())?;
+    /// let receive = worker.start_recv(7, vec![0.0f64; 1 << 20]);
+    /// let send = worker.start_send(peer, 7, vec![1.0f64; 1 << 20]);
+    ///
+    /// let (_, received) = worker.wait(receive)?;
+    /// let (_, sent) = worker.wait(send)?;
+    /// assert_eq!(received, sent);
+    /// # lanewire::Result::Ok(())
+    /// ```
+    #[inline(always)]
+    pub fn start_send<T: Element, B>(
+        &mut self,
+        to: Endpoint,
+        envelope: impl Into<Envelope>,
+        buffer: B,
+    ) -> Request<B>
+    where
+        B: AsRef<[T]> + Send + 'static,
+    {
+        let (envelope, bytes) = (envelope.into(), bytes_of(buffer.as_ref()));
+        let mut turn = self.enter();
+        if turn.as_mut().is_ok_and(|turn| envelope.send_now(&mut turn.engine, to, Source::of(bytes))) {
+            return Request::ready(Ok(Status::sent(to, &envelope, bytes.len())), buffer);
+        }
+        // SAFETY: the request keeps the buffer in place.
+        Request::start(turn, buffer, None, |turn, buffer| {
+            envelope.start_send(&mut turn.engine, to, unsafe { source_of(buffer) })
+        })
+    }
+
+    /// Starts to send several buffers as one message.
+    pub fn start_send_list<T: Element, B>(
+        &mut self,
+        to: Endpoint,
+        envelope: impl Into<Envelope>,
+        buffers: Vec<B>,
+    ) -> Request<Vec<B>>
+    where
+        B: AsRef<[T]> + Send + 'static,
+    {
+        let envelope = envelope.into();
+        Request::start(self.enter(), buffers, None, |turn, buffers| {
+            let pieces = buffers
+                .iter()
+                .map(|buffer| bytes_of(buffer.as_ref()))
+                .map(|bytes| (bytes.as_ptr(), bytes.len()));
+            // SAFETY: the request keeps the buffers in place.
+            match unsafe { Span::of_pieces(pieces) } {
+                Ok(source) => envelope.start_send(&mut turn.engine, to, source),
+                Err(error) => turn.engine.stillborn(error),
+            }
+        })
+    }
+
+    /// Starts to receive into the start of any owner of a mutable slice.
+    #[inline(always)]
+    pub fn start_recv<T: Element, B>(&mut self, filter: impl Into<Filter>, buffer: B) -> Request<B>
+    where
+        B: AsMut<[T]> + Send + 'static,
+    {
+        let filter = filter.into();
+        Request::start(self.enter(), buffer, None, |turn, buffer| {
+            // SAFETY: the request keeps the buffer in place.
+            turn.engine.start_receive(
+                &filter.pattern,
+                Sink::Span(unsafe { target_of(buffer) }),
+                filter.timeout,
+            )
+        })
+    }
+
+    /// Starts to receive into a vector's spare capacity, which need not be initialised. On success the
+    /// vector has grown by the whole elements that came.
+    pub fn start_recv_append<T: Element>(
+        &mut self,
+        filter: impl Into<Filter>,
+        buffer: Vec<T>,
+    ) -> Request<Vec<T>> {
+        fn grow<T>(buffer: &mut Vec<T>, engine: &mut Engine, op: OpId) {
+            let count = engine.received_len(op).checked_div(size_of::<T>()).unwrap_or(0);
+            // SAFETY: a receive that succeeded has written that many bytes at the start of the spare capacity.
+            unsafe { buffer.set_len(buffer.len() + count) };
+        }
+        let filter = filter.into();
+        Request::start(self.enter(), buffer, Some(grow), |turn, buffer| {
+            let spare = buffer.spare_capacity_mut();
+            // SAFETY: the request keeps the buffer in place, and a target need not be initialised.
+            let sink = Sink::Span(unsafe { Span::new(spare.as_mut_ptr().cast(), size_of_val(spare)) });
+            turn.engine.start_receive(&filter.pattern, sink, filter.timeout)
+        })
+    }
+
+    /// Starts to receive a message of any length, into a buffer that the library allocates.
+    pub fn start_recv_payload(&mut self, filter: impl Into<Filter>) -> Request<Payload> {
+        let filter = filter.into();
+        Request::start(self.enter(), Payload::default(), Some(finish_payload), |turn, _| {
+            turn.engine.start_receive(&filter.pattern, Sink::Allocate, filter.timeout)
+        })
+    }
+
+    /// Starts to receive a message that was claimed.
+    pub fn start_recv_claimed<T: Element, B>(&mut self, claim: Claim, buffer: B) -> Request<B>
+    where
+        B: AsMut<[T]> + Send + 'static,
+    {
+        // SAFETY: the request keeps the buffer in place.
+        Request::start(self.enter(), buffer, None, |turn, buffer| {
+            claim.receive(turn, Sink::Span(unsafe { target_of(buffer) }))
+        })
+    }
+}

@@ -1,0 +1,222 @@
+//! Pointers, a caller's token and a completion queue, for other runtimes to build on.
+//!
+//! ```
+//! use lanewire::raw::Started;
+//! # let mut worker = lanewire::Context::builder().transports("shm").build()?.worker()?;
+//! # let peer = worker.connect(&worker.address())?;
+//! let (from, mut to) = ([7u8; 16], [0u8; 16]);
+//! let mut raw = worker.raw();
+//! // SAFETY: both arrays outlive their operations.
+//! let mut pending = unsafe { [raw.recv(1, to.as_mut_ptr(), 16, 100)?, raw.send(peer, 1, from.as_ptr(), 16, 200)?] }
+//!     .iter()
+//!     .filter(|started| matches!(started, Started::Pending(_)))
+//!     .count();
+//! while pending > 0 {
+//!     if let Some(completion) = raw.poll()? {
+//!         completion.result?;
+//!         pending -= 1;
+//!     }
+//! }
+//! assert_eq!(to, from);
+//! # lanewire::Result::Ok(())
+//! ```
+#![allow(unsafe_code)]
+
+use super::{Active, Claim, Worker, turn::Turn};
+use crate::{
+    error::Result,
+    memory::{Source, Span},
+    message::{Endpoint, Envelope, Filter, Status},
+    protocol::{OpId, Sink},
+};
+
+/// A worker's raw calls. They mix freely with its other calls.
+///
+/// An operation has ended when its call returns an error or [`Started::Done`], when [`poll`](Self::poll) has
+/// given its token, or when its worker has closed.
+#[derive(Debug)]
+pub struct Raw<'w>(&'w mut Worker);
+
+/// How an operation began.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub enum Started {
+    /// It has ended already, and no completion follows.
+    Done(Status),
+    /// Exactly one completion follows.
+    Pending(Ticket),
+}
+
+/// Names a pending operation of one worker.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Ticket {
+    worker: u64,
+    op: OpId,
+}
+
+/// The end of an operation.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Completion {
+    /// The token that it was started with.
+    pub token: u64,
+    /// Its result.
+    pub result: Result<Status>,
+}
+
+impl Worker {
+    /// The raw way to call this worker.
+    #[inline]
+    pub fn raw(&mut self) -> Raw<'_> {
+        Raw(self)
+    }
+}
+
+impl Turn<'_> {
+    #[inline(always)]
+    pub(super) fn started(&mut self, op: OpId, token: u64) -> Result<Started> {
+        if self.engine.is_done(op) {
+            return self.engine.collect(op).map(Started::Done);
+        }
+        self.engine.bequeath(op, token);
+        Ok(Started::Pending(Ticket { worker: self.side.id, op }))
+    }
+}
+
+impl Raw<'_> {
+    #[inline(always)]
+    fn send_span(&mut self, to: Endpoint, envelope: &Envelope, source: Span, token: u64) -> Result<Started> {
+        let mut turn = self.0.enter()?;
+        if envelope.send_now(&mut turn.engine, to, Source::whole(&source)) {
+            return Ok(Started::Done(Status::sent(to, envelope, source.len())));
+        }
+        let op = envelope.start_send(&mut turn.engine, to, source);
+        turn.started(op, token)
+    }
+
+    #[inline(always)]
+    fn recv_span(&mut self, filter: &Filter, target: Span, token: u64) -> Result<Started> {
+        let mut turn = self.0.enter()?;
+        let op = turn.engine.start_receive(&filter.pattern, Sink::Span(target), filter.timeout);
+        turn.started(op, token)
+    }
+
+    /// Starts a tagged send. The envelope's [`Level`](crate::Level) says when it completes.
+    ///
+    /// # Safety
+    /// The bytes must stay readable and unchanged, from any thread, until the operation has ended.
+    #[inline]
+    pub unsafe fn send(
+        &mut self,
+        to: Endpoint,
+        envelope: impl Into<Envelope>,
+        data: *const u8,
+        len: usize,
+        token: u64,
+    ) -> Result<Started> {
+        // SAFETY: the caller vouches for the bytes.
+        self.send_span(to, &envelope.into(), unsafe { Span::new(data, len) }, token)
+    }
+
+    /// Starts to send `(start, length)` pieces as one message. The list itself is free on return.
+    ///
+    /// # Safety
+    /// As for [`send`](Self::send), for each piece.
+    pub unsafe fn send_pieces(
+        &mut self,
+        to: Endpoint,
+        envelope: impl Into<Envelope>,
+        pieces: &[(*const u8, usize)],
+        token: u64,
+    ) -> Result<Started> {
+        // SAFETY: the caller vouches for the bytes.
+        self.send_span(to, &envelope.into(), unsafe { Span::of_pieces(pieces.iter().copied())? }, token)
+    }
+
+    /// Starts to send a one-way active message.
+    ///
+    /// # Safety
+    /// As for [`send`](Self::send).
+    pub unsafe fn send_active<'a>(
+        &mut self,
+        to: Endpoint,
+        active: impl Into<Active<'a>>,
+        data: *const u8,
+        len: usize,
+        token: u64,
+    ) -> Result<Started> {
+        let (active, mut turn) = (active.into(), self.0.enter()?);
+        // SAFETY: the caller vouches for the bytes.
+        let op = active.start_send(&mut turn.engine, to, unsafe { Span::new(data, len) });
+        turn.started(op, token)
+    }
+
+    /// Starts a tagged receive.
+    ///
+    /// # Safety
+    /// The bytes must stay writable from any thread, and otherwise unused, until the operation has ended.
+    #[inline]
+    pub unsafe fn recv(
+        &mut self,
+        filter: impl Into<Filter>,
+        buffer: *mut u8,
+        len: usize,
+        token: u64,
+    ) -> Result<Started> {
+        // SAFETY: the caller vouches for the bytes.
+        self.recv_span(&filter.into(), unsafe { Span::new(buffer, len) }, token)
+    }
+
+    /// Starts to receive one message into `(start, length)` pieces. The list itself is free on return.
+    ///
+    /// # Safety
+    /// As for [`recv`](Self::recv), for each piece.
+    pub unsafe fn recv_pieces(
+        &mut self,
+        filter: impl Into<Filter>,
+        pieces: &[(*mut u8, usize)],
+        token: u64,
+    ) -> Result<Started> {
+        let pieces = pieces.iter().map(|&(start, len)| (start.cast_const(), len));
+        // SAFETY: the caller vouches for the bytes.
+        self.recv_span(&filter.into(), unsafe { Span::of_pieces(pieces)? }, token)
+    }
+
+    /// Starts to receive a message that was claimed.
+    ///
+    /// # Safety
+    /// As for [`recv`](Self::recv).
+    pub unsafe fn recv_claimed(
+        &mut self,
+        claim: Claim,
+        buffer: *mut u8,
+        len: usize,
+        token: u64,
+    ) -> Result<Started> {
+        let mut turn = self.0.enter()?;
+        // SAFETY: the caller vouches for the bytes.
+        let op = claim.receive(&mut turn, Sink::Span(unsafe { Span::new(buffer, len) }));
+        turn.started(op, token)
+    }
+
+    /// As [`Worker::cancel`]. The completion follows either way. A ticket that has ended is ignored.
+    pub fn cancel(&mut self, ticket: Ticket) {
+        if let Some(mut turn) = self.0.enter().ok().filter(|turn| turn.side.id == ticket.worker) {
+            turn.engine.cancel(ticket.op);
+        }
+    }
+
+    /// The oldest completion. If there is none, it makes progress once and looks again.
+    #[inline]
+    pub fn poll(&mut self) -> Result<Option<Completion>> {
+        let mut turn = self.0.enter()?;
+        if turn.engine.finished.is_empty() {
+            turn.progress();
+        }
+        Ok(turn
+            .engine
+            .finished
+            .pop_front()
+            .map(|finished| Completion { token: finished.token, result: finished.result }))
+    }
+}

@@ -1,0 +1,235 @@
+//! Handles on operations that have not ended, and waiting for them.
+
+use std::{fmt, mem, time::Duration};
+
+use super::{
+    Worker,
+    pocket::Pocket,
+    shared::{Mail, post},
+    turn::{Cue, Turn},
+};
+use crate::{
+    error::{Error, Result},
+    message::Status,
+    protocol::{Engine, OpId, Sink},
+};
+
+/// An operation that owns its buffer, and hands it back at [`Worker::wait`].
+///
+/// It may be dropped or leaked on any thread. A send then goes on. A dropped receive is withdrawn, and a
+/// message that it had matched waits in its old place for another.
+#[must_use = "a receive that is dropped is withdrawn, and a send's error would go unseen"]
+pub struct Request<B: Send + 'static>(State<B>);
+
+enum State<B: Send + 'static> {
+    Ready(Result<Status>, B),
+    Pending(Pending<B>),
+}
+
+/// Moves what an operation brought into its buffer, just before it is collected.
+pub(super) type Finish<B> = fn(&mut B, &mut Engine, OpId);
+
+struct Pending<B: Send + 'static> {
+    worker: u64,
+    op: OpId,
+    pocket: Option<Pocket<B>>,
+    finish: Option<Finish<B>>,
+}
+
+impl<B: Send + 'static> Drop for Pending<B> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        if let Some(pocket) = self.pocket.take() {
+            post(self.worker, Mail::Request(self.op, Box::new(pocket)));
+        }
+    }
+}
+
+impl<B: Send + 'static> Request<B> {
+    #[inline(always)]
+    pub(super) fn ready(result: Result<Status>, buffer: B) -> Self {
+        Self(State::Ready(result, buffer))
+    }
+
+    /// Puts the buffer at a fixed address, and lets `start` begin an operation on it. The buffer is not
+    /// touched again until that is done.
+    #[inline(always)]
+    pub(super) fn start(
+        turn: Result<Turn<'_>>,
+        buffer: B,
+        finish: Option<Finish<B>>,
+        start: impl FnOnce(&mut Turn<'_>, &mut B) -> OpId,
+    ) -> Self {
+        let mut turn = match turn {
+            Ok(turn) => turn,
+            Err(error) => return Self::ready(Err(error), buffer),
+        };
+        // Should `start` panic, the buffer is leaked: the engine may already point into it.
+        let mut pocket = mem::ManuallyDrop::new(Pocket::new(buffer, &mut turn.side.pockets));
+        let op = start(&mut turn, pocket.get());
+        let pocket = Some(mem::ManuallyDrop::into_inner(pocket));
+        Self(State::Pending(Pending { worker: turn.side.id, op, pocket, finish }))
+    }
+
+    #[inline(always)]
+    #[track_caller]
+    fn op(&self, worker: u64) -> Option<OpId> {
+        let State::Pending(pending) = &self.0 else { return None };
+        assert!(pending.worker == worker, "this request was started on another worker");
+        Some(pending.op)
+    }
+}
+
+impl<B: Send + 'static> fmt::Debug for Request<B> {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.debug_struct("Request").finish_non_exhaustive()
+    }
+}
+
+/// A request's error, with its buffer. `?` turns it into the [`Error`] alone.
+#[non_exhaustive]
+pub struct Failed<B> {
+    /// Why the operation failed.
+    pub error: Error,
+    /// The buffer that the request was started with.
+    pub buffer: B,
+}
+
+impl<B> From<Failed<B>> for Error {
+    fn from(failed: Failed<B>) -> Self {
+        failed.error
+    }
+}
+
+impl<B> fmt::Debug for Failed<B> {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.error.fmt(out)
+    }
+}
+
+impl<B> fmt::Display for Failed<B> {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(&self.error, out)
+    }
+}
+
+impl<B> std::error::Error for Failed<B> {}
+
+/// A message that [`Worker::claim`] has set aside. If this is dropped, the message returns to its old place.
+#[derive(Debug)]
+#[must_use = "a claim that is dropped gives its message back"]
+pub struct Claim {
+    worker: u64,
+    op: OpId,
+    status: Status,
+}
+
+impl Claim {
+    pub(super) fn new(worker: u64, op: OpId, status: Status) -> Self {
+        Self { worker, op, status }
+    }
+
+    /// The message's source, tag and length.
+    pub fn status(&self) -> Status {
+        self.status
+    }
+
+    pub(super) fn receive(self, turn: &mut Turn<'_>, sink: Sink) -> OpId {
+        if self.worker != turn.side.id || !turn.engine.receive_claimed(self.op, sink) {
+            return turn.engine.stillborn(Error::invalid("this message was claimed on another worker"));
+        }
+        mem::ManuallyDrop::new(self).op
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        post(self.worker, Mail::Request(self.op, Box::new(())));
+    }
+}
+
+impl Worker {
+    /// Waits for a request to end, and gives its buffer back, also on failure.
+    ///
+    /// # Panics
+    /// If the request was started on another worker, as do the other calls that take a request.
+    #[inline(always)]
+    #[track_caller]
+    pub fn wait<B: Send + 'static>(&mut self, request: Request<B>) -> Result<(Status, B), Failed<B>> {
+        request.op(self.side.id);
+        let (result, buffer) = match request.0 {
+            State::Ready(result, buffer) => (result, buffer),
+            State::Pending(pending) => self.wait_pending(pending),
+        };
+        match result {
+            Ok(status) => Ok((status, buffer)),
+            Err(error) => Err(Failed { error, buffer }),
+        }
+    }
+
+    #[inline(always)]
+    fn wait_pending<B: Send + 'static>(&mut self, mut pending: Pending<B>) -> (Result<Status>, B) {
+        let op = pending.op;
+        let result = self.enter().and_then(|mut turn| {
+            if !turn.engine.is_done(op) {
+                turn.wait_apart(op);
+            }
+            if let (Some(finish), Some(pocket)) = (pending.finish, &mut pending.pocket) {
+                finish(pocket.get(), &mut turn.engine, op);
+            }
+            turn.engine.collect(op)
+        });
+        let pocket = pending.pocket.take().expect("a pending request has its buffer");
+        (result, pocket.take(&mut self.side.pockets))
+    }
+
+    /// Makes progress if the request has not ended, and says whether it has. [`wait`](Self::wait) then
+    /// returns at once.
+    #[inline]
+    #[track_caller]
+    pub fn test<B: Send + 'static>(&mut self, request: &Request<B>) -> bool {
+        let Some(op) = request.op(self.side.id) else { return true };
+        self.enter().map_or(true, |mut turn| {
+            turn.engine.is_done(op) || {
+                turn.progress();
+                turn.engine.is_done(op)
+            }
+        })
+    }
+
+    /// Waits until one of the requests has ended, and gives the first such index. `None` if the time runs
+    /// out, which ends no request, or if there are none.
+    #[track_caller]
+    pub fn wait_any<B: Send + 'static>(
+        &mut self,
+        requests: &[Request<B>],
+        timeout: Option<Duration>,
+    ) -> Option<usize> {
+        let id = self.side.id;
+        requests.first()?;
+        let Ok(mut turn) = self.enter() else { return Some(0) };
+        turn.wait_until(timeout, |engine, cue| {
+            if cue == Cue::Bedtime {
+                requests.iter().filter_map(|request| request.op(id)).for_each(|op| engine.release_buffer(op));
+            }
+            requests.iter().position(|request| request.op(id).is_none_or(|op| engine.is_done(op)))
+        })
+    }
+
+    /// Asks for a request to end without effect. That works for a receive that has not matched, and for a
+    /// send that no receive has matched. [`wait`](Self::wait) then gives either `Cancelled` or the result
+    /// that the operation would have had.
+    #[track_caller]
+    pub fn cancel<B: Send + 'static>(&mut self, request: &Request<B>) {
+        if let (Some(op), Ok(mut turn)) = (request.op(self.side.id), self.enter()) {
+            turn.engine.cancel(op);
+        }
+    }
+}
+
+impl Turn<'_> {
+    #[inline(never)]
+    fn wait_apart(&mut self, op: OpId) {
+        self.wait_for(op);
+    }
+}

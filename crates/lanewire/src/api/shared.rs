@@ -1,0 +1,80 @@
+//! The part of a worker that other threads reach: the service thread, and whoever drops one of its handles.
+
+use std::{
+    os::fd::{AsFd, BorrowedFd},
+    sync::{Arc, Mutex, PoisonError},
+};
+
+use crate::{
+    handover::{DUE, FORKED, Gate, MAIL, Summons, Ward},
+    message::Endpoint,
+    os::{
+        fork::{self, Resident},
+        poller::{Bell, Poller},
+    },
+    protocol::{Engine, Keeper, OpId},
+};
+
+/// News of a handle that was dropped.
+pub enum Mail {
+    Request(OpId, Keeper),
+    ReplyToken { caller: Endpoint, call: u64 },
+}
+
+pub struct Shared {
+    pub gate: Arc<Gate<Engine>>,
+    pub poller: Arc<Poller>,
+    pub summons: Arc<Summons>,
+    /// Wakes an owner that sleeps.
+    pub bell: Arc<Bell>,
+    pub mail: Mutex<Vec<Mail>>,
+}
+
+impl Shared {
+    pub fn take_mail(&self) -> Vec<Mail> {
+        std::mem::take(&mut self.mail.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+}
+
+/// A worker that cannot be found has closed, or is a parent's, and touches no buffer any more.
+#[cold]
+pub fn post(worker: u64, mail: Mail) {
+    if let Some(shared) = fork::find::<Shared>(worker) {
+        shared.mail.lock().unwrap_or_else(PoisonError::into_inner).push(mail);
+        if !shared.gate.signal(MAIL) {
+            shared.bell.ring();
+        }
+    }
+}
+
+impl Resident for Shared {
+    fn forked(&self) {
+        self.gate.signal(FORKED);
+    }
+}
+
+impl Ward for Shared {
+    fn descriptor(&self) -> BorrowedFd<'_> {
+        self.poller.as_fd()
+    }
+
+    fn is_summoning(&self) -> bool {
+        self.summons.is_raised()
+    }
+
+    fn warn(&self) {
+        self.gate.signal(DUE);
+    }
+
+    fn is_warned(&self) -> bool {
+        self.gate.is_signalled(DUE)
+    }
+
+    fn visit(&self) -> bool {
+        let wakes_owner = self.gate.visit(|engine| engine.visit(|| self.gate.is_wanted()));
+        if wakes_owner == Some(true) {
+            self.bell.ring();
+        }
+        wakes_owner.is_some()
+    }
+}

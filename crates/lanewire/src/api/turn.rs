@@ -1,0 +1,211 @@
+//! The owner's time inside the engine, and how it waits there: spin, then yield, then sleep.
+
+use std::{
+    os::fd::AsFd,
+    panic, thread,
+    time::{Duration, Instant},
+};
+
+use super::{
+    shared::Mail,
+    worker::{Side, Worker},
+};
+use crate::{
+    error::{Error, Result},
+    handover::{DUE, Inside, Key, MAIL},
+    message::Status,
+    os::{self, poller::sleep_on},
+    protocol::{Engine, OpId},
+    wire::frame::Reason,
+};
+
+/// The clock is read once in this many turns.
+const TURNS_PER_LOOK: u32 = 32;
+/// A wait this long is no quick answer from another core, so others may want this one.
+const YIELD_AFTER: Duration = Duration::from_micros(40);
+/// A yield that takes longer has let another thread run.
+const SLOW_YIELD: Duration = Duration::from_micros(3);
+/// So many quick yields in a row show that the core is ours again.
+const CROWDED: u32 = 16;
+
+pub struct Turn<'a> {
+    pub engine: Inside<'a, Engine>,
+    pub side: &'a mut Side,
+}
+
+impl Worker {
+    #[inline(always)]
+    pub(super) fn enter(&mut self) -> Result<Turn<'_>> {
+        enter(&mut self.key, &mut self.side)
+    }
+}
+
+#[inline(always)]
+pub fn enter<'a>(key: &'a mut Key<Engine>, side: &'a mut Side) -> Result<Turn<'a>> {
+    let Some((engine, signals)) = key.enter() else { return Err(Error::forked()) };
+    let mut turn = Turn { engine, side };
+    if signals != 0 {
+        handle_signals(&mut turn.engine, turn.side, signals);
+    }
+    Ok(turn)
+}
+
+#[cold]
+#[inline(never)]
+fn handle_signals(engine: &mut Engine, side: &mut Side, signals: u32) {
+    if signals & MAIL != 0 {
+        for mail in side.shared.take_mail() {
+            match mail {
+                Mail::Request(op, keeper) => engine.adopt(op, keeper),
+                Mail::ReplyToken { caller, call } => engine.refuse_call(caller, call, Reason::Unanswered),
+            }
+        }
+        side.handlers.sweep_litter(engine);
+    }
+    if signals & DUE != 0 {
+        engine.attend();
+    }
+}
+
+impl Drop for Turn<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.engine.leave();
+    }
+}
+
+/// Why a wait looks at its condition.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Cue {
+    News,
+    /// Some time has passed without news.
+    Pause,
+    /// The wait is about to sleep.
+    Bedtime,
+}
+
+impl Turn<'_> {
+    /// One turn of the engine, with the user's callbacks. True if anything happened.
+    #[inline(always)]
+    pub fn progress(&mut self) -> bool {
+        let has_moved = self.engine.progress(&mut self.side.handlers);
+        if !self.engine.notices.is_empty() || self.side.handlers.panic.is_some() {
+            self.side.handlers.deliver_notices(&mut self.engine);
+            self.side.handlers.panic.take().into_iter().for_each(|payload| panic::resume_unwind(payload));
+            return true;
+        }
+        has_moved
+    }
+
+    /// How long a direct receive may spin on the rings.
+    #[inline(always)]
+    pub fn spins(&self) -> u32 {
+        if self.side.crowded == 0 { self.side.spins } else { 0 }
+    }
+
+    /// Makes progress until `check` gives a value, or gives `None` at the deadline.
+    #[inline(always)]
+    pub fn wait_until<T>(
+        &mut self,
+        timeout: Option<Duration>,
+        mut check: impl FnMut(&mut Engine, Cue) -> Option<T>,
+    ) -> Option<T> {
+        if let Some(value) = check(&mut self.engine, Cue::News) {
+            return Some(value);
+        }
+        let deadline = timeout.and_then(|timeout| os::now().checked_add(timeout));
+        let (mut turns, mut idle_since) = (0u32, None);
+        loop {
+            turns = turns.wrapping_add(1);
+            let has_moved = self.progress();
+            let mut cue = Cue::News;
+            if has_moved {
+                idle_since = None;
+            } else if self.side.crowded != 0 || turns.is_multiple_of(TURNS_PER_LOOK) {
+                cue = self.pause(&mut idle_since);
+            } else {
+                continue;
+            }
+            if let Some(value) = check(&mut self.engine, cue) {
+                return Some(value);
+            }
+            if deadline.is_some_and(|deadline| os::now() >= deadline) {
+                // What lies ready in the sockets counts as having come in time.
+                self.engine.attend();
+                self.progress();
+                return check(&mut self.engine, Cue::News);
+            }
+            if cue == Cue::Bedtime {
+                self.sleep(deadline);
+                if let Some(value) = check(&mut self.engine, Cue::News) {
+                    return Some(value);
+                }
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn pause(&mut self, idle_since: &mut Option<Instant>) -> Cue {
+        let signals = self.engine.take_signals();
+        if signals != 0 {
+            handle_signals(&mut self.engine, self.side, signals);
+        }
+        let now = os::now();
+        let idle = now - *idle_since.get_or_insert(now);
+        if idle >= self.side.spin {
+            return Cue::Bedtime;
+        }
+        if self.side.crowded != 0 || idle >= YIELD_AFTER {
+            thread::yield_now();
+            let was_slow = os::now() - now > SLOW_YIELD;
+            self.side.crowded = if was_slow { CROWDED } else { self.side.crowded.saturating_sub(1) };
+            if was_slow {
+                self.engine.expect_events();
+            }
+        }
+        Cue::Pause
+    }
+
+    #[inline(never)]
+    fn sleep(&mut self, deadline: Option<Instant>) {
+        if !self.engine.notices.is_empty() || !self.engine.arm(true) {
+            return;
+        }
+        let shared = &self.side.shared;
+        let timeout = deadline.map(|deadline| deadline.saturating_duration_since(os::now()));
+        if sleep_on([shared.bell.as_fd(), shared.poller.as_fd()], timeout)[0] {
+            shared.bell.silence();
+        }
+    }
+
+    /// Waits until an operation is done. It is not collected.
+    #[inline(always)]
+    pub fn wait_for(&mut self, op: OpId) {
+        self.wait_until(None, |engine, cue| {
+            if cue == Cue::Bedtime {
+                engine.release_buffer(op);
+            }
+            engine.is_done(op).then_some(())
+        });
+    }
+
+    /// Waits for an operation on a borrowed buffer. If a callback panics, the engine lets go of it first.
+    #[inline(always)]
+    pub fn wait_borrowed(&mut self, op: OpId) {
+        struct Borrow<'t, 'a>(&'t mut Turn<'a>, OpId);
+        impl Drop for Borrow<'_, '_> {
+            fn drop(&mut self) {
+                self.0.engine.abandon(self.1);
+            }
+        }
+        let borrow = Borrow(self, op);
+        borrow.0.wait_for(op);
+        std::mem::forget(borrow);
+    }
+
+    #[inline(always)]
+    pub fn finish_borrowed(&mut self, op: OpId) -> Result<Status> {
+        self.wait_borrowed(op);
+        self.engine.collect(op)
+    }
+}

@@ -1,0 +1,167 @@
+//! A worker's life: how it is made, what it tells of itself, and how it closes.
+
+use std::{
+    collections::BTreeMap,
+    fmt,
+    io::{self, Write},
+    mem,
+    sync::{Arc, Mutex, OnceLock},
+    time::Duration,
+};
+
+use super::{Context, Waker, handlers::Handlers, pocket::Pockets, shared::Shared};
+use crate::{
+    error::{Error, Result},
+    handover::Key,
+    os::{
+        fork::{self, Generation},
+        poller::{Bell, Poller},
+    },
+    protocol::{Engine, Stats},
+    wire::address::Address,
+};
+
+/// A progress engine with its own queues and sockets. One thread uses it at a time, so it takes no lock.
+///
+/// Handlers and callbacks run only inside calls that wait or make progress, on the calling thread. When the
+/// program is busy elsewhere, the context's service thread accepts peers and moves data for it.
+///
+/// Dropping a worker closes it, as [`close`](Self::close) does.
+pub struct Worker {
+    pub(super) key: Key<Engine>,
+    pub(super) side: Side,
+    pub(super) waker: Waker,
+    address: Address,
+    context: Context,
+    is_closed: bool,
+}
+
+/// What only the owner ever touches.
+pub struct Side {
+    pub id: u64,
+    pub shared: Arc<Shared>,
+    pub handlers: Handlers,
+    pub pockets: Pockets,
+    /// The descriptor for the user's own event loop, made when it is first asked for.
+    pub descriptor: OnceLock<Poller>,
+    /// The engine's activity when the user last heard of it.
+    pub seen: u64,
+    pub spin: Duration,
+    pub spins: u32,
+    /// Not 0 while other threads seem to want this core.
+    pub crowded: u32,
+}
+
+impl Worker {
+    pub(crate) fn new(context: &Context, rank: Option<u32>) -> Result<Self> {
+        if context.service.is_inherited() {
+            return Err(Error::forked());
+        }
+        Self::open(context, rank).map_err(|cause| Error::system("make a worker", &cause))
+    }
+
+    fn open(context: &Context, rank: Option<u32>) -> io::Result<Self> {
+        let (site, summons) = (&context.site, context.service.summons());
+        let (poller, bell) = (Arc::new(Poller::new()?), Arc::new(Bell::new()?));
+        let engine = Engine::new(site.clone(), poller.clone(), summons.clone(), rank)?;
+        let (address, key) = (engine.address().clone(), Key::new(engine, site.has_heavy_barrier));
+        let (id, spin, waker) =
+            (address.worker, site.config.spin, Waker::new(bell.clone(), Generation::current()));
+        let shared =
+            Arc::new(Shared { gate: key.gate().clone(), poller, summons, bell, mail: Mutex::default() });
+        context.service.adopt(id, shared.clone())?;
+        fork::enrol(id, shared.clone());
+        let side = Side {
+            id,
+            shared,
+            handlers: Handlers::new(id),
+            pockets: Pockets::default(),
+            descriptor: OnceLock::new(),
+            seen: 0,
+            spin,
+            spins: spin.as_nanos().min(2000) as u32,
+            crowded: 0,
+        };
+        Ok(Self { key, side, waker, address, context: context.clone(), is_closed: false })
+    }
+
+    /// What a peer needs to connect to this worker. It is a credential.
+    pub fn address(&self) -> Address {
+        self.address.clone()
+    }
+
+    /// The context that made this worker.
+    pub fn context(&self) -> &Context {
+        &self.context
+    }
+
+    /// The counters of each lane, and the depths of the queues.
+    pub fn stats(&mut self) -> Result<Stats> {
+        Ok(self.enter()?.engine.stats())
+    }
+
+    /// Delivers what was sent, says goodbye to every peer and releases everything.
+    ///
+    /// It waits for at most `LANEWIRE_CLOSE_TIMEOUT`, and fails if a completed send may not have arrived.
+    /// No handler or callback runs.
+    pub fn close(mut self) -> Result<()> {
+        self.shut()
+    }
+
+    fn shut(&mut self) -> Result<()> {
+        if mem::replace(&mut self.is_closed, true) {
+            return Ok(());
+        }
+        let delivered = self.deliver_last_messages();
+        let (id, prints_stats) = (self.side.id, self.context.site.config.stats);
+        let Ok(mut turn) = self.enter() else {
+            // A forked child's copy may have been made in the middle of a change, so it is never dropped.
+            mem::forget(self.side.shared.clone());
+            return delivered;
+        };
+        turn.engine.shut();
+        let stats = prints_stats.then(|| turn.engine.stats());
+        drop(turn);
+        self.context.service.release(id);
+        fork::withdraw(id);
+        stats.inspect(|stats| print_stats(id, stats));
+        delivered
+    }
+
+    fn deliver_last_messages(&mut self) -> Result<()> {
+        let (timeout, id) = (self.context.site.config.close_timeout, self.side.id);
+        let mut turn = self.enter()?;
+        turn.side.handlers = Handlers::closing(id);
+        let endpoints = turn.engine.endpoints_to_close();
+        endpoints.iter().for_each(|&endpoint| turn.engine.begin_close(endpoint));
+        turn.wait_until(Some(timeout), |engine, _| engine.is_all_closed().then_some(()));
+        let results: Vec<_> =
+            endpoints.into_iter().map(|endpoint| turn.engine.finish_close(endpoint)).collect();
+        results.into_iter().collect()
+    }
+}
+
+fn print_stats(id: u64, stats: &Stats) {
+    let lanes: BTreeMap<_, _> = stats.lanes.iter().map(|lane| (&lane.name, lane)).collect();
+    let prefix = format!("lanewire: pid={} worker={id:016x}", std::process::id());
+    let mut text: String = lanes.values().map(|lane| format!("{prefix} {lane}\n")).collect();
+    if lanes.is_empty() || stats.strangers != 0 {
+        text += &format!("{prefix} lanes={} strangers={}\n", lanes.len(), stats.strangers);
+    }
+    // One write keeps the lines of several ranks apart.
+    let _ = io::stderr().write_all(text.as_bytes());
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        if let Err(error) = self.shut() {
+            tracing::warn!("while closing a worker: {error}");
+        }
+    }
+}
+
+impl fmt::Debug for Worker {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.debug_struct("Worker").field("address", &self.address).finish_non_exhaustive()
+    }
+}

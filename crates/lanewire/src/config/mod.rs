@@ -1,0 +1,148 @@
+//! The one table of settings. The builder, the environment, `lanewire info` and the docs all come from it.
+
+mod selection;
+mod values;
+
+use std::{env, time::Duration};
+
+pub(crate) use selection::Selection;
+use values::Value;
+pub(crate) use values::{Bytes, Secret, Transports};
+
+use crate::error::{Error, ErrorKind, Result};
+
+const PREFIX: &str = "LANEWIRE_";
+
+/// One setting, with the value that a context gave it.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Setting {
+    /// The name of its environment variable.
+    pub name: String,
+    /// Its value. A secret is never shown.
+    pub value: String,
+    /// Its value when nothing sets it.
+    pub default: &'static str,
+    /// What it does.
+    pub help: &'static str,
+}
+
+/// Collects settings for a [`Context`](crate::Context). What is set here overrides the environment.
+///
+/// ```
+/// let context = lanewire::Context::builder().transports("shm").set("peer_timeout", "30s").build()?;
+/// # lanewire::Result::Ok(())
+/// ```
+#[derive(Clone, Default)]
+#[must_use]
+pub struct ContextBuilder {
+    overrides: Vec<(String, String)>,
+    ignore_environment: bool,
+}
+
+macro_rules! settings {
+    ($($name:ident: $kind:ty, from $argument:ty, default $default:literal, $help:literal;)*) => {
+        #[derive(Clone, Debug)]
+        pub(crate) struct Config {
+            $(pub $name: $kind,)*
+        }
+
+        const NAMES: &[&str] = &[$(stringify!($name)),*];
+
+        impl Config {
+            fn read(lookup: impl Fn(&str) -> Result<Option<String>>) -> Result<Self> {
+                Ok(Self { $($name: parse(stringify!($name), lookup(stringify!($name))?, $default)?,)* })
+            }
+
+            pub fn settings(&self) -> Vec<Setting> {
+                vec![$(Setting {
+                    name: variable(stringify!($name)),
+                    value: self.$name.show(),
+                    default: $default,
+                    help: $help,
+                }),*]
+            }
+        }
+
+        impl ContextBuilder {
+            $(
+                #[doc = concat!($help, "\n\nDefault: `", $default, "`.")]
+                pub fn $name(self, value: $argument) -> Self {
+                    self.set(stringify!($name), &values::Argument::text(value))
+                }
+            )*
+        }
+    };
+}
+
+settings! {
+    transports: Transports, from &str, default "all",
+        "The transports to use: `all`, a list, or `^list` for all but those. `self` stays on unless `^` names it.";
+    devices: Selection, from &str, default "all",
+        "The network devices to use: `all`, a list of names, addresses and CIDR ranges, or `^list`.";
+    secret: Secret, from &str, default "",
+        "The secret that both sides of a `host:port` connection must hold. Listening and dialling need one.";
+    stats: bool, from bool, default "0",
+        "Print each lane's counters on standard error when a worker closes.";
+    peer_timeout: Duration, from Duration, default "10s",
+        "The time within which a silent network makes a peer count as lost. A peer that only computes is never lost.";
+    connect_timeout: Duration, from Duration, default "60s",
+        "How long wireup waits for a peer whose host took the connection but whose process does not answer.";
+    close_timeout: Duration, from Duration, default "10s",
+        "How long closing waits for accepted sends to be delivered.";
+    unmatched_budget: Bytes, from usize, default "256M",
+        "The most memory that a worker spends on payloads that nothing has asked for yet.";
+    send_queue: Bytes, from usize, default "4M",
+        "The copied data that may wait for one peer before senders meet back-pressure.";
+    eager_limit: Option<Bytes>, from usize, default "auto",
+        "The longest message that is sent before its receive is posted. `auto` derives it from the lane's costs.";
+    max_allocation: Bytes, from usize, default "16G",
+        "The longest payload for which the library itself allocates a buffer.";
+    spin: Duration, from Duration, default "200us",
+        "How long a blocking call polls without result before it sleeps.";
+}
+
+fn variable(name: &str) -> String {
+    format!("{PREFIX}{}", name.to_ascii_uppercase())
+}
+
+fn parse<T: Value>(name: &str, given: Option<String>, default: &str) -> Result<T> {
+    let text = given.as_deref().map(values::unquote).filter(|text| !text.is_empty()).unwrap_or(default);
+    T::parse(text).map_err(|why| Error::new(ErrorKind::Config, format!("{}={text:?}: {why}", variable(name))))
+}
+
+impl ContextBuilder {
+    /// Sets any setting from text, as its environment variable would. The `LANEWIRE_` prefix is optional.
+    pub fn set(mut self, name: &str, value: &str) -> Self {
+        let name = name.trim().to_ascii_uppercase().replace('-', "_");
+        self.overrides.push((name.strip_prefix(PREFIX).unwrap_or(&name).to_ascii_lowercase(), value.into()));
+        self
+    }
+
+    /// Starts from the defaults, whatever the environment says.
+    pub fn ignore_environment(self) -> Self {
+        Self { ignore_environment: true, ..self }
+    }
+
+    pub(crate) fn config(&self) -> Result<Config> {
+        if let Some((name, _)) = self.overrides.iter().find(|(name, _)| !NAMES.contains(&name.as_str())) {
+            let text = format!("there is no setting {name:?}; the settings are {}", NAMES.join(", "));
+            return Err(Error::new(ErrorKind::Config, text));
+        }
+        Config::read(|name| match self.overrides.iter().rfind(|(set, _)| set == name) {
+            Some((_, value)) => Ok(Some(value.clone())),
+            None if self.ignore_environment => Ok(None),
+            None => env::var_os(variable(name))
+                .map(|value| value.into_string())
+                .transpose()
+                .map_err(|_| Error::new(ErrorKind::Config, format!("{} is not valid UTF-8", variable(name)))),
+        })
+    }
+}
+
+impl std::fmt::Debug for ContextBuilder {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let set: Vec<_> = self.overrides.iter().map(|(name, _)| name).collect();
+        out.debug_struct("ContextBuilder").field("set", &set).finish_non_exhaustive()
+    }
+}

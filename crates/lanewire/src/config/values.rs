@@ -1,0 +1,167 @@
+//! How each kind of setting is read from text and shown again.
+
+use std::{fmt, time::Duration};
+
+use super::Selection;
+use crate::transport::Transport;
+
+pub trait Value: Sized {
+    fn parse(text: &str) -> Result<Self, String>;
+    fn show(&self) -> String;
+}
+
+/// A typed value for the builder, which takes the same way in as the environment's text.
+pub trait Argument {
+    fn text(self) -> String;
+}
+
+macro_rules! arguments_that_display {
+    ($($kind:ty),*) => {$(
+        impl Argument for $kind {
+            fn text(self) -> String {
+                self.to_string()
+            }
+        }
+    )*};
+}
+arguments_that_display!(&str, bool, usize);
+
+impl Argument for Duration {
+    fn text(self) -> String {
+        format!("{}ns", self.as_nanos())
+    }
+}
+
+/// Strips the blanks and the quotes that environment files leave around a value.
+pub fn unquote(text: &str) -> &str {
+    let text = text.trim();
+    let inside = |quote| text.strip_prefix(quote)?.strip_suffix(quote);
+    inside('"').or_else(|| inside('\'')).unwrap_or(text).trim()
+}
+
+/// Reads a number followed by one of `units`, each a list of spellings and a factor.
+fn scaled(text: &str, units: &[(&[&str], f64)]) -> Option<f64> {
+    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+    let (_, factor) = units.iter().find(|(names, _)| names.contains(&unit.to_lowercase().as_str()))?;
+    Some(number.trim().replace('_', "").parse::<f64>().ok().filter(|number| *number >= 0.0)? * factor)
+}
+
+impl Value for bool {
+    fn parse(text: &str) -> Result<Self, String> {
+        match text.to_lowercase().as_str() {
+            "1" | "y" | "yes" | "on" | "true" => Ok(true),
+            "0" | "n" | "no" | "off" | "false" => Ok(false),
+            _ => Err("write 1 or 0".into()),
+        }
+    }
+
+    fn show(&self) -> String {
+        u8::from(*self).to_string()
+    }
+}
+
+impl Value for Duration {
+    fn parse(text: &str) -> Result<Self, String> {
+        const UNITS: &[(&[&str], f64)] = &[
+            (&["ns"], 1e-9),
+            (&["us", "µs", "μs"], 1e-6),
+            (&["ms"], 1e-3),
+            (&["", "s", "sec", "secs", "second", "seconds"], 1.0),
+            (&["m", "min", "mins", "minute", "minutes"], 60.0),
+            (&["h", "hour", "hours"], 3600.0),
+        ];
+        // Longer than any job, and short enough to add to any instant.
+        const TEN_YEARS: f64 = 10.0 * 365.0 * 86_400.0;
+        let seconds = scaled(text, UNITS).ok_or("write a time, such as 10s, 500ms or 2min")?;
+        Ok(Self::from_secs_f64(seconds.min(TEN_YEARS)))
+    }
+
+    fn show(&self) -> String {
+        format!("{self:?}").replace('µ', "u")
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Bytes(pub usize);
+
+impl Value for Bytes {
+    fn parse(text: &str) -> Result<Self, String> {
+        const UNITS: &[(&[&str], f64)] = &[
+            (&["", "b"], 1.0),
+            (&["k", "kb", "kib"], (1u64 << 10) as f64),
+            (&["m", "mb", "mib"], (1u64 << 20) as f64),
+            (&["g", "gb", "gib"], (1u64 << 30) as f64),
+            (&["t", "tb", "tib"], (1u64 << 40) as f64),
+        ];
+        let bytes = scaled(text, UNITS).ok_or("write a size, such as 4096, 64K or 1.5G")?;
+        Ok(Self((bytes as usize).min(1 << 60)))
+    }
+
+    fn show(&self) -> String {
+        let whole = |&(shift, _): &(u32, &str)| self.0 != 0 && self.0.trailing_zeros() >= shift;
+        let (shift, unit) = [(30, "G"), (20, "M"), (10, "K")].into_iter().find(whole).unwrap_or((0, ""));
+        format!("{}{unit}", self.0 >> shift)
+    }
+}
+
+impl<T: Value> Value for Option<T> {
+    fn parse(text: &str) -> Result<Self, String> {
+        if text.eq_ignore_ascii_case("auto") { Ok(None) } else { T::parse(text).map(Some) }
+    }
+
+    fn show(&self) -> String {
+        self.as_ref().map_or("auto".into(), T::show)
+    }
+}
+
+#[derive(Clone)]
+pub struct Secret(pub Option<String>);
+
+impl Value for Secret {
+    fn parse(text: &str) -> Result<Self, String> {
+        Ok(Self((!text.is_empty()).then(|| text.into())))
+    }
+
+    fn show(&self) -> String {
+        if self.0.is_some() { "(hidden)" } else { "" }.into()
+    }
+}
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str(&self.show())
+    }
+}
+
+/// A selection in which every name is a transport's.
+#[derive(Clone, Debug)]
+pub struct Transports(pub Selection);
+
+impl Transports {
+    pub fn allows(&self, transport: Transport) -> bool {
+        // A rank that sends to itself should not break because its user listed only the network.
+        (transport == Transport::Local && !self.0.excludes)
+            || self.0.allows(|name| Transport::named(name) == Some(transport))
+    }
+
+    /// Whether this is the one transport that leads to other workers.
+    pub fn is_only(&self, transport: Transport) -> bool {
+        [Transport::Shm, Transport::Tcp].into_iter().all(|other| self.allows(other) == (other == transport))
+    }
+}
+
+impl Value for Transports {
+    fn parse(text: &str) -> Result<Self, String> {
+        let selection = Selection::parse(text)?;
+        match selection.names.iter().find(|name| Transport::named(name).is_none()) {
+            Some(name) => {
+                Err(format!("there is no transport {name:?}; the transports are {}", Transport::catalogue()))
+            }
+            None => Ok(Self(selection)),
+        }
+    }
+
+    fn show(&self) -> String {
+        self.0.show()
+    }
+}

@@ -1,0 +1,136 @@
+//! The one error type, and the kinds that say whose fault it is.
+
+use std::{fmt, io, sync::Arc};
+
+use crate::message::{Endpoint, Status};
+
+/// The result of a Lanewire call.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a call or an operation failed. Its text names the peer, the cause and, where there is one, the remedy.
+#[derive(Clone)]
+pub struct Error(Arc<Details>);
+
+/// What kind of failure an [`Error`] is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The caller passed something that cannot work.
+    InvalidInput,
+    /// A setting is wrong or missing.
+    Config,
+    /// The message was longer than the buffer. [`Error::status`] gives its true length.
+    Truncated,
+    /// The operation was cancelled and had no effect.
+    Cancelled,
+    /// The deadline passed. The peer may be alive, and a send may have been delivered.
+    TimedOut,
+    /// No allowed path leads to the peer.
+    Unreachable,
+    /// The peer has another secret or another wire version.
+    Incompatible,
+    /// The peer died, or the network to it went silent.
+    PeerLost,
+    /// One side closed the endpoint in good order.
+    Closed,
+    /// The peer declined this one operation, and goes on.
+    Rejected,
+    /// The peer broke the protocol and was cut off.
+    Protocol,
+    /// A limit on memory or descriptors was reached.
+    Limit,
+    /// The handle belongs to the process that this one was forked from.
+    Forked,
+    /// A system call failed.
+    System,
+}
+
+#[derive(Clone)]
+struct Details {
+    kind: ErrorKind,
+    text: String,
+    peer: Option<Endpoint>,
+    status: Option<Status>,
+}
+
+impl Error {
+    /// The kind of failure.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// The peer that the failure concerns, if there is one.
+    pub fn peer(&self) -> Option<Endpoint> {
+        self.0.peer
+    }
+
+    /// For a truncated receive, the whole message's source, tag and true length.
+    pub fn status(&self) -> Option<Status> {
+        self.0.status
+    }
+
+    #[cold]
+    pub(crate) fn new(kind: ErrorKind, text: impl Into<String>) -> Self {
+        Self(Arc::new(Details { kind, text: text.into(), peer: None, status: None }))
+    }
+
+    #[cold]
+    pub(crate) fn invalid(text: impl Into<String>) -> Self {
+        Self::new(ErrorKind::InvalidInput, text)
+    }
+
+    #[cold]
+    pub(crate) fn forked() -> Self {
+        Self::new(
+            ErrorKind::Forked,
+            "this handle was inherited across a fork; make a new context in the child",
+        )
+    }
+
+    #[cold]
+    pub(crate) fn system(doing: &str, cause: &io::Error) -> Self {
+        let kind = if crate::os::is_descriptor_limit(cause) { ErrorKind::Limit } else { ErrorKind::System };
+        Self::new(kind, format!("cannot {doing}: {}", crate::os::describe(cause)))
+    }
+
+    pub(crate) fn with_peer(mut self, peer: Endpoint) -> Self {
+        Arc::make_mut(&mut self.0).peer = Some(peer);
+        self
+    }
+
+    pub(crate) fn with_status(mut self, status: Status) -> Self {
+        Arc::make_mut(&mut self.0).status = Some(status);
+        self
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str(&self.0.text)
+    }
+}
+
+// `main` prints its error with `Debug`, so that form must read well too.
+impl fmt::Debug for Error {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "{:?}: {}", self.0.kind, self.0.text)
+    }
+}
+
+impl std::error::Error for Error {}
+
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        let kind = match error.kind() {
+            ErrorKind::InvalidInput | ErrorKind::Config => io::ErrorKind::InvalidInput,
+            ErrorKind::Truncated | ErrorKind::Protocol => io::ErrorKind::InvalidData,
+            ErrorKind::TimedOut => io::ErrorKind::TimedOut,
+            ErrorKind::Unreachable => io::ErrorKind::HostUnreachable,
+            ErrorKind::Incompatible => io::ErrorKind::ConnectionRefused,
+            ErrorKind::PeerLost => io::ErrorKind::ConnectionReset,
+            ErrorKind::Closed => io::ErrorKind::BrokenPipe,
+            _ => io::ErrorKind::Other,
+        };
+        Self::new(kind, error)
+    }
+}

@@ -1,0 +1,150 @@
+//! Ranks that were started together.
+
+mod pmi;
+
+use std::{
+    fmt,
+    ops::{Deref, DerefMut},
+    sync::{Arc, Mutex, PoisonError},
+};
+
+use foldhash::HashMap;
+use pmi::Launcher;
+
+use crate::{
+    api::{Context, Worker},
+    error::{Error, Result},
+    message::Endpoint,
+};
+
+/// One rank's view of a job: its number, and a worker with a lazy endpoint to every rank.
+///
+/// A job dereferences to its [`Worker`]. Without a launcher it is a job of one.
+///
+/// ```
+/// let mut job = lanewire::Job::from_env()?;
+/// let (rank, size) = (job.rank(), job.size());
+/// let next = job.peer((rank + 1) % size)?;
+/// job.send(next, 0, &[rank])?;
+///
+/// let mut previous = [0usize];
+/// job.recv(0, &mut previous)?;
+/// assert_eq!(previous, [(rank + size - 1) % size]);
+/// # lanewire::Result::Ok(())
+/// ```
+pub struct Job {
+    // It comes first so that it closes before the launcher hears that this rank is done.
+    worker: Worker,
+    launcher: Option<Arc<Mutex<Launcher>>>,
+    rank: usize,
+    size: usize,
+    /// Which of the rank's workers this is.
+    number: usize,
+    peers: HashMap<usize, Endpoint>,
+}
+
+impl Job {
+    /// Joins the job that `lanewire run` started, with the settings of the environment. It returns once
+    /// every rank has called it. A process joins once.
+    pub fn from_env() -> Result<Self> {
+        Self::with_context(&Context::new()?)
+    }
+
+    /// As [`from_env`](Self::from_env), on a context of the caller's.
+    pub fn with_context(context: &Context) -> Result<Self> {
+        match Launcher::from_env(context.site.config.connect_timeout)? {
+            Some((launcher, rank, size)) => {
+                Self::join(context, Some(Arc::new(Mutex::new(launcher))), rank, size)
+            }
+            None => Self::join(context, None, 0, 1),
+        }
+    }
+
+    /// Gives this rank another worker, as a job of its own whose peers are the other ranks' new workers.
+    /// Every rank must call it, in the same order.
+    pub fn add_worker(&self) -> Result<Self> {
+        Self::join(self.context(), self.launcher.clone(), self.rank, self.size)
+    }
+
+    fn join(
+        context: &Context,
+        launcher: Option<Arc<Mutex<Launcher>>>,
+        rank: usize,
+        size: usize,
+    ) -> Result<Self> {
+        let worker = Worker::new(context, Some(rank as u32))?;
+        let publish = |launcher: &Arc<Mutex<Launcher>>| lock(launcher).publish(rank, &worker.address());
+        let number = launcher.as_ref().map_or(Ok(0), publish)?;
+        Ok(Self { worker, launcher, rank, size, number, peers: HashMap::default() })
+    }
+
+    /// This process's number, from 0.
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+
+    /// The number of ranks.
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
+    /// The endpoint for a rank, which may be this one. It connects on first use.
+    pub fn peer(&mut self, rank: usize) -> Result<Endpoint> {
+        if let Some(&endpoint) = self.peers.get(&rank) {
+            return Ok(endpoint);
+        }
+        let address = match &self.launcher {
+            _ if rank >= self.size => {
+                return Err(Error::invalid(format!("there is no rank {rank} in a job of {}", self.size)));
+            }
+            Some(launcher) if rank != self.rank => lock(launcher).look_up(self.number, rank)?,
+            _ => self.worker.address(),
+        };
+        let endpoint = self.worker.connect_rank(&address, Some(rank as u32))?;
+        self.peers.insert(rank, endpoint);
+        Ok(endpoint)
+    }
+
+    /// The endpoints of all ranks, in order.
+    pub fn peers(&mut self) -> Result<Vec<Endpoint>> {
+        (0..self.size).map(|rank| self.peer(rank)).collect()
+    }
+
+    /// The rank behind an endpoint, such as a message's source. `None` for a peer outside the job.
+    pub fn rank_of(&mut self, endpoint: Endpoint) -> Option<usize> {
+        let rank = self.worker.rank_at(endpoint)? as usize;
+        // The peer may have that rank in another job.
+        (self.peer(rank).ok()? == endpoint).then_some(rank)
+    }
+
+    /// Closes the worker, as [`Worker::close`] does, and leaves the job.
+    pub fn close(self) -> Result<()> {
+        self.worker.close()
+    }
+}
+
+fn lock(launcher: &Mutex<Launcher>) -> std::sync::MutexGuard<'_, Launcher> {
+    launcher.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Deref for Job {
+    type Target = Worker;
+
+    #[inline]
+    fn deref(&self) -> &Worker {
+        &self.worker
+    }
+}
+
+impl DerefMut for Job {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut Worker {
+        &mut self.worker
+    }
+}
+
+impl fmt::Debug for Job {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.debug_struct("Job").field("rank", &self.rank).field("size", &self.size).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,53 @@
+//! Fast, safe messaging between the processes of HPC and AI clusters.
+//!
+//! A [`Context`] finds this host's resources. Its [`Worker`]s exchange tagged and active messages with
+//! other workers, over the best lanes that reach each of them. A [`Job`] connects ranks that were started
+//! together.
+//!
+//! ```
+//! use lanewire::Context;
+//!
+//! let context = Context::builder().transports("shm").build()?;
+//! let (mut alice, mut bob) = (context.worker()?, context.worker()?);
+//!
+//! let to_bob = alice.connect(&bob.address())?;
+//! alice.send(to_bob, 7, &[1.5f64, 2.5])?;
+//!
+//! let mut values = [0.0f64; 2];
+//! let status = bob.recv(7, &mut values)?;
+//! assert_eq!((values, status.len()), ([1.5, 2.5], 16));
+//! # lanewire::Result::Ok(())
+//! ```
+//!
+//! | way to call | buffers | start at |
+//! |---|---|---|
+//! | blocking | borrowed slices | [`Worker::send`], [`Worker::recv`], [`Worker::call`] |
+//! | non-blocking | owned by the [`Request`], and handed back | [`Worker::start_send`], [`Worker::wait`] |
+//! | [`raw`] | pointers, tokens and a completion queue | [`Worker::raw`] |
+
+mod api;
+mod config;
+mod error;
+mod handover;
+mod job;
+mod memory;
+mod message;
+mod os;
+mod protocol;
+mod transport;
+mod wire;
+mod wireup;
+
+pub use api::{
+    Active, ActiveMessage, Call, Claim, Context, Failed, LargeMessage, Placement, Reply, ReplyToken, Request,
+    Waker, Worker, raw,
+};
+pub use config::{ContextBuilder, Setting};
+pub use error::{Error, ErrorKind, Result};
+pub use job::Job;
+pub use memory::{Element, Layout, Payload};
+pub use message::{Endpoint, Envelope, Filter, Flow, Level, Status};
+pub use protocol::{LaneStats, Stats};
+pub use transport::Resource;
+pub use wire::address::Address;
+pub use wireup::{Choice, Explanation, Role};

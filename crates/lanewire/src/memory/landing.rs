@@ -1,0 +1,67 @@
+//! A buffer that a transfer fills from its start, in order.
+#![allow(unsafe_code)]
+
+use super::{Payload, Span, View, payload::Unfilled};
+
+pub struct Landing {
+    span: Span,
+    /// What the span points into, if the library allocated it.
+    buffer: Option<Unfilled>,
+    /// The bytes that have come. Those past the span's end were dropped.
+    filled: usize,
+}
+
+impl Landing {
+    pub fn in_span(span: Span) -> Self {
+        Self { span, buffer: None, filled: 0 }
+    }
+
+    /// `None` if the memory cannot be had.
+    pub fn allocate(len: usize) -> Option<Self> {
+        let buffer = Unfilled::new(len)?;
+        // SAFETY: the span and the buffer stay together, and the span is never cloned.
+        Some(Self { span: unsafe { buffer.span() }, buffer: Some(buffer), filled: 0 })
+    }
+
+    pub fn span(&self) -> &Span {
+        &self.span
+    }
+
+    pub fn filled(&self) -> usize {
+        self.filled
+    }
+
+    pub fn is_allocated(&self) -> bool {
+        self.buffer.is_some()
+    }
+
+    #[inline]
+    pub fn append(&mut self, bytes: View<'_>) {
+        self.span.write(self.filled, bytes);
+        self.filled += bytes.len();
+    }
+
+    /// # Safety
+    /// The span's next `count` bytes must have been written.
+    pub unsafe fn advance(&mut self, count: usize) {
+        self.filled += count;
+    }
+
+    /// Goes on in another buffer, which gets what has come so far. If bytes that it has room for were
+    /// dropped here, it gets nothing more and never becomes a payload.
+    pub fn move_to(&mut self, other: Self) {
+        let old = std::mem::replace(self, other);
+        if old.span.len() < old.filled.min(self.span.len()) {
+            *self = Self::in_span(Span::EMPTY);
+        }
+        old.span.copy_prefix(old.filled, &self.span);
+        self.filled = old.filled;
+    }
+
+    /// The allocated buffer, if every byte of it has come.
+    pub fn into_payload(self) -> Option<Payload> {
+        let buffer = self.buffer.filter(|_| self.filled >= self.span.len())?;
+        // SAFETY: the buffer was filled in order, up to its end.
+        Some(unsafe { buffer.filled() })
+    }
+}

@@ -1,0 +1,185 @@
+//! Where the bytes of a transfer lie in a buffer.
+
+use std::sync::Arc;
+
+use crate::error::{Error, Result};
+
+/// Where the bytes of a transfer lie in a buffer: contiguous, a list of blocks, or strided in N dimensions.
+///
+/// Offsets, lengths and strides count bytes. A transfer visits the bytes in the layout's order, so its two
+/// sides may have different layouts of the same total length. Cloning is cheap.
+///
+/// ```
+/// # use lanewire::Layout;
+/// // Column 2 of a matrix of 4 rows and 8 columns of `f64`.
+/// let column = Layout::strided(2 * 8, 8, &[(4, 8 * 8)])?;
+/// assert_eq!((column.len(), column.extent()), (32, 216));
+/// # lanewire::Result::Ok(())
+/// ```
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Layout {
+    pub(crate) offset: usize,
+    len: usize,
+    extent: usize,
+    pub(crate) shape: Option<Arc<Shape>>,
+}
+
+/// A layout that is not contiguous, with neighbouring pieces merged.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Shape {
+    Blocks(Vec<Block>),
+    /// Dimensions are `(count, stride)`, the fastest first.
+    Strided {
+        block: usize,
+        dimensions: Vec<(usize, usize)>,
+    },
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Block {
+    pub offset: usize,
+    pub len: usize,
+    /// How many bytes of the transfer come before this block.
+    pub before: usize,
+}
+
+fn overflow() -> Error {
+    Error::invalid("the layout reaches past the end of the address space")
+}
+
+impl Layout {
+    /// The most dimensions that a strided layout can have.
+    pub const MAX_DIMENSIONS: usize = 16;
+
+    /// `len` bytes from `offset` on.
+    #[inline]
+    pub const fn contiguous(offset: usize, len: usize) -> Self {
+        Self { offset, len, extent: offset.saturating_add(len), shape: None }
+    }
+
+    /// A list of `(offset, length)` blocks, in the order given.
+    pub fn blocks(blocks: impl IntoIterator<Item = (usize, usize)>) -> Result<Self> {
+        let (mut list, mut total, mut extent) = (Vec::<Block>::new(), 0usize, 0);
+        for (offset, len) in blocks.into_iter().filter(|&(_, len)| len != 0) {
+            extent = extent.max(offset.checked_add(len).ok_or_else(overflow)?);
+            let before = total;
+            total = total.checked_add(len).ok_or_else(overflow)?;
+            match list.last_mut() {
+                Some(last) if last.offset + last.len == offset => last.len += len,
+                _ => list.push(Block { offset, len, before }),
+            }
+        }
+        Ok(match &list[..] {
+            [] => Self::contiguous(0, 0),
+            [only] => Self::contiguous(only.offset, only.len),
+            _ => Self { offset: 0, len: total, extent, shape: Some(Arc::new(Shape::Blocks(list))) },
+        })
+    }
+
+    /// Blocks of `block` bytes, the first at `offset`, repeated along each `(count, stride)` dimension. The
+    /// first dimension is the one that varies fastest.
+    pub fn strided(offset: usize, mut block: usize, dimensions: &[(usize, usize)]) -> Result<Self> {
+        if dimensions.len() > Self::MAX_DIMENSIONS {
+            return Err(Error::invalid(format!("a layout has at most {} dimensions", Self::MAX_DIMENSIONS)));
+        }
+        if block == 0 || dimensions.iter().any(|&(count, _)| count == 0) {
+            return Ok(Self::contiguous(0, 0));
+        }
+        let (mut len, mut extent) = (block, offset.checked_add(block).ok_or_else(overflow)?);
+        let mut merged: Vec<(usize, usize)> = Vec::new();
+        for &(count, stride) in dimensions.iter().filter(|&&(count, _)| count > 1) {
+            len = len.checked_mul(count).ok_or_else(overflow)?;
+            extent = stride
+                .checked_mul(count - 1)
+                .and_then(|last| last.checked_add(extent))
+                .ok_or_else(overflow)?;
+            match merged.last_mut() {
+                None if stride == block => block *= count,
+                Some(inner) if inner.0.checked_mul(inner.1) == Some(stride) => inner.0 *= count,
+                _ => merged.push((count, stride)),
+            }
+        }
+        let shape = (!merged.is_empty()).then(|| Arc::new(Shape::Strided { block, dimensions: merged }));
+        Ok(Self { offset, len, extent, shape })
+    }
+
+    /// How many bytes a transfer with this layout moves.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether the layout has no bytes.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// How long a buffer must be to hold the layout.
+    #[inline]
+    pub fn extent(&self) -> usize {
+        self.extent
+    }
+}
+
+impl Shape {
+    /// The average length of a contiguous run, in a transfer of `total` bytes.
+    pub fn typical_run(&self, total: usize) -> usize {
+        match self {
+            Self::Blocks(blocks) => total / blocks.len(),
+            Self::Strided { block, .. } => *block,
+        }
+    }
+
+    /// Calls `visit(offset, len)` for each run that holds the transfer's bytes `from..from + len`, which must
+    /// lie within the layout.
+    #[inline(always)]
+    pub fn for_each_run(&self, from: usize, mut len: usize, mut visit: impl FnMut(usize, usize)) {
+        match self {
+            Self::Blocks(blocks) => {
+                let first = blocks.partition_point(|block| block.before <= from) - 1;
+                let mut skip = from - blocks[first].before;
+                for block in &blocks[first..] {
+                    if len == 0 {
+                        break;
+                    }
+                    let run = len.min(block.len - skip);
+                    visit(block.offset + skip, run);
+                    (len, skip) = (len - run, 0);
+                }
+            }
+            &Self::Strided { block, ref dimensions } => {
+                let (mut index, mut offset) = ([0; Layout::MAX_DIMENSIONS], 0usize);
+                let (mut rest, mut skip) = if from == 0 { (0, 0) } else { (from / block, from % block) };
+                for (place, &(count, stride)) in index.iter_mut().zip(dimensions) {
+                    if rest != 0 {
+                        (*place, rest) = (rest % count, rest / count);
+                        offset += *place * stride;
+                    }
+                }
+                let (row_count, row_stride) = dimensions[0];
+                while len != 0 {
+                    if skip != 0 || len < block {
+                        let run = len.min(block - skip);
+                        visit(offset + skip, run);
+                        (len, skip) = (len - run, 0);
+                    } else {
+                        // All but the last whole block of this row, in a loop with nothing else in it.
+                        while index[0] + 1 < row_count && len - block >= block {
+                            visit(offset, block);
+                            (index[0], offset, len) = (index[0] + 1, offset + row_stride, len - block);
+                        }
+                        visit(offset, block);
+                        len -= block;
+                    }
+                    for (place, &(count, stride)) in index.iter_mut().zip(dimensions) {
+                        if *place + 1 < count {
+                            (*place, offset) = (*place + 1, offset + stride);
+                            break;
+                        }
+                        (offset, *place) = (offset - *place * stride, 0);
+                    }
+                }
+            }
+        }
+    }
+}

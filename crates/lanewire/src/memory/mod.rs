@@ -1,0 +1,20 @@
+//! Buffers: what may be sent, where its bytes lie, and the unchecked views through which the engine copies.
+
+mod element;
+mod held;
+mod landing;
+mod layout;
+mod payload;
+mod source;
+mod span;
+mod view;
+
+pub use element::Element;
+pub(crate) use element::{bytes_of, bytes_of_mut};
+pub(crate) use held::Held;
+pub(crate) use landing::Landing;
+pub use layout::Layout;
+pub use payload::Payload;
+pub(crate) use source::Source;
+pub(crate) use span::Span;
+pub(crate) use view::{View, copy};

@@ -1,0 +1,95 @@
+//! Read access to bytes that may lie in a peer's reach, and the copy that all small messages take.
+#![allow(unsafe_code)]
+
+use std::{marker::PhantomData, ptr};
+
+/// Bytes that can be copied out but never lent as a slice, because a peer may be able to write them.
+#[derive(Clone, Copy)]
+pub struct View<'a> {
+    start: *const u8,
+    len: usize,
+    borrow: PhantomData<&'a [u8]>,
+}
+
+impl<'a> View<'a> {
+    /// # Safety
+    /// The bytes must be initialised, and stay readable for `'a`.
+    #[inline(always)]
+    pub unsafe fn new(start: *const u8, len: usize) -> Self {
+        Self { start, len, borrow: PhantomData }
+    }
+
+    #[inline(always)]
+    pub fn len(self) -> usize {
+        self.len
+    }
+
+    /// The first `count` bytes, or all if there are fewer, and the rest.
+    #[inline(always)]
+    pub fn split(self, count: usize) -> (Self, Self) {
+        let count = count.min(self.len);
+        (
+            Self { len: count, ..self },
+            Self { start: self.start.wrapping_add(count), len: self.len - count, ..self },
+        )
+    }
+
+    /// The little-endian word at this index, or 0 past the end.
+    #[inline(always)]
+    pub fn word(self, index: usize) -> u64 {
+        if index >= self.len / 8 {
+            return 0;
+        }
+        // SAFETY: the word lies inside the view.
+        u64::from_le(unsafe { self.start.add(index * 8).cast::<u64>().read_unaligned() })
+    }
+
+    /// Copies as many bytes as fit.
+    #[inline(always)]
+    pub fn copy_into(self, to: &mut [u8]) {
+        // SAFETY: the view is cut to the slice's length, and an exclusive slice cannot overlap it.
+        unsafe { self.split(to.len()).0.copy_to(to.as_mut_ptr()) }
+    }
+
+    /// # Safety
+    /// `to` must be writable for the view's length, and not overlap it.
+    #[inline(always)]
+    pub unsafe fn copy_to(self, to: *mut u8) {
+        // SAFETY: the view is readable, and the caller vouches for the rest.
+        unsafe { copy(self.start, to, self.len) }
+    }
+}
+
+impl<'a> From<&'a [u8]> for View<'a> {
+    #[inline(always)]
+    fn from(bytes: &'a [u8]) -> Self {
+        Self { start: bytes.as_ptr(), len: bytes.len(), borrow: PhantomData }
+    }
+}
+
+/// `memcpy`, without the call for the lengths at which the call would cost more than the copy.
+///
+/// # Safety
+/// As for [`ptr::copy_nonoverlapping`].
+#[inline(always)]
+pub unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
+    /// Copies `N` to `2 N` bytes as two blocks that may overlap.
+    #[inline(always)]
+    unsafe fn both_ends<const N: usize>(from: *const u8, to: *mut u8, len: usize) {
+        // SAFETY: both blocks lie within the `len` bytes.
+        unsafe {
+            ptr::copy_nonoverlapping(from, to, N);
+            ptr::copy_nonoverlapping(from.add(len - N), to.add(len - N), N);
+        }
+    }
+    // SAFETY: each arm touches only the `len` bytes for which the caller vouches.
+    unsafe {
+        if len.wrapping_sub(8) <= 8 {
+            both_ends::<8>(from, to, len);
+        } else if len.wrapping_sub(16) <= 16 {
+            both_ends::<16>(from, to, len);
+        } else if len != 0 {
+            ptr::copy_nonoverlapping(from, to, len);
+        }
+    }
+}

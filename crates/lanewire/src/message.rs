@@ -1,0 +1,257 @@
+//! The small values that say where a message goes, which one is wanted, and what arrived.
+
+use std::{fmt, time::Duration};
+
+/// A worker's connection to one peer worker. It is a plain name: copy it freely, and use it with the worker
+/// that gave it out.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Endpoint(u64);
+
+impl Endpoint {
+    /// Stands for "any source" in a filter and for "no peer" in an operation.
+    pub(crate) const ANY: Self = Self(u64::MAX);
+
+    /// `stamp` is unique in the process, so a stale or foreign endpoint never names a living slot.
+    pub(crate) const fn new(slot: usize, stamp: u32) -> Self {
+        Self((stamp as u64) << 32 | slot as u64)
+    }
+
+    #[inline]
+    pub(crate) fn slot(self) -> usize {
+        self.0 as u32 as usize
+    }
+
+    #[inline]
+    pub(crate) fn bits(self) -> u64 {
+        self.0
+    }
+}
+
+impl fmt::Debug for Endpoint {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "Endpoint({})", self.0 >> 32)
+    }
+}
+
+/// When a send counts as complete.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum Level {
+    /// The buffer may be reused. The message arrives as long as this process lives or closes its worker.
+    #[default]
+    Local,
+    /// The peer's worker has every byte.
+    Delivered,
+    /// A receive has matched the message, and has every byte.
+    Matched,
+}
+
+/// How a tagged message is sent. A plain `u64` converts into an envelope with that tag.
+///
+/// ```
+/// # use lanewire::Envelope;
+/// let envelope = Envelope::tag(7).channel(2).data(99).synchronous();
+/// ```
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Envelope {
+    pub(crate) tag: u64,
+    pub(crate) data: Option<u64>,
+    pub(crate) channel: u32,
+    pub(crate) level: Level,
+    pub(crate) timeout: Option<Duration>,
+}
+
+impl Envelope {
+    /// A message with this tag, on channel 0.
+    #[inline]
+    pub const fn tag(tag: u64) -> Self {
+        Self { tag, data: None, channel: 0, level: Level::Local, timeout: None }
+    }
+
+    /// Sends on another channel. Each channel is a separate space of tags.
+    #[inline]
+    pub const fn channel(self, channel: u16) -> Self {
+        Self { channel: channel as u32, ..self }
+    }
+
+    /// Adds 64 bits that take no part in matching and appear in the receiver's [`Status`].
+    #[inline]
+    pub const fn data(self, data: u64) -> Self {
+        Self { data: Some(data), ..self }
+    }
+
+    /// Chooses when the send completes.
+    #[inline]
+    pub const fn level(self, level: Level) -> Self {
+        Self { level, ..self }
+    }
+
+    /// Completes only once a receive has matched the message: [`Level::Matched`].
+    #[inline]
+    pub const fn synchronous(self) -> Self {
+        self.level(Level::Matched)
+    }
+
+    /// Fails the send with `TimedOut` if it has not completed in this time.
+    #[inline]
+    pub const fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout: Some(timeout), ..self }
+    }
+}
+
+impl From<u64> for Envelope {
+    #[inline]
+    fn from(tag: u64) -> Self {
+        Self::tag(tag)
+    }
+}
+
+/// Which tagged messages a receive takes. A plain `u64` converts into a filter for that tag from any source.
+///
+/// ```
+/// # use lanewire::Filter;
+/// let upper_half_is_3 = Filter::tag(3 << 32).mask(0xffff_ffff << 32).channel(2);
+/// ```
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Filter {
+    pub(crate) pattern: Pattern,
+    pub(crate) timeout: Option<Duration>,
+}
+
+impl Filter {
+    /// Messages with exactly this tag, from any source, on channel 0.
+    #[inline]
+    pub const fn tag(tag: u64) -> Self {
+        Self { pattern: Pattern { tag, mask: u64::MAX, source: Endpoint::ANY, channel: 0 }, timeout: None }
+    }
+
+    /// Messages with any tag, from any source, on channel 0.
+    #[inline]
+    pub const fn any() -> Self {
+        Self::tag(0).mask(0)
+    }
+
+    /// Compares only the bits of the tag that are set in `mask`.
+    #[inline]
+    pub const fn mask(mut self, mask: u64) -> Self {
+        self.pattern.mask = mask;
+        self
+    }
+
+    /// Takes messages from this peer only. The receive then fails if the peer does.
+    #[inline]
+    pub const fn from(mut self, source: Endpoint) -> Self {
+        self.pattern.source = source;
+        self
+    }
+
+    /// Listens on another channel.
+    #[inline]
+    pub const fn channel(mut self, channel: u16) -> Self {
+        self.pattern.channel = channel as u32;
+        self
+    }
+
+    /// Fails the receive with `TimedOut` if it has not completed in this time. No message is lost.
+    #[inline]
+    pub const fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout: Some(timeout), ..self }
+    }
+}
+
+impl From<u64> for Filter {
+    #[inline]
+    fn from(tag: u64) -> Self {
+        Self::tag(tag)
+    }
+}
+
+/// The part of a filter that decides a match.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Pattern {
+    pub tag: u64,
+    pub mask: u64,
+    pub source: Endpoint,
+    pub channel: u32,
+}
+
+impl Pattern {
+    #[inline(always)]
+    pub fn matches(&self, status: &Status) -> bool {
+        (self.tag ^ status.tag) & self.mask == 0
+            && self.channel == status.channel
+            && (self.source == status.source || self.source == Endpoint::ANY)
+    }
+}
+
+/// What a completed operation moved: for a receive or a probe, the message's source, tag and length.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Status {
+    pub(crate) source: Endpoint,
+    pub(crate) tag: u64,
+    pub(crate) len: usize,
+    pub(crate) data: u64,
+    pub(crate) channel: u32,
+    pub(crate) has_data: bool,
+}
+
+impl Status {
+    #[inline(always)]
+    pub(crate) const fn of(source: Endpoint, len: usize) -> Self {
+        Self { source, tag: 0, len, data: 0, channel: 0, has_data: false }
+    }
+
+    #[inline(always)]
+    pub(crate) fn sent(to: Endpoint, envelope: &Envelope, len: usize) -> Self {
+        let (data, has_data) = (envelope.data.unwrap_or(0), envelope.data.is_some());
+        Self { source: to, tag: envelope.tag, len, data, channel: envelope.channel, has_data }
+    }
+
+    /// The peer at the other end: the sender of a received message.
+    #[inline]
+    pub fn source(&self) -> Endpoint {
+        self.source
+    }
+
+    /// The message's whole tag.
+    #[inline]
+    pub fn tag(&self) -> u64 {
+        self.tag
+    }
+
+    /// The message's channel.
+    #[inline]
+    pub fn channel(&self) -> u16 {
+        self.channel as u16
+    }
+
+    /// The 64 bits of user data, if the sender gave any.
+    #[inline]
+    pub fn data(&self) -> Option<u64> {
+        self.has_data.then_some(self.data)
+    }
+
+    /// The message's length in bytes.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether the message has no payload.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+}
+
+/// The outcome of a send that never waits. Back-pressure is a result, not an error.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use = "a full queue means that nothing was sent"]
+pub enum Flow {
+    /// The message was sent or copied, and the buffer is free.
+    Accepted,
+    /// The queue of copied messages to this peer is full. Nothing was sent: make progress and try again.
+    Full,
+}

@@ -1,0 +1,131 @@
+//! Keeps a forked child from using, or keeping alive, what belongs to its parent.
+//!
+//! A child's copy of a socket would hide the parent's death from its peers, so the child closes all of them
+//! as it starts. The handler is installed when the first context is made.
+#![allow(unsafe_code)]
+
+use std::{
+    any::Any,
+    cell::Cell,
+    collections::{BTreeMap, BTreeSet},
+    io,
+    mem::{self, ManuallyDrop},
+    os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd},
+    sync::{
+        Arc, Mutex, MutexGuard, Once, PoisonError,
+        atomic::{AtomicU64, Ordering},
+    },
+};
+
+/// Something that can be found by its id from any thread, and is told when it finds itself in a child.
+pub trait Resident: Any + Send + Sync {
+    /// Runs in the child, inside `fork`: it must take no lock.
+    fn forked(&self);
+}
+
+struct Registry {
+    sockets: BTreeSet<RawFd>,
+    residents: BTreeMap<u64, Arc<dyn Resident>>,
+}
+
+static REGISTRY: Mutex<Registry> =
+    Mutex::new(Registry { sockets: BTreeSet::new(), residents: BTreeMap::new() });
+static FORKS: AtomicU64 = AtomicU64::new(0);
+
+thread_local! {
+    static HELD_ACROSS_FORK: Cell<Option<ManuallyDrop<MutexGuard<'static, Registry>>>> = const { Cell::new(None) };
+}
+
+fn registry() -> MutexGuard<'static, Registry> {
+    static INSTALL: Once = Once::new();
+    INSTALL.call_once(|| {
+        // SAFETY: the handlers are plain functions that do not unwind.
+        unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) };
+    });
+    REGISTRY.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+extern "C" fn before_fork() {
+    HELD_ACROSS_FORK.set(Some(ManuallyDrop::new(REGISTRY.lock().unwrap_or_else(PoisonError::into_inner))));
+}
+
+extern "C" fn in_parent() {
+    drop(HELD_ACROSS_FORK.take().map(ManuallyDrop::into_inner));
+}
+
+extern "C" fn in_child() {
+    let Some(mut registry) = HELD_ACROSS_FORK.take().map(ManuallyDrop::into_inner) else { return };
+    FORKS.fetch_add(1, Ordering::Relaxed);
+    for &socket in &registry.sockets {
+        // SAFETY: its `Descriptor` is now of an older generation, and will not close it again.
+        unsafe { libc::close(socket) };
+    }
+    registry.residents.values().for_each(|resident| resident.forked());
+    mem::forget(mem::take(&mut registry.sockets));
+    mem::forget(mem::take(&mut registry.residents));
+}
+
+/// Tells the process that made a value from its forked children.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Generation(u64);
+
+impl Generation {
+    pub fn current() -> Self {
+        drop(registry());
+        Self(FORKS.load(Ordering::Relaxed))
+    }
+
+    #[inline]
+    pub fn is_inherited(self) -> bool {
+        self.0 != FORKS.load(Ordering::Relaxed)
+    }
+}
+
+pub fn enrol(id: u64, resident: Arc<dyn Resident>) {
+    registry().residents.insert(id, resident);
+}
+
+pub fn withdraw(id: u64) {
+    let resident = registry().residents.remove(&id);
+    drop(resident);
+}
+
+pub fn find<T: Resident>(id: u64) -> Option<Arc<T>> {
+    let resident: Arc<dyn Any + Send + Sync> = registry().residents.get(&id)?.clone();
+    resident.downcast().ok()
+}
+
+/// A descriptor that a forked child does not keep. Its users must not touch it in a child.
+#[derive(Debug)]
+pub struct Descriptor {
+    fd: ManuallyDrop<OwnedFd>,
+    generation: Generation,
+}
+
+impl Descriptor {
+    /// Runs `open` with forks held off, so that no child gets an unlisted copy.
+    pub fn open(open: impl FnOnce() -> io::Result<OwnedFd>) -> io::Result<Self> {
+        let mut registry = registry();
+        let fd = open()?;
+        registry.sockets.insert(fd.as_raw_fd());
+        Ok(Self { fd: ManuallyDrop::new(fd), generation: Generation(FORKS.load(Ordering::Relaxed)) })
+    }
+}
+
+impl AsFd for Descriptor {
+    #[inline]
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.fd.as_fd()
+    }
+}
+
+impl Drop for Descriptor {
+    fn drop(&mut self) {
+        if !self.generation.is_inherited() {
+            let mut registry = registry();
+            registry.sockets.remove(&self.fd.as_raw_fd());
+            // SAFETY: this is the field's last use.
+            unsafe { ManuallyDrop::drop(&mut self.fd) };
+        }
+    }
+}

@@ -1,0 +1,72 @@
+//! Sealed anonymous files, and shared mappings of them. They have no name, so nothing outlives a crash.
+#![allow(unsafe_code)]
+
+use std::{
+    io,
+    os::fd::{AsFd, OwnedFd},
+    ptr::{self, NonNull},
+};
+
+use rustix::{
+    fs::{MemfdFlags, SealFlags, fcntl_add_seals, fcntl_get_seals, fstat, ftruncate, memfd_create},
+    mm::{Advice, MapFlags, ProtFlags, madvise, mmap, munmap},
+};
+
+use super::fork::Generation;
+
+/// Zeroed memory that other processes may map too. Its pages cost nothing until they are touched.
+#[derive(Debug)]
+pub struct Mapping {
+    base: NonNull<u8>,
+    len: usize,
+    generation: Generation,
+}
+
+// SAFETY: a mapping belongs to no thread, and hands out only raw pointers.
+unsafe impl Send for Mapping {}
+// SAFETY: as above.
+unsafe impl Sync for Mapping {}
+
+impl Mapping {
+    /// Makes the memory, and the file through which a peer can map it.
+    pub fn create(len: usize) -> io::Result<(Self, OwnedFd)> {
+        let file = memfd_create("lanewire", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+        ftruncate(&file, len as u64)?;
+        fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+        Ok((Self::attach(&file, len)?, file))
+    }
+
+    /// Maps a peer's file. One that could shrink is refused, as touching its lost pages would raise `SIGBUS`.
+    pub fn attach(file: impl AsFd, len: usize) -> io::Result<Self> {
+        if !fcntl_get_seals(&file)?.contains(SealFlags::SHRINK) || fstat(&file)?.st_size as u64 != len as u64
+        {
+            return Err(io::Error::other("the shared memory is not sealed at the agreed size"));
+        }
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: the kernel picks a free address, so no existing memory changes.
+        let base = unsafe { mmap(ptr::null_mut(), len, access, MapFlags::SHARED, file, 0)? };
+        let base = NonNull::new(base.cast()).ok_or(io::ErrorKind::OutOfMemory)?;
+        let mapping = Self { base, len, generation: Generation::current() };
+        // SAFETY: the advice concerns this mapping alone, and only what a forked child sees.
+        unsafe { madvise(base.as_ptr().cast(), len, Advice::LinuxDontFork)? };
+        Ok(mapping)
+    }
+
+    #[inline]
+    pub fn base(&self) -> NonNull<u8> {
+        self.base
+    }
+
+    pub fn len(&self) -> usize {
+        self.len
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        if !self.generation.is_inherited() {
+            // SAFETY: the range is this mapping's own, and pointers into it do not outlive it.
+            let _ = unsafe { munmap(self.base.as_ptr().cast(), self.len) };
+        }
+    }
+}

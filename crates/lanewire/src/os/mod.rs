@@ -1,0 +1,72 @@
+//! System calls and shared mappings.
+//!
+//! The layers above get time, randomness, devices and sockets from here alone, so this module is the seam
+//! at which a virtual network can stand in.
+
+pub mod barrier;
+pub mod fork;
+pub mod host;
+pub mod mapping;
+pub mod poller;
+pub mod socket;
+pub mod thread;
+
+use std::{io, time::Instant};
+
+use rustix::{
+    process::{Resource, getrlimit},
+    rand::{GetRandomFlags, getrandom},
+};
+
+/// The atomics of code that loom checks.
+pub mod sync {
+    #[cfg(loom)]
+    pub use loom::sync::{Mutex, MutexGuard, atomic::*};
+    #[cfg(not(loom))]
+    pub use std::sync::{Mutex, MutexGuard, atomic::*};
+
+    /// No lock of ours guards state that a panic can leave half changed.
+    pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+        mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+    }
+}
+
+#[inline]
+pub fn now() -> Instant {
+    Instant::now()
+}
+
+pub fn fill_random(mut bytes: &mut [u8]) -> io::Result<()> {
+    while !bytes.is_empty() {
+        let filled = rustix::io::retry_on_intr(|| getrandom(&mut *bytes, GetRandomFlags::empty()))?;
+        bytes = &mut bytes[filled..];
+    }
+    Ok(())
+}
+
+pub fn random<const N: usize>() -> io::Result<[u8; N]> {
+    let mut bytes = [0; N];
+    fill_random(&mut bytes)?;
+    Ok(bytes)
+}
+
+/// A random name that is never 0, which the wire uses for "none".
+pub fn random_id() -> io::Result<u64> {
+    Ok(u64::from_le_bytes(random()?).max(1))
+}
+
+pub fn is_descriptor_limit(error: &io::Error) -> bool {
+    matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE))
+}
+
+/// An error's text, with the limit and its remedy where a limit caused it.
+pub fn describe(error: &io::Error) -> String {
+    match (error.raw_os_error(), getrlimit(Resource::Nofile).current) {
+        (Some(libc::EMFILE), Some(limit)) => {
+            format!(
+                "the limit of {limit} open descriptors (RLIMIT_NOFILE) is reached; raise it with `ulimit -n`"
+            )
+        }
+        _ => error.to_string(),
+    }
+}

@@ -1,0 +1,261 @@
+//! Non-blocking stream sockets, TCP and Unix, that never raise `SIGPIPE`.
+#![allow(unsafe_code)]
+
+use std::{
+    io::{self, IoSlice, IoSliceMut},
+    mem::{self, MaybeUninit},
+    net::{IpAddr, SocketAddr},
+    os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd},
+    time::Duration,
+};
+
+use rustix::{
+    io::{FdFlags, fcntl_setfd},
+    net::{
+        self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags,
+        SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
+        sockopt,
+    },
+};
+use socket2::SockRef;
+
+use super::fork::Descriptor;
+
+const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+const BACKLOG: i32 = 4096;
+
+#[derive(Debug)]
+pub struct Socket(Descriptor);
+
+/// What the kernel knows of a TCP connection's health.
+pub struct Health {
+    /// Whether any written byte is still unacknowledged by the peer's kernel.
+    pub outstanding: bool,
+    /// How long the peer's kernel has left retransmissions or probes unanswered.
+    pub silent_for: Duration,
+}
+
+impl Socket {
+    fn new(family: AddressFamily) -> io::Result<Self> {
+        Descriptor::open(|| Ok(net::socket_with(family, SocketType::STREAM, FLAGS, None)?)).map(Self)
+    }
+
+    fn for_ip(ip: IpAddr) -> io::Result<Self> {
+        Self::new(if ip.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 })
+    }
+
+    /// A descriptor that is kept only to be given up when the process runs out of them.
+    pub fn spare() -> io::Result<Self> {
+        Self::new(AddressFamily::UNIX)
+    }
+
+    /// Takes over a socket that a launcher left open for this process. Each number can be taken once.
+    pub fn inherited(fd: RawFd) -> io::Result<Self> {
+        static TAKEN: std::sync::atomic::AtomicBool = std::sync::atomic::AtomicBool::new(false);
+        if TAKEN.swap(true, std::sync::atomic::Ordering::Relaxed) {
+            return Err(io::Error::other("this process has joined its job already"));
+        }
+        Descriptor::open(|| {
+            // SAFETY: duplicating a descriptor touches no memory, and fails cleanly for a closed one.
+            let copy = unsafe { libc::fcntl(fd, libc::F_DUPFD_CLOEXEC, 3) };
+            if copy < 0 {
+                return Err(io::Error::last_os_error());
+            }
+            // SAFETY: the copy was just made, so nothing else owns it; the original is open, as it was copied.
+            let (copy, original) = unsafe { (OwnedFd::from_raw_fd(copy), BorrowedFd::borrow_raw(fd)) };
+            sockopt::socket_type(&copy)?;
+            fcntl_setfd(original, FdFlags::CLOEXEC)?;
+            Ok(copy)
+        })
+        .map(Self)
+    }
+
+    /// Listens on an address. The unspecified IPv6 address takes IPv4 too.
+    pub fn listen_tcp(address: SocketAddr) -> io::Result<Self> {
+        let socket = Self::for_ip(address.ip())?;
+        sockopt::set_socket_reuseaddr(&socket, true)?;
+        if address.is_ipv6() {
+            sockopt::set_ipv6_v6only(&socket, !address.ip().is_unspecified())?;
+        }
+        if address.is_ipv6() {
+            // A new IPv6 address cannot be bound during its first second or two otherwise.
+            let _ = sockopt::set_ipv6_freebind(&socket, true);
+        }
+        net::bind(&socket, &address)?;
+        net::listen(&socket, BACKLOG)?;
+        Ok(socket)
+    }
+
+    /// Listens on an abstract name, which vanishes with its process.
+    pub fn listen_unix(name: &str) -> io::Result<Self> {
+        let socket = Self::new(AddressFamily::UNIX)?;
+        net::bind(&socket, &SocketAddrUnix::new_abstract_name(name.as_bytes())?)?;
+        net::listen(&socket, BACKLOG)?;
+        Ok(socket)
+    }
+
+    /// Starts to connect. Until that ends, writes would block; if it fails, they give its error.
+    pub fn dial_tcp(from: Option<IpAddr>, to: SocketAddr) -> io::Result<Self> {
+        let socket = Self::for_ip(to.ip())?;
+        if let Some(from) = from {
+            // Choosing the port at `connect` lets connections to different peers share it.
+            let _ = socket.set_option(libc::IPPROTO_IP, libc::IP_BIND_ADDRESS_NO_PORT, 1);
+            net::bind(&socket, &SocketAddr::new(from, 0))?;
+        }
+        match net::connect(&socket, &to) {
+            Ok(()) | Err(rustix::io::Errno::INPROGRESS) => Ok(socket),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    pub fn dial_unix(name: &str) -> io::Result<Self> {
+        let socket = Self::new(AddressFamily::UNIX)?;
+        net::connect(&socket, &SocketAddrUnix::new_abstract_name(name.as_bytes())?)?;
+        Ok(socket)
+    }
+
+    pub fn accept(&self) -> io::Result<Self> {
+        Descriptor::open(|| Ok(net::accept_with(self, FLAGS)?)).map(Self)
+    }
+
+    pub fn local_address(&self) -> Option<SocketAddr> {
+        SockRef::from(self).local_addr().ok()?.as_socket().map(canonical)
+    }
+
+    pub fn peer_address(&self) -> Option<SocketAddr> {
+        SockRef::from(self).peer_addr().ok()?.as_socket().map(canonical)
+    }
+
+    pub fn has_hung_up(&self) -> bool {
+        match net::recv(self, &mut [0; 1], RecvFlags::PEEK | RecvFlags::DONTWAIT) {
+            Ok((count, _)) => count == 0,
+            Err(error) => error != rustix::io::Errno::AGAIN,
+        }
+    }
+
+    #[inline]
+    pub fn write(&self, bytes: &[u8]) -> io::Result<usize> {
+        Ok(net::send(self, bytes, SendFlags::NOSIGNAL)?)
+    }
+
+    #[inline]
+    pub fn read(&self, bytes: &mut [u8]) -> io::Result<usize> {
+        Ok(net::recv(self, bytes, RecvFlags::empty())?.0)
+    }
+
+    /// # Safety
+    /// Each piece must be readable.
+    pub unsafe fn write_pieces(&self, pieces: &[libc::iovec]) -> io::Result<usize> {
+        let header = message_header(pieces);
+        // SAFETY: the header lists only the caller's readable pieces.
+        counted(unsafe { libc::sendmsg(self.as_fd().as_raw_fd(), &header, libc::MSG_NOSIGNAL) })
+    }
+
+    /// # Safety
+    /// Each piece must be writable.
+    pub unsafe fn read_pieces(&self, pieces: &[libc::iovec]) -> io::Result<usize> {
+        let mut header = message_header(pieces);
+        // SAFETY: the header lists only the caller's writable pieces.
+        counted(unsafe { libc::recvmsg(self.as_fd().as_raw_fd(), &mut header, 0) })
+    }
+
+    pub fn write_with_file(&self, bytes: &[u8], file: BorrowedFd<'_>) -> io::Result<usize> {
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let (mut control, files) = (SendAncillaryBuffer::new(&mut space), [file]);
+        control.push(SendAncillaryMessage::ScmRights(&files));
+        Ok(net::sendmsg(self, &[IoSlice::new(bytes)], &mut control, SendFlags::NOSIGNAL)?)
+    }
+
+    /// Also gives the file that came with the bytes, or the reason why it could not be taken.
+    pub fn read_with_file(&self, bytes: &mut [u8]) -> io::Result<(usize, Option<io::Result<OwnedFd>>)> {
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let mut control = RecvAncillaryBuffer::new(&mut space);
+        let got = net::recvmsg(self, &mut [IoSliceMut::new(bytes)], &mut control, RecvFlags::CMSG_CLOEXEC)?;
+        let file = control.drain().find_map(|message| match message {
+            RecvAncillaryMessage::ScmRights(mut files) => files.next(),
+            _ => None,
+        });
+        let lost = got.flags.contains(ReturnFlags::CTRUNC).then(|| Err(rustix::io::Errno::MFILE.into()));
+        Ok((got.bytes, file.map(Ok).or(lost)))
+    }
+
+    /// Prepares a TCP connection for small messages, and to fail within `timeout` if it is idle and cut off.
+    ///
+    /// `TCP_USER_TIMEOUT` is left alone: it would also fire on the closed window of a stopped peer.
+    pub fn tune(&self, timeout: Duration, unsent_limit: usize) -> io::Result<()> {
+        const TCP_RTO_MAX_MS: i32 = 44;
+        // The kernel counts whole seconds, and its timers may run an eighth late.
+        let seconds = (timeout.as_secs() * 4 / 5).clamp(2, 32_767);
+        let interval = (seconds / 8).max(1);
+        let probes = seconds / 2 / interval;
+        sockopt::set_tcp_nodelay(self, true)?;
+        sockopt::set_tcp_keepidle(self, Duration::from_secs(seconds - probes * interval))?;
+        sockopt::set_tcp_keepintvl(self, Duration::from_secs(interval))?;
+        sockopt::set_tcp_keepcnt(self, probes as u32)?;
+        sockopt::set_socket_keepalive(self, true)?;
+        // Both only sharpen behaviour, and older kernels lack them.
+        let _ = self.set_option(libc::IPPROTO_TCP, libc::TCP_NOTSENT_LOWAT, unsent_limit as i32);
+        let _ = self.set_option(libc::IPPROTO_TCP, TCP_RTO_MAX_MS, (interval.min(120) * 1000) as i32);
+        Ok(())
+    }
+
+    pub fn health(&self) -> io::Result<Health> {
+        let fd = self.as_fd().as_raw_fd();
+        // SAFETY: `tcp_info` is plain data, for which zeros are valid.
+        let mut info: libc::tcp_info = unsafe { mem::zeroed() };
+        let (mut size, mut queued) = (size_of_val(&info) as libc::socklen_t, 0 as libc::c_int);
+        // SAFETY: each call writes at most the size of the variable that it is given.
+        let failed = unsafe {
+            libc::getsockopt(fd, libc::IPPROTO_TCP, libc::TCP_INFO, (&raw mut info).cast(), &mut size) != 0
+                || libc::ioctl(fd, libc::TIOCOUTQ, &raw mut queued) != 0
+        };
+        if failed {
+            return Err(io::Error::last_os_error());
+        }
+        let unanswered = info.tcpi_retransmits > 0 || info.tcpi_probes > 1;
+        let silent_for = Duration::from_millis(if unanswered { info.tcpi_last_ack_recv.into() } else { 0 });
+        Ok(Health { outstanding: queued > 0, silent_for })
+    }
+
+    fn set_option(&self, level: i32, name: i32, value: i32) -> io::Result<()> {
+        let (fd, size) = (self.as_fd().as_raw_fd(), size_of_val(&value) as libc::socklen_t);
+        // SAFETY: the call reads `size` bytes of `value`.
+        counted(unsafe { libc::setsockopt(fd, level, name, (&raw const value).cast(), size) } as isize)
+            .map(drop)
+    }
+}
+
+impl AsFd for Socket {
+    #[inline]
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+/// The most pieces that one vectored call takes.
+pub const MAX_PIECES: usize = 1024;
+
+pub fn piece(start: *const u8, len: usize) -> libc::iovec {
+    libc::iovec { iov_base: start.cast_mut().cast(), iov_len: len }
+}
+
+pub fn would_block(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted)
+}
+
+fn canonical(mut address: SocketAddr) -> SocketAddr {
+    address.set_ip(address.ip().to_canonical());
+    address
+}
+
+fn message_header(pieces: &[libc::iovec]) -> libc::msghdr {
+    // SAFETY: `msghdr` is plain data, for which zeros are valid.
+    let mut header: libc::msghdr = unsafe { mem::zeroed() };
+    header.msg_iov = pieces.as_ptr().cast_mut();
+    header.msg_iovlen = pieces.len() as _;
+    header
+}
+
+fn counted(result: isize) -> io::Result<usize> {
+    usize::try_from(result).map_err(|_| io::Error::last_os_error())
+}

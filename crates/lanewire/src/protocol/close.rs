@@ -1,0 +1,267 @@
+//! How sessions end, in good order or not, and what becomes of the operations that they leave.
+
+use std::{io, mem};
+
+use super::{
+    Absent, Engine, Notice,
+    credit::{Grant, Wallet},
+    ops::Phase,
+    outgoing::Outbound,
+    peer::{Farewell, Route, State},
+};
+use crate::{
+    error::{Error, ErrorKind, Result},
+    memory::Source,
+    message::Endpoint,
+    transport::Outlet,
+    wire::{
+        Malformed,
+        frame::{Kind, Mode, Reason},
+    },
+};
+
+/// How many ended peers are remembered, so that their endpoints still give the cause.
+const REMEMBERED: usize = 64;
+
+pub enum Trouble {
+    Goodbye,
+    /// A ring's socket has closed.
+    HungUp,
+    Broken(io::Error),
+    Violation(Malformed),
+}
+
+impl From<io::Error> for Trouble {
+    fn from(cause: io::Error) -> Self {
+        Self::Broken(cause)
+    }
+}
+
+impl From<Malformed> for Trouble {
+    fn from(violation: Malformed) -> Self {
+        Self::Violation(violation)
+    }
+}
+
+impl Engine {
+    #[cold]
+    pub(super) fn report(&mut self, slot: usize, trouble: Trouble) {
+        self.schedule.troubles.push((self.peers[slot].endpoint, trouble));
+        self.schedule.owe();
+    }
+
+    #[cold]
+    pub(super) fn settle_troubles(&mut self) {
+        for (endpoint, trouble) in mem::take(&mut self.schedule.troubles) {
+            let is_live = |&slot: &usize| self.peers[slot].session.epoch != 0;
+            if let Some(slot) = self.slot_of(endpoint).ok().filter(is_live) {
+                self.activity += 1;
+                self.settle(slot, trouble);
+            }
+        }
+        self.forget_departed();
+    }
+
+    fn settle(&mut self, slot: usize, trouble: Trouble) {
+        let peer = &mut self.peers[slot];
+        let error = match trouble {
+            Trouble::Goodbye if peer.session.farewell == Farewell::Said => {
+                peer.error(ErrorKind::Closed, "was closed from this side")
+            }
+            Trouble::Goodbye => {
+                if let Outlet::Stream(_) = peer.outlet {
+                    peer.write(Kind::Goodbye, Mode::Whole, 0, &[], Source::of(&[]));
+                    self.flush(slot);
+                }
+                self.peers[slot].error(ErrorKind::Closed, "has closed the connection")
+            }
+            Trouble::Violation(Malformed(why)) => {
+                peer.error(ErrorKind::Protocol, &format!("was cut off: {why}"))
+            }
+            Trouble::HungUp | Trouble::Broken(_) => {
+                // What the peer sent before it went is still delivered, and may end with a goodbye.
+                let endpoint = peer.endpoint;
+                self.drain_ring(slot, &mut Absent, None);
+                while self.drain_stream(slot, &mut Absent) {}
+                let is_final = |(of, news): &(Endpoint, Trouble)| {
+                    *of == endpoint && matches!(news, Trouble::Goodbye | Trouble::Violation(_))
+                };
+                let news = self
+                    .schedule
+                    .troubles
+                    .iter()
+                    .position(is_final)
+                    .map(|at| self.schedule.troubles.remove(at).1);
+                self.schedule.troubles.retain(|(of, _)| *of != endpoint);
+                match (news, trouble) {
+                    (Some(news), _) => return self.settle(slot, news),
+                    (None, Trouble::Broken(cause)) => return self.on_broken(slot, &cause),
+                    _ => self.peers[slot]
+                        .error(ErrorKind::PeerLost, "is lost: its process ended without closing its worker"),
+                }
+            }
+        };
+        self.end(slot, error);
+    }
+
+    /// Ends a session at once. Every operation that depends on it fails with `error`.
+    pub(super) fn end(&mut self, slot: usize, error: Error) {
+        self.switchboard.stop_dialling(slot);
+        self.retire_counters(slot);
+        self.drop_lane(slot);
+        let peer = &mut self.peers[slot];
+        let (endpoint, session) = (peer.endpoint, &mut peer.session);
+        let is_expected = mem::replace(&mut session.farewell, Farewell::NotYet) != Farewell::NotYet;
+        let outbound = mem::replace(&mut peer.outbound, Outbound::default());
+        peer.outbound.last_id = outbound.last_id;
+        session.fell_short = outbound.copied != 0 || (is_expected && error.kind() == ErrorKind::TimedOut);
+        (session.state, session.epoch, session.first_grant) = (State::Ended(error.clone()), 0, None);
+        (peer.clear_below, peer.wallet) = (0, Wallet::default());
+        self.pool += mem::replace(&mut peer.grant, Grant::default()).left;
+        if matches!(session.route, Route::Client) {
+            self.by_session.remove(&session.id);
+        }
+        if !session.is_pinned {
+            self.departed.push_back(endpoint);
+        }
+        for id in peer.incoming.keys().copied().collect::<Vec<_>>() {
+            self.give_up(slot, id);
+        }
+        self.peers[slot].incoming.shrink_to_fit();
+        for index in self.ops.indexes() {
+            let op = &self.ops[index];
+            if op.status.source == endpoint
+                && matches!(op.phase, Phase::Sending | Phase::Calling | Phase::Posted)
+            {
+                self.withdraw(index);
+                self.fail(index, error.clone());
+            }
+        }
+        self.activity += 1;
+        match error.kind() {
+            _ if is_expected => tracing::debug!("{error}"),
+            ErrorKind::Closed => {
+                tracing::debug!("{error}");
+                self.notify(Notice::Closed(endpoint));
+            }
+            _ => {
+                tracing::warn!("{error}");
+                self.notify(Notice::Failed(error));
+            }
+        }
+    }
+
+    fn drop_lane(&mut self, slot: usize) {
+        let (peer, schedule) = (&mut self.peers[slot], &mut self.schedule);
+        let outlet = mem::replace(&mut peer.outlet, Outlet::Absent);
+        let socket = match &outlet {
+            Outlet::Ring(ring) => ring.socket(),
+            Outlet::Stream(stream) => stream.socket.as_deref(),
+            Outlet::Absent => None,
+        };
+        let _ = socket.map(|socket| self.poller.remove(socket));
+        schedule.streams -= usize::from(matches!(outlet, Outlet::Stream(_)));
+        schedule.hot_stream.take_if(|hot| *hot == slot);
+        let listed = &mut peer.listed;
+        for (is_listed, list) in [
+            (&mut listed.hot, &mut schedule.hot),
+            (&mut listed.pumping, &mut schedule.pumping),
+            (&mut listed.nudging, &mut schedule.nudging),
+            (&mut listed.watched, &mut schedule.watched),
+        ] {
+            if mem::take(is_listed) {
+                list.retain(|&other| other != slot);
+            }
+        }
+        peer.inlet = None;
+    }
+
+    fn forget_departed(&mut self) {
+        for _ in REMEMBERED..self.departed.len() {
+            let Some(endpoint) = self.departed.pop_front() else { return };
+            let Ok(slot) = self.slot_of(endpoint) else { continue };
+            let peer = &self.peers[slot];
+            if !peer.has_ended() || peer.session.is_pinned {
+                continue;
+            }
+            // Its messages must keep their source, which `connect` may yet be asked for.
+            let by_address = matches!(peer.session.route, Route::Address(_));
+            if peer.listed.inbox
+                || !peer.inbox.is_empty()
+                || (by_address && self.unmatched.has_any_from(endpoint))
+            {
+                self.departed.push_back(endpoint);
+                return;
+            }
+            if by_address {
+                self.by_worker.remove(&peer.session.worker);
+            }
+            self.clients.retain(|&client| client != endpoint);
+            self.peers.remove(slot);
+        }
+    }
+
+    /// Starts to close an endpoint: what was accepted is delivered, and nothing new is taken.
+    pub fn begin_close(&mut self, endpoint: Endpoint) {
+        let Ok(slot) = self.slot_of(endpoint) else { return };
+        let (is_committed, peer) = (self.switchboard.has_committed(slot), &mut self.peers[slot]);
+        if peer.has_ended() || peer.session.farewell != Farewell::NotYet {
+            return;
+        }
+        (peer.session.farewell, peer.clear_below) = (Farewell::Delivering, 0);
+        if peer.session.epoch == 0 && !is_committed && !peer.outbound.has_messages() {
+            let error = peer.error(ErrorKind::Closed, "was closed from this side");
+            return self.end(slot, error);
+        }
+        for id in peer.incoming.keys().copied().collect::<Vec<_>>() {
+            self.decline(slot, id, Reason::Closing);
+        }
+        self.schedule_pump(slot);
+    }
+
+    pub fn has_ended(&self, endpoint: Endpoint) -> bool {
+        self.slot_of(endpoint).map_or(true, |slot| self.peers[slot].session.farewell == Farewell::NotYet)
+    }
+
+    pub fn is_all_closed(&self) -> bool {
+        self.peers.iter().all(|(_, peer)| peer.session.farewell == Farewell::NotYet)
+    }
+
+    /// Ends a closing endpoint now, and says whether all that was accepted for it was delivered.
+    pub fn finish_close(&mut self, endpoint: Endpoint) -> Result<()> {
+        let Ok(slot) = self.slot_of(endpoint) else { return Ok(()) };
+        if !self.has_ended(endpoint) {
+            let timeout = self.site.config.close_timeout;
+            let what =
+                format!("did not take all that was sent to it within {timeout:?} (LANEWIRE_CLOSE_TIMEOUT)");
+            self.end(slot, self.peers[slot].error(ErrorKind::TimedOut, &what));
+        }
+        let session = &mut self.peers[slot].session;
+        if mem::take(&mut session.is_pinned) {
+            self.departed.push_back(endpoint);
+        }
+        let result = match (&session.state, mem::take(&mut session.fell_short)) {
+            (State::Ended(error), true) if error.kind() != ErrorKind::Closed => Err(error.clone()),
+            _ => Ok(()),
+        };
+        self.forget_departed();
+        result
+    }
+
+    /// The endpoints that closing the worker concerns. From now on, new sessions are closed as they begin.
+    pub fn endpoints_to_close(&mut self) -> Vec<Endpoint> {
+        self.is_closing = true;
+        let open = self.peers.iter().filter(|(_, peer)| !peer.has_ended() || peer.session.is_pinned);
+        open.map(|(_, peer)| peer.endpoint).collect()
+    }
+
+    /// Stops everything. No user's buffer is touched after this.
+    pub fn shut(&mut self) {
+        self.switchboard.shut();
+        for slot in
+            self.peers.iter().filter(|(_, peer)| !peer.has_ended()).map(|(slot, _)| slot).collect::<Vec<_>>()
+        {
+            self.end(slot, self.peers[slot].error(ErrorKind::Closed, "was closed from this side"));
+        }
+    }
+}

@@ -1,0 +1,114 @@
+//! Credits keep the data that a receiver has not asked for within its budget.
+//!
+//! A receiver promises parts of its budget to senders, and renews a promise as it is spent. A sender that runs
+//! short says so and waits. It gets either more, with a larger window from then on, or nothing; it then
+//! announces its messages and keeps their payloads until credit comes again.
+
+use super::Engine;
+use crate::wire::{Malformed, frame::Kind};
+
+/// What a waiting message costs beside its payload.
+const OVERHEAD: usize = 160;
+const FIRST_WINDOW: usize = 32 << 10;
+const MAX_WINDOW: usize = 8 << 20;
+
+#[inline(always)]
+pub fn cost(len: usize) -> usize {
+    len.wrapping_add(OVERHEAD)
+}
+
+/// The sender's side.
+#[derive(Default)]
+pub struct Wallet {
+    pub credit: usize,
+    pub hunger: Hunger,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum Hunger {
+    #[default]
+    None,
+    Said,
+    Denied,
+}
+
+/// The receiver's side.
+#[derive(Default)]
+pub struct Grant {
+    /// Promised and not yet seen to be spent.
+    pub left: usize,
+    window: usize,
+}
+
+impl Grant {
+    /// False if the sender has spent more than it had.
+    #[inline(always)]
+    pub fn spend(&mut self, len: usize) -> bool {
+        self.left.checked_sub(cost(len)).map(|left| self.left = left).is_some()
+    }
+
+    #[inline(always)]
+    pub fn is_low(&self) -> bool {
+        self.left < self.window / 2
+    }
+}
+
+pub const OVERDRAWN: Malformed = Malformed("it sent more than it had credit for");
+
+impl Engine {
+    /// The credit that a session starts with. It is small, as most peers of a large job stay quiet.
+    pub(super) fn first_grant(&mut self, slot: usize) -> u64 {
+        let peer = &mut self.peers[slot];
+        *peer.session.first_grant.get_or_insert_with(|| {
+            let left = FIRST_WINDOW.min(self.pool / 64);
+            self.pool -= left;
+            peer.grant = Grant { left, window: left };
+            left
+        }) as u64
+    }
+
+    /// Returns a message's cost to the budget.
+    #[inline(always)]
+    pub(super) fn refund(&mut self, len: usize, is_charged: bool) {
+        if is_charged {
+            self.pool += cost(len);
+        }
+    }
+
+    #[inline(never)]
+    pub(super) fn renew_grant(&mut self, slot: usize) {
+        let grant = &self.peers[slot].grant;
+        // Crumbs would cost a frame for every few messages.
+        if self.pool >= grant.window / 4 {
+            self.top_up(slot);
+        }
+    }
+
+    fn top_up(&mut self, slot: usize) {
+        let grant = &mut self.peers[slot].grant;
+        let amount = grant.window.saturating_sub(grant.left).min(self.pool);
+        if amount != 0 {
+            (grant.left, self.pool) = (grant.left + amount, self.pool - amount);
+            self.send_control(slot, Kind::Credit, [amount as u64, 0]);
+        }
+    }
+
+    pub(super) fn on_hunger(&mut self, slot: usize, needed: u64) {
+        let (grant, needed) = (&mut self.peers[slot].grant, needed.min(isize::MAX as u64) as usize);
+        if grant.left + self.pool < needed {
+            grant.window = grant.window.max(FIRST_WINDOW.min(self.site.config.unmatched_budget.0 / 8));
+            return self.send_control(slot, Kind::Credit, [0, 0]);
+        }
+        // No one sender may hold much of what is left.
+        let ceiling = MAX_WINDOW.min((grant.left + self.pool) / 8);
+        grant.window = grant.window.max(needed).saturating_mul(4).min(ceiling).max(needed);
+        self.top_up(slot);
+    }
+
+    pub(super) fn on_credit(&mut self, slot: usize, amount: u64) {
+        let wallet = &mut self.peers[slot].wallet;
+        wallet.credit = wallet.credit.saturating_add(amount as usize);
+        wallet.hunger = if amount == 0 { Hunger::Denied } else { Hunger::None };
+        self.schedule_pump(slot);
+    }
+}

@@ -1,0 +1,206 @@
+//! Payloads that come in chunks: from their announcement until they have landed or been given up.
+
+use super::{Engine, OpId, matching::Body, outgoing::MAX_TRANSFERS, peer::Farewell, receive::OUT_OF_MEMORY};
+use crate::{
+    memory::{Held, Landing, Span, View},
+    wire::{
+        Malformed,
+        frame::{Kind, Mode, Reason},
+    },
+};
+
+pub struct Incoming {
+    pub len: usize,
+    /// How many bytes will come.
+    pub wanted: usize,
+    /// Whether the sender has been told to send them, or needs no telling.
+    pub is_flowing: bool,
+    pub landing: Landing,
+    pub owner: Owner,
+}
+
+/// Where the message is that this payload belongs to.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Owner {
+    /// Among the unmatched, at this order.
+    Unmatched(u64),
+    Claim(usize),
+    Receive(usize),
+    Inbox,
+    Reply(OpId),
+    Nobody,
+}
+
+impl Incoming {
+    /// Stops writing to a user's buffer. True if the payload goes on into one of the library's.
+    pub fn leave_buffer(&mut self, is_wanted: bool) -> bool {
+        if is_wanted && self.landing.is_allocated() {
+            return true;
+        }
+        let buffer = is_wanted.then(|| Landing::allocate(self.len)).flatten();
+        let is_kept = buffer.is_some();
+        self.landing.move_to(buffer.unwrap_or(Landing::in_span(Span::EMPTY)));
+        self.owner = Owner::Nobody;
+        is_kept
+    }
+
+    /// Checks that a chunk is the one that is due. A pushed message gets its memory only now, as its
+    /// receive may have been posted meanwhile.
+    #[inline]
+    pub fn prepare(&mut self, offset: u64, len: usize) -> Result<(), Malformed> {
+        if !self.is_flowing
+            || offset != self.landing.filled() as u64
+            || len > self.wanted - self.landing.filled()
+        {
+            return Err(Malformed("a chunk is out of place"));
+        }
+        if offset == 0
+            && self.landing.span().len() == 0
+            && !matches!(self.owner, Owner::Receive(_) | Owner::Nobody)
+        {
+            self.landing = Landing::allocate(self.len).ok_or(OUT_OF_MEMORY)?;
+        }
+        Ok(())
+    }
+}
+
+impl Engine {
+    /// Books a transfer. False if it was declined, as the endpoint is closing.
+    pub(super) fn expect(
+        &mut self,
+        slot: usize,
+        id: u64,
+        len: usize,
+        mode: Mode,
+        owner: Owner,
+        needs_credit: bool,
+    ) -> Result<bool, Malformed> {
+        let peer = &mut self.peers[slot];
+        if peer.incoming.len() >= 2 * MAX_TRANSFERS
+            || peer.incoming.contains_key(&id)
+            || (mode == Mode::Pushed && len == 0)
+        {
+            return Err(Malformed("its transfers are not in order"));
+        }
+        if mode == Mode::Pushed && needs_credit {
+            if peer.grant.left < super::credit::cost(len) {
+                return Err(super::credit::OVERDRAWN);
+            }
+            self.charge(slot, len)?;
+        } else if mode == Mode::Announced && peer.session.farewell != Farewell::NotYet {
+            self.send_control(slot, Kind::Decline, [id, Reason::Closing as u64]);
+            return Ok(false);
+        } else {
+            peer.counters.count_received(len);
+            if peer.grant.is_low() {
+                self.renew_grant(slot);
+            }
+        }
+        let landing = Landing::in_span(Span::EMPTY);
+        self.peers[slot]
+            .incoming
+            .insert(id, Incoming { len, wanted: len, is_flowing: mode == Mode::Pushed, landing, owner });
+        Ok(true)
+    }
+
+    /// Asks for as much of an announced payload as its landing has room for.
+    pub(super) fn accept(&mut self, slot: usize, id: u64) {
+        let Some(incoming) = self.peers[slot].incoming.get_mut(&id).filter(|incoming| !incoming.is_flowing)
+        else {
+            return;
+        };
+        let wanted = incoming.len.min(incoming.landing.span().len());
+        (incoming.wanted, incoming.is_flowing) = (wanted, true);
+        self.send_control(slot, Kind::Accept, [id, wanted as u64]);
+        if wanted == 0 {
+            self.on_landed(slot, id);
+        }
+    }
+
+    #[inline]
+    pub(super) fn on_chunk(
+        &mut self,
+        slot: usize,
+        id: u64,
+        offset: u64,
+        bytes: View<'_>,
+    ) -> Result<(), Malformed> {
+        let incoming =
+            self.peers[slot].incoming.get_mut(&id).ok_or(Malformed("a chunk belongs to no transfer"))?;
+        incoming.prepare(offset, bytes.len())?;
+        incoming.landing.append(bytes);
+        if incoming.landing.filled() == incoming.wanted {
+            self.on_landed(slot, id);
+        }
+        Ok(())
+    }
+
+    pub(super) fn on_landed(&mut self, slot: usize, id: u64) {
+        let Some(Incoming { landing, owner, .. }) = self.peers[slot].incoming.remove(&id) else { return };
+        let bytes = landing.into_payload().map_or(Held::EMPTY, Held::Heap);
+        match owner {
+            Owner::Unmatched(order) => {
+                if let Some(position) = self.unmatched.position_of(order) {
+                    self.unmatched.at(position).body = Body::Held(bytes);
+                }
+            }
+            Owner::Claim(index) => {
+                if let Some(arrival) = &mut self.ops[index].extra().claim {
+                    arrival.body = Body::Held(bytes);
+                }
+            }
+            Owner::Receive(index) => {
+                if self.ops[index].allocates {
+                    self.ops[index].extra().payload = bytes;
+                }
+                self.complete_receive(index);
+            }
+            Owner::Inbox => self.settle_letter(slot, id, Body::Held(bytes)),
+            Owner::Reply(call) => self.settle_reply(slot, call, Ok(bytes)),
+            Owner::Nobody => {}
+        }
+    }
+
+    /// Declines a transfer, unless it has been accepted or claimed.
+    pub(super) fn decline(&mut self, slot: usize, id: u64, reason: Reason) {
+        let is_open = |incoming: &Incoming| {
+            !incoming.is_flowing
+                && (reason != Reason::Cancelled || !matches!(incoming.owner, Owner::Claim(_)))
+        };
+        if self.peers[slot].incoming.get(&id).is_some_and(is_open) {
+            self.give_up(slot, id);
+            self.send_control(slot, Kind::Decline, [id, reason as u64]);
+        }
+    }
+
+    /// Forgets a transfer whose payload will never come.
+    pub(super) fn give_up(&mut self, slot: usize, id: u64) {
+        let Some(Incoming { owner, .. }) = self.peers[slot].incoming.remove(&id) else { return };
+        match owner {
+            Owner::Unmatched(order) => {
+                if let Some(arrival) =
+                    self.unmatched.position_of(order).map(|position| self.unmatched.take(position))
+                {
+                    self.refund(arrival.status.len, arrival.is_charged);
+                }
+            }
+            Owner::Claim(index) => {
+                if let Some(arrival) = &mut self.ops[index].extra().claim {
+                    arrival.body = Body::Gone;
+                    let (len, is_charged) = (arrival.status.len, arrival.is_charged);
+                    self.refund(len, is_charged);
+                }
+            }
+            Owner::Receive(index) if self.peers[slot].has_ended() => {
+                self.ops[index].arrival = 0;
+                self.fail(index, self.loss_of_claim(self.peers[slot].endpoint));
+            }
+            Owner::Receive(index) => self.repost(index),
+            Owner::Inbox => self.settle_letter(slot, id, Body::Gone),
+            Owner::Reply(call) => {
+                self.settle_reply(slot, call, Err(self.loss_of_claim(self.peers[slot].endpoint)))
+            }
+            Owner::Nobody => {}
+        }
+    }
+}

@@ -1,0 +1,61 @@
+//! The two queues of tag matching. Both are plain lists while matches are found near the front, and build
+//! hash indexes only when they are not.
+
+mod posted;
+mod unmatched;
+
+pub use posted::Posted;
+pub use unmatched::{Arrival, Body, Unmatched};
+
+use crate::message::{Endpoint, Pattern, Status};
+
+/// How many entries are compared one by one before an index is worth its cost.
+const SCAN: usize = 8;
+
+/// What receives have in common when one hash table can serve them all.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Class {
+    mask: u64,
+    /// All ones if the receives take any source.
+    any_source: u64,
+}
+
+/// What a message and a receive of one class have in common exactly when they match.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Key {
+    tag: u64,
+    source: u64,
+    channel: u32,
+}
+
+impl Class {
+    #[inline]
+    fn of(pattern: &Pattern) -> Self {
+        Self { mask: pattern.mask, any_source: if pattern.source == Endpoint::ANY { u64::MAX } else { 0 } }
+    }
+
+    #[inline]
+    fn key(self, status: &Status) -> Key {
+        Key {
+            tag: status.tag & self.mask,
+            source: status.source.bits() | self.any_source,
+            channel: status.channel,
+        }
+    }
+}
+
+impl Key {
+    #[inline]
+    fn of(pattern: &Pattern) -> Self {
+        Self { tag: pattern.tag & pattern.mask, source: pattern.source.bits(), channel: pattern.channel }
+    }
+}
+
+impl std::hash::Hash for Key {
+    #[inline]
+    fn hash<H: std::hash::Hasher>(&self, hasher: &mut H) {
+        // One 128-bit word hashes in a single multiplication.
+        hasher
+            .write_u128(u128::from(self.tag) << 64 | u128::from(self.source ^ u64::from(self.channel) << 12));
+    }
+}

@@ -1,0 +1,223 @@
+//! Messages that wait for a receive.
+//!
+//! They lie in one vector in the order of arrival, and a message that is taken leaves a hole. So an index is
+//! only ever appended to: it learns of new messages when it is asked, and of holes when it meets them.
+
+use std::{hash::BuildHasher, mem};
+
+use foldhash::fast::RandomState;
+
+use super::{Class, Key, SCAN};
+use crate::{
+    memory::Held,
+    message::{Endpoint, Pattern, Status},
+};
+
+const NONE: u32 = u32::MAX;
+/// Past this many classes, each new one displaces the index that was used longest ago.
+const MAX_INDEXES: usize = 16;
+/// A vector this short is not worth compacting or shrinking.
+const MODEST: usize = 1 << 16;
+
+pub struct Arrival {
+    /// Grows with each message that a worker gets.
+    pub order: u64,
+    pub status: Status,
+    pub body: Body,
+    /// Whether the sender spent credit on it, which returns to the budget when it is taken.
+    pub is_charged: bool,
+}
+
+pub enum Body {
+    Held(Held),
+    /// The id of the source's transfer that is to bring the payload.
+    Transfer(u64),
+    Gone,
+}
+
+impl Arrival {
+    #[inline]
+    fn is_hole(&self) -> bool {
+        matches!(self.body, Body::Gone)
+    }
+}
+
+#[derive(Default)]
+pub struct Unmatched {
+    entries: Vec<Arrival>,
+    /// There are only holes before this position.
+    first: usize,
+    len: usize,
+    indexes: Vec<Index>,
+    searches: u64,
+    hasher: RandomState,
+}
+
+/// A hash table of positions. Each chain is in the order of arrival, so its first match is the oldest.
+struct Index {
+    class: Class,
+    /// The first and the last position of each chain. Empty until the index is built.
+    buckets: Vec<[u32; 2]>,
+    /// By position: the next in its chain. Entries past its end are not indexed yet.
+    next: Vec<u32>,
+    last_used: u64,
+}
+
+impl Unmatched {
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    #[inline]
+    pub fn push(&mut self, arrival: Arrival) {
+        self.entries.push(arrival);
+        self.len += 1;
+    }
+
+    /// Puts a message back in its old place.
+    pub fn restore(&mut self, arrival: Arrival) {
+        let at = self.entries.partition_point(|entry| entry.order < arrival.order);
+        match self.entries.get_mut(at) {
+            Some(hole) if hole.is_hole() => *hole = arrival,
+            _ => self.entries.insert(at, arrival),
+        }
+        (self.first, self.len) = (self.first.min(at), self.len + 1);
+        self.indexes.iter_mut().for_each(Index::forget);
+    }
+
+    /// The position of the oldest message that matches.
+    #[inline]
+    pub fn find(&mut self, pattern: &Pattern) -> Option<usize> {
+        let waiting = &self.entries[self.first..];
+        match waiting.first() {
+            Some(oldest) if pattern.matches(&oldest.status) => Some(self.first),
+            Some(_) if waiting.len() > SCAN => self.search(pattern),
+            _ => waiting
+                .iter()
+                .position(|entry| !entry.is_hole() && pattern.matches(&entry.status))
+                .map(|at| self.first + at),
+        }
+    }
+
+    #[inline(never)]
+    fn search(&mut self, pattern: &Pattern) -> Option<usize> {
+        let class = Class::of(pattern);
+        let at = self
+            .indexes
+            .iter()
+            .position(|index| index.class == class)
+            .unwrap_or_else(|| self.add_index(class));
+        self.searches += 1;
+        let index = &mut self.indexes[at];
+        index.last_used = self.searches;
+        if index.next.len() != self.entries.len() {
+            index.catch_up(&self.entries, self.first, &self.hasher);
+        }
+        let bucket = index.bucket(Key::of(pattern), &self.hasher);
+        let (mut before, mut position) = (NONE, index.buckets[bucket][0]);
+        while let Some(entry) = self.entries.get(position as usize) {
+            let after = index.next[position as usize];
+            if entry.is_hole() {
+                *if before == NONE {
+                    &mut index.buckets[bucket][0]
+                } else {
+                    &mut index.next[before as usize]
+                } = after;
+                if after == NONE {
+                    index.buckets[bucket][1] = before;
+                }
+            } else if pattern.matches(&entry.status) {
+                return Some(position as usize);
+            } else {
+                before = position;
+            }
+            position = after;
+        }
+        None
+    }
+
+    fn add_index(&mut self, class: Class) -> usize {
+        if self.indexes.len() == MAX_INDEXES {
+            self.indexes.sort_unstable_by_key(|index| u64::MAX - index.last_used);
+            self.indexes.pop();
+        }
+        self.indexes.push(Index { class, buckets: Vec::new(), next: Vec::new(), last_used: 0 });
+        self.indexes.len() - 1
+    }
+
+    pub fn position_of(&self, order: u64) -> Option<usize> {
+        self.entries
+            .binary_search_by_key(&order, |entry| entry.order)
+            .ok()
+            .filter(|&at| !self.entries[at].is_hole())
+    }
+
+    #[inline]
+    pub fn at(&mut self, position: usize) -> &mut Arrival {
+        &mut self.entries[position]
+    }
+
+    /// Takes a message out. Other positions are void after this.
+    #[inline]
+    pub fn take(&mut self, position: usize) -> Arrival {
+        let entry = &mut self.entries[position];
+        let arrival = Arrival { body: mem::replace(&mut entry.body, Body::Gone), ..*entry };
+        self.len -= 1;
+        while self.entries.get(self.first).is_some_and(Arrival::is_hole) {
+            self.first += 1;
+        }
+        // Compacting voids the indexes, so it waits until holes cost real memory or time.
+        let tolerated = if self.entries.len() < MODEST { 16 * self.len + 256 } else { 2 * self.len };
+        if self.len == 0 || self.entries.len() > tolerated {
+            self.compact();
+        }
+        arrival
+    }
+
+    fn compact(&mut self) {
+        self.entries.retain(|entry| !entry.is_hole());
+        self.first = 0;
+        if self.entries.capacity() > MODEST {
+            self.entries.shrink_to(2 * self.len);
+            self.indexes.clear();
+        }
+        self.indexes.iter_mut().for_each(Index::forget);
+    }
+
+    pub fn has_any_from(&self, source: Endpoint) -> bool {
+        self.entries[self.first..].iter().any(|entry| !entry.is_hole() && entry.status.source == source)
+    }
+}
+
+impl Index {
+    fn forget(&mut self) {
+        self.buckets.clear();
+        self.next.clear();
+    }
+
+    #[inline]
+    fn bucket(&self, key: Key, hasher: &RandomState) -> usize {
+        hasher.hash_one(key) as usize & (self.buckets.len() - 1)
+    }
+
+    fn catch_up(&mut self, entries: &[Arrival], first: usize, hasher: &RandomState) {
+        if entries.len() - first > 2 * self.buckets.len() {
+            self.forget();
+            self.buckets.resize((entries.len() - first).next_power_of_two(), [NONE; 2]);
+        }
+        let known = self.next.len().max(first);
+        self.next.resize(entries.len(), NONE);
+        for (position, entry) in entries.iter().enumerate().skip(known).filter(|(_, entry)| !entry.is_hole())
+        {
+            let bucket = self.bucket(self.class.key(&entry.status), hasher);
+            let [head, last] = &mut self.buckets[bucket];
+            *self.next.get_mut(*last as usize).unwrap_or(head) = position as u32;
+            *last = position as u32;
+        }
+    }
+}

@@ -1,0 +1,144 @@
+//! Matching, eager and rendezvous transfers, credits and active messages, written once for every transport.
+//!
+//! The [`Engine`] holds one worker's state. Each file here is one part of its behaviour.
+
+mod active;
+mod close;
+mod credit;
+mod dispatch;
+mod incoming;
+mod matching;
+mod ops;
+mod outgoing;
+mod peer;
+mod progress;
+mod pump;
+mod receive;
+mod resume;
+mod send;
+mod session;
+mod sleep;
+mod stats;
+mod timers;
+
+use std::{
+    any::Any,
+    collections::{BTreeMap, VecDeque},
+    io,
+    sync::Arc,
+};
+
+pub use active::{Absent, Delivery, Host, LARGE, Parcel};
+use foldhash::HashMap;
+use matching::{Posted, Unmatched};
+use ops::Ops;
+pub use ops::{Finished, OpId};
+use peer::Peer;
+use progress::Schedule;
+pub use receive::Sink;
+use slab::Slab;
+pub use stats::{LaneStats, Stats};
+use timers::Timers;
+
+use crate::{
+    error::Error,
+    handover::Summons,
+    message::Endpoint,
+    os::poller::Poller,
+    wire::address::Address,
+    wireup::{Site, Switchboard},
+};
+
+/// A user's value that the engine keeps alive. Only the worker's owner drops one, as that runs user code.
+pub type Keeper = Box<dyn Any + Send>;
+
+/// What the engine leaves for the worker's owner.
+pub enum Notice {
+    Failed(Error),
+    Closed(Endpoint),
+    Litter(#[expect(dead_code, reason = "it is here to be dropped")] Keeper),
+}
+
+pub struct Engine {
+    site: Arc<Site>,
+    poller: Arc<Poller>,
+    switchboard: Switchboard,
+    timers: Timers,
+    schedule: Schedule,
+
+    peers: Slab<Peer>,
+    /// Slots of the peers that are known by address, by worker id.
+    by_worker: HashMap<u64, usize>,
+    /// Slots of the clients of listeners, by session id.
+    by_session: HashMap<u64, usize>,
+    /// Clients that `accept` has not given out yet.
+    clients: VecDeque<Endpoint>,
+    /// Ended peers that nobody asked to keep, the oldest first.
+    departed: VecDeque<Endpoint>,
+    retired_lanes: BTreeMap<String, LaneStats>,
+    is_closing: bool,
+
+    ops: Ops,
+    posted: Posted,
+    unmatched: Unmatched,
+    /// Ranks receives and messages by age.
+    clock: u64,
+    /// The part of the unmatched budget that is neither promised to a sender nor in use.
+    pool: usize,
+
+    /// Grows whenever anything happens.
+    pub activity: u64,
+    pub notices: VecDeque<Notice>,
+    pub finished: VecDeque<Finished>,
+}
+
+impl Engine {
+    pub fn new(
+        site: Arc<Site>,
+        poller: Arc<Poller>,
+        summons: Arc<Summons>,
+        rank: Option<u32>,
+    ) -> io::Result<Self> {
+        Ok(Self {
+            switchboard: Switchboard::new(site.clone(), poller.clone(), rank)?,
+            timers: Timers::new(&poller)?,
+            schedule: Schedule::new(summons),
+            pool: site.config.unmatched_budget.0,
+            site,
+            poller,
+            peers: Slab::new(),
+            by_worker: HashMap::default(),
+            by_session: HashMap::default(),
+            clients: VecDeque::new(),
+            departed: VecDeque::new(),
+            retired_lanes: BTreeMap::new(),
+            is_closing: false,
+            ops: Ops::default(),
+            posted: Posted::default(),
+            unmatched: Unmatched::default(),
+            clock: 0,
+            activity: 0,
+            notices: VecDeque::new(),
+            finished: VecDeque::new(),
+        })
+    }
+
+    pub fn address(&self) -> &Address {
+        self.switchboard.address()
+    }
+
+    #[inline(always)]
+    fn tick(&mut self) -> u64 {
+        self.clock += 1;
+        self.clock
+    }
+
+    fn notify(&mut self, notice: Notice) {
+        /// An owner that never calls must not make the queue grow for ever.
+        const MAX_NOTICES: usize = 1 << 20;
+        self.activity += 1;
+        if self.notices.len() < MAX_NOTICES || matches!(notice, Notice::Litter(_)) {
+            self.notices.push_back(notice);
+        }
+    }
+}

@@ -1,0 +1,320 @@
+//! The table of operations, and how each of them ends.
+
+use std::{
+    ops::{Index, IndexMut},
+    time::{Duration, Instant},
+};
+
+use super::{Engine, Keeper, Notice, matching::Arrival, timers::Timer};
+use crate::{
+    error::{Error, ErrorKind, Result},
+    memory::{Held, Span},
+    message::{Endpoint, Filter, Pattern, Status},
+    os,
+    wire::frame::Args,
+};
+
+/// A slot in the table, with a stamp that tells its uses apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct OpId(pub u64);
+
+impl OpId {
+    #[inline(always)]
+    pub fn index(self) -> usize {
+        self.0 as u32 as usize
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Phase {
+    Free,
+    Sending,
+    /// A receive without a message.
+    Posted,
+    /// A receive whose message is on its way.
+    Landing,
+    /// A message that a probe took out of matching.
+    Claimed,
+    /// A call without its reply.
+    Calling,
+    /// A call whose reply waits behind earlier active messages.
+    Answered,
+    Done,
+}
+
+/// Who learns of the end.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Heir {
+    Caller,
+    Token(u64),
+    Nobody,
+}
+
+/// The end of an operation that has a token.
+pub struct Finished {
+    pub token: u64,
+    pub result: Result<Status>,
+}
+
+pub struct Op {
+    pub phase: Phase,
+    /// Whether its end needs more than a change of phase.
+    is_special: bool,
+    /// A receive for which the library allocates.
+    pub allocates: bool,
+    stamp: u32,
+    heir: Heir,
+    /// Until a receive has matched, only its source is set.
+    pub status: Status,
+    pub pattern: Pattern,
+    pub sink: Span,
+    /// When a receive was posted.
+    pub order: u64,
+    /// When its message arrived, or 0.
+    pub arrival: u64,
+    /// The transfer that carries its payload, or 0.
+    pub transfer: u64,
+    extra: Option<Box<Extra>>,
+}
+
+/// What few operations need. It stays allocated for the slot's next use.
+#[derive(Default)]
+pub struct Extra {
+    pub error: Option<Error>,
+    pub payload: Held,
+    pub args: Args,
+    pub claim: Option<Arrival>,
+    keeper: Option<Keeper>,
+    deadline: Option<(Instant, Duration)>,
+}
+
+impl Op {
+    pub fn extra(&mut self) -> &mut Extra {
+        self.is_special = true;
+        self.extra.get_or_insert_default()
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.extra.as_ref().is_some_and(|extra| extra.error.is_some())
+    }
+}
+
+#[derive(Default)]
+pub struct Ops {
+    slots: Vec<Op>,
+    free: Vec<u32>,
+}
+
+impl Ops {
+    #[inline(always)]
+    pub fn open(&mut self, phase: Phase, status: Status) -> (OpId, &mut Op) {
+        let index = self.free.pop().unwrap_or_else(|| self.grow());
+        let op = &mut self.slots[index as usize];
+        (op.phase, op.status, op.arrival, op.transfer) = (phase, status, 0, 0);
+        (OpId(u64::from(op.stamp) << 32 | u64::from(index)), op)
+    }
+
+    #[cold]
+    fn grow(&mut self) -> u32 {
+        self.slots.push(Op {
+            phase: Phase::Free,
+            is_special: false,
+            allocates: false,
+            stamp: 1,
+            heir: Heir::Caller,
+            status: Status::of(Endpoint::ANY, 0),
+            pattern: Filter::any().pattern,
+            sink: Span::EMPTY,
+            order: 0,
+            arrival: 0,
+            transfer: 0,
+            extra: None,
+        });
+        self.slots.len() as u32 - 1
+    }
+
+    /// The operation, unless it has been freed.
+    #[inline]
+    pub fn get(&mut self, id: OpId) -> Option<&mut Op> {
+        self.slots.get_mut(id.index()).filter(|op| op.stamp == (id.0 >> 32) as u32 && op.phase != Phase::Free)
+    }
+
+    pub fn id(&self, index: usize) -> OpId {
+        OpId(u64::from(self.slots[index].stamp) << 32 | index as u64)
+    }
+
+    pub fn indexes(&self) -> std::ops::Range<usize> {
+        0..self.slots.len()
+    }
+
+    #[inline(always)]
+    fn free(&mut self, index: usize) -> Result<Status> {
+        let op = &mut self.slots[index];
+        (op.phase, op.stamp) = (Phase::Free, op.stamp.wrapping_add(1));
+        self.free.push(index as u32);
+        if op.is_special {
+            (op.is_special, op.heir) = (false, Heir::Caller);
+            if let Some(extra) = &mut op.extra {
+                (extra.payload, extra.claim) = (Held::EMPTY, None);
+                return extra.error.take().map_or(Ok(op.status), Err);
+            }
+        }
+        Ok(op.status)
+    }
+}
+
+impl Index<usize> for Ops {
+    type Output = Op;
+
+    #[inline(always)]
+    fn index(&self, index: usize) -> &Op {
+        &self.slots[index]
+    }
+}
+
+impl IndexMut<usize> for Ops {
+    #[inline(always)]
+    fn index_mut(&mut self, index: usize) -> &mut Op {
+        &mut self.slots[index]
+    }
+}
+
+impl Engine {
+    #[inline(always)]
+    pub fn is_done(&self, op: OpId) -> bool {
+        self.ops[op.index()].phase == Phase::Done
+    }
+
+    /// Frees an operation that is done, and gives its result.
+    #[inline(always)]
+    pub fn collect(&mut self, op: OpId) -> Result<Status> {
+        self.ops.free(op.index())
+    }
+
+    /// How many bytes a receive that is done has written, or 0 if it failed.
+    pub fn received_len(&self, op: OpId) -> usize {
+        let op = &self.ops[op.index()];
+        if op.has_failed() { 0 } else { op.status.len.min(op.sink.len()) }
+    }
+
+    /// What a call or an allocating receive brought. Take it before the operation is collected.
+    pub fn take_yield(&mut self, op: OpId) -> (Args, Held) {
+        let extra = self.ops[op.index()].extra();
+        (extra.args, std::mem::take(&mut extra.payload))
+    }
+
+    #[inline(always)]
+    pub(super) fn complete(&mut self, index: usize) {
+        self.activity += 1;
+        let op = &mut self.ops[index];
+        op.phase = Phase::Done;
+        if op.is_special {
+            self.announce_end(index);
+        }
+    }
+
+    #[cold]
+    pub(super) fn fail(&mut self, index: usize, error: Error) {
+        self.ops[index].extra().error = Some(error);
+        self.complete(index);
+    }
+
+    /// An operation that has failed before it began.
+    #[cold]
+    pub fn stillborn(&mut self, error: Error) -> OpId {
+        let (op, _) = self.ops.open(Phase::Sending, Status::of(Endpoint::ANY, 0));
+        self.fail(op.index(), error);
+        op
+    }
+
+    fn announce_end(&mut self, index: usize) {
+        let op = &mut self.ops[index];
+        let heir = op.heir;
+        if let Some((deadline, keeper)) =
+            op.extra.as_mut().map(|extra| (extra.deadline.take(), extra.keeper.take()))
+        {
+            deadline.inspect(|&(at, _)| self.timers.remove(at, Timer::Op(index)));
+            keeper.into_iter().for_each(|keeper| self.notify(Notice::Litter(keeper)));
+        }
+        match heir {
+            Heir::Caller => {}
+            Heir::Token(token) => self.finished.push_back(Finished { token, result: self.ops.free(index) }),
+            Heir::Nobody => drop(self.ops.free(index)),
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn set_timeout(&mut self, op: OpId, timeout: Option<Duration>) {
+        if let Some(timeout) = timeout {
+            self.set_deadline(op.index(), timeout);
+        }
+    }
+
+    fn set_deadline(&mut self, index: usize, timeout: Duration) {
+        if let Some(at) = os::now().checked_add(timeout).filter(|_| self.ops[index].phase != Phase::Done) {
+            self.ops[index].extra().deadline = Some((at, timeout));
+            self.timers.add(at, Timer::Op(index));
+        }
+    }
+
+    /// Sends the operation's end to the queue of finished tokens.
+    #[inline]
+    pub fn bequeath(&mut self, op: OpId, token: u64) {
+        let op = &mut self.ops[op.index()];
+        (op.heir, op.is_special) = (Heir::Token(token), true);
+    }
+
+    pub(super) fn expire(&mut self, index: usize) {
+        let op = &mut self.ops[index];
+        let Some((_, timeout)) = op.extra().deadline else { return };
+        let (phase, peer) = (op.phase, op.status.source);
+        self.withdraw(index);
+        let what = match phase {
+            Phase::Sending => "the send did not complete",
+            Phase::Posted => "no matching message came",
+            Phase::Landing => "the message matched, but its payload did not all come",
+            _ => "no reply came",
+        };
+        self.fail(index, self.timed_out(peer, &format!("{what} within {timeout:?}")));
+    }
+
+    /// Makes the engine let go of an operation's buffer at once. No message that it matched is lost.
+    pub(super) fn withdraw(&mut self, index: usize) {
+        match self.ops[index].phase {
+            Phase::Sending | Phase::Calling | Phase::Answered => self.withdraw_send(index),
+            Phase::Posted | Phase::Landing | Phase::Claimed | Phase::Done => self.withdraw_receive(index),
+            Phase::Free => {}
+        }
+    }
+
+    /// Ends an operation whose result nobody wants, at once.
+    pub fn abandon(&mut self, op: OpId) {
+        if self.ops.get(op).is_some() {
+            self.withdraw(op.index());
+            let abandoned = &mut self.ops[op.index()];
+            (abandoned.heir, abandoned.is_special) = (Heir::Nobody, true);
+            self.complete(op.index());
+        }
+    }
+
+    /// Takes over an operation whose handle was dropped. A send or a call goes on; a receive does not.
+    pub fn adopt(&mut self, id: OpId, keeper: Keeper) {
+        let Some(op) = self.ops.get(id) else { return self.notify(Notice::Litter(keeper)) };
+        (op.extra().keeper, op.heir) = (Some(keeper), Heir::Nobody);
+        if !matches!(op.phase, Phase::Sending | Phase::Calling) {
+            self.abandon(id);
+        }
+    }
+
+    /// Asks for an operation to end without effect. It ends either so, or as it would have.
+    pub fn cancel(&mut self, id: OpId) {
+        match self.ops.get(id).map(|op| op.phase) {
+            Some(Phase::Posted) => {
+                self.withdraw(id.index());
+                self.fail(id.index(), Error::new(ErrorKind::Cancelled, "the receive was cancelled"));
+            }
+            Some(Phase::Sending | Phase::Calling) => self.cancel_send(id.index()),
+            _ => {}
+        }
+    }
+}

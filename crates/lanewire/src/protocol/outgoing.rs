@@ -1,0 +1,155 @@
+//! What waits to be sent to one peer, and the messages that it has yet to take.
+#![allow(unsafe_code)]
+
+use std::collections::VecDeque;
+
+use foldhash::HashMap;
+
+use crate::{
+    memory::{Payload, Source, Span},
+    message::Level,
+    wire::frame::{Header, Kind},
+};
+
+/// Past this many announced or unconfirmed messages to one peer, later ones wait in order.
+pub const MAX_TRANSFERS: usize = 1 << 20;
+
+#[derive(Default)]
+pub struct Outbound {
+    /// Frames that need no credit, and go before everything else.
+    pub control: VecDeque<(Kind, [u64; 2])>,
+    /// Messages that have not started, in the order of their ids.
+    pub queue: VecDeque<Outgoing>,
+    /// Messages that have started, by id.
+    pub transfers: HashMap<u64, Outgoing>,
+    /// The eager message whose chunks must go before the next message starts.
+    pub pushing: Option<u64>,
+    /// Transfers that take turns to send chunks.
+    pub streaming: VecDeque<u64>,
+    pub last_id: u64,
+    /// The memory that copies take, and the part of it that replies do.
+    pub copied: usize,
+    pub copied_replies: usize,
+    /// Whether the lane was full when it was last tried.
+    pub is_blocked: bool,
+}
+
+pub struct Outgoing {
+    pub id: u64,
+    pub header: Header,
+    pub source: Span,
+    /// What `source` points into, once the user's buffer has been let go.
+    copy: Option<Payload>,
+    pub op: Option<usize>,
+    pub level: Level,
+    pub stage: Stage,
+    pub sent: usize,
+    /// How much of it the peer wants.
+    pub wanted: usize,
+    /// Whether the lane may still read `source`.
+    pub is_lent: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Stage {
+    Queued,
+    Announced,
+    Flowing,
+    Unconfirmed,
+}
+
+impl Outgoing {
+    pub fn new(header: Header, source: Span, level: Level, op: Option<usize>) -> Self {
+        let wanted = source.len();
+        Self {
+            id: 0,
+            header,
+            source,
+            copy: None,
+            op,
+            level,
+            stage: Stage::Queued,
+            sent: 0,
+            wanted,
+            is_lent: false,
+        }
+    }
+
+    /// `None` if the memory cannot be had.
+    pub fn copied(header: Header, payload: Source<'_>) -> Option<Self> {
+        let mut message =
+            Self { wanted: payload.len(), ..Self::new(header, Span::EMPTY, Level::Local, None) };
+        message.keep(Payload::copy_of(payload)?);
+        Some(message)
+    }
+
+    /// Goes on from a copy of the payload. False if the memory cannot be had.
+    pub fn copy(&mut self) -> bool {
+        Payload::copy_of(Source::whole(&self.source)).map(|copy| self.keep(copy)).is_some()
+    }
+
+    fn keep(&mut self, copy: Payload) {
+        // SAFETY: the copy lives as long as this message, and a lane gives the span back before that ends.
+        self.source = unsafe { Span::new(copy.as_ptr(), copy.len()) };
+        self.copy = Some(copy);
+    }
+
+    pub fn is_copied(&self) -> bool {
+        self.copy.is_some()
+    }
+}
+
+fn weight(len: usize) -> usize {
+    len + size_of::<Outgoing>()
+}
+
+impl Outbound {
+    /// Whether a new message would overtake nothing.
+    pub fn is_in_step(&self) -> bool {
+        self.queue.is_empty() && self.pushing.is_none()
+    }
+
+    pub fn has_messages(&self) -> bool {
+        !self.queue.is_empty() || !self.transfers.is_empty()
+    }
+
+    /// An empty queue takes a copy of any length.
+    pub fn has_room(&self, len: usize, limit: usize) -> bool {
+        self.copied == 0 || self.copied + weight(len) <= limit
+    }
+
+    pub fn count_copy(&mut self, kind: Kind, len: usize) {
+        self.copied += weight(len);
+        self.copied_replies += if kind == Kind::Reply { weight(len) } else { 0 };
+    }
+
+    pub fn discount(&mut self, message: &Outgoing) {
+        let weight = if message.is_copied() { weight(message.source.len()) } else { 0 };
+        self.copied -= weight;
+        self.copied_replies -= if message.header.kind == Kind::Reply { weight } else { 0 };
+    }
+
+    pub fn enqueue(&mut self, mut message: Outgoing) -> u64 {
+        self.last_id += 1;
+        message.id = self.last_id;
+        self.queue.push_back(message);
+        self.last_id
+    }
+
+    fn position(&self, id: u64) -> Option<usize> {
+        self.queue.binary_search_by_key(&id, |message| message.id).ok()
+    }
+
+    pub fn find(&mut self, id: u64) -> Option<&mut Outgoing> {
+        match self.position(id) {
+            Some(at) => self.queue.get_mut(at),
+            None => self.transfers.get_mut(&id),
+        }
+    }
+
+    /// Its id may stay in `streaming`, where it is skipped.
+    pub fn remove(&mut self, id: u64) -> Option<Outgoing> {
+        self.pushing.take_if(|pushing| *pushing == id);
+        self.transfers.remove(&id).or_else(|| self.queue.remove(self.position(id)?))
+    }
+}

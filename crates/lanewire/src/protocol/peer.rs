@@ -1,0 +1,218 @@
+//! All that a worker keeps for one peer.
+
+use std::{collections::VecDeque, net::SocketAddr, time::Instant};
+
+use foldhash::HashMap;
+
+use super::{
+    Engine,
+    active::Letter,
+    credit::{Grant, Wallet},
+    incoming::Incoming,
+    outgoing::Outbound,
+    stats::Counters,
+};
+use crate::{
+    error::{Error, ErrorKind, Result},
+    memory::Source,
+    message::Endpoint,
+    transport::{Inlet, Outlet},
+    wire::{
+        address::Address,
+        frame::{Head, Kind, Mode},
+        trace,
+    },
+    wireup::Explanation,
+};
+
+/// The fields that every small message touches come first.
+#[repr(C)]
+pub struct Peer {
+    pub endpoint: Endpoint,
+    /// A message shorter than this may be written at once. It is 0 while anything must go before it.
+    pub clear_below: usize,
+    pub wallet: Wallet,
+    pub grant: Grant,
+    pub counters: Counters,
+    pub outlet: Outlet,
+    /// Absent also while its frames are being dispatched.
+    pub inlet: Option<Box<Inlet>>,
+    pub listed: Listed,
+    pub frame_limit: usize,
+    pub eager_limit: usize,
+    pub outbound: Outbound,
+    pub incoming: HashMap<u64, Incoming>,
+    /// Active messages and replies that could not be handled as they came.
+    pub inbox: VecDeque<Letter>,
+    pub session: Box<Session>,
+}
+
+/// Which of the schedule's lists the peer is on.
+#[derive(Default)]
+pub struct Listed {
+    pub hot: bool,
+    pub pumping: bool,
+    pub nudging: bool,
+    pub inbox: bool,
+    pub watched: bool,
+    /// The lane's count of frames at the last sweep for idle lanes, and at the last look for stalled ones.
+    pub swept_at: u64,
+    pub looked_at: u64,
+}
+
+pub struct Session {
+    pub state: State,
+    pub route: Route,
+    pub worker: u64,
+    pub rank: Option<u32>,
+    /// `host:pid`, once the peer has said it.
+    pub name: Option<String>,
+    pub id: u64,
+    /// Counts the connections that have carried the session. 0 until the first.
+    pub epoch: u32,
+    pub first_grant: Option<usize>,
+    pub is_dialler: bool,
+    /// The user asked for this endpoint and has not closed it, so it is kept even once it has ended.
+    pub is_pinned: bool,
+    pub farewell: Farewell,
+    /// Whether accepted sends were lost when the session ended.
+    pub fell_short: bool,
+    pub lane: String,
+    pub explanation: Explanation,
+}
+
+pub enum State {
+    Idle,
+    Dialling,
+    Connected,
+    /// The connection broke. The peer has until `grace` to come back by itself, even if dialling it fails.
+    Resuming {
+        grace: Instant,
+        is_dialling: bool,
+        cause: String,
+    },
+    Ended(Error),
+}
+
+pub enum Route {
+    Address(Address),
+    /// A listener, by the name that the user gave and the addresses that this has.
+    Host(String, Vec<SocketAddr>),
+    /// A client of a listener here, which only it can dial.
+    Client,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Farewell {
+    NotYet,
+    Delivering,
+    Said,
+}
+
+impl Peer {
+    pub fn new(endpoint: Endpoint, route: Route, worker: u64) -> Self {
+        let session = Session {
+            state: State::Idle,
+            route,
+            worker,
+            rank: None,
+            name: None,
+            id: 0,
+            epoch: 0,
+            first_grant: None,
+            is_dialler: false,
+            is_pinned: false,
+            farewell: Farewell::NotYet,
+            fell_short: false,
+            lane: String::new(),
+            explanation: Explanation::default(),
+        };
+        Self {
+            endpoint,
+            clear_below: 0,
+            wallet: Wallet::default(),
+            grant: Grant::default(),
+            counters: Counters::default(),
+            outlet: Outlet::Absent,
+            inlet: None,
+            listed: Listed::default(),
+            frame_limit: 0,
+            eager_limit: 0,
+            outbound: Outbound::default(),
+            incoming: HashMap::default(),
+            inbox: VecDeque::new(),
+            session: Box::new(session),
+        }
+    }
+
+    #[inline(always)]
+    pub fn write(&mut self, kind: Kind, mode: Mode, aux: u32, words: &[u64], payload: Source<'_>) -> bool {
+        let head = Head::new(kind, mode, aux);
+        let is_written = self.outlet.write(head, words, payload);
+        if is_written {
+            trace::sent(self.endpoint, head, words, payload);
+        }
+        is_written
+    }
+
+    /// Opens or shuts the way for messages that skip the queue.
+    pub fn update_clearance(&mut self) {
+        let is_open = !matches!(self.outlet, Outlet::Absent) && self.session.farewell == Farewell::NotYet;
+        self.clear_below = if is_open && self.outbound.is_in_step() {
+            self.frame_limit.min(self.eager_limit) + 1
+        } else {
+            0
+        };
+    }
+
+    pub fn has_ended(&self) -> bool {
+        matches!(self.session.state, State::Ended(_))
+    }
+
+    pub fn label(&self) -> String {
+        let Session { route, worker, rank, name, .. } = &*self.session;
+        let who = match (rank, route) {
+            (_, Route::Host(host, _)) => format!("the server at {host}"),
+            (_, Route::Client) => format!("client {worker:016x}"),
+            (Some(rank), _) => format!("rank {rank}"),
+            (None, _) => format!("worker {worker:016x}"),
+        };
+        name.as_ref().map_or(who.clone(), |name| format!("{who} ({name})"))
+    }
+
+    /// An error whose text is the peer's label and then `what`.
+    #[cold]
+    pub fn error(&self, kind: ErrorKind, what: &str) -> Error {
+        Error::new(kind, format!("{} {what}", self.label())).with_peer(self.endpoint)
+    }
+}
+
+impl Engine {
+    #[inline(always)]
+    pub(super) fn slot_of(&self, endpoint: Endpoint) -> Result<usize> {
+        match self.peers.get(endpoint.slot()) {
+            Some(peer) if peer.endpoint == endpoint => Ok(endpoint.slot()),
+            _ => Err(unknown(endpoint)),
+        }
+    }
+
+    #[cold]
+    pub fn timed_out(&self, peer: Endpoint, what: &str) -> Error {
+        let Ok(slot) = self.slot_of(peer) else { return Error::new(ErrorKind::TimedOut, what) };
+        let state = match self.peers[slot].session.state {
+            State::Connected => "is still connected, but may be busy or stopped",
+            State::Resuming { .. } => "is being dialled again",
+            State::Ended(_) => "is no longer connected",
+            State::Idle | State::Dialling => "has not answered the handshake yet",
+        };
+        Error::new(ErrorKind::TimedOut, format!("{what}; {} {state}", self.peers[slot].label()))
+            .with_peer(peer)
+    }
+}
+
+#[cold]
+fn unknown(endpoint: Endpoint) -> Error {
+    let text =
+        format!("{endpoint:?} is not open on this worker: it ended long ago, or belongs to another worker");
+    Error::new(ErrorKind::Closed, text).with_peer(endpoint)
+}

@@ -1,0 +1,294 @@
+//! One turn of the engine, and the lists that keep its cost independent of the number of idle peers.
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use super::{Absent, Engine, Host, close::Trouble};
+use crate::{
+    handover::Summons,
+    message::Endpoint,
+    os::{self, barrier},
+    transport::{Inlet, Outlet},
+    wireup::Token,
+};
+
+/// Polling the sockets costs a system call, so it happens when this much has been counted down.
+const INTERVAL: u32 = 1 << 14;
+/// What a turn that found nothing counts, while rings are being polled.
+const IDLE_TURN: u32 = INTERVAL / 256;
+/// A lane that carries nothing for this long is no longer polled, and wakes the worker through its socket.
+const COOLING: Duration = Duration::from_millis(5);
+/// So few rings are cheaper to poll than to be woken for.
+const ALWAYS_HOT: usize = 2;
+/// An idle worker looks this often for peers that have stopped answering.
+const NUDGE_INTERVAL: Duration = Duration::from_micros(100);
+
+/// Lists of peers, by slot.
+pub struct Schedule {
+    /// Rings that are polled in every turn.
+    pub hot: Vec<usize>,
+    /// The stream that last had data, which is read without asking the poller.
+    pub hot_stream: Option<usize>,
+    /// Those with something that waits for room or for a flush.
+    pub pumping: Vec<usize>,
+    /// Rings whose reader must act before something here can go on.
+    pub nudging: Vec<usize>,
+    pub inboxes: Vec<usize>,
+    /// Streams with bytes that the peer's kernel may not have yet.
+    pub watched: Vec<usize>,
+    /// Sessions end only between turns, when no lane is being read.
+    pub troubles: Vec<(Endpoint, Trouble)>,
+    pub streams: usize,
+    pub polls: u64,
+    countdown: u32,
+    /// For this many polls, data is expected on streams other than the hot one.
+    mixed: u32,
+    next_ring: usize,
+    swept_at: Instant,
+    nudged_at: Instant,
+    pub summons: Arc<Summons>,
+    pub is_summoning: bool,
+    /// Whether the owner must check, as it leaves, if the service thread is needed.
+    pub needs_review: bool,
+    /// Whether the owner may be asleep outside the library, on the worker's descriptor.
+    pub is_armed: bool,
+}
+
+impl Schedule {
+    pub fn new(summons: Arc<Summons>) -> Self {
+        Self {
+            hot: Vec::new(),
+            hot_stream: None,
+            pumping: Vec::new(),
+            nudging: Vec::new(),
+            inboxes: Vec::new(),
+            watched: Vec::new(),
+            troubles: Vec::new(),
+            streams: 0,
+            polls: 1,
+            countdown: 0,
+            mixed: 0,
+            next_ring: 0,
+            swept_at: os::now(),
+            nudged_at: os::now(),
+            summons,
+            is_summoning: false,
+            needs_review: false,
+            is_armed: false,
+        }
+    }
+
+    /// Notes that there is work which must be done even if the owner never calls again.
+    #[inline]
+    pub fn owe(&mut self) {
+        self.needs_review |= !self.is_summoning;
+    }
+
+    /// What a turn counts towards the next poll of the sockets.
+    #[inline(always)]
+    fn weight(&self, is_idle: bool) -> u32 {
+        match self.hot_stream {
+            Some(_) if self.mixed != 0 => INTERVAL,
+            Some(_) => INTERVAL / if self.streams > 1 && is_idle { 16 } else { 128 },
+            None if self.hot.is_empty() => INTERVAL,
+            None if is_idle => IDLE_TURN + self.hot.len() as u32,
+            None => self.hot.len() as u32,
+        }
+    }
+}
+
+impl Engine {
+    /// Does what can be done without waiting, and says whether there was anything.
+    #[inline]
+    pub fn progress<H: Host>(&mut self, host: &mut H) -> bool {
+        let before = self.activity;
+        self.schedule.polls += 1;
+        if !self.schedule.pumping.is_empty() {
+            self.pump_all();
+        }
+        let mut at = 0;
+        while let Some(&slot) = self.schedule.hot.get(at) {
+            self.drain_ring(slot, host, Some(self.activity));
+            at += 1;
+        }
+        if let Some(slot) = self.schedule.hot_stream {
+            self.drain_stream(slot, host);
+        }
+        let is_idle = self.activity == before;
+        self.schedule.countdown = self.schedule.countdown.saturating_sub(self.schedule.weight(is_idle));
+        if self.schedule.countdown == 0 {
+            self.poll_sockets(host, is_idle);
+        }
+        if H::RUNS && !self.schedule.inboxes.is_empty() {
+            self.run_inboxes(host);
+        }
+        if !self.schedule.pumping.is_empty() && self.activity != before {
+            self.pump_all();
+        }
+        if !self.schedule.troubles.is_empty() {
+            self.settle_troubles();
+        }
+        self.activity != before
+    }
+
+    /// A thorough turn that runs no handler: for the service thread, and for an owner that it has warned.
+    pub fn attend(&mut self) -> bool {
+        let before = self.activity;
+        self.schedule.polls += 1;
+        self.poll_sockets(&mut Absent, false);
+        self.pump_all();
+        self.nudge_stalled(false);
+        self.settle_troubles();
+        self.schedule.needs_review = true;
+        self.activity != before
+    }
+
+    /// Makes the next turn poll the sockets.
+    pub fn expect_events(&mut self) {
+        self.schedule.countdown = 0;
+    }
+
+    /// The slot of a ring that has a frame, if one turns up while nothing else needs doing.
+    #[inline(always)]
+    pub(super) fn await_frame(&mut self, spins: u32) -> Option<usize> {
+        let schedule = &mut self.schedule;
+        schedule.countdown = schedule.countdown.checked_sub(schedule.hot.len() as u32)?;
+        if !schedule.pumping.is_empty() || !schedule.inboxes.is_empty() || schedule.hot_stream.is_some() {
+            return None;
+        }
+        let ring_of = |slot: usize| match self.peers[slot].inlet.as_deref() {
+            Some(Inlet::Ring(ring)) => Some(ring),
+            _ => None,
+        };
+        if let [slot] = schedule.hot[..] {
+            let ring = ring_of(slot)?;
+            return (0..=spins).any(|_| ring.has_frame()).then_some(slot);
+        }
+        for _ in 0..=spins / 4 {
+            schedule.next_ring =
+                if schedule.next_ring + 1 < schedule.hot.len() { schedule.next_ring + 1 } else { 0 };
+            let slot = *schedule.hot.get(schedule.next_ring)?;
+            if ring_of(slot)?.has_frame() {
+                return Some(slot);
+            }
+        }
+        None
+    }
+
+    #[inline(never)]
+    fn poll_sockets(&mut self, host: &mut impl Host, is_idle: bool) {
+        self.schedule.countdown = INTERVAL;
+        self.schedule.mixed = self.schedule.mixed.saturating_sub(1);
+        let ready = self.poller.ready();
+        for token in ready.tokens().iter().map(|&bits| Token::from_bits(bits)) {
+            match token {
+                Token::Lane(slot) => self.on_lane_ready(slot, host),
+                Token::Alarm => self.on_alarm(),
+                _ => self.switchboard.on_ready(token),
+            }
+            self.settle_wireup();
+        }
+        if ready.is_full() {
+            self.expect_events();
+        }
+        let schedule = &self.schedule;
+        let may_cool =
+            schedule.hot.len() > ALWAYS_HOT || (schedule.hot_stream.is_some() && !schedule.hot.is_empty());
+        if may_cool || (is_idle && !schedule.nudging.is_empty()) {
+            let now = os::now();
+            if may_cool && now - self.schedule.swept_at >= COOLING {
+                self.schedule.swept_at = now;
+                self.cool_idle_lanes();
+            }
+            if is_idle && now - self.schedule.nudged_at >= NUDGE_INTERVAL {
+                self.schedule.nudged_at = now;
+                self.nudge_stalled(false);
+            }
+        }
+    }
+
+    pub(super) fn on_lane_ready(&mut self, slot: usize, host: &mut impl Host) {
+        match self.peers.get(slot).and_then(|peer| peer.inlet.as_deref()) {
+            Some(Inlet::Ring(ring)) => {
+                let is_open = ring.answer_doorbell();
+                self.heat(slot);
+                self.drain_ring(slot, host, None);
+                if !is_open {
+                    self.report(slot, Trouble::HungUp);
+                }
+            }
+            Some(Inlet::Stream(_)) => {
+                if self.drain_stream(slot, host)
+                    && self.schedule.hot_stream.replace(slot).is_some_and(|other| other != slot)
+                {
+                    self.schedule.mixed = 256;
+                }
+                self.stop_awaiting_room(slot);
+            }
+            None => {}
+        }
+    }
+
+    pub(super) fn heat(&mut self, slot: usize) {
+        let listed = &mut self.peers[slot].listed;
+        if !std::mem::replace(&mut listed.hot, true) {
+            listed.swept_at = u64::MAX;
+            self.schedule.hot.push(slot);
+        }
+    }
+
+    fn cool_idle_lanes(&mut self) {
+        let mut is_idle = |slot: usize| {
+            let peer = &mut self.peers[slot];
+            let mark = match (peer.inlet.as_deref(), &peer.outlet) {
+                (Some(Inlet::Ring(ring)), Outlet::Ring(writer)) if !ring.is_local() => {
+                    ring.frames() + writer.frames()
+                }
+                (Some(Inlet::Stream(stream)), _) => stream.position,
+                _ => return false,
+            };
+            std::mem::replace(&mut peer.listed.swept_at, mark) == mark
+        };
+        self.schedule.hot_stream.take_if(|slot| is_idle(*slot));
+        if self.schedule.hot.len() <= ALWAYS_HOT {
+            return;
+        }
+        let idle: Vec<_> = self.schedule.hot.iter().copied().filter(|&slot| is_idle(slot)).collect();
+        let ring_of = |slot: usize| match self.peers[slot].inlet.as_deref() {
+            Some(Inlet::Ring(ring)) => Some(ring),
+            _ => None,
+        };
+        for ring in idle.iter().filter_map(|&slot| ring_of(slot)) {
+            ring.wake_on_frames();
+        }
+        if idle.is_empty() || !self.pass_barrier() {
+            return;
+        }
+        let cooled: Vec<_> =
+            idle.into_iter().filter(|&slot| ring_of(slot).is_some_and(|ring| !ring.has_frame())).collect();
+        cooled.into_iter().for_each(|slot| self.peers[slot].listed.hot = false);
+        self.schedule.hot.retain(|&slot| self.peers[slot].listed.hot);
+    }
+
+    /// Orders wishes to be woken before the last look at the rings. False if that could not be done.
+    pub(super) fn pass_barrier(&self) -> bool {
+        barrier::full();
+        !self.site.has_heavy_barrier || barrier::heavy_on_host()
+    }
+
+    pub(super) fn schedule_pump(&mut self, slot: usize) {
+        if !std::mem::replace(&mut self.peers[slot].listed.pumping, true) {
+            self.schedule.pumping.push(slot);
+            self.schedule.owe();
+        }
+    }
+
+    pub(super) fn schedule_inbox(&mut self, slot: usize) {
+        self.activity += 1;
+        if !std::mem::replace(&mut self.peers[slot].listed.inbox, true) {
+            self.schedule.inboxes.push(slot);
+        }
+    }
+}

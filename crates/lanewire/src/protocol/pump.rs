@@ -1,0 +1,256 @@
+//! Moves what waits for a peer into its lane: control frames first, then messages, then bulk.
+
+use super::{
+    Engine, LARGE,
+    close::Trouble,
+    credit::{Hunger, cost},
+    outgoing::{MAX_TRANSFERS, Stage},
+    peer::Farewell,
+};
+use crate::{
+    memory::Source,
+    message::Level,
+    transport::Outlet,
+    wire::{
+        Malformed,
+        frame::{Head, Kind, Mode},
+        trace,
+    },
+};
+
+/// The most chunks that one turn writes, so that one transfer cannot keep the worker from reading.
+const CHUNKS_PER_TURN: usize = 32;
+/// A transfer gives way to the next after this many bytes.
+const QUANTUM: usize = 4 << 20;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Step {
+    Wrote,
+    LaneIsFull,
+    /// Nothing can go until the peer or the user does something.
+    Rests,
+}
+
+impl Engine {
+    pub(super) fn send_control(&mut self, slot: usize, kind: Kind, words: [u64; 2]) {
+        let peer = &mut self.peers[slot];
+        if peer.session.farewell == Farewell::Said || peer.has_ended() {
+            return;
+        }
+        peer.outbound.control.push_back((kind, words));
+        if peer.outbound.control.len() == 4 * MAX_TRANSFERS {
+            self.report(slot, Trouble::Violation(Malformed("it asks for answers and never reads them")));
+        }
+        self.schedule_pump(slot);
+    }
+
+    /// Starts a message that was just queued, if it can go.
+    pub(super) fn pump_new(&mut self, slot: usize) {
+        self.peers[slot].clear_below = 0;
+        if self.pump(slot) {
+            self.schedule_pump(slot);
+        }
+    }
+
+    pub(super) fn pump_all(&mut self) {
+        let mut at = 0;
+        while let Some(&slot) = self.schedule.pumping.get(at) {
+            if self.pump(slot) {
+                at += 1;
+            } else {
+                self.peers[slot].listed.pumping = false;
+                self.schedule.pumping.swap_remove(at);
+            }
+        }
+    }
+
+    /// True if more waits for room in the lane.
+    fn pump(&mut self, slot: usize) -> bool {
+        if matches!(self.peers[slot].outlet, Outlet::Absent) {
+            return false;
+        }
+        let mut chunks_left = CHUNKS_PER_TURN;
+        let last = loop {
+            match self.step(slot, &mut chunks_left) {
+                Step::Wrote if chunks_left != 0 => self.activity += 1,
+                last => break last,
+            }
+        };
+        self.activity += u64::from(last == Step::Wrote);
+        let peer = &mut self.peers[slot];
+        peer.outbound.is_blocked = last == Step::LaneIsFull;
+        peer.update_clearance();
+        match &peer.outlet {
+            Outlet::Stream(stream) if stream.socket.is_none() => false,
+            Outlet::Stream(_) => self.flush(slot) || last != Step::Rests,
+            _ => {
+                self.schedule_nudge(slot);
+                last != Step::Rests
+            }
+        }
+    }
+
+    fn step(&mut self, slot: usize, chunks_left: &mut usize) -> Step {
+        let peer = &mut self.peers[slot];
+        if let Some(&(kind, words)) = peer.outbound.control.front() {
+            if !peer.write(kind, Mode::Whole, 0, &words, Source::of(&[])) {
+                return Step::LaneIsFull;
+            }
+            peer.outbound.control.pop_front();
+            return Step::Wrote;
+        }
+        let id = match peer.outbound.pushing {
+            Some(id) => id,
+            None => match (self.start_message(slot), self.peers[slot].outbound.streaming.front()) {
+                (Step::Rests, Some(&id)) => id,
+                (Step::Rests, None) => return self.say_goodbye(slot),
+                (step, _) => return step,
+            },
+        };
+        *chunks_left -= 1;
+        self.write_chunk(slot, id)
+    }
+
+    fn start_message(&mut self, slot: usize) -> Step {
+        let peer = &mut self.peers[slot];
+        let Some(message) = peer.outbound.queue.front_mut() else { return Step::Rests };
+        let (kind, len, level) = (message.header.kind, message.source.len(), message.level);
+        let eager_limit = if kind == Kind::Tagged { peer.eager_limit } else { peer.eager_limit.min(LARGE) };
+        let is_short = len <= eager_limit && level != Level::Matched;
+        let eager = if len <= peer.frame_limit { Mode::Whole } else { Mode::Pushed };
+        // A reply was asked for, so it needs no credit.
+        let (mode, cost) = match peer.wallet.hunger {
+            _ if kind == Kind::Reply => (eager, 0),
+            _ if is_short && peer.wallet.credit >= cost(len) => (eager, cost(len)),
+            Hunger::None if is_short => {
+                peer.wallet.hunger = Hunger::Said;
+                peer.outbound.control.push_back((Kind::Hunger, [cost(len) as u64, 0]));
+                return Step::Wrote;
+            }
+            Hunger::Said if is_short => return Step::Rests,
+            _ => (Mode::Announced, 0),
+        };
+        let is_over = mode == Mode::Whole && level == Level::Local;
+        if !is_over && peer.outbound.transfers.len() >= MAX_TRANSFERS {
+            return Step::Rests;
+        }
+        let head = Head::new(kind, mode, message.header.aux);
+        let (words, payload) = match mode {
+            Mode::Whole => (message.header.words(), Source::whole(&message.source)),
+            _ => (message.header.words_of_transfer(message.id, len), Source::of(&[])),
+        };
+        if !peer.outlet.write(head, words, payload) {
+            return Step::LaneIsFull;
+        }
+        trace::sent(peer.endpoint, head, words, payload);
+        peer.wallet.credit -= cost;
+        peer.counters.count_sent(len);
+        let Some(mut message) = peer.outbound.queue.pop_front() else { return Step::Wrote };
+        let (id, op) = (message.id, message.op);
+        if is_over {
+            peer.outbound.discount(&message);
+            self.complete_send(op);
+            return Step::Wrote;
+        }
+        match mode {
+            Mode::Whole => peer.outbound.control.push_back((Kind::Confirm, [id, 0])),
+            Mode::Pushed if is_short => peer.outbound.pushing = Some(id),
+            Mode::Pushed => peer.outbound.streaming.push_back(id),
+            Mode::Announced => peer.counters.rendezvous += 1,
+        }
+        message.stage = [Stage::Unconfirmed, Stage::Flowing, Stage::Announced][mode as usize];
+        peer.outbound.transfers.insert(id, message);
+        if let Some(op) = op.filter(|_| mode == Mode::Announced && is_short) {
+            self.release_buffer(self.ops.id(op));
+        }
+        Step::Wrote
+    }
+
+    fn write_chunk(&mut self, slot: usize, id: u64) -> Step {
+        let peer = &mut self.peers[slot];
+        let (outbound, outlet) = (&mut peer.outbound, &mut peer.outlet);
+        let Some(message) = outbound.transfers.get_mut(&id) else {
+            outbound.streaming.pop_front();
+            return Step::Wrote;
+        };
+        let (head, from) = (Head::new(Kind::Chunk, Mode::Whole, 0), message.sent);
+        let len = (message.wanted - from).min(outlet.chunk_len());
+        if len != 0 {
+            let (words, payload) = ([id, from as u64], Source::Part { span: &message.source, from, len });
+            let lends = outlet.borrows(&message.source);
+            let is_written = match outlet {
+                Outlet::Stream(stream) if lends => stream.lend(head, id, &message.source, from, len),
+                _ => outlet.write(head, &words, payload),
+            };
+            if !is_written {
+                return Step::LaneIsFull;
+            }
+            trace::sent(peer.endpoint, head, &words, payload);
+            (message.sent, message.is_lent) = (from + len, message.is_lent || lends);
+        }
+        let is_streaming = outbound.pushing != Some(id);
+        if message.sent < message.wanted {
+            if is_streaming && message.sent.is_multiple_of(QUANTUM) {
+                outbound.streaming.rotate_left(1);
+            }
+            return Step::Wrote;
+        }
+        if is_streaming {
+            outbound.streaming.pop_front();
+        }
+        outbound.pushing = None;
+        if message.is_lent || message.level != Level::Local {
+            message.stage = Stage::Unconfirmed;
+            outbound.control.push_back((Kind::Confirm, [id, 0]));
+        } else if let Some(message) = outbound.transfers.remove(&id) {
+            outbound.discount(&message);
+            self.complete_send(message.op);
+        }
+        Step::Wrote
+    }
+
+    fn say_goodbye(&mut self, slot: usize) -> Step {
+        let peer = &mut self.peers[slot];
+        if peer.session.farewell != Farewell::Delivering || peer.outbound.has_messages() {
+            return Step::Rests;
+        }
+        if !peer.write(Kind::Goodbye, Mode::Whole, 0, &[], Source::of(&[])) {
+            return Step::LaneIsFull;
+        }
+        peer.session.farewell = Farewell::Said;
+        // The peer reads a ring even after its writer has gone. A stream needs its answer.
+        if matches!(peer.outlet, Outlet::Ring(_)) {
+            self.report(slot, Trouble::Goodbye);
+        }
+        Step::Wrote
+    }
+
+    #[inline(never)]
+    pub(super) fn flush_if_urgent(&mut self, slot: usize, len: usize) {
+        let Outlet::Stream(stream) = &mut self.peers[slot].outlet else { return };
+        if !stream.is_urgent(len, self.schedule.polls) || self.flush(slot) {
+            self.schedule_pump(slot);
+        }
+    }
+
+    /// Hands a stream's bytes to the kernel. True if some are left.
+    pub(super) fn flush(&mut self, slot: usize) -> bool {
+        let peer = &mut self.peers[slot];
+        let Outlet::Stream(stream) = &mut peer.outlet else { return false };
+        match stream.flush() {
+            Ok(has_written) => {
+                let has_more = stream.outbox.unsent() != 0 && stream.socket.is_some();
+                // Room in the outbox lets more be written.
+                self.activity += u64::from(has_written && (has_more || peer.outbound.is_blocked));
+                if has_written && !peer.listed.watched {
+                    self.watch_health(slot);
+                }
+                has_more
+            }
+            Err(cause) => {
+                self.report(slot, Trouble::Broken(cause));
+                false
+            }
+        }
+    }
+}

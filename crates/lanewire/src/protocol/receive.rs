@@ -1,0 +1,368 @@
+//! Tagged receives and probes: posting, matching, and giving a message back.
+
+use std::{mem, time::Duration};
+
+use super::{
+    Engine, OpId,
+    credit::OVERDRAWN,
+    incoming::Owner,
+    matching::{Arrival, Body},
+    ops::Phase,
+};
+use crate::{
+    error::{Error, ErrorKind, Result},
+    memory::{Held, Landing, Payload, Source, Span, View},
+    message::{Endpoint, Pattern, Status},
+    transport::Inlet,
+    wire::{Malformed, frame::Mode, trace},
+};
+
+/// Where a receive puts its message.
+pub enum Sink {
+    Span(Span),
+    Allocate,
+}
+
+pub const OUT_OF_MEMORY: Malformed = Malformed("its message could not be kept, as memory has run out here");
+
+impl Engine {
+    /// Receives a whole message that has come or is about to, without an operation. It looks at each busy
+    /// ring up to `spins` times, and gives up at the first thing that is out of the ordinary.
+    #[inline(always)]
+    pub fn receive_now(&mut self, pattern: &Pattern, buffer: &mut [u8], spins: u32) -> Option<Status> {
+        if !self.unmatched.is_empty() {
+            return self.receive_held(pattern, buffer);
+        }
+        if !self.posted.is_empty() {
+            return None;
+        }
+        let slot = self.await_frame(spins)?;
+        let peer = &mut self.peers[slot];
+        let Inlet::Ring(ring) = peer.inlet.as_deref_mut()? else { return None };
+        let unread = ring.peek()?.ok()?;
+        let frame = unread.frame();
+        let status = frame.whole_tagged(peer.endpoint)?;
+        if !pattern.matches(&status)
+            || status.len > buffer.len()
+            || trace::is_on()
+            || !peer.grant.spend(status.len)
+        {
+            return None;
+        }
+        frame.payload.copy_into(buffer);
+        unread.release();
+        peer.counters.count_received(status.len);
+        if peer.grant.is_low() {
+            self.refund(status.len, true);
+            self.renew_grant(slot);
+            self.pump_all();
+        } else {
+            self.refund(status.len, true);
+        }
+        Some(status)
+    }
+
+    #[inline(never)]
+    fn receive_held(&mut self, pattern: &Pattern, buffer: &mut [u8]) -> Option<Status> {
+        let position = self.unmatched.find(pattern)?;
+        let Body::Held(bytes) = &self.unmatched.at(position).body else { return None };
+        buffer.get_mut(..bytes.len())?.copy_from_slice(bytes);
+        let arrival = self.unmatched.take(position);
+        self.refund(arrival.status.len, arrival.is_charged);
+        Some(arrival.status)
+    }
+
+    /// Starts a receive that may write to `sink` until the operation is done.
+    #[inline(always)]
+    pub fn start_receive(&mut self, pattern: &Pattern, sink: Sink, timeout: Option<Duration>) -> OpId {
+        let order = self.tick();
+        let (id, op) = self.ops.open(Phase::Posted, Status::of(pattern.source, 0));
+        (op.pattern, op.order) = (*pattern, order);
+        (op.allocates, op.sink) = sink.into_parts();
+        if !self.unmatched.is_empty()
+            && let Some(position) = self.unmatched.find(pattern)
+        {
+            let arrival = self.unmatched.take(position);
+            self.deliver(id.index(), arrival);
+        } else if let Err(error) = self.check_source(pattern.source) {
+            self.fail(id.index(), error);
+        } else {
+            self.posted.push(*pattern, id.index(), order);
+        }
+        self.set_timeout(id, timeout);
+        id
+    }
+
+    /// Waiting for one peer connects to it, or its death could never be noticed.
+    #[inline(always)]
+    fn check_source(&mut self, source: Endpoint) -> Result<()> {
+        let is_clear = self
+            .peers
+            .get(source.slot())
+            .is_some_and(|peer| peer.endpoint == source && peer.clear_below != 0);
+        if is_clear || source == Endpoint::ANY { Ok(()) } else { self.open_slot(source).map(drop) }
+    }
+
+    pub fn probe(&mut self, pattern: &Pattern) -> Result<Option<Status>> {
+        match self.unmatched.find(pattern) {
+            Some(position) => Ok(Some(self.unmatched.at(position).status)),
+            None => self.check_source(pattern.source).map(|()| None),
+        }
+    }
+
+    /// Takes a message out of matching, for [`receive_claimed`](Self::receive_claimed).
+    pub fn claim(&mut self, pattern: &Pattern) -> Result<Option<(OpId, Status)>> {
+        let Some(position) = self.unmatched.find(pattern) else {
+            return self.check_source(pattern.source).map(|()| None);
+        };
+        let arrival = self.unmatched.take(position);
+        let status = arrival.status;
+        let (id, op) = self.ops.open(Phase::Claimed, status);
+        if let Body::Transfer(transfer) = arrival.body
+            && let Some(incoming) = self.peers[status.source.slot()].incoming.get_mut(&transfer)
+        {
+            incoming.owner = Owner::Claim(id.index());
+        }
+        op.extra().claim = Some(arrival);
+        Ok(Some((id, status)))
+    }
+
+    /// False if the operation is no claim.
+    pub fn receive_claimed(&mut self, id: OpId, sink: Sink) -> bool {
+        let Some(op) = self.ops.get(id).filter(|op| op.phase == Phase::Claimed) else { return false };
+        // It has no pattern to go back to, should its sender give up.
+        op.order = 0;
+        (op.allocates, op.sink) = sink.into_parts();
+        op.extra().claim.take().map(|arrival| self.deliver(id.index(), arrival)).is_some()
+    }
+
+    /// False if the message is to stay in its lane for now.
+    #[inline(always)]
+    pub(super) fn on_whole_tagged(
+        &mut self,
+        slot: usize,
+        status: Status,
+        payload: View<'_>,
+        may_wait: bool,
+    ) -> Result<bool, Malformed> {
+        let receive = self.posted.take(&status);
+        if receive.is_none() && may_wait {
+            return Ok(false);
+        }
+        let order = self.tick();
+        match receive {
+            Some(index) if !self.ops[index].allocates && status.len <= self.ops[index].sink.len() => {
+                let op = &mut self.ops[index];
+                op.sink.write(0, payload);
+                (op.status, op.arrival) = (status, order);
+                self.complete(index);
+                self.refund(status.len, true);
+            }
+            _ => self.hold(receive, order, status, payload)?,
+        }
+        self.charge(slot, status.len).map(|()| true)
+    }
+
+    #[inline(never)]
+    fn hold(
+        &mut self,
+        receive: Option<usize>,
+        order: u64,
+        status: Status,
+        payload: View<'_>,
+    ) -> Result<(), Malformed> {
+        let Some(bytes) = Held::copy_of(payload) else {
+            receive
+                .inspect(|&index| self.posted.restore(self.ops[index].pattern, index, self.ops[index].order));
+            return Err(OUT_OF_MEMORY);
+        };
+        let arrival = Arrival { order, status, body: Body::Held(bytes), is_charged: true };
+        match receive {
+            Some(index) => self.deliver(index, arrival),
+            None => self.unmatched.push(arrival),
+        }
+        Ok(())
+    }
+
+    /// Books a message that was sent on credit.
+    #[inline(always)]
+    pub(super) fn charge(&mut self, slot: usize, len: usize) -> Result<(), Malformed> {
+        let peer = &mut self.peers[slot];
+        peer.counters.count_received(len);
+        if !peer.grant.spend(len) {
+            // It will be refunded like any other.
+            self.pool = self.pool.saturating_sub(super::credit::cost(len));
+            return Err(OVERDRAWN);
+        }
+        if peer.grant.is_low() {
+            self.renew_grant(slot);
+        }
+        Ok(())
+    }
+
+    pub(super) fn on_tagged_transfer(
+        &mut self,
+        slot: usize,
+        status: Status,
+        mode: Mode,
+        id: u64,
+        may_wait: bool,
+    ) -> Result<bool, Malformed> {
+        let receive = self.posted.take(&status);
+        if receive.is_none() && may_wait {
+            return Ok(false);
+        }
+        let order = self.tick();
+        match self.expect(slot, id, status.len, mode, Owner::Unmatched(order), true) {
+            Ok(true) => {
+                let arrival =
+                    Arrival { order, status, body: Body::Transfer(id), is_charged: mode == Mode::Pushed };
+                match receive {
+                    Some(index) => self.deliver(index, arrival),
+                    None => self.unmatched.push(arrival),
+                }
+                Ok(true)
+            }
+            not_taken => {
+                receive.inspect(|&index| {
+                    self.posted.restore(self.ops[index].pattern, index, self.ops[index].order)
+                });
+                not_taken.map(|_| true)
+            }
+        }
+    }
+
+    fn deliver(&mut self, index: usize, arrival: Arrival) {
+        let (op, status) = (&mut self.ops[index], arrival.status);
+        (op.status, op.arrival) = (status, arrival.order);
+        match arrival.body {
+            Body::Held(bytes) if op.allocates => op.extra().payload = bytes,
+            Body::Held(bytes) => op.sink.write(0, (&*bytes).into()),
+            Body::Transfer(id) => return self.start_landing(index, id, arrival),
+            Body::Gone => {
+                op.arrival = 0;
+                return self.fail(index, self.loss_of_claim(status.source));
+            }
+        }
+        self.refund(status.len, arrival.is_charged);
+        self.complete_receive(index);
+    }
+
+    fn start_landing(&mut self, index: usize, id: u64, arrival: Arrival) {
+        let (op, Status { source, len, .. }) = (&mut self.ops[index], arrival.status);
+        let limit = self.site.config.max_allocation.0;
+        let Some(incoming) = self.peers[source.slot()].incoming.get_mut(&id) else { return };
+        if !op.allocates {
+            incoming.landing.move_to(Landing::in_span(op.sink.clone()));
+        } else if !incoming.landing.is_allocated() {
+            let Some(buffer) = Some(len).filter(|&len| len <= limit).and_then(Landing::allocate) else {
+                op.arrival = 0;
+                let text = format!(
+                    "cannot allocate {len} bytes for a message (LANEWIRE_MAX_ALLOCATION is {limit}); it still waits, for a receive with a buffer"
+                );
+                self.fail(
+                    index,
+                    Error::new(ErrorKind::Limit, text).with_peer(source).with_status(arrival.status),
+                );
+                return self.readmit(arrival);
+            };
+            incoming.landing.move_to(buffer);
+        }
+        (op.phase, op.transfer, incoming.owner) = (Phase::Landing, id, Owner::Receive(index));
+        self.refund(len, arrival.is_charged);
+        self.accept(source.slot(), id);
+    }
+
+    pub(super) fn complete_receive(&mut self, index: usize) {
+        let op = &self.ops[index];
+        let (status, room) = (op.status, op.sink.len());
+        if op.allocates || status.len <= room {
+            return self.complete(index);
+        }
+        let from = self
+            .slot_of(status.source)
+            .map_or(String::new(), |slot| format!(" from {}", self.peers[slot].label()));
+        let text = format!(
+            "a message of {} bytes with tag {}{from} did not fit a buffer of {room} bytes",
+            status.len, status.tag
+        );
+        self.fail(index, Error::new(ErrorKind::Truncated, text).with_peer(status.source).with_status(status));
+    }
+
+    pub(super) fn loss_of_claim(&self, source: Endpoint) -> Error {
+        match self.slot_of(source).map(|slot| &self.peers[slot]) {
+            Ok(peer) => match &peer.session.state {
+                super::peer::State::Ended(error) => error.clone(),
+                _ => peer.error(ErrorKind::Rejected, "gave the message up before it was received"),
+            },
+            Err(error) => error,
+        }
+    }
+
+    /// Lets a receive whose sender gave up midway wait for another message.
+    pub(super) fn repost(&mut self, index: usize) {
+        let op = &mut self.ops[index];
+        let (pattern, order, source) = (op.pattern, op.order, op.status.source);
+        (op.phase, op.arrival, op.status.source) = (Phase::Posted, 0, pattern.source);
+        if order == 0 {
+            self.fail(index, self.loss_of_claim(source));
+        } else if let Some(position) = self.unmatched.find(&pattern) {
+            let arrival = self.unmatched.take(position);
+            self.deliver(index, arrival);
+        } else {
+            self.posted.restore(pattern, index, order);
+        }
+    }
+
+    pub(super) fn withdraw_receive(&mut self, index: usize) {
+        let op = &mut self.ops[index];
+        let (status, order) = (op.status, mem::take(&mut op.arrival));
+        let body = match op.phase {
+            Phase::Posted => return self.posted.remove(&op.pattern, index),
+            Phase::Claimed => {
+                let claim = op.extra().claim.take().filter(|arrival| !matches!(arrival.body, Body::Gone));
+                return claim.into_iter().for_each(|arrival| self.readmit(arrival));
+            }
+            Phase::Landing => {
+                let Some(incoming) = self.peers[status.source.slot()].incoming.get_mut(&op.transfer) else {
+                    return;
+                };
+                // A receive that truncates has used its message up.
+                let fits = op.allocates || status.len <= op.sink.len();
+                incoming.leave_buffer(fits).then_some(Body::Transfer(op.transfer))
+            }
+            _ if order == 0 || op.has_failed() => return,
+            _ if op.allocates => Some(Body::Held(mem::take(&mut op.extra().payload))),
+            _ => Payload::copy_of(Source::whole(&op.sink).prefix(status.len))
+                .map(|copy| Body::Held(Held::Heap(copy))),
+        };
+        match body {
+            Some(body) => self.readmit(Arrival { order, status, body, is_charged: false }),
+            None => tracing::warn!(?status, "a withdrawn receive could not give its message back"),
+        }
+    }
+
+    /// Lets a message that had matched be matched again, in its old place.
+    fn readmit(&mut self, arrival: Arrival) {
+        self.activity += 1;
+        if let Some(index) = self.posted.take(&arrival.status) {
+            return self.deliver(index, arrival);
+        }
+        if let Body::Transfer(id) = arrival.body
+            && let Some(incoming) = self.peers[arrival.status.source.slot()].incoming.get_mut(&id)
+        {
+            incoming.owner = Owner::Unmatched(arrival.order);
+        }
+        self.unmatched.restore(arrival);
+    }
+}
+
+impl Sink {
+    #[inline(always)]
+    fn into_parts(self) -> (bool, Span) {
+        match self {
+            Self::Span(span) => (false, span),
+            Self::Allocate => (true, Span::EMPTY),
+        }
+    }
+}

@@ -1,0 +1,232 @@
+//! How a send begins and how it ends. `pump` does what lies between.
+
+use std::time::Duration;
+
+use super::{
+    Engine, LARGE, OpId,
+    credit::cost,
+    ops::Phase,
+    outgoing::{Outgoing, Stage},
+    peer::{Farewell, State},
+};
+use crate::{
+    error::{Error, ErrorKind, Result},
+    memory::{Source, Span},
+    message::{Endpoint, Flow, Level, Status},
+    transport::Outlet,
+    wire::frame::{HEAD_LEN, Header, Kind, Mode, Reason},
+};
+
+impl Engine {
+    /// Writes a whole message into its lane, if nothing at all stands in the way.
+    #[inline(always)]
+    pub fn send_now(
+        &mut self,
+        to: Endpoint,
+        kind: Kind,
+        aux: u32,
+        words: &[u64],
+        payload: Source<'_>,
+    ) -> bool {
+        let Some(peer) = self.peers.get_mut(to.slot()) else { return false };
+        let (len, cost) = (payload.len(), if kind == Kind::Reply { 0 } else { cost(payload.len()) });
+        if peer.endpoint != to || len >= peer.clear_below || peer.wallet.credit < cost {
+            return false;
+        }
+        let is_stream = matches!(peer.outlet, Outlet::Stream(_));
+        if !peer.write(kind, Mode::Whole, aux, words, payload) {
+            return false;
+        }
+        peer.wallet.credit -= cost;
+        peer.counters.count_sent(len);
+        if is_stream {
+            self.flush_if_urgent(to.slot(), HEAD_LEN + 8 * words.len() + len);
+        }
+        true
+    }
+
+    /// The slot of a peer that takes new operations. This is what starts a lazy connection.
+    pub(super) fn open_slot(&mut self, endpoint: Endpoint) -> Result<usize> {
+        let slot = self.slot_of(endpoint)?;
+        if matches!(self.peers[slot].session.state, State::Idle) {
+            self.start_session(slot);
+        }
+        let peer = &self.peers[slot];
+        match &peer.session.state {
+            State::Ended(error) => Err(error.clone()),
+            _ if peer.session.farewell != Farewell::NotYet => {
+                Err(peer.error(ErrorKind::Closed, "is being closed"))
+            }
+            _ => Ok(slot),
+        }
+    }
+
+    /// Starts a send that reads `source` until the operation is done.
+    pub fn start_send(
+        &mut self,
+        status: Status,
+        header: Header,
+        source: Span,
+        level: Level,
+        timeout: Option<Duration>,
+    ) -> OpId {
+        let (op, _) = self.ops.open(Phase::Sending, status);
+        self.enqueue(op, header, source, level);
+        self.set_timeout(op, timeout);
+        op
+    }
+
+    pub(super) fn enqueue(&mut self, op: OpId, header: Header, source: Span, level: Level) {
+        let slot = match self.open_slot(self.ops[op.index()].status.source) {
+            Ok(slot) => slot,
+            Err(error) => return self.fail(op.index(), error),
+        };
+        let peer = &mut self.peers[slot];
+        // Waiting for room is cheaper than a copy, unless the wait is known to be long.
+        let is_stuck = matches!(peer.outlet, Outlet::Absent) || peer.outbound.copied != 0;
+        self.ops[op.index()].transfer =
+            peer.outbound.enqueue(Outgoing::new(header, source, level, Some(op.index())));
+        self.pump_new(slot);
+        if is_stuck {
+            self.release_buffer(op);
+        }
+    }
+
+    /// Sends or copies a message, and never waits. Only a reply is taken when the queue is full: handlers
+    /// are held back instead.
+    pub fn send_or_copy(&mut self, to: Endpoint, header: Header, payload: Source<'_>) -> Result<Flow> {
+        if self.send_now(to, header.kind, header.aux, header.words(), payload) {
+            return Ok(Flow::Accepted);
+        }
+        let slot = self.open_slot(to)?;
+        let (outbound, len) = (&mut self.peers[slot].outbound, payload.len());
+        if header.kind != Kind::Reply && !outbound.has_room(len, self.site.config.send_queue.0) {
+            return Ok(Flow::Full);
+        }
+        let no_memory =
+            || Error::new(ErrorKind::Limit, format!("cannot allocate {len} bytes to copy a message"));
+        outbound.enqueue(Outgoing::copied(header, payload).ok_or_else(no_memory)?);
+        outbound.count_copy(header.kind, len);
+        self.pump_new(slot);
+        Ok(Flow::Accepted)
+    }
+
+    /// Completes a short send that cannot leave yet, by copying it, if the queue of copies has room.
+    pub fn release_buffer(&mut self, id: OpId) {
+        let Some(op) = self.ops.get(id).filter(|op| op.phase == Phase::Sending) else { return };
+        let (peer, limit) = (&mut self.peers[op.status.source.slot()], self.site.config.send_queue.0);
+        let (len, outbound) = (op.status.len, &mut peer.outbound);
+        // Until wireup has chosen a lane, the least eager limit of any lane applies.
+        let unwired = self.site.config.eager_limit.map_or(LARGE, |limit| limit.0);
+        let eager_limit = if matches!(peer.outlet, Outlet::Absent) { unwired } else { peer.eager_limit };
+        if len > eager_limit || !outbound.has_room(len, limit) {
+            return;
+        }
+        let Some(message) = outbound.find(op.transfer).filter(|message| message.level == Level::Local) else {
+            return;
+        };
+        let was_lent = std::mem::take(&mut message.is_lent);
+        if was_lent {
+            peer.outlet.give_back(op.transfer);
+        }
+        if message.copy() {
+            message.op = None;
+            let kind = message.header.kind;
+            outbound.count_copy(kind, len);
+            self.complete(id.index());
+        }
+    }
+
+    /// Takes a message off the books. Nothing reads its buffer after this.
+    pub(super) fn retire(&mut self, slot: usize, id: u64) -> Option<Outgoing> {
+        let peer = &mut self.peers[slot];
+        let message = peer.outbound.remove(id)?;
+        peer.outbound.discount(&message);
+        if message.is_lent {
+            peer.outlet.give_back(id);
+        }
+        // This may have freed the way for others, or for the farewell.
+        if !peer.outbound.queue.is_empty() || peer.clear_below == 0 {
+            self.schedule_pump(slot);
+        }
+        Some(message)
+    }
+
+    /// A call's send is only its first half.
+    pub(super) fn complete_send(&mut self, op: Option<usize>) {
+        if let Some(op) = op.filter(|&op| self.ops[op].phase == Phase::Sending) {
+            self.complete(op);
+        }
+    }
+
+    pub(super) fn withdraw_send(&mut self, index: usize) {
+        let (peer, id) = (self.ops[index].status.source, self.ops[index].transfer);
+        let Ok(slot) = self.slot_of(peer) else { return };
+        if self
+            .retire(slot, id)
+            .is_some_and(|message| matches!(message.stage, Stage::Announced | Stage::Flowing))
+        {
+            self.send_control(slot, Kind::Abort, [id, 0]);
+        }
+    }
+
+    pub(super) fn cancel_send(&mut self, index: usize) {
+        let (slot, id) = (self.ops[index].status.source.slot(), self.ops[index].transfer);
+        match self.peers[slot].outbound.find(id).map(|message| message.stage) {
+            Some(Stage::Queued) => self.on_decline(slot, id, Reason::Cancelled),
+            // Only the receiver knows whether it has matched, so it decides.
+            Some(Stage::Announced) => self.send_control(slot, Kind::Cancel, [id, 0]),
+            _ => {}
+        }
+    }
+
+    pub(super) fn on_accept(&mut self, slot: usize, id: u64, len: u64) {
+        let outbound = &mut self.peers[slot].outbound;
+        if let Some(message) =
+            outbound.transfers.get_mut(&id).filter(|message| message.stage == Stage::Announced)
+        {
+            (message.stage, message.wanted) = (Stage::Flowing, message.wanted.min(len as usize));
+            outbound.streaming.push_back(id);
+            self.schedule_pump(slot);
+        }
+    }
+
+    pub(super) fn on_done(&mut self, slot: usize, id: u64) {
+        if self.peers[slot]
+            .outbound
+            .transfers
+            .get(&id)
+            .is_some_and(|message| message.stage == Stage::Unconfirmed)
+        {
+            let op = self.retire(slot, id).and_then(|message| message.op);
+            self.complete_send(op);
+        }
+    }
+
+    pub(super) fn on_decline(&mut self, slot: usize, id: u64, reason: Reason) {
+        let Some(message) = self.retire(slot, id) else { return };
+        let error = self.refusal(slot, reason, message.header.aux);
+        match message.op {
+            Some(op) => self.fail(op, error),
+            None => tracing::warn!("a message was not delivered: {error}"),
+        }
+    }
+
+    pub(super) fn refusal(&self, slot: usize, reason: Reason, handler: u32) -> Error {
+        let (kind, what) = match reason {
+            Reason::Cancelled => {
+                (ErrorKind::Cancelled, "did not get the message, as the send was cancelled".into())
+            }
+            Reason::Closing => {
+                (ErrorKind::Closed, "closed the endpoint without receiving the message".into())
+            }
+            Reason::Refused => (ErrorKind::Rejected, "refused the message".into()),
+            Reason::NoHandler => (ErrorKind::Rejected, format!("has no handler {handler}")),
+            Reason::TooLong => (ErrorKind::Rejected, "has no room for a payload of that length".into()),
+            Reason::Unanswered => {
+                (ErrorKind::Rejected, format!("ran handler {handler}, which gave no reply"))
+            }
+        };
+        self.peers[slot].error(kind, &what)
+    }
+}

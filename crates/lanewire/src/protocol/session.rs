@@ -1,0 +1,321 @@
+//! How endpoints are named, and how their sessions begin.
+
+use std::{
+    net::SocketAddr,
+    sync::{
+        Arc,
+        atomic::{AtomicU32, Ordering},
+    },
+};
+
+use super::{
+    Absent, Engine,
+    close::Trouble,
+    peer::{Farewell, Peer, Route, State},
+};
+use crate::{
+    error::{Error, ErrorKind, Result},
+    message::Endpoint,
+    os::{self, host::route_to, mapping::Mapping, poller::Interest, socket::Socket},
+    transport::{Inlet, Outlet, Resource, shm, tcp},
+    wire::{
+        address::Address,
+        handshake::{Commit, Standing, Verdict},
+    },
+    wireup::{Connection, Event, Explanation, Goal, Path, Plan, Token, select, select_host},
+};
+
+impl Engine {
+    fn add_peer(&mut self, route: Route, worker: u64) -> usize {
+        static STAMPS: AtomicU32 = AtomicU32::new(0);
+        let endpoint = Endpoint::new(self.peers.vacant_key(), STAMPS.fetch_add(1, Ordering::Relaxed));
+        self.peers.insert(Peer::new(endpoint, route, worker))
+    }
+
+    fn slot_for(&mut self, address: &Address) -> usize {
+        let slot = self
+            .by_worker
+            .get(&address.worker)
+            .copied()
+            .unwrap_or_else(|| self.add_peer(Route::Client, address.worker));
+        self.by_worker.insert(address.worker, slot);
+        let session = &mut self.peers[slot].session;
+        if matches!(session.state, State::Idle | State::Ended(_)) {
+            (session.state, session.route) = (State::Idle, Route::Address(address.clone()));
+        }
+        slot
+    }
+
+    /// The endpoint for an address, which connects on first use. One that has ended starts afresh.
+    pub fn connect(&mut self, address: &Address, rank: Option<u32>) -> Endpoint {
+        let slot = self.slot_for(address);
+        let peer = &mut self.peers[slot];
+        (peer.session.is_pinned, peer.session.rank) = (true, rank.or(peer.session.rank));
+        peer.endpoint
+    }
+
+    pub fn secret(&self, doing: &str) -> Result<&str> {
+        let text = || format!("{doing} needs a secret: set LANEWIRE_SECRET to the same text on both sides");
+        self.site.config.secret.0.as_deref().ok_or_else(|| Error::new(ErrorKind::Config, text()))
+    }
+
+    pub fn dial(&mut self, host: &str, addresses: Vec<SocketAddr>) -> Result<Endpoint> {
+        self.secret("connecting by host:port")?;
+        let slot = self.add_peer(Route::Host(host.into(), addresses), 0);
+        self.peers[slot].session.is_pinned = true;
+        self.start_session(slot);
+        Ok(self.peers[slot].endpoint)
+    }
+
+    pub fn listen(&mut self, address: SocketAddr) -> Result<SocketAddr> {
+        self.secret("listening")?;
+        self.switchboard
+            .listen(address)
+            .map_err(|cause| Error::system(&format!("listen on {address}"), &cause))
+    }
+
+    pub fn stop_listening(&mut self, address: SocketAddr) -> bool {
+        self.switchboard.stop_listening(address)
+    }
+
+    pub fn next_client(&mut self) -> Result<Option<Endpoint>> {
+        match self.clients.pop_front() {
+            None if !self.switchboard.is_listening() => {
+                Err(Error::invalid("this worker does not listen; call `listen` first"))
+            }
+            client => Ok(client),
+        }
+    }
+
+    /// Starts wireup if it has not started, and says whether it has ended.
+    pub fn is_connected(&mut self, endpoint: Endpoint) -> Result<bool> {
+        self.open_slot(endpoint).map(|slot| self.peers[slot].session.epoch != 0)
+    }
+
+    pub fn rank_of(&self, endpoint: Endpoint) -> Option<u32> {
+        self.peers[self.slot_of(endpoint).ok()?].session.rank
+    }
+
+    pub fn explain(&self, endpoint: Endpoint) -> Result<Explanation> {
+        let slot = self.slot_of(endpoint)?;
+        let peer = &self.peers[slot];
+        let explanation = match peer.session.state {
+            State::Idle | State::Dialling => self.plan(slot).forecast(&self.site),
+            _ => peer.session.explanation.clone(),
+        };
+        Ok(Explanation { peer: peer.label(), ..explanation })
+    }
+
+    pub(super) fn plan(&self, slot: usize) -> Plan {
+        match &self.peers[slot].session.route {
+            Route::Address(address) => select(&self.site, self.address().worker, address, route_to),
+            Route::Host(_, addresses) => select_host(&self.site, addresses, route_to),
+            Route::Client => Plan::default(),
+        }
+    }
+
+    pub(super) fn start_session(&mut self, slot: usize) {
+        let plan = self.plan(slot);
+        let session = &mut self.peers[slot].session;
+        (session.state, session.fell_short) = (State::Dialling, false);
+        let started = match &plan.candidates[..] {
+            [own] if own.path == Path::Local => Mapping::create(shm::PAIR_LEN).map(|(mapping, _)| {
+                let (writer, reader) = shm::open(mapping, None, true, false);
+                let credit = self.first_grant(slot);
+                self.peers[slot].session.epoch = 1;
+                self.open_lane(
+                    slot,
+                    (Outlet::Ring(writer), Inlet::Ring(reader)),
+                    &own.resource,
+                    credit,
+                    plan.forecast(&self.site),
+                );
+            }),
+            _ => os::random_id().map(|id| {
+                self.peers[slot].session.id = id;
+                self.start_dial(slot, plan.clone(), 0);
+            }),
+        };
+        if let Err(cause) = started {
+            self.end(slot, Error::system("connect", &cause).with_peer(self.peers[slot].endpoint));
+        }
+    }
+
+    pub(super) fn standing(&mut self, slot: usize, epoch: u32) -> Standing {
+        let (credit, peer) = (self.first_grant(slot), &self.peers[slot]);
+        let received =
+            if let Some(Inlet::Stream(stream)) = peer.inlet.as_deref() { stream.position } else { 0 };
+        Standing { session: peer.session.id, epoch, received, credit }
+    }
+
+    pub(super) fn start_dial(&mut self, slot: usize, plan: Plan, epoch: u32) {
+        let standing = self.standing(slot, epoch);
+        let (session, secret) =
+            (&self.peers[slot].session, self.site.config.secret.0.as_deref().unwrap_or_default());
+        let goal = match &session.route {
+            Route::Address(address) => Goal::Worker(address),
+            _ => Goal::Listener { secret, worker: Some(session.worker).filter(|_| epoch != 0) },
+        };
+        self.switchboard.dial(slot, goal, plan, standing);
+        self.settle_wireup();
+    }
+
+    pub(super) fn settle_wireup(&mut self) {
+        while let Some(event) = self.switchboard.events.pop_front() {
+            self.activity += 1;
+            match event {
+                Event::Connected { slot, connection } => self.attach(slot, *connection),
+                Event::Failed { slot, kind, explanation } => self.on_dial_failed(slot, kind, explanation),
+                Event::Knock { guest, commit } => self.on_knock(guest, *commit),
+            }
+        }
+        if let Some(at) = self.switchboard.deadline() {
+            self.timers.ring_by(at);
+        }
+    }
+
+    fn on_dial_failed(&mut self, slot: usize, kind: ErrorKind, explanation: Explanation) {
+        let peer = &mut self.peers[slot];
+        let reasons: String = explanation.refusals.iter().map(|refusal| format!("\n  {refusal}")).collect();
+        if let State::Resuming { is_dialling, cause, .. } = &mut peer.session.state {
+            *is_dialling = false;
+            cause.push_str(&format!(", and dialling again failed:{reasons}"));
+            return self.end_grace(slot, os::now());
+        }
+        peer.session.explanation = explanation;
+        let what =
+            if kind == ErrorKind::Incompatible { "refused the connection" } else { "cannot be reached" };
+        let error = peer.error(kind, &format!("{what}:{reasons}"));
+        self.end(slot, error);
+    }
+
+    fn on_knock(&mut self, guest: usize, commit: Commit) {
+        let (worker, theirs, is_client) =
+            (commit.card.address.worker, commit.standing, commit.listener_port.is_some());
+        let find = |engine: &Self| {
+            if is_client { engine.by_session.get(&theirs.session) } else { engine.by_worker.get(&worker) }
+                .copied()
+        };
+        if let Some(slot) = find(self) {
+            // The end of its last session may be waiting to be read.
+            self.on_lane_ready(slot, &mut Absent);
+            self.settle_troubles();
+        }
+        let known = find(self);
+        if self.switchboard.has_left(guest) {
+            return self.switchboard.turn_away(guest, Verdict::Forgotten);
+        }
+        if let Some(verdict) = self.objection(known, &commit) {
+            return self.switchboard.turn_away(guest, verdict);
+        }
+        let is_resumed = known.is_some_and(|slot| self.is_same_session(slot, &theirs));
+        if let Some(slot) = known.filter(|&slot| !is_resumed && self.peers[slot].session.epoch != 0) {
+            self.end(
+                slot,
+                self.peers[slot].error(ErrorKind::PeerLost, "gave up the session, and has started another"),
+            );
+        }
+        let slot = match known {
+            Some(slot) if is_resumed => slot,
+            _ if is_client => self.add_peer(Route::Client, worker),
+            _ => self.slot_for(&commit.card.address),
+        };
+        let epoch = theirs.epoch.max(1);
+        let standing = Standing { session: theirs.session, ..self.standing(slot, epoch) };
+        let Some(mut connection) = self.switchboard.admit(guest, commit, standing) else {
+            if is_client && !is_resumed {
+                self.pool += self.peers.remove(slot).grant.left;
+            }
+            return;
+        };
+        connection.standing.epoch = epoch;
+        self.switchboard.stop_dialling(slot);
+        if is_client && !is_resumed {
+            self.by_session.insert(theirs.session, slot);
+            self.clients.push_back(self.peers[slot].endpoint);
+        }
+        self.attach(slot, connection);
+    }
+
+    fn is_same_session(&self, slot: usize, theirs: &Standing) -> bool {
+        let session = &self.peers[slot].session;
+        session.epoch != 0 && session.id == theirs.session
+    }
+
+    fn objection(&self, known: Option<usize>, commit: &Commit) -> Option<Verdict> {
+        let theirs = &commit.standing;
+        let Some(slot) = known else { return (theirs.epoch != 0).then_some(Verdict::Forgotten) };
+        let (peer, is_same) = (&self.peers[slot], self.is_same_session(slot, theirs));
+        let is_connected = matches!(peer.session.state, State::Connected);
+        let is_stale = match &peer.outlet {
+            Outlet::Stream(stream) if is_same => {
+                (is_connected && theirs.epoch <= peer.session.epoch)
+                    || !stream.outbox.is_plausible(theirs.received)
+            }
+            _ if is_same || theirs.epoch != 0 => return Some(Verdict::Forgotten),
+            _ => is_connected,
+        };
+        // Where both have committed, the connection that the lower id dialled wins.
+        let is_outranked =
+            self.switchboard.has_committed(slot) && self.address().worker < commit.card.address.worker;
+        (is_stale || is_outranked).then_some(Verdict::Crossed)
+    }
+
+    fn attach(&mut self, slot: usize, connection: Connection) {
+        let Connection { socket, mapping, is_dialler, resource, card, standing, explanation } = connection;
+        let _ = self.poller.change(&socket, Token::Lane(slot).bits(), Interest::Read);
+        let session = &mut self.peers[slot].session;
+        let is_resumed = std::mem::replace(&mut session.epoch, standing.epoch.max(1)) != 0;
+        if is_resumed {
+            session.explanation = explanation;
+            return self.resume(slot, socket, standing.received);
+        }
+        (session.id, session.is_dialler, session.worker) =
+            (standing.session, is_dialler, card.address.worker);
+        (session.rank, session.name) = (session.rank.or(card.rank), Some(card.name));
+        let lane = if let Some(mapping) = mapping {
+            let is_fenced = !(card.has_heavy_barrier && self.site.has_heavy_barrier);
+            let (writer, reader) = shm::open(mapping, Some(socket), is_dialler, is_fenced);
+            (Outlet::Ring(writer), Inlet::Ring(reader))
+        } else {
+            let (mut writer, mut reader, socket) =
+                (tcp::Writer::new(), tcp::Reader::new(), self.tuned(slot, socket));
+            (writer.socket, reader.socket) = (Some(socket.clone()), Some(socket));
+            self.schedule.streams += 1;
+            (Outlet::Stream(Box::new(writer)), Inlet::Stream(reader))
+        };
+        self.open_lane(slot, lane, &resource, standing.credit, explanation);
+    }
+
+    pub(super) fn tuned(&mut self, slot: usize, socket: Socket) -> Arc<Socket> {
+        if let Err(cause) = socket.tune(self.site.config.peer_timeout, tcp::KERNEL_UNSENT) {
+            self.report(slot, Trouble::Broken(cause));
+        }
+        Arc::new(socket)
+    }
+
+    fn open_lane(
+        &mut self,
+        slot: usize,
+        (outlet, inlet): (Outlet, Inlet),
+        resource: &Resource,
+        credit: u64,
+        explanation: Explanation,
+    ) {
+        let (peer, is_ring) = (&mut self.peers[slot], matches!(inlet, Inlet::Ring(_)));
+        (peer.outlet, peer.inlet, peer.wallet.credit) = (outlet, Some(Box::new(inlet)), credit as usize);
+        (peer.frame_limit, peer.eager_limit) = (resource.frame_limit, explanation.eager_limit);
+        (peer.session.state, peer.session.lane, peer.session.explanation) =
+            (State::Connected, resource.name.clone(), explanation);
+        peer.session.fell_short = false;
+        tracing::info!(peer = peer.label(), lane = resource.name, "connected");
+        if self.is_closing {
+            peer.session.farewell = Farewell::Delivering;
+        }
+        peer.update_clearance();
+        if is_ring {
+            self.heat(slot);
+        }
+        self.schedule_pump(slot);
+    }
+}

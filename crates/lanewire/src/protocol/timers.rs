@@ -1,0 +1,78 @@
+//! Deadlines, behind one alarm in the worker's poller.
+
+use std::{collections::BTreeSet, io, time::Instant};
+
+use super::Engine;
+use crate::{
+    os::{
+        self,
+        poller::{Alarm, Interest, Poller},
+    },
+    wireup::Token,
+};
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Timer {
+    Op(usize),
+    /// A peer's time to come back.
+    Grace(usize),
+    Health,
+}
+
+pub struct Timers {
+    pending: BTreeSet<(Instant, Timer)>,
+    alarm: Alarm,
+    set_for: Option<Instant>,
+}
+
+impl Timers {
+    pub fn new(poller: &Poller) -> io::Result<Self> {
+        let alarm = Alarm::new()?;
+        poller.add(&alarm, Token::Alarm.bits(), Interest::Read)?;
+        Ok(Self { pending: BTreeSet::new(), alarm, set_for: None })
+    }
+
+    pub fn add(&mut self, at: Instant, timer: Timer) {
+        self.pending.insert((at, timer));
+        self.ring_by(at);
+    }
+
+    /// The alarm is left as it is: ringing once in vain costs less than a system call for each operation.
+    pub fn remove(&mut self, at: Instant, timer: Timer) {
+        self.pending.remove(&(at, timer));
+    }
+
+    pub fn ring_by(&mut self, at: Instant) {
+        if self.set_for.is_none_or(|set_for| at < set_for) {
+            self.set_for = Some(at);
+            self.alarm.set(Some(at.saturating_duration_since(os::now())));
+        }
+    }
+}
+
+impl Engine {
+    pub(super) fn on_alarm(&mut self) {
+        self.timers.alarm.set(None);
+        self.timers.set_for = None;
+        // A deadline must not fail an operation whose message lies ready.
+        if self.timers.pending.first().is_some_and(|&(at, _)| at <= os::now()) {
+            for slot in self.schedule.hot.clone() {
+                self.drain_ring(slot, &mut super::Absent, None);
+            }
+        }
+        let now = os::now();
+        while let Some(&(at, timer)) = self.timers.pending.first() {
+            if at > now {
+                self.timers.ring_by(at);
+                break;
+            }
+            self.timers.pending.pop_first();
+            match timer {
+                Timer::Op(index) => self.expire(index),
+                Timer::Grace(slot) => self.end_grace(slot, now),
+                Timer::Health => self.check_health(),
+            }
+        }
+        self.switchboard.on_time(now);
+    }
+}

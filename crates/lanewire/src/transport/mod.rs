@@ -1,0 +1,60 @@
+//! Transports move frames, in order and without loss, and state their limits and costs. They know nothing
+//! of tags.
+//!
+//! A lane has two halves, an [`Outlet`] and an [`Inlet`], so that a frame can be answered while it is read.
+
+mod resource;
+pub mod shm;
+pub mod tcp;
+
+pub use resource::{Resource, Transport};
+
+use crate::{
+    memory::{Source, Span},
+    wire::frame::Head,
+};
+
+/// The writing half of a lane.
+pub enum Outlet {
+    /// Wireup has not ended, or the session has.
+    Absent,
+    Ring(shm::Writer),
+    Stream(Box<tcp::Writer>),
+}
+
+/// The reading half of a lane.
+pub enum Inlet {
+    Ring(shm::Reader),
+    Stream(tcp::Reader),
+}
+
+impl Outlet {
+    /// Copies a frame into the lane. False if the lane has no room for it now.
+    #[inline(always)]
+    pub fn write(&mut self, head: Head, words: &[u64], payload: Source<'_>) -> bool {
+        match self {
+            Self::Ring(ring) => ring.write(head, words, payload),
+            Self::Stream(stream) => stream.write(head, words, payload),
+            Self::Absent => false,
+        }
+    }
+
+    /// Whether chunks of this span are sent from where they lie, which then needs an acknowledgement.
+    pub fn borrows(&self, span: &Span) -> bool {
+        matches!(self, Self::Stream(_)) && span.len() >= tcp::WORTH_LENDING && span.has_long_runs()
+    }
+
+    /// Makes the lane let go of a transfer's buffer, copying what it may still need.
+    pub fn give_back(&mut self, transfer: u64) {
+        if let Self::Stream(stream) = self {
+            stream.outbox.give_back(transfer);
+        }
+    }
+
+    pub fn chunk_len(&self) -> usize {
+        match self {
+            Self::Stream(_) => tcp::CHUNK,
+            _ => shm::MAX_PAYLOAD,
+        }
+    }
+}

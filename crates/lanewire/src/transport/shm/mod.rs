@@ -1,0 +1,242 @@
+//! Shared memory: a ring for each direction of a pair, and a Unix socket for wake-ups and news of death.
+//! The `self` transport is one such ring, read by its writer.
+#![allow(unsafe_code)]
+
+mod doorbell;
+mod ring;
+
+use std::{ptr::NonNull, sync::Arc};
+
+use doorbell::{Doorbell, FENCED, FRAMES, SPACE};
+pub use ring::INLINE;
+use ring::{BULK, Consumer, Memory, Place, Producer, SLOTS, SMALL, SPILLED_WORDS};
+
+use crate::{
+    memory::{Source, View},
+    os::{
+        mapping::Mapping,
+        socket::{Socket, would_block},
+        sync::{AtomicU32, AtomicU64},
+    },
+    wire::{
+        Malformed,
+        frame::{Frame, Head},
+    },
+};
+
+pub const MAX_PAYLOAD: usize = Half::BULK_LIMIT;
+/// The size of a pair's mapping. Only the pages that have carried frames take memory.
+pub const PAIR_LEN: usize = 2 * Half::LEN;
+
+/// One direction of a mapping: a page of control words, the slots and the two areas.
+#[derive(Clone, Copy)]
+struct Half(NonNull<u8>);
+
+// SAFETY: it points into a mapping that its owner keeps alive, and mappings belong to no thread.
+unsafe impl Send for Half {}
+
+impl Half {
+    const FREED_AT: usize = 0;
+    /// Two lines from the cursors, as processors fetch lines in pairs.
+    const DOORBELL_AT: usize = 128;
+    const SLOTS_AT: usize = 4096;
+    const SMALL_AT: usize = Self::SLOTS_AT + Self::SIZES[SLOTS] as usize * 64;
+    const BULK_AT: usize = Self::SMALL_AT + Self::SIZES[SMALL] as usize;
+    const LEN: usize = Self::BULK_AT + Self::SIZES[BULK] as usize;
+
+    #[inline(always)]
+    fn at(self, offset: usize) -> *mut u8 {
+        debug_assert!(offset < Self::LEN);
+        self.0.as_ptr().wrapping_add(offset)
+    }
+
+    /// The doorbell of the side that reads this half.
+    #[inline(always)]
+    fn doorbell(&self) -> Doorbell<'_> {
+        // SAFETY: the word is aligned, lies in the mapping and is only ever accessed atomically.
+        Doorbell(unsafe { &*self.at(Self::DOORBELL_AT).cast::<AtomicU32>() })
+    }
+
+    /// Where a frame's words and its payload lie. The ring keeps both within this half.
+    #[inline(always)]
+    fn parts(self, head: Head, place: Place) -> (*mut u8, *mut u8) {
+        let in_slot = self.at(Self::SLOTS_AT + place.slot * 64 + 8);
+        let Some(block) = place.block else { return (in_slot, in_slot.wrapping_add(head.words_len())) };
+        let in_area = self.at(if block.area == BULK { Self::BULK_AT } else { Self::SMALL_AT } + block.offset);
+        if head.words_len() > INLINE {
+            (in_area, in_area.wrapping_add(SPILLED_WORDS))
+        } else {
+            (in_slot, in_area)
+        }
+    }
+}
+
+impl Memory for Half {
+    // The bulk area is as large as it can be while it stays in a core's own cache.
+    const SIZES: [u64; 3] = [512, 64 << 10, 512 << 10];
+
+    #[inline(always)]
+    fn head(&self, slot: usize) -> &AtomicU64 {
+        // SAFETY: the word is aligned, lies in the mapping and is only ever accessed atomically.
+        unsafe { &*self.at(Self::SLOTS_AT + slot % Self::SIZES[SLOTS] as usize * 64).cast() }
+    }
+
+    #[inline(always)]
+    fn freed(&self, which: usize) -> &AtomicU64 {
+        // SAFETY: as above.
+        unsafe { &*self.at(Self::FREED_AT + which % 3 * 8).cast() }
+    }
+}
+
+/// What the two halves of a lane share.
+struct Link {
+    _mapping: Mapping,
+    socket: Option<Socket>,
+}
+
+impl Link {
+    #[cold]
+    #[inline(never)]
+    fn ring(&self) {
+        // A full socket is ringing already, and a broken one is reported by its reader.
+        let _ = self.socket.as_ref().map(|socket| socket.write(&[1]));
+    }
+}
+
+/// Opens a mapping of [`PAIR_LEN`] bytes as a lane. Without a socket, the lane leads back to its writer.
+pub fn open(mapping: Mapping, socket: Option<Socket>, is_dialler: bool, is_fenced: bool) -> (Writer, Reader) {
+    assert_eq!(mapping.len(), PAIR_LEN);
+    // SAFETY: the second half starts within the mapping.
+    let halves = [Half(mapping.base()), Half(unsafe { mapping.base().add(Half::LEN) })];
+    let outgoing = halves[usize::from(is_dialler)];
+    let incoming = if socket.is_some() { halves[usize::from(!is_dialler)] } else { outgoing };
+    if is_fenced {
+        outgoing.doorbell().ask(FENCED);
+    }
+    let link = Arc::new(Link { _mapping: mapping, socket });
+    let writer =
+        Writer { producer: Producer::default(), outgoing, incoming, link: link.clone(), nudged_at: 0 };
+    (writer, Reader { consumer: Consumer::default(), incoming, outgoing, link })
+}
+
+pub struct Writer {
+    producer: Producer,
+    outgoing: Half,
+    incoming: Half,
+    link: Arc<Link>,
+    nudged_at: u64,
+}
+
+impl Writer {
+    #[inline(always)]
+    pub fn write(&mut self, head: Head, words: &[u64], payload: Source<'_>) -> bool {
+        assert!(payload.len() <= MAX_PAYLOAD && words.len() < 16);
+        let head = head.sized(words.len(), payload.len());
+        let Some(place) = self.producer.reserve(&self.outgoing, head) else { return false };
+        let (words_at, payload_at) = self.outgoing.parts(head, place);
+        // SAFETY: the ring reserved room for a frame of these lengths, and words are aligned in it.
+        unsafe {
+            words
+                .iter()
+                .enumerate()
+                .for_each(|(index, word)| words_at.cast::<u64>().add(index).write(word.to_le()));
+            payload.copy_to(payload_at);
+        }
+        self.producer.commit(&self.outgoing, head, place);
+        if self.outgoing.doorbell().must_ring(FRAMES) {
+            self.link.ring();
+        }
+        true
+    }
+
+    /// True if a barrier and another look must follow.
+    pub fn wake_on_space(&self) -> bool {
+        self.link.socket.is_some() && self.incoming.doorbell().ask(SPACE)
+    }
+
+    /// Makes the peer look at the ring, though it did not ask to be woken: its program may be computing.
+    pub fn nudge(&mut self) {
+        if std::mem::replace(&mut self.nudged_at, self.producer.frames()) != self.producer.frames() {
+            self.link.ring();
+        }
+    }
+
+    pub fn frames(&self) -> u64 {
+        self.producer.frames()
+    }
+
+    pub fn socket(&self) -> Option<&Socket> {
+        self.link.socket.as_ref()
+    }
+}
+
+pub struct Reader {
+    consumer: Consumer,
+    incoming: Half,
+    outgoing: Half,
+    link: Arc<Link>,
+}
+
+/// The oldest frame of a ring. It stays there until it is released.
+pub struct Unread<'a> {
+    reader: &'a mut Reader,
+    head: Head,
+    place: Place,
+}
+
+impl Reader {
+    #[inline(always)]
+    pub fn has_frame(&self) -> bool {
+        self.consumer.peek(&self.incoming).is_some()
+    }
+
+    #[inline(always)]
+    pub fn peek(&mut self) -> Option<Result<Unread<'_>, Malformed>> {
+        let head = self.consumer.peek(&self.incoming)?;
+        Some(self.consumer.locate::<Half>(head).map(|place| Unread { reader: self, head, place }))
+    }
+
+    /// True if a barrier and another look must follow.
+    pub fn wake_on_frames(&self) -> bool {
+        self.link.socket.is_some() && self.incoming.doorbell().ask(FRAMES)
+    }
+
+    pub fn is_local(&self) -> bool {
+        self.link.socket.is_none()
+    }
+
+    pub fn frames(&self) -> u64 {
+        self.consumer.frames()
+    }
+
+    /// Takes the wake-ups off the socket. False if the peer has closed it.
+    pub fn answer_doorbell(&self) -> bool {
+        self.link.socket.as_ref().is_none_or(|socket| match socket.read(&mut [0; 256]) {
+            Ok(count) => count != 0,
+            Err(error) => would_block(&error),
+        })
+    }
+}
+
+impl Unread<'_> {
+    #[inline(always)]
+    pub fn frame(&self) -> Frame<'_> {
+        let (head, (words, payload)) = (self.head, self.reader.incoming.parts(self.head, self.place));
+        // SAFETY: `locate` kept both within the mapping, which the reader keeps alive.
+        unsafe {
+            Frame {
+                head,
+                words: View::new(words, head.words_len()),
+                payload: View::new(payload, head.payload_len()),
+            }
+        }
+    }
+
+    #[inline(always)]
+    pub fn release(self) {
+        let Reader { consumer, incoming, outgoing, link } = self.reader;
+        if consumer.release(incoming, self.place) && outgoing.doorbell().must_ring(SPACE) {
+            link.ring();
+        }
+    }
+}

@@ -1,0 +1,349 @@
+//! Frames: an 8-byte head, up to 15 words and a payload. They are the same on every transport.
+
+use super::Malformed;
+use crate::{
+    memory::View,
+    message::{Endpoint, Status},
+};
+
+pub const HEAD_LEN: usize = 8;
+pub const MAX_PAYLOAD: usize = 256 << 10;
+/// The most arguments that an active message or its reply can have.
+pub const MAX_ARGS: usize = 8;
+
+/// What a frame is. The kinds up to `Reply` are messages, which have a [`Mode`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Tagged = 1,
+    Active = 2,
+    Call = 3,
+    Reply = 4,
+    Chunk = 16,
+    Accept = 17,
+    Decline = 18,
+    Cancel = 19,
+    Abort = 20,
+    Confirm = 21,
+    Done = 22,
+    Credit = 23,
+    Ack = 24,
+    Goodbye = 25,
+    Hunger = 26,
+}
+
+/// How a message's payload travels. In all but `Whole`, two words come first: the transfer's id and length.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    /// In this frame.
+    Whole = 0,
+    /// In chunks that follow unasked.
+    Pushed = 1,
+    /// In chunks once accepted, which the receiver does when it has a place for them.
+    Announced = 2,
+}
+
+/// Why a transfer was declined, or a call was not answered.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reason {
+    Cancelled = 1,
+    Refused = 2,
+    NoHandler = 3,
+    TooLong = 4,
+    Closing = 5,
+    Unanswered = 6,
+}
+
+impl Reason {
+    fn decode(code: u64) -> Self {
+        use Reason::*;
+        [Cancelled, NoHandler, TooLong, Closing, Unanswered]
+            .into_iter()
+            .find(|&known| known as u64 == code)
+            .unwrap_or(Refused)
+    }
+}
+
+/// Bits 0–19: payload length. 20–23: words. 24–28: kind. 29–30: mode. 31: the lane's own. 32–63: `aux`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Head(pub u64);
+
+impl Head {
+    /// The bit that a lane may use for itself.
+    pub const LANE_BIT: u64 = 1 << 31;
+
+    #[inline(always)]
+    pub fn new(kind: Kind, mode: Mode, aux: u32) -> Self {
+        Self((kind as u64) << 24 | (mode as u64) << 29 | u64::from(aux) << 32)
+    }
+
+    /// The head with its lengths, which the lane fills in from what it writes.
+    #[inline(always)]
+    pub fn sized(self, words: usize, payload: usize) -> Self {
+        debug_assert!(words < 16 && payload <= MAX_PAYLOAD);
+        Self(self.0 & !0xff_ffff | (words as u64) << 20 | payload as u64)
+    }
+
+    #[inline(always)]
+    pub fn payload_len(self) -> usize {
+        self.0 as usize & 0xf_ffff
+    }
+
+    #[inline(always)]
+    pub fn words_len(self) -> usize {
+        (self.0 as usize >> 20 & 15) * 8
+    }
+
+    #[inline(always)]
+    pub fn aux(self) -> u32 {
+        (self.0 >> 32) as u32
+    }
+
+    #[inline(always)]
+    pub fn is_whole(self, kind: Kind) -> bool {
+        self.0 >> 24 & 0x7f == kind as u64
+    }
+
+    /// Whether the frame is neither a message nor a chunk. Such frames need no credit.
+    #[inline(always)]
+    pub fn is_control(self) -> bool {
+        self.0 >> 24 & 31 > Kind::Chunk as u64
+    }
+
+    pub fn mode(self) -> Mode {
+        [Mode::Whole, Mode::Pushed, Mode::Announced, Mode::Announced][self.0 as usize >> 29 & 3]
+    }
+
+    pub fn kind(self) -> Option<Kind> {
+        use Kind::*;
+        const KINDS: [Option<Kind>; 32] = {
+            let known = [
+                Tagged, Active, Call, Reply, Chunk, Accept, Decline, Cancel, Abort, Confirm, Done, Credit,
+                Ack, Goodbye, Hunger,
+            ];
+            let (mut table, mut index) = ([None; 32], 0);
+            while index < known.len() {
+                table[known[index] as usize] = Some(known[index]);
+                index += 1;
+            }
+            table
+        };
+        KINDS[self.0 as usize >> 24 & 31]
+    }
+}
+
+/// A frame where it lies, in a ring or a read buffer.
+#[derive(Clone, Copy)]
+pub struct Frame<'a> {
+    pub head: Head,
+    pub words: View<'a>,
+    pub payload: View<'a>,
+}
+
+/// The start of a byte stream.
+pub enum Cut<'a> {
+    Frame(Frame<'a>, &'a [u8]),
+    /// A chunk whose payload has not all arrived. The frame holds the part that has.
+    PartOfChunk(Frame<'a>),
+    Incomplete,
+}
+
+/// Cuts the first frame off a byte stream.
+#[inline(always)]
+pub fn cut(bytes: &[u8]) -> Result<Cut<'_>, Malformed> {
+    let Some((head, rest)) = bytes.split_first_chunk() else { return Ok(Cut::Incomplete) };
+    let head = Head(u64::from_le_bytes(*head));
+    if head.payload_len() > MAX_PAYLOAD {
+        return Err(Malformed("a frame is too long"));
+    }
+    let Some((words, rest)) = rest.split_at_checked(head.words_len()) else { return Ok(Cut::Incomplete) };
+    Ok(match rest.split_at_checked(head.payload_len()) {
+        Some((payload, rest)) => {
+            Cut::Frame(Frame { head, words: words.into(), payload: payload.into() }, rest)
+        }
+        None if head.is_whole(Kind::Chunk) => {
+            Cut::PartOfChunk(Frame { head, words: words.into(), payload: rest.into() })
+        }
+        None => Cut::Incomplete,
+    })
+}
+
+/// A frame's meaning, copied out of the peer's reach and checked.
+pub enum Meaning<'a> {
+    Tagged(Status, Carriage<'a>),
+    Active(Invocation, Carriage<'a>),
+    Reply { call: u64, outcome: Result<Args, Reason>, carriage: Carriage<'a> },
+    Chunk { id: u64, offset: u64, bytes: View<'a> },
+    Accept { id: u64, len: u64 },
+    Decline { id: u64, reason: Reason },
+    Cancel { id: u64 },
+    Abort { id: u64 },
+    Confirm { id: u64 },
+    Done { id: u64 },
+    Credit { bytes: u64 },
+    Hunger { bytes: u64 },
+    Ack { position: u64 },
+    Goodbye,
+}
+
+/// A message's payload, or the promise of it.
+#[derive(Clone, Copy)]
+pub enum Carriage<'a> {
+    Whole(View<'a>),
+    Transfer { mode: Mode, id: u64, len: usize },
+}
+
+impl Carriage<'_> {
+    pub fn len(&self) -> usize {
+        match *self {
+            Self::Whole(bytes) => bytes.len(),
+            Self::Transfer { len, .. } => len,
+        }
+    }
+}
+
+/// Which handler an active message runs, with what, and the id to answer if it is a call.
+#[derive(Clone, Copy)]
+pub struct Invocation {
+    pub handler: u32,
+    pub call: Option<u64>,
+    pub args: Args,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Args {
+    values: [u64; MAX_ARGS],
+    count: usize,
+}
+
+impl Args {
+    #[inline(always)]
+    fn read(words: View<'_>) -> Result<Self, Malformed> {
+        let mut args = Self { values: [0; MAX_ARGS], count: words.len() / 8 };
+        let values =
+            args.values.get_mut(..args.count).ok_or(Malformed("a message has too many arguments"))?;
+        values.iter_mut().enumerate().for_each(|(index, value)| *value = words.word(index));
+        Ok(args)
+    }
+
+    #[inline(always)]
+    pub fn as_slice(&self) -> &[u64] {
+        &self.values[..self.count]
+    }
+}
+
+impl<'a> Frame<'a> {
+    /// The transfer and the offset of a chunk.
+    pub fn chunk_place(&self) -> (u64, u64) {
+        (self.words.word(0), self.words.word(1))
+    }
+
+    /// The envelope of a whole tagged message. Any other frame gives `None`.
+    #[inline(always)]
+    pub fn whole_tagged(&self, source: Endpoint) -> Option<Status> {
+        let is_tagged = self.head.is_whole(Kind::Tagged) && self.words.len() != 0;
+        is_tagged.then(|| self.status(source, self.words, self.payload.len()))
+    }
+
+    /// The invocation of a whole, well-formed active message. Any other frame gives `None`.
+    #[inline(always)]
+    pub fn whole_active(&self) -> Option<Invocation> {
+        let is_call = self.head.is_whole(Kind::Call);
+        if !is_call && !self.head.is_whole(Kind::Active) {
+            return None;
+        }
+        self.invocation(is_call, self.words).ok()
+    }
+
+    #[inline(always)]
+    fn status(&self, source: Endpoint, words: View<'_>, len: usize) -> Status {
+        let has_data = words.len() > 8;
+        Status { source, tag: words.word(0), len, data: words.word(1), channel: self.head.aux(), has_data }
+    }
+
+    #[inline(always)]
+    fn invocation(&self, is_call: bool, words: View<'_>) -> Result<Invocation, Malformed> {
+        let (call, args) = words.split(if is_call { 8 } else { 0 });
+        Ok(Invocation {
+            handler: self.head.aux(),
+            call: is_call.then(|| call.word(0)),
+            args: Args::read(args)?,
+        })
+    }
+
+    pub fn meaning(&self, source: Endpoint) -> Result<Meaning<'a>, Malformed> {
+        let kind = self.head.kind().ok_or(Malformed("a frame's kind is unknown"))?;
+        let (first, second, mode) = (self.words.word(0), self.words.word(1), self.head.mode());
+        let own_words = match kind {
+            Kind::Active | Kind::Goodbye => 0,
+            Kind::Chunk | Kind::Accept | Kind::Decline => 2,
+            _ => 1,
+        };
+        let (carriage, words) = match mode {
+            Mode::Whole => (Carriage::Whole(self.payload), self.words),
+            _ if kind as u8 >= Kind::Chunk as u8 || self.words.len() < 16 || self.payload.len() != 0 => {
+                return Err(Malformed("an announcement is malformed"));
+            }
+            _ if second > isize::MAX as u64 => return Err(Malformed("a message's length is impossible")),
+            _ => (Carriage::Transfer { mode, id: first, len: second as usize }, self.words.split(16).1),
+        };
+        if words.len() < own_words * 8 {
+            return Err(Malformed("a frame lacks a field"));
+        }
+        Ok(match kind {
+            Kind::Tagged => Meaning::Tagged(self.status(source, words, carriage.len()), carriage),
+            Kind::Active | Kind::Call => {
+                Meaning::Active(self.invocation(kind == Kind::Call, words)?, carriage)
+            }
+            Kind::Reply => {
+                let outcome = match self.head.aux() {
+                    0 => Ok(Args::read(words.split(8).1)?),
+                    code => Err(Reason::decode(code.into())),
+                };
+                Meaning::Reply { call: words.word(0), outcome, carriage }
+            }
+            Kind::Chunk => Meaning::Chunk { id: first, offset: second, bytes: self.payload },
+            Kind::Accept => Meaning::Accept { id: first, len: second },
+            Kind::Decline => Meaning::Decline { id: first, reason: Reason::decode(second) },
+            Kind::Cancel => Meaning::Cancel { id: first },
+            Kind::Abort => Meaning::Abort { id: first },
+            Kind::Confirm => Meaning::Confirm { id: first },
+            Kind::Done => Meaning::Done { id: first },
+            Kind::Credit => Meaning::Credit { bytes: first },
+            Kind::Hunger => Meaning::Hunger { bytes: first },
+            Kind::Ack => Meaning::Ack { position: first },
+            Kind::Goodbye => Meaning::Goodbye,
+        })
+    }
+}
+
+/// A message without its payload, ready to be written in any mode.
+#[derive(Clone, Copy)]
+pub struct Header {
+    pub kind: Kind,
+    pub aux: u32,
+    count: u8,
+    /// The first two are kept free for a transfer's id and length.
+    words: [u64; 3 + MAX_ARGS],
+}
+
+impl Header {
+    /// `first` is a tag or a call's id. `rest` may hold up to [`MAX_ARGS`] words.
+    #[inline(always)]
+    pub fn new(kind: Kind, aux: u32, first: Option<u64>, rest: &[u64]) -> Self {
+        let mut words = [0; 3 + MAX_ARGS];
+        words[2] = first.unwrap_or(0);
+        let start = 2 + usize::from(first.is_some());
+        words[start..].iter_mut().zip(rest).for_each(|(to, from)| *to = *from);
+        Self { kind, aux, count: (start + rest.len().min(MAX_ARGS)) as u8, words }
+    }
+
+    #[inline(always)]
+    pub fn words(&self) -> &[u64] {
+        &self.words[2..self.count.into()]
+    }
+
+    pub fn words_of_transfer(&mut self, id: u64, len: usize) -> &[u64] {
+        self.words[..2].copy_from_slice(&[id, len as u64]);
+        &self.words[..self.count.into()]
+    }
+}

@@ -1,0 +1,282 @@
+//! The messages of wireup: their clear envelope, and the bodies that travel encrypted inside it.
+
+use std::net::IpAddr;
+
+use super::{
+    Malformed, VERSION,
+    address::Address,
+    codec::{Reader, Writer},
+};
+
+const MAGIC: [u8; 4] = *b"LNWR";
+/// The envelope's head never changes, so that any two releases can name each other's version.
+pub const HEAD_LEN: usize = 9;
+pub const MAX_BODY: usize = 8192;
+/// Full membership of the default partition, the only one there is.
+const PARTITION: u16 = 0xffff;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Step {
+    /// Sent in the clear in place of any other step.
+    Refusal = 0,
+    Request = 1,
+    Reply = 2,
+    Commit = 3,
+    Verdict = 4,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Head {
+    Ours { step: Step, len: usize },
+    OtherVersion(u16),
+}
+
+pub fn envelope(step: Step, body: &[u8]) -> Vec<u8> {
+    let mut out = Writer::default();
+    out.put(MAGIC).put(VERSION.to_le_bytes()).put([step as u8]).sized(body);
+    out.0
+}
+
+/// Reads the start of an envelope. `None` means that more bytes are needed.
+pub fn read_head(bytes: &[u8]) -> Result<Option<Head>, Malformed> {
+    if bytes.iter().zip(MAGIC).any(|(&got, wanted)| got != wanted) {
+        return Err(Malformed("it does not speak Lanewire"));
+    }
+    if bytes.len() < HEAD_LEN {
+        return Ok(None);
+    }
+    let mut input = Reader(&bytes[MAGIC.len()..]);
+    let (version, step, len) = (input.u16()?, input.u8()?, usize::from(input.u16()?));
+    let steps = [Step::Refusal, Step::Request, Step::Reply, Step::Commit, Step::Verdict];
+    match steps.get(usize::from(step)) {
+        _ if version != VERSION => Ok(Some(Head::OtherVersion(version))),
+        Some(&step) if len <= MAX_BODY => Ok(Some(Head::Ours { step, len })),
+        _ => Err(Malformed("its handshake is malformed")),
+    }
+}
+
+/// The first message. `worker` is the one that the dialler wants, or 0 for whichever owns the listener.
+pub struct Request<'a> {
+    pub worker: u64,
+    pub noise: &'a [u8],
+}
+
+impl<'a> Request<'a> {
+    pub fn encode(&self) -> Vec<u8> {
+        [&self.worker.to_le_bytes()[..], self.noise].concat()
+    }
+
+    pub fn decode(bytes: &'a [u8]) -> Result<Self, Malformed> {
+        let mut input = Reader(bytes);
+        Ok(Self { worker: input.u64()?, noise: input.0 })
+    }
+
+    /// What the handshake's keys are bound to.
+    pub fn prologue(worker: u64) -> Vec<u8> {
+        [&MAGIC[..], &VERSION.to_le_bytes(), &PARTITION.to_le_bytes(), &worker.to_le_bytes()].concat()
+    }
+}
+
+/// Why a worker turns a connection away.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Refusal {
+    Version,
+    Secret,
+    OtherWorker,
+    Limit(String),
+    Other(String),
+}
+
+impl Refusal {
+    pub fn encode(&self) -> Vec<u8> {
+        let (code, text) = match self {
+            Self::Other(text) => (0, text.as_str()),
+            Self::Version => (1, ""),
+            Self::Secret => (2, ""),
+            Self::OtherWorker => (3, ""),
+            Self::Limit(text) => (4, text.as_str()),
+        };
+        let mut out = Writer::default();
+        out.put([code]).text(text);
+        out.0
+    }
+
+    pub fn decode(bytes: &[u8]) -> Result<Self, Malformed> {
+        let mut input = Reader(bytes);
+        Ok(match (input.u8()?, input.text()?) {
+            (1, _) => Self::Version,
+            (2, _) => Self::Secret,
+            (3, _) => Self::OtherWorker,
+            (4, text) => Self::Limit(text),
+            (_, text) => Self::Other(text),
+        })
+    }
+}
+
+/// What a worker says of itself once its peer has proved the secret.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Card {
+    pub address: Address,
+    pub name: String,
+    pub release: String,
+    pub rank: Option<u32>,
+    pub has_heavy_barrier: bool,
+    pub resources: Vec<Offer>,
+}
+
+/// One resource on a card. Its transport is a name, so that one unknown here is simply never chosen.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Offer {
+    pub transport: String,
+    pub device: String,
+    pub ip: Option<IpAddr>,
+    pub latency_nanos: u32,
+    pub megabytes_per_second: u32,
+}
+
+impl Card {
+    /// So many resources always fit the envelope.
+    const MAX_RESOURCES: usize = 64;
+
+    pub fn encode(&self) -> Vec<u8> {
+        let mut out = Writer::default();
+        out.sized(&self.address.to_bytes()).text(&self.name).text(&self.release);
+        out.put(self.rank.unwrap_or(u32::MAX).to_le_bytes()).put([self.has_heavy_barrier.into()]);
+        out.put([self.resources.len().min(Self::MAX_RESOURCES) as u8]);
+        for offer in self.resources.iter().take(Self::MAX_RESOURCES) {
+            let mut entry = Writer::default();
+            entry
+                .text(&offer.transport)
+                .text(&offer.device)
+                .text(&offer.ip.map_or(String::new(), |ip| ip.to_string()));
+            entry.put(offer.latency_nanos.to_le_bytes()).put(offer.megabytes_per_second.to_le_bytes());
+            out.sized(&entry.0);
+        }
+        out.0
+    }
+
+    /// Bytes behind the known fields, of the card and of each resource, are a newer peer's and are skipped.
+    pub fn decode(bytes: &[u8]) -> Result<Self, Malformed> {
+        let mut input = Reader(bytes);
+        let (address, name, release) = (Address::unpack(input.sized()?)?, input.text()?, input.text()?);
+        let (rank, has_heavy_barrier) =
+            (Some(input.u32()?).filter(|&rank| rank != u32::MAX), input.u8()? & 1 != 0);
+        let resources = (0..input.u8()?).map(|_| {
+            let mut entry = Reader(input.sized()?);
+            Ok(Offer {
+                transport: entry.text()?,
+                device: entry.text()?,
+                ip: entry.text()?.parse().ok(),
+                latency_nanos: entry.u32()?,
+                megabytes_per_second: entry.u32()?,
+            })
+        });
+        Ok(Self {
+            address,
+            name,
+            release,
+            rank,
+            has_heavy_barrier,
+            resources: resources.collect::<Result<_, _>>()?,
+        })
+    }
+}
+
+/// Where one side stands in a session, which outlives the connections that carry it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Standing {
+    pub session: u64,
+    /// How many connections have carried the session.
+    pub epoch: u32,
+    /// How many bytes of the other side's stream this side has taken.
+    pub received: u64,
+    /// The eager credit that a new session starts with.
+    pub credit: u64,
+}
+
+impl Standing {
+    fn write(&self, out: &mut Writer) {
+        out.put(self.session.to_le_bytes()).put(self.epoch.to_le_bytes());
+        out.put(self.received.to_le_bytes()).put(self.credit.to_le_bytes());
+    }
+
+    fn read(input: &mut Reader<'_>) -> Result<Self, Malformed> {
+        Ok(Self { session: input.u64()?, epoch: input.u32()?, received: input.u64()?, credit: input.u64()? })
+    }
+}
+
+/// The dialler's choice of this connection among those that answered.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Commit {
+    pub standing: Standing,
+    /// The listener that the session came through, or `None` for the one session between two addresses.
+    pub listener_port: Option<u16>,
+    pub card: Card,
+}
+
+impl Commit {
+    pub fn encode(&self) -> Vec<u8> {
+        let mut out = Writer::default();
+        self.standing.write(&mut out);
+        out.put(self.listener_port.unwrap_or(0).to_le_bytes()).sized(&self.card.encode());
+        out.0
+    }
+
+    pub fn decode(bytes: &[u8]) -> Result<Self, Malformed> {
+        let mut input = Reader(bytes);
+        let (standing, port) = (Standing::read(&mut input)?, input.u16()?);
+        Ok(Self { standing, listener_port: (port != 0).then_some(port), card: Card::decode(input.sized()?)? })
+    }
+}
+
+/// The answer to a request: the worker's card, and the port of the listener that was reached, if one was.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Reply {
+    pub listener_port: Option<u16>,
+    pub card: Card,
+}
+
+impl Reply {
+    pub fn encode(listener_port: Option<u16>, card: &Card) -> Vec<u8> {
+        let mut out = Writer::default();
+        out.put(listener_port.unwrap_or(0).to_le_bytes()).sized(&card.encode());
+        out.0
+    }
+
+    pub fn decode(bytes: &[u8]) -> Result<Self, Malformed> {
+        let mut input = Reader(bytes);
+        let port = input.u16()?;
+        Ok(Self { listener_port: (port != 0).then_some(port), card: Card::decode(input.sized()?)? })
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    Accepted(Standing),
+    /// Both sides dialled, and the other connection wins.
+    Crossed,
+    /// The session to be resumed has ended here.
+    Forgotten,
+}
+
+impl Verdict {
+    pub fn encode(&self) -> Vec<u8> {
+        let mut out = Writer::default();
+        match self {
+            Self::Accepted(standing) => standing.write(out.put([0])),
+            Self::Crossed => drop(out.put([1])),
+            Self::Forgotten => drop(out.put([2])),
+        }
+        out.0
+    }
+
+    pub fn decode(bytes: &[u8]) -> Result<Self, Malformed> {
+        let mut input = Reader(bytes);
+        match input.u8()? {
+            0 => Standing::read(&mut input).map(Self::Accepted),
+            1 => Ok(Self::Crossed),
+            2 => Ok(Self::Forgotten),
+            _ => Err(Malformed("its verdict is unknown")),
+        }
+    }
+}

@@ -1,0 +1,16 @@
+//! Frames, addresses and handshake messages as bytes. No other code indexes bytes that came from a peer.
+//!
+//! `docs/wire-format.md` describes the same formats.
+
+pub mod address;
+mod codec;
+pub mod frame;
+pub mod handshake;
+pub mod trace;
+
+/// Peers must agree on this number. It covers the handshake, the frames and the layout of shared memory.
+pub const VERSION: u16 = 1;
+
+/// What was wrong with a peer's bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Malformed(pub &'static str);

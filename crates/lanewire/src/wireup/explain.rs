@@ -1,0 +1,88 @@
+//! The record of wireup's choices and refusals.
+
+use std::fmt;
+
+/// What a lane is used for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Role {
+    /// Small messages and control frames.
+    Message,
+    /// The chunks of large payloads.
+    Bulk,
+    /// Puts and gets.
+    Rma,
+    /// Atomic operations.
+    Atomic,
+    /// The handshake.
+    Wireup,
+}
+
+impl Role {
+    pub(crate) const ALL: [Self; 5] = [Self::Message, Self::Bulk, Self::Rma, Self::Atomic, Self::Wireup];
+}
+
+impl fmt::Display for Role {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str(&format!("{self:?}").to_lowercase())
+    }
+}
+
+/// One path to a peer, and why it was or was not taken.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Choice {
+    /// The local resource, such as `tcp/eth0`, or just the transport where no device fits.
+    pub local: String,
+    /// The other end.
+    pub remote: String,
+    /// The roles that the path won. A refused path has none.
+    pub roles: Vec<Role>,
+    /// The reason, in words.
+    pub reason: String,
+}
+
+impl Choice {
+    pub(crate) fn refusal(local: &str, remote: impl ToString, reason: impl Into<String>) -> Self {
+        Self { local: local.into(), remote: remote.to_string(), roles: Vec::new(), reason: reason.into() }
+    }
+}
+
+impl fmt::Display for Choice {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "{} -> {}", self.local, self.remote)?;
+        if !self.roles.is_empty() {
+            write!(out, " [{}]", self.roles.iter().map(Role::to_string).collect::<Vec<_>>().join(", "))?;
+        }
+        write!(out, ": {}", self.reason)
+    }
+}
+
+/// The lanes to a peer, the paths that were refused, and the size thresholds that follow.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Explanation {
+    /// The peer, in words.
+    pub peer: String,
+    /// The lanes in use. Before wireup has ended, those that will be tried first.
+    pub lanes: Vec<Choice>,
+    /// The paths that were not taken.
+    pub refusals: Vec<Choice>,
+    /// The longest tagged payload that rides with its header.
+    pub inline_limit: usize,
+    /// The longest message that is sent before its receive is posted. Longer ones go by rendezvous.
+    pub eager_limit: usize,
+}
+
+impl fmt::Display for Explanation {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "{}", self.peer)?;
+        self.lanes.iter().try_for_each(|lane| write!(out, "\n  lane     {lane}"))?;
+        self.refusals.iter().try_for_each(|refusal| write!(out, "\n  refused  {refusal}"))?;
+        if self.lanes.is_empty() {
+            return Ok(());
+        }
+        let (inline, eager) = (self.inline_limit, self.eager_limit);
+        write!(out, "\n  sizes    inline up to {inline} B, eager up to {eager} B, then rendezvous")
+    }
+}

@@ -1,0 +1,200 @@
+//! The answering side of the handshake.
+
+use std::time::{Duration, Instant};
+
+use super::{
+    Connection, Event, Path, Switchboard, Token,
+    line::{Fault, Line},
+    listeners::Door,
+    noise::{Noise, SharedKey},
+    select::{self, Candidate},
+    switchboard::Identity,
+};
+use crate::{
+    error::ErrorKind,
+    os::{self, mapping::Mapping, poller::Interest, socket::Socket},
+    transport::{Resource, Transport, shm},
+    wire::handshake::{Commit, Refusal, Reply, Request, Standing, Step, Verdict},
+};
+
+/// Past this many guests, each new one displaces the oldest that has proved nothing.
+const MAX_GUESTS: usize = 512;
+const ACCEPTS_PER_EVENT: usize = 64;
+const PAUSE: Duration = Duration::from_millis(100);
+
+pub struct Guest {
+    line: Line,
+    door: Door,
+    is_greeted: bool,
+    deadline: Instant,
+    mapping: Option<Mapping>,
+}
+
+impl Guest {
+    fn refuse(&self, refusal: Refusal) -> Fault {
+        self.line.refuse(&refusal);
+        refusal.into()
+    }
+
+    fn greet(&mut self, own: &Identity) -> Result<(), Fault> {
+        let Some(body) = self.line.receive(Step::Request)? else { return Ok(()) };
+        let (request, address) = (Request::decode(&body)?, &own.card.address);
+        let secret = match (self.door, &own.site.config.secret.0) {
+            _ if request.worker == address.worker => &address.secret[..],
+            (Door::Public(_), Some(secret)) if request.worker == 0 => secret.as_bytes(),
+            _ => return Err(self.refuse(Refusal::OtherWorker)),
+        };
+        self.line.noise = Noise::new(SharedKey::from_secret(secret), request.worker, false);
+        self.line.noise.open(request.noise).ok_or_else(|| self.refuse(Refusal::Secret))?;
+        self.is_greeted = true;
+        let port = if let Door::Public(bound) = self.door { Some(bound.port()) } else { None };
+        self.line.send_sealed(Step::Reply, &Reply::encode(port, &own.card), None)
+    }
+
+    fn hear_commit(&mut self, own: &Identity) -> Result<Option<Commit>, Fault> {
+        let Some(body) = self.line.receive_sealed(Step::Commit)? else { return Ok(None) };
+        let commit = Commit::decode(&body)?;
+        if self.door == Door::Shm {
+            let file =
+                self.line.file.take().unwrap_or(Err(std::io::Error::other("no shared memory came with it")));
+            let mapping = file.and_then(|file| Mapping::attach(file, shm::PAIR_LEN)).map_err(|cause| {
+                let refusal = if os::is_descriptor_limit(&cause) { Refusal::Limit } else { Refusal::Other };
+                self.refuse(refusal(os::describe(&cause)))
+            });
+            self.mapping = Some(mapping?);
+        } else if !own.site.config.transports.allows(Transport::Tcp) {
+            return Err(self.refuse(Refusal::Other(select::switched_off(&own.site, Transport::Tcp))));
+        }
+        Ok(Some(commit))
+    }
+}
+
+impl Switchboard {
+    pub(super) fn accept(&mut self, key: usize) {
+        for _ in 0..ACCEPTS_PER_EVENT {
+            let Some(listener) = self.listeners.get(key) else { return };
+            match listener.socket.accept() {
+                Ok(socket) => self.welcome(socket, listener.door),
+                Err(cause) if os::is_descriptor_limit(&cause) => return self.refuse_for_lack(key, &cause),
+                Err(_) => return,
+            }
+        }
+    }
+
+    fn refuse_for_lack(&mut self, key: usize, cause: &std::io::Error) {
+        if self.drop_oldest_stranger() {
+            return;
+        }
+        let (listener, had_spare) = (&self.listeners[key].socket, self.spare.take().is_some());
+        match listener.accept() {
+            Ok(socket) => {
+                tracing::warn!("turned a peer away: {}", os::describe(cause));
+                Line::new(socket, Noise::Failed).refuse(&Refusal::Limit(os::describe(cause)));
+            }
+            Err(again) if os::is_descriptor_limit(&again) && !had_spare => {
+                let _ = self.own.poller.remove(listener);
+                self.paused.push(key);
+                self.wake_at(os::now() + PAUSE);
+            }
+            Err(_) => {}
+        }
+        self.spare = Socket::spare().ok();
+    }
+
+    /// Spares those that came within the last second: their request may be on its way.
+    fn drop_oldest_stranger(&mut self) -> bool {
+        let cut_off = os::now() + self.own.site.config.connect_timeout - Duration::from_secs(1);
+        let strangers = self.guests.iter().filter(|(_, guest)| !guest.is_greeted);
+        let oldest = strangers.map(|(key, guest)| (guest.deadline, key)).min();
+        let is_crowded = self.guests.len() >= 4 * MAX_GUESTS;
+        let oldest = oldest.filter(|&(deadline, _)| deadline < cut_off || is_crowded);
+        oldest.map(|(_, key)| self.dismiss(key, "it stayed silent")).is_some()
+    }
+
+    fn welcome(&mut self, socket: Socket, door: Door) {
+        if self.guests.len() >= MAX_GUESTS {
+            self.drop_oldest_stranger();
+        }
+        let deadline = os::now() + self.own.site.config.connect_timeout;
+        let key = self.guests.vacant_key();
+        if self.own.poller.add(&socket, Token::Guest(key).bits(), Interest::Read).is_ok() {
+            self.guests.insert(Guest {
+                line: Line::new(socket, Noise::Failed),
+                door,
+                is_greeted: false,
+                deadline,
+                mapping: None,
+            });
+            self.wake_at(deadline);
+            self.serve_guest(key);
+        }
+    }
+
+    pub(super) fn serve_guest(&mut self, key: usize) {
+        let Some(guest) = self.guests.get_mut(key) else { return };
+        match if guest.is_greeted {
+            guest.hear_commit(&self.own)
+        } else {
+            guest.greet(&self.own).map(|()| None)
+        } {
+            Ok(None) => {}
+            Ok(Some(commit)) => self.events.push_back(Event::Knock { guest: key, commit: Box::new(commit) }),
+            Err(fault) if fault.kind == ErrorKind::Incompatible => {
+                tracing::warn!(from = ?guest.line.socket.peer_address(), "refused a connection: {}", fault.text);
+                self.dismiss(key, &fault.text);
+            }
+            Err(fault) => self.dismiss(key, &fault.text),
+        }
+    }
+
+    fn dismiss(&mut self, key: usize, why: &str) {
+        // One that proved the secret and left was a peer whose other path answered first.
+        if !self.guests.remove(key).is_greeted {
+            self.strangers += 1;
+            tracing::debug!("dropped a stranger: {why}");
+        }
+    }
+
+    pub(super) fn expire_guests(&mut self, now: Instant) {
+        let deadlines: Vec<_> = self.guests.iter().map(|(key, guest)| (key, guest.deadline)).collect();
+        for (key, deadline) in deadlines {
+            if deadline <= now { self.dismiss(key, "it stayed silent") } else { self.wake_at(deadline) }
+        }
+        for key in std::mem::take(&mut self.paused) {
+            let resume = |listener: &super::listeners::Listener| {
+                self.own.poller.add(&listener.socket, Token::Listener(key).bits(), Interest::Read)
+            };
+            let _ = self.listeners.get(key).map(resume);
+        }
+    }
+
+    pub fn turn_away(&mut self, key: usize, verdict: Verdict) {
+        let _ = self
+            .guests
+            .try_remove(key)
+            .map(|mut guest| guest.line.send_sealed(Step::Verdict, &verdict.encode(), None));
+    }
+
+    /// Whether a guest that knocked has left since, as one does that has taken our connection instead.
+    pub fn has_left(&self, key: usize) -> bool {
+        self.guests.get(key).is_none_or(|guest| guest.line.socket.has_hung_up())
+    }
+
+    /// Tells a guest where this side stands. `None` if it has gone.
+    pub fn admit(&mut self, key: usize, commit: Commit, standing: Standing) -> Option<Connection> {
+        let Guest { mut line, mapping, .. } = self.guests.try_remove(key)?;
+        line.send_sealed(Step::Verdict, &Verdict::Accepted(standing).encode(), None).ok()?;
+        let (site, socket) = (&self.own.site, line.socket);
+        let (candidate, refusals) = if mapping.is_some() {
+            (Candidate::arrived(Path::Shm, &Resource::memory(Transport::Shm), "shm/memory"), Vec::new())
+        } else {
+            let (local, to) = (socket.local_address()?, socket.peer_address()?);
+            let candidate =
+                Candidate::arrived(Path::Tcp { from: None, to }, &site.resource_at(local.ip()), to);
+            (candidate, select::shared_memory(site, &commit.card.address).err().into_iter().collect())
+        };
+        let explanation = candidate.explanation(site, refusals);
+        let (resource, Commit { card, standing, .. }) = (candidate.resource, commit);
+        Some(Connection { socket, mapping, is_dialler: false, resource, card, standing, explanation })
+    }
+}

@@ -1,0 +1,178 @@
+//! One socket while its handshake lasts, and the ways in which that can go wrong.
+
+use std::{
+    io,
+    os::fd::{AsFd, OwnedFd},
+};
+
+use super::noise::Noise;
+use crate::{
+    error::ErrorKind,
+    os::{
+        self,
+        socket::{Socket, would_block},
+    },
+    wire::{
+        Malformed, VERSION,
+        handshake::{self, HEAD_LEN, Head, Refusal, Step},
+    },
+};
+
+/// Why a path failed.
+#[derive(Clone, Debug)]
+pub struct Fault {
+    pub kind: ErrorKind,
+    pub text: String,
+    pub prospect: Prospect,
+}
+
+/// What dialling again would bring.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Prospect {
+    /// The worker is not there, or will not have us.
+    Hopeless,
+    /// Something took the connection and dropped it, as a process does while it dies.
+    Doubtful,
+    /// The network may come back.
+    Open,
+}
+
+impl Fault {
+    pub fn new(kind: ErrorKind, text: impl Into<String>) -> Self {
+        Self { kind, text: text.into(), prospect: Prospect::Hopeless }
+    }
+}
+
+impl From<io::Error> for Fault {
+    fn from(cause: io::Error) -> Self {
+        use io::ErrorKind::*;
+        let (text, prospect) = match cause.kind() {
+            ConnectionRefused => (
+                "nothing listens there; the worker has closed or its process has ended".into(),
+                Prospect::Hopeless,
+            ),
+            UnexpectedEof | ConnectionReset | BrokenPipe => {
+                ("the other side hung up during the handshake".into(), Prospect::Doubtful)
+            }
+            _ => (os::describe(&cause), Prospect::Open),
+        };
+        let kind = if os::is_descriptor_limit(&cause) { ErrorKind::Limit } else { ErrorKind::Unreachable };
+        Self { kind, text, prospect }
+    }
+}
+
+impl From<Malformed> for Fault {
+    fn from(Malformed(why): Malformed) -> Self {
+        Self::new(ErrorKind::Unreachable, format!("something answered, but {why}"))
+    }
+}
+
+impl From<Refusal> for Fault {
+    fn from(refusal: Refusal) -> Self {
+        match refusal {
+            Refusal::Version => Self::new(ErrorKind::Incompatible, "the peer refused this wire version"),
+            Refusal::Secret => Self::new(
+                ErrorKind::Incompatible,
+                "the peer has another secret; give both sides the same LANEWIRE_SECRET, or get its address again",
+            ),
+            Refusal::OtherWorker => Self::new(ErrorKind::Unreachable, "another worker answered there"),
+            Refusal::Limit(text) => Self::new(ErrorKind::Limit, format!("at the peer, {text}")),
+            Refusal::Other(text) => Self::new(ErrorKind::Unreachable, format!("the peer refused: {text}")),
+        }
+    }
+}
+
+pub struct Line {
+    pub socket: Socket,
+    pub noise: Noise,
+    /// The shared memory that came with a commit.
+    pub file: Option<io::Result<OwnedFd>>,
+    inbound: Vec<u8>,
+    outbound: Vec<u8>,
+}
+
+impl Line {
+    pub fn new(socket: Socket, noise: Noise) -> Self {
+        Self { socket, noise, file: None, inbound: Vec::new(), outbound: Vec::new() }
+    }
+
+    /// Holds the first message back until the socket has connected.
+    pub fn prepare(&mut self, step: Step, body: &[u8]) {
+        self.outbound = handshake::envelope(step, body);
+    }
+
+    pub fn is_connecting(&self) -> bool {
+        !self.outbound.is_empty()
+    }
+
+    pub fn send_prepared(&mut self) -> io::Result<()> {
+        match self.socket.write(&self.outbound) {
+            Ok(count) => drop(self.outbound.drain(..count)),
+            Err(error) if would_block(&error) => {}
+            // The other side may have said why before it hung up.
+            Err(error)
+                if matches!(error.kind(), io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset) =>
+            {
+                self.outbound.clear();
+            }
+            Err(error) => return Err(error),
+        }
+        Ok(())
+    }
+
+    /// Each side sends one short message and then waits, so a connected socket always has room for it.
+    pub fn send_sealed(&mut self, step: Step, clear: &[u8], file: Option<&OwnedFd>) -> Result<(), Fault> {
+        let sealed =
+            self.noise.seal(clear).ok_or(Fault::new(ErrorKind::System, "cannot encrypt the handshake"))?;
+        let bytes = handshake::envelope(step, &sealed);
+        let written = match file {
+            Some(file) => self.socket.write_with_file(&bytes, file.as_fd())?,
+            None => self.socket.write(&bytes)?,
+        };
+        if written == bytes.len() { Ok(()) } else { Err(io::Error::from(io::ErrorKind::WriteZero).into()) }
+    }
+
+    pub fn refuse(&self, refusal: &Refusal) {
+        let _ = self.socket.write(&handshake::envelope(Step::Refusal, &refusal.encode()));
+    }
+
+    /// The body of the next message, once it is whole. It reads nothing behind that: frames may follow.
+    pub fn receive(&mut self, expected: Step) -> Result<Option<Vec<u8>>, Fault> {
+        loop {
+            let wanted = match handshake::read_head(&self.inbound)? {
+                None => HEAD_LEN,
+                Some(Head::OtherVersion(theirs)) => {
+                    self.refuse(&Refusal::Version);
+                    let text = format!(
+                        "the peer speaks wire version {theirs} and this side version {VERSION}; run the same release on both"
+                    );
+                    return Err(Fault::new(ErrorKind::Incompatible, text));
+                }
+                Some(Head::Ours { len, .. }) if self.inbound.len() < HEAD_LEN + len => HEAD_LEN + len,
+                Some(Head::Ours { step, .. }) => {
+                    let body = std::mem::take(&mut self.inbound).split_off(HEAD_LEN);
+                    return match step {
+                        Step::Refusal => Err(Refusal::decode(&body)?.into()),
+                        _ if step == expected => Ok(Some(body)),
+                        _ => Err(Malformed("its handshake is out of order").into()),
+                    };
+                }
+            };
+            let mut bytes = vec![0; wanted - self.inbound.len()];
+            match self.socket.read_with_file(&mut bytes) {
+                Ok((0, _)) => return Err(io::Error::from(io::ErrorKind::UnexpectedEof).into()),
+                Ok((count, file)) => {
+                    self.inbound.extend_from_slice(&bytes[..count]);
+                    self.file = file.or(self.file.take());
+                }
+                Err(error) if would_block(&error) => return Ok(None),
+                Err(error) => return Err(error.into()),
+            }
+        }
+    }
+
+    pub fn receive_sealed(&mut self, expected: Step) -> Result<Option<Vec<u8>>, Fault> {
+        let Some(sealed) = self.receive(expected)? else { return Ok(None) };
+        self.noise.open(&sealed).map(Some).ok_or_else(|| Refusal::Secret.into())
+    }
+}

@@ -1,0 +1,74 @@
+//! The sockets on which a worker can be reached.
+
+use std::{
+    io,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+};
+
+use super::Site;
+use crate::{os::socket::Socket, transport::Transport};
+
+pub struct Listener {
+    pub socket: Socket,
+    pub door: Door,
+}
+
+/// What kind of listener a guest came through.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Door {
+    /// The worker's Unix socket.
+    Shm,
+    /// The port in the worker's address.
+    Tcp,
+    /// A port that the user opened, which takes `LANEWIRE_SECRET`.
+    Public(SocketAddr),
+}
+
+pub fn unix_name(worker: u64) -> String {
+    format!("lanewire/{worker:016x}")
+}
+
+/// The listeners behind a worker's address, with its port and the IP addresses on which that is open.
+pub fn open(site: &Site, worker: u64) -> io::Result<(Vec<Listener>, u16, Vec<IpAddr>)> {
+    let (sockets, mut ips) = open_tcp(site)?;
+    let port = sockets.first().and_then(Socket::local_address).map_or(0, |address| address.port());
+    let mut listeners: Vec<_> =
+        sockets.into_iter().map(|socket| Listener { socket, door: Door::Tcp }).collect();
+    if site.resource(Transport::Shm).is_some() {
+        listeners.push(Listener { socket: Socket::listen_unix(&unix_name(worker))?, door: Door::Shm });
+    }
+    // A short address may not hold them all, and loopback takes a single byte there.
+    ips.sort_by_key(|ip| !ip.is_loopback());
+    Ok((listeners, port, ips))
+}
+
+fn open_tcp(site: &Site) -> io::Result<(Vec<Socket>, Vec<IpAddr>)> {
+    let ips: Vec<_> = site.ips().collect();
+    if site.config.devices.is_all() && !ips.is_empty() {
+        let any: IpAddr = if ips.iter().any(IpAddr::is_ipv6) {
+            Ipv6Addr::UNSPECIFIED.into()
+        } else {
+            Ipv4Addr::UNSPECIFIED.into()
+        };
+        return Ok((vec![Socket::listen_tcp(SocketAddr::new(any, 0))?], ips));
+    }
+    // The port that the first address got may be taken on another.
+    let mut tries_left = 32;
+    loop {
+        match open_each(&ips) {
+            Err(error) if error.kind() == io::ErrorKind::AddrInUse && tries_left > 0 => tries_left -= 1,
+            outcome => return outcome.map(|sockets| (sockets, ips)),
+        }
+    }
+}
+
+fn open_each(ips: &[IpAddr]) -> io::Result<Vec<Socket>> {
+    let mut sockets: Vec<Socket> = Vec::new();
+    for (index, &ip) in ips.iter().enumerate() {
+        if !ips[..index].contains(&ip) {
+            let port = sockets.first().and_then(Socket::local_address).map_or(0, |address| address.port());
+            sockets.push(Socket::listen_tcp(SocketAddr::new(ip, port))?);
+        }
+    }
+    Ok(sockets)
+}

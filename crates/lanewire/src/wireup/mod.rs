@@ -1,0 +1,17 @@
+//! Wireup: which paths lead to a peer, which of them answer, and why the others were not taken.
+
+mod dial;
+mod explain;
+mod guest;
+mod line;
+mod listeners;
+mod noise;
+mod select;
+mod site;
+mod switchboard;
+
+pub use dial::Goal;
+pub use explain::{Choice, Explanation, Role};
+pub use select::{Path, Plan, select, select_host};
+pub use site::Site;
+pub use switchboard::{Connection, Event, Switchboard, Token};

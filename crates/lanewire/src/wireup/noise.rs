@@ -1,0 +1,103 @@
+//! The handshake's cryptography: Noise `NNpsk0`, keyed by a secret.
+
+use blake2::{Blake2s256, Digest};
+use snow::{
+    Builder, HandshakeState, TransportState,
+    params::{CipherChoice, DHChoice, HashChoice},
+    resolvers::{CryptoResolver, DefaultResolver},
+    types::{Cipher, Dh, Hash, Random},
+};
+
+use crate::{os, wire::handshake::Request};
+
+const PATTERN: &str = "Noise_NNpsk0_25519_ChaChaPoly_BLAKE2s";
+/// More than a public key and a tag.
+const OVERHEAD: usize = 64;
+
+#[derive(Clone, Copy)]
+pub struct SharedKey([u8; 32]);
+
+impl SharedKey {
+    pub fn from_secret(secret: &[u8]) -> Self {
+        Self(Blake2s256::new().chain_update("lanewire key").chain_update(secret).finalize().into())
+    }
+}
+
+/// One side of a handshake. `None` from any method means that the other side does not hold the key.
+pub enum Noise {
+    Greeting(Box<HandshakeState>),
+    Keyed(Box<TransportState>),
+    Failed,
+}
+
+impl Noise {
+    /// `worker` is the id that the request asks for, to which the keys are bound.
+    pub fn new(key: SharedKey, worker: u64, is_dialler: bool) -> Self {
+        let prologue = Request::prologue(worker);
+        let build = || {
+            let builder = Builder::with_resolver(PATTERN.parse()?, Box::new(Resolver))
+                .prologue(&prologue)?
+                .psk(0, &key.0)?;
+            if is_dialler { builder.build_initiator() } else { builder.build_responder() }
+        };
+        build().map_or(Self::Failed, |state| Self::Greeting(Box::new(state)))
+    }
+
+    pub fn seal(&mut self, clear: &[u8]) -> Option<Vec<u8>> {
+        let mut sealed = vec![0; clear.len() + OVERHEAD];
+        let len = match self {
+            Self::Greeting(state) => state.write_message(clear, &mut sealed),
+            Self::Keyed(state) => state.write_message(clear, &mut sealed),
+            Self::Failed => return None,
+        };
+        self.finish(sealed, len.ok()?)
+    }
+
+    pub fn open(&mut self, sealed: &[u8]) -> Option<Vec<u8>> {
+        let mut clear = vec![0; sealed.len()];
+        let len = match self {
+            Self::Greeting(state) => state.read_message(sealed, &mut clear),
+            Self::Keyed(state) => state.read_message(sealed, &mut clear),
+            Self::Failed => return None,
+        };
+        self.finish(clear, len.ok()?)
+    }
+
+    fn finish(&mut self, mut bytes: Vec<u8>, len: usize) -> Option<Vec<u8>> {
+        *self = match std::mem::replace(self, Self::Failed) {
+            Self::Greeting(state) if state.is_handshake_finished() => {
+                Self::Keyed(Box::new(state.into_transport_mode().ok()?))
+            }
+            unchanged => unchanged,
+        };
+        bytes.truncate(len);
+        Some(bytes)
+    }
+}
+
+/// The library's algorithms, with randomness from `os`.
+struct Resolver;
+
+impl Random for Resolver {
+    fn try_fill_bytes(&mut self, bytes: &mut [u8]) -> Result<(), snow::Error> {
+        os::fill_random(bytes).map_err(|_| snow::Error::Rng)
+    }
+}
+
+impl CryptoResolver for Resolver {
+    fn resolve_rng(&self) -> Option<Box<dyn Random>> {
+        Some(Box::new(Self))
+    }
+
+    fn resolve_dh(&self, choice: &DHChoice) -> Option<Box<dyn Dh>> {
+        DefaultResolver.resolve_dh(choice)
+    }
+
+    fn resolve_hash(&self, choice: &HashChoice) -> Option<Box<dyn Hash>> {
+        DefaultResolver.resolve_hash(choice)
+    }
+
+    fn resolve_cipher(&self, choice: &CipherChoice) -> Option<Box<dyn Cipher>> {
+        DefaultResolver.resolve_cipher(choice)
+    }
+}

@@ -1,0 +1,179 @@
+//! Ranks the paths to a peer. A pure function of the two sides' resources and the routing table.
+
+use std::net::{IpAddr, SocketAddr};
+
+use super::{Choice, Explanation, Role, Site};
+use crate::{
+    transport::{Resource, Transport},
+    wire::address::Address,
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Path {
+    Local,
+    Shm,
+    /// `from` is set where the kernel's own choice of device is not allowed.
+    Tcp {
+        from: Option<IpAddr>,
+        to: SocketAddr,
+    },
+}
+
+#[derive(Clone, Debug)]
+pub struct Candidate {
+    pub path: Path,
+    pub resource: Resource,
+    pub remote: String,
+    pub reason: String,
+    /// Lower is better: a routed path comes behind every direct one, and then cost decides.
+    rank: (bool, u64),
+}
+
+/// The paths worth dialling, the best first, and those that are not.
+#[derive(Clone, Debug, Default)]
+pub struct Plan {
+    pub candidates: Vec<Candidate>,
+    pub refusals: Vec<Choice>,
+}
+
+/// Gives the local address from which the kernel would reach a remote one.
+pub trait Routes: Fn(IpAddr) -> std::io::Result<IpAddr> {}
+impl<F: Fn(IpAddr) -> std::io::Result<IpAddr>> Routes for F {}
+
+impl Candidate {
+    fn new(
+        path: Path,
+        resource: &Resource,
+        remote: impl ToString,
+        reason: impl Into<String>,
+        is_routed: bool,
+    ) -> Self {
+        let (remote, reason, rank) = (remote.to_string(), reason.into(), (is_routed, resource.cost()));
+        Self { path, resource: resource.clone(), remote, reason, rank }
+    }
+
+    pub fn refused(&self, reason: impl Into<String>) -> Choice {
+        Choice::refusal(&self.resource.name, &self.remote, reason)
+    }
+
+    pub fn explanation(&self, site: &Site, refusals: Vec<Choice>) -> Explanation {
+        let lane = Choice { roles: Role::ALL.into(), ..self.refused(&self.reason) };
+        let eager_limit = site.eager_limit(&self.resource);
+        let inline_limit = self.resource.inline_limit.min(eager_limit);
+        Explanation { peer: String::new(), lanes: vec![lane], refusals, inline_limit, eager_limit }
+    }
+
+    /// The path on which a peer has arrived.
+    pub fn arrived(path: Path, resource: &Resource, remote: impl ToString) -> Self {
+        Self::new(path, resource, remote, "the peer dialled, and this was its best path that answered", false)
+    }
+}
+
+impl Plan {
+    fn consider(&mut self, outcome: Result<Candidate, Choice>) {
+        match outcome {
+            Ok(candidate) => self.candidates.push(candidate),
+            Err(refusal) => self.refusals.push(refusal),
+        }
+        self.candidates.sort_by_key(|candidate| candidate.rank);
+    }
+
+    /// What wireup will do if the best path answers.
+    pub fn forecast(&self, site: &Site) -> Explanation {
+        let Some((best, others)) = self.candidates.split_first() else {
+            return Explanation { refusals: self.refusals.clone(), ..Explanation::default() };
+        };
+        let outranked =
+            others.iter().map(|other| other.refused(format!("{} ranks higher", best.resource.name)));
+        best.explanation(site, outranked.chain(self.refusals.iter().cloned()).collect())
+    }
+}
+
+pub fn switched_off(site: &Site, transport: Transport) -> String {
+    format!("LANEWIRE_TRANSPORTS={} leaves {} out here", site.config.transports.0, transport.name())
+}
+
+/// Plans the way from worker `own_id` to the worker at an address.
+pub fn select(site: &Site, own_id: u64, remote: &Address, routes: impl Routes) -> Plan {
+    let mut plan = Plan::default();
+    if remote.worker == own_id {
+        plan.consider(match site.resource(Transport::Local) {
+            Some(resource) => {
+                Ok(Candidate::new(Path::Local, resource, "self/memory", "the peer is this worker", false))
+            }
+            None => Err(Choice::refusal("self", "self", switched_off(site, Transport::Local))),
+        });
+        return plan;
+    }
+    plan.consider(shared_memory(site, remote));
+    if !site.config.transports.allows(Transport::Tcp) {
+        plan.refusals.push(Choice::refusal("tcp", "tcp", switched_off(site, Transport::Tcp)));
+    } else if remote.ips.is_empty() {
+        let reason = "the peer offers no tcp; see LANEWIRE_TRANSPORTS and LANEWIRE_DEVICES there";
+        plan.refusals.push(Choice::refusal("tcp", "tcp", reason));
+    } else {
+        for &ip in &remote.ips {
+            let to = SocketAddr::new(ip, remote.port);
+            let is_own = || site.interfaces.iter().any(|own| own.network.addr() == ip);
+            plan.consider(match remote.host == site.host {
+                false if ip.is_loopback() => {
+                    Err(Choice::refusal("tcp", to, "loopback does not lead to another host"))
+                }
+                false if is_own() => {
+                    Err(Choice::refusal("tcp", to, "this host has the same address, so it leads back here"))
+                }
+                _ => tcp(site, to, &routes),
+            });
+        }
+    }
+    plan
+}
+
+/// Plans the way to a listener with these addresses.
+pub fn select_host(site: &Site, addresses: &[SocketAddr], routes: impl Routes) -> Plan {
+    let mut plan = Plan::default();
+    addresses.iter().for_each(|&to| plan.consider(tcp(site, to, &routes)));
+    plan
+}
+
+pub fn shared_memory(site: &Site, remote: &Address) -> Result<Candidate, Choice> {
+    let refused = |reason: &str| Err(Choice::refusal("shm", "shm", reason));
+    match site.resource(Transport::Shm) {
+        None => refused(&switched_off(site, Transport::Shm)),
+        Some(_) if remote.host != site.host => {
+            refused("the peer is on another host, or in another network namespace")
+        }
+        Some(_) if !remote.offers_shm => refused("the peer offers no shm; see LANEWIRE_TRANSPORTS there"),
+        Some(resource) => {
+            Ok(Candidate::new(Path::Shm, resource, "shm/memory", "the peer is on this host", false))
+        }
+    }
+}
+
+fn tcp(site: &Site, to: SocketAddr, routes: &impl Routes) -> Result<Candidate, Choice> {
+    let refused = |reason: String| Choice::refusal("tcp", to, reason);
+    let source = routes(to.ip())
+        .map_err(|cause| refused(format!("there is no route: {}", crate::os::describe(&cause))))?;
+    let shares_subnet =
+        |resource: &&Resource| resource.network.is_some_and(|network| network.contains(&to.ip()));
+    let routed = site.devices.iter().find(|resource| resource.ip == Some(source));
+    let (resource, from) = match (routed, site.devices.iter().find(shares_subnet)) {
+        (Some(resource), _) => (resource.clone(), None),
+        (None, Some(resource)) => (resource.clone(), resource.ip),
+        // The address was added after the devices were listed.
+        (None, None) if site.config.devices.is_all() => (site.resource_at(source), None),
+        (None, None) => {
+            let (device, allowed) = (site.resource_at(source).device, &site.config.devices);
+            return Err(refused(format!(
+                "the route is through {device}, which LANEWIRE_DEVICES={allowed} leaves out"
+            )));
+        }
+    };
+    let is_routed = !shares_subnet(&&resource);
+    let reason = match resource.network {
+        _ if to.ip().is_loopback() => "loopback reaches the peer".into(),
+        Some(network) if !is_routed => format!("both ends are in the subnet {}", network.trunc()),
+        _ => "the routing table leads to the peer through this device".into(),
+    };
+    Ok(Candidate::new(Path::Tcp { from, to }, &resource, to, reason, is_routed))
+}

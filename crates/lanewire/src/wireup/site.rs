@@ -1,0 +1,115 @@
+//! What this process offers: its resources after the settings have filtered them.
+
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+
+use crate::{
+    config::Config,
+    error::{Error, ErrorKind, Result},
+    os::{
+        barrier,
+        host::{self, Interface},
+    },
+    transport::{Resource, Transport},
+};
+
+pub struct Site {
+    pub config: Config,
+    /// `host:pid`, for messages.
+    pub name: String,
+    pub host: u32,
+    pub has_heavy_barrier: bool,
+    /// The allowed resources, the cheapest first.
+    pub resources: Vec<Resource>,
+    /// The allowed devices as TCP resources, which carry `host:port` wireup even where TCP is off.
+    pub devices: Vec<Resource>,
+    /// Every address of this host, allowed or not.
+    pub interfaces: Vec<Interface>,
+}
+
+impl Site {
+    pub fn discover(config: Config) -> Result<Self> {
+        let interfaces =
+            host::interfaces().map_err(|cause| Error::system("list the network devices", &cause))?;
+        check_device_names(&config, &interfaces, &host::device_names())?;
+        let name = format!("{}:{}", host::name(), std::process::id());
+        let site = Self::new(config, name, host::identity(), interfaces);
+        if site.config.transports.is_only(Transport::Tcp) && site.devices.is_empty() {
+            let text = format!(
+                "LANEWIRE_DEVICES={} leaves tcp no device that is up and has an address",
+                site.config.devices
+            );
+            return Err(Error::new(ErrorKind::Config, text));
+        }
+        Ok(Self { has_heavy_barrier: barrier::register(), ..site })
+    }
+
+    pub fn new(config: Config, name: String, host: u32, interfaces: Vec<Interface>) -> Self {
+        // A link-local IPv6 address means nothing without its device, which the peer cannot know.
+        let is_link_local =
+            |found: &Interface| matches!(found.network.addr(), IpAddr::V6(ip) if ip.is_unicast_link_local());
+        let is_allowed =
+            |found: &&Interface| !is_link_local(found) && config.devices.allows(|name| names(name, found));
+        let mut devices: Vec<_> = interfaces.iter().filter(is_allowed).map(Resource::tcp).collect();
+        devices.sort_by_key(|resource| (resource.cost(), resource.ip.is_some_and(|ip| ip.is_ipv6())));
+        let memory = [Transport::Local, Transport::Shm].map(Resource::memory);
+        let resources = memory
+            .iter()
+            .chain(&devices)
+            .filter(|found| config.transports.allows(found.kind))
+            .cloned()
+            .collect();
+        Self { config, name, host, has_heavy_barrier: false, resources, devices, interfaces }
+    }
+
+    pub fn resource(&self, kind: Transport) -> Option<&Resource> {
+        self.resources.iter().find(|resource| resource.kind == kind)
+    }
+
+    pub fn ips(&self) -> impl Iterator<Item = IpAddr> {
+        self.resources.iter().filter_map(|resource| resource.ip)
+    }
+
+    pub fn eager_limit(&self, resource: &Resource) -> usize {
+        self.config.eager_limit.map_or_else(|| resource.eager_limit(), |limit| limit.0)
+    }
+
+    /// The resource that a connection with this local address runs on.
+    pub fn resource_at(&self, ip: IpAddr) -> Resource {
+        let exact = self.interfaces.iter().find(|found| found.network.addr() == ip);
+        let unknown = Interface { name: ip.to_string(), network: ip.into(), megabits: None };
+        Resource::tcp(
+            exact
+                .or_else(|| self.interfaces.iter().find(|found| found.network.contains(&ip)))
+                .unwrap_or(&unknown),
+        )
+    }
+}
+
+fn range(name: &str) -> Option<IpNet> {
+    name.parse().ok().or_else(|| name.parse::<IpAddr>().ok().map(IpNet::from))
+}
+
+fn names(name: &str, interface: &Interface) -> bool {
+    interface.name.eq_ignore_ascii_case(name)
+        || range(name).is_some_and(|range| range.contains(&interface.network.addr()))
+}
+
+fn check_device_names(config: &Config, interfaces: &[Interface], devices: &[String]) -> Result<()> {
+    let exists = |name: &&String| {
+        let mut known = devices.iter().chain(interfaces.iter().map(|found| &found.name));
+        range(name).is_some() || known.any(|device| device.eq_ignore_ascii_case(name))
+    };
+    let Some(name) = config.devices.names.iter().find(|name| !exists(name)) else { return Ok(()) };
+    let described = devices.iter().map(|device| {
+        let networks =
+            interfaces.iter().filter(|found| found.name == *device).map(|found| found.network.to_string());
+        let networks = networks.collect::<Vec<_>>().join(" ");
+        if networks.is_empty() { device.clone() } else { format!("{device} ({networks})") }
+    });
+    let known = described.collect::<Vec<_>>().join(", ");
+    let text =
+        format!("LANEWIRE_DEVICES: {name:?} is neither a device nor a CIDR range; the devices are {known}");
+    Err(Error::new(ErrorKind::Config, text))
+}

@@ -1,0 +1,218 @@
+//! A worker's listeners and unfinished handshakes. It turns socket events into connections.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    io,
+    net::SocketAddr,
+    sync::Arc,
+    time::Instant,
+};
+
+use slab::Slab;
+
+use super::{
+    Explanation, Site,
+    dial::Dial,
+    guest::Guest,
+    listeners::{self, Door, Listener},
+};
+use crate::{
+    error::ErrorKind,
+    os::{
+        self,
+        mapping::Mapping,
+        poller::{Interest, Poller},
+        socket::Socket,
+    },
+    transport::Resource,
+    wire::{
+        address::Address,
+        handshake::{Card, Commit, Offer, Standing},
+    },
+};
+
+/// What a descriptor in the worker's poller belongs to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Token {
+    Alarm,
+    Lane(usize),
+    Listener(usize),
+    Guest(usize),
+    Dial(usize),
+}
+
+impl Token {
+    pub fn bits(self) -> u64 {
+        let (kind, index) = match self {
+            Self::Alarm => (0, 0),
+            Self::Lane(index) => (1, index),
+            Self::Listener(index) => (2, index),
+            Self::Guest(index) => (3, index),
+            Self::Dial(index) => (4, index),
+        };
+        (index as u64) << 8 | kind
+    }
+
+    pub fn from_bits(bits: u64) -> Self {
+        let index = (bits >> 8) as usize;
+        match bits as u8 {
+            0 => Self::Alarm,
+            1 => Self::Lane(index),
+            2 => Self::Listener(index),
+            3 => Self::Guest(index),
+            _ => Self::Dial(index),
+        }
+    }
+}
+
+/// A path on which the right worker has answered. Its socket is still in the poller.
+pub struct Connection {
+    pub socket: Socket,
+    /// Present on shm.
+    pub mapping: Option<Mapping>,
+    pub is_dialler: bool,
+    pub resource: Resource,
+    pub card: Card,
+    /// Where the peer stands.
+    pub standing: Standing,
+    pub explanation: Explanation,
+}
+
+/// `slot` is the name under which a dial was started.
+pub enum Event {
+    Connected {
+        slot: usize,
+        connection: Box<Connection>,
+    },
+    Failed {
+        slot: usize,
+        kind: ErrorKind,
+        explanation: Explanation,
+    },
+    /// A guest has proved the secret, and must be admitted or turned away.
+    Knock {
+        guest: usize,
+        commit: Box<Commit>,
+    },
+}
+
+/// What every handshake of one worker needs.
+pub struct Identity {
+    pub site: Arc<Site>,
+    pub card: Card,
+    pub poller: Arc<Poller>,
+}
+
+pub struct Switchboard {
+    pub(super) own: Identity,
+    pub(super) listeners: Slab<Listener>,
+    pub(super) guests: Slab<Guest>,
+    pub(super) dials: BTreeMap<usize, Dial>,
+    /// Given up to accept, and explain, one more connection when descriptors have run out.
+    pub(super) spare: Option<Socket>,
+    /// Listeners that are out of the poller, as not even the spare could be used.
+    pub(super) paused: Vec<usize>,
+    pub(super) deadline: Option<Instant>,
+    pub events: VecDeque<Event>,
+    /// Connections that were dropped before they had proved the secret.
+    pub strangers: u64,
+}
+
+impl Switchboard {
+    pub fn new(site: Arc<Site>, poller: Arc<Poller>, rank: Option<u32>) -> io::Result<Self> {
+        let worker = os::random_id()?;
+        let (listeners, port, ips) = listeners::open(&site, worker)?;
+        let offers_shm = listeners.iter().any(|listener| listener.door == Door::Shm);
+        let offer = |resource: &Resource| Offer {
+            transport: resource.transport.into(),
+            device: resource.device.clone(),
+            ip: resource.ip,
+            latency_nanos: resource.latency.as_nanos() as u32,
+            megabytes_per_second: (resource.bandwidth / 1_000_000) as u32,
+        };
+        let card = Card {
+            address: Address { worker, secret: os::random()?, host: site.host, offers_shm, port, ips },
+            name: site.name.clone(),
+            release: env!("CARGO_PKG_VERSION").into(),
+            rank,
+            has_heavy_barrier: site.has_heavy_barrier,
+            resources: site.resources.iter().map(offer).collect(),
+        };
+        let mut switchboard = Self {
+            own: Identity { site, card, poller },
+            listeners: Slab::new(),
+            guests: Slab::new(),
+            dials: BTreeMap::new(),
+            spare: Some(Socket::spare()?),
+            paused: Vec::new(),
+            deadline: None,
+            events: VecDeque::new(),
+            strangers: 0,
+        };
+        listeners.into_iter().try_for_each(|listener| switchboard.add_listener(listener))?;
+        Ok(switchboard)
+    }
+
+    pub fn address(&self) -> &Address {
+        &self.own.card.address
+    }
+
+    fn add_listener(&mut self, listener: Listener) -> io::Result<()> {
+        let entry = self.listeners.vacant_entry();
+        self.own.poller.add(&listener.socket, Token::Listener(entry.key()).bits(), Interest::Read)?;
+        entry.insert(listener);
+        Ok(())
+    }
+
+    /// Opens a port for `host:port` clients, and gives the address that it got.
+    pub fn listen(&mut self, address: SocketAddr) -> io::Result<SocketAddr> {
+        let socket = Socket::listen_tcp(address)?;
+        let bound = socket.local_address().unwrap_or(address);
+        self.add_listener(Listener { socket, door: Door::Public(bound) }).map(|()| bound)
+    }
+
+    /// False if no such port is open.
+    pub fn stop_listening(&mut self, address: SocketAddr) -> bool {
+        let before = self.listeners.len();
+        self.listeners.retain(|_, listener| listener.door != Door::Public(address));
+        self.listeners.len() != before
+    }
+
+    pub fn is_listening(&self) -> bool {
+        self.listeners.iter().any(|(_, listener)| matches!(listener.door, Door::Public(_)))
+    }
+
+    /// Closes every socket.
+    pub fn shut(&mut self) {
+        (self.listeners, self.guests, self.dials, self.spare) = Default::default();
+    }
+
+    pub fn on_ready(&mut self, token: Token) {
+        match token {
+            Token::Listener(key) => self.accept(key),
+            Token::Guest(key) => self.serve_guest(key),
+            Token::Dial(slot) => self.advance_dial(slot),
+            Token::Alarm | Token::Lane(_) => {}
+        }
+    }
+
+    /// When [`on_time`](Self::on_time) must next be called.
+    pub fn deadline(&self) -> Option<Instant> {
+        self.deadline
+    }
+
+    pub(super) fn wake_at(&mut self, at: Instant) {
+        self.deadline = Some(self.deadline.map_or(at, |earlier| earlier.min(at)));
+    }
+
+    pub fn on_time(&mut self, now: Instant) {
+        if self.deadline.take_if(|at| *at <= now).is_none() {
+            return;
+        }
+        self.expire_guests(now);
+        let (due, later): (Vec<_>, Vec<_>) =
+            self.dials.iter().map(|(&slot, dial)| (slot, dial.deadline())).partition(|&(_, at)| at <= now);
+        later.into_iter().for_each(|(_, at)| self.wake_at(at));
+        due.into_iter().for_each(|(slot, _)| self.advance_dial(slot));
+    }
+}
