@@ -16,7 +16,7 @@
 //! let mut values = [0.0f64; 2];
 //! let status = bob.recv(7, &mut values)?;
 //! assert_eq!((values, status.len()), ([1.5, 2.5], 16));
-//! # lanewire::Result::Ok(())
+//! # Ok::<(), lanewire::Error>(())
 //! ```
 //!
 //! | way to call | buffers | start at |

@@ -205,8 +205,8 @@ impl Worker {
         if turn.as_mut().is_ok_and(|turn| active.send_now(&mut turn.engine, to, bytes)) {
             return Request::ready(Ok(Status::of(to, bytes.len())), payload);
         }
-        // SAFETY: the request keeps the buffer in place.
         Request::start(turn, payload, None, |turn, payload| {
+            // SAFETY: the request keeps the buffer in place.
             active.start_send(&mut turn.engine, to, unsafe { source_of(payload) })
         })
     }
@@ -225,7 +225,7 @@ impl Worker {
     ///
     /// let reply = worker.call(peer, Active::handler(ADD).args(&[2, 3]), b"echo")?;
     /// assert_eq!((reply.args(), reply.payload()), (&[5][..], &b"echo"[..]));
-    /// # lanewire::Result::Ok(())
+    /// # Ok::<(), lanewire::Error>(())
     /// ```
     #[inline]
     pub fn call<'a, T: Element>(
@@ -254,8 +254,8 @@ impl Worker {
     {
         let (active, call) = (active.into(), Call { buffer: payload, reply: Reply::default() });
         let finish = |call: &mut Call<B>, engine: &mut Engine, op| call.reply = Reply::take(engine, op);
-        // SAFETY: the request keeps the buffer in place.
         Request::start(self.enter(), call, Some(finish), |turn, call| {
+            // SAFETY: the request keeps the buffer in place.
             active.start_call(&mut turn.engine, to, unsafe { source_of(&call.buffer) })
         })
     }
@@ -274,8 +274,8 @@ impl Worker {
     where
         B: AsRef<[T]> + Send + 'static,
     {
-        // SAFETY: the request keeps the buffer in place.
         Request::start(self.enter(), payload, None, |turn, payload| {
+            // SAFETY: the request keeps the buffer in place.
             start_reply(turn, token, args, unsafe { source_of(payload) })
         })
     }

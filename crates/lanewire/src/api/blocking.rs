@@ -105,7 +105,7 @@ impl Worker {
     /// let mut numbers = [0u32; 8];
     /// let status = worker.recv(Filter::any().from(peer), &mut numbers)?;
     /// assert_eq!((status.tag(), status.data(), status.len()), (7, Some(99), 12));
-    /// # lanewire::Result::Ok(())
+    /// # Ok::<(), lanewire::Error>(())
     /// ```
     #[inline(always)]
     pub fn send<T: Element>(
@@ -176,7 +176,7 @@ impl Worker {
     /// let mut values = vec![0.0f64; claim.status().len() / 8];
     /// worker.recv_claimed(claim, &mut values)?;
     /// # assert_eq!(values, [1.0; 100]);
-    /// # lanewire::Result::Ok(())
+    /// # Ok::<(), lanewire::Error>(())
     /// ```
     pub fn claim(&mut self, filter: impl Into<Filter>) -> Result<Claim> {
         let (filter, id) = (filter.into(), self.side.id);

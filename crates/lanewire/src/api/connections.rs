@@ -55,7 +55,7 @@ impl Worker {
     /// let to_client = server.accept()?;
     /// let (status, greeting) = server.recv_payload(1)?;
     /// assert_eq!((status.source(), &greeting[..]), (to_client, &b"hello"[..]));
-    /// # lanewire::Result::Ok(())
+    /// # Ok::<(), lanewire::Error>(())
     /// ```
     pub fn dial(&mut self, host_and_port: &str) -> Result<Endpoint> {
         let endpoint = self.start_dial(host_and_port)?;

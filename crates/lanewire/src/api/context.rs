@@ -17,7 +17,7 @@ use crate::{
 /// ```
 /// let context = lanewire::Context::new()?;
 /// assert!(context.resources().iter().any(|resource| resource.name == "self/memory"));
-/// # lanewire::Result::Ok(())
+/// # Ok::<(), lanewire::Error>(())
 /// ```
 #[derive(Clone)]
 pub struct Context {

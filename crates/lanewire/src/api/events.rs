@@ -119,7 +119,7 @@ impl Worker {
     ///         epoll_wait(worker.descriptor()?);
     ///     }
     /// }
-    /// # lanewire::Result::Ok(())
+    /// # Ok::<(), lanewire::Error>(())
     /// ```
     pub fn arm(&mut self) -> Result<bool> {
         self.enter()?.side.shared.bell.silence();

@@ -177,10 +177,10 @@ impl ActiveMessage<'_> {
             Cargo::Held(bytes) => bytes,
             Cargo::Placed(buffer, len) => {
                 let mut bytes: &[u8] = &[];
-                // SAFETY: the span is one initialised slice of the buffer, to which nothing writes any more.
-                buffer
-                    .span
-                    .for_each_run(0, *len, |start, len| bytes = unsafe { slice::from_raw_parts(start, len) });
+                buffer.span.for_each_run(0, *len, |start, len| {
+                    // SAFETY: the span is one initialised slice of the buffer, to which nothing writes any more.
+                    bytes = unsafe { slice::from_raw_parts(start, len) };
+                });
                 bytes
             }
         }
@@ -383,7 +383,7 @@ impl Worker {
     ///
     /// assert!(worker.send_active(peer, 1, &vec![0u8; 500_000]).is_ok());
     /// assert!(worker.send_active(peer, 1, &vec![0u8; 5_000_000]).is_err());
-    /// # lanewire::Result::Ok(())
+    /// # Ok::<(), lanewire::Error>(())
     /// ```
     pub fn on_large_message(
         &mut self,

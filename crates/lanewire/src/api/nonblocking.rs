@@ -42,7 +42,7 @@ impl Worker {
     /// let (_, received) = worker.wait(receive)?;
     /// let (_, sent) = worker.wait(send)?;
     /// assert_eq!(received, sent);
-    /// # lanewire::Result::Ok(())
+    /// # Ok::<(), lanewire::Error>(())
     /// ```
     #[inline(always)]
     pub fn start_send<T: Element, B>(
@@ -59,8 +59,8 @@ impl Worker {
         if turn.as_mut().is_ok_and(|turn| envelope.send_now(&mut turn.engine, to, Source::of(bytes))) {
             return Request::ready(Ok(Status::sent(to, &envelope, bytes.len())), buffer);
         }
-        // SAFETY: the request keeps the buffer in place.
         Request::start(turn, buffer, None, |turn, buffer| {
+            // SAFETY: the request keeps the buffer in place.
             envelope.start_send(&mut turn.engine, to, unsafe { source_of(buffer) })
         })
     }
@@ -140,8 +140,8 @@ impl Worker {
     where
         B: AsMut<[T]> + Send + 'static,
     {
-        // SAFETY: the request keeps the buffer in place.
         Request::start(self.enter(), buffer, None, |turn, buffer| {
+            // SAFETY: the request keeps the buffer in place.
             claim.receive(turn, Sink::Span(unsafe { target_of(buffer) }))
         })
     }

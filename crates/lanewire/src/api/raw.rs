@@ -18,7 +18,7 @@
 //!     }
 //! }
 //! assert_eq!(to, from);
-//! # lanewire::Result::Ok(())
+//! # Ok::<(), lanewire::Error>(())
 //! ```
 #![allow(unsafe_code)]
 

@@ -91,7 +91,9 @@ impl Turn<'_> {
         let has_moved = self.engine.progress(&mut self.side.handlers);
         if !self.engine.notices.is_empty() || self.side.handlers.panic.is_some() {
             self.side.handlers.deliver_notices(&mut self.engine);
-            self.side.handlers.panic.take().into_iter().for_each(|payload| panic::resume_unwind(payload));
+            if let Some(payload) = self.side.handlers.panic.take() {
+                panic::resume_unwind(payload);
+            }
             return true;
         }
         has_moved

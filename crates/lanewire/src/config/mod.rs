@@ -31,7 +31,7 @@ pub struct Setting {
 ///
 /// ```
 /// let context = lanewire::Context::builder().transports("shm").set("peer_timeout", "30s").build()?;
-/// # lanewire::Result::Ok(())
+/// # Ok::<(), lanewire::Error>(())
 /// ```
 #[derive(Clone, Default)]
 #[must_use]

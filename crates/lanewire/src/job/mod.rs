@@ -30,7 +30,7 @@ use crate::{
 /// let mut previous = [0usize];
 /// job.recv(0, &mut previous)?;
 /// assert_eq!(previous, [(rank + size - 1) % size]);
-/// # lanewire::Result::Ok(())
+/// # Ok::<(), lanewire::Error>(())
 /// ```
 pub struct Job {
     // It comes first so that it closes before the launcher hears that this rank is done.

@@ -14,7 +14,7 @@ use crate::error::{Error, Result};
 /// // Column 2 of a matrix of 4 rows and 8 columns of `f64`.
 /// let column = Layout::strided(2 * 8, 8, &[(4, 8 * 8)])?;
 /// assert_eq!((column.len(), column.extent()), (32, 216));
-/// # lanewire::Result::Ok(())
+/// # Ok::<(), lanewire::Error>(())
 /// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Layout {

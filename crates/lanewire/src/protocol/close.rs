@@ -4,9 +4,8 @@ use std::{io, mem};
 
 use super::{
     Absent, Engine, Notice,
-    credit::{Grant, Wallet},
+    credit::Wallet,
     ops::Phase,
-    outgoing::Outbound,
     peer::{Farewell, Route, State},
 };
 use crate::{
@@ -112,12 +111,12 @@ impl Engine {
         let peer = &mut self.peers[slot];
         let (endpoint, session) = (peer.endpoint, &mut peer.session);
         let is_expected = mem::replace(&mut session.farewell, Farewell::NotYet) != Farewell::NotYet;
-        let outbound = mem::replace(&mut peer.outbound, Outbound::default());
+        let outbound = mem::take(&mut peer.outbound);
         peer.outbound.last_id = outbound.last_id;
         session.fell_short = outbound.copied != 0 || (is_expected && error.kind() == ErrorKind::TimedOut);
         (session.state, session.epoch, session.first_grant) = (State::Ended(error.clone()), 0, None);
         (peer.clear_below, peer.wallet) = (0, Wallet::default());
-        self.pool += mem::replace(&mut peer.grant, Grant::default()).left;
+        self.pool += mem::take(&mut peer.grant).left;
         if matches!(session.route, Route::Client) {
             self.by_session.remove(&session.id);
         }

@@ -31,7 +31,7 @@ const IP: u8 = 3;
 /// let address = context.worker()?.address();
 /// let text = address.to_string();
 /// assert_eq!(text.parse::<lanewire::Address>()?, address);
-/// # lanewire::Result::Ok(())
+/// # Ok::<(), lanewire::Error>(())
 /// ```
 #[derive(Clone, PartialEq, Eq)]
 pub struct Address {
