@@ -1,0 +1,190 @@
+//! `lanewire run`: starts the ranks of a job, serves their bootstrap, and ends them all if one fails.
+
+mod ending;
+mod pmi;
+
+use std::{
+    collections::HashMap,
+    ffi::OsString,
+    io::{self, Read, Write},
+    os::{
+        fd::{AsFd, AsRawFd},
+        unix::{net::UnixStream, process::ExitStatusExt},
+    },
+    process::{Command, ExitCode, ExitStatus, Stdio},
+};
+
+use anyhow::{Context, Result};
+use ending::{Ending, SWEEP_INTERVAL};
+use rustix::{
+    event::{PollFd, PollFlags, Timespec, poll},
+    io::retry_on_intr,
+    process::{Pid, Signal, WaitOptions, getpid, set_child_subreaper, wait},
+};
+use signal_hook::{
+    consts::{SIGCHLD, SIGINT, SIGTERM},
+    iterator::{backend::SignalDelivery, exfiltrator::SignalOnly},
+};
+
+use crate::{output::note, process};
+
+/// The launcher's own descriptors, beside one for each rank.
+const SPARE_DESCRIPTORS: u64 = 16;
+const MAX_LINE: usize = 4096;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// The number of ranks
+    #[arg(short = 'n', long, value_name = "N", value_parser = parse_ranks)]
+    ranks: u32,
+    /// The program that every rank runs, and its arguments
+    #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
+    command: Vec<OsString>,
+}
+
+fn parse_ranks(text: &str) -> Result<u32> {
+    let ranks = text.trim().parse().context("expected a whole number of ranks")?;
+    anyhow::ensure!(ranks > 0, "a job needs at least 1 rank");
+    Ok(ranks)
+}
+
+pub fn run(options: &Options) -> Result<ExitCode> {
+    let needed = u64::from(options.ranks) + SPARE_DESCRIPTORS;
+    process::require_descriptors(needed, &format!("{} ranks", options.ranks))?;
+    let (size, secret) = (options.ranks as usize, process::fresh_secret()?);
+    let mut launcher = Launcher::new(size).context("cannot prepare the launcher")?;
+    for rank in 0..size {
+        if let Err(cause) = launcher.start(rank, size, &options.command, &secret) {
+            let program = options.command[0].display();
+            // These are a shell's codes.
+            let exit_code = if cause.kind() == io::ErrorKind::NotFound { 127 } else { 126 };
+            launcher.end(
+                &format!("cannot start `{program}` as rank {rank}: {cause}"),
+                exit_code,
+                Signal::TERM,
+            );
+        }
+        launcher.take_signals();
+        if launcher.ending.is_some() {
+            break;
+        }
+    }
+    while launcher.has_processes() {
+        launcher.serve().context("cannot wait for the ranks")?;
+        launcher.take_signals();
+    }
+    Ok(launcher.ending.map_or(0, |ending| ending.exit_code).into())
+}
+
+struct Launcher {
+    server: pmi::Server,
+    /// By rank. `None` once it is closed.
+    links: Vec<Option<Link>>,
+    living: HashMap<Pid, usize>,
+    signals: SignalDelivery<UnixStream, SignalOnly>,
+    ending: Option<Ending>,
+}
+
+struct Link {
+    socket: UnixStream,
+    unfinished_line: Vec<u8>,
+}
+
+impl Launcher {
+    fn new(size: usize) -> io::Result<Self> {
+        // What a rank leaves behind becomes the launcher's child, which a failure can then end too.
+        set_child_subreaper(Some(getpid()))?;
+        let (reader, writer) = UnixStream::pair()?;
+        let signals = SignalDelivery::with_pipe(reader, writer, SignalOnly, [SIGCHLD, SIGINT, SIGTERM])?;
+        let server = pmi::Server::new(size);
+        Ok(Self { server, links: Vec::new(), living: HashMap::new(), signals, ending: None })
+    }
+
+    fn start(&mut self, rank: usize, size: usize, words: &[OsString], secret: &str) -> io::Result<()> {
+        let (socket, theirs) = UnixStream::pair()?;
+        socket.set_nonblocking(true)?;
+        let mut command = Command::new(&words[0]);
+        command
+            .args(&words[1..])
+            .env("PMI_FD", theirs.as_raw_fd().to_string())
+            .env("PMI_RANK", rank.to_string())
+            .env("PMI_SIZE", size.to_string())
+            .env("LANEWIRE_SECRET", secret)
+            .stdin(if rank == 0 { Stdio::inherit() } else { Stdio::null() });
+        let child = process::spawn_tied(command, Some(theirs.as_fd()))?;
+        self.living.insert(Pid::from_child(&child), rank);
+        self.links.push(Some(Link { socket, unfinished_line: Vec::new() }));
+        Ok(())
+    }
+
+    /// Only the first reason counts: later failures follow from it.
+    fn end(&mut self, reason: &str, exit_code: i32, signal: Signal) {
+        if self.ending.is_none() {
+            note(format_args!("{reason}{}", if self.living.is_empty() { "" } else { "; ending the job" }));
+            self.ending = Some(Ending::new(exit_code as u8, signal));
+        }
+    }
+
+    fn has_processes(&mut self) -> bool {
+        match &mut self.ending {
+            Some(ending) => ending.sweep(self.living.keys().copied()),
+            None => !self.living.is_empty(),
+        }
+    }
+
+    fn take_signals(&mut self) {
+        // All are read before any rank is reaped, so that a rank is not blamed for a Ctrl-C.
+        for signal in self.signals.pending().filter(|&signal| signal != SIGCHLD) {
+            self.ending.iter_mut().for_each(Ending::lose_patience);
+            let passed_on = if signal == SIGINT { Signal::INT } else { Signal::TERM };
+            self.end(&format!("got {}", process::describe_signal(signal)), 128 + signal, passed_on);
+        }
+        let mut failures = Vec::new();
+        while let Ok(Some((child, status))) = wait(WaitOptions::NOHANG) {
+            let Some(rank) = self.living.remove(&child) else { continue };
+            self.server.rank_exited(rank);
+            let status = ExitStatus::from_raw(status.as_raw());
+            failures.extend((!status.success()).then_some((rank, status)));
+        }
+        // Among ranks that ended at once, one that was killed is the likelier cause.
+        if let Some((rank, status)) = failures.into_iter().min_by_key(|(_, status)| status.signal().is_none())
+        {
+            let exit_code = status.signal().map_or(status.code().unwrap_or(1), |signal| 128 + signal);
+            self.end(&format!("rank {rank} {}", process::describe_end(status)), exit_code, Signal::TERM);
+        }
+    }
+
+    /// Sends the answers that are due, and waits for requests or a signal.
+    fn serve(&mut self) -> io::Result<()> {
+        for (rank, answer) in self.server.answers.drain(..) {
+            // A rank reads each answer before it asks again, so a full socket means a broken client.
+            self.links[rank].take_if(|link| link.socket.write_all(format!("{answer}\n").as_bytes()).is_err());
+        }
+        let open = || self.links.iter().enumerate().filter_map(|(rank, link)| Some((rank, link.as_ref()?)));
+        let sockets = open().map(|(_, link)| &link.socket).chain([self.signals.get_read()]);
+        let mut polled: Vec<_> = sockets.map(|socket| PollFd::new(socket, PollFlags::IN)).collect();
+        let timeout = self.ending.as_ref().and_then(|_| Timespec::try_from(SWEEP_INTERVAL).ok());
+        retry_on_intr(|| poll(&mut polled, timeout.as_ref()))?;
+        let ready = open().zip(&polled).filter(|(_, polled)| !polled.revents().is_empty());
+        for rank in ready.map(|((rank, _), _)| rank).collect::<Vec<_>>() {
+            self.links[rank].take_if(|link| !link.read_lines(|line| self.server.handle(rank, line)));
+        }
+        Ok(())
+    }
+}
+
+impl Link {
+    /// False if the rank has closed the socket, or writes something other than lines to it.
+    fn read_lines(&mut self, mut handle: impl FnMut(&str)) -> bool {
+        let mut bytes = [0; MAX_LINE];
+        let count = match self.socket.read(&mut bytes) {
+            Ok(count) => count,
+            Err(cause) => return cause.kind() == io::ErrorKind::WouldBlock,
+        };
+        self.unfinished_line.extend_from_slice(&bytes[..count]);
+        while let Some(end) = self.unfinished_line.iter().position(|&byte| byte == b'\n') {
+            handle(&String::from_utf8_lossy(self.unfinished_line.drain(..=end).as_slice()));
+        }
+        count != 0 && self.unfinished_line.len() <= MAX_LINE
+    }
+}
