@@ -1,6 +1,10 @@
 //! The `lanewire` command.
 
+mod arguments;
+mod bench;
+mod info;
 mod output;
+mod ping;
 mod process;
 mod run;
 
@@ -16,14 +20,23 @@ use tracing_subscriber::{filter::Targets, prelude::*};
 #[derive(Parser)]
 #[command(name = "lanewire", version)]
 enum Command {
+    /// Show this host's resources, the settings, and the lanes that peers would get
+    Info(info::Options),
     /// Start the ranks of a job on this host
     Run(run::Options),
+    /// Connect to another host's `ping --listen`, and show the lanes and round-trip times
+    Ping(ping::Options),
+    /// Measure latency, message rate, bandwidth and matching
+    Bench(bench::Options),
 }
 
 fn main() -> ExitCode {
     let command = Command::parse();
     let outcome = start_log().and_then(|()| match command {
+        Command::Info(options) => info::run(&options).map(|()| ExitCode::SUCCESS),
         Command::Run(options) => run::run(&options),
+        Command::Ping(options) => ping::run(&options).map(|()| ExitCode::SUCCESS),
+        Command::Bench(options) => bench::run(&options).map(|()| ExitCode::SUCCESS),
     });
     outcome.unwrap_or_else(|error| {
         if error.is::<output::ReaderGone>() {

@@ -1,0 +1,133 @@
+//! `tag-bw`: a window of non-blocking sends that own their heap buffers.
+
+use std::{collections::VecDeque, ops::Range, sync::Arc};
+
+use anyhow::{Context, Result};
+use lanewire::Request;
+
+use super::Exercise;
+use crate::{
+    arguments::buffer,
+    bench::{
+        catalogue::{Buffers, Case, Window},
+        contents::{check, fill},
+        pair::Pair,
+    },
+};
+
+const DATA: u64 = 0;
+const WINDOW_DONE: u64 = 1;
+
+pub fn prepare<const VERIFY: bool>(pair: &mut Pair, case: &Case) -> Result<Box<dyn Exercise>> {
+    let window = case.window()?;
+    let count = if window.buffers == Buffers::One { 1 } else { window.slots };
+    let buffers = (0..count).map(|_| buffer(case.size, case.size.saturating_mul(count)));
+    let mut buffers = buffers.collect::<Result<Vec<_>>>()?;
+    let (mut outgoing, mut incoming) = (Vec::new(), Vec::new());
+    if pair.is_leader {
+        outgoing.extend(buffers.into_iter().map(|buffer| Outgoing(Arc::new(buffer))));
+        outgoing.resize(window.slots, outgoing[0].clone());
+    } else {
+        // Safe code cannot lend one buffer to several receives, so with one buffer they take turns.
+        incoming.append(&mut buffers);
+    }
+    let (sends, receives) = (Slots::new(outgoing), Slots::new(incoming));
+    Ok(Box::new(Bandwidth::<VERIFY> { window, sends, receives }))
+}
+
+/// A send buffer that several requests may hold at once.
+#[derive(Clone)]
+struct Outgoing(Arc<Vec<u8>>);
+
+impl AsRef<[u8]> for Outgoing {
+    fn as_ref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+/// Buffers that take turns in requests.
+struct Slots<B: Send + 'static> {
+    free: Vec<B>,
+    busy: VecDeque<(u64, Request<B>)>,
+}
+
+impl<B: Send + 'static> Slots<B> {
+    fn new(free: Vec<B>) -> Self {
+        Self { busy: VecDeque::with_capacity(free.len()), free }
+    }
+
+    /// Keeps every buffer busy until the steps have all ended. `inspect` sees each step's buffer and length.
+    #[inline(always)]
+    fn run(
+        &mut self,
+        pair: &mut Pair,
+        mut steps: Range<u64>,
+        start: impl Fn(&mut Pair, u64, B) -> Result<Request<B>>,
+        inspect: impl Fn(u64, &B, usize) -> Result<()>,
+    ) -> Result<()> {
+        loop {
+            while let Some(buffer) = self.free.pop_if(|_| !steps.is_empty()) {
+                self.busy.push_back((steps.start, start(pair, steps.start, buffer)?));
+                steps.start += 1;
+            }
+            let Some((number, request)) = self.busy.pop_front() else { return Ok(()) };
+            let (status, buffer) = pair.worker.wait(request).map_err(lanewire::Error::from)?;
+            inspect(number, &buffer, status.len())?;
+            self.free.push(buffer);
+        }
+    }
+}
+
+struct Bandwidth<const VERIFY: bool> {
+    window: Window,
+    sends: Slots<Outgoing>,
+    receives: Slots<Vec<u8>>,
+}
+
+/// The steps, cut where the sender waits for the receiver.
+fn stretches(steps: Range<u64>, window: Window) -> impl Iterator<Item = Range<u64>> {
+    let (end, len) = (steps.end, if window.lockstep { window.slots } else { usize::MAX });
+    steps.step_by(len).map(move |start| start..start.saturating_add(len as u64).min(end))
+}
+
+impl<const VERIFY: bool> Exercise for Bandwidth<VERIFY> {
+    fn lead(&mut self, pair: &mut Pair, steps: Range<u64>) -> Result<()> {
+        let start = |pair: &mut Pair, number, mut buffer: Outgoing| {
+            if VERIFY {
+                fill::<VERIFY>(
+                    Arc::get_mut(&mut buffer.0).context("a shared buffer cannot be verified")?,
+                    number,
+                );
+            }
+            Ok(pair.worker.start_send(pair.peer, DATA, buffer))
+        };
+        for stretch in stretches(steps, self.window) {
+            self.sends.run(pair, stretch, start, |_, _, _| Ok(()))?;
+            if self.window.lockstep {
+                pair.worker.recv::<u8>(pair.filter(WINDOW_DONE), &mut [])?;
+            }
+        }
+        Ok(())
+    }
+
+    fn follow(&mut self, pair: &mut Pair, steps: Range<u64>) -> Result<()> {
+        let start = |pair: &mut Pair, _, buffer| Ok(pair.worker.start_recv(pair.filter(DATA), buffer));
+        let inspect = |number, buffer: &Vec<u8>, len| check::<VERIFY>(buffer, len, buffer.len(), number);
+        for stretch in stretches(steps, self.window) {
+            self.receives.run(pair, stretch, start, inspect)?;
+            if self.window.lockstep {
+                pair.worker.send::<u8>(pair.peer, WINDOW_DONE, &[])?;
+            }
+        }
+        Ok(())
+    }
+
+    fn round(&self) -> u64 {
+        // Whole windows also put every buffer through the warm-up.
+        if self.window.lockstep || self.window.buffers == Buffers::PerSlot {
+            self.window.slots as u64
+        } else {
+            1
+        }
+    }
+}

@@ -1,0 +1,70 @@
+//! The measured loops. None reads a clock, allocates or reports progress between messages.
+
+pub mod active;
+pub mod bandwidth;
+pub mod matching;
+pub mod tagged;
+
+use std::ops::Range;
+
+use anyhow::Result;
+
+use super::pair::Pair;
+
+/// One side's state in a test. Both sides are given the same ranges of steps, which follow on from 0.
+pub trait Exercise {
+    fn lead(&mut self, pair: &mut Pair, steps: Range<u64>) -> Result<()>;
+
+    /// Returns only once everything that the leader sent in these steps has arrived.
+    fn follow(&mut self, pair: &mut Pair, steps: Range<u64>) -> Result<()>;
+
+    /// Every batch is a multiple of this many steps.
+    fn round(&self) -> u64 {
+        1
+    }
+
+    /// Leaves the worker as it was found.
+    fn finish(self: Box<Self>, _: &mut Pair) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// A way to pass numbered messages one at a time, from which a ping-pong and a stream can both be made.
+trait Courier {
+    fn send(&mut self, pair: &mut Pair, number: u64) -> Result<()>;
+
+    /// Waits for the message with this number. Each side numbers its own from 0.
+    fn receive(&mut self, pair: &mut Pair, number: u64) -> Result<()>;
+}
+
+struct PingPong<C>(C);
+
+impl<C: Courier> Exercise for PingPong<C> {
+    fn lead(&mut self, pair: &mut Pair, steps: Range<u64>) -> Result<()> {
+        for number in steps {
+            self.0.send(pair, number)?;
+            self.0.receive(pair, number)?;
+        }
+        Ok(())
+    }
+
+    fn follow(&mut self, pair: &mut Pair, steps: Range<u64>) -> Result<()> {
+        for number in steps {
+            self.0.receive(pair, number)?;
+            self.0.send(pair, number)?;
+        }
+        Ok(())
+    }
+}
+
+struct Stream<C>(C);
+
+impl<C: Courier> Exercise for Stream<C> {
+    fn lead(&mut self, pair: &mut Pair, mut steps: Range<u64>) -> Result<()> {
+        steps.try_for_each(|number| self.0.send(pair, number))
+    }
+
+    fn follow(&mut self, pair: &mut Pair, mut steps: Range<u64>) -> Result<()> {
+        steps.try_for_each(|number| self.0.receive(pair, number))
+    }
+}

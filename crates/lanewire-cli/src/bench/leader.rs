@@ -1,0 +1,97 @@
+//! The leader's side of a measurement: the warm-up, the timed batches, and the proof of the lane.
+
+use std::{
+    collections::BTreeMap,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Result, ensure};
+
+use super::{
+    catalogue::{self, Case},
+    exercises::Exercise,
+    pair::{Order, Pair, transport_of},
+    report::Row,
+};
+
+/// The progress bar moves only between batches.
+const LONGEST_BATCH: Duration = Duration::from_millis(250);
+
+/// An exercise that both sides have prepared.
+pub struct Trial<'a> {
+    pair: &'a mut Pair,
+    exercise: Box<dyn Exercise>,
+    steps_taken: u64,
+}
+
+impl<'a> Trial<'a> {
+    pub fn prepare(pair: &'a mut Pair, case: &Case) -> Result<Self> {
+        let prepare = catalogue::find(&case.test)?.prepare;
+        let exercise = pair.order(&Order::Prepare(case.clone()), |pair| prepare(pair, case))?;
+        Ok(Self { pair, exercise, steps_taken: 0 })
+    }
+
+    /// The time from the order for these steps until the follower has confirmed the last of them.
+    pub fn batch(&mut self, count: u64) -> Result<Duration> {
+        let steps = self.steps_taken..self.steps_taken + count;
+        self.steps_taken = steps.end;
+        let start = Instant::now();
+        self.pair.order(&Order::Run(steps.clone()), |pair| self.exercise.lead(pair, steps))?;
+        Ok(start.elapsed())
+    }
+
+    pub fn finish(self) -> Result<()> {
+        self.pair.order(&Order::Finish, |pair| self.exercise.finish(pair))
+    }
+}
+
+/// Measures a case for about `length`, and tells `advance` what share of that has passed.
+pub fn measure(pair: &mut Pair, case: &Case, length: Duration, advance: impl Fn(f64)) -> Result<Row> {
+    let before = messages_by_lane(pair)?;
+    let mut trial = Trial::prepare(pair, case)?;
+
+    // Doubling batches warm up the caches and the lanes, and show how many steps fill the time.
+    let (round, enough) = (trial.exercise.round(), (length / 10).min(LONGEST_BATCH));
+    let (mut count, mut took) = (round, trial.batch(round)?);
+    while took < enough {
+        count *= 2;
+        took = trial.batch(count)?;
+    }
+
+    let (mut steps, mut time) = (0, Duration::ZERO);
+    while time < length {
+        let fitting = count as f64 * (length - time).min(LONGEST_BATCH).div_duration_f64(took);
+        // A little extra keeps a last, tiny batch from being needed.
+        count = ((fitting * 1.05) as u64 + 1).next_multiple_of(round);
+        took = trial.batch(count)?;
+        (steps, time) = (steps + count, time + took);
+        advance(time.div_duration_f64(length).min(1.0));
+    }
+    trial.finish()?;
+
+    let unit = catalogue::find(&case.test)?.unit;
+    let row = Row::new(case.clone(), &pair.transport, unit.value(steps, case.size, time), unit.name());
+    let lane = Some(lanes_used(pair, &before)?);
+    Ok(Row { lane, iterations: Some(steps), seconds: Some(time.as_secs_f64()), ..row })
+}
+
+fn messages_by_lane(pair: &mut Pair) -> Result<BTreeMap<String, u64>> {
+    let mut messages = BTreeMap::new();
+    for lane in pair.worker.stats()?.lanes {
+        *messages.entry(lane.name).or_default() += lane.messages_sent + lane.messages_received;
+    }
+    Ok(messages)
+}
+
+/// The lanes whose counters have moved, which must all belong to the transport that the figure names.
+fn lanes_used(pair: &mut Pair, before: &BTreeMap<String, u64>) -> Result<String> {
+    let mut used = messages_by_lane(pair)?;
+    used.retain(|lane, messages| *messages != before.get(lane).copied().unwrap_or(0));
+    let used: Vec<_> = used.into_keys().collect();
+    ensure!(
+        !used.is_empty() && used.iter().all(|lane| transport_of(lane) == pair.transport),
+        "the traffic was meant for {}, but the counters show it on {used:?}",
+        pair.transport
+    );
+    Ok(used.join(","))
+}

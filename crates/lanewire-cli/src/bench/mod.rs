@@ -1,0 +1,162 @@
+//! `lanewire bench`: measures between two processes.
+//!
+//! The leader reads the command line, gives the orders and keeps the time. The follower, a child or a
+//! listener on another host, does what it is told.
+
+mod catalogue;
+mod contents;
+mod exercises;
+mod follower;
+mod idle;
+mod leader;
+mod memory;
+mod pair;
+mod placement;
+mod plot;
+mod report;
+mod session;
+
+use std::{path::PathBuf, time::Duration};
+
+use anyhow::{Context as _, Result, ensure};
+use catalogue::{Buffers, Case, Test};
+use clap::{builder::RangedU64ValueParser, value_parser};
+use lanewire::ContextBuilder;
+use placement::Cores;
+use report::Report;
+use session::{Role, Session};
+
+use crate::arguments::parse_size;
+
+const MAX_WINDOW: u64 = 65_536;
+
+#[derive(clap::Args)]
+#[command(
+    after_help = "--listen and --connect need the same LANEWIRE_SECRET in the environment of both sides."
+)]
+pub struct Options {
+    /// The tests to run [default: all]
+    #[arg(value_name = "TEST", value_delimiter = ',', value_parser = catalogue::parser(), ignore_case = true)]
+    tests: Vec<&'static Test>,
+    /// Message sizes, such as 8,64K,1M [default: each test's own]
+    #[arg(long, value_name = "SIZES", value_delimiter = ',', value_parser = parse_size)]
+    size: Vec<usize>,
+    /// The transports, written as for LANEWIRE_TRANSPORTS, which is the default
+    #[arg(long, value_name = "LIST")]
+    transports: Option<String>,
+    /// How long each figure is measured, after its warm-up
+    #[arg(long, default_value = "0.5", value_parser = parse_seconds, allow_negative_numbers = true)]
+    seconds: Duration,
+    /// Give each message its own bytes, and check them all. The figures include that work
+    #[arg(long)]
+    verify: bool,
+    /// The messages in flight in a bandwidth test [default: 32, or fewer if their buffers would pass 256 MiB]
+    #[arg(long, value_name = "N", value_parser = RangedU64ValueParser::<usize>::new().range(1..=MAX_WINDOW))]
+    window: Option<usize>,
+    /// The buffers of each side in a bandwidth test [default: one; with --verify, per-slot]
+    #[arg(long)]
+    buffers: Option<Buffers>,
+    /// In a bandwidth test, wait for the receiver's answer after each window, as MPI benchmarks do
+    #[arg(long)]
+    lockstep: bool,
+    /// Give both processes this many idle endpoints beside the active one
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32), conflicts_with_all = ["listen", "connect"])]
+    idle: Option<u32>,
+    /// Measure memory instead of speed: shared per shm pair, and private per idle endpoint
+    #[arg(long, conflicts_with_all = ["tests", "listen", "connect"])]
+    memory: bool,
+    /// Print one JSON object a line
+    #[arg(long)]
+    json: bool,
+    /// Also draw the figures
+    #[arg(long, value_name = "FILE.svg", conflicts_with = "listen")]
+    plot: Option<PathBuf>,
+    /// Serve one client, which chooses the tests, and exit
+    #[arg(long, value_name = "[ADDR:]PORT", conflicts_with = "connect")]
+    listen: Option<String>,
+    /// Measure against a `lanewire bench --listen`, on the best lane that the transports allow
+    #[arg(long, value_name = "HOST:PORT")]
+    connect: Option<String>,
+    /// What a process that the leader started is to do.
+    #[arg(long, hide = true)]
+    role: Option<Role>,
+}
+
+fn parse_seconds(text: &str) -> Result<Duration> {
+    let seconds = text.trim().trim_end_matches('s').parse().ok().filter(|&seconds| seconds <= 86_400.0);
+    let duration = seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    duration
+        .filter(|duration| !duration.is_zero())
+        .context("expected seconds above 0 and up to 86400, such as 0.5")
+}
+
+impl Options {
+    fn settings(&self) -> ContextBuilder {
+        let builder = lanewire::Context::builder();
+        match &self.transports {
+            Some(transports) => builder.transports(transports),
+            None => builder,
+        }
+    }
+
+    /// The allowed transports that lead to another process on this host.
+    fn local_transports(&self) -> Result<Vec<&'static str>> {
+        let context = self.settings().devices(session::LOOPBACK).build()?;
+        let mut transports = Vec::new();
+        for resource in context.resources() {
+            if resource.transport != "self" && !transports.contains(&resource.transport) {
+                transports.push(resource.transport);
+            }
+        }
+        ensure!(!transports.is_empty(), "none of these transports leads to a second process; try shm or tcp");
+        Ok(transports)
+    }
+}
+
+pub fn run(options: &Options) -> Result<()> {
+    match options.role {
+        Some(Role::Follower) => return session::follow_parent().context("the second process"),
+        Some(Role::IdlePeers) => return idle::host(options.idle.unwrap_or(0)).context("the idle peers"),
+        None => {}
+    }
+    let cores = Cores::choose()?;
+    if let Some(place) = &options.listen {
+        placement::pin(cores.follower)?;
+        return session::follow_client(&options.settings(), place);
+    }
+    placement::pin(cores.leader)?;
+    let mut report = Report::new(options.json, options.plot.as_deref())?;
+    let outcome = if options.memory {
+        memory::measure(options, cores, &mut report)
+    } else {
+        measure_speed(options, cores, &mut report)
+    };
+    // What was measured before a failure is still shown.
+    outcome.and(report.finish())
+}
+
+fn measure_speed(options: &Options, cores: Cores, report: &mut Report) -> Result<()> {
+    let cases = catalogue::cases(options)?;
+    if let Some(server) = &options.connect {
+        report.expect(cases.len());
+        return Session::dial(&options.settings(), server)?
+            .run(|pair| cases.iter().try_for_each(|case| measure_case(pair, case, options, report)));
+    }
+    let transports = options.local_transports()?;
+    report.expect(cases.len() * transports.len());
+    transports.into_iter().try_for_each(|transport| {
+        Session::start(transport, cores)?.run(|pair| {
+            let _idle_peers = options.idle.map(|count| idle::Peers::join(pair, count, cores)).transpose()?;
+            cases.iter().try_for_each(|case| measure_case(pair, case, options, report))
+        })
+    })
+}
+
+fn measure_case(pair: &mut pair::Pair, case: &Case, options: &Options, report: &mut Report) -> Result<()> {
+    let name = format!("{} over {}", case.title(), pair.transport);
+    report.begin(&name);
+    let mut row =
+        leader::measure(pair, case, options.seconds, |share| report.advance(share)).context(name)?;
+    row.idle = options.idle;
+    report.add(row)
+}

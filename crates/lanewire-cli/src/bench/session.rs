@@ -1,0 +1,154 @@
+//! How the two sides find each other and part: as parent and child, or as client and listener.
+
+use std::{
+    env,
+    io::{self, BufRead, BufReader, Write},
+    process::{Child, ChildStdout, Command, Stdio},
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
+
+use anyhow::{Context as _, Result, anyhow, ensure};
+use lanewire::{Active, Context, ContextBuilder, ErrorKind};
+
+use super::{
+    follower::follow,
+    pair::{Order, Pair},
+    placement::{Cores, pin},
+};
+use crate::{arguments, output::print, process};
+
+/// The devices of a run on one host.
+pub const LOOPBACK: &str = "127.0.0.0/8,::1";
+/// The handler through which a client claims a listener. `ping` uses another, so a mix-up is refused.
+const CLAIM: u16 = 2;
+const CLAIM_TIMEOUT: Duration = Duration::from_secs(30);
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum Role {
+    Follower,
+    IdlePeers,
+}
+
+/// Another process of this program. It is killed when this is dropped.
+pub struct Helper {
+    child: Child,
+    output: BufReader<ChildStdout>,
+}
+
+impl Helper {
+    /// Starts `lanewire bench ARGUMENTS` on the follower's core, allowed only one transport, on loopback.
+    pub fn start(
+        arguments: &[&str],
+        transport: &str,
+        cores: Cores,
+        spawn: impl FnOnce(Command) -> io::Result<Child>,
+    ) -> Result<Self> {
+        let mut command = Command::new(env::current_exe()?);
+        command.arg("bench").args(arguments).stdin(Stdio::piped()).stdout(Stdio::piped());
+        command.env("LANEWIRE_TRANSPORTS", transport).env("LANEWIRE_DEVICES", LOOPBACK);
+        pin(cores.follower)?;
+        let spawned = spawn(command);
+        pin(cores.leader)?;
+        let mut child = spawned.context("cannot start another process")?;
+        let output = BufReader::new(child.stdout.take().context("the child has no pipe")?);
+        Ok(Self { child, output })
+    }
+
+    /// The next address that the process prints.
+    pub fn read_address(&mut self) -> Result<String> {
+        let mut line = String::new();
+        if self.output.read_line(&mut line)? == 0 {
+            return Err(anyhow!(
+                "a child process {} as it started",
+                process::describe_end(self.child.wait()?)
+            ));
+        }
+        Ok(line.trim().into())
+    }
+}
+
+impl Drop for Helper {
+    fn drop(&mut self) {
+        // Both calls fail only for a child that is gone already.
+        let _ = self.child.kill().and_then(|()| self.child.wait());
+    }
+}
+
+/// The leader's hold on a follower.
+pub struct Session {
+    // It comes first so that, after a failure, the child is gone before it can complain of a closed connection.
+    child: Option<Helper>,
+    pair: Pair,
+}
+
+impl Session {
+    /// Starts a follower on this host. Addresses are credentials, so they travel through pipes.
+    pub fn start(transport: &str, cores: Cores) -> Result<Self> {
+        let mut child = Helper::start(&["--role=follower"], transport, cores, |mut command| command.spawn())?;
+        let mut worker = Context::builder().transports(transport).devices(LOOPBACK).build()?.worker()?;
+        let peer = worker.connect(&child.read_address()?.parse()?)?;
+        let mut input = child.child.stdin.take().context("the child has no pipe")?;
+        writeln!(input, "{}", worker.address()).context("the second process has gone")?;
+        let pair = Pair::new(worker, peer, true).context("cannot reach the second process")?;
+        ensure!(pair.transport == transport, "wireup chose {}, not {transport}", pair.transport);
+        Ok(Self { child: Some(child), pair })
+    }
+
+    pub fn dial(settings: &ContextBuilder, server: &str) -> Result<Self> {
+        let mut worker = settings.build()?.worker()?;
+        let peer = worker.dial(server)?;
+        match worker.call::<u8>(peer, Active::handler(CLAIM).timeout(CLAIM_TIMEOUT), &[]) {
+            Err(error) if error.kind() == ErrorKind::Rejected => {
+                Err(anyhow!("{server} is no `lanewire bench --listen`, or has a client already"))
+            }
+            Err(error) => Err(error.into()),
+            Ok(_) => Ok(Self { child: None, pair: Pair::new(worker, peer, true)? }),
+        }
+    }
+
+    /// Does the work, and then dismisses the follower.
+    pub fn run(mut self, work: impl FnOnce(&mut Pair) -> Result<()>) -> Result<()> {
+        if let Err(error) = work(&mut self.pair).and_then(|()| self.pair.order(&Order::Quit, |_| Ok(()))) {
+            let is_lost = error.downcast_ref().map(lanewire::Error::kind) == Some(ErrorKind::PeerLost);
+            let is_child_lost = self.child.take().is_some() && is_lost;
+            let error = self.pair.share_failure(error);
+            return Err(if is_child_lost { error.context("the second process has died") } else { error });
+        }
+        self.pair.worker.close()?;
+        if let Some(helper) = &mut self.child {
+            let status = helper.child.wait()?;
+            ensure!(status.success(), "the second process {}", process::describe_end(status));
+        }
+        Ok(())
+    }
+}
+
+/// The child's side of [`Session::start`].
+pub fn follow_parent() -> Result<()> {
+    let mut worker = Context::new()?.worker()?;
+    print(worker.address())?;
+    let address = io::stdin().lines().next().context("the first process has gone")??;
+    let peer = worker.connect(&address.parse()?)?;
+    follow(Pair::new(worker, peer, false)?)
+}
+
+/// The listener's side of [`Session::dial`].
+pub fn follow_client(settings: &ContextBuilder, place: &str) -> Result<()> {
+    let mut worker = settings.build()?.worker()?;
+    let client = Arc::new(OnceLock::new());
+    let first = client.clone();
+    worker.on_message(CLAIM, move |message| {
+        // A call that gets no reply is rejected, and a reply that fails shows as a lost client.
+        if first.set(message.source()).is_ok() {
+            let _ = message.reply::<u8>(&[], &[]);
+        }
+    });
+    arguments::listen(&mut worker, place)?;
+    loop {
+        if let Some(&peer) = client.get() {
+            return follow(Pair::new(worker, peer, false)?);
+        }
+        worker.wait_for_activity(None)?;
+    }
+}

@@ -1,0 +1,77 @@
+//! `lanewire info`: the resources, the settings, and the lanes that peers would get.
+
+use anyhow::Result;
+use lanewire::{Context, Resource, Setting};
+use serde_json::{Value, json};
+
+use crate::output::{explanation_json, figure, print, size, table};
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(options: &Options) -> Result<()> {
+    let context = Context::new()?;
+    if options.json { print(as_json(&context)) } else { print(as_text(&context)) }
+}
+
+fn latency_us(resource: &Resource) -> f64 {
+    resource.latency.as_nanos() as f64 / 1e3
+}
+
+fn as_text(context: &Context) -> String {
+    let resource = |resource: &Resource| {
+        vec![
+            resource.name.clone(),
+            resource.ip.map_or("-".into(), |ip| ip.to_string()),
+            format!("{} us", figure(latency_us(resource))),
+            format!("{} MiB/s", resource.bandwidth >> 20),
+            size(resource.inline_limit),
+            size(resource.frame_limit),
+            resource.capabilities.join(", "),
+        ]
+    };
+    let heads = ["resource", "address", "latency", "bandwidth", "inline", "frame", "capabilities"];
+    let mut resources = vec![heads.map(String::from).to_vec()];
+    resources.extend(context.resources().iter().map(resource));
+
+    let setting = |setting: Setting| vec![setting.name, setting.value, setting.default.into()];
+    let mut settings = vec![["setting", "value", "default"].map(String::from).to_vec()];
+    settings.extend(context.settings().into_iter().map(setting));
+
+    format!(
+        "{}\nLatency and bandwidth are the estimates that rank lanes; `lanewire bench` measures them.\n\n\
+         {}\n\n{}\n\n{}",
+        table(&resources, |column| (2..6).contains(&column)),
+        table(&settings, |_| false),
+        context.explain_local_peer(),
+        context.explain_remote_peer(),
+    )
+}
+
+fn as_json(context: &Context) -> Value {
+    let resource = |resource: &Resource| {
+        json!({
+            "name": resource.name,
+            "transport": resource.transport,
+            "device": resource.device,
+            "ip": resource.ip,
+            "capabilities": resource.capabilities,
+            "inline_limit": resource.inline_limit,
+            "frame_limit": resource.frame_limit,
+            "latency_us": latency_us(resource),
+            "bytes_per_second": resource.bandwidth,
+        })
+    };
+    let setting = |Setting { name, value, default, help, .. }| json!({ "name": name, "value": value, "default": default, "help": help });
+    json!({
+        "version": env!("CARGO_PKG_VERSION"),
+        "resources": context.resources().iter().map(resource).collect::<Value>(),
+        "settings": context.settings().into_iter().map(setting).collect::<Value>(),
+        "local_peer": explanation_json(&context.explain_local_peer()),
+        "remote_peer": explanation_json(&context.explain_remote_peer()),
+    })
+}
