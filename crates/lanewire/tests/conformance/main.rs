@@ -1,0 +1,20 @@
+//! The conformance suite: each behaviour is written once, and runs on every transport under a watchdog.
+
+#[macro_use]
+#[path = "../support/mod.rs"]
+mod support;
+
+mod active;
+mod buffers;
+mod calls;
+mod cancel;
+mod close;
+mod credits;
+mod dropped;
+mod events;
+mod insight;
+mod matching;
+mod mix;
+mod probe;
+mod raw;
+mod tagged;

@@ -1,0 +1,48 @@
+//! What the conformance suite and the field cases share: transports, connected workers, data and processes.
+#![allow(dead_code, unused_imports, reason = "each test binary uses its own part")]
+
+#[macro_use]
+mod transport;
+mod data;
+mod pair;
+mod process;
+mod ranks;
+mod watchdog;
+
+pub use data::{KIB, MIB, Random, SIZES, SPREAD, assert_pattern, pattern};
+use lanewire::{Error, ErrorKind, Worker};
+pub use pair::{Pair, Side};
+pub use process::{Child, Parent, Role, cap_memory, isolated};
+pub use ranks::{Rank, ranks, ranks_with};
+use std::sync::mpsc::{Receiver, channel};
+pub use transport::{SECRET, Settings, Transport, lane_totals};
+pub use watchdog::{PATIENCE, eventually, watched};
+
+/// The error of a result that must have failed in this way.
+#[track_caller]
+pub fn failure<T>(result: Result<T, impl Into<Error>>, kind: ErrorKind) -> Error {
+    let Err(error) = result.map_err(Into::into) else { panic!("it succeeded, but should give {kind:?}") };
+    assert_eq!(error.kind(), kind, "{error}");
+    error
+}
+
+#[track_caller]
+pub fn assert_mentions(text: impl ToString, parts: &[&str]) {
+    let text = text.to_string();
+    for part in parts {
+        assert!(text.contains(part), "{part:?} is missing from: {text}");
+    }
+}
+
+/// Collects what the worker's error callback hears.
+pub fn record_errors(worker: &mut Worker) -> Receiver<Error> {
+    let (record, errors) = channel();
+    worker.on_error(move |error| drop(record.send(error.clone())));
+    errors
+}
+
+/// Makes a handler answer each call with the call's own arguments and payload.
+pub fn serve_echo(worker: &mut Worker, handler: u16) {
+    // The caller may have gone.
+    worker.on_message(handler, |message| drop(message.reply(message.args(), message.payload())));
+}

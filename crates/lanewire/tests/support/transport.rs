@@ -1,0 +1,84 @@
+//! The transports under test, and the macros that run one behaviour on each of them.
+
+use lanewire::{Context, ContextBuilder, LaneStats, Worker};
+
+pub const SECRET: &str = "the secret of the tests";
+
+/// Settings by name, as [`ContextBuilder::set`] takes them.
+pub type Settings<'a> = &'a [(&'a str, &'a str)];
+
+/// Makes a test of each function, which takes a [`Transport`], for every transport that joins two workers.
+macro_rules! between_workers {
+    ($($behaviour:ident),* $(,)?) => { $(between_workers!(@module $behaviour);)* };
+    (@module $behaviour:ident $($test:ident = $transport:ident)?) => {
+        mod $behaviour {
+            $(between_workers!(@test $behaviour, $test, $transport);)?
+            // One line for each transport.
+            between_workers!(@test $behaviour, shm, SHM);
+            between_workers!(@test $behaviour, tcp, TCP);
+        }
+    };
+    (@test $behaviour:ident, $test:ident, $transport:ident) => {
+        #[test]
+        fn $test() {
+            crate::support::watched(|| super::$behaviour(crate::support::Transport::$transport));
+        }
+    };
+}
+
+/// As `between_workers`, and also from a worker to itself.
+#[allow(unused_macros, reason = "each test binary uses its own part")]
+macro_rules! on_every_transport {
+    ($($behaviour:ident),* $(,)?) => { $(between_workers!(@module $behaviour own = OWN);)* };
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Transport {
+    pub name: &'static str,
+    /// The lane that must carry everything.
+    pub lane: &'static str,
+}
+
+impl Transport {
+    pub const OWN: Self = Self { name: "self", lane: "self/memory" };
+    pub const SHM: Self = Self { name: "shm", lane: "shm/memory" };
+    pub const TCP: Self = Self { name: "tcp", lane: "tcp/lo" };
+
+    pub fn builder(self) -> ContextBuilder {
+        Context::builder().ignore_environment().transports(self.name).devices("127.0.0.1").secret(SECRET)
+    }
+
+    pub fn context(self, settings: Settings<'_>) -> Context {
+        settings
+            .iter()
+            .fold(self.builder(), |builder, (name, value)| builder.set(name, value))
+            .build()
+            .unwrap()
+    }
+
+    /// A worker with a context, and so a service thread, of its own.
+    pub fn worker(self) -> Worker {
+        self.worker_with(&[])
+    }
+
+    pub fn worker_with(self, settings: Settings<'_>) -> Worker {
+        self.context(settings).worker().unwrap()
+    }
+
+    /// Checks that the worker has used this transport's lane, and no other to another worker.
+    #[track_caller]
+    pub fn assert_used_by(self, worker: &mut Worker) {
+        let lanes: Vec<_> = worker.stats().unwrap().lanes.into_iter().map(|lane| lane.name).collect();
+        let is_allowed = |lane: &String| lane == self.lane || lane == Self::OWN.lane;
+        assert!(
+            lanes.iter().any(|lane| lane == self.lane) && lanes.iter().all(is_allowed),
+            "the lanes are {lanes:?}, not {}",
+            self.lane
+        );
+    }
+}
+
+/// One counter, summed over the worker's open and ended lanes.
+pub fn lane_totals(worker: &mut Worker, counter: impl Fn(&LaneStats) -> u64) -> u64 {
+    worker.stats().unwrap().lanes.iter().map(counter).sum()
+}
