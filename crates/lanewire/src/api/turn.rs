@@ -158,14 +158,19 @@ impl Turn<'_> {
             return Cue::Bedtime;
         }
         if self.side.crowded != 0 || idle >= YIELD_AFTER {
-            thread::yield_now();
-            let was_slow = os::now() - now > SLOW_YIELD;
-            self.side.crowded = if was_slow { CROWDED } else { self.side.crowded.saturating_sub(1) };
-            if was_slow {
-                self.engine.expect_events();
-            }
+            self.yield_core(now);
         }
         Cue::Pause
+    }
+
+    /// Lets another thread run, and learns whether any wanted to.
+    pub fn yield_core(&mut self, now: Instant) {
+        thread::yield_now();
+        let was_slow = os::now() - now > SLOW_YIELD;
+        self.side.crowded = if was_slow { CROWDED } else { self.side.crowded.saturating_sub(1) };
+        if was_slow {
+            self.engine.expect_events();
+        }
     }
 
     #[inline(never)]
