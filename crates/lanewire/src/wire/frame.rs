@@ -247,7 +247,7 @@ impl<'a> Frame<'a> {
     /// The invocation of a whole, well-formed active message. Any other frame gives `None`.
     #[inline(always)]
     pub fn whole_active(&self) -> Option<Invocation> {
-        let is_call = self.head.is_whole(Kind::Call);
+        let is_call = self.head.is_whole(Kind::Call) && self.words.len() != 0;
         if !is_call && !self.head.is_whole(Kind::Active) {
             return None;
         }
