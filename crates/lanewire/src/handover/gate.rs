@@ -6,6 +6,7 @@
 
 use std::{
     cell::UnsafeCell,
+    marker::PhantomData,
     ops::{Deref, DerefMut},
     sync::Arc,
 };
@@ -62,7 +63,7 @@ impl<T> Key<T> {
         barrier::light();
         // Pairs with the Release that ends a visit.
         let signals = if gate.signals.load(Ordering::Acquire) == 0 { 0 } else { gate.enter_with_signals()? };
-        Some((Inside(gate), signals))
+        Some((Inside(gate, PhantomData), signals))
     }
 }
 
@@ -121,7 +122,7 @@ impl<T> Gate<T> {
 }
 
 /// The owner's access to the value.
-pub struct Inside<'a, T>(&'a Gate<T>);
+pub struct Inside<'a, T>(&'a Gate<T>, PhantomData<&'a mut T>);
 
 impl<T> Inside<'_, T> {
     /// Takes the signals that were raised since the owner came in.

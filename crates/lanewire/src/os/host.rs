@@ -12,6 +12,9 @@ use blake2::{Blake2s256, Digest};
 use if_addrs::IfAddr;
 use ipnet::IpNet;
 
+/// The identity of a process whose sandbox hides `/proc`. It may be on any host.
+pub const UNKNOWN: u32 = 0;
+
 /// One address of a network device that is up.
 #[derive(Clone, Debug)]
 pub struct Interface {
@@ -27,9 +30,9 @@ pub fn name() -> String {
 /// Equal for processes that share a kernel and a network namespace, which is as far as loopback and
 /// abstract Unix sockets reach. It is a hint only: the handshake decides.
 pub fn identity() -> u32 {
-    let boot = fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default();
-    let namespace = fs::metadata("/proc/thread-self/ns/net").map_or(0, |file| file.ino());
-    let hash = Blake2s256::new().chain_update(boot).chain_update(namespace.to_le_bytes()).finalize();
+    let boot = fs::read("/proc/sys/kernel/random/boot_id");
+    let (Ok(boot), Ok(namespace)) = (boot, fs::metadata("/proc/thread-self/ns/net")) else { return UNKNOWN };
+    let hash = Blake2s256::new().chain_update(boot).chain_update(namespace.ino().to_le_bytes()).finalize();
     u32::from_le_bytes([hash[0], hash[1], hash[2], hash[3]])
 }
 

@@ -76,8 +76,6 @@ impl Socket {
         sockopt::set_socket_reuseaddr(&socket, true)?;
         if address.is_ipv6() {
             sockopt::set_ipv6_v6only(&socket, !address.ip().is_unspecified())?;
-        }
-        if address.is_ipv6() {
             // A new IPv6 address cannot be bound during its first second or two otherwise.
             let _ = sockopt::set_ipv6_freebind(&socket, true);
         }

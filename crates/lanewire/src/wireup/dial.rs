@@ -266,7 +266,7 @@ impl Dial {
                     listener_port: self.listener_port,
                     card: own.card.clone(),
                 };
-                self.standing.epoch += u32::from(self.standing.epoch != 0);
+                self.standing.epoch = self.standing.epoch.saturating_add(u32::from(self.standing.epoch != 0));
                 commit_to(own, attempt.candidate.path, line, card, &commit, now)
             }
             _ if now < self.next_start => return false,

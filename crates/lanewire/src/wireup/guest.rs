@@ -19,6 +19,8 @@ use crate::{
 
 /// Past this many guests, each new one displaces the oldest that has proved nothing.
 const MAX_GUESTS: usize = 512;
+/// There are never more. An eavesdropper can replay a request, so here those that were greeted go too.
+const CROWD: usize = 4 * MAX_GUESTS;
 const ACCEPTS_PER_EVENT: usize = 64;
 const PAUSE: Duration = Duration::from_millis(100);
 
@@ -37,7 +39,10 @@ impl Guest {
     }
 
     fn greet(&mut self, own: &Identity) -> Result<(), Fault> {
-        let Some(body) = self.line.receive(Step::Request)? else { return Ok(()) };
+        let body = self.line.receive(Step::Request)?;
+        // A stranger's descriptor must not use up one of ours, or stand in for the commit's.
+        self.line.file = None;
+        let Some(body) = body else { return Ok(()) };
         let (request, address) = (Request::decode(&body)?, &own.card.address);
         let secret = match (self.door, &own.site.config.secret.0) {
             _ if request.worker == address.worker => &address.secret[..],
@@ -104,9 +109,9 @@ impl Switchboard {
     /// Spares those that came within the last second: their request may be on its way.
     fn drop_oldest_stranger(&mut self) -> bool {
         let cut_off = os::now() + self.own.site.config.connect_timeout - Duration::from_secs(1);
-        let strangers = self.guests.iter().filter(|(_, guest)| !guest.is_greeted);
+        let is_crowded = self.guests.len() >= CROWD;
+        let strangers = self.guests.iter().filter(|(_, guest)| !guest.is_greeted || is_crowded);
         let oldest = strangers.map(|(key, guest)| (guest.deadline, key)).min();
-        let is_crowded = self.guests.len() >= 4 * MAX_GUESTS;
         let oldest = oldest.filter(|&(deadline, _)| deadline < cut_off || is_crowded);
         oldest.map(|(_, key)| self.dismiss(key, "it stayed silent")).is_some()
     }

@@ -115,7 +115,7 @@ pub fn select(site: &Site, own_id: u64, remote: &Address, routes: impl Routes) -
         for &ip in &remote.ips {
             let to = SocketAddr::new(ip, remote.port);
             let is_own = || site.interfaces.iter().any(|own| own.network.addr() == ip);
-            plan.consider(match remote.host == site.host {
+            plan.consider(match site.may_share_host(remote.host) {
                 false if ip.is_loopback() => {
                     Err(Choice::refusal("tcp", to, "loopback does not lead to another host"))
                 }
@@ -140,7 +140,7 @@ pub fn shared_memory(site: &Site, remote: &Address) -> Result<Candidate, Choice>
     let refused = |reason: &str| Err(Choice::refusal("shm", "shm", reason));
     match site.resource(Transport::Shm) {
         None => refused(&switched_off(site, Transport::Shm)),
-        Some(_) if remote.host != site.host => {
+        Some(_) if !site.may_share_host(remote.host) => {
             refused("the peer is on another host, or in another network namespace")
         }
         Some(_) if !remote.offers_shm => refused("the peer offers no shm; see LANEWIRE_TRANSPORTS there"),

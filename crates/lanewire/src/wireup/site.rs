@@ -67,6 +67,11 @@ impl Site {
         self.resources.iter().find(|resource| resource.kind == kind)
     }
 
+    /// Whether the paths that stay on this host are worth dialling for a peer with this identity.
+    pub fn may_share_host(&self, other: u32) -> bool {
+        self.host == other || [self.host, other].contains(&host::UNKNOWN)
+    }
+
     pub fn ips(&self) -> impl Iterator<Item = IpAddr> {
         self.resources.iter().filter_map(|resource| resource.ip)
     }
