@@ -129,14 +129,25 @@ impl ContextBuilder {
             let text = format!("there is no setting {name:?}; the settings are {}", NAMES.join(", "));
             return Err(Error::new(ErrorKind::Config, text));
         }
-        Config::read(|name| match self.overrides.iter().rfind(|(set, _)| set == name) {
+        let config = Config::read(|name| match self.overrides.iter().rfind(|(set, _)| set == name) {
             Some((_, value)) => Ok(Some(value.clone())),
             None if self.ignore_environment => Ok(None),
             None => env::var_os(variable(name))
                 .map(|value| value.into_string())
                 .transpose()
                 .map_err(|_| Error::new(ErrorKind::Config, format!("{} is not valid UTF-8", variable(name)))),
-        })
+        })?;
+        // Elsewhere 0 often means "never"; here it would fail every connection.
+        for (name, time) in
+            [("peer_timeout", config.peer_timeout), ("connect_timeout", config.connect_timeout)]
+        {
+            if time.is_zero() {
+                let text =
+                    format!("{} must be more than 0; to wait long, write a time such as 24h", variable(name));
+                return Err(Error::new(ErrorKind::Config, text));
+            }
+        }
+        Ok(config)
     }
 }
 

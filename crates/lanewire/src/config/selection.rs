@@ -25,7 +25,7 @@ impl Value for Selection {
         if !excludes && text.contains('^') {
             return Err("`^` negates the whole list, so it must come first".into());
         }
-        let parts = text.split(|letter: char| letter.is_whitespace() || ",;^".contains(letter));
+        let parts = text.split(|letter: char| letter.is_whitespace() || ",;^\"'".contains(letter));
         let names: Vec<_> = parts.filter(|name| !name.is_empty()).map(str::to_lowercase).collect();
         match (names.iter().any(|name| name == "all"), excludes) {
             _ if names.is_empty() => Err("the list is empty; write `all`, a list, or `^list`".into()),

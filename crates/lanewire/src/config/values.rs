@@ -32,9 +32,9 @@ impl Argument for Duration {
     }
 }
 
-/// Strips the blanks and the quotes that environment files leave around a value.
+/// Strips the byte-order mark, the blanks and the quotes that environment files leave around a value.
 pub fn unquote(text: &str) -> &str {
-    let text = text.trim();
+    let text = text.trim_start_matches('\u{feff}').trim();
     let inside = |quote| text.strip_prefix(quote)?.strip_suffix(quote);
     inside('"').or_else(|| inside('\'')).unwrap_or(text).trim()
 }
