@@ -1,7 +1,11 @@
 //! The service thread, and how it borrows a worker whose owner is busy elsewhere.
 
 mod gate;
+#[cfg(all(test, loom))]
+mod models;
 mod service;
+#[cfg(all(test, not(loom)))]
+mod tests;
 mod watch;
 
 pub use gate::{DUE, FORKED, Gate, Inside, Key, MAIL};

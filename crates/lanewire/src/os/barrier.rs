@@ -7,6 +7,12 @@ use rustix::thread::{MembarrierCommand, membarrier};
 
 use super::sync::{Ordering, fence};
 
+#[cfg(loom)]
+thread_local! {
+    /// loom knows no heavy barrier. A model makes the light one full, or else leaves it without effect.
+    pub static MODEL_HAS_HEAVY: std::cell::Cell<bool> = const { std::cell::Cell::new(true) };
+}
+
 /// Signs this process up for heavy barriers, and says whether the kernel has them.
 pub fn register() -> bool {
     membarrier(MembarrierCommand::RegisterPrivateExpedited).is_ok()
@@ -18,7 +24,9 @@ pub fn light() {
     #[cfg(not(loom))]
     std::sync::atomic::compiler_fence(Ordering::SeqCst);
     #[cfg(loom)]
-    full();
+    if MODEL_HAS_HEAVY.get() {
+        full();
+    }
 }
 
 #[inline]

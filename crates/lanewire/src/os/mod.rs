@@ -70,3 +70,10 @@ pub fn describe(error: &io::Error) -> String {
         _ => error.to_string(),
     }
 }
+
+/// The randomness of property tests: the same cases in each run, unless `PROPTEST_RNG_SEED` asks for others.
+#[cfg(all(test, not(loom)))]
+pub fn seeded(cases: u32) -> proptest::test_runner::Config {
+    use proptest::test_runner::{Config, RngSeed};
+    Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
+}

@@ -6,6 +6,8 @@ pub mod address;
 mod codec;
 pub mod frame;
 pub mod handshake;
+#[cfg(all(test, not(loom)))]
+mod tests;
 pub mod trace;
 
 /// Peers must agree on this number. It covers the handshake, the frames and the layout of shared memory.

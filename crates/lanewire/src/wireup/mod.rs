@@ -9,6 +9,8 @@ mod noise;
 mod select;
 mod site;
 mod switchboard;
+#[cfg(all(test, not(loom)))]
+mod tests;
 
 pub use dial::Goal;
 pub use explain::{Choice, Explanation, Role};

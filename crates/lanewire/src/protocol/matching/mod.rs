@@ -2,6 +2,8 @@
 //! hash indexes only when they are not.
 
 mod posted;
+#[cfg(all(test, not(loom)))]
+mod tests;
 mod unmatched;
 
 pub use posted::Posted;

@@ -3,7 +3,11 @@
 #![allow(unsafe_code)]
 
 mod doorbell;
+#[cfg(all(test, loom))]
+mod models;
 mod ring;
+#[cfg(all(test, not(loom)))]
+mod tests;
 
 use std::{ptr::NonNull, sync::Arc};
 

@@ -2,6 +2,8 @@
 
 mod outbox;
 mod reader;
+#[cfg(all(test, not(loom)))]
+mod tests;
 mod writer;
 
 pub use reader::{Piece, Reader};

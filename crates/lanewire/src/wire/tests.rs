@@ -1,0 +1,259 @@
+//! The decoders: what was encoded comes back, and no bytes make them panic.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+use proptest::{collection::vec, option, prelude::*, sample::Index};
+
+use super::{
+    VERSION,
+    address::Address,
+    frame::{self, Carriage, Cut, Frame, Head, Header, Kind, Meaning, Mode},
+    handshake::{self, Card, Commit, Offer, Refusal, Reply, Request, Standing, Step, Verdict},
+};
+use crate::{memory::Source, message::Endpoint, os::seeded};
+
+const PEER: Endpoint = Endpoint::new(0, 0);
+
+fn ips() -> impl Strategy<Value = IpAddr> {
+    prop_oneof![
+        Just(Ipv4Addr::LOCALHOST.into()),
+        Just(Ipv6Addr::LOCALHOST.into()),
+        any::<[u8; 4]>().prop_map(IpAddr::from),
+        any::<[u8; 16]>().prop_map(IpAddr::from),
+    ]
+}
+
+fn addresses() -> impl Strategy<Value = Address> {
+    (1..u64::MAX, any::<([u8; 16], u32, bool, u16)>(), vec(ips(), 0..12)).prop_map(
+        |(worker, (secret, host, offers_shm, port), ips)| Address {
+            worker,
+            secret,
+            host,
+            offers_shm,
+            port,
+            ips,
+        },
+    )
+}
+
+fn cards() -> impl Strategy<Value = Card> {
+    let offers = ("[a-z]{0,6}", "[a-z0-9]{0,15}", option::of(ips()), any::<(u32, u32)>()).prop_map(
+        |(transport, device, ip, (latency_nanos, megabytes_per_second))| Offer {
+            transport,
+            device,
+            ip,
+            latency_nanos,
+            megabytes_per_second,
+        },
+    );
+    (addresses(), "[ -~é]{0,40}", option::of(0..u32::MAX), any::<bool>(), vec(offers, 0..5)).prop_map(
+        |(address, name, rank, has_heavy_barrier, resources)| Card {
+            address,
+            name,
+            release: "1.2.3".into(),
+            rank,
+            has_heavy_barrier,
+            resources,
+        },
+    )
+}
+
+fn commits() -> impl Strategy<Value = Commit> {
+    (any::<(u64, u32, u64, u64)>(), option::of(1..=u16::MAX), cards()).prop_map(
+        |((session, epoch, received, credit), listener_port, card)| Commit {
+            standing: Standing { session, epoch, received, credit },
+            listener_port,
+            card,
+        },
+    )
+}
+
+fn frame_bytes(head: Head, words: &[u64], payload: &[u8]) -> Vec<u8> {
+    let head = [head.sized(words.len(), payload.len()).0];
+    head.iter().chain(words).flat_map(|word| word.to_le_bytes()).chain(payload.iter().copied()).collect()
+}
+
+fn whole(bytes: &[u8]) -> Frame<'_> {
+    let Ok(Cut::Frame(frame, [])) = frame::cut(bytes) else { panic!("not one whole frame") };
+    frame
+}
+
+/// Whatever an address or a card decodes to must survive being encoded again.
+fn decode_as_everything(bytes: &[u8]) {
+    if let Ok(address) = Address::from_bytes(bytes) {
+        assert_eq!(Address::from_bytes(&address.to_bytes()).unwrap().worker, address.worker);
+    }
+    let cards = [
+        Card::decode(bytes),
+        Commit::decode(bytes).map(|commit| commit.card),
+        Reply::decode(bytes).map(|reply| reply.card),
+    ];
+    for card in cards.into_iter().flatten() {
+        assert!(!card.name.contains(char::is_control));
+        assert_eq!(Card::decode(&card.encode()).unwrap().rank, card.rank);
+    }
+    if let Ok(Some(handshake::Head::Ours { len, .. })) = handshake::read_head(bytes) {
+        assert!(len <= handshake::MAX_BODY);
+    }
+    let _ = (Request::decode(bytes), Refusal::decode(bytes), Verdict::decode(bytes));
+}
+
+proptest! {
+    #![proptest_config(seeded(1000))]
+
+    #[test]
+    fn an_address_survives_each_of_its_forms(address in addresses(), wrap in any::<Index>()) {
+        prop_assert_eq!(&Address::from_bytes(&address.to_bytes()).unwrap(), &address);
+        let text = address.to_string();
+        let (start, end) = text.split_at(wrap.index(text.len()));
+        prop_assert_eq!(&format!(" {start}\r\n{end}\n").parse::<Address>().unwrap(), &address);
+        prop_assert!(start.parse::<Address>().is_err());
+
+        let short = Address::from_bytes(&address.to_short()).unwrap();
+        prop_assert_eq!(short.ips.first(), address.ips.first());
+        prop_assert!(short.ips.iter().all(|ip| address.ips.contains(ip)));
+        prop_assert_eq!(Address { ips: address.ips.clone(), ..short }, address);
+    }
+
+    #[test]
+    fn debug_does_not_depend_on_the_secret(commit in commits(), secret in any::<[u8; 16]>()) {
+        let mut other = commit.clone();
+        other.card.address.secret = secret;
+        prop_assert_eq!(format!("{commit:#?}"), format!("{other:#?}"));
+    }
+
+    #[test]
+    fn handshake_messages_come_back(commit in commits(), text in "[ -~]{0,80}", cut in any::<Index>()) {
+        let bytes = commit.encode();
+        prop_assert_eq!(&Commit::decode(&bytes).unwrap(), &commit);
+        prop_assert!(Commit::decode(&bytes[..cut.index(bytes.len())]).is_err());
+        let Commit { standing, listener_port, card } = commit;
+        prop_assert_eq!(&Card::decode(&[card.encode(), b"a newer field".into()].concat()).unwrap(), &card);
+        prop_assert_eq!(Reply::decode(&Reply::encode(listener_port, &card)), Ok(Reply { listener_port, card }));
+        for verdict in [Verdict::Accepted(standing), Verdict::Crossed, Verdict::Forgotten] {
+            prop_assert_eq!(Verdict::decode(&verdict.encode()), Ok(verdict));
+        }
+        use Refusal::*;
+        for refusal in [Version, Secret, OtherWorker, Limit(text.clone()), Other(text)] {
+            prop_assert_eq!(Refusal::decode(&refusal.encode()), Ok(refusal));
+        }
+    }
+
+    #[test]
+    fn damaged_messages_never_panic(commit in commits(), damage in vec(any::<(Index, u8)>(), 1..4)) {
+        let card = &commit.card;
+        let envelope = handshake::envelope(Step::Commit, &[]);
+        for mut bytes in [commit.encode(), card.encode(), card.address.to_bytes(), Reply::encode(None, card), envelope] {
+            damage.iter().for_each(|&(at, byte)| *at.get_mut(&mut bytes) = byte);
+            decode_as_everything(&bytes);
+        }
+    }
+
+    #[test]
+    fn arbitrary_bytes_and_text_never_panic(bytes in vec(any::<u8>(), 0..200), text in "(lw:)?\\PC{0,30}") {
+        decode_as_everything(&bytes);
+        prop_assert!(text.parse::<Address>().unwrap_err().to_string().starts_with("not a Lanewire address"));
+    }
+
+    #[test]
+    fn a_tagged_message_comes_back_in_each_mode(
+        (channel, tag, data, id) in any::<(u32, u64, Option<u64>, u64)>(),
+        payload in vec(any::<u8>(), 0..100),
+        len in 0..=isize::MAX as usize,
+    ) {
+        let mut header = Header::new(Kind::Tagged, channel, Some(tag), data.as_slice());
+        let bytes = frame_bytes(Head::new(Kind::Tagged, Mode::Whole, channel), header.words(), &payload);
+        let Ok(Meaning::Tagged(status, Carriage::Whole(view))) = whole(&bytes).meaning(PEER) else { panic!() };
+        prop_assert_eq!((status.channel, status.tag, status.data(), status.len), (channel, tag, data, payload.len()));
+        prop_assert_eq!(Source::View(view).to_vec(), payload);
+        prop_assert_eq!(whole(&bytes).whole_tagged(PEER), Some(status));
+        prop_assert!((0..bytes.len()).all(|end| matches!(frame::cut(&bytes[..end]), Ok(Cut::Incomplete))));
+
+        for mode in [Mode::Pushed, Mode::Announced] {
+            let bytes = frame_bytes(Head::new(Kind::Tagged, mode, channel), header.words_of_transfer(id, len), &[]);
+            let Ok(Meaning::Tagged(got, Carriage::Transfer { mode: got_mode, id: got_id, .. })) =
+                whole(&bytes).meaning(PEER) else { panic!() };
+            prop_assert_eq!((got, got_mode, got_id), (crate::Status { len, ..status }, mode, id));
+        }
+    }
+
+    #[test]
+    fn an_active_message_comes_back(
+        (handler, call) in any::<(u32, Option<u64>)>(),
+        args in vec(any::<u64>(), 0..=frame::MAX_ARGS),
+    ) {
+        let kind = if call.is_some() { Kind::Call } else { Kind::Active };
+        let header = Header::new(kind, handler, call, &args);
+        let bytes = frame_bytes(Head::new(kind, Mode::Whole, handler), header.words(), b"payload");
+        let Ok(Meaning::Active(slow, _)) = whole(&bytes).meaning(PEER) else { panic!() };
+        for got in [slow, whole(&bytes).whole_active().unwrap()] {
+            prop_assert_eq!((got.handler, got.call, got.args.as_slice()), (handler, call, &args[..]));
+        }
+    }
+
+    /// Every kind and mode, known or not, with any words.
+    #[test]
+    fn the_quick_decoders_agree_with_the_full_one_on_any_frame(
+        aux in prop_oneof![0..8u32, any::<u32>()],
+        words in vec(prop_oneof![0..4u64, any::<u64>(), Just(u64::MAX)], 0..16),
+        payload in prop_oneof![Just(Vec::new()), vec(any::<u8>(), 0..40)],
+    ) {
+        for bits in 0..256 {
+            let bytes = frame_bytes(Head(u64::from(aux) << 32 | bits << 24), &words, &payload);
+            let frame = whole(&bytes);
+            let (tagged, handler) = match frame.meaning(PEER) {
+                Ok(Meaning::Tagged(status, Carriage::Whole(_))) => (Some(status), None),
+                Ok(Meaning::Active(invocation, Carriage::Whole(_))) => (None, Some(invocation.handler)),
+                _ => (None, None),
+            };
+            prop_assert_eq!(frame.whole_tagged(PEER), tagged);
+            prop_assert_eq!(frame.whole_active().map(|invocation| invocation.handler), handler);
+        }
+    }
+
+    #[test]
+    fn a_cut_stays_within_its_bytes(head in any::<u64>(), is_short in any::<bool>(), rest in vec(any::<u8>(), 0..400)) {
+        let head = Head(if is_short { head & !0xf_ff00 } else { head });
+        let len = head.words_len() + head.payload_len();
+        match frame::cut(&[&head.0.to_le_bytes(), &rest[..]].concat()) {
+            Ok(Cut::Frame(_, behind)) => prop_assert_eq!(behind, &rest[len..]),
+            Ok(Cut::PartOfChunk(frame)) => prop_assert_eq!(frame.words.len() + frame.payload.len(), rest.len()),
+            Ok(Cut::Incomplete) => prop_assert!(rest.len() < len && head.payload_len() <= frame::MAX_PAYLOAD),
+            Err(_) => prop_assert!(head.payload_len() > frame::MAX_PAYLOAD),
+        }
+    }
+}
+
+#[test]
+fn an_envelope_names_its_version_and_a_stranger_is_known_by_its_first_byte() {
+    let mut bytes = handshake::envelope(Step::Reply, b"abc");
+    assert_eq!(handshake::read_head(&bytes), Ok(Some(handshake::Head::Ours { step: Step::Reply, len: 3 })));
+    assert_eq!(handshake::read_head(&bytes[..handshake::HEAD_LEN - 1]), Ok(None));
+    bytes[4] += 1;
+    assert_eq!(handshake::read_head(&bytes), Ok(Some(handshake::Head::OtherVersion(VERSION + 1))));
+    assert!(handshake::read_head(b"G").is_err());
+}
+
+#[test]
+fn the_largest_card_fits_an_envelope() {
+    let ip = IpAddr::from([0xff; 16]);
+    let (transport, device) = ("verbs".into(), "x".repeat(15));
+    let offer = Offer { transport, device, ip: Some(ip), latency_nanos: 0, megabytes_per_second: 0 };
+    let card = Card {
+        address: Address {
+            worker: 1,
+            secret: [0; 16],
+            host: 0,
+            offers_shm: true,
+            port: 1,
+            ips: vec![ip; 1000],
+        },
+        name: "n".repeat(1000),
+        release: "r".repeat(1000),
+        rank: None,
+        has_heavy_barrier: true,
+        resources: vec![offer; 1000],
+    };
+    let bytes = Commit { standing: Standing::default(), listener_port: None, card }.encode();
+    assert!(bytes.len() + 64 <= handshake::MAX_BODY && Commit::decode(&bytes).is_ok());
+}
