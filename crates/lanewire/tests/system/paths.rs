@@ -1,0 +1,182 @@
+//! Networks in which the obvious path is the wrong one.
+
+use std::time::{Duration, Instant};
+
+use lanewire::{ErrorKind, Explanation};
+
+use crate::{defaults, hosts::Host, watched};
+
+#[track_caller]
+fn assert_lane(explanation: &Explanation, local: &str) {
+    assert!(explanation.lanes.iter().map(|lane| &lane.local).eq([local]), "{explanation}");
+}
+
+#[track_caller]
+fn assert_refused(explanation: &Explanation, remote: &str, reason: &str) {
+    let mut refusals = explanation.refusals.iter().filter(|refusal| refusal.remote.starts_with(remote));
+    assert!(refusals.any(|refusal| refusal.reason.contains(reason)), "{explanation}");
+}
+
+/// Connects with default settings, in much less time than a dead path takes to time out.
+fn explore(near: &Host, far: &Host) -> Explanation {
+    let (mut client, mut server) = (near.node(defaults()), far.node(defaults()));
+    let (endpoint, start) = (client.connect(&server), Instant::now());
+    client.worker().wait_connected(endpoint).unwrap();
+    assert!(start.elapsed() < Duration::from_millis(2500), "wireup took {:?}", start.elapsed());
+    client.exchange(endpoint, &mut server)
+}
+
+/// The bridges are made first, so that they come first among equals.
+fn hosts_with_bridges(near_bridge: &str, far_bridge: &str) -> (Host, Host) {
+    let (near, far) = (Host::new(), Host::new());
+    near.bridge("containers", near_bridge);
+    far.bridge("containers", far_bridge);
+    near.link("shared", "10.0.0.1/24", &far, "10.0.0.2/24");
+    (near, far)
+}
+
+#[test]
+fn a_bridge_address_that_both_hosts_have_is_not_dialled() {
+    watched(|| {
+        let (near, far) = hosts_with_bridges("172.17.0.1/16", "172.17.0.1/16");
+        let explanation = explore(&near, &far);
+        assert_lane(&explanation, "tcp/shared");
+        assert_refused(&explanation, "172.17.0.1:", "this host has the same address");
+    });
+}
+
+#[test]
+fn a_bridge_subnet_that_leads_nowhere_does_not_hold_wireup_up() {
+    watched(|| {
+        let (near, far) = hosts_with_bridges("172.17.0.1/16", "172.17.0.2/16");
+        let explanation = explore(&near, &far);
+        assert_lane(&explanation, "tcp/shared");
+        assert_refused(&explanation, "172.17.0.2:", "had not answered");
+    });
+}
+
+#[test]
+fn loopback_is_not_chosen_for_another_host_of_the_same_name() {
+    watched(|| {
+        let (near, far) = Host::pair();
+        assert_eq!(near.run("uname -n"), far.run("uname -n"));
+        let explanation = explore(&near, &far);
+        assert_lane(&explanation, "tcp/shared");
+        assert_refused(&explanation, "127.0.0.1:", "loopback does not lead to another host");
+        assert_refused(&explanation, "shm", "another host");
+    });
+}
+
+#[test]
+fn a_path_on_which_another_worker_answers_gives_way_to_the_next() {
+    watched(|| {
+        let (near, far, third) = (Host::new(), Host::new(), Host::new());
+        far.bridge("private", "10.9.0.2/24");
+        near.link("private", "10.9.0.1/24", &third, "10.9.0.2/24");
+        near.link("shared", "10.0.0.1/24", &far, "10.0.0.2/24");
+        // The two workers get the same port, as they may by chance.
+        for host in [&far, &third] {
+            host.run("echo 40000 40000 > /proc/sys/net/ipv4/ip_local_port_range");
+        }
+        // The right path opens only once the wrong one has been answered.
+        far.firewall("filter hook input", "ip protocol tcp drop");
+        let job = || defaults().secret("one job");
+        let (mut client, mut server, mut other) = (near.node(job()), far.node(job()), third.node(job()));
+        let endpoint = client.connect(&server);
+        client.worker().send(endpoint, 9, b"for the server").unwrap();
+        while other.worker().stats().unwrap().strangers == 0 {
+            std::thread::sleep(Duration::from_millis(5));
+        }
+        far.run("nft flush ruleset");
+
+        assert_eq!(&*server.worker().recv_payload(9).unwrap().1, b"for the server");
+        let explanation = client.exchange(endpoint, &mut server);
+        assert_lane(&explanation, "tcp/shared");
+        assert_refused(&explanation, "10.9.0.2:", "another worker answered");
+        assert_eq!(other.worker().stats().unwrap().lanes, []);
+    });
+}
+
+#[test]
+fn a_client_behind_nat_needs_only_the_servers_port() {
+    watched(|| {
+        let (inside, router, outside) = (Host::new(), Host::new(), Host::new());
+        inside.link("home", "192.168.1.2/24", &router, "192.168.1.1/24");
+        router.link("public", "198.51.100.1/24", &outside, "198.51.100.2/24");
+        inside.run("ip route add default via 192.168.1.1");
+        router.run("echo 1 > /proc/sys/net/ipv4/ip_forward");
+        router.firewall("nat hook postrouting", "oifname public masquerade");
+        router.firewall(
+            "filter hook forward",
+            "policy drop; ct state established accept; tcp dport 7000 accept",
+        );
+
+        let settings = || defaults().secret("through the router");
+        let (mut client, mut server) = (inside.node(settings()), outside.node(settings()));
+        server.worker().listen("0.0.0.0:7000").unwrap();
+        let endpoint = client.worker().dial("198.51.100.2:7000").unwrap();
+        assert_lane(&client.exchange(endpoint, &mut server), "tcp/home");
+        let accepted = server.worker().accept().unwrap();
+        assert!(server.worker().explain(accepted).unwrap().lanes[0].remote.starts_with("198.51.100.1:"));
+
+        // The way back after a reset is that one port too.
+        inside.run("ss --kill --tcp dst 198.51.100.2");
+        client.exchange(endpoint, &mut server);
+        assert_eq!(client.worker().stats().unwrap().lanes[0].reconnects, 1);
+    });
+}
+
+#[test]
+fn ipv6_alone_works_by_default() {
+    watched(|| {
+        let (near, far) = (Host::new(), Host::new());
+        near.link("shared", "fd00::1/64", &far, "fd00::2/64");
+        for host in [&near, &far] {
+            host.run("ip address del 127.0.0.1/8 dev lo");
+        }
+        let explanation = explore(&near, &far);
+        assert!(explanation.lanes[0].remote.starts_with("[fd00::2]:"), "{explanation}");
+
+        let (mut client, mut server) =
+            (near.node(defaults().secret("six")), far.node(defaults().secret("six")));
+        server.worker().listen("[::]:7000").unwrap();
+        let endpoint = client.worker().dial("[fd00::2]:7000").unwrap();
+        assert_lane(&client.exchange(endpoint, &mut server), "tcp/shared");
+    });
+}
+
+#[test]
+fn the_device_setting_decides_between_two_links() {
+    watched(|| {
+        let (near, far) = Host::pair();
+        near.link("Second", "10.0.1.1/24", &far, "10.0.1.2/24");
+        let mut server = far.node(defaults());
+        for (devices, lane) in [
+            ("shared", "tcp/shared"),
+            (" second ", "tcp/Second"),
+            ("^shared", "tcp/Second"),
+            ("10.0.1.0/24", "tcp/Second"),
+            ("^10.0.1.0/24, lo", "tcp/shared"),
+        ] {
+            let mut client = near.node(defaults().devices(devices));
+            let endpoint = client.connect(&server);
+            assert_lane(&client.exchange(endpoint, &mut server), lane);
+        }
+    });
+}
+
+#[test]
+fn one_error_names_every_path_that_failed() {
+    watched(|| {
+        let (near, far) = Host::pair();
+        far.bridge("private", "10.9.0.2/24");
+        far.firewall("filter hook input", "ip protocol tcp drop");
+        let (mut client, server) = (near.node(defaults().set("peer_timeout", "1s")), far.node(defaults()));
+        let endpoint = client.connect(&server);
+        let error = client.worker().wait_connected(endpoint).unwrap_err();
+        assert_eq!((error.kind(), error.peer()), (ErrorKind::Unreachable, Some(endpoint)));
+        for part in ["10.0.0.2:", "a firewall may drop", "10.9.0.2:", "no route", "loopback", "shm"] {
+            assert!(error.to_string().contains(part), "{error}");
+        }
+    });
+}

@@ -1,0 +1,79 @@
+//! Peers in containers: other namespaces, and system calls that are denied.
+
+use std::{thread, time::Duration};
+
+use lanewire::{ErrorKind, Filter};
+
+use crate::{defaults, hosts::Host, peer::Peer, watched};
+
+const OWN_PIDS: &[&str] = &["unshare", "--pid", "--kill-child", "--mount-proc"];
+
+fn assert_shm(sandbox: &'static [&str], denied_calls: &'static [libc::c_long]) {
+    watched(move || {
+        let host = Host::new();
+        assert_eq!(Peer::start(&host, sandbox, denied_calls).lane_from(&host), "shm/memory");
+    });
+}
+
+#[test]
+fn large_messages_go_by_shm_when_cross_process_reads_are_denied() {
+    assert_shm(&[], &[libc::SYS_process_vm_readv, libc::SYS_process_vm_writev, libc::SYS_pidfd_getfd]);
+}
+
+#[test]
+fn shm_crosses_pid_namespaces() {
+    assert_shm(OWN_PIDS, &[]);
+}
+
+#[test]
+fn shm_crosses_ipc_and_host_name_namespaces() {
+    assert_shm(&["unshare", "--ipc", "--uts", "sh", "-ec", "hostname container; exec \"$@\"", "sh"], &[]);
+}
+
+#[test]
+fn shm_crosses_user_namespaces() {
+    assert_shm(&["unshare", "--user", "--map-root-user"], &[]);
+}
+
+#[test]
+fn shm_needs_no_shared_or_system_files() {
+    const HIDE: &str = "for place in /dev/shm /sys /proc; do mount -t tmpfs none $place; done; exec \"$@\"";
+    assert_shm(&["unshare", "--mount", "--propagation", "private", "sh", "-ec", HIDE, "sh"], &[]);
+}
+
+#[test]
+fn a_container_with_its_own_network_is_reached_by_tcp() {
+    watched(|| {
+        let (near, far) = Host::pair();
+        assert_eq!(Peer::start(&far, OWN_PIDS, &[]).lane_from(&near), "tcp/shared");
+    });
+}
+
+#[test]
+fn the_death_of_a_container_is_noticed() {
+    watched(|| {
+        let host = Host::new();
+        let (peer, mut node) = (Peer::start(&host, OWN_PIDS, &[]), host.node(defaults()));
+        let endpoint = peer.exchange(node.worker());
+        drop(peer);
+        let error = node.worker().recv_payload(Filter::any().from(endpoint)).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::PeerLost, "{error}");
+    });
+}
+
+#[test]
+fn sleepers_wake_when_one_side_has_no_membarrier() {
+    watched(|| {
+        let host = Host::new();
+        let peer = Peer::start(&host, &[], &[libc::SYS_membarrier]);
+        let mut node = host.node(defaults().spin(Duration::ZERO));
+        let (endpoint, worker) = (peer.exchange(node.worker()), node.worker());
+        assert_eq!(worker.stats().unwrap().lanes[0].name, "shm/memory");
+        // The pauses lie on both sides of the moment at which the peer goes to sleep.
+        for round in 0..500u64 {
+            thread::sleep(Duration::from_micros(round));
+            worker.send(endpoint, round, b"wake up").unwrap();
+            assert_eq!(worker.recv_payload(Filter::any()).unwrap().0.tag(), round);
+        }
+    });
+}
