@@ -5,6 +5,7 @@ mod hosts;
 mod paths;
 mod peer;
 mod sandboxes;
+mod strangers;
 
 use std::{
     panic,
