@@ -22,11 +22,16 @@
 //! ```
 #![allow(unsafe_code)]
 
+mod multi_receive;
+
+pub use multi_receive::{MultiReceive, Packed};
+
 use super::{Active, Claim, Worker, turn::Turn};
 use crate::{
     error::Result,
     memory::{Source, Span},
     message::{Endpoint, Envelope, Filter, Status},
+    os,
     protocol::{OpId, Sink},
 };
 
@@ -80,6 +85,18 @@ impl Turn<'_> {
         }
         self.engine.bequeath(op, token);
         Ok(Started::Pending(Ticket { worker: self.side.id, op }))
+    }
+}
+
+/// # Safety
+/// As for [`Raw::recv`], for each piece.
+unsafe fn target_of(pieces: &[(*mut u8, usize)]) -> Result<Span> {
+    // SAFETY: the caller vouches for the bytes.
+    unsafe {
+        match *pieces {
+            [(start, len)] => Ok(Span::new(start, len)),
+            _ => Span::of_pieces(pieces.iter().map(|&(start, len)| (start.cast_const(), len))),
+        }
     }
 }
 
@@ -177,9 +194,24 @@ impl Raw<'_> {
         pieces: &[(*mut u8, usize)],
         token: u64,
     ) -> Result<Started> {
-        let pieces = pieces.iter().map(|&(start, len)| (start.cast_const(), len));
         // SAFETY: the caller vouches for the bytes.
-        self.recv_span(&filter.into(), unsafe { Span::of_pieces(pieces)? }, token)
+        self.recv_span(&filter.into(), unsafe { target_of(pieces)? }, token)
+    }
+
+    /// Starts to receive a message that was claimed, into `(start, length)` pieces.
+    ///
+    /// # Safety
+    /// As for [`recv`](Self::recv), for each piece.
+    pub unsafe fn recv_claimed_pieces(
+        &mut self,
+        claim: Claim,
+        pieces: &[(*mut u8, usize)],
+        token: u64,
+    ) -> Result<Started> {
+        // SAFETY: the caller vouches for the bytes.
+        let (target, mut turn) = (unsafe { target_of(pieces)? }, self.0.enter()?);
+        let op = claim.receive(&mut turn, Sink::Span(target));
+        turn.started(op, token)
     }
 
     /// Starts to receive a message that was claimed.
@@ -193,10 +225,8 @@ impl Raw<'_> {
         len: usize,
         token: u64,
     ) -> Result<Started> {
-        let mut turn = self.0.enter()?;
         // SAFETY: the caller vouches for the bytes.
-        let op = claim.receive(&mut turn, Sink::Span(unsafe { Span::new(buffer, len) }));
-        turn.started(op, token)
+        unsafe { self.recv_claimed_pieces(claim, &[(buffer, len)], token) }
     }
 
     /// As [`Worker::cancel`]. The completion follows either way. A ticket that has ended is ignored.
@@ -218,5 +248,31 @@ impl Raw<'_> {
             .finished
             .pop_front()
             .map(|finished| Completion { token: finished.token, result: finished.result }))
+    }
+
+    /// Makes progress once, and gives every completion to `each`, the oldest first. True if anything has
+    /// happened since the last such call or [`Worker::progress`].
+    #[inline(always)]
+    pub fn drain(&mut self, mut each: impl FnMut(Completion)) -> Result<bool> {
+        let mut turn = self.0.enter()?;
+        turn.engine.set_armed(false);
+        turn.progress();
+        while let Some(finished) = turn.engine.finished.pop_front() {
+            each(Completion { token: finished.token, result: finished.result });
+        }
+        Ok(std::mem::replace(&mut turn.side.seen, turn.engine.activity) != turn.engine.activity)
+    }
+
+    /// For a loop that polls and cannot sleep: call it after each poll that found nothing, with the number
+    /// of such polls in a row. It gives the core away when other threads want it, and is otherwise nearly free.
+    #[inline]
+    pub fn relax(&mut self, idle_polls: u32) {
+        /// Some tens of microseconds: no quick answer from another core takes that long.
+        const POLLS_PER_YIELD: u32 = 512;
+        if (self.0.side.crowded != 0 || idle_polls.is_multiple_of(POLLS_PER_YIELD))
+            && let Ok(mut turn) = self.0.enter()
+        {
+            turn.yield_core(os::now());
+        }
     }
 }
