@@ -106,18 +106,21 @@ fn a_stopped_peer_is_not_lost() {
         let peer = Peer::start(&far, &[], &[]);
         let (mut idle, mut busy) = (near.node(impatient()), near.node(impatient()));
         let (from_idle, from_busy) = (peer.exchange(idle.worker()), peer.exchange(busy.worker()));
+        // A slow link holds the transfer back until the peer has stopped in the middle of it.
+        near.run("tc qdisc add dev shared root tbf rate 8mbit burst 32k latency 1s");
+        let send = busy.worker().start_send(from_busy, 1, pattern(32 << 20, 0));
+        while !near.run("ss --tcp --info").contains("notsent") {
+            assert!(!busy.worker().test(&send));
+        }
         peer.signal(Signal::STOP);
-        let sends: Vec<_> =
-            (0..200).map(|seed| busy.worker().start_send(from_busy, 1, pattern(10_000, seed))).collect();
-        let answer = busy.worker().recv_payload(Filter::tag(2).from(from_busy).timeout(3 * SHORT_TIMEOUT));
+        let answer = busy.worker().recv_payload(Filter::any().from(from_busy).timeout(3 * SHORT_TIMEOUT));
         assert_eq!(answer.unwrap_err().kind(), ErrorKind::TimedOut);
-        assert!(near.run("ss --tcp --options").contains("persist"), "the window never closed");
+        let sockets = near.run("ss --tcp --options; tc qdisc del dev shared root");
+        assert!(sockets.contains("persist"), "the window never closed: {sockets}");
 
         peer.signal(Signal::CONT);
-        for send in sends {
-            let (_, echo) = busy.worker().recv_payload(1).unwrap();
-            assert!(*echo == busy.worker().wait(send).unwrap().1);
-        }
+        let (_, echo) = busy.worker().recv_payload(1).unwrap();
+        assert!(*echo == busy.worker().wait(send).unwrap().1);
         idle.worker().send(from_idle, Envelope::tag(1).synchronous(), b"still there").unwrap();
         assert_eq!(&*idle.worker().recv_payload(1).unwrap().1, b"still there");
     });
