@@ -34,8 +34,9 @@ pub struct Pair {
     pub is_leader: bool,
     /// The transport that wireup chose.
     pub transport: String,
-    /// Why no more can come. A wait for handlers has no operation that would fail.
-    end: Arc<OnceLock<String>>,
+    /// Set when the connection ends, with its error if it failed. A wait for handlers has no
+    /// operation that would fail.
+    end: Arc<OnceLock<Option<lanewire::Error>>>,
 }
 
 pub fn transport_of(lane: &str) -> &str {
@@ -48,12 +49,12 @@ impl Pair {
         let (failed, closed) = (end.clone(), end.clone());
         worker.on_error(move |error| {
             if error.peer() == Some(peer) {
-                failed.get_or_init(|| error.to_string());
+                failed.get_or_init(|| Some(error.clone()));
             }
         });
         worker.on_close(move |endpoint| {
             if endpoint == peer {
-                closed.get_or_init(|| "the other side closed the connection".into());
+                closed.get_or_init(|| None);
             }
         });
         worker.wait_connected(peer)?;
@@ -72,10 +73,11 @@ impl Pair {
     #[inline(always)]
     pub fn wait_until(&mut self, is_done: impl Fn() -> bool) -> Result<()> {
         while !is_done() {
-            if let Some(why) = self.end.get() {
-                bail!("{why}");
-            }
-            self.worker.wait_for_activity(None)?;
+            match self.end.get() {
+                None => self.worker.wait_for_activity(None)?,
+                Some(Some(error)) => return Err(error.clone().into()),
+                Some(None) => bail!("the other side closed the connection"),
+            };
         }
         Ok(())
     }

@@ -1,0 +1,8 @@
+//! The `lanewire` command and the examples, run as a user runs them.
+
+mod bench;
+mod examples;
+mod info;
+mod ping;
+mod run;
+mod support;
