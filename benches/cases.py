@@ -1,0 +1,177 @@
+"""The table of comparisons and their targets."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from programs import (
+    Measure,
+    floor,
+    job_seconds,
+    lanewire,
+    lanewire_among,
+    perftest,
+    tuned_ucx,
+)
+
+KIB, MIB = 1 << 10, 1 << 20
+SIZES = {"8": 8, "1k": KIB, "64k": 64 * KIB, "1m": MIB, "64m": 64 * MIB}
+UNITS = {"lat": "us", "rate": "Mmsg/s", "bw": "MiB/s"}
+
+Bound = Literal["at most", "at least", "under"]
+
+
+@dataclass(frozen=True)
+class Case:
+    """With `theirs`, the target bounds the ratio of the two figures. Without, it bounds Lanewire's own."""
+
+    name: str
+    unit: str
+    bound: Bound
+    target: float
+    ours: Measure
+    theirs: Measure | None = None
+    against: str = ""
+    most_runs: int | None = None
+
+    def is_met(self, score: float) -> bool:
+        verdicts = {
+            "at most": score <= self.target,
+            "at least": score >= self.target,
+            "under": score < self.target,
+        }
+        return verdicts[self.bound]
+
+
+def unit_of(test: str) -> str:
+    return UNITS[test.rpartition("-")[2]]
+
+
+def speed(
+    what: str, peer: str, against: str, theirs: Measure, target: float, flags: str = ""
+) -> Case:
+    """`what` is a transport, a test of `lanewire bench` and a size."""
+    transport, test, size = what.split()
+    bound: Bound = "at most" if unit_of(test) == "us" else "at least"
+    ours = lanewire(transport, test, SIZES[size], flags)
+    return Case(
+        f"{transport}/{test}/{size}/{peer}",
+        unit_of(test),
+        bound,
+        target,
+        ours,
+        theirs,
+        against,
+    )
+
+
+def versus_ucx(
+    what: str, their_test: str, count: int, target: float, remark: str = ""
+) -> Case:
+    """`ucx_perftest` keeps 32 messages in flight, all from one buffer and into one."""
+    transport, test, size = what.split()
+    theirs = perftest(transport, their_test, SIZES[size], count, unit_of(test))
+    return speed(
+        what,
+        "ucx",
+        f"ucx_perftest{remark}",
+        theirs,
+        target,
+        "--window 32 --buffers one",
+    )
+
+
+def versus_floor(what: str, name: str, target: float) -> Case:
+    """The floors stream without a pause, from one buffer into one."""
+    return speed(what, "floor", "the floor", floor(name), target, "--buffers one")
+
+
+def versus_tuned(what: str, name: str, window: int) -> Case:
+    """`mpi_bench` gives each message of a window its own buffer, and waits for an answer after each window."""
+    flags = f"--window {window} --buffers per-slot --lockstep"
+    return speed(what, "tuned", "tuned UCX", tuned_ucx(what.split()[0], name), 1, flags)
+
+
+def deep_matching(queue: str, masks: int) -> Case:
+    run = "match --transports shm --seconds 0.1"
+    deep = lanewire_among(run, queue=queue, depth=16384, masks=masks)
+    shallow = lanewire_among(run, queue=queue, depth=1)
+    return Case(
+        f"shm/match/16384-{queue}/{masks}-masks",
+        "Mmsg/s",
+        "at least",
+        0.5,
+        deep,
+        shallow,
+        "depth 1",
+    )
+
+
+def beside_idle(transport: str) -> Case:
+    crowded, alone = (
+        lanewire(transport, "tag-lat", 8, flags) for flags in ("--idle 1000", "")
+    )
+    return Case(
+        f"{transport}/tag-lat/8/1000-idle",
+        "us",
+        "under",
+        1.1,
+        crowded,
+        alone,
+        "no idle endpoints",
+    )
+
+
+def memory(transport: str, test: str, size: str, kib: int) -> Case:
+    """Memory hardly varies from run to run."""
+    ours = lanewire_among(
+        "--memory --idle 1000", test=test, transport=transport, size=SIZES[size]
+    )
+    return Case(f"{transport}/{test}/{size}", "KiB", "under", kib, ours, most_runs=3)
+
+
+def all_to_all(transport: str) -> Case:
+    ours = job_seconds(transport, 64, "all_to_all")
+    return Case(
+        f"{transport}/all-to-all/64-ranks", "s", "at most", 5, ours, most_runs=5
+    )
+
+
+CASES = [
+    versus_ucx("shm tag-lat 8", "tag_lat", 800_000, 0.9),
+    versus_ucx("shm am-lat 8", "ucp_am_lat", 800_000, 0.9),
+    versus_ucx("shm tag-rate 8", "tag_bw", 4_000_000, 3),
+    versus_ucx("shm am-rate 8", "ucp_am_bw", 4_000_000, 3),
+    versus_ucx("shm tag-bw 64k", "tag_bw", 30_000, 2.5),
+    versus_ucx("shm tag-bw 1m", "tag_bw", 2_000, 2.5),
+    versus_ucx("shm tag-bw 64m", "tag_bw", 20, 2),
+    versus_ucx("tcp tag-lat 8", "tag_lat", 20_000, 0.85),
+    versus_ucx(
+        "tcp tag-rate 8",
+        "tag_bw",
+        40_000,
+        30,
+        ", which does not batch as Lanewire does",
+    ),
+    versus_ucx("tcp tag-bw 1m", "tag_bw", 280, 4),
+    versus_floor("shm tag-lat 8", "shm_lat_8", 1.15),
+    versus_floor("shm am-lat 8", "shm_lat_8", 1.15),
+    versus_floor("shm tag-bw 64m", "shm_pipeline_64m", 0.85),
+    versus_floor("tcp tag-lat 8", "tcp_lat_8", 1.1),
+    versus_floor("tcp tag-bw 1m", "tcp_bw_1m", 0.9),
+    versus_tuned("shm tag-bw 64k", "bw_64k", window=16),
+    versus_tuned("shm tag-bw 1m", "bw_1m", window=4),
+    versus_tuned("shm tag-bw 64m", "bw_64m", window=1),
+    versus_tuned("tcp tag-bw 1m", "bw_1m", window=4),
+    deep_matching("posted", masks=1),
+    deep_matching("posted", masks=8),
+    deep_matching("unmatched", masks=1),
+    deep_matching("unmatched", masks=8),
+    beside_idle("shm"),
+    beside_idle("tcp"),
+    memory("shm", "idle-memory", "8", 16),
+    memory("tcp", "idle-memory", "8", 16),
+    memory("shm", "pair-memory", "1k", 256),
+    memory("shm", "pair-memory", "1m", 2048),
+    all_to_all("shm"),
+    all_to_all("tcp"),
+]

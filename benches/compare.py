@@ -1,0 +1,127 @@
+#!/usr/bin/env python3
+"""Compare Lanewire with UCX and with the machine's floors, and print a Markdown table.
+
+Each ratio is the median over pairs of runs made back to back. The first use installs UCX and Open MPI from
+conda-forge into the user's cache, with micromamba. Everything is measured on two cores, in a network
+namespace that has only loopback; that takes root, or a kernel that allows user namespaces.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+import programs
+from cases import CASES, Case
+from results import Result, plot, table
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument(
+        "patterns",
+        nargs="*",
+        metavar="CASE",
+        help="part of a name, such as tag-lat or 'shm*floor'",
+    )
+    parser.add_argument(
+        "--pairs",
+        type=int,
+        default=15,
+        help="pairs of runs for each case (default: 15)",
+    )
+    parser.add_argument(
+        "--plot", type=Path, metavar="FILE.svg", help="also draw the ratios"
+    )
+    parser.add_argument(
+        "--list", action="store_true", help="print the names of the cases and exit"
+    )
+    parser.add_argument("--isolated", action="store_true", help=argparse.SUPPRESS)
+    arguments = parser.parse_intermixed_args()
+    if arguments.pairs < 1:
+        parser.error("--pairs must be at least 1")
+    if arguments.plot and (
+        arguments.plot.is_dir() or not os.access(arguments.plot.parent, os.W_OK)
+    ):
+        parser.error(f"cannot write the plot to {arguments.plot}")
+    for pattern in arguments.patterns:
+        if not select([pattern]):
+            parser.error(f"no case matches {pattern!r}; --list shows them")
+    return arguments
+
+
+def select(patterns: list[str]) -> list[Case]:
+    return [
+        case
+        for case in CASES
+        if any(fnmatchcase(case.name, f"*{part.lower()}*") for part in patterns or [""])
+    ]
+
+
+def restart_isolated() -> None:
+    user = [] if os.geteuid() == 0 else ["--map-root-user"]
+    os.execvp(
+        "unshare",
+        [
+            "unshare",
+            "--net",
+            *user,
+            sys.executable,
+            __file__,
+            "--isolated",
+            *sys.argv[1:],
+        ],
+    )
+
+
+def measure(cases: list[Case], pairs: int) -> list[Result]:
+    """Rounds go through all cases, so that a slow spell of the machine spoils one pair of each, not one case."""
+    results = [Result(case) for case in cases]
+    for number in range(pairs):
+        print(f"round {number + 1} of {pairs}", file=sys.stderr)
+        programs.shared_bench_rows.cache_clear()
+        for result in results:
+            if number >= (result.case.most_runs or pairs):
+                continue
+            sides = [
+                (result.case.ours, result.ours),
+                (result.case.theirs, result.theirs),
+            ]
+            # The sides take turns to go first.
+            for run, figures in reversed(sides) if number % 2 else sides:
+                if run:
+                    figures.append(run())
+    return results
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    cases = select(arguments.patterns)
+    if arguments.list:
+        print("\n".join(case.name for case in cases))
+        return
+    cores = sorted(os.sched_getaffinity(0))[:2]
+    if len(cores) < 2:
+        raise programs.Failure("the comparison needs two cores")
+    if not arguments.isolated:
+        programs.prepare()
+        restart_isolated()
+    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+    os.sched_setaffinity(0, cores)
+    results = measure(cases, arguments.pairs)
+    print(table(results))
+    if arguments.plot:
+        arguments.plot.write_text(plot(results), encoding="utf-8")
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except (programs.Failure, subprocess.CalledProcessError, OSError) as error:
+        sys.exit(f"compare.py: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,0 +1,196 @@
+"""The programs that are compared: how each is installed, built and asked for one figure."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+HERE = Path(__file__).resolve().parent
+CACHE = (
+    Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lanewire-peers"
+)
+PEERS = CACHE / "env" / "bin"
+SECONDS = 0.2
+# UCX puts no cap on unmatched data, so every program runs under one.
+LIMITS = ["prlimit", f"--as={4 << 30}", "timeout", "--kill-after=2", "60"]
+PERFTEST_PORT = 13337
+
+Measure = Callable[[], float]
+Words = Sequence[str | Path]
+
+
+class Failure(Exception):
+    """A program did not give its figure."""
+
+
+def cargo(*arguments: str) -> bytes:
+    return subprocess.check_output(["cargo", *arguments], cwd=HERE.parent)
+
+
+@cache
+def built() -> Path:
+    """Where Cargo puts the release build."""
+    return (
+        Path(
+            json.loads(cargo("metadata", "--no-deps", "--format-version=1"))[
+                "target_directory"
+            ]
+        )
+        / "release"
+    )
+
+
+def prepare() -> None:
+    """Install and build everything. This is the only step that needs the network."""
+    if not all((PEERS / name).exists() for name in ("ucx_perftest", "mpirun")):
+        install: Words = [
+            "micromamba",
+            "create",
+            "-qy",
+            "-p",
+            PEERS.parent,
+            "-c",
+            "conda-forge",
+            "ucx",
+            "openmpi",
+        ]
+        subprocess.run(install, check=True, stdout=sys.stderr)
+    cargo("build", "--release", "--bins", "--examples")
+    for compiler, name in (("cc", "floors"), (str(PEERS / "mpicc"), "mpi_bench")):
+        command: Words = [compiler, "-O2", "-o", built() / name, HERE / f"{name}.c"]
+        subprocess.run(command, check=True, env={**os.environ, "OMPI_CC": "cc"})
+
+
+def environment(**settings: str) -> dict[str, str]:
+    """The caller's environment, less whatever would tune one side."""
+    kept = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith(("UCX_", "OMPI_", "LANEWIRE_"))
+    }
+    return {**kept, "UCX_NET_DEVICES": "lo", "LANEWIRE_DEVICES": "lo", **settings}
+
+
+def run(command: Words, **settings: str) -> str:
+    ended = subprocess.run(
+        [*LIMITS, *command],
+        env=environment(**settings),
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    if ended.returncode != 0:
+        words = " ".join(map(str, command))
+        raise Failure(
+            f"`{words}` exited with status {ended.returncode}:\n{ended.stdout}{ended.stderr}"
+        )
+    return ended.stdout
+
+
+def bench_rows(arguments: str) -> list[dict[str, Any]]:
+    output = run([built() / "lanewire", "bench", "--json", *arguments.split()])
+    return [json.loads(line) for line in output.splitlines()]
+
+
+# The runs that give several figures at once. It is cleared before each round.
+shared_bench_rows = cache(bench_rows)
+
+
+def pick(rows: list[dict[str, Any]], fields: dict[str, object]) -> float:
+    values = [row["value"] for row in rows if fields.items() <= row.items()]
+    if len(values) != 1:
+        raise Failure(f"`lanewire bench` gave {len(values)} figures for {fields}")
+    return float(values[0])
+
+
+def lanewire(transport: str, test: str, size: int, flags: str = "") -> Measure:
+    arguments = (
+        f"{test} --transports {transport} --size {size} --seconds {SECONDS} {flags}"
+    )
+    return lambda: pick(
+        bench_rows(arguments), {"test": test, "transport": transport, "size": size}
+    )
+
+
+def lanewire_among(arguments: str, **fields: object) -> Measure:
+    """One figure of a run that gives several."""
+    return lambda: pick(shared_bench_rows(arguments), fields)
+
+
+def job_seconds(transport: str, ranks: int, example: str) -> Measure:
+    def measure() -> float:
+        command: Words = [
+            built() / "lanewire",
+            "run",
+            "-n",
+            str(ranks),
+            built() / "examples" / example,
+        ]
+        start = time.monotonic()
+        run(command, LANEWIRE_TRANSPORTS=transport)
+        return time.monotonic() - start
+
+    return measure
+
+
+def named_figure(output: str, name: str) -> float:
+    """Read the `name value unit` line that the C programs print."""
+    for line in output.splitlines():
+        if line.startswith(f"{name} "):
+            return float(line.split()[1])
+    raise Failure(f"no figure for {name} in:\n{output}")
+
+
+def floor(name: str) -> Measure:
+    return lambda: named_figure(run([built() / "floors", name]), name)
+
+
+def tuned_ucx(transport: str, name: str) -> Measure:
+    """Tuned UCX is measured only through MPI, whose window bounds what the receiver must hold."""
+    tuning = {
+        "shm": "-x UCX_TLS=posix,self",
+        "tcp": "-x UCX_TLS=tcp,self -x UCX_TCP_TX_SEG_SIZE=256k -x UCX_TCP_RX_SEG_SIZE=256k",
+    }[transport]
+    flags = (
+        "--allow-run-as-root -n 2 --bind-to core --mca pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any "
+        f"--mca btl self -x UCX_NET_DEVICES {tuning}"
+    )
+    return lambda: named_figure(
+        run([PEERS / "mpirun", *flags.split(), built() / "mpi_bench", name]), name
+    )
+
+
+def is_listening(port: int) -> bool:
+    return f":{port:04X} 00000000:0000 0A" in Path("/proc/net/tcp").read_text()
+
+
+def perftest(transport: str, test: str, size: int, count: int, unit: str) -> Measure:
+    """`ucx_perftest` at its defaults, on the cores that `lanewire bench` takes."""
+    allowed = {"shm": "sm,self", "tcp": "tcp"}[transport]
+    program: Words = [PEERS / "ucx_perftest", "-p", str(PERFTEST_PORT), "-c"]
+    flags = f"127.0.0.1 -f -t {test} -s {size} -n {count} -w {count // 10}".split()
+
+    def measure() -> float:
+        sender, receiver = map(str, sorted(os.sched_getaffinity(0))[:2])
+        command = [*LIMITS, *program, receiver]
+        with subprocess.Popen(
+            command, env=environment(UCX_TLS=allowed), stdout=subprocess.DEVNULL
+        ) as server:
+            try:
+                while server.poll() is None and not is_listening(PERFTEST_PORT):
+                    time.sleep(0.005)
+                output = run([*program, sender, *flags], UCX_TLS=allowed)
+                server.wait()
+            finally:
+                server.terminate()
+        _, _, _, _, _, bandwidth, _, rate = map(float, output.splitlines()[-1].split())
+        # Its latency column has only three decimals. The rate is the exact inverse.
+        return {"us": 1e6 / rate, "MiB/s": bandwidth, "Mmsg/s": rate / 1e6}[unit]
+
+    return measure
