@@ -13,6 +13,7 @@ use crate::{
         poller::{Bell, Poller},
     },
     protocol::{Engine, Keeper, OpId},
+    wire::frame::Reason,
 };
 
 /// News of a handle that was dropped.
@@ -31,8 +32,17 @@ pub struct Shared {
 }
 
 impl Shared {
-    pub fn take_mail(&self) -> Vec<Mail> {
-        std::mem::take(&mut self.mail.lock().unwrap_or_else(PoisonError::into_inner))
+    /// Runs no user code: the buffers of ended requests are left as litter.
+    pub fn deliver_mail(&self, engine: &mut Engine) {
+        let mut all = std::mem::take(&mut *self.mail.lock().unwrap_or_else(PoisonError::into_inner));
+        // A message that one receive gives back must not be truncated by another that was dropped too.
+        all.sort_by_key(|mail| !matches!(mail, Mail::Request(op, _) if engine.is_posted(*op)));
+        for mail in all {
+            match mail {
+                Mail::Request(op, keeper) => engine.adopt(op, keeper),
+                Mail::ReplyToken { caller, call } => engine.refuse_call(caller, call, Reason::Unanswered),
+            }
+        }
     }
 }
 
@@ -71,7 +81,11 @@ impl Ward for Shared {
     }
 
     fn visit(&self) -> bool {
-        let wakes_owner = self.gate.visit(|engine| engine.visit(|| self.gate.is_wanted()));
+        let wakes_owner = self.gate.visit(|engine| {
+            // A receive that was dropped must take no message.
+            self.deliver_mail(engine);
+            engine.visit(|| self.gate.is_wanted())
+        });
         if wakes_owner == Some(true) {
             self.bell.ring();
         }

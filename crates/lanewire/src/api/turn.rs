@@ -6,17 +6,13 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{
-    shared::Mail,
-    worker::{Side, Worker},
-};
+use super::worker::{Side, Worker};
 use crate::{
     error::{Error, Result},
     handover::{DUE, Inside, Key, MAIL},
     message::Status,
     os::{self, poller::sleep_on},
     protocol::{Engine, OpId},
-    wire::frame::Reason,
 };
 
 /// The clock is read once in this many turns.
@@ -54,12 +50,7 @@ pub fn enter<'a>(key: &'a mut Key<Engine>, side: &'a mut Side) -> Result<Turn<'a
 #[inline(never)]
 fn handle_signals(engine: &mut Engine, side: &mut Side, signals: u32) {
     if signals & MAIL != 0 {
-        for mail in side.shared.take_mail() {
-            match mail {
-                Mail::Request(op, keeper) => engine.adopt(op, keeper),
-                Mail::ReplyToken { caller, call } => engine.refuse_call(caller, call, Reason::Unanswered),
-            }
-        }
+        side.shared.deliver_mail(engine);
         side.handlers.sweep_litter(engine);
     }
     if signals & DUE != 0 {

@@ -38,6 +38,10 @@ pub struct Grant {
     /// Promised and not yet seen to be spent.
     pub left: usize,
     window: usize,
+    /// What the sender asked for in vain, or 0.
+    denied: usize,
+    /// Whether the sender waits for an answer to its hunger, and must be woken for it.
+    pub is_awaited: bool,
 }
 
 impl Grant {
@@ -62,7 +66,7 @@ impl Engine {
         *peer.session.first_grant.get_or_insert_with(|| {
             let left = FIRST_WINDOW.min(self.pool / 64);
             self.pool -= left;
-            peer.grant = Grant { left, window: left };
+            peer.grant = Grant { left, window: left, ..Grant::default() };
             left
         }) as u64
     }
@@ -88,14 +92,27 @@ impl Engine {
         let grant = &mut self.peers[slot].grant;
         let amount = grant.window.saturating_sub(grant.left).min(self.pool);
         if amount != 0 {
-            (grant.left, self.pool) = (grant.left + amount, self.pool - amount);
+            (grant.left, grant.denied, self.pool) = (grant.left + amount, 0, self.pool - amount);
             self.send_control(slot, Kind::Credit, [amount as u64, 0]);
         }
     }
 
+    /// For a sender that announces a message. One that was denied does not ask again by itself.
+    pub(super) fn review_grant(&mut self, slot: usize) {
+        let grant = &self.peers[slot].grant;
+        if grant.denied != 0 && self.pool >= grant.denied {
+            self.on_hunger(slot, grant.denied as u64);
+        } else if grant.is_low() {
+            self.renew_grant(slot);
+        }
+    }
+
     pub(super) fn on_hunger(&mut self, slot: usize, needed: u64) {
+        self.schedule_pump(slot);
         let (grant, needed) = (&mut self.peers[slot].grant, needed.min(isize::MAX as u64) as usize);
+        grant.is_awaited = true;
         if grant.left + self.pool < needed {
+            grant.denied = needed;
             grant.window = grant.window.max(FIRST_WINDOW.min(self.site.config.unmatched_budget.0 / 8));
             return self.send_control(slot, Kind::Credit, [0, 0]);
         }

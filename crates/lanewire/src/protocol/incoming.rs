@@ -15,6 +15,8 @@ pub struct Incoming {
     pub wanted: usize,
     /// Whether the sender has been told to send them, or needs no telling.
     pub is_flowing: bool,
+    /// Whether the sender asked to cancel it while it was claimed.
+    pub is_regretted: bool,
     pub landing: Landing,
     pub owner: Owner,
 }
@@ -92,14 +94,11 @@ impl Engine {
             return Ok(false);
         } else {
             peer.counters.count_received(len);
-            if peer.grant.is_low() {
-                self.renew_grant(slot);
-            }
+            self.review_grant(slot);
         }
-        let landing = Landing::in_span(Span::EMPTY);
-        self.peers[slot]
-            .incoming
-            .insert(id, Incoming { len, wanted: len, is_flowing: mode == Mode::Pushed, landing, owner });
+        let (landing, is_flowing) = (Landing::in_span(Span::EMPTY), mode == Mode::Pushed);
+        let incoming = Incoming { len, wanted: len, is_flowing, is_regretted: false, landing, owner };
+        self.peers[slot].incoming.insert(id, incoming);
         Ok(true)
     }
 
@@ -163,11 +162,9 @@ impl Engine {
 
     /// Declines a transfer, unless it has been accepted or claimed.
     pub(super) fn decline(&mut self, slot: usize, id: u64, reason: Reason) {
-        let is_open = |incoming: &Incoming| {
-            !incoming.is_flowing
-                && (reason != Reason::Cancelled || !matches!(incoming.owner, Owner::Claim(_)))
-        };
-        if self.peers[slot].incoming.get(&id).is_some_and(is_open) {
+        let Some(incoming) = self.peers[slot].incoming.get_mut(&id) else { return };
+        incoming.is_regretted = reason == Reason::Cancelled && matches!(incoming.owner, Owner::Claim(_));
+        if !incoming.is_flowing && !incoming.is_regretted {
             self.give_up(slot, id);
             self.send_control(slot, Kind::Decline, [id, reason as u64]);
         }

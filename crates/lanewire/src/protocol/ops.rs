@@ -155,7 +155,7 @@ impl Ops {
         if op.is_special {
             (op.is_special, op.heir) = (false, Heir::Caller);
             if let Some(extra) = &mut op.extra {
-                (extra.payload, extra.claim) = (Held::EMPTY, None);
+                (extra.payload, extra.args, extra.claim) = (Held::EMPTY, Args::default(), None);
                 return extra.error.take().map_or(Ok(op.status), Err);
             }
         }
@@ -183,6 +183,11 @@ impl Engine {
     #[inline(always)]
     pub fn is_done(&self, op: OpId) -> bool {
         self.ops[op.index()].phase == Phase::Done
+    }
+
+    /// Whether an operation is a receive without a message.
+    pub fn is_posted(&mut self, op: OpId) -> bool {
+        self.ops.get(op).is_some_and(|op| op.phase == Phase::Posted)
     }
 
     /// Frees an operation that is done, and gives its result.

@@ -80,6 +80,13 @@ impl Engine {
         let peer = &mut self.peers[slot];
         peer.outbound.is_blocked = last == Step::LaneIsFull;
         peer.update_clearance();
+        // A sender whose program computes looks at its ring only when it is rung.
+        if let Outlet::Ring(ring) = &mut peer.outlet
+            && peer.outbound.control.is_empty()
+            && std::mem::take(&mut peer.grant.is_awaited)
+        {
+            ring.nudge();
+        }
         match &peer.outlet {
             Outlet::Stream(stream) if stream.socket.is_none() => false,
             Outlet::Stream(_) => self.flush(slot) || last != Step::Rests,

@@ -14,7 +14,11 @@ use crate::{
     memory::{Held, Landing, Payload, Source, Span, View},
     message::{Endpoint, Pattern, Status},
     transport::Inlet,
-    wire::{Malformed, frame::Mode, trace},
+    wire::{
+        Malformed,
+        frame::{Mode, Reason},
+        trace,
+    },
 };
 
 /// Where a receive puts its message.
@@ -348,12 +352,15 @@ impl Engine {
         if let Some(index) = self.posted.take(&arrival.status) {
             return self.deliver(index, arrival);
         }
+        let (slot, mut regretted) = (arrival.status.source.slot(), None);
         if let Body::Transfer(id) = arrival.body
-            && let Some(incoming) = self.peers[arrival.status.source.slot()].incoming.get_mut(&id)
+            && let Some(incoming) = self.peers[slot].incoming.get_mut(&id)
         {
-            incoming.owner = Owner::Unmatched(arrival.order);
+            (incoming.owner, regretted) =
+                (Owner::Unmatched(arrival.order), incoming.is_regretted.then_some(id));
         }
         self.unmatched.restore(arrival);
+        regretted.inspect(|&id| self.decline(slot, id, Reason::Cancelled));
     }
 }
 
