@@ -35,6 +35,9 @@ pub enum ErrorKind {
     Closed,
     /// The peer declined this one operation, and goes on.
     Rejected,
+    /// The peer refused a put, a get or an atomic: the key is stale or lacks the right, or the bytes are out of
+    /// its range or misaligned.
+    Denied,
     /// The peer broke the protocol and was cut off.
     Protocol,
     /// A limit on memory or descriptors was reached.
@@ -124,6 +127,7 @@ impl From<Error> for io::Error {
         let kind = match error.kind() {
             ErrorKind::InvalidInput | ErrorKind::Config => io::ErrorKind::InvalidInput,
             ErrorKind::Truncated | ErrorKind::Protocol => io::ErrorKind::InvalidData,
+            ErrorKind::Denied => io::ErrorKind::PermissionDenied,
             ErrorKind::TimedOut => io::ErrorKind::TimedOut,
             ErrorKind::Unreachable => io::ErrorKind::HostUnreachable,
             ErrorKind::Incompatible => io::ErrorKind::ConnectionRefused,

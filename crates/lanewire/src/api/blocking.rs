@@ -9,35 +9,7 @@ use crate::{
     memory::{Element, Payload, Source, Span, bytes_of, bytes_of_mut},
     message::{Endpoint, Envelope, Filter, Flow, Level, Pattern, Status},
     protocol::{Engine, OpId, Sink},
-    wire::frame::{Header, Kind},
 };
-
-impl Envelope {
-    pub(super) fn header(&self) -> Header {
-        Header::new(Kind::Tagged, self.channel, Some(self.tag), self.data.as_slice())
-    }
-
-    /// True if the message is in its lane, and the send is complete.
-    #[inline(always)]
-    pub(super) fn send_now(&self, engine: &mut Engine, to: Endpoint, payload: Source<'_>) -> bool {
-        self.level == Level::Local
-            && match self.data {
-                None => engine.send_now(to, Kind::Tagged, self.channel, &[self.tag], payload),
-                Some(data) => engine.send_now(to, Kind::Tagged, self.channel, &[self.tag, data], payload),
-            }
-    }
-
-    #[inline(never)]
-    pub(super) fn start_send(&self, engine: &mut Engine, to: Endpoint, source: Span) -> OpId {
-        engine.start_send(
-            Status::sent(to, self, source.len()),
-            self.header(),
-            source,
-            self.level,
-            self.timeout,
-        )
-    }
-}
 
 impl Turn<'_> {
     #[inline(never)]

@@ -7,6 +7,7 @@ use crate::{
     config::{ContextBuilder, Setting},
     error::{Error, Result},
     handover::Service,
+    region::Registry,
     transport::{Resource, Transport},
     wire::address::Address,
     wireup::{Explanation, Site, select},
@@ -23,6 +24,7 @@ use crate::{
 pub struct Context {
     pub(crate) site: Arc<Site>,
     pub(super) service: Arc<Service>,
+    pub(super) regions: Arc<Registry>,
 }
 
 impl ContextBuilder {
@@ -31,7 +33,7 @@ impl ContextBuilder {
         // The barrier is registered first, which is quick only while the process has one thread.
         let site = Arc::new(Site::discover(self.config()?)?);
         let service = Service::start().map_err(|cause| Error::system("start the service thread", &cause))?;
-        Ok(Context { site, service: Arc::new(service) })
+        Ok(Context { site, service: Arc::new(service), regions: Arc::new(Registry::new()) })
     }
 }
 

@@ -1,14 +1,21 @@
 //! The public objects. They turn users' buffers into the engine's spans, and keep them alive for it.
 
 mod active;
+mod atomics;
 mod blocking;
 mod connections;
 mod context;
+mod counter;
 mod events;
 mod handlers;
+mod laid_out;
 mod nonblocking;
+mod one_sided;
+mod plan;
 mod pocket;
 pub mod raw;
+mod raw_one_sided;
+mod region;
 mod request;
 mod shared;
 mod turn;
@@ -16,7 +23,10 @@ mod worker;
 
 pub use active::{Active, Call, Reply};
 pub use context::Context;
+pub use counter::{Counter, Until};
 pub use events::Waker;
 pub use handlers::{ActiveMessage, LargeMessage, Placement, ReplyToken};
+pub use plan::{Plan, Queue};
+pub use region::{Part, Region};
 pub use request::{Claim, Failed, Request};
 pub use worker::Worker;

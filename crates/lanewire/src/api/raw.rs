@@ -40,7 +40,7 @@ use crate::{
 /// An operation has ended when its call returns an error or [`Started::Done`], when [`poll`](Self::poll) has
 /// given its token, or when its worker has closed.
 #[derive(Debug)]
-pub struct Raw<'w>(&'w mut Worker);
+pub struct Raw<'w>(pub(super) &'w mut Worker);
 
 /// How an operation began.
 #[derive(Clone, Copy, Debug)]

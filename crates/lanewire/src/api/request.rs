@@ -71,6 +71,18 @@ impl<B: Send + 'static> Request<B> {
         Self(State::Pending(Pending { worker: turn.side.id, op, pocket, finish }))
     }
 
+    /// As [`start`](Self::start), where the operation may fail before it begins.
+    #[inline]
+    pub(crate) fn try_start(
+        turn: Result<Turn<'_>>,
+        buffer: B,
+        start: impl FnOnce(&mut Turn<'_>, &mut B) -> Result<OpId>,
+    ) -> Self {
+        Self::start(turn, buffer, None, |turn, buffer| {
+            start(turn, buffer).unwrap_or_else(|error| turn.engine.stillborn(error))
+        })
+    }
+
     #[inline(always)]
     #[track_caller]
     fn op(&self, worker: u64) -> Option<OpId> {

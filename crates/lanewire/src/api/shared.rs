@@ -39,7 +39,7 @@ impl Shared {
         all.sort_by_key(|mail| !matches!(mail, Mail::Request(op, _) if engine.is_posted(*op)));
         for mail in all {
             match mail {
-                Mail::Request(op, keeper) => engine.adopt(op, keeper),
+                Mail::Request(op, keeper) => engine.adopt(op, Some(keeper)),
                 Mail::ReplyToken { caller, call } => engine.refuse_call(caller, call, Reason::Unanswered),
             }
         }

@@ -12,7 +12,7 @@ use crate::{
     handover::{DUE, Inside, Key, MAIL},
     message::Status,
     os::{self, poller::sleep_on},
-    protocol::{Engine, OpId},
+    protocol::{Engine, OpId, Task, Work},
 };
 
 /// The clock is read once in this many turns.
@@ -31,7 +31,7 @@ pub struct Turn<'a> {
 
 impl Worker {
     #[inline(always)]
-    pub(super) fn enter(&mut self) -> Result<Turn<'_>> {
+    pub(crate) fn enter(&mut self) -> Result<Turn<'_>> {
         enter(&mut self.key, &mut self.side)
     }
 }
@@ -142,6 +142,8 @@ impl Turn<'_> {
         let signals = self.engine.take_signals();
         if signals != 0 {
             handle_signals(&mut self.engine, self.side, signals);
+            // That may have left work for handlers, so another turn must come before any sleep.
+            return Cue::News;
         }
         let now = os::now();
         let idle = now - *idle_since.get_or_insert(now);
@@ -199,6 +201,18 @@ impl Turn<'_> {
         let borrow = Borrow(self, op);
         borrow.0.wait_for(op);
         std::mem::forget(borrow);
+    }
+
+    /// Runs a task to its end.
+    #[inline(always)]
+    #[allow(unsafe_code)]
+    pub fn run_task(&mut self, task: &mut impl Task, timeout: Option<Duration>) -> Result<()> {
+        if let Some(result) = task.advance(&mut self.engine, true) {
+            return result.map(drop);
+        }
+        // SAFETY: the operation ends before the borrow does.
+        let op = self.engine.start_work(unsafe { Work::lent(task) }, timeout);
+        self.finish_borrowed(op).map(drop)
     }
 
     #[inline(always)]

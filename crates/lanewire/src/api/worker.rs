@@ -17,7 +17,7 @@ use crate::{
         fork::{self, Generation},
         poller::{Bell, Poller},
     },
-    protocol::{Engine, Stats},
+    protocol::{Engine, Keeper, Stats},
     wire::address::Address,
 };
 
@@ -50,6 +50,10 @@ pub struct Side {
     pub spins: u32,
     /// Not 0 while other threads seem to want this core.
     pub crowded: u32,
+    /// The highest channel that a group of this worker has.
+    pub last_channel: u32,
+    /// What blocking collectives keep between calls.
+    pub workspace: Option<Keeper>,
 }
 
 impl Worker {
@@ -63,7 +67,8 @@ impl Worker {
     fn open(context: &Context, rank: Option<u32>) -> io::Result<Self> {
         let (site, summons) = (&context.site, context.service.summons());
         let (poller, bell) = (Arc::new(Poller::new()?), Arc::new(Bell::new()?));
-        let engine = Engine::new(site.clone(), poller.clone(), summons.clone(), rank)?;
+        let engine =
+            Engine::new(site.clone(), context.regions.clone(), poller.clone(), summons.clone(), rank)?;
         let (address, key) = (engine.address().clone(), Key::new(engine, site.has_heavy_barrier));
         let (id, spin, waker) =
             (address.worker, site.config.spin, Waker::new(bell.clone(), Generation::current()));
@@ -81,6 +86,8 @@ impl Worker {
             spin,
             spins: spin.as_nanos().min(2000) as u32,
             crowded: 0,
+            last_channel: 0,
+            workspace: None,
         };
         Ok(Self { key, side, waker, address, context: context.clone(), is_closed: false })
     }

@@ -1,6 +1,15 @@
-//! Ranks that were started together.
+//! Ranks that were started together, their groups, and what those do as one.
 
+mod collectives;
+mod combine;
+mod faces;
+mod grid;
+mod group;
+mod halo;
 mod pmi;
+mod runner;
+mod script;
+mod torus;
 
 use std::{
     fmt,
@@ -8,13 +17,19 @@ use std::{
     sync::{Arc, Mutex, PoisonError},
 };
 
+pub use combine::Combine;
 use foldhash::HashMap;
+pub use grid::{Grid, Side};
+pub use group::Group;
+pub use halo::{Halo, StagedHalo};
 use pmi::Launcher;
+pub use torus::Torus;
 
 use crate::{
     api::{Context, Worker},
     error::{Error, Result},
     message::Endpoint,
+    wire::address::Address,
 };
 
 /// One rank's view of a job: its number, and a worker with a lazy endpoint to every rank.
@@ -41,6 +56,7 @@ pub struct Job {
     /// Which of the rank's workers this is.
     number: usize,
     peers: HashMap<usize, Endpoint>,
+    world: Option<Group>,
 }
 
 impl Job {
@@ -60,9 +76,28 @@ impl Job {
         }
     }
 
+    /// A job of workers that have exchanged their addresses by other means. Each gives the same list, which holds
+    /// its own address at its rank.
+    pub fn from_addresses(mut worker: Worker, addresses: &[Address]) -> Result<Self> {
+        let own = worker.address().worker;
+        let rank = addresses.iter().position(|address| address.worker == own);
+        let rank = rank.ok_or_else(|| Error::invalid("the list lacks this worker's own address"))?;
+        let connect = |(rank, address)| Ok((rank, worker.connect_rank(address, Some(rank as u32))?));
+        let peers: HashMap<_, _> = addresses.iter().enumerate().map(connect).collect::<Result<_>>()?;
+        if peers.values().collect::<foldhash::HashSet<_>>().len() != peers.len() {
+            return Err(Error::invalid("the list holds one worker's address twice"));
+        }
+        Ok(Self { worker, launcher: None, rank, size: addresses.len(), number: 0, peers, world: None })
+    }
+
     /// Gives this rank another worker, as a job of its own whose peers are the other ranks' new workers.
     /// Every rank must call it, in the same order.
     pub fn add_worker(&self) -> Result<Self> {
+        if self.launcher.is_none() && self.size > 1 {
+            return Err(Error::invalid(
+                "this job was made from addresses; make the next one from its workers' addresses too",
+            ));
+        }
         Self::join(self.context(), self.launcher.clone(), self.rank, self.size)
     }
 
@@ -75,7 +110,7 @@ impl Job {
         let worker = Worker::new(context, Some(rank as u32))?;
         let publish = |launcher: &Arc<Mutex<Launcher>>| lock(launcher).publish(rank, &worker.address());
         let number = launcher.as_ref().map_or(Ok(0), publish)?;
-        Ok(Self { worker, launcher, rank, size, number, peers: HashMap::default() })
+        Ok(Self { worker, launcher, rank, size, number, peers: HashMap::default(), world: None })
     }
 
     /// This process's number, from 0.
@@ -108,6 +143,15 @@ impl Job {
     /// The endpoints of all ranks, in order.
     pub fn peers(&mut self) -> Result<Vec<Endpoint>> {
         (0..self.size).map(|rank| self.peer(rank)).collect()
+    }
+
+    /// The group of all ranks. Getting it sends nothing.
+    pub fn world(&mut self) -> Result<Group> {
+        if let Some(world) = &self.world {
+            return Ok(world.clone());
+        }
+        let world = Group::new(self.worker.address().worker, self.peers()?, self.rank, group::WORLD_CHANNEL);
+        Ok(self.world.insert(world).clone())
     }
 
     /// The rank behind an endpoint, such as a message's source. `None` for a peer outside the job.

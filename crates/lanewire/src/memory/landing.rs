@@ -54,8 +54,13 @@ impl Landing {
         if old.span.len() < old.filled.min(self.span.len()) {
             *self = Self::in_span(Span::EMPTY);
         }
-        old.span.copy_prefix(old.filled, &self.span);
+        old.span.copy_into(0, old.filled, &self.span, 0);
         self.filled = old.filled;
+    }
+
+    /// Lets go of the buffer. What comes from now on is only counted.
+    pub fn discard(&mut self) {
+        (self.span, self.buffer) = (Span::EMPTY, None);
     }
 
     /// The allocated buffer, if every byte of it has come.

@@ -119,6 +119,17 @@ impl Layout {
     pub fn extent(&self) -> usize {
         self.extent
     }
+
+    #[inline]
+    pub(crate) fn check_fit(&self, buffer_len: usize) -> Result<()> {
+        if self.extent > buffer_len {
+            return Err(Error::invalid(format!(
+                "the layout needs a buffer of {} bytes, and this one has {buffer_len}",
+                self.extent
+            )));
+        }
+        Ok(())
+    }
 }
 
 impl Shape {
@@ -128,6 +139,17 @@ impl Shape {
             Self::Blocks(blocks) => total / blocks.len(),
             Self::Strided { block, .. } => *block,
         }
+    }
+
+    /// Whether each run's offset and length are multiples of `size`, a power of two.
+    pub fn is_aligned(&self, size: usize) -> bool {
+        let bits = match self {
+            Self::Blocks(blocks) => blocks.iter().fold(0, |bits, block| bits | block.offset | block.len),
+            Self::Strided { block, dimensions } => {
+                dimensions.iter().fold(*block, |bits, (_, stride)| bits | stride)
+            }
+        };
+        bits.is_multiple_of(size)
     }
 
     /// Calls `visit(offset, len)` for each run that holds the transfer's bytes `from..from + len`, which must

@@ -1,9 +1,12 @@
 //! The engine's handle on a buffer that somebody else keeps alive.
 #![allow(unsafe_code)]
 
-use std::{ptr, sync::Arc};
+use std::{mem::MaybeUninit, ptr, sync::Arc};
 
-use super::{Layout, View, copy, layout::Shape};
+use super::{Layout, View, copy, layout::Shape, racy_copy};
+
+/// Runs this long are worth a system call's attention, or a look-up in another layout, one by one.
+const LONG_RUN: usize = 2048;
 
 /// The bytes of one transfer, in order. Making a span is the unsafe step; every access is then kept within it.
 #[derive(Clone)]
@@ -11,31 +14,31 @@ pub struct Span {
     base: *mut u8,
     len: usize,
     shape: Option<Arc<Shape>>,
+    /// Whether it lies in a region, which others may use at any time.
+    is_shared: bool,
 }
 
 // SAFETY: whoever makes a span vouches for its memory on any thread.
 unsafe impl Send for Span {}
 
 impl Span {
-    pub const EMPTY: Self = Self { base: ptr::dangling_mut(), len: 0, shape: None };
+    pub const EMPTY: Self = Self { base: ptr::dangling_mut(), len: 0, shape: None, is_shared: false };
 
     /// # Safety
     /// While the span or a clone is in use, on whichever thread, the bytes must stay allocated. If it is used
-    /// as a source they must be initialised and unchanged; if as a target, writable and used by nothing else.
+    /// as a source they must be initialised; if as a target, writable. Unless it is made
+    /// [`shared`](Self::shared), nothing may change a source or use a target.
     #[inline(always)]
     pub unsafe fn new(base: *const u8, len: usize) -> Self {
-        Self { base: base.cast_mut(), len, shape: None }
+        Self { base: base.cast_mut(), len, shape: None, is_shared: false }
     }
 
     /// # Safety
     /// As for [`Span::new`], for each byte of the layout, counted from `base`.
     #[inline]
     pub unsafe fn laid_out(base: *const u8, layout: &Layout) -> Self {
-        Self {
-            base: base.cast_mut().wrapping_add(layout.offset),
-            len: layout.len(),
-            shape: layout.shape.clone(),
-        }
+        let base = base.cast_mut().wrapping_add(layout.offset);
+        Self { base, len: layout.len(), shape: layout.shape.clone(), is_shared: false }
     }
 
     /// # Safety
@@ -46,14 +49,36 @@ impl Span {
         Ok(unsafe { Self::laid_out(ptr::null(), &layout) })
     }
 
+    /// Makes every copy one that may race.
+    #[inline(always)]
+    pub fn shared(self) -> Self {
+        Self { is_shared: true, ..self }
+    }
+
+    /// The bytes that a layout picks from a contiguous span.
+    #[inline]
+    pub fn select(self, layout: &Layout) -> crate::Result<Self> {
+        if self.shape.is_some() {
+            return Err(crate::Error::invalid("a layout applies to a contiguous buffer only"));
+        }
+        layout.check_fit(self.len)?;
+        // SAFETY: the layout lies within this span.
+        Ok(Self { is_shared: self.is_shared, ..unsafe { Self::laid_out(self.base, layout) } })
+    }
+
     #[inline(always)]
     pub fn len(&self) -> usize {
         self.len
     }
 
-    /// Whether its runs are long enough to hand to the kernel one by one.
     pub fn has_long_runs(&self) -> bool {
-        self.shape.as_ref().is_none_or(|shape| shape.typical_run(self.len) >= 2048)
+        self.shape.as_ref().is_none_or(|shape| shape.typical_run(self.len) >= LONG_RUN)
+    }
+
+    /// Whether each run starts at, and lasts, a multiple of `size`.
+    pub fn is_aligned(&self, size: usize) -> bool {
+        (self.base.addr() | self.len).is_multiple_of(size)
+            && self.shape.as_ref().is_none_or(|shape| shape.is_aligned(size))
     }
 
     /// Calls `visit(start, len)` for each run of the bytes `from..from + len` that lies within the span.
@@ -61,7 +86,8 @@ impl Span {
     pub fn for_each_run(&self, from: usize, len: usize, mut visit: impl FnMut(*mut u8, usize)) {
         let len = len.min(self.len.saturating_sub(from));
         // A list of pieces has no common allocation, so addresses are formed anew.
-        let at = |offset| ptr::with_exposed_provenance_mut(self.base.expose_provenance() + offset);
+        let base = self.base.expose_provenance();
+        let at = |offset| ptr::with_exposed_provenance_mut(base + offset);
         match &self.shape {
             _ if len == 0 => {}
             None => visit(at(from), len),
@@ -72,20 +98,25 @@ impl Span {
     /// Writes `bytes` from position `at` on. What does not fit is left out.
     #[inline(always)]
     pub fn write(&self, at: usize, bytes: View<'_>) {
-        if self.shape.is_none() && at == 0 && bytes.len() <= self.len {
-            // SAFETY: the bytes fit, and the span's maker vouched that nothing else uses them.
-            unsafe { bytes.copy_to(self.base) }
-        } else {
-            self.scatter(at, bytes);
+        // SAFETY: the view is readable, and the span's maker vouched that nothing else uses a private target.
+        unsafe {
+            if self.shape.is_none() && !self.is_shared && at == 0 && bytes.len() <= self.len {
+                bytes.copy_to(self.base)
+            } else {
+                self.scatter(at, bytes.start(), bytes.len());
+            }
         }
     }
 
-    fn scatter(&self, at: usize, mut bytes: View<'_>) {
-        self.for_each_run(at, bytes.len(), |start, len| {
-            let (run, rest) = bytes.split(len);
-            // SAFETY: the run lies within the span.
-            unsafe { run.copy_to(start) };
-            bytes = rest;
+    /// # Safety
+    /// `from` must be readable for `len` bytes.
+    unsafe fn scatter(&self, at: usize, mut from: *const u8, len: usize) {
+        self.for_each_run(at, len, |start, len| {
+            // SAFETY: the runs lie within the span, and add up to at most the length for which the caller vouches.
+            unsafe {
+                racy_copy(from, start, len);
+                from = from.add(len);
+            }
         });
     }
 
@@ -93,25 +124,55 @@ impl Span {
     ///
     /// # Safety
     /// `to` must be writable for `len` bytes, and not overlap the span.
-    #[inline]
-    pub unsafe fn read(&self, from: usize, len: usize, mut to: *mut u8) {
+    #[inline(always)]
+    pub unsafe fn read(&self, from: usize, len: usize, to: *mut u8) {
         assert!(from <= self.len && len <= self.len - from);
+        // SAFETY: the bytes lie within the span, and the caller vouches for `to`.
+        unsafe {
+            if self.shape.is_none() && !self.is_shared {
+                copy(self.base.add(from), to, len);
+            } else {
+                self.gather(from, len, to);
+            }
+        }
+    }
+
+    /// # Safety
+    /// `to` must be writable for `len` bytes.
+    unsafe fn gather(&self, from: usize, len: usize, mut to: *mut u8) {
         self.for_each_run(from, len, |start, len| {
-            // SAFETY: the runs lie within the span, and add up to the length for which the caller vouches.
+            // SAFETY: as for `scatter`.
             unsafe {
-                copy(start, to, len);
+                racy_copy(start, to, len);
                 to = to.add(len);
             }
         });
     }
 
-    /// Copies this span's first `len` bytes, which must have been written, to the start of `target`.
-    pub fn copy_prefix(&self, len: usize, target: &Self) {
-        let mut at = 0;
-        self.for_each_run(0, len, |start, len| {
-            // SAFETY: the run lies within the span, among the bytes that were written.
-            target.write(at, unsafe { View::new(start, len) });
-            at += len;
-        });
+    /// Copies the bytes `from..from + len`, which must have been written, to `target` from position `at` on.
+    /// What lies outside either span is left out.
+    pub fn copy_into(&self, from: usize, len: usize, target: &Self, mut at: usize) {
+        let len = len.min(self.len.saturating_sub(from)).min(target.len.saturating_sub(at));
+        if target.shape.is_none() {
+            // SAFETY: the length was cut to what the target holds.
+            unsafe { self.gather(from, len, target.base.wrapping_add(at)) };
+        } else if self.has_long_runs() {
+            self.for_each_run(from, len, |start, len| {
+                // SAFETY: the run lies within this span.
+                unsafe { target.scatter(at, start, len) };
+                at += len;
+            });
+        } else {
+            // Finding its place in the target would cost more than each run's copy.
+            let mut packed = [MaybeUninit::<u8>::uninit(); 2 * LONG_RUN];
+            for done in (0..len).step_by(packed.len()) {
+                let (count, packed) = (packed.len().min(len - done), packed.as_mut_ptr().cast());
+                // SAFETY: the array holds `count` bytes, which the first call writes.
+                unsafe {
+                    self.gather(from + done, count, packed);
+                    target.scatter(at + done, packed, count);
+                }
+            }
+        }
     }
 }

@@ -24,6 +24,11 @@ impl<'a> View<'a> {
         self.len
     }
 
+    #[inline(always)]
+    pub fn start(self) -> *const u8 {
+        self.start
+    }
+
     /// The first `count` bytes, or all if there are fewer, and the rest.
     #[inline(always)]
     pub fn split(self, count: usize) -> (Self, Self) {

@@ -5,6 +5,7 @@ use std::{io, mem};
 use super::{
     Absent, Engine, Notice,
     credit::Wallet,
+    one_sided::Service,
     ops::Phase,
     peer::{Farewell, Route, State},
 };
@@ -116,6 +117,8 @@ impl Engine {
         session.fell_short = outbound.copied != 0 || (is_expected && error.kind() == ErrorKind::TimedOut);
         (session.state, session.epoch, session.first_grant) = (State::Ended(error.clone()), 0, None);
         (peer.clear_below, peer.wallet) = (0, Wallet::default());
+        peer.service = Service::default();
+        peer.reach.end(&error);
         self.pool += mem::take(&mut peer.grant).left;
         if matches!(session.route, Route::Client) {
             self.by_session.remove(&session.id);
@@ -130,7 +133,10 @@ impl Engine {
         for index in self.ops.indexes() {
             let op = &self.ops[index];
             if op.status.source == endpoint
-                && matches!(op.phase, Phase::Sending | Phase::Calling | Phase::Posted)
+                && matches!(
+                    op.phase,
+                    Phase::Sending | Phase::Calling | Phase::Posted | Phase::Fetching | Phase::Copying
+                )
             {
                 self.withdraw(index);
                 self.fail(index, error.clone());

@@ -1,6 +1,6 @@
 //! Takes frames out of a lane and gives each to the part of the engine that it concerns.
 
-use super::{Engine, Host, OpId, close::Trouble};
+use super::{Engine, Host, OpId, close::Trouble, incoming::Owner};
 use crate::{
     transport::{Inlet, Outlet, shm, tcp},
     wire::{
@@ -116,14 +116,17 @@ impl Engine {
     #[inline(always)]
     fn fill(&mut self, slot: usize, stream: &mut tcp::Reader) -> Result<bool, Trouble> {
         let Some(rest) = stream.chunk_in_progress() else { return Ok(stream.fill(None)?.is_some()) };
-        let incoming = self.peers[slot]
-            .incoming
-            .get_mut(&rest.transfer)
-            .ok_or(Malformed("a chunk belongs to no transfer"))?;
+        let peer = &mut self.peers[slot];
+        let incoming =
+            peer.incoming.get_mut(&rest.transfer).ok_or(Malformed("a chunk belongs to no transfer"))?;
         incoming.prepare(rest.offset, rest.len)?;
+        let table = (incoming.owner == Owner::Put).then(|| self.regions.read());
         let (landing, wanted) = (&mut incoming.landing, incoming.wanted);
-        let fits = landing.filled() + rest.len <= landing.span().len() && landing.span().has_long_runs();
+        let fits = landing.filled() + rest.len <= landing.span().len()
+            && landing.span().has_long_runs()
+            && table.as_ref().is_none_or(|table| peer.service.may_land(rest.transfer, table));
         let has_read = stream.fill(fits.then_some(&mut *landing))?.is_some();
+        drop(table);
         if landing.filled() == wanted {
             self.on_landed(slot, rest.transfer);
         }
@@ -180,6 +183,12 @@ impl Engine {
             Meaning::Reply { call, outcome, carriage } => {
                 self.on_reply(slot, OpId(call), outcome, carriage)?
             }
+            Meaning::Put(access, carriage) => self.on_put(slot, &access, carriage)?,
+            Meaning::Get(access, operands) => self.on_get(slot, &access, operands)?,
+            Meaning::Answer { get, refusal, carriage } => {
+                self.on_answer(slot, OpId(get), refusal, carriage)?
+            }
+            Meaning::Shape(carriage) => self.on_shape(slot, carriage)?,
             Meaning::Accept { id, len } => self.on_accept(slot, id, len),
             Meaning::Decline { id, reason } => self.on_decline(slot, id, reason),
             Meaning::Cancel { id } => self.decline(slot, id, Reason::Cancelled),

@@ -30,6 +30,11 @@ pub enum Owner {
     Receive(usize),
     Inbox,
     Reply(OpId),
+    /// Among the peer's placings.
+    Put,
+    Shape,
+    /// The answer to a get, which may have been withdrawn.
+    Fetch(Option<OpId>),
     Nobody,
 }
 
@@ -58,7 +63,7 @@ impl Incoming {
         }
         if offset == 0
             && self.landing.span().len() == 0
-            && !matches!(self.owner, Owner::Receive(_) | Owner::Nobody)
+            && matches!(self.owner, Owner::Unmatched(_) | Owner::Claim(_) | Owner::Inbox | Owner::Shape)
         {
             self.landing = Landing::allocate(self.len).ok_or(OUT_OF_MEMORY)?;
         }
@@ -127,15 +132,22 @@ impl Engine {
         let incoming =
             self.peers[slot].incoming.get_mut(&id).ok_or(Malformed("a chunk belongs to no transfer"))?;
         incoming.prepare(offset, bytes.len())?;
-        incoming.landing.append(bytes);
-        if incoming.landing.filled() == incoming.wanted {
+        let is_last = incoming.landing.filled() + bytes.len() == incoming.wanted;
+        if incoming.owner == Owner::Put {
+            self.on_put_chunk(slot, id, bytes);
+        } else {
+            incoming.landing.append(bytes);
+        }
+        if is_last {
             self.on_landed(slot, id);
         }
         Ok(())
     }
 
     pub(super) fn on_landed(&mut self, slot: usize, id: u64) {
-        let Some(Incoming { landing, owner, .. }) = self.peers[slot].incoming.remove(&id) else { return };
+        let Some(Incoming { landing, owner, len, .. }) = self.peers[slot].incoming.remove(&id) else {
+            return;
+        };
         let bytes = landing.into_payload().map_or(Held::EMPTY, Held::Heap);
         match owner {
             Owner::Unmatched(order) => {
@@ -156,6 +168,9 @@ impl Engine {
             }
             Owner::Inbox => self.settle_letter(slot, id, Body::Held(bytes)),
             Owner::Reply(call) => self.settle_reply(slot, call, Ok(bytes)),
+            Owner::Put => self.on_put_end(slot, id, Some(len)),
+            Owner::Shape => self.on_long_shape(slot, &bytes),
+            Owner::Fetch(get) => self.settle_fetch(slot, get, None),
             Owner::Nobody => {}
         }
     }
@@ -194,6 +209,11 @@ impl Engine {
             }
             Owner::Receive(index) => self.repost(index),
             Owner::Inbox => self.settle_letter(slot, id, Body::Gone),
+            Owner::Put => self.on_put_end(slot, id, None),
+            Owner::Shape => {}
+            Owner::Fetch(get) => {
+                self.settle_fetch(slot, get, Some(self.revoked_midway(self.peers[slot].endpoint)))
+            }
             Owner::Reply(call) => {
                 self.settle_reply(slot, call, Err(self.loss_of_claim(self.peers[slot].endpoint)))
             }

@@ -1,4 +1,5 @@
-//! Matching, eager and rendezvous transfers, credits and active messages, written once for every transport.
+//! Matching, eager and rendezvous transfers, credits, active messages and emulated accesses, written once for
+//! every transport.
 //!
 //! The [`Engine`] holds one worker's state. Each file here is one part of its behaviour.
 
@@ -8,9 +9,11 @@ mod credit;
 mod dispatch;
 mod incoming;
 mod matching;
+mod one_sided;
 mod ops;
 mod outgoing;
 mod peer;
+mod program;
 mod progress;
 mod pump;
 mod receive;
@@ -19,6 +22,7 @@ mod send;
 mod session;
 mod sleep;
 mod stats;
+mod tasks;
 mod timers;
 
 use std::{
@@ -34,10 +38,12 @@ use matching::{Posted, Unmatched};
 use ops::Ops;
 pub use ops::{Finished, OpId};
 use peer::Peer;
+pub use program::{Program, Sequence, Step};
 use progress::Schedule;
 pub use receive::Sink;
 use slab::Slab;
 pub use stats::{LaneStats, Stats};
+pub use tasks::{Task, Work};
 use timers::Timers;
 
 use crate::{
@@ -45,6 +51,7 @@ use crate::{
     handover::Summons,
     message::Endpoint,
     os::poller::Poller,
+    region::Registry,
     wire::address::Address,
     wireup::{Site, Switchboard},
 };
@@ -61,6 +68,7 @@ pub enum Notice {
 
 pub struct Engine {
     site: Arc<Site>,
+    regions: Arc<Registry>,
     poller: Arc<Poller>,
     switchboard: Switchboard,
     timers: Timers,
@@ -79,6 +87,10 @@ pub struct Engine {
     is_closing: bool,
 
     ops: Ops,
+    /// Each with its operation.
+    works: VecDeque<(usize, Work)>,
+    /// For bytes on their way between two places, within one call.
+    scratch: Vec<u8>,
     posted: Posted,
     unmatched: Unmatched,
     /// Ranks receives and messages by age.
@@ -95,6 +107,7 @@ pub struct Engine {
 impl Engine {
     pub fn new(
         site: Arc<Site>,
+        regions: Arc<Registry>,
         poller: Arc<Poller>,
         summons: Arc<Summons>,
         rank: Option<u32>,
@@ -105,6 +118,7 @@ impl Engine {
             schedule: Schedule::new(summons),
             pool: site.config.unmatched_budget.0,
             site,
+            regions,
             poller,
             peers: Slab::new(),
             by_worker: HashMap::default(),
@@ -114,6 +128,8 @@ impl Engine {
             retired_lanes: BTreeMap::new(),
             is_closing: false,
             ops: Ops::default(),
+            works: VecDeque::new(),
+            scratch: Vec::new(),
             posted: Posted::default(),
             unmatched: Unmatched::default(),
             clock: 0,

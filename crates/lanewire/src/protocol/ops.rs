@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{Engine, Keeper, Notice, matching::Arrival, timers::Timer};
+use super::{Engine, Keeper, Notice, matching::Arrival, one_sided::Sequel, timers::Timer};
 use crate::{
     error::{Error, ErrorKind, Result},
     memory::{Held, Span},
@@ -39,6 +39,14 @@ pub enum Phase {
     Calling,
     /// A call whose reply waits behind earlier active messages.
     Answered,
+    /// A get or a flush without its answer.
+    Fetching,
+    /// A long put or get that is made directly.
+    Copying,
+    /// A wait for a counter.
+    Watching,
+    /// A plan or a collective.
+    Running,
     Done,
 }
 
@@ -84,6 +92,7 @@ pub struct Extra {
     pub payload: Held,
     pub args: Args,
     pub claim: Option<Arrival>,
+    pub sequel: Option<Sequel>,
     keeper: Option<Keeper>,
     deadline: Option<(Instant, Duration)>,
 }
@@ -92,6 +101,20 @@ impl Op {
     pub fn extra(&mut self) -> &mut Extra {
         self.is_special = true;
         self.extra.get_or_insert_default()
+    }
+
+    #[inline]
+    pub fn sequel(&self) -> Option<&Sequel> {
+        self.extra.as_ref()?.sequel.as_ref()
+    }
+
+    /// Makes it free itself as it ends.
+    pub fn disown(&mut self) {
+        (self.heir, self.is_special) = (Heir::Nobody, true);
+    }
+
+    pub fn is_disowned(&self) -> bool {
+        self.heir == Heir::Nobody
     }
 
     pub fn has_failed(&self) -> bool {
@@ -155,7 +178,8 @@ impl Ops {
         if op.is_special {
             (op.is_special, op.heir) = (false, Heir::Caller);
             if let Some(extra) = &mut op.extra {
-                (extra.payload, extra.args, extra.claim) = (Held::EMPTY, Args::default(), None);
+                (extra.payload, extra.args) = (Held::EMPTY, Args::default());
+                (extra.claim, extra.sequel) = (None, None);
                 return extra.error.take().map_or(Ok(op.status), Err);
             }
         }
@@ -278,6 +302,9 @@ impl Engine {
             Phase::Sending => "the send did not complete",
             Phase::Posted => "no matching message came",
             Phase::Landing => "the message matched, but its payload did not all come",
+            Phase::Fetching | Phase::Copying => "the access did not complete",
+            Phase::Watching => "the counter did not reach its value",
+            Phase::Running => "the collective did not complete",
             _ => "no reply came",
         };
         self.fail(index, self.timed_out(peer, &format!("{what} within {timeout:?}")));
@@ -288,6 +315,8 @@ impl Engine {
         match self.ops[index].phase {
             Phase::Sending | Phase::Calling | Phase::Answered => self.withdraw_send(index),
             Phase::Posted | Phase::Landing | Phase::Claimed | Phase::Done => self.withdraw_receive(index),
+            Phase::Fetching => self.withdraw_fetch(index),
+            Phase::Copying | Phase::Watching | Phase::Running => self.withdraw_work(index),
             Phase::Free => {}
         }
     }
@@ -296,17 +325,21 @@ impl Engine {
     pub fn abandon(&mut self, op: OpId) {
         if self.ops.get(op).is_some() {
             self.withdraw(op.index());
-            let abandoned = &mut self.ops[op.index()];
-            (abandoned.heir, abandoned.is_special) = (Heir::Nobody, true);
+            self.ops[op.index()].disown();
             self.complete(op.index());
         }
     }
 
-    /// Takes over an operation whose handle was dropped. A send or a call goes on; a receive does not.
-    pub fn adopt(&mut self, id: OpId, keeper: Keeper) {
-        let Some(op) = self.ops.get(id) else { return self.notify(Notice::Litter(keeper)) };
-        (op.extra().keeper, op.heir) = (Some(keeper), Heir::Nobody);
-        if !matches!(op.phase, Phase::Sending | Phase::Calling) {
+    /// Takes over an operation whose handle was dropped. A receive or a wait does not go on; all else does.
+    pub fn adopt(&mut self, id: OpId, keeper: Option<Keeper>) {
+        let Some(op) = self.ops.get(id) else {
+            return keeper.into_iter().for_each(|keeper| self.notify(Notice::Litter(keeper)));
+        };
+        (op.extra().keeper, op.heir) = (keeper, Heir::Nobody);
+        if matches!(
+            op.phase,
+            Phase::Posted | Phase::Landing | Phase::Claimed | Phase::Answered | Phase::Watching | Phase::Done
+        ) {
             self.abandon(id);
         }
     }
@@ -314,11 +347,20 @@ impl Engine {
     /// Asks for an operation to end without effect. It ends either so, or as it would have.
     pub fn cancel(&mut self, id: OpId) {
         match self.ops.get(id).map(|op| op.phase) {
-            Some(Phase::Posted) => {
+            Some(phase @ (Phase::Posted | Phase::Watching | Phase::Running)) => {
                 self.withdraw(id.index());
-                self.fail(id.index(), Error::new(ErrorKind::Cancelled, "the receive was cancelled"));
+                let text = match phase {
+                    Phase::Posted => "the receive was cancelled",
+                    Phase::Watching => "the wait was cancelled",
+                    _ => "the plan or collective was cancelled; the steps that it had taken stand",
+                };
+                self.fail(id.index(), Error::new(ErrorKind::Cancelled, text));
             }
-            Some(Phase::Sending | Phase::Calling) => self.cancel_send(id.index()),
+            Some(Phase::Sending | Phase::Calling)
+                if !matches!(self.ops[id.index()].sequel(), Some(Sequel::Noticed)) =>
+            {
+                self.cancel_send(id.index())
+            }
             _ => {}
         }
     }

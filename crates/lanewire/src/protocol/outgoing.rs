@@ -1,14 +1,19 @@
 //! What waits to be sent to one peer, and the messages that it has yet to take.
 #![allow(unsafe_code)]
 
-use std::collections::VecDeque;
+use std::{collections::VecDeque, sync::Arc};
 
 use foldhash::HashMap;
 
+use super::one_sided::Lease;
 use crate::{
+    error::{Error, ErrorKind, Result},
     memory::{Payload, Source, Span},
     message::Level,
-    wire::frame::{Header, Kind},
+    wire::{
+        access::Spread,
+        frame::{Header, Kind},
+    },
 };
 
 /// Past this many announced or unconfirmed messages to one peer, later ones wait in order.
@@ -20,6 +25,10 @@ pub struct Outbound {
     pub control: VecDeque<(Kind, [u64; 2])>,
     /// Messages that have not started, in the order of their ids.
     pub queue: VecDeque<Outgoing>,
+    /// Answers to gets. They pass the queue, whose head may be waiting for the peer's answers.
+    pub answers: VecDeque<Outgoing>,
+    /// Gets without their answer, and puts that are under way in chunks or slices.
+    pub open: usize,
     /// Messages that have started, by id.
     pub transfers: HashMap<u64, Outgoing>,
     /// The eager message whose chunks must go before the next message starts.
@@ -48,6 +57,15 @@ pub struct Outgoing {
     pub wanted: usize,
     /// Whether the lane may still read `source`.
     pub is_lent: bool,
+    /// Whether it counts as an open access.
+    pub is_open: bool,
+    pub hold: Option<Hold>,
+}
+
+/// What a message's source depends on.
+pub enum Hold {
+    Shape(Arc<Spread>),
+    Lease(Lease),
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -72,15 +90,19 @@ impl Outgoing {
             sent: 0,
             wanted,
             is_lent: false,
+            is_open: false,
+            hold: None,
         }
     }
 
-    /// `None` if the memory cannot be had.
-    pub fn copied(header: Header, payload: Source<'_>) -> Option<Self> {
+    pub fn copied(header: Header, payload: Source<'_>) -> Result<Self> {
+        let no_memory = || {
+            Error::new(ErrorKind::Limit, format!("cannot allocate {} bytes to copy a message", payload.len()))
+        };
         let mut message =
             Self { wanted: payload.len(), ..Self::new(header, Span::EMPTY, Level::Local, None) };
-        message.keep(Payload::copy_of(payload)?);
-        Some(message)
+        message.keep(Payload::copy_of(payload).ok_or_else(no_memory)?);
+        Ok(message)
     }
 
     /// Goes on from a copy of the payload. False if the memory cannot be had.
@@ -110,7 +132,7 @@ impl Outbound {
     }
 
     pub fn has_messages(&self) -> bool {
-        !self.queue.is_empty() || !self.transfers.is_empty()
+        !self.queue.is_empty() || !self.transfers.is_empty() || !self.answers.is_empty() || self.open != 0
     }
 
     /// An empty queue takes a copy of any length.
@@ -134,6 +156,12 @@ impl Outbound {
         message.id = self.last_id;
         self.queue.push_back(message);
         self.last_id
+    }
+
+    pub fn enqueue_answer(&mut self, mut answer: Outgoing) {
+        self.last_id += 1;
+        answer.id = self.last_id;
+        self.answers.push_back(answer);
     }
 
     fn position(&self, id: u64) -> Option<usize> {

@@ -9,6 +9,7 @@ use super::{
     active::Letter,
     credit::{Grant, Wallet},
     incoming::Incoming,
+    one_sided::{Reach, Service},
     outgoing::Outbound,
     stats::Counters,
 };
@@ -40,6 +41,8 @@ pub struct Peer {
     pub listed: Listed,
     pub frame_limit: usize,
     pub eager_limit: usize,
+    pub reach: Reach,
+    pub service: Service,
     pub outbound: Outbound,
     pub incoming: HashMap<u64, Incoming>,
     /// Active messages and replies that could not be handled as they came.
@@ -138,6 +141,8 @@ impl Peer {
             listed: Listed::default(),
             frame_limit: 0,
             eager_limit: 0,
+            reach: Reach::default(),
+            service: Service::default(),
             outbound: Outbound::default(),
             incoming: HashMap::default(),
             inbox: VecDeque::new(),

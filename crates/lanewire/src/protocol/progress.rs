@@ -124,6 +124,9 @@ impl Engine {
         if H::RUNS && !self.schedule.inboxes.is_empty() {
             self.run_inboxes(host);
         }
+        if !self.works.is_empty() {
+            self.run_works(H::RUNS);
+        }
         if !self.schedule.pumping.is_empty() && self.activity != before {
             self.pump_all();
         }
@@ -138,6 +141,7 @@ impl Engine {
         let before = self.activity;
         self.schedule.polls += 1;
         self.poll_sockets(&mut Absent, false);
+        self.run_works(false);
         self.pump_all();
         self.nudge_stalled(false);
         self.settle_troubles();
@@ -211,8 +215,8 @@ impl Engine {
 
     pub(super) fn on_lane_ready(&mut self, slot: usize, host: &mut impl Host) {
         match self.peers.get(slot).and_then(|peer| peer.inlet.as_deref()) {
-            Some(Inlet::Ring(ring)) => {
-                let is_open = ring.answer_doorbell();
+            Some(Inlet::Ring(_)) => {
+                let is_open = self.answer_doorbell(slot);
                 self.heat(slot);
                 self.drain_ring(slot, host, None);
                 if !is_open {

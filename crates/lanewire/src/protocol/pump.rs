@@ -4,7 +4,8 @@ use super::{
     Engine, LARGE,
     close::Trouble,
     credit::{Hunger, cost},
-    outgoing::{MAX_TRANSFERS, Stage},
+    one_sided::{MAX_OPEN, MAX_OPEN_BULKY},
+    outgoing::{Hold, MAX_TRANSFERS, Outgoing, Stage},
     peer::Farewell,
 };
 use crate::{
@@ -13,6 +14,7 @@ use crate::{
     transport::Outlet,
     wire::{
         Malformed,
+        access::Action,
         frame::{Head, Kind, Mode},
         trace,
     },
@@ -29,6 +31,19 @@ enum Step {
     LaneIsFull,
     /// Nothing can go until the peer or the user does something.
     Rests,
+}
+
+impl Outgoing {
+    /// It starts only while fewer accesses than this are open.
+    fn open_limit(&self, mode: Mode) -> usize {
+        match (self.header.kind, &self.hold) {
+            (Kind::Get, _) if self.header.aux == Action::Flush.aux(false) => 1,
+            (Kind::Get, _) => MAX_OPEN,
+            (Kind::Put, _) if mode == Mode::Pushed => MAX_OPEN,
+            (_, Some(Hold::Shape(spread))) if spread.is_bulky() => MAX_OPEN_BULKY,
+            _ => usize::MAX,
+        }
+    }
 }
 
 impl Engine {
@@ -52,7 +67,7 @@ impl Engine {
         }
     }
 
-    pub(super) fn pump_all(&mut self) {
+    pub fn pump_all(&mut self) {
         let mut at = 0;
         while let Some(&slot) = self.schedule.pumping.get(at) {
             if self.pump(slot) {
@@ -120,26 +135,34 @@ impl Engine {
 
     fn start_message(&mut self, slot: usize) -> Step {
         let peer = &mut self.peers[slot];
-        let Some(message) = peer.outbound.queue.front_mut() else { return Step::Rests };
-        let (kind, len, level) = (message.header.kind, message.source.len(), message.level);
+        let outbound = &mut peer.outbound;
+        let queue = if outbound.answers.is_empty() { &mut outbound.queue } else { &mut outbound.answers };
+        let Some(message) = queue.front_mut() else { return Step::Rests };
+        let (kind, len) = (message.header.kind, message.source.len());
         let eager_limit = if kind == Kind::Tagged { peer.eager_limit } else { peer.eager_limit.min(LARGE) };
-        let is_short = len <= eager_limit && level != Level::Matched;
-        let eager = if len <= peer.frame_limit { Mode::Whole } else { Mode::Pushed };
-        // A reply was asked for, so it needs no credit.
+        let is_short = len <= eager_limit && message.level != Level::Matched;
+        // Only the writing of chunks looks whether a region may still be read.
+        let reads_region = kind == Kind::Answer && !message.is_copied();
+        let eager = if len <= peer.frame_limit && !reads_region { Mode::Whole } else { Mode::Pushed };
         let (mode, cost) = match peer.wallet.hunger {
-            _ if kind == Kind::Reply => (eager, 0),
+            _ if !kind.needs_credit() => (eager, 0),
             _ if is_short && peer.wallet.credit >= cost(len) => (eager, cost(len)),
             Hunger::None if is_short => {
                 peer.wallet.hunger = Hunger::Said;
-                peer.outbound.control.push_back((Kind::Hunger, [cost(len) as u64, 0]));
+                outbound.control.push_back((Kind::Hunger, [cost(len) as u64, 0]));
                 return Step::Wrote;
             }
             Hunger::Said if is_short => return Step::Rests,
             _ => (Mode::Announced, 0),
         };
-        let is_over = mode == Mode::Whole && level == Level::Local;
-        if !is_over && peer.outbound.transfers.len() >= MAX_TRANSFERS {
+        let is_over = mode == Mode::Whole && message.level == Level::Local;
+        let is_crowded = !is_over && kind != Kind::Answer && outbound.transfers.len() >= MAX_TRANSFERS;
+        if is_crowded || outbound.open >= message.open_limit(mode) {
             return Step::Rests;
+        }
+        if kind == Kind::Put && !is_over {
+            message.header.set_first(message.id);
+            message.level = Level::Delivered;
         }
         let head = Head::new(kind, mode, message.header.aux);
         let (words, payload) = match mode {
@@ -152,21 +175,23 @@ impl Engine {
         trace::sent(peer.endpoint, head, words, payload);
         peer.wallet.credit -= cost;
         peer.counters.count_sent(len);
-        let Some(mut message) = peer.outbound.queue.pop_front() else { return Step::Wrote };
+        let Some(mut message) = queue.pop_front() else { return Step::Wrote };
         let (id, op) = (message.id, message.op);
+        message.is_open = kind == Kind::Put && mode == Mode::Pushed;
+        outbound.open += usize::from(message.is_open || kind == Kind::Get);
         if is_over {
-            peer.outbound.discount(&message);
+            outbound.discount(&message);
             self.complete_send(op);
             return Step::Wrote;
         }
         match mode {
-            Mode::Whole => peer.outbound.control.push_back((Kind::Confirm, [id, 0])),
-            Mode::Pushed if is_short => peer.outbound.pushing = Some(id),
-            Mode::Pushed => peer.outbound.streaming.push_back(id),
+            Mode::Whole => outbound.control.push_back((Kind::Confirm, [id, 0])),
+            Mode::Pushed if kind.needs_credit() || kind == Kind::Shape => outbound.pushing = Some(id),
+            Mode::Pushed => outbound.streaming.push_back(id),
             Mode::Announced => peer.counters.rendezvous += 1,
         }
         message.stage = [Stage::Unconfirmed, Stage::Flowing, Stage::Announced][mode as usize];
-        peer.outbound.transfers.insert(id, message);
+        outbound.transfers.insert(id, message);
         if let Some(op) = op.filter(|_| mode == Mode::Announced && is_short) {
             self.release_buffer(self.ops.id(op));
         }
@@ -184,7 +209,16 @@ impl Engine {
         let len = (message.wanted - from).min(outlet.chunk_len());
         if len != 0 {
             let (words, payload) = ([id, from as u64], Source::Part { span: &message.source, from, len });
-            let lends = outlet.borrows(&message.source);
+            let table = matches!(message.hold, Some(Hold::Lease(_))).then(|| self.regions.read());
+            if let (Some(Hold::Lease(lease)), Some(table)) = (&mut message.hold, &table)
+                && !lease.stands(table)
+            {
+                outbound.transfers.remove(&id);
+                outbound.control.push_back((Kind::Abort, [id, 0]));
+                return Step::Wrote;
+            }
+            // A lane reads what it was lent at any time, which a key's revocation could not stop.
+            let lends = table.is_none() && outlet.borrows(&message.source);
             let is_written = match outlet {
                 Outlet::Stream(stream) if lends => stream.lend(head, id, &message.source, from, len),
                 _ => outlet.write(head, &words, payload),

@@ -99,12 +99,17 @@ impl Engine {
 
     /// Waiting for one peer connects to it, or its death could never be noticed.
     #[inline(always)]
-    fn check_source(&mut self, source: Endpoint) -> Result<()> {
+    pub(super) fn check_source(&mut self, source: Endpoint) -> Result<()> {
         let is_clear = self
             .peers
             .get(source.slot())
             .is_some_and(|peer| peer.endpoint == source && peer.clear_below != 0);
         if is_clear || source == Endpoint::ANY { Ok(()) } else { self.open_slot(source).map(drop) }
+    }
+
+    #[inline]
+    pub fn has_unmatched(&self) -> bool {
+        !self.unmatched.is_empty()
     }
 
     pub fn probe(&mut self, pattern: &Pattern) -> Result<Option<Status>> {

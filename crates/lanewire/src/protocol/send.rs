@@ -12,12 +12,47 @@ use super::{
 use crate::{
     error::{Error, ErrorKind, Result},
     memory::{Source, Span},
-    message::{Endpoint, Flow, Level, Status},
+    message::{Endpoint, Envelope, Flow, Level, Status},
     transport::Outlet,
     wire::frame::{HEAD_LEN, Header, Kind, Mode, Reason},
 };
 
+impl Envelope {
+    pub(crate) fn header(&self) -> Header {
+        Header::new(Kind::Tagged, self.channel, Some(self.tag), self.data.as_slice())
+    }
+
+    /// True if the message is in its lane, and the send is complete.
+    #[inline(always)]
+    pub(crate) fn send_now(&self, engine: &mut Engine, to: Endpoint, payload: Source<'_>) -> bool {
+        self.level == Level::Local
+            && match self.data {
+                None => engine.send_now(to, Kind::Tagged, self.channel, &[self.tag], payload),
+                Some(data) => engine.send_now(to, Kind::Tagged, self.channel, &[self.tag, data], payload),
+            }
+    }
+
+    #[inline(never)]
+    pub(crate) fn start_send(&self, engine: &mut Engine, to: Endpoint, source: Span) -> OpId {
+        engine.start_send(
+            Status::sent(to, self, source.len()),
+            self.header(),
+            source,
+            self.level,
+            self.timeout,
+        )
+    }
+}
+
 impl Engine {
+    /// Starts a tagged send, which may be done at once.
+    pub fn start_tagged(&mut self, to: Endpoint, envelope: &Envelope, source: Span) -> OpId {
+        if envelope.send_now(self, to, Source::whole(&source)) {
+            return self.concluded(Ok(Status::sent(to, envelope, source.len())));
+        }
+        envelope.start_send(self, to, source)
+    }
+
     /// Writes a whole message into its lane, if nothing at all stands in the way.
     #[inline(always)]
     pub fn send_now(
@@ -29,7 +64,7 @@ impl Engine {
         payload: Source<'_>,
     ) -> bool {
         let Some(peer) = self.peers.get_mut(to.slot()) else { return false };
-        let (len, cost) = (payload.len(), if kind == Kind::Reply { 0 } else { cost(payload.len()) });
+        let (len, cost) = (payload.len(), if kind.needs_credit() { cost(payload.len()) } else { 0 });
         if peer.endpoint != to || len >= peer.clear_below || peer.wallet.credit < cost {
             return false;
         }
@@ -103,9 +138,7 @@ impl Engine {
         if header.kind != Kind::Reply && !outbound.has_room(len, self.site.config.send_queue.0) {
             return Ok(Flow::Full);
         }
-        let no_memory =
-            || Error::new(ErrorKind::Limit, format!("cannot allocate {len} bytes to copy a message"));
-        outbound.enqueue(Outgoing::copied(header, payload).ok_or_else(no_memory)?);
+        outbound.enqueue(Outgoing::copied(header, payload)?);
         outbound.count_copy(header.kind, len);
         self.pump_new(slot);
         Ok(Flow::Accepted)
@@ -115,7 +148,8 @@ impl Engine {
     pub fn release_buffer(&mut self, id: OpId) {
         let Some(op) = self.ops.get(id).filter(|op| op.phase == Phase::Sending) else { return };
         let (peer, limit) = (&mut self.peers[op.status.source.slot()], self.site.config.send_queue.0);
-        let (len, outbound) = (op.status.len, &mut peer.outbound);
+        let outbound = &mut peer.outbound;
+        let Some(len) = outbound.find(op.transfer).map(|message| message.source.len()) else { return };
         // Until wireup has chosen a lane, the least eager limit of any lane applies.
         let unwired = self.site.config.eager_limit.map_or(LARGE, |limit| limit.0);
         let eager_limit = if matches!(peer.outlet, Outlet::Absent) { unwired } else { peer.eager_limit };
@@ -142,6 +176,7 @@ impl Engine {
         let peer = &mut self.peers[slot];
         let message = peer.outbound.remove(id)?;
         peer.outbound.discount(&message);
+        peer.outbound.open -= usize::from(message.is_open);
         if message.is_lent {
             peer.outlet.give_back(id);
         }
@@ -152,9 +187,11 @@ impl Engine {
         Some(message)
     }
 
-    /// A call's send is only its first half.
+    /// The send of a call or a get is only its first half, as is a put with a notice.
     pub(super) fn complete_send(&mut self, op: Option<usize>) {
-        if let Some(op) = op.filter(|&op| self.ops[op].phase == Phase::Sending) {
+        if let Some(op) = op.filter(|&op| self.ops[op].phase == Phase::Sending)
+            && !self.start_notice(op)
+        {
             self.complete(op);
         }
     }
@@ -204,8 +241,18 @@ impl Engine {
     }
 
     pub(super) fn on_decline(&mut self, slot: usize, id: u64, reason: Reason) {
+        // A put that had completed names no transfer.
+        if id == 0 {
+            return self.defer_failure(slot, self.refusal(slot, reason, 0));
+        }
         let Some(message) = self.retire(slot, id) else { return };
         let error = self.refusal(slot, reason, message.header.aux);
+        if message.stage == Stage::Flowing {
+            self.send_control(slot, Kind::Abort, [id, 0]);
+        }
+        if message.header.kind == Kind::Put && message.op.is_none_or(|op| self.ops[op].is_disowned()) {
+            self.defer_failure(slot, error.clone());
+        }
         match message.op {
             Some(op) => self.fail(op, error),
             None => tracing::warn!("a message was not delivered: {error}"),
@@ -213,6 +260,7 @@ impl Engine {
     }
 
     pub(super) fn refusal(&self, slot: usize, reason: Reason, handler: u32) -> Error {
+        let denied = |why: &str| (ErrorKind::Denied, format!("refused the access: {why}"));
         let (kind, what) = match reason {
             Reason::Cancelled => {
                 (ErrorKind::Cancelled, "did not get the message, as the send was cancelled".into())
@@ -221,6 +269,10 @@ impl Engine {
                 (ErrorKind::Closed, "closed the endpoint without receiving the message".into())
             }
             Reason::Refused => (ErrorKind::Rejected, "refused the message".into()),
+            Reason::StaleKey => denied("the key is not one of its own, or has been revoked"),
+            Reason::NoRight => denied("the key lacks the right for it"),
+            Reason::OutOfRange => denied("it reaches past the end of the key's range"),
+            Reason::Misaligned => denied("an atomic or a counter is not aligned to its size"),
             Reason::NoHandler => (ErrorKind::Rejected, format!("has no handler {handler}")),
             Reason::TooLong => (ErrorKind::Rejected, "has no room for a payload of that length".into()),
             Reason::Unanswered => {

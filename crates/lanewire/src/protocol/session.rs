@@ -307,7 +307,8 @@ impl Engine {
         (peer.frame_limit, peer.eager_limit) = (resource.frame_limit, explanation.eager_limit);
         (peer.session.state, peer.session.lane, peer.session.explanation) =
             (State::Connected, resource.name.clone(), explanation);
-        peer.session.fell_short = false;
+        (peer.session.fell_short, peer.reach.is_own) =
+            (false, is_ring && peer.outlet.ring_socket().is_none());
         tracing::info!(peer = peer.label(), lane = resource.name, "connected");
         if self.is_closing {
             peer.session.farewell = Farewell::Delivering;

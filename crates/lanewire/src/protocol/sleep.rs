@@ -18,6 +18,7 @@ impl Peer {
         let outbound = &self.outbound;
         outbound.is_blocked
             || self.wallet.hunger == Hunger::Said
+            || outbound.open != 0
             || !outbound.transfers.is_empty()
             || !self.incoming.is_empty()
     }
@@ -58,7 +59,9 @@ impl Engine {
     /// Arranges for the worker's descriptor to become readable when there is work. False if there is some
     /// already. New messages count as work only with `for_frames`.
     pub fn arm(&mut self, for_frames: bool) -> bool {
-        let before = self.activity;
+        let (before, for_frames) = (self.activity, for_frames || !self.works.is_empty());
+        self.wake_on_counters();
+        self.run_works(false);
         let mut needs_barrier = false;
         for &slot in &self.schedule.pumping {
             match &mut self.peers[slot].outlet {
@@ -124,8 +127,10 @@ impl Engine {
             peer.listed.nudging
         });
         let schedule = &mut self.schedule;
-        let has_debts =
-            !schedule.pumping.is_empty() || !schedule.nudging.is_empty() || !schedule.troubles.is_empty();
+        let has_debts = !schedule.pumping.is_empty()
+            || !schedule.nudging.is_empty()
+            || !schedule.troubles.is_empty()
+            || !self.works.is_empty();
         match (has_debts, mem::replace(&mut schedule.is_summoning, has_debts)) {
             (true, false) => schedule.summons.raise(),
             (false, true) => schedule.summons.withdraw(),
@@ -153,13 +158,17 @@ impl Engine {
         self.activity != before && mem::take(&mut self.schedule.is_armed)
     }
 
-    /// Reads the rings that a transfer or a sleeping owner waits on. Others keep their messages, which the
+    /// Reads the rings that a transfer, a plan or a sleeping owner waits on. Others keep their messages, which the
     /// owner then takes with one copy fewer.
     fn drain_busy_rings(&mut self) -> bool {
         let (before, mut at) = (self.activity, 0);
         while let Some(&slot) = self.schedule.hot.get(at) {
             let peer = &self.peers[slot];
-            if self.schedule.is_armed || peer.awaits_peer() || peer.session.worker == self.address().worker {
+            if self.schedule.is_armed
+                || !self.works.is_empty()
+                || peer.awaits_peer()
+                || peer.session.worker == self.address().worker
+            {
                 self.drain_ring(slot, &mut super::Absent, None);
             }
             at += 1;

@@ -23,6 +23,11 @@ impl Counters {
     }
 
     #[inline(always)]
+    pub fn count(&mut self, is_sent: bool, len: usize) {
+        if is_sent { self.count_sent(len) } else { self.count_received(len) }
+    }
+
+    #[inline(always)]
     pub fn count_received(&mut self, len: usize) {
         self.messages_received += 1;
         self.bytes_received = self.bytes_received.wrapping_add(len as u64);
@@ -37,11 +42,11 @@ pub struct LaneStats {
     pub name: String,
     /// The peer. `None` stands for all the lanes of this name that have ended.
     pub peer: Option<Endpoint>,
-    /// Tagged messages, active messages and replies sent.
+    /// Messages, replies, accesses and answers sent.
     pub messages_sent: u64,
     /// Their payload bytes.
     pub bytes_sent: u64,
-    /// Tagged messages, active messages and replies received.
+    /// Messages, replies, accesses and answers received.
     pub messages_received: u64,
     /// Their payload bytes.
     pub bytes_received: u64,

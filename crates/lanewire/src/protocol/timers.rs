@@ -1,12 +1,12 @@
 //! Deadlines, behind one alarm in the worker's poller.
 
-use std::{collections::BTreeSet, io, time::Instant};
+use std::{collections::BTreeSet, io, sync::Arc, time::Instant};
 
 use super::Engine;
 use crate::{
     os::{
         self,
-        poller::{Alarm, Interest, Poller},
+        poller::{Alarm, Bell, Interest, Poller},
     },
     wireup::Token,
 };
@@ -22,6 +22,8 @@ pub enum Timer {
 pub struct Timers {
     pending: BTreeSet<(Instant, Timer)>,
     alarm: Alarm,
+    /// Rung when a counter moves on which the worker sleeps.
+    bell: Arc<Bell>,
     set_for: Option<Instant>,
 }
 
@@ -29,7 +31,13 @@ impl Timers {
     pub fn new(poller: &Poller) -> io::Result<Self> {
         let alarm = Alarm::new()?;
         poller.add(&alarm, Token::Alarm.bits(), Interest::Read)?;
-        Ok(Self { pending: BTreeSet::new(), alarm, set_for: None })
+        let bell = Arc::new(Bell::new()?);
+        poller.add(&*bell, Token::Alarm.bits(), Interest::Read)?;
+        Ok(Self { pending: BTreeSet::new(), alarm, bell, set_for: None })
+    }
+
+    pub fn bell(&self) -> &Arc<Bell> {
+        &self.bell
     }
 
     pub fn add(&mut self, at: Instant, timer: Timer) {
@@ -53,12 +61,14 @@ impl Timers {
 impl Engine {
     pub(super) fn on_alarm(&mut self) {
         self.timers.alarm.set(None);
+        self.timers.bell.silence();
         self.timers.set_for = None;
         // A deadline must not fail an operation whose message lies ready.
         if self.timers.pending.first().is_some_and(|&(at, _)| at <= os::now()) {
             for slot in self.schedule.hot.clone() {
                 self.drain_ring(slot, &mut super::Absent, None);
             }
+            self.run_works(false);
         }
         let now = os::now();
         while let Some(&(at, timer)) = self.timers.pending.first() {

@@ -11,6 +11,7 @@ pub use resource::{Resource, Transport};
 
 use crate::{
     memory::{Source, Span},
+    os::socket::Socket,
     wire::frame::Head,
 };
 
@@ -49,6 +50,11 @@ impl Outlet {
         if let Self::Stream(stream) = self {
             stream.outbox.give_back(transfer);
         }
+    }
+
+    /// The socket beside a ring that leads to another worker.
+    pub fn ring_socket(&self) -> Option<&Socket> {
+        if let Self::Ring(ring) = self { ring.socket() } else { None }
     }
 
     pub fn chunk_len(&self) -> usize {

@@ -1,6 +1,6 @@
 //! Frames: an 8-byte head, up to 15 words and a payload. They are the same on every transport.
 
-use super::Malformed;
+use super::{Malformed, access::Access};
 use crate::{
     memory::View,
     message::{Endpoint, Status},
@@ -11,13 +11,17 @@ pub const MAX_PAYLOAD: usize = 256 << 10;
 /// The most arguments that an active message or its reply can have.
 pub const MAX_ARGS: usize = 8;
 
-/// What a frame is. The kinds up to `Reply` are messages, which have a [`Mode`].
+/// What a frame is. The kinds before `Chunk` are messages, which have a [`Mode`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
     Tagged = 1,
     Active = 2,
     Call = 3,
     Reply = 4,
+    Put = 5,
+    Get = 6,
+    Answer = 7,
+    Shape = 8,
     Chunk = 16,
     Accept = 17,
     Decline = 18,
@@ -29,6 +33,14 @@ pub enum Kind {
     Ack = 24,
     Goodbye = 25,
     Hunger = 26,
+}
+
+impl Kind {
+    /// Whether its receiver may have to keep it. The others were asked for, or are used up as they come.
+    #[inline(always)]
+    pub fn needs_credit(self) -> bool {
+        matches!(self, Self::Tagged | Self::Active | Self::Call)
+    }
 }
 
 /// How a message's payload travels. In all but `Whole`, two words come first: the transfer's id and length.
@@ -51,12 +63,16 @@ pub enum Reason {
     TooLong = 4,
     Closing = 5,
     Unanswered = 6,
+    StaleKey = 7,
+    NoRight = 8,
+    OutOfRange = 9,
+    Misaligned = 10,
 }
 
 impl Reason {
     fn decode(code: u64) -> Self {
         use Reason::*;
-        [Cancelled, NoHandler, TooLong, Closing, Unanswered]
+        [Cancelled, NoHandler, TooLong, Closing, Unanswered, StaleKey, NoRight, OutOfRange, Misaligned]
             .into_iter()
             .find(|&known| known as u64 == code)
             .unwrap_or(Refused)
@@ -117,8 +133,8 @@ impl Head {
         use Kind::*;
         const KINDS: [Option<Kind>; 32] = {
             let known = [
-                Tagged, Active, Call, Reply, Chunk, Accept, Decline, Cancel, Abort, Confirm, Done, Credit,
-                Ack, Goodbye, Hunger,
+                Tagged, Active, Call, Reply, Put, Get, Answer, Shape, Chunk, Accept, Decline, Cancel, Abort,
+                Confirm, Done, Credit, Ack, Goodbye, Hunger,
             ];
             let (mut table, mut index) = ([None; 32], 0);
             while index < known.len() {
@@ -172,6 +188,10 @@ pub enum Meaning<'a> {
     Tagged(Status, Carriage<'a>),
     Active(Invocation, Carriage<'a>),
     Reply { call: u64, outcome: Result<Args, Reason>, carriage: Carriage<'a> },
+    Put(Access, Carriage<'a>),
+    Get(Access, View<'a>),
+    Answer { get: u64, refusal: Option<Reason>, carriage: Carriage<'a> },
+    Shape(Carriage<'a>),
     Chunk { id: u64, offset: u64, bytes: View<'a> },
     Accept { id: u64, len: u64 },
     Decline { id: u64, reason: Reason },
@@ -274,7 +294,9 @@ impl<'a> Frame<'a> {
         let kind = self.head.kind().ok_or(Malformed("a frame's kind is unknown"))?;
         let (first, second, mode) = (self.words.word(0), self.words.word(1), self.head.mode());
         let own_words = match kind {
-            Kind::Active | Kind::Goodbye => 0,
+            Kind::Active | Kind::Shape | Kind::Goodbye => 0,
+            Kind::Put => 3,
+            Kind::Get => 4,
             Kind::Chunk | Kind::Accept | Kind::Decline => 2,
             _ => 1,
         };
@@ -282,6 +304,9 @@ impl<'a> Frame<'a> {
             Mode::Whole => (Carriage::Whole(self.payload), self.words),
             _ if kind as u8 >= Kind::Chunk as u8 || self.words.len() < 16 || self.payload.len() != 0 => {
                 return Err(Malformed("an announcement is malformed"));
+            }
+            _ if kind == Kind::Get || (mode == Mode::Announced && !kind.needs_credit()) => {
+                return Err(Malformed("a frame has a mode that its kind lacks"));
             }
             _ if second > isize::MAX as u64 => return Err(Malformed("a message's length is impossible")),
             _ => (Carriage::Transfer { mode, id: first, len: second as usize }, self.words.split(16).1),
@@ -301,6 +326,15 @@ impl<'a> Frame<'a> {
                 };
                 Meaning::Reply { call: words.word(0), outcome, carriage }
             }
+            Kind::Put => Meaning::Put(Access::of_put(self.head.aux(), words, carriage.len())?, carriage),
+            Kind::Get => {
+                Meaning::Get(Access::of_get(self.head.aux(), words, self.payload.len())?, self.payload)
+            }
+            Kind::Answer => {
+                let refusal = (self.head.aux() != 0).then(|| Reason::decode(self.head.aux().into()));
+                Meaning::Answer { get: words.word(0), refusal, carriage }
+            }
+            Kind::Shape => Meaning::Shape(carriage),
             Kind::Chunk => Meaning::Chunk { id: first, offset: second, bytes: self.payload },
             Kind::Accept => Meaning::Accept { id: first, len: second },
             Kind::Decline => Meaning::Decline { id: first, reason: Reason::decode(second) },
@@ -340,6 +374,10 @@ impl Header {
     #[inline(always)]
     pub fn words(&self) -> &[u64] {
         &self.words[2..self.count.into()]
+    }
+
+    pub fn set_first(&mut self, word: u64) {
+        self.words[2] = word;
     }
 
     pub fn words_of_transfer(&mut self, id: u64, len: usize) -> &[u64] {

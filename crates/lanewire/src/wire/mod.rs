@@ -2,6 +2,7 @@
 //!
 //! `docs/wire-format.md` describes the same formats.
 
+pub mod access;
 pub mod address;
 mod codec;
 pub mod frame;

@@ -2,7 +2,7 @@
 
 use tracing::level_filters::LevelFilter;
 
-use super::frame::{Frame, Head};
+use super::frame::{Frame, Head, Kind};
 use crate::{memory::Source, message::Endpoint};
 
 /// How many bytes of a payload a dump shows.
@@ -33,7 +33,15 @@ pub fn received(peer: Endpoint, frame: &Frame<'_>) {
 fn dump(event: &str, peer: Endpoint, head: Head, words: Source<'_>, payload: Source<'_>) {
     let hex = |bytes: Source<'_>| bytes.to_vec().iter().map(|byte| format!("{byte:02x}")).collect::<String>();
     let head_bytes = (head.0 & !Head::LANE_BIT).to_le_bytes();
-    let hex = [Source::of(&head_bytes), words, payload.prefix(SHOWN)].map(hex).join(" ");
+    let mut hex = [Source::of(&head_bytes), words, payload.prefix(SHOWN)].map(hex);
+    // Keys are credentials. They lie in accesses and shapes, also chunked ones, and in the library's own messages.
+    match head.kind() {
+        Some(Kind::Put | Kind::Get) => hex[1] = "..".into(),
+        Some(Kind::Shape | Kind::Chunk) => hex[2] = "..".into(),
+        Some(Kind::Tagged) if head.aux() > u16::MAX.into() => hex[2] = "..".into(),
+        _ => {}
+    }
+    let hex = hex.join(" ");
     let kind = head.kind().map_or("unknown".into(), |kind| format!("{kind:?}"));
     tracing::trace!(?peer, kind, mode = ?head.mode(), len = head.payload_len(), hex, "{event}");
 }

@@ -19,7 +19,7 @@ use crate::{
     memory::{Source, View},
     os::{
         mapping::Mapping,
-        socket::{Socket, would_block},
+        socket::Socket,
         sync::{AtomicU32, AtomicU64},
     },
     wire::{
@@ -211,14 +211,6 @@ impl Reader {
 
     pub fn frames(&self) -> u64 {
         self.consumer.frames()
-    }
-
-    /// Takes the wake-ups off the socket. False if the peer has closed it.
-    pub fn answer_doorbell(&self) -> bool {
-        self.link.socket.as_ref().is_none_or(|socket| match socket.read(&mut [0; 256]) {
-            Ok(count) => count != 0,
-            Err(error) => would_block(&error),
-        })
     }
 }
 

@@ -1,0 +1,134 @@
+//! Counters, and waiting for them.
+
+use std::{fmt, sync::Arc, time::Duration};
+
+use super::{Context, Region, Request, Worker};
+use crate::{
+    error::Result,
+    message::Endpoint,
+    region::{Key, Remote, Rights, Tally},
+};
+
+/// A 64-bit word that moves when bytes have landed. It starts at 0. Clones share it.
+///
+/// ```
+/// # use lanewire::{Level, Remote, Rights};
+/// # let context = lanewire::Context::builder().transports("shm").build()?;
+/// # let (mut target, mut initiator) = (context.worker()?, context.worker()?);
+/// # let peer = initiator.connect(&target.address())?;
+/// let (region, landed) = (context.allocate(4096)?, context.counter()?);
+/// let key = region.key(.., Rights::ALL)?;
+///
+/// initiator.put(&Remote::at(peer, key, 0).counter(landed.key()).level(Level::Local), &[7u8; 100])?;
+///
+/// target.wait_counter(&landed, 100)?;
+/// # Ok::<(), lanewire::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Counter {
+    pub(super) tally: Tally,
+    key: Key,
+    _region: Arc<Region>,
+}
+
+impl Context {
+    /// A new counter. It takes one descriptor.
+    pub fn counter(&self) -> Result<Counter> {
+        let region = self.allocate(Tally::LEN)?;
+        let (key, tally) = (region.key(.., Rights::ALL)?, Tally::new(region.backing.clone(), 0)?);
+        Ok(Counter { tally, key, _region: Arc::new(region) })
+    }
+}
+
+impl Counter {
+    /// What a peer needs to name this counter in a put, with [`Remote::counter`].
+    pub fn key(&self) -> Key {
+        self.key
+    }
+
+    /// Its value now. This makes no progress; [`Worker::test_counter`] does.
+    #[inline]
+    pub fn value(&self) -> Result<u64> {
+        self.tally.backing.check_process().map(|()| self.tally.value())
+    }
+
+    /// Moves it, and wakes whoever waits for that. It wraps, so it can also be set back.
+    pub fn add(&self, amount: u64) -> Result<()> {
+        self.tally.backing.check_process().map(|()| self.tally.add(amount))
+    }
+}
+
+impl fmt::Debug for Counter {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.debug_tuple("Counter").field(&self.value().ok()).finish()
+    }
+}
+
+impl Remote {
+    /// Makes a get move this process's counter, by the bytes that have landed.
+    pub fn local_counter(mut self, counter: &Counter) -> Self {
+        self.local_counter = Some(counter.tally.clone());
+        self
+    }
+}
+
+/// What a wait for a counter waits for. A plain `u64` converts into a wait for that value.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Until {
+    pub(super) value: u64,
+    pub(super) from: Endpoint,
+    pub(super) timeout: Option<Duration>,
+}
+
+impl Until {
+    /// Until the counter is at least this.
+    #[inline]
+    pub const fn value(value: u64) -> Self {
+        Self { value, from: Endpoint::ANY, timeout: None }
+    }
+
+    /// Names the peer whose puts are awaited. The wait then fails if that peer does.
+    #[inline]
+    pub const fn from(self, peer: Endpoint) -> Self {
+        Self { from: peer, ..self }
+    }
+
+    /// Fails the wait with `TimedOut` after this time.
+    #[inline]
+    pub const fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout: Some(timeout), ..self }
+    }
+}
+
+impl From<u64> for Until {
+    #[inline]
+    fn from(value: u64) -> Self {
+        Self::value(value)
+    }
+}
+
+impl Worker {
+    /// Makes progress if a counter has not reached a value, and says whether it has.
+    pub fn test_counter(&mut self, counter: &Counter, value: u64) -> Result<bool> {
+        if counter.value()? < value {
+            self.enter()?.progress();
+        }
+        Ok(counter.value()? >= value)
+    }
+
+    /// Waits, asleep if it takes long, until a counter of this context has reached a value.
+    pub fn wait_counter(&mut self, counter: &Counter, until: impl Into<Until>) -> Result<()> {
+        let (Until { value, from, timeout }, mut turn) = (until.into(), self.enter()?);
+        let op = turn.engine.start_watch(&counter.tally, value, from, timeout);
+        turn.finish_borrowed(op).map(drop)
+    }
+
+    /// Starts to wait for a counter.
+    pub fn start_wait_counter(&mut self, counter: &Counter, until: impl Into<Until>) -> Request<()> {
+        let Until { value, from, timeout } = until.into();
+        Request::start(self.enter(), (), None, |turn, ()| {
+            turn.engine.start_watch(&counter.tally, value, from, timeout)
+        })
+    }
+}

@@ -1,0 +1,189 @@
+//! Transfers that are described once and started many times.
+#![allow(unsafe_code)]
+
+use std::fmt;
+
+use super::{Counter, Part, Request, Until, Worker};
+use crate::{
+    error::{Error, Result},
+    memory::{Number, Operation, Span},
+    message::{Endpoint, Envelope, Filter},
+    protocol::{Program, Sequence, Step, Task, Work},
+    region::Remote,
+    wire::access::Action,
+};
+
+/// Puts, gets, atomics and messages, described once and started many times without allocating.
+///
+/// Steps go into queues. Within a queue each step starts when the one before it has completed; queues do not
+/// wait for each other. A plan goes on while the program computes. If a step fails, the others are withdrawn.
+///
+/// ```
+/// # use lanewire::{Plan, Remote, Rights};
+/// # let context = lanewire::Context::builder().transports("shm").build()?;
+/// # let mut worker = context.worker()?;
+/// # let peer = worker.connect(&worker.address())?;
+/// let (field, landed) = (context.allocate(2048)?, context.counter()?);
+/// # let (key, counter_key) = (field.key(.., Rights::ALL)?, landed.key());
+/// let mut plan = Plan::new();
+/// plan.queue().put(Remote::at(peer, key, 1024).counter(counter_key), field.part(..1024)?);
+/// plan.queue().wait_each(&landed, 1024);
+///
+/// for _ in 0..10 {
+///     worker.run_plan(&mut plan)?;
+/// }
+/// assert_eq!(landed.value()?, 10 * 1024);
+/// # Ok::<(), lanewire::Error>(())
+/// ```
+#[derive(Default)]
+pub struct Plan(Box<Contents>);
+
+#[derive(Default)]
+struct Contents {
+    program: Program,
+    /// What the program's spans point into.
+    parts: Vec<Part>,
+    /// The first step that could not be described.
+    flaw: Option<Error>,
+}
+
+/// One queue of a [`Plan`], to which steps are added.
+pub struct Queue<'a>(&'a mut Contents);
+
+impl Plan {
+    /// A plan without steps.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Adds a queue.
+    pub fn queue(&mut self) -> Queue<'_> {
+        self.0.program.queues.push(Sequence::default());
+        Queue(&mut self.0)
+    }
+
+    fn rewind(&mut self) -> Result<&mut Program> {
+        self.0.flaw.clone().map_or(Ok(()), Err)?;
+        self.0.parts.iter().try_for_each(Part::check_process)?;
+        self.0.program.rewind();
+        Ok(&mut self.0.program)
+    }
+}
+
+impl Queue<'_> {
+    fn keep(&mut self, part: Part) -> Span {
+        // SAFETY: the plan keeps the part.
+        let span = unsafe { part.span() }.map_err(|error| self.0.flaw = Some(error));
+        self.0.parts.push(part);
+        span.unwrap_or(Span::EMPTY)
+    }
+
+    fn add(&mut self, step: Step) -> &mut Self {
+        self.0.program.queues.last_mut().expect("a queue was added with this handle").steps.push(step);
+        self
+    }
+
+    /// Adds a put.
+    pub fn put(&mut self, remote: Remote, from: Part) -> &mut Self {
+        let source = self.keep(from);
+        self.add(Step::Put { remote, action: Action::Copy, source })
+    }
+
+    /// Adds a get.
+    pub fn get(&mut self, remote: Remote, into: Part) -> &mut Self {
+        let sink = self.keep(into);
+        self.add(Step::Get { remote, action: Action::Copy, operands: Span::EMPTY, sink })
+    }
+
+    /// Adds an accumulate of numbers of type `T`.
+    pub fn accumulate<T: Number>(
+        &mut self,
+        remote: Remote,
+        operation: Operation,
+        operands: Part,
+    ) -> &mut Self {
+        let source = self.keep(operands);
+        self.add(Step::Put { remote, action: Action::Combine(operation, T::TYPE), source })
+    }
+
+    /// Adds a fetching atomic on up to 8 KiB of numbers of type `T`.
+    pub fn fetch<T: Number>(
+        &mut self,
+        remote: Remote,
+        operation: Operation,
+        operands: Part,
+        results: Part,
+    ) -> &mut Self {
+        let (operands, sink) = (self.keep(operands), self.keep(results));
+        self.add(Step::Get { remote, action: Action::Combine(operation, T::TYPE), operands, sink })
+    }
+
+    /// Adds a compare-and-swap. The operands are all the expected values, and then all the new ones.
+    pub fn compare_swap<T: Number>(&mut self, remote: Remote, operands: Part, results: Part) -> &mut Self {
+        let (operands, sink) = (self.keep(operands), self.keep(results));
+        self.add(Step::Get { remote, action: Action::CompareSwap(T::TYPE), operands, sink })
+    }
+
+    /// Adds a tagged send.
+    pub fn send(&mut self, to: Endpoint, envelope: impl Into<Envelope>, from: Part) -> &mut Self {
+        let source = self.keep(from);
+        self.add(Step::Send { to, envelope: envelope.into(), source })
+    }
+
+    /// Adds a tagged receive.
+    pub fn recv(&mut self, filter: impl Into<Filter>, into: Part) -> &mut Self {
+        let sink = self.keep(into);
+        self.add(Step::Receive { filter: filter.into(), sink })
+    }
+
+    /// Adds a wait until a counter has reached a value.
+    pub fn wait(&mut self, counter: &Counter, until: impl Into<Until>) -> &mut Self {
+        self.add_wait(counter, until.into(), false)
+    }
+
+    /// Adds a wait for a counter that moves by the same amount in each run: the plan's n-th run waits for n
+    /// times the value.
+    pub fn wait_each(&mut self, counter: &Counter, until: impl Into<Until>) -> &mut Self {
+        self.add_wait(counter, until.into(), true)
+    }
+
+    fn add_wait(
+        &mut self,
+        counter: &Counter,
+        Until { value, from, timeout }: Until,
+        grows: bool,
+    ) -> &mut Self {
+        self.add(Step::Wait { tally: counter.tally.clone(), value, grows, from, timeout })
+    }
+}
+
+impl fmt::Debug for Plan {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.debug_struct("Plan").field("queues", &self.0.program.queues.len()).finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for Queue<'_> {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.debug_struct("Queue").finish_non_exhaustive()
+    }
+}
+
+impl Worker {
+    /// Runs a plan to its end.
+    pub fn run_plan(&mut self, plan: &mut Plan) -> Result<()> {
+        self.enter()?.run_task(plan.rewind()?, None)
+    }
+
+    /// Starts a plan. Its status gives the bytes that its steps moved.
+    pub fn start_plan(&mut self, plan: Plan) -> Request<Plan> {
+        Request::try_start(self.enter(), plan, |turn, plan| {
+            let program = plan.rewind()?;
+            Ok(match program.advance(&mut turn.engine, true) {
+                Some(result) => turn.engine.task_ended(result),
+                // SAFETY: the request keeps the plan in place.
+                None => turn.engine.start_work(unsafe { Work::lent(program) }, None),
+            })
+        })
+    }
+}

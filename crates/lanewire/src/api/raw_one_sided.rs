@@ -1,0 +1,156 @@
+//! The raw way to make puts, gets and atomics.
+#![allow(unsafe_code)]
+
+use super::{
+    Context, Region, Worker,
+    raw::{Raw, Started},
+};
+use crate::{
+    error::Result,
+    memory::{NumberType, Operation, Span},
+    message::Endpoint,
+    region::{Backing, Remote},
+    wire::access::Action,
+};
+
+impl Context {
+    /// Makes a region of memory that the caller keeps alive.
+    ///
+    /// # Safety
+    /// The bytes must stay allocated until the region and its parts have been dropped, and writable if a key
+    /// lets peers write. While a peer may reach them, they must not be used through references.
+    pub unsafe fn register_raw(&self, start: *mut u8, len: usize) -> Result<Region> {
+        // SAFETY: the caller vouches for the bytes.
+        Region::new(unsafe { Backing::register(self.regions.clone(), start, len, None) })
+    }
+}
+
+/// # Safety
+/// As for [`Span::new`], for each piece.
+#[inline]
+unsafe fn span_of(pieces: impl ExactSizeIterator<Item = (*const u8, usize)> + Clone) -> Result<Span> {
+    // SAFETY: the caller vouches for the pieces.
+    unsafe {
+        match pieces.clone().next().filter(|_| pieces.len() == 1) {
+            Some((start, len)) => Ok(Span::new(start, len)),
+            None => Span::of_pieces(pieces),
+        }
+    }
+}
+
+impl Worker {
+    unsafe fn put_pieces(
+        &mut self,
+        remote: &Remote,
+        action: Action,
+        pieces: &[(*const u8, usize)],
+        token: u64,
+    ) -> Result<Started> {
+        let mut turn = self.enter()?;
+        // SAFETY: the caller vouches for the pieces.
+        let op = turn.engine.start_put(remote, action, unsafe { span_of(pieces.iter().copied()) }?, true);
+        turn.started(op, token)
+    }
+
+    unsafe fn get_pieces(
+        &mut self,
+        remote: &Remote,
+        action: Action,
+        operands: &[(*const u8, usize)],
+        pieces: &[(*mut u8, usize)],
+        token: u64,
+    ) -> Result<Started> {
+        let pieces = pieces.iter().map(|&(start, len)| (start.cast_const(), len));
+        // SAFETY: the caller vouches for the pieces.
+        let (operands, sink) = unsafe { (span_of(operands.iter().copied())?, span_of(pieces)?) };
+        let mut turn = self.enter()?;
+        let op = turn.engine.start_get(remote, action, operands, sink, true);
+        turn.started(op, token)
+    }
+}
+
+/// Buffers are lists of `(start, length)` pieces. The lists themselves are free on return.
+impl Raw<'_> {
+    /// Starts a put.
+    ///
+    /// # Safety
+    /// As for [`send`](Self::send), for each piece.
+    pub unsafe fn put(
+        &mut self,
+        remote: &Remote,
+        pieces: &[(*const u8, usize)],
+        token: u64,
+    ) -> Result<Started> {
+        // SAFETY: the caller vouches for the pieces.
+        unsafe { self.0.put_pieces(remote, Action::Copy, pieces, token) }
+    }
+
+    /// Starts a get.
+    ///
+    /// # Safety
+    /// As for [`recv`](Self::recv), for each piece.
+    pub unsafe fn get(
+        &mut self,
+        remote: &Remote,
+        pieces: &[(*mut u8, usize)],
+        token: u64,
+    ) -> Result<Started> {
+        // SAFETY: the caller vouches for the pieces.
+        unsafe { self.0.get_pieces(remote, Action::Copy, &[], pieces, token) }
+    }
+
+    /// Starts an accumulate.
+    ///
+    /// # Safety
+    /// As for [`put`](Self::put).
+    pub unsafe fn accumulate(
+        &mut self,
+        remote: &Remote,
+        (operation, number): (Operation, NumberType),
+        operands: &[(*const u8, usize)],
+        token: u64,
+    ) -> Result<Started> {
+        // SAFETY: the caller vouches for the pieces.
+        unsafe { self.0.put_pieces(remote, Action::Combine(operation, number), operands, token) }
+    }
+
+    /// Starts a fetching atomic on up to 8 KiB of numbers. `Keep` needs operands too, which may be the results.
+    ///
+    /// # Safety
+    /// As for [`put`](Self::put) for the operands, and [`get`](Self::get) for the results. They may overlap.
+    pub unsafe fn fetch(
+        &mut self,
+        remote: &Remote,
+        (operation, number): (Operation, NumberType),
+        operands: &[(*const u8, usize)],
+        results: &[(*mut u8, usize)],
+        token: u64,
+    ) -> Result<Started> {
+        // SAFETY: the caller vouches for the pieces.
+        unsafe { self.0.get_pieces(remote, Action::Combine(operation, number), operands, results, token) }
+    }
+
+    /// Starts a compare-and-swap on up to 8 KiB of numbers. The operands are all the expected values, and then
+    /// all the new ones.
+    ///
+    /// # Safety
+    /// As for [`fetch`](Self::fetch).
+    pub unsafe fn compare_swap(
+        &mut self,
+        remote: &Remote,
+        number: NumberType,
+        operands: &[(*const u8, usize)],
+        results: &[(*mut u8, usize)],
+        token: u64,
+    ) -> Result<Started> {
+        // SAFETY: the caller vouches for the pieces.
+        unsafe { self.0.get_pieces(remote, Action::CompareSwap(number), operands, results, token) }
+    }
+
+    /// Starts a [flush](Worker::flush).
+    pub fn flush(&mut self, peer: Endpoint, token: u64) -> Result<Started> {
+        let mut turn = self.0.enter()?;
+        let op = turn.engine.start_flush(peer, None);
+        turn.started(op, token)
+    }
+}

@@ -1,0 +1,293 @@
+//! Regions: memory that peers can reach, and what its owner can do with it meanwhile.
+#![allow(unsafe_code)]
+
+use std::{
+    fmt,
+    ops::{Bound, RangeBounds},
+    slice,
+    sync::{Arc, Mutex, MutexGuard, PoisonError, atomic::AtomicU64},
+};
+
+use foldhash::HashSet;
+
+use super::{
+    Context, Failed,
+    nonblocking::target_of,
+    pocket::{Pocket, Pockets},
+};
+use crate::{
+    error::{Error, Result},
+    memory::{Element, Layout, Span, bytes_of, bytes_of_mut, racy_copy},
+    region::{Backing, Key, Rights},
+};
+
+/// Memory that is opened to peers through [`Key`]s. Any worker of its context serves them.
+///
+/// Peers may write it at any time, so it is never lent as a plain slice: copy with [`read`](Self::read) and
+/// [`write`](Self::write), or use its atomic [`words`](Self::words). Dropping it revokes its keys.
+///
+/// ```
+/// # use lanewire::{Remote, Rights};
+/// # let context = lanewire::Context::builder().transports("shm").build()?;
+/// # let (target, mut initiator) = (context.worker()?, context.worker()?);
+/// # let peer = initiator.connect(&target.address())?;
+/// let region = context.register(vec![0.0f64; 4])?;
+/// let key = region.key(.., Rights::WRITE)?;
+///
+/// initiator.put(&Remote::at(peer, key, 8), &[1.5f64, 2.5])?;
+///
+/// assert_eq!(region.into_buffer::<Vec<f64>>()?, [0.0, 1.5, 2.5, 0.0]);
+/// # Ok::<(), lanewire::Error>(())
+/// ```
+pub struct Region {
+    pub(crate) backing: Arc<Backing>,
+    keys: Keys,
+}
+
+/// Revokes what is left when it is dropped.
+struct Keys {
+    backing: Arc<Backing>,
+    standing: Mutex<HashSet<Key>>,
+}
+
+impl Keys {
+    fn lock(&self) -> Result<MutexGuard<'_, HashSet<Key>>> {
+        self.backing.check_process().map(|()| self.standing.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+}
+
+impl Drop for Keys {
+    fn drop(&mut self) {
+        if let Ok(mut keys) = self.lock() {
+            self.backing.registry.revoke(keys.drain());
+        }
+    }
+}
+
+impl Context {
+    /// A region of `len` zero bytes, aligned to a page. It takes one descriptor.
+    ///
+    /// Peers on this host map it, and then reach it at the speed of memory, if their key covers all of it with
+    /// [`Rights::ALL`].
+    pub fn allocate(&self, len: usize) -> Result<Region> {
+        let limit = self.site.config.max_allocation.0;
+        if len > limit {
+            let text =
+                format!("cannot allocate a region of {len} bytes (LANEWIRE_MAX_ALLOCATION is {limit})");
+            return Err(Error::new(crate::ErrorKind::Limit, text));
+        }
+        let backing = Backing::allocate(self.regions.clone(), len);
+        Region::new(
+            backing.map_err(|cause| Error::system(&format!("allocate a region of {len} bytes"), &cause))?,
+        )
+    }
+
+    /// Makes a region of any owner of a mutable slice. [`Region::into_buffer`] gives it back.
+    pub fn register<T: Element, B: AsMut<[T]> + Send + 'static>(&self, buffer: B) -> Result<Region> {
+        let mut pocket = Pocket::new(buffer, &mut Pockets::default());
+        let bytes = bytes_of_mut(pocket.get().as_mut());
+        let (base, len) = (bytes.as_mut_ptr(), bytes.len());
+        // SAFETY: the pocket keeps the buffer in place, and is opened only once the backing is given up.
+        Region::new(unsafe { Backing::register(self.regions.clone(), base, len, Some(Box::new(pocket))) })
+    }
+}
+
+impl Region {
+    pub(super) fn new(backing: Backing) -> Result<Self> {
+        backing.check_process().map(|()| Self::around(Arc::new(backing)))
+    }
+
+    fn around(backing: Arc<Backing>) -> Self {
+        Self { keys: Keys { backing: backing.clone(), standing: Mutex::default() }, backing }
+    }
+
+    /// Its length in bytes.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.backing.len()
+    }
+
+    /// Whether it has no bytes.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// A new key for a range of bytes. Its holders count offsets from the start of that range.
+    pub fn key(&self, range: impl RangeBounds<usize>, rights: Rights) -> Result<Key> {
+        let (offset, len) = self.bounds(range)?;
+        let mut keys = self.keys.lock()?;
+        self.backing.registry.open(&self.backing, offset..offset + len, rights).inspect(|&key| {
+            keys.insert(key);
+        })
+    }
+
+    /// Makes a key useless. Once this returns, no access through it touches the region, except for one that a
+    /// peer with a mapping has begun.
+    pub fn revoke(&self, key: Key) -> Result<()> {
+        if !self.keys.lock()?.remove(&key) {
+            return Err(Error::invalid("this key is not one of the region's, or has been revoked already"));
+        }
+        self.backing.registry.revoke([key]);
+        Ok(())
+    }
+
+    fn bounds(&self, range: impl RangeBounds<usize>) -> Result<(usize, usize)> {
+        let start = match range.start_bound() {
+            Bound::Included(&start) => start,
+            Bound::Excluded(&start) => start.saturating_add(1),
+            Bound::Unbounded => 0,
+        };
+        let end = match range.end_bound() {
+            Bound::Included(&end) => end.saturating_add(1),
+            Bound::Excluded(&end) => end,
+            Bound::Unbounded => self.len().max(start),
+        };
+        let len = end
+            .checked_sub(start)
+            .ok_or_else(|| Error::invalid(format!("the range {start}..{end} ends before it starts")))?;
+        self.backing.locate(start, len).map(|_| (start, len))
+    }
+
+    /// Copies the bytes from `offset` on into `values`.
+    #[inline]
+    pub fn read<T: Element>(&self, offset: usize, values: &mut [T]) -> Result<()> {
+        let bytes = bytes_of_mut(values);
+        // SAFETY: the bytes were located in the region.
+        self.backing
+            .locate(offset, bytes.len())
+            .map(|from| unsafe { racy_copy(from, bytes.as_mut_ptr(), bytes.len()) })
+    }
+
+    /// Copies the bytes from `offset` on into those of `values` that a layout picks.
+    pub fn read_laid_out<T: Element>(
+        &self,
+        offset: usize,
+        mut values: &mut [T],
+        layout: &Layout,
+    ) -> Result<()> {
+        let from = self.backing.locate(offset, layout.len())?;
+        // SAFETY: the bytes were located in the region, and neither span is kept.
+        let (source, target) = unsafe { (Span::new(from, layout.len()).shared(), target_of(&mut values)) };
+        target.select(layout).map(|target| source.copy_into(0, layout.len(), &target, 0))
+    }
+
+    /// Copies `values` to the bytes from `offset` on.
+    #[inline]
+    pub fn write<T: Element>(&self, offset: usize, values: &[T]) -> Result<()> {
+        let bytes = bytes_of(values);
+        // SAFETY: the bytes were located in the region.
+        self.backing
+            .locate(offset, bytes.len())
+            .map(|to| unsafe { racy_copy(bytes.as_ptr(), to, bytes.len()) })
+    }
+
+    /// Its whole 64-bit words, as atomics that peers' 64-bit atomics agree with. A registered buffer must be
+    /// aligned to 8 bytes for this.
+    #[inline]
+    pub fn words(&self) -> Result<&[AtomicU64]> {
+        let base = self.backing.locate(0, 0)?.cast::<AtomicU64>();
+        if !base.is_aligned() {
+            return Err(Error::invalid("this region's buffer is not aligned to 8 bytes"));
+        }
+        // SAFETY: the words lie in the region, which is reached only by atomics and racy copies.
+        Ok(unsafe { slice::from_raw_parts(base, self.len() / 8) })
+    }
+
+    /// The address of its first byte, for code that knows by its own means when no peer is at work.
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.backing.base()
+    }
+
+    /// A range of its bytes, as the local side of a transfer.
+    pub fn part(&self, range: impl RangeBounds<usize>) -> Result<Part> {
+        self.bounds(range).and_then(|(offset, len)| self.part_laid_out(&Layout::contiguous(offset, len)))
+    }
+
+    /// The bytes of a layout, as the local side of a transfer.
+    pub fn part_laid_out(&self, layout: &Layout) -> Result<Part> {
+        // SAFETY: the part holds the backing.
+        let span = unsafe { self.backing.span() }?.select(layout)?;
+        Ok(Part { span, backings: [self.backing.clone()].into() })
+    }
+
+    /// Revokes every key, and gives back the buffer that was registered.
+    ///
+    /// It fails, with the keys revoked, if the buffer is no `B` or if a [`Part`] of the region is still alive.
+    pub fn into_buffer<B: Send + 'static>(self) -> Result<B, Failed<Self>> {
+        let Self { mut backing, keys } = self;
+        drop(keys);
+        let error = match backing.check_process().map(|()| Arc::get_mut(&mut backing).map(Backing::owner)) {
+            Ok(Some(Some(owner))) => match owner
+                .take_if(|owner| owner.is::<Pocket<B>>())
+                .map(|owner| owner.downcast::<Pocket<B>>())
+            {
+                Some(Ok(pocket)) => return Ok(pocket.take(&mut Pockets::default())),
+                _ => Error::invalid(format!("this region's buffer is no {}", std::any::type_name::<B>())),
+            },
+            Ok(Some(None)) => Error::invalid(
+                "this region was allocated, so it has no buffer to give back; `read` copies from it",
+            ),
+            Ok(None) => Error::invalid("a part, a plan or a request still uses this region"),
+            Err(error) => error,
+        };
+        Err(Failed { error, buffer: Self::around(backing) })
+    }
+}
+
+impl fmt::Debug for Region {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.debug_struct("Region").field("len", &self.len()).finish_non_exhaustive()
+    }
+}
+
+/// Bytes of this process's regions, as the local side of a transfer. It keeps their memory alive. Cloning is
+/// cheap.
+#[derive(Clone)]
+pub struct Part {
+    span: Span,
+    backings: Arc<[Arc<Backing>]>,
+}
+
+// SAFETY: its span is shared memory, which any thread may copy from and to.
+unsafe impl Sync for Part {}
+
+impl Part {
+    /// A table of `(region, offset, length)` pages, in the order given.
+    pub fn pages<'a>(pages: impl IntoIterator<Item = (&'a Region, usize, usize)>) -> Result<Self> {
+        let (mut seen, mut backings, mut pieces) = (HashSet::default(), Vec::new(), Vec::new());
+        for (region, offset, len) in pages {
+            pieces.push((region.backing.locate(offset, len)?.cast_const(), len));
+            if seen.insert(Arc::as_ptr(&region.backing)) {
+                backings.push(region.backing.clone());
+            }
+        }
+        // SAFETY: the pieces were located in backings that the part holds.
+        Ok(Self { span: unsafe { Span::of_pieces(pieces) }?.shared(), backings: backings.into() })
+    }
+
+    /// Its length in bytes.
+    pub fn len(&self) -> usize {
+        self.span.len()
+    }
+
+    /// Whether it has no bytes.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    pub(super) fn check_process(&self) -> Result<()> {
+        self.backings.iter().try_for_each(|backing| backing.check_process())
+    }
+
+    /// # Safety
+    /// The part must outlive the span's use.
+    pub(super) unsafe fn span(&self) -> Result<Span> {
+        self.check_process().map(|()| self.span.clone())
+    }
+}
+
+impl fmt::Debug for Part {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.debug_struct("Part").field("len", &self.len()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,190 @@
+//! The exchange behind every halo: each face is put into a slot at its neighbour, and moves a counter there.
+//!
+//! A face has two slots, for even and for odd steps. A neighbour cannot be two steps ahead, as it needs this
+//! rank's face to end each step.
+
+use super::{Grid, Group, Side, Torus, group::Members};
+use crate::{
+    api::{Region, Worker},
+    error::{Error, Result},
+    memory::{Element, Layout},
+    message::{Endpoint, Flow, Level},
+    protocol::{Engine, OpId, Task},
+    region::{Key, Remote, Rights, Tally},
+};
+
+/// Counters and slots each start a pair of cache lines, which processors fetch together.
+const SPACING: usize = 128;
+/// So many turns are taken before a wait becomes an operation that can sleep.
+const QUICK_TURNS: usize = 64;
+
+/// Faces are numbered so: the low and the high one of each dimension.
+pub fn face_number(dimension: usize, side: Side) -> usize {
+    2 * dimension + side as usize
+}
+
+pub struct Faces {
+    group: Group,
+    region: Region,
+    faces: Vec<Face>,
+    steps: u64,
+    is_started: bool,
+}
+
+struct Face {
+    number: usize,
+    peer: Endpoint,
+    len: usize,
+    /// Each by the parity of the step.
+    remotes: [Remote; 2],
+    slots: [usize; 2],
+    landed: [Tally; 2],
+}
+
+/// Where a face's counter and slot lie in the region of a rank whose faces have these lengths, by dimension.
+fn places(lens: &[usize], number: usize, parity: usize) -> (usize, usize) {
+    let room = |number: usize| lens[number / 2].next_multiple_of(SPACING);
+    let before = (0..number).map(|other| 2 * room(other)).sum::<usize>()
+        + parity * room(number.min(2 * lens.len() - 1));
+    ((2 * number + parity) * SPACING, 4 * lens.len() * SPACING + before)
+}
+
+impl Faces {
+    /// A collective. `lens` gives the bytes of each dimension's faces, and `picks` where each face lies in
+    /// the array that it is sent from, if that holds more.
+    pub fn new(torus: &Torus, worker: &mut Worker, lens: &[usize], picks: &[Layout]) -> Result<Self> {
+        let opened = worker.context().allocate(places(lens, 2 * lens.len(), 0).1);
+        let opened = opened.and_then(|region| Ok((region.key(.., Rights::ALL)?, region)));
+        let (key, region) = opened.map_err(|error| torus.give_up(worker, error))?;
+        let own: Vec<_> = [key.to_bits() as usize].into_iter().chain(lens.iter().copied()).collect();
+        let mut all = vec![0; own.len() * torus.size()];
+        torus.allgather(worker, &own, &mut all)?;
+        let cards: Vec<_> =
+            all.chunks(own.len()).map(|card| (Key::from_bits(card[0] as u64), &card[1..])).collect();
+        check_fit(torus.grid(), |rank, dimension| cards[rank].1[dimension])?;
+
+        let mut faces = Vec::new();
+        for (dimension, side) in
+            (0..lens.len()).flat_map(|dimension| [(dimension, Side::Low), (dimension, Side::High)])
+        {
+            let Some(rank) = torus.neighbour(dimension, side).filter(|_| lens[dimension] != 0) else {
+                continue;
+            };
+            let (number, peer, (key, their_lens)) =
+                (face_number(dimension, side), torus.peers()[rank], cards[rank]);
+            let remotes = [0, 1].map(|parity| {
+                let (counter, slot) = places(their_lens, number ^ 1, parity);
+                let remote = Remote::at(peer, key, slot).level(Level::Local);
+                Remote { counter: Some((key, counter)), local: picks.get(number).cloned(), ..remote }
+            });
+            let [even, odd] = [0, 1].map(|parity| places(lens, number, parity));
+            let landed =
+                [Tally::new(region.backing.clone(), even.0)?, Tally::new(region.backing.clone(), odd.0)?];
+            faces.push(Face { number, peer, len: lens[dimension], remotes, slots: [even.1, odd.1], landed });
+        }
+        // What others wait for leaves first, and what they send is awaited last.
+        faces.sort_by_key(|face| face.peer == torus.peers()[torus.rank()]);
+        Ok(Self { group: Group::clone(torus), region, faces, steps: 0, is_started: false })
+    }
+
+    /// Sends each face from the array that `source` gives for its number. None is in use on return.
+    pub fn start<'a, T: Element>(
+        &mut self,
+        worker: &mut Worker,
+        source: impl Fn(usize) -> &'a [T],
+    ) -> Result<()> {
+        if self.is_started {
+            return Err(Error::invalid("this halo has been started; wait for it before starting it again"));
+        }
+        let mut turn = worker.enter()?;
+        self.group.members.check_worker(turn.side.id)?;
+        self.group.members.check(&mut turn.engine)?;
+        drop(turn);
+        let sent = self.faces.iter().try_for_each(|face| {
+            let (remote, values) = (&face.remotes[self.steps as usize % 2], source(face.number));
+            match worker.try_put(remote, values)? {
+                Flow::Accepted => Ok(()),
+                Flow::Full => worker.put(remote, values),
+            }
+        });
+        sent.map_err(|error| self.group.give_up(worker, error))?;
+        worker.enter()?.engine.pump_all();
+        self.is_started = true;
+        Ok(())
+    }
+
+    /// Calls `take(number, region, offset)` for each face, once it has landed.
+    pub fn wait(
+        &mut self,
+        worker: &mut Worker,
+        mut take: impl FnMut(usize, &Region, usize) -> Result<()>,
+    ) -> Result<()> {
+        if !self.is_started {
+            return Err(Error::invalid("this halo has not been started"));
+        }
+        let (mut turn, parity) = (worker.enter()?, self.steps as usize % 2);
+        self.group.members.check_worker(turn.side.id)?;
+        for face in self.faces.iter().rev() {
+            let (tally, due) = (&face.landed[parity], (self.steps / 2 + 1) * face.len as u64);
+            let turns = if turn.spins() == 0 { 0 } else { QUICK_TURNS };
+            if !(0..=turns).any(|_| tally.value() >= due || turn.progress() && tally.value() >= due) {
+                let op = turn.engine.start_watch(tally, due, face.peer, None);
+                turn.run_task(&mut Arrival { members: &self.group.members, op }, self.group.timeout)?;
+            }
+            take(face.number, &self.region, face.slots[parity])?;
+        }
+        (self.steps, self.is_started) = (self.steps + 1, false);
+        Ok(())
+    }
+}
+
+/// Every rank checks every pair, so that all of them fail alike.
+fn check_fit(grid: &Grid, len: impl Fn(usize, usize) -> usize) -> Result<()> {
+    for (rank, dimension) in
+        (0..grid.size()).flat_map(|rank| (0..grid.extents().len()).map(move |dimension| (rank, dimension)))
+    {
+        if let Some(next) = grid
+            .neighbour(rank, dimension, Side::High)
+            .filter(|&next| len(next, dimension) != len(rank, dimension))
+        {
+            let (ours, theirs) = (len(rank, dimension), len(next, dimension));
+            return Err(Error::invalid(format!(
+                "ranks {rank} and {next} are neighbours in dimension {dimension}, but their faces have {ours} and {theirs} bytes"
+            )));
+        }
+    }
+    Ok(())
+}
+
+impl Group {
+    fn give_up(&self, worker: &mut Worker, error: Error) -> Error {
+        match worker.enter() {
+            Ok(mut turn) if turn.side.id == self.members.worker => self.members.fail(&mut turn.engine, error),
+            _ => error,
+        }
+    }
+}
+
+/// The wait for one face, which also ends if any member has given up.
+struct Arrival<'a> {
+    members: &'a Members,
+    op: OpId,
+}
+
+impl Task for Arrival<'_> {
+    fn advance(&mut self, engine: &mut Engine, _: bool) -> Option<Result<usize>> {
+        if engine.is_done(self.op) {
+            return Some(
+                engine.collect(self.op).map(|_| 0).map_err(|error| self.members.fail(engine, error)),
+            );
+        }
+        let error = self.members.check(engine).err()?;
+        engine.abandon(self.op);
+        Some(Err(error))
+    }
+
+    fn withdraw(&mut self, engine: &mut Engine) {
+        engine.abandon(self.op);
+        self.members.fail(engine, Members::withdrawn());
+    }
+}

@@ -1,0 +1,214 @@
+//! Ordered subsets of a job, and how the failure of one member reaches all.
+
+use std::{
+    fmt,
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicU64, Ordering},
+    },
+    time::Duration,
+};
+
+use crate::{
+    api::Worker,
+    error::{Error, ErrorKind, Result},
+    memory::Source,
+    message::{Endpoint, Envelope, Pattern, Status},
+    protocol::Engine,
+};
+
+/// The channels from here on are out of users' reach. The first is the whole job's.
+pub const WORLD_CHANNEL: u32 = 1 << 16;
+/// The tag of the message that says that a member has given up. No collective counts that far.
+const GIVEN_UP: u64 = u64::MAX;
+/// The kinds of failure that the other members are told of as they are.
+const TOLD_KINDS: [ErrorKind; 3] = [ErrorKind::Rejected, ErrorKind::PeerLost, ErrorKind::TimedOut];
+
+/// Ranks that take part in collectives together. Clones are the same group.
+///
+/// Every member must start the same collectives in the same order. If one fails at any member, it tells the
+/// others: from then on every collective of this group fails at once, so none waits for a rank that has
+/// given up. Other groups and plain messages go on.
+///
+/// ```
+/// # use lanewire::Operation;
+/// let mut job = lanewire::Job::from_env()?;
+/// let world = job.world()?;
+///
+/// let mut sum = [job.rank() + 1];
+/// world.allreduce(&mut job, &mut sum, Operation::Sum)?;
+/// assert_eq!(sum, [job.size() * (job.size() + 1) / 2]);
+/// # Ok::<(), lanewire::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Group {
+    pub(super) members: Arc<Members>,
+    pub(super) timeout: Option<Duration>,
+}
+
+pub struct Members {
+    pub worker: u64,
+    pub endpoints: Vec<Endpoint>,
+    pub rank: usize,
+    pub channel: u32,
+    /// Only the worker's owner counts.
+    collectives: AtomicU64,
+    failure: OnceLock<Error>,
+}
+
+impl Group {
+    pub(super) fn new(worker: u64, endpoints: Vec<Endpoint>, rank: usize, channel: u32) -> Self {
+        let (collectives, failure) = (AtomicU64::new(0), OnceLock::new());
+        Self {
+            members: Arc::new(Members { worker, endpoints, rank, channel, collectives, failure }),
+            timeout: None,
+        }
+    }
+
+    /// This process's number in the group, from 0.
+    #[inline]
+    pub fn rank(&self) -> usize {
+        self.members.rank
+    }
+
+    /// The number of members.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.members.endpoints.len()
+    }
+
+    /// The members' endpoints, in order.
+    pub fn peers(&self) -> &[Endpoint] {
+        &self.members.endpoints
+    }
+
+    /// The same group, whose collectives fail with `TimedOut` if they take longer than this.
+    pub fn with_timeout(&self, timeout: Duration) -> Self {
+        Self { members: self.members.clone(), timeout: Some(timeout) }
+    }
+
+    /// A collective that splits the group: members with the same `colour` form a new one, ranked by `order`
+    /// and then by their old ranks.
+    pub fn split(&self, worker: &mut Worker, colour: u64, order: u64) -> Result<Self> {
+        let own = [colour, order, worker.enter()?.side.last_channel.max(WORLD_CHANNEL).into()];
+        let mut all = vec![[0; 3]; self.size()];
+        self.allgather(worker, &[own], &mut all)?;
+        // It is new to every member. Sibling groups share it, but no member.
+        let channel = all
+            .iter()
+            .map(|entry| entry[2].saturating_add(1))
+            .max()
+            .and_then(|next| u32::try_from(next).ok());
+        let channel = channel
+            .ok_or_else(|| Error::new(ErrorKind::Limit, "this worker has made all the groups that it can"))?;
+        worker.enter()?.side.last_channel = channel;
+        let mut ranks: Vec<_> = (0..self.size()).filter(|&rank| all[rank][0] == colour).collect();
+        ranks.sort_by_key(|&rank| all[rank][1]);
+        let rank = ranks.iter().position(|&rank| rank == self.rank()).unwrap_or_default();
+        let endpoints = ranks.into_iter().map(|rank| self.peers()[rank]).collect();
+        Ok(Self { timeout: self.timeout, ..Self::new(self.members.worker, endpoints, rank, channel) })
+    }
+}
+
+impl fmt::Debug for Group {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.debug_struct("Group")
+            .field("rank", &self.rank())
+            .field("size", &self.size())
+            .finish_non_exhaustive()
+    }
+}
+
+impl Members {
+    #[inline]
+    pub fn check_worker(&self, worker: u64) -> Result<()> {
+        if worker == self.worker {
+            Ok(())
+        } else {
+            Err(Error::invalid("this group belongs to another worker"))
+        }
+    }
+
+    #[inline]
+    pub fn next_tag(&self) -> u64 {
+        let tag = self.collectives.load(Ordering::Relaxed);
+        self.collectives.store(tag + 1, Ordering::Relaxed);
+        tag
+    }
+
+    #[inline]
+    pub fn pattern(&self, rank: usize, tag: u64) -> Pattern {
+        Pattern { tag, mask: u64::MAX, source: self.endpoints[rank], channel: self.channel }
+    }
+
+    fn rank_of(&self, endpoint: Endpoint) -> Option<usize> {
+        self.endpoints.iter().position(|&other| other == endpoint)
+    }
+
+    /// Fails if this or another member has given up.
+    #[inline]
+    pub fn check(&self, engine: &mut Engine) -> Result<()> {
+        if self.failure.get().is_none() && !engine.has_unmatched() {
+            Ok(())
+        } else {
+            self.look_for_failure(engine)
+        }
+    }
+
+    fn look_for_failure(&self, engine: &mut Engine) -> Result<()> {
+        let pattern = Pattern { source: Endpoint::ANY, ..self.pattern(0, GIVEN_UP) };
+        if let Some(news) = engine.probe(&pattern)? {
+            self.failure.get_or_init(|| self.hearsay(news));
+        }
+        self.failure.get().cloned().map_or(Ok(()), Err)
+    }
+
+    fn hearsay(&self, news: Status) -> Error {
+        let kind = TOLD_KINDS.get((news.data >> 32) as usize).copied().unwrap_or(ErrorKind::Rejected);
+        let (culprit, teller) = (news.data as u32 as usize, self.rank_of(news.source).unwrap_or_default());
+        let why = match kind {
+            ErrorKind::PeerLost => format!("rank {culprit} is lost to it"),
+            ErrorKind::TimedOut => "its time ran out".into(),
+            _ => "it failed there".into(),
+        };
+        let error = Error::new(kind, format!("rank {teller} of the group gave up a collective, as {why}"));
+        error.with_peer(self.endpoints.get(culprit).copied().unwrap_or(news.source))
+    }
+
+    /// Marks the group as failed, and tells the other members, unless the news came from one of them.
+    #[cold]
+    pub fn fail(&self, engine: &mut Engine, error: Error) -> Error {
+        if self.failure.set(error.clone()).is_err() {
+            return error;
+        }
+        let kind = match error.kind() {
+            ErrorKind::Closed | ErrorKind::Unreachable | ErrorKind::Protocol => ErrorKind::PeerLost,
+            kind => kind,
+        };
+        let code = TOLD_KINDS.iter().position(|&told| told == kind).unwrap_or(0) as u64;
+        let culprit = error.peer().and_then(|peer| self.rank_of(peer)).unwrap_or(self.rank) as u64;
+        let news = Envelope { channel: self.channel, ..Envelope::tag(GIVEN_UP).data(code << 32 | culprit) };
+        for (_, &peer) in self.endpoints.iter().enumerate().filter(|&(rank, _)| rank != self.rank) {
+            // It must not be turned away by a full queue. A member that has gone needs no news.
+            if !news.send_now(engine, peer, Source::of(&[])) {
+                let op = news.start_send(engine, peer, crate::memory::Span::EMPTY);
+                engine.adopt(op, None);
+            }
+        }
+        error
+    }
+
+    pub fn withdrawn() -> Error {
+        Error::new(ErrorKind::TimedOut, "an earlier collective of this group timed out or was cancelled")
+    }
+
+    #[cold]
+    pub fn disagreement(&self, status: Status, expected: usize) -> Error {
+        let rank = self.rank_of(status.source).unwrap_or_default();
+        let text = format!(
+            "the ranks disagree on a collective: rank {rank} sent {} bytes where {expected} were due",
+            status.len
+        );
+        Error::invalid(text).with_peer(status.source)
+    }
+}

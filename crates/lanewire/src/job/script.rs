@@ -1,0 +1,243 @@
+//! The collectives' algorithms: what one rank sends, receives and combines, as a list of steps.
+//!
+//! Operands are always combined in the order of their ranks, so an operation need not be commutative, and
+//! every rank gets the same bits.
+
+use std::ops::Range;
+
+/// From this length on, an allreduce splits the work among the ranks, at the price of twice the rounds.
+const LONG_ALLREDUCE: usize = 16 << 10;
+/// An all-to-all has at most this many peers under way.
+const ALL_TO_ALL_WINDOW: usize = 64;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Area {
+    Input,
+    Output,
+    Scratch,
+}
+
+/// Bytes of an area.
+#[derive(Clone, Copy, Debug)]
+pub struct Slice {
+    pub area: Area,
+    pub start: usize,
+    pub len: usize,
+}
+
+impl Area {
+    #[inline]
+    fn slice(self, range: Range<usize>) -> Slice {
+        Slice { area: self, start: range.start, len: range.len() }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Step {
+    Send(usize, Slice),
+    Receive(usize, Slice),
+    /// Waits for the sends and receives before it. The end of a script does too.
+    Join,
+    Copy {
+        from: Slice,
+        into: Slice,
+    },
+    Combine {
+        from: Slice,
+        into: Slice,
+        from_is_left: bool,
+    },
+}
+
+#[derive(Default)]
+pub struct Script {
+    pub steps: Vec<Step>,
+    pub scratch_len: usize,
+    rank: usize,
+    size: usize,
+}
+
+/// A neighbour in the tree of a broadcast or a reduction.
+#[derive(Clone, Copy)]
+enum Link {
+    Parent(usize),
+    Child(usize),
+}
+
+impl Script {
+    #[inline]
+    pub fn reset(&mut self, rank: usize, size: usize) {
+        self.steps.clear();
+        (self.scratch_len, self.rank, self.size) = (0, rank, size);
+    }
+
+    #[inline]
+    fn exchange(&mut self, to: usize, out: Slice, from: usize, into: Slice) {
+        self.steps.extend([Step::Send(to, out), Step::Receive(from, into), Step::Join]);
+    }
+
+    /// Receives a peer's operands at `at` in the scratch, and combines them into this rank's.
+    #[inline]
+    fn absorb(&mut self, peer: usize, at: usize, into: Slice) {
+        let from = Area::Scratch.slice(at..at + into.len);
+        self.scratch_len = self.scratch_len.max(at + into.len);
+        self.steps.extend([
+            Step::Receive(peer, from),
+            Step::Join,
+            Step::Combine { from, into, from_is_left: peer < self.rank },
+        ]);
+    }
+
+    #[inline]
+    fn ahead(&self, distance: usize) -> usize {
+        let rank = self.rank + distance;
+        if rank >= self.size { rank - self.size } else { rank }
+    }
+
+    #[inline]
+    fn distances(&self) -> impl Iterator<Item = usize> + use<> {
+        let size = self.size;
+        (0..).map(|round| 1 << round).take_while(move |&distance| distance < size)
+    }
+
+    /// Dissemination: in each round, every rank hears from twice as far.
+    #[inline]
+    pub fn barrier(&mut self) {
+        let nothing = Area::Output.slice(0..0);
+        for distance in self.distances() {
+            self.exchange(self.ahead(distance), nothing, self.ahead(self.size - distance), nothing);
+        }
+    }
+
+    /// Halves the range of ranks until this one is alone. Each subtree is thus a range. The parent comes first.
+    fn tree(&self, mut leader: usize) -> impl DoubleEndedIterator<Item = Link> + Clone + use<> {
+        let (mut links, mut ranks) = ([None; 32], 0..self.size);
+        for link in &mut links {
+            if ranks.len() == 1 {
+                break;
+            }
+            let middle = ranks.start.midpoint(ranks.end);
+            let other = if leader < middle { middle } else { ranks.start };
+            *link = if self.rank == leader {
+                Some(Link::Child(other))
+            } else {
+                (self.rank == other).then_some(Link::Parent(leader))
+            };
+            ranks = if self.rank < middle { ranks.start..middle } else { middle..ranks.end };
+            leader = if ranks.contains(&leader) { leader } else { other };
+        }
+        links.into_iter().flatten()
+    }
+
+    pub fn broadcast(&mut self, root: usize, len: usize) {
+        let all = Area::Output.slice(0..len);
+        for link in self.tree(root) {
+            match link {
+                Link::Parent(parent) => self.steps.extend([Step::Receive(parent, all), Step::Join]),
+                Link::Child(child) => self.steps.push(Step::Send(child, all)),
+            }
+        }
+    }
+
+    /// Only the root's output changes.
+    pub fn reduce(&mut self, root: usize, len: usize) {
+        let (links, mut sum) = (self.tree(root), Area::Output.slice(0..len));
+        let is_between = self.rank != root && links.clone().count() > 1;
+        if is_between {
+            self.steps.push(Step::Copy { from: sum, into: Area::Scratch.slice(0..len) });
+            sum = Area::Scratch.slice(0..len);
+        }
+        for link in links.rev() {
+            match link {
+                Link::Child(child) => self.absorb(child, if is_between { len } else { 0 }, sum),
+                Link::Parent(parent) => self.steps.push(Step::Send(parent, sum)),
+            }
+        }
+    }
+
+    /// Recursive doubling, or for long arrays recursive halving and then doubling. Where the size is no power
+    /// of two, the first ranks pair up, and one of each pair sits out.
+    #[inline]
+    pub fn allreduce(&mut self, count: usize, element: usize) {
+        let (rank, all) = (self.rank, Area::Output.slice(0..count * element));
+        let players = 1 << self.size.ilog2();
+        let pairs = self.size - players;
+        if rank < 2 * pairs && rank.is_multiple_of(2) {
+            return self.steps.extend([Step::Send(rank + 1, all), Step::Join, Step::Receive(rank + 1, all)]);
+        }
+        if rank < 2 * pairs {
+            self.absorb(rank - 1, 0, all);
+        }
+        let player = if rank < 2 * pairs { rank / 2 } else { rank - pairs };
+        let partner = |round: u32| {
+            Some(player ^ 1 << round)
+                .map_or(0, |other| if other < pairs { 2 * other + 1 } else { other + pairs })
+        };
+        if all.len < LONG_ALLREDUCE {
+            for peer in (0..players.ilog2()).map(partner) {
+                self.steps.push(Step::Send(peer, all));
+                self.absorb(peer, 0, all);
+            }
+        } else {
+            self.halve_and_double(0..count, element, (0..players.ilog2()).map(partner));
+        }
+        if rank < 2 * pairs {
+            self.steps.push(Step::Send(rank - 1, all));
+        }
+    }
+
+    fn halve_and_double(
+        &mut self,
+        elements: Range<usize>,
+        element: usize,
+        mut partners: impl Iterator<Item = usize>,
+    ) {
+        let Some(peer) = partners.next() else { return };
+        let middle = elements.start.midpoint(elements.end);
+        let (low, high) = (elements.start..middle, middle..elements.end);
+        let (own, other) = if self.rank < peer { (low, high) } else { (high, low) };
+        let [kept, given] =
+            [&own, &other].map(|half| Area::Output.slice(half.start * element..half.end * element));
+        self.steps.push(Step::Send(peer, given));
+        self.absorb(peer, 0, kept);
+        self.halve_and_double(own, element, partners);
+        self.exchange(peer, kept, peer, given);
+    }
+
+    /// Bruck's algorithm, in place. Rank `r`'s block starts at `start(r)`, and the last ends at `start(size)`.
+    pub fn allgather(&mut self, start: impl Fn(usize) -> usize) {
+        let (size, own) = (self.size, Area::Output.slice(start(self.rank)..start(self.rank + 1)));
+        self.steps.push(Step::Copy { from: Area::Input.slice(0..own.len), into: own });
+        // Blocks that wrap around go as two messages.
+        let blocks = |first: usize, count: usize| {
+            let ranks = [first..size.min(first + count), 0..(first + count).saturating_sub(size)];
+            ranks
+                .into_iter()
+                .filter(|ranks| !ranks.is_empty())
+                .map(|ranks| Area::Output.slice(start(ranks.start)..start(ranks.end)))
+        };
+        for distance in self.distances() {
+            let (count, to, from) =
+                (distance.min(size - distance), self.ahead(size - distance), self.ahead(distance));
+            self.steps.extend(blocks(self.rank, count).map(|slice| Step::Send(to, slice)));
+            self.steps.extend(blocks(from, count).map(|slice| Step::Receive(from, slice)));
+            self.steps.push(Step::Join);
+        }
+    }
+
+    /// Each rank starts with another peer, so that none is everybody's first.
+    pub fn all_to_all(
+        &mut self,
+        input_start: impl Fn(usize) -> usize,
+        output_start: impl Fn(usize) -> usize,
+    ) {
+        let input = |rank: usize| Area::Input.slice(input_start(rank)..input_start(rank + 1));
+        let output = |rank: usize| Area::Output.slice(output_start(rank)..output_start(rank + 1));
+        for distance in 1..self.size {
+            let (to, from) = (self.ahead(distance), self.ahead(self.size - distance));
+            self.steps.extend([Step::Receive(from, output(from)), Step::Send(to, input(to))]);
+            self.steps.extend(distance.is_multiple_of(ALL_TO_ALL_WINDOW).then_some(Step::Join));
+        }
+        self.steps.push(Step::Copy { from: input(self.rank), into: output(self.rank) });
+    }
+}

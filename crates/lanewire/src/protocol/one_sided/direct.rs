@@ -1,0 +1,238 @@
+//! Accesses that this processor makes itself: in a peer's mapped region, or in a region of its own.
+//!
+//! Whatever is out of the ordinary is left to the frames, so that the target alone words refusals.
+#![allow(unsafe_code)]
+
+use std::sync::atomic::{Ordering, fence};
+
+use crate::{
+    error::{Error, Result},
+    memory::{Layout, Source, Span, racy_copy},
+    message::Endpoint,
+    os::socket::would_block,
+    protocol::Engine,
+    region::{self, Key, Mappings, Remote, Rights, Table, add_to_counter},
+    transport::Outlet,
+    wire::{access::Action, frame::Reason},
+};
+
+/// A longer copy is made in slices of this size, between which the engine does its other work.
+pub const SLICE: usize = 1 << 20;
+/// The byte on a ring's socket that says that a counter has moved. Any other only wakes the reader.
+const COUNTER_MOVED: u8 = 2;
+
+/// A put or a get that is made directly, and how far it has come.
+pub struct LongCopy {
+    pub remote: Remote,
+    pub local: Span,
+    pub is_put: bool,
+    pub course: Course,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Course {
+    part: usize,
+    /// The bytes of the parts before that one.
+    before: usize,
+    done: usize,
+}
+
+#[derive(Clone, Copy)]
+enum Memory<'a> {
+    Mapped(&'a Mappings),
+    Own(&'a Table),
+}
+
+impl Memory<'_> {
+    #[inline]
+    fn locate(self, key: Key, offset: usize, len: usize, right: Rights) -> Option<*mut u8> {
+        match self {
+            Self::Mapped(mappings) => mappings.locate(key, offset, len),
+            Self::Own(table) => table.locate(key, offset, len, right).ok(),
+        }
+    }
+
+    #[inline]
+    fn span(self, (key, layout): &(u64, Layout), right: Rights) -> Option<Span> {
+        let base = self.locate(Key::from_bits(*key), 0, layout.extent(), right)?;
+        // SAFETY: the layout lies in a region, and the span is used only while `self` keeps that in reach.
+        Some(unsafe { Span::laid_out(base, layout) }.shared())
+    }
+
+    #[inline]
+    fn counter(self, (key, offset): (Key, usize)) -> Option<*mut u8> {
+        self.locate(key, offset, region::Tally::LEN, Rights::ATOMIC).filter(|at| at.addr().is_multiple_of(8))
+    }
+}
+
+/// What an access asks for, apart from where it goes.
+#[derive(Clone, Copy)]
+pub struct Errand<'a> {
+    pub action: Action,
+    pub is_put: bool,
+    pub local: &'a Span,
+    pub operands: &'a Span,
+}
+
+impl Errand<'_> {
+    /// Does up to `limit` more bytes. At the start it checks everything, so a refusal leaves no trace.
+    #[inline]
+    fn run(
+        self,
+        memory: Memory<'_>,
+        parts: &[(u64, Layout)],
+        course: &mut Course,
+        limit: usize,
+        scratch: &mut Vec<u8>,
+    ) -> Option<()> {
+        let right = self.action.right(self.is_put);
+        let size = self.action.number().map_or(1, |number| number.size());
+        let usable = |part| memory.span(part, right).filter(|span| size == 1 || span.is_aligned(size));
+        if course.done == 0 && !parts.iter().skip(1).all(|part| usable(part).is_some()) {
+            return None;
+        }
+        let end = self.local.len().min(course.done.saturating_add(limit));
+        while let Some(part) = parts.get(course.part) {
+            let (far, at) = (usable(part)?, course.done - course.before);
+            let len = (far.len() - at).min(end - course.done);
+            match (self.action, self.is_put) {
+                (Action::Copy, true) => self.local.copy_into(course.done, len, &far, at),
+                (Action::Copy, false) => far.copy_into(at, len, self.local, course.done),
+                (Action::Combine(operation, number), true) => {
+                    for done in (0..len).step_by(region::MAX_FETCH) {
+                        let len = region::MAX_FETCH.min(len - done);
+                        scratch.clear();
+                        Source::Part { span: self.local, from: course.done + done, len }.append_to(scratch);
+                        // SAFETY: the span is shared and aligned, and all positions are multiples of the size.
+                        unsafe { region::combine(&far, at + done, operation, number, scratch) };
+                    }
+                }
+                _ if parts.len() > 1 => return None,
+                _ => {
+                    // SAFETY: the span is shared and aligned.
+                    unsafe { region::fetch(&far, self.action, Source::whole(self.operands), scratch) };
+                    self.local.write(0, scratch[..].into());
+                }
+            }
+            course.done += len;
+            if at + len < far.len() {
+                break;
+            }
+            (course.part, course.before) = (course.part + 1, course.done);
+        }
+        Some(())
+    }
+}
+
+impl Engine {
+    /// The address of a plain remote's bytes, if they are mapped here. It is valid until the next call.
+    #[inline(always)]
+    pub fn locate_now(&mut self, remote: &Remote, len: usize, is_put: bool) -> Option<*mut u8> {
+        let peer = self.peers.get_mut(remote.peer.slot())?;
+        if peer.endpoint != remote.peer || peer.reach.fenced > peer.reach.flushed || !remote.is_plain() {
+            return None;
+        }
+        let at = peer.reach.mappings.locate(remote.key, remote.offset, len)?;
+        peer.counters.count(is_put, len);
+        Some(at)
+    }
+
+    /// True if the put has landed.
+    #[inline(always)]
+    pub fn put_mapped(&mut self, remote: &Remote, bytes: &[u8]) -> bool {
+        let Some(to) = self.locate_now(remote, bytes.len(), true) else { return false };
+        // SAFETY: the bytes lie in a mapping.
+        unsafe { racy_copy(bytes.as_ptr(), to, bytes.len()) };
+        fence(Ordering::Release);
+        true
+    }
+
+    /// True if the get has landed.
+    #[inline(always)]
+    pub fn get_mapped(&mut self, remote: &Remote, bytes: &mut [u8]) -> bool {
+        let Some(from) = self.locate_now(remote, bytes.len(), false) else { return false };
+        // SAFETY: the bytes lie in a mapping.
+        unsafe { racy_copy(from, bytes.as_mut_ptr(), bytes.len()) };
+        fence(Ordering::Acquire);
+        true
+    }
+
+    pub(super) fn may_go_directly(&self, slot: usize) -> bool {
+        let peer = &self.peers[slot];
+        peer.reach.fenced <= peer.reach.flushed && matches!(peer.outlet, Outlet::Ring(_))
+    }
+
+    /// Does up to `limit` more bytes of an access, and moves its counters. False if it cannot be done here.
+    pub(super) fn go_directly(
+        &mut self,
+        remote: &Remote,
+        errand: Errand<'_>,
+        course: &mut Course,
+        limit: usize,
+    ) -> bool {
+        let peer = &mut self.peers[remote.peer.slot()];
+        let table = peer.reach.is_own.then(|| self.regions.read());
+        let memory = table.as_deref().map_or(Memory::Mapped(&peer.reach.mappings), Memory::Own);
+        let counter = match remote.counter.map(|counter| memory.counter(counter)) {
+            Some(None) => return false,
+            counter => counter.flatten(),
+        };
+        let plain = [(remote.key.to_bits(), Layout::contiguous(remote.offset, errand.local.len()))];
+        let (parts, before) =
+            (remote.spread.as_ref().map_or(&plain[..], |spread| &spread.parts), course.done);
+        if errand.run(memory, parts, course, limit, &mut self.scratch).is_none() {
+            return false;
+        }
+        fence(Ordering::AcqRel);
+        let moved = (course.done - before) as u64;
+        // SAFETY: the counter was located and is aligned.
+        if counter.is_some_and(|at| unsafe { add_to_counter(at, moved) }) {
+            match peer.outlet.ring_socket() {
+                // A full socket is read soon, and then too the sleepers are woken.
+                Some(socket) => drop(socket.write(&[COUNTER_MOVED])),
+                None => self.regions.wake_sleepers(),
+            }
+        }
+        remote.local_counter.as_ref().inspect(|tally| tally.add(moved));
+        if before == 0 {
+            peer.counters.count(errand.is_put, errand.local.len());
+        }
+        true
+    }
+
+    /// Copies one more slice. True if that was the last.
+    pub(in crate::protocol) fn continue_copy(&mut self, copy: &mut LongCopy) -> Result<bool> {
+        self.activity += 1;
+        let errand =
+            Errand { action: Action::Copy, is_put: copy.is_put, local: &copy.local, operands: &Span::EMPTY };
+        if self.go_directly(&copy.remote, errand, &mut copy.course, SLICE) {
+            return Ok(copy.course.done == copy.local.len());
+        }
+        Err(self.revoked_midway(copy.remote.peer))
+    }
+
+    pub(in crate::protocol) fn revoked_midway(&self, peer: Endpoint) -> Error {
+        match self.slot_of(peer) {
+            Ok(slot) if !self.peers[slot].has_ended() => self.refusal(slot, Reason::StaleKey, 0),
+            _ => self.loss_of_claim(peer),
+        }
+    }
+
+    /// Takes the wake-ups and the regions off a ring's socket. False if the peer has closed it.
+    pub(in crate::protocol) fn answer_doorbell(&mut self, slot: usize) -> bool {
+        let (peer, mut bytes) = (&mut self.peers[slot], [0; 256]);
+        let Some(socket) = peer.outlet.ring_socket() else { return true };
+        match socket.read_with_file(&mut bytes) {
+            Ok((count, file)) => {
+                if let Some(Err(cause)) = file.map(|file| peer.reach.mappings.add(file?)) {
+                    tracing::debug!(peer = peer.label(), "a region stays unmapped: {cause}");
+                }
+                if count == bytes.len() || bytes[..count].contains(&COUNTER_MOVED) {
+                    self.regions.wake_sleepers();
+                }
+                count != 0
+            }
+            Err(error) => would_block(&error),
+        }
+    }
+}

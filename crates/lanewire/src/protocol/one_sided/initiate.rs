@@ -1,0 +1,396 @@
+//! How an access begins and ends at its initiator.
+#![allow(unsafe_code)]
+
+use std::time::Duration;
+
+use super::direct::{Course, Errand, LongCopy, SLICE};
+use crate::{
+    error::{Error, Result},
+    memory::{Landing, Source, Span},
+    message::{Endpoint, Envelope, Flow, Level, Status},
+    protocol::{
+        Engine, Notice, OpId,
+        incoming::Owner,
+        ops::Phase,
+        outgoing::{Hold, Outgoing},
+        tasks::Work,
+    },
+    region::{MAX_FETCH, Remote, Tally},
+    wire::{
+        Malformed,
+        access::Action,
+        frame::{Carriage, Header, Kind, Mode, Reason},
+    },
+};
+
+/// What follows from an access that succeeds.
+pub enum Sequel {
+    Notice(Envelope),
+    /// The notice is on its way, so the put can no longer be cancelled.
+    Noticed,
+    Count(Tally),
+    Flush {
+        issued: u64,
+        reports: bool,
+    },
+}
+
+fn check(remote: &Remote, action: Action, is_put: bool, len: usize) -> Result<()> {
+    if let Action::Combine(operation, number) = action {
+        operation.check(number)?;
+    }
+    let why = match action.number() {
+        Some(number) if !len.is_multiple_of(number.size()) => {
+            format!("{len} bytes are no whole number of {number:?}")
+        }
+        Some(_) if !is_put && len > MAX_FETCH => {
+            format!("a fetching atomic takes at most {MAX_FETCH} bytes, not {len}")
+        }
+        _ if !is_put && (remote.counter.is_some() || remote.notice.is_some()) => {
+            "only a put or an accumulate can have a notice, or a counter at its target".into()
+        }
+        _ if is_put && remote.local_counter.is_some() => "only a get can have a local counter".into(),
+        _ => return Ok(()),
+    };
+    Err(Error::invalid(why))
+}
+
+/// The id in its first word is filled in as it leaves.
+#[inline]
+fn put_header(remote: &Remote, action: Action) -> Header {
+    let (counter, at) = remote.counter.unwrap_or_default();
+    let words = [remote.key.to_bits(), remote.offset as u64, counter.to_bits(), at as u64];
+    let count = if remote.counter.is_some() { 4 } else { 2 };
+    Header::new(Kind::Put, action.aux(remote.spread.is_some()), Some(0), &words[..count])
+}
+
+impl Engine {
+    /// Writes a put that nothing waits for into its lane, if nothing stands in the way.
+    #[inline]
+    fn put_now(&mut self, remote: &Remote, action: Action, source: &Span) -> bool {
+        let header = put_header(remote, action);
+        let is_sent = remote.spread.is_none()
+            && remote.notice.is_none()
+            && self.send_now(remote.peer, Kind::Put, header.aux, header.words(), Source::whole(source));
+        if is_sent {
+            self.peers[remote.peer.slot()].reach.issued += 1;
+        }
+        is_sent
+    }
+
+    /// Checks an access, and gives its peer's slot and its local bytes.
+    #[inline]
+    fn admit(
+        &mut self,
+        remote: &Remote,
+        action: Action,
+        is_put: bool,
+        buffer: Span,
+    ) -> Result<(usize, Span)> {
+        let local = remote.select(buffer)?;
+        check(remote, action, is_put, local.len())?;
+        Ok((self.open_slot(remote.peer)?, local))
+    }
+
+    /// Starts a put or an accumulate that reads `buffer` until the operation is done. With `may_linger`, a long
+    /// copy is left to later turns.
+    pub fn start_put(&mut self, remote: &Remote, action: Action, buffer: Span, may_linger: bool) -> OpId {
+        let (slot, local) = match self.admit(remote, action, true, buffer) {
+            Ok(admitted) => admitted,
+            Err(error) => return self.stillborn(error),
+        };
+        let (id, op) = self.ops.open(Phase::Sending, Status::of(remote.peer, local.len()));
+        if let Some(notice) = remote.notice {
+            op.extra().sequel = Some(Sequel::Notice(notice));
+        }
+        let errand = Errand { action, is_put: true, local: &local, operands: &Span::EMPTY };
+        if self.start_directly(slot, id, remote, errand, may_linger) {
+        } else if remote.level == Level::Local && self.put_now(remote, action, &local) {
+            self.complete(id.index());
+        } else {
+            let level = if remote.notice.is_some() { Level::Delivered } else { remote.level };
+            self.prepare_frames(slot, remote);
+            self.enqueue(id, put_header(remote, action), local, level);
+        }
+        self.set_timeout(id, remote.timeout);
+        id
+    }
+
+    /// Does, sends or copies a put, and never waits.
+    pub fn put_or_copy(&mut self, remote: &Remote, action: Action, buffer: Span) -> Result<Flow> {
+        let (slot, local) = self.admit(remote, action, true, buffer)?;
+        let has_room = self.peers[slot].outbound.has_room(local.len(), self.site.config.send_queue.0);
+        if remote.notice.is_some() && !has_room {
+            return Ok(Flow::Full);
+        }
+        let errand = Errand { action, is_put: true, local: &local, operands: &Span::EMPTY };
+        if self.may_go_directly(slot) && self.go_directly(remote, errand, &mut Course::default(), usize::MAX)
+        {
+            let notify = |notice: Envelope| self.send_or_copy(remote.peer, notice.header(), Source::of(&[]));
+            return remote.notice.map_or(Ok(Flow::Accepted), notify);
+        }
+        if self.put_now(remote, action, &local) {
+            return Ok(Flow::Accepted);
+        }
+        if !has_room {
+            return Ok(Flow::Full);
+        }
+        let mut message = Outgoing::copied(put_header(remote, action), Source::whole(&local))?;
+        if let Some(notice) = remote.notice {
+            let (id, op) = self.ops.open(Phase::Sending, Status::of(remote.peer, local.len()));
+            op.extra().sequel = Some(Sequel::Notice(notice));
+            op.disown();
+            (message.op, message.level) = (Some(id.index()), Level::Delivered);
+        }
+        self.prepare_frames(slot, remote);
+        let outbound = &mut self.peers[slot].outbound;
+        outbound.count_copy(Kind::Put, local.len());
+        let (op, id) = (message.op, outbound.enqueue(message));
+        op.inspect(|&op| self.ops[op].transfer = id);
+        self.pump_new(slot);
+        Ok(Flow::Accepted)
+    }
+
+    /// Starts a get or a fetching atomic that reads `operands` and writes `buffer` until the operation is done.
+    pub fn start_get(
+        &mut self,
+        remote: &Remote,
+        action: Action,
+        operands: Span,
+        buffer: Span,
+        may_linger: bool,
+    ) -> OpId {
+        let (slot, local) = match self.admit(remote, action, false, buffer) {
+            Ok((_, local)) if operands.len() != action.operand_len(local.len()) => {
+                return self.stillborn(Error::invalid("the operands and the results differ in number"));
+            }
+            Ok(admitted) => admitted,
+            Err(error) => return self.stillborn(error),
+        };
+        let (id, _) = self.ops.open(Phase::Sending, Status::of(remote.peer, local.len()));
+        let errand = Errand { action, is_put: false, local: &local, operands: &operands };
+        if !self.start_directly(slot, id, remote, errand, may_linger) {
+            if let Some(tally) = &remote.local_counter {
+                self.ops[id.index()].extra().sequel = Some(Sequel::Count(tally.clone()));
+            }
+            self.prepare_frames(slot, remote);
+            let words = [remote.key.to_bits(), remote.offset as u64, local.len() as u64];
+            self.ask(id, action.aux(remote.spread.is_some()), &words, operands, local);
+        }
+        self.set_timeout(id, remote.timeout);
+        id
+    }
+
+    fn ask(&mut self, id: OpId, aux: u32, words: &[u64], operands: Span, sink: Span) {
+        let op = &mut self.ops[id.index()];
+        (op.phase, op.sink) = (Phase::Fetching, sink);
+        self.enqueue(id, Header::new(Kind::Get, aux, Some(id.0), words), operands, Level::Local);
+    }
+
+    fn start_directly(
+        &mut self,
+        slot: usize,
+        id: OpId,
+        remote: &Remote,
+        errand: Errand<'_>,
+        may_linger: bool,
+    ) -> bool {
+        let lingers = may_linger && errand.action == Action::Copy && errand.local.len() > SLICE;
+        let mut course = Course::default();
+        if !self.may_go_directly(slot)
+            || !self.go_directly(remote, errand, &mut course, if lingers { SLICE } else { usize::MAX })
+        {
+            return false;
+        }
+        if lingers {
+            let peer = &mut self.peers[slot];
+            (peer.reach.issued, peer.outbound.open) = (peer.reach.issued + 1, peer.outbound.open + 1);
+            self.ops[id.index()].phase = Phase::Copying;
+            let copy = LongCopy {
+                remote: remote.clone(),
+                local: errand.local.clone(),
+                is_put: errand.is_put,
+                course,
+            };
+            self.add_work(id, Work::Copy(copy));
+        } else {
+            self.complete_send(Some(id.index()));
+        }
+        true
+    }
+
+    /// Books an access that goes as frames, and queues its shape.
+    fn prepare_frames(&mut self, slot: usize, remote: &Remote) {
+        let peer = &mut self.peers[slot];
+        peer.reach.issued += 1;
+        if let Some(spread) = &remote.spread {
+            // SAFETY: the message holds the spread, which never changes.
+            let encoded = unsafe { Span::new(spread.encoded.as_ptr(), spread.encoded.len()) };
+            let mut shape =
+                Outgoing::new(Header::new(Kind::Shape, 0, None, &[]), encoded, Level::Local, None);
+            shape.hold = Some(Hold::Shape(spread.clone()));
+            peer.outbound.enqueue(shape);
+        }
+    }
+
+    /// Lets a put that has landed go on as its notice, if it has one.
+    pub(in crate::protocol) fn start_notice(&mut self, index: usize) -> bool {
+        let op = &mut self.ops[index];
+        let Some(&Sequel::Notice(notice)) = op.sequel() else { return false };
+        let slot = op.status.source.slot();
+        op.extra().sequel = Some(Sequel::Noticed);
+        op.transfer = self.peers[slot].outbound.enqueue(Outgoing::new(
+            notice.header(),
+            Span::EMPTY,
+            notice.level,
+            Some(index),
+        ));
+        self.pump_new(slot);
+        true
+    }
+
+    /// Starts an operation that is done once every earlier access to a peer has taken effect.
+    pub fn start_flush(&mut self, to: Endpoint, timeout: Option<Duration>) -> OpId {
+        let id = self.start_round_trip(to, true);
+        self.set_timeout(id, timeout);
+        id
+    }
+
+    /// Makes whatever is started to a peer from now on take effect after its earlier accesses.
+    pub fn fence(&mut self, to: Endpoint) -> Result<()> {
+        let slot = self.open_slot(to)?;
+        let reach = &mut self.peers[slot].reach;
+        if reach.issued > reach.flushed.max(reach.fenced) {
+            reach.fenced = reach.issued;
+            let id = self.start_round_trip(to, false);
+            self.adopt(id, None);
+        }
+        Ok(())
+    }
+
+    fn start_round_trip(&mut self, to: Endpoint, reports: bool) -> OpId {
+        let slot = match self.open_slot(to) {
+            Ok(slot) => slot,
+            Err(error) => {
+                let failure = self.slot_of(to).ok().and_then(|slot| self.peers[slot].reach.failure.take());
+                return self.stillborn(failure.unwrap_or(error));
+            }
+        };
+        let ((id, op), reach) = (self.ops.open(Phase::Fetching, Status::of(to, 0)), &self.peers[slot].reach);
+        op.extra().sequel = Some(Sequel::Flush { issued: reach.issued, reports });
+        if reach.issued == reach.flushed {
+            self.finish_fetch(id.index());
+        } else {
+            self.ask(id, Action::Flush.aux(false), &[0; 3], Span::EMPTY, Span::EMPTY);
+        }
+        id
+    }
+
+    /// The peers that a flush would have to wait for, or report on.
+    pub fn unflushed_peers(&self) -> Vec<Endpoint> {
+        let peers = self.peers.iter().map(|(_, peer)| peer);
+        peers
+            .filter(|peer| peer.reach.issued != peer.reach.flushed || peer.reach.failure.is_some())
+            .map(|peer| peer.endpoint)
+            .collect()
+    }
+
+    pub(in crate::protocol) fn defer_failure(&mut self, slot: usize, error: Error) {
+        self.peers[slot].reach.failure.get_or_insert(error.clone());
+        self.notify(Notice::Failed(error));
+    }
+
+    /// Counts one open access fewer, which may let a later one start.
+    pub(in crate::protocol) fn close_access(&mut self, slot: usize) {
+        let peer = &mut self.peers[slot];
+        peer.outbound.open = peer.outbound.open.saturating_sub(1);
+        if peer.clear_below == 0 && !peer.has_ended() {
+            self.schedule_pump(slot);
+        }
+    }
+
+    pub(in crate::protocol) fn on_answer(
+        &mut self,
+        slot: usize,
+        id: OpId,
+        refusal: Option<Reason>,
+        carriage: Carriage<'_>,
+    ) -> Result<(), Malformed> {
+        let (source, len) = (self.peers[slot].endpoint, carriage.len());
+        // A get that timed out or was abandoned is still answered.
+        let op = self
+            .ops
+            .get(id)
+            .filter(|op| op.phase == Phase::Fetching && op.status.source == source && op.arrival == 0);
+        if op.as_ref().is_some_and(|op| len != if refusal.is_some() { 0 } else { op.sink.len() }) {
+            return Err(Malformed("an answer has the wrong length"));
+        }
+        match (carriage, op) {
+            (Carriage::Transfer { id: transfer, .. }, op) => {
+                let sink = op.as_ref().map(|op| op.sink.clone());
+                self.expect(
+                    slot,
+                    transfer,
+                    len,
+                    Mode::Pushed,
+                    Owner::Fetch(sink.is_some().then_some(id)),
+                    false,
+                )?;
+                if let (Some(sink), Some(incoming)) = (sink, self.peers[slot].incoming.get_mut(&transfer)) {
+                    incoming.landing = Landing::in_span(sink);
+                    let op = &mut self.ops[id.index()];
+                    let request = std::mem::replace(&mut op.transfer, transfer);
+                    op.arrival = 1;
+                    self.retire(slot, request);
+                }
+            }
+            (Carriage::Whole(bytes), Some(op)) => {
+                op.sink.write(0, bytes);
+                let request = op.transfer;
+                self.retire(slot, request);
+                self.peers[slot].counters.count_received(len);
+                let error = refusal.map(|reason| self.refusal(slot, reason, 0));
+                self.settle_fetch(slot, Some(id), error);
+            }
+            (Carriage::Whole(_), None) => self.close_access(slot),
+        }
+        Ok(())
+    }
+
+    pub(in crate::protocol) fn settle_fetch(&mut self, slot: usize, id: Option<OpId>, error: Option<Error>) {
+        self.close_access(slot);
+        let Some(id) = id else { return };
+        self.ops[id.index()].arrival = 0;
+        match error {
+            Some(error) => self.fail(id.index(), error),
+            None => self.finish_fetch(id.index()),
+        }
+    }
+
+    fn finish_fetch(&mut self, index: usize) {
+        let op = &mut self.ops[index];
+        let (reach, len) = (&mut self.peers[op.status.source.slot()].reach, op.status.len);
+        match op.sequel() {
+            Some(Sequel::Count(tally)) => tally.add(len as u64),
+            Some(&Sequel::Flush { issued, reports }) => {
+                reach.flushed = reach.flushed.max(issued);
+                if let Some(error) = reach.failure.take_if(|_| reports) {
+                    return self.fail(index, error);
+                }
+            }
+            _ => {}
+        }
+        self.complete(index);
+    }
+
+    pub(in crate::protocol) fn withdraw_fetch(&mut self, index: usize) {
+        let op = &mut self.ops[index];
+        if std::mem::take(&mut op.arrival) == 0 {
+            return self.withdraw_send(index);
+        }
+        if let Some(incoming) = self.peers[op.status.source.slot()].incoming.get_mut(&op.transfer) {
+            incoming.landing.discard();
+            incoming.owner = Owner::Fetch(None);
+        }
+    }
+}

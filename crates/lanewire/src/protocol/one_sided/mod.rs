@@ -1,0 +1,65 @@
+//! Puts, gets and atomics. `direct` does them in a peer's mapped memory; otherwise `initiate` sends them as
+//! frames, which the target's engine executes in `serve`.
+
+mod direct;
+mod initiate;
+mod serve;
+
+use std::sync::Arc;
+
+pub use direct::LongCopy;
+use foldhash::{HashMap, HashSet};
+pub use initiate::Sequel;
+pub use serve::Lease;
+use serve::Placing;
+
+use crate::{
+    error::Error,
+    region::{Key, Mappings},
+    wire::access::Spread,
+};
+
+/// The most gets and chunked puts that may be under way to one peer. Later ones wait in order.
+pub const MAX_OPEN: usize = 256;
+/// A bulky shape waits until fewer than this many are.
+pub const MAX_OPEN_BULKY: usize = 4;
+
+/// One peer, as the target of this worker.
+#[derive(Default)]
+pub struct Reach {
+    mappings: Mappings,
+    /// Whether the peer is this worker.
+    pub is_own: bool,
+    /// Counts the accesses that did not end within their call.
+    issued: u64,
+    /// How many of them are known to have taken effect.
+    flushed: u64,
+    /// How many came before the last fence. Nothing goes directly until they have taken effect.
+    fenced: u64,
+    /// The first refusal that no operation was left to report.
+    failure: Option<Error>,
+}
+
+impl Reach {
+    /// What had not been flushed may be lost, which the next flush must tell.
+    pub fn end(&mut self, cause: &Error) {
+        let failure = self.failure.take().or_else(|| (self.issued != self.flushed).then(|| cause.clone()));
+        *self = Self { failure, ..Self::default() };
+    }
+}
+
+/// One peer, as an initiator that this worker serves.
+#[derive(Default)]
+pub struct Service {
+    /// The keys whose regions it has been given to map.
+    offered: HashSet<Key>,
+    /// For its next shaped access.
+    shape: Option<Arc<Spread>>,
+    /// The transfer of its last long shape.
+    shape_transfer: u64,
+    /// Plans send the same few shapes again and again.
+    known_shapes: Vec<Arc<Spread>>,
+    placings: HashMap<u64, Placing>,
+    /// Each lease holds a clone of one, so they count the ordinary leases and the bulky ones.
+    tokens: [Option<Arc<()>>; 2],
+}

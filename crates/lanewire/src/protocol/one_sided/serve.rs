@@ -1,0 +1,347 @@
+//! How the target executes accesses that come as frames. Each is checked whole before a byte is touched.
+#![allow(unsafe_code)]
+
+use std::{os::fd::AsFd, sync::Arc};
+
+use super::{MAX_OPEN, MAX_OPEN_BULKY, Service};
+use crate::{
+    memory::{Landing, NumberType, Operation, Source, Span, View},
+    message::Level,
+    protocol::{
+        Engine,
+        incoming::Owner,
+        outgoing::{Hold, Outgoing},
+        peer::{Farewell, Peer},
+        receive::OUT_OF_MEMORY,
+    },
+    region::{self, Key, Registry, Rights, Table, Tally, add_to_counter},
+    wire::{
+        Malformed,
+        access::{Access, Action, Spread},
+        frame::{Carriage, Header, Kind, Mode, Reason},
+    },
+};
+
+const KNOWN_SHAPES: usize = 32;
+const TOO_MANY: Malformed = Malformed("it has too many accesses under way");
+
+/// The keys on which an access that takes several turns depends.
+pub struct Lease {
+    key: Key,
+    spread: Option<Arc<Spread>>,
+    epoch: u64,
+    _token: Arc<()>,
+}
+
+impl Lease {
+    /// Whether its memory may be touched, for as long as the table stays locked.
+    pub fn stands(&mut self, table: &Table) -> bool {
+        let stands = self.epoch == table.epoch
+            || match &self.spread {
+                Some(spread) => spread.parts.iter().all(|&(key, _)| table.stands(Key::from_bits(key))),
+                None => table.stands(self.key),
+            };
+        if stands {
+            self.epoch = table.epoch;
+        }
+        stands
+    }
+}
+
+/// A put whose chunks are still coming.
+pub struct Placing {
+    lease: Lease,
+    counter: Option<(u64, usize)>,
+    /// An accumulate does not use its landing, but this target.
+    combining: Option<(Operation, NumberType, Span)>,
+    /// The start of an element that a read cut in two.
+    carry: Vec<u8>,
+}
+
+impl Service {
+    fn lease(&mut self, key: u64, spread: Option<Arc<Spread>>, table: &Table) -> Result<Lease, Malformed> {
+        let is_bulky = spread.as_ref().is_some_and(|spread| spread.is_bulky());
+        let token = self.tokens[usize::from(is_bulky)].get_or_insert_default();
+        if Arc::strong_count(token) > 2 * if is_bulky { MAX_OPEN_BULKY } else { MAX_OPEN } {
+            return Err(TOO_MANY);
+        }
+        Ok(Lease { key: Key::from_bits(key), spread, epoch: table.epoch, _token: token.clone() })
+    }
+
+    /// Whether a put's chunks may land, for as long as the table stays locked.
+    pub fn may_land(&mut self, id: u64, table: &Table) -> bool {
+        self.placings.get_mut(&id).is_some_and(|placing| placing.lease.stands(table))
+    }
+
+    fn take_shape(&mut self, access: &Access) -> Result<Option<Arc<Spread>>, Malformed> {
+        if !access.is_shaped {
+            return Ok(None);
+        }
+        let spread = self.shape.take().filter(|spread| spread.len == access.len);
+        spread.map(Some).ok_or(Malformed("an access does not fit its shape"))
+    }
+}
+
+/// The bytes that an access reaches. The span may be used only while their keys stand.
+fn resolve(table: &Table, access: &Access, spread: Option<&Spread>, is_put: bool) -> Result<Span, Reason> {
+    let right = access.action.right(is_put);
+    let base = |key, len| table.locate(Key::from_bits(key), 0, len, right);
+    // SAFETY: each arm makes a span of bytes that it has located in a region.
+    let span = unsafe {
+        match spread.map(|spread| &spread.parts[..]) {
+            None => Span::new(
+                table.locate(Key::from_bits(access.key), access.offset, access.len, right)?,
+                access.len,
+            ),
+            Some([(key, layout)]) => Span::laid_out(base(*key, layout.extent())?, layout),
+            Some(parts) => {
+                let mut pieces = Vec::with_capacity(parts.len());
+                for (key, layout) in parts {
+                    let part = Span::laid_out(base(*key, layout.extent())?, layout);
+                    part.for_each_run(0, part.len(), |start, len| pieces.push((start.cast_const(), len)));
+                }
+                Span::of_pieces(pieces).map_err(|_| Reason::OutOfRange)?
+            }
+        }
+    };
+    if access.action.number().is_some_and(|number| !span.is_aligned(number.size())) {
+        return Err(Reason::Misaligned);
+    }
+    access.counter.map(|counter| locate_counter(table, counter)).transpose()?;
+    Ok(span.shared())
+}
+
+fn locate_counter(table: &Table, (key, offset): (u64, usize)) -> Result<*mut u8, Reason> {
+    let at = table.locate(Key::from_bits(key), offset, Tally::LEN, Rights::ATOMIC)?;
+    if at.addr().is_multiple_of(8) { Ok(at) } else { Err(Reason::Misaligned) }
+}
+
+fn move_counter(
+    regions: &Registry,
+    table: &Table,
+    counter: Option<(u64, usize)>,
+    len: usize,
+) -> Result<(), Reason> {
+    let at = counter.map(|counter| locate_counter(table, counter)).transpose()?;
+    // SAFETY: the counter was located under the lock, and is aligned.
+    if at.is_some_and(|at| unsafe { add_to_counter(at, len as u64) }) {
+        regions.wake_sleepers();
+    }
+    Ok(())
+}
+
+impl Peer {
+    /// Gives a peer on this host the regions of an access that it may map, so that its next needs no frames.
+    fn offer_regions(&mut self, table: &Table, access: &Access, spread: Option<&Spread>) {
+        let Some(socket) = self.outlet.ring_socket() else { return };
+        let of_parts = spread.iter().flat_map(|spread| &spread.parts).map(|part| part.0);
+        let offered = &mut self.service.offered;
+        for key in [access.key]
+            .into_iter()
+            .chain(access.counter.map(|counter| counter.0))
+            .chain(of_parts)
+            .map(Key::from_bits)
+        {
+            if let Some(file) = table.file(key).filter(|_| !offered.contains(&key))
+                && socket.write_with_file(&[1], file.as_fd()).is_ok()
+            {
+                if offered.len() == offered.capacity() {
+                    offered.retain(|&key| table.stands(key));
+                }
+                offered.insert(key);
+            }
+        }
+    }
+}
+
+impl Engine {
+    pub(in crate::protocol) fn on_shape(
+        &mut self,
+        slot: usize,
+        carriage: Carriage<'_>,
+    ) -> Result<(), Malformed> {
+        match carriage {
+            Carriage::Whole(bytes) => {
+                self.scratch.clear();
+                Source::View(bytes).append_to(&mut self.scratch);
+                let service = &mut self.peers[slot].service;
+                service.shape =
+                    service.known_shapes.iter().find(|known| known.encoded == self.scratch).cloned();
+                if service.shape.is_none() {
+                    let spread = Arc::new(Spread::decode(self.scratch.clone())?);
+                    if !spread.is_bulky() {
+                        service.known_shapes.truncate(KNOWN_SHAPES - 1);
+                        service.known_shapes.insert(0, spread.clone());
+                    }
+                    service.shape = Some(spread);
+                }
+                Ok(())
+            }
+            Carriage::Transfer { id, len, .. } => {
+                let peer = &mut self.peers[slot];
+                let is_second = peer
+                    .incoming
+                    .get(&peer.service.shape_transfer)
+                    .is_some_and(|other| other.owner == Owner::Shape);
+                if len > Spread::MAX_ENCODED || is_second {
+                    return Err(Malformed("its shapes are too long"));
+                }
+                (peer.service.shape, peer.service.shape_transfer) = (None, id);
+                self.expect(slot, id, len, Mode::Pushed, Owner::Shape, false).map(drop)
+            }
+        }
+    }
+
+    /// One that cannot be read leaves no shape, so the access that follows it is a violation.
+    pub(in crate::protocol) fn on_long_shape(&mut self, slot: usize, encoded: &[u8]) {
+        self.peers[slot].service.shape = Spread::decode(encoded.to_vec()).ok().map(Arc::new);
+    }
+
+    pub(in crate::protocol) fn on_put(
+        &mut self,
+        slot: usize,
+        access: &Access,
+        carriage: Carriage<'_>,
+    ) -> Result<(), Malformed> {
+        let id = match carriage {
+            Carriage::Transfer { id, len, .. } => {
+                self.expect(slot, id, len, Mode::Pushed, Owner::Nobody, false).map(|_| id)?
+            }
+            Carriage::Whole(_) => access.id,
+        };
+        let (peer, table) = (&mut self.peers[slot], self.regions.read());
+        let spread = peer.service.take_shape(access)?;
+        let outcome = match resolve(&table, access, spread.as_deref(), true) {
+            Ok(span) => {
+                peer.offer_regions(&table, access, spread.as_deref());
+                let combining = match access.action {
+                    Action::Combine(operation, number) => Some((operation, number)),
+                    _ => None,
+                };
+                match (carriage, combining) {
+                    (Carriage::Whole(bytes), None) => span.write(0, bytes),
+                    (Carriage::Whole(bytes), Some((operation, number))) => {
+                        self.scratch.clear();
+                        Source::View(bytes).append_to(&mut self.scratch);
+                        // SAFETY: the span is shared and aligned.
+                        unsafe { region::combine(&span, 0, operation, number, &self.scratch) };
+                    }
+                    (Carriage::Transfer { .. }, _) => {
+                        let lease = peer.service.lease(access.key, spread, &table)?;
+                        if let Some(incoming) = peer.incoming.get_mut(&id) {
+                            let target = if combining.is_some() { Span::EMPTY } else { span.clone() };
+                            (incoming.owner, incoming.landing) = (Owner::Put, Landing::in_span(target));
+                        }
+                        let combining = combining.map(|(operation, number)| (operation, number, span));
+                        peer.service.placings.insert(
+                            id,
+                            Placing { lease, counter: access.counter, combining, carry: Vec::new() },
+                        );
+                        return Ok(());
+                    }
+                }
+                peer.counters.count_received(access.len);
+                move_counter(&self.regions, &table, access.counter, access.len)
+            }
+            Err(reason) => Err(reason),
+        };
+        drop(table);
+        self.report_put(slot, id, outcome);
+        Ok(())
+    }
+
+    fn report_put(&mut self, slot: usize, id: u64, outcome: Result<(), Reason>) {
+        if let Err(reason) = outcome {
+            self.send_control(slot, Kind::Decline, [id, reason as u64]);
+        }
+    }
+
+    /// Lands the next bytes of a put, unless its key has been revoked meanwhile.
+    pub(in crate::protocol) fn on_put_chunk(&mut self, slot: usize, id: u64, bytes: View<'_>) {
+        let (peer, table) = (&mut self.peers[slot], self.regions.read());
+        let (Some(incoming), Some(placing)) =
+            (peer.incoming.get_mut(&id), peer.service.placings.get_mut(&id))
+        else {
+            return;
+        };
+        if !placing.lease.stands(&table) {
+            incoming.landing.discard();
+            incoming.landing.append(bytes);
+            incoming.owner = Owner::Nobody;
+            peer.service.placings.remove(&id);
+            drop(table);
+            return self.report_put(slot, id, Err(Reason::StaleKey));
+        }
+        if let Some((operation, number, target)) = &placing.combining {
+            let (at, carry) = (incoming.landing.filled() - placing.carry.len(), &mut placing.carry);
+            Source::View(bytes).append_to(carry);
+            let whole = carry.len() - carry.len() % number.size();
+            // SAFETY: the span is shared and aligned, and only whole elements came before.
+            unsafe { region::combine(target, at, *operation, *number, &carry[..whole]) };
+            carry.drain(..whole);
+        }
+        incoming.landing.append(bytes);
+    }
+
+    /// `landed` is the put's length, or `None` if its sender gave up.
+    pub(in crate::protocol) fn on_put_end(&mut self, slot: usize, id: u64, landed: Option<usize>) {
+        if let (Some(placing), Some(len)) = (self.peers[slot].service.placings.remove(&id), landed) {
+            let outcome = move_counter(&self.regions, &self.regions.read(), placing.counter, len);
+            self.report_put(slot, id, outcome);
+        }
+    }
+
+    pub(in crate::protocol) fn on_get(
+        &mut self,
+        slot: usize,
+        access: &Access,
+        operands: View<'_>,
+    ) -> Result<(), Malformed> {
+        let (peer, table) = (&mut self.peers[slot], self.regions.read());
+        let spread = peer.service.take_shape(access)?;
+        if peer.session.farewell == Farewell::Said {
+            return Ok(());
+        }
+        let outcome = match access.action {
+            Action::Flush => Ok(Span::EMPTY),
+            Action::Copy => resolve(&table, access, spread.as_deref(), false),
+            _ if access.len > region::MAX_FETCH => return Err(Malformed("a fetching atomic is too long")),
+            _ => resolve(&table, access, spread.as_deref(), false),
+        };
+        let (code, span) = outcome.map_or_else(|reason| (reason as u32, Span::EMPTY), |span| (0, span));
+        let is_fetch = code == 0 && access.action.number().is_some();
+        if code == 0 {
+            peer.offer_regions(&table, access, spread.as_deref());
+        }
+        let payload = if is_fetch {
+            // SAFETY: the span is shared and aligned, and the operands' length was checked as they were read.
+            unsafe { region::fetch(&span, access.action, Source::View(operands), &mut self.scratch) };
+            Source::of(&self.scratch)
+        } else {
+            Source::whole(&span)
+        };
+        peer.counters.count_received(operands.len());
+        if payload.len() <= peer.frame_limit
+            && peer.write(Kind::Answer, Mode::Whole, code, &[access.id], payload)
+        {
+            peer.counters.count_sent(payload.len());
+        } else {
+            let (header, lease) = (
+                Header::new(Kind::Answer, code, Some(access.id), &[]),
+                peer.service.lease(access.key, spread, &table)?,
+            );
+            let mut answer = if is_fetch || span.len() == 0 {
+                let answer = Outgoing::copied(header, payload).map_err(|_| OUT_OF_MEMORY)?;
+                peer.outbound.count_copy(Kind::Answer, payload.len());
+                answer
+            } else {
+                Outgoing::new(header, span, Level::Local, None)
+            };
+            answer.hold = Some(Hold::Lease(lease));
+            peer.outbound.enqueue_answer(answer);
+        }
+        drop(table);
+        self.schedule_pump(slot);
+        Ok(())
+    }
+}

@@ -1,0 +1,115 @@
+//! The memory behind a region.
+#![allow(unsafe_code)]
+
+use std::{any::Any, io, os::fd::OwnedFd, sync::Arc};
+
+use rustix::fs::{FallocateFlags, fallocate};
+
+use super::{Registry, mapped::Directory};
+use crate::{
+    error::{Error, Result},
+    memory::Span,
+    os::mapping::Mapping,
+};
+
+/// Bytes that stay in place for as long as this lives, and are reached only by atomics and racy copies.
+pub struct Backing {
+    pub registry: Arc<Registry>,
+    base: *mut u8,
+    len: usize,
+    origin: Origin,
+}
+
+enum Origin {
+    Allocated(Directory, OwnedFd),
+    /// What keeps a user's bytes alive, unless the user does.
+    Registered(Option<Box<dyn Any + Send>>),
+}
+
+// SAFETY: the bytes may be reached from any thread, and the user's owner only through `&mut self`.
+unsafe impl Send for Backing {}
+// SAFETY: as above.
+unsafe impl Sync for Backing {}
+
+impl Backing {
+    pub fn allocate(registry: Arc<Registry>, len: usize) -> io::Result<Self> {
+        let total = len.checked_add(Directory::LEN).ok_or(io::ErrorKind::OutOfMemory)?;
+        let (mapping, file) = Mapping::create(total)?;
+        let directory = Directory::new(mapping).ok_or(io::ErrorKind::OutOfMemory)?;
+        Ok(Self { registry, base: directory.data(), len, origin: Origin::Allocated(directory, file) })
+    }
+
+    /// # Safety
+    /// The bytes must be initialised, and stay so, in place and unborrowed, while the backing lives.
+    pub unsafe fn register(
+        registry: Arc<Registry>,
+        base: *mut u8,
+        len: usize,
+        owner: Option<Box<dyn Any + Send>>,
+    ) -> Self {
+        Self { registry, base, len, origin: Origin::Registered(owner) }
+    }
+
+    /// A forked child has neither the mappings nor the threads that hold the locks.
+    #[inline]
+    pub fn check_process(&self) -> Result<()> {
+        if self.registry.is_inherited() { Err(Error::forked()) } else { Ok(()) }
+    }
+
+    #[inline]
+    pub fn base(&self) -> *mut u8 {
+        self.base
+    }
+
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// The address of `len` bytes from `offset` on.
+    #[inline]
+    pub fn locate(&self, offset: usize, len: usize) -> Result<*mut u8> {
+        self.check_process()?;
+        if offset > self.len || len > self.len - offset {
+            return Err(self.overrun(offset, len));
+        }
+        Ok(self.base.wrapping_add(offset))
+    }
+
+    #[cold]
+    fn overrun(&self, offset: usize, len: usize) -> Error {
+        Error::invalid(format!("{len} bytes at offset {offset} do not lie in a region of {} bytes", self.len))
+    }
+
+    /// # Safety
+    /// The backing must outlive the span's use.
+    pub unsafe fn span(&self) -> Result<Span> {
+        // SAFETY: the caller keeps the bytes alive.
+        self.check_process().map(|()| unsafe { Span::new(self.base, self.len) }.shared())
+    }
+
+    /// The list of keys and the file through which a peer can map the bytes, if the library allocated them.
+    pub fn shareable(&self) -> Option<(&Directory, &OwnedFd)> {
+        match &self.origin {
+            Origin::Allocated(directory, file) => Some((directory, file)),
+            Origin::Registered(_) => None,
+        }
+    }
+
+    pub fn owner(&mut self) -> Option<&mut Option<Box<dyn Any + Send>>> {
+        match &mut self.origin {
+            Origin::Registered(owner) => Some(owner),
+            Origin::Allocated(..) => None,
+        }
+    }
+}
+
+impl Drop for Backing {
+    fn drop(&mut self) {
+        if let Some((_, file)) = self.shareable().filter(|_| !self.registry.is_inherited()) {
+            // Peers drop their mappings only when they next look, and must not keep the pages until then.
+            let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+            let _ = fallocate(file, flags, 0, (Directory::LEN + self.len) as u64);
+        }
+    }
+}

@@ -1,0 +1,84 @@
+//! The tokens that let a peer reach a region, and what they allow.
+#![allow(unsafe_code)]
+
+use std::{fmt, io, ops::BitOr};
+
+use crate::{memory::Element, os};
+
+/// The top four bits of every key hold this.
+const FORMAT: u64 = 1;
+
+/// Lets whoever holds it reach part of a [`Region`](crate::Region), until it is revoked.
+///
+/// A key is 64 bits that cannot be guessed, and a credential. It is an [`Element`], so it travels in any
+/// message. The default key reaches nothing.
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
+#[repr(transparent)]
+pub struct Key(u64);
+
+// SAFETY: it is a `u64`, and any value of it is a key that at worst reaches nothing.
+unsafe impl Element for Key {}
+
+impl Key {
+    pub(crate) fn fresh() -> io::Result<Self> {
+        Ok(Self(FORMAT << 60 | os::random_id()? >> 4))
+    }
+
+    /// The key as a number.
+    #[inline]
+    pub const fn to_bits(self) -> u64 {
+        self.0
+    }
+
+    /// The key that gave this number.
+    #[inline]
+    pub const fn from_bits(bits: u64) -> Self {
+        Self(bits)
+    }
+}
+
+impl fmt::Debug for Key {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str("Key(..)")
+    }
+}
+
+/// What a key allows. Join rights with `|`.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Rights(u8);
+
+impl Rights {
+    /// Nothing.
+    pub const NONE: Self = Self(0);
+    /// Gets.
+    pub const READ: Self = Self(1);
+    /// Puts.
+    pub const WRITE: Self = Self(2);
+    /// Atomics and accumulates, which can both read and change the memory.
+    pub const ATOMIC: Self = Self(4);
+    /// Gets, puts and atomics.
+    pub const ALL: Self = Self(7);
+
+    /// Whether these include all of `other`.
+    #[inline]
+    pub const fn contains(self, other: Self) -> bool {
+        self.0 & other.0 == other.0
+    }
+}
+
+impl BitOr for Rights {
+    type Output = Self;
+
+    fn bitor(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
+}
+
+impl fmt::Debug for Rights {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let names = [(Self::READ, "read"), (Self::WRITE, "write"), (Self::ATOMIC, "atomic")];
+        out.debug_set()
+            .entries(names.iter().filter(|(right, _)| self.contains(*right)).map(|pair| pair.1))
+            .finish()
+    }
+}

@@ -1,0 +1,108 @@
+//! Regions that peers on one host map. Their first page lists the keys that still stand.
+#![allow(unsafe_code)]
+
+use std::{
+    io,
+    os::fd::OwnedFd,
+    slice,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+};
+
+use foldhash::HashMap;
+
+use super::Key;
+use crate::os::mapping::Mapping;
+
+/// Past this many keys of one peer, its further regions are reached through frames.
+const MAX_MAPPED: usize = 4096;
+
+/// A mapping of an allocated region: a page of keys, and then the data.
+pub struct Directory(Mapping);
+
+impl Directory {
+    pub const LEN: usize = 4096;
+
+    pub fn new(mapping: Mapping) -> Option<Self> {
+        (mapping.len() >= Self::LEN).then_some(Self(mapping))
+    }
+
+    pub fn data(&self) -> *mut u8 {
+        self.0.base().as_ptr().wrapping_add(Self::LEN)
+    }
+
+    #[inline(always)]
+    fn entries(&self) -> &[AtomicU64] {
+        // SAFETY: the page lies in the mapping, and is only ever accessed atomically.
+        unsafe { slice::from_raw_parts(self.0.base().as_ptr().cast(), Self::LEN / 8) }
+    }
+
+    /// False if the page is full.
+    pub fn list(&self, key: Key) -> bool {
+        self.replace(0, key.to_bits())
+    }
+
+    pub fn unlist(&self, key: Key) {
+        self.replace(key.to_bits(), 0);
+    }
+
+    fn replace(&self, old: u64, new: u64) -> bool {
+        self.entries()
+            .iter()
+            .any(|entry| entry.compare_exchange(old, new, Ordering::SeqCst, Ordering::Relaxed).is_ok())
+    }
+}
+
+struct Mapped {
+    data: *mut u8,
+    len: usize,
+    entry: *const AtomicU64,
+    _directory: Arc<Directory>,
+}
+
+// SAFETY: the pointers lead into a mapping that it keeps alive.
+unsafe impl Send for Mapped {}
+
+impl Mapped {
+    #[inline(always)]
+    fn stands(&self, key: Key) -> bool {
+        // SAFETY: the entry lies in the directory.
+        unsafe { &*self.entry }.load(Ordering::Relaxed) == key.to_bits()
+    }
+}
+
+/// The regions of one peer that are mapped here. Each of their keys grants every right.
+#[derive(Default)]
+pub struct Mappings(HashMap<Key, Mapped>);
+
+impl Mappings {
+    /// Maps a file that the peer sent, for each key that it lists.
+    pub fn add(&mut self, file: OwnedFd) -> io::Result<()> {
+        self.forget_revoked();
+        let len = rustix::fs::fstat(&file)?.st_size as usize;
+        let directory =
+            Arc::new(Directory::new(Mapping::attach(file, len)?).ok_or(io::ErrorKind::InvalidData)?);
+        for entry in directory.entries() {
+            let key = entry.load(Ordering::Acquire);
+            if key != 0 && self.0.len() < MAX_MAPPED {
+                let (data, len, _directory) = (directory.data(), len - Directory::LEN, directory.clone());
+                self.0.entry(Key::from_bits(key)).or_insert(Mapped { data, len, entry, _directory });
+            }
+        }
+        Ok(())
+    }
+
+    pub fn forget_revoked(&mut self) {
+        self.0.retain(|&key, mapped| mapped.stands(key));
+    }
+
+    /// The address of `len` bytes from `offset` on, which stays valid until the mappings change.
+    #[inline(always)]
+    pub fn locate(&self, key: Key, offset: usize, len: usize) -> Option<*mut u8> {
+        let mapped = self.0.get(&key)?;
+        let is_within = offset <= mapped.len && len <= mapped.len - offset;
+        (is_within && mapped.stands(key)).then(|| mapped.data.wrapping_add(offset))
+    }
+}

@@ -1,0 +1,17 @@
+//! Memory that is opened to peers: who keeps it alive, which keys reach it, and how an access names its bytes.
+
+mod action;
+mod backing;
+mod key;
+mod mapped;
+mod registry;
+mod remote;
+mod tally;
+
+pub(crate) use action::{MAX_FETCH, combine, fetch};
+pub(crate) use backing::Backing;
+pub use key::{Key, Rights};
+pub(crate) use mapped::Mappings;
+pub(crate) use registry::{Registry, Table};
+pub use remote::Remote;
+pub(crate) use tally::{Tally, add_to_counter};

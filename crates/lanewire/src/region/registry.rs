@@ -1,0 +1,115 @@
+//! A context's keys. Whoever touches memory for a peer holds the table's lock meanwhile, so that nothing
+//! does once a key has been revoked.
+
+use std::{
+    ops::Range,
+    os::fd::OwnedFd,
+    sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard},
+};
+
+use foldhash::HashMap;
+
+use super::{Backing, Key, Rights};
+use crate::{
+    error::{Error, Result},
+    os::{fork::Generation, poller::Bell},
+    wire::frame::Reason,
+};
+
+pub struct Registry {
+    table: RwLock<Table>,
+    /// The workers that sleep until a counter moves.
+    sleepers: Mutex<Vec<Arc<Bell>>>,
+    generation: Generation,
+}
+
+#[derive(Default)]
+pub struct Table {
+    windows: HashMap<Key, Window>,
+    /// Counts revocations, so that a long transfer need not look at each of its keys for every chunk.
+    pub epoch: u64,
+}
+
+/// What one key opens.
+struct Window {
+    backing: Arc<Backing>,
+    range: Range<usize>,
+    rights: Rights,
+    is_mappable: bool,
+}
+
+impl Registry {
+    pub fn new() -> Self {
+        Self { table: RwLock::default(), sleepers: Mutex::default(), generation: Generation::current() }
+    }
+
+    #[inline]
+    pub fn is_inherited(&self) -> bool {
+        self.generation.is_inherited()
+    }
+
+    #[inline]
+    pub fn read(&self) -> RwLockReadGuard<'_, Table> {
+        self.table.read().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn open(&self, backing: &Arc<Backing>, range: Range<usize>, rights: Rights) -> Result<Key> {
+        backing.locate(range.start, range.len())?;
+        let key = Key::fresh().map_err(|cause| Error::system("make a key", &cause))?;
+        // A mapping cannot be narrowed or checked, so only a key that withholds nothing leads to one.
+        let withholds_nothing = rights == Rights::ALL && range == (0..backing.len());
+        let is_mappable =
+            withholds_nothing && backing.shareable().is_some_and(|(directory, _)| directory.list(key));
+        let window = Window { backing: backing.clone(), range, rights, is_mappable };
+        self.table.write().unwrap_or_else(PoisonError::into_inner).windows.insert(key, window);
+        Ok(key)
+    }
+
+    /// The caller keeps the backing alive, so that no user's buffer is dropped under the lock.
+    pub fn revoke(&self, keys: impl IntoIterator<Item = Key>) {
+        let mut table = self.table.write().unwrap_or_else(PoisonError::into_inner);
+        for key in keys {
+            table.epoch += 1;
+            if let Some(window) = table.windows.remove(&key).filter(|window| window.is_mappable) {
+                window.backing.shareable().inspect(|(directory, _)| directory.unlist(key));
+            }
+        }
+    }
+
+    pub fn add_sleeper(&self, bell: &Arc<Bell>) {
+        let mut sleepers = self.sleepers.lock().unwrap_or_else(PoisonError::into_inner);
+        // A bell that only this list holds belonged to a worker that has closed.
+        sleepers.retain(|other| !Arc::ptr_eq(other, bell) && Arc::strong_count(other) > 1);
+        sleepers.push(bell.clone());
+    }
+
+    #[cold]
+    pub fn wake_sleepers(&self) {
+        self.sleepers.lock().unwrap_or_else(PoisonError::into_inner).drain(..).for_each(|bell| bell.ring());
+    }
+}
+
+impl Table {
+    /// The address of `len` bytes from `offset` on, which stays valid while the key stands.
+    #[inline]
+    pub fn locate(&self, key: Key, offset: usize, len: usize, right: Rights) -> Result<*mut u8, Reason> {
+        let window = self.windows.get(&key).ok_or(Reason::StaleKey)?;
+        if !window.rights.contains(right) {
+            return Err(Reason::NoRight);
+        }
+        if offset > window.range.len() || len > window.range.len() - offset {
+            return Err(Reason::OutOfRange);
+        }
+        Ok(window.backing.base().wrapping_add(window.range.start + offset))
+    }
+
+    pub fn stands(&self, key: Key) -> bool {
+        self.windows.contains_key(&key)
+    }
+
+    /// The file that a peer on this host may map for this key.
+    #[inline]
+    pub fn file(&self, key: Key) -> Option<&OwnedFd> {
+        Some(self.windows.get(&key).filter(|window| window.is_mappable)?.backing.shareable()?.1)
+    }
+}
