@@ -120,6 +120,15 @@ impl Layout {
         self.extent
     }
 
+    /// Only a contiguous layout can have been made with an end that overflows.
+    pub(crate) fn check_end(&self) -> Result<()> {
+        if self.shape.is_none() && self.offset.checked_add(self.len).is_none() {
+            Err(overflow())
+        } else {
+            Ok(())
+        }
+    }
+
     #[inline]
     pub(crate) fn check_fit(&self, buffer_len: usize) -> Result<()> {
         if self.extent > buffer_len {

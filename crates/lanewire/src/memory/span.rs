@@ -45,8 +45,9 @@ impl Span {
     /// As for [`Span::new`], for each piece.
     pub unsafe fn of_pieces(pieces: impl IntoIterator<Item = (*const u8, usize)>) -> crate::Result<Self> {
         let layout = Layout::blocks(pieces.into_iter().map(|(start, len)| (start.expose_provenance(), len)))?;
-        // SAFETY: the offsets are the pieces' addresses.
-        Ok(unsafe { Self::laid_out(ptr::null(), &layout) })
+        // The offsets are the pieces' addresses. A pointer derived from null could reach none of them.
+        let base = ptr::with_exposed_provenance_mut(layout.offset);
+        Ok(Self { base, len: layout.len(), shape: layout.shape, is_shared: false })
     }
 
     /// Makes every copy one that may race.

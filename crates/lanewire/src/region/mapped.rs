@@ -7,14 +7,14 @@ use std::{
     slice,
     sync::{
         Arc,
-        atomic::{AtomicU64, Ordering},
+        atomic::{AtomicU64, Ordering, fence},
     },
 };
 
 use foldhash::HashMap;
 
 use super::Key;
-use crate::os::mapping::Mapping;
+use crate::{memory::racy_copy, os::mapping::Mapping};
 
 /// Past this many keys of one peer, its further regions are reached through frames.
 const MAX_MAPPED: usize = 4096;
@@ -71,6 +71,12 @@ impl Mapped {
         // SAFETY: the entry lies in the directory.
         unsafe { &*self.entry }.load(Ordering::Relaxed) == key.to_bits()
     }
+
+    #[inline(always)]
+    fn locate(&self, key: Key, offset: usize, len: usize) -> Option<*mut u8> {
+        let is_within = offset <= self.len && len <= self.len - offset;
+        (is_within && self.stands(key)).then(|| self.data.wrapping_add(offset))
+    }
 }
 
 /// The regions of one peer that are mapped here. Each of their keys grants every right.
@@ -94,15 +100,25 @@ impl Mappings {
         Ok(())
     }
 
-    pub fn forget_revoked(&mut self) {
+    fn forget_revoked(&mut self) {
         self.0.retain(|&key, mapped| mapped.stands(key));
     }
 
     /// The address of `len` bytes from `offset` on, which stays valid until the mappings change.
     #[inline(always)]
     pub fn locate(&self, key: Key, offset: usize, len: usize) -> Option<*mut u8> {
-        let mapped = self.0.get(&key)?;
-        let is_within = offset <= mapped.len && len <= mapped.len - offset;
-        (is_within && mapped.stands(key)).then(|| mapped.data.wrapping_add(offset))
+        self.0.get(&key)?.locate(key, offset, len)
+    }
+
+    /// True if the bytes were copied, and the key stood throughout. Once it is revoked, the owner may use
+    /// the memory for anything else.
+    #[inline(always)]
+    pub fn read(&self, key: Key, offset: usize, bytes: &mut [u8]) -> bool {
+        let Some(mapped) = self.0.get(&key) else { return false };
+        let Some(from) = mapped.locate(key, offset, bytes.len()) else { return false };
+        // SAFETY: the bytes lie in the mapping.
+        unsafe { racy_copy(from, bytes.as_mut_ptr(), bytes.len()) };
+        fence(Ordering::Acquire);
+        mapped.stands(key)
     }
 }

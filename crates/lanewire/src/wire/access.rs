@@ -131,7 +131,8 @@ impl Spread {
             encoded.extend([pair.0, pair.1].map(|word| (word as u64).to_le_bytes()).as_flattened())
         };
         for (key, layout) in &parts {
-            blocks += if let Some(Shape::Blocks(list)) = layout.shape.as_deref() { list.len() } else { 1 };
+            layout.check_end()?;
+            blocks += blocks_of(layout);
             if blocks > Self::MAX_BLOCKS {
                 return Err(Self::too_many_blocks());
             }
@@ -154,7 +155,7 @@ impl Spread {
 
     pub fn decode(encoded: Vec<u8>) -> Result<Self, Malformed> {
         const IMPOSSIBLE: Malformed = Malformed("a shape is impossible");
-        let (mut reader, mut parts) = (Reader(&encoded), Vec::new());
+        let (mut reader, mut parts, mut blocks) = (Reader(&encoded), Vec::new(), 0);
         while !reader.0.is_empty() {
             let (key, count) = (reader.u64()?, reader.u64()?);
             let (words, _) = reader.take(((count & !STRIDED) as usize).saturating_mul(16))?.as_chunks::<8>();
@@ -167,7 +168,12 @@ impl Spread {
                 let (offset, block) = pairs.next().filter(|_| is_sole).ok_or(IMPOSSIBLE)?;
                 Layout::strided(offset, block, &pairs.collect::<Vec<_>>())
             };
-            parts.push((key, layout.map_err(|_| IMPOSSIBLE)?));
+            let layout = layout.map_err(|_| IMPOSSIBLE)?;
+            blocks += blocks_of(&layout);
+            if blocks > Self::MAX_BLOCKS {
+                return Err(IMPOSSIBLE);
+            }
+            parts.push((key, layout));
         }
         Ok(Self { len: total(&parts).ok_or(IMPOSSIBLE)?, parts, encoded })
     }
@@ -176,6 +182,10 @@ impl Spread {
     pub fn is_bulky(&self) -> bool {
         self.encoded.len() > 16 << 10
     }
+}
+
+fn blocks_of(layout: &Layout) -> usize {
+    if let Some(Shape::Blocks(list)) = layout.shape.as_deref() { list.len() } else { 1 }
 }
 
 fn total(parts: &[(u64, Layout)]) -> Option<usize> {

@@ -10,7 +10,7 @@ use crate::{
     memory::{Layout, Source, Span, racy_copy},
     message::Endpoint,
     os::socket::would_block,
-    protocol::Engine,
+    protocol::{Engine, peer::Peer},
     region::{self, Key, Mappings, Remote, Rights, Table, add_to_counter},
     transport::Outlet,
     wire::{access::Action, frame::Reason},
@@ -114,6 +114,11 @@ impl Errand<'_> {
                     self.local.write(0, scratch[..].into());
                 }
             }
+            if !self.is_put {
+                // What was read after a revocation may be anything.
+                fence(Ordering::Acquire);
+                memory.locate(Key::from_bits(part.0), 0, 0, right)?;
+            }
             course.done += len;
             if at + len < far.len() {
                 break;
@@ -125,13 +130,18 @@ impl Errand<'_> {
 }
 
 impl Engine {
+    /// The peer, if nothing but a missing mapping can keep this access from being made at once.
+    #[inline(always)]
+    fn plain_peer(&mut self, remote: &Remote) -> Option<&mut Peer> {
+        self.peers.get_mut(remote.peer.slot()).filter(|peer| {
+            peer.endpoint == remote.peer && peer.reach.fenced <= peer.reach.flushed && remote.is_plain()
+        })
+    }
+
     /// The address of a plain remote's bytes, if they are mapped here. It is valid until the next call.
     #[inline(always)]
     pub fn locate_now(&mut self, remote: &Remote, len: usize, is_put: bool) -> Option<*mut u8> {
-        let peer = self.peers.get_mut(remote.peer.slot())?;
-        if peer.endpoint != remote.peer || peer.reach.fenced > peer.reach.flushed || !remote.is_plain() {
-            return None;
-        }
+        let peer = self.plain_peer(remote)?;
         let at = peer.reach.mappings.locate(remote.key, remote.offset, len)?;
         peer.counters.count(is_put, len);
         Some(at)
@@ -150,11 +160,12 @@ impl Engine {
     /// True if the get has landed.
     #[inline(always)]
     pub fn get_mapped(&mut self, remote: &Remote, bytes: &mut [u8]) -> bool {
-        let Some(from) = self.locate_now(remote, bytes.len(), false) else { return false };
-        // SAFETY: the bytes lie in a mapping.
-        unsafe { racy_copy(from, bytes.as_mut_ptr(), bytes.len()) };
-        fence(Ordering::Acquire);
-        true
+        let Some(peer) = self.plain_peer(remote) else { return false };
+        let has_landed = peer.reach.mappings.read(remote.key, remote.offset, bytes);
+        if has_landed {
+            peer.counters.count(false, bytes.len());
+        }
+        has_landed
     }
 
     pub(super) fn may_go_directly(&self, slot: usize) -> bool {

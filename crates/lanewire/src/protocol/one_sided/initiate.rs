@@ -1,7 +1,7 @@
 //! How an access begins and ends at its initiator.
 #![allow(unsafe_code)]
 
-use std::time::Duration;
+use std::{sync::atomic, time::Duration};
 
 use super::direct::{Course, Errand, LongCopy, SLICE};
 use crate::{
@@ -50,9 +50,14 @@ fn check(remote: &Remote, action: Action, is_put: bool, len: usize) -> Result<()
             "only a put or an accumulate can have a notice, or a counter at its target".into()
         }
         _ if is_put && remote.local_counter.is_some() => "only a get can have a local counter".into(),
-        _ => return Ok(()),
+        _ => return remote.local_counter.as_ref().map_or(Ok(()), |tally| tally.backing.check_process()),
     };
     Err(Error::invalid(why))
+}
+
+/// A direct put may still lie in this processor's store buffer, where a later direct get would pass it.
+fn order_direct_accesses() {
+    atomic::fence(atomic::Ordering::SeqCst);
 }
 
 /// The id in its first word is filled in as it leaves.
@@ -251,6 +256,7 @@ impl Engine {
 
     /// Starts an operation that is done once every earlier access to a peer has taken effect.
     pub fn start_flush(&mut self, to: Endpoint, timeout: Option<Duration>) -> OpId {
+        order_direct_accesses();
         let id = self.start_round_trip(to, true);
         self.set_timeout(id, timeout);
         id
@@ -258,6 +264,7 @@ impl Engine {
 
     /// Makes whatever is started to a peer from now on take effect after its earlier accesses.
     pub fn fence(&mut self, to: Endpoint) -> Result<()> {
+        order_direct_accesses();
         let slot = self.open_slot(to)?;
         let reach = &mut self.peers[slot].reach;
         if reach.issued > reach.flushed.max(reach.fenced) {

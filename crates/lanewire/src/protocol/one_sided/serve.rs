@@ -321,7 +321,10 @@ impl Engine {
             Source::whole(&span)
         };
         peer.counters.count_received(operands.len());
-        if payload.len() <= peer.frame_limit
+        // A flush must not end before the refusals of the puts that it covers have been heard.
+        let may_overtake = access.action != Action::Flush || peer.outbound.control.is_empty();
+        if may_overtake
+            && payload.len() <= peer.frame_limit
             && peer.write(Kind::Answer, Mode::Whole, code, &[access.id], payload)
         {
             peer.counters.count_sent(payload.len());
