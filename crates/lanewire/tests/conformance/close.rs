@@ -1,1 +1,184 @@
+//! Closing endpoints and workers.
 
+use std::{sync::mpsc::channel, thread, time::Instant};
+
+use lanewire::{Endpoint, ErrorKind, Filter, Flow, Worker};
+
+use crate::support::{
+    KIB, MIB, PATIENCE, Pair, Settings, Side, Transport, assert_mentions, assert_pattern, failure, pattern,
+    ranks, record_errors,
+};
+
+on_every_transport!(an_endpoint_connects_again_after_a_disconnect);
+between_workers!(
+    close_and_drop_deliver_what_was_accepted,
+    close_delivers_sends_that_nobody_waited_for,
+    close_says_when_a_completed_send_did_not_arrive,
+    close_says_when_the_peer_was_gone_first,
+    a_disconnect_fails_what_waits_on_both_sides,
+    a_message_that_left_with_its_sender_fails_its_claim,
+    both_sides_close_at_once,
+    reconnecting_loses_and_repeats_nothing,
+    closing_an_unused_endpoint_dials_nothing,
+);
+
+/// A sender that has not connected yet, its endpoint, and the receiver.
+fn strangers(transport: Transport, settings: Settings<'_>) -> (Worker, Endpoint, Worker) {
+    let [mut sender, receiver] = [(); 2].map(|()| transport.worker_with(settings));
+    let to = sender.connect(&receiver.address()).unwrap();
+    (sender, to, receiver)
+}
+
+fn an_endpoint_connects_again_after_a_disconnect(transport: Transport) {
+    let mut pair = Pair::new(transport);
+    let (to, address) = (pair.to_receiver, pair.receiver().address());
+    for seed in 0..5 {
+        pair.sender().send(to, 1, &pattern(seed, 100)).unwrap();
+        pair.sender().disconnect(to).unwrap();
+        failure(pair.sender().send(to, 1, b"late"), ErrorKind::Closed);
+        assert_eq!(pair.sender().connect(&address).unwrap(), to);
+    }
+    for seed in 0..5 {
+        pair.expect_next(1, seed, 100);
+    }
+}
+
+fn close_and_drop_deliver_what_was_accepted(transport: Transport) {
+    for (count, len) in [(1, 0), (10_000, 8), (200, 60 * KIB)] {
+        for is_dropped in [false, true] {
+            let (mut sender, to, mut receiver) = strangers(transport, &[]);
+            (0..count).for_each(|seed| sender.send(to, 1, &pattern(seed, len)).unwrap());
+            if is_dropped {
+                drop(sender)
+            } else {
+                sender.close().unwrap()
+            }
+            assert!(receiver.try_probe(1).unwrap().is_some());
+            (0..count).for_each(|seed| assert_pattern(&receiver.recv_payload(1).unwrap().1, seed, len));
+            transport.assert_used_by(&mut receiver);
+        }
+    }
+}
+
+fn close_delivers_sends_that_nobody_waited_for(transport: Transport) {
+    let (mut sender, to, mut receiver) = strangers(transport, &[]);
+    let seen = crate::active::record(&mut receiver, 1);
+    let receive = receiver.start_recv(1, vec![0u8; 8 * MIB]);
+    sender.send_active(to, 1, &pattern(2, 60 * KIB)).unwrap();
+    drop(sender.start_send(to, 1, pattern(1, 8 * MIB)));
+    sender.close().unwrap();
+    assert_pattern(&receiver.wait(receive).unwrap().1, 1, 8 * MIB);
+    receiver.progress().unwrap();
+    assert_pattern(&seen.try_recv().unwrap().1, 2, 60 * KIB);
+    transport.assert_used_by(&mut receiver);
+}
+
+fn close_says_when_a_completed_send_did_not_arrive(transport: Transport) {
+    let (mut sender, to, _receiver) = strangers(transport, &[("close_timeout", "100ms")]);
+    assert_eq!(sender.try_send(to, 1, &pattern(1, MIB)).unwrap(), Flow::Accepted);
+    let start = Instant::now();
+    assert_mentions(failure(sender.close(), ErrorKind::TimedOut), &["LANEWIRE_CLOSE_TIMEOUT"]);
+    assert!((100..5000).contains(&start.elapsed().as_millis()));
+}
+
+fn close_says_when_the_peer_was_gone_first(transport: Transport) {
+    let (mut sender, to, receiver) = strangers(transport, &[]);
+    drop(receiver);
+    let outcome = sender.send(to, 1, b"lost").and_then(|()| sender.close());
+    failure(outcome, ErrorKind::Unreachable);
+}
+
+fn a_disconnect_fails_what_waits_on_both_sides(transport: Transport) {
+    let mut pair = Pair::new(transport);
+    let (to_receiver, to_sender, (record, closed)) = (pair.to_receiver, pair.to_sender, channel());
+    let errors = [Side::Sender, Side::Receiver].map(|side| record_errors(pair.side(side)));
+    pair.sender().on_close(move |endpoint| record.send(endpoint).unwrap());
+    let (keep, tokens) = channel();
+    pair.receiver().on_message(1, move |message| keep.send(message.defer().unwrap()).unwrap());
+
+    let call = pair.sender().start_call(to_receiver, 1, [0u8; 0]);
+    let token = pair.next_of(&tokens);
+    let unmatched = pair.start_send(1, 1, MIB);
+    let at_sender = pair.sender().start_recv_payload(Filter::tag(2).from(to_receiver));
+    let from_anyone = pair.sender().start_recv_payload(2);
+    let at_receiver = pair.start_recv(Filter::tag(2).from(to_sender), 8);
+    pair.receiver().disconnect(to_sender).unwrap();
+
+    assert_eq!(pair.next_of(&closed), to_receiver);
+    let errors_at_sender = [
+        failure(pair.sender().wait(call), ErrorKind::Closed),
+        failure(pair.sender().wait(unmatched), ErrorKind::Closed),
+        failure(pair.sender().wait(at_sender), ErrorKind::Closed),
+        failure(pair.sender().send(to_receiver, 1, b""), ErrorKind::Closed),
+        failure(pair.sender().probe(Filter::any().from(to_receiver)), ErrorKind::Closed),
+    ];
+    assert!(errors_at_sender.iter().all(|error| error.peer() == Some(to_receiver)));
+    failure(pair.receiver().wait(at_receiver), ErrorKind::Closed);
+    failure(pair.receiver().reply(token, &[], b""), ErrorKind::Closed);
+    assert!(!pair.sender().test(&from_anyone));
+    assert!(closed.try_recv().is_err() && errors.iter().all(|errors| errors.try_recv().is_err()));
+}
+
+fn a_message_that_left_with_its_sender_fails_its_claim(transport: Transport) {
+    let (mut sender, to, mut receiver) = strangers(transport, &[("close_timeout", "50ms")]);
+    let _sends = [MIB, MIB, 8].map(|len| sender.start_send(to, 1, pattern(1, len)));
+    let claim = receiver.claim(1).unwrap();
+    drop(sender);
+    failure(receiver.recv_claimed_payload(claim), ErrorKind::PeerLost);
+    assert_pattern(&receiver.recv_payload(1).unwrap().1, 1, 8);
+    transport.assert_used_by(&mut receiver);
+}
+
+fn both_sides_close_at_once(transport: Transport) {
+    for round in 0..60 {
+        let mut workers = [(); 2].map(|()| transport.worker_with(&[("close_timeout", "60s")]));
+        let peers = [1, 0].map(|other| workers[other].address());
+        let start = Instant::now();
+        thread::scope(|scope| {
+            for (worker, peer) in workers.iter_mut().zip(&peers) {
+                scope.spawn(move || {
+                    let to = worker.connect(peer).unwrap();
+                    // Either may find that the other has closed first.
+                    let sent = worker.try_send(to, 1, &pattern(1, [8, 60 * KIB, MIB][round % 3]));
+                    assert!(sent.err().is_none_or(|error| error.kind() == ErrorKind::Closed));
+                    worker.disconnect(to).unwrap();
+                });
+            }
+        });
+        workers.iter_mut().for_each(|worker| transport.assert_used_by(worker));
+        drop(workers);
+        assert!(start.elapsed() < PATIENCE);
+    }
+}
+
+fn reconnecting_loses_and_repeats_nothing(transport: Transport) {
+    let addresses = std::sync::OnceLock::new();
+    ranks(transport, 2, |rank| {
+        let (peer, is_receiver) = (rank.next(), rank.index == 0);
+        let errors = record_errors(&mut rank.worker);
+        if is_receiver {
+            addresses.set(rank.worker.address()).unwrap();
+        }
+        for seed in 0..100 {
+            if is_receiver {
+                let (status, bytes) = rank.worker.recv_payload(1).unwrap();
+                assert_eq!(status.source(), peer);
+                assert_pattern(&bytes, seed, 40 * KIB);
+            } else {
+                rank.worker.connect(addresses.wait()).unwrap();
+                rank.worker.send(peer, 1, &pattern(seed, 40 * KIB)).unwrap();
+                rank.worker.disconnect(peer).unwrap();
+            }
+        }
+        assert_eq!(errors.try_iter().map(|error| error.to_string()).collect::<Vec<_>>(), [""; 0]);
+    });
+}
+
+fn closing_an_unused_endpoint_dials_nothing(transport: Transport) {
+    let (mut sender, to, mut receiver) = strangers(transport, &[]);
+    sender.disconnect(to).unwrap();
+    sender.disconnect(to).unwrap();
+    assert_eq!(sender.stats().unwrap().lanes, []);
+    sender.close().unwrap();
+    assert_eq!(receiver.stats().unwrap(), lanewire::Stats::default());
+}

@@ -100,8 +100,11 @@ impl Child {
 
     /// Returns once the process is gone.
     pub fn kill(&mut self) {
+        // Waiting would close the input, which a process that it forked may still read.
+        let input = self.process.stdin.take();
         self.process.kill().unwrap();
         self.process.wait().unwrap();
+        self.process.stdin = input;
     }
 
     /// Returns once all its threads have stopped.
@@ -136,6 +139,7 @@ impl Child {
 impl Drop for Child {
     fn drop(&mut self) {
         self.kill();
+        self.process.stdin = None;
         if thread::panicking() {
             eprint!("{}", self.read_errors());
         }

@@ -4,7 +4,7 @@ use std::{panic, sync::Barrier, thread};
 
 use lanewire::{Endpoint, Worker};
 
-use super::{Settings, Transport};
+use super::{Settings, Transport, watchdog::Alarm};
 
 pub struct Rank<'a> {
     pub index: usize,
@@ -44,7 +44,9 @@ pub fn ranks_with<T: Send>(
 ) -> Vec<T> {
     let workers: Vec<_> = (0..count).map(|_| transport.worker_with(settings)).collect();
     let (addresses, barrier) = (workers.iter().map(Worker::address).collect::<Vec<_>>(), Barrier::new(count));
+    let alarm = Alarm::of_this_test();
     let run = |index: usize, mut worker: Worker| {
+        let _alarm = alarm.clone();
         let peers = addresses.iter().map(|address| worker.connect(address).unwrap()).collect();
         let mut rank = Rank { index, worker, peers, barrier: &barrier };
         rank.meet();

@@ -1,8 +1,9 @@
 //! Turns a hang into a failure.
 
 use std::{
+    cell::RefCell,
     panic,
-    sync::mpsc::{RecvTimeoutError, channel},
+    sync::mpsc::{RecvTimeoutError, Sender, channel},
     thread,
     time::{Duration, Instant},
 };
@@ -11,15 +12,41 @@ use std::{
 pub const PATIENCE: Duration = Duration::from_secs(30);
 const TEST_LIMIT: Duration = Duration::from_secs(120);
 
+thread_local! {
+    static ALARM: RefCell<Option<Alarm>> = const { RefCell::new(None) };
+}
+
+/// Fails the test at once if the thread that holds it panics, though others still wait for that thread.
+#[derive(Clone)]
+pub struct Alarm(Sender<()>);
+
+impl Alarm {
+    pub fn of_this_test() -> Option<Self> {
+        ALARM.with_borrow(Clone::clone)
+    }
+}
+
+impl Drop for Alarm {
+    fn drop(&mut self) {
+        if thread::panicking() {
+            let _ = self.0.send(());
+        }
+    }
+}
+
 /// Runs a test on a thread of the same name, and fails if it does not end.
 pub fn watched(test: impl FnOnce() + Send + 'static) {
-    let (alive, ended) = channel::<()>();
+    let (alarm, news) = channel();
     let name = thread::current().name().expect("a test's thread has its name").to_owned();
     let runner = thread::Builder::new().name(name).spawn(move || {
-        let _alive = alive;
+        ALARM.set(Some(Alarm(alarm)));
         test();
     });
-    assert!(ended.recv_timeout(TEST_LIMIT) != Err(RecvTimeoutError::Timeout), "hung for {TEST_LIMIT:?}");
+    match news.recv_timeout(TEST_LIMIT) {
+        Ok(()) => panic!("one of the test's threads failed, as it says above"),
+        Err(RecvTimeoutError::Timeout) => panic!("hung for {TEST_LIMIT:?}"),
+        Err(RecvTimeoutError::Disconnected) => {}
+    }
     runner.unwrap().join().unwrap_or_else(|cause| panic::resume_unwind(cause));
 }
 

@@ -1,0 +1,16 @@
+//! Situations in which users of communication libraries meet trouble. None needs root or a namespace.
+
+#[macro_use]
+#[path = "../support/mod.rs"]
+mod support;
+
+mod deaths;
+mod fork;
+mod guest;
+mod huge;
+mod limits;
+mod relay;
+mod resets;
+mod server;
+mod usage;
+mod wireup;

@@ -1,0 +1,41 @@
+//! What a process uses, as the kernel tells it.
+
+use std::{collections::BTreeMap, fs, time::Duration};
+
+use rustix::time::{ClockId, clock_gettime};
+
+/// The value of one line of a file such as `/proc/self/status`.
+pub fn field_of(path: &str, name: &str) -> String {
+    let text = fs::read_to_string(path).unwrap();
+    let value = text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':'));
+    value.unwrap().trim().to_owned()
+}
+
+/// This process's resident memory in bytes.
+pub fn resident_memory() -> usize {
+    field_of("/proc/self/status", "VmRSS").trim_end_matches(" kB").parse::<usize>().unwrap() << 10
+}
+
+/// This process's open descriptors, and what each leads to.
+pub fn descriptors() -> BTreeMap<i32, String> {
+    let entries: Vec<_> = fs::read_dir("/proc/self/fd").unwrap().map(|entry| entry.unwrap().path()).collect();
+    // The listing's own descriptor is closed by now, and so drops out.
+    let open = entries.iter().filter_map(|path| {
+        Some((path.file_name()?.to_str()?.parse().ok()?, fs::read_link(path).ok()?.display().to_string()))
+    });
+    open.collect()
+}
+
+/// The lines of this process's memory map that others may share.
+pub fn shared_mappings() -> Vec<String> {
+    let is_shared = |line: &&str| line.split(' ').nth(1) == Some("rw-s");
+    fs::read_to_string("/proc/self/maps").unwrap().lines().filter(is_shared).map(String::from).collect()
+}
+
+pub fn processor_time_of_thread() -> Duration {
+    clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap()
+}
+
+pub fn processor_time_of_process() -> Duration {
+    clock_gettime(ClockId::ProcessCPUTime).try_into().unwrap()
+}
