@@ -20,7 +20,10 @@ on_every_transport!(
     a_send_that_gives_up_midway_leaves_the_receive_posted,
     extreme_deadlines_work,
 );
-between_workers!(a_cancel_that_races_a_receive_has_one_outcome);
+between_workers!(
+    a_send_being_cancelled_is_not_completed_by_a_copy,
+    a_cancel_that_races_a_receive_has_one_outcome
+);
 
 const SOON: Duration = Duration::from_millis(20);
 
@@ -171,6 +174,29 @@ fn extreme_deadlines_work(transport: Transport) {
     pair.expect_next(at_once, 1, 8);
     pair.expect_next(Filter::tag(1).timeout(Duration::MAX), 2, 8);
     pair.expect_sent(sends);
+}
+
+fn a_send_being_cancelled_is_not_completed_by_a_copy(transport: Transport) {
+    let mut pair = Pair::with(transport, &[("unmatched_budget", "0"), ("send_queue", "1"), ("spin", "0")]);
+    for _ in 0..20 {
+        let [copied, cancelled] = [1, 2].map(|tag| pair.start_send(tag, tag, 100));
+        pair.settle();
+        // This makes room for another copy just as the cancel is on its way.
+        let receive = pair.start_recv(1, 100);
+        pair.receiver().progress().unwrap();
+        pair.sender().cancel(&cancelled);
+        let was_delivered = match pair.sender().wait(cancelled) {
+            Ok(_) => true,
+            Err(failed) => failed.error.kind() != ErrorKind::Cancelled,
+        };
+        pair.expect(receive, 1, 100);
+        pair.expect_sent([copied]);
+        pair.settle();
+        assert_eq!(pair.receiver().try_probe(2).unwrap().is_some(), was_delivered);
+        if was_delivered {
+            pair.expect_next(2, 2, 100);
+        }
+    }
 }
 
 fn a_cancel_that_races_a_receive_has_one_outcome(transport: Transport) {

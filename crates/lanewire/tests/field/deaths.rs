@@ -140,6 +140,7 @@ fn a_sender_killed_in_mid_transfer_delivers_no_part(transport: Transport) {
     // What had arrived whole is still there, and what was only announced is not.
     assert_eq!(worker.recv_payload(Filter::tag(1).from(from)).unwrap().0.len(), 8);
     failure(worker.recv_payload(Filter::tag(1).from(from)), ErrorKind::PeerLost);
+    assert_eq!(worker.stats().unwrap().unmatched_bytes, 0);
     transport.assert_used_by(&mut worker);
 }
 
