@@ -118,7 +118,9 @@ impl Engine {
         (session.state, session.epoch, session.first_grant) = (State::Ended(error.clone()), 0, None);
         (peer.clear_below, peer.wallet) = (0, Wallet::default());
         peer.service = Service::default();
-        peer.reach.end(&error);
+        peer.reach.end(&error, &outbound);
+        // The peer may have moved a counter, and its word of that is lost with the lane.
+        self.regions.wake_sleepers();
         self.pool += mem::take(&mut peer.grant).left;
         if matches!(session.route, Route::Client) {
             self.by_session.remove(&session.id);
@@ -263,6 +265,10 @@ impl Engine {
     /// Stops everything. No user's buffer is touched after this.
     pub fn shut(&mut self) {
         self.switchboard.shut();
+        while let Some(&(index, _)) = self.works.front() {
+            self.withdraw_work(index);
+            self.fail(index, Error::new(ErrorKind::Closed, "the worker was closed"));
+        }
         for slot in
             self.peers.iter().filter(|(_, peer)| !peer.has_ended()).map(|(slot, _)| slot).collect::<Vec<_>>()
         {

@@ -180,6 +180,9 @@ impl Engine {
         message.is_open = kind == Kind::Put && mode == Mode::Pushed;
         outbound.open += usize::from(message.is_open || kind == Kind::Get);
         if is_over {
+            if kind == Kind::Put {
+                peer.reach.expect_no_answer();
+            }
             outbound.discount(&message);
             self.complete_send(op);
             return Step::Wrote;

@@ -176,7 +176,8 @@ impl Engine {
         let peer = &mut self.peers[slot];
         let message = peer.outbound.remove(id)?;
         peer.outbound.discount(&message);
-        peer.outbound.open -= usize::from(message.is_open);
+        // A peer that answers what was never asked has lowered the count already.
+        peer.outbound.open = peer.outbound.open.saturating_sub(usize::from(message.is_open));
         if message.is_lent {
             peer.outlet.give_back(id);
         }

@@ -19,6 +19,7 @@ impl Peer {
         outbound.is_blocked
             || self.wallet.hunger == Hunger::Said
             || outbound.open != 0
+            || self.reach.needs_nudge
             || !outbound.transfers.is_empty()
             || !self.incoming.is_empty()
     }
@@ -47,10 +48,14 @@ impl Engine {
                     let has_moved = mem::replace(&mut peer.listed.looked_at, mark) != mark && !is_last_look;
                     if !has_moved {
                         writer.nudge();
+                        peer.reach.needs_nudge = false;
                     }
                     has_moved
                 }
-                _ => false,
+                _ => {
+                    peer.reach.needs_nudge = false;
+                    false
+                }
             };
             peer.listed.nudging
         });

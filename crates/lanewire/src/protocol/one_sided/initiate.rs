@@ -16,6 +16,7 @@ use crate::{
         tasks::Work,
     },
     region::{MAX_FETCH, Remote, Tally},
+    transport::Outlet,
     wire::{
         Malformed,
         access::Action,
@@ -78,7 +79,12 @@ impl Engine {
             && remote.notice.is_none()
             && self.send_now(remote.peer, Kind::Put, header.aux, header.words(), Source::whole(source));
         if is_sent {
-            self.peers[remote.peer.slot()].reach.issued += 1;
+            let peer = &mut self.peers[remote.peer.slot()];
+            peer.reach.issued += 1;
+            peer.reach.expect_no_answer();
+            if matches!(peer.outlet, Outlet::Ring(_)) {
+                self.schedule_nudge(remote.peer.slot());
+            }
         }
         is_sent
     }

@@ -13,10 +13,11 @@ pub use initiate::Sequel;
 pub use serve::Lease;
 use serve::Placing;
 
+use super::outgoing::Outbound;
 use crate::{
     error::Error,
     region::{Key, Mappings},
-    wire::access::Spread,
+    wire::{access::Spread, frame::Kind},
 };
 
 /// The most gets and chunked puts that may be under way to one peer. Later ones wait in order.
@@ -36,14 +37,31 @@ pub struct Reach {
     flushed: u64,
     /// How many came before the last fence. Nothing goes directly until they have taken effect.
     fenced: u64,
+    /// What `issued` was when the last put left that gets no answer if it lands.
+    unanswered: u64,
+    /// Whether such a put may lie unread in a ring, whose reader has not been rung since.
+    pub needs_nudge: bool,
     /// The first refusal that no operation was left to report.
     failure: Option<Error>,
 }
 
 impl Reach {
-    /// What had not been flushed may be lost, which the next flush must tell.
-    pub fn end(&mut self, cause: &Error) {
-        let failure = self.failure.take().or_else(|| (self.issued != self.flushed).then(|| cause.clone()));
+    /// Notes that a put has left that gets no answer if it lands.
+    #[inline]
+    pub fn expect_no_answer(&mut self) {
+        (self.unanswered, self.needs_nudge) = (self.issued, true);
+    }
+
+    /// What is not known to have landed may be lost, which the next flush must tell.
+    pub fn end(&mut self, cause: &Error, left: &Outbound) {
+        let is_in_doubt = self.unanswered > self.flushed
+            || left.open != 0
+            || left
+                .queue
+                .iter()
+                .chain(left.transfers.values())
+                .any(|message| message.header.kind == Kind::Put);
+        let failure = self.failure.take().or_else(|| is_in_doubt.then(|| cause.clone()));
         *self = Self { failure, ..Self::default() };
     }
 }
