@@ -26,7 +26,7 @@ use placement::Cores;
 use report::Report;
 use session::{Role, Session};
 
-use crate::arguments::parse_size;
+use crate::{arguments::parse_size, output::note};
 
 const MAX_WINDOW: u64 = 65_536;
 
@@ -109,6 +109,10 @@ impl Options {
             }
         }
         ensure!(!transports.is_empty(), "none of these transports leads to a second process; try shm or tcp");
+        // A list that still has shm is no error to the library, though tcp has no device.
+        if let Err(cause) = self.settings().transports("tcp").devices(session::LOOPBACK).build() {
+            note(format_args!("tcp cannot be measured here: {cause}"));
+        }
         Ok(transports)
     }
 }
