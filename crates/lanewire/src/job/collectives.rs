@@ -124,7 +124,9 @@ impl Group {
         let mut runner =
             unsafe { Runner::new(&*self.members, combiner, workspace, buffers, Some(turn.spins())) }?;
         let result = turn.run_task(&mut runner, self.timeout);
-        turn.side.workspace = Some(runner.workspace);
+        if runner.workspace.is_worth_keeping() {
+            turn.side.workspace = Some(runner.workspace);
+        }
         result
     }
 

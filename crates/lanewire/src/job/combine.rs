@@ -23,29 +23,24 @@ pub trait Fold<T>: Send {
         Ok(())
     }
 
+    /// Combines into `left`. It is never inlined: two copies of the code could order the operands of a float
+    /// instruction differently, and ranks would then disagree on the sign of a zero or the bits of a NaN.
+    ///
     /// # Safety
-    /// The three arrays must hold `count` elements, at any alignment. `into` is one of the other two.
+    /// The arrays must lie apart and hold `count` elements, at any alignment.
     #[doc(hidden)]
-    unsafe fn fold(&self, left: *const T, right: *const T, into: *mut T, count: usize);
+    unsafe fn fold(&self, left: *mut T, right: *const T, count: usize);
 }
 
 /// # Safety
 /// As for [`Fold::fold`].
 #[inline(always)]
-unsafe fn zip<T>(left: *const T, right: *const T, into: *mut T, count: usize, combine: impl Fn(T, T) -> T) {
-    // With the place that is written named as an operand too, the compiler can use vectors.
-    // SAFETY: every index is below `count`.
-    unsafe {
-        if left == into.cast_const() {
-            (0..count).for_each(|at| {
-                into.add(at)
-                    .write_unaligned(combine(into.add(at).read_unaligned(), right.add(at).read_unaligned()))
-            });
-        } else {
-            (0..count).for_each(|at| {
-                into.add(at)
-                    .write_unaligned(combine(left.add(at).read_unaligned(), into.add(at).read_unaligned()))
-            });
+unsafe fn zip<T>(left: *mut T, right: *const T, count: usize, combine: impl Fn(T, T) -> T) {
+    for at in 0..count {
+        // SAFETY: the index is below `count`.
+        unsafe {
+            left.add(at)
+                .write_unaligned(combine(left.add(at).read_unaligned(), right.add(at).read_unaligned()));
         }
     }
 }
@@ -58,15 +53,15 @@ impl<T: Number> Fold<T> for Operation {
         Operation::check(*self, T::TYPE)
     }
 
-    #[inline]
-    unsafe fn fold(&self, left: *const T, right: *const T, into: *mut T, count: usize) {
+    #[inline(never)]
+    unsafe fn fold(&self, left: *mut T, right: *const T, count: usize) {
         // SAFETY: the caller vouches for the arrays.
         unsafe {
             match *self {
-                Self::Sum => zip(left, right, into, count, |a, b| a.combined(Self::Sum, b)),
-                Self::Min => zip(left, right, into, count, |a, b| a.combined(Self::Min, b)),
-                Self::Max => zip(left, right, into, count, |a, b| a.combined(Self::Max, b)),
-                other => zip(left, right, into, count, |a, b| a.combined(other, b)),
+                Self::Sum => zip(left, right, count, |a, b| a.combined(Self::Sum, b)),
+                Self::Min => zip(left, right, count, |a, b| a.combined(Self::Min, b)),
+                Self::Max => zip(left, right, count, |a, b| a.combined(Self::Max, b)),
+                other => zip(left, right, count, |a, b| a.combined(other, b)),
             }
         }
     }
@@ -75,9 +70,10 @@ impl<T: Number> Fold<T> for Operation {
 impl<T: Element, F: Fn(T, T) -> T + Send> Fold<T> for F {
     const IS_USERS: bool = true;
 
-    unsafe fn fold(&self, left: *const T, right: *const T, into: *mut T, count: usize) {
+    #[inline(never)]
+    unsafe fn fold(&self, left: *mut T, right: *const T, count: usize) {
         // SAFETY: the caller vouches for the arrays.
-        unsafe { zip(left, right, into, count, self) }
+        unsafe { zip(left, right, count, self) }
     }
 }
 
@@ -87,5 +83,5 @@ pub struct Nothing;
 impl<T> Fold<T> for Nothing {
     const IS_USERS: bool = false;
 
-    unsafe fn fold(&self, _: *const T, _: *const T, _: *mut T, _: usize) {}
+    unsafe fn fold(&self, _: *mut T, _: *const T, _: usize) {}
 }

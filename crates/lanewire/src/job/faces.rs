@@ -75,7 +75,8 @@ impl Faces {
             let remotes = [0, 1].map(|parity| {
                 let (counter, slot) = places(their_lens, number ^ 1, parity);
                 let remote = Remote::at(peer, key, slot).level(Level::Local);
-                Remote { counter: Some((key, counter)), local: picks.get(number).cloned(), ..remote }
+                let local = picks.get(number).cloned();
+                Remote { counter: Some((key, counter)), local, timeout: torus.timeout, ..remote }
             });
             let [even, odd] = [0, 1].map(|parity| places(lens, number, parity));
             let landed =

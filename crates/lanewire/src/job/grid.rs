@@ -1,5 +1,8 @@
 //! The arithmetic of a grid of ranks: coordinates, neighbours, a balanced split and a placement on hosts.
 
+#[cfg(test)]
+mod tests;
+
 use foldhash::HashMap;
 
 use crate::error::{Error, Result};

@@ -21,6 +21,8 @@ use crate::{
 pub const WORLD_CHANNEL: u32 = 1 << 16;
 /// The tag of the message that says that a member has given up. No collective counts that far.
 const GIVEN_UP: u64 = u64::MAX;
+/// With a split's own tag, the tag that tells the groups that it made that it failed at another member.
+const SPLIT_GIVEN_UP: u64 = 1 << 63;
 /// The kinds of failure that the other members are told of as they are.
 const TOLD_KINDS: [ErrorKind; 3] = [ErrorKind::Rejected, ErrorKind::PeerLost, ErrorKind::TimedOut];
 
@@ -28,7 +30,8 @@ const TOLD_KINDS: [ErrorKind; 3] = [ErrorKind::Rejected, ErrorKind::PeerLost, Er
 ///
 /// Every member must start the same collectives in the same order. If one fails at any member, it tells the
 /// others: from then on every collective of this group fails at once, so none waits for a rank that has
-/// given up. Other groups and plain messages go on.
+/// given up. Other groups and plain messages go on. A call that is refused for its arguments has not
+/// started, and leaves the group as it was.
 ///
 /// ```
 /// # use lanewire::Operation;
@@ -51,16 +54,24 @@ pub struct Members {
     pub endpoints: Vec<Endpoint>,
     pub rank: usize,
     pub channel: u32,
+    /// Where news comes that the split which made this group failed at a member, who thus never joined it.
+    birth: Option<Pattern>,
     /// Only the worker's owner counts.
     collectives: AtomicU64,
     failure: OnceLock<Error>,
 }
 
 impl Group {
-    pub(super) fn new(worker: u64, endpoints: Vec<Endpoint>, rank: usize, channel: u32) -> Self {
+    pub(super) fn new(
+        worker: u64,
+        endpoints: Vec<Endpoint>,
+        rank: usize,
+        channel: u32,
+        birth: Option<Pattern>,
+    ) -> Self {
         let (collectives, failure) = (AtomicU64::new(0), OnceLock::new());
         Self {
-            members: Arc::new(Members { worker, endpoints, rank, channel, collectives, failure }),
+            members: Arc::new(Members { worker, endpoints, rank, channel, birth, collectives, failure }),
             timeout: None,
         }
     }
@@ -92,7 +103,14 @@ impl Group {
     pub fn split(&self, worker: &mut Worker, colour: u64, order: u64) -> Result<Self> {
         let own = [colour, order, worker.enter()?.side.last_channel.max(WORLD_CHANNEL).into()];
         let mut all = vec![[0; 3]; self.size()];
-        self.allgather(worker, &[own], &mut all)?;
+        let (members, was_whole) = (&self.members, self.members.failure.get().is_none());
+        let birth = members.news_pattern(SPLIT_GIVEN_UP | members.collectives.load(Ordering::Relaxed));
+        if let Err(error) = self.allgather(worker, &[own], &mut all) {
+            if was_whole && members.failure.get().is_some() {
+                members.tell(&mut worker.enter()?.engine, birth.tag, &error);
+            }
+            return Err(error);
+        }
         // It is new to every member. Sibling groups share it, but no member.
         let channel = all
             .iter()
@@ -106,7 +124,7 @@ impl Group {
         ranks.sort_by_key(|&rank| all[rank][1]);
         let rank = ranks.iter().position(|&rank| rank == self.rank()).unwrap_or_default();
         let endpoints = ranks.into_iter().map(|rank| self.peers()[rank]).collect();
-        Ok(Self { timeout: self.timeout, ..Self::new(self.members.worker, endpoints, rank, channel) })
+        Ok(Self { timeout: self.timeout, ..Self::new(members.worker, endpoints, rank, channel, Some(birth)) })
     }
 }
 
@@ -155,39 +173,51 @@ impl Members {
         }
     }
 
+    fn news_pattern(&self, tag: u64) -> Pattern {
+        Pattern { source: Endpoint::ANY, ..self.pattern(0, tag) }
+    }
+
     fn look_for_failure(&self, engine: &mut Engine) -> Result<()> {
-        let pattern = Pattern { source: Endpoint::ANY, ..self.pattern(0, GIVEN_UP) };
-        if let Some(news) = engine.probe(&pattern)? {
-            self.failure.get_or_init(|| self.hearsay(news));
+        self.failure.get().cloned().map_or(Ok(()), Err)?;
+        if let Some(news) = engine.probe(&self.news_pattern(GIVEN_UP))? {
+            let (kind, culprit) = read_news(news);
+            let why = match kind {
+                ErrorKind::PeerLost => format!("rank {culprit} is lost"),
+                ErrorKind::TimedOut => format!("rank {culprit} ran out of time or cancelled"),
+                _ => format!("one failed at rank {culprit}"),
+            };
+            let error = Error::new(kind, format!("the group has given up its collectives, as {why}"));
+            let culprit = self.endpoints.get(culprit).copied().unwrap_or(news.source);
+            return Err(self.fail(engine, error.with_peer(culprit)));
         }
-        self.failure.get().cloned().map_or(Ok(()), Err)
+        match self.birth.map_or(Ok(None), |birth| engine.probe(&birth))? {
+            Some(news) => {
+                let text = "the split that made this group failed at another rank";
+                Err(self.fail(engine, Error::new(read_news(news).0, text).with_peer(news.source)))
+            }
+            None => Ok(()),
+        }
     }
 
-    fn hearsay(&self, news: Status) -> Error {
-        let kind = TOLD_KINDS.get((news.data >> 32) as usize).copied().unwrap_or(ErrorKind::Rejected);
-        let (culprit, teller) = (news.data as u32 as usize, self.rank_of(news.source).unwrap_or_default());
-        let why = match kind {
-            ErrorKind::PeerLost => format!("rank {culprit} is lost to it"),
-            ErrorKind::TimedOut => "its time ran out".into(),
-            _ => "it failed there".into(),
-        };
-        let error = Error::new(kind, format!("rank {teller} of the group gave up a collective, as {why}"));
-        error.with_peer(self.endpoints.get(culprit).copied().unwrap_or(news.source))
-    }
-
-    /// Marks the group as failed, and tells the other members, unless the news came from one of them.
+    /// Marks the group as failed, and tells the other members. Even news from one of them is passed on, as
+    /// that one may die before it has told all.
     #[cold]
     pub fn fail(&self, engine: &mut Engine, error: Error) -> Error {
-        if self.failure.set(error.clone()).is_err() {
-            return error;
+        if self.failure.set(error.clone()).is_ok() {
+            self.tell(engine, GIVEN_UP, &error);
         }
+        error
+    }
+
+    fn tell(&self, engine: &mut Engine, tag: u64, error: &Error) {
         let kind = match error.kind() {
             ErrorKind::Closed | ErrorKind::Unreachable | ErrorKind::Protocol => ErrorKind::PeerLost,
             kind => kind,
         };
-        let code = TOLD_KINDS.iter().position(|&told| told == kind).unwrap_or(0) as u64;
-        let culprit = error.peer().and_then(|peer| self.rank_of(peer)).unwrap_or(self.rank) as u64;
-        let news = Envelope { channel: self.channel, ..Envelope::tag(GIVEN_UP).data(code << 32 | culprit) };
+        let code = TOLD_KINDS.iter().position(|&told| told == kind);
+        let culprit = code.and(error.peer()).and_then(|peer| self.rank_of(peer)).unwrap_or(self.rank);
+        let data = (code.unwrap_or(0) as u64) << 32 | culprit as u64;
+        let news = Envelope { channel: self.channel, ..Envelope::tag(tag).data(data) };
         for (_, &peer) in self.endpoints.iter().enumerate().filter(|&(rank, _)| rank != self.rank) {
             // It must not be turned away by a full queue. A member that has gone needs no news.
             if !news.send_now(engine, peer, Source::of(&[])) {
@@ -195,7 +225,6 @@ impl Members {
                 engine.adopt(op, None);
             }
         }
-        error
     }
 
     pub fn withdrawn() -> Error {
@@ -205,10 +234,18 @@ impl Members {
     #[cold]
     pub fn disagreement(&self, status: Status, expected: usize) -> Error {
         let rank = self.rank_of(status.source).unwrap_or_default();
-        let text = format!(
-            "the ranks disagree on a collective: rank {rank} sent {} bytes where {expected} were due",
-            status.len
-        );
+        let what = if status.len == expected {
+            "has an array of another length".into()
+        } else {
+            format!("sent {} bytes where {expected} were due", status.len)
+        };
+        let text = format!("the ranks disagree on a collective: rank {rank} {what}");
         Error::invalid(text).with_peer(status.source)
     }
+}
+
+/// The kind of failure, and the rank that it concerns.
+fn read_news(news: Status) -> (ErrorKind, usize) {
+    let kind = TOLD_KINDS.get((news.data >> 32) as usize).copied().unwrap_or(ErrorKind::Rejected);
+    (kind, news.data as u32 as usize)
 }

@@ -150,7 +150,8 @@ impl Job {
         if let Some(world) = &self.world {
             return Ok(world.clone());
         }
-        let world = Group::new(self.worker.address().worker, self.peers()?, self.rank, group::WORLD_CHANNEL);
+        let world =
+            Group::new(self.worker.address().worker, self.peers()?, self.rank, group::WORLD_CHANNEL, None);
         Ok(self.world.insert(world).clone())
     }
 

@@ -30,6 +30,14 @@ pub struct Workspace {
     pending: Vec<(OpId, usize)>,
 }
 
+impl Workspace {
+    /// Whether it is small enough to wait for the next collective.
+    #[inline]
+    pub fn is_worth_keeping(&self) -> bool {
+        self.scratch.capacity() <= 64 << 20
+    }
+}
+
 /// The user's input and output.
 #[derive(Clone, Copy)]
 pub struct Buffers<'a, T> {
@@ -113,7 +121,11 @@ impl<M: Deref<Target = Members>, C: Fold<T>, T> Runner<M, C, T> {
 
     #[inline(always)]
     fn check_length(&self, status: Status, expected: usize) -> Result<()> {
-        if status.len == expected { Ok(()) } else { Err(self.members.disagreement(status, expected)) }
+        if status.len == expected && status.data() == self.workspace.script.mark {
+            Ok(())
+        } else {
+            Err(self.members.disagreement(status, expected))
+        }
     }
 
     /// True at the script's end.
@@ -125,7 +137,8 @@ impl<M: Deref<Target = Members>, C: Fold<T>, T> Runner<M, C, T> {
             match step {
                 Step::Send(rank, slice) => {
                     let to = self.members.endpoints[rank];
-                    let envelope = Envelope { channel: self.members.channel, ..Envelope::tag(self.tag) };
+                    let (channel, data) = (self.members.channel, self.workspace.script.mark);
+                    let envelope = Envelope { channel, data, ..Envelope::tag(self.tag) };
                     // SAFETY: the slice lies in a buffer, and a script sends only what has been written.
                     let source = unsafe { Span::new(self.locate(slice), slice.len) };
                     if !envelope.send_now(engine, to, Source::whole(&source)) {
@@ -135,17 +148,16 @@ impl<M: Deref<Target = Members>, C: Fold<T>, T> Runner<M, C, T> {
                 Step::Receive(rank, slice) => self.receive(engine, rank, slice, spins)?,
                 Step::Join if !self.join(engine)? => return Ok(false),
                 Step::Join => {}
-                // SAFETY: the slices lie in different buffers.
+                // SAFETY: the slices lie apart.
                 Step::Copy { from, into } => unsafe {
                     copy(self.locate(from), self.locate(into), from.len.min(into.len))
                 },
                 Step::Combine { .. } if C::IS_USERS && !is_owner => return Ok(false),
-                Step::Combine { from, into, from_is_left } => {
-                    let (from, target) = (self.locate(from).cast::<T>(), self.locate(into).cast::<T>());
-                    let (left, right) = if from_is_left { (from, target) } else { (target, from) };
-                    let count = into.len.checked_div(size_of::<T>()).unwrap_or(0);
-                    // SAFETY: both slices have been written, and hold that many elements.
-                    let fold = AssertUnwindSafe(|| unsafe { self.combiner.fold(left, right, target, count) });
+                Step::Combine { left, right } => {
+                    let count = left.len.min(right.len).checked_div(size_of::<T>()).unwrap_or(0);
+                    let (left, right) = (self.locate(left).cast::<T>(), self.locate(right).cast::<T>());
+                    // SAFETY: the slices lie apart, have been written, and hold that many elements.
+                    let fold = AssertUnwindSafe(|| unsafe { self.combiner.fold(left, right, count) });
                     catch_unwind(fold).map_err(|_| Error::invalid("the reduction's function panicked"))?;
                 }
             }

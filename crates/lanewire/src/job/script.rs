@@ -3,6 +3,9 @@
 //! Operands are always combined in the order of their ranks, so an operation need not be commutative, and
 //! every rank gets the same bits.
 
+#[cfg(test)]
+mod tests;
+
 use std::ops::Range;
 
 /// From this length on, an allreduce splits the work among the ranks, at the price of twice the rounds.
@@ -18,7 +21,7 @@ pub enum Area {
 }
 
 /// Bytes of an area.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Slice {
     pub area: Area,
     pub start: usize,
@@ -42,10 +45,10 @@ pub enum Step {
         from: Slice,
         into: Slice,
     },
+    /// The result replaces `left`.
     Combine {
-        from: Slice,
-        into: Slice,
-        from_is_left: bool,
+        left: Slice,
+        right: Slice,
     },
 }
 
@@ -53,6 +56,9 @@ pub enum Step {
 pub struct Script {
     pub steps: Vec<Step>,
     pub scratch_len: usize,
+    /// What every message carries besides its bytes, where their number alone would not show that the ranks
+    /// disagree.
+    pub mark: Option<u64>,
     rank: usize,
     size: usize,
 }
@@ -68,7 +74,7 @@ impl Script {
     #[inline]
     pub fn reset(&mut self, rank: usize, size: usize) {
         self.steps.clear();
-        (self.scratch_len, self.rank, self.size) = (0, rank, size);
+        (self.scratch_len, self.mark, self.rank, self.size) = (0, None, rank, size);
     }
 
     #[inline]
@@ -81,11 +87,12 @@ impl Script {
     fn absorb(&mut self, peer: usize, at: usize, into: Slice) {
         let from = Area::Scratch.slice(at..at + into.len);
         self.scratch_len = self.scratch_len.max(at + into.len);
-        self.steps.extend([
-            Step::Receive(peer, from),
-            Step::Join,
-            Step::Combine { from, into, from_is_left: peer < self.rank },
-        ]);
+        self.steps.extend([Step::Receive(peer, from), Step::Join]);
+        if peer < self.rank {
+            self.steps.extend([Step::Combine { left: from, right: into }, Step::Copy { from, into }]);
+        } else {
+            self.steps.push(Step::Combine { left: into, right: from });
+        }
     }
 
     #[inline]
@@ -160,6 +167,8 @@ impl Script {
     #[inline]
     pub fn allreduce(&mut self, count: usize, element: usize) {
         let (rank, all) = (self.rank, Area::Output.slice(0..count * element));
+        // Half of a long array must not pass for the whole of a short one.
+        self.mark = (all.len >= LONG_ALLREDUCE).then_some(all.len as u64);
         let players = 1 << self.size.ilog2();
         let pairs = self.size - players;
         if rank < 2 * pairs && rank.is_multiple_of(2) {
