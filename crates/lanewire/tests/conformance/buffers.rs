@@ -128,7 +128,7 @@ fn handles_of_another_worker_are_refused(transport: Transport) {
 }
 
 thread_local! {
-    static ALLOCATIONS: Cell<usize> = const { Cell::new(0) };
+    pub static ALLOCATIONS: Cell<usize> = const { Cell::new(0) };
 }
 
 struct Counting;
