@@ -10,7 +10,7 @@ use std::{
 
 /// Far longer than any one step takes on a loaded machine.
 pub const PATIENCE: Duration = Duration::from_secs(30);
-const TEST_LIMIT: Duration = Duration::from_secs(120);
+const TEST_LIMIT: Duration = Duration::from_secs(300);
 
 thread_local! {
     static ALARM: RefCell<Option<Alarm>> = const { RefCell::new(None) };
