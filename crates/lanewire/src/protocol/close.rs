@@ -126,9 +126,9 @@ impl Engine {
             self.by_session.remove(&session.id);
         }
         if !session.is_pinned {
-            self.departed.push_back(endpoint);
+            self.remember_departure(endpoint);
         }
-        for id in peer.incoming.keys().copied().collect::<Vec<_>>() {
+        for id in self.peers[slot].incoming.keys().copied().collect::<Vec<_>>() {
             self.give_up(slot, id);
         }
         self.peers[slot].incoming.shrink_to_fit();
@@ -181,6 +181,12 @@ impl Engine {
             }
         }
         peer.inlet = None;
+    }
+
+    /// Only its latest departure counts for a peer that comes and goes.
+    fn remember_departure(&mut self, endpoint: Endpoint) {
+        self.departed.retain(|&other| other != endpoint);
+        self.departed.push_back(endpoint);
     }
 
     fn forget_departed(&mut self) {
@@ -243,10 +249,10 @@ impl Engine {
                 format!("did not take all that was sent to it within {timeout:?} (LANEWIRE_CLOSE_TIMEOUT)");
             self.end(slot, self.peers[slot].error(ErrorKind::TimedOut, &what));
         }
-        let session = &mut self.peers[slot].session;
-        if mem::take(&mut session.is_pinned) {
-            self.departed.push_back(endpoint);
+        if mem::take(&mut self.peers[slot].session.is_pinned) {
+            self.remember_departure(endpoint);
         }
+        let session = &mut self.peers[slot].session;
         let result = match (&session.state, mem::take(&mut session.fell_short)) {
             (State::Ended(error), true) if error.kind() != ErrorKind::Closed => Err(error.clone()),
             _ => Ok(()),

@@ -79,17 +79,20 @@ impl Engine {
     /// Starts a receive that may write to `sink` until the operation is done.
     #[inline(always)]
     pub fn start_receive(&mut self, pattern: &Pattern, sink: Sink, timeout: Option<Duration>) -> OpId {
+        let waiting = if self.unmatched.is_empty() { None } else { self.unmatched.find(pattern) };
+        // Connecting may fail at once, which ends the peer's operations. This one must not exist by then.
+        if waiting.is_none()
+            && let Err(error) = self.check_source(pattern.source)
+        {
+            return self.stillborn(error);
+        }
         let order = self.tick();
         let (id, op) = self.ops.open(Phase::Posted, Status::of(pattern.source, 0));
         (op.pattern, op.order) = (*pattern, order);
         (op.allocates, op.sink) = sink.into_parts();
-        if !self.unmatched.is_empty()
-            && let Some(position) = self.unmatched.find(pattern)
-        {
+        if let Some(position) = waiting {
             let arrival = self.unmatched.take(position);
             self.deliver(id.index(), arrival);
-        } else if let Err(error) = self.check_source(pattern.source) {
-            self.fail(id.index(), error);
         } else {
             self.posted.push(*pattern, id.index(), order);
         }

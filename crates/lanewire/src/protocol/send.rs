@@ -210,10 +210,14 @@ impl Engine {
 
     pub(super) fn cancel_send(&mut self, index: usize) {
         let (slot, id) = (self.ops[index].status.source.slot(), self.ops[index].transfer);
-        match self.peers[slot].outbound.find(id).map(|message| message.stage) {
-            Some(Stage::Queued) => self.on_decline(slot, id, Reason::Cancelled),
-            // Only the receiver knows whether it has matched, so it decides.
-            Some(Stage::Announced) => self.send_control(slot, Kind::Cancel, [id, 0]),
+        let Some(message) = self.peers[slot].outbound.find(id) else { return };
+        match message.stage {
+            Stage::Queued => self.on_decline(slot, id, Reason::Cancelled),
+            // Only the receiver knows whether it has matched, so it decides. A copy must not complete it first.
+            Stage::Announced => {
+                message.level = message.level.max(Level::Delivered);
+                self.send_control(slot, Kind::Cancel, [id, 0]);
+            }
             _ => {}
         }
     }

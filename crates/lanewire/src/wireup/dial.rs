@@ -57,6 +57,7 @@ struct Attempt {
 pub struct Dial {
     attempts: Vec<Attempt>,
     refusals: Vec<Choice>,
+    met_limit: bool,
     standing: Standing,
     expected: Option<u64>,
     listener_port: Option<u16>,
@@ -326,7 +327,7 @@ impl Dial {
         refusals.append(&mut self.refusals);
         Event::Failed {
             slot,
-            kind: kind.unwrap_or(ErrorKind::Unreachable),
+            kind: kind.unwrap_or(if self.met_limit { ErrorKind::Limit } else { ErrorKind::Unreachable }),
             explanation: Explanation { refusals, ..Explanation::default() },
         }
     }
@@ -367,6 +368,7 @@ impl Switchboard {
         let dial = Dial {
             attempts,
             refusals,
+            met_limit: plan.met_limit,
             standing,
             expected,
             listener_port: None,

@@ -34,6 +34,8 @@ pub struct Candidate {
 pub struct Plan {
     pub candidates: Vec<Candidate>,
     pub refusals: Vec<Choice>,
+    /// Whether a route could not be looked up for lack of descriptors.
+    pub met_limit: bool,
 }
 
 /// Gives the local address from which the kernel would reach a remote one.
@@ -78,6 +80,10 @@ impl Plan {
         self.candidates.sort_by_key(|candidate| candidate.rank);
     }
 
+    fn route(&mut self, to: SocketAddr, routes: &impl Routes) -> std::io::Result<IpAddr> {
+        routes(to.ip()).inspect_err(|cause| self.met_limit |= crate::os::is_descriptor_limit(cause))
+    }
+
     /// What wireup will do if the best path answers.
     pub fn forecast(&self, site: &Site) -> Explanation {
         let Some((best, others)) = self.candidates.split_first() else {
@@ -115,15 +121,16 @@ pub fn select(site: &Site, own_id: u64, remote: &Address, routes: impl Routes) -
         for &ip in &remote.ips {
             let to = SocketAddr::new(ip, remote.port);
             let is_own = || site.interfaces.iter().any(|own| own.network.addr() == ip);
-            plan.consider(match site.may_share_host(remote.host) {
+            let outcome = match site.may_share_host(remote.host) {
                 false if ip.is_loopback() => {
                     Err(Choice::refusal("tcp", to, "loopback does not lead to another host"))
                 }
                 false if is_own() => {
                     Err(Choice::refusal("tcp", to, "this host has the same address, so it leads back here"))
                 }
-                _ => tcp(site, to, &routes),
-            });
+                _ => tcp(site, to, plan.route(to, &routes)),
+            };
+            plan.consider(outcome);
         }
     }
     plan
@@ -132,7 +139,10 @@ pub fn select(site: &Site, own_id: u64, remote: &Address, routes: impl Routes) -
 /// Plans the way to a listener with these addresses.
 pub fn select_host(site: &Site, addresses: &[SocketAddr], routes: impl Routes) -> Plan {
     let mut plan = Plan::default();
-    addresses.iter().for_each(|&to| plan.consider(tcp(site, to, &routes)));
+    for &to in addresses {
+        let route = plan.route(to, &routes);
+        plan.consider(tcp(site, to, route));
+    }
     plan
 }
 
@@ -150,10 +160,10 @@ pub fn shared_memory(site: &Site, remote: &Address) -> Result<Candidate, Choice>
     }
 }
 
-fn tcp(site: &Site, to: SocketAddr, routes: &impl Routes) -> Result<Candidate, Choice> {
+fn tcp(site: &Site, to: SocketAddr, route: std::io::Result<IpAddr>) -> Result<Candidate, Choice> {
     let refused = |reason: String| Choice::refusal("tcp", to, reason);
-    let source = routes(to.ip())
-        .map_err(|cause| refused(format!("there is no route: {}", crate::os::describe(&cause))))?;
+    let source =
+        route.map_err(|cause| refused(format!("there is no route: {}", crate::os::describe(&cause))))?;
     let shares_subnet =
         |resource: &&Resource| resource.network.is_some_and(|network| network.contains(&to.ip()));
     let routed = site.devices.iter().find(|resource| resource.ip == Some(source));
