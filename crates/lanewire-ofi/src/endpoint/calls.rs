@@ -1,0 +1,313 @@
+//! The functions of `fi_msg` and `fi_tagged`. Each only puts its arguments into one of a few common forms.
+
+use std::ffi::c_void;
+
+use super::{
+    Endpoint,
+    receive::Wanted,
+    send::{Message, bytes_of, check_flags, data_if_flagged},
+};
+use crate::{
+    abi::*,
+    boundary::{list, require, table},
+    info::MAX_PIECES,
+};
+
+/// Local buffers need no registration, so their descriptors are ignored.
+pub type Descriptor = *mut c_void;
+pub type Context = *mut c_void;
+
+pub const TAGGED_TABLE: &fi_ops_tagged = table!(fi_ops_tagged {
+    recv: tagged_receive,
+    recvv: tagged_receive_list,
+    recvmsg: tagged_receive_message,
+    send: tagged_send,
+    sendv: tagged_send_list,
+    sendmsg: tagged_send_message,
+    inject: tagged_inject,
+    senddata: tagged_send_data,
+    injectdata: tagged_inject_data
+});
+
+pub const UNTAGGED_TABLE: &fi_ops_msg = table!(fi_ops_msg {
+    recv: receive,
+    recvv: receive_list,
+    recvmsg: receive_message,
+    send: send,
+    sendv: send_list,
+    sendmsg: send_message,
+    inject: inject,
+    senddata: send_data,
+    injectdata: inject_data
+});
+
+unsafe extern "C" fn tagged_receive(
+    endpoint: &Endpoint,
+    buffer: *mut u8,
+    len: usize,
+    _: Descriptor,
+    from: u64,
+    tag: u64,
+    ignore: u64,
+    context: Context,
+) -> isize {
+    // SAFETY: the crate's contract.
+    endpoint.start(
+        #[inline(always)]
+        |state| unsafe {
+            state.receive_tagged(
+                Wanted { from, tag, ignore },
+                &[iovec::new(buffer, len)],
+                state.receive_flags,
+                context,
+            )
+        },
+    )
+}
+
+unsafe extern "C" fn tagged_receive_list(
+    endpoint: &Endpoint,
+    runs: *const iovec,
+    _: Descriptor,
+    count: usize,
+    from: u64,
+    tag: u64,
+    ignore: u64,
+    context: Context,
+) -> isize {
+    // SAFETY: the crate's contract.
+    endpoint.start(|state| unsafe {
+        state.receive_tagged(
+            Wanted { from, tag, ignore },
+            list(runs, count, MAX_PIECES)?,
+            state.receive_flags,
+            context,
+        )
+    })
+}
+
+unsafe extern "C" fn tagged_receive_message(endpoint: &Endpoint, call: &fi_msg_tagged, flags: u64) -> isize {
+    let wanted = Wanted { from: call.addr, tag: call.tag, ignore: call.ignore };
+    // SAFETY: the crate's contract.
+    endpoint.start(|state| unsafe {
+        check_flags(flags)?;
+        require(
+            flags & FI_MULTI_RECV == 0 && flags & (FI_PEEK | FI_CLAIM | FI_DISCARD) != FI_DISCARD,
+            FI_EBADFLAGS,
+        )?;
+        if flags & FI_PEEK != 0 {
+            return state.peek(wanted, flags, call.context);
+        }
+        let runs = list(call.msg_iov, call.iov_count, MAX_PIECES)?;
+        if flags & FI_CLAIM != 0 {
+            return state.receive_claimed(runs, flags, call.context);
+        }
+        state.receive_tagged(wanted, runs, flags, call.context)
+    })
+}
+
+unsafe extern "C" fn tagged_send(
+    endpoint: &Endpoint,
+    buffer: *const u8,
+    len: usize,
+    _: Descriptor,
+    to: u64,
+    tag: u64,
+    context: Context,
+) -> isize {
+    let message = Message { to, tag: Some(tag), data: None };
+    // SAFETY: the crate's contract.
+    endpoint.start(
+        #[inline(always)]
+        |state| unsafe { state.send(message, &[iovec::new(buffer, len)], state.transmit_flags, context) },
+    )
+}
+
+unsafe extern "C" fn tagged_send_data(
+    endpoint: &Endpoint,
+    buffer: *const u8,
+    len: usize,
+    _: Descriptor,
+    data: u64,
+    to: u64,
+    tag: u64,
+    context: Context,
+) -> isize {
+    let message = Message { to, tag: Some(tag), data: Some(data) };
+    // SAFETY: the crate's contract.
+    endpoint.start(
+        #[inline(always)]
+        |state| unsafe { state.send(message, &[iovec::new(buffer, len)], state.transmit_flags, context) },
+    )
+}
+
+unsafe extern "C" fn tagged_send_list(
+    endpoint: &Endpoint,
+    runs: *const iovec,
+    _: Descriptor,
+    count: usize,
+    to: u64,
+    tag: u64,
+    context: Context,
+) -> isize {
+    let message = Message { to, tag: Some(tag), data: None };
+    // SAFETY: the crate's contract.
+    endpoint.start(|state| unsafe {
+        state.send(message, list(runs, count, MAX_PIECES)?, state.transmit_flags, context)
+    })
+}
+
+unsafe extern "C" fn tagged_send_message(endpoint: &Endpoint, call: &fi_msg_tagged, flags: u64) -> isize {
+    let message = Message { to: call.addr, tag: Some(call.tag), data: data_if_flagged(call.data, flags) };
+    // SAFETY: the crate's contract.
+    endpoint.start(|state| unsafe {
+        check_flags(flags)?;
+        state.send(message, list(call.msg_iov, call.iov_count, MAX_PIECES)?, flags, call.context)
+    })
+}
+
+unsafe extern "C" fn tagged_inject(
+    endpoint: &Endpoint,
+    buffer: *const u8,
+    len: usize,
+    to: u64,
+    tag: u64,
+) -> isize {
+    let message = Message { to, tag: Some(tag), data: None };
+    // SAFETY: the crate's contract.
+    endpoint.start(
+        #[inline(always)]
+        |state| unsafe { state.inject(message, bytes_of(&iovec::new(buffer, len))) },
+    )
+}
+
+unsafe extern "C" fn tagged_inject_data(
+    endpoint: &Endpoint,
+    buffer: *const u8,
+    len: usize,
+    data: u64,
+    to: u64,
+    tag: u64,
+) -> isize {
+    let message = Message { to, tag: Some(tag), data: Some(data) };
+    // SAFETY: the crate's contract.
+    endpoint.start(
+        #[inline(always)]
+        |state| unsafe { state.inject(message, bytes_of(&iovec::new(buffer, len))) },
+    )
+}
+
+unsafe extern "C" fn receive(
+    endpoint: &Endpoint,
+    buffer: *mut u8,
+    len: usize,
+    _: Descriptor,
+    from: u64,
+    context: Context,
+) -> isize {
+    // SAFETY: the crate's contract.
+    endpoint.start(|state| unsafe {
+        state.receive_untagged(from, &[iovec::new(buffer, len)], state.receive_flags, context)
+    })
+}
+
+unsafe extern "C" fn receive_list(
+    endpoint: &Endpoint,
+    runs: *const iovec,
+    _: Descriptor,
+    count: usize,
+    from: u64,
+    context: Context,
+) -> isize {
+    // SAFETY: the crate's contract.
+    endpoint.start(|state| unsafe {
+        state.receive_untagged(from, list(runs, count, MAX_PIECES)?, state.receive_flags, context)
+    })
+}
+
+unsafe extern "C" fn receive_message(endpoint: &Endpoint, call: &fi_msg, flags: u64) -> isize {
+    // SAFETY: the crate's contract.
+    endpoint.start(|state| unsafe {
+        check_flags(flags)?;
+        require(flags & (FI_PEEK | FI_CLAIM | FI_DISCARD) == 0, FI_EBADFLAGS)?;
+        state.receive_untagged(
+            call.addr,
+            list(call.msg_iov, call.iov_count, MAX_PIECES)?,
+            flags,
+            call.context,
+        )
+    })
+}
+
+unsafe extern "C" fn send(
+    endpoint: &Endpoint,
+    buffer: *const u8,
+    len: usize,
+    _: Descriptor,
+    to: u64,
+    context: Context,
+) -> isize {
+    let message = Message { to, tag: None, data: None };
+    // SAFETY: the crate's contract.
+    endpoint.start(|state| unsafe {
+        state.send(message, &[iovec::new(buffer, len)], state.transmit_flags, context)
+    })
+}
+
+unsafe extern "C" fn send_data(
+    endpoint: &Endpoint,
+    buffer: *const u8,
+    len: usize,
+    _: Descriptor,
+    data: u64,
+    to: u64,
+    context: Context,
+) -> isize {
+    let message = Message { to, tag: None, data: Some(data) };
+    // SAFETY: the crate's contract.
+    endpoint.start(|state| unsafe {
+        state.send(message, &[iovec::new(buffer, len)], state.transmit_flags, context)
+    })
+}
+
+unsafe extern "C" fn send_list(
+    endpoint: &Endpoint,
+    runs: *const iovec,
+    _: Descriptor,
+    count: usize,
+    to: u64,
+    context: Context,
+) -> isize {
+    let message = Message { to, tag: None, data: None };
+    // SAFETY: the crate's contract.
+    endpoint.start(|state| unsafe {
+        state.send(message, list(runs, count, MAX_PIECES)?, state.transmit_flags, context)
+    })
+}
+
+unsafe extern "C" fn send_message(endpoint: &Endpoint, call: &fi_msg, flags: u64) -> isize {
+    let message = Message { to: call.addr, tag: None, data: data_if_flagged(call.data, flags) };
+    // SAFETY: the crate's contract.
+    endpoint.start(|state| unsafe {
+        check_flags(flags)?;
+        state.send(message, list(call.msg_iov, call.iov_count, MAX_PIECES)?, flags, call.context)
+    })
+}
+
+unsafe extern "C" fn inject(endpoint: &Endpoint, buffer: *const u8, len: usize, to: u64) -> isize {
+    let message = Message { to, tag: None, data: None };
+    // SAFETY: the crate's contract.
+    endpoint.start(|state| unsafe { state.inject(message, bytes_of(&iovec::new(buffer, len))) })
+}
+
+unsafe extern "C" fn inject_data(
+    endpoint: &Endpoint,
+    buffer: *const u8,
+    len: usize,
+    data: u64,
+    to: u64,
+) -> isize {
+    let message = Message { to, tag: None, data: Some(data) };
+    // SAFETY: the crate's contract.
+    endpoint.start(|state| unsafe { state.inject(message, bytes_of(&iovec::new(buffer, len))) })
+}

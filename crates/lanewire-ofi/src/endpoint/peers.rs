@@ -1,0 +1,84 @@
+//! From libfabric's addresses to the worker's endpoints and back.
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, atomic::Ordering},
+};
+
+use lanewire::{Endpoint, Worker};
+
+use crate::{
+    abi::*,
+    address_vector::AddressVector,
+    boundary::{Outcome, into_code, require},
+};
+
+/// A private copy of what has been used of the address vector, so that a send takes no lock.
+#[derive(Default)]
+pub struct Peers {
+    vector: Option<Arc<AddressVector>>,
+    by_address: Vec<Option<Endpoint>>,
+    by_endpoint: HashMap<Endpoint, u64>,
+    /// The vector's counts when the copy was last emptied, and when it was last made whole.
+    removals: u64,
+    insertions: u64,
+}
+
+impl Peers {
+    pub fn bind(&mut self, vector: &Arc<AddressVector>) -> Outcome {
+        require(self.vector.is_none(), FI_EINVAL)?;
+        self.vector = Some(vector.clone());
+        Ok(())
+    }
+
+    pub fn is_bound(&self) -> bool {
+        self.vector.is_some()
+    }
+
+    #[inline(always)]
+    fn is_current(&self) -> bool {
+        self.vector.as_ref().is_some_and(|vector| vector.removals.load(Ordering::Relaxed) == self.removals)
+    }
+
+    #[inline(always)]
+    pub fn get(&mut self, address: u64, worker: &mut Worker) -> Outcome<Endpoint> {
+        match self.by_address.get(address as usize) {
+            Some(&Some(peer)) if self.is_current() => Ok(peer),
+            _ => self.connect(address, worker),
+        }
+    }
+
+    /// The vector, once the copy holds nothing that has been removed from it.
+    fn refresh(&mut self) -> Outcome<Arc<AddressVector>> {
+        let vector = self.vector.clone().ok_or(FI_ENOAV)?;
+        let removals = vector.removals.load(Ordering::Relaxed);
+        if removals != self.removals {
+            *self = Self { vector: Some(vector.clone()), removals, ..Self::default() };
+        }
+        Ok(vector)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn connect(&mut self, address: u64, worker: &mut Worker) -> Outcome<Endpoint> {
+        let peer = worker.connect(&self.refresh()?.get(address)?).map_err(into_code)?;
+        if self.by_address.len() <= address as usize {
+            self.by_address.resize(address as usize + 1, None);
+        }
+        self.by_address[address as usize] = Some(peer);
+        self.by_endpoint.entry(peer).or_insert(address);
+        Ok(peer)
+    }
+
+    pub fn address_of(&mut self, peer: Endpoint, worker: &mut Worker) -> Option<u64> {
+        if let Some(&address) = self.by_endpoint.get(&peer).filter(|_| self.is_current()) {
+            return Some(address);
+        }
+        // The sender is one that this side has not addressed yet. Naming a peer opens no connection.
+        let (insertions, end) = self.refresh().ok()?.extent();
+        if std::mem::replace(&mut self.insertions, insertions) != insertions {
+            (0..end).for_each(|address| _ = self.get(address, worker));
+        }
+        self.by_endpoint.get(&peer).copied()
+    }
+}

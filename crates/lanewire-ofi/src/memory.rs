@@ -1,0 +1,102 @@
+//! Memory regions. Local buffers need none, so a region matters only for the key that peers reach it by.
+
+use std::{
+    ffi::{c_int, c_void},
+    ptr,
+    sync::Arc,
+};
+
+use lanewire::{Region, Rights};
+
+use crate::{
+    abi::*,
+    boundary::{Out, into_code, list, require, status, table},
+    domain::Domain,
+    object::{Handle, Object, parent},
+};
+
+#[repr(C)]
+pub struct MemoryRegion {
+    handle: Handle<fid_mr>,
+    /// Dropping it revokes the key.
+    _region: Option<Region>,
+    _domain: Arc<Domain>,
+}
+
+// SAFETY: it begins with its handle.
+unsafe impl Object for MemoryRegion {
+    const CLASS: usize = FI_CLASS_MR;
+}
+
+pub const TABLE: &fi_ops_mr =
+    table!(fi_ops_mr { reg: register, regv: register_list, regattr: register_described });
+
+/// An atomic can both read and write, so it needs both rights.
+fn rights_of(access: u64) -> Option<Rights> {
+    match (access & FI_REMOTE_READ != 0, access & FI_REMOTE_WRITE != 0) {
+        (true, true) => Some(Rights::ALL),
+        (true, false) => Some(Rights::READ),
+        (false, true) => Some(Rights::WRITE),
+        (false, false) => None,
+    }
+}
+
+unsafe extern "C" fn register_described(
+    domain: *const fid,
+    attributes: Option<&fi_mr_attr>,
+    flags: u64,
+    out: Out<'_, *const MemoryRegion>,
+) -> c_int {
+    status(|| {
+        let attributes = attributes.ok_or(FI_EINVAL)?;
+        require(flags == 0, FI_EBADFLAGS)?;
+        require(attributes.offset == 0 && attributes.auth_key_size == 0, FI_EINVAL)?;
+        // SAFETY: the crate's contract.
+        let (domain, runs) =
+            unsafe { (parent::<Domain>(domain)?, list(attributes.mr_iov, attributes.iov_count, 1)?) };
+        let run = runs.first().ok_or(FI_EINVAL)?;
+        let open = |rights| {
+            // SAFETY: the program keeps the bytes until it closes the region.
+            let region = unsafe { domain.context.register_raw(run.iov_base, run.iov_len)? };
+            Ok((region.key(.., rights)?.to_bits(), region))
+        };
+        let (key, region) = rights_of(attributes.access).map(open).transpose().map_err(into_code)?.unzip();
+        let (fid, key) = (MemoryRegion::fid(attributes.context), key.unwrap_or(0));
+        let handle = Handle::new(fid_mr { fid, mem_desc: ptr::null_mut(), key });
+        MemoryRegion { handle, _region: region, _domain: domain }.publish(out)
+    })
+}
+
+unsafe extern "C" fn register_list(
+    domain: *const fid,
+    mr_iov: *const iovec,
+    iov_count: usize,
+    access: u64,
+    offset: u64,
+    requested_key: u64,
+    flags: u64,
+    out: Out<'_, *const MemoryRegion>,
+    context: *mut c_void,
+) -> c_int {
+    let attributes =
+        fi_mr_attr { mr_iov, iov_count, access, offset, requested_key, context, ..Default::default() };
+    // SAFETY: the crate's contract.
+    unsafe { register_described(domain, Some(&attributes), flags, out) }
+}
+
+unsafe extern "C" fn register(
+    domain: *const fid,
+    start: *const u8,
+    len: usize,
+    access: u64,
+    offset: u64,
+    requested_key: u64,
+    flags: u64,
+    out: Out<'_, *const MemoryRegion>,
+    context: *mut c_void,
+) -> c_int {
+    // SAFETY: the crate's contract.
+    unsafe {
+        register_list(domain, &iovec::new(start, len), 1, access, offset, requested_key, flags, out, context)
+    }
+}
