@@ -3,6 +3,7 @@
 mod arguments;
 mod bench;
 mod info;
+mod mpi_env;
 mod output;
 mod ping;
 mod process;
@@ -28,6 +29,8 @@ enum Command {
     Ping(ping::Options),
     /// Measure latency, message rate, bandwidth and matching
     Bench(bench::Options),
+    /// Print the environment that makes the MPI on the PATH use Lanewire: eval "$(lanewire mpi-env)"
+    MpiEnv(mpi_env::Options),
 }
 
 fn main() -> ExitCode {
@@ -37,6 +40,7 @@ fn main() -> ExitCode {
         Command::Run(options) => run::run(&options),
         Command::Ping(options) => ping::run(&options).map(|()| ExitCode::SUCCESS),
         Command::Bench(options) => bench::run(&options).map(|()| ExitCode::SUCCESS),
+        Command::MpiEnv(options) => mpi_env::run(&options).map(|()| ExitCode::SUCCESS),
     });
     outcome.unwrap_or_else(|error| {
         if error.is::<output::ReaderGone>() {

@@ -3,6 +3,7 @@
 mod bench;
 mod examples;
 mod info;
+mod mpi_env;
 mod ping;
 mod run;
 mod support;

@@ -1,0 +1,75 @@
+//! `lanewire mpi-env`, with stand-ins that answer as each MPI's programs do.
+
+use std::{
+    fs,
+    os::unix::fs::symlink,
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use crate::support::{Ended, LANEWIRE, finish, json_lines, program};
+
+const OPEN_MPI: (&str, &str) = ("mpirun", "mpirun (Open MPI) 5.0.11");
+const MPICH: (&str, &str) = ("mpiexec", "HYDRA build details:");
+
+/// A directory with the provider's file, and programs that each print a text.
+fn installation(name: &str, programs: &[(&str, &str)]) -> PathBuf {
+    let scratch = Path::new(env!("CARGO_TARGET_TMPDIR")).canonicalize().unwrap();
+    let directory = scratch.join("mpi-env").join(name);
+    let _ = fs::remove_dir_all(&directory);
+    fs::create_dir_all(&directory).unwrap();
+    fs::write(directory.join("liblanewire_fi.so"), "").unwrap();
+    for (name, answer) in programs {
+        // A script that this process had just written could be refused as busy, while another test forks.
+        symlink(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/command/answer.sh"), directory.join(name))
+            .unwrap();
+        fs::write(directory.join(format!("{name}.answer")), format!("{answer}\n")).unwrap();
+    }
+    directory
+}
+
+fn within(directory: &Path, mut command: Command) -> Ended {
+    finish(command.arg(directory).env("PATH", directory).env("FI_PROVIDER_PATH", "/elsewhere"))
+}
+
+fn mpi_env(directory: &Path) -> Ended {
+    within(directory, program(LANEWIRE, &["mpi-env", "--json", "--provider"]))
+}
+
+#[test]
+fn a_shell_gets_the_directory_as_it_is_and_only_once() {
+    let directory = installation("it's a `name` $HOME", &[MPICH]);
+    let script = r#"for _ in 1 2; do eval "$("$0" mpi-env --provider "$1")"; done
+        printf '%s\n' "$FI_PROVIDER_PATH" "$MPIR_CVAR_CH4_NETMOD $MPIR_CVAR_NOLOCAL""#;
+    let printed = within(&directory, program("/bin/sh", &["-c", script, LANEWIRE])).success();
+    assert_eq!(printed, format!("{}:/elsewhere\nofi 1\n", directory.display()));
+}
+
+#[test]
+fn open_mpi_gets_the_components_that_it_has() {
+    for (components, btl) in [("mca:mtl:ofi: mca:btl:ofi:", Some("self,ofi")), ("mca:mtl:ofi:", None)] {
+        let printed = mpi_env(&installation("open-mpi", &[OPEN_MPI, ("ompi_info", components)])).success();
+        let variables = &json_lines(&printed)[0];
+        assert!(variables["FI_PROVIDER"] == "lanewire" && variables["OMPI_MCA_mtl"] == "ofi", "{variables}");
+        assert_eq!(variables["OMPI_MCA_btl"].as_str(), btl);
+    }
+}
+
+#[test]
+fn an_mpi_that_would_not_use_the_provider_is_refused() {
+    let cases: [(&[_], _); 4] = [
+        (&[], "no mpirun or mpiexec"),
+        (&[("mpirun", "Another MPI 1.0")], "\"Another MPI 1.0\""),
+        (&[OPEN_MPI, ("ompi_info", "mca:pml:ob1:")], "without libfabric"),
+        (&[MPICH, ("mpichversion", "MPICH Device:    ch4:ucx")], "without libfabric"),
+    ];
+    for (programs, reason) in cases {
+        assert_eq!(mpi_env(&installation("refused", programs)).fails_with(reason).stdout, "");
+    }
+}
+
+#[test]
+fn a_provider_that_libfabric_could_not_find_is_refused() {
+    mpi_env(&installation("a:b", &[])).fails_with("without a colon");
+    mpi_env(&installation("missing", &[]).join("below")).fails_with("cargo build --release");
+}

@@ -1,0 +1,71 @@
+#!/usr/bin/env python3
+"""Run the tests that others wrote on the libfabric provider, over shm and over tcp.
+
+It needs root and micromamba. The first use installs Debian packages, and puts the MPIs and the suites into
+the user's cache. Each program runs under a time-out and a memory cap, in namespaces that have only loopback.
+"""
+
+import argparse
+import os
+import sys
+import time
+from collections.abc import Callable
+
+import abi
+import fabric
+import mpi
+from sandbox import Tally
+
+SUITES: dict[str, Callable[[Tally, bool], None]] = {
+    "abi": abi.check,
+    "utilities": fabric.utilities,
+    "netpipe": mpi.netpipe,
+    "lammps": mpi.lammps,
+    "hpcc": mpi.hpcc,
+    "mpi4py-openmpi": mpi.mpi4py_on_open_mpi,
+    "mpi4py-mpich": mpi.mpi4py_on_mpich,
+    "fabtests": fabric.fabtests,
+    "mpich-pt2pt": mpi.mpich_pt2pt,
+    "mpich-rma": mpi.mpich_rma,
+}
+SLICE = ["abi", "utilities", "netpipe", "lammps", "mpi4py-openmpi", "mpi4py-mpich"]
+TRANSPORTS = ["shm", "tcp"]
+
+
+def run_suite(name: str, transport: str, is_slice: bool) -> bool:
+    tally, start = Tally(transport), time.monotonic()
+    SUITES[name](tally, is_slice)
+    if transport in TRANSPORTS and tally.carried == 0:
+        tally.fail("the provider carried nothing")
+    print(
+        f"{name} on {transport}: {tally.passed} passed, {len(tally.failures)} failed, "
+        f"{tally.excluded.total()} excluded; {tally.carried:,} bytes carried; {time.monotonic() - start:.0f} s"
+    )
+    for reason, count in (+tally.excluded).items():
+        print(f"    {count}: {reason}")
+    sys.stdout.flush()
+    return not tally.failures
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"{', '.join(SUITES)} (default: all)")
+    parser.add_argument("--slice", action="store_true", help="only what takes a few minutes")
+    parser.add_argument("--transport", choices=TRANSPORTS, help="only this one")
+    arguments = parser.parse_intermixed_args()
+    if unknown := set(arguments.suites) - SUITES.keys():
+        parser.error(f"there is no suite {min(unknown)!r}; the suites are {', '.join(SUITES)}")
+    if os.geteuid() != 0:
+        parser.error("it installs packages and makes namespaces, so run it as root")
+    transports = [arguments.transport] if arguments.transport else TRANSPORTS
+    failed = [
+        f"{name} on {transport}"
+        for name in arguments.suites or (SLICE if arguments.slice else SUITES)
+        for transport in (["the headers"] if name == "abi" else transports)
+        if not run_suite(name, transport, arguments.slice)
+    ]
+    sys.exit(f"failed: {', '.join(failed)}" if failed else 0)
+
+
+if __name__ == "__main__":
+    main()

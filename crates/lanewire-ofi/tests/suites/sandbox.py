@@ -1,0 +1,105 @@
+"""Running one outside program, and proving from its counters that the provider carried its bytes."""
+
+import os
+import re
+import subprocess
+import tempfile
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import install
+
+Words = Sequence[str | Path]
+Settings = Mapping[str, str]
+
+MEMORY_CAP = 8 << 30
+# The program gets only loopback, and whatever it has started ends with it.
+NAMESPACES = ["unshare", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
+SETUP = 'ip link set lo up && "$@"'
+
+
+@dataclass(frozen=True)
+class Ended:
+    """`status` is None if the time ran out."""
+
+    status: int | None
+    output: str
+
+    def bytes_by_lane(self) -> Counter[str]:
+        sums: Counter[str] = Counter()
+        for lane, sent in re.findall(r"lanewire: pid=\d+ worker=\w+ lane=(\S+) .*?bytes_sent=(\d+)", self.output):
+            sums[lane] += int(sent)
+        return sums
+
+
+def provider(transport: str) -> dict[str, str]:
+    return {
+        "FI_PROVIDER": "lanewire",
+        "FI_PROVIDER_PATH": str(install.lanewire()),
+        "LANEWIRE_TRANSPORTS": f"self,{transport}",
+        "LANEWIRE_DEVICES": "lo",
+        "LANEWIRE_STATS": "1",
+    }
+
+
+def run(command: Words, settings: Settings, seconds: int = 120, where: Path | None = None) -> Ended:
+    install.debian("iproute2", "util-linux")
+    with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile() as log:
+        process = subprocess.Popen(
+            ["prlimit", f"--as={MEMORY_CAP}", "--core=0", *NAMESPACES, "sh", "-c", SETUP, "sh", *command],
+            env={"PATH": os.environ["PATH"], "HOME": scratch, "TMPDIR": scratch, **settings},
+            cwd=where or scratch,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+        )
+        try:
+            status = process.wait(seconds)
+        except subprocess.TimeoutExpired:
+            status = None
+        finally:
+            process.kill()
+            process.wait()
+        log.seek(0)
+        return Ended(status, log.read().decode(errors="replace"))
+
+
+@dataclass
+class Tally:
+    """One suite on one transport."""
+
+    transport: str
+    passed: int = 0
+    failures: list[str] = field(default_factory=list)
+    excluded: Counter[str] = field(default_factory=Counter)
+    carried: int = 0
+
+    def fail(self, name: str, ended: Ended | None = None) -> None:
+        self.failures.append(name)
+        how = "" if ended is None else " (timed out)" if ended.status is None else f" (status {ended.status})"
+        print(f"FAILED {name}{how}\n{ended.output[-3000:] if ended else ''}", flush=True)
+
+    def prove(self, name: str, ended: Ended) -> None:
+        """The program must have closed one of the provider's endpoints, and used no other lane."""
+        lanes = ended.bytes_by_lane()
+        del lanes["self/memory"]
+        self.carried += sum(lanes.values())
+        if "lanewire: pid=" not in ended.output or any(not lane.startswith(f"{self.transport}/") for lane in lanes):
+            self.fail(f"{name} did not run on {self.transport}", ended)
+
+    def judge(self, name: str, ended: Ended, is_right: bool, least_bytes: int = 0) -> None:
+        before = self.carried
+        if ended.status != 0 or not is_right:
+            self.fail(name, ended)
+            return
+        self.passed += 1
+        self.prove(name, ended)
+        if self.carried - before < least_bytes:
+            self.fail(f"{name} sent under {least_bytes} bytes through the provider", ended)
+
+    def require(self, count: int) -> None:
+        """Pins a count, so that a test which stops running is noticed."""
+        if self.passed != count:
+            self.fail(f"{self.passed} passed, not {count}")
