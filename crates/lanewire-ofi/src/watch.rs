@@ -73,7 +73,10 @@ impl Watch {
     /// True if anything happened.
     #[inline(always)]
     pub fn progress(&self, _: &Access<'_>) -> Outcome<bool> {
-        self.any_endpoint(Endpoint::progress)
+        self.any_endpoint(
+            #[inline(always)]
+            |endpoint| endpoint.progress(),
+        )
     }
 
     /// Makes progress until `check` gives a value. `None` if the milliseconds, unless negative, run out first.

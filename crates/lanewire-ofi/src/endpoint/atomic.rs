@@ -162,7 +162,7 @@ impl State {
         // SAFETY: the caller vouches for the elements, and a copy is kept until the operation completes.
         unsafe {
             let (inputs, copy) = self.outgoing(&inputs[..expected.len() + operands.len()], flags, len)?;
-            let (token, mut raw, inputs) = (self.token(), self.worker.raw(), inputs.as_slice());
+            let (token, mut raw, inputs) = (self.pending.token(), self.worker.raw(), inputs.as_slice());
             let started = match family {
                 0 => raw.accumulate(&remote, (operation, number), inputs, token),
                 FI_FETCH_ATOMIC => raw.fetch(&remote, (operation, number), inputs, results.as_slice(), token),

@@ -2,7 +2,9 @@
 
 mod atomic;
 mod calls;
+mod patience;
 mod peers;
+mod pending;
 mod progress;
 mod receive;
 mod report;
@@ -18,9 +20,10 @@ use std::{
 
 pub use atomic::query as query_atomic;
 use lanewire::{Address, Claim, Worker, raw::MultiReceive};
+use patience::Patience;
 use peers::Peers;
-use report::{Outlets, Pending};
-use slab::Slab;
+use pending::Pending;
+use report::Outlets;
 
 use crate::{
     abi::*,
@@ -64,10 +67,7 @@ struct State {
     receive_flags: u64,
     peers: Peers,
     outlets: Outlets,
-    /// By token.
-    pending: Slab<Pending>,
-    /// How many of the pending operations hold a copy.
-    copies: usize,
+    pending: Pending,
     buffers: MultiReceive,
     /// How many of the pending operations are among the `buffers`.
     buffered: usize,
@@ -75,6 +75,7 @@ struct State {
     /// By the address of the program's context.
     claims: HashMap<usize, Claim>,
     idle_polls: u32,
+    patience: Patience,
 }
 
 const TABLE: &fi_ops_ep = table!(fi_ops_ep {
@@ -104,13 +105,13 @@ pub unsafe extern "C" fn open(
             receive_flags: granted.receive.op_flags,
             peers: Peers::default(),
             outlets: Outlets::default(),
-            pending: Slab::new(),
+            pending: Pending::default(),
             buffers: MultiReceive::default(),
-            copies: 0,
             buffered: 0,
             min_multi_receive: 64,
             claims: HashMap::new(),
             idle_polls: 0,
+            patience: Patience::new(),
         };
         let handle = Handle::new(fid_ep {
             fid: Endpoint::fid(context),
@@ -133,7 +134,7 @@ unsafe impl Object for Endpoint {
     fn retire(&self) {
         self.with(|state| {
             // Or closing the worker would wait for receives that may never be posted.
-            for ticket in state.pending.iter().filter_map(|(_, pending)| pending.ticket) {
+            for ticket in state.pending.iter().filter_map(|(_, _, ticket)| ticket) {
                 state.worker.raw().cancel(ticket);
             }
             state.outlets.unbind(self);
@@ -239,10 +240,10 @@ impl State {
 extern "C" fn cancel(endpoint: &Endpoint, context: *mut c_void) -> isize {
     endpoint.start(|state| {
         // An operation that is not found has completed, which is no error.
-        let found = state.pending.iter().find(|(_, pending)| pending.operation.context == context);
-        match found.filter(|_| !context.is_null()).map(|(token, pending)| (token, pending.ticket)) {
-            Some((_, Some(ticket))) => state.worker.raw().cancel(ticket),
-            Some((token, None)) => state.buffers.cancel(token as u64),
+        let found = state.pending.iter().find(|(_, operation, _)| operation.context == context);
+        match found.filter(|_| !context.is_null()) {
+            Some((_, _, Some(ticket))) => state.worker.raw().cancel(ticket),
+            Some((token, _, None)) => state.buffers.cancel(token),
             None => {}
         }
         state.idle_polls = 0;

@@ -1,6 +1,6 @@
 //! Driving an endpoint's worker. The caller has the domain's `Access`.
 
-use super::{Endpoint, State, report::Pending};
+use super::{Endpoint, State};
 use crate::boundary::{Outcome, into_code};
 
 /// An endpoint that awaits nothing is dormant after so many idle polls, and is then polled only now and then.
@@ -41,21 +41,17 @@ impl State {
         }
         let has_moved = self.progress()?;
         if !has_moved {
-            self.worker.raw().relax(idle_polls);
+            self.patience.rest(&mut self.worker, idle_polls);
         }
         Ok(has_moved)
     }
 
     #[inline(always)]
     pub(super) fn progress(&mut self) -> Outcome<bool> {
-        let Self { worker, pending, outlets, copies, .. } = self;
+        let Self { worker, pending, outlets, .. } = self;
         let drained = worker.raw().drain(
             #[inline(always)]
-            |completion| {
-                let Pending { operation, copy, .. } = pending.remove(completion.token as usize);
-                *copies -= usize::from(copy.is_some());
-                outlets.finish(&operation, completion.result);
-            },
+            |completion| outlets.finish(pending.remove(completion.token), completion.result),
         );
         let has_moved = drained.map_err(into_code)? | (!self.buffers.is_empty() && self.empty_buffers()?);
         if has_moved {

@@ -6,7 +6,7 @@ use lanewire::{Filter, raw::Packed};
 
 use super::{
     NOTICE_OF_ATOMIC, NOTICES, State, TAGGED, UNTAGGED,
-    report::{Operation, Pending},
+    report::Operation,
     send::{Pieces, total_len},
 };
 use crate::{
@@ -48,7 +48,7 @@ impl State {
     /// The runs must stay writable until the receive completes.
     #[inline(always)]
     unsafe fn post(&mut self, filter: Filter, list: &[iovec], operation: Operation) -> Outcome {
-        let (token, mut raw) = (self.token(), self.worker.raw());
+        let (token, mut raw) = (self.pending.token(), self.worker.raw());
         // SAFETY: the caller vouches for the runs.
         let started = unsafe {
             match list {
@@ -86,7 +86,7 @@ impl State {
     ) -> Outcome {
         let filter = self.filter(Filter::tag(0).channel(UNTAGGED), from)?;
         let (operation, token) =
-            (self.receipt(FI_MSG | flags & FI_MULTI_RECV, list, flags, context), self.token());
+            (self.receipt(FI_MSG | flags & FI_MULTI_RECV, list, flags, context), self.pending.token());
         // SAFETY: the caller vouches for the runs, and the token stays taken until the buffer's last event.
         unsafe {
             if flags & FI_MULTI_RECV != 0 {
@@ -100,7 +100,7 @@ impl State {
                 self.buffers.post_single(filter, pieces.as_slice(), token).map_err(into_code)?;
             }
         }
-        self.pending.insert(Pending { operation, ticket: None, copy: None });
+        self.pending.insert(operation, None);
         (self.buffered, self.idle_polls) = (self.buffered + 1, 0);
         Ok(())
     }
@@ -121,7 +121,7 @@ impl State {
         };
         match found {
             Ok(Some((_, Some(claim)))) if !is_claiming => {
-                let token = self.token();
+                let token = self.pending.token();
                 // SAFETY: there are no bytes.
                 let started = unsafe { self.worker.raw().recv_claimed_pieces(claim, &[], token) };
                 return self.book(
@@ -156,7 +156,7 @@ impl State {
         let claim = self.claims.remove(&context.addr()).ok_or(FI_EINVAL)?;
         let list = if flags & FI_DISCARD == 0 { list } else { &[] };
         let (operation, token) =
-            (self.receipt(FI_TAGGED | flags & FI_DISCARD, list, flags, context), self.token());
+            (self.receipt(FI_TAGGED | flags & FI_DISCARD, list, flags, context), self.pending.token());
         let pieces = Pieces::new(list, |start| start);
         // SAFETY: the caller vouches for the runs.
         let started = unsafe { self.worker.raw().recv_claimed_pieces(claim, pieces.as_slice(), token) };
@@ -192,11 +192,11 @@ impl State {
     }
 
     fn report_packed(&mut self, packed: Packed) {
-        let mut operation = self.pending[packed.token as usize].operation;
+        let mut operation = self.pending.get(packed.token);
         (operation.buffer, operation.room) =
             (operation.buffer.wrapping_add(packed.offset), operation.room - packed.offset);
         if packed.is_last {
-            self.pending.remove(packed.token as usize);
+            self.pending.remove(packed.token);
             self.buffered -= 1;
         } else {
             operation.flags &= !FI_MULTI_RECV;

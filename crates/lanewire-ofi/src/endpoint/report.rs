@@ -6,10 +6,7 @@ use std::{
     sync::Arc,
 };
 
-use lanewire::{
-    Error, ErrorKind, Status, Worker,
-    raw::{Started, Ticket},
-};
+use lanewire::{Error, ErrorKind, Status, Worker, raw::Started};
 
 use super::{Endpoint, State};
 use crate::{
@@ -34,14 +31,6 @@ pub struct Operation {
     /// Where a receive puts its message, and how much fits there.
     pub buffer: *mut u8,
     pub room: usize,
-}
-
-pub struct Pending {
-    pub operation: Operation,
-    /// A buffer of the multi-receive has none.
-    pub ticket: Option<Ticket>,
-    /// The bytes of an injected operation that waits for its peer.
-    pub copy: Option<Vec<u8>>,
 }
 
 #[derive(Default)]
@@ -237,12 +226,6 @@ impl Outlets {
 }
 
 impl State {
-    /// The token of the next operation to be booked.
-    #[inline(always)]
-    pub(super) fn token(&self) -> u64 {
-        self.pending.vacant_key() as u64
-    }
-
     /// Reports an operation that has ended, or keeps it under its token.
     #[inline(always)]
     pub(super) fn book(
@@ -254,8 +237,8 @@ impl State {
         match started {
             Ok(Started::Done(status)) => self.outlets.finish(&operation, Ok(status)),
             Ok(Started::Pending(ticket)) => {
-                self.copies += usize::from(copy.is_some());
-                self.pending.insert(Pending { operation, ticket: Some(ticket), copy });
+                copy.into_iter().for_each(|copy| self.pending.keep_copy(copy));
+                self.pending.insert(operation, Some(ticket));
             }
             Err(error) => return self.book_failure(operation, error),
         }

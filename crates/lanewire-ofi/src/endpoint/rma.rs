@@ -76,7 +76,7 @@ impl State {
     /// The runs must stay writable until the read completes.
     unsafe fn read(&mut self, target: Target, list: &[iovec]) -> Outcome {
         let (remote, operation, _) = self.aim(target, FI_RMA | FI_READ, total_len(list))?;
-        let token = self.token();
+        let token = self.pending.token();
         // SAFETY: the caller vouches for the runs.
         let started =
             unsafe { self.worker.raw().get(&remote, Pieces::new(list, |start| start).as_slice(), token) };
@@ -89,7 +89,8 @@ impl State {
         let (remote, operation, flags) = self.aim(target, FI_RMA | FI_WRITE, total_len(list))?;
         // SAFETY: the caller vouches for the runs, and a copy is kept until the write completes.
         unsafe {
-            let ((pieces, copy), token) = (self.outgoing(list, flags, total_len(list))?, self.token());
+            let ((pieces, copy), token) =
+                (self.outgoing(list, flags, total_len(list))?, self.pending.token());
             let started = self.worker.raw().put(&remote, pieces.as_slice(), token);
             self.book(operation, started, copy)
         }

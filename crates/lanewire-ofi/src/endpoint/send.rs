@@ -2,7 +2,7 @@
 
 use std::{ffi::c_void, slice};
 
-use lanewire::{Envelope, Flow, Level};
+use lanewire::{Endpoint, Envelope, Flow, Level};
 
 use super::{State, TAGGED, UNTAGGED, report::Operation};
 use crate::{
@@ -110,7 +110,7 @@ impl State {
             return Ok((Pieces::new(list, <*mut u8>::cast_const), None));
         }
         require(len <= INJECT_SIZE, FI_EMSGSIZE)?;
-        if self.copies >= MAX_COPIES {
+        if self.pending.copies() >= MAX_COPIES {
             self.make_room()?;
         }
         let mut copy = Vec::with_capacity(total_len(list));
@@ -134,7 +134,7 @@ impl State {
             // SAFETY: the caller vouches for the runs.
             return unsafe { self.send_list(message, list, flags, operation) };
         };
-        let (peer, token) = (self.peers.get(message.to, &mut self.worker)?, self.token());
+        let (peer, token) = (self.peers.get(message.to, &mut self.worker)?, self.pending.token());
         let envelope = message.envelope().level(level_of(flags));
         // SAFETY: the caller vouches for the run.
         let started = unsafe { self.worker.raw().send(peer, envelope, run.iov_base, run.iov_len, token) };
@@ -157,7 +157,7 @@ impl State {
                 return self.send_or_copy(message, bytes_of(run), operation);
             }
             let (pieces, copy) = self.outgoing(list, flags, total_len(list))?;
-            let (peer, token) = (self.peers.get(message.to, &mut self.worker)?, self.token());
+            let (peer, token) = (self.peers.get(message.to, &mut self.worker)?, self.pending.token());
             let envelope = message.envelope().level(level_of(flags));
             let started = self.worker.raw().send_pieces(peer, envelope, pieces.as_slice(), token);
             self.book(operation, started, copy)
@@ -174,6 +174,16 @@ impl State {
     fn send_or_copy(&mut self, message: Message, bytes: &[u8], operation: Operation) -> Outcome {
         require(bytes.len() <= INJECT_SIZE, FI_EMSGSIZE)?;
         let peer = self.peers.get(message.to, &mut self.worker)?;
+        if self.worker.raw().send_now(peer, message.envelope(), bytes) {
+            self.outlets.sent(&operation);
+            return Ok(());
+        }
+        self.copy(peer, message, bytes, operation)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn copy(&mut self, peer: Endpoint, message: Message, bytes: &[u8], operation: Operation) -> Outcome {
         match self.worker.try_send(peer, message.envelope(), bytes) {
             Ok(Flow::Accepted) => self.outlets.sent(&operation),
             Ok(Flow::Full) => return self.make_room(),

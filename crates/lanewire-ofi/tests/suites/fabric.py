@@ -24,7 +24,7 @@ NOT_OFFERED = {
     r"^fi_rdm_shared_av": "FI_SHARED_AV",
     r"^fi_av_test": "addresses made from host names",
 }
-QUICK_SET_PASSES = 0
+QUICK_SET_PASSES = 54
 
 
 def run_pair(server: Words, client: Words, port: int, settings: Settings) -> tuple[Ended, list[int]]:

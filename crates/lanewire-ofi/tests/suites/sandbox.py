@@ -54,6 +54,8 @@ def run(command: Words, settings: Settings, seconds: int = 120, where: Path | No
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
+            # Ranks that yield the core then give it to each other, not to the caller's other programs.
+            start_new_session=True,
         )
         try:
             status = process.wait(seconds)

@@ -24,6 +24,8 @@
 
 mod multi_receive;
 
+use std::time::Duration;
+
 pub use multi_receive::{MultiReceive, Packed};
 
 use super::{Active, Claim, Worker, turn::Turn};
@@ -122,7 +124,7 @@ impl Raw<'_> {
     ///
     /// # Safety
     /// The bytes must stay readable and unchanged, from any thread, until the operation has ended.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn send(
         &mut self,
         to: Endpoint,
@@ -133,6 +135,15 @@ impl Raw<'_> {
     ) -> Result<Started> {
         // SAFETY: the caller vouches for the bytes.
         self.send_span(to, &envelope.into(), unsafe { Span::new(data, len) }, token)
+    }
+
+    /// Sends a message if it can go straight into its lane. If not, nothing is done, and any other way to
+    /// send either queues it or gives the error.
+    #[inline(always)]
+    #[must_use = "false means that nothing was sent"]
+    pub fn send_now(&mut self, to: Endpoint, envelope: impl Into<Envelope>, data: &[u8]) -> bool {
+        let Ok(mut turn) = self.0.enter() else { return false };
+        envelope.into().send_now(&mut turn.engine, to, Source::of(data))
     }
 
     /// Starts to send `(start, length)` pieces as one message. The list itself is free on return.
@@ -172,7 +183,7 @@ impl Raw<'_> {
     ///
     /// # Safety
     /// The bytes must stay writable from any thread, and otherwise unused, until the operation has ended.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn recv(
         &mut self,
         filter: impl Into<Filter>,
@@ -265,14 +276,16 @@ impl Raw<'_> {
 
     /// For a loop that polls and cannot sleep: call it after each poll that found nothing, with the number
     /// of such polls in a row. It gives the core away when other threads want it, and is otherwise nearly free.
+    /// If it has yielded, it says how long that took.
     #[inline]
-    pub fn relax(&mut self, idle_polls: u32) {
+    pub fn relax(&mut self, idle_polls: u32) -> Option<Duration> {
         /// Some tens of microseconds: no quick answer from another core takes that long.
         const POLLS_PER_YIELD: u32 = 512;
-        if (self.0.side.crowded != 0 || idle_polls.is_multiple_of(POLLS_PER_YIELD))
-            && let Ok(mut turn) = self.0.enter()
-        {
-            turn.yield_core(os::now());
+        if self.0.side.crowded == 0 && !idle_polls.is_multiple_of(POLLS_PER_YIELD) {
+            return None;
         }
+        let start = os::now();
+        self.0.enter().ok()?.yield_core(start);
+        Some(os::now() - start)
     }
 }
