@@ -177,3 +177,6 @@ impl Span {
         }
     }
 }
+
+#[cfg(all(test, not(loom)))]
+mod tests;

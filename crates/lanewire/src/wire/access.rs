@@ -191,3 +191,6 @@ fn blocks_of(layout: &Layout) -> usize {
 fn total(parts: &[(u64, Layout)]) -> Option<usize> {
     parts.iter().try_fold(0usize, |sum, (_, layout)| sum.checked_add(layout.len()))
 }
+
+#[cfg(all(test, not(loom)))]
+mod tests;

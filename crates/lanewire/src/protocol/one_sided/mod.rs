@@ -16,6 +16,7 @@ use serve::Placing;
 use super::outgoing::Outbound;
 use crate::{
     error::Error,
+    memory::Span,
     region::{Key, Mappings},
     wire::{access::Spread, frame::Kind},
 };
@@ -77,6 +78,8 @@ pub struct Service {
     shape_transfer: u64,
     /// Plans send the same few shapes again and again.
     known_shapes: Vec<Arc<Spread>>,
+    /// The addresses of the last few shapes with several keys. A key leads to one place for as long as it stands.
+    joined: Vec<(Arc<Spread>, Span)>,
     placings: HashMap<u64, Placing>,
     /// Each lease holds a clone of one, so they count the ordinary leases and the bulky ones.
     tokens: [Option<Arc<()>>; 2],

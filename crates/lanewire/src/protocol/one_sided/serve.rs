@@ -5,7 +5,7 @@ use std::{os::fd::AsFd, sync::Arc};
 
 use super::{MAX_OPEN, MAX_OPEN_BULKY, Service};
 use crate::{
-    memory::{Landing, NumberType, Operation, Source, Span, View},
+    memory::{Landing, Layout, NumberType, Operation, Source, Span, View},
     message::Level,
     protocol::{
         Engine,
@@ -80,35 +80,60 @@ impl Service {
         let spread = self.shape.take().filter(|spread| spread.len == access.len);
         spread.map(Some).ok_or(Malformed("an access does not fit its shape"))
     }
+
+    /// The bytes that an access reaches. The span may be used only while their keys stand.
+    fn resolve(
+        &mut self,
+        table: &Table,
+        access: &Access,
+        spread: Option<&Arc<Spread>>,
+        is_put: bool,
+    ) -> Result<Span, Reason> {
+        let right = access.action.right(is_put);
+        let span = match spread {
+            None => {
+                let start = table.locate(Key::from_bits(access.key), access.offset, access.len, right)?;
+                // SAFETY: the bytes were located in a region.
+                unsafe { Span::new(start, access.len) }
+            }
+            Some(spread) if spread.parts.len() == 1 => locate_part(table, &spread.parts[0], right)?,
+            Some(spread) => self.join(table, spread, right)?,
+        };
+        if access.action.number().is_some_and(|number| !span.is_aligned(number.size())) {
+            return Err(Reason::Misaligned);
+        }
+        access.counter.map(|counter| locate_counter(table, counter)).transpose()?;
+        Ok(span.shared())
+    }
+
+    fn join(&mut self, table: &Table, spread: &Arc<Spread>, right: Rights) -> Result<Span, Reason> {
+        let mut parts = spread.parts.iter().map(|part| locate_part(table, part, right));
+        if let Some((_, span)) = self.joined.iter().find(|(known, _)| Arc::ptr_eq(known, spread)) {
+            return parts.try_for_each(|part| part.map(drop)).map(|()| span.clone());
+        }
+        let mut pieces = Vec::with_capacity(parts.len());
+        for part in parts {
+            let part = part?;
+            part.for_each_run(0, part.len(), |start, len| pieces.push((start.cast_const(), len)));
+        }
+        // SAFETY: the pieces were located in regions.
+        let span = unsafe { Span::of_pieces(pieces) }.map_err(|_| Reason::OutOfRange)?;
+        if !spread.is_bulky() {
+            remember(&mut self.joined, (spread.clone(), span.clone()));
+        }
+        Ok(span)
+    }
 }
 
-/// The bytes that an access reaches. The span may be used only while their keys stand.
-fn resolve(table: &Table, access: &Access, spread: Option<&Spread>, is_put: bool) -> Result<Span, Reason> {
-    let right = access.action.right(is_put);
-    let base = |key, len| table.locate(Key::from_bits(key), 0, len, right);
-    // SAFETY: each arm makes a span of bytes that it has located in a region.
-    let span = unsafe {
-        match spread.map(|spread| &spread.parts[..]) {
-            None => Span::new(
-                table.locate(Key::from_bits(access.key), access.offset, access.len, right)?,
-                access.len,
-            ),
-            Some([(key, layout)]) => Span::laid_out(base(*key, layout.extent())?, layout),
-            Some(parts) => {
-                let mut pieces = Vec::with_capacity(parts.len());
-                for (key, layout) in parts {
-                    let part = Span::laid_out(base(*key, layout.extent())?, layout);
-                    part.for_each_run(0, part.len(), |start, len| pieces.push((start.cast_const(), len)));
-                }
-                Span::of_pieces(pieces).map_err(|_| Reason::OutOfRange)?
-            }
-        }
-    };
-    if access.action.number().is_some_and(|number| !span.is_aligned(number.size())) {
-        return Err(Reason::Misaligned);
-    }
-    access.counter.map(|counter| locate_counter(table, counter)).transpose()?;
-    Ok(span.shared())
+fn remember<T>(recent: &mut Vec<T>, item: T) {
+    recent.truncate(KNOWN_SHAPES - 1);
+    recent.insert(0, item);
+}
+
+fn locate_part(table: &Table, (key, layout): &(u64, Layout), right: Rights) -> Result<Span, Reason> {
+    let base = table.locate(Key::from_bits(*key), 0, layout.extent(), right)?;
+    // SAFETY: the layout was located in a region.
+    Ok(unsafe { Span::laid_out(base, layout) })
 }
 
 fn locate_counter(table: &Table, (key, offset): (u64, usize)) -> Result<*mut u8, Reason> {
@@ -170,8 +195,7 @@ impl Engine {
                 if service.shape.is_none() {
                     let spread = Arc::new(Spread::decode(self.scratch.clone())?);
                     if !spread.is_bulky() {
-                        service.known_shapes.truncate(KNOWN_SHAPES - 1);
-                        service.known_shapes.insert(0, spread.clone());
+                        remember(&mut service.known_shapes, spread.clone());
                     }
                     service.shape = Some(spread);
                 }
@@ -211,7 +235,7 @@ impl Engine {
         };
         let (peer, table) = (&mut self.peers[slot], self.regions.read());
         let spread = peer.service.take_shape(access)?;
-        let outcome = match resolve(&table, access, spread.as_deref(), true) {
+        let outcome = match peer.service.resolve(&table, access, spread.as_ref(), true) {
             Ok(span) => {
                 peer.offer_regions(&table, access, spread.as_deref());
                 let combining = match access.action {
@@ -304,9 +328,10 @@ impl Engine {
         }
         let outcome = match access.action {
             Action::Flush => Ok(Span::EMPTY),
-            Action::Copy => resolve(&table, access, spread.as_deref(), false),
-            _ if access.len > region::MAX_FETCH => return Err(Malformed("a fetching atomic is too long")),
-            _ => resolve(&table, access, spread.as_deref(), false),
+            action if action != Action::Copy && access.len > region::MAX_FETCH => {
+                return Err(Malformed("a fetching atomic is too long"));
+            }
+            _ => peer.service.resolve(&table, access, spread.as_ref(), false),
         };
         let (code, span) = outcome.map_or_else(|reason| (reason as u32, Span::EMPTY), |span| (0, span));
         let is_fetch = code == 0 && access.action.number().is_some();
