@@ -15,6 +15,7 @@ mod events;
 mod insight;
 mod matching;
 mod mix;
+mod one_sided;
 mod probe;
 mod raw;
 mod tagged;

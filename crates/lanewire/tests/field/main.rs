@@ -9,6 +9,7 @@ mod fork;
 mod guest;
 mod huge;
 mod limits;
+mod one_sided;
 mod relay;
 mod resets;
 mod server;
