@@ -214,6 +214,8 @@ impl Engine {
     /// Copies one more slice. True if that was the last.
     pub(in crate::protocol) fn continue_copy(&mut self, copy: &mut LongCopy) -> Result<bool> {
         self.activity += 1;
+        // A slice lasts thousands of ordinary turns, so deadlines and deaths are looked for after each.
+        self.expect_events();
         let errand =
             Errand { action: Action::Copy, is_put: copy.is_put, local: &copy.local, operands: &Span::EMPTY };
         if self.go_directly(&copy.remote, errand, &mut copy.course, SLICE) {

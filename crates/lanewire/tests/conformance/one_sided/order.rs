@@ -108,7 +108,10 @@ fn accesses_that_time_out_leave_nothing_behind(transport: Transport) {
         for micros in (0..40).map(|step| step * step) {
             let remote = target.at(0).timeout(Duration::from_micros(micros));
             for result in [target.put(&remote, vec![7; LONG]), target.get(&remote, LONG).map(drop)] {
-                late += result.map_or_else(|error| usize::from(error.kind() == ErrorKind::TimedOut), |()| 0);
+                if let Err(error) = result {
+                    assert_eq!(error.kind(), ErrorKind::TimedOut, "{error}");
+                    late += 1;
+                }
             }
         }
         assert!(late != 0);
