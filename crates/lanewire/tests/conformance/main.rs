@@ -19,3 +19,4 @@ mod one_sided;
 mod probe;
 mod raw;
 mod tagged;
+mod together;

@@ -10,6 +10,7 @@ mod guest;
 mod huge;
 mod limits;
 mod one_sided;
+mod ranks;
 mod relay;
 mod resets;
 mod server;

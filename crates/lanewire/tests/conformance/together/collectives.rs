@@ -1,0 +1,305 @@
+//! Each collective, blocking and not, against a sequential result.
+
+use std::{
+    fmt::Debug,
+    sync::{
+        Barrier,
+        atomic::{AtomicUsize, Ordering::SeqCst},
+    },
+    thread,
+    time::Duration,
+};
+
+use lanewire::{Group, Job, Number, Operation, Request};
+
+use super::job;
+use crate::support::{KIB, MIB, Random, SIZES, Transport, eventually, pattern};
+
+between_workers!(
+    every_collective_works_on_any_number_of_ranks,
+    every_collective_works_at_any_length,
+    no_rank_leaves_a_barrier_before_all_have_come,
+    every_operation_works_on_every_number_type,
+    all_ranks_get_the_same_float_bits,
+    many_are_under_way_at_once_and_end_in_any_order,
+    they_go_on_while_a_rank_computes_or_drops_its_request,
+    a_users_function_runs_only_on_its_workers_thread,
+);
+
+/// An upper triangular matrix. Their product is associative and not commutative.
+type Matrix = [u32; 3];
+
+fn product([a, b, c]: Matrix, [d, e, f]: Matrix) -> Matrix {
+    [a.wrapping_mul(d), a.wrapping_mul(e).wrapping_add(b.wrapping_mul(f)), c.wrapping_mul(f)]
+}
+
+fn matrices(rank: usize, count: usize) -> Vec<Matrix> {
+    let mut random = Random(rank as u64);
+    (0..count).map(|_| [(); 3].map(|()| random.next() as u32 | 1)).collect()
+}
+
+fn products(size: usize, count: usize) -> Vec<Matrix> {
+    let multiply = |left: Vec<_>, right| left.into_iter().zip(right).map(|(a, b)| product(a, b)).collect();
+    (0..size).map(|rank| matrices(rank, count)).reduce(multiply).unwrap()
+}
+
+/// Runs a collective in both forms on copies of a buffer, and checks what each leaves there.
+#[track_caller]
+fn both<T: Clone + PartialEq, B: Send + 'static>(
+    job: &mut Job,
+    (before, after): (Vec<T>, Vec<T>),
+    blocking: impl FnOnce(&mut Job, &mut [T]) -> lanewire::Result<()>,
+    start: impl FnOnce(&mut Job, Vec<T>) -> Request<B>,
+    output: fn(B) -> Vec<T>,
+) {
+    let (mut values, case) = (before.clone(), format!("{job:?}, {} elements", before.len()));
+    blocking(job, &mut values).unwrap();
+    assert!(values == after, "blocking: {case}");
+    let request = start(job, before);
+    let (status, buffers) = job.wait(request).unwrap();
+    assert!(output(buffers) == after && status.len() == size_of_val(&after[..]), "non-blocking: {case}");
+}
+
+fn rooted(job: &mut Job, group: &Group, root: usize, len: usize) {
+    let (rank, count) = (group.rank(), len.div_ceil(size_of::<Matrix>()));
+    both(
+        job,
+        (pattern(rank as u64, len), pattern(root as u64, len)),
+        |job, values| group.broadcast(job, root, values),
+        |job, values| group.start_broadcast(job, root, values),
+        |values| values,
+    );
+    both(
+        job,
+        (
+            matrices(rank, count),
+            if rank == root { products(group.size(), count) } else { matrices(rank, count) },
+        ),
+        |job, values| group.reduce(job, root, values, product),
+        |job, values| group.start_reduce(job, root, values, product),
+        |values| values,
+    );
+}
+
+fn rootless(job: &mut Job, group: &Group, len: usize) {
+    let (rank, size, count) = (group.rank(), group.size(), len.div_ceil(size_of::<Matrix>()));
+    both(
+        job,
+        (matrices(rank, count), products(size, count)),
+        |job, values| group.allreduce(job, values, product),
+        |job, values| group.start_allreduce(job, values, product),
+        |values| values,
+    );
+    let block = |from: usize, to: usize| pattern((from * size + to) as u64, len);
+    let blanked = |blocks: Vec<Vec<u8>>| (vec![0; size * len], blocks.concat());
+    both(
+        job,
+        blanked((0..size).map(|from| block(from, 0)).collect()),
+        |job, all| group.allgather(job, &block(rank, 0), all),
+        |job, all| group.start_allgather(job, block(rank, 0), all),
+        |(_, all)| all,
+    );
+    let input = (0..size).map(|to| block(rank, to)).collect::<Vec<_>>().concat();
+    both(
+        job,
+        blanked((0..size).map(|from| block(from, rank)).collect()),
+        |job, output| group.all_to_all(job, &input, output),
+        |job, output| group.start_all_to_all(job, input.clone(), output),
+        |(_, output)| output,
+    );
+}
+
+/// A third of the blocks are empty.
+fn varying(job: &mut Job, group: &Group, unit: usize) {
+    let (rank, size) = (group.rank(), group.size());
+    let block = |from: usize, to: usize| {
+        matrices(from * size + to, Random((unit + from * 31 + to) as u64).below(3) * unit)
+    };
+    let joined =
+        |blocks: Vec<Vec<Matrix>>| (blocks.concat(), blocks.iter().map(Vec::len).collect::<Vec<_>>());
+    let (all, counts) = joined((0..size).map(|from| block(from, 0)).collect());
+    both(
+        job,
+        (vec![[0; 3]; all.len()], all),
+        |job, all| group.allgather_varying(job, &block(rank, 0), all, &counts),
+        |job, all| group.start_allgather_varying(job, block(rank, 0), all, &counts),
+        |(_, all)| all,
+    );
+    let (input, sent) = joined((0..size).map(|to| block(rank, to)).collect());
+    let (output, received) = joined((0..size).map(|from| block(from, rank)).collect());
+    both(
+        job,
+        (vec![[0; 3]; output.len()], output),
+        |job, output| group.all_to_all_varying(job, &input, &sent, output, &received),
+        |job, output| group.start_all_to_all_varying(job, input.clone(), &sent, output, &received),
+        |(_, output)| output,
+    );
+}
+
+/// Each collective once, in both forms.
+pub fn all_of_them(job: &mut Job, group: &Group, root: usize, len: usize) {
+    rooted(job, group, root, len);
+    rootless(job, group, len);
+    varying(job, group, len / size_of::<Matrix>());
+}
+
+fn every_collective_works_on_any_number_of_ranks(transport: Transport) {
+    for size in (1..=9).chain([17]) {
+        job(transport, size, |job, world| {
+            (0..size).for_each(|root| rooted(job, world, root, 40));
+            [0, 13, 70 * KIB].into_iter().for_each(|len| all_of_them(job, world, size / 2, len));
+        });
+    }
+}
+
+fn every_collective_works_at_any_length(transport: Transport) {
+    for size in [2, 3] {
+        job(transport, size, |job, world| {
+            // An allreduce has thresholds of its own, and halves long arrays.
+            let lens =
+                SIZES.into_iter().filter(|&len| len < MIB).chain([252, 256, 257, 16 * KIB - 12, 2 * MIB + 1]);
+            lens.for_each(|len| all_of_them(job, world, len % size, len));
+        });
+    }
+}
+
+fn no_rank_leaves_a_barrier_before_all_have_come(transport: Transport) {
+    for size in 1..=9 {
+        let arrivals = AtomicUsize::new(0);
+        job(transport, size, |job, world| {
+            for round in 0..2 * size {
+                if round / 2 == world.rank() {
+                    thread::sleep(Duration::from_millis(1));
+                }
+                arrivals.fetch_add(1, SeqCst);
+                if round % 2 == 0 {
+                    world.barrier(job).unwrap();
+                } else {
+                    let request = world.start_barrier(job);
+                    job.wait(request).unwrap();
+                }
+                assert!(arrivals.load(SeqCst) >= (round + 1) * size);
+            }
+        });
+    }
+}
+
+/// The ranks' operands, and what each operation makes of them.
+const OPERANDS: [[i8; 3]; 3] = [[6, 0, 0], [3, 5, 0], [7, 4, 0]];
+const RESULTS: [(Operation, [i8; 3]); 12] = [
+    (Operation::Sum, [16, 9, 0]),
+    (Operation::Product, [126, 0, 0]),
+    (Operation::Min, [3, 0, 0]),
+    (Operation::Max, [7, 5, 0]),
+    (Operation::And, [2, 0, 0]),
+    (Operation::Or, [7, 5, 0]),
+    (Operation::Xor, [2, 1, 0]),
+    (Operation::LogicalAnd, [1, 0, 0]),
+    (Operation::LogicalOr, [1, 1, 0]),
+    (Operation::LogicalXor, [1, 0, 0]),
+    (Operation::Replace, [7, 4, 0]),
+    (Operation::Keep, [6, 0, 0]),
+];
+
+fn every_operation_works_on_every_number_type(transport: Transport) {
+    fn check<T: Number + Debug>(job: &mut Job, world: &Group, convert: fn(i8) -> T) {
+        for (operation, result) in RESULTS.into_iter().filter(|(operation, _)| operation.applies_to(T::TYPE))
+        {
+            // There are enough for vector instructions, and a remainder.
+            let mut values = OPERANDS[world.rank()].map(convert).repeat(23);
+            world.allreduce(job, &mut values, operation).unwrap();
+            assert_eq!(values, result.map(convert).repeat(23), "{operation:?} of {:?}", T::TYPE);
+        }
+    }
+    job(transport, 3, |job, world| {
+        macro_rules! check {
+            ($($number:ty)*) => { $(check(job, world, |value| value as $number);)* };
+        }
+        check!(i8 u8 i16 u16 i32 u32 i64 u64 isize usize f32 f64);
+        let mut least = [1 - world.rank() as i32];
+        world.allreduce(job, &mut least, Operation::Min).unwrap();
+        assert_eq!(least, [-1]);
+    });
+}
+
+fn all_ranks_get_the_same_float_bits(transport: Transport) {
+    for size in [2, 5, 8] {
+        let results = job(transport, size, |job, world| {
+            let (mut random, mut bits) = (Random(world.rank() as u64), Vec::new());
+            // Sums that depend on the order, zeros of both signs, and NaNs that can be told apart.
+            let mut value = |at: usize| match at % 3 {
+                0 => (random.next() as i64 as f64) / (1u64 << random.below(60)) as f64,
+                1 => f64::from_bits(random.next() & 1 << 63),
+                _ => f64::from_bits(f64::NAN.to_bits() | random.next() >> 16),
+            };
+            for operation in [Operation::Sum, Operation::Product, Operation::Min, Operation::Max] {
+                for count in [3, 99, 5000] {
+                    let mut values: Vec<_> = (0..count).map(&mut value).collect();
+                    world.allreduce(job, &mut values, operation).unwrap();
+                    bits.extend(values.into_iter().map(f64::to_bits));
+                }
+            }
+            bits
+        });
+        assert!(results.iter().all(|bits| *bits == results[0]), "{size} ranks");
+    }
+}
+
+fn many_are_under_way_at_once_and_end_in_any_order(transport: Transport) {
+    job(transport, 5, |job, world| {
+        let (rank, count) = (world.rank(), |number: usize| number.pow(3));
+        let start = |number: usize| match matrices(rank, count(number)) {
+            values if number.is_multiple_of(2) => {
+                (world.start_allreduce(job, values, product), products(5, count(number)))
+            }
+            values => (world.start_broadcast(job, number % 5, values), matrices(number % 5, count(number))),
+        };
+        let mut requests: Vec<_> = (0..24).map(start).collect();
+        rootless(job, world, 100);
+        let mut random = Random(rank as u64);
+        while !requests.is_empty() {
+            let (request, due) = requests.swap_remove(random.below(requests.len()));
+            assert!(job.wait(request).unwrap().1 == due);
+        }
+    });
+}
+
+fn they_go_on_while_a_rank_computes_or_drops_its_request(transport: Transport) {
+    let ended = AtomicUsize::new(0);
+    job(transport, 5, |job, world| {
+        for (round, count) in [1, 100_000].repeat(3).into_iter().enumerate() {
+            let request = world.start_allreduce(job, vec![1u64; count], Operation::Sum);
+            // Rank 1 stands in for rank 0, so no other can end without it.
+            let kept = match (world.rank(), round / 2) {
+                (1, 0) => {
+                    drop(request);
+                    None
+                }
+                (1, 1) => {
+                    std::mem::forget(request);
+                    None
+                }
+                _ => Some(request),
+            };
+            if world.rank() == 1 {
+                eventually(|| ended.load(SeqCst) >= 4 * (round + 1));
+            }
+            kept.into_iter().for_each(|request| assert!(job.wait(request).unwrap().1 == vec![5; count]));
+            ended.fetch_add(usize::from(world.rank() != 1), SeqCst);
+        }
+    });
+}
+
+fn a_users_function_runs_only_on_its_workers_thread(transport: Transport) {
+    let started = Barrier::new(4);
+    job(transport, 4, |job, world| {
+        world.barrier(job).unwrap();
+        let owner = thread::current().id();
+        let add = move |a: u64, b: u64| a + b + 1000 * u64::from(thread::current().id() != owner);
+        let request = world.start_allreduce(job, [1u64], add);
+        started.wait();
+        // The service threads take over meanwhile.
+        thread::sleep(Duration::from_millis(30));
+        assert_eq!(job.wait(request).unwrap().1, [4]);
+    });
+}
