@@ -37,6 +37,21 @@ fn sixty_four_ranks_exchange_all_to_all() {
     }
 }
 
+#[test]
+fn the_lattice_has_the_same_propagator_on_any_ranks() {
+    let alone = finish(&mut program(example("lattice"), &[])).success();
+    let at_origin = |text: &str| text.lines().nth(1).unwrap().split(';').next().unwrap().to_owned();
+    for (ranks, grid) in [(1, [1; 4]), (2, [2, 1, 1, 1]), (3, [3, 1, 1, 1]), (6, [3, 2, 1, 1]), (16, [2; 4])]
+    {
+        for transport in ["shm", "tcp"] {
+            let text = finish(&mut job(ranks, transport, "lattice")).success();
+            assert!(text.contains(&format!("on {grid:?} ranks")), "{text}");
+            assert_eq!(at_origin(&text), at_origin(&alone));
+        }
+    }
+    finish(&mut job(17, "shm", "lattice")).fails_with("too few");
+}
+
 fn system_sort(path: &Path) -> Vec<u8> {
     let sorted = Command::new("sort").arg(path).env("LC_ALL", "C").output().unwrap();
     assert!(sorted.status.success());
