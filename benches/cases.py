@@ -1,5 +1,6 @@
 """The table of comparisons and their targets."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -9,13 +10,23 @@ from programs import (
     job_seconds,
     lanewire,
     lanewire_among,
+    open_mpi_shm,
     perftest,
     tuned_ucx,
 )
 
 KIB, MIB = 1 << 10, 1 << 20
-SIZES = {"8": 8, "1k": KIB, "64k": 64 * KIB, "1m": MIB, "64m": 64 * MIB}
-UNITS = {"lat": "us", "rate": "Mmsg/s", "bw": "MiB/s"}
+SIZES = {
+    "0": 0,
+    "8": 8,
+    "1k": KIB,
+    "4k": 4 * KIB,
+    "32k": 32 * KIB,
+    "64k": 64 * KIB,
+    "1m": MIB,
+    "64m": 64 * MIB,
+}
+UNITS = {"rate": "Mmsg/s", "bw": "MiB/s"}
 
 Bound = Literal["at most", "at least", "under"]
 
@@ -43,7 +54,7 @@ class Case:
 
 
 def unit_of(test: str) -> str:
-    return UNITS[test.rpartition("-")[2]]
+    return UNITS.get(test.rpartition("-")[2], "us")
 
 
 def speed(
@@ -106,6 +117,23 @@ def deep_matching(queue: str, masks: int) -> Case:
     )
 
 
+def scattered(transport: str) -> Case:
+    """Both figures move the same bytes between the same regions."""
+    run = f"scatter --transports {transport} --seconds 0.2"
+    blocks, whole = (lanewire_among(run, scattered=flag) for flag in (True, False))
+    name = f"{transport}/scatter/20000x4k/contiguous"
+    return Case(name, "MiB/s", "at least", 0.7, blocks, whole, "one contiguous put")
+
+
+def versus_open_mpi(what: str, names: str, speedup: float) -> Case:
+    """Where `mpi_bench` has several ways to do the work, the fastest counts."""
+    ways = [open_mpi_shm(name) for name in names.split()]
+    target = math.floor(1000 / speedup) / 1000
+    return speed(
+        what, "open-mpi", "Open MPI sm", lambda: min(way() for way in ways), target
+    )
+
+
 def beside_idle(transport: str) -> Case:
     crowded, alone = (
         lanewire(transport, "tag-lat", 8, flags) for flags in ("--idle 1000", "")
@@ -162,6 +190,18 @@ CASES = [
     versus_tuned("shm tag-bw 1m", "bw_1m", window=4),
     versus_tuned("shm tag-bw 64m", "bw_64m", window=1),
     versus_tuned("tcp tag-bw 1m", "bw_1m", window=4),
+    versus_ucx("shm put-lat 8", "ucp_put_lat", 800_000, 1),
+    versus_ucx("shm fadd-lat 8", "ucp_fadd", 4_000_000, 0.5),
+    versus_ucx("tcp fadd-lat 8", "ucp_fadd", 20_000, 0.85),
+    versus_floor("shm put-bw 1m", "memcpy_1m", 0.9),
+    versus_floor("shm get-bw 1m", "memcpy_1m", 0.9),
+    versus_floor("tcp put-bw 1m", "tcp_bw_1m", 0.9),
+    scattered("shm"),
+    scattered("tcp"),
+    versus_open_mpi("shm halo 4k", "typed_halo_4k packed_halo_4k", speedup=1.5),
+    versus_open_mpi("shm halo 32k", "typed_halo_32k packed_halo_32k", speedup=1.5),
+    versus_open_mpi("shm allreduce 8", "allreduce_8", speedup=1.2),
+    versus_open_mpi("shm barrier 0", "barrier", speedup=1.2),
     deep_matching("posted", masks=1),
     deep_matching("posted", masks=8),
     deep_matching("unmatched", masks=1),

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Compare Lanewire with UCX and with the machine's floors, and print a Markdown table.
+"""Compare Lanewire with UCX, with Open MPI and with the machine's floors, and print a Markdown table.
 
 Each ratio is the median over pairs of runs made back to back. The first use installs UCX and Open MPI from
 conda-forge into the user's cache, with micromamba. Everything is measured on two cores, in a network

@@ -151,6 +151,13 @@ def floor(name: str) -> Measure:
     return lambda: named_figure(run([built() / "floors", name]), name)
 
 
+def mpi_bench(flags: str, name: str) -> Measure:
+    words = f"--allow-run-as-root -n 2 --bind-to core {flags}".split()
+    return lambda: named_figure(
+        run([PEERS / "mpirun", *words, built() / "mpi_bench", name]), name
+    )
+
+
 def tuned_ucx(transport: str, name: str) -> Measure:
     """Tuned UCX is measured only through MPI, whose window bounds what the receiver must hold."""
     tuning = {
@@ -158,12 +165,15 @@ def tuned_ucx(transport: str, name: str) -> Measure:
         "tcp": "-x UCX_TLS=tcp,self -x UCX_TCP_TX_SEG_SIZE=256k -x UCX_TCP_RX_SEG_SIZE=256k",
     }[transport]
     flags = (
-        "--allow-run-as-root -n 2 --bind-to core --mca pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any "
+        "--mca pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any "
         f"--mca btl self -x UCX_NET_DEVICES {tuning}"
     )
-    return lambda: named_figure(
-        run([PEERS / "mpirun", *flags.split(), built() / "mpi_bench", name]), name
-    )
+    return mpi_bench(flags, name)
+
+
+def open_mpi_shm(name: str) -> Measure:
+    """Open MPI on its own shared memory, at its defaults."""
+    return mpi_bench("--mca pml ob1 --mca btl self,sm", name)
 
 
 def is_listening(port: int) -> bool:

@@ -10,9 +10,8 @@ pub fn parse_size(text: &str) -> Result<usize> {
     Ok(bytes.ok().context("expected a size, such as 8, 64K or 1MiB")?.try_into()?)
 }
 
-/// A buffer whose pages all exist. `in_all` is the room that it and its like will take, of which a peer on
-/// this host needs as much.
-pub fn buffer(size: usize, in_all: usize) -> Result<Vec<u8>> {
+/// Refuses buffers that would take this much room, of which a peer on this host needs as much.
+pub fn check_room(in_all: usize) -> Result<()> {
     let host = rustix::system::sysinfo();
     let limit = host.totalram as usize * host.mem_unit as usize / 2;
     let (wanted, half) = (output::size(in_all), output::size(limit >> 20 << 20));
@@ -20,8 +19,16 @@ pub fn buffer(size: usize, in_all: usize) -> Result<Vec<u8>> {
         in_all <= limit,
         "the buffers would take {wanted}, which is over half of this host's memory ({half})"
     );
+    Ok(())
+}
+
+/// A buffer whose pages all exist. `in_all` is the room that it and its like will take.
+pub fn buffer(size: usize, in_all: usize) -> Result<Vec<u8>> {
+    check_room(in_all)?;
     let mut buffer = Vec::new();
-    buffer.try_reserve_exact(size).with_context(|| format!("cannot allocate {wanted} of buffers"))?;
+    buffer
+        .try_reserve_exact(size)
+        .with_context(|| format!("cannot allocate {} of buffers", output::size(in_all)))?;
     buffer.resize(size, 1);
     Ok(buffer)
 }

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     MAX_WINDOW, Options,
-    exercises::{Exercise, active, bandwidth, matching, tagged},
+    exercises::{Exercise, active, bandwidth, matching, one_sided, tagged, together, transfers},
     pair::Pair,
 };
 use crate::output::{self, note};
@@ -93,12 +93,85 @@ static TESTS: &[Test] = &[
         variants: matching::variants,
         prepare: checked_or_not!(matching::prepare),
     },
+    Test {
+        name: "put-lat",
+        about: "Half a round trip of puts, each side polling its memory",
+        unit: Unit::HalfRoundTrip,
+        sizes: Sizes::Default(&[8]),
+        variants: polled,
+        prepare: checked_or_not!(one_sided::put_latency),
+    },
+    Test {
+        name: "put-bw",
+        about: "A window of non-blocking puts",
+        unit: Unit::Bandwidth,
+        sizes: Sizes::Default(&[MIB]),
+        variants: windowed_in_region,
+        prepare: checked_or_not!(transfers::puts),
+    },
+    Test {
+        name: "get-lat",
+        about: "A blocking get",
+        unit: Unit::Time,
+        sizes: Sizes::Default(&[8]),
+        variants: in_region,
+        prepare: checked_or_not!(one_sided::get_latency),
+    },
+    Test {
+        name: "get-bw",
+        about: "A window of non-blocking gets",
+        unit: Unit::Bandwidth,
+        sizes: Sizes::Default(&[MIB]),
+        variants: windowed_in_region,
+        prepare: checked_or_not!(transfers::gets),
+    },
+    Test {
+        name: "fadd-lat",
+        about: "A blocking fetch-add",
+        unit: Unit::Time,
+        sizes: Sizes::Only(8),
+        variants: in_region,
+        prepare: checked_or_not!(one_sided::fetch_add_latency),
+    },
+    Test {
+        name: "scatter",
+        about: "One put of 20,000 blocks, scattered on both sides or contiguous",
+        unit: Unit::Bandwidth,
+        sizes: Sizes::Only(4 * KIB),
+        variants: transfers::scatter_variants,
+        prepare: checked_or_not!(transfers::puts),
+    },
+    Test {
+        name: "halo",
+        about: "A periodic 4-D halo exchange of two ranks; the size is one face's",
+        unit: Unit::Time,
+        sizes: Sizes::Default(&[4 * KIB, 32 * KIB]),
+        variants: together::whole_faces,
+        prepare: checked_or_not!(together::halo),
+    },
+    Test {
+        name: "allreduce",
+        about: "A sum of doubles over two ranks",
+        unit: Unit::Time,
+        sizes: Sizes::Default(&[8]),
+        variants: together::whole_numbers,
+        prepare: checked_or_not!(together::allreduce),
+    },
+    Test {
+        name: "barrier",
+        about: "A barrier of two ranks",
+        unit: Unit::Time,
+        sizes: Sizes::Only(0),
+        variants: just_one,
+        prepare: checked_or_not!(together::barrier),
+    },
 ];
 
 /// What one step of an exercise stands for.
 #[derive(Clone, Copy)]
 pub enum Unit {
     HalfRoundTrip,
+    Time,
     Rate,
     Bandwidth,
 }
@@ -106,7 +179,7 @@ pub enum Unit {
 impl Unit {
     pub fn name(self) -> &'static str {
         match self {
-            Self::HalfRoundTrip => "us",
+            Self::HalfRoundTrip | Self::Time => "us",
             Self::Rate => "Mmsg/s",
             Self::Bandwidth => "MiB/s",
         }
@@ -116,6 +189,7 @@ impl Unit {
         let per_second = steps as f64 / time.as_secs_f64();
         match self {
             Self::HalfRoundTrip => 1e6 / per_second / 2.0,
+            Self::Time => 1e6 / per_second,
             Self::Rate => per_second / 1e6,
             Self::Bandwidth => per_second * size as f64 / MIB as f64,
         }
@@ -132,6 +206,17 @@ pub struct Case {
     pub window: Option<Window>,
     #[serde(flatten)]
     pub backlog: Option<matching::Backlog>,
+    #[serde(flatten)]
+    pub table: Option<transfers::Table>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub region: Option<Memory>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Memory {
+    Allocated,
+    Registered,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -140,6 +225,13 @@ pub struct Window {
     pub slots: usize,
     pub buffers: Buffers,
     pub lockstep: bool,
+}
+
+impl Window {
+    /// The steps of which every batch is a multiple. Whole windows also put every buffer through the warm-up.
+    pub fn round(self) -> u64 {
+        if self.lockstep || self.buffers == Buffers::PerSlot { self.slots as u64 } else { 1 }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum, Serialize, Deserialize)]
@@ -159,7 +251,16 @@ impl Case {
     /// What sets this case apart from the test's others.
     pub fn detail(&self) -> String {
         let backlog = self.backlog.map(|backlog| format!(", {backlog}"));
-        output::size(self.size) + &backlog.unwrap_or_default()
+        let table = self.table.map(|table| {
+            format!(", {} blocks, {}", table.blocks, if table.scattered { "scattered" } else { "contiguous" })
+        });
+        let region = if self.region == Some(Memory::Registered) { ", registered" } else { "" };
+        output::size(self.size) + &backlog.or(table).unwrap_or_default() + region
+    }
+
+    /// What one step moves.
+    pub fn bytes(&self) -> usize {
+        self.size.saturating_mul(self.table.map_or(1, |table| table.blocks))
     }
 
     pub fn title(&self) -> String {
@@ -211,6 +312,10 @@ fn just_one(case: Case, _: &Options) -> Result<Vec<Case>> {
 }
 
 fn windowed(case: Case, options: &Options) -> Result<Vec<Case>> {
+    Ok(vec![Case { window: Some(window_for(&case, options)?), ..case }])
+}
+
+fn window_for(case: &Case, options: &Options) -> Result<Window> {
     let buffers = options.buffers.unwrap_or(if case.verify { Buffers::PerSlot } else { Buffers::One });
     ensure!(
         !case.verify || buffers == Buffers::PerSlot,
@@ -218,7 +323,24 @@ fn windowed(case: Case, options: &Options) -> Result<Vec<Case>> {
     );
     let affordable = if buffers == Buffers::One { usize::MAX } else { 256 * MIB / case.size.max(1) };
     let slots = options.window.unwrap_or(affordable.clamp(1, 32));
-    Ok(vec![Case { window: Some(Window { slots, buffers, lockstep: options.lockstep }), ..case }])
+    Ok(Window { slots, buffers, lockstep: options.lockstep })
+}
+
+pub fn in_region(case: Case, options: &Options) -> Result<Vec<Case>> {
+    let region = if options.registered { Memory::Registered } else { Memory::Allocated };
+    Ok(vec![Case { region: Some(region), ..case }])
+}
+
+/// The receiver needs a byte to poll.
+fn polled(case: Case, options: &Options) -> Result<Vec<Case>> {
+    in_region(Case { size: case.size.max(1), ..case }, options)
+}
+
+fn windowed_in_region(case: Case, options: &Options) -> Result<Vec<Case>> {
+    let window = window_for(&case, options)?;
+    // No side sees a transfer end at the other, so buffers can be checked and refilled only between windows.
+    let window = Some(Window { lockstep: window.lockstep || case.verify, ..window });
+    in_region(Case { window, ..case }, options)
 }
 
 #[cfg(test)]
@@ -229,6 +351,7 @@ mod tests {
     fn units_follow_their_definitions() {
         let time = Duration::from_secs(2);
         assert_eq!(Unit::HalfRoundTrip.value(500_000, 8, time), 2.0);
+        assert_eq!(Unit::Time.value(500_000, 8, time), 4.0);
         assert_eq!(Unit::Rate.value(6_000_000, 8, time), 3.0);
         assert_eq!(Unit::Bandwidth.value(64, 64 * KIB, time), 2.0);
     }

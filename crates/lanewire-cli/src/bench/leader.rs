@@ -70,7 +70,7 @@ pub fn measure(pair: &mut Pair, case: &Case, length: Duration, advance: impl Fn(
     trial.finish()?;
 
     let unit = catalogue::find(&case.test)?.unit;
-    let row = Row::new(case.clone(), &pair.transport, unit.value(steps, case.size, time), unit.name());
+    let row = Row::new(case.clone(), &pair.transport, unit.value(steps, case.bytes(), time), unit.name());
     let lane = Some(lanes_used(pair, &before)?);
     Ok(Row { lane, iterations: Some(steps), seconds: Some(time.as_secs_f64()), ..row })
 }

@@ -59,6 +59,9 @@ pub struct Options {
     /// In a bandwidth test, wait for the receiver's answer after each window, as MPI benchmarks do
     #[arg(long)]
     lockstep: bool,
+    /// In a one-sided test, register heap buffers as the regions, which no peer maps [default: allocate them]
+    #[arg(long)]
+    registered: bool,
     /// Give both processes this many idle endpoints beside the active one
     #[arg(long, value_name = "N", value_parser = value_parser!(u32), conflicts_with_all = ["listen", "connect"])]
     idle: Option<u32>,

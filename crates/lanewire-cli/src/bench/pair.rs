@@ -73,13 +73,19 @@ impl Pair {
     #[inline(always)]
     pub fn wait_until(&mut self, is_done: impl Fn() -> bool) -> Result<()> {
         while !is_done() {
-            match self.end.get() {
-                None => self.worker.wait_for_activity(None)?,
-                Some(Some(error)) => return Err(error.clone().into()),
-                Some(None) => bail!("the other side closed the connection"),
-            };
+            self.check_connection()?;
+            self.worker.wait_for_activity(None)?;
         }
         Ok(())
+    }
+
+    #[inline(always)]
+    pub fn check_connection(&self) -> Result<()> {
+        match self.end.get() {
+            None => Ok(()),
+            Some(Some(error)) => Err(error.clone().into()),
+            Some(None) => bail!("the other side closed the connection"),
+        }
     }
 
     /// Gives an order, does the leader's part of it, and waits until the follower has done its own.

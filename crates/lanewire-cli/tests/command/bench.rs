@@ -23,6 +23,17 @@ const TESTS: [(&str, &str); 6] = [
     ("match", "Mmsg/s"),
 ];
 
+/// The tests whose traffic is not plain messages.
+const ONE_SIDED: [(&str, &str); 6] = [
+    ("put-lat", "us"),
+    ("put-bw", "MiB/s"),
+    ("get-lat", "us"),
+    ("get-bw", "MiB/s"),
+    ("fadd-lat", "us"),
+    ("scatter", "MiB/s"),
+];
+const TOGETHER: [(&str, &str); 3] = [("halo", "us"), ("allreduce", "us"), ("barrier", "us")];
+
 fn rows(arguments: &str) -> Vec<Value> {
     json_lines(&finish(&mut lanewire(&format!("bench --json --seconds 0.005 {arguments}"))).success())
 }
@@ -44,7 +55,7 @@ fn the_default_is_a_table_of_every_test_on_both_transports() {
     let table = finish(lanewire("bench --seconds 0.005 --plot").arg(&plot)).success();
     let (svg, heads) = (fs::read_to_string(plot).unwrap(), table.lines().next().unwrap());
     assert_eq!(heads.split_whitespace().collect::<Vec<_>>(), ["test", "case", "unit", "shm", "tcp"]);
-    for (test, unit) in TESTS {
+    for (test, unit) in [&TESTS[..], &ONE_SIDED, &TOGETHER].concat() {
         assert!(table.lines().any(|line| line.starts_with(test) && line.contains(unit)), "{table}");
         assert!(svg.contains(&format!("{test} ({unit}")));
     }
@@ -61,6 +72,35 @@ fn every_test_verifies_at_every_kind_of_size() {
         assert_eq!(column(&rows, "unit"), [*unit; 8]);
         assert!(rows.iter().all(|row| row["value"].as_f64().unwrap() > 0.0 || row["size"] == 0));
     }
+}
+
+#[test]
+fn one_sided_tests_verify_in_both_kinds_of_region() {
+    for (flag, region) in [("", "allocated"), ("--registered", "registered")] {
+        let rows = rows(&format!(
+            "{} --verify --window 3 --size 0,13,1M {flag}",
+            ONE_SIDED.map(|test| test.0).join(",")
+        ));
+        let sizes = [&[1, 13, 1 << 20][..], &[0, 13, 1 << 20].repeat(3), &[8, 4096, 4096]].concat();
+        assert_eq!(column(&rows, "size"), sizes.repeat(2));
+        assert!(rows.iter().all(|row| row["region"] == region));
+        for (row, scattered) in
+            rows.iter().filter(|row| row["test"] == "scatter").zip([true, false].repeat(2))
+        {
+            let [iterations, seconds, value] =
+                ["iterations", "seconds", "value"].map(|name| row[name].as_f64().unwrap());
+            assert!(
+                row["scattered"] == scattered
+                    && (value * seconds / iterations - 20_000.0 / 256.0).abs() < 1e-6
+            );
+        }
+    }
+}
+
+#[test]
+fn collectives_verify_and_say_which_size_they_took() {
+    let rows = rows("halo allreduce barrier --verify --size 0,13,4K,40K");
+    assert_eq!(column(&rows, "size"), [8, 8, 4096, 17 * 17 * 17 * 8, 0, 16, 4096, 40 << 10, 0].repeat(2));
 }
 
 #[test]
@@ -189,7 +229,12 @@ fn under_way(arguments: &str) -> Running {
 
 #[test]
 fn when_either_process_dies_the_other_says_so() {
-    for arguments in ["tag-lat --transports shm", "am-lat --transports shm", "am-rate --transports tcp"] {
+    for arguments in [
+        "tag-lat --transports shm",
+        "am-lat --transports shm",
+        "am-rate --transports tcp",
+        "put-lat --transports tcp",
+    ] {
         let running = under_way(arguments);
         kill_process(running.children()[0], Signal::KILL).unwrap();
         assert_eq!(running.finish().fails_with("the second process has died").code, Some(1));
@@ -237,6 +282,8 @@ fn bad_arguments_are_refused_with_their_cause() {
         ("--transports pigeon", "the transports are"),
         ("--transports self", "second process"),
         ("tag-bw --size 1000T", "half of this host's memory"),
+        ("put-lat --size 1000T", "half of this host's memory"),
+        ("halo --size 1000T", "half of this host's memory"),
         ("--verify --buffers one", "per-slot"),
         ("--idle 4000000000", "file descriptors"),
         ("--plot /no/such/folder/plot.svg", "cannot write the plot"),

@@ -46,19 +46,19 @@ impl AsRef<[u8]> for Outgoing {
 }
 
 /// Buffers that take turns in requests.
-struct Slots<B: Send + 'static> {
+pub struct Slots<B: Send + 'static> {
     free: Vec<B>,
     busy: VecDeque<(u64, Request<B>)>,
 }
 
 impl<B: Send + 'static> Slots<B> {
-    fn new(free: Vec<B>) -> Self {
+    pub fn new(free: Vec<B>) -> Self {
         Self { busy: VecDeque::with_capacity(free.len()), free }
     }
 
     /// Keeps every buffer busy until the steps have all ended. `inspect` sees each step's buffer and length.
     #[inline(always)]
-    fn run(
+    pub fn run(
         &mut self,
         pair: &mut Pair,
         mut steps: Range<u64>,
@@ -85,7 +85,7 @@ struct Bandwidth<const VERIFY: bool> {
 }
 
 /// The steps, cut where the sender waits for the receiver.
-fn stretches(steps: Range<u64>, window: Window) -> impl Iterator<Item = Range<u64>> {
+pub fn stretches(steps: Range<u64>, window: Window) -> impl Iterator<Item = Range<u64>> {
     let (end, len) = (steps.end, if window.lockstep { window.slots } else { usize::MAX });
     steps.step_by(len).map(move |start| start..start.saturating_add(len as u64).min(end))
 }
@@ -123,11 +123,6 @@ impl<const VERIFY: bool> Exercise for Bandwidth<VERIFY> {
     }
 
     fn round(&self) -> u64 {
-        // Whole windows also put every buffer through the warm-up.
-        if self.window.lockstep || self.window.buffers == Buffers::PerSlot {
-            self.window.slots as u64
-        } else {
-            1
-        }
+        self.window.round()
     }
 }

@@ -3,7 +3,10 @@
 pub mod active;
 pub mod bandwidth;
 pub mod matching;
+pub mod one_sided;
 pub mod tagged;
+pub mod together;
+pub mod transfers;
 
 use std::ops::Range;
 
