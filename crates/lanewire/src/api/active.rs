@@ -175,7 +175,7 @@ impl Worker {
         if active.send_now(&mut turn.engine, to, bytes) {
             return Ok(());
         }
-        turn.send_active_slowly(to, &active, bytes)
+        turn.send_active_slowly(to, &{ active }, bytes)
     }
 
     /// Sends or copies a one-way active message, and never waits.

@@ -20,11 +20,15 @@ impl Turn<'_> {
     }
 
     #[inline(never)]
-    fn recv_slowly(&mut self, filter: &Filter, bytes: &mut [u8]) -> Result<Status> {
+    fn recv_slowly(&mut self, filter: &Filter, bytes: &mut [u8]) -> Result<()> {
+        if let Some(status) = self.engine.receive_now::<false>(&filter.pattern, bytes, 0) {
+            self.side.status = status;
+            return Ok(());
+        }
         // SAFETY: the operation ends before the borrow does.
         let sink = Sink::Span(unsafe { Span::new(bytes.as_mut_ptr(), bytes.len()) });
         let op = self.engine.start_receive(&filter.pattern, sink, filter.timeout);
-        self.finish_borrowed(op)
+        self.finish_borrowed(op).map(|status| self.side.status = status)
     }
 
     fn finish_payload(&mut self, op: OpId) -> Result<(Status, Payload)> {
@@ -91,7 +95,8 @@ impl Worker {
         if envelope.send_now(&mut turn.engine, to, Source::of(bytes)) {
             return Ok(());
         }
-        turn.send_slowly(to, &envelope, bytes)
+        // The copy keeps the envelope in registers on the way above.
+        turn.send_slowly(to, &{ envelope }, bytes)
     }
 
     /// Sends or copies a message of any length, and never waits. The envelope's level must be `Local`.
@@ -113,9 +118,9 @@ impl Worker {
         let (filter, bytes) = (filter.into(), bytes_of_mut(buffer));
         let mut turn = self.enter()?;
         let spins = turn.spins();
-        match turn.engine.receive_now(&filter.pattern, bytes, spins) {
+        match turn.engine.receive_now::<true>(&filter.pattern, bytes, spins) {
             Some(status) => Ok(status),
-            None => turn.recv_slowly(&filter, bytes),
+            None => turn.recv_slowly(&{ filter }, bytes).map(|()| turn.side.status),
         }
     }
 

@@ -17,6 +17,8 @@ use crate::{
 
 /// The clock is read once in this many turns.
 const TURNS_PER_LOOK: u32 = 32;
+/// Between two idle turns, the rings are looked at this often.
+const LINGER: u32 = 128;
 /// A wait this long is no quick answer from another core, so others may want this one.
 const YIELD_AFTER: Duration = Duration::from_micros(40);
 /// A yield that takes longer has let another thread run.
@@ -117,6 +119,7 @@ impl Turn<'_> {
             } else if self.side.crowded != 0 || turns.is_multiple_of(TURNS_PER_LOOK) {
                 cue = self.pause(&mut idle_since);
             } else {
+                self.engine.linger(LINGER);
                 continue;
             }
             if let Some(value) = check(&mut self.engine, cue) {

@@ -13,6 +13,7 @@ use super::{Context, Waker, handlers::Handlers, pocket::Pockets, shared::Shared}
 use crate::{
     error::{Error, Result},
     handover::Key,
+    message::{Endpoint, Status},
     os::{
         fork::{self, Generation},
         poller::{Bell, Poller},
@@ -46,6 +47,8 @@ pub struct Side {
     pub descriptor: OnceLock<Poller>,
     /// The engine's activity when the user last heard of it.
     pub seen: u64,
+    /// Where a slow receive leaves its status. Were it returned, a quick one's would have to pass through memory too.
+    pub status: Status,
     pub spin: Duration,
     pub spins: u32,
     /// Not 0 while other threads seem to want this core.
@@ -83,6 +86,7 @@ impl Worker {
             pockets: Pockets::default(),
             descriptor: OnceLock::new(),
             seen: 0,
+            status: Status::of(Endpoint::ANY, 0),
             spin,
             spins: spin.as_nanos().min(2000) as u32,
             crowded: 0,

@@ -182,7 +182,7 @@ impl<M: Deref<Target = Members>, C: Fold<T>, T> Runner<M, C, T> {
                 }
                 slice::from_raw_parts_mut(at, slice.len)
             };
-            if let Some(status) = engine.receive_now(&pattern, buffer, spins) {
+            if let Some(status) = engine.receive_now::<false>(&pattern, buffer, spins) {
                 return self.check_length(status, slice.len);
             }
         }

@@ -71,17 +71,32 @@ pub enum Letter {
 }
 
 impl Engine {
+    /// Runs a message's handler now, unless others must run first or handlers may not run.
     #[inline(always)]
-    pub(super) fn on_whole_active<H: Host>(
+    pub(super) fn run_in_lane<H: Host>(
         &mut self,
-        slot: usize,
+        source: Endpoint,
         invocation: &Invocation,
         payload: View<'_>,
         host: &mut H,
+    ) -> bool {
+        let peer = &self.peers[source.slot()];
+        let is_next = H::RUNS && peer.inbox.len() | peer.outbound.copied_replies == 0;
+        if is_next {
+            self.run(source, invocation, Parcel::InLane(payload), host);
+        }
+        is_next
+    }
+
+    pub(super) fn on_whole_active(
+        &mut self,
+        source: Endpoint,
+        invocation: &Invocation,
+        payload: View<'_>,
+        host: &mut impl Host,
     ) -> Result<(), Malformed> {
-        let (peer, len) = (&self.peers[slot], payload.len());
-        if H::RUNS && peer.inbox.is_empty() && peer.outbound.copied_replies == 0 {
-            self.run(slot, invocation, Parcel::InLane(payload), host);
+        let (slot, len) = (source.slot(), payload.len());
+        if self.run_in_lane(source, invocation, payload, host) {
             self.refund(len, true);
         } else {
             let body = Body::Held(Held::copy_of(payload).ok_or(OUT_OF_MEMORY)?);
@@ -114,10 +129,9 @@ impl Engine {
     }
 
     #[inline(always)]
-    fn run(&mut self, slot: usize, invocation: &Invocation, parcel: Parcel<'_>, host: &mut impl Host) {
-        let source = self.peers[slot].endpoint;
+    fn run(&mut self, source: Endpoint, invocation: &Invocation, parcel: Parcel<'_>, host: &mut impl Host) {
         if !host.run(self, Delivery { source, invocation, parcel }) {
-            self.lack_handler(slot, invocation);
+            self.lack_handler(source.slot(), invocation);
         }
     }
 
@@ -158,6 +172,7 @@ impl Engine {
         self.schedule_inbox(slot);
     }
 
+    #[inline(never)]
     pub(super) fn run_inboxes(&mut self, host: &mut impl Host) {
         let mut at = 0;
         while let Some(&slot) = self.schedule.inboxes.get(at) {
@@ -172,6 +187,7 @@ impl Engine {
 
     /// True if the inbox must be looked at again without any news from the peer.
     fn run_inbox(&mut self, slot: usize, host: &mut impl Host) -> bool {
+        let source = self.peers[slot].endpoint;
         for _ in 0..LETTERS_PER_TURN {
             let peer = &mut self.peers[slot];
             match peer.inbox.front() {
@@ -202,9 +218,9 @@ impl Engine {
                     self.refund(len, is_charged);
                     match (body, keeper) {
                         (Body::Held(_), Some(keeper)) => {
-                            self.run(slot, &invocation, Parcel::Placed(keeper, len), host)
+                            self.run(source, &invocation, Parcel::Placed(keeper, len), host)
                         }
-                        (Body::Held(bytes), None) => self.run(slot, &invocation, Parcel::Held(bytes), host),
+                        (Body::Held(bytes), None) => self.run(source, &invocation, Parcel::Held(bytes), host),
                         (_, keeper) => {
                             keeper.into_iter().for_each(|keeper| self.notify(Notice::Litter(keeper)))
                         }

@@ -57,6 +57,25 @@ impl Grant {
     }
 }
 
+/// Messages that were used up as they came. They never took memory, so they are booked together.
+#[derive(Default)]
+pub struct Tab {
+    messages: usize,
+    bytes: usize,
+}
+
+impl Tab {
+    #[inline(always)]
+    pub fn add(&mut self, len: usize) {
+        (self.messages, self.bytes) = (self.messages + 1, self.bytes + len);
+    }
+
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.messages == 0
+    }
+}
+
 pub const OVERDRAWN: Malformed = Malformed("it sent more than it had credit for");
 
 impl Engine {
@@ -69,6 +88,19 @@ impl Engine {
             peer.grant = Grant { left, window: left, ..Grant::default() };
             left
         }) as u64
+    }
+
+    #[inline(always)]
+    pub(super) fn settle_tab(&mut self, slot: usize, Tab { messages, bytes }: Tab) {
+        let (peer, cost) = (&mut self.peers[slot], messages * OVERHEAD + bytes);
+        peer.counters.count_all_received(messages, bytes);
+        // A sender that overdrew has cost no memory, and gains nothing by it.
+        let spent = cost.min(peer.grant.left);
+        (peer.grant.left, self.pool) = (peer.grant.left - spent, self.pool + spent);
+        self.activity += messages as u64;
+        if peer.grant.is_low() {
+            self.renew_grant(slot);
+        }
     }
 
     /// Returns a message's cost to the budget.

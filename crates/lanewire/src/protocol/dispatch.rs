@@ -1,17 +1,22 @@
 //! Takes frames out of a lane and gives each to the part of the engine that it concerns.
 
-use super::{Engine, Host, OpId, close::Trouble, incoming::Owner};
+use std::mem;
+
+use super::{Engine, Host, OpId, close::Trouble, credit::Tab, incoming::Owner};
 use crate::{
+    message::Endpoint,
     transport::{Inlet, Outlet, shm, tcp},
     wire::{
         Malformed,
-        frame::{Carriage, Frame, Kind, Meaning, Reason},
+        frame::{Carriage, Frame, Invocation, Kind, Meaning, Reason},
         trace,
     },
 };
 
-/// The most frames, and about the most bytes, that one turn takes from a lane.
+/// The most that one turn takes from a ring: frames, and those of them that do not fit their slot.
 const FRAMES_PER_TURN: usize = 512;
+const BLOCKS_PER_TURN: usize = 32;
+/// About the most that one turn takes from a stream.
 const BYTES_PER_TURN: usize = 1 << 20;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -30,49 +35,87 @@ impl Engine {
     /// may be about to post its receive, and then the message is copied only once.
     #[inline(always)]
     pub(super) fn drain_ring(&mut self, slot: usize, host: &mut impl Host, lazy_since: Option<u64>) {
-        let has_frame = |inlet: &mut Box<Inlet>| matches!(&**inlet, Inlet::Ring(ring) if ring.has_frame());
-        let Some(mut inlet) = self.peers[slot].inlet.take_if(has_frame) else { return };
-        if let Inlet::Ring(ring) = &mut *inlet
-            && let Err(violation) = self.read_ring(slot, ring, host, lazy_since)
-        {
-            self.report(slot, Trouble::Violation(violation));
+        if self.peers[slot].ring().is_some_and(shm::Reader::has_frame) {
+            self.read_ring(slot, host, lazy_since);
         }
-        self.peers[slot].inlet = Some(inlet);
     }
 
-    #[inline(always)]
-    fn read_ring(
+    #[inline(never)]
+    fn read_ring(&mut self, slot: usize, host: &mut impl Host, lazy_since: Option<u64>) {
+        let (source, Some(mut inlet)) = (self.peers[slot].endpoint, self.peers[slot].inlet.take()) else {
+            return;
+        };
+        let Inlet::Ring(ring) = &mut *inlet else { unreachable!("the caller found a ring") };
+        let (mut room, mut tab) = (FRAMES_PER_TURN, Tab::default());
+        while let Some(oldest) = ring.peek().filter(|_| room != 0) {
+            room -= 1;
+            if oldest.fits_slot()
+                && let Ok(unread) = ring.open(oldest)
+                && self.use_up(source, unread.frame(), host)
+            {
+                tab.add(unread.frame().payload.len());
+                unread.release();
+                continue;
+            }
+            let may_wait = lazy_since.is_some_and(|since| since != self.activity || !tab.is_empty());
+            if !tab.is_empty() {
+                self.settle_tab(slot, mem::take(&mut tab));
+            }
+            if !self.take_frame(source, ring, oldest, host, may_wait) {
+                break;
+            }
+            if lazy_since.is_some() && !oldest.fits_slot() {
+                room = room.saturating_sub(FRAMES_PER_TURN / BLOCKS_PER_TURN);
+            }
+        }
+        // It was taken out, so there is nothing to drop.
+        mem::forget(self.peers[slot].inlet.replace(inlet));
+        self.settle_tab(slot, tab);
+    }
+
+    /// True if the next frame may follow.
+    #[inline(never)]
+    fn take_frame(
         &mut self,
-        slot: usize,
+        source: Endpoint,
         ring: &mut shm::Reader,
+        oldest: shm::Oldest,
         host: &mut impl Host,
-        lazy_since: Option<u64>,
-    ) -> Result<(), Malformed> {
-        let mut bytes = 0;
-        for _ in 0..FRAMES_PER_TURN {
-            let Some(unread) = ring.peek().transpose()? else { break };
-            let frame = unread.frame();
-            bytes += frame.payload.len();
-            let fate =
-                self.on_frame(slot, &frame, host, lazy_since.is_some_and(|since| since != self.activity))?;
+        may_wait: bool,
+    ) -> bool {
+        let mut tab = Tab::default();
+        let fate = ring.open(oldest).and_then(|unread| {
+            let fate = self.on_frame(source, unread.frame(), host, &mut tab, may_wait)?;
             if fate != Fate::Left {
                 unread.release();
             }
-            if matches!(fate, Fate::Left | Fate::Last) || (bytes >= BYTES_PER_TURN && lazy_since.is_some()) {
-                break;
+            Ok(fate)
+        });
+        if !tab.is_empty() {
+            self.settle_tab(source.slot(), tab);
+        }
+        match fate {
+            Ok(fate) => matches!(fate, Fate::Taken | Fate::Confirmed),
+            Err(violation) => {
+                self.report(source.slot(), Trouble::Violation(violation));
+                false
             }
         }
-        Ok(())
     }
 
     /// True if the socket had anything.
+    #[inline(never)]
     pub(super) fn drain_stream(&mut self, slot: usize, host: &mut impl Host) -> bool {
         let Some(mut inlet) = self.peers[slot].inlet.take() else { return false };
         let has_read = match &mut *inlet {
-            Inlet::Stream(stream) => self.read_stream(slot, stream, host).unwrap_or_else(|trouble| {
-                self.report(slot, trouble);
-                false
-            }),
+            Inlet::Stream(stream) => {
+                let mut tab = Tab::default();
+                let outcome = self.read_stream(slot, stream, host, &mut tab);
+                if !tab.is_empty() {
+                    self.settle_tab(slot, tab);
+                }
+                outcome.map_err(|trouble| self.report(slot, trouble)).unwrap_or(false)
+            }
             Inlet::Ring(_) => false,
         };
         self.peers[slot].inlet = Some(inlet);
@@ -84,8 +127,9 @@ impl Engine {
         slot: usize,
         stream: &mut tcp::Reader,
         host: &mut impl Host,
+        tab: &mut Tab,
     ) -> Result<bool, Trouble> {
-        let (start, mut is_confirmed) = (stream.position, false);
+        let (source, start, mut is_confirmed) = (self.peers[slot].endpoint, stream.position, false);
         while self.fill(slot, stream)? {
             self.activity += 1;
             while let Some(piece) = stream.next()? {
@@ -93,7 +137,7 @@ impl Engine {
                     tcp::Piece::Chunk { transfer, offset, bytes } => {
                         self.on_chunk(slot, transfer, offset, bytes)?
                     }
-                    tcp::Piece::Frame(frame) => match self.on_frame(slot, &frame, host, false)? {
+                    tcp::Piece::Frame(frame) => match self.on_frame(source, frame, host, tab, false)? {
                         Fate::Last => return Ok(false),
                         fate => is_confirmed |= fate == Fate::Confirmed,
                     },
@@ -133,25 +177,45 @@ impl Engine {
         Ok(has_read)
     }
 
+    /// Gives a whole message to the receive or the handler that waits for it. False if it is anything else, or
+    /// needs more than that.
+    #[inline(always)]
+    fn use_up(&mut self, source: Endpoint, frame: Frame<'_>, host: &mut impl Host) -> bool {
+        let mut invocation;
+        !trace::is_on()
+            && match frame.whole_tagged(source) {
+                Some(status) => self.fill_oldest_receive(status, frame.payload),
+                None => {
+                    invocation = Invocation::default();
+                    frame.whole_active(&mut invocation)
+                        && self.run_in_lane(source, &invocation, frame.payload, host)
+                }
+            }
+    }
+
     #[inline(always)]
     fn on_frame(
         &mut self,
-        slot: usize,
-        frame: &Frame<'_>,
+        source: Endpoint,
+        frame: Frame<'_>,
         host: &mut impl Host,
+        tab: &mut Tab,
         may_wait: bool,
     ) -> Result<Fate, Malformed> {
-        let source = self.peers[slot].endpoint;
-        let fate = if let Some(status) = frame.whole_tagged(source) {
-            if self.on_whole_tagged(slot, status, frame.payload, may_wait)? {
+        if self.use_up(source, frame, host) {
+            tab.add(frame.payload.len());
+            return Ok(Fate::Taken);
+        }
+        let fate = match frame.whole_tagged(source) {
+            Some(status) if self.on_whole_tagged(source.slot(), status, frame.payload, may_wait)? => {
                 Fate::Taken
-            } else {
-                Fate::Left
             }
-        } else if let Some(invocation) = frame.whole_active() {
-            self.on_whole_active(slot, &invocation, frame.payload, host).map(|()| Fate::Taken)?
-        } else {
-            self.on_other_frame(slot, frame.meaning(source)?, may_wait)?
+            Some(_) => Fate::Left,
+            None => {
+                // It may ask for more credit.
+                self.settle_tab(source.slot(), mem::take(tab));
+                self.on_other_frame(source, frame, host, may_wait)?
+            }
         };
         if fate != Fate::Left {
             trace::received(source, frame);
@@ -163,11 +227,13 @@ impl Engine {
     #[inline(never)]
     fn on_other_frame(
         &mut self,
-        slot: usize,
-        meaning: Meaning<'_>,
+        source: Endpoint,
+        frame: Frame<'_>,
+        host: &mut impl Host,
         may_wait: bool,
     ) -> Result<Fate, Malformed> {
-        match meaning {
+        let slot = source.slot();
+        match frame.meaning(source)? {
             Meaning::Chunk { id, offset, bytes } => self.on_chunk(slot, id, offset, bytes)?,
             Meaning::Tagged(status, Carriage::Transfer { mode, id, .. }) => {
                 if !self.on_tagged_transfer(slot, status, mode, id, may_wait)? {
@@ -177,7 +243,10 @@ impl Engine {
             Meaning::Active(invocation, Carriage::Transfer { mode, id, len }) => {
                 self.on_active_transfer(slot, invocation, mode, id, len)?
             }
-            Meaning::Tagged(..) | Meaning::Active(..) => {
+            Meaning::Active(invocation, Carriage::Whole(payload)) => {
+                self.on_whole_active(source, &invocation, payload, host)?
+            }
+            Meaning::Tagged(..) => {
                 return Err(Malformed("a message changed while it was read"));
             }
             Meaning::Reply { call, outcome, carriage } => {

@@ -17,7 +17,7 @@ use crate::{
     error::{Error, ErrorKind, Result},
     memory::Source,
     message::Endpoint,
-    transport::{Inlet, Outlet},
+    transport::{Inlet, Outlet, shm},
     wire::{
         address::Address,
         frame::{Head, Kind, Mode},
@@ -168,6 +168,11 @@ impl Peer {
         } else {
             0
         };
+    }
+
+    #[inline(always)]
+    pub fn ring(&self) -> Option<&shm::Reader> {
+        if let Inlet::Ring(ring) = self.inlet.as_deref()? { Some(ring) } else { None }
     }
 
     pub fn has_ended(&self) -> bool {

@@ -154,31 +154,43 @@ impl Engine {
         self.schedule.countdown = 0;
     }
 
-    /// The slot of a ring that has a frame, if one turns up while nothing else needs doing.
+    /// Whether only the rings need looking at. Each call counts towards the next poll of the sockets.
     #[inline(always)]
-    pub(super) fn await_frame(&mut self, spins: u32) -> Option<usize> {
+    pub(super) fn is_calm(&mut self) -> bool {
         let schedule = &mut self.schedule;
-        schedule.countdown = schedule.countdown.checked_sub(schedule.hot.len() as u32)?;
-        if !schedule.pumping.is_empty() || !schedule.inboxes.is_empty() || schedule.hot_stream.is_some() {
-            return None;
-        }
-        let ring_of = |slot: usize| match self.peers[slot].inlet.as_deref() {
-            Some(Inlet::Ring(ring)) => Some(ring),
-            _ => None,
-        };
-        if let [slot] = schedule.hot[..] {
-            let ring = ring_of(slot)?;
-            return (0..=spins).any(|_| ring.has_frame()).then_some(slot);
-        }
-        for _ in 0..=spins / 4 {
+        let chores =
+            schedule.pumping.len() | schedule.inboxes.len() | usize::from(schedule.hot_stream.is_some());
+        chores == 0 && schedule.countdown.checked_sub(1).map(|left| schedule.countdown = left).is_some()
+    }
+
+    /// The slot of a busy ring, and among several one that has a frame, if one turns up.
+    #[inline(always)]
+    pub(super) fn next_busy_ring(&mut self, spins: u32) -> Option<usize> {
+        if let [slot] = self.schedule.hot[..] { Some(slot) } else { self.search_rings(spins / 4) }
+    }
+
+    fn search_rings(&mut self, looks: u32) -> Option<usize> {
+        let schedule = &mut self.schedule;
+        for _ in 0..=looks {
             schedule.next_ring =
                 if schedule.next_ring + 1 < schedule.hot.len() { schedule.next_ring + 1 } else { 0 };
             let slot = *schedule.hot.get(schedule.next_ring)?;
-            if ring_of(slot)?.has_frame() {
+            if self.peers[slot].ring()?.has_frame() {
                 return Some(slot);
             }
         }
         None
+    }
+
+    /// Watches the rings for a moment, more closely than whole turns could, if nothing else needs doing.
+    #[inline(always)]
+    pub fn linger(&mut self, spins: u32) {
+        if self.works.is_empty()
+            && self.is_calm()
+            && let Some(slot) = self.next_busy_ring(spins)
+        {
+            self.peers[slot].ring().and_then(|ring| ring.await_frame(spins));
+        }
     }
 
     #[inline(never)]
@@ -260,10 +272,7 @@ impl Engine {
             return;
         }
         let idle: Vec<_> = self.schedule.hot.iter().copied().filter(|&slot| is_idle(slot)).collect();
-        let ring_of = |slot: usize| match self.peers[slot].inlet.as_deref() {
-            Some(Inlet::Ring(ring)) => Some(ring),
-            _ => None,
-        };
+        let ring_of = |slot: usize| self.peers[slot].ring();
         for ring in idle.iter().filter_map(|&slot| ring_of(slot)) {
             ring.wake_on_frames();
         }

@@ -67,6 +67,7 @@ impl Engine {
         }
     }
 
+    #[inline(never)]
     pub fn pump_all(&mut self) {
         let mut at = 0;
         while let Some(&slot) = self.schedule.pumping.get(at) {

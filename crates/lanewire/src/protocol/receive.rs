@@ -4,10 +4,10 @@ use std::{mem, time::Duration};
 
 use super::{
     Engine, OpId,
-    credit::OVERDRAWN,
+    credit::{OVERDRAWN, cost},
     incoming::Owner,
     matching::{Arrival, Body},
-    ops::Phase,
+    ops::{Op, Phase},
 };
 use crate::{
     error::{Error, ErrorKind, Result},
@@ -30,20 +30,28 @@ pub enum Sink {
 pub const OUT_OF_MEMORY: Malformed = Malformed("its message could not be kept, as memory has run out here");
 
 impl Engine {
-    /// Receives a whole message that has come or is about to, without an operation. It looks at each busy
-    /// ring up to `spins` times, and gives up at the first thing that is out of the ordinary.
+    /// Receives a whole message that has come or is about to, without an operation. It looks at its ring up to
+    /// `spins` times, and gives up at the first thing that is out of the ordinary. With `SHORT`, a message must
+    /// also fit its slot, which makes for much less code.
     #[inline(always)]
-    pub fn receive_now(&mut self, pattern: &Pattern, buffer: &mut [u8], spins: u32) -> Option<Status> {
-        if !self.unmatched.is_empty() {
+    pub fn receive_now<const SHORT: bool>(
+        &mut self,
+        pattern: &Pattern,
+        buffer: &mut [u8],
+        spins: u32,
+    ) -> Option<Status> {
+        if !SHORT && !self.unmatched.is_empty() {
             return self.receive_held(pattern, buffer);
         }
-        if !self.posted.is_empty() {
+        if !(self.unmatched.is_empty() & self.posted.is_empty() && self.is_calm()) {
             return None;
         }
-        let slot = self.await_frame(spins)?;
-        let peer = &mut self.peers[slot];
+        let slot =
+            if pattern.source == Endpoint::ANY { self.next_busy_ring(spins)? } else { pattern.source.slot() };
+        let peer = self.peers.get_mut(slot)?;
         let Inlet::Ring(ring) = peer.inlet.as_deref_mut()? else { return None };
-        let unread = ring.peek()?.ok()?;
+        let oldest = ring.await_frame(spins).filter(|oldest| !SHORT || oldest.fits_slot())?;
+        let unread = ring.open(oldest).ok()?;
         let frame = unread.frame();
         let status = frame.whole_tagged(peer.endpoint)?;
         if !pattern.matches(&status)
@@ -56,17 +64,15 @@ impl Engine {
         frame.payload.copy_into(buffer);
         unread.release();
         peer.counters.count_received(status.len);
+        self.pool += cost(status.len);
         if peer.grant.is_low() {
-            self.refund(status.len, true);
             self.renew_grant(slot);
             self.pump_all();
-        } else {
-            self.refund(status.len, true);
         }
         Some(status)
     }
 
-    #[inline(never)]
+    #[inline]
     fn receive_held(&mut self, pattern: &Pattern, buffer: &mut [u8]) -> Option<Status> {
         let position = self.unmatched.find(pattern)?;
         let Body::Held(bytes) = &self.unmatched.at(position).body else { return None };
@@ -79,25 +85,32 @@ impl Engine {
     /// Starts a receive that may write to `sink` until the operation is done.
     #[inline(always)]
     pub fn start_receive(&mut self, pattern: &Pattern, sink: Sink, timeout: Option<Duration>) -> OpId {
-        let waiting = if self.unmatched.is_empty() { None } else { self.unmatched.find(pattern) };
+        // Nothing here unwinds, and saying so keeps the sink in registers. So do copies for what is not inlined.
+        let sink = mem::ManuallyDrop::new(sink);
+        let waiting = if self.unmatched.is_empty() { None } else { self.unmatched.find(&{ *pattern }) };
         // Connecting may fail at once, which ends the peer's operations. This one must not exist by then.
         if waiting.is_none()
             && let Err(error) = self.check_source(pattern.source)
         {
+            drop(mem::ManuallyDrop::into_inner(sink));
             return self.stillborn(error);
         }
         let order = self.tick();
         let (id, op) = self.ops.open(Phase::Posted, Status::of(pattern.source, 0));
         (op.pattern, op.order) = (*pattern, order);
-        (op.allocates, op.sink) = sink.into_parts();
-        if let Some(position) = waiting {
-            let arrival = self.unmatched.take(position);
-            self.deliver(id.index(), arrival);
-        } else {
-            self.posted.push(*pattern, id.index(), order);
+        op.set_sink(mem::ManuallyDrop::into_inner(sink));
+        match waiting {
+            Some(position) => self.deliver_waiting(id.index(), position),
+            None => self.posted.push(*pattern, id.index(), order),
         }
         self.set_timeout(id, timeout);
         id
+    }
+
+    #[inline(never)]
+    fn deliver_waiting(&mut self, index: usize, position: usize) {
+        let arrival = self.unmatched.take(position);
+        self.deliver(index, arrival);
     }
 
     /// Waiting for one peer connects to it, or its death could never be noticed.
@@ -144,8 +157,24 @@ impl Engine {
         let Some(op) = self.ops.get(id).filter(|op| op.phase == Phase::Claimed) else { return false };
         // It has no pattern to go back to, should its sender give up.
         op.order = 0;
-        (op.allocates, op.sink) = sink.into_parts();
+        op.set_sink(sink);
         op.extra().claim.take().map(|arrival| self.deliver(id.index(), arrival)).is_some()
+    }
+
+    /// Completes the oldest receive, if the message matches it and fits its buffer.
+    #[inline(always)]
+    pub(super) fn fill_oldest_receive(&mut self, status: Status, payload: View<'_>) -> bool {
+        let Some(index) = self.posted.oldest_if_it_matches(&status) else { return false };
+        let op = &mut self.ops[index];
+        if status.len > op.sink.len() || op.allocates {
+            return false;
+        }
+        self.posted.take_oldest();
+        self.clock += 1;
+        (op.status, op.arrival) = (status, self.clock);
+        op.sink.write(0, payload);
+        self.complete(index);
+        true
     }
 
     /// False if the message is to stay in its lane for now.
@@ -203,7 +232,7 @@ impl Engine {
         peer.counters.count_received(len);
         if !peer.grant.spend(len) {
             // It will be refunded like any other.
-            self.pool = self.pool.saturating_sub(super::credit::cost(len));
+            self.pool = self.pool.saturating_sub(cost(len));
             return Err(OVERDRAWN);
         }
         if peer.grant.is_low() {
@@ -319,8 +348,7 @@ impl Engine {
         if order == 0 {
             self.fail(index, self.loss_of_claim(source));
         } else if let Some(position) = self.unmatched.find(&pattern) {
-            let arrival = self.unmatched.take(position);
-            self.deliver(index, arrival);
+            self.deliver_waiting(index, position);
         } else {
             self.posted.restore(pattern, index, order);
         }
@@ -372,12 +400,10 @@ impl Engine {
     }
 }
 
-impl Sink {
+impl Op {
     #[inline(always)]
-    fn into_parts(self) -> (bool, Span) {
-        match self {
-            Self::Span(span) => (false, span),
-            Self::Allocate => (true, Span::EMPTY),
-        }
+    fn set_sink(&mut self, sink: Sink) {
+        self.allocates = matches!(sink, Sink::Allocate);
+        drop(mem::replace(&mut self.sink, if let Sink::Span(span) = sink { span } else { Span::EMPTY }));
     }
 }

@@ -80,10 +80,12 @@ impl Engine {
                 Outlet::Absent => {}
             }
         }
-        let rings = self.schedule.hot.iter().filter_map(|&slot| match self.peers[slot].inlet.as_deref() {
-            Some(Inlet::Ring(ring)) if for_frames || ring.is_local() => Some(ring),
-            _ => None,
-        });
+        let rings = self
+            .schedule
+            .hot
+            .iter()
+            .filter_map(|&slot| self.peers[slot].ring())
+            .filter(|ring| for_frames || ring.is_local());
         rings.clone().for_each(|ring| needs_barrier |= ring.wake_on_frames());
         if (needs_barrier && !self.pass_barrier()) || rings.clone().any(|ring| ring.has_frame()) {
             return false;

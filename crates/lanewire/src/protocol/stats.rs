@@ -29,7 +29,12 @@ impl Counters {
 
     #[inline(always)]
     pub fn count_received(&mut self, len: usize) {
-        self.messages_received += 1;
+        self.count_all_received(1, len);
+    }
+
+    #[inline(always)]
+    pub fn count_all_received(&mut self, messages: usize, len: usize) {
+        self.messages_received += messages as u64;
         self.bytes_received = self.bytes_received.wrapping_add(len as u64);
     }
 }

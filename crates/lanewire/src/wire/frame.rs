@@ -222,7 +222,7 @@ impl Carriage<'_> {
 }
 
 /// Which handler an active message runs, with what, and the id to answer if it is a call.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Invocation {
     pub handler: u32,
     pub call: Option<u64>,
@@ -237,12 +237,12 @@ pub struct Args {
 
 impl Args {
     #[inline(always)]
-    fn read(words: View<'_>) -> Result<Self, Malformed> {
-        let mut args = Self { values: [0; MAX_ARGS], count: words.len() / 8 };
+    fn fill(&mut self, words: View<'_>) -> Result<(), Malformed> {
         let values =
-            args.values.get_mut(..args.count).ok_or(Malformed("a message has too many arguments"))?;
+            self.values.get_mut(..words.len() / 8).ok_or(Malformed("a message has too many arguments"))?;
         values.iter_mut().enumerate().for_each(|(index, value)| *value = words.word(index));
-        Ok(args)
+        self.count = values.len();
+        Ok(())
     }
 
     #[inline(always)]
@@ -264,14 +264,13 @@ impl<'a> Frame<'a> {
         is_tagged.then(|| self.status(source, self.words, self.payload.len()))
     }
 
-    /// The invocation of a whole, well-formed active message. Any other frame gives `None`.
+    /// Reads the invocation of a whole, well-formed active message. False for any other frame. It is written in
+    /// place, as a copy of it would wait for the stores that made it.
     #[inline(always)]
-    pub fn whole_active(&self) -> Option<Invocation> {
+    pub fn whole_active(&self, invocation: &mut Invocation) -> bool {
         let is_call = self.head.is_whole(Kind::Call) && self.words.len() != 0;
-        if !is_call && !self.head.is_whole(Kind::Active) {
-            return None;
-        }
-        self.invocation(is_call, self.words).ok()
+        (is_call || self.head.is_whole(Kind::Active))
+            && self.read_invocation(is_call, self.words, invocation).is_ok()
     }
 
     #[inline(always)]
@@ -281,13 +280,15 @@ impl<'a> Frame<'a> {
     }
 
     #[inline(always)]
-    fn invocation(&self, is_call: bool, words: View<'_>) -> Result<Invocation, Malformed> {
+    fn read_invocation(
+        &self,
+        is_call: bool,
+        words: View<'_>,
+        into: &mut Invocation,
+    ) -> Result<(), Malformed> {
         let (call, args) = words.split(if is_call { 8 } else { 0 });
-        Ok(Invocation {
-            handler: self.head.aux(),
-            call: is_call.then(|| call.word(0)),
-            args: Args::read(args)?,
-        })
+        (into.handler, into.call) = (self.head.aux(), is_call.then(|| call.word(0)));
+        into.args.fill(args)
     }
 
     pub fn meaning(&self, source: Endpoint) -> Result<Meaning<'a>, Malformed> {
@@ -317,11 +318,14 @@ impl<'a> Frame<'a> {
         Ok(match kind {
             Kind::Tagged => Meaning::Tagged(self.status(source, words, carriage.len()), carriage),
             Kind::Active | Kind::Call => {
-                Meaning::Active(self.invocation(kind == Kind::Call, words)?, carriage)
+                let mut invocation = Invocation::default();
+                self.read_invocation(kind == Kind::Call, words, &mut invocation)?;
+                Meaning::Active(invocation, carriage)
             }
             Kind::Reply => {
+                let mut args = Args::default();
                 let outcome = match self.head.aux() {
-                    0 => Ok(Args::read(words.split(8).1)?),
+                    0 => Ok(args.fill(words.split(8).1).map(|()| args)?),
                     code => Err(Reason::decode(code.into())),
                 };
                 Meaning::Reply { call: words.word(0), outcome, carriage }

@@ -73,6 +73,11 @@ fn frame_bytes(head: Head, words: &[u64], payload: &[u8]) -> Vec<u8> {
     head.iter().chain(words).flat_map(|word| word.to_le_bytes()).chain(payload.iter().copied()).collect()
 }
 
+fn quick_invocation(frame: frame::Frame<'_>) -> Option<frame::Invocation> {
+    let mut invocation = frame::Invocation::default();
+    frame.whole_active(&mut invocation).then_some(invocation)
+}
+
 fn whole(bytes: &[u8]) -> Frame<'_> {
     let Ok(Cut::Frame(frame, [])) = frame::cut(bytes) else { panic!("not one whole frame") };
     frame
@@ -186,7 +191,7 @@ proptest! {
         let header = Header::new(kind, handler, call, &args);
         let bytes = frame_bytes(Head::new(kind, Mode::Whole, handler), header.words(), b"payload");
         let Ok(Meaning::Active(slow, _)) = whole(&bytes).meaning(PEER) else { panic!() };
-        for got in [slow, whole(&bytes).whole_active().unwrap()] {
+        for got in [slow, quick_invocation(whole(&bytes)).unwrap()] {
             prop_assert_eq!((got.handler, got.call, got.args.as_slice()), (handler, call, &args[..]));
         }
     }
@@ -207,7 +212,7 @@ proptest! {
                 _ => (None, None),
             };
             prop_assert_eq!(frame.whole_tagged(PEER), tagged);
-            prop_assert_eq!(frame.whole_active().map(|invocation| invocation.handler), handler);
+            prop_assert_eq!(quick_invocation(frame).map(|invocation| invocation.handler), handler);
         }
     }
 

@@ -22,7 +22,7 @@ pub fn sent(peer: Endpoint, head: Head, words: &[u64], payload: Source<'_>) {
 }
 
 #[inline(always)]
-pub fn received(peer: Endpoint, frame: &Frame<'_>) {
+pub fn received(peer: Endpoint, frame: Frame<'_>) {
     if is_on() {
         dump("frame received", peer, frame.head, Source::View(frame.words), Source::View(frame.payload));
     }

@@ -58,17 +58,27 @@ impl Posted {
         self.len += 1;
     }
 
+    /// The oldest receive of all, if it is at hand and the message matches it.
+    #[inline(always)]
+    pub fn oldest_if_it_matches(&self, status: &Status) -> Option<usize> {
+        let (pattern, receive, _) = self.recent.front()?;
+        (self.tables.is_empty() && pattern.matches(status)).then_some(*receive as usize)
+    }
+
+    /// Takes the receive that [`oldest_if_it_matches`](Self::oldest_if_it_matches) gave.
+    #[inline(always)]
+    pub fn take_oldest(&mut self) {
+        self.recent.pop_front();
+        self.len -= 1;
+    }
+
     /// Takes the oldest receive that the message matches.
     #[inline(always)]
     pub fn take(&mut self, status: &Status) -> Option<usize> {
-        let receive = match self.recent.front() {
-            Some(&(ref pattern, receive, _)) if self.tables.is_empty() && pattern.matches(status) => {
-                self.recent.pop_front();
-                receive
-            }
-            _ if self.len == 0 => return None,
-            _ => self.search(status)?,
-        };
+        if self.len == 0 {
+            return None;
+        }
+        let receive = self.search(status)?;
         self.len -= 1;
         Some(receive as usize)
     }

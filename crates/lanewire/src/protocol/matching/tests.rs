@@ -86,7 +86,8 @@ proptest! {
                 Action::Match => {
                     let oldest = list.iter().position(|(_, pattern, _)| matches(pattern, &status));
                     let oldest = oldest.map(|at| list.remove(at));
-                    prop_assert_eq!(posted.take(&status), oldest.map(|(.., name)| name));
+                    let at_hand = posted.oldest_if_it_matches(&status).inspect(|_| posted.take_oldest());
+prop_assert_eq!(at_hand.or_else(|| posted.take(&status)), oldest.map(|(.., name)| name));
                     matched.extend(oldest);
                 }
                 Action::Remove => {

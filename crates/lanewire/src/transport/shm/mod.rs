@@ -13,7 +13,7 @@ use std::{ptr::NonNull, sync::Arc};
 
 use doorbell::{Doorbell, FENCED, FRAMES, SPACE};
 pub use ring::INLINE;
-use ring::{BULK, Consumer, Memory, Place, Producer, SLOTS, SMALL, SPILLED_WORDS};
+use ring::{BULK, Consumer, Memory, Place, Producer, SLOTS, SMALL, SPILLED_WORDS, fits_slot};
 
 use crate::{
     memory::{Source, View},
@@ -181,6 +181,18 @@ pub struct Reader {
     link: Arc<Link>,
 }
 
+/// The head of a ring's oldest frame.
+#[derive(Clone, Copy)]
+pub struct Oldest(Head);
+
+impl Oldest {
+    /// Code that has asked this is compiled apart for the frames that lie wholly in their slot.
+    #[inline(always)]
+    pub fn fits_slot(self) -> bool {
+        fits_slot(self.0)
+    }
+}
+
 /// The oldest frame of a ring. It stays there until it is released.
 pub struct Unread<'a> {
     reader: &'a mut Reader,
@@ -194,10 +206,21 @@ impl Reader {
         self.consumer.peek(&self.incoming).is_some()
     }
 
+    /// The oldest frame's head.
     #[inline(always)]
-    pub fn peek(&mut self) -> Option<Result<Unread<'_>, Malformed>> {
-        let head = self.consumer.peek(&self.incoming)?;
-        Some(self.consumer.locate::<Half>(head).map(|place| Unread { reader: self, head, place }))
+    pub fn peek(&self) -> Option<Oldest> {
+        self.consumer.peek(&self.incoming).map(Oldest)
+    }
+
+    /// Looks up to `spins` more times if there is no frame.
+    #[inline(always)]
+    pub fn await_frame(&self, spins: u32) -> Option<Oldest> {
+        self.peek().or_else(|| (0..spins).find_map(|_| self.peek()))
+    }
+
+    #[inline(always)]
+    pub fn open(&mut self, Oldest(head): Oldest) -> Result<Unread<'_>, Malformed> {
+        self.consumer.locate::<Half>(head).map(|place| Unread { reader: self, head, place })
     }
 
     /// True if a barrier and another look must follow.

@@ -44,10 +44,16 @@ pub struct Block {
     end: u64,
 }
 
+/// Whether a frame lies wholly in its slot.
+#[inline(always)]
+pub fn fits_slot(head: Head) -> bool {
+    head.words_len() + head.payload_len() <= INLINE
+}
+
 #[inline(always)]
 fn place<M: Memory>(next: &[u64; 3], head: Head) -> Place {
     let slot = (next[SLOTS] % M::SIZES[SLOTS]) as usize;
-    if head.words_len() + head.payload_len() <= INLINE {
+    if fits_slot(head) {
         return Place { slot, block: None };
     }
     let spilled = if head.words_len() > INLINE { SPILLED_WORDS } else { 0 };
@@ -122,7 +128,7 @@ impl Consumer {
 
     #[inline(always)]
     pub fn locate<M: Memory>(&self, head: Head) -> Result<Place, Malformed> {
-        if head.payload_len() > M::BULK_LIMIT {
+        if !fits_slot(head) && head.payload_len() > M::BULK_LIMIT {
             return Err(Malformed("a frame is too long for the ring"));
         }
         Ok(place::<M>(&self.next, head))
