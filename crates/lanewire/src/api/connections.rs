@@ -114,7 +114,7 @@ impl Worker {
 
     /// Delivers what was sent to a peer, says goodbye and releases the endpoint.
     ///
-    /// It waits for at most `LANEWIRE_CLOSE_TIMEOUT`, and fails if a completed send may not have arrived.
+    /// It waits for at most `LANEWIRE_CLOSE_TIMEOUT`, and fails if a completed send could not be handed over.
     /// Receives and calls that still wait for this peer fail with `Closed`.
     pub fn disconnect(&mut self, endpoint: Endpoint) -> Result<()> {
         let timeout = self.context().site.config.close_timeout;

@@ -23,6 +23,10 @@ const LINGER: u32 = 128;
 const YIELD_AFTER: Duration = Duration::from_micros(40);
 /// A yield that takes longer has let another thread run.
 const SLOW_YIELD: Duration = Duration::from_micros(3);
+/// A yield that takes longer has given a whole time slice to a thread that computes.
+const LOST_SLICE: Duration = Duration::from_micros(700);
+/// For so long after that, waits sleep where they would yield: a sleeper that is woken gets the core back at once.
+const HOGGED: Duration = Duration::from_millis(100);
 /// So many quick yields in a row show that the core is ours again.
 const CROWDED: u32 = 16;
 
@@ -153,6 +157,10 @@ impl Turn<'_> {
         if idle >= self.side.spin {
             return Cue::Bedtime;
         }
+        if self.side.hogged_until > now {
+            self.side.crowded = 0;
+            return if idle >= YIELD_AFTER / 2 { Cue::Bedtime } else { Cue::Pause };
+        }
         if self.side.crowded != 0 || idle >= YIELD_AFTER {
             self.yield_core(now);
         }
@@ -162,7 +170,11 @@ impl Turn<'_> {
     /// Lets another thread run, and learns whether any wanted to.
     pub fn yield_core(&mut self, now: Instant) {
         thread::yield_now();
-        let was_slow = os::now() - now > SLOW_YIELD;
+        let away = os::now() - now;
+        let was_slow = away > SLOW_YIELD;
+        if away > LOST_SLICE {
+            self.side.hogged_until = now + away + HOGGED;
+        }
         self.side.crowded = if was_slow { CROWDED } else { self.side.crowded.saturating_sub(1) };
         if was_slow {
             self.engine.expect_events();

@@ -6,7 +6,7 @@ use std::{
     io::{self, Write},
     mem,
     sync::{Arc, Mutex, OnceLock},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use super::{Context, Waker, handlers::Handlers, pocket::Pockets, shared::Shared};
@@ -53,6 +53,8 @@ pub struct Side {
     pub spins: u32,
     /// Not 0 while other threads seem to want this core.
     pub crowded: u32,
+    /// Until when a thread that never yields is thought to share this core.
+    pub hogged_until: Instant,
     /// The highest channel that a group of this worker has.
     pub last_channel: u32,
     /// What blocking collectives keep between calls.
@@ -90,6 +92,7 @@ impl Worker {
             spin,
             spins: spin.as_nanos().min(2000) as u32,
             crowded: 0,
+            hogged_until: crate::os::now(),
             last_channel: 0,
             workspace: None,
         };
@@ -113,7 +116,8 @@ impl Worker {
 
     /// Delivers what was sent, says goodbye to every peer and releases everything.
     ///
-    /// It waits for at most `LANEWIRE_CLOSE_TIMEOUT`, and fails if a completed send may not have arrived.
+    /// It waits for at most `LANEWIRE_CLOSE_TIMEOUT`, and fails if a completed send could not be handed over.
+    /// A peer that has died or closed reads no more, which `on_error` and `on_close` tell.
     /// No handler or callback runs.
     pub fn close(mut self) -> Result<()> {
         self.shut()

@@ -36,6 +36,27 @@ impl Class {
         Self { mask: pattern.mask, any_source: if pattern.source == Endpoint::ANY { u64::MAX } else { 0 } }
     }
 
+    /// Whether all messages that match one receive of `other` have the same key in this class.
+    #[inline]
+    fn serves(self, other: Self) -> bool {
+        self.joined(other) == self
+    }
+
+    /// The narrowest class that serves both.
+    #[inline]
+    fn joined(self, other: Self) -> Self {
+        Self { mask: self.mask & other.mask, any_source: self.any_source | other.any_source }
+    }
+
+    #[inline]
+    fn key_of(self, pattern: &Pattern) -> Key {
+        Key {
+            tag: pattern.tag & self.mask,
+            source: pattern.source.bits() | self.any_source,
+            channel: pattern.channel,
+        }
+    }
+
     #[inline]
     fn key(self, status: &Status) -> Key {
         Key {

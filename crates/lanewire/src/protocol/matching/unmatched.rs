@@ -2,6 +2,9 @@
 //!
 //! They lie in one vector in the order of arrival, and a message that is taken leaves a hole. So an index is
 //! only ever appended to: it learns of new messages when it is asked, and of holes when it meets them.
+//!
+//! Masks usually agree on the bits that tell messages apart, so one index on their common bits serves them
+//! all. A class gets its own only once that has led it along a long chain.
 
 use std::{hash::BuildHasher, mem};
 
@@ -48,6 +51,9 @@ pub struct Unmatched {
     /// There are only holes before this position.
     first: usize,
     len: usize,
+    /// A bit for each position that is known to be a hole. Looking at the entry itself would be a cache miss.
+    holes: Vec<u64>,
+    common: Option<Index>,
     indexes: Vec<Index>,
     searches: u64,
     hasher: RandomState,
@@ -87,7 +93,7 @@ impl Unmatched {
             _ => self.entries.insert(at, arrival),
         }
         (self.first, self.len) = (self.first.min(at), self.len + 1);
-        self.indexes.iter_mut().for_each(Index::forget);
+        self.forget_positions();
     }
 
     /// The position of the oldest message that matches.
@@ -107,47 +113,35 @@ impl Unmatched {
     #[inline(never)]
     fn search(&mut self, pattern: &Pattern) -> Option<usize> {
         let class = Class::of(pattern);
-        let at = self
-            .indexes
-            .iter()
-            .position(|index| index.class == class)
-            .unwrap_or_else(|| self.add_index(class));
-        self.searches += 1;
-        let index = &mut self.indexes[at];
-        index.last_used = self.searches;
-        if index.next.len() != self.entries.len() {
-            index.catch_up(&self.entries, self.first, &self.hasher);
-        }
-        let bucket = index.bucket(Key::of(pattern), &self.hasher);
-        let (mut before, mut position) = (NONE, index.buckets[bucket][0]);
-        while let Some(entry) = self.entries.get(position as usize) {
-            let after = index.next[position as usize];
-            if entry.is_hole() {
-                *if before == NONE {
-                    &mut index.buckets[bucket][0]
-                } else {
-                    &mut index.next[before as usize]
-                } = after;
-                if after == NONE {
-                    index.buckets[bucket][1] = before;
+        let waiting =
+            Waiting { entries: &self.entries, holes: &self.holes, first: self.first, hasher: &self.hasher };
+        let at = match self.indexes.iter().position(|index| index.class == class) {
+            Some(at) => at,
+            None => {
+                let common = self.common.get_or_insert_with(|| Index::new(class));
+                if !common.class.serves(class) {
+                    *common = Index::new(common.class.joined(class));
                 }
-            } else if pattern.matches(&entry.status) {
-                return Some(position as usize);
-            } else {
-                before = position;
+                if let Ok(found) =
+                    common.find(waiting, pattern, if common.class == class { usize::MAX } else { 2 * SCAN })
+                {
+                    return found;
+                }
+                self.add_index(class);
+                return self.search(pattern);
             }
-            position = after;
-        }
-        None
+        };
+        self.searches += 1;
+        self.indexes[at].last_used = self.searches;
+        self.indexes[at].find(waiting, pattern, usize::MAX).ok()?
     }
 
-    fn add_index(&mut self, class: Class) -> usize {
+    fn add_index(&mut self, class: Class) {
         if self.indexes.len() == MAX_INDEXES {
             self.indexes.sort_unstable_by_key(|index| u64::MAX - index.last_used);
             self.indexes.pop();
         }
-        self.indexes.push(Index { class, buckets: Vec::new(), next: Vec::new(), last_used: 0 });
-        self.indexes.len() - 1
+        self.indexes.push(Index::new(class));
     }
 
     pub fn position_of(&self, order: u64) -> Option<usize> {
@@ -168,6 +162,12 @@ impl Unmatched {
         let entry = &mut self.entries[position];
         let arrival = Arrival { body: mem::replace(&mut entry.body, Body::Gone), ..*entry };
         self.len -= 1;
+        if self.len > SCAN {
+            if self.holes.len() <= position / 64 {
+                self.holes.resize(position / 64 + 1, 0);
+            }
+            self.holes[position / 64] |= 1 << (position % 64);
+        }
         while self.entries.get(self.first).is_some_and(Arrival::is_hole) {
             self.first += 1;
         }
@@ -184,9 +184,15 @@ impl Unmatched {
         self.first = 0;
         if self.entries.capacity() > MODEST {
             self.entries.shrink_to(2 * self.len);
-            self.indexes.clear();
+            (self.common, self.indexes, self.holes) = Default::default();
         }
-        self.indexes.iter_mut().for_each(Index::forget);
+        self.forget_positions();
+    }
+
+    #[inline]
+    fn forget_positions(&mut self) {
+        self.holes.clear();
+        self.common.iter_mut().chain(&mut self.indexes).for_each(Index::forget);
     }
 
     pub fn has_any_from(&self, source: Endpoint) -> bool {
@@ -194,7 +200,54 @@ impl Unmatched {
     }
 }
 
+/// What an index needs to see of the messages.
+#[derive(Clone, Copy)]
+struct Waiting<'a> {
+    entries: &'a [Arrival],
+    holes: &'a [u64],
+    first: usize,
+    hasher: &'a RandomState,
+}
+
+struct OutOfPatience;
+
 impl Index {
+    fn new(class: Class) -> Self {
+        Self { class, buckets: Vec::new(), next: Vec::new(), last_used: 0 }
+    }
+
+    /// It gives up after `patience` messages that do not match.
+    #[inline]
+    fn find(
+        &mut self,
+        waiting: Waiting<'_>,
+        pattern: &Pattern,
+        mut patience: usize,
+    ) -> Result<Option<usize>, OutOfPatience> {
+        if self.next.len() != waiting.entries.len() {
+            self.catch_up(waiting);
+        }
+        let bucket = self.bucket(self.class.key_of(pattern), waiting.hasher);
+        let (mut before, mut position) = (NONE, self.buckets[bucket][0] as usize);
+        while let Some(entry) = waiting.entries.get(position) {
+            let after = self.next[position];
+            if waiting.holes.get(position / 64).is_some_and(|bits| bits >> (position % 64) & 1 != 0)
+                || entry.is_hole()
+            {
+                *self.next.get_mut(before as usize).unwrap_or(&mut self.buckets[bucket][0]) = after;
+                if after == NONE {
+                    self.buckets[bucket][1] = before;
+                }
+            } else if pattern.matches(&entry.status) {
+                return Ok(Some(position));
+            } else {
+                (before, patience) = (position as u32, patience.checked_sub(1).ok_or(OutOfPatience)?);
+            }
+            position = after as usize;
+        }
+        Ok(None)
+    }
+
     fn forget(&mut self) {
         self.buckets.clear();
         self.next.clear();
@@ -205,7 +258,7 @@ impl Index {
         hasher.hash_one(key) as usize & (self.buckets.len() - 1)
     }
 
-    fn catch_up(&mut self, entries: &[Arrival], first: usize, hasher: &RandomState) {
+    fn catch_up(&mut self, Waiting { entries, first, hasher, .. }: Waiting<'_>) {
         if entries.len() - first > 2 * self.buckets.len() {
             self.forget();
             self.buckets.resize((entries.len() - first).next_power_of_two(), [NONE; 2]);

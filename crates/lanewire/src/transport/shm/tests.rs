@@ -15,7 +15,7 @@ use crate::{
 type Contents = (u32, Vec<u8>, Vec<u8>);
 
 fn read(reader: &mut Reader) -> Option<Contents> {
-    let unread = reader.peek()?.unwrap();
+    let unread = reader.open(reader.peek()?).unwrap();
     let frame = unread.frame();
     let contents =
         (frame.head.aux(), Source::View(frame.words).to_vec(), Source::View(frame.payload).to_vec());
@@ -67,7 +67,7 @@ proptest! {
             scribble(Half::SLOTS_AT + slot * 64, bits & !0xf_ffff | len as u64 | Head::LANE_BIT);
         }
         for (_, len) in heads {
-            let Ok(unread) = reader.peek().unwrap() else {
+            let Ok(unread) = reader.open(reader.peek().unwrap()) else {
                 prop_assert!(len > MAX_PAYLOAD);
                 break;
             };
