@@ -6,6 +6,10 @@ use crate::memory::{Source, Span};
 
 /// Copied bytes are kept in blocks of about this size, so that acknowledged ones can be let go.
 const BLOCK: usize = 64 << 10;
+/// How many emptied blocks are kept, so that steady traffic allocates none: short ones, and long ones.
+const SPARES: [usize; 2] = [32, 8];
+/// Room for the few frames that usually lie between two lent chunks.
+const LEAST_BLOCK: usize = 512;
 
 enum Segment {
     Copied(Vec<u8>),
@@ -21,6 +25,10 @@ impl Segment {
     }
 }
 
+fn is_long(block: &[u8]) -> bool {
+    block.len() >= BLOCK / 2
+}
+
 /// Positions count bytes from the start of the session.
 #[derive(Default)]
 pub struct Outbox {
@@ -29,7 +37,7 @@ pub struct Outbox {
     /// The newest bytes, which start at `tail_at`.
     tail: Vec<u8>,
     tail_at: u64,
-    spare: Vec<u8>,
+    spares: [Vec<Vec<u8>>; 2],
     acknowledged: u64,
     sent: u64,
     /// The furthest that any connection has sent.
@@ -72,13 +80,14 @@ impl Outbox {
     fn seal(&mut self) {
         let at = self.tail_at;
         self.tail_at = self.end();
-        let bytes = if self.tail.len() < BLOCK / 2 {
-            let exact = self.tail.clone();
-            self.tail.clear();
-            exact
+        let is_long = is_long(&self.tail);
+        let mut bytes =
+            self.spares[usize::from(is_long)].pop().unwrap_or_else(|| Vec::with_capacity(LEAST_BLOCK));
+        if is_long {
+            mem::swap(&mut self.tail, &mut bytes);
         } else {
-            mem::replace(&mut self.tail, mem::take(&mut self.spare))
-        };
+            bytes.append(&mut self.tail);
+        }
         self.segments.push_back((at, Segment::Copied(bytes)));
     }
 
@@ -105,11 +114,12 @@ impl Outbox {
         self.acknowledged = self.acknowledged.max(position);
         self.sent = self.sent.max(position);
         while self.segments.front().is_some_and(|(at, segment)| at + segment.len() as u64 <= position) {
-            if let Some((_, Segment::Copied(mut bytes))) = self.segments.pop_front()
-                && bytes.capacity() > self.spare.capacity()
-            {
-                bytes.clear();
-                self.spare = bytes;
+            if let Some((_, Segment::Copied(mut bytes))) = self.segments.pop_front() {
+                let class = usize::from(is_long(&bytes));
+                if self.spares[class].len() < SPARES[class] {
+                    bytes.clear();
+                    self.spares[class].push(bytes);
+                }
             }
         }
         true
