@@ -106,3 +106,12 @@ fn sort_names_a_bad_file_and_keeps_the_old_output() {
     finish(&mut job(2, "shm", "sort")).fails_with("usage");
     assert_eq!(fs::read(&old).unwrap(), b"kept");
 }
+
+#[test]
+fn cache_pages_move_between_two_servers() {
+    for transport in ["shm", "tcp"] {
+        let text = finish(&mut job(2, transport, "kv_pages")).success();
+        assert_eq!(text, "moved 800 pages of 16 KiB in 8 layers\n");
+    }
+    finish(&mut job(1, "shm", "kv_pages")).fails_with("needs 2 ranks");
+}
