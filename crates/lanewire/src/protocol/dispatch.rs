@@ -276,7 +276,8 @@ impl Engine {
                     return Err(Malformed("it acknowledged bytes that were never sent"));
                 }
             }
-            Meaning::Goodbye => {
+            Meaning::Goodbye { taken } => {
+                self.confirm_taken(slot, taken);
                 self.report(slot, Trouble::Goodbye);
                 return Ok(Fate::Last);
             }

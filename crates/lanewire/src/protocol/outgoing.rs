@@ -55,6 +55,8 @@ pub struct Outgoing {
     pub sent: usize,
     /// How much of it the peer wants.
     pub wanted: usize,
+    /// The lane's position after its last byte, once it waits to be confirmed.
+    pub ends_at: u64,
     /// Whether the lane may still read `source`.
     pub is_lent: bool,
     /// Whether it counts as an open access.
@@ -89,6 +91,7 @@ impl Outgoing {
             stage: Stage::Queued,
             sent: 0,
             wanted,
+            ends_at: u64::MAX,
             is_lent: false,
             is_open: false,
             hold: None,

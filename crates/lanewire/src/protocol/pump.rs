@@ -189,7 +189,10 @@ impl Engine {
             return Step::Wrote;
         }
         match mode {
-            Mode::Whole => outbound.control.push_back((Kind::Confirm, [id, 0])),
+            Mode::Whole => {
+                message.ends_at = peer.outlet.position();
+                outbound.control.push_back((Kind::Confirm, [id, 0]));
+            }
             Mode::Pushed if kind.needs_credit() || kind == Kind::Shape => outbound.pushing = Some(id),
             Mode::Pushed => outbound.streaming.push_back(id),
             Mode::Announced => peer.counters.rendezvous += 1,
@@ -245,7 +248,7 @@ impl Engine {
         }
         outbound.pushing = None;
         if message.is_lent || message.level != Level::Local {
-            message.stage = Stage::Unconfirmed;
+            (message.stage, message.ends_at) = (Stage::Unconfirmed, outlet.position());
             outbound.control.push_back((Kind::Confirm, [id, 0]));
         } else if let Some(message) = outbound.transfers.remove(&id) {
             outbound.discount(&message);
@@ -259,7 +262,8 @@ impl Engine {
         if peer.session.farewell != Farewell::Delivering || peer.outbound.has_messages() {
             return Step::Rests;
         }
-        if !peer.write(Kind::Goodbye, Mode::Whole, 0, &[], Source::of(&[])) {
+        let taken = peer.inlet.as_ref().map_or(0, |inlet| inlet.position());
+        if !peer.write(Kind::Goodbye, Mode::Whole, 0, &[taken], Source::of(&[])) {
             return Step::LaneIsFull;
         }
         peer.session.farewell = Farewell::Said;

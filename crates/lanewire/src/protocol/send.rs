@@ -245,6 +245,15 @@ impl Engine {
         }
     }
 
+    /// A peer may take a message and close before it has seen the request to confirm that.
+    pub(super) fn confirm_taken(&mut self, slot: usize, taken: u64) {
+        let transfers = self.peers[slot].outbound.transfers.values();
+        let mut ids: Vec<_> =
+            transfers.filter(|message| message.ends_at <= taken).map(|message| message.id).collect();
+        ids.sort_unstable();
+        ids.into_iter().for_each(|id| self.on_done(slot, id));
+    }
+
     pub(super) fn on_decline(&mut self, slot: usize, id: u64, reason: Reason) {
         // A put that had completed names no transfer.
         if id == 0 {

@@ -29,7 +29,26 @@ pub enum Inlet {
     Stream(tcp::Reader),
 }
 
+impl Inlet {
+    /// How much has been taken from the lane, as [`Outlet::position`] counts it.
+    pub fn position(&self) -> u64 {
+        match self {
+            Self::Ring(ring) => ring.frames(),
+            Self::Stream(stream) => stream.position,
+        }
+    }
+}
+
 impl Outlet {
+    /// How much has been written: a ring's frames, or a stream's bytes.
+    pub fn position(&self) -> u64 {
+        match self {
+            Self::Ring(ring) => ring.frames(),
+            Self::Stream(stream) => stream.outbox.end(),
+            Self::Absent => 0,
+        }
+    }
+
     /// Copies a frame into the lane. False if the lane has no room for it now.
     #[inline(always)]
     pub fn write(&mut self, head: Head, words: &[u64], payload: Source<'_>) -> bool {

@@ -202,7 +202,7 @@ pub enum Meaning<'a> {
     Credit { bytes: u64 },
     Hunger { bytes: u64 },
     Ack { position: u64 },
-    Goodbye,
+    Goodbye { taken: u64 },
 }
 
 /// A message's payload, or the promise of it.
@@ -349,7 +349,7 @@ impl<'a> Frame<'a> {
             Kind::Credit => Meaning::Credit { bytes: first },
             Kind::Hunger => Meaning::Hunger { bytes: first },
             Kind::Ack => Meaning::Ack { position: first },
-            Kind::Goodbye => Meaning::Goodbye,
+            Kind::Goodbye => Meaning::Goodbye { taken: first },
         })
     }
 }

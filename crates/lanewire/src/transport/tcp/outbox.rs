@@ -46,7 +46,7 @@ pub struct Outbox {
 
 impl Outbox {
     #[inline]
-    fn end(&self) -> u64 {
+    pub fn end(&self) -> u64 {
         self.tail_at + self.tail.len() as u64
     }
 
