@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
+import mpi
 from programs import (
     Measure,
     floor,
@@ -27,6 +28,7 @@ SIZES = {
     "64m": 64 * MIB,
 }
 UNITS = {"rate": "Mmsg/s", "bw": "MiB/s"}
+MPI_BANDWIDTHS = ["bw_64k", "bw_1m", "bw_64m"]
 
 Bound = Literal["at most", "at least", "under"]
 
@@ -134,6 +136,20 @@ def versus_open_mpi(what: str, names: str, speedup: float) -> Case:
     )
 
 
+def through_mpi(transport: str, name: str, target: float, rivals: str = "all") -> Case:
+    """The same MPI program on both sides. In each pair, the best of the rivals counts."""
+    unit = {"lat": "us", "bw": "MiB/s"}.get(name.partition("_")[0], "Mmsg/s")
+    return Case(
+        f"mpi/{transport}/{name}/{rivals}",
+        unit,
+        "at most" if unit == "us" else "at least",
+        target,
+        mpi.provider(transport, name),
+        mpi.best_rival(transport, rivals, name),
+        f"the best of Open MPI's other transports ({rivals})",
+    )
+
+
 def beside_idle(transport: str) -> Case:
     crowded, alone = (
         lanewire(transport, "tag-lat", 8, flags) for flags in ("--idle 1000", "")
@@ -214,4 +230,13 @@ CASES = [
     memory("shm", "pair-memory", "1m", 2048),
     all_to_all("shm"),
     all_to_all("tcp"),
+    through_mpi("shm", "lat_8", 1.05),
+    through_mpi("shm", "rate_8", 1.2),
+    *(through_mpi("shm", name, 2, "defaults") for name in MPI_BANDWIDTHS),
+    *(through_mpi("shm", name, 1, "tuned") for name in MPI_BANDWIDTHS),
+    through_mpi("shm", "match_16k_posted", 1.2),
+    through_mpi("tcp", "lat_8", 0.95),
+    through_mpi("tcp", "rate_8", 5),
+    *(through_mpi("tcp", name, 1) for name in MPI_BANDWIDTHS),
+    through_mpi("tcp", "match_16k_posted", 5),
 ]

@@ -19,6 +19,13 @@ SECONDS = 0.2
 # UCX puts no cap on unmatched data, so every program runs under one.
 LIMITS = ["prlimit", f"--as={4 << 30}", "timeout", "--kill-after=2", "60"]
 PERFTEST_PORT = 13337
+# Flags for mpirun.
+OPEN_MPI_SHM = "--mca pml ob1 --mca btl self,sm"
+UCX = "--mca pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any --mca btl self -x UCX_NET_DEVICES"
+TUNED_UCX = {
+    "shm": f"{UCX} -x UCX_TLS=posix,self",
+    "tcp": f"{UCX} -x UCX_TLS=tcp,self -x UCX_TCP_TX_SEG_SIZE=256k -x UCX_TCP_RX_SEG_SIZE=256k",
+}
 
 Measure = Callable[[], float]
 Words = Sequence[str | Path]
@@ -60,7 +67,7 @@ def prepare() -> None:
             "openmpi",
         ]
         subprocess.run(install, check=True, stdout=sys.stderr)
-    cargo("build", "--release", "--bins", "--examples")
+    cargo("build", "--release", "--lib", "--bins", "--examples")
     for compiler, name in (("cc", "floors"), (str(PEERS / "mpicc"), "mpi_bench")):
         command: Words = [compiler, "-O2", "-o", built() / name, HERE / f"{name}.c"]
         subprocess.run(command, check=True, env={**os.environ, "OMPI_CC": "cc"})
@@ -151,29 +158,21 @@ def floor(name: str) -> Measure:
     return lambda: named_figure(run([built() / "floors", name]), name)
 
 
-def mpi_bench(flags: str, name: str) -> Measure:
+def mpi_bench(flags: str, name: str, **settings: str) -> Measure:
     words = f"--allow-run-as-root -n 2 --bind-to core {flags}".split()
     return lambda: named_figure(
-        run([PEERS / "mpirun", *words, built() / "mpi_bench", name]), name
+        run([PEERS / "mpirun", *words, built() / "mpi_bench", name], **settings), name
     )
 
 
 def tuned_ucx(transport: str, name: str) -> Measure:
     """Tuned UCX is measured only through MPI, whose window bounds what the receiver must hold."""
-    tuning = {
-        "shm": "-x UCX_TLS=posix,self",
-        "tcp": "-x UCX_TLS=tcp,self -x UCX_TCP_TX_SEG_SIZE=256k -x UCX_TCP_RX_SEG_SIZE=256k",
-    }[transport]
-    flags = (
-        "--mca pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any "
-        f"--mca btl self -x UCX_NET_DEVICES {tuning}"
-    )
-    return mpi_bench(flags, name)
+    return mpi_bench(TUNED_UCX[transport], name)
 
 
 def open_mpi_shm(name: str) -> Measure:
     """Open MPI on its own shared memory, at its defaults."""
-    return mpi_bench("--mca pml ob1 --mca btl self,sm", name)
+    return mpi_bench(OPEN_MPI_SHM, name)
 
 
 def is_listening(port: int) -> bool:

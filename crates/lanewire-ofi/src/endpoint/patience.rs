@@ -5,15 +5,18 @@
 //! would cost a time slice. An endpoint that keeps losing whole slices therefore naps instead.
 
 use std::{
+    mem,
     sync::atomic::{AtomicUsize, Ordering},
     time::{Duration, Instant},
 };
 
 use lanewire::Worker;
+use rustix::time::{ClockId, clock_gettime};
 
 use crate::watch::sleep_on;
 
-/// A yield that takes longer has given the core to a thread that kept it.
+const POLLS_PER_LOOK: u32 = 512;
+/// A poller that is off the core for longer has lost it to a thread that kept it.
 const SLICE: Duration = Duration::from_micros(500);
 /// How long the naps go on. Two lost slices start them, and one soon after their end starts them again.
 const SPELL: Duration = Duration::from_millis(200);
@@ -27,6 +30,8 @@ const TIGHT_POLL: Duration = Duration::from_micros(2);
 static ENDPOINTS: AtomicUsize = AtomicUsize::new(0);
 
 pub struct Patience {
+    /// The time, and how long the thread had run.
+    looked_at: (Instant, Duration),
     lost_slice_at: Option<Instant>,
     naps: Option<Naps>,
 }
@@ -40,7 +45,7 @@ struct Naps {
 impl Patience {
     pub fn new() -> Self {
         ENDPOINTS.fetch_add(1, Ordering::Relaxed);
-        Self { lost_slice_at: None, naps: None }
+        Self { looked_at: (Instant::now(), Duration::ZERO), lost_slice_at: None, naps: None }
     }
 
     /// After a poll that found nothing, which was this many in a row.
@@ -48,14 +53,23 @@ impl Patience {
     pub fn rest(&mut self, worker: &mut Worker, idle_polls: u32) {
         if self.naps.is_some() {
             self.nap(worker, idle_polls);
-        } else if worker.raw().relax(idle_polls).is_some_and(|away| away > SLICE) {
-            self.note_lost_slice();
+        } else {
+            worker.raw().relax(idle_polls);
+            if idle_polls.is_multiple_of(POLLS_PER_LOOK) {
+                self.look(idle_polls == POLLS_PER_LOOK);
+            }
         }
     }
 
+    /// The core may be lost anywhere in the program's loop, so only the thread's own clock shows it.
     #[cold]
-    fn note_lost_slice(&mut self) {
-        let now = Instant::now();
+    fn look(&mut self, is_first: bool) {
+        let (now, ran) =
+            (Instant::now(), Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default());
+        let (then, ran_then) = mem::replace(&mut self.looked_at, (now, ran));
+        if is_first || now - then < ran.saturating_sub(ran_then) + SLICE {
+            return;
+        }
         let is_second = self.lost_slice_at.replace(now).is_some_and(|before| now - before < 2 * SPELL);
         if is_second && ENDPOINTS.load(Ordering::Relaxed) == 1 {
             self.naps = Some(Naps { until: now + SPELL, since: now });

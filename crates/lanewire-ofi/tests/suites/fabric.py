@@ -27,7 +27,9 @@ NOT_OFFERED = {
 QUICK_SET_PASSES = 54
 
 
-def run_pair(server: Words, client: Words, port: int, settings: Settings) -> tuple[Ended, list[int]]:
+def run_pair(
+    server: Words, client: Words, port: int, settings: Settings
+) -> tuple[Ended, list[int]]:
     commands = [shlex.join(map(str, words)) for words in (server, client)]
     ended = sandbox.run(["sh", "-c", PAIR, "sh", *commands, str(port)], settings)
     statuses = re.search(r"statuses: (\d+) (\d+)", ended.output)
@@ -39,15 +41,37 @@ def utilities(tally: Tally, _is_slice: bool) -> None:
     install.debian("libfabric-bin")
     for version, libraries in (("1.17", ""), ("2.", str(install.mpich() / "lib"))):
         settings = {**sandbox.provider(tally.transport), "LD_LIBRARY_PATH": libraries}
-        ended = sandbox.run(["sh", "-c", "fi_info --version && fi_info --verbose"], settings)
-        if f"libfabric: {version}" in ended.output and re.findall(r"prov_name: (\S+)", ended.output) == ["lanewire"]:
+        ended = sandbox.run(
+            ["sh", "-c", "fi_info --version && fi_info --verbose"], settings
+        )
+        if f"libfabric: {version}" in ended.output and re.findall(
+            r"prov_name: (\S+)", ended.output
+        ) == ["lanewire"]:
             tally.passed += 1
         else:
             tally.fail(f"fi_info under libfabric {version}", ended)
         for mode in ("msg", "tagged"):
-            command = ["fi_pingpong", "-p", "lanewire", "-e", "rdm", "-m", mode, "-c", "-I", "3"]
-            ended, statuses = run_pair(command, [*command, "127.0.0.1"], 47592, settings)
-            tally.judge(f"fi_pingpong -m {mode} under libfabric {version}", ended, statuses == [0, 0], 1 << 20)
+            command = [
+                "fi_pingpong",
+                "-p",
+                "lanewire",
+                "-e",
+                "rdm",
+                "-m",
+                mode,
+                "-c",
+                "-I",
+                "3",
+            ]
+            ended, statuses = run_pair(
+                command, [*command, "127.0.0.1"], 47592, settings
+            )
+            tally.judge(
+                f"fi_pingpong -m {mode} under libfabric {version}",
+                ended,
+                statuses == [0, 0],
+                1 << 20,
+            )
 
 
 def listed(kind: str) -> list[str]:
@@ -61,13 +85,31 @@ def fabtests(tally: Tally, _is_slice: bool) -> None:
     settings = sandbox.provider(tally.transport)
     for kind in ("unit", "functional", "short"):
         for test in listed(kind):
-            program, *arguments = re.sub(r" -s SERVER_ADDR( GOOD_ADDR)?", "", test).replace("GOOD_ADDR", "127.0.0.1").split()
-            command: Words = [install.fabtests() / "bin" / program, *arguments, "-p", "lanewire"]
-            reason = next((why for pattern, why in NOT_OFFERED.items() if re.search(pattern, test)), None)
+            program, *arguments = (
+                re.sub(r" -s SERVER_ADDR( GOOD_ADDR)?", "", test)
+                .replace("GOOD_ADDR", "127.0.0.1")
+                .split()
+            )
+            command: Words = [
+                install.fabtests() / "bin" / program,
+                *arguments,
+                "-p",
+                "lanewire",
+            ]
+            reason = next(
+                (
+                    why
+                    for pattern, why in NOT_OFFERED.items()
+                    if re.search(pattern, test)
+                ),
+                None,
+            )
             if reason:
                 tally.excluded[reason] += 1
             elif kind != "unit":
-                ended, statuses = run_pair([*command, "-E"], [*command, "-E", "127.0.0.1"], 3000, settings)
+                ended, statuses = run_pair(
+                    [*command, "-E"], [*command, "-E", "127.0.0.1"], 3000, settings
+                )
                 tally.judge(test, ended, statuses == [0, 0])
             elif (ended := sandbox.run(command, settings)).status == 0:
                 tally.passed += 1

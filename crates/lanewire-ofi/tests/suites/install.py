@@ -10,7 +10,9 @@ from functools import cache, wraps
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[4]
-CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lanewire-suites"
+CACHE = (
+    Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lanewire-suites"
+)
 MPI4PY = "mpi4py==4.1.2"
 
 
@@ -55,13 +57,17 @@ def debian(*packages: str) -> None:
 def lanewire() -> Path:
     """The directory of the release build."""
     step("cargo", "build", "--release", "-p", "lanewire-ofi", "-p", "lanewire-cli")
-    metadata = subprocess.check_output(["cargo", "metadata", "--no-deps", "--format-version=1"], cwd=ROOT)
+    metadata = subprocess.check_output(
+        ["cargo", "metadata", "--no-deps", "--format-version=1"], cwd=ROOT
+    )
     return Path(json.loads(metadata)["target_directory"]) / "release"
 
 
 def conda(place: Path, *packages: str) -> None:
     if not shutil.which("micromamba"):
-        sys.exit("Open MPI 5, MPICH and libfabric 2 come from conda-forge: install micromamba first")
+        sys.exit(
+            "Open MPI 5, MPICH and libfabric 2 come from conda-forge: install micromamba first"
+        )
     step("micromamba", "create", "-qy", "-p", place, "-c", "conda-forge", *packages)
 
 
@@ -77,7 +83,16 @@ def mpich(place: Path) -> None:
 
 def unpack(archive: Path, place: Path) -> None:
     place.mkdir(parents=True, exist_ok=True)
-    step("tar", "--extract", "--no-same-owner", "--file", archive, "--directory", place, "--strip-components=1")
+    step(
+        "tar",
+        "--extract",
+        "--no-same-owner",
+        "--file",
+        archive,
+        "--directory",
+        place,
+        "--strip-components=1",
+    )
 
 
 @once
@@ -85,7 +100,14 @@ def mpi4py(place: Path) -> None:
     """The wheel runs on either MPI. The tests are in the source distribution."""
     debian("python3-venv")
     step(sys.executable, "-m", "venv", place)
-    step(place / "bin/pip", "install", "--only-binary=mpi4py", MPI4PY, "setuptools", "wheel")
+    step(
+        place / "bin/pip",
+        "install",
+        "--only-binary=mpi4py",
+        MPI4PY,
+        "setuptools",
+        "wheel",
+    )
     source_only = ["--no-deps", "--no-binary=mpi4py", "--no-build-isolation"]
     step(place / "bin/pip", "download", *source_only, "--dest", place, MPI4PY)
     unpack(next(place.glob("mpi4py-*.tar.gz")), place / "source")
@@ -94,17 +116,33 @@ def mpi4py(place: Path) -> None:
 def debian_source(package: str, release: str, place: Path) -> None:
     """Unpacks a package's upstream source, with lists of apt's own that leave the system's alone."""
     debian("debian-archive-keyring", "xz-utils")
-    configured = ["apt-get", "indextargets", "--no-release-info", "--format=$(REPO_URI) $(RELEASE)"]
+    configured = [
+        "apt-get",
+        "indextargets",
+        "--no-release-info",
+        "--format=$(REPO_URI) $(RELEASE)",
+    ]
     lines = subprocess.check_output(configured, text=True).splitlines()
-    mirrors = [line.split()[0] for line in lines if line.split()[0].endswith("/debian/")]
+    mirrors = [
+        line.split()[0] for line in lines if line.split()[0].endswith("/debian/")
+    ]
     if not mirrors:
-        sys.exit(f"the source of {package} comes from Debian, and apt has no Debian mirror here")
+        sys.exit(
+            f"the source of {package} comes from Debian, and apt has no Debian mirror here"
+        )
     work = place / "apt"
     for partial in ("lists/partial", "archives/partial"):
         (work / partial).mkdir(parents=True)
     keys = "signed-by=/usr/share/keyrings/debian-archive-keyring.gpg"
-    (work / "sources.list").write_text(f"deb-src [{keys}] {mirrors[0]} {release} main\n")
-    places = {"Etc::SourceList": work / "sources.list", "Etc::SourceParts": "-", "State::Lists": work / "lists", "Cache": work}
+    (work / "sources.list").write_text(
+        f"deb-src [{keys}] {mirrors[0]} {release} main\n"
+    )
+    places = {
+        "Etc::SourceList": work / "sources.list",
+        "Etc::SourceParts": "-",
+        "State::Lists": work / "lists",
+        "Cache": work,
+    }
     apt = ["apt-get", *(f"-oDir::{name}={value}" for name, value in places.items())]
     step(*apt, "update")
     step(*apt, "source", "--download-only", "--tar-only", package, where=work)
@@ -126,7 +164,11 @@ def fabtests(place: Path) -> None:
     # The rest of libfabric's include directory would hide headers of fabtests.
     shutil.copytree(libfabric_source() / "include/rdma", place / "include/rdma")
     (place / "libfabric.so").symlink_to(libraries / "libfabric.so.1")
-    flags = ["CFLAGS=-O1", f"CPPFLAGS=-I{place}/include", f"LDFLAGS=-L{place} -L{libraries} -Wl,-rpath,{libraries}"]
+    flags = [
+        "CFLAGS=-O1",
+        f"CPPFLAGS=-I{place}/include",
+        f"LDFLAGS=-L{place} -L{libraries} -Wl,-rpath,{libraries}",
+    ]
     step("./autogen.sh", where=source)
     step("./configure", f"--prefix={place}", *flags, where=source)
     step("make", "-j2", "install", where=source)
@@ -137,7 +179,12 @@ def mpich_tests(place: Path) -> None:
     debian("make")
     debian_source("mpich", "bookworm", place)
     mpi, tests = mpich(), place / "test/mpi"
-    flags = [f"--with-mpi={mpi}", f"CC={mpi}/bin/mpicc", "CFLAGS=-O1", f"LDFLAGS=-Wl,-rpath,{mpi}/lib"]
+    flags = [
+        f"--with-mpi={mpi}",
+        f"CC={mpi}/bin/mpicc",
+        "CFLAGS=-O1",
+        f"LDFLAGS=-Wl,-rpath,{mpi}/lib",
+    ]
     left_out = [f"--disable-{part}" for part in ("fortran", "cxx", "spawn", "romio")]
     step("./configure", *flags, *left_out, where=tests, MPICH_CC="cc")
     for folder in ("dtpools", "util", "pt2pt", "rma"):

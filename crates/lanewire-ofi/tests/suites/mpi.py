@@ -6,7 +6,6 @@ import re
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -42,14 +41,32 @@ class Mpi:
     @staticmethod
     def on_provider(prefix: Path, transport: str) -> "Mpi":
         path = {"PATH": f"{prefix}/bin:{os.environ['PATH']}"}
-        printed = subprocess.check_output([install.lanewire() / "lanewire", "mpi-env", "--json"], env={"HOME": str(Path.home()), **path})
-        return Mpi(prefix, {**path, **PERMISSIONS, **sandbox.provider(transport), **json.loads(printed)})
+        printed = subprocess.check_output(
+            [install.lanewire() / "lanewire", "mpi-env", "--json"],
+            env={"HOME": str(Path.home()), **path},
+        )
+        return Mpi(
+            prefix,
+            {
+                **path,
+                **PERMISSIONS,
+                **sandbox.provider(transport),
+                **json.loads(printed),
+            },
+        )
 
     def changed(self, settings: Settings) -> "Mpi":
         return Mpi(self.prefix, {**self.settings, **settings})
 
-    def run(self, ranks: int, command: Words, seconds: int = 120, where: Path | None = None) -> Ended:
-        return sandbox.run([self.prefix / "bin/mpirun", "-n", str(ranks), *command], self.settings, seconds, where)
+    def run(
+        self, ranks: int, command: Words, seconds: int = 120, where: Path | None = None
+    ) -> Ended:
+        return sandbox.run(
+            [self.prefix / "bin/mpirun", "-n", str(ranks), *command],
+            self.settings,
+            seconds,
+            where,
+        )
 
 
 def debian_mpi(tally: Tally, *packages: str) -> Mpi:
@@ -58,27 +75,45 @@ def debian_mpi(tally: Tally, *packages: str) -> Mpi:
 
 
 def netpipe(tally: Tally, _is_slice: bool) -> None:
-    ended = debian_mpi(tally, "netpipe-openmpi").run(2, ["NPopenmpi", "-i", "-n", "20", "-u", "1048576"])
-    tally.judge("NetPIPE", ended, ended.output.count("Integrity check passed") == 36, 1 << 20)
+    ended = debian_mpi(tally, "netpipe-openmpi").run(
+        2, ["NPopenmpi", "-i", "-n", "20", "-u", "1048576"]
+    )
+    tally.judge(
+        "NetPIPE", ended, ended.output.count("Integrity check passed") == 36, 1 << 20
+    )
 
 
 def lammps(tally: Tally, _is_slice: bool) -> None:
     mpi = debian_mpi(tally, "lammps", "lammps-examples")
     command = ["lmp", "-in", "/usr/share/lammps/examples/melt/in.melt"]
     ours = mpi.run(2, command)
-    theirs = mpi.changed({"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self,vader"}).run(2, command)
-    last_steps = [re.findall(r"^ +250 .*", ended.output, re.MULTILINE) for ended in (ours, theirs)]
-    is_same = len(last_steps[0]) == 1 and last_steps[0] == last_steps[1] and not theirs.bytes_by_lane()
+    theirs = mpi.changed({"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self,vader"}).run(
+        2, command
+    )
+    last_steps = [
+        re.findall(r"^ +250 .*", ended.output, re.MULTILINE) for ended in (ours, theirs)
+    ]
+    is_same = (
+        len(last_steps[0]) == 1
+        and last_steps[0] == last_steps[1]
+        and not theirs.bytes_by_lane()
+    )
     tally.judge(f"LAMMPS, whose last steps are {last_steps}", ours, is_same, 1 << 20)
 
 
 def hpcc(tally: Tally, _is_slice: bool) -> None:
     mpi = debian_mpi(tally, "hpcc")
     with tempfile.TemporaryDirectory() as scratch:
-        shutil.copy("/usr/share/doc/hpcc/examples/_hpccinf.txt", f"{scratch}/hpccinf.txt")
+        shutil.copy(
+            "/usr/share/doc/hpcc/examples/_hpccinf.txt", f"{scratch}/hpccinf.txt"
+        )
         ended = mpi.run(4, ["hpcc"], 600, Path(scratch))
-        results = "".join(path.read_text() for path in Path(scratch).glob("hpccoutf.txt"))
-    tally.judge("hpcc", ended, "\nSuccess=1\n" in results and "FAILED" not in results, 1 << 20)
+        results = "".join(
+            path.read_text() for path in Path(scratch).glob("hpccoutf.txt")
+        )
+    tally.judge(
+        "hpcc", ended, "\nSuccess=1\n" in results and "FAILED" not in results, 1 << 20
+    )
 
 
 def failed_cases(ended: Ended) -> set[str]:
@@ -87,18 +122,41 @@ def failed_cases(ended: Ended) -> set[str]:
 
 def mpi4py(tally: Tally, prefix: Path, is_slice: bool) -> None:
     """Each module runs on its own, so that a crash or a hang takes no other with it."""
-    mpi, tests = Mpi.on_provider(prefix, tally.transport), install.mpi4py() / "source/test"
+    mpi, tests = (
+        Mpi.on_provider(prefix, tally.transport),
+        install.mpi4py() / "source/test",
+    )
     mpi = mpi.changed({"LD_LIBRARY_PATH": str(prefix / "lib")})
     modules = sorted(path.stem for path in tests.glob("test_*.py"))
-    for module in ["test_p2p_buf", "test_p2p_obj_matched", "test_cco_buf", "test_rma"] if is_slice else modules:
-        command: Words = [install.mpi4py() / "bin/python", tests / "main.py", "--no-numpy", "--no-builddir", module]
+    for module in (
+        ["test_p2p_buf", "test_p2p_obj_matched", "test_cco_buf", "test_rma"]
+        if is_slice
+        else modules
+    ):
+        command: Words = [
+            install.mpi4py() / "bin/python",
+            tests / "main.py",
+            "--no-numpy",
+            "--no-builddir",
+            module,
+        ]
         ended = mpi.run(2, command)
-        counts, failed = re.findall(r"Ran (\d+) tests? in", ended.output), failed_cases(ended)
+        counts, failed = (
+            re.findall(r"Ran (\d+) tests? in", ended.output),
+            failed_cases(ended),
+        )
         is_whole = len(counts) == 2 and (ended.status == 0 or failed)
         if failed or not is_whole:
             stock = mpi.changed(STOCK).run(2, command)
-            print(f"{module}: {ended.status} {sorted(failed)}; on the stock provider: {stock.status}", flush=True)
-            if not is_whole and stock.status != 0 and not failed_cases(stock):
+            print(
+                f"{module}: {ended.status} {sorted(failed)}; on the stock provider: {stock.status}",
+                flush=True,
+            )
+            if (
+                not is_whole
+                and ended.status == stock.status != 0
+                and not failed_cases(stock)
+            ):
                 tally.excluded[f"the whole of {module} {ALSO_ON_STOCK}"] += 1
                 continue
             if not is_whole or not failed <= failed_cases(stock):
@@ -119,28 +177,44 @@ def mpi4py_on_mpich(tally: Tally, is_slice: bool) -> None:
     mpi4py(tally, install.mpich(), is_slice)
 
 
-def listed(folder: Path) -> Iterator[list[str]]:
-    """`testlist.dtp` has the tests that take generated datatypes."""
-    for name in ("testlist", "testlist.dtp"):
-        lines = (folder / name).read_text().splitlines()
-        yield from filter(None, (line.partition("#")[0].split() for line in lines))
-
-
-def mpich_folder(tally: Tally, name: str) -> None:
-    folder, mpi = install.mpich_tests() / "test/mpi" / name, Mpi.on_provider(install.mpich(), tally.transport)
-    for program, ranks, *words in listed(folder):
+def mpich_folder(tally: Tally, name: str, listing: str = "testlist") -> None:
+    folder, mpi = (
+        install.mpich_tests() / "test/mpi" / name,
+        Mpi.on_provider(install.mpich(), tally.transport),
+    )
+    lines = (
+        line.partition("#")[0].split()
+        for line in (folder / listing).read_text().splitlines()
+    )
+    for program, ranks, *words in filter(None, lines):
         options = [word.partition("=")[::2] for word in words]
         if "xfail" in dict(options):
             tally.excluded["MPICH expects it to fail"] += 1
             continue
-        settings = dict(value.partition("=")[::2] for option, value in options if option == "env")
-        command: Words = [folder / program, *(value for option, value in options if option == "arg")]
-        seconds, test = int(dict(options).get("timeLimit", 180)), " ".join([program, ranks, *words])
+        settings = dict(
+            value.partition("=")[::2] for option, value in options if option == "env"
+        )
+        command: Words = [
+            folder / program,
+            *(value for option, value in options if option == "arg"),
+        ]
+        seconds, test = (
+            int(dict(options).get("timeLimit", 180)),
+            " ".join([program, ranks, *words]),
+        )
         ended = mpi.changed(settings).run(int(ranks), command, seconds, folder)
-        if not is_clean(ended) and not is_clean(mpi.changed({**settings, **STOCK}).run(int(ranks), command, seconds, folder)):
+        stock = mpi.changed({**settings, **STOCK})
+        if not is_clean(ended) and fails_alike(
+            ended, stock.run(int(ranks), command, seconds, folder)
+        ):
             tally.excluded[f"`{test}` {ALSO_ON_STOCK}"] += 1
         else:
             tally.judge(test, ended, is_clean(ended))
+
+
+def fails_alike(ours: Ended, stock: Ended) -> bool:
+    """A time-out there does not excuse a crash here."""
+    return not is_clean(stock) and stock.status == ours.status
 
 
 def is_clean(ended: Ended) -> bool:
@@ -153,3 +227,9 @@ def mpich_pt2pt(tally: Tally, _is_slice: bool) -> None:
 
 def mpich_rma(tally: Tally, _is_slice: bool) -> None:
     mpich_folder(tally, "rma")
+
+
+def mpich_datatypes(tally: Tally, _is_slice: bool) -> None:
+    """The further tests of both folders, which take generated datatypes."""
+    for name in ("pt2pt", "rma"):
+        mpich_folder(tally, name, "testlist.dtp")

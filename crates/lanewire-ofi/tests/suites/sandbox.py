@@ -16,8 +16,17 @@ Settings = Mapping[str, str]
 
 MEMORY_CAP = 8 << 30
 # The program gets only loopback, and whatever it has started ends with it.
-NAMESPACES = ["unshare", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
-SETUP = 'ip link set lo up && "$@"'
+NAMESPACES = [
+    "unshare",
+    "--net",
+    "--ipc",
+    "--pid",
+    "--fork",
+    "--kill-child",
+    "--mount-proc",
+]
+# MPICH names its files in /dev/shm after process ids, which repeat from one namespace to the next.
+SETUP = 'ip link set lo up && mount -t tmpfs tmpfs /dev/shm && "$@"'
 
 
 @dataclass(frozen=True)
@@ -29,7 +38,9 @@ class Ended:
 
     def bytes_by_lane(self) -> Counter[str]:
         sums: Counter[str] = Counter()
-        for lane, sent in re.findall(r"lanewire: pid=\d+ worker=\w+ lane=(\S+) .*?bytes_sent=(\d+)", self.output):
+        for lane, sent in re.findall(
+            r"lanewire: pid=\d+ worker=\w+ lane=(\S+) .*?bytes_sent=(\d+)", self.output
+        ):
             sums[lane] += int(sent)
         return sums
 
@@ -44,12 +55,29 @@ def provider(transport: str) -> dict[str, str]:
     }
 
 
-def run(command: Words, settings: Settings, seconds: int = 120, where: Path | None = None) -> Ended:
-    install.debian("iproute2", "util-linux")
+def run(
+    command: Words, settings: Settings, seconds: int = 120, where: Path | None = None
+) -> Ended:
+    install.debian("iproute2", "mount", "util-linux")
     with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile() as log:
         process = subprocess.Popen(
-            ["prlimit", f"--as={MEMORY_CAP}", "--core=0", *NAMESPACES, "sh", "-c", SETUP, "sh", *command],
-            env={"PATH": os.environ["PATH"], "HOME": scratch, "TMPDIR": scratch, **settings},
+            [
+                "prlimit",
+                f"--as={MEMORY_CAP}",
+                "--core=0",
+                *NAMESPACES,
+                "sh",
+                "-c",
+                SETUP,
+                "sh",
+                *command,
+            ],
+            env={
+                "PATH": os.environ["PATH"],
+                "HOME": scratch,
+                "TMPDIR": scratch,
+                **settings,
+            },
             cwd=where or scratch,
             stdin=subprocess.DEVNULL,
             stdout=log,
@@ -80,18 +108,30 @@ class Tally:
 
     def fail(self, name: str, ended: Ended | None = None) -> None:
         self.failures.append(name)
-        how = "" if ended is None else " (timed out)" if ended.status is None else f" (status {ended.status})"
-        print(f"FAILED {name}{how}\n{ended.output[-3000:] if ended else ''}", flush=True)
+        how = (
+            ""
+            if ended is None
+            else " (timed out)"
+            if ended.status is None
+            else f" (status {ended.status})"
+        )
+        print(
+            f"FAILED {name}{how}\n{ended.output[-3000:] if ended else ''}", flush=True
+        )
 
     def prove(self, name: str, ended: Ended) -> None:
         """The program must have closed one of the provider's endpoints, and used no other lane."""
         lanes = ended.bytes_by_lane()
         del lanes["self/memory"]
         self.carried += sum(lanes.values())
-        if "lanewire: pid=" not in ended.output or any(not lane.startswith(f"{self.transport}/") for lane in lanes):
+        if "lanewire: pid=" not in ended.output or any(
+            not lane.startswith(f"{self.transport}/") for lane in lanes
+        ):
             self.fail(f"{name} did not run on {self.transport}", ended)
 
-    def judge(self, name: str, ended: Ended, is_right: bool, least_bytes: int = 0) -> None:
+    def judge(
+        self, name: str, ended: Ended, is_right: bool, least_bytes: int = 0
+    ) -> None:
         before = self.carried
         if ended.status != 0 or not is_right:
             self.fail(name, ended)
@@ -99,7 +139,9 @@ class Tally:
         self.passed += 1
         self.prove(name, ended)
         if self.carried - before < least_bytes:
-            self.fail(f"{name} sent under {least_bytes} bytes through the provider", ended)
+            self.fail(
+                f"{name} sent under {least_bytes} bytes through the provider", ended
+            )
 
     def require(self, count: int) -> None:
         """Pins a count, so that a test which stops running is noticed."""

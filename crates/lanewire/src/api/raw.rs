@@ -24,8 +24,6 @@
 
 mod multi_receive;
 
-use std::time::Duration;
-
 pub use multi_receive::{MultiReceive, Packed};
 
 use super::{Active, Claim, Worker, turn::Turn};
@@ -276,16 +274,14 @@ impl Raw<'_> {
 
     /// For a loop that polls and cannot sleep: call it after each poll that found nothing, with the number
     /// of such polls in a row. It gives the core away when other threads want it, and is otherwise nearly free.
-    /// If it has yielded, it says how long that took.
     #[inline]
-    pub fn relax(&mut self, idle_polls: u32) -> Option<Duration> {
+    pub fn relax(&mut self, idle_polls: u32) {
         /// Some tens of microseconds: no quick answer from another core takes that long.
         const POLLS_PER_YIELD: u32 = 512;
-        if self.0.side.crowded == 0 && !idle_polls.is_multiple_of(POLLS_PER_YIELD) {
-            return None;
+        if (self.0.side.crowded != 0 || idle_polls.is_multiple_of(POLLS_PER_YIELD))
+            && let Ok(mut turn) = self.0.enter()
+        {
+            turn.yield_core(os::now());
         }
-        let start = os::now();
-        self.0.enter().ok()?.yield_core(start);
-        Some(os::now() - start)
     }
 }

@@ -1,0 +1,37 @@
+"""One MPI program, `mpi_bench.c`, on the libfabric provider and on each of Open MPI's other transports."""
+
+from programs import OPEN_MPI_SHM, TUNED_UCX, UCX, Measure, built, mpi_bench
+
+LIBFABRIC = (
+    "--mca pml cm --mca mtl ofi --mca btl self --mca opal_common_ofi_provider_include"
+)
+DEFAULTS = {
+    "shm": [OPEN_MPI_SHM, f"{UCX} -x UCX_TLS=sm,self"],
+    "tcp": [
+        "--mca pml ob1 --mca btl self,tcp --mca btl_tcp_if_include lo",
+        f"{UCX} -x UCX_TLS=tcp,self",
+        f"{LIBFABRIC} tcp;ofi_rxm",
+    ],
+}
+TUNED = {
+    "shm": [f"{OPEN_MPI_SHM} --mca smsc ^cma", TUNED_UCX["shm"]],
+    "tcp": [TUNED_UCX["tcp"]],
+}
+
+
+def provider(transport: str, name: str) -> Measure:
+    """Open MPI fails rather than fall back, if the provider is missing or cannot use the transport."""
+    return lambda: mpi_bench(
+        f"{LIBFABRIC} lanewire",
+        name,
+        FI_PROVIDER_PATH=str(built()),
+        LANEWIRE_TRANSPORTS=f"self,{transport}",
+    )()
+
+
+def best_rival(transport: str, rivals: str, name: str) -> Measure:
+    """`rivals` is `defaults`, `tuned` or `all`."""
+    defaults, tuned = DEFAULTS[transport], TUNED[transport]
+    chosen = {"defaults": defaults, "tuned": tuned, "all": defaults + tuned}[rivals]
+    best = min if name.startswith("lat_") else max
+    return lambda: best(mpi_bench(flags, name)() for flags in chosen)
