@@ -27,14 +27,15 @@ pub struct Faces {
     group: Group,
     region: Region,
     faces: Vec<Face>,
-    steps: u64,
-    is_started: bool,
+    /// While an exchange is under way, how many faces take part.
+    started: Option<usize>,
 }
 
 struct Face {
     number: usize,
     peer: Endpoint,
     len: usize,
+    steps: u64,
     /// Each by the parity of the step.
     remotes: [Remote; 2],
     slots: [usize; 2],
@@ -81,28 +82,45 @@ impl Faces {
             let [even, odd] = [0, 1].map(|parity| places(lens, number, parity));
             let landed =
                 [Tally::new(region.backing.clone(), even.0)?, Tally::new(region.backing.clone(), odd.0)?];
-            faces.push(Face { number, peer, len: lens[dimension], remotes, slots: [even.1, odd.1], landed });
+            faces.push(Face {
+                number,
+                peer,
+                len: lens[dimension],
+                steps: 0,
+                remotes,
+                slots: [even.1, odd.1],
+                landed,
+            });
         }
         // What others wait for leaves first, and what they send is awaited last.
         faces.sort_by_key(|face| face.peer == torus.peers()[torus.rank()]);
-        Ok(Self { group: Group::clone(torus), region, faces, steps: 0, is_started: false })
+        Ok(Self { group: Group::clone(torus), region, faces, started: None })
     }
 
-    /// Sends each face from the array that `source` gives for its number. None is in use on return.
+    /// The numbers of the faces that wrap onto this rank itself.
+    pub fn own(&self) -> impl Iterator<Item = usize> {
+        let own = self.group.peers()[self.group.rank()];
+        self.faces.iter().filter(move |face| face.peer == own).map(|face| face.number)
+    }
+
+    /// Sends each face from the array that `source` gives for its number. None is in use on return. Without
+    /// `with_own`, those that wrap onto this rank are left to the caller.
     pub fn start<'a, T: Element>(
         &mut self,
         worker: &mut Worker,
+        with_own: bool,
         source: impl Fn(usize) -> &'a [T],
     ) -> Result<()> {
-        if self.is_started {
+        if self.started.is_some() {
             return Err(Error::invalid("this halo has been started; wait for it before starting it again"));
         }
         let mut turn = worker.enter()?;
         self.group.members.check_worker(turn.side.id)?;
         self.group.members.check(&mut turn.engine)?;
         drop(turn);
-        let sent = self.faces.iter().try_for_each(|face| {
-            let (remote, values) = (&face.remotes[self.steps as usize % 2], source(face.number));
+        let count = self.faces.len() - if with_own { 0 } else { self.own().count() };
+        let sent = self.faces[..count].iter().try_for_each(|face| {
+            let (remote, values) = (&face.remotes[face.steps as usize % 2], source(face.number));
             match worker.try_put(remote, values)? {
                 Flow::Accepted => Ok(()),
                 Flow::Full => worker.put(remote, values),
@@ -110,7 +128,7 @@ impl Faces {
         });
         sent.map_err(|error| self.group.give_up(worker, error))?;
         worker.enter()?.engine.pump_all();
-        self.is_started = true;
+        self.started = Some(count);
         Ok(())
     }
 
@@ -120,13 +138,12 @@ impl Faces {
         worker: &mut Worker,
         mut take: impl FnMut(usize, &Region, usize) -> Result<()>,
     ) -> Result<()> {
-        if !self.is_started {
-            return Err(Error::invalid("this halo has not been started"));
-        }
-        let (mut turn, parity) = (worker.enter()?, self.steps as usize % 2);
+        let count = self.started.ok_or_else(|| Error::invalid("this halo has not been started"))?;
+        let mut turn = worker.enter()?;
         self.group.members.check_worker(turn.side.id)?;
-        for face in self.faces.iter().rev() {
-            let (tally, due) = (&face.landed[parity], (self.steps / 2 + 1) * face.len as u64);
+        for face in self.faces[..count].iter().rev() {
+            let parity = face.steps as usize % 2;
+            let (tally, due) = (&face.landed[parity], (face.steps / 2 + 1) * face.len as u64);
             let turns = if turn.spins() == 0 { 0 } else { QUICK_TURNS };
             if !(0..=turns).any(|_| tally.value() >= due || turn.progress() && tally.value() >= due) {
                 let op = turn.engine.start_watch(tally, due, face.peer, None);
@@ -134,7 +151,8 @@ impl Faces {
             }
             take(face.number, &self.region, face.slots[parity])?;
         }
-        (self.steps, self.is_started) = (self.steps + 1, false);
+        self.faces[..count].iter_mut().for_each(|face| face.steps += 1);
+        self.started = None;
         Ok(())
     }
 }

@@ -9,7 +9,7 @@ use super::{
 use crate::{
     api::Worker,
     error::{Error, Result},
-    memory::{Element, Layout},
+    memory::{Element, Layout, bytes_of_mut, copy_within},
 };
 
 /// Fills the ghost layers of an array from the neighbours' faces.
@@ -33,7 +33,8 @@ use crate::{
 /// ```
 pub struct Halo<T> {
     faces: Faces,
-    /// By face.
+    /// Each by face.
+    picks: Vec<Layout>,
     ghosts: Vec<Layout>,
     len: usize,
     element: PhantomData<T>,
@@ -85,7 +86,7 @@ impl Torus {
             (by_face(|extent, depth| [depth, extent])?, by_face(|extent, depth| [0, extent + depth])?);
         let lens: Vec<_> = picks.iter().step_by(2).map(Layout::len).collect();
         let len = total.checked_div(size_of::<T>()).unwrap_or(0);
-        Ok(Halo { faces: Faces::new(self, worker, &lens, &picks)?, ghosts, len, element: PhantomData })
+        Ok(Halo { faces: Faces::new(self, worker, &lens, &picks)?, picks, ghosts, len, element: PhantomData })
     }
 
     /// A collective that prepares a halo exchange in which both faces of dimension `d` have `counts[d]` elements.
@@ -137,7 +138,7 @@ impl<T: Element> Halo<T> {
     /// Sends the array's faces as they are now. The array is free on return.
     pub fn start(&mut self, worker: &mut Worker, array: &[T]) -> Result<()> {
         self.check(array)?;
-        self.faces.start(worker, |_| array)
+        self.faces.start(worker, true, |_| array)
     }
 
     /// Waits for the neighbours' faces, and writes them into the array's ghost layers.
@@ -149,7 +150,12 @@ impl<T: Element> Halo<T> {
 
     /// Starts and waits.
     pub fn exchange(&mut self, worker: &mut Worker, array: &mut [T]) -> Result<()> {
-        self.start(worker, array)?;
+        self.check(array)?;
+        self.faces.start(worker, false, |_| array)?;
+        // With the array at hand for writing too, these need no slot.
+        for face in self.faces.own() {
+            copy_within(bytes_of_mut(array), &self.picks[face], &self.ghosts[face ^ 1])?;
+        }
         self.wait(worker, array)
     }
 }
@@ -170,7 +176,7 @@ impl<T: Element> StagedHalo<T> {
 
     /// Sends the outgoing slices as they are now.
     pub fn start(&mut self, worker: &mut Worker) -> Result<()> {
-        self.faces.start(worker, |face| &self.outgoing[face])
+        self.faces.start(worker, true, |face| &self.outgoing[face])
     }
 
     /// Waits until the incoming slices hold the neighbours' faces.

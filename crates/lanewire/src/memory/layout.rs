@@ -178,39 +178,56 @@ impl Shape {
                     (len, skip) = (len - run, 0);
                 }
             }
-            &Self::Strided { block, ref dimensions } => {
-                let (mut index, mut offset) = ([0; Layout::MAX_DIMENSIONS], 0usize);
-                let (mut rest, mut skip) = if from == 0 { (0, 0) } else { (from / block, from % block) };
-                for (place, &(count, stride)) in index.iter_mut().zip(dimensions) {
-                    if rest != 0 {
-                        (*place, rest) = (rest % count, rest / count);
-                        offset += *place * stride;
-                    }
-                }
-                let (row_count, row_stride) = dimensions[0];
-                while len != 0 {
-                    if skip != 0 || len < block {
-                        let run = len.min(block - skip);
-                        visit(offset + skip, run);
-                        (len, skip) = (len - run, 0);
-                    } else {
-                        // All but the last whole block of this row, in a loop with nothing else in it.
-                        while index[0] + 1 < row_count && len - block >= block {
-                            visit(offset, block);
-                            (index[0], offset, len) = (index[0] + 1, offset + row_stride, len - block);
-                        }
-                        visit(offset, block);
-                        len -= block;
-                    }
-                    for (place, &(count, stride)) in index.iter_mut().zip(dimensions) {
-                        if *place + 1 < count {
-                            (*place, offset) = (*place + 1, offset + stride);
-                            break;
-                        }
-                        (offset, *place) = (offset - *place * stride, 0);
-                    }
-                }
+            // With the usual blocks as constants, a copy is a few instructions without a branch.
+            &Self::Strided { block, ref dimensions } => match block {
+                8 => for_each_block(8, dimensions, from, len, visit),
+                16 => for_each_block(16, dimensions, from, len, visit),
+                32 => for_each_block(32, dimensions, from, len, visit),
+                64 => for_each_block(64, dimensions, from, len, visit),
+                128 => for_each_block(128, dimensions, from, len, visit),
+                _ => for_each_block(block, dimensions, from, len, visit),
+            },
+        }
+    }
+}
+
+#[inline(always)]
+fn for_each_block(
+    block: usize,
+    dimensions: &[(usize, usize)],
+    from: usize,
+    mut len: usize,
+    mut visit: impl FnMut(usize, usize),
+) {
+    let ((row_count, row_stride), outer) = (dimensions[0], &dimensions[1..]);
+    let row_len = row_count * block;
+    let (mut rows_before, mut skip) = if from == 0 { (0, 0) } else { (from / row_len, from % row_len) };
+    let (mut index, mut row) = ([0; Layout::MAX_DIMENSIONS], 0usize);
+    for (place, &(count, stride)) in index.iter_mut().zip(outer) {
+        if rows_before != 0 {
+            (*place, rows_before) = (rows_before % count, rows_before / count);
+            row += *place * stride;
+        }
+    }
+    while len != 0 {
+        if skip == 0 && len >= row_len {
+            (0..row_count).for_each(|at| visit(row + at * row_stride, block));
+            len -= row_len;
+        } else {
+            let (mut at, mut inside) = (skip / block, skip % block);
+            while at < row_count && len != 0 {
+                let run = len.min(block - inside);
+                visit(row + at * row_stride + inside, run);
+                (at, inside, len) = (at + 1, 0, len - run);
             }
+            skip = 0;
+        }
+        for (place, &(count, stride)) in index.iter_mut().zip(outer) {
+            if *place + 1 < count {
+                (*place, row) = (*place + 1, row + stride);
+                break;
+            }
+            (row, *place) = (row - *place * stride, 0);
         }
     }
 }

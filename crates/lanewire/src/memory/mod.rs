@@ -22,5 +22,5 @@ pub use number::{Number, NumberType, Operation};
 pub use payload::Payload;
 pub(crate) use racy::racy_copy;
 pub(crate) use source::Source;
-pub(crate) use span::Span;
+pub(crate) use span::{Span, copy_within};
 pub(crate) use view::{View, copy};

@@ -7,28 +7,44 @@
 use std::arch::asm;
 
 /// # Safety
-/// `from` must be readable and `to` writable for `len` bytes. They may overlap.
+/// `from` must be readable and `to` writable for `len` bytes. Where they overlap, the result is unspecified.
 #[inline(always)]
 pub unsafe fn racy_copy(from: *const u8, to: *mut u8, len: usize) {
-    let memmove: unsafe extern "C" fn(_, _, _) -> _ = libc::memmove;
-    // SAFETY: each arm touches only the `len` bytes for which the caller vouches, and the call follows the C ABI.
+    // SAFETY: each arm touches only the `len` bytes for which the caller vouches.
     #[cfg(target_arch = "x86_64")]
     unsafe {
         if len == 8 {
-            asm!("mov {word}, [{from}]", "mov [{to}], {word}",
+            return asm!("mov {word}, [{from}]", "mov [{to}], {word}",
                 from = in(reg) from, to = in(reg) to, word = out(reg) _, options(nostack, preserves_flags));
-        } else if len.wrapping_sub(16) <= 16 {
-            asm!("movups {a}, [{from}]", "movups {b}, [{from} + {len} - 16]",
-                "movups [{to}], {a}", "movups [{to} + {len} - 16], {b}",
-                from = in(reg) from, to = in(reg) to, len = in(reg) len, a = out(xmm_reg) _, b = out(xmm_reg) _,
-                options(nostack, preserves_flags));
-        } else {
-            asm!("call {}", in(reg) memmove, in("rdi") to, in("rsi") from, in("rdx") len, clobber_abi("C"));
+        }
+        if (16..=SHORT).contains(&len) {
+            let sixteen = |at: usize| {
+                asm!("movups {part}, [{from} + {at}]", "movups [{to} + {at}], {part}",
+                    from = in(reg) from, to = in(reg) to, at = in(reg) at, part = out(xmm_reg) _,
+                    options(nostack, preserves_flags));
+            };
+            (0..(len - 1) / 16).for_each(|part| sixteen(16 * part));
+            return sixteen(len - 16);
         }
     }
-    // SAFETY: as above.
-    #[cfg(target_arch = "aarch64")]
+    // SAFETY: the caller vouches for the bytes.
+    unsafe { racy_move(from, to, len) }
+}
+
+/// Up to this length, a call would cost more than the copy.
+#[cfg(target_arch = "x86_64")]
+const SHORT: usize = 128;
+
+/// # Safety
+/// As for [`racy_copy`].
+#[inline(never)]
+unsafe fn racy_move(from: *const u8, to: *mut u8, len: usize) {
+    let memmove: unsafe extern "C" fn(_, _, _) -> _ = libc::memmove;
+    // SAFETY: the caller vouches for the bytes, and the call follows the C ABI.
     unsafe {
+        #[cfg(target_arch = "x86_64")]
+        asm!("call {}", in(reg) memmove, in("rdi") to, in("rsi") from, in("rdx") len, clobber_abi("C"));
+        #[cfg(target_arch = "aarch64")]
         asm!("blr {}", in(reg) memmove, in("x0") to, in("x1") from, in("x2") len, clobber_abi("C"));
     }
 }

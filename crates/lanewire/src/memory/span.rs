@@ -92,7 +92,12 @@ impl Span {
         match &self.shape {
             _ if len == 0 => {}
             None => visit(at(from), len),
-            Some(shape) => shape.for_each_run(from, len, |offset, len| visit(at(offset), len)),
+            Some(shape) => shape.for_each_run(
+                from,
+                len,
+                #[inline(always)]
+                |offset, len| visit(at(offset), len),
+            ),
         }
     }
 
@@ -112,13 +117,18 @@ impl Span {
     /// # Safety
     /// `from` must be readable for `len` bytes.
     unsafe fn scatter(&self, at: usize, mut from: *const u8, len: usize) {
-        self.for_each_run(at, len, |start, len| {
-            // SAFETY: the runs lie within the span, and add up to at most the length for which the caller vouches.
-            unsafe {
-                racy_copy(from, start, len);
-                from = from.add(len);
-            }
-        });
+        self.for_each_run(
+            at,
+            len,
+            #[inline(always)]
+            |start, len| {
+                // SAFETY: the runs lie within the span, and add up to at most the length for which the caller vouches.
+                unsafe {
+                    racy_copy(from, start, len);
+                    from = from.add(len);
+                }
+            },
+        );
     }
 
     /// Copies the bytes `from..from + len`, which must lie within the span, to `to`.
@@ -141,13 +151,18 @@ impl Span {
     /// # Safety
     /// `to` must be writable for `len` bytes.
     unsafe fn gather(&self, from: usize, len: usize, mut to: *mut u8) {
-        self.for_each_run(from, len, |start, len| {
-            // SAFETY: as for `scatter`.
-            unsafe {
-                racy_copy(start, to, len);
-                to = to.add(len);
-            }
-        });
+        self.for_each_run(
+            from,
+            len,
+            #[inline(always)]
+            |start, len| {
+                // SAFETY: as for `scatter`.
+                unsafe {
+                    racy_copy(start, to, len);
+                    to = to.add(len);
+                }
+            },
+        );
     }
 
     /// Copies the bytes `from..from + len`, which must have been written, to `target` from position `at` on.
@@ -157,6 +172,26 @@ impl Span {
         if target.shape.is_none() {
             // SAFETY: the length was cut to what the target holds.
             unsafe { self.gather(from, len, target.base.wrapping_add(at)) };
+        } else if from == at
+            && matches!(self.shape.as_deref(), Some(Shape::Strided { .. }))
+            && self.shape == target.shape
+        {
+            let shift = target.base.expose_provenance().wrapping_sub(self.base.addr());
+            self.for_each_run(
+                from,
+                len,
+                #[inline(always)]
+                |start, len| {
+                    // SAFETY: the target has the same run, at the same distance from its base.
+                    unsafe {
+                        racy_copy(
+                            start,
+                            ptr::with_exposed_provenance_mut(start.addr().wrapping_add(shift)),
+                            len,
+                        )
+                    }
+                },
+            );
         } else if self.has_long_runs() {
             self.for_each_run(from, len, |start, len| {
                 // SAFETY: the run lies within this span.
@@ -176,6 +211,14 @@ impl Span {
             }
         }
     }
+}
+
+/// Copies the bytes of one layout to those of another in the same buffer.
+pub fn copy_within(bytes: &mut [u8], from: &Layout, to: &Layout) -> crate::Result<()> {
+    // SAFETY: the span is not kept, and as it is shared its copies may overlap.
+    let all = unsafe { Span::new(bytes.as_mut_ptr(), bytes.len()) }.shared();
+    all.clone().select(from)?.copy_into(0, from.len(), &all.select(to)?, 0);
+    Ok(())
 }
 
 #[cfg(all(test, not(loom)))]

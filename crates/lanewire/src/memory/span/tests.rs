@@ -10,7 +10,7 @@ type Shape = (Layout, Vec<usize>);
 
 /// Short ones, and some that count as long runs.
 fn lengths() -> impl Strategy<Value = usize> {
-    prop_oneof![6 => 0..9usize, 2 => 9..40usize, 1 => 2040..2060usize]
+    prop_oneof![6 => 0..9usize, 2 => 9..140usize, 2 => (3..8u32).prop_map(|power| 1 << power), 1 => 2040..2060usize]
 }
 
 /// Blocks may be empty, touch, overlap and go backwards.
@@ -85,6 +85,17 @@ proptest! {
             by_frames.write(at, frame[..].into());
         }
         prop_assert!(copied == expected && framed == expected);
+    }
+
+    #[test]
+    fn a_shape_copies_onto_itself_in_another_buffer((layout, places) in shapes(), cut in any::<Index>()) {
+        let mut source: Vec<_> = (0..layout.extent()).map(|at| (at % 251) as u8 + 1).collect();
+        let (mut expected, mut copied) = (vec![0; source.len()], vec![0; source.len()]);
+        places.iter().for_each(|&at| expected[at] = source[at]);
+        let (from, to, cut) = (span_in(&mut source, &layout), span_in(&mut copied, &layout), cut.index(places.len() + 1));
+        from.copy_into(0, cut, &to, 0);
+        from.copy_into(cut, places.len() - cut, &to, cut);
+        prop_assert!(copied == expected);
     }
 
     #[test]
