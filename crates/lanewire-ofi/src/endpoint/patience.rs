@@ -53,23 +53,26 @@ impl Patience {
     pub fn rest(&mut self, worker: &mut Worker, idle_polls: u32) {
         if self.naps.is_some() {
             self.nap(worker, idle_polls);
-        } else {
-            worker.raw().relax(idle_polls);
-            if idle_polls.is_multiple_of(POLLS_PER_LOOK) {
-                self.look(idle_polls == POLLS_PER_LOOK);
-            }
+        } else if worker.raw().relax(idle_polls) {
+            self.note_lost_slice(Instant::now());
+        } else if idle_polls.is_multiple_of(POLLS_PER_LOOK) {
+            self.look(idle_polls == POLLS_PER_LOOK);
         }
     }
 
-    /// The core may be lost anywhere in the program's loop, so only the thread's own clock shows it.
+    /// The core may also be lost elsewhere in the program's loop, and then only the thread's own clock shows it.
     #[cold]
     fn look(&mut self, is_first: bool) {
         let (now, ran) =
             (Instant::now(), Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default());
         let (then, ran_then) = mem::replace(&mut self.looked_at, (now, ran));
-        if is_first || now - then < ran.saturating_sub(ran_then) + SLICE {
-            return;
+        if !is_first && now - then >= ran.saturating_sub(ran_then) + SLICE {
+            self.note_lost_slice(now);
         }
+    }
+
+    #[cold]
+    fn note_lost_slice(&mut self, now: Instant) {
         let is_second = self.lost_slice_at.replace(now).is_some_and(|before| now - before < 2 * SPELL);
         if is_second && ENDPOINTS.load(Ordering::Relaxed) == 1 {
             self.naps = Some(Naps { until: now + SPELL, since: now });

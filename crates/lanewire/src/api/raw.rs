@@ -274,14 +274,18 @@ impl Raw<'_> {
 
     /// For a loop that polls and cannot sleep: call it after each poll that found nothing, with the number
     /// of such polls in a row. It gives the core away when other threads want it, and is otherwise nearly free.
+    /// True if that has just cost a whole time slice: a caller that can sleep then does better to.
     #[inline]
-    pub fn relax(&mut self, idle_polls: u32) {
+    pub fn relax(&mut self, idle_polls: u32) -> bool {
         /// Some tens of microseconds: no quick answer from another core takes that long.
         const POLLS_PER_YIELD: u32 = 512;
         if (self.0.side.crowded != 0 || idle_polls.is_multiple_of(POLLS_PER_YIELD))
             && let Ok(mut turn) = self.0.enter()
         {
+            let before = turn.side.hogged_until;
             turn.yield_core(os::now());
+            return turn.side.hogged_until != before;
         }
+        false
     }
 }
