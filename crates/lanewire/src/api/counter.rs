@@ -112,7 +112,7 @@ impl Worker {
     /// Makes progress if a counter has not reached a value, and says whether it has.
     pub fn test_counter(&mut self, counter: &Counter, value: u64) -> Result<bool> {
         if counter.value()? < value {
-            self.enter()?.progress();
+            self.enter()?.poll();
         }
         Ok(counter.value()? >= value)
     }

@@ -64,7 +64,7 @@ impl Worker {
     pub fn progress(&mut self) -> Result<bool> {
         let mut turn = self.enter()?;
         turn.engine.set_armed(false);
-        turn.progress();
+        turn.poll();
         Ok(std::mem::replace(&mut turn.side.seen, turn.engine.activity) != turn.engine.activity)
     }
 

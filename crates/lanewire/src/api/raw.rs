@@ -279,6 +279,7 @@ impl Raw<'_> {
     pub fn relax(&mut self, idle_polls: u32) -> bool {
         /// Some tens of microseconds: no quick answer from another core takes that long.
         const POLLS_PER_YIELD: u32 = 512;
+        std::hint::spin_loop();
         if (self.0.side.crowded != 0 || idle_polls.is_multiple_of(POLLS_PER_YIELD))
             && let Ok(mut turn) = self.0.enter()
         {

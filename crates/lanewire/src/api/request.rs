@@ -203,7 +203,7 @@ impl Worker {
         let Some(op) = request.op(self.side.id) else { return true };
         self.enter().map_or(true, |mut turn| {
             turn.engine.is_done(op) || {
-                turn.progress();
+                turn.poll();
                 turn.engine.is_done(op)
             }
         })

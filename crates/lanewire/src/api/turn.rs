@@ -18,7 +18,7 @@ use crate::{
 /// The clock is read once in this many turns.
 const TURNS_PER_LOOK: u32 = 32;
 /// Between two idle turns, the rings are looked at this often.
-const LINGER: u32 = 128;
+const LINGER: u32 = 8;
 /// A wait this long is no quick answer from another core, so others may want this one.
 const YIELD_AFTER: Duration = Duration::from_micros(40);
 /// A yield that takes longer has let another thread run.
@@ -27,6 +27,8 @@ const SLOW_YIELD: Duration = Duration::from_micros(3);
 const LOST_SLICE: Duration = Duration::from_micros(700);
 /// For so long after that, waits sleep where they would yield: a sleeper that is woken gets the core back at once.
 const HOGGED: Duration = Duration::from_millis(100);
+/// While sleeps keep ending soon, the spin grows to at most so many times its setting.
+const MAX_STRETCH: u32 = 16;
 /// So many quick yields in a row show that the core is ours again.
 const CROWDED: u32 = 16;
 
@@ -96,6 +98,15 @@ impl Turn<'_> {
         has_moved
     }
 
+    /// A turn for a caller that is likely to loop. Looking again at once would slow the peer that is writing.
+    #[inline(always)]
+    pub fn poll(&mut self) -> bool {
+        self.progress() || {
+            std::hint::spin_loop();
+            false
+        }
+    }
+
     /// How long a direct receive may spin on the rings.
     #[inline(always)]
     pub fn spins(&self) -> u32 {
@@ -154,7 +165,7 @@ impl Turn<'_> {
         }
         let now = os::now();
         let idle = now - *idle_since.get_or_insert(now);
-        if idle >= self.side.spin {
+        if idle >= self.side.spin * self.side.stretch {
             return Cue::Bedtime;
         }
         if self.side.hogged_until > now {
@@ -169,10 +180,11 @@ impl Turn<'_> {
 
     /// Lets another thread run, and learns whether any wanted to.
     pub fn yield_core(&mut self, now: Instant) {
+        let before = os::thread::preemptions();
         thread::yield_now();
         let away = os::now() - now;
-        let was_slow = away > SLOW_YIELD;
-        if away > LOST_SLICE {
+        let was_slow = away > SLOW_YIELD && os::thread::preemptions() != before;
+        if was_slow && away > LOST_SLICE {
             self.side.hogged_until = now + away + HOGGED;
         }
         self.side.crowded = if was_slow { CROWDED } else { self.side.crowded.saturating_sub(1) };
@@ -187,10 +199,17 @@ impl Turn<'_> {
             return;
         }
         let shared = &self.side.shared;
-        let timeout = deadline.map(|deadline| deadline.saturating_duration_since(os::now()));
+        let start = os::now();
+        let timeout = deadline.map(|deadline| deadline.saturating_duration_since(start));
         if sleep_on([shared.bell.as_fd(), shared.poller.as_fd()], timeout)[0] {
             shared.bell.silence();
         }
+        // Where waking takes longer than the spin, two peers would otherwise put each other to sleep for ever.
+        let (now, side) = (os::now(), &mut *self.side);
+        let was_short = now - start < side.spin * MAX_STRETCH
+            && side.crowded == 0
+            && deadline.is_none_or(|deadline| now < deadline);
+        side.stretch = if was_short { MAX_STRETCH.min(side.stretch * 2) } else { 1 };
     }
 
     /// Waits until an operation is done. It is not collected.

@@ -50,6 +50,8 @@ pub struct Side {
     /// Where a slow receive leaves its status. Were it returned, a quick one's would have to pass through memory too.
     pub status: Status,
     pub spin: Duration,
+    pub stretch: u32,
+    /// How often a quick receive looks at its ring. A look takes some 30 ns.
     pub spins: u32,
     /// Not 0 while other threads seem to want this core.
     pub crowded: u32,
@@ -90,7 +92,8 @@ impl Worker {
             seen: 0,
             status: Status::of(Endpoint::ANY, 0),
             spin,
-            spins: spin.as_nanos().min(2000) as u32,
+            stretch: 1,
+            spins: (spin.as_nanos().min(2000) / 32) as u32,
             crowded: 0,
             hogged_until: crate::os::now(),
             last_channel: 0,

@@ -99,7 +99,7 @@ settings! {
     max_allocation: Bytes, from usize, default "16G",
         "The longest payload for which the library itself allocates a buffer.";
     spin: Duration, from Duration, default "200us",
-        "How long a blocking call polls without result before it sleeps.";
+        "How long a blocking call polls without result before it sleeps. While sleeps keep ending soon, this grows up to 16-fold.";
 }
 
 fn variable(name: &str) -> String {

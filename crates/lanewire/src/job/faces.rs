@@ -145,7 +145,7 @@ impl Faces {
             let parity = face.steps as usize % 2;
             let (tally, due) = (&face.landed[parity], (face.steps / 2 + 1) * face.len as u64);
             let turns = if turn.spins() == 0 { 0 } else { QUICK_TURNS };
-            if !(0..=turns).any(|_| tally.value() >= due || turn.progress() && tally.value() >= due) {
+            if !(0..=turns).any(|_| tally.value() >= due || turn.poll() && tally.value() >= due) {
                 let op = turn.engine.start_watch(tally, due, face.peer, None);
                 turn.run_task(&mut Arrival { members: &self.group.members, op }, self.group.timeout)?;
             }

@@ -167,7 +167,13 @@ impl Shape {
     pub fn for_each_run(&self, from: usize, mut len: usize, mut visit: impl FnMut(usize, usize)) {
         match self {
             Self::Blocks(blocks) => {
-                let first = blocks.partition_point(|block| block.before <= from) - 1;
+                // Pages are usually alike, which finds the place without a search.
+                let holds = |&at: &usize| {
+                    blocks.get(at).is_some_and(|block| from.wrapping_sub(block.before) < block.len)
+                };
+                let first = Some(from / blocks[0].len)
+                    .filter(holds)
+                    .unwrap_or_else(|| blocks.partition_point(|block| block.before <= from) - 1);
                 let mut skip = from - blocks[first].before;
                 for block in &blocks[first..] {
                     if len == 0 {

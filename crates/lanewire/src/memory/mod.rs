@@ -20,7 +20,7 @@ pub(crate) use layout::Shape;
 pub(crate) use number::{Arithmetic, with_number};
 pub use number::{Number, NumberType, Operation};
 pub use payload::Payload;
-pub(crate) use racy::racy_copy;
+pub(crate) use racy::{prefetch, prefetch_to_write, racy_copy};
 pub(crate) use source::Source;
 pub(crate) use span::{Span, copy_within};
 pub(crate) use view::{View, copy};

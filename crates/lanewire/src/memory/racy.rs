@@ -48,3 +48,27 @@ unsafe fn racy_move(from: *const u8, to: *mut u8, len: usize) {
         asm!("blr {}", in(reg) memmove, in("x0") to, in("x1") from, in("x2") len, clobber_abi("C"));
     }
 }
+
+/// Starts to fetch a cache line. Any address is harmless.
+#[inline(always)]
+pub fn prefetch(at: *const u8) {
+    // SAFETY: a prefetch never faults, and changes nothing that a program can see.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        asm!("prefetcht0 [{}]", in(reg) at, options(nostack, readonly, preserves_flags));
+        #[cfg(target_arch = "aarch64")]
+        asm!("prfm pldl1keep, [{}]", in(reg) at, options(nostack, readonly, preserves_flags));
+    }
+}
+
+/// As [`prefetch`], and takes the line from other cores.
+#[inline(always)]
+pub fn prefetch_to_write(at: *const u8) {
+    // SAFETY: as above.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        asm!("prefetchw [{}]", in(reg) at, options(nostack, readonly, preserves_flags));
+        #[cfg(target_arch = "aarch64")]
+        asm!("prfm pstl1keep, [{}]", in(reg) at, options(nostack, readonly, preserves_flags));
+    }
+}

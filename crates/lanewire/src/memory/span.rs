@@ -1,12 +1,18 @@
 //! The engine's handle on a buffer that somebody else keeps alive.
 #![allow(unsafe_code)]
 
-use std::{mem::MaybeUninit, ptr, sync::Arc};
+use std::{
+    mem::{self, MaybeUninit},
+    ptr,
+    sync::Arc,
+};
 
-use super::{Layout, View, copy, layout::Shape, racy_copy};
+use super::{Layout, View, copy, layout::Shape, prefetch, prefetch_to_write, racy_copy};
 
 /// Runs this long are worth a system call's attention, or a look-up in another layout, one by one.
 const LONG_RUN: usize = 2048;
+/// So much of the next run is fetched while one is copied.
+const FETCHED_AHEAD: usize = 1024;
 
 /// The bytes of one transfer, in order. Making a span is the unsafe step; every access is then kept within it.
 #[derive(Clone)]
@@ -193,11 +199,26 @@ impl Span {
                 },
             );
         } else if self.has_long_runs() {
-            self.for_each_run(from, len, |start, len| {
-                // SAFETY: the run lies within this span.
-                unsafe { target.scatter(at, start, len) };
+            // Each copy waits until the next has been asked for, as the processor cannot guess where that lies.
+            let mut waiting = (ptr::null::<u8>(), ptr::null_mut::<u8>(), 0);
+            // SAFETY: each pair of runs lies within the two spans.
+            let copy = |(from, to, len)| {
+                if len != 0 {
+                    unsafe { racy_copy(from, to, len) }
+                }
+            };
+            self.for_each_run(from, len, |mut start, len| {
+                target.for_each_run(at, len, |to, len| {
+                    for line in (0..len.min(FETCHED_AHEAD)).step_by(64) {
+                        prefetch(start.wrapping_add(line));
+                        prefetch_to_write(to.wrapping_add(line));
+                    }
+                    copy(mem::replace(&mut waiting, (start, to, len)));
+                    start = start.wrapping_add(len);
+                });
                 at += len;
             });
+            copy(waiting);
         } else {
             // Finding its place in the target would cost more than each run's copy.
             let mut packed = [MaybeUninit::<u8>::uninit(); 2 * LONG_RUN];

@@ -191,6 +191,10 @@ impl Socket {
         sockopt::set_tcp_keepintvl(self, Duration::from_secs(interval))?;
         sockopt::set_tcp_keepcnt(self, probes as u32)?;
         sockopt::set_socket_keepalive(self, true)?;
+        // Within one host nothing is congested, and an algorithm that paces only costs timers.
+        if self.peer_address().is_some_and(|peer| peer.ip().is_loopback()) {
+            let _ = sockopt::set_tcp_congestion(self, "reno");
+        }
         // Both only sharpen behaviour, and older kernels lack them.
         let _ = self.set_option(libc::IPPROTO_TCP, libc::TCP_NOTSENT_LOWAT, unsent_limit as i32);
         let _ = self.set_option(libc::IPPROTO_TCP, TCP_RTO_MAX_MS, (interval.min(120) * 1000) as i32);

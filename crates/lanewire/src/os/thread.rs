@@ -21,3 +21,13 @@ pub fn spawn_quiet(name: &str, run: impl FnOnce() + Send + 'static) -> io::Resul
     unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), ptr::null_mut()) };
     thread
 }
+
+/// How often another thread has been given this thread's core. Time that a hypervisor takes does not count.
+pub fn preemptions() -> i64 {
+    // SAFETY: `rusage` is plain data, for which zeros are valid, and the call writes only that.
+    unsafe {
+        let mut usage: libc::rusage = std::mem::zeroed();
+        libc::getrusage(libc::RUSAGE_THREAD, &mut usage);
+        usage.ru_nivcsw
+    }
+}

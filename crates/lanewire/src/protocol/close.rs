@@ -159,6 +159,7 @@ impl Engine {
     }
 
     fn drop_lane(&mut self, slot: usize) {
+        self.watch_hot_stream();
         let (peer, schedule) = (&mut self.peers[slot], &mut self.schedule);
         let outlet = mem::replace(&mut peer.outlet, Outlet::Absent);
         let socket = match &outlet {

@@ -41,6 +41,8 @@ pub struct Outbound {
     pub copied_replies: usize,
     /// Whether the lane was full when it was last tried.
     pub is_blocked: bool,
+    /// Whether a send gave up waiting and was copied, and none has started since.
+    pub is_stalled: bool,
 }
 
 pub struct Outgoing {
@@ -168,7 +170,12 @@ impl Outbound {
     }
 
     fn position(&self, id: u64) -> Option<usize> {
-        self.queue.binary_search_by_key(&id, |message| message.id).ok()
+        let is_newest = self.queue.back()?.id == id;
+        if is_newest {
+            Some(self.queue.len() - 1)
+        } else {
+            self.queue.binary_search_by_key(&id, |message| message.id).ok()
+        }
     }
 
     pub fn find(&mut self, id: u64) -> Option<&mut Outgoing> {

@@ -31,6 +31,10 @@ pub struct Schedule {
     pub hot: Vec<usize>,
     /// The stream that last had data, which is read without asking the poller.
     pub hot_stream: Option<usize>,
+    /// How many reads in a row have found data there.
+    pub hot_reads: u32,
+    /// Whether it has been taken out of the poller.
+    pub is_unwatched: bool,
     /// Those with something that waits for room or for a flush.
     pub pumping: Vec<usize>,
     /// Rings whose reader must act before something here can go on.
@@ -61,6 +65,8 @@ impl Schedule {
         Self {
             hot: Vec::new(),
             hot_stream: None,
+            hot_reads: 0,
+            is_unwatched: false,
             pumping: Vec::new(),
             nudging: Vec::new(),
             inboxes: Vec::new(),
@@ -113,8 +119,11 @@ impl Engine {
             self.drain_ring(slot, host, Some(self.activity));
             at += 1;
         }
-        if let Some(slot) = self.schedule.hot_stream {
-            self.drain_stream(slot, host);
+        if let Some(slot) = self.schedule.hot_stream
+            && self.drain_stream(slot, host)
+            && !self.schedule.is_unwatched
+        {
+            self.count_hot_read(slot);
         }
         let is_idle = self.activity == before;
         self.schedule.countdown = self.schedule.countdown.saturating_sub(self.schedule.weight(is_idle));
@@ -140,6 +149,9 @@ impl Engine {
     pub fn attend(&mut self) -> bool {
         let before = self.activity;
         self.schedule.polls += 1;
+        if let Some(slot) = self.schedule.hot_stream.filter(|_| self.schedule.is_unwatched) {
+            self.drain_stream(slot, &mut Absent);
+        }
         self.poll_sockets(&mut Absent, false);
         self.run_works(false);
         self.pump_all();
@@ -166,7 +178,7 @@ impl Engine {
     /// The slot of a busy ring, and among several one that has a frame, if one turns up.
     #[inline(always)]
     pub(super) fn next_busy_ring(&mut self, spins: u32) -> Option<usize> {
-        if let [slot] = self.schedule.hot[..] { Some(slot) } else { self.search_rings(spins / 4) }
+        if let [slot] = self.schedule.hot[..] { Some(slot) } else { self.search_rings(spins * 4) }
     }
 
     fn search_rings(&mut self, looks: u32) -> Option<usize> {
@@ -189,7 +201,11 @@ impl Engine {
             && self.is_calm()
             && let Some(slot) = self.next_busy_ring(spins)
         {
-            self.peers[slot].ring().and_then(|ring| ring.await_frame(spins));
+            let peer = &self.peers[slot];
+            match (peer.ring().and_then(|ring| ring.await_frame(spins)), &peer.outlet) {
+                (Some(_), Outlet::Ring(writer)) => writer.prepare(),
+                _ => self.schedule.countdown = self.schedule.countdown.saturating_sub(spins * IDLE_TURN),
+            }
         }
     }
 
@@ -202,6 +218,8 @@ impl Engine {
             match token {
                 Token::Lane(slot) => self.on_lane_ready(slot, host),
                 Token::Alarm => self.on_alarm(),
+                Token::Bell if self.schedule.is_unwatched => {}
+                Token::Bell => self.timers.bell().silence(),
                 _ => self.switchboard.on_ready(token),
             }
             self.settle_wireup();
@@ -236,10 +254,11 @@ impl Engine {
                 }
             }
             Some(Inlet::Stream(_)) => {
-                if self.drain_stream(slot, host)
-                    && self.schedule.hot_stream.replace(slot).is_some_and(|other| other != slot)
-                {
-                    self.schedule.mixed = 256;
+                if self.drain_stream(slot, host) && self.schedule.hot_stream != Some(slot) {
+                    self.watch_hot_stream();
+                    if self.schedule.hot_stream.replace(slot).is_some() {
+                        self.schedule.mixed = 256;
+                    }
                 }
                 self.stop_awaiting_room(slot);
             }
@@ -267,11 +286,13 @@ impl Engine {
             };
             std::mem::replace(&mut peer.listed.swept_at, mark) == mark
         };
-        self.schedule.hot_stream.take_if(|slot| is_idle(*slot));
-        if self.schedule.hot.len() <= ALWAYS_HOT {
-            return;
+        let has_cooled = self.schedule.hot_stream.is_some_and(&mut is_idle);
+        let rings = if self.schedule.hot.len() > ALWAYS_HOT { &self.schedule.hot[..] } else { &[] };
+        let idle: Vec<_> = rings.iter().copied().filter(|&slot| is_idle(slot)).collect();
+        if has_cooled {
+            self.watch_hot_stream();
+            self.schedule.hot_stream = None;
         }
-        let idle: Vec<_> = self.schedule.hot.iter().copied().filter(|&slot| is_idle(slot)).collect();
         let ring_of = |slot: usize| self.peers[slot].ring();
         for ring in idle.iter().filter_map(|&slot| ring_of(slot)) {
             ring.wake_on_frames();

@@ -178,6 +178,7 @@ impl Engine {
         peer.counters.count_sent(len);
         let Some(mut message) = queue.pop_front() else { return Step::Wrote };
         let (id, op) = (message.id, message.op);
+        outbound.is_stalled = false;
         message.is_open = kind == Kind::Put && mode == Mode::Pushed;
         outbound.open += usize::from(message.is_open || kind == Kind::Get);
         if is_over {

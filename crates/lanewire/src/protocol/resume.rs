@@ -74,6 +74,7 @@ impl Engine {
     }
 
     fn set_socket(&mut self, slot: usize, socket: Option<Socket>) {
+        self.watch_hot_stream();
         let socket = socket.map(|socket| self.tuned(slot, socket));
         let peer = &mut self.peers[slot];
         if let (Outlet::Stream(writer), Some(Inlet::Stream(reader))) =

@@ -117,12 +117,12 @@ impl Engine {
             Err(error) => return self.fail(op.index(), error),
         };
         let peer = &mut self.peers[slot];
-        // Waiting for room is cheaper than a copy, unless the wait is known to be long.
-        let is_stuck = matches!(peer.outlet, Outlet::Absent) || peer.outbound.copied != 0;
         self.ops[op.index()].transfer =
             peer.outbound.enqueue(Outgoing::new(header, source, level, Some(op.index())));
         self.pump_new(slot);
-        if is_stuck {
+        // Waiting for room is cheaper than a copy, unless the wait is known to be long.
+        let peer = &self.peers[slot];
+        if matches!(peer.outlet, Outlet::Absent) || peer.outbound.is_stalled {
             self.release_buffer(op);
         }
     }
@@ -165,7 +165,8 @@ impl Engine {
         }
         if message.copy() {
             message.op = None;
-            let kind = message.header.kind;
+            let (kind, is_queued) = (message.header.kind, message.stage == Stage::Queued);
+            outbound.is_stalled |= is_queued;
             outbound.count_copy(kind, len);
             self.complete(id.index());
         }

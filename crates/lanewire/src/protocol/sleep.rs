@@ -2,7 +2,7 @@
 
 use std::{mem, time::Duration};
 
-use super::{Engine, credit::Hunger, peer::Peer};
+use super::{Engine, close::Trouble, credit::Hunger, peer::Peer};
 use crate::{
     os::{self, poller::Interest},
     transport::{Inlet, Outlet},
@@ -11,6 +11,9 @@ use crate::{
 
 /// The longest that the service thread works for one worker before it looks at the others.
 const VISIT: Duration = Duration::from_millis(1);
+
+/// After so many reads that find data, with no sleep between, a stream counts as busy.
+const BUSY_READS: u32 = 64;
 
 impl Peer {
     /// Whether something here cannot go on until the peer's engine has run.
@@ -65,6 +68,7 @@ impl Engine {
     /// already. New messages count as work only with `for_frames`.
     pub fn arm(&mut self, for_frames: bool) -> bool {
         let (before, for_frames) = (self.activity, for_frames || !self.works.is_empty());
+        self.watch_hot_stream();
         self.wake_on_counters();
         self.run_works(false);
         let mut needs_barrier = false;
@@ -99,6 +103,34 @@ impl Engine {
         (self.schedule.is_summoning, self.schedule.needs_review) = (false, true);
         self.expect_events();
         true
+    }
+
+    /// Takes a stream that stays busy out of the poller, which would otherwise be told of every packet. The
+    /// bell rings in its place, so that the service thread still comes if the owner leaves.
+    pub(super) fn count_hot_read(&mut self, slot: usize) {
+        self.schedule.hot_reads += 1;
+        if self.schedule.hot_reads >= BUSY_READS
+            && let Outlet::Stream(stream) = &mut self.peers[slot].outlet
+            && stream.socket.as_ref().is_some_and(|socket| self.poller.remove(socket).is_ok())
+        {
+            (self.schedule.is_unwatched, stream.awaits_room) = (true, false);
+            self.timers.bell().ring();
+        }
+    }
+
+    pub(super) fn watch_hot_stream(&mut self) {
+        self.schedule.hot_reads = 0;
+        let (true, Some(slot)) = (mem::take(&mut self.schedule.is_unwatched), self.schedule.hot_stream)
+        else {
+            return;
+        };
+        self.timers.bell().silence();
+        if let Outlet::Stream(stream) = &self.peers[slot].outlet
+            && let Some(socket) = &stream.socket
+            && let Err(cause) = self.poller.add(socket, Token::Lane(slot).bits(), Interest::Read)
+        {
+            self.report(slot, Trouble::Broken(cause));
+        }
     }
 
     pub(super) fn stop_awaiting_room(&mut self, slot: usize) {

@@ -22,7 +22,7 @@ pub enum Timer {
 pub struct Timers {
     pending: BTreeSet<(Instant, Timer)>,
     alarm: Alarm,
-    /// Rung when a counter moves on which the worker sleeps.
+    /// Rung when a counter moves on which the worker sleeps, and while a stream is out of the poller.
     bell: Arc<Bell>,
     set_for: Option<Instant>,
 }
@@ -32,7 +32,7 @@ impl Timers {
         let alarm = Alarm::new()?;
         poller.add(&alarm, Token::Alarm.bits(), Interest::Read)?;
         let bell = Arc::new(Bell::new()?);
-        poller.add(&*bell, Token::Alarm.bits(), Interest::Read)?;
+        poller.add(&*bell, Token::Bell.bits(), Interest::Read)?;
         Ok(Self { pending: BTreeSet::new(), alarm, bell, set_for: None })
     }
 
@@ -61,7 +61,7 @@ impl Timers {
 impl Engine {
     pub(super) fn on_alarm(&mut self) {
         self.timers.alarm.set(None);
-        self.timers.bell.silence();
+
         self.timers.set_for = None;
         // A deadline must not fail an operation whose message lies ready.
         if self.timers.pending.first().is_some_and(|&(at, _)| at <= os::now()) {

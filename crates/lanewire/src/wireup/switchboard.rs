@@ -35,6 +35,7 @@ use crate::{
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Token {
     Alarm,
+    Bell,
     Lane(usize),
     Listener(usize),
     Guest(usize),
@@ -45,6 +46,7 @@ impl Token {
     pub fn bits(self) -> u64 {
         let (kind, index) = match self {
             Self::Alarm => (0, 0),
+            Self::Bell => (5, 0),
             Self::Lane(index) => (1, index),
             Self::Listener(index) => (2, index),
             Self::Guest(index) => (3, index),
@@ -57,6 +59,7 @@ impl Token {
         let index = (bits >> 8) as usize;
         match bits as u8 {
             0 => Self::Alarm,
+            5 => Self::Bell,
             1 => Self::Lane(index),
             2 => Self::Listener(index),
             3 => Self::Guest(index),
@@ -192,7 +195,7 @@ impl Switchboard {
             Token::Listener(key) => self.accept(key),
             Token::Guest(key) => self.serve_guest(key),
             Token::Dial(slot) => self.advance_dial(slot),
-            Token::Alarm | Token::Lane(_) => {}
+            Token::Alarm | Token::Bell | Token::Lane(_) => {}
         }
     }
 

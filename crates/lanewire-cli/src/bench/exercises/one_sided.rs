@@ -17,11 +17,9 @@ use crate::{
 
 const KEY: u64 = 0;
 const STEPS_DONE: u64 = 1;
-/// A poll looks this often at memory that the other side has mapped, before it makes progress.
-const LOOKS_PER_TURN: usize = 256;
 /// After so many turns a poll checks that the other side lives, and lets others have the core. They take far
 /// longer than a nap, so that one side's nap does not cause the other's.
-const TURNS_PER_NAP: usize = 4096;
+const TURNS_PER_NAP: usize = 16_384;
 const NAP: Duration = Duration::from_micros(1);
 
 /// Opens a region on each side, and gives this side's with the key of the other's.
@@ -44,12 +42,11 @@ pub fn put_latency<const VERIFY: bool>(pair: &mut Pair, case: &Case) -> Result<B
     let len = case.size.saturating_add(VERIFY.into()).max(1);
     let (region, key) = open_regions(pair, case, len)?;
     let offset = region.len() - len;
-    let is_mapped = pair.transport == "shm" && case.region != Some(Memory::Registered);
     Ok(Box::new(PingPong(Mailbox::<VERIFY> {
         remote: Remote::at(pair.peer, key, offset).level(Level::Local),
         last_byte: Remote::at(pair.peer, key, region.len() - 1).level(Level::Local),
         bytes: buffer(len - usize::from(VERIFY), 2 * len)?,
-        looks: if is_mapped { LOOKS_PER_TURN } else { 1 },
+
         region,
         offset,
     })))
@@ -64,7 +61,6 @@ struct Mailbox<const VERIFY: bool> {
     remote: Remote,
     last_byte: Remote,
     bytes: Vec<u8>,
-    looks: usize,
 }
 
 fn stamp(number: u64) -> u8 {
@@ -89,7 +85,7 @@ impl<const VERIFY: bool> Courier for Mailbox<VERIFY> {
     fn receive(&mut self, pair: &mut Pair, number: u64) -> Result<()> {
         let word = &self.region.words()?[self.region.len() / 8 - 1];
         let mut turns = 0usize;
-        while !(0..self.looks).any(|_| word.load(Ordering::Acquire).to_ne_bytes()[7] == stamp(number)) {
+        while word.load(Ordering::Acquire).to_ne_bytes()[7] != stamp(number) {
             pair.worker.progress()?;
             turns += 1;
             if turns.is_multiple_of(TURNS_PER_NAP) {

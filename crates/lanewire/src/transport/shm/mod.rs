@@ -9,14 +9,18 @@ mod ring;
 #[cfg(all(test, not(loom)))]
 mod tests;
 
-use std::{ptr::NonNull, sync::Arc};
+use std::{
+    hint,
+    ptr::{self, NonNull},
+    sync::Arc,
+};
 
 use doorbell::{Doorbell, FENCED, FRAMES, SPACE};
 pub use ring::INLINE;
 use ring::{BULK, Consumer, Memory, Place, Producer, SLOTS, SMALL, SPILLED_WORDS, fits_slot};
 
 use crate::{
-    memory::{Source, View},
+    memory::{Source, View, prefetch_to_write},
     os::{
         mapping::Mapping,
         socket::Socket,
@@ -158,6 +162,12 @@ impl Writer {
         self.link.socket.is_some() && self.incoming.doorbell().ask(SPACE)
     }
 
+    /// Starts to fetch the next slot, as an answer is likely to follow.
+    #[inline(always)]
+    pub fn prepare(&self) {
+        prefetch_to_write(ptr::from_ref(self.outgoing.head(self.producer.frames() as usize)).cast());
+    }
+
     /// Makes the peer look at the ring, though it did not ask to be woken: its program may be computing.
     pub fn nudge(&mut self) {
         if std::mem::replace(&mut self.nudged_at, self.producer.frames()) != self.producer.frames() {
@@ -215,7 +225,13 @@ impl Reader {
     /// Looks up to `spins` more times if there is no frame.
     #[inline(always)]
     pub fn await_frame(&self, spins: u32) -> Option<Oldest> {
-        self.peek().or_else(|| (0..spins).find_map(|_| self.peek()))
+        // Without the pause, the reader keeps taking the line from a writer that is about to fill it.
+        self.peek().or_else(|| {
+            (0..spins).find_map(|_| {
+                hint::spin_loop();
+                self.peek()
+            })
+        })
     }
 
     #[inline(always)]
