@@ -6,6 +6,9 @@ mod posted;
 mod tests;
 mod unmatched;
 
+use std::hash::{BuildHasher, Hash, Hasher};
+
+use foldhash::fast::RandomState;
 pub use posted::Posted;
 pub use unmatched::{Arrival, Body, Unmatched};
 
@@ -74,11 +77,50 @@ impl Key {
     }
 }
 
-impl std::hash::Hash for Key {
+impl Hash for Key {
     #[inline]
-    fn hash<H: std::hash::Hasher>(&self, hasher: &mut H) {
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
         // One 128-bit word hashes in a single multiplication.
-        hasher
-            .write_u128(u128::from(self.tag) << 64 | u128::from(self.source ^ u64::from(self.channel) << 12));
+        hasher.write_u128(
+            u128::from(self.tag / NEIGHBOURS) << 64 | u128::from(self.source ^ u64::from(self.channel) << 12),
+        );
+        hasher.write_u8((self.tag % NEIGHBOURS) as u8);
+    }
+}
+
+/// Programs number their tags in runs, so this many in a row get neighbouring buckets and share cache lines.
+const NEIGHBOURS: u64 = 8;
+
+/// Hashes a [`Key`].
+#[derive(Clone, Default)]
+struct Nearby {
+    seed: RandomState,
+    hash: u64,
+}
+
+impl BuildHasher for Nearby {
+    type Hasher = Self;
+
+    #[inline]
+    fn build_hasher(&self) -> Self {
+        self.clone()
+    }
+}
+
+impl Hasher for Nearby {
+    #[inline]
+    fn write_u128(&mut self, word: u128) {
+        self.hash = self.seed.hash_one(word);
+    }
+
+    /// A table takes its bucket from the low bits, and tells a bucket's keys apart by the high ones.
+    #[inline]
+    fn write(&mut self, bytes: &[u8]) {
+        bytes.iter().for_each(|&byte| self.hash ^= u64::from(byte) * (1 << 57 | 1));
+    }
+
+    #[inline]
+    fn finish(&self) -> u64 {
+        self.hash
     }
 }

@@ -1,10 +1,8 @@
 //! Receives that wait for a message.
 
-use std::collections::{VecDeque, hash_map::Entry};
+use std::collections::{HashMap, VecDeque, hash_map::Entry};
 
-use foldhash::HashMap;
-
-use super::{Class, Key, SCAN};
+use super::{Class, Key, Nearby, SCAN};
 use crate::message::{Pattern, Status};
 
 const NONE: u32 = u32::MAX;
@@ -14,9 +12,9 @@ const NONE: u32 = u32::MAX;
 pub struct Posted {
     /// Not indexed yet, and all newer than those that are.
     recent: VecDeque<(Pattern, u32, u64)>,
-    tables: Vec<(Class, HashMap<Key, Chain>)>,
+    tables: Vec<(Class, HashMap<Key, Chain, Nearby>)>,
     /// Emptied tables, kept for their memory.
-    spare_tables: Vec<HashMap<Key, Chain>>,
+    spare_tables: Vec<HashMap<Key, Chain, Nearby>>,
     /// By receive: its neighbours among the indexed receives with the same key.
     links: Vec<Link>,
     len: usize,

@@ -8,9 +8,7 @@
 
 use std::{hash::BuildHasher, mem};
 
-use foldhash::fast::RandomState;
-
-use super::{Class, Key, SCAN};
+use super::{Class, Key, Nearby, SCAN};
 use crate::{
     memory::Held,
     message::{Endpoint, Pattern, Status},
@@ -56,7 +54,7 @@ pub struct Unmatched {
     common: Option<Index>,
     indexes: Vec<Index>,
     searches: u64,
-    hasher: RandomState,
+    hasher: Nearby,
 }
 
 /// A hash table of positions. Each chain is in the order of arrival, so its first match is the oldest.
@@ -206,7 +204,7 @@ struct Waiting<'a> {
     entries: &'a [Arrival],
     holes: &'a [u64],
     first: usize,
-    hasher: &'a RandomState,
+    hasher: &'a Nearby,
 }
 
 struct OutOfPatience;
@@ -254,7 +252,7 @@ impl Index {
     }
 
     #[inline]
-    fn bucket(&self, key: Key, hasher: &RandomState) -> usize {
+    fn bucket(&self, key: Key, hasher: &Nearby) -> usize {
         hasher.hash_one(key) as usize & (self.buckets.len() - 1)
     }
 
