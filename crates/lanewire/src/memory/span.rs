@@ -201,9 +201,9 @@ impl Span {
         } else if self.has_long_runs() {
             // Each copy waits until the next has been asked for, as the processor cannot guess where that lies.
             let mut waiting = (ptr::null::<u8>(), ptr::null_mut::<u8>(), 0);
-            // SAFETY: each pair of runs lies within the two spans.
             let copy = |(from, to, len)| {
                 if len != 0 {
+                    // SAFETY: each pair of runs lies within the two spans.
                     unsafe { racy_copy(from, to, len) }
                 }
             };
