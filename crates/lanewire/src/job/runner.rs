@@ -132,7 +132,9 @@ impl<M: Deref<Target = Members>, C: Fold<T>, T> Runner<M, C, T> {
     #[inline(always)]
     fn walk(&mut self, engine: &mut Engine, is_owner: bool) -> Result<bool> {
         let spins = self.spins.take();
-        self.members.check(engine)?;
+        if self.next == 0 {
+            self.members.check(engine)?;
+        }
         while let Some(&step) = self.workspace.script.steps.get(self.next) {
             match step {
                 Step::Send(rank, slice) => {
@@ -202,7 +204,11 @@ impl<M: Deref<Target = Members>, C: Fold<T>, T> Runner<M, C, T> {
 impl<M: Deref<Target = Members> + Send, C: Fold<T>, T> Task for Runner<M, C, T> {
     #[inline]
     fn advance(&mut self, engine: &mut Engine, is_owner: bool) -> Option<Result<usize>> {
-        match self.walk(engine, is_owner) {
+        // One that has all that it needs ends well, though a quicker rank has failed in the next.
+        let walked = self.walk(engine, is_owner);
+        match walked.and_then(
+            |has_ended| if has_ended { Ok(true) } else { self.members.check(engine).map(|()| false) },
+        ) {
             Ok(has_ended) => has_ended.then_some(Ok(self.areas[Area::Output as usize].1)),
             Err(error) => Some(Err(self.give_up(engine, error))),
         }

@@ -6,6 +6,7 @@ mod support;
 
 mod active;
 mod buffers;
+mod busy;
 mod calls;
 mod cancel;
 mod close;

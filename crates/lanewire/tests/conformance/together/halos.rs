@@ -181,7 +181,8 @@ fn misuse_of_a_halo_is_refused(transport: Transport) {
         halo.wait(job, &mut array).unwrap();
         assert_eq!(array, share.array(0, true));
 
-        // One rank's faces are past the limit on allocations.
+        // One rank's faces are past the limit on allocations. On the old torus, the news could overtake a face.
+        let torus = world.torus(job, torus.grid()).unwrap();
         let result = torus.staged_halo::<u8>(job, &[1, if torus.rank() == 0 { 1 << 50 } else { 1 }]);
         failure(result, if torus.rank() == 0 { ErrorKind::Limit } else { ErrorKind::Rejected });
     });
