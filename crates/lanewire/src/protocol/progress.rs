@@ -97,7 +97,7 @@ impl Schedule {
     fn weight(&self, is_idle: bool) -> u32 {
         match self.hot_stream {
             Some(_) if self.mixed != 0 => INTERVAL,
-            Some(_) => INTERVAL / if self.streams > 1 && is_idle { 16 } else { 128 },
+            Some(_) => INTERVAL / if self.streams > 1 && is_idle { 64 } else { 128 },
             None if self.hot.is_empty() => INTERVAL,
             None if is_idle => IDLE_TURN + self.hot.len() as u32,
             None => self.hot.len() as u32,
@@ -206,6 +206,8 @@ impl Engine {
                 (Some(_), Outlet::Ring(writer)) => writer.prepare(),
                 _ => self.schedule.countdown = self.schedule.countdown.saturating_sub(spins * IDLE_TURN),
             }
+        } else if self.schedule.hot_stream.is_none() {
+            std::hint::spin_loop();
         }
     }
 

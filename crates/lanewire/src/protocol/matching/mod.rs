@@ -70,13 +70,6 @@ impl Class {
     }
 }
 
-impl Key {
-    #[inline]
-    fn of(pattern: &Pattern) -> Self {
-        Self { tag: pattern.tag & pattern.mask, source: pattern.source.bits(), channel: pattern.channel }
-    }
-}
-
 impl Hash for Key {
     #[inline]
     fn hash<H: Hasher>(&self, hasher: &mut H) {

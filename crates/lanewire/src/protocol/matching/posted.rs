@@ -1,4 +1,7 @@
 //! Receives that wait for a message.
+//!
+//! Masks usually agree on the bits that tell receives apart, so one table on their common bits holds them all.
+//! Only once that has led a message along a long chain does each class get its own.
 
 use std::collections::{HashMap, VecDeque, hash_map::Entry};
 
@@ -13,6 +16,8 @@ pub struct Posted {
     /// Not indexed yet, and all newer than those that are.
     recent: VecDeque<(Pattern, u32, u64)>,
     tables: Vec<(Class, HashMap<Key, Chain, Nearby>)>,
+    /// Whether each class has its own table. It lasts until the tables are empty.
+    is_split: bool,
     /// Emptied tables, kept for their memory.
     spare_tables: Vec<HashMap<Key, Chain, Nearby>>,
     /// By receive: its neighbours among the indexed receives with the same key.
@@ -31,6 +36,7 @@ struct Link {
     before: u32,
     after: u32,
     order: u64,
+    pattern: Pattern,
 }
 
 impl Posted {
@@ -100,17 +106,59 @@ impl Posted {
     fn take_indexed(&mut self, status: &Status) -> Option<u32> {
         let mut oldest: Option<(usize, u32)> = None;
         for (at, (class, table)) in self.tables.iter().enumerate() {
-            if let Some(chain) = table.get(&class.key(status))
+            let mut receive = table.get(&class.key(status)).map_or(NONE, |chain| chain.first);
+            let mut passed = 0;
+            while let Some(link) =
+                self.links.get(receive as usize).filter(|link| !link.pattern.matches(status))
+            {
+                (receive, passed) = (link.after, passed + 1);
+                if passed > 2 * SCAN {
+                    return self.split_and_take(status);
+                }
+            }
+            if receive != NONE
                 && oldest.is_none_or(|(_, other)| {
-                    self.links[chain.first as usize].order < self.links[other as usize].order
+                    self.links[receive as usize].order < self.links[other as usize].order
                 })
             {
-                oldest = Some((at, chain.first));
+                oldest = Some((at, receive));
             }
         }
         let (table, receive) = oldest?;
         self.unlink(table, self.tables[table].0.key(status), receive);
         Some(receive)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn split_and_take(&mut self, status: &Status) -> Option<u32> {
+        self.index_anew(None);
+        self.take_indexed(status)
+    }
+
+    /// Moves the indexed receives to one table of a common class, or else to one for each class.
+    #[cold]
+    fn index_anew(&mut self, common: Option<Class>) {
+        let mut all = Vec::new();
+        for chain in std::mem::take(&mut self.tables).into_iter().flat_map(|(_, table)| table.into_values()) {
+            let mut receive = chain.first;
+            while let Some(link) = self.links.get(receive as usize) {
+                all.push((link.order, receive, link.pattern));
+                receive = link.after;
+            }
+        }
+        all.sort_unstable_by_key(|&(order, ..)| order);
+        self.is_split = common.is_none();
+        self.tables.extend(common.map(|class| (class, HashMap::default())));
+        all.into_iter().for_each(|(order, receive, pattern)| self.index(&pattern, receive, order));
+    }
+
+    /// The table that holds receives of this class.
+    #[inline]
+    fn table_for(&self, class: Class) -> Option<usize> {
+        self.tables
+            .iter()
+            .position(|(known, _)| if self.is_split { *known == class } else { known.serves(class) })
     }
 
     /// Takes out a receive that is posted with this pattern.
@@ -122,8 +170,8 @@ impl Posted {
             return;
         }
         self.index_recent();
-        if let Some(table) = self.tables.iter().position(|(class, _)| *class == Class::of(pattern)) {
-            self.unlink(table, Key::of(pattern), receive as u32);
+        if let Some(table) = self.table_for(Class::of(pattern)) {
+            self.unlink(table, self.tables[table].0.key_of(pattern), receive as u32);
         }
     }
 
@@ -136,15 +184,21 @@ impl Posted {
     #[inline]
     fn index(&mut self, pattern: &Pattern, receive: u32, order: u64) {
         let class = Class::of(pattern);
-        let table = self.tables.iter().position(|(known, _)| *known == class).unwrap_or_else(|| {
-            self.tables.push((class, self.spare_tables.pop().unwrap_or_default()));
+        let table = self.table_for(class).unwrap_or_else(|| {
+            match self.tables[..] {
+                [(common, _)] if !self.is_split => self.index_anew(Some(common.joined(class))),
+                _ => self.tables.push((class, self.spare_tables.pop().unwrap_or_default())),
+            }
             self.tables.len() - 1
         });
-        let mut link = Link { before: NONE, after: NONE, order };
+        let (key, mut link) = (
+            self.tables[table].0.key_of(pattern),
+            Link { before: NONE, after: NONE, order, pattern: *pattern },
+        );
         if self.links.len() <= receive as usize {
             self.links.resize(receive as usize + 1, link);
         }
-        match self.tables[table].1.entry(Key::of(pattern)) {
+        match self.tables[table].1.entry(key) {
             Entry::Vacant(entry) => drop(entry.insert(Chain { first: receive, last: receive })),
             Entry::Occupied(entry) => {
                 let chain = entry.into_mut();
@@ -174,6 +228,7 @@ impl Posted {
             table.remove(&key);
             if table.is_empty() {
                 let (_, mut emptied) = self.tables.swap_remove(at);
+                self.is_split &= !self.tables.is_empty();
                 if self.spare_tables.len() < 2 * SCAN {
                     emptied.clear();
                     self.spare_tables.push(emptied);
