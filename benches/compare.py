@@ -15,7 +15,7 @@ from pathlib import Path
 
 import programs
 from cases import CASES, Case
-from results import Result, plot, table
+from results import Result, keep, plot, table
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -38,16 +38,21 @@ def parse_arguments() -> argparse.Namespace:
         "--plot", type=Path, metavar="FILE.svg", help="also draw the ratios"
     )
     parser.add_argument(
+        "--keep",
+        type=Path,
+        metavar="FILE.json",
+        help="add the figures to this file, and report on all that it holds",
+    )
+    parser.add_argument(
         "--list", action="store_true", help="print the names of the cases and exit"
     )
     parser.add_argument("--isolated", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_intermixed_args()
     if arguments.pairs < 1:
         parser.error("--pairs must be at least 1")
-    if arguments.plot and (
-        arguments.plot.is_dir() or not os.access(arguments.plot.parent, os.W_OK)
-    ):
-        parser.error(f"cannot write the plot to {arguments.plot}")
+    for path in filter(None, [arguments.plot, arguments.keep]):
+        if path.is_dir() or not os.access(path.parent, os.W_OK):
+            parser.error(f"cannot write to {path}")
     for pattern in arguments.patterns:
         if not select([pattern]):
             parser.error(f"no case matches {pattern!r}; --list shows them")
@@ -113,6 +118,8 @@ def main() -> None:
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
     os.sched_setaffinity(0, cores)
     results = measure(cases, arguments.pairs)
+    if arguments.keep:
+        results = keep(arguments.keep, results)
     print(table(results))
     if arguments.plot:
         arguments.plot.write_text(plot(results), encoding="utf-8")

@@ -1,11 +1,13 @@
 """The figures of each case, as a Markdown table and as an SVG plot."""
 
+import json
 import math
 from dataclasses import dataclass, field
 from html import escape
+from pathlib import Path
 from statistics import median
 
-from cases import Case
+from cases import CASES, Case
 
 
 @dataclass
@@ -24,6 +26,14 @@ class Result:
 
     def is_met(self) -> bool:
         return self.case.is_met(self.score())
+
+
+def keep(path: Path, results: list[Result]) -> list[Result]:
+    """Replace these cases' figures in the file, and give all of its cases."""
+    kept = json.loads(path.read_bytes()) if path.exists() else {}
+    kept |= {result.case.name: [result.ours, result.theirs] for result in results}
+    path.write_text(json.dumps(kept), encoding="utf-8")
+    return [Result(case, *kept[case.name]) for case in CASES if case.name in kept]
 
 
 def figure(value: float) -> str:
