@@ -161,20 +161,32 @@ impl Engine {
         op.extra().claim.take().map(|arrival| self.deliver(id.index(), arrival)).is_some()
     }
 
-    /// Completes the oldest receive, if the message matches it and fits its buffer.
+    /// Completes the oldest receive that the message matches, if that is quick to find and the message fits.
     #[inline(always)]
     pub(super) fn fill_oldest_receive(&mut self, status: Status, payload: View<'_>) -> bool {
-        let Some(index) = self.posted.oldest_if_it_matches(&status) else { return false };
-        let op = &mut self.ops[index];
-        if status.len > op.sink.len() || op.allocates {
+        let Some(index) = self.posted.oldest_if_it_matches(&status) else {
+            return self.posted.is_indexed() && self.fill_indexed_receive(&{ status }, payload);
+        };
+        if !self.ops[index].has_room_for(&status) {
             return false;
         }
         self.posted.take_oldest();
-        self.clock += 1;
-        (op.status, op.arrival) = (status, self.clock);
+        self.fill_receive(index, status, payload);
+        true
+    }
+
+    #[inline(never)]
+    fn fill_indexed_receive(&mut self, status: &Status, payload: View<'_>) -> bool {
+        let receive = self.posted.take_indexed_if(status, |index| self.ops[index].has_room_for(status));
+        receive.map(|index| self.fill_receive(index, *status, payload)).is_some()
+    }
+
+    #[inline(always)]
+    fn fill_receive(&mut self, index: usize, status: Status, payload: View<'_>) {
+        let (order, op) = (self.tick(), &mut self.ops[index]);
+        (op.status, op.arrival) = (status, order);
         op.sink.write(0, payload);
         self.complete(index);
-        true
     }
 
     /// False if the message is to stay in its lane for now.
@@ -190,34 +202,24 @@ impl Engine {
         if receive.is_none() && may_wait {
             return Ok(false);
         }
-        let order = self.tick();
         match receive {
-            Some(index) if !self.ops[index].allocates && status.len <= self.ops[index].sink.len() => {
-                let op = &mut self.ops[index];
-                op.sink.write(0, payload);
-                (op.status, op.arrival) = (status, order);
-                self.complete(index);
+            Some(index) if self.ops[index].has_room_for(&status) => {
+                self.fill_receive(index, status, payload);
                 self.refund(status.len, true);
             }
-            _ => self.hold(receive, order, status, payload)?,
+            _ => self.hold(receive, status, payload)?,
         }
         self.charge(slot, status.len).map(|()| true)
     }
 
     #[inline(never)]
-    fn hold(
-        &mut self,
-        receive: Option<usize>,
-        order: u64,
-        status: Status,
-        payload: View<'_>,
-    ) -> Result<(), Malformed> {
+    fn hold(&mut self, receive: Option<usize>, status: Status, payload: View<'_>) -> Result<(), Malformed> {
         let Some(bytes) = Held::copy_of(payload) else {
             receive
                 .inspect(|&index| self.posted.restore(self.ops[index].pattern, index, self.ops[index].order));
             return Err(OUT_OF_MEMORY);
         };
-        let arrival = Arrival { order, status, body: Body::Held(bytes), is_charged: true };
+        let arrival = Arrival { order: self.tick(), status, body: Body::Held(bytes), is_charged: true };
         match receive {
             Some(index) => self.deliver(index, arrival),
             None => self.unmatched.push(arrival),
@@ -401,6 +403,11 @@ impl Engine {
 }
 
 impl Op {
+    #[inline(always)]
+    fn has_room_for(&self, status: &Status) -> bool {
+        status.len <= self.sink.len() && !self.allocates
+    }
+
     #[inline(always)]
     fn set_sink(&mut self, sink: Sink) {
         self.allocates = matches!(sink, Sink::Allocate);

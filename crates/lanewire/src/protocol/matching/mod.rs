@@ -1,12 +1,13 @@
 //! The two queues of tag matching. Both are plain lists while matches are found near the front, and build
 //! hash indexes only when they are not.
 
+mod chains;
 mod posted;
 #[cfg(all(test, not(loom)))]
 mod tests;
 mod unmatched;
 
-use std::hash::{BuildHasher, Hash, Hasher};
+use std::hash::BuildHasher;
 
 use foldhash::fast::RandomState;
 pub use posted::Posted;
@@ -70,50 +71,20 @@ impl Class {
     }
 }
 
-impl Hash for Key {
-    #[inline]
-    fn hash<H: Hasher>(&self, hasher: &mut H) {
-        // One 128-bit word hashes in a single multiplication.
-        hasher.write_u128(
-            u128::from(self.tag / NEIGHBOURS) << 64 | u128::from(self.source ^ u64::from(self.channel) << 12),
-        );
-        hasher.write_u8((self.tag % NEIGHBOURS) as u8);
-    }
-}
-
 /// Programs number their tags in runs, so this many in a row get neighbouring buckets and share cache lines.
 const NEIGHBOURS: u64 = 8;
 
 /// Hashes a [`Key`].
-#[derive(Clone, Default)]
-struct Nearby {
-    seed: RandomState,
-    hash: u64,
-}
+#[derive(Default)]
+struct Nearby(RandomState);
 
-impl BuildHasher for Nearby {
-    type Hasher = Self;
-
-    #[inline]
-    fn build_hasher(&self) -> Self {
-        self.clone()
-    }
-}
-
-impl Hasher for Nearby {
-    #[inline]
-    fn write_u128(&mut self, word: u128) {
-        self.hash = self.seed.hash_one(word);
-    }
-
-    /// A table takes its bucket from the low bits, and tells a bucket's keys apart by the high ones.
-    #[inline]
-    fn write(&mut self, bytes: &[u8]) {
-        bytes.iter().for_each(|&byte| self.hash ^= u64::from(byte) * (1 << 57 | 1));
-    }
-
-    #[inline]
-    fn finish(&self) -> u64 {
-        self.hash
+impl Nearby {
+    /// One of so many buckets, which are a power of two.
+    #[inline(always)]
+    fn bucket(&self, key: Key, buckets: usize) -> usize {
+        // One 128-bit word hashes in a single multiplication.
+        let word =
+            u128::from(key.tag / NEIGHBOURS) << 64 | u128::from(key.source ^ u64::from(key.channel) << 12);
+        (self.0.hash_one(word) ^ (key.tag % NEIGHBOURS)) as usize & (buckets - 1)
     }
 }

@@ -3,41 +3,39 @@
 //! Masks usually agree on the bits that tell receives apart, so one table on their common bits holds them all.
 //! Only once that has led a message along a long chain does each class get its own.
 
-use std::collections::{HashMap, VecDeque, hash_map::Entry};
+use std::collections::VecDeque;
 
-use super::{Class, Key, Nearby, SCAN};
+use super::{
+    Class, SCAN,
+    chains::{Chains, Link, Place},
+};
 use crate::message::{Pattern, Status};
-
-const NONE: u32 = u32::MAX;
 
 /// A receive is named by a small number, and ranked by `order`, which grows with each one posted.
 #[derive(Default)]
 pub struct Posted {
     /// Not indexed yet, and all newer than those that are.
     recent: VecDeque<(Pattern, u32, u64)>,
-    tables: Vec<(Class, HashMap<Key, Chain, Nearby>)>,
+    tables: Vec<Chains>,
     /// Whether each class has its own table. It lasts until the tables are empty.
     is_split: bool,
     /// Emptied tables, kept for their memory.
-    spare_tables: Vec<HashMap<Key, Chain, Nearby>>,
-    /// By receive: its neighbours among the indexed receives with the same key.
+    spare_tables: Vec<Chains>,
+    /// By receive.
     links: Vec<Link>,
     len: usize,
 }
 
+/// An indexed receive, and where it is.
 #[derive(Clone, Copy)]
-struct Chain {
-    first: u32,
-    last: u32,
+struct Found {
+    table: usize,
+    place: Place,
+    receive: u32,
 }
 
-#[derive(Clone, Copy)]
-struct Link {
-    before: u32,
-    after: u32,
-    order: u64,
-    pattern: Pattern,
-}
+/// A message was led past many receives that it does not match.
+struct LongChain;
 
 impl Posted {
     #[inline(always)]
@@ -87,9 +85,25 @@ impl Posted {
         Some(receive as usize)
     }
 
+    #[inline(always)]
+    pub fn is_indexed(&self) -> bool {
+        !self.tables.is_empty()
+    }
+
+    /// Takes the oldest receive that the message matches, if that is indexed and `accepts` agrees.
+    #[inline(always)]
+    pub fn take_indexed_if(&mut self, status: &Status, accepts: impl FnOnce(usize) -> bool) -> Option<usize> {
+        let found = self.find(status).ok()?.filter(|found| accepts(found.receive as usize))?;
+        self.unlink(found);
+        self.len -= 1;
+        Some(found.receive as usize)
+    }
+
     #[inline(never)]
     fn search(&mut self, status: &Status) -> Option<u32> {
-        if let Some(receive) = self.take_indexed(status) {
+        if self.is_indexed()
+            && let Some(receive) = self.take_indexed(status)
+        {
             return Some(receive);
         }
         match self.recent.iter().take(SCAN).position(|(pattern, ..)| pattern.matches(status)) {
@@ -102,63 +116,77 @@ impl Posted {
         }
     }
 
-    #[inline]
     fn take_indexed(&mut self, status: &Status) -> Option<u32> {
-        let mut oldest: Option<(usize, u32)> = None;
-        for (at, (class, table)) in self.tables.iter().enumerate() {
-            let mut receive = table.get(&class.key(status)).map_or(NONE, |chain| chain.first);
-            let mut passed = 0;
-            while let Some(link) =
-                self.links.get(receive as usize).filter(|link| !link.pattern.matches(status))
-            {
-                (receive, passed) = (link.after, passed + 1);
-                if passed > 2 * SCAN {
-                    return self.split_and_take(status);
-                }
-            }
-            if receive != NONE
-                && oldest.is_none_or(|(_, other)| {
-                    self.links[receive as usize].order < self.links[other as usize].order
-                })
-            {
-                oldest = Some((at, receive));
-            }
-        }
-        let (table, receive) = oldest?;
-        self.unlink(table, self.tables[table].0.key(status), receive);
-        Some(receive)
+        let Ok(found) = self.find(status) else {
+            // In a table of one class, the first of a chain always matches.
+            self.index_anew(None);
+            return self.take_indexed(status);
+        };
+        found.inspect(|&found| self.unlink(found)).map(|found| found.receive)
     }
 
-    #[cold]
-    #[inline(never)]
-    fn split_and_take(&mut self, status: &Status) -> Option<u32> {
-        self.index_anew(None);
-        self.take_indexed(status)
+    #[inline(always)]
+    fn find(&self, status: &Status) -> Result<Option<Found>, LongChain> {
+        match &self.tables[..] {
+            [_] => self.find_in(0, status),
+            _ => self.find_in_all(status),
+        }
+    }
+
+    fn find_in_all(&self, status: &Status) -> Result<Option<Found>, LongChain> {
+        (0..self.tables.len()).try_fold(None, |oldest: Option<Found>, table| {
+            let both = oldest.into_iter().chain(self.find_in(table, status)?);
+            Ok(both.min_by_key(|found| self.links[found.receive as usize].order))
+        })
+    }
+
+    #[inline(always)]
+    fn find_in(&self, table: usize, status: &Status) -> Result<Option<Found>, LongChain> {
+        let chains = &self.tables[table];
+        let place = chains.find(&self.links, chains.class.key(status));
+        let (mut receive, mut patience) = (place.first, 2 * SCAN);
+        while let Some(link) = self.links.get(receive as usize) {
+            if link.pattern.matches(status) {
+                return Ok(Some(Found { table, place, receive }));
+            }
+            (receive, patience) = (link.after, patience.checked_sub(1).ok_or(LongChain)?);
+        }
+        Ok(None)
     }
 
     /// Moves the indexed receives to one table of a common class, or else to one for each class.
     #[cold]
     fn index_anew(&mut self, common: Option<Class>) {
-        let mut all = Vec::new();
-        for chain in std::mem::take(&mut self.tables).into_iter().flat_map(|(_, table)| table.into_values()) {
-            let mut receive = chain.first;
-            while let Some(link) = self.links.get(receive as usize) {
-                all.push((link.order, receive, link.pattern));
-                receive = link.after;
-            }
-        }
-        all.sort_unstable_by_key(|&(order, ..)| order);
+        let tables = std::mem::take(&mut self.tables);
+        let receives = tables.iter().flat_map(|table| table.receives(&self.links));
+        let mut all: Vec<_> = receives.map(|receive| (receive, self.links[receive as usize])).collect();
+        all.sort_unstable_by_key(|(_, link)| link.order);
         self.is_split = common.is_none();
-        self.tables.extend(common.map(|class| (class, HashMap::default())));
-        all.into_iter().for_each(|(order, receive, pattern)| self.index(&pattern, receive, order));
+        self.tables.extend(common.map(Chains::new));
+        all.into_iter().for_each(|(receive, link)| self.index(&link.pattern, receive, link.order));
     }
 
     /// The table that holds receives of this class.
-    #[inline]
+    #[inline(always)]
     fn table_for(&self, class: Class) -> Option<usize> {
-        self.tables
-            .iter()
-            .position(|(known, _)| if self.is_split { *known == class } else { known.serves(class) })
+        if self.is_split {
+            self.tables.iter().position(|table| table.class == class)
+        } else {
+            self.tables.first()?.class.serves(class).then_some(0)
+        }
+    }
+
+    #[cold]
+    fn make_table_for(&mut self, class: Class) -> usize {
+        match &self.tables[..] {
+            [common] if !self.is_split => self.index_anew(Some(common.class.joined(class))),
+            _ => {
+                let mut table = self.spare_tables.pop().unwrap_or_else(|| Chains::new(class));
+                table.class = class;
+                self.tables.push(table);
+            }
+        }
+        self.tables.len() - 1
     }
 
     /// Takes out a receive that is posted with this pattern.
@@ -171,72 +199,47 @@ impl Posted {
         }
         self.index_recent();
         if let Some(table) = self.table_for(Class::of(pattern)) {
-            self.unlink(table, self.tables[table].0.key_of(pattern), receive as u32);
+            let chains = &self.tables[table];
+            let place = chains.find(&self.links, chains.class.key_of(pattern));
+            self.unlink(Found { table, place, receive: receive as u32 });
         }
     }
 
     fn index_recent(&mut self) {
-        while let Some((pattern, receive, order)) = self.recent.pop_front() {
-            self.index(&pattern, receive, order);
+        let mut recent = std::mem::take(&mut self.recent);
+        for (pattern, receive, order) in &recent {
+            self.index(pattern, *receive, *order);
         }
+        recent.clear();
+        self.recent = recent;
     }
 
-    #[inline]
+    #[inline(always)]
     fn index(&mut self, pattern: &Pattern, receive: u32, order: u64) {
-        let class = Class::of(pattern);
-        let table = self.table_for(class).unwrap_or_else(|| {
-            match self.tables[..] {
-                [(common, _)] if !self.is_split => self.index_anew(Some(common.joined(class))),
-                _ => self.tables.push((class, self.spare_tables.pop().unwrap_or_default())),
-            }
-            self.tables.len() - 1
-        });
-        let (key, mut link) = (
-            self.tables[table].0.key_of(pattern),
-            Link { before: NONE, after: NONE, order, pattern: *pattern },
-        );
-        if self.links.len() <= receive as usize {
-            self.links.resize(receive as usize + 1, link);
+        let (class, link) = (Class::of(pattern), Link::new(*pattern, order));
+        let table = self.table_for(class).unwrap_or_else(|| self.make_table_for(class));
+        match self.links.get_mut(receive as usize) {
+            Some(known) => *known = link,
+            None => self.links.resize(receive as usize + 1, link),
         }
-        match self.tables[table].1.entry(key) {
-            Entry::Vacant(entry) => drop(entry.insert(Chain { first: receive, last: receive })),
-            Entry::Occupied(entry) => {
-                let chain = entry.into_mut();
-                link.before = chain.last;
-                while link.before != NONE && self.links[link.before as usize].order > order {
-                    (link.after, link.before) = (link.before, self.links[link.before as usize].before);
-                }
-                *if link.before == NONE {
-                    &mut chain.first
-                } else {
-                    &mut self.links[link.before as usize].after
-                } = receive;
-                *if link.after == NONE {
-                    &mut chain.last
-                } else {
-                    &mut self.links[link.after as usize].before
-                } = receive;
-            }
-        }
-        self.links[receive as usize] = link;
+        self.tables[table].insert(&mut self.links, receive);
     }
 
-    #[inline]
-    fn unlink(&mut self, at: usize, key: Key, receive: u32) {
-        let (Link { before, after, .. }, table) = (self.links[receive as usize], &mut self.tables[at].1);
-        if before == NONE && after == NONE {
-            table.remove(&key);
-            if table.is_empty() {
-                let (_, mut emptied) = self.tables.swap_remove(at);
-                self.is_split &= !self.tables.is_empty();
-                if self.spare_tables.len() < 2 * SCAN {
-                    emptied.clear();
-                    self.spare_tables.push(emptied);
-                }
-            }
-        } else if let Some(chain) = table.get_mut(&key) {
-            *if before == NONE { &mut chain.first } else { &mut self.links[before as usize].after } = after;
-            *if after == NONE { &mut chain.last } else { &mut self.links[after as usize].before } = before;
+    #[inline(always)]
+    fn unlink(&mut self, Found { table, place, receive }: Found) {
+        let chains = &mut self.tables[table];
+        chains.remove(&mut self.links, place, receive);
+        if chains.is_empty() {
+            self.retire(table);
+        }
+    }
+
+    #[cold]
+    fn retire(&mut self, table: usize) {
+        let emptied = self.tables.swap_remove(table);
+        self.is_split &= !self.tables.is_empty();
+        if self.spare_tables.len() < 2 * SCAN {
+            self.spare_tables.push(emptied);
         }
     }
 }

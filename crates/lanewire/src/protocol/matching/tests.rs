@@ -87,7 +87,8 @@ proptest! {
                     let oldest = list.iter().position(|(_, pattern, _)| matches(pattern, &status));
                     let oldest = oldest.map(|at| list.remove(at));
                     let at_hand = posted.oldest_if_it_matches(&status).inspect(|_| posted.take_oldest());
-prop_assert_eq!(at_hand.or_else(|| posted.take(&status)), oldest.map(|(.., name)| name));
+                    let at_hand = at_hand.or_else(|| posted.take_indexed_if(&status, |name| name % 2 == 0));
+                    prop_assert_eq!(at_hand.or_else(|| posted.take(&status)), oldest.map(|(.., name)| name));
                     matched.extend(oldest);
                 }
                 Action::Remove => {
@@ -158,4 +159,20 @@ fn a_deep_queue_keeps_its_order_while_it_is_compacted() {
         assert!(orders.eq((tag..DEPTH).step_by(TAGS as usize)), "tag {tag}");
     }
     assert!(unmatched.is_empty());
+}
+
+#[test]
+fn deep_receives_keep_their_order_while_their_table_grows() {
+    const DEPTH: usize = 30_000;
+    const TAGS: usize = 10_000;
+    let (mut posted, source) = (Posted::default(), Endpoint::new(0, 0));
+    for receive in 0..DEPTH {
+        let pattern = Pattern { tag: (receive % TAGS) as u64, mask: u64::MAX, source, channel: 0 };
+        posted.push(pattern, receive, receive as u64);
+    }
+    for tag in (0..TAGS).rev() {
+        let status = Status { tag: tag as u64, ..Status::of(source, 0) };
+        assert!(std::iter::from_fn(|| posted.take(&status)).eq((tag..DEPTH).step_by(TAGS)), "tag {tag}");
+    }
+    assert!(posted.is_empty() && !posted.is_indexed());
 }

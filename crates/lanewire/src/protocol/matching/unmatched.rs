@@ -6,7 +6,7 @@
 //! Masks usually agree on the bits that tell messages apart, so one index on their common bits serves them
 //! all. A class gets its own only once that has led it along a long chain.
 
-use std::{hash::BuildHasher, mem};
+use std::mem;
 
 use super::{Class, Key, Nearby, SCAN};
 use crate::{
@@ -253,7 +253,7 @@ impl Index {
 
     #[inline]
     fn bucket(&self, key: Key, hasher: &Nearby) -> usize {
-        hasher.hash_one(key) as usize & (self.buckets.len() - 1)
+        hasher.bucket(key, self.buckets.len())
     }
 
     fn catch_up(&mut self, Waiting { entries, first, hasher, .. }: Waiting<'_>) {
