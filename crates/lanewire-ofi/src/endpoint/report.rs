@@ -237,7 +237,9 @@ impl State {
         match started {
             Ok(Started::Done(status)) => self.outlets.finish(&operation, Ok(status)),
             Ok(Started::Pending(ticket)) => {
-                copy.into_iter().for_each(|copy| self.pending.keep_copy(copy));
+                if let Some(copy) = copy {
+                    self.pending.keep_copy(copy);
+                }
                 self.pending.insert(operation, Some(ticket));
             }
             Err(error) => return self.book_failure(operation, error),

@@ -252,11 +252,7 @@ impl Raw<'_> {
         if turn.engine.finished.is_empty() {
             turn.progress();
         }
-        Ok(turn
-            .engine
-            .finished
-            .pop_front()
-            .map(|finished| Completion { token: finished.token, result: finished.result }))
+        Ok(turn.engine.take_finished().map(|(token, result)| Completion { token, result }))
     }
 
     /// Makes progress once, and gives every completion to `each`, the oldest first. True if anything has
@@ -266,27 +262,23 @@ impl Raw<'_> {
         let mut turn = self.0.enter()?;
         turn.engine.set_armed(false);
         turn.progress();
-        while let Some(finished) = turn.engine.finished.pop_front() {
-            each(Completion { token: finished.token, result: finished.result });
+        while let Some((token, result)) = turn.engine.take_finished() {
+            each(Completion { token, result });
         }
         Ok(std::mem::replace(&mut turn.side.seen, turn.engine.activity) != turn.engine.activity)
     }
 
     /// For a loop that polls and cannot sleep: call it after each poll that found nothing, with the number
     /// of such polls in a row. It gives the core away when other threads want it, and is otherwise nearly free.
-    /// True if that has just cost a whole time slice: a caller that can sleep then does better to.
     #[inline]
-    pub fn relax(&mut self, idle_polls: u32) -> bool {
+    pub fn relax(&mut self, idle_polls: u32) {
         /// Some tens of microseconds: no quick answer from another core takes that long.
         const POLLS_PER_YIELD: u32 = 512;
         std::hint::spin_loop();
         if (self.0.side.crowded != 0 || idle_polls.is_multiple_of(POLLS_PER_YIELD))
             && let Ok(mut turn) = self.0.enter()
         {
-            let before = turn.side.hogged_until;
             turn.yield_core(os::now());
-            return turn.side.hogged_until != before;
         }
-        false
     }
 }

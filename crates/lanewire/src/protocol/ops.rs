@@ -1,6 +1,7 @@
 //! The table of operations, and how each of them ends.
 
 use std::{
+    mem,
     ops::{Index, IndexMut},
     time::{Duration, Instant},
 };
@@ -58,15 +59,12 @@ pub enum Heir {
     Nobody,
 }
 
-/// The end of an operation that has a token.
-pub struct Finished {
-    pub token: u64,
-    pub result: Result<Status>,
-}
+/// An operation that is done and has a token. It stays in the table until that is taken.
+pub struct Finished(u32);
 
 pub struct Op {
     pub phase: Phase,
-    /// Whether its end needs more than a change of phase.
+    /// Whether it uses its `extra`, or has no heir.
     is_special: bool,
     /// A receive for which the library allocates.
     pub allocates: bool,
@@ -229,7 +227,7 @@ impl Engine {
     /// What a call or an allocating receive brought. Take it before the operation is collected.
     pub fn take_yield(&mut self, op: OpId) -> (Args, Held) {
         let extra = self.ops[op.index()].extra();
-        (extra.args, std::mem::take(&mut extra.payload))
+        (extra.args, mem::take(&mut extra.payload))
     }
 
     #[inline(always)]
@@ -239,6 +237,8 @@ impl Engine {
         op.phase = Phase::Done;
         if op.is_special {
             self.announce_end(index);
+        } else if let Heir::Token(_) = op.heir {
+            self.finished.push_back(Finished(index as u32));
         }
     }
 
@@ -267,7 +267,7 @@ impl Engine {
         }
         match heir {
             Heir::Caller => {}
-            Heir::Token(token) => self.finished.push_back(Finished { token, result: self.ops.free(index) }),
+            Heir::Token(_) => self.finished.push_back(Finished(index as u32)),
             Heir::Nobody => drop(self.ops.free(index)),
         }
     }
@@ -289,8 +289,17 @@ impl Engine {
     /// Sends the operation's end to the queue of finished tokens.
     #[inline]
     pub fn bequeath(&mut self, op: OpId, token: u64) {
-        let op = &mut self.ops[op.index()];
-        (op.heir, op.is_special) = (Heir::Token(token), true);
+        self.ops[op.index()].heir = Heir::Token(token);
+    }
+
+    /// Frees the operation with a token that ended first, and gives its token and its result.
+    #[inline(always)]
+    pub fn take_finished(&mut self) -> Option<(u64, Result<Status>)> {
+        let index = self.finished.pop_front()?.0 as usize;
+        let Heir::Token(token) = mem::replace(&mut self.ops[index].heir, Heir::Caller) else {
+            unreachable!("only the holder of a handle changes the heir, and a token leaves none")
+        };
+        Some((token, self.ops.free(index)))
     }
 
     pub(super) fn expire(&mut self, index: usize) {
