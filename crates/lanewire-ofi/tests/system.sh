@@ -1,3 +1,9 @@
 #!/bin/bash
 # The slice of the outside suites that CI runs. `suites/run.py` alone runs all of them.
-exec "$(dirname "$0")/suites/run.py" --slice
+set -euo pipefail
+cd "$(dirname "$0")"
+
+# The runner would install these too, but one call to apt is much quicker than its several.
+../../../scripts/install-packages debian-archive-keyring libfabric-bin libfabric-dev netpipe-openmpi openmpi-bin \
+    python3-venv valgrind xz-utils
+exec suites/run.py --slice --profile dev

@@ -72,6 +72,18 @@ def utilities(tally: Tally, _is_slice: bool) -> None:
                 statuses == [0, 0],
                 1 << 20,
             )
+    under_valgrind(tally)
+
+
+def under_valgrind(tally: Tally) -> None:
+    """MPI programs are debugged there. It hides the kernel's vDSO, which a long wait must not need."""
+    install.debian("valgrind")
+    command = ["fi_pingpong", "-p", "lanewire", "-e", "rdm", "-S", "8", "-I", "50"]
+    watched = ["valgrind", "-q", "--tool=none", *command]
+    ended, statuses = run_pair(
+        watched, [*watched, "127.0.0.1"], 47592, sandbox.provider(tally.transport)
+    )
+    tally.judge("fi_pingpong under valgrind", ended, statuses == [0, 0])
 
 
 def listed(kind: str) -> list[str]:

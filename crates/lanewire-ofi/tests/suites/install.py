@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache, wraps
 from pathlib import Path
 
@@ -53,14 +54,34 @@ def debian(*packages: str) -> None:
     step(ROOT / "scripts/install-packages", *packages)
 
 
+@dataclass
+class Build:
+    """Which of Cargo's profiles is tested."""
+
+    profile: str = "release"
+
+
+BUILD = Build()
+
+
 @cache
 def lanewire() -> Path:
-    """The directory of the release build."""
-    step("cargo", "build", "--release", "-p", "lanewire-ofi", "-p", "lanewire-cli")
+    """The directory of the build."""
+    # With the examples, dependencies get the features that `cargo test --workspace` has built them with.
+    targets = ["--lib", "--bins", "--examples"] if BUILD.profile == "dev" else []
+    step(
+        "cargo",
+        "build",
+        "--locked",
+        "--workspace",
+        f"--profile={BUILD.profile}",
+        *targets,
+    )
     metadata = subprocess.check_output(
         ["cargo", "metadata", "--no-deps", "--format-version=1"], cwd=ROOT
     )
-    return Path(json.loads(metadata)["target_directory"]) / "release"
+    folder = "debug" if BUILD.profile == "dev" else BUILD.profile
+    return Path(json.loads(metadata)["target_directory"]) / folder
 
 
 def conda(place: Path, *packages: str) -> None:

@@ -1,6 +1,7 @@
 """MPI programs and suites, each in the environment that `lanewire mpi-env` gives."""
 
 import json
+import math
 import os
 import re
 import shutil
@@ -30,6 +31,7 @@ STOCK = {
     "OMPI_MCA_btl": "self,tcp",
     "OMPI_MCA_btl_tcp_if_include": "lo",
 }
+SLICE_OF_MPI4PY = ["test_p2p_buf", "test_p2p_obj_matched", "test_cco_buf", "test_rma"]
 ALSO_ON_STOCK = "fails on the stock tcp provider too"
 
 
@@ -121,24 +123,23 @@ def failed_cases(ended: Ended) -> set[str]:
 
 
 def mpi4py(tally: Tally, prefix: Path, is_slice: bool) -> None:
-    """Each module runs on its own, so that a crash or a hang takes no other with it."""
+    """Each module runs on its own, so that a crash or a hang takes no other with it.
+
+    Those of the slice share one run, as starting MPI takes most of their time.
+    """
     mpi, tests = (
         Mpi.on_provider(prefix, tally.transport),
         install.mpi4py() / "source/test",
     )
     mpi = mpi.changed({"LD_LIBRARY_PATH": str(prefix / "lib")})
     modules = sorted(path.stem for path in tests.glob("test_*.py"))
-    for module in (
-        ["test_p2p_buf", "test_p2p_obj_matched", "test_cco_buf", "test_rma"]
-        if is_slice
-        else modules
-    ):
+    for module in [" ".join(SLICE_OF_MPI4PY)] if is_slice else modules:
         command: Words = [
             install.mpi4py() / "bin/python",
             tests / "main.py",
             "--no-numpy",
             "--no-builddir",
-            module,
+            *module.split(),
         ]
         ended = mpi.run(2, command)
         counts, failed = (
@@ -198,10 +199,10 @@ def mpich_folder(tally: Tally, name: str, listing: str = "testlist") -> None:
             folder / program,
             *(value for option, value in options if option == "arg"),
         ]
-        seconds, test = (
-            int(dict(options).get("timeLimit", 180)),
-            " ".join([program, ranks, *words]),
-        )
+        # MPICH's limits are for a core to each rank.
+        crowding = math.ceil(int(ranks) / len(os.sched_getaffinity(0)))
+        seconds = crowding * int(dict(options).get("timeLimit", 180))
+        test = " ".join([program, ranks, *words])
         ended = mpi.changed(settings).run(int(ranks), command, seconds, folder)
         stock = mpi.changed({**settings, **STOCK})
         if not is_clean(ended) and fails_alike(

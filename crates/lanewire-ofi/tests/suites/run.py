@@ -13,6 +13,7 @@ from collections.abc import Callable
 
 import abi
 import fabric
+import install
 import mpi
 from sandbox import Tally
 
@@ -29,7 +30,7 @@ SUITES: dict[str, Callable[[Tally, bool], None]] = {
     "mpich-rma": mpi.mpich_rma,
     "mpich-datatypes": mpi.mpich_datatypes,
 }
-SLICE = ["abi", "utilities", "netpipe", "lammps", "mpi4py-openmpi", "mpi4py-mpich"]
+SLICE = ["abi", "utilities", "netpipe", "mpi4py-openmpi", "mpi4py-mpich"]
 TRANSPORTS = ["shm", "tcp"]
 
 
@@ -58,6 +59,12 @@ def main() -> None:
     parser.add_argument(
         "--slice", action="store_true", help="only what takes a few minutes"
     )
+    parser.add_argument(
+        "--profile",
+        choices=["release", "dev"],
+        default=install.BUILD.profile,
+        help="the build to test (default: %(default)s)",
+    )
     parser.add_argument("--transport", choices=TRANSPORTS, help="only this one")
     arguments = parser.parse_intermixed_args()
     if unknown := set(arguments.suites) - SUITES.keys():
@@ -66,6 +73,7 @@ def main() -> None:
         )
     if os.geteuid() != 0:
         parser.error("it installs packages and makes namespaces, so run it as root")
+    install.BUILD.profile = arguments.profile
     transports = [arguments.transport] if arguments.transport else TRANSPORTS
     failed = [
         f"{name} on {transport}"
