@@ -1,10 +1,14 @@
-//! `lanewire info`: the resources, the settings, and the lanes that peers would get.
+//! `lanewire info`: the resources, the RDMA ports, the settings, and the lanes that peers would get.
 
 use anyhow::Result;
 use lanewire::{Context, Resource, Setting};
+use lanewire_fabric::{LocalPort, local_ports};
 use serde_json::{Value, json};
 
-use crate::output::{explanation_json, figure, print, size, table};
+use crate::{
+    fabric::describe_ports,
+    output::{explanation_json, figure, note, print, size, table},
+};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -15,14 +19,18 @@ pub struct Options {
 
 pub fn run(options: &Options) -> Result<()> {
     let context = Context::new()?;
-    if options.json { print(as_json(&context)) } else { print(as_text(&context)) }
+    // A sandbox may hide sysfs, and the rest is still worth seeing.
+    let ports = local_ports("/sys")
+        .inspect_err(|error| note(format_args!("cannot list ports: {error}")))
+        .unwrap_or_default();
+    if options.json { print(as_json(&context, &ports)) } else { print(as_text(&context, &ports)) }
 }
 
 fn latency_us(resource: &Resource) -> f64 {
     resource.latency.as_nanos() as f64 / 1e3
 }
 
-fn as_text(context: &Context) -> String {
+fn as_text(context: &Context, ports: &[LocalPort]) -> String {
     let resource = |resource: &Resource| {
         vec![
             resource.name.clone(),
@@ -44,15 +52,16 @@ fn as_text(context: &Context) -> String {
 
     format!(
         "{}\nLatency and bandwidth are the estimates that rank lanes; `lanewire bench` measures them.\n\n\
-         {}\n\n{}\n\n{}",
+         {}\n\n{}\n\n{}\n\n{}",
         table(&resources, |column| (2..6).contains(&column)),
+        describe_ports(ports),
         table(&settings, |_| false),
         context.explain_local_peer(),
         context.explain_remote_peer(),
     )
 }
 
-fn as_json(context: &Context) -> Value {
+fn as_json(context: &Context, ports: &[LocalPort]) -> Value {
     let resource = |resource: &Resource| {
         json!({
             "name": resource.name,
@@ -70,6 +79,7 @@ fn as_json(context: &Context) -> Value {
     json!({
         "version": env!("CARGO_PKG_VERSION"),
         "resources": context.resources().iter().map(resource).collect::<Value>(),
+        "ports": ports,
         "settings": context.settings().into_iter().map(setting).collect::<Value>(),
         "local_peer": explanation_json(&context.explain_local_peer()),
         "remote_peer": explanation_json(&context.explain_remote_peer()),

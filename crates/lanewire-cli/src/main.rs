@@ -2,6 +2,7 @@
 
 mod arguments;
 mod bench;
+mod fabric;
 mod info;
 mod mpi_env;
 mod output;
@@ -31,6 +32,8 @@ enum Command {
     Bench(bench::Options),
     /// Print the environment that makes the MPI on the PATH use Lanewire: eval "$(lanewire mpi-env)"
     MpiEnv(mpi_env::Options),
+    /// See an InfiniBand fabric: its ports, links and partition keys
+    Fabric(fabric::Options),
 }
 
 fn main() -> ExitCode {
@@ -41,6 +44,7 @@ fn main() -> ExitCode {
         Command::Ping(options) => ping::run(&options).map(|()| ExitCode::SUCCESS),
         Command::Bench(options) => bench::run(&options).map(|()| ExitCode::SUCCESS),
         Command::MpiEnv(options) => mpi_env::run(&options).map(|()| ExitCode::SUCCESS),
+        Command::Fabric(options) => Ok(fabric::run(&options)),
     });
     outcome.unwrap_or_else(|error| {
         if error.is::<output::ReaderGone>() {

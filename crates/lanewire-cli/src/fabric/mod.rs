@@ -1,0 +1,178 @@
+//! `lanewire fabric`: this host's ports, the live subnet, and snapshots of it.
+
+mod live;
+mod print;
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    process::ExitCode,
+};
+
+use anyhow::{Result, ensure};
+use lanewire_fabric::{Destination, LocalPort, Partitions, Pkey, Snapshot, local_ports};
+
+use self::print::Format;
+use crate::output::note;
+
+#[derive(clap::Args)]
+#[command(
+    after_help = "Exit status: 0 for yes or nothing found; 1 for no, faults or changes; 2 for an error."
+)]
+pub struct Options {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    format: Format,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {
+    /// Show this host's InfiniBand, Omni-Path and RoCE ports
+    Ports {
+        /// The folder that stands for /sys
+        #[arg(long, value_name = "DIR", default_value = "/sys")]
+        sysfs: PathBuf,
+    },
+    /// Take a snapshot of the subnet
+    Scan(live::Scan),
+    /// Ask the subnet administrator for a port's key table
+    Pkeys(live::Pkeys),
+    /// Ask the subnet administrator for the path between two ports
+    Path {
+        #[command(flatten)]
+        ends: Ends,
+        #[command(flatten)]
+        access: live::Access,
+    },
+    /// Show a summary of a fabric, or one node or partition in full
+    Show {
+        /// A snapshot, or the output of ibnetdiscover
+        file: PathBuf,
+        /// Show the node with this host name, description, GUID or LID
+        #[arg(long, value_name = "NAME", conflicts_with = "pkey")]
+        node: Option<String>,
+        /// Show the members of this partition
+        #[arg(long, visible_alias = "partition", value_name = "KEY")]
+        pkey: Option<Pkey>,
+    },
+    /// Tell whether two ports can talk, and if not, why
+    Reach {
+        /// A snapshot, or the output of ibnetdiscover
+        file: PathBuf,
+        #[command(flatten)]
+        ends: Ends,
+    },
+    /// Look for slow links, stuck ports, repeated addresses and broken partitions
+    Check(Checked),
+    /// Show what appeared, vanished, moved or slowed
+    Diff {
+        /// The earlier snapshot, or output of ibnetdiscover
+        old: PathBuf,
+        /// The later one
+        new: PathBuf,
+    },
+    /// Draw the fabric on one self-contained page
+    Map {
+        #[command(flatten)]
+        input: Checked,
+        /// The page to write
+        #[arg(short, long, value_name = "FILE.html")]
+        output: PathBuf,
+    },
+}
+
+#[derive(clap::Args)]
+struct Ends {
+    /// A host name, description, GUID or LID, with :PORT after it if need be
+    a: String,
+    /// The other port
+    b: String,
+    /// The partition, with or without its top bit [default: any]
+    #[arg(long, value_name = "KEY")]
+    pkey: Option<Pkey>,
+}
+
+#[derive(clap::Args)]
+struct Checked {
+    /// A snapshot, or the output of ibnetdiscover
+    file: PathBuf,
+    /// Compare the key tables with OpenSM's partitions.conf
+    #[arg(long, value_name = "FILE")]
+    partitions: Option<PathBuf>,
+}
+
+impl Checked {
+    fn read(&self) -> Result<(Snapshot, Option<Partitions>)> {
+        Ok((Snapshot::read(&self.file)?, self.partitions.as_ref().map(Partitions::read).transpose()?))
+    }
+}
+
+/// Errors have a status of their own here, since 1 is an answer.
+pub fn run(options: &Options) -> ExitCode {
+    match answer(&options.command, options.format) {
+        Ok(true) => ExitCode::SUCCESS,
+        Ok(false) => ExitCode::FAILURE,
+        Err(error) => {
+            note(format_args!("{error:#}"));
+            ExitCode::from(2)
+        }
+    }
+}
+
+/// Prints the answer, and returns whether it is the good one.
+fn answer(command: &Command, format: Format) -> Result<bool> {
+    match command {
+        Command::Ports { sysfs } => {
+            let ports = local_ports(sysfs)?;
+            format.print_either(&describe_ports(&ports), &ports)?;
+        }
+        Command::Scan(scan) => scan.run(format)?,
+        Command::Pkeys(pkeys) => pkeys.run(format)?,
+        Command::Path { ends, access } => return live::path(ends, access, format),
+        Command::Show { file, node, pkey } => {
+            let snapshot = Snapshot::read(file)?;
+            format.print(&match (node, pkey) {
+                (Some(name), _) => snapshot.show_node(name)?,
+                (_, Some(pkey)) => snapshot.show_partition(*pkey)?,
+                _ => snapshot.show(),
+            })?;
+        }
+        Command::Reach { file, ends } => {
+            let reach = Snapshot::read(file)?.reach(&ends.a, &ends.b, ends.pkey)?;
+            return format.print(&reach).map(|()| reach.reachable);
+        }
+        Command::Check(input) => {
+            let (snapshot, partitions) = input.read()?;
+            let check = snapshot.check(partitions.as_ref());
+            return format.print(&check).map(|()| check.faults.is_empty());
+        }
+        Command::Diff { old, new } => {
+            let diff = Snapshot::read(old)?.diff(&Snapshot::read(new)?);
+            return format.print(&diff).map(|()| diff.changes.is_empty());
+        }
+        Command::Map { input, output } => {
+            for source in [&input.file].into_iter().chain(&input.partitions) {
+                ensure!(
+                    !is_same_file(source, output),
+                    "the map would replace its own input, {}",
+                    source.display()
+                );
+            }
+            let (snapshot, partitions) = input.read()?;
+            snapshot.write_map(&Destination::new(output)?, partitions.as_ref())?;
+        }
+    }
+    Ok(true)
+}
+
+fn is_same_file(a: &Path, b: &Path) -> bool {
+    matches!((fs::canonicalize(a), fs::canonicalize(b)), (Ok(a), Ok(b)) if a == b)
+}
+
+pub fn describe_ports(ports: &[LocalPort]) -> String {
+    if ports.is_empty() {
+        return "This host has no InfiniBand, Omni-Path or RoCE ports.".into();
+    }
+    ports.iter().map(LocalPort::to_string).collect::<Vec<_>>().join("\n\n")
+}

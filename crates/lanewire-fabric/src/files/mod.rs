@@ -1,0 +1,98 @@
+//! Reading the files that users bring, and writing ours.
+
+mod destination;
+mod json;
+mod lines;
+mod listing;
+mod partitions;
+#[cfg(test)]
+mod tests;
+mod topology;
+
+use std::{fs::File, io::Read, path::Path};
+
+pub use self::{destination::Destination, partitions::Partitions};
+pub(crate) use self::{
+    json::{FORMAT, VERSION},
+    partitions::Member,
+};
+use crate::{Error, Result, Snapshot};
+
+const SIZE_LIMIT: u64 = 256 << 20;
+
+/// What is wrong with a text, before it is known which file the text came from.
+#[derive(Debug)]
+pub(crate) struct Damage {
+    line: Option<usize>,
+    cause: String,
+}
+
+impl Damage {
+    fn at(line: usize, cause: impl ToString) -> Self {
+        Self { line: Some(line), cause: cause.to_string() }
+    }
+
+    fn overall(cause: impl ToString) -> Self {
+        Self { line: None, cause: cause.to_string() }
+    }
+}
+
+type Parsed<T> = std::result::Result<T, Damage>;
+
+fn read_with<T>(path: &Path, parse: fn(&str) -> Parsed<T>) -> Result<T> {
+    let damaged = |Damage { line, cause }| Error::Damaged { path: path.into(), line, cause };
+    let file = File::open(path).map_err(Error::io(path))?;
+    let size = file.metadata().map_err(Error::io(path))?.len();
+    let mut bytes = Vec::new();
+    if size <= SIZE_LIMIT {
+        bytes.reserve_exact(size as usize);
+        // A pipe has no size.
+        file.take(SIZE_LIMIT + 1).read_to_end(&mut bytes).map_err(Error::io(path))?;
+    }
+    if size.max(bytes.len() as u64) > SIZE_LIMIT {
+        return Err(damaged(Damage::overall(format!(
+            "it is larger than the limit of {} MiB",
+            SIZE_LIMIT >> 20
+        ))));
+    }
+    parse(&encoding_rs::UTF_8.decode(&bytes).0).map_err(damaged)
+}
+
+impl Snapshot {
+    /// Reads a snapshot, or what `ibnetdiscover` printed: a topology, a port listing or a list of nodes.
+    pub fn read(path: impl AsRef<Path>) -> Result<Self> {
+        read_with(path.as_ref(), Self::parse)
+    }
+
+    /// Writes the snapshot in its versioned format.
+    pub fn write(&self, destination: &Destination) -> Result<()> {
+        destination.write(|out| json::write(self, out))
+    }
+
+    pub(crate) fn parse(text: &str) -> Parsed<Self> {
+        // Whatever stands above the first record, such as a prompt or a banner, is no part of the output.
+        for (number, line) in lines::numbered(text) {
+            let rest = || lines::numbered(text).skip_while(move |(other, _)| *other < number);
+            if line.starts_with("{\"") || line == "{" || line.starts_with("{ \"") {
+                return json::parse(&text[line.as_ptr().addr() - text.as_ptr().addr()..], number);
+            } else if listing::is_port(line) {
+                return listing::parse_ports(rest());
+            } else if topology::is_record(line) {
+                return topology::parse(rest());
+            } else if listing::is_node(line) {
+                return listing::parse_nodes(rest());
+            }
+        }
+        Err(match lines::numbered(text).find(|(_, line)| !lines::is_chatter(line)) {
+            None => Damage::overall("it lists no nodes"),
+            Some((number, line)) if line.contains('\0') => Damage::at(
+                number,
+                "this is not text; unpack it, or print a cache with `ibnetdiscover --load-cache`",
+            ),
+            Some((number, line)) => Damage::at(
+                number,
+                format!("{} starts neither a snapshot nor ibnetdiscover's output", crate::text::quoted(line)),
+            ),
+        })
+    }
+}

@@ -1,0 +1,164 @@
+//! OpenSM's `partitions.conf`, read by OpenSM's rules.
+
+use std::{collections::BTreeMap, path::Path};
+
+use super::{Damage, Parsed, lines, read_with};
+use crate::{Guid, NodeKind, Pkey, Result, Text, text::quoted, values::number};
+
+/// The partitions that an OpenSM configuration intends.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Partitions {
+    pub(crate) by_key: BTreeMap<Pkey, Partition>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Partition {
+    pub name: Text,
+    /// Members, and whether they are full ones. A later entry overrides an earlier one.
+    pub members: Vec<(Member, bool)>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Member {
+    All,
+    AllOf(NodeKind),
+    Manager,
+    Port(Guid),
+}
+
+/// A definition whose `;` has not come yet.
+struct Open {
+    key: Pkey,
+    is_full_by_default: bool,
+}
+
+type Outcome<T> = std::result::Result<T, String>;
+
+impl Partitions {
+    /// Reads a `partitions.conf`.
+    pub fn read(path: impl AsRef<Path>) -> Result<Self> {
+        read_with(path.as_ref(), Self::parse)
+    }
+
+    pub(crate) fn parse(text: &str) -> Parsed<Self> {
+        // OpenSM makes this partition before it reads the file.
+        let default = Partition {
+            name: "Default".into(),
+            members: vec![(Member::All, false), (Member::Manager, true)],
+        };
+        let mut partitions = Self { by_key: [(Pkey(0x7fff), default)].into() };
+        let (mut open, mut is_empty) = (None, true);
+        for (number, line) in lines::numbered(text) {
+            if open.is_none() && lines::is_prompt(line) {
+                continue;
+            }
+            for (index, part) in line.split('#').next().unwrap_or("").split(';').map(str::trim).enumerate() {
+                if index > 0 {
+                    open = None;
+                }
+                if !part.is_empty() {
+                    is_empty = false;
+                    partitions.read_part(part, &mut open).map_err(|cause| Damage::at(number, cause))?;
+                }
+            }
+        }
+        if is_empty { Err(Damage::overall("it defines no partition")) } else { Ok(partitions) }
+    }
+
+    fn read_part(&mut self, part: &str, open: &mut Option<Open>) -> Outcome<()> {
+        let (open, members) = match open {
+            Some(open) => (open, part),
+            None => {
+                let missing = || format!("{} has no `:` between a partition and its members", quoted(part));
+                let (heading, members) = part.split_once(':').ok_or_else(missing)?;
+                (open.insert(self.define(heading)?), members)
+            }
+        };
+        // A multicast group takes the rest of its line.
+        for entry in members.split(',').take_while(|entry| assignment(entry).0 != "mgid") {
+            if entry.contains(':') {
+                return Err("a partition starts here, but the one before it has no closing `;`".into());
+            }
+            let (name, membership) = assignment(entry);
+            if let Some(member) = member(name)? {
+                let is_full = membership.map_or(Ok(open.is_full_by_default), is_full)?;
+                self.by_key.entry(open.key).and_modify(|partition| partition.members.push((member, is_full)));
+            }
+        }
+        Ok(())
+    }
+
+    fn define(&mut self, heading: &str) -> Outcome<Open> {
+        let mut fields = heading.split(',').map(assignment);
+        let (name, key) = match fields.next().unwrap_or_default() {
+            (key, None) if key.starts_with(|first: char| first.is_ascii_digit()) => ("", Some(key)),
+            other => other,
+        };
+        let parse = |key| {
+            c_number(key)
+                .and_then(|key| u16::try_from(key).ok())
+                .ok_or_else(|| lines::expected("a 16-bit key", key))
+        };
+        let key = match Pkey(key.map_or(Ok(0), parse)?).partition() {
+            key if key.is_empty() => self.key_without_number(name)?,
+            key => key,
+        };
+        self.by_key.entry(key).or_insert_with(|| Partition { name: name.into(), members: vec![] });
+        let mut is_full_by_default = false;
+        for (flag, value) in fields {
+            if let (true, Some(value)) = (!flag.is_empty() && "defmember".starts_with(flag), value) {
+                is_full_by_default = is_full(value)?;
+            }
+        }
+        Ok(Open { key, is_full_by_default })
+    }
+
+    /// The key of an earlier partition of this name, or else the lowest free one.
+    fn key_without_number(&self, name: &str) -> Outcome<Pkey> {
+        let named =
+            self.by_key.iter().find(|(_, partition)| !name.is_empty() && partition.name.as_str() == name);
+        let free = || {
+            (1..).map(Pkey).zip(self.by_key.keys()).find(|(free, used)| free != *used).map(|(free, _)| free)
+        };
+        named.map(|(key, _)| *key).or_else(free).ok_or_else(|| "no partition key is left".into())
+    }
+}
+
+fn assignment(text: &str) -> (&str, Option<&str>) {
+    text.split_once('=').map_or((text.trim(), None), |(name, value)| (name.trim(), Some(value.trim())))
+}
+
+/// OpenSM reads numbers as C does, so a leading zero means octal.
+fn c_number(text: &str) -> Option<u64> {
+    match text.strip_prefix('0') {
+        Some(digits) if digits.starts_with(|first: char| first.is_ascii_digit()) => {
+            u64::from_str_radix(digits, 8).ok()
+        }
+        _ => number(text),
+    }
+}
+
+/// OpenSM takes any start of a keyword for the keyword.
+fn member(name: &str) -> Outcome<Option<Member>> {
+    let keywords = [
+        ("NONE", None),
+        ("ALL", Some(Member::All)),
+        ("ALL_CAS", Some(Member::AllOf(NodeKind::Adapter))),
+        ("ALL_SWITCHES", Some(Member::AllOf(NodeKind::Switch))),
+        ("ALL_ROUTERS", Some(Member::AllOf(NodeKind::Router))),
+        ("SELF", Some(Member::Manager)),
+    ];
+    match (keywords.into_iter().find(|(keyword, _)| keyword.starts_with(name)), c_number(name)) {
+        (Some((_, member)), _) => Ok(member),
+        (None, Some(guid @ 1..)) => Ok(Some(Member::Port(Guid(guid)))),
+        _ => Err(lines::expected("a port's GUID or a keyword such as ALL", name)),
+    }
+}
+
+fn is_full(word: &str) -> Outcome<bool> {
+    match ["full", "both", "limited"].into_iter().find(|known| known.starts_with(word)) {
+        Some(known) => Ok(known != "limited"),
+        // OpenSM carries on with `limited`, which is seldom what a misspelling meant.
+        None => Err(lines::expected("full, limited or both", word)),
+    }
+}

@@ -1,0 +1,123 @@
+//! Management packets: several in flight, each sent again if no answer comes.
+
+use std::time::{Duration, Instant};
+
+use super::SubnetOptions;
+use crate::Result;
+
+pub const PACKET: usize = 256;
+pub const DIRECTED_ROUTE: u8 = 0x81;
+pub const ADMINISTRATION: u8 = 0x03;
+
+pub type Packet = [u8; PACKET];
+
+/// A way to the fabric.
+pub trait Wire {
+    fn send(&mut self, packet: &Packet, timeout: Duration) -> Result<()>;
+    fn receive(&mut self, wait: Duration) -> Result<Option<Arrival>>;
+}
+
+pub struct Arrival {
+    pub packet: Packet,
+    /// The kernel hands a request back when its time is up.
+    pub is_returned: bool,
+}
+
+pub enum Answer<'a> {
+    Data(&'a Packet),
+    Refused(u16),
+    Silence,
+}
+
+/// The only maker of packets. Its method is always Get, which is why nothing here can change a fabric.
+pub fn request(class: u8, attribute: u16, modifier: u32) -> Packet {
+    const GET: u8 = 1;
+    let mut packet = [0; PACKET];
+    packet[..4].copy_from_slice(&[1, class, if class == ADMINISTRATION { 2 } else { 1 }, GET]);
+    put(&mut packet, 16, attribute.to_be_bytes());
+    put(&mut packet, 20, modifier.to_be_bytes());
+    packet
+}
+
+pub fn put<const N: usize>(bytes: &mut [u8], at: usize, field: [u8; N]) {
+    bytes[at..at + N].copy_from_slice(&field);
+}
+
+pub fn field<const N: usize>(bytes: &[u8], at: usize) -> [u8; N] {
+    std::array::from_fn(|index| bytes[at + index])
+}
+
+pub fn u16_at(bytes: &[u8], at: usize) -> u16 {
+    u16::from_be_bytes(field(bytes, at))
+}
+
+pub struct Exchange<W> {
+    pub wire: W,
+    pub options: SubnetOptions,
+    last_id: u32,
+}
+
+struct InFlight {
+    index: usize,
+    id: u32,
+    retries_left: u8,
+    deadline: Instant,
+}
+
+impl<W: Wire> Exchange<W> {
+    pub fn new(wire: W, options: SubnetOptions) -> Self {
+        Self { wire, options, last_id: 0 }
+    }
+
+    /// Sends `count` requests, and reports each one's answer once, in any order.
+    pub fn run(
+        &mut self,
+        count: usize,
+        request: impl Fn(usize) -> Packet,
+        mut report: impl FnMut(usize, Answer<'_>),
+    ) -> Result<()> {
+        const BUSY: u16 = 1;
+        let (mut unsent, mut flying) = (0..count, Vec::<InFlight>::new());
+        loop {
+            for index in unsent.by_ref().take(usize::from(self.options.outstanding.max(1)) - flying.len()) {
+                flying.push(self.send(index, request(index), self.options.retries)?);
+            }
+            let Some(oldest) = (0..flying.len()).min_by_key(|&at| flying[at].deadline) else { return Ok(()) };
+            let deadline = flying[oldest].deadline;
+            let failed = match self.wire.receive(deadline.saturating_duration_since(Instant::now()))? {
+                None if Instant::now() < deadline => continue,
+                None => oldest,
+                Some(Arrival { packet, is_returned }) => {
+                    // The kernel owns the upper half of the transaction's number.
+                    let id = u32::from_be_bytes(field(&packet, 12));
+                    let Some(at) = flying.iter().position(|sent| sent.id == id) else { continue };
+                    // The top bit is a directed route's direction.
+                    let status = u16_at(&packet, 4) & 0x7fff;
+                    if !is_returned {
+                        // A busy agent is asked again when the request's time is up.
+                        if status & BUSY == 0 {
+                            let answer =
+                                if status == 0 { Answer::Data(&packet) } else { Answer::Refused(status) };
+                            report(flying.swap_remove(at).index, answer);
+                        }
+                        continue;
+                    }
+                    at
+                }
+            };
+            let InFlight { index, retries_left, .. } = flying.swap_remove(failed);
+            match retries_left.checked_sub(1) {
+                Some(retries_left) => flying.push(self.send(index, request(index), retries_left)?),
+                None => report(index, Answer::Silence),
+            }
+        }
+    }
+
+    fn send(&mut self, index: usize, mut packet: Packet, retries_left: u8) -> Result<InFlight> {
+        self.last_id = self.last_id.wrapping_add(1);
+        put(&mut packet, 12, self.last_id.to_be_bytes());
+        let timeout = self.options.timeout.min(Duration::from_secs(600));
+        self.wire.send(&packet, timeout)?;
+        Ok(InFlight { index, id: self.last_id, retries_left, deadline: Instant::now() + timeout })
+    }
+}

@@ -1,0 +1,108 @@
+//! Asking a live subnet.
+
+mod administrator;
+mod attributes;
+mod exchange;
+mod scan;
+#[cfg(test)]
+mod tests;
+mod umad;
+
+use std::{fmt, mem, time::Duration};
+
+use self::{exchange::Exchange, umad::Umad};
+use crate::{Result, Snapshot};
+pub use administrator::{KeyTable, PathRecord};
+
+/// The subnet behind one of this host's ports. It only ever reads.
+///
+/// ```no_run
+/// use lanewire_fabric::{Destination, Subnet, SubnetOptions};
+///
+/// let snapshot = Subnet::open(SubnetOptions::default())?.scan(|progress| eprintln!("{progress}"))?;
+/// snapshot.write(&Destination::new("fabric.json")?)?;
+/// # Ok::<(), lanewire_fabric::Error>(())
+/// ```
+pub struct Subnet {
+    exchange: Exchange<Umad>,
+}
+
+/// How to ask. Start from the default and change fields.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct SubnetOptions {
+    /// The adapter to ask through. By default, the first with an active port.
+    pub device: Option<String>,
+    /// Its port. By default, the first active one.
+    pub port: Option<u8>,
+    /// How long to wait for each answer: 500 ms.
+    pub timeout: Duration,
+    /// How often to ask again: 3 times.
+    pub retries: u8,
+    /// The requests in flight: 8. Switches drop the management packets that they have no room for.
+    pub outstanding: u8,
+    /// Whether a scan reads the key tables: yes.
+    pub keys: bool,
+    /// The M_Key of a subnet that protects its nodes: 0.
+    pub management_key: u64,
+    /// The SA_Key, which only requests for key tables carry: 1, as in OpenSM.
+    pub administration_key: u64,
+}
+
+impl Default for SubnetOptions {
+    fn default() -> Self {
+        Self {
+            device: None,
+            port: None,
+            timeout: Duration::from_millis(500),
+            retries: 3,
+            outstanding: 8,
+            keys: true,
+            management_key: 0,
+            administration_key: 1,
+        }
+    }
+}
+
+/// How far a scan has come.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct Progress {
+    /// The nodes found.
+    pub nodes: usize,
+    /// The cables found.
+    pub links: usize,
+    /// The queries that were answered or given up.
+    pub queries: usize,
+    /// Whether all nodes are found, and the key tables are being read.
+    pub is_reading_keys: bool,
+}
+
+impl fmt::Display for Progress {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let stage = if self.is_reading_keys { "reading keys" } else { "finding nodes" };
+        write!(out, "{stage}: {} nodes, {} links, {} queries", self.nodes, self.links, self.queries)
+    }
+}
+
+impl Subnet {
+    /// Loads libibumad and opens a port.
+    pub fn open(options: SubnetOptions) -> Result<Self> {
+        let port = Umad::open(options.device.as_deref(), options.port.unwrap_or(0))?;
+        Ok(Self { exchange: Exchange::new(port, options) })
+    }
+
+    /// Walks the subnet, which needs no subnet manager. `progress` is called after each query.
+    ///
+    /// Nodes that stay silent do not fail the scan: [`Snapshot::unanswered`] lists them.
+    pub fn scan(&mut self, mut progress: impl FnMut(&Progress)) -> Result<Snapshot> {
+        scan::scan(&mut self.exchange, &mut progress)
+    }
+
+    fn scan_without_keys(&mut self) -> Result<Snapshot> {
+        let keys = mem::replace(&mut self.exchange.options.keys, false);
+        let snapshot = self.scan(|_| {});
+        self.exchange.options.keys = keys;
+        snapshot
+    }
+}

@@ -1,0 +1,255 @@
+//! This host's ports, as sysfs shows them.
+
+#[cfg(test)]
+mod tests;
+
+use std::{
+    collections::BTreeMap,
+    fmt, fs, io,
+    net::Ipv6Addr,
+    path::{Path, PathBuf},
+};
+
+use crate::{
+    Error, Guid, Pkey, PortState, Result, Text,
+    text::{joined, or_dash, quoted},
+    values::{number, trim_table, words},
+};
+
+words! {
+    /// The kind of network that a port belongs to.
+    Technology, "a technology" { InfiniBand = "InfiniBand", OmniPath = "Omni-Path", Roce = "RoCE", Iwarp = "iWARP" }
+}
+
+/// A port of this host. What its driver does not show is `None` or empty.
+#[derive(Clone, Debug, PartialEq)]
+#[cfg_attr(feature = "subnet", derive(serde::Serialize))]
+#[non_exhaustive]
+pub struct LocalPort {
+    /// The adapter, such as `mlx5_0`.
+    pub device: Text,
+    /// The port's number on the adapter.
+    pub port: u8,
+    /// The kind of network.
+    pub technology: Technology,
+    /// The adapter's GUID.
+    pub node_guid: Option<Guid>,
+    /// The logical state.
+    pub state: Option<PortState>,
+    /// The kernel's word for the physical state, such as `LinkUp` or `Polling`.
+    pub physical_state: Option<Text>,
+    /// The LID at which peers reach the port, or 0 if it has no usable one.
+    pub lid: u32,
+    /// Whether the link is up and active, and the port has a LID.
+    pub lid_usable: bool,
+    /// The LID that the port still shows although its link is not up and active.
+    pub stale_lid: Option<u32>,
+    /// The port answers to 2 to the power of this many LIDs.
+    pub lmc: u8,
+    /// The subnet manager's LID.
+    pub manager_lid: Option<u32>,
+    /// The kernel's words for the rate, such as `56 Gb/sec (4X FDR)`.
+    pub rate: Option<Text>,
+    /// The rate in gigabits a second.
+    pub gigabits: Option<f64>,
+    /// The GIDs in use.
+    pub gids: Vec<Gid>,
+    /// The key table, by slot, up to the last slot in use.
+    pub pkeys: Vec<Pkey>,
+    /// The counters of errors, drops and retries, by the kernel's names.
+    pub error_counters: BTreeMap<Text, u64>,
+}
+
+/// An entry of a port's GID table.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "subnet", derive(serde::Serialize))]
+#[non_exhaustive]
+pub struct Gid {
+    /// Its slot.
+    pub index: u16,
+    /// The GID.
+    pub gid: Ipv6Addr,
+    /// Its type, such as `RoCE v2`.
+    pub kind: Option<Text>,
+    /// The network interface that it belongs to, on RoCE.
+    pub interface: Option<Text>,
+}
+
+/// Lists this host's InfiniBand, Omni-Path and RoCE ports. `sysfs` is `/sys`, or a copy of it.
+///
+/// ```
+/// for port in lanewire_fabric::local_ports("/sys")? {
+///     println!("{} port {} has LID {}", port.device, port.port, port.lid);
+/// }
+/// # Ok::<(), lanewire_fabric::Error>(())
+/// ```
+pub fn local_ports(sysfs: impl AsRef<Path>) -> Result<Vec<LocalPort>> {
+    let class = sysfs.as_ref().join("class");
+    // A host without adapters has no `class/infiniband`, but a folder without `class` is a mistake.
+    fs::metadata(&class).map_err(Error::io(&class))?;
+    let mut devices = entries(&class.join("infiniband"))?;
+    devices.sort_by_cached_key(|(name, _)| {
+        (name.trim_end_matches(|digit: char| digit.is_ascii_digit()).to_owned(), name.len(), name.clone())
+    });
+    let mut ports = Vec::new();
+    for (name, device) in devices {
+        for (number, folder) in numbered(&device.join("ports"))? {
+            ports.push(read_port(&name, &device, number, &folder)?);
+        }
+    }
+    Ok(ports)
+}
+
+fn read_port(name: &str, device: &Path, port: u8, folder: &Path) -> Result<LocalPort> {
+    let file = |name| folder.join(name);
+    let technology = match read(&file("link_layer"))?.as_deref() {
+        Some("Ethernet") if read(&device.join("node_type"))?.is_some_and(|kind| kind.ends_with("RNIC")) => {
+            Technology::Iwarp
+        }
+        Some("Ethernet") => Technology::Roce,
+        _ if is_omni_path(name) => Technology::OmniPath,
+        _ => Technology::InfiniBand,
+    };
+    let code = |text: &str| number(text.split(':').next()?);
+    let state = parse(&file("state"), "a port state", code)?.and_then(PortState::from_code);
+    let physical_state =
+        read(&file("phys_state"))?.map(|text| Text::from(text.rsplit(": ").next().unwrap_or("")));
+    let is_up = state == Some(PortState::Active)
+        && physical_state.as_ref().is_none_or(|state| matches!(state.as_str(), "LinkUp" | "ACTIVE"));
+    let is_unicast = |lid: &u32| match technology {
+        Technology::InfiniBand => (1..0xc000).contains(lid),
+        Technology::OmniPath => (1..0xf0_0000).contains(lid) && *lid != 0xffff,
+        _ => false,
+    };
+    let lid = parse(&file("lid"), "a LID", number)?.filter(is_unicast);
+    let rate = read(&file("rate"))?;
+    Ok(LocalPort {
+        device: name.into(),
+        port,
+        technology,
+        node_guid: parse(&device.join("node_guid"), "a GUID", |text| text.parse().ok())?,
+        state,
+        physical_state,
+        lid: lid.filter(|_| is_up).unwrap_or(0),
+        lid_usable: is_up && lid.is_some(),
+        stale_lid: lid.filter(|_| !is_up),
+        lmc: parse(&file("lid_mask_count"), "a number", number)?.unwrap_or(0),
+        manager_lid: parse(&file("sm_lid"), "a LID", number)?.filter(is_unicast),
+        gigabits: rate.as_ref().and_then(|rate| rate.split(' ').next()?.parse().ok()),
+        rate: rate.as_deref().map(Text::from),
+        gids: read_gids(folder)?,
+        pkeys: read_pkeys(folder)?,
+        error_counters: read_error_counters(folder)?,
+    })
+}
+
+/// Omni-Path calls its link layer InfiniBand, so the name tells: the kernel's, or the one that udev gives.
+pub(crate) fn is_omni_path(device: &str) -> bool {
+    device.starts_with("hfi") || device.starts_with("opa")
+}
+
+fn read_gids(port: &Path) -> Result<Vec<Gid>> {
+    let mut gids = Vec::new();
+    for (index, file) in numbered::<u16>(&port.join("gids"))? {
+        // An unused slot holds zeros, or the subnet's prefix alone.
+        let is_used = |gid: &Ipv6Addr| gid.to_bits() as u64 != 0;
+        if let Some(gid) = parse(&file, "a GID", |text| text.parse::<Ipv6Addr>().ok())?.filter(is_used) {
+            let attribute = |name| {
+                read(&port.join(format!("gid_attrs/{name}/{index}")))
+                    .map(|text| text.as_deref().map(Text::from))
+            };
+            gids.push(Gid { index, gid, kind: attribute("types")?, interface: attribute("ndevs")? });
+        }
+    }
+    Ok(gids)
+}
+
+fn read_pkeys(port: &Path) -> Result<Vec<Pkey>> {
+    let mut table = Vec::new();
+    for (slot, file) in numbered::<u16>(&port.join("pkeys"))? {
+        table.resize(slot.into(), Pkey(0));
+        table.extend(parse(&file, "a partition key", |text| text.parse::<Pkey>().ok())?);
+    }
+    trim_table(&mut table);
+    Ok(table)
+}
+
+fn read_error_counters(port: &Path) -> Result<BTreeMap<Text, u64>> {
+    const SIGNS: [&str; 8] = ["err", "discard", "drop", "downed", "out_of", "retr", "duplicate", "invalid"];
+    let mut counters = BTreeMap::new();
+    for (name, file) in [entries(&port.join("counters"))?, entries(&port.join("hw_counters"))?].concat() {
+        if SIGNS.iter().any(|sign| name.to_lowercase().contains(sign)) {
+            // A virtual function's counters read "N/A (no PMA)".
+            counters
+                .extend(read(&file)?.and_then(|text| Some((name.as_str().into(), number::<u64>(&text)?))));
+        }
+    }
+    Ok(counters)
+}
+
+fn entries(folder: &Path) -> Result<Vec<(String, PathBuf)>> {
+    let named = |entry: fs::DirEntry| (entry.file_name().to_string_lossy().into_owned(), entry.path());
+    match fs::read_dir(folder) {
+        Err(cause) if matches!(cause.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) => {
+            Ok(vec![])
+        }
+        listing => {
+            listing.and_then(|all| all.map(|entry| entry.map(named)).collect()).map_err(Error::io(folder))
+        }
+    }
+}
+
+fn numbered<T: TryFrom<u64> + Ord>(folder: &Path) -> Result<BTreeMap<T, PathBuf>> {
+    Ok(entries(folder)?.into_iter().filter_map(|(name, path)| Some((number(&name)?, path))).collect())
+}
+
+/// Drivers fail the read of an attribute that has no value now, each with an error of its own choice.
+fn read(file: &Path) -> Result<Option<String>> {
+    match fs::read(file) {
+        Ok(bytes) => {
+            Ok(Some(String::from_utf8_lossy(&bytes).trim().to_owned()).filter(|text| !text.is_empty()))
+        }
+        Err(cause) if cause.kind() == io::ErrorKind::PermissionDenied => Err(Error::io(file)(cause)),
+        Err(_) => Ok(None),
+    }
+}
+
+fn parse<T>(file: &Path, what: &str, parser: impl Fn(&str) -> Option<T>) -> Result<Option<T>> {
+    let damaged = |text| Error::Damaged {
+        path: file.into(),
+        line: None,
+        cause: format!("{} is not {what}", quoted(text)),
+    };
+    read(file)?.as_deref().map(|text| parser(text).ok_or_else(|| damaged(text))).transpose()
+}
+
+impl fmt::Display for LocalPort {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "{} port {} ({})", self.device, self.port, self.technology)?;
+        let mut row = |name: &str, value: String| write!(out, "\n  {name:8}{value}");
+        row(
+            "state",
+            format!("{}, physically {}", or_dash(self.state), or_dash(self.physical_state.as_ref())),
+        )?;
+        row("rate", or_dash(self.rate.as_ref()))?;
+        let lid = match (self.lid, self.stale_lid) {
+            (0, None) => "-".into(),
+            (0, Some(lid)) => format!("not usable: the link is not up and active (it was {lid})"),
+            (lid, _) => {
+                format!("{lid} ({lid:#x}), LMC {}, subnet manager at {}", self.lmc, or_dash(self.manager_lid))
+            }
+        };
+        row("LID", lid)?;
+        for Gid { index, gid, kind, interface } in &self.gids {
+            let words = [kind, interface].into_iter().flatten().map(|word| format!(", {word}"));
+            row("GID", format!("[{index}] {gid}{}", joined(words, "")))?;
+        }
+        for (slot, key) in self.pkeys.iter().enumerate().filter(|(_, key)| !key.is_empty()) {
+            row("key", format!("[{slot}] {key}, {}", key.membership()))?;
+        }
+        let errors = self.error_counters.iter().filter(|(_, count)| **count != 0);
+        let errors = joined(errors.map(|(name, count)| format!("{name} {count}")), ", ");
+        let nothing = if self.error_counters.is_empty() { "-" } else { "none" };
+        row("errors", if errors.is_empty() { nothing.into() } else { errors })
+    }
+}

@@ -1,0 +1,4 @@
+mod check;
+mod diff;
+mod map;
+mod reach;

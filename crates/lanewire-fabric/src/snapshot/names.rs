@@ -1,0 +1,168 @@
+//! Finding nodes and ports by what a user calls them, and naming them in answers.
+
+use std::collections::HashSet;
+
+use super::{End, Node, NodeKind, Snapshot};
+use crate::{
+    Error, Guid, Result, Text,
+    text::{joined, quoted},
+    values::{number, without_0x},
+};
+
+/// A name that is a number.
+#[derive(Clone, Copy)]
+pub(crate) enum Address {
+    Lid(u16),
+    Guid(Guid),
+}
+
+impl Address {
+    pub fn parse(name: &str) -> Option<Self> {
+        // The topology file's own spelling, such as `H-0002c90300f9bfa0`.
+        let digits = ["H-", "S-", "R-"].iter().find_map(|prefix| name.strip_prefix(prefix)).unwrap_or(name);
+        let is_long = without_0x(digits).unwrap_or(digits).replace(':', "").len() == 16;
+        match number(name) {
+            Some(lid) if !is_long => Some(Self::Lid(lid)),
+            _ if is_long || without_0x(name).is_some() => digits.parse().ok().map(Self::Guid),
+            _ => None,
+        }
+    }
+}
+
+impl Node {
+    /// The host in `node1 mlx5_0`, or the switch in `MF0;leaf1:MQM9700/U1`.
+    pub(crate) fn short_name(&self) -> &str {
+        let description = self.description.as_str();
+        match description.strip_prefix("MF0;") {
+            Some(rest) => rest.split(':').next(),
+            None => description.split_whitespace().next(),
+        }
+        .unwrap_or("")
+    }
+
+    pub(crate) fn label(&self) -> String {
+        match self.guid {
+            Some(guid) if self.description.as_str().trim().is_empty() => guid.to_string(),
+            _ => self.description.to_string(),
+        }
+    }
+}
+
+impl Snapshot {
+    pub(crate) fn label(&self, end: End) -> String {
+        let node = self.nodes[end.node].label();
+        if end.port == 0 { node } else { format!("{node} port {}", end.port) }
+    }
+
+    /// The nodes that a name stands for, each with a port if the name picks one.
+    pub(crate) fn find(&self, name: &str) -> Result<Vec<(usize, Option<u8>)>> {
+        let name = name.trim();
+        let mut found = self.find_whole(name);
+        if let (true, Some((node, port))) = (found.is_empty(), name.rsplit_once([':', '/'])) {
+            let nodes = self.find_whole(node);
+            if let (false, Ok(port)) = (nodes.is_empty(), port.parse()) {
+                let has_port = |(node, _): &(usize, _)| self.nodes[*node].port(port).is_some();
+                found = nodes.into_iter().filter(has_port).map(|(node, _)| (node, Some(port))).collect();
+                if found.is_empty() {
+                    return Err(Error::Question(format!("{} has no known port {port}", quoted(node))));
+                }
+            }
+        }
+        if found.is_empty() {
+            return Err(Error::Question(format!(
+                "no host, GUID or LID {} is in the fabric; a host whose link is down does not appear in it",
+                quoted(name)
+            )));
+        }
+        Ok(found)
+    }
+
+    fn find_whole(&self, name: &str) -> Vec<(usize, Option<u8>)> {
+        let nodes = |test: &dyn Fn(&Node) -> bool| -> Vec<_> {
+            (0..self.nodes.len()).filter(|&node| test(&self.nodes[node])).map(|node| (node, None)).collect()
+        };
+        let ports = |test: &dyn Fn(&super::Port) -> bool| -> Vec<_> {
+            self.endpoints()
+                .filter(|(_, port)| test(port))
+                .map(|(end, _)| (end.node, Some(end.port)))
+                .collect()
+        };
+        let by_guid = |guid| match ports(&|port| port.guid == Some(guid)) {
+            found if found.is_empty() => nodes(&|node| node.guid == Some(guid)),
+            found => found,
+        };
+        let without_domain = |host: &'_ str| host.split('.').next().unwrap_or("").to_lowercase();
+        let searches: [&dyn Fn() -> Vec<_>; 5] = [
+            &|| match Address::parse(name) {
+                Some(Address::Lid(lid)) => ports(&|port| port.lids().contains(&lid)),
+                Some(Address::Guid(guid)) => by_guid(guid),
+                None => vec![],
+            },
+            &|| nodes(&|node| node.description.as_str().trim() == name),
+            &|| nodes(&|node| node.short_name().eq_ignore_ascii_case(name)),
+            // One side may leave the domain out, but two different domains are two hosts.
+            &|| {
+                let (host, has_domain) = (without_domain(name), name.contains('.'));
+                nodes(&|node| {
+                    node.short_name().contains('.') != has_domain && without_domain(node.short_name()) == host
+                })
+            },
+            // A topology file writes port GUIDs without `0x` and without leading zeros.
+            &|| name.parse().ok().filter(|_| name.len() > 5).map_or(vec![], by_guid),
+        ];
+        let hits = searches.iter().filter(|_| !name.is_empty()).map(|search| search());
+        hits.into_iter().find(|found| !found.is_empty()).unwrap_or_default()
+    }
+
+    /// The ports that a name stands for: one, or all those of one host.
+    pub(crate) fn find_ports(&self, name: &str) -> Result<Vec<End>> {
+        const MOST_ON_A_HOST: usize = 32;
+        let found = self.find(name)?;
+        let ends_of = |&(node, port): &(usize, Option<u8>)| -> Vec<End> {
+            match port {
+                Some(port) => vec![End { node, port }],
+                None => {
+                    self.ports_of(node).map(|(end, _)| end).filter(|end| self.is_endpoint(*end)).collect()
+                }
+            }
+        };
+        let ends: Vec<_> = found.iter().flat_map(ends_of).collect();
+        // The adapters of one host differ in their descriptions. Equal ones are unnamed hosts.
+        let descriptions: HashSet<&Text> =
+            found.iter().map(|(node, _)| &self.nodes[*node].description).collect();
+        let is_one_host = descriptions.len() == found.len()
+            && Address::parse(name).is_none()
+            && !name.eq_ignore_ascii_case("localhost")
+            && found.iter().all(|(node, _)| self.nodes[*node].kind == NodeKind::Adapter);
+        if found.len() > 1 && !is_one_host || ends.len() > MOST_ON_A_HOST {
+            return Err(self.ambiguous(name, &ends));
+        }
+        if let Some(&end) = ends.iter().find(|&&end| !self.is_endpoint(end)) {
+            return Err(Error::Question(format!(
+                "{} only forwards; name the switch without a port",
+                self.label(end)
+            )));
+        } else if ends.is_empty() {
+            return Err(Error::Question(format!("no port of {} is known", quoted(name))));
+        }
+        Ok(ends)
+    }
+
+    pub(crate) fn ambiguous(&self, name: &str, ends: &[End]) -> Error {
+        let describe = |&end: &End| match self.port(end).guid {
+            Some(guid) => format!("{} ({guid})", self.label(end)),
+            None => self.label(end),
+        };
+        let choices = several(ends.iter().map(describe));
+        Error::Question(format!("{} names {} ports, so pick one: {choices}", quoted(name), ends.len()))
+    }
+}
+
+/// The first few of a list, and how many follow.
+pub(crate) fn several(items: impl ExactSizeIterator<Item = String>) -> String {
+    const SHOWN: usize = 6;
+    match (items.len().saturating_sub(SHOWN), joined(items.take(SHOWN), ", ")) {
+        (0, shown) => shown,
+        (more, shown) => format!("{shown} and {more} more"),
+    }
+}
