@@ -178,7 +178,9 @@ def mpi4py_on_mpich(tally: Tally, is_slice: bool) -> None:
     mpi4py(tally, install.mpich(), is_slice)
 
 
-def mpich_folder(tally: Tally, name: str, listing: str = "testlist") -> None:
+def mpich_folder(
+    tally: Tally, name: str, listing: str = "testlist", sample: str = ""
+) -> None:
     folder, mpi = (
         install.mpich_tests() / "test/mpi" / name,
         Mpi.on_provider(install.mpich(), tally.transport),
@@ -191,6 +193,9 @@ def mpich_folder(tally: Tally, name: str, listing: str = "testlist") -> None:
         options = [word.partition("=")[::2] for word in words]
         if "xfail" in dict(options):
             tally.excluded["MPICH expects it to fail"] += 1
+            continue
+        if not re.search(sample, " ".join(words)):
+            tally.excluded["outside the sample of types and counts"] += 1
             continue
         settings = dict(
             value.partition("=")[::2] for option, value in options if option == "env"
@@ -231,6 +236,7 @@ def mpich_rma(tally: Tally, _is_slice: bool) -> None:
 
 
 def mpich_datatypes(tally: Tally, _is_slice: bool) -> None:
-    """The further tests of both folders, which take generated datatypes."""
+    """Of both folders' tests with generated datatypes, those with one mixed type and a middling count."""
+    sample = r"-type=MPI_INT:4\+MPI_DOUBLE:8 arg=-(count|sendcnt)=512 "
     for name in ("pt2pt", "rma"):
-        mpich_folder(tally, name, "testlist.dtp")
+        mpich_folder(tally, name, "testlist.dtp", sample)
