@@ -48,7 +48,7 @@ pub use error::{Error, ErrorKind, Result};
 pub use job::{Combine, Grid, Group, Halo, Job, Side, StagedHalo, Torus};
 pub use memory::{Element, Layout, Number, NumberType, Operation, Payload};
 pub use message::{Endpoint, Envelope, Filter, Flow, Level, Status};
-pub use protocol::{LaneStats, Stats};
+pub use protocol::{Drops, LaneChange, LaneStats, Stats};
 pub use region::{Key, Remote, Rights};
 pub use transport::Resource;
 pub use wire::address::Address;

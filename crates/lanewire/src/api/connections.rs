@@ -9,6 +9,7 @@ use super::Worker;
 use crate::{
     error::{Error, ErrorKind, Result},
     message::Endpoint,
+    protocol::LaneChange,
     wire::address::Address,
     wireup::Explanation,
 };
@@ -128,6 +129,11 @@ impl Worker {
     /// message that had no handler. [`Error::peer`] names the endpoint.
     pub fn on_error(&mut self, callback: impl FnMut(&Error) + Send + 'static) {
         self.side.handlers.on_error = Some(Box::new(callback));
+    }
+
+    /// Sets the function that hears of each network lane that goes down or comes back.
+    pub fn on_lane_change(&mut self, callback: impl FnMut(&LaneChange) + Send + 'static) {
+        self.side.handlers.on_lane_change = Some(Box::new(callback));
     }
 
     /// Sets the function that hears of each peer that closes its endpoint in good order.

@@ -85,8 +85,9 @@ impl Context {
     ) -> Explanation {
         let site = &self.site;
         let pairs: Vec<_> = site
-            .resources
+            .devices
             .iter()
+            .filter(|_| site.config.transports.allows_network())
             .filter_map(|found| found.ip.map(|ip| (ip, ip_of_peer(ip, found))))
             .collect();
         let (offers_shm, ips) =

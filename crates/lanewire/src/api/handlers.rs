@@ -20,7 +20,7 @@ use crate::{
     error::{Error, Result},
     memory::{Element, Held, Payload, Source, Span, bytes_of},
     message::{Endpoint, Envelope, Flow},
-    protocol::{Delivery, Engine, Host, Keeper, Notice, Parcel},
+    protocol::{Delivery, Engine, Host, Keeper, LaneChange, Notice, Parcel},
     wire::frame::{Header, Invocation, Kind, Reason},
 };
 
@@ -38,6 +38,7 @@ pub struct Handlers {
     scratch: Vec<u8>,
     pub on_error: Callback<dyn FnMut(&Error) + Send>,
     pub on_close: Callback<dyn FnMut(Endpoint) + Send>,
+    pub on_lane_change: Callback<dyn FnMut(&LaneChange) + Send>,
     /// A handler's panic, which goes on once the engine is in order again.
     pub panic: Option<Box<dyn Any + Send>>,
 }
@@ -61,9 +62,10 @@ impl Handlers {
     #[cold]
     pub fn deliver_notices(&mut self, engine: &mut Engine) {
         while let Some(notice) = engine.notices.pop_front() {
-            match (notice, &mut self.on_error, &mut self.on_close) {
-                (Notice::Failed(error), Some(callback), _) => callback(&error),
-                (Notice::Closed(endpoint), _, Some(callback)) => callback(endpoint),
+            match (notice, &mut self.on_error, &mut self.on_close, &mut self.on_lane_change) {
+                (Notice::Failed(error), Some(callback), ..) => callback(&error),
+                (Notice::Closed(endpoint), _, Some(callback), _) => callback(endpoint),
+                (Notice::Lane(change), .., Some(callback)) => callback(&change),
                 _ => {}
             }
         }

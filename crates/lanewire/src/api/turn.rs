@@ -2,7 +2,7 @@
 
 use std::{
     os::fd::AsFd,
-    panic, thread,
+    panic,
     time::{Duration, Instant},
 };
 
@@ -181,7 +181,7 @@ impl Turn<'_> {
     /// Lets another thread run, and learns whether any wanted to.
     pub fn yield_core(&mut self, now: Instant) {
         let before = os::thread::preemptions();
-        thread::yield_now();
+        os::thread::yield_now();
         let away = os::now() - now;
         let was_slow = away > SLOW_YIELD && os::thread::preemptions() != before;
         if was_slow && away > LOST_SLICE {

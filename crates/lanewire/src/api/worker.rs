@@ -18,7 +18,7 @@ use crate::{
         fork::{self, Generation},
         poller::{Bell, Poller},
     },
-    protocol::{Engine, Keeper, Stats},
+    protocol::{Drops, Engine, Keeper, Stats},
     wire::address::Address,
 };
 
@@ -165,6 +165,9 @@ fn print_stats(id: u64, stats: &Stats) {
     let mut text: String = lanes.values().map(|lane| format!("{prefix} {lane}\n")).collect();
     if lanes.is_empty() || stats.strangers != 0 {
         text += &format!("{prefix} lanes={} strangers={}\n", lanes.len(), stats.strangers);
+    }
+    if stats.drops != Drops::default() {
+        text += &format!("{prefix} dropped {}\n", stats.drops);
     }
     // One write keeps the lines of several ranks apart.
     let _ = io::stderr().write_all(text.as_bytes());

@@ -1,10 +1,12 @@
 //! The one table of settings. The builder, the environment, `lanewire info` and the docs all come from it.
 
+mod partition;
 mod selection;
 mod values;
 
 use std::{env, time::Duration};
 
+pub(crate) use partition::Partition;
 pub(crate) use selection::Selection;
 use values::Value;
 pub(crate) use values::{Bytes, Secret, Transports};
@@ -82,6 +84,10 @@ settings! {
         "The network devices to use: `all`, a list of names, addresses and CIDR ranges, or `^list`.";
     secret: Secret, from &str, default "",
         "The secret that both sides of a `host:port` connection must hold. Listening and dialling need one.";
+    partition: Partition, from &str, default "0x7fff:full",
+        "The partition key, with or without its top bit, and `:limited` for limited membership. Peers need the same key, and one of them full membership.";
+    encrypt: bool, from bool, default "0",
+        "Encrypt and authenticate everything on tcp and udp. It applies to a pair of peers if either asks for it.";
     stats: bool, from bool, default "0",
         "Print each lane's counters on standard error when a worker closes.";
     peer_timeout: Duration, from Duration, default "10s",

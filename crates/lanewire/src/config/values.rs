@@ -144,9 +144,8 @@ impl Transports {
             || self.0.allows(|name| Transport::named(name) == Some(transport))
     }
 
-    /// Whether this is the one transport that leads to other workers.
-    pub fn is_only(&self, transport: Transport) -> bool {
-        [Transport::Shm, Transport::Tcp].into_iter().all(|other| self.allows(other) == (other == transport))
+    pub fn allows_network(&self) -> bool {
+        self.allows(Transport::Tcp) || self.allows(Transport::Udp)
     }
 }
 

@@ -8,7 +8,6 @@ use std::{
         Arc, Mutex, MutexGuard, PoisonError,
         atomic::{AtomicBool, Ordering},
     },
-    thread::JoinHandle,
 };
 
 use super::watch::Watch;
@@ -16,6 +15,7 @@ use crate::os::{
     self,
     fork::Generation,
     poller::{Bell, Interest, Poller, sleep_on},
+    thread::JoinHandle,
 };
 
 /// A worker, as the service thread sees it.

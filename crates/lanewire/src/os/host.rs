@@ -23,8 +23,9 @@ pub struct Interface {
     pub megabits: Option<u32>,
 }
 
-pub fn name() -> String {
-    rustix::system::uname().nodename().to_string_lossy().into_owned()
+/// `host:pid`.
+pub fn process_name() -> String {
+    format!("{}:{}", rustix::system::uname().nodename().to_string_lossy(), std::process::id())
 }
 
 /// Equal for processes that share a kernel and a network namespace, which is as far as loopback and

@@ -4,6 +4,7 @@
 //! at which a virtual network can stand in.
 
 pub mod barrier;
+pub mod datagram;
 pub mod fork;
 pub mod host;
 pub mod mapping;

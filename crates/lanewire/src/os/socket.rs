@@ -28,11 +28,17 @@ const BACKLOG: i32 = 4096;
 pub struct Socket(Descriptor);
 
 /// What the kernel knows of a TCP connection's health.
+#[derive(Default)]
 pub struct Health {
     /// Whether any written byte is still unacknowledged by the peer's kernel.
     pub outstanding: bool,
-    /// How long the peer's kernel has left retransmissions or probes unanswered.
-    pub silent_for: Duration,
+    /// Whether retransmissions or probes have gone unanswered.
+    pub is_unanswered: bool,
+    /// The time since the peer's kernel last acknowledged anything.
+    pub unheard_for: Duration,
+    pub round_trip: Duration,
+    /// What the local device and the route allow.
+    pub mtu: usize,
 }
 
 impl Socket {
@@ -97,7 +103,7 @@ impl Socket {
         let socket = Self::for_ip(to.ip())?;
         if let Some(from) = from {
             // Choosing the port at `connect` lets connections to different peers share it.
-            let _ = socket.set_option(libc::IPPROTO_IP, libc::IP_BIND_ADDRESS_NO_PORT, 1);
+            let _ = set_option(&socket, libc::IPPROTO_IP, libc::IP_BIND_ADDRESS_NO_PORT, 1);
             net::bind(&socket, &SocketAddr::new(from, 0))?;
         }
         match net::connect(&socket, &to) {
@@ -196,8 +202,8 @@ impl Socket {
             let _ = sockopt::set_tcp_congestion(self, "reno");
         }
         // Both only sharpen behaviour, and older kernels lack them.
-        let _ = self.set_option(libc::IPPROTO_TCP, libc::TCP_NOTSENT_LOWAT, unsent_limit as i32);
-        let _ = self.set_option(libc::IPPROTO_TCP, TCP_RTO_MAX_MS, (interval.min(120) * 1000) as i32);
+        let _ = set_option(self, libc::IPPROTO_TCP, libc::TCP_NOTSENT_LOWAT, unsent_limit as i32);
+        let _ = set_option(self, libc::IPPROTO_TCP, TCP_RTO_MAX_MS, (interval.min(120) * 1000) as i32);
         Ok(())
     }
 
@@ -214,17 +220,20 @@ impl Socket {
         if failed {
             return Err(io::Error::last_os_error());
         }
-        let unanswered = info.tcpi_retransmits > 0 || info.tcpi_probes > 1;
-        let silent_for = Duration::from_millis(if unanswered { info.tcpi_last_ack_recv.into() } else { 0 });
-        Ok(Health { outstanding: queued > 0, silent_for })
+        Ok(Health {
+            outstanding: queued > 0,
+            is_unanswered: info.tcpi_retransmits > 0 || info.tcpi_probes > 1,
+            unheard_for: Duration::from_millis(info.tcpi_last_ack_recv.into()),
+            round_trip: Duration::from_micros(info.tcpi_rtt.into()),
+            mtu: info.tcpi_pmtu as usize,
+        })
     }
+}
 
-    fn set_option(&self, level: i32, name: i32, value: i32) -> io::Result<()> {
-        let (fd, size) = (self.as_fd().as_raw_fd(), size_of_val(&value) as libc::socklen_t);
-        // SAFETY: the call reads `size` bytes of `value`.
-        counted(unsafe { libc::setsockopt(fd, level, name, (&raw const value).cast(), size) } as isize)
-            .map(drop)
-    }
+pub(super) fn set_option(socket: impl AsFd, level: i32, name: i32, value: i32) -> io::Result<()> {
+    let (fd, size) = (socket.as_fd().as_raw_fd(), size_of_val(&value) as libc::socklen_t);
+    // SAFETY: the call reads `size` bytes of `value`.
+    counted(unsafe { libc::setsockopt(fd, level, name, (&raw const value).cast(), size) } as isize).map(drop)
 }
 
 impl AsFd for Socket {

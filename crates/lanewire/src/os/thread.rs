@@ -1,12 +1,8 @@
 //! Starts a thread that stays out of the program's way.
 #![allow(unsafe_code)]
 
-use std::{
-    io,
-    mem::MaybeUninit,
-    ptr,
-    thread::{Builder, JoinHandle},
-};
+pub use std::thread::{JoinHandle, yield_now};
+use std::{io, mem::MaybeUninit, ptr, thread::Builder};
 
 /// The thread blocks every signal, so that the program's handlers and `sigwait` still get them.
 pub fn spawn_quiet(name: &str, run: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {

@@ -5,15 +5,20 @@ use std::{io, mem};
 use super::{
     Absent, Engine, Notice,
     credit::Wallet,
+    intake::{Catch, Tap},
     one_sided::Service,
     ops::Phase,
     peer::{Farewell, Route, State},
+    rails::Rails,
 };
 use crate::{
     error::{Error, ErrorKind, Result},
     memory::Source,
     message::Endpoint,
-    transport::Outlet,
+    transport::{
+        Outlet,
+        stream::{LaneId, Writer},
+    },
     wire::{
         Malformed,
         frame::{Kind, Mode, Reason},
@@ -27,14 +32,10 @@ pub enum Trouble {
     Goodbye,
     /// A ring's socket has closed.
     HungUp,
-    Broken(io::Error),
+    Broken(LaneId, io::Error),
+    /// No flow gets through to a peer that lives, and nothing else may carry.
+    Stranded,
     Violation(Malformed),
-}
-
-impl From<io::Error> for Trouble {
-    fn from(cause: io::Error) -> Self {
-        Self::Broken(cause)
-    }
 }
 
 impl From<Malformed> for Trouble {
@@ -46,13 +47,13 @@ impl From<Malformed> for Trouble {
 impl Engine {
     #[cold]
     pub(super) fn report(&mut self, slot: usize, trouble: Trouble) {
-        self.schedule.troubles.push((self.peers[slot].endpoint, trouble));
+        self.schedule.troubles.push_back((self.peers[slot].endpoint, trouble));
         self.schedule.owe();
     }
 
     #[cold]
     pub(super) fn settle_troubles(&mut self) {
-        for (endpoint, trouble) in mem::take(&mut self.schedule.troubles) {
+        while let Some((endpoint, trouble)) = self.schedule.troubles.pop_front() {
             let is_live = |&slot: &usize| self.peers[slot].session.epoch != 0;
             if let Some(slot) = self.slot_of(endpoint).ok().filter(is_live) {
                 self.activity += 1;
@@ -65,24 +66,33 @@ impl Engine {
     fn settle(&mut self, slot: usize, trouble: Trouble) {
         let peer = &mut self.peers[slot];
         let error = match trouble {
-            Trouble::Goodbye if peer.session.farewell == Farewell::Said => {
-                peer.error(ErrorKind::Closed, "was closed from this side")
-            }
             Trouble::Goodbye => {
-                if let Outlet::Stream(_) = peer.outlet {
+                let is_answer = peer.session.farewell == Farewell::Said;
+                // The answer goes both ways, as the connections may be gone and packets may be lost.
+                if !is_answer && matches!(peer.outlet, Outlet::Stream(_)) {
                     peer.write(Kind::Goodbye, Mode::Whole, 0, &[], Source::of(&[]));
                     self.flush(slot);
                 }
-                self.peers[slot].error(ErrorKind::Closed, "has closed the connection")
+                self.writer(slot).map(Writer::end);
+                let what = if is_answer { "was closed from this side" } else { "has closed the connection" };
+                self.peers[slot].error(ErrorKind::Closed, what)
+            }
+            Trouble::Stranded => {
+                let what = "it answers over TCP, but no UDP packet gets through; open the firewall for UDP, or allow tcp in LANEWIRE_TRANSPORTS";
+                return self.end_in_silence(slot, what);
             }
             Trouble::Violation(Malformed(why)) => {
                 peer.error(ErrorKind::Protocol, &format!("was cut off: {why}"))
             }
-            Trouble::HungUp | Trouble::Broken(_) => {
+            Trouble::HungUp | Trouble::Broken(..) => {
                 // What the peer sent before it went is still delivered, and may end with a goodbye.
                 let endpoint = peer.endpoint;
                 self.drain_ring(slot, &mut Absent, None);
-                while self.drain_stream(slot, &mut Absent) {}
+                if let Trouble::Broken(lane, _) = trouble {
+                    while self.drain_tap(Tap::Connection { slot, rail: lane.rail() }, &mut Absent)
+                        != Catch::Nothing
+                    {}
+                }
                 let is_final = |(of, news): &(Endpoint, Trouble)| {
                     *of == endpoint && matches!(news, Trouble::Goodbye | Trouble::Violation(_))
                 };
@@ -91,11 +101,10 @@ impl Engine {
                     .troubles
                     .iter()
                     .position(is_final)
-                    .map(|at| self.schedule.troubles.remove(at).1);
-                self.schedule.troubles.retain(|(of, _)| *of != endpoint);
+                    .and_then(|at| self.schedule.troubles.remove(at));
                 match (news, trouble) {
-                    (Some(news), _) => return self.settle(slot, news),
-                    (None, Trouble::Broken(cause)) => return self.on_broken(slot, &cause),
+                    (Some((_, news)), _) => return self.settle(slot, news),
+                    (None, Trouble::Broken(lane, cause)) => return self.on_broken(slot, lane, &cause),
                     _ => self.peers[slot]
                         .error(ErrorKind::PeerLost, "is lost: its process ended without closing its worker"),
                 }
@@ -107,10 +116,12 @@ impl Engine {
     /// Ends a session at once. Every operation that depends on it fails with `error`.
     pub(super) fn end(&mut self, slot: usize, error: Error) {
         self.switchboard.stop_dialling(slot);
+        let endpoint = self.peers[slot].endpoint;
+        self.schedule.troubles.retain(|(of, _)| *of != endpoint);
         self.retire_counters(slot);
         self.drop_lane(slot);
         let peer = &mut self.peers[slot];
-        let (endpoint, session) = (peer.endpoint, &mut peer.session);
+        let session = &mut peer.session;
         let is_expected = mem::replace(&mut session.farewell, Farewell::NotYet) != Farewell::NotYet;
         let outbound = mem::take(&mut peer.outbound);
         peer.outbound.last_id = outbound.last_id;
@@ -159,17 +170,14 @@ impl Engine {
     }
 
     fn drop_lane(&mut self, slot: usize) {
-        self.watch_hot_stream();
+        for index in 0..self.writer(slot).map_or(0, |writer| writer.lanes.len()) {
+            self.drop_carrier(slot, LaneId(index));
+        }
         let (peer, schedule) = (&mut self.peers[slot], &mut self.schedule);
         let outlet = mem::replace(&mut peer.outlet, Outlet::Absent);
-        let socket = match &outlet {
-            Outlet::Ring(ring) => ring.socket(),
-            Outlet::Stream(stream) => stream.socket.as_deref(),
-            Outlet::Absent => None,
-        };
-        let _ = socket.map(|socket| self.poller.remove(socket));
+        let _ = outlet.ring_socket().map(|socket| self.poller.remove(socket));
         schedule.streams -= usize::from(matches!(outlet, Outlet::Stream(_)));
-        schedule.hot_stream.take_if(|hot| *hot == slot);
+        peer.session.rails = Rails::default();
         let listed = &mut peer.listed;
         for (is_listed, list) in [
             (&mut listed.hot, &mut schedule.hot),

@@ -2,10 +2,10 @@
 
 use std::mem;
 
-use super::{Engine, Host, OpId, close::Trouble, credit::Tab, incoming::Owner};
+use super::{Engine, Host, OpId, close::Trouble, credit::Tab};
 use crate::{
     message::Endpoint,
-    transport::{Inlet, Outlet, shm, tcp},
+    transport::{Inlet, Outlet, shm},
     wire::{
         Malformed,
         frame::{Carriage, Frame, Invocation, Kind, Meaning, Reason},
@@ -16,11 +16,9 @@ use crate::{
 /// The most that one turn takes from a ring: frames, and those of them that do not fit their slot.
 const FRAMES_PER_TURN: usize = 512;
 const BLOCKS_PER_TURN: usize = 32;
-/// About the most that one turn takes from a stream.
-const BYTES_PER_TURN: usize = 1 << 20;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Fate {
+pub enum Fate {
     Taken,
     /// Taken, and the sender waits for an acknowledgement.
     Confirmed,
@@ -46,8 +44,12 @@ impl Engine {
             return;
         };
         let Inlet::Ring(ring) = &mut *inlet else { unreachable!("the caller found a ring") };
-        let (mut room, mut tab) = (FRAMES_PER_TURN, Tab::default());
-        while let Some(oldest) = ring.peek().filter(|_| room != 0) {
+        // After a wait, a look at the next slot would cost a cache miss before the frame is answered.
+        let is_awaited = mem::take(&mut self.schedule.is_awaited) && lazy_since.is_some();
+        let (mut room, mut tab) = (if is_awaited { 1 } else { FRAMES_PER_TURN }, Tab::default());
+        while room != 0
+            && let Some(oldest) = ring.peek()
+        {
             room -= 1;
             if oldest.fits_slot()
                 && let Ok(unread) = ring.open(oldest)
@@ -103,80 +105,6 @@ impl Engine {
         }
     }
 
-    /// True if the socket had anything.
-    #[inline(never)]
-    pub(super) fn drain_stream(&mut self, slot: usize, host: &mut impl Host) -> bool {
-        let Some(mut inlet) = self.peers[slot].inlet.take() else { return false };
-        let has_read = match &mut *inlet {
-            Inlet::Stream(stream) => {
-                let mut tab = Tab::default();
-                let outcome = self.read_stream(slot, stream, host, &mut tab);
-                if !tab.is_empty() {
-                    self.settle_tab(slot, tab);
-                }
-                outcome.map_err(|trouble| self.report(slot, trouble)).unwrap_or(false)
-            }
-            Inlet::Ring(_) => false,
-        };
-        self.peers[slot].inlet = Some(inlet);
-        has_read
-    }
-
-    fn read_stream(
-        &mut self,
-        slot: usize,
-        stream: &mut tcp::Reader,
-        host: &mut impl Host,
-        tab: &mut Tab,
-    ) -> Result<bool, Trouble> {
-        let (source, start, mut is_confirmed) = (self.peers[slot].endpoint, stream.position, false);
-        while self.fill(slot, stream)? {
-            self.activity += 1;
-            while let Some(piece) = stream.next()? {
-                match piece {
-                    tcp::Piece::Chunk { transfer, offset, bytes } => {
-                        self.on_chunk(slot, transfer, offset, bytes)?
-                    }
-                    tcp::Piece::Frame(frame) => match self.on_frame(source, frame, host, tab, false)? {
-                        Fate::Last => return Ok(false),
-                        fate => is_confirmed |= fate == Fate::Confirmed,
-                    },
-                }
-            }
-            // Only bulk is worth a second read that may find nothing.
-            if stream.chunk_in_progress().is_none() || stream.position - start >= BYTES_PER_TURN as u64 {
-                break;
-            }
-        }
-        if let Some(position) = stream.acknowledgement(is_confirmed) {
-            self.send_control(slot, Kind::Ack, [position, 0]);
-            // It frees the buffers that the frames queued before it speak of.
-            let control = &mut self.peers[slot].outbound.control;
-            control.rotate_right(control.len().min(1));
-        }
-        Ok(stream.position != start)
-    }
-
-    #[inline(always)]
-    fn fill(&mut self, slot: usize, stream: &mut tcp::Reader) -> Result<bool, Trouble> {
-        let Some(rest) = stream.chunk_in_progress() else { return Ok(stream.fill(None)?.is_some()) };
-        let peer = &mut self.peers[slot];
-        let incoming =
-            peer.incoming.get_mut(&rest.transfer).ok_or(Malformed("a chunk belongs to no transfer"))?;
-        incoming.prepare(rest.offset, rest.len)?;
-        let table = (incoming.owner == Owner::Put).then(|| self.regions.read());
-        let (landing, wanted) = (&mut incoming.landing, incoming.wanted);
-        let fits = landing.filled() + rest.len <= landing.span().len()
-            && landing.span().has_long_runs()
-            && table.as_ref().is_none_or(|table| peer.service.may_land(rest.transfer, table));
-        let has_read = stream.fill(fits.then_some(&mut *landing))?.is_some();
-        drop(table);
-        if landing.filled() == wanted {
-            self.on_landed(slot, rest.transfer);
-        }
-        Ok(has_read)
-    }
-
     /// Gives a whole message to the receive or the handler that waits for it. False if it is anything else, or
     /// needs more than that.
     #[inline(always)]
@@ -194,7 +122,7 @@ impl Engine {
     }
 
     #[inline(always)]
-    fn on_frame(
+    pub(super) fn on_frame(
         &mut self,
         source: Endpoint,
         frame: Frame<'_>,
@@ -277,6 +205,7 @@ impl Engine {
                 }
             }
             Meaning::Goodbye { taken } => {
+                self.writer(slot).map(|writer| writer.outbox.acknowledge(taken));
                 self.confirm_taken(slot, taken);
                 self.report(slot, Trouble::Goodbye);
                 return Ok(Fate::Last);

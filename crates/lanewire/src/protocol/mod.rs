@@ -7,7 +7,9 @@ mod active;
 mod close;
 mod credit;
 mod dispatch;
+mod flush;
 mod incoming;
+mod intake;
 mod matching;
 mod one_sided;
 mod ops;
@@ -16,6 +18,7 @@ mod peer;
 mod program;
 mod progress;
 mod pump;
+mod rails;
 mod receive;
 mod resume;
 mod send;
@@ -40,9 +43,10 @@ pub use ops::{Finished, OpId};
 use peer::Peer;
 pub use program::{Program, Sequence, Step};
 use progress::Schedule;
+pub use rails::LaneChange;
 pub use receive::Sink;
 use slab::Slab;
-pub use stats::{LaneStats, Stats};
+pub use stats::{Drops, LaneStats, Stats};
 pub use tasks::{Task, Work};
 use timers::Timers;
 
@@ -52,6 +56,7 @@ use crate::{
     message::Endpoint,
     os::poller::Poller,
     region::Registry,
+    transport::udp::Batch,
     wire::address::Address,
     wireup::{Site, Switchboard},
 };
@@ -63,6 +68,7 @@ pub type Keeper = Box<dyn Any + Send>;
 pub enum Notice {
     Failed(Error),
     Closed(Endpoint),
+    Lane(Box<LaneChange>),
     Litter(#[expect(dead_code, reason = "it is here to be dropped")] Keeper),
 }
 
@@ -79,12 +85,18 @@ pub struct Engine {
     by_worker: HashMap<u64, usize>,
     /// Slots of the clients of listeners, by session id.
     by_session: HashMap<u64, usize>,
+    /// Slots and rails of the UDP flows, by the token that their packets start with.
+    by_token: HashMap<u64, (usize, usize)>,
     /// Clients that `accept` has not given out yet.
     clients: VecDeque<Endpoint>,
     /// Ended peers that nobody asked to keep, the oldest first.
     departed: VecDeque<Endpoint>,
     retired_lanes: BTreeMap<String, LaneStats>,
+    drops: Drops,
     is_closing: bool,
+    /// Packets on their way out, and in.
+    batch: Batch,
+    datagrams: Vec<u8>,
 
     ops: Ops,
     /// Each with its operation.
@@ -126,7 +138,11 @@ impl Engine {
             clients: VecDeque::new(),
             departed: VecDeque::new(),
             retired_lanes: BTreeMap::new(),
+            by_token: HashMap::default(),
+            drops: Drops::default(),
             is_closing: false,
+            batch: Batch::default(),
+            datagrams: Vec::new(),
             ops: Ops::default(),
             works: VecDeque::new(),
             scratch: Vec::new(),

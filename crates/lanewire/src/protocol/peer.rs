@@ -1,6 +1,6 @@
 //! All that a worker keeps for one peer.
 
-use std::{collections::VecDeque, net::SocketAddr, time::Instant};
+use std::{collections::VecDeque, net::SocketAddr};
 
 use foldhash::HashMap;
 
@@ -11,6 +11,8 @@ use super::{
     incoming::Incoming,
     one_sided::{Reach, Service},
     outgoing::Outbound,
+    rails::Rails,
+    resume::Outage,
     stats::Counters,
 };
 use crate::{
@@ -71,7 +73,7 @@ pub struct Session {
     /// `host:pid`, once the peer has said it.
     pub name: Option<String>,
     pub id: u64,
-    /// Counts the connections that have carried the session. 0 until the first.
+    /// Counts how often the session was connected afresh. 0 until the first.
     pub epoch: u32,
     pub first_grant: Option<usize>,
     pub is_dialler: bool,
@@ -80,20 +82,18 @@ pub struct Session {
     pub farewell: Farewell,
     /// Whether accepted sends were lost when the session ended.
     pub fell_short: bool,
+    /// The lane of a session that has a ring.
     pub lane: String,
     pub explanation: Explanation,
+    pub rails: Rails,
 }
 
 pub enum State {
     Idle,
     Dialling,
     Connected,
-    /// The connection broke. The peer has until `grace` to come back by itself, even if dialling it fails.
-    Resuming {
-        grace: Instant,
-        is_dialling: bool,
-        cause: String,
-    },
+    /// The last connection has broken.
+    Resuming(Box<Outage>),
     Ended(Error),
 }
 
@@ -129,6 +129,7 @@ impl Peer {
             fell_short: false,
             lane: String::new(),
             explanation: Explanation::default(),
+            rails: Rails::default(),
         };
         Self {
             endpoint,
@@ -211,7 +212,7 @@ impl Engine {
         let Ok(slot) = self.slot_of(peer) else { return Error::new(ErrorKind::TimedOut, what) };
         let state = match self.peers[slot].session.state {
             State::Connected => "is still connected, but may be busy or stopped",
-            State::Resuming { .. } => "is being dialled again",
+            State::Resuming(_) => "is being dialled again",
             State::Ended(_) => "is no longer connected",
             State::Idle | State::Dialling => "has not answered the handshake yet",
         };

@@ -1,11 +1,16 @@
 //! One turn of the engine, and the lists that keep its cost independent of the number of idle peers.
 
 use std::{
+    collections::VecDeque,
     sync::Arc,
     time::{Duration, Instant},
 };
 
-use super::{Absent, Engine, Host, close::Trouble};
+use super::{
+    Absent, Engine, Host,
+    close::Trouble,
+    intake::{Catch, Tap},
+};
 use crate::{
     handover::Summons,
     message::Endpoint,
@@ -29,10 +34,13 @@ const NUDGE_INTERVAL: Duration = Duration::from_micros(100);
 pub struct Schedule {
     /// Rings that are polled in every turn.
     pub hot: Vec<usize>,
-    /// The stream that last had data, which is read without asking the poller.
-    pub hot_stream: Option<usize>,
-    /// How many reads in a row have found data there.
+    /// Whether the frame in the next ring to be read has only just come.
+    pub is_awaited: bool,
+    /// The socket that last had data, which is read without asking the poller.
+    pub hot_tap: Option<Tap>,
+    /// How many reads in a row have found data there, and whether any has since the last sweep.
     pub hot_reads: u32,
+    pub has_flowed: bool,
     /// Whether it has been taken out of the poller.
     pub is_unwatched: bool,
     /// Those with something that waits for room or for a flush.
@@ -40,14 +48,16 @@ pub struct Schedule {
     /// Rings whose reader must act before something here can go on.
     pub nudging: Vec<usize>,
     pub inboxes: Vec<usize>,
-    /// Streams with bytes that the peer's kernel may not have yet.
+    /// Streams with something in flight, or a lane that is down.
     pub watched: Vec<usize>,
+    /// Whether the timer for them is set.
+    pub is_watching: bool,
     /// Sessions end only between turns, when no lane is being read.
-    pub troubles: Vec<(Endpoint, Trouble)>,
+    pub troubles: VecDeque<(Endpoint, Trouble)>,
     pub streams: usize,
     pub polls: u64,
     countdown: u32,
-    /// For this many polls, data is expected on streams other than the hot one.
+    /// For this many polls, data is expected on sockets other than the hot one.
     mixed: u32,
     next_ring: usize,
     swept_at: Instant,
@@ -64,14 +74,17 @@ impl Schedule {
     pub fn new(summons: Arc<Summons>) -> Self {
         Self {
             hot: Vec::new(),
-            hot_stream: None,
+            hot_tap: None,
             hot_reads: 0,
+            has_flowed: false,
+            is_awaited: false,
+            is_watching: false,
             is_unwatched: false,
             pumping: Vec::new(),
             nudging: Vec::new(),
             inboxes: Vec::new(),
             watched: Vec::new(),
-            troubles: Vec::new(),
+            troubles: VecDeque::new(),
             streams: 0,
             polls: 1,
             countdown: 0,
@@ -95,7 +108,7 @@ impl Schedule {
     /// What a turn counts towards the next poll of the sockets.
     #[inline(always)]
     fn weight(&self, is_idle: bool) -> u32 {
-        match self.hot_stream {
+        match self.hot_tap {
             Some(_) if self.mixed != 0 => INTERVAL,
             Some(_) => INTERVAL / if self.streams > 1 && is_idle { 64 } else { 128 },
             None if self.hot.is_empty() => INTERVAL,
@@ -119,11 +132,10 @@ impl Engine {
             self.drain_ring(slot, host, Some(self.activity));
             at += 1;
         }
-        if let Some(slot) = self.schedule.hot_stream
-            && self.drain_stream(slot, host)
-            && !self.schedule.is_unwatched
+        if let Some(tap) = self.schedule.hot_tap
+            && self.drain_tap(tap, host) != Catch::Nothing
         {
-            self.count_hot_read(slot);
+            self.count_hot_read(tap);
         }
         let is_idle = self.activity == before;
         self.schedule.countdown = self.schedule.countdown.saturating_sub(self.schedule.weight(is_idle));
@@ -149,8 +161,8 @@ impl Engine {
     pub fn attend(&mut self) -> bool {
         let before = self.activity;
         self.schedule.polls += 1;
-        if let Some(slot) = self.schedule.hot_stream.filter(|_| self.schedule.is_unwatched) {
-            self.drain_stream(slot, &mut Absent);
+        if let Some(tap) = self.schedule.hot_tap.filter(|_| self.schedule.is_unwatched) {
+            self.drain_tap(tap, &mut Absent);
         }
         self.poll_sockets(&mut Absent, false);
         self.run_works(false);
@@ -171,7 +183,7 @@ impl Engine {
     pub(super) fn is_calm(&mut self) -> bool {
         let schedule = &mut self.schedule;
         let chores =
-            schedule.pumping.len() | schedule.inboxes.len() | usize::from(schedule.hot_stream.is_some());
+            schedule.pumping.len() | schedule.inboxes.len() | usize::from(schedule.hot_tap.is_some());
         chores == 0 && schedule.countdown.checked_sub(1).map(|left| schedule.countdown = left).is_some()
     }
 
@@ -203,10 +215,13 @@ impl Engine {
         {
             let peer = &self.peers[slot];
             match (peer.ring().and_then(|ring| ring.await_frame(spins)), &peer.outlet) {
-                (Some(_), Outlet::Ring(writer)) => writer.prepare(),
+                (Some(_), Outlet::Ring(writer)) => {
+                    writer.prepare();
+                    self.schedule.is_awaited = true;
+                }
                 _ => self.schedule.countdown = self.schedule.countdown.saturating_sub(spins * IDLE_TURN),
             }
-        } else if self.schedule.hot_stream.is_none() {
+        } else if self.schedule.hot_tap.is_none() {
             std::hint::spin_loop();
         }
     }
@@ -218,7 +233,9 @@ impl Engine {
         let ready = self.poller.ready();
         for token in ready.tokens().iter().map(|&bits| Token::from_bits(bits)) {
             match token {
-                Token::Lane(slot) => self.on_lane_ready(slot, host),
+                Token::Ring(slot) => self.on_ring_ready(slot, host),
+                Token::Connection(slot, rail) => self.on_tap_ready(Tap::Connection { slot, rail }, host),
+                Token::Port(key) => self.on_tap_ready(Tap::Port(key), host),
                 Token::Alarm => self.on_alarm(),
                 Token::Bell if self.schedule.is_unwatched => {}
                 Token::Bell => self.timers.bell().silence(),
@@ -231,7 +248,7 @@ impl Engine {
         }
         let schedule = &self.schedule;
         let may_cool =
-            schedule.hot.len() > ALWAYS_HOT || (schedule.hot_stream.is_some() && !schedule.hot.is_empty());
+            schedule.hot.len() > ALWAYS_HOT || (schedule.hot_tap.is_some() && !schedule.hot.is_empty());
         if may_cool || (is_idle && !schedule.nudging.is_empty()) {
             let now = os::now();
             if may_cool && now - self.schedule.swept_at >= COOLING {
@@ -245,26 +262,27 @@ impl Engine {
         }
     }
 
-    pub(super) fn on_lane_ready(&mut self, slot: usize, host: &mut impl Host) {
-        match self.peers.get(slot).and_then(|peer| peer.inlet.as_deref()) {
-            Some(Inlet::Ring(_)) => {
-                let is_open = self.answer_doorbell(slot);
-                self.heat(slot);
-                self.drain_ring(slot, host, None);
-                if !is_open {
-                    self.report(slot, Trouble::HungUp);
-                }
+    pub(super) fn on_ring_ready(&mut self, slot: usize, host: &mut impl Host) {
+        if self.peers.get(slot).is_some_and(|peer| peer.ring().is_some()) {
+            let is_open = self.answer_doorbell(slot);
+            self.heat(slot);
+            self.drain_ring(slot, host, None);
+            if !is_open {
+                self.report(slot, Trouble::HungUp);
             }
-            Some(Inlet::Stream(_)) => {
-                if self.drain_stream(slot, host) && self.schedule.hot_stream != Some(slot) {
-                    self.watch_hot_stream();
-                    if self.schedule.hot_stream.replace(slot).is_some() {
-                        self.schedule.mixed = 256;
-                    }
-                }
-                self.stop_awaiting_room(slot);
+        }
+    }
+
+    pub(super) fn on_tap_ready(&mut self, tap: Tap, host: &mut impl Host) {
+        if self.drain_tap(tap, host) == Catch::Data && self.schedule.hot_tap != Some(tap) {
+            self.watch_hot_tap();
+            self.schedule.has_flowed = true;
+            if self.schedule.hot_tap.replace(tap).is_some() {
+                self.schedule.mixed = 256;
             }
-            None => {}
+        }
+        if let Tap::Connection { slot, rail } = tap {
+            self.stop_awaiting_room(slot, rail);
         }
     }
 
@@ -283,17 +301,16 @@ impl Engine {
                 (Some(Inlet::Ring(ring)), Outlet::Ring(writer)) if !ring.is_local() => {
                     ring.frames() + writer.frames()
                 }
-                (Some(Inlet::Stream(stream)), _) => stream.position,
                 _ => return false,
             };
             std::mem::replace(&mut peer.listed.swept_at, mark) == mark
         };
-        let has_cooled = self.schedule.hot_stream.is_some_and(&mut is_idle);
+        let has_cooled = self.schedule.hot_tap.is_some() && !std::mem::take(&mut self.schedule.has_flowed);
         let rings = if self.schedule.hot.len() > ALWAYS_HOT { &self.schedule.hot[..] } else { &[] };
         let idle: Vec<_> = rings.iter().copied().filter(|&slot| is_idle(slot)).collect();
         if has_cooled {
-            self.watch_hot_stream();
-            self.schedule.hot_stream = None;
+            self.watch_hot_tap();
+            self.schedule.hot_tap = None;
         }
         let ring_of = |slot: usize| self.peers[slot].ring();
         for ring in idle.iter().filter_map(|&slot| ring_of(slot)) {

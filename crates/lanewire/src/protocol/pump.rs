@@ -104,8 +104,10 @@ impl Engine {
             ring.nudge();
         }
         match &peer.outlet {
-            Outlet::Stream(stream) if stream.socket.is_none() => false,
-            Outlet::Stream(_) => self.flush(slot) || last != Step::Rests,
+            Outlet::Stream(stream) => {
+                let is_open = stream.is_open();
+                self.flush(slot) || (is_open && last != Step::Rests)
+            }
             _ => {
                 self.schedule_nudge(slot);
                 last != Step::Rests
@@ -273,34 +275,5 @@ impl Engine {
             self.report(slot, Trouble::Goodbye);
         }
         Step::Wrote
-    }
-
-    #[inline(never)]
-    pub(super) fn flush_if_urgent(&mut self, slot: usize, len: usize) {
-        let Outlet::Stream(stream) = &mut self.peers[slot].outlet else { return };
-        if !stream.is_urgent(len, self.schedule.polls) || self.flush(slot) {
-            self.schedule_pump(slot);
-        }
-    }
-
-    /// Hands a stream's bytes to the kernel. True if some are left.
-    pub(super) fn flush(&mut self, slot: usize) -> bool {
-        let peer = &mut self.peers[slot];
-        let Outlet::Stream(stream) = &mut peer.outlet else { return false };
-        match stream.flush() {
-            Ok(has_written) => {
-                let has_more = stream.outbox.unsent() != 0 && stream.socket.is_some();
-                // Room in the outbox lets more be written.
-                self.activity += u64::from(has_written && (has_more || peer.outbound.is_blocked));
-                if has_written && !peer.listed.watched {
-                    self.watch_health(slot);
-                }
-                has_more
-            }
-            Err(cause) => {
-                self.report(slot, Trouble::Broken(cause));
-                false
-            }
-        }
     }
 }

@@ -1,7 +1,8 @@
-//! A stream outlives its connection: a broken one is dialled again, and a silent one is given up.
+//! A stream outlives its lanes. One that breaks or goes silent gives way to the others, and when no connection is
+//! left the peer is dialled again. It is lost once nothing answers.
 
 use std::{
-    io,
+    io, mem,
     time::{Duration, Instant},
 };
 
@@ -11,110 +12,165 @@ use super::{
     peer::{Route, State},
     timers::Timer,
 };
-use crate::{
-    error::ErrorKind,
-    os::{self, socket::Socket},
-    transport::{Inlet, Outlet},
-    wire::Malformed,
-    wireup::Path,
-};
+use crate::{error::ErrorKind, os, transport::stream::LaneId};
 
 /// How long the side that was dialled waits to be dialled again. It cannot tell a reset from a death, and
 /// a death is to be noticed within a second.
 const GRACE: Duration = Duration::from_millis(700);
+/// How long flows get to show that the peer lives, once its last connection has broken.
+const FLOW_GRACE: Duration = Duration::from_millis(200);
+/// Lanes with something in flight are looked at this often.
+const LOOK: Duration = Duration::from_millis(100);
+
+/// The time in which a session has no connection.
+pub struct Outage {
+    since: Instant,
+    /// The peer has until then to come back by itself, even if dialling it fails. Later, the next review.
+    review_at: Instant,
+    /// Whether the last connection timed out, and did not close.
+    is_silence: bool,
+    cause: String,
+    pub is_dialling: bool,
+    /// Why the last dial failed.
+    pub refusals: String,
+}
 
 impl Engine {
-    pub(super) fn on_broken(&mut self, slot: usize, cause: &io::Error) {
-        if !matches!(self.peers[slot].session.state, State::Connected) {
+    /// The part of the peer timeout that is spent waiting. The rest is for timers that come late.
+    fn patience(&self) -> Duration {
+        self.site.config.peer_timeout.mul_f32(0.85)
+    }
+
+    pub(super) fn on_broken(&mut self, slot: usize, lane: LaneId, cause: &io::Error) {
+        use io::ErrorKind::{HostUnreachable, NetworkUnreachable, TimedOut, UnexpectedEof};
+        if !self.writer(slot).is_some_and(|writer| writer.lanes[lane.0].exists()) {
             return;
         }
-        if matches!(
-            cause.kind(),
-            io::ErrorKind::TimedOut | io::ErrorKind::HostUnreachable | io::ErrorKind::NetworkUnreachable
-        ) {
-            return self.end_in_silence(slot);
-        }
-        self.set_socket(slot, None);
-        let session = &mut self.peers[slot].session;
+        let is_silence = matches!(cause.kind(), TimedOut | HostUnreachable | NetworkUnreachable);
         let cause = match cause.kind() {
-            io::ErrorKind::UnexpectedEof => "its connection closed without a goodbye".into(),
+            UnexpectedEof => "its connection closed without a goodbye".into(),
             _ => format!("its connection broke ({cause})"),
         };
-        let (epoch, is_dialling) = (session.epoch.saturating_add(1), !matches!(session.route, Route::Client));
-        let grace = os::now() + if session.is_dialler { Duration::ZERO } else { GRACE };
-        tracing::info!(peer = ?session.name, "{cause}; resuming");
-        session.state = State::Resuming { grace, is_dialling, cause };
-        self.timers.add(grace, Timer::Grace(slot));
-        if is_dialling {
-            let mut plan = self.plan(slot);
-            plan.candidates.retain(|candidate| matches!(candidate.path, Path::Tcp { .. }));
-            plan.refusals.retain(|refusal| refusal.local.starts_with("tcp"));
-            self.start_dial(slot, plan, epoch);
-        }
-    }
-
-    pub(super) fn end_grace(&mut self, slot: usize, now: Instant) {
-        if let Some(peer) = self.peers.get(slot)
-            && let State::Resuming { grace, is_dialling: false, cause } = &peer.session.state
-            && *grace <= now
-        {
-            self.end(slot, peer.error(ErrorKind::PeerLost, &format!("is lost: {cause}")));
-        }
-    }
-
-    pub(super) fn resume(&mut self, slot: usize, socket: Socket, received: u64) {
-        self.set_socket(slot, Some(socket));
-        let peer = &mut self.peers[slot];
-        (peer.session.state, peer.counters.reconnects) = (State::Connected, peer.counters.reconnects + 1);
-        match &mut peer.outlet {
-            Outlet::Stream(stream) if stream.outbox.is_plausible(received) => stream.outbox.rewind(received),
-            _ => self.report(slot, Trouble::Violation(Malformed("it resumed at an impossible position"))),
-        }
+        self.drop_carrier(slot, lane);
+        self.announce(slot, lane, Some(cause.clone()));
         self.schedule_pump(slot);
+        self.watch_health(slot);
+        let (now, timeout) = (os::now(), self.site.config.peer_timeout);
+        let Some(writer) = self.writer(slot) else { return };
+        if writer.lanes.iter().step_by(2).any(|connection| connection.is_up()) {
+            self.tend_rails(slot);
+            return self.settle_wireup();
+        }
+        let has_flows = writer.probe_flows(now);
+        self.drop_connections(slot);
+        self.stop_dialling(slot);
+        let session = &mut self.peers[slot].session;
+        let grace = match (is_silence, has_flows) {
+            (true, true) => timeout / 20,
+            (false, _) if !session.is_dialler => GRACE,
+            (false, true) => FLOW_GRACE,
+            (_, false) => Duration::ZERO,
+        };
+        let outage = Outage {
+            since: now,
+            review_at: now + grace,
+            is_silence,
+            cause,
+            is_dialling: false,
+            refusals: String::new(),
+        };
+        session.state = State::Resuming(Box::new(outage));
+        self.timers.add(now + grace, Timer::Outage(slot));
+        if is_silence { self.review_outage(slot, now) } else { self.redial(slot) }
     }
 
-    fn set_socket(&mut self, slot: usize, socket: Option<Socket>) {
-        self.watch_hot_stream();
-        let socket = socket.map(|socket| self.tuned(slot, socket));
-        let peer = &mut self.peers[slot];
-        if let (Outlet::Stream(writer), Some(Inlet::Stream(reader))) =
-            (&mut peer.outlet, peer.inlet.as_deref_mut())
-        {
-            let _ = writer.socket.as_ref().map(|old| self.poller.remove(old));
-            (writer.socket, reader.socket, writer.awaits_room) = (socket.clone(), socket, false);
+    pub(super) fn drop_connections(&mut self, slot: usize) {
+        for rail in 0..self.peers[slot].session.rails.known.len() {
+            self.drop_carrier(slot, LaneId::tcp(rail));
         }
     }
 
-    /// Keepalive watches only a connection that has nothing to send, so the others are looked at from here.
+    fn redial(&mut self, slot: usize) {
+        let session = &mut self.peers[slot].session;
+        let State::Resuming(outage) = &mut session.state else { return };
+        if matches!(session.route, Route::Client) || mem::replace(&mut outage.is_dialling, true) {
+            return;
+        }
+        let (epoch, mut plan) = (session.epoch.saturating_add(1), self.plan(slot));
+        plan.keep_to_the_network(self.peers[slot].session.rails.candidates());
+        self.start_dial(slot, plan, epoch);
+    }
+
+    /// Decides whether a peer without a connection is lost. It is not while a flow gets answers.
+    pub(super) fn review_outage(&mut self, slot: usize, now: Instant) {
+        let (patience, period) = (self.patience(), self.site.config.peer_timeout / 20);
+        let proof = self.writer(slot).and_then(|writer| writer.flows_proven_at());
+        let Some(peer) = self.peers.get_mut(slot) else { return };
+        let State::Resuming(outage) = &mut peer.session.state else { return };
+        if now < outage.review_at {
+            return;
+        }
+        let has_answered = proof >= Some(outage.since);
+        if has_answered || outage.is_silence {
+            if proof.is_none_or(|at| now - at >= patience) {
+                return self.end_in_silence(slot, "the network to it has gone silent");
+            }
+        } else if !outage.is_dialling {
+            let what = format!("is lost: {}{}", outage.cause, outage.refusals);
+            return self.end(slot, self.peers[slot].error(ErrorKind::PeerLost, &what));
+        }
+        if proof.is_some() {
+            outage.review_at = now + period;
+            self.timers.add(now + period, Timer::Outage(slot));
+            self.writer(slot).map(|writer| writer.probe_flows(now));
+            self.flush_or_schedule(slot);
+        }
+        if has_answered {
+            self.redial(slot);
+        }
+    }
+
+    /// Keepalive watches only a connection that has nothing to send, so the other lanes are looked at from here.
     #[cold]
     pub(super) fn watch_health(&mut self, slot: usize) {
-        self.peers[slot].listed.watched = true;
-        self.schedule.watched.push(slot);
-        if self.schedule.watched.len() == 1 {
-            self.timers.add(os::now() + self.site.config.peer_timeout / 16, Timer::Health);
+        if !mem::replace(&mut self.peers[slot].listed.watched, true) {
+            self.schedule.watched.push(slot);
+        }
+        if !mem::replace(&mut self.schedule.is_watching, true) {
+            self.timers.add(os::now() + LOOK.min(self.site.config.peer_timeout / 16), Timer::Health);
         }
     }
 
-    pub(super) fn check_health(&mut self) {
-        let patience = self.site.config.peer_timeout.mul_f32(0.85);
-        for slot in std::mem::take(&mut self.schedule.watched) {
-            let peer = &mut self.peers[slot];
-            peer.listed.watched = false;
-            let Outlet::Stream(stream) = &peer.outlet else { continue };
-            match stream.socket.as_ref().and_then(|socket| socket.health().ok()) {
-                Some(health) if health.silent_for >= patience => {
-                    self.report(slot, Trouble::Broken(io::ErrorKind::TimedOut.into()))
-                }
-                Some(health) if health.outstanding => self.watch_health(slot),
-                _ => {}
+    pub(super) fn check_health(&mut self, now: Instant) {
+        self.schedule.is_watching = false;
+        let patience = self.patience();
+        // From the end, as those that stay are added there again.
+        for at in (0..self.schedule.watched.len()).rev() {
+            let slot = self.schedule.watched.swap_remove(at);
+            self.peers[slot].listed.watched = false;
+            let Some(findings) = self.writer(slot).map(|writer| writer.look(now, patience)) else { continue };
+            for lane in findings.timed_out {
+                self.report(slot, Trouble::Broken(lane, io::ErrorKind::TimedOut.into()));
+            }
+            for lane in findings.gone_down {
+                self.announce(
+                    slot,
+                    lane,
+                    Some("it has gone silent, while the peer answers on another".into()),
+                );
+            }
+            if findings.is_stranded {
+                self.report(slot, Trouble::Stranded);
+            }
+            if findings.needs_another_look {
+                self.watch_health(slot);
+                self.flush_or_schedule(slot);
             }
         }
     }
 
-    fn end_in_silence(&mut self, slot: usize) {
-        let timeout = self.site.config.peer_timeout;
-        let what =
-            format!("is lost: the network to it has gone silent (LANEWIRE_PEER_TIMEOUT is {timeout:?})");
+    pub(super) fn end_in_silence(&mut self, slot: usize, what: &str) {
+        let what = format!("is lost: {what} (LANEWIRE_PEER_TIMEOUT is {:?})", self.site.config.peer_timeout);
         self.end(slot, self.peers[slot].error(ErrorKind::PeerLost, &what));
     }
 }

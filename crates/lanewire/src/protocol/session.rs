@@ -2,27 +2,27 @@
 
 use std::{
     net::SocketAddr,
-    sync::{
-        Arc,
-        atomic::{AtomicU32, Ordering},
-    },
+    sync::atomic::{AtomicU32, Ordering},
 };
 
 use super::{
     Absent, Engine,
-    close::Trouble,
+    intake::Tap,
     peer::{Farewell, Peer, Route, State},
 };
 use crate::{
     error::{Error, ErrorKind, Result},
     message::Endpoint,
-    os::{self, host::route_to, mapping::Mapping, poller::Interest, socket::Socket},
-    transport::{Inlet, Outlet, Resource, shm, tcp},
+    os::{self, host::route_to, mapping::Mapping, poller::Interest},
+    transport::{Inlet, Outlet, Resource, shm, stream::Reader},
     wire::{
+        Malformed,
         address::Address,
         handshake::{Commit, Standing, Verdict},
     },
-    wireup::{Connection, Event, Explanation, Goal, Path, Plan, Token, select, select_host},
+    wireup::{
+        Connection, DialName, Event, Explanation, Goal, Medium, Path, Plan, Token, select, select_host,
+    },
 };
 
 impl Engine {
@@ -101,7 +101,7 @@ impl Engine {
         let peer = &self.peers[slot];
         let explanation = match peer.session.state {
             State::Idle | State::Dialling => self.plan(slot).forecast(&self.site),
-            _ => peer.session.explanation.clone(),
+            _ => peer.explain(),
         };
         Ok(Explanation { peer: peer.label(), ..explanation })
     }
@@ -143,9 +143,8 @@ impl Engine {
 
     pub(super) fn standing(&mut self, slot: usize, epoch: u32) -> Standing {
         let (credit, peer) = (self.first_grant(slot), &self.peers[slot]);
-        let received =
-            if let Some(Inlet::Stream(stream)) = peer.inlet.as_deref() { stream.position } else { 0 };
-        Standing { session: peer.session.id, epoch, received, credit }
+        let received = peer.inlet.as_deref().map_or(0, Inlet::position);
+        Standing { session: peer.session.id, epoch, received, credit, ..Standing::default() }
     }
 
     pub(super) fn start_dial(&mut self, slot: usize, plan: Plan, epoch: u32) {
@@ -156,7 +155,7 @@ impl Engine {
             Route::Address(address) => Goal::Worker(address),
             _ => Goal::Listener { secret, worker: Some(session.worker).filter(|_| epoch != 0) },
         };
-        self.switchboard.dial(slot, goal, plan, standing);
+        self.switchboard.dial(DialName::first(slot), goal, plan, standing);
         self.settle_wireup();
     }
 
@@ -164,8 +163,17 @@ impl Engine {
         while let Some(event) = self.switchboard.events.pop_front() {
             self.activity += 1;
             match event {
-                Event::Connected { slot, connection } => self.attach(slot, *connection),
-                Event::Failed { slot, kind, explanation } => self.on_dial_failed(slot, kind, explanation),
+                Event::Connected { name, connection } if name.rail == 0 => {
+                    self.attach(name.slot, *connection, false)
+                }
+                Event::Connected { name, connection } => {
+                    self.on_rail_dialled(name, Vec::new());
+                    self.attach(name.slot, *connection, true);
+                }
+                Event::Failed { name, kind, explanation } if name.rail == 0 => {
+                    self.on_dial_failed(name.slot, kind, explanation)
+                }
+                Event::Failed { name, explanation, .. } => self.on_rail_dialled(name, explanation.refusals),
                 Event::Knock { guest, commit } => self.on_knock(guest, *commit),
             }
         }
@@ -177,10 +185,9 @@ impl Engine {
     fn on_dial_failed(&mut self, slot: usize, kind: ErrorKind, explanation: Explanation) {
         let peer = &mut self.peers[slot];
         let reasons: String = explanation.refusals.iter().map(|refusal| format!("\n  {refusal}")).collect();
-        if let State::Resuming { is_dialling, cause, .. } = &mut peer.session.state {
-            *is_dialling = false;
-            cause.push_str(&format!(", and dialling again failed:{reasons}"));
-            return self.end_grace(slot, os::now());
+        if let State::Resuming(outage) = &mut peer.session.state {
+            (outage.is_dialling, outage.refusals) = (false, format!(", and dialling again failed:{reasons}"));
+            return self.review_outage(slot, os::now());
         }
         peer.session.explanation = explanation;
         let what =
@@ -193,12 +200,16 @@ impl Engine {
         let (worker, theirs, is_client) =
             (commit.card.address.worker, commit.standing, commit.listener_port.is_some());
         let find = |engine: &Self| {
-            if is_client { engine.by_session.get(&theirs.session) } else { engine.by_worker.get(&worker) }
-                .copied()
+            // A client's further rails may come through any port.
+            let client = engine.by_session.get(&theirs.session).filter(|_| is_client || theirs.adds_rail);
+            client.or(engine.by_worker.get(&worker).filter(|_| !is_client)).copied()
         };
         if let Some(slot) = find(self) {
             // The end of its last session may be waiting to be read.
-            self.on_lane_ready(slot, &mut Absent);
+            self.on_ring_ready(slot, &mut Absent);
+            for rail in 0..self.peers[slot].session.rails.known.len() {
+                self.on_tap_ready(Tap::Connection { slot, rail }, &mut Absent);
+            }
             self.settle_troubles();
         }
         let known = find(self);
@@ -229,12 +240,15 @@ impl Engine {
             return;
         };
         connection.standing.epoch = epoch;
-        self.switchboard.stop_dialling(slot);
+        let adds_rail = is_resumed && theirs.adds_rail;
+        if !adds_rail {
+            self.stop_dialling(slot);
+        }
         if is_client && !is_resumed {
             self.by_session.insert(theirs.session, slot);
             self.clients.push_back(self.peers[slot].endpoint);
         }
-        self.attach(slot, connection);
+        self.attach(slot, connection, adds_rail);
     }
 
     fn is_same_session(&self, slot: usize, theirs: &Standing) -> bool {
@@ -248,10 +262,8 @@ impl Engine {
         let (peer, is_same) = (&self.peers[slot], self.is_same_session(slot, theirs));
         let is_connected = matches!(peer.session.state, State::Connected);
         let is_stale = match &peer.outlet {
-            Outlet::Stream(stream) if is_same => {
-                (is_connected && theirs.epoch <= peer.session.epoch)
-                    || !stream.outbox.is_plausible(theirs.received)
-            }
+            Outlet::Stream(_) if is_same && theirs.adds_rail => !is_connected,
+            Outlet::Stream(_) if is_same => is_connected && theirs.epoch <= peer.session.epoch,
             _ if is_same || theirs.epoch != 0 => return Some(Verdict::Forgotten),
             _ => is_connected,
         };
@@ -261,37 +273,47 @@ impl Engine {
         (is_stale || is_outranked).then_some(Verdict::Crossed)
     }
 
-    fn attach(&mut self, slot: usize, connection: Connection) {
-        let Connection { socket, mapping, is_dialler, resource, card, standing, explanation } = connection;
-        let _ = self.poller.change(&socket, Token::Lane(slot).bits(), Interest::Read);
-        let session = &mut self.peers[slot].session;
-        let is_resumed = std::mem::replace(&mut session.epoch, standing.epoch.max(1)) != 0;
-        if is_resumed {
-            session.explanation = explanation;
-            return self.resume(slot, socket, standing.received);
+    fn attach(&mut self, slot: usize, connection: Connection, adds_rail: bool) {
+        let Connection { socket, medium, is_dialler, candidate, card, standing, explanation } = connection;
+        let (session, choice) = (&mut self.peers[slot].session, candidate.refused(&candidate.reason));
+        let is_new = session.epoch == 0;
+        if is_new {
+            (session.id, session.is_dialler, session.worker) =
+                (standing.session, is_dialler, card.address.worker);
+            (session.rank, session.name) = (session.rank.or(card.rank), Some(card.name.clone()));
         }
-        (session.id, session.is_dialler, session.worker) =
-            (standing.session, is_dialler, card.address.worker);
-        (session.rank, session.name) = (session.rank.or(card.rank), Some(card.name));
-        let lane = if let Some(mapping) = mapping {
-            let is_fenced = !(card.has_heavy_barrier && self.site.has_heavy_barrier);
-            let (writer, reader) = shm::open(mapping, Some(socket), is_dialler, is_fenced);
-            (Outlet::Ring(writer), Inlet::Ring(reader))
-        } else {
-            let (mut writer, mut reader, socket) =
-                (tcp::Writer::new(), tcp::Reader::new(), self.tuned(slot, socket));
-            (writer.socket, reader.socket) = (Some(socket.clone()), Some(socket));
-            self.schedule.streams += 1;
-            (Outlet::Stream(Box::new(writer)), Inlet::Stream(reader))
+        if !adds_rail {
+            session.epoch = standing.epoch.max(1);
+        }
+        let terms = match medium {
+            Medium::Network(terms) => terms,
+            Medium::Memory(_) if !is_new => {
+                return self.report(slot, Malformed("it resumed on shared memory").into());
+            }
+            Medium::Memory(mapping) => {
+                let _ = self.poller.change(&socket, Token::Ring(slot).bits(), Interest::Read);
+                let is_fenced = !(card.has_heavy_barrier && self.site.has_heavy_barrier);
+                let (writer, reader) = shm::open(mapping, Some(socket), is_dialler, is_fenced);
+                let lane = (Outlet::Ring(writer), Inlet::Ring(reader));
+                return self.open_lane(slot, lane, &candidate.resource, standing.credit, explanation);
+            }
         };
-        self.open_lane(slot, lane, &resource, standing.credit, explanation);
-    }
-
-    pub(super) fn tuned(&mut self, slot: usize, socket: Socket) -> Arc<Socket> {
-        if let Err(cause) = socket.tune(self.site.config.peer_timeout, tcp::KERNEL_UNSENT) {
-            self.report(slot, Trouble::Broken(cause));
+        if is_new {
+            self.schedule.streams += 1;
+            let lane = (Outlet::Stream(Box::default()), Inlet::Stream(Reader::default()));
+            self.open_lane(slot, lane, &candidate.resource, standing.credit, explanation);
+            if is_dialler {
+                self.plan_rails(slot, &candidate, &card);
+            }
+        } else if !adds_rail {
+            self.peers[slot].session.state = State::Connected;
+            self.drop_connections(slot);
         }
-        Arc::new(socket)
+        self.add_rail(slot, socket, *terms, &candidate.resource, &choice);
+        if !self.writer(slot).is_some_and(|writer| writer.outbox.acknowledge(standing.received)) {
+            self.report(slot, Malformed("it resumed at an impossible position").into());
+        }
+        self.tend_rails(slot);
     }
 
     fn open_lane(

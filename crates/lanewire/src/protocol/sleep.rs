@@ -2,17 +2,19 @@
 
 use std::{mem, time::Duration};
 
-use super::{Engine, close::Trouble, credit::Hunger, peer::Peer};
+use slab::Slab;
+
+use super::{Engine, close::Trouble, credit::Hunger, intake::Tap, peer::Peer};
 use crate::{
     os::{self, poller::Interest},
-    transport::{Inlet, Outlet},
+    transport::{Inlet, Outlet, stream::LaneId, tcp},
     wireup::Token,
 };
 
 /// The longest that the service thread works for one worker before it looks at the others.
 const VISIT: Duration = Duration::from_millis(1);
 
-/// After so many reads that find data, with no sleep between, a stream counts as busy.
+/// After so many reads that find data, with no sleep between, a socket counts as busy.
 const BUSY_READS: u32 = 64;
 
 impl Peer {
@@ -26,6 +28,11 @@ impl Peer {
             || !outbound.transfers.is_empty()
             || !self.incoming.is_empty()
     }
+}
+
+fn sender_on(peers: &mut Slab<Peer>, slot: usize, rail: usize) -> Option<&mut tcp::Sender> {
+    let Outlet::Stream(stream) = &mut peers.get_mut(slot)?.outlet else { return None };
+    stream.lanes.get_mut(LaneId::tcp(rail).0)?.sender()
 }
 
 impl Engine {
@@ -68,20 +75,13 @@ impl Engine {
     /// already. New messages count as work only with `for_frames`.
     pub fn arm(&mut self, for_frames: bool) -> bool {
         let (before, for_frames) = (self.activity, for_frames || !self.works.is_empty());
-        self.watch_hot_stream();
+        self.watch_hot_tap();
         self.wake_on_counters();
         self.run_works(false);
         let mut needs_barrier = false;
         for &slot in &self.schedule.pumping {
-            match &mut self.peers[slot].outlet {
-                Outlet::Ring(ring) => needs_barrier |= ring.wake_on_space(),
-                Outlet::Stream(stream) => {
-                    if let Some(socket) = stream.socket.as_ref().filter(|_| !stream.awaits_room) {
-                        stream.awaits_room =
-                            self.poller.change(socket, Token::Lane(slot).bits(), Interest::ReadWrite).is_ok();
-                    }
-                }
-                Outlet::Absent => {}
+            if let Outlet::Ring(ring) = &mut self.peers[slot].outlet {
+                needs_barrier |= ring.wake_on_space();
             }
         }
         let rings = self
@@ -98,6 +98,7 @@ impl Engine {
         if self.activity != before || !self.schedule.troubles.is_empty() {
             return false;
         }
+        self.await_room();
         self.nudge_stalled(true);
         self.schedule.summons.withdraw();
         (self.schedule.is_summoning, self.schedule.needs_review) = (false, true);
@@ -105,42 +106,76 @@ impl Engine {
         true
     }
 
-    /// Takes a stream that stays busy out of the poller, which would otherwise be told of every packet. The
-    /// bell rings in its place, so that the service thread still comes if the owner leaves.
-    pub(super) fn count_hot_read(&mut self, slot: usize) {
-        self.schedule.hot_reads += 1;
-        if self.schedule.hot_reads >= BUSY_READS
-            && let Outlet::Stream(stream) = &mut self.peers[slot].outlet
-            && stream.socket.as_ref().is_some_and(|socket| self.poller.remove(socket).is_ok())
+    /// A flow that is blocked is woken by its next acknowledgement, but a connection must ask.
+    fn await_room(&mut self) {
+        for &slot in &self.schedule.pumping {
+            let Outlet::Stream(stream) = &mut self.peers[slot].outlet else { continue };
+            for (index, lane) in stream.lanes.iter_mut().enumerate() {
+                if let Some(sender) =
+                    lane.sender().filter(|sender| sender.has_backlog() && !sender.awaits_room)
+                {
+                    let token = Token::Connection(slot, LaneId(index).rail()).bits();
+                    sender.awaits_room =
+                        self.poller.change(&*sender.socket, token, Interest::ReadWrite).is_ok();
+                }
+            }
+        }
+    }
+
+    pub(super) fn stop_awaiting_room(&mut self, slot: usize, rail: usize) {
+        if let Some(sender) = sender_on(&mut self.peers, slot, rail)
+            && mem::take(&mut sender.awaits_room)
         {
-            (self.schedule.is_unwatched, stream.awaits_room) = (true, false);
+            let _ = self.poller.change(&*sender.socket, Token::Connection(slot, rail).bits(), Interest::Read);
+            // Whatever was arranged for this lane must be arranged again.
+            self.activity += 1;
+        }
+    }
+
+    /// Takes a socket that stays busy out of the poller, which would otherwise be told of every packet. The
+    /// bell rings in its place, so that the service thread still comes if the owner leaves.
+    #[inline]
+    pub(super) fn count_hot_read(&mut self, tap: Tap) {
+        (self.schedule.hot_reads, self.schedule.has_flowed) =
+            (self.schedule.hot_reads.saturating_add(1), true);
+        if self.schedule.is_unwatched || self.schedule.hot_reads < BUSY_READS {
+            return;
+        }
+        let removed = match tap {
+            Tap::Connection { slot, rail } => sender_on(&mut self.peers, slot, rail).map(|sender| {
+                sender.awaits_room = false;
+                self.poller.remove(&*sender.socket)
+            }),
+            Tap::Port(key) => self.switchboard.ports.get(key).map(|port| self.poller.remove(&**port)),
+        };
+        if let Some(Ok(())) = removed {
+            self.schedule.is_unwatched = true;
             self.timers.bell().ring();
         }
     }
 
-    pub(super) fn watch_hot_stream(&mut self) {
+    pub(super) fn watch_hot_tap(&mut self) {
         self.schedule.hot_reads = 0;
-        let (true, Some(slot)) = (mem::take(&mut self.schedule.is_unwatched), self.schedule.hot_stream)
-        else {
-            return;
+        let Some(tap) = self.schedule.hot_tap.filter(|_| self.schedule.is_unwatched) else { return };
+        let added = match tap {
+            Tap::Connection { slot, rail } => sender_on(&mut self.peers, slot, rail).map(|sender| {
+                self.poller.add(&*sender.socket, Token::Connection(slot, rail).bits(), Interest::Read)
+            }),
+            Tap::Port(key) => self
+                .switchboard
+                .ports
+                .get(key)
+                .map(|port| self.poller.add(&**port, Token::Port(key).bits(), Interest::Read)),
         };
+        self.schedule.is_unwatched = false;
         self.timers.bell().silence();
-        if let Outlet::Stream(stream) = &self.peers[slot].outlet
-            && let Some(socket) = &stream.socket
-            && let Err(cause) = self.poller.add(socket, Token::Lane(slot).bits(), Interest::Read)
-        {
-            self.report(slot, Trouble::Broken(cause));
-        }
-    }
-
-    pub(super) fn stop_awaiting_room(&mut self, slot: usize) {
-        if let Outlet::Stream(stream) = &mut self.peers[slot].outlet
-            && mem::take(&mut stream.awaits_room)
-            && let Some(socket) = &stream.socket
-        {
-            let _ = self.poller.change(socket, Token::Lane(slot).bits(), Interest::Read);
-            // Whatever was arranged for this lane must be arranged again.
-            self.activity += 1;
+        match (added, tap) {
+            (Some(Err(cause)), Tap::Connection { slot, rail }) => {
+                self.report(slot, Trouble::Broken(LaneId::tcp(rail), cause))
+            }
+            // Its peers then find their flows down, and move on or fail.
+            (Some(Err(cause)), Tap::Port(_)) => tracing::warn!("cannot watch a UDP port: {cause}"),
+            _ => {}
         }
     }
 

@@ -3,7 +3,14 @@
 use std::fmt;
 
 use super::{Engine, peer::Peer};
-use crate::message::Endpoint;
+use crate::{
+    message::Endpoint,
+    transport::{
+        Outlet,
+        stream::LaneId,
+        udp::{Dropped, Link},
+    },
+};
 
 #[derive(Clone, Copy, Default)]
 pub struct Counters {
@@ -12,7 +19,6 @@ pub struct Counters {
     messages_received: u64,
     bytes_received: u64,
     pub rendezvous: u64,
-    pub reconnects: u64,
 }
 
 impl Counters {
@@ -40,6 +46,9 @@ impl Counters {
 }
 
 /// What one lane has carried. A message counts, with its whole payload, from the moment that it starts.
+///
+/// Where a peer has several lanes, a message may be spread over all of them. It then counts on the peer's first
+/// lane, and `wire_sent` and `wire_received` tell each lane's share.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct LaneStats {
@@ -59,36 +68,75 @@ pub struct LaneStats {
     pub rendezvous: u64,
     /// How often a broken connection was replaced.
     pub reconnects: u64,
+    /// The bytes of frames that this network lane was given, also those that it took over from another.
+    pub wire_sent: u64,
+    /// The bytes of frames that came on this network lane.
+    pub wire_received: u64,
+    /// UDP packets whose data had to be sent again.
+    pub lost_packets: u64,
+    /// How often the lane has gone down.
+    pub failures: u64,
+    /// Whether it is open and not down.
+    pub is_up: bool,
+    /// For UDP, the longest IP packet that the path is known to carry. Only bulk makes a lane look for it.
+    pub mtu: Option<usize>,
 }
 
 impl LaneStats {
-    fn add(&mut self, counters: &Counters) {
-        self.messages_sent += counters.messages_sent;
-        self.bytes_sent = self.bytes_sent.wrapping_add(counters.bytes_sent);
-        self.messages_received += counters.messages_received;
-        self.bytes_received = self.bytes_received.wrapping_add(counters.bytes_received);
-        self.rendezvous += counters.rendezvous;
-        self.reconnects += counters.reconnects;
+    /// The counters that add up, with their names.
+    fn sums(&mut self) -> [(&'static str, &mut u64); 10] {
+        [
+            ("messages_sent", &mut self.messages_sent),
+            ("bytes_sent", &mut self.bytes_sent),
+            ("messages_received", &mut self.messages_received),
+            ("bytes_received", &mut self.bytes_received),
+            ("rendezvous", &mut self.rendezvous),
+            ("reconnects", &mut self.reconnects),
+            ("wire_sent", &mut self.wire_sent),
+            ("wire_received", &mut self.wire_received),
+            ("lost_packets", &mut self.lost_packets),
+            ("failures", &mut self.failures),
+        ]
     }
 }
 
 impl fmt::Display for LaneStats {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self {
-            name,
-            messages_sent,
-            bytes_sent,
-            messages_received,
-            bytes_received,
-            rendezvous,
-            reconnects,
-            ..
-        } = self;
-        write!(
-            out,
-            "lane={name} messages_sent={messages_sent} bytes_sent={bytes_sent} messages_received={messages_received} \
-             bytes_received={bytes_received} rendezvous={rendezvous} reconnects={reconnects}"
-        )
+        write!(out, "lane={}", self.name)?;
+        self.clone().sums().iter().try_for_each(|(name, sum)| write!(out, " {name}={sum}"))?;
+        self.mtu.map_or(Ok(()), |mtu| write!(out, " mtu={mtu}"))
+    }
+}
+
+/// Packets, and encrypted records, that were dropped.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Drops {
+    /// They belonged to no flow, or to one that has ended.
+    pub stray: u64,
+    /// They were too old to tell whether they had come before.
+    pub stale: u64,
+    /// They had come before.
+    pub repeated: u64,
+    /// They failed their authentication, came from the wrong address, or said something impossible.
+    pub forged: u64,
+}
+
+impl Drops {
+    pub(super) fn count(&mut self, why: Dropped) {
+        *match why {
+            Dropped::Stray => &mut self.stray,
+            Dropped::Stale => &mut self.stale,
+            Dropped::Repeated => &mut self.repeated,
+            Dropped::Forged => &mut self.forged,
+        } += 1;
+    }
+}
+
+impl fmt::Display for Drops {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { stray, stale, repeated, forged } = self;
+        write!(out, "stray={stray} stale={stale} repeated={repeated} forged={forged}")
     }
 }
 
@@ -106,43 +154,75 @@ pub struct Stats {
     pub unmatched_bytes: usize,
     /// Connections that were dropped before they had proved the secret.
     pub strangers: u64,
+    /// What came from the network and was not taken.
+    pub drops: Drops,
+}
+
+impl Peer {
+    fn lane_stats(&self) -> Vec<LaneStats> {
+        let blank = LaneStats { peer: Some(self.endpoint), ..LaneStats::default() };
+        let mut all = match &self.outlet {
+            Outlet::Absent => return Vec::new(),
+            Outlet::Ring(_) => vec![LaneStats { name: self.session.lane.clone(), is_up: true, ..blank }],
+            Outlet::Stream(writer) => {
+                let lanes = writer.lanes.iter().enumerate().map(|(index, lane)| (LaneId(index), lane));
+                // A flow that has only ever stood by is left out.
+                let stands_by = |id: LaneId| id.is_udp() && writer.lanes[LaneId::tcp(id.rail()).0].may_carry;
+                let used = lanes.filter(|&(id, lane)| {
+                    lane.may_carry && (!stands_by(id) || lane.tally.sent + lane.tally.received != 0)
+                });
+                let stats = used.map(|(id, lane)| LaneStats {
+                    name: self.session.rails.known[id.rail()].lane_name(id),
+                    is_up: !lane.is_down(),
+                    reconnects: lane.tally.reconnects,
+                    wire_sent: lane.tally.sent,
+                    wire_received: lane.tally.received,
+                    lost_packets: lane.tally.losses + lane.link().map_or(0, |link| link.flow.recovery.losses),
+                    failures: lane.tally.failures,
+                    mtu: lane.link().map(Link::mtu),
+                    ..blank.clone()
+                });
+                stats.collect()
+            }
+        };
+        if let Some(first) = all.first_mut() {
+            let Counters { messages_sent, bytes_sent, messages_received, bytes_received, rendezvous } =
+                self.counters;
+            *first = LaneStats {
+                messages_sent,
+                bytes_sent,
+                messages_received,
+                bytes_received,
+                rendezvous,
+                ..first.clone()
+            };
+        }
+        all
+    }
 }
 
 impl Engine {
     pub fn stats(&self) -> Stats {
-        let of_peer = |(_, peer): (usize, &Peer)| {
-            let mut lane = LaneStats {
-                name: peer.session.lane.clone(),
-                peer: Some(peer.endpoint),
-                ..LaneStats::default()
-            };
-            lane.add(&peer.counters);
-            (peer.session.epoch != 0).then_some(lane)
-        };
         let promised: usize = self.peers.iter().map(|(_, peer)| peer.grant.left).sum();
+        let open = self.peers.iter().flat_map(|(_, peer)| peer.lane_stats());
         Stats {
-            lanes: self
-                .peers
-                .iter()
-                .filter_map(of_peer)
-                .chain(self.retired_lanes.values().cloned())
-                .collect(),
+            lanes: open.chain(self.retired_lanes.values().cloned()).collect(),
             posted_receives: self.posted.len(),
             unmatched_messages: self.unmatched.len(),
             unmatched_bytes: self.site.config.unmatched_budget.0.saturating_sub(self.pool + promised),
             strangers: self.switchboard.strangers,
+            drops: self.drops,
         }
     }
 
     pub(super) fn retire_counters(&mut self, slot: usize) {
-        let peer = &mut self.peers[slot];
-        if peer.session.epoch != 0 {
-            let name = &peer.session.lane;
-            let sum = self
-                .retired_lanes
-                .entry(name.clone())
-                .or_insert_with(|| LaneStats { name: name.clone(), ..LaneStats::default() });
-            sum.add(&std::mem::take(&mut peer.counters));
+        for mut lane in self.peers[slot].lane_stats() {
+            let total = self.retired_lanes.entry(lane.name.clone()).or_default();
+            for ((_, total), (_, part)) in total.sums().into_iter().zip(lane.sums()) {
+                *total = total.wrapping_add(*part);
+            }
+            (total.name, total.mtu) = (lane.name, total.mtu.max(lane.mtu));
         }
+        self.peers[slot].counters = Counters::default();
     }
 }

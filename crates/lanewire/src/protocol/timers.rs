@@ -14,15 +14,17 @@ use crate::{
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Timer {
     Op(usize),
-    /// A peer's time to come back.
-    Grace(usize),
+    /// A peer that has no connection.
+    Outage(usize),
+    Flows(usize),
+    Rails(usize),
     Health,
 }
 
 pub struct Timers {
     pending: BTreeSet<(Instant, Timer)>,
     alarm: Alarm,
-    /// Rung when a counter moves on which the worker sleeps, and while a stream is out of the poller.
+    /// Rung when a counter moves on which the worker sleeps, and while a socket is out of the poller.
     bell: Arc<Bell>,
     set_for: Option<Instant>,
 }
@@ -79,8 +81,10 @@ impl Engine {
             self.timers.pending.pop_first();
             match timer {
                 Timer::Op(index) => self.expire(index),
-                Timer::Grace(slot) => self.end_grace(slot, now),
-                Timer::Health => self.check_health(),
+                Timer::Outage(slot) => self.review_outage(slot, now),
+                Timer::Flows(slot) => self.on_flow_alarm(slot),
+                Timer::Rails(slot) => self.tend_rails(slot),
+                Timer::Health => self.check_health(now),
             }
         }
         self.switchboard.on_time(now);

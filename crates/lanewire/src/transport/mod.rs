@@ -1,11 +1,15 @@
 //! Transports move frames, in order and without loss, and state their limits and costs. They know nothing
 //! of tags.
 //!
-//! A lane has two halves, an [`Outlet`] and an [`Inlet`], so that a frame can be answered while it is read.
+//! The way to a peer is a ring in shared memory, or a stream on one or more network lanes. It has two halves, an
+//! [`Outlet`] and an [`Inlet`], so that a frame can be answered while it is read.
 
+pub mod cipher;
 mod resource;
 pub mod shm;
+pub mod stream;
 pub mod tcp;
+pub mod udp;
 
 pub use resource::{Resource, Transport};
 
@@ -15,18 +19,18 @@ use crate::{
     wire::frame::Head,
 };
 
-/// The writing half of a lane.
+/// The writing half.
 pub enum Outlet {
     /// Wireup has not ended, or the session has.
     Absent,
     Ring(shm::Writer),
-    Stream(Box<tcp::Writer>),
+    Stream(Box<stream::Writer>),
 }
 
-/// The reading half of a lane.
+/// The reading half.
 pub enum Inlet {
     Ring(shm::Reader),
-    Stream(tcp::Reader),
+    Stream(stream::Reader),
 }
 
 impl Inlet {
@@ -34,7 +38,7 @@ impl Inlet {
     pub fn position(&self) -> u64 {
         match self {
             Self::Ring(ring) => ring.frames(),
-            Self::Stream(stream) => stream.position,
+            Self::Stream(stream) => stream.intake.assembly.position,
         }
     }
 }
@@ -61,7 +65,7 @@ impl Outlet {
 
     /// Whether chunks of this span are sent from where they lie, which then needs an acknowledgement.
     pub fn borrows(&self, span: &Span) -> bool {
-        matches!(self, Self::Stream(_)) && span.len() >= tcp::WORTH_LENDING && span.has_long_runs()
+        matches!(self, Self::Stream(_)) && span.len() >= stream::WORTH_LENDING && span.has_long_runs()
     }
 
     /// Makes the lane let go of a transfer's buffer, copying what it may still need.
@@ -78,7 +82,7 @@ impl Outlet {
 
     pub fn chunk_len(&self) -> usize {
         match self {
-            Self::Stream(_) => tcp::CHUNK,
+            Self::Stream(_) => stream::CHUNK,
             _ => shm::MAX_PAYLOAD,
         }
     }

@@ -4,7 +4,7 @@ use std::{net::IpAddr, time::Duration};
 
 use ipnet::IpNet;
 
-use super::{shm, tcp};
+use super::{shm, stream};
 use crate::os::host::Interface;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -12,10 +12,11 @@ pub enum Transport {
     Local,
     Shm,
     Tcp,
+    Udp,
 }
 
 impl Transport {
-    const ALL: [Self; 3] = [Self::Local, Self::Shm, Self::Tcp];
+    pub const ALL: [Self; 4] = [Self::Local, Self::Shm, Self::Tcp, Self::Udp];
 
     /// Its name, and then the spellings of other libraries.
     fn names(self) -> &'static [&'static str] {
@@ -23,6 +24,7 @@ impl Transport {
             Self::Local => &["self"],
             Self::Shm => &["shm", "sm", "posix", "sysv", "cma"],
             Self::Tcp => &["tcp"],
+            Self::Udp => &["udp"],
         }
     }
 
@@ -94,13 +96,24 @@ impl Resource {
             transport: Transport::Tcp.name(),
             device: interface.name.clone(),
             ip: Some(interface.network.addr()),
-            capabilities: &["messages", "bulk", "wake-up", "batching", "redial"],
-            inline_limit: tcp::WHOLE_LIMIT,
-            frame_limit: tcp::WHOLE_LIMIT,
+            capabilities: &["messages", "bulk", "wake-up", "batching", "rails", "failover", "encryption"],
+            inline_limit: stream::WHOLE_LIMIT,
+            frame_limit: stream::WHOLE_LIMIT,
             latency: Duration::from_micros(if is_loopback { 6 } else { 25 }),
             bandwidth: u64::from(megabits) * 125_000,
             kind: Transport::Tcp,
             network: Some(interface.network),
+        }
+    }
+
+    /// The same device under UDP.
+    pub(crate) fn as_udp(&self) -> Self {
+        let kind = Transport::Udp;
+        Self {
+            name: format!("{}/{}", kind.name(), self.device),
+            transport: kind.name(),
+            kind,
+            ..self.clone()
         }
     }
 

@@ -183,6 +183,14 @@ pub fn cut(bytes: &[u8]) -> Result<Cut<'_>, Malformed> {
     })
 }
 
+/// How many more bytes the start of a frame needs before it can be cut, as far as it tells.
+pub fn missing(start: &[u8]) -> Result<usize, Malformed> {
+    let Some(head) = start.first_chunk() else { return Ok(HEAD_LEN - start.len()) };
+    let head = Head(u64::from_le_bytes(*head));
+    let payload = if head.is_whole(Kind::Chunk) { 0 } else { head.payload_len() };
+    cut(start).map(|_| (HEAD_LEN + head.words_len() + payload).saturating_sub(start.len()))
+}
+
 /// A frame's meaning, copied out of the peer's reach and checked.
 pub enum Meaning<'a> {
     Tagged(Status, Carriage<'a>),

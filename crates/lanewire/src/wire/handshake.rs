@@ -7,13 +7,12 @@ use super::{
     address::Address,
     codec::{Reader, Writer},
 };
+use crate::config::Partition;
 
 const MAGIC: [u8; 4] = *b"LNWR";
 /// The envelope's head never changes, so that any two releases can name each other's version.
 pub const HEAD_LEN: usize = 9;
 pub const MAX_BODY: usize = 8192;
-/// Full membership of the default partition, the only one there is.
-const PARTITION: u16 = 0xffff;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Step {
@@ -73,7 +72,7 @@ impl<'a> Request<'a> {
 
     /// What the handshake's keys are bound to.
     pub fn prologue(worker: u64) -> Vec<u8> {
-        [&MAGIC[..], &VERSION.to_le_bytes(), &PARTITION.to_le_bytes(), &worker.to_le_bytes()].concat()
+        [&MAGIC[..], &VERSION.to_le_bytes(), &worker.to_le_bytes()].concat()
     }
 }
 
@@ -121,6 +120,10 @@ pub struct Card {
     pub release: String,
     pub rank: Option<u32>,
     pub has_heavy_barrier: bool,
+    pub allows_tcp: bool,
+    pub allows_udp: bool,
+    pub wants_encryption: bool,
+    pub partition: Partition,
     pub resources: Vec<Offer>,
 }
 
@@ -141,7 +144,9 @@ impl Card {
     pub fn encode(&self) -> Vec<u8> {
         let mut out = Writer::default();
         out.sized(&self.address.to_bytes()).text(&self.name).text(&self.release);
-        out.put(self.rank.unwrap_or(u32::MAX).to_le_bytes()).put([self.has_heavy_barrier.into()]);
+        let flags = [self.has_heavy_barrier, self.allows_tcp, self.allows_udp, self.wants_encryption];
+        let flags = flags.into_iter().rfold(0, |bits, flag| bits << 1 | u8::from(flag));
+        out.put(self.rank.unwrap_or(u32::MAX).to_le_bytes()).put([flags]).put(self.partition.0.to_le_bytes());
         out.put([self.resources.len().min(Self::MAX_RESOURCES) as u8]);
         for offer in self.resources.iter().take(Self::MAX_RESOURCES) {
             let mut entry = Writer::default();
@@ -159,8 +164,10 @@ impl Card {
     pub fn decode(bytes: &[u8]) -> Result<Self, Malformed> {
         let mut input = Reader(bytes);
         let (address, name, release) = (Address::unpack(input.sized()?)?, input.text()?, input.text()?);
-        let (rank, has_heavy_barrier) =
-            (Some(input.u32()?).filter(|&rank| rank != u32::MAX), input.u8()? & 1 != 0);
+        let (rank, flags) = (Some(input.u32()?).filter(|&rank| rank != u32::MAX), input.u8()?);
+        let [has_heavy_barrier, allows_tcp, allows_udp, wants_encryption] =
+            [1, 2, 4, 8].map(|bit| flags & bit != 0);
+        let partition = Partition(input.u16()?);
         let resources = (0..input.u8()?).map(|_| {
             let mut entry = Reader(input.sized()?);
             Ok(Offer {
@@ -177,6 +184,10 @@ impl Card {
             release,
             rank,
             has_heavy_barrier,
+            allows_tcp,
+            allows_udp,
+            wants_encryption,
+            partition,
             resources: resources.collect::<Result<_, _>>()?,
         })
     }
@@ -186,22 +197,34 @@ impl Card {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Standing {
     pub session: u64,
-    /// How many connections have carried the session.
+    /// How often the session has been connected afresh.
     pub epoch: u32,
     /// How many bytes of the other side's stream this side has taken.
     pub received: u64,
     /// The eager credit that a new session starts with.
     pub credit: u64,
+    /// Whether the connection joins the session's others, and does not replace them.
+    pub adds_rail: bool,
+    /// Where the side that was dialled takes the rail's packets, or 0.
+    pub udp_port: u16,
 }
 
 impl Standing {
     fn write(&self, out: &mut Writer) {
         out.put(self.session.to_le_bytes()).put(self.epoch.to_le_bytes());
         out.put(self.received.to_le_bytes()).put(self.credit.to_le_bytes());
+        out.put([self.adds_rail.into()]).put(self.udp_port.to_le_bytes());
     }
 
     fn read(input: &mut Reader<'_>) -> Result<Self, Malformed> {
-        Ok(Self { session: input.u64()?, epoch: input.u32()?, received: input.u64()?, credit: input.u64()? })
+        Ok(Self {
+            session: input.u64()?,
+            epoch: input.u32()?,
+            received: input.u64()?,
+            credit: input.u64()?,
+            adds_rail: input.u8()? != 0,
+            udp_port: input.u16()?,
+        })
     }
 }
 

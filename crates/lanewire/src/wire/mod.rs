@@ -1,4 +1,4 @@
-//! Frames, addresses and handshake messages as bytes. No other code indexes bytes that came from a peer.
+//! Frames, records, packets, addresses and handshake messages as bytes. No other code indexes bytes that came from a peer.
 //!
 //! `docs/wire-format.md` describes the same formats.
 
@@ -7,6 +7,8 @@ pub mod address;
 mod codec;
 pub mod frame;
 pub mod handshake;
+pub mod packet;
+pub mod record;
 #[cfg(all(test, not(loom)))]
 mod tests;
 pub mod trace;

@@ -10,7 +10,7 @@ use super::{
     frame::{self, Carriage, Cut, Frame, Head, Header, Kind, Meaning, Mode},
     handshake::{self, Card, Commit, Offer, Refusal, Reply, Request, Standing, Step, Verdict},
 };
-use crate::{memory::Source, message::Endpoint, os::seeded};
+use crate::{config::Partition, memory::Source, message::Endpoint, os::seeded};
 
 const PEER: Endpoint = Endpoint::new(0, 0);
 
@@ -46,22 +46,33 @@ fn cards() -> impl Strategy<Value = Card> {
             megabytes_per_second,
         },
     );
-    (addresses(), "[ -~é]{0,40}", option::of(0..u32::MAX), any::<bool>(), vec(offers, 0..5)).prop_map(
-        |(address, name, rank, has_heavy_barrier, resources)| Card {
-            address,
-            name,
-            release: "1.2.3".into(),
-            rank,
-            has_heavy_barrier,
-            resources,
-        },
-    )
+    (addresses(), "[ -~é]{0,40}", option::of(0..u32::MAX), any::<([bool; 4], u16)>(), vec(offers, 0..5))
+        .prop_map(
+            |(
+                address,
+                name,
+                rank,
+                ([has_heavy_barrier, allows_tcp, allows_udp, wants_encryption], key),
+                resources,
+            )| Card {
+                address,
+                name,
+                release: "1.2.3".into(),
+                rank,
+                has_heavy_barrier,
+                allows_tcp,
+                allows_udp,
+                wants_encryption,
+                partition: Partition(key),
+                resources,
+            },
+        )
 }
 
 fn commits() -> impl Strategy<Value = Commit> {
-    (any::<(u64, u32, u64, u64)>(), option::of(1..=u16::MAX), cards()).prop_map(
-        |((session, epoch, received, credit), listener_port, card)| Commit {
-            standing: Standing { session, epoch, received, credit },
+    (any::<(u64, u32, u64, u64, bool, u16)>(), option::of(1..=u16::MAX), cards()).prop_map(
+        |((session, epoch, received, credit, adds_rail, udp_port), listener_port, card)| Commit {
+            standing: Standing { session, epoch, received, credit, adds_rail, udp_port },
             listener_port,
             card,
         },
@@ -257,6 +268,10 @@ fn the_largest_card_fits_an_envelope() {
         release: "r".repeat(1000),
         rank: None,
         has_heavy_barrier: true,
+        allows_tcp: true,
+        allows_udp: true,
+        wants_encryption: true,
+        partition: Partition(1),
         resources: vec![offer; 1000],
     };
     let bytes = Commit { standing: Standing::default(), listener_port: None, card }.encode();

@@ -2,21 +2,23 @@
 
 use std::{
     io, mem,
+    net::SocketAddr,
     time::{Duration, Instant},
 };
 
 use super::{
-    Choice, Connection, Event, Explanation, Path, Plan, Switchboard, Token,
+    Choice, Connection, Event, Explanation, Medium, Path, Plan, Switchboard, Terms, Token,
     line::{Fault, Line, Prospect},
     listeners::unix_name,
     noise::{Noise, SharedKey},
     select::{self, Candidate},
     switchboard::Identity,
+    terms,
 };
 use crate::{
     error::ErrorKind,
     os::{self, mapping::Mapping, poller::Interest, socket::Socket},
-    transport::{Transport, shm},
+    transport::shm,
     wire::{
         address::Address,
         handshake::{Card, Commit, Reply, Request, Standing, Step, Verdict},
@@ -29,6 +31,19 @@ const RETRY: Duration = Duration::from_millis(40);
 /// A worker that is redialled is given up after hanging up this often.
 const MAX_HANG_UPS: u32 = 8;
 
+/// A peer's slot, and 0 for the dial that gives it its first connection or a number for each further rail.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct DialName {
+    pub slot: usize,
+    pub rail: usize,
+}
+
+impl DialName {
+    pub fn first(slot: usize) -> Self {
+        Self { slot, rail: 0 }
+    }
+}
+
 #[derive(Clone, Copy)]
 pub enum Goal<'a> {
     Worker(&'a Address),
@@ -37,7 +52,15 @@ pub enum Goal<'a> {
         secret: &'a str,
         worker: Option<u64>,
     },
+    /// A worker that is connected already. With a secret, also through its listener.
+    Rail {
+        address: &'a Address,
+        secret: Option<&'a str>,
+    },
 }
+
+/// The end of a handshake that succeeded.
+type Accepted = (Line, Card, Option<Mapping>, Standing);
 
 enum Stage {
     Untried,
@@ -67,7 +90,7 @@ pub struct Dial {
 }
 
 impl Attempt {
-    fn start(&self, own: &Identity, slot: usize, now: Instant) -> Result<Stage, Fault> {
+    fn start(&self, own: &Identity, name: DialName, now: Instant) -> Result<Stage, Fault> {
         let (worker, key) = self.credentials;
         let socket = match self.candidate.path {
             Path::Tcp { from, to } => Socket::dial_tcp(from, to)?,
@@ -79,7 +102,7 @@ impl Attempt {
         line.prepare(Step::Request, &Request { worker, noise: &noise }.encode());
         line.send_prepared()?;
         let interest = if line.is_connecting() { Interest::ReadWrite } else { Interest::Read };
-        own.poller.add(&line.socket, Token::Dial(slot).bits(), interest)?;
+        own.poller.add(&line.socket, Token::Dial(name).bits(), interest)?;
         let config = &own.site.config;
         let patience = if line.is_connecting() {
             config.peer_timeout.min(config.connect_timeout).mul_f32(0.9)
@@ -104,7 +127,7 @@ fn stalled(own: &Identity) -> Fault {
 
 impl Dial {
     fn is_redial(&self) -> bool {
-        self.standing.epoch != 0
+        self.standing.epoch != 0 && !self.standing.adds_rail
     }
 
     pub(super) fn deadline(&self) -> Instant {
@@ -128,55 +151,49 @@ impl Dial {
         !self.has_committed() && !self.attempts.iter().any(holds_off)
     }
 
-    fn advance(&mut self, own: &Identity, slot: usize) -> Option<Event> {
+    fn advance(&mut self, own: &Identity, name: DialName) -> Option<Event> {
         let now = os::now();
         for index in 0..self.attempts.len() {
             let stage = mem::replace(&mut self.attempts[index].stage, Stage::Untried);
             let was_live = !matches!(stage, Stage::Failed(_));
-            self.attempts[index].stage = match self.listen(own, slot, stage, now) {
+            self.attempts[index].stage = match self.listen(own, name, stage, now) {
                 Ok(Ok(stage)) => stage,
-                Ok(Err((socket, card, mapping, standing))) => {
-                    let (explanation, resource) =
-                        (self.success(own, index), self.attempts[index].candidate.resource.clone());
-                    let connection = Connection {
-                        socket,
-                        mapping,
-                        is_dialler: true,
-                        resource,
-                        card,
-                        standing,
-                        explanation,
-                    };
-                    return Some(Event::Connected { slot, connection: Box::new(connection) });
-                }
+                Ok(Err(accepted)) => match self.connection(own, index, accepted) {
+                    Some(connection) => {
+                        return Some(Event::Connected { name, connection: Box::new(connection) });
+                    }
+                    None => Stage::Failed(io::Error::from(io::ErrorKind::UnexpectedEof).into()),
+                },
                 Err(fault) => Stage::Failed(fault),
             };
             if was_live && !self.attempts[index].is_live() {
                 self.next_start = now;
             }
         }
+        if self.faults().any(|(_, fault)| fault.prospect == Prospect::Final) {
+            return Some(self.failure(name));
+        }
         self.consider_upgrade(own, now);
-        while self.act(own, slot, now) {}
+        while self.act(own, name, now) {}
         if self.attempts.iter().any(Attempt::is_live) || self.retry(own, now) {
             return None;
         }
-        Some(self.failure(slot))
+        Some(self.failure(name))
     }
 
     /// Reads what one attempt's socket has. The inner `Err` is the end of a handshake that succeeded.
-    #[expect(clippy::type_complexity)]
     fn listen(
         &mut self,
         own: &Identity,
-        slot: usize,
+        name: DialName,
         stage: Stage,
         now: Instant,
-    ) -> Result<Result<Stage, (Socket, Card, Option<Mapping>, Standing)>, Fault> {
+    ) -> Result<Result<Stage, Accepted>, Fault> {
         Ok(Ok(match stage {
             Stage::Asking(mut line, deadline) if line.is_connecting() => {
                 line.send_prepared()?;
                 if !line.is_connecting() {
-                    own.poller.change(&line.socket, Token::Dial(slot).bits(), Interest::Read)?;
+                    own.poller.change(&line.socket, Token::Dial(name).bits(), Interest::Read)?;
                     Stage::Asking(line, now + own.site.config.connect_timeout)
                 } else if now < deadline {
                     Stage::Asking(line, deadline)
@@ -188,7 +205,7 @@ impl Dial {
                 }
             }
             Stage::Asking(mut line, deadline) => match line.receive_sealed(Step::Reply)? {
-                Some(body) => Stage::Answered(line, self.check_reply(Reply::decode(&body)?)?),
+                Some(body) => Stage::Answered(line, self.check_reply(own, Reply::decode(&body)?)?),
                 None if now < deadline => Stage::Asking(line, deadline),
                 None => return Err(stalled(own)),
             },
@@ -199,10 +216,13 @@ impl Dial {
                 match line.receive_sealed(Step::Verdict)? {
                     Some(body) => match Verdict::decode(&body)? {
                         Verdict::Accepted(standing) => {
-                            return Ok(Err((line.socket, card, mapping, standing)));
+                            return Ok(Err((line, card, mapping, standing)));
                         }
                         Verdict::Forgotten => {
                             return Err(Fault::new(ErrorKind::PeerLost, "the peer has ended this session"));
+                        }
+                        Verdict::Crossed if self.standing.adds_rail => {
+                            return Err(Fault::new(ErrorKind::Unreachable, "the peer is connecting afresh"));
                         }
                         // The peer's own connection should arrive before the next try.
                         Verdict::Crossed if now < self.started + own.site.config.connect_timeout => {
@@ -224,13 +244,14 @@ impl Dial {
         }))
     }
 
-    fn check_reply(&mut self, reply: Reply) -> Result<Card, Fault> {
+    fn check_reply(&mut self, own: &Identity, reply: Reply) -> Result<Card, Fault> {
         if self.expected.is_some_and(|worker| worker != reply.card.address.worker) {
             return Err(Fault::new(
                 ErrorKind::Unreachable,
                 "a new instance listens there; the old one is gone",
             ));
         }
+        terms::check_partition(&own.card, &reply.card)?;
         self.listener_port = self.listener_port.or(reply.listener_port);
         Ok(reply.card)
     }
@@ -253,7 +274,7 @@ impl Dial {
     }
 
     /// Commits to an answer or starts the next path. True if something changed.
-    fn act(&mut self, own: &Identity, slot: usize, now: Instant) -> bool {
+    fn act(&mut self, own: &Identity, name: DialName, now: Instant) -> bool {
         if !self.may_start_more() {
             return false;
         }
@@ -271,7 +292,7 @@ impl Dial {
                 commit_to(own, attempt.candidate.path, line, card, &commit, now)
             }
             _ if now < self.next_start => return false,
-            _ => attempt.start(own, slot, now).inspect(|_| self.next_start = now + STAGGER),
+            _ => attempt.start(own, name, now).inspect(|_| self.next_start = now + STAGGER),
         };
         attempt.stage = outcome.unwrap_or_else(|fault| {
             self.next_start = now;
@@ -304,6 +325,24 @@ impl Dial {
         true
     }
 
+    fn connection(
+        &mut self,
+        own: &Identity,
+        chosen: usize,
+        (line, card, mapping, standing): Accepted,
+    ) -> Option<Connection> {
+        let (Line { socket, noise, .. }, candidate) = (line, self.attempts[chosen].candidate.clone());
+        let medium = match candidate.path {
+            Path::Tcp { to, .. } => {
+                let terms = Terms::new(&own.card, &card, socket.local_address()?.ip(), to, noise.secrets()?);
+                Medium::Network(Box::new(terms))
+            }
+            _ => Medium::Memory(mapping?),
+        };
+        let explanation = self.success(own, chosen);
+        Some(Connection { socket, medium, is_dialler: true, candidate, card, standing, explanation })
+    }
+
     fn success(&mut self, own: &Identity, chosen: usize) -> Explanation {
         let winner = &self.attempts[chosen].candidate;
         let others = self.attempts.iter().enumerate().filter(|&(index, _)| index != chosen);
@@ -319,14 +358,14 @@ impl Dial {
         winner.explanation(&own.site, others.chain(mem::take(&mut self.refusals)).collect())
     }
 
-    fn failure(&mut self, slot: usize) -> Event {
+    fn failure(&mut self, name: DialName) -> Event {
         let telling = [ErrorKind::Incompatible, ErrorKind::Limit, ErrorKind::TimedOut];
         let kind = telling.into_iter().find(|&kind| self.faults().any(|(_, fault)| fault.kind == kind));
         let mut refusals: Vec<_> =
             self.faults().map(|(candidate, fault)| candidate.refused(&fault.text)).collect();
         refusals.append(&mut self.refusals);
         Event::Failed {
-            slot,
+            name,
             kind: kind.unwrap_or(if self.met_limit { ErrorKind::Limit } else { ErrorKind::Unreachable }),
             explanation: Explanation { refusals, ..Explanation::default() },
         }
@@ -343,26 +382,32 @@ fn commit_to(
 ) -> Result<Stage, Fault> {
     let (mapping, file) = match path {
         Path::Shm => Some(Mapping::create(shm::PAIR_LEN)?).unzip(),
-        _ if own.site.config.transports.allows(Transport::Tcp) => (None, None),
-        _ => return Err(Fault::new(ErrorKind::Unreachable, select::switched_off(&own.site, Transport::Tcp))),
+        _ => terms::check_network(&own.card, &card).map(|()| (None, None))?,
     };
     line.send_sealed(Step::Commit, &commit.encode(), file.as_ref())?;
     Ok(Stage::Committed(line, card, mapping, now + own.site.config.connect_timeout))
 }
 
 impl Switchboard {
-    /// Starts to dial, under the name `slot`. It ends in an event unless it is stopped.
-    pub fn dial(&mut self, slot: usize, goal: Goal<'_>, plan: Plan, standing: Standing) {
-        let (credentials, expected) = match goal {
-            Goal::Worker(address) => {
-                ((address.worker, SharedKey::from_secret(&address.secret)), Some(address.worker))
-            }
-            Goal::Listener { secret, worker } => ((0, SharedKey::from_secret(secret.as_bytes())), worker),
+    /// Starts to dial. It ends in an event unless it is stopped.
+    pub fn dial(&mut self, name: DialName, goal: Goal<'_>, plan: Plan, standing: Standing) {
+        let of_worker = |address: &Address| (address.worker, SharedKey::from_secret(&address.secret));
+        let of_listener = |secret: &str| (0, SharedKey::from_secret(secret.as_bytes()));
+        let expected = match goal {
+            Goal::Worker(address) | Goal::Rail { address, .. } => Some(address.worker),
+            Goal::Listener { worker, .. } => worker,
         };
-        let attempts = plan.candidates.into_iter().map(|candidate| Attempt {
-            candidate,
-            credentials,
-            stage: Stage::Untried,
+        let attempts = plan.candidates.into_iter().map(|candidate| {
+            let credentials = match (goal, candidate.path) {
+                (Goal::Rail { address, secret: Some(secret) }, Path::Tcp { to, .. })
+                    if to.port() != address.port =>
+                {
+                    of_listener(secret)
+                }
+                (Goal::Worker(address) | Goal::Rail { address, .. }, _) => of_worker(address),
+                (Goal::Listener { secret, .. }, _) => of_listener(secret),
+            };
+            Attempt { candidate, credentials, stage: Stage::Untried }
         });
         let (attempts, refusals, now) = (attempts.collect(), plan.refusals, os::now());
         let dial = Dial {
@@ -376,30 +421,48 @@ impl Switchboard {
             next_start: now,
             hang_ups: 0,
         };
-        self.dials.insert(slot, dial);
-        self.advance_dial(slot);
+        self.dials.insert(name, dial);
+        self.advance_dial(name);
     }
 
+    /// Stops every dial to a peer.
     pub fn stop_dialling(&mut self, slot: usize) {
-        self.dials.remove(&slot);
+        while let Some((&name, _)) = self.dials.range(DialName::first(slot)..DialName::first(slot + 1)).next()
+        {
+            self.dials.remove(&name);
+        }
+        self.events.retain(|event| !matches!(event, Event::Connected { name, .. } | Event::Failed { name, .. } if name.slot == slot));
     }
 
     /// Whether the peer may already have accepted this side's connection.
     pub fn has_committed(&self, slot: usize) -> bool {
-        self.dials.get(&slot).is_some_and(Dial::has_committed)
+        self.dials.get(&DialName::first(slot)).is_some_and(Dial::has_committed)
     }
 
-    pub(super) fn advance_dial(&mut self, slot: usize) {
-        let Some(dial) = self.dials.get_mut(&slot) else { return };
-        match dial.advance(&self.own, slot) {
-            Some(event) => {
-                self.dials.remove(&slot);
-                self.events.push_back(event);
-            }
-            None => {
-                let deadline = dial.deadline();
-                self.wake_at(deadline);
+    pub(super) fn advance_dial(&mut self, name: DialName) {
+        let Some(dial) = self.dials.get_mut(&name) else { return };
+        let Some(mut event) = dial.advance(&self.own, name) else {
+            let deadline = dial.deadline();
+            return self.wake_at(deadline);
+        };
+        let listener_port = self.dials.remove(&name).and_then(|dial| dial.listener_port);
+        if let Event::Connected { connection, .. } = &mut event
+            && let Medium::Network(terms) = &mut connection.medium
+        {
+            // A listener's port may be forwarded from another, which is then the way for packets too.
+            let told = connection.standing.udp_port;
+            let port = if listener_port == Some(told) { terms.remote.port() } else { told };
+            terms.allows_udp &= told != 0;
+            if let Err(cause) = self.open_flow(terms, 0, Some(SocketAddr::new(terms.remote.ip(), port))) {
+                let Fault { kind, text, .. } = cause.into();
+                let refusals = vec![connection.candidate.refused(text)];
+                event = Event::Failed {
+                    name,
+                    kind,
+                    explanation: Explanation { refusals, ..Explanation::default() },
+                };
             }
         }
+        self.events.push_back(event);
     }
 }

@@ -3,12 +3,13 @@
 use std::time::{Duration, Instant};
 
 use super::{
-    Connection, Event, Path, Switchboard, Token,
+    Connection, Event, Medium, Path, Switchboard, Terms, Token,
     line::{Fault, Line},
     listeners::Door,
     noise::{Noise, SharedKey},
     select::{self, Candidate},
     switchboard::Identity,
+    terms,
 };
 use crate::{
     error::ErrorKind,
@@ -59,16 +60,14 @@ impl Guest {
     fn hear_commit(&mut self, own: &Identity) -> Result<Option<Commit>, Fault> {
         let Some(body) = self.line.receive_sealed(Step::Commit)? else { return Ok(None) };
         let commit = Commit::decode(&body)?;
+        terms::check_partition(&own.card, &commit.card)?;
         if self.door == Door::Shm {
             let file =
                 self.line.file.take().unwrap_or(Err(std::io::Error::other("no shared memory came with it")));
-            let mapping = file.and_then(|file| Mapping::attach(file, shm::PAIR_LEN)).map_err(|cause| {
-                let refusal = if os::is_descriptor_limit(&cause) { Refusal::Limit } else { Refusal::Other };
-                self.refuse(refusal(os::describe(&cause)))
-            });
-            self.mapping = Some(mapping?);
-        } else if !own.site.config.transports.allows(Transport::Tcp) {
-            return Err(self.refuse(Refusal::Other(select::switched_off(&own.site, Transport::Tcp))));
+            let mapping = file.and_then(|file| Mapping::attach(file, shm::PAIR_LEN));
+            self.mapping = Some(mapping.map_err(|cause| self.refuse(refusal_for(&cause)))?);
+        } else {
+            terms::check_network(&own.card, &commit.card)?;
         }
         Ok(Some(commit))
     }
@@ -186,20 +185,40 @@ impl Switchboard {
     }
 
     /// Tells a guest where this side stands. `None` if it has gone.
-    pub fn admit(&mut self, key: usize, commit: Commit, standing: Standing) -> Option<Connection> {
-        let Guest { mut line, mapping, .. } = self.guests.try_remove(key)?;
-        line.send_sealed(Step::Verdict, &Verdict::Accepted(standing).encode(), None).ok()?;
-        let (site, socket) = (&self.own.site, line.socket);
-        let (candidate, refusals) = if mapping.is_some() {
-            (Candidate::arrived(Path::Shm, &Resource::memory(Transport::Shm), "shm/memory"), Vec::new())
+    pub fn admit(&mut self, key: usize, commit: Commit, mut standing: Standing) -> Option<Connection> {
+        let Guest { mut line, mapping, door, .. } = self.guests.try_remove(key)?;
+        let site = self.own.site.clone();
+        let (medium, candidate, refusals) = if let Some(mapping) = mapping {
+            let candidate = Candidate::arrived(Path::Shm, &Resource::memory(Transport::Shm), "shm/memory");
+            (Medium::Memory(mapping), candidate, Vec::new())
         } else {
-            let (local, to) = (socket.local_address()?, socket.peer_address()?);
+            let (local, to) = (line.socket.local_address()?.ip(), line.socket.peer_address()?);
+            let mut terms = Terms::new(&self.own.card, &commit.card, local, to, line.noise.secrets()?);
+            let wanted = if let Door::Public(bound) = door { bound.port() } else { 0 };
+            self.open_flow(&mut terms, wanted, None)
+                .map_err(|cause| line.refuse(&refusal_for(&cause)))
+                .ok()?;
+            standing.udp_port = terms.flow.as_ref().map_or(0, |(port, _)| port.address().port());
             let candidate =
-                Candidate::arrived(Path::Tcp { from: None, to }, &site.resource_at(local.ip()), to);
-            (candidate, select::shared_memory(site, &commit.card.address).err().into_iter().collect())
+                Candidate::arrived(Path::Tcp { from: None, to }, &site.carrier(&site.resource_at(local)), to);
+            let refusals = select::shared_memory(&site, &commit.card.address).err().into_iter().collect();
+            (Medium::Network(Box::new(terms)), candidate, refusals)
         };
-        let explanation = candidate.explanation(site, refusals);
-        let (resource, Commit { card, standing, .. }) = (candidate.resource, commit);
-        Some(Connection { socket, mapping, is_dialler: false, resource, card, standing, explanation })
+        line.send_sealed(Step::Verdict, &Verdict::Accepted(standing).encode(), None).ok()?;
+        let (explanation, Commit { card, standing, .. }) = (candidate.explanation(&site, refusals), commit);
+        Some(Connection {
+            socket: line.socket,
+            medium,
+            is_dialler: false,
+            candidate,
+            card,
+            standing,
+            explanation,
+        })
     }
+}
+
+fn refusal_for(cause: &std::io::Error) -> Refusal {
+    let refusal = if os::is_descriptor_limit(cause) { Refusal::Limit } else { Refusal::Other };
+    refusal(os::describe(cause))
 }

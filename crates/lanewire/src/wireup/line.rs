@@ -29,6 +29,8 @@ pub struct Fault {
 /// What dialling again would bring.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Prospect {
+    /// The right worker has answered, and no path would change the outcome.
+    Final,
     /// The worker is not there, or will not have us.
     Hopeless,
     /// Something took the connection and dropped it, as a process does while it dies.
@@ -40,6 +42,10 @@ pub enum Prospect {
 impl Fault {
     pub fn new(kind: ErrorKind, text: impl Into<String>) -> Self {
         Self { kind, text: text.into(), prospect: Prospect::Hopeless }
+    }
+
+    pub fn final_word(kind: ErrorKind, text: String) -> Self {
+        Self { kind, text, prospect: Prospect::Final }
     }
 }
 

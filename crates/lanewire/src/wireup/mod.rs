@@ -9,11 +9,13 @@ mod noise;
 mod select;
 mod site;
 mod switchboard;
+mod terms;
 #[cfg(all(test, not(loom)))]
 mod tests;
 
-pub use dial::Goal;
+pub use dial::{DialName, Goal};
 pub use explain::{Choice, Explanation, Role};
-pub use select::{Path, Plan, select, select_host};
+pub use select::{Candidate, Path, Plan, select, select_host, select_rails};
 pub use site::Site;
-pub use switchboard::{Connection, Event, Switchboard, Token};
+pub use switchboard::{Connection, Event, Medium, Switchboard, Token};
+pub use terms::Terms;

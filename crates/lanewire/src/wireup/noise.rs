@@ -8,7 +8,11 @@ use snow::{
     types::{Cipher, Dh, Hash, Random},
 };
 
-use crate::{os, wire::handshake::Request};
+use crate::{
+    os,
+    transport::cipher::{Secret, Secrets},
+    wire::handshake::Request,
+};
 
 const PATTERN: &str = "Noise_NNpsk0_25519_ChaChaPoly_BLAKE2s";
 /// More than a public key and a tag.
@@ -26,7 +30,8 @@ impl SharedKey {
 /// One side of a handshake. `None` from any method means that the other side does not hold the key.
 pub enum Noise {
     Greeting(Box<HandshakeState>),
-    Keyed(Box<TransportState>),
+    /// With the secrets of the rail that the connection may become.
+    Keyed(Box<(TransportState, Secrets)>),
     Failed,
 }
 
@@ -47,7 +52,7 @@ impl Noise {
         let mut sealed = vec![0; clear.len() + OVERHEAD];
         let len = match self {
             Self::Greeting(state) => state.write_message(clear, &mut sealed),
-            Self::Keyed(state) => state.write_message(clear, &mut sealed),
+            Self::Keyed(keyed) => keyed.0.write_message(clear, &mut sealed),
             Self::Failed => return None,
         };
         self.finish(sealed, len.ok()?)
@@ -57,16 +62,23 @@ impl Noise {
         let mut clear = vec![0; sealed.len()];
         let len = match self {
             Self::Greeting(state) => state.read_message(sealed, &mut clear),
-            Self::Keyed(state) => state.read_message(sealed, &mut clear),
+            Self::Keyed(keyed) => keyed.0.read_message(sealed, &mut clear),
             Self::Failed => return None,
         };
         self.finish(clear, len.ok()?)
     }
 
+    pub fn secrets(&self) -> Option<Secrets> {
+        if let Self::Keyed(keyed) = self { Some(keyed.1.clone()) } else { None }
+    }
+
     fn finish(&mut self, mut bytes: Vec<u8>, len: usize) -> Option<Vec<u8>> {
         *self = match std::mem::replace(self, Self::Failed) {
-            Self::Greeting(state) if state.is_handshake_finished() => {
-                Self::Keyed(Box::new(state.into_transport_mode().ok()?))
+            Self::Greeting(mut state) if state.is_handshake_finished() => {
+                let (first, second) = state.dangerously_get_raw_split();
+                let keys = if state.is_initiator() { [first, second] } else { [second, first] };
+                let [outbound, inbound] = keys.map(|key| Secret::new(&key));
+                Self::Keyed(Box::new((state.into_transport_mode().ok()?, Secrets { outbound, inbound })))
             }
             unchanged => unchanged,
         };

@@ -4,8 +4,8 @@ use std::net::{IpAddr, SocketAddr};
 
 use super::{Choice, Explanation, Role, Site};
 use crate::{
-    transport::{Resource, Transport},
-    wire::address::Address,
+    transport::{Resource, Transport, stream::MAX_RAILS},
+    wire::{address::Address, handshake::Card},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,6 +54,10 @@ impl Candidate {
         Self { path, resource: resource.clone(), remote, reason, rank }
     }
 
+    pub fn remote_ip(&self) -> Option<IpAddr> {
+        if let Path::Tcp { to, .. } = self.path { Some(to.ip()) } else { None }
+    }
+
     pub fn refused(&self, reason: impl Into<String>) -> Choice {
         Choice::refusal(&self.resource.name, &self.remote, reason)
     }
@@ -84,18 +88,47 @@ impl Plan {
         routes(to.ip()).inspect_err(|cause| self.met_limit |= crate::os::is_descriptor_limit(cause))
     }
 
+    /// The ways to one rail: through the port that it names, and then through the peer's own.
+    pub fn of_rail(candidate: &Candidate, own_port: u16) -> Self {
+        let mut candidates = vec![candidate.clone()];
+        if let Path::Tcp { from, to } = candidate.path
+            && to.port() != own_port
+        {
+            let to = SocketAddr::new(to.ip(), own_port);
+            candidates.push(Candidate { path: Path::Tcp { from, to }, ..candidate.clone() });
+        }
+        Self { candidates, ..Self::default() }
+    }
+
+    /// For a session that runs on the network, and has used these paths too.
+    pub fn keep_to_the_network<'a>(&mut self, others: impl Iterator<Item = &'a Candidate>) {
+        self.candidates.retain(|candidate| candidate.remote_ip().is_some());
+        self.refusals.retain(|refusal| !refusal.local.starts_with("shm"));
+        for other in others {
+            if self.candidates.iter().all(|candidate| candidate.remote != other.remote) {
+                self.candidates.push(other.clone());
+            }
+        }
+    }
+
     /// What wireup will do if the best path answers.
     pub fn forecast(&self, site: &Site) -> Explanation {
         let Some((best, others)) = self.candidates.split_first() else {
             return Explanation { refusals: self.refusals.clone(), ..Explanation::default() };
         };
-        let outranked =
-            others.iter().map(|other| other.refused(format!("{} ranks higher", best.resource.name)));
-        best.explanation(site, outranked.chain(self.refusals.iter().cloned()).collect())
+        let rails = pair_devices(site, best, others, |_| None);
+        let others = others.iter().filter(|other| rails.iter().all(|rail| rail.remote != other.remote));
+        let outranked = others.map(|other| other.refused(format!("{} ranks higher", best.resource.name)));
+        let mut explanation =
+            best.explanation(site, outranked.chain(self.refusals.iter().cloned()).collect());
+        let further =
+            |rail: &Candidate| Choice { roles: vec![Role::Bulk, Role::Rma], ..rail.refused(&rail.reason) };
+        explanation.lanes.extend(rails[1..].iter().map(further));
+        explanation
     }
 }
 
-pub fn switched_off(site: &Site, transport: Transport) -> String {
+fn switched_off(site: &Site, transport: Transport) -> String {
     format!("LANEWIRE_TRANSPORTS={} leaves {} out here", site.config.transports.0, transport.name())
 }
 
@@ -112,20 +145,20 @@ pub fn select(site: &Site, own_id: u64, remote: &Address, routes: impl Routes) -
         return plan;
     }
     plan.consider(shared_memory(site, remote));
-    if !site.config.transports.allows(Transport::Tcp) {
-        plan.refusals.push(Choice::refusal("tcp", "tcp", switched_off(site, Transport::Tcp)));
+    if !site.config.transports.allows_network() {
+        let reason = format!("LANEWIRE_TRANSPORTS={} leaves tcp and udp out here", site.config.transports.0);
+        plan.refusals.push(Choice::refusal("tcp", "tcp", reason));
     } else if remote.ips.is_empty() {
-        let reason = "the peer offers no tcp; see LANEWIRE_TRANSPORTS and LANEWIRE_DEVICES there";
+        let reason = "the peer offers no tcp or udp; see LANEWIRE_TRANSPORTS and LANEWIRE_DEVICES there";
         plan.refusals.push(Choice::refusal("tcp", "tcp", reason));
     } else {
         for &ip in &remote.ips {
             let to = SocketAddr::new(ip, remote.port);
-            let is_own = || site.interfaces.iter().any(|own| own.network.addr() == ip);
             let outcome = match site.may_share_host(remote.host) {
                 false if ip.is_loopback() => {
                     Err(Choice::refusal("tcp", to, "loopback does not lead to another host"))
                 }
-                false if is_own() => {
+                false if site.is_own(ip) => {
                     Err(Choice::refusal("tcp", to, "this host has the same address, so it leads back here"))
                 }
                 _ => tcp(site, to, plan.route(to, &routes)),
@@ -144,6 +177,54 @@ pub fn select_host(site: &Site, addresses: &[SocketAddr], routes: impl Routes) -
         plan.consider(tcp(site, to, route));
     }
     plan
+}
+
+/// The paths to keep connected to the worker with this card, which has answered on the first.
+pub fn select_rails(site: &Site, first: &Candidate, card: &Card, routes: impl Routes) -> Vec<Candidate> {
+    let Path::Tcp { to, .. } = first.path else { return Vec::new() };
+    let is_other = |ip: &&IpAddr| **ip != to.ip() && !site.is_own(**ip) && !site.is_own(to.ip());
+    let others: Vec<_> =
+        card.address.ips.iter().filter(is_other).map(|&ip| SocketAddr::new(ip, to.port())).collect();
+    let device_at =
+        |ip| card.resources.iter().find(|offer| offer.ip == Some(ip)).map(|offer| offer.device.as_str());
+    pair_devices(site, first, &select_host(site, &others, routes).candidates, device_at)
+}
+
+/// Adds to the first path each that brings a new device in. A routed one must do so at both ends, as routes that
+/// share a device mostly share their bottleneck too.
+fn pair_devices<'a>(
+    site: &Site,
+    first: &Candidate,
+    others: &[Candidate],
+    remote_device_at: impl Fn(IpAddr) -> Option<&'a str>,
+) -> Vec<Candidate> {
+    let mut rails = vec![first.clone()];
+    // Within one host, every path is the same one.
+    let leaves_host = |candidate: &Candidate| candidate.remote_ip().is_some_and(|ip| !site.is_own(ip));
+    for other in others.iter().filter(|other| leaves_host(first) && leaves_host(other)) {
+        let Path::Tcp { to, .. } = other.path else { continue };
+        let is_free = |device: &Resource| rails.iter().all(|rail| rail.resource.device != device.device);
+        let remote_device = |rail: &Candidate| rail.remote_ip().and_then(&remote_device_at);
+        let is_remote_free = remote_device(other).is_some()
+            && rails.iter().all(|rail| remote_device(rail) != remote_device(other));
+        let twin = site.devices.iter().find(|device| {
+            is_free(device) && device.network.is_some_and(|network| network.contains(&to.ip()))
+        });
+        let rail = match (is_free(&other.resource), is_remote_free, twin) {
+            (true, false, _) | (false, true, _) if other.rank.0 => continue,
+            (false, false, _) => continue,
+            // Two devices in one subnet: the routing table alone would send both rails through the first.
+            (false, true, Some(twin)) => Candidate {
+                path: Path::Tcp { from: twin.ip, to },
+                resource: site.carrier(twin),
+                ..other.clone()
+            },
+            _ => other.clone(),
+        };
+        rails.push(rail);
+    }
+    rails.truncate(MAX_RAILS);
+    rails
 }
 
 pub fn shared_memory(site: &Site, remote: &Address) -> Result<Candidate, Choice> {
@@ -185,5 +266,5 @@ fn tcp(site: &Site, to: SocketAddr, route: std::io::Result<IpAddr>) -> Result<Ca
         Some(network) if !is_routed => format!("both ends are in the subnet {}", network.trunc()),
         _ => "the routing table leads to the peer through this device".into(),
     };
-    Ok(Candidate::new(Path::Tcp { from, to }, &resource, to, reason, is_routed))
+    Ok(Candidate::new(Path::Tcp { from, to }, &site.carrier(&resource), to, reason, is_routed))
 }

@@ -22,7 +22,7 @@ pub struct Site {
     pub has_heavy_barrier: bool,
     /// The allowed resources, the cheapest first.
     pub resources: Vec<Resource>,
-    /// The allowed devices as TCP resources, which carry `host:port` wireup even where TCP is off.
+    /// The allowed devices as TCP resources, which carry handshakes even where TCP is off.
     pub devices: Vec<Resource>,
     /// Every address of this host, allowed or not.
     pub interfaces: Vec<Interface>,
@@ -33,11 +33,12 @@ impl Site {
         let interfaces =
             host::interfaces().map_err(|cause| Error::system("list the network devices", &cause))?;
         check_device_names(&config, &interfaces, &host::device_names())?;
-        let name = format!("{}:{}", host::name(), std::process::id());
+        let name = host::process_name();
         let site = Self::new(config, name, host::identity(), interfaces);
-        if site.config.transports.is_only(Transport::Tcp) && site.devices.is_empty() {
+        let transports = &site.config.transports;
+        if transports.allows_network() && !transports.allows(Transport::Shm) && site.devices.is_empty() {
             let text = format!(
-                "LANEWIRE_DEVICES={} leaves tcp no device that is up and has an address",
+                "LANEWIRE_DEVICES={} leaves tcp and udp no device that is up and has an address",
                 site.config.devices
             );
             return Err(Error::new(ErrorKind::Config, text));
@@ -55,10 +56,9 @@ impl Site {
         devices.sort_by_key(|resource| (resource.cost(), resource.ip.is_some_and(|ip| ip.is_ipv6())));
         let memory = [Transport::Local, Transport::Shm].map(Resource::memory);
         let resources = memory
-            .iter()
-            .chain(&devices)
+            .into_iter()
+            .chain(devices.iter().flat_map(|device| [device.clone(), device.as_udp()]))
             .filter(|found| config.transports.allows(found.kind))
-            .cloned()
             .collect();
         Self { config, name, host, has_heavy_barrier: false, resources, devices, interfaces }
     }
@@ -72,8 +72,23 @@ impl Site {
         self.host == other || [self.host, other].contains(&host::UNKNOWN)
     }
 
+    /// Whether an address leads back to this host.
+    pub fn is_own(&self, ip: IpAddr) -> bool {
+        ip.is_loopback() || self.interfaces.iter().any(|own| own.network.addr() == ip)
+    }
+
     pub fn ips(&self) -> impl Iterator<Item = IpAddr> {
-        self.resources.iter().filter_map(|resource| resource.ip)
+        self.devices.iter().filter(|_| self.config.transports.allows_network()).filter_map(|device| device.ip)
+    }
+
+    /// A device under the best transport that this side allows on it.
+    pub fn carrier(&self, device: &Resource) -> Resource {
+        let transports = &self.config.transports;
+        if transports.allows(Transport::Udp) && !transports.allows(Transport::Tcp) {
+            device.as_udp()
+        } else {
+            device.clone()
+        }
     }
 
     pub fn eager_limit(&self, resource: &Resource) -> usize {

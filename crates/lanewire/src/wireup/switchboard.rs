@@ -11,7 +11,7 @@ use std::{
 use slab::Slab;
 
 use super::{
-    Explanation, Site,
+    Candidate, DialName, Explanation, Site, Terms,
     dial::Dial,
     guest::Guest,
     listeners::{self, Door, Listener},
@@ -20,11 +20,12 @@ use crate::{
     error::ErrorKind,
     os::{
         self,
+        datagram::Port,
         mapping::Mapping,
         poller::{Interest, Poller},
         socket::Socket,
     },
-    transport::Resource,
+    transport::{Resource, Transport},
     wire::{
         address::Address,
         handshake::{Card, Commit, Offer, Standing},
@@ -36,59 +37,70 @@ use crate::{
 pub enum Token {
     Alarm,
     Bell,
-    Lane(usize),
+    /// The socket beside a peer's ring.
+    Ring(usize),
+    /// A peer's connection on one rail.
+    Connection(usize, usize),
+    Port(usize),
     Listener(usize),
     Guest(usize),
-    Dial(usize),
+    Dial(DialName),
 }
 
 impl Token {
     pub fn bits(self) -> u64 {
-        let (kind, index) = match self {
-            Self::Alarm => (0, 0),
-            Self::Bell => (5, 0),
-            Self::Lane(index) => (1, index),
-            Self::Listener(index) => (2, index),
-            Self::Guest(index) => (3, index),
-            Self::Dial(index) => (4, index),
+        let (kind, index, rail) = match self {
+            Self::Alarm => (0, 0, 0),
+            Self::Bell => (1, 0, 0),
+            Self::Ring(slot) => (2, slot, 0),
+            Self::Connection(slot, rail) => (3, slot, rail),
+            Self::Port(key) => (4, key, 0),
+            Self::Listener(key) => (5, key, 0),
+            Self::Guest(key) => (6, key, 0),
+            Self::Dial(DialName { slot, rail }) => (7, slot, rail),
         };
-        (index as u64) << 8 | kind
+        (index as u64) << 16 | (rail as u64) << 8 | kind
     }
 
     pub fn from_bits(bits: u64) -> Self {
-        let index = (bits >> 8) as usize;
+        let (index, rail) = ((bits >> 16) as usize, usize::from((bits >> 8) as u8));
         match bits as u8 {
             0 => Self::Alarm,
-            5 => Self::Bell,
-            1 => Self::Lane(index),
-            2 => Self::Listener(index),
-            3 => Self::Guest(index),
-            _ => Self::Dial(index),
+            1 => Self::Bell,
+            2 => Self::Ring(index),
+            3 => Self::Connection(index, rail),
+            4 => Self::Port(index),
+            5 => Self::Listener(index),
+            6 => Self::Guest(index),
+            _ => Self::Dial(DialName { slot: index, rail }),
         }
     }
+}
+
+pub enum Medium {
+    Memory(Mapping),
+    Network(Box<Terms>),
 }
 
 /// A path on which the right worker has answered. Its socket is still in the poller.
 pub struct Connection {
     pub socket: Socket,
-    /// Present on shm.
-    pub mapping: Option<Mapping>,
+    pub medium: Medium,
     pub is_dialler: bool,
-    pub resource: Resource,
+    pub candidate: Candidate,
     pub card: Card,
     /// Where the peer stands.
     pub standing: Standing,
     pub explanation: Explanation,
 }
 
-/// `slot` is the name under which a dial was started.
 pub enum Event {
     Connected {
-        slot: usize,
+        name: DialName,
         connection: Box<Connection>,
     },
     Failed {
-        slot: usize,
+        name: DialName,
         kind: ErrorKind,
         explanation: Explanation,
     },
@@ -110,7 +122,8 @@ pub struct Switchboard {
     pub(super) own: Identity,
     pub(super) listeners: Slab<Listener>,
     pub(super) guests: Slab<Guest>,
-    pub(super) dials: BTreeMap<usize, Dial>,
+    pub(super) dials: BTreeMap<DialName, Dial>,
+    pub ports: Slab<Arc<Port>>,
     /// Given up to accept, and explain, one more connection when descriptors have run out.
     pub(super) spare: Option<Socket>,
     /// Listeners that are out of the poller, as not even the spare could be used.
@@ -139,6 +152,10 @@ impl Switchboard {
             release: env!("CARGO_PKG_VERSION").into(),
             rank,
             has_heavy_barrier: site.has_heavy_barrier,
+            allows_tcp: site.config.transports.allows(Transport::Tcp),
+            allows_udp: site.config.transports.allows(Transport::Udp),
+            wants_encryption: site.config.encrypt,
+            partition: site.config.partition,
             resources: site.resources.iter().map(offer).collect(),
         };
         let mut switchboard = Self {
@@ -146,6 +163,7 @@ impl Switchboard {
             listeners: Slab::new(),
             guests: Slab::new(),
             dials: BTreeMap::new(),
+            ports: Slab::new(),
             spare: Some(Socket::spare()?),
             paused: Vec::new(),
             deadline: None,
@@ -194,8 +212,8 @@ impl Switchboard {
         match token {
             Token::Listener(key) => self.accept(key),
             Token::Guest(key) => self.serve_guest(key),
-            Token::Dial(slot) => self.advance_dial(slot),
-            Token::Alarm | Token::Bell | Token::Lane(_) => {}
+            Token::Dial(name) => self.advance_dial(name),
+            _ => {}
         }
     }
 
@@ -214,8 +232,8 @@ impl Switchboard {
         }
         self.expire_guests(now);
         let (due, later): (Vec<_>, Vec<_>) =
-            self.dials.iter().map(|(&slot, dial)| (slot, dial.deadline())).partition(|&(_, at)| at <= now);
+            self.dials.iter().map(|(&name, dial)| (name, dial.deadline())).partition(|&(_, at)| at <= now);
         later.into_iter().for_each(|(_, at)| self.wake_at(at));
-        due.into_iter().for_each(|(slot, _)| self.advance_dial(slot));
+        due.into_iter().for_each(|(name, _)| self.advance_dial(name));
     }
 }

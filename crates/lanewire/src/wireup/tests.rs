@@ -7,16 +7,19 @@ use proptest::{prelude::*, sample::subsequence};
 use super::{
     Path, Plan, Site,
     noise::{Noise, SharedKey},
-    select,
+    select, select_rails,
 };
 use crate::{
-    config::ContextBuilder,
+    config::{ContextBuilder, Partition},
     os::{
         host::{Interface, UNKNOWN},
         seeded,
     },
     transport::Transport,
-    wire::address::Address,
+    wire::{
+        address::Address,
+        handshake::{Card, Offer},
+    },
 };
 
 const HERE: u32 = 1;
@@ -49,14 +52,18 @@ fn peer(host: u32, offers_shm: bool, ips: &[&str]) -> Address {
     Address { worker: OWN_ID + 1, secret: [0; 16], host, offers_shm, port: 7, ips }
 }
 
-/// Subnets are reached directly, and the rest of IPv4 through `eth0`.
 fn plan(site: &Site, remote: &Address) -> Plan {
-    select(site, OWN_ID, remote, |to: IpAddr| {
+    select(site, OWN_ID, remote, routes(site))
+}
+
+/// Subnets are reached directly, and the rest of IPv4 through `eth0`.
+fn routes(site: &Site) -> impl Fn(IpAddr) -> io::Result<IpAddr> {
+    |to: IpAddr| {
         let direct = site.interfaces.iter().find(|own| own.network.contains(&to));
         let gateway = site.interfaces.iter().find(|own| own.name == "eth0" && own.network.addr().is_ipv4());
         let through = direct.or(gateway.filter(|_| to.is_ipv4()));
         through.map(|own| own.network.addr()).ok_or(io::ErrorKind::NetworkUnreachable.into())
-    })
+    }
 }
 
 fn remotes(plan: &Plan) -> Vec<&str> {
@@ -88,12 +95,64 @@ fn a_worker_reaches_itself_unless_self_is_named_as_unwanted() {
     );
 }
 
+/// The rails to a peer that has these devices and addresses, each as its local device and remote address.
+fn rails(present: &[(&str, &str, u32)], host: u32, remote: &[(&str, &str)]) -> Vec<String> {
+    let (site, ips) = (site("tcp", "all", present), remote.iter().map(|(_, ip)| *ip).collect::<Vec<_>>());
+    let offer = |&(device, ip): &(&str, &str)| Offer {
+        transport: "tcp".into(),
+        device: device.into(),
+        ip: ip.parse().ok(),
+        latency_nanos: 0,
+        megabytes_per_second: 0,
+    };
+    let card = Card {
+        address: peer(host, false, &ips),
+        name: String::new(),
+        release: String::new(),
+        rank: None,
+        has_heavy_barrier: false,
+        allows_tcp: true,
+        allows_udp: false,
+        wants_encryption: false,
+        partition: Partition(0xffff),
+        resources: remote.iter().map(offer).collect(),
+    };
+    let rails = select_rails(&site, &plan(&site, &card.address).candidates[0], &card, routes(&site));
+    rails.iter().map(|rail| format!("{} {}", rail.resource.device, rail.remote_ip().unwrap())).collect()
+}
+
+#[test]
+fn rails_pair_devices_by_subnet_and_use_each_pair_once() {
+    let remote = [
+        ("lo", "127.0.0.1"),
+        ("wan", "192.0.2.2"),
+        ("en", "10.0.0.2"),
+        ("en", "fd00::2"),
+        ("ib", "10.1.0.2"),
+        ("docker", "172.17.0.1"),
+    ];
+    assert_eq!(rails(&DEVICES, ELSEWHERE, &remote), ["ib0 10.1.0.2", "eth0 10.0.0.2"]);
+    assert_eq!(rails(&DEVICES, ELSEWHERE, &[remote[1], remote[4]]), ["ib0 10.1.0.2", "eth0 192.0.2.2"]);
+    assert_eq!(
+        rails(&DEVICES, HERE, &[remote[0], ("eth0", "10.0.0.1"), ("ib0", "10.1.0.1")]),
+        ["lo 127.0.0.1"]
+    );
+}
+
+#[test]
+fn two_devices_in_one_subnet_are_two_rails() {
+    let (twins, remote) =
+        ([DEVICES[2], ("eth1", "10.0.0.3/24", 1000)], [("a", "10.0.0.2"), ("b", "10.0.0.4")]);
+    assert_eq!(rails(&twins, ELSEWHERE, &remote), ["eth0 10.0.0.2", "eth1 10.0.0.4"]);
+    assert_eq!(rails(&twins[..1], ELSEWHERE, &remote), ["eth0 10.0.0.2", "eth0 10.0.0.4"]);
+}
+
 proptest! {
     #![proptest_config(seeded(2000))]
 
     #[test]
     fn selection_obeys_the_settings_and_accounts_for_every_path(
-        transports in prop::sample::select(&["all", "shm", "tcp", "^shm", "^tcp", "self"][..]),
+        transports in prop::sample::select(&["all", "shm", "tcp", "udp", "^tcp,udp", "^shm", "^tcp", "self"][..]),
         devices in prop::sample::select(&["all", "lo", "eth0", "^eth0", "ib0,lo", "10.0.0.0/8", "^10.1.0.0/16"][..]),
         present in subsequence(&DEVICES[..], 0..=DEVICES.len()),
         ips in subsequence(&REMOTE_IPS[..], 0..=REMOTE_IPS.len()).prop_shuffle(),
@@ -104,7 +163,8 @@ proptest! {
         let plan = plan(&site, &remote);
         let allows = |transport| site.config.transports.allows(transport);
 
-        let tcp_paths = if allows(Transport::Tcp) { ips.len().max(1) } else { 1 };
+        let allows_network = allows(Transport::Tcp) || allows(Transport::Udp);
+        let tcp_paths = if allows_network { ips.len().max(1) } else { 1 };
         prop_assert_eq!(plan.candidates.len() + plan.refusals.len(), 1 + tcp_paths);
         prop_assert!(plan.refusals.iter().all(|refusal| !refusal.reason.is_empty() && refusal.roles.is_empty()));
         let shm_at = plan.candidates.iter().position(|candidate| candidate.path == Path::Shm);
@@ -115,13 +175,13 @@ proptest! {
         let (mut dialled, mut ranks) = (Vec::new(), Vec::new());
         for candidate in &plan.candidates {
             let Path::Tcp { to, .. } = candidate.path else { continue };
-            prop_assert!(allows(Transport::Tcp) && site.ips().any(|ip| Some(ip) == candidate.resource.ip));
+            prop_assert!(allows_network && site.ips().any(|ip| Some(ip) == candidate.resource.ip));
             prop_assert!(is_here || !(to.ip().is_loopback() || is_own(to.ip())));
             dialled.push(to.ip());
             ranks.push((!is_direct(to.ip()), candidate.resource.cost()));
         }
         prop_assert!(ranks.is_sorted());
-        for &ip in remote.ips.iter().filter(|&&ip| allows(Transport::Tcp) && is_direct(ip) && !is_own(ip)) {
+        for &ip in remote.ips.iter().filter(|&&ip| allows_network && is_direct(ip) && !is_own(ip)) {
             prop_assert!(dialled.contains(&ip), "{ip} shares an allowed subnet");
         }
 

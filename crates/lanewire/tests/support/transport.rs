@@ -16,6 +16,7 @@ macro_rules! between_workers {
             // One line for each transport.
             between_workers!(@test $behaviour, shm, SHM);
             between_workers!(@test $behaviour, tcp, TCP);
+            between_workers!(@test $behaviour, udp, UDP);
         }
     };
     (@test $behaviour:ident, $test:ident, $transport:ident) => {
@@ -43,6 +44,7 @@ impl Transport {
     pub const OWN: Self = Self { name: "self", lane: "self/memory" };
     pub const SHM: Self = Self { name: "shm", lane: "shm/memory" };
     pub const TCP: Self = Self { name: "tcp", lane: "tcp/lo" };
+    pub const UDP: Self = Self { name: "udp", lane: "udp/lo" };
 
     pub fn builder(self) -> ContextBuilder {
         Context::builder().ignore_environment().transports(self.name).devices("127.0.0.1").secret(SECRET)

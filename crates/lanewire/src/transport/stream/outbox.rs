@@ -1,6 +1,6 @@
 //! A stream's bytes from the last acknowledged one on: its send buffer and its replay log in one.
 
-use std::{collections::VecDeque, mem};
+use std::{collections::VecDeque, mem, ops::Range};
 
 use crate::memory::{Source, Span};
 
@@ -14,6 +14,11 @@ const LEAST_BLOCK: usize = 512;
 enum Segment {
     Copied(Vec<u8>),
     Lent { span: Span, from: usize, len: usize, transfer: u64 },
+}
+
+enum Part<'a> {
+    Copied(&'a [u8]),
+    Lent { span: &'a Span, from: usize, len: usize },
 }
 
 impl Segment {
@@ -40,7 +45,7 @@ pub struct Outbox {
     spares: [Vec<Vec<u8>>; 2],
     acknowledged: u64,
     sent: u64,
-    /// The furthest that any connection has sent.
+    /// The furthest that any lane has sent.
     furthest: u64,
 }
 
@@ -48,6 +53,16 @@ impl Outbox {
     #[inline]
     pub fn end(&self) -> u64 {
         self.tail_at + self.tail.len() as u64
+    }
+
+    #[inline]
+    pub fn sent(&self) -> u64 {
+        self.sent
+    }
+
+    #[inline]
+    pub fn acknowledged(&self) -> u64 {
+        self.acknowledged
     }
 
     #[inline]
@@ -101,11 +116,6 @@ impl Outbox {
         }
     }
 
-    /// Whether the peer can have taken exactly this many bytes.
-    pub fn is_plausible(&self, position: u64) -> bool {
-        (self.acknowledged..=self.furthest).contains(&position)
-    }
-
     /// Lets go of the bytes before `position`. False if they were never sent.
     pub fn acknowledge(&mut self, position: u64) -> bool {
         if position > self.furthest {
@@ -125,32 +135,51 @@ impl Outbox {
         true
     }
 
-    /// Goes on from where a new connection's peer stands, which must be plausible.
-    pub fn rewind(&mut self, position: u64) {
-        self.sent = position;
-        self.acknowledge(position);
+    /// Counts all that is not acknowledged as unsent again.
+    pub fn rewind(&mut self) {
+        self.sent = self.acknowledged;
     }
 
-    /// The unsent bytes, if they are all in one block.
+    /// Calls `visit` for each part of a range, none of which may be acknowledged.
     #[inline]
-    pub fn unsent_block(&self) -> Option<&[u8]> {
-        self.tail.get(self.sent.checked_sub(self.tail_at)? as usize..)
-    }
-
-    /// Calls `visit(start, len)` for the unsent runs, in order.
-    pub fn for_each_unsent(&self, mut visit: impl FnMut(*const u8, usize)) {
-        let first = self.segments.partition_point(|(at, segment)| at + segment.len() as u64 <= self.sent);
-        for (at, segment) in self.segments.range(first..) {
-            let skip = self.sent.saturating_sub(*at) as usize;
-            match segment {
-                Segment::Copied(bytes) => visit(bytes[skip..].as_ptr(), bytes.len() - skip),
-                Segment::Lent { span, from, len, .. } => {
-                    span.for_each_run(from + skip, len - skip, |start, len| visit(start, len));
-                }
+    fn for_each_part(&self, range: Range<u64>, mut visit: impl FnMut(Part<'_>)) {
+        debug_assert!(range.is_empty() || range.start >= self.acknowledged);
+        let within = |at: u64, len: usize| {
+            range.start.saturating_sub(at).min(len as u64) as usize
+                ..range.end.saturating_sub(at).min(len as u64) as usize
+        };
+        if range.start < self.tail_at {
+            let first =
+                self.segments.partition_point(|(at, segment)| at + segment.len() as u64 <= range.start);
+            for (at, segment) in self.segments.range(first..).take_while(|(at, _)| *at < range.end) {
+                let part = within(*at, segment.len());
+                visit(match segment {
+                    Segment::Copied(bytes) => Part::Copied(&bytes[part]),
+                    Segment::Lent { span, from, .. } => {
+                        Part::Lent { span, from: from + part.start, len: part.len() }
+                    }
+                });
             }
         }
-        let rest = self.unsent_block().unwrap_or(&self.tail);
-        visit(rest.as_ptr(), rest.len());
+        if range.end > self.tail_at {
+            visit(Part::Copied(&self.tail[within(self.tail_at, self.tail.len())]));
+        }
+    }
+
+    /// Calls `visit(start, len)` for the runs of a range, in order.
+    pub fn for_each_run(&self, range: Range<u64>, mut visit: impl FnMut(*const u8, usize)) {
+        self.for_each_part(range, |part| match part {
+            Part::Copied(bytes) => visit(bytes.as_ptr(), bytes.len()),
+            Part::Lent { span, from, len } => span.for_each_run(from, len, |start, len| visit(start, len)),
+        });
+    }
+
+    #[inline]
+    pub fn copy(&self, range: Range<u64>, to: &mut Vec<u8>) {
+        self.for_each_part(range, |part| match part {
+            Part::Copied(bytes) => to.extend_from_slice(bytes),
+            Part::Lent { span, from, len } => Source::Part { span, from, len }.append_to(to),
+        });
     }
 
     #[inline]

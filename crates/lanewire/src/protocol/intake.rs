@@ -1,0 +1,335 @@
+//! Reads connections and UDP ports, and passes what they bring through their session's stream.
+
+use std::{io, mem, time::Instant};
+
+use super::{Engine, Host, close::Trouble, credit::Tab, dispatch::Fate, incoming::Owner, peer::Farewell};
+use crate::{
+    os::{
+        self,
+        datagram::{Arrival, MAX_ARRIVAL},
+    },
+    transport::{
+        Inlet, Outlet,
+        stream::{Intake, LaneId, Piece, Reader, Writer},
+        tcp::{Item, Receiver},
+        udp::Dropped,
+    },
+    wire::{Malformed, frame::Kind, packet},
+};
+
+/// About the most that one turn takes from a socket.
+const BYTES_PER_TURN: usize = 1 << 20;
+const ARRIVALS_PER_TURN: usize = 64;
+/// Only bulk is worth a second read that may find nothing.
+const BULK_ARRIVAL: usize = 500;
+
+/// A socket that brings parts of streams.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Tap {
+    Connection { slot: usize, rail: usize },
+    Port(usize),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Catch {
+    Nothing,
+    /// Only what lanes tell each other.
+    Chatter,
+    Data,
+}
+
+impl Engine {
+    #[inline(never)]
+    pub(super) fn drain_tap(&mut self, tap: Tap, host: &mut impl Host) -> Catch {
+        match tap {
+            Tap::Connection { slot, rail } => self.drain_connection(slot, rail, host),
+            Tap::Port(key) => self.drain_port(key, host),
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn writer(&mut self, slot: usize) -> Option<&mut Writer> {
+        if let Outlet::Stream(writer) = &mut self.peers.get_mut(slot)?.outlet { Some(writer) } else { None }
+    }
+
+    /// Lends out a session's reader, so that frames can be answered while it is read.
+    #[inline(always)]
+    fn with_reader(
+        &mut self,
+        slot: usize,
+        read: impl FnOnce(&mut Self, &mut Reader, &mut Tab) -> Catch,
+    ) -> Catch {
+        let Some(mut inlet) = self.peers.get_mut(slot).and_then(|peer| peer.inlet.take()) else {
+            return Catch::Nothing;
+        };
+        let (mut tab, mut catch) = (Tab::default(), Catch::Nothing);
+        if let Inlet::Stream(reader) = &mut *inlet {
+            catch = read(self, reader, &mut tab);
+            if let Some(position) = reader.intake.acknowledgement() {
+                self.send_control(slot, Kind::Ack, [position, 0]);
+                // It frees the buffers that the frames queued before it speak of.
+                let control = &mut self.peers[slot].outbound.control;
+                control.rotate_right(control.len().min(1));
+            }
+        }
+        self.peers[slot].inlet = Some(inlet);
+        if !tab.is_empty() {
+            self.settle_tab(slot, tab);
+        }
+        self.activity += u64::from(catch == Catch::Data);
+        catch
+    }
+
+    #[inline(always)]
+    fn drain_connection(&mut self, slot: usize, rail: usize, host: &mut impl Host) -> Catch {
+        let mut owes_report = false;
+        let catch = self.with_reader(slot, |engine, Reader { receivers, intake }, tab| {
+            let Some(Some(receiver)) = receivers.get_mut(rail) else { return Catch::Nothing };
+            let catch = engine.read_connection(slot, rail, receiver, intake, host, tab);
+            if let Some(asks) = receiver.take_asks()
+                && let Some(sender) =
+                    engine.writer(slot).and_then(|writer| writer.lanes[LaneId::tcp(rail).0].sender())
+            {
+                sender.owe_report(intake.assembly.position, asks);
+                owes_report = true;
+            }
+            catch.map_err(|trouble| engine.report(slot, trouble)).unwrap_or(Catch::Nothing)
+        });
+        if catch != Catch::Nothing {
+            self.after_news(slot, LaneId::tcp(rail), owes_report);
+        }
+        catch
+    }
+
+    #[inline(always)]
+    fn read_connection(
+        &mut self,
+        slot: usize,
+        rail: usize,
+        receiver: &mut Receiver,
+        intake: &mut Intake,
+        host: &mut impl Host,
+        tab: &mut Tab,
+    ) -> Result<Catch, Trouble> {
+        let (lane, mut read, mut data) = (LaneId::tcp(rail), 0, 0);
+        while !intake.is_over {
+            let (direct, count) =
+                self.fill(slot, receiver, intake)?.map_err(|cause| Trouble::Broken(lane, cause))?;
+            if count == 0 {
+                break;
+            }
+            let before = data;
+            (read, data) = (read + count, data + direct);
+            while let Some(item) = receiver.next()? {
+                match item {
+                    Item::Data { position, bytes } => {
+                        data += bytes.len();
+                        self.take_part(slot, intake, position, bytes, host, tab);
+                    }
+                    Item::Report { position, asks } => {
+                        self.writer(slot).map_or(Ok(()), |writer| writer.on_report(rail, position, asks))?
+                    }
+                    Item::End if self.peers[slot].session.farewell == Farewell::Said => {
+                        return Err(Trouble::Goodbye);
+                    }
+                    Item::End => {}
+                    Item::Forgery => return Err(self.reject_forgery(lane, receiver)),
+                }
+            }
+            if let Some(writer) = self.writer(slot) {
+                writer.lanes[lane.0].tally.received += (data - before) as u64;
+            }
+            // Only bulk is worth a second read that may find nothing.
+            if read >= BYTES_PER_TURN || (intake.parser.chunk().is_none() && !receiver.is_within_record()) {
+                break;
+            }
+        }
+        Ok(match (read, data) {
+            (0, _) => Catch::Nothing,
+            (_, 0) => Catch::Chatter,
+            _ => Catch::Data,
+        })
+    }
+
+    #[cold]
+    fn reject_forgery(&mut self, lane: LaneId, receiver: &mut Receiver) -> Trouble {
+        self.drops.count(Dropped::Forged);
+        receiver.go_deaf();
+        Trouble::Broken(
+            lane,
+            io::Error::new(io::ErrorKind::InvalidData, "data was altered or replayed on the way"),
+        )
+    }
+
+    /// Reads once. The bytes of a chunk in progress go straight to their place, where they can.
+    #[inline(always)]
+    fn fill(
+        &mut self,
+        slot: usize,
+        receiver: &mut Receiver,
+        intake: &mut Intake,
+    ) -> Result<io::Result<(usize, usize)>, Malformed> {
+        let bare = receiver.bare_bytes_at(intake.assembly.position);
+        let Some(rest) = intake.parser.chunk().filter(|_| bare != 0 && intake.assembly.is_in_order()) else {
+            return Ok(receiver.fill().map(|count| (0, count)));
+        };
+        let peer = &mut self.peers[slot];
+        let incoming =
+            peer.incoming.get_mut(&rest.transfer).ok_or(Malformed("a chunk belongs to no transfer"))?;
+        incoming.prepare(rest.offset, rest.len)?;
+        let table = (incoming.owner == Owner::Put).then(|| self.regions.read());
+        let (landing, wanted) = (&mut incoming.landing, incoming.wanted);
+        let fits = landing.filled() + rest.len <= landing.span().len()
+            && landing.span().has_long_runs()
+            && table.as_ref().is_none_or(|table| peer.service.may_land(rest.transfer, table));
+        let read = if fits {
+            receiver.fill_into(landing, rest.len.min(bare))
+        } else {
+            receiver.fill().map(|count| (0, count))
+        };
+        drop(table);
+        intake.skip(read.as_ref().map_or(0, |&(direct, _)| direct));
+        if landing.filled() == wanted {
+            self.on_landed(slot, rest.transfer);
+        }
+        Ok(read)
+    }
+
+    /// Dispatches the frames that a part of the stream completes.
+    #[inline(always)]
+    fn take_part(
+        &mut self,
+        slot: usize,
+        intake: &mut Intake,
+        position: u64,
+        bytes: &[u8],
+        host: &mut impl Host,
+        tab: &mut Tab,
+    ) {
+        self.parse(slot, intake, position, bytes, host, tab);
+        while let Some((position, block)) = intake.assembly.take_due() {
+            self.parse(slot, intake, position, &block, host, tab);
+        }
+    }
+
+    #[inline(never)]
+    fn parse(
+        &mut self,
+        slot: usize,
+        intake: &mut Intake,
+        position: u64,
+        bytes: &[u8],
+        host: &mut impl Host,
+        tab: &mut Tab,
+    ) {
+        if intake.is_over {
+            return;
+        }
+        let source = self.peers[slot].endpoint;
+        let outcome = intake.assembly.admit(position, bytes).and_then(|mut input| {
+            while let Some(piece) = intake.parser.next(&mut input)? {
+                match piece {
+                    Piece::Chunk { transfer, offset, bytes } => {
+                        self.on_chunk(slot, transfer, offset, bytes)?
+                    }
+                    Piece::Frame(frame) => match self.on_frame(source, frame, host, tab, false)? {
+                        Fate::Last => return Ok(true),
+                        fate => intake.is_confirmed |= fate == Fate::Confirmed,
+                    },
+                }
+            }
+            Ok(false)
+        });
+        intake.is_over = outcome.map_err(|violation| self.report(slot, violation.into())).unwrap_or(true);
+    }
+
+    #[inline(always)]
+    fn drain_port(&mut self, key: usize, host: &mut impl Host) -> Catch {
+        let (mut buffer, mut catch, mut read) = (mem::take(&mut self.datagrams), Catch::Nothing, 0);
+        if buffer.is_empty() {
+            buffer = vec![0; MAX_ARRIVAL];
+        }
+        for _ in 0..ARRIVALS_PER_TURN {
+            let Some(arrival) = self.switchboard.ports.get(key).and_then(|port| port.receive(&mut buffer))
+            else {
+                break;
+            };
+            catch = catch.max(self.take_datagrams(&arrival, &mut buffer[..arrival.len], host));
+            read += arrival.len;
+            if arrival.len < BULK_ARRIVAL || read >= BYTES_PER_TURN {
+                break;
+            }
+        }
+        self.datagrams = buffer;
+        catch
+    }
+
+    fn take_datagrams(&mut self, arrival: &Arrival, bytes: &mut [u8], host: &mut impl Host) -> Catch {
+        if bytes.is_empty() {
+            self.drops.count(Dropped::Stray);
+        }
+        let (now, mut catch) = (os::now(), Catch::Chatter);
+        let mut datagrams = bytes.chunks_mut(arrival.stride).peekable();
+        while let Some(token) = datagrams.peek().map(|datagram| packet::token(datagram)) {
+            let run = std::iter::from_fn(|| datagrams.next_if(|datagram| packet::token(datagram) == token));
+            match token.and_then(|token| self.by_token.get(&token)) {
+                Some(&(slot, rail)) => {
+                    catch = catch.max(self.take_packets(slot, rail, now, arrival, run, host))
+                }
+                None => run.for_each(|_| self.drops.count(Dropped::Stray)),
+            }
+        }
+        catch
+    }
+
+    #[inline(always)]
+    fn take_packets<'a>(
+        &mut self,
+        slot: usize,
+        rail: usize,
+        now: Instant,
+        arrival: &Arrival,
+        mut run: impl Iterator<Item = &'a mut [u8]>,
+        host: &mut impl Host,
+    ) -> Catch {
+        let mut has_chores = false;
+        let catch = self.with_reader(slot, |engine, Reader { intake, .. }, tab| {
+            let mut catch = Catch::Nothing;
+            for datagram in run.by_ref() {
+                let (from, received) = (arrival.from, intake.assembly.position);
+                match engine.writer(slot).map_or(Err(Dropped::Stray), |writer| {
+                    writer.on_packet(rail, now, from, datagram, received)
+                }) {
+                    Ok(Some((position, bytes))) => {
+                        catch = Catch::Data;
+                        engine.take_part(slot, intake, position, bytes, host, tab);
+                    }
+                    Ok(None) => catch = catch.max(Catch::Chatter),
+                    Err(why) => engine.drops.count(why),
+                }
+            }
+            has_chores = engine
+                .writer(slot)
+                .is_some_and(|writer| writer.after_packets(rail, now, intake.assembly.position));
+            catch
+        });
+        run.for_each(|_| self.drops.count(Dropped::Stray));
+        if catch != Catch::Nothing {
+            self.after_news(slot, LaneId::udp(rail), has_chores);
+        }
+        catch
+    }
+
+    /// Something good has come on a lane.
+    #[inline(always)]
+    fn after_news(&mut self, slot: usize, lane: LaneId, has_chores: bool) {
+        if self.writer(slot).is_some_and(|writer| writer.revive(lane)) {
+            self.announce(slot, lane, None);
+            self.schedule_pump(slot);
+        } else if has_chores {
+            self.flush_or_schedule(slot);
+        } else if lane.is_udp() {
+            self.time_flows(slot);
+        }
+    }
+}

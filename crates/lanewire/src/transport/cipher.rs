@@ -1,0 +1,87 @@
+//! What a rail derives from its handshake's keys: the tokens of its packets, and AES-128-GCM for each lane.
+
+use ring::{
+    aead::{AES_128_GCM, Aad, LessSafeKey, Nonce, UnboundKey},
+    hkdf::{HKDF_SHA256, KeyType, Prk, Salt},
+};
+
+pub const TAG_LEN: usize = 16;
+/// A key seals 65,536 messages, which is far below AES-GCM's limits. Then the next is derived.
+const PHASE_BITS: u32 = 16;
+const SHORT_OUTPUT: &str = "HKDF gives far more than a key";
+
+/// The secrets of one rail's two directions.
+#[derive(Clone)]
+pub struct Secrets {
+    pub outbound: Secret,
+    pub inbound: Secret,
+}
+
+#[derive(Clone)]
+pub struct Secret(Prk);
+
+struct TokenLen;
+
+impl KeyType for TokenLen {
+    fn len(&self) -> usize {
+        size_of::<u64>()
+    }
+}
+
+impl Secret {
+    pub fn new(key: &[u8]) -> Self {
+        Self(Salt::new(HKDF_SHA256, b"lanewire rail").extract(key))
+    }
+
+    /// Names this direction's flow in its packets. Nobody who is off the path can guess it.
+    pub fn token(&self) -> u64 {
+        let mut token = [0; 8];
+        self.0.expand(&[b"token"], TokenLen).and_then(|output| output.fill(&mut token)).expect(SHORT_OUTPUT);
+        u64::from_le_bytes(token)
+    }
+
+    /// There must be only one cipher that seals for each purpose, as its numbers are its nonces.
+    pub fn cipher(&self, purpose: &'static [u8]) -> Box<Cipher> {
+        Box::new(Cipher { key: self.key(purpose, 0), secret: self.clone(), purpose, phase: 0 })
+    }
+
+    fn key(&self, purpose: &[u8], phase: u64) -> LessSafeKey {
+        let info = [purpose, &phase.to_le_bytes()];
+        LessSafeKey::new(UnboundKey::from(self.0.expand(&info, &AES_128_GCM).expect(SHORT_OUTPUT)))
+    }
+}
+
+pub struct Cipher {
+    secret: Secret,
+    purpose: &'static [u8],
+    phase: u64,
+    key: LessSafeKey,
+}
+
+fn nonce(number: u64) -> Nonce {
+    let mut nonce = [0; 12];
+    nonce[..8].copy_from_slice(&number.to_le_bytes());
+    Nonce::assume_unique_for_key(nonce)
+}
+
+impl Cipher {
+    fn key_for(&mut self, number: u64) -> &LessSafeKey {
+        if number >> PHASE_BITS != self.phase {
+            self.phase = number >> PHASE_BITS;
+            self.key = self.secret.key(self.purpose, self.phase);
+        }
+        &self.key
+    }
+
+    /// Encrypts the bytes from `from` on, and appends the tag. It also covers the `clear` bytes before them.
+    pub fn seal(&mut self, number: u64, bytes: &mut Vec<u8>, from: usize, clear: usize) {
+        let (head, body) = bytes[from - clear..].split_at_mut(clear);
+        let tag = self.key_for(number).seal_in_place_separate_tag(nonce(number), Aad::from(head), body);
+        bytes.extend_from_slice(tag.expect("AES-GCM takes far more than a record").as_ref());
+    }
+
+    /// `None` if the bytes, the head or the number are not the ones that were sealed.
+    pub fn open<'a>(&mut self, number: u64, head: &[u8], sealed: &'a mut [u8]) -> Option<&'a [u8]> {
+        self.key_for(number).open_in_place(nonce(number), Aad::from(head), sealed).ok().map(|clear| &*clear)
+    }
+}

@@ -1,0 +1,73 @@
+//! Puts the parts of a stream in order, and drops what has come before.
+
+use std::collections::BTreeMap;
+
+use super::WINDOW;
+use crate::wire::Malformed;
+
+/// Parts that touch are joined up to this size.
+const BLOCK: usize = 256 << 10;
+/// Each gap costs memory, however few bytes lie around it.
+const MAX_BLOCKS: usize = 1 << 17;
+
+#[derive(Default)]
+pub struct Assembly {
+    /// All before this has been given out.
+    pub position: u64,
+    /// What came early, by position. The blocks never overlap.
+    early: BTreeMap<u64, Vec<u8>>,
+}
+
+impl Assembly {
+    /// Gives the part of `bytes` that comes next in the stream, and keeps them if they are early.
+    #[inline]
+    pub fn admit<'a>(&mut self, position: u64, bytes: &'a [u8]) -> Result<&'a [u8], Malformed> {
+        let Some(had) = self.position.checked_sub(position) else {
+            return self.keep(position, bytes).map(|()| &[][..]);
+        };
+        let fresh = bytes.get(had as usize..).unwrap_or_default();
+        self.position += fresh.len() as u64;
+        Ok(fresh)
+    }
+
+    fn keep(&mut self, mut position: u64, mut bytes: &[u8]) -> Result<(), Malformed> {
+        if position - self.position > WINDOW.saturating_sub(bytes.len() as u64) {
+            return Err(Malformed("it sent past the window"));
+        }
+        while !bytes.is_empty() {
+            let next = self.early.range(position + 1..).next().map_or(u64::MAX, |(&at, _)| at);
+            let mut len = (bytes.len() as u64).min(next - position) as usize;
+            let is_crowded = self.early.len() >= MAX_BLOCKS;
+            match self
+                .early
+                .range_mut(..=position)
+                .next_back()
+                .map(|(&at, block)| (at + block.len() as u64, block))
+            {
+                Some((end, _)) if end > position => len = len.min((end - position) as usize),
+                Some((end, block)) if end == position && block.len() + len <= BLOCK => {
+                    block.extend_from_slice(&bytes[..len]);
+                }
+                _ if is_crowded => return Err(Malformed("its stream has too many gaps")),
+                _ => drop(self.early.insert(position, bytes[..len].to_vec())),
+            }
+            (position, bytes) = (position + len as u64, &bytes[len..]);
+        }
+        Ok(())
+    }
+
+    /// Whether nothing has come early.
+    #[inline]
+    pub fn is_in_order(&self) -> bool {
+        self.early.is_empty()
+    }
+
+    /// A block that came early and is now due, with its position, to be admitted again.
+    #[inline]
+    pub fn take_due(&mut self) -> Option<(u64, Vec<u8>)> {
+        self.early
+            .first_entry()
+            .filter(|first| *first.key() <= self.position)
+            .map(|first| first.remove_entry())
+    }
+}

@@ -1,0 +1,164 @@
+//! One of the lanes that carry a stream.
+
+use std::{io, time::Instant};
+
+use super::{
+    Outbox,
+    meter::{BULK, Meter},
+};
+use crate::{
+    os,
+    transport::{tcp, udp},
+};
+
+/// Each rail has two lanes: its TCP connection, and its UDP flow.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct LaneId(pub usize);
+
+impl LaneId {
+    pub fn tcp(rail: usize) -> Self {
+        Self(2 * rail)
+    }
+
+    pub fn udp(rail: usize) -> Self {
+        Self(2 * rail + 1)
+    }
+
+    pub fn rail(self) -> usize {
+        self.0 / 2
+    }
+
+    pub fn is_udp(self) -> bool {
+        self.0 % 2 == 1
+    }
+}
+
+pub enum Carrier {
+    None,
+    Tcp(Box<tcp::Sender>),
+    Udp(Box<udp::Link>),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Condition {
+    /// Nothing has come on it yet.
+    Untried,
+    Up,
+    /// It stays so until something that was sent after this time has arrived.
+    Down(Instant),
+}
+
+/// What a lane has done, over all its connections.
+#[derive(Clone, Copy, Default)]
+pub struct Tally {
+    pub sent: u64,
+    pub received: u64,
+    pub losses: u64,
+    pub failures: u64,
+    pub reconnects: u64,
+}
+
+pub struct Lane {
+    pub carrier: Carrier,
+    /// False for a connection that is there only to tell whether the peer lives.
+    pub may_carry: bool,
+    pub(super) condition: Condition,
+    pub(super) meter: Meter,
+    /// When the newest thing that is known to have arrived was sent.
+    pub(super) proven_at: Option<Instant>,
+    unmetered: usize,
+    pub tally: Tally,
+}
+
+impl Lane {
+    pub(super) fn new(carrier: Carrier, may_carry: bool, meter: Meter, tally: Tally) -> Self {
+        let condition = if let Carrier::Tcp(_) = carrier { Condition::Up } else { Condition::Untried };
+        Self { carrier, may_carry, condition, meter, proven_at: None, unmetered: 0, tally }
+    }
+
+    pub fn is_up(&self) -> bool {
+        self.condition == Condition::Up
+    }
+
+    pub fn is_down(&self) -> bool {
+        matches!(self.condition, Condition::Down(_))
+    }
+
+    pub fn exists(&self) -> bool {
+        !matches!(self.carrier, Carrier::None)
+    }
+
+    pub fn sender(&mut self) -> Option<&mut tcp::Sender> {
+        if let Carrier::Tcp(sender) = &mut self.carrier { Some(sender) } else { None }
+    }
+
+    pub fn link(&self) -> Option<&udp::Link> {
+        if let Carrier::Udp(link) = &self.carrier { Some(link) } else { None }
+    }
+
+    /// Bytes per second, as measured while the stream was striped.
+    pub fn rate(&self) -> u64 {
+        self.meter.rate()
+    }
+
+    #[inline]
+    pub(super) fn has_room(&self) -> bool {
+        match &self.carrier {
+            Carrier::Tcp(sender) => !sender.has_backlog(),
+            Carrier::Udp(link) => link.flow.has_room(),
+            Carrier::None => false,
+        }
+    }
+
+    /// Sends up to `len` of the unsent bytes. It must have room. Says whether anything went to the kernel.
+    #[inline]
+    pub(super) fn carry(
+        &mut self,
+        outbox: &mut Outbox,
+        len: usize,
+        is_metered: bool,
+        batch: &mut udp::Batch,
+    ) -> io::Result<bool> {
+        let position = outbox.sent();
+        let (taken, outcome) = match &mut self.carrier {
+            Carrier::Tcp(sender) => {
+                self.unmetered = if is_metered { self.unmetered + len } else { 0 };
+                let asks = self.unmetered >= BULK;
+                let taken = sender.start(outbox, position, len, asks);
+                if asks {
+                    self.meter.on_sent(os::now(), taken);
+                    self.unmetered = 0;
+                }
+                (taken, sender.push(outbox))
+            }
+            Carrier::Udp(link) => {
+                let now = os::now();
+                let taken = link.send(now, outbox, position..position + len as u64, batch);
+                self.meter.on_sent(now, taken.unwrap_or(0));
+                (taken.unwrap_or(0), Ok(taken.is_some()))
+            }
+            Carrier::None => (0, Ok(false)),
+        };
+        outbox.mark_sent(taken);
+        self.tally.sent += taken as u64;
+        outcome
+    }
+
+    /// Asks for a sign that something sent at `since` or later has arrived.
+    pub(super) fn probe(&mut self, since: Instant, now: Instant) {
+        match &mut self.carrier {
+            _ if self.proven_at >= Some(since) => {}
+            Carrier::Tcp(sender) => sender.probe(since, now),
+            Carrier::Udp(link) => link.flow.probe(),
+            Carrier::None => {}
+        }
+    }
+
+    /// Lets go of its share of the stream, which other lanes then send again.
+    pub(super) fn abandon(&mut self) {
+        if let Carrier::Udp(link) = &mut self.carrier {
+            link.flow.recovery.abandon();
+        }
+        self.meter.restart();
+    }
+}

@@ -1,0 +1,113 @@
+//! Cuts a stream into frames, wherever its parts happen to end.
+
+use std::mem;
+
+use crate::{
+    memory::View,
+    wire::{
+        Malformed,
+        frame::{self, Cut, Frame},
+    },
+};
+
+#[derive(Default)]
+pub struct Parser {
+    /// The start of a frame whose end has not come, while `is_carrying`.
+    carried: Vec<u8>,
+    is_carrying: bool,
+    chunk: Option<Rest>,
+}
+
+/// What is still to come of a chunk.
+#[derive(Clone, Copy)]
+pub struct Rest {
+    pub transfer: u64,
+    pub offset: u64,
+    pub len: usize,
+}
+
+pub enum Piece<'a> {
+    Frame(Frame<'a>),
+    Chunk { transfer: u64, offset: u64, bytes: View<'a> },
+}
+
+impl Parser {
+    /// The chunk that the stream's next bytes belong to.
+    #[inline]
+    pub fn chunk(&self) -> Option<Rest> {
+        self.chunk
+    }
+
+    #[inline]
+    pub fn advance_chunk(&mut self, count: usize) {
+        let advanced = |rest: Rest| Rest {
+            offset: rest.offset.wrapping_add(count as u64),
+            len: rest.len - count,
+            ..rest
+        };
+        self.chunk = self.chunk.map(advanced).filter(|rest| rest.len != 0);
+    }
+
+    /// Takes the next frame, or part of a chunk, off `input`. `None` once that is used up.
+    #[inline(always)]
+    pub fn next<'a, 'i: 'a>(&'a mut self, input: &mut &'i [u8]) -> Result<Option<Piece<'a>>, Malformed> {
+        if input.is_empty() {
+            return Ok(None);
+        }
+        if let Some(Rest { transfer, offset, len }) = self.chunk {
+            let bytes = split(input, len);
+            self.advance_chunk(bytes.len());
+            return Ok(Some(Piece::Chunk { transfer, offset, bytes: bytes.into() }));
+        }
+        if self.is_carrying {
+            return self.complete(input);
+        }
+        Ok(match frame::cut(input)? {
+            Cut::Frame(frame, rest) => {
+                *input = rest;
+                Some(Piece::Frame(frame))
+            }
+            Cut::PartOfChunk(frame) => {
+                (self.chunk, *input) = (Some(rest_of(frame)), &[]);
+                Some(Piece::Frame(frame))
+            }
+            Cut::Incomplete => {
+                self.carried.clear();
+                self.carried.extend_from_slice(mem::take(input));
+                self.is_carrying = true;
+                None
+            }
+        })
+    }
+
+    #[inline(never)]
+    fn complete(&mut self, input: &mut &[u8]) -> Result<Option<Piece<'_>>, Malformed> {
+        while let missing @ 1.. = frame::missing(&self.carried)? {
+            if input.is_empty() {
+                return Ok(None);
+            }
+            self.carried.extend_from_slice(split(input, missing));
+        }
+        self.is_carrying = false;
+        Ok(match frame::cut(&self.carried)? {
+            Cut::Frame(frame, _) => Some(Piece::Frame(frame)),
+            Cut::PartOfChunk(frame) => {
+                self.chunk = Some(rest_of(frame));
+                Some(Piece::Frame(frame))
+            }
+            Cut::Incomplete => None,
+        })
+    }
+}
+
+#[inline]
+fn split<'a>(input: &mut &'a [u8], most: usize) -> &'a [u8] {
+    let (taken, rest) = input.split_at(most.min(input.len()));
+    *input = rest;
+    taken
+}
+
+fn rest_of(frame: Frame<'_>) -> Rest {
+    let ((transfer, offset), present) = (frame.chunk_place(), frame.payload.len());
+    Rest { transfer, offset: offset.wrapping_add(present as u64), len: frame.head.payload_len() - present }
+}

@@ -1,0 +1,127 @@
+//! Decides that a lane is down, and that it is back.
+//!
+//! A stopped or busy peer is silent on every lane. So a silent lane counts as down only once the peer has answered
+//! on another.
+
+use std::time::{Duration, Instant};
+
+use super::{Carrier, LaneId, MAX_RAILS, Writer, lane::Condition};
+
+/// A lane that has been busy for this long without an answer, and four round trips, starts an inquiry.
+const QUIET: Duration = Duration::from_millis(200);
+
+/// All lanes have been asked for an answer.
+#[derive(Clone, Copy)]
+pub struct Inquiry {
+    since: Instant,
+    /// Whether the last look found one, so that the other lanes have had time too.
+    has_answer: bool,
+}
+
+#[derive(Default)]
+pub struct Findings {
+    pub needs_another_look: bool,
+    pub gone_down: Vec<LaneId>,
+    /// Connections whose other end's kernel has stopped answering.
+    pub timed_out: Vec<LaneId>,
+    /// The peer answers, but on no flow, and connections may not carry data.
+    pub is_stranded: bool,
+}
+
+impl Writer {
+    /// Looks at every lane. A flush must follow, as lanes may have been asked for an answer.
+    pub fn look(&mut self, now: Instant, patience: Duration) -> Findings {
+        let (mut findings, mut quiet) = (Findings::default(), [Duration::ZERO; 2 * MAX_RAILS]);
+        for (index, lane) in self.lanes.iter_mut().enumerate() {
+            let (is_busy, quiet_for) = match &mut lane.carrier {
+                Carrier::Tcp(sender) => {
+                    let vitals = sender.vitals(now);
+                    findings.timed_out.extend((vitals.silent_for >= patience).then_some(LaneId(index)));
+                    (vitals.is_busy, vitals.quiet_for)
+                }
+                Carrier::Udp(link) => (link.flow.recovery.is_waiting(), link.flow.recovery.quiet_for(now)),
+                Carrier::None => (false, Duration::ZERO),
+            };
+            findings.needs_another_look |= is_busy;
+            quiet[index] = quiet_for;
+        }
+        findings.gone_down = self.inquire(now, &quiet);
+        findings.needs_another_look |= self.inquiry.is_some() || !findings.gone_down.is_empty();
+        for index in 0..self.lanes.len() {
+            let is_missed = !LaneId(index).is_udp() || self.is_wanted(LaneId(index));
+            let lane = &mut self.lanes[index];
+            if is_missed && lane.exists() && !lane.is_up() {
+                lane.probe(if let Condition::Down(since) = lane.condition { since } else { now }, now);
+                findings.needs_another_look = true;
+            }
+        }
+        let mut carriers = self.lanes.iter().enumerate().filter(|(_, lane)| lane.may_carry);
+        findings.is_stranded = carriers.all(|(index, lane)| {
+            LaneId(index).is_udp()
+                && matches!(lane.condition, Condition::Down(since) if now - since >= patience)
+        });
+        findings
+    }
+
+    fn inquire(&mut self, now: Instant, quiet: &[Duration]) -> Vec<LaneId> {
+        let is_doubtful = |index: usize| {
+            let lane = &self.lanes[index];
+            self.is_wanted(LaneId(index))
+                && !lane.is_down()
+                && quiet[index] >= QUIET + 4 * lane.meter.round_trip()
+        };
+        let has_witness = self.lanes.iter().filter(|lane| lane.exists()).count() > 1;
+        if !has_witness || !(0..self.lanes.len()).any(is_doubtful) {
+            self.inquiry = None;
+            return Vec::new();
+        }
+        let Inquiry { since, has_answer } = self.inquiry.unwrap_or(Inquiry { since: now, has_answer: false });
+        if !has_answer {
+            self.lanes.iter_mut().for_each(|lane| lane.probe(since, now));
+            let has_answer = self.lanes.iter().any(|lane| lane.exists() && lane.proven_at >= Some(since));
+            self.inquiry = Some(Inquiry { since, has_answer });
+            return Vec::new();
+        }
+        self.inquiry = None;
+        let mut gone_down = Vec::new();
+        for (index, lane) in self.lanes.iter_mut().enumerate() {
+            let was_heard = lane.proven_at >= Some(since) || 2 * quiet[index] < QUIET.min(now - since);
+            if lane.exists() && !lane.is_down() && !was_heard {
+                lane.condition = Condition::Down(now);
+                gone_down.push(LaneId(index));
+            }
+        }
+        self.elect();
+        gone_down
+    }
+
+    /// Takes a lane on which something has just come into use, if it was not. True if so.
+    #[inline]
+    pub fn revive(&mut self, id: LaneId) -> bool {
+        let lane = &mut self.lanes[id.0];
+        let is_back = match lane.condition {
+            Condition::Up => false,
+            Condition::Untried => true,
+            // What comes says nothing of the other direction, unless it answers something.
+            Condition::Down(since) => lane.proven_at >= Some(since),
+        };
+        if is_back {
+            lane.condition = Condition::Up;
+            lane.meter.restart();
+            self.elect();
+        }
+        is_back
+    }
+
+    /// Asks every flow for an answer. False if there is none.
+    pub fn probe_flows(&mut self, now: Instant) -> bool {
+        let flows =
+            self.lanes.iter_mut().filter(|lane| lane.link().is_some_and(|link| link.remote.is_some()));
+        flows.map(|lane| lane.probe(now, now)).count() != 0
+    }
+
+    /// When the newest packet that is known to have arrived was sent.
+    pub fn flows_proven_at(&self) -> Option<Instant> {
+        self.lanes.iter().filter(|lane| lane.link().is_some()).filter_map(|lane| lane.proven_at).max()
+    }
+}

@@ -1,0 +1,272 @@
+//! The writing half of a stream: takes frames, and deals their bytes out to the lanes.
+
+use std::{
+    io, mem,
+    net::SocketAddr,
+    time::{Duration, Instant},
+};
+
+use super::{Carrier, Lane, LaneId, Outbox, WINDOW, lane::Condition, meter::Meter, watch::Inquiry};
+use crate::{
+    memory::{Source, Span},
+    os,
+    transport::udp::{Batch, Dropped},
+    wire::{Malformed, frame::Head},
+};
+
+/// Frames are packed into one write up to this size.
+const BATCH: usize = 64 << 10;
+/// A send this long after the last write is no part of a burst, and goes at once.
+const BURST_GAP: Duration = Duration::from_micros(20);
+const UNSENT_LIMIT: usize = 512 << 10;
+/// Control frames have their own limit, as acknowledgements must get through a full lane.
+const CONTROL_UNSENT_LIMIT: usize = 4 << 20;
+const UNACKNOWLEDGED_LIMIT: usize = 64 << 20;
+
+#[derive(Default)]
+pub struct Writer {
+    pub outbox: Outbox,
+    pub lanes: Vec<Lane>,
+    /// The lanes that get new bytes: the best that is up on each rail.
+    pub(super) active: Vec<usize>,
+    pub(super) inquiry: Option<Inquiry>,
+    /// When the engine's timer will next come for the flows.
+    pub alarm: Option<Instant>,
+    poll_of_last_send: u64,
+    burst_seen: Option<Instant>,
+}
+
+impl Writer {
+    #[inline(always)]
+    fn has_room(&self, head: Head) -> bool {
+        if head.is_control() {
+            self.outbox.unsent() < CONTROL_UNSENT_LIMIT
+        } else {
+            self.outbox.unsent() < UNSENT_LIMIT && self.outbox.unacknowledged() < UNACKNOWLEDGED_LIMIT
+        }
+    }
+
+    #[inline(never)]
+    pub fn write(&mut self, head: Head, words: &[u64], payload: Source<'_>) -> bool {
+        let has_room = self.has_room(head);
+        if has_room {
+            self.outbox.append(head.sized(words.len(), payload.len()).0, words, payload);
+        }
+        has_room
+    }
+
+    /// Writes a chunk of a transfer whose payload stays where it lies.
+    pub fn lend(&mut self, head: Head, transfer: u64, span: &Span, from: usize, len: usize) -> bool {
+        let has_room = self.has_room(head);
+        if has_room {
+            self.outbox.append(head.sized(2, len).0, &[transfer, from as u64], Source::of(&[]));
+            self.outbox.lend(span, from, len, transfer);
+        }
+        has_room
+    }
+
+    /// Whether the frame of `len` bytes that was just appended should go now, not with those that follow.
+    /// The first send after a poll does, as its sender may be waiting for an answer.
+    #[inline]
+    pub fn is_urgent(&mut self, len: usize, poll: u64) -> bool {
+        let unsent = self.outbox.unsent();
+        if mem::replace(&mut self.poll_of_last_send, poll) != poll {
+            return true;
+        }
+        if unsent > len {
+            return unsent / BATCH != (unsent - len) / BATCH;
+        }
+        len >= BATCH || self.burst_seen.is_some_and(|seen| os::now() - seen > BURST_GAP)
+    }
+
+    /// Hands the kernel what the lanes have room for, and says whether it took any.
+    pub fn flush(&mut self, batch: &mut Batch) -> Result<bool, (LaneId, io::Error)> {
+        let mut has_written = false;
+        for (index, lane) in self.lanes.iter_mut().enumerate() {
+            if let Some(sender) = lane.sender().filter(|sender| sender.has_chores()) {
+                has_written |= sender.catch_up(&self.outbox).map_err(|cause| (LaneId(index), cause))?;
+            }
+        }
+        while let Some((index, len)) = self.pick() {
+            let carried = self.lanes[index].carry(&mut self.outbox, len, self.active.len() > 1, batch);
+            has_written |= carried.map_err(|cause| (LaneId(index), cause))?;
+        }
+        if has_written {
+            self.burst_seen = Some(os::now());
+        }
+        for lane in &mut self.lanes {
+            if let Carrier::Udp(link) = &mut lane.carrier
+                && !link.flow.is_idle()
+            {
+                let now = self.burst_seen.filter(|_| has_written).unwrap_or_else(os::now);
+                has_written |= link.catch_up(now, &self.outbox, batch);
+            }
+        }
+        Ok(has_written)
+    }
+
+    /// The lane for the next bytes, and how many it may take.
+    #[inline]
+    fn pick(&self) -> Option<(usize, usize)> {
+        let unsent = self.outbox.unsent();
+        let within_window =
+            || unsent.min((self.outbox.acknowledged() + WINDOW).saturating_sub(self.outbox.sent()) as usize);
+        let (index, len) = match self.active[..] {
+            _ if unsent == 0 => return None,
+            // One connection leaves no gaps, and so needs no window.
+            [only] if !LaneId(only).is_udp() => (only, unsent),
+            [only] => (only, within_window()),
+            _ => self.pick_stripe(within_window())?,
+        };
+        (len != 0 && self.lanes[index].has_room()).then_some((index, len))
+    }
+
+    /// Takes the lane on which a stripe arrives first, unless waiting for a busy one would end the backlog sooner.
+    fn pick_stripe(&self, backlog: usize) -> Option<(usize, usize)> {
+        let lanes = self.active.iter().map(|&index| (index, &self.lanes[index]));
+        let bar = lanes.clone().map(|(_, lane)| lane.meter.arrival(backlog)).fold(f64::MAX, f64::min);
+        let offers =
+            lanes.filter(|(_, lane)| lane.has_room() && !lane.meter.is_full()).map(|(index, lane)| {
+                let len = backlog.min(lane.meter.stripe());
+                (lane.meter.arrival(len), index, len)
+            });
+        let (arrival, index, len) = offers.min_by(|one, other| one.0.total_cmp(&other.0))?;
+        (arrival <= bar).then_some((index, len))
+    }
+
+    /// Whether bytes wait for room in a lane.
+    #[inline]
+    pub fn is_behind(&self) -> bool {
+        let has_backlog = |lane: &Lane| matches!(&lane.carrier, Carrier::Tcp(sender) if sender.has_backlog());
+        (self.outbox.unsent() != 0 && self.is_open()) || self.lanes.iter().any(has_backlog)
+    }
+
+    #[inline]
+    pub fn is_open(&self) -> bool {
+        !self.active.is_empty()
+    }
+
+    pub fn is_active(&self, lane: LaneId) -> bool {
+        self.active.contains(&lane.0)
+    }
+
+    /// The lane that a small message takes while nothing is in flight.
+    pub fn quickest(&self) -> Option<LaneId> {
+        self.active
+            .iter()
+            .min_by_key(|&&index| self.lanes[index].meter.round_trip())
+            .map(|&index| LaneId(index))
+    }
+
+    /// When a flow must next be flushed.
+    #[inline]
+    pub fn deadline(&self) -> Option<Instant> {
+        self.lanes.iter().filter_map(|lane| lane.link()?.flow.deadline()).min()
+    }
+
+    /// Puts a new carrier in a lane, whose old one must have been taken.
+    pub fn install(
+        &mut self,
+        id: LaneId,
+        carrier: Carrier,
+        may_carry: bool,
+        nominal_rate: u64,
+        round_trip: Duration,
+    ) {
+        self.lanes.reserve_exact((LaneId::udp(id.rail()).0 + 1).saturating_sub(self.lanes.len()));
+        let meter = || Meter::new(os::now(), nominal_rate, round_trip);
+        while self.lanes.len() <= LaneId::udp(id.rail()).0 {
+            self.lanes.push(Lane::new(Carrier::None, false, meter(), Default::default()));
+        }
+        self.lanes[id.0] = Lane::new(carrier, may_carry, meter(), self.lanes[id.0].tally);
+        self.elect();
+    }
+
+    /// Takes a lane's carrier away. What it may not have delivered goes to the others.
+    pub fn take(&mut self, id: LaneId) -> Carrier {
+        let Some(lane) = self.lanes.get_mut(id.0) else { return Carrier::None };
+        lane.tally.losses += lane.link().map_or(0, |link| link.flow.recovery.losses);
+        lane.condition = Condition::Down(os::now());
+        let carrier = mem::replace(&mut lane.carrier, Carrier::None);
+        self.elect();
+        carrier
+    }
+
+    /// Whether a lane would get bytes if it were up. A flow stands by while its rail's connection carries.
+    pub fn is_wanted(&self, id: LaneId) -> bool {
+        let (lane, connection) = (&self.lanes[id.0], &self.lanes[LaneId::tcp(id.rail()).0]);
+        lane.may_carry && lane.exists() && !(id.is_udp() && connection.may_carry && connection.is_up())
+    }
+
+    pub(super) fn elect(&mut self) {
+        let is_active = |&index: &usize| self.is_wanted(LaneId(index)) && self.lanes[index].is_up();
+        let active: Vec<_> = (0..self.lanes.len()).filter(is_active).collect();
+        for &index in self.active.iter().filter(|index| !active.contains(index)) {
+            self.lanes[index].abandon();
+            self.outbox.rewind();
+        }
+        // A sole connection has asked for no reports, and the window needs to know where the peer stands.
+        if active.len() > 1 && active != self.active {
+            let now = os::now();
+            active.iter().for_each(|&index| self.lanes[index].probe(now, now));
+        }
+        self.active = active;
+    }
+
+    pub fn on_report(&mut self, rail: usize, position: u64, asks: u32) -> Result<(), Malformed> {
+        let lane = &mut self.lanes[LaneId::tcp(rail).0];
+        if let Some((sent_at, len)) = lane.sender().and_then(|sender| sender.on_report(asks)) {
+            lane.meter.on_delivered(os::now(), len, sent_at);
+            lane.proven_at = Some(sent_at);
+        }
+        self.outbox
+            .acknowledge(position)
+            .then_some(())
+            .ok_or(Malformed("it reported bytes that were never sent"))
+    }
+
+    /// Checks a packet that has the token of a rail's flow, and gives its data. `received` bytes of the peer's
+    /// stream have been taken.
+    #[inline]
+    pub fn on_packet<'a>(
+        &mut self,
+        rail: usize,
+        now: Instant,
+        from: SocketAddr,
+        datagram: &'a mut [u8],
+        received: u64,
+    ) -> Result<Option<(u64, &'a [u8])>, Dropped> {
+        let lane = &mut self.lanes[LaneId::udp(rail).0];
+        let Carrier::Udp(link) = &mut lane.carrier else { return Err(Dropped::Stray) };
+        if link.remote.is_some_and(|remote| remote != from) {
+            return Err(Dropped::Forged);
+        }
+        link.flow.received = received;
+        let data = link.flow.receive(now, datagram, &mut self.outbox)?;
+        link.remote = Some(from);
+        lane.tally.received += data.map_or(0, |(_, bytes)| bytes.len() as u64);
+        Ok(data)
+    }
+
+    /// Ends a run of good packets, after which `received` bytes of the peer's stream have been taken. True if
+    /// the flow has something to send.
+    #[inline]
+    pub fn after_packets(&mut self, rail: usize, now: Instant, received: u64) -> bool {
+        let lane = &mut self.lanes[LaneId::udp(rail).0];
+        let Carrier::Udp(link) = &mut lane.carrier else { return false };
+        link.flow.received = received;
+        if let Some(sent_at) = link.flow.recovery.proven_at {
+            let delivered = lane.meter.in_flight().saturating_sub(link.flow.recovery.outstanding());
+            if delivered != 0 {
+                lane.meter.on_delivered(now, delivered, sent_at);
+            }
+            lane.proven_at = Some(sent_at);
+        }
+        link.flow.has_chores()
+    }
+
+    /// Tells the peer on every connection that its goodbye was taken.
+    pub fn end(&mut self) {
+        self.lanes.iter_mut().filter_map(Lane::sender).for_each(|sender| sender.end(&self.outbox));
+    }
+}

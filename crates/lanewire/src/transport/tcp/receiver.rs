@@ -1,0 +1,216 @@
+//! The reading half of a TCP connection.
+#![allow(unsafe_code)]
+
+use std::{io, sync::Arc};
+
+use crate::{
+    memory::Landing,
+    os::socket::{MAX_PIECES, Socket, piece, would_block},
+    transport::cipher::{Cipher, TAG_LEN},
+    wire::{
+        Malformed,
+        record::{HEAD_LEN, MAX_SEALED, Record},
+    },
+};
+
+const FIRST_BUFFER: usize = 2048;
+/// The buffer grows to this size for speed, and past it only for one encrypted record.
+const GROWN_BUFFER: usize = 128 << 10;
+/// Behind bulk, only this much is read, so that what follows need not be moved.
+const LOOK_AHEAD: usize = 512;
+const LONG_RECORD: usize = 16 << 10;
+
+pub struct Receiver {
+    socket: Arc<Socket>,
+    cipher: Option<Box<Cipher>>,
+    opened: u64,
+    buffer: Vec<u8>,
+    start: usize,
+    end: usize,
+    was_filled: bool,
+    is_deaf: bool,
+    body: Body,
+    asks: u32,
+    answered: u32,
+    pieces: Vec<libc::iovec>,
+}
+
+/// What is still to come of a record's data.
+#[derive(Clone, Copy, Default)]
+struct Body {
+    position: u64,
+    len: usize,
+    asks: bool,
+}
+
+pub enum Item<'a> {
+    Data {
+        position: u64,
+        bytes: &'a [u8],
+    },
+    Report {
+        position: u64,
+        asks: u32,
+    },
+    End,
+    /// Something failed its authentication. Nothing more can be read.
+    Forgery,
+}
+
+impl Receiver {
+    pub fn new(socket: Arc<Socket>, cipher: Option<Box<Cipher>>) -> Self {
+        Self {
+            socket,
+            cipher,
+            opened: 0,
+            buffer: Vec::new(),
+            start: 0,
+            end: 0,
+            was_filled: false,
+            is_deaf: false,
+            body: Body::default(),
+            asks: 0,
+            answered: 0,
+            pieces: Vec::new(),
+        }
+    }
+
+    /// Reads nothing from now on.
+    pub fn go_deaf(&mut self) {
+        (self.is_deaf, self.start) = (true, self.end);
+    }
+
+    pub fn is_within_record(&self) -> bool {
+        self.body.len != 0
+    }
+
+    /// How many of the socket's next bytes are the stream's own from `position` on.
+    #[inline]
+    pub fn bare_bytes_at(&self, position: u64) -> usize {
+        let is_bare = self.body.position == position && self.start == self.end && self.cipher.is_none();
+        if is_bare { self.body.len } else { 0 }
+    }
+
+    /// Reads once, and gives the number of bytes.
+    #[inline]
+    pub fn fill(&mut self) -> io::Result<usize> {
+        if self.is_deaf {
+            return Ok(0);
+        }
+        self.make_room();
+        let is_long = self.cipher.is_some() && self.body.len >= LONG_RECORD;
+        let limit = if is_long { self.body.len + TAG_LEN + LOOK_AHEAD } else { usize::MAX };
+        let limit = limit.min(self.buffer.len());
+        let count = counted(self.socket.read(&mut self.buffer[self.end..limit]))?;
+        self.end += count;
+        self.was_filled = self.end == self.buffer.len();
+        Ok(count)
+    }
+
+    /// Reads once, with up to `len` bare bytes going straight to `target`. Gives the number of bytes that
+    /// did, and of all.
+    pub fn fill_into(&mut self, target: &mut Landing, len: usize) -> io::Result<(usize, usize)> {
+        self.make_room();
+        let mut direct = 0;
+        target.span().for_each_run(target.filled(), len, |start, len| {
+            if self.pieces.len() < MAX_PIECES - 1 {
+                self.pieces.push(piece(start, len));
+                direct += len;
+            }
+        });
+        let free = &mut self.buffer[self.end..];
+        self.pieces.push(piece(free.as_mut_ptr(), free.len().min(LOOK_AHEAD)));
+        // SAFETY: the pieces are runs of a span, and the free end of the buffer.
+        let read = unsafe { self.socket.read_pieces(&self.pieces) };
+        self.pieces.clear();
+        let count = counted(read)?;
+        let direct = direct.min(count);
+        // SAFETY: the kernel fills the pieces in order, and they start where the landing stood.
+        unsafe { target.advance(direct) };
+        self.end += count - direct;
+        self.advance_body(direct);
+        Ok((direct, count))
+    }
+
+    #[inline]
+    fn make_room(&mut self) {
+        if self.start != 0 {
+            self.buffer.copy_within(self.start..self.end, 0);
+            (self.start, self.end) = (0, self.end - self.start);
+        }
+        if self.end == self.buffer.len() || (self.was_filled && self.buffer.len() < GROWN_BUFFER) {
+            self.buffer.resize((self.buffer.len() * 2).max(FIRST_BUFFER), 0);
+            self.was_filled = false;
+        }
+    }
+
+    #[inline]
+    fn advance_body(&mut self, count: usize) {
+        self.body.position += count as u64;
+        self.body.len -= count;
+        if self.body.len == 0 && std::mem::take(&mut self.body.asks) {
+            self.asks = self.asks.wrapping_add(1);
+        }
+    }
+
+    /// Takes the next record, or part of one, from what has been read.
+    #[inline(always)]
+    pub fn next(&mut self) -> Result<Option<Item<'_>>, Malformed> {
+        while self.body.len == 0 {
+            let len = HEAD_LEN + if self.cipher.is_some() { TAG_LEN } else { 0 };
+            if self.end - self.start < len {
+                return Ok(None);
+            }
+            let Some(&head) = self.take(len).and_then(<[u8]>::first_chunk) else {
+                return Ok(Some(Item::Forgery));
+            };
+            match Record::decode(head)? {
+                Record::Data { len, .. } if self.cipher.is_some() && len as usize > MAX_SEALED => {
+                    return Err(Malformed("an encrypted record is too long"));
+                }
+                Record::Data { position, len, asks } => {
+                    self.body = Body { position, len: len as usize, asks };
+                    self.advance_body(0);
+                }
+                Record::Report { position, asks } => return Ok(Some(Item::Report { position, asks })),
+                Record::End => return Ok(Some(Item::End)),
+            }
+        }
+        let (position, present) = (self.body.position, self.end - self.start);
+        let (len, tag) = match self.cipher {
+            Some(_) if present >= self.body.len + TAG_LEN => (self.body.len, TAG_LEN),
+            None if present != 0 => (self.body.len.min(present), 0),
+            _ => return Ok(None),
+        };
+        self.advance_body(len);
+        Ok(Some(self.take(len + tag).map_or(Item::Forgery, |bytes| Item::Data { position, bytes })))
+    }
+
+    /// The next `len` bytes, opened if they are sealed.
+    #[inline(always)]
+    fn take(&mut self, len: usize) -> Option<&[u8]> {
+        let bytes = &mut self.buffer[self.start..][..len];
+        self.start += len;
+        let Some(cipher) = &mut self.cipher else { return Some(bytes) };
+        self.opened += 1;
+        cipher.open(self.opened, &[], bytes)
+    }
+
+    /// How many records have asked for a report, if some of them have not had it.
+    #[inline]
+    pub fn take_asks(&mut self) -> Option<u32> {
+        (std::mem::replace(&mut self.answered, self.asks) != self.asks).then_some(self.asks)
+    }
+}
+
+#[inline]
+fn counted(read: io::Result<usize>) -> io::Result<usize> {
+    match read {
+        Ok(0) => Err(io::ErrorKind::UnexpectedEof.into()),
+        Err(error) if would_block(&error) => Ok(0),
+        other => other,
+    }
+}
+
+// SAFETY: the only raw pointers are in `pieces`, which is empty between calls.
+unsafe impl Send for Receiver {}

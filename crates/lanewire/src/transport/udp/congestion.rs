@@ -1,0 +1,64 @@
+//! How much may be in flight: CUBIC, as in RFC 9438, counted in packets.
+
+use std::time::{Duration, Instant};
+
+const INITIAL: f64 = 32.0;
+/// Fast retransmit needs three packets behind a lost one.
+const LEAST: f64 = 4.0;
+const BETA: f64 = 0.7;
+const C: f64 = 0.4;
+const ALPHA: f64 = 3.0 * (1.0 - BETA) / (1.0 + BETA);
+
+pub struct Cubic {
+    window: f64,
+    threshold: f64,
+    /// The window at which the curve flattens, and the one before the last loss.
+    plateau: f64,
+    prior: f64,
+    /// What Reno would have by now.
+    estimate: f64,
+    /// When the curve started, and how many seconds it takes to reach the plateau.
+    curve: Option<(Instant, f64)>,
+}
+
+impl Cubic {
+    pub fn new() -> Self {
+        Self { window: INITIAL, threshold: f64::MAX, plateau: 0.0, prior: 0.0, estimate: 0.0, curve: None }
+    }
+
+    #[inline]
+    pub fn window(&self) -> f64 {
+        self.window
+    }
+
+    pub fn on_acknowledged(&mut self, now: Instant, packets: f64, round_trip: Duration) {
+        if self.window < self.threshold {
+            self.window += packets;
+            return;
+        }
+        let (start, k) = *self.curve.get_or_insert_with(|| (now, ((self.plateau - self.window) / C).cbrt()));
+        let cubic = |seconds: f64| C * (seconds - k).powi(3) + self.plateau;
+        let elapsed = (now - start).as_secs_f64();
+        self.estimate += if self.estimate < self.prior { ALPHA } else { 1.0 } * packets / self.window;
+        if cubic(elapsed) < self.estimate {
+            self.window = self.window.max(self.estimate);
+        } else {
+            let target = cubic(elapsed + round_trip.as_secs_f64()).clamp(self.window, 1.5 * self.window);
+            self.window += (target - self.window) * (packets / self.window).min(1.0);
+        }
+    }
+
+    /// Time in which the window went unused must not count along the curve.
+    pub fn on_underuse(&mut self) {
+        self.curve = None;
+    }
+
+    pub fn on_loss(&mut self) {
+        // A flow whose share is shrinking gives way sooner.
+        self.plateau =
+            if self.window < self.plateau { self.window * (1.0 + BETA) / 2.0 } else { self.window };
+        self.prior = self.window;
+        self.window = LEAST.max(self.window * BETA);
+        (self.threshold, self.estimate, self.curve) = (self.window, self.window, None);
+    }
+}

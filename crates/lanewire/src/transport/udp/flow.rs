@@ -1,0 +1,279 @@
+//! One side of a reliable flow: takes packets and the time, writes packets, and names its next deadline.
+//!
+//! It keeps no copy of what it sends. A lost packet is a range of the stream, which is read from the outbox again.
+
+use std::{
+    mem,
+    ops::Range,
+    time::{Duration, Instant},
+};
+
+use super::{
+    recovery::{ACK_DELAY, Cargo, Recovery, Sent},
+    seen::Seen,
+};
+use crate::{
+    os::datagram::{MAX_BATCH, MAX_SEGMENTS},
+    transport::{
+        cipher::{Cipher, Secrets, TAG_LEN},
+        stream::{Outbox, WINDOW},
+    },
+    wire::packet::{self, Ack, Body, HEAD_LEN, MAX_WORDS},
+};
+
+const PURPOSE: &[u8] = b"udp";
+/// So many packets are acknowledged at once, even if none of them asks for it.
+const ACK_AFTER: u32 = 64;
+/// A batch this long is bulk, whose acknowledgement is not held back.
+const BULK: usize = 8 << 10;
+
+/// Why a packet was not taken.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Dropped {
+    /// It belongs to no flow.
+    Stray,
+    /// It is too old to tell whether it has come before.
+    Stale,
+    Repeated,
+    Forged,
+}
+
+/// Packets of `stride` bytes each, of which the last may be shorter.
+#[derive(Default)]
+pub struct Batch {
+    pub bytes: Vec<u8>,
+    pub stride: usize,
+}
+
+/// What the handshake has found out.
+pub struct Start<'a> {
+    pub secrets: &'a Secrets,
+    pub is_encrypted: bool,
+    pub round_trip: Duration,
+    pub largest_datagram: usize,
+}
+
+pub struct Flow {
+    /// What the peer's packets start with, and this side's.
+    pub inbound_token: u64,
+    outbound_token: u64,
+    ciphers: Option<(Box<Cipher>, Box<Cipher>)>,
+    next_number: u64,
+    pub recovery: Recovery,
+    owes_ping: bool,
+    seen: Seen,
+    largest_came_at: Instant,
+    /// How much of the peer's stream this side has taken.
+    pub received: u64,
+    unacknowledged: u32,
+    ack_at: Option<Instant>,
+    owes_ack: bool,
+}
+
+impl Flow {
+    pub fn new(now: Instant, start: &Start<'_>) -> Self {
+        Self::numbered_after(0, now, start)
+    }
+
+    pub(super) fn numbered_after(number: u64, now: Instant, start: &Start<'_>) -> Self {
+        let Secrets { outbound, inbound } = start.secrets;
+        Self {
+            inbound_token: inbound.token(),
+            outbound_token: outbound.token(),
+            ciphers: start.is_encrypted.then(|| (outbound.cipher(PURPOSE), inbound.cipher(PURPOSE))),
+            next_number: number + 1,
+            recovery: Recovery::new(now, start.round_trip, start.largest_datagram),
+            owes_ping: false,
+            seen: Seen::after(number),
+            largest_came_at: now,
+            received: 0,
+            unacknowledged: 0,
+            ack_at: None,
+            owes_ack: false,
+        }
+    }
+
+    /// Checks a packet of this flow, and gives its data. Nothing changes unless all of it is good.
+    #[inline]
+    pub fn receive<'a>(
+        &mut self,
+        now: Instant,
+        datagram: &'a mut [u8],
+        outbox: &mut Outbox,
+    ) -> Result<Option<(u64, &'a [u8])>, Dropped> {
+        let (number, head, body) = packet::split(datagram).ok_or(Dropped::Forged)?;
+        self.seen.check(number)?;
+        let body = match &mut self.ciphers {
+            Some((_, cipher)) => cipher.open(number, head, body).ok_or(Dropped::Forged)?,
+            None => body,
+        };
+        let Body { is_urgent, ack, data } = Body::decode(body).map_err(|_| Dropped::Forged)?;
+        if data.is_some_and(|(at, bytes)| at.saturating_add(bytes.len() as u64) > self.received + WINDOW) {
+            return Err(Dropped::Forged);
+        }
+        if let Some(ack) = &ack {
+            if ack.largest >= self.next_number || !outbox.acknowledge(ack.position) {
+                return Err(Dropped::Forged);
+            }
+            self.recovery.on_ack(now, ack, self.next_number);
+        }
+        let is_next = number == self.seen.largest() + 1;
+        if number > self.seen.largest() {
+            self.largest_came_at = now;
+        }
+        self.seen.insert(number);
+        if is_urgent || data.is_some() {
+            self.unacknowledged += 1;
+            self.owes_ack |= is_urgent || !is_next || self.unacknowledged >= ACK_AFTER;
+            self.ack_at.get_or_insert_with(|| now + ACK_DELAY);
+        }
+        Ok(data)
+    }
+
+    /// Whether it neither waits for anything nor has anything to say.
+    #[inline]
+    pub fn is_idle(&self) -> bool {
+        !self.recovery.is_waiting() && self.ack_at.is_none() && !self.has_chores()
+    }
+
+    #[inline]
+    pub fn has_chores(&self) -> bool {
+        self.owes_ack || self.owes_ping || !self.recovery.lost.is_empty()
+    }
+
+    #[inline]
+    pub fn has_room(&self) -> bool {
+        self.recovery.load() < self.recovery.window() && self.recovery.free_places() != 0
+    }
+
+    /// Makes sure that something is in flight whose acknowledgement would prove the path.
+    pub fn probe(&mut self) {
+        self.owes_ping |= !self.recovery.is_waiting();
+    }
+
+    /// When [`write_control`](Self::write_control) will next have something to write.
+    #[inline]
+    pub fn deadline(&self) -> Option<Instant> {
+        self.recovery.deadline().into_iter().chain(self.ack_at).min()
+    }
+
+    /// Writes a probe for a larger size, if one is due and `wanted` bytes would gain by it.
+    #[inline]
+    pub fn write_probe(&mut self, now: Instant, wanted: usize, batch: &mut Batch) -> bool {
+        let is_worth_it = wanted > self.recovery.mtu.size() && self.has_room();
+        let Some(size) = is_worth_it.then(|| self.recovery.mtu.start_probe(now)).flatten() else {
+            return false;
+        };
+        batch.bytes.clear();
+        Body { is_urgent: true, ack: None, data: None }.encode(
+            self.outbound_token,
+            self.next_number,
+            &mut batch.bytes,
+        );
+        batch.bytes.resize(size - self.tag_len(), 0);
+        batch.stride = size;
+        let number = self.finish(0, batch);
+        self.recovery.on_sent(Sent { number, at: now, size: size as u32, cargo: Cargo::Probe }, true);
+        true
+    }
+
+    /// Writes packets of what was lost, and then of `fresh`. Gives the number of fresh bytes, if it wrote any packet.
+    pub fn write_data(
+        &mut self,
+        now: Instant,
+        outbox: &Outbox,
+        fresh: Range<u64>,
+        batch: &mut Batch,
+    ) -> Option<usize> {
+        while let Some(had) =
+            self.recovery.lost.front().and_then(|lost| outbox.acknowledged().checked_sub(lost.start + 1))
+        {
+            self.recovery.take_lost(had as usize + 1);
+        }
+        let (size, window) = (self.recovery.mtu.size(), self.recovery.window());
+        let (mut rest, mut has_lost) = (fresh.clone(), false);
+        let mut places = self.recovery.free_places().min(MAX_SEGMENTS).min(MAX_BATCH / size);
+        if places == 0 || self.recovery.load() >= window || (rest.is_empty() && self.recovery.lost.is_empty())
+        {
+            return None;
+        }
+        batch.bytes.clear();
+        batch.stride = size;
+        loop {
+            let words = if self.ack_at.is_some() { self.seen.bitmap_len() } else { 0 };
+            let room = size - Body::overhead(words) - self.tag_len();
+            let lost = self.recovery.lost.front().cloned();
+            let Range { start: position, end } = lost.clone().unwrap_or(rest.clone());
+            let len = room.min((end - position) as usize);
+            match lost {
+                Some(_) => self.recovery.take_lost(len),
+                None => rest.start += len as u64,
+            }
+            (places, has_lost) = (places - 1, has_lost || lost.is_some());
+            let (from, load) = (batch.bytes.len(), self.recovery.load() + size - (room - len));
+            let next_is_held = self
+                .recovery
+                .lost
+                .front()
+                .map_or(!rest.is_empty(), |next| next.start >= outbox.acknowledged());
+            let is_last = len < room || places == 0 || load >= window || !next_is_held;
+            let is_urgent = is_last && (has_lost || from + len >= BULK || 2 * load >= window || places == 0);
+            self.write_fields(now, is_urgent, Some(position), batch);
+            outbox.copy(position..position + len as u64, &mut batch.bytes);
+            let (number, cargo) = (self.finish(from, batch), Cargo::Data { position, len: len as u32 });
+            self.recovery
+                .on_sent(Sent { number, at: now, size: (batch.bytes.len() - from) as u32, cargo }, is_urgent);
+            if is_last {
+                return Some((rest.start - fresh.start) as usize);
+            }
+        }
+    }
+
+    /// Writes an acknowledgement or a ping, if one is due, and says whether it is a ping.
+    pub fn write_control(&mut self, now: Instant, batch: &mut Batch) -> Option<bool> {
+        let has_timed_out =
+            self.recovery.deadline().is_some_and(|at| at <= now) && self.recovery.on_timeout();
+        let is_ping = mem::take(&mut self.owes_ping) || has_timed_out;
+        if !is_ping && !self.owes_ack && self.ack_at.is_none_or(|at| at > now) {
+            return None;
+        }
+        batch.bytes.clear();
+        self.write_fields(now, is_ping, None, batch);
+        let number = self.finish(0, batch);
+        batch.stride = batch.bytes.len();
+        if is_ping {
+            self.recovery
+                .on_sent(Sent { number, at: now, size: batch.stride as u32, cargo: Cargo::Ping }, true);
+        }
+        Some(is_ping)
+    }
+
+    #[inline]
+    fn write_fields(&mut self, now: Instant, is_urgent: bool, position: Option<u64>, batch: &mut Batch) {
+        let mut body = Body { is_urgent, ack: None, data: position.map(|position| (position, &[][..])) };
+        if self.ack_at.take().is_none() {
+            return body.encode(self.outbound_token, self.next_number, &mut batch.bytes);
+        }
+        (self.owes_ack, self.unacknowledged) = (false, 0);
+        let mut room = [[0; 8]; MAX_WORDS];
+        let delay_micros = (now - self.largest_came_at).as_micros().try_into().unwrap_or(u32::MAX);
+        let (largest, position) = (self.seen.largest(), self.received);
+        body.ack = Some(Ack { largest, delay_micros, position, bitmap: self.seen.tell(&mut room) });
+        body.encode(self.outbound_token, self.next_number, &mut batch.bytes);
+    }
+
+    /// Ends the packet that starts at `from`, and gives its number.
+    #[inline]
+    fn finish(&mut self, from: usize, batch: &mut Batch) -> u64 {
+        if let Some((cipher, _)) = &mut self.ciphers {
+            cipher.seal(self.next_number, &mut batch.bytes, from + HEAD_LEN, HEAD_LEN);
+        }
+        self.next_number += 1;
+        self.next_number - 1
+    }
+
+    #[inline]
+    fn tag_len(&self) -> usize {
+        if self.ciphers.is_some() { TAG_LEN } else { 0 }
+    }
+}

@@ -1,0 +1,72 @@
+//! Reliable UDP. A [`Flow`] is the protocol, with no socket and no clock; a [`Link`] joins one to a port.
+
+mod congestion;
+mod flow;
+mod mtu;
+mod recovery;
+mod seen;
+#[cfg(all(test, not(loom)))]
+mod tests;
+
+use std::{net::SocketAddr, ops::Range, sync::Arc, time::Instant};
+
+pub use flow::{Batch, Dropped, Flow, Start};
+
+use super::stream::Outbox;
+use crate::os::datagram::Port;
+
+/// The bytes of IP and UDP headers in each packet.
+pub fn headers(is_ipv4: bool) -> usize {
+    if is_ipv4 { 28 } else { 48 }
+}
+
+pub struct Link {
+    pub flow: Flow,
+    pub port: Arc<Port>,
+    /// The side that was dialled learns it from the first packet, as NAT may lie between.
+    pub remote: Option<SocketAddr>,
+}
+
+impl Link {
+    pub fn mtu(&self) -> usize {
+        self.flow.recovery.mtu.size() + headers(self.port.address().is_ipv4())
+    }
+
+    /// Sends a batch of what was lost and of `fresh`. Gives the number of fresh bytes in it, if there was one.
+    #[inline]
+    pub fn send(
+        &mut self,
+        now: Instant,
+        outbox: &Outbox,
+        fresh: Range<u64>,
+        batch: &mut Batch,
+    ) -> Option<usize> {
+        if !fresh.is_empty() && self.flow.write_probe(now, (fresh.end - fresh.start) as usize, batch) {
+            self.transmit(batch);
+        }
+        let taken = self.flow.write_data(now, outbox, fresh, batch)?;
+        self.transmit(batch);
+        Some(taken)
+    }
+
+    /// Sends all else that is due, and says whether any of it awaits an answer.
+    pub fn catch_up(&mut self, now: Instant, outbox: &Outbox, batch: &mut Batch) -> bool {
+        let mut has_sent = false;
+        while self.send(now, outbox, 0..0, batch).is_some() {
+            has_sent = true;
+        }
+        if let Some(is_ping) = self.flow.write_control(now, batch) {
+            self.transmit(batch);
+            has_sent |= is_ping;
+        }
+        has_sent
+    }
+
+    /// What the kernel will not take is lost like any other packet, which slows the flow down.
+    #[inline]
+    fn transmit(&self, batch: &Batch) {
+        if let Some(remote) = self.remote {
+            self.port.send(remote, &batch.bytes, batch.stride);
+        }
+    }
+}

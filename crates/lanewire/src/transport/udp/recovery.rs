@@ -1,0 +1,237 @@
+//! The packets in flight: which have arrived, which are lost, and when to ask. It follows RFC 9002.
+
+use std::{
+    collections::VecDeque,
+    ops::Range,
+    time::{Duration, Instant},
+};
+
+use super::{congestion::Cubic, mtu::Mtu};
+use crate::wire::packet::Ack;
+
+/// The longest that a receiver holds an acknowledgement back, in the hope of data to carry it.
+pub const ACK_DELAY: Duration = Duration::from_millis(1);
+/// One acknowledgement's bitmap covers this many.
+const MAX_IN_FLIGHT: usize = 2048;
+/// A packet is lost once one that was sent so many later has arrived.
+const REORDERING: u64 = 3;
+const LEAST_VARIANCE: Duration = Duration::from_micros(50);
+const LONGEST_TIMEOUT: Duration = Duration::from_millis(500);
+/// With no data at stake, a flow stops asking after so many timeouts in a row.
+const IDLE_TRIES: u32 = 8;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Cargo {
+    Data { position: u64, len: u32 },
+    Ping,
+    Probe,
+}
+
+#[derive(Clone, Copy)]
+pub struct Sent {
+    pub number: u64,
+    pub at: Instant,
+    pub size: u32,
+    pub cargo: Cargo,
+}
+
+pub struct Recovery {
+    in_flight: VecDeque<Sent>,
+    /// The sizes of the data packets among them.
+    load: usize,
+    /// Parts of the stream to send again.
+    pub lost: VecDeque<Range<u64>>,
+    /// The stream's bytes that are in flight or lost.
+    outstanding: usize,
+    pub mtu: Mtu,
+    congestion: Cubic,
+    /// Losses below this number belong to congestion that has been answered.
+    recovered_from: u64,
+    smoothed: Duration,
+    variance: Duration,
+    has_sample: bool,
+    timeouts: u32,
+    /// When the newest packet was sent, and whether its acknowledgement may be held back.
+    last_sent: (Instant, bool),
+    quiet_since: Instant,
+    /// When the newest packet that has arrived was sent.
+    pub proven_at: Option<Instant>,
+    pub losses: u64,
+}
+
+impl Recovery {
+    pub fn new(now: Instant, round_trip: Duration, largest_datagram: usize) -> Self {
+        // The peer's process may take longer to answer than its kernel did.
+        let smoothed = round_trip.max(ACK_DELAY);
+        Self {
+            in_flight: VecDeque::new(),
+            load: 0,
+            lost: VecDeque::new(),
+            outstanding: 0,
+            mtu: Mtu::new(largest_datagram),
+            congestion: Cubic::new(),
+            recovered_from: 0,
+            smoothed,
+            variance: smoothed / 2,
+            has_sample: false,
+            timeouts: 0,
+            last_sent: (now, false),
+            quiet_since: now,
+            proven_at: None,
+            losses: 0,
+        }
+    }
+
+    #[inline]
+    pub fn window(&self) -> usize {
+        (self.congestion.window() * self.mtu.size() as f64) as usize
+    }
+
+    #[inline]
+    pub fn load(&self) -> usize {
+        self.load
+    }
+
+    #[inline]
+    pub fn free_places(&self) -> usize {
+        MAX_IN_FLIGHT.saturating_sub(self.in_flight.len())
+    }
+
+    #[inline]
+    pub fn is_waiting(&self) -> bool {
+        !self.in_flight.is_empty()
+    }
+
+    pub fn outstanding(&self) -> usize {
+        self.outstanding
+    }
+
+    pub fn quiet_for(&self, now: Instant) -> Duration {
+        if self.is_waiting() || self.timeouts != 0 { now - self.quiet_since } else { Duration::ZERO }
+    }
+
+    #[inline]
+    pub fn on_sent(&mut self, sent: Sent, is_urgent: bool) {
+        if self.in_flight.is_empty() && self.timeouts == 0 {
+            self.quiet_since = sent.at;
+        }
+        match sent.cargo {
+            Cargo::Data { len, .. } => {
+                self.load += sent.size as usize;
+                self.outstanding += len as usize;
+            }
+            // A stopped peer may be asked for days.
+            _ if self.timeouts > 2 * IDLE_TRIES
+                && self.in_flight.back().is_some_and(|last| last.cargo == Cargo::Ping) =>
+            {
+                self.in_flight.pop_back();
+            }
+            _ => {}
+        }
+        self.in_flight.push_back(sent);
+        self.last_sent = (sent.at, !is_urgent);
+    }
+
+    /// Takes up to `len` bytes off the oldest lost part.
+    #[inline]
+    pub fn take_lost(&mut self, len: usize) {
+        let Some(range) = self.lost.front_mut() else { return };
+        let len = (len as u64).min(range.end - range.start);
+        range.start += len;
+        self.outstanding -= len as usize;
+        if range.is_empty() {
+            self.lost.pop_front();
+        }
+    }
+
+    /// `next_number` is that of the next packet to be sent.
+    pub fn on_ack(&mut self, now: Instant, ack: &Ack<'_>, next_number: u64) {
+        let count = self.in_flight.partition_point(|sent| sent.number <= ack.largest);
+        let Some(&newest) = count.checked_sub(1).map(|last| &self.in_flight[last]) else { return };
+        if newest.number == ack.largest {
+            self.sample(now - newest.at, Duration::from_micros(ack.delay_micros.into()));
+        }
+        let (was_limited, patience) =
+            (2 * self.load >= self.window(), self.smoothed * 9 / 8 + LEAST_VARIANCE);
+        let (mut grown, mut longest_arrived, mut longest_lost, mut is_congested) = (0, 0, 0, false);
+        let mut undecided = 0;
+        for index in 0..count {
+            let sent = self.in_flight[index];
+            let (size, is_current) = (sent.size as usize, sent.number >= self.recovered_from);
+            let has_arrived = ack.covers(sent.number);
+            if !has_arrived && sent.number + REORDERING > ack.largest && now - sent.at < patience {
+                self.in_flight[undecided] = sent;
+                undecided += 1;
+                continue;
+            }
+            if has_arrived {
+                (self.proven_at, self.quiet_since, self.timeouts) =
+                    (self.proven_at.max(Some(sent.at)), now, 0);
+            }
+            match sent.cargo {
+                Cargo::Data { position, len } if !has_arrived && position + u64::from(len) > ack.position => {
+                    (self.load, self.losses) = (self.load - size, self.losses + 1);
+                    (longest_lost, is_congested) = (longest_lost.max(size), is_congested || is_current);
+                    match self.lost.back_mut().filter(|range| range.end == position) {
+                        Some(range) => range.end += u64::from(len),
+                        None => self.lost.push_back(position..position + u64::from(len)),
+                    }
+                }
+                Cargo::Data { len, .. } => {
+                    (self.load, self.outstanding) = (self.load - size, self.outstanding - len as usize);
+                    longest_arrived = longest_arrived.max(if has_arrived { size } else { 0 });
+                    grown += if is_current { size } else { 0 };
+                }
+                Cargo::Probe => self.mtu.end_probe(now, size, has_arrived),
+                Cargo::Ping => {}
+            }
+        }
+        self.in_flight.drain(undecided..count);
+        self.mtu.observe(longest_arrived, longest_lost);
+        if is_congested {
+            self.congestion.on_loss();
+            self.recovered_from = next_number;
+        } else if was_limited {
+            self.congestion.on_acknowledged(now, grown as f64 / self.mtu.size() as f64, self.smoothed);
+        } else {
+            self.congestion.on_underuse();
+        }
+    }
+
+    fn sample(&mut self, elapsed: Duration, delay: Duration) {
+        let sample = elapsed.checked_sub(delay).unwrap_or(elapsed);
+        (self.smoothed, self.variance) = if std::mem::replace(&mut self.has_sample, true) {
+            ((self.smoothed * 7 + sample) / 8, (self.variance * 3 + self.smoothed.abs_diff(sample)) / 4)
+        } else {
+            (sample, sample / 2)
+        };
+    }
+
+    /// When to ask what has become of the packets in flight.
+    #[inline]
+    pub fn deadline(&self) -> Option<Instant> {
+        self.is_waiting().then(|| {
+            let (at, may_be_held) = self.last_sent;
+            let held = if may_be_held { 2 * ACK_DELAY } else { Duration::ZERO };
+            let timeout = self.smoothed + LEAST_VARIANCE.max(4 * self.variance) + held;
+            at + (timeout * (1 << self.timeouts.min(16))).min(LONGEST_TIMEOUT.max(2 * self.smoothed))
+        })
+    }
+
+    /// The deadline has passed. True if the peer is to be asked.
+    pub fn on_timeout(&mut self) -> bool {
+        self.timeouts = self.timeouts.saturating_add(1);
+        if self.outstanding == 0 && self.timeouts > IDLE_TRIES {
+            self.in_flight.clear();
+            self.mtu.forget_probe();
+        }
+        self.is_waiting()
+    }
+
+    /// Forgets all that is in flight or lost, as other lanes take it over.
+    pub fn abandon(&mut self) {
+        (self.in_flight, self.lost, self.load, self.outstanding) = Default::default();
+        self.mtu.forget_probe();
+        self.congestion = Cubic::new();
+    }
+}

@@ -1,0 +1,94 @@
+//! The packets of a UDP flow. Numbers and positions travel whole, in 64 bits, so neither ever wraps.
+
+use super::{Malformed, codec::Reader};
+
+/// The token and the number, which stay in the clear.
+pub const HEAD_LEN: usize = 16;
+/// The most words in an acknowledgement's bitmap.
+pub const MAX_WORDS: usize = 33;
+const IS_URGENT: u8 = 1;
+const HAS_DATA: u8 = 2;
+
+/// The token of the flow that a datagram claims to belong to.
+#[inline]
+pub fn token(datagram: &[u8]) -> Option<u64> {
+    Reader(datagram).u64().ok()
+}
+
+/// The packet's number, its head and its body.
+#[inline]
+pub fn split(datagram: &mut [u8]) -> Option<(u64, &[u8], &mut [u8])> {
+    let (head, body) = datagram.split_first_chunk_mut::<HEAD_LEN>()?;
+    Some(((u128::from_le_bytes(*head) >> 64) as u64, head, body))
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Ack<'a> {
+    /// The highest number that has come.
+    pub largest: u64,
+    /// How long ago it came.
+    pub delay_micros: u32,
+    /// How much of the stream has been taken, from any lane.
+    pub position: u64,
+    /// Bit `n % 64` of word `largest / 64 - n / 64` says that packet `n` has come.
+    pub bitmap: &'a [[u8; 8]],
+}
+
+impl Ack<'_> {
+    #[inline]
+    pub fn covers(&self, number: u64) -> bool {
+        let word = self.bitmap.get((self.largest / 64).wrapping_sub(number / 64) as usize);
+        word.is_some_and(|word| u64::from_le_bytes(*word) >> (number % 64) & 1 != 0)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Body<'a> {
+    /// Whether an acknowledgement is wanted at once.
+    pub is_urgent: bool,
+    pub ack: Option<Ack<'a>>,
+    /// Bytes of the stream, and their position. Without them, the rest of the packet is padding.
+    pub data: Option<(u64, &'a [u8])>,
+}
+
+impl<'a> Body<'a> {
+    #[inline]
+    pub fn decode(bytes: &'a [u8]) -> Result<Self, Malformed> {
+        let mut input = Reader(bytes);
+        let (flags, words) = (input.u8()?, usize::from(input.u8()?));
+        let mut body = Self { is_urgent: flags & IS_URGENT != 0, ack: None, data: None };
+        if words != 0 {
+            let (largest, delay_micros, position) = (input.u64()?, input.u32()?, input.u64()?);
+            body.ack =
+                Some(Ack { largest, delay_micros, position, bitmap: input.take(8 * words)?.as_chunks().0 });
+        }
+        if flags & HAS_DATA != 0 {
+            body.data = Some((input.u64()?, input.0));
+        }
+        Ok(body)
+    }
+
+    /// The length of a packet's fields, up to its data, if its bitmap has so many words.
+    #[inline]
+    pub fn overhead(words: usize) -> usize {
+        HEAD_LEN + 2 + if words == 0 { 0 } else { 20 + 8 * words } + 8
+    }
+
+    #[inline]
+    pub fn encode(&self, token: u64, number: u64, out: &mut Vec<u8>) {
+        let flags =
+            if self.is_urgent { IS_URGENT } else { 0 } | if self.data.is_some() { HAS_DATA } else { 0 };
+        out.extend_from_slice(&(u128::from(token) | u128::from(number) << 64).to_le_bytes());
+        out.extend_from_slice(&[flags, self.ack.map_or(0, |ack| ack.bitmap.len() as u8)]);
+        if let Some(ack) = &self.ack {
+            out.extend_from_slice(&ack.largest.to_le_bytes());
+            out.extend_from_slice(&ack.delay_micros.to_le_bytes());
+            out.extend_from_slice(&ack.position.to_le_bytes());
+            out.extend_from_slice(ack.bitmap.as_flattened());
+        }
+        if let Some((position, bytes)) = self.data {
+            out.extend_from_slice(&position.to_le_bytes());
+            out.extend_from_slice(bytes);
+        }
+    }
+}

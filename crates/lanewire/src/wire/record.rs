@@ -1,0 +1,42 @@
+//! The records of a TCP connection. Each says where its bytes lie in the session's stream.
+
+use super::Malformed;
+
+pub const HEAD_LEN: usize = 16;
+/// An encrypted record is read whole before it is opened, so it is short.
+pub const MAX_SEALED: usize = 128 << 10;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Record {
+    /// `len` bytes of the stream follow. With `asks`, a report is wanted once they have come.
+    Data { position: u64, len: u32, asks: bool },
+    /// So many records that asked have come, and the stream has been taken up to `position`.
+    Report { position: u64, asks: u32 },
+    /// The other side's goodbye was taken, and the session is over.
+    End,
+}
+
+impl Record {
+    #[inline]
+    pub fn encode(self) -> [u8; HEAD_LEN] {
+        let (kind, count, position) = match self {
+            Self::Data { position, len, asks } => (u32::from(asks), len, position),
+            Self::Report { position, asks } => (2, asks, position),
+            Self::End => (3, 0, 0),
+        };
+        (u128::from(kind) | u128::from(count) << 32 | u128::from(position) << 64).to_le_bytes()
+    }
+
+    #[inline]
+    pub fn decode(head: [u8; HEAD_LEN]) -> Result<Self, Malformed> {
+        let bits = u128::from_le_bytes(head);
+        let (kind, count, position) = (bits as u32, (bits >> 32) as u32, (bits >> 64) as u64);
+        match kind {
+            _ if position > i64::MAX as u64 => Err(Malformed("a record lies past the end of any stream")),
+            0 | 1 => Ok(Self::Data { position, len: count, asks: kind == 1 }),
+            2 => Ok(Self::Report { position, asks: count }),
+            3 => Ok(Self::End),
+            _ => Err(Malformed("a record is of an unknown kind")),
+        }
+    }
+}

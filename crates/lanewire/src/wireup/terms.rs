@@ -1,0 +1,98 @@
+//! What two sides agree on from each other's cards, and the UDP ports that follow from it.
+
+use std::{
+    io,
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+};
+
+use super::{Switchboard, Token, line::Fault};
+use crate::{
+    error::ErrorKind,
+    os::{datagram::Port, poller::Interest},
+    transport::cipher::Secrets,
+    wire::handshake::Card,
+};
+
+/// What a network connection needs to become a rail.
+pub struct Terms {
+    pub local: IpAddr,
+    pub remote: SocketAddr,
+    pub secrets: Secrets,
+    pub is_encrypted: bool,
+    pub allows_tcp: bool,
+    pub allows_udp: bool,
+    /// This side's end of the flow. The dialler also knows the other.
+    pub flow: Option<(Arc<Port>, Option<SocketAddr>)>,
+}
+
+impl Terms {
+    pub fn new(own: &Card, theirs: &Card, local: IpAddr, remote: SocketAddr, secrets: Secrets) -> Self {
+        Self {
+            local,
+            remote,
+            secrets,
+            is_encrypted: own.wants_encryption || theirs.wants_encryption,
+            allows_tcp: own.allows_tcp && theirs.allows_tcp,
+            allows_udp: own.allows_udp && theirs.allows_udp,
+            flow: None,
+        }
+    }
+}
+
+pub fn check_partition(own: &Card, theirs: &Card) -> Result<(), Fault> {
+    own.partition
+        .objection(theirs.partition)
+        .map_or(Ok(()), |why| Err(Fault::final_word(ErrorKind::Incompatible, why)))
+}
+
+pub fn check_network(own: &Card, theirs: &Card) -> Result<(), Fault> {
+    if (own.allows_tcp && theirs.allows_tcp) || (own.allows_udp && theirs.allows_udp) {
+        return Ok(());
+    }
+    let allowed = |card: &Card| match (card.allows_tcp, card.allows_udp) {
+        (true, true) => "tcp and udp",
+        (true, false) => "only tcp",
+        (false, true) => "only udp",
+        (false, false) => "neither tcp nor udp",
+    };
+    let text =
+        format!("LANEWIRE_TRANSPORTS allows {} here, and {} at the peer", allowed(own), allowed(theirs));
+    Err(Fault::new(ErrorKind::Unreachable, text))
+}
+
+impl Switchboard {
+    /// Gives the rail its end of a flow, on `wanted` if that port can be had. Where TCP may carry, the rail can
+    /// do without.
+    pub(super) fn open_flow(
+        &mut self,
+        terms: &mut Terms,
+        wanted: u16,
+        to: Option<SocketAddr>,
+    ) -> io::Result<()> {
+        if terms.allows_udp {
+            match self.port_at(terms.local, wanted).or_else(|_| self.port_at(terms.local, 0)) {
+                Ok(port) => terms.flow = Some((port, to)),
+                Err(cause) if terms.allows_tcp => tracing::debug!("no udp beside tcp: {cause}"),
+                Err(cause) => return Err(cause),
+            }
+        }
+        Ok(())
+    }
+
+    /// All flows through one address share a port. Only a listener's clients need another, as theirs is open.
+    fn port_at(&mut self, ip: IpAddr, number: u16) -> io::Result<Arc<Port>> {
+        let fits = |address: SocketAddr| address.ip() == ip && [0, address.port()].contains(&number);
+        if let Some((_, port)) = self.ports.iter().find(|(_, port)| fits(port.address())) {
+            return Ok(port.clone());
+        }
+        let port = Arc::new(Port::open(SocketAddr::new(ip, number))?);
+        self.own.poller.add(&*port, Token::Port(self.ports.vacant_key()).bits(), Interest::Read)?;
+        self.ports.insert(port.clone());
+        Ok(port)
+    }
+
+    pub fn close_unused_ports(&mut self) {
+        self.ports.retain(|_, port| Arc::strong_count(port) > 1);
+    }
+}
