@@ -39,17 +39,4 @@ mod transport;
 mod wire;
 mod wireup;
 
-pub use api::{
-    Active, ActiveMessage, Call, Claim, Context, Counter, Failed, LargeMessage, Part, Placement, Plan, Queue,
-    Region, Reply, ReplyToken, Request, Until, Waker, Worker, raw,
-};
-pub use config::{ContextBuilder, Setting};
-pub use error::{Error, ErrorKind, Result};
-pub use job::{Combine, Grid, Group, Halo, Job, Side, StagedHalo, Torus};
-pub use memory::{Element, Layout, Number, NumberType, Operation, Payload};
-pub use message::{Endpoint, Envelope, Filter, Flow, Level, Status};
-pub use protocol::{Drops, LaneChange, LaneStats, Stats};
-pub use region::{Key, Remote, Rights};
-pub use transport::Resource;
-pub use wire::address::Address;
-pub use wireup::{Choice, Explanation, Role};
+include!("exports.rs");

@@ -29,18 +29,17 @@ fn assert_refused(settings: ContextBuilder, parts: &[&str]) {
 
 #[test]
 fn transports_are_all_a_list_or_all_but_a_list() {
-    let cases: [(&[&str], &[&str]); 5] = [
+    let cases: [(&[&str], &[&str]); 7] = [
+        (&["all", "ALL", "", "  "], &["self", "shm", "tcp", "udp"]),
+        (&["tcp,shm", "Sm, TCP ,self", "shm tcp", "\"shm\", \"tcp\"", "^udp"], &["self", "shm", "tcp"]),
         (
-            &["all", "ALL", "", "  ", "tcp,shm", "Sm, TCP ,self", "shm tcp", "\"shm\", \"tcp\""],
-            &["self", "shm", "tcp"],
-        ),
-        (
-            &["shm", "sm", "posix", "sysv", "cma", " SHM\r\n", "'shm'", "\u{feff}shm", "shm,", "^tcp"],
+            &["shm", "sm", "posix", "sysv", "cma", " SHM\r\n", "'shm'", "\u{feff}shm", "shm,", "^tcp,udp"],
             &["self", "shm"],
         ),
-        (&["tcp", "^shm", "^ sm", "\"^POSIX\"", "tcp,tcp"], &["self", "tcp"]),
-        (&["self", "^shm,tcp", "^shm,^tcp"], &["self"]),
-        (&["^self"], &["shm", "tcp"]),
+        (&["tcp", "tcp,tcp"], &["self", "tcp"]),
+        (&["^shm", "^ sm", "\"^POSIX\"", "UDP,tcp"], &["self", "tcp", "udp"]),
+        (&["self", "^shm,tcp,udp", "^shm,^tcp,^udp"], &["self"]),
+        (&["^self"], &["shm", "tcp", "udp"]),
     ];
     for (spellings, expected) in cases {
         for text in spellings {

@@ -51,7 +51,7 @@ impl<'a> Active<'a> {
         Self { timeout: Some(timeout), ..self }
     }
 
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn send_now(&self, engine: &mut Engine, to: Endpoint, bytes: &[u8]) -> bool {
         self.level == Level::Local
             && self.args.len() <= MAX_ARGS
@@ -67,7 +67,7 @@ impl<'a> Active<'a> {
         engine.start_send(Status::of(to, source.len()), header, source, self.level, self.timeout)
     }
 
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(super) fn try_send(&self, engine: &mut Engine, to: Endpoint, bytes: &[u8]) -> Result<Flow> {
         if self.send_now(engine, to, bytes) {
             return Ok(Flow::Accepted);
@@ -76,7 +76,7 @@ impl<'a> Active<'a> {
         engine.send_or_copy(to, Header::new(Kind::Active, self.handler, None, self.args), Source::of(bytes))
     }
 
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn start_call(&self, engine: &mut Engine, to: Endpoint, source: Span) -> OpId {
         match check_args(self.args) {
             Ok(()) => engine.start_call(to, self.handler, self.args, source, self.timeout),
@@ -92,7 +92,7 @@ impl From<u16> for Active<'_> {
     }
 }
 
-#[inline(always)]
+#[cfg_attr(not(debug_assertions), inline(always))]
 pub(super) fn check_args(args: &[u64]) -> Result<()> {
     if args.len() > MAX_ARGS {
         return Err(Error::invalid(format!(
@@ -163,7 +163,7 @@ impl Turn<'_> {
 impl Worker {
     /// Sends a one-way active message, and returns when `payload` may be changed again. A payload over 64 KiB
     /// waits until the receiver has chosen a buffer for it.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn send_active<'a, T: Element>(
         &mut self,
         to: Endpoint,

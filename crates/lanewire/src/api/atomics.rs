@@ -18,7 +18,7 @@ use crate::{
 
 impl Turn<'_> {
     /// The number's address, if it is mapped here and the atomic is valid.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn locate_number<T: Number>(&mut self, remote: &Remote, operation: Operation) -> Option<*mut T> {
         // A mapped region starts on a page.
         let is_valid = remote.offset.is_multiple_of(size_of::<T>()) && operation.applies_to(T::TYPE);
@@ -29,7 +29,7 @@ impl Turn<'_> {
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn fetch_slowly<T: Number>(&mut self, remote: &Remote, action: Action, operands: &[T]) -> Result<T> {
         let mut old = T::default();
         self.get_slowly(remote, action, bytes_of(operands), bytes_of_mut(slice::from_mut(&mut old)))
@@ -52,7 +52,7 @@ impl Worker {
     /// assert_eq!(worker.fetch(&ticket, Operation::Replace, 0u64)?, 9);
     /// # Ok::<(), lanewire::Error>(())
     /// ```
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn fetch<T: Number>(&mut self, remote: &Remote, operation: Operation, operand: T) -> Result<T> {
         let mut turn = self.enter()?;
         match turn.locate_number(remote, operation) {

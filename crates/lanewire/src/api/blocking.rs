@@ -83,7 +83,7 @@ impl Worker {
     /// assert_eq!((status.tag(), status.data(), status.len()), (7, Some(99), 12));
     /// # Ok::<(), lanewire::Error>(())
     /// ```
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn send<T: Element>(
         &mut self,
         to: Endpoint,
@@ -113,7 +113,7 @@ impl Worker {
     /// Waits for a message, and puts it at the start of `buffer`.
     ///
     /// A longer message fills the buffer, is used up, and gives `Truncated` with its true length.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn recv<T: Element>(&mut self, filter: impl Into<Filter>, buffer: &mut [T]) -> Result<Status> {
         let (filter, bytes) = (filter.into(), bytes_of_mut(buffer));
         let mut turn = self.enter()?;

@@ -10,7 +10,7 @@ use crate::{
 
 /// # Safety
 /// The buffer must stay where it is, untouched, while the span is in use.
-#[inline(always)]
+#[cfg_attr(not(debug_assertions), inline(always))]
 pub(super) unsafe fn source_of<T: Element>(buffer: &impl AsRef<[T]>) -> Span {
     let bytes = bytes_of(buffer.as_ref());
     // SAFETY: the slice stays valid for as long as the buffer could stay borrowed.
@@ -19,7 +19,7 @@ pub(super) unsafe fn source_of<T: Element>(buffer: &impl AsRef<[T]>) -> Span {
 
 /// # Safety
 /// As for [`source_of`].
-#[inline(always)]
+#[cfg_attr(not(debug_assertions), inline(always))]
 pub(super) unsafe fn target_of<T: Element>(buffer: &mut impl AsMut<[T]>) -> Span {
     let bytes = bytes_of_mut(buffer.as_mut());
     // SAFETY: as above.
@@ -44,7 +44,7 @@ impl Worker {
     /// assert_eq!(received, sent);
     /// # Ok::<(), lanewire::Error>(())
     /// ```
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn start_send<T: Element, B>(
         &mut self,
         to: Endpoint,
@@ -90,7 +90,7 @@ impl Worker {
     }
 
     /// Starts to receive into the start of any owner of a mutable slice.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn start_recv<T: Element, B>(&mut self, filter: impl Into<Filter>, buffer: B) -> Request<B>
     where
         B: AsMut<[T]> + Send + 'static,

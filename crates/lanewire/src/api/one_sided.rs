@@ -44,7 +44,7 @@ impl Worker {
     /// program takes no part.
     ///
     /// A stale key, a missing right or a range that overflows gives `Denied`, and leaves the target untouched.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn put<T: Element>(&mut self, remote: &Remote, data: &[T]) -> Result<()> {
         let (bytes, mut turn) = (bytes_of(data), self.enter()?);
         if turn.engine.put_mapped(remote, bytes) {
@@ -61,7 +61,7 @@ impl Worker {
     }
 
     /// Fills `buffer` from a peer's region.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn get<T: Element>(&mut self, remote: &Remote, buffer: &mut [T]) -> Result<()> {
         let (bytes, mut turn) = (bytes_of_mut(buffer), self.enter()?);
         if turn.engine.get_mapped(remote, bytes) {

@@ -37,7 +37,7 @@ struct Pending<B: Send + 'static> {
 }
 
 impl<B: Send + 'static> Drop for Pending<B> {
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn drop(&mut self) {
         if let Some(pocket) = self.pocket.take() {
             post(self.worker, Mail::Request(self.op, Box::new(pocket)));
@@ -46,14 +46,14 @@ impl<B: Send + 'static> Drop for Pending<B> {
 }
 
 impl<B: Send + 'static> Request<B> {
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(super) fn ready(result: Result<Status>, buffer: B) -> Self {
         Self(State::Ready(result, buffer))
     }
 
     /// Puts the buffer at a fixed address, and lets `start` begin an operation on it. The buffer is not
     /// touched again until that is done.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(super) fn start(
         turn: Result<Turn<'_>>,
         buffer: B,
@@ -83,7 +83,7 @@ impl<B: Send + 'static> Request<B> {
         })
     }
 
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     #[track_caller]
     fn op(&self, worker: u64) -> Option<OpId> {
         let State::Pending(pending) = &self.0 else { return None };
@@ -165,7 +165,7 @@ impl Worker {
     ///
     /// # Panics
     /// If the request was started on another worker, as do the other calls that take a request.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     #[track_caller]
     pub fn wait<B: Send + 'static>(&mut self, request: Request<B>) -> Result<(Status, B), Failed<B>> {
         request.op(self.side.id);
@@ -179,7 +179,7 @@ impl Worker {
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn wait_pending<B: Send + 'static>(&mut self, mut pending: Pending<B>) -> (Result<Status>, B) {
         let op = pending.op;
         let result = self.enter().and_then(|mut turn| {

@@ -38,13 +38,13 @@ pub struct Turn<'a> {
 }
 
 impl Worker {
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(crate) fn enter(&mut self) -> Result<Turn<'_>> {
         enter(&mut self.key, &mut self.side)
     }
 }
 
-#[inline(always)]
+#[cfg_attr(not(debug_assertions), inline(always))]
 pub fn enter<'a>(key: &'a mut Key<Engine>, side: &'a mut Side) -> Result<Turn<'a>> {
     let Some((engine, signals)) = key.enter() else { return Err(Error::forked()) };
     let mut turn = Turn { engine, side };
@@ -67,7 +67,7 @@ fn handle_signals(engine: &mut Engine, side: &mut Side, signals: u32) {
 }
 
 impl Drop for Turn<'_> {
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn drop(&mut self) {
         self.engine.leave();
     }
@@ -85,7 +85,7 @@ pub enum Cue {
 
 impl Turn<'_> {
     /// One turn of the engine, with the user's callbacks. True if anything happened.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn progress(&mut self) -> bool {
         let has_moved = self.engine.progress(&mut self.side.handlers);
         if !self.engine.notices.is_empty() || self.side.handlers.panic.is_some() {
@@ -99,7 +99,7 @@ impl Turn<'_> {
     }
 
     /// A turn for a caller that is likely to loop. Looking again at once would slow the peer that is writing.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn poll(&mut self) -> bool {
         self.progress() || {
             std::hint::spin_loop();
@@ -108,13 +108,13 @@ impl Turn<'_> {
     }
 
     /// How long a direct receive may spin on the rings.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn spins(&self) -> u32 {
         if self.side.crowded == 0 { self.side.spins } else { 0 }
     }
 
     /// Makes progress until `check` gives a value, or gives `None` at the deadline.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn wait_until<T>(
         &mut self,
         timeout: Option<Duration>,
@@ -131,7 +131,7 @@ impl Turn<'_> {
             let mut cue = Cue::News;
             if has_moved {
                 idle_since = None;
-            } else if self.side.crowded != 0 || turns.is_multiple_of(TURNS_PER_LOOK) {
+            } else if self.side.crowded != 0 || self.side.spins == 0 || turns.is_multiple_of(TURNS_PER_LOOK) {
                 cue = self.pause(&mut idle_since);
             } else {
                 self.engine.linger(LINGER);
@@ -213,7 +213,7 @@ impl Turn<'_> {
     }
 
     /// Waits until an operation is done. It is not collected.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn wait_for(&mut self, op: OpId) {
         self.wait_until(None, |engine, cue| {
             if cue == Cue::Bedtime {
@@ -224,7 +224,7 @@ impl Turn<'_> {
     }
 
     /// Waits for an operation on a borrowed buffer. If a callback panics, the engine lets go of it first.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn wait_borrowed(&mut self, op: OpId) {
         struct Borrow<'t, 'a>(&'t mut Turn<'a>, OpId);
         impl Drop for Borrow<'_, '_> {
@@ -238,7 +238,7 @@ impl Turn<'_> {
     }
 
     /// Runs a task to its end.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     #[allow(unsafe_code)]
     pub fn run_task(&mut self, task: &mut impl Task, timeout: Option<Duration>) -> Result<()> {
         if let Some(result) = task.advance(&mut self.engine, true) {
@@ -249,7 +249,7 @@ impl Turn<'_> {
         self.finish_borrowed(op).map(drop)
     }
 
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn finish_borrowed(&mut self, op: OpId) -> Result<Status> {
         self.wait_borrowed(op);
         self.engine.collect(op)

@@ -71,7 +71,7 @@ impl Blocks {
 }
 
 impl Collective<'_> {
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn write<T>(self, script: &mut Script, group: &Group, buffers: Buffers<'_, T>) -> Result<()> {
         let (rank, size, count) = (group.rank(), group.size(), buffers.output.len());
         let own_block = |given: usize, due: usize| {
@@ -105,7 +105,7 @@ impl Collective<'_> {
 }
 
 impl Group {
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn run<T: Element>(
         &self,
         worker: &mut Worker,

@@ -64,7 +64,7 @@ unsafe impl<M: Send, C: Send, T> Send for Runner<M, C, T> {}
 impl<M: Deref<Target = Members>, C: Fold<T>, T> Runner<M, C, T> {
     /// # Safety
     /// The buffers must stay in place, and otherwise unused, until the runner has ended or been withdrawn.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub unsafe fn new(
         members: M,
         combiner: C,
@@ -96,7 +96,7 @@ impl<M: Deref<Target = Members>, C: Fold<T>, T> Runner<M, C, T> {
         })
     }
 
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn locate(&self, slice: Slice) -> *mut u8 {
         let (base, len) = self.areas[slice.area as usize];
         assert!(slice.start <= len && slice.len <= len - slice.start);
@@ -104,7 +104,7 @@ impl<M: Deref<Target = Members>, C: Fold<T>, T> Runner<M, C, T> {
     }
 
     /// True once no operation is pending.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn join(&mut self, engine: &mut Engine) -> Result<bool> {
         let mut at = 0;
         while let Some(&(op, len)) = self.workspace.pending.get(at) {
@@ -119,7 +119,7 @@ impl<M: Deref<Target = Members>, C: Fold<T>, T> Runner<M, C, T> {
         Ok(at == 0)
     }
 
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn check_length(&self, status: Status, expected: usize) -> Result<()> {
         if status.len == expected && status.data() == self.workspace.script.mark {
             Ok(())
@@ -129,7 +129,7 @@ impl<M: Deref<Target = Members>, C: Fold<T>, T> Runner<M, C, T> {
     }
 
     /// True at the script's end.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn walk(&mut self, engine: &mut Engine, is_owner: bool) -> Result<bool> {
         let spins = self.spins.take();
         if self.next == 0 {
@@ -168,7 +168,7 @@ impl<M: Deref<Target = Members>, C: Fold<T>, T> Runner<M, C, T> {
         self.join(engine)
     }
 
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn receive(&mut self, engine: &mut Engine, rank: usize, slice: Slice, spins: Option<u32>) -> Result<()> {
         /// The scratch must be initialised before it can be lent as a slice, which pays only for this much.
         const AT_ONCE: usize = 256;

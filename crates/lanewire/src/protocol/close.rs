@@ -1,6 +1,6 @@
 //! How sessions end, in good order or not, and what becomes of the operations that they leave.
 
-use std::{io, mem};
+use std::{collections::BTreeSet, io, mem};
 
 use super::{
     Absent, Engine, Notice,
@@ -139,7 +139,7 @@ impl Engine {
         if !session.is_pinned {
             self.remember_departure(endpoint);
         }
-        for id in self.peers[slot].incoming.keys().copied().collect::<Vec<_>>() {
+        for id in self.peers[slot].incoming.keys().copied().collect::<BTreeSet<_>>() {
             self.give_up(slot, id);
         }
         self.peers[slot].incoming.shrink_to_fit();
@@ -235,7 +235,7 @@ impl Engine {
             let error = peer.error(ErrorKind::Closed, "was closed from this side");
             return self.end(slot, error);
         }
-        for id in peer.incoming.keys().copied().collect::<Vec<_>>() {
+        for id in peer.incoming.keys().copied().collect::<BTreeSet<_>>() {
             self.decline(slot, id, Reason::Closing);
         }
         self.schedule_pump(slot);

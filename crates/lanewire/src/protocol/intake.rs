@@ -47,13 +47,13 @@ impl Engine {
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(super) fn writer(&mut self, slot: usize) -> Option<&mut Writer> {
         if let Outlet::Stream(writer) = &mut self.peers.get_mut(slot)?.outlet { Some(writer) } else { None }
     }
 
     /// Lends out a session's reader, so that frames can be answered while it is read.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn with_reader(
         &mut self,
         slot: usize,
@@ -80,7 +80,7 @@ impl Engine {
         catch
     }
 
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn drain_connection(&mut self, slot: usize, rail: usize, host: &mut impl Host) -> Catch {
         let mut owes_report = false;
         let catch = self.with_reader(slot, |engine, Reader { receivers, intake }, tab| {
@@ -101,7 +101,7 @@ impl Engine {
         catch
     }
 
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn read_connection(
         &mut self,
         slot: usize,
@@ -162,7 +162,7 @@ impl Engine {
     }
 
     /// Reads once. The bytes of a chunk in progress go straight to their place, where they can.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn fill(
         &mut self,
         slot: usize,
@@ -196,7 +196,7 @@ impl Engine {
     }
 
     /// Dispatches the frames that a part of the stream completes.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn take_part(
         &mut self,
         slot: usize,
@@ -243,7 +243,7 @@ impl Engine {
         intake.is_over = outcome.map_err(|violation| self.report(slot, violation.into())).unwrap_or(true);
     }
 
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn drain_port(&mut self, key: usize, host: &mut impl Host) -> Catch {
         let (mut buffer, mut catch, mut read) = (mem::take(&mut self.datagrams), Catch::Nothing, 0);
         if buffer.is_empty() {
@@ -282,7 +282,7 @@ impl Engine {
         catch
     }
 
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn take_packets<'a>(
         &mut self,
         slot: usize,
@@ -321,7 +321,7 @@ impl Engine {
     }
 
     /// Something good has come on a lane.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn after_news(&mut self, slot: usize, lane: LaneId, has_chores: bool) {
         if self.writer(slot).is_some_and(|writer| writer.revive(lane)) {
             self.announce(slot, lane, None);

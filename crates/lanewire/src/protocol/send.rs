@@ -23,7 +23,7 @@ impl Envelope {
     }
 
     /// True if the message is in its lane, and the send is complete.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(crate) fn send_now(&self, engine: &mut Engine, to: Endpoint, payload: Source<'_>) -> bool {
         self.level == Level::Local
             && match self.data {
@@ -54,7 +54,7 @@ impl Engine {
     }
 
     /// Writes a whole message into its lane, if nothing at all stands in the way.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn send_now(
         &mut self,
         to: Endpoint,

@@ -52,7 +52,8 @@ fn an_endpoint_explains_its_lane(transport: Transport) {
     pair.settle();
     for (side, endpoint) in [(Side::Sender, pair.to_receiver), (Side::Receiver, pair.to_sender)] {
         let explanation = pair.side(side).explain(endpoint).unwrap();
-        let [lane] = &explanation.lanes[..] else { panic!("{explanation}") };
+        let (lane, others) = explanation.lanes.split_first().unwrap();
+        assert!(others.iter().all(|other| other.roles == [LaneRole::Wireup]), "{explanation}");
         assert!(lane.local == transport.lane && lane.roles.contains(&LaneRole::Message), "{explanation}");
         assert!(
             explanation.lanes.iter().chain(&explanation.refusals).all(|choice| !choice.reason.is_empty())

@@ -187,7 +187,10 @@ fn an_unreachable_peer_gives_one_error_with_every_reason() {
         let (to, errors) = (worker.connect(&peer.address()).unwrap(), record_errors(&mut worker));
         let error = failure(worker.send(to, 1, b""), ErrorKind::Unreachable);
         let name = format!("{:016x}", peer.address().worker_id());
-        assert_mentions(&error, &[&name, "the peer offers no shm", "LANEWIRE_TRANSPORTS=shm leaves tcp out"]);
+        assert_mentions(
+            &error,
+            &[&name, "the peer offers no shm", "LANEWIRE_TRANSPORTS=shm leaves tcp and udp out"],
+        );
         worker.explain(to).unwrap().refusals.iter().for_each(|path| assert_mentions(&error, &[&path.reason]));
         worker.progress().unwrap();
         assert_eq!(errors.try_iter().map(|error| error.peer()).collect::<Vec<_>>(), [Some(to)]);

@@ -36,6 +36,11 @@ impl Drop for Alarm {
 
 /// Runs a test on a thread of the same name, and fails if it does not end.
 pub fn watched(test: impl FnOnce() + Send + 'static) {
+    watch(Box::new(test));
+}
+
+/// Not generic, as a thousand copies of it would take minutes to compile.
+fn watch(test: Box<dyn FnOnce() + Send>) {
     let (alarm, news) = channel();
     let name = thread::current().name().expect("a test's thread has its name").to_owned();
     let runner = thread::Builder::new().name(name).spawn(move || {

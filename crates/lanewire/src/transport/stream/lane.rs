@@ -96,11 +96,6 @@ impl Lane {
         if let Carrier::Udp(link) = &self.carrier { Some(link) } else { None }
     }
 
-    /// Bytes per second, as measured while the stream was striped.
-    pub fn rate(&self) -> u64 {
-        self.meter.rate()
-    }
-
     #[inline]
     pub(super) fn has_room(&self) -> bool {
         match &self.carrier {

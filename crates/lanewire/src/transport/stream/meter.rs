@@ -34,10 +34,6 @@ impl Meter {
         Duration::from_secs_f64(self.round_trip)
     }
 
-    pub fn rate(&self) -> u64 {
-        self.rate as u64
-    }
-
     pub fn on_sent(&mut self, now: Instant, len: usize) {
         if self.in_flight < BULK {
             self.last_event = now;

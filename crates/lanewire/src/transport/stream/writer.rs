@@ -146,10 +146,6 @@ impl Writer {
         !self.active.is_empty()
     }
 
-    pub fn is_active(&self, lane: LaneId) -> bool {
-        self.active.contains(&lane.0)
-    }
-
     /// The lane that a small message takes while nothing is in flight.
     pub fn quickest(&self) -> Option<LaneId> {
         self.active

@@ -1,0 +1,45 @@
+//! UDP sockets.
+
+use std::{io, net::SocketAddr};
+
+use super::descriptor::{Descriptor, as_fd};
+pub use super::real::datagram::{Arrival, MAX_ARRIVAL, MAX_BATCH, MAX_SEGMENTS};
+use crate::world::{self, Object, Packet};
+
+#[derive(Debug)]
+pub struct Port(Descriptor, SocketAddr);
+as_fd!(Port);
+
+impl Port {
+    pub fn open(address: SocketAddr) -> io::Result<Self> {
+        let address = world::with(|world, host| world.complete(host, address));
+        Ok(Self(Descriptor::open(|| Object::Port { address, queue: Default::default() }), address))
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        self.1
+    }
+
+    pub fn send(&self, to: SocketAddr, bytes: &[u8], stride: usize) {
+        let packet = |bytes: &[u8]| Packet { from: self.1, to, bytes: bytes.into() };
+        world::with(|world, _| bytes.chunks(stride).for_each(|bytes| world.send_packet(packet(bytes))));
+    }
+
+    /// Joins packets of one sender and size, as receive offload does.
+    pub fn receive(&self, buffer: &mut [u8]) -> Option<Arrival> {
+        world::with(|world, _| {
+            let Object::Port { queue, .. } = world.object(self.0.0)? else { return None };
+            let (from, stride, mut len) = (queue.front()?.from, queue.front()?.bytes.len(), 0);
+            while let Some(Packet { bytes, .. }) =
+                queue.front().filter(|next| next.from == from && next.bytes.len() <= stride)
+                && len % stride == 0
+                && let Some(place) = buffer.get_mut(len..len + bytes.len())
+            {
+                place.copy_from_slice(bytes);
+                len += bytes.len();
+                queue.pop_front();
+            }
+            Some(Arrival { from, len, stride })
+        })
+    }
+}

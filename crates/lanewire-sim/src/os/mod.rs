@@ -1,0 +1,101 @@
+//! The library's `os` layer on the virtual kernel. What has nothing to do with time or the network is the real one.
+
+pub mod datagram;
+mod descriptor;
+pub mod poller;
+#[path = "../../../lanewire/src/os/mod.rs"]
+mod real;
+pub mod socket;
+
+use std::{io, time::Instant};
+
+pub use real::{describe, fork, is_descriptor_limit, mapping, sync};
+
+use crate::world;
+
+pub fn now() -> Instant {
+    let now = world::with(|world, _| world.read_clock());
+    // A program that is unwinding must be let out.
+    now.or_else(|| std::thread::panicking().then(Instant::now)).expect("it spins past the time limit")
+}
+
+pub fn fill_random(bytes: &mut [u8]) -> io::Result<()> {
+    world::with(|world, _| bytes.fill_with(|| world.dice.roll() as u8));
+    Ok(())
+}
+
+pub fn random<const N: usize>() -> io::Result<[u8; N]> {
+    let mut bytes = [0; N];
+    fill_random(&mut bytes).map(|()| bytes)
+}
+
+pub fn random_id() -> io::Result<u64> {
+    Ok(world::with(|world, _| world.dice.roll()).max(1))
+}
+
+pub mod barrier {
+    pub use super::real::barrier::{full, heavy_in_process, heavy_on_host, light};
+
+    pub fn register() -> bool {
+        false
+    }
+}
+
+pub mod host {
+    use std::{io, net::IpAddr};
+
+    use ipnet::IpNet;
+
+    pub use super::real::host::{Interface, UNKNOWN};
+    use crate::world::{self, ip_of, place_of};
+
+    pub fn process_name() -> String {
+        format!("host{}:1", identity() - 1)
+    }
+
+    pub fn identity() -> u32 {
+        world::with(|_, host| host as u32 + 1)
+    }
+
+    pub fn device_names() -> Vec<String> {
+        (0..world::with(|world, _| world.networks.len())).map(|network| format!("net{network}")).collect()
+    }
+
+    pub fn interfaces() -> io::Result<Vec<Interface>> {
+        let host = world::with(|_, host| host);
+        let interface = |(index, name)| Interface {
+            name,
+            network: IpNet::new_assert(ip_of(index, host), 16),
+            megabits: None,
+        };
+        Ok(device_names().into_iter().enumerate().map(interface).collect())
+    }
+
+    pub fn route_to(remote: IpAddr) -> io::Result<IpAddr> {
+        Ok(world::with(|_, host| ip_of(place_of(remote).0, host)))
+    }
+}
+
+pub mod thread {
+    use std::{io, marker::PhantomData, os::fd::RawFd};
+
+    use crate::world;
+
+    pub struct JoinHandle<T>(RawFd, PhantomData<T>);
+
+    impl<T> JoinHandle<T> {
+        pub fn join(self) {
+            world::join(self.0);
+        }
+    }
+
+    pub fn spawn_quiet(_: &str, run: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
+        Ok(JoinHandle(world::spawn_here(Box::new(run)), PhantomData))
+    }
+
+    pub fn yield_now() {}
+
+    pub fn preemptions() -> i64 {
+        0
+    }
+}

@@ -1,0 +1,77 @@
+//! What a test sees of the simulator.
+
+use std::{
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use crate::{
+    Address, Worker,
+    world::{self, Mishap, Network, World},
+};
+
+/// Hosts with one process each, joined by every one of some networks.
+pub struct Simulation {
+    /// Decides every random choice, the workers' own too.
+    pub seed: u64,
+    /// Each host has the device `netN` on network `N`.
+    pub networks: Vec<Network>,
+    /// How many hosts there are.
+    pub hosts: usize,
+    /// The run counts as hung once this much virtual time has passed.
+    pub limit: Duration,
+}
+
+/// What a run did.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Report {
+    /// A hash of all that was sent, and of when.
+    pub digest: u64,
+    /// UDP packets sent.
+    pub packets: u64,
+    /// Writes to TCP connections.
+    pub writes: u64,
+    /// TCP connections made.
+    pub connections: u64,
+}
+
+impl Simulation {
+    /// Runs `program(host)` on every host, until all have returned. A panic or a hang is the error.
+    pub fn run(self, program: impl Fn(usize) + Send + Sync + 'static) -> Result<Report, String> {
+        let (hosts, program) = (self.hosts, Arc::new(program));
+        let world = Arc::new(Mutex::new(World::new(self)));
+        for host in 0..hosts {
+            let program = program.clone();
+            world::spawn(&world, host, Box::new(move || program(host)));
+        }
+        world::run(&world)
+    }
+}
+
+/// Stays away from the library for this long.
+pub fn compute(time: Duration) {
+    world::sleep(&[], Some(time));
+}
+
+/// The virtual time since the run began.
+pub fn elapsed() -> Duration {
+    world::with(|world, _| world.now)
+}
+
+/// Makes something happen after this time.
+pub fn strike(after: Duration, mishap: Mishap) {
+    world::with(|world, _| world.plan(after, world::Event::Mishap(mishap)));
+}
+
+/// Waits for every host's worker, as a launcher would, and gives their addresses in the order of the hosts.
+pub fn exchange_addresses(worker: &Worker) -> Vec<Address> {
+    let address = worker.address();
+    let count = world::with(|world, host| {
+        world.addresses.insert(host, address);
+        world.hosts.len()
+    });
+    while world::with(|world, _| world.addresses.len()) < count {
+        compute(Duration::from_millis(10));
+    }
+    (0..count).map(|host| world::lock(|world, _| world.addresses[&host].clone())).collect()
+}

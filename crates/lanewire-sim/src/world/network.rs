@@ -1,0 +1,172 @@
+//! The networks, what they do to packets, and the mishaps that a test can bring about.
+
+use std::{
+    net::{IpAddr, SocketAddr},
+    os::fd::RawFd,
+    time::Duration,
+};
+
+use super::{Event, Object, World};
+
+/// A device drops packets that would wait longer than this, and a port those beyond so many.
+const LONGEST_QUEUE: Duration = Duration::from_millis(3);
+const PORT_QUEUE: usize = 256;
+
+/// One network, which joins all hosts.
+#[derive(Clone, Copy, Debug)]
+pub struct Network {
+    /// The time that a packet takes.
+    pub delay: Duration,
+    /// Each packet takes up to this much longer, which reorders them.
+    pub jitter: Duration,
+    /// The share of packets that is lost.
+    pub loss: f64,
+    /// The share that comes again, perhaps much later.
+    pub duplication: f64,
+    /// Bytes per second that each host can send.
+    pub rate: f64,
+    /// What the devices claim to carry.
+    pub device_mtu: usize,
+    /// Longer UDP packets vanish without a word.
+    pub path_mtu: usize,
+}
+
+impl Default for Network {
+    fn default() -> Self {
+        let (delay, jitter) = (Duration::from_micros(10), Duration::ZERO);
+        Self { delay, jitter, loss: 0.0, duplication: 0.0, rate: 1e9, device_mtu: 1500, path_mtu: 1500 }
+    }
+}
+
+/// What a network silently drops.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cut {
+    /// It works.
+    Nothing,
+    /// As by a firewall.
+    Tcp,
+    /// As by a firewall.
+    Udp,
+    /// As by a pulled cable.
+    All,
+}
+
+/// Something that happens to a network or a host, each named by its number.
+#[derive(Clone, Copy, Debug)]
+pub enum Mishap {
+    /// The network drops this from now on.
+    Cut(usize, Cut),
+    /// Every TCP connection on the network is reset.
+    Reset(usize),
+    /// The host's process gets `SIGSTOP`, and `SIGCONT` after this time.
+    Stop(usize, Duration),
+    /// The host's process is killed, and its kernel closes its sockets.
+    Kill(usize),
+    /// The host vanishes without a word.
+    Unplug(usize),
+}
+
+#[derive(Clone)]
+pub struct Packet {
+    pub from: SocketAddr,
+    pub to: SocketAddr,
+    pub bytes: Vec<u8>,
+}
+
+pub fn ip_of(network: usize, host: usize) -> IpAddr {
+    let [high, low] = (host as u16 + 1).to_be_bytes();
+    [10, network as u8, high, low].into()
+}
+
+/// The network and the host of an address.
+pub fn place_of(ip: IpAddr) -> (usize, usize) {
+    let IpAddr::V4(ip) = ip else { unreachable!("the hosts have only IPv4") };
+    let [_, network, high, low] = ip.octets();
+    (network.into(), usize::from(u16::from_be_bytes([high, low])) - 1)
+}
+
+impl World {
+    pub(super) fn is_cut(&self, from: SocketAddr, to: SocketAddr, protocol: Cut) -> bool {
+        let ((network, sender), (_, receiver)) = (place_of(from.ip()), place_of(to.ip()));
+        [Cut::All, protocol].contains(&self.cuts[network])
+            || self.hosts[sender].is_unplugged
+            || self.hosts[receiver].is_unplugged
+    }
+
+    /// Queues bytes at a device, and gives the time until they have left it.
+    pub(super) fn occupy(&mut self, from: SocketAddr, len: usize) -> Duration {
+        let (network, host) = place_of(from.ip());
+        let busy_until = &mut self.hosts[host].busy_until[network];
+        *busy_until =
+            self.now.max(*busy_until) + Duration::from_secs_f64(len as f64 / self.networks[network].rate);
+        *busy_until - self.now
+    }
+
+    pub fn send_packet(&mut self, packet: Packet) {
+        self.record(packet.to, &packet.bytes);
+        self.report.packets += 1;
+        let ((index, host), len) = (place_of(packet.from.ip()), packet.bytes.len() + 28);
+        let network = self.networks[index];
+        if self.hosts[host].is_dead || self.hosts[host].busy_until[index] > self.now + LONGEST_QUEUE {
+            return;
+        }
+        let delay = self.occupy(packet.from, len) + network.delay + self.dice.within(network.jitter);
+        if len > network.path_mtu || self.dice.chance(network.loss) {
+            return;
+        }
+        if self.dice.chance(network.duplication) {
+            let later = delay + self.dice.within(100 * network.delay);
+            self.plan(later, Event::Packet(packet.clone()));
+        }
+        self.plan(delay, Event::Packet(packet));
+    }
+
+    pub(super) fn deliver(&mut self, packet: Packet) {
+        let (port, host) = (self.bound_at(packet.to, false), place_of(packet.to.ip()).1);
+        if !self.is_cut(packet.from, packet.to, Cut::Udp)
+            && let Some(Object::Port { queue, .. }) = port.and_then(|port| self.object(port))
+            && queue.len() < PORT_QUEUE
+        {
+            queue.push_back(packet);
+            self.poke(host);
+        }
+    }
+
+    pub(super) fn suffer(&mut self, mishap: Mishap) {
+        match mishap {
+            Mishap::Cut(network, cut) => self.cuts[network] = cut,
+            Mishap::Reset(network) => {
+                let is_on = |_, object: &Object| matches!(object, Object::Stream(stream) if place_of(stream.local.ip()).0 == network);
+                self.descriptors(is_on).into_iter().for_each(|fd| self.reset(fd));
+            }
+            Mishap::Stop(host, time) => {
+                self.hosts[host].stopped_until = self.now + time;
+                self.plan(time, Event::Poke(host));
+            }
+            Mishap::Kill(host) => self.kill(host),
+            Mishap::Unplug(host) => {
+                self.hosts[host].is_unplugged = true;
+                self.kill(host);
+            }
+        }
+    }
+
+    fn kill(&mut self, host: usize) {
+        let is_socket = |object: &Object| {
+            matches!(object, Object::Stream(_) | Object::Listener { .. } | Object::Port { .. })
+        };
+        self.descriptors(|owner, object| owner == host && is_socket(object))
+            .into_iter()
+            .for_each(|fd| self.close(fd));
+        self.hosts[host].is_dead = true;
+        self.poke(host);
+    }
+
+    fn descriptors(&self, is_wanted: impl Fn(usize, &Object) -> bool) -> Vec<RawFd> {
+        self.objects
+            .iter()
+            .filter(|(_, (host, object))| is_wanted(*host, object))
+            .map(|(&fd, _)| fd)
+            .collect()
+    }
+}
