@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 import mpi
+import networks
 from programs import (
     Measure,
     floor,
@@ -180,6 +181,54 @@ def all_to_all(transport: str) -> Case:
     )
 
 
+def under_loss(link: str, megabits: int | None) -> Case:
+    lossy, clean = (networks.lossy(percent, megabits) for percent in (1, 0))
+    name = f"udp/loss-1%/{link}"
+    return Case(name, "MiB/s", "at least", 0.6, lossy, clean, "the link without loss")
+
+
+def shaped(name: str, unit: str, bound: Bound, target: float, ours: Measure) -> Case:
+    """A shaped link's rate is known, and the machine's noise hardly shows on it."""
+    return Case(name, unit, bound, target, ours, most_runs=5)
+
+
+NETWORK_CASES = [
+    versus_floor("udp tag-lat 8", "udp_lat_8", 1.3),
+    Case(
+        "udp/tag-bw/1m/floor",
+        "MiB/s",
+        "at least",
+        0.4,
+        networks.udp_bandwidth("--buffers one"),
+        networks.gso_floor(),
+        "the floor with GSO, MTU 1500",
+    ),
+    Case(
+        "udp/tag-bw/1m/rxd",
+        "MiB/s",
+        "at least",
+        10,
+        networks.udp_bandwidth("--window 4 --buffers per-slot --lockstep"),
+        networks.rxd(),
+        "libfabric's `udp;ofi_rxd`, MTU 1500",
+    ),
+    under_loss("unshaped", None),
+    under_loss("1gbit", 1000),
+    shaped("udp/eight-senders/total", "Mbit/s", "at least", 0.85 * networks.SHARED_LINK, lambda: networks.incast()[0]),
+    shaped("udp/eight-senders/slowest", "shares", "at least", 0.25, lambda: networks.incast()[1]),
+    *(shaped(f"{transport}/rails/200+400", "Mbit/s", "at least", 0.9 * sum(networks.RAILS), networks.rails(transport)) for transport in ("tcp", "udp")),
+    *(shaped(f"{transport}/rails/pause-after-cut", "s", "under", 1, networks.pause_after_cut(transport)) for transport in ("tcp", "udp")),
+    Case(
+        "tcp/tag-bw/1m/encrypted",
+        "MiB/s",
+        "at least",
+        0.5,
+        lanewire("tcp", "tag-bw", MIB, LANEWIRE_ENCRYPT="1"),
+        lanewire("tcp", "tag-bw", MIB),
+        "the same in the clear",
+    ),
+]
+
 CASES = [
     versus_ucx("shm tag-lat 8", "tag_lat", 800_000, 0.9),
     versus_ucx("shm am-lat 8", "ucp_am_lat", 800_000, 0.9),
@@ -230,6 +279,7 @@ CASES = [
     memory("shm", "pair-memory", "1m", 2048),
     all_to_all("shm"),
     all_to_all("tcp"),
+    *NETWORK_CASES,
     through_mpi("shm", "lat_8", 1.05),
     through_mpi("shm", "rate_8", 1.2),
     *(through_mpi("shm", name, 2, "defaults") for name in MPI_BANDWIDTHS),

@@ -2,8 +2,8 @@
 """Compare Lanewire with UCX, with Open MPI and with the machine's floors, and print a Markdown table.
 
 Each ratio is the median over pairs of runs made back to back. The first use installs UCX and Open MPI from
-conda-forge into the user's cache, with micromamba. Everything is measured on two cores, in a network
-namespace that has only loopback; that takes root, or a kernel that allows user namespaces.
+conda-forge into the user's cache, with micromamba. Everything is measured on two cores, in network
+namespaces of its own; that takes root, or a kernel that allows user namespaces, and iproute2 and nftables.
 """
 
 import argparse
@@ -13,6 +13,7 @@ import sys
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+import networks
 import programs
 from cases import CASES, Case
 from results import Result, keep, plot, table
@@ -89,6 +90,7 @@ def measure(cases: list[Case], pairs: int) -> list[Result]:
     for number in range(pairs):
         print(f"round {number + 1} of {pairs}", file=sys.stderr)
         programs.shared_bench_rows.cache_clear()
+        networks.incast.cache_clear()
         for result in results:
             if number >= (result.case.most_runs or pairs):
                 continue

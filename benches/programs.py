@@ -100,8 +100,9 @@ def run(command: Words, **settings: str) -> str:
     return ended.stdout
 
 
-def bench_rows(arguments: str) -> list[dict[str, Any]]:
-    output = run([built() / "lanewire", "bench", "--json", *arguments.split()])
+def bench_rows(arguments: str, **settings: str) -> list[dict[str, Any]]:
+    command: Words = [built() / "lanewire", "bench", "--json", *arguments.split()]
+    output = run(command, **settings)
     return [json.loads(line) for line in output.splitlines()]
 
 
@@ -116,12 +117,15 @@ def pick(rows: list[dict[str, Any]], fields: dict[str, object]) -> float:
     return float(values[0])
 
 
-def lanewire(transport: str, test: str, size: int, flags: str = "") -> Measure:
+def lanewire(
+    transport: str, test: str, size: int, flags: str = "", **settings: str
+) -> Measure:
     arguments = (
         f"{test} --transports {transport} --size {size} --seconds {SECONDS} {flags}"
     )
     return lambda: pick(
-        bench_rows(arguments), {"test": test, "transport": transport, "size": size}
+        bench_rows(arguments, **settings),
+        {"test": test, "transport": transport, "size": size},
     )
 
 

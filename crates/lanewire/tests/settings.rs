@@ -95,6 +95,22 @@ fn a_list_that_makes_no_sense_says_why() {
 }
 
 #[test]
+fn partitions_are_read_as_users_type_them() {
+    assert_read_as(
+        "partition",
+        &["0x8010", "0x10", "0X0010", "16", " 0x10 : FULL\r\n", "32784"],
+        "0x0010:full",
+    );
+    assert_read_as("partition", &["0x10:limited", "0x8010:Limited", "0x10=limited"], "0x0010:limited");
+    assert_read_as("partition", &["", "0xffff", "0x7FFF"], "0x7fff:full");
+    for (text, why) in
+        [("0", "no key"), ("0x8000", "no key"), ("0x10000", "16-bit"), ("0x10:both", "`limited`")]
+    {
+        assert_refused(defaults().partition(text), &["LANEWIRE_PARTITION", why]);
+    }
+}
+
+#[test]
 fn sizes_are_read_as_users_type_them() {
     assert_read_as(
         "send_queue",

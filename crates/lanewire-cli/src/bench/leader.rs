@@ -47,7 +47,7 @@ impl<'a> Trial<'a> {
 
 /// Measures a case for about `length`, and tells `advance` what share of that has passed.
 pub fn measure(pair: &mut Pair, case: &Case, length: Duration, advance: impl Fn(f64)) -> Result<Row> {
-    let before = messages_by_lane(pair)?;
+    let before = traffic_by_lane(pair)?;
     let mut trial = Trial::prepare(pair, case)?;
 
     // Doubling batches warm up the caches and the lanes, and show how many steps fill the time.
@@ -75,21 +75,23 @@ pub fn measure(pair: &mut Pair, case: &Case, length: Duration, advance: impl Fn(
     Ok(Row { lane, iterations: Some(steps), seconds: Some(time.as_secs_f64()), ..row })
 }
 
-fn messages_by_lane(pair: &mut Pair) -> Result<BTreeMap<String, u64>> {
+fn traffic_by_lane(pair: &mut Pair) -> Result<BTreeMap<String, u64>> {
     let mut messages = BTreeMap::new();
     for lane in pair.worker.stats()?.lanes {
-        *messages.entry(lane.name).or_default() += lane.messages_sent + lane.messages_received;
+        *messages.entry(lane.name).or_default() +=
+            lane.messages_sent + lane.messages_received + lane.wire_sent + lane.wire_received;
     }
     Ok(messages)
 }
 
-/// The lanes whose counters have moved, which must all belong to the transport that the figure names.
+/// The lanes whose counters have moved, which must belong to the transport that the figure names. Between hosts, a
+/// lane of the other network transport may have stepped in, and is then listed too.
 fn lanes_used(pair: &mut Pair, before: &BTreeMap<String, u64>) -> Result<String> {
-    let mut used = messages_by_lane(pair)?;
+    let mut used = traffic_by_lane(pair)?;
     used.retain(|lane, messages| *messages != before.get(lane).copied().unwrap_or(0));
     let used: Vec<_> = used.into_keys().collect();
     ensure!(
-        !used.is_empty() && used.iter().all(|lane| transport_of(lane) == pair.transport),
+        used.iter().any(|lane| transport_of(lane) == pair.transport),
         "the traffic was meant for {}, but the counters show it on {used:?}",
         pair.transport
     );

@@ -21,7 +21,7 @@ use std::{path::PathBuf, time::Duration};
 use anyhow::{Context as _, Result, ensure};
 use catalogue::{Buffers, Case, Test};
 use clap::{builder::RangedU64ValueParser, value_parser};
-use lanewire::ContextBuilder;
+use lanewire::{ContextBuilder, Setting};
 use placement::Cores;
 use report::Report;
 use session::{Role, Session};
@@ -111,7 +111,16 @@ impl Options {
                 transports.push(resource.transport);
             }
         }
-        ensure!(!transports.is_empty(), "none of these transports leads to a second process; try shm or tcp");
+        // As in the library, udp stands by while tcp may carry, unless it is asked for by name.
+        let is_named =
+            |setting: &Setting| setting.name == "LANEWIRE_TRANSPORTS" && setting.value.contains("udp");
+        if transports.contains(&"tcp") && !context.settings().iter().any(is_named) {
+            transports.retain(|&transport| transport != "udp");
+        }
+        ensure!(
+            !transports.is_empty(),
+            "none of these transports leads to a second process; try shm, tcp or udp"
+        );
         // A list that still has shm is no error to the library, though tcp has no device.
         if let Err(cause) = self.settings().transports("tcp").devices(session::LOOPBACK).build() {
             note(format_args!("tcp cannot be measured here: {cause}"));

@@ -105,7 +105,7 @@ fn collectives_verify_and_say_which_size_they_took() {
 
 #[test]
 fn the_named_transport_carries_as_many_messages_as_are_reported() {
-    for (name, lane) in [("SM", "shm/memory"), ("^shm", "tcp/lo")] {
+    for (name, lane) in [("SM", "shm/memory"), ("^shm", "tcp/lo"), ("udp", "udp/lo")] {
         let mut command = lanewire(&format!("bench tag-rate --json --seconds 0.02 --transports {name}"));
         let ended = finish(command.env("LANEWIRE_STATS", "1"));
         let received =

@@ -2,8 +2,10 @@
 
 mod failures;
 mod hosts;
+mod packets;
 mod paths;
 mod peer;
+mod rails;
 mod sandboxes;
 mod strangers;
 

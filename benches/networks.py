@@ -1,0 +1,211 @@
+"""Measurements between hosts, which are network namespaces joined by veths, shaped by `tc` and filtered by nftables."""
+
+import json
+import subprocess
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache
+
+import mpi
+from programs import (
+    LIMITS,
+    PEERS,
+    Failure,
+    Measure,
+    Words,
+    built,
+    environment,
+    named_figure,
+    pick,
+    run,
+)
+
+PORT = 7000
+RAILS = [200, 400]
+SHARED_LINK = 400
+SENDERS = 8
+
+
+class Host:
+    """It lasts as long as the stack, which also ends every program started on it."""
+
+    def __init__(self, stack: ExitStack) -> None:
+        self.stack = stack
+        self.entry: Words = []
+        script = "ip link set lo up; echo $$; exec sleep 60"
+        self.pid = next_line(self.start(["unshare", "--net", "sh", "-ec", script]))
+        self.entry = ["nsenter", f"--net=/proc/{self.pid}/ns/net"]
+
+    def start(self, command: Words, **settings: str) -> subprocess.Popen[str]:
+        process = subprocess.Popen(
+            [*LIMITS, *self.entry, *command],
+            env=environment(**settings),
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        self.stack.enter_context(process)
+        self.stack.callback(process.terminate)
+        return process
+
+    def run(self, command: Words, **settings: str) -> str:
+        return run([*self.entry, *command], **settings)
+
+    def shell(self, script: str) -> str:
+        return self.run(["sh", "-ec", script])
+
+    def link(self, other: "Host", number: int, megabits: int | None = None) -> None:
+        """Join the two as 10.0.N.1 and 10.0.N.2. The rate holds from here to there."""
+        device = f"link{number}"
+        self.shell(f"ip link add {device} type veth peer {device} netns {other.pid}")
+        for end, host in enumerate([self, other], 1):
+            host.shell(
+                f"ip address add 10.0.{number}.{end}/24 dev {device}; ip link set {device} up"
+            )
+        if megabits:
+            self.shell(
+                f"tc qdisc add dev {device} root tbf rate {megabits}mbit burst 128k latency 20ms"
+            )
+
+
+def next_line(process: subprocess.Popen[str]) -> str:
+    line = process.stdout.readline() if process.stdout else ""
+    if not line:
+        raise Failure(f"{process.args!r} ended early")
+    return line.strip()
+
+
+@contextmanager
+def hosts(count: int) -> Iterator[list[Host]]:
+    with ExitStack() as stack:
+        yield [Host(stack) for _ in range(count)]
+
+
+def settings(transport: str) -> dict[str, str]:
+    return {
+        "LANEWIRE_TRANSPORTS": transport,
+        "LANEWIRE_DEVICES": "all",
+        "LANEWIRE_SECRET": "comparison",
+    }
+
+
+def bench(flags: str) -> Words:
+    return [built() / "lanewire", "bench", *flags.split()]
+
+
+def bandwidth(host: Host, flags: str, transport: str) -> float:
+    output = host.run(bench(f"tag-bw --size 1M --json {flags}"), **settings(transport))
+    return pick(list(map(json.loads, output.splitlines())), {"transport": transport})
+
+
+def bandwidth_between(near: Host, far: Host, transport: str, flags: str) -> float:
+    server = far.start(bench(f"--listen 0.0.0.0:{PORT}"), **settings(transport))
+    while server.poll() is None and not far.shell(f"ss -Htl sport = {PORT}"):
+        time.sleep(0.005)
+    return bandwidth(near, f"--connect 10.0.0.2:{PORT} {flags}", transport)
+
+
+def at_mtu_1500(measure: Callable[[Host], float]) -> Measure:
+    def on_narrow_loopback() -> float:
+        with hosts(1) as (host,):
+            host.shell("ip link set lo mtu 1500")
+            return measure(host)
+
+    return on_narrow_loopback
+
+
+def udp_bandwidth(flags: str) -> Measure:
+    return at_mtu_1500(lambda host: bandwidth(host, f"--seconds 0.2 {flags}", "udp"))
+
+
+def gso_floor() -> Measure:
+    name = "udp_bw_mtu1500"
+    return at_mtu_1500(
+        lambda host: named_figure(host.run([built() / "floors", name]), name)
+    )
+
+
+def rxd() -> Measure:
+    """libfabric's reliable layer over its UDP provider, through Open MPI."""
+    flags = f"--allow-run-as-root -n 2 --bind-to core {mpi.LIBFABRIC} udp;ofi_rxd"
+    command: Words = [PEERS / "mpirun", *flags.split(), built() / "mpi_bench", "bw_1m"]
+    return at_mtu_1500(lambda host: named_figure(host.run(command), "bw_1m"))
+
+
+def lossy(percent: int, megabits: int | None) -> Measure:
+    """Packets are lost in both directions. Without loss, the same rule looks at each and drops none."""
+    rule = f"numgen random mod 100 >= {100 - percent} drop"
+    chain = f"chain input {{ type filter hook input priority 0; {rule}; }}"
+
+    def measure() -> float:
+        with hosts(2) as (near, far):
+            near.link(far, 0, megabits)
+            for host in (near, far):
+                host.shell("ip link set link0 gso_max_segs 1")
+                host.run(["nft", f"table ip loss {{ {chain}; }}"])
+            return bandwidth_between(near, far, "udp", "--window 4 --seconds 0.3")
+
+    return measure
+
+
+def two_rails(near: Host, far: Host) -> None:
+    for number, megabits in enumerate(RAILS):
+        near.link(far, number, megabits)
+
+
+def rails(transport: str) -> Measure:
+    """In Mbit/s of payload."""
+
+    def measure() -> float:
+        with hosts(2) as (near, far):
+            two_rails(near, far)
+            mebibytes = bandwidth_between(near, far, transport, "--window 8 --seconds 1")
+            return mebibytes * (8 << 20) / 1e6
+
+    return measure
+
+
+def flood(
+    near: Host, far: Host, transport: str, senders: int, seconds: float
+) -> subprocess.Popen[str]:
+    """Give the receiver, once all senders' messages flow."""
+    program = built() / "examples" / "flood"
+    words: Words = [program, "receive", f"0.0.0.0:{PORT}", str(senders), str(seconds)]
+    receiver = far.start(words, **settings(transport))
+    next_line(receiver)
+    for _ in range(senders):
+        near.start([program, "send", f"10.0.0.2:{PORT}"], **settings(transport))
+    next_line(receiver)
+    return receiver
+
+
+def figures(receiver: subprocess.Popen[str]) -> str:
+    return "\n".join(next_line(receiver) for _ in range(3))
+
+
+def pause_after_cut(transport: str) -> Measure:
+    """The faster rail is cut. This is the longest time without a message."""
+
+    def measure() -> float:
+        with hosts(2) as (near, far):
+            two_rails(near, far)
+            receiver = flood(near, far, transport, 1, 1.2)
+            time.sleep(0.7)
+            far.shell("ip link set link1 down")
+            return named_figure(figures(receiver), "pause_seconds")
+
+    return measure
+
+
+@cache
+def incast() -> tuple[float, float]:
+    """The senders' total in Mbit/s, and the slowest one's part of an equal share. The queue is in a router."""
+    with hosts(3) as (near, router, far):
+        near.link(router, 1)
+        router.link(far, 0, SHARED_LINK)
+        router.shell("echo 1 > /proc/sys/net/ipv4/ip_forward")
+        near.shell("ip route add default via 10.0.1.2")
+        far.shell("ip route add default via 10.0.0.1")
+        output = figures(flood(near, far, "udp", SENDERS, 2))
+    total = named_figure(output, "megabits")
+    return total, named_figure(output, "least_megabits") / (total / SENDERS)
