@@ -152,6 +152,9 @@ impl Grid {
             .enumerate()
             .for_each(|(process, &host)| tally.entry(host).or_insert((process, 0)).1 += 1);
         let mut processes: Vec<_> = (0..hosts.len()).collect();
+        if tally.len() == hosts.len() {
+            return Ok(processes);
+        }
         processes.sort_by_key(|&process| tally[&hosts[process]].0);
         // The hosts take consecutive blocks. Where their shares are uneven no block fits all, so several are tried.
         let shares: Vec<_> = tally.values().map(|&(_, count)| count).collect();
