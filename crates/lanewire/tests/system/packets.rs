@@ -59,11 +59,16 @@ fn assert_mtu_settles(
     endpoint: Endpoint,
     wanted: std::ops::RangeInclusive<usize>,
 ) {
-    client.exchange(endpoint, server);
-    for node in [client, server] {
-        let lane = node.worker().stats().unwrap().lanes.remove(0);
-        assert!(wanted.contains(&lane.mtu.unwrap()), "{lane}");
+    let mut mtus = [0; 2];
+    // The search takes one step for each round trip, and the sizes in one exchange may need only few.
+    for _ in 0..20 {
+        client.exchange(endpoint, server);
+        mtus = [&mut *client, &mut *server].map(|node| node.worker().stats().unwrap().lanes[0].mtu.unwrap());
+        if mtus.iter().all(|mtu| wanted.contains(mtu)) {
+            return;
+        }
     }
+    panic!("the two ends have found {mtus:?}");
 }
 
 #[test]
