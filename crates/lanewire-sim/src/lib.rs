@@ -3,7 +3,12 @@
 //! This crate compiles the library's own source, with its `os` layer replaced. Programs use the usual API, blocking
 //! calls and service threads included. Each thread is a real one, but only one runs at a time, and the seed decides
 //! which. So a run can be repeated exactly.
-#![allow(dead_code, unused_imports, reason = "the library's source is checked in its own crate")]
+#![allow(
+    dead_code,
+    unused_imports,
+    clippy::forget_non_drop,
+    reason = "the library's source is checked in its own crate"
+)]
 
 #[path = "../../lanewire/src/api/mod.rs"]
 mod api;

@@ -35,7 +35,7 @@ pub struct Stream {
 }
 
 impl Stream {
-    fn new(local: SocketAddr, remote: SocketAddr, peer: Option<RawFd>, now: Duration) -> Object {
+    fn object(local: SocketAddr, remote: SocketAddr, peer: Option<RawFd>, now: Duration) -> Object {
         Object::Stream(Box::new(Self {
             local,
             remote,
@@ -75,7 +75,7 @@ impl World {
     }
 
     pub fn dial(&mut self, host: usize, from: SocketAddr, to: SocketAddr) -> RawFd {
-        let stream = Stream::new(self.complete(host, from), to, None, self.now);
+        let stream = Stream::object(self.complete(host, from), to, None, self.now);
         let fd = self.open(host, stream);
         self.start_transmitting(fd);
         fd
@@ -182,7 +182,7 @@ impl World {
             return self.fail(fd, ErrorKind::ConnectionRefused);
         };
         let (now, host) = (self.now, place_of(remote.ip()).1);
-        let accepted = self.open(host, Stream::new(remote, local, Some(fd), now));
+        let accepted = self.open(host, Stream::object(remote, local, Some(fd), now));
         if let Some(Object::Listener { backlog, .. }) = self.object(listener) {
             backlog.push_back(accepted);
         }

@@ -41,6 +41,7 @@ pub enum Catch {
 impl Engine {
     #[inline(never)]
     pub(super) fn drain_tap(&mut self, tap: Tap, host: &mut impl Host) -> Catch {
+        self.schedule.has_message = false;
         match tap {
             Tap::Connection { slot, rail } => self.drain_connection(slot, rail, host),
             Tap::Port(key) => self.drain_port(key, host),
@@ -139,8 +140,9 @@ impl Engine {
             if let Some(writer) = self.writer(slot) {
                 writer.lanes[lane.0].tally.received += (data - before) as u64;
             }
-            // Only bulk is worth a second read that may find nothing.
-            if read >= BYTES_PER_TURN || (intake.parser.chunk().is_none() && !receiver.is_within_record()) {
+            let has_more = intake.parser.chunk().is_some()
+                || (receiver.is_within_record() && !self.schedule.has_message);
+            if read >= BYTES_PER_TURN || !has_more {
                 break;
             }
         }
@@ -234,7 +236,10 @@ impl Engine {
                     }
                     Piece::Frame(frame) => match self.on_frame(source, frame, host, tab, false)? {
                         Fate::Last => return Ok(true),
-                        fate => intake.is_confirmed |= fate == Fate::Confirmed,
+                        fate => {
+                            intake.is_confirmed |= fate == Fate::Confirmed;
+                            self.schedule.has_message |= frame.head.is_whole(Kind::Tagged);
+                        }
                     },
                 }
             }
@@ -256,7 +261,7 @@ impl Engine {
             };
             catch = catch.max(self.take_datagrams(&arrival, &mut buffer[..arrival.len], host));
             read += arrival.len;
-            if arrival.len < BULK_ARRIVAL || read >= BYTES_PER_TURN {
+            if arrival.len < BULK_ARRIVAL || self.schedule.has_message || read >= BYTES_PER_TURN {
                 break;
             }
         }

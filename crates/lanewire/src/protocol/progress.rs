@@ -36,6 +36,9 @@ pub struct Schedule {
     pub hot: Vec<usize>,
     /// Whether the frame in the next ring to be read has only just come.
     pub is_awaited: bool,
+    /// Whether the socket being read has brought a tagged message. Reading then stops, as the caller may be about
+    /// to post the receive for the next, which saves a copy.
+    pub has_message: bool,
     /// The socket that last had data, which is read without asking the poller.
     pub hot_tap: Option<Tap>,
     /// How many reads in a row have found data there, and whether any has since the last sweep.
@@ -78,6 +81,7 @@ impl Schedule {
             hot_reads: 0,
             has_flowed: false,
             is_awaited: false,
+            has_message: false,
             is_watching: false,
             is_unwatched: false,
             pumping: Vec::new(),

@@ -334,6 +334,8 @@ impl Dial {
         let (Line { socket, noise, .. }, candidate) = (line, self.attempts[chosen].candidate.clone());
         let medium = match candidate.path {
             Path::Tcp { to, .. } => {
+                // Packets come from the address that the kernel has made of a wildcard or a mapped one.
+                let to = socket.peer_address().unwrap_or(to);
                 let terms = Terms::new(&own.card, &card, socket.local_address()?.ip(), to, noise.secrets()?);
                 Medium::Network(Box::new(terms))
             }

@@ -12,8 +12,8 @@ use crate::{
 
 fn unsent(outbox: &Outbox) -> Vec<u8> {
     let mut bytes = Vec::new();
-    // SAFETY: each run is the outbox's own, or part of a buffer that is still lent to it.
     outbox.for_each_run(outbox.sent()..outbox.end(), |start, len| {
+        // SAFETY: each run is the outbox's own, or part of a buffer that is still lent to it.
         bytes.extend(unsafe { std::slice::from_raw_parts(start, len) })
     });
     bytes
