@@ -214,10 +214,40 @@ NETWORK_CASES = [
     ),
     under_loss("unshaped", None),
     under_loss("1gbit", 1000),
-    shaped("udp/eight-senders/total", "Mbit/s", "at least", 0.85 * networks.SHARED_LINK, lambda: networks.incast()[0]),
-    shaped("udp/eight-senders/slowest", "shares", "at least", 0.25, lambda: networks.incast()[1]),
-    *(shaped(f"{transport}/rails/200+400", "Mbit/s", "at least", 0.9 * sum(networks.RAILS), networks.rails(transport)) for transport in ("tcp", "udp")),
-    *(shaped(f"{transport}/rails/pause-after-cut", "s", "under", 1, networks.pause_after_cut(transport)) for transport in ("tcp", "udp")),
+    shaped(
+        "udp/eight-senders/total",
+        "Mbit/s",
+        "at least",
+        0.85 * networks.SHARED_LINK,
+        lambda: networks.incast()[0],
+    ),
+    shaped(
+        "udp/eight-senders/slowest",
+        "shares",
+        "at least",
+        0.25,
+        lambda: networks.incast()[1],
+    ),
+    *(
+        shaped(
+            f"{transport}/rails/200+400",
+            "Mbit/s",
+            "at least",
+            0.9 * sum(networks.RAILS),
+            networks.rails(transport),
+        )
+        for transport in ("tcp", "udp")
+    ),
+    *(
+        shaped(
+            f"{transport}/rails/pause-after-cut",
+            "s",
+            "under",
+            1,
+            networks.pause_after_cut(transport),
+        )
+        for transport in ("tcp", "udp")
+    ),
     Case(
         "tcp/tag-bw/1m/encrypted",
         "MiB/s",

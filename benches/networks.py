@@ -159,7 +159,9 @@ def rails(transport: str) -> Measure:
     def measure() -> float:
         with hosts(2) as (near, far):
             two_rails(near, far)
-            mebibytes = bandwidth_between(near, far, transport, "--window 8 --seconds 1")
+            mebibytes = bandwidth_between(
+                near, far, transport, "--window 8 --seconds 1"
+            )
             return mebibytes * (8 << 20) / 1e6
 
     return measure
