@@ -134,7 +134,7 @@ def rxd() -> Measure:
 
 def lossy(percent: int, megabits: int | None) -> Measure:
     """Packets are lost in both directions. Without loss, the same rule looks at each and drops none."""
-    rule = f"numgen random mod 100 >= {100 - percent} drop"
+    rule = f"numgen random mod 100 < {percent} drop"
     chain = f"chain input {{ type filter hook input priority 0; {rule}; }}"
 
     def measure() -> float:

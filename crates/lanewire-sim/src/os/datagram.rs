@@ -3,7 +3,7 @@
 use std::{io, net::SocketAddr};
 
 use super::descriptor::{Descriptor, as_fd};
-pub use super::real::datagram::{Arrival, MAX_ARRIVAL, MAX_BATCH, MAX_SEGMENTS};
+pub use super::real::datagram::{MAX_ARRIVAL, MAX_BATCH, MAX_SEGMENTS};
 use crate::world::{self, Object, Packet};
 
 #[derive(Debug)]
@@ -26,7 +26,7 @@ impl Port {
     }
 
     /// Joins packets of one sender and size, as receive offload does.
-    pub fn receive(&self, buffer: &mut [u8]) -> Option<Arrival> {
+    pub fn receive(&self, buffer: &mut [u8]) -> Option<(SocketAddr, usize)> {
         world::with(|world, _| {
             let Object::Port { queue, .. } = world.object(self.0.0)? else { return None };
             let (from, stride, mut len) = (queue.front()?.from, queue.front()?.bytes.len(), 0);
@@ -39,7 +39,7 @@ impl Port {
                 len += bytes.len();
                 queue.pop_front();
             }
-            Some(Arrival { from, len, stride })
+            Some((from, len))
         })
     }
 }

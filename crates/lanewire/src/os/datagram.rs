@@ -1,23 +1,16 @@
 //! A non-blocking UDP socket that sends and receives whole batches, where the kernel can.
-#![allow(unsafe_code)]
 
 use std::{
     io::{self, IoSlice},
-    mem,
     net::SocketAddr,
-    os::fd::{AsFd, AsRawFd, BorrowedFd},
+    os::fd::{AsFd, BorrowedFd},
     sync::atomic::{AtomicBool, Ordering},
 };
 
-use rustix::net::{
-    self, AddressFamily, SendFlags, SocketAddrAny, SocketFlags, SocketType, addr::SocketAddrStorage, sockopt,
-};
+use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, sockopt};
 use socket2::{MsgHdr, SockRef};
 
-use super::{
-    fork::Descriptor,
-    socket::{piece, set_option},
-};
+use super::{fork::Descriptor, socket::set_option};
 
 /// The most bytes, and the most packets, in one batch.
 pub const MAX_BATCH: usize = 65_000;
@@ -32,20 +25,6 @@ pub struct Port {
     descriptor: Descriptor,
     address: SocketAddr,
     can_segment: AtomicBool,
-}
-
-/// Datagrams of `stride` bytes each, of which the last may be shorter.
-pub struct Arrival {
-    pub from: SocketAddr,
-    pub len: usize,
-    pub stride: usize,
-}
-
-/// A control message that holds one number.
-#[repr(C)]
-struct Control<T> {
-    head: libc::cmsghdr,
-    value: T,
 }
 
 impl Port {
@@ -88,7 +67,7 @@ impl Port {
 
     fn send_segmented(&self, to: SocketAddr, bytes: &[u8], stride: usize) -> io::Result<usize> {
         let len = size_of::<libc::cmsghdr>() + size_of::<u16>();
-        let mut control = [0; size_of::<Control<u16>>()];
+        let mut control = [0; size_of::<libc::cmsghdr>() + size_of::<usize>()];
         let fields: [&[u8]; 4] = [
             &len.to_ne_bytes(),
             &libc::SOL_UDP.to_ne_bytes(),
@@ -101,22 +80,11 @@ impl Port {
             .sendmsg(&MsgHdr::new().with_addr(&to).with_buffers(&pieces).with_control(&control), 0)
     }
 
-    /// `None` if nothing has come.
+    /// Reads one datagram, or a batch of one sender's. `None` if nothing has come.
     #[inline]
-    pub fn receive(&self, buffer: &mut [u8]) -> Option<Arrival> {
-        // SAFETY: all three are plain data, for which zeros are valid.
-        let (mut header, mut from, mut control): (libc::msghdr, SocketAddrStorage, Control<libc::c_int>) =
-            unsafe { mem::zeroed() };
-        let mut piece = piece(buffer.as_mut_ptr(), buffer.len());
-        (header.msg_name, header.msg_namelen) = ((&raw mut from).cast(), size_of_val(&from) as _);
-        (header.msg_iov, header.msg_iovlen) = (&raw mut piece, 1);
-        (header.msg_control, header.msg_controllen) = ((&raw mut control).cast(), size_of_val(&control) as _);
-        // SAFETY: the header lists only the buffer and the variables above, each with its size.
-        let len = usize::try_from(unsafe { libc::recvmsg(self.as_fd().as_raw_fd(), &mut header, 0) }).ok()?;
-        // SAFETY: the kernel has written an address of this length.
-        let from = unsafe { SocketAddrAny::read(&from, header.msg_namelen) }.try_into().ok()?;
-        let is_batch = (control.head.cmsg_level, control.head.cmsg_type) == (libc::SOL_UDP, libc::UDP_GRO);
-        Some(Arrival { from, len, stride: if is_batch { control.value as usize } else { len }.max(1) })
+    pub fn receive(&self, buffer: &mut [u8]) -> Option<(SocketAddr, usize)> {
+        let (len, _, from) = net::recvfrom(self, buffer, RecvFlags::empty()).ok()?;
+        Some((from?.try_into().ok()?, len))
     }
 }
 

@@ -1,13 +1,10 @@
 //! Reads connections and UDP ports, and passes what they bring through their session's stream.
 
-use std::{io, mem, time::Instant};
+use std::{io, mem, net::SocketAddr, time::Instant};
 
 use super::{Engine, Host, close::Trouble, credit::Tab, dispatch::Fate, incoming::Owner, peer::Farewell};
 use crate::{
-    os::{
-        self,
-        datagram::{Arrival, MAX_ARRIVAL},
-    },
+    os::{self, datagram::MAX_ARRIVAL},
     transport::{
         Inlet, Outlet,
         stream::{Intake, LaneId, Piece, Reader, Writer},
@@ -255,13 +252,11 @@ impl Engine {
             buffer = vec![0; MAX_ARRIVAL];
         }
         for _ in 0..ARRIVALS_PER_TURN {
-            let Some(arrival) = self.switchboard.ports.get(key).and_then(|port| port.receive(&mut buffer))
-            else {
-                break;
-            };
-            catch = catch.max(self.take_datagrams(&arrival, &mut buffer[..arrival.len], host));
-            read += arrival.len;
-            if arrival.len < BULK_ARRIVAL || self.schedule.has_message || read >= BYTES_PER_TURN {
+            let port = self.switchboard.ports.get(key);
+            let Some((from, len)) = port.and_then(|port| port.receive(&mut buffer)) else { break };
+            catch = catch.max(self.take_datagrams(from, &mut buffer[..len], host));
+            read += len;
+            if len < BULK_ARRIVAL || self.schedule.has_message || read >= BYTES_PER_TURN {
                 break;
             }
         }
@@ -269,18 +264,16 @@ impl Engine {
         catch
     }
 
-    fn take_datagrams(&mut self, arrival: &Arrival, bytes: &mut [u8], host: &mut impl Host) -> Catch {
+    fn take_datagrams(&mut self, from: SocketAddr, bytes: &mut [u8], host: &mut impl Host) -> Catch {
         if bytes.is_empty() {
             self.drops.count(Dropped::Stray);
         }
         let (now, mut catch) = (os::now(), Catch::Chatter);
-        let mut datagrams = bytes.chunks_mut(arrival.stride).peekable();
+        let mut datagrams = packet::each(bytes).peekable();
         while let Some(token) = datagrams.peek().map(|datagram| packet::token(datagram)) {
             let run = std::iter::from_fn(|| datagrams.next_if(|datagram| packet::token(datagram) == token));
             match token.and_then(|token| self.by_token.get(&token)) {
-                Some(&(slot, rail)) => {
-                    catch = catch.max(self.take_packets(slot, rail, now, arrival, run, host))
-                }
+                Some(&(slot, rail)) => catch = catch.max(self.take_packets(slot, rail, now, from, run, host)),
                 None => run.for_each(|_| self.drops.count(Dropped::Stray)),
             }
         }
@@ -293,7 +286,7 @@ impl Engine {
         slot: usize,
         rail: usize,
         now: Instant,
-        arrival: &Arrival,
+        from: SocketAddr,
         mut run: impl Iterator<Item = &'a mut [u8]>,
         host: &mut impl Host,
     ) -> Catch {
@@ -301,7 +294,7 @@ impl Engine {
         let catch = self.with_reader(slot, |engine, Reader { intake, .. }, tab| {
             let mut catch = Catch::Nothing;
             for datagram in run.by_ref() {
-                let (from, received) = (arrival.from, intake.assembly.position);
+                let received = intake.assembly.position;
                 match engine.writer(slot).map_or(Err(Dropped::Stray), |writer| {
                     writer.on_packet(rail, now, from, datagram, received)
                 }) {

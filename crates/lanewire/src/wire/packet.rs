@@ -2,8 +2,8 @@
 
 use super::{Malformed, codec::Reader};
 
-/// The token and the number, which stay in the clear.
-pub const HEAD_LEN: usize = 16;
+/// The token, the number and the length, which stay in the clear.
+pub const HEAD_LEN: usize = 18;
 /// The most words in an acknowledgement's bitmap.
 pub const MAX_WORDS: usize = 33;
 const IS_URGENT: u8 = 1;
@@ -15,11 +15,30 @@ pub fn token(datagram: &[u8]) -> Option<u64> {
     Reader(datagram).u64().ok()
 }
 
+/// Cuts what one read has brought into packets. As each names its length, a batch needs no control message, and
+/// so the cheapest system call will do.
+#[inline]
+pub fn each(mut bytes: &mut [u8]) -> impl Iterator<Item = &mut [u8]> {
+    std::iter::from_fn(move || {
+        let named = bytes
+            .first_chunk::<HEAD_LEN>()
+            .map(|&[.., low, high]| usize::from(u16::from_le_bytes([low, high])));
+        let len = named.filter(|len| (HEAD_LEN..bytes.len()).contains(len)).unwrap_or(bytes.len());
+        bytes.split_off_mut(..len).filter(|packet| !packet.is_empty())
+    })
+}
+
+/// Completes the head of a packet that will have `len` bytes.
+#[inline]
+pub fn set_len(packet: &mut [u8], len: usize) {
+    packet[HEAD_LEN - 2..HEAD_LEN].copy_from_slice(&(len as u16).to_le_bytes());
+}
+
 /// The packet's number, its head and its body.
 #[inline]
 pub fn split(datagram: &mut [u8]) -> Option<(u64, &[u8], &mut [u8])> {
     let (head, body) = datagram.split_first_chunk_mut::<HEAD_LEN>()?;
-    Some(((u128::from_le_bytes(*head) >> 64) as u64, head, body))
+    Some((Reader(&head[8..]).u64().ok()?, head, body))
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -79,7 +98,7 @@ impl<'a> Body<'a> {
         let flags =
             if self.is_urgent { IS_URGENT } else { 0 } | if self.data.is_some() { HAS_DATA } else { 0 };
         out.extend_from_slice(&(u128::from(token) | u128::from(number) << 64).to_le_bytes());
-        out.extend_from_slice(&[flags, self.ack.map_or(0, |ack| ack.bitmap.len() as u8)]);
+        out.extend_from_slice(&[0, 0, flags, self.ack.map_or(0, |ack| ack.bitmap.len() as u8)]);
         if let Some(ack) = &self.ack {
             out.extend_from_slice(&ack.largest.to_le_bytes());
             out.extend_from_slice(&ack.delay_micros.to_le_bytes());

@@ -265,6 +265,8 @@ impl Flow {
     /// Ends the packet that starts at `from`, and gives its number.
     #[inline]
     fn finish(&mut self, from: usize, batch: &mut Batch) -> u64 {
+        let len = batch.bytes.len() - from + self.tag_len();
+        packet::set_len(&mut batch.bytes[from..], len);
         if let Some((cipher, _)) = &mut self.ciphers {
             cipher.seal(self.next_number, &mut batch.bytes, from + HEAD_LEN, HEAD_LEN);
         }

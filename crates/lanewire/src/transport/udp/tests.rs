@@ -12,6 +12,7 @@ use crate::{
         cipher::{Secret, Secrets},
         stream::{Assembly, Outbox},
     },
+    wire::packet,
 };
 
 type Packet = Vec<u8>;
@@ -31,6 +32,13 @@ struct Pair {
     receiver: Side,
 }
 
+/// The kernel cuts a batch by its stride, and the reader by the lengths that the packets name.
+fn cut(batch: &Batch) -> Vec<Packet> {
+    let packets: Vec<_> = packet::each(&mut batch.bytes.clone()).map(|packet| packet.to_vec()).collect();
+    assert!(batch.bytes.chunks(batch.stride).eq(&packets));
+    packets
+}
+
 impl Side {
     fn write(&mut self, len: usize) {
         let bytes: Vec<_> = (self.written.len()..).take(len).map(|at| (at % 251) as u8).collect();
@@ -40,7 +48,7 @@ impl Side {
 
     fn send(&mut self, now: Instant) -> Vec<Packet> {
         let (mut batch, mut packets) = (Batch::default(), Vec::new());
-        let mut keep = |batch: &Batch| packets.extend(batch.bytes.chunks(batch.stride).map(Vec::from));
+        let mut keep = |batch: &Batch| packets.extend(cut(batch));
         if self.flow.write_probe(now, self.outbox.unsent(), &mut batch) {
             keep(&batch);
         }
@@ -245,7 +253,7 @@ fn impossible_claims_are_forgeries() {
     sender.write(10_000);
     let packets = sender.send(now);
     // The number's top byte, and the position's.
-    for at in [15, 25] {
+    for at in [15, 27] {
         let mut packet = packets[0].clone();
         packet[at] = 1;
         assert_eq!(receiver.receive(now, &packet), Err(Dropped::Forged));
