@@ -42,6 +42,7 @@ class Host:
             [*LIMITS, *self.entry, *command],
             env=environment(**settings),
             stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
             text=True,
         )
         self.stack.enter_context(process)

@@ -44,12 +44,8 @@ impl Engine {
             return;
         };
         let Inlet::Ring(ring) = &mut *inlet else { unreachable!("the caller found a ring") };
-        // After a wait, a look at the next slot would cost a cache miss before the frame is answered.
-        let is_awaited = mem::take(&mut self.schedule.is_awaited) && lazy_since.is_some();
-        let (mut room, mut tab) = (if is_awaited { 1 } else { FRAMES_PER_TURN }, Tab::default());
-        while room != 0
-            && let Some(oldest) = ring.peek()
-        {
+        let (mut room, mut tab) = (FRAMES_PER_TURN, Tab::default());
+        while let Some(oldest) = ring.peek().filter(|_| room != 0) {
             room -= 1;
             if oldest.fits_slot()
                 && let Ok(unread) = ring.open(oldest)

@@ -55,7 +55,12 @@ impl Engine {
             if let Some(later) = stream.alarm.replace(at) {
                 self.timers.remove(later, Timer::Flows(slot));
             }
-            self.timers.add(at, Timer::Flows(slot));
+            // An alarm every millisecond would cost a busy worker a tenth of its time in a virtual machine.
+            if self.schedule.is_unwatched {
+                self.timers.add_silently(at, Timer::Flows(slot));
+            } else {
+                self.timers.add(at, Timer::Flows(slot));
+            }
         }
     }
 

@@ -22,7 +22,7 @@ use crate::{
 /// Polling the sockets costs a system call, so it happens when this much has been counted down.
 const INTERVAL: u32 = 1 << 14;
 /// What a turn that found nothing counts, while rings are being polled.
-const IDLE_TURN: u32 = INTERVAL / 256;
+const IDLE_TURN: u32 = INTERVAL / 1024;
 /// A lane that carries nothing for this long is no longer polled, and wakes the worker through its socket.
 const COOLING: Duration = Duration::from_millis(5);
 /// So few rings are cheaper to poll than to be woken for.
@@ -34,8 +34,6 @@ const NUDGE_INTERVAL: Duration = Duration::from_micros(100);
 pub struct Schedule {
     /// Rings that are polled in every turn.
     pub hot: Vec<usize>,
-    /// Whether the frame in the next ring to be read has only just come.
-    pub is_awaited: bool,
     /// Whether the socket being read has brought a tagged message. Reading then stops, as the caller may be about
     /// to post the receive for the next, which saves a copy.
     pub has_message: bool,
@@ -80,7 +78,6 @@ impl Schedule {
             hot_tap: None,
             hot_reads: 0,
             has_flowed: false,
-            is_awaited: false,
             has_message: false,
             is_watching: false,
             is_unwatched: false,
@@ -219,10 +216,7 @@ impl Engine {
         {
             let peer = &self.peers[slot];
             match (peer.ring().and_then(|ring| ring.await_frame(spins)), &peer.outlet) {
-                (Some(_), Outlet::Ring(writer)) => {
-                    writer.prepare();
-                    self.schedule.is_awaited = true;
-                }
+                (Some(_), Outlet::Ring(writer)) => writer.prepare(),
                 _ => self.schedule.countdown = self.schedule.countdown.saturating_sub(spins * IDLE_TURN),
             }
         } else if self.schedule.hot_tap.is_none() {
@@ -245,6 +239,10 @@ impl Engine {
                 Token::Bell => self.timers.bell().silence(),
                 _ => self.switchboard.on_ready(token),
             }
+            self.settle_wireup();
+        }
+        if self.schedule.is_unwatched {
+            self.run_timers();
             self.settle_wireup();
         }
         if ready.is_full() {

@@ -169,6 +169,7 @@ impl Engine {
         };
         self.schedule.is_unwatched = false;
         self.timers.bell().silence();
+        self.timers.resume_ringing();
         match (added, tap) {
             (Some(Err(cause)), Tap::Connection { slot, rail }) => {
                 self.report(slot, Trouble::Broken(LaneId::tcp(rail), cause))

@@ -47,6 +47,15 @@ impl Timers {
         self.ring_by(at);
     }
 
+    /// For an engine that looks at the clock itself for now. [`resume_ringing`](Self::resume_ringing) ends that.
+    pub fn add_silently(&mut self, at: Instant, timer: Timer) {
+        self.pending.insert((at, timer));
+    }
+
+    pub fn resume_ringing(&mut self) {
+        self.pending.first().copied().into_iter().for_each(|(at, _)| self.ring_by(at));
+    }
+
     /// The alarm is left as it is: ringing once in vain costs less than a system call for each operation.
     pub fn remove(&mut self, at: Instant, timer: Timer) {
         self.pending.remove(&(at, timer));
@@ -63,21 +72,26 @@ impl Timers {
 impl Engine {
     pub(super) fn on_alarm(&mut self) {
         self.timers.alarm.set(None);
-
         self.timers.set_for = None;
-        // A deadline must not fail an operation whose message lies ready.
-        if self.timers.pending.first().is_some_and(|&(at, _)| at <= os::now()) {
-            for slot in self.schedule.hot.clone() {
-                self.drain_ring(slot, &mut super::Absent, None);
-            }
-            self.run_works(false);
+        self.run_timers();
+        self.switchboard.on_time(os::now());
+        let is_silent = |timer: Timer| self.schedule.is_unwatched && matches!(timer, Timer::Flows(_));
+        if let Some(&(at, _)) = self.timers.pending.iter().find(|(_, timer)| !is_silent(*timer)) {
+            self.timers.ring_by(at);
         }
+    }
+
+    pub(super) fn run_timers(&mut self) {
         let now = os::now();
-        while let Some(&(at, timer)) = self.timers.pending.first() {
-            if at > now {
-                self.timers.ring_by(at);
-                break;
-            }
+        if self.timers.pending.first().is_none_or(|&(at, _)| at > now) {
+            return;
+        }
+        // A deadline must not fail an operation whose message lies ready.
+        for slot in self.schedule.hot.clone() {
+            self.drain_ring(slot, &mut super::Absent, None);
+        }
+        self.run_works(false);
+        while let Some(&(_, timer)) = self.timers.pending.first().filter(|&&(at, _)| at <= now) {
             self.timers.pending.pop_first();
             match timer {
                 Timer::Op(index) => self.expire(index),
@@ -87,6 +101,5 @@ impl Engine {
                 Timer::Health => self.check_health(now),
             }
         }
-        self.switchboard.on_time(now);
     }
 }
