@@ -3,8 +3,8 @@
 use std::time::{Duration, Instant};
 
 const INITIAL: f64 = 32.0;
-/// Fast retransmit needs three packets behind a lost one.
-const LEAST: f64 = 4.0;
+/// With fewer in flight, most losses would be found by a timer and not by the packets behind them.
+const LEAST: f64 = 10.0;
 const BETA: f64 = 0.7;
 const C: f64 = 0.4;
 const ALPHA: f64 = 3.0 * (1.0 - BETA) / (1.0 + BETA);

@@ -23,8 +23,8 @@ use crate::{
 
 const PURPOSE: &[u8] = b"udp";
 /// So many packets are acknowledged at once, even if none of them asks for it.
-const ACK_AFTER: u32 = 64;
-/// A batch this long is bulk, whose acknowledgement is not held back.
+const ACK_AFTER: u32 = 256;
+/// A batch this long is bulk. The acknowledgement of the last one in a row is not held back.
 const BULK: usize = 8 << 10;
 
 /// Why a packet was not taken.
@@ -217,7 +217,8 @@ impl Flow {
                 .front()
                 .map_or(!rest.is_empty(), |next| next.start >= outbox.acknowledged());
             let is_last = len < room || places == 0 || load >= window || !next_is_held;
-            let is_urgent = is_last && (has_lost || from + len >= BULK || 2 * load >= window || places == 0);
+            let is_urgent =
+                is_last && (has_lost || 2 * load >= window || (from + len >= BULK && !next_is_held));
             self.write_fields(now, is_urgent, Some(position), batch);
             outbox.copy(position..position + len as u64, &mut batch.bytes);
             let (number, cargo) = (self.finish(from, batch), Cargo::Data { position, len: len as u32 });
