@@ -46,7 +46,8 @@ pub fn example(name: &str) -> PathBuf {
         assert!(built.status.success(), "{}", String::from_utf8_lossy(&built.stderr));
         String::from_utf8(built.stdout).unwrap()
     });
-    let artifact = json_lines(messages).into_iter().find(|message| message["target"]["name"] == name);
+    let is_it = |message: &Value| message["target"]["name"] == name && message["executable"].is_string();
+    let artifact = json_lines(messages).into_iter().find(is_it);
     artifact.expect("no such example")["executable"].as_str().unwrap().into()
 }
 
