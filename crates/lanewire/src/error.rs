@@ -27,7 +27,7 @@ pub enum ErrorKind {
     TimedOut,
     /// No allowed path leads to the peer.
     Unreachable,
-    /// The peer has another secret or another wire version.
+    /// The peer has another secret or wire version, or its partition rules the pair out.
     Incompatible,
     /// The peer died, or the network to it went silent.
     PeerLost,
