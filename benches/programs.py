@@ -64,6 +64,7 @@ def prepare() -> None:
             "-c",
             "conda-forge",
             "ucx",
+            "libfabric",
             "openmpi",
         ]
         subprocess.run(install, check=True, stdout=sys.stderr)
