@@ -15,6 +15,8 @@ use lanewire_sim::{
 };
 
 const SIZES: [usize; 10] = [0, 1, 8, 8, 50, 300, 1400, 3000, 20_000, 70_000];
+/// A verdict lost to a reset, and a round trip measured across a stop.
+const ONCE_FAILED: [u64; 2] = [1425, 1803];
 const ROUNDS: usize = 4;
 const PUT: usize = 90_000;
 
@@ -96,7 +98,8 @@ fn seeds(own: Range<u64>) -> impl Iterator<Item = u64> {
         from.parse().unwrap()..to.parse().unwrap()
     });
     let class = own.start % 5;
-    asked.unwrap_or(own).filter(move |seed| seed % 5 == class)
+    let found = if asked.is_none() { &ONCE_FAILED[..] } else { &[] };
+    asked.unwrap_or(own).chain(found.iter().copied()).filter(move |seed| seed % 5 == class)
 }
 
 fn message(from: usize, to: usize, number: usize, len: usize) -> Vec<u8> {

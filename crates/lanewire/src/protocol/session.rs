@@ -264,6 +264,8 @@ impl Engine {
         let is_stale = match &peer.outlet {
             Outlet::Stream(_) if is_same && theirs.adds_rail => !is_connected,
             Outlet::Stream(_) if is_same => is_connected && theirs.epoch <= peer.session.epoch,
+            // The peer accepted this side's connection, but its verdict was lost. The dial here will find it again.
+            _ if matches!(peer.session.state, State::Dialling) && peer.session.id == theirs.session => true,
             _ if is_same || theirs.epoch != 0 => return Some(Verdict::Forgotten),
             _ => is_connected,
         };

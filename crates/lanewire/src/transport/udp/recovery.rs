@@ -199,7 +199,8 @@ impl Recovery {
     }
 
     fn sample(&mut self, elapsed: Duration, delay: Duration) {
-        let sample = elapsed.checked_sub(delay).unwrap_or(elapsed);
+        // A process that was stopped measures its pause, which says nothing of the path.
+        let sample = elapsed.checked_sub(delay).unwrap_or(elapsed).min(LONGEST_TIMEOUT);
         (self.smoothed, self.variance) = if std::mem::replace(&mut self.has_sample, true) {
             ((self.smoothed * 7 + sample) / 8, (self.variance * 3 + self.smoothed.abs_diff(sample)) / 4)
         } else {
@@ -214,7 +215,7 @@ impl Recovery {
             let (at, may_be_held) = self.last_sent;
             let held = if may_be_held { 2 * ACK_DELAY } else { Duration::ZERO };
             let timeout = self.smoothed + LEAST_VARIANCE.max(4 * self.variance) + held;
-            at + (timeout * (1 << self.timeouts.min(16))).min(LONGEST_TIMEOUT.max(2 * self.smoothed))
+            at + (timeout * (1 << self.timeouts.min(16))).min(LONGEST_TIMEOUT)
         })
     }
 
