@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 
-use crate::output;
+use crate::{output, process};
 
 const LIBRARY: &str = "liblanewire_fi.so";
 
@@ -44,7 +44,7 @@ fn find_provider(given: Option<&Path>) -> Result<PathBuf> {
         Some(file) if file.ends_with(LIBRARY) => vec![Path::new(".").join(file).with_file_name("")],
         Some(directory) => vec![directory.to_owned()],
         None => {
-            let program = env::current_exe().context("cannot find this program's directory")?;
+            let program = PathBuf::from(process::own_command()?.get_program());
             ["", "../lib", "../lib/libfabric"].map(|place| program.with_file_name(place)).into()
         }
     };

@@ -2,12 +2,14 @@
 #![allow(unsafe_code)]
 
 use std::{
+    ffi::OsString,
     io,
     os::{
         fd::{AsRawFd, BorrowedFd},
         unix::process::{CommandExt, ExitStatusExt},
     },
     process::{Child, Command, ExitStatus},
+    sync::OnceLock,
 };
 
 use anyhow::{Context, Result, ensure};
@@ -16,6 +18,21 @@ use rustix::{
     process::{self, Resource, Rlimit, Signal},
     rand::{GetRandomFlags, getrandom},
 };
+
+static OWN_COMMAND: OnceLock<Vec<OsString>> = OnceLock::new();
+
+pub fn set_own_command(words: Vec<OsString>) {
+    OWN_COMMAND.get_or_init(|| words);
+}
+
+/// Starts this command again. The executable alone would not, where that is an interpreter.
+pub fn own_command() -> Result<Command> {
+    let words = OWN_COMMAND.get().and_then(|words| words.split_first());
+    let (program, arguments) = words.context("cannot tell how this command was started")?;
+    let mut command = Command::new(program);
+    command.args(arguments);
+    Ok(command)
+}
 
 /// Starts a child that is killed when the calling thread ends, however it ends. It inherits `keep`.
 pub fn spawn_tied(mut command: Command, keep: Option<BorrowedFd<'_>>) -> io::Result<Child> {

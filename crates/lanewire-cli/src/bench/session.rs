@@ -1,7 +1,6 @@
 //! How the two sides find each other and part: as parent and child, or as client and listener.
 
 use std::{
-    env,
     io::{self, BufRead, BufReader, Write},
     process::{Child, ChildStdout, Command, Stdio},
     sync::{Arc, OnceLock},
@@ -44,7 +43,7 @@ impl Helper {
         cores: Cores,
         spawn: impl FnOnce(Command) -> io::Result<Child>,
     ) -> Result<Self> {
-        let mut command = Command::new(env::current_exe()?);
+        let mut command = process::own_command()?;
         command.arg("bench").args(arguments).stdin(Stdio::piped()).stdout(Stdio::piped());
         command.env("LANEWIRE_TRANSPORTS", transport).env("LANEWIRE_DEVICES", LOOPBACK);
         pin(cores.follower)?;

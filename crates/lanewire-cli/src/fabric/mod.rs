@@ -6,7 +6,6 @@ mod print;
 use std::{
     fs,
     path::{Path, PathBuf},
-    process::ExitCode,
 };
 
 use anyhow::{Result, ensure};
@@ -109,13 +108,13 @@ impl Checked {
 }
 
 /// Errors have a status of their own here, since 1 is an answer.
-pub fn run(options: &Options) -> ExitCode {
+pub fn run(options: &Options) -> u8 {
     match answer(&options.command, options.format) {
-        Ok(true) => ExitCode::SUCCESS,
-        Ok(false) => ExitCode::FAILURE,
+        Ok(true) => 0,
+        Ok(false) => 1,
         Err(error) => {
             note(format_args!("{error:#}"));
-            ExitCode::from(2)
+            2
         }
     }
 }

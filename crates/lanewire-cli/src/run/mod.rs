@@ -11,7 +11,7 @@ use std::{
         fd::{AsFd, AsRawFd},
         unix::{net::UnixStream, process::ExitStatusExt},
     },
-    process::{Command, ExitCode, ExitStatus, Stdio},
+    process::{Command, ExitStatus, Stdio},
 };
 
 use anyhow::{Context, Result};
@@ -48,7 +48,7 @@ fn parse_ranks(text: &str) -> Result<u32> {
     Ok(ranks)
 }
 
-pub fn run(options: &Options) -> Result<ExitCode> {
+pub fn run(options: &Options) -> Result<u8> {
     let needed = u64::from(options.ranks) + SPARE_DESCRIPTORS;
     process::require_descriptors(needed, &format!("{} ranks", options.ranks))?;
     let (size, secret) = (options.ranks as usize, process::fresh_secret()?);
@@ -73,7 +73,7 @@ pub fn run(options: &Options) -> Result<ExitCode> {
         launcher.serve().context("cannot wait for the ranks")?;
         launcher.take_signals();
     }
-    Ok(launcher.ending.map_or(0, |ending| ending.exit_code).into())
+    Ok(launcher.ending.map_or(0, |ending| ending.exit_code))
 }
 
 struct Launcher {

@@ -1,0 +1,93 @@
+//! The `lanewire` command, as a function that its own binary and the Python package both call.
+
+mod arguments;
+mod bench;
+mod fabric;
+mod info;
+mod mpi_env;
+mod output;
+mod ping;
+mod process;
+mod run;
+
+use std::{
+    env,
+    ffi::OsString,
+    io::{self, Write},
+    iter,
+};
+
+use anyhow::{Context, Result};
+use clap::Parser;
+use tracing_subscriber::{filter::Targets, prelude::*};
+
+/// Messages between processes, over shared memory and TCP.
+///
+/// LANEWIRE_LOG=debug, or any other tracing filter, prints this command's events on standard error.
+#[derive(Parser)]
+#[command(name = "lanewire", version)]
+enum Command {
+    /// Show this host's resources, the settings, and the lanes that peers would get
+    Info(info::Options),
+    /// Start the ranks of a job on this host
+    Run(run::Options),
+    /// Connect to another host's `ping --listen`, and show the lanes and round-trip times
+    Ping(ping::Options),
+    /// Measure latency, message rate, bandwidth and matching
+    Bench(bench::Options),
+    /// Print the environment that makes the MPI on the PATH use Lanewire: eval "$(lanewire mpi-env)"
+    MpiEnv(mpi_env::Options),
+    /// See an InfiniBand fabric: its ports, links and partition keys
+    Fabric(fabric::Options),
+}
+
+/// Runs the command, and gives its exit status. It takes over the process: it may pin it to a core, handle its
+/// signals and reap its children.
+///
+/// `command` is the words that start this same command again, such as `["/usr/bin/python3", "-m", "lanewire"]`.
+/// `arguments` is the words that follow them.
+pub fn main(command: Vec<OsString>, arguments: impl IntoIterator<Item = OsString>) -> u8 {
+    process::set_own_command(command);
+    let status = match Command::try_parse_from(iter::once("lanewire".into()).chain(arguments)) {
+        Ok(command) => start_log().and_then(|()| execute(command)).unwrap_or_else(report),
+        // Help and the version come this way too.
+        Err(usage) => {
+            let _ = usage.print();
+            usage.exit_code() as u8
+        }
+    };
+    // A host that is not written in Rust would not flush it.
+    let _ = io::stdout().flush();
+    status
+}
+
+fn execute(command: Command) -> Result<u8> {
+    match command {
+        Command::Run(options) => return run::run(&options),
+        Command::Fabric(options) => return Ok(fabric::run(&options)),
+        Command::Info(options) => info::run(&options)?,
+        Command::Ping(options) => ping::run(&options)?,
+        Command::Bench(options) => bench::run(&options)?,
+        Command::MpiEnv(options) => mpi_env::run(&options)?,
+    }
+    Ok(0)
+}
+
+fn report(error: anyhow::Error) -> u8 {
+    if error.is::<output::ReaderGone>() {
+        return 0;
+    }
+    output::note(format_args!("{error:#}"));
+    1
+}
+
+fn start_log() -> Result<()> {
+    let filter = env::var("LANEWIRE_LOG").unwrap_or_default().replace(char::is_whitespace, "");
+    if !filter.is_empty() {
+        let targets: Targets = filter.parse().with_context(|| format!("LANEWIRE_LOG={filter:?}"))?;
+        let printer = tracing_subscriber::fmt::layer().with_writer(io::stderr).log_internal_errors(false);
+        // A subscriber that the host has set stays.
+        let _ = tracing_subscriber::registry().with(printer).with(targets).try_init();
+    }
+    Ok(())
+}
