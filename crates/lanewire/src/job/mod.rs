@@ -27,10 +27,13 @@ pub use torus::Torus;
 
 use crate::{
     api::{Context, Worker},
-    error::{Error, Result},
+    error::{Error, ErrorKind, Result},
     message::Endpoint,
     wire::address::Address,
 };
+
+/// The most bytes of an address in an exchange. As text, that fits a line of PMI.
+const ADDRESS_ROOM: usize = 512;
 
 /// One rank's view of a job: its number, and a worker with a lazy endpoint to every rank.
 ///
@@ -74,6 +77,42 @@ impl Job {
             }
             None => Self::join(context, None, 0, 1),
         }
+    }
+
+    /// Joins a job through an allgather of the caller's, such as MPI's or `torch.distributed`'s.
+    ///
+    /// `allgather` is called once, with bytes that are equally long on all ranks. It returns those of every rank,
+    /// one after another, and their order gives the ranks. The bytes are credentials. How long it waits is up to it.
+    ///
+    /// ```
+    /// # let context = lanewire::Context::builder().transports("shm").build()?;
+    /// let job = lanewire::Job::from_allgather(&context, |own| Ok(own.to_vec()))?;
+    /// assert_eq!((job.rank(), job.size()), (0, 1));
+    /// # Ok::<(), lanewire::Error>(())
+    /// ```
+    pub fn from_allgather(
+        context: &Context,
+        allgather: impl FnOnce(&[u8]) -> Result<Vec<u8>, Box<dyn std::error::Error + Send + Sync>>,
+    ) -> Result<Self> {
+        let worker = context.worker()?;
+        let mut own = shortened(worker.address()).to_bytes();
+        own.resize(ADDRESS_ROOM, 0);
+        let all = allgather(&own).map_err(|cause| {
+            let kind = cause.downcast_ref().map_or(ErrorKind::System, Error::kind);
+            Error::new(kind, format!("the allgather failed: {cause}"))
+        })?;
+        if !all.len().is_multiple_of(ADDRESS_ROOM) {
+            return Err(Error::invalid(format!(
+                "the allgather gave {} bytes, which is no multiple of the {ADDRESS_ROOM} of each rank",
+                all.len()
+            )));
+        }
+        let read = |(rank, bytes)| {
+            Address::from_bytes(bytes)
+                .map_err(|error| Error::invalid(format!("the allgather's part for rank {rank} is {error}")))
+        };
+        let addresses = all.chunks(ADDRESS_ROOM).enumerate().map(read).collect::<Result<Vec<_>>>()?;
+        Self::from_addresses(worker, &addresses)
     }
 
     /// A job of workers that have exchanged their addresses by other means. Each gives the same list, which holds
@@ -166,6 +205,12 @@ impl Job {
     pub fn close(self) -> Result<()> {
         self.worker.close()
     }
+}
+
+/// Leaves out the worst of the IP addresses, on a host that has dozens.
+fn shortened(mut address: Address) -> Address {
+    while address.to_bytes().len() > ADDRESS_ROOM && address.ips.pop().is_some() {}
+    address
 }
 
 fn lock(launcher: &Mutex<Launcher>) -> std::sync::MutexGuard<'_, Launcher> {
