@@ -6,6 +6,8 @@ pub struct Server {
     ranks: Vec<Rank>,
     /// By space and key.
     values: HashMap<(String, String), String>,
+    /// Ports by their service. Ranks that are kept waiting tell by these who is missing.
+    names: HashMap<String, String>,
     waiting: usize,
     /// The first rank that exited. No barrier can complete after that.
     absent: Option<usize>,
@@ -31,7 +33,14 @@ fn key(line: &str) -> Option<(String, String)> {
 impl Server {
     pub fn new(size: usize) -> Self {
         let ranks = vec![Rank::default(); size];
-        Self { ranks, values: HashMap::new(), waiting: 0, absent: None, answers: Vec::new() }
+        Self {
+            ranks,
+            values: HashMap::new(),
+            names: HashMap::new(),
+            waiting: 0,
+            absent: None,
+            answers: Vec::new(),
+        }
     }
 
     pub fn handle(&mut self, rank: usize, line: &str) {
@@ -52,6 +61,17 @@ impl Server {
             "get" => match key(line).and_then(|key| self.values.get(&key)) {
                 Some(value) => format!("cmd=get_result rc=0 value={value}"),
                 None => "cmd=get_result rc=1 msg=no_rank_has_put_this_key".into(),
+            },
+            "publish_name" => match field(line, "service").zip(field(line, "port")) {
+                Some((service, port)) => {
+                    self.names.insert(service.into(), port.into());
+                    "cmd=publish_result rc=0".into()
+                }
+                None => "cmd=publish_result rc=1 msg=a_name_needs_a_service_and_a_port".into(),
+            },
+            "lookup_name" => match field(line, "service").and_then(|service| self.names.get(service)) {
+                Some(port) => format!("cmd=lookup_result rc=0 port={port}"),
+                None => "cmd=lookup_result rc=1 msg=no_rank_has_published_this_name".into(),
             },
             "barrier_in" => {
                 self.waiting += usize::from(!std::mem::replace(&mut self.ranks[rank].is_waiting, true));

@@ -6,7 +6,7 @@ mod faces;
 mod grid;
 mod group;
 mod halo;
-mod pmi;
+mod launcher;
 mod runner;
 mod script;
 mod torus;
@@ -22,7 +22,7 @@ use foldhash::HashMap;
 pub use grid::{Grid, Side};
 pub use group::Group;
 pub use halo::{Halo, StagedHalo};
-use pmi::Launcher;
+use launcher::Launcher;
 pub use torus::Torus;
 
 use crate::{
@@ -63,16 +63,22 @@ pub struct Job {
 }
 
 impl Job {
-    /// Joins the job that `lanewire run` started, with the settings of the environment. It returns once
-    /// every rank has called it. A process joins once.
+    /// Joins the job that a launcher started, with the settings of the environment: `lanewire run`, MPICH's
+    /// `mpiexec`, Open MPI's `mpirun`, `srun --mpi=pmix` or `--mpi=pmi2`, or `torchrun`. A process joins once.
+    ///
+    /// It returns once every rank has called it. After `LANEWIRE_CONNECT_TIMEOUT` it fails with
+    /// [`TimedOut`](ErrorKind::TimedOut), and names the ranks that have not.
+    ///
+    /// Anyone who can reach `torchrun`'s port can read the ranks' addresses, unless `LANEWIRE_SECRET` is set.
     pub fn from_env() -> Result<Self> {
         Self::with_context(&Context::new()?)
     }
 
     /// As [`from_env`](Self::from_env), on a context of the caller's.
     pub fn with_context(context: &Context) -> Result<Self> {
-        match Launcher::from_env(context.site.config.connect_timeout)? {
-            Some((launcher, rank, size)) => {
+        match Launcher::from_env(&context.site.config)? {
+            Some(launcher) => {
+                let launcher::Place { rank, size } = launcher.place;
                 Self::join(context, Some(Arc::new(Mutex::new(launcher))), rank, size)
             }
             None => Self::join(context, None, 0, 1),
@@ -147,7 +153,7 @@ impl Job {
         size: usize,
     ) -> Result<Self> {
         let worker = Worker::new(context, Some(rank as u32))?;
-        let publish = |launcher: &Arc<Mutex<Launcher>>| lock(launcher).publish(rank, &worker.address());
+        let publish = |launcher: &Arc<Mutex<Launcher>>| lock(launcher).publish(&shortened(worker.address()));
         let number = launcher.as_ref().map_or(Ok(0), publish)?;
         Ok(Self { worker, launcher, rank, size, number, peers: HashMap::default(), world: None })
     }

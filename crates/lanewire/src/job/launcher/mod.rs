@@ -1,0 +1,170 @@
+//! The exchange of addresses through whatever started this process.
+
+mod detect;
+mod libraries;
+mod pmi;
+mod pmix;
+mod torch;
+
+use std::{env, time::Duration};
+
+use detect::Kind;
+
+use crate::{
+    config::Config,
+    error::{Error, ErrorKind, Result},
+    os::fork::Generation,
+    wire::address::Address,
+};
+
+/// How long a rank whose time is up goes on asking who is missing.
+const ROLL_CALL: Duration = Duration::from_secs(5);
+const MOST_NAMED: usize = 8;
+
+/// This process's place in its job.
+#[derive(Clone, Copy)]
+pub struct Place {
+    pub rank: usize,
+    pub size: usize,
+}
+
+pub struct Launcher {
+    client: Client,
+    pub place: Place,
+    /// How many workers this rank has published.
+    rounds: usize,
+    generation: Generation,
+}
+
+enum Client {
+    Pmi(pmi::Client),
+    Pmix(pmix::Client),
+    Torch(torch::Client),
+}
+
+impl Launcher {
+    /// `None` if this process is alone.
+    pub fn from_env(config: &Config) -> Result<Option<Self>> {
+        let timeout = config.connect_timeout;
+        let (client, place) = match detect::innermost() {
+            None => return Ok(None),
+            Some(Kind::Pmi) => {
+                let place = Place::from_env("PMI_RANK", "PMI_SIZE")?;
+                (Client::Pmi(pmi::Client::connect(place, timeout)?), place)
+            }
+            Some(Kind::Pmix) => {
+                let client = pmix::Client::connect(timeout)?;
+                let place = client.place;
+                (Client::Pmix(client), place)
+            }
+            Some(Kind::Torchrun | Kind::TorchVariables) => match Place::from_env("RANK", "WORLD_SIZE")? {
+                Place { size: 1, .. } => return Ok(None),
+                place => (Client::Torch(torch::Client::from_env(place, config)?), place),
+            },
+            Some(Kind::PmiPort) => {
+                return Err(misconfigured("this launcher serves PMI on a port; start it without -pmi-port"));
+            }
+            Some(Kind::Srun) => {
+                return alone_or(
+                    "SLURM_STEP_NUM_TASKS",
+                    "start them with `srun --mpi=pmix` or `srun --mpi=pmi2`",
+                );
+            }
+            Some(Kind::Other) => {
+                return alone_or(
+                    "PMI_SIZE",
+                    "make it serve PMIx or set PMI_FD, or use `Job::from_allgather`",
+                );
+            }
+        };
+        Ok(Some(Self { client, place, rounds: 0, generation: Generation::current() }))
+    }
+
+    /// Publishes the address of this rank's next worker, waits for all ranks, and gives the round's number.
+    pub fn publish(&mut self, address: &Address) -> Result<usize> {
+        let round = self.rounds;
+        self.rounds += 1;
+        match self.client()? {
+            Client::Pmi(client) => client.publish(round, address)?,
+            Client::Pmix(client) => client.publish(round, address)?,
+            Client::Torch(client) => client.publish(round, address)?,
+        }
+        Ok(round)
+    }
+
+    pub fn look_up(&mut self, round: usize, rank: usize) -> Result<Address> {
+        match self.client()? {
+            Client::Pmi(client) => client.look_up(round, rank),
+            Client::Pmix(client) => client.look_up(round, rank),
+            Client::Torch(client) => Ok(client.look_up(round, rank)),
+        }
+    }
+
+    fn client(&mut self) -> Result<&mut Client> {
+        if self.generation.is_inherited() { Err(Error::forked()) } else { Ok(&mut self.client) }
+    }
+}
+
+impl Drop for Launcher {
+    fn drop(&mut self) {
+        match self.client() {
+            Ok(Client::Pmi(client)) => client.leave(),
+            Ok(Client::Pmix(client)) => client.leave(),
+            Ok(Client::Torch(_)) | Err(_) => {}
+        }
+    }
+}
+
+impl Place {
+    fn from_env(rank_name: &str, size_name: &str) -> Result<Self> {
+        let (rank, size) = (number(rank_name)?, number(size_name)?);
+        if rank >= size {
+            return Err(misconfigured(format!(
+                "the launcher's {rank_name}={rank} is not below its {size_name}={size}"
+            )));
+        }
+        Ok(Self { rank, size })
+    }
+}
+
+/// Tasks that cannot find each other must not each run as a job of one.
+fn alone_or(size_name: &str, remedy: &str) -> Result<Option<Launcher>> {
+    match number(size_name)? {
+        0 | 1 => Ok(None),
+        size => Err(misconfigured(format!(
+            "the launcher started {size} tasks ({size_name}), but offers them no exchange of addresses; {remedy}"
+        ))),
+    }
+}
+
+fn number(name: &str) -> Result<usize> {
+    let text = env::var(name).unwrap_or_default();
+    let number = text.trim().parse::<i32>().ok().and_then(|number| usize::try_from(number).ok());
+    number.ok_or_else(|| misconfigured(format!("the launcher's {name}={text:?} is no number")))
+}
+
+fn misconfigured(text: impl Into<String>) -> Error {
+    Error::new(ErrorKind::Config, text)
+}
+
+fn timed_out(what: &str, timeout: Duration) -> Error {
+    Error::new(ErrorKind::TimedOut, format!("{what} within {timeout:?} (LANEWIRE_CONNECT_TIMEOUT)"))
+}
+
+/// The list is empty if the launcher could not tell.
+fn not_joined(missing: &[usize], timeout: Duration) -> Error {
+    let list = |ranks: &[usize]| ranks.iter().map(usize::to_string).collect::<Vec<_>>().join(", ");
+    let who = match missing {
+        [] => return timed_out("not all ranks joined the job", timeout),
+        [rank] => format!("rank {rank}"),
+        [first @ .., last] if missing.len() <= MOST_NAMED => format!("ranks {} and {last}", list(first)),
+        _ => format!("ranks {} and others", list(&missing[..MOST_NAMED])),
+    };
+    timed_out(&format!("{who} did not join the job"), timeout)
+}
+
+/// Asks after each rank, until there are more absent ones than an error names. `None` ends it early.
+fn roll_call(size: usize, mut is_present: impl FnMut(usize) -> Option<bool>) -> Vec<usize> {
+    let answers = (0..size).map_while(|rank| Some((rank, is_present(rank)?)));
+    answers.filter(|&(_, is_present)| !is_present).map(|(rank, _)| rank).take(MOST_NAMED + 1).collect()
+}

@@ -1,0 +1,169 @@
+//! A client of PMI-1, the line protocol of `lanewire run`, MPICH's `mpiexec` and `srun --mpi=pmi2`.
+
+use std::{
+    os::fd::AsFd,
+    time::{Duration, Instant},
+};
+
+use super::{Place, ROLL_CALL, libraries::has_started_mpi, not_joined, number, roll_call, timed_out};
+use crate::{
+    error::{Error, ErrorKind, Result},
+    os::{
+        self,
+        poller::sleep_on,
+        socket::{Socket, would_block},
+    },
+    wire::address::Address,
+};
+
+const MAX_LINE: usize = 4096;
+
+pub struct Client {
+    socket: Socket,
+    place: Place,
+    timeout: Duration,
+    space: String,
+    unread: Vec<u8>,
+    /// The end of a barrier, which may come between a later request and its answer.
+    barrier_out: Option<String>,
+    /// An answer may still be on its way, so no later one can be trusted.
+    is_broken: bool,
+}
+
+fn field<'a>(line: &'a str, name: &str) -> Option<&'a str> {
+    line.split_whitespace().find_map(|word| word.strip_prefix(name)?.strip_prefix('='))
+}
+
+fn is_success(answer: &str) -> bool {
+    field(answer, "rc").is_none_or(|code| code == "0")
+}
+
+/// A request may hold an address, so only its command is shown.
+fn refusal(command: &str, answer: &str) -> Error {
+    let why = field(answer, "msg").unwrap_or("no reason given").replace('_', " ");
+    Error::new(ErrorKind::Rejected, format!("the launcher refused `{command}`: {why}"))
+}
+
+impl Client {
+    pub fn connect(place: Place, timeout: Duration) -> Result<Self> {
+        let fd = number("PMI_FD")?;
+        let socket = Socket::inherited(fd as i32)
+            .map_err(|cause| Error::system(&format!("use the launcher's PMI_FD={fd}"), &cause))?;
+        let (space, unread) = (String::new(), Vec::new());
+        let mut client = Self { socket, place, timeout, space, unread, barrier_out: None, is_broken: false };
+        // An MPI in this process uses the same socket, and Slurm answers only the first greeting on it.
+        if !has_started_mpi() {
+            client.ask("init pmi_version=1 pmi_subversion=1", "response_to_init")?;
+        }
+        client.space =
+            field(&client.ask("get_my_kvsname", "my_kvsname")?, "kvsname").unwrap_or_default().into();
+        Ok(client)
+    }
+
+    pub fn publish(&mut self, round: usize, address: &Address) -> Result<()> {
+        let key = self.key(round, self.place.rank);
+        self.ask(&format!("put {key} value={address}"), "put_result")?;
+        self.send("barrier_in")?;
+        let answer = self.await_barrier(round)?;
+        self.is_broken = false;
+        if is_success(&answer) { Ok(()) } else { Err(refusal("barrier_in", &answer)) }
+    }
+
+    pub fn look_up(&mut self, round: usize, rank: usize) -> Result<Address> {
+        let answer = self.ask(&format!("get {}", self.key(round, rank)), "get_result")?;
+        field(&answer, "value").unwrap_or_default().parse()
+    }
+
+    pub fn leave(&mut self) {
+        // The launcher then closes the socket, which `MPI_Finalize` needs for the same farewell.
+        if !has_started_mpi() {
+            let _ = self.ask("finalize", "finalize_ack");
+        }
+    }
+
+    fn key(&self, round: usize, rank: usize) -> String {
+        format!("kvsname={} key=lanewire-{round}-{rank}", self.space)
+    }
+
+    /// Values are seen only after a barrier, but names at once. So ranks that are kept waiting each publish a name,
+    /// and those that have none are missing. All names go to one process, which a quick start should not pay for.
+    fn await_barrier(&mut self, round: usize) -> Result<String> {
+        let (start, Place { rank, size }) = (os::now(), self.place);
+        let service = format!("service=lanewire-{}-{round}", self.space);
+        if let Some(answer) = self.barrier_end(start + self.timeout / 10)? {
+            return Ok(answer);
+        }
+        let deadline = start + self.timeout;
+        self.write(&format!("publish_name {service}-{rank} port=waiting"))?;
+        let is_named = self.answer(deadline + ROLL_CALL)?.is_some_and(|answer| is_success(&answer));
+        if let Some(answer) = self.barrier_end(deadline)? {
+            return Ok(answer);
+        }
+        let (end, mut is_in_step) = (os::now() + ROLL_CALL, true);
+        let missing = roll_call(if is_named { size } else { 0 }, |rank| {
+            let asked = self.write(&format!("lookup_name {service}-{rank}"));
+            let answer = asked.and_then(|()| self.answer(end)).ok().flatten();
+            is_in_step = answer.is_some();
+            answer.map(|answer| is_success(&answer) && field(&answer, "port").is_some())
+        });
+        self.barrier_out.take().filter(|_| is_in_step).ok_or_else(|| not_joined(&missing, self.timeout))
+    }
+
+    fn barrier_end(&mut self, deadline: Instant) -> Result<Option<String>> {
+        self.barrier_out.take().map_or_else(|| self.read_line(deadline), |answer| Ok(Some(answer)))
+    }
+
+    fn ask(&mut self, request: &str, expected: &str) -> Result<String> {
+        self.send(request)?;
+        let answer = self.answer(os::now() + self.timeout)?;
+        let answer = answer.ok_or_else(|| timed_out("the launcher did not answer", self.timeout))?;
+        self.is_broken = false;
+        if field(&answer, "cmd") == Some(expected) && is_success(&answer) {
+            return Ok(answer);
+        }
+        Err(refusal(request.split(' ').next().unwrap_or_default(), &answer))
+    }
+
+    fn send(&mut self, request: &str) -> Result<()> {
+        if std::mem::replace(&mut self.is_broken, true) {
+            return Err(Error::new(ErrorKind::PeerLost, "the connection to the launcher has failed"));
+        }
+        self.write(request)
+    }
+
+    fn write(&self, request: &str) -> Result<()> {
+        let written = self.socket.write(format!("cmd={request}\n").as_bytes());
+        written.map(drop).map_err(|cause| Error::system("write to the launcher", &cause))
+    }
+
+    fn answer(&mut self, deadline: Instant) -> Result<Option<String>> {
+        loop {
+            match self.read_line(deadline)? {
+                Some(line) if field(&line, "cmd") == Some("barrier_out") => self.barrier_out = Some(line),
+                answer => return Ok(answer),
+            }
+        }
+    }
+
+    /// `None` once the time is up.
+    fn read_line(&mut self, deadline: Instant) -> Result<Option<String>> {
+        let mut bytes = [0; 512];
+        loop {
+            if let Some(end) = self.unread.iter().position(|&byte| byte == b'\n') {
+                return Ok(Some(String::from_utf8_lossy(self.unread.drain(..=end).as_slice()).into_owned()));
+            }
+            if self.unread.len() > MAX_LINE {
+                return Err(Error::new(ErrorKind::Protocol, "what answers on PMI_FD does not speak PMI-1"));
+            }
+            let Some(left) = deadline.checked_duration_since(os::now()) else { return Ok(None) };
+            if sleep_on([self.socket.as_fd()], Some(left))[0] {
+                match self.socket.read(&mut bytes) {
+                    Ok(0) => return Err(Error::new(ErrorKind::PeerLost, "the launcher has gone")),
+                    Ok(count) => self.unread.extend_from_slice(&bytes[..count]),
+                    Err(cause) if would_block(&cause) => {}
+                    Err(cause) => return Err(Error::system("read from the launcher", &cause)),
+                }
+            }
+        }
+    }
+}

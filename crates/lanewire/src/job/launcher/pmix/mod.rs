@@ -1,0 +1,106 @@
+//! A client of PMIx, which Open MPI's `mpirun` and `srun --mpi=pmix` serve.
+
+mod abi;
+mod calls;
+
+use std::{
+    ffi::{CStr, CString},
+    sync::atomic::{AtomicBool, Ordering},
+    time::Duration,
+};
+
+use calls::{Datum, Pmix};
+
+use super::{Place, ROLL_CALL, not_joined, roll_call, timed_out};
+use crate::{
+    error::{Error, ErrorKind, Result},
+    os,
+    wire::address::Address,
+};
+
+/// So many ranks are asked after at a time.
+const ROLL_CALL_BATCH: usize = 4096;
+
+pub struct Client {
+    pmix: Pmix,
+    pub place: Place,
+    timeout: Duration,
+    /// By round. The library keeps a pointer to the key of a request, even of one that is never answered.
+    keys: Vec<&'static CStr>,
+    /// A fence is still under way, or has failed.
+    is_broken: bool,
+}
+
+impl Client {
+    pub fn connect(timeout: Duration) -> Result<Self> {
+        // The library cannot be relied on to start again once it has been finalised.
+        static HAS_JOINED: AtomicBool = AtomicBool::new(false);
+        if HAS_JOINED.swap(true, Ordering::Relaxed) {
+            return Err(Error::invalid("this process has joined its job already"));
+        }
+        let pmix = Pmix::start()?;
+        let place = Place { rank: pmix.rank(), size: 0 };
+        let mut client = Self { pmix, place, timeout, keys: Vec::new(), is_broken: false };
+        match client.get(abi::RANK_WILDCARD, abi::JOB_SIZE)? {
+            Datum::Number(size) if size as usize > place.rank => client.place.size = size as usize,
+            _ => return Err(Error::new(ErrorKind::Protocol, "the launcher gave no size that fits the job")),
+        }
+        Ok(client)
+    }
+
+    pub fn publish(&mut self, round: usize, address: &Address) -> Result<()> {
+        if std::mem::replace(&mut self.is_broken, true) {
+            return Err(Error::new(
+                ErrorKind::PeerLost,
+                "an earlier exchange through the launcher has failed",
+            ));
+        }
+        let text = |text: String| CString::new(text).expect("it holds no NUL");
+        self.keys.push(Box::leak(text(format!("lanewire-{round}")).into_boxed_c_str()));
+        self.pmix.put(self.keys[round], &text(address.to_string()))?;
+        match self.pmix.start_fence().wait(self.timeout) {
+            Some(Ok(_)) => self.is_broken = false,
+            None => return Err(not_joined(&self.missing(round), self.timeout)),
+            // The launcher has a time limit of its own, and fails the fence when a rank exits.
+            Some(Err(status)) => {
+                let whom =
+                    self.missing(round).first().map_or("all ranks".into(), |rank| format!("rank {rank}"));
+                return Err(self.pmix.failure(&format!("wait for {whom} to join the job"), status));
+            }
+        }
+        Ok(())
+    }
+
+    pub fn look_up(&self, round: usize, rank: usize) -> Result<Address> {
+        match self.get(rank as u32, self.keys[round])? {
+            Datum::Text(text) => text.parse(),
+            _ => Err(Error::new(ErrorKind::Protocol, format!("rank {rank} published no address"))),
+        }
+    }
+
+    pub fn leave(&mut self) {
+        if !self.is_broken {
+            self.pmix.finalize();
+        }
+    }
+
+    fn get(&self, rank: u32, key: &'static CStr) -> Result<Datum> {
+        let answer = self.pmix.start_get(rank, key).wait(self.timeout);
+        let answer = answer.ok_or_else(|| timed_out("the launcher did not answer", self.timeout))?;
+        answer.map_err(|status| self.pmix.failure(&format!("get {key:?} from the launcher"), status))
+    }
+
+    /// A value can be fetched without a fence once its rank has committed it. Until then the request waits.
+    fn missing(&self, round: usize) -> Vec<usize> {
+        let (mut batch, mut end) = (Vec::new(), os::now());
+        roll_call(self.place.size, |rank| {
+            if rank % ROLL_CALL_BATCH == 0 {
+                let ranks = (rank..self.place.size).take(ROLL_CALL_BATCH);
+                batch = ranks.map(|rank| self.pmix.start_get(rank as u32, self.keys[round])).collect();
+                end = os::now() + ROLL_CALL.min(self.timeout);
+            }
+            let answer = batch[rank % ROLL_CALL_BATCH].wait(end.saturating_duration_since(os::now()));
+            Some(matches!(answer, Some(Ok(_))))
+        })
+    }
+}

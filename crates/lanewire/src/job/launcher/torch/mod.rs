@@ -1,0 +1,234 @@
+//! The exchange under `torchrun`'s variables, through the key-value store at `MASTER_ADDR:MASTER_PORT`.
+//!
+//! A store outlives restarts, and the count of restarts differs from host to host. So each exchange has a random name:
+//!
+//! | key | written by | value |
+//! |---|---|---|
+//! | `/lanewire/call` | rank 0 | the name |
+//! | `/lanewire/NAME/RANK` | each other rank | its address |
+//! | `/lanewire/NAME/outcome` | rank 0 | all addresses, or why it gave up |
+//! | `/lanewire/NAME/RANK/left` | each other rank | nothing; the store may end with rank 0, which waits for this |
+//!
+//! A call that has an outcome or this rank's address already is an old one.
+
+mod outcome;
+mod seal;
+mod server;
+mod store;
+
+use std::{
+    env,
+    time::{Duration, Instant},
+};
+
+use seal::Seal;
+use server::Server;
+use store::{Connection, Master, Store};
+
+use super::{Place, misconfigured, not_joined, number, roll_call};
+use crate::{
+    config::Config,
+    error::{Error, ErrorKind, Result},
+    os,
+    wire::address::Address,
+};
+
+const CALL: &str = "/lanewire/call";
+const LONGEST_PAUSE: Duration = Duration::from_millis(100);
+/// How long rank 0 stays after a failure, so that the others can read its cause.
+const LINGER: Duration = Duration::from_secs(2);
+
+pub struct Client {
+    place: Place,
+    master: Master,
+    /// Whether torchrun itself holds the store. Otherwise rank 0 does.
+    has_agent: bool,
+    seal: Seal,
+    timeout: Duration,
+    /// By round and rank.
+    addresses: Vec<Vec<Address>>,
+}
+
+/// Paces a loop that polls: quickly at first, and not past a deadline.
+struct Patience {
+    start: Instant,
+    limit: Duration,
+}
+
+impl Patience {
+    fn new(limit: Duration) -> Self {
+        Self { start: os::now(), limit }
+    }
+
+    /// `None` once the time is up.
+    fn next_pause(&self) -> Option<Duration> {
+        let waited = os::now() - self.start;
+        (waited < self.limit).then(|| (waited / 8).clamp(Duration::from_millis(1), LONGEST_PAUSE))
+    }
+
+    /// Polls for a key. False once the time is up.
+    fn wait_for(&self, store: &mut dyn Store, key: &str) -> Result<bool> {
+        while !store.has(key)? {
+            let Some(pause) = self.next_pause() else { return Ok(false) };
+            store.pause(pause)?;
+        }
+        Ok(true)
+    }
+}
+
+impl Client {
+    pub fn from_env(place: Place, config: &Config) -> Result<Self> {
+        let required = |name| {
+            let value = env::var(name).ok().filter(|value| !value.trim().is_empty());
+            value.ok_or_else(|| misconfigured(format!("RANK and WORLD_SIZE are set, so {name} must be too")))
+        };
+        let host = required("MASTER_ADDR")?.trim().trim_matches(['[', ']']).to_owned();
+        let port = required("MASTER_PORT").and_then(|_| number("MASTER_PORT"))?;
+        let port = u16::try_from(port).ok().filter(|&port| port != 0);
+        let port = port.ok_or_else(|| misconfigured("MASTER_PORT must be from 1 to 65535"))?;
+        let (master, secret) = (Master { host, port }, config.secret.0.as_deref());
+        if secret.is_none() {
+            tracing::warn!(
+                "without LANEWIRE_SECRET, whoever can reach {master} can connect to this job's ranks"
+            );
+        }
+        let has_agent = env::var("TORCHELASTIC_USE_AGENT_STORE").is_ok_and(|value| value == "True");
+        let (seal, timeout) = (Seal::new(secret), config.connect_timeout);
+        Ok(Self { place, master, has_agent, seal, timeout, addresses: Vec::new() })
+    }
+
+    pub fn publish(&mut self, round: usize, own: &Address) -> Result<()> {
+        let patience = Patience::new(self.timeout);
+        let store = &mut *self.open_store(&patience)?;
+        let all = if self.place.rank == 0 {
+            self.lead(store, own, &patience)
+        } else {
+            self.follow(store, own, &patience)
+        }?;
+        if all.len() != self.place.size {
+            let size = self.place.size;
+            return Err(misconfigured(format!("WORLD_SIZE is {size} here, but {} on rank 0", all.len())));
+        }
+        if all[self.place.rank] != *own {
+            return Err(misconfigured(format!("another process has joined with RANK={}", self.place.rank)));
+        }
+        self.addresses.resize(round, Vec::new());
+        self.addresses.push(all);
+        Ok(())
+    }
+
+    pub fn look_up(&self, round: usize, rank: usize) -> Address {
+        self.addresses[round][rank].clone()
+    }
+
+    fn open_store(&self, patience: &Patience) -> Result<Box<dyn Store>> {
+        let is_host = self.place.rank == 0 && !self.has_agent;
+        loop {
+            // A port that is taken belongs to `torch.distributed`, whose store serves as well.
+            if is_host && let Some(server) = Server::listen(&self.master, self.place.size)? {
+                return Ok(Box::new(server));
+            }
+            let cause = match Connection::open(&self.master, self.timeout) {
+                Ok(connection) => return Ok(Box::new(connection)),
+                Err(cause) => cause,
+            };
+            let Some(pause) = patience.next_pause() else {
+                let missing: &[usize] = if self.has_agent || is_host { &[] } else { &[0] };
+                let late = not_joined(missing, self.timeout);
+                return Err(Error::new(
+                    late.kind(),
+                    format!("{late}: cannot reach {}: {cause}", self.master),
+                ));
+            };
+            std::thread::sleep(pause);
+        }
+    }
+
+    fn lead(&self, store: &mut dyn Store, own: &Address, patience: &Patience) -> Result<Vec<Address>> {
+        let name = os::random().map_err(|cause| Error::system("name the exchange", &cause))?;
+        let call = format!("/lanewire/{:032x}", u128::from_le_bytes(name));
+        store.set(CALL, call.as_bytes())?;
+        let gathered = self.gather(store, &call, own, patience);
+        // A rank that has its outcome may at once look for the next store on this port.
+        store.admit_no_more();
+        let key = format!("{call}/outcome");
+        let told = outcome::pack(&gathered, &self.seal, &key).and_then(|packed| store.set(&key, &packed));
+        let patience = Patience::new(if gathered.is_ok() { self.timeout } else { LINGER });
+        let parted = (1..self.place.size).try_for_each(|rank| {
+            if store.has(&format!("{call}/{rank}"))? {
+                patience.wait_for(store, &format!("{call}/{rank}/left"))?;
+            }
+            Ok(())
+        });
+        gathered.and_then(|all| told.and(parted).map(|()| all))
+    }
+
+    fn gather(
+        &self,
+        store: &mut dyn Store,
+        call: &str,
+        own: &Address,
+        patience: &Patience,
+    ) -> Result<Vec<Address>> {
+        for rank in 1..self.place.size {
+            if !patience.wait_for(store, &format!("{call}/{rank}"))? {
+                return Err(not_joined(&self.missing(store, call), self.timeout));
+            }
+        }
+        let mut all = vec![own.clone()];
+        for rank in 1..self.place.size {
+            let key = format!("{call}/{rank}");
+            let bytes = self.seal.open(&key, store.get(&key)?.unwrap_or_default());
+            all.push(Address::from_bytes(&bytes.ok_or_else(|| seal::mismatch(rank))?)?);
+        }
+        Ok(all)
+    }
+
+    fn follow(&self, store: &mut dyn Store, own: &Address, patience: &Patience) -> Result<Vec<Address>> {
+        let (rank, mut last_seen, mut answered) = (self.place.rank, None, None::<String>);
+        let (call, result) = loop {
+            // Rank 0 ends one exchange before it calls the next, so in this order no outcome is missed.
+            let current = store.get(CALL)?.map(|name| String::from_utf8_lossy(&name).into_owned());
+            if let Some(call) = &answered {
+                let key = format!("{call}/outcome");
+                if let Some(packed) = store.get(&key)? {
+                    break (call, outcome::unpack(packed, &self.seal, &key));
+                }
+            }
+            if let Some(call) = current.as_ref().filter(|_| current != last_seen) {
+                let key = format!("{call}/{rank}");
+                answered = None;
+                if !store.has(&format!("{call}/outcome"))? && !store.has(&key)? {
+                    store.set(&key, &self.seal.close(&key, own.to_bytes())?)?;
+                    answered = Some(call.clone());
+                }
+            }
+            last_seen = current;
+            match (patience.next_pause(), &answered) {
+                (Some(pause), _) => store.pause(pause)?,
+                (None, None) => return Err(not_joined(&[0], self.timeout)),
+                (None, Some(call)) => {
+                    break (call, Err(not_joined(&self.missing(store, call), self.timeout)));
+                }
+            }
+        };
+        // Rank 0 may have gone by now.
+        let _ = store.set(&format!("{call}/{rank}/left"), &[]);
+        result
+    }
+
+    /// If all others have answered, the call is from a rank 0 that has ended or is stopped.
+    fn missing(&self, store: &mut dyn Store, call: &str) -> Vec<usize> {
+        let mut is_complete = true;
+        let missing = roll_call(self.place.size, |rank| {
+            let is_present = if rank == 0 { Some(true) } else { store.has(&format!("{call}/{rank}")).ok() };
+            is_complete = is_present.is_some();
+            is_present
+        });
+        if missing.is_empty() && is_complete && self.place.rank != 0 { vec![0] } else { missing }
+    }
+}
+
+fn damaged(what: &str) -> Error {
+    Error::new(ErrorKind::Protocol, format!("{what} in the store at MASTER_ADDR:MASTER_PORT is damaged"))
+}

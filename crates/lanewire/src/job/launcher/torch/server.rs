@@ -1,0 +1,198 @@
+//! The store that rank 0 holds for one exchange, where nothing else holds `MASTER_PORT`. It knows only the requests
+//! that the other ranks make, and runs on rank 0's thread while that waits.
+
+use std::{
+    collections::HashMap,
+    io,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+    rc::Rc,
+    time::Duration,
+};
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+use super::store::{CHECK, GET, MAGIC, Master, NOT_READY, READY, SET, Store, VALIDATE, with_length};
+use crate::{
+    error::{Error, Result},
+    os::{
+        is_descriptor_limit,
+        socket::{Socket, would_block},
+    },
+};
+
+/// Anyone may connect, so what a client can make this process hold is bounded.
+const MAX_REQUEST: usize = 2048;
+const SPARE: usize = 256;
+
+/// Values are kept as they are sent, with their length first.
+type Values = HashMap<Vec<u8>, Rc<[u8]>>;
+
+pub struct Server {
+    listener: Option<Socket>,
+    clients: Vec<Client>,
+    values: Values,
+    ranks: usize,
+}
+
+struct Client {
+    socket: Socket,
+    unread: Vec<u8>,
+    /// With how much of it has been written.
+    answer: Option<(Rc<[u8]>, usize)>,
+    has_spoken: bool,
+}
+
+impl Server {
+    /// `None` if the port is taken.
+    pub fn listen(master: &Master, ranks: usize) -> Result<Option<Self>> {
+        // A host's name may mean loopback to itself and another address to the others, so it takes them all.
+        let given = if master.host == "localhost" {
+            Some(Ipv4Addr::LOCALHOST.into())
+        } else {
+            master.host.parse().ok()
+        };
+        let all = [IpAddr::from(Ipv6Addr::UNSPECIFIED), Ipv4Addr::UNSPECIFIED.into()];
+        let mut failure = io::ErrorKind::AddrNotAvailable.into();
+        for ip in given.into_iter().chain(all) {
+            match Socket::listen_tcp(SocketAddr::new(ip, master.port)) {
+                Ok(socket) => {
+                    return Ok(Some(Self {
+                        listener: Some(socket),
+                        clients: Vec::new(),
+                        values: Values::new(),
+                        ranks,
+                    }));
+                }
+                Err(cause) if cause.kind() == io::ErrorKind::AddrInUse => return Ok(None),
+                Err(cause) => failure = cause,
+            }
+        }
+        Err(Error::system(&format!("open {master}"), &failure))
+    }
+
+    fn accept(&mut self) -> Result<()> {
+        let Some(listener) = &self.listener else { return Ok(()) };
+        for _ in 0..SPARE {
+            match listener.accept() {
+                Ok(socket) => {
+                    self.clients.push(Client { socket, unread: Vec::new(), answer: None, has_spoken: false })
+                }
+                Err(cause) if is_descriptor_limit(&cause) => {
+                    return Err(Error::system("accept a rank", &cause));
+                }
+                Err(_) => break,
+            }
+            if self.clients.len() > self.ranks + SPARE {
+                let silent = self.clients.iter().position(|client| !client.has_spoken);
+                self.clients.remove(silent.unwrap_or_default());
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Store for Server {
+    fn set(&mut self, key: &str, value: &[u8]) -> Result<()> {
+        self.values.insert(key.into(), with_length(value).into());
+        Ok(())
+    }
+
+    fn has(&mut self, key: &str) -> Result<bool> {
+        Ok(self.values.contains_key(key.as_bytes()))
+    }
+
+    fn get(&mut self, key: &str) -> Result<Option<Vec<u8>>> {
+        Ok(self.values.get(key.as_bytes()).map(|value| value[size_of::<u64>()..].to_vec()))
+    }
+
+    fn pause(&mut self, time: Duration) -> Result<()> {
+        let wanted = |client: &Client| if client.answer.is_some() { PollFlags::OUT } else { PollFlags::IN };
+        let clients = self.clients.iter().map(|client| PollFd::new(&client.socket, wanted(client)));
+        let listener = self.listener.iter().map(|listener| PollFd::new(listener, PollFlags::IN));
+        let mut polled: Vec<_> = clients.chain(listener).collect();
+        // A signal only makes the pause shorter.
+        let _ = poll(&mut polled, Timespec::try_from(time).ok().as_ref());
+        let ready: Vec<_> = polled.iter().map(|polled| !polled.revents().is_empty()).collect();
+        let (mut ready, most_values) = (ready.into_iter(), 2 * self.ranks + SPARE);
+        self.clients.retain_mut(|client| {
+            ready.next() == Some(false) || client.serve(&mut self.values, most_values).is_some()
+        });
+        self.accept()
+    }
+
+    fn admit_no_more(&mut self) {
+        self.listener = None;
+    }
+}
+
+enum Request<'a> {
+    Validate,
+    Set(&'a [u8], &'a [u8]),
+    Get(&'a [u8]),
+    Check(&'a [u8]),
+    Unknown,
+}
+
+/// Takes one request off the front. `None` if it is not all there.
+fn parse<'a>(rest: &mut &'a [u8]) -> Option<Request<'a>> {
+    let number =
+        |rest: &mut &[u8]| Some(u64::from_ne_bytes(rest.split_off(..size_of::<u64>())?.try_into().ok()?));
+    let argument = |rest: &mut &'a [u8]| {
+        let len = usize::try_from(number(rest)?).ok()?;
+        rest.split_off(..len)
+    };
+    Some(match *rest.split_off_first()? {
+        VALIDATE if rest.split_off(..MAGIC.len())? == MAGIC => Request::Validate,
+        SET => Request::Set(argument(rest)?, argument(rest)?),
+        GET => Request::Get(argument(rest)?),
+        CHECK if number(rest)? == 1 => Request::Check(argument(rest)?),
+        _ => Request::Unknown,
+    })
+}
+
+impl Client {
+    /// `None` if the client has gone, or is no rank.
+    fn serve(&mut self, values: &mut Values, most_values: usize) -> Option<()> {
+        if self.answer.is_none() {
+            let mut bytes = [0; MAX_REQUEST];
+            match self.socket.read(&mut bytes[self.unread.len()..]) {
+                // So ends a request that is too long, too.
+                Ok(0) => return None,
+                Ok(count) => self.unread.extend_from_slice(&bytes[..count]),
+                Err(cause) => return would_block(&cause).then_some(()),
+            }
+        }
+        while self.write_answer()? {
+            let mut rest = &self.unread[..];
+            let Some(request) = parse(&mut rest) else { break };
+            let answer = match request {
+                Request::Validate => None,
+                Request::Set(key, value) if values.len() < most_values => {
+                    values.insert(key.into(), with_length(value).into());
+                    None
+                }
+                Request::Get(key) => Some(values.get(key)?.clone()),
+                Request::Check(key) => {
+                    Some([if values.contains_key(key) { READY } else { NOT_READY }].into())
+                }
+                Request::Set(..) | Request::Unknown => return None,
+            };
+            let used = self.unread.len() - rest.len();
+            self.unread.drain(..used);
+            (self.answer, self.has_spoken) = (answer.map(|answer| (answer, 0)), true);
+        }
+        Some(())
+    }
+
+    /// Whether all of it is out.
+    fn write_answer(&mut self) -> Option<bool> {
+        if let Some((answer, written)) = &mut self.answer {
+            match self.socket.write(&answer[*written..]) {
+                Ok(count) => *written += count,
+                Err(cause) => would_block(&cause).then_some(())?,
+            }
+        }
+        self.answer.take_if(|(answer, written)| *written == answer.len());
+        Some(self.answer.is_none())
+    }
+}
