@@ -3,11 +3,13 @@
 mod arguments;
 mod bench;
 mod fabric;
+mod help;
 mod info;
 mod mpi_env;
 mod output;
 mod ping;
 mod process;
+mod provider;
 mod run;
 
 use std::{
@@ -18,10 +20,10 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 use tracing_subscriber::{filter::Targets, prelude::*};
 
-/// Messages between processes, over shared memory and TCP.
+/// Messages between the processes of HPC and AI clusters.
 ///
 /// LANEWIRE_LOG=debug, or any other tracing filter, prints this command's events on standard error.
 #[derive(Parser)]
@@ -37,8 +39,14 @@ enum Command {
     Bench(bench::Options),
     /// Print the environment that makes the MPI on the PATH use Lanewire: eval "$(lanewire mpi-env)"
     MpiEnv(mpi_env::Options),
+    /// Build the libfabric provider with cargo, and put it where mpi-env finds it
+    InstallProvider(provider::Options),
     /// See an InfiniBand fabric: its ports, links and partition keys
     Fabric(fabric::Options),
+    /// Print the script that completes this command in a shell
+    Completions(help::Completions),
+    /// Print the manual page: lanewire manual | man -l -
+    Manual(help::Manual),
 }
 
 /// Runs the command, and gives its exit status. It takes over the process: it may pin it to a core, handle its
@@ -69,6 +77,9 @@ fn execute(command: Command) -> Result<u8> {
         Command::Ping(options) => ping::run(&options)?,
         Command::Bench(options) => bench::run(&options)?,
         Command::MpiEnv(options) => mpi_env::run(&options)?,
+        Command::InstallProvider(options) => provider::install(&options)?,
+        Command::Completions(options) => help::completions(&options, Command::command())?,
+        Command::Manual(options) => help::manual(&options, Command::command())?,
     }
     Ok(0)
 }

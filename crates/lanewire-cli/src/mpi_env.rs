@@ -9,9 +9,10 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 
-use crate::{output, process};
-
-const LIBRARY: &str = "liblanewire_fi.so";
+use crate::{
+    output,
+    provider::{self, LIBRARY},
+};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -43,15 +44,12 @@ fn find_provider(given: Option<&Path>) -> Result<PathBuf> {
     let places = match given {
         Some(file) if file.ends_with(LIBRARY) => vec![Path::new(".").join(file).with_file_name("")],
         Some(directory) => vec![directory.to_owned()],
-        None => {
-            let program = PathBuf::from(process::own_command()?.get_program());
-            ["", "../lib", "../lib/libfabric"].map(|place| program.with_file_name(place)).into()
-        }
+        None => provider::places()?.into(),
     };
     let found = places.iter().find(|place| place.join(LIBRARY).is_file()).with_context(|| {
         let places: Vec<_> = places.iter().map(|place| place.display().to_string()).collect();
         format!(
-            "{LIBRARY} is not in {}; `cargo build --release` makes it, and --provider names its directory",
+            "{LIBRARY} is not in {}; `lanewire install-provider` builds and installs it, or --provider names its directory",
             places.join(" or ")
         )
     })?;

@@ -2,7 +2,9 @@
 
 mod bench;
 mod examples;
+mod help;
 mod info;
+mod launchers;
 mod mpi_env;
 mod ping;
 mod run;

@@ -71,5 +71,15 @@ fn an_mpi_that_would_not_use_the_provider_is_refused() {
 #[test]
 fn a_provider_that_libfabric_could_not_find_is_refused() {
     mpi_env(&installation("a:b", &[])).fails_with("without a colon");
-    mpi_env(&installation("missing", &[]).join("below")).fails_with("cargo build --release");
+    mpi_env(&installation("missing", &[]).join("below")).fails_with("lanewire install-provider");
+}
+
+#[test]
+fn the_provider_is_not_built_from_or_for_a_wrong_place() {
+    let directory = installation("install", &[]);
+    finish(program(LANEWIRE, &["install-provider", "--source"]).arg(&directory))
+        .fails_with("has no Cargo.toml");
+    let mut misplaced = program(LANEWIRE, &["install-provider", "--source", env!("CARGO_MANIFEST_DIR")]);
+    finish(misplaced.arg("--directory").arg(directory.join("liblanewire_fi.so")))
+        .fails_with("cannot write into");
 }
