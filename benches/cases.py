@@ -14,6 +14,7 @@ from programs import (
     lanewire_among,
     open_mpi_shm,
     perftest,
+    request_reply,
     tuned_ucx,
 )
 
@@ -148,6 +149,19 @@ def through_mpi(transport: str, name: str, target: float, rivals: str = "all") -
         mpi.provider(transport, name),
         mpi.best_rival(transport, rivals, name),
         f"the best of Open MPI's other transports ({rivals})",
+    )
+
+
+def versus_tokio(transport: str, target: float) -> Case:
+    """Each process has one core, and one tokio thread on it."""
+    return Case(
+        f"async/{transport}/request-reply/8",
+        "us",
+        "at most",
+        target,
+        request_reply("lanewire", LANEWIRE_TRANSPORTS=transport),
+        request_reply("tcp-stream"),
+        "a tokio `TcpStream`",
     )
 
 
@@ -309,6 +323,8 @@ CASES = [
     memory("shm", "pair-memory", "1m", 2048),
     all_to_all("shm"),
     all_to_all("tcp"),
+    versus_tokio("shm", 0.2),
+    versus_tokio("tcp", 1.1),
     *NETWORK_CASES,
     through_mpi("shm", "lat_8", 1.05),
     through_mpi("shm", "rate_8", 1.2),

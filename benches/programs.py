@@ -159,6 +159,17 @@ def named_figure(output: str, name: str) -> float:
     raise Failure(f"no figure for {name} in:\n{output}")
 
 
+def request_reply(way: str, **settings: str) -> Measure:
+    """The time of an async round trip between two processes."""
+
+    def measure() -> float:
+        program = built() / "examples" / "request_reply"
+        output = run([program, way, str(SECONDS)], **settings)
+        return named_figure(output, "round_trip")
+
+    return measure
+
+
 def floor(name: str) -> Measure:
     return lambda: named_figure(run([built() / "floors", name]), name)
 

@@ -23,6 +23,7 @@
 //! |---|---|---|
 //! | blocking | borrowed slices | [`Worker::send`], [`Worker::recv`], [`Worker::call`] |
 //! | non-blocking | owned by the [`Request`], and handed back | [`Worker::start_send`], [`Worker::wait`] |
+//! | shared between threads and tasks | owned by the future, and handed back | [`Worker::share`], [`SharedWorker`] |
 //! | [`raw`] | pointers, tokens and a completion queue | [`Worker::raw`] |
 
 mod api;
@@ -35,8 +36,10 @@ mod message;
 mod os;
 mod protocol;
 mod region;
+mod shared;
 mod transport;
 mod wire;
 mod wireup;
 
 include!("exports.rs");
+pub use shared::{Driver, Inbox, Incoming, Pending, SharedWorker};

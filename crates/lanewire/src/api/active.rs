@@ -51,6 +51,13 @@ impl<'a> Active<'a> {
         Self { timeout: Some(timeout), ..self }
     }
 
+    /// The message without its arguments, and those.
+    #[inline]
+    pub(crate) fn split(self) -> (Active<'static>, &'a [u64]) {
+        let Self { handler, args, level, timeout } = self;
+        (Active { handler, args: &[], level, timeout }, args)
+    }
+
     #[cfg_attr(not(debug_assertions), inline(always))]
     fn send_now(&self, engine: &mut Engine, to: Endpoint, bytes: &[u8]) -> bool {
         self.level == Level::Local
@@ -93,7 +100,7 @@ impl From<u16> for Active<'_> {
 }
 
 #[cfg_attr(not(debug_assertions), inline(always))]
-pub(super) fn check_args(args: &[u64]) -> Result<()> {
+pub fn check_args(args: &[u64]) -> Result<()> {
     if args.len() > MAX_ARGS {
         return Err(Error::invalid(format!(
             "an active message takes at most {MAX_ARGS} arguments, not {}",

@@ -14,7 +14,7 @@ use crate::{
     wireup::Explanation,
 };
 
-fn resolve(host_and_port: &str) -> Result<Vec<SocketAddr>> {
+pub fn resolve(host_and_port: &str) -> Result<Vec<SocketAddr>> {
     let addresses = host_and_port.trim().to_socket_addrs().map_err(|cause| match cause.kind() {
         std::io::ErrorKind::InvalidInput => {
             Error::invalid(format!("{host_and_port:?} is not HOST:PORT or [IPV6]:PORT: {cause}"))

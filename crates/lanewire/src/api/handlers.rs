@@ -15,6 +15,7 @@ use super::{
     nonblocking::target_of,
     pocket::{Pocket, Pockets},
     shared::{Mail, post},
+    turn::Turn,
 };
 use crate::{
     error::{Error, Result},
@@ -41,6 +42,8 @@ pub struct Handlers {
     pub on_lane_change: Callback<dyn FnMut(&LaneChange) + Send>,
     /// A handler's panic, which goes on once the engine is in order again.
     pub panic: Option<Box<dyn Any + Send>>,
+    /// Where the buffers of abandoned requests go, for an owner that cannot drop them on the spot.
+    pub litter: Option<Vec<Notice>>,
 }
 
 impl Handlers {
@@ -48,8 +51,14 @@ impl Handlers {
         Self { worker, ..Self::default() }
     }
 
-    pub fn closing(worker: u64) -> Self {
-        Self { worker, is_closing: true, ..Self::default() }
+    /// Refuses all messages from now on, and gives the handlers and callbacks that there were.
+    pub fn retire(&mut self) -> Self {
+        let litter = self.litter.take();
+        mem::replace(self, Self { worker: self.worker, is_closing: true, litter, ..Self::default() })
+    }
+
+    pub fn remove(&mut self, id: u16) {
+        self.entry(id).0 = None;
     }
 
     fn entry(&mut self, id: u16) -> &mut (Option<Run>, Option<Choose>) {
@@ -66,6 +75,7 @@ impl Handlers {
                 (Notice::Failed(error), Some(callback), ..) => callback(&error),
                 (Notice::Closed(endpoint), _, Some(callback), _) => callback(endpoint),
                 (Notice::Lane(change), .., Some(callback)) => callback(&change),
+                (litter @ Notice::Litter(_), ..) => self.discard(litter),
                 _ => {}
             }
         }
@@ -73,7 +83,18 @@ impl Handlers {
 
     /// Drops the buffers of abandoned requests, and runs no callback.
     pub fn sweep_litter(&mut self, engine: &mut Engine) {
-        engine.notices.retain(|notice| !matches!(notice, Notice::Litter(_)));
+        for _ in 0..engine.notices.len() {
+            match engine.notices.pop_front() {
+                Some(litter @ Notice::Litter(_)) => self.discard(litter),
+                other => engine.notices.extend(other),
+            }
+        }
+    }
+
+    fn discard(&mut self, litter: Notice) {
+        if let Some(kept) = &mut self.litter {
+            kept.push(litter);
+        }
     }
 }
 
@@ -196,6 +217,14 @@ impl ActiveMessage<'_> {
         }
     }
 
+    /// As [`into_payload`](Self::into_payload), without an allocation for a tiny one.
+    pub(crate) fn into_held(self) -> Held {
+        match self.cargo {
+            Cargo::Held(bytes) => bytes,
+            _ => Held::copy_of(self.payload().into()).unwrap_or_else(|| Held::Heap(self.payload().into())),
+        }
+    }
+
     /// The buffer that was chosen with [`Placement::buffer`], if there is one of this type.
     pub fn into_buffer<B: Send + 'static>(self) -> Option<B> {
         let Cargo::Placed(buffer, _) = self.cargo else { return None };
@@ -274,6 +303,14 @@ impl ReplyToken {
     /// The peer that waits for the reply.
     pub fn caller(&self) -> Endpoint {
         self.caller
+    }
+
+    /// As [`ActiveMessage::reply`].
+    pub(crate) fn answer(self, turn: &mut Turn<'_>, args: &[u64], payload: &[u8]) -> Result<()> {
+        check_args(args)?;
+        let (caller, call) = self.redeem(turn.side.id)?;
+        let header = Header::new(Kind::Reply, 0, Some(call), args);
+        turn.engine.send_or_copy(caller, header, Source::of(payload)).map(drop)
     }
 
     pub(super) fn redeem(self, worker: u64) -> Result<(Endpoint, u64)> {

@@ -30,3 +30,4 @@ pub use plan::{Plan, Queue};
 pub use region::{Part, Region};
 pub use request::{Claim, Failed, Request};
 pub use worker::Worker;
+pub(crate) use {active::check_args, connections::resolve, request::Remains, turn::Turn};

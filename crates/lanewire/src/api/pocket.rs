@@ -20,6 +20,8 @@ pub struct Pocket<B>(NonNull<B>);
 
 // SAFETY: a pocket owns its value.
 unsafe impl<B: Send> Send for Pocket<B> {}
+// SAFETY: a shared reference to a pocket gives no access to its value.
+unsafe impl<B> Sync for Pocket<B> {}
 
 impl<B> Pocket<B> {
     const FITS: bool = size_of::<B>() <= size_of::<Cell>() && align_of::<B>() <= align_of::<Cell>();

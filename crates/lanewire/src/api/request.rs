@@ -1,17 +1,19 @@
 //! Handles on operations that have not ended, and waiting for them.
 
-use std::{fmt, mem, time::Duration};
+use std::{fmt, mem, sync::Arc, time::Duration};
 
 use super::{
     Worker,
-    pocket::Pocket,
-    shared::{Mail, post},
+    pocket::{Pocket, Pockets},
+    shared::{Mail, Shared, post},
     turn::{Cue, Turn},
 };
 use crate::{
     error::{Error, Result},
+    handover::Gate,
     message::Status,
-    protocol::{Engine, OpId, Sink},
+    os::fork,
+    protocol::{Engine, Keeper, OpId, Sink},
 };
 
 /// An operation that owns its buffer, and hands it back at [`Worker::wait`].
@@ -47,7 +49,7 @@ impl<B: Send + 'static> Drop for Pending<B> {
 
 impl<B: Send + 'static> Request<B> {
     #[cfg_attr(not(debug_assertions), inline(always))]
-    pub(super) fn ready(result: Result<Status>, buffer: B) -> Self {
+    pub(crate) fn ready(result: Result<Status>, buffer: B) -> Self {
         Self(State::Ready(result, buffer))
     }
 
@@ -85,10 +87,65 @@ impl<B: Send + 'static> Request<B> {
 
     #[cfg_attr(not(debug_assertions), inline(always))]
     #[track_caller]
-    fn op(&self, worker: u64) -> Option<OpId> {
+    pub(crate) fn op(&self, worker: u64) -> Option<OpId> {
         let State::Pending(pending) = &self.0 else { return None };
         assert!(pending.worker == worker, "this request was started on another worker");
         Some(pending.op)
+    }
+
+    /// As dropping it, but at once. It gives the buffer, unless the engine still needs that.
+    pub(crate) fn give_up(mut self, turn: &mut Turn<'_>) -> Option<Keeper> {
+        let (Some(op), State::Pending(pending)) = (self.op(turn.side.id), &mut self.0) else {
+            return Some(Box::new(self));
+        };
+        let notices = turn.engine.notices.len();
+        turn.engine.adopt(op, Some(Box::new(pending.pocket.take())));
+        let has_ended = turn.engine.notices.len() > notices;
+        has_ended.then(|| Box::new(turn.engine.notices.pop_back()) as Keeper)
+    }
+
+    /// The outcome of a request that never became an operation, or whose worker runs no more. One that had not
+    /// ended by then fails with `cause`.
+    ///
+    /// # Panics
+    /// If its worker may still touch the buffer.
+    pub(crate) fn salvage(
+        self,
+        remains: &Remains,
+        cause: impl FnOnce() -> Error,
+    ) -> Result<(Status, B), Failed<B>> {
+        let (result, buffer) = match self.0 {
+            State::Ready(result, buffer) => (result, buffer),
+            State::Pending(mut pending) => {
+                let op = pending.op;
+                let collect = |engine: &mut Engine| {
+                    if let (true, Some(finish), Some(pocket)) =
+                        (engine.is_done(op), pending.finish, &mut pending.pocket)
+                    {
+                        finish(pocket.get(), engine, op);
+                    }
+                    engine.is_done(op).then(|| engine.collect(op))
+                };
+                let result = remains.engine_of(pending.worker).and_then(|gate| gate.visit(collect)?);
+                let pocket = pending.pocket.take().expect("a pending request has its buffer");
+                (result.unwrap_or_else(|| Err(cause())), pocket.take(&mut Pockets::default()))
+            }
+        };
+        match result {
+            Ok(status) => Ok((status, buffer)),
+            Err(error) => Err(Failed { error, buffer }),
+        }
+    }
+}
+
+/// What is left of a worker that has closed: the results that nobody has collected. The default has none.
+#[derive(Default)]
+pub struct Remains(Option<(u64, Arc<Gate<Engine>>)>);
+
+impl Remains {
+    fn engine_of(&self, worker: u64) -> Option<&Gate<Engine>> {
+        assert!(fork::find::<Shared>(worker).is_none(), "this request's worker is still open");
+        self.0.as_ref().filter(|(id, _)| *id == worker).map(|(_, gate)| &**gate)
     }
 }
 
@@ -226,6 +283,11 @@ impl Worker {
             }
             requests.iter().position(|request| request.op(id).is_none_or(|op| engine.is_done(op)))
         })
+    }
+
+    /// Closes the worker, and keeps the results of its requests.
+    pub(crate) fn shut_for_salvage(&mut self) -> (Result<()>, Remains) {
+        (self.shut(), Remains(Some((self.side.id, self.key.gate().clone()))))
     }
 
     /// Asks for a request to end without effect. That works for a receive that has not matched, and for a

@@ -18,7 +18,7 @@ use crate::{
         fork::{self, Generation},
         poller::{Bell, Poller},
     },
-    protocol::{Drops, Engine, Keeper, Stats},
+    protocol::{Drops, Engine, Keeper, Notice, Stats},
     wire::address::Address,
 };
 
@@ -112,6 +112,11 @@ impl Worker {
         &self.context
     }
 
+    /// The buffers of abandoned requests, if the owner has asked to drop them itself.
+    pub(crate) fn litter(&mut self) -> Option<&mut Vec<Notice>> {
+        self.side.handlers.litter.as_mut()
+    }
+
     /// The counters of each lane, and the depths of the queues.
     pub fn stats(&mut self) -> Result<Stats> {
         Ok(self.enter()?.engine.stats())
@@ -126,7 +131,7 @@ impl Worker {
         self.shut()
     }
 
-    fn shut(&mut self) -> Result<()> {
+    pub(super) fn shut(&mut self) -> Result<()> {
         if mem::replace(&mut self.is_closed, true) {
             return Ok(());
         }
@@ -147,9 +152,9 @@ impl Worker {
     }
 
     fn deliver_last_messages(&mut self) -> Result<()> {
-        let (timeout, id) = (self.context.site.config.close_timeout, self.side.id);
+        let timeout = self.context.site.config.close_timeout;
         let mut turn = self.enter()?;
-        turn.side.handlers = Handlers::closing(id);
+        drop(turn.side.handlers.retire());
         let endpoints = turn.engine.endpoints_to_close();
         endpoints.iter().for_each(|&endpoint| turn.engine.begin_close(endpoint));
         turn.wait_until(Some(timeout), |engine, _| engine.is_all_closed().then_some(()));

@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{Engine, Keeper, Notice, matching::Arrival, one_sided::Sequel, timers::Timer};
+use super::{Absent, Engine, Keeper, Notice, matching::Arrival, one_sided::Sequel, timers::Timer};
 use crate::{
     error::{Error, ErrorKind, Result},
     memory::{Held, Span},
@@ -56,6 +56,8 @@ pub enum Phase {
 pub enum Heir {
     Caller,
     Token(u64),
+    /// The caller, who finds it in the list of ended operations.
+    Listener,
     Nobody,
 }
 
@@ -64,7 +66,7 @@ pub struct Finished(u32);
 
 pub struct Op {
     pub phase: Phase,
-    /// Whether it uses its `extra`, or has no heir.
+    /// Whether it uses its `extra`, has a listener, or has no heir.
     is_special: bool,
     /// A receive for which the library allocates.
     pub allocates: bool,
@@ -124,6 +126,8 @@ impl Op {
 pub struct Ops {
     slots: Vec<Op>,
     free: Vec<u32>,
+    /// Those with a listener that have ended since it last looked.
+    ended: Vec<usize>,
 }
 
 impl Ops {
@@ -268,6 +272,7 @@ impl Engine {
         match heir {
             Heir::Caller => {}
             Heir::Token(_) => self.finished.push_back(Finished(index as u32)),
+            Heir::Listener => self.ops.ended.push(index),
             Heir::Nobody => drop(self.ops.free(index)),
         }
     }
@@ -300,6 +305,36 @@ impl Engine {
             unreachable!("only the holder of a handle changes the heir, and a token leaves none")
         };
         Some((token, self.ops.free(index)))
+    }
+
+    /// Makes [`take_ended`](Self::take_ended) tell of the operation's end. The caller still collects it.
+    pub fn listen_for_end(&mut self, id: OpId) {
+        let op = &mut self.ops[id.index()];
+        if op.phase == Phase::Done {
+            self.ops.ended.push(id.index());
+        } else {
+            (op.heir, op.is_special) = (Heir::Listener, true);
+        }
+    }
+
+    /// The indexes of the operations with a listener that have ended. One may have been collected since.
+    pub fn take_ended(&mut self) -> impl Iterator<Item = usize> {
+        self.ops.ended.drain(..)
+    }
+
+    /// A turn of an owner that has no room for active messages. They wait in their inboxes, on their senders'
+    /// credit. Replies that came since the activity was `seen` overtake them, as making room may need those.
+    #[cold]
+    pub fn progress_without_handlers(&mut self, seen: Option<u64>) {
+        self.progress(&mut Absent);
+        self.run_works(true);
+        if seen != Some(self.activity) {
+            for index in self.ops.indexes() {
+                if self.ops[index].phase == Phase::Answered {
+                    self.complete(index);
+                }
+            }
+        }
     }
 
     pub(super) fn expire(&mut self, index: usize) {

@@ -1,0 +1,255 @@
+//! Serving active messages from async code.
+
+use std::{
+    collections::VecDeque,
+    fmt, mem,
+    sync::{Arc, Mutex},
+};
+
+use foldhash::HashMap;
+
+use super::{Pending, SharedWorker, lock::lock, state::State, transfers::Words, waiting::Topic};
+use crate::{
+    api::{ActiveMessage, ReplyToken},
+    error::{Error, Result},
+    memory::{Element, Held, Payload, bytes_of},
+    message::Endpoint,
+    protocol::Keeper,
+};
+
+/// An active message that waits for its task.
+struct Letter {
+    source: Endpoint,
+    args: Words,
+    payload: Held,
+    token: Option<ReplyToken>,
+}
+
+impl Letter {
+    fn new(message: ActiveMessage<'_>) -> Self {
+        let token = message.expects_reply().then(|| message.defer().ok()).flatten();
+        Self {
+            source: message.source(),
+            args: Words::new(message.args()),
+            token,
+            payload: message.into_held(),
+        }
+    }
+
+    fn cost(&self) -> usize {
+        size_of::<Self>() + self.payload.len()
+    }
+}
+
+pub struct Inboxes {
+    /// What the handlers have left during a turn, when the state is out of their reach.
+    arrivals: Arc<Mutex<Vec<(u16, Letter)>>>,
+    queues: HashMap<u16, VecDeque<Letter>>,
+    cost: usize,
+    budget: usize,
+}
+
+impl Inboxes {
+    pub fn new(budget: usize) -> Self {
+        Self { arrivals: Arc::default(), queues: HashMap::default(), cost: 0, budget }
+    }
+
+    /// Whether no handler may run until some letters have been taken.
+    #[inline]
+    pub fn is_full(&self) -> bool {
+        self.cost > self.budget
+    }
+
+    /// Puts the new letters in their queues, and tells of each.
+    #[inline]
+    pub fn sort(&mut self, mut tell: impl FnMut(u16)) {
+        if self.queues.is_empty() {
+            return;
+        }
+        for (id, letter) in lock(&self.arrivals).drain(..) {
+            if let Some(queue) = self.queues.get_mut(&id) {
+                self.cost += letter.cost();
+                queue.push_back(letter);
+                tell(id);
+            }
+        }
+    }
+
+    fn take(&mut self, id: u16) -> Option<Letter> {
+        self.queues.get_mut(&id)?.pop_front().inspect(|letter| self.cost -= letter.cost())
+    }
+
+    /// Gives all letters, to be dropped.
+    pub fn clear(&mut self) -> Keeper {
+        self.cost = 0;
+        Box::new((mem::take(&mut self.queues), mem::take(&mut *lock(&self.arrivals))))
+    }
+}
+
+impl State {
+    fn open_inbox(&mut self, id: u16) -> Result<()> {
+        let (worker, arrivals) = (self.life.open_worker()?, self.inboxes.arrivals.clone());
+        if self.inboxes.queues.contains_key(&id) {
+            return Err(Error::invalid(format!(
+                "handler {id} has an inbox already; tasks can share that one"
+            )));
+        }
+        self.inboxes.queues.insert(id, VecDeque::new());
+        worker.on_message(id, move |message| lock(&arrivals).push((id, Letter::new(message))));
+        Ok(())
+    }
+
+    fn close_inbox(&mut self, id: u16) {
+        self.life.enter().into_iter().for_each(|turn| turn.side.handlers.remove(id));
+        let letters = self.inboxes.queues.remove(&id).unwrap_or_default();
+        self.inboxes.cost -= letters.iter().map(Letter::cost).sum::<usize>();
+        self.trash.push(Box::new(letters));
+    }
+}
+
+impl SharedWorker {
+    /// Collects the active messages for this handler id, in place of any handler that it had. Call it before the
+    /// driver runs: a message without a handler is refused.
+    ///
+    /// ```
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> lanewire::Result<()> {
+    /// # use lanewire::Active;
+    /// # let (shared, driver) = lanewire::Context::builder().transports("shm").build()?.worker()?.share()?;
+    /// # let peer = shared.connect(&shared.address())?;
+    /// const ADD: u16 = 1;
+    /// let inbox = shared.serve(ADD)?;
+    /// driver.spawn_thread()?;
+    /// tokio::spawn(async move {
+    ///     while let Ok(call) = inbox.recv().await {
+    ///         let _ = call.reply(&[call.args().iter().sum()], b"");
+    ///     }
+    /// });
+    ///
+    /// let reply = shared.call(peer, Active::handler(ADD).args(&[2, 3]), b"").await?;
+    /// assert_eq!(reply.args(), [5]);
+    /// # shared.close().await
+    /// # }
+    /// ```
+    pub fn serve(&self, id: u16) -> Result<Inbox> {
+        self.core().lock()?.open_inbox(id)?;
+        Ok(Inbox { shared: self.clone(), id })
+    }
+}
+
+/// The active messages for one handler id, in the order in which they came. Several tasks may wait on it at once.
+///
+/// While a worker's inboxes hold more than `LANEWIRE_UNMATCHED_BUDGET`, it runs no handler and so fills none, and
+/// senders come to wait. Dropping an inbox drops what it holds: those calls, and later ones, fail with `Rejected`.
+pub struct Inbox {
+    shared: SharedWorker,
+    id: u16,
+}
+
+impl Inbox {
+    /// Waits for the next message. It fails only if the worker closes. If the future is dropped, the message stays.
+    pub async fn recv(&self) -> Result<Incoming> {
+        let find = |state: &mut State| match state.inboxes.take(self.id) {
+            Some(letter) => {
+                state.tick_off();
+                Some(Ok(letter))
+            }
+            None => state.life.open_worker().err().map(Err),
+        };
+        let Letter { source, args, payload, token } =
+            self.shared.wait_in_line(Topic::Inbox(self.id), find).await?;
+        Ok(Incoming { source, args, payload, token: Mutex::new(token), shared: self.shared.clone() })
+    }
+}
+
+impl Drop for Inbox {
+    fn drop(&mut self) {
+        let id = self.id;
+        self.shared.core().see_to(move |state| state.close_inbox(id));
+    }
+}
+
+impl fmt::Debug for Inbox {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.debug_struct("Inbox").field("id", &self.id).finish_non_exhaustive()
+    }
+}
+
+/// An active message from an [`Inbox`]. If it is a call and is dropped without a reply, that fails with `Rejected`.
+pub struct Incoming {
+    source: Endpoint,
+    args: Words,
+    payload: Held,
+    /// Behind a lock, so that a reply can borrow from the message.
+    token: Mutex<Option<ReplyToken>>,
+    shared: SharedWorker,
+}
+
+impl Incoming {
+    /// The sender.
+    #[inline]
+    pub fn source(&self) -> Endpoint {
+        self.source
+    }
+
+    /// The arguments.
+    #[inline]
+    pub fn args(&self) -> &[u64] {
+        &self.args
+    }
+
+    /// The payload.
+    #[inline]
+    pub fn payload(&self) -> &[u8] {
+        &self.payload
+    }
+
+    /// Takes the payload out, as an owned, aligned buffer. A large one is not copied for this.
+    pub fn take_payload(&mut self) -> Payload {
+        mem::take(&mut self.payload).into_payload()
+    }
+
+    /// Whether the sender waits for a reply that has not been given.
+    pub fn expects_reply(&self) -> bool {
+        lock(&self.token).is_some()
+    }
+
+    fn take_token(&self, args: &[u64]) -> Result<ReplyToken> {
+        crate::api::check_args(args)?;
+        lock(&self.token)
+            .take()
+            .ok_or_else(|| Error::invalid("this message is one-way, or has been answered already"))
+    }
+
+    /// Answers the call, and never waits. What cannot leave at once is copied.
+    pub fn reply<T: Element>(&self, args: &[u64], payload: &[T]) -> Result<()> {
+        let mut state = self.shared.core().lock()?;
+        let mut turn = state.life.open_worker()?.enter()?;
+        self.take_token(args)?.answer(&mut turn, args, bytes_of(payload))
+    }
+
+    /// Answers the call from a buffer that the future owns, so that a large one is not copied.
+    pub fn reply_from<T: Element, B>(&self, args: &[u64], payload: B) -> Pending<B>
+    where
+        B: AsRef<[T]> + Send + 'static,
+    {
+        match self.take_token(args) {
+            Ok(token) => {
+                let args = Words::new(args);
+                self.shared.start(payload, move |worker, payload| worker.start_reply(token, &args, payload))
+            }
+            Err(error) => Pending::failed(error, payload, |outcome| outcome),
+        }
+    }
+}
+
+impl fmt::Debug for Incoming {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut fields = out.debug_struct("Incoming");
+        fields
+            .field("source", &self.source)
+            .field("args", &self.args())
+            .field("len", &self.payload.len())
+            .finish()
+    }
+}

@@ -1,0 +1,201 @@
+//! Who owns a shared worker, and how it closes.
+
+use std::{
+    any::Any,
+    mem,
+    time::{Duration, Instant},
+};
+
+use super::state::State;
+use crate::{
+    api::{Failed, Remains, Request, Turn, Worker},
+    error::{Error, ErrorKind, Result},
+    job::Job,
+    message::{Endpoint, Status},
+    os,
+    protocol::Notice,
+};
+
+pub enum Owner {
+    Worker(Worker),
+    Job(Job),
+}
+
+impl Owner {
+    #[inline]
+    pub fn worker(&mut self) -> &mut Worker {
+        match self {
+            Self::Worker(worker) => worker,
+            Self::Job(job) => job,
+        }
+    }
+
+    fn close(self) -> Result<()> {
+        match self {
+            Self::Worker(worker) => worker.close(),
+            Self::Job(job) => job.close(),
+        }
+    }
+}
+
+pub struct Life {
+    /// Until it has closed.
+    owner: Option<Owner>,
+    /// What operations fail with, once it has begun to close.
+    cause: Option<Error>,
+    /// The endpoints that are being closed, and until when.
+    farewells: Vec<Endpoint>,
+    deadline: Option<Instant>,
+    close_timeout: Duration,
+    remains: Remains,
+    outcome: Result<()>,
+}
+
+#[cold]
+pub fn closed(why: &str) -> Error {
+    Error::new(ErrorKind::Closed, format!("the worker is closed: {why}"))
+}
+
+impl Life {
+    pub fn new(owner: Owner, close_timeout: Duration) -> Self {
+        Self {
+            owner: Some(owner),
+            cause: None,
+            farewells: Vec::new(),
+            deadline: None,
+            close_timeout,
+            remains: Remains::default(),
+            outcome: Ok(()),
+        }
+    }
+
+    /// The worker, until it has closed.
+    #[inline]
+    pub fn worker(&mut self) -> Option<&mut Worker> {
+        self.owner.as_mut().map(Owner::worker)
+    }
+
+    #[inline]
+    pub fn enter(&mut self) -> Option<Turn<'_>> {
+        self.worker()?.enter().ok()
+    }
+
+    /// The worker, if it takes new operations.
+    #[inline]
+    pub fn open_worker(&mut self) -> Result<&mut Worker> {
+        match (&self.cause, &mut self.owner) {
+            (None, Some(owner)) => Ok(owner.worker()),
+            (cause, _) => Err(cause.clone().expect("closing begins with its cause")),
+        }
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.cause.is_none()
+    }
+
+    /// How closing went, once it is over.
+    pub fn outcome(&self) -> Option<Result<()>> {
+        self.owner.is_none().then(|| self.outcome.clone())
+    }
+
+    /// How much longer closing may take.
+    pub fn time_left(&self) -> Option<Duration> {
+        self.deadline.map(|deadline| deadline.saturating_duration_since(os::now()))
+    }
+
+    pub fn litter(&mut self) -> Option<&mut Vec<Notice>> {
+        self.worker()?.litter()
+    }
+
+    /// The outcome of a request that is over.
+    #[inline]
+    pub fn collect<B: Send + 'static>(&mut self, request: Request<B>) -> Result<(Status, B), Failed<B>> {
+        match &mut self.owner {
+            Some(owner) => owner.worker().wait(request),
+            None => {
+                request.salvage(&self.remains, || self.cause.clone().expect("closing begins with its cause"))
+            }
+        }
+    }
+}
+
+impl State {
+    /// From now on nothing new is taken. The driver delivers what was.
+    pub fn begin_close(&mut self, cause: Error) {
+        if !self.life.is_open() {
+            return;
+        }
+        self.life.cause = Some(cause);
+        self.life.deadline = os::now().checked_add(self.life.close_timeout);
+        if let Some(Ok(mut turn)) = self.life.owner.as_mut().map(|owner| owner.worker().enter()) {
+            self.trash.push(Box::new(turn.side.handlers.retire()));
+            let endpoints = turn.engine.endpoints_to_close();
+            endpoints.iter().for_each(|&endpoint| turn.engine.begin_close(endpoint));
+            self.life.farewells = endpoints;
+        }
+        self.trash.push(self.inboxes.clear());
+        self.wakes.extend(self.lines.take_all());
+        self.rouse();
+    }
+
+    /// Ends closing, if all has been delivered or the time is up.
+    pub fn close_if_due(&mut self) {
+        if !self.life.is_open()
+            && (self.life.time_left() == Some(Duration::ZERO)
+                || self.life.enter().is_some_and(|turn| turn.engine.is_all_closed()))
+        {
+            self.finish_close();
+        }
+    }
+
+    /// Closes without the driver.
+    pub fn close_now(&mut self, cause: Error) {
+        self.begin_close(cause);
+        let time_left = self.life.time_left();
+        if let Some(mut turn) = self.life.enter() {
+            turn.wait_until(time_left, |engine, _| engine.is_all_closed().then_some(()));
+        }
+        // Nobody else may hear of it.
+        if let Some(error) = self.finish_close() {
+            tracing::warn!("while closing a worker: {error}");
+        }
+    }
+
+    /// Closes, and has `close` and the driver tell why.
+    pub fn close_for(&mut self, cause: Error) {
+        if self.life.outcome().is_none() {
+            self.life.outcome = Err(cause.clone());
+            self.close_now(cause);
+        }
+    }
+
+    #[cold]
+    pub fn close_for_panic(&mut self, panic: &(dyn Any + Send)) {
+        let text =
+            panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+        self.close_for(closed(&format!(
+            "a handler or a callback panicked: {}",
+            text.unwrap_or("no message")
+        )));
+    }
+
+    /// Gives what went wrong, if anything.
+    fn finish_close(&mut self) -> Option<Error> {
+        let mut owner = self.life.owner.take()?;
+        let (worker, mut results) = (owner.worker(), vec![self.life.outcome.clone()]);
+        if let Ok(mut turn) = worker.enter() {
+            results.extend(self.life.farewells.drain(..).map(|endpoint| turn.engine.finish_close(endpoint)));
+        }
+        let (result, remains) = worker.shut_for_salvage();
+        if let Ok(mut turn) = worker.enter() {
+            turn.side.handlers.sweep_litter(&mut turn.engine);
+            self.trash.push(Box::new(turn.side.handlers.litter.take()));
+        }
+        results.extend([result, owner.close()]);
+        (self.life.remains, self.life.outcome) = (remains, results.into_iter().collect());
+        self.wakes.extend(mem::take(&mut self.waiters).into_iter().flatten());
+        self.wakes.extend(self.lines.take_all());
+        self.rouse();
+        self.life.outcome.clone().err()
+    }
+}

@@ -1,0 +1,177 @@
+//! A worker behind a lock, for any number of threads and tasks.
+//!
+//! A future that is polled turns the engine itself, so a quick answer passes through no other thread. The
+//! [`Driver`] does so for all that wait longer, and is the only one that sleeps on the worker's descriptors.
+
+mod collectives;
+mod connections;
+mod driver;
+mod inbox;
+mod life;
+mod lock;
+mod lookout;
+#[cfg(feature = "tokio")]
+mod on_tokio;
+mod pending;
+mod rest;
+mod state;
+mod transfers;
+mod waiting;
+
+use std::{fmt, sync::Arc};
+
+pub use driver::Driver;
+pub use inbox::{Inbox, Incoming};
+use life::Owner;
+use lock::Core;
+pub use pending::Pending;
+use state::State;
+use waiting::Topic;
+
+use crate::{
+    api::{Context, Request, Worker},
+    error::{Error, Result},
+    job::Job,
+    wire::address::Address,
+};
+
+/// A handle on a worker, for any number of threads and tasks. Its futures are `Send`, and work on any executor.
+///
+/// ```
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> lanewire::Result<()> {
+/// # let context = lanewire::Context::builder().transports("shm").build()?;
+/// let (shared, driver) = context.worker()?.share()?;
+/// driver.spawn_thread()?;
+///
+/// let peer = shared.connect(&shared.address())?;
+/// let receive = shared.recv(7, vec![0.0f64; 1 << 20]);
+/// shared.send(peer, 7, vec![1.5f64; 1 << 20]).await?;
+/// let (_, values) = receive.await?;
+/// assert_eq!(values[0], 1.5);
+/// shared.close().await
+/// # }
+/// ```
+///
+/// A call that gives a [`Pending`] starts its operation at once, in the order of the calls. Any future may be
+/// dropped at any time: no message, client or call is lost by that.
+///
+/// The worker closes with [`close`](Self::close), when its [`Driver`] is dropped, when a handler panics, or
+/// when the last handle is dropped. Unfinished futures, inboxes and their messages count as handles. All but the
+/// first block their thread as [`Worker::close`] does.
+#[derive(Clone)]
+pub struct SharedWorker(Arc<Handle>);
+
+/// The users' part in the core. The driver has none, so that it does not keep the worker open.
+struct Handle(Arc<Core>);
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        self.0.release(|| life::closed("its last handle was dropped"));
+    }
+}
+
+impl Worker {
+    /// Turns this worker into a handle for any number of threads and tasks, and the driver that must run for it.
+    ///
+    /// Handlers and callbacks that were set stay, and run as [`SharedWorker::with`] describes.
+    pub fn share(self) -> Result<(SharedWorker, Driver)> {
+        SharedWorker::new(Owner::Worker(self))
+    }
+}
+
+impl Job {
+    /// As [`Worker::share`]. The rank leaves the job when the worker closes.
+    ///
+    /// Get the [`world`](Self::world) first, which has the rank and the endpoints, and make any other groups.
+    ///
+    /// ```
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> lanewire::Result<()> {
+    /// let mut job = lanewire::Job::from_env()?;
+    /// let world = job.world()?;
+    /// let (shared, driver) = job.share()?;
+    /// driver.spawn_thread()?;
+    ///
+    /// let (_, [ranks]) = shared.allreduce(&world, [1], lanewire::Operation::Sum).await?;
+    /// # let ranks: usize = ranks;
+    /// assert_eq!(ranks, world.size());
+    /// shared.close().await
+    /// # }
+    /// ```
+    pub fn share(self) -> Result<(SharedWorker, Driver)> {
+        SharedWorker::new(Owner::Job(self))
+    }
+}
+
+impl SharedWorker {
+    fn new(mut owner: Owner) -> Result<(Self, Driver)> {
+        let turn = owner.worker().enter()?;
+        turn.side.handlers.litter = Some(Vec::new());
+        let parts = turn.side.shared.clone();
+        drop(turn);
+        let signals = rest::Signals::new(parts.poller.clone(), parts.bell.clone())
+            .map_err(|cause| Error::system("share the worker", &cause))?;
+        let core = Arc::new(Core::new(owner, parts.bell.clone()));
+        Ok((Self(Arc::new(Handle(core.clone()))), Driver::new(core, signals)))
+    }
+
+    fn core(&self) -> &Core {
+        &self.0.0
+    }
+
+    /// What a peer needs to connect to this worker. It is a credential.
+    pub fn address(&self) -> Address {
+        self.core().address.clone()
+    }
+
+    /// The context that made this worker.
+    pub fn context(&self) -> &Context {
+        &self.core().context
+    }
+
+    /// Lends the worker, for its calls that do not wait: `stats`, `explain`, `try_send`, `fence`, `on_error` and
+    /// the like. Every other user of the handle waits meanwhile.
+    ///
+    /// The worker is locked in the same way while its handlers and callbacks run, on the driver or in any future's
+    /// poll. They may start operations and drop futures, of any shared worker; that takes effect when they have
+    /// returned. A call that answers at once, as this one does, fails there with `InvalidInput`. They must not
+    /// wait for a lock that is held around a use of the handle.
+    pub fn with<R>(&self, call: impl FnOnce(&mut Worker) -> Result<R>) -> Result<R> {
+        let mut state = self.core().lock()?;
+        let result = call(state.life.open_worker()?);
+        state.settle_all();
+        result
+    }
+
+    /// Starts any of the worker's non-blocking calls, as a future.
+    ///
+    /// ```
+    /// # use lanewire::{Endpoint, SharedWorker};
+    /// # async fn send(shared: SharedWorker, peer: Endpoint) -> lanewire::Result<()> {
+    /// let parts = vec![b"head".to_vec(), b"body".to_vec()];
+    /// shared.start(parts, move |worker, parts| worker.start_send_list(peer, 7, parts)).await?;
+    /// # Ok(())
+    /// # }
+    /// ```
+    pub fn start<B: Send + 'static>(
+        &self,
+        buffer: B,
+        start: impl FnOnce(&mut Worker, B) -> Request<B> + Send + 'static,
+    ) -> Pending<B> {
+        Pending::start(self, buffer, start, |outcome| outcome)
+    }
+
+    /// Closes the worker for all handles, as [`Worker::close`] does, but blocks no thread. Futures that have not
+    /// ended by then fail with `Closed`. Once begun, it goes on if this future is dropped.
+    pub async fn close(&self) -> Result<()> {
+        self.core().lock()?.begin_close(life::closed("`close` was called"));
+        self.wait_in_line(Topic::Closed, |state: &mut State| state.life.outcome()).await
+    }
+}
+
+impl fmt::Debug for SharedWorker {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.debug_struct("SharedWorker").field("address", &self.core().address).finish_non_exhaustive()
+    }
+}

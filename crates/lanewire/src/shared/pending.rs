@@ -1,0 +1,222 @@
+//! The future of an operation.
+
+use std::{
+    fmt, mem,
+    pin::Pin,
+    sync::{Arc, Mutex},
+    task::{Context, Poll, ready},
+};
+
+use super::{
+    SharedWorker,
+    lock::{Guard, lock},
+    state::State,
+    waiting::take_turns,
+};
+use crate::{
+    api::{Failed, Remains, Request, Worker},
+    error::{Error, Result},
+    message::Status,
+    protocol::OpId,
+};
+
+pub type Outcome<B> = Result<(Status, B), Failed<B>>;
+
+/// An operation of a [`SharedWorker`] that is under way, and owns the buffer `B`. As a future it gives `T`: unless
+/// the call says otherwise, the status and the buffer, which comes back also on failure.
+///
+/// It may be dropped or leaked on any thread, with the effect that this has on a [`Request`]. A receive or a wait is
+/// withdrawn, and a message that it had matched waits in its old place for another. All else goes on.
+#[must_use = "a receive that is dropped is withdrawn, and a send's error would go unseen"]
+pub struct Pending<B: Send + 'static, T = Result<(Status, B), Failed<B>>> {
+    stage: Stage<B>,
+    conclude: fn(Outcome<B>) -> T,
+    was_polled: bool,
+}
+
+enum Stage<B: Send + 'static> {
+    Ended(Outcome<B>),
+    Started(SharedWorker, Request<B>),
+    /// It was begun under a lock. Whoever takes the worker's next starts it.
+    Deferred(SharedWorker, Arc<Mutex<Deferral<B>>>),
+    Taken,
+}
+
+enum Deferral<B: Send + 'static> {
+    Waiting(B),
+    Started(Request<B>),
+    Taken,
+}
+
+// The engine's pointers lead into the request's pocket, never into this.
+impl<B: Send + 'static, T> Unpin for Pending<B, T> {}
+
+impl State {
+    fn start<B: Send + 'static>(
+        &mut self,
+        buffer: B,
+        start: impl FnOnce(&mut Worker, B) -> Request<B>,
+    ) -> Request<B> {
+        let request = match self.life.open_worker() {
+            Ok(worker) => start(worker, buffer),
+            Err(error) => Request::ready(Err(error), buffer),
+        };
+        request.op(self.id).inspect(|&op| self.listen_for(op));
+        request
+    }
+}
+
+impl Guard<'_> {
+    fn poll_op(self, op: OpId, task: &Context<'_>, may_spin: bool) -> Poll<Self> {
+        let (mut state, found) = self.seek(may_spin, &mut |state| state.is_over(op).then_some(()));
+        if found.is_none() {
+            // As before a blocking send sleeps: a short one need not wait for its receiver.
+            state.life.enter().into_iter().for_each(|mut turn| turn.engine.release_buffer(op));
+            if !state.is_over(op) {
+                state.waiters[op.index()] = Some(task.waker().clone());
+                return Poll::Pending;
+            }
+            state.settle_all();
+        }
+        state.waiters.get_mut(op.index()).map(Option::take);
+        state.tick_off();
+        Poll::Ready(state)
+    }
+}
+
+impl<B: Send + 'static, T> Pending<B, T> {
+    pub(super) fn start(
+        shared: &SharedWorker,
+        buffer: B,
+        start: impl FnOnce(&mut Worker, B) -> Request<B> + Send + 'static,
+        conclude: fn(Outcome<B>) -> T,
+    ) -> Self {
+        let core = shared.core();
+        let stage = if core.must_defer() {
+            Self::defer(shared, buffer, Box::new(start))
+        } else {
+            match core.lock() {
+                Ok(mut state) => {
+                    let request = state.start(buffer, start);
+                    match request.op(state.id) {
+                        Some(_) => Stage::Started(shared.clone(), request),
+                        None => Stage::Ended(state.life.collect(request)),
+                    }
+                }
+                Err(error) => Stage::Ended(Err(Failed { error, buffer })),
+            }
+        };
+        Self { stage, conclude, was_polled: false }
+    }
+
+    pub(super) fn failed(error: Error, buffer: B, conclude: fn(Outcome<B>) -> T) -> Self {
+        Self { stage: Stage::Ended(Err(Failed { error, buffer })), conclude, was_polled: false }
+    }
+
+    #[cold]
+    fn defer(shared: &SharedWorker, buffer: B, start: Start<B>) -> Stage<B> {
+        let deferral = Arc::new(Mutex::new(Deferral::Waiting(buffer)));
+        let stage = Stage::Deferred(shared.clone(), deferral.clone());
+        shared.core().defer(Box::new(move |state| {
+            let Deferral::Waiting(buffer) = mem::replace(&mut *lock(&deferral), Deferral::Taken) else {
+                return;
+            };
+            let request = state.start(buffer, start);
+            *lock(&deferral) = Deferral::Started(request);
+        }));
+        stage
+    }
+
+    /// Asks for the operation to end without effect, as [`Worker::cancel`] does. The future then gives either
+    /// `Cancelled` or the result that it would have had.
+    pub fn cancel(&self) {
+        let cancel = |state: &mut State, op: Option<OpId>| {
+            op.zip(state.life.enter()).into_iter().for_each(|(op, mut turn)| turn.engine.cancel(op));
+            state.settle_all();
+        };
+        match &self.stage {
+            Stage::Started(shared, request) => {
+                let op = request.op(shared.core().address.worker);
+                shared.core().see_to(move |state| cancel(state, op));
+            }
+            Stage::Deferred(shared, deferral) => {
+                let deferral = deferral.clone();
+                shared.core().see_to(move |state| {
+                    if let Deferral::Started(request) = &*lock(&deferral) {
+                        cancel(state, request.op(state.id));
+                    }
+                });
+            }
+            Stage::Ended(_) | Stage::Taken => {}
+        }
+    }
+
+    /// Takes the lock, which runs the errand if nobody has.
+    #[cold]
+    fn catch_up(&mut self) {
+        let Stage::Deferred(shared, deferral) = &self.stage else { return };
+        let refusal = shared.core().lock_to_poll().err();
+        let deferral = mem::replace(&mut *lock(deferral), Deferral::Taken);
+        self.stage = match (deferral, refusal) {
+            (Deferral::Started(request), _) => Stage::Started(shared.clone(), request),
+            (Deferral::Waiting(buffer), Some(error)) => Stage::Ended(Err(Failed { error, buffer })),
+            _ => panic!("this operation panicked as it started"),
+        };
+    }
+
+    fn poll_outcome(&mut self, task: &Context<'_>) -> Poll<Outcome<B>> {
+        ready!(take_turns(task));
+        if matches!(self.stage, Stage::Deferred(..)) {
+            self.catch_up();
+        }
+        let (shared, request) = match mem::replace(&mut self.stage, Stage::Taken) {
+            Stage::Ended(outcome) => return Poll::Ready(outcome),
+            Stage::Started(shared, request) => (shared, request),
+            _ => panic!("this future has given its result already"),
+        };
+        let may_spin = !mem::replace(&mut self.was_polled, true);
+        let state = match shared.core().lock_to_poll() {
+            Ok(state) => state,
+            Err(forked) => return Poll::Ready(request.salvage(&Remains::default(), || forked)),
+        };
+        let polled = match request.op(state.id) {
+            Some(op) => state.poll_op(op, task, may_spin),
+            None => Poll::Ready(state),
+        };
+        if let Poll::Ready(mut state) = polled {
+            return Poll::Ready(state.life.collect(request));
+        }
+        drop(polled);
+        self.stage = Stage::Started(shared, request);
+        Poll::Pending
+    }
+}
+
+type Start<B> = Box<dyn FnOnce(&mut Worker, B) -> Request<B> + Send>;
+
+impl<B: Send + 'static, T> Future for Pending<B, T> {
+    type Output = T;
+
+    fn poll(mut self: Pin<&mut Self>, task: &mut Context<'_>) -> Poll<T> {
+        self.poll_outcome(task).map(self.conclude)
+    }
+}
+
+impl<B: Send + 'static, T> Drop for Pending<B, T> {
+    fn drop(&mut self) {
+        if let Stage::Started(shared, request) = mem::replace(&mut self.stage, Stage::Taken) {
+            shared.core().see_to(|state| state.give_up(request));
+        }
+    }
+}
+
+impl<B: Send + 'static, T> fmt::Debug for Pending<B, T> {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.debug_struct("Pending").finish_non_exhaustive()
+    }
+}
+
+/// For an operation that has nothing to give back.
+pub fn without_result<B>(outcome: Outcome<B>) -> Result<()> {
+    outcome.map(drop).map_err(Error::from)
+}

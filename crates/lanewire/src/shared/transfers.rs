@@ -1,0 +1,177 @@
+//! Messages, calls and one-sided transfers, as futures.
+
+use std::ops::Deref;
+
+use super::{
+    Pending, SharedWorker,
+    pending::{Outcome, without_result},
+};
+use crate::{
+    api::{Active, Call, Counter, Reply, Until, Worker, check_args},
+    error::Result,
+    memory::{Element, Number, Operation, Payload},
+    message::{Endpoint, Envelope, Filter, Status},
+    region::Remote,
+};
+
+/// A copy of an active message's arguments.
+pub struct Words([u64; Active::MAX_ARGS], usize);
+
+impl Words {
+    /// Their number must have been checked.
+    #[inline]
+    pub fn new(args: &[u64]) -> Self {
+        let mut words = [0; Active::MAX_ARGS];
+        words[..args.len()].copy_from_slice(args);
+        Self(words, args.len())
+    }
+}
+
+impl Deref for Words {
+    type Target = [u64];
+
+    #[inline]
+    fn deref(&self) -> &[u64] {
+        &self.0[..self.1]
+    }
+}
+
+#[inline]
+fn copy_of(active: Active<'_>) -> Result<(Active<'static>, Words)> {
+    let (active, args) = active.split();
+    check_args(args).map(|()| (active, Words::new(args)))
+}
+
+/// Messages. Each call starts what the [`Worker`]'s `start_` call of that name does.
+impl SharedWorker {
+    /// Sends any owner of a slice, such as a `Vec<f64>`, an `Arc<[u8]>` or a `bytes::Bytes`.
+    pub fn send<T: Element, B>(&self, to: Endpoint, envelope: impl Into<Envelope>, buffer: B) -> Pending<B>
+    where
+        B: AsRef<[T]> + Send + 'static,
+    {
+        let envelope = envelope.into();
+        self.start(buffer, move |worker, buffer| worker.start_send(to, envelope, buffer))
+    }
+
+    /// Receives into the start of any owner of a mutable slice.
+    pub fn recv<T: Element, B>(&self, filter: impl Into<Filter>, buffer: B) -> Pending<B>
+    where
+        B: AsMut<[T]> + Send + 'static,
+    {
+        let filter = filter.into();
+        self.start(buffer, move |worker, buffer| worker.start_recv(filter, buffer))
+    }
+
+    /// Receives a message of any length, into a buffer that the library allocates.
+    pub fn recv_payload(&self, filter: impl Into<Filter>) -> Pending<Payload, Result<(Status, Payload)>> {
+        let filter = filter.into();
+        let start = move |worker: &mut Worker, _| worker.start_recv_payload(filter);
+        Pending::start(self, Payload::default(), start, |outcome| Ok(outcome?))
+    }
+
+    /// Sends a one-way active message.
+    pub fn send_active<'a, T: Element, B>(
+        &self,
+        to: Endpoint,
+        active: impl Into<Active<'a>>,
+        payload: B,
+    ) -> Pending<B>
+    where
+        B: AsRef<[T]> + Send + 'static,
+    {
+        match copy_of(active.into()) {
+            Ok((active, args)) => self.start(payload, move |worker, payload| {
+                worker.start_send_active(to, active.args(&args), payload)
+            }),
+            Err(error) => Pending::failed(error, payload, |outcome| outcome),
+        }
+    }
+
+    /// Runs a handler at the peer, and gives its reply. If the future is dropped, the handler still runs.
+    pub fn call<'a, T: Element, B>(
+        &self,
+        to: Endpoint,
+        active: impl Into<Active<'a>>,
+        payload: B,
+    ) -> Pending<Call<B>, Result<Reply>>
+    where
+        B: AsRef<[T]> + Send + 'static,
+    {
+        let call = Call { buffer: payload, reply: Reply::default() };
+        let conclude = |outcome: Outcome<Call<B>>| Ok(outcome?.1.reply);
+        match copy_of(active.into()) {
+            Ok((active, args)) => {
+                let start = move |worker: &mut Worker, call: Call<B>| {
+                    worker.start_call(to, active.args(&args), call.buffer)
+                };
+                Pending::start(self, call, start, conclude)
+            }
+            Err(error) => Pending::failed(error, call, conclude),
+        }
+    }
+}
+
+/// One-sided transfers. Each call starts what the [`Worker`]'s `start_` call of that name does.
+impl SharedWorker {
+    /// Writes any owner of a slice into a peer's region.
+    pub fn put<T: Element, B>(&self, remote: &Remote, buffer: B) -> Pending<B>
+    where
+        B: AsRef<[T]> + Send + 'static,
+    {
+        let remote = remote.clone();
+        self.start(buffer, move |worker, buffer| worker.start_put(&remote, buffer))
+    }
+
+    /// Fills any owner of a mutable slice from a peer's region.
+    pub fn get<T: Element, B>(&self, remote: &Remote, buffer: B) -> Pending<B>
+    where
+        B: AsMut<[T]> + Send + 'static,
+    {
+        let remote = remote.clone();
+        self.start(buffer, move |worker, buffer| worker.start_get(&remote, buffer))
+    }
+
+    /// Atomically combines `operand` into a number of a peer's region, and gives the number that was there.
+    pub fn fetch<T: Number>(
+        &self,
+        remote: &Remote,
+        operation: Operation,
+        operand: T,
+    ) -> Pending<[T; 1], Result<T>> {
+        let remote = remote.clone();
+        let start = move |worker: &mut Worker, operands| worker.start_fetch(&remote, operation, operands);
+        Pending::start(self, [operand], start, |outcome| Ok(outcome?.1[0]))
+    }
+
+    /// Atomically stores `new` if the number has the bits of `expected`, and gives the number that was there.
+    pub fn compare_swap<T: Number>(
+        &self,
+        remote: &Remote,
+        expected: T,
+        new: T,
+    ) -> Pending<[T; 2], Result<T>> {
+        let remote = remote.clone();
+        let start = move |worker: &mut Worker, _| worker.start_compare_swap(&remote, expected, new);
+        Pending::start(self, [expected, new], start, |outcome| Ok(outcome?.1[0]))
+    }
+
+    /// Combines any number of operands into a peer's array, each atomically, and fetches nothing.
+    pub fn accumulate<T: Number, B>(&self, remote: &Remote, operation: Operation, operands: B) -> Pending<B>
+    where
+        B: AsRef<[T]> + Send + 'static,
+    {
+        let remote = remote.clone();
+        self.start(operands, move |worker, operands| worker.start_accumulate(&remote, operation, operands))
+    }
+
+    /// Ends when the puts, gets and atomics that were started to a peer have taken effect.
+    pub fn flush(&self, peer: Endpoint) -> Pending<(), Result<()>> {
+        Pending::start(self, (), move |worker, ()| worker.start_flush(peer, None), without_result)
+    }
+
+    /// Ends when a counter of this context has reached a value.
+    pub fn wait_counter(&self, counter: &Counter, until: impl Into<Until>) -> Pending<(), Result<()>> {
+        let (counter, until) = (counter.clone(), until.into());
+        Pending::start(self, (), move |worker, ()| worker.start_wait_counter(&counter, until), without_result)
+    }
+}

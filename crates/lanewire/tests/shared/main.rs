@@ -1,0 +1,14 @@
+//! The shared handle, on shm and tcp, with each way to drive it.
+
+#[allow(unused_macros, reason = "this binary has its own")]
+#[path = "../support/mod.rs"]
+mod support;
+#[macro_use]
+mod rig;
+
+mod dropping;
+mod endings;
+mod operations;
+mod processes;
+mod reentry;
+mod threads;
