@@ -40,6 +40,12 @@ pub fn example(name: &str) -> PathBuf {
     static BUILT: OnceLock<String> = OnceLock::new();
     let messages = BUILT.get_or_init(|| {
         let mut cargo = Command::new(env!("CARGO"));
+        // The build script of `ring` watches these, and all that depends on it would be compiled again.
+        let is_of_package =
+            |name: &str| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_");
+        for (name, _) in env::vars_os().filter(|(name, _)| is_of_package(&name.to_string_lossy())) {
+            cargo.env_remove(name);
+        }
         cargo.args(["build", "--examples", "--message-format=json-render-diagnostics"]);
         cargo.args((!cfg!(debug_assertions)).then_some("--release"));
         let built = cargo.current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../..")).output().unwrap();
