@@ -107,6 +107,10 @@ impl Launcher {
 
 impl Drop for Launcher {
     fn drop(&mut self) {
+        // Only for a rank that has not said farewell does MPICH's `mpiexec` end the job.
+        if std::thread::panicking() {
+            return;
+        }
         match self.client() {
             Ok(Client::Pmi(client)) => client.leave(),
             Ok(Client::Pmix(client)) => client.leave(),
