@@ -1,7 +1,7 @@
 //! A rank for the tests of launchers. Its arguments are steps, which it takes in order.
 #![allow(unsafe_code)]
 
-use std::{env, ffi::c_int, ptr};
+use std::{env, ffi::c_int, ptr, thread, time::Duration};
 
 use lanewire::{Job, Operation, Result};
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_LAZY};
@@ -13,6 +13,8 @@ fn main() -> Result<()> {
             ("join", _) => job = Some(Job::from_env()?),
             ("work", _) => work(job.as_mut().expect("`join` comes first"))?,
             ("close", _) => job.take().expect("`join` comes first").close()?,
+            ("panic", rank) => assert_ne!(job.as_ref().expect("`join` comes first").rank().to_string(), rank),
+            ("sleep", _) => thread::sleep(Duration::from_secs(1000)),
             // SAFETY: the test names an MPI's library, and the standard gives the signatures.
             ("mpi-init", path) => unsafe {
                 let library = mpi.insert(Library::open(Some(path), RTLD_LAZY | RTLD_GLOBAL).unwrap());

@@ -1,0 +1,52 @@
+#!/bin/bash
+# Real launchers, and installing with cargo. Arguments name the modules of system/ to run, such as `slurm`.
+# The module `python` runs only when it is named, on the environment with the package that LAUNCH_PYTHON names.
+set -euo pipefail
+cd "$(dirname "$0")/../../.."
+root=$PWD
+
+modules=("$@")
+((${#modules[@]})) || modules=(install torchrun mpi_launchers slurm)
+# The features of a test run, so that after one there is nothing to build.
+cargo build --locked --workspace --bins --examples --quiet
+LAUNCH_TARGET=$(realpath "${CARGO_TARGET_DIR:-target}")
+export LAUNCH_TARGET PYTHONUNBUFFERED=1
+
+logs=$(mktemp --directory)
+trap 'wait; rm -rf "$logs"' EXIT
+declare -A running
+start() {
+    local module=$1
+    shift
+    [[ " ${modules[*]} " == *" $module "* ]] || return 0
+    (cd "$root/crates/lanewire-cli/tests/system" && "$@" python3 -m unittest --verbose "test_$module") >"$logs/$module" 2>&1 &
+    running[$module]=$!
+}
+
+scripts/install-packages git hostname iproute2 libfabric1 mount openmpi-bin python3 util-linux
+# Compiling goes on while the other launchers are installed, and while their tests wait for time-outs.
+start install env LANEWIRE_DEVICES=lo
+
+from_conda() {
+    PYTHONPATH=crates/lanewire-ofi/tests/suites python3 -c "import install; print(install.$1())" | tail -n 1
+}
+LAUNCH_MPICH=$(from_conda mpich)
+LAUNCH_OPEN_MPI_5=$(from_conda open_mpi_5)
+export LAUNCH_MPICH LAUNCH_OPEN_MPI_5
+start mpi_launchers ./isolated
+
+scripts/install-packages libpmix-dev slurm-client slurmctld slurmd
+start slurm ./isolated
+
+LAUNCH_TORCH=$(scripts/python-env)
+export LAUNCH_TORCH
+start torchrun ./isolated
+start python ./isolated
+
+status=0
+for module in "${modules[@]}"; do
+    wait "${running[$module]?there is no such module}" || status=1
+    echo "== [${SECONDS}s] $module"
+    cat "$logs/$module"
+done
+exit $status
