@@ -125,13 +125,13 @@ impl State {
         }
         self.inboxes.sort(|id| {
             self.backlog += 1;
-            self.wakes.extend(self.lines.take_first(Topic::Inbox(id)));
+            self.wakes.extend(self.lines.take_latest(Topic::Inbox(id)));
         });
         while self.lines.has_any(Topic::Clients) {
             // One that is woken in vain finds the error itself.
             let Some(client) = turn.engine.next_client().transpose() else { break };
             self.clients.extend(client);
-            self.wakes.extend(self.lines.take_first(Topic::Clients));
+            self.wakes.extend(self.lines.take_latest(Topic::Clients));
         }
     }
 

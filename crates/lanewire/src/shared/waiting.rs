@@ -134,7 +134,8 @@ pub enum Topic {
     Closed,
 }
 
-/// Those who wait for each topic, by their tickets. One item wakes one of them.
+/// Those who wait for each topic, by their tickets. One item wakes one of them: the latest, as an old one may have
+/// been leaked, or set aside by its task.
 #[derive(Default)]
 pub struct Lines {
     waiting: BTreeMap<(Topic, u64), Waker>,
@@ -142,16 +143,16 @@ pub struct Lines {
 }
 
 impl Lines {
-    fn first(&self, topic: Topic) -> Option<(Topic, u64)> {
-        self.waiting.range((topic, 0)..).next().map(|(&place, _)| place).filter(|place| place.0 == topic)
+    fn latest(&self, topic: Topic) -> Option<(Topic, u64)> {
+        self.waiting.range((topic, 0)..=(topic, u64::MAX)).next_back().map(|(&place, _)| place)
     }
 
     pub fn has_any(&self, topic: Topic) -> bool {
-        self.first(topic).is_some()
+        self.latest(topic).is_some()
     }
 
-    pub fn take_first(&mut self, topic: Topic) -> Option<Waker> {
-        self.waiting.remove(&self.first(topic)?)
+    pub fn take_latest(&mut self, topic: Topic) -> Option<Waker> {
+        self.waiting.remove(&self.latest(topic)?)
     }
 
     pub fn take_all(&mut self) -> impl Iterator<Item = Waker> {
@@ -181,7 +182,7 @@ impl Place<'_> {
             return Poll::Ready(found);
         }
         state.lines.last_ticket += 1;
-        let ticket = *self.ticket.insert(ticket.unwrap_or(state.lines.last_ticket));
+        let ticket = *self.ticket.insert(state.lines.last_ticket);
         state.lines.waiting.insert((topic, ticket), task.waker().clone());
         Poll::Pending
     }
@@ -193,7 +194,7 @@ impl Drop for Place<'_> {
         self.core.see_to(move |state| {
             // One that was woken passes that on, as it leaves its item.
             if state.lines.waiting.remove(&(topic, ticket)).is_none() {
-                state.wakes.extend(state.lines.take_first(topic));
+                state.wakes.extend(state.lines.take_latest(topic));
             }
         });
     }

@@ -133,7 +133,8 @@ async fn a_woken_future_that_is_dropped_passes_its_item_on(rig: Rig) {
     let mut accepts = [(); 2].map(|()| Box::pin(far.accept()));
     let mut receives = [(); 2].map(|()| far.recv_payload(1));
     let wakes = [(); 2].map(|()| [(); 3].map(|()| Wakes::new()));
-    for (at, wakes) in wakes.iter().enumerate() {
+    // The last to wait is the first to be woken, except that receives match in the order of their calls.
+    for (at, wakes) in wakes.iter().enumerate().rev() {
         wakes[0].park(&mut calls[at]);
         wakes[1].park(&mut accepts[at]);
         wakes[2].park(&mut receives[at]);
@@ -159,6 +160,15 @@ async fn leaked_futures_harm_nothing(rig: Rig) {
     Wakes::new().park(&mut receive);
     mem::forget((receive, near.send(to_far, 1, pattern(1, MIB)), near.send(to_far, 1, pattern(2, MIB))));
     assert_pattern(&far.recv_payload(1).await.unwrap().1, 2, MIB);
+
+    let (inbox, wakes) = (far.serve(1).unwrap(), Wakes::new());
+    let [mut leaked, mut kept] = [(); 2].map(|()| Box::pin(inbox.recv()));
+    Wakes::new().park(&mut leaked);
+    mem::forget(leaked);
+    wakes.park(&mut kept);
+    near.send_active(to_far, 1, b"kept").await.unwrap();
+    rig.until(|| wakes.count() == 1).await;
+    assert_eq!(kept.await.unwrap().payload(), b"kept");
     near.close().await.unwrap();
     far.close().await.unwrap();
 }

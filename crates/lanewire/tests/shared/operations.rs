@@ -226,7 +226,7 @@ async fn one_completion_wakes_one_future(rig: Rig) {
     servers.iter_mut().for_each(|(server, wakes)| wakes.park(server));
     near.send(to_far, 123, b"").await.unwrap();
     near.send_active(to_far, 1, b"").await.unwrap();
-    rig.until(|| receives[123].1.count() + servers[0].1.count() == 2).await;
+    rig.until(|| receives[123].1.count() + servers[99].1.count() == 2).await;
     let all = receives.iter().map(|entry| &entry.1).chain(servers.iter().map(|entry| &entry.1));
     assert_eq!(all.map(|wakes| wakes.count()).sum::<usize>(), 2);
 }

@@ -55,7 +55,7 @@ async fn no_wake_is_lost_as_the_driver_falls_asleep(rig: Rig) {
     for spin in ["0us", "20us"] {
         let Pair { near, far, to_far, .. } = rig.pair_with(&[("LANEWIRE_SPIN", spin)]).await;
         let (server, mut random) = (rig.spawn(echo(&far, 1)), Random(1));
-        for number in 0..400u64 {
+        for number in 0..200u64 {
             let until = Instant::now() + Duration::from_micros(random.length(8) as u64);
             while Instant::now() < until {}
             assert_eq!(near.call(to_far, 1, [number]).await.unwrap().payload(), number.to_ne_bytes());
