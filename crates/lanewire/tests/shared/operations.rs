@@ -11,6 +11,7 @@ use crate::{
 
 on_every_rig!(
     messages_of_every_size_arrive_in_the_order_of_the_calls,
+    short_sends_need_no_receive_even_without_credit,
     a_transfer_finishes_while_nobody_polls,
     a_deadline_and_a_cancel_give_the_buffer_back,
     tasks_serve_calls_and_one_way_messages,
@@ -40,12 +41,14 @@ async fn messages_of_every_size_arrive_in_the_order_of_the_calls(rig: Rig) {
     let parts = vec![b"head".to_vec(), b"body".to_vec()];
     near.start(parts, move |worker, parts| worker.start_send_list(to_far, 2, parts)).await.unwrap();
     assert_eq!(&far.recv_payload(2).await.unwrap().1[..], b"headbody");
+}
 
-    // Far more than a ring or the first credit holds, and none waits for its receive.
-    for number in 0..200 {
+async fn short_sends_need_no_receive_even_without_credit(rig: Rig) {
+    let Pair { near, far, to_far, .. } = rig.pair_with(&[("LANEWIRE_UNMATCHED_BUDGET", "64K")]).await;
+    for number in 0..50 {
         near.send(to_far, 3, pattern(number, 8 * KIB)).await.unwrap();
     }
-    for number in 0..200 {
+    for number in 0..50 {
         assert_pattern(&far.recv_payload(3).await.unwrap().1, number, 8 * KIB);
     }
 }
