@@ -15,7 +15,7 @@ use rustix::{
 
 use crate::{
     rig::{Drive, Pair, Rig, Wakes, block_on, echo, runtime},
-    support::{MIB, Role, Transport, eventually, failure, isolated, watched},
+    support::{KIB, MIB, Role, Transport, assert_pattern, eventually, failure, isolated, pattern, watched},
 };
 
 #[allow(dead_code, reason = "its `main` only reads the arguments")]
@@ -41,6 +41,7 @@ macro_rules! on_shm_and_tcp {
 on_shm_and_tcp!(
     idle_handles_sleep_and_tokio_needs_no_thread,
     inherited_handles_fail_and_leave_the_parent_alone,
+    short_sends_complete_while_the_peer_is_stopped,
     a_killed_peer_fails_the_futures_that_name_it,
     the_kv_server_serves_a_thousand_clients_while_some_are_killed,
 );
@@ -116,6 +117,28 @@ fn inherited_handles_fail_and_leave_the_parent_alone(transport: Transport) {
             assert_eq!(block_on(receive).unwrap().1, [tag as u8]);
         }
     });
+}
+
+fn short_sends_complete_while_the_peer_is_stopped(transport: Transport) {
+    /// Far more than a ring or the first credit holds.
+    const COUNT: u64 = 200;
+    let rig = Rig { transport, drive: Drive::Thread };
+    let receiver = Role::new("receiver", |parent| {
+        let shared = rig.share(transport.worker());
+        parent.say(shared.address());
+        (0..COUNT)
+            .for_each(|seed| assert_pattern(&block_on(shared.recv_payload(1)).unwrap().1, seed, 8 * KIB));
+        block_on(shared.close()).unwrap();
+    });
+    let (mut peer, shared) = (receiver.spawn(), rig.share(transport.worker()));
+    let to = shared.connect(&peer.hear()).unwrap();
+    block_on(shared.wait_connected(to)).unwrap();
+    peer.stop();
+    for seed in 0..COUNT {
+        block_on(shared.send(to, 1, pattern(seed, 8 * KIB))).unwrap();
+    }
+    peer.resume();
+    peer.finish();
 }
 
 fn a_killed_peer_fails_the_futures_that_name_it(transport: Transport) {
