@@ -38,7 +38,7 @@ pub struct Launcher {
 
 enum Client {
     Pmi(pmi::Client),
-    Pmix(pmix::Client),
+    Pmix(Box<pmix::Client>),
     Torch(torch::Client),
 }
 
@@ -55,7 +55,7 @@ impl Launcher {
             Some(Kind::Pmix) => {
                 let client = pmix::Client::connect(timeout)?;
                 let place = client.place;
-                (Client::Pmix(client), place)
+                (Client::Pmix(Box::new(client)), place)
             }
             Some(Kind::Torchrun | Kind::TorchVariables) => match Place::from_env("RANK", "WORLD_SIZE")? {
                 Place { size: 1, .. } => return Ok(None),
