@@ -1,0 +1,18 @@
+"""The `lanewire` command."""
+
+import signal
+import sys
+
+from . import _native
+
+
+def main() -> int:
+    # Python's own handler would run only once the command had returned.
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+    # -P keeps a folder named lanewire in the working directory from being run in its place.
+    return _native.command([sys.executable, "-P", "-m", "lanewire"], sys.argv[1:])
+
+
+if __name__ == "__main__":
+    sys.exit(main())

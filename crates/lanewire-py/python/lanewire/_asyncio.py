@@ -1,0 +1,132 @@
+"""Drives workers from asyncio's loop, by their descriptors and without a thread."""
+
+import asyncio
+import os
+import weakref
+from collections.abc import Coroutine
+from typing import Any
+
+from ._errors import ClosedError
+from ._native import Message, Worker
+
+# By request.
+Futures = dict[int, list[asyncio.Future[None]]]
+
+
+class Driver:
+    """Makes one worker's progress in one loop, from the first await until either is closed."""
+
+    def __init__(
+        self, worker: Worker, loop: asyncio.AbstractEventLoop, futures: Futures
+    ) -> None:
+        self.loop = loop
+        self.worker = weakref.ref(worker)
+        # They are shared with the driver before, whose last turn may still take their news.
+        self.futures = futures
+        # The loop holds its tasks only weakly.
+        self.tasks: set[asyncio.Task[object]] = set()
+        self.descriptors = worker._descriptors()
+        weakref.finalize(self, close_all, self.descriptors).atexit = False
+        for descriptor in self.descriptors:
+            loop.add_reader(descriptor, self.turn)
+
+    def turn(self) -> None:
+        worker = self.worker()
+        if worker is None or DRIVERS.get(worker) is not self:
+            self.stop()
+            return
+        is_closed = True
+        try:
+            ended, is_closed = worker._turn()
+        finally:
+            if is_closed:
+                self.stop()
+        for request in ended:
+            self.wake(request)
+        worker._run_handlers()
+
+    def wake(self, request: int) -> None:
+        for future in self.futures.pop(request, ()):
+            if future.get_loop() is self.loop:
+                resolve(future)
+            elif not future.get_loop().is_closed():
+                future.get_loop().call_soon_threadsafe(resolve, future)
+
+    def stop(self) -> None:
+        while self.descriptors:
+            descriptor = self.descriptors.pop()
+            self.loop.remove_reader(descriptor)
+            os.close(descriptor)
+
+    def is_awaited(self) -> bool:
+        waiting = (each for many in list(self.futures.values()) for each in many)
+        return not self.loop.is_closed() and not all(each.done() for each in waiting)
+
+    def run(self, handler: Coroutine[Any, Any, object], event: object) -> None:
+        def finish(task: asyncio.Task[object]) -> None:
+            self.tasks.discard(task)
+            error = None if task.cancelled() else task.exception()
+            if isinstance(event, Message):
+                event._finish(task.cancelled() or error is not None)
+            if error is not None:
+                message = "Exception in a Lanewire handler"
+                self.loop.call_exception_handler(
+                    {"message": message, "exception": error, "task": task}
+                )
+
+        task = self.loop.create_task(handler)
+        self.tasks.add(task)
+        task.add_done_callback(finish)
+
+
+DRIVERS: weakref.WeakKeyDictionary[Worker, Driver] = weakref.WeakKeyDictionary()
+
+
+def resolve(future: asyncio.Future[None]) -> None:
+    if not future.done():
+        future.set_result(None)
+
+
+def close_all(descriptors: list[int]) -> None:
+    while descriptors:
+        os.close(descriptors.pop())
+
+
+def driver_of(worker: Worker) -> Driver:
+    loop, driver = asyncio.get_running_loop(), DRIVERS.get(worker)
+    if driver is None or driver.loop is not loop:
+        if driver is not None and driver.is_awaited():
+            raise RuntimeError("another event loop is awaiting this worker")
+        futures = {} if driver is None else driver.futures
+        driver = DRIVERS[worker] = Driver(worker, loop, futures)
+    return driver
+
+
+def future_for(worker: Worker, request: int) -> object:
+    """What a task must be given in order to sleep until the request has ended."""
+    try:
+        driver = driver_of(worker)
+    except ClosedError:
+        # Another thread has just closed it, which ended the request. None makes the task look again.
+        return None
+    future: asyncio.Future[None] = driver.loop.create_future()
+    driver.futures.setdefault(request, []).append(future)
+    sleep = next(future.__await__())
+    if not worker._watch(request):
+        driver.wake(request)
+    return sleep
+
+
+def spawn(worker: Worker, handler: Coroutine[Any, Any, object], event: object) -> None:
+    """Makes a task of what an `async def` handler gave. Any thread that waits may have called it."""
+    driver = DRIVERS.get(worker)
+    if driver is None or driver.loop.is_closed():
+        try:
+            driver = driver_of(worker)
+        except RuntimeError:
+            handler.close()
+            raise RuntimeError(
+                "an async handler needs an event loop; await worker.start_serve() in one"
+            ) from None
+    # Also on the loop's own thread, so that tasks start in the order of their messages.
+    driver.loop.call_soon_threadsafe(driver.run, handler, event)

@@ -1,0 +1,578 @@
+from collections.abc import Callable, Coroutine, Generator, Sequence
+from types import GenericAlias, TracebackType
+from typing import Any, Literal, Protocol, Self, TypeAlias, TypedDict, TypeVar, final
+
+from typing_extensions import Buffer, disjoint_base
+
+from ._errors import Error
+
+__all__ = [
+    "Address",
+    "Context",
+    "Counter",
+    "Endpoint",
+    "Group",
+    "Job",
+    "Key",
+    "LaneChange",
+    "Message",
+    "Region",
+    "Remote",
+    "Reply",
+    "Request",
+    "Status",
+    "Worker",
+    "__version__",
+    "close_all",
+    "command",
+    "note_fork",
+]
+__version__: str
+
+class _DLPack(Protocol):
+    def __dlpack_device__(self) -> object: ...
+
+_Buffer: TypeAlias = Buffer | _DLPack
+_AddressForm: TypeAlias = Address | str | Buffer
+_Level: TypeAlias = Literal["local", "delivered", "matched"]
+_Operation: TypeAlias = Literal[
+    "sum",
+    "product",
+    "min",
+    "max",
+    "and",
+    "or",
+    "xor",
+    "logical_and",
+    "logical_or",
+    "logical_xor",
+    "replace",
+    "keep",
+]
+_Number = TypeVar("_Number", int, float)
+_Result_co = TypeVar("_Result_co", covariant=True)
+
+class _LaneStats(TypedDict):
+    name: str
+    peer: Endpoint | None
+    messages_sent: int
+    bytes_sent: int
+    messages_received: int
+    bytes_received: int
+    rendezvous: int
+    reconnects: int
+    wire_sent: int
+    wire_received: int
+    lost_packets: int
+    failures: int
+    is_up: bool
+    mtu: int | None
+
+class _Stats(TypedDict):
+    lanes: list[_LaneStats]
+    posted_receives: int
+    unmatched_messages: int
+    unmatched_bytes: int
+    strangers: int
+    drops: dict[str, int]
+
+@final
+class Context:
+    def __new__(cls, **settings: str | float | Sequence[str] | None) -> Self: ...
+    def worker(self) -> Worker: ...
+    def allocate(self, nbytes: int) -> Region: ...
+    def register(self, buffer: _Buffer) -> Region: ...
+    def counter(self) -> Counter: ...
+    @property
+    def resources(self) -> list[str]: ...
+    @property
+    def settings(self) -> dict[str, str]: ...
+
+@disjoint_base
+class Worker:
+    @property
+    def address(self) -> Address: ...
+    @property
+    def context(self) -> Context: ...
+    def connect(self, address: _AddressForm) -> Endpoint: ...
+    def listen(self, host_and_port: str) -> int: ...
+    def dial(self, host_and_port: str, *, timeout: float | None = None) -> Endpoint: ...
+    def start_dial(self, host_and_port: str) -> Request[Endpoint]: ...
+    def accept(self, *, timeout: float | None = None) -> Endpoint: ...
+    def start_accept(self) -> Request[Endpoint]: ...
+    def disconnect(self, peer: Endpoint) -> None: ...
+    def send(
+        self,
+        peer: Endpoint,
+        tag: int,
+        buffer: _Buffer,
+        *,
+        channel: int = 0,
+        data: int | None = None,
+        level: _Level = "local",
+        timeout: float | None = None,
+    ) -> None: ...
+    def start_send(
+        self,
+        peer: Endpoint,
+        tag: int,
+        buffer: _Buffer,
+        *,
+        channel: int = 0,
+        data: int | None = None,
+        level: _Level = "local",
+        timeout: float | None = None,
+    ) -> Request[None]: ...
+    def recv(
+        self,
+        tag: int | None,
+        buffer: _Buffer,
+        *,
+        source: Endpoint | None = None,
+        mask: int | None = None,
+        channel: int = 0,
+        timeout: float | None = None,
+    ) -> Status: ...
+    def start_recv(
+        self,
+        tag: int | None,
+        buffer: _Buffer,
+        *,
+        source: Endpoint | None = None,
+        mask: int | None = None,
+        channel: int = 0,
+        timeout: float | None = None,
+    ) -> Request[Status]: ...
+    def recv_payload(
+        self,
+        tag: int | None,
+        *,
+        source: Endpoint | None = None,
+        mask: int | None = None,
+        channel: int = 0,
+        timeout: float | None = None,
+    ) -> tuple[Status, memoryview]: ...
+    def start_recv_payload(
+        self,
+        tag: int | None,
+        *,
+        source: Endpoint | None = None,
+        mask: int | None = None,
+        channel: int = 0,
+        timeout: float | None = None,
+    ) -> Request[tuple[Status, memoryview]]: ...
+    def probe(
+        self,
+        tag: int | None,
+        *,
+        source: Endpoint | None = None,
+        mask: int | None = None,
+        channel: int = 0,
+        timeout: float | None = None,
+    ) -> Status: ...
+    def start_probe(
+        self,
+        tag: int | None,
+        *,
+        source: Endpoint | None = None,
+        mask: int | None = None,
+        channel: int = 0,
+    ) -> Request[Status]: ...
+    def try_probe(
+        self,
+        tag: int | None,
+        *,
+        source: Endpoint | None = None,
+        mask: int | None = None,
+        channel: int = 0,
+    ) -> Status | None: ...
+    def send_active(
+        self,
+        peer: Endpoint,
+        handler: int,
+        payload: _Buffer | None = None,
+        *,
+        args: Sequence[int] = (),
+        level: _Level = "local",
+        timeout: float | None = None,
+    ) -> None: ...
+    def start_send_active(
+        self,
+        peer: Endpoint,
+        handler: int,
+        payload: _Buffer | None = None,
+        *,
+        args: Sequence[int] = (),
+        level: _Level = "local",
+        timeout: float | None = None,
+    ) -> Request[None]: ...
+    def call(
+        self,
+        peer: Endpoint,
+        handler: int,
+        payload: _Buffer | None = None,
+        *,
+        args: Sequence[int] = (),
+        timeout: float | None = None,
+    ) -> Reply: ...
+    def start_call(
+        self,
+        peer: Endpoint,
+        handler: int,
+        payload: _Buffer | None = None,
+        *,
+        args: Sequence[int] = (),
+        timeout: float | None = None,
+    ) -> Request[Reply]: ...
+    def put(
+        self, remote: Remote, buffer: _Buffer, *, timeout: float | None = None
+    ) -> None: ...
+    def start_put(
+        self, remote: Remote, buffer: _Buffer, *, timeout: float | None = None
+    ) -> Request[None]: ...
+    def get(
+        self, remote: Remote, buffer: _Buffer, *, timeout: float | None = None
+    ) -> None: ...
+    def start_get(
+        self, remote: Remote, buffer: _Buffer, *, timeout: float | None = None
+    ) -> Request[None]: ...
+    def fetch(
+        self,
+        remote: Remote,
+        operation: _Operation,
+        operand: _Number,
+        *,
+        dtype: object = None,
+        timeout: float | None = None,
+    ) -> _Number: ...
+    def start_fetch(
+        self,
+        remote: Remote,
+        operation: _Operation,
+        operand: _Number,
+        *,
+        dtype: object = None,
+        timeout: float | None = None,
+    ) -> Request[_Number]: ...
+    def compare_swap(
+        self,
+        remote: Remote,
+        expected: _Number,
+        new: _Number,
+        *,
+        dtype: object = None,
+        timeout: float | None = None,
+    ) -> _Number: ...
+    def start_compare_swap(
+        self,
+        remote: Remote,
+        expected: _Number,
+        new: _Number,
+        *,
+        dtype: object = None,
+        timeout: float | None = None,
+    ) -> Request[_Number]: ...
+    def accumulate(
+        self,
+        remote: Remote,
+        operation: _Operation,
+        operands: _Buffer,
+        *,
+        timeout: float | None = None,
+    ) -> None: ...
+    def start_accumulate(
+        self,
+        remote: Remote,
+        operation: _Operation,
+        operands: _Buffer,
+        *,
+        timeout: float | None = None,
+    ) -> Request[None]: ...
+    def flush(self, peer: Endpoint, *, timeout: float | None = None) -> None: ...
+    def start_flush(
+        self, peer: Endpoint, *, timeout: float | None = None
+    ) -> Request[None]: ...
+    def wait_counter(
+        self,
+        counter: Counter,
+        value: int,
+        *,
+        source: Endpoint | None = None,
+        timeout: float | None = None,
+    ) -> None: ...
+    def start_wait_counter(
+        self,
+        counter: Counter,
+        value: int,
+        *,
+        source: Endpoint | None = None,
+        timeout: float | None = None,
+    ) -> Request[None]: ...
+    def serve(self, timeout: float | None = None) -> None: ...
+    def start_serve(self) -> Request[None]: ...
+    def fence(self, peer: Endpoint) -> None: ...
+    def wait_any(
+        self, requests: Sequence[Request[object]], timeout: float | None = None
+    ) -> int | None: ...
+    def on_message(
+        self, handler: int, function: Callable[[Message], object]
+    ) -> None: ...
+    def on_error(self, function: Callable[[Error], object]) -> None: ...
+    def on_close(self, function: Callable[[Endpoint], object]) -> None: ...
+    def on_lane_change(self, function: Callable[[LaneChange], object]) -> None: ...
+    def progress(self) -> None: ...
+    def explain(self, peer: Endpoint) -> str: ...
+    def stats(self) -> _Stats: ...
+    def close(self) -> None: ...
+    def __enter__(self) -> Self: ...
+    def __exit__(self, *_exception: object) -> None: ...
+    def _descriptors(self) -> list[int]: ...
+    def _watch(self, request: int) -> bool: ...
+    def _turn(self) -> tuple[list[int], bool]: ...
+    def _run_handlers(self) -> None: ...
+
+@final
+class Request(Coroutine[Any, Any, _Result_co]):
+    def wait(self, timeout: float | None = None) -> _Result_co: ...
+    def test(self) -> bool: ...
+    def cancel(self) -> None: ...
+    def __await__(self) -> Generator[Any, None, _Result_co]: ...
+    def __iter__(self) -> Self: ...
+    def __next__(self) -> Any: ...
+    def send(self, value: Any, /) -> Any: ...
+    def throw(
+        self,
+        exception: type[BaseException] | BaseException,
+        value: object = None,
+        traceback: TracebackType | None = None,
+        /,
+    ) -> Any: ...
+    def close(self) -> None: ...
+    @classmethod
+    def __class_getitem__(cls, item: Any, /) -> GenericAlias: ...
+
+@final
+class Job(Worker):
+    @staticmethod
+    def from_env(context: Context | None = None) -> Job: ...
+    @staticmethod
+    def from_allgather(
+        allgather: Callable[[bytes], _Buffer | Sequence[_Buffer]],
+        context: Context | None = None,
+    ) -> Job: ...
+    @staticmethod
+    def from_addresses(worker: Worker, addresses: Sequence[_AddressForm]) -> Job: ...
+    @property
+    def rank(self) -> int: ...
+    @property
+    def size(self) -> int: ...
+    def peer(self, rank: int) -> Endpoint: ...
+    def rank_of(self, peer: Endpoint) -> int | None: ...
+    def world(self) -> Group: ...
+
+@final
+class Group:
+    @property
+    def rank(self) -> int: ...
+    @property
+    def size(self) -> int: ...
+    @property
+    def peers(self) -> list[Endpoint]: ...
+    def split(
+        self, colour: int, order: int = 0, *, timeout: float | None = None
+    ) -> Group: ...
+    def barrier(self, *, timeout: float | None = None) -> None: ...
+    def start_barrier(self, *, timeout: float | None = None) -> Request[None]: ...
+    def broadcast(
+        self, values: _Buffer, root: int = 0, *, timeout: float | None = None
+    ) -> None: ...
+    def start_broadcast(
+        self, values: _Buffer, root: int = 0, *, timeout: float | None = None
+    ) -> Request[None]: ...
+    def reduce(
+        self,
+        values: _Buffer,
+        operation: _Operation = "sum",
+        root: int = 0,
+        *,
+        timeout: float | None = None,
+    ) -> None: ...
+    def start_reduce(
+        self,
+        values: _Buffer,
+        operation: _Operation = "sum",
+        root: int = 0,
+        *,
+        timeout: float | None = None,
+    ) -> Request[None]: ...
+    def allreduce(
+        self,
+        values: _Buffer,
+        operation: _Operation = "sum",
+        *,
+        timeout: float | None = None,
+    ) -> None: ...
+    def start_allreduce(
+        self,
+        values: _Buffer,
+        operation: _Operation = "sum",
+        *,
+        timeout: float | None = None,
+    ) -> Request[None]: ...
+    def allgather(
+        self,
+        own: _Buffer,
+        output: _Buffer,
+        *,
+        counts: Sequence[int] | None = None,
+        timeout: float | None = None,
+    ) -> None: ...
+    def start_allgather(
+        self,
+        own: _Buffer,
+        output: _Buffer,
+        *,
+        counts: Sequence[int] | None = None,
+        timeout: float | None = None,
+    ) -> Request[None]: ...
+    def all_to_all(
+        self,
+        input: _Buffer,
+        output: _Buffer,
+        *,
+        input_counts: Sequence[int] | None = None,
+        output_counts: Sequence[int] | None = None,
+        timeout: float | None = None,
+    ) -> None: ...
+    def start_all_to_all(
+        self,
+        input: _Buffer,
+        output: _Buffer,
+        *,
+        input_counts: Sequence[int] | None = None,
+        output_counts: Sequence[int] | None = None,
+        timeout: float | None = None,
+    ) -> Request[None]: ...
+
+@final
+class Message:
+    @property
+    def source(self) -> Endpoint: ...
+    @property
+    def args(self) -> tuple[int, ...]: ...
+    @property
+    def payload(self) -> memoryview: ...
+    @property
+    def expects_reply(self) -> bool: ...
+    def reply(
+        self, payload: _Buffer | None = None, *, args: Sequence[int] = ()
+    ) -> None: ...
+    def start_reply(
+        self, payload: _Buffer | None = None, *, args: Sequence[int] = ()
+    ) -> Request[None]: ...
+    def defer(self) -> None: ...
+    def _finish(self, has_raised: bool) -> None: ...
+
+@final
+class Reply:
+    @property
+    def args(self) -> tuple[int, ...]: ...
+    @property
+    def payload(self) -> memoryview: ...
+
+@final
+class Region:
+    @property
+    def nbytes(self) -> int: ...
+    @property
+    def memory(self) -> memoryview: ...
+    def key(
+        self,
+        offset: int = 0,
+        nbytes: int | None = None,
+        *,
+        read: bool = True,
+        write: bool = True,
+        atomic: bool = True,
+    ) -> Key: ...
+    def revoke(self, key: Key) -> None: ...
+    def close(self) -> None: ...
+    def __enter__(self) -> Self: ...
+    def __exit__(self, *_exception: object) -> None: ...
+
+@final
+class Counter:
+    @property
+    def key(self) -> Key: ...
+    @property
+    def value(self) -> int: ...
+    def add(self, amount: int) -> None: ...
+
+@final
+class Remote:
+    def __new__(
+        cls,
+        peer: Endpoint,
+        key: Key,
+        offset: int = 0,
+        *,
+        counter: Key | None = None,
+        local_counter: Counter | None = None,
+        notice: int | None = None,
+        level: _Level = "delivered",
+    ) -> Self: ...
+    @staticmethod
+    def pages(
+        peer: Endpoint,
+        pages: Sequence[tuple[Key, int, int]],
+        *,
+        counter: Key | None = None,
+        local_counter: Counter | None = None,
+        notice: int | None = None,
+        level: _Level = "delivered",
+    ) -> Remote: ...
+
+@final
+class Address:
+    def __new__(cls, form: _AddressForm, /) -> Self: ...
+    def __bytes__(self) -> bytes: ...
+    def __eq__(self, other: object, /) -> bool: ...
+    def __hash__(self) -> int: ...
+
+@final
+class Key:
+    def __new__(cls, number: int, /) -> Self: ...
+    def __index__(self) -> int: ...
+    def __eq__(self, other: object, /) -> bool: ...
+    def __hash__(self) -> int: ...
+
+@final
+class Endpoint:
+    def __eq__(self, other: object, /) -> bool: ...
+    def __hash__(self) -> int: ...
+
+@final
+class Status:
+    @property
+    def source(self) -> Endpoint: ...
+    @property
+    def tag(self) -> int: ...
+    @property
+    def channel(self) -> int: ...
+    @property
+    def data(self) -> int | None: ...
+    @property
+    def nbytes(self) -> int: ...
+
+@final
+class LaneChange:
+    @property
+    def peer(self) -> Endpoint: ...
+    @property
+    def lane(self) -> str: ...
+    @property
+    def is_up(self) -> bool: ...
+
+def close_all() -> None: ...
+def note_fork() -> None: ...
+def command(again: Sequence[str], arguments: Sequence[str]) -> int: ...

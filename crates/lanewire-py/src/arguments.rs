@@ -1,0 +1,149 @@
+//! Reads the arguments that many calls share.
+
+use std::time::Duration;
+
+use lanewire::{Active, Envelope, Filter, Level, NumberType, Operation};
+use pyo3::{prelude::*, types::PyType};
+
+use crate::{
+    fault::{Fault, Result},
+    values::Endpoint,
+};
+
+/// `None` stands for no limit, as does infinity.
+#[inline]
+pub fn timeout(seconds: Option<f64>) -> Result<Option<Duration>> {
+    match seconds {
+        None => Ok(None),
+        Some(seconds) if seconds >= 0.0 => Ok(Duration::try_from_secs_f64(seconds).ok()),
+        Some(seconds) => {
+            Err(Fault::invalid(format!("a timeout is 0 or more seconds, or None, not {seconds}")))
+        }
+    }
+}
+
+fn choose<T: Copy>(what: &str, name: &str, choices: &[(&str, T)]) -> Result<T> {
+    choices.iter().find(|choice| choice.0 == name).map(|choice| choice.1).ok_or_else(|| {
+        let names: Vec<_> = choices.iter().map(|choice| choice.0).collect();
+        Fault::invalid(format!("there is no {what} {name:?}; choose from {}", names.join(", ")))
+    })
+}
+
+#[inline]
+pub fn level(name: &str) -> Result<Level> {
+    if name == "local" {
+        return Ok(Level::Local);
+    }
+    let levels = [("local", Level::Local), ("delivered", Level::Delivered), ("matched", Level::Matched)];
+    choose("level", name, &levels)
+}
+
+pub fn operation(name: &str) -> Result<Operation> {
+    let operations = [
+        ("sum", Operation::Sum),
+        ("product", Operation::Product),
+        ("min", Operation::Min),
+        ("max", Operation::Max),
+        ("and", Operation::And),
+        ("or", Operation::Or),
+        ("xor", Operation::Xor),
+        ("logical_and", Operation::LogicalAnd),
+        ("logical_or", Operation::LogicalOr),
+        ("logical_xor", Operation::LogicalXor),
+        ("replace", Operation::Replace),
+        ("keep", Operation::Keep),
+    ];
+    choose("operation", name, &operations)
+}
+
+/// Takes a name, a dtype of NumPy or PyTorch, or a class such as `numpy.int32` or `float`.
+pub fn number_type(dtype: Option<&Bound<'_, PyAny>>) -> Result<NumberType> {
+    let Some(dtype) = dtype else { return Ok(NumberType::I64) };
+    let name = dtype.cast::<PyType>().map_or_else(|_| dtype.str(), PyTypeMethods::name)?;
+    let name = name.to_str()?;
+    let types = [
+        ("int8", NumberType::I8),
+        ("uint8", NumberType::U8),
+        ("int16", NumberType::I16),
+        ("uint16", NumberType::U16),
+        ("int32", NumberType::I32),
+        ("uint32", NumberType::U32),
+        ("int64", NumberType::I64),
+        ("uint64", NumberType::U64),
+        ("float32", NumberType::F32),
+        ("float64", NumberType::F64),
+        ("int", NumberType::I64),
+        ("float", NumberType::F64),
+    ];
+    choose("atomic dtype", name.strip_prefix("torch.").unwrap_or(name), &types)
+}
+
+/// Runs `$body` with `$T` standing for the type that `$number` names.
+macro_rules! with_number {
+    ($number:expr, $T:ident => $body:expr) => {
+        $crate::arguments::with_number!(@ $number, $T, $body,
+            I8 i8 U8 u8 I16 i16 U16 u16 I32 i32 U32 u32 I64 i64 U64 u64 F32 f32 F64 f64)
+    };
+    (@ $number:expr, $T:ident, $body:expr, $($name:ident $type:ident)*) => {
+        match $number {
+            $(lanewire::NumberType::$name => {
+                type $T = $type;
+                $body
+            })*
+            _ => unreachable!("this module names no other type"),
+        }
+    };
+}
+pub(crate) use with_number;
+
+/// How a tagged message is sent.
+pub struct Sending {
+    pub peer: lanewire::Endpoint,
+    pub envelope: Envelope,
+    pub level: Level,
+}
+
+impl Sending {
+    #[inline]
+    pub fn new(
+        peer: &Endpoint,
+        tag: u64,
+        channel: u16,
+        data: Option<u64>,
+        level_name: &str,
+        seconds: Option<f64>,
+    ) -> Result<Self> {
+        let level = level(level_name)?;
+        let envelope = Envelope::tag(tag).channel(channel).level(level);
+        let envelope = data.map_or(envelope, |data| envelope.data(data));
+        let envelope = timeout(seconds)?.map_or(envelope, |timeout| envelope.timeout(timeout));
+        Ok(Self { peer: peer.0, envelope, level })
+    }
+}
+
+#[inline]
+pub fn filter(
+    tag: Option<u64>,
+    source: Option<&Endpoint>,
+    mask: Option<u64>,
+    channel: u16,
+    seconds: Option<f64>,
+) -> Result<Filter> {
+    let filter = match (tag, mask) {
+        (Some(tag), mask) => Filter::tag(tag).mask(mask.unwrap_or(u64::MAX)),
+        (None, None) => Filter::any(),
+        (None, Some(_)) => return Err(Fault::invalid("a mask needs a tag to compare with")),
+    };
+    let filter = source.map_or(filter, |source| filter.from(source.0)).channel(channel);
+    Ok(timeout(seconds)?.map_or(filter, |timeout| filter.timeout(timeout)))
+}
+
+pub fn active<'a>(
+    handler: u16,
+    args: &'a [u64],
+    level_name: &str,
+    seconds: Option<f64>,
+) -> Result<Active<'a>> {
+    let active = Active::handler(handler).args(args).level(level(level_name)?);
+    Ok(timeout(seconds)?.map_or(active, |timeout| active.timeout(timeout)))
+}

@@ -1,0 +1,97 @@
+//! Takes memory through DLPack.
+#![allow(unsafe_code)]
+
+use std::{
+    ffi::{CStr, c_void},
+    slice,
+};
+
+use pyo3::{exceptions::PyBufferError, prelude::*, sync::PyOnceLock, types::PyCapsule};
+
+use super::{
+    export::{Export, Family, Hold},
+    strides::Strides,
+};
+
+const VERSIONED: &CStr = c"dltensor_versioned";
+const UNVERSIONED: &CStr = c"dltensor";
+const IS_READ_ONLY: u64 = 1;
+const IS_COPIED: u64 = 2;
+
+/// `DLTensor`. An unversioned capsule starts with one.
+#[repr(C)]
+struct Tensor {
+    data: *mut u8,
+    device: [i32; 2],
+    dimensions: i32,
+    code: u8,
+    bits: u8,
+    lanes: u16,
+    shape: *const i64,
+    strides: *const i64,
+    byte_offset: u64,
+}
+
+/// `DLManagedTensorVersioned`.
+#[repr(C)]
+struct Versioned {
+    version: [u32; 2],
+    manager: *mut c_void,
+    deleter: *mut c_void,
+    flags: u64,
+    tensor: Tensor,
+}
+
+/// The capsule keeps its name, so it still owns the tensor, and deletes it when it goes.
+pub fn export(object: &Bound<'_, PyAny>) -> PyResult<Export> {
+    static ASK: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    let (capsule, is_known_writable): (Bound<'_, PyCapsule>, bool) =
+        ASK.import(object.py(), "lanewire._dlpack", "capsule_of")?.call1((object,))?.extract()?;
+    let (tensor, is_read_only) = if capsule.is_valid_checked(Some(VERSIONED)) {
+        let managed = capsule.pointer_checked(Some(VERSIONED))?.cast::<Versioned>();
+        // SAFETY: every version starts with its number.
+        let major = unsafe { managed.cast::<u32>().read() };
+        if major != 1 {
+            return Err(PyBufferError::new_err(format!(
+                "this tensor has DLPack {major}, and 1 was asked for"
+            )));
+        }
+        // SAFETY: the capsule's name and the version say that it holds this.
+        let managed = unsafe { managed.as_ref() };
+        // What lands in a copy would never be seen.
+        (&managed.tensor, managed.flags & (IS_READ_ONLY | IS_COPIED) != 0)
+    } else {
+        // SAFETY: the capsule's name says that it holds this.
+        (unsafe { capsule.pointer_checked(Some(UNVERSIONED))?.cast::<Tensor>().as_ref() }, !is_known_writable)
+    };
+
+    let bits = usize::from(tensor.bits) * usize::from(tensor.lanes);
+    if bits == 0 || !bits.is_multiple_of(8) {
+        return Err(PyBufferError::new_err(format!(
+            "elements of {bits} bits have no address; view them as bytes"
+        )));
+    }
+    let list = |start: *const i64| match usize::try_from(tensor.dimensions) {
+        // SAFETY: a list that is there has an entry for each dimension.
+        Ok(count @ 1..) if !start.is_null() => unsafe { slice::from_raw_parts(start, count) },
+        _ => &[],
+    };
+    let (item_size, counts, strides) = (bits / 8, list(tensor.shape), list(tensor.strides));
+    let len = counts.iter().try_fold(item_size, |len, &count| len.checked_mul(count.try_into().ok()?));
+    let len = len.filter(|&len| isize::try_from(len).is_ok());
+    let len = len.ok_or_else(|| PyBufferError::new_err("this tensor has more bytes than memory can hold"))?;
+    if tensor.data.is_null() && len != 0 {
+        return Err(PyBufferError::new_err("this tensor has a shape, but no memory"));
+    }
+    let steps = strides.iter().map(|&stride| (stride as isize).wrapping_mul(item_size as isize));
+    let family = [Family::Signed, Family::Unsigned, Family::Float].get(usize::from(tensor.code));
+    Ok(Export {
+        start: tensor.data.wrapping_add(tensor.byte_offset as usize),
+        len,
+        item_size,
+        strides: Strides::new(item_size, counts.iter().map(|&count| count as usize).zip(steps)),
+        number: family.filter(|_| tensor.lanes == 1).and_then(|family| family.of_size(item_size)),
+        is_read_only,
+        _hold: Hold::Capsule(capsule.into_any().unbind()),
+    })
+}

@@ -1,0 +1,88 @@
+//! What an object says of its memory, by either protocol.
+#![allow(unsafe_code)]
+
+use std::slice;
+
+use lanewire::NumberType;
+use pyo3::{exceptions::PyTypeError, intern, prelude::*};
+
+use super::{dlpack, protocol, strides::Strides};
+
+/// An object's memory, which stays in place until this is dropped. That needs the GIL.
+pub struct Export {
+    /// The first element.
+    pub(super) start: *mut u8,
+    /// The bytes of all elements.
+    pub(super) len: usize,
+    pub(super) item_size: usize,
+    /// `None` if the elements are contiguous, in C order.
+    pub(super) strides: Option<Strides>,
+    /// `None` if the elements are nothing that the library can compute with.
+    pub(super) number: Option<NumberType>,
+    pub(super) is_read_only: bool,
+    pub(super) _hold: Hold,
+}
+
+#[expect(dead_code, reason = "each is kept for its drop")]
+pub enum Hold {
+    View(protocol::View),
+    Capsule(Py<PyAny>),
+}
+
+#[derive(Clone, Copy)]
+pub enum Family {
+    Signed,
+    Unsigned,
+    Float,
+}
+
+impl Family {
+    pub fn of_size(self, size: usize) -> Option<NumberType> {
+        Some(match (self, size) {
+            (Self::Signed, 1) => NumberType::I8,
+            (Self::Signed, 2) => NumberType::I16,
+            (Self::Signed, 4) => NumberType::I32,
+            (Self::Signed, 8) => NumberType::I64,
+            (Self::Unsigned, 1) => NumberType::U8,
+            (Self::Unsigned, 2) => NumberType::U16,
+            (Self::Unsigned, 4) => NumberType::U32,
+            (Self::Unsigned, 8) => NumberType::U64,
+            (Self::Float, 4) => NumberType::F32,
+            (Self::Float, 8) => NumberType::F64,
+            _ => return None,
+        })
+    }
+}
+
+impl Export {
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    pub fn of(object: &Bound<'_, PyAny>) -> PyResult<Self> {
+        match protocol::export(object) {
+            Some(Ok(export)) => Ok(export),
+            other => Self::of_unusual(object, other.and_then(Result::err)),
+        }
+    }
+
+    #[inline]
+    pub fn contiguous_bytes(&self) -> Option<&[u8]> {
+        self.strides.is_none().then(|| match self.len {
+            0 => &[][..],
+            // SAFETY: the hold keeps that many bytes in place.
+            len => unsafe { slice::from_raw_parts(self.start, len) },
+        })
+    }
+
+    /// Arrays on a device may have the buffer protocol and refuse it. DLPack then says where they are.
+    #[cold]
+    fn of_unusual(object: &Bound<'_, PyAny>, refusal: Option<PyErr>) -> PyResult<Self> {
+        let has_dlpack = object.hasattr(intern!(object.py(), "__dlpack__"))?;
+        match refusal {
+            Some(error) if !has_dlpack || protocol::has_objects(object) == Some(true) => Err(error),
+            _ if has_dlpack => dlpack::export(object),
+            _ => Err(PyTypeError::new_err(format!(
+                "a buffer must have the buffer protocol or DLPack, as bytes, arrays and tensors do; {} has neither",
+                object.get_type().name()?
+            ))),
+        }
+    }
+}

@@ -1,0 +1,292 @@
+//! A Python object's memory, as a buffer that a request can own.
+#![allow(unsafe_code)]
+
+use std::{
+    ptr::{self, NonNull},
+    slice,
+    sync::atomic::{AtomicPtr, Ordering},
+};
+
+use lanewire::{Element, Layout, NumberType};
+use pyo3::{
+    exceptions::{PyBufferError, PyMemoryError, PyTypeError},
+    prelude::*,
+};
+
+use super::{export::Export, strides::Strides};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Access {
+    Read,
+    Write,
+    /// For a call that takes a mutable buffer, but is known only to read it.
+    ReadAsMutable,
+}
+
+/// Keeps an object's memory in place. It may be dropped on any thread and under any lock: the object is then
+/// let go by the next [`sweep`].
+pub struct Lease {
+    /// The bytes that the library is given: the object's own, from its first to its last, or a copy of them.
+    start: NonNull<u8>,
+    len: usize,
+    access: Access,
+    keeper: Option<Box<Keeper>>,
+}
+
+struct Keeper {
+    export: Option<Export>,
+    /// Stands in for memory that an operation cannot use where it lies. Words make it aligned for any number.
+    copy: Vec<u64>,
+    next_dropped: *mut Keeper,
+}
+
+// SAFETY: the memory may be used from any thread, and the object is touched only with the GIL.
+unsafe impl Send for Lease {}
+// SAFETY: as above.
+unsafe impl Sync for Lease {}
+
+/// The leases that were dropped, as a list. It has no lock, which a fork could leave taken.
+static DROPPED: AtomicPtr<Keeper> = AtomicPtr::new(ptr::null_mut());
+
+/// Lets go of the objects whose leases were dropped. That may run any Python code.
+#[inline]
+pub fn sweep(_: Python<'_>) {
+    if DROPPED.load(Ordering::Relaxed).is_null() {
+        return;
+    }
+    let mut next = DROPPED.swap(ptr::null_mut(), Ordering::Acquire);
+    while !next.is_null() {
+        // SAFETY: each entry came from a box, and the swap gave this thread the whole list.
+        next = unsafe { Box::from_raw(next) }.next_dropped;
+    }
+}
+
+impl Drop for Lease {
+    #[inline]
+    fn drop(&mut self) {
+        let Some(keeper) = self.keeper.take().map(Box::into_raw) else { return };
+        let _ = DROPPED.fetch_update(Ordering::Release, Ordering::Relaxed, |next| {
+            // SAFETY: no other thread has the keeper until the update succeeds.
+            unsafe { (*keeper).next_dropped = next };
+            Some(keeper)
+        });
+    }
+}
+
+impl Lease {
+    pub const fn empty() -> Self {
+        Self { start: NonNull::<u64>::dangling().cast(), len: 0, access: Access::Read, keeper: None }
+    }
+
+    /// Until it is given a layout or a copy, it covers nothing of a strided object.
+    #[inline]
+    fn of(export: Export, access: Access) -> Self {
+        let mut lease = Self::empty();
+        if let Some(start) = NonNull::new(export.start).filter(|_| export.len != 0) {
+            (lease.start, lease.len) = (start, if export.strides.is_none() { export.len } else { 0 });
+        }
+        lease.access = access;
+        lease.keeper =
+            Some(Box::new(Keeper { export: Some(export), copy: Vec::new(), next_dropped: ptr::null_mut() }));
+        lease
+    }
+
+    fn new(object: &Bound<'_, PyAny>, access: Access) -> PyResult<Self> {
+        let export = Export::of(object)?;
+        if access == Access::Write
+            && (export.is_read_only || export.strides.as_ref().is_some_and(Strides::repeats))
+        {
+            return Err(unwritable(object, &export));
+        }
+        Ok(Self::of(export, access))
+    }
+
+    /// The object's memory, with the layout that picks its elements if it is strided.
+    #[inline]
+    pub fn laid_out(object: &Bound<'_, PyAny>, access: Access) -> PyResult<(Self, Option<Layout>)> {
+        Self::new(object, access)?.with_layout()
+    }
+
+    /// As [`laid_out`](Self::laid_out), to read what has been exported already.
+    pub fn of_source(export: Export) -> PyResult<(Self, Option<Layout>)> {
+        Self::of(export, Access::Read).with_layout()
+    }
+
+    #[inline]
+    fn with_layout(mut self) -> PyResult<(Self, Option<Layout>)> {
+        let Some(strides) = self.export().and_then(|export| export.strides.as_ref()) else {
+            return Ok((self, None));
+        };
+        let layout = strides.layout();
+        match &layout {
+            Some(layout) => self.len = layout.extent(),
+            None => self.use_copy()?,
+        }
+        Ok((self, layout))
+    }
+
+    /// The object's memory, or a copy if it is strided.
+    pub fn contiguous(object: &Bound<'_, PyAny>, access: Access) -> PyResult<Self> {
+        let mut lease = Self::new(object, access)?;
+        if lease.is_strided() {
+            lease.use_copy()?;
+        }
+        Ok(lease)
+    }
+
+    /// An active message's payload, which may be left out.
+    pub fn payload(object: Option<&Bound<'_, PyAny>>) -> PyResult<Self> {
+        object.map_or(Ok(Self::empty()), |object| Self::contiguous(object, Access::Read))
+    }
+
+    /// The object's numbers, or a copy if they are strided or not aligned.
+    pub fn numbers(object: &Bound<'_, PyAny>, access: Access) -> PyResult<(Self, NumberType)> {
+        let mut lease = Self::contiguous(object, access)?;
+        let Some(number) = lease.export().and_then(|export| export.number) else {
+            let dtype = object.getattr("dtype").map_or("these elements".into(), |dtype| dtype.to_string());
+            return Err(PyTypeError::new_err(format!(
+                "only integers, float32 and float64 in this host's byte order can be combined, not {dtype}"
+            )));
+        };
+        if !lease.start.addr().get().is_multiple_of(number.size()) {
+            lease.use_copy()?;
+        }
+        Ok((lease, number))
+    }
+
+    /// The object's memory and never a copy, for a region. It also says whether that may be written.
+    pub fn in_place(object: &Bound<'_, PyAny>) -> PyResult<(Self, bool)> {
+        let lease = Self::new(object, Access::Read)?;
+        if lease.is_strided() {
+            return Err(PyBufferError::new_err("a region needs a buffer that is contiguous, in C order"));
+        }
+        let is_writable = lease.export().is_some_and(|export| !export.is_read_only);
+        Ok((lease, is_writable))
+    }
+
+    /// One number, of at most 8 bytes, that belongs to no object.
+    pub fn number(bytes: &[u8]) -> Self {
+        let mut word = [0; 8];
+        word[..bytes.len()].copy_from_slice(bytes);
+        let mut copy = vec![u64::from_ne_bytes(word)];
+        let start = NonNull::new(copy.as_mut_ptr().cast()).expect("a vector's pointer is never null");
+        let keeper = Some(Box::new(Keeper { export: None, copy, next_dropped: ptr::null_mut() }));
+        Self { start, len: bytes.len(), access: Access::Write, keeper }
+    }
+
+    #[inline]
+    fn export(&self) -> Option<&Export> {
+        self.keeper.as_ref()?.export.as_ref()
+    }
+
+    fn is_strided(&self) -> bool {
+        self.export().is_some_and(|export| export.strides.is_some())
+    }
+
+    /// Gives the library a contiguous copy in place of the object's memory.
+    pub fn use_copy(&mut self) -> PyResult<()> {
+        let Some(Keeper { export: Some(export), copy, .. }) = self.keeper.as_deref_mut() else {
+            return Ok(());
+        };
+        let (len, words) = (export.len, export.len.div_ceil(8));
+        if !copy.is_empty() || len == 0 {
+            return Ok(());
+        }
+        if copy.try_reserve_exact(words).is_err() {
+            return Err(PyMemoryError::new_err(format!("cannot allocate {len} bytes for a contiguous copy")));
+        }
+        copy.resize(words, 0);
+        let start = copy.as_mut_ptr().cast::<u8>();
+        // SAFETY: the runs are the export's, and the copy has room for all of them.
+        for_each_run(export, |run, before, len| unsafe {
+            ptr::copy_nonoverlapping(run, start.add(before), len)
+        });
+        (self.start, self.len) = (NonNull::new(start).expect("a vector's pointer is never null"), len);
+        Ok(())
+    }
+
+    /// A copy to send, for which the object is let go at once.
+    pub fn into_copy(mut self, _: Python<'_>) -> PyResult<Self> {
+        self.use_copy()?;
+        if let Some(keeper) = &mut self.keeper {
+            keeper.export = None;
+        }
+        Ok(self)
+    }
+
+    /// Lets go of the object now. If a copy was written in its place, the object gets those bytes first.
+    #[inline]
+    pub fn release(mut self, _: Python<'_>) {
+        let Some(keeper) = self.keeper.take() else { return };
+        if let Some(export) =
+            keeper.export.as_ref().filter(|_| self.access == Access::Write && !keeper.copy.is_empty())
+        {
+            let copy = keeper.copy.as_ptr().cast::<u8>();
+            // SAFETY: the runs are the export's, which is writable, and the copy holds all of them.
+            for_each_run(export, |run, before, len| unsafe {
+                ptr::copy_nonoverlapping(copy.add(before), run, len)
+            });
+        }
+    }
+
+    pub fn start(&self) -> *mut u8 {
+        self.start.as_ptr()
+    }
+
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    pub fn item_size(&self) -> usize {
+        self.export().map_or(1, |export| export.item_size.max(1))
+    }
+
+    pub fn overlaps(&self, other: &Self) -> bool {
+        self.start() < other.start().wrapping_add(other.len)
+            && other.start() < self.start().wrapping_add(self.len)
+    }
+
+    #[inline]
+    pub fn bytes(&self) -> &[u8] {
+        self.as_ref()
+    }
+}
+
+/// Calls `visit(run, bytes before it, length)` for each of the object's runs, in order.
+fn for_each_run(export: &Export, mut visit: impl FnMut(*mut u8, usize, usize)) {
+    let Some(strides) = &export.strides else { return visit(export.start, 0, export.len) };
+    let mut before = 0;
+    strides.for_each_run(|offset, len| {
+        visit(export.start.wrapping_offset(offset), before, len);
+        before += len;
+    });
+}
+
+#[cold]
+fn unwritable(object: &Bound<'_, PyAny>, export: &Export) -> PyErr {
+    let name = object.get_type().name().map_or("buffer".into(), |name| name.to_string());
+    let why =
+        if export.is_read_only { "is read-only" } else { "was broadcast, so its elements share memory" };
+    PyBufferError::new_err(format!("this {name} {why}, and the operation must write to it"))
+}
+
+// The library makes pointers of these slices at once, and reaches only the bytes of its layout. As with any
+// Python extension, it is the user's part not to touch those elements meanwhile.
+impl<T: Element> AsRef<[T]> for Lease {
+    #[inline]
+    fn as_ref(&self) -> &[T] {
+        assert!(self.start.cast::<T>().is_aligned());
+        // SAFETY: the keeper holds the bytes in place, and any bytes are elements.
+        unsafe { slice::from_raw_parts(self.start.as_ptr().cast(), self.len / size_of::<T>()) }
+    }
+}
+
+impl<T: Element> AsMut<[T]> for Lease {
+    #[inline]
+    fn as_mut(&mut self) -> &mut [T] {
+        assert!(self.start.cast::<T>().is_aligned() && self.access != Access::Read);
+        // SAFETY: as above, and either the object lets them be written or nothing will write them.
+        unsafe { slice::from_raw_parts_mut(self.start.as_ptr().cast(), self.len / size_of::<T>()) }
+    }
+}

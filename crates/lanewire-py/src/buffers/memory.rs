@@ -1,0 +1,61 @@
+//! Lends memory that Rust owns to Python.
+#![allow(unsafe_code)]
+
+use std::ffi::c_int;
+
+use lanewire::Payload;
+use pyo3::{ffi, prelude::*, types::PyMemoryView};
+
+use super::sweep;
+
+/// What lies behind the memoryview of a payload or a region.
+#[pyclass(module = "lanewire._native", frozen)]
+pub struct Memory {
+    start: *mut u8,
+    len: usize,
+    is_writable: bool,
+    owner: Option<Box<dyn Send + Sync>>,
+}
+
+// SAFETY: the pointer is only handed on, and its memory belongs to no thread.
+unsafe impl Send for Memory {}
+// SAFETY: as above.
+unsafe impl Sync for Memory {}
+
+impl Memory {
+    /// # Safety
+    /// The bytes must stay in place for as long as `owner` lives, and be writable if that is said.
+    pub unsafe fn view(
+        py: Python<'_>,
+        (start, len): (*mut u8, usize),
+        is_writable: bool,
+        owner: impl Send + Sync + 'static,
+    ) -> PyResult<Py<PyAny>> {
+        let memory = Bound::new(py, Self { start, len, is_writable, owner: Some(Box::new(owner)) })?;
+        Ok(PyMemoryView::from(&memory)?.into_any().unbind())
+    }
+
+    pub fn of_payload(py: Python<'_>, mut payload: Payload) -> PyResult<Py<PyAny>> {
+        // SAFETY: a payload's bytes lie on the heap, and do not move with it.
+        unsafe { Self::view(py, (payload.as_mut_ptr(), payload.len()), true, payload) }
+    }
+}
+
+#[pymethods]
+impl Memory {
+    unsafe fn __getbuffer__(slf: Bound<'_, Self>, view: *mut ffi::Py_buffer, flags: c_int) -> PyResult<()> {
+        let &Self { start, len, is_writable, .. } = slf.get();
+        // SAFETY: Python gives a view to fill, which then holds this object, and so the bytes.
+        let code = unsafe {
+            ffi::PyBuffer_FillInfo(view, slf.as_ptr(), start.cast(), len as _, (!is_writable).into(), flags)
+        };
+        if code == 0 { Ok(()) } else { Err(PyErr::fetch(slf.py())) }
+    }
+}
+
+impl Drop for Memory {
+    fn drop(&mut self) {
+        self.owner = None;
+        Python::try_attach(sweep);
+    }
+}

@@ -1,0 +1,12 @@
+//! Python's buffers as the library's, and the library's as Python's.
+
+mod dlpack;
+mod export;
+mod lease;
+mod memory;
+mod protocol;
+mod strides;
+
+pub use export::Export;
+pub use lease::{Access, Lease, sweep};
+pub use memory::Memory;

@@ -1,0 +1,106 @@
+//! Takes memory through the buffer protocol.
+#![allow(unsafe_code)]
+
+use std::{
+    ffi::{CStr, c_int},
+    slice,
+};
+
+use lanewire::NumberType;
+use pyo3::{exceptions::PyTypeError, ffi, prelude::*};
+
+use super::{
+    export::{Export, Family, Hold},
+    strides::Strides,
+};
+
+/// Keeps its object from being freed or resized. Dropping it needs the GIL.
+pub struct View(ffi::Py_buffer);
+
+impl Drop for View {
+    #[inline]
+    fn drop(&mut self) {
+        // SAFETY: this releases it once, with the GIL. The protocol allows a copy in place of the original.
+        unsafe { ffi::PyBuffer_Release(&raw mut self.0) };
+    }
+}
+
+/// `None` if the object lacks the protocol.
+#[cfg_attr(not(debug_assertions), inline(always))]
+pub fn export(object: &Bound<'_, PyAny>) -> Option<PyResult<Export>> {
+    // SAFETY: the object lives, and this thread has the GIL.
+    if unsafe { ffi::PyObject_CheckBuffer(object.as_ptr()) } == 0 {
+        return None;
+    }
+    Some(match ask(object, ffi::PyBUF_STRIDES | ffi::PyBUF_FORMAT) {
+        Err(error) => ask_again(object, error),
+        export => export,
+    })
+}
+
+/// NumPy has no format for dates, nor for added types such as bfloat16. Their bytes travel all the same.
+#[cold]
+fn ask_again(object: &Bound<'_, PyAny>, error: PyErr) -> PyResult<Export> {
+    match has_objects(object) {
+        Some(false) => ask(object, ffi::PyBUF_STRIDES),
+        Some(true) => Err(holds_objects()),
+        None => Err(error),
+    }
+}
+
+/// What a NumPy array says of itself.
+#[cold]
+pub fn has_objects(object: &Bound<'_, PyAny>) -> Option<bool> {
+    object.getattr("dtype").and_then(|dtype| dtype.getattr("hasobject")?.is_truthy()).ok()
+}
+
+#[cold]
+fn holds_objects() -> PyErr {
+    PyTypeError::new_err(
+        "this buffer holds pointers to Python objects, which mean nothing elsewhere; pickle it",
+    )
+}
+
+#[cfg_attr(not(debug_assertions), inline(always))]
+fn ask(object: &Bound<'_, PyAny>, flags: c_int) -> PyResult<Export> {
+    let mut view = ffi::Py_buffer::new();
+    // SAFETY: the object lives, this thread has the GIL, and the view is writable.
+    if unsafe { ffi::PyObject_GetBuffer(object.as_ptr(), &raw mut view, flags) } != 0 {
+        return Err(PyErr::fetch(object.py()));
+    }
+    let (start, len, item_size) = (view.buf.cast(), view.len as usize, view.itemsize as usize);
+    // SAFETY: the exporter has filled the view, which must be read before it moves, as it may point into
+    // itself. One that is not contiguous has a count and a stride for each dimension.
+    let (format, strides) = unsafe {
+        let strides = (ffi::PyBuffer_IsContiguous(&raw const view, b'C' as _) == 0).then(|| {
+            let [counts, strides] =
+                [view.shape, view.strides].map(|list| slice::from_raw_parts(list, view.ndim as usize));
+            Strides::new(item_size, counts.iter().map(|&count| count as usize).zip(strides.iter().copied()))
+        });
+        ((!view.format.is_null()).then(|| CStr::from_ptr(view.format).to_bytes()), strides.flatten())
+    };
+    let number = format.and_then(|format| number_of(format, item_size));
+    let has_pointers = number.is_none() && format.is_some_and(names_objects);
+    let (is_read_only, _hold) = (view.readonly != 0, Hold::View(View(view)));
+    if has_pointers {
+        return Err(holds_objects());
+    }
+    Ok(Export { start, len, item_size, strides, number, is_read_only, _hold })
+}
+
+#[inline]
+fn number_of(format: &[u8], size: usize) -> Option<NumberType> {
+    const OWN_ORDER: u8 = if cfg!(target_endian = "little") { b'<' } else { b'>' };
+    let (&[code] | &[b'@' | b'=' | OWN_ORDER, code]) = format else { return None };
+    match code {
+        b'b' | b'h' | b'i' | b'l' | b'q' | b'n' => Family::Signed.of_size(size),
+        b'B' | b'H' | b'I' | b'L' | b'Q' | b'N' => Family::Unsigned.of_size(size),
+        b'f' | b'd' => Family::Float.of_size(size),
+        _ => None,
+    }
+}
+
+/// The names of a record's fields stand between colons.
+fn names_objects(format: &[u8]) -> bool {
+    format.split(|&byte| byte == b':').step_by(2).any(|codes| codes.contains(&b'O'))
+}

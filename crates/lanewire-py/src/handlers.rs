@@ -1,0 +1,232 @@
+//! Runs the user's handlers and callbacks.
+
+use std::sync::{
+    Mutex, MutexGuard, PoisonError,
+    atomic::{AtomicBool, Ordering},
+};
+
+use lanewire::{Active, ReplyToken};
+use pyo3::{
+    PyTraverseError, PyVisit,
+    exceptions::PyTypeError,
+    intern,
+    prelude::*,
+    sync::PyOnceLock,
+    types::{PyBytes, PyTuple},
+};
+
+use crate::{
+    buffers::{Lease, Memory},
+    fault::{Fault, Result, exception_of},
+    inbox::Event,
+    request::{Answer, Kind, Way, run},
+    values::{Endpoint, LaneChange},
+    worker::Worker,
+};
+
+/// Which of the user's functions.
+#[derive(Clone, Copy)]
+pub enum Callback {
+    Message(u16),
+    Error,
+    Close,
+    LaneChange,
+}
+
+impl Callback {
+    fn key(self) -> i32 {
+        match self {
+            Self::Message(handler) => handler.into(),
+            Self::Error => -1,
+            Self::Close => -2,
+            Self::LaneChange => -3,
+        }
+    }
+}
+
+impl Worker {
+    pub fn set_callback(&self, which: Callback, function: &Bound<'_, PyAny>) -> Result<()> {
+        if !function.is_callable() {
+            return Err(
+                PyTypeError::new_err(format!("{} cannot be called", function.get_type().name()?)).into()
+            );
+        }
+        self.callbacks.bind(function.py()).set_item(which.key(), function)?;
+        let inbox = self.hub.inbox.clone();
+        self.hub.enter(function.py(), |state| {
+            let worker = state.worker()?;
+            match which {
+                Callback::Message(handler) => worker.on_message(handler, move |message| {
+                    let (source, args) = (message.source(), message.args().to_vec());
+                    let token = message.expects_reply().then(|| message.defer().ok()).flatten();
+                    inbox.push(Event::Message {
+                        handler,
+                        source,
+                        args,
+                        token,
+                        payload: message.into_payload(),
+                    });
+                }),
+                Callback::Error => worker.on_error(move |error| inbox.push(Event::Failed(error.clone()))),
+                Callback::Close => worker.on_close(move |peer| inbox.push(Event::Closed(peer))),
+                Callback::LaneChange => {
+                    worker.on_lane_change(move |change| inbox.push(Event::Lane(change.clone())))
+                }
+            }
+            Ok(())
+        })
+    }
+
+    /// Runs the events that wait now, unless a handler is running already. One that raises ends the round.
+    pub fn run_handlers(worker: &Bound<'_, Self>) -> Result<()> {
+        let hub = &worker.get().hub;
+        if hub.inbox.is_empty() || hub.generation.is_inherited() {
+            return Ok(());
+        }
+        let Some((turn, count)) = hub.inbox.take_turn() else { return Ok(()) };
+        let result = (0..count).map_while(|_| turn.next()).try_for_each(|event| run_event(worker, event));
+        drop(turn);
+        // Entering sends the refusals of unanswered calls, and tells those who wait of events that are left.
+        hub.enter(worker.py(), |state| {
+            if hub.inbox.is_empty() {
+                let _ = state.worker().map(lanewire::Worker::progress);
+            }
+            Ok(())
+        })?;
+        result
+    }
+}
+
+fn run_event(worker: &Bound<'_, Worker>, event: Event) -> Result<()> {
+    static SPAWN: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    let py = worker.py();
+    let (which, argument) = match event {
+        Event::Message { handler, source, args, payload, token } => {
+            let message = Message {
+                worker: worker.clone().unbind(),
+                source,
+                args: PyTuple::new(py, args)?.unbind(),
+                payload: Memory::of_payload(py, payload)?,
+                token: Mutex::new(token),
+                is_deferred: AtomicBool::new(false),
+            };
+            (Callback::Message(handler), Bound::new(py, message)?.into_any())
+        }
+        Event::Failed(error) => (Callback::Error, exception_of(py, &error)?),
+        Event::Closed(peer) => (Callback::Close, Bound::new(py, Endpoint(peer))?.into_any()),
+        Event::Lane(change) => (Callback::LaneChange, Bound::new(py, LaneChange(change))?.into_any()),
+    };
+    let Some(function) = worker.get().callbacks.bind(py).get_item(which.key())? else { return Ok(()) };
+    let is_running = function.call1((&argument,)).and_then(|returned| {
+        // What an `async def` gives becomes a task. A request is under way without one.
+        let is_coroutine = !returned.is_none() && returned.hasattr(intern!(py, "cr_frame"))?;
+        if is_coroutine {
+            SPAWN.import(py, "lanewire._asyncio", "spawn")?.call1((worker, returned, &argument))?;
+        }
+        Ok(is_coroutine)
+    });
+    if let Some(message) = argument.cast::<Message>().ok().filter(|_| !matches!(is_running, Ok(true))) {
+        message.get()._finish(is_running.is_err());
+    }
+    Ok(is_running.map(drop)?)
+}
+
+/// An active message, as its handler sees it. It may be kept.
+#[pyclass(module = "lanewire", frozen)]
+pub struct Message {
+    worker: Py<Worker>,
+    source: lanewire::Endpoint,
+    /// The arguments.
+    #[pyo3(get)]
+    args: Py<PyTuple>,
+    /// The payload, as a memoryview.
+    #[pyo3(get)]
+    payload: Py<PyAny>,
+    /// It is locked only with the GIL. Dropping the token fails the call.
+    token: Mutex<Option<ReplyToken>>,
+    is_deferred: AtomicBool,
+}
+
+impl Message {
+    fn token(&self) -> MutexGuard<'_, Option<ReplyToken>> {
+        self.token.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn take_token(&self, args: &[u64]) -> Result<ReplyToken> {
+        // A reply that is not waited for could not say so later.
+        if args.len() > Active::MAX_ARGS {
+            return Err(Fault::invalid(format!(
+                "a reply takes at most {} arguments, not {}",
+                Active::MAX_ARGS,
+                args.len()
+            )));
+        }
+        self.token().take().ok_or_else(answered)
+    }
+}
+
+fn answered() -> Fault {
+    Fault::invalid(
+        "this message is one-way, has been answered, or was not deferred before its handler returned",
+    )
+}
+
+#[pymethods]
+impl Message {
+    /// The sender.
+    #[getter]
+    fn source(&self) -> Endpoint {
+        Endpoint(self.source)
+    }
+
+    /// Whether the sender waits for a reply that has not been given.
+    #[getter]
+    fn expects_reply(&self) -> bool {
+        self.token().is_some()
+    }
+
+    /// Answers the call, and never waits. The payload is copied, unless it is `bytes`.
+    #[pyo3(signature = (payload=None, *, args=Vec::new()), text_signature = "($self, payload=None, *, args=())")]
+    fn reply(&self, py: Python<'_>, payload: Option<&Bound<'_, PyAny>>, args: Vec<u64>) -> Result<()> {
+        let mut lease = Lease::payload(payload)?;
+        if payload.is_some_and(|payload| !payload.is_exact_instance_of::<PyBytes>()) {
+            lease = lease.into_copy(py)?;
+        }
+        let token = self.take_token(&args)?;
+        self.worker.get().hub.enter(py, |state| {
+            let worker = state.worker()?;
+            let request = worker.start_reply::<u8, _>(token, &args, lease);
+            // Dropping it would do too, at more cost. A caller that has gone is no error of the handler's.
+            if worker.test(&request) {
+                drop(worker.wait(request));
+            }
+            Ok(())
+        })
+    }
+
+    /// Starts to answer the call from the payload's own memory.
+    #[pyo3(signature = (payload=None, *, args=Vec::new()), text_signature = "($self, payload=None, *, args=())")]
+    fn start_reply(&self, py: Python<'_>, payload: Option<&Bound<'_, PyAny>>, args: Vec<u64>) -> Answer {
+        let (lease, token) = (Lease::payload(payload)?, self.take_token(&args)?);
+        run(self.worker.bind(py), Way::Start, Kind::Plain, |worker| {
+            worker.start_reply::<u8, _>(token, &args, lease)
+        })
+    }
+
+    /// Lets the reply come after the handler has returned. The call fails if the message is dropped without one.
+    fn defer(&self) -> Result<()> {
+        self.is_deferred.store(true, Ordering::Relaxed);
+        if self.expects_reply() { Ok(()) } else { Err(answered()) }
+    }
+
+    /// Fails the call, unless its handler has answered or has deferred it in good order.
+    fn _finish(&self, has_raised: bool) {
+        if has_raised || !self.is_deferred.load(Ordering::Relaxed) {
+            drop(self.token().take());
+        }
+    }
+
+    fn __traverse__(&self, visit: PyVisit<'_>) -> std::result::Result<(), PyTraverseError> {
+        visit.call(&self.worker)
+    }
+}

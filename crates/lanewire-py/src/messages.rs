@@ -1,0 +1,92 @@
+//! Starts tagged and active messages.
+
+use lanewire::{Active, Filter, Flow, Level};
+use pyo3::prelude::*;
+
+use crate::{
+    arguments::Sending,
+    buffers::{Access, Export, Lease},
+    fault::Result,
+    request::{Answer, Kind, Way, run},
+    values::Endpoint,
+    worker::Worker,
+};
+
+/// A blocking send of so few bytes is copied if it cannot leave at once, so it never waits for its receive.
+const COPIED: usize = 16 << 10;
+
+#[inline]
+pub fn send(worker: &Bound<'_, Worker>, way: Way, sending: &Sending, buffer: &Bound<'_, PyAny>) -> Answer {
+    let (&Sending { peer, envelope, level }, py) = (sending, worker.py());
+    let export = Export::of(buffer)?;
+    if way == Way::Block
+        && level == Level::Local
+        && let Some(bytes) = export.contiguous_bytes()
+        && send_or_copy(worker, sending, bytes)?
+    {
+        return Ok(py.None());
+    }
+    let (lease, layout) = Lease::of_source(export)?;
+    run(worker, way, Kind::Plain, |worker| match &layout {
+        None => worker.start_send::<u8, _>(peer, envelope, lease),
+        Some(layout) => worker.start_send_laid_out::<u8, _>(peer, envelope, lease, layout),
+    })
+}
+
+#[inline]
+fn send_or_copy(
+    worker: &Bound<'_, Worker>,
+    &Sending { peer, envelope, .. }: &Sending,
+    bytes: &[u8],
+) -> Result<bool> {
+    let hub = &worker.get().hub;
+    hub.enter(worker.py(), |state| {
+        let worker = state.worker()?;
+        if worker.raw().send_now(peer, envelope, bytes) {
+            return Ok(true);
+        }
+        if bytes.len() > COPIED {
+            return Ok(false);
+        }
+        // Credit may have come, which a program that only sends would not learn otherwise.
+        if hub.inbox.is_empty() {
+            worker.progress()?;
+        }
+        Ok(worker.try_send(peer, envelope, bytes)? == Flow::Accepted)
+    })
+}
+
+#[inline]
+pub fn recv(worker: &Bound<'_, Worker>, way: Way, filter: Filter, buffer: &Bound<'_, PyAny>) -> Answer {
+    let (lease, layout) = Lease::laid_out(buffer, Access::Write)?;
+    run(worker, way, Kind::Receive, |worker| match &layout {
+        None => worker.start_recv::<u8, _>(filter, lease),
+        Some(layout) => worker.start_recv_laid_out::<u8, _>(filter, lease, layout),
+    })
+}
+
+pub fn recv_payload(worker: &Bound<'_, Worker>, way: Way, filter: Filter) -> Answer {
+    run(worker, way, Kind::Receive, |worker| worker.start_recv_payload(filter))
+}
+
+pub fn send_active(
+    worker: &Bound<'_, Worker>,
+    way: Way,
+    peer: &Endpoint,
+    active: Active<'_>,
+    payload: Option<&Bound<'_, PyAny>>,
+) -> Answer {
+    let lease = Lease::payload(payload)?;
+    run(worker, way, Kind::Plain, |worker| worker.start_send_active::<u8, _>(peer.0, active, lease))
+}
+
+pub fn call(
+    worker: &Bound<'_, Worker>,
+    way: Way,
+    peer: &Endpoint,
+    active: Active<'_>,
+    payload: Option<&Bound<'_, PyAny>>,
+) -> Answer {
+    let lease = Lease::payload(payload)?;
+    run(worker, way, Kind::Plain, |worker| worker.start_call::<u8, _>(peer.0, active, lease))
+}

@@ -1,0 +1,108 @@
+//! What concerns the whole process: signals, forks, its exit, and the command.
+
+use std::{
+    ffi::OsString,
+    sync::{
+        Arc, Mutex, OnceLock, PoisonError, Weak,
+        atomic::{AtomicU64, Ordering},
+        mpsc::{self, RecvTimeoutError},
+    },
+    thread::{self, ThreadId},
+    time::Duration,
+};
+
+use pyo3::prelude::*;
+
+use crate::{
+    buffers::sweep,
+    fault::{Fault, Result},
+    hub::Hub,
+};
+
+/// A wait returns to Python this often, so that signal handlers run.
+pub const SIGNAL_INTERVAL: Duration = Duration::from_millis(100);
+
+static FORKS: AtomicU64 = AtomicU64::new(0);
+/// It is locked only with the GIL, so no fork finds it taken.
+static HUBS: Mutex<Vec<Weak<Hub>>> = Mutex::new(Vec::new());
+static EXITING: OnceLock<ThreadId> = OnceLock::new();
+
+/// Tells the process that made a value from its forked children, where its locks may be taken for good.
+#[derive(Clone, Copy)]
+pub struct Generation(u64);
+
+impl Generation {
+    pub fn current() -> Self {
+        Self(FORKS.load(Ordering::Relaxed))
+    }
+
+    #[inline]
+    pub fn is_inherited(self) -> bool {
+        self.0 != FORKS.load(Ordering::Relaxed)
+    }
+
+    #[inline]
+    pub fn check(self) -> Result<()> {
+        if self.is_inherited() { Err(Fault::forked()) } else { Ok(()) }
+    }
+}
+
+/// Runs in the child of each fork.
+#[pyfunction]
+pub fn note_fork() {
+    FORKS.fetch_add(1, Ordering::Relaxed);
+}
+
+pub fn close_at_exit(_: Python<'_>, hub: &Arc<Hub>) {
+    let mut hubs = HUBS.lock().unwrap_or_else(PoisonError::into_inner);
+    hubs.retain(|hub| hub.strong_count() != 0);
+    hubs.push(Arc::downgrade(hub));
+}
+
+/// Closes every worker, so that what was sent arrives. It runs as the interpreter exits.
+#[pyfunction]
+pub fn close_all(py: Python<'_>) -> Result<()> {
+    EXITING.get_or_init(|| thread::current().id());
+    let hubs: Vec<_> =
+        HUBS.lock().unwrap_or_else(PoisonError::into_inner).iter().filter_map(Weak::upgrade).collect();
+    for hub in hubs.iter().filter(|hub| !hub.generation.is_inherited()) {
+        match hub.close(py) {
+            Err(interruption @ Fault::Python(_)) => return Err(interruption),
+            Err(fault) => PyErr::from(fault).write_unraisable(py, None),
+            Ok(()) => {}
+        }
+    }
+    Ok(())
+}
+
+/// Whether this is a daemon thread of an interpreter that exits.
+pub fn is_left_behind() -> bool {
+    EXITING.get().is_some_and(|&exiting| exiting != thread::current().id())
+}
+
+/// Runs a call of the library that has a deadline, but cannot be interrupted. It gets a thread of its own,
+/// which goes on alone if a signal handler raises.
+pub fn interruptibly<T: Send + 'static>(
+    py: Python<'_>,
+    work: impl FnOnce() -> T + Send + 'static,
+) -> Result<T> {
+    let (sender, mut receiver) = mpsc::channel();
+    let run = move || drop(sender.send(work()));
+    py.detach(|| thread::Builder::new().name("lanewire-wait".into()).spawn(run)).map_err(PyErr::from)?;
+    loop {
+        let receiver = &mut receiver;
+        let received = py.detach(move || receiver.recv_timeout(SIGNAL_INTERVAL));
+        sweep(py);
+        match received {
+            Ok(value) => return Ok(value),
+            Err(RecvTimeoutError::Timeout) => py.check_signals()?,
+            Err(RecvTimeoutError::Disconnected) => panic!("a call of the library panicked"),
+        }
+    }
+}
+
+/// Runs the `lanewire` command, and gives its exit status. `again` is the words that start another copy.
+#[pyfunction]
+pub fn command(py: Python<'_>, again: Vec<OsString>, arguments: Vec<OsString>) -> u8 {
+    py.detach(|| lanewire_cli::main(again, arguments))
+}

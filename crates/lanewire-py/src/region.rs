@@ -1,0 +1,220 @@
+//! Memory that peers can reach, and how a peer names it.
+#![allow(unsafe_code)]
+
+use std::{
+    mem,
+    sync::{Arc, Mutex, PoisonError},
+};
+
+use lanewire::{ErrorKind, Rights};
+use pyo3::{exceptions::PyBufferError, prelude::*, types::PyTuple};
+
+use crate::{
+    arguments,
+    buffers::{Lease, Memory, sweep},
+    fault::{Fault, Result},
+    process::Generation,
+    values::{Endpoint, Key},
+};
+
+/// Memory that is opened to peers through keys. Any worker of its context serves them.
+///
+/// Closing or dropping it revokes its keys. It is a context manager.
+#[pyclass(module = "lanewire", frozen)]
+pub struct Region {
+    /// `None` once it is closed. It is locked only with the GIL.
+    open: Mutex<Option<Open>>,
+    /// Its length in bytes.
+    #[pyo3(get)]
+    nbytes: usize,
+    is_writable: bool,
+    generation: Generation,
+}
+
+/// The lease comes last, so that it outlives the region.
+struct Open {
+    region: lanewire::Region,
+    lease: Option<Arc<Lease>>,
+}
+
+impl Region {
+    fn new(open: Open, is_writable: bool) -> Self {
+        let (nbytes, generation) = (open.region.len(), Generation::current());
+        Self { open: Mutex::new(Some(open)), nbytes, is_writable, generation }
+    }
+
+    pub fn allocated(region: lanewire::Region) -> Self {
+        Self::new(Open { region, lease: None }, true)
+    }
+
+    pub fn registered(context: &lanewire::Context, buffer: &Bound<'_, PyAny>) -> Result<Self> {
+        let (lease, is_writable) = Lease::in_place(buffer)?;
+        // SAFETY: the region and its parts each go before their share of the lease, and `key` lets no peer
+        // write to what is read-only.
+        let region = unsafe { context.register_raw(lease.start(), lease.len()) }?;
+        Ok(Self::new(Open { region, lease: Some(Arc::new(lease)) }, is_writable))
+    }
+
+    fn with<T>(&self, work: impl FnOnce(&Open) -> lanewire::Result<T>) -> Result<T> {
+        self.generation.check()?;
+        let open = self.open.lock().unwrap_or_else(PoisonError::into_inner);
+        Ok(work(open.as_ref().ok_or_else(|| Fault::own(ErrorKind::Closed, "the region was closed".into()))?)?)
+    }
+}
+
+#[pymethods]
+impl Region {
+    /// A new key for `nbytes` from `offset` on, or for all the rest. Its holders count offsets from there.
+    ///
+    /// It allows gets, puts and atomics, less those that are turned off.
+    #[pyo3(signature = (offset=0, nbytes=None, *, read=true, write=true, atomic=true))]
+    fn key(
+        &self,
+        offset: usize,
+        nbytes: Option<usize>,
+        read: bool,
+        write: bool,
+        atomic: bool,
+    ) -> Result<Key> {
+        if (write || atomic) && !self.is_writable {
+            let text = "this region's buffer is read-only, so its keys need write=False and atomic=False";
+            return Err(PyBufferError::new_err(text).into());
+        }
+        let wanted = [(read, Rights::READ), (write, Rights::WRITE), (atomic, Rights::ATOMIC)];
+        let rights = wanted.iter().filter(|right| right.0).fold(Rights::NONE, |all, right| all | right.1);
+        self.with(|Open { region, .. }| match nbytes {
+            Some(nbytes) => region.key(offset..offset.saturating_add(nbytes), rights),
+            None => region.key(offset.., rights),
+        })
+        .map(Key)
+    }
+
+    /// Makes a key useless.
+    fn revoke(&self, key: &Key) -> Result<()> {
+        self.with(|open| open.region.revoke(key.0))
+    }
+
+    /// Its bytes as a memoryview, for `numpy.frombuffer` and the like. Peers may write them at any time.
+    #[getter]
+    fn memory(&self, py: Python<'_>) -> Result<Py<PyAny>> {
+        let (start, owner) =
+            self.with(|open| Ok((open.region.as_ptr(), (open.region.part(..)?, open.lease.clone()))))?;
+        // SAFETY: the part keeps an allocated region's bytes in place, and the lease a registered one's.
+        Ok(unsafe { Memory::view(py, (start, self.nbytes), self.is_writable, owner) }?)
+    }
+
+    /// Revokes every key, and lets go of a registered buffer. A view of its memory stays valid.
+    fn close(&self, py: Python<'_>) {
+        let open = self.open.lock().unwrap_or_else(PoisonError::into_inner).take();
+        if self.generation.is_inherited() {
+            return mem::forget(open);
+        }
+        drop(open);
+        sweep(py);
+    }
+
+    fn __enter__(slf: Py<Self>) -> Py<Self> {
+        slf
+    }
+
+    #[pyo3(signature = (*_exception))]
+    fn __exit__(&self, _exception: &Bound<'_, PyTuple>) {
+        self.close(_exception.py());
+    }
+}
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        Python::try_attach(|py| self.close(py));
+    }
+}
+
+/// A 64-bit number that moves when bytes have landed. `Worker.wait_counter` waits for it.
+#[pyclass(module = "lanewire", frozen)]
+pub struct Counter(pub lanewire::Counter);
+
+#[pymethods]
+impl Counter {
+    /// What a peer gives to `Remote` as its `counter`.
+    #[getter]
+    fn key(&self) -> Key {
+        Key(self.0.key())
+    }
+
+    /// Its value now.
+    #[getter]
+    fn value(&self) -> Result<u64> {
+        Ok(self.0.value()?)
+    }
+
+    /// Moves it, and wakes whoever waits for that. A negative amount sets it back.
+    fn add(&self, amount: i64) -> Result<()> {
+        Ok(self.0.add(amount.cast_unsigned())?)
+    }
+}
+
+/// Where in a peer's memory a put, a get or an atomic goes. `offset` counts bytes from the start of the key's range.
+///
+/// A put moves the peer's counter whose key is `counter`, and sends an empty message with the tag `notice` once
+/// its bytes have landed. At the level "local", it ends as soon as its buffer is free, and its error comes from
+/// the next `flush`. A get moves `local_counter`.
+#[pyclass(module = "lanewire", frozen)]
+pub struct Remote(lanewire::Remote);
+
+impl Remote {
+    fn ending(
+        remote: lanewire::Remote,
+        counter: Option<&Key>,
+        local_counter: Option<&Counter>,
+        notice: Option<u64>,
+        level: &str,
+    ) -> Result<Self> {
+        let mut remote = remote.level(arguments::level(level)?);
+        if let Some(counter) = counter {
+            remote = remote.counter(counter.0);
+        }
+        if let Some(counter) = local_counter {
+            remote = remote.local_counter(&counter.0);
+        }
+        if let Some(tag) = notice {
+            remote = remote.notice(tag);
+        }
+        Ok(Self(remote))
+    }
+
+    pub fn within(&self, seconds: Option<f64>) -> Result<lanewire::Remote> {
+        Ok(arguments::timeout(seconds)?.into_iter().fold(self.0.clone(), lanewire::Remote::timeout))
+    }
+}
+
+#[pymethods]
+impl Remote {
+    #[new]
+    #[pyo3(signature = (peer, key, offset=0, *, counter=None, local_counter=None, notice=None, level="delivered"))]
+    fn new(
+        peer: &Endpoint,
+        key: &Key,
+        offset: usize,
+        counter: Option<&Key>,
+        local_counter: Option<&Counter>,
+        notice: Option<u64>,
+        level: &str,
+    ) -> Result<Self> {
+        Self::ending(lanewire::Remote::at(peer.0, key.0, offset), counter, local_counter, notice, level)
+    }
+
+    /// A table of `(key, offset, nbytes)` pages, in one or several of the peer's regions, as one transfer.
+    #[staticmethod]
+    #[pyo3(signature = (peer, pages, *, counter=None, local_counter=None, notice=None, level="delivered"))]
+    fn pages(
+        peer: &Endpoint,
+        pages: Vec<(Bound<'_, Key>, usize, usize)>,
+        counter: Option<&Key>,
+        local_counter: Option<&Counter>,
+        notice: Option<u64>,
+        level: &str,
+    ) -> Result<Self> {
+        let pages = pages.iter().map(|(key, offset, len)| (key.get().0, *offset, *len));
+        Self::ending(lanewire::Remote::pages(peer.0, pages)?, counter, local_counter, notice, level)
+    }
+}

@@ -1,0 +1,56 @@
+#!/bin/bash
+# Installs the package with pip, from a git URL and from a wheel, and tests both from outside the checkout.
+# Arguments go to pytest.
+set -euo pipefail
+cd "$(dirname "$0")/../../.."
+root=$PWD
+
+scripts/install-packages git python3-venv
+tools=$(scripts/python-env)
+work=$(mktemp --directory)
+trap 'rm -rf "$work"' EXIT
+export LANEWIRE_DEVICES=lo PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_QUIET=1
+unset PYTHONPATH
+
+step() {
+    echo "== [${SECONDS}s] $1"
+}
+
+# A repository of the files as they are now, so that changes are tested before they are committed.
+snapshot=(git --git-dir "$work/repository.git" --work-tree "$root" -c user.name=test -c user.email=test@localhost)
+git init --quiet --bare "$work/repository.git"
+"${snapshot[@]}" add --all
+"${snapshot[@]}" commit --quiet --no-verify --no-gpg-sign --message snapshot
+url=git+file://$work/repository.git@$("${snapshot[@]}" rev-parse HEAD)
+cd "$work"
+
+step "pip install of the git URL"
+"$tools/bin/python" -m venv --without-pip --system-site-packages from-git
+CARGO_TARGET_DIR=$root/target/python CARGO_PROFILE_DEV_OPT_LEVEL=0 CARGO_PROFILE_DEV_DEBUG=0 CARGO_INCREMENTAL=0 \
+    MATURIN_PEP517_ARGS="--profile dev --locked" \
+    timeout 1800 env -u PIP_NO_CACHE_DIR from-git/bin/python -m pip install --cache-dir cache "$url"
+ring=$(timeout 120 from-git/bin/lanewire run -n 3 from-git/bin/python "$root/examples/ring.py")
+diff <(sort <<<"$ring") <(printf 'rank %d heard from rank %d\n' 0 2 1 0 2 1)
+
+step "pip install of the wheel, on another Python and with no other package"
+# pip keeps the wheel that it has built for a commit, so nothing is compiled twice.
+wheel=$(find cache -name 'lanewire-*-cp311-abi3-*.whl')
+python3 -m venv --without-pip from-wheel
+pip=("$tools/bin/python" -m pip --python from-wheel/bin/python install --no-compile)
+"${pip[@]}" --no-index "$wheel"
+timeout 120 from-wheel/bin/lanewire bench tag-lat --transports shm --size 8 --seconds 0.05 --json | grep '"lane":"shm/memory"'
+status=0
+from-wheel/bin/lanewire no-such-command 2>/dev/null || status=$?
+((status == 2))
+
+step "the stubs against the module"
+"${pip[@]}" --constraint "$root/.ci/requirements.txt" mypy
+from-wheel/bin/python -m mypy.stubtest lanewire
+
+step "the benchmark"
+timeout 120 from-git/bin/lanewire run -n 2 from-git/bin/python "$root/benches/python_bench.py" lanewire lat_8 --seconds 0 |
+    grep '^lat_8 .* us$'
+
+step "the tests"
+from-git/bin/python -m pytest --quiet -p no:cacheprovider "$root/crates/lanewire-py/tests" "$@"
+step "done"
