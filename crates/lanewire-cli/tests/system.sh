@@ -10,7 +10,9 @@ modules=("$@")
 # The features of a test run, so that after one there is nothing to build.
 cargo build --locked --workspace --bins --examples --quiet
 LAUNCH_TARGET=$(realpath "${CARGO_TARGET_DIR:-target}")
-export LAUNCH_TARGET PYTHONUNBUFFERED=1
+export LAUNCH_TARGET
+# With it, Python writes a line in pieces, and those of several ranks get mixed.
+unset PYTHONUNBUFFERED
 
 logs=$(mktemp --directory)
 trap 'wait; rm -rf "$logs"' EXIT

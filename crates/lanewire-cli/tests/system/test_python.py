@@ -1,7 +1,6 @@
 """The Python package under each launcher, and the README's lines for it."""
 
 import os
-import unittest
 from pathlib import Path
 
 import readme
@@ -19,12 +18,16 @@ class Python(Case):
         job = readme.start("ring.py", ROOT, PATH=f"{BIN}:{os.environ['PATH']}")
         self.assertEqual(job.lines(), ring_lines(4))
 
+    def check(self, launcher):
+        with self.subTest(launcher):
+            job = Running([*launcher, BIN / "python", ROOT / "examples/ring.py"])
+            self.assertEqual(job.lines(), ring_lines(2))
+
     def test_each_launcher(self):
-        self.addCleanup(unittest.doModuleCleanups)
+        self.check([*TORCHRUN, "--standalone", "--nproc-per-node=2"])
+        for kind in (mpi.Hydra, mpi.OpenMpi4, mpi.OpenMpi5):
+            self.check(kind().launcher(2))
+        # Last, as Open MPI 4 does not start once loopback has Slurm's second address.
         slurm.setUpModule()
-        kinds = [mpi.Hydra, mpi.OpenMpi4, mpi.OpenMpi5, slurm.Pmi2, slurm.Pmix]
-        launchers = [kind().launcher(2) for kind in kinds]
-        for launcher in [*launchers, [*TORCHRUN, "--standalone", "--nproc-per-node=2"]]:
-            with self.subTest(launcher):
-                job = Running([*launcher, BIN / "python", ROOT / "examples/ring.py"])
-                self.assertEqual(job.lines(), ring_lines(2))
+        for kind in (slurm.Pmi2, slurm.Pmix):
+            self.check(kind().launcher(2))
