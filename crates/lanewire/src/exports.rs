@@ -11,6 +11,6 @@ pub use memory::{Element, Layout, Number, NumberType, Operation, Payload};
 pub use message::{Endpoint, Envelope, Filter, Flow, Level, Status};
 pub use protocol::{Drops, LaneChange, LaneStats, Stats};
 pub use region::{Key, Remote, Rights};
-pub use transport::Resource;
+pub use transport::{Resource, verbs::RdmaWork};
 pub use wire::address::Address;
 pub use wireup::{Choice, Explanation, Role};

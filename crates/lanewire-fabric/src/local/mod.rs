@@ -84,7 +84,17 @@ pub struct Gid {
 /// # Ok::<(), lanewire_fabric::Error>(())
 /// ```
 pub fn local_ports(sysfs: impl AsRef<Path>) -> Result<Vec<LocalPort>> {
-    let class = sysfs.as_ref().join("class");
+    read_ports(sysfs.as_ref(), false)
+}
+
+/// The same for a program that is starting. It leaves out the error counters, each of which is a question to the
+/// adapter's firmware, and GIDs behind a gap of 32 unused slots.
+pub fn local_ports_in_brief(sysfs: impl AsRef<Path>) -> Result<Vec<LocalPort>> {
+    read_ports(sysfs.as_ref(), true)
+}
+
+fn read_ports(sysfs: &Path, is_brief: bool) -> Result<Vec<LocalPort>> {
+    let class = sysfs.join("class");
     // A host without adapters has no `class/infiniband`, but a folder without `class` is a mistake.
     fs::metadata(&class).map_err(Error::io(&class))?;
     let mut devices = entries(&class.join("infiniband"))?;
@@ -94,13 +104,13 @@ pub fn local_ports(sysfs: impl AsRef<Path>) -> Result<Vec<LocalPort>> {
     let mut ports = Vec::new();
     for (name, device) in devices {
         for (number, folder) in numbered(&device.join("ports"))? {
-            ports.push(read_port(&name, &device, number, &folder)?);
+            ports.push(read_port(&name, &device, number, &folder, is_brief)?);
         }
     }
     Ok(ports)
 }
 
-fn read_port(name: &str, device: &Path, port: u8, folder: &Path) -> Result<LocalPort> {
+fn read_port(name: &str, device: &Path, port: u8, folder: &Path, is_brief: bool) -> Result<LocalPort> {
     let file = |name| folder.join(name);
     let technology = match read(&file("link_layer"))?.as_deref() {
         Some("Ethernet") if read(&device.join("node_type"))?.is_some_and(|kind| kind.ends_with("RNIC")) => {
@@ -137,9 +147,9 @@ fn read_port(name: &str, device: &Path, port: u8, folder: &Path) -> Result<Local
         manager_lid: parse(&file("sm_lid"), "a LID", number)?.filter(is_unicast),
         gigabits: rate.as_ref().and_then(|rate| rate.split(' ').next()?.parse().ok()),
         rate: rate.as_deref().map(Text::from),
-        gids: read_gids(folder)?,
+        gids: read_gids(folder, is_brief)?,
         pkeys: read_pkeys(folder)?,
-        error_counters: read_error_counters(folder)?,
+        error_counters: if is_brief { BTreeMap::new() } else { read_error_counters(folder)? },
     })
 }
 
@@ -148,9 +158,14 @@ pub(crate) fn is_omni_path(device: &str) -> bool {
     device.starts_with("hfi") || device.starts_with("opa")
 }
 
-fn read_gids(port: &Path) -> Result<Vec<Gid>> {
-    let mut gids = Vec::new();
+fn read_gids(port: &Path, is_brief: bool) -> Result<Vec<Gid>> {
+    const GAP: u16 = 32;
+    let mut gids = Vec::<Gid>::new();
     for (index, file) in numbered::<u16>(&port.join("gids"))? {
+        // A table has up to 1,024 slots, and the kernel fills the lowest.
+        if is_brief && index - gids.last().map_or(0, |last| last.index) > GAP {
+            break;
+        }
         // An unused slot holds zeros, or the subnet's prefix alone.
         let is_used = |gid: &Ipv6Addr| gid.to_bits() as u64 != 0;
         if let Some(gid) = parse(&file, "a GID", |text| text.parse::<Ipv6Addr>().ok())?.filter(is_used) {

@@ -9,7 +9,7 @@ pub mod socket;
 
 use std::{io, time::Instant};
 
-pub use real::{describe, fork, is_descriptor_limit, mapping, sync};
+pub use real::{describe, fork, is_descriptor_limit, mapping, sync, verbs};
 
 use crate::world;
 
@@ -69,6 +69,10 @@ pub mod host {
             megabits: None,
         };
         Ok(device_names().into_iter().enumerate().map(interface).collect())
+    }
+
+    pub fn rdma_ports() -> io::Result<Vec<super::verbs::FoundPort>> {
+        Ok(Vec::new())
     }
 
     pub fn route_to(remote: IpAddr) -> io::Result<IpAddr> {

@@ -10,7 +10,7 @@ use crate::{
     region::Registry,
     transport::{Resource, Transport},
     wire::address::Address,
-    wireup::{Explanation, Site, select},
+    wireup::{Explanation, Site, forecast_verbs, select},
 };
 
 /// The settings, the resources that were found, and the service thread. Cloning is cheap.
@@ -87,7 +87,7 @@ impl Context {
         let pairs: Vec<_> = site
             .devices
             .iter()
-            .filter(|_| site.config.transports.allows_network())
+            .filter(|_| site.has_network())
             .filter_map(|found| found.ip.map(|ip| (ip, ip_of_peer(ip, found))))
             .collect();
         let (offers_shm, ips) =
@@ -105,6 +105,9 @@ impl Context {
         for choice in explanation.lanes.iter_mut().chain(&mut explanation.refusals) {
             // The imagined peer has no port.
             choice.remote = choice.remote.strip_suffix(":0").unwrap_or(&choice.remote).into();
+        }
+        if explanation.lanes.iter().any(|lane| !lane.local.starts_with("shm")) {
+            forecast_verbs(site, &mut explanation);
         }
         explanation
     }

@@ -9,7 +9,7 @@ use std::{env, time::Duration};
 pub(crate) use partition::Partition;
 pub(crate) use selection::Selection;
 use values::Value;
-pub(crate) use values::{Bytes, Secret, Transports};
+pub(crate) use values::{Bytes, Secret, Transports, UpTo};
 
 use crate::error::{Error, ErrorKind, Result};
 
@@ -81,13 +81,21 @@ settings! {
     transports: Transports, from &str, default "all",
         "The transports to use: `all`, a list, or `^list` for all but those. `self` stays on unless `^` names it.";
     devices: Selection, from &str, default "all",
-        "The network devices to use: `all`, a list of names, addresses and CIDR ranges, or `^list`.";
+        "The network devices and RDMA ports to use: `all`, a list of names, addresses and CIDR ranges, or `^list`.";
     secret: Secret, from &str, default "",
         "The secret that both sides of a `host:port` connection must hold. Listening and dialling need one.";
     partition: Partition, from &str, default "0x7fff:full",
         "The partition key, with or without its top bit, and `:limited` for limited membership. Peers need the same key, and one of them full membership.";
     encrypt: bool, from bool, default "0",
-        "Encrypt and authenticate everything on tcp and udp. It applies to a pair of peers if either asks for it.";
+        "Encrypt and authenticate everything on tcp and udp, and refuse verbs. It applies to a pair of peers if either asks for it.";
+    service_level: UpTo<15>, from u8, default "0",
+        "The service level of verbs packets.";
+    traffic_class: UpTo<255>, from u8, default "0",
+        "The traffic class of verbs packets. On RoCE v2 it is four times the DSCP, plus the two ECN bits.";
+    gid_index: Option<UpTo<255>>, from u8, default "auto",
+        "The slot of the GID to use on each RDMA port. `auto` prefers RoCE v2, and an address in the peer's subnet.";
+    register_from: Bytes, from usize, default "256K",
+        "The size from which verbs registers a buffer for one transfer. A shorter one is copied, unless it lies in a region.";
     stats: bool, from bool, default "0",
         "Print each lane's counters on standard error when a worker closes.";
     peer_timeout: Duration, from Duration, default "10s",

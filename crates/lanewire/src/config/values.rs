@@ -24,7 +24,7 @@ macro_rules! arguments_that_display {
         }
     )*};
 }
-arguments_that_display!(&str, bool, usize);
+arguments_that_display!(&str, bool, u8, usize);
 
 impl Argument for Duration {
     fn text(self) -> String {
@@ -104,6 +104,25 @@ impl Value for Bytes {
     }
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct UpTo<const MOST: u8>(pub u8);
+
+impl<const MOST: u8> Value for UpTo<MOST> {
+    fn parse(text: &str) -> Result<Self, String> {
+        let text = text.to_lowercase();
+        let number = text.strip_prefix("0x").map_or_else(|| text.parse(), |hex| u8::from_str_radix(hex, 16));
+        number
+            .ok()
+            .filter(|&number| number <= MOST)
+            .map(Self)
+            .ok_or(format!("write a number from 0 to {MOST}"))
+    }
+
+    fn show(&self) -> String {
+        self.0.to_string()
+    }
+}
+
 impl<T: Value> Value for Option<T> {
     fn parse(text: &str) -> Result<Self, String> {
         if text.eq_ignore_ascii_case("auto") { Ok(None) } else { T::parse(text).map(Some) }
@@ -142,10 +161,6 @@ impl Transports {
         // A rank that sends to itself should not break because its user listed only the network.
         (transport == Transport::Local && !self.0.excludes)
             || self.0.allows(|name| Transport::named(name) == Some(transport))
-    }
-
-    pub fn allows_network(&self) -> bool {
-        self.allows(Transport::Tcp) || self.allows(Transport::Udp)
     }
 }
 

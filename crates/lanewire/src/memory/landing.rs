@@ -19,7 +19,7 @@ impl Landing {
     /// `None` if the memory cannot be had.
     pub fn allocate(len: usize) -> Option<Self> {
         let buffer = Unfilled::new(len)?;
-        // SAFETY: the span and the buffer stay together, and the span is never cloned.
+        // SAFETY: the span and the buffer stay together, and a clone of the span is given up before the landing.
         Some(Self { span: unsafe { buffer.span() }, buffer: Some(buffer), filled: 0 })
     }
 

@@ -121,6 +121,14 @@ impl Layout {
     }
 
     /// Only a contiguous layout can have been made with an end that overflows.
+    pub(crate) fn for_each_run(&self, mut visit: impl FnMut(usize, usize)) {
+        match &self.shape {
+            _ if self.len == 0 => {}
+            None => visit(self.offset, self.len),
+            Some(shape) => shape.for_each_run(0, self.len, |offset, len| visit(self.offset + offset, len)),
+        }
+    }
+
     pub(crate) fn check_end(&self) -> Result<()> {
         if self.shape.is_none() && self.offset.checked_add(self.len).is_none() {
             Err(overflow())

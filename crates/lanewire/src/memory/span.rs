@@ -78,6 +78,19 @@ impl Span {
         self.len
     }
 
+    pub fn is_shared(&self) -> bool {
+        self.is_shared
+    }
+
+    /// Its start, if it is contiguous.
+    pub fn as_run(&self) -> Option<*mut u8> {
+        self.shape.is_none().then_some(self.base)
+    }
+
+    pub fn prefix(self, len: usize) -> Self {
+        Self { len: len.min(self.len), ..self }
+    }
+
     pub fn has_long_runs(&self) -> bool {
         self.shape.as_ref().is_none_or(|shape| shape.typical_run(self.len) >= LONG_RUN)
     }

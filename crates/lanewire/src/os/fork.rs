@@ -129,3 +129,23 @@ impl Drop for Descriptor {
         }
     }
 }
+
+/// Another library's descriptor, which a forked child does not keep either.
+pub struct Foreign(RawFd, Generation);
+
+impl Foreign {
+    /// # Safety
+    /// The descriptor must stay open until this is dropped, and its owner must not use it in a child.
+    pub unsafe fn new(fd: RawFd) -> Self {
+        registry().sockets.insert(fd);
+        Self(fd, Generation::current())
+    }
+}
+
+impl Drop for Foreign {
+    fn drop(&mut self) {
+        if !self.1.is_inherited() {
+            registry().sockets.remove(&self.0);
+        }
+    }
+}

@@ -12,6 +12,8 @@ use blake2::{Blake2s256, Digest};
 use if_addrs::IfAddr;
 use ipnet::IpNet;
 
+pub use super::verbs::ports as rdma_ports;
+
 /// The identity of a process whose sandbox hides `/proc`. It may be on any host.
 pub const UNKNOWN: u32 = 0;
 

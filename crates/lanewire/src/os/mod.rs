@@ -11,6 +11,7 @@ pub mod mapping;
 pub mod poller;
 pub mod socket;
 pub mod thread;
+pub mod verbs;
 
 use std::{io, time::Instant};
 

@@ -89,6 +89,7 @@ impl Engine {
                 let endpoint = peer.endpoint;
                 self.drain_ring(slot, &mut Absent, None);
                 if let Trouble::Broken(lane, _) = trouble {
+                    self.drain_adapters_whole(&mut Absent);
                     while self.drain_tap(Tap::Connection { slot, rail: lane.rail() }, &mut Absent)
                         != Catch::Nothing
                     {}
@@ -170,6 +171,7 @@ impl Engine {
     }
 
     fn drop_lane(&mut self, slot: usize) {
+        self.drop_verbs(slot);
         for index in 0..self.writer(slot).map_or(0, |writer| writer.lanes.len()) {
             self.drop_carrier(slot, LaneId(index));
         }
@@ -289,5 +291,6 @@ impl Engine {
         {
             self.end(slot, self.peers[slot].error(ErrorKind::Closed, "was closed from this side"));
         }
+        self.adapters = Default::default();
     }
 }

@@ -200,6 +200,10 @@ impl Engine {
                     return Err(Malformed("it acknowledged bytes that were never sent"));
                 }
             }
+            Meaning::Open { key } => self.on_open(slot, key)?,
+            Meaning::Window { key, window } => self.on_window(slot, key, window)?,
+            Meaning::Loan { id, window } => self.on_loan(slot, id, window)?,
+            Meaning::Resend { id } => self.on_resend(slot, id),
             Meaning::Goodbye { taken } => {
                 self.writer(slot).map(|writer| writer.outbox.acknowledge(taken));
                 self.confirm_taken(slot, taken);

@@ -27,7 +27,7 @@ impl Engine {
     pub(super) fn flush(&mut self, slot: usize) -> bool {
         let peer = &mut self.peers[slot];
         let Outlet::Stream(stream) = &mut peer.outlet else { return false };
-        match stream.flush(&mut self.batch) {
+        match stream.flush(&mut self.batch, &mut self.adapters) {
             Ok(has_written) => {
                 let has_more = stream.is_behind();
                 // Room in the outbox lets more be written.
@@ -38,9 +38,13 @@ impl Engine {
                 self.time_flows(slot);
                 has_more
             }
-            Err((lane, cause)) => {
+            Err((Some(lane), cause)) => {
                 self.report(slot, Trouble::Broken(lane, cause));
                 false
+            }
+            Err((None, cause)) => {
+                self.on_express_failed(slot, &cause);
+                true
             }
         }
     }

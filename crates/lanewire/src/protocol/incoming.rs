@@ -17,6 +17,8 @@ pub struct Incoming {
     pub is_flowing: bool,
     /// Whether the sender asked to cancel it while it was claimed.
     pub is_regretted: bool,
+    /// Whether an adapter is reading the payload into the landing.
+    pub is_borrowed: bool,
     pub landing: Landing,
     pub owner: Owner,
 }
@@ -56,6 +58,7 @@ impl Incoming {
     #[inline]
     pub fn prepare(&mut self, offset: u64, len: usize) -> Result<(), Malformed> {
         if !self.is_flowing
+            || self.is_borrowed
             || offset != self.landing.filled() as u64
             || len > self.wanted - self.landing.filled()
         {
@@ -102,7 +105,15 @@ impl Engine {
             self.review_grant(slot);
         }
         let (landing, is_flowing) = (Landing::in_span(Span::EMPTY), mode == Mode::Pushed);
-        let incoming = Incoming { len, wanted: len, is_flowing, is_regretted: false, landing, owner };
+        let incoming = Incoming {
+            len,
+            wanted: len,
+            is_flowing,
+            is_regretted: false,
+            is_borrowed: false,
+            landing,
+            owner,
+        };
         self.peers[slot].incoming.insert(id, incoming);
         Ok(true)
     }
@@ -187,6 +198,7 @@ impl Engine {
 
     /// Forgets a transfer whose payload will never come.
     pub(super) fn give_up(&mut self, slot: usize, id: u64) {
+        self.stop_borrowing(slot, id);
         let Some(Incoming { owner, .. }) = self.peers[slot].incoming.remove(&id) else { return };
         match owner {
             Owner::Unmatched(order) => {

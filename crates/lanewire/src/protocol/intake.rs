@@ -20,11 +20,12 @@ const ARRIVALS_PER_TURN: usize = 64;
 /// Only bulk is worth a second read that may find nothing.
 const BULK_ARRIVAL: usize = 500;
 
-/// A socket that brings parts of streams.
+/// What brings parts of streams: a socket, or all RDMA devices together.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Tap {
     Connection { slot: usize, rail: usize },
     Port(usize),
+    Adapters,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -42,6 +43,7 @@ impl Engine {
         match tap {
             Tap::Connection { slot, rail } => self.drain_connection(slot, rail, host),
             Tap::Port(key) => self.drain_port(key, host),
+            Tap::Adapters => self.drain_adapters(host),
         }
     }
 
@@ -131,6 +133,7 @@ impl Engine {
                         return Err(Trouble::Goodbye);
                     }
                     Item::End => {}
+                    Item::Note(note) => self.on_note(slot, note)?,
                     Item::Forgery => return Err(self.reject_forgery(lane, receiver)),
                 }
             }
@@ -192,6 +195,21 @@ impl Engine {
             self.on_landed(slot, rest.transfer);
         }
         Ok(read)
+    }
+
+    /// Takes a part of the stream that an adapter has received.
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    pub(super) fn take_sent_part(
+        &mut self,
+        slot: usize,
+        position: u64,
+        bytes: &[u8],
+        host: &mut impl Host,
+    ) -> Catch {
+        self.with_reader(slot, |engine, Reader { intake, .. }, tab| {
+            engine.take_part(slot, intake, position, bytes, host, tab);
+            Catch::Data
+        })
     }
 
     /// Dispatches the frames that a part of the stream completes.

@@ -27,6 +27,7 @@ mod sleep;
 mod stats;
 mod tasks;
 mod timers;
+mod verbs;
 
 use std::{
     any::Any,
@@ -56,7 +57,7 @@ use crate::{
     message::Endpoint,
     os::poller::Poller,
     region::Registry,
-    transport::udp::Batch,
+    transport::{udp::Batch, verbs::Adapters},
     wire::address::Address,
     wireup::{Site, Switchboard},
 };
@@ -77,6 +78,8 @@ pub struct Engine {
     regions: Arc<Registry>,
     poller: Arc<Poller>,
     switchboard: Switchboard,
+    /// Declared before all that owns a buffer, so that the adapters stop first.
+    adapters: Adapters,
     timers: Timers,
     schedule: Schedule,
 
@@ -126,6 +129,7 @@ impl Engine {
     ) -> io::Result<Self> {
         Ok(Self {
             switchboard: Switchboard::new(site.clone(), poller.clone(), rank)?,
+            adapters: Adapters::default(),
             timers: Timers::new(&poller)?,
             schedule: Schedule::new(summons),
             pool: site.config.unmatched_budget.0,

@@ -5,13 +5,14 @@ use std::{collections::VecDeque, sync::Arc};
 
 use foldhash::HashMap;
 
-use super::one_sided::Lease;
+use super::{one_sided::Lease, verbs::Direct};
 use crate::{
     error::{Error, ErrorKind, Result},
     memory::{Payload, Source, Span},
     message::Level,
+    transport::verbs::Pin,
     wire::{
-        access::Spread,
+        access::{SHAPED, Spread},
         frame::{Header, Kind},
     },
 };
@@ -49,6 +50,8 @@ pub struct Outgoing {
     pub id: u64,
     pub header: Header,
     pub source: Span,
+    /// It is dropped before the copy, as it may open that to an adapter.
+    pub hold: Option<Hold>,
     /// What `source` points into, once the user's buffer has been let go.
     copy: Option<Payload>,
     pub op: Option<usize>,
@@ -63,13 +66,18 @@ pub struct Outgoing {
     pub is_lent: bool,
     /// Whether it counts as an open access.
     pub is_open: bool,
-    pub hold: Option<Hold>,
+    /// Whether its payload may yet be lent to the peer's adapter.
+    pub may_go_directly: bool,
+    /// Whether an adapter may have moved some of it, so that it can no longer be cancelled.
+    pub has_begun: bool,
 }
 
 /// What a message's source depends on.
 pub enum Hold {
     Shape(Arc<Spread>),
     Lease(Lease),
+    Direct(Box<Direct>),
+    Pin(#[expect(dead_code, reason = "it is here to be dropped")] Box<Pin>),
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -78,6 +86,10 @@ pub enum Stage {
     Announced,
     Flowing,
     Unconfirmed,
+    /// The peer's adapter is reading it.
+    Lent,
+    /// This side's adapter is doing the access.
+    Moving,
 }
 
 impl Outgoing {
@@ -96,6 +108,8 @@ impl Outgoing {
             ends_at: u64::MAX,
             is_lent: false,
             is_open: false,
+            may_go_directly: true,
+            has_begun: false,
             hold: None,
         }
     }
@@ -119,6 +133,13 @@ impl Outgoing {
         // SAFETY: the copy lives as long as this message, and a lane gives the span back before that ends.
         self.source = unsafe { Span::new(copy.as_ptr(), copy.len()) };
         self.copy = Some(copy);
+    }
+
+    /// Whether it is an access whose shape went, or goes, just before it.
+    pub fn follows_shape(&self) -> bool {
+        matches!(self.header.kind, Kind::Put | Kind::Get)
+            && self.header.aux & SHAPED != 0
+            && self.hold.is_none()
     }
 
     pub fn is_copied(&self) -> bool {
@@ -157,7 +178,8 @@ impl Outbound {
     }
 
     pub fn enqueue(&mut self, mut message: Outgoing) -> u64 {
-        self.last_id += 1;
+        // An access that may become a move keeps an id for its shape, in case it does not.
+        self.last_id += 1 + u64::from(matches!(message.hold, Some(Hold::Direct(_))));
         message.id = self.last_id;
         self.queue.push_back(message);
         self.last_id

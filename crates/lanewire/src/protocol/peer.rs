@@ -14,6 +14,7 @@ use super::{
     rails::Rails,
     resume::Outage,
     stats::Counters,
+    verbs::Verbs,
 };
 use crate::{
     error::{Error, ErrorKind, Result},
@@ -86,6 +87,7 @@ pub struct Session {
     pub lane: String,
     pub explanation: Explanation,
     pub rails: Rails,
+    pub verbs: Option<Box<Verbs>>,
 }
 
 pub enum State {
@@ -130,6 +132,7 @@ impl Peer {
             lane: String::new(),
             explanation: Explanation::default(),
             rails: Rails::default(),
+            verbs: None,
         };
         Self {
             endpoint,

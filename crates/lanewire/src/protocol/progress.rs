@@ -110,6 +110,7 @@ impl Schedule {
     #[inline(always)]
     fn weight(&self, is_idle: bool) -> u32 {
         match self.hot_tap {
+            Some(Tap::Adapters) if self.mixed == 0 => IDLE_TURN,
             Some(_) if self.mixed != 0 => INTERVAL,
             Some(_) => INTERVAL / if self.streams > 1 && is_idle { 64 } else { 128 },
             None if self.hot.is_empty() => INTERVAL,
@@ -162,7 +163,9 @@ impl Engine {
     pub fn attend(&mut self) -> bool {
         let before = self.activity;
         self.schedule.polls += 1;
-        if let Some(tap) = self.schedule.hot_tap.filter(|_| self.schedule.is_unwatched) {
+        if let Some(tap) =
+            self.schedule.hot_tap.filter(|&tap| self.schedule.is_unwatched || tap == Tap::Adapters)
+        {
             self.drain_tap(tap, &mut Absent);
         }
         self.poll_sockets(&mut Absent, false);
@@ -234,6 +237,7 @@ impl Engine {
                 Token::Ring(slot) => self.on_ring_ready(slot, host),
                 Token::Connection(slot, rail) => self.on_tap_ready(Tap::Connection { slot, rail }, host),
                 Token::Port(key) => self.on_tap_ready(Tap::Port(key), host),
+                Token::Adapters => self.on_adapters_ready(host),
                 Token::Alarm => self.on_alarm(),
                 Token::Bell if self.schedule.is_unwatched => {}
                 Token::Bell => self.timers.bell().silence(),
@@ -285,6 +289,13 @@ impl Engine {
         }
         if let Tap::Connection { slot, rail } = tap {
             self.stop_awaiting_room(slot, rail);
+        }
+    }
+
+    fn on_adapters_ready(&mut self, host: &mut impl Host) {
+        self.on_tap_ready(Tap::Adapters, host);
+        if self.schedule.hot_tap != Some(Tap::Adapters) {
+            self.arm_adapters(host);
         }
     }
 

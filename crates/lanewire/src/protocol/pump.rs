@@ -7,6 +7,7 @@ use super::{
     one_sided::{MAX_OPEN, MAX_OPEN_BULKY},
     outgoing::{Hold, MAX_TRANSFERS, Outgoing, Stage},
     peer::Farewell,
+    verbs::Course,
 };
 use crate::{
     memory::Source,
@@ -106,7 +107,7 @@ impl Engine {
         match &peer.outlet {
             Outlet::Stream(stream) => {
                 let is_open = stream.is_open();
-                self.flush(slot) || (is_open && last != Step::Rests)
+                (self.flush(slot) | self.issue_moves(slot)) || (is_open && last != Step::Rests)
             }
             _ => {
                 self.schedule_nudge(slot);
@@ -126,8 +127,9 @@ impl Engine {
         }
         let id = match peer.outbound.pushing {
             Some(id) => id,
-            None => match (self.start_message(slot), self.peers[slot].outbound.streaming.front()) {
-                (Step::Rests, Some(&id)) => id,
+            None => match (self.start_message(slot), self.peers[slot].outbound.streaming.front().copied()) {
+                (Step::Rests, Some(id)) if self.lend(slot, id) => return Step::Wrote,
+                (Step::Rests, Some(id)) => id,
                 (Step::Rests, None) => return self.say_goodbye(slot),
                 (step, _) => return step,
             },
@@ -137,10 +139,14 @@ impl Engine {
     }
 
     fn start_message(&mut self, slot: usize) -> Step {
+        self.requeue_returned(slot);
         let peer = &mut self.peers[slot];
         let outbound = &mut peer.outbound;
         let queue = if outbound.answers.is_empty() { &mut outbound.queue } else { &mut outbound.answers };
         let Some(message) = queue.front_mut() else { return Step::Rests };
+        if let Some(Hold::Direct(_)) = message.hold {
+            return if let Course::Waits = self.start_access(slot) { Step::Rests } else { Step::Wrote };
+        }
         let (kind, len) = (message.header.kind, message.source.len());
         let eager_limit = if kind == Kind::Tagged { peer.eager_limit } else { peer.eager_limit.min(LARGE) };
         let is_short = len <= eager_limit && message.level != Level::Matched;
@@ -238,6 +244,7 @@ impl Engine {
             }
             trace::sent(peer.endpoint, head, &words, payload);
             (message.sent, message.is_lent) = (from + len, message.is_lent || lends);
+            message.may_go_directly = false;
         }
         let is_streaming = outbound.pushing != Some(id);
         if message.sent < message.wanted {

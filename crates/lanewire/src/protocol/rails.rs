@@ -327,7 +327,7 @@ impl Peer {
                 None if !lane.may_carry => {
                     lifelines.push(choice(&[Role::Wireup], "it stays open to tell whether the peer lives"))
                 }
-                None if writer.is_wanted(id) => {
+                None if writer.is_next_best(id) => {
                     let is_quickest = quickest.is_none_or(|quickest| quickest == id);
                     let has = |role: &Role| match role {
                         Role::Message | Role::Atomic => is_quickest,

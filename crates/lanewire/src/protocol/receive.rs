@@ -292,6 +292,7 @@ impl Engine {
     }
 
     fn start_landing(&mut self, index: usize, id: u64, arrival: Arrival) {
+        self.stop_borrowing(arrival.status.source.slot(), id);
         let (op, Status { source, len, .. }) = (&mut self.ops[index], arrival.status);
         let limit = self.site.config.max_allocation.0;
         let Some(incoming) = self.peers[source.slot()].incoming.get_mut(&id) else { return };
@@ -357,6 +358,9 @@ impl Engine {
     }
 
     pub(super) fn withdraw_receive(&mut self, index: usize) {
+        if let Op { phase: Phase::Landing, status, transfer, .. } = self.ops[index] {
+            self.stop_borrowing(status.source.slot(), transfer);
+        }
         let op = &mut self.ops[index];
         let (status, order) = (op.status, mem::take(&mut op.arrival));
         let body = match op.phase {

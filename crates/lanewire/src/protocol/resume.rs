@@ -9,7 +9,7 @@ use std::{
 use super::{
     Engine,
     close::Trouble,
-    peer::{Route, State},
+    peer::{Route, Session, State},
     timers::Timer,
 };
 use crate::{error::ErrorKind, os, transport::stream::LaneId};
@@ -37,7 +37,7 @@ pub struct Outage {
 
 impl Engine {
     /// The part of the peer timeout that is spent waiting. The rest is for timers that come late.
-    fn patience(&self) -> Duration {
+    pub(super) fn patience(&self) -> Duration {
         self.site.config.peer_timeout.mul_f32(0.85)
     }
 
@@ -61,7 +61,8 @@ impl Engine {
             self.tend_rails(slot);
             return self.settle_wireup();
         }
-        let has_flows = writer.probe_flows(now);
+        // A closed connection may be a death, and a dying process's adapter answers for a while longer.
+        let has_flows = writer.probe_flows(now) | (is_silence && self.probe_verbs(slot, now));
         self.drop_connections(slot);
         self.stop_dialling(slot);
         let session = &mut self.peers[slot].session;
@@ -105,8 +106,13 @@ impl Engine {
     pub(super) fn review_outage(&mut self, slot: usize, now: Instant) {
         let (patience, period) = (self.patience(), self.site.config.peer_timeout / 20);
         let proof = self.writer(slot).and_then(|writer| writer.flows_proven_at());
-        let Some(peer) = self.peers.get_mut(slot) else { return };
-        let State::Resuming(outage) = &mut peer.session.state else { return };
+        let Some(Session { state: State::Resuming(outage), verbs, .. }) =
+            self.peers.get_mut(slot).map(|peer| &mut *peer.session)
+        else {
+            return;
+        };
+        let is_silence = outage.is_silence;
+        let proof = proof.max(verbs.as_ref().and_then(|verbs| verbs.proven_at).filter(|_| is_silence));
         if now < outage.review_at {
             return;
         }
@@ -123,6 +129,9 @@ impl Engine {
             outage.review_at = now + period;
             self.timers.add(now + period, Timer::Outage(slot));
             self.writer(slot).map(|writer| writer.probe_flows(now));
+            if is_silence {
+                self.probe_verbs(slot, now);
+            }
             self.flush_or_schedule(slot);
         }
         if has_answered {
@@ -149,6 +158,7 @@ impl Engine {
             let slot = self.schedule.watched.swap_remove(at);
             self.peers[slot].listed.watched = false;
             let Some(findings) = self.writer(slot).map(|writer| writer.look(now, patience)) else { continue };
+            self.check_verbs(slot);
             for lane in findings.timed_out {
                 self.report(slot, Trouble::Broken(lane, io::ErrorKind::TimedOut.into()));
             }

@@ -6,7 +6,7 @@ use super::{
     Engine, LARGE, OpId,
     credit::cost,
     ops::Phase,
-    outgoing::{Outgoing, Stage},
+    outgoing::{Hold, Outgoing, Stage},
     peer::{Farewell, State},
 };
 use crate::{
@@ -112,13 +112,26 @@ impl Engine {
     }
 
     pub(super) fn enqueue(&mut self, op: OpId, header: Header, source: Span, level: Level) {
+        self.enqueue_holding(op, header, source, level, None);
+    }
+
+    #[inline]
+    pub(super) fn enqueue_holding(
+        &mut self,
+        op: OpId,
+        header: Header,
+        source: Span,
+        level: Level,
+        hold: Option<Hold>,
+    ) {
         let slot = match self.open_slot(self.ops[op.index()].status.source) {
             Ok(slot) => slot,
             Err(error) => return self.fail(op.index(), error),
         };
         let peer = &mut self.peers[slot];
-        self.ops[op.index()].transfer =
-            peer.outbound.enqueue(Outgoing::new(header, source, level, Some(op.index())));
+        let mut message = Outgoing::new(header, source, level, Some(op.index()));
+        message.hold = hold;
+        self.ops[op.index()].transfer = peer.outbound.enqueue(message);
         self.pump_new(slot);
         // Waiting for room is cheaper than a copy, unless the wait is known to be long.
         let peer = &self.peers[slot];
@@ -156,7 +169,9 @@ impl Engine {
         if len > eager_limit || !outbound.has_room(len, limit) {
             return;
         }
-        let Some(message) = outbound.find(op.transfer).filter(|message| message.level == Level::Local) else {
+        let Some(message) =
+            outbound.find(op.transfer).filter(|message| message.level == Level::Local && !message.has_begun)
+        else {
             return;
         };
         let was_lent = std::mem::take(&mut message.is_lent);
@@ -182,7 +197,11 @@ impl Engine {
         if message.is_lent {
             peer.outlet.give_back(id);
         }
+        if message.stage == Stage::Moving {
+            self.abandon_access(slot, id);
+        }
         // This may have freed the way for others, or for the farewell.
+        let peer = &self.peers[slot];
         if !peer.outbound.queue.is_empty() || peer.clear_below == 0 {
             self.schedule_pump(slot);
         }
@@ -203,7 +222,7 @@ impl Engine {
         let Ok(slot) = self.slot_of(peer) else { return };
         if self
             .retire(slot, id)
-            .is_some_and(|message| matches!(message.stage, Stage::Announced | Stage::Flowing))
+            .is_some_and(|message| matches!(message.stage, Stage::Announced | Stage::Flowing | Stage::Lent))
         {
             self.send_control(slot, Kind::Abort, [id, 0]);
         }
@@ -213,7 +232,7 @@ impl Engine {
         let (slot, id) = (self.ops[index].status.source.slot(), self.ops[index].transfer);
         let Some(message) = self.peers[slot].outbound.find(id) else { return };
         match message.stage {
-            Stage::Queued => self.on_decline(slot, id, Reason::Cancelled),
+            Stage::Queued if !message.has_begun => self.on_decline(slot, id, Reason::Cancelled),
             // Only the receiver knows whether it has matched, so it decides. A copy must not complete it first.
             Stage::Announced => {
                 message.level = message.level.max(Level::Delivered);
@@ -239,7 +258,7 @@ impl Engine {
             .outbound
             .transfers
             .get(&id)
-            .is_some_and(|message| message.stage == Stage::Unconfirmed)
+            .is_some_and(|message| matches!(message.stage, Stage::Unconfirmed | Stage::Lent))
         {
             let op = self.retire(slot, id).and_then(|message| message.op);
             self.complete_send(op);
@@ -262,7 +281,7 @@ impl Engine {
         }
         let Some(message) = self.retire(slot, id) else { return };
         let error = self.refusal(slot, reason, message.header.aux);
-        if message.stage == Stage::Flowing {
+        if matches!(message.stage, Stage::Flowing | Stage::Lent) {
             self.send_control(slot, Kind::Abort, [id, 0]);
         }
         if message.header.kind == Kind::Put && message.op.is_none_or(|op| self.ops[op].is_disowned()) {

@@ -89,7 +89,9 @@ impl Engine {
 
     /// Starts wireup if it has not started, and says whether it has ended.
     pub fn is_connected(&mut self, endpoint: Endpoint) -> Result<bool> {
-        self.open_slot(endpoint).map(|slot| self.peers[slot].session.epoch != 0)
+        let slot = self.open_slot(endpoint)?;
+        let session = &self.peers[slot].session;
+        Ok(session.epoch != 0 && session.verbs.as_ref().is_none_or(|verbs| !verbs.is_awaited))
     }
 
     pub fn rank_of(&self, endpoint: Endpoint) -> Option<u32> {
@@ -99,10 +101,15 @@ impl Engine {
     pub fn explain(&self, endpoint: Endpoint) -> Result<Explanation> {
         let slot = self.slot_of(endpoint)?;
         let peer = &self.peers[slot];
-        let explanation = match peer.session.state {
+        let mut explanation = match peer.session.state {
             State::Idle | State::Dialling => self.plan(slot).forecast(&self.site),
             _ => peer.explain(),
         };
+        let (lanes, faults) = self.explain_verbs(slot);
+        explanation.refusals.extend(faults);
+        if let (false, Outlet::Stream(writer)) = (lanes.is_empty(), &peer.outlet) {
+            explanation.put_verbs_first(lanes, writer.lanes[0].may_carry);
+        }
         Ok(Explanation { peer: peer.label(), ..explanation })
     }
 
@@ -314,6 +321,11 @@ impl Engine {
         self.add_rail(slot, socket, *terms, &candidate.resource, &choice);
         if !self.writer(slot).is_some_and(|writer| writer.outbox.acknowledge(standing.received)) {
             self.report(slot, Malformed("it resumed at an impossible position").into());
+        }
+        if is_new {
+            self.start_verbs(slot, &card)
+        } else {
+            self.repeat_notes(slot)
         }
         self.tend_rails(slot);
     }

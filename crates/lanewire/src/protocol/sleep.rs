@@ -76,6 +76,7 @@ impl Engine {
     pub fn arm(&mut self, for_frames: bool) -> bool {
         let (before, for_frames) = (self.activity, for_frames || !self.works.is_empty());
         self.watch_hot_tap();
+        self.arm_adapters(&mut super::Absent);
         self.wake_on_counters();
         self.run_works(false);
         let mut needs_barrier = false;
@@ -147,6 +148,7 @@ impl Engine {
                 self.poller.remove(&*sender.socket)
             }),
             Tap::Port(key) => self.switchboard.ports.get(key).map(|port| self.poller.remove(&**port)),
+            Tap::Adapters => None,
         };
         if let Some(Ok(())) = removed {
             self.schedule.is_unwatched = true;
@@ -166,6 +168,7 @@ impl Engine {
                 .ports
                 .get(key)
                 .map(|port| self.poller.add(&**port, Token::Port(key).bits(), Interest::Read)),
+            Tap::Adapters => None,
         };
         self.schedule.is_unwatched = false;
         self.timers.bell().silence();

@@ -9,6 +9,7 @@ use crate::{
         Outlet,
         stream::LaneId,
         udp::{Dropped, Link},
+        verbs::RdmaWork,
     },
 };
 
@@ -25,6 +26,11 @@ impl Counters {
     #[inline(always)]
     pub fn count_sent(&mut self, len: usize) {
         self.messages_sent += 1;
+        self.bytes_sent = self.bytes_sent.wrapping_add(len as u64);
+    }
+
+    /// Counts the bytes of a message that is yet to be counted without them.
+    pub fn count_moved(&mut self, len: usize) {
         self.bytes_sent = self.bytes_sent.wrapping_add(len as u64);
     }
 
@@ -68,9 +74,9 @@ pub struct LaneStats {
     pub rendezvous: u64,
     /// How often a broken connection was replaced.
     pub reconnects: u64,
-    /// The bytes of frames that this network lane was given, also those that it took over from another.
+    /// The bytes of frames and RDMA writes that this network lane was given, also those that it took over from another.
     pub wire_sent: u64,
-    /// The bytes of frames that came on this network lane.
+    /// The bytes of frames and RDMA reads that came on this network lane.
     pub wire_received: u64,
     /// UDP packets whose data had to be sent again.
     pub lost_packets: u64,
@@ -80,6 +86,8 @@ pub struct LaneStats {
     pub is_up: bool,
     /// For UDP, the longest IP packet that the path is known to carry. Only bulk makes a lane look for it.
     pub mtu: Option<usize>,
+    /// For verbs, the work of the adapter.
+    pub rdma: Option<RdmaWork>,
 }
 
 impl LaneStats {
@@ -104,7 +112,8 @@ impl fmt::Display for LaneStats {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(out, "lane={}", self.name)?;
         self.clone().sums().iter().try_for_each(|(name, sum)| write!(out, " {name}={sum}"))?;
-        self.mtu.map_or(Ok(()), |mtu| write!(out, " mtu={mtu}"))
+        self.mtu.map_or(Ok(()), |mtu| write!(out, " mtu={mtu}"))?;
+        self.rdma.map_or(Ok(()), |work| write!(out, " {work}"))
     }
 }
 
@@ -159,7 +168,7 @@ pub struct Stats {
 }
 
 impl Peer {
-    fn lane_stats(&self) -> Vec<LaneStats> {
+    fn lane_stats(&self, verbs: Vec<LaneStats>) -> Vec<LaneStats> {
         let blank = LaneStats { peer: Some(self.endpoint), ..LaneStats::default() };
         let mut all = match &self.outlet {
             Outlet::Absent => return Vec::new(),
@@ -182,7 +191,7 @@ impl Peer {
                     mtu: lane.link().map(Link::mtu),
                     ..blank.clone()
                 });
-                stats.collect()
+                verbs.into_iter().chain(stats).collect()
             }
         };
         if let Some(first) = all.first_mut() {
@@ -204,7 +213,7 @@ impl Peer {
 impl Engine {
     pub fn stats(&self) -> Stats {
         let promised: usize = self.peers.iter().map(|(_, peer)| peer.grant.left).sum();
-        let open = self.peers.iter().flat_map(|(_, peer)| peer.lane_stats());
+        let open = self.peers.iter().flat_map(|(slot, peer)| peer.lane_stats(self.verbs_stats(slot)));
         Stats {
             lanes: open.chain(self.retired_lanes.values().cloned()).collect(),
             posted_receives: self.posted.len(),
@@ -216,11 +225,12 @@ impl Engine {
     }
 
     pub(super) fn retire_counters(&mut self, slot: usize) {
-        for mut lane in self.peers[slot].lane_stats() {
+        for mut lane in self.peers[slot].lane_stats(self.verbs_stats(slot)) {
             let total = self.retired_lanes.entry(lane.name.clone()).or_default();
             for ((_, total), (_, part)) in total.sums().into_iter().zip(lane.sums()) {
                 *total = total.wrapping_add(*part);
             }
+            total.rdma = lane.rdma.map(|work| work.plus(total.rdma.unwrap_or_default()));
             (total.name, total.mtu) = (lane.name, total.mtu.max(lane.mtu));
         }
         self.peers[slot].counters = Counters::default();

@@ -19,6 +19,9 @@ pub enum Timer {
     Flows(usize),
     Rails(usize),
     Health,
+    Verbs(usize),
+    /// Stopped verbs connections may be due to be destroyed.
+    Adapters,
 }
 
 pub struct Timers {
@@ -99,6 +102,10 @@ impl Engine {
                 Timer::Flows(slot) => self.on_flow_alarm(slot),
                 Timer::Rails(slot) => self.tend_rails(slot),
                 Timer::Health => self.check_health(now),
+                Timer::Verbs(slot) => self.tend_verbs(slot, now),
+                Timer::Adapters => {
+                    self.adapters.bury(now).into_iter().for_each(|at| self.timers.add(at, timer))
+                }
             }
         }
     }

@@ -10,6 +10,7 @@ use crate::{
     error::{Error, Result},
     memory::Span,
     os::mapping::Mapping,
+    transport::verbs::LONG_RUN,
 };
 
 /// Bytes that stay in place for as long as this lives, and are reached only by atomics and racy copies.
@@ -18,6 +19,7 @@ pub struct Backing {
     base: *mut u8,
     len: usize,
     origin: Origin,
+    is_pinned: bool,
 }
 
 enum Origin {
@@ -36,7 +38,7 @@ impl Backing {
         let total = len.checked_add(Directory::LEN).ok_or(io::ErrorKind::OutOfMemory)?;
         let (mapping, file) = Mapping::create(total)?;
         let directory = Directory::new(mapping).ok_or(io::ErrorKind::OutOfMemory)?;
-        Ok(Self { registry, base: directory.data(), len, origin: Origin::Allocated(directory, file) })
+        Ok(Self::new(registry, directory.data(), len, Origin::Allocated(directory, file)))
     }
 
     /// # Safety
@@ -47,7 +49,24 @@ impl Backing {
         len: usize,
         owner: Option<Box<dyn Any + Send>>,
     ) -> Self {
-        Self { registry, base, len, origin: Origin::Registered(owner) }
+        Self::new(registry, base, len, Origin::Registered(owner))
+    }
+
+    fn new(registry: Arc<Registry>, base: *mut u8, len: usize, origin: Origin) -> Self {
+        // MPI keeps regions of memory that has been freed, and their old pages must not be mistaken for new ones.
+        let is_pinned =
+            len >= LONG_RUN && !matches!(origin, Origin::Registered(None)) && !registry.is_inherited();
+        if is_pinned {
+            // SAFETY: the origin keeps the bytes, and gives them up only after `unpin`.
+            unsafe { registry.pin(base, len) };
+        }
+        Self { registry, base, len, origin, is_pinned }
+    }
+
+    fn unpin(&mut self) {
+        if std::mem::take(&mut self.is_pinned) && !self.registry.is_inherited() {
+            self.registry.unpin(self.base);
+        }
     }
 
     /// A forked child has neither the mappings nor the threads that hold the locks.
@@ -97,6 +116,7 @@ impl Backing {
     }
 
     pub fn owner(&mut self) -> Option<&mut Option<Box<dyn Any + Send>>> {
+        self.unpin();
         match &mut self.origin {
             Origin::Registered(owner) => Some(owner),
             Origin::Allocated(..) => None,
@@ -106,6 +126,7 @@ impl Backing {
 
 impl Drop for Backing {
     fn drop(&mut self) {
+        self.unpin();
         if let Some((_, file)) = self.shareable().filter(|_| !self.registry.is_inherited()) {
             // Peers drop their mappings only when they next look, and must not keep the pages until then.
             let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;

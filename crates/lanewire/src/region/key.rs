@@ -59,6 +59,14 @@ impl Rights {
     /// Gets, puts and atomics.
     pub const ALL: Self = Self(7);
 
+    pub(crate) fn from_bits(bits: u8) -> Self {
+        Self(bits & Self::ALL.0)
+    }
+
+    pub(crate) fn to_bits(self) -> u8 {
+        self.0
+    }
+
     /// Whether these include all of `other`.
     #[inline]
     pub const fn contains(self, other: Self) -> bool {

@@ -1,7 +1,9 @@
 //! A context's keys. Whoever touches memory for a peer holds the table's lock meanwhile, so that nothing
-//! does once a key has been revoked.
+//! does once a key has been revoked. For an adapter, revoking ends the key's registration.
+#![allow(unsafe_code)]
 
 use std::{
+    collections::BTreeMap,
     ops::Range,
     os::fd::OwnedFd,
     sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard},
@@ -12,7 +14,8 @@ use foldhash::HashMap;
 use super::{Backing, Key, Rights};
 use crate::{
     error::{Error, Result},
-    os::{fork::Generation, poller::Bell},
+    os::{fork::Generation, poller::Bell, verbs::Access},
+    transport::verbs::Pin,
     wire::frame::Reason,
 };
 
@@ -20,6 +23,8 @@ pub struct Registry {
     table: RwLock<Table>,
     /// The workers that sleep until a counter moves.
     sleepers: Mutex<Vec<Arc<Bell>>>,
+    /// The regions whose memory the library owns, by address, for their use as the local side of a transfer.
+    pins: Mutex<BTreeMap<usize, Arc<Pin>>>,
     generation: Generation,
 }
 
@@ -32,6 +37,7 @@ pub struct Table {
 
 /// What one key opens.
 struct Window {
+    pin: Pin,
     backing: Arc<Backing>,
     range: Range<usize>,
     rights: Rights,
@@ -40,7 +46,12 @@ struct Window {
 
 impl Registry {
     pub fn new() -> Self {
-        Self { table: RwLock::default(), sleepers: Mutex::default(), generation: Generation::current() }
+        Self {
+            table: RwLock::default(),
+            sleepers: Mutex::default(),
+            pins: Mutex::default(),
+            generation: Generation::current(),
+        }
     }
 
     #[inline]
@@ -54,13 +65,18 @@ impl Registry {
     }
 
     pub fn open(&self, backing: &Arc<Backing>, range: Range<usize>, rights: Rights) -> Result<Key> {
-        backing.locate(range.start, range.len())?;
+        let start = backing.locate(range.start, range.len())?;
+        let access = Access::SOURCE
+            .read_by_peers(rights.contains(Rights::READ))
+            .written_by_peers(rights.contains(Rights::WRITE));
+        // SAFETY: the window drops its pin before its backing, whose bytes peers may use at any time.
+        let pin = unsafe { Pin::new(start, range.len(), access) };
         let key = Key::fresh().map_err(|cause| Error::system("make a key", &cause))?;
         // A mapping cannot be narrowed or checked, so only a key that withholds nothing leads to one.
         let withholds_nothing = rights == Rights::ALL && range == (0..backing.len());
         let is_mappable =
             withholds_nothing && backing.shareable().is_some_and(|(directory, _)| directory.list(key));
-        let window = Window { backing: backing.clone(), range, rights, is_mappable };
+        let window = Window { pin, backing: backing.clone(), range, rights, is_mappable };
         self.table.write().unwrap_or_else(PoisonError::into_inner).windows.insert(key, window);
         Ok(key)
     }
@@ -74,6 +90,25 @@ impl Registry {
                 window.backing.shareable().inspect(|(directory, _)| directory.unlist(key));
             }
         }
+    }
+
+    /// # Safety
+    /// The bytes must be writable and stay allocated until [`unpin`](Self::unpin).
+    pub(super) unsafe fn pin(&self, start: *mut u8, len: usize) {
+        // SAFETY: the caller vouches for the bytes.
+        let pin = Arc::new(unsafe { Pin::new(start, len, Access::TARGET) });
+        self.pins.lock().unwrap_or_else(PoisonError::into_inner).insert(start.addr(), pin);
+    }
+
+    pub(super) fn unpin(&self, start: *mut u8) {
+        let pin = self.pins.lock().unwrap_or_else(PoisonError::into_inner).remove(&start.addr());
+        pin.inspect(|pin| pin.release());
+    }
+
+    /// The pin of the only region that may hold an address.
+    pub fn pin_at(&self, address: usize) -> Option<Arc<Pin>> {
+        let pins = self.pins.lock().unwrap_or_else(PoisonError::into_inner);
+        pins.range(..=address).next_back().map(|(_, pin)| pin.clone())
     }
 
     pub fn add_sleeper(&self, bell: &Arc<Bell>) {
@@ -101,6 +136,10 @@ impl Table {
             return Err(Reason::OutOfRange);
         }
         Ok(window.backing.base().wrapping_add(window.range.start + offset))
+    }
+
+    pub fn pin(&self, key: Key) -> Option<(&Pin, Rights)> {
+        self.windows.get(&key).map(|window| (&window.pin, window.rights))
     }
 
     pub fn stands(&self, key: Key) -> bool {

@@ -10,6 +10,7 @@ pub mod shm;
 pub mod stream;
 pub mod tcp;
 pub mod udp;
+pub mod verbs;
 
 pub use resource::{Resource, Transport};
 

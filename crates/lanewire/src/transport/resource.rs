@@ -4,8 +4,11 @@ use std::{net::IpAddr, time::Duration};
 
 use ipnet::IpNet;
 
-use super::{shm, stream};
-use crate::os::host::Interface;
+use super::{shm, stream, verbs};
+use crate::os::{
+    host::Interface,
+    verbs::{Fabric, FoundPort},
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Transport {
@@ -13,10 +16,11 @@ pub enum Transport {
     Shm,
     Tcp,
     Udp,
+    Verbs,
 }
 
 impl Transport {
-    pub const ALL: [Self; 4] = [Self::Local, Self::Shm, Self::Tcp, Self::Udp];
+    pub const ALL: [Self; 5] = [Self::Local, Self::Shm, Self::Tcp, Self::Udp, Self::Verbs];
 
     /// Its name, and then the spellings of other libraries.
     fn names(self) -> &'static [&'static str] {
@@ -25,6 +29,7 @@ impl Transport {
             Self::Shm => &["shm", "sm", "posix", "sysv", "cma"],
             Self::Tcp => &["tcp"],
             Self::Udp => &["udp"],
+            Self::Verbs => &["verbs", "rc", "ib", "rdma"],
         }
     }
 
@@ -103,6 +108,25 @@ impl Resource {
             bandwidth: u64::from(megabits) * 125_000,
             kind: Transport::Tcp,
             network: Some(interface.network),
+        }
+    }
+
+    /// A port on another NUMA node is slower by the link between the sockets.
+    pub(crate) fn verbs(name: String, port: &FoundPort) -> Self {
+        let (far, kind) = (u64::from(port.distance) - 10, Transport::Verbs);
+        let nanos = if port.fabric == Fabric::InfiniBand { 1000 } else { 1500 };
+        Self {
+            name: format!("{}/{name}", kind.name()),
+            transport: kind.name(),
+            device: name,
+            ip: None,
+            capabilities: &["messages", "bulk", "put", "get", "wake-up", "batching", "rails", "failover"],
+            inline_limit: verbs::WHOLE_LIMIT,
+            frame_limit: verbs::WHOLE_LIMIT,
+            latency: Duration::from_nanos(nanos + 20 * far),
+            bandwidth: (port.gigabits.unwrap_or(10.0) * 125e6) as u64 * 20 / (20 + far),
+            kind,
+            network: None,
         }
     }
 

@@ -18,7 +18,7 @@ pub enum Action {
 }
 
 /// In a frame's `aux`: the last shape stands in for the key and the offset.
-const SHAPED: u32 = 1 << 16;
+pub const SHAPED: u32 = 1 << 16;
 
 impl Action {
     #[inline(always)]
@@ -77,13 +77,15 @@ pub struct Access {
     pub len: usize,
     /// The key and the offset of a put's counter.
     pub counter: Option<(u64, usize)>,
+    /// The bytes that the counter also counts, as an adapter has written them.
+    pub written: usize,
 }
 
 impl Access {
     #[inline]
     pub fn of_put(aux: u32, words: View<'_>, len: usize) -> Result<Self, Malformed> {
         let counter = (words.len() > 24).then(|| (words.word(3), words.word(4) as usize));
-        let access = Self { counter, ..Self::read(aux, words, len)? };
+        let access = Self { counter, written: words.word(5) as usize, ..Self::read(aux, words, len)? };
         match access.action {
             Action::Copy | Action::Combine(..) => Ok(access),
             _ => Err(Malformed("a put has the action of a get")),
@@ -103,7 +105,7 @@ impl Access {
     fn read(aux: u32, words: View<'_>, len: usize) -> Result<Self, Malformed> {
         let action = Action::decode(aux).ok_or(Malformed("an access has an unknown action"))?;
         let (id, key, offset) = (words.word(0), words.word(1), words.word(2) as usize);
-        Ok(Self { id, action, is_shaped: aux & SHAPED != 0, key, offset, len, counter: None })
+        Ok(Self { id, action, is_shaped: aux & SHAPED != 0, key, offset, len, counter: None, written: 0 })
     }
 }
 
@@ -176,6 +178,14 @@ impl Spread {
             parts.push((key, layout));
         }
         Ok(Self { len: total(&parts).ok_or(IMPOSSIBLE)?, parts, encoded })
+    }
+
+    /// How many contiguous pieces it has.
+    pub fn runs(&self) -> usize {
+        let runs = |layout: &Layout| {
+            layout.shape.as_ref().map_or(1, |shape| layout.len() / shape.typical_run(layout.len()).max(1))
+        };
+        self.parts.iter().map(|(_, layout)| runs(layout)).sum()
     }
 
     /// Whether a target may hold only a few like it.

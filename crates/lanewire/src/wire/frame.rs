@@ -33,6 +33,10 @@ pub enum Kind {
     Ack = 24,
     Goodbye = 25,
     Hunger = 26,
+    Open = 27,
+    Window = 28,
+    Loan = 29,
+    Resend = 30,
 }
 
 impl Kind {
@@ -134,7 +138,7 @@ impl Head {
         const KINDS: [Option<Kind>; 32] = {
             let known = [
                 Tagged, Active, Call, Reply, Put, Get, Answer, Shape, Chunk, Accept, Decline, Cancel, Abort,
-                Confirm, Done, Credit, Ack, Goodbye, Hunger,
+                Confirm, Done, Credit, Ack, Goodbye, Hunger, Open, Window, Loan, Resend,
             ];
             let (mut table, mut index) = ([None; 32], 0);
             while index < known.len() {
@@ -211,6 +215,10 @@ pub enum Meaning<'a> {
     Hunger { bytes: u64 },
     Ack { position: u64 },
     Goodbye { taken: u64 },
+    Open { key: u64 },
+    Window { key: u64, window: View<'a> },
+    Loan { id: u64, window: View<'a> },
+    Resend { id: u64 },
 }
 
 /// A message's payload, or the promise of it.
@@ -358,6 +366,10 @@ impl<'a> Frame<'a> {
             Kind::Hunger => Meaning::Hunger { bytes: first },
             Kind::Ack => Meaning::Ack { position: first },
             Kind::Goodbye => Meaning::Goodbye { taken: first },
+            Kind::Open => Meaning::Open { key: first },
+            Kind::Window => Meaning::Window { key: first, window: self.payload },
+            Kind::Loan => Meaning::Loan { id: first, window: self.payload },
+            Kind::Resend => Meaning::Resend { id: first },
         })
     }
 }

@@ -6,6 +6,7 @@ use super::{
     Malformed, VERSION,
     address::Address,
     codec::{Reader, Writer},
+    verbs::{MAX_PORTS, PortOffer},
 };
 use crate::config::Partition;
 
@@ -125,6 +126,9 @@ pub struct Card {
     pub wants_encryption: bool,
     pub partition: Partition,
     pub resources: Vec<Offer>,
+    /// The RDMA ports, or why there are none.
+    pub ports: Vec<PortOffer>,
+    pub verbs_excuse: String,
 }
 
 /// One resource on a card. Its transport is a name, so that one unknown here is simply never chosen.
@@ -139,7 +143,7 @@ pub struct Offer {
 
 impl Card {
     /// So many resources always fit the envelope.
-    const MAX_RESOURCES: usize = 64;
+    const MAX_RESOURCES: usize = 48;
 
     pub fn encode(&self) -> Vec<u8> {
         let mut out = Writer::default();
@@ -157,6 +161,8 @@ impl Card {
             entry.put(offer.latency_nanos.to_le_bytes()).put(offer.megabytes_per_second.to_le_bytes());
             out.sized(&entry.0);
         }
+        out.text(&self.verbs_excuse).put([self.ports.len() as u8]);
+        self.ports.iter().for_each(|port| _ = out.sized(&port.encode()));
         out.0
     }
 
@@ -178,6 +184,10 @@ impl Card {
                 megabytes_per_second: entry.u32()?,
             })
         });
+        let (resources, verbs_excuse) = (resources.collect::<Result<_, _>>()?, input.text()?);
+        let ports = (0..input.u8()?).map(|_| PortOffer::decode(input.sized()?));
+        let mut ports = ports.collect::<Result<Vec<_>, _>>()?;
+        ports.truncate(MAX_PORTS);
         Ok(Self {
             address,
             name,
@@ -188,7 +198,9 @@ impl Card {
             allows_udp,
             wants_encryption,
             partition,
-            resources: resources.collect::<Result<_, _>>()?,
+            resources,
+            ports,
+            verbs_excuse,
         })
     }
 }

@@ -12,6 +12,7 @@ pub mod record;
 #[cfg(all(test, not(loom)))]
 mod tests;
 pub mod trace;
+pub mod verbs;
 
 /// Peers must agree on this number. It covers the handshake, the frames and the layout of shared memory.
 pub const VERSION: u16 = 1;

@@ -1,6 +1,6 @@
 //! The records of a TCP connection. Each says where its bytes lie in the session's stream.
 
-use super::Malformed;
+use super::{Malformed, verbs::MAX_NOTE};
 
 pub const HEAD_LEN: usize = 16;
 /// An encrypted record is read whole before it is opened, so it is short.
@@ -14,6 +14,8 @@ pub enum Record {
     Report { position: u64, asks: u32 },
     /// The other side's goodbye was taken, and the session is over.
     End,
+    /// A note of `len` bytes on a verbs lane follows.
+    Note { len: u32 },
 }
 
 impl Record {
@@ -23,6 +25,7 @@ impl Record {
             Self::Data { position, len, asks } => (u32::from(asks), len, position),
             Self::Report { position, asks } => (2, asks, position),
             Self::End => (3, 0, 0),
+            Self::Note { len } => (4, len, 0),
         };
         (u128::from(kind) | u128::from(count) << 32 | u128::from(position) << 64).to_le_bytes()
     }
@@ -36,6 +39,7 @@ impl Record {
             0 | 1 => Ok(Self::Data { position, len: count, asks: kind == 1 }),
             2 => Ok(Self::Report { position, asks: count }),
             3 => Ok(Self::End),
+            4 if count as usize <= MAX_NOTE => Ok(Self::Note { len: count }),
             _ => Err(Malformed("a record is of an unknown kind")),
         }
     }

@@ -9,6 +9,7 @@ use super::{
     address::Address,
     frame::{self, Carriage, Cut, Frame, Head, Header, Kind, Meaning, Mode},
     handshake::{self, Card, Commit, Offer, Refusal, Reply, Request, Standing, Step, Verdict},
+    verbs::*,
 };
 use crate::{config::Partition, memory::Source, message::Endpoint, os::seeded};
 
@@ -46,7 +47,14 @@ fn cards() -> impl Strategy<Value = Card> {
             megabytes_per_second,
         },
     );
-    (addresses(), "[ -~é]{0,40}", option::of(0..u32::MAX), any::<([bool; 4], u16)>(), vec(offers, 0..5))
+    (
+        addresses(),
+        "[ -~é]{0,40}",
+        option::of(0..u32::MAX),
+        any::<([bool; 4], u16)>(),
+        vec(offers, 0..5),
+        vec(port_offers(), 0..3),
+    )
         .prop_map(
             |(
                 address,
@@ -54,6 +62,7 @@ fn cards() -> impl Strategy<Value = Card> {
                 rank,
                 ([has_heavy_barrier, allows_tcp, allows_udp, wants_encryption], key),
                 resources,
+                ports,
             )| Card {
                 address,
                 name,
@@ -65,8 +74,79 @@ fn cards() -> impl Strategy<Value = Card> {
                 wants_encryption,
                 partition: Partition(key),
                 resources,
+                ports,
+                verbs_excuse: "none".into(),
             },
         )
+}
+
+fn port_offers() -> impl Strategy<Value = PortOffer> {
+    let kinds = proptest::sample::select(
+        &[GidKind::InfiniBand, GidKind::RoceV1, GidKind::RoceV2, GidKind::Unknown][..],
+    );
+    let gids = (any::<u128>(), kinds, 0..=128u8).prop_map(|(bits, kind, prefix)| Gid {
+        value: bits.into(),
+        kind,
+        prefix,
+    });
+    ("[a-z0-9_:]{0,20}", any::<(u16, u32, u32)>(), vec(gids, 0..=MAX_GIDS)).prop_map(
+        |(name, (pkey, latency_nanos, megabytes_per_second), gids)| PortOffer {
+            name,
+            pkey,
+            latency_nanos,
+            megabytes_per_second,
+            gids,
+        },
+    )
+}
+
+fn notes() -> impl Strategy<Value = Note> {
+    let hellos = (0..1u32 << 24, 0..1u32 << 24, 1..=5u8, 256..u32::MAX, any::<(u16, u8, bool, (u64, u32))>())
+        .prop_map(
+            |(pair, first_packet, mtu, max_message, (lid, reads_answered, needs_global_route, anchor))| {
+                Hello {
+                    pair,
+                    first_packet,
+                    lid,
+                    mtu,
+                    reads_answered,
+                    needs_global_route,
+                    max_message,
+                    anchor,
+                }
+            },
+        );
+    let ends = || any::<(u8, u8)>().prop_map(|(port, gid)| End { port, gid });
+    let news = prop_oneof![
+        (ends(), ends(), hellos.clone()).prop_map(|(from, to, hello)| News::Connect { from, to, hello }),
+        hellos.prop_map(News::Accept),
+        option::of("[ -~]{1,400}").prop_map(News::Down),
+    ];
+    (0..MAX_LANES as u8, any::<u32>(), news).prop_map(|(lane, attempt, news)| Note { lane, attempt, news })
+}
+
+proptest! {
+    #![proptest_config(seeded(256))]
+
+    #[test]
+    fn notes_and_windows_come_back_whole_and_damaged_ones_do_not_panic(
+        note in notes(),
+        (len, rights, skew) in any::<(u64, u8, u8)>(),
+        doors in vec(any::<(u8, u64, u32)>(), 0..=MAX_PORTS),
+        (at, flip) in any::<(usize, u8)>(),
+    ) {
+        let window = Window { len, rights, skew, doors };
+        prop_assert!(note.encode().len() <= MAX_NOTE);
+        prop_assert_eq!(Note::decode(&note.encode()), Ok(note.clone()));
+        prop_assert_eq!(Window::decode(&window.encode()), Ok(window.clone()));
+        for mut bytes in [note.encode(), window.encode()] {
+            let at = at % bytes.len();
+            bytes[at] ^= flip;
+            for bytes in [&bytes[..], &bytes[..at]] {
+                let _ = (Note::decode(bytes), Window::decode(bytes), cut_send(bytes));
+            }
+        }
+    }
 }
 
 fn commits() -> impl Strategy<Value = Commit> {
@@ -255,6 +335,8 @@ fn the_largest_card_fits_an_envelope() {
     let ip = IpAddr::from([0xff; 16]);
     let (transport, device) = ("verbs".into(), "x".repeat(15));
     let offer = Offer { transport, device, ip: Some(ip), latency_nanos: 0, megabytes_per_second: 0 };
+    let gids = vec![Gid { value: 1.into(), kind: GidKind::RoceV2, prefix: 64 }; MAX_GIDS];
+    let port = PortOffer { name: "p".repeat(68), pkey: 1, latency_nanos: 0, megabytes_per_second: 0, gids };
     let card = Card {
         address: Address {
             worker: 1,
@@ -273,6 +355,8 @@ fn the_largest_card_fits_an_envelope() {
         wants_encryption: true,
         partition: Partition(1),
         resources: vec![offer; 1000],
+        ports: vec![port; MAX_PORTS],
+        verbs_excuse: "e".repeat(1000),
     };
     let bytes = Commit { standing: Standing::default(), listener_port: None, card }.encode();
     assert!(bytes.len() + 64 <= handshake::MAX_BODY && Commit::decode(&bytes).is_ok());

@@ -20,6 +20,15 @@ pub enum Role {
 
 impl Role {
     pub(crate) const ALL: [Self; 5] = [Self::Message, Self::Bulk, Self::Rma, Self::Atomic, Self::Wireup];
+
+    /// The best verbs lane carries the frames, and all of them share the RDMA reads and writes.
+    pub(crate) fn of_verbs(is_best: bool) -> Vec<Self> {
+        if is_best {
+            vec![Self::Message, Self::Bulk, Self::Rma, Self::Atomic]
+        } else {
+            vec![Self::Bulk, Self::Rma]
+        }
+    }
 }
 
 impl fmt::Display for Role {
@@ -72,6 +81,25 @@ pub struct Explanation {
     pub inline_limit: usize,
     /// The longest message that is sent before its receive is posted. Longer ones go by rendezvous.
     pub eager_limit: usize,
+}
+
+impl Explanation {
+    /// The lanes so far keep only the handshake.
+    pub(crate) fn put_verbs_first(&mut self, verbs: Vec<Choice>, may_tcp_carry: bool) {
+        let reason = match may_tcp_carry {
+            true => "it tells whether the peer lives, and stands by in case verbs fails",
+            false => "it stays open to tell whether the peer lives",
+        };
+        for lane in &mut self.lanes {
+            let device = lane.local.split_once('/').map_or("", |(_, device)| device);
+            *lane = Choice {
+                roles: vec![Role::Wireup],
+                ..Choice::refusal(&format!("tcp/{device}"), &lane.remote, reason)
+            };
+        }
+        self.lanes.dedup();
+        self.lanes.splice(..0, verbs);
+    }
 }
 
 impl fmt::Display for Explanation {

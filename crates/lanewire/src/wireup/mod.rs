@@ -6,6 +6,10 @@ mod guest;
 mod line;
 mod listeners;
 mod noise;
+mod pairing;
+#[cfg(all(test, not(loom)))]
+mod port_tests;
+mod ports;
 mod select;
 mod site;
 mod switchboard;
@@ -15,6 +19,8 @@ mod tests;
 
 pub use dial::{DialName, Goal};
 pub use explain::{Choice, Explanation, Role};
+pub use pairing::{Pairing, forecast_verbs, pair, plan_lanes};
+pub use ports::Port;
 pub use select::{Candidate, Path, Plan, select, select_host, select_rails};
 pub use site::Site;
 pub use switchboard::{Connection, Event, Medium, Switchboard, Token};

@@ -145,11 +145,12 @@ pub fn select(site: &Site, own_id: u64, remote: &Address, routes: impl Routes) -
         return plan;
     }
     plan.consider(shared_memory(site, remote));
-    if !site.config.transports.allows_network() {
-        let reason = format!("LANEWIRE_TRANSPORTS={} leaves tcp and udp out here", site.config.transports.0);
-        plan.refusals.push(Choice::refusal("tcp", "tcp", reason));
+    if !site.has_network() {
+        plan.refusals.push(Choice::refusal("tcp", "tcp", site.why_no_sockets()));
+        plan.refusals.extend(site.ports.refusals.iter().cloned());
     } else if remote.ips.is_empty() {
-        let reason = "the peer offers no tcp or udp; see LANEWIRE_TRANSPORTS and LANEWIRE_DEVICES there";
+        let reason =
+            "the peer offers no tcp, udp or verbs; see LANEWIRE_TRANSPORTS and LANEWIRE_DEVICES there";
         plan.refusals.push(Choice::refusal("tcp", "tcp", reason));
     } else {
         for &ip in &remote.ips {

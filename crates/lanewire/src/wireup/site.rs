@@ -4,12 +4,14 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 
+use super::ports::{Ports, names_port, port_name};
 use crate::{
     config::Config,
     error::{Error, ErrorKind, Result},
     os::{
         barrier,
         host::{self, Interface},
+        verbs::FoundPort,
     },
     transport::{Resource, Transport},
 };
@@ -26,41 +28,109 @@ pub struct Site {
     pub devices: Vec<Resource>,
     /// Every address of this host, allowed or not.
     pub interfaces: Vec<Interface>,
+    pub ports: Ports,
+    /// Whether `LANEWIRE_DEVICES` lists nothing but RDMA ports. Handshakes may then use any network device.
+    names_only_ports: bool,
 }
 
 impl Site {
     pub fn discover(config: Config) -> Result<Self> {
         let interfaces =
             host::interfaces().map_err(|cause| Error::system("list the network devices", &cause))?;
-        check_device_names(&config, &interfaces, &host::device_names())?;
-        let name = host::process_name();
-        let site = Self::new(config, name, host::identity(), interfaces);
-        let transports = &site.config.transports;
-        if transports.allows_network() && !transports.allows(Transport::Shm) && site.devices.is_empty() {
-            let text = format!(
-                "LANEWIRE_DEVICES={} leaves tcp and udp no device that is up and has an address",
-                site.config.devices
-            );
-            return Err(Error::new(ErrorKind::Config, text));
-        }
-        Ok(Self { has_heavy_barrier: barrier::register(), ..site })
+        let needs_ports = config.transports.allows(Transport::Verbs) || !config.devices.is_all();
+        let (found, ports) = match if needs_ports { host::rdma_ports() } else { Ok(Vec::new()) } {
+            Ok(found) => {
+                let ports = Ports::choose(&config, &found, &interfaces);
+                (found, ports)
+            }
+            Err(cause) => (Vec::new(), Ports::refused(format!("the RDMA ports cannot be listed: {cause}"))),
+        };
+        check_device_names(&config, &interfaces, &host::device_names(), &found)?;
+        // Loading libibverbs may start threads, which would make this slow.
+        let has_heavy_barrier = barrier::register();
+        let site = Self::new(
+            config,
+            host::process_name(),
+            host::identity(),
+            interfaces,
+            &found,
+            ports.check_drivers(),
+        );
+        site.check_reach().map(|()| Self { has_heavy_barrier, ..site })
     }
 
-    pub fn new(config: Config, name: String, host: u32, interfaces: Vec<Interface>) -> Self {
+    /// Settings that name ways to other workers must leave one.
+    fn check_reach(&self) -> Result<()> {
+        let allows = |transport| self.config.transports.allows(transport);
+        let text = match (allows(Transport::Verbs), allows(Transport::Tcp) || allows(Transport::Udp)) {
+            _ if allows(Transport::Shm) || self.ips().next().is_some() => return Ok(()),
+            (false, false) => return Ok(()),
+            (true, _) if !self.has_network() => {
+                format!("verbs cannot be used, and {}: {}", self.why_no_sockets(), self.ports.excuse())
+            }
+            _ => format!(
+                "LANEWIRE_DEVICES={} leaves tcp and udp no device that is up and has an address",
+                self.config.devices
+            ),
+        };
+        Err(Error::new(ErrorKind::Config, text))
+    }
+
+    pub fn new(
+        config: Config,
+        name: String,
+        host: u32,
+        interfaces: Vec<Interface>,
+        found: &[FoundPort],
+        ports: Ports,
+    ) -> Self {
+        let is_port = |name: &String| found.iter().any(|port| names_port(name, port));
+        let names_only_ports = !config.devices.excludes && config.devices.names.iter().all(is_port);
         // A link-local IPv6 address means nothing without its device, which the peer cannot know.
         let is_link_local =
             |found: &Interface| matches!(found.network.addr(), IpAddr::V6(ip) if ip.is_unicast_link_local());
-        let is_allowed =
-            |found: &&Interface| !is_link_local(found) && config.devices.allows(|name| names(name, found));
+        let is_allowed = |found: &&Interface| {
+            !is_link_local(found) && (names_only_ports || config.devices.allows(|name| names(name, found)))
+        };
         let mut devices: Vec<_> = interfaces.iter().filter(is_allowed).map(Resource::tcp).collect();
         devices.sort_by_key(|resource| (resource.cost(), resource.ip.is_some_and(|ip| ip.is_ipv6())));
+        let resources = Vec::new();
+        let mut site = Self {
+            config,
+            name,
+            host,
+            has_heavy_barrier: false,
+            resources,
+            devices,
+            interfaces,
+            ports,
+            names_only_ports,
+        };
         let memory = [Transport::Local, Transport::Shm].map(Resource::memory);
-        let resources = memory
+        site.resources = memory
             .into_iter()
-            .chain(devices.iter().flat_map(|device| [device.clone(), device.as_udp()]))
-            .filter(|found| config.transports.allows(found.kind))
+            .chain(site.ports.usable.iter().map(|port| port.resource.clone()))
+            .chain(site.devices.iter().flat_map(|device| [device.clone(), device.as_udp()]))
+            .filter(|found| site.allows(found.kind))
             .collect();
-        Self { config, name, host, has_heavy_barrier: false, resources, devices, interfaces }
+        site
+    }
+
+    pub fn allows(&self, transport: Transport) -> bool {
+        self.config.transports.allows(transport)
+            && !(self.names_only_ports && matches!(transport, Transport::Tcp | Transport::Udp))
+    }
+
+    /// Whether a peer on another host could be reached. Verbs too needs TCP, for its handshake.
+    pub fn has_network(&self) -> bool {
+        self.allows(Transport::Tcp) || self.allows(Transport::Udp) || !self.ports.usable.is_empty()
+    }
+
+    pub fn why_no_sockets(&self) -> String {
+        match self.names_only_ports {
+            true => format!("LANEWIRE_DEVICES={} leaves tcp and udp out here", self.config.devices),
+            false => format!("LANEWIRE_TRANSPORTS={} leaves tcp and udp out here", self.config.transports.0),
+        }
     }
 
     pub fn resource(&self, kind: Transport) -> Option<&Resource> {
@@ -78,13 +148,12 @@ impl Site {
     }
 
     pub fn ips(&self) -> impl Iterator<Item = IpAddr> {
-        self.devices.iter().filter(|_| self.config.transports.allows_network()).filter_map(|device| device.ip)
+        self.devices.iter().filter(|_| self.has_network()).filter_map(|device| device.ip)
     }
 
     /// A device under the best transport that this side allows on it.
     pub fn carrier(&self, device: &Resource) -> Resource {
-        let transports = &self.config.transports;
-        if transports.allows(Transport::Udp) && !transports.allows(Transport::Tcp) {
+        if self.allows(Transport::Udp) && !self.allows(Transport::Tcp) {
             device.as_udp()
         } else {
             device.clone()
@@ -107,7 +176,7 @@ impl Site {
     }
 }
 
-fn range(name: &str) -> Option<IpNet> {
+pub(super) fn range(name: &str) -> Option<IpNet> {
     name.parse().ok().or_else(|| name.parse::<IpAddr>().ok().map(IpNet::from))
 }
 
@@ -116,10 +185,17 @@ fn names(name: &str, interface: &Interface) -> bool {
         || range(name).is_some_and(|range| range.contains(&interface.network.addr()))
 }
 
-fn check_device_names(config: &Config, interfaces: &[Interface], devices: &[String]) -> Result<()> {
+fn check_device_names(
+    config: &Config,
+    interfaces: &[Interface],
+    devices: &[String],
+    ports: &[FoundPort],
+) -> Result<()> {
     let exists = |name: &&String| {
         let mut known = devices.iter().chain(interfaces.iter().map(|found| &found.name));
-        range(name).is_some() || known.any(|device| device.eq_ignore_ascii_case(name))
+        range(name).is_some()
+            || known.any(|device| device.eq_ignore_ascii_case(name))
+            || ports.iter().any(|port| names_port(name, port))
     };
     let Some(name) = config.devices.names.iter().find(|name| !exists(name)) else { return Ok(()) };
     let described = devices.iter().map(|device| {
@@ -128,7 +204,7 @@ fn check_device_names(config: &Config, interfaces: &[Interface], devices: &[Stri
         let networks = networks.collect::<Vec<_>>().join(" ");
         if networks.is_empty() { device.clone() } else { format!("{device} ({networks})") }
     });
-    let known = described.collect::<Vec<_>>().join(", ");
+    let known = described.chain(ports.iter().map(port_name)).collect::<Vec<_>>().join(", ");
     let text =
         format!("LANEWIRE_DEVICES: {name:?} is neither a device nor a CIDR range; the devices are {known}");
     Err(Error::new(ErrorKind::Config, text))

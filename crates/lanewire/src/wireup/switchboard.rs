@@ -42,6 +42,8 @@ pub enum Token {
     /// A peer's connection on one rail.
     Connection(usize, usize),
     Port(usize),
+    /// The completion channel of any RDMA device.
+    Adapters,
     Listener(usize),
     Guest(usize),
     Dial(DialName),
@@ -58,6 +60,7 @@ impl Token {
             Self::Listener(key) => (5, key, 0),
             Self::Guest(key) => (6, key, 0),
             Self::Dial(DialName { slot, rail }) => (7, slot, rail),
+            Self::Adapters => (8, 0, 0),
         };
         (index as u64) << 16 | (rail as u64) << 8 | kind
     }
@@ -72,7 +75,8 @@ impl Token {
             4 => Self::Port(index),
             5 => Self::Listener(index),
             6 => Self::Guest(index),
-            _ => Self::Dial(DialName { slot: index, rail }),
+            7 => Self::Dial(DialName { slot: index, rail }),
+            _ => Self::Adapters,
         }
     }
 }
@@ -152,11 +156,18 @@ impl Switchboard {
             release: env!("CARGO_PKG_VERSION").into(),
             rank,
             has_heavy_barrier: site.has_heavy_barrier,
-            allows_tcp: site.config.transports.allows(Transport::Tcp),
-            allows_udp: site.config.transports.allows(Transport::Udp),
+            allows_tcp: site.allows(Transport::Tcp),
+            allows_udp: site.allows(Transport::Udp),
             wants_encryption: site.config.encrypt,
             partition: site.config.partition,
-            resources: site.resources.iter().map(offer).collect(),
+            resources: site
+                .resources
+                .iter()
+                .filter(|found| found.kind != Transport::Verbs)
+                .map(offer)
+                .collect(),
+            ports: site.ports.offers(),
+            verbs_excuse: site.ports.excuse(),
         };
         let mut switchboard = Self {
             own: Identity { site, card, poller },
@@ -176,6 +187,10 @@ impl Switchboard {
 
     pub fn address(&self) -> &Address {
         &self.own.card.address
+    }
+
+    pub fn card(&self) -> &Card {
+        &self.own.card
     }
 
     fn add_listener(&mut self, listener: Listener) -> io::Result<()> {

@@ -6,7 +6,7 @@ use std::{
     sync::Arc,
 };
 
-use super::{Switchboard, Token, line::Fault};
+use super::{Switchboard, Token, line::Fault, pairing};
 use crate::{
     error::ErrorKind,
     os::{datagram::Port, poller::Interest},
@@ -50,14 +50,19 @@ pub fn check_network(own: &Card, theirs: &Card) -> Result<(), Fault> {
     if (own.allows_tcp && theirs.allows_tcp) || (own.allows_udp && theirs.allows_udp) {
         return Ok(());
     }
+    let Some(no_verbs) = pairing::objection(own, theirs) else { return Ok(()) };
     let allowed = |card: &Card| match (card.allows_tcp, card.allows_udp) {
         (true, true) => "tcp and udp",
         (true, false) => "only tcp",
         (false, true) => "only udp",
         (false, false) => "neither tcp nor udp",
     };
-    let text =
+    let mut text =
         format!("LANEWIRE_TRANSPORTS allows {} here, and {} at the peer", allowed(own), allowed(theirs));
+    if !own.ports.is_empty() || !theirs.ports.is_empty() {
+        text = text.replace("LANEWIRE_TRANSPORTS allows", "the settings allow")
+            + &format!(", and verbs is refused: {no_verbs}");
+    }
     Err(Fault::new(ErrorKind::Unreachable, text))
 }
 

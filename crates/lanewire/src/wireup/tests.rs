@@ -44,7 +44,7 @@ fn site(transports: &str, devices: &str, present: &[(&str, &str, u32)]) -> Site 
         network: network.parse().unwrap(),
         megabits: Some(megabits),
     });
-    Site::new(config.unwrap(), "here".into(), HERE, interfaces.collect())
+    Site::new(config.unwrap(), "here".into(), HERE, interfaces.collect(), &[], Default::default())
 }
 
 fn peer(host: u32, offers_shm: bool, ips: &[&str]) -> Address {
@@ -116,6 +116,8 @@ fn rails(present: &[(&str, &str, u32)], host: u32, remote: &[(&str, &str)]) -> V
         wants_encryption: false,
         partition: Partition(0xffff),
         resources: remote.iter().map(offer).collect(),
+        ports: Vec::new(),
+        verbs_excuse: String::new(),
     };
     let rails = select_rails(&site, &plan(&site, &card.address).candidates[0], &card, routes(&site));
     rails.iter().map(|rail| format!("{} {}", rail.resource.device, rail.remote_ip().unwrap())).collect()

@@ -72,7 +72,7 @@ fn statistics_are_printed_at_close_and_only_when_asked_for(transport: Transport)
         sender.close().unwrap();
     });
     let run = |stats| {
-        let settings = [("TRANSPORTS", transport.name), ("DEVICES", "lo"), ("STATS", stats)];
+        let settings = [("TRANSPORTS", transport.name), ("DEVICES", &transport.devices()), ("STATS", stats)];
         let variables = settings.map(|(name, value)| (format!("LANEWIRE_{name}"), value));
         program.spawn_with(|command| _ = command.envs(variables)).finish()
     };

@@ -40,7 +40,9 @@ impl Role {
 
     pub fn spawn_with(&self, prepare: impl FnOnce(&mut Command)) -> Child {
         let mut command = Command::new(env::current_exe().unwrap());
-        command.args(["--exact", thread::current().name().unwrap(), "--nocapture"]).env(ROLE, self.0);
+        command
+            .args(["--exact", thread::current().name().unwrap(), "--nocapture", "--include-ignored"])
+            .env(ROLE, self.0);
         prepare(command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()));
         let mut process = command.spawn().unwrap();
         let mut child = Child { lines: BufReader::new(process.stdout.take().unwrap()).lines(), process };

@@ -17,6 +17,12 @@ macro_rules! between_workers {
             between_workers!(@test $behaviour, shm, SHM);
             between_workers!(@test $behaviour, tcp, TCP);
             between_workers!(@test $behaviour, udp, UDP);
+
+            #[test]
+            #[ignore = "needs an RDMA device; scripts/rdma-tests runs it"]
+            fn verbs() {
+                crate::support::watched(|| super::$behaviour(crate::support::Transport::verbs()));
+            }
         }
     };
     (@test $behaviour:ident, $test:ident, $transport:ident) => {
@@ -46,8 +52,18 @@ impl Transport {
     pub const TCP: Self = Self { name: "tcp", lane: "tcp/lo" };
     pub const UDP: Self = Self { name: "udp", lane: "udp/lo" };
 
+    /// On the port that `RDMA_TEST_PORT` names, such as `mlx5_0:1`.
+    pub fn verbs() -> Self {
+        let port = std::env::var("RDMA_TEST_PORT").expect("RDMA_TEST_PORT names no port");
+        Self { name: "verbs", lane: format!("verbs/{port}").leak() }
+    }
+
+    pub fn devices(self) -> String {
+        self.lane.strip_prefix("verbs/").map_or("127.0.0.1".into(), |port| format!("127.0.0.1,{port}"))
+    }
+
     pub fn builder(self) -> ContextBuilder {
-        Context::builder().ignore_environment().transports(self.name).devices("127.0.0.1").secret(SECRET)
+        Context::builder().ignore_environment().transports(self.name).devices(&self.devices()).secret(SECRET)
     }
 
     pub fn context(self, settings: Settings<'_>) -> Context {

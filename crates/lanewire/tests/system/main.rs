@@ -8,6 +8,7 @@ mod peer;
 mod rails;
 mod sandboxes;
 mod strangers;
+mod verbs_header;
 
 use std::{
     panic,

@@ -1,7 +1,10 @@
 //! How an access begins and ends at its initiator.
 #![allow(unsafe_code)]
 
-use std::{sync::atomic, time::Duration};
+use std::{
+    sync::{Arc, atomic},
+    time::Duration,
+};
 
 use super::direct::{Course, Errand, LongCopy, SLICE};
 use crate::{
@@ -16,10 +19,10 @@ use crate::{
         tasks::Work,
     },
     region::{MAX_FETCH, Remote, Tally},
-    transport::Outlet,
+    transport::{Outlet, verbs::Way},
     wire::{
         Malformed,
-        access::Action,
+        access::{Action, Spread},
         frame::{Carriage, Header, Kind, Mode, Reason},
     },
 };
@@ -68,6 +71,14 @@ fn put_header(remote: &Remote, action: Action) -> Header {
     let words = [remote.key.to_bits(), remote.offset as u64, counter.to_bits(), at as u64];
     let count = if remote.counter.is_some() { 4 } else { 2 };
     Header::new(Kind::Put, action.aux(remote.spread.is_some()), Some(0), &words[..count])
+}
+
+pub fn shape_message(spread: Arc<Spread>) -> Outgoing {
+    // SAFETY: the message holds the spread, which never changes.
+    let encoded = unsafe { Span::new(spread.encoded.as_ptr(), spread.encoded.len()) };
+    let mut shape = Outgoing::new(Header::new(Kind::Shape, 0, None, &[]), encoded, Level::Local, None);
+    shape.hold = Some(Hold::Shape(spread));
+    shape
 }
 
 impl Engine {
@@ -120,8 +131,8 @@ impl Engine {
             self.complete(id.index());
         } else {
             let level = if remote.notice.is_some() { Level::Delivered } else { remote.level };
-            self.prepare_frames(slot, remote);
-            self.enqueue(id, put_header(remote, action), local, level);
+            let hold = self.prepare(slot, remote, action, Way::Write, local.len());
+            self.enqueue_holding(id, put_header(remote, action), local, level, hold);
         }
         self.set_timeout(id, remote.timeout);
         id
@@ -184,18 +195,24 @@ impl Engine {
             if let Some(tally) = &remote.local_counter {
                 self.ops[id.index()].extra().sequel = Some(Sequel::Count(tally.clone()));
             }
-            self.prepare_frames(slot, remote);
+            let hold = self.prepare(slot, remote, action, Way::Read, local.len());
             let words = [remote.key.to_bits(), remote.offset as u64, local.len() as u64];
-            self.ask(id, action.aux(remote.spread.is_some()), &words, operands, local);
+            self.ask(id, action.aux(remote.spread.is_some()), &words, (operands, local), hold);
         }
         self.set_timeout(id, remote.timeout);
         id
     }
 
-    fn ask(&mut self, id: OpId, aux: u32, words: &[u64], operands: Span, sink: Span) {
+    fn ask(&mut self, id: OpId, aux: u32, words: &[u64], (operands, sink): (Span, Span), hold: Option<Hold>) {
         let op = &mut self.ops[id.index()];
         (op.phase, op.sink) = (Phase::Fetching, sink);
-        self.enqueue(id, Header::new(Kind::Get, aux, Some(id.0), words), operands, Level::Local);
+        self.enqueue_holding(
+            id,
+            Header::new(Kind::Get, aux, Some(id.0), words),
+            operands,
+            Level::Local,
+            hold,
+        );
     }
 
     fn start_directly(
@@ -230,17 +247,29 @@ impl Engine {
         true
     }
 
+    /// Books an access that is about to be queued, and gives what it needs if an adapter may do it.
+    fn prepare(
+        &mut self,
+        slot: usize,
+        remote: &Remote,
+        action: Action,
+        way: Way,
+        len: usize,
+    ) -> Option<Hold> {
+        let direct = self.plan_move(slot, remote, action, way, len);
+        match direct {
+            Some(_) => self.peers[slot].reach.issued += 1,
+            None => self.prepare_frames(slot, remote),
+        }
+        direct.map(Hold::Direct)
+    }
+
     /// Books an access that goes as frames, and queues its shape.
     fn prepare_frames(&mut self, slot: usize, remote: &Remote) {
         let peer = &mut self.peers[slot];
         peer.reach.issued += 1;
         if let Some(spread) = &remote.spread {
-            // SAFETY: the message holds the spread, which never changes.
-            let encoded = unsafe { Span::new(spread.encoded.as_ptr(), spread.encoded.len()) };
-            let mut shape =
-                Outgoing::new(Header::new(Kind::Shape, 0, None, &[]), encoded, Level::Local, None);
-            shape.hold = Some(Hold::Shape(spread.clone()));
-            peer.outbound.enqueue(shape);
+            peer.outbound.enqueue(shape_message(spread.clone()));
         }
     }
 
@@ -294,7 +323,7 @@ impl Engine {
         if reach.issued == reach.flushed {
             self.finish_fetch(id.index());
         } else {
-            self.ask(id, Action::Flush.aux(false), &[0; 3], Span::EMPTY, Span::EMPTY);
+            self.ask(id, Action::Flush.aux(false), &[0; 3], (Span::EMPTY, Span::EMPTY), None);
         }
         id
     }

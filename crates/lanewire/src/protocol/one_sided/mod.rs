@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 pub use direct::LongCopy;
 use foldhash::{HashMap, HashSet};
-pub use initiate::Sequel;
+pub use initiate::{Sequel, shape_message};
 pub use serve::Lease;
 use serve::Placing;
 
@@ -35,9 +35,9 @@ pub struct Reach {
     /// Counts the accesses that did not end within their call.
     issued: u64,
     /// How many of them are known to have taken effect.
-    flushed: u64,
+    pub flushed: u64,
     /// How many came before the last fence. Nothing goes directly until they have taken effect.
-    fenced: u64,
+    pub fenced: u64,
     /// What `issued` was when the last put left that gets no answer if it lands.
     unanswered: u64,
     /// Whether such a put may lie unread in a ring, whose reader has not been rung since.

@@ -265,7 +265,7 @@ impl Engine {
                     }
                 }
                 peer.counters.count_received(access.len);
-                move_counter(&self.regions, &table, access.counter, access.len)
+                move_counter(&self.regions, &table, access.counter, access.len.wrapping_add(access.written))
             }
             Err(reason) => Err(reason),
         };

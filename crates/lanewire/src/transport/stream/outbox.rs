@@ -1,4 +1,5 @@
 //! A stream's bytes from the last acknowledged one on: its send buffer and its replay log in one.
+#![allow(unsafe_code)]
 
 use std::{collections::VecDeque, mem, ops::Range};
 
@@ -179,6 +180,23 @@ impl Outbox {
         self.for_each_part(range, |part| match part {
             Part::Copied(bytes) => to.extend_from_slice(bytes),
             Part::Lent { span, from, len } => Source::Part { span, from, len }.append_to(to),
+        });
+    }
+
+    /// # Safety
+    /// `to` must be writable for the range's length, and lie outside the outbox and what it was lent.
+    #[inline]
+    pub unsafe fn copy_to(&self, range: Range<u64>, mut to: *mut u8) {
+        self.for_each_part(range, |part| {
+            let source = match part {
+                Part::Copied(bytes) => Source::of(bytes),
+                Part::Lent { span, from, len } => Source::Part { span, from, len },
+            };
+            // SAFETY: the parts add up to the range.
+            unsafe {
+                source.copy_to(to);
+                to = to.add(source.len());
+            }
         });
     }
 

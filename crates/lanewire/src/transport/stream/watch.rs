@@ -56,10 +56,12 @@ impl Writer {
             }
         }
         let mut carriers = self.lanes.iter().enumerate().filter(|(_, lane)| lane.may_carry);
-        findings.is_stranded = carriers.all(|(index, lane)| {
-            LaneId(index).is_udp()
-                && matches!(lane.condition, Condition::Down(since) if now - since >= patience)
-        });
+        findings.is_stranded = self.has_carriers()
+            && self.express.is_none()
+            && carriers.all(|(index, lane)| {
+                LaneId(index).is_udp()
+                    && matches!(lane.condition, Condition::Down(since) if now - since >= patience)
+            });
         findings
     }
 

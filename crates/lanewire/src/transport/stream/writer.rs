@@ -10,7 +10,10 @@ use super::{Carrier, Lane, LaneId, Outbox, WINDOW, lane::Condition, meter::Meter
 use crate::{
     memory::{Source, Span},
     os,
-    transport::udp::{Batch, Dropped},
+    transport::{
+        udp::{Batch, Dropped},
+        verbs::{Adapters, ConnectionId},
+    },
     wire::{Malformed, frame::Head},
 };
 
@@ -29,6 +32,10 @@ pub struct Writer {
     pub lanes: Vec<Lane>,
     /// The lanes that get new bytes: the best that is up on each rail.
     pub(super) active: Vec<usize>,
+    /// The verbs connection that gets them instead, while there is one.
+    pub(super) express: Option<ConnectionId>,
+    /// The last note on each verbs lane.
+    notes: Vec<(u8, Vec<u8>)>,
     pub(super) inquiry: Option<Inquiry>,
     /// When the engine's timer will next come for the flows.
     pub alarm: Option<Instant>,
@@ -79,17 +86,25 @@ impl Writer {
         len >= BATCH || self.burst_seen.is_some_and(|seen| os::now() - seen > BURST_GAP)
     }
 
-    /// Hands the kernel what the lanes have room for, and says whether it took any.
-    pub fn flush(&mut self, batch: &mut Batch) -> Result<bool, (LaneId, io::Error)> {
+    /// Hands the lanes what they have room for, and says whether they took any. An error without a lane is the verbs
+    /// connection's.
+    pub fn flush(
+        &mut self,
+        batch: &mut Batch,
+        adapters: &mut Adapters,
+    ) -> Result<bool, (Option<LaneId>, io::Error)> {
         let mut has_written = false;
+        if let Some(express) = self.express {
+            has_written = adapters.poster(express).carry(&mut self.outbox).map_err(|cause| (None, cause))?;
+        }
         for (index, lane) in self.lanes.iter_mut().enumerate() {
             if let Some(sender) = lane.sender().filter(|sender| sender.has_chores()) {
-                has_written |= sender.catch_up(&self.outbox).map_err(|cause| (LaneId(index), cause))?;
+                has_written |= sender.catch_up(&self.outbox).map_err(|cause| (Some(LaneId(index)), cause))?;
             }
         }
         while let Some((index, len)) = self.pick() {
             let carried = self.lanes[index].carry(&mut self.outbox, len, self.active.len() > 1, batch);
-            has_written |= carried.map_err(|cause| (LaneId(index), cause))?;
+            has_written |= carried.map_err(|cause| (Some(LaneId(index)), cause))?;
         }
         if has_written {
             self.burst_seen = Some(os::now());
@@ -112,7 +127,7 @@ impl Writer {
         let within_window =
             || unsent.min((self.outbox.acknowledged() + WINDOW).saturating_sub(self.outbox.sent()) as usize);
         let (index, len) = match self.active[..] {
-            _ if unsent == 0 => return None,
+            _ if unsent == 0 || self.express.is_some() => return None,
             // One connection leaves no gaps, and so needs no window.
             [only] if !LaneId(only).is_udp() => (only, unsent),
             [only] => (only, within_window()),
@@ -143,7 +158,30 @@ impl Writer {
 
     #[inline]
     pub fn is_open(&self) -> bool {
-        !self.active.is_empty()
+        !self.active.is_empty() || self.express.is_some()
+    }
+
+    /// Whether tcp or udp may carry.
+    pub fn has_carriers(&self) -> bool {
+        self.lanes.iter().any(|lane| lane.may_carry)
+    }
+
+    pub fn set_express(&mut self, express: Option<ConnectionId>) {
+        if mem::replace(&mut self.express, express) != express {
+            self.outbox.rewind();
+            self.elect();
+        }
+    }
+
+    /// Sends a note on every connection, as any of them may share the fault that it tells of.
+    pub fn tell(&mut self, lane: u8, note: Vec<u8>) {
+        self.lanes.iter_mut().filter_map(Lane::sender).for_each(|sender| sender.owe_note(lane, &note));
+        self.notes.retain(|&(of, _)| of != lane);
+        self.notes.push((lane, note));
+    }
+
+    pub fn repeat_notes(&mut self) {
+        mem::take(&mut self.notes).into_iter().for_each(|(lane, note)| self.tell(lane, note));
     }
 
     /// The lane that a small message takes while nothing is in flight.
@@ -188,8 +226,14 @@ impl Writer {
         carrier
     }
 
-    /// Whether a lane would get bytes if it were up. A flow stands by while its rail's connection carries.
+    /// Whether a lane would get bytes if it were up. A flow stands by while its rail's connection carries, and all
+    /// do while verbs does.
     pub fn is_wanted(&self, id: LaneId) -> bool {
+        self.express.is_none() && self.is_next_best(id)
+    }
+
+    /// The same, were there no verbs lane.
+    pub fn is_next_best(&self, id: LaneId) -> bool {
         let (lane, connection) = (&self.lanes[id.0], &self.lanes[LaneId::tcp(id.rail()).0]);
         lane.may_carry && lane.exists() && !(id.is_udp() && connection.may_carry && connection.is_up())
     }

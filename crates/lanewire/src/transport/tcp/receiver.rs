@@ -53,6 +53,7 @@ pub enum Item<'a> {
         asks: u32,
     },
     End,
+    Note(&'a [u8]),
     /// Something failed its authentication. Nothing more can be read.
     Forgery,
 }
@@ -174,6 +175,14 @@ impl Receiver {
                 }
                 Record::Report { position, asks } => return Ok(Some(Item::Report { position, asks })),
                 Record::End => return Ok(Some(Item::End)),
+                Record::Note { .. } if self.cipher.is_some() => {
+                    return Err(Malformed("it sent a note despite encryption"));
+                }
+                Record::Note { len } if self.end - self.start < len as usize => {
+                    self.start -= HEAD_LEN;
+                    return Ok(None);
+                }
+                Record::Note { len } => return Ok(self.take(len as usize).map(Item::Note)),
             }
         }
         let (position, present) = (self.body.position, self.end - self.start);

@@ -36,6 +36,8 @@ pub struct Sender {
     pieces: Vec<libc::iovec>,
     owed_report: Option<Record>,
     owes_ping: bool,
+    /// At most one for each verbs lane.
+    owed_notes: Vec<(u8, Vec<u8>)>,
     /// When each record that still awaits its report was started, and its length.
     asks: VecDeque<(Instant, usize)>,
     answered: u32,
@@ -65,6 +67,7 @@ impl Sender {
             pieces: Vec::new(),
             owed_report: None,
             owes_ping: false,
+            owed_notes: Vec::new(),
             asks: VecDeque::new(),
             answered: 0,
             busy_since: None,
@@ -79,7 +82,7 @@ impl Sender {
 
     #[inline]
     pub fn has_chores(&self) -> bool {
-        self.has_backlog() || self.owed_report.is_some() || self.owes_ping
+        self.has_backlog() || self.owed_report.is_some() || self.owes_ping || !self.owed_notes.is_empty()
     }
 
     #[inline]
@@ -122,6 +125,11 @@ impl Sender {
         self.owed_report = Some(Record::Report { position, asks });
     }
 
+    pub fn owe_note(&mut self, lane: u8, note: &[u8]) {
+        self.owed_notes.retain(|&(of, _)| of != lane);
+        self.owed_notes.push((lane, note.into()));
+    }
+
     /// Asks for a report, unless one that was asked for at `since` or later is still to come.
     pub fn probe(&mut self, since: Instant, now: Instant) {
         self.owes_ping |= self.asks.back().is_none_or(|&(at, _)| at < since);
@@ -136,6 +144,10 @@ impl Sender {
         }
         if let Some(report) = self.owed_report.take() {
             self.put(report);
+        }
+        for (_, note) in mem::take(&mut self.owed_notes) {
+            self.put(Record::Note { len: note.len() as u32 });
+            self.prefix.extend(note);
         }
         if mem::take(&mut self.owes_ping) {
             self.asks.push_back((os::now(), 0));

@@ -1,0 +1,14 @@
+//! RDMA devices, through libibverbs. It is loaded when a host turns out to have one.
+
+mod abi;
+mod device;
+mod library;
+mod pair;
+mod ports;
+mod queues;
+
+pub use device::{Access, Device, Keys, Link, Registration, locked_memory_limit};
+pub use library::device_names;
+pub use pair::{Pair, Request, Route, Verb};
+pub use ports::{Fabric, FoundGid, FoundPort, ports};
+pub use queues::{Completion, Failure, Queues};

@@ -1,0 +1,164 @@
+//! A completion queue with its channel, and a shared receive queue.
+#![allow(unsafe_code)]
+
+use std::{
+    ffi::{CStr, c_int, c_void},
+    io,
+    os::fd::{AsFd, BorrowedFd},
+    ptr,
+    sync::Arc,
+};
+
+use super::{
+    abi::*,
+    device::{Device, NULL, Owned, name_the_limit},
+    library::checked,
+};
+use crate::os::fork::Foreign;
+
+pub struct Queues {
+    /// How many completions fit, and how many receives.
+    pub capacity: usize,
+    pub receives: usize,
+    _descriptor: Foreign,
+    pub(super) shared: Owned<c_void>,
+    pub(super) completions: Owned<c_void>,
+    channel: Owned<ibv_comp_channel>,
+    pub device: Arc<Device>,
+}
+
+#[derive(Clone, Copy, Default)]
+#[repr(transparent)]
+pub struct Completion(ibv_wc);
+
+/// Why a work request failed. Its connection is useless after any of them.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Failure {
+    Unanswered,
+    /// Either adapter found the memory closed to it.
+    Refused,
+    /// The connection had failed before.
+    Flushed,
+    Other,
+}
+
+impl Completion {
+    #[inline]
+    pub fn id(&self) -> u64 {
+        self.0.wr_id
+    }
+
+    #[inline]
+    pub fn pair(&self) -> u32 {
+        self.0.qp_num
+    }
+
+    /// The length of what was received.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.0.byte_len as usize
+    }
+
+    #[inline]
+    pub fn failure(&self) -> Option<Failure> {
+        Some(match self.0.status {
+            IBV_WC_SUCCESS => return None,
+            IBV_WC_RETRY_EXC_ERR => Failure::Unanswered,
+            IBV_WC_LOC_PROT_ERR | IBV_WC_REM_INV_REQ_ERR | IBV_WC_REM_ACCESS_ERR | IBV_WC_REM_OP_ERR => {
+                Failure::Refused
+            }
+            IBV_WC_WR_FLUSH_ERR => Failure::Flushed,
+            _ => Failure::Other,
+        })
+    }
+}
+
+impl Queues {
+    /// The most receives that one call posts.
+    pub const BATCH: usize = 32;
+
+    /// Makes queues of these sizes, or of the device's largest.
+    pub fn new(device: Arc<Device>, capacity: usize, receives: usize) -> io::Result<Self> {
+        let (library, context) = (device.library, device.context.get());
+        let capacity = capacity.min(device.limits.max_cqe as usize);
+        let receives = receives.min(device.limits.max_srq_wr as usize).min(capacity / 2);
+        if receives < Self::BATCH {
+            return Err(io::Error::other("the device has no shared receive queues"));
+        }
+        let mut wanted = ibv_srq_init_attr::default();
+        (wanted.attr.max_wr, wanted.attr.max_sge) = (receives as u32, 1);
+        // SAFETY: each object is declared, and so dropped, before what it is made from.
+        let queues = unsafe {
+            let channel =
+                Owned::new((library.ibv_create_comp_channel)(context), library.ibv_destroy_comp_channel)?;
+            let completions = (library.ibv_create_cq)(context, capacity as c_int, NULL, channel.get(), 0);
+            let completions = Owned::new(completions, library.ibv_destroy_cq).map_err(name_the_limit)?;
+            let shared = (library.ibv_create_srq)(device.domain.get(), &mut wanted);
+            let shared = Owned::new(shared, library.ibv_destroy_srq).map_err(name_the_limit)?;
+            let _descriptor = Foreign::new((*channel.get()).fd);
+            Self { capacity, receives, _descriptor, shared, completions, channel, device }
+        };
+        rustix::fs::fcntl_setfl(&queues, rustix::fs::OFlags::NONBLOCK)?;
+        queues.ask_for_event().map(|()| queues)
+    }
+
+    /// Gives the number of completions that it has written.
+    #[inline]
+    pub fn poll(&self, into: &mut [Completion]) -> usize {
+        let poll = self.device.operations().poll_cq;
+        // SAFETY: the queue exists, and a completion is an `ibv_wc`.
+        unsafe { poll(self.completions.get(), into.len() as c_int, into.as_mut_ptr().cast()) }.max(0) as usize
+    }
+
+    /// Makes the descriptor quiet until the next completion. Those that have come before must then be polled.
+    pub fn rearm(&self) {
+        let (library, mut queue, mut unused) = (self.device.library, NULL, NULL);
+        // SAFETY: the channel exists, and serves one queue, which has one request for an event at a time.
+        if unsafe { (library.ibv_get_cq_event)(self.channel.get(), &mut queue, &mut unused) } == 0 {
+            // SAFETY: the queue has just had this event.
+            unsafe { (library.ibv_ack_cq_events)(queue, 1) };
+            // It fails only once the device is gone, and then nothing more completes.
+            let _ = self.ask_for_event();
+        }
+    }
+
+    fn ask_for_event(&self) -> io::Result<()> {
+        // SAFETY: the queue exists.
+        checked(unsafe { (self.device.operations().req_notify_cq)(self.completions.get(), 0) })
+    }
+
+    /// Posts up to [`BATCH`](Self::BATCH) buffers of `len` bytes, each an id and an address under `key`.
+    ///
+    /// # Safety
+    /// Nothing else may use a buffer until its completion has been polled, or the queues are gone.
+    pub unsafe fn receive(
+        &self,
+        buffers: impl Iterator<Item = (u64, u64)>,
+        len: u32,
+        key: u32,
+    ) -> io::Result<()> {
+        let mut chain = [(ibv_recv_wr::default(), ibv_sge::default()); Self::BATCH];
+        let mut first = ptr::null_mut();
+        for ((request, entry), (wr_id, addr)) in chain.iter_mut().zip(buffers) {
+            *entry = ibv_sge { addr, length: len, lkey: key };
+            *request = ibv_recv_wr { wr_id, next: first, sg_list: entry, num_sge: 1 };
+            first = request;
+        }
+        let post = self.device.operations().post_srq_recv;
+        // SAFETY: the chain lives through the call, and the caller vouches for the buffers.
+        checked(unsafe { post(self.shared.get(), first, &mut ptr::null_mut()) })
+    }
+
+    pub fn describe(&self, completion: &Completion) -> String {
+        // SAFETY: it gives a static C string for any number.
+        let status = unsafe { CStr::from_ptr((self.device.library.ibv_wc_status_str)(completion.0.status)) };
+        format!("{}, vendor code {:#x}", status.to_string_lossy(), completion.0.vendor_err)
+    }
+}
+
+impl AsFd for Queues {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: the channel keeps its descriptor open.
+        unsafe { BorrowedFd::borrow_raw((*self.channel.get()).fd) }
+    }
+}

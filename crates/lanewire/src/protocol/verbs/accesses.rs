@@ -1,0 +1,315 @@
+//! Puts by RDMA write and gets by RDMA read, in which the target's processor takes no part.
+//!
+//! The initiator asks once for each key's window. An access that it finds fault with, or whose move fails, goes as
+//! frames, and so gets the target's own verdict.
+
+use std::sync::Arc;
+
+use foldhash::{HashMap, HashSet};
+
+use super::{Knowledge, Verbs, moves::open_window};
+use crate::{
+    memory::{Layout, Source, Span, View},
+    protocol::{
+        Engine,
+        one_sided::{MAX_OPEN, shape_message},
+        outgoing::{Hold, Outgoing, Stage},
+        peer::Farewell,
+    },
+    region::{Key, Remote, Rights, Tally},
+    transport::{
+        Outlet,
+        verbs::{LONG_RUN, Move, Purpose, Run, WHOLE_LIMIT, Way},
+    },
+    wire::{
+        Malformed,
+        access::{Action, Spread},
+        frame::{Header, Kind, Mode},
+        verbs::Window,
+    },
+};
+
+/// Those that come back as frames stay open, and must leave room for the access at the head of the queue.
+const MAX_MOVING: usize = MAX_OPEN / 2;
+/// Each key costs its target a registration.
+const MAX_KEYS: usize = 64;
+const MAX_WINDOWS: usize = 4096;
+
+/// The far side of an access that may become a move.
+pub struct Direct {
+    key: Key,
+    offset: usize,
+    spread: Option<Arc<Spread>>,
+    counter: Option<(Key, usize)>,
+    /// It may start once so many accesses are known to have taken effect.
+    fence: u64,
+    has_asked: bool,
+}
+
+/// What became of the access at the head of the queue.
+pub enum Course {
+    Went,
+    Waits,
+    Frames,
+}
+
+impl Direct {
+    fn parts(&self, len: usize) -> Vec<(Key, Layout)> {
+        match &self.spread {
+            None => vec![(self.key, Layout::contiguous(self.offset, len))],
+            Some(spread) => {
+                spread.parts.iter().map(|(key, layout)| (Key::from_bits(*key), layout.clone())).collect()
+            }
+        }
+    }
+}
+
+impl Verbs {
+    /// Questions that are on their way stay.
+    pub(super) fn forget_windows(&mut self) {
+        self.windows.retain(|_, known| matches!(known, Knowledge::Asked));
+    }
+
+    /// A key's window, if it gives a right for all bytes up to `extent`.
+    fn window(&self, key: Key, right: Rights, extent: usize) -> Option<&Arc<Window>> {
+        let Knowledge::Told(window) = self.windows.get(&key)? else { return None };
+        (Rights::from_bits(window.rights).contains(right) && extent as u64 <= window.len).then_some(window)
+    }
+
+    /// The windows of an access, and its runs in them. `None` if the target would refuse it, or cannot open them.
+    fn locate(
+        &self,
+        direct: &Direct,
+        parts: &[(Key, Layout)],
+        way: Way,
+    ) -> Option<(Vec<Arc<Window>>, Vec<Run>)> {
+        if let Some((key, offset)) = direct.counter {
+            let window = self.window(key, Rights::ATOMIC, offset.checked_add(Tally::LEN)?)?;
+            offset.wrapping_add(window.skew.into()).is_multiple_of(8).then_some(())?;
+        }
+        let right = if way == Way::Write { Rights::WRITE } else { Rights::READ };
+        let (mut windows, mut places, mut runs) = (Vec::new(), HashMap::default(), Vec::new());
+        for (key, layout) in parts {
+            let found =
+                self.window(*key, right, layout.extent()).filter(|window| !window.doors.is_empty())?;
+            let window = *places.entry(*key).or_insert_with(|| {
+                windows.push(found.clone());
+                windows.len() - 1
+            });
+            layout.for_each_run(|offset, len| runs.push(Run { window, offset, len }));
+        }
+        Some((windows, runs))
+    }
+}
+
+impl Engine {
+    /// What an access needs to become a move, if it is worth one. A short put is not: as a frame, it is batched.
+    #[inline]
+    pub(in crate::protocol) fn plan_move(
+        &self,
+        slot: usize,
+        remote: &Remote,
+        action: Action,
+        way: Way,
+        len: usize,
+    ) -> Option<Box<Direct>> {
+        let peer = &self.peers[slot];
+        let may_have_verbs = peer.session.verbs.is_some()
+            || (matches!(peer.outlet, Outlet::Absent) && !self.site.ports.usable.is_empty());
+        let is_worth_it = || {
+            len > if way == Way::Write { WHOLE_LIMIT } else { 0 }
+                && remote.spread.as_ref().is_none_or(|spread| len / spread.runs().max(1) >= LONG_RUN)
+        };
+        (may_have_verbs && action == Action::Copy && is_worth_it()).then(|| {
+            let (key, offset, spread, counter) =
+                (remote.key, remote.offset, remote.spread.clone(), remote.counter);
+            Box::new(Direct { key, offset, spread, counter, fence: peer.reach.fenced, has_asked: false })
+        })
+    }
+
+    /// Decides on the access at the head of the queue, which has a [`Direct`].
+    pub(in crate::protocol) fn start_access(&mut self, slot: usize) -> Course {
+        let course = self.try_move(slot).unwrap_or(Course::Frames);
+        if let Course::Frames = course
+            && let Some(message) = self.peers[slot].outbound.queue.pop_front()
+        {
+            self.requeue(slot, message);
+        }
+        course
+    }
+
+    fn try_move(&mut self, slot: usize) -> Option<Course> {
+        let peer = &mut self.peers[slot];
+        let (verbs, outbound) = (peer.session.verbs.as_deref_mut()?, &mut peer.outbound);
+        let message = outbound.queue.front_mut()?;
+        let Some(Hold::Direct(direct)) = &mut message.hold else { return None };
+        let (way, local) = match message.header.kind {
+            Kind::Put => (Way::Write, message.source.clone()),
+            _ => (Way::Read, self.ops[message.op?].sink.clone()),
+        };
+        // A short get loses less by going as a frame than by waiting.
+        let (is_long, is_fenced) = (local.len() > WHOLE_LIMIT, peer.reach.flushed < direct.fence);
+        let is_asking = direct.has_asked && verbs.unanswered != 0;
+        if verbs.is_awaited || is_fenced || is_asking || outbound.open >= MAX_MOVING {
+            return is_long.then_some(Course::Waits);
+        } else if !verbs.is_up() {
+            return None;
+        }
+        let parts = direct.parts(local.len());
+        let Some(remote) = verbs.locate(direct, &parts, way) else {
+            let keys =
+                parts.iter().map(|part| part.0).chain(direct.counter.map(|counter| counter.0)).collect();
+            let may_ask = !std::mem::replace(&mut direct.has_asked, true);
+            return (may_ask && self.ask_for_windows(slot, keys, is_long) && is_long).then_some(Course::Went);
+        };
+        let mut message = outbound.queue.pop_front()?;
+        let id = message.id;
+        (message.stage, message.has_begun, outbound.is_stalled) = (Stage::Moving, true, false);
+        outbound.transfers.insert(id, message);
+        outbound.open += 1;
+        let from = self.site.config.register_from.0;
+        let moving = Move::new(way, local, remote, from, |address| self.regions.pin_at(address));
+        self.start_move(slot, Purpose::Access(id), moving);
+        Some(Course::Went)
+    }
+
+    /// True if an answer is to come.
+    fn ask_for_windows(&mut self, slot: usize, keys: HashSet<Key>, is_urgent: bool) -> bool {
+        let peer = &mut self.peers[slot];
+        let Some(verbs) = peer.session.verbs.as_deref_mut().filter(|_| keys.len() <= MAX_KEYS) else {
+            return false;
+        };
+        if verbs.windows.len() >= MAX_WINDOWS {
+            verbs.forget_windows();
+        }
+        for key in keys {
+            match verbs.windows.get(&key) {
+                None if !is_urgent => drop(verbs.windows.insert(key, Knowledge::Seen)),
+                None | Some(Knowledge::Seen) => {
+                    verbs.windows.insert(key, Knowledge::Asked);
+                    verbs.unanswered += 1;
+                    peer.outbound.control.push_back((Kind::Open, [key.to_bits(), 0]));
+                }
+                Some(Knowledge::Asked | Knowledge::Told(_)) => {}
+            }
+        }
+        verbs.unanswered != 0
+    }
+
+    /// Puts an access into the queue as frames, in its old place. The id before its own was kept for its shape.
+    fn requeue(&mut self, slot: usize, mut message: Outgoing) {
+        let queue = &mut self.peers[slot].outbound.queue;
+        let (at, id) = (queue.partition_point(|other| other.id < message.id), message.id);
+        let spread = if let Some(Hold::Direct(direct)) = message.hold.take() { direct.spread } else { None };
+        message.stage = Stage::Queued;
+        queue.insert(at, message);
+        if let Some(spread) = spread {
+            let mut shape = shape_message(spread);
+            shape.id = id - 1;
+            queue.insert(at, shape);
+        }
+    }
+
+    /// Queues the accesses that have come back, before any flush that waits for them. Nothing may come between a shape
+    /// and its access.
+    #[inline]
+    pub(in crate::protocol) fn requeue_returned(&mut self, slot: usize) {
+        let peer = &mut self.peers[slot];
+        let Some(verbs) = peer.session.verbs.as_deref_mut().filter(|verbs| !verbs.returned.is_empty()) else {
+            return;
+        };
+        if peer.outbound.queue.front().is_some_and(Outgoing::follows_shape) {
+            return;
+        }
+        for id in std::mem::take(&mut verbs.returned) {
+            let outbound = &mut self.peers[slot].outbound;
+            if let Some(mut message) = outbound.transfers.remove(&id) {
+                (message.is_open, outbound.open) = (false, outbound.open.saturating_sub(1));
+                self.requeue(slot, message);
+            }
+        }
+    }
+
+    pub(super) fn on_access_moved(&mut self, slot: usize, id: u64, has_landed: bool) {
+        let peer = &mut self.peers[slot];
+        let (Some(message), Some(verbs)) =
+            (peer.outbound.transfers.get_mut(&id), peer.session.verbs.as_deref_mut())
+        else {
+            return self.close_access(slot);
+        };
+        let Some(Hold::Direct(direct)) = &message.hold else { return };
+        let (op, level, len) = (message.op, message.level, message.source.len());
+        if let (true, Some((counter, at))) = (has_landed, direct.counter) {
+            // The target's processor moves the counter, now that the bytes are in its memory.
+            let key = direct.spread.as_ref().map_or(direct.key.to_bits(), |spread| spread.parts[0].0);
+            let words = [key, 0, counter.to_bits(), at as u64, len as u64];
+            let mut count = Outgoing::new(Header::new(Kind::Put, 0, Some(0), &words), Span::EMPTY, level, op);
+            (count.id, count.has_begun) = (id, true);
+            let moved = std::mem::replace(message, count);
+            peer.outbound.discount(&moved);
+            peer.counters.count_moved(len);
+        } else if has_landed {
+            let is_put = message.header.kind == Kind::Put;
+            message.stage = Stage::Unconfirmed;
+            peer.counters.count_sent(len);
+            self.retire(slot, id);
+            if is_put {
+                self.close_access(slot);
+                return self.complete_send(op);
+            }
+            let get = op.map(|op| self.ops.id(op));
+            op.inspect(|&op| self.peers[slot].counters.count_received(self.ops[op].sink.len()));
+            return self.settle_fetch(slot, get, None);
+        }
+        if let Some(message) = peer.outbound.transfers.get_mut(&id) {
+            (message.stage, message.is_open) = (Stage::Queued, true);
+        }
+        verbs.returned.push(id);
+        peer.clear_below = 0;
+    }
+
+    /// For an access that is withdrawn. It stays open until the pieces that have left are accounted for.
+    pub(in crate::protocol) fn abandon_access(&mut self, slot: usize, id: u64) {
+        self.abandon_move(slot, Purpose::Access(id));
+    }
+
+    /// The peer asks for a key's window. The adapter then checks its range and its rights, until it is revoked.
+    pub(in crate::protocol) fn on_open(&mut self, slot: usize, key: u64) -> Result<(), Malformed> {
+        let (peer, table) = (&mut self.peers[slot], self.regions.read());
+        let verbs = peer
+            .session
+            .verbs
+            .as_deref_mut()
+            .ok_or(Malformed("it asked for a window without a verbs lane"))?;
+        let window = table.pin(Key::from_bits(key)).map(|(pin, rights)| {
+            let is_reachable = rights.contains(Rights::READ) || rights.contains(Rights::WRITE);
+            let lanes = if is_reachable { &mut verbs.lanes[..] } else { &mut [] };
+            open_window(lanes, &self.site.ports.usable, pin, rights.to_bits()).encode()
+        });
+        drop(table);
+        let may_write = peer.session.farewell != Farewell::Said;
+        if !window.is_some_and(|window| {
+            may_write && peer.write(Kind::Window, Mode::Whole, 0, &[key], Source::of(&window))
+        }) {
+            self.send_control(slot, Kind::Window, [key, 0]);
+        }
+        self.schedule_pump(slot);
+        Ok(())
+    }
+
+    pub(in crate::protocol) fn on_window(
+        &mut self,
+        slot: usize,
+        key: u64,
+        window: View<'_>,
+    ) -> Result<(), Malformed> {
+        let window = Window::decode(&Source::View(window).to_vec())?;
+        if let Some(verbs) = self.verbs(slot)
+            && let Some(known @ Knowledge::Asked) = verbs.windows.get_mut(&Key::from_bits(key))
+        {
+            (*known, verbs.unanswered) = (Knowledge::Told(Arc::new(window)), verbs.unanswered - 1);
+            self.schedule_pump(slot);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,121 @@
+//! Long payloads by RDMA read. The sender lends its buffer in place of chunks, and the receiver's adapter fetches it, so
+//! no peer ever writes private memory.
+#![allow(unsafe_code)]
+
+use std::sync::Arc;
+
+use super::moves::open_window;
+use crate::{
+    memory::{Source, View},
+    os::verbs::Access,
+    protocol::{
+        Engine,
+        incoming::Owner,
+        outgoing::{Hold, Stage},
+    },
+    transport::verbs::{Move, Pin, Purpose, Run, Way},
+    wire::{
+        Malformed,
+        frame::{Kind, Mode},
+        verbs::Window,
+    },
+};
+
+impl Engine {
+    /// Lends the payload of the transfer whose turn it is, if registering it costs less than copying it.
+    pub(in crate::protocol) fn lend(&mut self, slot: usize, id: u64) -> bool {
+        let peer = &mut self.peers[slot];
+        let Some(verbs) = peer.session.verbs.as_deref_mut().filter(|verbs| verbs.is_up()) else {
+            return false;
+        };
+        let Some(message) = peer.outbound.transfers.get_mut(&id) else { return false };
+        let is_message = message.header.kind.needs_credit() || message.header.kind == Kind::Reply;
+        // A send within the eager limit may be copied and completed at any time.
+        let is_long = message.wanted >= self.site.config.register_from.0 && message.wanted > peer.eager_limit;
+        let start = message.source.as_run().filter(|_| is_message && is_long && message.may_go_directly);
+        let Some(start) = start else { return false };
+        message.may_go_directly = false;
+        // SAFETY: the message holds the pin, and drops it before its buffer goes back.
+        let pin = unsafe { Pin::new(start, message.wanted, Access::SOURCE.read_by_peers(true)) };
+        let window = open_window(&mut verbs.lanes, &self.site.ports.usable, &pin, 0);
+        if window.doors.is_empty()
+            || !peer.write(Kind::Loan, Mode::Whole, 0, &[id], Source::of(&window.encode()))
+        {
+            return false;
+        }
+        if let Some(message) = peer.outbound.transfers.get_mut(&id) {
+            (message.stage, message.hold) = (Stage::Lent, Some(Hold::Pin(Box::new(pin))));
+        }
+        peer.outbound.streaming.pop_front();
+        true
+    }
+
+    /// The receiver could not read what was lent.
+    pub(in crate::protocol) fn on_resend(&mut self, slot: usize, id: u64) {
+        let outbound = &mut self.peers[slot].outbound;
+        if let Some(message) = outbound.transfers.get_mut(&id).filter(|message| message.stage == Stage::Lent)
+        {
+            (message.stage, message.hold) = (Stage::Flowing, None);
+            outbound.streaming.push_back(id);
+            self.schedule_pump(slot);
+        }
+    }
+
+    pub(in crate::protocol) fn on_loan(
+        &mut self,
+        slot: usize,
+        id: u64,
+        window: View<'_>,
+    ) -> Result<(), Malformed> {
+        const MISPLACED: Malformed = Malformed("a loan is out of place");
+        let (peer, window) = (&mut self.peers[slot], Window::decode(&Source::View(window).to_vec())?);
+        let verbs =
+            peer.session.verbs.as_deref().filter(|verbs| !verbs.moves.contains_key(&Purpose::Loan(id)));
+        let is_up = verbs.ok_or(MISPLACED)?.is_up();
+        let is_private = |owner| !matches!(owner, Owner::Put | Owner::Shape | Owner::Fetch(_));
+        let incoming =
+            peer.incoming.get_mut(&id).filter(|incoming| is_private(incoming.owner)).ok_or(MISPLACED)?;
+        let len = incoming.wanted;
+        incoming.prepare(0, len)?;
+        if !is_up || incoming.landing.span().len() < len || window.len != len as u64 {
+            self.send_control(slot, Kind::Resend, [id, 0]);
+            return Ok(());
+        }
+        incoming.is_borrowed = true;
+        let remote = (vec![Arc::new(window)], [Run { window: 0, offset: 0, len }]);
+        let (local, from) = (incoming.landing.span().clone().prefix(len), self.site.config.register_from.0);
+        let moving = Move::new(Way::Read, local, remote, from, |address| self.regions.pin_at(address));
+        self.start_move(slot, Purpose::Loan(id), moving);
+        self.schedule_pump(slot);
+        Ok(())
+    }
+
+    pub(super) fn on_loan_moved(&mut self, slot: usize, id: u64, has_landed: bool) {
+        let Some(incoming) = self.peers[slot].incoming.get_mut(&id).filter(|incoming| incoming.is_borrowed)
+        else {
+            return;
+        };
+        incoming.is_borrowed = false;
+        if !has_landed {
+            return self.send_control(slot, Kind::Resend, [id, 0]);
+        }
+        // SAFETY: this side's own adapter has reported every byte as written.
+        unsafe { incoming.landing.advance(incoming.wanted) };
+        self.send_control(slot, Kind::Done, [id, 0]);
+        self.on_landed(slot, id);
+    }
+
+    /// Must come before a transfer's landing changes or goes. The payload then comes in chunks.
+    #[inline]
+    pub(in crate::protocol) fn stop_borrowing(&mut self, slot: usize, id: u64) {
+        if self.peers[slot].session.verbs.is_some()
+            && self.peers[slot]
+                .incoming
+                .get_mut(&id)
+                .is_some_and(|incoming| std::mem::take(&mut incoming.is_borrowed))
+        {
+            self.abandon_move(slot, Purpose::Loan(id));
+            self.send_control(slot, Kind::Resend, [id, 0]);
+        }
+    }
+}

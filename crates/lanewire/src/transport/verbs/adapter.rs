@@ -1,0 +1,204 @@
+//! A worker's queues on each device, and the life of the connections that share them.
+
+use std::{
+    collections::VecDeque,
+    io,
+    os::fd::{AsFd, BorrowedFd},
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use foldhash::HashMap;
+use slab::Slab;
+
+use super::{
+    Inbox, Piece, Purpose, RdmaWork, Slots,
+    connection::{Connection, Outcome, Poster, Stock},
+    slots::{Buffers, SLOT},
+};
+use crate::{
+    os::{
+        self,
+        verbs::{Access, Completion, Device, Link, Pair, Queues, Route},
+    },
+    wire::verbs::Hello,
+};
+
+const RECEIVE_SLOTS: usize = 256;
+const SEND_SLOTS: usize = 256;
+const COMPLETIONS: usize = 8192;
+/// So many polls empty a full completion queue.
+pub const MAX_BACKLOG: usize = COMPLETIONS / Queues::BATCH;
+const SEND_DEPTH: usize = 128;
+/// About what one worker locks on one device, with its first connections.
+pub const LOCKED_MEMORY: usize = (RECEIVE_SLOTS + SEND_SLOTS) * SLOT + (1 << 20);
+/// A stopped pair is kept until its last completions have come, or the receive buffers that it took would be lost.
+const MOURNING: Duration = Duration::from_secs(1);
+const MAX_STOPPED: usize = 1024;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ConnectionId(usize);
+
+#[derive(Default)]
+pub struct Adapters {
+    /// Declared first, so that every pair is gone before the buffers are.
+    connections: Slab<Connection>,
+    adapters: Vec<Adapter>,
+    stopped: VecDeque<(Instant, usize)>,
+}
+
+struct Adapter {
+    queues: Arc<Queues>,
+    /// Absent while it is being read.
+    inbox: Option<Box<Inbox>>,
+    stock: Stock,
+    by_number: HashMap<u32, usize>,
+}
+
+/// A new connection, and what its other end must be told.
+pub struct Proposal {
+    pub id: ConnectionId,
+    pub hello: Hello,
+}
+
+impl Adapter {
+    fn open(device: &Arc<Device>) -> io::Result<Self> {
+        let queues = Arc::new(Queues::new(device.clone(), COMPLETIONS, RECEIVE_SLOTS)?);
+        let inbox = Some(Box::new(Inbox::new(queues.clone())?));
+        let buffers = Buffers::new(device, SEND_SLOTS * SLOT, Access::TARGET)?;
+        let anchor = Buffers::new(device, 1, Access::TARGET.read_by_peers(true))?;
+        let stock = Stock::new(buffers, SEND_SLOTS, anchor, queues.capacity - queues.receives);
+        Ok(Self { queues, inbox, stock, by_number: HashMap::default() })
+    }
+}
+
+impl Adapters {
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.adapters.len()
+    }
+
+    /// Makes a connection that leads nowhere yet. `watch` gets the descriptor of a device that is new to the worker.
+    pub fn propose(
+        &mut self,
+        device: &Arc<Device>,
+        (link, slots): (&Link, Slots),
+        owner: (usize, u8),
+        watch: impl FnOnce(BorrowedFd<'_>) -> io::Result<()>,
+    ) -> io::Result<Proposal> {
+        let known = self.adapters.iter().position(|adapter| Arc::ptr_eq(&adapter.queues.device, device));
+        if known.is_none() {
+            let adapter = Adapter::open(device)?;
+            watch(adapter.queues.as_fd())?;
+            self.adapters.push(adapter);
+        }
+        let index = known.unwrap_or(self.adapters.len() - 1);
+        let adapter = &mut self.adapters[index];
+        let (pair, anchor) =
+            (Pair::new(&adapter.queues, SEND_DEPTH, slots.port, slots.pkey)?, adapter.stock.anchor());
+        let hello = Hello {
+            pair: pair.number(),
+            first_packet: os::random_id()? as u32 >> 8,
+            lid: link.lid,
+            mtu: link.mtu,
+            reads_answered: device.reads().1,
+            needs_global_route: link.needs_global_route,
+            max_message: link.max_message,
+            anchor: (anchor.address, anchor.remote),
+        };
+        let key = self.connections.insert(Connection::new(pair, index, owner));
+        adapter.by_number.insert(hello.pair, key);
+        Ok(Proposal { id: ConnectionId(key), hello })
+    }
+
+    pub fn connect(
+        &mut self,
+        Proposal { id, hello: own }: &Proposal,
+        theirs: &Hello,
+        route: &Route,
+    ) -> io::Result<()> {
+        let connection = &mut self.connections[id.0];
+        (connection.max_message, connection.anchor) =
+            (own.max_message.min(theirs.max_message) as usize, theirs.anchor);
+        connection.pair.connect(route)
+    }
+
+    #[inline]
+    pub fn poster(&mut self, id: ConnectionId) -> Poster<'_> {
+        let connection = &mut self.connections[id.0];
+        let Adapter { stock, queues, .. } = &mut self.adapters[connection.adapter];
+        Poster { connection, stock, device: &queues.device }
+    }
+
+    pub fn work(&self, id: ConnectionId) -> RdmaWork {
+        self.connections[id.0].work
+    }
+
+    /// Stops a connection, so that its adapter touches no memory for it any more. Gives the pieces that it had in hand.
+    pub fn stop(&mut self, id: ConnectionId) -> Vec<(Purpose, Piece)> {
+        let connection = &mut self.connections[id.0];
+        let (pieces, has_stopped) = (connection.disown(), connection.pair.stop().is_ok());
+        if has_stopped {
+            self.stopped.push_back((os::now() + MOURNING, id.0));
+        } else {
+            self.destroy(id.0);
+        }
+        if self.stopped.len() > MAX_STOPPED
+            && let Some((_, oldest)) = self.stopped.pop_front()
+        {
+            self.destroy(oldest);
+        }
+        pieces
+    }
+
+    /// Destroys the stopped connections that are due, and says when the next is.
+    pub fn bury(&mut self, now: Instant) -> Option<Instant> {
+        while let Some(&(_, key)) = self.stopped.front().filter(|&&(at, _)| at <= now) {
+            self.stopped.pop_front();
+            self.destroy(key);
+        }
+        self.stopped.front().map(|&(at, _)| at)
+    }
+
+    fn destroy(&mut self, key: usize) {
+        let mut connection = self.connections.remove(key);
+        let adapter = &mut self.adapters[connection.adapter];
+        adapter.by_number.remove(&connection.pair.number());
+        connection.release_all(&mut adapter.stock);
+    }
+
+    #[inline]
+    pub fn take_inbox(&mut self, adapter: usize) -> Option<Box<Inbox>> {
+        self.adapters[adapter].inbox.take()
+    }
+
+    #[inline]
+    pub fn return_inbox(&mut self, adapter: usize, inbox: Box<Inbox>) {
+        self.adapters[adapter].inbox = Some(inbox);
+    }
+
+    /// Books a completion, and gives its connection's peer and lane unless that has been stopped. `land` gets the pieces
+    /// that it ends.
+    #[inline]
+    pub fn complete(
+        &mut self,
+        adapter: usize,
+        completion: &Completion,
+        received: Option<&[u8]>,
+        land: impl FnMut((usize, u8), Purpose, &Piece, Option<&[u8]>),
+    ) -> Option<((usize, u8), Outcome)> {
+        let Adapter { stock, by_number, .. } = &mut self.adapters[adapter];
+        let connection = &mut self.connections[*by_number.get(&completion.pair())?];
+        let outcome = connection.complete(stock, completion, received, land);
+        connection.owner.zip(Some(outcome))
+    }
+
+    pub fn describe(&self, adapter: usize, completion: &Completion) -> String {
+        self.adapters[adapter].queues.describe(completion)
+    }
+
+    /// Makes the descriptors quiet until the next completion. Those that have come before must then be polled.
+    pub fn rearm(&self) {
+        self.adapters.iter().for_each(|adapter| adapter.queues.rearm());
+    }
+}

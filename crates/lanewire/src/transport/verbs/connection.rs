@@ -1,0 +1,337 @@
+//! The sending side of a reliable connection: what it has outstanding, and how the stream goes into sends.
+#![allow(unsafe_code)]
+
+use std::{collections::VecDeque, fmt, io, ptr, slice, sync::Arc};
+
+use super::{
+    Piece, Purpose,
+    slots::{Buffers, SLOT},
+};
+use crate::{
+    os::verbs::{Completion, Device, Failure, Keys, Pair, Request, Verb},
+    transport::stream::Outbox,
+    wire::verbs::{SEND_HEAD_LEN, send_head},
+};
+
+/// One send in so many asks for a completion.
+const SIGNAL_EVERY: usize = 16;
+/// The send slots that one connection may hold.
+const SLOT_SHARE: usize = 64;
+/// What it may hold once half of the adapter's are gone, so that stopped peers cannot take them all.
+const LEAN_SHARE: usize = 4;
+const MAX_INLINE: usize = 256;
+
+/// What a verbs lane has asked of its adapter, and what the processor has done for it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct RdmaWork {
+    /// Work requests: sends, RDMA writes and RDMA reads.
+    pub posts: u64,
+    /// The sends among them whose bytes went inside the request.
+    pub inline_posts: u64,
+    /// The calls that posted them.
+    pub doorbells: u64,
+    /// The completions that they asked for and got.
+    pub completions: u64,
+    /// Bytes that were copied into or out of the library's registered buffers.
+    pub copied: u64,
+    /// Bytes that went by RDMA write.
+    pub written: u64,
+    /// Bytes that came by RDMA read.
+    pub read: u64,
+    /// How often a region or a buffer was registered.
+    pub registrations: u64,
+    /// How often that failed, mostly for the locked-memory limit, so that the bytes were copied.
+    pub refused_registrations: u64,
+    pub(crate) sent: u64,
+    pub(crate) received: u64,
+}
+
+impl RdmaWork {
+    fn counters(&mut self) -> [(&'static str, &mut u64); 9] {
+        [
+            ("posts", &mut self.posts),
+            ("inline_posts", &mut self.inline_posts),
+            ("doorbells", &mut self.doorbells),
+            ("completions", &mut self.completions),
+            ("copied", &mut self.copied),
+            ("written", &mut self.written),
+            ("read", &mut self.read),
+            ("registrations", &mut self.registrations),
+            ("refused_registrations", &mut self.refused_registrations),
+        ]
+    }
+
+    pub(crate) fn plus(mut self, mut other: Self) -> Self {
+        self.counters().into_iter().zip(other.counters()).for_each(|((_, sum), (_, part))| *sum += *part);
+        Self { sent: self.sent + other.sent, received: self.received + other.received, ..self }
+    }
+}
+
+impl fmt::Display for RdmaWork {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str(&{ *self }.counters().map(|(name, count)| format!("{name}={count}")).join(" "))
+    }
+}
+
+/// What the connections of one adapter share.
+pub struct Stock {
+    buffers: Buffers,
+    free: Vec<u16>,
+    slots: usize,
+    /// One byte that is always 0, which peers read to learn that their writes have landed.
+    anchor: Buffers,
+    /// How many more requests the completion queue has room for, were all of them to fail, and how many in all.
+    room: usize,
+    capacity: usize,
+    chain: Vec<Request>,
+}
+
+impl Stock {
+    pub(super) fn new(buffers: Buffers, slots: usize, anchor: Buffers, capacity: usize) -> Self {
+        let free = (0..slots as u16).collect();
+        Self { buffers, free, slots, anchor, room: capacity, capacity, chain: Vec::new() }
+    }
+
+    pub(super) fn anchor(&self) -> Keys {
+        self.anchor.registration.keys
+    }
+
+    #[inline]
+    fn is_lean(&self) -> bool {
+        2 * self.room < self.capacity || 2 * self.free.len() < self.slots
+    }
+}
+
+pub struct Connection {
+    pub(super) pair: Pair,
+    pub(super) adapter: usize,
+    /// The peer's slot and the lane's number, until it is stopped.
+    pub(super) owner: Option<(usize, u8)>,
+    pub(super) max_message: usize,
+    pub(super) anchor: (u64, u32),
+    pub(super) work: RdmaWork,
+    /// The bytes of the pieces that are outstanding.
+    pub(super) load: usize,
+    pending: VecDeque<Pending>,
+    next_id: u64,
+    /// How many requests have followed the last that asks for a completion.
+    unsignalled: usize,
+    slots_held: usize,
+}
+
+struct Pending {
+    slot: Option<u16>,
+    piece: Option<(Purpose, Piece)>,
+}
+
+pub enum Outcome {
+    Arrived,
+    Sent,
+    /// With the move whose piece it failed on.
+    Failed(Failure, Option<Purpose>),
+}
+
+impl Connection {
+    pub(super) fn new(pair: Pair, adapter: usize, owner: (usize, u8)) -> Self {
+        Self {
+            pair,
+            adapter,
+            owner: Some(owner),
+            max_message: 0,
+            anchor: (0, 0),
+            work: RdmaWork::default(),
+            load: 0,
+            pending: VecDeque::new(),
+            next_id: 0,
+            unsignalled: 0,
+            slots_held: 0,
+        }
+    }
+
+    pub(super) fn disown(&mut self) -> Vec<(Purpose, Piece)> {
+        self.owner = None;
+        self.pending.iter_mut().filter_map(|pending| pending.piece.take()).collect()
+    }
+
+    pub(super) fn release_all(&mut self, stock: &mut Stock) {
+        stock.room += self.pending.len();
+        stock.free.extend(self.pending.drain(..).filter_map(|pending| pending.slot));
+    }
+
+    /// A send's completion also stands for all requests before it.
+    #[inline]
+    pub(super) fn complete(
+        &mut self,
+        stock: &mut Stock,
+        completion: &Completion,
+        received: Option<&[u8]>,
+        mut land: impl FnMut((usize, u8), Purpose, &Piece, Option<&[u8]>),
+    ) -> Outcome {
+        if let Some(bytes) = received {
+            let len = bytes.len().saturating_sub(SEND_HEAD_LEN) as u64;
+            (self.work.received, self.work.copied) = (self.work.received + len, self.work.copied + len);
+            return completion.failure().map_or(Outcome::Arrived, |failure| Outcome::Failed(failure, None));
+        }
+        let count = (completion.id() + 1 + self.pending.len() as u64).saturating_sub(self.next_id) as usize;
+        if let (Some(failure), Some(_)) = (completion.failure(), self.owner) {
+            let failed = count.checked_sub(1).and_then(|at| self.pending.get(at)?.piece.as_ref());
+            return Outcome::Failed(failure, failed.map(|(purpose, _)| *purpose));
+        }
+        for Pending { slot, piece } in self.pending.drain(..count.min(self.pending.len())) {
+            if let (Some((purpose, piece)), Some(owner)) = (piece, self.owner) {
+                // SAFETY: the adapter has finished with the slot, which is not yet free for others.
+                let staged =
+                    slot.map(|slot| unsafe { slice::from_raw_parts(stock.buffers.start(slot), piece.len) });
+                self.load -= piece.len;
+                land(owner, purpose, &piece, staged);
+            }
+            stock.room += 1;
+            stock.free.extend(slot);
+            self.slots_held -= usize::from(slot.is_some());
+        }
+        self.work.completions += 1;
+        Outcome::Sent
+    }
+}
+
+/// A connection with its adapter's stock. It builds a chain of requests, and posts that with one doorbell.
+pub struct Poster<'a> {
+    pub(super) connection: &'a mut Connection,
+    pub(super) stock: &'a mut Stock,
+    pub device: &'a Arc<Device>,
+}
+
+impl Poster<'_> {
+    pub fn work(&mut self) -> &mut RdmaWork {
+        &mut self.connection.work
+    }
+
+    pub fn load(&self) -> usize {
+        self.connection.load
+    }
+
+    /// Whether a completion will come, and so wake the worker. A connection that awaits none may always go on.
+    #[inline]
+    pub(super) fn awaits_completion(&self) -> bool {
+        self.connection.pending.len() > self.connection.unsignalled
+    }
+
+    #[inline]
+    pub(super) fn has_room(&self, count: usize) -> bool {
+        let held = self.connection.pending.len() + count;
+        let is_greedy =
+            held > LEAN_SHARE && 2 * self.stock.room < self.stock.capacity && self.awaits_completion();
+        held <= self.connection.pair.depth && count <= self.stock.room && !is_greedy
+    }
+
+    #[inline]
+    pub(super) fn take_slot(&mut self) -> Option<(u16, *mut u8, (u64, u32))> {
+        let share = if 2 * self.stock.free.len() < self.stock.slots { LEAN_SHARE } else { SLOT_SHARE };
+        let slot = (self.connection.slots_held < share).then(|| self.stock.free.pop())??;
+        self.connection.slots_held += 1;
+        Some((slot, self.stock.buffers.start(slot), self.stock.buffers.place(slot)))
+    }
+
+    #[inline]
+    pub(super) fn add(
+        &mut self,
+        verb: Verb,
+        local: (u64, u32),
+        len: usize,
+        slot: Option<u16>,
+        piece: Option<(Purpose, Piece)>,
+    ) {
+        let connection = &mut *self.connection;
+        let period = SIGNAL_EVERY.min(connection.pair.depth / 2);
+        let is_signalled = connection.unsignalled + 1 >= period || self.stock.is_lean();
+        connection.unsignalled = if is_signalled { 0 } else { connection.unsignalled + 1 };
+        connection.load += piece.as_ref().map_or(0, |(_, piece)| piece.len);
+        connection.pending.push_back(Pending { slot, piece });
+        self.stock.chain.push(Request::new(connection.next_id, verb, local, len, is_signalled));
+        (connection.next_id, self.stock.room) = (connection.next_id + 1, self.stock.room - 1);
+    }
+
+    pub(super) fn signal_last(&mut self) {
+        if let Some(last) = self.stock.chain.last_mut() {
+            last.signal();
+            self.connection.unsignalled = 0;
+        }
+    }
+
+    /// Posts the chain, and says whether there was one.
+    ///
+    /// # Safety
+    /// As for [`Pair::post`].
+    #[inline]
+    pub(super) unsafe fn ring(&mut self) -> io::Result<bool> {
+        if self.stock.chain.is_empty() {
+            return Ok(false);
+        }
+        self.connection.work.posts += self.stock.chain.len() as u64;
+        self.connection.work.doorbells += 1;
+        // SAFETY: the caller vouches for the bytes.
+        let posted = unsafe { self.connection.pair.post(&mut self.stock.chain) };
+        self.stock.chain.clear();
+        posted.map(|()| true)
+    }
+
+    /// Sends as much of the stream as there is room for, and says whether that was any.
+    pub fn carry(&mut self, outbox: &mut Outbox) -> io::Result<bool> {
+        self.send(outbox, false)
+    }
+
+    /// Makes sure that a completion will come. It shows that the peer's adapter answers, and frees what earlier sends
+    /// hold.
+    pub fn probe(&mut self) -> io::Result<()> {
+        if self.awaits_completion() && self.connection.unsignalled == 0 {
+            return Ok(());
+        }
+        self.send(&mut Outbox::default(), true).map(drop)
+    }
+
+    pub fn has_unsignalled(&self) -> bool {
+        self.connection.unsignalled != 0
+    }
+
+    #[inline]
+    fn send(&mut self, outbox: &mut Outbox, is_probe: bool) -> io::Result<bool> {
+        let (mut inline, mut must_send) = ([0u8; MAX_INLINE], is_probe);
+        let inline_limit = self.connection.pair.inline_limit.min(MAX_INLINE);
+        while (std::mem::take(&mut must_send) || outbox.unsent() != 0) && self.has_room(1) {
+            let whole = SEND_HEAD_LEN + outbox.unsent();
+            let slot = if whole > inline_limit { self.take_slot() } else { None };
+            let (verb, to, local, limit) = match slot {
+                Some((_, to, place)) => (Verb::Send, to, place, SLOT.min(self.connection.max_message)),
+                // Without a slot, inline pieces are slow, but depend on no other peer.
+                None if whole <= inline_limit
+                    || (inline_limit > SEND_HEAD_LEN && !self.awaits_completion()) =>
+                {
+                    let to = inline.as_mut_ptr();
+                    (Verb::SendInline, to, (to.expose_provenance() as u64, 0), inline_limit)
+                }
+                None => break,
+            };
+            let (position, len) = (outbox.sent(), whole.min(limit) - SEND_HEAD_LEN);
+            // SAFETY: the slot or the array is this call's alone, and has room for the head and `len` bytes.
+            unsafe {
+                ptr::copy_nonoverlapping(send_head(position).as_ptr(), to, SEND_HEAD_LEN);
+                outbox.copy_to(position..position + len as u64, to.add(SEND_HEAD_LEN));
+            }
+            outbox.mark_sent(len);
+            self.add(verb, local, SEND_HEAD_LEN + len, slot.map(|slot| slot.0), None);
+            let work = self.work();
+            work.sent += len as u64;
+            if slot.is_none() {
+                work.inline_posts += 1;
+                break;
+            }
+            work.copied += len as u64;
+        }
+        if is_probe || outbox.unsent() != 0 {
+            self.signal_last();
+        }
+        // SAFETY: the array lives through the call, and the slots are held until their completion.
+        unsafe { self.ring() }
+    }
+}

@@ -1,0 +1,22 @@
+//! InfiniBand and RoCE. A reliable connection carries a session's stream in sends, and its [`Move`]s in RDMA reads and
+//! writes.
+
+mod adapter;
+mod connection;
+mod hardware;
+mod inbox;
+mod moves;
+mod pin;
+mod slots;
+
+pub use adapter::{Adapters, ConnectionId, MAX_BACKLOG, Proposal};
+pub use connection::{Outcome, RdmaWork};
+pub use hardware::{Hardware, Slots};
+pub use inbox::Inbox;
+pub use moves::{Issue, Move, Piece, Purpose, Run, Way};
+pub use pin::Pin;
+
+/// The longest message that travels in one frame, which then fits one receive buffer.
+pub const WHOLE_LIMIT: usize = 8 << 10;
+/// Shorter runs of memory are copied, which costs less than a work request for each.
+pub const LONG_RUN: usize = 2048;

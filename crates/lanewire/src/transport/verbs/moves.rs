@@ -1,0 +1,256 @@
+//! Bytes that an adapter moves between this process's memory and a peer's, by RDMA write or read.
+#![allow(unsafe_code)]
+
+use std::{collections::VecDeque, io, sync::Arc};
+
+use super::{LONG_RUN, Pin, WHOLE_LIMIT, connection::Poster};
+use crate::{
+    memory::Span,
+    os::verbs::{Access, Verb},
+    wire::verbs::{MAX_LANES, Window},
+};
+
+/// A lane takes so much with one doorbell, and then the others get their turn.
+const STRIPE: usize = 256 << 10;
+/// A move gives up once its lanes have failed this often.
+const MAX_SETBACKS: u8 = 3;
+
+/// The transfer that a move serves.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Purpose {
+    /// This side's put or get.
+    Access(u64),
+    /// A payload that the peer has lent.
+    Loan(u64),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Way {
+    Write,
+    Read,
+}
+
+/// Contiguous bytes in one of a move's windows.
+pub struct Run {
+    pub window: usize,
+    pub offset: usize,
+    pub len: usize,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Piece {
+    /// Where it lies in the transfer, and in a window.
+    at: usize,
+    window: usize,
+    offset: usize,
+    pub(super) len: usize,
+    /// Its pin and its address here, unless it must pass through a send slot.
+    pinned: Option<(usize, usize)>,
+}
+
+impl Piece {
+    /// Takes up to `most` bytes off the front.
+    fn split(&mut self, most: usize) -> Self {
+        let first = Self { len: self.len.min(most), ..*self };
+        (self.at, self.offset, self.len) =
+            (self.at + first.len, self.offset + first.len, self.len - first.len);
+        self.pinned = self.pinned.map(|(pin, address)| (pin, address + first.len));
+        first
+    }
+}
+
+/// The local span must stay valid until the move is dropped or abandoned, and its lanes stopped if it then
+/// [needs that](Self::touches_buffer).
+pub struct Move {
+    pub way: Way,
+    local: Span,
+    pins: Vec<Arc<Pin>>,
+    windows: Vec<Arc<Window>>,
+    waiting: VecDeque<Piece>,
+    /// Outstanding pieces: all, and by lane those whose bytes are not staged.
+    outstanding: usize,
+    direct: [usize; MAX_LANES],
+    setbacks: u8,
+    pub has_failed: bool,
+    pub issued: usize,
+}
+
+#[derive(PartialEq, Eq)]
+pub enum Issue {
+    Posted,
+    LaneIsFull,
+}
+
+impl Move {
+    /// `region_at` finds the pin of the region that holds an address. Other memory is registered for this move alone
+    /// if it has `register_from` bytes.
+    pub fn new(
+        way: Way,
+        local: Span,
+        (windows, runs): (Vec<Arc<Window>>, impl IntoIterator<Item = Run>),
+        register_from: usize,
+        region_at: impl Fn(usize) -> Option<Arc<Pin>>,
+    ) -> Self {
+        let mut pins = Vec::<Arc<Pin>>::new();
+        let mut pin_of = |address: usize, len: usize| {
+            let region = || region_at(address).filter(|pin| pin.covers(address, len));
+            let for_this_move = || {
+                let start = local.as_run().filter(|_| local.len() >= register_from)?;
+                let access = if way == Way::Read { Access::TARGET } else { Access::SOURCE };
+                // SAFETY: the pin goes with the span, when the move is dropped or abandoned.
+                Some(Arc::new(unsafe { Pin::new(start, local.len(), access) }))
+            };
+            if pins.last().is_none_or(|pin| !pin.covers(address, len)) {
+                pins.push(local.is_shared().then(region).flatten().or_else(for_this_move)?);
+            }
+            Some((pins.len() - 1, address))
+        };
+        let may_pin = local.len() >= LONG_RUN && local.has_long_runs();
+        let (mut waiting, mut at) = (VecDeque::new(), 0);
+        for Run { window, offset, len } in runs {
+            let mut rest = Piece { at, window, offset, len, pinned: None };
+            if may_pin {
+                local.for_each_run(at, len, |start, len| {
+                    waiting.push_back(Piece {
+                        pinned: pin_of(start.expose_provenance(), len),
+                        ..rest.split(len)
+                    });
+                });
+            } else {
+                waiting.push_back(rest);
+            }
+            at += len;
+        }
+        let direct = Default::default();
+        Self {
+            way,
+            local,
+            pins,
+            windows,
+            waiting,
+            outstanding: 0,
+            direct,
+            setbacks: 0,
+            has_failed: false,
+            issued: 0,
+        }
+    }
+
+    pub fn is_waiting(&self) -> bool {
+        !self.waiting.is_empty()
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.waiting.is_empty() && self.outstanding == 0
+    }
+
+    /// Whether the peer's port reaches all the windows.
+    pub fn is_open_to(&self, port: u8) -> bool {
+        self.windows.iter().all(|window| window.door(port).is_some())
+    }
+
+    /// Whether a lane's adapter may be using the local buffer itself.
+    pub fn touches_buffer(&self, lane: u8) -> bool {
+        self.direct[usize::from(lane)] != 0
+    }
+
+    /// Starts no more pieces.
+    pub fn fail(&mut self) {
+        self.has_failed = true;
+        self.waiting.clear();
+    }
+
+    /// Lets go of the local buffer.
+    pub fn abandon(&mut self) {
+        self.fail();
+        (self.local, self.pins) = (Span::EMPTY, Vec::new());
+    }
+
+    /// Posts the next stripe on a lane that leads to the peer's `port`.
+    pub fn issue(
+        &mut self,
+        purpose: Purpose,
+        lane: u8,
+        port: u8,
+        mut poster: Poster<'_>,
+    ) -> io::Result<Issue> {
+        let mut left = STRIPE;
+        // One place stays free for the read that follows writes.
+        while let Some(next) = self.waiting.front_mut().filter(|_| left != 0 && poster.has_room(2)) {
+            let most = left.min(poster.connection.max_message);
+            let direct = next.pinned.and_then(|(pin, address)| {
+                let keys = self.pins[pin].keys(poster.device, &mut poster.connection.work)?;
+                Some((keys.address + (address - self.pins[pin].start) as u64, keys.local))
+            });
+            let (piece, local, slot) = match direct {
+                Some(local) => (next.split(most), local, None),
+                None => {
+                    let Some((slot, start, local)) = poster.take_slot() else { break };
+                    let piece = Piece { pinned: None, ..next.split(most.min(WHOLE_LIMIT)) };
+                    if self.way == Way::Write {
+                        // SAFETY: the slot is this call's alone, and has room for the piece.
+                        unsafe { self.local.read(piece.at, piece.len, start) };
+                    }
+                    poster.work().copied += piece.len as u64;
+                    (piece, local, Some(slot))
+                }
+            };
+            if next.len == 0 {
+                self.waiting.pop_front();
+            }
+            let (address, key) = self.windows[piece.window].door(port).unwrap_or_default();
+            let (address, work) = (address.wrapping_add(piece.offset as u64), poster.work());
+            let (verb, total) = match self.way {
+                Way::Write => (Verb::Write(address, key), &mut work.written),
+                Way::Read => (Verb::Read(address, key), &mut work.read),
+            };
+            *total += piece.len as u64;
+            poster.add(verb, local, piece.len, slot, Some((purpose, piece)));
+            self.direct[usize::from(lane)] += usize::from(slot.is_none());
+            (self.outstanding, self.issued, left) =
+                (self.outstanding + 1, self.issued + piece.len, left - piece.len);
+        }
+        if left == STRIPE {
+            // Other peers hold all the slots, and may be stopped.
+            if !poster.awaits_completion() && poster.has_room(2) {
+                self.fail();
+            }
+            return Ok(Issue::LaneIsFull);
+        }
+        // A write is acknowledged once the peer's adapter has it, but a read is answered only once it is in memory.
+        if self.way == Way::Write {
+            let (own, (address, key)) = (poster.stock.anchor(), poster.connection.anchor);
+            let marker = Some((purpose, Piece::default()));
+            poster.add(Verb::Read(address, key), (own.address, own.local), 1, None, marker);
+            self.outstanding += 1;
+        }
+        poster.signal_last();
+        // SAFETY: slots are held until their completion, and the move's maker vouches for the span.
+        unsafe { poster.ring() }.map(|_| Issue::Posted)
+    }
+
+    /// Books a piece that has completed. `staged` is its send slot, if it had one.
+    pub fn land(&mut self, lane: u8, piece: &Piece, staged: Option<&[u8]>) {
+        self.forget(lane, piece);
+        if let Some(bytes) = staged.filter(|_| self.way == Way::Read) {
+            self.local.write(piece.at, bytes.into());
+        }
+    }
+
+    /// Takes back the pieces of a lane that has stopped. Moving bytes twice does no harm while the transfer stands.
+    pub fn take_back(&mut self, lane: u8, pieces: &[Piece]) {
+        self.setbacks += 1;
+        for piece in pieces.iter().rev() {
+            self.forget(lane, piece);
+            self.waiting.extend((piece.len != 0).then_some(*piece));
+        }
+        if self.has_failed || self.setbacks > MAX_SETBACKS {
+            self.fail();
+        }
+    }
+
+    fn forget(&mut self, lane: u8, piece: &Piece) {
+        self.outstanding -= 1;
+        self.direct[usize::from(lane)] -= usize::from(piece.pinned.is_some());
+    }
+}

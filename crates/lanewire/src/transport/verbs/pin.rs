@@ -1,0 +1,53 @@
+//! Memory that is registered with each device when that first needs it.
+#![allow(unsafe_code)]
+
+use std::sync::{Arc, Mutex, PoisonError};
+
+use super::RdmaWork;
+use crate::os::verbs::{Access, Device, Keys, Registration};
+
+/// No adapter touches the memory once this has been dropped or released.
+pub struct Pin {
+    pub start: usize,
+    pub len: usize,
+    access: Access,
+    /// `None` once it has been released. A device that refused is not asked again.
+    registrations: Mutex<Option<Vec<(Arc<Device>, Option<Registration>)>>>,
+}
+
+impl Pin {
+    /// # Safety
+    /// Until the pin is dropped or released, the bytes must stay allocated, and bear what `access` allows.
+    pub unsafe fn new(start: *mut u8, len: usize, access: Access) -> Self {
+        Self { start: start.expose_provenance(), len, access, registrations: Mutex::new(Some(Vec::new())) }
+    }
+
+    pub fn covers(&self, start: usize, len: usize) -> bool {
+        start >= self.start && start + len <= self.start + self.len
+    }
+
+    /// `None` if the memory cannot be registered, so that it must be copied.
+    pub fn keys(&self, device: &Arc<Device>, work: &mut RdmaWork) -> Option<Keys> {
+        let mut guard = self.registrations.lock().unwrap_or_else(PoisonError::into_inner);
+        let all = guard.as_mut().filter(|_| self.len != 0)?;
+        let known = all.iter().position(|(of, _)| Arc::ptr_eq(of, device)).unwrap_or_else(|| {
+            let start = std::ptr::with_exposed_provenance_mut(self.start);
+            // SAFETY: the pin's maker vouches for the bytes, and it has not been released.
+            let made = unsafe { device.register(start, self.len, self.access) };
+            match &made {
+                Ok(_) => work.registrations += 1,
+                Err(cause) => {
+                    work.refused_registrations += 1;
+                    tracing::warn!("cannot register {} bytes, so they are copied: {cause}", self.len);
+                }
+            }
+            all.push((device.clone(), made.ok()));
+            all.len() - 1
+        });
+        all[known].1.as_ref().map(|registration| registration.keys)
+    }
+
+    pub fn release(&self) {
+        *self.registrations.lock().unwrap_or_else(PoisonError::into_inner) = None;
+    }
+}

@@ -1,0 +1,217 @@
+//! What two sides tell each other about RDMA: their ports, their connections and the memory that they open.
+
+use std::net::Ipv6Addr;
+
+use super::{
+    Malformed,
+    codec::{Reader, Writer},
+};
+
+pub const MAX_PORTS: usize = 8;
+pub const MAX_GIDS: usize = 8;
+pub const MAX_LANES: usize = 4;
+pub const MAX_NOTE: usize = 512;
+/// Each send starts with the position of its bytes in the stream.
+pub const SEND_HEAD_LEN: usize = 8;
+
+#[inline]
+pub fn send_head(position: u64) -> [u8; SEND_HEAD_LEN] {
+    position.to_le_bytes()
+}
+
+#[inline]
+pub fn cut_send(send: &[u8]) -> Result<(u64, &[u8]), Malformed> {
+    let (head, bytes) = send.split_first_chunk().ok_or(Malformed("a send is cut short"))?;
+    let position = Some(u64::from_le_bytes(*head)).filter(|&position| position <= i64::MAX as u64);
+    Ok((position.ok_or(Malformed("a send lies past the end of any stream"))?, bytes))
+}
+
+/// One port on a card.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct PortOffer {
+    /// Such as `mlx5_0:1`.
+    pub name: String,
+    pub pkey: u16,
+    pub latency_nanos: u32,
+    pub megabytes_per_second: u32,
+    pub gids: Vec<Gid>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Gid {
+    pub value: Ipv6Addr,
+    pub kind: GidKind,
+    /// How many of its leading bits name its subnet.
+    pub prefix: u8,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum GidKind {
+    InfiniBand = 0,
+    RoceV1 = 1,
+    RoceV2 = 2,
+    /// A newer peer's, which pairs with nothing.
+    Unknown = 255,
+}
+
+impl PortOffer {
+    pub(super) fn encode(&self) -> Vec<u8> {
+        let mut out = Writer::default();
+        out.text(&self.name).put(self.pkey.to_le_bytes()).put(self.latency_nanos.to_le_bytes());
+        out.put(self.megabytes_per_second.to_le_bytes()).put([self.gids.len() as u8]);
+        for gid in &self.gids {
+            out.put(gid.value.octets()).put([gid.kind as u8, gid.prefix]);
+        }
+        out.0
+    }
+
+    pub(super) fn decode(bytes: &[u8]) -> Result<Self, Malformed> {
+        let mut input = Reader(bytes);
+        let (name, pkey) = (input.text()?, input.u16()?);
+        let (latency_nanos, megabytes_per_second) = (input.u32()?, input.u32()?);
+        let gids = (0..usize::from(input.u8()?).min(MAX_GIDS)).map(|_| {
+            let (value, [kind, prefix]) = (input.array::<16>()?.into(), input.array()?);
+            let kinds = [GidKind::InfiniBand, GidKind::RoceV1, GidKind::RoceV2];
+            let kind = kinds.get(usize::from(kind)).copied().unwrap_or(GidKind::Unknown);
+            Ok(Gid { value, kind, prefix: prefix.min(128) })
+        });
+        Ok(Self { name, pkey, latency_nanos, megabytes_per_second, gids: gids.collect::<Result<_, _>>()? })
+    }
+}
+
+/// One end of a path: a port and one of its GIDs, by their places on the card.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct End {
+    pub port: u8,
+    pub gid: u8,
+}
+
+/// What the other end needs to connect to a queue pair.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Hello {
+    pub pair: u32,
+    pub first_packet: u32,
+    pub lid: u16,
+    pub mtu: u8,
+    pub reads_answered: u8,
+    pub needs_global_route: bool,
+    pub max_message: u32,
+    /// The address and the key of a byte that may be read.
+    pub anchor: (u64, u32),
+}
+
+/// A step in the life of a lane. It travels beside the stream, which may have no lane to travel on.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Note {
+    pub lane: u8,
+    /// Counts the dialler's tries, so that a note which comes late or twice is skipped.
+    pub attempt: u32,
+    pub news: News,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum News {
+    Connect {
+        from: End,
+        to: End,
+        hello: Hello,
+    },
+    Accept(Hello),
+    /// Without a reason, the path is sound, and only the connection must be made anew.
+    Down(Option<String>),
+}
+
+impl Hello {
+    fn write(&self, out: &mut Writer) {
+        out.put(self.pair.to_le_bytes()).put(self.first_packet.to_le_bytes()).put(self.lid.to_le_bytes());
+        out.put([self.mtu, self.reads_answered, self.needs_global_route.into()]);
+        out.put(self.max_message.to_le_bytes())
+            .put(self.anchor.0.to_le_bytes())
+            .put(self.anchor.1.to_le_bytes());
+    }
+
+    fn read(input: &mut Reader<'_>) -> Result<Self, Malformed> {
+        let hello = Self {
+            pair: input.u32()?,
+            first_packet: input.u32()?,
+            lid: input.u16()?,
+            mtu: input.u8()?,
+            reads_answered: input.u8()?,
+            needs_global_route: input.u8()? != 0,
+            max_message: input.u32()?,
+            anchor: (input.u64()?, input.u32()?),
+        };
+        let is_possible =
+            hello.mtu != 0 && hello.max_message >= 256 && (hello.pair | hello.first_packet) < 1 << 24;
+        is_possible.then_some(hello).ok_or(Malformed("its queue pair is impossible"))
+    }
+}
+
+impl Note {
+    pub fn encode(&self) -> Vec<u8> {
+        let mut out = Writer::default();
+        out.put([self.lane]).put(self.attempt.to_le_bytes());
+        match &self.news {
+            News::Connect { from, to, hello } => {
+                hello.write(out.put([0, from.port, from.gid, to.port, to.gid]))
+            }
+            News::Accept(hello) => hello.write(out.put([1])),
+            News::Down(reason) => drop(out.put([2]).text(reason.as_deref().unwrap_or_default())),
+        }
+        out.0
+    }
+
+    pub fn decode(bytes: &[u8]) -> Result<Self, Malformed> {
+        let mut input = Reader(bytes);
+        let (lane, attempt) = (input.u8()?, input.u32()?);
+        let news = match input.u8()? {
+            _ if usize::from(lane) >= MAX_LANES => return Err(Malformed("it has too many verbs lanes")),
+            0 => {
+                let mut end = || input.array().map(|[port, gid]| End { port, gid });
+                News::Connect { from: end()?, to: end()?, hello: Hello::read(&mut input)? }
+            }
+            1 => News::Accept(Hello::read(&mut input)?),
+            2 => News::Down(Some(input.text()?).filter(|reason| !reason.is_empty())),
+            _ => return Err(Malformed("a note is of an unknown kind")),
+        };
+        Ok(Self { lane, attempt, news })
+    }
+}
+
+/// Memory that its owner has opened to this side's adapters.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Window {
+    pub len: u64,
+    pub rights: u8,
+    /// The low byte of its true address, which tells where a counter is aligned.
+    pub skew: u8,
+    /// The owner's port, and the address and the key under which that reaches the first byte.
+    pub doors: Vec<(u8, u64, u32)>,
+}
+
+impl Window {
+    pub fn door(&self, port: u8) -> Option<(u64, u32)> {
+        self.doors.iter().find(|door| door.0 == port).map(|&(_, address, key)| (address, key))
+    }
+
+    pub fn encode(&self) -> Vec<u8> {
+        let mut out = Writer::default();
+        out.put(self.len.to_le_bytes()).put([self.rights, self.skew, self.doors.len() as u8]);
+        for (port, address, key) in &self.doors {
+            out.put([*port]).put(address.to_le_bytes()).put(key.to_le_bytes());
+        }
+        out.0
+    }
+
+    /// No bytes stand for a window that opens nothing.
+    pub fn decode(bytes: &[u8]) -> Result<Self, Malformed> {
+        if bytes.is_empty() {
+            return Ok(Self::default());
+        }
+        let mut input = Reader(bytes);
+        let (len, [rights, skew, count]) = (input.u64()?, input.array()?);
+        let doors =
+            (0..usize::from(count).min(MAX_PORTS)).map(|_| Ok((input.u8()?, input.u64()?, input.u32()?)));
+        Ok(Self { len, rights, skew, doors: doors.collect::<Result<_, _>>()? })
+    }
+}

@@ -1,0 +1,158 @@
+//! Pairs this side's RDMA ports with a peer's. A pure function of the two cards.
+
+use super::{
+    Choice, Explanation, Role, Site,
+    ports::{is_link_local, name_gid},
+};
+use crate::{
+    config::Partition,
+    transport::Transport,
+    wire::{
+        handshake::Card,
+        verbs::{End, Gid, GidKind, MAX_LANES, PortOffer},
+    },
+};
+
+/// A lane that does not connect tries so many paths from its port, in turn.
+const MAX_CHOICES: usize = 8;
+
+/// How likely two GIDs are to reach each other, the best first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Nearness {
+    SameSubnet,
+    Routed,
+    /// Every link has this subnet, so it proves nothing.
+    LinkLocal,
+    /// RoCE v1 passes no router.
+    Unroutable,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Pairing {
+    pub own: End,
+    pub theirs: End,
+    /// The peer's port and GID, in words.
+    pub remote: String,
+    pub reason: &'static str,
+    /// Ports of one name are likely to be on one switch, so that breaks a tie in cost.
+    rank: (Nearness, u64, bool),
+}
+
+fn cost(port: &PortOffer) -> u64 {
+    u64::from(port.latency_nanos) + (64 << 10) * 1000 / u64::from(port.megabytes_per_second.max(1))
+}
+
+fn nearness(own: &Gid, theirs: &Gid) -> Result<(Nearness, &'static str), &'static str> {
+    let common = (own.value.to_bits() ^ theirs.value.to_bits()).leading_zeros();
+    let family = |gid: &Gid| (gid.value.to_canonical().is_ipv4(), is_link_local(gid));
+    match (own.kind, theirs.kind) {
+        (GidKind::InfiniBand, GidKind::InfiniBand) if common >= 64 => {
+            Ok((Nearness::SameSubnet, "both ports are in one InfiniBand subnet"))
+        }
+        (GidKind::InfiniBand, GidKind::InfiniBand) => Err("the ports are in different InfiniBand subnets"),
+        (GidKind::InfiniBand, _) | (_, GidKind::InfiniBand | GidKind::Unknown) => {
+            Err("the ports are on different kinds of fabric")
+        }
+        (kind, other) if kind != other || family(own) != family(theirs) => {
+            Err("their GIDs differ in RoCE version or address family; check LANEWIRE_GID_INDEX on both sides")
+        }
+        (GidKind::RoceV1, _) => Ok((Nearness::Unroutable, "both ports speak RoCE v1")),
+        _ if is_link_local(own) => Ok((Nearness::LinkLocal, "both ports have link-local RoCE v2 addresses")),
+        _ if common >= own.prefix.max(theirs.prefix).into() => {
+            Ok((Nearness::SameSubnet, "both ports speak RoCE v2 in one subnet"))
+        }
+        _ => Ok((Nearness::Routed, "both ports speak RoCE v2, which routers pass")),
+    }
+}
+
+/// The path between two ends, or why there is none.
+pub fn pair(own: &[PortOffer], from: End, theirs: &[PortOffer], to: End) -> Result<Pairing, String> {
+    let find = |ports: &[PortOffer], end: End| {
+        let port = ports.get(usize::from(end.port))?;
+        Some((*port.gids.get(usize::from(end.gid))?, port.pkey, cost(port), port.name.clone()))
+    };
+    let ((gid, key, own_cost, name), (their_gid, their_key, their_cost, their_name)) =
+        find(own, from).zip(find(theirs, to)).ok_or("there is no such port or GID")?;
+    let (nearness, reason) = nearness(&gid, &their_gid)?;
+    if Partition(key).objection(Partition(their_key)).is_some() {
+        return Err(format!(
+            "the ports have the keys {key:#06x} and {their_key:#06x}, and two limited members cannot talk; have the subnet manager make one a full member, or set LANEWIRE_PARTITION to another key"
+        ));
+    }
+    let (remote, rank) = (
+        format!("{their_name} ({})", name_gid(&their_gid)),
+        (nearness, own_cost + their_cost, name != their_name),
+    );
+    Ok(Pairing { own: from, theirs: to, remote, reason, rank })
+}
+
+/// The lanes to try, each with its paths, the best first; and the ports that lead nowhere.
+pub fn plan_lanes(own: &[PortOffer], theirs: &[PortOffer]) -> (Vec<Vec<Pairing>>, Vec<Choice>) {
+    let ends = |port: usize, offer: &PortOffer| {
+        (0..offer.gids.len() as u8).map(move |gid| End { port: port as u8, gid })
+    };
+    let (mut paths, mut refusals) = (Vec::new(), Vec::new());
+    for (port, offer) in own.iter().enumerate() {
+        let all_theirs = || theirs.iter().enumerate().flat_map(|(port, offer)| ends(port, offer));
+        let tries =
+            ends(port, offer).flat_map(|from| all_theirs().map(move |to| (to, pair(own, from, theirs, to))));
+        let (good, bad): (Vec<_>, Vec<_>) = tries.partition(|(_, path)| path.is_ok());
+        if let (true, Some((to, Err(reason)))) = (good.is_empty(), bad.first()) {
+            refusals.push(Choice::refusal(
+                &format!("verbs/{}", offer.name),
+                &theirs[usize::from(to.port)].name,
+                reason,
+            ));
+        }
+        paths.extend(good.into_iter().filter_map(|(_, path)| path.ok()));
+    }
+    paths.sort_by_key(|path| path.rank);
+    // Trying a neighbour that is not on the link holds the worker up for a second, so such paths are the last resort.
+    let best = paths.first().map_or(Nearness::Routed, |path| path.rank.0);
+    paths.retain(|path| path.rank.0 <= best.max(Nearness::Routed));
+    // First the paths that bring a new port in at both ends, and then those that do at one.
+    let mut chosen = Vec::<&Pairing>::new();
+    for least in [2, 1] {
+        for path in &paths {
+            let is_own_new = chosen.iter().all(|lane| lane.own.port != path.own.port);
+            let is_theirs_new = chosen.iter().all(|lane| lane.theirs.port != path.theirs.port);
+            if usize::from(is_own_new) + usize::from(is_theirs_new) >= least && chosen.len() < MAX_LANES {
+                chosen.push(path);
+            }
+        }
+    }
+    let choices = |first: &Pairing| {
+        let others = paths.iter().filter(|path| *path != first && path.own.port == first.own.port);
+        [first].into_iter().chain(others).take(MAX_CHOICES).cloned().collect()
+    };
+    (chosen.into_iter().map(choices).collect(), refusals)
+}
+
+/// Why two workers share no verbs lane, if they share none.
+pub fn objection(own: &Card, theirs: &Card) -> Option<String> {
+    if own.ports.is_empty() {
+        return Some(own.verbs_excuse.clone());
+    } else if theirs.ports.is_empty() {
+        return Some(format!("the peer offers no RDMA port: {}", theirs.verbs_excuse));
+    }
+    let (lanes, refusals) = plan_lanes(&own.ports, &theirs.ports);
+    lanes.is_empty().then(|| refusals.iter().map(Choice::to_string).collect::<Vec<_>>().join("; "))
+}
+
+/// Adds the verbs lanes that a peer with the same ports would get.
+pub fn forecast_verbs(site: &Site, explanation: &mut Explanation) {
+    let offers = site.ports.offers();
+    let (planned, refusals) = plan_lanes(&offers, &offers);
+    explanation.refusals.extend(site.ports.refusals.iter().cloned().chain(refusals));
+    let resource = |paths: &[Pairing]| &site.ports.usable[usize::from(paths[0].own.port)].resource;
+    let lane = |(index, paths): (usize, &Vec<Pairing>)| Choice {
+        roles: Role::of_verbs(index == 0),
+        ..Choice::refusal(&resource(paths).name, &resource(paths).device, paths[0].reason)
+    };
+    if let Some(best) = planned.first() {
+        explanation
+            .put_verbs_first(planned.iter().enumerate().map(lane).collect(), site.allows(Transport::Tcp));
+        explanation.eager_limit = site.eager_limit(resource(best));
+        explanation.inline_limit = resource(best).inline_limit.min(explanation.eager_limit);
+    }
+}

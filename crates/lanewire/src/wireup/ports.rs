@@ -1,0 +1,286 @@
+//! Which RDMA ports this process may use, with which GIDs and partition key, and why not the others.
+
+use std::{
+    net::{IpAddr, Ipv6Addr},
+    sync::Arc,
+};
+
+use super::{Choice, site::range};
+use crate::{
+    config::Config,
+    os::{
+        host::{self, Interface},
+        verbs::{self, Fabric, FoundGid, FoundPort, Link},
+    },
+    transport::{
+        Resource, Transport,
+        verbs::{Hardware, Slots},
+    },
+    wire::verbs::{Gid, GidKind, MAX_GIDS, MAX_PORTS, PortOffer},
+};
+
+const FULL: u16 = 0x8000;
+
+#[derive(Default)]
+pub struct Ports {
+    /// The cheapest first.
+    pub usable: Vec<Port>,
+    pub refusals: Vec<Choice>,
+}
+
+pub struct Port {
+    pub resource: Resource,
+    pub offer: PortOffer,
+    pub hardware: Arc<Hardware>,
+    pub number: u8,
+    /// Where the offer's GIDs and key lie in the port's tables.
+    gid_slots: Vec<u8>,
+    pkey_slot: u16,
+}
+
+pub fn port_name(found: &FoundPort) -> String {
+    format!("{}:{}", found.device, found.number)
+}
+
+/// Whether a name in `LANEWIRE_DEVICES` is that of a port or of its device.
+pub fn names_port(name: &str, found: &FoundPort) -> bool {
+    name.eq_ignore_ascii_case(&found.device) || name.eq_ignore_ascii_case(&port_name(found))
+}
+
+fn refusal(local: &str, reason: impl Into<String>) -> Choice {
+    Choice::refusal(local, "verbs", reason)
+}
+
+impl Ports {
+    pub fn refused(reason: impl Into<String>) -> Self {
+        Self { usable: Vec::new(), refusals: vec![refusal("verbs", reason)] }
+    }
+
+    /// A pure function of the settings and the ports' tables.
+    pub fn choose(config: &Config, found: &[FoundPort], interfaces: &[Interface]) -> Self {
+        if !config.transports.allows(Transport::Verbs) {
+            return Self::default();
+        } else if found.is_empty() {
+            return Self::refused("this host has no RDMA device");
+        } else if config.encrypt {
+            return Self::refused("LANEWIRE_ENCRYPT=1, and what an adapter moves cannot be encrypted");
+        }
+        let mut ports = Self::default();
+        for found in found {
+            match Port::new(config, found, interfaces) {
+                Ok(mut port) => {
+                    let twin = ports.usable.iter().find(|other| other.hardware.name == found.device);
+                    port.hardware = twin.map_or(port.hardware, |twin| twin.hardware.clone());
+                    ports.usable.push(port);
+                }
+                Err(reason) => ports.refusals.push(refusal(&format!("verbs/{}", port_name(found)), reason)),
+            }
+        }
+        ports.usable.sort_by_key(|port| port.resource.cost());
+        let mut rank = 0;
+        ports.refuse(|_| {
+            rank += 1;
+            (rank > MAX_PORTS).then(|| format!("{MAX_PORTS} other ports cost no more"))
+        });
+        ports
+    }
+
+    /// Refuses the ports that this process could not open.
+    pub fn check_drivers(mut self) -> Self {
+        if self.usable.is_empty() {
+            return self;
+        }
+        let driven = match verbs::device_names() {
+            Ok(names) => names,
+            Err(cause) => return Self::refused(cause.to_string()),
+        };
+        self.refuse(|port| match driven.contains(&port.hardware.name) {
+            true => port.hardware.check_locked_memory().err().map(|cause| cause.to_string()),
+            false => Some(
+                "libibverbs cannot drive it; install its provider (ibverbs-providers), and in a container pass /dev/infiniband in"
+                    .into(),
+            ),
+        });
+        self
+    }
+
+    fn refuse(&mut self, mut objection: impl FnMut(&Port) -> Option<String>) {
+        let refusals = &mut self.refusals;
+        self.usable.retain(|port| {
+            objection(port).map(|reason| refusals.push(refusal(&port.resource.name, reason))).is_none()
+        });
+    }
+
+    pub fn offers(&self) -> Vec<PortOffer> {
+        self.usable.iter().map(|port| port.offer.clone()).collect()
+    }
+
+    /// Why there is no port, in one line.
+    pub fn excuse(&self) -> String {
+        let line = |refusal: &Choice| match refusal.local.strip_prefix("verbs/") {
+            Some(port) => format!("{port}: {}", refusal.reason),
+            None => refusal.reason.clone(),
+        };
+        match (&self.usable[..], &self.refusals[..]) {
+            ([], []) => "LANEWIRE_TRANSPORTS leaves verbs out".into(),
+            ([], refusals) => refusals.iter().map(line).collect::<Vec<_>>().join("; "),
+            _ => String::new(),
+        }
+    }
+}
+
+impl Port {
+    fn new(config: &Config, found: &FoundPort, interfaces: &[Interface]) -> Result<Self, String> {
+        let is_allowed = |gid: Option<&FoundGid>| {
+            config
+                .devices
+                .allows(|name| names_port(name, found) || gid.is_some_and(|gid| names_gid(name, gid)))
+        };
+        let allowed: Vec<_> = found.gids.iter().filter(|gid| is_allowed(Some(gid))).collect();
+        if allowed.is_empty() && !(found.gids.is_empty() && is_allowed(None)) {
+            return Err(format!("LANEWIRE_DEVICES={} leaves it out", config.devices));
+        }
+        check_state(found)?;
+        let (pkey_slot, pkey) = find_key(config, found)?;
+        let (gid_slots, gids) = find_gids(config, found, &allowed, interfaces)?.into_iter().unzip();
+        let resource = Resource::verbs(port_name(found), found);
+        let offer = PortOffer {
+            name: resource.device.clone(),
+            pkey,
+            latency_nanos: resource.latency.as_nanos() as u32,
+            megabytes_per_second: (resource.bandwidth / 1_000_000) as u32,
+            gids,
+        };
+        let hardware = Arc::new(Hardware::new(found.device.clone()));
+        Ok(Self { resource, offer, hardware, number: found.number, gid_slots, pkey_slot })
+    }
+
+    pub fn slots(&self, gid: usize) -> Slots {
+        Slots { port: self.number, gid: self.gid_slots[gid], pkey: self.pkey_slot }
+    }
+
+    /// The port's state, and where one of its GIDs and its key lie now. A link that was down may have moved them.
+    pub fn look(&self, config: &Config, gid: usize) -> Result<(Link, Slots), String> {
+        let failed = |cause| format!("{} cannot be used: {cause}", self.offer.name);
+        let (device, wanted, slots) =
+            (self.hardware.device().map_err(failed)?, self.offer.gids[gid], self.slots(gid));
+        let link = device.link(self.number).map_err(failed)?;
+        if link.is_active
+            && device.gid(self.number, slots.gid) == Some(wanted.value)
+            && device.pkey(self.number, slots.pkey) == Some(self.offer.pkey)
+        {
+            return Ok((link, slots));
+        }
+        let (found, interfaces) = (host::rdma_ports().map_err(failed)?, host::interfaces().map_err(failed)?);
+        let name = &self.offer.name;
+        let found = found.iter().find(|found| port_name(found) == *name).ok_or(format!("{name} has gone"))?;
+        let now = Self::new(config, found, &interfaces).map_err(|reason| format!("{name}: {reason}"))?;
+        let gid = now.offer.gids.iter().position(|gid| (gid.value, gid.kind) == (wanted.value, wanted.kind));
+        let gid = gid.ok_or(format!("{name} no longer has the GID {}", wanted.value.to_canonical()))?;
+        Ok((device.link(self.number).map_err(failed)?, now.slots(gid)))
+    }
+}
+
+/// A RoCE GID also goes by its network device and its IP address.
+fn names_gid(name: &str, gid: &FoundGid) -> bool {
+    gid.interface.as_ref().is_some_and(|interface| {
+        interface.eq_ignore_ascii_case(name)
+            || range(name).is_some_and(|range| range.contains(&gid.gid.to_canonical()))
+    })
+}
+
+fn check_state(found: &FoundPort) -> Result<(), String> {
+    if let Some((logical, physical)) = &found.inactive {
+        let remedy = match (logical.as_str(), physical.as_str()) {
+            ("init" | "armed", _) => "no subnet manager has set it up, so start one",
+            (_, "Disabled") => "enable it, or bring its network device up",
+            _ => "check its cable and the switch's port",
+        };
+        return Err(format!("the port is {logical} (physically {physical}); {remedy}"));
+    }
+    match found.fabric {
+        Fabric::Iwarp => Err("iWARP needs a connection manager, which this transport does not use".into()),
+        Fabric::InfiniBand if !(1..0xc000).contains(&found.lid) => {
+            Err("the port has no 16-bit LID; check the subnet manager".into())
+        }
+        _ => Ok(()),
+    }
+}
+
+/// The slot and the value of the partition's key, with the membership that was asked for if the table has both.
+fn find_key(config: &Config, found: &FoundPort) -> Result<(u16, u16), String> {
+    let wanted = config.partition.0;
+    let slots = (0..).zip(found.pkeys.iter().copied());
+    slots.filter(|(_, key)| key | FULL == wanted | FULL).min_by_key(|&(_, key)| key != wanted).ok_or_else(|| {
+        let keys: Vec<_> = found.pkeys.iter().filter(|&key| key & !FULL != 0).map(|key| format!("{key:#06x}")).collect();
+        format!(
+            "its key table lacks LANEWIRE_PARTITION={}; set that to one of its keys ({}), or have the subnet manager add the port",
+            config.partition,
+            keys.join(", ")
+        )
+    })
+}
+
+/// The GIDs to offer, the best first, each with its slot.
+fn find_gids(
+    config: &Config,
+    found: &FoundPort,
+    allowed: &[&FoundGid],
+    interfaces: &[Interface],
+) -> Result<Vec<(u8, Gid)>, String> {
+    let describe = |entry: &FoundGid| {
+        let kind = match found.fabric {
+            Fabric::Roce if entry.is_roce_v2 => GidKind::RoceV2,
+            Fabric::Roce => GidKind::RoceV1,
+            _ => GidKind::InfiniBand,
+        };
+        Some((
+            u8::try_from(entry.slot).ok()?,
+            Gid { value: entry.gid, kind, prefix: prefix(entry.gid, interfaces) },
+        ))
+    };
+    let mut gids: Vec<_> = allowed.iter().filter_map(|entry| describe(entry)).collect();
+    if let Some(wanted) = config.gid_index {
+        let listed: Vec<_> = gids.iter().map(|(slot, gid)| format!("{slot} ({})", name_gid(gid))).collect();
+        gids.retain(|&(slot, _)| slot == wanted.0);
+        if gids.is_empty() && !listed.is_empty() {
+            let listed = listed.join(", ");
+            return Err(format!(
+                "LANEWIRE_GID_INDEX={} names no GID that it may use; unset it, or take {listed}",
+                wanted.0
+            ));
+        }
+    }
+    gids.sort_by_key(|(_, gid)| {
+        (gid.kind == GidKind::RoceV1, is_link_local(gid), gid.value.to_canonical().is_ipv6())
+    });
+    gids.truncate(if found.fabric == Fabric::Roce { MAX_GIDS } else { 1 });
+    if gids.is_empty() {
+        Err("the port has no GID; give its network device an IP address".into())
+    } else {
+        Ok(gids)
+    }
+}
+
+pub fn is_link_local(gid: &Gid) -> bool {
+    gid.kind != GidKind::InfiniBand && gid.value.is_unicast_link_local()
+}
+
+pub fn name_gid(gid: &Gid) -> String {
+    let kind = match gid.kind {
+        GidKind::InfiniBand => "InfiniBand",
+        GidKind::RoceV1 => "RoCE v1",
+        GidKind::RoceV2 => "RoCE v2",
+        GidKind::Unknown => "an unknown fabric",
+    };
+    format!("{kind}, {}", gid.value.to_canonical())
+}
+
+fn prefix(gid: Ipv6Addr, interfaces: &[Interface]) -> u8 {
+    let ip = gid.to_canonical();
+    let length = interfaces.iter().find(|own| own.network.addr() == ip).map(|own| own.network.prefix_len());
+    match ip {
+        IpAddr::V4(_) => 96 + length.unwrap_or(32),
+        IpAddr::V6(_) => length.unwrap_or(64),
+    }
+}

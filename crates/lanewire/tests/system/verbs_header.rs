@@ -1,0 +1,62 @@
+//! Has the C compiler compare the declarations of libibverbs with its header.
+
+#[path = "../../src/os/verbs/abi.rs"]
+#[allow(dead_code, reason = "only the layouts matter here")]
+mod abi;
+
+use std::{
+    io::Write,
+    mem::offset_of,
+    process::{Command, Stdio},
+};
+
+use abi::*;
+
+macro_rules! facts {
+    ($($whole:ident $name:ident { $($field:ident),* })*) => {
+        [$(
+            format!("sizeof(struct {}) {} {}", stringify!($name), $whole, size_of::<$name>()),
+            $(format!("offsetof(struct {}, {}) == {}", stringify!($name), stringify!($field), offset_of!($name, $field)),)*
+        )*]
+    };
+}
+
+#[test]
+fn the_declarations_agree_with_the_header() {
+    let (exact, start, roomy) = ("==", ">=", "<=");
+    let layouts = facts! {
+        start ibv_context { device, ops, cmd_fd, async_fd }
+        exact ibv_context_ops { poll_cq, req_notify_cq, post_srq_recv, post_send }
+        start ibv_comp_channel { fd }
+        start ibv_mr { lkey, rkey }
+        start ibv_qp { qp_num }
+        exact ibv_device_attr { max_qp_wr, max_cqe, max_qp_rd_atom, max_qp_init_rd_atom, max_srq_wr }
+        roomy ibv_port_attr { state, active_mtu, max_msg_sz, lid, flags }
+        exact ibv_wc { wr_id, status, vendor_err, byte_len, qp_num }
+        exact ibv_srq_init_attr { attr }
+        exact ibv_srq_attr { max_wr, max_sge }
+        exact ibv_qp_cap { max_send_wr, max_send_sge, max_inline_data }
+        exact ibv_qp_init_attr { send_cq, recv_cq, srq, cap, qp_type }
+        exact ibv_global_route { dgid, sgid_index, hop_limit, traffic_class }
+        exact ibv_ah_attr { grh, dlid, sl, is_global, port_num }
+        exact ibv_qp_attr {
+            qp_state, path_mtu, rq_psn, sq_psn, dest_qp_num, qp_access_flags, ah_attr, pkey_index, max_rd_atomic,
+            max_dest_rd_atomic, min_rnr_timer, port_num, timeout, retry_cnt, rnr_retry
+        }
+        exact ibv_sge { addr, length, lkey }
+        exact ibv_send_wr { wr_id, next, sg_list, num_sge, opcode, send_flags }
+        exact ibv_recv_wr { wr_id, next, sg_list, num_sge }
+    };
+    let in_union =
+        [("remote_addr", offset_of!(ibv_send_wr, remote_addr)), ("rkey", offset_of!(ibv_send_wr, rkey))];
+    let in_union =
+        in_union.map(|(field, at)| format!("offsetof(struct ibv_send_wr, wr.rdma.{field}) == {at}"));
+    let constants = CONSTANTS.iter().map(|(name, value)| format!("{name} == {value}"));
+    let facts = layouts.into_iter().chain(in_union).chain(constants);
+    let source: String = facts.map(|fact| format!("_Static_assert({fact}, \"{fact}\");\n")).collect();
+    let mut compiler =
+        Command::new("cc").args(["-fsyntax-only", "-xc", "-"]).stdin(Stdio::piped()).spawn().unwrap();
+    write!(compiler.stdin.take().unwrap(), "#include <stddef.h>\n#include <infiniband/verbs.h>\n{source}")
+        .unwrap();
+    assert!(compiler.wait().unwrap().success());
+}
