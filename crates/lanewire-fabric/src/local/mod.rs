@@ -88,7 +88,7 @@ pub fn local_ports(sysfs: impl AsRef<Path>) -> Result<Vec<LocalPort>> {
 }
 
 /// The same for a program that is starting. It leaves out the error counters, each of which is a question to the
-/// adapter's firmware, and GIDs behind a gap of 32 unused slots.
+/// adapter's firmware, and GIDs past slot 255 or behind a gap of 32 unused slots.
 pub fn local_ports_in_brief(sysfs: impl AsRef<Path>) -> Result<Vec<LocalPort>> {
     read_ports(sysfs.as_ref(), true)
 }
@@ -161,7 +161,12 @@ pub(crate) fn is_omni_path(device: &str) -> bool {
 fn read_gids(port: &Path, is_brief: bool) -> Result<Vec<Gid>> {
     const GAP: u16 = 32;
     let mut gids = Vec::<Gid>::new();
-    for (index, file) in numbered::<u16>(&port.join("gids"))? {
+    let slots = if is_brief {
+        (0..=255).collect()
+    } else {
+        numbered::<u16>(&port.join("gids"))?.into_keys().collect::<Vec<_>>()
+    };
+    for (index, file) in slots.into_iter().map(|index| (index, port.join(format!("gids/{index}")))) {
         // A table has up to 1,024 slots, and the kernel fills the lowest.
         if is_brief && index - gids.last().map_or(0, |last| last.index) > GAP {
             break;

@@ -79,3 +79,19 @@ fn no_adapter_is_no_error_but_a_wrong_folder_or_value_is() {
     let error = local_ports(sysfs("mlx5_0/1/lid banana")).unwrap_err().to_string();
     assert!(error.ends_with("ports/1/lid: `banana` is not a LID"), "{error}");
 }
+
+#[test]
+fn the_brief_listing_lacks_only_the_counters_and_far_slots() {
+    let tree = sysfs(
+        "mlx5_0/1/state 4: ACTIVE
+         mlx5_0/1/gids/0 fe80::1
+         mlx5_0/1/gids/32 fe80::2
+         mlx5_0/1/gids/65 fe80::3
+         mlx5_0/1/pkeys/100 0x8010
+         mlx5_0/1/counters/symbol_error 7",
+    );
+    let mut whole = local_ports(&tree).unwrap();
+    assert_eq!((whole[0].gids.pop().map(|gid| gid.index), whole[0].error_counters.len()), (Some(65), 1));
+    whole[0].error_counters.clear();
+    assert_eq!(local_ports_in_brief(&tree).unwrap(), whole);
+}

@@ -50,7 +50,7 @@ impl Traffic {
         let sends = MESSAGES.map(|len| self.near.start_send(peer, 1, pattern(seed, len)));
         let outcome = midway();
         assert_eq!(
-            self.near.fetch(&self.word, Operation::Add, 1u64).unwrap(),
+            self.near.fetch(&self.word, Operation::Sum, 1u64).unwrap(),
             seed,
             "an atomic was lost or repeated"
         );
@@ -156,7 +156,7 @@ fn the_only_lane_may_be_gone_for_a_while_but_not_for_ever() {
         mender.join().unwrap();
         traffic.round(|| ());
         let _cable = Fault::pulled_cable(0);
-        let error = failure(traffic.near.fetch(&traffic.word, Operation::Add, 1u64), ErrorKind::PeerLost);
+        let error = failure(traffic.near.fetch(&traffic.word, Operation::Sum, 1u64), ErrorKind::PeerLost);
         assert_mentions(error, &["LANEWIRE_PEER_TIMEOUT", "rxe0:1: the port is down", "cable"]);
     });
 }
