@@ -21,7 +21,7 @@ use std::{path::PathBuf, time::Duration};
 use anyhow::{Context as _, Result, ensure};
 use catalogue::{Buffers, Case, Test};
 use clap::{builder::RangedU64ValueParser, value_parser};
-use lanewire::{ContextBuilder, Setting};
+use lanewire::ContextBuilder;
 use placement::Cores;
 use report::Report;
 use session::{Role, Session};
@@ -104,22 +104,27 @@ impl Options {
 
     /// The allowed transports that lead to another process on this host.
     fn local_transports(&self) -> Result<Vec<&'static str>> {
-        let context = self.settings().devices(session::LOOPBACK).build()?;
+        let listed = self.transports.clone().or_else(|| std::env::var("LANEWIRE_TRANSPORTS").ok());
+        let listed = listed.unwrap_or_default().to_lowercase();
+        let is_named = |name| {
+            !listed.contains('^')
+                && listed.split(|letter: char| !letter.is_alphabetic()).any(|word| word == name)
+        };
+        let wants_verbs = ["verbs", "rc", "ib", "rdma"].into_iter().any(is_named);
+        let devices = session::devices_for(if wants_verbs { "verbs" } else { "tcp" });
         let mut transports = Vec::new();
-        for resource in context.resources() {
+        for resource in self.settings().devices(&devices).build()?.resources() {
             if resource.transport != "self" && !transports.contains(&resource.transport) {
                 transports.push(resource.transport);
             }
         }
         // As in the library, udp stands by while tcp may carry, unless it is asked for by name.
-        let is_named =
-            |setting: &Setting| setting.name == "LANEWIRE_TRANSPORTS" && setting.value.contains("udp");
-        if transports.contains(&"tcp") && !context.settings().iter().any(is_named) {
+        if transports.contains(&"tcp") && !is_named("udp") {
             transports.retain(|&transport| transport != "udp");
         }
         ensure!(
             !transports.is_empty(),
-            "none of these transports leads to a second process; try shm, tcp or udp"
+            "none of these transports leads to a second process; try shm, tcp, udp or verbs"
         );
         // A list that still has shm is no error to the library, though tcp has no device.
         if let Err(cause) = self.settings().transports("tcp").devices(session::LOOPBACK).build() {

@@ -19,6 +19,12 @@ use crate::{arguments, output::print, process};
 
 /// The devices of a run on one host.
 pub const LOOPBACK: &str = "127.0.0.0/8,::1";
+
+/// Verbs turns round inside the adapter, so it takes the ports that the user allows.
+pub fn devices_for(transport: &str) -> String {
+    if transport == "verbs" { std::env::var("LANEWIRE_DEVICES").unwrap_or_default() } else { LOOPBACK.into() }
+}
+
 /// The handler through which a client claims a listener. `ping` uses another, so a mix-up is refused.
 const CLAIM: u16 = 2;
 const CLAIM_TIMEOUT: Duration = Duration::from_secs(30);
@@ -36,7 +42,7 @@ pub struct Helper {
 }
 
 impl Helper {
-    /// Starts `lanewire bench ARGUMENTS` on the follower's core, allowed only one transport, on loopback.
+    /// Starts `lanewire bench ARGUMENTS` on the follower's core, allowed only one transport, within this host.
     pub fn start(
         arguments: &[&str],
         transport: &str,
@@ -45,7 +51,7 @@ impl Helper {
     ) -> Result<Self> {
         let mut command = process::own_command()?;
         command.arg("bench").args(arguments).stdin(Stdio::piped()).stdout(Stdio::piped());
-        command.env("LANEWIRE_TRANSPORTS", transport).env("LANEWIRE_DEVICES", LOOPBACK);
+        command.env("LANEWIRE_TRANSPORTS", transport).env("LANEWIRE_DEVICES", devices_for(transport));
         pin(cores.follower)?;
         let spawned = spawn(command);
         pin(cores.leader)?;
@@ -85,7 +91,8 @@ impl Session {
     /// Starts a follower on this host. Addresses are credentials, so they travel through pipes.
     pub fn start(transport: &str, cores: Cores) -> Result<Self> {
         let mut child = Helper::start(&["--role=follower"], transport, cores, |mut command| command.spawn())?;
-        let mut worker = Context::builder().transports(transport).devices(LOOPBACK).build()?.worker()?;
+        let mut worker =
+            Context::builder().transports(transport).devices(&devices_for(transport)).build()?.worker()?;
         let peer = worker.connect(&child.read_address()?.parse()?)?;
         let mut input = child.child.stdin.take().context("the child has no pipe")?;
         writeln!(input, "{}", worker.address()).context("the second process has gone")?;

@@ -83,7 +83,7 @@ settings! {
     devices: Selection, from &str, default "all",
         "The network devices and RDMA ports to use: `all`, a list of names, addresses and CIDR ranges, or `^list`.";
     secret: Secret, from &str, default "",
-        "The secret that both sides of a `host:port` connection must hold. Listening and dialling need one.";
+        "The secret that both sides of a `host:port` connection must hold. Listening and dialling need one. It also seals the addresses in torchrun's store.";
     partition: Partition, from &str, default "0x7fff:full",
         "The partition key, with or without its top bit, and `:limited` for limited membership. Peers need the same key, and one of them full membership.";
     encrypt: bool, from bool, default "0",
@@ -101,11 +101,11 @@ settings! {
     peer_timeout: Duration, from Duration, default "10s",
         "The time within which a silent network makes a peer count as lost. A peer that only computes is never lost.";
     connect_timeout: Duration, from Duration, default "60s",
-        "How long wireup waits for a peer whose host took the connection but whose process does not answer.";
+        "How long wireup waits for a peer whose host took the connection but whose process does not answer, and how long a job waits for all its ranks.";
     close_timeout: Duration, from Duration, default "10s",
         "How long closing waits for accepted sends to be delivered.";
     unmatched_budget: Bytes, from usize, default "256M",
-        "The most memory that a worker spends on payloads that nothing has asked for yet.";
+        "The most memory that a worker spends on payloads that nothing has asked for yet. A shared worker's inboxes may hold as much again.";
     send_queue: Bytes, from usize, default "4M",
         "The copied data that may wait for one peer before senders meet back-pressure.";
     eager_limit: Option<Bytes>, from usize, default "auto",
@@ -113,7 +113,7 @@ settings! {
     max_allocation: Bytes, from usize, default "16G",
         "The longest payload for which the library itself allocates a buffer.";
     spin: Duration, from Duration, default "200us",
-        "How long a blocking call polls without result before it sleeps. While sleeps keep ending soon, this grows up to 16-fold.";
+        "How long a blocking call polls without result before it sleeps. While sleeps keep ending soon, this grows up to 16-fold. A shared worker's driver polls as long, without the growth.";
 }
 
 fn variable(name: &str) -> String {

@@ -68,7 +68,7 @@ pub struct Outgoing {
     pub is_open: bool,
     /// Whether its payload may yet be lent to the peer's adapter.
     pub may_go_directly: bool,
-    /// Whether an adapter may have moved some of it, so that it can no longer be cancelled.
+    /// Whether it is on its way by RDMA, and so can no longer be cancelled.
     pub has_begun: bool,
 }
 
@@ -76,7 +76,7 @@ pub struct Outgoing {
 pub enum Hold {
     Shape(Arc<Spread>),
     Lease(Lease),
-    Direct(Box<Direct>),
+    Direct(Direct),
     Pin(#[expect(dead_code, reason = "it is here to be dropped")] Box<Pin>),
 }
 

@@ -152,7 +152,12 @@ impl Engine {
         let is_short = len <= eager_limit && message.level != Level::Matched;
         // Only the writing of chunks looks whether a region may still be read.
         let reads_region = kind == Kind::Answer && !message.is_copied();
-        let eager = if len <= peer.frame_limit && !reads_region { Mode::Whole } else { Mode::Pushed };
+        // Operands never travel in chunks, and are few enough for any lane.
+        let eager = if (len <= peer.frame_limit && !reads_region) || kind == Kind::Get {
+            Mode::Whole
+        } else {
+            Mode::Pushed
+        };
         let (mode, cost) = match peer.wallet.hunger {
             _ if !kind.needs_credit() => (eager, 0),
             _ if is_short && peer.wallet.credit >= cost(len) => (eager, cost(len)),

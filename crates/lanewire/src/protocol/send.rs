@@ -169,8 +169,9 @@ impl Engine {
         if len > eager_limit || !outbound.has_room(len, limit) {
             return;
         }
-        let Some(message) =
-            outbound.find(op.transfer).filter(|message| message.level == Level::Local && !message.has_begun)
+        let Some(message) = outbound
+            .find(op.transfer)
+            .filter(|message| message.level == Level::Local && message.stage != Stage::Moving)
         else {
             return;
         };

@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use foldhash::{HashMap, HashSet};
+use foldhash::HashSet;
 
 use super::{Knowledge, Verbs, moves::open_window};
 use crate::{
@@ -19,7 +19,7 @@ use crate::{
     region::{Key, Remote, Rights, Tally},
     transport::{
         Outlet,
-        verbs::{LONG_RUN, Move, Purpose, Run, WHOLE_LIMIT, Way},
+        verbs::{LONG_RUN, Move, Purpose, WHOLE_LIMIT, Way},
     },
     wire::{
         Malformed,
@@ -35,12 +35,9 @@ const MAX_MOVING: usize = MAX_OPEN / 2;
 const MAX_KEYS: usize = 64;
 const MAX_WINDOWS: usize = 4096;
 
-/// The far side of an access that may become a move.
+/// Marks an access that may become a move.
 pub struct Direct {
-    key: Key,
-    offset: usize,
     spread: Option<Arc<Spread>>,
-    counter: Option<(Key, usize)>,
     /// It may start once so many accesses are known to have taken effect.
     fence: u64,
     has_asked: bool,
@@ -53,14 +50,26 @@ pub enum Course {
     Frames,
 }
 
-impl Direct {
-    fn parts(&self, len: usize) -> Vec<(Key, Layout)> {
-        match &self.spread {
-            None => vec![(self.key, Layout::contiguous(self.offset, len))],
-            Some(spread) => {
-                spread.parts.iter().map(|(key, layout)| (Key::from_bits(*key), layout.clone())).collect()
-            }
+/// The far side of an access, as its header and its spread give it.
+struct Target<'a> {
+    plain: [(u64, Layout); 1],
+    spread: Option<&'a Spread>,
+    counter: Option<(u64, usize)>,
+}
+
+impl<'a> Target<'a> {
+    fn new(header: &Header, direct: &'a Direct, len: usize) -> Self {
+        let words = header.words();
+        let counter = (header.kind == Kind::Put && words.len() > 3).then(|| (words[3], words[4] as usize));
+        Self {
+            plain: [(words[1], Layout::contiguous(words[2] as usize, len))],
+            spread: direct.spread.as_deref(),
+            counter,
         }
+    }
+
+    fn parts(&self) -> &[(u64, Layout)] {
+        self.spread.map_or(&self.plain, |spread| &spread.parts)
     }
 }
 
@@ -71,34 +80,21 @@ impl Verbs {
     }
 
     /// A key's window, if it gives a right for all bytes up to `extent`.
-    fn window(&self, key: Key, right: Rights, extent: usize) -> Option<&Arc<Window>> {
-        let Knowledge::Told(window) = self.windows.get(&key)? else { return None };
+    fn window(&self, key: u64, right: Rights, extent: usize) -> Option<&Arc<Window>> {
+        let Knowledge::Told(window) = self.windows.get(&Key::from_bits(key))? else { return None };
         (Rights::from_bits(window.rights).contains(right) && extent as u64 <= window.len).then_some(window)
     }
 
-    /// The windows of an access, and its runs in them. `None` if the target would refuse it, or cannot open them.
-    fn locate(
-        &self,
-        direct: &Direct,
-        parts: &[(Key, Layout)],
-        way: Way,
-    ) -> Option<(Vec<Arc<Window>>, Vec<Run>)> {
-        if let Some((key, offset)) = direct.counter {
-            let window = self.window(key, Rights::ATOMIC, offset.checked_add(Tally::LEN)?)?;
-            offset.wrapping_add(window.skew.into()).is_multiple_of(8).then_some(())?;
-        }
-        let right = if way == Way::Write { Rights::WRITE } else { Rights::READ };
-        let (mut windows, mut places, mut runs) = (Vec::new(), HashMap::default(), Vec::new());
-        for (key, layout) in parts {
-            let found =
-                self.window(*key, right, layout.extent()).filter(|window| !window.doors.is_empty())?;
-            let window = *places.entry(*key).or_insert_with(|| {
-                windows.push(found.clone());
-                windows.len() - 1
-            });
-            layout.for_each_run(|offset, len| runs.push(Run { window, offset, len }));
-        }
-        Some((windows, runs))
+    /// Whether the target would allow an access, and has opened all of it.
+    fn is_open(&self, target: &Target<'_>, right: Rights) -> bool {
+        let may_count = |(key, offset): (u64, usize)| {
+            let window = self.window(key, Rights::ATOMIC, offset.saturating_add(Tally::LEN));
+            window.is_some_and(|window| offset.wrapping_add(window.skew.into()).is_multiple_of(8))
+        };
+        let has_doors = |(key, layout): &(u64, Layout)| {
+            self.window(*key, right, layout.extent()).is_some_and(|window| !window.doors.is_empty())
+        };
+        target.counter.is_none_or(may_count) && target.parts().iter().all(has_doors)
     }
 }
 
@@ -112,7 +108,7 @@ impl Engine {
         action: Action,
         way: Way,
         len: usize,
-    ) -> Option<Box<Direct>> {
+    ) -> Option<Direct> {
         let peer = &self.peers[slot];
         let may_have_verbs = peer.session.verbs.is_some()
             || (matches!(peer.outlet, Outlet::Absent) && !self.site.ports.usable.is_empty());
@@ -120,10 +116,10 @@ impl Engine {
             len > if way == Way::Write { WHOLE_LIMIT } else { 0 }
                 && remote.spread.as_ref().is_none_or(|spread| len / spread.runs().max(1) >= LONG_RUN)
         };
-        (may_have_verbs && action == Action::Copy && is_worth_it()).then(|| {
-            let (key, offset, spread, counter) =
-                (remote.key, remote.offset, remote.spread.clone(), remote.counter);
-            Box::new(Direct { key, offset, spread, counter, fence: peer.reach.fenced, has_asked: false })
+        (may_have_verbs && action == Action::Copy && is_worth_it()).then(|| Direct {
+            spread: remote.spread.clone(),
+            fence: peer.reach.fenced,
+            has_asked: false,
         })
     }
 
@@ -155,21 +151,30 @@ impl Engine {
         } else if !verbs.is_up() {
             return None;
         }
-        let parts = direct.parts(local.len());
-        let Some(remote) = verbs.locate(direct, &parts, way) else {
+        let (target, right) = (
+            Target::new(&message.header, direct, local.len()),
+            if way == Way::Write { Rights::WRITE } else { Rights::READ },
+        );
+        if !verbs.is_open(&target, right) {
             let keys =
-                parts.iter().map(|part| part.0).chain(direct.counter.map(|counter| counter.0)).collect();
-            let may_ask = !std::mem::replace(&mut direct.has_asked, true);
+                target.parts().iter().map(|part| part.0).chain(target.counter.map(|counter| counter.0));
+            let (keys, may_ask) =
+                (keys.map(Key::from_bits).collect(), !std::mem::replace(&mut direct.has_asked, true));
+            message.has_begun |= is_long;
             return (may_ask && self.ask_for_windows(slot, keys, is_long) && is_long).then_some(Course::Went);
-        };
+        }
+        let (regions, spare) =
+            (|address| self.regions.pin_at(address), verbs.spares.pop().unwrap_or_default());
+        let mut moving = Move::new(way, local, self.site.config.register_from.0, &regions, spare);
+        for (key, layout) in target.parts() {
+            let window = verbs.window(*key, right, 0)?;
+            layout.for_each_run(|offset, len| moving.place(window, offset, len, &regions));
+        }
         let mut message = outbound.queue.pop_front()?;
-        let id = message.id;
         (message.stage, message.has_begun, outbound.is_stalled) = (Stage::Moving, true, false);
-        outbound.transfers.insert(id, message);
+        verbs.start(Purpose::Access(message.id), moving);
+        outbound.transfers.insert(message.id, message);
         outbound.open += 1;
-        let from = self.site.config.register_from.0;
-        let moving = Move::new(way, local, remote, from, |address| self.regions.pin_at(address));
-        self.start_move(slot, Purpose::Access(id), moving);
         Some(Course::Went)
     }
 
@@ -239,10 +244,10 @@ impl Engine {
         };
         let Some(Hold::Direct(direct)) = &message.hold else { return };
         let (op, level, len) = (message.op, message.level, message.source.len());
-        if let (true, Some((counter, at))) = (has_landed, direct.counter) {
+        let target = Target::new(&message.header, direct, len);
+        if let (true, Some((counter, at))) = (has_landed, target.counter) {
             // The target's processor moves the counter, now that the bytes are in its memory.
-            let key = direct.spread.as_ref().map_or(direct.key.to_bits(), |spread| spread.parts[0].0);
-            let words = [key, 0, counter.to_bits(), at as u64, len as u64];
+            let words = [target.parts()[0].0, 0, counter, at as u64, len as u64];
             let mut count = Outgoing::new(Header::new(Kind::Put, 0, Some(0), &words), Span::EMPTY, level, op);
             (count.id, count.has_begun) = (id, true);
             let moved = std::mem::replace(message, count);

@@ -303,6 +303,7 @@ impl Engine {
         if !had_worked {
             // They were opened only to the ports that had lanes then.
             verbs.forget_windows();
+            self.trace_connected(slot, number);
         }
         self.announce_verbs(slot, number);
         self.elect_lane(slot);

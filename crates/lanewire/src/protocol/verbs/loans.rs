@@ -13,7 +13,7 @@ use crate::{
         incoming::Owner,
         outgoing::{Hold, Stage},
     },
-    transport::verbs::{Move, Pin, Purpose, Run, Way},
+    transport::verbs::{Move, Pin, Purpose, Way},
     wire::{
         Malformed,
         frame::{Kind, Mode},
@@ -69,23 +69,23 @@ impl Engine {
     ) -> Result<(), Malformed> {
         const MISPLACED: Malformed = Malformed("a loan is out of place");
         let (peer, window) = (&mut self.peers[slot], Window::decode(&Source::View(window).to_vec())?);
-        let verbs =
-            peer.session.verbs.as_deref().filter(|verbs| !verbs.moves.contains_key(&Purpose::Loan(id)));
-        let is_up = verbs.ok_or(MISPLACED)?.is_up();
+        let verbs = peer.session.verbs.as_deref_mut();
+        let verbs = verbs.filter(|verbs| !verbs.moves.contains_key(&Purpose::Loan(id))).ok_or(MISPLACED)?;
         let is_private = |owner| !matches!(owner, Owner::Put | Owner::Shape | Owner::Fetch(_));
         let incoming =
             peer.incoming.get_mut(&id).filter(|incoming| is_private(incoming.owner)).ok_or(MISPLACED)?;
         let len = incoming.wanted;
         incoming.prepare(0, len)?;
-        if !is_up || incoming.landing.span().len() < len || window.len != len as u64 {
+        if !verbs.is_up() || incoming.landing.span().len() < len || window.len != len as u64 {
             self.send_control(slot, Kind::Resend, [id, 0]);
             return Ok(());
         }
         incoming.is_borrowed = true;
-        let remote = (vec![Arc::new(window)], [Run { window: 0, offset: 0, len }]);
         let (local, from) = (incoming.landing.span().clone().prefix(len), self.site.config.register_from.0);
-        let moving = Move::new(Way::Read, local, remote, from, |address| self.regions.pin_at(address));
-        self.start_move(slot, Purpose::Loan(id), moving);
+        let regions = |address| self.regions.pin_at(address);
+        let mut moving = Move::new(Way::Read, local, from, &regions, verbs.spares.pop().unwrap_or_default());
+        moving.place(&Arc::new(window), 0, len, &regions);
+        verbs.start(Purpose::Loan(id), moving);
         self.schedule_pump(slot);
         Ok(())
     }

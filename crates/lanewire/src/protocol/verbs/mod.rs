@@ -19,7 +19,7 @@ use foldhash::HashMap;
 
 use crate::{
     region::Key,
-    transport::verbs::{ConnectionId, Move, Proposal, Purpose, RdmaWork},
+    transport::verbs::{ConnectionId, Move, Proposal, Purpose, RdmaWork, Spare},
     wire::verbs::{PortOffer, Window},
     wireup::Pairing,
 };
@@ -41,6 +41,7 @@ pub struct Verbs {
     /// The moves with pieces to post, in turn, and those that may have ended.
     waiting: VecDeque<Purpose>,
     touched: Vec<Purpose>,
+    spares: Vec<Spare>,
     /// What is known of the peer's keys, and how many of them it has yet to tell of.
     windows: HashMap<Key, Knowledge>,
     unanswered: usize,

@@ -16,8 +16,14 @@ const HORIZON: usize = 200;
 const LOAD: (usize, usize) = (512 << 10, 4 << 20);
 /// A move gives way to the next after this many bytes.
 const QUANTUM: usize = 4 << 20;
+const MAX_SPARES: usize = 32;
 
 impl Verbs {
+    pub(super) fn start(&mut self, purpose: Purpose, moving: Move) {
+        self.moves.insert(purpose, moving);
+        self.waiting.push_back(purpose);
+    }
+
     pub(super) fn land(&mut self, purpose: Purpose, lane: u8, piece: &Piece, staged: Option<&[u8]>) {
         if let Some(moving) = self.moves.get_mut(&purpose) {
             moving.land(lane, piece, staged);
@@ -45,13 +51,6 @@ impl Verbs {
 }
 
 impl Engine {
-    pub(super) fn start_move(&mut self, slot: usize, purpose: Purpose, moving: Move) {
-        if let Some(verbs) = self.verbs(slot) {
-            verbs.moves.insert(purpose, moving);
-            verbs.waiting.push_back(purpose);
-        }
-    }
-
     /// Posts what the lanes have room for. True if more waits.
     #[inline]
     pub(in crate::protocol) fn issue_moves(&mut self, slot: usize) -> bool {
@@ -106,8 +105,9 @@ impl Engine {
             if !verbs.moves.get(&purpose).is_some_and(Move::has_ended) {
                 continue;
             }
-            // Dropping it ends the registration of a buffer that is about to go back.
-            let has_landed = verbs.moves.remove(&purpose).is_some_and(|moving| !moving.has_failed);
+            let Some(moving) = verbs.moves.remove(&purpose) else { continue };
+            let (has_landed, spare) = (!moving.has_failed, moving.end());
+            verbs.spares.extend((verbs.spares.len() < MAX_SPARES).then_some(spare));
             self.activity += 1;
             self.schedule_pump(slot);
             match purpose {

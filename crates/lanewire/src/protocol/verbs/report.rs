@@ -53,6 +53,11 @@ impl Engine {
         self.lanes_of(slot).filter(|lane| lane.has_worked || lane.fault.is_none()).map(stats).collect()
     }
 
+    pub(super) fn trace_connected(&self, slot: usize, number: u8) {
+        let lane = self.lanes_of(slot).find(|lane| lane.number == number).map(|lane| self.lane_name(lane));
+        tracing::info!(peer = self.peers[slot].label(), lane, "connected");
+    }
+
     /// Tells the user if a lane that has worked is now down, or back.
     pub(super) fn announce_verbs(&mut self, slot: usize, number: u8) {
         let Some(lane) = self.verbs(slot).and_then(|verbs| verbs.lane(number)) else { return };

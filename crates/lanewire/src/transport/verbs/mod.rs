@@ -13,7 +13,7 @@ pub use adapter::{Adapters, ConnectionId, MAX_BACKLOG, Proposal};
 pub use connection::{Outcome, RdmaWork};
 pub use hardware::{Hardware, Slots};
 pub use inbox::Inbox;
-pub use moves::{Issue, Move, Piece, Purpose, Run, Way};
+pub use moves::{Issue, Move, Piece, Purpose, Spare, Way};
 pub use pin::Pin;
 
 /// The longest message that travels in one frame, which then fits one receive buffer.

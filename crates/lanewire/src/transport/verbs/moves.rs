@@ -15,6 +15,12 @@ const STRIPE: usize = 256 << 10;
 /// A move gives up once its lanes have failed this often.
 const MAX_SETBACKS: u8 = 3;
 
+const KEPT_PIECES: usize = 1024;
+
+/// Gives the pin of the only region that may hold an address.
+pub trait Regions: Fn(usize) -> Option<Arc<Pin>> {}
+impl<F: Fn(usize) -> Option<Arc<Pin>>> Regions for F {}
+
 /// The transfer that a move serves.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Purpose {
@@ -28,13 +34,6 @@ pub enum Purpose {
 pub enum Way {
     Write,
     Read,
-}
-
-/// Contiguous bytes in one of a move's windows.
-pub struct Run {
-    pub window: usize,
-    pub offset: usize,
-    pub len: usize,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -59,11 +58,13 @@ impl Piece {
     }
 }
 
-/// The local span must stay valid until the move is dropped or abandoned, and its lanes stopped if it then
+/// The local span must stay valid until the move ends or is abandoned, and its lanes stopped if it then
 /// [needs that](Self::touches_buffer).
 pub struct Move {
-    pub way: Way,
+    way: Way,
     local: Span,
+    /// How many of its bytes have been given a place at the peer.
+    placed: usize,
     pins: Vec<Arc<Pin>>,
     windows: Vec<Arc<Window>>,
     waiting: VecDeque<Piece>,
@@ -75,6 +76,10 @@ pub struct Move {
     pub issued: usize,
 }
 
+/// The lists of a move that has ended, so that the next need not allocate.
+#[derive(Default)]
+pub struct Spare(Vec<Arc<Pin>>, Vec<Arc<Window>>, VecDeque<Piece>);
+
 #[derive(PartialEq, Eq)]
 pub enum Issue {
     Posted,
@@ -82,58 +87,62 @@ pub enum Issue {
 }
 
 impl Move {
-    /// `region_at` finds the pin of the region that holds an address. Other memory is registered for this move alone
-    /// if it has `register_from` bytes.
-    pub fn new(
-        way: Way,
-        local: Span,
-        (windows, runs): (Vec<Arc<Window>>, impl IntoIterator<Item = Run>),
-        register_from: usize,
-        region_at: impl Fn(usize) -> Option<Arc<Pin>>,
-    ) -> Self {
-        let mut pins = Vec::<Arc<Pin>>::new();
-        let mut pin_of = |address: usize, len: usize| {
-            let region = || region_at(address).filter(|pin| pin.covers(address, len));
-            let for_this_move = || {
-                let start = local.as_run().filter(|_| local.len() >= register_from)?;
-                let access = if way == Way::Read { Access::TARGET } else { Access::SOURCE };
-                // SAFETY: the pin goes with the span, when the move is dropped or abandoned.
-                Some(Arc::new(unsafe { Pin::new(start, local.len(), access) }))
-            };
-            if pins.last().is_none_or(|pin| !pin.covers(address, len)) {
-                pins.push(local.is_shared().then(region).flatten().or_else(for_this_move)?);
-            }
-            Some((pins.len() - 1, address))
-        };
-        let may_pin = local.len() >= LONG_RUN && local.has_long_runs();
-        let (mut waiting, mut at) = (VecDeque::new(), 0);
-        for Run { window, offset, len } in runs {
-            let mut rest = Piece { at, window, offset, len, pinned: None };
-            if may_pin {
-                local.for_each_run(at, len, |start, len| {
-                    waiting.push_back(Piece {
-                        pinned: pin_of(start.expose_provenance(), len),
-                        ..rest.split(len)
-                    });
-                });
-            } else {
-                waiting.push_back(rest);
-            }
-            at += len;
+    /// A buffer of `register_from` bytes or more is registered for this move alone, unless it lies in a region.
+    pub fn new(way: Way, local: Span, register_from: usize, region_at: &impl Regions, spare: Spare) -> Self {
+        let Spare(mut pins, windows, waiting) = spare;
+        if let Some(start) = local.as_run().filter(|_| local.len() >= register_from)
+            && !(local.is_shared()
+                && region_at(start.addr()).is_some_and(|pin| pin.covers(start.addr(), local.len())))
+        {
+            let access = if way == Way::Read { Access::TARGET } else { Access::SOURCE };
+            // SAFETY: the pin goes with the span, when the move ends or is abandoned.
+            pins.push(Arc::new(unsafe { Pin::new(start, local.len(), access) }));
         }
-        let direct = Default::default();
+        let (placed, outstanding, direct, setbacks, issued) = Default::default();
         Self {
             way,
             local,
+            placed,
             pins,
             windows,
             waiting,
-            outstanding: 0,
+            outstanding,
             direct,
-            setbacks: 0,
+            setbacks,
             has_failed: false,
-            issued: 0,
+            issued,
         }
+    }
+
+    /// Gives the next `len` local bytes their place in a window.
+    pub fn place(&mut self, window: &Arc<Window>, offset: usize, len: usize, region_at: &impl Regions) {
+        let Self { local, pins, windows, waiting, .. } = self;
+        let window = windows.iter().position(|known| Arc::ptr_eq(known, window)).unwrap_or_else(|| {
+            windows.push(window.clone());
+            windows.len() - 1
+        });
+        let mut rest = Piece { at: self.placed, window, offset, len, pinned: None };
+        self.placed += len;
+        if local.len() < LONG_RUN || !local.has_long_runs() {
+            return waiting.push_back(rest);
+        }
+        local.for_each_run(rest.at, len, |start, len| {
+            let address = start.expose_provenance();
+            let covers = |pin: &Arc<Pin>| pin.covers(address, len);
+            if local.is_shared() && !pins.last().is_some_and(covers) {
+                pins.extend(region_at(address).filter(covers));
+            }
+            let pinned = pins.last().filter(|pin| covers(pin)).map(|_| (pins.len() - 1, address));
+            waiting.push_back(Piece { pinned, ..rest.split(len) });
+        });
+    }
+
+    /// Ends the registration of a buffer that is about to go back.
+    pub fn end(mut self) -> Spare {
+        self.abandon();
+        self.windows.clear();
+        self.waiting.shrink_to(KEPT_PIECES);
+        Spare(self.pins, self.windows, self.waiting)
     }
 
     pub fn is_waiting(&self) -> bool {
@@ -163,7 +172,8 @@ impl Move {
     /// Lets go of the local buffer.
     pub fn abandon(&mut self) {
         self.fail();
-        (self.local, self.pins) = (Span::EMPTY, Vec::new());
+        self.local = Span::EMPTY;
+        self.pins.clear();
     }
 
     /// Posts the next stripe on a lane that leads to the peer's `port`.
