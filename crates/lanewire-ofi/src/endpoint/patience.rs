@@ -191,8 +191,8 @@ mod tests {
 
     #[test]
     fn neither_a_short_wait_nor_a_loop_that_computes_naps() {
-        assert_eq!(naps_of(|_| 100), []);
-        assert_eq!(naps_of(|_| 10_000), []);
+        assert_eq!(naps_of(|_| 100), [0; 0]);
+        assert_eq!(naps_of(|_| 10_000), [0; 0]);
     }
 
     #[test]
