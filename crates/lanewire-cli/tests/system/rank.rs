@@ -43,7 +43,7 @@ fn work(job: &mut Job) -> Result<()> {
     for job in [job, &mut second] {
         let mut sum = [rank as u64];
         job.world()?.allreduce(job, &mut sum, Operation::Sum)?;
-        assert_eq!(sum, [(0..size as u64).sum()]);
+        assert_eq!(sum, [(0..size as u64).sum::<u64>()]);
     }
     println!("rank {rank} of {size} reaches the next by {lane}");
     second.close()

@@ -122,7 +122,7 @@ def failed_cases(ended: Ended) -> set[str]:
     return set(re.findall(r"(?:FAIL|ERROR): \w+ \(([\w.]+)\)", ended.output))
 
 
-def mpi4py(tally: Tally, prefix: Path, is_slice: bool) -> None:
+def mpi4py(tally: Tally, prefix: Path, is_slice: bool, left_out: Words = ()) -> None:
     """Each module runs on its own, so that a crash or a hang takes no other with it.
 
     Those of the slice share one run, as starting MPI takes most of their time.
@@ -139,27 +139,21 @@ def mpi4py(tally: Tally, prefix: Path, is_slice: bool) -> None:
             tests / "main.py",
             "--no-numpy",
             "--no-builddir",
+            *left_out,
             *module.split(),
         ]
-        ended = mpi.run(2, command)
+        ended = mpi.run(2, command, 600)
         counts, failed = (
             re.findall(r"Ran (\d+) tests? in", ended.output),
             failed_cases(ended),
         )
         is_whole = len(counts) == 2 and (ended.status == 0 or failed)
         if failed or not is_whole:
-            stock = mpi.changed(STOCK).run(2, command)
+            stock = mpi.changed(STOCK).run(2, command, 600)
             print(
                 f"{module}: {ended.status} {sorted(failed)}; on the stock provider: {stock.status}",
                 flush=True,
             )
-            if (
-                not is_whole
-                and ended.status == stock.status != 0
-                and not failed_cases(stock)
-            ):
-                tally.excluded[f"the whole of {module} {ALSO_ON_STOCK}"] += 1
-                continue
             if not is_whole or not failed <= failed_cases(stock):
                 tally.fail(f"{module} {sorted(failed - failed_cases(stock))}", ended)
                 continue
@@ -175,7 +169,9 @@ def mpi4py_on_open_mpi(tally: Tally, is_slice: bool) -> None:
 
 
 def mpi4py_on_mpich(tally: Tally, is_slice: bool) -> None:
-    mpi4py(tally, install.mpich(), is_slice)
+    # MPICH's MPI_Dist_graph_create probes any source and then receives from any source, which may be another.
+    # On every provider, the test then hangs, fails or passes by chance.
+    mpi4py(tally, install.mpich(), is_slice, ["-x", "*.testDistgraphcomm"])
 
 
 def mpich_folder(
