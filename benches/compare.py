@@ -15,6 +15,7 @@ from pathlib import Path
 
 import networks
 import programs
+import python_cases
 from cases import CASES, Case
 from results import Result, keep, plot, table
 
@@ -63,7 +64,7 @@ def parse_arguments() -> argparse.Namespace:
 def select(patterns: list[str]) -> list[Case]:
     return [
         case
-        for case in CASES
+        for case in [*CASES, *python_cases.CASES]
         if any(fnmatchcase(case.name, f"*{part.lower()}*") for part in patterns or [""])
     ]
 
@@ -116,6 +117,8 @@ def main() -> None:
         raise programs.Failure("the comparison needs two cores")
     if not arguments.isolated:
         programs.prepare()
+        if any(case in python_cases.CASES for case in cases):
+            python_cases.prepare()
         restart_isolated()
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
     os.sched_setaffinity(0, cores)
