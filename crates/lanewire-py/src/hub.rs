@@ -41,7 +41,6 @@ pub struct Hub {
     pub generation: Generation,
 }
 
-#[expect(clippy::large_enum_variant, reason = "there is one for each worker, and it stays in place")]
 pub enum Owner {
     Worker(Worker),
     Job(Job),

@@ -4,11 +4,12 @@
 set -euo pipefail
 cd "$(dirname "$0")/../../.."
 root=$PWD
+target=$(realpath --canonicalize-missing "${CARGO_TARGET_DIR:-target}")
 
 scripts/install-packages git python3-venv
 tools=$(scripts/python-env)
 work=$(mktemp --directory)
-trap 'rm -rf "$work"' EXIT
+trap 'wait; rm -rf "$work"' EXIT
 export LANEWIRE_DEVICES=lo PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_QUIET=1
 unset PYTHONPATH
 
@@ -26,8 +27,14 @@ cd "$work"
 
 step "pip install of the git URL"
 "$tools/bin/python" -m venv --without-pip --system-site-packages from-git
-CARGO_TARGET_DIR=$root/target/python CARGO_PROFILE_DEV_OPT_LEVEL=0 CARGO_PROFILE_DEV_DEBUG=0 CARGO_INCREMENTAL=0 \
-    MATURIN_PEP517_ARGS="--profile dev --locked" \
+# What `cargo test` has compiled is used again. The rest, which a new clone makes all of this project, is not optimised.
+options="--profile dev --locked"
+for package in lanewire{,-cli,-fabric,-py} pyo3{,-ffi}; do
+    for setting in opt-level=0 debug=0 incremental=false; do
+        options+=" --config profile.dev.package.$package.$setting"
+    done
+done
+CARGO_TARGET_DIR=$target MATURIN_PEP517_ARGS=$options \
     timeout 1800 env -u PIP_NO_CACHE_DIR from-git/bin/python -m pip install --cache-dir cache "$url"
 ring=$(timeout 120 from-git/bin/lanewire run -n 3 from-git/bin/python "$root/examples/ring.py")
 diff <(sort <<<"$ring") <(printf 'rank %d heard from rank %d\n' 0 2 1 0 2 1)
@@ -43,14 +50,20 @@ status=0
 from-wheel/bin/lanewire no-such-command 2>/dev/null || status=$?
 ((status == 2))
 
-step "the stubs against the module"
-"${pip[@]}" --constraint "$root/.ci/requirements.txt" mypy
-from-wheel/bin/python -m mypy.stubtest lanewire
-
 step "the benchmark"
 timeout 120 from-git/bin/lanewire run -n 2 from-git/bin/python "$root/benches/python_bench.py" lanewire lat_8 --seconds 0 |
     grep '^lat_8 .* us$'
 
-step "the tests"
-from-git/bin/python -m pytest --quiet -p no:cacheprovider "$root/crates/lanewire-py/tests" "$@"
+step "the tests, and beside them the stubs against the module, and the launchers"
+{
+    "${pip[@]}" --constraint "$root/.ci/requirements.txt" mypy
+    from-wheel/bin/python -m mypy.stubtest lanewire
+    LAUNCH_PYTHON=$work/from-git "$root/crates/lanewire-cli/tests/system.sh" python
+} >beside.log 2>&1 &
+beside=$!
+status=0
+from-git/bin/python -m pytest --quiet -p no:cacheprovider "$root/crates/lanewire-py/tests" "$@" || status=1
+wait $beside || status=1
+cat beside.log
 step "done"
+exit $status

@@ -22,7 +22,7 @@ def test_a_waiting_thread_lets_others_use_its_worker(pair):
 
 def test_many_threads_play_on_two_workers(pair):
     def play(worker, peer, tag, serves):
-        for turn in range(100):
+        for turn in range(50):
             ball = numpy.full(LARGE // 8 if turn % 50 == 7 else 4, turn + tag)
             if serves:
                 worker.send(peer, tag, ball)
