@@ -8,7 +8,7 @@ use std::{
     io, mem,
     os::fd::OwnedFd,
     sync::{
-        Arc, Condvar, Mutex, MutexGuard, PoisonError,
+        Arc, Condvar, Mutex, MutexGuard, PoisonError, TryLockError,
         atomic::{AtomicUsize, Ordering},
     },
     thread::{self, Thread},
@@ -87,8 +87,18 @@ impl Hub {
         Arc::new(Self { state, guests, guests_served: Condvar::new(), waker, inbox, generation })
     }
 
+    #[inline]
+    fn try_lock(&self) -> Option<MutexGuard<'_, State>> {
+        match self.state.try_lock() {
+            Ok(state) => Some(state),
+            // A panic must not keep the worker from being closed.
+            Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
+            Err(TryLockError::WouldBlock) => None,
+        }
+    }
+
     fn lock_as_guest(&self) -> MutexGuard<'_, State> {
-        self.state.try_lock().unwrap_or_else(|_| {
+        self.try_lock().unwrap_or_else(|| {
             // A leader counts the guests under the lock, so it either sees this one or is woken.
             self.guests.fetch_add(1, Ordering::SeqCst);
             self.waker.wake();
@@ -108,9 +118,9 @@ impl Hub {
         work: impl FnOnce(&mut State) -> Result<T> + Send,
     ) -> Result<T> {
         self.generation.check()?;
-        let result = match self.state.try_lock() {
-            Ok(mut state) => work(state.disarmed()),
-            Err(_) => self.enter_slowly(py, work),
+        let result = match self.try_lock() {
+            Some(mut state) => work(state.disarmed()),
+            None => self.enter_slowly(py, work),
         };
         sweep(py);
         result
