@@ -68,12 +68,22 @@ fn devices_are_names_addresses_or_ranges() {
 }
 
 #[test]
+fn verbs_alone_without_a_port_is_an_error_and_its_numbers_have_bounds() {
+    assert_refused(
+        defaults().transports("rc").devices("127.0.0.1"),
+        &["verbs cannot be used", "LANEWIRE_TRANSPORTS=rc"],
+    );
+    assert_refused(defaults().set("service_level", "16"), &["LANEWIRE_SERVICE_LEVEL", "0 to 15"]);
+    assert_refused(defaults().set("gid_index", "-1"), &["LANEWIRE_GID_INDEX", "0 to 255"]);
+}
+
+#[test]
 fn an_unknown_name_lists_what_exists() {
     assert_refused(
         defaults().transports("shm,tpc"),
         &["LANEWIRE_TRANSPORTS", "\"tpc\"", "self", "posix", "tcp"],
     );
-    assert_refused(defaults().transports("^rc"), &["\"rc\"", "tcp"]);
+    assert_refused(defaults().transports("^dc"), &["\"dc\"", "tcp", "verbs (also rc, ib, rdma)"]);
     for devices in ["nosuch0", "^nosuch0", "10.0.0.0/33"] {
         let name = devices.trim_start_matches('^');
         assert_refused(defaults().devices(devices), &["LANEWIRE_DEVICES", name, "lo (127.0.0.1/8"]);

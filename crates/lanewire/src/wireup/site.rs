@@ -65,6 +65,8 @@ impl Site {
         let text = match (allows(Transport::Verbs), allows(Transport::Tcp) || allows(Transport::Udp)) {
             _ if allows(Transport::Shm) || self.ips().next().is_some() => return Ok(()),
             (false, false) => return Ok(()),
+            // Nobody has asked for verbs by name.
+            (true, false) if self.config.transports.0.excludes => return Ok(()),
             (true, _) if !self.has_network() => {
                 format!("verbs cannot be used, and {}: {}", self.why_no_sockets(), self.ports.excuse())
             }

@@ -75,7 +75,9 @@ impl Engine {
 
     /// Notes may have been lost with a TCP connection, so a new one repeats where each lane stands.
     pub(in crate::protocol) fn repeat_notes(&mut self, slot: usize) {
-        self.writer(slot).map(|writer| writer.repeat_notes());
+        if let Some(writer) = self.writer(slot) {
+            writer.repeat_notes();
+        }
         self.schedule_pump(slot);
     }
 
@@ -313,7 +315,9 @@ impl Engine {
     /// The best lane carries the stream. Where there is none, the session's other lanes do.
     fn elect_lane(&mut self, slot: usize) {
         let best = self.verbs(slot).and_then(|verbs| verbs.lanes.iter().find_map(Lane::if_up));
-        self.writer(slot).map(|writer| writer.set_express(best));
+        if let Some(writer) = self.writer(slot) {
+            writer.set_express(best);
+        }
         self.activity += 1;
         self.schedule_pump(slot);
     }
