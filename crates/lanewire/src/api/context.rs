@@ -106,7 +106,7 @@ impl Context {
             // The imagined peer has no port.
             choice.remote = choice.remote.strip_suffix(":0").unwrap_or(&choice.remote).into();
         }
-        if explanation.lanes.iter().any(|lane| !lane.local.starts_with("shm")) {
+        if site.has_network() && explanation.lanes.iter().all(|lane| !lane.local.starts_with("shm")) {
             forecast_verbs(site, &mut explanation);
         }
         explanation
