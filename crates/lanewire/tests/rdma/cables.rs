@@ -128,8 +128,8 @@ fn two_ports_share_the_bulk_and_each_takes_over_from_the_other() {
     watched(|| {
         const LANES: [&str; 2] = ["verbs/rxe0:1", "verbs/rxe1:1"];
         let mut traffic = Traffic::new(["rxe0,rxe1", "rxe2,rxe3"], "verbs", &[]);
-        let faults: [(fn(usize) -> Fault, _); 2] = [(Fault::disabled_port, 0), (Fault::silent_loss, 1)];
-        for (break_it, device) in faults {
+        let faults: [fn(usize) -> Fault; 2] = [Fault::disabled_port, Fault::silent_loss];
+        for (device, break_it) in faults.into_iter().enumerate() {
             let shares = traffic.shares(LANES);
             assert!(shares.iter().all(|&share| share >= 512 * KIB), "{shares:?}");
             let fault = traffic.round(|| break_it(device));

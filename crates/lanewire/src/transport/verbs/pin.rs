@@ -6,13 +6,15 @@ use std::sync::{Arc, Mutex, PoisonError};
 use super::RdmaWork;
 use crate::os::verbs::{Access, Device, Keys, Registration};
 
+type Answer = (Arc<Device>, Option<Registration>);
+
 /// No adapter touches the memory once this has been dropped or released.
 pub struct Pin {
     pub start: usize,
     pub len: usize,
     access: Access,
     /// `None` once it has been released. A device that refused is not asked again.
-    registrations: Mutex<Option<Vec<(Arc<Device>, Option<Registration>)>>>,
+    registrations: Mutex<Option<Vec<Answer>>>,
 }
 
 impl Pin {
