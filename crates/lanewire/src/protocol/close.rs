@@ -131,6 +131,7 @@ impl Engine {
         (peer.clear_below, peer.wallet) = (0, Wallet::default());
         peer.service = Service::default();
         peer.reach.end(&error, &outbound);
+        drop(outbound);
         // The peer may have moved a counter, and its word of that is lost with the lane.
         self.regions.wake_sleepers();
         self.pool += mem::take(&mut peer.grant).left;

@@ -280,7 +280,9 @@ impl Engine {
         if id == 0 {
             return self.defer_failure(slot, self.refusal(slot, reason, 0));
         }
-        let Some(message) = self.retire(slot, id) else { return };
+        let Some(mut message) = self.retire(slot, id) else { return };
+        // A loan must end before its operation does.
+        message.hold = None;
         let error = self.refusal(slot, reason, message.header.aux);
         if matches!(message.stage, Stage::Flowing | Stage::Lent) {
             self.send_control(slot, Kind::Abort, [id, 0]);

@@ -93,6 +93,7 @@ impl Engine {
         for slot in self.schedule.hot.clone() {
             self.drain_ring(slot, &mut super::Absent, None);
         }
+        self.drain_adapters_whole(&mut super::Absent);
         self.run_works(false);
         while let Some(&(_, timer)) = self.timers.pending.first().filter(|&&(at, _)| at <= now) {
             self.timers.pending.pop_first();

@@ -140,10 +140,7 @@ impl Device {
         len: usize,
         access: Access,
     ) -> io::Result<Registration> {
-        // Drivers soon give a key out again, so a random address is what makes an old one useless, and one that
-        // stands hard to guess. The low bits stay, as the adapter maps huge pages only if they agree.
-        const KEPT: u64 = (1 << 30) - 1;
-        let address = os::random_id()? >> 2 & !KEPT | start.addr() as u64 & KEPT;
+        let address = access.address_of(start.expose_provenance() as u64, os::random_id()?);
         let Library { ibv_reg_mr_iova: register, ibv_dereg_mr: release, .. } = self.library;
         // SAFETY: the caller vouches for the bytes, and the registration holds the device.
         unsafe {
@@ -162,6 +159,17 @@ pub struct Access(u32);
 impl Access {
     pub const SOURCE: Self = Self(0);
     pub const TARGET: Self = Self(IBV_ACCESS_LOCAL_WRITE);
+
+    /// What the adapter is to call the first byte.
+    ///
+    /// Drivers soon give a key out again, so for peers a random address is what makes an old key useless, and one that
+    /// stands hard to guess. Its low bits stay, as the adapter maps huge pages only if they agree. Local memory must keep
+    /// its true address: mlx5's driver copies short arrivals there itself.
+    fn address_of(self, start: u64, random: u64) -> u64 {
+        const KEPT: u64 = (1 << 30) - 1;
+        let is_for_peers = self.0 & (IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE) != 0;
+        if is_for_peers { random >> 2 & !KEPT | start & KEPT } else { start }
+    }
 
     pub fn read_by_peers(self, is_allowed: bool) -> Self {
         Self(self.0 | if is_allowed { IBV_ACCESS_REMOTE_READ } else { 0 })
@@ -203,3 +211,12 @@ pub(super) fn name_the_limit(cause: io::Error) -> io::Error {
 }
 
 pub(super) const NULL: *mut c_void = ptr::null_mut();
+
+#[cfg(all(test, not(loom)))]
+#[test]
+fn only_memory_that_peers_reach_has_a_random_address() {
+    let address = |access: Access| access.address_of(0x7f00_1234_5678, u64::MAX);
+    assert_eq!([Access::SOURCE, Access::TARGET].map(address), [0x7f00_1234_5678; 2]);
+    let open = [Access::SOURCE.read_by_peers(true), Access::SOURCE.written_by_peers(true)];
+    assert_eq!(open.map(address), [0x3fff_ffff_d234_5678; 2]);
+}

@@ -219,14 +219,12 @@ impl Engine {
     /// and its access.
     #[inline]
     pub(in crate::protocol) fn requeue_returned(&mut self, slot: usize) {
-        let peer = &mut self.peers[slot];
-        let Some(verbs) = peer.session.verbs.as_deref_mut().filter(|verbs| !verbs.returned.is_empty()) else {
-            return;
-        };
-        if peer.outbound.queue.front().is_some_and(Outgoing::follows_shape) {
+        let peer = &self.peers[slot];
+        let has_any = peer.session.verbs.as_ref().is_some_and(|verbs| !verbs.returned.is_empty());
+        if !has_any || peer.outbound.queue.front().is_some_and(Outgoing::follows_shape) {
             return;
         }
-        for id in std::mem::take(&mut verbs.returned) {
+        while let Some(id) = self.verbs(slot).and_then(|verbs| verbs.returned.pop()) {
             let outbound = &mut self.peers[slot].outbound;
             if let Some(mut message) = outbound.transfers.remove(&id) {
                 (message.is_open, outbound.open) = (false, outbound.open.saturating_sub(1));

@@ -3,7 +3,7 @@
 
 use std::{io, mem, os::fd::BorrowedFd, time::Instant};
 
-use super::{Lane, State, Verbs};
+use super::{Lane, State, Verbs, moves::STRAGGLING};
 use crate::{
     error::ErrorKind,
     os::{self, poller::Interest, verbs::Route},
@@ -90,6 +90,7 @@ impl Engine {
 
     /// Does what a session's lanes were waiting for a time to do.
     pub(in crate::protocol) fn tend_verbs(&mut self, slot: usize, now: Instant) {
+        self.verbs(slot).into_iter().for_each(|verbs| verbs.release_held(|_, until| until <= now));
         self.settle_moves(slot);
         self.dial_lanes(slot, now);
         let (patience, has_other) =
@@ -298,6 +299,7 @@ impl Engine {
     fn on_lane_up(&mut self, slot: usize, number: u8) {
         let Some(verbs) = self.verbs(slot) else { return };
         verbs.down_since = None;
+        verbs.release_held(|lane, _| lane == number);
         let Some(lane) = verbs.lane(number) else { return };
         let had_worked = mem::replace(&mut lane.has_worked, true);
         (lane.failed_attempts, lane.fault, lane.reconnects) =
@@ -310,6 +312,7 @@ impl Engine {
         self.announce_verbs(slot, number);
         self.elect_lane(slot);
         self.stop_awaiting(slot);
+        self.settle_moves(slot);
     }
 
     /// The best lane carries the stream. Where there is none, the session's other lanes do.
@@ -373,6 +376,9 @@ impl Engine {
             lane.work = lane.work.plus(self.adapters.work(id));
             verbs.take_back(number, self.adapters.stop(id), culprit);
             self.timers.add(now, Timer::Adapters);
+            if !verbs.held.is_empty() {
+                self.timers.add(os::now() + STRAGGLING, Timer::Verbs(slot));
+            }
         }
         if !verbs.is_up() && verbs.down_since.is_none() {
             verbs.down_since = Some(now);
@@ -390,6 +396,7 @@ impl Engine {
     pub(in crate::protocol) fn drop_verbs(&mut self, slot: usize) {
         if let Some(verbs) = self.peers[slot].session.verbs.take() {
             verbs.lanes.iter().filter_map(Lane::connection).for_each(|id| drop(self.adapters.stop(id)));
+            verbs.moves.values().for_each(|moving| moving.revoke());
             self.timers.add(os::now(), Timer::Adapters);
         }
     }

@@ -42,6 +42,8 @@ pub struct Verbs {
     waiting: VecDeque<Purpose>,
     touched: Vec<Purpose>,
     spares: Vec<Spare>,
+    /// Writes that a lane had in flight as it was stopped, with that lane and the time at which they may end.
+    held: Vec<(u8, Instant, Purpose)>,
     /// What is known of the peer's keys, and how many of them it has yet to tell of.
     windows: HashMap<Key, Knowledge>,
     unanswered: usize,

@@ -1,5 +1,7 @@
 //! Deals a session's moves out to its lanes, and hands those that have ended back to their transfers.
 
+use std::time::{Duration, Instant};
+
 use foldhash::HashMap;
 
 use super::{Lane, Verbs};
@@ -16,6 +18,8 @@ const HORIZON: usize = 200;
 const LOAD: (usize, usize) = (512 << 10, 4 << 20);
 /// A move gives way to the next after this many bytes.
 const QUANTUM: usize = 4 << 20;
+/// The packets of a stopped lane may still arrive for so long, unless the peer has stopped its end too.
+pub const STRAGGLING: Duration = Duration::from_millis(500);
 const MAX_SPARES: usize = 32;
 
 impl Verbs {
@@ -31,6 +35,14 @@ impl Verbs {
         }
     }
 
+    /// Lets the writes end that can no longer be overtaken by their own old packets.
+    pub(super) fn release_held(&mut self, is_safe: impl Fn(u8, Instant) -> bool) {
+        for (.., purpose) in self.held.extract_if(.., |&mut (lane, until, _)| is_safe(lane, until)) {
+            self.moves.get_mut(&purpose).into_iter().for_each(Move::release);
+            self.touched.push(purpose);
+        }
+    }
+
     /// Gives the pieces of a lane that has stopped to the others, except those of the move that stopped it.
     pub(super) fn take_back(&mut self, lane: u8, pieces: Vec<(Purpose, Piece)>, culprit: Option<Purpose>) {
         let mut by_move = HashMap::<_, Vec<_>>::default();
@@ -40,6 +52,9 @@ impl Verbs {
             moving.take_back(lane, &pieces);
             if culprit == Some(purpose) {
                 moving.fail();
+            }
+            if moving.hold() {
+                self.held.push((lane, os::now() + STRAGGLING, purpose));
             }
             self.waiting.push_back(purpose);
             self.touched.push(purpose);
@@ -119,6 +134,7 @@ impl Engine {
 
     /// Makes the adapters let go of a move's buffer at once. That takes stopping the connections which are using it.
     pub(super) fn abandon_move(&mut self, slot: usize, purpose: Purpose) {
+        self.verbs(slot).and_then(|verbs| verbs.moves.get(&purpose)).inspect(|moving| moving.revoke());
         for lane in 0..MAX_LANES as u8 {
             if self
                 .verbs(slot)

@@ -65,8 +65,8 @@ impl Adapter {
     fn open(device: &Arc<Device>) -> io::Result<Self> {
         let queues = Arc::new(Queues::new(device.clone(), COMPLETIONS, RECEIVE_SLOTS)?);
         let inbox = Some(Box::new(Inbox::new(queues.clone())?));
-        let buffers = Buffers::new(device, SEND_SLOTS * SLOT, Access::TARGET)?;
-        let anchor = Buffers::new(device, 1, Access::TARGET.read_by_peers(true))?;
+        let buffers = Buffers::new(device, (SEND_SLOTS + 1) * SLOT, Access::TARGET)?;
+        let anchor = Buffers::new(device, 1, Access::SOURCE.read_by_peers(true))?;
         let stock = Stock::new(buffers, SEND_SLOTS, anchor, queues.capacity - queues.receives);
         Ok(Self { queues, inbox, stock, by_number: HashMap::default() })
     }
@@ -143,17 +143,15 @@ impl Adapters {
         } else {
             self.destroy(id.0);
         }
-        if self.stopped.len() > MAX_STOPPED
-            && let Some((_, oldest)) = self.stopped.pop_front()
-        {
-            self.destroy(oldest);
-        }
         pieces
     }
 
-    /// Destroys the stopped connections that are due, and says when the next is.
+    /// Destroys the stopped connections that are due, and says when the next is. All completions must just have been
+    /// taken, as a driver drops those of a pair with it.
     pub fn bury(&mut self, now: Instant) -> Option<Instant> {
-        while let Some(&(_, key)) = self.stopped.front().filter(|&&(at, _)| at <= now) {
+        while let Some(&(_, key)) =
+            self.stopped.front().filter(|&&(at, _)| at <= now || self.stopped.len() > MAX_STOPPED)
+        {
             self.stopped.pop_front();
             self.destroy(key);
         }

@@ -97,6 +97,11 @@ impl Stock {
         self.anchor.registration.keys
     }
 
+    /// Where the peers' anchors are read to: a slot behind the others.
+    pub(super) fn sink(&self) -> (u64, u32) {
+        self.buffers.place(self.slots as u16)
+    }
+
     #[inline]
     fn is_lean(&self) -> bool {
         2 * self.room < self.capacity || 2 * self.free.len() < self.slots

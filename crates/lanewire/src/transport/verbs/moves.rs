@@ -169,6 +169,14 @@ impl Move {
         self.waiting.clear();
     }
 
+    /// Ends the registrations of the local buffer, a region's too, if an adapter may be using it. A pair that is told to
+    /// stop is not promised to have stopped.
+    pub fn revoke(&self) {
+        if self.direct.iter().any(|&count| count != 0) {
+            self.pins.iter().for_each(|pin| pin.renew());
+        }
+    }
+
     /// Lets go of the local buffer.
     pub fn abandon(&mut self) {
         self.fail();
@@ -229,9 +237,9 @@ impl Move {
         }
         // A write is acknowledged once the peer's adapter has it, but a read is answered only once it is in memory.
         if self.way == Way::Write {
-            let (own, (address, key)) = (poster.stock.anchor(), poster.connection.anchor);
+            let (own, (address, key)) = (poster.stock.sink(), poster.connection.anchor);
             let marker = Some((purpose, Piece::default()));
-            poster.add(Verb::Read(address, key), (own.address, own.local), 1, None, marker);
+            poster.add(Verb::Read(address, key), own, 1, None, marker);
             self.outstanding += 1;
         }
         poster.signal_last();
@@ -254,9 +262,21 @@ impl Move {
             self.forget(lane, piece);
             self.waiting.extend((piece.len != 0).then_some(*piece));
         }
-        if self.has_failed || self.setbacks > MAX_SETBACKS {
+        // Writes without the read that followed them are not known to have landed.
+        let is_unproven = pieces.first().is_some_and(|piece| piece.len == 0);
+        if self.has_failed || is_unproven || self.setbacks > MAX_SETBACKS {
             self.fail();
         }
+    }
+
+    /// Keeps a write from ending until [`release`](Self::release). False for a read, which needs no such care.
+    pub fn hold(&mut self) -> bool {
+        self.outstanding += usize::from(self.way == Way::Write);
+        self.way == Way::Write
+    }
+
+    pub fn release(&mut self) {
+        self.outstanding -= 1;
     }
 
     fn forget(&mut self, lane: u8, piece: &Piece) {

@@ -49,6 +49,11 @@ impl Pin {
         all[known].1.as_ref().map(|registration| registration.keys)
     }
 
+    /// Ends its registrations. The next use makes new ones, and requests that name the old ones fail.
+    pub fn renew(&self) {
+        self.registrations.lock().unwrap_or_else(PoisonError::into_inner).iter_mut().for_each(Vec::clear);
+    }
+
     pub fn release(&self) {
         *self.registrations.lock().unwrap_or_else(PoisonError::into_inner) = None;
     }
