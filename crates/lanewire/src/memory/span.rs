@@ -91,6 +91,11 @@ impl Span {
         Self { len: len.min(self.len), ..self }
     }
 
+    /// About how many contiguous pieces it has.
+    pub fn runs(&self) -> usize {
+        self.shape.as_ref().map_or(1, |shape| self.len / shape.typical_run(self.len).max(1))
+    }
+
     pub fn has_long_runs(&self) -> bool {
         self.shape.as_ref().is_none_or(|shape| shape.typical_run(self.len) >= LONG_RUN)
     }

@@ -19,7 +19,7 @@ use crate::{
     region::{Key, Remote, Rights, Tally},
     transport::{
         Outlet,
-        verbs::{LONG_RUN, Move, Purpose, WHOLE_LIMIT, Way},
+        verbs::{LONG_RUN, MAX_RUNS, Move, Purpose, WHOLE_LIMIT, Way},
     },
     wire::{
         Malformed,
@@ -114,7 +114,7 @@ impl Engine {
             || (matches!(peer.outlet, Outlet::Absent) && !self.site.ports.usable.is_empty());
         let is_worth_it = || {
             len > if way == Way::Write { WHOLE_LIMIT } else { 0 }
-                && remote.spread.as_ref().is_none_or(|spread| len / spread.runs().max(1) >= LONG_RUN)
+                && remote.spread.as_ref().is_none_or(|spread| spread.runs() <= MAX_RUNS.min(len / LONG_RUN))
         };
         (may_have_verbs && action == Action::Copy && is_worth_it()).then(|| Direct {
             spread: remote.spread.clone(),

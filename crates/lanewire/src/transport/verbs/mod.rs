@@ -20,3 +20,5 @@ pub use pin::Pin;
 pub const WHOLE_LIMIT: usize = 8 << 10;
 /// Shorter runs of memory are copied, which costs less than a work request for each.
 pub const LONG_RUN: usize = 2048;
+/// A move lists its pieces, and a strided layout can describe more of them than memory holds.
+pub const MAX_RUNS: usize = 1 << 17;

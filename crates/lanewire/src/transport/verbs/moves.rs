@@ -3,7 +3,7 @@
 
 use std::{collections::VecDeque, io, sync::Arc};
 
-use super::{LONG_RUN, Pin, WHOLE_LIMIT, connection::Poster};
+use super::{LONG_RUN, MAX_RUNS, Pin, WHOLE_LIMIT, connection::Poster};
 use crate::{
     memory::Span,
     os::verbs::{Access, Verb},
@@ -123,7 +123,7 @@ impl Move {
         });
         let mut rest = Piece { at: self.placed, window, offset, len, pinned: None };
         self.placed += len;
-        if local.len() < LONG_RUN || !local.has_long_runs() {
+        if local.len() < LONG_RUN || !local.has_long_runs() || local.runs() > MAX_RUNS {
             return waiting.push_back(rest);
         }
         local.for_each_run(rest.at, len, |start, len| {
