@@ -34,7 +34,11 @@ def keep(path: Path, results: list[Result]) -> list[Result]:
     kept = json.loads(path.read_bytes()) if path.exists() else {}
     kept |= {result.case.name: [result.ours, result.theirs] for result in results}
     path.write_text(json.dumps(kept), encoding="utf-8")
-    return [Result(case, *kept[case.name]) for case in [*CASES, *python_cases.CASES] if case.name in kept]
+    return [
+        Result(case, *kept[case.name])
+        for case in [*CASES, *python_cases.CASES]
+        if case.name in kept
+    ]
 
 
 def figure(value: float) -> str:
