@@ -247,6 +247,28 @@ fn a_dead_peer_is_noticed_in_time_and_named() {
     }
 }
 
+/// The peer lives on without the message, and no callback runs while a worker closes.
+#[test]
+fn close_says_when_the_network_swallowed_a_completed_send() {
+    for seed in 1 << 40..(1 << 40) + 8 {
+        let (mut scene, _) = Scene::roll(seed);
+        scene.hosts = 2;
+        scene.networks.truncate(1);
+        scene.run(move |mut job| {
+            settle(&mut job, seed);
+            if job.rank() == 0 {
+                return compute(Duration::from_secs(30));
+            }
+            strike(Duration::ZERO, Mishap::Cut(0, Cut::All));
+            compute(ms(1));
+            let peer = job.peer(0).unwrap();
+            job.send(peer, 7, b"lost").unwrap();
+            let error = job.close().unwrap_err();
+            assert_eq!((error.kind(), error.peer()), (ErrorKind::PeerLost, Some(peer)), "{error}");
+        });
+    }
+}
+
 #[test]
 fn a_stopped_or_computing_peer_is_not_dead() {
     for seed in seeds(3..100) {

@@ -124,9 +124,14 @@ impl Worker {
 
     /// Delivers what was sent, says goodbye to every peer and releases everything.
     ///
-    /// It waits for at most `LANEWIRE_CLOSE_TIMEOUT`, and fails if a completed send could not be handed over.
-    /// A peer that has died or closed reads no more, which `on_error` and `on_close` tell.
-    /// No handler or callback runs.
+    /// It waits for at most `LANEWIRE_CLOSE_TIMEOUT`. No handler or callback runs.
+    ///
+    /// `Ok` does not say that a peer has read anything: one that dies or closes leaves its messages unread, and that
+    /// is no error here. A sender that must know sends at [`Level::Matched`](crate::Level::Matched).
+    ///
+    /// # Errors
+    /// If a completed send never left this worker, or may be missing at a peer that lives on: `TimedOut`, `PeerLost`
+    /// after a silent network, or the error of connecting. The worker is closed all the same.
     pub fn close(mut self) -> Result<()> {
         self.shut()
     }

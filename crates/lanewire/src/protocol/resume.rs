@@ -12,7 +12,11 @@ use super::{
     peer::{Route, Session, State},
     timers::Timer,
 };
-use crate::{error::ErrorKind, os, transport::stream::LaneId};
+use crate::{
+    error::{Error, ErrorKind},
+    os,
+    transport::stream::LaneId,
+};
 
 /// How long the side that was dialled waits to be dialled again. It cannot tell a reset from a death, and
 /// a death is to be noticed within a second.
@@ -181,6 +185,13 @@ impl Engine {
 
     pub(super) fn end_in_silence(&mut self, slot: usize, what: &str) {
         let what = format!("is lost: {what} (LANEWIRE_PEER_TIMEOUT is {:?})", self.site.config.peer_timeout);
-        self.end(slot, self.peers[slot].error(ErrorKind::PeerLost, &what));
+        self.end_cut_off(slot, self.peers[slot].error(ErrorKind::PeerLost, &what));
+    }
+
+    /// Ends the session of a peer that may well live on, and so would miss what it has not acknowledged.
+    pub(super) fn end_cut_off(&mut self, slot: usize, error: Error) {
+        let is_in_doubt = self.writer(slot).is_some_and(|writer| writer.outbox.unacknowledged() != 0);
+        self.end(slot, error);
+        self.peers[slot].session.fell_short |= is_in_doubt;
     }
 }

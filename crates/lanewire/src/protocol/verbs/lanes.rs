@@ -120,7 +120,7 @@ impl Engine {
         self.peers[slot].session.explanation.refusals.extend(faults);
         let error =
             self.peers[slot].error(kind, &format!("{what}, and the settings allow no tcp or udp:{reasons}"));
-        self.end(slot, error);
+        self.end_cut_off(slot, error);
     }
 
     fn dial_lanes(&mut self, slot: usize, now: Instant) {
