@@ -115,3 +115,14 @@ fn cache_pages_move_between_two_servers() {
     }
     finish(&mut job(1, "shm", "kv_pages")).fails_with("needs 2 ranks");
 }
+
+#[test]
+fn the_work_queue_makes_up_for_a_dead_helper() {
+    let total = |helped| format!("9592 primes below 100000; helpers did {helped} of 100 tasks\n");
+    for transport in ["shm", "tcp"] {
+        assert_eq!(finish(&mut job(4, transport, "work_queue")).success(), total(100));
+        let text = finish(job(4, transport, "work_queue").arg("2")).success();
+        assert_eq!(text, format!("rank 2 is lost\n{}", total(99)));
+    }
+    assert_eq!(finish(&mut program(example("work_queue"), &[])).success(), total(0));
+}
