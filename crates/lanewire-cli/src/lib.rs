@@ -1,4 +1,6 @@
 //! The `lanewire` command, as a function that its own binary and the Python package both call.
+//!
+//! **Its Rust items are not API**, and any release may change them. The command's flags, JSON and exit statuses are.
 
 mod arguments;
 mod bench;
@@ -57,7 +59,10 @@ enum Command {
 pub fn main(command: Vec<OsString>, arguments: impl IntoIterator<Item = OsString>) -> u8 {
     process::set_own_command(command);
     let status = match Command::try_parse_from(iter::once("lanewire".into()).chain(arguments)) {
-        Ok(command) => start_log().and_then(|()| execute(command)).unwrap_or_else(report),
+        Ok(command) => {
+            let failure = if matches!(command, Command::Fabric(_)) { fabric::ERROR_STATUS } else { 1 };
+            start_log().and_then(|()| execute(command)).unwrap_or_else(|error| report(&error, failure))
+        }
         // Help and the version come this way too.
         Err(usage) => {
             let _ = usage.print();
@@ -72,7 +77,7 @@ pub fn main(command: Vec<OsString>, arguments: impl IntoIterator<Item = OsString
 fn execute(command: Command) -> Result<u8> {
     match command {
         Command::Run(options) => return run::run(&options),
-        Command::Fabric(options) => return Ok(fabric::run(&options)),
+        Command::Fabric(options) => return fabric::run(&options),
         Command::Info(options) => info::run(&options)?,
         Command::Ping(options) => ping::run(&options)?,
         Command::Bench(options) => bench::run(&options)?,
@@ -84,12 +89,12 @@ fn execute(command: Command) -> Result<u8> {
     Ok(0)
 }
 
-fn report(error: anyhow::Error) -> u8 {
+fn report(error: &anyhow::Error, status: u8) -> u8 {
     if error.is::<output::ReaderGone>() {
         return 0;
     }
     output::note(format_args!("{error:#}"));
-    1
+    status
 }
 
 fn start_log() -> Result<()> {

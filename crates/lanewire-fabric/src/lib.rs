@@ -1,5 +1,8 @@
 //! Reads an InfiniBand fabric: its ports, links and partition keys. Nothing here changes one.
 //!
+//! **Its Rust items are not API.** The crate is published because `lanewire` and its command need it, and any release
+//! may change them. Programs can rely on `lanewire fabric --json` and on the format of snapshots.
+//!
 //! [`local_ports`] lists this host's ports. The rest needs the default feature `subnet`: a `Subnet` asks the live
 //! fabric, and a `Snapshot` answers questions about a scan or about the output of `ibnetdiscover`.
 

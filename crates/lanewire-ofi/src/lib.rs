@@ -1,5 +1,7 @@
 //! The libfabric provider `lanewire`: reliable unconnected endpoints on Lanewire's raw calls.
 //!
+//! It has no Rust API: programs reach it through libfabric, which loads `liblanewire_fi.so`.
+//!
 //! | libfabric | Lanewire |
 //! |---|---|
 //! | domain | a context |

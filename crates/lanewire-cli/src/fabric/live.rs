@@ -21,7 +21,7 @@ pub struct Access {
     /// How long to wait for each answer
     #[arg(long, value_name = "MS", default_value_t = SubnetOptions::default().timeout.as_millis() as u64)]
     #[arg(value_parser = clap::value_parser!(u64).range(1..=60_000))]
-    timeout: u64,
+    timeout_ms: u64,
     /// How often to ask again
     #[arg(long, value_name = "N", default_value_t = SubnetOptions::default().retries)]
     retries: u8,
@@ -39,7 +39,7 @@ impl Access {
             options.port =
                 Some(port.parse().with_context(|| format!("--device: {port:?} is not a port number"))?);
         }
-        options.timeout = Duration::from_millis(self.timeout);
+        options.timeout = Duration::from_millis(self.timeout_ms);
         options.retries = self.retries;
         options.management_key = self.mkey;
         adjust(&mut options);

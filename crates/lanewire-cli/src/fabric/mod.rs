@@ -12,7 +12,6 @@ use anyhow::{Result, ensure};
 use lanewire_fabric::{Destination, LocalPort, Partitions, Pkey, Snapshot, local_ports};
 
 use self::print::Format;
-use crate::output::note;
 
 #[derive(clap::Args)]
 #[command(
@@ -88,7 +87,7 @@ struct Ends {
     /// The other port
     b: String,
     /// The partition, with or without its top bit [default: any]
-    #[arg(long, value_name = "KEY")]
+    #[arg(long, visible_alias = "partition", value_name = "KEY")]
     pkey: Option<Pkey>,
 }
 
@@ -108,15 +107,10 @@ impl Checked {
 }
 
 /// Errors have a status of their own here, since 1 is an answer.
-pub fn run(options: &Options) -> u8 {
-    match answer(&options.command, options.format) {
-        Ok(true) => 0,
-        Ok(false) => 1,
-        Err(error) => {
-            note(format_args!("{error:#}"));
-            2
-        }
-    }
+pub const ERROR_STATUS: u8 = 2;
+
+pub fn run(options: &Options) -> Result<u8> {
+    answer(&options.command, options.format).map(|is_good| u8::from(!is_good))
 }
 
 /// Prints the answer, and returns whether it is the good one.
