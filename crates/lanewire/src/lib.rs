@@ -25,6 +25,29 @@
 //! | non-blocking | owned by the [`Request`], and handed back | [`Worker::start_send`], [`Worker::wait`] |
 //! | shared between threads and tasks | owned by the future, and handed back | [`Worker::share`], [`SharedWorker`] |
 //! | [`raw`] | pointers, tokens and a completion queue | [`Worker::raw`] |
+//!
+//! Buffers are slices of any [`Element`]. Lengths, offsets and counters count bytes; only the counts of collectives
+//! and halos are in elements.
+//!
+//! # Errors
+//!
+//! Each call's own errors are told with it. These can come from any:
+//!
+//! | [`ErrorKind`] | when |
+//! |---|---|
+//! | `PeerLost`, `Closed`, `Unreachable`, `Incompatible`, `Protocol` | the call names an endpoint that has ended, or ends meanwhile |
+//! | `TimedOut` | its [`Envelope`], [`Filter`], [`Active`], [`Remote`], [`Until`] or [`Group`] has a timeout |
+//! | `InvalidInput` | an argument cannot work, such as an endpoint of another worker |
+//! | `Limit`, `System` | memory, descriptors or a system call fail |
+//! | `Forked` | the handle was made before a fork, and is used in the child |
+//!
+//! A `start_` call never fails itself: its error comes from [`Worker::wait`], with the buffer.
+//!
+//! # Compatibility
+//!
+//! Later releases keep every item that is documented here. They may add items, and variants or fields to types that
+//! are `non_exhaustive`. The texts of errors, of `Debug` and of `Display` are for people, and may change; the text of
+//! an [`Address`] stays readable. [`Number`] and [`Combine`] are sealed.
 
 mod api;
 mod config;

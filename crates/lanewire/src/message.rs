@@ -34,7 +34,7 @@ impl fmt::Debug for Endpoint {
 }
 
 /// When a send counts as complete.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 #[non_exhaustive]
 pub enum Level {
     /// The buffer may be reused. The message arrives as long as this process lives or closes its worker.
@@ -233,7 +233,7 @@ impl Status {
         self.has_data.then_some(self.data)
     }
 
-    /// The message's length in bytes.
+    /// The message's length in bytes, not in elements.
     #[inline]
     pub fn len(&self) -> usize {
         self.len
@@ -247,7 +247,9 @@ impl Status {
 }
 
 /// The outcome of a send that never waits. Back-pressure is a result, not an error.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+///
+/// There will be no third outcome, so a `match` needs no wildcard.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[must_use = "a full queue means that nothing was sent"]
 pub enum Flow {
     /// The message was sent or copied, and the buffer is free.

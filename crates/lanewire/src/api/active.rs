@@ -130,7 +130,7 @@ impl Reply {
         self.args.as_slice()
     }
 
-    /// The reply's payload.
+    /// The reply's payload, at any alignment. For other elements than bytes, take [`into_payload`](Self::into_payload).
     #[inline]
     pub fn payload(&self) -> &[u8] {
         &self.payload
@@ -219,6 +219,11 @@ impl Worker {
     }
 
     /// Runs a handler at the peer, and waits for its reply.
+    ///
+    /// # Errors
+    /// `Rejected` if the peer has no such handler, or that gives no reply.
+    ///
+    /// # Examples
     ///
     /// ```
     /// # use lanewire::Active;

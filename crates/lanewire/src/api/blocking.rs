@@ -112,6 +112,7 @@ impl Worker {
 
     /// Waits for a message, and puts it at the start of `buffer`.
     ///
+    /// # Errors
     /// A longer message fills the buffer, is used up, and gives `Truncated` with its true length.
     #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn recv<T: Element>(&mut self, filter: impl Into<Filter>, buffer: &mut [T]) -> Result<Status> {

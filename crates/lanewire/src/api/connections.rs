@@ -45,6 +45,11 @@ impl Worker {
     ///
     /// Both sides must have the same `LANEWIRE_SECRET`. The server needs no way back to this host.
     ///
+    /// # Errors
+    /// `Config` without a secret, `Incompatible` with another one, and `Unreachable` if nothing listens there.
+    ///
+    /// # Examples
+    ///
     /// ```
     /// # let context = lanewire::Context::builder().devices("lo").secret("example").build()?;
     /// let (mut server, mut client) = (context.worker()?, context.worker()?);
@@ -115,7 +120,7 @@ impl Worker {
 
     /// Delivers what was sent to a peer, says goodbye and releases the endpoint.
     ///
-    /// It waits for at most `LANEWIRE_CLOSE_TIMEOUT`, and fails if a completed send could not be handed over.
+    /// It waits for at most `LANEWIRE_CLOSE_TIMEOUT`, and fails as [`close`](Self::close) does.
     /// Receives and calls that still wait for this peer fail with `Closed`.
     pub fn disconnect(&mut self, endpoint: Endpoint) -> Result<()> {
         let timeout = self.context().site.config.close_timeout;

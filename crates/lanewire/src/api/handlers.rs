@@ -192,7 +192,8 @@ impl ActiveMessage<'_> {
         self.invocation.args.as_slice()
     }
 
-    /// The payload.
+    /// The payload, at any alignment. `Payload::from` makes a copy that [can be read](Payload::as_slice_of) as other
+    /// elements than bytes, and leaves the message to reply to.
     #[inline]
     pub fn payload(&self) -> &[u8] {
         match &self.cargo {

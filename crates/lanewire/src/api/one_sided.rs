@@ -43,6 +43,7 @@ impl Worker {
     /// Writes `data` into a peer's region, and returns at the remote's [level](Remote::level). The peer's
     /// program takes no part.
     ///
+    /// # Errors
     /// A stale key, a missing right or a range that overflows gives `Denied`, and leaves the target untouched.
     #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn put<T: Element>(&mut self, remote: &Remote, data: &[T]) -> Result<()> {
@@ -61,6 +62,9 @@ impl Worker {
     }
 
     /// Fills `buffer` from a peer's region.
+    ///
+    /// # Errors
+    /// As for [`put`](Self::put).
     #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn get<T: Element>(&mut self, remote: &Remote, buffer: &mut [T]) -> Result<()> {
         let (bytes, mut turn) = (bytes_of_mut(buffer), self.enter()?);

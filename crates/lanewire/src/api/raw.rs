@@ -42,7 +42,7 @@ use crate::{
 #[derive(Debug)]
 pub struct Raw<'w>(pub(super) &'w mut Worker);
 
-/// How an operation began.
+/// How an operation began. There will be no third way, so a `match` needs no wildcard.
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub enum Started {

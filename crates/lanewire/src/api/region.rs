@@ -39,6 +39,7 @@ use crate::{
 /// assert_eq!(region.into_buffer::<Vec<f64>>()?, [0.0, 1.5, 2.5, 0.0]);
 /// # Ok::<(), lanewire::Error>(())
 /// ```
+#[must_use = "dropping the region revokes its keys"]
 pub struct Region {
     pub(crate) backing: Arc<Backing>,
     keys: Keys,
@@ -159,7 +160,7 @@ impl Region {
     }
 
     /// Copies the bytes from `offset` on into those of `values` that a layout picks.
-    pub fn read_laid_out<T: Element>(
+    pub(crate) fn read_laid_out<T: Element>(
         &self,
         offset: usize,
         mut values: &mut [T],

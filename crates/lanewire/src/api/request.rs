@@ -1,6 +1,6 @@
 //! Handles on operations that have not ended, and waiting for them.
 
-use std::{fmt, mem, sync::Arc, time::Duration};
+use std::{fmt, io, mem, sync::Arc, time::Duration};
 
 use super::{
     Worker,
@@ -155,7 +155,7 @@ impl<B: Send + 'static> fmt::Debug for Request<B> {
     }
 }
 
-/// A request's error, with its buffer. `?` turns it into the [`Error`] alone.
+/// A request's error, with its buffer. `?` turns it into the [`Error`] alone, or into an [`io::Error`].
 #[non_exhaustive]
 pub struct Failed<B> {
     /// Why the operation failed.
@@ -167,6 +167,12 @@ pub struct Failed<B> {
 impl<B> From<Failed<B>> for Error {
     fn from(failed: Failed<B>) -> Self {
         failed.error
+    }
+}
+
+impl<B> From<Failed<B>> for io::Error {
+    fn from(failed: Failed<B>) -> Self {
+        failed.error.into()
     }
 }
 
@@ -221,7 +227,7 @@ impl Worker {
     /// Waits for a request to end, and gives its buffer back, also on failure.
     ///
     /// # Panics
-    /// If the request was started on another worker, as do the other calls that take a request.
+    /// If the request was started on another worker.
     #[cfg_attr(not(debug_assertions), inline(always))]
     #[track_caller]
     pub fn wait<B: Send + 'static>(&mut self, request: Request<B>) -> Result<(Status, B), Failed<B>> {
@@ -254,6 +260,9 @@ impl Worker {
 
     /// Makes progress if the request has not ended, and says whether it has. [`wait`](Self::wait) then
     /// returns at once.
+    ///
+    /// # Panics
+    /// If the request was started on another worker.
     #[inline]
     #[track_caller]
     pub fn test<B: Send + 'static>(&mut self, request: &Request<B>) -> bool {
@@ -268,6 +277,9 @@ impl Worker {
 
     /// Waits until one of the requests has ended, and gives the first such index. `None` if the time runs
     /// out, which ends no request, or if there are none.
+    ///
+    /// # Panics
+    /// If a request was started on another worker.
     #[track_caller]
     pub fn wait_any<B: Send + 'static>(
         &mut self,
@@ -293,6 +305,9 @@ impl Worker {
     /// Asks for a request to end without effect. That works for a receive that has not matched, and for a
     /// send that no receive has matched. [`wait`](Self::wait) then gives either `Cancelled` or the result
     /// that the operation would have had.
+    ///
+    /// # Panics
+    /// If the request was started on another worker.
     #[track_caller]
     pub fn cancel<B: Send + 'static>(&mut self, request: &Request<B>) {
         if let (Some(op), Ok(mut turn)) = (request.op(self.side.id), self.enter()) {

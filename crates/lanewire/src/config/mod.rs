@@ -111,7 +111,7 @@ settings! {
     eager_limit: Option<Bytes>, from usize, default "auto",
         "The longest message that is sent before its receive is posted. `auto` derives it from the lane's costs.";
     max_allocation: Bytes, from usize, default "16G",
-        "The longest payload for which the library itself allocates a buffer.";
+        "The longest payload for which the library itself allocates a buffer, and the largest region that it allocates.";
     spin: Duration, from Duration, default "200us",
         "How long a blocking call polls without result before it sleeps. While sleeps keep ending soon, this grows up to 16-fold. A shared worker's driver polls as long, without the growth.";
 }

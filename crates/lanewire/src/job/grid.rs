@@ -136,7 +136,7 @@ impl Grid {
 
     /// Gives each process a rank of the grid, so that few neighbours are on different hosts. `hosts` names each
     /// process's host, and must have the grid's size.
-    pub fn place(&self, hosts: &[u64]) -> Result<Vec<usize>> {
+    pub(crate) fn place(&self, hosts: &[u64]) -> Result<Vec<usize>> {
         if hosts.len() != self.size() {
             return Err(Error::invalid(format!(
                 "a grid of {:?} needs {} ranks, not {}",

@@ -40,6 +40,20 @@ impl From<&[u8]> for Payload {
     }
 }
 
+impl Clone for Payload {
+    fn clone(&self) -> Self {
+        Self::from(&**self)
+    }
+}
+
+impl PartialEq for Payload {
+    fn eq(&self, other: &Self) -> bool {
+        **self == **other
+    }
+}
+
+impl Eq for Payload {}
+
 impl Default for Payload {
     fn default() -> Self {
         Self(Unfilled::EMPTY)

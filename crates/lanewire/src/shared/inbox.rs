@@ -141,6 +141,7 @@ impl SharedWorker {
 ///
 /// While a worker's inboxes hold more than `LANEWIRE_UNMATCHED_BUDGET`, it runs no handler and so fills none, and
 /// senders come to wait. Dropping an inbox drops what it holds: those calls, and later ones, fail with `Rejected`.
+#[must_use = "dropping the inbox rejects its messages"]
 pub struct Inbox {
     shared: SharedWorker,
     id: u16,

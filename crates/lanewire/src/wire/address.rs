@@ -33,7 +33,7 @@ const IP: u8 = 3;
 /// assert_eq!(text.parse::<lanewire::Address>()?, address);
 /// # Ok::<(), lanewire::Error>(())
 /// ```
-#[derive(Clone, PartialEq, Eq)]
+#[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Address {
     pub(crate) worker: u64,
     pub(crate) secret: [u8; 16],

@@ -3,7 +3,7 @@
 use std::fmt;
 
 /// What a lane is used for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Role {
     /// Small messages and control frames.
