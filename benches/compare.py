@@ -8,7 +8,6 @@ namespaces of its own; that takes root, or a kernel that allows user namespaces,
 
 import argparse
 import os
-import subprocess
 import sys
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -69,22 +68,6 @@ def select(patterns: list[str]) -> list[Case]:
     ]
 
 
-def restart_isolated() -> None:
-    user = [] if os.geteuid() == 0 else ["--map-root-user"]
-    os.execvp(
-        "unshare",
-        [
-            "unshare",
-            "--net",
-            *user,
-            sys.executable,
-            __file__,
-            "--isolated",
-            *sys.argv[1:],
-        ],
-    )
-
-
 def measure(cases: list[Case], pairs: int) -> list[Result]:
     """Rounds go through all cases, so that a slow spell of the machine spoils one pair of each, not one case."""
     results = [Result(case) for case in cases]
@@ -112,16 +95,11 @@ def main() -> None:
     if arguments.list:
         print("\n".join(case.name for case in cases))
         return
-    cores = sorted(os.sched_getaffinity(0))[:2]
-    if len(cores) < 2:
-        raise programs.Failure("the comparison needs two cores")
     if not arguments.isolated:
         programs.prepare()
         if any(case in python_cases.CASES for case in cases):
             python_cases.prepare()
-        restart_isolated()
-    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
-    os.sched_setaffinity(0, cores)
+    programs.isolate(arguments.isolated)
     results = measure(cases, arguments.pairs)
     if arguments.keep:
         results = keep(arguments.keep, results)
@@ -131,9 +109,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except (programs.Failure, subprocess.CalledProcessError, OSError) as error:
-        sys.exit(f"compare.py: {error}")
-    except KeyboardInterrupt:
-        sys.exit(130)
+    programs.run_main(main)

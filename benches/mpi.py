@@ -6,16 +6,21 @@ LIBFABRIC = (
     "--mca pml cm --mca mtl ofi --mca btl self --mca opal_common_ofi_provider_include"
 )
 DEFAULTS = {
-    "shm": [OPEN_MPI_SHM, f"{UCX} -x UCX_TLS=sm,self"],
-    "tcp": [
-        "--mca pml ob1 --mca btl self,tcp --mca btl_tcp_if_include lo",
-        f"{UCX} -x UCX_TLS=tcp,self",
-        f"{LIBFABRIC} tcp;ofi_rxm",
-    ],
+    "shm": {"Open MPI sm": OPEN_MPI_SHM, "UCX": f"{UCX} -x UCX_TLS=sm,self"},
+    "tcp": {
+        "Open MPI tcp": "--mca pml ob1 --mca btl self,tcp --mca btl_tcp_if_include lo",
+        "UCX": f"{UCX} -x UCX_TLS=tcp,self",
+        "libfabric tcp": f"{LIBFABRIC} tcp;ofi_rxm",
+    },
+    "udp": {"libfabric rxd": f"{LIBFABRIC} udp;ofi_rxd"},
 }
 TUNED = {
-    "shm": [f"{OPEN_MPI_SHM} --mca smsc ^cma", TUNED_UCX["shm"]],
-    "tcp": [TUNED_UCX["tcp"]],
+    "shm": {
+        "tuned Open MPI sm": f"{OPEN_MPI_SHM} --mca smsc ^cma",
+        "tuned UCX": TUNED_UCX["shm"],
+    },
+    "tcp": {"tuned UCX": TUNED_UCX["tcp"]},
+    "udp": {},
 }
 
 
@@ -32,6 +37,6 @@ def provider(transport: str, name: str) -> Measure:
 def best_rival(transport: str, rivals: str, name: str) -> Measure:
     """`rivals` is `defaults`, `tuned` or `all`."""
     defaults, tuned = DEFAULTS[transport], TUNED[transport]
-    chosen = {"defaults": defaults, "tuned": tuned, "all": defaults + tuned}[rivals]
+    chosen = {"defaults": defaults, "tuned": tuned, "all": defaults | tuned}[rivals]
     best = min if name.startswith("lat_") else max
-    return lambda: best(mpi_bench(flags, name)() for flags in chosen)
+    return lambda: best(mpi_bench(flags, name)() for flags in chosen.values())

@@ -128,7 +128,7 @@ def gso_floor() -> Measure:
 
 def rxd() -> Measure:
     """libfabric's reliable layer over its UDP provider, through Open MPI."""
-    flags = f"--allow-run-as-root -n 2 --bind-to core {mpi.LIBFABRIC} udp;ofi_rxd"
+    flags = f"--allow-run-as-root -n 2 --bind-to core {mpi.DEFAULTS['udp']['libfabric rxd']}"
     command: Words = [PEERS / "mpirun", *flags.split(), built() / "mpi_bench", "bw_1m"]
     return at_mtu_1500(lambda host: named_figure(host.run(command), "bw_1m"))
 

@@ -54,6 +54,8 @@ def built() -> Path:
 
 def prepare() -> None:
     """Install and build everything. This is the only step that needs the network."""
+    if len(os.sched_getaffinity(0)) < 2:
+        raise Failure("the comparison needs two cores")
     if not all((PEERS / name).exists() for name in ("ucx_perftest", "mpirun")):
         install: Words = [
             "micromamba",
@@ -72,6 +74,25 @@ def prepare() -> None:
     for compiler, name in (("cc", "floors"), (str(PEERS / "mpicc"), "mpi_bench")):
         command: Words = [compiler, "-O2", "-o", built() / name, HERE / f"{name}.c"]
         subprocess.run(command, check=True, env={**os.environ, "OMPI_CC": "cc"})
+
+
+def isolate(is_isolated: bool) -> None:
+    """Start this program again with `--isolated`, unless it has that: on two cores, with no network but its own loopback."""
+    if not is_isolated:
+        user = [] if os.geteuid() == 0 else ["--map-root-user"]
+        program = [sys.executable, sys.argv[0], "--isolated", *sys.argv[1:]]
+        os.execvp("unshare", ["unshare", "--net", *user, *program])
+    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
+
+
+def run_main(main: Callable[[], None]) -> None:
+    try:
+        main()
+    except (Failure, subprocess.CalledProcessError, OSError) as error:
+        sys.exit(f"{Path(sys.argv[0]).name}: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
 
 
 def environment(**settings: str) -> dict[str, str]:
@@ -174,11 +195,14 @@ def floor(name: str) -> Measure:
     return lambda: named_figure(run([built() / "floors", name]), name)
 
 
-def mpi_bench(flags: str, name: str, **settings: str) -> Measure:
+def mpi_figures(flags: str, names: Sequence[str], **settings: str) -> list[float]:
     words = f"--allow-run-as-root -n 2 --bind-to core {flags}".split()
-    return lambda: named_figure(
-        run([PEERS / "mpirun", *words, built() / "mpi_bench", name], **settings), name
-    )
+    output = run([PEERS / "mpirun", *words, built() / "mpi_bench", *names], **settings)
+    return [named_figure(output, name) for name in names]
+
+
+def mpi_bench(flags: str, name: str, **settings: str) -> Measure:
+    return lambda: mpi_figures(flags, [name], **settings)[0]
 
 
 def tuned_ucx(transport: str, name: str) -> Measure:

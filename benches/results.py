@@ -10,6 +10,8 @@ from statistics import median
 import python_cases
 from cases import CASES, Case
 
+BLUE, ORANGE = "#0072b2", "#e69f00"
+
 
 @dataclass
 class Result:
@@ -67,6 +69,17 @@ def table(results: list[Result]) -> str:
     return "\n".join(lines)
 
 
+def label(x: int, y: int, words: str, anchor: str = "start") -> str:
+    return f'<text x="{x}" y="{y}" text-anchor="{anchor}">{escape(words)}</text>'
+
+
+def drawing(width: int, height: int, parts: list[str]) -> str:
+    size = f'width="{width}" height="{height}" viewBox="0 0 {width} {height}"'
+    head = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="13">'
+    paper = '<rect width="100%" height="100%" fill="white"/>'
+    return "\n".join([head, paper, *parts, "</svg>\n"])
+
+
 def plot(results: list[Result]) -> str:
     """A bar for each ratio, turned so that further right is always better, and a mark at its target."""
     width, left, right, top, line = 900, 280, 810, 64, 22
@@ -88,17 +101,13 @@ def plot(results: list[Result]) -> str:
     def x(value: float) -> int:
         return round(left + (math.log2(value) - low) / (high - low) * (right - left))
 
-    def text(at: int, y: int, words: str, anchor: str = "start") -> str:
-        return f'<text x="{at}" y="{y}" text-anchor="{anchor}">{escape(words)}</text>'
-
     parts = [
-        '<rect width="100%" height="100%" fill="white"/>',
-        text(
+        label(
             16,
             22,
             "How many times as fast Lanewire is as what each case names (median of back-to-back pairs)",
         ),
-        text(
+        label(
             16, 42, "A black mark is the target. Blue bars meet it; orange ones do not."
         ),
     ]
@@ -106,18 +115,16 @@ def plot(results: list[Result]) -> str:
         parts.append(
             f'<path d="M{x(tick)} {top}V{bottom}" stroke="{"#555" if tick == 1 else "#ddd"}"/>'
         )
-        parts.append(text(x(tick), bottom + 18, f"{tick:g}×", "middle"))
+        parts.append(label(x(tick), bottom + 18, f"{tick:g}×", "middle"))
     for index, (result, score, target) in enumerate(bars):
         y, colour = (
             top + line * index + line // 2,
-            "#0072b2" if result.is_met() else "#e69f00",
+            BLUE if result.is_met() else ORANGE,
         )
         parts += [
-            text(left - 10, y + 4, result.case.name, "end"),
+            label(left - 10, y + 4, result.case.name, "end"),
             f'<path d="M{x(1)} {y}H{x(score)}" stroke="{colour}" stroke-width="14"/>',
             f'<path d="M{x(target)} {y - 9}v18" stroke="black" stroke-width="2"/>',
-            text(width - 16, y + 4, f"{figure(score)}×", "end"),
+            label(width - 16, y + 4, f"{figure(score)}×", "end"),
         ]
-    size = f'width="{width}" height="{bottom + 30}" viewBox="0 0 {width} {bottom + 30}"'
-    head = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="13">'
-    return "\n".join([head, *parts, "</svg>\n"])
+    return drawing(width, bottom + 30, parts)
