@@ -9,6 +9,7 @@ pub mod socket;
 
 use std::{io, time::Instant};
 
+pub(crate) use real::log;
 pub use real::{describe, fork, is_descriptor_limit, mapping, sync, verbs};
 
 use crate::world;

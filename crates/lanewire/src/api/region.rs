@@ -5,7 +5,10 @@ use std::{
     fmt,
     ops::{Bound, RangeBounds},
     slice,
-    sync::{Arc, Mutex, MutexGuard, PoisonError, atomic::AtomicU64},
+    sync::{
+        Arc, Mutex, MutexGuard, PoisonError,
+        atomic::{AtomicU64, Ordering, fence},
+    },
 };
 
 use foldhash::HashSet;
@@ -66,7 +69,7 @@ impl Drop for Keys {
 }
 
 impl Context {
-    /// A region of `len` zero bytes, aligned to a page. It takes one descriptor.
+    /// A region of `len` zero bytes, aligned to 4096 bytes. It takes one descriptor.
     ///
     /// Peers on this host map it, and then reach it at the speed of memory, if their key covers all of it with
     /// [`Rights::ALL`].
@@ -153,10 +156,12 @@ impl Region {
     #[inline]
     pub fn read<T: Element>(&self, offset: usize, values: &mut [T]) -> Result<()> {
         let bytes = bytes_of_mut(values);
+        let from = self.backing.locate(offset, bytes.len())?;
         // SAFETY: the bytes were located in the region.
-        self.backing
-            .locate(offset, bytes.len())
-            .map(|from| unsafe { racy_copy(from, bytes.as_mut_ptr(), bytes.len()) })
+        unsafe { racy_copy(from, bytes.as_mut_ptr(), bytes.len()) };
+        // These bytes may be a flag for those that are read next.
+        fence(Ordering::Acquire);
+        Ok(())
     }
 
     /// Copies the bytes from `offset` on into those of `values` that a layout picks.
@@ -169,17 +174,21 @@ impl Region {
         let from = self.backing.locate(offset, layout.len())?;
         // SAFETY: the bytes were located in the region, and neither span is kept.
         let (source, target) = unsafe { (Span::new(from, layout.len()).shared(), target_of(&mut values)) };
-        target.select(layout).map(|target| source.copy_into(0, layout.len(), &target, 0))
+        source.copy_into(0, layout.len(), &target.select(layout)?, 0);
+        fence(Ordering::Acquire);
+        Ok(())
     }
 
     /// Copies `values` to the bytes from `offset` on.
     #[inline]
     pub fn write<T: Element>(&self, offset: usize, values: &[T]) -> Result<()> {
         let bytes = bytes_of(values);
+        let to = self.backing.locate(offset, bytes.len())?;
         // SAFETY: the bytes were located in the region.
-        self.backing
-            .locate(offset, bytes.len())
-            .map(|to| unsafe { racy_copy(bytes.as_ptr(), to, bytes.len()) })
+        unsafe { racy_copy(bytes.as_ptr(), to, bytes.len()) };
+        // The next write or put may be a flag for these bytes.
+        fence(Ordering::Release);
+        Ok(())
     }
 
     /// Its whole 64-bit words, as atomics that peers' 64-bit atomics agree with. A registered buffer must be

@@ -5,6 +5,7 @@ use std::{
     fmt,
     io::{self, Write},
     mem,
+    panic::{AssertUnwindSafe, catch_unwind, resume_unwind},
     sync::{Arc, Mutex, OnceLock},
     time::{Duration, Instant},
 };
@@ -14,6 +15,7 @@ use crate::{
     error::{Error, Result},
     handover::Key,
     message::{Endpoint, Status},
+    os,
     os::{
         fork::{self, Generation},
         poller::{Bell, Poller},
@@ -140,12 +142,19 @@ impl Worker {
         if mem::replace(&mut self.is_closed, true) {
             return Ok(());
         }
-        let delivered = self.deliver_last_messages();
+        // The engine must stop even if a user's destructor or reduction panics, so buffers are dropped only after that.
+        self.side.handlers.litter.get_or_insert_default();
+        let retired = catch_unwind(AssertUnwindSafe(|| drop(self.side.handlers.retire())));
+        let delivered = catch_unwind(AssertUnwindSafe(|| self.deliver_last_messages()));
+        self.stop_engine();
+        retired.and(delivered).unwrap_or_else(|panic| resume_unwind(panic))
+    }
+
+    fn stop_engine(&mut self) {
         let (id, prints_stats) = (self.side.id, self.context.site.config.stats);
         let Ok(mut turn) = self.enter() else {
             // A forked child's copy may have been made in the middle of a change, so it is never dropped.
-            mem::forget(self.side.shared.clone());
-            return delivered;
+            return mem::forget(self.side.shared.clone());
         };
         turn.engine.shut();
         let stats = prints_stats.then(|| turn.engine.stats());
@@ -153,13 +162,11 @@ impl Worker {
         self.context.service.release(id);
         fork::withdraw(id);
         stats.inspect(|stats| print_stats(id, stats));
-        delivered
     }
 
     fn deliver_last_messages(&mut self) -> Result<()> {
         let timeout = self.context.site.config.close_timeout;
         let mut turn = self.enter()?;
-        drop(turn.side.handlers.retire());
         let endpoints = turn.engine.endpoints_to_close();
         endpoints.iter().for_each(|&endpoint| turn.engine.begin_close(endpoint));
         turn.wait_until(Some(timeout), |engine, _| engine.is_all_closed().then_some(()));
@@ -186,7 +193,7 @@ fn print_stats(id: u64, stats: &Stats) {
 impl Drop for Worker {
     fn drop(&mut self) {
         if let Err(error) = self.shut() {
-            tracing::warn!("while closing a worker: {error}");
+            os::log!(warn, "while closing a worker: {error}");
         }
     }
 }

@@ -6,6 +6,9 @@
 
 use std::arch::asm;
 
+#[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+compile_error!("Lanewire runs on x86-64 and aarch64 only");
+
 /// # Safety
 /// `from` must be readable and `to` writable for `len` bytes. Where they overlap, the result is unspecified.
 #[inline(always)]

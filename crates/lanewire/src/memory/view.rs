@@ -3,13 +3,18 @@
 
 use std::{marker::PhantomData, ptr};
 
-/// Bytes that can be copied out but never lent as a slice, because a peer may be able to write them.
+/// Bytes that can be copied out but never lent as a slice, because a peer may be able to write them. Only one that
+/// breaks the protocol does, and then tears a payload, on which nothing is decided until it has been copied.
 #[derive(Clone, Copy)]
 pub struct View<'a> {
     start: *const u8,
     len: usize,
     borrow: PhantomData<&'a [u8]>,
 }
+
+#[derive(Clone, Copy)]
+#[repr(C, packed)]
+struct Unaligned(u64);
 
 impl<'a> View<'a> {
     /// # Safety
@@ -45,8 +50,8 @@ impl<'a> View<'a> {
         if index >= self.len / 8 {
             return 0;
         }
-        // SAFETY: the word lies inside the view.
-        u64::from_le(unsafe { self.start.add(index * 8).cast::<u64>().read_unaligned() })
+        // SAFETY: the word lies inside the view. The read is volatile, so that the value that was checked is the one used.
+        u64::from_le(unsafe { self.start.add(index * 8).cast::<Unaligned>().read_volatile() }.0)
     }
 
     /// Copies as many bytes as fit.

@@ -3,7 +3,7 @@
 
 use std::{
     io,
-    os::fd::{AsFd, OwnedFd},
+    os::fd::AsFd,
     ptr::{self, NonNull},
 };
 
@@ -12,7 +12,7 @@ use rustix::{
     mm::{Advice, MapFlags, ProtFlags, madvise, mmap, munmap},
 };
 
-use super::fork::Generation;
+use super::fork::{Descriptor, Generation};
 
 /// Zeroed memory that other processes may map too. Its pages cost nothing until they are touched.
 #[derive(Debug)]
@@ -29,8 +29,10 @@ unsafe impl Sync for Mapping {}
 
 impl Mapping {
     /// Makes the memory, and the file through which a peer can map it.
-    pub fn create(len: usize) -> io::Result<(Self, OwnedFd)> {
-        let file = memfd_create("lanewire", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+    pub fn create(len: usize) -> io::Result<(Self, Descriptor)> {
+        let file = Descriptor::open(|| {
+            Ok(memfd_create("lanewire", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?)
+        })?;
         ftruncate(&file, len as u64)?;
         fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
         Ok((Self::attach(&file, len)?, file))

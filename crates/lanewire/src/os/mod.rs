@@ -7,6 +7,7 @@ pub mod barrier;
 pub mod datagram;
 pub mod fork;
 pub mod host;
+mod log;
 pub mod mapping;
 pub mod poller;
 pub mod socket;
@@ -15,6 +16,7 @@ pub mod verbs;
 
 use std::{io, time::Instant};
 
+pub(crate) use log::log;
 use rustix::{
     process::{Resource, getrlimit},
     rand::{GetRandomFlags, getrandom},

@@ -15,6 +15,7 @@ use crate::{
     error::{Error, ErrorKind, Result},
     memory::Source,
     message::Endpoint,
+    os,
     transport::{
         Outlet,
         stream::{LaneId, Writer},
@@ -159,13 +160,13 @@ impl Engine {
         }
         self.activity += 1;
         match error.kind() {
-            _ if is_expected => tracing::debug!("{error}"),
+            _ if is_expected => os::log!(debug, "{error}"),
             ErrorKind::Closed => {
-                tracing::debug!("{error}");
+                os::log!(debug, "{error}");
                 self.notify(Notice::Closed(endpoint));
             }
             _ => {
-                tracing::warn!("{error}");
+                os::log!(warn, "{error}");
                 self.notify(Notice::Failed(error));
             }
         }

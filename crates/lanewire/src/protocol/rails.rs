@@ -222,7 +222,7 @@ impl Engine {
             is_up,
             reason,
         };
-        tracing::info!(peer = peer.label(), "{change}");
+        os::log!(info, peer = peer.label(), "{change}");
         self.notify(Notice::Lane(Box::new(change)));
     }
 

@@ -13,6 +13,7 @@ use crate::{
     error::{Error, ErrorKind, Result},
     memory::{Held, Landing, Payload, Source, Span, View},
     message::{Endpoint, Pattern, Status},
+    os,
     transport::Inlet,
     wire::{
         Malformed,
@@ -384,7 +385,7 @@ impl Engine {
         };
         match body {
             Some(body) => self.readmit(Arrival { order, status, body, is_charged: false }),
-            None => tracing::warn!(?status, "a withdrawn receive could not give its message back"),
+            None => os::log!(warn, ?status, "a withdrawn receive could not give its message back"),
         }
     }
 

@@ -13,6 +13,7 @@ use crate::{
     error::{Error, ErrorKind, Result},
     memory::{Source, Span},
     message::{Endpoint, Envelope, Flow, Level, Status},
+    os,
     transport::Outlet,
     wire::frame::{HEAD_LEN, Header, Kind, Mode, Reason},
 };
@@ -292,7 +293,7 @@ impl Engine {
         }
         match message.op {
             Some(op) => self.fail(op, error),
-            None => tracing::warn!("a message was not delivered: {error}"),
+            None => os::log!(warn, "a message was not delivered: {error}"),
         }
     }
 

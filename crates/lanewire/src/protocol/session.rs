@@ -345,7 +345,7 @@ impl Engine {
             (State::Connected, resource.name.clone(), explanation);
         (peer.session.fell_short, peer.reach.is_own) =
             (false, is_ring && peer.outlet.ring_socket().is_none());
-        tracing::info!(peer = peer.label(), lane = resource.name, "connected");
+        os::log!(info, peer = peer.label(), lane = resource.name, "connected");
         if self.is_closing {
             peer.session.farewell = Farewell::Delivering;
         }

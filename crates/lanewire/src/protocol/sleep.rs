@@ -178,7 +178,7 @@ impl Engine {
                 self.report(slot, Trouble::Broken(LaneId::tcp(rail), cause))
             }
             // Its peers then find their flows down, and move on or fail.
-            (Some(Err(cause)), Tap::Port(_)) => tracing::warn!("cannot watch a UDP port: {cause}"),
+            (Some(Err(cause)), Tap::Port(_)) => os::log!(warn, "cannot watch a UDP port: {cause}"),
             _ => {}
         }
     }

@@ -1,7 +1,7 @@
 //! The memory behind a region.
 #![allow(unsafe_code)]
 
-use std::{any::Any, io, os::fd::OwnedFd, sync::Arc};
+use std::{any::Any, io, sync::Arc};
 
 use rustix::fs::{FallocateFlags, fallocate};
 
@@ -9,7 +9,7 @@ use super::{Registry, mapped::Directory};
 use crate::{
     error::{Error, Result},
     memory::Span,
-    os::mapping::Mapping,
+    os::{fork::Descriptor, mapping::Mapping},
     transport::verbs::LONG_RUN,
 };
 
@@ -23,7 +23,7 @@ pub struct Backing {
 }
 
 enum Origin {
-    Allocated(Directory, OwnedFd),
+    Allocated(Directory, Descriptor),
     /// What keeps a user's bytes alive, unless the user does.
     Registered(Option<Box<dyn Any + Send>>),
 }
@@ -108,7 +108,7 @@ impl Backing {
     }
 
     /// The list of keys and the file through which a peer can map the bytes, if the library allocated them.
-    pub fn shareable(&self) -> Option<(&Directory, &OwnedFd)> {
+    pub fn shareable(&self) -> Option<(&Directory, &Descriptor)> {
         match &self.origin {
             Origin::Allocated(directory, file) => Some((directory, file)),
             Origin::Registered(_) => None,

@@ -5,8 +5,10 @@
 use std::{
     collections::BTreeMap,
     ops::Range,
-    os::fd::OwnedFd,
-    sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard},
+    sync::{
+        Arc, Mutex, PoisonError, RwLock, RwLockReadGuard,
+        atomic::{Ordering, fence},
+    },
 };
 
 use foldhash::HashMap;
@@ -14,7 +16,11 @@ use foldhash::HashMap;
 use super::{Backing, Key, Rights};
 use crate::{
     error::{Error, Result},
-    os::{fork::Generation, poller::Bell, verbs::Access},
+    os::{
+        fork::{Descriptor, Generation},
+        poller::Bell,
+        verbs::Access,
+    },
     transport::verbs::Pin,
     wire::frame::Reason,
 };
@@ -90,6 +96,8 @@ impl Registry {
                 window.backing.shareable().inspect(|(directory, _)| directory.unlist(key));
             }
         }
+        // A peer that reads what the owner writes next must then find its key gone.
+        fence(Ordering::Release);
     }
 
     /// # Safety
@@ -148,7 +156,7 @@ impl Table {
 
     /// The file that a peer on this host may map for this key.
     #[inline]
-    pub fn file(&self, key: Key) -> Option<&OwnedFd> {
+    pub fn file(&self, key: Key) -> Option<&Descriptor> {
         Some(self.windows.get(&key).filter(|window| window.is_mappable)?.backing.shareable()?.1)
     }
 }

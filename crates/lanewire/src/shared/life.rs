@@ -157,7 +157,7 @@ impl State {
         }
         // Nobody else may hear of it.
         if let Some(error) = self.finish_close() {
-            tracing::warn!("while closing a worker: {error}");
+            os::log!(warn, "while closing a worker: {error}");
         }
     }
 

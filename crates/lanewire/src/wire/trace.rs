@@ -3,7 +3,7 @@
 use tracing::level_filters::LevelFilter;
 
 use super::frame::{Frame, Head, Kind};
-use crate::{memory::Source, message::Endpoint};
+use crate::{memory::Source, message::Endpoint, os};
 
 /// How many bytes of a payload a dump shows.
 const SHOWN: usize = 64;
@@ -43,5 +43,5 @@ fn dump(event: &str, peer: Endpoint, head: Head, words: Source<'_>, payload: Sou
     }
     let hex = hex.join(" ");
     let kind = head.kind().map_or("unknown".into(), |kind| format!("{kind:?}"));
-    tracing::trace!(?peer, kind, mode = ?head.mode(), len = head.payload_len(), hex, "{event}");
+    os::log!(trace, ?peer, kind, mode = ?head.mode(), len = head.payload_len(), hex, "{event}");
 }

@@ -92,7 +92,7 @@ impl Switchboard {
         let (listener, had_spare) = (&self.listeners[key].socket, self.spare.take().is_some());
         match listener.accept() {
             Ok(socket) => {
-                tracing::warn!("turned a peer away: {}", os::describe(cause));
+                os::log!(warn, "turned a peer away: {}", os::describe(cause));
                 Line::new(socket, Noise::Failed).refuse(&Refusal::Limit(os::describe(cause)));
             }
             Err(again) if os::is_descriptor_limit(&again) && !had_spare => {
@@ -144,7 +144,7 @@ impl Switchboard {
             Ok(None) => {}
             Ok(Some(commit)) => self.events.push_back(Event::Knock { guest: key, commit: Box::new(commit) }),
             Err(fault) if fault.kind == ErrorKind::Incompatible => {
-                tracing::warn!(from = ?guest.line.socket.peer_address(), "refused a connection: {}", fault.text);
+                os::log!(warn, from = ?guest.line.socket.peer_address(), "refused a connection: {}", fault.text);
                 self.dismiss(key, &fault.text);
             }
             Err(fault) => self.dismiss(key, &fault.text),
@@ -155,7 +155,7 @@ impl Switchboard {
         // One that proved the secret and left was a peer whose other path answered first.
         if !self.guests.remove(key).is_greeted {
             self.strangers += 1;
-            tracing::debug!("dropped a stranger: {why}");
+            os::log!(debug, "dropped a stranger: {why}");
         }
     }
 

@@ -10,6 +10,7 @@ use crate::{
     error::ErrorKind,
     os::{
         self,
+        fork::Descriptor,
         socket::{Socket, would_block},
     },
     wire::{
@@ -127,7 +128,7 @@ impl Line {
     }
 
     /// Each side sends one short message and then waits, so a connected socket always has room for it.
-    pub fn send_sealed(&mut self, step: Step, clear: &[u8], file: Option<&OwnedFd>) -> Result<(), Fault> {
+    pub fn send_sealed(&mut self, step: Step, clear: &[u8], file: Option<&Descriptor>) -> Result<(), Fault> {
         let sealed =
             self.noise.seal(clear).ok_or(Fault::new(ErrorKind::System, "cannot encrypt the handshake"))?;
         let bytes = handshake::envelope(step, &sealed);

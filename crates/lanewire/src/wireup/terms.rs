@@ -9,7 +9,7 @@ use std::{
 use super::{Switchboard, Token, line::Fault, pairing};
 use crate::{
     error::ErrorKind,
-    os::{datagram::Port, poller::Interest},
+    os::{self, datagram::Port, poller::Interest},
     transport::cipher::Secrets,
     wire::handshake::Card,
 };
@@ -78,7 +78,7 @@ impl Switchboard {
         if terms.allows_udp {
             match self.port_at(terms.local, wanted).or_else(|_| self.port_at(terms.local, 0)) {
                 Ok(port) => terms.flow = Some((port, to)),
-                Err(cause) if terms.allows_tcp => tracing::debug!("no udp beside tcp: {cause}"),
+                Err(cause) if terms.allows_tcp => os::log!(debug, "no udp beside tcp: {cause}"),
                 Err(cause) => return Err(cause),
             }
         }

@@ -1,6 +1,11 @@
 //! Closing endpoints and workers.
 
-use std::{sync::mpsc::channel, thread, time::Instant};
+use std::{
+    panic::{AssertUnwindSafe, catch_unwind, resume_unwind},
+    sync::mpsc::channel,
+    thread,
+    time::Instant,
+};
 
 use lanewire::{Endpoint, ErrorKind, Filter, Flow, Worker};
 
@@ -20,6 +25,7 @@ between_workers!(
     both_sides_close_at_once,
     reconnecting_loses_and_repeats_nothing,
     closing_an_unused_endpoint_dials_nothing,
+    a_destructor_that_panics_does_not_keep_a_worker_open,
 );
 
 /// A sender that has not connected yet, its endpoint, and the receiver.
@@ -27,6 +33,23 @@ fn strangers(transport: Transport, settings: Settings<'_>) -> (Worker, Endpoint,
     let [mut sender, receiver] = [(); 2].map(|()| transport.worker_with(settings));
     let to = sender.connect(&receiver.address()).unwrap();
     (sender, to, receiver)
+}
+
+fn a_destructor_that_panics_does_not_keep_a_worker_open(transport: Transport) {
+    struct Bomb;
+    impl Drop for Bomb {
+        fn drop(&mut self) {
+            resume_unwind(Box::new("a destructor"));
+        }
+    }
+    let (mut sender, to, mut receiver) = strangers(transport, &[]);
+    let (bomb, _context) = (Bomb, sender.context().clone());
+    let from = receiver.connect(&sender.address()).unwrap();
+    sender.on_message(0, move |_| _ = std::hint::black_box(&bomb));
+    sender.send(to, 1, b"last").unwrap();
+    catch_unwind(AssertUnwindSafe(|| sender.close())).unwrap_err();
+    assert_eq!(*receiver.recv_payload(1).unwrap().1, *b"last");
+    failure(receiver.recv_payload(Filter::any().from(from)), ErrorKind::Closed);
 }
 
 fn an_endpoint_connects_again_after_a_disconnect(transport: Transport) {

@@ -19,7 +19,7 @@ on_every_transport!(
     an_endpoint_explains_its_lane,
     statistics_are_printed_at_close_and_only_when_asked_for,
 );
-between_workers!(traces_dump_frames_and_never_a_secret);
+between_workers!(traces_dump_frames_and_never_a_secret, a_subscriber_that_panics_disturbs_no_operation);
 
 fn counters_count_messages_and_bytes(transport: Transport) {
     let mut pair = Pair::new(transport);
@@ -82,14 +82,18 @@ fn statistics_are_printed_at_close_and_only_when_asked_for(transport: Transport)
 
 static TRACE: Mutex<String> = Mutex::new(String::new());
 
-/// Writes every event of every level to [`TRACE`].
-struct Recorder;
+fn record(event: &Event<'_>) {
+    let mut trace = TRACE.lock().unwrap();
+    write!(trace, "\n{}", event.metadata().level()).unwrap();
+    event.record(&mut |field: &Field, value: &dyn Debug| write!(trace, " {field}={value:?}").unwrap());
+}
+
+/// Takes every event of every level.
+struct Recorder(fn(&Event<'_>));
 
 impl Subscriber for Recorder {
     fn event(&self, event: &Event<'_>) {
-        let mut trace = TRACE.lock().unwrap();
-        write!(trace, "\n{}", event.metadata().level()).unwrap();
-        event.record(&mut |field: &Field, value: &dyn Debug| write!(trace, " {field}={value:?}").unwrap());
+        self.0(event);
     }
 
     fn enabled(&self, _: &Metadata<'_>) -> bool {
@@ -110,9 +114,26 @@ fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
+fn a_subscriber_that_panics_disturbs_no_operation(transport: Transport) {
+    isolated(|| {
+        let recorder = Recorder(|event| {
+            record(event);
+            std::panic::resume_unwind(Box::new("the subscriber's pipe is closed"))
+        });
+        tracing::subscriber::set_global_default(recorder).unwrap();
+        let mut pair = Pair::new(transport);
+        for len in [8, MIB] {
+            let send = pair.start_send(1, 1, len);
+            pair.expect_next(1, 1, len);
+            pair.expect_sent([send]);
+        }
+        assert_mentions(&*TRACE.lock().unwrap(), &["frame sent", "frame received", "connected"]);
+    });
+}
+
 fn traces_dump_frames_and_never_a_secret(transport: Transport) {
     isolated(|| {
-        tracing::subscriber::set_global_default(Recorder).unwrap();
+        tracing::subscriber::set_global_default(Recorder(record)).unwrap();
         let [mut server, mut client] = [(); 2].map(|()| transport.worker());
         let listener = server.listen("127.0.0.1:0").unwrap().to_string();
         transport.worker_with(&[("secret", "another")]).dial(&listener).unwrap_err();

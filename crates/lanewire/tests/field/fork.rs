@@ -29,6 +29,12 @@ fn fork<T>(inherited: T, work: impl FnOnce(T)) -> (Pid, T) {
     unsafe { libc::_exit(has_failed.into()) }
 }
 
+fn holds_shared_memory() -> bool {
+    let mut files =
+        std::fs::read_dir("/proc/self/fd").unwrap().flat_map(|entry| entry.unwrap().path().read_link());
+    files.any(|file| file.to_string_lossy().starts_with("/memfd:lanewire"))
+}
+
 fn inherited_handles_fail_and_a_new_context_works(transport: Transport) {
     let server = Role::new("server", |parent| serve(&parent, transport.worker()));
     isolated(|| {
@@ -38,9 +44,12 @@ fn inherited_handles_fail_and_a_new_context_works(transport: Transport) {
         echo(&mut worker, to, MIB).unwrap();
         let receives = [1, 2].map(|tag| worker.start_recv_payload(tag));
         let unused = worker.context().worker().unwrap();
+        let _region = worker.context().allocate(8).unwrap();
+        assert!(holds_shared_memory());
 
         let (child, (mut worker, receives, _)) =
             fork((worker, receives, unused), |(mut worker, [waited, dropped], unused)| {
+                assert!(!holds_shared_memory());
                 // Made first, so that its descriptors get the numbers that the inherited ones had.
                 let mut pair = Pair::new(transport);
                 failure(worker.send(to, 1, b""), ErrorKind::Forked);

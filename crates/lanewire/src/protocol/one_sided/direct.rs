@@ -9,7 +9,7 @@ use crate::{
     error::{Error, Result},
     memory::{Layout, Source, Span, racy_copy},
     message::Endpoint,
-    os::socket::would_block,
+    os::{self, socket::would_block},
     protocol::{Engine, peer::Peer},
     region::{self, Key, Mappings, Remote, Rights, Table, add_to_counter},
     transport::Outlet,
@@ -238,7 +238,7 @@ impl Engine {
         match socket.read_with_file(&mut bytes) {
             Ok((count, file)) => {
                 if let Some(Err(cause)) = file.map(|file| peer.reach.mappings.add(file?)) {
-                    tracing::debug!(peer = peer.label(), "a region stays unmapped: {cause}");
+                    os::log!(debug, peer = peer.label(), "a region stays unmapped: {cause}");
                 }
                 if count == bytes.len() || bytes[..count].contains(&COUNTER_MOVED) {
                     self.regions.wake_sleepers();

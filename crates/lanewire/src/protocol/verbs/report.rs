@@ -2,6 +2,7 @@
 
 use super::{Lane, State};
 use crate::{
+    os,
     protocol::{Engine, LaneChange, LaneStats, Notice},
     transport::verbs::RdmaWork,
     wireup::{Choice, Role},
@@ -55,7 +56,7 @@ impl Engine {
 
     pub(super) fn trace_connected(&self, slot: usize, number: u8) {
         let lane = self.lanes_of(slot).find(|lane| lane.number == number).map(|lane| self.lane_name(lane));
-        tracing::info!(peer = self.peers[slot].label(), lane, "connected");
+        os::log!(info, peer = self.peers[slot].label(), lane, "connected");
     }
 
     /// Tells the user if a lane that has worked is now down, or back.
@@ -74,7 +75,7 @@ impl Engine {
             is_up,
             reason: lane.fault.clone().unwrap_or_else(|| "it answers again".into()),
         };
-        tracing::info!(peer = self.peers[slot].label(), "{change}");
+        os::log!(info, peer = self.peers[slot].label(), "{change}");
         self.notify(Notice::Lane(Box::new(change)));
     }
 }

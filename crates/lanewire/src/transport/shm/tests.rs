@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::collections::VecDeque;
+use std::os::fd::AsFd;
 
 use proptest::{collection::vec, prelude::*};
 
@@ -92,7 +93,8 @@ proptest! {
 fn memory_that_could_shrink_or_has_another_size_is_refused() {
     let unsealed = rustix::fs::memfd_create("test", rustix::fs::MemfdFlags::CLOEXEC).unwrap();
     rustix::fs::ftruncate(&unsealed, PAIR_LEN as u64).unwrap();
-    for file in [unsealed, Mapping::create(PAIR_LEN / 2).unwrap().1] {
+    let (_, short) = Mapping::create(PAIR_LEN / 2).unwrap();
+    for file in [unsealed.as_fd(), short.as_fd()] {
         assert!(
             Mapping::attach(file, PAIR_LEN)
                 .unwrap_err()

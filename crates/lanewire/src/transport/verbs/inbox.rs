@@ -46,7 +46,7 @@ impl Inbox {
         self.spent.extend(ids.filter(|id| id & RECEIVE != 0).map(|id| id as u16));
         if let Err(cause) = self.refill() {
             // Only a device that has failed refuses, and then its connections fail too.
-            tracing::warn!("cannot post receive buffers: {cause}");
+            crate::os::log!(warn, "cannot post receive buffers: {cause}");
         }
         self.count = self.queues.poll(&mut self.completions);
         self.count != 0

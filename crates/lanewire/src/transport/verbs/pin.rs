@@ -40,7 +40,7 @@ impl Pin {
                 Ok(_) => work.registrations += 1,
                 Err(cause) => {
                     work.refused_registrations += 1;
-                    tracing::warn!("cannot register {} bytes, so they are copied: {cause}", self.len);
+                    crate::os::log!(warn, "cannot register {} bytes, so they are copied: {cause}", self.len);
                 }
             }
             all.push((device.clone(), made.ok()));

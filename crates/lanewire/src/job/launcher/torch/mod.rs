@@ -88,7 +88,8 @@ impl Client {
         let port = port.ok_or_else(|| misconfigured("MASTER_PORT must be from 1 to 65535"))?;
         let (master, secret) = (Master { host, port }, config.secret.0.as_deref());
         if secret.is_none() {
-            tracing::warn!(
+            os::log!(
+                warn,
                 "without LANEWIRE_SECRET, whoever can reach {master} can connect to this job's ranks"
             );
         }
