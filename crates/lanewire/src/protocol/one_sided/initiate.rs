@@ -1,4 +1,4 @@
-//! How an access begins and ends at its initiator.
+//! How an access begins at its initiator.
 #![allow(unsafe_code)]
 
 use std::{
@@ -9,11 +9,10 @@ use std::{
 use super::direct::{Course, Errand, LongCopy, SLICE};
 use crate::{
     error::{Error, Result},
-    memory::{Landing, Source, Span},
+    memory::{Source, Span},
     message::{Endpoint, Envelope, Flow, Level, Status},
     protocol::{
-        Engine, Notice, OpId,
-        incoming::Owner,
+        Engine, OpId,
         ops::Phase,
         outgoing::{Hold, Outgoing},
         tasks::Work,
@@ -21,9 +20,8 @@ use crate::{
     region::{MAX_FETCH, Remote, Tally},
     transport::{Outlet, verbs::Way},
     wire::{
-        Malformed,
         access::{Action, Spread},
-        frame::{Carriage, Header, Kind, Mode, Reason},
+        frame::{Header, Kind},
     },
 };
 
@@ -335,104 +333,5 @@ impl Engine {
             .filter(|peer| peer.reach.issued != peer.reach.flushed || peer.reach.failure.is_some())
             .map(|peer| peer.endpoint)
             .collect()
-    }
-
-    pub(in crate::protocol) fn defer_failure(&mut self, slot: usize, error: Error) {
-        self.peers[slot].reach.failure.get_or_insert(error.clone());
-        self.notify(Notice::Failed(error));
-    }
-
-    /// Counts one open access fewer, which may let a later one start.
-    pub(in crate::protocol) fn close_access(&mut self, slot: usize) {
-        let peer = &mut self.peers[slot];
-        peer.outbound.open = peer.outbound.open.saturating_sub(1);
-        if peer.clear_below == 0 && !peer.has_ended() {
-            self.schedule_pump(slot);
-        }
-    }
-
-    pub(in crate::protocol) fn on_answer(
-        &mut self,
-        slot: usize,
-        id: OpId,
-        refusal: Option<Reason>,
-        carriage: Carriage<'_>,
-    ) -> Result<(), Malformed> {
-        let (source, len) = (self.peers[slot].endpoint, carriage.len());
-        // A get that timed out or was abandoned is still answered.
-        let op = self
-            .ops
-            .get(id)
-            .filter(|op| op.phase == Phase::Fetching && op.status.source == source && op.arrival == 0);
-        if op.as_ref().is_some_and(|op| len != if refusal.is_some() { 0 } else { op.sink.len() }) {
-            return Err(Malformed("an answer has the wrong length"));
-        }
-        match (carriage, op) {
-            (Carriage::Transfer { id: transfer, .. }, op) => {
-                let sink = op.as_ref().map(|op| op.sink.clone());
-                self.expect(
-                    slot,
-                    transfer,
-                    len,
-                    Mode::Pushed,
-                    Owner::Fetch(sink.is_some().then_some(id)),
-                    false,
-                )?;
-                if let (Some(sink), Some(incoming)) = (sink, self.peers[slot].incoming.get_mut(&transfer)) {
-                    incoming.landing = Landing::in_span(sink);
-                    let op = &mut self.ops[id.index()];
-                    let request = std::mem::replace(&mut op.transfer, transfer);
-                    op.arrival = 1;
-                    self.retire(slot, request);
-                }
-            }
-            (Carriage::Whole(bytes), Some(op)) => {
-                op.sink.write(0, bytes);
-                let request = op.transfer;
-                self.retire(slot, request);
-                self.peers[slot].counters.count_received(len);
-                let error = refusal.map(|reason| self.refusal(slot, reason, 0));
-                self.settle_fetch(slot, Some(id), error);
-            }
-            (Carriage::Whole(_), None) => self.close_access(slot),
-        }
-        Ok(())
-    }
-
-    pub(in crate::protocol) fn settle_fetch(&mut self, slot: usize, id: Option<OpId>, error: Option<Error>) {
-        self.close_access(slot);
-        let Some(id) = id else { return };
-        self.ops[id.index()].arrival = 0;
-        match error {
-            Some(error) => self.fail(id.index(), error),
-            None => self.finish_fetch(id.index()),
-        }
-    }
-
-    fn finish_fetch(&mut self, index: usize) {
-        let op = &mut self.ops[index];
-        let (reach, len) = (&mut self.peers[op.status.source.slot()].reach, op.status.len);
-        match op.sequel() {
-            Some(Sequel::Count(tally)) => tally.add(len as u64),
-            Some(&Sequel::Flush { issued, reports }) => {
-                reach.flushed = reach.flushed.max(issued);
-                if let Some(error) = reach.failure.take_if(|_| reports) {
-                    return self.fail(index, error);
-                }
-            }
-            _ => {}
-        }
-        self.complete(index);
-    }
-
-    pub(in crate::protocol) fn withdraw_fetch(&mut self, index: usize) {
-        let op = &mut self.ops[index];
-        if std::mem::take(&mut op.arrival) == 0 {
-            return self.withdraw_send(index);
-        }
-        if let Some(incoming) = self.peers[op.status.source.slot()].incoming.get_mut(&op.transfer) {
-            incoming.landing.discard();
-            incoming.owner = Owner::Fetch(None);
-        }
     }
 }

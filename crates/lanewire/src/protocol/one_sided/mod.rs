@@ -1,6 +1,7 @@
 //! Puts, gets and atomics. `direct` does them in a peer's mapped memory; otherwise `initiate` sends them as
-//! frames, which the target's engine executes in `serve`.
+//! frames, which the target's engine executes in `serve`, and `answers` ends them.
 
+mod answers;
 mod direct;
 mod initiate;
 mod serve;

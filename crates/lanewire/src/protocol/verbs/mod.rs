@@ -1,7 +1,8 @@
-//! A session's verbs lanes. `lanes` connects them and replaces those that fail, and `intake` reads them. `accesses` and
+//! A session's verbs lanes. `connect` makes them, `lanes` keeps them, and `intake` reads them. `accesses` and
 //! `loans` turn puts, gets and long messages into `moves`, and back into frames where that fails.
 
 mod accesses;
+mod connect;
 mod intake;
 mod lanes;
 mod loans;

@@ -1,0 +1,89 @@
+//! The handshake on one path, as its dialler sees it.
+
+use std::time::Instant;
+
+use super::DialName;
+use crate::{
+    error::ErrorKind,
+    os::{mapping::Mapping, poller::Interest, socket::Socket},
+    transport::shm,
+    wire::handshake::{Card, Commit, Request, Standing, Step},
+    wireup::{
+        Candidate, Path, Token,
+        line::{Fault, Line},
+        listeners::unix_name,
+        noise::{Noise, SharedKey},
+        switchboard::Identity,
+        terms,
+    },
+};
+
+/// The end of a handshake that succeeded.
+pub type Accepted = (Line, Card, Option<Mapping>, Standing);
+
+pub enum Stage {
+    Untried,
+    Asking(Line, Instant),
+    Answered(Line, Card),
+    Committed(Line, Card, Option<Mapping>, Instant),
+    Failed(Fault),
+}
+
+pub struct Attempt {
+    pub candidate: Candidate,
+    /// The worker that the request asks for, or 0, and the key that goes with that.
+    pub credentials: (u64, SharedKey),
+    pub stage: Stage,
+}
+
+impl Attempt {
+    pub fn start(&self, own: &Identity, name: DialName, now: Instant) -> Result<Stage, Fault> {
+        let (worker, key) = self.credentials;
+        let socket = match self.candidate.path {
+            Path::Tcp { from, to } => Socket::dial_tcp(from, to)?,
+            _ => Socket::dial_unix(&unix_name(worker))?,
+        };
+        let mut line = Line::new(socket, Noise::new(key, worker, true));
+        let noise =
+            line.noise.seal(&[]).ok_or(Fault::new(ErrorKind::System, "cannot start the handshake"))?;
+        line.prepare(Step::Request, &Request { worker, noise: &noise }.encode());
+        line.send_prepared()?;
+        let interest = if line.is_connecting() { Interest::ReadWrite } else { Interest::Read };
+        own.poller.add(&line.socket, Token::Dial(name).bits(), interest)?;
+        let config = &own.site.config;
+        let patience = if line.is_connecting() {
+            config.peer_timeout.min(config.connect_timeout).mul_f32(0.9)
+        } else {
+            config.connect_timeout
+        };
+        Ok(Stage::Asking(line, now + patience))
+    }
+
+    pub fn is_live(&self) -> bool {
+        !matches!(self.stage, Stage::Failed(_))
+    }
+}
+
+pub fn stalled(own: &Identity) -> Fault {
+    let waited = own.site.config.connect_timeout;
+    let text = format!(
+        "its host took the connection, but the process gave no answer in {waited:?} (LANEWIRE_CONNECT_TIMEOUT)"
+    );
+    Fault::new(ErrorKind::TimedOut, text)
+}
+
+pub fn commit_to(
+    own: &Identity,
+    path: Path,
+    mut line: Line,
+    card: Card,
+    commit: &Commit,
+    now: Instant,
+) -> Result<Stage, Fault> {
+    let (mapping, file) = match path {
+        Path::Shm => Some(Mapping::create(shm::PAIR_LEN)?).unzip(),
+        _ => terms::check_network(&own.card, &card).map(|()| (None, None))?,
+    };
+    line.send_sealed(Step::Commit, &commit.encode(), file.as_ref())?;
+    Ok(Stage::Committed(line, card, mapping, now + own.site.config.connect_timeout))
+}

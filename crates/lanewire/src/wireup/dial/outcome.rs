@@ -1,0 +1,62 @@
+//! What a dial ends in: a connection or a failure, and the reason for each path that was not taken.
+
+use std::mem;
+
+use super::{
+    Dial, DialName,
+    attempt::{Accepted, Stage},
+};
+use crate::{
+    error::ErrorKind,
+    wireup::{Connection, Event, Explanation, Medium, Path, Terms, line::Line, switchboard::Identity},
+};
+
+impl Dial {
+    pub(super) fn connection(
+        &mut self,
+        own: &Identity,
+        chosen: usize,
+        (line, card, mapping, standing): Accepted,
+    ) -> Option<Connection> {
+        let (Line { socket, noise, .. }, candidate) = (line, self.attempts[chosen].candidate.clone());
+        let medium = match candidate.path {
+            Path::Tcp { to, .. } => {
+                // Packets come from the address that the kernel has made of a wildcard or a mapped one.
+                let to = socket.peer_address().unwrap_or(to);
+                let terms = Terms::new(&own.card, &card, socket.local_address()?.ip(), to, noise.secrets()?);
+                Medium::Network(Box::new(terms))
+            }
+            _ => Medium::Memory(mapping?),
+        };
+        let explanation = self.success(own, chosen);
+        Some(Connection { socket, medium, is_dialler: true, candidate, card, standing, explanation })
+    }
+
+    fn success(&mut self, own: &Identity, chosen: usize) -> Explanation {
+        let winner = &self.attempts[chosen].candidate;
+        let others = self.attempts.iter().enumerate().filter(|&(index, _)| index != chosen);
+        let others = others.map(|(index, attempt)| match &attempt.stage {
+            Stage::Failed(fault) => attempt.candidate.refused(&fault.text),
+            _ if index < chosen => {
+                attempt.candidate.refused(format!("it had not answered when {} did", winner.remote))
+            }
+            _ => attempt
+                .candidate
+                .refused(format!("{} to {} ranks higher", winner.resource.name, winner.remote)),
+        });
+        winner.explanation(&own.site, others.chain(mem::take(&mut self.refusals)).collect())
+    }
+
+    pub(super) fn failure(&mut self, name: DialName) -> Event {
+        let telling = [ErrorKind::Incompatible, ErrorKind::Limit, ErrorKind::TimedOut];
+        let kind = telling.into_iter().find(|&kind| self.faults().any(|(_, fault)| fault.kind == kind));
+        let mut refusals: Vec<_> =
+            self.faults().map(|(candidate, fault)| candidate.refused(&fault.text)).collect();
+        refusals.append(&mut self.refusals);
+        Event::Failed {
+            name,
+            kind: kind.unwrap_or(if self.met_limit { ErrorKind::Limit } else { ErrorKind::Unreachable }),
+            explanation: Explanation { refusals, ..Explanation::default() },
+        }
+    }
+}

@@ -1,0 +1,231 @@
+//! Which path is tried when, and which one is committed to.
+
+use std::{
+    io, mem,
+    time::{Duration, Instant},
+};
+
+use super::{
+    Dial, DialName,
+    attempt::{Accepted, Attempt, Stage, commit_to, stalled},
+};
+use crate::{
+    error::ErrorKind,
+    os::{self, poller::Interest},
+    wire::handshake::{Card, Commit, Reply, Step, Verdict},
+    wireup::{
+        Candidate, Event, Path, Token,
+        line::{Fault, Prospect},
+        noise::SharedKey,
+        select,
+        switchboard::Identity,
+        terms,
+    },
+};
+
+/// A path's head start over the next.
+const STAGGER: Duration = Duration::from_millis(50);
+const RETRY: Duration = Duration::from_millis(40);
+/// A worker that is redialled is given up after hanging up this often.
+const MAX_HANG_UPS: u32 = 8;
+
+impl Dial {
+    fn is_redial(&self) -> bool {
+        self.standing.epoch != 0 && !self.standing.adds_rail
+    }
+
+    pub(in crate::wireup) fn deadline(&self) -> Instant {
+        let deadlines = self.attempts.iter().filter_map(|attempt| match attempt.stage {
+            Stage::Asking(_, at) | Stage::Committed(.., at) => Some(at),
+            Stage::Untried if self.may_start_more() => Some(self.next_start),
+            _ => None,
+        });
+        deadlines.min().unwrap_or(self.next_start)
+    }
+
+    pub(super) fn has_committed(&self) -> bool {
+        self.attempts.iter().any(|attempt| matches!(attempt.stage, Stage::Committed(..)))
+    }
+
+    /// A connected Unix socket proves that the worker is there, so nothing slower is tried beside it.
+    fn may_start_more(&self) -> bool {
+        let holds_off = |attempt: &Attempt| {
+            attempt.candidate.path == Path::Shm && matches!(attempt.stage, Stage::Asking(..))
+        };
+        !self.has_committed() && !self.attempts.iter().any(holds_off)
+    }
+
+    pub(super) fn advance(&mut self, own: &Identity, name: DialName) -> Option<Event> {
+        let now = os::now();
+        for index in 0..self.attempts.len() {
+            let stage = mem::replace(&mut self.attempts[index].stage, Stage::Untried);
+            let was_live = !matches!(stage, Stage::Failed(_));
+            self.attempts[index].stage = match self.listen(own, name, stage, now) {
+                Ok(Ok(stage)) => stage,
+                Ok(Err(accepted)) => match self.connection(own, index, accepted) {
+                    Some(connection) => {
+                        return Some(Event::Connected { name, connection: Box::new(connection) });
+                    }
+                    None => Stage::Failed(io::Error::from(io::ErrorKind::UnexpectedEof).into()),
+                },
+                Err(fault) => Stage::Failed(fault),
+            };
+            if was_live && !self.attempts[index].is_live() {
+                self.next_start = now;
+            }
+        }
+        if self.faults().any(|(_, fault)| fault.prospect == Prospect::Final) {
+            return Some(self.failure(name));
+        }
+        self.consider_upgrade(own, now);
+        while self.act(own, name, now) {}
+        if self.attempts.iter().any(Attempt::is_live) || self.retry(own, now) {
+            return None;
+        }
+        Some(self.failure(name))
+    }
+
+    /// Reads what one attempt's socket has. The inner `Err` is the end of a handshake that succeeded.
+    fn listen(
+        &mut self,
+        own: &Identity,
+        name: DialName,
+        stage: Stage,
+        now: Instant,
+    ) -> Result<Result<Stage, Accepted>, Fault> {
+        Ok(Ok(match stage {
+            Stage::Asking(mut line, deadline) if line.is_connecting() => {
+                line.send_prepared()?;
+                if !line.is_connecting() {
+                    own.poller.change(&line.socket, Token::Dial(name).bits(), Interest::Read)?;
+                    Stage::Asking(line, now + own.site.config.connect_timeout)
+                } else if now < deadline {
+                    Stage::Asking(line, deadline)
+                } else {
+                    return Err(io::Error::other(
+                        "nothing answered in time; a firewall may drop the packets",
+                    )
+                    .into());
+                }
+            }
+            Stage::Asking(mut line, deadline) => match line.receive_sealed(Step::Reply)? {
+                Some(body) => Stage::Answered(line, self.check_reply(own, Reply::decode(&body)?)?),
+                None if now < deadline => Stage::Asking(line, deadline),
+                None => return Err(stalled(own)),
+            },
+            Stage::Answered(line, _) if line.socket.has_hung_up() => {
+                return Err(io::Error::from(io::ErrorKind::UnexpectedEof).into());
+            }
+            Stage::Committed(mut line, card, mapping, deadline) => {
+                match line.receive_sealed(Step::Verdict)? {
+                    Some(body) => match Verdict::decode(&body)? {
+                        Verdict::Accepted(standing) => {
+                            return Ok(Err((line, card, mapping, standing)));
+                        }
+                        Verdict::Forgotten => {
+                            return Err(Fault::new(ErrorKind::PeerLost, "the peer has ended this session"));
+                        }
+                        Verdict::Crossed if self.standing.adds_rail => {
+                            return Err(Fault::new(ErrorKind::Unreachable, "the peer is connecting afresh"));
+                        }
+                        // The peer's own connection should arrive before the next try.
+                        Verdict::Crossed if now < self.started + own.site.config.connect_timeout => {
+                            self.next_start = now + 5 * RETRY;
+                            Stage::Untried
+                        }
+                        Verdict::Crossed => {
+                            return Err(Fault::new(
+                                ErrorKind::TimedOut,
+                                "the peer holds on to an older connection",
+                            ));
+                        }
+                    },
+                    None if now < deadline => Stage::Committed(line, card, mapping, deadline),
+                    None => return Err(stalled(own)),
+                }
+            }
+            unchanged => unchanged,
+        }))
+    }
+
+    fn check_reply(&mut self, own: &Identity, reply: Reply) -> Result<Card, Fault> {
+        if self.expected.is_some_and(|worker| worker != reply.card.address.worker) {
+            return Err(Fault::new(
+                ErrorKind::Unreachable,
+                "a new instance listens there; the old one is gone",
+            ));
+        }
+        terms::check_partition(&own.card, &reply.card)?;
+        self.listener_port = self.listener_port.or(reply.listener_port);
+        Ok(reply.card)
+    }
+
+    /// A listener's first answer tells who is there, and so whether shared memory leads there too.
+    fn consider_upgrade(&mut self, own: &Identity, now: Instant) {
+        let answer = self.attempts.iter().find_map(|attempt| match &attempt.stage {
+            Stage::Answered(_, card) if self.expected.is_none() => Some(card.address.clone()),
+            _ => None,
+        });
+        let Some(address) = answer else { return };
+        (self.expected, self.next_start) = (Some(address.worker), now);
+        match select::shared_memory(&own.site, &address) {
+            Ok(candidate) => {
+                let credentials = (address.worker, SharedKey::from_secret(&address.secret));
+                self.attempts.insert(0, Attempt { candidate, credentials, stage: Stage::Untried });
+            }
+            Err(refusal) => self.refusals.push(refusal),
+        }
+    }
+
+    /// Commits to an answer or starts the next path. True if something changed.
+    fn act(&mut self, own: &Identity, name: DialName, now: Instant) -> bool {
+        if !self.may_start_more() {
+            return false;
+        }
+        let is_ready = |attempt: &&mut Attempt| matches!(attempt.stage, Stage::Answered(..) | Stage::Untried);
+        let mut ready = self.attempts.iter_mut().filter(is_ready);
+        let Some(attempt) = ready.next() else { return false };
+        let outcome = match mem::replace(&mut attempt.stage, Stage::Untried) {
+            Stage::Answered(line, card) => {
+                let commit = Commit {
+                    standing: self.standing,
+                    listener_port: self.listener_port,
+                    card: own.card.clone(),
+                };
+                self.standing.epoch = self.standing.epoch.saturating_add(u32::from(self.standing.epoch != 0));
+                commit_to(own, attempt.candidate.path, line, card, &commit, now)
+            }
+            _ if now < self.next_start => return false,
+            _ => attempt.start(own, name, now).inspect(|_| self.next_start = now + STAGGER),
+        };
+        attempt.stage = outcome.unwrap_or_else(|fault| {
+            self.next_start = now;
+            Stage::Failed(fault)
+        });
+        true
+    }
+
+    pub(super) fn faults(&self) -> impl Iterator<Item = (&Candidate, &Fault)> {
+        self.attempts.iter().filter_map(|attempt| match &attempt.stage {
+            Stage::Failed(fault) => Some((&attempt.candidate, fault)),
+            _ => None,
+        })
+    }
+
+    /// Starts another round if all paths have failed, but one of them may not the next time.
+    fn retry(&mut self, own: &Identity, now: Instant) -> bool {
+        let has = |prospect| self.faults().any(|(_, fault)| fault.prospect == prospect);
+        let is_worth_it = match (has(Prospect::Hopeless), has(Prospect::Doubtful)) {
+            (true, _) => false,
+            (false, true) => self.hang_ups < MAX_HANG_UPS,
+            (false, false) => self.is_redial(),
+        };
+        let hung_up = has(Prospect::Doubtful);
+        if !is_worth_it || now + RETRY >= self.started + own.site.config.peer_timeout.mul_f32(0.9) {
+            return false;
+        }
+        (self.next_start, self.hang_ups) = (now + RETRY, self.hang_ups + u32::from(hung_up));
+        self.attempts.iter_mut().for_each(|attempt| attempt.stage = Stage::Untried);
+        true
+    }
+}
