@@ -124,7 +124,7 @@ unsafe extern "C" fn wait(
         if outcome != -FI_EAGAIN as isize || deadline.is_some_and(|deadline| Instant::now() >= deadline) {
             return outcome;
         }
-        sleep_on(bell.as_fd(), deadline);
+        sleep_on([bell.as_fd()], deadline);
     }
 }
 

@@ -83,6 +83,7 @@ impl Watch {
     pub fn wait<T>(&self, timeout: c_int, mut check: impl FnMut() -> Option<T>) -> Outcome<Option<T>> {
         let alarm = self.alarm.as_ref().ok_or(FI_EINVAL)?;
         let (deadline, mut busy_at) = (deadline_after(timeout), Instant::now());
+        let mut own_bell = None;
         loop {
             let mut access = self.domain.access_quietly();
             let (mut found, mut has_moved) = (check(), false);
@@ -103,8 +104,15 @@ impl Watch {
                 if let Some(found) = check() {
                     return Ok(Some(found));
                 }
+                // Another thread that waits here may silence the alarm's bell before this one has heard it.
+                let bell = match &mut own_bell {
+                    Some(bell) => bell,
+                    none => none.insert(Arc::new(Bell::new()?)),
+                };
+                bell.silence();
+                access.add_sleeper(bell);
                 drop(access);
-                sleep_on(alarm.descriptor.as_fd(), deadline);
+                sleep_on([alarm.descriptor.as_fd(), bell.as_fd()], deadline);
             }
         }
     }
@@ -204,7 +212,7 @@ pub fn deadline_after(milliseconds: c_int) -> Option<Instant> {
 }
 
 /// May return early: the caller looks again anyway.
-pub fn sleep_on(descriptor: BorrowedFd<'_>, deadline: Option<Instant>) {
+pub fn sleep_on<const N: usize>(descriptors: [BorrowedFd<'_>; N], deadline: Option<Instant>) {
     let left = deadline.and_then(|at| Timespec::try_from(at.saturating_duration_since(Instant::now())).ok());
-    let _ = poll(&mut [PollFd::new(&descriptor, PollFlags::IN)], left.as_ref());
+    let _ = poll(&mut descriptors.map(|each| PollFd::from_borrowed_fd(each, PollFlags::IN)), left.as_ref());
 }

@@ -86,7 +86,7 @@ impl Patience {
                 if worker.arm().is_ok_and(|is_armed| is_armed)
                     && let Ok(descriptor) = worker.descriptor()
                 {
-                    sleep_on(descriptor, Some(now + NAP));
+                    sleep_on([descriptor], Some(now + NAP));
                 }
             }
         }

@@ -67,6 +67,23 @@ fn a_counter_wakes_its_waiter_at_the_threshold_or_an_error() {
 }
 
 #[test]
+fn a_waiter_that_sleeps_on_does_not_take_the_wake_up_of_another() {
+    const ROUNDS: u64 = 100;
+    let (node, start) = (&Setup::default().node(), Instant::now());
+    let wait_for = move |count: u64| invoke!(node.counter, ops => wait(count, FOR_EVER) as i32);
+    thread::scope(|scope| {
+        let patient = [(); 3].map(|()| scope.spawn(move || wait_for(ROUNDS)));
+        for count in 1..=ROUNDS {
+            let waiter = scope.spawn(move || wait_for(count));
+            thread::sleep(Duration::from_millis(1));
+            assert_eq!(invoke!(node.counter, ops => add(1u64) as i32), 0);
+            assert!(waiter.join().unwrap() == 0 && start.elapsed() < PATIENCE, "nothing woke the waiter");
+        }
+        assert_eq!(patient.map(|waiter| waiter.join().unwrap()), [0; 3]);
+    });
+}
+
+#[test]
 fn the_descriptor_is_readable_when_a_message_comes() {
     on_each_transport(|| {
         let mut setup = Setup::default();
