@@ -142,6 +142,9 @@ impl Engine {
         if !session.is_pinned {
             self.remember_departure(endpoint);
         }
+        if error.kind() != ErrorKind::Closed {
+            self.drop_messages_behind_gaps(slot);
+        }
         for id in self.peers[slot].incoming.keys().copied().collect::<BTreeSet<_>>() {
             self.give_up(slot, id);
         }
@@ -214,7 +217,7 @@ impl Engine {
             let by_address = matches!(peer.session.route, Route::Address(_));
             if peer.listed.inbox
                 || !peer.inbox.is_empty()
-                || (by_address && self.unmatched.has_any_from(endpoint))
+                || (by_address && self.unmatched.sent_by(endpoint).next().is_some())
             {
                 self.departed.push_back(endpoint);
                 return;

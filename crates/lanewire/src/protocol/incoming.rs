@@ -196,18 +196,19 @@ impl Engine {
         }
     }
 
+    pub(super) fn discard_unmatched(&mut self, order: u64) {
+        if let Some(arrival) = self.unmatched.position_of(order).map(|position| self.unmatched.take(position))
+        {
+            self.refund(arrival.status.len, arrival.is_charged);
+        }
+    }
+
     /// Forgets a transfer whose payload will never come.
     pub(super) fn give_up(&mut self, slot: usize, id: u64) {
         self.stop_borrowing(slot, id);
         let Some(Incoming { owner, .. }) = self.peers[slot].incoming.remove(&id) else { return };
         match owner {
-            Owner::Unmatched(order) => {
-                if let Some(arrival) =
-                    self.unmatched.position_of(order).map(|position| self.unmatched.take(position))
-                {
-                    self.refund(arrival.status.len, arrival.is_charged);
-                }
-            }
+            Owner::Unmatched(order) => self.discard_unmatched(order),
             Owner::Claim(index) => {
                 if let Some(arrival) = &mut self.ops[index].extra().claim {
                     arrival.body = Body::Gone;

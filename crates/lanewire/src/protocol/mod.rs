@@ -8,6 +8,7 @@ mod close;
 mod credit;
 mod dispatch;
 mod flush;
+mod gaps;
 mod incoming;
 mod intake;
 mod matching;

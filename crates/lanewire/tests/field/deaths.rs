@@ -1,11 +1,12 @@
 //! Peers that are killed, stopped, busy, or gone right after their last message.
 
 use std::{
+    sync::mpsc::channel,
     thread,
     time::{Duration, Instant},
 };
 
-use lanewire::{Address, Envelope, ErrorKind, Filter};
+use lanewire::{Address, Envelope, ErrorKind, Filter, Level};
 
 use crate::{
     server::{echo, serve},
@@ -20,6 +21,7 @@ between_workers!(
     a_client_killed_in_a_flood_spares_the_others,
     a_receiver_killed_in_mid_transfer_gives_the_buffer_back,
     a_sender_killed_in_mid_transfer_delivers_no_part,
+    no_message_takes_the_place_of_one_that_died_with_its_sender,
     a_stopped_peer_is_late_but_not_lost,
     a_stopped_peer_delays_close_only_until_its_deadline,
     a_peer_that_computes_is_not_lost,
@@ -123,7 +125,8 @@ fn a_sender_killed_in_mid_transfer_delivers_no_part(transport: Transport) {
     let sender = Role::new("sender", |parent| {
         let mut worker = transport.worker();
         let to = worker.connect(&parent.hear()).unwrap();
-        let _sends = [LONG, LONG, 8].map(|len| worker.start_send(to, 1, vec![0u8; len]));
+        let _sends =
+            [(1, LONG), (1, LONG), (3, 8)].map(|(tag, len)| worker.start_send(to, tag, vec![0u8; len]));
         worker.send(to, 2, b"").unwrap();
         parent.wait();
     });
@@ -138,10 +141,36 @@ fn a_sender_killed_in_mid_transfer_delivers_no_part(transport: Transport) {
     assert_eq!(failure(worker.wait(receive), ErrorKind::PeerLost).peer(), Some(from));
     assert!(killed.elapsed() < NOTICED_WITHIN);
     // What had arrived whole is still there, and what was only announced is not.
-    assert_eq!(worker.recv_payload(Filter::tag(1).from(from)).unwrap().0.len(), 8);
+    assert_eq!(worker.recv_payload(Filter::tag(3).from(from)).unwrap().0.len(), 8);
     failure(worker.recv_payload(Filter::tag(1).from(from)), ErrorKind::PeerLost);
     assert_eq!(worker.stats().unwrap().unmatched_bytes, 0);
     transport.assert_used_by(&mut worker);
+}
+
+fn no_message_takes_the_place_of_one_that_died_with_its_sender(transport: Transport) {
+    const LENGTHS: [usize; 3] = [4, LONG, 8];
+    let sender = Role::new("sender", |parent| {
+        let mut worker = transport.worker();
+        let to = worker.connect(&parent.hear()).unwrap();
+        let _sends = LENGTHS.map(|len| {
+            [worker.start_send(to, 1, vec![0u8; len]), worker.start_send_active(to, 1, vec![0u8; len])]
+        });
+        worker.send(to, Envelope::tag(2).level(Level::Delivered), b"").unwrap();
+        parent.say("sent");
+        parent.wait();
+    });
+    let (mut sender, mut worker, (record, handled)) = (sender.spawn(), transport.worker(), channel());
+    worker.on_message(1, move |message| record.send(message.payload().len()).unwrap());
+    // Only the service thread works until the sender has gone, so neither long payload is asked for.
+    sender.say(worker.address());
+    sender.hear::<String>();
+    sender.kill();
+    let from = worker.recv_payload(2).unwrap().0.source();
+    failure(worker.recv_payload(Filter::tag(3).from(from)), ErrorKind::PeerLost);
+    assert_eq!(worker.recv_payload(Filter::tag(1).from(from)).unwrap().0.len(), 4);
+    failure(worker.recv_payload(Filter::tag(1).from(from)), ErrorKind::PeerLost);
+    while worker.progress().unwrap() {}
+    assert_eq!(handled.try_iter().collect::<Vec<_>>(), [4]);
 }
 
 fn a_stopped_peer_is_late_but_not_lost(transport: Transport) {

@@ -193,8 +193,10 @@ impl Unmatched {
         self.common.iter_mut().chain(&mut self.indexes).for_each(Index::forget);
     }
 
-    pub fn has_any_from(&self, source: Endpoint) -> bool {
-        self.entries[self.first..].iter().any(|entry| !entry.is_hole() && entry.status.source == source)
+    pub fn sent_by(&self, source: Endpoint) -> impl Iterator<Item = &Arrival> {
+        self.entries[self.first..]
+            .iter()
+            .filter(move |entry| !entry.is_hole() && entry.status.source == source)
     }
 }
 
