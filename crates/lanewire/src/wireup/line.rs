@@ -61,6 +61,8 @@ impl From<io::Error> for Fault {
             UnexpectedEof | ConnectionReset | BrokenPipe => {
                 ("the other side hung up during the handshake".into(), Prospect::Doubtful)
             }
+            // This host has reset it, which says nothing about the peer.
+            ConnectionAborted => (os::describe(&cause), Prospect::Doubtful),
             _ => (os::describe(&cause), Prospect::Open),
         };
         let kind = if os::is_descriptor_limit(&cause) { ErrorKind::Limit } else { ErrorKind::Unreachable };

@@ -127,6 +127,20 @@ fn a_stopped_peer_is_not_lost() {
 }
 
 #[test]
+fn a_first_handshake_that_is_reset_is_begun_again() {
+    watched(|| {
+        let (near, far) = Host::pair();
+        let (peer, mut node) = (Peer::start(&far, &[], &[]), near.node(defaults()));
+        peer.signal(Signal::STOP);
+        let endpoint = peer.connect(node.worker());
+        let send = node.worker().start_send(endpoint, Envelope::tag(1).synchronous(), b"first");
+        while !near.run("ss --kill --tcp state established").contains("10.0.0.2") {}
+        peer.signal(Signal::CONT);
+        node.worker().wait(send).unwrap();
+    });
+}
+
+#[test]
 fn resets_under_load_lose_and_repeat_nothing() {
     const ROUNDS: usize = 8;
     const LENGTHS: [usize; 6] = [8, 3000, 0, 100_000, 3 << 20, 40];
