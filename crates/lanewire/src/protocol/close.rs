@@ -6,7 +6,7 @@ use super::{
     Absent, Engine, Notice,
     credit::Wallet,
     intake::{Catch, Tap},
-    one_sided::Service,
+    one_sided::{Reach, Service},
     ops::Phase,
     peer::{Farewell, Route, State},
     rails::Rails,
@@ -265,6 +265,8 @@ impl Engine {
                 format!("did not take all that was sent to it within {timeout:?} (LANEWIRE_CLOSE_TIMEOUT)");
             self.end(slot, self.peers[slot].error(ErrorKind::TimedOut, &what));
         }
+        // No flush is to come for this session, and one in the next must not fail for it.
+        self.peers[slot].reach = Reach::default();
         if mem::take(&mut self.peers[slot].session.is_pinned) {
             self.remember_departure(endpoint);
         }

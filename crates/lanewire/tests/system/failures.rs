@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use lanewire::{ContextBuilder, Endpoint, Envelope, Error, ErrorKind, Filter, Level, Worker};
+use lanewire::{ContextBuilder, Endpoint, Envelope, Error, ErrorKind, Filter, Level, Remote, Rights, Worker};
 use rustix::process::Signal;
 
 use crate::{defaults, hosts::Host, pattern, peer::Peer, watched};
@@ -79,6 +79,30 @@ fn a_brief_outage_loses_nothing() {
         far.run("nft flush ruleset");
         assert_eq!(&*server.worker().recv_payload(5).unwrap().1, b"during the outage");
         client.exchange(endpoint, &mut server);
+    });
+}
+
+#[test]
+fn puts_that_were_lost_fail_no_flush_after_a_disconnect() {
+    watched(|| {
+        let (near, far) = Host::pair();
+        let (mut client, mut server) = (near.node(impatient()), far.node(impatient()));
+        let (endpoint, back) = (client.connect(&server), server.connect(&client));
+        client.exchange(endpoint, &mut server);
+        let region = server.worker().context().allocate(8).unwrap();
+        let key = region.key(.., Rights::ALL).unwrap();
+        for hook in ["filter hook input", "filter hook output"] {
+            far.firewall(hook, "policy drop");
+        }
+        client.worker().put(&Remote::at(endpoint, key, 0).level(Level::Local), &[1u64]).unwrap();
+        assert_eq!(wait_idle(client.worker(), endpoint).kind(), ErrorKind::PeerLost);
+        assert_eq!(wait_idle(server.worker(), back).kind(), ErrorKind::PeerLost);
+        assert_eq!(client.worker().disconnect(endpoint).unwrap_err().kind(), ErrorKind::PeerLost);
+
+        far.run("nft flush ruleset");
+        let endpoint = client.connect(&server);
+        client.worker().put(&Remote::at(endpoint, key, 0).level(Level::Local), &[2u64]).unwrap();
+        client.worker().flush(endpoint).unwrap();
     });
 }
 
