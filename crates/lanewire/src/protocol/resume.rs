@@ -37,6 +37,8 @@ pub struct Outage {
     pub is_dialling: bool,
     /// Why the last dial failed.
     pub refusals: String,
+    /// Whether it failed without showing that the peer has gone.
+    pub may_live: bool,
 }
 
 impl Engine {
@@ -83,6 +85,7 @@ impl Engine {
             cause,
             is_dialling: false,
             refusals: String::new(),
+            may_live: false,
         };
         session.state = State::Resuming(Box::new(outage));
         self.timers.add(now + grace, Timer::Outage(slot));
@@ -127,7 +130,8 @@ impl Engine {
             }
         } else if !outage.is_dialling {
             let what = format!("is lost: {}{}", outage.cause, outage.refusals);
-            return self.end(slot, self.peers[slot].error(ErrorKind::PeerLost, &what));
+            let (may_live, error) = (outage.may_live, self.peers[slot].error(ErrorKind::PeerLost, &what));
+            return if may_live { self.end_cut_off(slot, error) } else { self.end(slot, error) };
         }
         if proof.is_some() {
             outage.review_at = now + period;

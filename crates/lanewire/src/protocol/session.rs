@@ -177,8 +177,8 @@ impl Engine {
                     self.on_rail_dialled(name, Vec::new());
                     self.attach(name.slot, *connection, true);
                 }
-                Event::Failed { name, kind, explanation } if name.rail == 0 => {
-                    self.on_dial_failed(name.slot, kind, explanation)
+                Event::Failed { name, kind, has_gone, explanation } if name.rail == 0 => {
+                    self.on_dial_failed(name.slot, kind, has_gone, explanation)
                 }
                 Event::Failed { name, explanation, .. } => self.on_rail_dialled(name, explanation.refusals),
                 Event::Knock { guest, commit } => self.on_knock(guest, *commit),
@@ -189,11 +189,12 @@ impl Engine {
         }
     }
 
-    fn on_dial_failed(&mut self, slot: usize, kind: ErrorKind, explanation: Explanation) {
+    fn on_dial_failed(&mut self, slot: usize, kind: ErrorKind, has_gone: bool, explanation: Explanation) {
         let peer = &mut self.peers[slot];
         let reasons: String = explanation.refusals.iter().map(|refusal| format!("\n  {refusal}")).collect();
         if let State::Resuming(outage) = &mut peer.session.state {
             (outage.is_dialling, outage.refusals) = (false, format!(", and dialling again failed:{reasons}"));
+            outage.may_live = !has_gone;
             return self.review_outage(slot, os::now());
         }
         peer.session.explanation = explanation;

@@ -48,6 +48,11 @@ impl Fault {
     pub fn final_word(kind: ErrorKind, text: String) -> Self {
         Self { kind, text, prospect: Prospect::Final }
     }
+
+    /// Whether nothing listens at the path's end, or something other than the worker.
+    pub fn shows_absence(&self) -> bool {
+        (self.kind, self.prospect) == (ErrorKind::Unreachable, Prospect::Hopeless)
+    }
 }
 
 impl From<io::Error> for Fault {

@@ -106,6 +106,8 @@ pub enum Event {
     Failed {
         name: DialName,
         kind: ErrorKind,
+        /// Whether a path has shown that the worker is there no more.
+        has_gone: bool,
         explanation: Explanation,
     },
     /// A guest has proved the secret, and must be admitted or turned away.

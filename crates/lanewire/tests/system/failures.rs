@@ -83,6 +83,21 @@ fn a_brief_outage_loses_nothing() {
 }
 
 #[test]
+fn a_send_that_a_reset_and_silence_kept_from_its_peer_fails_the_disconnect() {
+    watched(|| {
+        let (near, far) = Host::pair();
+        let (mut client, mut server) = (near.node(impatient()), far.node(impatient()));
+        let endpoint = client.connect(&server);
+        client.exchange(endpoint, &mut server);
+        far.firewall("filter hook input", "policy drop");
+        client.worker().send(endpoint, 1, b"it never arrives").unwrap();
+        near.run("ss --kill --tcp dst 10.0.0.2");
+        assert_eq!(wait_idle(client.worker(), endpoint).kind(), ErrorKind::PeerLost);
+        assert_eq!(client.worker().disconnect(endpoint).unwrap_err().kind(), ErrorKind::PeerLost);
+    });
+}
+
+#[test]
 fn puts_that_were_lost_fail_no_flush_after_a_disconnect() {
     watched(|| {
         let (near, far) = Host::pair();

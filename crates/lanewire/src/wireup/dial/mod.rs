@@ -125,6 +125,7 @@ impl Switchboard {
                 event = Event::Failed {
                     name,
                     kind,
+                    has_gone: false,
                     explanation: Explanation { refusals, ..Explanation::default() },
                 };
             }

@@ -56,6 +56,7 @@ impl Dial {
         Event::Failed {
             name,
             kind: kind.unwrap_or(if self.met_limit { ErrorKind::Limit } else { ErrorKind::Unreachable }),
+            has_gone: self.faults().any(|(_, fault)| fault.shows_absence()),
             explanation: Explanation { refusals, ..Explanation::default() },
         }
     }
