@@ -86,8 +86,8 @@ def implementations(page: str) -> Iterator[str]:
         section = title or section
         if title or section not in SECTIONS:
             continue
-        # A constant's value is shown as it was written, perhaps with private names.
-        text = re.sub(r"^(pub const \w+: .*) = \D.*", r"\1", code(markup))
+        # Versions of rustdoc show a constant's value in different ways.
+        text = re.sub(r"^(pub const \w+: .*) = .*", r"\1", code(markup))
         if level == "3":
             block = text
             is_synthetic = section == "synthetic-implementations"
