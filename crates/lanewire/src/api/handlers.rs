@@ -226,6 +226,11 @@ impl ActiveMessage<'_> {
         }
     }
 
+    /// Whether the payload lies in a buffer that was chosen with [`Placement::buffer`].
+    pub fn is_placed(&self) -> bool {
+        matches!(self.cargo, Cargo::Placed(..))
+    }
+
     /// The buffer that was chosen with [`Placement::buffer`], if there is one of this type.
     pub fn into_buffer<B: Send + 'static>(self) -> Option<B> {
         let Cargo::Placed(buffer, _) = self.cargo else { return None };

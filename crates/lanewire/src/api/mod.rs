@@ -30,4 +30,6 @@ pub use plan::{Plan, Queue};
 pub use region::{Part, Region};
 pub use request::{Claim, Failed, Request};
 pub use worker::Worker;
-pub(crate) use {active::check_args, connections::resolve, request::Remains, turn::Turn};
+pub(crate) use {
+    active::check_args, connections::resolve, nonblocking::target_of, request::Remains, turn::Turn,
+};

@@ -20,7 +20,7 @@ pub(super) unsafe fn source_of<T: Element>(buffer: &impl AsRef<[T]>) -> Span {
 /// # Safety
 /// As for [`source_of`].
 #[cfg_attr(not(debug_assertions), inline(always))]
-pub(super) unsafe fn target_of<T: Element>(buffer: &mut impl AsMut<[T]>) -> Span {
+pub(crate) unsafe fn target_of<T: Element>(buffer: &mut impl AsMut<[T]>) -> Span {
     let bytes = bytes_of_mut(buffer.as_mut());
     // SAFETY: as above.
     unsafe { Span::new(bytes.as_mut_ptr(), bytes.len()) }

@@ -1,7 +1,7 @@
 //! Transfers that are described once and started many times.
 #![allow(unsafe_code)]
 
-use std::fmt;
+use std::{borrow::BorrowMut, fmt};
 
 use super::{Counter, Part, Request, Until, Worker};
 use crate::{
@@ -175,10 +175,10 @@ impl Worker {
         self.enter()?.run_task(plan.rewind()?, None)
     }
 
-    /// Starts a plan. Its status gives the bytes that its steps moved.
-    pub fn start_plan(&mut self, plan: Plan) -> Request<Plan> {
+    /// Starts a plan, or any owner of one. Its status gives the bytes that its steps moved.
+    pub fn start_plan<P: BorrowMut<Plan> + Send + 'static>(&mut self, plan: P) -> Request<P> {
         Request::try_start(self.enter(), plan, |turn, plan| {
-            let program = plan.rewind()?;
+            let program = P::borrow_mut(plan).rewind()?;
             Ok(match program.advance(&mut turn.engine, true) {
                 Some(result) => turn.engine.task_ended(result),
                 // SAFETY: the request keeps the plan in place.

@@ -59,8 +59,6 @@ pub struct Side {
     pub crowded: u32,
     /// Until when a thread that never yields is thought to share this core.
     pub hogged_until: Instant,
-    /// The highest channel that a group of this worker has.
-    pub last_channel: u32,
     /// What blocking collectives keep between calls.
     pub workspace: Option<Keeper>,
 }
@@ -98,7 +96,6 @@ impl Worker {
             spins: (spin.as_nanos().min(2000) / 32) as u32,
             crowded: 0,
             hogged_until: crate::os::now(),
-            last_channel: 0,
             workspace: None,
         };
         Ok(Self { key, side, waker, address, context: context.clone(), is_closed: false })

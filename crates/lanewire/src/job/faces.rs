@@ -3,9 +3,16 @@
 //! A face has two slots, for even and for odd steps. A neighbour cannot be two steps ahead, as it needs this
 //! rank's face to end each step.
 
-use super::{Grid, Group, Side, Torus, group::Members};
+use std::{sync::Arc, time::Duration};
+
+use super::{
+    Grid, Group, Side, Torus,
+    exchange::{Exchange, Leg},
+    group::Members,
+    making::Make,
+};
 use crate::{
-    api::{Region, Worker},
+    api::{Region, Request, Worker},
     error::{Error, Result},
     memory::{Element, Layout},
     message::{Endpoint, Flow, Level},
@@ -25,7 +32,8 @@ pub fn face_number(dimension: usize, side: Side) -> usize {
 
 pub struct Faces {
     group: Group,
-    region: Region,
+    /// An [`Exchange`] shares it for as long as it is under way.
+    region: Arc<Region>,
     faces: Vec<Face>,
     /// While an exchange is under way, how many faces take part.
     started: Option<usize>,
@@ -42,6 +50,14 @@ struct Face {
     landed: [Tally; 2],
 }
 
+impl Face {
+    /// The parity of the step that is due, and the value of its counter once the face has landed.
+    #[inline]
+    fn next_step(&self) -> (usize, u64) {
+        (self.steps as usize % 2, (self.steps / 2 + 1) * self.len as u64)
+    }
+}
+
 /// Where a face's counter and slot lie in the region of a rank whose faces have these lengths, by dimension.
 fn places(lens: &[usize], number: usize, parity: usize) -> (usize, usize) {
     let room = |number: usize| lens[number / 2].next_multiple_of(SPACING);
@@ -51,18 +67,38 @@ fn places(lens: &[usize], number: usize, parity: usize) -> (usize, usize) {
 }
 
 impl Faces {
-    /// A collective. `lens` gives the bytes of each dimension's faces, and `picks` where each face lies in
-    /// the array that it is sent from, if that holds more.
-    pub fn new(torus: &Torus, worker: &mut Worker, lens: &[usize], picks: &[Layout]) -> Result<Self> {
-        let opened = worker.context().allocate(places(lens, 2 * lens.len(), 0).1);
-        let opened = opened.and_then(|region| Ok((region.key(.., Rights::ALL)?, region)));
-        let (key, region) = opened.map_err(|error| torus.give_up(worker, error))?;
-        let own: Vec<_> = [key.to_bits() as usize].into_iter().chain(lens.iter().copied()).collect();
-        let mut all = vec![0; own.len() * torus.size()];
-        torus.allgather(worker, &own, &mut all)?;
-        let cards: Vec<_> =
-            all.chunks(own.len()).map(|card| (Key::from_bits(card[0] as u64), &card[1..])).collect();
-        check_fit(torus.grid(), |rank, dimension| cards[rank].1[dimension])?;
+    /// Starts a collective, which makes something of the faces. `lens` gives the bytes of each dimension's faces,
+    /// and `picks` where each face lies in the array that it is sent from, if that holds more.
+    pub fn start_making<M: Send + 'static>(
+        torus: &Torus,
+        worker: &mut Worker,
+        lens: Vec<usize>,
+        picks: Vec<Layout>,
+        wrap: impl FnOnce(Self) -> M + Send + 'static,
+    ) -> Request<Option<M>> {
+        let context = worker.context().clone();
+        torus.start_making(worker, |engine| {
+            let opened = context.allocate(places(&lens, 2 * lens.len(), 0).1);
+            let opened = opened.and_then(|region| Ok((region.key(.., Rights::ALL)?, region)));
+            let (key, region) = opened.map_err(|error| torus.members.fail(engine, error))?;
+            let own = [key.to_bits()].into_iter().chain(lens.iter().map(|&len| len as u64)).collect();
+            let torus = torus.clone();
+            let make: Make<M> =
+                Box::new(move |_, cards| Self::new(&torus, region, &lens, &picks, &cards?).map(wrap));
+            Ok((own, make))
+        })
+    }
+
+    /// Each rank's card has its key, and then its `lens`.
+    fn new(
+        torus: &Torus,
+        region: Region,
+        lens: &[usize],
+        picks: &[Layout],
+        cards: &[&[u64]],
+    ) -> Result<Self> {
+        let lens_of = |card: &[u64]| card[1..].iter().map(|&len| len as usize).collect::<Vec<_>>();
+        check_fit(torus.grid(), |rank, dimension| cards[rank][1 + dimension] as usize)?;
 
         let mut faces = Vec::new();
         for (dimension, side) in
@@ -71,10 +107,10 @@ impl Faces {
             let Some(rank) = torus.neighbour(dimension, side).filter(|_| lens[dimension] != 0) else {
                 continue;
             };
-            let (number, peer, (key, their_lens)) =
-                (face_number(dimension, side), torus.peers()[rank], cards[rank]);
+            let (number, peer) = (face_number(dimension, side), torus.peers()[rank]);
+            let (key, their_lens) = (Key::from_bits(cards[rank][0]), lens_of(cards[rank]));
             let remotes = [0, 1].map(|parity| {
-                let (counter, slot) = places(their_lens, number ^ 1, parity);
+                let (counter, slot) = places(&their_lens, number ^ 1, parity);
                 let remote = Remote::at(peer, key, slot).level(Level::Local);
                 let local = picks.get(number).cloned();
                 Remote { counter: Some((key, counter)), local, timeout: torus.timeout, ..remote }
@@ -94,7 +130,34 @@ impl Faces {
         }
         // What others wait for leaves first, and what they send is awaited last.
         faces.sort_by_key(|face| face.peer == torus.peers()[torus.rank()]);
-        Ok(Self { group: Group::clone(torus), region, faces, started: None })
+        Ok(Self { group: Group::clone(torus), region: Arc::new(region), faces, started: None })
+    }
+
+    pub fn set_timeout(&mut self, timeout: Duration) {
+        self.group.timeout = Some(timeout);
+        let remotes = self.faces.iter_mut().flat_map(|face| &mut face.remotes);
+        remotes.for_each(|remote| remote.timeout = Some(timeout));
+    }
+
+    #[inline]
+    fn check_idle(&self) -> Result<()> {
+        if self.started.is_some() || Arc::strong_count(&self.region) != 1 {
+            return Err(Error::invalid("this halo has been started; wait for it before starting it again"));
+        }
+        Ok(())
+    }
+
+    /// The next step, as a task for this worker. It counts as taken.
+    pub fn next_exchange(&mut self, worker: u64) -> Result<Exchange> {
+        self.group.members.check_worker(worker)?;
+        self.check_idle()?;
+        let legs = self.faces.iter_mut().map(|face| {
+            let (parity, due) = face.next_step();
+            face.steps += 1;
+            let (remote, landed) = (face.remotes[parity].clone(), face.landed[parity].clone());
+            Leg { number: face.number, remote, landed, due, slot: face.slots[parity], len: face.len }
+        });
+        Ok(Exchange::new(self.group.clone(), self.region.clone(), legs.collect()))
     }
 
     /// The numbers of the faces that wrap onto this rank itself.
@@ -111,9 +174,7 @@ impl Faces {
         with_own: bool,
         source: impl Fn(usize) -> &'a [T],
     ) -> Result<()> {
-        if self.started.is_some() {
-            return Err(Error::invalid("this halo has been started; wait for it before starting it again"));
-        }
+        self.check_idle()?;
         let mut turn = worker.enter()?;
         self.group.members.check_worker(turn.side.id)?;
         self.group.members.check(&mut turn.engine)?;
@@ -142,8 +203,8 @@ impl Faces {
         let mut turn = worker.enter()?;
         self.group.members.check_worker(turn.side.id)?;
         for face in self.faces[..count].iter().rev() {
-            let parity = face.steps as usize % 2;
-            let (tally, due) = (&face.landed[parity], (face.steps / 2 + 1) * face.len as u64);
+            let (parity, due) = face.next_step();
+            let tally = &face.landed[parity];
             let turns = if turn.spins() == 0 { 0 } else { QUICK_TURNS };
             if !(0..=turns).any(|_| tally.value() >= due || turn.poll() && tally.value() >= due) {
                 let op = turn.engine.start_watch(tally, due, face.peer, None);

@@ -9,8 +9,8 @@ use std::{
     time::Duration,
 };
 
+use super::split::Channels;
 use crate::{
-    api::Worker,
     error::{Error, ErrorKind, Result},
     memory::Source,
     message::{Endpoint, Envelope, Pattern, Status},
@@ -54,6 +54,7 @@ pub struct Members {
     pub endpoints: Vec<Endpoint>,
     pub rank: usize,
     pub channel: u32,
+    pub channels: Arc<Channels>,
     /// Where news comes that the split which made this group failed at a member, who thus never joined it.
     birth: Option<Pattern>,
     /// Only the worker's owner counts.
@@ -62,18 +63,8 @@ pub struct Members {
 }
 
 impl Group {
-    pub(super) fn new(
-        worker: u64,
-        endpoints: Vec<Endpoint>,
-        rank: usize,
-        channel: u32,
-        birth: Option<Pattern>,
-    ) -> Self {
-        let (collectives, failure) = (AtomicU64::new(0), OnceLock::new());
-        Self {
-            members: Arc::new(Members { worker, endpoints, rank, channel, birth, collectives, failure }),
-            timeout: None,
-        }
+    pub(super) fn world(worker: u64, endpoints: Vec<Endpoint>, rank: usize) -> Self {
+        Self { members: Arc::new(Members::of_world(worker, endpoints, rank)), timeout: None }
     }
 
     /// This process's number in the group, from 0.
@@ -98,33 +89,17 @@ impl Group {
         Self { members: self.members.clone(), timeout: Some(timeout) }
     }
 
-    /// A collective that splits the group: members with the same `colour` form a new one, ranked by `order`
-    /// and then by their old ranks.
-    pub fn split(&self, worker: &mut Worker, colour: u64, order: u64) -> Result<Self> {
-        let own = [colour, order, worker.enter()?.side.last_channel.max(WORLD_CHANNEL).into()];
-        let mut all = vec![[0; 3]; self.size()];
-        let (members, was_whole) = (&self.members, self.members.failure.get().is_none());
-        let birth = members.news_pattern(SPLIT_GIVEN_UP | members.collectives.load(Ordering::Relaxed));
-        if let Err(error) = self.allgather(worker, &[own], &mut all) {
-            if was_whole && members.failure.get().is_some() {
-                members.tell(&mut worker.enter()?.engine, birth.tag, &error);
-            }
-            return Err(error);
-        }
-        // It is new to every member. Sibling groups share it, but no member.
-        let channel = all
-            .iter()
-            .map(|entry| entry[2].saturating_add(1))
-            .max()
-            .and_then(|next| u32::try_from(next).ok());
-        let channel = channel
-            .ok_or_else(|| Error::new(ErrorKind::Limit, "this worker has made all the groups that it can"))?;
-        worker.enter()?.side.last_channel = channel;
-        let mut ranks: Vec<_> = (0..self.size()).filter(|&rank| all[rank][0] == colour).collect();
-        ranks.sort_by_key(|&rank| all[rank][1]);
+    /// The group of these ranks, among which is this one.
+    pub(super) fn child(&self, ranks: &[usize], channel: u32, birth: Pattern) -> Self {
         let rank = ranks.iter().position(|&rank| rank == self.rank()).unwrap_or_default();
-        let endpoints = ranks.into_iter().map(|rank| self.peers()[rank]).collect();
-        Ok(Self { timeout: self.timeout, ..Self::new(members.worker, endpoints, rank, channel, Some(birth)) })
+        let endpoints = ranks.iter().map(|&rank| self.peers()[rank]).collect();
+        let members = Members {
+            channel,
+            birth: Some(birth),
+            channels: self.members.channels.clone(),
+            ..Members::of_world(self.members.worker, endpoints, rank)
+        };
+        Self { members: Arc::new(members), timeout: self.timeout }
     }
 }
 
@@ -138,6 +113,22 @@ impl fmt::Debug for Group {
 }
 
 impl Members {
+    fn of_world(worker: u64, endpoints: Vec<Endpoint>, rank: usize) -> Self {
+        let (collectives, failure, channels) = (AtomicU64::new(0), OnceLock::new(), Arc::default());
+        Self { worker, endpoints, rank, channel: WORLD_CHANNEL, channels, birth: None, collectives, failure }
+    }
+
+    /// Whether no failure is known here.
+    #[inline]
+    pub fn is_whole(&self) -> bool {
+        self.failure.get().is_none()
+    }
+
+    /// Where the groups that the next collective makes hear that it failed at another member.
+    pub fn next_birth(&self) -> Pattern {
+        self.news_pattern(SPLIT_GIVEN_UP | self.collectives.load(Ordering::Relaxed))
+    }
+
     #[inline]
     pub fn check_worker(&self, worker: u64) -> Result<()> {
         if worker == self.worker {
@@ -166,11 +157,7 @@ impl Members {
     /// Fails if this or another member has given up.
     #[inline]
     pub fn check(&self, engine: &mut Engine) -> Result<()> {
-        if self.failure.get().is_none() && !engine.has_unmatched() {
-            Ok(())
-        } else {
-            self.look_for_failure(engine)
-        }
+        if self.is_whole() && !engine.has_unmatched() { Ok(()) } else { self.look_for_failure(engine) }
     }
 
     fn news_pattern(&self, tag: u64) -> Pattern {
@@ -209,7 +196,7 @@ impl Members {
         error
     }
 
-    fn tell(&self, engine: &mut Engine, tag: u64, error: &Error) {
+    pub fn tell(&self, engine: &mut Engine, tag: u64, error: &Error) {
         let kind = match error.kind() {
             ErrorKind::Closed | ErrorKind::Unreachable | ErrorKind::Protocol => ErrorKind::PeerLost,
             kind => kind,

@@ -1,13 +1,14 @@
 //! Halo exchanges: from the faces of the user's array, or through slices that are lent.
 
-use std::{fmt, marker::PhantomData};
+use std::{fmt, marker::PhantomData, sync::Arc, time::Duration};
 
 use super::{
     Side, Torus,
     faces::{Faces, face_number},
+    making::wait_until_made,
 };
 use crate::{
-    api::Worker,
+    api::{Request, Worker},
     error::{Error, Result},
     memory::{Element, Layout, bytes_of_mut, copy_within},
 };
@@ -35,7 +36,8 @@ pub struct Halo<T> {
     faces: Faces,
     /// Each by face.
     picks: Vec<Layout>,
-    ghosts: Vec<Layout>,
+    ghosts: Arc<[Layout]>,
+    shape: Vec<usize>,
     len: usize,
     element: PhantomData<T>,
 }
@@ -52,13 +54,70 @@ impl Torus {
     /// A collective that prepares a halo exchange. `sites` gives this rank's extent in each dimension, without
     /// ghosts. Ranks may differ in it, as long as the faces that meet have the same size.
     pub fn halo<T: Element>(&self, worker: &mut Worker, sites: &[usize], depth: usize) -> Result<Halo<T>> {
+        self.wide_halo(worker, sites, depth, 1)
+    }
+
+    /// As [`halo`](Self::halo), for an array that has `width` elements at each site. Where that number is a
+    /// constant, an element such as `[f64; 3]` does the same.
+    pub fn wide_halo<T: Element>(
+        &self,
+        worker: &mut Worker,
+        sites: &[usize],
+        depth: usize,
+        width: usize,
+    ) -> Result<Halo<T>> {
+        wait_until_made(worker, |worker| self.start_wide_halo(worker, sites, depth, width))
+    }
+
+    /// Starts a [`halo`](Self::halo). If the request ends well, it holds that.
+    pub fn start_halo<T: Element>(
+        &self,
+        worker: &mut Worker,
+        sites: &[usize],
+        depth: usize,
+    ) -> Request<Option<Halo<T>>> {
+        self.start_wide_halo(worker, sites, depth, 1)
+    }
+
+    /// Starts a [`wide_halo`](Self::wide_halo). If the request ends well, it holds that.
+    pub fn start_wide_halo<T: Element>(
+        &self,
+        worker: &mut Worker,
+        sites: &[usize],
+        depth: usize,
+        width: usize,
+    ) -> Request<Option<Halo<T>>> {
+        let (total, picks, ghosts) = match self.lay_out(sites, depth, size_of::<T>().saturating_mul(width)) {
+            Ok(laid_out) => laid_out,
+            Err(error) => return Request::ready(Err(error), None),
+        };
+        let lens = picks.iter().step_by(2).map(Layout::len).collect();
+        let shape = sites.iter().map(|extent| extent.saturating_add(depth.saturating_mul(2))).collect();
+        let (len, ghosts) = (total.checked_div(size_of::<T>()).unwrap_or(0), ghosts.into());
+        Faces::start_making(self, worker, lens, picks.clone(), move |faces| Halo {
+            faces,
+            picks,
+            ghosts,
+            shape,
+            len,
+            element: PhantomData,
+        })
+    }
+
+    /// The bytes of an array whose sites have so many each, and where its faces and its ghosts lie.
+    fn lay_out(
+        &self,
+        sites: &[usize],
+        depth: usize,
+        site: usize,
+    ) -> Result<(usize, Vec<Layout>, Vec<Layout>)> {
         self.check_dimensions(sites.len())?;
         if sites.iter().any(|&extent| extent < depth) {
             return Err(Error::invalid(format!(
                 "a halo {depth} deep needs as many sites in each dimension, not {sites:?}"
             )));
         }
-        let mut strides = vec![size_of::<T>(); sites.len() + 1];
+        let mut strides = vec![site; sites.len() + 1];
         for (dimension, extent) in sites.iter().enumerate().rev() {
             strides[dimension] =
                 strides[dimension + 1].saturating_mul(extent.saturating_add(depth.saturating_mul(2)));
@@ -73,7 +132,7 @@ impl Torus {
                 (0..sites.len()).rev().map(|other| (count(other), strides[other])).collect();
             Layout::strided(
                 (0..sites.len()).map(|other| start(other) * strides[other]).sum(),
-                size_of::<T>(),
+                site,
                 &dimensions,
             )
         };
@@ -82,11 +141,7 @@ impl Torus {
                 .flat_map(|dimension| firsts(sites[dimension], depth).map(|first| (dimension, first)));
             faces.map(|(dimension, first)| layers(dimension, first)).collect()
         };
-        let (picks, ghosts) =
-            (by_face(|extent, depth| [depth, extent])?, by_face(|extent, depth| [0, extent + depth])?);
-        let lens: Vec<_> = picks.iter().step_by(2).map(Layout::len).collect();
-        let len = total.checked_div(size_of::<T>()).unwrap_or(0);
-        Ok(Halo { faces: Faces::new(self, worker, &lens, &picks)?, picks, ghosts, len, element: PhantomData })
+        Ok((total, by_face(|extent, depth| [depth, extent])?, by_face(|extent, depth| [0, extent + depth])?))
     }
 
     /// A collective that prepares a halo exchange in which both faces of dimension `d` have `counts[d]` elements.
@@ -95,14 +150,27 @@ impl Torus {
         worker: &mut Worker,
         counts: &[usize],
     ) -> Result<StagedHalo<T>> {
-        self.check_dimensions(counts.len())?;
+        wait_until_made(worker, |worker| self.start_staged_halo(worker, counts))
+    }
+
+    /// Starts a [`staged_halo`](Self::staged_halo). If the request ends well, it holds that.
+    pub fn start_staged_halo<T: Element + Default>(
+        &self,
+        worker: &mut Worker,
+        counts: &[usize],
+    ) -> Request<Option<StagedHalo<T>>> {
         let lens: Vec<_> = counts.iter().map(|count| count.saturating_mul(size_of::<T>())).collect();
-        lens.iter().copied().try_for_each(check_bytes)?;
-        let faces = Faces::new(self, worker, &lens, &[])?;
-        let slices = || {
-            counts.iter().flat_map(|&count| [vec![T::default(); count], vec![T::default(); count]]).collect()
-        };
-        Ok(StagedHalo { faces, outgoing: slices(), incoming: slices() })
+        let checked = self.check_dimensions(counts.len());
+        if let Err(error) = checked.and_then(|()| lens.iter().copied().try_for_each(check_bytes)) {
+            return Request::ready(Err(error), None);
+        }
+        // The slices come last, as the limit on the region's size also keeps them within bounds.
+        let (counts, blank) = (counts.to_vec(), T::default());
+        Faces::start_making(self, worker, lens, Vec::new(), move |faces| {
+            let slices =
+                || counts.iter().flat_map(|&count| [vec![blank; count], vec![blank; count]]).collect();
+            StagedHalo { faces, outgoing: slices(), incoming: slices() }
+        })
     }
 
     fn check_dimensions(&self, count: usize) -> Result<()> {
@@ -128,6 +196,16 @@ impl<T: Element> Halo<T> {
     /// How many elements the array has, ghosts included.
     pub fn array_len(&self) -> usize {
         self.len
+    }
+
+    /// The array's sites along each dimension, ghosts included.
+    pub fn shape(&self) -> &[usize] {
+        &self.shape
+    }
+
+    /// Makes each later exchange fail with `TimedOut` if it takes longer than this. It starts with its torus's.
+    pub fn set_timeout(&mut self, timeout: Duration) {
+        self.faces.set_timeout(timeout);
     }
 
     fn check(&self, array: &[T]) -> Result<()> {
@@ -158,6 +236,32 @@ impl<T: Element> Halo<T> {
         }
         self.wait(worker, array)
     }
+
+    /// Starts an [`exchange`](Self::exchange) that owns its array, never waits, and goes on while the program
+    /// computes, also if its request is dropped. Until it has ended, another is `InvalidInput`.
+    pub fn start_exchange<B>(&mut self, worker: &mut Worker, mut array: B) -> Request<B>
+    where
+        B: AsMut<[T]> + Send + 'static,
+    {
+        match worker.enter().map(|turn| turn.side.id).and_then(|id| self.next_exchange(id, &mut array)) {
+            Ok(start) => start(worker, array),
+            Err(error) => Request::ready(Err(error), array),
+        }
+    }
+
+    /// Takes the next step, and gives what starts it on that worker and that array.
+    pub(crate) fn next_exchange<B>(
+        &mut self,
+        worker: u64,
+        array: &mut B,
+    ) -> Result<impl FnOnce(&mut Worker, B) -> Request<B> + Send + use<T, B>>
+    where
+        B: AsMut<[T]> + Send + 'static,
+    {
+        self.check(array.as_mut())?;
+        let (exchange, ghosts) = (self.faces.next_exchange(worker)?, self.ghosts.clone());
+        Ok(move |worker: &mut Worker, array: B| exchange.start_on_array::<T, B>(worker, array, &ghosts))
+    }
 }
 
 impl<T: Element> StagedHalo<T> {
@@ -182,6 +286,21 @@ impl<T: Element> StagedHalo<T> {
     /// Waits until the incoming slices hold the neighbours' faces.
     pub fn wait(&mut self, worker: &mut Worker) -> Result<()> {
         self.faces.wait(worker, |face, region, offset| region.read(offset, &mut self.incoming[face]))
+    }
+
+    /// As [`Halo::set_timeout`].
+    pub fn set_timeout(&mut self, timeout: Duration) {
+        self.faces.set_timeout(timeout);
+    }
+
+    /// As [`start`](Self::start) and [`wait`](Self::wait), as a request that owns the halo with its slices.
+    pub fn start_exchange(mut self, worker: &mut Worker) -> Request<Self> {
+        match worker.enter().map(|turn| turn.side.id).and_then(|id| self.faces.next_exchange(id)) {
+            Ok(exchange) => {
+                exchange.start_on_slices(worker, self, |halo| [&mut halo.outgoing, &mut halo.incoming])
+            }
+            Err(error) => Request::ready(Err(error), self),
+        }
     }
 }
 

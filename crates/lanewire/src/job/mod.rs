@@ -2,13 +2,16 @@
 
 mod collectives;
 mod combine;
+mod exchange;
 mod faces;
 mod grid;
 mod group;
 mod halo;
 mod launcher;
+mod making;
 mod runner;
 mod script;
+mod split;
 mod torus;
 
 use std::{
@@ -23,12 +26,14 @@ pub use grid::{Grid, Side};
 pub use group::Group;
 pub use halo::{Halo, StagedHalo};
 use launcher::Launcher;
+pub use making::made;
 pub use torus::Torus;
 
 use crate::{
     api::{Context, Worker},
     error::{Error, ErrorKind, Result},
     message::Endpoint,
+    protocol::Keeper,
     wire::address::Address,
 };
 
@@ -195,8 +200,7 @@ impl Job {
         if let Some(world) = &self.world {
             return Ok(world.clone());
         }
-        let world =
-            Group::new(self.worker.address().worker, self.peers()?, self.rank, group::WORLD_CHANNEL, None);
+        let world = Group::world(self.worker.address().worker, self.peers()?, self.rank);
         Ok(self.world.insert(world).clone())
     }
 
@@ -210,6 +214,11 @@ impl Job {
     /// Closes the worker, as [`Worker::close`] does, and leaves the job.
     pub fn close(self) -> Result<()> {
         self.worker.close()
+    }
+
+    /// The worker, and what keeps this rank in the job until it is dropped.
+    pub(crate) fn into_parts(self) -> (Worker, Keeper) {
+        (self.worker, Box::new(self.launcher))
     }
 }
 

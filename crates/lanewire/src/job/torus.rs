@@ -1,10 +1,10 @@
 //! A group whose members lie on a grid.
 
-use std::ops::Deref;
+use std::{ops::Deref, time::Duration};
 
-use super::{Grid, Group, Side};
+use super::{Grid, Group, Side, making::wait_until_made};
 use crate::{
-    api::Worker,
+    api::{Request, Worker},
     error::{Error, Result},
 };
 
@@ -20,25 +20,40 @@ impl Group {
     /// A collective that lays the members out on a grid of their number. They get new ranks, so that
     /// neighbours share a host where they can.
     pub fn torus(&self, worker: &mut Worker, grid: &Grid) -> Result<Torus> {
+        wait_until_made(worker, |worker| self.start_torus(worker, grid))
+    }
+
+    /// Starts a [`torus`](Self::torus), as [`start_split`](Self::start_split) does a split.
+    pub fn start_torus(&self, worker: &mut Worker, grid: &Grid) -> Request<Option<Torus>> {
         // The host, and then each dimension's extent and whether it wraps.
         let mut own = [0; 1 + Grid::MAX_DIMENSIONS];
         own[0] = u64::from(worker.context().site.host);
         for (word, (&extent, &wraps)) in own[1..].iter_mut().zip(grid.extents().iter().zip(grid.periodic())) {
             *word = (extent as u64) << 1 | u64::from(wraps);
         }
-        let mut cards = vec![own; self.size()];
-        self.allgather(worker, &[own], &mut cards)?;
-        if let Some(other) = cards.iter().position(|card| card[1..] != own[1..]) {
-            return Err(Error::invalid(format!("ranks {} and {other} give different grids", self.rank())));
-        }
-        let hosts: Vec<_> = cards.iter().map(|card| card[0]).collect();
-        let rank = grid.place(&hosts)?[self.rank()];
-        let coordinates = grid.coordinates(rank).unwrap_or_default();
-        Ok(Torus { group: self.split(worker, 0, rank as u64)?, grid: grid.clone(), coordinates })
+        let (rank, to_place, grid) = (self.rank(), grid.clone(), grid.clone());
+        let pick = move |cards: &[&[u64]]| {
+            if let Some(other) = cards.iter().position(|card| card[1..] != own[1..]) {
+                return Err(Error::invalid(format!("ranks {rank} and {other} give different grids")));
+            }
+            let places = to_place.place(&cards.iter().map(|card| card[0]).collect::<Vec<_>>())?;
+            let mut ranks: Vec<_> = (0..places.len()).collect();
+            ranks.sort_by_key(|&rank| places[rank]);
+            Ok(ranks)
+        };
+        self.start_picking(worker, &own, pick, |group| {
+            let coordinates = grid.coordinates(group.rank()).unwrap_or_default();
+            Torus { group, grid, coordinates }
+        })
     }
 }
 
 impl Torus {
+    /// The same torus, whose collectives and new halos fail with `TimedOut` if they take longer than this.
+    pub fn with_timeout(&self, timeout: Duration) -> Self {
+        Self { group: self.group.with_timeout(timeout), ..self.clone() }
+    }
+
     /// Its grid.
     pub fn grid(&self) -> &Grid {
         &self.grid

@@ -10,32 +10,15 @@ use super::state::State;
 use crate::{
     api::{Failed, Remains, Request, Turn, Worker},
     error::{Error, ErrorKind, Result},
-    job::Job,
     message::{Endpoint, Status},
     os,
-    protocol::Notice,
+    protocol::{Keeper, Notice},
 };
 
-pub enum Owner {
-    Worker(Worker),
-    Job(Job),
-}
-
-impl Owner {
-    #[inline]
-    pub fn worker(&mut self) -> &mut Worker {
-        match self {
-            Self::Worker(worker) => worker,
-            Self::Job(job) => job,
-        }
-    }
-
-    fn close(self) -> Result<()> {
-        match self {
-            Self::Worker(worker) => worker.close(),
-            Self::Job(job) => job.close(),
-        }
-    }
+/// A worker, and for a job's, what keeps its rank in the job. That must go last.
+pub struct Owner {
+    pub worker: Worker,
+    pub membership: Option<Keeper>,
 }
 
 pub struct Life {
@@ -72,7 +55,7 @@ impl Life {
     /// The worker, until it has closed.
     #[inline]
     pub fn worker(&mut self) -> Option<&mut Worker> {
-        self.owner.as_mut().map(Owner::worker)
+        self.owner.as_mut().map(|owner| &mut owner.worker)
     }
 
     #[inline]
@@ -84,7 +67,7 @@ impl Life {
     #[inline]
     pub fn open_worker(&mut self) -> Result<&mut Worker> {
         match (&self.cause, &mut self.owner) {
-            (None, Some(owner)) => Ok(owner.worker()),
+            (None, Some(owner)) => Ok(&mut owner.worker),
             (cause, _) => Err(cause.clone().expect("closing begins with its cause")),
         }
     }
@@ -111,7 +94,7 @@ impl Life {
     #[inline]
     pub fn collect<B: Send + 'static>(&mut self, request: Request<B>) -> Result<(Status, B), Failed<B>> {
         match &mut self.owner {
-            Some(owner) => owner.worker().wait(request),
+            Some(owner) => owner.worker.wait(request),
             None => {
                 request.salvage(&self.remains, || self.cause.clone().expect("closing begins with its cause"))
             }
@@ -127,7 +110,7 @@ impl State {
         }
         self.life.cause = Some(cause);
         self.life.deadline = os::now().checked_add(self.life.close_timeout);
-        if let Some(Ok(mut turn)) = self.life.owner.as_mut().map(|owner| owner.worker().enter()) {
+        if let Some(Ok(mut turn)) = self.life.owner.as_mut().map(|owner| owner.worker.enter()) {
             self.trash.push(Box::new(turn.side.handlers.retire()));
             let endpoints = turn.engine.endpoints_to_close();
             endpoints.iter().for_each(|&endpoint| turn.engine.begin_close(endpoint));
@@ -181,8 +164,8 @@ impl State {
 
     /// Gives what went wrong, if anything.
     fn finish_close(&mut self) -> Option<Error> {
-        let mut owner = self.life.owner.take()?;
-        let (worker, mut results) = (owner.worker(), vec![self.life.outcome.clone()]);
+        let Owner { mut worker, membership } = self.life.owner.take()?;
+        let mut results = vec![self.life.outcome.clone()];
         if let Ok(mut turn) = worker.enter() {
             results.extend(self.life.farewells.drain(..).map(|endpoint| turn.engine.finish_close(endpoint)));
         }
@@ -191,7 +174,8 @@ impl State {
             turn.side.handlers.sweep_litter(&mut turn.engine);
             self.trash.push(Box::new(turn.side.handlers.litter.take()));
         }
-        results.extend([result, owner.close()]);
+        results.extend([result, worker.close()]);
+        drop(membership);
         (self.life.remains, self.life.outcome) = (remains, results.into_iter().collect());
         self.wakes.extend(mem::take(&mut self.waiters).into_iter().flatten());
         self.wakes.extend(self.lines.take_all());

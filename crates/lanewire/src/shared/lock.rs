@@ -52,8 +52,8 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 impl Core {
-    pub fn new(mut owner: Owner, bell: Arc<Bell>) -> Self {
-        let (address, context) = (owner.worker().address(), owner.worker().context().clone());
+    pub fn new(owner: Owner, bell: Arc<Bell>) -> Self {
+        let (address, context) = (owner.worker.address(), owner.worker.context().clone());
         Self {
             state: Mutex::new(State::new(owner, address.worker, &context)),
             contenders: AtomicUsize::new(0),

@@ -6,6 +6,7 @@
 mod collectives;
 mod connections;
 mod driver;
+mod groups;
 mod inbox;
 mod life;
 mod lock;
@@ -76,14 +77,14 @@ impl Worker {
     ///
     /// Handlers and callbacks that were set stay, and run as [`SharedWorker::with`] describes.
     pub fn share(self) -> Result<(SharedWorker, Driver)> {
-        SharedWorker::new(Owner::Worker(self))
+        SharedWorker::new(Owner { worker: self, membership: None })
     }
 }
 
 impl Job {
     /// As [`Worker::share`]. The rank leaves the job when the worker closes.
     ///
-    /// Get the [`world`](Self::world) first, which has the rank and the endpoints, and make any other groups.
+    /// Get the [`world`](Self::world) first, which has the rank and the endpoints.
     ///
     /// ```
     /// # #[tokio::main(flavor = "current_thread")]
@@ -100,13 +101,14 @@ impl Job {
     /// # }
     /// ```
     pub fn share(self) -> Result<(SharedWorker, Driver)> {
-        SharedWorker::new(Owner::Job(self))
+        let (worker, membership) = self.into_parts();
+        SharedWorker::new(Owner { worker, membership: Some(membership) })
     }
 }
 
 impl SharedWorker {
     fn new(mut owner: Owner) -> Result<(Self, Driver)> {
-        let turn = owner.worker().enter()?;
+        let turn = owner.worker.enter()?;
         turn.side.handlers.litter = Some(Vec::new());
         let parts = turn.side.shared.clone();
         drop(turn);

@@ -8,6 +8,7 @@ mod rig;
 
 mod dropping;
 mod endings;
+mod groups;
 mod operations;
 mod processes;
 mod reentry;

@@ -1,0 +1,96 @@
+//! Splits, tori and halos.
+
+use std::time::Duration;
+
+use lanewire::{ErrorKind, Grid, Group, Job, Operation, SharedWorker, Side, Worker};
+
+use crate::rig::{Rig, Test};
+
+on_every_rig!(
+    groups_and_halos_are_made_and_used,
+    a_step_that_is_under_way_refuses_another,
+    a_missing_neighbour_fails_the_group,
+);
+
+fn job_of<const SIZE: usize>(rig: Rig) -> [(SharedWorker, Group); SIZE] {
+    let workers = [(); SIZE].map(|()| rig.transport.worker());
+    let addresses = workers.each_ref().map(Worker::address);
+    workers.map(|worker| {
+        let mut job = Job::from_addresses(worker, &addresses).unwrap();
+        let (world, (shared, driver)) = (job.world().unwrap(), job.share().unwrap());
+        rig.drive(driver);
+        (shared, world)
+    })
+}
+
+async fn use_groups_and_halos(shared: SharedWorker, world: Group) {
+    let half = shared.split(&world, world.rank() as u64 % 2, 9 - world.rank() as u64).await.unwrap();
+    let (_, [sum]) = shared.allreduce(&half, [world.rank()], Operation::Sum).await.unwrap();
+    assert_eq!((half.rank(), sum), [(1, 2), (0, 1), (0, 2)][world.rank()]);
+
+    // The second dimension wraps onto the rank itself.
+    let torus = shared.torus(&world, &Grid::new(&[3, 1], &[true, true]).unwrap()).await.unwrap();
+    let [own, low, high] = [0, 2, 1].map(|ahead| (torus.rank() + ahead) % 3 + 1);
+    let mut halo = shared.halo::<usize>(&torus, &[1, 2], 1).await.unwrap();
+    let mut staged = shared.staged_halo::<usize>(&torus, &[100_000, 0]).await.unwrap();
+    for step in 0..5 {
+        let at = |rank: usize, column: usize| 100 * step + 10 * rank + column;
+        let field = [[0; 4], [0, at(own, 1), at(own, 2), 0], [0; 4]].concat();
+        staged.outgoing(0, Side::High).fill(at(own, 0));
+        let (array, slices) = (shared.exchange(&mut halo, field), shared.exchange_staged(staged));
+        let expected = [
+            [0, at(low, 1), at(low, 2), 0],
+            [at(own, 2), at(own, 1), at(own, 2), at(own, 1)],
+            [0, at(high, 1), at(high, 2), 0],
+        ];
+        assert_eq!(array.await.unwrap().1, expected.concat());
+        staged = slices.await.unwrap().1;
+        assert!(staged.incoming(0, Side::Low).iter().all(|&value| value == at(low, 0)));
+    }
+    shared.barrier(&world).await.unwrap();
+    shared.close().await.unwrap();
+}
+
+async fn groups_and_halos_are_made_and_used(rig: Rig) {
+    let ranks: [Test; 3] = job_of(rig).map(|(shared, world)| rig.spawn(use_groups_and_halos(shared, world)));
+    for rank in ranks {
+        rank.await;
+    }
+}
+
+async fn a_step_that_is_under_way_refuses_another(rig: Rig) {
+    let ([(near, near_world), (far, far_world)], grid) = (job_of(rig), Grid::new(&[2], &[true]).unwrap());
+    let first = near.torus(&near_world, &grid);
+    assert!(near.split(&near_world, 0, 0).await.unwrap_err().to_string().contains("one group at a time"));
+    let (far_torus, near_torus) = (far.torus(&far_world, &grid).await.unwrap(), first.await.unwrap());
+    let first = near.halo::<u8>(&near_torus, &[1], 1);
+    let (mut far_halo, mut halo) = (far.halo::<u8>(&far_torus, &[1], 1).await.unwrap(), first.await.unwrap());
+
+    let short = near.exchange(&mut halo, vec![1]).await.unwrap_err();
+    assert_eq!((short.error.kind(), short.buffer), (ErrorKind::InvalidInput, vec![1]));
+    let foreign = far.exchange(&mut halo, [0, 1, 0]).await.unwrap_err();
+    assert!(foreign.to_string().contains("another worker"));
+    // One that is dropped goes on, even without its halo.
+    drop(near.exchange(&mut halo, [0, 2, 0]));
+    assert!(near.exchange(&mut halo, [0, 3, 0]).await.unwrap_err().to_string().contains("has been started"));
+    drop(halo);
+    assert_eq!(far.exchange(&mut far_halo, [0, 4, 0]).await.unwrap().1, [2, 4, 2]);
+}
+
+async fn a_missing_neighbour_fails_the_group(rig: Rig) {
+    let ([(near, near_world), (far, far_world)], grid) = (job_of(rig), Grid::new(&[2], &[true]).unwrap());
+    let first = near.torus(&near_world, &grid);
+    let (far_torus, near_torus) = (far.torus(&far_world, &grid).await.unwrap(), first.await.unwrap());
+    let first = near.halo::<u8>(&near_torus, &[1], 1);
+    let (_far_halo, mut halo) = (far.halo::<u8>(&far_torus, &[1], 1).await.unwrap(), first.await.unwrap());
+
+    halo.set_timeout(Duration::from_millis(10));
+    assert_eq!(near.exchange(&mut halo, [0; 3]).await.unwrap_err().error.kind(), ErrorKind::TimedOut);
+    assert_eq!(far.barrier(&far_torus).await.unwrap_err().kind(), ErrorKind::TimedOut);
+
+    // A split that is cancelled leaves the worker free for the next, which finds its group failed.
+    let split = near.split(&near_world, 0, 0);
+    split.cancel();
+    assert_eq!(split.await.unwrap_err().kind(), ErrorKind::Cancelled);
+    assert_eq!(near.split(&near_world, 0, 0).await.unwrap_err().kind(), ErrorKind::TimedOut);
+}
