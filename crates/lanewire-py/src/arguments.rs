@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use lanewire::{Active, Envelope, Filter, Level, NumberType, Operation};
+use lanewire::{Active, Envelope, Filter, Level, NumberType, Operation, Side, Until};
 use pyo3::{prelude::*, types::PyType};
 
 use crate::{
@@ -22,6 +22,11 @@ pub fn timeout(seconds: Option<f64>) -> Result<Option<Duration>> {
     }
 }
 
+/// For a call of the library that takes no `None`.
+pub fn limit(seconds: Option<f64>) -> Result<Duration> {
+    Ok(timeout(seconds)?.unwrap_or(Duration::MAX))
+}
+
 fn choose<T: Copy>(what: &str, name: &str, choices: &[(&str, T)]) -> Result<T> {
     choices.iter().find(|choice| choice.0 == name).map(|choice| choice.1).ok_or_else(|| {
         let names: Vec<_> = choices.iter().map(|choice| choice.0).collect();
@@ -36,6 +41,10 @@ pub fn level(name: &str) -> Result<Level> {
     }
     let levels = [("local", Level::Local), ("delivered", Level::Delivered), ("matched", Level::Matched)];
     choose("level", name, &levels)
+}
+
+pub fn side(name: &str) -> Result<Side> {
+    choose("side", name, &[("low", Side::Low), ("high", Side::High)])
 }
 
 pub fn operation(name: &str) -> Result<Operation> {
@@ -136,6 +145,11 @@ pub fn filter(
     };
     let filter = source.map_or(filter, |source| filter.from(source.0)).channel(channel);
     Ok(timeout(seconds)?.map_or(filter, |timeout| filter.timeout(timeout)))
+}
+
+pub fn until(value: u64, source: Option<&Endpoint>, seconds: Option<f64>) -> Result<Until> {
+    let until = source.map_or(Until::value(value), |source| Until::value(value).from(source.0));
+    Ok(timeout(seconds)?.map_or(until, |timeout| until.timeout(timeout)))
 }
 
 pub fn active<'a>(

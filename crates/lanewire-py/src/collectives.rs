@@ -1,6 +1,6 @@
 //! Starts collectives.
 
-use lanewire::Group;
+use lanewire::{Grid, Group};
 use pyo3::prelude::*;
 
 use crate::{
@@ -19,6 +19,14 @@ pub struct Collective<'a, 'py> {
 }
 
 impl Collective<'_, '_> {
+    pub fn split(self, colour: u64, order: u64) -> Answer {
+        run(self.worker, self.way, Kind::Plain, |worker| self.group.start_split(worker, colour, order))
+    }
+
+    pub fn torus(self, grid: &Grid) -> Answer {
+        run(self.worker, self.way, Kind::Plain, |worker| self.group.start_torus(worker, grid))
+    }
+
     pub fn barrier(self) -> Answer {
         run(self.worker, self.way, Kind::Plain, |worker| self.group.start_barrier(worker))
     }

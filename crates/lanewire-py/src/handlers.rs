@@ -12,13 +12,14 @@ use pyo3::{
     intern,
     prelude::*,
     sync::PyOnceLock,
-    types::{PyBytes, PyTuple},
+    types::{PyBytes, PyTuple, PyWeakrefReference},
 };
 
 use crate::{
     buffers::{Lease, Memory},
     fault::{Fault, Result, exception_of},
-    inbox::Event,
+    inbox::{Body, Event},
+    placing::{Chooser, choose},
     request::{Answer, Kind, Way, run},
     values::{Endpoint, LaneChange},
     worker::Worker,
@@ -44,13 +45,33 @@ impl Callback {
     }
 }
 
+/// The key of a handler's chooser among the callbacks.
+fn chooser_key(handler: u16) -> i32 {
+    1 << 16 | i32::from(handler)
+}
+
+fn check_callable(function: &Bound<'_, PyAny>) -> PyResult<()> {
+    if function.is_callable() {
+        return Ok(());
+    }
+    Err(PyTypeError::new_err(format!("{} cannot be called", function.get_type().name()?)))
+}
+
 impl Worker {
+    pub fn set_chooser(&self, handler: u16, function: &Bound<'_, PyAny>) -> Result<()> {
+        check_callable(function)?;
+        let (py, inbox) = (function.py(), self.hub.inbox.clone());
+        let chooser = Bound::new(py, Chooser::new(function))?;
+        let weak = PyWeakrefReference::new(&chooser)?.unbind();
+        self.hub.enter(py, |state| {
+            state.worker()?.on_large_message(handler, move |message| choose(&weak, &inbox, handler, message));
+            Ok(())
+        })?;
+        Ok(self.callbacks.bind(py).set_item(chooser_key(handler), chooser)?)
+    }
+
     pub fn set_callback(&self, which: Callback, function: &Bound<'_, PyAny>) -> Result<()> {
-        if !function.is_callable() {
-            return Err(
-                PyTypeError::new_err(format!("{} cannot be called", function.get_type().name()?)).into()
-            );
-        }
+        check_callable(function)?;
         self.callbacks.bind(function.py()).set_item(which.key(), function)?;
         let inbox = self.hub.inbox.clone();
         self.hub.enter(function.py(), |state| {
@@ -59,13 +80,13 @@ impl Worker {
                 Callback::Message(handler) => worker.on_message(handler, move |message| {
                     let (source, args) = (message.source(), message.args().to_vec());
                     let token = message.expects_reply().then(|| message.defer().ok()).flatten();
-                    inbox.push(Event::Message {
-                        handler,
-                        source,
-                        args,
-                        token,
-                        payload: message.into_payload(),
-                    });
+                    let body = match (message.is_placed(), message.payload().len()) {
+                        (true, len) => {
+                            Body::Placed(message.into_buffer().expect("a chooser gives leases"), len)
+                        }
+                        (false, _) => Body::Allocated(message.into_payload()),
+                    };
+                    inbox.push(Event::Message { handler, source, args, body, token });
                 }),
                 Callback::Error => worker.on_error(move |error| inbox.push(Event::Failed(error.clone()))),
                 Callback::Close => worker.on_close(move |peer| inbox.push(Event::Closed(peer))),
@@ -86,13 +107,8 @@ impl Worker {
         let Some((turn, count)) = hub.inbox.take_turn() else { return Ok(()) };
         let result = (0..count).map_while(|_| turn.next()).try_for_each(|event| run_event(worker, event));
         drop(turn);
-        // Entering sends the refusals of unanswered calls, and tells those who wait of events that are left.
-        hub.enter(worker.py(), |state| {
-            if hub.inbox.is_empty() {
-                let _ = state.worker().map(lanewire::Worker::progress);
-            }
-            Ok(())
-        })?;
+        // That sends the refusals of unanswered calls, and tells those who wait of events that are left.
+        hub.catch_up(worker.py())?;
         result
     }
 }
@@ -101,12 +117,17 @@ fn run_event(worker: &Bound<'_, Worker>, event: Event) -> Result<()> {
     static SPAWN: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
     let py = worker.py();
     let (which, argument) = match event {
-        Event::Message { handler, source, args, payload, token } => {
+        Event::Message { handler, source, args, body, token } => {
+            let (buffer, payload) = match body {
+                Body::Allocated(payload) => (None, Memory::of_payload(py, payload)?),
+                Body::Placed(lease, len) => (lease.object(py), Memory::of_lease(py, lease, len)?),
+            };
             let message = Message {
                 worker: worker.clone().unbind(),
                 source,
                 args: PyTuple::new(py, args)?.unbind(),
-                payload: Memory::of_payload(py, payload)?,
+                payload,
+                buffer,
                 token: Mutex::new(token),
                 is_deferred: AtomicBool::new(false),
             };
@@ -115,6 +136,12 @@ fn run_event(worker: &Bound<'_, Worker>, event: Event) -> Result<()> {
         Event::Failed(error) => (Callback::Error, exception_of(py, &error)?),
         Event::Closed(peer) => (Callback::Close, Bound::new(py, Endpoint(peer))?.into_any()),
         Event::Lane(change) => (Callback::LaneChange, Bound::new(py, LaneChange(change))?.into_any()),
+        Event::Raised(handler) => {
+            let chooser = worker.get().callbacks.bind(py).get_item(chooser_key(handler))?;
+            let raised = chooser.and_then(|chooser| chooser.cast::<Chooser>().ok()?.get().raised().take());
+            return raised.map_or(Ok(()), |error| Err(error.into()));
+        }
+        Event::Dropped(id) => return worker.get().hub.enter(py, |state| Ok(state.discard(id))).map(drop),
     };
     let Some(function) = worker.get().callbacks.bind(py).get_item(which.key())? else { return Ok(()) };
     let is_running = function.call1((&argument,)).and_then(|returned| {
@@ -126,7 +153,7 @@ fn run_event(worker: &Bound<'_, Worker>, event: Event) -> Result<()> {
         Ok(is_coroutine)
     });
     if let Some(message) = argument.cast::<Message>().ok().filter(|_| !matches!(is_running, Ok(true))) {
-        message.get()._finish(is_running.is_err());
+        finish(message.get(), is_running.is_err());
     }
     Ok(is_running.map(drop)?)
 }
@@ -142,6 +169,9 @@ pub struct Message {
     /// The payload, as a memoryview.
     #[pyo3(get)]
     payload: Py<PyAny>,
+    /// The buffer that `on_large_message` chose, at whose start the payload lies. Otherwise None.
+    #[pyo3(get)]
+    buffer: Option<Py<PyAny>>,
     /// It is locked only with the GIL. Dropping the token fails the call.
     token: Mutex<Option<ReplyToken>>,
     is_deferred: AtomicBool,
@@ -219,14 +249,15 @@ impl Message {
         if self.expects_reply() { Ok(()) } else { Err(answered()) }
     }
 
-    /// Fails the call, unless its handler has answered or has deferred it in good order.
-    fn _finish(&self, has_raised: bool) {
-        if has_raised || !self.is_deferred.load(Ordering::Relaxed) {
-            drop(self.token().take());
-        }
-    }
-
     fn __traverse__(&self, visit: PyVisit<'_>) -> std::result::Result<(), PyTraverseError> {
         visit.call(&self.worker)
+    }
+}
+
+/// Fails a message's call, unless its handler has answered or has deferred it in good order.
+#[pyfunction]
+pub fn finish(message: &Message, has_raised: bool) {
+    if has_raised || !message.is_deferred.load(Ordering::Relaxed) {
+        drop(message.token().take());
     }
 }

@@ -23,8 +23,10 @@ use crate::{
     buffers::sweep,
     fault::{Fault, Result},
     inbox::{Demand, Inbox},
+    outcome::Outcome,
+    placing,
     process::{self, Generation},
-    table::{Id, Outcome, Table},
+    table::{Id, Table},
 };
 
 /// A wait keeps the GIL for so long: getting it back from another thread can take milliseconds.
@@ -87,6 +89,12 @@ impl Hub {
         Arc::new(Self { state, guests, guests_served: Condvar::new(), waker, inbox, generation })
     }
 
+    /// Fails where this thread must not take the lock.
+    #[inline]
+    fn check(&self) -> Result<()> {
+        self.generation.check().and_then(|()| placing::check_not_choosing())
+    }
+
     #[inline]
     fn try_lock(&self) -> Option<MutexGuard<'_, State>> {
         match self.state.try_lock() {
@@ -117,7 +125,7 @@ impl Hub {
         py: Python<'_>,
         work: impl FnOnce(&mut State) -> Result<T> + Send,
     ) -> Result<T> {
-        self.generation.check()?;
+        self.check()?;
         let result = match self.try_lock() {
             Some(mut state) => work(state.disarmed()),
             None => self.enter_slowly(py, work),
@@ -138,14 +146,14 @@ impl Hub {
 
     /// Runs `work` under the lock, for a thread without the GIL.
     pub fn enter_detached<T>(&self, work: impl FnOnce(&mut State) -> Result<T>) -> Result<T> {
-        self.generation.check()?;
+        self.check()?;
         work(self.lock_as_guest().disarmed())
     }
 
     /// Waits, for a thread without the GIL, until one of the entries has ended, and gives its index. It gives
     /// `None` at `until`, and when handlers are to run.
     pub fn wait(&self, ids: &[Id], until: Instant) -> Result<Option<usize>> {
-        self.generation.check()?;
+        self.check()?;
         let (mut state, mut leads) = (self.lock_as_guest(), false);
         let result = loop {
             let has_room = self.inbox.has_room();
@@ -198,6 +206,16 @@ impl Hub {
         }
         state.disarmed();
         result
+    }
+
+    /// Has the worker deal with the handles that were dropped, unless handlers are due, and tells those who wait.
+    pub fn catch_up(&self, py: Python<'_>) -> Result<()> {
+        self.enter(py, |state| {
+            if self.inbox.is_empty() {
+                let _ = state.worker().map(Worker::progress);
+            }
+            Ok(())
+        })
     }
 
     /// Ends all waits, and gives the worker to whoever came first to close it.

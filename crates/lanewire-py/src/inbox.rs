@@ -1,6 +1,6 @@
 //! What waits for the user's handlers and callbacks.
 //!
-//! The library calls back under the worker's lock, where no Python may run. So events are queued there, and
+//! The library calls back under the worker's lock, where no handler may run. So events are queued there, and
 //! one thread at a time runs them afterwards.
 
 use std::{
@@ -14,16 +14,40 @@ use std::{
 
 use lanewire::{Endpoint, Error, LaneChange, Payload, ReplyToken};
 
+use crate::{buffers::Lease, table::Id};
+
 pub enum Event {
-    Message { handler: u16, source: Endpoint, args: Vec<u64>, payload: Payload, token: Option<ReplyToken> },
+    Message {
+        handler: u16,
+        source: Endpoint,
+        args: Vec<u64>,
+        body: Body,
+        token: Option<ReplyToken>,
+    },
     Failed(Error),
     Closed(Endpoint),
     Lane(LaneChange),
+    /// The chooser for this handler has raised.
+    Raised(u16),
+    /// A request was dropped inside a chooser, where it could not be withdrawn.
+    Dropped(Id),
+}
+
+/// Where a message's payload lies.
+pub enum Body {
+    Allocated(Payload),
+    /// In so many bytes at the start of the user's buffer.
+    Placed(Lease, usize),
 }
 
 impl Event {
     fn weight(&self) -> usize {
-        size_of::<Self>() + if let Self::Message { payload, .. } = self { payload.len() + 128 } else { 0 }
+        size_of::<Self>()
+            + match self {
+                Self::Message { body: Body::Allocated(payload), .. } => payload.len() + 128,
+                Self::Message { body: Body::Placed(_, len), .. } => *len,
+                _ => 0,
+            }
     }
 }
 

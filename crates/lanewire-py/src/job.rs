@@ -1,6 +1,6 @@
-//! The classes `Job` and `Group`.
+//! The class `Job`.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use pyo3::{
     prelude::*,
@@ -8,15 +8,13 @@ use pyo3::{
 };
 
 use crate::{
-    arguments,
     buffers::{Access, Lease},
-    collectives::Collective,
     context::Context,
     fault::Result,
+    group::Group,
     hub::Owner,
     inbox::Inbox,
     process::interruptibly,
-    request::{Answer, Way},
     values::{Address, Endpoint},
     worker::Worker,
 };
@@ -103,8 +101,18 @@ impl Job {
         let inner = old.hub.enter(py, |state| state.give_up_worker())?;
         let job = py.detach(|| lanewire::Job::from_addresses(inner, &addresses))?;
         let job = Self::new(py, job, old.context.clone_ref(py), old.hub.inbox.clone())?;
-        job.bind(py).as_super().get().callbacks.bind(py).update(old.callbacks.bind(py).as_mapping())?;
+        job.bind(py).as_super().get().succeed(py, old)?;
         Ok(job)
+    }
+
+    /// Gives this rank another worker, as a job whose peers are the other ranks' new workers.
+    ///
+    /// Every rank must call it, in the same order. A job of several that no launcher started cannot.
+    fn add_worker(slf: &Bound<'_, Self>) -> Result<Py<Self>> {
+        let (py, old) = (slf.py(), slf.as_super().get());
+        let hub = old.hub.clone();
+        let job = interruptibly(py, move || hub.enter_detached(|state| Ok(state.job()?.add_worker()?)))??;
+        Self::new(py, job, old.context.clone_ref(py), Arc::default())
     }
 
     /// The endpoint for a rank, which may be this one.
@@ -119,7 +127,7 @@ impl Job {
 
     /// The group of all ranks. Getting it sends nothing.
     fn world(slf: &Bound<'_, Self>) -> Result<Group> {
-        Ok(Group { group: Self::with(slf, lanewire::Job::world)?, worker: slf.as_super().clone().unbind() })
+        Ok(Group::new(slf.as_super(), &Self::with(slf, lanewire::Job::world)?))
     }
 }
 
@@ -129,208 +137,4 @@ fn joined(all: &Bound<'_, PyAny>) -> PyResult<Vec<u8>> {
         return Ok(all.try_iter()?.map(|part| joined(&part?)).collect::<PyResult<Vec<_>>>()?.concat());
     }
     Ok(Lease::contiguous(all, Access::Read)?.bytes().to_vec())
-}
-
-/// Ranks that take part in collectives together. Every member must start the same ones in the same order.
-///
-/// If a collective fails, times out or is interrupted at any member, all later ones of this group fail at once.
-/// Reductions take integers, float32 and float64.
-#[pyclass(module = "lanewire", frozen)]
-pub struct Group {
-    worker: Py<Worker>,
-    group: lanewire::Group,
-}
-
-impl Group {
-    fn collective<'a, 'py>(
-        &'a self,
-        py: Python<'py>,
-        way: Way,
-        seconds: Option<f64>,
-    ) -> Result<Collective<'a, 'py>> {
-        let group =
-            arguments::timeout(seconds)?.map_or(self.group.clone(), |time| self.group.with_timeout(time));
-        Ok(Collective { worker: self.worker.bind(py), group, way })
-    }
-}
-
-#[pymethods]
-impl Group {
-    /// This process's number in the group, from 0.
-    #[getter]
-    fn rank(&self) -> usize {
-        self.group.rank()
-    }
-
-    /// The number of members.
-    #[getter]
-    fn size(&self) -> usize {
-        self.group.size()
-    }
-
-    /// The members' endpoints, in order.
-    #[getter]
-    fn peers(&self) -> Vec<Endpoint> {
-        self.group.peers().iter().copied().map(Endpoint).collect()
-    }
-
-    /// A collective that gives a new group of the members with the same `colour`, ranked by `order` and then by
-    /// their old ranks.
-    #[pyo3(signature = (colour, order=0, *, timeout=None))]
-    fn split(&self, py: Python<'_>, colour: u64, order: u64, timeout: Option<f64>) -> Result<Self> {
-        /// A member may yet be held up, by a handler or an interrupt.
-        const AFTER_BARRIER: Duration = Duration::from_secs(60);
-        // The library's split keeps the worker to itself and cannot be interrupted, so the waiting is done here.
-        self.barrier(py, timeout)?;
-        let (hub, group) = (&self.worker.get().hub, self.group.with_timeout(AFTER_BARRIER));
-        let new =
-            py.detach(|| hub.enter_detached(|state| Ok(group.split(state.worker()?, colour, order)?)))?;
-        Ok(Self { worker: self.worker.clone_ref(py), group: new.with_timeout(Duration::MAX) })
-    }
-
-    /// Returns once every member has called it.
-    #[pyo3(signature = (*, timeout=None))]
-    fn barrier(&self, py: Python<'_>, timeout: Option<f64>) -> Answer {
-        self.collective(py, Way::Block, timeout)?.barrier()
-    }
-
-    /// Starts a `barrier`, and gives its request.
-    #[pyo3(signature = (*, timeout=None))]
-    fn start_barrier(&self, py: Python<'_>, timeout: Option<f64>) -> Answer {
-        self.collective(py, Way::Start, timeout)?.barrier()
-    }
-
-    /// Gives every member the values of `root`.
-    #[pyo3(signature = (values, root=0, *, timeout=None))]
-    fn broadcast(
-        &self,
-        py: Python<'_>,
-        values: &Bound<'_, PyAny>,
-        root: usize,
-        timeout: Option<f64>,
-    ) -> Answer {
-        self.collective(py, Way::Block, timeout)?.broadcast(values, root)
-    }
-
-    /// Starts a `broadcast`, and gives its request.
-    #[pyo3(signature = (values, root=0, *, timeout=None))]
-    fn start_broadcast(
-        &self,
-        py: Python<'_>,
-        values: &Bound<'_, PyAny>,
-        root: usize,
-        timeout: Option<f64>,
-    ) -> Answer {
-        self.collective(py, Way::Start, timeout)?.broadcast(values, root)
-    }
-
-    /// Combines all members' values, element by element, into those of `root`. The others' stay as they are.
-    #[pyo3(signature = (values, operation="sum", root=0, *, timeout=None))]
-    fn reduce(
-        &self,
-        py: Python<'_>,
-        values: &Bound<'_, PyAny>,
-        operation: &str,
-        root: usize,
-        timeout: Option<f64>,
-    ) -> Answer {
-        self.collective(py, Way::Block, timeout)?.reduce(values, operation, Some(root))
-    }
-
-    /// Starts a `reduce`, and gives its request.
-    #[pyo3(signature = (values, operation="sum", root=0, *, timeout=None))]
-    fn start_reduce(
-        &self,
-        py: Python<'_>,
-        values: &Bound<'_, PyAny>,
-        operation: &str,
-        root: usize,
-        timeout: Option<f64>,
-    ) -> Answer {
-        self.collective(py, Way::Start, timeout)?.reduce(values, operation, Some(root))
-    }
-
-    /// Combines all members' values in place, element by element. Every member gets the same bits.
-    #[pyo3(signature = (values, operation="sum", *, timeout=None))]
-    fn allreduce(
-        &self,
-        py: Python<'_>,
-        values: &Bound<'_, PyAny>,
-        operation: &str,
-        timeout: Option<f64>,
-    ) -> Answer {
-        self.collective(py, Way::Block, timeout)?.reduce(values, operation, None)
-    }
-
-    /// Starts an `allreduce`, and gives its request.
-    #[pyo3(signature = (values, operation="sum", *, timeout=None))]
-    fn start_allreduce(
-        &self,
-        py: Python<'_>,
-        values: &Bound<'_, PyAny>,
-        operation: &str,
-        timeout: Option<f64>,
-    ) -> Answer {
-        self.collective(py, Way::Start, timeout)?.reduce(values, operation, None)
-    }
-
-    /// Fills `output` with every member's `own`, by rank. `counts` has each rank's elements, if they differ.
-    #[pyo3(signature = (own, output, *, counts=None, timeout=None))]
-    fn allgather(
-        &self,
-        py: Python<'_>,
-        own: &Bound<'_, PyAny>,
-        output: &Bound<'_, PyAny>,
-        counts: Option<Vec<usize>>,
-        timeout: Option<f64>,
-    ) -> Answer {
-        self.collective(py, Way::Block, timeout)?.allgather(own, output, counts)
-    }
-
-    /// Starts an `allgather`, and gives its request.
-    #[pyo3(signature = (own, output, *, counts=None, timeout=None))]
-    fn start_allgather(
-        &self,
-        py: Python<'_>,
-        own: &Bound<'_, PyAny>,
-        output: &Bound<'_, PyAny>,
-        counts: Option<Vec<usize>>,
-        timeout: Option<f64>,
-    ) -> Answer {
-        self.collective(py, Way::Start, timeout)?.allgather(own, output, counts)
-    }
-
-    /// Sends block `r` of `input` to rank `r`, and fills block `r` of `output` from it.
-    ///
-    /// The blocks are equal, unless counts give each one's elements.
-    #[pyo3(signature = (input, output, *, input_counts=None, output_counts=None, timeout=None))]
-    fn all_to_all(
-        &self,
-        py: Python<'_>,
-        input: &Bound<'_, PyAny>,
-        output: &Bound<'_, PyAny>,
-        input_counts: Option<Vec<usize>>,
-        output_counts: Option<Vec<usize>>,
-        timeout: Option<f64>,
-    ) -> Answer {
-        self.collective(py, Way::Block, timeout)?.all_to_all((input, input_counts), (output, output_counts))
-    }
-
-    /// Starts an `all_to_all`, and gives its request.
-    #[pyo3(signature = (input, output, *, input_counts=None, output_counts=None, timeout=None))]
-    fn start_all_to_all(
-        &self,
-        py: Python<'_>,
-        input: &Bound<'_, PyAny>,
-        output: &Bound<'_, PyAny>,
-        input_counts: Option<Vec<usize>>,
-        output_counts: Option<Vec<usize>>,
-        timeout: Option<f64>,
-    ) -> Answer {
-        self.collective(py, Way::Start, timeout)?.all_to_all((input, input_counts), (output, output_counts))
-    }
-
-    fn __traverse__(&self, visit: pyo3::PyVisit<'_>) -> std::result::Result<(), pyo3::PyTraverseError> {
-        visit.call(&self.worker)
-    }
 }

@@ -1,25 +1,34 @@
 //! The native module of the Python package `lanewire`.
 //!
 //! One rule keeps it free of deadlocks: no thread waits for a worker's lock while it has the GIL, and none
-//! waits for the GIL, or touches a Python object, while it has a worker's lock.
+//! waits for the GIL, or touches a Python object, while it has a worker's lock. `placing` has the one exception.
 #![cfg(feature = "extension")]
+#![allow(clippy::too_many_arguments, reason = "most are keywords with defaults")]
 
 mod arguments;
 mod buffers;
+mod claim;
 mod collectives;
 mod context;
+mod event_loop;
 mod fault;
+mod group;
 mod handlers;
 mod hub;
 mod inbox;
 mod job;
 mod messages;
+mod methods;
 mod one_sided;
+mod outcome;
+mod placing;
+mod plan;
 mod process;
 mod region;
 mod request;
 mod stats;
 mod table;
+mod torus;
 mod values;
 mod worker;
 
@@ -32,12 +41,18 @@ mod _native {
 
     #[pymodule_export]
     use crate::{
+        claim::Claim,
         context::Context,
-        handlers::Message,
-        job::{Group, Job},
+        event_loop::{descriptors, run_handlers, turn, watch},
+        group::Group,
+        handlers::{Message, finish},
+        job::Job,
+        placing::LargeMessage,
+        plan::{Plan, Queue},
         process::{close_all, command, note_fork},
         region::{Counter, Region, Remote},
         request::Request,
+        torus::{Grid, Halo, Torus},
         values::{Address, Endpoint, Key, LaneChange, Reply, Status},
         worker::Worker,
     };

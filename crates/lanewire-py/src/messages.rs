@@ -4,10 +4,12 @@ use lanewire::{Active, Filter, Flow, Level};
 use pyo3::prelude::*;
 
 use crate::{
-    arguments::Sending,
+    arguments::{self, Sending},
     buffers::{Access, Export, Lease},
+    claim::Claim,
     fault::Result,
-    request::{Answer, Kind, Way, run},
+    request::{Answer, Kind, Way, look, run},
+    table::Look,
     values::Endpoint,
     worker::Worker,
 };
@@ -67,6 +69,26 @@ pub fn recv(worker: &Bound<'_, Worker>, way: Way, filter: Filter, buffer: &Bound
 
 pub fn recv_payload(worker: &Bound<'_, Worker>, way: Way, filter: Filter) -> Answer {
     run(worker, way, Kind::Receive, |worker| worker.start_recv_payload(filter))
+}
+
+pub fn recv_claimed(
+    worker: &Bound<'_, Worker>,
+    way: Way,
+    claim: &Claim,
+    buffer: &Bound<'_, PyAny>,
+) -> Answer {
+    let (lease, claim) = (Lease::contiguous(buffer, Access::Write)?, claim.take()?);
+    run(worker, way, Kind::Receive, |worker| worker.start_recv_claimed::<u8, _>(claim, lease))
+}
+
+/// Blocks in a probe or a claim.
+pub fn wait_for(worker: &Bound<'_, Worker>, message: Look, seconds: Option<f64>) -> Answer {
+    look(
+        worker,
+        Way::Block,
+        message,
+        arguments::timeout(seconds)?.map(|time| (time, "no matching message came")),
+    )
 }
 
 pub fn send_active(

@@ -1,6 +1,6 @@
 //! Starts puts, gets, atomics and waits for counters.
 
-use lanewire::{NumberType, Remote, Until};
+use lanewire::{NumberType, Remote};
 use pyo3::prelude::*;
 
 use crate::{
@@ -100,7 +100,6 @@ pub fn wait_counter(
     source: Option<&Endpoint>,
     seconds: Option<f64>,
 ) -> Answer {
-    let until = source.map_or(Until::value(value), |source| Until::value(value).from(source.0));
-    let until = arguments::timeout(seconds)?.map_or(until, |timeout| until.timeout(timeout));
+    let until = arguments::until(value, source, seconds)?;
     run(worker, way, Kind::Plain, |worker| worker.start_wait_counter(&counter.0, until))
 }

@@ -17,6 +17,7 @@ use crate::{
     buffers::sweep,
     fault::{Fault, Result},
     hub::Hub,
+    placing,
 };
 
 /// A wait returns to Python this often, so that signal handlers run.
@@ -86,6 +87,7 @@ pub fn interruptibly<T: Send + 'static>(
     py: Python<'_>,
     work: impl FnOnce() -> T + Send + 'static,
 ) -> Result<T> {
+    placing::check_not_choosing()?;
     let (sender, mut receiver) = mpsc::channel();
     let run = move || drop(sender.send(work()));
     py.detach(|| thread::Builder::new().name("lanewire-wait".into()).spawn(run)).map_err(PyErr::from)?;

@@ -6,12 +6,12 @@ use std::{
     sync::{Arc, Mutex, PoisonError},
 };
 
-use lanewire::{ErrorKind, Rights};
+use lanewire::{ErrorKind, Layout, Rights};
 use pyo3::{exceptions::PyBufferError, prelude::*, types::PyTuple};
 
 use crate::{
     arguments,
-    buffers::{Lease, Memory, sweep},
+    buffers::{Access, Lease, Memory, sweep},
     fault::{Fault, Result},
     process::Generation,
     values::{Endpoint, Key},
@@ -48,7 +48,8 @@ impl Region {
     }
 
     pub fn registered(context: &lanewire::Context, buffer: &Bound<'_, PyAny>) -> Result<Self> {
-        let (lease, is_writable) = Lease::in_place(buffer)?;
+        let lease = Lease::in_place("a region", buffer, Access::Read)?;
+        let is_writable = !lease.is_read_only();
         // SAFETY: the region and its parts each go before their share of the lease, and `key` lets no peer
         // write to what is read-only.
         let region = unsafe { context.register_raw(lease.start(), lease.len()) }?;
@@ -201,6 +202,41 @@ impl Remote {
         level: &str,
     ) -> Result<Self> {
         Self::ending(lanewire::Remote::at(peer.0, key.0, offset), counter, local_counter, notice, level)
+    }
+
+    /// Items of `itemsize` bytes from `offset` on, with a `shape` and `strides` in bytes as NumPy has them.
+    #[staticmethod]
+    #[pyo3(signature = (
+        peer, key, offset, shape, strides, itemsize, *, counter=None, local_counter=None, notice=None, level="delivered"
+    ))]
+    fn strided(
+        peer: &Endpoint,
+        key: &Key,
+        offset: usize,
+        shape: Vec<usize>,
+        strides: Vec<usize>,
+        itemsize: usize,
+        counter: Option<&Key>,
+        local_counter: Option<&Counter>,
+        notice: Option<u64>,
+        level: &str,
+    ) -> Result<Self> {
+        if shape.len() != strides.len() {
+            return Err(Fault::invalid(format!(
+                "{} axes need as many strides, not {}",
+                shape.len(),
+                strides.len()
+            )));
+        }
+        let layout =
+            Layout::strided(offset, itemsize, &shape.into_iter().zip(strides).rev().collect::<Vec<_>>())?;
+        Self::ending(
+            lanewire::Remote::laid_out(peer.0, key.0, layout)?,
+            counter,
+            local_counter,
+            notice,
+            level,
+        )
     }
 
     /// A table of `(key, offset, nbytes)` pages, in one or several of the peer's regions, as one transfer.

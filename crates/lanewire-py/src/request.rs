@@ -18,10 +18,16 @@ use pyo3::{
 use crate::{
     arguments::{self, with_number},
     buffers::{Memory, sweep},
+    claim::Claim,
     fault::{Fault, Result},
+    group::Group,
     hub::State,
+    inbox::Event,
+    outcome::{Cargo, Load, Outcome},
+    placing,
     process::SIGNAL_INTERVAL,
-    table::{self, Cargo, Id, Load, Look, Outcome},
+    table::{self, Id, Look},
+    torus::{Halo, Torus},
     values::{Endpoint, Reply, Status},
     worker::Worker,
 };
@@ -57,12 +63,13 @@ impl Outcome {
                 lease.release(worker.py());
                 Ok(worker.get().last_status.for_message(worker.py(), status)?.into_any())
             }
-            (other, _) => other.into_python_slowly(worker.py(), kind),
+            (other, _) => other.into_python_slowly(worker, kind),
         }
     }
 
     #[inline(never)]
-    fn into_python_slowly(self, py: Python<'_>, kind: Kind) -> Answer {
+    fn into_python_slowly(self, worker: &Bound<'_, Worker>, kind: Kind) -> Answer {
+        let py = worker.py();
         let status = match self.result {
             Ok(status) => status.map(Status),
             Err(Fault::Closed) if kind == Kind::Serve => None,
@@ -90,6 +97,10 @@ impl Outcome {
             Cargo::Payload(payload) => (status, Memory::of_payload(py, payload)?).into_py_any(py),
             Cargo::Reply(reply) => Reply::new(py, *reply)?.into_py_any(py),
             Cargo::Client(peer) | Cargo::Server(peer) => Endpoint(peer).into_py_any(py),
+            Cargo::Claim(claim) => Claim::new(worker, *claim).into_py_any(py),
+            Cargo::Group(group) => Group::new(worker, &group).into_py_any(py),
+            Cargo::Torus(torus) => Torus::create(worker, *torus).map(Py::into_any),
+            Cargo::Halo(halo) => Halo::new(worker, *halo).into_py_any(py),
         }?)
     }
 }
@@ -122,7 +133,7 @@ pub fn run<B: Load>(
 /// Starts a wait for which the library has no request. `limit` has the words for a blocking one that times out.
 pub fn look(worker: &Bound<'_, Worker>, way: Way, look: Look, limit: Option<(Duration, &str)>) -> Answer {
     let kind = match look {
-        Look::Message(_) => Kind::Receive,
+        Look::Message(_) | Look::Claim(_) => Kind::Receive,
         Look::Forever => Kind::Serve,
         _ => Kind::Plain,
     };
@@ -338,6 +349,9 @@ impl Request {
 
 impl Drop for Request {
     fn drop(&mut self) {
+        if placing::is_choosing() && !self.hub().generation.is_inherited() {
+            return self.hub().inbox.push(Event::Dropped(self.id));
+        }
         Python::try_attach(|py| self.withdraw(py, false));
     }
 }

@@ -1,6 +1,6 @@
 //! A worker's counters, as plain dictionaries.
 
-use lanewire::{LaneStats, Stats};
+use lanewire::{LaneStats, RdmaWork, Stats};
 use pyo3::{prelude::*, types::PyDict};
 
 use crate::values::Endpoint;
@@ -26,5 +26,11 @@ fn describe_lane<'py>(py: Python<'py>, lane: &LaneStats) -> PyResult<Bound<'py, 
     let all = fields!(py, lane, name messages_sent bytes_sent messages_received bytes_received rendezvous
         reconnects wire_sent wire_received lost_packets failures is_up mtu);
     all.set_item("peer", lane.peer.map(Endpoint))?;
+    all.set_item("rdma", lane.rdma.map(|work| describe_rdma(py, &work)).transpose()?)?;
     Ok(all)
+}
+
+fn describe_rdma<'py>(py: Python<'py>, work: &RdmaWork) -> PyResult<Bound<'py, PyDict>> {
+    Ok(fields!(py, work, posts inline_posts doorbells completions copied written read registrations
+        refused_registrations))
 }

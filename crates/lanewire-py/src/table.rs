@@ -7,98 +7,19 @@ use std::{
     time::Duration,
 };
 
-use lanewire::{Call, Element, Endpoint, Filter, Payload, Reply, Request, Status, Worker};
+use lanewire::{Endpoint, Filter, Request, Worker};
 
 use crate::{
-    buffers::Lease,
-    fault::{Fault, Result},
+    fault::Fault,
+    outcome::{Cargo, Load, Outcome},
 };
 
 pub type Id = u64;
 
-/// How an operation ended.
-pub struct Outcome {
-    pub result: Result<Option<Status>>,
-    pub cargo: Cargo,
-}
-
-/// What an operation hands back.
-pub enum Cargo {
-    Nothing,
-    Lease(Lease),
-    Payload(Payload),
-    Reply(Box<Reply>),
-    Client(Endpoint),
-    Server(Endpoint),
-}
-
-/// What a request of the library can own.
-pub trait Load: Send + 'static {
-    fn into_cargo(self) -> Cargo;
-}
-
-impl Load for () {
-    fn into_cargo(self) -> Cargo {
-        Cargo::Nothing
-    }
-}
-
-impl Load for Lease {
-    #[inline]
-    fn into_cargo(self) -> Cargo {
-        Cargo::Lease(self)
-    }
-}
-
-/// A collective's input and output.
-impl Load for (Lease, Lease) {
-    fn into_cargo(self) -> Cargo {
-        Cargo::Lease(self.1)
-    }
-}
-
-impl Load for Payload {
-    fn into_cargo(self) -> Cargo {
-        Cargo::Payload(self)
-    }
-}
-
-impl Load for Call<Lease> {
-    fn into_cargo(self) -> Cargo {
-        Cargo::Reply(Box::new(self.reply))
-    }
-}
-
-/// A compare-and-swap's old and new value.
-impl<T: Element + Into<u64>> Load for [T; 2] {
-    fn into_cargo(self) -> Cargo {
-        let (bytes, size) = (self[0].into().to_ne_bytes(), size_of::<T>());
-        Cargo::Lease(Lease::number(if cfg!(target_endian = "little") {
-            &bytes[..size]
-        } else {
-            &bytes[8 - size..]
-        }))
-    }
-}
-
-impl Outcome {
-    /// The request must have ended, or this waits for it.
-    #[cfg_attr(not(debug_assertions), inline(always))]
-    pub fn of<B: Load>(worker: &mut Worker, request: Request<B>) -> Self {
-        match worker.wait(request) {
-            Ok((status, load)) => Self { result: Ok(Some(status)), cargo: load.into_cargo() },
-            Err(failed) => Self { result: Err(failed.error.into()), cargo: failed.buffer.into_cargo() },
-        }
-    }
-
-    fn failed(fault: Fault) -> Self {
-        Self { result: Err(fault), cargo: Cargo::Nothing }
-    }
-}
-
 /// A wait for which the library has no request.
 pub enum Look {
     Message(Filter),
+    Claim(Filter),
     Client,
     /// Until the wireup of a dialled endpoint has ended.
     Server(Endpoint),
@@ -207,6 +128,9 @@ impl Table {
                 Look::Message(filter) => {
                     worker.try_probe(filter).map(|status| status.map(|status| (Some(status), Cargo::Nothing)))
                 }
+                Look::Claim(filter) => worker
+                    .try_claim(filter)
+                    .map(|claim| claim.map(|claim| (None, Cargo::Claim(claim.into())))),
                 Look::Client => (self.unaccepted.pop_front())
                     .map_or_else(|| worker.accept_timeout(Duration::ZERO), |client| Ok(Some(client)))
                     .map(|client| client.map(|client| (None, Cargo::Client(client)))),

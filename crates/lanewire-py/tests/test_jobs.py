@@ -1,5 +1,8 @@
 """Jobs, groups and collectives."""
 
+import subprocess
+import sys
+import textwrap
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -114,3 +117,15 @@ def test_a_collective_that_times_out_fails_at_the_others(context):
         has_failed.set()
 
     ranks(context, 2, program)
+
+
+def test_each_rank_adds_a_worker():
+    program = """
+        with lanewire.Job.from_env() as job, job.add_worker() as second:
+            second.send(second.peer(1 - job.rank), 1, bytes([second.rank]))
+            assert second.recv_payload(1)[1][0] == 1 - job.rank
+            assert second.address != job.address and second.context is job.context
+    """
+    rank = [sys.executable, "-c", "import lanewire\n" + textwrap.dedent(program)]
+    launcher = [sys.executable, "-m", "lanewire", "run", "-n", "2"]
+    subprocess.run([*launcher, *rank], check=True, timeout=100)

@@ -195,3 +195,11 @@ def test_closing_ends_what_is_pending_and_keeps_what_has_ended(pair):
     for call in (pending.wait, bob.stats, lambda: bob.recv(1, buffer)):
         with pytest.raises(lanewire.ClosedError, match="the worker was closed"):
             call()
+
+
+def test_a_port_can_be_closed(pair):
+    port = pair.bob.listen("127.0.0.1:0")
+    pair.bob.stop_listening(port)
+    with pytest.raises(ValueError, match=f"does not listen on port {port}"):
+        pair.bob.stop_listening(port)
+    assert pair.alice.listen(f"127.0.0.1:{port}") == port

@@ -139,3 +139,14 @@ def test_what_can_be_registered(pair, context):
     with context.register(tensor := torch.zeros(4)) as region:
         pair.alice.put(Remote(pair.to_bob, region.key(), 4), torch.ones(2))
     assert tensor.tolist() == [0, 1, 1, 0]
+
+
+def test_a_remote_may_be_strided(context, pair):
+    matrix = numpy.zeros((4, 6), "i4")
+    part, values = matrix[1::2, 1::2], numpy.arange(6, dtype="i4")
+    with context.register(matrix) as region:
+        place = pair.to_bob, region.key(), 7 * 4, part.shape
+        pair.alice.put(lanewire.Remote.strided(*place, part.strides, 4), values)
+        with pytest.raises(ValueError, match="2 axes need as many strides"):
+            lanewire.Remote.strided(*place, [4], 4)
+    assert part.tolist() == [[0, 1, 2], [3, 4, 5]] and matrix.sum() == 15

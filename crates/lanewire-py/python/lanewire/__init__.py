@@ -13,8 +13,8 @@ b'hello'
 With asyncio, await the `start_` form of any call: `await bob.start_recv(7, buffer)`.
 """
 
-import atexit
-import os
+import atexit as _atexit
+import os as _os
 
 from . import _native
 from ._errors import (
@@ -37,25 +37,33 @@ from ._errors import (
 )
 from ._native import (
     Address,
+    Claim,
     Context,
     Counter,
     Endpoint,
+    Grid,
     Group,
+    Halo,
     Job,
     Key,
     LaneChange,
+    LargeMessage,
     Message,
+    Plan,
+    Queue,
     Region,
     Remote,
     Reply,
     Request,
     Status,
+    Torus,
     Worker,
 )
 
 __all__ = [
     "Address",
     "CancelledError",
+    "Claim",
     "ClosedError",
     "ConfigError",
     "Context",
@@ -64,16 +72,21 @@ __all__ = [
     "Endpoint",
     "Error",
     "ForkedError",
+    "Grid",
     "Group",
+    "Halo",
     "IncompatibleError",
     "InvalidInputError",
     "Job",
     "Key",
     "LaneChange",
+    "LargeMessage",
     "LimitError",
     "Message",
     "PeerLostError",
+    "Plan",
     "ProtocolError",
+    "Queue",
     "Region",
     "RejectedError",
     "Remote",
@@ -82,11 +95,12 @@ __all__ = [
     "Status",
     "SystemCallError",
     "TimedOutError",
+    "Torus",
     "TruncatedError",
     "UnreachableError",
     "Worker",
 ]
 __version__: str = _native.__version__
 
-atexit.register(_native.close_all)
-os.register_at_fork(after_in_child=_native.note_fork)
+_atexit.register(_native.close_all)
+_os.register_at_fork(after_in_child=_native.note_fork)

@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Coroutine
 from typing import Any
 
+from . import _native
 from ._errors import ClosedError
 from ._native import Message, Worker
 
@@ -25,7 +26,7 @@ class Driver:
         self.futures = futures
         # The loop holds its tasks only weakly.
         self.tasks: set[asyncio.Task[object]] = set()
-        self.descriptors = worker._descriptors()
+        self.descriptors = _native.descriptors(worker)
         weakref.finalize(self, close_all, self.descriptors).atexit = False
         for descriptor in self.descriptors:
             loop.add_reader(descriptor, self.turn)
@@ -37,13 +38,13 @@ class Driver:
             return
         is_closed = True
         try:
-            ended, is_closed = worker._turn()
+            ended, is_closed = _native.turn(worker)
         finally:
             if is_closed:
                 self.stop()
         for request in ended:
             self.wake(request)
-        worker._run_handlers()
+        _native.run_handlers(worker)
 
     def wake(self, request: int) -> None:
         for future in self.futures.pop(request, ()):
@@ -67,7 +68,7 @@ class Driver:
             self.tasks.discard(task)
             error = None if task.cancelled() else task.exception()
             if isinstance(event, Message):
-                event._finish(task.cancelled() or error is not None)
+                _native.finish(event, task.cancelled() or error is not None)
             if error is not None:
                 message = "Exception in a Lanewire handler"
                 self.loop.call_exception_handler(
@@ -112,7 +113,7 @@ def future_for(worker: Worker, request: int) -> object:
     future: asyncio.Future[None] = driver.loop.create_future()
     driver.futures.setdefault(request, []).append(future)
     sleep = next(future.__await__())
-    if not worker._watch(request):
+    if not _native.watch(worker, request):
         driver.wake(request)
     return sleep
 

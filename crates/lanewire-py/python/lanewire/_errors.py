@@ -11,6 +11,8 @@ class Error(Exception):
     status: Status | None = None
     """For a message that did not fit, its source, tag and true length."""
 
+    __module__ = "lanewire"
+
     def __init_subclass__(cls) -> None:
         if cls.__module__ == __name__:
             cls.__module__ = "lanewire"

@@ -1,6 +1,16 @@
 from collections.abc import Callable, Coroutine, Generator, Sequence
 from types import GenericAlias, TracebackType
-from typing import Any, Literal, Protocol, Self, TypeAlias, TypedDict, TypeVar, final
+from typing import (
+    Any,
+    ClassVar,
+    Literal,
+    Protocol,
+    Self,
+    TypeAlias,
+    TypedDict,
+    TypeVar,
+    final,
+)
 
 from typing_extensions import Buffer, disjoint_base
 
@@ -8,24 +18,36 @@ from ._errors import Error
 
 __all__ = [
     "Address",
+    "Claim",
     "Context",
     "Counter",
     "Endpoint",
+    "Grid",
     "Group",
+    "Halo",
     "Job",
     "Key",
     "LaneChange",
+    "LargeMessage",
     "Message",
+    "Plan",
+    "Queue",
     "Region",
     "Remote",
     "Reply",
     "Request",
     "Status",
+    "Torus",
     "Worker",
     "__version__",
     "close_all",
     "command",
+    "descriptors",
+    "finish",
     "note_fork",
+    "run_handlers",
+    "turn",
+    "watch",
 ]
 __version__: str
 
@@ -49,8 +71,20 @@ _Operation: TypeAlias = Literal[
     "replace",
     "keep",
 ]
+_Side: TypeAlias = Literal["low", "high"]
 _Number = TypeVar("_Number", int, float)
 _Result_co = TypeVar("_Result_co", covariant=True)
+
+class _RdmaWork(TypedDict):
+    posts: int
+    inline_posts: int
+    doorbells: int
+    completions: int
+    copied: int
+    written: int
+    read: int
+    registrations: int
+    refused_registrations: int
 
 class _LaneStats(TypedDict):
     name: str
@@ -67,6 +101,7 @@ class _LaneStats(TypedDict):
     failures: int
     is_up: bool
     mtu: int | None
+    rdma: _RdmaWork | None
 
 class _Stats(TypedDict):
     lanes: list[_LaneStats]
@@ -96,6 +131,7 @@ class Worker:
     def context(self) -> Context: ...
     def connect(self, address: _AddressForm) -> Endpoint: ...
     def listen(self, host_and_port: str) -> int: ...
+    def stop_listening(self, port: int) -> None: ...
     def dial(self, host_and_port: str, *, timeout: float | None = None) -> Endpoint: ...
     def start_dial(self, host_and_port: str) -> Request[Endpoint]: ...
     def accept(self, *, timeout: float | None = None) -> Endpoint: ...
@@ -186,6 +222,33 @@ class Worker:
         mask: int | None = None,
         channel: int = 0,
     ) -> Status | None: ...
+    def claim(
+        self,
+        tag: int | None,
+        *,
+        source: Endpoint | None = None,
+        mask: int | None = None,
+        channel: int = 0,
+        timeout: float | None = None,
+    ) -> Claim: ...
+    def start_claim(
+        self,
+        tag: int | None,
+        *,
+        source: Endpoint | None = None,
+        mask: int | None = None,
+        channel: int = 0,
+    ) -> Request[Claim]: ...
+    def try_claim(
+        self,
+        tag: int | None,
+        *,
+        source: Endpoint | None = None,
+        mask: int | None = None,
+        channel: int = 0,
+    ) -> Claim | None: ...
+    def recv_claimed(self, claim: Claim, buffer: _Buffer) -> Status: ...
+    def start_recv_claimed(self, claim: Claim, buffer: _Buffer) -> Request[Status]: ...
     def send_active(
         self,
         peer: Endpoint,
@@ -311,11 +374,15 @@ class Worker:
     def serve(self, timeout: float | None = None) -> None: ...
     def start_serve(self) -> Request[None]: ...
     def fence(self, peer: Endpoint) -> None: ...
+    def plan(self) -> Plan: ...
     def wait_any(
         self, requests: Sequence[Request[object]], timeout: float | None = None
     ) -> int | None: ...
     def on_message(
         self, handler: int, function: Callable[[Message], object]
+    ) -> None: ...
+    def on_large_message(
+        self, handler: int, function: Callable[[LargeMessage], _Buffer | None]
     ) -> None: ...
     def on_error(self, function: Callable[[Error], object]) -> None: ...
     def on_close(self, function: Callable[[Endpoint], object]) -> None: ...
@@ -326,10 +393,6 @@ class Worker:
     def close(self) -> None: ...
     def __enter__(self) -> Self: ...
     def __exit__(self, *_exception: object) -> None: ...
-    def _descriptors(self) -> list[int]: ...
-    def _watch(self, request: int) -> bool: ...
-    def _turn(self) -> tuple[list[int], bool]: ...
-    def _run_handlers(self) -> None: ...
 
 @final
 class Request(Coroutine[Any, Any, _Result_co]):
@@ -366,11 +429,12 @@ class Job(Worker):
     def rank(self) -> int: ...
     @property
     def size(self) -> int: ...
+    def add_worker(self) -> Job: ...
     def peer(self, rank: int) -> Endpoint: ...
     def rank_of(self, peer: Endpoint) -> int | None: ...
     def world(self) -> Group: ...
 
-@final
+@disjoint_base
 class Group:
     @property
     def rank(self) -> int: ...
@@ -381,6 +445,13 @@ class Group:
     def split(
         self, colour: int, order: int = 0, *, timeout: float | None = None
     ) -> Group: ...
+    def start_split(
+        self, colour: int, order: int = 0, *, timeout: float | None = None
+    ) -> Request[Group]: ...
+    def torus(self, grid: Grid, *, timeout: float | None = None) -> Torus: ...
+    def start_torus(
+        self, grid: Grid, *, timeout: float | None = None
+    ) -> Request[Torus]: ...
     def barrier(self, *, timeout: float | None = None) -> None: ...
     def start_barrier(self, *, timeout: float | None = None) -> Request[None]: ...
     def broadcast(
@@ -455,6 +526,130 @@ class Group:
     ) -> Request[None]: ...
 
 @final
+class Grid:
+    def __new__(cls, extents: Sequence[int], periodic: Sequence[bool]) -> Self: ...
+    @staticmethod
+    def balanced(size: int, periodic: Sequence[bool]) -> Grid: ...
+    @property
+    def extents(self) -> tuple[int, ...]: ...
+    @property
+    def periodic(self) -> tuple[bool, ...]: ...
+    @property
+    def size(self) -> int: ...
+    def coordinates(self, rank: int) -> tuple[int, ...]: ...
+    def rank_at(self, coordinates: Sequence[int]) -> int | None: ...
+    def neighbour(self, rank: int, dimension: int, side: _Side) -> int | None: ...
+    def __eq__(self, other: object, /) -> bool: ...
+    __hash__: ClassVar[None]  # type: ignore[assignment]
+
+@final
+class Torus(Group):
+    @property
+    def grid(self) -> Grid: ...
+    @property
+    def coordinates(self) -> tuple[int, ...]: ...
+    def neighbour(self, dimension: int, side: _Side) -> int | None: ...
+    def halo(
+        self, like: _Buffer, depth: int = 1, *, timeout: float | None = None
+    ) -> Halo: ...
+    def start_halo(
+        self, like: _Buffer, depth: int = 1, *, timeout: float | None = None
+    ) -> Request[Halo]: ...
+
+@final
+class Halo:
+    def exchange(self, array: _Buffer, *, timeout: float | None = None) -> None: ...
+    def start_exchange(
+        self, array: _Buffer, *, timeout: float | None = None
+    ) -> Request[None]: ...
+
+@final
+class Plan:
+    def queue(self) -> Queue: ...
+    def run(self) -> None: ...
+    def start_run(self) -> Request[None]: ...
+
+@final
+class Queue:
+    def put(
+        self, remote: Remote, buffer: _Buffer, *, timeout: float | None = None
+    ) -> None: ...
+    def get(
+        self, remote: Remote, buffer: _Buffer, *, timeout: float | None = None
+    ) -> None: ...
+    def accumulate(
+        self,
+        remote: Remote,
+        operation: _Operation,
+        operands: _Buffer,
+        *,
+        timeout: float | None = None,
+    ) -> None: ...
+    def fetch(
+        self,
+        remote: Remote,
+        operation: _Operation,
+        operands: _Buffer,
+        results: _Buffer,
+        *,
+        timeout: float | None = None,
+    ) -> None: ...
+    def compare_swap(
+        self,
+        remote: Remote,
+        operands: _Buffer,
+        results: _Buffer,
+        *,
+        timeout: float | None = None,
+    ) -> None: ...
+    def send(
+        self,
+        peer: Endpoint,
+        tag: int,
+        buffer: _Buffer,
+        *,
+        channel: int = 0,
+        data: int | None = None,
+        level: _Level = "local",
+        timeout: float | None = None,
+    ) -> None: ...
+    def recv(
+        self,
+        tag: int | None,
+        buffer: _Buffer,
+        *,
+        source: Endpoint | None = None,
+        mask: int | None = None,
+        channel: int = 0,
+        timeout: float | None = None,
+    ) -> None: ...
+    def wait_counter(
+        self,
+        counter: Counter,
+        value: int,
+        *,
+        each_run: bool = False,
+        source: Endpoint | None = None,
+        timeout: float | None = None,
+    ) -> None: ...
+
+@final
+class Claim:
+    @property
+    def status(self) -> Status: ...
+    def release(self) -> None: ...
+
+@final
+class LargeMessage:
+    @property
+    def source(self) -> Endpoint: ...
+    @property
+    def args(self) -> tuple[int, ...]: ...
+    @property
+    def nbytes(self) -> int: ...
+    def refuse(self) -> None: ...
+
+@final
 class Message:
     @property
     def source(self) -> Endpoint: ...
@@ -462,6 +657,8 @@ class Message:
     def args(self) -> tuple[int, ...]: ...
     @property
     def payload(self) -> memoryview: ...
+    @property
+    def buffer(self) -> Any: ...
     @property
     def expects_reply(self) -> bool: ...
     def reply(
@@ -471,7 +668,6 @@ class Message:
         self, payload: _Buffer | None = None, *, args: Sequence[int] = ()
     ) -> Request[None]: ...
     def defer(self) -> None: ...
-    def _finish(self, has_raised: bool) -> None: ...
 
 @final
 class Reply:
@@ -521,6 +717,20 @@ class Remote:
         notice: int | None = None,
         level: _Level = "delivered",
     ) -> Self: ...
+    @staticmethod
+    def strided(
+        peer: Endpoint,
+        key: Key,
+        offset: int,
+        shape: Sequence[int],
+        strides: Sequence[int],
+        itemsize: int,
+        *,
+        counter: Key | None = None,
+        local_counter: Counter | None = None,
+        notice: int | None = None,
+        level: _Level = "delivered",
+    ) -> Remote: ...
     @staticmethod
     def pages(
         peer: Endpoint,
@@ -576,3 +786,8 @@ class LaneChange:
 def close_all() -> None: ...
 def note_fork() -> None: ...
 def command(again: Sequence[str], arguments: Sequence[str]) -> int: ...
+def descriptors(worker: Worker) -> list[int]: ...
+def watch(worker: Worker, request: int) -> bool: ...
+def turn(worker: Worker) -> tuple[list[int], bool]: ...
+def run_handlers(worker: Worker) -> None: ...
+def finish(message: Message, has_raised: bool) -> None: ...

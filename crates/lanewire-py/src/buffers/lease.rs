@@ -37,6 +37,8 @@ struct Keeper {
     export: Option<Export>,
     /// Stands in for memory that an operation cannot use where it lies. Words make it aligned for any number.
     copy: Vec<u64>,
+    /// Only of a lease that was made [in place](Lease::in_place).
+    object: Option<Py<PyAny>>,
     next_dropped: *mut Keeper,
 }
 
@@ -86,8 +88,12 @@ impl Lease {
             (lease.start, lease.len) = (start, if export.strides.is_none() { export.len } else { 0 });
         }
         lease.access = access;
-        lease.keeper =
-            Some(Box::new(Keeper { export: Some(export), copy: Vec::new(), next_dropped: ptr::null_mut() }));
+        lease.keeper = Some(Box::new(Keeper {
+            export: Some(export),
+            copy: Vec::new(),
+            object: None,
+            next_dropped: ptr::null_mut(),
+        }));
         lease
     }
 
@@ -154,14 +160,16 @@ impl Lease {
         Ok((lease, number))
     }
 
-    /// The object's memory and never a copy, for a region. It also says whether that may be written.
-    pub fn in_place(object: &Bound<'_, PyAny>) -> PyResult<(Self, bool)> {
-        let lease = Self::new(object, Access::Read)?;
+    /// The object's memory and never a copy, for `what`.
+    pub fn in_place(what: &str, object: &Bound<'_, PyAny>, access: Access) -> PyResult<Self> {
+        let mut lease = Self::new(object, access)?;
         if lease.is_strided() {
-            return Err(PyBufferError::new_err("a region needs a buffer that is contiguous, in C order"));
+            return Err(PyBufferError::new_err(format!(
+                "{what} needs a buffer that is contiguous, in C order"
+            )));
         }
-        let is_writable = lease.export().is_some_and(|export| !export.is_read_only);
-        Ok((lease, is_writable))
+        lease.keeper.iter_mut().for_each(|keeper| keeper.object = Some(object.clone().unbind()));
+        Ok(lease)
     }
 
     /// One number, of at most 8 bytes, that belongs to no object.
@@ -170,13 +178,26 @@ impl Lease {
         word[..bytes.len()].copy_from_slice(bytes);
         let mut copy = vec![u64::from_ne_bytes(word)];
         let start = NonNull::new(copy.as_mut_ptr().cast()).expect("a vector's pointer is never null");
-        let keeper = Some(Box::new(Keeper { export: None, copy, next_dropped: ptr::null_mut() }));
+        let keeper =
+            Some(Box::new(Keeper { export: None, copy, object: None, next_dropped: ptr::null_mut() }));
         Self { start, len: bytes.len(), access: Access::Write, keeper }
     }
 
     #[inline]
     fn export(&self) -> Option<&Export> {
         self.keeper.as_ref()?.export.as_ref()
+    }
+
+    pub fn object(&self, py: Python<'_>) -> Option<Py<PyAny>> {
+        Some(self.keeper.as_ref()?.object.as_ref()?.clone_ref(py))
+    }
+
+    pub fn is_read_only(&self) -> bool {
+        self.export().is_none_or(|export| export.is_read_only)
+    }
+
+    pub fn is_copy(&self) -> bool {
+        self.keeper.as_ref().is_some_and(|keeper| !keeper.copy.is_empty())
     }
 
     fn is_strided(&self) -> bool {

@@ -6,7 +6,7 @@ use std::ffi::c_int;
 use lanewire::Payload;
 use pyo3::{ffi, prelude::*, types::PyMemoryView};
 
-use super::sweep;
+use super::{Lease, sweep};
 
 /// What lies behind the memoryview of a payload or a region.
 #[pyclass(module = "lanewire._native", frozen)]
@@ -38,6 +38,12 @@ impl Memory {
     pub fn of_payload(py: Python<'_>, mut payload: Payload) -> PyResult<Py<PyAny>> {
         // SAFETY: a payload's bytes lie on the heap, and do not move with it.
         unsafe { Self::view(py, (payload.as_mut_ptr(), payload.len()), true, payload) }
+    }
+
+    /// The first `len` bytes of a lease.
+    pub fn of_lease(py: Python<'_>, lease: Lease, len: usize) -> PyResult<Py<PyAny>> {
+        // SAFETY: a lease keeps its bytes in place.
+        unsafe { Self::view(py, (lease.start(), len.min(lease.len())), !lease.is_read_only(), lease) }
     }
 }
 

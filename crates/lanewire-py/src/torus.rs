@@ -1,0 +1,203 @@
+//! The classes `Grid`, `Torus` and `Halo`.
+
+use std::{
+    sync::{Mutex, PoisonError},
+    time::Duration,
+};
+
+use pyo3::{PyTraverseError, PyVisit, exceptions::PyTypeError, intern, prelude::*, types::PyTuple};
+
+use crate::{
+    arguments,
+    buffers::{Access, Lease},
+    fault::{Fault, Result},
+    group::Group,
+    methods::methods,
+    request::{Kind, run},
+    worker::Worker,
+};
+
+type Tuple<'py> = PyResult<Bound<'py, PyTuple>>;
+
+/// A grid of ranks in 1 to 8 dimensions, numbered in C order. `periodic` says whether each one wraps around.
+#[pyclass(module = "lanewire", frozen, eq)]
+#[derive(PartialEq)]
+pub struct Grid(pub lanewire::Grid);
+
+#[pymethods]
+impl Grid {
+    #[new]
+    fn new(extents: Vec<usize>, periodic: Vec<bool>) -> Result<Self> {
+        Ok(Self(lanewire::Grid::new(&extents, &periodic)?))
+    }
+
+    /// The most even grid of `size` ranks, with a dimension for each entry of `periodic`, and the largest first.
+    #[staticmethod]
+    fn balanced(size: usize, periodic: Vec<bool>) -> Result<Self> {
+        Ok(Self(lanewire::Grid::balanced(size, &periodic)?))
+    }
+
+    /// The ranks along each dimension.
+    #[getter]
+    fn extents<'py>(&self, py: Python<'py>) -> Tuple<'py> {
+        PyTuple::new(py, self.0.extents())
+    }
+
+    /// Whether each dimension wraps around.
+    #[getter]
+    fn periodic<'py>(&self, py: Python<'py>) -> Tuple<'py> {
+        PyTuple::new(py, self.0.periodic())
+    }
+
+    /// The number of ranks.
+    #[getter]
+    fn size(&self) -> usize {
+        self.0.size()
+    }
+
+    /// Where a rank lies.
+    fn coordinates<'py>(&self, py: Python<'py>, rank: usize) -> Tuple<'py> {
+        let absent = || Fault::invalid(format!("there is no rank {rank} in a grid of {}", self.0.size()));
+        PyTuple::new(py, self.0.coordinates(rank).ok_or_else(absent)?)
+    }
+
+    /// The rank at these coordinates. None if they lie outside.
+    fn rank_at(&self, coordinates: Vec<isize>) -> Option<usize> {
+        self.0.rank_at(&coordinates.into_iter().map(isize::cast_unsigned).collect::<Vec<_>>())
+    }
+
+    /// The rank on the side "low" or "high" of this one. None past an edge that does not wrap around.
+    fn neighbour(&self, py: Python<'_>, rank: usize, dimension: usize, side: &str) -> Result<Option<usize>> {
+        let dimensions = self.coordinates(py, rank)?.len();
+        if dimension >= dimensions {
+            return Err(Fault::invalid(format!(
+                "there is no dimension {dimension} in a grid of {dimensions}"
+            )));
+        }
+        Ok(self.0.neighbour(rank, dimension, arguments::side(side)?))
+    }
+
+    fn __repr__(&self, py: Python<'_>) -> PyResult<String> {
+        Ok(format!("Grid({}, periodic={})", self.extents(py)?, self.periodic(py)?))
+    }
+}
+
+/// A group whose ranks are those of a `Grid`. `Group.torus` makes one.
+#[pyclass(module = "lanewire", frozen, extends = Group)]
+pub struct Torus(lanewire::Torus);
+
+impl Torus {
+    pub fn create(worker: &Bound<'_, Worker>, torus: lanewire::Torus) -> PyResult<Py<Self>> {
+        Py::new(worker.py(), PyClassInitializer::from(Group::new(worker, &torus)).add_subclass(Self(torus)))
+    }
+}
+
+fn shape_of(array: &Bound<'_, PyAny>) -> PyResult<Vec<usize>> {
+    match array.getattr_opt(intern!(array.py(), "shape"))? {
+        Some(shape) => shape.extract(),
+        None => Err(PyTypeError::new_err(format!(
+            "a halo needs an array with a shape, and {} has none",
+            array.get_type().name()?
+        ))),
+    }
+}
+
+methods! {
+    impl Torus {
+        /// Its grid.
+        #[getter]
+        fn grid(&self) -> Grid {
+            Grid(self.0.grid().clone())
+        }
+
+        /// Where this rank lies.
+        #[getter]
+        fn coordinates<'py>(&self, py: Python<'py>) -> Tuple<'py> {
+            PyTuple::new(py, self.0.coordinates())
+        }
+
+        /// The rank on the side "low" or "high" of this one. None past an edge that does not wrap around.
+        fn neighbour(&self, py: Python<'_>, dimension: usize, side: &str) -> Result<Option<usize>> {
+            self.grid().neighbour(py, self.0.rank(), dimension, side)
+        }
+    }
+
+    /// A collective that gives a `Halo` for arrays of the shape and dtype of `like`.
+    ///
+    /// Their first axes are the grid's, each with `depth` ghost layers at both ends. Further axes have none.
+    /// Ranks may differ in shape, as long as the faces that meet have the same size.
+    #[pyo3(signature = (like, depth=1, *, timeout=None))]
+    fn halo, start_halo(slf: &Bound<'_, Self>, like: &Bound<'_, PyAny>, depth: usize, timeout: Option<f64>) = |way| {
+        let torus = slf.get().0.with_timeout(arguments::limit(timeout)?);
+        let (shape, dimensions) = (shape_of(like)?, torus.grid().extents().len());
+        let inside = |extent: &usize| extent.checked_sub(depth.saturating_mul(2)).filter(|&sites| sites >= depth);
+        let sites = shape.get(..dimensions).and_then(|axes| axes.iter().map(inside).collect::<Option<Vec<_>>>());
+        let sites = sites.ok_or_else(|| {
+            Fault::invalid(format!(
+                "this halo needs {dimensions} axes of at least {} with their ghosts, and the shape is {shape:?}",
+                depth.saturating_mul(3)
+            ))
+        })?;
+        let all_sites = shape[..dimensions].iter().fold(1usize, |count, &extent| count.saturating_mul(extent));
+        let width = Lease::in_place("a halo", like, Access::Read)?.len() / all_sites.max(1);
+        let worker = slf.as_super().get().worker.bind(slf.py());
+        run(worker, way, Kind::Plain, |worker| torus.start_wide_halo::<u8>(worker, &sites, depth, width))
+    }
+}
+
+/// Fills the ghost layers of arrays of one shape from the neighbours' faces. `Torus.halo` makes one.
+#[pyclass(module = "lanewire", frozen)]
+pub struct Halo {
+    worker: Py<Worker>,
+    shape: Vec<usize>,
+    nbytes: usize,
+    /// It is locked only under the worker's lock.
+    halo: Mutex<lanewire::Halo<u8>>,
+}
+
+impl Halo {
+    pub fn new(worker: &Bound<'_, Worker>, halo: lanewire::Halo<u8>) -> Self {
+        let (shape, nbytes) = (halo.shape().into(), halo.array_len());
+        Self { worker: worker.clone().unbind(), shape, nbytes, halo: Mutex::new(halo) }
+    }
+
+    fn start(
+        &self,
+        worker: &mut lanewire::Worker,
+        array: Lease,
+        limit: Duration,
+    ) -> lanewire::Request<Lease> {
+        let mut halo = self.halo.lock().unwrap_or_else(PoisonError::into_inner);
+        halo.set_timeout(limit);
+        halo.start_exchange(worker, array)
+    }
+}
+
+methods! {
+    impl Halo {
+        fn __traverse__(&self, visit: PyVisit<'_>) -> std::result::Result<(), PyTraverseError> {
+            visit.call(&self.worker)
+        }
+    }
+
+    /// Sends the array's faces, and fills its ghost layers. Every rank of the torus must call it, one at a time.
+    ///
+    /// Ghosts at edges and corners, and past a boundary that does not wrap, are left alone. While it is under
+    /// way, all but the ghosts may be read, and all but the ghosts and the faces written.
+    #[pyo3(signature = (array, *, timeout=None))]
+    fn exchange, start_exchange(&self, array: &Bound<'_, PyAny>, timeout: Option<f64>) = |way| {
+        let (shape, limit) = (shape_of(array)?, arguments::limit(timeout)?);
+        if !shape.starts_with(&self.shape) {
+            return Err(Fault::invalid(format!("this halo is for the shape {:?}, not {shape:?}", self.shape)));
+        }
+        let lease = Lease::in_place("a halo", array, Access::Write)?;
+        if lease.len() != self.nbytes {
+            return Err(Fault::invalid(format!(
+                "this halo is for an array of {} bytes, not {}; is its dtype another?",
+                self.nbytes,
+                lease.len()
+            )));
+        }
+        run(self.worker.bind(array.py()), way, Kind::Plain, |worker| self.start(worker, lease, limit))
+    }
+}

@@ -1,0 +1,375 @@
+//! The signatures and docstrings of `Worker`. The operations are in the modules that it calls.
+
+use pyo3::{
+    PyTraverseError, PyVisit,
+    prelude::*,
+    types::{PyDict, PyTuple},
+};
+
+use super::Worker;
+use crate::{
+    arguments::{self, Sending, active, filter},
+    claim::Claim,
+    context::Context,
+    fault::{Fault, Result},
+    handlers::Callback,
+    messages,
+    methods::methods,
+    one_sided,
+    plan::Plan,
+    process,
+    region::{Counter, Remote},
+    request::{self, Answer, Request, Way, look},
+    stats,
+    table::Look,
+    values::{Address, Endpoint, Status},
+};
+
+methods! {
+    impl Worker {
+        /// What a peer needs to connect to this worker. It is a credential.
+        #[getter]
+        fn address(&self) -> Address {
+            Address(self.address.clone())
+        }
+
+        /// The context that made this worker.
+        #[getter]
+        fn context(&self) -> &Py<Context> {
+            &self.context
+        }
+
+        /// The endpoint for the worker at an address. It connects on first use, and sends queue until then.
+        fn connect(&self, address: &Bound<'_, PyAny>) -> Result<Endpoint> {
+            let read = Address::read(address)?;
+            self.with(address.py(), |worker| worker.connect(&read)).map(Endpoint)
+        }
+
+        /// Opens a port for clients at "host:port", and gives the port. Port 0 takes any free one. It needs a secret.
+        fn listen(&self, py: Python<'_>, host_and_port: &str) -> Result<u16> {
+            self.open_port(py, host_and_port)
+        }
+
+        /// Closes a port that `listen` gave. Its clients stay, but cannot dial again after a reset.
+        fn stop_listening(&self, py: Python<'_>, port: u16) -> Result<()> {
+            self.close_port(py, port)
+        }
+
+        /// Connects to a listener at "host:port", and gives its endpoint. Both sides need the same secret.
+        #[pyo3(signature = (host_and_port, *, timeout=None))]
+        fn dial(slf: &Bound<'_, Self>, host_and_port: &str, timeout: Option<f64>) -> Answer {
+            Self::dial_in(slf, Way::Block, host_and_port, timeout)
+        }
+
+        /// Resolves the name, starts a `dial`, and gives its request.
+        fn start_dial(slf: &Bound<'_, Self>, host_and_port: &str) -> Answer {
+            Self::dial_in(slf, Way::Start, host_and_port, None)
+        }
+
+        /// Waits for the next client, and gives its endpoint. Clients' messages also arrive without this.
+        #[pyo3(signature = (*, timeout=None))]
+        fn accept(slf: &Bound<'_, Self>, timeout: Option<f64>) -> Answer {
+            look(slf, Way::Block, Look::Client, arguments::timeout(timeout)?.map(|time| (time, "no client came")))
+        }
+
+        /// Starts an `accept`, and gives its request.
+        fn start_accept(slf: &Bound<'_, Self>) -> Answer {
+            look(slf, Way::Start, Look::Client, None)
+        }
+
+        /// Delivers what was sent to a peer, says goodbye and releases the endpoint.
+        fn disconnect(&self, py: Python<'_>, peer: &Endpoint) -> Result<()> {
+            let (hub, peer) = (self.hub.clone(), peer.0);
+            process::interruptibly(py, move || {
+                hub.enter_detached(|state| Ok(state.worker()?.disconnect(peer)?))
+            })?
+        }
+
+        /// Waits until a matching message has come, and gives its status without receiving it.
+        #[pyo3(signature = (tag, *, source=None, mask=None, channel=0, timeout=None))]
+        fn probe(
+            slf: &Bound<'_, Self>, tag: Option<u64>, source: Option<&Endpoint>, mask: Option<u64>,
+            channel: u16, timeout: Option<f64>,
+        ) -> Answer {
+            messages::wait_for(slf, Look::Message(filter(tag, source, mask, channel, None)?), timeout)
+        }
+
+        /// Starts a `probe`, and gives its request.
+        #[pyo3(signature = (tag, *, source=None, mask=None, channel=0))]
+        fn start_probe(
+            slf: &Bound<'_, Self>, tag: Option<u64>, source: Option<&Endpoint>, mask: Option<u64>,
+            channel: u16,
+        ) -> Answer {
+            look(slf, Way::Start, Look::Message(filter(tag, source, mask, channel, None)?), None)
+        }
+
+        /// As `probe`, but gives None instead of waiting.
+        #[pyo3(signature = (tag, *, source=None, mask=None, channel=0))]
+        fn try_probe(
+            slf: &Bound<'_, Self>, tag: Option<u64>, source: Option<&Endpoint>, mask: Option<u64>,
+            channel: u16,
+        ) -> Result<Option<Status>> {
+            let filter = filter(tag, source, mask, channel, None)?;
+            let status = slf.get().with(slf.py(), |worker| worker.try_probe(filter))?;
+            Self::run_handlers(slf).map(|()| status.map(Status))
+        }
+
+        /// As `probe`, but sets the message aside and gives its `Claim`, so that no other thread or task receives it.
+        #[pyo3(signature = (tag, *, source=None, mask=None, channel=0, timeout=None))]
+        fn claim(
+            slf: &Bound<'_, Self>, tag: Option<u64>, source: Option<&Endpoint>, mask: Option<u64>,
+            channel: u16, timeout: Option<f64>,
+        ) -> Answer {
+            messages::wait_for(slf, Look::Claim(filter(tag, source, mask, channel, None)?), timeout)
+        }
+
+        /// Starts a `claim`, and gives its request.
+        #[pyo3(signature = (tag, *, source=None, mask=None, channel=0))]
+        fn start_claim(
+            slf: &Bound<'_, Self>, tag: Option<u64>, source: Option<&Endpoint>, mask: Option<u64>,
+            channel: u16,
+        ) -> Answer {
+            look(slf, Way::Start, Look::Claim(filter(tag, source, mask, channel, None)?), None)
+        }
+
+        /// As `claim`, but gives None instead of waiting.
+        #[pyo3(signature = (tag, *, source=None, mask=None, channel=0))]
+        fn try_claim(
+            slf: &Bound<'_, Self>, tag: Option<u64>, source: Option<&Endpoint>, mask: Option<u64>,
+            channel: u16,
+        ) -> Result<Option<Claim>> {
+            let filter = filter(tag, source, mask, channel, None)?;
+            let claim = slf.get().with(slf.py(), |worker| worker.try_claim(filter))?;
+            Self::run_handlers(slf).map(|()| claim.map(|claim| Claim::new(slf, claim)))
+        }
+
+        /// Makes whatever is started to a peer from now on take effect after the puts, gets and atomics so far.
+        fn fence(&self, py: Python<'_>, peer: &Endpoint) -> Result<()> {
+            self.with(py, |worker| worker.fence(peer.0))
+        }
+
+        /// A new `Plan`, without steps.
+        fn plan(slf: Py<Self>) -> Plan {
+            Plan::new(slf)
+        }
+
+        /// Waits until one of this worker's requests has ended, and gives the first such index.
+        ///
+        /// It gives None if the time runs out, which ends no request, or if there are none.
+        #[pyo3(signature = (requests, timeout=None))]
+        fn wait_any(
+            slf: &Bound<'_, Self>,
+            requests: Vec<Bound<'_, Request>>,
+            timeout: Option<f64>,
+        ) -> Result<Option<usize>> {
+            if requests.iter().any(|request| !request.get().worker.is(slf)) {
+                return Err(Fault::invalid("one of these requests was started on another worker"));
+            }
+            let (ids, timeout): (Vec<_>, _) =
+                (requests.iter().map(|request| request.get().id).collect(), arguments::timeout(timeout)?);
+            let found = if ids.is_empty() { None } else { request::wait_any(slf, &ids, timeout)? };
+            found.map(|index| requests[index].get().settle(slf.py()).map(|_| index)).transpose()
+        }
+
+        /// Sets the function that gets each `Message` for this handler, from 0 to 65535.
+        ///
+        /// Handlers run one at a time and in order, inside calls that wait or in the event loop. One that raises
+        /// fails its call, and the exception goes on from there. An `async def` becomes a task for each message.
+        fn on_message(&self, handler: u16, function: &Bound<'_, PyAny>) -> Result<()> {
+            self.set_callback(Callback::Message(handler), function)
+        }
+
+        /// Sets the function that chooses where each payload of more than 64 KiB for this handler goes.
+        ///
+        /// It gets a `LargeMessage`, and returns a writable, contiguous buffer, or None for the library to allocate.
+        /// It may run before the handlers of earlier messages, so each message needs a buffer of its own. It must
+        /// be quick, and cannot use a worker. If it raises, the message is refused and the exception goes on.
+        fn on_large_message(&self, handler: u16, function: &Bound<'_, PyAny>) -> Result<()> {
+            self.set_chooser(handler, function)
+        }
+
+        /// Sets the function that gets an `Error` for each peer that is lost or cannot be reached.
+        fn on_error(&self, function: &Bound<'_, PyAny>) -> Result<()> {
+            self.set_callback(Callback::Error, function)
+        }
+
+        /// Sets the function that gets the endpoint of each peer that closes in good order.
+        fn on_close(&self, function: &Bound<'_, PyAny>) -> Result<()> {
+            self.set_callback(Callback::Close, function)
+        }
+
+        /// Sets the function that gets a `LaneChange` for each network lane that goes down or comes back.
+        fn on_lane_change(&self, function: &Bound<'_, PyAny>) -> Result<()> {
+            self.set_callback(Callback::LaneChange, function)
+        }
+
+        /// Does what can be done without waiting: sends what is batched, moves data and runs handlers.
+        fn progress(slf: &Bound<'_, Self>) -> Result<()> {
+            slf.get().with(slf.py(), lanewire::Worker::progress)?;
+            Self::run_handlers(slf)
+        }
+
+        /// Runs handlers until the worker is closed, or for `timeout` seconds.
+        #[pyo3(signature = (timeout=None))]
+        fn serve(slf: &Bound<'_, Self>, timeout: Option<f64>) -> Answer {
+            look(slf, Way::Block, Look::Forever, arguments::timeout(timeout)?.map(|time| (time, "")))
+        }
+
+        /// Gives a request that ends when the worker is closed. Await it, so that the event loop runs the handlers.
+        fn start_serve(slf: &Bound<'_, Self>) -> Answer {
+            look(slf, Way::Start, Look::Forever, None)
+        }
+
+        /// The lanes to a peer, the paths that were refused, and the reasons for both, as text.
+        fn explain(&self, py: Python<'_>, peer: &Endpoint) -> Result<String> {
+            Ok(self.with(py, |worker| worker.explain(peer.0))?.to_string())
+        }
+
+        /// The depths of the queues, and under "lanes" the counters of each lane.
+        fn stats<'py>(&self, py: Python<'py>) -> Result<Bound<'py, PyDict>> {
+            Ok(stats::describe(py, &self.with(py, lanewire::Worker::stats)?)?)
+        }
+
+        /// Delivers what was sent, says goodbye to every peer and releases everything.
+        ///
+        /// It waits for at most `LANEWIRE_CLOSE_TIMEOUT`, and raises if a completed send could not be handed over.
+        /// What has not ended raises `ClosedError`. Closing again, or in a forked child, does nothing.
+        fn close(&self, py: Python<'_>) -> Result<()> {
+            if self.hub.generation.is_inherited() { Ok(()) } else { self.hub.close(py) }
+        }
+
+        fn __enter__(slf: Py<Self>) -> Py<Self> {
+            slf
+        }
+
+        #[pyo3(signature = (*_exception))]
+        fn __exit__(&self, _exception: &Bound<'_, PyTuple>) -> Result<()> {
+            self.close(_exception.py())
+        }
+
+        fn __traverse__(&self, visit: PyVisit<'_>) -> std::result::Result<(), PyTraverseError> {
+            visit.call(&self.callbacks)
+        }
+    }
+
+    /// Sends a tagged message, and returns when `buffer` may be changed again.
+    ///
+    /// `data` is 64 more bits for the receiver's status. At the level "delivered" it returns once the peer's
+    /// worker has every byte, and at "matched" once a receive has. A message of more than 16 KiB may wait
+    /// for its receive at any level.
+    #[pyo3(signature = (peer, tag, buffer, *, channel=0, data=None, level="local", timeout=None))]
+    fn send, start_send(
+        slf: &Bound<'_, Self>, peer: &Endpoint, tag: u64, buffer: &Bound<'_, PyAny>, channel: u16,
+        data: Option<u64>, level: &str, timeout: Option<f64>,
+    ) = |way| {
+        messages::send(slf, way, &Sending::new(peer, tag, channel, data, level, timeout)?, buffer)
+    }
+
+    /// Waits for a message, puts it at the start of `buffer`, and gives its status.
+    ///
+    /// A `tag` of None matches any, and a `mask` picks the bits to compare. With a `source`, it fails if that
+    /// peer does. A longer message fills the buffer, is used up, and raises `TruncatedError`.
+    #[pyo3(signature = (tag, buffer, *, source=None, mask=None, channel=0, timeout=None))]
+    fn recv, start_recv(
+        slf: &Bound<'_, Self>, tag: Option<u64>, buffer: &Bound<'_, PyAny>, source: Option<&Endpoint>,
+        mask: Option<u64>, channel: u16, timeout: Option<f64>,
+    ) = |way| {
+        messages::recv(slf, way, filter(tag, source, mask, channel, timeout)?, buffer)
+    }
+
+    /// As `recv`, for a message of any length. It gives the status, and the bytes as a memoryview.
+    #[pyo3(signature = (tag, *, source=None, mask=None, channel=0, timeout=None))]
+    fn recv_payload, start_recv_payload(
+        slf: &Bound<'_, Self>, tag: Option<u64>, source: Option<&Endpoint>, mask: Option<u64>, channel: u16,
+        timeout: Option<f64>,
+    ) = |way| {
+        messages::recv_payload(slf, way, filter(tag, source, mask, channel, timeout)?)
+    }
+
+    /// Receives a message that was claimed, and gives its status. `claim.status.nbytes` is the room that it needs.
+    #[pyo3(signature = (claim, buffer))]
+    fn recv_claimed, start_recv_claimed(slf: &Bound<'_, Self>, claim: &Claim, buffer: &Bound<'_, PyAny>) = |way| {
+        messages::recv_claimed(slf, way, claim, buffer)
+    }
+
+    /// Sends a one-way active message, with up to eight arguments of 64 bits, and returns when `payload` may be
+    /// changed again.
+    #[pyo3(signature = (peer, handler, payload=None, *, args=Vec::new(), level="local", timeout=None))]
+    #[pyo3(text_signature = "($self, peer, handler, payload=None, *, args=(), level='local', timeout=None)")]
+    fn send_active, start_send_active(
+        slf: &Bound<'_, Self>, peer: &Endpoint, handler: u16, payload: Option<&Bound<'_, PyAny>>,
+        args: Vec<u64>, level: &str, timeout: Option<f64>,
+    ) = |way| {
+        messages::send_active(slf, way, peer, active(handler, &args, level, timeout)?, payload)
+    }
+
+    /// Runs a handler at the peer, and gives its reply. It raises `RejectedError` if there is none.
+    #[pyo3(signature = (peer, handler, payload=None, *, args=Vec::new(), timeout=None))]
+    #[pyo3(text_signature = "($self, peer, handler, payload=None, *, args=(), timeout=None)")]
+    fn call, start_call(
+        slf: &Bound<'_, Self>, peer: &Endpoint, handler: u16, payload: Option<&Bound<'_, PyAny>>,
+        args: Vec<u64>, timeout: Option<f64>,
+    ) = |way| {
+        messages::call(slf, way, peer, active(handler, &args, "local", timeout)?, payload)
+    }
+
+    /// Writes `buffer` into a peer's region. The peer's program takes no part.
+    #[pyo3(signature = (remote, buffer, *, timeout=None))]
+    fn put, start_put(
+        slf: &Bound<'_, Self>, remote: &Remote, buffer: &Bound<'_, PyAny>, timeout: Option<f64>,
+    ) = |way| {
+        one_sided::put(slf, way, remote.within(timeout)?, buffer)
+    }
+
+    /// Fills `buffer` from a peer's region.
+    #[pyo3(signature = (remote, buffer, *, timeout=None))]
+    fn get, start_get(
+        slf: &Bound<'_, Self>, remote: &Remote, buffer: &Bound<'_, PyAny>, timeout: Option<f64>,
+    ) = |way| {
+        one_sided::get(slf, way, remote.within(timeout)?, buffer)
+    }
+
+    /// Atomically combines `operand` into a number of a peer's region, and gives the number that was there.
+    ///
+    /// `dtype` is an integer type, float32 or float64, and int64 if it is left out.
+    #[pyo3(signature = (remote, operation, operand, *, dtype=None, timeout=None))]
+    fn fetch, start_fetch(
+        slf: &Bound<'_, Self>, remote: &Remote, operation: &str, operand: &Bound<'_, PyAny>,
+        dtype: Option<&Bound<'_, PyAny>>, timeout: Option<f64>,
+    ) = |way| {
+        one_sided::fetch(slf, way, &remote.within(timeout)?, operation, operand, dtype)
+    }
+
+    /// Atomically stores `new` if the number has the bits of `expected`, and gives the number that was there.
+    #[pyo3(signature = (remote, expected, new, *, dtype=None, timeout=None))]
+    fn compare_swap, start_compare_swap(
+        slf: &Bound<'_, Self>, remote: &Remote, expected: &Bound<'_, PyAny>, new: &Bound<'_, PyAny>,
+        dtype: Option<&Bound<'_, PyAny>>, timeout: Option<f64>,
+    ) = |way| {
+        one_sided::compare_swap(slf, way, &remote.within(timeout)?, [expected, new], dtype)
+    }
+
+    /// Combines an array into a peer's array of the same dtype, each element atomically.
+    #[pyo3(signature = (remote, operation, operands, *, timeout=None))]
+    fn accumulate, start_accumulate(
+        slf: &Bound<'_, Self>, remote: &Remote, operation: &str, operands: &Bound<'_, PyAny>,
+        timeout: Option<f64>,
+    ) = |way| {
+        one_sided::accumulate(slf, way, &remote.within(timeout)?, operation, operands)
+    }
+
+    /// Waits until the puts, gets and atomics that were started to a peer have taken effect.
+    #[pyo3(signature = (peer, *, timeout=None))]
+    fn flush, start_flush(slf: &Bound<'_, Self>, peer: &Endpoint, timeout: Option<f64>) = |way| {
+        one_sided::flush(slf, way, peer, timeout)
+    }
+
+    /// Waits until a counter is at least `value`. With a `source`, it fails if that peer does.
+    #[pyo3(signature = (counter, value, *, source=None, timeout=None))]
+    fn wait_counter, start_wait_counter(
+        slf: &Bound<'_, Self>, counter: &Counter, value: u64, source: Option<&Endpoint>,
+        timeout: Option<f64>,
+    ) = |way| {
+        one_sided::wait_counter(slf, way, counter, value, source, timeout)
+    }
+}
