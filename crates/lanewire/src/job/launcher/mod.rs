@@ -2,9 +2,9 @@
 
 mod detect;
 mod libraries;
-mod pmi;
+pub mod pmi;
 mod pmix;
-mod torch;
+pub mod torch;
 
 use std::{env, time::Duration};
 

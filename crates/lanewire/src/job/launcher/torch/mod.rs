@@ -11,10 +11,11 @@
 //!
 //! A call that has an outcome or this rank's address already is an old one.
 
-mod outcome;
-mod seal;
+pub mod outcome;
+pub mod requests;
+pub mod seal;
 mod server;
-mod store;
+pub mod store;
 
 use std::{
     env,

@@ -2,7 +2,6 @@
 //! that the other ranks make, and runs on rank 0's thread while that waits.
 
 use std::{
-    collections::HashMap,
     io,
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
     rc::Rc,
@@ -11,7 +10,10 @@ use std::{
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use super::store::{CHECK, GET, MAGIC, Master, NOT_READY, READY, SET, Store, VALIDATE, with_length};
+use super::{
+    requests::{self, Served, Values},
+    store::{Master, Store, with_length},
+};
 use crate::{
     error::{Error, Result},
     os::{
@@ -23,9 +25,6 @@ use crate::{
 /// Anyone may connect, so what a client can make this process hold is bounded.
 const MAX_REQUEST: usize = 2048;
 const SPARE: usize = 256;
-
-/// Values are kept as they are sent, with their length first.
-type Values = HashMap<Vec<u8>, Rc<[u8]>>;
 
 pub struct Server {
     listener: Option<Socket>,
@@ -125,31 +124,6 @@ impl Store for Server {
     }
 }
 
-enum Request<'a> {
-    Validate,
-    Set(&'a [u8], &'a [u8]),
-    Get(&'a [u8]),
-    Check(&'a [u8]),
-    Unknown,
-}
-
-/// Takes one request off the front. `None` if it is not all there.
-fn parse<'a>(rest: &mut &'a [u8]) -> Option<Request<'a>> {
-    let number =
-        |rest: &mut &[u8]| Some(u64::from_ne_bytes(rest.split_off(..size_of::<u64>())?.try_into().ok()?));
-    let argument = |rest: &mut &'a [u8]| {
-        let len = usize::try_from(number(rest)?).ok()?;
-        rest.split_off(..len)
-    };
-    Some(match *rest.split_off_first()? {
-        VALIDATE if rest.split_off(..MAGIC.len())? == MAGIC => Request::Validate,
-        SET => Request::Set(argument(rest)?, argument(rest)?),
-        GET => Request::Get(argument(rest)?),
-        CHECK if number(rest)? == 1 => Request::Check(argument(rest)?),
-        _ => Request::Unknown,
-    })
-}
-
 impl Client {
     /// `None` if the client has gone, or is no rank.
     fn serve(&mut self, values: &mut Values, most_values: usize) -> Option<()> {
@@ -163,22 +137,11 @@ impl Client {
             }
         }
         while self.write_answer()? {
-            let mut rest = &self.unread[..];
-            let Some(request) = parse(&mut rest) else { break };
-            let answer = match request {
-                Request::Validate => None,
-                Request::Set(key, value) if values.len() < most_values => {
-                    values.insert(key.into(), with_length(value).into());
-                    None
-                }
-                Request::Get(key) => Some(values.get(key)?.clone()),
-                Request::Check(key) => {
-                    Some([if values.contains_key(key) { READY } else { NOT_READY }].into())
-                }
-                Request::Set(..) | Request::Unknown => return None,
+            let answer = match requests::serve(&mut self.unread, values, most_values) {
+                Served::Done(answer) => answer,
+                Served::Incomplete => break,
+                Served::Refused => return None,
             };
-            let used = self.unread.len() - rest.len();
-            self.unread.drain(..used);
             (self.answer, self.has_spoken) = (answer.map(|answer| (answer, 0)), true);
         }
         Some(())

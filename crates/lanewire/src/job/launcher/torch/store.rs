@@ -57,8 +57,8 @@ pub fn with_length(bytes: &[u8]) -> Vec<u8> {
     [&(bytes.len() as u64).to_ne_bytes(), bytes].concat()
 }
 
-pub struct Connection {
-    stream: TcpStream,
+pub struct Connection<S = TcpStream> {
+    stream: S,
     name: String,
     timeout: Duration,
 }
@@ -76,13 +76,19 @@ impl Connection {
             stream.set_read_timeout(Some(timeout))?;
             stream.set_write_timeout(Some(timeout))?;
             stream.write_all(&[&[VALIDATE][..], &MAGIC].concat())?;
-            Ok(Self { stream, name: master.to_string(), timeout })
+            Ok(Self::over(stream, master, timeout))
         };
         let mut outcome = Err(io::Error::other("the name has no address"));
         for address in (master.host.as_str(), master.port).to_socket_addrs()? {
             outcome = outcome.or_else(|_| dial(address));
         }
         outcome
+    }
+}
+
+impl<S: Read + Write> Connection<S> {
+    pub fn over(stream: S, master: &Master, timeout: Duration) -> Self {
+        Self { stream, name: master.to_string(), timeout }
     }
 
     fn ask<const N: usize>(&mut self, request: &[&[u8]]) -> Result<[u8; N]> {
@@ -103,7 +109,7 @@ impl Connection {
     }
 }
 
-impl Store for Connection {
+impl<S: Read + Write> Store for Connection<S> {
     fn set(&mut self, key: &str, value: &[u8]) -> Result<()> {
         self.ask(&[&[SET], &with_length(key.as_bytes()), &with_length(value)]).map(|[]| ())
     }

@@ -1,9 +1,13 @@
 //! A client of PMI-1, the line protocol of `lanewire run`, MPICH's `mpiexec` and `srun --mpi=pmi2`.
 
+pub mod answers;
+
 use std::{
     os::fd::AsFd,
     time::{Duration, Instant},
 };
+
+use answers::{Lines, field, is_success, refusal};
 
 use super::{Place, ROLL_CALL, libraries::has_started_mpi, not_joined, number, roll_call, timed_out};
 use crate::{
@@ -16,32 +20,16 @@ use crate::{
     wire::address::Address,
 };
 
-const MAX_LINE: usize = 4096;
-
 pub struct Client {
     socket: Socket,
     place: Place,
     timeout: Duration,
     space: String,
-    unread: Vec<u8>,
+    unread: Lines,
     /// The end of a barrier, which may come between a later request and its answer.
     barrier_out: Option<String>,
     /// An answer may still be on its way, so no later one can be trusted.
     is_broken: bool,
-}
-
-fn field<'a>(line: &'a str, name: &str) -> Option<&'a str> {
-    line.split_whitespace().find_map(|word| word.strip_prefix(name)?.strip_prefix('='))
-}
-
-fn is_success(answer: &str) -> bool {
-    field(answer, "rc").is_none_or(|code| code == "0")
-}
-
-/// A request may hold an address, so only its command is shown.
-fn refusal(command: &str, answer: &str) -> Error {
-    let why = field(answer, "msg").unwrap_or("no reason given").replace('_', " ");
-    Error::new(ErrorKind::Rejected, format!("the launcher refused `{command}`: {why}"))
 }
 
 impl Client {
@@ -49,7 +37,7 @@ impl Client {
         let fd = number("PMI_FD")?;
         let socket = Socket::inherited(fd as i32)
             .map_err(|cause| Error::system(&format!("use the launcher's PMI_FD={fd}"), &cause))?;
-        let (space, unread) = (String::new(), Vec::new());
+        let (space, unread) = (String::new(), Lines::default());
         let mut client = Self { socket, place, timeout, space, unread, barrier_out: None, is_broken: false };
         // An MPI in this process uses the same socket, and Slurm answers only the first greeting on it.
         if !has_started_mpi() {
@@ -149,17 +137,14 @@ impl Client {
     fn read_line(&mut self, deadline: Instant) -> Result<Option<String>> {
         let mut bytes = [0; 512];
         loop {
-            if let Some(end) = self.unread.iter().position(|&byte| byte == b'\n') {
-                return Ok(Some(String::from_utf8_lossy(self.unread.drain(..=end).as_slice()).into_owned()));
-            }
-            if self.unread.len() > MAX_LINE {
-                return Err(Error::new(ErrorKind::Protocol, "what answers on PMI_FD does not speak PMI-1"));
+            if let Some(line) = self.unread.take()? {
+                return Ok(Some(line));
             }
             let Some(left) = deadline.checked_duration_since(os::now()) else { return Ok(None) };
             if sleep_on([self.socket.as_fd()], Some(left))[0] {
                 match self.socket.read(&mut bytes) {
                     Ok(0) => return Err(Error::new(ErrorKind::PeerLost, "the launcher has gone")),
-                    Ok(count) => self.unread.extend_from_slice(&bytes[..count]),
+                    Ok(count) => self.unread.add(&bytes[..count]),
                     Err(cause) if would_block(&cause) => {}
                     Err(cause) => return Err(Error::system("read from the launcher", &cause)),
                 }
