@@ -25,7 +25,7 @@ impl Value for Selection {
         if !excludes && text.contains('^') {
             return Err("`^` negates the whole list, so it must come first".into());
         }
-        let parts = text.split(|letter: char| letter.is_whitespace() || ",;^\"'".contains(letter));
+        let parts = text.split(|letter: char| letter.is_whitespace() || ",;^\"'\u{feff}".contains(letter));
         let names: Vec<_> = parts.filter(|name| !name.is_empty()).map(str::to_lowercase).collect();
         match (names.iter().any(|name| name == "all"), excludes) {
             _ if names.is_empty() => Err("the list is empty; write `all`, a list, or `^list`".into()),
@@ -50,5 +50,15 @@ impl Value for Selection {
 impl std::fmt::Display for Selection {
     fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         out.write_str(&self.show())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_byte_order_mark_is_no_part_of_a_name() {
+        assert_eq!(Selection::parse("eth0,\u{feff}eth1").unwrap().show(), "eth0,eth1");
     }
 }

@@ -2,6 +2,13 @@
 
 use super::Malformed;
 
+const MAX_TEXT: usize = 400;
+
+/// As many whole characters as fit a text.
+fn clipped(text: &str) -> &str {
+    &text[..(0..=MAX_TEXT).rfind(|&end| text.is_char_boundary(end)).unwrap_or(0)]
+}
+
 pub struct Reader<'a>(pub &'a [u8]);
 
 impl<'a> Reader<'a> {
@@ -39,7 +46,7 @@ impl<'a> Reader<'a> {
 
     /// A peer's text ends up in errors and on terminals, so control characters are replaced.
     pub fn text(&mut self) -> Result<String, Malformed> {
-        Ok(String::from_utf8_lossy(self.sized()?).replace(char::is_control, "\u{fffd}"))
+        Ok(clipped(&String::from_utf8_lossy(self.sized()?).replace(char::is_control, "\u{fffd}")).into())
     }
 }
 
@@ -57,6 +64,6 @@ impl Writer {
     }
 
     pub fn text(&mut self, text: &str) -> &mut Self {
-        self.sized(&text.as_bytes()[..text.len().min(400)])
+        self.sized(clipped(text).as_bytes())
     }
 }

@@ -184,9 +184,10 @@ impl Card {
                 megabytes_per_second: entry.u32()?,
             })
         });
-        let (resources, verbs_excuse) = (resources.collect::<Result<_, _>>()?, input.text()?);
+        let (mut resources, verbs_excuse) = (resources.collect::<Result<Vec<_>, _>>()?, input.text()?);
         let ports = (0..input.u8()?).map(|_| PortOffer::decode(input.sized()?));
         let mut ports = ports.collect::<Result<Vec<_>, _>>()?;
+        resources.truncate(Self::MAX_RESOURCES);
         ports.truncate(MAX_PORTS);
         Ok(Self {
             address,

@@ -361,3 +361,25 @@ fn the_largest_card_fits_an_envelope() {
     let bytes = Commit { standing: Standing::default(), listener_port: None, card }.encode();
     assert!(bytes.len() + 64 <= handshake::MAX_BODY && Commit::decode(&bytes).is_ok());
 }
+
+#[test]
+fn a_text_is_cut_between_characters_by_its_writer_and_by_its_reader() {
+    let read = |bytes: &[u8]| Refusal::decode(bytes).unwrap();
+    assert_eq!(read(&Refusal::Other("€".repeat(200)).encode()), Refusal::Other("€".repeat(133)));
+    // Each control character grows to three bytes.
+    let grown = read(&Refusal::Other("\n".repeat(400)).encode());
+    assert_eq!(grown, Refusal::Other("\u{fffd}".repeat(133)));
+}
+
+proptest! {
+    #![proptest_config(seeded(4))]
+
+    #[test]
+    fn a_card_keeps_no_more_resources_than_can_be_written(card in cards()) {
+        let bare = Card { resources: vec![], ports: vec![], verbs_excuse: String::new(), ..card }.encode();
+        // Three empty texts and two numbers, in place of the count, the excuse and the ports.
+        let offer = [&[14, 0][..], &[0; 14]].concat();
+        let card = Card::decode(&[&bare[..bare.len() - 4], &[255], &offer.repeat(255), &[0; 3]].concat()).unwrap();
+        prop_assert_eq!(card.resources.len(), 48);
+    }
+}
