@@ -5,7 +5,7 @@ use std::{fmt, io, ops::BitOr};
 
 use crate::{memory::Element, os};
 
-/// The top four bits of every key hold this.
+/// The top four bits of every key hold this. Only a key's maker reads them, so any release can carry any key.
 const FORMAT: u64 = 1;
 
 /// Lets whoever holds it reach part of a [`Region`](crate::Region), until it is revoked.

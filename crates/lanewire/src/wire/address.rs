@@ -14,6 +14,7 @@ use super::{
 };
 use crate::error::{Error, Result};
 
+/// Addresses are stored, so every earlier format must stay readable.
 const FORMAT: u8 = 1;
 const TEXT_PREFIX: &str = "lw:";
 const OFFERS_SHM: u8 = 1;
@@ -68,7 +69,18 @@ impl Address {
 
     /// Reads what [`to_bytes`](Self::to_bytes) or [`to_short`](Self::to_short) made.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
-        Self::unpack(bytes).map_err(|Malformed(why)| Error::invalid(format!("not a Lanewire address: {why}")))
+        let why = match (Self::unpack(bytes), bytes.first()) {
+            (Ok(address), _) => return Ok(address),
+            _ if bytes.starts_with(TEXT_PREFIX.as_bytes()) => {
+                "it is the text form, which must be parsed".into()
+            }
+            (_, Some(0)) => "it starts with a zero, as if it was never filled in".into(),
+            (_, Some(&format)) if format > FORMAT => format!(
+                "it has format {format}, and this release reads up to {FORMAT}; it is from a newer one, or damaged"
+            ),
+            (Err(Malformed(why)), _) => why.into(),
+        };
+        Err(Error::invalid(format!("not a Lanewire address: {why}")))
     }
 
     fn pack(&self, limit: usize) -> Vec<u8> {
@@ -94,7 +106,7 @@ impl Address {
     pub(super) fn unpack(bytes: &[u8]) -> Result<Self, Malformed> {
         let mut input = Reader(bytes);
         if input.u8()? != FORMAT {
-            return Err(Malformed("its format version is unknown to this release, which reads version 1"));
+            return Err(Malformed("its address has a format that this release does not read"));
         }
         let (worker, secret, host) = (input.u64()?, input.array()?, input.u32()?);
         let (offers_shm, port, mut ips) = (input.u8()? & OFFERS_SHM != 0, input.u16()?, Vec::new());
@@ -109,6 +121,9 @@ impl Address {
                 // A newer peer's entry.
                 _ => {}
             }
+        }
+        if bytes.len() - input.0.len() > Self::MAX_LEN {
+            return Err(Malformed("it is longer than 1,024 bytes"));
         }
         if worker == 0 || input.0.iter().any(|&padding| padding != 0) {
             return Err(Malformed("it is damaged"));
