@@ -18,6 +18,9 @@ use crate::{
 /// A subnet has 49,151 LIDs. More nodes than twice that means that the answers make no sense.
 const NODE_LIMIT: usize = 100_000;
 
+/// Blocks of keys are asked for in batches of about this many, as one switch can claim half a million.
+const BATCH: usize = 1 << 14;
+
 /// A way to ask one switch, or one port of an adapter.
 struct Agent {
     node: usize,
@@ -338,38 +341,39 @@ impl<W: Wire> Scan<'_, W> {
 
     fn read_keys(&mut self) -> Result<()> {
         self.progress.is_reading_keys = true;
-        let agents = std::mem::take(&mut self.agents);
-        for agents in agents.chunks(256) {
-            let (mut queries, mut tables) = (vec![], vec![]);
-            for agent in agents {
+        let (mut queries, mut tables) = (vec![], vec![]);
+        for agent in std::mem::take(&mut self.agents) {
+            for end in agent.ends() {
+                let slots =
+                    if end == agent.own_end() { agent.info.key_slots } else { agent.enforcement_slots };
                 // A port that did not answer before would only cost more time-outs.
-                for end in agent.ends().filter(|&end| self.snapshot.port(end).state.is_some()) {
-                    let slots = usize::from(if end == agent.own_end() {
-                        agent.info.key_slots
-                    } else {
-                        agent.enforcement_slots
-                    });
-                    let (first, port) =
-                        (queries.len(), if agent.is_switch() { u32::from(end.port) } else { 0 });
-                    let blocks = 0..slots.div_ceil(KEYS_IN_BLOCK) as u32;
-                    queries.extend(
-                        blocks.map(|block| agent.query(Attribute::PKeyTable, port << 16 | block, end)),
-                    );
-                    tables.extend((slots > 0).then_some((end, slots, first..queries.len())));
+                if slots == 0 || self.snapshot.port(end).state.is_none() {
+                    continue;
+                }
+                let port = if agent.is_switch() { u32::from(end.port) } else { 0 };
+                let blocks = 0..u32::from(slots).div_ceil(KEYS_IN_BLOCK as u32);
+                queries
+                    .extend(blocks.map(|block| agent.query(Attribute::PKeyTable, port << 16 | block, end)));
+                tables.push((end, slots.into()));
+                if queries.len() >= BATCH {
+                    self.read_tables(&std::mem::take(&mut queries), std::mem::take(&mut tables))?;
                 }
             }
-            let answers = self.ask_and_note_silence(&queries)?;
-            for (end, slots, blocks) in tables {
-                if answers[blocks.clone()].iter().all(Option::is_some) {
-                    let mut table = answers[blocks]
-                        .iter()
-                        .flatten()
-                        .flat_map(|block| attributes::keys(block))
-                        .take(slots)
-                        .collect();
-                    trim_table(&mut table);
-                    self.snapshot.port_mut(end).pkeys = Some(table);
-                }
+        }
+        self.read_tables(&queries, tables)
+    }
+
+    /// `tables` has the port and the slots of each table whose blocks the queries ask for.
+    fn read_tables(&mut self, queries: &[Query], tables: Vec<(End, usize)>) -> Result<()> {
+        let mut answers = &self.ask_and_note_silence(queries)?[..];
+        for (end, slots) in tables {
+            let blocks;
+            (blocks, answers) = answers.split_at(slots.div_ceil(KEYS_IN_BLOCK));
+            if blocks.iter().all(Option::is_some) {
+                let mut table =
+                    blocks.iter().flatten().flat_map(|block| attributes::keys(block)).take(slots).collect();
+                trim_table(&mut table);
+                self.snapshot.port_mut(end).pkeys = Some(table);
             }
         }
         Ok(())

@@ -45,6 +45,7 @@ impl<F> Model<F> {
                 put(&mut data, 28, [0, 40, 0x10, 0x03]);
                 data[36] = at.port;
             }
+            0x12 if node.description.as_str() == "vast" => put(&mut data, 14, [0xff, 0xff]),
             0x12 => data[15] = 32,
             0x15 => {
                 let port = node.port(asked(modifier).port).cloned().unwrap_or_default();
@@ -157,6 +158,17 @@ fn keys_keep_their_slots_and_enforcement_is_read() {
         (&port.pkeys, port.enforces_inbound, port.enforces_outbound),
         (&Some(vec![Pkey(0x8020)]), false, true)
     );
+}
+
+#[test]
+fn vast_key_tables_are_read_whole_across_batches() {
+    let mut fabric = Snapshot::default();
+    let node = fabric.add(NodeKind::Switch, "vast", 9);
+    (0..=9).for_each(|port| fabric.set_keys("vast", port, &[0x8010 + u16::from(port)]));
+    let scanned = scan_losing(&fabric, 0, |_, _| false).unwrap();
+    let tables =
+        |snapshot: &Snapshot| snapshot.ports_of(node).map(|(_, port)| port.pkeys.clone()).collect::<Vec<_>>();
+    assert_eq!(tables(&scanned), tables(&fabric));
 }
 
 #[test]
