@@ -8,6 +8,7 @@ use super::{Damage, Parsed, lines};
 use crate::{End, Link, Node, Snapshot, Text, Unanswered, text::quoted};
 
 pub const FORMAT: &str = "lanewire-fabric";
+/// Snapshots are stored, so every earlier version must stay readable.
 pub const VERSION: u64 = 1;
 
 #[derive(Deserialize)]
@@ -87,10 +88,11 @@ struct Flaw {
 fn check_heading(format: Option<&str>, version: u64, line: usize) -> Parsed<()> {
     if format != Some(FORMAT) {
         return Err(Damage::at(line, format!("this JSON is not a snapshot: its format is not \"{FORMAT}\"")));
-    } else if version != VERSION {
+    } else if !(1..=VERSION).contains(&version) {
+        let remedy = if version > VERSION { "; a newer release wrote it" } else { "" };
         return Err(Damage::at(
             line,
-            format!("the snapshot has version {version}, and this program reads {VERSION}"),
+            format!("the snapshot has version {version}, and this program reads {VERSION}{remedy}"),
         ));
     }
     Ok(())
