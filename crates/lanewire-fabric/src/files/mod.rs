@@ -1,7 +1,7 @@
 //! Reading the files that users bring, and writing ours.
 
 mod destination;
-mod json;
+pub(crate) mod json;
 mod lines;
 mod listing;
 mod partitions;
@@ -23,8 +23,8 @@ const SIZE_LIMIT: u64 = 256 << 20;
 /// What is wrong with a text, before it is known which file the text came from.
 #[derive(Debug)]
 pub(crate) struct Damage {
-    line: Option<usize>,
-    cause: String,
+    pub line: Option<usize>,
+    pub cause: String,
 }
 
 impl Damage {

@@ -212,7 +212,7 @@ impl Subnet {
 }
 
 impl PathRecord {
-    fn decode(record: &Record) -> Self {
+    pub(crate) fn decode(record: &Record) -> Self {
         /// By code, from 2 on.
         const GIGABITS: [f64; 23] = [
             2.5, 10., 30., 5., 20., 40., 60., 80., 120., 14., 56., 112., 168., 25., 100., 200., 300., 28.,

@@ -2,8 +2,8 @@
 
 mod administrator;
 mod attributes;
-mod exchange;
-mod scan;
+pub(crate) mod exchange;
+pub(crate) mod scan;
 #[cfg(test)]
 mod tests;
 mod umad;

@@ -1,6 +1,9 @@
 //! The fabric as one self-contained page.
 
-use std::{collections::VecDeque, io::Write};
+use std::{
+    collections::VecDeque,
+    io::{self, Write},
+};
 
 use serde::Serialize;
 
@@ -18,13 +21,15 @@ struct Page<'a> {
 impl Snapshot {
     /// Writes a page that shows the fabric in tiers, with the faults that [`check`](Self::check) finds.
     pub fn write_map(&self, destination: &Destination, intended: Option<&Partitions>) -> Result<()> {
+        destination.write(|out| self.draw(intended, out))
+    }
+
+    pub(crate) fn draw(&self, intended: Option<&Partitions>, out: &mut impl Write) -> io::Result<()> {
         let page = Page { fabric: self.show(), check: self.check(intended), tiers: self.tiers() };
-        destination.write(|out| {
-            // Without a `<`, nothing in a description can end the element that holds the data.
-            let data = serde_json::to_string(&page)?.replace('<', "\\u003c");
-            let (style, script) = (include_str!("page.css"), include_str!("page.js"));
-            write!(out, include_str!("page.html"), style = style, script = script, data = data)
-        })
+        // Without a `<`, nothing in a description can end the element that holds the data.
+        let data = serde_json::to_string(&page)?.replace('<', "\\u003c");
+        let (style, script) = (include_str!("page.css"), include_str!("page.js"));
+        write!(out, include_str!("page.html"), style = style, script = script, data = data)
     }
 
     /// A switch's tier is its distance from the hosts.

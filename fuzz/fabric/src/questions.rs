@@ -1,0 +1,70 @@
+//! Every report on a fabric that was read.
+
+use std::{fmt::Display, sync::LazyLock};
+
+use serde::Serialize;
+
+use crate::{PARTITIONS, Partitions, Pkey, Result, SNAPSHOT, Snapshot, Text, files::json};
+
+static KNOWN: LazyLock<Snapshot> = LazyLock::new(|| Snapshot::parse(SNAPSHOT).unwrap());
+static INTENDED: LazyLock<Partitions> = LazyLock::new(|| Partitions::parse(PARTITIONS).unwrap());
+
+/// Nothing that a file or a node says may act on a terminal.
+pub fn assert_harmless(text: &str) {
+    assert!(!text.contains(|character| character != '\n' && Text::is_unsafe(character)), "{text:?}");
+}
+
+fn tell(answer: Result<impl Display + Serialize>) {
+    match answer {
+        Ok(answer) => {
+            assert_harmless(&answer.to_string());
+            serde_json::to_writer(std::io::sink(), &answer).unwrap();
+        }
+        Err(error) => assert_harmless(&error.to_string()),
+    }
+}
+
+pub fn stored(snapshot: &Snapshot) -> String {
+    let mut bytes = vec![];
+    json::write(snapshot, &mut bytes).unwrap();
+    String::from_utf8(bytes).unwrap()
+}
+
+pub fn ask_all(snapshot: &Snapshot) {
+    for text in [stored(snapshot), serde_json::to_string(&snapshot.show()).unwrap()] {
+        assert_eq!(&Snapshot::parse(&text).unwrap(), snapshot);
+    }
+    assert_eq!(snapshot.diff(snapshot).to_string(), "no changes");
+    tell(Ok(snapshot.show()));
+    tell(Ok(snapshot.check(Some(&INTENDED))));
+    tell(Ok(snapshot.diff(&KNOWN)));
+    tell(Ok(KNOWN.diff(snapshot)));
+
+    let key = snapshot.partitions().into_keys().next();
+    tell(snapshot.show_partition(key.unwrap_or(Pkey(0x7fff))));
+    let name =
+        |node: Option<&crate::Node>| node.map_or(String::new(), |node| node.description.as_str().into());
+    let (first, last) = (name(snapshot.nodes.first()), name(snapshot.nodes.last()));
+    tell(snapshot.show_node(&first));
+    tell(snapshot.reach(&first, &last, None));
+    tell(snapshot.reach("1", &last, key));
+
+    let mut page = vec![];
+    snapshot.draw(None, &mut page).unwrap();
+    assert_eq!(tags(&page), *KNOWN_TAGS, "no description may add a tag to the map");
+}
+
+static KNOWN_TAGS: LazyLock<usize> = LazyLock::new(|| {
+    let mut page = vec![];
+    Snapshot::default().draw(None, &mut page).unwrap();
+    tags(&page)
+});
+
+fn tags(page: &[u8]) -> usize {
+    str::from_utf8(page).unwrap().matches('<').count()
+}
+
+pub fn ask_about(partitions: &Partitions) {
+    assert!(partitions.by_key.keys().all(|key| !key.is_empty() && !key.is_full()));
+    tell(Ok(KNOWN.check(Some(partitions))));
+}

@@ -1,0 +1,106 @@
+//! The messages of the handshake, and those about verbs lanes. The first byte picks the decoder.
+
+use std::fmt::Debug;
+
+use crate::{
+    addresses,
+    config::Partition,
+    input::{Input, seed},
+    wire::{Malformed, handshake::*, verbs::*},
+};
+
+pub fn check(mut input: Input<'_>) {
+    let (choice, bytes) = (input.u8(), input.0);
+    match choice % 9 {
+        0 => {
+            if let Ok(Some(Head::Ours { step, len })) = read_head(bytes) {
+                assert!(len <= MAX_BODY);
+                assert_eq!(envelope(step, &vec![0; len])[..HEAD_LEN], bytes[..HEAD_LEN]);
+            }
+        }
+        1 => assert!(Request::decode(bytes).ok().is_none_or(|request| request.encode() == bytes)),
+        2 => comes_back(bytes, Refusal::decode, Refusal::encode),
+        3 => comes_back(bytes, Card::decode, Card::encode),
+        4 => comes_back(bytes, Commit::decode, Commit::encode),
+        5 => comes_back(bytes, Reply::decode, |reply| Reply::encode(reply.listener_port, &reply.card)),
+        6 => comes_back(bytes, Verdict::decode, Verdict::encode),
+        7 => comes_back(bytes, Note::decode, Note::encode),
+        _ => assert!(cut_send(bytes).ok().is_none_or(|(at, rest)| [&send_head(at), rest].concat() == bytes)),
+    }
+}
+
+fn comes_back<T: Debug + PartialEq>(
+    bytes: &[u8],
+    decode: fn(&[u8]) -> Result<T, Malformed>,
+    encode: fn(&T) -> Vec<u8>,
+) {
+    if let Ok(message) = decode(bytes) {
+        assert_eq!(decode(&encode(&message)), Ok(message));
+    }
+}
+
+fn card() -> Card {
+    let address = addresses::example();
+    let offer = Offer {
+        transport: "tcp".into(),
+        device: "eth0".into(),
+        ip: address.ips.last().copied(),
+        latency_nanos: 9000,
+        megabytes_per_second: 1250,
+    };
+    let gids = vec![Gid { value: 1.into(), kind: GidKind::RoceV2, prefix: 64 }];
+    let port = PortOffer {
+        name: "mlx5_0:1".into(),
+        pkey: 0xffff,
+        latency_nanos: 900,
+        megabytes_per_second: 1,
+        gids,
+    };
+    Card {
+        address,
+        name: "node1:4711".into(),
+        release: "0.1.0".into(),
+        rank: Some(3),
+        has_heavy_barrier: true,
+        allows_tcp: true,
+        allows_udp: false,
+        wants_encryption: true,
+        partition: Partition(0xffff),
+        resources: vec![offer; 2],
+        ports: vec![port],
+        verbs_excuse: "é".repeat(200),
+    }
+}
+
+pub fn seeds() -> Vec<Vec<u8>> {
+    let standing =
+        Standing { session: 7, epoch: 1, received: 99, credit: 1 << 15, adds_rail: true, udp_port: 9 };
+    let hello = Hello {
+        pair: 17,
+        first_packet: 5,
+        lid: 4,
+        mtu: 5,
+        reads_answered: 16,
+        needs_global_route: true,
+        max_message: 1 << 30,
+        anchor: (4096, 3),
+    };
+    let (end, mut crowded) = (End { port: 0, gid: 1 }, card());
+    crowded.resources = vec![Offer { ip: None, ..crowded.resources[0].clone() }; 64];
+    crowded.ports = vec![crowded.ports[0].clone(); MAX_PORTS];
+    let news =
+        [News::Connect { from: end, to: end, hello }, News::Accept(hello), News::Down(Some("cut".into()))];
+    let mut seeds = vec![
+        seed(0, envelope(Step::Request, b"body")),
+        seed(1, Request { worker: 7, noise: &[1; 48] }.encode()),
+        seed(2, Refusal::Limit("too many peers".into()).encode()),
+        seed(3, card().encode()),
+        seed(3, crowded.encode()),
+        seed(4, Commit { standing, listener_port: Some(80), card: card() }.encode()),
+        seed(5, Reply::encode(None, &card())),
+        seed(6, Verdict::Accepted(standing).encode()),
+        seed(8, send_head(64).repeat(2)),
+    ];
+    seeds.extend(news.map(|news| seed(7, Note { lane: 1, attempt: 2, news }.encode())));
+    seeds
+}

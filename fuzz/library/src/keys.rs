@@ -1,0 +1,108 @@
+//! Keys in each form: as bits and bytes, in shapes, as windows for an adapter, and at the table that judges them.
+
+use std::{ops::Range, sync::Arc};
+
+use crate::{
+    input::{Input, seed, words},
+    memory::{Layout, bytes_of, bytes_of_mut},
+    region::{Backing, Key, Registry, Rights},
+    wire::{access::Spread, frame::Reason, verbs::Window},
+};
+
+const REGION_LEN: usize = 200;
+
+pub fn check(bytes: &[u8]) {
+    let mut input = Input(bytes);
+    match input.u8() % 4 {
+        0 => check_bits(input.array()),
+        1 => check_shape(input.0),
+        2 => assert!(Window::decode(input.0).ok().is_none_or(|it| Window::decode(&it.encode()) == Ok(it))),
+        _ => check_table(input),
+    }
+}
+
+fn check_bits(bytes: [u8; 8]) {
+    let mut key = [Key::default()];
+    bytes_of_mut(&mut key).copy_from_slice(&bytes);
+    assert_eq!(key[0].to_bits(), u64::from_ne_bytes(bytes));
+    assert_eq!(bytes_of(&[Key::from_bits(key[0].to_bits())]), bytes);
+    assert_eq!(format!("{key:?}"), format!("{:?}", [Key::default()]));
+}
+
+/// A target checks only a part's extent against its key, so no run may lie beyond that.
+pub(crate) fn check_shape(bytes: &[u8]) {
+    let Ok(spread) = Spread::decode(bytes.into()) else { return };
+    let again = Spread::decode(Spread::new(spread.parts.clone()).unwrap().encoded).unwrap();
+    assert_eq!((&again.parts, again.len), (&spread.parts, spread.len));
+    assert!(spread.runs() <= spread.len + spread.parts.len().min(usize::MAX - spread.len));
+    for (_, layout) in &spread.parts {
+        let (Some(shape), len) = (&layout.shape, layout.len().min(64)) else { continue };
+        for from in [0, (layout.len() - len) / 2, layout.len() - len] {
+            let mut visited = 0;
+            shape.for_each_run(from, len, |offset, run| {
+                assert!(layout.offset + offset + run <= layout.extent());
+                visited += run;
+            });
+            assert_eq!(visited, len);
+        }
+    }
+}
+
+/// Opens and revokes keys, and asks with them and with damaged ones. A plain list says what must be granted.
+fn check_table(mut input: Input<'_>) {
+    let (registry, mut memory) = (Arc::new(Registry::new()), [0u8; REGION_LEN]);
+    let base = memory.as_mut_ptr();
+    // SAFETY: nothing else uses the memory, which stays until the keys are revoked at the end.
+    let backing = Arc::new(unsafe { Backing::register(registry.clone(), base, REGION_LEN, None) });
+    let (mut made, mut standing) = (vec![Key::default()], Vec::<(Key, Range<usize>, Rights)>::new());
+    while !input.is_empty() {
+        let (step, key) = (input.u8(), made[usize::from(input.u8()) % made.len()]);
+        let rights = Rights::from_bits(step >> 2);
+        match step & 3 {
+            0 => {
+                let [start, len] = input.array().map(usize::from);
+                let opened = registry.open(&backing, start..start + len, rights);
+                assert_eq!(opened.is_ok(), start + len <= REGION_LEN);
+                made.extend(opened.iter());
+                standing.extend(opened.map(|key| (key, start..start + len, rights)));
+            }
+            1 => {
+                registry.revoke([key]);
+                standing.retain(|other| other.0 != key);
+            }
+            _ => {
+                let key = Key::from_bits(key.to_bits() ^ input.u64());
+                let (offset, len) = (input.u64() as usize, input.u64() as usize);
+                let expected = match standing.iter().find(|other| other.0 == key) {
+                    None => Err(Reason::StaleKey),
+                    Some((_, _, granted)) if !granted.contains(rights) => Err(Reason::NoRight),
+                    Some((_, range, _)) if offset.saturating_add(len) > range.len() => {
+                        Err(Reason::OutOfRange)
+                    }
+                    Some((_, range, _)) => Ok(base.wrapping_add(range.start + offset)),
+                };
+                assert_eq!(registry.read().locate(key, offset, len, rights), expected);
+            }
+        }
+    }
+    registry.revoke(made);
+}
+
+pub(crate) fn shapes() -> [Vec<u8>; 2] {
+    let pages = vec![(1, Layout::blocks([(64, 8), (0, 16)]).unwrap()), (2, Layout::contiguous(8, 8))];
+    let strided = vec![(1, Layout::strided(16, 8, &[(4, 64), (3, 1024)]).unwrap())];
+    [pages, strided].map(|parts| Spread::new(parts).unwrap().encoded)
+}
+
+pub fn seeds() -> Vec<Vec<u8>> {
+    let window = Window { len: 4096, rights: 7, skew: 8, doors: vec![(0, 1 << 40, 77), (1, 0, 78)] };
+    let (open, revoke, ask) =
+        ([3 << 2, 0, 8, 64], [1, 1], [&[1 << 2 | 2, 1], &words(&[0, 8, 56])[..]].concat());
+    let mut seeds = vec![
+        seed(0, include_bytes!("../../../crates/lanewire/tests/formats/samples/key-1.bin")),
+        seed(2, window.encode()),
+        seed(3, [&open[..], &ask, &revoke, &ask].concat()),
+    ];
+    seeds.extend(shapes().map(|shape| seed(1, shape)));
+    seeds
+}
