@@ -110,6 +110,11 @@ impl Socket {
         Ok(count)
     }
 
+    /// Here a handshake has its deadline alone.
+    pub fn watch_handshake(&self, _: Duration) -> io::Result<()> {
+        Ok(())
+    }
+
     pub fn tune(&self, timeout: Duration, _: usize) -> io::Result<()> {
         world::with(|world, _| world.set_keepalive(self.0.0, timeout * 4 / 5));
         Ok(())

@@ -41,6 +41,12 @@ pub struct Health {
     pub mtu: usize,
 }
 
+/// The seconds of silence that end a connection, and those between its probes.
+struct Keepalive {
+    seconds: u64,
+    interval: u64,
+}
+
 impl Socket {
     fn new(family: AddressFamily) -> io::Result<Self> {
         Descriptor::open(|| Ok(net::socket_with(family, SocketType::STREAM, FLAGS, None)?)).map(Self)
@@ -183,20 +189,33 @@ impl Socket {
         Ok((got.bytes, file.map(Ok).or(lost)))
     }
 
-    /// Prepares a TCP connection for small messages, and to fail within `timeout` if it is idle and cut off.
-    ///
-    /// `TCP_USER_TIMEOUT` is left alone: it would also fire on the closed window of a stopped peer.
-    pub fn tune(&self, timeout: Duration, unsent_limit: usize) -> io::Result<()> {
-        const TCP_RTO_MAX_MS: i32 = 44;
+    /// Makes an idle TCP connection fail within `timeout` if it is cut off.
+    fn keep_alive(&self, timeout: Duration) -> io::Result<Keepalive> {
         // The kernel counts whole seconds, and its timers may run an eighth late.
         let seconds = (timeout.as_secs() * 4 / 5).clamp(2, 32_767);
         let interval = (seconds / 8).max(1);
         let probes = seconds / 2 / interval;
-        sockopt::set_tcp_nodelay(self, true)?;
         sockopt::set_tcp_keepidle(self, Duration::from_secs(seconds - probes * interval))?;
         sockopt::set_tcp_keepintvl(self, Duration::from_secs(interval))?;
         sockopt::set_tcp_keepcnt(self, probes as u32)?;
         sockopt::set_socket_keepalive(self, true)?;
+        Ok(Keepalive { seconds, interval })
+    }
+
+    /// Makes a TCP connection fail within `timeout` if it is cut off, idle or not. A handshake is too short to close
+    /// the window of a stopped peer.
+    pub fn watch_handshake(&self, timeout: Duration) -> io::Result<()> {
+        let Keepalive { seconds, .. } = self.keep_alive(timeout)?;
+        Ok(sockopt::set_tcp_user_timeout(self, seconds as u32 * 1000)?)
+    }
+
+    /// Prepares a TCP connection for small messages, and to fail within `timeout` if it is idle and cut off.
+    pub fn tune(&self, timeout: Duration, unsent_limit: usize) -> io::Result<()> {
+        const TCP_RTO_MAX_MS: i32 = 44;
+        let Keepalive { interval, .. } = self.keep_alive(timeout)?;
+        // It would also fire on the closed window of a stopped peer.
+        sockopt::set_tcp_user_timeout(self, 0)?;
+        sockopt::set_tcp_nodelay(self, true)?;
         // Within one host nothing is congested, and an algorithm that paces only costs timers.
         if self.peer_address().is_some_and(|peer| peer.ip().is_loopback()) {
             let _ = sockopt::set_tcp_congestion(self, "reno");

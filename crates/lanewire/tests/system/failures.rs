@@ -179,6 +179,23 @@ fn a_first_handshake_that_is_reset_is_begun_again() {
     });
 }
 
+/// The peer's kernel takes the connection, and its process is never heard.
+#[test]
+fn silence_is_noticed_in_the_middle_of_a_handshake() {
+    watched(|| {
+        let (near, far) = Host::pair();
+        let (peer, mut node) = (Peer::start(&far, &[], &[]), near.node(impatient()));
+        peer.signal(Signal::STOP);
+        let endpoint = peer.connect(node.worker());
+        let early = node.worker().recv_payload(Filter::any().from(endpoint).timeout(SHORT_TIMEOUT));
+        assert_eq!(early.unwrap_err().kind(), ErrorKind::TimedOut);
+        far.firewall("filter hook input", "policy drop");
+        // Without a word from the kernel, it would wait a minute for the process.
+        let late = node.worker().recv_payload(Filter::any().from(endpoint).timeout(5 * SHORT_TIMEOUT));
+        assert_eq!(late.unwrap_err().kind(), ErrorKind::Unreachable);
+    });
+}
+
 #[test]
 fn resets_under_load_lose_and_repeat_nothing() {
     const ROUNDS: usize = 8;

@@ -54,6 +54,9 @@ impl Attempt {
         let patience = if line.is_connecting() {
             config.peer_timeout.min(config.connect_timeout).mul_f32(0.9)
         } else {
+            if let Path::Tcp { .. } = self.candidate.path {
+                line.socket.watch_handshake(config.peer_timeout)?;
+            }
             config.connect_timeout
         };
         Ok(Stage::Asking(line, now + patience))

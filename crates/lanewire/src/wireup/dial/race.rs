@@ -98,6 +98,7 @@ impl Dial {
                 line.send_prepared()?;
                 if !line.is_connecting() {
                     own.poller.change(&line.socket, Token::Dial(name).bits(), Interest::Read)?;
+                    line.socket.watch_handshake(own.site.config.peer_timeout)?;
                     Stage::Asking(line, now + own.site.config.connect_timeout)
                 } else if now < deadline {
                     Stage::Asking(line, deadline)
