@@ -85,6 +85,7 @@ impl Group {
     }
 
     /// The same group, whose collectives fail with `TimedOut` if they take longer than this.
+    #[must_use = "the timeout applies only to the group that this gives"]
     pub fn with_timeout(&self, timeout: Duration) -> Self {
         Self { members: self.members.clone(), timeout: Some(timeout) }
     }
