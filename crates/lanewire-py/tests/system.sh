@@ -1,5 +1,5 @@
 #!/bin/bash
-# Installs the package with pip, from a git URL and from a wheel, and tests both from outside the checkout.
+# Installs the package with pip, from a git URL, by the README's line and from a wheel, and tests each from outside the checkout.
 # Arguments go to pytest.
 set -euo pipefail
 cd "$(dirname "$0")/../../.."
@@ -12,6 +12,8 @@ work=$(mktemp --directory)
 trap 'wait; rm -rf "$work"' EXIT
 export LANEWIRE_DEVICES=lo PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_QUIET=1
 unset PYTHONPATH
+# With it, Python writes a line in pieces, and those of several ranks get mixed.
+unset PYTHONUNBUFFERED
 
 step() {
     echo "== [${SECONDS}s] $1"
@@ -34,10 +36,19 @@ for package in lanewire{,-cli,-fabric,-py} pyo3{,-ffi}; do
         options+=" --config profile.dev.package.$package.$setting"
     done
 done
-CARGO_TARGET_DIR=$target MATURIN_PEP517_ARGS=$options \
-    timeout 1800 env -u PIP_NO_CACHE_DIR from-git/bin/python -m pip install --cache-dir cache "$url"
+printf '#!/bin/sh\nexec "%s" -m pip "$@"\n' "$work/from-git/bin/python" >from-git/bin/pip
+chmod +x from-git/bin/pip
+building=(timeout 1800 env -u PIP_NO_CACHE_DIR PIP_CACHE_DIR="$work/cache" PATH="$work/from-git/bin:$PATH"
+    CARGO_TARGET_DIR="$target" MATURIN_PEP517_ARGS="$options")
+"${building[@]}" pip install "$url"
 ring=$(timeout 120 from-git/bin/lanewire run -n 3 from-git/bin/python "$root/examples/ring.py")
 diff <(sort <<<"$ring") <(printf 'rank %d heard from rank %d\n' 0 2 1 0 2 1)
+
+step "the README's pip line"
+# For the same interpreter, Cargo takes the clone's build for the checkout, whose files are older.
+line=$(grep --only-matching --perl-regexp '(?<=`)pip install [^`]+' "$root/README.md")
+from-git/bin/pip uninstall --yes lanewire
+(cd "$root" && "${building[@]}" bash -ec "$line")
 
 step "pip install of the wheel, on another Python and with no other package"
 # pip keeps the wheel that it has built for a commit, so nothing is compiled twice.
