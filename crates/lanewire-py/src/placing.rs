@@ -103,7 +103,7 @@ pub fn choose(
     message: &lanewire::LargeMessage<'_>,
 ) -> Placement {
     HAS_CHOSEN.store(true, Ordering::Relaxed);
-    IS_CHOOSING.set(true);
+    let was_choosing = IS_CHOOSING.replace(true);
     let placement = Python::try_attach(|py| {
         let chooser = chooser.bind(py).upgrade_as::<Chooser>().ok()??;
         let report = |fault: Fault| {
@@ -116,7 +116,7 @@ pub fn choose(
         };
         chooser.get().ask(py, message).map_err(report).ok()
     });
-    IS_CHOOSING.set(false);
+    IS_CHOOSING.set(was_choosing);
     placement.flatten().unwrap_or_else(Placement::refuse)
 }
 

@@ -207,7 +207,8 @@ impl Remote {
     /// Items of `itemsize` bytes from `offset` on, with a `shape` and `strides` in bytes as NumPy has them.
     #[staticmethod]
     #[pyo3(signature = (
-        peer, key, offset, shape, strides, itemsize, *, counter=None, local_counter=None, notice=None, level="delivered"
+        peer, key, offset, shape, strides, itemsize,
+        *, counter=None, local_counter=None, notice=None, level="delivered"
     ))]
     fn strided(
         peer: &Endpoint,

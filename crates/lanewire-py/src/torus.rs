@@ -127,7 +127,9 @@ methods! {
     /// Their first axes are the grid's, each with `depth` ghost layers at both ends. Further axes have none.
     /// Ranks may differ in shape, as long as the faces that meet have the same size.
     #[pyo3(signature = (like, depth=1, *, timeout=None))]
-    fn halo, start_halo(slf: &Bound<'_, Self>, like: &Bound<'_, PyAny>, depth: usize, timeout: Option<f64>) = |way| {
+    fn halo, start_halo(
+        slf: &Bound<'_, Self>, like: &Bound<'_, PyAny>, depth: usize, timeout: Option<f64>,
+    ) = |way| {
         let torus = slf.get().0.with_timeout(arguments::limit(timeout)?);
         let (shape, dimensions) = (shape_of(like)?, torus.grid().extents().len());
         let inside = |extent: &usize| extent.checked_sub(depth.saturating_mul(2)).filter(|&sites| sites >= depth);
@@ -180,10 +182,10 @@ methods! {
         }
     }
 
-    /// Sends the array's faces, and fills its ghost layers. Every rank of the torus must call it, one at a time.
+    /// Sends the array's faces, and fills its ghost layers. Every rank of the torus must call it.
     ///
-    /// Ghosts at edges and corners, and past a boundary that does not wrap, are left alone. While it is under
-    /// way, all but the ghosts may be read, and all but the ghosts and the faces written.
+    /// Ghosts at edges and corners, and past a boundary that does not wrap, are left alone. A halo has one
+    /// exchange under way at a time. Meanwhile, write no face and touch no ghost.
     #[pyo3(signature = (array, *, timeout=None))]
     fn exchange, start_exchange(&self, array: &Bound<'_, PyAny>, timeout: Option<f64>) = |way| {
         let (shape, limit) = (shape_of(array)?, arguments::limit(timeout)?);
