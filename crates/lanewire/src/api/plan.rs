@@ -153,7 +153,7 @@ impl Queue<'_> {
         Until { value, from, timeout }: Until,
         grows: bool,
     ) -> &mut Self {
-        self.add(Step::Wait { tally: counter.tally.clone(), value, grows, from, timeout })
+        self.add(Step::Wait { gauge: counter.tally.gauge(), value, grows, from, timeout })
     }
 }
 

@@ -8,7 +8,7 @@ use crate::{
     api::{Region, Request, Worker, target_of},
     error::Result,
     memory::{Element, Layout, Span},
-    protocol::{Engine, Program, Sequence, Step, Task, Work},
+    protocol::{Engine, OpId, Program, Sequence, Step, Task, Work},
     region::{Remote, Tally},
     wire::access::Action,
 };
@@ -28,6 +28,7 @@ pub struct Exchange {
     group: Group,
     /// Letting go of it frees the halo for the next step.
     region: Option<Arc<Region>>,
+    /// They keep their counters alive, should the halo be dropped.
     legs: Vec<Leg>,
     program: Program,
     /// Each slot, and where it is copied to.
@@ -93,13 +94,18 @@ impl Exchange {
 
     fn describe(&mut self, spans: &[(Span, Span)]) -> Result<()> {
         let region = self.region.as_ref().expect("it is let go once the task has ended");
-        for Leg { number, remote, landed, due, slot, len } in self.legs.drain(..) {
+        for &Leg { number, ref remote, ref landed, due, slot, len } in &self.legs {
             let (source, sink) = spans[number].clone();
             // SAFETY: the bytes were located in the region, which the task keeps.
             self.copies.push((unsafe { Span::new(region.backing.locate(slot, len)?, len) }.shared(), sink));
-            let wait =
-                Step::Wait { tally: landed, value: due, grows: false, from: remote.peer, timeout: None };
-            for step in [Step::Put { remote, action: Action::Copy, source }, wait] {
+            let wait = Step::Wait {
+                gauge: landed.gauge(),
+                value: due,
+                grows: false,
+                from: remote.peer,
+                timeout: None,
+            };
+            for step in [Step::Put { remote: remote.clone(), action: Action::Copy, source }, wait] {
                 let mut queue = Sequence::default();
                 queue.steps.push(step);
                 self.program.queues.push(queue);
@@ -126,6 +132,10 @@ impl Task for Exchange {
         };
         self.region = None;
         Some(result)
+    }
+
+    fn awaited(&self, visit: &mut dyn FnMut(OpId)) {
+        self.program.awaited(visit);
     }
 
     fn withdraw(&mut self, engine: &mut Engine) {

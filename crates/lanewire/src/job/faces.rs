@@ -74,7 +74,7 @@ impl Faces {
         worker: &mut Worker,
         lens: Vec<usize>,
         picks: Vec<Layout>,
-        wrap: impl FnOnce(Self) -> M + Send + 'static,
+        wrap: impl FnOnce(Self) -> Result<M> + Send + 'static,
     ) -> Request<Option<M>> {
         let context = worker.context().clone();
         torus.start_making(worker, |engine| {
@@ -83,8 +83,10 @@ impl Faces {
             let (key, region) = opened.map_err(|error| torus.members.fail(engine, error))?;
             let own = [key.to_bits()].into_iter().chain(lens.iter().map(|&len| len as u64)).collect();
             let torus = torus.clone();
-            let make: Make<M> =
-                Box::new(move |_, cards| Self::new(&torus, region, &lens, &picks, &cards?).map(wrap));
+            let make: Make<M> = Box::new(move |engine, cards| {
+                let faces = Self::new(&torus, region, &lens, &picks, &cards?)?;
+                wrap(faces).map_err(|error| torus.members.fail(engine, error))
+            });
             Ok((own, make))
         })
     }

@@ -14,15 +14,15 @@ use crate::{
     error::{Error, ErrorKind, Result},
     memory::Source,
     message::{Endpoint, Envelope, Pattern, Status},
-    protocol::Engine,
+    protocol::{ALARM, Engine, FIRST_RESERVED},
 };
 
-/// The channels from here on are out of users' reach. The first is the whole job's.
-pub const WORLD_CHANNEL: u32 = 1 << 16;
+/// The first of the channels that are out of users' reach is the whole job's.
+pub const WORLD_CHANNEL: u32 = FIRST_RESERVED;
 /// The tag of the message that says that a member has given up. No collective counts that far.
 const GIVEN_UP: u64 = u64::MAX;
 /// With a split's own tag, the tag that tells the groups that it made that it failed at another member.
-const SPLIT_GIVEN_UP: u64 = 1 << 63;
+const SPLIT_GIVEN_UP: u64 = ALARM;
 /// The kinds of failure that the other members are told of as they are.
 const TOLD_KINDS: [ErrorKind; 3] = [ErrorKind::Rejected, ErrorKind::PeerLost, ErrorKind::TimedOut];
 
@@ -193,6 +193,9 @@ impl Members {
     pub fn fail(&self, engine: &mut Engine, error: Error) -> Error {
         if self.failure.set(error.clone()).is_ok() {
             self.tell(engine, GIVEN_UP, &error);
+            let birth = self.birth.map(|birth| (birth.channel, birth.tag));
+            engine.ignore([(self.channel, 0), (self.channel, GIVEN_UP)].into_iter().chain(birth));
+            engine.rouse_tasks();
         }
         error
     }

@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{
     api::{Request, Worker},
-    error::{Error, Result},
+    error::{Error, ErrorKind, Result},
     memory::{Element, Layout, bytes_of_mut, copy_within},
 };
 
@@ -94,13 +94,8 @@ impl Torus {
         let lens = picks.iter().step_by(2).map(Layout::len).collect();
         let shape = sites.iter().map(|extent| extent.saturating_add(depth.saturating_mul(2))).collect();
         let (len, ghosts) = (total.checked_div(size_of::<T>()).unwrap_or(0), ghosts.into());
-        Faces::start_making(self, worker, lens, picks.clone(), move |faces| Halo {
-            faces,
-            picks,
-            ghosts,
-            shape,
-            len,
-            element: PhantomData,
+        Faces::start_making(self, worker, lens, picks.clone(), move |faces| {
+            Ok(Halo { faces, picks, ghosts, shape, len, element: PhantomData })
         })
     }
 
@@ -167,9 +162,14 @@ impl Torus {
         // The slices come last, as the limit on the region's size also keeps them within bounds.
         let (counts, blank) = (counts.to_vec(), T::default());
         Faces::start_making(self, worker, lens, Vec::new(), move |faces| {
-            let slices =
-                || counts.iter().flat_map(|&count| [vec![blank; count], vec![blank; count]]).collect();
-            StagedHalo { faces, outgoing: slices(), incoming: slices() }
+            let slices = || {
+                counts
+                    .iter()
+                    .flat_map(|&count| [count; 2])
+                    .map(|count| filled(blank, count))
+                    .collect::<Result<_>>()
+            };
+            Ok(StagedHalo { faces, outgoing: slices()?, incoming: slices()? })
         })
     }
 
@@ -183,13 +183,20 @@ impl Torus {
     }
 }
 
+fn filled<T: Element>(blank: T, count: usize) -> Result<Vec<T>> {
+    let (mut face, len) = (Vec::new(), count * size_of::<T>());
+    let no_memory =
+        |_| Error::new(ErrorKind::Limit, format!("cannot allocate {len} bytes for a halo's face"));
+    face.try_reserve_exact(count).map_err(no_memory)?;
+    face.resize(count, blank);
+    Ok(face)
+}
+
 /// Keeps the sums of lengths from overflowing.
 fn check_bytes(len: usize) -> Result<()> {
-    if len <= usize::MAX >> 8 {
-        Ok(())
-    } else {
-        Err(Error::invalid("the halo's array is larger than any memory"))
-    }
+    const MOST: usize = 1 << 56;
+    let text = || format!("the halo's array is larger than any memory; it has at most {MOST} bytes");
+    if len <= MOST { Ok(()) } else { Err(Error::invalid(text())) }
 }
 
 impl<T: Element> Halo<T> {

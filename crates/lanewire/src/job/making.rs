@@ -14,7 +14,7 @@ use crate::{
     api::{Failed, Request, Worker},
     error::Result,
     message::Status,
-    protocol::{Engine, Task, Work},
+    protocol::{Engine, OpId, Task, Work},
 };
 
 /// Takes every member's card in the order of their ranks, or the failure to get them. It runs once, on any thread.
@@ -39,6 +39,10 @@ impl<M: Send> Task for Making<M> {
         let made = self.make.take()?(engine, gathered.map(|_| self.all.chunks(self.own.len()).collect()));
         // SAFETY: nobody else uses the request's buffer until the task has ended.
         Some(made.map(|made| unsafe { *self.made = Some(made) }).map(|()| 0))
+    }
+
+    fn awaited(&self, visit: &mut dyn FnMut(OpId)) {
+        self.runner.awaited(visit);
     }
 
     fn withdraw(&mut self, engine: &mut Engine) {

@@ -214,6 +214,10 @@ impl<M: Deref<Target = Members> + Send, C: Fold<T>, T> Task for Runner<M, C, T> 
         }
     }
 
+    fn awaited(&self, visit: &mut dyn FnMut(OpId)) {
+        self.workspace.pending.iter().for_each(|&(op, _)| visit(op));
+    }
+
     fn withdraw(&mut self, engine: &mut Engine) {
         self.give_up(engine, Members::withdrawn());
     }

@@ -39,8 +39,8 @@ impl Choosing {
     /// One that is new to every member. Sibling groups share it, but no member.
     fn choose(self, lasts: impl Iterator<Item = u64>) -> Result<u32> {
         let channel = lasts.max().and_then(|last| u32::try_from(last.saturating_add(1)).ok());
-        let channel = channel
-            .ok_or_else(|| Error::new(ErrorKind::Limit, "this worker has made all the groups that it can"))?;
+        let text = || format!("the ranks have reached the limit of {} splits", u32::MAX - WORLD_CHANNEL);
+        let channel = channel.ok_or_else(|| Error::new(ErrorKind::Limit, text()))?;
         self.0.last.store(channel, Relaxed);
         Ok(channel)
     }
@@ -87,6 +87,7 @@ impl Group {
                 let cards = cards.inspect_err(|error| {
                     if was_whole {
                         old.members.tell(engine, birth.tag, error);
+                        engine.ignore([(birth.channel, birth.tag)]);
                     }
                 })?;
                 let channel = choosing.choose(cards.iter().map(|card| card[0]))?;

@@ -116,7 +116,8 @@ impl Engine {
         id: u64,
         len: usize,
     ) -> Result<(), Malformed> {
-        if self.expect(slot, id, len, mode, Owner::Inbox, true)? {
+        let owner = Owner::Inbox(self.peers[slot].letters_taken + self.peers[slot].inbox.len());
+        if self.expect(slot, id, len, mode, owner, true)? {
             let (body, is_charged) = (Body::Transfer(id), mode == Mode::Pushed);
             self.post_letter(slot, Letter::Active { invocation, len, body, is_charged, keeper: None });
         }
@@ -160,13 +161,10 @@ impl Engine {
     }
 
     /// Gives a letter the payload that it waited for, or takes that hope away.
-    pub(super) fn settle_letter(&mut self, slot: usize, id: u64, outcome: Body) {
-        let inbox = &mut self.peers[slot].inbox;
-        let is_waiting = |letter: &Letter| matches!(letter, Letter::Active { body: Body::Transfer(other), .. } if *other == id);
-        // An accepted one is the first, and a pushed one is near the end.
-        let at =
-            if inbox.front().is_some_and(is_waiting) { Some(0) } else { inbox.iter().rposition(is_waiting) };
-        if let Some(Letter::Active { body, .. }) = at.and_then(|at| inbox.get_mut(at)) {
+    pub(super) fn settle_letter(&mut self, slot: usize, number: usize, outcome: Body) {
+        let peer = &mut self.peers[slot];
+        if let Some(Letter::Active { body, .. }) = peer.inbox.get_mut(number.wrapping_sub(peer.letters_taken))
+        {
             *body = outcome;
         }
         self.schedule_inbox(slot);
@@ -213,6 +211,7 @@ impl Engine {
                 Some(_) => {}
             }
             self.activity += 1;
+            peer.letters_taken += 1;
             match peer.inbox.pop_front() {
                 Some(Letter::Active { invocation, len, body, is_charged, keeper }) => {
                     self.refund(len, is_charged);

@@ -125,6 +125,8 @@ impl Engine {
         let peer = &mut self.peers[slot];
         let session = &mut peer.session;
         let is_expected = mem::replace(&mut session.farewell, Farewell::NotYet) != Farewell::NotYet;
+        // An operation starts its peer's session, so none names one of a large job's many unused endpoints.
+        let suspects = if matches!(session.state, State::Idle) { 0..0 } else { self.ops.indexes() };
         let outbound = mem::take(&mut peer.outbound);
         peer.outbound.last_id = outbound.last_id;
         session.fell_short = outbound.copied != 0 || (is_expected && error.kind() == ErrorKind::TimedOut);
@@ -149,7 +151,7 @@ impl Engine {
             self.give_up(slot, id);
         }
         self.peers[slot].incoming.shrink_to_fit();
-        for index in self.ops.indexes() {
+        for index in suspects {
             let op = &self.ops[index];
             if op.status.source == endpoint
                 && matches!(
@@ -289,9 +291,11 @@ impl Engine {
     /// Stops everything. No user's buffer is touched after this.
     pub fn shut(&mut self) {
         self.switchboard.shut();
-        while let Some(&(index, _)) = self.works.front() {
-            self.withdraw_work(index);
-            self.fail(index, Error::new(ErrorKind::Closed, "the worker was closed"));
+        for index in self.ops.indexes() {
+            if matches!(self.ops[index].phase, Phase::Copying | Phase::Watching | Phase::Running) {
+                self.withdraw(index);
+                self.fail(index, Error::new(ErrorKind::Closed, "the worker was closed"));
+            }
         }
         for slot in
             self.peers.iter().filter(|(_, peer)| !peer.has_ended()).map(|(slot, _)| slot).collect::<Vec<_>>()

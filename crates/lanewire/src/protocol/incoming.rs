@@ -30,7 +30,8 @@ pub enum Owner {
     Unmatched(u64),
     Claim(usize),
     Receive(usize),
-    Inbox,
+    /// In the inbox, after so many letters in all.
+    Inbox(usize),
     Reply(OpId),
     /// Among the peer's placings.
     Put,
@@ -66,7 +67,7 @@ impl Incoming {
         }
         if offset == 0
             && self.landing.span().len() == 0
-            && matches!(self.owner, Owner::Unmatched(_) | Owner::Claim(_) | Owner::Inbox | Owner::Shape)
+            && matches!(self.owner, Owner::Unmatched(_) | Owner::Claim(_) | Owner::Inbox(_) | Owner::Shape)
         {
             self.landing = Landing::allocate(self.len).ok_or(OUT_OF_MEMORY)?;
         }
@@ -177,7 +178,7 @@ impl Engine {
                 }
                 self.complete_receive(index);
             }
-            Owner::Inbox => self.settle_letter(slot, id, Body::Held(bytes)),
+            Owner::Inbox(number) => self.settle_letter(slot, number, Body::Held(bytes)),
             Owner::Reply(call) => self.settle_reply(slot, call, Ok(bytes)),
             Owner::Put => self.on_put_end(slot, id, Some(len)),
             Owner::Shape => self.on_long_shape(slot, &bytes),
@@ -221,7 +222,7 @@ impl Engine {
                 self.fail(index, self.loss_of_claim(self.peers[slot].endpoint));
             }
             Owner::Receive(index) => self.repost(index),
-            Owner::Inbox => self.settle_letter(slot, id, Body::Gone),
+            Owner::Inbox(number) => self.settle_letter(slot, number, Body::Gone),
             Owner::Put => self.on_put_end(slot, id, None),
             Owner::Shape => {}
             Owner::Fetch(get) => {

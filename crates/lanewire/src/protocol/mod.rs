@@ -4,6 +4,7 @@
 //! The [`Engine`] holds one worker's state. Each file here is one part of its behaviour.
 
 mod active;
+mod backlog;
 mod close;
 mod credit;
 mod dispatch;
@@ -21,6 +22,7 @@ mod progress;
 mod pump;
 mod rails;
 mod receive;
+mod reserved;
 mod resume;
 mod send;
 mod session;
@@ -29,6 +31,7 @@ mod stats;
 mod tasks;
 mod timers;
 mod verbs;
+mod watches;
 
 use std::{
     any::Any,
@@ -38,7 +41,7 @@ use std::{
 };
 
 pub use active::{Absent, Delivery, Host, LARGE, Parcel};
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use matching::{Posted, Unmatched};
 use ops::Ops;
 pub use ops::{Finished, OpId};
@@ -47,8 +50,10 @@ pub use program::{Program, Sequence, Step};
 use progress::Schedule;
 pub use rails::LaneChange;
 pub use receive::Sink;
+pub use reserved::{ALARM, FIRST_RESERVED};
 use slab::Slab;
 pub use stats::{Drops, LaneStats, Stats};
+use tasks::Works;
 pub use tasks::{Task, Work};
 use timers::Timers;
 
@@ -103,12 +108,13 @@ pub struct Engine {
     datagrams: Vec<u8>,
 
     ops: Ops,
-    /// Each with its operation.
-    works: VecDeque<(usize, Work)>,
+    works: Works,
     /// For bytes on their way between two places, within one call.
     scratch: Vec<u8>,
     posted: Posted,
     unmatched: Unmatched,
+    /// The channels and tags of messages that nobody will receive.
+    ignored: HashSet<(u32, u64)>,
     /// Ranks receives and messages by age.
     clock: u64,
     /// The part of the unmatched budget that is neither promised to a sender nor in use.
@@ -149,10 +155,11 @@ impl Engine {
             batch: Batch::default(),
             datagrams: Vec::new(),
             ops: Ops::default(),
-            works: VecDeque::new(),
+            works: Works::default(),
             scratch: Vec::new(),
             posted: Posted::default(),
             unmatched: Unmatched::default(),
+            ignored: HashSet::default(),
             clock: 0,
             activity: 0,
             notices: VecDeque::new(),

@@ -58,6 +58,8 @@ pub enum Heir {
     Token(u64),
     /// The caller, who finds it in the list of ended operations.
     Listener,
+    /// The task of the operation with this index, which rests until then.
+    Task(usize),
     Nobody,
 }
 
@@ -80,7 +82,7 @@ pub struct Op {
     pub order: u64,
     /// When its message arrived, or 0.
     pub arrival: u64,
-    /// The transfer that carries its payload, or 0.
+    /// The transfer that carries its payload, or 0. For a wait, its counter's address.
     pub transfer: u64,
     extra: Option<Box<Extra>>,
 }
@@ -113,6 +115,10 @@ impl Op {
         (self.heir, self.is_special) = (Heir::Nobody, true);
     }
 
+    pub fn wake_at_end(&mut self, task: usize) {
+        (self.heir, self.is_special) = (Heir::Task(task), true);
+    }
+
     pub fn is_disowned(&self) -> bool {
         self.heir == Heir::Nobody
     }
@@ -128,6 +134,8 @@ pub struct Ops {
     free: Vec<u32>,
     /// Those with a listener that have ended since it last looked.
     ended: Vec<usize>,
+    /// The tasks of which an operation has ended.
+    woken: Vec<usize>,
 }
 
 impl Ops {
@@ -162,6 +170,14 @@ impl Ops {
     #[inline]
     pub fn get(&mut self, id: OpId) -> Option<&mut Op> {
         self.slots.get_mut(id.index()).filter(|op| op.stamp == (id.0 >> 32) as u32 && op.phase != Phase::Free)
+    }
+
+    pub fn is_watching(&self, id: OpId) -> bool {
+        self.id(id.index()) == id && self.slots[id.index()].phase == Phase::Watching
+    }
+
+    pub fn take_woken(&mut self) -> impl Iterator<Item = usize> {
+        self.woken.drain(..)
     }
 
     pub fn id(&self, index: usize) -> OpId {
@@ -273,6 +289,7 @@ impl Engine {
             Heir::Caller => {}
             Heir::Token(_) => self.finished.push_back(Finished(index as u32)),
             Heir::Listener => self.ops.ended.push(index),
+            Heir::Task(task) => self.ops.woken.push(task),
             Heir::Nobody => drop(self.ops.free(index)),
         }
     }
@@ -360,7 +377,8 @@ impl Engine {
             Phase::Sending | Phase::Calling | Phase::Answered => self.withdraw_send(index),
             Phase::Posted | Phase::Landing | Phase::Claimed | Phase::Done => self.withdraw_receive(index),
             Phase::Fetching => self.withdraw_fetch(index),
-            Phase::Copying | Phase::Watching | Phase::Running => self.withdraw_work(index),
+            Phase::Copying | Phase::Running => self.withdraw_work(index),
+            Phase::Watching => self.withdraw_watch(index),
             Phase::Free => {}
         }
     }

@@ -5,7 +5,7 @@ use std::{collections::VecDeque, sync::Arc};
 
 use foldhash::HashMap;
 
-use super::{one_sided::Lease, verbs::Direct};
+use super::{Engine, backlog::Backlog, one_sided::Lease, verbs::Direct};
 use crate::{
     error::{Error, ErrorKind, Result},
     memory::{Payload, Source, Span},
@@ -24,10 +24,9 @@ pub const MAX_TRANSFERS: usize = 1 << 20;
 pub struct Outbound {
     /// Frames that need no credit, and go before everything else.
     pub control: VecDeque<(Kind, [u64; 2])>,
-    /// Messages that have not started, in the order of their ids.
-    pub queue: VecDeque<Outgoing>,
+    pub queue: Backlog,
     /// Answers to gets. They pass the queue, whose head may be waiting for the peer's answers.
-    pub answers: VecDeque<Outgoing>,
+    pub answers: Backlog,
     /// Gets without their answer, and puts that are under way in chunks or slices.
     pub open: usize,
     /// Messages that have started, by id.
@@ -90,6 +89,8 @@ pub enum Stage {
     Lent,
     /// This side's adapter is doing the access.
     Moving,
+    /// No message, but the place in a backlog that one has left.
+    Gap,
 }
 
 impl Outgoing {
@@ -191,25 +192,26 @@ impl Outbound {
         self.answers.push_back(answer);
     }
 
-    fn position(&self, id: u64) -> Option<usize> {
-        let is_newest = self.queue.back()?.id == id;
-        if is_newest {
-            Some(self.queue.len() - 1)
-        } else {
-            self.queue.binary_search_by_key(&id, |message| message.id).ok()
-        }
-    }
-
     pub fn find(&mut self, id: u64) -> Option<&mut Outgoing> {
-        match self.position(id) {
-            Some(at) => self.queue.get_mut(at),
-            None => self.transfers.get_mut(&id),
-        }
+        self.queue.find(id).or_else(|| self.transfers.get_mut(&id))
     }
 
     /// Its id may stay in `streaming`, where it is skipped.
     pub fn remove(&mut self, id: u64) -> Option<Outgoing> {
         self.pushing.take_if(|pushing| *pushing == id);
-        self.transfers.remove(&id).or_else(|| self.queue.remove(self.position(id)?))
+        self.transfers.remove(&id).or_else(|| self.queue.remove(id))
+    }
+}
+
+impl Engine {
+    /// For a send or a put that never waits, and so may have to be copied whole.
+    pub(super) fn check_copy(&self, len: usize) -> Result<()> {
+        let (limit, queue) = (self.site.config.max_allocation.0, self.site.config.send_queue.0);
+        let text = || {
+            format!(
+                "cannot copy {len} bytes (LANEWIRE_MAX_ALLOCATION is {limit}); use a call that waits, or a request"
+            )
+        };
+        if len <= limit.max(queue) { Ok(()) } else { Err(Error::new(ErrorKind::Limit, text())) }
     }
 }

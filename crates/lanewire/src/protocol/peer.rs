@@ -50,6 +50,7 @@ pub struct Peer {
     pub incoming: HashMap<u64, Incoming>,
     /// Active messages and replies that could not be handled as they came.
     pub inbox: VecDeque<Letter>,
+    pub letters_taken: usize,
     pub session: Box<Session>,
 }
 
@@ -150,6 +151,7 @@ impl Peer {
             outbound: Outbound::default(),
             incoming: HashMap::default(),
             inbox: VecDeque::new(),
+            letters_taken: 0,
             session: Box::new(session),
         }
     }

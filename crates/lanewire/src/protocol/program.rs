@@ -7,7 +7,7 @@ use crate::{
     error::Result,
     memory::Span,
     message::{Endpoint, Envelope, Filter},
-    region::{Remote, Tally},
+    region::{Gauge, Remote},
     wire::access::Action,
 };
 
@@ -34,7 +34,7 @@ pub enum Step {
     },
     /// With `grows`, the n-th run waits for n times the value.
     Wait {
-        tally: Tally,
+        gauge: Gauge,
         value: u64,
         grows: bool,
         from: Endpoint,
@@ -74,8 +74,8 @@ impl Step {
             Self::Receive { filter, sink } => {
                 engine.start_receive(&filter.pattern, Sink::Span(sink.clone()), filter.timeout)
             }
-            &Self::Wait { ref tally, value, grows, from, timeout } => engine.start_watch(
-                tally,
+            &Self::Wait { ref gauge, value, grows, from, timeout } => engine.start_watch(
+                gauge,
                 if grows { value.saturating_mul(run) } else { value },
                 from,
                 timeout,
@@ -110,6 +110,10 @@ impl Task for Program {
             }
         }
         self.queues.iter().all(|queue| queue.pending.is_none()).then_some(Ok(self.moved))
+    }
+
+    fn awaited(&self, visit: &mut dyn FnMut(OpId)) {
+        self.queues.iter().filter_map(|queue| queue.pending).for_each(visit);
     }
 
     fn withdraw(&mut self, engine: &mut Engine) {

@@ -223,7 +223,7 @@ impl Engine {
         let arrival = Arrival { order: self.tick(), status, body: Body::Held(bytes), is_charged: true };
         match receive {
             Some(index) => self.deliver(index, arrival),
-            None => self.unmatched.push(arrival),
+            None => self.keep_unmatched(arrival),
         }
         Ok(())
     }
@@ -263,7 +263,7 @@ impl Engine {
                     Arrival { order, status, body: Body::Transfer(id), is_charged: mode == Mode::Pushed };
                 match receive {
                     Some(index) => self.deliver(index, arrival),
-                    None => self.unmatched.push(arrival),
+                    None => self.keep_unmatched(arrival),
                 }
                 Ok(true)
             }
@@ -384,7 +384,12 @@ impl Engine {
                 .map(|copy| Body::Held(Held::Heap(copy))),
         };
         match body {
-            Some(body) => self.readmit(Arrival { order, status, body, is_charged: false }),
+            Some(body) => {
+                // It takes the budget's room like any other, though it may not be lost for want of that.
+                let is_charged =
+                    self.pool.checked_sub(cost(status.len)).map(|left| self.pool = left).is_some();
+                self.readmit(Arrival { order, status, body, is_charged });
+            }
             None => os::log!(warn, ?status, "a withdrawn receive could not give its message back"),
         }
     }
@@ -395,6 +400,7 @@ impl Engine {
         if let Some(index) = self.posted.take(&arrival.status) {
             return self.deliver(index, arrival);
         }
+        let Some(arrival) = self.screen(arrival) else { return };
         let (slot, mut regretted) = (arrival.status.source.slot(), None);
         if let Body::Transfer(id) = arrival.body
             && let Some(incoming) = self.peers[slot].incoming.get_mut(&id)

@@ -147,6 +147,9 @@ impl Engine {
         if self.send_now(to, header.kind, header.aux, header.words(), payload) {
             return Ok(Flow::Accepted);
         }
+        if header.kind != Kind::Reply {
+            self.check_copy(payload.len())?;
+        }
         let slot = self.open_slot(to)?;
         let (outbound, len) = (&mut self.peers[slot].outbound, payload.len());
         if header.kind != Kind::Reply && !outbound.has_room(len, self.site.config.send_queue.0) {

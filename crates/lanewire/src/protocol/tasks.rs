@@ -1,15 +1,20 @@
-//! Operations that need the engine's turns, not a peer's frames: waits for a counter, long copies, plans and
-//! collectives.
+//! Operations that need the engine's turns, not a peer's frames: long copies, plans and collectives.
+//!
+//! While there are few, each turn advances them all. Further tasks rest until an operation of theirs ends.
 #![allow(unsafe_code)]
 
-use std::{ptr::NonNull, sync::Arc, time::Duration};
+use std::{collections::VecDeque, mem, ptr::NonNull, time::Duration};
 
-use super::{Engine, Notice, OpId, one_sided::LongCopy, ops::Phase};
+use foldhash::HashMap;
+
+use super::{Engine, Notice, OpId, one_sided::LongCopy, ops::Phase, watches::Watches};
 use crate::{
-    error::{Error, Result},
+    error::Result,
     message::{Endpoint, Status},
-    region::Tally,
 };
+
+/// So few are cheaper to advance in each turn than to put to rest.
+const ALWAYS_AWAKE: usize = 16;
 
 /// An operation that is made of others.
 pub trait Task: Send {
@@ -19,11 +24,14 @@ pub trait Task: Send {
 
     /// Abandons the operations that it has under way.
     fn withdraw(&mut self, engine: &mut Engine);
+
+    /// Names the operations that it has under way, if it cannot go on before one of them ends or the tasks are
+    /// [roused](Engine::rouse_tasks).
+    fn awaited(&self, _visit: &mut dyn FnMut(OpId)) {}
 }
 
 #[expect(clippy::large_enum_variant, reason = "a box would make each run of a plan allocate")]
 pub enum Work {
-    Watch { tally: Tally, value: u64, from: Endpoint },
     Copy(LongCopy),
     Lent(LentTask),
     Owned(Box<dyn Task>),
@@ -49,15 +57,77 @@ impl Work {
             // SAFETY: work is dropped before its operation is done.
             Self::Lent(task) => Some(unsafe { task.0.as_mut() }),
             Self::Owned(task) => Some(&mut **task),
-            _ => None,
+            Self::Copy(_) => None,
         }
+    }
+}
+
+#[derive(Default)]
+pub struct Works {
+    /// Of all kinds, the waits included.
+    pub(super) len: usize,
+    /// Each with its operation.
+    awake: VecDeque<(usize, Work)>,
+    resting: HashMap<usize, Work>,
+    is_roused: bool,
+    pub(super) watches: Watches,
+}
+
+impl Works {
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
     }
 }
 
 impl Engine {
     pub(super) fn add_work(&mut self, op: OpId, work: Work) {
-        self.works.push_back((op.index(), work));
+        self.shelve(op.index(), work);
+        self.count_work();
+    }
+
+    pub(super) fn count_work(&mut self) {
+        self.works.len += 1;
         self.schedule.owe();
+    }
+
+    #[inline]
+    fn shelve(&mut self, index: usize, mut work: Work) {
+        if self.works.awake.len() >= ALWAYS_AWAKE
+            && work.task().is_some_and(|task| self.may_rest(index, task))
+        {
+            self.works.resting.insert(index, work);
+        } else {
+            self.works.awake.push_back((index, work));
+        }
+    }
+
+    fn may_rest(&mut self, index: usize, task: &dyn Task) -> bool {
+        let (mut waits, mut can_go_on) = (false, false);
+        task.awaited(&mut |op| {
+            (waits, can_go_on) = (true, can_go_on || self.is_done(op));
+            self.ops[op.index()].wake_at_end(index);
+        });
+        waits && !can_go_on
+    }
+
+    /// Makes the next turn advance every task, as something has happened that may concern any of them.
+    pub fn rouse_tasks(&mut self) {
+        if !self.works.resting.is_empty() {
+            self.works.is_roused = true;
+            self.activity += 1;
+        }
+    }
+
+    fn wake_tasks(&mut self) {
+        let Works { awake, resting, is_roused, .. } = &mut self.works;
+        awake.extend(self.ops.take_woken().filter_map(|index| resting.remove_entry(&index)));
+        if mem::take(is_roused) {
+            let mut all: Vec<_> = resting.drain().collect();
+            // The simulator's runs must not depend on a hash.
+            all.sort_unstable_by_key(|&(index, _)| index);
+            awake.extend(all);
+        }
     }
 
     /// Makes work an operation, which goes on with the engine's next turn.
@@ -85,45 +155,20 @@ impl Engine {
         self.concluded(result.map(|len| Status::of(Endpoint::ANY, len)))
     }
 
-    /// Starts an operation that is done when a counter has reached a value, and fails if `from` is lost first.
-    pub fn start_watch(
-        &mut self,
-        tally: &Tally,
-        value: u64,
-        from: Endpoint,
-        timeout: Option<Duration>,
-    ) -> OpId {
-        if !Arc::ptr_eq(&tally.backing.registry, &self.regions) {
-            return self.stillborn(Error::invalid("this counter belongs to another context"));
-        }
-        if let Some(result) = self.look_at(tally, value, from) {
-            return self.concluded(result.map(|len| Status::of(from, len)));
-        }
-        let (op, _) = self.ops.open(Phase::Watching, Status::of(from, 0));
-        self.add_work(op, Work::Watch { tally: tally.clone(), value, from });
-        self.set_timeout(op, timeout);
-        op
-    }
-
-    fn look_at(&mut self, tally: &Tally, value: u64, from: Endpoint) -> Option<Result<usize>> {
-        // The peer is looked at first, as it may have moved the counter and then left.
-        let is_there = self.check_source(from);
-        if tally.value() >= value { Some(Ok(0)) } else { is_there.err().map(Err) }
-    }
-
     #[inline(never)]
     pub(super) fn run_works(&mut self, is_owner: bool) {
-        for _ in 0..self.works.len() {
-            let Some((index, mut work)) = self.works.pop_front() else { return };
+        self.run_watches();
+        self.wake_tasks();
+        for _ in 0..self.works.awake.len() {
+            let Some((index, mut work)) = self.works.awake.pop_front() else { return };
             let outcome = match &mut work {
-                Work::Watch { tally, value, from } => self.look_at(tally, *value, *from),
                 Work::Copy(copy) => {
                     self.continue_copy(copy).map(|is_over| is_over.then_some(copy.local.len())).transpose()
                 }
                 task => task.task().and_then(|task| task.advance(self, is_owner)),
             };
             let Some(result) = outcome else {
-                self.works.push_back((index, work));
+                self.shelve(index, work);
                 continue;
             };
             self.dismiss(work);
@@ -138,30 +183,22 @@ impl Engine {
     }
 
     fn dismiss(&mut self, work: Work) {
+        self.works.len -= 1;
         match work {
             Work::Copy(copy) => self.close_access(copy.remote.peer.slot()),
             Work::Owned(task) => self.notify(Notice::Litter(Box::new(task))),
-            Work::Watch { .. } | Work::Lent(_) => {}
+            Work::Lent(_) => {}
         }
     }
 
     pub(super) fn withdraw_work(&mut self, index: usize) {
-        let at = self.works.iter().position(|(other, _)| *other == index);
-        if let Some((_, mut work)) = at.and_then(|at| self.works.remove(at)) {
+        let Works { awake, resting, .. } = &mut self.works;
+        let among_awake = || awake.remove(awake.iter().position(|(other, _)| *other == index)?);
+        if let Some((_, mut work)) = resting.remove_entry(&index).or_else(among_awake) {
             if let Some(task) = work.task() {
                 task.withdraw(self);
             }
             self.dismiss(work);
-        }
-    }
-
-    /// Arranges for the worker's descriptor to become readable when an awaited counter moves. The works must
-    /// be run once more after this.
-    pub(super) fn wake_on_counters(&mut self) {
-        for (_, work) in &self.works {
-            if let Work::Watch { tally, .. } = work {
-                tally.ask_to_wake(self.timers.bell());
-            }
         }
     }
 }

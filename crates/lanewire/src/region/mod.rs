@@ -14,4 +14,4 @@ pub use key::{Key, Rights};
 pub(crate) use mapped::Mappings;
 pub(crate) use registry::{Registry, Table};
 pub use remote::Remote;
-pub(crate) use tally::{Tally, add_to_counter};
+pub(crate) use tally::{Gauge, Tally, add_to_counter};

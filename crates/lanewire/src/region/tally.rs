@@ -4,12 +4,15 @@
 //! sequentially consistent, so one of them sees the other.
 #![allow(unsafe_code)]
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicU64, Ordering::SeqCst},
+use std::{
+    ops::Deref,
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicU64, Ordering::SeqCst, fence},
+    },
 };
 
-use super::Backing;
+use super::{Backing, Registry};
 use crate::error::Result;
 
 /// Moves a counter. True if its sleepers must now be woken.
@@ -27,8 +30,27 @@ pub unsafe fn add_to_counter(at: *mut u8, amount: u64) -> bool {
 /// A counter in this process. It must not be used in a forked child.
 #[derive(Clone)]
 pub struct Tally {
+    gauge: Gauge,
+    _mover: Arc<Mover>,
+}
+
+/// What a wait holds of a counter: it can look, but not move it.
+#[derive(Clone)]
+pub struct Gauge {
     pub backing: Arc<Backing>,
     offset: usize,
+    mover: Weak<Mover>,
+}
+
+/// Lives for as long as anything can move a counter. Those who wait for it must learn of its end.
+struct Mover(Arc<Registry>);
+
+impl Drop for Mover {
+    fn drop(&mut self) {
+        if !self.0.is_inherited() {
+            self.0.wake_sleepers();
+        }
+    }
 }
 
 impl Tally {
@@ -36,12 +58,35 @@ impl Tally {
 
     pub fn new(backing: Arc<Backing>, offset: usize) -> Result<Self> {
         assert!(backing.locate(offset, Self::LEN)?.addr().is_multiple_of(8));
-        Ok(Self { backing, offset })
+        let mover = Arc::new(Mover(backing.registry.clone()));
+        Ok(Self { gauge: Gauge { backing, offset, mover: Arc::downgrade(&mover) }, _mover: mover })
     }
 
+    pub fn gauge(&self) -> Gauge {
+        self.gauge.clone()
+    }
+
+    pub fn add(&self, amount: u64) {
+        // SAFETY: `new` checked the place.
+        if unsafe { add_to_counter(self.backing.base().add(self.offset), amount) } {
+            self.backing.registry.wake_sleepers();
+        }
+    }
+}
+
+impl Deref for Tally {
+    type Target = Gauge;
+
+    #[inline]
+    fn deref(&self) -> &Gauge {
+        &self.gauge
+    }
+}
+
+impl Gauge {
     #[inline]
     fn words(&self) -> &[AtomicU64; 2] {
-        // SAFETY: `new` checked the place, and the backing keeps it alive.
+        // SAFETY: `Tally::new` checked the place, and the backing keeps it alive.
         unsafe { &*self.backing.base().add(self.offset).cast() }
     }
 
@@ -50,10 +95,16 @@ impl Tally {
         self.words()[0].load(SeqCst)
     }
 
-    pub fn add(&self, amount: u64) {
-        // SAFETY: `new` checked the place.
-        if unsafe { add_to_counter(self.backing.base().add(self.offset), amount) } {
-            self.backing.registry.wake_sleepers();
+    /// Tells it from every other counter, for as long as this lives.
+    pub fn address(&self) -> u64 {
+        (self.backing.base().addr() + self.offset) as u64
+    }
+
+    /// After `false`, the value is final.
+    pub fn may_move(&self) -> bool {
+        self.mover.strong_count() != 0 || {
+            fence(SeqCst);
+            false
         }
     }
 

@@ -46,6 +46,8 @@ impl Arrival {
 #[derive(Default)]
 pub struct Unmatched {
     entries: Vec<Arrival>,
+    /// Put back after their holes had closed. They join the entries together, before the next search.
+    returned: Vec<Arrival>,
     /// There are only holes before this position.
     first: usize,
     len: usize,
@@ -85,18 +87,37 @@ impl Unmatched {
 
     /// Puts a message back in its old place.
     pub fn restore(&mut self, arrival: Arrival) {
-        let at = self.entries.partition_point(|entry| entry.order < arrival.order);
-        match self.entries.get_mut(at) {
-            Some(hole) if hole.is_hole() => *hole = arrival,
-            _ => self.entries.insert(at, arrival),
+        self.len += 1;
+        let Ok(at) = self.entries.binary_search_by_key(&arrival.order, |entry| entry.order) else {
+            return self.returned.push(arrival);
+        };
+        for index in self.common.iter_mut().chain(&mut self.indexes) {
+            index.relink(at, &arrival.status, &self.hasher);
         }
-        (self.first, self.len) = (self.first.min(at), self.len + 1);
-        self.forget_positions();
+        if let Some(bits) = self.holes.get_mut(at / 64) {
+            *bits &= !(1 << (at % 64));
+        }
+        (self.entries[at], self.first) = (arrival, self.first.min(at));
+    }
+
+    #[inline(always)]
+    fn settle(&mut self) {
+        if !self.returned.is_empty() {
+            self.merge_returned();
+        }
+    }
+
+    #[cold]
+    fn merge_returned(&mut self) {
+        self.entries.extend(mem::take(&mut self.returned));
+        self.compact();
+        self.entries.sort_by_key(|entry| entry.order);
     }
 
     /// The position of the oldest message that matches.
     #[inline]
     pub fn find(&mut self, pattern: &Pattern) -> Option<usize> {
+        self.settle();
         let waiting = &self.entries[self.first..];
         match waiting.first() {
             Some(oldest) if pattern.matches(&oldest.status) => Some(self.first),
@@ -142,7 +163,8 @@ impl Unmatched {
         self.indexes.push(Index::new(class));
     }
 
-    pub fn position_of(&self, order: u64) -> Option<usize> {
+    pub fn position_of(&mut self, order: u64) -> Option<usize> {
+        self.settle();
         self.entries
             .binary_search_by_key(&order, |entry| entry.order)
             .ok()
@@ -193,10 +215,13 @@ impl Unmatched {
         self.common.iter_mut().chain(&mut self.indexes).for_each(Index::forget);
     }
 
+    /// In no order.
+    pub fn iter(&self) -> impl Iterator<Item = &Arrival> {
+        self.entries[self.first..].iter().filter(|entry| !entry.is_hole()).chain(&self.returned)
+    }
+
     pub fn sent_by(&self, source: Endpoint) -> impl Iterator<Item = &Arrival> {
-        self.entries[self.first..]
-            .iter()
-            .filter(move |entry| !entry.is_hole() && entry.status.source == source)
+        self.iter().filter(move |entry| entry.status.source == source)
     }
 }
 
@@ -246,6 +271,29 @@ impl Index {
             position = after as usize;
         }
         Ok(None)
+    }
+
+    /// Sees to it that a hole which is filled again is in its chain. Far down a chain, starting afresh is no slower.
+    fn relink(&mut self, position: usize, status: &Status, hasher: &Nearby) {
+        if position >= self.next.len() {
+            return;
+        }
+        let (bucket, position) = (self.bucket(self.class.key(status), hasher), position as u32);
+        let (mut before, mut after) = (NONE, self.buckets[bucket][0]);
+        for _ in 0..8 * SCAN {
+            if after == position {
+                return;
+            } else if after > position {
+                *self.next.get_mut(before as usize).unwrap_or(&mut self.buckets[bucket][0]) = position;
+                self.next[position as usize] = after;
+                if after == NONE {
+                    self.buckets[bucket][1] = position;
+                }
+                return;
+            }
+            (before, after) = (after, self.next[after as usize]);
+        }
+        self.forget();
     }
 
     fn forget(&mut self) {

@@ -139,6 +139,7 @@ impl Engine {
     /// Does, sends or copies a put, and never waits.
     pub fn put_or_copy(&mut self, remote: &Remote, action: Action, buffer: Span) -> Result<Flow> {
         let (slot, local) = self.admit(remote, action, true, buffer)?;
+        self.check_copy(local.len())?;
         let has_room = self.peers[slot].outbound.has_room(local.len(), self.site.config.send_queue.0);
         if remote.notice.is_some() && !has_room {
             return Ok(Flow::Full);

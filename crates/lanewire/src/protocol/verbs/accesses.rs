@@ -204,14 +204,14 @@ impl Engine {
     /// Puts an access into the queue as frames, in its old place. The id before its own was kept for its shape.
     fn requeue(&mut self, slot: usize, mut message: Outgoing) {
         let queue = &mut self.peers[slot].outbound.queue;
-        let (at, id) = (queue.partition_point(|other| other.id < message.id), message.id);
+        let id = message.id;
         let spread = if let Some(Hold::Direct(direct)) = message.hold.take() { direct.spread } else { None };
         message.stage = Stage::Queued;
-        queue.insert(at, message);
+        queue.insert(message);
         if let Some(spread) = spread {
             let mut shape = shape_message(spread);
             shape.id = id - 1;
-            queue.insert(at, shape);
+            queue.insert(shape);
         }
     }
 
