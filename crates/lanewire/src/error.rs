@@ -92,7 +92,8 @@ impl Error {
 
     #[cold]
     pub(crate) fn system(doing: &str, cause: &io::Error) -> Self {
-        let kind = if crate::os::is_descriptor_limit(cause) { ErrorKind::Limit } else { ErrorKind::System };
+        let is_limit = crate::os::is_descriptor_limit(cause) || cause.kind() == io::ErrorKind::OutOfMemory;
+        let kind = if is_limit { ErrorKind::Limit } else { ErrorKind::System };
         Self::new(kind, format!("cannot {doing}: {}", crate::os::describe(cause)))
     }
 

@@ -30,6 +30,8 @@ use crate::{output::note, process};
 
 /// The launcher's own descriptors, beside one for each rank.
 const SPARE_DESCRIPTORS: u64 = 16;
+/// More than any host has cores for. Containers may allow a billion descriptors, so those are no bound.
+const MAX_RANKS: u32 = 65_536;
 const MAX_LINE: usize = 4096;
 
 #[derive(clap::Args)]
@@ -45,6 +47,7 @@ pub struct Options {
 fn parse_ranks(text: &str) -> Result<u32> {
     let ranks = text.trim().parse().context("expected a whole number of ranks")?;
     anyhow::ensure!(ranks > 0, "a job needs at least 1 rank");
+    anyhow::ensure!(ranks <= MAX_RANKS, "one host takes at most {MAX_RANKS} ranks");
     Ok(ranks)
 }
 

@@ -82,6 +82,7 @@ fn bad_requests_get_errors() {
 #[test]
 fn what_cannot_start_is_refused_clearly() {
     finish(&mut lanewire("run -n 0 true")).fails_with("at least 1 rank");
+    finish(&mut lanewire("run -n 65537 ./no-such-program")).fails_with("at most 65536 ranks");
     finish(&mut lanewire("run -n 2")).fails_with("PROGRAM");
     let ended = finish(&mut lanewire("run -n 2 ./no-such-program"));
     assert_eq!(ended.fails_with("cannot start `./no-such-program`").code, Some(127));

@@ -265,7 +265,8 @@ impl Part {
     /// A table of `(region, offset, length)` pages, in the order given.
     pub fn pages<'a>(pages: impl IntoIterator<Item = (&'a Region, usize, usize)>) -> Result<Self> {
         let (mut seen, mut backings, mut pieces) = (HashSet::default(), Vec::new(), Vec::new());
-        for (region, offset, len) in pages {
+        for page in Layout::within_limit(pages)? {
+            let (region, offset, len) = page?;
             pieces.push((region.backing.locate(offset, len)?.cast_const(), len));
             if seen.insert(Arc::as_ptr(&region.backing)) {
                 backings.push(region.backing.clone());

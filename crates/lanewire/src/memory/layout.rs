@@ -47,9 +47,18 @@ fn overflow() -> Error {
     Error::invalid("the layout reaches past the end of the address space")
 }
 
+fn check_len(len: Option<usize>) -> Result<usize> {
+    let too_long = || Error::invalid(format!("a layout has at most {} bytes", Layout::MAX_LEN));
+    len.filter(|&len| len <= Layout::MAX_LEN).ok_or_else(too_long)
+}
+
 impl Layout {
     /// The most dimensions that a strided layout can have.
     pub const MAX_DIMENSIONS: usize = 16;
+    /// The most blocks that a list can have, before neighbours are merged.
+    pub const MAX_BLOCKS: usize = 1 << 24;
+    /// The most bytes that a list or a strided layout can have. As blocks may overlap, no buffer bounds them.
+    pub const MAX_LEN: usize = 1 << 48;
 
     /// `len` bytes from `offset` on.
     #[inline]
@@ -60,10 +69,11 @@ impl Layout {
     /// A list of `(offset, length)` blocks, in the order given.
     pub fn blocks(blocks: impl IntoIterator<Item = (usize, usize)>) -> Result<Self> {
         let (mut list, mut total, mut extent) = (Vec::<Block>::new(), 0usize, 0);
-        for (offset, len) in blocks.into_iter().filter(|&(_, len)| len != 0) {
+        for block in Self::within_limit(blocks)? {
+            let (offset, len @ 1..) = block? else { continue };
             extent = extent.max(offset.checked_add(len).ok_or_else(overflow)?);
             let before = total;
-            total = total.checked_add(len).ok_or_else(overflow)?;
+            total = check_len(total.checked_add(len))?;
             match list.last_mut() {
                 Some(last) if last.offset + last.len == offset => last.len += len,
                 _ => list.push(Block { offset, len, before }),
@@ -76,6 +86,20 @@ impl Layout {
         })
     }
 
+    /// Refuses a list that has too many blocks: at once if it tells its length, and otherwise when it gets there.
+    pub(crate) fn within_limit<T>(
+        blocks: impl IntoIterator<Item = T>,
+    ) -> Result<impl Iterator<Item = Result<T>>> {
+        let too_many = || Error::invalid(format!("a list has at most {} blocks or pages", Self::MAX_BLOCKS));
+        let blocks = blocks.into_iter();
+        if blocks.size_hint().0 > Self::MAX_BLOCKS {
+            return Err(too_many());
+        }
+        Ok(blocks
+            .enumerate()
+            .map(move |(at, block)| (at < Self::MAX_BLOCKS).then_some(block).ok_or_else(too_many)))
+    }
+
     /// Blocks of `block` bytes, the first at `offset`, repeated along each `(count, stride)` dimension. The
     /// first dimension is the one that varies fastest.
     pub fn strided(offset: usize, mut block: usize, dimensions: &[(usize, usize)]) -> Result<Self> {
@@ -85,10 +109,11 @@ impl Layout {
         if block == 0 || dimensions.iter().any(|&(count, _)| count == 0) {
             return Ok(Self::contiguous(0, 0));
         }
-        let (mut len, mut extent) = (block, offset.checked_add(block).ok_or_else(overflow)?);
+        let (mut len, mut extent) =
+            (check_len(Some(block))?, offset.checked_add(block).ok_or_else(overflow)?);
         let mut merged: Vec<(usize, usize)> = Vec::new();
         for &(count, stride) in dimensions.iter().filter(|&&(count, _)| count > 1) {
-            len = len.checked_mul(count).ok_or_else(overflow)?;
+            len = check_len(len.checked_mul(count))?;
             extent = stride
                 .checked_mul(count - 1)
                 .and_then(|last| last.checked_add(extent))

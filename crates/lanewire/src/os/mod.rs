@@ -71,6 +71,14 @@ pub fn describe(error: &io::Error) -> String {
                 "the limit of {limit} open descriptors (RLIMIT_NOFILE) is reached; raise it with `ulimit -n`"
             )
         }
+        (Some(libc::ENOMEM), _) => match getrlimit(Resource::As).current {
+            Some(limit) => {
+                format!("{error}; the address space is limited to {limit} bytes (RLIMIT_AS, `ulimit -v`)")
+            }
+            None => {
+                format!("{error}; memory, the address space or its mappings (vm.max_map_count) are used up")
+            }
+        },
         _ => error.to_string(),
     }
 }

@@ -13,6 +13,7 @@ mod limits;
 mod one_sided;
 mod partitions;
 mod ranks;
+mod refusals;
 mod relay;
 mod resets;
 mod server;

@@ -109,6 +109,7 @@ proptest! {
         }
         let expected = usize::try_from(len).ok().zip(usize::try_from(if len == 0 { 0 } else { extent }).ok());
         let layout = Layout::strided(offset, block, &dimensions).ok();
+        let expected = expected.filter(|&(len, _)| len <= Layout::MAX_LEN);
         prop_assert_eq!(layout.map(|layout| (layout.len(), layout.extent())), expected);
     }
 }
