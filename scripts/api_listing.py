@@ -56,7 +56,7 @@ def code(markup: str) -> str:
     """Rust on one line, however rustdoc has wrapped it."""
     markup = re.sub(NAMESAKES, r"std::\1", markup)
     text = html.unescape(re.sub(r"<[^>]*>", "", re.sub(r"</?div[^>]*>", " ", markup)))
-    text = re.sub(r"#\[(must_use|inline)[^\]]*\]", "", text)
+    text = re.sub(r"#\[(must_use|inline)[^\]]*\]|ⓘ", "", text)
     text = re.sub(r",? \)", ")", " ".join(text.split()).replace("( ", "("))
     return text.replace(", }", " }").removesuffix(",")
 
