@@ -140,7 +140,7 @@ proptest! {
             }
             prop_assert_eq!((unmatched.len(), unmatched.is_empty()), (list.len(), list.is_empty()));
             let has_any = list.iter().any(|(_, other)| other.source == status.source);
-            prop_assert_eq!(unmatched.has_any_from(status.source), has_any);
+            prop_assert_eq!(unmatched.sent_by(status.source).next().is_some(), has_any);
         }
     }
 }
