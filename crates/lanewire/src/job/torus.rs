@@ -50,6 +50,7 @@ impl Group {
 
 impl Torus {
     /// The same torus, whose collectives and new halos fail with `TimedOut` if they take longer than this.
+    #[must_use = "the timeout applies only to the torus that this gives"]
     pub fn with_timeout(&self, timeout: Duration) -> Self {
         Self { group: self.group.with_timeout(timeout), ..self.clone() }
     }
