@@ -19,9 +19,14 @@ impl Host {
     pub fn new() -> Self {
         // SAFETY: the thread keeps sharing its descriptors; only its network changes.
         unsafe { unshare_unsafe(UnshareFlags::NEWNET) }.expect("the system tests need root");
-        let host = Self(File::open("/proc/thread-self/ns/net").unwrap());
+        let host = Self::current();
         host.run("ip link set lo up");
         host
+    }
+
+    /// The host that the calling thread is on.
+    pub fn current() -> Self {
+        Self(File::open("/proc/thread-self/ns/net").unwrap())
     }
 
     /// Two hosts, 10.0.0.1 and 10.0.0.2, on one link.
@@ -44,10 +49,15 @@ impl Host {
 
     /// Joins two hosts by a device that has this name on both.
     pub fn link(&self, device: &str, address: &str, other: &Self, other_address: &str) {
-        let namespace = format!("/proc/{}/fd/{}", std::process::id(), other.0.as_raw_fd());
-        self.run(&format!("ip link add name {device} type veth peer name {device} netns {namespace}"));
-        self.raise(device, address);
+        self.plug(device, address, other, device);
         other.raise(device, other_address);
+    }
+
+    /// Adds a device whose far end is on another host, down and without an address.
+    pub fn plug(&self, device: &str, address: &str, other: &Self, far_end: &str) {
+        let namespace = format!("/proc/{}/fd/{}", std::process::id(), other.0.as_raw_fd());
+        self.run(&format!("ip link add name {device} type veth peer name {far_end} netns {namespace}"));
+        self.raise(device, address);
     }
 
     /// A bridge that leads nowhere, as a container engine leaves one.

@@ -7,6 +7,7 @@ mod paths;
 mod peer;
 mod rails;
 mod sandboxes;
+mod soak;
 mod strangers;
 mod verbs_header;
 

@@ -15,6 +15,14 @@ use crate::{SIZES, defaults, hosts::Host, pattern, watched};
 /// Set for a peer, to the numbers of the system calls that it is denied.
 const DENIED_CALLS: &str = "SYSTEM_TEST_PEER_DENIED_CALLS";
 
+/// This executable on one test, with its memory capped and its output piped. It dies with the calling thread.
+pub fn run_again(test: &str, sandbox: &[&str]) -> Command {
+    let mut command = Command::new("setpriv");
+    command.args(["--pdeathsig", "KILL", "prlimit", "--as=4000000000"]).args(sandbox);
+    command.arg(env::current_exe().unwrap()).args(["--exact", test, "--nocapture"]).stdout(Stdio::piped());
+    command
+}
+
 pub struct Peer {
     process: Child,
     address: Address,
@@ -24,13 +32,8 @@ impl Peer {
     /// `sandbox` is a command that runs the rest of its arguments.
     pub fn start(host: &Host, sandbox: &[&str], denied_calls: &[libc::c_long]) -> Self {
         host.enter();
-        let mut process = Command::new("setpriv")
-            .args(["--pdeathsig", "KILL", "prlimit", "--as=4000000000"])
-            .args(sandbox)
-            .arg(env::current_exe().unwrap())
-            .args(["--exact", "peer::a_plain_process_is_reached_by_shm", "--nocapture"])
+        let mut process = run_again("peer::a_plain_process_is_reached_by_shm", sandbox)
             .env(DENIED_CALLS, denied_calls.iter().map(|call| format!("{call} ")).collect::<String>())
-            .stdout(Stdio::piped())
             .spawn()
             .unwrap();
         let mut lines = BufReader::new(process.stdout.as_mut().unwrap()).lines().map(Result::unwrap);
