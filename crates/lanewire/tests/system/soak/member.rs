@@ -105,6 +105,7 @@ pub fn play(part: &Part, load: f64) {
             }
             ["measure"] => {
                 member.crowd_out_ended_peers(&mut strangers);
+                member.handle.with(fill_pools).unwrap();
                 say(format_args!("done {}", Footprint::of_this_process().to_text()));
                 continue;
             }
@@ -114,8 +115,8 @@ pub fn play(part: &Part, load: f64) {
     }
 }
 
-/// A worker keeps some blocks for each operation of its busiest moment. Having that now leaves leaks less to hide behind.
-fn stretch_tables(worker: &mut Worker) {
+/// A worker keeps blocks from its busiest moment for reuse. With as many at each measurement, they hide no leak.
+fn fill_pools(worker: &mut Worker) -> Result<()> {
     let start = |worker: &mut Worker| -> Vec<_> {
         (0..BUSIEST).map(|_| worker.start_recv(Filter::any(), Vec::<u8>::new())).collect()
     };
@@ -124,6 +125,7 @@ fn stretch_tables(worker: &mut Worker) {
         worker.cancel(&receive);
         worker.wait(receive).unwrap_err();
     }
+    Ok(())
 }
 
 fn assert_is_a_loss(error: &Error, peer: Option<Endpoint>) {
@@ -136,7 +138,6 @@ impl Member {
         let settings = defaults().transports(part.transports).devices(part.devices).encrypt(part.encrypts);
         let context = settings.spin(Duration::from_micros(20)).build().unwrap();
         let mut worker = context.worker().unwrap();
-        stretch_tables(&mut worker);
         worker.on_error(|error| assert_is_a_loss(error, error.peer()));
         worker.on_lane_change(|change| say(format_args!("lane {change}")));
         let threads = if part.style == Style::Plain { 1 } else { 2 };
