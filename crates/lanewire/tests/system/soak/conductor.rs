@@ -233,8 +233,12 @@ impl Conductor {
         let part = self.parts[name];
         let is_alive = self.players[part].name == name;
         let Some(line) = line else {
-            let status = is_alive.then(|| self.players[part].process.wait().unwrap());
-            return status.into_iter().for_each(|status| panic!("member {name} has failed, with {status}"));
+            assert!(
+                !is_alive,
+                "member {name} has failed, with {}",
+                self.players[part].process.wait().unwrap()
+            );
+            return;
         };
         match line.split_once(' ').unwrap_or((&line, "")) {
             ("ready", address) if is_alive => self.welcome(part, address),

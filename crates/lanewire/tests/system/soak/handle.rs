@@ -33,7 +33,7 @@ impl Plain {
 
     fn with<R>(&self, call: impl FnOnce(&mut Loop) -> R) -> R {
         let mut state = self.0.lock().unwrap();
-        state.sleeper.take().map(Waker::wake);
+        state.sleeper.take().into_iter().for_each(Waker::wake);
         call(&mut state)
     }
 
