@@ -144,11 +144,13 @@ fn a_disconnect_fails_what_waits_on_both_sides(transport: Transport) {
 
 fn a_message_that_left_with_its_sender_fails_its_claim(transport: Transport) {
     let (mut sender, to, mut receiver) = strangers(transport, &[("close_timeout", "50ms")]);
-    let _sends = [MIB, MIB, 8].map(|len| sender.start_send(to, 1, pattern(1, len)));
+    // Under the same tag, the last would be dropped, as it could pass for one that was lost.
+    let _sends = [(1, MIB), (1, MIB), (2, 8)].map(|(tag, len)| sender.start_send(to, tag, pattern(1, len)));
     let claim = receiver.claim(1).unwrap();
     drop(sender);
     failure(receiver.recv_claimed_payload(claim), ErrorKind::PeerLost);
-    assert_pattern(&receiver.recv_payload(1).unwrap().1, 1, 8);
+    assert_pattern(&receiver.recv_payload(2).unwrap().1, 1, 8);
+    assert_eq!(receiver.try_probe(Filter::any()).unwrap(), None);
     transport.assert_used_by(&mut receiver);
 }
 
