@@ -31,6 +31,8 @@ pub struct Outage {
     since: Instant,
     /// The peer has until then to come back by itself, even if dialling it fails. Later, the next review.
     review_at: Instant,
+    /// Silence decides nothing before then, as this process was stopped and could hear no answer.
+    deaf_until: Instant,
     /// Whether the last connection timed out, and did not close.
     is_silence: bool,
     cause: String,
@@ -81,6 +83,7 @@ impl Engine {
         let outage = Outage {
             since: now,
             review_at: now + grace,
+            deaf_until: now,
             is_silence,
             cause,
             is_dialling: false,
@@ -113,6 +116,8 @@ impl Engine {
     pub(super) fn review_outage(&mut self, slot: usize, now: Instant) {
         let (patience, period) = (self.patience(), self.site.config.peer_timeout / 20);
         let proof = self.writer(slot).and_then(|writer| writer.flows_proven_at());
+        // A stopped peer's flows are silent, but its kernel takes the dial.
+        let is_in_touch = self.switchboard.is_in_handshake(slot);
         let Some(Session { state: State::Resuming(outage), verbs, .. }) =
             self.peers.get_mut(slot).map(|peer| &mut *peer.session)
         else {
@@ -123,9 +128,12 @@ impl Engine {
         if now < outage.review_at {
             return;
         }
+        if now - outage.review_at > patience / 4 {
+            outage.deaf_until = now + patience / 4;
+        }
         let has_answered = proof >= Some(outage.since);
         if has_answered || outage.is_silence {
-            if proof.is_none_or(|at| now - at >= patience) {
+            if proof.is_none_or(|at| now - at >= patience && now >= outage.deaf_until && !is_in_touch) {
                 return self.end_in_silence(slot, "the network to it has gone silent");
             }
         } else if !outage.is_dialling {

@@ -165,6 +165,29 @@ fn a_stopped_peer_is_not_lost() {
     });
 }
 
+/// Both sides have heard the other's flow, and then hear nothing for longer than the peer timeout.
+#[test]
+fn a_peer_that_is_stopped_while_it_is_dialled_again_is_not_lost() {
+    watched(|| {
+        let (near, far) = Host::pair();
+        let (peer, mut node) = (Peer::start(&far, &[], &[]), near.node(defaults()));
+        let endpoint = peer.exchange(node.worker());
+        far.firewall("filter hook input", "ip protocol tcp drop");
+        for host in [&far, &near] {
+            host.run("ss --kill --tcp dst 10.0.0.0/24");
+        }
+        peer.exchange(node.worker());
+        peer.signal(Signal::STOP);
+        far.run("nft flush ruleset");
+        let answer =
+            node.worker().recv_payload(Filter::any().from(endpoint).timeout(Duration::from_secs(10)));
+        assert_eq!(answer.unwrap_err().kind(), ErrorKind::TimedOut);
+        peer.signal(Signal::CONT);
+        node.worker().send(endpoint, 1, b"still there").unwrap();
+        assert_eq!(&*node.worker().recv_payload(Filter::any().from(endpoint)).unwrap().1, b"still there");
+    });
+}
+
 #[test]
 fn a_first_handshake_that_is_reset_is_begun_again() {
     watched(|| {

@@ -100,6 +100,16 @@ impl Switchboard {
         self.events.retain(|event| !matches!(event, Event::Connected { name, .. } | Event::Failed { name, .. } if name.slot == slot));
     }
 
+    /// Whether a dial has a connection to the peer's host, which would fail if the network were silent.
+    pub fn is_in_handshake(&self, slot: usize) -> bool {
+        let attempts = self.dials.get(&DialName::first(slot)).map_or(&[][..], |dial| &dial.attempts);
+        attempts.iter().any(|attempt| match &attempt.stage {
+            Stage::Asking(line, _) => !line.is_connecting(),
+            Stage::Answered(..) | Stage::Committed(..) => true,
+            Stage::Untried | Stage::Failed(_) => false,
+        })
+    }
+
     /// Whether the peer may already have accepted this side's connection.
     pub fn has_committed(&self, slot: usize) -> bool {
         self.dials.get(&DialName::first(slot)).is_some_and(Dial::has_committed)
