@@ -103,6 +103,11 @@ impl Domain {
 }
 
 impl Access<'_> {
+    /// Whether other threads may use the domain while this one sleeps.
+    pub fn is_shared(&self) -> bool {
+        self.0.is_some()
+    }
+
     pub fn wake_sleepers(&mut self) {
         if let Some(bells) = self.0.as_mut().filter(|bells| !bells.is_empty()) {
             bells.drain(..).for_each(|bell| bell.ring());

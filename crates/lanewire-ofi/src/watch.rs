@@ -104,6 +104,10 @@ impl Watch {
                 if let Some(found) = check() {
                     return Ok(Some(found));
                 }
+                if !access.is_shared() {
+                    sleep_on([alarm.descriptor.as_fd()], deadline);
+                    continue;
+                }
                 // Another thread that waits here may silence the alarm's bell before this one has heard it.
                 let bell = match &mut own_bell {
                     Some(bell) => bell,
