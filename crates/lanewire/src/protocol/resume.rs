@@ -202,7 +202,9 @@ impl Engine {
 
     /// Ends the session of a peer that may well live on, and so would miss what it has not acknowledged.
     pub(super) fn end_cut_off(&mut self, slot: usize, error: Error) {
-        let is_in_doubt = self.writer(slot).is_some_and(|writer| writer.outbox.unacknowledged() != 0);
+        // The peer also drops what it has acknowledged, if that lies behind an unfinished message.
+        let is_in_doubt = !self.peers[slot].outbound.transfers.is_empty()
+            || self.writer(slot).is_some_and(|writer| writer.outbox.unacknowledged() != 0);
         self.end(slot, error);
         self.peers[slot].session.fell_short |= is_in_doubt;
     }

@@ -125,3 +125,25 @@ fn completed_sends_arrive_through_resets_with_no_further_call_and_at_close() {
         }
     });
 }
+
+#[test]
+fn a_message_behind_an_unfinished_one_does_not_count_as_delivered() {
+    watched(|| {
+        for has_gap in [false, true] {
+            let mut server = Transport::TCP.worker();
+            let mut client = Transport::TCP.worker_with(&[("connect_timeout", "2s")]);
+            let relay = Relay::calm(&server.listen("127.0.0.1:0").unwrap().to_string());
+            let (to, from) = (client.dial(&relay.address()).unwrap(), server.accept().unwrap());
+            let _large = has_gap.then(|| client.start_send(to, 1, pattern(1, 4 * MIB)));
+            client.send(to, Envelope::tag(1).level(Level::Delivered), b"small").unwrap();
+
+            // It takes connections and never answers, so the server may well be alive.
+            let silent = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+            relay.redirect(&silent.local_addr().unwrap().to_string());
+            server.send(from, 2, b"").unwrap();
+            failure(client.recv_payload(Filter::any().from(to)), ErrorKind::PeerLost);
+            let outcome = client.disconnect(to).map_err(|error| error.kind());
+            assert_eq!(outcome, if has_gap { Err(ErrorKind::PeerLost) } else { Ok(()) });
+        }
+    });
+}
