@@ -267,6 +267,10 @@ impl Engine {
                 format!("did not take all that was sent to it within {timeout:?} (LANEWIRE_CLOSE_TIMEOUT)");
             self.end(slot, self.peers[slot].error(ErrorKind::TimedOut, &what));
         }
+        if !self.peers[slot].has_ended() {
+            // Another session has begun since, and nothing here is the old one's any more.
+            return Ok(());
+        }
         // No flush is to come for this session, and one in the next must not fail for it.
         self.peers[slot].reach = Reach::default();
         if mem::take(&mut self.peers[slot].session.is_pinned) {

@@ -129,3 +129,27 @@ fn a_runtime_that_shuts_down_ends_futures_elsewhere() {
         assert_mentions(failure(waiter.join().unwrap(), ErrorKind::Closed), &["driver was dropped"]);
     });
 }
+
+#[test]
+fn a_disconnect_that_ends_late_leaves_the_next_session_its_endpoint() {
+    crate::support::watched(|| {
+        let [mut far, mut other, near] = [(); 3].map(|()| crate::support::Transport::SHM.worker());
+        let (near, driver) = near.share().unwrap();
+        let disconnect = near.disconnect(near.connect(&far.address()).unwrap());
+        let to_far = near.connect(&far.address()).unwrap();
+        driver.spawn_thread().unwrap();
+        block_on(disconnect).unwrap();
+        block_on(near.wait_connected(to_far)).unwrap();
+        let to_near = far.connect(&near.address()).unwrap();
+        far.wait_connected(to_near).unwrap();
+        far.close().unwrap();
+
+        // So many departures make a worker forget the endpoints that nobody holds.
+        let listener = other.listen("127.0.0.1:0").unwrap().to_string();
+        for _ in 0..70 {
+            block_on(near.disconnect(block_on(near.dial(&listener)).unwrap())).unwrap();
+        }
+        let error = failure(block_on(near.wait_connected(to_far)), ErrorKind::Closed);
+        assert_mentions(error, &["has closed the connection"]);
+    });
+}
