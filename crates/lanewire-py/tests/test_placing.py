@@ -105,6 +105,18 @@ def test_a_receive_that_a_chooser_drops_is_withdrawn(pair):
         assert pair.bob.recv_payload(5)[1] == b"kept"
 
 
+def test_a_worker_that_a_chooser_drops_closes_apart(pair, context):
+    workers = [context.worker()]
+    workers[0].send(workers[0].connect(pair.bob.address), 5, b"kept")
+    pair.bob.on_message(1, lambda message: message.reply())
+    pair.bob.on_large_message(1, lambda _: workers.clear())
+    from_it = pair.bob.recv_payload(5)[0].source
+    with serving(pair.bob):
+        pair.alice.call(pair.to_bob, 1, bytes(LARGE), timeout=5)
+        with pytest.raises(lanewire.ClosedError):
+            pair.bob.recv_payload(5, source=from_it)
+
+
 def test_other_threads_go_on_beside_a_chooser(pair):
     def choose(message):
         # It gives up the GIL, with the worker's lock held.

@@ -6,6 +6,7 @@ use std::{
     mem,
     net::SocketAddr,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
+    thread,
 };
 
 use pyo3::{prelude::*, types::PyDict};
@@ -17,7 +18,7 @@ use crate::{
     fault::{Fault, Result},
     hub::{Hub, Owner},
     inbox::Inbox,
-    process,
+    placing, process,
     request::{Answer, Way, look},
     table::Look,
     values::LastStatus,
@@ -109,11 +110,21 @@ impl Drop for Worker {
             // The fork may have come in the middle of a change.
             return mem::forget(self.hub.clone());
         }
-        Python::try_attach(|py| {
-            if let Ok(Some(owner)) = self.hub.begin_close(py) {
-                py.detach(|| drop(owner));
-                sweep(py);
-            }
-        });
+        if placing::is_choosing() {
+            // The close may wait for the worker whose lock this thread holds. If no thread can be had, the
+            // hub's drop closes it.
+            let hub = self.hub.clone();
+            return drop(thread::Builder::new().name("lanewire-close".into()).spawn(move || release(&hub)));
+        }
+        release(&self.hub);
     }
+}
+
+fn release(hub: &Hub) {
+    Python::try_attach(|py| {
+        if let Ok(Some(owner)) = hub.begin_close(py) {
+            py.detach(|| drop(owner));
+            sweep(py);
+        }
+    });
 }
