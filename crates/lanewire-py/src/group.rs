@@ -59,7 +59,7 @@ methods! {
     }
 
     /// A collective that gives a new group of the members with the same `colour`, ranked by `order` and then by
-    /// their old ranks. A worker makes one group or torus at a time.
+    /// their old ranks.
     #[pyo3(signature = (colour, order=0, *, timeout=None))]
     fn split, start_split(&self, py: Python<'_>, colour: u64, order: u64, timeout: Option<f64>) = |way| {
         self.collective(py, way, timeout)?.split(colour, order)

@@ -1,6 +1,8 @@
 //! What operations end with, before it is turned into Python's objects.
 
-use lanewire::{Call, Claim, Element, Endpoint, Group, Halo, Payload, Reply, Request, Status, Torus, Worker};
+use lanewire::{
+    Call, Claim, Element, Endpoint, Group, Halo, Made, Payload, Reply, Request, Status, Torus, Worker,
+};
 
 use crate::{
     buffers::Lease,
@@ -28,8 +30,12 @@ pub enum Cargo {
 }
 
 /// What a request of the library can own.
-pub trait Load: Send + 'static {
+pub trait Load: Sized + Send + 'static {
     fn into_cargo(self) -> Cargo;
+
+    fn into_cargo_of_failure(self) -> Cargo {
+        self.into_cargo()
+    }
 }
 
 impl Load for () {
@@ -64,21 +70,31 @@ impl Load for Call<Lease> {
     }
 }
 
-impl Load for Option<Group> {
+impl<T: Load> Load for Made<T> {
     fn into_cargo(self) -> Cargo {
-        self.map_or(Cargo::Nothing, Cargo::Group)
+        self.into_inner().into_cargo()
+    }
+
+    fn into_cargo_of_failure(self) -> Cargo {
+        Cargo::Nothing
     }
 }
 
-impl Load for Option<Torus> {
+impl Load for Group {
     fn into_cargo(self) -> Cargo {
-        self.map(Box::new).map_or(Cargo::Nothing, Cargo::Torus)
+        Cargo::Group(self)
     }
 }
 
-impl Load for Option<Halo<u8>> {
+impl Load for Torus {
     fn into_cargo(self) -> Cargo {
-        self.map(Box::new).map_or(Cargo::Nothing, Cargo::Halo)
+        Cargo::Torus(Box::new(self))
+    }
+}
+
+impl Load for Halo<u8> {
+    fn into_cargo(self) -> Cargo {
+        Cargo::Halo(Box::new(self))
     }
 }
 
@@ -100,7 +116,9 @@ impl Outcome {
     pub fn of<B: Load>(worker: &mut Worker, request: Request<B>) -> Self {
         match worker.wait(request) {
             Ok((status, load)) => Self { result: Ok(Some(status)), cargo: load.into_cargo() },
-            Err(failed) => Self { result: Err(failed.error.into()), cargo: failed.buffer.into_cargo() },
+            Err(failed) => {
+                Self { result: Err(failed.error.into()), cargo: failed.buffer.into_cargo_of_failure() }
+            }
         }
     }
 

@@ -18,6 +18,7 @@ mod raw_one_sided;
 mod region;
 mod request;
 mod shared;
+mod tasks;
 mod turn;
 mod worker;
 

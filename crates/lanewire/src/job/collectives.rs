@@ -13,7 +13,7 @@ use crate::{
     api::{Request, Worker},
     error::{Error, Result},
     memory::Element,
-    protocol::{Task, Work},
+    protocol::Task,
 };
 
 /// Which collective, apart from its buffers. Counts are in elements, by rank.
@@ -148,7 +148,7 @@ impl Group {
                 Box::new(unsafe { Runner::new(self.members.clone(), combiner, workspace, buffers, None) }?);
             Ok(match runner.advance(&mut turn.engine, true) {
                 Some(result) => turn.engine.task_ended(result),
-                None => turn.engine.start_work(Work::Owned(runner), self.timeout),
+                None => turn.start_owned(runner, self.timeout),
             })
         })
     }

@@ -8,7 +8,7 @@ use crate::{
     api::{Region, Request, Worker, target_of},
     error::Result,
     memory::{Element, Layout, Span},
-    protocol::{Engine, OpId, Program, Sequence, Step, Task, Work},
+    protocol::{Engine, OpId, Program, Sequence, Step, Task},
     region::{Remote, Tally},
     wire::access::Action,
 };
@@ -87,7 +87,7 @@ impl Exchange {
             engine.pump_all();
             Ok(match first {
                 Some(result) => engine.task_ended(result),
-                None => engine.start_work(Work::Owned(Box::new(self)), timeout),
+                None => turn.start_owned(Box::new(self), timeout),
             })
         })
     }

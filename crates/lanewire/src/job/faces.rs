@@ -6,7 +6,7 @@
 use std::{sync::Arc, time::Duration};
 
 use super::{
-    Grid, Group, Side, Torus,
+    Grid, Group, Made, Side, Torus,
     exchange::{Exchange, Leg},
     group::Members,
     making::Make,
@@ -75,7 +75,7 @@ impl Faces {
         lens: Vec<usize>,
         picks: Vec<Layout>,
         wrap: impl FnOnce(Self) -> Result<M> + Send + 'static,
-    ) -> Request<Option<M>> {
+    ) -> Request<Made<M>> {
         let context = worker.context().clone();
         torus.start_making(worker, |engine| {
             let opened = context.allocate(places(&lens, 2 * lens.len(), 0).1);
@@ -135,10 +135,10 @@ impl Faces {
         Ok(Self { group: Group::clone(torus), region: Arc::new(region), faces, started: None })
     }
 
-    pub fn set_timeout(&mut self, timeout: Duration) {
-        self.group.timeout = Some(timeout);
+    pub fn set_timeout(&mut self, timeout: Option<Duration>) {
+        self.group.timeout = timeout;
         let remotes = self.faces.iter_mut().flat_map(|face| &mut face.remotes);
-        remotes.for_each(|remote| remote.timeout = Some(timeout));
+        remotes.for_each(|remote| remote.timeout = timeout);
     }
 
     #[inline]

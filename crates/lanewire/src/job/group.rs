@@ -115,7 +115,8 @@ impl fmt::Debug for Group {
 
 impl Members {
     fn of_world(worker: u64, endpoints: Vec<Endpoint>, rank: usize) -> Self {
-        let (collectives, failure, channels) = (AtomicU64::new(0), OnceLock::new(), Arc::default());
+        let (collectives, failure, channels) =
+            (AtomicU64::new(0), OnceLock::new(), Arc::new(Channels::new(rank, endpoints.len())));
         Self { worker, endpoints, rank, channel: WORLD_CHANNEL, channels, birth: None, collectives, failure }
     }
 

@@ -3,7 +3,7 @@
 use std::{fmt, marker::PhantomData, sync::Arc, time::Duration};
 
 use super::{
-    Side, Torus,
+    Made, Side, Torus,
     faces::{Faces, face_number},
     making::wait_until_made,
 };
@@ -75,7 +75,7 @@ impl Torus {
         worker: &mut Worker,
         sites: &[usize],
         depth: usize,
-    ) -> Request<Option<Halo<T>>> {
+    ) -> Request<Made<Halo<T>>> {
         self.start_wide_halo(worker, sites, depth, 1)
     }
 
@@ -86,10 +86,10 @@ impl Torus {
         sites: &[usize],
         depth: usize,
         width: usize,
-    ) -> Request<Option<Halo<T>>> {
+    ) -> Request<Made<Halo<T>>> {
         let (total, picks, ghosts) = match self.lay_out(sites, depth, size_of::<T>().saturating_mul(width)) {
             Ok(laid_out) => laid_out,
-            Err(error) => return Request::ready(Err(error), None),
+            Err(error) => return Request::ready(Err(error), Made::empty()),
         };
         let lens = picks.iter().step_by(2).map(Layout::len).collect();
         let shape = sites.iter().map(|extent| extent.saturating_add(depth.saturating_mul(2))).collect();
@@ -153,11 +153,11 @@ impl Torus {
         &self,
         worker: &mut Worker,
         counts: &[usize],
-    ) -> Request<Option<StagedHalo<T>>> {
+    ) -> Request<Made<StagedHalo<T>>> {
         let lens: Vec<_> = counts.iter().map(|count| count.saturating_mul(size_of::<T>())).collect();
         let checked = self.check_dimensions(counts.len());
         if let Err(error) = checked.and_then(|()| lens.iter().copied().try_for_each(check_bytes)) {
-            return Request::ready(Err(error), None);
+            return Request::ready(Err(error), Made::empty());
         }
         // The slices come last, as the limit on the region's size also keeps them within bounds.
         let (counts, blank) = (counts.to_vec(), T::default());
@@ -205,14 +205,15 @@ impl<T: Element> Halo<T> {
         self.len
     }
 
-    /// The array's sites along each dimension, ghosts included.
+    /// The array's sites along each dimension, ghosts included. It leaves out a [wide](Torus::wide_halo) halo's width.
     pub fn shape(&self) -> &[usize] {
         &self.shape
     }
 
-    /// Makes each later exchange fail with `TimedOut` if it takes longer than this. It starts with its torus's.
-    pub fn set_timeout(&mut self, timeout: Duration) {
-        self.faces.set_timeout(timeout);
+    /// Makes each later exchange fail with `TimedOut` if it takes longer than this; `None` lifts the limit. It
+    /// starts with its torus's.
+    pub fn set_timeout(&mut self, timeout: impl Into<Option<Duration>>) {
+        self.faces.set_timeout(timeout.into());
     }
 
     fn check(&self, array: &[T]) -> Result<()> {
@@ -296,8 +297,8 @@ impl<T: Element> StagedHalo<T> {
     }
 
     /// As [`Halo::set_timeout`].
-    pub fn set_timeout(&mut self, timeout: Duration) {
-        self.faces.set_timeout(timeout);
+    pub fn set_timeout(&mut self, timeout: impl Into<Option<Duration>>) {
+        self.faces.set_timeout(timeout.into());
     }
 
     /// As [`start`](Self::start) and [`wait`](Self::wait), as a request that owns the halo with its slices.

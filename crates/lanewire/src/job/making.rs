@@ -14,11 +14,38 @@ use crate::{
     api::{Failed, Request, Worker},
     error::Result,
     message::Status,
-    protocol::{Engine, OpId, Task, Work},
+    protocol::{Engine, OpId, Task},
 };
 
 /// Takes every member's card in the order of their ranks, or the failure to get them. It runs once, on any thread.
 pub type Make<M> = Box<dyn FnOnce(&mut Engine, Result<Vec<&[u64]>>) -> Result<M> + Send>;
+
+/// Where a request puts the group, torus or halo that it makes.
+///
+/// ```
+/// let mut job = lanewire::Job::from_env()?;
+/// let request = job.world()?.start_split(&mut job, 0, 0);
+/// let group = job.wait(request)?.1.into_inner();
+/// assert_eq!(group.size(), job.size());
+/// # Ok::<(), lanewire::Error>(())
+/// ```
+#[derive(Debug)]
+pub struct Made<T>(Option<T>);
+
+impl<T> Made<T> {
+    pub(crate) fn empty() -> Self {
+        Self(None)
+    }
+
+    /// What was made.
+    ///
+    /// # Panics
+    /// If this is the buffer of a [`Failed`].
+    #[track_caller]
+    pub fn into_inner(self) -> T {
+        self.0.expect("a request that failed has made nothing")
+    }
+}
 
 struct Making<M> {
     runner: Runner<Arc<Members>, Nothing, u64>,
@@ -27,7 +54,7 @@ struct Making<M> {
     all: Vec<u64>,
     make: Option<Make<M>>,
     /// In the request, which keeps it in place until the task has ended.
-    made: *mut Option<M>,
+    made: *mut Made<M>,
 }
 
 // SAFETY: what the pointer leads to may be sent.
@@ -38,7 +65,7 @@ impl<M: Send> Task for Making<M> {
         let gathered = self.runner.advance(engine, is_owner)?;
         let made = self.make.take()?(engine, gathered.map(|_| self.all.chunks(self.own.len()).collect()));
         // SAFETY: nobody else uses the request's buffer until the task has ended.
-        Some(made.map(|made| unsafe { *self.made = Some(made) }).map(|()| 0))
+        Some(made.map(|made| unsafe { *self.made = Made(Some(made)) }).map(|()| 0))
     }
 
     fn awaited(&self, visit: &mut dyn FnMut(OpId)) {
@@ -57,8 +84,8 @@ impl Group {
         &self,
         worker: &mut Worker,
         begin: impl FnOnce(&mut Engine) -> Result<(Vec<u64>, Make<M>)>,
-    ) -> Request<Option<M>> {
-        Request::try_start(worker.enter(), None, |turn, made| {
+    ) -> Request<Made<M>> {
+        Request::try_start(worker.enter(), Made::empty(), |turn, made| {
             self.members.check_worker(turn.side.id)?;
             let (own, make) = begin(&mut turn.engine)?;
             let (mut all, mut workspace) = (vec![0; own.len() * self.size()], Box::<Workspace>::default());
@@ -70,20 +97,20 @@ impl Group {
             let mut task = Box::new(Making { runner, own, all, make: Some(make), made });
             Ok(match task.advance(&mut turn.engine, true) {
                 Some(result) => turn.engine.task_ended(result),
-                None => turn.engine.start_work(Work::Owned(task), self.timeout),
+                None => turn.start_owned(task, self.timeout),
             })
         })
     }
 }
 
 /// What a request has made.
-pub fn made<M>(outcome: Result<(Status, Option<M>), Failed<Option<M>>>) -> Result<M> {
-    Ok(outcome?.1.expect("a request that ends well holds what it has made"))
+pub fn made<M>(outcome: Result<(Status, Made<M>), Failed<Made<M>>>) -> Result<M> {
+    Ok(outcome?.1.into_inner())
 }
 
 pub fn wait_until_made<M: Send + 'static>(
     worker: &mut Worker,
-    start: impl FnOnce(&mut Worker) -> Request<Option<M>>,
+    start: impl FnOnce(&mut Worker) -> Request<Made<M>>,
 ) -> Result<M> {
     let request = start(worker);
     made(worker.wait(request))

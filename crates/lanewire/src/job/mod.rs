@@ -26,7 +26,7 @@ pub use grid::{Grid, Side};
 pub use group::Group;
 pub use halo::{Halo, StagedHalo};
 use launcher::Launcher;
-pub use making::made;
+pub use making::{Made, made};
 pub use torus::Torus;
 
 use crate::{

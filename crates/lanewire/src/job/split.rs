@@ -1,12 +1,9 @@
 //! Making groups of a group's members, each with a channel of its own.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicBool, AtomicU32, Ordering::Relaxed},
-};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::{
-    Group,
+    Group, Made,
     group::WORLD_CHANNEL,
     making::{Make, wait_until_made},
 };
@@ -15,40 +12,32 @@ use crate::{
     error::{Error, ErrorKind, Result},
 };
 
-/// All groups of a worker share it, and use it only while they have the engine.
-#[derive(Default)]
+/// A rank's share of the job's channels. One member gives a split a channel from its own share, so no two splits
+/// get the same, in whatever order they end. Sibling groups have it in common, but no member.
 pub struct Channels {
-    /// The highest that a split has taken.
-    last: AtomicU32,
-    is_choosing: AtomicBool,
+    next: AtomicU64,
+    /// Of the whole job.
+    ranks: u64,
 }
 
-/// The right to choose a channel. Two splits at once could choose the same.
-struct Choosing(Arc<Channels>);
-
-impl Choosing {
-    fn begin(channels: &Arc<Channels>) -> Result<Self> {
-        if channels.is_choosing.swap(true, Relaxed) {
-            return Err(Error::invalid(
-                "a worker makes one group at a time; wait for its last split or torus",
-            ));
-        }
-        Ok(Self(channels.clone()))
+impl Channels {
+    pub fn new(rank: usize, ranks: usize) -> Self {
+        Self { next: AtomicU64::new(u64::from(WORLD_CHANNEL) + 1 + rank as u64), ranks: ranks as u64 }
     }
 
-    /// One that is new to every member. Sibling groups share it, but no member.
-    fn choose(self, lasts: impl Iterator<Item = u64>) -> Result<u32> {
-        let channel = lasts.max().and_then(|last| u32::try_from(last.saturating_add(1)).ok());
-        let text = || format!("the ranks have reached the limit of {} splits", u32::MAX - WORLD_CHANNEL);
-        let channel = channel.ok_or_else(|| Error::new(ErrorKind::Limit, text()))?;
-        self.0.last.store(channel, Relaxed);
-        Ok(channel)
+    /// It may lie past the last channel, which every member then finds.
+    fn take(&self) -> u64 {
+        self.next.fetch_add(self.ranks, Relaxed)
     }
-}
 
-impl Drop for Choosing {
-    fn drop(&mut self) {
-        self.0.is_choosing.store(false, Relaxed);
+    fn check(&self, given: u64) -> Result<u32> {
+        u32::try_from(given).map_err(|_| {
+            let share = u64::from(u32::MAX - WORLD_CHANNEL) / self.ranks;
+            Error::new(
+                ErrorKind::Limit,
+                format!("a rank has used up its share of {share} channels for splits"),
+            )
+        })
     }
 }
 
@@ -59,10 +48,8 @@ impl Group {
         wait_until_made(worker, |worker| self.start_split(worker, colour, order))
     }
 
-    /// Starts a [`split`](Self::split). If the request ends well, it holds the new group.
-    ///
-    /// A worker makes one group at a time: until this has ended, another split or torus is `InvalidInput`.
-    pub fn start_split(&self, worker: &mut Worker, colour: u64, order: u64) -> Request<Option<Self>> {
+    /// Starts a [`split`](Self::split). If the request ends well, it holds the new group. Several can be under way.
+    pub fn start_split(&self, worker: &mut Worker, colour: u64, order: u64) -> Request<Made<Self>> {
         let pick = move |cards: &[&[u64]]| {
             let mut ranks: Vec<_> = (0..cards.len()).filter(|&rank| cards[rank][0] == colour).collect();
             ranks.sort_by_key(|&rank| cards[rank][1]);
@@ -78,11 +65,13 @@ impl Group {
         card: &[u64],
         pick: impl FnOnce(&[&[u64]]) -> Result<Vec<usize>> + Send + 'static,
         wrap: impl FnOnce(Self) -> M + Send + 'static,
-    ) -> Request<Option<M>> {
+    ) -> Request<Made<M>> {
         self.start_making(worker, |_| {
-            let (old, choosing) = (self.clone(), Choosing::begin(&self.members.channels)?);
+            let old = self.clone();
             let (birth, was_whole) = (old.members.next_birth(), old.members.is_whole());
-            let own = [&[choosing.0.last.load(Relaxed).max(WORLD_CHANNEL).into()], card].concat();
+            // The members take turns, so that no rank's share runs out long before the others'.
+            let giver = (birth.tag.wrapping_add(birth.channel.into()) % old.size() as u64) as usize;
+            let own = [&[if giver == old.rank() { old.members.channels.take() } else { 0 }], card].concat();
             let make: Make<M> = Box::new(move |engine, cards| {
                 let cards = cards.inspect_err(|error| {
                     if was_whole {
@@ -90,7 +79,7 @@ impl Group {
                         engine.ignore([(birth.channel, birth.tag)]);
                     }
                 })?;
-                let channel = choosing.choose(cards.iter().map(|card| card[0]))?;
+                let channel = old.members.channels.check(cards[giver][0])?;
                 let ranks = pick(&cards.iter().map(|card| &card[1..]).collect::<Vec<_>>())?;
                 Ok(wrap(old.child(&ranks, channel, birth)))
             });

@@ -2,7 +2,7 @@
 
 use std::{ops::Deref, time::Duration};
 
-use super::{Grid, Group, Side, making::wait_until_made};
+use super::{Grid, Group, Made, Side, making::wait_until_made};
 use crate::{
     api::{Request, Worker},
     error::{Error, Result},
@@ -24,7 +24,7 @@ impl Group {
     }
 
     /// Starts a [`torus`](Self::torus), as [`start_split`](Self::start_split) does a split.
-    pub fn start_torus(&self, worker: &mut Worker, grid: &Grid) -> Request<Option<Torus>> {
+    pub fn start_torus(&self, worker: &mut Worker, grid: &Grid) -> Request<Made<Torus>> {
         // The host, and then each dimension's extent and whether it wraps.
         let mut own = [0; 1 + Grid::MAX_DIMENSIONS];
         own[0] = u64::from(worker.context().site.host);

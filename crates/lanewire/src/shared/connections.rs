@@ -8,7 +8,7 @@ use crate::{
     error::Result,
     message::Endpoint,
     os,
-    protocol::{Engine, Task, Work},
+    protocol::{Engine, Task},
     wire::address::Address,
 };
 
@@ -60,7 +60,7 @@ impl SharedWorker {
             Request::try_start(worker.enter(), (), |turn, ()| {
                 Ok(match Connecting(endpoint).advance(&mut turn.engine, true) {
                     Some(result) => turn.engine.task_ended(result),
-                    None => turn.engine.start_work(Work::Owned(Box::new(Connecting(endpoint))), None),
+                    None => turn.start_owned(Box::new(Connecting(endpoint)), None),
                 })
             })
         };
@@ -103,7 +103,7 @@ impl SharedWorker {
             Request::try_start(worker.enter(), (), |turn, ()| {
                 turn.engine.begin_close(endpoint);
                 let task = Disconnecting(endpoint, os::now().checked_add(timeout));
-                Ok(turn.engine.start_work(Work::Owned(Box::new(task)), Some(timeout)))
+                Ok(turn.start_owned(Box::new(task), Some(timeout)))
             })
         };
         Pending::start(self, (), start, without_result)

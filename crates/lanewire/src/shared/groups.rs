@@ -3,7 +3,7 @@
 use super::{Pending, SharedWorker};
 use crate::{
     error::Result,
-    job::{Grid, Group, Halo, StagedHalo, Torus, made},
+    job::{Grid, Group, Halo, Made, StagedHalo, Torus, made},
     memory::Element,
 };
 
@@ -25,16 +25,16 @@ use crate::{
 /// # }
 /// ```
 impl SharedWorker {
-    /// Gives the group of the members with the same `colour`. A worker makes one group or torus at a time.
-    pub fn split(&self, group: &Group, colour: u64, order: u64) -> Pending<Option<Group>, Result<Group>> {
+    /// Gives the group of the members with the same `colour`.
+    pub fn split(&self, group: &Group, colour: u64, order: u64) -> Pending<Made<Group>, Result<Group>> {
         let group = group.clone();
-        Pending::start(self, None, move |worker, _| group.start_split(worker, colour, order), made)
+        Pending::start(self, Made::empty(), move |worker, _| group.start_split(worker, colour, order), made)
     }
 
     /// Lays the members out on a grid of their number.
-    pub fn torus(&self, group: &Group, grid: &Grid) -> Pending<Option<Torus>, Result<Torus>> {
+    pub fn torus(&self, group: &Group, grid: &Grid) -> Pending<Made<Torus>, Result<Torus>> {
         let (group, grid) = (group.clone(), grid.clone());
-        Pending::start(self, None, move |worker, _| group.start_torus(worker, &grid), made)
+        Pending::start(self, Made::empty(), move |worker, _| group.start_torus(worker, &grid), made)
     }
 
     /// Prepares a halo exchange for an array of these `sites`, with `depth` ghost layers around them.
@@ -43,9 +43,9 @@ impl SharedWorker {
         torus: &Torus,
         sites: &[usize],
         depth: usize,
-    ) -> Pending<Option<Halo<T>>, Result<Halo<T>>> {
+    ) -> Pending<Made<Halo<T>>, Result<Halo<T>>> {
         let (torus, sites) = (torus.clone(), sites.to_vec());
-        Pending::start(self, None, move |worker, _| torus.start_halo(worker, &sites, depth), made)
+        Pending::start(self, Made::empty(), move |worker, _| torus.start_halo(worker, &sites, depth), made)
     }
 
     /// Prepares a halo exchange in which both faces of dimension `d` have `counts[d]` elements.
@@ -53,9 +53,9 @@ impl SharedWorker {
         &self,
         torus: &Torus,
         counts: &[usize],
-    ) -> Pending<Option<StagedHalo<T>>, Result<StagedHalo<T>>> {
+    ) -> Pending<Made<StagedHalo<T>>, Result<StagedHalo<T>>> {
         let (torus, counts) = (torus.clone(), counts.to_vec());
-        Pending::start(self, None, move |worker, _| torus.start_staged_halo(worker, &counts), made)
+        Pending::start(self, Made::empty(), move |worker, _| torus.start_staged_halo(worker, &counts), made)
     }
 
     /// Fills the array's ghost layers from the neighbours' faces. A halo has one exchange under way at a time.

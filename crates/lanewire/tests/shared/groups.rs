@@ -1,15 +1,19 @@
 //! Splits, tori and halos.
 
-use std::time::Duration;
+use std::{sync::Arc, thread, time::Duration};
 
 use lanewire::{ErrorKind, Grid, Group, Job, Operation, SharedWorker, Side, Worker};
 
-use crate::rig::{Rig, Test};
+use crate::{
+    rig::{Rig, Test},
+    support::{MIB, Transport, watched},
+};
 
 on_every_rig!(
     groups_and_halos_are_made_and_used,
     a_step_that_is_under_way_refuses_another,
     a_missing_neighbour_fails_the_group,
+    splits_side_by_side_give_groups_apart,
 );
 
 fn job_of<const SIZE: usize>(rig: Rig) -> [(SharedWorker, Group); SIZE] {
@@ -61,7 +65,6 @@ async fn groups_and_halos_are_made_and_used(rig: Rig) {
 async fn a_step_that_is_under_way_refuses_another(rig: Rig) {
     let ([(near, near_world), (far, far_world)], grid) = (job_of(rig), Grid::new(&[2], &[true]).unwrap());
     let first = near.torus(&near_world, &grid);
-    assert!(near.split(&near_world, 0, 0).await.unwrap_err().to_string().contains("one group at a time"));
     let (far_torus, near_torus) = (far.torus(&far_world, &grid).await.unwrap(), first.await.unwrap());
     let first = near.halo::<u8>(&near_torus, &[1], 1);
     let (mut far_halo, mut halo) = (far.halo::<u8>(&far_torus, &[1], 1).await.unwrap(), first.await.unwrap());
@@ -88,9 +91,55 @@ async fn a_missing_neighbour_fails_the_group(rig: Rig) {
     assert_eq!(near.exchange(&mut halo, [0; 3]).await.unwrap_err().error.kind(), ErrorKind::TimedOut);
     assert_eq!(far.barrier(&far_torus).await.unwrap_err().kind(), ErrorKind::TimedOut);
 
-    // A split that is cancelled leaves the worker free for the next, which finds its group failed.
+    // A split that is cancelled fails its group.
     let split = near.split(&near_world, 0, 0);
     split.cancel();
     assert_eq!(split.await.unwrap_err().kind(), ErrorKind::Cancelled);
     assert_eq!(near.split(&near_world, 0, 0).await.unwrap_err().kind(), ErrorKind::TimedOut);
+}
+
+async fn splits_side_by_side_give_groups_apart(rig: Rig) {
+    let [(near, near_world), (far, far_world)] = job_of(rig);
+    let first = near.split(&near_world, 0, 0);
+    let (far_copy, near_copy) = (far.split(&far_world, 0, 0).await.unwrap(), first.await.unwrap());
+    let first = near.split(&near_world, 0, 0);
+    let (_shunned, lonely) = (far.split(&far_world, 0, 0).await.unwrap(), first.await.unwrap());
+    // The other rank never joins this one.
+    drop(near.split(&lonely, 0, 0));
+
+    let nears = [&near_world, &near_world, &near_copy, &near_copy].map(|group| near.split(group, 0, 0));
+    let mut fars = [&far_copy, &far_copy, &far_world, &far_world].map(|group| far.split(group, 0, 0));
+    fars.rotate_left(2);
+    let mut pairs = Vec::new();
+    for (near_split, far_split) in nears.into_iter().zip(fars) {
+        pairs.push((near_split.await.unwrap(), far_split.await.unwrap()));
+    }
+    // Groups that had one channel would take each other's values.
+    let sum = |(at, (group, _)): (usize, &(Group, Group))| near.allreduce(group, [at], Operation::Sum);
+    let sums: Vec<_> = pairs.iter().enumerate().map(sum).collect();
+    for (at, sum) in sums.into_iter().enumerate().rev() {
+        assert_eq!(far.allreduce(&pairs[at].1, [10 * at], Operation::Sum).await.unwrap().1, [11 * at]);
+        assert_eq!(sum.await.unwrap().1, [11 * at]);
+    }
+}
+
+#[test]
+fn collectives_that_end_before_their_wait_do_not_pile_up() {
+    watched(|| {
+        let workers = [(); 2].map(|()| Transport::SHM.worker());
+        let addresses = workers.each_ref().map(Worker::address);
+        let [mut root, mut leaf] = workers.map(|worker| Job::from_addresses(worker, &addresses).unwrap());
+        let (root_world, leaf_world, witness) = (root.world().unwrap(), leaf.world().unwrap(), Arc::new(0));
+        for _ in 0..5 {
+            // A leaf never calls its function, so the service thread can end its part.
+            let zero = witness.clone();
+            let request =
+                leaf_world
+                    .start_reduce(&mut leaf, 0, vec![1u64; MIB / 8], move |a: u64, b: u64| a + b + *zero);
+            root_world.reduce(&mut root, 0, &mut vec![1u64; MIB / 8], |a: u64, b: u64| a + b).unwrap();
+            thread::sleep(Duration::from_millis(50));
+            leaf.wait(request).unwrap();
+            assert!(Arc::strong_count(&witness) <= 2, "more than the last collective is kept");
+        }
+    });
 }
