@@ -195,6 +195,7 @@ impl Drop for Driver {
             mem::forget(self.lookout.take());
         }
         self.core.release(|| closed("its driver was dropped"));
+        self.core.attend_later();
     }
 }
 

@@ -4,7 +4,7 @@
 //! takes no second lock of this kind, be it another worker's: it leaves errands for the next holder instead.
 
 use std::{
-    cell::Cell,
+    cell::{Cell, RefCell},
     hint, mem,
     ops::{Deref, DerefMut},
     panic::{AssertUnwindSafe, catch_unwind},
@@ -29,6 +29,8 @@ const COURTESY_SPINS: u32 = 100;
 
 thread_local! {
     static HOLDS_A_LOCK: Cell<bool> = const { Cell::new(false) };
+    /// Workers with errands and no driver, which this thread locks once it has let go of the lock that it holds.
+    static UNATTENDED: RefCell<Vec<Arc<Core>>> = const { RefCell::new(Vec::new()) };
 }
 
 type Errand = Box<dyn FnOnce(&mut State) + Send>;
@@ -153,6 +155,13 @@ impl Core {
         }
         self.see_to(|state| state.close_now(cause()));
     }
+
+    /// Has this thread run the errands that it has deferred, for when no driver is left to hear the bell.
+    pub fn attend_later(self: &Arc<Self>) {
+        if self.must_defer() {
+            let _ = UNATTENDED.try_with(|cores| cores.borrow_mut().push(self.clone()));
+        }
+    }
 }
 
 pub struct Guard<'a> {
@@ -207,6 +216,9 @@ impl Drop for Guard<'_> {
         HOLDS_A_LOCK.set(false);
         wakes.into_iter().for_each(Waker::wake);
         drop(trash);
+        while let Ok(Some(core)) = UNATTENDED.try_with(|cores| cores.borrow_mut().pop()) {
+            drop(core.lock());
+        }
     }
 }
 

@@ -15,6 +15,7 @@ on_every_rig!(
     a_buffers_drop_can_use_the_handle,
     a_handler_that_waits_closes_the_worker_and_says_why,
     a_handler_can_drop_the_last_handle,
+    a_driver_that_is_dropped_under_another_workers_lock_ends_its_futures,
 );
 
 fn handle(shared: &SharedWorker, handler: impl FnMut(ActiveMessage<'_>) + Send + 'static) {
@@ -134,4 +135,18 @@ async fn a_handler_can_drop_the_last_handle(rig: Rig) {
     drop(far);
     near.send_active(to_far, 1, b"").await.unwrap();
     failure(near.recv_payload(lanewire::Filter::any().from(to_far)).await, ErrorKind::Closed);
+}
+
+async fn a_driver_that_is_dropped_under_another_workers_lock_ends_its_futures(rig: Rig) {
+    let other = rig.share(rig.transport.worker_with(&[]));
+    let (shared, driver) = rig.transport.worker_with(&[]).share().unwrap();
+    let (mut receive, wakes) = (shared.recv_payload(1), Wakes::new());
+    wakes.park(&mut receive);
+    let drop_driver = |_: &mut Worker| {
+        drop(driver);
+        Ok(())
+    };
+    other.with(drop_driver).unwrap();
+    assert_ne!(wakes.count(), 0);
+    assert_mentions(failure(receive.await, ErrorKind::Closed), &["driver was dropped"]);
 }
