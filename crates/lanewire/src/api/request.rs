@@ -314,6 +314,26 @@ impl Worker {
             turn.engine.cancel(op);
         }
     }
+
+    /// Ends a request at once, as a time limit would, and gives its buffer back. The result is discarded.
+    ///
+    /// A send or a put may have taken effect, but never with what is written to the buffer from now on. A put or
+    /// a get may have moved only a part. A message that a receive had matched waits in its old place for another.
+    ///
+    /// # Panics
+    /// If the request was started on another worker.
+    #[track_caller]
+    pub fn abandon<B: Send + 'static>(&mut self, request: Request<B>) -> B {
+        if let (Some(op), Ok(mut turn)) = (request.op(self.side.id), self.enter()) {
+            turn.engine.abandon(op);
+        }
+        match request.0 {
+            State::Ready(_, buffer) => buffer,
+            State::Pending(mut pending) => {
+                pending.pocket.take().expect("a pending request has its buffer").take(&mut self.side.pockets)
+            }
+        }
+    }
 }
 
 impl Turn<'_> {

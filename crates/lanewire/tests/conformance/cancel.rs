@@ -18,6 +18,7 @@ on_every_transport!(
     a_send_times_out_and_is_withdrawn,
     a_deadline_in_mid_transfer_loses_no_message,
     a_send_that_gives_up_midway_leaves_the_receive_posted,
+    abandoned_requests_give_their_buffers_back_at_once,
     extreme_deadlines_work,
 );
 between_workers!(
@@ -162,6 +163,21 @@ fn a_send_that_gives_up_midway_leaves_the_receive_posted(transport: Transport) {
             break;
         }
     }
+    pair.expect_nothing_left();
+}
+
+fn abandoned_requests_give_their_buffers_back_at_once(transport: Transport) {
+    let mut pair = Pair::new(transport);
+    let send = pair.start_send(1, 1, MIB);
+    pair.receiver().probe(1).unwrap();
+    assert_pattern(&pair.sender().abandon(send), 1, MIB);
+    pair.settle();
+
+    let (receive, send) = (pair.receiver().start_recv(1, vec![0u8; MIB]), pair.start_send(1, 2, MIB));
+    pair.until(|pair| pair.receiver().test(&receive));
+    pair.receiver().abandon(receive).fill(0);
+    pair.expect_next(1, 2, MIB);
+    pair.expect_sent([send]);
     pair.expect_nothing_left();
 }
 
