@@ -3,7 +3,10 @@
 use std::time::Duration;
 
 use lanewire::{Active, Envelope, Filter, Level, NumberType, Operation, Side, Until};
-use pyo3::{prelude::*, types::PyType};
+use pyo3::{
+    prelude::*,
+    types::{PyList, PyTuple, PyType},
+};
 
 use crate::{
     fault::{Fault, Result},
@@ -160,4 +163,13 @@ pub fn active<'a>(
 ) -> Result<Active<'a>> {
     let active = Active::handler(handler).args(args).level(level(level_name)?);
     Ok(timeout(seconds)?.map_or(active, |timeout| active.timeout(timeout)))
+}
+
+pub fn is_list(value: &Bound<'_, PyAny>) -> bool {
+    value.is_instance_of::<PyList>() || value.is_instance_of::<PyTuple>()
+}
+
+/// The items of a list or a tuple, or else the value alone. It goes no deeper, as a list may hold itself.
+pub fn parts_of<'py>(value: &Bound<'py, PyAny>) -> PyResult<Vec<Bound<'py, PyAny>>> {
+    if is_list(value) { value.try_iter()?.collect() } else { Ok(vec![value.clone()]) }
 }

@@ -4,10 +4,11 @@ use std::sync::Arc;
 
 use pyo3::{
     prelude::*,
-    types::{IntoPyDict, PyBytes, PyDict, PyList, PyTuple},
+    types::{IntoPyDict, PyBytes, PyDict},
 };
 
 use crate::{
+    arguments::{is_list, parts_of},
     fault::{Fault, Result},
     hub::Owner,
     region::{Counter, Region},
@@ -29,9 +30,13 @@ impl Context {
 }
 
 fn text_of(name: &str, value: &Bound<'_, PyAny>) -> Result<String> {
-    if value.is_instance_of::<PyList>() || value.is_instance_of::<PyTuple>() {
-        let parts: Result<Vec<_>> = value.try_iter()?.map(|part| text_of(name, &part?)).collect();
-        return Ok(parts?.join(","));
+    let parts: Result<Vec<_>> = parts_of(value)?.iter().map(|part| text_of_part(name, part)).collect();
+    Ok(parts?.join(","))
+}
+
+fn text_of_part(name: &str, value: &Bound<'_, PyAny>) -> Result<String> {
+    if is_list(value) {
+        return Err(Fault::own(lanewire::ErrorKind::Config, format!("{name} takes no list within a list")));
     }
     if value.is_instance_of::<PyBytes>() {
         return Err(Fault::own(lanewire::ErrorKind::Config, format!("{name} takes text, not bytes")));

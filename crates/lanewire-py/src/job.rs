@@ -2,12 +2,10 @@
 
 use std::sync::Arc;
 
-use pyo3::{
-    prelude::*,
-    types::{PyBytes, PyList, PyTuple},
-};
+use pyo3::{prelude::*, types::PyBytes};
 
 use crate::{
+    arguments::parts_of,
     buffers::{Access, Lease},
     context::Context,
     fault::Result,
@@ -133,8 +131,9 @@ impl Job {
 
 /// The bytes of a buffer, or of a list of them.
 fn joined(all: &Bound<'_, PyAny>) -> PyResult<Vec<u8>> {
-    if all.is_instance_of::<PyList>() || all.is_instance_of::<PyTuple>() {
-        return Ok(all.try_iter()?.map(|part| joined(&part?)).collect::<PyResult<Vec<_>>>()?.concat());
+    let mut bytes = Vec::new();
+    for part in parts_of(all)? {
+        bytes.extend_from_slice(Lease::contiguous(&part, Access::Read)?.bytes());
     }
-    Ok(Lease::contiguous(all, Access::Read)?.bytes().to_vec())
+    Ok(bytes)
 }

@@ -2,7 +2,7 @@
 
 use std::{
     sync::{Arc, OnceLock},
-    thread,
+    thread::{self, ThreadId},
     time::{Duration, Instant},
 };
 
@@ -165,8 +165,9 @@ pub fn wait_any(worker: &Bound<'_, Worker>, ids: &[Id], timeout: Option<Duration
 /// It is a coroutine, so it also goes into `asyncio.create_task`, `gather` and `wait_for`. Leave its buffer
 /// alone until it has given its result.
 ///
-/// If it is dropped, a send goes on and a receive is withdrawn. If the task that awaits it is cancelled, so is
-/// the operation. Either way, a message that a receive had matched waits in its old place for another.
+/// If it is dropped, a send goes on and a receive is withdrawn. If the task that awaits it is cancelled, the
+/// operation ends at once, and its buffer may be used again. Either way, a message that a receive had matched
+/// waits in its old place for another.
 #[pyclass(module = "lanewire", frozen)]
 pub struct Request {
     pub worker: Py<Worker>,
@@ -174,11 +175,13 @@ pub struct Request {
     kind: Kind,
     /// Whoever removes the table's entry sets it.
     result: OnceLock<Answer>,
+    /// The thread that took the outcome. Finalisers may run on it before it has set the result.
+    settler: OnceLock<ThreadId>,
 }
 
 impl Request {
     fn new(worker: &Bound<'_, Worker>, id: Id, kind: Kind) -> Self {
-        Self { worker: worker.clone().unbind(), id, kind, result: OnceLock::new() }
+        Self { worker: worker.clone().unbind(), id, kind, result: OnceLock::new(), settler: OnceLock::new() }
     }
 
     fn hub(&self) -> &Arc<crate::hub::Hub> {
@@ -208,12 +211,22 @@ impl Request {
             if let Some(result) = self.result.get() {
                 return Ok(result);
             }
-            match self.hub().enter(py, |state| Ok(state.take(self.id)))? {
+            if self.is_being_settled_here() {
+                return Err(Fault::invalid(
+                    "a finaliser cannot wait for the request that is letting go of its object; it has ended",
+                ));
+            }
+            let note_thread = |_: &Outcome| _ = self.settler.set(thread::current().id());
+            match self.hub().enter(py, |state| Ok(state.take(self.id).inspect(note_thread)))? {
                 Some(outcome) => drop(self.result.set(outcome.into_python(self.worker.bind(py), self.kind))),
                 // Another thread has the outcome, and needs the GIL to set the result.
                 None => py.detach(thread::yield_now),
             }
         }
+    }
+
+    fn is_being_settled_here(&self) -> bool {
+        self.settler.get().is_some_and(|&settler| settler == thread::current().id())
     }
 
     fn result(&self, py: Python<'_>) -> Answer {
@@ -229,25 +242,26 @@ impl Request {
         Worker::run_handlers(self.worker.bind(py)).map(|()| has_ended)
     }
 
-    fn withdraw(&self, py: Python<'_>, cancels: bool) {
+    /// If it `abandons` the operation, that ends now. If not, a send goes on.
+    fn withdraw(&self, py: Python<'_>, abandons: bool) {
         if self.result.get().is_some() {
             return;
         }
-        let was_there = self.hub().enter(py, |state| {
-            if let Some((worker, table)) = state.parts().ok().filter(|_| cancels) {
-                table.cancel(worker, self.id);
+        let _ = self.hub().enter(py, |state| {
+            if let Some((worker, table)) = state.parts().ok().filter(|_| abandons) {
+                table.abandon(worker, self.id);
             }
-            let was_there = state.discard(self.id);
-            // A receive copies its message back out of the buffer in the worker's next call, which must come
-            // before the user's next line. For all else, that call only lets go of the buffer sooner.
+            // Under the lock, as the buffer's finalisers run after it and may ask.
+            if state.discard(self.id) {
+                let _ = self.result.set(Err(Fault::withdrawn()));
+            }
+            // A dropped receive copies its message back out of the buffer in the worker's next call, which must
+            // come before the user's next line. For all else, that call only tells the peer, or lets go, sooner.
             if self.kind == Kind::Receive || self.hub().inbox.is_empty() {
                 let _ = state.worker().map(lanewire::Worker::progress);
             }
-            Ok(was_there)
+            Ok(())
         });
-        if matches!(was_there, Ok(true)) {
-            let _ = self.result.set(Err(Fault::withdrawn()));
-        }
     }
 }
 
@@ -271,7 +285,7 @@ impl Request {
 
     /// Makes progress, and says whether the operation has ended. `wait` then returns at once.
     fn test(&self, py: Python<'_>) -> Result<bool> {
-        Ok(self.attend(py, |_| None)? && self.settle(py).map(|_| true)?)
+        Ok(self.is_being_settled_here() || self.attend(py, |_| None)? && self.settle(py).map(|_| true)?)
     }
 
     /// Asks for the operation to end without effect, which works until a message has matched.
@@ -299,9 +313,9 @@ impl Request {
     fn __next__(&self, py: Python<'_>) -> Answer {
         static FUTURE_FOR: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
         if self.result.get().is_none() && !self.hub().enter(py, |state| Ok(state.attend(self.id, None)))? {
-            let future =
-                FUTURE_FOR.import(py, "lanewire._asyncio", "future_for")?.call1((&self.worker, self.id));
-            return Ok(future?.unbind());
+            let future = (FUTURE_FOR.import(py, "lanewire._asyncio", "future_for"))
+                .and_then(|future_for| future_for.call1((&self.worker, self.id)));
+            return Ok(future.inspect_err(|_| self.withdraw(py, true))?.unbind());
         }
         Err(PyStopIteration::new_err((self.result(py)?,)).into())
     }

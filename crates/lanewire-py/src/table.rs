@@ -23,6 +23,8 @@ pub enum Look {
     Client,
     /// Until the wireup of a dialled endpoint has ended.
     Server(Endpoint),
+    /// As `Server`, for an endpoint that the user has, and so keeps whatever happens.
+    Peer(Endpoint),
     /// Until the worker closes.
     Forever,
 }
@@ -134,14 +136,17 @@ impl Table {
                 Look::Client => (self.unaccepted.pop_front())
                     .map_or_else(|| worker.accept_timeout(Duration::ZERO), |client| Ok(Some(client)))
                     .map(|client| client.map(|client| (None, Cargo::Client(client)))),
-                Look::Server(peer) => {
+                Look::Server(peer) | Look::Peer(peer) => {
                     // A probe tells of a failure, and the peer's first lane of success.
                     let probed = worker.try_probe(Filter::any().from(peer));
                     let lanes = lanes.get_or_insert_with(|| worker.stats().unwrap_or_default().lanes);
                     let has_lane = lanes.iter().any(|lane| lane.peer == Some(peer));
-                    let probed = probed.inspect_err(|_| drop(worker.disconnect(peer)));
-                    probed
-                        .map(|message| (has_lane || message.is_some()).then_some((None, Cargo::Server(peer))))
+                    let is_dialled = matches!(look, Look::Server(_));
+                    if is_dialled && probed.is_err() {
+                        let _ = worker.disconnect(peer);
+                    }
+                    let cargo = if is_dialled { Cargo::Server(peer) } else { Cargo::Nothing };
+                    probed.map(|message| (has_lane || message.is_some()).then_some((None, cargo)))
                 }
                 Look::Forever => Ok(None),
             };
@@ -168,10 +173,24 @@ impl Table {
     /// Gives the outcome if there is a worker to ask. If not, the request is dropped.
     fn unshelve(&mut self, shelf: usize, at: usize, worker: Option<&mut Worker>) -> Option<Outcome> {
         let outcome = self.shelves[shelf].remove(at, worker);
+        self.note_move(shelf, at);
+        outcome
+    }
+
+    /// The shelf's last request has taken the place of one that was removed.
+    fn note_move(&mut self, shelf: usize, at: usize) {
         if let Some(moved) = self.shelves[shelf].ids().get(at).and_then(|id| self.entries.get_mut(id)) {
             moved.place = Place::Shelf { shelf, at };
         }
-        outcome
+    }
+
+    /// Makes the library let go of an operation's buffer now. The entry stays, to be discarded.
+    pub fn abandon(&mut self, worker: &mut Worker, id: Id) {
+        if let Some(&Place::Shelf { shelf, at }) = self.entries.get(&id).map(|entry| &entry.place) {
+            self.shelves[shelf].abandon(worker, at);
+            self.note_move(shelf, at);
+            end(&mut self.entries, &mut self.news, id, Some(Outcome::failed(Fault::withdrawn())));
+        }
     }
 
     /// Asks for an operation to end without effect. It ends either so, or as it would have.
@@ -217,7 +236,14 @@ impl Table {
         self.scan(worker);
         for mut shelf in mem::take(&mut self.shelves) {
             while let Some(&id) = shelf.ids().last() {
-                let outcome = shelf.remove(shelf.ids().len() - 1, self.has_ended(id).then_some(worker));
+                let at = shelf.ids().len() - 1;
+                let outcome = if self.has_ended(id) {
+                    shelf.remove(at, Some(worker))
+                } else {
+                    // Its caller may hear of this, and use the buffer again, while the worker still closes.
+                    shelf.abandon(worker, at);
+                    None
+                };
                 let outcome = outcome.unwrap_or(Outcome::failed(Fault::Closed));
                 end(&mut self.entries, &mut self.news, id, Some(outcome));
             }
@@ -246,6 +272,8 @@ trait Shelf: Any + Send {
     fn cancel(&self, worker: &mut Worker, at: usize);
     /// The last request takes its place.
     fn remove(&mut self, at: usize, worker: Option<&mut Worker>) -> Option<Outcome>;
+    /// As `remove`, and the operation ends now.
+    fn abandon(&mut self, worker: &mut Worker, at: usize);
 }
 
 struct Requests<B: Load> {
@@ -293,5 +321,10 @@ impl<B: Load> Shelf for Requests<B> {
         self.ids.swap_remove(at);
         let request = self.requests.swap_remove(at);
         worker.map(|worker| Outcome::of(worker, request))
+    }
+
+    fn abandon(&mut self, worker: &mut Worker, at: usize) {
+        self.ids.swap_remove(at);
+        worker.abandon(self.requests.swap_remove(at));
     }
 }

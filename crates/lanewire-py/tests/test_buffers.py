@@ -5,6 +5,7 @@ import ctypes
 import gc
 import mmap
 import weakref
+from types import SimpleNamespace
 
 import lanewire
 import numpy
@@ -129,6 +130,9 @@ def test_what_cannot_be_written_can_only_be_sent(pair, buffer, why):
     assert move(pair, buffer, bytearray(24)).nbytes in (3, 12, 24)
 
 
+AROUND_OBJECTS = numpy.zeros(2, "i8,O,i8")[["f0", "f2"]]
+
+
 class OnCuda:
     def __dlpack_device__(self):
         return (2, 0)
@@ -149,6 +153,8 @@ class OnCuda:
         (torch.zeros(3, requires_grad=True), BufferError, "detach"),
         (numpy.array([1, None]), TypeError, "pointers to Python objects"),
         (numpy.zeros(2, "i8,O"), TypeError, "pointers to Python objects"),
+        (AROUND_OBJECTS, TypeError, "pointers to Python objects"),
+        (memoryview(AROUND_OBJECTS), TypeError, "pointers to Python objects"),
         (numpy.zeros(2, "M8[s],O"), TypeError, "pointers to Python objects"),
         (numpy.array(["a"], "T"), TypeError, "pointers to Python objects"),
         ("text", TypeError, "str has neither"),
@@ -192,6 +198,25 @@ def test_a_buffer_lives_as_long_as_its_transfer_and_no_longer(pair, wrap):
         pair.alice.progress()
 
 
+@pytest.mark.parametrize("options", [{}, {"max_version": (1, 0)}])
+def test_a_capsule_is_used_once_and_its_tensor_deleted_once(pair, options):
+    values = numpy.full(LARGE, 7, numpy.uint8)
+    life, capsule = weakref.ref(values), values.__dlpack__(**options)
+    adapter = SimpleNamespace(
+        __dlpack__=lambda **_: capsule, __dlpack_device__=lambda: (1, 0)
+    )
+    del values
+    send = pair.alice.start_send(pair.to_bob, 1, adapter)
+    with pytest.raises(ValueError, match="name"):
+        numpy.from_dlpack(adapter)
+    with pytest.raises(BufferError, match="used already"):
+        pair.alice.start_send(pair.to_bob, 1, adapter)
+    assert life() is not None
+    assert pair.bob.recv_payload(1)[1] == b"\7" * LARGE
+    send.wait()
+    assert life() is None
+
+
 def test_a_tensors_storage_lives_though_the_tensor_takes_another(pair):
     tensor = torch.zeros(8)
     life = StorageWeakRef(tensor.untyped_storage())
@@ -232,6 +257,27 @@ def test_a_buffer_may_call_the_worker_as_it_dies(pair):
     while pair.bob.try_probe(2) is None:
         pair.alice.progress()
     assert pair.bob.recv_payload(2)[1] == b"gone"
+
+
+@pytest.mark.parametrize("is_cancelled", [False, True])
+def test_a_buffer_may_ask_its_own_request_as_it_dies(pair, is_cancelled):
+    def ask():
+        answers.append(request.test())
+        with pytest.raises(lanewire.Error) as raised:
+            request.wait()
+        answers.append(raised.type)
+
+    answers, buffer = [], numpy.zeros(1)
+    weakref.finalize(buffer, ask)
+    request = pair.bob.start_recv(1, buffer)
+    del buffer
+    if is_cancelled:
+        request.close()
+        assert answers == [True, lanewire.CancelledError]
+    else:
+        pair.alice.send(pair.to_bob, 1, bytes(8))
+        assert request.wait().nbytes == 8
+        assert answers == [True, lanewire.InvalidInputError]
 
 
 def test_a_payload_is_aligned_writable_and_outlives_its_worker(pair):

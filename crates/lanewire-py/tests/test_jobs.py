@@ -41,6 +41,15 @@ def test_a_job_comes_from_an_allgather(context):
         lanewire.Job.from_allgather(lambda _: 1 / 0, context)
 
 
+def test_a_list_that_holds_itself_is_refused(context):
+    endless = []
+    endless.append(endless)
+    with pytest.raises(lanewire.ConfigError, match="transports takes no list within"):
+        lanewire.Context(transports=endless)
+    with pytest.raises(TypeError, match="list has neither"):
+        lanewire.Job.from_allgather(lambda _: endless, context)
+
+
 def test_a_job_takes_over_its_worker(context):
     worker = context.worker()
     worker.on_message(1, lambda message: message.reply(b"still here"))

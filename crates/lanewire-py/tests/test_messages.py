@@ -203,3 +203,16 @@ def test_a_port_can_be_closed(pair):
     with pytest.raises(ValueError, match=f"does not listen on port {port}"):
         pair.bob.stop_listening(port)
     assert pair.alice.listen(f"127.0.0.1:{port}") == port
+
+
+def test_wait_connected_connects_or_says_why_not(context):
+    with context.worker() as alice, context.worker() as bob, context.worker() as gone:
+        to_bob, to_gone = alice.connect(bob.address), alice.connect(gone.address)
+        gone.close()
+        assert alice.stats()["lanes"] == []
+        assert alice.wait_connected(to_bob) is None
+        assert [lane["peer"] for lane in alice.stats()["lanes"]] == [to_bob]
+        assert alice.start_wait_connected(to_bob).wait() is None
+        alice.wait_connected(alice.connect(alice.address))
+        with pytest.raises(lanewire.UnreachableError):
+            alice.wait_connected(to_gone)

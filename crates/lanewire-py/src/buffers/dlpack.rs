@@ -3,10 +3,11 @@
 
 use std::{
     ffi::{CStr, c_void},
+    ptr::NonNull,
     slice,
 };
 
-use pyo3::{exceptions::PyBufferError, prelude::*, sync::PyOnceLock, types::PyCapsule};
+use pyo3::{exceptions::PyBufferError, ffi, prelude::*, sync::PyOnceLock, types::PyCapsule};
 
 use super::{
     export::{Export, Family, Hold},
@@ -15,10 +16,14 @@ use super::{
 
 const VERSIONED: &CStr = c"dltensor_versioned";
 const UNVERSIONED: &CStr = c"dltensor";
+const USED_VERSIONED: &CStr = c"used_dltensor_versioned";
+const USED_UNVERSIONED: &CStr = c"used_dltensor";
 const IS_READ_ONLY: u64 = 1;
 const IS_COPIED: u64 = 2;
 
-/// `DLTensor`. An unversioned capsule starts with one.
+type Deleter = Option<unsafe extern "C" fn(*mut c_void)>;
+
+/// `DLTensor`.
 #[repr(C)]
 struct Tensor {
     data: *mut u8,
@@ -37,32 +42,75 @@ struct Tensor {
 struct Versioned {
     version: [u32; 2],
     manager: *mut c_void,
-    deleter: *mut c_void,
+    deleter: Deleter,
     flags: u64,
     tensor: Tensor,
 }
 
-/// The capsule keeps its name, so it still owns the tensor, and deletes it when it goes.
+/// `DLManagedTensor`.
+#[repr(C)]
+struct Unversioned {
+    tensor: Tensor,
+    manager: *mut c_void,
+    deleter: Deleter,
+}
+
+/// A tensor that was taken out of its capsule. Dropping it needs the GIL.
+pub struct Taken(NonNull<c_void>, Deleter);
+
+impl Taken {
+    /// The new name tells the capsule not to delete the tensor, and other consumers not to take it.
+    fn out_of(
+        capsule: &Bound<'_, PyCapsule>,
+        name: &'static CStr,
+        tensor: NonNull<c_void>,
+        deleter: Deleter,
+    ) -> PyResult<Self> {
+        // SAFETY: the capsule lives, this thread has the GIL, and the name outlives the capsule.
+        if unsafe { ffi::PyCapsule_SetName(capsule.as_ptr(), name.as_ptr()) } != 0 {
+            return Err(PyErr::fetch(capsule.py()));
+        }
+        Ok(Self(tensor, deleter))
+    }
+}
+
+impl Drop for Taken {
+    fn drop(&mut self) {
+        if let Some(deleter) = self.1 {
+            // SAFETY: it is this tensor's deleter, and since the renaming nobody else calls it.
+            unsafe { deleter(self.0.as_ptr()) };
+        }
+    }
+}
+
 pub fn export(object: &Bound<'_, PyAny>) -> PyResult<Export> {
     static ASK: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
     let (capsule, is_known_writable): (Bound<'_, PyCapsule>, bool) =
         ASK.import(object.py(), "lanewire._dlpack", "capsule_of")?.call1((object,))?.extract()?;
-    let (tensor, is_read_only) = if capsule.is_valid_checked(Some(VERSIONED)) {
-        let managed = capsule.pointer_checked(Some(VERSIONED))?.cast::<Versioned>();
+    let (tensor, is_read_only, taken) = if capsule.is_valid_checked(Some(VERSIONED)) {
+        let pointer = capsule.pointer_checked(Some(VERSIONED))?;
         // SAFETY: every version starts with its number.
-        let major = unsafe { managed.cast::<u32>().read() };
+        let major = unsafe { pointer.cast::<u32>().read() };
         if major != 1 {
             return Err(PyBufferError::new_err(format!(
                 "this tensor has DLPack {major}, and 1 was asked for"
             )));
         }
         // SAFETY: the capsule's name and the version say that it holds this.
-        let managed = unsafe { managed.as_ref() };
+        let managed = unsafe { pointer.cast::<Versioned>().as_ref() };
+        let taken = Taken::out_of(&capsule, USED_VERSIONED, pointer, managed.deleter)?;
         // What lands in a copy would never be seen.
-        (&managed.tensor, managed.flags & (IS_READ_ONLY | IS_COPIED) != 0)
-    } else {
+        (&managed.tensor, managed.flags & (IS_READ_ONLY | IS_COPIED) != 0, taken)
+    } else if capsule.is_valid_checked(Some(UNVERSIONED)) {
+        let pointer = capsule.pointer_checked(Some(UNVERSIONED))?;
         // SAFETY: the capsule's name says that it holds this.
-        (unsafe { capsule.pointer_checked(Some(UNVERSIONED))?.cast::<Tensor>().as_ref() }, !is_known_writable)
+        let managed = unsafe { pointer.cast::<Unversioned>().as_ref() };
+        let taken = Taken::out_of(&capsule, USED_UNVERSIONED, pointer, managed.deleter)?;
+        (&managed.tensor, !is_known_writable, taken)
+    } else {
+        return Err(PyBufferError::new_err(
+            "this capsule has been used already, or is not DLPack's; `__dlpack__` must make a new one each time",
+        ));
     };
 
     let bits = usize::from(tensor.bits) * usize::from(tensor.lanes);
@@ -92,6 +140,6 @@ pub fn export(object: &Bound<'_, PyAny>) -> PyResult<Export> {
         strides: Strides::new(item_size, counts.iter().map(|&count| count as usize).zip(steps)),
         number: family.filter(|_| tensor.lanes == 1).and_then(|family| family.of_size(item_size)),
         is_read_only,
-        _hold: Hold::Capsule(capsule.into_any().unbind()),
+        _hold: Hold::Tensor(taken),
     })
 }

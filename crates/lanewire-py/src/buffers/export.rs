@@ -26,7 +26,7 @@ pub struct Export {
 #[expect(dead_code, reason = "each is kept for its drop")]
 pub enum Hold {
     View(protocol::View),
-    Capsule(Py<PyAny>),
+    Tensor(dlpack::Taken),
 }
 
 #[derive(Clone, Copy)]

@@ -7,7 +7,7 @@ use std::{
 };
 
 use lanewire::NumberType;
-use pyo3::{exceptions::PyTypeError, ffi, prelude::*};
+use pyo3::{exceptions::PyTypeError, ffi, prelude::*, types::PyMemoryView};
 
 use super::{
     export::{Export, Family, Hold},
@@ -81,8 +81,9 @@ fn ask(object: &Bound<'_, PyAny>, flags: c_int) -> PyResult<Export> {
     };
     let number = format.and_then(|format| number_of(format, item_size));
     let has_pointers = number.is_none() && format.is_some_and(names_objects);
+    let is_record = number.is_none() && format.is_some_and(|format| format.starts_with(b"T{"));
     let (is_read_only, _hold) = (view.readonly != 0, Hold::View(View(view)));
-    if has_pointers {
+    if has_pointers || is_record && hides_objects(object) {
         return Err(holds_objects());
     }
     Ok(Export { start, len, item_size, strides, number, is_read_only, _hold })
@@ -103,4 +104,11 @@ fn number_of(format: &[u8], size: usize) -> Option<NumberType> {
 /// The names of a record's fields stand between colons.
 fn names_objects(format: &[u8]) -> bool {
     format.split(|&byte| byte == b':').step_by(2).any(|codes| codes.contains(&b'O'))
+}
+
+/// A NumPy view of some fields covers whole records, and its format calls the other fields padding.
+#[cold]
+fn hides_objects(object: &Bound<'_, PyAny>) -> bool {
+    let viewed = object.is_instance_of::<PyMemoryView>().then(|| object.getattr("obj").ok()).flatten();
+    has_objects(viewed.as_ref().unwrap_or(object)) == Some(true)
 }

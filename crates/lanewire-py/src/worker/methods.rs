@@ -45,6 +45,18 @@ methods! {
             self.with(address.py(), |worker| worker.connect(&read)).map(Endpoint)
         }
 
+        /// Connects an endpoint now, and waits until wireup has ended.
+        #[pyo3(signature = (peer, *, timeout=None))]
+        fn wait_connected(slf: &Bound<'_, Self>, peer: &Endpoint, timeout: Option<f64>) -> Answer {
+            let limit = arguments::timeout(timeout)?.map(|time| (time, "the peer did not answer"));
+            look(slf, Way::Block, Look::Peer(peer.0), limit)
+        }
+
+        /// Starts a `wait_connected`, and gives its request.
+        fn start_wait_connected(slf: &Bound<'_, Self>, peer: &Endpoint) -> Answer {
+            look(slf, Way::Start, Look::Peer(peer.0), None)
+        }
+
         /// Opens a port for clients at "host:port", and gives the port. Port 0 takes any free one. It needs a secret.
         fn listen(&self, py: Python<'_>, host_and_port: &str) -> Result<u16> {
             self.open_port(py, host_and_port)
