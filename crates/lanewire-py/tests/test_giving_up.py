@@ -78,6 +78,20 @@ def test_a_put_writes_no_later_bytes(pair, context, give_up):
     assert NEW not in target
 
 
+@pytest.mark.parametrize("turns", [1, 2, 4])
+def test_a_put_that_is_landing_writes_no_later_bytes(pair, context, turns):
+    source, target = numpy.full(HUGE, OLD, "u1"), numpy.zeros(HUGE, "u1")
+    with context.register(target) as region:
+        put = pair.alice.start_put(lanewire.Remote(pair.to_bob, region.key()), source)
+        for _ in range(turns):
+            pair.alice.progress()
+            pair.bob.progress()
+        cancel_its_task(pair, lambda: put, None)
+        source[:] = NEW
+        finish_all(pair)
+    assert NEW not in target
+
+
 @WAYS
 def test_a_get_writes_no_more(pair, context, give_up):
     source, target = numpy.full(HUGE, OLD, "u1"), numpy.zeros(HUGE, "u1")
