@@ -8,6 +8,7 @@ use std::{
         Mutex, OnceLock,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
+    thread,
     time::{Duration, Instant},
 };
 
@@ -106,6 +107,8 @@ pub fn play(part: &Part, load: f64) {
             ["measure"] => {
                 member.crowd_out_ended_peers(&mut strangers);
                 member.handle.with(fill_pools).unwrap();
+                // A shared worker leaves it to its driver to free the dropped requests.
+                thread::sleep(Duration::from_millis(200));
                 say(format_args!("done {}", Footprint::of_this_process().to_text()));
                 continue;
             }
