@@ -119,8 +119,10 @@ pub fn check(bytes: &[u8]) {
     let (mut input, mut now) = (Input(bytes), Instant::now());
     let setup = usize::from(input.u8());
     let (is_encrypted, largest_datagram) = (setup & 4 != 0, DATAGRAMS[setup & 3]);
-    let mut sides = [[b"a", b"b"], [b"b", b"a"]].map(|[outbound, inbound]| {
-        let secrets = Secrets { outbound: Secret::new(outbound), inbound: Secret::new(inbound) };
+    // Each run has its own keys, or the fuzzer would learn real packets from its comparisons and pass them off later.
+    let secret = |direction: u8| Secret::new(&[&[direction], bytes].concat());
+    let mut sides = [[0, 1], [1, 0]].map(|[outbound, inbound]| {
+        let secrets = Secrets { outbound: secret(outbound), inbound: secret(inbound) };
         let start = Start { secrets: &secrets, is_encrypted, round_trip: Duration::ZERO, largest_datagram };
         let (outbox, written, assembly, taken, sent) = Default::default();
         Side { flow: Flow::new(now, &start), largest_datagram, outbox, written, assembly, taken, sent }
