@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -19,6 +20,7 @@ SECONDS = 0.2
 # UCX puts no cap on unmatched data, so every program runs under one.
 LIMITS = ["prlimit", f"--as={4 << 30}", "timeout", "--kill-after=2", "60"]
 PERFTEST_PORT = 13337
+EXAMPLES = ["all_to_all", "flood", "request_reply"]
 # Flags for mpirun.
 OPEN_MPI_SHM = "--mca pml ob1 --mca btl self,sm"
 UCX = "--mca pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any --mca btl self -x UCX_NET_DEVICES"
@@ -70,7 +72,8 @@ def prepare() -> None:
             "openmpi",
         ]
         subprocess.run(install, check=True, stdout=sys.stderr)
-    cargo("build", "--release", "--lib", "--bins", "--examples")
+    examples = (f"--example={name}" for name in EXAMPLES)
+    cargo("build", "--release", "--lib", "--bins", *examples)
     for compiler, name in (("cc", "floors"), (str(PEERS / "mpicc"), "mpi_bench")):
         command: Words = [compiler, "-O2", "-o", built() / name, HERE / f"{name}.c"]
         subprocess.run(command, check=True, env={**os.environ, "OMPI_CC": "cc"})
@@ -219,27 +222,38 @@ def is_listening(port: int) -> bool:
     return f":{port:04X} 00000000:0000 0A" in Path("/proc/net/tcp").read_text()
 
 
-def perftest(transport: str, test: str, size: int, count: int, unit: str) -> Measure:
-    """`ucx_perftest` at its defaults, on the cores that `lanewire bench` takes."""
+def perftest_figures(
+    transport: str, test: str, counts: dict[int, int], unit: str
+) -> list[float]:
+    """`ucx_perftest` at its defaults, on the cores that `lanewire bench` takes. `counts` has the messages of each size."""
     allowed = {"shm": "sm,self", "tcp": "tcp"}[transport]
-    program: Words = [PEERS / "ucx_perftest", "-p", str(PERFTEST_PORT), "-c"]
-    flags = f"127.0.0.1 -f -t {test} -s {size} -n {count} -w {count // 10}".split()
-
-    def measure() -> float:
-        sender, receiver = map(str, sorted(os.sched_getaffinity(0))[:2])
-        command = [*LIMITS, *program, receiver]
+    sender, receiver = map(str, sorted(os.sched_getaffinity(0))[:2])
+    with tempfile.NamedTemporaryFile("w") as batch:
+        for size, count in counts.items():
+            print(f"{size}B -t {test} -s {size} -n {count} -w {count // 10 + 1}", file=batch, flush=True)
+        program: Words = [PEERS / "ucx_perftest", "-p", str(PERFTEST_PORT), "-b", batch.name, "-c"]
         with subprocess.Popen(
-            command, env=environment(UCX_TLS=allowed), stdout=subprocess.DEVNULL
+            [*LIMITS, *program, receiver], env=environment(UCX_TLS=allowed), stdout=subprocess.DEVNULL
         ) as server:
             try:
                 while server.poll() is None and not is_listening(PERFTEST_PORT):
                     time.sleep(0.005)
-                output = run([*program, sender, *flags], UCX_TLS=allowed)
+                output = run([*program, sender, "127.0.0.1", "-f"], UCX_TLS=allowed)
                 server.wait()
             finally:
                 server.terminate()
-        _, _, _, _, _, bandwidth, _, rate = map(float, output.splitlines()[-1].split())
-        # Its latency column has only three decimals. The rate is the exact inverse.
-        return {"us": 1e6 / rate, "MiB/s": bandwidth, "Mmsg/s": rate / 1e6}[unit]
+    rates = [float(line.split()[-1]) for line in output.splitlines()[-len(counts) :]]
+    bandwidths = [float(line.split()[-3]) for line in output.splitlines()[-len(counts) :]]
+    # Each column is rounded, so each figure comes from the one with the most digits.
+    rates = [
+        rate if rate > 100 * bandwidth else bandwidth * (1 << 20) / size
+        for size, rate, bandwidth in zip(counts, rates, bandwidths, strict=True)
+    ]
+    return [
+        {"us": 1e6 / rate, "MiB/s": rate * size / (1 << 20), "Mmsg/s": rate / 1e6}[unit]
+        for size, rate in zip(counts, rates, strict=True)
+    ]
 
-    return measure
+
+def perftest(transport: str, test: str, size: int, count: int, unit: str) -> Measure:
+    return lambda: perftest_figures(transport, test, {size: count}, unit)[0]

@@ -62,16 +62,11 @@ def under_mpi(transport: str, names: list[str]) -> dict[str, Sweep]:
 
 
 def perftest(transport: str, test: str, unit: str) -> dict[str, Sweep]:
-    def figure(size: int) -> float:
-        each, for_a_byte = PERFTEST_COSTS[transport]
-        count = max(
-            int(SECONDS / (each + size * for_a_byte)), 10 if size < SIZES[-2] else 3
-        )
-        return programs.perftest(transport, test, size, count, unit)()
-
     if transport not in PERFTEST_COSTS:
         return {}
-    return {"ucx_perftest": lambda: [figure(size) for size in SIZES]}
+    each, for_a_byte = PERFTEST_COSTS[transport]
+    counts = {size: max(int(SECONDS / (each + size * for_a_byte)), 3) for size in SIZES}
+    return {"ucx_perftest": partial(programs.perftest_figures, transport, test, counts, unit)}
 
 
 def panels(transport: str) -> list[Panel]:
