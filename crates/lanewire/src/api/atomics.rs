@@ -150,7 +150,7 @@ impl Worker {
         Request::try_start(self.enter(), [expected, new], |turn, pair| {
             // SAFETY: the request keeps the pair in place, and the operands are read before the value lands.
             let operands = unsafe { target_of(pair) };
-            let old = operands.clone().select(&crate::Layout::contiguous(0, size_of::<T>()))?;
+            let old = operands.clone().select(&crate::memory::Layout::contiguous(0, size_of::<T>()))?;
             Ok(turn.engine.start_get(remote, Action::CompareSwap(T::TYPE), operands, old, true))
         })
     }

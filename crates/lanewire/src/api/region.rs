@@ -78,7 +78,7 @@ impl Context {
         if len > limit {
             let text =
                 format!("cannot allocate a region of {len} bytes (LANEWIRE_MAX_ALLOCATION is {limit})");
-            return Err(Error::new(crate::ErrorKind::Limit, text));
+            return Err(Error::new(crate::error::ErrorKind::Limit, text));
         }
         let backing = Backing::allocate(self.regions.clone(), len);
         Region::new(

@@ -6,12 +6,14 @@ mod values;
 
 use std::{env, time::Duration};
 
-pub(crate) use partition::Partition;
 pub(crate) use selection::Selection;
 use values::Value;
 pub(crate) use values::{Bytes, Secret, Transports, UpTo};
 
-use crate::error::{Error, ErrorKind, Result};
+use crate::{
+    error::{Error, ErrorKind, Result},
+    wire::Partition,
+};
 
 const PREFIX: &str = "LANEWIRE_";
 

@@ -23,7 +23,7 @@ fn for_each_element<T>(target: &Span, from: usize, len: usize, mut visit: impl F
 }
 
 #[inline(always)]
-fn number_at<T: Arithmetic + crate::Element>(bytes: &[u8], position: usize) -> T {
+fn number_at<T: Arithmetic + crate::memory::Element>(bytes: &[u8], position: usize) -> T {
     // SAFETY: the slice has the number's size, and any bytes are a number.
     unsafe { bytes[position..][..size_of::<T>()].as_ptr().cast::<T>().read_unaligned() }
 }

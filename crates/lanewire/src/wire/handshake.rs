@@ -3,12 +3,11 @@
 use std::net::IpAddr;
 
 use super::{
-    Malformed, VERSION,
+    Malformed, Partition, VERSION,
     address::Address,
     codec::{Reader, Writer},
     verbs::{MAX_PORTS, PortOffer},
 };
-use crate::config::Partition;
 
 const MAGIC: [u8; 4] = *b"LNWR";
 /// The envelope's head never changes, so that any two releases can name each other's version.

@@ -8,11 +8,14 @@ mod codec;
 pub mod frame;
 pub mod handshake;
 pub mod packet;
+mod partition;
 pub mod record;
 #[cfg(all(test, not(loom)))]
 mod tests;
 pub mod trace;
 pub mod verbs;
+
+pub use partition::Partition;
 
 /// Peers must agree on this number. It covers the handshake, the frames and the layout of shared memory.
 pub const VERSION: u16 = 1;

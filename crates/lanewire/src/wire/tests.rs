@@ -11,7 +11,7 @@ use super::{
     handshake::{self, Card, Commit, Offer, Refusal, Reply, Request, Standing, Step, Verdict},
     verbs::*,
 };
-use crate::{config::Partition, memory::Source, message::Endpoint, os::seeded};
+use crate::{memory::Source, message::Endpoint, os::seeded, wire::Partition};
 
 const PEER: Endpoint = Endpoint::new(0, 0);
 

@@ -5,9 +5,9 @@ use super::{
     ports::{is_link_local, name_gid},
 };
 use crate::{
-    config::Partition,
     transport::Transport,
     wire::{
+        Partition,
         handshake::Card,
         verbs::{End, Gid, GidKind, MAX_LANES, PortOffer},
     },

@@ -10,13 +10,14 @@ use super::{
     select, select_rails,
 };
 use crate::{
-    config::{ContextBuilder, Partition},
+    config::ContextBuilder,
     os::{
         host::{Interface, UNKNOWN},
         seeded,
     },
     transport::Transport,
     wire::{
+        Partition,
         address::Address,
         handshake::{Card, Offer},
     },

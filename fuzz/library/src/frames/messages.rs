@@ -4,9 +4,8 @@ use std::fmt::Debug;
 
 use crate::{
     addresses,
-    config::Partition,
     input::{Input, seed},
-    wire::{Malformed, handshake::*, verbs::*},
+    wire::{Malformed, Partition, handshake::*, verbs::*},
 };
 
 pub fn check(mut input: Input<'_>) {
