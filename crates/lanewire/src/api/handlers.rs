@@ -104,15 +104,22 @@ impl Host for Handlers {
         let Some((Some(handler), _)) = self.table.get_mut(invocation.handler as usize) else {
             return self.is_closing;
         };
+        // The message only borrows it, and so has nothing to drop.
+        let mut owned;
         let cargo = match parcel {
             Parcel::InLane(bytes) => {
                 self.scratch.clear();
                 Source::View(bytes).append_to(&mut self.scratch);
                 Cargo::Lent(&self.scratch)
             }
-            Parcel::Held(bytes) => Cargo::Held(bytes),
+            Parcel::Held(bytes) => {
+                owned = Owned::Held(bytes);
+                Cargo::Owned(&mut owned)
+            }
             Parcel::Placed(keeper, len) => {
-                keeper.downcast().map_or(Cargo::Lent(&[]), |buffer| Cargo::Placed(buffer, len))
+                owned =
+                    keeper.downcast().map_or(Owned::Held(Held::EMPTY), |buffer| Owned::Placed(buffer, len));
+                Cargo::Owned(&mut owned)
             }
         };
         let call = Cell::new(invocation.call);
@@ -164,8 +171,29 @@ struct UserBuffer {
 
 enum Cargo<'a> {
     Lent(&'a [u8]),
+    Owned(&'a mut Owned),
+}
+
+enum Owned {
     Held(Held),
     Placed(Box<UserBuffer>, usize),
+}
+
+impl Owned {
+    #[inline(never)]
+    fn bytes(&self) -> &[u8] {
+        match self {
+            Self::Held(bytes) => bytes,
+            Self::Placed(buffer, len) => {
+                let mut bytes: &[u8] = &[];
+                buffer.span.for_each_run(0, *len, |start, len| {
+                    // SAFETY: the span is one initialised slice of the buffer, to which nothing writes any more.
+                    bytes = unsafe { slice::from_raw_parts(start, len) };
+                });
+                bytes
+            }
+        }
+    }
 }
 
 /// An active message, as its handler sees it. Nothing here waits.
@@ -198,22 +226,14 @@ impl ActiveMessage<'_> {
     pub fn payload(&self) -> &[u8] {
         match &self.cargo {
             Cargo::Lent(bytes) => bytes,
-            Cargo::Held(bytes) => bytes,
-            Cargo::Placed(buffer, len) => {
-                let mut bytes: &[u8] = &[];
-                buffer.span.for_each_run(0, *len, |start, len| {
-                    // SAFETY: the span is one initialised slice of the buffer, to which nothing writes any more.
-                    bytes = unsafe { slice::from_raw_parts(start, len) };
-                });
-                bytes
-            }
+            Cargo::Owned(owned) => owned.bytes(),
         }
     }
 
     /// The payload as an owned, aligned buffer. A large one is not copied for this.
     pub fn into_payload(self) -> Payload {
         match self.cargo {
-            Cargo::Held(bytes) => bytes.into_payload(),
+            Cargo::Owned(Owned::Held(bytes)) => mem::take(bytes).into_payload(),
             _ => self.payload().into(),
         }
     }
@@ -221,19 +241,20 @@ impl ActiveMessage<'_> {
     /// As [`into_payload`](Self::into_payload), without an allocation for a tiny one.
     pub(crate) fn into_held(self) -> Held {
         match self.cargo {
-            Cargo::Held(bytes) => bytes,
+            Cargo::Owned(Owned::Held(bytes)) => mem::take(bytes),
             _ => Held::copy_of(self.payload().into()).unwrap_or_else(|| Held::Heap(self.payload().into())),
         }
     }
 
     /// Whether the payload lies in a buffer that was chosen with [`Placement::buffer`].
     pub fn is_placed(&self) -> bool {
-        matches!(self.cargo, Cargo::Placed(..))
+        matches!(self.cargo, Cargo::Owned(Owned::Placed(..)))
     }
 
     /// The buffer that was chosen with [`Placement::buffer`], if there is one of this type.
     pub fn into_buffer<B: Send + 'static>(self) -> Option<B> {
-        let Cargo::Placed(buffer, _) = self.cargo else { return None };
+        let Cargo::Owned(owned) = self.cargo else { return None };
+        let Owned::Placed(buffer, _) = mem::replace(owned, Owned::Held(Held::EMPTY)) else { return None };
         Some(buffer.pocket.downcast::<Pocket<B>>().ok()?.take(&mut Pockets::default()))
     }
 
