@@ -176,6 +176,7 @@ impl Engine {
                 if self.ops[index].allocates {
                     self.ops[index].extra().payload = bytes;
                 }
+                self.schedule.has_message = true;
                 self.complete_receive(index);
             }
             Owner::Inbox(number) => self.settle_letter(slot, number, Body::Held(bytes)),

@@ -140,8 +140,8 @@ impl Engine {
             if let Some(writer) = self.writer(slot) {
                 writer.lanes[lane.0].tally.received += (data - before) as u64;
             }
-            let has_more = intake.parser.chunk().is_some()
-                || (receiver.is_within_record() && !self.schedule.has_message);
+            let has_more = (intake.parser.chunk().is_some() || receiver.is_within_record())
+                && !self.schedule.has_message;
             if read >= BYTES_PER_TURN || !has_more {
                 break;
             }

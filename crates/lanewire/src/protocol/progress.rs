@@ -34,8 +34,8 @@ const NUDGE_INTERVAL: Duration = Duration::from_micros(100);
 pub struct Schedule {
     /// Rings that are polled in every turn.
     pub hot: Vec<usize>,
-    /// Whether the socket being read has brought a tagged message. Reading then stops, as the caller may be about
-    /// to post the receive for the next, which saves a copy.
+    /// Whether the socket being read has brought a whole tagged message or completed a receive. Reading then stops,
+    /// as the caller may be about to post the receive for the next, which saves a copy.
     pub has_message: bool,
     /// The socket that last had data, which is read without asking the poller.
     pub hot_tap: Option<Tap>,
