@@ -9,6 +9,7 @@ mod payload;
 mod racy;
 mod source;
 mod span;
+mod uncached;
 mod view;
 
 pub use element::Element;
@@ -23,4 +24,5 @@ pub use payload::Payload;
 pub(crate) use racy::{prefetch, prefetch_to_write, racy_copy};
 pub(crate) use source::Source;
 pub(crate) use span::{Span, copy_within};
+pub(crate) use uncached::{can_bypass_caches, copy_to_memory};
 pub(crate) use view::{View, copy};

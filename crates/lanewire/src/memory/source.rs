@@ -36,6 +36,15 @@ impl<'a> Source<'a> {
         }
     }
 
+    /// Where the bytes start, if they are one run.
+    #[inline(always)]
+    pub fn run(self) -> Option<*const u8> {
+        match self {
+            Self::View(view) => Some(view.start()),
+            Self::Part { span, from, len } => span.private_run(from, len),
+        }
+    }
+
     /// # Safety
     /// `to` must be writable for the source's length, and not overlap it.
     #[inline(always)]

@@ -8,6 +8,7 @@ use std::{
 };
 
 use super::{Layout, View, copy, layout::Shape, prefetch, prefetch_to_write, racy_copy};
+use crate::error::{Error, Result};
 
 /// Runs this long are worth a system call's attention, or a look-up in another layout, one by one.
 const LONG_RUN: usize = 2048;
@@ -49,7 +50,7 @@ impl Span {
 
     /// # Safety
     /// As for [`Span::new`], for each piece.
-    pub unsafe fn of_pieces(pieces: impl IntoIterator<Item = (*const u8, usize)>) -> crate::Result<Self> {
+    pub unsafe fn of_pieces(pieces: impl IntoIterator<Item = (*const u8, usize)>) -> Result<Self> {
         let layout = Layout::blocks(pieces.into_iter().map(|(start, len)| (start.expose_provenance(), len)))?;
         // The offsets are the pieces' addresses. A pointer derived from null could reach none of them.
         let base = ptr::with_exposed_provenance_mut(layout.offset);
@@ -64,9 +65,9 @@ impl Span {
 
     /// The bytes that a layout picks from a contiguous span.
     #[inline]
-    pub fn select(self, layout: &Layout) -> crate::Result<Self> {
+    pub fn select(self, layout: &Layout) -> Result<Self> {
         if self.shape.is_some() {
-            return Err(crate::Error::invalid("a layout applies to a contiguous buffer only"));
+            return Err(Error::invalid("a layout applies to a contiguous buffer only"));
         }
         layout.check_fit(self.len)?;
         // SAFETY: the layout lies within this span.
@@ -125,13 +126,20 @@ impl Span {
         }
     }
 
+    /// Where the bytes from `from` on lie, if they are one run that nobody else uses.
+    #[inline(always)]
+    pub fn private_run(&self, from: usize, len: usize) -> Option<*const u8> {
+        let is_one = self.shape.is_none() && !self.is_shared && from <= self.len && len <= self.len - from;
+        is_one.then(|| self.base.wrapping_add(from).cast_const())
+    }
+
     /// Writes `bytes` from position `at` on. What does not fit is left out.
     #[inline(always)]
     pub fn write(&self, at: usize, bytes: View<'_>) {
         // SAFETY: the view is readable, and the span's maker vouched that nothing else uses a private target.
         unsafe {
-            if self.shape.is_none() && !self.is_shared && at == 0 && bytes.len() <= self.len {
-                bytes.copy_to(self.base)
+            if self.shape.is_none() && !self.is_shared && at <= self.len && bytes.len() <= self.len - at {
+                bytes.copy_to(self.base.add(at))
             } else {
                 self.scatter(at, bytes.start(), bytes.len());
             }
@@ -253,7 +261,7 @@ impl Span {
 }
 
 /// Copies the bytes of one layout to those of another in the same buffer.
-pub fn copy_within(bytes: &mut [u8], from: &Layout, to: &Layout) -> crate::Result<()> {
+pub fn copy_within(bytes: &mut [u8], from: &Layout, to: &Layout) -> Result<()> {
     // SAFETY: the span is not kept, and as it is shared its copies may overlap.
     let all = unsafe { Span::new(bytes.as_mut_ptr(), bytes.len()) }.shared();
     all.clone().select(from)?.copy_into(0, from.len(), &all.select(to)?, 0);

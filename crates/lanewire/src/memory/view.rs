@@ -3,12 +3,15 @@
 
 use std::{marker::PhantomData, ptr};
 
+use super::uncached::copy_from_memory;
+
 /// Bytes that can be copied out but never lent as a slice, because a peer may be able to write them. Only one that
 /// breaks the protocol does, and then tears a payload, on which nothing is decided until it has been copied.
 #[derive(Clone, Copy)]
 pub struct View<'a> {
     start: *const u8,
     len: usize,
+    is_uncached: bool,
     borrow: PhantomData<&'a [u8]>,
 }
 
@@ -21,7 +24,13 @@ impl<'a> View<'a> {
     /// The bytes must be initialised, and stay readable for `'a`.
     #[inline(always)]
     pub unsafe fn new(start: *const u8, len: usize) -> Self {
-        Self { start, len, borrow: PhantomData }
+        Self { start, len, is_uncached: false, borrow: PhantomData }
+    }
+
+    /// The same bytes, to be copied as those that lie in main memory alone.
+    #[inline(always)]
+    pub fn uncached(self, is_uncached: bool) -> Self {
+        Self { is_uncached, ..self }
     }
 
     #[inline(always)]
@@ -66,14 +75,20 @@ impl<'a> View<'a> {
     #[inline(always)]
     pub unsafe fn copy_to(self, to: *mut u8) {
         // SAFETY: the view is readable, and the caller vouches for the rest.
-        unsafe { copy(self.start, to, self.len) }
+        unsafe {
+            if self.is_uncached {
+                copy_from_memory(self.start, to, self.len)
+            } else {
+                copy(self.start, to, self.len)
+            }
+        }
     }
 }
 
 impl<'a> From<&'a [u8]> for View<'a> {
     #[inline(always)]
     fn from(bytes: &'a [u8]) -> Self {
-        Self { start: bytes.as_ptr(), len: bytes.len(), borrow: PhantomData }
+        Self { start: bytes.as_ptr(), len: bytes.len(), is_uncached: false, borrow: PhantomData }
     }
 }
 

@@ -149,6 +149,8 @@ impl Resource {
     /// The size from which a rendezvous' extra round trip costs under a fifth of the transfer.
     pub(crate) fn eager_limit(&self) -> usize {
         let in_flight = 2.0 * self.latency.as_secs_f64() * self.bandwidth as f64;
-        ((5.0 * in_flight) as usize).next_power_of_two().clamp(64 << 10, 256 << 10)
+        // A ring also runs empty, and one core then waits for the other's first and last chunk.
+        let refill = if self.kind == Transport::Shm { 2 * self.frame_limit } else { 0 };
+        ((5.0 * (in_flight + refill as f64)) as usize).next_power_of_two().clamp(64 << 10, 256 << 10)
     }
 }

@@ -6,6 +6,7 @@ mod doorbell;
 #[cfg(all(test, loom))]
 mod models;
 mod ring;
+mod route;
 #[cfg(all(test, not(loom)))]
 mod tests;
 
@@ -18,13 +19,15 @@ use std::{
 use doorbell::{Doorbell, FENCED, FRAMES, SPACE};
 pub use ring::INLINE;
 use ring::{BULK, Consumer, Memory, Place, Producer, SLOTS, SMALL, SPILLED_WORDS, fits_slot};
+use route::{Route, Router};
 
 use crate::{
-    memory::{Source, View, prefetch_to_write},
+    memory::{Source, View, can_bypass_caches, copy, copy_to_memory, prefetch_to_write},
     os::{
+        self, barrier,
         mapping::Mapping,
         socket::Socket,
-        sync::{AtomicU32, AtomicU64},
+        sync::{AtomicU32, AtomicU64, Ordering},
     },
     wire::{
         Malformed,
@@ -47,6 +50,7 @@ impl Half {
     const FREED_AT: usize = 0;
     /// Two lines from the cursors, as processors fetch lines in pairs.
     const DOORBELL_AT: usize = 128;
+    const ROUTES_AT: usize = 256;
     const SLOTS_AT: usize = 4096;
     const SMALL_AT: usize = Self::SLOTS_AT + Self::SIZES[SLOTS] as usize * 64;
     const BULK_AT: usize = Self::SMALL_AT + Self::SIZES[SMALL] as usize;
@@ -63,6 +67,13 @@ impl Half {
     fn doorbell(&self) -> Doorbell<'_> {
         // SAFETY: the word is aligned, lies in the mapping and is only ever accessed atomically.
         Doorbell(unsafe { &*self.at(Self::DOORBELL_AT).cast::<AtomicU32>() })
+    }
+
+    /// The classes of blocks that the writer sends through memory. It is only a hint for how to copy them.
+    #[inline(always)]
+    fn routes(&self) -> &AtomicU32 {
+        // SAFETY: as above.
+        unsafe { &*self.at(Self::ROUTES_AT).cast() }
     }
 
     /// Where a frame's words and its payload lie. The ring keeps both within this half.
@@ -121,9 +132,16 @@ pub fn open(mapping: Mapping, socket: Option<Socket>, is_dialler: bool, is_fence
     if is_fenced {
         outgoing.doorbell().ask(FENCED);
     }
+    let router = (socket.is_some() && can_bypass_caches()).then(Box::default);
     let link = Arc::new(Link { _mapping: mapping, socket });
-    let writer =
-        Writer { producer: Producer::default(), outgoing, incoming, link: link.clone(), nudged_at: 0 };
+    let writer = Writer {
+        producer: Producer::default(),
+        outgoing,
+        incoming,
+        link: link.clone(),
+        nudged_at: 0,
+        router,
+    };
     (writer, Reader { consumer: Consumer::default(), incoming, outgoing, link })
 }
 
@@ -133,6 +151,7 @@ pub struct Writer {
     incoming: Half,
     link: Arc<Link>,
     nudged_at: u64,
+    router: Option<Box<Router>>,
 }
 
 impl Writer {
@@ -148,13 +167,42 @@ impl Writer {
                 .iter()
                 .enumerate()
                 .for_each(|(index, word)| words_at.cast::<u64>().add(index).write(word.to_le()));
-            payload.copy_to(payload_at);
+            match payload.run().filter(|_| payload.len() >= route::LEAST) {
+                Some(from) => self.copy_block(from, payload_at, payload.len()),
+                None => payload.copy_to(payload_at),
+            }
         }
         self.producer.commit(&self.outgoing, head, place);
         if self.outgoing.doorbell().must_ring(FRAMES) {
             self.link.ring();
         }
         true
+    }
+
+    /// # Safety
+    /// As for [`copy`], and `to` must be aligned to a cache line, as a block's payload is.
+    #[inline(never)]
+    unsafe fn copy_block(&mut self, from: *const u8, to: *mut u8, len: usize) {
+        let (route, is_timed) =
+            self.router.as_mut().map_or((Route::Caches, false), |router| router.next(len));
+        // Stores count only once they have left the processor's queue.
+        let clock = || {
+            barrier::full();
+            os::now()
+        };
+        let start = is_timed.then(clock);
+        // SAFETY: the caller vouches for the bytes.
+        unsafe {
+            match route {
+                Route::Caches => copy(from, to, len),
+                Route::Memory => copy_to_memory(from, to, len),
+            }
+        }
+        if let (Some(start), Some(router)) = (start, &mut self.router)
+            && let Some(routes) = router.record(len, clock() - start)
+        {
+            self.outgoing.routes().store(routes, Ordering::Relaxed);
+        }
     }
 
     /// True if a barrier and another look must follow.
@@ -257,12 +305,16 @@ impl Unread<'_> {
     #[inline(always)]
     pub fn frame(&self) -> Frame<'_> {
         let (head, (words, payload)) = (self.head, self.reader.incoming.parts(self.head, self.place));
+        let len = head.payload_len();
+        let is_uncached = !fits_slot(head)
+            && len >= route::LEAST
+            && self.reader.incoming.routes().load(Ordering::Relaxed) >> route::class(len) & 1 != 0;
         // SAFETY: `locate` kept both within the mapping, which the reader keeps alive.
         unsafe {
             Frame {
                 head,
                 words: View::new(words, head.words_len()),
-                payload: View::new(payload, head.payload_len()),
+                payload: View::new(payload, len).uncached(is_uncached),
             }
         }
     }

@@ -9,7 +9,7 @@ use proptest::{collection::vec, prelude::*};
 use super::{Half, MAX_PAYLOAD, PAIR_LEN, Reader, open};
 use crate::{
     memory::Source,
-    os::{mapping::Mapping, seeded},
+    os::{mapping::Mapping, seeded, sync::Ordering},
     wire::frame::{Head, Kind, Mode},
 };
 
@@ -32,8 +32,14 @@ proptest! {
     #![proptest_config(seeded(40))]
 
     #[test]
-    fn the_ring_is_a_queue(bursts in vec((0..16usize, lengths(), 0..600usize, 0..600usize), 1..24)) {
+    fn the_ring_is_a_queue(
+        bursts in vec((0..16usize, lengths(), 0..600usize, 0..600usize), 1..24),
+        through_memory in any::<u32>(),
+    ) {
         let (mut writer, mut reader) = open(Mapping::create(PAIR_LEN).unwrap().0, None, true, false);
+        // Either route must do, whatever the reader has been told.
+        writer.router = Some(Box::default());
+        writer.outgoing.routes().store(through_memory, Ordering::Relaxed);
         let pattern: Vec<u8> = (0..MAX_PAYLOAD + 251).map(|at| (at % 251) as u8).collect();
         let (mut model, mut number) = (VecDeque::new(), 0u32);
         for (word_count, len, writes, reads) in bursts {
