@@ -230,10 +230,23 @@ def perftest_figures(
     sender, receiver = map(str, sorted(os.sched_getaffinity(0))[:2])
     with tempfile.NamedTemporaryFile("w") as batch:
         for size, count in counts.items():
-            print(f"{size}B -t {test} -s {size} -n {count} -w {count // 10 + 1}", file=batch, flush=True)
-        program: Words = [PEERS / "ucx_perftest", "-p", str(PERFTEST_PORT), "-b", batch.name, "-c"]
+            print(
+                f"{size}B -t {test} -s {size} -n {count} -w {count // 10 + 1}",
+                file=batch,
+                flush=True,
+            )
+        program: Words = [
+            PEERS / "ucx_perftest",
+            "-p",
+            str(PERFTEST_PORT),
+            "-b",
+            batch.name,
+            "-c",
+        ]
         with subprocess.Popen(
-            [*LIMITS, *program, receiver], env=environment(UCX_TLS=allowed), stdout=subprocess.DEVNULL
+            [*LIMITS, *program, receiver],
+            env=environment(UCX_TLS=allowed),
+            stdout=subprocess.DEVNULL,
         ) as server:
             try:
                 while server.poll() is None and not is_listening(PERFTEST_PORT):
@@ -243,7 +256,9 @@ def perftest_figures(
             finally:
                 server.terminate()
     rates = [float(line.split()[-1]) for line in output.splitlines()[-len(counts) :]]
-    bandwidths = [float(line.split()[-3]) for line in output.splitlines()[-len(counts) :]]
+    bandwidths = [
+        float(line.split()[-3]) for line in output.splitlines()[-len(counts) :]
+    ]
     # Each column is rounded, so each figure comes from the one with the most digits.
     rates = [
         rate if rate > 100 * bandwidth else bandwidth * (1 << 20) / size

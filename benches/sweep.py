@@ -66,7 +66,11 @@ def perftest(transport: str, test: str, unit: str) -> dict[str, Sweep]:
         return {}
     each, for_a_byte = PERFTEST_COSTS[transport]
     counts = {size: max(int(SECONDS / (each + size * for_a_byte)), 3) for size in SIZES}
-    return {"ucx_perftest": partial(programs.perftest_figures, transport, test, counts, unit)}
+    return {
+        "ucx_perftest": partial(
+            programs.perftest_figures, transport, test, counts, unit
+        )
+    }
 
 
 def panels(transport: str) -> list[Panel]:
