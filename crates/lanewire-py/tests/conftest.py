@@ -2,6 +2,7 @@
 
 import faulthandler
 import os
+import signal
 import sys
 
 import pytest
@@ -10,6 +11,8 @@ import pytest
 for name in [name for name in os.environ if name.startswith("LANEWIRE_")]:
     del os.environ[name]
 os.environ["LANEWIRE_DEVICES"] = "lo"
+# A shell starts its background jobs with Ctrl-C ignored, and those processes would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 import lanewire
 from support import Pair
