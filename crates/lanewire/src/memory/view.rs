@@ -10,10 +10,12 @@ use super::uncached::copy_from_memory;
 #[derive(Clone, Copy)]
 pub struct View<'a> {
     start: *const u8,
-    len: usize,
-    is_uncached: bool,
+    /// The length, and [`UNCACHED`]. A third word would keep every small message's view out of registers.
+    extent: usize,
     borrow: PhantomData<&'a [u8]>,
 }
+
+const UNCACHED: usize = 1 << (usize::BITS - 1);
 
 #[derive(Clone, Copy)]
 #[repr(C, packed)]
@@ -24,18 +26,18 @@ impl<'a> View<'a> {
     /// The bytes must be initialised, and stay readable for `'a`.
     #[inline(always)]
     pub unsafe fn new(start: *const u8, len: usize) -> Self {
-        Self { start, len, is_uncached: false, borrow: PhantomData }
+        Self { start, extent: len, borrow: PhantomData }
     }
 
     /// The same bytes, to be copied as those that lie in main memory alone.
     #[inline(always)]
     pub fn uncached(self, is_uncached: bool) -> Self {
-        Self { is_uncached, ..self }
+        Self { extent: self.extent | if is_uncached { UNCACHED } else { 0 }, ..self }
     }
 
     #[inline(always)]
     pub fn len(self) -> usize {
-        self.len
+        self.extent & !UNCACHED
     }
 
     #[inline(always)]
@@ -46,17 +48,17 @@ impl<'a> View<'a> {
     /// The first `count` bytes, or all if there are fewer, and the rest.
     #[inline(always)]
     pub fn split(self, count: usize) -> (Self, Self) {
-        let count = count.min(self.len);
+        let count = count.min(self.len());
         (
-            Self { len: count, ..self },
-            Self { start: self.start.wrapping_add(count), len: self.len - count, ..self },
+            Self { extent: self.extent & UNCACHED | count, ..self },
+            Self { start: self.start.wrapping_add(count), extent: self.extent - count, ..self },
         )
     }
 
     /// The little-endian word at this index, or 0 past the end.
     #[inline(always)]
     pub fn word(self, index: usize) -> u64 {
-        if index >= self.len / 8 {
+        if index >= self.len() / 8 {
             return 0;
         }
         // SAFETY: the word lies inside the view. The read is volatile, so that the value that was checked is the one used.
@@ -76,10 +78,10 @@ impl<'a> View<'a> {
     pub unsafe fn copy_to(self, to: *mut u8) {
         // SAFETY: the view is readable, and the caller vouches for the rest.
         unsafe {
-            if self.is_uncached {
-                copy_from_memory(self.start, to, self.len)
+            if self.extent & UNCACHED != 0 {
+                copy_from_memory(self.start, to, self.len())
             } else {
-                copy(self.start, to, self.len)
+                copy(self.start, to, self.len())
             }
         }
     }
@@ -88,7 +90,7 @@ impl<'a> View<'a> {
 impl<'a> From<&'a [u8]> for View<'a> {
     #[inline(always)]
     fn from(bytes: &'a [u8]) -> Self {
-        Self { start: bytes.as_ptr(), len: bytes.len(), is_uncached: false, borrow: PhantomData }
+        Self { start: bytes.as_ptr(), extent: bytes.len(), borrow: PhantomData }
     }
 }
 

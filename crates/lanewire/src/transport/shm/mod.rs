@@ -157,8 +157,41 @@ pub struct Writer {
 impl Writer {
     #[inline(always)]
     pub fn write(&mut self, head: Head, words: &[u64], payload: Source<'_>) -> bool {
-        assert!(payload.len() <= MAX_PAYLOAD && words.len() < 16);
-        let head = head.sized(words.len(), payload.len());
+        if payload.len() >= route::LEAST {
+            return self.write_long(head, words, payload);
+        }
+        // SAFETY: the place has room for the payload.
+        self.write_frame(
+            head,
+            words,
+            payload.len(),
+            #[inline(always)]
+            |_, to| unsafe { payload.copy_to(to) },
+        )
+    }
+
+    #[inline(never)]
+    fn write_long(&mut self, head: Head, words: &[u64], payload: Source<'_>) -> bool {
+        // SAFETY: the place has room for the payload, and one so long lies in a block.
+        self.write_frame(head, words, payload.len(), |writer, to| unsafe {
+            match payload.run() {
+                Some(from) => writer.copy_block(from, to, payload.len()),
+                None => payload.copy_to(to),
+            }
+        })
+    }
+
+    /// `fill` gets the place of the payload's `len` bytes.
+    #[inline(always)]
+    fn write_frame(
+        &mut self,
+        head: Head,
+        words: &[u64],
+        len: usize,
+        fill: impl FnOnce(&mut Self, *mut u8),
+    ) -> bool {
+        assert!(len <= MAX_PAYLOAD && words.len() < 16);
+        let head = head.sized(words.len(), len);
         let Some(place) = self.producer.reserve(&self.outgoing, head) else { return false };
         let (words_at, payload_at) = self.outgoing.parts(head, place);
         // SAFETY: the ring reserved room for a frame of these lengths, and words are aligned in it.
@@ -167,11 +200,8 @@ impl Writer {
                 .iter()
                 .enumerate()
                 .for_each(|(index, word)| words_at.cast::<u64>().add(index).write(word.to_le()));
-            match payload.run().filter(|_| payload.len() >= route::LEAST) {
-                Some(from) => self.copy_block(from, payload_at, payload.len()),
-                None => payload.copy_to(payload_at),
-            }
         }
+        fill(self, payload_at);
         self.producer.commit(&self.outgoing, head, place);
         if self.outgoing.doorbell().must_ring(FRAMES) {
             self.link.ring();
@@ -181,7 +211,6 @@ impl Writer {
 
     /// # Safety
     /// As for [`copy`], and `to` must be aligned to a cache line, as a block's payload is.
-    #[inline(never)]
     unsafe fn copy_block(&mut self, from: *const u8, to: *mut u8, len: usize) {
         let (route, is_timed) =
             self.router.as_mut().map_or((Route::Caches, false), |router| router.next(len));
