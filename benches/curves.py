@@ -96,7 +96,7 @@ def table(panels: list[Curves]) -> str:
     return markdown(["size", *(panel.name for panel in panels)], rows)
 
 
-WIDTH, HEIGHT, COLUMNS = 330, 250, 3
+WIDTH, HEIGHT, COLUMNS = 350, 250, 3
 
 
 def plot_panel(panel: Curves, left: int, top: int) -> list[str]:
@@ -107,7 +107,7 @@ def plot_panel(panel: Curves, left: int, top: int) -> list[str]:
         ]
     powers = [math.log10(value) for line in lines.values() for value in line]
     low, high = math.floor(min(powers)), math.ceil(max(powers))
-    left, top, right, bottom = left + 60, top + 28, left + WIDTH - 24, top + HEIGHT - 30
+    left, top, right, bottom = left + 76, top + 28, left + WIDTH - 24, top + HEIGHT - 30
 
     def x(at: int) -> int:
         return round(left + at / (len(SIZES) - 1) * (right - left))
