@@ -54,7 +54,7 @@ impl Router {
     #[inline(always)]
     fn sample(&self, class: usize) -> Option<(Route, usize)> {
         let at = usize::from(self.blocks[class].wrapping_sub(TIMED_FROM));
-        (at < 2 * SAMPLES).then(|| (if at < SAMPLES { Route::Caches } else { Route::Memory }, at % SAMPLES))
+        (at < 2 * SAMPLES).then_some((if at < SAMPLES { Route::Caches } else { Route::Memory }, at % SAMPLES))
     }
 
     /// Takes the time of the block that [`next`](Self::next) was last asked about. Gives the classes that go through
