@@ -20,7 +20,7 @@ use super::{
 };
 use crate::{
     error::{Error, Result},
-    memory::{Element, Layout, Span, bytes_of, bytes_of_mut, racy_copy},
+    memory::{Element, Layout, Span, bytes_of, bytes_of_mut, is_sharing_slow, racy_copy, take_lines},
     region::{Backing, Key, Rights},
 };
 
@@ -177,6 +177,14 @@ impl Region {
         source.copy_into(0, layout.len(), &target.select(layout)?, 0);
         fence(Ordering::Acquire);
         Ok(())
+    }
+
+    /// Makes bytes that are of no more use quick for another core to write again. They lose their values.
+    pub(crate) fn recycle(&self, offset: usize, len: usize) {
+        if let Some(start) = self.backing.locate(offset, len).ok().filter(|_| is_sharing_slow()) {
+            // SAFETY: the bytes were located in the region.
+            unsafe { take_lines(start, len) };
+        }
     }
 
     /// Copies `values` to the bytes from `offset` on.

@@ -339,6 +339,14 @@ impl Worker {
 impl Turn<'_> {
     #[inline(never)]
     fn wait_apart(&mut self, op: OpId) {
+        let spins = self.spins();
+        if !self.engine.fill_sole_receive(op, spins) {
+            self.wait_in_turns(op);
+        }
+    }
+
+    #[inline(never)]
+    fn wait_in_turns(&mut self, op: OpId) {
         self.wait_for(op);
     }
 }

@@ -214,7 +214,13 @@ impl Faces {
             }
             take(face.number, &self.region, face.slots[parity])?;
         }
-        self.faces[..count].iter_mut().for_each(|face| face.steps += 1);
+        let own = self.group.peers()[self.group.rank()];
+        for face in &mut self.faces[..count] {
+            if face.peer != own {
+                self.region.recycle(face.slots[face.next_step().0], face.len);
+            }
+            face.steps += 1;
+        }
         self.started = None;
         Ok(())
     }

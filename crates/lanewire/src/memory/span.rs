@@ -7,13 +7,17 @@ use std::{
     sync::Arc,
 };
 
-use super::{Layout, View, copy, layout::Shape, prefetch, prefetch_to_write, racy_copy};
+use super::{
+    Layout, View, copy, layout::Shape, lines::racy_copy_to_memory, prefetch, prefetch_to_write, racy_copy,
+};
 use crate::error::{Error, Result};
 
 /// Runs this long are worth a system call's attention, or a look-up in another layout, one by one.
 const LONG_RUN: usize = 2048;
 /// So much of the next run is fetched while one is copied.
 const FETCHED_AHEAD: usize = 1024;
+/// A transfer this long fits no cache, so its runs are written past them.
+const BEYOND_CACHES: usize = 32 << 20;
 
 /// The bytes of one transfer, in order. Making a span is the unsafe step; every access is then kept within it.
 #[derive(Clone)]
@@ -142,6 +146,7 @@ impl Span {
                 bytes.copy_to(self.base.add(at))
             } else {
                 self.scatter(at, bytes.start(), bytes.len());
+                bytes.take_lines();
             }
         }
     }
@@ -227,17 +232,22 @@ impl Span {
         } else if self.has_long_runs() {
             // Each copy waits until the next has been asked for, as the processor cannot guess where that lies.
             let mut waiting = (ptr::null::<u8>(), ptr::null_mut::<u8>(), 0);
+            let bypasses = self.len.max(target.len) >= BEYOND_CACHES;
             let copy = |(from, to, len)| {
                 if len != 0 {
                     // SAFETY: each pair of runs lies within the two spans.
-                    unsafe { racy_copy(from, to, len) }
+                    unsafe {
+                        if bypasses { racy_copy_to_memory(from, to, len) } else { racy_copy(from, to, len) }
+                    }
                 }
             };
             self.for_each_run(from, len, |mut start, len| {
                 target.for_each_run(at, len, |to, len| {
                     for line in (0..len.min(FETCHED_AHEAD)).step_by(64) {
                         prefetch(start.wrapping_add(line));
-                        prefetch_to_write(to.wrapping_add(line));
+                        if !bypasses {
+                            prefetch_to_write(to.wrapping_add(line));
+                        }
                     }
                     copy(mem::replace(&mut waiting, (start, to, len)));
                     start = start.wrapping_add(len);

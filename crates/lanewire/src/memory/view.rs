@@ -3,19 +3,22 @@
 
 use std::{marker::PhantomData, ptr};
 
-use super::uncached::copy_from_memory;
+use super::lines::{LINE, copy_and_take, copy_from_memory};
 
 /// Bytes that can be copied out but never lent as a slice, because a peer may be able to write them. Only one that
 /// breaks the protocol does, and then tears a payload, on which nothing is decided until it has been copied.
 #[derive(Clone, Copy)]
 pub struct View<'a> {
     start: *const u8,
-    /// The length, and [`UNCACHED`]. A third word would keep every small message's view out of registers.
+    /// The length, and [`WAYS`]. A third word would keep every small message's view out of registers.
     extent: usize,
     borrow: PhantomData<&'a [u8]>,
 }
 
 const UNCACHED: usize = 1 << (usize::BITS - 1);
+const TAKEN: usize = UNCACHED >> 1;
+/// How the bytes are best copied, if not plainly.
+const WAYS: usize = UNCACHED | TAKEN;
 
 #[derive(Clone, Copy)]
 #[repr(C, packed)]
@@ -31,13 +34,22 @@ impl<'a> View<'a> {
 
     /// The same bytes, to be copied as those that lie in main memory alone.
     #[inline(always)]
-    pub fn uncached(self, is_uncached: bool) -> Self {
-        Self { extent: self.extent | if is_uncached { UNCACHED } else { 0 }, ..self }
+    pub fn uncached(self) -> Self {
+        Self { extent: self.extent | UNCACHED, ..self }
+    }
+
+    /// The same bytes, whose lines are to leave other cores' caches as they are copied.
+    ///
+    /// # Safety
+    /// The bytes must also be writable, and no other thread of this process may use them.
+    #[inline(always)]
+    pub unsafe fn taken(self) -> Self {
+        Self { extent: self.extent | TAKEN, ..self }
     }
 
     #[inline(always)]
     pub fn len(self) -> usize {
-        self.extent & !UNCACHED
+        self.extent & !WAYS
     }
 
     #[inline(always)]
@@ -50,7 +62,7 @@ impl<'a> View<'a> {
     pub fn split(self, count: usize) -> (Self, Self) {
         let count = count.min(self.len());
         (
-            Self { extent: self.extent & UNCACHED | count, ..self },
+            Self { extent: self.extent & WAYS | count, ..self },
             Self { start: self.start.wrapping_add(count), extent: self.extent - count, ..self },
         )
     }
@@ -65,6 +77,17 @@ impl<'a> View<'a> {
         u64::from_le(unsafe { self.start.add(index * 8).cast::<Unaligned>().read_volatile() }.0)
     }
 
+    /// Does for a [`taken`](Self::taken) view what [`copy_to`](Self::copy_to) would, once it was read in another way.
+    #[inline(always)]
+    pub fn take_lines(self) {
+        if self.extent & TAKEN != 0 {
+            for at in (0..self.len()).step_by(LINE).map(|at| self.start.wrapping_add(at).cast_mut()) {
+                // SAFETY: the byte lies in the view, which is writable, and it keeps its value.
+                unsafe { at.write_volatile(at.read_volatile()) };
+            }
+        }
+    }
+
     /// Copies as many bytes as fit.
     #[inline(always)]
     pub fn copy_into(self, to: &mut [u8]) {
@@ -76,12 +99,12 @@ impl<'a> View<'a> {
     /// `to` must be writable for the view's length, and not overlap it.
     #[inline(always)]
     pub unsafe fn copy_to(self, to: *mut u8) {
-        // SAFETY: the view is readable, and the caller vouches for the rest.
+        // SAFETY: the view is readable, and writable if it is to be taken. The caller vouches for the rest.
         unsafe {
-            if self.extent & UNCACHED != 0 {
-                copy_from_memory(self.start, to, self.len())
-            } else {
-                copy(self.start, to, self.len())
+            match self.extent & WAYS {
+                0 => copy(self.start, to, self.len()),
+                TAKEN => copy_and_take(self.start.cast_mut(), to, self.len()),
+                _ => copy_from_memory(self.start, to, self.len()),
             }
         }
     }

@@ -26,6 +26,7 @@ mod reserved;
 mod resume;
 mod send;
 mod session;
+mod shortcut;
 mod sleep;
 mod stats;
 mod tasks;

@@ -14,11 +14,9 @@ use crate::{
     memory::{Held, Landing, Payload, Source, Span, View},
     message::{Endpoint, Pattern, Status},
     os,
-    transport::Inlet,
     wire::{
         Malformed,
         frame::{Mode, Reason},
-        trace,
     },
 };
 
@@ -31,58 +29,6 @@ pub enum Sink {
 pub const OUT_OF_MEMORY: Malformed = Malformed("its message could not be kept, as memory has run out here");
 
 impl Engine {
-    /// Receives a whole message that has come or is about to, without an operation. It looks at its ring up to
-    /// `spins` times, and gives up at the first thing that is out of the ordinary. With `SHORT`, a message must
-    /// also fit its slot, which makes for much less code.
-    #[inline(always)]
-    pub fn receive_now<const SHORT: bool>(
-        &mut self,
-        pattern: &Pattern,
-        buffer: &mut [u8],
-        spins: u32,
-    ) -> Option<Status> {
-        if !SHORT && !self.unmatched.is_empty() {
-            return self.receive_held(pattern, buffer);
-        }
-        if !(self.unmatched.is_empty() & self.posted.is_empty() && self.is_calm()) {
-            return None;
-        }
-        let slot =
-            if pattern.source == Endpoint::ANY { self.next_busy_ring(spins)? } else { pattern.source.slot() };
-        let peer = self.peers.get_mut(slot)?;
-        let Inlet::Ring(ring) = peer.inlet.as_deref_mut()? else { return None };
-        let oldest = ring.await_frame(spins).filter(|oldest| !SHORT || oldest.fits_slot())?;
-        let unread = ring.open(oldest).ok()?;
-        let frame = unread.frame();
-        let status = frame.whole_tagged(peer.endpoint)?;
-        if !pattern.matches(&status)
-            || status.len > buffer.len()
-            || trace::is_on()
-            || !peer.grant.spend(status.len)
-        {
-            return None;
-        }
-        frame.payload.copy_into(buffer);
-        unread.release();
-        peer.counters.count_received(status.len);
-        self.pool += cost(status.len);
-        if peer.grant.is_low() {
-            self.renew_grant(slot);
-            self.pump_all();
-        }
-        Some(status)
-    }
-
-    #[inline]
-    fn receive_held(&mut self, pattern: &Pattern, buffer: &mut [u8]) -> Option<Status> {
-        let position = self.unmatched.find(pattern)?;
-        let Body::Held(bytes) = &self.unmatched.at(position).body else { return None };
-        buffer.get_mut(..bytes.len())?.copy_from_slice(bytes);
-        let arrival = self.unmatched.take(position);
-        self.refund(arrival.status.len, arrival.is_charged);
-        Some(arrival.status)
-    }
-
     /// Starts a receive that may write to `sink` until the operation is done.
     #[inline(always)]
     pub fn start_receive(&mut self, pattern: &Pattern, sink: Sink, timeout: Option<Duration>) -> OpId {
@@ -184,9 +130,14 @@ impl Engine {
 
     #[inline(always)]
     fn fill_receive(&mut self, index: usize, status: Status, payload: View<'_>) {
+        self.ops[index].sink.write(0, payload);
+        self.finish_receive(index, status);
+    }
+
+    #[inline(always)]
+    pub(super) fn finish_receive(&mut self, index: usize, status: Status) {
         let (order, op) = (self.tick(), &mut self.ops[index]);
         (op.status, op.arrival) = (status, order);
-        op.sink.write(0, payload);
         self.complete(index);
     }
 

@@ -43,6 +43,12 @@ impl Posted {
         self.len == 0
     }
 
+    /// Whether there is one receive, which is at hand.
+    #[inline(always)]
+    pub fn is_sole(&self) -> bool {
+        self.len == 1 && self.recent.len() == 1
+    }
+
     pub fn len(&self) -> usize {
         self.len
     }

@@ -12,6 +12,7 @@ mod tests;
 
 use std::{
     hint,
+    ops::Range,
     ptr::{self, NonNull},
     sync::Arc,
 };
@@ -22,7 +23,9 @@ use ring::{BULK, Consumer, Memory, Place, Producer, SLOTS, SMALL, SPILLED_WORDS,
 use route::{Route, Router};
 
 use crate::{
-    memory::{Source, View, can_bypass_caches, copy, copy_to_memory, prefetch_to_write},
+    memory::{
+        Source, View, can_bypass_caches, copy, copy_to_memory, is_sharing_slow, prefetch_to_write, take_lines,
+    },
     os::{
         self, barrier,
         mapping::Mapping,
@@ -38,6 +41,9 @@ use crate::{
 pub const MAX_PAYLOAD: usize = Half::BULK_LIMIT;
 /// The size of a pair's mapping. Only the pages that have carried frames take memory.
 pub const PAIR_LEN: usize = 2 * Half::LEN;
+
+/// After a block of such a length, the writer takes the lines for another like it, while the peer works on this one.
+const WORTH_FORESEEING: Range<usize> = 192..2048;
 
 /// One direction of a mapping: a page of control words, the slots and the two areas.
 #[derive(Clone, Copy)]
@@ -76,10 +82,15 @@ impl Half {
         unsafe { &*self.at(Self::ROUTES_AT).cast() }
     }
 
+    #[inline(always)]
+    fn behind_head(self, place: Place) -> *mut u8 {
+        self.at(Self::SLOTS_AT + place.slot * 64 + 8)
+    }
+
     /// Where a frame's words and its payload lie. The ring keeps both within this half.
     #[inline(always)]
     fn parts(self, head: Head, place: Place) -> (*mut u8, *mut u8) {
-        let in_slot = self.at(Self::SLOTS_AT + place.slot * 64 + 8);
+        let in_slot = self.behind_head(place);
         let Some(block) = place.block else { return (in_slot, in_slot.wrapping_add(head.words_len())) };
         let in_area = self.at(if block.area == BULK { Self::BULK_AT } else { Self::SMALL_AT } + block.offset);
         if head.words_len() > INLINE {
@@ -132,7 +143,8 @@ pub fn open(mapping: Mapping, socket: Option<Socket>, is_dialler: bool, is_fence
     if is_fenced {
         outgoing.doorbell().ask(FENCED);
     }
-    let router = (socket.is_some() && can_bypass_caches()).then(Box::default);
+    let takes_lines = socket.is_some() && is_sharing_slow();
+    let router = (socket.is_some() && can_bypass_caches()).then(|| Box::new(Router::new(takes_lines)));
     let link = Arc::new(Link { _mapping: mapping, socket });
     let writer = Writer {
         producer: Producer::default(),
@@ -141,8 +153,9 @@ pub fn open(mapping: Mapping, socket: Option<Socket>, is_dialler: bool, is_fence
         link: link.clone(),
         nudged_at: 0,
         router,
+        takes_lines,
     };
-    (writer, Reader { consumer: Consumer::default(), incoming, outgoing, link })
+    (writer, Reader { consumer: Consumer::default(), incoming, outgoing, link, takes_lines })
 }
 
 pub struct Writer {
@@ -152,12 +165,13 @@ pub struct Writer {
     link: Arc<Link>,
     nudged_at: u64,
     router: Option<Box<Router>>,
+    takes_lines: bool,
 }
 
 impl Writer {
     #[inline(always)]
     pub fn write(&mut self, head: Head, words: &[u64], payload: Source<'_>) -> bool {
-        if payload.len() >= route::LEAST {
+        if payload.len() >= WORTH_FORESEEING.start {
             return self.write_long(head, words, payload);
         }
         // SAFETY: the place has room for the payload.
@@ -172,13 +186,23 @@ impl Writer {
 
     #[inline(never)]
     fn write_long(&mut self, head: Head, words: &[u64], payload: Source<'_>) -> bool {
+        let (len, mut is_plain) = (payload.len(), true);
         // SAFETY: the place has room for the payload, and one so long lies in a block.
-        self.write_frame(head, words, payload.len(), |writer, to| unsafe {
+        let is_written = self.write_frame(head, words, len, |writer, to| unsafe {
             match payload.run() {
-                Some(from) => writer.copy_block(from, to, payload.len()),
+                Some(from) => is_plain = writer.copy_block(from, to, len),
                 None => payload.copy_to(to),
             }
-        })
+        });
+        let head = head.sized(words.len(), len);
+        if is_written & is_plain & self.takes_lines
+            && WORTH_FORESEEING.contains(&len)
+            && let Some(place) = self.producer.foresee::<Half>(head)
+        {
+            // SAFETY: the reader has freed this block, which has room for such a payload.
+            unsafe { take_lines(self.outgoing.parts(head, place).1, len) };
+        }
+        is_written
     }
 
     /// `fill` gets the place of the payload's `len` bytes.
@@ -209,9 +233,12 @@ impl Writer {
         true
     }
 
+    /// True if the block went through the caches, and was not timed.
+    ///
     /// # Safety
     /// As for [`copy`], and `to` must be aligned to a cache line, as a block's payload is.
-    unsafe fn copy_block(&mut self, from: *const u8, to: *mut u8, len: usize) {
+    #[inline(always)]
+    unsafe fn copy_block(&mut self, from: *const u8, to: *mut u8, len: usize) -> bool {
         let (route, is_timed) =
             self.router.as_mut().map_or((Route::Caches, false), |router| router.next(len));
         // Stores count only once they have left the processor's queue.
@@ -227,11 +254,11 @@ impl Writer {
                 Route::Memory => copy_to_memory(from, to, len),
             }
         }
-        if let (Some(start), Some(router)) = (start, &mut self.router)
-            && let Some(routes) = router.record(len, clock() - start)
-        {
-            self.outgoing.routes().store(routes, Ordering::Relaxed);
+        if let Some(router) = &mut self.router {
+            start.inspect(|&start| router.record(len, clock() - start));
+            router.news().inspect(|&routes| self.outgoing.routes().store(routes, Ordering::Relaxed));
         }
+        route == Route::Caches && !is_timed
     }
 
     /// True if a barrier and another look must follow.
@@ -266,6 +293,8 @@ pub struct Reader {
     incoming: Half,
     outgoing: Half,
     link: Arc<Link>,
+    /// Whether it stores to the lines that it has read, so that the writer will not find them shared.
+    takes_lines: bool,
 }
 
 /// The head of a ring's oldest frame.
@@ -335,22 +364,26 @@ impl Unread<'_> {
     pub fn frame(&self) -> Frame<'_> {
         let (head, (words, payload)) = (self.head, self.reader.incoming.parts(self.head, self.place));
         let len = head.payload_len();
-        let is_uncached = !fits_slot(head)
-            && len >= route::LEAST
-            && self.reader.incoming.routes().load(Ordering::Relaxed) >> route::class(len) & 1 != 0;
         // SAFETY: `locate` kept both within the mapping, which the reader keeps alive.
-        unsafe {
-            Frame {
-                head,
-                words: View::new(words, head.words_len()),
-                payload: View::new(payload, len).uncached(is_uncached),
+        let (words, mut payload) = unsafe { (View::new(words, head.words_len()), View::new(payload, len)) };
+        if !fits_slot(head) && len >= route::LEAST {
+            if self.reader.incoming.routes().load(Ordering::Relaxed) >> route::class(len) & 1 != 0 {
+                payload = payload.uncached();
+            } else if self.reader.takes_lines {
+                // SAFETY: the mapping is writable, and the block is this reader's until it is released.
+                payload = unsafe { payload.taken() };
             }
         }
+        Frame { head, words, payload }
     }
 
     #[inline(always)]
     pub fn release(self) {
-        let Reader { consumer, incoming, outgoing, link } = self.reader;
+        let Reader { consumer, incoming, outgoing, link, takes_lines } = self.reader;
+        if *takes_lines {
+            // SAFETY: the slot is still this reader's, and no view of it outlives `self`. The head is not touched.
+            unsafe { take_lines(incoming.behind_head(self.place), 1) };
+        }
         if consumer.release(incoming, self.place) && outgoing.doorbell().must_ring(SPACE) {
             link.ring();
         }

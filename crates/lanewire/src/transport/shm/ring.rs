@@ -89,6 +89,13 @@ impl Producer {
         has_room.then_some(place)
     }
 
+    /// Where a frame would lie, if its block is known to be free.
+    #[inline(always)]
+    pub fn foresee<M: Memory>(&self, head: Head) -> Option<Place> {
+        let place = place::<M>(&self.next, head);
+        place.block.is_some_and(|block| block.end <= self.limit[block.area]).then_some(place)
+    }
+
     #[inline(always)]
     fn reaches<M: Memory>(&mut self, memory: &M, which: usize, end: u64) -> bool {
         end <= self.limit[which] || {

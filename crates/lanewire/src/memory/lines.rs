@@ -1,0 +1,156 @@
+//! Copies that decide where their cache lines end up.
+#![allow(unsafe_code)]
+
+#[cfg(target_arch = "x86_64")]
+use std::arch::{asm, x86_64::__cpuid};
+use std::{ptr, sync::LazyLock};
+
+use super::racy_copy;
+
+pub const LINE: usize = 64;
+
+/// Whether the copies here are any different from a plain one.
+#[inline]
+pub fn can_bypass_caches() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return is_x86_feature_detected!("avx");
+    #[cfg(not(target_arch = "x86_64"))]
+    false
+}
+
+/// Whether a store to a line that this core shares with another takes far longer than one to a line that it lacks.
+/// Zen 4 fetches many missing lines at once, but few shared ones. Zen 3 is of the same family.
+pub fn is_sharing_slow() -> bool {
+    // A hypervisor takes microseconds to answer.
+    static IS_SLOW: LazyLock<bool> = LazyLock::new(|| {
+        #[cfg(target_arch = "x86_64")]
+        #[allow(unused_unsafe, reason = "older compilers need it")]
+        // SAFETY: every x86-64 processor has these two leaves.
+        return unsafe {
+            &__cpuid(0).ebx.to_le_bytes() == b"Auth" && __cpuid(1).eax >> 20 & 0xff == 0x19 - 0xf
+        };
+        #[cfg(not(target_arch = "x86_64"))]
+        false
+    });
+    *IS_SLOW
+}
+
+/// Loads each whole line into `ymm0` and `ymm1`, runs `each` on it, and at last runs `end`.
+macro_rules! copy_lines {
+    ($from:ident, $to:ident, $len:ident, each: $($each:literal),+ $(; end: $end:literal)?) => {{
+        let lines = in_whole_lines($len);
+        #[cfg(target_arch = "x86_64")]
+        if lines != 0 {
+            asm!(
+                "2:",
+                "vmovdqu ymm0, [rsi + rdx]",
+                "vmovdqu ymm1, [rsi + rdx + 32]",
+                $($each,)+
+                "add rdx, 64",
+                "jnz 2b",
+                $($end,)?
+                "vzeroupper",
+                in("rsi") $from.add(lines), in("rdi") $to.add(lines), inout("rdx") lines.wrapping_neg() => _,
+                clobber_abi("C"), options(nostack),
+            );
+        }
+        ptr::copy_nonoverlapping($from.add(lines), $to.add(lines), $len - lines);
+    }};
+}
+
+/// Copies with non-temporal stores. They are ordered before any later store.
+///
+/// # Safety
+/// As for [`ptr::copy_nonoverlapping`], and `to` must be aligned to 64 bytes.
+pub unsafe fn copy_to_memory(from: *const u8, to: *mut u8, len: usize) {
+    // SAFETY: the processor has AVX, the stores are aligned, and both copies lie within the `len` bytes.
+    unsafe {
+        copy_lines!(from, to, len, each: "vmovntdq [rdi + rdx], ymm0", "vmovntdq [rdi + rdx + 32], ymm1"; end: "sfence")
+    }
+}
+
+/// As [`racy_copy`], and past the caches where the bytes are whole lines at their target.
+///
+/// # Safety
+/// As for [`racy_copy`].
+#[inline]
+pub unsafe fn racy_copy_to_memory(from: *const u8, to: *mut u8, len: usize) {
+    // SAFETY: whole lines are copied by assembly alone, which any race or overlap only tears.
+    unsafe {
+        if to.addr().is_multiple_of(LINE) && in_whole_lines(len) == len {
+            copy_to_memory(from, to, len)
+        } else {
+            racy_copy(from, to, len)
+        }
+    }
+}
+
+/// Copies bytes that are in no cache. `memcpy` would use `rep movsb`, which reads those at half the speed on AMD.
+///
+/// # Safety
+/// As for [`ptr::copy_nonoverlapping`].
+#[inline(never)]
+pub unsafe fn copy_from_memory(from: *const u8, to: *mut u8, len: usize) {
+    // SAFETY: the processor has AVX, and both copies lie within the `len` bytes.
+    unsafe { copy_lines!(from, to, len, each: "vmovdqu [rdi + rdx], ymm0", "vmovdqu [rdi + rdx + 32], ymm1") }
+}
+
+/// Copies bytes, and takes their lines away from all other cores, by storing back a word of each.
+///
+/// # Safety
+/// As for [`ptr::copy_nonoverlapping`], and `from` must be writable too.
+#[inline(never)]
+pub unsafe fn copy_and_take(from: *mut u8, to: *mut u8, len: usize) {
+    // SAFETY: the processor has AVX, and all loads and stores lie within the `len` bytes.
+    unsafe {
+        copy_lines!(from, to, len,
+            each: "vmovdqu [rdi + rdx], ymm0", "vmovdqu [rdi + rdx + 32], ymm1", "vmovd [rsi + rdx], xmm0")
+    }
+}
+
+/// Takes the lines of bytes that hold nothing away from all other cores. A prefetch would leave shared ones alone.
+///
+/// # Safety
+/// The bytes must be writable.
+#[inline(always)]
+pub unsafe fn take_lines(start: *mut u8, len: usize) {
+    // SAFETY: each store lies within the `len` bytes.
+    (0..len).step_by(LINE).for_each(|at| unsafe { start.add(at).write_volatile(0) });
+}
+
+/// How many of `len` bytes the assembly takes.
+#[inline(always)]
+fn in_whole_lines(len: usize) -> usize {
+    if can_bypass_caches() { len / LINE * LINE } else { 0 }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+
+    #[repr(align(64))]
+    struct Lines([u8; 512]);
+
+    #[test]
+    fn all_copies_move_exactly_their_bytes() {
+        let pattern: Vec<u8> = (0..512).map(|at| (at % 251 + 1) as u8).collect();
+        for (shift, len) in [0, 1, 16].into_iter().flat_map(|shift| (0..400).map(move |len| (shift, len))) {
+            let (mut block, mut back, mut taken) = (Lines([0; 512]), [0; 512], [0; 512]);
+            // SAFETY: all buffers are longer than the shift and the length together.
+            unsafe {
+                copy_to_memory(pattern[shift..].as_ptr(), block.0.as_mut_ptr(), len);
+                copy_and_take(block.0.as_mut_ptr(), taken[shift..].as_mut_ptr(), len);
+                copy_from_memory(block.0.as_ptr(), back[shift..].as_mut_ptr(), len);
+            }
+            assert!(taken == back);
+            assert!(block.0[..len] == pattern[shift..][..len] && back[shift..][..len] == block.0[..len]);
+            assert!(
+                block.0[len..]
+                    .iter()
+                    .chain(&back[..shift])
+                    .chain(&back[shift + len..])
+                    .all(|&byte| byte == 0)
+            );
+        }
+    }
+}
