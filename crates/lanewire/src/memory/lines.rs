@@ -85,12 +85,13 @@ pub unsafe fn racy_copy_to_memory(from: *const u8, to: *mut u8, len: usize) {
     }
 }
 
-/// Copies bytes that are in no cache. `memcpy` would use `rep movsb`, which reads those at half the speed on AMD.
+/// A plain loop. `memcpy` would use `rep movsb`, which on AMD reads uncached bytes at half the speed, and crawls at some
+/// distances between source and target.
 ///
 /// # Safety
 /// As for [`ptr::copy_nonoverlapping`].
 #[inline(never)]
-pub unsafe fn copy_from_memory(from: *const u8, to: *mut u8, len: usize) {
+pub unsafe fn copy_by_lines(from: *const u8, to: *mut u8, len: usize) {
     // SAFETY: the processor has AVX, and both copies lie within the `len` bytes.
     unsafe { copy_lines!(from, to, len, each: "vmovdqu [rdi + rdx], ymm0", "vmovdqu [rdi + rdx + 32], ymm1") }
 }
@@ -140,7 +141,7 @@ mod tests {
             unsafe {
                 copy_to_memory(pattern[shift..].as_ptr(), block.0.as_mut_ptr(), len);
                 copy_and_take(block.0.as_mut_ptr(), taken[shift..].as_mut_ptr(), len);
-                copy_from_memory(block.0.as_ptr(), back[shift..].as_mut_ptr(), len);
+                copy_by_lines(block.0.as_ptr(), back[shift..].as_mut_ptr(), len);
             }
             assert!(taken == back);
             assert!(block.0[..len] == pattern[shift..][..len] && back[shift..][..len] == block.0[..len]);

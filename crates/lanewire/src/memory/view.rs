@@ -3,7 +3,7 @@
 
 use std::{marker::PhantomData, ptr};
 
-use super::lines::{LINE, copy_and_take, copy_from_memory};
+use super::lines::{LINE, copy_and_take, copy_by_lines};
 
 /// Bytes that can be copied out but never lent as a slice, because a peer may be able to write them. Only one that
 /// breaks the protocol does, and then tears a payload, on which nothing is decided until it has been copied.
@@ -104,7 +104,7 @@ impl<'a> View<'a> {
             match self.extent & WAYS {
                 0 => copy(self.start, to, self.len()),
                 TAKEN => copy_and_take(self.start.cast_mut(), to, self.len()),
-                _ => copy_from_memory(self.start, to, self.len()),
+                _ => copy_by_lines(self.start, to, self.len()),
             }
         }
     }

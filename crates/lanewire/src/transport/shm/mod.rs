@@ -12,7 +12,6 @@ mod tests;
 
 use std::{
     hint,
-    ops::Range,
     ptr::{self, NonNull},
     sync::Arc,
 };
@@ -24,7 +23,8 @@ use route::{Route, Router};
 
 use crate::{
     memory::{
-        Source, View, can_bypass_caches, copy, copy_to_memory, is_sharing_slow, prefetch_to_write, take_lines,
+        Source, View, can_bypass_caches, copy, copy_by_lines, copy_to_memory, is_sharing_slow,
+        prefetch_to_write, take_lines,
     },
     os::{
         self, barrier,
@@ -42,8 +42,10 @@ pub const MAX_PAYLOAD: usize = Half::BULK_LIMIT;
 /// The size of a pair's mapping. Only the pages that have carried frames take memory.
 pub const PAIR_LEN: usize = 2 * Half::LEN;
 
-/// After a block of such a length, the writer takes the lines for another like it, while the peer works on this one.
-const WORTH_FORESEEING: Range<usize> = 192..2048;
+/// From this length on, it matters which core holds the lines of a payload.
+const LONG: usize = 192;
+/// After a shorter one than this, the writer takes the lines for another like it, while the peer works on this one.
+const FORESEEN_BELOW: usize = 2048;
 
 /// One direction of a mapping: a page of control words, the slots and the two areas.
 #[derive(Clone, Copy)]
@@ -171,7 +173,7 @@ pub struct Writer {
 impl Writer {
     #[inline(always)]
     pub fn write(&mut self, head: Head, words: &[u64], payload: Source<'_>) -> bool {
-        if payload.len() >= WORTH_FORESEEING.start {
+        if payload.len() >= LONG {
             return self.write_long(head, words, payload);
         }
         // SAFETY: the place has room for the payload.
@@ -196,7 +198,7 @@ impl Writer {
         });
         let head = head.sized(words.len(), len);
         if is_written & is_plain & self.takes_lines
-            && WORTH_FORESEEING.contains(&len)
+            && len < FORESEEN_BELOW
             && let Some(place) = self.producer.foresee::<Half>(head)
         {
             // SAFETY: the reader has freed this block, which has room for such a payload.
@@ -250,6 +252,7 @@ impl Writer {
         // SAFETY: the caller vouches for the bytes.
         unsafe {
             match route {
+                Route::Caches if self.takes_lines => copy_by_lines(from, to, len),
                 Route::Caches => copy(from, to, len),
                 Route::Memory => copy_to_memory(from, to, len),
             }
@@ -366,8 +369,10 @@ impl Unread<'_> {
         let len = head.payload_len();
         // SAFETY: `locate` kept both within the mapping, which the reader keeps alive.
         let (words, mut payload) = unsafe { (View::new(words, head.words_len()), View::new(payload, len)) };
-        if !fits_slot(head) && len >= route::LEAST {
-            if self.reader.incoming.routes().load(Ordering::Relaxed) >> route::class(len) & 1 != 0 {
+        if !fits_slot(head) && len >= LONG {
+            if len >= route::LEAST
+                && self.reader.incoming.routes().load(Ordering::Relaxed) >> route::class(len) & 1 != 0
+            {
                 payload = payload.uncached();
             } else if self.reader.takes_lines {
                 // SAFETY: the mapping is writable, and the block is this reader's until it is released.
