@@ -32,7 +32,7 @@ pub fn is_sharing_slow() -> bool {
         #[cfg(not(target_arch = "x86_64"))]
         false
     });
-    *IS_SLOW
+    *IS_SLOW && can_bypass_caches()
 }
 
 /// Loads each whole line into `ymm0` and `ymm1`, runs `each` on it, and at last runs `end`.

@@ -113,7 +113,8 @@ impl<'a> View<'a> {
 impl<'a> From<&'a [u8]> for View<'a> {
     #[inline(always)]
     fn from(bytes: &'a [u8]) -> Self {
-        Self { start: bytes.as_ptr(), extent: bytes.len(), borrow: PhantomData }
+        // No slice is that long, but the compiler cannot know.
+        Self { start: bytes.as_ptr(), extent: bytes.len() & !WAYS, borrow: PhantomData }
     }
 }
 

@@ -45,7 +45,7 @@ pub const PAIR_LEN: usize = 2 * Half::LEN;
 /// From this length on, it matters which core holds the lines of a payload.
 const LONG: usize = 192;
 /// After a shorter one than this, the writer takes the lines for another like it, while the peer works on this one.
-const FORESEEN_BELOW: usize = 2048;
+const FORESEEN_BELOW: usize = 4096;
 
 /// One direction of a mapping: a page of control words, the slots and the two areas.
 #[derive(Clone, Copy)]
@@ -146,7 +146,7 @@ pub fn open(mapping: Mapping, socket: Option<Socket>, is_dialler: bool, is_fence
         outgoing.doorbell().ask(FENCED);
     }
     let takes_lines = socket.is_some() && is_sharing_slow();
-    let router = (socket.is_some() && can_bypass_caches()).then(|| Box::new(Router::new(takes_lines)));
+    let router = (socket.is_some() && !takes_lines && can_bypass_caches()).then(Box::default);
     let link = Arc::new(Link { _mapping: mapping, socket });
     let writer = Writer {
         producer: Producer::default(),
@@ -188,16 +188,17 @@ impl Writer {
 
     #[inline(never)]
     fn write_long(&mut self, head: Head, words: &[u64], payload: Source<'_>) -> bool {
-        let (len, mut is_plain) = (payload.len(), true);
+        let len = payload.len();
         // SAFETY: the place has room for the payload, and one so long lies in a block.
         let is_written = self.write_frame(head, words, len, |writer, to| unsafe {
             match payload.run() {
-                Some(from) => is_plain = writer.copy_block(from, to, len),
+                Some(from) if writer.takes_lines => copy_by_lines(from, to, len),
+                Some(from) => writer.route_block(from, to, len),
                 None => payload.copy_to(to),
             }
         });
         let head = head.sized(words.len(), len);
-        if is_written & is_plain & self.takes_lines
+        if is_written & self.takes_lines
             && len < FORESEEN_BELOW
             && let Some(place) = self.producer.foresee::<Half>(head)
         {
@@ -235,14 +236,14 @@ impl Writer {
         true
     }
 
-    /// True if the block went through the caches, and was not timed.
-    ///
     /// # Safety
     /// As for [`copy`], and `to` must be aligned to a cache line, as a block's payload is.
-    #[inline(always)]
-    unsafe fn copy_block(&mut self, from: *const u8, to: *mut u8, len: usize) -> bool {
-        let (route, is_timed) =
-            self.router.as_mut().map_or((Route::Caches, false), |router| router.next(len));
+    unsafe fn route_block(&mut self, from: *const u8, to: *mut u8, len: usize) {
+        let (route, is_timed) = self
+            .router
+            .as_mut()
+            .filter(|_| len >= route::LEAST)
+            .map_or((Route::Caches, false), |router| router.next(len));
         // Stores count only once they have left the processor's queue.
         let clock = || {
             barrier::full();
@@ -252,16 +253,15 @@ impl Writer {
         // SAFETY: the caller vouches for the bytes.
         unsafe {
             match route {
-                Route::Caches if self.takes_lines => copy_by_lines(from, to, len),
                 Route::Caches => copy(from, to, len),
                 Route::Memory => copy_to_memory(from, to, len),
             }
         }
-        if let Some(router) = &mut self.router {
-            start.inspect(|&start| router.record(len, clock() - start));
-            router.news().inspect(|&routes| self.outgoing.routes().store(routes, Ordering::Relaxed));
+        if let (Some(start), Some(router)) = (start, &mut self.router)
+            && let Some(routes) = router.record(len, clock() - start)
+        {
+            self.outgoing.routes().store(routes, Ordering::Relaxed);
         }
-        route == Route::Caches && !is_timed
     }
 
     /// True if a barrier and another look must follow.
@@ -370,13 +370,13 @@ impl Unread<'_> {
         // SAFETY: `locate` kept both within the mapping, which the reader keeps alive.
         let (words, mut payload) = unsafe { (View::new(words, head.words_len()), View::new(payload, len)) };
         if !fits_slot(head) && len >= LONG {
-            if len >= route::LEAST
+            if self.reader.takes_lines {
+                // SAFETY: the mapping is writable, and the block is this reader's until it is released.
+                payload = unsafe { payload.taken() };
+            } else if len >= route::LEAST
                 && self.reader.incoming.routes().load(Ordering::Relaxed) >> route::class(len) & 1 != 0
             {
                 payload = payload.uncached();
-            } else if self.reader.takes_lines {
-                // SAFETY: the mapping is writable, and the block is this reader's until it is released.
-                payload = unsafe { payload.taken() };
             }
         }
         Frame { head, words, payload }

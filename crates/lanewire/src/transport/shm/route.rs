@@ -7,18 +7,15 @@
 use std::time::Duration;
 
 /// Shorter blocks always go through the caches.
-pub const LEAST: usize = 512;
-const CLASSES: usize = 7;
+pub const LEAST: usize = 1 << 10;
+const CLASSES: usize = 6;
 /// Each way is timed this often in a round, and its median counts.
 const SAMPLES: usize = 3;
-/// The blocks of one round. The timing comes a whole lap of the ring into it, when its pages have been touched.
-const ROUND: u16 = 2048;
-const TIMED_FROM: u16 = 128;
+/// The blocks of one round. The timing comes so late in it that the ring's pages have been touched.
+const ROUND: u16 = 1024;
+const TIMED_FROM: u16 = 96;
 /// Memory must be so many times as quick to write, as its reader then has further to go.
 const MARGIN: u32 = 2;
-/// Where the reader takes the lines, blocks from this length move as fast through the caches between any two cores. Shorter ones
-/// cost their reader the same either way.
-const ALWAYS_TAKEN: usize = 16 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Route {
@@ -34,33 +31,19 @@ pub fn class(len: usize) -> usize {
 
 #[derive(Default)]
 pub struct Router {
-    reader_takes_lines: bool,
     /// A bit for each class that goes through memory.
     through_memory: u32,
-    /// Those bits, as the reader last heard of them.
-    told: u32,
     blocks: [u16; CLASSES],
     /// Nanoseconds for each KiB: by class, route and sample.
     times: [[[u16; SAMPLES]; 2]; CLASSES],
 }
 
 impl Router {
-    pub fn new(reader_takes_lines: bool) -> Self {
-        Self { reader_takes_lines, ..Self::default() }
-    }
-
     /// The route of the next block, and whether its copy is to be timed.
     #[inline(always)]
     pub fn next(&mut self, len: usize) -> (Route, bool) {
-        if len < LEAST || (self.reader_takes_lines && len >= ALWAYS_TAKEN) {
-            return (Route::Caches, false);
-        }
         let class = class(len);
         self.blocks[class] = (self.blocks[class] + 1) % ROUND;
-        // Only lines that the reader has taken show what the caches would cost.
-        if self.reader_takes_lines && self.blocks[class] == 0 {
-            self.through_memory &= !(1 << class);
-        }
         match self.sample(class) {
             Some((route, _)) => (route, true),
             None if self.through_memory >> class & 1 != 0 => (Route::Memory, false),
@@ -74,24 +57,18 @@ impl Router {
         (at < 2 * SAMPLES).then_some((if at < SAMPLES { Route::Caches } else { Route::Memory }, at % SAMPLES))
     }
 
-    /// Takes the time of the block that [`next`](Self::next) was last asked about.
-    pub fn record(&mut self, len: usize, time: Duration) {
+    /// Takes the time of the block that [`next`](Self::next) was last asked about. Gives the classes that go through
+    /// memory, if they have changed.
+    pub fn record(&mut self, len: usize, time: Duration) -> Option<u32> {
         let class = class(len);
-        let (Some((route, sample)), times) = (self.sample(class), &mut self.times[class]) else { return };
+        let ((route, sample), times) = (self.sample(class)?, &mut self.times[class]);
         times[route as usize][sample] = (time.as_nanos() * 1024 / len as u128).try_into().unwrap_or(u16::MAX);
-        if (route, sample) == (Route::Memory, SAMPLES - 1) {
-            let [caches, memory] =
-                times.map(|mut times| u32::from(*times.select_nth_unstable(SAMPLES / 2).1));
-            let margin = if self.reader_takes_lines { 1 } else { MARGIN };
-            self.through_memory =
-                self.through_memory & !(1 << class) | u32::from(caches > margin * memory) << class;
+        if (route, sample) != (Route::Memory, SAMPLES - 1) {
+            return None;
         }
-    }
-
-    /// The classes that go through memory, if they have changed.
-    #[inline(always)]
-    pub fn news(&mut self) -> Option<u32> {
-        (std::mem::replace(&mut self.told, self.through_memory) != self.told).then_some(self.told)
+        let [caches, memory] = times.map(|mut times| u32::from(*times.select_nth_unstable(SAMPLES / 2).1));
+        let chosen = self.through_memory & !(1 << class) | u32::from(caches > MARGIN * memory) << class;
+        (std::mem::replace(&mut self.through_memory, chosen) != chosen).then_some(chosen)
     }
 }
 
@@ -115,7 +92,7 @@ mod tests {
 
     #[test]
     fn each_size_follows_its_own_times_as_they_change() {
-        let (router, most) = (&mut Router::new(false), usize::from(ROUND) - SAMPLES);
+        let (router, most) = (&mut Router::default(), usize::from(ROUND) - SAMPLES);
         assert_eq!(round(router, 4096, costs(500, 400)), SAMPLES);
         round(router, 4096, costs(3000, 400));
         assert_eq!(round(router, 4096, costs(3000, 400)), most);
@@ -125,16 +102,9 @@ mod tests {
     }
 
     #[test]
-    fn long_blocks_stay_in_the_caches_of_a_reader_that_takes_lines() {
-        let router = &mut Router::new(true);
-        assert_eq!(round(router, ALWAYS_TAKEN, costs(3000, 400)), 0);
-        assert!(round(router, ALWAYS_TAKEN - 1, costs(500, 400)) > SAMPLES);
-    }
-
-    #[test]
     fn one_interrupted_copy_decides_nothing() {
         let mut interruption = Some(u64::MAX);
         let nanos = |route| interruption.take().unwrap_or(costs(500, 400)(route));
-        assert_eq!(round(&mut Router::new(false), 4096, nanos), SAMPLES);
+        assert_eq!(round(&mut Router::default(), 4096, nanos), SAMPLES);
     }
 }

@@ -6,7 +6,7 @@ use std::os::fd::AsFd;
 
 use proptest::{collection::vec, prelude::*};
 
-use super::{Half, MAX_PAYLOAD, PAIR_LEN, Reader, Router, open};
+use super::{Half, MAX_PAYLOAD, PAIR_LEN, Reader, open};
 use crate::{
     memory::Source,
     os::{mapping::Mapping, seeded, sync::Ordering},
@@ -35,12 +35,12 @@ proptest! {
     fn the_ring_is_a_queue(
         bursts in vec((0..16usize, lengths(), 0..600usize, 0..600usize), 1..24),
         through_memory in any::<u32>(),
-        takes_lines in any::<bool>(),
+        takes_lines in any::<[bool; 2]>(),
     ) {
         let (mut writer, mut reader) = open(Mapping::create(PAIR_LEN).unwrap().0, None, true, false);
         // Either route must do, whatever the reader has been told.
-        writer.router = Some(Box::new(Router::new(takes_lines)));
-        (writer.takes_lines, reader.takes_lines) = (takes_lines, takes_lines);
+        writer.router = Some(Box::default());
+        [writer.takes_lines, reader.takes_lines] = takes_lines;
         writer.outgoing.routes().store(through_memory, Ordering::Relaxed);
         let pattern: Vec<u8> = (0..MAX_PAYLOAD + 251).map(|at| (at % 251) as u8).collect();
         let (mut model, mut number) = (VecDeque::new(), 0u32);
