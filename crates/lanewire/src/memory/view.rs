@@ -1,7 +1,7 @@
 //! Read access to bytes that may lie in a peer's reach, and the copy that all small messages take.
 #![allow(unsafe_code)]
 
-use std::{marker::PhantomData, ptr};
+use std::{hint, marker::PhantomData, ptr};
 
 use super::lines::{LINE, copy_and_take, copy_by_lines};
 
@@ -113,8 +113,9 @@ impl<'a> View<'a> {
 impl<'a> From<&'a [u8]> for View<'a> {
     #[inline(always)]
     fn from(bytes: &'a [u8]) -> Self {
-        // No slice is that long, but the compiler cannot know.
-        Self { start: bytes.as_ptr(), extent: bytes.len() & !WAYS, borrow: PhantomData }
+        // SAFETY: no address space holds so long a slice. Saying so spares its copy the look at the way.
+        unsafe { hint::assert_unchecked(bytes.len() < TAKEN) };
+        Self { start: bytes.as_ptr(), extent: bytes.len(), borrow: PhantomData }
     }
 }
 
