@@ -53,14 +53,22 @@ impl Engine {
         {
             return false;
         }
-        let fill = |ops: &Ops, payload: View<'_>| ops[id.index()].sink.write(0, payload);
-        let finish = |engine: &mut Self, status| {
-            engine.posted.take_oldest();
-            engine.finish_receive(id.index(), status);
-        };
-        self.take_from_ring::<false>(&pattern, room, spins, fill, finish).is_some()
+        let filled = self.take_from_ring::<false>(
+            &pattern,
+            room,
+            spins,
+            #[inline(always)]
+            |ops, payload| ops[id.index()].sink.write(0, payload),
+            #[inline(always)]
+            |engine, status| {
+                engine.posted.take_oldest();
+                engine.finish_receive(id.index(), status);
+            },
+        );
+        filled.is_some()
     }
 
+    /// `finish` runs once the message has left the ring, and before anything else can happen.
     #[inline(always)]
     fn take_from_ring<const SHORT: bool>(
         &mut self,

@@ -2,7 +2,7 @@
 
 use proptest::{collection::vec, prelude::*, sample::Index};
 
-use super::Span;
+use super::{BEYOND_CACHES, Span};
 use crate::{memory::Layout, os::seeded};
 
 /// A layout, and the position of each of its bytes.
@@ -111,5 +111,20 @@ proptest! {
         let layout = Layout::strided(offset, block, &dimensions).ok();
         let expected = expected.filter(|&(len, _)| len <= Layout::MAX_LEN);
         prop_assert_eq!(layout.map(|layout| (layout.len(), layout.extent())), expected);
+    }
+}
+
+#[test]
+fn runs_that_bypass_the_caches_land_at_any_alignment() {
+    const RUN: usize = 4096;
+    let count = BEYOND_CACHES / RUN;
+    let mut source: Vec<_> = (0..BEYOND_CACHES).map(|at| (at % 251) as u8 + 1).collect();
+    // The gaps between the runs lead them through every fourth place in a line.
+    let layout = Layout::strided(0, RUN, &[(count, RUN + 4)]).unwrap();
+    let mut target = vec![0; layout.extent()];
+    let from = span_in(&mut source, &Layout::contiguous(0, BEYOND_CACHES));
+    from.copy_into(0, BEYOND_CACHES, &span_in(&mut target, &layout), 0);
+    for (run, landed) in source.chunks(RUN).zip(target.chunks(RUN + 4)) {
+        assert!(landed[..RUN] == *run && landed[RUN..].iter().all(|&byte| byte == 0));
     }
 }
