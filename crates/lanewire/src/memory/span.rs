@@ -232,7 +232,7 @@ impl Span {
         } else if self.has_long_runs() {
             // Each copy waits until the next has been asked for, as the processor cannot guess where that lies.
             let mut waiting = (ptr::null::<u8>(), ptr::null_mut::<u8>(), 0);
-            let bypasses = self.len.max(target.len) >= BEYOND_CACHES;
+            let bypasses = self.len.max(target.len) >= BEYOND_CACHES && target.has_long_runs();
             let copy = |(from, to, len)| {
                 if len != 0 {
                     // SAFETY: each pair of runs lies within the two spans.

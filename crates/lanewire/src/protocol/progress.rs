@@ -173,6 +173,10 @@ impl Engine {
         self.pump_all();
         self.nudge_stalled(false);
         self.settle_troubles();
+        if !self.notices.is_empty() {
+            // Their callbacks need a whole turn, which a receive straight from a ring would not take.
+            self.expect_events();
+        }
         self.schedule.needs_review = true;
         self.activity != before
     }

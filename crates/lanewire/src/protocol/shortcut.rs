@@ -40,7 +40,8 @@ impl Engine {
         )
     }
 
-    /// Fills the only posted receive as [`receive_now`](Self::receive_now) would, and says whether it did.
+    /// Fills the only posted receive as [`receive_now`](Self::receive_now) would, and says whether it did. With
+    /// several busy rings it does not, as handlers for the others would have to wait.
     #[inline(always)]
     pub fn fill_sole_receive(&mut self, id: OpId, spins: u32) -> bool {
         let op = &self.ops[id.index()];
@@ -49,6 +50,7 @@ impl Engine {
             && !op.allocates
             && self.posted.is_sole()
             && self.works.is_empty()
+            && self.schedule.hot.len() == 1
             && self.is_calm())
         {
             return false;
@@ -61,6 +63,7 @@ impl Engine {
             |ops, payload| ops[id.index()].sink.write(0, payload),
             #[inline(always)]
             |engine, status| {
+                engine.schedule.polls += 1;
                 engine.posted.take_oldest();
                 engine.finish_receive(id.index(), status);
             },
