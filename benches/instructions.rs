@@ -27,7 +27,7 @@ fn send(side: &mut Side, count: u64) -> Result<()> {
 }
 
 fn recv(side: &mut Side, count: u64) -> Result<()> {
-    let (filter, mut number) = (Filter::tag(0).from(side.peer), [0u64]);
+    let (filter, mut number) = (Filter::tag(0).source(side.peer), [0u64]);
     for expected in 0..count {
         side.worker.recv(filter, black_box(&mut number[..]))?;
         assert_eq!(number, [expected]);
@@ -37,7 +37,7 @@ fn recv(side: &mut Side, count: u64) -> Result<()> {
 
 fn start_recv(side: &mut Side, count: u64) -> Result<()> {
     for expected in 0..count {
-        let request = side.worker.start_recv(Filter::tag(0).from(side.peer), [0u64]);
+        let request = side.worker.start_recv(Filter::tag(0).source(side.peer), [0u64]);
         assert_eq!(side.worker.wait(request)?.1, [expected]);
     }
     Ok(())

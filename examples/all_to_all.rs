@@ -12,7 +12,7 @@ fn main() -> lanewire::Result<()> {
     }
     for (from, &peer) in peers.iter().enumerate() {
         let mut message = [0usize; 2];
-        job.recv(Filter::tag(0).from(peer), &mut message)?;
+        job.recv(Filter::tag(0).source(peer), &mut message)?;
         assert_eq!(message, [from, rank]);
     }
     if rank == 0 {

@@ -8,7 +8,7 @@ fn main() -> lanewire::Result<()> {
     let mut worker = lanewire::Context::new()?.worker()?;
     let server = worker.dial(&address)?;
     worker.send(server, 0, text.as_bytes())?;
-    let (_, answer) = worker.recv_payload(lanewire::Filter::tag(0).from(server))?;
+    let (_, answer) = worker.recv_payload(lanewire::Filter::tag(0).source(server))?;
     println!("{}", String::from_utf8_lossy(&answer));
     worker.close()
 }

@@ -49,8 +49,8 @@ fn give(job: &mut Job, cache: &[Region], slots: &[usize]) -> Result<()> {
         layer.write(offset, &contents(page))?;
     }
     let (peer, mut keys, mut free_slots) = (job.peer(1)?, [Key::default(); LAYERS], [0usize; PAGES]);
-    job.recv(Filter::tag(KEYS).from(peer), &mut keys)?;
-    job.recv(Filter::tag(FREE_SLOTS).from(peer), &mut free_slots)?;
+    job.recv(Filter::tag(KEYS).source(peer), &mut keys)?;
+    job.recv(Filter::tag(FREE_SLOTS).source(peer), &mut free_slots)?;
 
     let there = Remote::pages(peer, table(keys, &free_slots))?.notice(LANDED);
     let put = job.start_put_from(&there, Part::pages(table(cache, slots))?);
@@ -64,7 +64,7 @@ fn take(job: &mut Job, cache: &[Region], slots: &[usize]) -> Result<()> {
     let peer = job.peer(0)?;
     job.send(peer, KEYS, &keys)?;
     job.send(peer, FREE_SLOTS, slots)?;
-    job.recv(Filter::tag(LANDED).from(peer), &mut [0u8; 0])?;
+    job.recv(Filter::tag(LANDED).source(peer), &mut [0u8; 0])?;
     cache.iter().zip(keys).try_for_each(|(layer, key)| layer.revoke(key))?;
 
     let mut landed = contents(0);

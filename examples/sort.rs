@@ -121,7 +121,7 @@ fn split(sorted: &[&[u8]], splitters: &[Vec<u8>]) -> Vec<Vec<u8>> {
 fn exchange(job: &mut Job, parts: Vec<Vec<u8>>) -> lanewire::Result<Vec<Payload>> {
     let peers = job.peers()?;
     let receives: Vec<_> =
-        peers.iter().map(|&peer| job.start_recv_payload(Filter::tag(0).from(peer))).collect();
+        peers.iter().map(|&peer| job.start_recv_payload(Filter::tag(0).source(peer))).collect();
     let sends: Vec<_> = peers.iter().zip(parts).map(|(&peer, part)| job.start_send(peer, 0, part)).collect();
     for send in sends {
         job.wait(send)?;

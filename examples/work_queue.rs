@@ -27,7 +27,7 @@ fn coordinate(job: &mut Job) -> Result<()> {
     // A receive that names its source fails if that dies.
     let helpers = job.peers()?.split_off(1);
     let ends: Vec<_> =
-        helpers.into_iter().map(|helper| job.start_recv_payload(Filter::tag(DONE).from(helper))).collect();
+        helpers.into_iter().map(|helper| job.start_recv_payload(Filter::tag(DONE).source(helper))).collect();
     for (rank, end) in (1..).zip(ends) {
         match job.wait(end) {
             Ok(_) => {}

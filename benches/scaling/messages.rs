@@ -45,7 +45,7 @@ pub const CASES: &[Case] = &[
         let settings =
             Context::builder().ignore_environment().transports("tcp").devices("lo").secret("scaling");
         pair.near = settings.build()?.worker()?;
-        pair.to = pair.near.start_dial(&address.to_string())?;
+        pair.to = pair.near.dial_lazily(&address.to_string())?;
         let sends = start_sends(&mut pair, count);
         scattered(count).for_each(|at| pair.near.cancel(&sends[at]));
         assert_eq!(pair.finish(sends)?, 0);

@@ -59,7 +59,7 @@ pub const CASES: &[Case] = &[
         let counter = pair.near.context().counter()?;
         let start = |value| {
             let mut plan = Plan::new();
-            plan.queue().wait(&counter, value);
+            plan.queue().wait_counter(&counter, value);
             pair.near.start_plan(plan)
         };
         let runs: Vec<_> = (1..=count as u64).map(start).collect();

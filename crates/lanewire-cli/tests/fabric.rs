@@ -122,6 +122,7 @@ fn a_description_cannot_drive_the_terminal() {
 fn no_file_is_lost_to_a_command_that_fails() {
     let folder = Folder::with(&[("ports", PORTS)]);
     folder.run("map ports -o ./ports", 2).fails_with("would replace its own input");
+    folder.run("map ports -o map.html --json", 2).fails_with("has no JSON");
     folder.run("scan -o ports --device no-such-adapter", 2);
     folder.run("scan -o missing/scan --device no-such-adapter", 2).fails_with("missing/scan: No such file");
     assert_eq!(fs::read_to_string(folder.0.path().join("ports")).unwrap(), PORTS);

@@ -146,12 +146,12 @@ pub fn filter(
         (None, None) => Filter::any(),
         (None, Some(_)) => return Err(Fault::invalid("a mask needs a tag to compare with")),
     };
-    let filter = source.map_or(filter, |source| filter.from(source.0)).channel(channel);
+    let filter = source.map_or(filter, |source| filter.source(source.0)).channel(channel);
     Ok(timeout(seconds)?.map_or(filter, |timeout| filter.timeout(timeout)))
 }
 
 pub fn until(value: u64, source: Option<&Endpoint>, seconds: Option<f64>) -> Result<Until> {
-    let until = source.map_or(Until::value(value), |source| Until::value(value).from(source.0));
+    let until = source.map_or(Until::value(value), |source| Until::value(value).source(source.0));
     Ok(timeout(seconds)?.map_or(until, |timeout| until.timeout(timeout)))
 }
 

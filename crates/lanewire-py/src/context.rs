@@ -80,7 +80,7 @@ impl Context {
 
     /// The names of the resources that the settings allow, the cheapest first.
     #[getter]
-    fn resources(&self) -> Vec<&str> {
+    fn resource_names(&self) -> Vec<&str> {
         self.0.resources().iter().map(|resource| resource.name.as_str()).collect()
     }
 

@@ -299,7 +299,11 @@ impl Queue {
     ) -> Result<()> {
         let (counter, until) = (counter.0.clone(), arguments::until(value, source, timeout)?);
         self.add(move |queue| {
-            _ = if each_run { queue.wait_each(&counter, until) } else { queue.wait(&counter, until) }
+            _ = if each_run {
+                queue.wait_counter_each(&counter, until)
+            } else {
+                queue.wait_counter(&counter, until)
+            }
         })
     }
 

@@ -7,7 +7,11 @@ use std::{
 };
 
 use lanewire::{ErrorKind, Layout, Rights};
-use pyo3::{exceptions::PyBufferError, prelude::*, types::PyTuple};
+use pyo3::{
+    exceptions::{PyBufferError, PyValueError},
+    prelude::*,
+    types::PyTuple,
+};
 
 use crate::{
     arguments,
@@ -67,18 +71,27 @@ impl Region {
 impl Region {
     /// A new key for `nbytes` from `offset` on, or for all the rest. Its holders count offsets from there.
     ///
-    /// It allows gets, puts and atomics, less those that are turned off.
-    #[pyo3(signature = (offset=0, nbytes=None, *, read=true, write=true, atomic=true))]
+    /// It allows gets (`read`), puts (`write`) and atomics. If any of the three is given, it allows only those that
+    /// are true. An atomic can both read and overwrite.
+    #[pyo3(signature = (offset=0, nbytes=None, *, read=None, write=None, atomic=None))]
     fn key(
         &self,
         offset: usize,
         nbytes: Option<usize>,
-        read: bool,
-        write: bool,
-        atomic: bool,
+        read: Option<bool>,
+        write: Option<bool>,
+        atomic: Option<bool>,
     ) -> Result<Key> {
+        let allows_all = read.or(write).or(atomic).is_none();
+        let [read, write, atomic] = [read, write, atomic].map(|right| right.unwrap_or(allows_all));
+        if !(read || write || atomic) {
+            return Err(PyValueError::new_err(
+                "this key would allow nothing; name its rights, as in read=True",
+            )
+            .into());
+        }
         if (write || atomic) && !self.is_writable {
-            let text = "this region's buffer is read-only, so its keys need write=False and atomic=False";
+            let text = "this region's buffer is read-only, so its keys can have only read=True";
             return Err(PyBufferError::new_err(text).into());
         }
         let wanted = [(read, Rights::READ), (write, Rights::WRITE), (atomic, Rights::ATOMIC)];

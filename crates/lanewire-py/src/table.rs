@@ -138,7 +138,7 @@ impl Table {
                     .map(|client| client.map(|client| (None, Cargo::Client(client)))),
                 Look::Server(peer) | Look::Peer(peer) => {
                     // A probe tells of a failure, and the peer's first lane of success.
-                    let probed = worker.try_probe(Filter::any().from(peer));
+                    let probed = worker.try_probe(Filter::any().source(peer));
                     let lanes = lanes.get_or_insert_with(|| worker.stats().unwrap_or_default().lanes);
                     let has_lane = lanes.iter().any(|lane| lane.peer == Some(peer));
                     let is_dialled = matches!(look, Look::Server(_));

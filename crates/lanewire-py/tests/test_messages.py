@@ -19,7 +19,7 @@ def test_settings_are_taken_as_python_writes_them():
     )
     assert context.settings["LANEWIRE_PEER_TIMEOUT"] == "2.5s"
     assert context.settings["LANEWIRE_ENCRYPT"] == "1"
-    assert {"shm/memory", "tcp/lo"} <= set(context.resources)
+    assert {"shm/memory", "tcp/lo"} <= set(context.resource_names)
     with pytest.raises(ValueError, match="there is no setting .*transport") as raised:
         lanewire.Context(transport="shm")
     assert isinstance(raised.value, lanewire.ConfigError)

@@ -40,7 +40,7 @@ def test_pages_are_one_transfer(pair, region):
 
 
 def test_keys_are_checked(pair, region):
-    readable, revoked = region.key(16, 8, write=False), region.key()
+    readable, revoked = region.key(16, 8, read=True), region.key()
     region.revoke(revoked)
     region.memory[16:18] = b"hi"
     pair.alice.get(Remote(pair.to_bob, readable), buffer := bytearray(2))
@@ -48,6 +48,10 @@ def test_keys_are_checked(pair, region):
     for key, why in [(readable, "lacks the right"), (revoked, "revoked")]:
         with pytest.raises(PermissionError, match=why):
             pair.alice.put(Remote(pair.to_bob, key), b"x")
+    with pytest.raises(PermissionError, match="lacks the right"):
+        pair.alice.fetch(Remote(pair.to_bob, readable), "replace", 1)
+    with pytest.raises(ValueError, match="allow nothing"):
+        region.key(write=False)
     with pytest.raises(lanewire.DeniedError, match="past the end"):
         pair.alice.get(Remote(pair.to_bob, readable, 7), buffer)
     pair.alice.put(Remote(pair.to_bob, revoked, level="local"), b"x")
@@ -133,7 +137,7 @@ def test_what_can_be_registered(pair, context):
     with context.register(b"constant") as region:
         with pytest.raises(BufferError, match="read-only"):
             region.key()
-        at = Remote(pair.to_bob, region.key(write=False, atomic=False))
+        at = Remote(pair.to_bob, region.key(read=True))
         pair.alice.get(at, buffer := bytearray(8))
         assert (buffer, region.memory.readonly) == (b"constant", True)
     with context.register(tensor := torch.zeros(4)) as region:

@@ -130,7 +130,7 @@ fn exchange(job: &mut Job, seed: u64, round: usize) -> Result<()> {
     }
     for &(other, peer) in &others {
         for (number, len) in lens(other) {
-            let (status, payload) = job.recv_payload(Filter::any().from(peer))?;
+            let (status, payload) = job.recv_payload(Filter::any().source(peer))?;
             assert!(
                 status.tag() == number as u64 && *payload == message(other, rank, number, len),
                 "message {number} of {other}"
@@ -177,7 +177,7 @@ fn everything(seed: u64) -> Report {
         if rank == 0 {
             for (other, peer) in others(&mut job) {
                 let (_, last) =
-                    job.recv_payload(Filter::tag(99).from(peer).timeout(Duration::from_secs(20))).unwrap();
+                    job.recv_payload(Filter::tag(99).source(peer).timeout(Duration::from_secs(20))).unwrap();
                 assert!(*last == message(other, 0, 99, 5000));
             }
             assert_eq!(job.stats().unwrap().unmatched_messages, 0);
@@ -241,7 +241,7 @@ fn a_dead_peer_is_noticed_in_time_and_named() {
             // Its other peers are untouched.
             for (other, peer) in others(&mut job).into_iter().skip(1) {
                 job.send(peer, 7, &[other]).unwrap();
-                job.recv_payload(Filter::tag(7).from(peer)).unwrap();
+                job.recv_payload(Filter::tag(7).source(peer)).unwrap();
             }
         });
     }

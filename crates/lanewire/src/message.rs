@@ -142,7 +142,7 @@ impl Filter {
 
     /// Takes messages from this peer only. The receive then fails if the peer does.
     #[inline]
-    pub const fn from(mut self, source: Endpoint) -> Self {
+    pub const fn source(mut self, source: Endpoint) -> Self {
         self.pattern.source = source;
         self
     }

@@ -53,7 +53,7 @@ pub fn visit(worker: &mut Worker, addresses: &[String]) -> Result<()> {
     for address in addresses {
         let peer = worker.connect(&address.parse()?)?;
         worker.send(peer, GREETING, &[0u64])?;
-        worker.recv(Filter::tag(GREETING).from(peer), &mut [0u64]).context("cannot reach an idle peer")?;
+        worker.recv(Filter::tag(GREETING).source(peer), &mut [0u64]).context("cannot reach an idle peer")?;
     }
     Ok(())
 }

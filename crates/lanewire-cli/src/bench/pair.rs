@@ -66,7 +66,7 @@ impl Pair {
     /// A filter for the other side's messages. Unlike one for any source, it fails if that side dies.
     #[inline(always)]
     pub fn filter(&self, tag: u64) -> Filter {
-        Filter::tag(tag).from(self.peer)
+        Filter::tag(tag).source(self.peer)
     }
 
     /// Runs handlers until `is_done` says so.

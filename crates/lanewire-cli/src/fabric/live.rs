@@ -140,6 +140,9 @@ impl Pkeys {
 pub fn path(ends: &Ends, access: &Access, format: Format) -> Result<bool> {
     let path = access.open(|_| {})?.path(&ends.a, &ends.b, ends.pkey)?;
     let none = || "no path; `lanewire fabric reach` tells why, from a snapshot".into();
-    format.print_either(&path.as_ref().map_or_else(none, ToString::to_string), &path)?;
+    format.print_either(
+        &path.as_ref().map_or_else(none, ToString::to_string),
+        &serde_json::json!({ "path": path }),
+    )?;
     Ok(path.is_some())
 }

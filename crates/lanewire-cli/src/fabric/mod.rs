@@ -145,6 +145,10 @@ fn answer(command: &Command, format: Format) -> Result<bool> {
             return format.print(&diff).map(|()| diff.changes.is_empty());
         }
         Command::Map { input, output } => {
+            ensure!(
+                !format.json,
+                "a map is a page, and has no JSON; `lanewire fabric show --json` gives its data"
+            );
             for source in [&input.file].into_iter().chain(&input.partitions) {
                 ensure!(
                     !is_same_file(source, output),

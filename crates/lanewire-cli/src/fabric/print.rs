@@ -14,7 +14,7 @@ use serde_json::{Serializer, ser::Formatter};
 pub struct Format {
     /// Print JSON
     #[arg(long, global = true)]
-    json: bool,
+    pub json: bool,
 }
 
 impl Format {

@@ -156,7 +156,7 @@ class DefaultSubnet(Agreement):
         self.assertEqual(sum(answers), 64 + (64 - 36) + 16)
 
     def test_a_path_record_has_the_fields_that_saquery_shows(self):
-        path = self.subnet.answer("path", "host1", "0x100051", "--pkey", "0x10")
+        path = self.subnet.answer("path", "host1", "0x100051", "--pkey", "0x10")["path"]
         ends = ["--slid", self.lids["host1"], "--dlid", self.lids["host5"]]
         record = dict(
             re.findall(

@@ -30,7 +30,7 @@ impl State {
         if from == FI_ADDR_UNSPEC || self.capabilities & FI_DIRECTED_RECV == 0 {
             return Ok(filter);
         }
-        Ok(filter.from(self.peers.get(from, &mut self.worker)?))
+        Ok(filter.source(self.peers.get(from, &mut self.worker)?))
     }
 
     #[inline(always)]

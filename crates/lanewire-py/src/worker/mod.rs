@@ -99,7 +99,7 @@ impl Worker {
         // It resolves the name.
         let peer = slf
             .py()
-            .detach(|| hub.enter_detached(|state| Ok(state.worker()?.start_dial(host_and_port)?)))?;
+            .detach(|| hub.enter_detached(|state| Ok(state.worker()?.dial_lazily(host_and_port)?)))?;
         look(slf, way, Look::Server(peer), limit)
     }
 }

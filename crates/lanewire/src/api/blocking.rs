@@ -79,7 +79,7 @@ impl Worker {
     /// worker.send(peer, Envelope::tag(7).data(99), &[1u32, 2, 3])?;
     ///
     /// let mut numbers = [0u32; 8];
-    /// let status = worker.recv(Filter::any().from(peer), &mut numbers)?;
+    /// let status = worker.recv(Filter::any().source(peer), &mut numbers)?;
     /// assert_eq!((status.tag(), status.data(), status.len()), (7, Some(99), 12));
     /// # Ok::<(), lanewire::Error>(())
     /// ```

@@ -64,13 +64,13 @@ impl Worker {
     /// # Ok::<(), lanewire::Error>(())
     /// ```
     pub fn dial(&mut self, host_and_port: &str) -> Result<Endpoint> {
-        let endpoint = self.start_dial(host_and_port)?;
+        let endpoint = self.dial_lazily(host_and_port)?;
         self.wait_connected(endpoint).inspect_err(|_| drop(self.disconnect(endpoint)))?;
         Ok(endpoint)
     }
 
     /// As [`dial`](Self::dial), but waits only for the name to be resolved. Sends queue until wireup ends.
-    pub fn start_dial(&mut self, host_and_port: &str) -> Result<Endpoint> {
+    pub fn dial_lazily(&mut self, host_and_port: &str) -> Result<Endpoint> {
         let addresses = resolve(host_and_port)?;
         self.enter()?.engine.dial(host_and_port.trim(), addresses)
     }

@@ -90,7 +90,7 @@ impl Until {
 
     /// Names the peer whose puts are awaited. The wait then fails if that peer does.
     #[inline]
-    pub const fn from(self, peer: Endpoint) -> Self {
+    pub const fn source(self, peer: Endpoint) -> Self {
         Self { from: peer, ..self }
     }
 

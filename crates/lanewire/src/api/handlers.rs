@@ -362,9 +362,12 @@ pub struct LargeMessage<'a> {
     len: usize,
 }
 
+// Only a payload that is announced can be placed.
+const _: () = assert!(crate::protocol::LARGE <= LargeMessage::THRESHOLD);
+
 impl LargeMessage<'_> {
     /// A payload is large if it has more bytes than this.
-    pub const THRESHOLD: usize = crate::protocol::LARGE;
+    pub const THRESHOLD: usize = 64 << 10;
 
     /// The sender.
     pub fn source(&self) -> Endpoint {

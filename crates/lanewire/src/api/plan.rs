@@ -27,7 +27,7 @@ use crate::{
 /// # let (key, counter_key) = (field.key(.., Rights::ALL)?, landed.key());
 /// let mut plan = Plan::new();
 /// plan.queue().put(Remote::at(peer, key, 1024).counter(counter_key), field.part(..1024)?);
-/// plan.queue().wait_each(&landed, 1024);
+/// plan.queue().wait_counter_each(&landed, 1024);
 ///
 /// for _ in 0..10 {
 ///     worker.run_plan(&mut plan)?;
@@ -137,13 +137,13 @@ impl Queue<'_> {
     }
 
     /// Adds a wait until a counter has reached a value.
-    pub fn wait(&mut self, counter: &Counter, until: impl Into<Until>) -> &mut Self {
+    pub fn wait_counter(&mut self, counter: &Counter, until: impl Into<Until>) -> &mut Self {
         self.add_wait(counter, until.into(), false)
     }
 
     /// Adds a wait for a counter that moves by the same amount in each run: the plan's n-th run waits for n
     /// times the value.
-    pub fn wait_each(&mut self, counter: &Counter, until: impl Into<Until>) -> &mut Self {
+    pub fn wait_counter_each(&mut self, counter: &Counter, until: impl Into<Until>) -> &mut Self {
         self.add_wait(counter, until.into(), true)
     }
 

@@ -103,7 +103,7 @@ impl Remote {
 
     /// Chooses when a put completes. By default that is [`Level::Delivered`]: its bytes have landed. At
     /// [`Level::Local`] it may complete as soon as its buffer is free, and then its error comes from the next
-    /// [`flush`](crate::Worker::flush).
+    /// [`flush`](crate::Worker::flush). A put is not matched, so [`Level::Matched`] counts as `Delivered`.
     #[inline]
     pub fn level(mut self, level: Level) -> Self {
         self.level = level.min(Level::Delivered);

@@ -87,7 +87,8 @@ impl SharedWorker {
         }
     }
 
-    /// Runs a handler at the peer, and gives its reply. If the future is dropped, the handler still runs.
+    /// Runs a handler at the peer, and gives its reply. If the future is dropped, the handler still runs. The payload
+    /// is not handed back, so share one that is needed again, as with an `Arc<[u8]>`.
     pub fn call<'a, T: Element, B>(
         &self,
         to: Endpoint,

@@ -92,7 +92,7 @@ fn a_cancel_ends_once_the_claim_is_dropped(transport: Transport) {
 fn a_receive_times_out_and_loses_nothing(transport: Transport) {
     let mut pair = Pair::new(transport);
     let (from, start) = (pair.to_sender, Instant::now());
-    let filter = Filter::tag(1).from(from).timeout(SOON);
+    let filter = Filter::tag(1).source(from).timeout(SOON);
     let error = failure(pair.receiver().recv(filter, &mut [0u8; 8]), ErrorKind::TimedOut);
     assert!(start.elapsed() >= SOON);
     assert_eq!(error.peer(), Some(from));

@@ -49,7 +49,7 @@ fn a_destructor_that_panics_does_not_keep_a_worker_open(transport: Transport) {
     sender.send(to, 1, b"last").unwrap();
     catch_unwind(AssertUnwindSafe(|| sender.close())).unwrap_err();
     assert_eq!(*receiver.recv_payload(1).unwrap().1, *b"last");
-    failure(receiver.recv_payload(Filter::any().from(from)), ErrorKind::Closed);
+    failure(receiver.recv_payload(Filter::any().source(from)), ErrorKind::Closed);
 }
 
 fn an_endpoint_connects_again_after_a_disconnect(transport: Transport) {
@@ -122,9 +122,9 @@ fn a_disconnect_fails_what_waits_on_both_sides(transport: Transport) {
     let call = pair.sender().start_call(to_receiver, 1, [0u8; 0]);
     let token = pair.next_of(&tokens);
     let unmatched = pair.start_send(1, 1, MIB);
-    let at_sender = pair.sender().start_recv_payload(Filter::tag(2).from(to_receiver));
+    let at_sender = pair.sender().start_recv_payload(Filter::tag(2).source(to_receiver));
     let from_anyone = pair.sender().start_recv_payload(2);
-    let at_receiver = pair.start_recv(Filter::tag(2).from(to_sender), 8);
+    let at_receiver = pair.start_recv(Filter::tag(2).source(to_sender), 8);
     pair.receiver().disconnect(to_sender).unwrap();
 
     assert_eq!(pair.next_of(&closed), to_receiver);
@@ -133,7 +133,7 @@ fn a_disconnect_fails_what_waits_on_both_sides(transport: Transport) {
         failure(pair.sender().wait(unmatched), ErrorKind::Closed),
         failure(pair.sender().wait(at_sender), ErrorKind::Closed),
         failure(pair.sender().send(to_receiver, 1, b""), ErrorKind::Closed),
-        failure(pair.sender().probe(Filter::any().from(to_receiver)), ErrorKind::Closed),
+        failure(pair.sender().probe(Filter::any().source(to_receiver)), ErrorKind::Closed),
     ];
     assert!(errors_at_sender.iter().all(|error| error.peer() == Some(to_receiver)));
     failure(pair.receiver().wait(at_receiver), ErrorKind::Closed);

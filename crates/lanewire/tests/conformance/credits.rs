@@ -100,7 +100,7 @@ fn many_senders_share_one_budget(transport: Transport) {
         // The others' messages fill the budget while one sender is served.
         for &peer in &rank.peers[1..] {
             for seed in 0..300 {
-                assert_pattern(&rank.worker.recv_payload(Filter::tag(1).from(peer)).unwrap().1, seed, LEN);
+                assert_pattern(&rank.worker.recv_payload(Filter::tag(1).source(peer)).unwrap().1, seed, LEN);
             }
         }
         assert_eq!(rank.worker.stats().unwrap().unmatched_bytes, 0);

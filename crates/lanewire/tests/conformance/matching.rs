@@ -99,7 +99,7 @@ fn a_receive_takes_one_source_or_any(transport: Transport) {
         }
         let mut message = [0u64; 2];
         for index in (1..5).rev() {
-            let status = rank.worker.recv(Filter::tag(1).from(rank.peers[index]), &mut message).unwrap();
+            let status = rank.worker.recv(Filter::tag(1).source(rank.peers[index]), &mut message).unwrap();
             assert_eq!((status.source(), message), (rank.peers[index], [index as u64, 0]));
         }
         let mut last = [0; 5];

@@ -146,7 +146,7 @@ impl Player<'_> {
             };
             let message = messages.remove(messages.iter().position(is_match).unwrap());
             let filter = if takes_any_tag { Filter::any() } else { Filter::tag(wanted.tag) };
-            let filter = filter.from(peers[wanted.from]);
+            let filter = filter.source(peers[wanted.from]);
             let (status, bytes) = loop {
                 if let Some(received) = self.try_to_receive(filter, message.len) {
                     break received;

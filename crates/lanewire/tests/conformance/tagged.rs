@@ -74,7 +74,7 @@ fn waiting_messages_match_in_the_order_sent(transport: Transport) {
 
 fn posted_receives_match_in_the_order_posted(transport: Transport) {
     let mut pair = Pair::new(transport);
-    let filters = [Filter::tag(7), Filter::any(), Filter::tag(3).mask(3).from(pair.to_sender)];
+    let filters = [Filter::tag(7), Filter::any(), Filter::tag(3).mask(3).source(pair.to_sender)];
     let receives: Vec<_> =
         zigzag().map(|(seed, len)| pair.start_recv(filters[seed as usize % 3], len)).collect();
     let sends: Vec<_> = zigzag().map(|(seed, len)| pair.start_send(7, seed, len)).collect();
@@ -183,7 +183,7 @@ fn blocking_calls_carry_every_size(transport: Transport) {
             if rank.index == 0 {
                 worker.send(peer, seed, &pattern(seed, len)).unwrap();
             }
-            assert_eq!(worker.recv(Filter::any().from(peer), &mut buffer).unwrap().tag(), seed);
+            assert_eq!(worker.recv(Filter::any().source(peer), &mut buffer).unwrap().tag(), seed);
             assert_pattern(&buffer, seed, len);
             if rank.index == 1 {
                 worker.send(peer, seed, &buffer).unwrap();
@@ -261,7 +261,7 @@ fn all_ranks_dial_each_other_at_once(transport: Transport) {
             }
             for (index, &peer) in (0..).zip(&rank.peers) {
                 for seed in 0..3 {
-                    let (status, bytes) = rank.worker.recv_payload(Filter::any().from(peer)).unwrap();
+                    let (status, bytes) = rank.worker.recv_payload(Filter::any().source(peer)).unwrap();
                     assert_eq!(status.tag(), index);
                     assert_pattern(&bytes, seed, 100);
                 }

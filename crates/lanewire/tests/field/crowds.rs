@@ -1,6 +1,8 @@
 //! Many operations at once, and what those leave behind that nobody waits for any more.
 
-use lanewire::{Envelope, ErrorKind, Group, Job, Operation, Plan, Remote, Rights};
+use std::sync::mpsc;
+
+use lanewire::{Envelope, ErrorKind, Filter, Group, Job, Operation, Plan, Remote, Rights};
 
 use crate::support::{KIB, MIB, Pair, Transport, assert_mentions, eventually, failure, watched};
 
@@ -36,7 +38,7 @@ fn each_of_many_waits_and_plans_ends_at_its_own_value() {
         let mut all: Vec<_> = (0..CROWD).map(|_| None).collect();
         for at in scattered(CROWD) {
             let (counter, value, mut plan) = (&counters[at % 3], at as u64 / 3 + 1, Plan::new());
-            plan.queue().wait(counter, value / 2).wait(counter, value);
+            plan.queue().wait_counter(counter, value / 2).wait_counter(counter, value);
             all[at] = Some((worker.start_wait_counter(counter, value), worker.start_plan(plan)));
         }
         let is_cancelled = |at: usize| !at.is_multiple_of(7);
@@ -56,12 +58,35 @@ fn each_of_many_waits_and_plans_ends_at_its_own_value() {
 }
 
 #[test]
+fn a_sender_that_stays_ahead_does_not_keep_anothers_handler_waiting() {
+    watched(|| {
+        let [mut receiver, mut steady, mut other] = [(); 3].map(|()| Transport::SHM.worker());
+        let (told, heard) = mpsc::channel();
+        receiver.on_message(0, move |_| told.send(()).unwrap());
+        let [(from_steady, source), (from_other, _)] = [&mut steady, &mut other].map(|sender| {
+            let to = sender.connect(&receiver.address()).unwrap();
+            sender.wait_connected(to).unwrap();
+            sender.send(to, 0, &[0u8]).unwrap();
+            (to, receiver.recv(0, &mut [0u8]).unwrap().source())
+        });
+        other.send_active(from_other, 0, &[0u8]).unwrap();
+        // A request that the service thread has ended needs no turn, so one would not do.
+        for _ in 0..20 {
+            let request = receiver.start_recv(Filter::tag(0).source(source), [0u8]);
+            steady.send(from_steady, 0, &[0u8]).unwrap();
+            receiver.wait(request).unwrap();
+        }
+        heard.try_recv().unwrap();
+    });
+}
+
+#[test]
 fn a_wait_ends_once_nothing_can_move_its_counter() {
     watched(|| {
         let mut worker = Transport::SHM.worker();
         let (own, gate) = (worker.connect(&worker.address()).unwrap(), worker.context().counter().unwrap());
         let (region, mut plan) = (worker.context().register(vec![0u8; 8]).unwrap(), Plan::new());
-        plan.queue().wait(&gate, 100).send(own, 1, region.part(..).unwrap());
+        plan.queue().wait_counter(&gate, 100).send(own, 1, region.part(..).unwrap());
         drop(worker.start_plan(plan));
         let [reached, missed] = [8, 9].map(|value| worker.start_wait_counter(&gate, value));
 

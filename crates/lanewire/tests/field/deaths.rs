@@ -38,7 +38,7 @@ fn a_killed_server_fails_every_pending_operation(transport: Transport) {
     echo(&mut worker, to, 8).unwrap();
     server.stop();
     let (receive, from_anyone) =
-        (worker.start_recv_payload(Filter::any().from(to)), worker.start_recv_payload(1));
+        (worker.start_recv_payload(Filter::any().source(to)), worker.start_recv_payload(1));
     let sends = [(Envelope::tag(1), MIB), (Envelope::tag(1).synchronous(), 8)]
         .map(|(envelope, len)| worker.start_send(to, envelope, pattern(1, len)));
     let call = worker.start_call(to, 1, [0u8; 8]);
@@ -73,7 +73,7 @@ fn a_client_killed_in_a_flood_spares_the_others(transport: Transport) {
     };
     let (mut victim, other) = (start_client(), start_client());
     let receive = |server: &mut lanewire::Worker, from, seed| {
-        let received = server.recv_payload(Filter::any().from(from));
+        let received = server.recv_payload(Filter::any().source(from));
         received.map(|(_, bytes)| assert_pattern(&bytes, seed, len_of(seed)))
     };
     (0..1000).for_each(|seed| receive(&mut server, victim.1, seed).unwrap());
@@ -141,8 +141,8 @@ fn a_sender_killed_in_mid_transfer_delivers_no_part(transport: Transport) {
     assert_eq!(failure(worker.wait(receive), ErrorKind::PeerLost).peer(), Some(from));
     assert!(killed.elapsed() < NOTICED_WITHIN);
     // What had arrived whole is still there, and what was only announced is not.
-    assert_eq!(worker.recv_payload(Filter::tag(3).from(from)).unwrap().0.len(), 8);
-    failure(worker.recv_payload(Filter::tag(1).from(from)), ErrorKind::PeerLost);
+    assert_eq!(worker.recv_payload(Filter::tag(3).source(from)).unwrap().0.len(), 8);
+    failure(worker.recv_payload(Filter::tag(1).source(from)), ErrorKind::PeerLost);
     assert_eq!(worker.stats().unwrap().unmatched_bytes, 0);
     transport.assert_used_by(&mut worker);
 }
@@ -166,9 +166,9 @@ fn no_message_takes_the_place_of_one_that_died_with_its_sender(transport: Transp
     sender.hear::<String>();
     sender.kill();
     let from = worker.recv_payload(2).unwrap().0.source();
-    failure(worker.recv_payload(Filter::tag(3).from(from)), ErrorKind::PeerLost);
-    assert_eq!(worker.recv_payload(Filter::tag(1).from(from)).unwrap().0.len(), 4);
-    failure(worker.recv_payload(Filter::tag(1).from(from)), ErrorKind::PeerLost);
+    failure(worker.recv_payload(Filter::tag(3).source(from)), ErrorKind::PeerLost);
+    assert_eq!(worker.recv_payload(Filter::tag(1).source(from)).unwrap().0.len(), 4);
+    failure(worker.recv_payload(Filter::tag(1).source(from)), ErrorKind::PeerLost);
     while worker.progress().unwrap() {}
     assert_eq!(handled.try_iter().collect::<Vec<_>>(), [4]);
 }

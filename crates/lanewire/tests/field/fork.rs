@@ -99,7 +99,7 @@ fn a_child_does_not_hide_its_parents_death(transport: Transport) {
     assert_eq!(peer.hear::<String>(), "forked");
     peer.kill();
     let killed = Instant::now();
-    failure(worker.recv_payload(Filter::any().from(to)), ErrorKind::PeerLost);
+    failure(worker.recv_payload(Filter::any().source(to)), ErrorKind::PeerLost);
     assert!(killed.elapsed() < NOTICED_WITHIN);
     peer.say("are you there?");
     assert_eq!(peer.hear::<String>(), "alive");

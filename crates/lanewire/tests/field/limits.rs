@@ -136,7 +136,7 @@ fn thousands_of_connections_leave_nothing_behind(transport: Transport) {
                     .for_each(|seed| assert_pattern(&server.recv_payload(1).unwrap().1, seed, 100));
             });
             for seed in 0..WARM_UP + COUNT {
-                let to = client.start_dial(&listener).unwrap();
+                let to = client.dial_lazily(&listener).unwrap();
                 client.send(to, 1, &pattern(seed, 100)).unwrap();
                 client.disconnect(to).unwrap();
                 if seed == WARM_UP {

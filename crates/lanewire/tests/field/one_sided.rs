@@ -132,7 +132,7 @@ fn a_stopped_target_is_late_but_not_lost(transport: Transport) {
             failure(worker.wait(flush), ErrorKind::TimedOut);
         }
         let never = worker.context().counter().unwrap();
-        failure(worker.wait_counter(&never, Until::value(1).from(peer).timeout(SOON)), ErrorKind::TimedOut);
+        failure(worker.wait_counter(&never, Until::value(1).source(peer).timeout(SOON)), ErrorKind::TimedOut);
         back.fill(0);
         child.resume();
         worker.flush(peer).unwrap();
@@ -158,7 +158,7 @@ fn a_killed_target_fails_every_access(transport: Transport) {
         let accesses = [worker.start_put(&remote, vec![1u8; MIB]), worker.start_get(&remote, vec![0u8; MIB])];
         eventually(|| worker.fetch(&small, Operation::Keep, 0u8).unwrap() == 1);
         let waits =
-            [worker.start_wait_counter(&never, Until::value(1).from(peer)), worker.start_flush(peer, None)];
+            [worker.start_wait_counter(&never, Until::value(1).source(peer)), worker.start_flush(peer, None)];
         child.kill();
         let killed = Instant::now();
         for access in accesses {
@@ -191,7 +191,7 @@ fn a_killed_initiator_ends_the_wait_for_its_bytes(transport: Transport) {
     child.say(landed.key().to_bits());
     eventually(|| contents::<u8>(&region)[0] == 1);
     child.kill();
-    failure(worker.wait_counter(&landed, Until::value(1).from(peer)), ErrorKind::PeerLost);
+    failure(worker.wait_counter(&landed, Until::value(1).source(peer)), ErrorKind::PeerLost);
     assert_eq!(region.into_buffer::<Vec<u64>>().unwrap().len(), MIB / 8);
     transport.assert_used_by(&mut worker);
 }

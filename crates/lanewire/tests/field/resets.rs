@@ -21,7 +21,7 @@ fn on_both_sides(bits: usize, part: fn(&mut Worker, Endpoint)) {
                     part(worker, peer);
                     // Anything repeated would come before this, and the peer is served until it is done.
                     worker.send(peer, u64::MAX, b"").unwrap();
-                    assert_eq!(worker.recv_payload(Filter::any().from(peer)).unwrap().0.tag(), u64::MAX);
+                    assert_eq!(worker.recv_payload(Filter::any().source(peer)).unwrap().0.tag(), u64::MAX);
                 });
             }
         });
@@ -43,7 +43,7 @@ fn stream(worker: &mut Worker, peer: Endpoint, windows: u64, window: u64, len_of
         };
         let sends: Vec<_> = seeds.clone().map(start).collect();
         for seed in seeds {
-            assert_pattern(&worker.recv_payload(Filter::any().from(peer)).unwrap().1, seed, len_of(seed));
+            assert_pattern(&worker.recv_payload(Filter::any().source(peer)).unwrap().1, seed, len_of(seed));
         }
         // A completed send's buffer is its owner's again, so no replay may read it.
         sends.into_iter().for_each(|send| worker.wait(send).unwrap().1.fill(0));
@@ -115,7 +115,7 @@ fn completed_sends_arrive_through_resets_with_no_further_call_and_at_close() {
             let [mut server, mut client] = [(); 2].map(|()| Transport::TCP.worker());
             let relay = Relay::cutting(&server.listen("127.0.0.1:0").unwrap().to_string(), 17);
             let to = client.dial(&relay.address()).unwrap();
-            let from = Filter::any().from(server.accept().unwrap());
+            let from = Filter::any().source(server.accept().unwrap());
             (0..100).for_each(|seed| client.send(to, 1, &pattern(seed, 20 * KIB)).unwrap());
             if closes {
                 client.close().unwrap();
@@ -141,7 +141,7 @@ fn a_message_behind_an_unfinished_one_does_not_count_as_delivered() {
             let silent = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
             relay.redirect(&silent.local_addr().unwrap().to_string());
             server.send(from, 2, b"").unwrap();
-            failure(client.recv_payload(Filter::any().from(to)), ErrorKind::PeerLost);
+            failure(client.recv_payload(Filter::any().source(to)), ErrorKind::PeerLost);
             let outcome = client.disconnect(to).map_err(|error| error.kind());
             assert_eq!(outcome, if has_gap { Err(ErrorKind::PeerLost) } else { Ok(()) });
         }

@@ -106,7 +106,7 @@ fn another_secret_is_refused_before_any_data(transport: Transport) {
     let mut forged = server.address().to_bytes();
     forged[SECRET_AT] ^= 1;
     let by_address = intruder.connect(&Address::from_bytes(&forged).unwrap()).unwrap();
-    for to in [intruder.start_dial(&listener).unwrap(), by_address] {
+    for to in [intruder.dial_lazily(&listener).unwrap(), by_address] {
         drop(intruder.start_send(to, 1, *b"unwanted"));
         assert_mentions(failure(intruder.wait_connected(to), ErrorKind::Incompatible), &["another secret"]);
     }
@@ -134,7 +134,7 @@ fn another_wire_version_is_refused_and_both_are_named() {
     watched(|| {
         let future = TcpListener::bind("127.0.0.1:0").unwrap();
         let (mut worker, listener) = listening(Transport::TCP.worker());
-        let to = worker.start_dial(&future.local_addr().unwrap().to_string()).unwrap();
+        let to = worker.dial_lazily(&future.local_addr().unwrap().to_string()).unwrap();
         let (mut future_server, _) = future.accept().unwrap();
         let version = read_version(&mut future_server);
         future_server.write_all(FUTURE_GREETING).unwrap();
@@ -200,7 +200,7 @@ fn an_unreachable_peer_gives_one_error_with_every_reason() {
 fn a_worker_that_has_gone_is_unreachable(transport: Transport) {
     let (mut worker, address) = (transport.worker(), transport.worker().address());
     let to = worker.connect(&address).unwrap();
-    let error = failure(worker.recv_payload(Filter::any().from(to)), ErrorKind::Unreachable);
+    let error = failure(worker.recv_payload(Filter::any().source(to)), ErrorKind::Unreachable);
     assert_mentions(error, &[&format!("{:016x}", address.worker_id()), transport.lane]);
 }
 
@@ -227,7 +227,7 @@ fn a_first_send_to_a_stopped_peer_is_queued_without_spinning(transport: Transpor
     failure(worker.wait(cancelled), ErrorKind::Cancelled);
 
     let (before, filter) =
-        (processor_time_of_thread(), Filter::any().from(to).timeout(Duration::from_millis(500)));
+        (processor_time_of_thread(), Filter::any().source(to).timeout(Duration::from_millis(500)));
     assert_mentions(failure(worker.recv_payload(filter), ErrorKind::TimedOut), &["handshake"]);
     assert!(processor_time_of_thread() - before < Duration::from_millis(50));
     peer.resume();

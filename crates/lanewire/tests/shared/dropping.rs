@@ -119,7 +119,7 @@ async fn a_dropped_dial_leaves_no_connection(rig: Rig) {
         let to_client = server.accept().await.unwrap();
         if !has_ended {
             drop(dial);
-            failure(server.recv_payload(Filter::any().from(to_client)).await, ErrorKind::Closed);
+            failure(server.recv_payload(Filter::any().source(to_client)).await, ErrorKind::Closed);
             return;
         }
     }

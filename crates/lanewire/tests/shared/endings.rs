@@ -49,7 +49,7 @@ fn wait_in_every_way(rig: Rig, shared: &SharedWorker, cause: &'static str) -> Te
 async fn closing_ends_every_future(rig: Rig) {
     let Pair { near, far, to_far, to_near } = rig.pair().await;
     let (_silent, all_ended) = (far.serve(1).unwrap(), wait_in_every_way(rig, &near, "`close` was called"));
-    let (call, receive) = (near.call(to_far, 1, b""), far.recv_payload(Filter::any().from(to_near)));
+    let (call, receive) = (near.call(to_far, 1, b""), far.recv_payload(Filter::any().source(to_near)));
     // It goes on without its future.
     within_polls(2, near.close()).await;
     all_ended.await;

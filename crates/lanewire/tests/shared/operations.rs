@@ -180,8 +180,8 @@ async fn clients_dial_and_are_accepted(rig: Rig) {
 
     drop(client.send(to_server, 1, b"last words"));
     client.disconnect(to_server).await.unwrap();
-    assert_eq!(&server.recv_payload(Filter::any().from(to_client)).await.unwrap().1[..], b"last words");
-    failure(server.recv_payload(Filter::any().from(to_client)).await, ErrorKind::Closed);
+    assert_eq!(&server.recv_payload(Filter::any().source(to_client)).await.unwrap().1[..], b"last words");
+    failure(server.recv_payload(Filter::any().source(to_client)).await, ErrorKind::Closed);
 
     let mut accept = Box::pin(server.accept());
     wakes.park(&mut accept);

@@ -154,7 +154,7 @@ fn a_killed_peer_fails_the_futures_that_name_it(transport: Transport) {
     let (mut peer, shared) = (silent.spawn(), rig.share(transport.worker()));
     let to = shared.connect(&peer.hear()).unwrap();
     let (mut call, wakes) = (shared.call(to, 1, b""), Wakes::new());
-    let (send, receive) = (shared.send(to, 1, vec![0u8; MIB]), shared.recv_payload(Filter::any().from(to)));
+    let (send, receive) = (shared.send(to, 1, vec![0u8; MIB]), shared.recv_payload(Filter::any().source(to)));
     let mut from_anyone = shared.recv_payload(1);
     wakes.park(&mut call);
     assert_eq!(peer.hear::<String>(), "called");

@@ -134,7 +134,7 @@ async fn a_handler_can_drop_the_last_handle(rig: Rig) {
     handle(&far, move |_| drop(last.take()));
     drop(far);
     near.send_active(to_far, 1, b"").await.unwrap();
-    failure(near.recv_payload(lanewire::Filter::any().from(to_far)).await, ErrorKind::Closed);
+    failure(near.recv_payload(lanewire::Filter::any().source(to_far)).await, ErrorKind::Closed);
 }
 
 async fn a_driver_that_is_dropped_under_another_workers_lock_ends_its_futures(rig: Rig) {

@@ -40,7 +40,7 @@ fn assert_silence_is_noticed(
 }
 
 fn wait_idle(worker: &mut Worker, peer: Endpoint) -> Error {
-    worker.recv_payload(Filter::any().from(peer)).unwrap_err()
+    worker.recv_payload(Filter::any().source(peer)).unwrap_err()
 }
 
 #[test]
@@ -129,7 +129,7 @@ fn a_computing_peer_is_not_lost() {
         let endpoint = client.connect(&server);
         client.exchange(endpoint, &mut server);
         let send = client.worker().start_send(endpoint, 5, pattern(32 << 20, 0));
-        let answer = client.worker().recv_payload(Filter::any().from(endpoint).timeout(3 * SHORT_TIMEOUT));
+        let answer = client.worker().recv_payload(Filter::any().source(endpoint).timeout(3 * SHORT_TIMEOUT));
         assert_eq!(answer.unwrap_err().kind(), ErrorKind::TimedOut);
         let (_, received) = server.worker().recv_payload(5).unwrap();
         assert!(*received == client.worker().wait(send).unwrap().1);
@@ -152,7 +152,7 @@ fn a_stopped_peer_is_not_lost() {
             assert!(!busy.worker().test(&send));
         }
         peer.signal(Signal::STOP);
-        let answer = busy.worker().recv_payload(Filter::any().from(from_busy).timeout(3 * SHORT_TIMEOUT));
+        let answer = busy.worker().recv_payload(Filter::any().source(from_busy).timeout(3 * SHORT_TIMEOUT));
         assert_eq!(answer.unwrap_err().kind(), ErrorKind::TimedOut);
         let sockets = near.run("ss --tcp --options; tc qdisc del dev shared root");
         assert!(sockets.contains("persist"), "the window never closed: {sockets}");
@@ -180,11 +180,11 @@ fn a_peer_that_is_stopped_while_it_is_dialled_again_is_not_lost() {
         peer.signal(Signal::STOP);
         far.run("nft flush ruleset");
         let answer =
-            node.worker().recv_payload(Filter::any().from(endpoint).timeout(Duration::from_secs(10)));
+            node.worker().recv_payload(Filter::any().source(endpoint).timeout(Duration::from_secs(10)));
         assert_eq!(answer.unwrap_err().kind(), ErrorKind::TimedOut);
         peer.signal(Signal::CONT);
         node.worker().send(endpoint, 1, b"still there").unwrap();
-        assert_eq!(&*node.worker().recv_payload(Filter::any().from(endpoint)).unwrap().1, b"still there");
+        assert_eq!(&*node.worker().recv_payload(Filter::any().source(endpoint)).unwrap().1, b"still there");
     });
 }
 
@@ -210,11 +210,11 @@ fn silence_is_noticed_in_the_middle_of_a_handshake() {
         let (peer, mut node) = (Peer::start(&far, &[], &[]), near.node(impatient()));
         peer.signal(Signal::STOP);
         let endpoint = peer.connect(node.worker());
-        let early = node.worker().recv_payload(Filter::any().from(endpoint).timeout(SHORT_TIMEOUT));
+        let early = node.worker().recv_payload(Filter::any().source(endpoint).timeout(SHORT_TIMEOUT));
         assert_eq!(early.unwrap_err().kind(), ErrorKind::TimedOut);
         far.firewall("filter hook input", "policy drop");
         // Without a word from the kernel, it would wait a minute for the process.
-        let late = node.worker().recv_payload(Filter::any().from(endpoint).timeout(5 * SHORT_TIMEOUT));
+        let late = node.worker().recv_payload(Filter::any().source(endpoint).timeout(5 * SHORT_TIMEOUT));
         assert_eq!(late.unwrap_err().kind(), ErrorKind::Unreachable);
     });
 }

@@ -54,7 +54,7 @@ impl Peer {
         let endpoint = self.connect(worker);
         for len in SIZES {
             worker.send(endpoint, 1, &pattern(len, len)).unwrap();
-            assert!(*worker.recv_payload(Filter::any().from(endpoint)).unwrap().1 == pattern(len, len));
+            assert!(*worker.recv_payload(Filter::any().source(endpoint)).unwrap().1 == pattern(len, len));
         }
         endpoint
     }

@@ -56,7 +56,7 @@ fn the_death_of_a_container_is_noticed() {
         let (peer, mut node) = (Peer::start(&host, OWN_PIDS, &[]), host.node(defaults()));
         let endpoint = peer.exchange(node.worker());
         drop(peer);
-        let error = node.worker().recv_payload(Filter::any().from(endpoint)).unwrap_err();
+        let error = node.worker().recv_payload(Filter::any().source(endpoint)).unwrap_err();
         assert_eq!(error.kind(), ErrorKind::PeerLost, "{error}");
     });
 }

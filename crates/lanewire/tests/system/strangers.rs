@@ -21,7 +21,7 @@ fn replayed_requests_do_not_pile_up() {
         let door = server.worker().listen("127.0.0.1:0").unwrap();
 
         let (recorder, mut request) = (TcpListener::bind("127.0.0.1:7000").unwrap(), [0; 256]);
-        client.worker().start_dial("127.0.0.1:7000").unwrap();
+        client.worker().dial_lazily("127.0.0.1:7000").unwrap();
         let mut recorded = recorder.accept().unwrap().0;
         let len = recorded.read(&mut request).unwrap();
         let replay = |_| {

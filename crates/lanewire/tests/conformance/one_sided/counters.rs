@@ -172,7 +172,7 @@ fn a_wait_ends_when_its_peer_leaves(transport: Transport) {
         (worker.connect(&receiver.address()).unwrap(), receiver.connect(&worker.address()).unwrap());
     worker.put(&Remote::at(peer, key, 0).counter(counter.key()).level(Level::Local), &[1u64]).unwrap();
     worker.close().unwrap();
-    receiver.wait_counter(&counter, Until::value(8).from(back)).unwrap();
-    let error = failure(receiver.wait_counter(&counter, Until::value(9).from(back)), ErrorKind::Closed);
+    receiver.wait_counter(&counter, Until::value(8).source(back)).unwrap();
+    let error = failure(receiver.wait_counter(&counter, Until::value(9).source(back)), ErrorKind::Closed);
     assert_eq!(error.peer(), Some(back));
 }

@@ -163,7 +163,7 @@ fn a_peer_that_leaves_after_confirmed_puts_is_no_error(transport: Transport) {
         worker.wait_connected(peer).unwrap();
         worker.put(&Remote::at(peer, target.key, 0).level(level), &[1u64]).unwrap();
         drop(target);
-        failure(worker.recv(lanewire::Filter::any().from(peer), &mut [0u8; 0]), ErrorKind::Closed);
+        failure(worker.recv(lanewire::Filter::any().source(peer), &mut [0u8; 0]), ErrorKind::Closed);
         assert_eq!(worker.flush_all().err().map(|error| error.kind()), expected);
     }
 }

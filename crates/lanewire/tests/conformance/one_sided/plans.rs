@@ -39,7 +39,7 @@ fn every_kind_of_step_restarts_without_allocating(transport: Transport) {
             .put(spaced.level(Level::Local), word(3))
             .put(pages, word(3))
             .send(peer, 7, word(3));
-        counterpart.queue().wait_each(&landed, LONG as u64).recv(7, inbox.part(..).unwrap());
+        counterpart.queue().wait_counter_each(&landed, LONG as u64).recv(7, inbox.part(..).unwrap());
 
         let (mut plans, mut allocations) = (Some((plan, counterpart)), Vec::new());
         for run in 0..60u64 {
@@ -69,7 +69,7 @@ fn a_wait_holds_back_only_its_queue(transport: Transport) {
         let (local, gate) = (target.local_region(8), target.worker().context().counter().unwrap());
         local.write(0, &[7u64]).unwrap();
         let mut plan = Plan::new();
-        plan.queue().wait(&gate, 2).put(target.at(0), local.part(..).unwrap());
+        plan.queue().wait_counter(&gate, 2).put(target.at(0), local.part(..).unwrap());
         plan.queue().put(target.at(8), local.part(..).unwrap());
         let run = target.worker().start_plan(plan);
         gate.add(1).unwrap();
@@ -91,7 +91,7 @@ fn a_plan_goes_on_while_its_owner_computes(transport: Transport) {
         from.write(0, &pattern(1, LEN)).unwrap();
         let mut plan = Plan::new();
         plan.queue()
-            .wait(&gate, 1)
+            .wait_counter(&gate, 1)
             .put(target.at(0), from.part(..).unwrap())
             .get(target.at(0).local_counter(&back), to.part(..).unwrap());
         drop((target.worker().start_plan(plan), from));
@@ -108,7 +108,7 @@ fn a_failed_step_withdraws_the_others(transport: Transport) {
         local.write(0, &[7u64]).unwrap();
         let (part, mut plan) = (local.part(..).unwrap(), Plan::new());
         plan.queue().recv(1, part.clone());
-        plan.queue().wait(&never, 1).put(target.at(0), part.clone());
+        plan.queue().wait_counter(&never, 1).put(target.at(0), part.clone());
         plan.queue().put(Remote::at(target.peer, Key::default(), 0), part.clone()).put(target.at(0), part);
         for _ in 0..2 {
             failure(target.worker().run_plan(&mut plan), ErrorKind::Denied);
@@ -119,7 +119,7 @@ fn a_failed_step_withdraws_the_others(transport: Transport) {
         assert_untouched(&target.region);
 
         let mut late = Plan::new();
-        late.queue().wait(&never, Until::value(2).timeout(Duration::from_millis(2)));
+        late.queue().wait_counter(&never, Until::value(2).timeout(Duration::from_millis(2)));
         failure(target.worker().run_plan(&mut late), ErrorKind::TimedOut);
         target.worker().run_plan(&mut Plan::new()).unwrap();
     });
@@ -130,7 +130,7 @@ fn a_cancelled_plan_can_start_again(transport: Transport) {
         let (local, gate) = (target.local_region(8), target.worker().context().counter().unwrap());
         local.write(0, &[7u64]).unwrap();
         let mut plan = Plan::new();
-        plan.queue().wait(&gate, 1).put(target.at(0), local.part(..).unwrap());
+        plan.queue().wait_counter(&gate, 1).put(target.at(0), local.part(..).unwrap());
         let run = target.worker().start_plan(plan);
         target.worker().cancel(&run);
         gate.add(1).unwrap();
@@ -148,7 +148,7 @@ fn a_worker_closes_with_plans_under_way(transport: Transport) {
         (worker.context().register(vec![0u8; 8]).unwrap(), worker.context().counter().unwrap());
     let [dropped, kept, leaked] = [Some(&region), Some(&region), None].map(|region| {
         let mut plan = Plan::new();
-        plan.queue().wait(&gate, 1);
+        plan.queue().wait_counter(&gate, 1);
         region.inspect(|region| _ = plan.queue().recv(1, region.part(..).unwrap()));
         worker.start_plan(plan)
     });
@@ -175,7 +175,7 @@ fn neighbours_keep_in_step_by_counters(transport: Transport) {
             let (remote, mut plan) =
                 (Remote::at(next, keys[0], 8).counter(keys[1]).level(Level::Local), Plan::new());
             plan.queue().accumulate::<u64>(remote, Operation::Sum, region.part(..8).unwrap());
-            plan.queue().wait_each(&landed, Until::value(8).from(rank.peers[previous]));
+            plan.queue().wait_counter_each(&landed, Until::value(8).source(rank.peers[previous]));
             for run in 1..=300 {
                 worker.run_plan(&mut plan).unwrap();
                 assert!(contents::<u64>(&region)[1] >= run * (previous as u64 + 1));

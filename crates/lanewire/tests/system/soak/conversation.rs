@@ -135,7 +135,7 @@ impl Conversation {
     }
 
     pub fn filter(&self) -> Filter {
-        Filter::tag(self.seed).channel(CHANNELS[usize::from(!self.is_initiator)]).from(self.peer)
+        Filter::tag(self.seed).channel(CHANNELS[usize::from(!self.is_initiator)]).source(self.peer)
     }
 
     pub fn start_send(&mut self, envelope: Envelope, bytes: Vec<u8>) -> Started<Vec<u8>> {

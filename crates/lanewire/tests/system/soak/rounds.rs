@@ -131,7 +131,7 @@ impl Conversation {
             self.tell([outcome.is_some().into(), 0]).await?;
             return self.hear().await.map(drop);
         }
-        let filter = Filter::tag(self.seed).channel(CHANNELS[2]).from(peer);
+        let filter = Filter::tag(self.seed).channel(CHANNELS[2]).source(peer);
         self.dawdle().await?;
         let early = (self.whim.below(2) == 0).then(|| self.start_recv(filter, len));
         let was_sent = self.hear().await?[0] != 0;
@@ -198,7 +198,7 @@ impl Conversation {
         let (key, landed) = (region.key(.., Rights::ALL)?, context.counter()?);
         self.tell([key.to_bits(), landed.key().to_bits()]).await?;
 
-        let (counter, until) = (landed.clone(), Until::value(plan.len as u64).from(self.peer));
+        let (counter, until) = (landed.clone(), Until::value(plan.len as u64).source(self.peer));
         let wait = self.handle.start((), move |worker, ()| worker.start_wait_counter(&counter, until));
         self.end("the wait for a counter", wait).await?;
         let mut bytes = vec![0u8; plan.len];
