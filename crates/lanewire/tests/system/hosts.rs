@@ -36,6 +36,21 @@ impl Host {
         (near, far)
     }
 
+    /// A host, its router, and 198.51.100.2 outside. Only connections that match `allowed` pass, from a random port.
+    pub fn behind_nat(allowed: &str) -> [Self; 3] {
+        let (inside, router, outside) = (Self::new(), Self::new(), Self::new());
+        inside.link("home", "192.168.1.2/24", &router, "192.168.1.1/24");
+        router.link("public", "198.51.100.1/24", &outside, "198.51.100.2/24");
+        inside.run("ip route add default via 192.168.1.1");
+        router.run("echo 1 > /proc/sys/net/ipv4/ip_forward");
+        router.firewall("nat hook postrouting", "oifname public masquerade random");
+        router.firewall(
+            "filter hook forward",
+            &format!("policy drop; ct state established accept; {allowed} accept"),
+        );
+        [inside, router, outside]
+    }
+
     pub fn enter(&self) {
         move_into_link_name_space(self.0.as_fd(), Some(LinkNameSpaceType::Network)).unwrap();
     }

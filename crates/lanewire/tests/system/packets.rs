@@ -139,16 +139,7 @@ fn all_peers_share_one_socket() {
 #[test]
 fn udp_passes_nat_through_the_servers_one_port() {
     watched(|| {
-        let (inside, router, outside) = (Host::new(), Host::new(), Host::new());
-        inside.link("home", "192.168.1.2/24", &router, "192.168.1.1/24");
-        router.link("public", "198.51.100.1/24", &outside, "198.51.100.2/24");
-        inside.run("ip route add default via 192.168.1.1");
-        router.run("echo 1 > /proc/sys/net/ipv4/ip_forward");
-        router.firewall("nat hook postrouting", "oifname public masquerade random");
-        router.firewall(
-            "filter hook forward",
-            "policy drop; ct state established accept; th dport 7000 accept",
-        );
+        let [inside, _router, outside] = Host::behind_nat("th dport 7000");
         let (mut client, mut server) = (inside.node(udp().secret("nat")), outside.node(udp().secret("nat")));
         server.worker().listen("0.0.0.0:7000").unwrap();
         let endpoint = client.worker().dial("198.51.100.2:7000").unwrap();

@@ -100,17 +100,7 @@ fn a_path_on_which_another_worker_answers_gives_way_to_the_next() {
 #[test]
 fn a_client_behind_nat_needs_only_the_servers_port() {
     watched(|| {
-        let (inside, router, outside) = (Host::new(), Host::new(), Host::new());
-        inside.link("home", "192.168.1.2/24", &router, "192.168.1.1/24");
-        router.link("public", "198.51.100.1/24", &outside, "198.51.100.2/24");
-        inside.run("ip route add default via 192.168.1.1");
-        router.run("echo 1 > /proc/sys/net/ipv4/ip_forward");
-        router.firewall("nat hook postrouting", "oifname public masquerade");
-        router.firewall(
-            "filter hook forward",
-            "policy drop; ct state established accept; tcp dport 7000 accept",
-        );
-
+        let [inside, _router, outside] = Host::behind_nat("tcp dport 7000");
         let settings = || defaults().secret("through the router");
         let (mut client, mut server) = (inside.node(settings()), outside.node(settings()));
         server.worker().listen("0.0.0.0:7000").unwrap();

@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 mod doorbell;
+mod half;
 #[cfg(all(test, loom))]
 mod models;
 mod ring;
@@ -10,15 +11,12 @@ mod route;
 #[cfg(all(test, not(loom)))]
 mod tests;
 
-use std::{
-    hint,
-    ptr::{self, NonNull},
-    sync::Arc,
-};
+use std::{hint, ptr, sync::Arc};
 
-use doorbell::{Doorbell, FENCED, FRAMES, SPACE};
+use doorbell::{FENCED, FRAMES, SPACE};
+use half::Half;
 pub use ring::INLINE;
-use ring::{BULK, Consumer, Memory, Place, Producer, SLOTS, SMALL, SPILLED_WORDS, fits_slot};
+use ring::{Consumer, Memory, Place, Producer, fits_slot};
 use route::{Route, Router};
 
 use crate::{
@@ -26,12 +24,7 @@ use crate::{
         Source, View, can_bypass_caches, copy, copy_by_lines, copy_to_memory, is_sharing_slow,
         prefetch_to_write, take_lines,
     },
-    os::{
-        self, barrier,
-        mapping::Mapping,
-        socket::Socket,
-        sync::{AtomicU32, AtomicU64, Ordering},
-    },
+    os::{self, barrier, mapping::Mapping, socket::Socket, sync::Ordering},
     wire::{
         Malformed,
         frame::{Frame, Head},
@@ -46,79 +39,6 @@ pub const PAIR_LEN: usize = 2 * Half::LEN;
 const LONG: usize = 192;
 /// After a shorter one than this, the writer takes the lines for another like it, while the peer works on this one.
 const FORESEEN_BELOW: usize = 4096;
-
-/// One direction of a mapping: a page of control words, the slots and the two areas.
-#[derive(Clone, Copy)]
-struct Half(NonNull<u8>);
-
-// SAFETY: it points into a mapping that its owner keeps alive, and mappings belong to no thread.
-unsafe impl Send for Half {}
-
-impl Half {
-    const FREED_AT: usize = 0;
-    /// Two lines from the cursors, as processors fetch lines in pairs.
-    const DOORBELL_AT: usize = 128;
-    const ROUTES_AT: usize = 256;
-    const SLOTS_AT: usize = 4096;
-    const SMALL_AT: usize = Self::SLOTS_AT + Self::SIZES[SLOTS] as usize * 64;
-    const BULK_AT: usize = Self::SMALL_AT + Self::SIZES[SMALL] as usize;
-    const LEN: usize = Self::BULK_AT + Self::SIZES[BULK] as usize;
-
-    #[inline(always)]
-    fn at(self, offset: usize) -> *mut u8 {
-        debug_assert!(offset < Self::LEN);
-        self.0.as_ptr().wrapping_add(offset)
-    }
-
-    /// The doorbell of the side that reads this half.
-    #[inline(always)]
-    fn doorbell(&self) -> Doorbell<'_> {
-        // SAFETY: the word is aligned, lies in the mapping and is only ever accessed atomically.
-        Doorbell(unsafe { &*self.at(Self::DOORBELL_AT).cast::<AtomicU32>() })
-    }
-
-    /// The classes of blocks that the writer sends through memory. It is only a hint for how to copy them.
-    #[inline(always)]
-    fn routes(&self) -> &AtomicU32 {
-        // SAFETY: as above.
-        unsafe { &*self.at(Self::ROUTES_AT).cast() }
-    }
-
-    #[inline(always)]
-    fn behind_head(self, place: Place) -> *mut u8 {
-        self.at(Self::SLOTS_AT + place.slot * 64 + 8)
-    }
-
-    /// Where a frame's words and its payload lie. The ring keeps both within this half.
-    #[inline(always)]
-    fn parts(self, head: Head, place: Place) -> (*mut u8, *mut u8) {
-        let in_slot = self.behind_head(place);
-        let Some(block) = place.block else { return (in_slot, in_slot.wrapping_add(head.words_len())) };
-        let in_area = self.at(if block.area == BULK { Self::BULK_AT } else { Self::SMALL_AT } + block.offset);
-        if head.words_len() > INLINE {
-            (in_area, in_area.wrapping_add(SPILLED_WORDS))
-        } else {
-            (in_slot, in_area)
-        }
-    }
-}
-
-impl Memory for Half {
-    // The bulk area is as large as it can be while it stays in a core's own cache.
-    const SIZES: [u64; 3] = [512, 64 << 10, 512 << 10];
-
-    #[inline(always)]
-    fn head(&self, slot: usize) -> &AtomicU64 {
-        // SAFETY: the word is aligned, lies in the mapping and is only ever accessed atomically.
-        unsafe { &*self.at(Self::SLOTS_AT + slot % Self::SIZES[SLOTS] as usize * 64).cast() }
-    }
-
-    #[inline(always)]
-    fn freed(&self, which: usize) -> &AtomicU64 {
-        // SAFETY: as above.
-        unsafe { &*self.at(Self::FREED_AT + which % 3 * 8).cast() }
-    }
-}
 
 /// What the two halves of a lane share.
 struct Link {
