@@ -20,7 +20,7 @@ use super::{
 };
 use crate::{
     error::{Error, Result},
-    memory::{Element, Layout, Span, bytes_of, bytes_of_mut, is_sharing_slow, racy_copy, take_lines},
+    memory::{Element, Layout, Span, bytes_of, bytes_of_mut, longest_worth_taking, racy_copy, take_lines},
     region::{Backing, Key, Rights},
 };
 
@@ -181,7 +181,7 @@ impl Region {
 
     /// Makes bytes that are of no more use quick for another core to write again. They lose their values.
     pub(crate) fn recycle(&self, offset: usize, len: usize) {
-        if let Some(start) = self.backing.locate(offset, len).ok().filter(|_| is_sharing_slow()) {
+        if let Some(start) = self.backing.locate(offset, len).ok().filter(|_| longest_worth_taking() != 0) {
             // SAFETY: the bytes were located in the region.
             unsafe { take_lines(start, len) };
         }

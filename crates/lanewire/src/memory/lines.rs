@@ -8,6 +8,8 @@ use std::{ptr, sync::LazyLock};
 use super::racy_copy;
 
 pub const LINE: usize = 64;
+const ZEN_3_AND_4: u32 = 0x19;
+const ZEN_5: u32 = 0x1a;
 
 /// Whether the copies here are any different from a plain one.
 #[inline]
@@ -18,21 +20,27 @@ pub fn can_bypass_caches() -> bool {
     false
 }
 
-/// Whether a store to a line that this core shares with another takes far longer than one to a line that it lacks.
-/// Zen 4 fetches many missing lines at once, but few shared ones. Zen 3 is of the same family.
-pub fn is_sharing_slow() -> bool {
+/// The longest payload whose reader does well to take its lines from the writer, or 0 if it should leave all alone.
+/// AMD's cores fetch many missing lines at once, but few shared ones. Zen 5 streams long runs of either as quickly.
+pub fn longest_worth_taking() -> usize {
     // A hypervisor takes microseconds to answer.
-    static IS_SLOW: LazyLock<bool> = LazyLock::new(|| {
-        #[cfg(target_arch = "x86_64")]
-        #[allow(unused_unsafe, reason = "older compilers need it")]
-        // SAFETY: every x86-64 processor has these two leaves.
-        return unsafe {
-            &__cpuid(0).ebx.to_le_bytes() == b"Auth" && __cpuid(1).eax >> 20 & 0xff == 0x19 - 0xf
-        };
-        #[cfg(not(target_arch = "x86_64"))]
-        false
+    static LONGEST: LazyLock<usize> = LazyLock::new(|| match amd_family().filter(|_| can_bypass_caches()) {
+        Some(ZEN_3_AND_4) => usize::MAX,
+        Some(ZEN_5) => 4096,
+        _ => 0,
     });
-    *IS_SLOW && can_bypass_caches()
+    *LONGEST
+}
+
+fn amd_family() -> Option<u32> {
+    #[cfg(target_arch = "x86_64")]
+    #[allow(unused_unsafe, reason = "older compilers need it")]
+    // SAFETY: every x86-64 processor has these two leaves.
+    return unsafe {
+        (&__cpuid(0).ebx.to_le_bytes() == b"Auth").then(|| 0xf + (__cpuid(1).eax >> 20 & 0xff))
+    };
+    #[cfg(not(target_arch = "x86_64"))]
+    None
 }
 
 /// Loads each whole line into `ymm0` and `ymm1`, runs `each` on it, and at last runs `end`.

@@ -18,7 +18,7 @@ pub(crate) use held::Held;
 pub(crate) use landing::Landing;
 pub use layout::Layout;
 pub(crate) use layout::Shape;
-pub(crate) use lines::{can_bypass_caches, copy_by_lines, copy_to_memory, is_sharing_slow, take_lines};
+pub(crate) use lines::{can_bypass_caches, copy_by_lines, copy_to_memory, longest_worth_taking, take_lines};
 pub(crate) use number::{Arithmetic, with_number};
 pub use number::{Number, NumberType, Operation};
 pub use payload::Payload;

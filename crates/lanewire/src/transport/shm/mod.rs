@@ -21,7 +21,7 @@ use route::{Route, Router};
 
 use crate::{
     memory::{
-        Source, View, can_bypass_caches, copy, copy_by_lines, copy_to_memory, is_sharing_slow,
+        Source, View, can_bypass_caches, copy, copy_by_lines, copy_to_memory, longest_worth_taking,
         prefetch_to_write, take_lines,
     },
     os::{self, barrier, mapping::Mapping, socket::Socket, sync::Ordering},
@@ -65,8 +65,8 @@ pub fn open(mapping: Mapping, socket: Option<Socket>, is_dialler: bool, is_fence
     if is_fenced {
         outgoing.doorbell().ask(FENCED);
     }
-    let takes_lines = socket.is_some() && is_sharing_slow();
-    let router = (socket.is_some() && !takes_lines && can_bypass_caches()).then(Box::default);
+    let taken_up_to = if socket.is_some() { longest_worth_taking() } else { 0 };
+    let router = (socket.is_some() && taken_up_to < MAX_PAYLOAD && can_bypass_caches()).then(Box::default);
     let link = Arc::new(Link { _mapping: mapping, socket });
     let writer = Writer {
         producer: Producer::default(),
@@ -75,9 +75,9 @@ pub fn open(mapping: Mapping, socket: Option<Socket>, is_dialler: bool, is_fence
         link: link.clone(),
         nudged_at: 0,
         router,
-        takes_lines,
+        taken_up_to,
     };
-    (writer, Reader { consumer: Consumer::default(), incoming, outgoing, link, takes_lines })
+    (writer, Reader { consumer: Consumer::default(), incoming, outgoing, link, taken_up_to })
 }
 
 pub struct Writer {
@@ -87,7 +87,7 @@ pub struct Writer {
     link: Arc<Link>,
     nudged_at: u64,
     router: Option<Box<Router>>,
-    takes_lines: bool,
+    taken_up_to: usize,
 }
 
 impl Writer {
@@ -112,13 +112,13 @@ impl Writer {
         // SAFETY: the place has room for the payload, and one so long lies in a block.
         let is_written = self.write_frame(head, words, len, |writer, to| unsafe {
             match payload.run() {
-                Some(from) if writer.takes_lines => copy_by_lines(from, to, len),
+                Some(from) if len <= writer.taken_up_to => copy_by_lines(from, to, len),
                 Some(from) => writer.route_block(from, to, len),
                 None => payload.copy_to(to),
             }
         });
         let head = head.sized(words.len(), len);
-        if is_written & self.takes_lines
+        if is_written & (len <= self.taken_up_to)
             && len < FORESEEN_BELOW
             && let Some(place) = self.producer.foresee::<Half>(head)
         {
@@ -216,8 +216,8 @@ pub struct Reader {
     incoming: Half,
     outgoing: Half,
     link: Arc<Link>,
-    /// Whether it stores to the lines that it has read, so that the writer will not find them shared.
-    takes_lines: bool,
+    /// It stores to the lines of payloads up to this length, and of slots, so that the writer will not find them shared.
+    taken_up_to: usize,
 }
 
 /// The head of a ring's oldest frame.
@@ -290,7 +290,7 @@ impl Unread<'_> {
         // SAFETY: `locate` kept both within the mapping, which the reader keeps alive.
         let (words, mut payload) = unsafe { (View::new(words, head.words_len()), View::new(payload, len)) };
         if !fits_slot(head) && len >= LONG {
-            if self.reader.takes_lines {
+            if len <= self.reader.taken_up_to {
                 // SAFETY: the mapping is writable, and the block is this reader's until it is released.
                 payload = unsafe { payload.taken() };
             } else if len >= route::LEAST
@@ -304,8 +304,8 @@ impl Unread<'_> {
 
     #[inline(always)]
     pub fn release(self) {
-        let Reader { consumer, incoming, outgoing, link, takes_lines } = self.reader;
-        if *takes_lines {
+        let Reader { consumer, incoming, outgoing, link, taken_up_to } = self.reader;
+        if *taken_up_to != 0 {
             // SAFETY: the slot is still this reader's, and no view of it outlives `self`. The head is not touched.
             unsafe { take_lines(incoming.behind_head(self.place), 1) };
         }
