@@ -19,6 +19,9 @@ use crate::{
 
 /// Frames are packed into one write up to this size.
 const BATCH: usize = 64 << 10;
+/// Long frames fill a batch so soon that the kernel's work for each write would still set their pace.
+const LONG_BATCH: usize = 256 << 10;
+const LONG_FRAME: usize = 4 << 10;
 /// A send this long after the last write is no part of a burst, and goes at once.
 const BURST_GAP: Duration = Duration::from_micros(20);
 const UNSENT_LIMIT: usize = 512 << 10;
@@ -80,10 +83,11 @@ impl Writer {
         if mem::replace(&mut self.poll_of_last_send, poll) != poll {
             return true;
         }
+        let batch = if len < LONG_FRAME { BATCH } else { LONG_BATCH };
         if unsent > len {
-            return unsent / BATCH != (unsent - len) / BATCH;
+            return unsent >> batch.ilog2() != (unsent - len) >> batch.ilog2();
         }
-        len >= BATCH || self.burst_seen.is_some_and(|seen| os::now() - seen > BURST_GAP)
+        len >= batch || self.burst_seen.is_some_and(|seen| os::now() - seen > BURST_GAP)
     }
 
     /// Hands the lanes what they have room for, and says whether they took any. An error without a lane is the verbs
