@@ -10,6 +10,8 @@ use crate::wire::{Malformed, frame::Kind};
 /// What a waiting message costs beside its payload.
 const OVERHEAD: usize = 160;
 const FIRST_WINDOW: usize = 32 << 10;
+/// A window grows to this by use alone, as each renewal costs the network a packet.
+const STEADY_WINDOW: usize = 1 << 20;
 const MAX_WINDOW: usize = 8 << 20;
 
 #[inline(always)]
@@ -113,7 +115,11 @@ impl Engine {
 
     #[inline(never)]
     pub(super) fn renew_grant(&mut self, slot: usize) {
-        let grant = &self.peers[slot].grant;
+        let grant = &mut self.peers[slot].grant;
+        // Promises are never taken back, so half of the budget is left for those who run short.
+        if self.pool > self.site.config.unmatched_budget.0 / 2 {
+            grant.window = grant.window.max(STEADY_WINDOW.min(2 * grant.window).min(self.pool / 64));
+        }
         // Crumbs would cost a frame for every few messages.
         if self.pool >= grant.window / 4 {
             self.top_up(slot);

@@ -2,7 +2,7 @@
 
 use lanewire::{Filter, Flow};
 
-use crate::support::{KIB, MIB, Pair, Transport, assert_pattern, lane_totals, pattern, ranks_with};
+use crate::support::{KIB, MIB, Pair, Transport, assert_pattern, lane_totals, pattern, ranks_with, watched};
 
 on_every_transport!(
     a_later_tag_completes_past_the_budget,
@@ -51,6 +51,22 @@ fn sends_are_eager_again_once_the_budget_is_free(transport: Transport) {
         assert!(announced[0] > 1);
         assert_eq!(announced[0], announced[1], "messages of {len} bytes are still announced");
     }
+}
+
+#[test]
+fn a_steady_sender_seldom_needs_a_packet_of_credit() {
+    const COUNT: u64 = 400;
+    watched(|| {
+        let mut pair = Pair::with(Transport::TCP, &[]);
+        for seed in 0..COUNT {
+            let send = pair.start_send(1, seed, 16 * KIB);
+            pair.expect_next(1, seed, 16 * KIB);
+            pair.expect_sent([send]);
+        }
+        // Credits and acknowledgements are all that comes back, and each takes 24 bytes.
+        let frames = lane_totals(pair.sender(), |lane| lane.wire_received) / 24;
+        assert!((1..COUNT / 4).contains(&frames), "{frames} frames came back");
+    });
 }
 
 fn messages_flow_with_no_budget_at_all(transport: Transport) {

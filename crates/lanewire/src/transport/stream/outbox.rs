@@ -8,7 +8,9 @@ use crate::memory::{Source, Span};
 /// Copied bytes are kept in blocks of about this size, so that acknowledged ones can be let go.
 const BLOCK: usize = 64 << 10;
 /// How many emptied blocks are kept, so that steady traffic allocates none: short ones, and long ones.
-const SPARES: [usize; 2] = [32, 8];
+const SPARES: [usize; 2] = [32, 80];
+/// So many long ones outlast a lull.
+const IDLE_SPARES: usize = 8;
 /// Room for the few frames that usually lie between two lent chunks.
 const LEAST_BLOCK: usize = 512;
 
@@ -134,6 +136,10 @@ impl Outbox {
             }
         }
         true
+    }
+
+    pub fn shed_spares(&mut self) {
+        self.spares[1].truncate(IDLE_SPARES);
     }
 
     /// Counts all that is not acknowledged as unsent again.

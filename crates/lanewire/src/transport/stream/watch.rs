@@ -45,6 +45,9 @@ impl Writer {
             findings.needs_another_look |= is_busy;
             quiet[index] = quiet_for;
         }
+        if !findings.needs_another_look {
+            self.outbox.shed_spares();
+        }
         findings.gone_down = self.inquire(now, &quiet);
         findings.needs_another_look |= self.inquiry.is_some() || !findings.gone_down.is_empty();
         for index in 0..self.lanes.len() {
