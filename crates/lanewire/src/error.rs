@@ -117,7 +117,8 @@ impl fmt::Display for Error {
 // `main` prints its error with `Debug`, so that form must read well too.
 impl fmt::Debug for Error {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(out, "{:?}: {}", self.0.kind, self.0.text)
+        // In one piece, as standard error has no buffer and other ranks write to it too.
+        out.write_str(&format!("{:?}: {}", self.0.kind, self.0.text))
     }
 }
 

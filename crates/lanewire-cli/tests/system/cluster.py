@@ -82,11 +82,9 @@ class Running:
     def lines(self):
         return sorted(self.success().splitlines())
 
-    def fails_with(self, *parts):
-        """A line that is printed in parts may have another process's output between them."""
+    def fails_with(self, reason):
         self.finish()
-        for part in parts:
-            assert self.status != 0 and part in self.stderr, f"not {part!r}: {self}"
+        assert self.status != 0 and reason in self.stderr, f"not {reason!r}: {self}"
 
     def __str__(self):
         return f"{self.command} gave {self.status}\n{self.stdout}\n{self.stderr}"
@@ -114,7 +112,7 @@ class AnyLauncher:
             '[ "${RANK-${PMI_RANK-$PMIX_RANK}}" = 1 ] && exec sleep 1000; exec "$0"'
         )
         job = self.launch(3, "sh", "-c", script, RING, LANEWIRE_CONNECT_TIMEOUT="4s")
-        job.fails_with("TimedOut", "rank 1 did not join the job within 4s")
+        job.fails_with("TimedOut: rank 1 did not join the job within 4s")
 
     def test_lanewire_run_inside_it_starts_a_job_of_its_own(self):
         job = self.launch(2, LANEWIRE, "run", "-n", "3", RING)

@@ -57,7 +57,7 @@ class MpiLauncher(AnyLauncher):
         script = """[ "${PMI_RANK-$PMIX_RANK}" = 2 ] && exec sleep 200
             LANEWIRE_CONNECT_TIMEOUT=4s exec "$0" """
         job = self.launch(4, *self.two_hosts, "sh", "-c", script, RING)
-        job.fails_with("TimedOut", "rank 2 did not join")
+        job.fails_with("TimedOut: rank 2 did not join")
 
 
 class Hydra(MpiLauncher, Case):
