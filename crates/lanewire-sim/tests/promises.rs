@@ -287,6 +287,63 @@ fn a_stopped_or_computing_peer_is_not_dead() {
     }
 }
 
+/// Two hosts on udp alone, whose packets a firewall drops for `blocked` once both have settled.
+fn with_udp_blocked(
+    seed: u64,
+    delay: Duration,
+    blocked: Duration,
+    then: impl Fn(Job) + Send + Sync + 'static,
+) {
+    let (mut scene, _) = Scene::roll(seed);
+    let network = Network { delay, jitter: Duration::ZERO, loss: 0.0, ..scene.networks[0].clone() };
+    (scene.hosts, scene.transports, scene.networks) = (2, "udp", vec![network]);
+    scene.run(move |mut job| {
+        job.world().unwrap().barrier(&mut job).unwrap();
+        compute(Duration::from_secs(10) - elapsed());
+        if job.rank() == 0 {
+            strike(Duration::ZERO, Mishap::Cut(0, Cut::Udp));
+            strike(blocked, Mishap::Cut(0, Cut::Nothing));
+        }
+        compute(ms(1));
+        then(job);
+    });
+}
+
+/// An overloaded host looks the same: its answers come later than the longest that a flow waits for one.
+#[test]
+fn a_flow_that_was_down_comes_back_though_every_answer_is_late() {
+    for seed in 2 << 40..(2 << 40) + 8 {
+        with_udp_blocked(seed, ms(400), ms(7500), |mut job| job.world().unwrap().barrier(&mut job).unwrap());
+    }
+}
+
+#[test]
+fn a_stop_while_the_flow_is_down_loses_no_peer() {
+    for seed in 3 << 40..(3 << 40) + 8 {
+        with_udp_blocked(seed, ms(1), ms(2000), move |mut job| {
+            if job.rank() == 0 {
+                strike(ms(1500), Mishap::Stop(seed as usize % 2, Duration::from_secs(15)));
+            }
+            job.world().unwrap().barrier(&mut job).unwrap();
+        });
+    }
+}
+
+#[test]
+fn a_flow_that_stays_blocked_is_given_up_in_time() {
+    for seed in 4 << 40..(4 << 40) + 8 {
+        with_udp_blocked(seed, ms([1, 50][seed as usize % 2]), Duration::from_secs(100), |mut job| {
+            if job.rank() == 0 {
+                return compute(Duration::from_secs(30));
+            }
+            let (start, peer) = (elapsed(), job.peer(0).unwrap());
+            let error = job.send(peer, Envelope::tag(0).level(Level::Delivered), b"").unwrap_err();
+            assert!(error.to_string().contains("no UDP packet gets through"), "{error}");
+            assert!(elapsed() - start < Duration::from_secs(10), "it took {:?}", elapsed() - start);
+        });
+    }
+}
+
 /// Each network in turn is cut for longer than the peer timeout. With tcp and udp on one network, each of them is.
 #[test]
 fn traffic_moves_to_the_lanes_that_are_left_and_back() {

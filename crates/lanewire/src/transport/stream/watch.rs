@@ -5,10 +5,14 @@
 
 use std::time::{Duration, Instant};
 
-use super::{Carrier, LaneId, MAX_RAILS, Writer, lane::Condition};
+use super::{Carrier, Lane, LaneId, MAX_RAILS, Writer, lane::Condition};
 
 /// A lane that has been busy for this long without an answer, and four round trips, starts an inquiry.
 const QUIET: Duration = Duration::from_millis(200);
+/// A peer is stranded once it has answered so often over TCP alone. Time alone would also pass while it is stopped.
+const ROLL_CALLS: u32 = 5;
+/// About what they take.
+const ROLL_CALL_TIME: Duration = Duration::from_millis(500);
 
 /// All lanes have been asked for an answer.
 #[derive(Clone, Copy)]
@@ -16,6 +20,13 @@ pub struct Inquiry {
     since: Instant,
     /// Whether the last look found one, so that the other lanes have had time too.
     has_answer: bool,
+}
+
+/// All lanes are asked again and again, as only flows may carry and they have long been down.
+#[derive(Clone, Copy)]
+pub struct RollCall {
+    asked_at: Instant,
+    answers: u32,
 }
 
 #[derive(Default)]
@@ -58,14 +69,36 @@ impl Writer {
                 findings.needs_another_look = true;
             }
         }
-        let mut carriers = self.lanes.iter().enumerate().filter(|(_, lane)| lane.may_carry);
-        findings.is_stranded = self.has_carriers()
-            && self.express.is_none()
-            && carriers.all(|(index, lane)| {
-                LaneId(index).is_udp()
-                    && matches!(lane.condition, Condition::Down(since) if now - since >= patience)
-            });
+        findings.is_stranded = self.call_roll(now, patience);
         findings
+    }
+
+    /// True if the peer is stranded.
+    fn call_roll(&mut self, now: Instant, patience: Duration) -> bool {
+        let is_long_down = |(index, lane): (usize, &Lane)| {
+            LaneId(index).is_udp()
+                && matches!(lane.condition, Condition::Down(since) if now - since + ROLL_CALL_TIME >= patience)
+        };
+        let mut carriers = self.lanes.iter().enumerate().filter(|(_, lane)| lane.may_carry);
+        if !(self.has_carriers() && self.express.is_none() && carriers.all(is_long_down)) {
+            self.roll_call = None;
+            return false;
+        }
+        let answers = match self.roll_call {
+            None => 0,
+            Some(call) if self.lanes.iter().any(|lane| lane.proven_at >= Some(call.asked_at)) => {
+                call.answers + 1
+            }
+            Some(_) => return false,
+        };
+        self.roll_call = Some(RollCall { asked_at: now, answers });
+        for lane in &mut self.lanes {
+            match &mut lane.carrier {
+                Carrier::Udp(link) => link.flow.ping(),
+                _ => lane.probe(now, now),
+            }
+        }
+        answers >= ROLL_CALLS
     }
 
     fn inquire(&mut self, now: Instant, quiet: &[Duration]) -> Vec<LaneId> {

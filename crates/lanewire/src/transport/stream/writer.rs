@@ -6,7 +6,12 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{Carrier, Lane, LaneId, Outbox, WINDOW, lane::Condition, meter::Meter, watch::Inquiry};
+use super::{
+    Carrier, Lane, LaneId, Outbox, WINDOW,
+    lane::Condition,
+    meter::Meter,
+    watch::{Inquiry, RollCall},
+};
 use crate::{
     memory::{Source, Span},
     os,
@@ -40,6 +45,7 @@ pub struct Writer {
     /// The last note on each verbs lane.
     notes: Vec<(u8, Vec<u8>)>,
     pub(super) inquiry: Option<Inquiry>,
+    pub(super) roll_call: Option<RollCall>,
     /// When the engine's timer will next come for the flows.
     pub alarm: Option<Instant>,
     poll_of_last_send: u64,

@@ -151,6 +151,11 @@ impl Flow {
         self.owes_ping |= !self.recovery.is_waiting();
     }
 
+    /// Asks for an acknowledgement now, whatever else is in flight.
+    pub fn ping(&mut self) {
+        self.owes_ping = true;
+    }
+
     /// When [`write_control`](Self::write_control) will next have something to write.
     #[inline]
     pub fn deadline(&self) -> Option<Instant> {

@@ -54,6 +54,8 @@ pub struct Recovery {
     /// When the newest packet was sent, and whether its acknowledgement may be held back.
     last_sent: (Instant, bool),
     quiet_since: Instant,
+    /// The oldest packet that is no longer waited for. Its answer may only be late.
+    given_up: Option<Sent>,
     /// When the newest packet that has arrived was sent.
     pub proven_at: Option<Instant>,
     pub losses: u64,
@@ -77,6 +79,7 @@ impl Recovery {
             timeouts: 0,
             last_sent: (now, false),
             quiet_since: now,
+            given_up: None,
             proven_at: None,
             losses: 0,
         }
@@ -124,7 +127,7 @@ impl Recovery {
             _ if self.timeouts > 2 * IDLE_TRIES
                 && self.in_flight.back().is_some_and(|last| last.cargo == Cargo::Ping) =>
             {
-                self.in_flight.pop_back();
+                self.given_up = self.given_up.or(self.in_flight.pop_back());
             }
             _ => {}
         }
@@ -146,6 +149,9 @@ impl Recovery {
 
     /// `next_number` is that of the next packet to be sent.
     pub fn on_ack(&mut self, now: Instant, ack: &Ack<'_>, next_number: u64) {
+        if let Some(sent) = self.given_up.take_if(|sent| sent.number <= ack.largest) {
+            self.on_proof(now, sent);
+        }
         let count = self.in_flight.partition_point(|sent| sent.number <= ack.largest);
         let Some(&newest) = count.checked_sub(1).map(|last| &self.in_flight[last]) else { return };
         if newest.number == ack.largest {
@@ -165,8 +171,7 @@ impl Recovery {
                 continue;
             }
             if has_arrived {
-                (self.proven_at, self.quiet_since, self.timeouts) =
-                    (self.proven_at.max(Some(sent.at)), now, 0);
+                self.on_proof(now, sent);
             }
             match sent.cargo {
                 Cargo::Data { position, len } if !has_arrived && position + u64::from(len) > ack.position => {
@@ -198,6 +203,12 @@ impl Recovery {
         }
     }
 
+    /// This packet has arrived, or a later one.
+    #[inline]
+    fn on_proof(&mut self, now: Instant, sent: Sent) {
+        (self.proven_at, self.quiet_since, self.timeouts) = (self.proven_at.max(Some(sent.at)), now, 0);
+    }
+
     fn sample(&mut self, elapsed: Duration, delay: Duration) {
         // A process that was stopped measures its pause, which says nothing of the path.
         let sample = elapsed.checked_sub(delay).unwrap_or(elapsed).min(LONGEST_TIMEOUT);
@@ -223,6 +234,7 @@ impl Recovery {
     pub fn on_timeout(&mut self) -> bool {
         self.timeouts = self.timeouts.saturating_add(1);
         if self.outstanding == 0 && self.timeouts > IDLE_TRIES {
+            self.given_up = self.given_up.or(self.in_flight.back().copied());
             self.in_flight.clear();
             self.mtu.forget_probe();
         }
