@@ -13,6 +13,7 @@ use crate::{
     support::{
         KIB, MIB, Role, Transport, assert_mentions, assert_pattern, failure, pattern, record_errors,
         serve_echo,
+        usage::{is_under_valgrind, repeats},
     },
 };
 
@@ -29,7 +30,14 @@ between_workers!(
 );
 
 /// The promise is one second. The rest is for a loaded machine, and still far below any other timeout.
-pub const NOTICED_WITHIN: Duration = Duration::from_secs(3);
+#[track_caller]
+pub fn assert_noticed_in_time(killed: Instant) {
+    assert!(
+        killed.elapsed() < Duration::from_secs(3) || is_under_valgrind(),
+        "it took {:?}",
+        killed.elapsed()
+    );
+}
 
 fn a_killed_server_fails_every_pending_operation(transport: Transport) {
     let server = Role::new("server", |parent| serve(&parent, transport.worker()));
@@ -46,7 +54,7 @@ fn a_killed_server_fails_every_pending_operation(transport: Transport) {
     server.kill();
     let killed = Instant::now();
     let error = failure(worker.wait(receive), ErrorKind::PeerLost);
-    assert!(killed.elapsed() < NOTICED_WITHIN);
+    assert_noticed_in_time(killed);
     assert_eq!(error.peer(), Some(to));
     assert_mentions(error, &[&format!(":{}", server.pid()), "is lost"]);
     sends.into_iter().for_each(|send| drop(failure(worker.wait(send), ErrorKind::PeerLost)));
@@ -81,7 +89,7 @@ fn a_client_killed_in_a_flood_spares_the_others(transport: Transport) {
     victim.0.kill();
     let killed = Instant::now();
     let error = (1000..).find_map(|seed| receive(&mut server, victim.1, seed).err()).unwrap();
-    assert!(killed.elapsed() < NOTICED_WITHIN);
+    assert_noticed_in_time(killed);
     assert_eq!((error.kind(), error.peer()), (ErrorKind::PeerLost, Some(victim.1)));
 
     let mut later = client.spawn();
@@ -139,7 +147,7 @@ fn a_sender_killed_in_mid_transfer_delivers_no_part(transport: Transport) {
     sender.kill();
     let killed = Instant::now();
     assert_eq!(failure(worker.wait(receive), ErrorKind::PeerLost).peer(), Some(from));
-    assert!(killed.elapsed() < NOTICED_WITHIN);
+    assert_noticed_in_time(killed);
     // What had arrived whole is still there, and what was only announced is not.
     assert_eq!(worker.recv_payload(Filter::tag(3).source(from)).unwrap().0.len(), 8);
     failure(worker.recv_payload(Filter::tag(1).source(from)), ErrorKind::PeerLost);
@@ -225,7 +233,6 @@ fn a_peer_that_computes_is_not_lost(transport: Transport) {
 }
 
 fn the_last_message_before_an_exit_arrives(transport: Transport) {
-    const BATCHES: u64 = 25;
     const AT_ONCE: u64 = 8;
     let len_of = |seed: u64| [0, 8, 60 * KIB, MIB][seed as usize % 4];
     let sender = Role::new("sender", |parent| {
@@ -238,7 +245,7 @@ fn the_last_message_before_an_exit_arrives(transport: Transport) {
     });
     let mut worker = transport.worker();
     let errors = record_errors(&mut worker);
-    for batch in 0..BATCHES {
+    for batch in 0..repeats(25) as u64 {
         let seeds = batch * AT_ONCE..(batch + 1) * AT_ONCE;
         let start = |seed| {
             let mut child = sender.spawn();

@@ -10,7 +10,7 @@ use lanewire::{ErrorKind, Filter};
 use rustix::process::{Pid, WaitOptions, waitpid};
 
 use crate::{
-    deaths::NOTICED_WITHIN,
+    deaths::assert_noticed_in_time,
     server::{echo, serve},
     support::{MIB, Pair, Role, Transport, assert_pattern, failure, isolated},
 };
@@ -100,7 +100,7 @@ fn a_child_does_not_hide_its_parents_death(transport: Transport) {
     peer.kill();
     let killed = Instant::now();
     failure(worker.recv_payload(Filter::any().source(to)), ErrorKind::PeerLost);
-    assert!(killed.elapsed() < NOTICED_WITHIN);
+    assert_noticed_in_time(killed);
     peer.say("are you there?");
     assert_eq!(peer.hear::<String>(), "alive");
     transport.assert_used_by(&mut worker);

@@ -7,8 +7,10 @@ use lanewire::{Address, ErrorKind, Worker};
 
 use crate::{
     server::{echo, serve},
-    support::{MIB, Pair, Role, Transport, failure, isolated, pattern, serve_echo},
-    usage::{descriptors, field_of, processor_time_of_process, shared_mappings},
+    support::{
+        MIB, Pair, Role, Transport, failure, isolated, pattern, serve_echo,
+        usage::{descriptors, field_of, is_under_valgrind, processor_time_of_process, shared_mappings},
+    },
 };
 
 between_workers!(
@@ -26,7 +28,7 @@ fn assert_process_sleeps_through(wait: impl FnOnce()) {
     let before = processor_time_of_process();
     wait();
     let used = processor_time_of_process() - before;
-    assert!(used < IDLE / 50, "it used {used:?} of processor time in {IDLE:?}");
+    assert!(used < IDLE / 50 || is_under_valgrind(), "it used {used:?} of processor time in {IDLE:?}");
 }
 
 fn an_idle_server_sleeps_and_wakes_promptly(transport: Transport) {

@@ -13,8 +13,11 @@ use crate::{
     support::{
         KIB, MIB, Role, Settings, Transport, assert_mentions, assert_pattern, eventually, isolated, pattern,
         ranks, record_errors,
+        usage::{
+            descriptors, is_under_valgrind, processor_time_of_thread, repeats, resident_memory,
+            shared_mappings,
+        },
     },
-    usage::{descriptors, processor_time_of_thread, resident_memory, shared_mappings},
 };
 
 between_workers!(
@@ -56,12 +59,12 @@ fn growth_in_a_flood(transport: Transport, settings: Settings<'_>, count: usize,
 fn a_flood_stays_under_the_budget(transport: Transport) {
     let growth = growth_in_a_flood(transport, &[("unmatched_budget", "16M")], 4000, 50 * KIB);
     // Beside the budget there are the lane's buffers, the announcements and code that was first run.
-    assert!((8 * MIB..22 * MIB).contains(&growth), "it grew by {growth} bytes");
+    assert!((8 * MIB..22 * MIB).contains(&growth) || is_under_valgrind(), "it grew by {growth} bytes");
 }
 
 fn a_million_tiny_messages_take_memory_by_their_size(transport: Transport) {
-    let growth = growth_in_a_flood(transport, &[], 1_000_000, 8);
-    assert!(growth < 128_000_000, "it grew by {growth} bytes");
+    let growth = growth_in_a_flood(transport, &[], repeats(1_000_000), 8);
+    assert!(growth < 128_000_000 || is_under_valgrind(), "it grew by {growth} bytes");
 }
 
 fn allow_more_descriptors(count: usize) {
@@ -123,8 +126,7 @@ fn a_client_past_its_descriptor_limit_names_it_and_goes_on(transport: Transport)
 }
 
 fn thousands_of_connections_leave_nothing_behind(transport: Transport) {
-    const WARM_UP: u64 = 200;
-    const COUNT: u64 = 3000;
+    let [warm_up, count] = [200, 3000].map(|count| repeats(count) as u64);
     isolated(|| {
         let [mut server, mut client] = [(); 2].map(|()| transport.worker());
         let (listener, errors) =
@@ -132,21 +134,21 @@ fn thousands_of_connections_leave_nothing_behind(transport: Transport) {
         let (at_first, mut warm) = (descriptors().len(), 0);
         thread::scope(|scope| {
             scope.spawn(|| {
-                (0..WARM_UP + COUNT)
+                (0..warm_up + count)
                     .for_each(|seed| assert_pattern(&server.recv_payload(1).unwrap().1, seed, 100));
             });
-            for seed in 0..WARM_UP + COUNT {
+            for seed in 0..warm_up + count {
                 let to = client.dial_lazily(&listener).unwrap();
                 client.send(to, 1, &pattern(seed, 100)).unwrap();
                 client.disconnect(to).unwrap();
-                if seed == WARM_UP {
+                if seed == warm_up {
                     warm = resident_memory();
                 }
             }
         });
         eventually(|| descriptors().len() == at_first && shared_mappings().is_empty());
         let growth = resident_memory().saturating_sub(warm);
-        assert!(growth < MIB, "it grew by {growth} bytes");
+        assert!(growth < MIB || is_under_valgrind(), "it grew by {growth} bytes");
         assert!(errors.try_recv().is_err());
         transport.assert_used_by(&mut server);
     });
@@ -171,6 +173,6 @@ fn five_ranks_on_two_cores_do_not_spin_each_other_out(transport: Transport) {
         }
         // A rank that kept its core while it waited would burn a scheduler's slice or more in each lap.
         let per_lap = processor_time_of_thread() / LAPS;
-        assert!(per_lap < Duration::from_millis(1), "{per_lap:?}");
+        assert!(per_lap < Duration::from_millis(1) || is_under_valgrind(), "{per_lap:?}");
     });
 }

@@ -18,5 +18,4 @@ mod relay;
 mod resets;
 mod server;
 mod tampering;
-mod usage;
 mod wireup;

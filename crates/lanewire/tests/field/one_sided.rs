@@ -14,7 +14,7 @@ use lanewire::{
 };
 
 use crate::{
-    deaths::NOTICED_WITHIN,
+    deaths::assert_noticed_in_time,
     relay::Relay,
     support::{
         Child, KIB, MIB, Role, Transport, assert_pattern, eventually, failure, lane_totals, pattern, watched,
@@ -167,7 +167,7 @@ fn a_killed_target_fails_every_access(transport: Transport) {
             assert_eq!(failed.buffer.len(), MIB);
         }
         waits.into_iter().for_each(|wait| drop(failure(worker.wait(wait), ErrorKind::PeerLost)));
-        assert!(killed.elapsed() < NOTICED_WITHIN);
+        assert_noticed_in_time(killed);
         failure(worker.put(&small, &[1u8]), ErrorKind::PeerLost);
         failure(worker.flush_all(), ErrorKind::PeerLost);
     });

@@ -7,9 +7,8 @@ use lanewire::{
     Remote, Rights, Worker,
 };
 
-use crate::{
-    support::{KIB, MIB, Settings, Transport, assert_mentions, cap_memory, failure, isolated, watched},
-    usage::field_of,
+use crate::support::{
+    KIB, MIB, Settings, Transport, assert_mentions, cap_memory, failure, isolated, usage::field_of, watched,
 };
 
 const PAGE: &str = include_str!("../../../../docs/limits.md");

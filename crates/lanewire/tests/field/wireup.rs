@@ -13,9 +13,10 @@ use crate::{
     server::{echo, serve},
     support::{
         MIB, PATIENCE, Role, Transport, assert_mentions, assert_pattern, eventually, failure, pattern,
-        record_errors, watched,
+        record_errors,
+        usage::{is_under_valgrind, processor_time_of_thread},
+        watched,
     },
-    usage::processor_time_of_thread,
 };
 
 between_workers!(
@@ -229,7 +230,7 @@ fn a_first_send_to_a_stopped_peer_is_queued_without_spinning(transport: Transpor
     let (before, filter) =
         (processor_time_of_thread(), Filter::any().source(to).timeout(Duration::from_millis(500)));
     assert_mentions(failure(worker.recv_payload(filter), ErrorKind::TimedOut), &["handshake"]);
-    assert!(processor_time_of_thread() - before < Duration::from_millis(50));
+    assert!(processor_time_of_thread() - before < Duration::from_millis(50) || is_under_valgrind());
     peer.resume();
     peer.finish();
     transport.assert_used_by(&mut worker);

@@ -8,14 +8,15 @@ use std::{
 };
 
 use lanewire::{ErrorKind, Filter};
-use rustix::{
-    process::{Pid, Resource, Rlimit, WaitOptions, getrlimit, setrlimit, waitpid},
-    time::{ClockId, clock_gettime},
-};
+use rustix::process::{Pid, Resource, Rlimit, WaitOptions, getrlimit, setrlimit, waitpid};
 
 use crate::{
     rig::{Drive, Pair, Rig, Wakes, block_on, echo, runtime},
-    support::{KIB, MIB, Role, Transport, assert_pattern, eventually, failure, isolated, pattern, watched},
+    support::{
+        KIB, MIB, Role, Transport, assert_pattern, eventually, failure, isolated, pattern,
+        usage::{is_under_valgrind, processor_time_of_process},
+        watched,
+    },
 };
 
 #[allow(dead_code, reason = "its `main` only reads the arguments")]
@@ -46,10 +47,6 @@ on_shm_and_tcp!(
     the_kv_server_serves_a_thousand_clients_while_some_are_killed,
 );
 
-fn processor_time() -> Duration {
-    clock_gettime(ClockId::ProcessCPUTime).try_into().unwrap()
-}
-
 fn threads() -> usize {
     fs::read_dir("/proc/self/task").unwrap().count()
 }
@@ -64,10 +61,10 @@ fn idle_handles_sleep_and_tokio_needs_no_thread(transport: Transport) {
             near.call(to_far, 1, b"").await.unwrap();
         }
         rig.pause(IDLE / 8).await;
-        let before = processor_time();
+        let before = processor_time_of_process();
         rig.pause(IDLE).await;
-        let used = processor_time() - before;
-        assert!(used < IDLE / 40, "it used {used:?} of processor time in {IDLE:?}");
+        let used = processor_time_of_process() - before;
+        assert!(used < IDLE / 40 || is_under_valgrind(), "it used {used:?} of processor time in {IDLE:?}");
         if rig.drive == Drive::Tokio {
             assert_eq!(threads(), threads_before + 2, "only the two contexts have threads");
         }

@@ -7,6 +7,7 @@ mod data;
 mod pair;
 mod process;
 mod ranks;
+pub mod usage;
 mod watchdog;
 
 pub use data::{KIB, MIB, Random, SIZES, SPREAD, assert_pattern, pattern};

@@ -17,7 +17,7 @@ mod network;
 mod record;
 mod rounds;
 #[allow(dead_code, reason = "the field cases use the rest")]
-#[path = "../../field/usage.rs"]
+#[path = "../../support/usage.rs"]
 mod usage;
 
 use std::{env, str::FromStr, time::Duration};

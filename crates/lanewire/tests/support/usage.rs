@@ -1,8 +1,17 @@
 //! What a process uses, as the kernel tells it.
+#![allow(unsafe_code)]
 
-use std::{collections::BTreeMap, fs, time::Duration};
+use std::{collections::BTreeMap, env, fs, time::Duration};
 
-use rustix::time::{ClockId, clock_gettime};
+/// Whether `scripts/valgrind` runs this test. A bound on time or memory would then measure valgrind.
+pub fn is_under_valgrind() -> bool {
+    env::var_os("TEST_UNDER_VALGRIND").is_some()
+}
+
+/// A count of like steps, of which there is time for fewer under valgrind.
+pub fn repeats(count: usize) -> usize {
+    if is_under_valgrind() { count.div_ceil(20) } else { count }
+}
 
 /// The value of one line of a file such as `/proc/self/status`.
 pub fn field_of(path: &str, name: &str) -> String {
@@ -33,9 +42,17 @@ pub fn shared_mappings() -> Vec<String> {
 }
 
 pub fn processor_time_of_thread() -> Duration {
-    clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap()
+    read_clock(libc::CLOCK_THREAD_CPUTIME_ID)
 }
 
 pub fn processor_time_of_process() -> Duration {
-    clock_gettime(ClockId::ProcessCPUTime).try_into().unwrap()
+    read_clock(libc::CLOCK_PROCESS_CPUTIME_ID)
+}
+
+/// Through libc, as rustix looks for the vDSO, which valgrind has unmapped.
+fn read_clock(clock: libc::clockid_t) -> Duration {
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: `time` is writable.
+    assert_eq!(unsafe { libc::clock_gettime(clock, &mut time) }, 0);
+    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
 }
