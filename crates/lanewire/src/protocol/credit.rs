@@ -57,6 +57,10 @@ impl Grant {
     pub fn is_low(&self) -> bool {
         self.left < self.window / 2
     }
+
+    pub fn is_soon_low(&self) -> bool {
+        self.left < self.window - self.window / 4
+    }
 }
 
 /// Messages that were used up as they came. They never took memory, so they are booked together.
@@ -115,24 +119,29 @@ impl Engine {
 
     #[inline(never)]
     pub(super) fn renew_grant(&mut self, slot: usize) {
+        if let Some(amount) = self.renewal(slot) {
+            self.send_control(slot, Kind::Credit, [amount, 0]);
+        }
+    }
+
+    /// Books more credit, of which the sender must then be told.
+    pub(super) fn renewal(&mut self, slot: usize) -> Option<u64> {
         let grant = &mut self.peers[slot].grant;
         // Promises are never taken back, so half of the budget is left for those who run short.
         if self.pool > self.site.config.unmatched_budget.0 / 2 {
             grant.window = grant.window.max(STEADY_WINDOW.min(2 * grant.window).min(self.pool / 64));
         }
         // Crumbs would cost a frame for every few messages.
-        if self.pool >= grant.window / 4 {
-            self.top_up(slot);
-        }
+        if self.pool >= grant.window / 4 { self.top_up(slot) } else { None }
     }
 
-    fn top_up(&mut self, slot: usize) {
+    fn top_up(&mut self, slot: usize) -> Option<u64> {
         let grant = &mut self.peers[slot].grant;
         let amount = grant.window.saturating_sub(grant.left).min(self.pool);
-        if amount != 0 {
+        (amount != 0).then(|| {
             (grant.left, grant.denied, self.pool) = (grant.left + amount, 0, self.pool - amount);
-            self.send_control(slot, Kind::Credit, [amount as u64, 0]);
-        }
+            amount as u64
+        })
     }
 
     /// For a sender that announces a message. One that was denied does not ask again by itself.
@@ -157,7 +166,9 @@ impl Engine {
         // No one sender may hold much of what is left.
         let ceiling = MAX_WINDOW.min((grant.left + self.pool) / 8);
         grant.window = grant.window.max(needed).saturating_mul(4).min(ceiling).max(needed);
-        self.top_up(slot);
+        if let Some(amount) = self.top_up(slot) {
+            self.send_control(slot, Kind::Credit, [amount, 0]);
+        }
     }
 
     pub(super) fn on_credit(&mut self, slot: usize, amount: u64) {

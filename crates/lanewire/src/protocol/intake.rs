@@ -190,7 +190,7 @@ impl Engine {
             receiver.fill().map(|count| (0, count))
         };
         drop(table);
-        intake.skip(read.as_ref().map_or(0, |&(direct, _)| direct));
+        intake.skip(read.as_ref().map_or(0, |&(direct, _)| direct), wanted);
         if landing.filled() == wanted {
             self.on_landed(slot, rest.transfer);
         }

@@ -4,6 +4,7 @@
 //! The [`Engine`] holds one worker's state. Each file here is one part of its behaviour.
 
 mod active;
+mod answering;
 mod backlog;
 mod close;
 mod credit;

@@ -6,13 +6,13 @@ use super::{
     credit::{Hunger, cost},
     one_sided::{MAX_OPEN, MAX_OPEN_BULKY},
     outgoing::{Hold, MAX_TRANSFERS, Outgoing, Stage},
-    peer::Farewell,
+    peer::{Farewell, Peer},
     verbs::Course,
 };
 use crate::{
     memory::Source,
     message::Level,
-    transport::Outlet,
+    transport::{Outlet, stream::WORTH_COPYING_BACK},
     wire::{
         Malformed,
         access::Action,
@@ -241,7 +241,9 @@ impl Engine {
             // A lane reads what it was lent at any time, which a key's revocation could not stop.
             let lends = table.is_none() && outlet.borrows(&message.source);
             let is_written = match outlet {
-                Outlet::Stream(stream) if lends => stream.lend(head, id, &message.source, from, len),
+                Outlet::Stream(stream) if lends => {
+                    stream.lend(head, &words, &message.source, from..from + len, id)
+                }
                 _ => outlet.write(head, &words, payload),
             };
             if !is_written {
@@ -262,14 +264,25 @@ impl Engine {
             outbound.streaming.pop_front();
         }
         outbound.pushing = None;
-        if message.is_lent || message.level != Level::Local {
+        let may_be_copied = !is_streaming && message.is_lent && message.level == Level::Local;
+        let is_copied = may_be_copied && from + len <= WORTH_COPYING_BACK && self.is_answering(slot, len);
+        if is_copied {
+            self.flush_answer(slot, id);
+        }
+        self.end_chunks(slot, id, is_copied);
+        Step::Wrote
+    }
+
+    fn end_chunks(&mut self, slot: usize, id: u64, is_copied: bool) {
+        let Peer { outbound, outlet, .. } = &mut self.peers[slot];
+        let Some(message) = outbound.transfers.get_mut(&id) else { return };
+        if (message.is_lent && !is_copied) || message.level != Level::Local {
             (message.stage, message.ends_at) = (Stage::Unconfirmed, outlet.position());
             outbound.control.push_back((Kind::Confirm, [id, 0]));
         } else if let Some(message) = outbound.transfers.remove(&id) {
             outbound.discount(&message);
             self.complete_send(message.op);
         }
-        Step::Wrote
     }
 
     fn say_goodbye(&mut self, slot: usize) -> Step {

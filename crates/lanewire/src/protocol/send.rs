@@ -14,8 +14,8 @@ use crate::{
     memory::{Source, Span},
     message::{Endpoint, Envelope, Flow, Level, Status},
     os,
-    transport::Outlet,
-    wire::frame::{HEAD_LEN, Header, Kind, Mode, Reason},
+    transport::{Outlet, stream::LONG_FRAME},
+    wire::frame::{HEAD_LEN, Head, Header, Kind, Mode, Reason},
 };
 
 impl Envelope {
@@ -70,6 +70,9 @@ impl Engine {
             return false;
         }
         let is_stream = matches!(peer.outlet, Outlet::Stream(_));
+        if is_stream && len >= LONG_FRAME {
+            return self.send_long(to.slot(), Head::new(kind, Mode::Whole, aux), words, payload, cost);
+        }
         if !peer.write(kind, Mode::Whole, aux, words, payload) {
             return false;
         }
@@ -77,6 +80,28 @@ impl Engine {
         peer.counters.count_sent(len);
         if is_stream {
             self.flush_if_urgent(to.slot(), HEAD_LEN + 8 * words.len() + len);
+        }
+        true
+    }
+
+    #[inline(never)]
+    fn send_long(
+        &mut self,
+        slot: usize,
+        head: Head,
+        words: &[u64],
+        payload: Source<'_>,
+        cost: usize,
+    ) -> bool {
+        let is_answer = self.answer_whole(slot, head, words, payload);
+        let peer = &mut self.peers[slot];
+        if !is_answer && !peer.write_frame(head, words, payload) {
+            return false;
+        }
+        peer.wallet.credit -= cost;
+        peer.counters.count_sent(payload.len());
+        if !is_answer {
+            self.flush_if_urgent(slot, HEAD_LEN + 8 * words.len() + payload.len());
         }
         true
     }

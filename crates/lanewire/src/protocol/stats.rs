@@ -29,6 +29,10 @@ impl Counters {
         self.bytes_sent = self.bytes_sent.wrapping_add(len as u64);
     }
 
+    pub fn messages_received(&self) -> u64 {
+        self.messages_received
+    }
+
     /// Counts the bytes of a message that is yet to be counted without them.
     pub fn count_moved(&mut self, len: usize) {
         self.bytes_sent = self.bytes_sent.wrapping_add(len as u64);

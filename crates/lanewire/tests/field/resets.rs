@@ -83,6 +83,22 @@ fn each_call_runs_once() {
 }
 
 #[test]
+fn an_answer_is_never_replayed_from_its_buffer() {
+    on_both_sides(20, |worker, peer| {
+        let len_of = |seed| [4, 16, 50, 64, 65, 128][seed as usize % 6] * KIB;
+        let mut buffer = vec![0u8; 128 * KIB];
+        for seed in 0..600 {
+            let mut bytes = pattern(seed, len_of(seed));
+            worker.send(peer, seed, &bytes).unwrap();
+            bytes.fill(0);
+            std::hint::black_box(bytes);
+            let len = worker.recv(Filter::any().source(peer), &mut buffer).unwrap().len();
+            assert_pattern(&buffer[..len], seed, len_of(seed));
+        }
+    });
+}
+
+#[test]
 fn a_send_that_timed_out_is_never_replayed_from_its_buffer() {
     on_both_sides(20, |worker, peer| {
         const LEN: usize = MIB;

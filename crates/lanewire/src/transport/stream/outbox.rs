@@ -33,8 +33,8 @@ impl Segment {
     }
 }
 
-fn is_long(block: &[u8]) -> bool {
-    block.len() >= BLOCK / 2
+fn is_long(len: usize) -> bool {
+    len >= BLOCK / 2
 }
 
 /// Positions count bytes from the start of the session.
@@ -98,7 +98,7 @@ impl Outbox {
     fn seal(&mut self) {
         let at = self.tail_at;
         self.tail_at = self.end();
-        let is_long = is_long(&self.tail);
+        let is_long = is_long(self.tail.len());
         let mut bytes =
             self.spares[usize::from(is_long)].pop().unwrap_or_else(|| Vec::with_capacity(LEAST_BLOCK));
         if is_long {
@@ -114,7 +114,9 @@ impl Outbox {
             if let &mut Segment::Lent { ref span, from, len, transfer } = segment
                 && transfer == wanted
             {
-                *segment = Segment::Copied(Source::Part { span, from, len }.to_vec());
+                let mut bytes = self.spares[usize::from(is_long(len))].pop().unwrap_or_default();
+                Source::Part { span, from, len }.append_to(&mut bytes);
+                *segment = Segment::Copied(bytes);
             }
         }
     }
@@ -128,7 +130,7 @@ impl Outbox {
         self.sent = self.sent.max(position);
         while self.segments.front().is_some_and(|(at, segment)| at + segment.len() as u64 <= position) {
             if let Some((_, Segment::Copied(mut bytes))) = self.segments.pop_front() {
-                let class = usize::from(is_long(&bytes));
+                let class = usize::from(is_long(bytes.len()));
                 if self.spares[class].len() < SPARES[class] {
                     bytes.clear();
                     self.spares[class].push(bytes);
@@ -210,5 +212,28 @@ impl Outbox {
     pub fn mark_sent(&mut self, count: usize) {
         self.sent += count as u64;
         self.furthest = self.furthest.max(self.sent);
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+
+    /// Appends so many blocks, has them acknowledged, and gives the number of long ones that are then spare.
+    fn spares_after(outbox: &mut Outbox, blocks: usize) -> usize {
+        (0..blocks).for_each(|_| outbox.append(0, &[], Source::of(&[0; BLOCK])));
+        outbox.mark_sent(outbox.unsent());
+        assert!(outbox.acknowledge(outbox.sent()));
+        outbox.spares[1].len()
+    }
+
+    #[test]
+    fn spare_blocks_are_used_again_bounded_and_shed() {
+        let outbox = &mut Outbox::default();
+        assert_eq!(spares_after(outbox, 21), 20);
+        assert_eq!(spares_after(outbox, 20), 20);
+        assert_eq!(spares_after(outbox, 200), SPARES[1]);
+        outbox.shed_spares();
+        assert_eq!(spares_after(outbox, 0), IDLE_SPARES);
     }
 }

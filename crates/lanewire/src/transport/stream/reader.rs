@@ -1,6 +1,6 @@
 //! The reading half of a stream.
 
-use super::{Assembly, Parser};
+use super::{Assembly, Parser, WORTH_COPYING_BACK};
 use crate::transport::tcp;
 
 /// The sender keeps its copies until it hears of them, which it does after this many bytes.
@@ -29,18 +29,30 @@ pub struct Intake {
 }
 
 impl Intake {
-    /// Books bytes of a chunk that went straight to their place.
-    pub fn skip(&mut self, count: usize) {
+    /// Books bytes of a chunk that went straight to their place. A short transfer may be a copy.
+    pub fn skip(&mut self, count: usize, transfer_len: usize) {
         self.parser.advance_chunk(count);
         self.assembly.position += count as u64;
-        self.acknowledged += count as u64 - count as u64 / LENT_DISCOUNT;
+        if transfer_len > WORTH_COPYING_BACK {
+            self.acknowledged += count as u64 - count as u64 / LENT_DISCOUNT;
+        }
     }
 
     /// The position to acknowledge, if the sender should hear of it now.
     #[inline]
     pub fn acknowledgement(&mut self) -> Option<u64> {
+        self.acknowledge_after(if self.is_confirmed { 0 } else { ACKNOWLEDGE_AFTER })
+    }
+
+    /// The same if it should soon, for a write that goes anyway.
+    pub fn early_acknowledgement(&mut self) -> Option<u64> {
+        self.acknowledge_after(ACKNOWLEDGE_AFTER / 4)
+    }
+
+    #[inline]
+    fn acknowledge_after(&mut self, bytes: u64) -> Option<u64> {
         let position = self.assembly.position;
-        (self.is_confirmed || position - self.acknowledged >= ACKNOWLEDGE_AFTER).then(|| {
+        (position - self.acknowledged >= bytes).then(|| {
             (self.acknowledged, self.is_confirmed) = (position, false);
             position
         })

@@ -3,7 +3,7 @@
 
 use proptest::{collection::vec, prelude::*, sample::Index};
 
-use super::{Assembly, Outbox, Parser, Piece, WINDOW};
+use super::{Assembly, Outbox, Parser, Piece, WINDOW, Writer};
 use crate::{
     memory::{Source, Span},
     os::seeded,
@@ -127,4 +127,19 @@ proptest! {
 fn nothing_is_kept_past_the_window() {
     let mut assembly = Assembly::default();
     assert!(assembly.admit(WINDOW - 2, &[1, 2]).is_ok() && assembly.admit(WINDOW - 1, &[1, 2]).is_err());
+}
+
+#[test]
+fn a_burst_is_packed_into_writes_by_the_length_of_its_frames() {
+    for (len, batch) in [(1 << 10, 64 << 10), (4 << 10, 256 << 10), (64 << 10, 256 << 10)] {
+        let (mut writer, payload, mut writes) = (Writer::default(), vec![0; len - 8], Vec::new());
+        for _ in 0..=2 * batch / len {
+            assert!(writer.write(Head::new(Kind::Tagged, Mode::Whole, 0), &[], Source::of(&payload)));
+            if writer.is_urgent(len, 1) {
+                writes.push(writer.outbox.unsent());
+                writer.outbox.mark_sent(writer.outbox.unsent());
+            }
+        }
+        assert_eq!(writes, [len, batch, batch]);
+    }
 }

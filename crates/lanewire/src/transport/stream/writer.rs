@@ -3,6 +3,7 @@
 use std::{
     io, mem,
     net::SocketAddr,
+    ops::Range,
     time::{Duration, Instant},
 };
 
@@ -26,7 +27,7 @@ use crate::{
 const BATCH: usize = 64 << 10;
 /// Long frames fill a batch so soon that the kernel's work for each write would still set their pace.
 const LONG_BATCH: usize = 256 << 10;
-const LONG_FRAME: usize = 4 << 10;
+pub const LONG_FRAME: usize = 4 << 10;
 /// A send this long after the last write is no part of a burst, and goes at once.
 const BURST_GAP: Duration = Duration::from_micros(20);
 const UNSENT_LIMIT: usize = 512 << 10;
@@ -50,6 +51,8 @@ pub struct Writer {
     pub alarm: Option<Instant>,
     poll_of_last_send: u64,
     burst_seen: Option<Instant>,
+    /// How many messages had come when the last long one went.
+    answered: u64,
 }
 
 impl Writer {
@@ -71,14 +74,32 @@ impl Writer {
         has_room
     }
 
-    /// Writes a chunk of a transfer whose payload stays where it lies.
-    pub fn lend(&mut self, head: Head, transfer: u64, span: &Span, from: usize, len: usize) -> bool {
+    /// Writes a frame whose payload stays where it lies, until it is acknowledged or its transfer's are given back.
+    pub fn lend(
+        &mut self,
+        head: Head,
+        words: &[u64],
+        span: &Span,
+        part: Range<usize>,
+        transfer: u64,
+    ) -> bool {
         let has_room = self.has_room(head);
         if has_room {
-            self.outbox.append(head.sized(2, len).0, &[transfer, from as u64], Source::of(&[]));
-            self.outbox.lend(span, from, len, transfer);
+            self.outbox.append(head.sized(words.len(), part.len()).0, words, Source::of(&[]));
+            self.outbox.lend(span, part.start, part.len(), transfer);
         }
         has_room
+    }
+
+    /// Whether a long message answers one, now that `received` have come, and no other waits with its `own` bytes.
+    /// It then counts as the first send after this poll.
+    pub fn is_answering(&mut self, received: u64, own: usize, poll: u64) -> bool {
+        let is_answer =
+            mem::replace(&mut self.answered, received) != received && self.outbox.unsent() < own + LONG_FRAME;
+        if is_answer {
+            self.poll_of_last_send = poll;
+        }
+        is_answer
     }
 
     /// Whether the frame of `len` bytes that was just appended should go now, not with those that follow.

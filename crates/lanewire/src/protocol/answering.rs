@@ -1,0 +1,75 @@
+//! Shortens the way of a long message on a stream that answers one: its receiver is likely to be waiting for it.
+//!
+//! It goes to the kernel from where it lies, and into the replay log only afterwards, while the peer reads it. What
+//! would soon take a write of its own, an acknowledgement or credit, goes with it.
+#![allow(unsafe_code)]
+
+use super::Engine;
+use crate::{
+    memory::{Source, Span},
+    transport::{Inlet, Outlet, stream::WORTH_LENDING},
+    wire::{
+        frame::{Head, Kind, Mode},
+        trace,
+    },
+};
+
+/// No transfer has this id.
+const PASSING: u64 = 0;
+
+impl Engine {
+    /// Whether a message has come since the last long one went, and little but its `own` bytes waits to be sent.
+    pub(super) fn is_answering(&mut self, slot: usize, own: usize) -> bool {
+        let (received, poll) = (self.peers[slot].counters.messages_received(), self.schedule.polls);
+        self.writer(slot).is_some_and(|writer| writer.is_answering(received, own, poll))
+    }
+
+    /// Writes a whole message and flushes it, if it is an answer.
+    #[inline(never)]
+    pub(super) fn answer_whole(
+        &mut self,
+        slot: usize,
+        head: Head,
+        words: &[u64],
+        payload: Source<'_>,
+    ) -> bool {
+        let Some(start) = payload.run().filter(|_| self.is_answering(slot, 0)) else { return false };
+        let (peer, len) = (&mut self.peers[slot], payload.len());
+        let Outlet::Stream(stream) = &mut peer.outlet else { return false };
+        let is_written = if len < WORTH_LENDING {
+            stream.write(head, words, payload)
+        } else {
+            // SAFETY: the payload outlives this call, which takes it back.
+            stream.lend(head, words, &unsafe { Span::new(start, len) }, 0..len, PASSING)
+        };
+        if is_written {
+            trace::sent(peer.endpoint, head, words, payload);
+            self.flush_answer(slot, PASSING);
+        }
+        is_written
+    }
+
+    /// Flushes an answer, and then copies what the stream was lent of it.
+    pub(super) fn flush_answer(&mut self, slot: usize, transfer: u64) {
+        if self.peers[slot].outbound.control.is_empty() {
+            self.write_dues(slot);
+        }
+        self.flush_or_schedule(slot);
+        self.peers[slot].outlet.give_back(transfer);
+    }
+
+    /// They skip the queue, which would summon the service thread. An answer leaves them room in the stream.
+    fn write_dues(&mut self, slot: usize) {
+        let credit = if self.peers[slot].grant.is_soon_low() { self.renewal(slot) } else { None };
+        let peer = &mut self.peers[slot];
+        let position = match peer.inlet.as_deref_mut() {
+            Some(Inlet::Stream(reader)) => reader.intake.early_acknowledgement(),
+            _ => None,
+        };
+        for (kind, word) in [(Kind::Ack, position), (Kind::Credit, credit)] {
+            let is_written =
+                word.is_none_or(|word| peer.write(kind, Mode::Whole, 0, &[word, 0], Source::of(&[])));
+            debug_assert!(is_written);
+        }
+    }
+}
