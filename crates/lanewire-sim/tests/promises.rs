@@ -15,8 +15,8 @@ use lanewire_sim::{
 };
 
 const SIZES: [usize; 10] = [0, 1, 8, 8, 50, 300, 1400, 3000, 20_000, 70_000];
-/// A verdict lost to a reset, and a round trip measured across a stop.
-const ONCE_FAILED: [u64; 2] = [1425, 1803];
+/// A verdict lost to a reset, a round trip measured across a stop, and the answer to a goodbye lost to a reset.
+const ONCE_FAILED: [u64; 3] = [1425, 1803, 9785];
 const ROUNDS: usize = 4;
 const PUT: usize = 90_000;
 
@@ -341,6 +341,63 @@ fn a_flow_that_stays_blocked_is_given_up_in_time() {
             assert!(error.to_string().contains("no UDP packet gets through"), "{error}");
             assert!(elapsed() - start < Duration::from_secs(10), "it took {:?}", elapsed() - start);
         });
+    }
+}
+
+/// All flows share the server's port, where the last client's packets wait behind the others'.
+#[test]
+fn a_server_with_slow_handlers_and_a_long_queue_is_not_lost() {
+    const CLIENTS: usize = 16;
+    const MESSAGES: usize = 180;
+    let (mut scene, _) = Scene::roll(5 << 40);
+    (scene.hosts, scene.transports, scene.networks) = (CLIENTS + 2, "udp", vec![Network::default()]);
+    scene.run(|mut job| {
+        let (rank, server) = (job.rank(), job.peer(0).unwrap());
+        if rank == 0 {
+            job.on_message(1, |_| compute(ms(20)));
+            (0..2 * (CLIENTS + 1)).for_each(|_| drop(job.recv_payload(1).unwrap()));
+            return;
+        }
+        let last = Envelope::tag(1).level(Level::Delivered);
+        job.send(server, last, b"").unwrap();
+        compute(Duration::from_secs(1) - elapsed());
+        for _ in 0..MESSAGES {
+            if rank <= CLIENTS {
+                job.send_active(server, 1, b"").unwrap();
+            }
+            compute(Duration::from_micros(100));
+        }
+        job.send(server, last, b"").unwrap();
+    });
+}
+
+#[test]
+fn close_says_when_a_completed_send_never_left() {
+    for (seed, len) in (6 << 40..).zip([8, 20_000, 60_000, 100_000]) {
+        let networks = vec![Network::default()];
+        let simulation = Simulation { seed, hosts: 2, networks, limit: Duration::from_secs(300) };
+        let outcome = simulation.run(move |host| {
+            let settings = Context::builder().ignore_environment().transports("tcp").spin(Duration::ZERO);
+            let worker = settings.set("eager_limit", "256K").build().unwrap().worker().unwrap();
+            let addresses = exchange_addresses(&worker);
+            let mut job = Job::from_addresses(worker, &addresses).unwrap();
+            let (peer, answer) = (job.peer(1 - host).unwrap(), vec![0u8; len]);
+            if host == 1 {
+                job.send(peer, 1, b"").unwrap();
+                job.recv_payload(1).unwrap();
+                job.send(peer, 1, b"").unwrap();
+                strike(ms(10), Mishap::Kill(1));
+                return compute(Duration::from_secs(30));
+            }
+            job.recv_payload(1).unwrap();
+            job.send(peer, Envelope::tag(1).level(Level::Delivered), &answer).unwrap();
+            job.recv_payload(1).unwrap();
+            // The side that was dialled now waits to be dialled again, and has no lane.
+            compute(ms(100));
+            job.send(peer, 1, &answer).unwrap();
+            assert_eq!(job.close().unwrap_err().kind(), ErrorKind::PeerLost);
+        });
+        outcome.unwrap_or_else(|why| panic!("{len} bytes: {why}"));
     }
 }
 

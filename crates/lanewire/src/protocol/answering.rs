@@ -29,12 +29,13 @@ impl Engine {
     pub(super) fn answer_whole(
         &mut self,
         slot: usize,
-        head: Head,
+        kind: Kind,
+        aux: u32,
         words: &[u64],
         payload: Source<'_>,
     ) -> bool {
         let Some(start) = payload.run().filter(|_| self.is_answering(slot, 0)) else { return false };
-        let (peer, len) = (&mut self.peers[slot], payload.len());
+        let (peer, head, len) = (&mut self.peers[slot], Head::new(kind, Mode::Whole, aux), payload.len());
         let Outlet::Stream(stream) = &mut peer.outlet else { return false };
         let is_written = if len < WORTH_LENDING {
             stream.write(head, words, payload)
@@ -44,13 +45,14 @@ impl Engine {
         };
         if is_written {
             trace::sent(peer.endpoint, head, words, payload);
-            self.flush_answer(slot, PASSING);
+            self.flush_answer(slot, kind, PASSING);
         }
         is_written
     }
 
     /// Flushes an answer, and then copies what the stream was lent of it.
-    pub(super) fn flush_answer(&mut self, slot: usize, transfer: u64) {
+    pub(super) fn flush_answer(&mut self, slot: usize, kind: Kind, transfer: u64) {
+        self.peers[slot].outlet.vouch(kind);
         if self.peers[slot].outbound.control.is_empty() {
             self.write_dues(slot);
         }

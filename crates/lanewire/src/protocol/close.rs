@@ -120,6 +120,7 @@ impl Engine {
         self.switchboard.stop_dialling(slot);
         let endpoint = self.peers[slot].endpoint;
         self.schedule.troubles.retain(|(of, _)| *of != endpoint);
+        let is_in_arrears = self.writer(slot).is_some_and(|writer| writer.outbox.is_in_arrears());
         self.retire_counters(slot);
         self.drop_lane(slot);
         let peer = &mut self.peers[slot];
@@ -129,7 +130,8 @@ impl Engine {
         let suspects = if matches!(session.state, State::Idle) { 0..0 } else { self.ops.indexes() };
         let outbound = mem::take(&mut peer.outbound);
         peer.outbound.last_id = outbound.last_id;
-        session.fell_short = outbound.copied != 0 || (is_expected && error.kind() == ErrorKind::TimedOut);
+        session.fell_short =
+            outbound.copied != 0 || is_in_arrears || (is_expected && error.kind() == ErrorKind::TimedOut);
         (session.state, session.epoch, session.first_grant) = (State::Ended(error.clone()), 0, None);
         (peer.clear_below, peer.wallet) = (0, Wallet::default());
         peer.service = Service::default();

@@ -5,7 +5,7 @@ use std::mem;
 use super::{Engine, Host, OpId, close::Trouble, credit::Tab};
 use crate::{
     message::Endpoint,
-    transport::{Inlet, Outlet, shm},
+    transport::{Inlet, shm},
     wire::{
         Malformed,
         frame::{Carriage, Frame, Invocation, Kind, Meaning, Reason},
@@ -193,13 +193,7 @@ impl Engine {
             Meaning::Done { id } => self.on_done(slot, id),
             Meaning::Credit { bytes } => self.on_credit(slot, bytes),
             Meaning::Hunger { bytes } => self.on_hunger(slot, bytes),
-            Meaning::Ack { position } => {
-                if let Outlet::Stream(stream) = &mut self.peers[slot].outlet
-                    && !stream.outbox.acknowledge(position)
-                {
-                    return Err(Malformed("it acknowledged bytes that were never sent"));
-                }
-            }
+            Meaning::Ack { position } => self.on_ack(slot, position)?,
             Meaning::Open { key } => self.on_open(slot, key)?,
             Meaning::Window { key, window } => self.on_window(slot, key, window)?,
             Meaning::Loan { id, window } => self.on_loan(slot, id, window)?,

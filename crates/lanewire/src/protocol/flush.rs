@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::{Engine, close::Trouble, timers::Timer};
-use crate::{os, transport::Outlet};
+use crate::{os, transport::Outlet, wire::Malformed};
 
 /// Setting the alarm costs a system call, so a flow's may come this much late. A busy flow needs none.
 const SLACK: Duration = Duration::from_millis(1);
@@ -47,6 +47,18 @@ impl Engine {
                 true
             }
         }
+    }
+
+    pub(super) fn on_ack(&mut self, slot: usize, position: u64) -> Result<(), Malformed> {
+        let Some(stream) = self.writer(slot) else { return Ok(()) };
+        if !stream.outbox.acknowledge(position) {
+            return Err(Malformed("it acknowledged bytes that were never sent"));
+        }
+        // It may come long after the last look, and only a look sheds the blocks that it frees.
+        if stream.outbox.has_spares_to_shed() {
+            self.watch_health(slot);
+        }
+        Ok(())
     }
 
     #[inline]

@@ -1,24 +1,20 @@
-//! Reads connections and UDP ports, and passes what they bring through their session's stream.
+//! Reads connections, and passes what any lane brings through their session's stream.
 
-use std::{io, mem, net::SocketAddr, time::Instant};
+use std::io;
 
 use super::{Engine, Host, close::Trouble, credit::Tab, dispatch::Fate, incoming::Owner, peer::Farewell};
 use crate::{
-    os::{self, datagram::MAX_ARRIVAL},
     transport::{
         Inlet, Outlet,
         stream::{Intake, LaneId, Piece, Reader, Writer},
         tcp::{Item, Receiver},
         udp::Dropped,
     },
-    wire::{Malformed, frame::Kind, packet},
+    wire::{Malformed, frame::Kind},
 };
 
 /// About the most that one turn takes from a socket.
-const BYTES_PER_TURN: usize = 1 << 20;
-const ARRIVALS_PER_TURN: usize = 64;
-/// Only bulk is worth a second read that may find nothing.
-const BULK_ARRIVAL: usize = 500;
+pub const BYTES_PER_TURN: usize = 1 << 20;
 
 /// What brings parts of streams: a socket, or all RDMA devices together.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -54,7 +50,7 @@ impl Engine {
 
     /// Lends out a session's reader, so that frames can be answered while it is read.
     #[cfg_attr(not(debug_assertions), inline(always))]
-    fn with_reader(
+    pub(super) fn with_reader(
         &mut self,
         slot: usize,
         read: impl FnOnce(&mut Self, &mut Reader, &mut Tab) -> Catch,
@@ -95,6 +91,9 @@ impl Engine {
             }
             catch.map_err(|trouble| engine.report(slot, trouble)).unwrap_or(Catch::Nothing)
         });
+        if owes_report && catch == Catch::Chatter {
+            self.drain_ports_whole();
+        }
         if catch != Catch::Nothing {
             self.after_news(slot, LaneId::tcp(rail), owes_report);
         }
@@ -214,7 +213,7 @@ impl Engine {
 
     /// Dispatches the frames that a part of the stream completes.
     #[cfg_attr(not(debug_assertions), inline(always))]
-    fn take_part(
+    pub(super) fn take_part(
         &mut self,
         slot: usize,
         intake: &mut Intake,
@@ -263,82 +262,9 @@ impl Engine {
         intake.is_over = outcome.map_err(|violation| self.report(slot, violation.into())).unwrap_or(true);
     }
 
-    #[cfg_attr(not(debug_assertions), inline(always))]
-    fn drain_port(&mut self, key: usize, host: &mut impl Host) -> Catch {
-        let (mut buffer, mut catch, mut read) = (mem::take(&mut self.datagrams), Catch::Nothing, 0);
-        if buffer.is_empty() {
-            buffer = vec![0; MAX_ARRIVAL];
-        }
-        for _ in 0..ARRIVALS_PER_TURN {
-            let port = self.switchboard.ports.get(key);
-            let Some((from, len)) = port.and_then(|port| port.receive(&mut buffer)) else { break };
-            catch = catch.max(self.take_datagrams(from, &mut buffer[..len], host));
-            read += len;
-            if len < BULK_ARRIVAL || self.schedule.has_message || read >= BYTES_PER_TURN {
-                break;
-            }
-        }
-        self.datagrams = buffer;
-        catch
-    }
-
-    fn take_datagrams(&mut self, from: SocketAddr, bytes: &mut [u8], host: &mut impl Host) -> Catch {
-        if bytes.is_empty() {
-            self.drops.count(Dropped::Stray);
-        }
-        let (now, mut catch) = (os::now(), Catch::Chatter);
-        let mut datagrams = packet::each(bytes).peekable();
-        while let Some(token) = datagrams.peek().map(|datagram| packet::token(datagram)) {
-            let run = std::iter::from_fn(|| datagrams.next_if(|datagram| packet::token(datagram) == token));
-            match token.and_then(|token| self.by_token.get(&token)) {
-                Some(&(slot, rail)) => catch = catch.max(self.take_packets(slot, rail, now, from, run, host)),
-                None => run.for_each(|_| self.drops.count(Dropped::Stray)),
-            }
-        }
-        catch
-    }
-
-    #[cfg_attr(not(debug_assertions), inline(always))]
-    fn take_packets<'a>(
-        &mut self,
-        slot: usize,
-        rail: usize,
-        now: Instant,
-        from: SocketAddr,
-        mut run: impl Iterator<Item = &'a mut [u8]>,
-        host: &mut impl Host,
-    ) -> Catch {
-        let mut has_chores = false;
-        let catch = self.with_reader(slot, |engine, Reader { intake, .. }, tab| {
-            let mut catch = Catch::Nothing;
-            for datagram in run.by_ref() {
-                let received = intake.assembly.position;
-                match engine.writer(slot).map_or(Err(Dropped::Stray), |writer| {
-                    writer.on_packet(rail, now, from, datagram, received)
-                }) {
-                    Ok(Some((position, bytes))) => {
-                        catch = Catch::Data;
-                        engine.take_part(slot, intake, position, bytes, host, tab);
-                    }
-                    Ok(None) => catch = catch.max(Catch::Chatter),
-                    Err(why) => engine.drops.count(why),
-                }
-            }
-            has_chores = engine
-                .writer(slot)
-                .is_some_and(|writer| writer.after_packets(rail, now, intake.assembly.position));
-            catch
-        });
-        run.for_each(|_| self.drops.count(Dropped::Stray));
-        if catch != Catch::Nothing {
-            self.after_news(slot, LaneId::udp(rail), has_chores);
-        }
-        catch
-    }
-
     /// Something good has come on a lane.
     #[cfg_attr(not(debug_assertions), inline(always))]
-    fn after_news(&mut self, slot: usize, lane: LaneId, has_chores: bool) {
+    pub(super) fn after_news(&mut self, slot: usize, lane: LaneId, has_chores: bool) {
         if self.writer(slot).is_some_and(|writer| writer.revive(lane)) {
             self.announce(slot, lane, None);
             self.schedule_pump(slot);

@@ -17,6 +17,7 @@ mod matching;
 mod one_sided;
 mod ops;
 mod outgoing;
+mod packets;
 mod peer;
 mod program;
 mod progress;

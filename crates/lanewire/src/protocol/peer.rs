@@ -158,11 +158,7 @@ impl Peer {
 
     #[inline(always)]
     pub fn write(&mut self, kind: Kind, mode: Mode, aux: u32, words: &[u64], payload: Source<'_>) -> bool {
-        self.write_frame(Head::new(kind, mode, aux), words, payload)
-    }
-
-    #[cfg_attr(not(debug_assertions), inline(always))]
-    pub fn write_frame(&mut self, head: Head, words: &[u64], payload: Source<'_>) -> bool {
+        let head = Head::new(kind, mode, aux);
         let is_written = self.outlet.write(head, words, payload);
         if is_written {
             trace::sent(self.endpoint, head, words, payload);

@@ -195,6 +195,7 @@ impl Engine {
         message.is_open = kind == Kind::Put && mode == Mode::Pushed;
         outbound.open += usize::from(message.is_open || kind == Kind::Get);
         if is_over {
+            peer.outlet.vouch(kind);
             if kind == Kind::Put {
                 peer.reach.expect_no_answer();
             }
@@ -264,24 +265,29 @@ impl Engine {
             outbound.streaming.pop_front();
         }
         outbound.pushing = None;
-        let may_be_copied = !is_streaming && message.is_lent && message.level == Level::Local;
-        let is_copied = may_be_copied && from + len <= WORTH_COPYING_BACK && self.is_answering(slot, len);
-        if is_copied {
-            self.flush_answer(slot, id);
+        let (kind, is_local, is_lent) = (message.header.kind, message.level == Level::Local, message.is_lent);
+        let may_be_copied = !is_streaming && is_lent && is_local && from + len <= WORTH_COPYING_BACK;
+        if may_be_copied && self.is_answering(slot, len) {
+            self.flush_answer(slot, kind, id);
+        } else if is_local && !is_lent {
+            self.peers[slot].outlet.vouch(kind);
+        } else {
+            self.ask_to_confirm(slot, id);
+            return Step::Wrote;
         }
-        self.end_chunks(slot, id, is_copied);
+        let outbound = &mut self.peers[slot].outbound;
+        if let Some(message) = outbound.transfers.remove(&id) {
+            outbound.discount(&message);
+            self.complete_send(message.op);
+        }
         Step::Wrote
     }
 
-    fn end_chunks(&mut self, slot: usize, id: u64, is_copied: bool) {
+    fn ask_to_confirm(&mut self, slot: usize, id: u64) {
         let Peer { outbound, outlet, .. } = &mut self.peers[slot];
-        let Some(message) = outbound.transfers.get_mut(&id) else { return };
-        if (message.is_lent && !is_copied) || message.level != Level::Local {
+        if let Some(message) = outbound.transfers.get_mut(&id) {
             (message.stage, message.ends_at) = (Stage::Unconfirmed, outlet.position());
             outbound.control.push_back((Kind::Confirm, [id, 0]));
-        } else if let Some(message) = outbound.transfers.remove(&id) {
-            outbound.discount(&message);
-            self.complete_send(message.op);
         }
     }
 

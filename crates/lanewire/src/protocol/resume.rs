@@ -15,7 +15,7 @@ use super::{
 use crate::{
     error::{Error, ErrorKind},
     os,
-    transport::stream::LaneId,
+    transport::{Outlet, stream::LaneId},
 };
 
 /// How long the side that was dialled waits to be dialled again. It cannot tell a reset from a death, and
@@ -167,6 +167,11 @@ impl Engine {
     }
 
     pub(super) fn check_health(&mut self, now: Instant) {
+        let doubts =
+            |&slot: &usize| matches!(&self.peers[slot].outlet, Outlet::Stream(writer) if writer.has_doubts());
+        if self.schedule.watched.iter().any(doubts) {
+            self.drain_ports_whole();
+        }
         self.schedule.is_watching = false;
         let patience = self.patience();
         // From the end, as those that stay are added there again.
@@ -204,7 +209,7 @@ impl Engine {
     pub(super) fn end_cut_off(&mut self, slot: usize, error: Error) {
         // The peer also drops what it has acknowledged, if that lies behind an unfinished message.
         let is_in_doubt = !self.peers[slot].outbound.transfers.is_empty()
-            || self.writer(slot).is_some_and(|writer| writer.outbox.unacknowledged() != 0);
+            || self.writer(slot).is_some_and(|writer| writer.outbox.is_in_doubt());
         self.end(slot, error);
         self.peers[slot].session.fell_short |= is_in_doubt;
     }

@@ -15,7 +15,7 @@ use crate::{
     message::{Endpoint, Envelope, Flow, Level, Status},
     os,
     transport::{Outlet, stream::LONG_FRAME},
-    wire::frame::{HEAD_LEN, Head, Header, Kind, Mode, Reason},
+    wire::frame::{HEAD_LEN, Header, Kind, Mode, Reason},
 };
 
 impl Envelope {
@@ -71,7 +71,7 @@ impl Engine {
         }
         let is_stream = matches!(peer.outlet, Outlet::Stream(_));
         if is_stream && len >= LONG_FRAME {
-            return self.send_long(to.slot(), Head::new(kind, Mode::Whole, aux), words, payload, cost);
+            return self.send_long(to.slot(), kind, aux, words, payload);
         }
         if !peer.write(kind, Mode::Whole, aux, words, payload) {
             return false;
@@ -79,29 +79,24 @@ impl Engine {
         peer.wallet.credit -= cost;
         peer.counters.count_sent(len);
         if is_stream {
+            peer.outlet.vouch(kind);
             self.flush_if_urgent(to.slot(), HEAD_LEN + 8 * words.len() + len);
         }
         true
     }
 
     #[inline(never)]
-    fn send_long(
-        &mut self,
-        slot: usize,
-        head: Head,
-        words: &[u64],
-        payload: Source<'_>,
-        cost: usize,
-    ) -> bool {
-        let is_answer = self.answer_whole(slot, head, words, payload);
-        let peer = &mut self.peers[slot];
-        if !is_answer && !peer.write_frame(head, words, payload) {
+    fn send_long(&mut self, slot: usize, kind: Kind, aux: u32, words: &[u64], payload: Source<'_>) -> bool {
+        let is_answer = self.answer_whole(slot, kind, aux, words, payload);
+        let (peer, len) = (&mut self.peers[slot], payload.len());
+        if !is_answer && !peer.write(kind, Mode::Whole, aux, words, payload) {
             return false;
         }
-        peer.wallet.credit -= cost;
-        peer.counters.count_sent(payload.len());
+        peer.wallet.credit -= if kind.needs_credit() { cost(len) } else { 0 };
+        peer.counters.count_sent(len);
         if !is_answer {
-            self.flush_if_urgent(slot, HEAD_LEN + 8 * words.len() + payload.len());
+            peer.outlet.vouch(kind);
+            self.flush_if_urgent(slot, HEAD_LEN + 8 * words.len() + len);
         }
         true
     }

@@ -269,6 +269,12 @@ impl Engine {
         let Some(slot) = known else { return (theirs.epoch != 0).then_some(Verdict::Forgotten) };
         let (peer, is_same) = (&self.peers[slot], self.is_same_session(slot, theirs));
         let is_connected = matches!(peer.session.state, State::Connected);
+        if matches!(&peer.session.state, State::Ended(error) if error.kind() == ErrorKind::Closed)
+            && theirs.epoch != 0
+            && peer.session.id == theirs.session
+        {
+            return Some(Verdict::Parted);
+        }
         let is_stale = match &peer.outlet {
             Outlet::Stream(_) if is_same && theirs.adds_rail => !is_connected,
             Outlet::Stream(_) if is_same => is_connected && theirs.epoch <= peer.session.epoch,

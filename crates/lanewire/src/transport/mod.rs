@@ -17,7 +17,7 @@ pub use resource::{Resource, Transport};
 use crate::{
     memory::{Source, Span},
     os::socket::Socket,
-    wire::frame::Head,
+    wire::frame::{Head, Kind},
 };
 
 /// The writing half.
@@ -73,6 +73,14 @@ impl Outlet {
     pub fn give_back(&mut self, transfer: u64) {
         if let Self::Stream(stream) = self {
             stream.outbox.give_back(transfer);
+        }
+    }
+
+    /// Notes that the frame just written ends a message that needs no confirmation.
+    #[inline(always)]
+    pub fn vouch(&mut self, kind: Kind) {
+        if let (Self::Stream(stream), true) = (self, kind.completes_locally()) {
+            stream.outbox.vouch();
         }
     }
 

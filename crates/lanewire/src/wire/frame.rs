@@ -45,6 +45,12 @@ impl Kind {
     pub fn needs_credit(self) -> bool {
         matches!(self, Self::Tagged | Self::Active | Self::Call)
     }
+
+    /// Whether its sender may be told that it is done before the peer has it.
+    #[inline(always)]
+    pub fn completes_locally(self) -> bool {
+        matches!(self, Self::Tagged | Self::Active | Self::Reply | Self::Put)
+    }
 }
 
 /// How a message's payload travels. In all but `Whole`, two words come first: the transfer's id and length.

@@ -292,6 +292,8 @@ pub enum Verdict {
     Crossed,
     /// The session to be resumed has ended here.
     Forgotten,
+    /// It has ended here with a goodbye, whose answer was lost.
+    Parted,
 }
 
 impl Verdict {
@@ -301,6 +303,7 @@ impl Verdict {
             Self::Accepted(standing) => standing.write(out.put([0])),
             Self::Crossed => drop(out.put([1])),
             Self::Forgotten => drop(out.put([2])),
+            Self::Parted => drop(out.put([3])),
         }
         out.0
     }
@@ -311,6 +314,7 @@ impl Verdict {
             0 => Standing::read(&mut input).map(Self::Accepted),
             1 => Ok(Self::Crossed),
             2 => Ok(Self::Forgotten),
+            3 => Ok(Self::Parted),
             _ => Err(Malformed("its verdict is unknown")),
         }
     }

@@ -226,7 +226,7 @@ proptest! {
         let Commit { standing, listener_port, card } = commit;
         prop_assert_eq!(&Card::decode(&[card.encode(), b"a newer field".into()].concat()).unwrap(), &card);
         prop_assert_eq!(Reply::decode(&Reply::encode(listener_port, &card)), Ok(Reply { listener_port, card }));
-        for verdict in [Verdict::Accepted(standing), Verdict::Crossed, Verdict::Forgotten] {
+        for verdict in [Verdict::Accepted(standing), Verdict::Crossed, Verdict::Forgotten, Verdict::Parted] {
             prop_assert_eq!(Verdict::decode(&verdict.encode()), Ok(verdict));
         }
         use Refusal::*;

@@ -50,6 +50,8 @@ pub struct Outbox {
     sent: u64,
     /// The furthest that any lane has sent.
     furthest: u64,
+    /// The end of the last send that completed without a word from the peer.
+    vouched: u64,
 }
 
 impl Outbox {
@@ -138,6 +140,26 @@ impl Outbox {
             }
         }
         true
+    }
+
+    /// Notes that a send which ends here counts as complete.
+    #[inline]
+    pub fn vouch(&mut self) {
+        self.vouched = self.end();
+    }
+
+    /// Whether some of a completed send has never been in a lane.
+    pub fn is_in_arrears(&self) -> bool {
+        self.furthest < self.vouched
+    }
+
+    /// Whether the peer may lack some of a completed send.
+    pub fn is_in_doubt(&self) -> bool {
+        self.acknowledged < self.vouched
+    }
+
+    pub fn has_spares_to_shed(&self) -> bool {
+        self.spares[1].len() > IDLE_SPARES
     }
 
     pub fn shed_spares(&mut self) {

@@ -73,6 +73,11 @@ impl Writer {
         findings
     }
 
+    /// Whether the next look may find against a lane.
+    pub fn has_doubts(&self) -> bool {
+        self.inquiry.is_some() || self.roll_call.is_some()
+    }
+
     /// True if the peer is stranded.
     fn call_roll(&mut self, now: Instant, patience: Duration) -> bool {
         let is_long_down = |(index, lane): (usize, &Lane)| {

@@ -126,6 +126,12 @@ impl Dial {
                         Verdict::Forgotten => {
                             return Err(Fault::new(ErrorKind::PeerLost, "the peer has ended this session"));
                         }
+                        Verdict::Parted => {
+                            return Err(Fault::new(
+                                ErrorKind::Unreachable,
+                                "the peer has closed this session",
+                            ));
+                        }
                         Verdict::Crossed if self.standing.adds_rail => {
                             return Err(Fault::new(ErrorKind::Unreachable, "the peer is connecting afresh"));
                         }
