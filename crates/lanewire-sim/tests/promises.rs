@@ -16,7 +16,7 @@ use lanewire_sim::{
 
 const SIZES: [usize; 10] = [0, 1, 8, 8, 50, 300, 1400, 3000, 20_000, 70_000];
 /// A verdict lost to a reset, a round trip measured across a stop, and the answer to a goodbye lost to a reset.
-const ONCE_FAILED: [u64; 3] = [1425, 1803, 9785];
+const ONCE_FAILED: [u64; 4] = [1425, 1803, 9785, 10255];
 const ROUNDS: usize = 4;
 const PUT: usize = 90_000;
 

@@ -7,6 +7,7 @@ use std::{
 
 use super::{
     Absent, Engine,
+    close::Trouble,
     intake::Tap,
     peer::{Farewell, Peer, Route, State},
 };
@@ -193,6 +194,10 @@ impl Engine {
         let peer = &mut self.peers[slot];
         let reasons: String = explanation.refusals.iter().map(|refusal| format!("\n  {refusal}")).collect();
         if let State::Resuming(outage) = &mut peer.session.state {
+            // The peer has taken this side's goodbye, and only its answer was lost.
+            if kind == ErrorKind::Closed && peer.session.farewell == Farewell::Said {
+                return self.report(slot, Trouble::Goodbye);
+            }
             (outage.is_dialling, outage.refusals) = (false, format!(", and dialling again failed:{reasons}"));
             outage.may_live = !has_gone;
             return self.review_outage(slot, os::now());

@@ -48,7 +48,7 @@ impl Dial {
     }
 
     pub(super) fn failure(&mut self, name: DialName) -> Event {
-        let telling = [ErrorKind::Incompatible, ErrorKind::Limit, ErrorKind::TimedOut];
+        let telling = [ErrorKind::Closed, ErrorKind::Incompatible, ErrorKind::Limit, ErrorKind::TimedOut];
         let kind = telling.into_iter().find(|&kind| self.faults().any(|(_, fault)| fault.kind == kind));
         let mut refusals: Vec<_> =
             self.faults().map(|(candidate, fault)| candidate.refused(&fault.text)).collect();

@@ -127,9 +127,9 @@ impl Dial {
                             return Err(Fault::new(ErrorKind::PeerLost, "the peer has ended this session"));
                         }
                         Verdict::Parted => {
-                            return Err(Fault::new(
-                                ErrorKind::Unreachable,
-                                "the peer has closed this session",
+                            return Err(Fault::final_word(
+                                ErrorKind::Closed,
+                                "the peer has closed this session".into(),
                             ));
                         }
                         Verdict::Crossed if self.standing.adds_rail => {
