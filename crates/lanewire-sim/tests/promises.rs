@@ -401,6 +401,22 @@ fn close_says_when_a_completed_send_never_left() {
     }
 }
 
+#[test]
+fn a_handshake_that_is_reset_after_a_long_stop_is_tried_again() {
+    let (mut scene, _) = Scene::roll(7 << 40);
+    (scene.hosts, scene.networks) = (2, vec![Network::default()]);
+    scene.run(|mut job| {
+        if job.rank() == 1 {
+            return drop(job.recv_payload(1).unwrap());
+        }
+        strike(Duration::ZERO, Mishap::Stop(1, Duration::from_secs(15)));
+        strike(Duration::from_secs(12), Mishap::Reset(0));
+        compute(ms(1));
+        let peer = job.peer(1).unwrap();
+        job.send(peer, Envelope::tag(1).level(Level::Delivered), b"").unwrap();
+    });
+}
+
 /// Each network in turn is cut for longer than the peer timeout. With tcp and udp on one network, each of them is.
 #[test]
 fn traffic_moves_to_the_lanes_that_are_left_and_back() {

@@ -228,7 +228,10 @@ impl Dial {
             (false, false) => self.is_redial(),
         };
         let hung_up = has(Prospect::Doubtful);
-        if !is_worth_it || now + RETRY >= self.started + own.site.config.peer_timeout.mul_f32(0.9) {
+        // A side that was stopped in the first handshake has used up the time, and a reset is still worth one try.
+        let is_first_hang_up = hung_up && self.hang_ups == 0 && self.standing.epoch == 0;
+        let is_late = now + RETRY >= self.started + own.site.config.peer_timeout.mul_f32(0.9);
+        if !is_worth_it || (is_late && !is_first_hang_up) {
             return false;
         }
         (self.next_start, self.hang_ups) = (now + RETRY, self.hang_ups + u32::from(hung_up));
