@@ -9,7 +9,7 @@ use crate::{os, transport::Outlet, wire::Malformed};
 const SLACK: Duration = Duration::from_millis(1);
 
 impl Engine {
-    #[inline(never)]
+    #[inline]
     pub(super) fn flush_if_urgent(&mut self, slot: usize, len: usize) {
         let Outlet::Stream(stream) = &mut self.peers[slot].outlet else { return };
         if !stream.is_urgent(len, self.schedule.polls) || self.flush(slot) {

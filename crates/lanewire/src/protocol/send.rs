@@ -69,26 +69,29 @@ impl Engine {
         if peer.endpoint != to || len >= peer.clear_below || peer.wallet.credit < cost {
             return false;
         }
-        let is_stream = matches!(peer.outlet, Outlet::Stream(_));
-        if is_stream && len >= LONG_FRAME {
-            return self.send_long(to.slot(), kind, aux, words, payload);
+        if !matches!(peer.outlet, Outlet::Ring(_)) {
+            return self.send_on_stream(to.slot(), kind, aux, words, payload);
         }
         if !peer.write(kind, Mode::Whole, aux, words, payload) {
             return false;
         }
         peer.wallet.credit -= cost;
         peer.counters.count_sent(len);
-        if is_stream {
-            peer.outlet.vouch(kind);
-            self.flush_if_urgent(to.slot(), HEAD_LEN + 8 * words.len() + len);
-        }
         true
     }
 
     #[inline(never)]
-    fn send_long(&mut self, slot: usize, kind: Kind, aux: u32, words: &[u64], payload: Source<'_>) -> bool {
-        let is_answer = self.answer_whole(slot, kind, aux, words, payload);
-        let (peer, len) = (&mut self.peers[slot], payload.len());
+    fn send_on_stream(
+        &mut self,
+        slot: usize,
+        kind: Kind,
+        aux: u32,
+        words: &[u64],
+        payload: Source<'_>,
+    ) -> bool {
+        let len = payload.len();
+        let is_answer = len >= LONG_FRAME && self.answer_whole(slot, kind, aux, words, payload);
+        let peer = &mut self.peers[slot];
         if !is_answer && !peer.write(kind, Mode::Whole, aux, words, payload) {
             return false;
         }
