@@ -295,7 +295,7 @@ fn with_udp_blocked(
     then: impl Fn(Job) + Send + Sync + 'static,
 ) {
     let (mut scene, _) = Scene::roll(seed);
-    let network = Network { delay, jitter: Duration::ZERO, loss: 0.0, ..scene.networks[0].clone() };
+    let network = Network { delay, jitter: Duration::ZERO, loss: 0.0, ..scene.networks[0] };
     (scene.hosts, scene.transports, scene.networks) = (2, "udp", vec![network]);
     scene.run(move |mut job| {
         job.world().unwrap().barrier(&mut job).unwrap();
