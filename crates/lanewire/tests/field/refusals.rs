@@ -3,12 +3,14 @@
 use std::{iter, time::Duration};
 
 use lanewire::{
-    Active, Context, Endpoint, Error, ErrorKind, Filter, Flow, Grid, Job, Key, Layout, Operation, Part,
-    Remote, Rights, Worker,
+    Active, Context, Endpoint, Envelope, Error, ErrorKind, Filter, Flow, Grid, Job, Key, Layout, Operation,
+    Part, Remote, Rights, Worker,
 };
 
 use crate::support::{
-    KIB, MIB, Settings, Transport, assert_mentions, cap_memory, failure, isolated, usage::field_of, watched,
+    KIB, MIB, Settings, Transport, assert_mentions, cap_memory, failure, isolated,
+    usage::{field_of, repeats},
+    watched,
 };
 
 const PAGE: &str = include_str!("../../../../docs/limits.md");
@@ -198,5 +200,45 @@ fn absurd_settings_and_timeouts_mean_no_limit() {
         }
         assert_too_large(worker.context().allocate(ABSURD), &["RLIMIT_AS"]);
         worker.close().unwrap();
+    });
+}
+
+#[test]
+fn sends_past_the_limit_on_transfers_wait_in_order() {
+    const LIMIT: usize = 1 << 20;
+    assert_mentions(row("announced or unconfirmed").replace(',', ""), &[&format!(" {LIMIT} ")]);
+    watched(|| {
+        isolated(|| {
+            let mut worker = Transport::OWN.worker();
+            let (own, count) = (worker.connect(&worker.address()).unwrap(), repeats(LIMIT + 100));
+            let start = |tag| worker.start_send(own, Envelope::tag(tag).synchronous(), [0u8; 0]);
+            let sends: Vec<_> = (0..count as u64).map(start).collect();
+            while worker.progress().unwrap() {}
+            assert_eq!(worker.stats().unwrap().unmatched_messages, count.min(LIMIT));
+            for (tag, send) in (0..).zip(sends) {
+                assert_eq!(worker.recv::<u8>(Filter::any(), &mut []).unwrap().tag(), tag);
+                worker.wait(send).unwrap();
+            }
+        });
+    });
+}
+
+#[test]
+fn only_the_last_ended_endpoints_give_their_cause() {
+    assert_mentions(row("ended endpoints"), &["the last 64 "]);
+    capped(&[], |mut worker, _| {
+        let context = worker.context().clone();
+        let end_one = |_| {
+            let other = context.worker().unwrap();
+            let endpoint = worker.connect(&other.address()).unwrap();
+            worker.wait_connected(endpoint).unwrap();
+            worker.disconnect(endpoint).unwrap();
+            endpoint
+        };
+        let ended: Vec<_> = (0..66).map(end_one).collect();
+        for (index, endpoint) in ended.into_iter().enumerate() {
+            let error = failure(worker.send(endpoint, 1, b""), ErrorKind::Closed).to_string();
+            assert_eq!(error.contains("was closed from this side"), index >= 2, "{index}: {error}");
+        }
     });
 }
