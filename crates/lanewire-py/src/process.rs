@@ -16,7 +16,7 @@ use pyo3::prelude::*;
 use crate::{
     buffers::sweep,
     fault::{Fault, Result},
-    hub::Hub,
+    hub::{Hub, Owner},
     placing,
 };
 
@@ -26,6 +26,8 @@ pub const SIGNAL_INTERVAL: Duration = Duration::from_millis(100);
 static FORKS: AtomicU64 = AtomicU64::new(0);
 /// It is locked only with the GIL, so no fork finds it taken.
 static HUBS: Mutex<Vec<Weak<Hub>>> = Mutex::new(Vec::new());
+/// The generation whose exit has been prepared.
+static PREPARED: AtomicU64 = AtomicU64::new(u64::MAX);
 static EXITING: OnceLock<ThreadId> = OnceLock::new();
 
 /// Tells the process that made a value from its forked children, where its locks may be taken for good.
@@ -54,10 +56,16 @@ pub fn note_fork() {
     FORKS.fetch_add(1, Ordering::Relaxed);
 }
 
-pub fn close_at_exit(_: Python<'_>, hub: &Arc<Hub>) {
+pub fn close_at_exit(py: Python<'_>, hub: &Arc<Hub>) {
     let mut hubs = HUBS.lock().unwrap_or_else(PoisonError::into_inner);
     hubs.retain(|hub| hub.strong_count() != 0);
     hubs.push(Arc::downgrade(hub));
+    drop(hubs);
+    if PREPARED.swap(hub.generation.0, Ordering::Relaxed) != hub.generation.0
+        && let Err(error) = py.import("lanewire._exit").and_then(|module| module.call_method0("prepare"))
+    {
+        error.write_unraisable(py, None);
+    }
 }
 
 /// Closes every worker, so that what was sent arrives. It runs as the interpreter exits.
@@ -66,14 +74,29 @@ pub fn close_all(py: Python<'_>) -> Result<()> {
     EXITING.get_or_init(|| thread::current().id());
     let hubs: Vec<_> =
         HUBS.lock().unwrap_or_else(PoisonError::into_inner).iter().filter_map(Weak::upgrade).collect();
+    let mut owners = Vec::new();
     for hub in hubs.iter().filter(|hub| !hub.generation.is_inherited()) {
-        match hub.close(py) {
-            Err(interruption @ Fault::Python(_)) => return Err(interruption),
+        match hub.begin_close(py) {
+            Ok(owner) => owners.extend(owner),
             Err(fault) => PyErr::from(fault).write_unraisable(py, None),
-            Ok(()) => {}
         }
     }
+    if !owners.is_empty() {
+        interruptibly(py, move || close_together(owners))?;
+    }
     Ok(())
+}
+
+/// Each gets a thread, so that all share one deadline. Dropping a worker closes it, and prints what was lost.
+fn close_together(owners: Vec<Owner>) {
+    thread::scope(|scope| {
+        for mut owner in owners {
+            owner.worker().expect_exit();
+            // If no thread can be had, the worker is dropped here.
+            let _ =
+                thread::Builder::new().name("lanewire-close".into()).spawn_scoped(scope, move || drop(owner));
+        }
+    });
 }
 
 /// Whether this is a daemon thread of an interpreter that exits.

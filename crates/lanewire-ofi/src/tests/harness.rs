@@ -42,6 +42,10 @@ pub fn new_context() -> lanewire::Result<lanewire::Context> {
     lanewire::Context::builder().transports(TRANSPORTS.get()).devices("lo").build()
 }
 
+pub fn use_transports(transports: &'static str) {
+    TRANSPORTS.set(transports);
+}
+
 pub fn on_each_transport(test: impl Fn()) {
     for transports in ["shm", "tcp"] {
         TRANSPORTS.set(transports);

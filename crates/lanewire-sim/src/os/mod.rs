@@ -9,8 +9,8 @@ pub mod socket;
 
 use std::{io, time::Instant};
 
-pub(crate) use real::log;
 pub use real::{describe, fork, is_descriptor_limit, mapping, sync, verbs};
+pub(crate) use real::{log, run_subscriber};
 
 use crate::world;
 
@@ -40,6 +40,21 @@ pub mod barrier {
     pub fn register() -> bool {
         false
     }
+}
+
+/// A simulated process never exits, and its losses are for the test to judge.
+pub mod exit {
+    use std::{fmt::Display, os::fd::BorrowedFd};
+
+    pub use super::real::exit::*;
+
+    pub fn on_exit(_: fn()) {}
+
+    pub fn unacknowledged_bytes(_: BorrowedFd<'_>) -> Option<usize> {
+        None
+    }
+
+    pub fn print_loss(_: &str, _: impl Display) {}
 }
 
 pub mod host {

@@ -7,6 +7,7 @@ mod connections;
 mod context;
 mod counter;
 mod events;
+mod exit;
 mod handlers;
 mod laid_out;
 mod nonblocking;

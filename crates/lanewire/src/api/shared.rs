@@ -1,12 +1,14 @@
-//! The part of a worker that other threads reach: the service thread, and whoever drops one of its handles.
+//! The part of a worker that other threads reach: the service thread, the exiting thread, and whoever drops one of its
+//! handles.
 
 use std::{
     os::fd::{AsFd, BorrowedFd},
     sync::{Arc, Mutex, PoisonError},
+    time::Duration,
 };
 
 use crate::{
-    handover::{DUE, FORKED, Gate, MAIL, Summons, Ward},
+    handover::{DUE, FORKED, Gate, HALT, MAIL, Summons, Ward},
     message::Endpoint,
     os::{
         fork::{self, Resident},
@@ -23,6 +25,9 @@ pub enum Mail {
 }
 
 pub struct Shared {
+    pub id: u64,
+    pub process: u32,
+    pub close_timeout: Duration,
     pub gate: Arc<Gate<Engine>>,
     pub poller: Arc<Poller>,
     pub summons: Arc<Summons>,
@@ -81,7 +86,14 @@ impl Ward for Shared {
     }
 
     fn visit(&self) -> bool {
+        if self.gate.is_signalled(HALT) {
+            return false;
+        }
         let wakes_owner = self.gate.visit(|engine| {
+            // Only the exiting thread knows which buffers may still be touched.
+            if self.gate.is_signalled(HALT) {
+                return false;
+            }
             // A receive that was dropped must take no message.
             self.deliver_mail(engine);
             engine.visit(|| self.gate.is_wanted())

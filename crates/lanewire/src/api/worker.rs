@@ -10,9 +10,11 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{Context, Waker, handlers::Handlers, pocket::Pockets, shared::Shared};
+use super::{
+    Context, Waker, exit::deliver_completed_sends, handlers::Handlers, pocket::Pockets, shared::Shared,
+};
 use crate::{
-    error::{Error, Result},
+    error::{Error, ErrorKind, Result},
     handover::Key,
     message::{Endpoint, Status},
     os,
@@ -24,12 +26,19 @@ use crate::{
     wire::address::Address,
 };
 
+/// How long a close before the exit waits for peers to answer its goodbye.
+const GOODBYE_GRACE: Duration = Duration::from_millis(250);
+/// No event tells that a peer's kernel has acknowledged, so such a close looks this often.
+const LOOK: Duration = Duration::from_millis(5);
+
 /// A progress engine with its own queues and sockets. One thread uses it at a time, so it takes no lock.
 ///
 /// Handlers and callbacks run only inside calls that wait or make progress, on the calling thread. When the
 /// program is busy elsewhere, the context's service thread accepts peers and moves data for it.
 ///
-/// Dropping a worker closes it, as [`close`](Self::close) does.
+/// Dropping a worker closes it, as [`close`](Self::close) does. If the process exits while a worker is open, its
+/// completed sends are still delivered, within `LANEWIRE_CLOSE_TIMEOUT`, and its peers then find it lost. In both cases
+/// a loss is printed on standard error.
 pub struct Worker {
     pub(super) key: Key<Engine>,
     pub(super) side: Side,
@@ -37,6 +46,7 @@ pub struct Worker {
     address: Address,
     context: Context,
     is_closed: bool,
+    expects_exit: bool,
 }
 
 /// What only the owner ever touches.
@@ -79,10 +89,19 @@ impl Worker {
         let (address, key) = (engine.address().clone(), Key::new(engine, site.has_heavy_barrier));
         let (id, spin, waker) =
             (address.worker, site.config.spin, Waker::new(bell.clone(), Generation::current()));
-        let shared =
-            Arc::new(Shared { gate: key.gate().clone(), poller, summons, bell, mail: Mutex::default() });
+        let shared = Arc::new(Shared {
+            id,
+            process: std::process::id(),
+            close_timeout: site.config.close_timeout,
+            gate: key.gate().clone(),
+            poller,
+            summons,
+            bell,
+            mail: Mutex::default(),
+        });
         context.service.adopt(id, shared.clone())?;
         fork::enrol(id, shared.clone());
+        os::exit::on_exit(deliver_completed_sends);
         let side = Side {
             id,
             shared,
@@ -98,7 +117,15 @@ impl Worker {
             hogged_until: crate::os::now(),
             workspace: None,
         };
-        Ok(Self { key, side, waker, address, context: context.clone(), is_closed: false })
+        Ok(Self {
+            key,
+            side,
+            waker,
+            address,
+            context: context.clone(),
+            is_closed: false,
+            expects_exit: false,
+        })
     }
 
     /// What a peer needs to connect to this worker. It is a credential.
@@ -135,6 +162,14 @@ impl Worker {
         self.shut()
     }
 
+    /// Says that the process will exit once this worker has closed, as in a language runtime's exit hook.
+    ///
+    /// Closing then delivers as always, but does not wait long for a peer that lacks only the goodbye, such as an idle
+    /// one that is stopped.
+    pub fn expect_exit(&mut self) {
+        self.expects_exit = true;
+    }
+
     pub(super) fn shut(&mut self) -> Result<()> {
         if mem::replace(&mut self.is_closed, true) {
             return Ok(());
@@ -162,11 +197,19 @@ impl Worker {
     }
 
     fn deliver_last_messages(&mut self) -> Result<()> {
-        let timeout = self.context.site.config.close_timeout;
+        let (timeout, expects_exit, start) =
+            (self.context.site.config.close_timeout, self.expects_exit, os::now());
         let mut turn = self.enter()?;
         let endpoints = turn.engine.endpoints_to_close();
         endpoints.iter().for_each(|&endpoint| turn.engine.begin_close(endpoint));
-        turn.wait_until(Some(timeout), |engine, _| engine.is_all_closed().then_some(()));
+        let mut wait = if expects_exit { timeout.min(GOODBYE_GRACE) } else { timeout };
+        while turn.wait_until(Some(wait), |engine, _| engine.is_all_closed().then_some(())).is_none()
+            && expects_exit
+        {
+            turn.engine.stop_awaiting_goodbyes();
+            let Some(left) = timeout.checked_sub(os::now() - start) else { break };
+            wait = left.min(LOOK);
+        }
         let results: Vec<_> =
             endpoints.into_iter().map(|endpoint| turn.engine.finish_close(endpoint)).collect();
         results.into_iter().collect()
@@ -189,8 +232,11 @@ fn print_stats(id: u64, stats: &Stats) {
 
 impl Drop for Worker {
     fn drop(&mut self) {
-        if let Err(error) = self.shut() {
-            os::log!(warn, "while closing a worker: {error}");
+        match self.shut() {
+            Err(error) if error.kind() != ErrorKind::Forked => {
+                os::exit::print_loss("as a worker was dropped", error)
+            }
+            _ => {}
         }
     }
 }

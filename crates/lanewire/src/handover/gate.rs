@@ -8,12 +8,13 @@ use std::{
     cell::UnsafeCell,
     marker::PhantomData,
     ops::{Deref, DerefMut},
+    ptr::NonNull,
     sync::Arc,
 };
 
 use crate::os::{
-    barrier,
-    sync::{AtomicBool, AtomicU32, Mutex, Ordering, lock},
+    barrier, exit,
+    sync::{AtomicU32, AtomicUsize, Mutex, MutexGuard, Ordering, lock},
 };
 
 /// A visitor is inside, or about to find out whether it may be.
@@ -26,9 +27,14 @@ pub const FORKED: u32 = 4;
 pub const DUE: u32 = 8;
 /// Another thread has left something for the owner.
 pub const MAIL: u32 = 16;
+/// The process exits. The owner steps out, so that the exiting thread can deliver what was sent.
+pub const HALT: u32 = 32;
 
+/// `inside` comes first, so that storing to it needs no instruction for its address.
+#[repr(C)]
 pub struct Gate<T> {
-    inside: AtomicBool,
+    /// The owner's stack pointer while it is inside, and otherwise 0.
+    inside: AtomicUsize,
     signals: AtomicU32,
     /// Held for the whole of a visit, so that an owner can sleep until it ends.
     visit: Mutex<()>,
@@ -39,27 +45,38 @@ pub struct Gate<T> {
 unsafe impl<T: Send> Sync for Gate<T> {}
 
 /// The owner's way in. There is one for each gate.
-pub struct Key<T>(Arc<Gate<T>>);
+pub struct Key<T> {
+    gate: Arc<Gate<T>>,
+    /// The same gate. An `Arc` points at its counts, and adding their size would cost each entry an instruction.
+    direct: NonNull<Gate<T>>,
+}
+
+// SAFETY: the pointer stands for the `Arc` beside it.
+unsafe impl<T: Send> Send for Key<T> {}
+// SAFETY: as above.
+unsafe impl<T: Send> Sync for Key<T> {}
 
 impl<T> Key<T> {
     pub fn new(value: T, has_heavy_barrier: bool) -> Self {
-        Self(Arc::new(Gate {
-            inside: AtomicBool::new(false),
+        let gate = Arc::new(Gate {
+            inside: AtomicUsize::new(0),
             signals: AtomicU32::new(if has_heavy_barrier { 0 } else { FENCED }),
             visit: Mutex::new(()),
             value: UnsafeCell::new(value),
-        }))
+        });
+        Self { direct: NonNull::from(&*gate), gate }
     }
 
     pub fn gate(&self) -> &Arc<Gate<T>> {
-        &self.0
+        &self.gate
     }
 
     /// Goes in, and takes the signals `DUE` and `MAIL`. `None` in a forked child.
     #[inline(always)]
     pub fn enter(&mut self) -> Option<(Inside<'_, T>, u32)> {
-        let gate = &*self.0;
-        gate.inside.store(true, Ordering::Relaxed);
+        // SAFETY: the `Arc` keeps the gate alive.
+        let gate = unsafe { self.direct.as_ref() };
+        exit::store_stack_pointer(&gate.inside);
         barrier::light();
         // Pairs with the Release that ends a visit.
         let signals = if gate.signals.load(Ordering::Acquire) == 0 { 0 } else { gate.enter_with_signals()? };
@@ -84,9 +101,31 @@ impl<T> Gate<T> {
     }
 
     fn take_signals(&self) -> u32 {
-        match self.signals.load(Ordering::Relaxed) & (DUE | MAIL) {
-            0 => 0,
-            _ => self.signals.fetch_and(!(DUE | MAIL), Ordering::Acquire) & (DUE | MAIL),
+        match self.signals.load(Ordering::Relaxed) & (DUE | MAIL | HALT) {
+            0 => return 0,
+            signals if signals & HALT != 0 => self.step_out(),
+            _ => {}
+        }
+        self.signals.fetch_and(!(DUE | MAIL), Ordering::Acquire) & (DUE | MAIL)
+    }
+
+    /// Leaves the value to the exiting thread, and comes back in if the process lasts long enough.
+    #[cold]
+    #[inline(never)]
+    fn step_out(&self) {
+        loop {
+            let stack = self.inside.swap(0, Ordering::Release);
+            if exit::wait_while_held() {
+                self.signals.fetch_and(!HALT, Ordering::Relaxed);
+            }
+            self.inside.store(stack, Ordering::Relaxed);
+            barrier::full();
+            drop(lock(&self.visit));
+            if !exit::is_hold_firm() {
+                // The value may have changed.
+                self.signal(DUE);
+                return;
+            }
         }
     }
 
@@ -101,7 +140,12 @@ impl<T> Gate<T> {
 
     /// Whether the owner is inside, or waits for a visit to end.
     pub fn is_wanted(&self) -> bool {
-        self.inside.load(Ordering::Relaxed)
+        self.inside.load(Ordering::Relaxed) != 0
+    }
+
+    pub fn is_entered_by_this_thread(&self) -> bool {
+        let stack = self.inside.load(Ordering::Relaxed);
+        stack != 0 && exit::is_on_this_stack(stack)
     }
 
     /// Runs `work` on the value, unless the owner is inside.
@@ -109,11 +153,28 @@ impl<T> Gate<T> {
         if self.is_wanted() {
             return None;
         }
-        let _visit = lock(&self.visit);
+        self.visit_locked(lock(&self.visit), work)
+    }
+
+    /// As [`visit`](Self::visit), but it does not wait for another visitor.
+    pub fn try_visit<R>(&self, work: impl FnOnce(&mut T) -> R) -> Option<R> {
+        self.visit_locked(self.visit.try_lock().ok()?, work)
+    }
+
+    /// Runs `work` on the value in place of the owner, which is inside.
+    ///
+    /// # Safety
+    /// The owner must be this thread, in a call that has left the value in order and will never go on.
+    pub unsafe fn take_over<R>(&self, work: impl FnOnce(&mut T) -> R) -> R {
+        // SAFETY: no visitor comes in while the owner is inside, and the owner's references are never used again.
+        work(unsafe { &mut *self.value.get() })
+    }
+
+    fn visit_locked<R>(&self, _visit: MutexGuard<'_, ()>, work: impl FnOnce(&mut T) -> R) -> Option<R> {
         let is_fenced = self.signals.fetch_or(TAKEN, Ordering::Relaxed) & FENCED != 0;
         barrier::full();
         // The Acquire pairs with the Release with which the owner left.
-        let is_free = (is_fenced || barrier::heavy_in_process()) && !self.inside.load(Ordering::Acquire);
+        let is_free = (is_fenced || barrier::heavy_in_process()) && self.inside.load(Ordering::Acquire) == 0;
         // SAFETY: the owner is outside, and will see `TAKEN` and wait for the lock before it comes in.
         let result = is_free.then(|| work(unsafe { &mut *self.value.get() }));
         self.signals.fetch_and(!TAKEN, Ordering::Release);
@@ -125,9 +186,9 @@ impl<T> Gate<T> {
 pub struct Inside<'a, T>(&'a Gate<T>, PhantomData<&'a mut T>);
 
 impl<T> Inside<'_, T> {
-    /// Takes the signals that were raised since the owner came in.
+    /// Takes the signals that were raised since the owner came in. If the process exits, the owner steps out here.
     #[inline]
-    pub fn take_signals(&self) -> u32 {
+    pub fn take_signals(&mut self) -> u32 {
         self.0.take_signals()
     }
 }
@@ -153,6 +214,6 @@ impl<T> DerefMut for Inside<'_, T> {
 impl<T> Drop for Inside<'_, T> {
     #[inline(always)]
     fn drop(&mut self) {
-        self.0.inside.store(false, Ordering::Release);
+        self.0.inside.store(0, Ordering::Release);
     }
 }

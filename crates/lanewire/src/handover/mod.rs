@@ -8,5 +8,5 @@ mod service;
 mod tests;
 mod watch;
 
-pub use gate::{DUE, FORKED, Gate, Inside, Key, MAIL};
+pub use gate::{DUE, FORKED, Gate, HALT, Inside, Key, MAIL};
 pub use service::{Service, Summons, Ward};

@@ -70,7 +70,7 @@ fn a_signal_brings_what_was_written_before_it() {
             written.store(7, Ordering::Relaxed);
             gate.signal(MAIL);
         });
-        let (inside, signals) = key.enter().unwrap();
+        let (mut inside, signals) = key.enter().unwrap();
         if (signals | inside.take_signals()) & MAIL != 0 {
             assert_eq!(letter.load(Ordering::Relaxed), 7);
         }

@@ -12,9 +12,11 @@ use std::{
     mem::{self, ManuallyDrop},
     os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd},
     sync::{
-        Arc, Mutex, MutexGuard, Once, PoisonError,
+        Arc, Mutex, MutexGuard, Once, PoisonError, TryLockError,
         atomic::{AtomicU64, Ordering},
     },
+    thread,
+    time::Duration,
 };
 
 /// Something that can be found by its id from any thread, and is told when it finds itself in a child.
@@ -93,6 +95,20 @@ pub fn withdraw(id: u64) {
 pub fn find<T: Resident>(id: u64) -> Option<Arc<T>> {
     let resident: Arc<dyn Any + Send + Sync> = registry().residents.get(&id)?.clone();
     resident.downcast().ok()
+}
+
+/// For an exit, which may have interrupted the holder of the lock. `None` if that stays taken.
+pub fn residents<T: Resident>() -> Option<Vec<Arc<T>>> {
+    let registry = (0..5000).find_map(|_| match REGISTRY.try_lock() {
+        Ok(registry) => Some(registry),
+        Err(TryLockError::Poisoned(registry)) => Some(registry.into_inner()),
+        Err(TryLockError::WouldBlock) => {
+            thread::sleep(Duration::from_micros(200));
+            None
+        }
+    })?;
+    let all = registry.residents.values().map(|resident| resident.clone() as Arc<dyn Any + Send + Sync>);
+    Some(all.filter_map(|resident| resident.downcast().ok()).collect())
 }
 
 /// A descriptor that a forked child does not keep. Its users must not touch it in a child.

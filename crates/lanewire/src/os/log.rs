@@ -1,11 +1,23 @@
 //! Events for the program's `tracing` subscriber.
 
-/// As the `tracing` macro that is named first. A subscriber is user code that runs in the middle of the engine's work,
-/// on any thread, so its panic ends here: unwinding would leave operations that point into freed buffers.
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use super::exit::Activity;
+
+/// As the `tracing` macro that is named first.
 macro_rules! log {
-    ($level:ident, $($event:tt)*) => {{
-        let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| tracing::$level!($($event)*)))
-            .map_err(std::mem::forget);
-    }};
+    ($level:ident, $($event:tt)*) => {
+        $crate::os::run_subscriber(|| tracing::$level!($($event)*))
+    };
 }
 pub(crate) use log;
+
+/// A subscriber is user code that runs in the middle of the engine's work, on any thread, so its panic ends here:
+/// unwinding would leave operations that point into freed buffers.
+#[cold]
+#[inline(never)]
+pub fn run_subscriber(event: impl FnOnce()) {
+    if Activity::current() != Activity::Exiting {
+        let _ = Activity::Logging.during(|| catch_unwind(AssertUnwindSafe(event)).map_err(std::mem::forget));
+    }
+}

@@ -5,6 +5,7 @@
 
 pub mod barrier;
 pub mod datagram;
+pub mod exit;
 pub mod fork;
 pub mod host;
 mod log;
@@ -16,7 +17,7 @@ pub mod verbs;
 
 use std::{io, time::Instant};
 
-pub(crate) use log::log;
+pub(crate) use log::{log, run_subscriber};
 use rustix::{
     process::{Resource, getrlimit},
     rand::{GetRandomFlags, getrandom},

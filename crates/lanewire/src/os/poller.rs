@@ -101,7 +101,7 @@ impl AsFd for Poller {
 /// Sleeps until one of `fds` is readable, the time is up or a signal arrives, and says which are readable.
 pub fn sleep_on<const N: usize>(fds: [BorrowedFd<'_>; N], timeout: Option<Duration>) -> [bool; N] {
     let mut fds = fds.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
-    let _ = poll(&mut fds, timeout.map(timespec).as_ref());
+    let _ = super::exit::Activity::Sleeping.during(|| poll(&mut fds, timeout.map(timespec).as_ref()));
     fds.map(|fd| !fd.revents().is_empty())
 }
 

@@ -184,6 +184,7 @@ impl Engine {
             Meaning::Shape(carriage) => self.on_shape(slot, carriage)?,
             Meaning::Accept { id, len } => self.on_accept(slot, id, len),
             Meaning::Decline { id, reason } => self.on_decline(slot, id, reason),
+            Meaning::Cancel { id: 0 } => self.on_sender_exiting(slot),
             Meaning::Cancel { id } => self.decline(slot, id, Reason::Cancelled),
             Meaning::Abort { id } => self.give_up(slot, id),
             Meaning::Confirm { id } => {

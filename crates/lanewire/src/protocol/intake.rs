@@ -242,8 +242,9 @@ impl Engine {
             return;
         }
         let source = self.peers[slot].endpoint;
-        let outcome = intake.assembly.admit(position, bytes).and_then(|mut input| {
-            while let Some(piece) = intake.parser.next(&mut input)? {
+        let outcome = intake.assembly.admit(position, bytes).and_then(|input| {
+            let input = intake.unparsed.start(input);
+            while let Some(piece) = intake.parser.next(input)? {
                 match piece {
                     Piece::Chunk { transfer, offset, bytes } => {
                         self.on_chunk(slot, transfer, offset, bytes)?

@@ -9,6 +9,7 @@ mod backlog;
 mod close;
 mod credit;
 mod dispatch;
+mod exit;
 mod flush;
 mod gaps;
 mod incoming;
@@ -44,6 +45,7 @@ use std::{
 };
 
 pub use active::{Absent, Delivery, Host, LARGE, Parcel};
+pub use exit::Exit;
 use foldhash::{HashMap, HashSet};
 use matching::{Posted, Unmatched};
 use ops::Ops;

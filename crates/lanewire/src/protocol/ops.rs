@@ -123,6 +123,11 @@ impl Op {
         self.heir == Heir::Nobody
     }
 
+    /// Whether a raw call started it.
+    pub fn has_token(&self) -> bool {
+        matches!(self.heir, Heir::Token(_))
+    }
+
     pub fn has_failed(&self) -> bool {
         self.extra.as_ref().is_some_and(|extra| extra.error.is_some())
     }

@@ -47,6 +47,8 @@ pub struct Outbound {
 
 pub struct Outgoing {
     pub id: u64,
+    /// How many messages had started when it had.
+    pub number: u64,
     pub header: Header,
     pub source: Span,
     /// It is dropped before the copy, as it may open that to an adapter.
@@ -98,6 +100,7 @@ impl Outgoing {
         let wanted = source.len();
         Self {
             id: 0,
+            number: 0,
             header,
             source,
             copy: None,

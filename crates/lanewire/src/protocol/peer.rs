@@ -86,6 +86,8 @@ pub struct Session {
     pub fell_short: bool,
     /// The lane of a session that has a ring.
     pub lane: String,
+    /// Where the peer's inlet lies, for an exit that begins while that is taken out.
+    pub inlet_address: usize,
     pub explanation: Explanation,
     pub rails: Rails,
     pub verbs: Option<Box<Verbs>>,
@@ -131,6 +133,7 @@ impl Peer {
             farewell: Farewell::NotYet,
             fell_short: false,
             lane: String::new(),
+            inlet_address: 0,
             explanation: Explanation::default(),
             rails: Rails::default(),
             verbs: None,

@@ -213,6 +213,7 @@ impl Engine {
             Mode::Announced => peer.counters.rendezvous += 1,
         }
         message.stage = [Stage::Unconfirmed, Stage::Flowing, Stage::Announced][mode as usize];
+        message.number = peer.counters.messages_sent();
         outbound.transfers.insert(id, message);
         if let Some(op) = op.filter(|_| mode == Mode::Announced && is_short) {
             self.release_buffer(self.ops.id(op));

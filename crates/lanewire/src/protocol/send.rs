@@ -332,6 +332,9 @@ impl Engine {
             Reason::Closing => {
                 (ErrorKind::Closed, "closed the endpoint without receiving the message".into())
             }
+            Reason::Exiting => {
+                (ErrorKind::PeerLost, "is lost: its process exits without receiving the message".into())
+            }
             Reason::Refused => (ErrorKind::Rejected, "refused the message".into()),
             Reason::StaleKey => denied("the key is not one of its own, or has been revoked"),
             Reason::NoRight => denied("the key lacks the right for it"),

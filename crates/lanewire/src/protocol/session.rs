@@ -352,6 +352,8 @@ impl Engine {
     ) {
         let (peer, is_ring) = (&mut self.peers[slot], matches!(inlet, Inlet::Ring(_)));
         (peer.outlet, peer.inlet, peer.wallet.credit) = (outlet, Some(Box::new(inlet)), credit as usize);
+        peer.session.inlet_address =
+            peer.inlet.as_deref_mut().map_or(0, |inlet| (&raw mut *inlet).expose_provenance());
         (peer.frame_limit, peer.eager_limit) = (resource.frame_limit, explanation.eager_limit);
         (peer.session.state, peer.session.lane, peer.session.explanation) =
             (State::Connected, resource.name.clone(), explanation);

@@ -29,6 +29,10 @@ impl Counters {
         self.bytes_sent = self.bytes_sent.wrapping_add(len as u64);
     }
 
+    pub fn messages_sent(&self) -> u64 {
+        self.messages_sent
+    }
+
     pub fn messages_received(&self) -> u64 {
         self.messages_received
     }

@@ -69,6 +69,11 @@ impl Backing {
         }
     }
 
+    /// Whether nothing but the user keeps the bytes alive.
+    pub fn is_raw(&self) -> bool {
+        matches!(self.origin, Origin::Registered(None))
+    }
+
     /// A forked child has neither the mappings nor the threads that hold the locks.
     #[inline]
     pub fn check_process(&self) -> Result<()> {

@@ -100,6 +100,15 @@ impl Registry {
         fence(Ordering::Release);
     }
 
+    /// For an exit, by which memory that the library does not own may be gone.
+    pub fn revoke_raw(&self) {
+        let table = self.read();
+        let raw: Vec<_> =
+            table.windows.iter().filter(|(_, window)| window.backing.is_raw()).map(|(&key, _)| key).collect();
+        drop(table);
+        self.revoke(raw);
+    }
+
     /// # Safety
     /// The bytes must be writable and stay allocated until [`unpin`](Self::unpin).
     pub(super) unsafe fn pin(&self, start: *mut u8, len: usize) {

@@ -140,7 +140,7 @@ impl State {
         }
         // Nobody else may hear of it.
         if let Some(error) = self.finish_close() {
-            os::log!(warn, "while closing a worker: {error}");
+            os::exit::print_loss("as a shared worker closed", error);
         }
     }
 
@@ -162,10 +162,10 @@ impl State {
         )));
     }
 
-    /// Gives what went wrong, if anything.
+    /// Gives the reason why sends were not delivered, if there is one.
     fn finish_close(&mut self) -> Option<Error> {
         let Owner { mut worker, membership } = self.life.owner.take()?;
-        let mut results = vec![self.life.outcome.clone()];
+        let mut results = Vec::new();
         if let Ok(mut turn) = worker.enter() {
             results.extend(self.life.farewells.drain(..).map(|endpoint| turn.engine.finish_close(endpoint)));
         }
@@ -176,10 +176,11 @@ impl State {
         }
         results.extend([result, worker.close()]);
         drop(membership);
-        (self.life.remains, self.life.outcome) = (remains, results.into_iter().collect());
+        let delivered: Result<()> = results.into_iter().collect();
+        (self.life.remains, self.life.outcome) = (remains, self.life.outcome.clone().and(delivered.clone()));
         self.wakes.extend(mem::take(&mut self.waiters).into_iter().flatten());
         self.wakes.extend(self.lines.take_all());
         self.rouse();
-        self.life.outcome.clone().err()
+        delivered.err()
     }
 }

@@ -77,15 +77,19 @@ pub enum Reason {
     NoRight = 8,
     OutOfRange = 9,
     Misaligned = 10,
+    Exiting = 11,
 }
 
 impl Reason {
     fn decode(code: u64) -> Self {
         use Reason::*;
-        [Cancelled, NoHandler, TooLong, Closing, Unanswered, StaleKey, NoRight, OutOfRange, Misaligned]
-            .into_iter()
-            .find(|&known| known as u64 == code)
-            .unwrap_or(Refused)
+        [
+            Cancelled, NoHandler, TooLong, Closing, Unanswered, StaleKey, NoRight, OutOfRange, Misaligned,
+            Exiting,
+        ]
+        .into_iter()
+        .find(|&known| known as u64 == code)
+        .unwrap_or(Refused)
     }
 }
 

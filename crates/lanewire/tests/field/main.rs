@@ -6,6 +6,7 @@ mod support;
 
 mod crowds;
 mod deaths;
+mod exits;
 mod fork;
 mod guest;
 mod huge;

@@ -100,6 +100,12 @@ impl Child {
         words.expect("the child ended without a word").parse().unwrap()
     }
 
+    /// The last thing that it says before it ends, or nothing.
+    pub fn last_words(&mut self) -> String {
+        let words = self.lines.by_ref().filter_map(|line| Some(line.ok()?.split_once(MARK)?.1.to_owned()));
+        words.last().unwrap_or_default()
+    }
+
     /// Returns once the process is gone.
     pub fn kill(&mut self) {
         // Waiting would close the input, which a process that it forked may still read.

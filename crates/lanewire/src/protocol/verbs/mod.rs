@@ -3,6 +3,7 @@
 
 mod accesses;
 mod connect;
+mod exit;
 mod intake;
 mod lanes;
 mod loans;

@@ -11,6 +11,7 @@ mod parser;
 mod reader;
 #[cfg(all(test, not(loom)))]
 mod tests;
+mod unparsed;
 mod watch;
 mod writer;
 

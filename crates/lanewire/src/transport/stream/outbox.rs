@@ -158,6 +158,11 @@ impl Outbox {
         self.acknowledged < self.vouched
     }
 
+    /// Whether all completed sends lie before the last `count` bytes that were sent.
+    pub fn has_vouched_only_before(&self, count: usize) -> bool {
+        self.vouched + count as u64 <= self.sent
+    }
+
     pub fn has_spares_to_shed(&self) -> bool {
         self.spares[1].len() > IDLE_SPARES
     }

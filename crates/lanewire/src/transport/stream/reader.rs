@@ -1,6 +1,6 @@
 //! The reading half of a stream.
 
-use super::{Assembly, Parser, WORTH_COPYING_BACK};
+use super::{Assembly, Parser, WORTH_COPYING_BACK, unparsed::Unparsed};
 use crate::transport::tcp;
 
 /// The sender keeps its copies until it hears of them, which it does after this many bytes.
@@ -20,6 +20,7 @@ pub struct Reader {
 pub struct Intake {
     pub assembly: Assembly,
     pub parser: Parser,
+    pub unparsed: Unparsed,
     /// Set by a goodbye, and by a frame that breaks the rules. Nothing is read behind either.
     pub is_over: bool,
     /// Whether the sender waits for an acknowledgement.

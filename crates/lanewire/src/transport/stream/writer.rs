@@ -187,6 +187,26 @@ impl Writer {
         (self.outbox.unsent() != 0 && self.is_open()) || self.lanes.iter().any(has_backlog)
     }
 
+    /// Whether every completed send has reached the peer's host, so that it outlives this process. The peer's kernel
+    /// or adapter vouches for that even while the peer is stopped.
+    pub fn has_handed_over(&mut self, adapters: &mut Adapters) -> bool {
+        if !self.outbox.is_in_doubt() {
+            return true;
+        }
+        let mut undelivered = self.active.iter().map(|&index| {
+            let sender = self.lanes[index].sender().filter(|sender| !sender.has_backlog())?;
+            os::exit::unacknowledged_bytes(std::os::fd::AsFd::as_fd(&*sender.socket))
+        });
+        let on_its_way = match (self.express, undelivered.len()) {
+            (Some(express), _) => adapters.poster(express).is_idle().then_some(0),
+            (None, 0) => None,
+            (None, 1) => undelivered.next().flatten(),
+            // Stripes pass each other, so any byte on its way may be an early one.
+            (None, _) => undelivered.all(|count| count == Some(0)).then_some(0),
+        };
+        on_its_way.is_some_and(|count| self.outbox.has_vouched_only_before(count))
+    }
+
     #[inline]
     pub fn is_open(&self) -> bool {
         !self.active.is_empty() || self.express.is_some()

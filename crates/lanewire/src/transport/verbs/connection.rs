@@ -295,6 +295,11 @@ impl Poster<'_> {
         self.send(&mut Outbox::default(), true).map(drop)
     }
 
+    /// Whether the peer's adapter has taken all that was posted.
+    pub fn is_idle(&self) -> bool {
+        self.connection.pending.is_empty()
+    }
+
     pub fn has_unsignalled(&self) -> bool {
         self.connection.unsignalled != 0
     }

@@ -1,0 +1,119 @@
+//! Delivers the completed sends of all workers that are still open as the process exits.
+#![allow(unsafe_code)]
+
+use std::{collections::BTreeSet, sync::Arc, thread, time::Duration};
+
+use super::shared::Shared;
+use crate::{
+    handover::{DUE, HALT},
+    os::{
+        self,
+        exit::{self, Activity, Hold},
+        fork,
+    },
+    protocol::{Engine, Exit},
+};
+
+/// The pause after a round in which nothing has moved doubles from the first to the second.
+const PAUSES: (Duration, Duration) = (Duration::from_micros(20), Duration::from_millis(1));
+const WHEN: &str = "at exit";
+
+struct Leaver {
+    shared: Arc<Shared>,
+    exit: Exit,
+    /// Whether `exit` was called from inside a call of this worker.
+    is_entered_here: bool,
+}
+
+pub fn deliver_completed_sends() {
+    let Some(mut workers) = fork::residents::<Shared>() else {
+        return exit::print_loss(WHEN, "the exit has interrupted a call of the library");
+    };
+    // A child of `vfork` or `clone` sees its parent's workers, as no fork handler has run.
+    workers.retain(|shared| shared.process == std::process::id());
+    let local: BTreeSet<_> = workers.iter().map(|shared| shared.id).collect();
+    let mut leavers: Vec<_> = workers.into_iter().filter_map(|shared| Leaver::new(shared, &local)).collect();
+    if !leavers.is_empty() {
+        Activity::Exiting.during(|| deliver(&mut leavers));
+    }
+}
+
+fn deliver(leavers: &mut Vec<Leaver>) {
+    let (start, mut hold, mut pause) = (os::now(), Hold::Firm, PAUSES.0);
+    for leaver in leavers.iter().filter(|leaver| leaver.is_entered_here) {
+        // SAFETY: the call that is under way has called `exit`, and not from the middle of the engine's work.
+        unsafe { leaver.shared.gate.take_over(|engine| engine.take_back_inlets()) };
+    }
+    loop {
+        exit::hold_others(hold);
+        let (mut owes, mut is_any_busy) = (false, false);
+        leavers.retain_mut(|leaver| {
+            let debt = leaver.visit(Engine::owes_sends);
+            if debt != Some(false) && os::now() - start >= leaver.shared.close_timeout {
+                leaver.print_losses();
+                return false;
+            }
+            (owes, is_any_busy) = (owes || debt == Some(true), is_any_busy || debt.is_none());
+            true
+        });
+        if !owes && !is_any_busy && hold == Hold::Firm {
+            break;
+        }
+        hold = if is_any_busy { Hold::Brief } else { Hold::Firm };
+        // All are turned, as a peer may wait for one of them before it receives from another.
+        let turned =
+            leavers.iter_mut().filter(|_| owes).filter_map(|leaver| leaver.visit(Engine::turn_at_exit));
+        if turned.fold(false, |any, has_moved| any | has_moved) {
+            pause = PAUSES.0;
+        } else {
+            thread::sleep(pause);
+            pause = PAUSES.1.min(2 * pause);
+        }
+    }
+    leavers.iter_mut().for_each(Leaver::print_losses);
+    exit::hold_others(Hold::Over);
+}
+
+impl Leaver {
+    fn new(shared: Arc<Shared>, local: &BTreeSet<u64>) -> Option<Self> {
+        let is_entered_here = shared.gate.is_entered_by_this_thread();
+        if is_entered_here && exit::has_interrupted_work() {
+            let why = "a signal handler or a tracing subscriber called exit in the middle of a worker's call";
+            exit::print_loss(WHEN, why);
+            return None;
+        }
+        Some(Self { shared, exit: Exit::new(local.clone()), is_entered_here })
+    }
+
+    /// `None` if another thread is inside. It is told to step out.
+    fn visit<T>(&mut self, work: impl FnOnce(&mut Engine, &mut Exit) -> T) -> Option<T> {
+        let Self { shared, exit, is_entered_here } = self;
+        let work = |engine: &mut Engine| {
+            shared.deliver_mail(engine);
+            work(engine, exit)
+        };
+        shared.gate.signal(HALT | DUE);
+        if *is_entered_here {
+            // SAFETY: as in `deliver`.
+            return Some(unsafe { shared.gate.take_over(work) });
+        }
+        let result = shared.gate.try_visit(work);
+        if result.is_none() {
+            shared.bell.ring();
+        }
+        result
+    }
+
+    fn print_losses(&mut self) {
+        let timeout = self.shared.close_timeout;
+        match self.visit(Engine::losses) {
+            Some(losses) => losses.iter().for_each(|loss| exit::print_loss(WHEN, loss)),
+            None => exit::print_loss(
+                WHEN,
+                format!(
+                    "another thread stayed in a handler or callback for {timeout:?} (LANEWIRE_CLOSE_TIMEOUT)"
+                ),
+            ),
+        }
+    }
+}

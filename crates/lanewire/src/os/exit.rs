@@ -1,0 +1,199 @@
+//! The end of the process: a hook that runs in `exit`, what the exiting thread was doing, and holding other threads.
+#![allow(unsafe_code)]
+
+use std::{
+    cell::Cell,
+    ffi::{c_int, c_void},
+    hint,
+    mem::{self, MaybeUninit},
+    os::fd::{AsRawFd, BorrowedFd},
+    panic::catch_unwind,
+    ptr,
+    sync::{
+        OnceLock,
+        atomic::{AtomicBool, AtomicU8, AtomicUsize, Ordering::SeqCst},
+    },
+    thread,
+    time::Duration,
+};
+
+/// After the hook, threads stay held for this long. The process ends sooner, unless a destructor waits for one of them.
+const LAST_HOLD: Duration = Duration::from_secs(1);
+/// How long a thread is held at a time while it may be what another worker's thread waits for.
+const BRIEF_HOLD: Duration = Duration::from_millis(20);
+
+static HOOK: OnceLock<fn()> = OnceLock::new();
+static HAS_RUN: AtomicBool = AtomicBool::new(false);
+static EXITING_THREAD: AtomicUsize = AtomicUsize::new(0);
+static HOLD: AtomicU8 = AtomicU8::new(Hold::Over as u8);
+
+/// Finalizers run after the program's `atexit` handlers and static destructors, which may still use or close workers.
+#[used]
+#[unsafe(link_section = ".fini_array")]
+static FINALIZER: extern "C" fn() = run_hook;
+
+unsafe extern "C" {
+    fn at_quick_exit(handler: extern "C" fn()) -> c_int;
+    fn _Unwind_Backtrace(visit: extern "C" fn(*mut c_void, &mut c_int) -> c_int, found: &mut c_int) -> c_int;
+    fn _Unwind_GetIPInfo(frame: *mut c_void, is_signal_frame: &mut c_int) -> usize;
+}
+
+/// Makes `hook` run as the process exits. Every call must give the same function.
+pub fn on_exit(hook: fn()) {
+    // The linker keeps the finalizer only if something refers to its object file.
+    hint::black_box(&FINALIZER);
+    if HOOK.set(hook).is_ok() {
+        // SAFETY: the handler is a plain function that does not unwind.
+        unsafe { at_quick_exit(run_hook) };
+    }
+    run_hook_again();
+}
+
+/// A destructor that runs after the hook may send more.
+fn run_hook_again() {
+    if HAS_RUN.swap(false, SeqCst) {
+        // SAFETY: as above. `exit` also runs the handlers that are added while it runs.
+        unsafe { libc::atexit(run_hook) };
+    }
+}
+
+extern "C" fn run_hook() {
+    if let Some(hook) = HOOK.get() {
+        let _ = catch_unwind(hook).map_err(mem::forget);
+        HAS_RUN.store(true, SeqCst);
+    }
+}
+
+/// What becomes of a thread that uses a worker while the process exits.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Hold {
+    /// It waits, so that it completes no further send.
+    Firm,
+    /// It goes on after a moment, as it may have to return from another worker's handler.
+    Brief,
+    Over,
+}
+
+fn this_thread() -> usize {
+    // SAFETY: the call has no conditions.
+    unsafe { libc::pthread_self() as usize }
+}
+
+/// For the exiting thread, which is never held itself.
+pub fn hold_others(hold: Hold) {
+    EXITING_THREAD.store(this_thread(), SeqCst);
+    HOLD.store(hold as u8, SeqCst);
+}
+
+pub fn is_hold_firm() -> bool {
+    HOLD.load(SeqCst) == Hold::Firm as u8 && EXITING_THREAD.load(SeqCst) != this_thread()
+}
+
+/// Waits for as long as this thread is held. True if the hook is over.
+pub fn wait_while_held() -> bool {
+    let is_over = || HOLD.load(SeqCst) == Hold::Over as u8;
+    if EXITING_THREAD.load(SeqCst) != this_thread() {
+        thread::sleep(BRIEF_HOLD);
+        while is_hold_firm() {
+            thread::sleep(BRIEF_HOLD);
+        }
+        if is_over() {
+            thread::sleep(LAST_HOLD);
+        }
+    }
+    run_hook_again();
+    is_over()
+}
+
+/// What a thread does, as far as that matters to an exit that begins on it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Activity {
+    Other,
+    Sleeping,
+    /// It runs a `tracing` subscriber.
+    Logging,
+    /// It delivers the last sends, and runs no subscriber: thread-local values have been destroyed by then.
+    Exiting,
+}
+
+thread_local!(static ACTIVITY: Cell<Activity> = const { Cell::new(Activity::Other) });
+
+impl Activity {
+    pub fn current() -> Self {
+        ACTIVITY.get()
+    }
+
+    pub fn during<T>(self, work: impl FnOnce() -> T) -> T {
+        let before = ACTIVITY.replace(self);
+        let result = work();
+        ACTIVITY.set(before);
+        result
+    }
+}
+
+/// Whether `exit` was called at a point where an engine may be half changed: by a subscriber, or by a signal handler
+/// that did not interrupt a sleep. All other user code runs where the engine is in order.
+pub fn has_interrupted_work() -> bool {
+    match Activity::current() {
+        Activity::Sleeping => false,
+        Activity::Other => is_in_signal_handler(),
+        Activity::Logging | Activity::Exiting => true,
+    }
+}
+
+fn is_in_signal_handler() -> bool {
+    extern "C" fn visit(frame: *mut c_void, found: &mut c_int) -> c_int {
+        // SAFETY: the unwinder gave this frame.
+        unsafe { _Unwind_GetIPInfo(frame, found) };
+        // Anything but 0 ends the walk.
+        *found
+    }
+    let mut found = 0;
+    // SAFETY: the walk only reads this thread's stack.
+    unsafe { _Unwind_Backtrace(visit, &mut found) };
+    found != 0
+}
+
+/// Stores this thread's stack pointer, which tells the thread later at no more cost than a flag.
+#[inline(always)]
+pub fn store_stack_pointer(to: &super::sync::AtomicUsize) {
+    #[cfg(loom)]
+    to.store(1, std::sync::atomic::Ordering::Relaxed);
+    // SAFETY: an aligned store of a word is a relaxed atomic store.
+    #[cfg(not(loom))]
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        std::arch::asm!("mov [{}], rsp", in(reg) to.as_ptr(), options(nostack, preserves_flags));
+        #[cfg(target_arch = "aarch64")]
+        std::arch::asm!("mov {top}, sp", "str {top}, [{}]", in(reg) to.as_ptr(), top = out(reg) _,
+            options(nostack, preserves_flags));
+    }
+}
+
+pub fn is_on_this_stack(address: usize) -> bool {
+    let (mut attributes, mut start, mut len) = (MaybeUninit::uninit(), ptr::null_mut(), 0);
+    // SAFETY: the attributes are used only once the first call has initialised them.
+    unsafe {
+        if libc::pthread_getattr_np(libc::pthread_self(), attributes.as_mut_ptr()) != 0 {
+            return false;
+        }
+        libc::pthread_attr_getstack(attributes.as_ptr(), &mut start, &mut len);
+        libc::pthread_attr_destroy(attributes.as_mut_ptr());
+    }
+    address.wrapping_sub(start.addr()) < len
+}
+
+/// How many of the bytes that were written to a TCP socket the peer's kernel has not acknowledged.
+pub fn unacknowledged_bytes(socket: BorrowedFd<'_>) -> Option<usize> {
+    let mut count: c_int = 0;
+    // SAFETY: the request writes one `int`.
+    (unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &raw mut count) } == 0)
+        .then_some(count as usize)
+}
+
+/// Prints a loss that no caller is left to hear of. It takes no lock, as a held thread may have that of `stderr`.
+pub fn print_loss(when: &str, why: impl std::fmt::Display) {
+    let line = format!("lanewire: pid={}: completed sends may be lost {when}: {why}\n", std::process::id());
+    // SAFETY: the line is readable for its length.
+    unsafe { libc::write(libc::STDERR_FILENO, line.as_ptr().cast(), line.len()) };
+}

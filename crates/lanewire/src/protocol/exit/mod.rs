@@ -1,0 +1,150 @@
+//! Delivering completed sends as the process exits.
+//!
+//! Unlike closing, this says no goodbye, so peers find the process lost, and it waits for no operation that has not
+//! completed. An engine that owes nothing is not changed at all.
+
+mod buffers;
+mod gaps;
+mod handler;
+
+use std::{
+    collections::BTreeSet,
+    time::{Duration, Instant},
+};
+
+use super::{
+    Absent, Engine,
+    outgoing::{Outbound, Outgoing},
+    peer::{Farewell, State},
+};
+use crate::{
+    error::{Error, ErrorKind},
+    message::Endpoint,
+    os,
+    transport::Outlet,
+    wire::frame::{Kind, Reason},
+};
+
+/// How often peers are asked whether unfinished messages still hold completed ones back.
+const ASKING_INTERVAL: Duration = Duration::from_millis(100);
+
+/// What one engine keeps between the turns of an exit.
+#[derive(Default)]
+pub struct Exit {
+    /// The workers of this process, to which nothing is owed, as they end with it.
+    local: BTreeSet<u64>,
+    /// The peers to which something has been owed.
+    creditors: foldhash::HashSet<Endpoint>,
+    asked_at: Option<Instant>,
+    has_turned: bool,
+    losses: Vec<Error>,
+}
+
+impl Exit {
+    pub fn new(local: BTreeSet<u64>) -> Self {
+        Self { local, ..Self::default() }
+    }
+}
+
+impl Outgoing {
+    fn is_completed(&self) -> bool {
+        self.is_copied() && self.header.kind != Kind::Answer
+    }
+}
+
+impl Outbound {
+    fn holds_completed_sends(&self) -> bool {
+        self.copied != 0 && self.queue.iter().chain(self.transfers.values()).any(Outgoing::is_completed)
+    }
+}
+
+impl Engine {
+    fn slots(&self) -> Vec<usize> {
+        self.peers.iter().map(|(slot, _)| slot).collect()
+    }
+
+    /// Whether a completed send would be lost if the process ended now.
+    pub fn owes_sends(&mut self, exit: &mut Exit) -> bool {
+        let mut owes = false;
+        for slot in self.slots() {
+            if !exit.local.contains(&self.peers[slot].session.worker) && self.owes_peer(slot) {
+                exit.creditors.insert(self.peers[slot].endpoint);
+                owes = true;
+            }
+        }
+        owes
+    }
+
+    fn owes_peer(&mut self, slot: usize) -> bool {
+        self.peers[slot].outbound.holds_completed_sends()
+            || self.may_lose_stream(slot)
+            || self.may_leave_gap(slot)
+    }
+
+    /// What lies in a ring outlives its writer. The bytes of a stream must have reached the peer's host.
+    fn may_lose_stream(&mut self, slot: usize) -> bool {
+        match &mut self.peers[slot].outlet {
+            Outlet::Stream(writer) => !writer.has_handed_over(&mut self.adapters),
+            _ => false,
+        }
+    }
+
+    /// A turn that runs no user code. True if anything happened.
+    pub fn turn_at_exit(&mut self, exit: &mut Exit) -> bool {
+        if !std::mem::replace(&mut exit.has_turned, true) {
+            self.let_go_of_raw_buffers(exit);
+        }
+        self.leave_unreadable_adapters();
+        let is_time_to_ask = exit.asked_at.is_none_or(|at| os::now() - at >= ASKING_INTERVAL);
+        if is_time_to_ask {
+            exit.asked_at = Some(os::now());
+            for slot in self.slots() {
+                self.ask_about_gaps(slot);
+                self.decline_announcements(slot);
+            }
+        }
+        self.progress(&mut Absent) | self.attend()
+    }
+
+    /// Nothing will receive them, and their sender may be waiting for that before it receives.
+    fn decline_announcements(&mut self, slot: usize) {
+        for id in self.peers[slot].incoming.keys().copied().collect::<BTreeSet<_>>() {
+            self.decline(slot, id, Reason::Exiting);
+        }
+    }
+
+    /// Why completed sends have not arrived, once the exit waits no longer.
+    pub fn losses(&mut self, exit: &mut Exit) -> Vec<Error> {
+        let timeout = self.site.config.close_timeout;
+        let late =
+            format!("did not take all that was sent to it within {timeout:?} (LANEWIRE_CLOSE_TIMEOUT)");
+        for slot in self.slots() {
+            let is_owed = self.owes_peer(slot);
+            let peer = &mut self.peers[slot];
+            let is_of_interest = peer.session.is_pinned || exit.creditors.contains(&peer.endpoint);
+            match &peer.session.state {
+                _ if exit.local.contains(&peer.session.worker) => {}
+                // As at a close, a peer that has closed wanted nothing more.
+                State::Ended(error) if is_of_interest && error.kind() != ErrorKind::Closed => {
+                    exit.losses.extend(std::mem::take(&mut peer.session.fell_short).then(|| error.clone()));
+                }
+                _ if is_owed => exit.losses.push(peer.error(ErrorKind::TimedOut, &late)),
+                _ => {}
+            }
+        }
+        std::mem::take(&mut exit.losses)
+    }
+
+    /// For a close just before the exit: ends the sessions that wait only for the peer to answer their goodbye.
+    pub fn stop_awaiting_goodbyes(&mut self) {
+        for slot in self.slots() {
+            let peer = &self.peers[slot];
+            if peer.session.farewell != Farewell::NotYet
+                && !peer.outbound.has_messages()
+                && !self.may_lose_stream(slot)
+            {
+                self.end(slot, self.peers[slot].error(ErrorKind::Closed, "was closed from this side"));
+            }
+        }
+    }
+}
