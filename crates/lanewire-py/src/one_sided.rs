@@ -13,15 +13,15 @@ use crate::{
 };
 
 pub fn put(worker: &Bound<'_, Worker>, way: Way, remote: Remote, buffer: &Bound<'_, PyAny>) -> Answer {
-    let (lease, layout) = Lease::laid_out(buffer, Access::Read)?;
-    let remote = layout.into_iter().fold(remote, Remote::local);
-    run(worker, way, Kind::Plain, |worker| worker.start_put::<u8, _>(&remote, lease))
+    let mut source = Lease::scattered(buffer, Access::Read)?;
+    source.secure_if(way != Way::Block, buffer)?;
+    run(worker, way, Kind::Plain, |worker| source.start_put(worker, &remote))
 }
 
 pub fn get(worker: &Bound<'_, Worker>, way: Way, remote: Remote, buffer: &Bound<'_, PyAny>) -> Answer {
-    let (lease, layout) = Lease::laid_out(buffer, Access::Write)?;
-    let remote = layout.into_iter().fold(remote, Remote::local);
-    run(worker, way, Kind::Plain, |worker| worker.start_get::<u8, _>(&remote, lease))
+    let mut target = Lease::scattered(buffer, Access::Write)?;
+    target.secure_if(way != Way::Block, buffer)?;
+    run(worker, way, Kind::Plain, |worker| target.start_get(worker, &remote))
 }
 
 pub fn accumulate(
@@ -31,8 +31,11 @@ pub fn accumulate(
     operation: &str,
     operands: &Bound<'_, PyAny>,
 ) -> Answer {
-    let (operation, (lease, number)) =
+    let (operation, (mut lease, number)) =
         (arguments::operation(operation)?, Lease::numbers(operands, Access::Read)?);
+    if way != Way::Block {
+        lease.secure(operands)?;
+    }
     run(
         worker,
         way,

@@ -148,7 +148,8 @@ impl Drop for Plan {
 
 /// One queue of a `Plan`. Its calls add steps, which are like the `Worker`'s calls of the same names.
 ///
-/// A buffer must be usable where it lies: no axis may run backwards, and numbers must be contiguous and aligned.
+/// A buffer must be usable where it lies: no axis may run backwards, records must be whole, and numbers must be
+/// contiguous and aligned.
 #[pyclass(module = "lanewire", frozen)]
 pub struct Queue {
     plan: Py<Plan>,
@@ -160,27 +161,29 @@ impl Queue {
         self.plan.get().describe(|contents| contents.queues[self.index].push(Box::new(step)))
     }
 
-    fn keep(&self, lease: Lease, layout: Option<Layout>) -> Result<Part> {
+    fn keep(&self, buffer: &Bound<'_, PyAny>, mut lease: Lease, layout: Option<Layout>) -> Result<Part> {
         if lease.is_copy() {
-            let text = "a plan cannot use this buffer where it lies: an axis runs backwards, or its numbers are \
-                        strided or not aligned";
+            let text = "a plan cannot use this buffer where it lies: an axis runs backwards, it is a view of \
+                        some fields, or its numbers are strided or not aligned";
             return Err(PyBufferError::new_err(text).into());
         }
-        let (plan, start, len) = (self.plan.get(), lease.start(), lease.len());
+        lease.secure(buffer)?;
+        let layout = layout.unwrap_or(Layout::contiguous(0, lease.len()));
+        let (plan, start, len) = (self.plan.get(), lease.start(), layout.extent());
         plan.describe(|contents| contents.leases.push(lease))?;
         // SAFETY: the plan keeps the lease for longer than its steps, and the region has no key.
         let region = unsafe { plan.worker.get().context.get().0.register_raw(start, len) }?;
-        Ok(region.part_laid_out(&layout.unwrap_or(Layout::contiguous(0, len)))?)
+        Ok(region.part_laid_out(&layout)?)
     }
 
     fn part(&self, buffer: &Bound<'_, PyAny>, access: Access) -> Result<Part> {
-        let (lease, layout) = Lease::laid_out(buffer, access)?;
-        self.keep(lease, layout)
+        let (lease, layout) = Lease::scattered(buffer, access)?.into_parts();
+        self.keep(buffer, lease, layout)
     }
 
     fn numbers(&self, buffer: &Bound<'_, PyAny>, access: Access) -> Result<(Part, NumberType)> {
         let (lease, number) = Lease::numbers(buffer, access)?;
-        Ok((self.keep(lease, None)?, number))
+        Ok((self.keep(buffer, lease, None)?, number))
     }
 
     fn operands_and_results(

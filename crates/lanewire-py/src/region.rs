@@ -52,7 +52,8 @@ impl Region {
     }
 
     pub fn registered(context: &lanewire::Context, buffer: &Bound<'_, PyAny>) -> Result<Self> {
-        let lease = Lease::in_place("a region", buffer, Access::Read)?;
+        let mut lease = Lease::in_place("a region", buffer, Access::Read)?;
+        lease.secure(buffer)?;
         let is_writable = !lease.is_read_only();
         // SAFETY: the region and its parts each go before their share of the lease, and `key` lets no peer
         // write to what is read-only.
@@ -109,6 +110,8 @@ impl Region {
     }
 
     /// Its bytes as a memoryview, for `numpy.frombuffer` and the like. Peers may write them at any time.
+    ///
+    /// A view stays valid in a forked child, which shares an allocated region's bytes with its parent.
     #[getter]
     fn memory(&self, py: Python<'_>) -> Result<Py<PyAny>> {
         let (start, owner) =

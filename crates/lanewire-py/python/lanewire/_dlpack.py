@@ -3,12 +3,14 @@
 import sys
 from typing import Any
 
+from ._storage import Hold
+
 # The processor's memory, also where CUDA or ROCm has pinned it.
 HOST_DEVICES = {1, 3, 11}
 
 
-def capsule_of(tensor: Any) -> tuple[object, bool]:
-    """The capsule, and whether its memory is writable even if the capsule is too old to say."""
+def capsule_of(tensor: Any) -> tuple[object, Hold | None]:
+    """The capsule, and for PyTorch what keeps its memory in place."""
     kind, number = tensor.__dlpack_device__()
     if kind not in HOST_DEVICES:
         device = getattr(tensor, "device", f"{number} of DLPack's type {int(kind)}")
@@ -25,14 +27,13 @@ def capsule_of(tensor: Any) -> tuple[object, bool]:
         capsule = tensor.__dlpack__(max_version=(1, 0))
     except TypeError:
         capsule = tensor.__dlpack__()
-    if is_torch:
-        if tensor.is_neg():
-            raise BufferError("this Tensor is negated lazily; call resolve_neg() first")
-        forbid_resizing(torch, tensor.untyped_storage())
-    return capsule, is_torch
+    if is_torch and tensor.is_neg():
+        raise BufferError("this Tensor is negated lazily; call resolve_neg() first")
+    return capsule, Hold(torch, tensor.untyped_storage()) if is_torch else None
 
 
-def forbid_resizing(torch: Any, storage: Any) -> None:
-    """`resize_` would free the memory behind a capsule. Only `numpy()` forbids it, and for good."""
-    if storage.resizable():
-        torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).numpy()
+def hold_if_tensor(owner: Any) -> Hold | None:
+    """For the owner of an array's memory, which is a tensor after `tensor.numpy()`."""
+    torch: Any = sys.modules.get("torch")
+    is_torch = torch is not None and isinstance(owner, torch.Tensor)
+    return Hold(torch, owner.untyped_storage()) if is_torch else None

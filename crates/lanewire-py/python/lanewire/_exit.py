@@ -28,7 +28,8 @@ def is_forked_by_multiprocessing() -> bool:
     if multiprocessing is None or multiprocessing.parent_process() is None:
         return False
     own_method = getattr(multiprocessing.current_process(), "_start_method", None)
-    return (own_method or multiprocessing.get_start_method(allow_none=True)) != "spawn"
+    method: str | None = own_method or multiprocessing.get_start_method(allow_none=True)
+    return method != "spawn"
 
 
 def start_closing(pid: int) -> None:

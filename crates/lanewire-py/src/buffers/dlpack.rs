@@ -85,7 +85,7 @@ impl Drop for Taken {
 
 pub fn export(object: &Bound<'_, PyAny>) -> PyResult<Export> {
     static ASK: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-    let (capsule, is_known_writable): (Bound<'_, PyCapsule>, bool) =
+    let (capsule, storage): (Bound<'_, PyCapsule>, Option<Py<PyAny>>) =
         ASK.import(object.py(), "lanewire._dlpack", "capsule_of")?.call1((object,))?.extract()?;
     let (tensor, is_read_only, taken) = if capsule.is_valid_checked(Some(VERSIONED)) {
         let pointer = capsule.pointer_checked(Some(VERSIONED))?;
@@ -106,7 +106,8 @@ pub fn export(object: &Bound<'_, PyAny>) -> PyResult<Export> {
         // SAFETY: the capsule's name says that it holds this.
         let managed = unsafe { pointer.cast::<Unversioned>().as_ref() };
         let taken = Taken::out_of(&capsule, USED_UNVERSIONED, pointer, managed.deleter)?;
-        (&managed.tensor, !is_known_writable, taken)
+        // The capsule is too old to say, but PyTorch's memory is always writable.
+        (&managed.tensor, storage.is_none(), taken)
     } else {
         return Err(PyBufferError::new_err(
             "this capsule has been used already, or is not DLPack's; `__dlpack__` must make a new one each time",
@@ -140,6 +141,6 @@ pub fn export(object: &Bound<'_, PyAny>) -> PyResult<Export> {
         strides: Strides::new(item_size, counts.iter().map(|&count| count as usize).zip(steps)),
         number: family.filter(|_| tensor.lanes == 1).and_then(|family| family.of_size(item_size)),
         is_read_only,
-        _hold: Hold::Tensor(taken),
+        _hold: Hold::Tensor(taken, storage),
     })
 }

@@ -15,7 +15,7 @@ pub struct Export {
     /// The bytes of all elements.
     pub(super) len: usize,
     pub(super) item_size: usize,
-    /// `None` if the elements are contiguous, in C order.
+    /// `None` if the elements are contiguous, in C order, and own all their bytes.
     pub(super) strides: Option<Strides>,
     /// `None` if the elements are nothing that the library can compute with.
     pub(super) number: Option<NumberType>,
@@ -26,7 +26,8 @@ pub struct Export {
 #[expect(dead_code, reason = "each is kept for its drop")]
 pub enum Hold {
     View(protocol::View),
-    Tensor(dlpack::Taken),
+    /// With what keeps PyTorch from moving the memory.
+    Tensor(dlpack::Taken, Option<Py<PyAny>>),
 }
 
 #[derive(Clone, Copy)]
@@ -70,6 +71,10 @@ impl Export {
             // SAFETY: the hold keeps that many bytes in place.
             len => unsafe { slice::from_raw_parts(self.start, len) },
         })
+    }
+
+    pub(super) fn is_tensor(&self) -> bool {
+        matches!(self._hold, Hold::Tensor(..))
     }
 
     /// Arrays on a device may have the buffer protocol and refuse it. DLPack then says where they are.

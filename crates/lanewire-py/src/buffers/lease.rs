@@ -7,13 +7,13 @@ use std::{
     sync::atomic::{AtomicPtr, Ordering},
 };
 
-use lanewire::{Element, Layout, NumberType};
+use lanewire::{Element, NumberType};
 use pyo3::{
     exceptions::{PyBufferError, PyMemoryError, PyTypeError},
     prelude::*,
 };
 
-use super::{export::Export, strides::Strides};
+use super::{export::Export, owner, scattered::Scattered, strides::Strides};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Access {
@@ -26,7 +26,8 @@ pub enum Access {
 /// Keeps an object's memory in place. It may be dropped on any thread and under any lock: the object is then
 /// let go by the next [`sweep`].
 pub struct Lease {
-    /// The bytes that the library is given: the object's own, from its first to its last, or a copy of them.
+    /// The bytes that the library is given: the object's own, or a copy of them. A strided object has none,
+    /// as the bytes between its elements are not its own.
     start: NonNull<u8>,
     len: usize,
     access: Access,
@@ -39,6 +40,10 @@ struct Keeper {
     copy: Vec<u64>,
     /// Only of a lease that was made [in place](Lease::in_place).
     object: Option<Py<PyAny>>,
+    /// Only of a lease that was [secured](Lease::secure).
+    owner: Option<Py<PyAny>>,
+    /// Whether the object gets the copy's bytes also if the lease is dropped.
+    always_writes_back: bool,
     next_dropped: *mut Keeper,
 }
 
@@ -59,7 +64,37 @@ pub fn sweep(_: Python<'_>) {
     let mut next = DROPPED.swap(ptr::null_mut(), Ordering::Acquire);
     while !next.is_null() {
         // SAFETY: each entry came from a box, and the swap gave this thread the whole list.
-        next = unsafe { Box::from_raw(next) }.next_dropped;
+        let keeper = unsafe { Box::from_raw(next) };
+        if keeper.always_writes_back {
+            keeper.write_back();
+        }
+        next = keeper.next_dropped;
+    }
+}
+
+impl Keeper {
+    #[inline]
+    fn new(export: Option<Export>, copy: Vec<u64>) -> Box<Self> {
+        Box::new(Self {
+            export,
+            copy,
+            object: None,
+            owner: None,
+            always_writes_back: false,
+            next_dropped: ptr::null_mut(),
+        })
+    }
+
+    /// Only for a lease that may write.
+    #[inline]
+    fn write_back(&self) {
+        if let Some(export) = self.export.as_ref().filter(|_| !self.copy.is_empty()) {
+            let copy = self.copy.as_ptr().cast::<u8>();
+            // SAFETY: the runs are the export's, which is writable, and the copy holds all of them.
+            for_each_run(export, |run, before, len| unsafe {
+                ptr::copy_nonoverlapping(copy.add(before), run, len)
+            });
+        }
     }
 }
 
@@ -80,7 +115,7 @@ impl Lease {
         Self { start: NonNull::<u64>::dangling().cast(), len: 0, access: Access::Read, keeper: None }
     }
 
-    /// Until it is given a layout or a copy, it covers nothing of a strided object.
+    /// Until it is given a copy, it covers nothing of a strided object.
     #[inline]
     fn of(export: Export, access: Access) -> Self {
         let mut lease = Self::empty();
@@ -88,12 +123,7 @@ impl Lease {
             (lease.start, lease.len) = (start, if export.strides.is_none() { export.len } else { 0 });
         }
         lease.access = access;
-        lease.keeper = Some(Box::new(Keeper {
-            export: Some(export),
-            copy: Vec::new(),
-            object: None,
-            next_dropped: ptr::null_mut(),
-        }));
+        lease.keeper = Some(Keeper::new(Some(export), Vec::new()));
         lease
     }
 
@@ -107,28 +137,38 @@ impl Lease {
         Ok(Self::of(export, access))
     }
 
-    /// The object's memory, with the layout that picks its elements if it is strided.
+    /// The object's memory, which a transfer uses in place even if it is strided.
     #[inline]
-    pub fn laid_out(object: &Bound<'_, PyAny>, access: Access) -> PyResult<(Self, Option<Layout>)> {
+    pub fn scattered(object: &Bound<'_, PyAny>, access: Access) -> PyResult<Scattered> {
         Self::new(object, access)?.with_layout()
     }
 
+    /// The object's memory, with the layout that picks its elements if it is strided.
+    pub fn laid_out(object: &Bound<'_, PyAny>, access: Access) -> PyResult<(Self, Option<lanewire::Layout>)> {
+        Self::scattered(object, access).map(Self::over_extent)
+    }
+
     /// As [`laid_out`](Self::laid_out), to read what has been exported already.
-    pub fn of_source(export: Export) -> PyResult<(Self, Option<Layout>)> {
-        Self::of(export, Access::Read).with_layout()
+    pub fn of_source(export: Export) -> PyResult<(Self, Option<lanewire::Layout>)> {
+        Self::of(export, Access::Read).with_layout().map(Self::over_extent)
+    }
+
+    fn over_extent(Scattered { mut lease, layout }: Scattered) -> (Self, Option<lanewire::Layout>) {
+        lease.len = layout.as_ref().map_or(lease.len, lanewire::Layout::extent);
+        (lease, layout)
     }
 
     #[inline]
-    fn with_layout(mut self) -> PyResult<(Self, Option<Layout>)> {
-        let Some(strides) = self.export().and_then(|export| export.strides.as_ref()) else {
-            return Ok((self, None));
-        };
-        let layout = strides.layout();
-        match &layout {
-            Some(layout) => self.len = layout.extent(),
-            None => self.use_copy()?,
+    fn with_layout(mut self) -> PyResult<Scattered> {
+        let layout = self.export().and_then(|export| export.strides.as_ref()).map(Strides::layout);
+        if let Some(None) = layout {
+            self.use_copy()?;
         }
-        Ok((self, layout))
+        Ok(Scattered { lease: self, layout: layout.flatten() })
+    }
+
+    pub(super) fn may_write(&self) -> bool {
+        self.access == Access::Write
     }
 
     /// The object's memory, or a copy if it is strided.
@@ -163,10 +203,14 @@ impl Lease {
     /// The object's memory and never a copy, for `what`.
     pub fn in_place(what: &str, object: &Bound<'_, PyAny>, access: Access) -> PyResult<Self> {
         let mut lease = Self::new(object, access)?;
-        if lease.is_strided() {
-            return Err(PyBufferError::new_err(format!(
-                "{what} needs a buffer that is contiguous, in C order"
-            )));
+        if let Some(strides) = lease.export().and_then(|export| export.strides.as_ref()) {
+            let need = match strides.has_fields() {
+                true => {
+                    "whole records, and this array is a view of some fields; give it the array of all fields, or a copy"
+                }
+                false => "a buffer that is contiguous, in C order",
+            };
+            return Err(PyBufferError::new_err(format!("{what} needs {need}")));
         }
         lease.keeper.iter_mut().for_each(|keeper| keeper.object = Some(object.clone().unbind()));
         Ok(lease)
@@ -178,9 +222,24 @@ impl Lease {
         word[..bytes.len()].copy_from_slice(bytes);
         let mut copy = vec![u64::from_ne_bytes(word)];
         let start = NonNull::new(copy.as_mut_ptr().cast()).expect("a vector's pointer is never null");
-        let keeper =
-            Some(Box::new(Keeper { export: None, copy, object: None, next_dropped: ptr::null_mut() }));
+        let keeper = Some(Keeper::new(None, copy));
         Self { start, len: bytes.len(), access: Access::Write, keeper }
+    }
+
+    /// For a lease that outlasts its call: the owner of the object's memory cannot move that either.
+    pub fn secure(&mut self, object: &Bound<'_, PyAny>) -> PyResult<()> {
+        if let Some(keeper) = &mut self.keeper
+            && keeper.export.as_ref().is_some_and(|export| !export.is_tensor())
+        {
+            keeper.owner = owner::hold(object)?;
+        }
+        Ok(())
+    }
+
+    /// For an operation that goes on when its request is dropped, and so may end with nobody to release the lease.
+    pub fn always_write_back(&mut self) {
+        let may_write = self.access == Access::Write;
+        self.keeper.iter_mut().for_each(|keeper| keeper.always_writes_back = may_write);
     }
 
     #[inline]
@@ -204,7 +263,7 @@ impl Lease {
         self.export().is_some_and(|export| export.strides.is_some())
     }
 
-    /// Gives the library a contiguous copy in place of the object's memory.
+    /// Gives the library a contiguous copy in place of the object's memory. Fields that a view leaves out are zeros.
     pub fn use_copy(&mut self) -> PyResult<()> {
         let Some(Keeper { export: Some(export), copy, .. }) = self.keeper.as_deref_mut() else {
             return Ok(());
@@ -238,15 +297,8 @@ impl Lease {
     /// Lets go of the object now. If a copy was written in its place, the object gets those bytes first.
     #[inline]
     pub fn release(mut self, _: Python<'_>) {
-        let Some(keeper) = self.keeper.take() else { return };
-        if let Some(export) =
-            keeper.export.as_ref().filter(|_| self.access == Access::Write && !keeper.copy.is_empty())
-        {
-            let copy = keeper.copy.as_ptr().cast::<u8>();
-            // SAFETY: the runs are the export's, which is writable, and the copy holds all of them.
-            for_each_run(export, |run, before, len| unsafe {
-                ptr::copy_nonoverlapping(copy.add(before), run, len)
-            });
+        if let Some(keeper) = self.keeper.take().filter(|_| self.may_write()) {
+            keeper.write_back();
         }
     }
 
@@ -277,11 +329,7 @@ impl Lease {
 /// Calls `visit(run, bytes before it, length)` for each of the object's runs, in order.
 fn for_each_run(export: &Export, mut visit: impl FnMut(*mut u8, usize, usize)) {
     let Some(strides) = &export.strides else { return visit(export.start, 0, export.len) };
-    let mut before = 0;
-    strides.for_each_run(|offset, len| {
-        visit(export.start.wrapping_offset(offset), before, len);
-        before += len;
-    });
+    strides.for_each_run(|offset, before, len| visit(export.start.wrapping_offset(offset), before, len));
 }
 
 #[cold]
@@ -292,8 +340,8 @@ fn unwritable(object: &Bound<'_, PyAny>, export: &Export) -> PyErr {
     PyBufferError::new_err(format!("this {name} {why}, and the operation must write to it"))
 }
 
-// The library makes pointers of these slices at once, and reaches only the bytes of its layout. As with any
-// Python extension, it is the user's part not to touch those elements meanwhile.
+// These slices hold only the object's own elements. As with any Python extension, it is the user's part not to touch
+// those meanwhile.
 impl<T: Element> AsRef<[T]> for Lease {
     #[inline]
     fn as_ref(&self) -> &[T] {

@@ -4,7 +4,9 @@ mod dlpack;
 mod export;
 mod lease;
 mod memory;
+mod owner;
 mod protocol;
+mod scattered;
 mod strides;
 
 pub use export::Export;

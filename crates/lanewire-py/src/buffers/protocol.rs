@@ -7,7 +7,13 @@ use std::{
 };
 
 use lanewire::NumberType;
-use pyo3::{exceptions::PyTypeError, ffi, prelude::*, types::PyMemoryView};
+use pyo3::{
+    exceptions::{PyBufferError, PyTypeError},
+    ffi,
+    prelude::*,
+    sync::PyOnceLock,
+    types::PyMemoryView,
+};
 
 use super::{
     export::{Export, Family, Hold},
@@ -42,7 +48,7 @@ pub fn export(object: &Bound<'_, PyAny>) -> Option<PyResult<Export>> {
 #[cold]
 fn ask_again(object: &Bound<'_, PyAny>, error: PyErr) -> PyResult<Export> {
     match has_objects(object) {
-        Some(false) => ask(object, ffi::PyBUF_STRIDES),
+        Some(false) => narrow_to_fields(object, ask(object, ffi::PyBUF_STRIDES)?),
         Some(true) => Err(holds_objects()),
         None => Err(error),
     }
@@ -86,7 +92,23 @@ fn ask(object: &Bound<'_, PyAny>, flags: c_int) -> PyResult<Export> {
     if has_pointers || is_record && hides_objects(object) {
         return Err(holds_objects());
     }
-    Ok(Export { start, len, item_size, strides, number, is_read_only, _hold })
+    let export = Export { start, len, item_size, strides, number, is_read_only, _hold };
+    if is_record { narrow_to_fields(object, export) } else { Ok(export) }
+}
+
+/// A NumPy view of some fields exports whole records, though the other fields are not its own.
+#[cold]
+fn narrow_to_fields(object: &Bound<'_, PyAny>, mut export: Export) -> PyResult<Export> {
+    static FIELDS_OF: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    let fields: Option<Vec<(usize, usize)>> =
+        FIELDS_OF.import(object.py(), "lanewire._records", "fields_of")?.call1((object,))?.extract()?;
+    if let Some(fields) = fields.filter(|_| export.len != 0) {
+        let strides = Strides::of_fields(export.strides.take(), export.len, export.item_size, fields);
+        export.strides = Some(
+            strides.ok_or_else(|| PyBufferError::new_err("this array's dtype does not fit its buffer"))?,
+        );
+    }
+    Ok(export)
 }
 
 #[inline]

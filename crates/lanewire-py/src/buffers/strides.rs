@@ -1,4 +1,4 @@
-//! Where the elements of an array lie that is not contiguous.
+//! Where the elements of an array lie that is not contiguous, or is a view of some fields of its records.
 
 use lanewire::Layout;
 
@@ -7,6 +7,14 @@ pub struct Strides {
     run: usize,
     /// Each `(count, stride)`, the fastest first. No count is below 2.
     dimensions: Vec<(usize, isize)>,
+    fields: Option<Box<Fields>>,
+}
+
+/// The only bytes of each record that may be touched.
+struct Fields {
+    record: usize,
+    /// Each `(offset, length)`.
+    runs: Vec<(usize, usize)>,
 }
 
 impl Strides {
@@ -21,7 +29,23 @@ impl Strides {
                 _ => dimensions.push((count, stride)),
             }
         }
-        (!dimensions.is_empty()).then_some(Self { run, dimensions })
+        (!dimensions.is_empty()).then_some(Self { run, dimensions, fields: None })
+    }
+
+    /// Narrows records of `len` bytes in all to some runs of each. `None` if a run lies outside the record.
+    pub fn of_fields(
+        whole: Option<Self>,
+        len: usize,
+        record: usize,
+        runs: Vec<(usize, usize)>,
+    ) -> Option<Self> {
+        let is_within = runs.iter().all(|&(offset, len)| offset <= record && len <= record - offset);
+        let whole = whole.unwrap_or(Self { run: len, dimensions: Vec::new(), fields: None });
+        (is_within && record != 0).then(|| Self { fields: Some(Box::new(Fields { record, runs })), ..whole })
+    }
+
+    pub fn has_fields(&self) -> bool {
+        self.fields.is_some()
     }
 
     /// Whether the array was broadcast, so that several elements have one address.
@@ -29,14 +53,19 @@ impl Strides {
         self.dimensions.iter().any(|&(_, stride)| stride == 0)
     }
 
-    /// `None` where a layout cannot say it: for an axis that runs backwards, or very many axes.
+    /// `None` where a layout cannot say it: for an axis that runs backwards, for very many axes, and for fields, which keep
+    /// their places in the records that travel.
     pub fn layout(&self) -> Option<Layout> {
+        if self.has_fields() {
+            return None;
+        }
         let forwards = self.dimensions.iter().map(|&(count, stride)| Some((count, stride.try_into().ok()?)));
         Layout::strided(0, self.run, &forwards.collect::<Option<Vec<_>>>()?).ok()
     }
 
-    /// Calls `visit(offset, len)` for each run, in order. Offsets count from the first element.
-    pub fn for_each_run(&self, mut visit: impl FnMut(isize, usize)) {
+    /// Calls `visit(offset, position, len)` for each run, in order. Offsets count from the first element, and positions
+    /// from the start of a contiguous copy.
+    pub fn for_each_run(&self, mut visit: impl FnMut(isize, usize, usize)) {
         fn walk(dimensions: &[(usize, isize)], offset: isize, visit: &mut impl FnMut(isize)) {
             match dimensions.split_last() {
                 Some((&(count, stride), faster)) => {
@@ -45,6 +74,19 @@ impl Strides {
                 None => visit(offset),
             }
         }
-        walk(&self.dimensions, 0, &mut |offset| visit(offset, self.run));
+        let mut position = 0;
+        walk(&self.dimensions, 0, &mut |offset| {
+            match &self.fields {
+                None => visit(offset, position, self.run),
+                Some(fields) => {
+                    for record in (0..self.run).step_by(fields.record) {
+                        for &(start, len) in &fields.runs {
+                            visit(offset + (record + start) as isize, position + record + start, len);
+                        }
+                    }
+                }
+            }
+            position += self.run;
+        });
     }
 }

@@ -26,19 +26,26 @@ struct Leaver {
 }
 
 pub fn deliver_completed_sends() {
+    let (mut known, mut leavers) = (BTreeSet::new(), Vec::new());
+    gather(&mut known, &mut leavers);
+    if !leavers.is_empty() {
+        Activity::Exiting.during(|| deliver(&mut known, &mut leavers));
+    }
+}
+
+/// Adds the workers that are not known yet. Other threads may still make some.
+fn gather(known: &mut BTreeSet<u64>, leavers: &mut Vec<Leaver>) {
     let Some(mut workers) = fork::residents::<Shared>() else {
         return exit::print_loss(WHEN, "the exit has interrupted a call of the library");
     };
     // A child of `vfork` or `clone` sees its parent's workers, as no fork handler has run.
-    workers.retain(|shared| shared.process == std::process::id());
-    let local: BTreeSet<_> = workers.iter().map(|shared| shared.id).collect();
-    let mut leavers: Vec<_> = workers.into_iter().filter_map(|shared| Leaver::new(shared, &local)).collect();
-    if !leavers.is_empty() {
-        Activity::Exiting.during(|| deliver(&mut leavers));
-    }
+    let process = std::process::id();
+    workers.retain(|shared| shared.process == process && known.insert(shared.id));
+    let local = Arc::new(known.clone());
+    leavers.extend(workers.into_iter().filter_map(|shared| Leaver::new(shared, &local)));
 }
 
-fn deliver(leavers: &mut Vec<Leaver>) {
+fn deliver(known: &mut BTreeSet<u64>, leavers: &mut Vec<Leaver>) {
     let (start, mut hold, mut pause) = (os::now(), Hold::Firm, PAUSES.0);
     for leaver in leavers.iter().filter(|leaver| leaver.is_entered_here) {
         // SAFETY: the call that is under way has called `exit`, and not from the middle of the engine's work.
@@ -46,6 +53,7 @@ fn deliver(leavers: &mut Vec<Leaver>) {
     }
     loop {
         exit::hold_others(hold);
+        gather(known, leavers);
         let (mut owes, mut is_any_busy) = (false, false);
         leavers.retain_mut(|leaver| {
             let debt = leaver.visit(Engine::owes_sends);
@@ -75,7 +83,7 @@ fn deliver(leavers: &mut Vec<Leaver>) {
 }
 
 impl Leaver {
-    fn new(shared: Arc<Shared>, local: &BTreeSet<u64>) -> Option<Self> {
+    fn new(shared: Arc<Shared>, local: &Arc<BTreeSet<u64>>) -> Option<Self> {
         let is_entered_here = shared.gate.is_entered_by_this_thread();
         if is_entered_here && exit::has_interrupted_work() {
             let why = "a signal handler or a tracing subscriber called exit in the middle of a worker's call";

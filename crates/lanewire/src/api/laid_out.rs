@@ -1,4 +1,4 @@
-//! Tagged messages whose bytes lie where a layout says.
+//! Transfers whose bytes lie where a layout says.
 #![allow(unsafe_code)]
 
 use super::{
@@ -7,9 +7,11 @@ use super::{
 };
 use crate::{
     error::Result,
-    memory::{Element, Layout},
+    memory::{Element, Layout, Span},
     message::{Endpoint, Envelope, Filter, Status},
     protocol::Sink,
+    region::Remote,
+    wire::access::Action,
 };
 
 impl Worker {
@@ -88,6 +90,85 @@ impl Worker {
             // SAFETY: the request keeps the buffer in place.
             let sink = Sink::Span(unsafe { target_of(buffer) }.select(layout)?);
             Ok(turn.engine.start_receive(&filter.pattern, sink, filter.timeout))
+        })
+    }
+}
+
+/// For memory of which no slice may be made, as others use the bytes between the layout's. Two interleaved views of
+/// one array are such.
+impl Worker {
+    /// As [`start_send_laid_out`](Self::start_send_laid_out), for a layout that counts from `base`. The request only
+    /// keeps `owner` alive.
+    ///
+    /// # Safety
+    /// The layout's bytes must be initialised and stay allocated for as long as `owner` lives, wherever that is moved.
+    /// Nothing may write them until the request has given `owner` back or dropped it.
+    pub unsafe fn start_send_from_raw<B: Send + 'static>(
+        &mut self,
+        to: Endpoint,
+        envelope: impl Into<Envelope>,
+        base: *const u8,
+        layout: &Layout,
+        owner: B,
+    ) -> Request<B> {
+        // SAFETY: the request keeps the owner, and the caller vouches for the rest.
+        let (envelope, source) = (envelope.into(), unsafe { Span::laid_out(base, layout) });
+        Request::start(self.enter(), owner, None, |turn, _| turn.engine.start_tagged(to, &envelope, source))
+    }
+
+    /// As [`start_recv_laid_out`](Self::start_recv_laid_out), for a layout that counts from `base`. The request only
+    /// keeps `owner` alive.
+    ///
+    /// # Safety
+    /// The layout's bytes must be writable and stay allocated for as long as `owner` lives, wherever that is moved.
+    /// Nothing may use them until the request has given `owner` back or dropped it.
+    pub unsafe fn start_recv_into_raw<B: Send + 'static>(
+        &mut self,
+        filter: impl Into<Filter>,
+        base: *mut u8,
+        layout: &Layout,
+        owner: B,
+    ) -> Request<B> {
+        // SAFETY: the request keeps the owner, and the caller vouches for the rest.
+        let (filter, sink) = (filter.into(), Sink::Span(unsafe { Span::laid_out(base, layout) }));
+        Request::start(self.enter(), owner, None, |turn, _| {
+            turn.engine.start_receive(&filter.pattern, sink, filter.timeout)
+        })
+    }
+
+    /// As [`start_put`](Self::start_put), from a layout that counts from `base`. The remote must have no local layout.
+    ///
+    /// # Safety
+    /// As for [`start_send_from_raw`](Self::start_send_from_raw).
+    pub unsafe fn start_put_from_raw<B: Send + 'static>(
+        &mut self,
+        remote: &Remote,
+        base: *const u8,
+        layout: &Layout,
+        owner: B,
+    ) -> Request<B> {
+        // SAFETY: the request keeps the owner, and the caller vouches for the rest.
+        let source = unsafe { Span::laid_out(base, layout) };
+        Request::start(self.enter(), owner, None, |turn, _| {
+            turn.engine.start_put(remote, Action::Copy, source, true)
+        })
+    }
+
+    /// As [`start_get`](Self::start_get), into a layout that counts from `base`. The remote must have no local layout.
+    ///
+    /// # Safety
+    /// As for [`start_recv_into_raw`](Self::start_recv_into_raw).
+    pub unsafe fn start_get_into_raw<B: Send + 'static>(
+        &mut self,
+        remote: &Remote,
+        base: *mut u8,
+        layout: &Layout,
+        owner: B,
+    ) -> Request<B> {
+        // SAFETY: the request keeps the owner, and the caller vouches for the rest.
+        let sink = unsafe { Span::laid_out(base, layout) };
+        Request::start(self.enter(), owner, None, |turn, _| {
+            turn.engine.start_get(remote, Action::Copy, Span::EMPTY, sink, true)
         })
     }
 }

@@ -199,20 +199,28 @@ impl Region {
         Ok(())
     }
 
-    /// Its whole 64-bit words, as atomics that peers' 64-bit atomics agree with. A registered buffer must be
+    /// Its whole 64-bit words, as atomics that peers' atomics of any width agree with. A registered buffer must be
     /// aligned to 8 bytes for this.
+    ///
+    /// The slice stays valid in a forked child. There it shows the parent's memory if the region was allocated, and
+    /// the child's own copy if it was registered.
     #[inline]
     pub fn words(&self) -> Result<&[AtomicU64]> {
         let base = self.backing.locate(0, 0)?.cast::<AtomicU64>();
         if !base.is_aligned() {
             return Err(Error::invalid("this region's buffer is not aligned to 8 bytes"));
         }
-        // SAFETY: the words lie in the region, which is reached only by atomics and racy copies.
+        self.backing.expose()?;
+        // SAFETY: the words lie in the region, also in a forked child. The library reaches them only by 64-bit atomics,
+        // and by narrower atomics and copies that are written in assembly.
         Ok(unsafe { slice::from_raw_parts(base, self.len() / 8) })
     }
 
-    /// The address of its first byte, for code that knows by its own means when no peer is at work.
+    /// The address of its first byte, for code that knows by its own means when no peer is at work. A pointer that
+    /// was taken before a fork stays valid in the child, as [`words`](Self::words) does.
     pub fn as_ptr(&self) -> *mut u8 {
+        // It fails only in a forked child, whose new pointers are not promised to be valid.
+        let _ = self.backing.expose();
         self.backing.base()
     }
 

@@ -5,6 +5,7 @@ mod held;
 mod landing;
 mod layout;
 mod lines;
+mod narrow;
 mod number;
 mod payload;
 mod racy;

@@ -1,9 +1,12 @@
 //! The numbers that atomics and reductions work on, and what can be done to them.
 #![allow(unsafe_code)]
 
-use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
-use super::Element;
+use super::{
+    Element,
+    narrow::{AtomicU8, AtomicU16, AtomicU32},
+};
 use crate::error::{Error, Result};
 
 /// How an atomic or a reduction combines a value with an operand.

@@ -33,6 +33,7 @@ struct Registry {
 static REGISTRY: Mutex<Registry> =
     Mutex::new(Registry { sockets: BTreeSet::new(), residents: BTreeMap::new() });
 static FORKS: AtomicU64 = AtomicU64::new(0);
+static CHILDREN: AtomicU64 = AtomicU64::new(0);
 
 thread_local! {
     static HELD_ACROSS_FORK: Cell<Option<ManuallyDrop<MutexGuard<'static, Registry>>>> = const { Cell::new(None) };
@@ -48,6 +49,7 @@ fn registry() -> MutexGuard<'static, Registry> {
 }
 
 extern "C" fn before_fork() {
+    CHILDREN.fetch_add(1, Ordering::Relaxed);
     HELD_ACROSS_FORK.set(Some(ManuallyDrop::new(REGISTRY.lock().unwrap_or_else(PoisonError::into_inner))));
 }
 
@@ -81,6 +83,11 @@ impl Generation {
     pub fn is_inherited(self) -> bool {
         self.0 != FORKS.load(Ordering::Relaxed)
     }
+}
+
+/// Grows whenever this process forks.
+pub fn children() -> u64 {
+    CHILDREN.load(Ordering::Relaxed)
 }
 
 pub fn enrol(id: u64, resident: Arc<dyn Resident>) {

@@ -54,6 +54,12 @@ impl Mapping {
         Ok(mapping)
     }
 
+    /// Lets children that are forked from now on share the memory. They keep it until they end.
+    pub fn keep_in_children(&self) -> io::Result<()> {
+        // SAFETY: the advice concerns this mapping alone, and only what a forked child sees.
+        Ok(unsafe { madvise(self.base.as_ptr().cast(), self.len, Advice::LinuxDoFork) }?)
+    }
+
     #[inline]
     pub fn base(&self) -> NonNull<u8> {
         self.base

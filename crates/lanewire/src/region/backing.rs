@@ -1,7 +1,14 @@
 //! The memory behind a region.
 #![allow(unsafe_code)]
 
-use std::{any::Any, io, sync::Arc};
+use std::{
+    any::Any,
+    io,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+};
 
 use rustix::fs::{FallocateFlags, fallocate};
 
@@ -9,7 +16,10 @@ use super::{Registry, mapped::Directory};
 use crate::{
     error::{Error, Result},
     memory::Span,
-    os::{fork::Descriptor, mapping::Mapping},
+    os::{
+        fork::{self, Descriptor},
+        mapping::Mapping,
+    },
     transport::verbs::LONG_RUN,
 };
 
@@ -20,7 +30,11 @@ pub struct Backing {
     len: usize,
     origin: Origin,
     is_pinned: bool,
+    /// The count of forks when the user first got a view of the bytes.
+    viewed_at: AtomicU64,
 }
+
+const NEVER: u64 = u64::MAX;
 
 enum Origin {
     Allocated(Directory, Descriptor),
@@ -60,7 +74,7 @@ impl Backing {
             // SAFETY: the origin keeps the bytes, and gives them up only after `unpin`.
             unsafe { registry.pin(base, len) };
         }
-        Self { registry, base, len, origin, is_pinned }
+        Self { registry, base, len, origin, is_pinned, viewed_at: AtomicU64::new(NEVER) }
     }
 
     fn unpin(&mut self) {
@@ -78,6 +92,25 @@ impl Backing {
     #[inline]
     pub fn check_process(&self) -> Result<()> {
         if self.registry.is_inherited() { Err(Error::forked()) } else { Ok(()) }
+    }
+
+    /// Must come before the user gets a pointer or a reference. That outlives a fork, and cannot fail in the child as a
+    /// call does, so the child must have the memory.
+    #[inline]
+    pub fn expose(&self) -> Result<()> {
+        if self.viewed_at.load(Ordering::Acquire) == NEVER { self.expose_first() } else { Ok(()) }
+    }
+
+    #[cold]
+    fn expose_first(&self) -> Result<()> {
+        self.check_process()?;
+        let children = fork::children();
+        if let Some((directory, _)) = self.shareable() {
+            let kept = directory.mapping().keep_in_children();
+            kept.map_err(|cause| Error::system("keep a region's memory for forked children", &cause))?;
+        }
+        self.viewed_at.fetch_min(children, Ordering::Release);
+        Ok(())
     }
 
     #[inline]
@@ -132,7 +165,11 @@ impl Backing {
 impl Drop for Backing {
     fn drop(&mut self) {
         self.unpin();
-        if let Some((_, file)) = self.shareable().filter(|_| !self.registry.is_inherited()) {
+        // A child that has a view would find the bytes turned to zeros.
+        let is_viewed_by_child = fork::children() > *self.viewed_at.get_mut();
+        if let Some((_, file)) =
+            self.shareable().filter(|_| !self.registry.is_inherited() && !is_viewed_by_child)
+        {
             // Peers drop their mappings only when they next look, and must not keep the pages until then.
             let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
             let _ = fallocate(file, flags, 0, (Directory::LEN + self.len) as u64);

@@ -29,6 +29,10 @@ impl Directory {
         (mapping.len() >= Self::LEN).then_some(Self(mapping))
     }
 
+    pub fn mapping(&self) -> &Mapping {
+        &self.0
+    }
+
     pub fn data(&self) -> *mut u8 {
         self.0.base().as_ptr().wrapping_add(Self::LEN)
     }

@@ -3,6 +3,7 @@
 
 use std::{
     panic::{AssertUnwindSafe, catch_unwind},
+    sync::atomic::Ordering::SeqCst,
     time::Instant,
 };
 
@@ -12,7 +13,10 @@ use rustix::process::{Pid, WaitOptions, waitpid};
 use crate::{
     deaths::assert_noticed_in_time,
     server::{echo, serve},
-    support::{MIB, Pair, Role, Transport, assert_pattern, failure, isolated},
+    support::{
+        MIB, Pair, Role, Transport, assert_pattern, eventually, failure, isolated, usage::shared_mappings,
+        watched,
+    },
 };
 
 between_workers!(inherited_handles_fail_and_a_new_context_works, a_child_does_not_hide_its_parents_death,);
@@ -104,4 +108,27 @@ fn a_child_does_not_hide_its_parents_death(transport: Transport) {
     peer.say("are you there?");
     assert_eq!(peer.hear::<String>(), "alive");
     transport.assert_used_by(&mut worker);
+}
+
+#[test]
+fn a_child_keeps_the_regions_of_which_it_has_views_and_no_others() {
+    watched(|| {
+        isolated(|| {
+            let context = Transport::SHM.context(&[]);
+            let [viewed, pointed, unseen] = [(); 3].map(|()| context.allocate(MIB).unwrap());
+            let (words, pointer) = (viewed.words().unwrap(), pointed.as_ptr());
+            pointed.write(MIB - 1, &[7u8]).unwrap();
+            let (child, ()) = fork((), |()| {
+                assert_eq!(shared_mappings().len(), 2);
+                failure(unseen.words(), ErrorKind::Forked);
+                eventually(|| words[0].load(SeqCst) == 1);
+                // SAFETY: the pointer was taken before the fork, and nothing writes there.
+                words[1].store(unsafe { pointer.add(MIB - 1).read() }.into(), SeqCst);
+            });
+            drop(pointed);
+            words[0].store(1, SeqCst);
+            assert_eq!(waitpid(Some(child), WaitOptions::empty()).unwrap().unwrap().1.exit_status(), Some(0));
+            assert_eq!(words[1].load(SeqCst), 7);
+        })
+    });
 }

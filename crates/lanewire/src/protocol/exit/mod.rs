@@ -9,6 +9,7 @@ mod handler;
 
 use std::{
     collections::BTreeSet,
+    sync::Arc,
     time::{Duration, Instant},
 };
 
@@ -32,7 +33,7 @@ const ASKING_INTERVAL: Duration = Duration::from_millis(100);
 #[derive(Default)]
 pub struct Exit {
     /// The workers of this process, to which nothing is owed, as they end with it.
-    local: BTreeSet<u64>,
+    local: Arc<BTreeSet<u64>>,
     /// The peers to which something has been owed.
     creditors: foldhash::HashSet<Endpoint>,
     asked_at: Option<Instant>,
@@ -41,7 +42,7 @@ pub struct Exit {
 }
 
 impl Exit {
-    pub fn new(local: BTreeSet<u64>) -> Self {
+    pub fn new(local: Arc<BTreeSet<u64>>) -> Self {
         Self { local, ..Self::default() }
     }
 }
