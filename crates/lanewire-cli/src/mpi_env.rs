@@ -105,8 +105,9 @@ fn variables_of_mpi() -> Result<Variables> {
         let build = ask(&launcher.with_file_name("mpichversion"), &[])?.unwrap_or_default();
         let device = build.lines().find(|line| line.starts_with("MPICH Device:"));
         ensure!(device.is_none_or(|line| line.contains("ch4") && line.contains("ofi")), lacks_libfabric());
-        // Without the second, ranks on one host talk through MPICH's own shared memory.
-        Ok(vec![("MPIR_CVAR_CH4_NETMOD", "ofi"), ("MPIR_CVAR_NOLOCAL", "1")])
+        // Ranks on one host keep MPICH's own shared memory. MPIR_CVAR_NOLOCAL would bring them to the provider, but each
+        // would then believe that it is alone on its host.
+        Ok(vec![("MPIR_CVAR_CH4_NETMOD", "ofi")])
     } else {
         bail!(
             "{} belongs to neither Open MPI nor MPICH; it says {:?}",

@@ -40,9 +40,9 @@ fn mpi_env(directory: &Path) -> Ended {
 fn a_shell_gets_the_directory_as_it_is_and_only_once() {
     let directory = installation("it's a `name` $HOME", &[MPICH]);
     let script = r#"for _ in 1 2; do eval "$("$0" mpi-env --provider "$1")"; done
-        printf '%s\n' "$FI_PROVIDER_PATH" "$MPIR_CVAR_CH4_NETMOD $MPIR_CVAR_NOLOCAL""#;
+        printf '%s\n' "$FI_PROVIDER_PATH" "$MPIR_CVAR_CH4_NETMOD ${MPIR_CVAR_NOLOCAL-unset}""#;
     let printed = within(&directory, program("/bin/sh", &["-c", script, LANEWIRE])).success();
-    assert_eq!(printed, format!("{}:/elsewhere\nofi 1\n", directory.display()));
+    assert_eq!(printed, format!("{}:/elsewhere\nofi unset\n", directory.display()));
 }
 
 #[test]

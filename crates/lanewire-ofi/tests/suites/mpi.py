@@ -1,4 +1,4 @@
-"""MPI programs and suites, each in the environment that `lanewire mpi-env` gives."""
+"""MPI programs and suites, each in the environment that `lanewire mpi-env` gives, with all traffic on the provider."""
 
 import json
 import math
@@ -23,6 +23,8 @@ PERMISSIONS = {
     "OMPI_MCA_hwloc_base_binding_policy": "none",
     "PRTE_MCA_hwloc_default_binding_policy": "none",
 }
+# The suites run on one host, where MPICH would otherwise use its own shared memory and not the provider.
+NO_SHORTCUT = {"MPIR_CVAR_NOLOCAL": "1"}
 # libfabric's own tcp provider. It cannot serve Open MPI's one-sided component, so that gets Open MPI's TCP.
 STOCK = {
     "FI_PROVIDER": "tcp,ofi_rxm",
@@ -52,6 +54,7 @@ class Mpi:
             {
                 **path,
                 **PERMISSIONS,
+                **NO_SHORTCUT,
                 **sandbox.provider(transport),
                 **json.loads(printed),
             },
