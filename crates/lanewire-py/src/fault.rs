@@ -25,7 +25,7 @@ pub enum Fault {
 impl Fault {
     #[cold]
     pub fn own(kind: ErrorKind, text: String) -> Self {
-        Self::Own(Box::new((kind, text)))
+        Self::Own(Box::new((kind, lanewire::redact(&text))))
     }
 
     pub fn invalid(text: impl Into<String>) -> Self {

@@ -5,7 +5,7 @@ pub use api::{
     Region, Reply, ReplyToken, Request, Until, Waker, Worker, raw,
 };
 pub use config::{ContextBuilder, Setting};
-pub use error::{Error, ErrorKind, Result};
+pub use error::{Error, ErrorKind, Result, redact};
 pub use job::{Combine, Grid, Group, Halo, Job, Made, Side, StagedHalo, Torus};
 pub use memory::{Element, Layout, Number, NumberType, Operation, Payload};
 pub use message::{Endpoint, Envelope, Filter, Flow, Level, Status};

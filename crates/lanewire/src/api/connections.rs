@@ -1,13 +1,13 @@
 //! Making, explaining and closing endpoints.
 
 use std::{
-    net::{SocketAddr, ToSocketAddrs},
+    net::{IpAddr, SocketAddr, ToSocketAddrs},
     time::Duration,
 };
 
 use super::Worker;
 use crate::{
-    error::{Error, ErrorKind, Result},
+    error::{Error, ErrorKind, Result, redact},
     message::Endpoint,
     protocol::LaneChange,
     wire::address::Address,
@@ -15,11 +15,23 @@ use crate::{
 };
 
 pub fn resolve(host_and_port: &str) -> Result<Vec<SocketAddr>> {
-    let addresses = host_and_port.trim().to_socket_addrs().map_err(|cause| match cause.kind() {
+    let text = host_and_port.trim();
+    // The resolver would send it to a name server.
+    if redact(text) != text {
+        return Err(Error::invalid(
+            "a credential was given where HOST:PORT belongs; a worker's address goes to `connect`",
+        ));
+    }
+    let addresses = text.to_socket_addrs().map_err(|cause| match cause.kind() {
         std::io::ErrorKind::InvalidInput => {
-            Error::invalid(format!("{host_and_port:?} is not HOST:PORT or [IPV6]:PORT: {cause}"))
+            let port = text.rsplit(':').next().unwrap_or_default();
+            let is_place =
+                text.trim_matches(['[', ']']).parse::<IpAddr>().is_ok() || port.parse::<i32>().is_ok();
+            // Any other text may be a secret.
+            let what = if is_place { format!("{text:?}") } else { "the given text".into() };
+            Error::invalid(format!("{what} is not HOST:PORT or [IPV6]:PORT: {cause}"))
         }
-        _ => Error::new(ErrorKind::Unreachable, format!("cannot resolve {host_and_port:?}: {cause}")),
+        _ => Error::new(ErrorKind::Unreachable, format!("cannot resolve {text:?}: {cause}")),
     })?;
     Ok(addresses.collect())
 }

@@ -1,6 +1,6 @@
 //! The launcher's answers: lines of `name=value` words.
 
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result, redact};
 
 pub const MAX_LINE: usize = 4096;
 
@@ -33,16 +33,22 @@ pub fn is_success(answer: &str) -> bool {
     field(answer, "rc").is_none_or(|code| code == "0")
 }
 
-/// A request may hold an address, so only its command is shown.
+/// A request may hold an address, so only its command is shown. The answer may repeat that address.
 pub fn refusal(command: &str, answer: &str) -> Error {
-    let why = field(answer, "msg")
-        .unwrap_or("no reason given")
+    let why = redact(field(answer, "msg").unwrap_or("no reason given"))
         .replace(|one: char| one == '_' || one.is_control(), " ");
     Error::new(ErrorKind::Rejected, format!("the launcher refused `{command}`: {why}"))
 }
 
 #[cfg(test)]
 mod tests {
+    #[test]
+    fn a_refusal_does_not_repeat_the_address() {
+        let error =
+            super::refusal("put", "cmd=put_result rc=1 msg=cannot_put_lw:AQ_aaaaaaaaaaaa_bbbbbbbbbbbb\n");
+        assert_eq!(error.to_string(), "the launcher refused `put`: cannot put lw:(hidden)");
+    }
+
     #[test]
     fn a_refusal_cannot_act_on_a_terminal() {
         let error = super::refusal("get", "cmd=get_result rc=1 msg=no_such\x1b[2Jkey\n");
