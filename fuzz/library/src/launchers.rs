@@ -11,11 +11,12 @@ use crate::{
     error::{Error, ErrorKind},
     input::{Input, seed},
     job::launcher::{
+        Place,
         pmi::answers::{Lines, MAX_LINE, field, is_success, refusal},
         torch::{
             outcome,
             requests::{Served, Values, serve},
-            seal::Seal,
+            seal::{KeyPair, Seal},
             store::{Connection, MAGIC, Master, READY, Store, VALIDATE, with_length},
         },
     },
@@ -147,16 +148,16 @@ fn check_store_requests(mut input: Input<'_>) {
     );
 }
 
+/// The seal between rank 0 and rank 1.
+fn seal(secret: Option<&str>) -> Seal {
+    KeyPair::from_private([1; 32]).agree(&KeyPair::from_private([2; 32]).public(), 1, secret).from_rank_0
+}
+
 /// The first byte says whether this rank has a secret.
 fn check_outcome(mut input: Input<'_>) {
-    let secret = (input.u8() % 2 == 1).then_some(SECRET);
-    let seal = Seal::new(secret);
-    let read = outcome::unpack(input.0.into(), &seal, KEY);
-    match &read {
-        Ok(all) => {
-            assert!(secret.is_none() || *all == [addresses::example()], "only the seed was ever sealed");
-            assert_eq!(outcome::unpack(outcome::pack(&read, &seal, KEY).unwrap(), &seal, KEY).unwrap(), *all);
-        }
+    let seal = seal((input.u8() % 2 == 1).then_some(SECRET));
+    match outcome::unpack(input.0.into(), Place { rank: 1, size: RANKS }, &seal) {
+        Ok(all) => assert_eq!(all, vec![addresses::example(); RANKS], "only the seed was ever sealed"),
         Err(error) => {
             assert!(error.to_string().len() < 4096 && !error.to_string().contains(char::is_control))
         }
@@ -179,14 +180,17 @@ pub fn seeds() -> Vec<Vec<u8>> {
     client(&mut stream).set(KEY, b"a name").unwrap();
     client(&mut stream).get(KEY).unwrap();
 
-    let packed = |outcome, secret| outcome::pack(&outcome, &Seal::new(secret), KEY).unwrap();
+    let packed = |secret| outcome::pack(&vec![address.clone(); RANKS], vec![seal(secret)]).unwrap();
     vec![
         seed(0, seed(30, answers)),
         seed(1, requests),
         seed(2, &stored),
         seed(3, seed(4, stream.requests)),
-        seed(4, seed(0, packed(Ok(vec![address.clone(); 2]), None))),
-        seed(4, seed(1, packed(Ok(vec![address]), Some(SECRET)))),
-        seed(4, seed(0, packed(Err(Error::new(ErrorKind::TimedOut, "rank 1 did not join the job")), None))),
+        seed(4, seed(0, packed(None))),
+        seed(4, seed(1, packed(Some(SECRET)))),
+        seed(
+            4,
+            seed(0, outcome::pack_failure(&Error::new(ErrorKind::TimedOut, "rank 1 did not join the job"))),
+        ),
     ]
 }

@@ -1,8 +1,8 @@
 //! Joining without an outside launcher: by hand-set variables, and by an allgather. `tests/system` has the real ones.
 
 use std::{
-    io::Write,
-    net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream},
+    io::{Read, Write},
+    net::{Ipv4Addr, Shutdown, SocketAddr, TcpListener, TcpStream},
     process::{self, Command},
     sync::{
         Mutex,
@@ -66,6 +66,43 @@ fn rank_0_serves_on_whatever_else_comes_to_its_port() {
         [&b""[..], b"GET / HTTP/1.0\r\n\r\n", &[1; 3000], &[3, 0, 0, 0, 0, 0, 0, 0, 0]].map(connect);
     let ranks = [first, start(&mut ring(master, 1, 3)), start(&mut ring(master, 2, 3))];
     assert_eq!(sorted_lines(&ranks.map(|rank| rank.finish().success()).concat()), RING);
+}
+
+/// Passes one direction of a connection on, and gives its bytes.
+fn record(mut from: &TcpStream, mut to: &TcpStream) -> Vec<u8> {
+    let (mut all, mut buffer) = (Vec::new(), [0; 4096]);
+    while let Ok(count @ 1..) = from.read(&mut buffer) {
+        all.extend(&buffer[..count]);
+        let _ = to.write_all(&buffer[..count]);
+    }
+    let _ = to.shutdown(Shutdown::Write);
+    all
+}
+
+#[test]
+fn no_address_passes_through_the_store_in_the_clear() {
+    let context = Context::builder().ignore_environment().transports("shm").build().unwrap();
+    // Every address holds its host's identity, behind its format, worker and secret.
+    let host = context.worker().unwrap().address().to_bytes()[25..29].to_vec();
+    for secret in ["", "sesame"] {
+        let (tap, master) = (TcpListener::bind(master()).unwrap(), master());
+        let ports = [master, tap.local_addr().unwrap(), master];
+        let ranks = [0, 1, 2].map(|rank| start(ring(ports[rank], rank, 3).env("LANEWIRE_SECRET", secret)));
+        let (recorded, recording) = channel();
+        thread::spawn(move || {
+            let rank = tap.accept().unwrap().0;
+            let dial = |_| TcpStream::connect(master).inspect_err(|_| thread::sleep(WATCHDOG / 1000)).ok();
+            let store = (0..1000).find_map(dial).unwrap();
+            thread::scope(|scope| {
+                let answers = scope.spawn(|| record(&store, &rank));
+                recorded.send([record(&rank, &store), answers.join().unwrap()].concat())
+            })
+        });
+        assert_eq!(sorted_lines(&ranks.map(|rank| rank.finish().success()).concat()), RING);
+        let bytes = recording.recv_timeout(WATCHDOG).unwrap();
+        let holds = |part: &[u8]| bytes.windows(part.len()).any(|window| window == part);
+        assert!(holds(b"/outcome") && !holds(&host) && !holds(b"lw:A"));
+    }
 }
 
 #[test]

@@ -57,6 +57,6 @@ class Torchrun(Case):
                     TORCH_DISABLE_SHARE_RDZV_TCP_STORE=unshared,
                     LANEWIRE_SECRET="sesame" if unshared else "",
                 )
-                seen = f"agent: {not unshared}, addresses in the clear: {not unshared}"
+                seen = f"agent: {not unshared}, addresses in the clear: False"
                 lines = [line for line in job.lines() if not line.startswith("[Gloo]")]
                 self.assertEqual(lines, sorted([seen, *ring_lines(2) * 2]))

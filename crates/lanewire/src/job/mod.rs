@@ -74,7 +74,7 @@ impl Job {
     /// It returns once every rank has called it. After `LANEWIRE_CONNECT_TIMEOUT` it fails with
     /// [`TimedOut`](ErrorKind::TimedOut), and names the ranks that have not.
     ///
-    /// Anyone who can reach `torchrun`'s port can read the ranks' addresses, unless `LANEWIRE_SECRET` is set.
+    /// Anyone who can reach `torchrun`'s port can pose as a rank, unless `LANEWIRE_SECRET` is set.
     pub fn from_env() -> Result<Self> {
         Self::with_context(&Context::new()?)
     }

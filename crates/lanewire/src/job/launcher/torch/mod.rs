@@ -1,12 +1,13 @@
 //! The exchange under `torchrun`'s variables, through the key-value store at `MASTER_ADDR:MASTER_PORT`.
 //!
-//! A store outlives restarts, and the count of restarts differs from host to host. So each exchange has a random name:
+//! A store outlives restarts, and the count of restarts differs from host to host. So each exchange has a random name,
+//! which is the start of the public key that rank 0 has made for it:
 //!
 //! | key | written by | value |
 //! |---|---|---|
-//! | `/lanewire/call` | rank 0 | the name |
-//! | `/lanewire/NAME/RANK` | each other rank | its address |
-//! | `/lanewire/NAME/outcome` | rank 0 | all addresses, or why it gave up |
+//! | `/lanewire/call` | rank 0 | its public key |
+//! | `/lanewire/NAME/RANK` | each other rank | its public key, and its address sealed for rank 0 |
+//! | `/lanewire/NAME/outcome` | rank 0 | all addresses, sealed, or why it gave up |
 //! | `/lanewire/NAME/RANK/left` | each other rank | nothing; the store may end with rank 0, which waits for this |
 //!
 //! A call that has an outcome or this rank's address already is an old one.
@@ -22,13 +23,13 @@ use std::{
     time::{Duration, Instant},
 };
 
-use seal::Seal;
+use seal::{KeyPair, PublicKey, Seal, Seals};
 use server::Server;
 use store::{Connection, Master, Store};
 
 use super::{Place, misconfigured, not_joined, number, roll_call};
 use crate::{
-    config::Config,
+    config::{Config, Secret},
     error::{Error, ErrorKind, Result},
     os,
     wire::address::Address,
@@ -44,7 +45,7 @@ pub struct Client {
     master: Master,
     /// Whether torchrun itself holds the store. Otherwise rank 0 does.
     has_agent: bool,
-    seal: Seal,
+    secret: Secret,
     timeout: Duration,
     /// By round and rank.
     addresses: Vec<Vec<Address>>,
@@ -87,16 +88,15 @@ impl Client {
         let port = required("MASTER_PORT").and_then(|_| number("MASTER_PORT"))?;
         let port = u16::try_from(port).ok().filter(|&port| port != 0);
         let port = port.ok_or_else(|| misconfigured("MASTER_PORT must be from 1 to 65535"))?;
-        let (master, secret) = (Master { host, port }, config.secret.0.as_deref());
-        if secret.is_none() {
+        let (master, secret) = (Master { host, port }, config.secret.clone());
+        if secret.0.is_none() {
             os::log!(
                 warn,
-                "without LANEWIRE_SECRET, whoever can reach {master} can connect to this job's ranks"
+                "without LANEWIRE_SECRET, whoever can write to {master} can pose as a rank of this job"
             );
         }
         let has_agent = env::var("TORCHELASTIC_USE_AGENT_STORE").is_ok_and(|value| value == "True");
-        let (seal, timeout) = (Seal::new(secret), config.connect_timeout);
-        Ok(Self { place, master, has_agent, seal, timeout, addresses: Vec::new() })
+        Ok(Self { place, master, has_agent, secret, timeout: config.connect_timeout, addresses: Vec::new() })
     }
 
     pub fn publish(&mut self, round: usize, own: &Address) -> Result<()> {
@@ -107,13 +107,6 @@ impl Client {
         } else {
             self.follow(store, own, &patience)
         }?;
-        if all.len() != self.place.size {
-            let size = self.place.size;
-            return Err(misconfigured(format!("WORLD_SIZE is {size} here, but {} on rank 0", all.len())));
-        }
-        if all[self.place.rank] != *own {
-            return Err(misconfigured(format!("another process has joined with RANK={}", self.place.rank)));
-        }
         self.addresses.resize(round, Vec::new());
         self.addresses.push(all);
         Ok(())
@@ -147,14 +140,18 @@ impl Client {
     }
 
     fn lead(&self, store: &mut dyn Store, own: &Address, patience: &Patience) -> Result<Vec<Address>> {
-        let name = os::random().map_err(|cause| Error::system("name the exchange", &cause))?;
-        let call = format!("/lanewire/{:032x}", u128::from_le_bytes(name));
-        store.set(CALL, call.as_bytes())?;
-        let gathered = self.gather(store, &call, own, patience);
+        let keys = KeyPair::fresh()?;
+        let call = name_of(&keys.public());
+        store.set(CALL, &keys.public())?;
+        let gathered = self.gather(store, &keys, own, patience);
         // A rank that has its outcome may at once look for the next store on this port.
         store.admit_no_more();
+        let gathered = gathered.and_then(|(all, seals)| Ok((outcome::pack(&all, seals)?, all)));
         let key = format!("{call}/outcome");
-        let told = outcome::pack(&gathered, &self.seal, &key).and_then(|packed| store.set(&key, &packed));
+        let told = match &gathered {
+            Ok((packed, _)) => store.set(&key, packed),
+            Err(error) => store.set(&key, &outcome::pack_failure(error)),
+        };
         let patience = Patience::new(if gathered.is_ok() { self.timeout } else { LINGER });
         let parted = (1..self.place.size).try_for_each(|rank| {
             if store.has(&format!("{call}/{rank}"))? {
@@ -162,61 +159,79 @@ impl Client {
             }
             Ok(())
         });
-        gathered.and_then(|all| told.and(parted).map(|()| all))
+        gathered.and_then(|(_, all)| told.and(parted).map(|()| all))
     }
 
+    /// Gives all addresses, and the seals that lead to the ranks from 1 on.
     fn gather(
         &self,
         store: &mut dyn Store,
-        call: &str,
+        keys: &KeyPair,
         own: &Address,
         patience: &Patience,
-    ) -> Result<Vec<Address>> {
+    ) -> Result<(Vec<Address>, Vec<Seal>)> {
+        let call = &name_of(&keys.public());
         for rank in 1..self.place.size {
             if !patience.wait_for(store, &format!("{call}/{rank}"))? {
                 return Err(not_joined(&self.missing(store, call), self.timeout));
             }
         }
-        let mut all = vec![own.clone()];
+        let (mut all, mut seals) = (vec![own.clone()], Vec::new());
         for rank in 1..self.place.size {
-            let key = format!("{call}/{rank}");
-            let bytes = self.seal.open(&key, store.get(&key)?.unwrap_or_default());
-            all.push(Address::from_bytes(&bytes.ok_or_else(|| seal::mismatch(rank))?)?);
+            let mut value = store.get(&format!("{call}/{rank}"))?.unwrap_or_default();
+            let (theirs, sealed) =
+                value.split_first_chunk_mut().ok_or_else(|| damaged("a rank's public key"))?;
+            let Seals { to_rank_0, from_rank_0 } = keys.agree(theirs, rank, self.secret.0.as_deref());
+            all.push(Address::from_bytes(to_rank_0.open(sealed).ok_or_else(|| seal::mismatch(rank))?)?);
+            seals.push(from_rank_0);
         }
-        Ok(all)
+        Ok((all, seals))
     }
 
     fn follow(&self, store: &mut dyn Store, own: &Address, patience: &Patience) -> Result<Vec<Address>> {
-        let (rank, mut last_seen, mut answered) = (self.place.rank, None, None::<String>);
+        let (mut last_seen, mut answered) = (None, None::<(String, Seal)>);
         let (call, result) = loop {
             // Rank 0 ends one exchange before it calls the next, so in this order no outcome is missed.
-            let current = store.get(CALL)?.map(|name| String::from_utf8_lossy(&name).into_owned());
-            if let Some(call) = &answered {
-                let key = format!("{call}/outcome");
-                if let Some(packed) = store.get(&key)? {
-                    break (call, outcome::unpack(packed, &self.seal, &key));
-                }
+            let current = store.get(CALL)?.and_then(|value| PublicKey::try_from(value).ok());
+            if let Some((call, seal)) = &answered
+                && let Some(packed) = store.get(&format!("{call}/outcome"))?
+            {
+                break (call, outcome::unpack(packed, self.place, seal));
             }
-            if let Some(call) = current.as_ref().filter(|_| current != last_seen) {
-                let key = format!("{call}/{rank}");
-                answered = None;
-                if !store.has(&format!("{call}/outcome"))? && !store.has(&key)? {
-                    store.set(&key, &self.seal.close(&key, own.to_bytes())?)?;
-                    answered = Some(call.clone());
-                }
+            if let Some(theirs) = current.filter(|_| current != last_seen) {
+                answered = self.answer(store, &theirs, own)?;
             }
             last_seen = current;
             match (patience.next_pause(), &answered) {
                 (Some(pause), _) => store.pause(pause)?,
                 (None, None) => return Err(not_joined(&[0], self.timeout)),
-                (None, Some(call)) => {
+                (None, Some((call, _))) => {
                     break (call, Err(not_joined(&self.missing(store, call), self.timeout)));
                 }
             }
         };
         // Rank 0 may have gone by now.
-        let _ = store.set(&format!("{call}/{rank}/left"), &[]);
+        let _ = store.set(&format!("{call}/{}/left", self.place.rank), &[]);
         result
+    }
+
+    /// Leaves this rank's address for the call with this key, unless that is an old one. Gives the call's name, and
+    /// the seal that opens its outcome.
+    fn answer(
+        &self,
+        store: &mut dyn Store,
+        theirs: &PublicKey,
+        own: &Address,
+    ) -> Result<Option<(String, Seal)>> {
+        let (rank, call) = (self.place.rank, name_of(theirs));
+        let key = format!("{call}/{rank}");
+        if store.has(&format!("{call}/outcome"))? || store.has(&key)? {
+            return Ok(None);
+        }
+        let keys = KeyPair::fresh()?;
+        let Seals { to_rank_0, from_rank_0 } = keys.agree(theirs, rank, self.secret.0.as_deref());
+        store.set(&key, &[&keys.public()[..], &to_rank_0.close(own.to_bytes())].concat())?;
+        Ok(Some((call, from_rank_0)))
     }
 
     /// If all others have answered, the call is from a rank 0 that has ended or is stopped.
@@ -229,6 +244,10 @@ impl Client {
         });
         if missing.is_empty() && is_complete && self.place.rank != 0 { vec![0] } else { missing }
     }
+}
+
+fn name_of(key: &PublicKey) -> String {
+    format!("/lanewire/{:032x}", u128::from_be_bytes(std::array::from_fn(|at| key[at])))
 }
 
 fn damaged(what: &str) -> Error {

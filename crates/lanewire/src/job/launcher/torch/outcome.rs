@@ -1,42 +1,48 @@
 //! How an exchange ended, as the bytes that rank 0 leaves in the store.
+//!
+//! A success is the `u32` number of ranks, a fresh key sealed for each rank from 1 on, and all addresses sealed with
+//! that key, each behind its `u16` length. So one value serves every rank, and it grows in step with the job.
 
 use super::{
     damaged,
-    seal::{self, Seal},
+    seal::{self, KEY_LEN, Seal, TAG_LEN},
 };
 use crate::{
     error::{Error, ErrorKind, Result},
+    job::launcher::{Place, misconfigured},
     wire::address::Address,
 };
 
-/// The last byte is the index of a failure's kind, after its text; or this, after the sealed addresses.
+/// The last byte is the index of a failure's kind, after its text; or this, after a success.
 const SUCCESS: u8 = u8::MAX;
 const FAILURES: [ErrorKind; 3] = [ErrorKind::Rejected, ErrorKind::TimedOut, ErrorKind::Incompatible];
 const MAX_TEXT: usize = 500;
+const SEALED_KEY_LEN: usize = KEY_LEN + TAG_LEN;
 
-pub fn pack(outcome: &Result<Vec<Address>>, seal: &Seal, key: &str) -> Result<Vec<u8>> {
-    let (mut bytes, last) = match outcome {
-        Ok(all) => {
-            let lines: Vec<_> = all.iter().map(Address::to_string).collect();
-            (seal.close(key, lines.join("\n").into_bytes())?, SUCCESS)
-        }
-        // It is not sealed, as the failure may be that the secrets differ.
-        Err(error) => {
-            let kind = FAILURES.iter().position(|&kind| kind == error.kind()).unwrap_or(0);
-            (error.to_string().into_bytes(), kind as u8)
-        }
-    };
-    bytes.push(last);
+/// `seals` lead to the ranks from 1 on.
+pub fn pack(all: &[Address], seals: Vec<Seal>) -> Result<Vec<u8>> {
+    let (key, mut list) = (seal::random_key()?, Vec::new());
+    for address in all.iter().map(Address::to_bytes) {
+        list.extend((address.len() as u16).to_le_bytes());
+        list.extend(address);
+    }
+    let mut bytes = Vec::from((all.len() as u32).to_le_bytes());
+    bytes.extend(seals.into_iter().flat_map(|seal| seal.close(Vec::from(key))));
+    bytes.extend(Seal::new(&key).close(list));
+    bytes.push(SUCCESS);
     Ok(bytes)
 }
 
-pub fn unpack(mut bytes: Vec<u8>, seal: &Seal, key: &str) -> Result<Vec<Address>> {
+/// It is not sealed, as the failure may be that rank 0 shares no key with the reader. No error holds an address.
+pub fn pack_failure(error: &Error) -> Vec<u8> {
+    let kind = FAILURES.iter().position(|&kind| kind == error.kind()).unwrap_or(0);
+    [error.to_string().as_bytes(), &[kind as u8]].concat()
+}
+
+/// For a rank other than 0, which gives the seal that leads to it.
+pub fn unpack(mut bytes: Vec<u8>, place: Place, seal: &Seal) -> Result<Vec<Address>> {
     match bytes.pop() {
-        Some(SUCCESS) => {
-            let lines = seal.open(key, bytes).ok_or_else(|| seal::mismatch(0))?;
-            let all: Result<_> = String::from_utf8_lossy(&lines).lines().map(str::parse).collect();
-            all.map_err(|_| damaged("the list of addresses"))
-        }
+        Some(SUCCESS) => unpack_success(&mut bytes, place, seal),
         last => {
             let kind = last
                 .and_then(|last| FAILURES.get(usize::from(last)))
@@ -46,6 +52,77 @@ pub fn unpack(mut bytes: Vec<u8>, seal: &Seal, key: &str) -> Result<Vec<Address>
                 *kind,
                 text.chars().filter(|one| !one.is_control()).take(MAX_TEXT).collect::<String>(),
             ))
+        }
+    }
+}
+
+fn unpack_success(bytes: &mut [u8], Place { rank, size }: Place, seal: &Seal) -> Result<Vec<Address>> {
+    let (count, rest) = bytes.split_first_chunk_mut().ok_or_else(|| damaged("the outcome"))?;
+    let count = u32::from_le_bytes(*count) as usize;
+    if count != size {
+        return Err(misconfigured(format!("WORLD_SIZE is {size} here, but {count} on rank 0")));
+    }
+    let (keys, list) =
+        rest.split_at_mut_checked((size - 1) * SEALED_KEY_LEN).ok_or_else(|| damaged("the outcome"))?;
+    // Rank 0 has opened a value of this rank's, so the secrets agree. It was not this process's.
+    let key = seal
+        .open(&mut keys[(rank - 1) * SEALED_KEY_LEN..][..SEALED_KEY_LEN])
+        .and_then(<[u8]>::first_chunk)
+        .ok_or_else(|| misconfigured(format!("another process has joined with RANK={rank}")))?;
+    let all = Seal::new(key).open(list).and_then(read_list);
+    all.filter(|all| all.len() == size).ok_or_else(|| damaged("the list of addresses"))
+}
+
+fn read_list(mut list: &[u8]) -> Option<Vec<Address>> {
+    let mut all = Vec::new();
+    while !list.is_empty() {
+        let len = u16::from_le_bytes(list.split_off(..size_of::<u16>())?.try_into().ok()?);
+        all.push(Address::from_bytes(list.split_off(..len.into())?).ok()?);
+    }
+    Some(all)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn seal(rank: usize) -> Seal {
+        Seal::new(&[rank as u8; KEY_LEN])
+    }
+
+    fn addresses(size: usize) -> Vec<Address> {
+        let address = |worker| Address {
+            worker,
+            secret: [7; 16],
+            host: 1,
+            offers_shm: true,
+            port: 9,
+            ips: vec![[10, 0, 0, 1].into()],
+        };
+        (1..=size as u64).map(address).collect()
+    }
+
+    fn packed(size: usize) -> Vec<u8> {
+        pack(&addresses(size), (1..size).map(seal).collect()).unwrap()
+    }
+
+    #[test]
+    fn ten_thousand_ranks_share_one_value_of_under_100_bytes_each() {
+        let (size, bytes) = (10_000, packed(10_000));
+        assert!(bytes.len() < 100 * size && !bytes.windows(16).any(|part| part == [7; 16]));
+        for rank in [1, size - 1] {
+            assert!(unpack(bytes.clone(), Place { rank, size }, &seal(rank)).unwrap() == addresses(size));
+        }
+    }
+
+    #[test]
+    fn a_second_process_of_one_rank_is_told_so_and_a_cut_outcome_is_refused() {
+        let (place, bytes) = (Place { rank: 2, size: 3 }, packed(3));
+        let error = unpack(bytes.clone(), place, &seal(9)).unwrap_err();
+        assert_eq!(error.to_string(), "another process has joined with RANK=2");
+        for len in 0..bytes.len() - 1 {
+            let cut = [&bytes[..len], &[SUCCESS]].concat();
+            assert_eq!(unpack(cut, place, &seal(2)).unwrap_err().kind(), ErrorKind::Protocol);
         }
     }
 }

@@ -1,8 +1,16 @@
-//! Hides and authenticates addresses in a store that anyone may read and write, if the job has a secret.
+//! Keeps addresses from whoever reads the store.
+//!
+//! Rank 0 and each other rank agree on keys by X25519, with key pairs that serve for one exchange. If the job has a
+//! secret, it enters those keys too, so whoever writes the store without it cannot pose as a rank.
 
 use ring::{
     aead::{AES_128_GCM, Aad, LessSafeKey, NONCE_LEN, Nonce, UnboundKey},
     hkdf::{HKDF_SHA256, Salt},
+};
+use snow::{
+    params::DHChoice,
+    resolvers::{CryptoResolver, DefaultResolver},
+    types::Dh,
 };
 
 use crate::{
@@ -10,52 +18,82 @@ use crate::{
     os,
 };
 
-/// The last byte of a value.
-const CLEAR: u8 = 0;
-const SEALED: u8 = 1;
+pub type PublicKey = [u8; 32];
+pub const KEY_LEN: usize = 16;
+pub const TAG_LEN: usize = 16;
 
-pub struct Seal(Option<Box<LessSafeKey>>);
+pub struct KeyPair(Box<dyn Dh>);
 
-impl Seal {
-    pub fn new(secret: Option<&str>) -> Self {
-        Self(secret.map(|secret| {
-            let root = Salt::new(HKDF_SHA256, b"lanewire store").extract(secret.as_bytes());
-            let key = root.expand(&[b"addresses"], &AES_128_GCM).expect("HKDF gives far more than a key");
-            Box::new(LessSafeKey::new(UnboundKey::from(key)))
-        }))
+/// The keys between rank 0 and one other rank.
+pub struct Seals {
+    pub to_rank_0: Seal,
+    pub from_rank_0: Seal,
+}
+
+/// An AES-128-GCM key for one value. Closing uses it up, so its nonce can be fixed.
+pub struct Seal(LessSafeKey);
+
+impl KeyPair {
+    pub fn fresh() -> Result<Self> {
+        random_key().map(Self::from_private)
     }
 
-    /// The result opens only under the same `name`, so it cannot stand for another rank or exchange.
-    pub fn close(&self, name: &str, mut bytes: Vec<u8>) -> Result<Vec<u8>> {
-        if let Some(key) = &self.0 {
-            let nonce: [u8; NONCE_LEN] =
-                os::random().map_err(|cause| Error::system("make a nonce", &cause))?;
-            key.seal_in_place_append_tag(Nonce::assume_unique_for_key(nonce), Aad::from(name), &mut bytes)
-                .expect("addresses are far shorter than AES-GCM allows");
-            bytes.extend(nonce);
-        }
-        bytes.push(if self.0.is_some() { SEALED } else { CLEAR });
-        Ok(bytes)
+    pub fn from_private(private: [u8; 32]) -> Self {
+        let mut pair =
+            DefaultResolver.resolve_dh(&DHChoice::Curve25519).expect("the handshake uses X25519 too");
+        pair.set(&private);
+        Self(pair)
     }
 
-    pub fn open(&self, name: &str, mut bytes: Vec<u8>) -> Option<Vec<u8>> {
-        match (bytes.pop()?, &self.0) {
-            (CLEAR, None) => Some(bytes),
-            (SEALED, Some(key)) => {
-                let (sealed, nonce) = bytes.split_last_chunk_mut::<NONCE_LEN>()?;
-                let clear = key.open_in_place(Nonce::assume_unique_for_key(*nonce), Aad::from(name), sealed);
-                Some(clear.ok()?.to_vec())
-            }
-            _ => None,
-        }
+    pub fn public(&self) -> PublicKey {
+        self.0.pubkey().try_into().expect("an X25519 key has 32 bytes")
+    }
+
+    /// `rank` is the side that is not rank 0. It enters the keys, so that one rank's value cannot stand for another's.
+    pub fn agree(&self, theirs: &PublicKey, rank: usize, secret: Option<&str>) -> Seals {
+        let mut shared = [0; 32];
+        self.0.dh(theirs, &mut shared).expect("X25519 takes any 32 bytes");
+        let material = [&shared, secret.unwrap_or_default().as_bytes()].concat();
+        let root = Salt::new(HKDF_SHA256, b"lanewire store").extract(&material);
+        let seal = |direction: &[u8]| {
+            let info = [direction, &(rank as u64).to_le_bytes()];
+            Seal(LessSafeKey::new(
+                root.expand(&info, &AES_128_GCM).expect("HKDF gives far more than a key").into(),
+            ))
+        };
+        Seals { to_rank_0: seal(b"to"), from_rank_0: seal(b"from") }
     }
 }
 
+impl Seal {
+    pub fn new(key: &[u8; KEY_LEN]) -> Self {
+        Self(LessSafeKey::new(UnboundKey::new(&AES_128_GCM, key).expect("the key has the cipher's length")))
+    }
+
+    pub fn close(self, mut bytes: Vec<u8>) -> Vec<u8> {
+        self.0
+            .seal_in_place_append_tag(nonce(), Aad::empty(), &mut bytes)
+            .expect("addresses are far shorter than AES-GCM allows");
+        bytes
+    }
+
+    pub fn open<'a>(&self, sealed: &'a mut [u8]) -> Option<&'a [u8]> {
+        self.0.open_in_place(nonce(), Aad::empty(), sealed).ok().map(|clear| &*clear)
+    }
+}
+
+fn nonce() -> Nonce {
+    Nonce::assume_unique_for_key([0; NONCE_LEN])
+}
+
+pub fn random_key<const N: usize>() -> Result<[u8; N]> {
+    os::random().map_err(|cause| Error::system("make a key", &cause))
+}
+
 pub fn mismatch(rank: usize) -> Error {
-    let other = if rank == 0 { "this rank" } else { "rank 0" };
     Error::new(
         ErrorKind::Incompatible,
-        format!("rank {rank} and {other} do not have the same LANEWIRE_SECRET"),
+        format!("rank {rank} and rank 0 do not have the same LANEWIRE_SECRET"),
     )
 }
 
@@ -64,19 +102,30 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_sealed_value_opens_only_whole_with_its_secret_and_name() {
-        let (seal, clear) = (Seal::new(Some("sesame")), b"an address".to_vec());
-        let sealed = seal.close("a", clear.clone()).unwrap();
-        assert!(!sealed.windows(clear.len()).any(|part| part == clear));
-        assert_eq!(seal.open("a", sealed.clone()), Some(clear.clone()));
-        assert_eq!(seal.open("b", sealed.clone()), None);
-        assert_eq!(Seal::new(Some("barley")).open("a", sealed.clone()), None);
-        assert_eq!(Seal::new(None).open("a", sealed.clone()), None);
-        assert_eq!(seal.open("a", Seal::new(None).close("a", clear).unwrap()), None);
-        for at in 0..sealed.len() {
-            let mut changed = sealed.clone();
-            changed[at] ^= 1;
-            assert_eq!((seal.open("a", changed), seal.open("a", sealed[at + 1..].to_vec())), (None, None));
+    fn a_sealed_value_opens_only_whole_and_for_its_pair_rank_direction_and_secret() {
+        let ([first, second, reader], clear) = ([(); 3].map(|()| KeyPair::fresh().unwrap()), b"an address");
+        for (secret, other) in
+            [(None, Some("sesame")), (Some("sesame"), None), (Some("sesame"), Some("barley"))]
+        {
+            let sealed = second.agree(&first.public(), 1, secret).to_rank_0.close(clear.into());
+            assert!(!sealed.windows(clear.len()).any(|part| part == clear));
+            let right = first.agree(&second.public(), 1, secret);
+            assert_eq!(right.to_rank_0.open(&mut sealed.clone()).unwrap(), clear);
+            for wrong in [
+                right.from_rank_0,
+                first.agree(&second.public(), 2, secret).to_rank_0,
+                first.agree(&second.public(), 1, other).to_rank_0,
+                reader.agree(&second.public(), 1, secret).to_rank_0,
+                reader.agree(&first.public(), 1, secret).to_rank_0,
+            ] {
+                assert_eq!(wrong.open(&mut sealed.clone()), None);
+            }
+            for at in 0..sealed.len() {
+                let mut changed = sealed.clone();
+                changed[at] ^= 1;
+                assert_eq!(right.to_rank_0.open(&mut changed), None);
+                assert_eq!(right.to_rank_0.open(&mut sealed.clone()[at + 1..]), None);
+            }
         }
     }
 }

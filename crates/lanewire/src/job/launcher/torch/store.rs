@@ -10,7 +10,7 @@ use std::{
 
 use super::damaged;
 use crate::{
-    error::{Error, ErrorKind, Result},
+    error::{Error, ErrorKind, Result, redact},
     job::launcher::timed_out,
 };
 
@@ -35,7 +35,7 @@ pub struct Master {
 
 impl fmt::Display for Master {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(out, "the store at MASTER_ADDR={} MASTER_PORT={}", self.host, self.port)
+        write!(out, "the store at MASTER_ADDR={} MASTER_PORT={}", redact(&self.host), self.port)
     }
 }
 
