@@ -83,7 +83,9 @@ def hosts(count: int) -> Iterator[list[Host]]:
 
 
 def settings(transport: str) -> dict[str, str]:
+    """These cases measure recovery, congestion control and striping, so the cipher's cost is kept out of them."""
     return {
+        "LANEWIRE_ENCRYPT": "0",
         "LANEWIRE_TRANSPORTS": transport,
         "LANEWIRE_DEVICES": "all",
         "LANEWIRE_SECRET": "comparison",

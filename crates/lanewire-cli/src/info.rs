@@ -50,9 +50,14 @@ fn as_text(context: &Context, ports: &[LocalPort]) -> String {
     let mut settings = vec![["setting", "value", "default"].map(String::from).to_vec()];
     settings.extend(context.settings().into_iter().map(setting));
 
+    let unknown = match Context::builder().unknown_variables().join(", ") {
+        names if names.is_empty() => names,
+        names => format!("\nThese variables are no settings, and are ignored: {names}"),
+    };
+
     format!(
         "{}\nLatency and bandwidth are the estimates that rank lanes; `lanewire bench` measures them.\n\n\
-         {}\n\n{}\n\n{}\n\n{}",
+         {}\n\n{}{unknown}\n\n{}\n\n{}",
         table(&resources, |column| (2..6).contains(&column)),
         describe_ports(ports),
         table(&settings, |_| false),
@@ -81,6 +86,7 @@ fn as_json(context: &Context, ports: &[LocalPort]) -> Value {
         "resources": context.resources().iter().map(resource).collect::<Value>(),
         "ports": ports,
         "settings": context.settings().into_iter().map(setting).collect::<Value>(),
+        "unknown_variables": Context::builder().unknown_variables(),
         "local_peer": explanation_json(&context.explain_local_peer()),
         "remote_peer": explanation_json(&context.explain_remote_peer()),
     })

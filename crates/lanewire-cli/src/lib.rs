@@ -65,7 +65,9 @@ pub fn main(command: Vec<OsString>, arguments: impl IntoIterator<Item = OsString
         }
         // Help and the version come this way too.
         Err(usage) => {
-            let _ = usage.print();
+            let (text, redacted) = (usage.to_string(), output::redact(&usage.to_string()));
+            let has_credential = usage.use_stderr() && text != redacted;
+            let _ = if has_credential { io::stderr().write_all(redacted.as_bytes()) } else { usage.print() };
             usage.exit_code() as u8
         }
     };

@@ -1,6 +1,7 @@
 //! Text, tables and JSON, printed in a way that survives a closed pipe.
 
 use std::{
+    env,
     fmt::{self, Display},
     io::{self, Write},
 };
@@ -24,7 +25,18 @@ impl std::error::Error for ReaderGone {}
 /// Prints a line on standard error, in one write so that it stays whole among other processes' lines.
 pub fn note(text: impl Display) {
     // There is nowhere left to report a failure.
-    let _ = io::stderr().write_all(format!("lanewire: {text}\n").as_bytes());
+    let _ = io::stderr().write_all(redact(&format!("lanewire: {text}\n")).as_bytes());
+}
+
+/// A message without the credentials that it may quote from the command line.
+pub fn redact(text: &str) -> String {
+    let secret = env::var("LANEWIRE_SECRET").unwrap_or_default();
+    // Only quotations are searched for the secret, as a short one could be any word of the message.
+    let hide = |text: String, quote: char| {
+        text.replace(&format!("{quote}{secret}{quote}"), &format!("{quote}(hidden){quote}"))
+    };
+    let quotes = if secret.is_empty() { "" } else { "\"'`" };
+    lanewire::redact(&quotes.chars().fold(text.into(), hide))
 }
 
 /// Prints a line on standard output.
@@ -64,7 +76,7 @@ pub fn figure(value: f64) -> String {
 pub fn explanation_json(explanation: &Explanation) -> Value {
     let choice = |choice: &Choice| {
         let roles: Vec<_> = choice.roles.iter().map(Role::to_string).collect();
-        json!({ "local": choice.local, "remote": choice.remote, "roles": roles, "reason": choice.reason })
+        json!({ "local": choice.local, "remote": choice.remote, "roles": roles, "encrypted": choice.is_encrypted, "reason": choice.reason })
     };
     json!({
         "peer": explanation.peer,

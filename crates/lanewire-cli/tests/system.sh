@@ -6,7 +6,7 @@ cd "$(dirname "$0")/../../.."
 root=$PWD
 
 modules=("$@")
-((${#modules[@]})) || modules=(install torchrun mpi_launchers slurm)
+((${#modules[@]})) || modules=(install torchrun mpi_launchers slurm ordinary_user)
 # The features of a test run, so that after one there is nothing to build.
 cargo build --locked --workspace --bins --examples --quiet
 LAUNCH_TARGET=$(realpath "${CARGO_TARGET_DIR:-target}")
@@ -26,6 +26,9 @@ start() {
 }
 
 scripts/install-packages git hostname iproute2 libfabric1 mount openmpi-bin python3 util-linux
+# Its many ranks would starve the tests that have time-outs. The loop below takes its status.
+start ordinary_user ./isolated
+for early in "${running[@]}"; do wait "$early" || true; done
 # Compiling goes on while the other launchers are installed, and while their tests wait for time-outs.
 start install env LANEWIRE_DEVICES=lo
 

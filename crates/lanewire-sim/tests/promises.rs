@@ -51,7 +51,7 @@ impl Scene {
         };
         let networks = (0..dice.pick(&[1, 2, 2, 3])).map(|_| network(&mut dice)).collect();
         let (hosts, transports) = (dice.pick(&[2, 2, 3]), dice.pick(&["udp", "udp", "tcp", "tcp,udp"]));
-        (Self { seed, hosts, transports, networks, is_encrypted: dice.chance(0.3) }, dice)
+        (Self { seed, hosts, transports, networks, is_encrypted: dice.chance(0.5) }, dice)
     }
 
     fn run(&self, program: impl Fn(Job) + Send + Sync + 'static) -> Report {
@@ -61,7 +61,9 @@ impl Scene {
         let outcome = simulation.run(move |host| {
             let settings =
                 Context::builder().ignore_environment().transports(transports).spin(Duration::ZERO);
-            let worker = settings.encrypt(is_encrypted && host != 1).build().unwrap().worker().unwrap();
+            // One side's default is enough for encryption.
+            let settings = if is_encrypted && host != 1 { settings } else { settings.encrypt(false) };
+            let worker = settings.build().unwrap().worker().unwrap();
             let addresses = exchange_addresses(&worker);
             program(Job::from_addresses(worker, &addresses).unwrap());
         });

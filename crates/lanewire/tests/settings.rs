@@ -155,6 +155,25 @@ fn switches_are_read_as_users_type_them() {
 }
 
 #[test]
+fn encryption_is_a_switch_or_auto() {
+    assert_read_as("encrypt", &["", "auto", "AUTO"], "auto");
+    assert_read_as("encrypt", &["1", "True", "on"], "1");
+    assert_read_as("encrypt", &["0", "False", "off"], "0");
+    assert_eq!(
+        [true, false].map(|is_on| value(&defaults().encrypt(is_on).build().unwrap(), "encrypt")),
+        ["1", "0"]
+    );
+    assert_refused(defaults().set("encrypt", "maybe"), &["LANEWIRE_ENCRYPT", "auto, 1 or 0"]);
+}
+
+#[test]
+fn a_near_miss_of_a_name_suggests_the_setting() {
+    for name in ["encryption", "LANEWIRE_ENCRYPTED", "enable-encrypt"] {
+        assert_refused(defaults().set(name, "1"), &["did you mean \"encrypt\" (LANEWIRE_ENCRYPT)?"]);
+    }
+}
+
+#[test]
 fn the_last_value_wins_under_any_spelling_of_the_name() {
     for name in ["peer_timeout", "PEER-TIMEOUT", "LANEWIRE_PEER_TIMEOUT", " lanewire_peer_timeout "] {
         let settings = defaults().peer_timeout(Duration::from_secs(1)).set(name, "7s");

@@ -23,6 +23,31 @@ fn a_wrong_setting_is_named() {
 }
 
 #[test]
+fn a_near_miss_is_an_error_and_other_unknown_variables_are_listed() {
+    let ended = finish(lanewire("info").env("LANEWIRE_SECRETS", "barley"))
+        .fails_with("did you mean LANEWIRE_SECRET?");
+    assert!(ended.stderr.contains("\"LANEWIRE_SECRETS\"") && !ended.stderr.contains("barley"), "{ended:#?}");
+
+    let others = [("LANEWIRE_HOME", "barley"), ("LANEWIRE_LOG", "error"), ("LANEWIRE_ENCRYPTION", "")];
+    let text = finish(lanewire("info").envs(others)).success();
+    assert!(text.contains("are ignored: LANEWIRE_HOME\n") && !text.contains("barley"), "{text}");
+    let json = finish(lanewire("info --json").envs(others)).success();
+    assert_eq!(json_lines(&json)[0]["unknown_variables"], serde_json::json!(["LANEWIRE_HOME"]));
+    assert!(!finish(&mut lanewire("info")).success().contains("are ignored"));
+}
+
+#[test]
+fn shows_whether_a_lane_is_encrypted() {
+    for (setting, is_encrypted) in [("auto", false), ("1", true)] {
+        let settings = [("LANEWIRE_TRANSPORTS", "tcp"), ("LANEWIRE_ENCRYPT", setting)];
+        let json = finish(lanewire("info --json").envs(settings)).success();
+        assert_eq!(json_lines(&json)[0]["local_peer"]["lanes"][0]["encrypted"], is_encrypted);
+        let text = finish(lanewire("info").envs(settings)).success();
+        assert!(text.contains(if is_encrypted { "], encrypted: " } else { "], not encrypted: " }), "{text}");
+    }
+}
+
+#[test]
 fn a_closed_pipe_ends_a_command_quietly() {
     for arguments in ["info", "info --json", "bench tag-lat --seconds 0.01 --json"] {
         let (_, writer) = std::io::pipe().unwrap();

@@ -1,6 +1,7 @@
 //! The `lanewire` command and the examples, run as a user runs them.
 
 mod bench;
+mod credentials;
 mod examples;
 mod help;
 mod info;

@@ -10,7 +10,7 @@ use std::{
 };
 
 use super::descriptor::{Descriptor, as_fd};
-pub use super::real::socket::{Health, MAX_PIECES, piece, would_block};
+pub use super::real::socket::{Health, MAX_PIECES, is_congested, piece, would_block};
 use crate::world::{self, Object, place_of};
 
 #[derive(Debug)]

@@ -1,5 +1,6 @@
 //! The one table of settings. The builder, the environment, `lanewire info` and the docs all come from it.
 
+mod names;
 mod partition;
 mod selection;
 mod values;
@@ -11,8 +12,8 @@ use values::Value;
 pub(crate) use values::{Bytes, Secret, Transports, UpTo};
 
 use crate::{
-    error::{Error, ErrorKind, Result},
-    wire::Partition,
+    error::{Error, ErrorKind, HIDDEN, Result, redact},
+    wire::{Partition, handshake::Encryption},
 };
 
 const PREFIX: &str = "LANEWIRE_";
@@ -54,8 +55,8 @@ macro_rules! settings {
         const NAMES: &[&str] = &[$(stringify!($name)),*];
 
         impl Config {
-            fn read(lookup: impl Fn(&str) -> Result<Option<String>>) -> Result<Self> {
-                Ok(Self { $($name: parse(stringify!($name), lookup(stringify!($name))?, $default)?,)* })
+            fn read(lookup: impl Fn(&str) -> Result<Option<String>>, secret: &Secret) -> Result<Self> {
+                Ok(Self { $($name: parse(stringify!($name), lookup(stringify!($name))?, $default, secret)?,)* })
             }
 
             pub fn settings(&self) -> Vec<Setting> {
@@ -85,11 +86,11 @@ settings! {
     devices: Selection, from &str, default "all",
         "The network devices and RDMA ports to use: `all`, a list of names, addresses and CIDR ranges, or `^list`.";
     secret: Secret, from &str, default "",
-        "The secret that both sides of a `host:port` connection must hold. Listening and dialling need one. It also seals the addresses in torchrun's store.";
+        "The secret that both sides of a `host:port` connection must hold. Listening and dialling need one. Under torchrun, it also keeps others from posing as a rank.";
     partition: Partition, from &str, default "0x7fff:full",
         "The partition key, with or without its top bit, and `:limited` for limited membership. Peers need the same key, and one of them full membership.";
-    encrypt: bool, from bool, default "0",
-        "Encrypt and authenticate everything on tcp and udp, and refuse verbs. It applies to a pair of peers if either asks for it.";
+    encrypt: Encryption, from bool, default "auto",
+        "What is encrypted and authenticated on tcp and udp: with `auto` all that leaves the host, with `1` everything, and with `0` nothing. `1` also refuses verbs. The stricter of two peers' settings applies.";
     service_level: UpTo<15>, from u8, default "0",
         "The service level of verbs packets.";
     traffic_class: UpTo<255>, from u8, default "0",
@@ -122,9 +123,16 @@ fn variable(name: &str) -> String {
     format!("{PREFIX}{}", name.to_ascii_uppercase())
 }
 
-fn parse<T: Value>(name: &str, given: Option<String>, default: &str) -> Result<T> {
+fn parse<T: Value>(name: &str, given: Option<String>, default: &str, secret: &Secret) -> Result<T> {
     let text = given.as_deref().map(values::unquote).filter(|text| !text.is_empty()).unwrap_or(default);
-    T::parse(text).map_err(|why| Error::new(ErrorKind::Config, format!("{}={text:?}: {why}", variable(name))))
+    T::parse(text).map_err(|why| {
+        // The reason may quote a part of the value, in which a credential can no longer be recognised.
+        let text = match secret.is_shown_by(text) || redact(text) != text {
+            true => format!("{}={HIDDEN}: the value holds an address, a key or the secret", variable(name)),
+            false => format!("{}={text:?}: {why}", variable(name)),
+        };
+        Error::new(ErrorKind::Config, text)
+    })
 }
 
 impl ContextBuilder {
@@ -141,18 +149,17 @@ impl ContextBuilder {
     }
 
     pub(crate) fn config(&self) -> Result<Config> {
-        if let Some((name, _)) = self.overrides.iter().find(|(name, _)| !NAMES.contains(&name.as_str())) {
-            let text = format!("there is no setting {name:?}; the settings are {}", NAMES.join(", "));
-            return Err(Error::new(ErrorKind::Config, text));
-        }
-        let config = Config::read(|name| match self.overrides.iter().rfind(|(set, _)| set == name) {
+        let lookup = |name: &str| match self.overrides.iter().rfind(|(set, _)| set == name) {
             Some((_, value)) => Ok(Some(value.clone())),
             None if self.ignore_environment => Ok(None),
             None => env::var_os(variable(name))
                 .map(|value| value.into_string())
                 .transpose()
                 .map_err(|_| Error::new(ErrorKind::Config, format!("{} is not valid UTF-8", variable(name)))),
-        })?;
+        };
+        let secret = parse("secret", lookup("secret")?, "", &Secret(None))?;
+        self.check_names(&secret)?;
+        let config = Config::read(lookup, &secret)?;
         // Elsewhere 0 often means "never"; here it would fail every connection.
         for (name, time) in
             [("peer_timeout", config.peer_timeout), ("connect_timeout", config.connect_timeout)]

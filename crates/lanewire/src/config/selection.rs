@@ -1,6 +1,7 @@
 //! Settings of the form `all`, `a,b` or `^a,b`.
 
 use super::values::Value;
+use crate::error::redact;
 
 /// A list of names in lower case, which are either the only ones wanted or the only ones not wanted.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -21,6 +22,10 @@ impl Selection {
 
 impl Value for Selection {
     fn parse(text: &str) -> Result<Self, String> {
+        // Once its case is changed, it could not be recognised in a later error.
+        if redact(text) != text {
+            return Err("it holds a credential".into());
+        }
         let excludes = text.starts_with('^');
         if !excludes && text.contains('^') {
             return Err("`^` negates the whole list, so it must come first".into());

@@ -3,7 +3,7 @@
 use std::{fmt, time::Duration};
 
 use super::Selection;
-use crate::transport::Transport;
+use crate::{error::HIDDEN, transport::Transport, wire::handshake::Encryption};
 
 pub trait Value: Sized {
     fn parse(text: &str) -> Result<Self, String>;
@@ -57,6 +57,17 @@ impl Value for bool {
 
     fn show(&self) -> String {
         u8::from(*self).to_string()
+    }
+}
+
+impl Value for Encryption {
+    fn parse(text: &str) -> Result<Self, String> {
+        let switch = Option::<bool>::parse(text).map_err(|_| "write auto, 1 or 0")?;
+        Ok(switch.map_or(Self::BetweenHosts, |is_on| if is_on { Self::Always } else { Self::Never }))
+    }
+
+    fn show(&self) -> String {
+        (*self != Self::BetweenHosts).then_some(*self == Self::Always).show()
     }
 }
 
@@ -136,13 +147,23 @@ impl<T: Value> Value for Option<T> {
 #[derive(Clone)]
 pub struct Secret(pub Option<String>);
 
+impl Secret {
+    /// Whether a text that was given for something else is this secret, or a telling part of it. Settings cut lists
+    /// into names, and change their case and their dashes.
+    pub fn is_shown_by(&self, text: &str) -> bool {
+        let plain = |text: &str| text.to_lowercase().replace('-', "_");
+        let (secret, text) = (plain(self.0.as_deref().unwrap_or_default()), plain(text));
+        !secret.is_empty() && (text.contains(&secret) || (text.len() >= 8 && secret.contains(&text)))
+    }
+}
+
 impl Value for Secret {
     fn parse(text: &str) -> Result<Self, String> {
         Ok(Self((!text.is_empty()).then(|| text.into())))
     }
 
     fn show(&self) -> String {
-        if self.0.is_some() { "(hidden)" } else { "" }.into()
+        if self.0.is_some() { HIDDEN } else { "" }.into()
     }
 }
 

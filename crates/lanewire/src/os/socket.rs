@@ -273,6 +273,12 @@ pub fn would_block(error: &io::Error) -> bool {
     matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted)
 }
 
+/// Whether the kernel lacks room that is given back as other sockets are read: a listener's backlog, socket buffers,
+/// or the descriptors that all of a user's processes together may have in flight.
+pub fn is_congested(error: &io::Error) -> bool {
+    would_block(error) || matches!(error.raw_os_error(), Some(libc::ETOOMANYREFS | libc::ENOBUFS))
+}
+
 fn canonical(mut address: SocketAddr) -> SocketAddr {
     address.set_ip(address.ip().to_canonical());
     address

@@ -83,6 +83,8 @@ pub enum Refusal {
     Secret,
     OtherWorker,
     Limit(String),
+    /// A limit that its other handshakes have reached, so a later try may succeed.
+    Busy(String),
     Other(String),
 }
 
@@ -94,6 +96,7 @@ impl Refusal {
             Self::Secret => (2, ""),
             Self::OtherWorker => (3, ""),
             Self::Limit(text) => (4, text.as_str()),
+            Self::Busy(text) => (5, text.as_str()),
         };
         let mut out = Writer::default();
         out.put([code]).text(text);
@@ -107,6 +110,7 @@ impl Refusal {
             (2, _) => Self::Secret,
             (3, _) => Self::OtherWorker,
             (4, text) => Self::Limit(text),
+            (5, text) => Self::Busy(text),
             (_, text) => Self::Other(text),
         })
     }
@@ -122,12 +126,26 @@ pub struct Card {
     pub has_heavy_barrier: bool,
     pub allows_tcp: bool,
     pub allows_udp: bool,
-    pub wants_encryption: bool,
+    pub encryption: Encryption,
     pub partition: Partition,
     pub resources: Vec<Offer>,
     /// The RDMA ports, or why there are none.
     pub ports: Vec<PortOffer>,
     pub verbs_excuse: String,
+}
+
+/// Which tcp and udp lanes a worker wants encrypted. The greater of two workers' wishes applies to the pair.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Encryption {
+    Never,
+    BetweenHosts,
+    Always,
+}
+
+impl Encryption {
+    pub fn applies(self, stays_on_host: bool) -> bool {
+        self == Self::Always || (self == Self::BetweenHosts && !stays_on_host)
+    }
 }
 
 /// One resource on a card. Its transport is a name, so that one unknown here is simply never chosen.
@@ -147,7 +165,8 @@ impl Card {
     pub fn encode(&self) -> Vec<u8> {
         let mut out = Writer::default();
         out.sized(&self.address.to_bytes()).text(&self.name).text(&self.release);
-        let flags = [self.has_heavy_barrier, self.allows_tcp, self.allows_udp, self.wants_encryption];
+        let [always, never] = [Encryption::Always, Encryption::Never].map(|wish| self.encryption == wish);
+        let flags = [self.has_heavy_barrier, self.allows_tcp, self.allows_udp, always, never];
         let flags = flags.into_iter().rfold(0, |bits, flag| bits << 1 | u8::from(flag));
         out.put(self.rank.unwrap_or(u32::MAX).to_le_bytes()).put([flags]).put(self.partition.0.to_le_bytes());
         out.put([self.resources.len().min(Self::MAX_RESOURCES) as u8]);
@@ -170,8 +189,13 @@ impl Card {
         let mut input = Reader(bytes);
         let (address, name, release) = (Address::unpack(input.sized()?)?, input.text()?, input.text()?);
         let (rank, flags) = (Some(input.u32()?).filter(|&rank| rank != u32::MAX), input.u8()?);
-        let [has_heavy_barrier, allows_tcp, allows_udp, wants_encryption] =
-            [1, 2, 4, 8].map(|bit| flags & bit != 0);
+        let [has_heavy_barrier, allows_tcp, allows_udp, always, never] =
+            [1, 2, 4, 8, 16].map(|bit| flags & bit != 0);
+        let encryption = match (always, never) {
+            (true, _) => Encryption::Always,
+            (false, true) => Encryption::Never,
+            (false, false) => Encryption::BetweenHosts,
+        };
         let partition = Partition(input.u16()?);
         let resources = (0..input.u8()?).map(|_| {
             let mut entry = Reader(input.sized()?);
@@ -196,7 +220,7 @@ impl Card {
             has_heavy_barrier,
             allows_tcp,
             allows_udp,
-            wants_encryption,
+            encryption,
             partition,
             resources,
             ports,
@@ -219,13 +243,15 @@ pub struct Standing {
     pub adds_rail: bool,
     /// Where the side that was dialled takes the rail's packets, or 0.
     pub udp_port: u16,
+    /// A digest of this side's host and of the connection's two ends, if it sees both on that host. Otherwise 0.
+    pub locality: u128,
 }
 
 impl Standing {
     fn write(&self, out: &mut Writer) {
         out.put(self.session.to_le_bytes()).put(self.epoch.to_le_bytes());
         out.put(self.received.to_le_bytes()).put(self.credit.to_le_bytes());
-        out.put([self.adds_rail.into()]).put(self.udp_port.to_le_bytes());
+        out.put([self.adds_rail.into()]).put(self.udp_port.to_le_bytes()).put(self.locality.to_le_bytes());
     }
 
     fn read(input: &mut Reader<'_>) -> Result<Self, Malformed> {
@@ -236,6 +262,7 @@ impl Standing {
             credit: input.u64()?,
             adds_rail: input.u8()? != 0,
             udp_port: input.u16()?,
+            locality: u128::from_le_bytes(input.array()?),
         })
     }
 }

@@ -8,7 +8,7 @@ use super::{
     VERSION,
     address::Address,
     frame::{self, Carriage, Cut, Frame, Head, Header, Kind, Meaning, Mode},
-    handshake::{self, Card, Commit, Offer, Refusal, Reply, Request, Standing, Step, Verdict},
+    handshake::{self, Card, Commit, Encryption, Offer, Refusal, Reply, Request, Standing, Step, Verdict},
     verbs::*,
 };
 use crate::{memory::Source, message::Endpoint, os::seeded, wire::Partition};
@@ -37,6 +37,8 @@ fn addresses() -> impl Strategy<Value = Address> {
     )
 }
 
+const ENCRYPTIONS: [Encryption; 3] = [Encryption::Never, Encryption::BetweenHosts, Encryption::Always];
+
 fn cards() -> impl Strategy<Value = Card> {
     let offers = ("[a-z]{0,6}", "[a-z0-9]{0,15}", option::of(ips()), any::<(u32, u32)>()).prop_map(
         |(transport, device, ip, (latency_nanos, megabytes_per_second))| Offer {
@@ -51,7 +53,7 @@ fn cards() -> impl Strategy<Value = Card> {
         addresses(),
         "[ -~é]{0,40}",
         option::of(0..u32::MAX),
-        any::<([bool; 4], u16)>(),
+        (any::<[bool; 3]>(), proptest::sample::select(&ENCRYPTIONS[..]), any::<u16>()),
         vec(offers, 0..5),
         vec(port_offers(), 0..3),
     )
@@ -60,7 +62,7 @@ fn cards() -> impl Strategy<Value = Card> {
                 address,
                 name,
                 rank,
-                ([has_heavy_barrier, allows_tcp, allows_udp, wants_encryption], key),
+                ([has_heavy_barrier, allows_tcp, allows_udp], encryption, key),
                 resources,
                 ports,
             )| Card {
@@ -71,7 +73,7 @@ fn cards() -> impl Strategy<Value = Card> {
                 has_heavy_barrier,
                 allows_tcp,
                 allows_udp,
-                wants_encryption,
+                encryption,
                 partition: Partition(key),
                 resources,
                 ports,
@@ -150,9 +152,9 @@ proptest! {
 }
 
 fn commits() -> impl Strategy<Value = Commit> {
-    (any::<(u64, u32, u64, u64, bool, u16)>(), option::of(1..=u16::MAX), cards()).prop_map(
-        |((session, epoch, received, credit, adds_rail, udp_port), listener_port, card)| Commit {
-            standing: Standing { session, epoch, received, credit, adds_rail, udp_port },
+    (any::<(u64, u32, u64, u64, bool, u16, u128)>(), option::of(1..=u16::MAX), cards()).prop_map(
+        |((session, epoch, received, credit, adds_rail, udp_port, locality), listener_port, card)| Commit {
+            standing: Standing { session, epoch, received, credit, adds_rail, udp_port, locality },
             listener_port,
             card,
         },
@@ -352,7 +354,7 @@ fn the_largest_card_fits_an_envelope() {
         has_heavy_barrier: true,
         allows_tcp: true,
         allows_udp: true,
-        wants_encryption: true,
+        encryption: Encryption::Always,
         partition: Partition(1),
         resources: vec![offer; 1000],
         ports: vec![port; MAX_PORTS],

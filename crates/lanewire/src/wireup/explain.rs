@@ -47,13 +47,22 @@ pub struct Choice {
     pub remote: String,
     /// The roles that the path won. A refused path has none.
     pub roles: Vec<Role>,
+    /// Whether what the lane carries is encrypted and authenticated. Before wireup has ended, this follows from this
+    /// side's setting alone. It is false for a path that is no lane.
+    pub is_encrypted: bool,
     /// The reason, in words.
     pub reason: String,
 }
 
 impl Choice {
     pub(crate) fn refusal(local: &str, remote: impl ToString, reason: impl Into<String>) -> Self {
-        Self { local: local.into(), remote: remote.to_string(), roles: Vec::new(), reason: reason.into() }
+        Self {
+            local: local.into(),
+            remote: remote.to_string(),
+            roles: Vec::new(),
+            is_encrypted: false,
+            reason: reason.into(),
+        }
     }
 }
 
@@ -62,6 +71,7 @@ impl fmt::Display for Choice {
         write!(out, "{} -> {}", self.local, self.remote)?;
         if !self.roles.is_empty() {
             write!(out, " [{}]", self.roles.iter().map(Role::to_string).collect::<Vec<_>>().join(", "))?;
+            out.write_str(if self.is_encrypted { ", encrypted" } else { ", not encrypted" })?;
         }
         write!(out, ": {}", self.reason)
     }
@@ -94,6 +104,7 @@ impl Explanation {
             let device = lane.local.split_once('/').map_or("", |(_, device)| device);
             *lane = Choice {
                 roles: vec![Role::Wireup],
+                is_encrypted: lane.is_encrypted,
                 ..Choice::refusal(&format!("tcp/{device}"), &lane.remote, reason)
             };
         }

@@ -6,6 +6,7 @@ use super::{
     Connection, Event, Medium, Path, Switchboard, Terms, Token,
     line::{Fault, Line},
     listeners::Door,
+    locality,
     noise::{Noise, SharedKey},
     select::{self, Candidate},
     switchboard::Identity,
@@ -54,7 +55,7 @@ impl Guest {
         self.line.noise.open(request.noise).ok_or_else(|| self.refuse(Refusal::Secret))?;
         self.is_greeted = true;
         let port = if let Door::Public(bound) = self.door { Some(bound.port()) } else { None };
-        self.line.send_sealed(Step::Reply, &Reply::encode(port, &own.card), None)
+        self.line.send_sealed(Step::Reply, &Reply::encode(port, &own.card))
     }
 
     fn hear_commit(&mut self, own: &Identity) -> Result<Option<Commit>, Fault> {
@@ -65,7 +66,7 @@ impl Guest {
             let file =
                 self.line.file.take().unwrap_or(Err(std::io::Error::other("no shared memory came with it")));
             let mapping = file.and_then(|file| Mapping::attach(file, shm::PAIR_LEN));
-            self.mapping = Some(mapping.map_err(|cause| self.refuse(refusal_for(&cause)))?);
+            self.mapping = Some(mapping.map_err(|cause| self.refuse(refusal_for(own, &cause)))?);
         } else {
             terms::check_network(&own.card, &commit.card)?;
         }
@@ -92,8 +93,12 @@ impl Switchboard {
         let (listener, had_spare) = (&self.listeners[key].socket, self.spare.take().is_some());
         match listener.accept() {
             Ok(socket) => {
-                os::log!(warn, "turned a peer away: {}", os::describe(cause));
-                Line::new(socket, Noise::Failed).refuse(&Refusal::Limit(os::describe(cause)));
+                let refusal = refusal_for(&self.own, cause);
+                match refusal {
+                    Refusal::Busy(_) => os::log!(debug, "asked a peer to try again: {}", os::describe(cause)),
+                    _ => os::log!(warn, "turned a peer away: {}", os::describe(cause)),
+                }
+                Line::new(&self.own, socket, Noise::Failed).refuse(&refusal);
             }
             Err(again) if os::is_descriptor_limit(&again) && !had_spare => {
                 let _ = self.own.poller.remove(listener);
@@ -123,7 +128,7 @@ impl Switchboard {
         let key = self.guests.vacant_key();
         if self.own.poller.add(&socket, Token::Guest(key).bits(), Interest::Read).is_ok() {
             self.guests.insert(Guest {
-                line: Line::new(socket, Noise::Failed),
+                line: Line::new(&self.own, socket, Noise::Failed),
                 door,
                 is_greeted: false,
                 deadline,
@@ -176,7 +181,7 @@ impl Switchboard {
         let _ = self
             .guests
             .try_remove(key)
-            .map(|mut guest| guest.line.send_sealed(Step::Verdict, &verdict.encode(), None));
+            .map(|mut guest| guest.line.send_sealed(Step::Verdict, &verdict.encode()));
     }
 
     /// Whether a guest that knocked has left since, as one does that has taken our connection instead.
@@ -193,10 +198,13 @@ impl Switchboard {
             (Medium::Memory(mapping), candidate, Vec::new())
         } else {
             let (local, to) = (line.socket.local_address()?.ip(), line.socket.peer_address()?);
-            let mut terms = Terms::new(&self.own.card, &commit.card, local, to, line.noise.secrets()?);
+            standing.locality = locality::describe(site.host, &line.socket, false);
+            let stays_on_host = locality::stays_on_host(standing.locality, commit.standing.locality);
+            let mut terms =
+                Terms::new(&self.own.card, &commit.card, (local, to), line.noise.secrets()?, stays_on_host);
             let wanted = if let Door::Public(bound) = door { bound.port() } else { 0 };
             self.open_flow(&mut terms, wanted, None)
-                .map_err(|cause| line.refuse(&refusal_for(&cause)))
+                .map_err(|cause| line.refuse(&refusal_for(&self.own, &cause)))
                 .ok()?;
             standing.udp_port = terms.flow.as_ref().map_or(0, |(port, _)| port.address().port());
             let candidate =
@@ -204,8 +212,9 @@ impl Switchboard {
             let refusals = select::shared_memory(&site, &commit.card.address).err().into_iter().collect();
             (Medium::Network(Box::new(terms)), candidate, refusals)
         };
-        line.send_sealed(Step::Verdict, &Verdict::Accepted(standing).encode(), None).ok()?;
-        let (explanation, Commit { card, standing, .. }) = (candidate.explanation(&site, refusals), commit);
+        line.send_sealed(Step::Verdict, &Verdict::Accepted(standing).encode()).ok()?;
+        let explanation = candidate.explanation(&site, medium.is_encrypted(), refusals);
+        let Commit { card, standing, .. } = commit;
         Some(Connection {
             socket: line.socket,
             medium,
@@ -218,7 +227,11 @@ impl Switchboard {
     }
 }
 
-fn refusal_for(cause: &std::io::Error) -> Refusal {
-    let refusal = if os::is_descriptor_limit(cause) { Refusal::Limit } else { Refusal::Other };
+fn refusal_for(own: &Identity, cause: &std::io::Error) -> Refusal {
+    let refusal = match os::is_descriptor_limit(cause) {
+        true if own.has_many_handshakes() => Refusal::Busy,
+        true => Refusal::Limit,
+        false => Refusal::Other,
+    };
     refusal(os::describe(cause))
 }

@@ -3,15 +3,16 @@
 use std::{
     io,
     os::fd::{AsFd, OwnedFd},
+    sync::Arc,
 };
 
-use super::noise::Noise;
+use super::{noise::Noise, switchboard::Identity};
 use crate::{
     error::ErrorKind,
     os::{
         self,
         fork::Descriptor,
-        socket::{Socket, would_block},
+        socket::{Socket, is_congested, would_block},
     },
     wire::{
         Malformed, VERSION,
@@ -25,6 +26,8 @@ pub struct Fault {
     pub kind: ErrorKind,
     pub text: String,
     pub prospect: Prospect,
+    /// Whether it ends by itself, as other connections get on.
+    pub is_transient: bool,
 }
 
 /// What dialling again would bring.
@@ -42,11 +45,11 @@ pub enum Prospect {
 
 impl Fault {
     pub fn new(kind: ErrorKind, text: impl Into<String>) -> Self {
-        Self { kind, text: text.into(), prospect: Prospect::Hopeless }
+        Self { kind, text: text.into(), prospect: Prospect::Hopeless, is_transient: false }
     }
 
     pub fn final_word(kind: ErrorKind, text: String) -> Self {
-        Self { kind, text, prospect: Prospect::Final }
+        Self { prospect: Prospect::Final, ..Self::new(kind, text) }
     }
 
     /// Whether nothing listens at the path's end, or something other than the worker.
@@ -58,6 +61,7 @@ impl Fault {
 impl From<io::Error> for Fault {
     fn from(cause: io::Error) -> Self {
         use io::ErrorKind::*;
+        let is_in_flight_limit = cause.raw_os_error() == Some(libc::ETOOMANYREFS);
         let (text, prospect) = match cause.kind() {
             ConnectionRefused => (
                 "nothing listens there; the worker has closed or its process has ended".into(),
@@ -68,10 +72,16 @@ impl From<io::Error> for Fault {
             }
             // This host has reset it, which says nothing about the peer.
             ConnectionAborted => (os::describe(&cause), Prospect::Doubtful),
+            WouldBlock => ("too many connections wait for the peer (net.core.somaxconn)".into(), Prospect::Open),
+            _ if is_in_flight_limit => (
+                "this user's processes have more descriptors in flight than RLIMIT_NOFILE allows; raise it with `ulimit -n`".into(),
+                Prospect::Open,
+            ),
             _ => (os::describe(&cause), Prospect::Open),
         };
-        let kind = if os::is_descriptor_limit(&cause) { ErrorKind::Limit } else { ErrorKind::Unreachable };
-        Self { kind, text, prospect }
+        let is_limit = is_in_flight_limit || os::is_descriptor_limit(&cause);
+        let kind = if is_limit { ErrorKind::Limit } else { ErrorKind::Unreachable };
+        Self { kind, text, prospect, is_transient: is_congested(&cause) }
     }
 }
 
@@ -91,6 +101,7 @@ impl From<Refusal> for Fault {
             ),
             Refusal::OtherWorker => Self::new(ErrorKind::Unreachable, "another worker answered there"),
             Refusal::Limit(text) => Self::new(ErrorKind::Limit, format!("at the peer, {text}")),
+            Refusal::Busy(text) => Self { is_transient: true, ..Refusal::Limit(text).into() },
             Refusal::Other(text) => Self::new(ErrorKind::Unreachable, format!("the peer refused: {text}")),
         }
     }
@@ -103,11 +114,19 @@ pub struct Line {
     pub file: Option<io::Result<OwnedFd>>,
     inbound: Vec<u8>,
     outbound: Vec<u8>,
+    _counted: Arc<()>,
 }
 
 impl Line {
-    pub fn new(socket: Socket, noise: Noise) -> Self {
-        Self { socket, noise, file: None, inbound: Vec::new(), outbound: Vec::new() }
+    pub fn new(own: &Identity, socket: Socket, noise: Noise) -> Self {
+        Self {
+            socket,
+            noise,
+            file: None,
+            inbound: Vec::new(),
+            outbound: Vec::new(),
+            _counted: own.handshakes.clone(),
+        }
     }
 
     /// Holds the first message back until the socket has connected.
@@ -134,16 +153,25 @@ impl Line {
         Ok(())
     }
 
-    /// Each side sends one short message and then waits, so a connected socket always has room for it.
-    pub fn send_sealed(&mut self, step: Step, clear: &[u8], file: Option<&Descriptor>) -> Result<(), Fault> {
+    /// The next message as bytes. They must be sent before another is sealed.
+    pub fn seal(&mut self, step: Step, clear: &[u8]) -> Result<Vec<u8>, Fault> {
         let sealed =
             self.noise.seal(clear).ok_or(Fault::new(ErrorKind::System, "cannot encrypt the handshake"))?;
-        let bytes = handshake::envelope(step, &sealed);
+        Ok(handshake::envelope(step, &sealed))
+    }
+
+    /// Each side sends one short message and then waits, so a connected socket always has room for it.
+    pub fn send(&self, bytes: &[u8], file: Option<&Descriptor>) -> Result<(), Fault> {
         let written = match file {
-            Some(file) => self.socket.write_with_file(&bytes, file.as_fd())?,
-            None => self.socket.write(&bytes)?,
+            Some(file) => self.socket.write_with_file(bytes, file.as_fd())?,
+            None => self.socket.write(bytes)?,
         };
         if written == bytes.len() { Ok(()) } else { Err(io::Error::from(io::ErrorKind::WriteZero).into()) }
+    }
+
+    pub fn send_sealed(&mut self, step: Step, clear: &[u8]) -> Result<(), Fault> {
+        let bytes = self.seal(step, clear)?;
+        self.send(&bytes, None)
     }
 
     pub fn refuse(&self, refusal: &Refusal) {

@@ -5,6 +5,7 @@ mod explain;
 mod guest;
 mod line;
 mod listeners;
+mod locality;
 mod noise;
 mod pairing;
 #[cfg(all(test, not(loom)))]

@@ -16,6 +16,7 @@ use crate::{
         Resource, Transport,
         verbs::{Hardware, Slots},
     },
+    wire::handshake::Encryption,
     wire::verbs::{Gid, GidKind, MAX_GIDS, MAX_PORTS, PortOffer},
 };
 
@@ -62,7 +63,7 @@ impl Ports {
             return Self::default();
         } else if found.is_empty() {
             return Self::refused("this host has no RDMA device");
-        } else if config.encrypt {
+        } else if config.encrypt == Encryption::Always {
             return Self::refused("LANEWIRE_ENCRYPT=1, and what an adapter moves cannot be encrypted");
         }
         let mut ports = Self::default();

@@ -4,6 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use super::{Choice, Explanation, Role, Site};
 use crate::{
+    os::host,
     transport::{Resource, Transport, stream::MAX_RAILS},
     wire::{address::Address, handshake::Card},
 };
@@ -62,8 +63,14 @@ impl Candidate {
         Choice::refusal(&self.resource.name, &self.remote, reason)
     }
 
-    pub fn explanation(&self, site: &Site, refusals: Vec<Choice>) -> Explanation {
-        let lane = Choice { roles: Role::ALL.into(), ..self.refused(&self.reason) };
+    /// Whether this side's own setting will have the path encrypted.
+    fn expects_encryption(&self, site: &Site) -> bool {
+        let stays_on_host = |ip| site.is_own(ip) && site.host != host::UNKNOWN;
+        self.remote_ip().is_some_and(|ip| site.config.encrypt.applies(stays_on_host(ip)))
+    }
+
+    pub fn explanation(&self, site: &Site, is_encrypted: bool, refusals: Vec<Choice>) -> Explanation {
+        let lane = Choice { roles: Role::ALL.into(), is_encrypted, ..self.refused(&self.reason) };
         let eager_limit = site.eager_limit(&self.resource);
         let inline_limit = self.resource.inline_limit.min(eager_limit);
         Explanation { peer: String::new(), lanes: vec![lane], refusals, inline_limit, eager_limit }
@@ -119,10 +126,16 @@ impl Plan {
         let rails = pair_devices(site, best, others, |_| None);
         let others = others.iter().filter(|other| rails.iter().all(|rail| rail.remote != other.remote));
         let outranked = others.map(|other| other.refused(format!("{} ranks higher", best.resource.name)));
-        let mut explanation =
-            best.explanation(site, outranked.chain(self.refusals.iter().cloned()).collect());
-        let further =
-            |rail: &Candidate| Choice { roles: vec![Role::Bulk, Role::Rma], ..rail.refused(&rail.reason) };
+        let mut explanation = best.explanation(
+            site,
+            best.expects_encryption(site),
+            outranked.chain(self.refusals.iter().cloned()).collect(),
+        );
+        let further = |rail: &Candidate| Choice {
+            roles: vec![Role::Bulk, Role::Rma],
+            is_encrypted: rail.expects_encryption(site),
+            ..rail.refused(&rail.reason)
+        };
         explanation.lanes.extend(rails[1..].iter().map(further));
         explanation
     }

@@ -7,7 +7,7 @@ use ipnet::IpNet;
 use super::ports::{Ports, names_port, port_name};
 use crate::{
     config::Config,
-    error::{Error, ErrorKind, Result},
+    error::{Error, ErrorKind, HIDDEN, Result},
     os::{
         barrier,
         host::{self, Interface},
@@ -200,6 +200,7 @@ fn check_device_names(
             || ports.iter().any(|port| names_port(name, port))
     };
     let Some(name) = config.devices.names.iter().find(|name| !exists(name)) else { return Ok(()) };
+    let name = if config.secret.is_shown_by(name) { HIDDEN } else { name };
     let described = devices.iter().map(|device| {
         let networks =
             interfaces.iter().filter(|found| found.name == *device).map(|found| found.network.to_string());

@@ -86,6 +86,12 @@ pub enum Medium {
     Network(Box<Terms>),
 }
 
+impl Medium {
+    pub(super) fn is_encrypted(&self) -> bool {
+        matches!(self, Self::Network(terms) if terms.is_encrypted)
+    }
+}
+
 /// A path on which the right worker has answered. Its socket is still in the poller.
 pub struct Connection {
     pub socket: Socket,
@@ -122,6 +128,16 @@ pub struct Identity {
     pub site: Arc<Site>,
     pub card: Card,
     pub poller: Arc<Poller>,
+    /// Each unfinished handshake holds a clone.
+    pub handshakes: Arc<()>,
+}
+
+impl Identity {
+    /// Whether unfinished handshakes hold enough descriptors that a shortage may end with them. A new shm lane needs
+    /// two, so two handshakes that compete for the last ones do not count.
+    pub fn has_many_handshakes(&self) -> bool {
+        Arc::strong_count(&self.handshakes) - 1 > 2
+    }
 }
 
 pub struct Switchboard {
@@ -160,7 +176,7 @@ impl Switchboard {
             has_heavy_barrier: site.has_heavy_barrier,
             allows_tcp: site.allows(Transport::Tcp),
             allows_udp: site.allows(Transport::Udp),
-            wants_encryption: site.config.encrypt,
+            encryption: site.config.encrypt,
             partition: site.config.partition,
             resources: site
                 .resources
@@ -172,7 +188,7 @@ impl Switchboard {
             verbs_excuse: site.ports.excuse(),
         };
         let mut switchboard = Self {
-            own: Identity { site, card, poller },
+            own: Identity { site, card, poller, handshakes: Arc::default() },
             listeners: Slab::new(),
             guests: Slab::new(),
             dials: BTreeMap::new(),

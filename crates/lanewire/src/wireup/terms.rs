@@ -27,12 +27,18 @@ pub struct Terms {
 }
 
 impl Terms {
-    pub fn new(own: &Card, theirs: &Card, local: IpAddr, remote: SocketAddr, secrets: Secrets) -> Self {
+    pub fn new(
+        own: &Card,
+        theirs: &Card,
+        (local, remote): (IpAddr, SocketAddr),
+        secrets: Secrets,
+        stays_on_host: bool,
+    ) -> Self {
         Self {
             local,
             remote,
             secrets,
-            is_encrypted: own.wants_encryption || theirs.wants_encryption,
+            is_encrypted: own.encryption.max(theirs.encryption).applies(stays_on_host),
             allows_tcp: own.allows_tcp && theirs.allows_tcp,
             allows_udp: own.allows_udp && theirs.allows_udp,
             flow: None,

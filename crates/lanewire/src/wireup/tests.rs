@@ -19,7 +19,7 @@ use crate::{
     wire::{
         Partition,
         address::Address,
-        handshake::{Card, Offer},
+        handshake::{Card, Encryption, Offer},
     },
 };
 
@@ -87,6 +87,27 @@ fn a_peer_that_cannot_tell_its_host_is_tried_here_and_elsewhere() {
 }
 
 #[test]
+fn the_forecast_encrypts_what_leaves_the_host_or_may() {
+    let encrypted = |site: &Site, remote: &Address| -> Vec<_> {
+        plan(site, remote).forecast(site).lanes.iter().map(|lane| lane.is_encrypted).collect()
+    };
+    let (far, near) = (peer(ELSEWHERE, true, &["10.0.0.2", "10.1.0.2"]), peer(HERE, false, &["10.0.0.1"]));
+    let mut site = site("all", "all", &DEVICES);
+    for (setting, between_hosts, within_one) in [
+        (Encryption::Never, false, false),
+        (Encryption::Always, true, true),
+        (Encryption::BetweenHosts, true, false),
+    ] {
+        site.config.encrypt = setting;
+        assert_eq!(encrypted(&site, &far), [between_hosts; 2]);
+        assert_eq!(encrypted(&site, &near), [within_one]);
+        assert_eq!(encrypted(&site, &peer(HERE, true, &[])), [false]);
+    }
+    site.host = UNKNOWN;
+    assert_eq!(encrypted(&site, &near), [true]);
+}
+
+#[test]
 fn a_worker_reaches_itself_unless_self_is_named_as_unwanted() {
     let own = Address { worker: OWN_ID, ..peer(HERE, true, &REMOTE_IPS) };
     assert_eq!(remotes(&plan(&site("tcp", "all", &DEVICES), &own)), ["self/memory"]);
@@ -114,7 +135,7 @@ fn rails(present: &[(&str, &str, u32)], host: u32, remote: &[(&str, &str)]) -> V
         has_heavy_barrier: false,
         allows_tcp: true,
         allows_udp: false,
-        wants_encryption: false,
+        encryption: Encryption::BetweenHosts,
         partition: Partition(0xffff),
         resources: remote.iter().map(offer).collect(),
         ports: Vec::new(),

@@ -58,6 +58,7 @@ fn an_endpoint_explains_its_lane(transport: Transport) {
         assert!(
             explanation.lanes.iter().chain(&explanation.refusals).all(|choice| !choice.reason.is_empty())
         );
+        assert!(!lane.is_encrypted && lane.to_string().contains("], not encrypted: "), "{explanation}");
         assert!((1..=explanation.eager_limit).contains(&explanation.inline_limit));
     }
 }
@@ -132,14 +133,30 @@ fn a_subscriber_that_panics_disturbs_no_operation(transport: Transport) {
 }
 
 fn traces_dump_frames_and_never_a_secret(transport: Transport) {
+    const TAG: u64 = 0x0123_4567_89ab;
     isolated(|| {
         tracing::subscriber::set_global_default(Recorder(record)).unwrap();
         let [mut server, mut client] = [(); 2].map(|()| transport.worker());
         let listener = server.listen("127.0.0.1:0").unwrap().to_string();
         transport.worker_with(&[("secret", "another")]).dial(&listener).unwrap_err();
+        let region = server.context().allocate(8).unwrap();
+        let key = region.key(.., lanewire::Rights::ALL).unwrap();
         for to in [client.dial(&listener).unwrap(), client.connect(&server.address()).unwrap()] {
-            client.send(to, 1, b"a payload").unwrap();
-            server.recv(1, &mut [0u8; 9]).unwrap();
+            client.send(to, TAG, b"a payload").unwrap();
+            server.recv(TAG, &mut [0u8; 9]).unwrap();
+            // The ways in which programs hand credentials over.
+            for payload in [&key.to_bits().to_le_bytes(), &client.address().to_bytes()[..], SECRET.as_bytes()]
+            {
+                client.send(to, lanewire::Envelope::tag(2).data(key.to_bits()), payload).unwrap();
+                server.recv_payload(2).unwrap();
+            }
+            server.on_message(1, |call| call.reply(call.args(), b"").unwrap());
+            let call = client.start_call(to, lanewire::Active::handler(1).args(&[key.to_bits()]), b"");
+            while !client.test(&call) {
+                server.progress().unwrap();
+            }
+            client.wait(call).unwrap();
+            client.get(&lanewire::Remote::at(to, key, 0), &mut [0u8; 8]).unwrap();
         }
         transport.assert_used_by(&mut client);
         let addresses = [server.address(), client.address()];
@@ -152,10 +169,11 @@ fn traces_dump_frames_and_never_a_secret(transport: Transport) {
         drop((client, server));
 
         let trace = TRACE.lock().unwrap().clone() + &shown;
-        let dumps: Vec<_> = trace.lines().filter(|line| line.contains(&hex(b"a payload"))).collect();
+        let dumps: Vec<_> = trace.lines().filter(|line| line.contains(&hex(&TAG.to_le_bytes()))).collect();
         assert!(dumps.len() == 4 && dumps.iter().all(|dump| dump.starts_with("TRACE")), "{trace}");
         assert_mentions(&trace, &["frame sent", "frame received", "connected", transport.lane]);
         let mut secrets = vec![SECRET.to_owned(), hex(SECRET.as_bytes())];
+        secrets.extend([hex(b"a payload"), hex(&key.to_bits().to_le_bytes()), key.to_bits().to_string()]);
         for address in addresses {
             // A packed address starts with its format and the worker's id.
             let secret = &address.to_bytes()[9..25];

@@ -6,13 +6,24 @@ use lanewire::{Active, Endpoint, Envelope, ErrorKind, Filter, Level, Worker};
 
 use crate::{
     relay::Relay,
-    support::{KIB, MIB, Random, Transport, assert_pattern, failure, lane_totals, pattern, watched},
+    support::{
+        KIB, MIB, Random, Settings, Transport, assert_pattern, failure, lane_totals, pattern, watched,
+    },
 };
 
+/// By default, a connection through a relay is encrypted.
+const IN_THE_CLEAR: Settings<'_> = &[("encrypt", "0")];
+
 /// Runs the same part on the client and the server, through a relay that cuts after up to `2^bits` bytes.
+///
+/// It runs in the clear, as a part of a record is then taken, and so even the shortest connections make progress.
 fn on_both_sides(bits: usize, part: fn(&mut Worker, Endpoint)) {
+    on_both_sides_with(IN_THE_CLEAR, bits, part);
+}
+
+fn on_both_sides_with(settings: Settings<'static>, bits: usize, part: fn(&mut Worker, Endpoint)) {
     watched(move || {
-        let [mut server, mut client] = [(); 2].map(|()| Transport::TCP.worker());
+        let [mut server, mut client] = [(); 2].map(|()| Transport::TCP.worker_with(settings));
         let relay = Relay::cutting(&server.listen("127.0.0.1:0").unwrap().to_string(), bits);
         let peers = [client.dial(&relay.address()).unwrap(), server.accept().unwrap()];
         thread::scope(|scope| {
@@ -63,6 +74,14 @@ fn bulk_is_neither_lost_nor_repeated() {
 #[test]
 fn mixed_sizes_are_neither_lost_nor_repeated() {
     on_both_sides(20, |worker, peer| stream(worker, peer, 20, 20, |seed| Random(seed).length(20)));
+}
+
+#[test]
+fn encrypted_messages_are_neither_lost_nor_repeated() {
+    on_both_sides_with(&[], 20, |worker, peer| {
+        assert!(worker.explain(peer).unwrap().lanes.iter().all(|lane| lane.is_encrypted));
+        stream(worker, peer, 20, 20, |seed| Random(seed).length(20));
+    });
 }
 
 #[test]
@@ -128,7 +147,7 @@ fn a_send_that_timed_out_is_never_replayed_from_its_buffer() {
 fn completed_sends_arrive_through_resets_with_no_further_call_and_at_close() {
     watched(|| {
         for closes in [false, true] {
-            let [mut server, mut client] = [(); 2].map(|()| Transport::TCP.worker());
+            let [mut server, mut client] = [(); 2].map(|()| Transport::TCP.worker_with(IN_THE_CLEAR));
             let relay = Relay::cutting(&server.listen("127.0.0.1:0").unwrap().to_string(), 17);
             let to = client.dial(&relay.address()).unwrap();
             let from = Filter::any().source(server.accept().unwrap());

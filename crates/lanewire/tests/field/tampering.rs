@@ -49,11 +49,12 @@ fn altered_and_replayed_data_is_rejected_and_sent_again() {
         let replay: Change = Box::new(|bytes| *bytes = bytes.repeat(2));
         let changes: Vec<_> = flips.into_iter().chain([replay]).collect();
         let count = changes.len() as u64;
-        // Only one side asks for encryption.
+        // Both ends of the relay are on loopback, as those of a tunnel are. One side's default is enough.
         let (mut server, mut client) =
-            (Transport::TCP.worker_with(&[("encrypt", "1")]), Transport::TCP.worker());
+            (Transport::TCP.worker_with(&[("encrypt", "0")]), Transport::TCP.worker());
         let (address, orders) = relay(server.listen("127.0.0.1:0").unwrap().to_string(), changes.len() + 1);
         let to = client.dial(&address).unwrap();
+        assert!(client.explain(to).unwrap().lanes[0].is_encrypted);
         for (seed, change) in (0..).zip(changes) {
             orders.send(change).unwrap();
             for seed in [2 * seed, 2 * seed + 1] {

@@ -7,6 +7,7 @@ mod paths;
 mod peer;
 mod rails;
 mod sandboxes;
+mod shortages;
 mod soak;
 mod strangers;
 mod verbs_header;

@@ -175,28 +175,72 @@ impl Capture {
     }
 }
 
-on_tcp_and_udp!(a_payload_is_on_the_wire_only_if_neither_side_asks_for_encryption);
-
-fn a_payload_is_on_the_wire_only_if_neither_side_asks_for_encryption(transport: &str) {
+/// Sends known bytes both ways, and checks that the capture and both sides' explanations agree on their encryption.
+fn assert_encrypted(
+    capture: &Capture,
+    (mut client, mut server, endpoint): (Node, Node, Endpoint),
+    is_encrypted: bool,
+) {
     const KNOWN: &[u8] = b"a known payload.";
-    for asks in [[false, false], [true, false], [false, true]] {
+    let mut back = None;
+    for copies in [1, 20_000] {
+        let [there, back_here] = [&mut server, &mut client].map(|node| node.worker().start_recv_payload(1));
+        client.worker().send(endpoint, 1, &KNOWN.repeat(copies)).unwrap();
+        let (status, payload) = server.worker().wait(there).unwrap();
+        server.worker().send(*back.insert(status.source()), 1, &payload[..]).unwrap();
+        assert!(*client.worker().wait(back_here).unwrap().1 == KNOWN.repeat(copies));
+    }
+    let bytes: Vec<_> = capture.frames().into_iter().flat_map(|(frame, _)| frame).collect();
+    assert!(bytes.len() > 40_000 * KNOWN.len());
+    assert_eq!(bytes.windows(KNOWN.len()).any(|window| window == KNOWN), !is_encrypted);
+    for explanation in
+        [client.worker().explain(endpoint).unwrap(), server.worker().explain(back.unwrap()).unwrap()]
+    {
+        assert!(!explanation.lanes.is_empty(), "{explanation}");
+        assert!(explanation.lanes.iter().all(|lane| lane.is_encrypted == is_encrypted), "{explanation}");
+        assert_eq!(explanation.to_string().contains("], encrypted: "), is_encrypted, "{explanation}");
+    }
+}
+
+on_tcp_and_udp!(a_payload_is_readable_between_hosts_only_if_both_sides_turn_encryption_off);
+
+fn a_payload_is_readable_between_hosts_only_if_both_sides_turn_encryption_off(transport: &str) {
+    for wishes in [["", ""], ["0", ""], ["", "0"], ["1", "0"], ["0", "1"], ["0", "0"]] {
         let (near, far) = Host::pair();
         let capture = Capture::start(&near);
-        let (mut client, mut server, endpoint) =
-            connect(&near, &far, asks.map(|asks| defaults().transports(transport).encrypt(asks)));
-        let back = server.connect(&client);
-        for copies in [1, 20_000] {
-            let receives = [&mut client, &mut server].map(|node| node.worker().start_recv_payload(1));
-            client.worker().send(endpoint, 1, &KNOWN.repeat(copies)).unwrap();
-            server.worker().send(back, 1, &KNOWN.repeat(copies)).unwrap();
-            for (node, receive) in [&mut client, &mut server].into_iter().zip(receives) {
-                assert!(*node.worker().wait(receive).unwrap().1 == KNOWN.repeat(copies));
-            }
-        }
-        let bytes: Vec<_> = capture.frames().into_iter().flat_map(|(frame, _)| frame).collect();
-        assert!(bytes.len() > 40_000 * KNOWN.len());
-        assert_eq!(bytes.windows(KNOWN.len()).any(|window| window == KNOWN), asks == [false, false]);
+        let settings = wishes.map(|wish| defaults().transports(transport).set("encrypt", wish));
+        assert_encrypted(&capture, connect(&near, &far, settings), wishes != ["0", "0"]);
     }
+}
+
+on_tcp_and_udp!(within_one_host_a_payload_is_encrypted_only_if_a_side_asks);
+
+fn within_one_host_a_payload_is_encrypted_only_if_a_side_asks(transport: &str) {
+    for (devices, wishes) in
+        [("lo", ["", ""]), ("shared", ["", ""]), ("lo", ["1", ""]), ("shared", ["0", "1"])]
+    {
+        let (host, _far) = Host::pair();
+        let capture = Capture::start(&host);
+        let settings =
+            wishes.map(|wish| defaults().transports(transport).devices(devices).set("encrypt", wish));
+        assert_encrypted(&capture, connect(&host, &host, settings), wishes.contains(&"1"));
+    }
+}
+
+#[test]
+fn a_connection_that_leaves_its_host_and_comes_back_is_encrypted() {
+    watched(|| {
+        let (host, router) = Host::pair();
+        router.run("echo 1 > /proc/sys/net/ipv4/ip_forward");
+        router.firewall("nat hook prerouting", "tcp dport 7000 dnat to 10.0.0.1");
+        router.firewall("nat hook postrouting", "masquerade");
+        let capture = Capture::start(&router);
+        let [mut client, mut server] =
+            [(); 2].map(|()| host.node(defaults().transports("tcp").secret("nat")));
+        server.worker().listen("0.0.0.0:7000").unwrap();
+        let endpoint = client.worker().dial("10.0.0.2:7000").unwrap();
+        assert_encrypted(&capture, (client, server, endpoint), true);
+    });
 }
 
 #[test]
@@ -204,7 +248,7 @@ fn stray_repeated_stale_and_forged_packets_are_counted_and_dropped() {
     watched(|| {
         let (near, far) = hosts();
         let capture = Capture::start(&near);
-        let (mut client, mut server, endpoint) = connect(&near, &far, [udp().encrypt(true), udp()]);
+        let (mut client, mut server, endpoint) = connect(&near, &far, [udp(), udp()]);
         client.worker().send(endpoint, 9, &[0u8; 1000]).unwrap();
         server.worker().recv_payload(9).unwrap();
         let (frame, device) =

@@ -63,7 +63,7 @@ fn card() -> Card {
         has_heavy_barrier: true,
         allows_tcp: true,
         allows_udp: false,
-        wants_encryption: true,
+        encryption: Encryption::Always,
         partition: Partition(0xffff),
         resources: vec![offer; 2],
         ports: vec![port],
@@ -72,8 +72,15 @@ fn card() -> Card {
 }
 
 pub fn seeds() -> Vec<Vec<u8>> {
-    let standing =
-        Standing { session: 7, epoch: 1, received: 99, credit: 1 << 15, adds_rail: true, udp_port: 9 };
+    let standing = Standing {
+        session: 7,
+        epoch: 1,
+        received: 99,
+        credit: 1 << 15,
+        adds_rail: true,
+        udp_port: 9,
+        locality: 5,
+    };
     let hello = Hello {
         pair: 17,
         first_packet: 5,

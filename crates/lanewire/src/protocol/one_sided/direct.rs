@@ -18,8 +18,10 @@ use crate::{
 
 /// A longer copy is made in slices of this size, between which the engine does its other work.
 pub const SLICE: usize = 1 << 20;
-/// The byte on a ring's socket that says that a counter has moved. Any other only wakes the reader.
+/// The byte on a ring's socket that says that a counter has moved. An unknown one only wakes the reader.
 const COUNTER_MOVED: u8 = 2;
+/// The byte that says that a region's descriptor was lost for lack of room, so the regions are to be offered again.
+const REGION_LOST: u8 = 3;
 
 /// A put or a get that is made directly, and how far it has come.
 pub struct LongCopy {
@@ -238,7 +240,14 @@ impl Engine {
         match socket.read_with_file(&mut bytes) {
             Ok((count, file)) => {
                 if let Some(Err(cause)) = file.map(|file| peer.reach.mappings.add(file?)) {
-                    os::log!(debug, peer = peer.label(), "a region stays unmapped: {cause}");
+                    if os::is_descriptor_limit(&cause) {
+                        let _ = socket.write(&[REGION_LOST]);
+                    }
+                    os::log!(debug, peer = peer.label(), "cannot map a region: {}", os::describe(&cause));
+                }
+                // A full socket may have refused either byte.
+                if count == bytes.len() || bytes[..count].contains(&REGION_LOST) {
+                    peer.service.offered.clear();
                 }
                 if count == bytes.len() || bytes[..count].contains(&COUNTER_MOVED) {
                     self.regions.wake_sleepers();

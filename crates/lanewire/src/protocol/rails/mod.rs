@@ -39,6 +39,7 @@ pub struct Rail {
     device: String,
     remote: String,
     reason: String,
+    is_encrypted: bool,
     /// Why its connection and its flow are down, as the user was last told.
     faults: [Option<String>; 2],
 }
@@ -72,7 +73,7 @@ impl Engine {
         resource: &Resource,
         choice: &Choice,
     ) {
-        let (rail, is_new) = self.place_rail(slot, (terms.local, terms.remote.ip()), resource, choice);
+        let (rail, is_new) = self.place_rail(slot, &terms, resource, choice);
         let (connection, flow) = (LaneId::tcp(rail), LaneId::udp(rail));
         self.drop_carrier(slot, connection);
         self.drop_carrier(slot, flow);
@@ -117,10 +118,11 @@ impl Engine {
     fn place_rail(
         &mut self,
         slot: usize,
-        ends: (IpAddr, IpAddr),
+        terms: &Terms,
         resource: &Resource,
         choice: &Choice,
     ) -> (usize, bool) {
+        let (ends, is_encrypted) = ((terms.local, terms.remote.ip()), terms.is_encrypted);
         let peer = &mut self.peers[slot];
         let (rails, remote, reason) = (&mut peer.session.rails, choice.remote.clone(), choice.reason.clone());
         for path in rails.paths.iter_mut().filter(|path| path.candidate.remote_ip() == Some(ends.1)) {
@@ -128,10 +130,18 @@ impl Engine {
         }
         let known = &mut rails.known;
         if let Some(rail) = known.iter().position(|rail| rail.ends == ends) {
-            (known[rail].remote, known[rail].reason) = (remote, reason);
+            (known[rail].remote, known[rail].reason, known[rail].is_encrypted) =
+                (remote, reason, is_encrypted);
             return (rail, false);
         }
-        let new = Rail { ends, device: resource.device.clone(), remote, reason, faults: Default::default() };
+        let new = Rail {
+            ends,
+            device: resource.device.clone(),
+            remote,
+            reason,
+            is_encrypted,
+            faults: Default::default(),
+        };
         if known.len() < MAX_RAILS {
             known.reserve_exact(1);
             known.push(new);

@@ -74,6 +74,7 @@ impl Peer {
             let (id, rail) = (LaneId(index), &known[LaneId(index).rail()]);
             let choice = |roles: &[Role], reason: &str| Choice {
                 roles: roles.into(),
+                is_encrypted: rail.is_encrypted,
                 ..Choice::refusal(&rail.lane_name(id), &rail.remote, reason)
             };
             match &rail.faults[usize::from(id.is_udp())] {

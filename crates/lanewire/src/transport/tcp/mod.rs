@@ -2,6 +2,8 @@
 
 mod receiver;
 mod sender;
+#[cfg(all(test, not(loom)))]
+mod tests;
 
 pub use receiver::{Item, Receiver};
 pub use sender::Sender;

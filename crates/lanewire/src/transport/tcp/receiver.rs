@@ -35,12 +35,13 @@ pub struct Receiver {
     pieces: Vec<libc::iovec>,
 }
 
-/// What is still to come of a record's data.
+/// What is still to come of a record's data, or of an encrypted note.
 #[derive(Clone, Copy, Default)]
 struct Body {
     position: u64,
     len: usize,
     asks: bool,
+    is_note: bool,
 }
 
 pub enum Item<'a> {
@@ -170,13 +171,15 @@ impl Receiver {
                     return Err(Malformed("an encrypted record is too long"));
                 }
                 Record::Data { position, len, asks } => {
-                    self.body = Body { position, len: len as usize, asks };
+                    self.body = Body { position, len: len as usize, asks, is_note: false };
                     self.advance_body(0);
                 }
                 Record::Report { position, asks } => return Ok(Some(Item::Report { position, asks })),
                 Record::End => return Ok(Some(Item::End)),
-                Record::Note { .. } if self.cipher.is_some() => {
-                    return Err(Malformed("it sent a note despite encryption"));
+                Record::Note { len: 0 } => return Err(Malformed("its note is empty")),
+                // An encrypted head can be opened only once, so it cannot be put back as a clear one is.
+                Record::Note { len } if self.cipher.is_some() => {
+                    self.body = Body { len: len as usize, is_note: true, ..Body::default() };
                 }
                 Record::Note { len } if self.end - self.start < len as usize => {
                     self.start -= HEAD_LEN;
@@ -187,12 +190,20 @@ impl Receiver {
         }
         let (position, present) = (self.body.position, self.end - self.start);
         let (len, tag) = match self.cipher {
-            Some(_) if present >= self.body.len + TAG_LEN => (self.body.len, TAG_LEN),
+            Some(_) if present < self.body.len + TAG_LEN => return Ok(None),
+            Some(_) if self.body.is_note => return Ok(Some(self.take_encrypted_note())),
+            Some(_) => (self.body.len, TAG_LEN),
             None if present != 0 => (self.body.len.min(present), 0),
-            _ => return Ok(None),
+            None => return Ok(None),
         };
         self.advance_body(len);
         Ok(Some(self.take(len + tag).map_or(Item::Forgery, |bytes| Item::Data { position, bytes })))
+    }
+
+    #[cold]
+    fn take_encrypted_note(&mut self) -> Item<'_> {
+        let len = std::mem::take(&mut self.body).len;
+        self.take(len + TAG_LEN).map_or(Item::Forgery, Item::Note)
     }
 
     /// The next `len` bytes, opened if they are sealed.

@@ -147,7 +147,9 @@ impl Sender {
         }
         for (_, note) in mem::take(&mut self.owed_notes) {
             self.put(Record::Note { len: note.len() as u32 });
+            let from = self.prefix.len();
             self.prefix.extend(note);
+            self.seal(from);
         }
         if mem::take(&mut self.owes_ping) {
             self.asks.push_back((os::now(), 0));

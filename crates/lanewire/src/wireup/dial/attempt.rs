@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use super::DialName;
+use super::{DialName, backoff::Backoff};
 use crate::{
     error::ErrorKind,
     os::{mapping::Mapping, poller::Interest, socket::Socket},
@@ -12,6 +12,7 @@ use crate::{
         Candidate, Path, Token,
         line::{Fault, Line},
         listeners::unix_name,
+        locality,
         noise::{Noise, SharedKey},
         switchboard::Identity,
         terms,
@@ -25,6 +26,8 @@ pub enum Stage {
     Untried,
     Asking(Line, Instant),
     Answered(Line, Card),
+    /// The kernel has refused the shared memory's descriptor for now. The sealed commit is sent again at this time.
+    Committing(Line, Card, Vec<u8>, Instant),
     Committed(Line, Card, Option<Mapping>, Instant),
     Failed(Fault),
 }
@@ -43,7 +46,7 @@ impl Attempt {
             Path::Tcp { from, to } => Socket::dial_tcp(from, to)?,
             _ => Socket::dial_unix(&unix_name(worker))?,
         };
-        let mut line = Line::new(socket, Noise::new(key, worker, true));
+        let mut line = Line::new(own, socket, Noise::new(key, worker, true));
         let noise =
             line.noise.seal(&[]).ok_or(Fault::new(ErrorKind::System, "cannot start the handshake"))?;
         line.prepare(Step::Request, &Request { worker, noise: &noise }.encode());
@@ -75,18 +78,35 @@ pub fn stalled(own: &Identity) -> Fault {
     Fault::new(ErrorKind::TimedOut, text)
 }
 
-pub fn commit_to(
+pub fn commit_on_network(
     own: &Identity,
-    path: Path,
     mut line: Line,
     card: Card,
-    commit: &Commit,
+    mut commit: Commit,
     now: Instant,
 ) -> Result<Stage, Fault> {
-    let (mapping, file) = match path {
-        Path::Shm => Some(Mapping::create(shm::PAIR_LEN)?).unzip(),
-        _ => terms::check_network(&own.card, &card).map(|()| (None, None))?,
-    };
-    line.send_sealed(Step::Commit, &commit.encode(), file.as_ref())?;
-    Ok(Stage::Committed(line, card, mapping, now + own.site.config.connect_timeout))
+    terms::check_network(&own.card, &card)?;
+    commit.standing.locality = locality::describe(own.site.host, &line.socket, true);
+    line.send_sealed(Step::Commit, &commit.encode())?;
+    Ok(Stage::Committed(line, card, None, now + own.site.config.connect_timeout))
+}
+
+/// Each try makes the memory anew, so that a dial holds only one descriptor while it waits.
+pub fn commit_on_shm(
+    own: &Identity,
+    line: Line,
+    card: Card,
+    sealed: Vec<u8>,
+    backoff: &mut Backoff,
+    now: Instant,
+) -> Result<Stage, Fault> {
+    let (mapping, file) = Mapping::create(shm::PAIR_LEN)?;
+    match line.send(&sealed, Some(&file)) {
+        Ok(()) => Ok(Stage::Committed(line, card, Some(mapping), now + own.site.config.connect_timeout)),
+        Err(fault) if fault.is_transient => {
+            let at = backoff.next_try(own, &fault, now).ok_or(fault)?;
+            Ok(Stage::Committing(line, card, sealed, at))
+        }
+        Err(fault) => Err(fault),
+    }
 }

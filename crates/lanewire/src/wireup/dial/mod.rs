@@ -1,12 +1,14 @@
 //! The dialling side of the handshake: tries a peer's paths side by side, best first, and commits to one.
 
 mod attempt;
+mod backoff;
 mod outcome;
 mod race;
 
 use std::{net::SocketAddr, time::Instant};
 
 use attempt::{Attempt, Stage};
+use backoff::Backoff;
 
 use super::{Choice, Event, Explanation, Medium, Path, Plan, Switchboard, line::Fault, noise::SharedKey};
 use crate::{
@@ -52,6 +54,7 @@ pub struct Dial {
     started: Instant,
     next_start: Instant,
     hang_ups: u32,
+    backoff: Backoff,
 }
 
 impl Switchboard {
@@ -86,6 +89,7 @@ impl Switchboard {
             started: now,
             next_start: now,
             hang_ups: 0,
+            backoff: Backoff::new(&self.own, now),
         };
         self.dials.insert(name, dial);
         self.advance_dial(name);
@@ -105,7 +109,7 @@ impl Switchboard {
         let attempts = self.dials.get(&DialName::first(slot)).map_or(&[][..], |dial| &dial.attempts);
         attempts.iter().any(|attempt| match &attempt.stage {
             Stage::Asking(line, _) => !line.is_connecting(),
-            Stage::Answered(..) | Stage::Committed(..) => true,
+            Stage::Answered(..) | Stage::Committing(..) | Stage::Committed(..) => true,
             Stage::Untried | Stage::Failed(_) => false,
         })
     }

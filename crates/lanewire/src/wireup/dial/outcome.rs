@@ -8,7 +8,10 @@ use super::{
 };
 use crate::{
     error::ErrorKind,
-    wireup::{Connection, Event, Explanation, Medium, Path, Terms, line::Line, switchboard::Identity},
+    os,
+    wireup::{
+        Connection, Event, Explanation, Medium, Path, Terms, line::Line, locality, switchboard::Identity,
+    },
 };
 
 impl Dial {
@@ -23,16 +26,30 @@ impl Dial {
             Path::Tcp { to, .. } => {
                 // Packets come from the address that the kernel has made of a wildcard or a mapped one.
                 let to = socket.peer_address().unwrap_or(to);
-                let terms = Terms::new(&own.card, &card, socket.local_address()?.ip(), to, noise.secrets()?);
+                let ends = (socket.local_address()?.ip(), to);
+                let locality = locality::describe(own.site.host, &socket, true);
+                let stays_on_host = locality::stays_on_host(locality, standing.locality);
+                let terms = Terms::new(&own.card, &card, ends, noise.secrets()?, stays_on_host);
                 Medium::Network(Box::new(terms))
             }
             _ => Medium::Memory(mapping?),
         };
-        let explanation = self.success(own, chosen);
+        // A peer that is not on this host after all refuses shm too, which is no news.
+        let lost_shm = self.faults().find(|(tried, fault)| tried.path == Path::Shm && !fault.shows_absence());
+        if let Some((_, fault)) = lost_shm {
+            os::log!(
+                warn,
+                peer = card.name,
+                "{} takes the place of shm: {}",
+                candidate.resource.name,
+                fault.text
+            );
+        }
+        let explanation = self.success(own, chosen, medium.is_encrypted());
         Some(Connection { socket, medium, is_dialler: true, candidate, card, standing, explanation })
     }
 
-    fn success(&mut self, own: &Identity, chosen: usize) -> Explanation {
+    fn success(&mut self, own: &Identity, chosen: usize, is_encrypted: bool) -> Explanation {
         let winner = &self.attempts[chosen].candidate;
         let others = self.attempts.iter().enumerate().filter(|&(index, _)| index != chosen);
         let others = others.map(|(index, attempt)| match &attempt.stage {
@@ -44,7 +61,7 @@ impl Dial {
                 .candidate
                 .refused(format!("{} to {} ranks higher", winner.resource.name, winner.remote)),
         });
-        winner.explanation(&own.site, others.chain(mem::take(&mut self.refusals)).collect())
+        winner.explanation(&own.site, is_encrypted, others.chain(mem::take(&mut self.refusals)).collect())
     }
 
     pub(super) fn failure(&mut self, name: DialName) -> Event {

@@ -7,7 +7,7 @@ use std::{
 
 use super::{
     Dial, DialName,
-    attempt::{Accepted, Attempt, Stage, commit_to, stalled},
+    attempt::{Accepted, Attempt, Stage, commit_on_network, commit_on_shm, stalled},
 };
 use crate::{
     error::ErrorKind,
@@ -36,7 +36,7 @@ impl Dial {
 
     pub(in crate::wireup) fn deadline(&self) -> Instant {
         let deadlines = self.attempts.iter().filter_map(|attempt| match attempt.stage {
-            Stage::Asking(_, at) | Stage::Committed(.., at) => Some(at),
+            Stage::Asking(_, at) | Stage::Committing(.., at) | Stage::Committed(.., at) => Some(at),
             Stage::Untried if self.may_start_more() => Some(self.next_start),
             _ => None,
         });
@@ -50,7 +50,8 @@ impl Dial {
     /// A connected Unix socket proves that the worker is there, so nothing slower is tried beside it.
     fn may_start_more(&self) -> bool {
         let holds_off = |attempt: &Attempt| {
-            attempt.candidate.path == Path::Shm && matches!(attempt.stage, Stage::Asking(..))
+            attempt.candidate.path == Path::Shm
+                && matches!(attempt.stage, Stage::Asking(..) | Stage::Committing(..))
         };
         !self.has_committed() && !self.attempts.iter().any(holds_off)
     }
@@ -59,20 +60,21 @@ impl Dial {
         let now = os::now();
         for index in 0..self.attempts.len() {
             let stage = mem::replace(&mut self.attempts[index].stage, Stage::Untried);
-            let was_live = !matches!(stage, Stage::Failed(_));
             self.attempts[index].stage = match self.listen(own, name, stage, now) {
                 Ok(Ok(stage)) => stage,
                 Ok(Err(accepted)) => match self.connection(own, index, accepted) {
                     Some(connection) => {
                         return Some(Event::Connected { name, connection: Box::new(connection) });
                     }
-                    None => Stage::Failed(io::Error::from(io::ErrorKind::UnexpectedEof).into()),
+                    None => self.after_fault(
+                        own,
+                        index,
+                        io::Error::from(io::ErrorKind::UnexpectedEof).into(),
+                        now,
+                    ),
                 },
-                Err(fault) => Stage::Failed(fault),
+                Err(fault) => self.after_fault(own, index, fault, now),
             };
-            if was_live && !self.attempts[index].is_live() {
-                self.next_start = now;
-            }
         }
         if self.faults().any(|(_, fault)| fault.prospect == Prospect::Final) {
             return Some(self.failure(name));
@@ -83,6 +85,14 @@ impl Dial {
             return None;
         }
         Some(self.failure(name))
+    }
+
+    /// An untried path holds back those behind it, so shm keeps its place while it waits for another try.
+    fn after_fault(&mut self, own: &Identity, index: usize, fault: Fault, now: Instant) -> Stage {
+        let is_shm = self.attempts[index].candidate.path == Path::Shm;
+        let again = is_shm.then(|| self.backoff.next_try(own, &fault, now)).flatten();
+        self.next_start = again.unwrap_or(now);
+        if again.is_some() { Stage::Untried } else { Stage::Failed(fault) }
     }
 
     /// Reads what one attempt's socket has. The inner `Err` is the end of a handshake that succeeded.
@@ -114,8 +124,11 @@ impl Dial {
                 None if now < deadline => Stage::Asking(line, deadline),
                 None => return Err(stalled(own)),
             },
-            Stage::Answered(line, _) if line.socket.has_hung_up() => {
+            Stage::Answered(line, _) | Stage::Committing(line, ..) if line.socket.has_hung_up() => {
                 return Err(io::Error::from(io::ErrorKind::UnexpectedEof).into());
+            }
+            Stage::Committing(line, card, sealed, at) if now >= at => {
+                commit_on_shm(own, line, card, sealed, &mut self.backoff, now)?
             }
             Stage::Committed(mut line, card, mapping, deadline) => {
                 match line.receive_sealed(Step::Verdict)? {
@@ -189,26 +202,28 @@ impl Dial {
         if !self.may_start_more() {
             return false;
         }
-        let is_ready = |attempt: &&mut Attempt| matches!(attempt.stage, Stage::Answered(..) | Stage::Untried);
-        let mut ready = self.attempts.iter_mut().filter(is_ready);
-        let Some(attempt) = ready.next() else { return false };
+        let is_ready = |attempt: &Attempt| matches!(attempt.stage, Stage::Answered(..) | Stage::Untried);
+        let Some(index) = self.attempts.iter().position(is_ready) else { return false };
+        let attempt = &mut self.attempts[index];
         let outcome = match mem::replace(&mut attempt.stage, Stage::Untried) {
-            Stage::Answered(line, card) => {
+            Stage::Answered(mut line, card) => {
                 let commit = Commit {
                     standing: self.standing,
                     listener_port: self.listener_port,
                     card: own.card.clone(),
                 };
                 self.standing.epoch = self.standing.epoch.saturating_add(u32::from(self.standing.epoch != 0));
-                commit_to(own, attempt.candidate.path, line, card, &commit, now)
+                match attempt.candidate.path {
+                    Path::Shm => line
+                        .seal(Step::Commit, &commit.encode())
+                        .and_then(|sealed| commit_on_shm(own, line, card, sealed, &mut self.backoff, now)),
+                    _ => commit_on_network(own, line, card, commit, now),
+                }
             }
             _ if now < self.next_start => return false,
             _ => attempt.start(own, name, now).inspect(|_| self.next_start = now + STAGGER),
         };
-        attempt.stage = outcome.unwrap_or_else(|fault| {
-            self.next_start = now;
-            Stage::Failed(fault)
-        });
+        self.attempts[index].stage = outcome.unwrap_or_else(|fault| self.after_fault(own, index, fault, now));
         true
     }
 

@@ -16,16 +16,22 @@ pub struct Part {
     pub is_mortal: bool,
     pub transports: &'static str,
     pub devices: &'static str,
-    pub encrypts: bool,
+    /// Its `LANEWIRE_ENCRYPT`.
+    pub encrypt: &'static str,
 }
 
 impl Part {
     const fn new(host: usize, style: Style, transports: &'static str, devices: &'static str) -> Self {
-        Self { host, style, is_mortal: false, transports, devices, encrypts: false }
+        Self { host, style, is_mortal: false, transports, devices, encrypt: "auto" }
     }
 
     const fn mortal(self) -> Self {
         Self { is_mortal: true, ..self }
+    }
+
+    /// Between hosts, traffic is in the clear only if both sides are such.
+    const fn trusting(self) -> Self {
+        Self { encrypt: "0", ..self }
     }
 
     pub fn rails(&self) -> Range<usize> {
@@ -50,13 +56,13 @@ impl Cast {
 
 pub const ON_SOCKETS: Cast = Cast {
     parts: &[
-        Part::new(0, Style::Plain, "shm,tcp,udp", "rail0,rail1"),
-        Part::new(0, Style::SharedOnTokio, "shm,udp", "rail0,rail1"),
+        Part::new(0, Style::Plain, "shm,tcp,udp", "rail0,rail1").trusting(),
+        Part::new(0, Style::SharedOnTokio, "shm,udp", "rail0,rail1").trusting(),
         Part::new(0, Style::SharedOnThread, "shm,tcp,udp", "rail0,rail1").mortal(),
-        Part::new(1, Style::SharedOnThread, "shm,tcp,udp", "rail0,rail1"),
+        Part::new(1, Style::SharedOnThread, "shm,tcp,udp", "rail0,rail1").trusting(),
         Part::new(1, Style::Plain, "shm,udp", "rail0,rail1").mortal(),
-        Part { encrypts: true, ..Part::new(2, Style::Plain, "shm,tcp,udp", "rail0,rail1") },
-        Part::new(2, Style::Plain, "shm,tcp,udp", "rail0").mortal(),
+        Part::new(2, Style::Plain, "shm,tcp,udp", "rail0,rail1"),
+        Part::new(2, Style::Plain, "shm,tcp,udp", "rail0").trusting().mortal(),
     ],
     load: 0.06,
     routes: &[

@@ -270,7 +270,10 @@ impl Conductor {
         if rails != "1" {
             route += &format!(", {rails} rails");
         }
-        if pair[0].host != pair[1].host && pair.iter().any(|part| part.encrypts) {
+        if ["tcp", "udp"].contains(&transport)
+            && pair[0].host != pair[1].host
+            && pair.iter().any(|part| part.encrypt != "0")
+        {
             route += ", encrypted";
         }
         self.record.count_traffic(route, operations.parse().unwrap(), bytes.parse().unwrap());

@@ -138,7 +138,8 @@ fn assert_is_a_loss(error: &Error, peer: Option<Endpoint>) {
 
 impl Member {
     fn new(part: &Part, load: f64) -> Self {
-        let settings = defaults().transports(part.transports).devices(part.devices).encrypt(part.encrypts);
+        let settings =
+            defaults().transports(part.transports).devices(part.devices).set("encrypt", part.encrypt);
         let context = settings.spin(Duration::from_micros(20)).build().unwrap();
         let mut worker = context.worker().unwrap();
         worker.on_error(|error| assert_is_a_loss(error, error.peer()));

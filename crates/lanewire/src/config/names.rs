@@ -1,0 +1,176 @@
+//! Names that are no setting's: which setting they may have been meant for.
+
+use std::env;
+
+use super::{ContextBuilder, NAMES, PREFIX, Secret, variable};
+use crate::error::{Error, ErrorKind, HIDDEN, Result};
+
+/// The command reads it.
+const LOG: &str = "LANEWIRE_LOG";
+/// Words that people add to a name, as in `ENABLE_STATS`, `NET_DEVICES` or `PEER_TIMEOUT_MS`.
+const FILLERS: &[&str] = &[
+    "bytes", "disable", "enable", "enabled", "key", "mode", "ms", "net", "no", "sec", "seconds", "secs",
+    "size", "us", "use",
+];
+/// A word that starts with another counts as that one if both are at least this long.
+const SHORTEST_STEM: usize = 4;
+/// Longer than any attempt at a setting's name, and shorter than an address.
+const LONGEST_NAME: usize = 32;
+
+impl ContextBuilder {
+    /// The names of the environment's `LANEWIRE_` variables that nothing reads, in order. One that is close to a
+    /// setting's name fails [`build`](Self::build), and the others are ignored.
+    pub fn unknown_variables(&self) -> Vec<String> {
+        let mut names: Vec<_> = self.foreign_variables().filter(|name| has_prefix(name)).collect();
+        names.sort();
+        names
+    }
+
+    /// A misspelt setting would leave the user believing that it applies.
+    pub(super) fn check_names(&self, secret: &Secret) -> Result<()> {
+        let text = if let Some((name, _)) =
+            self.overrides.iter().find(|(name, _)| !NAMES.contains(&name.as_str()))
+        {
+            // Its case has been changed, so a credential in its place may not be recognised later.
+            let name = if name.len() > LONGEST_NAME || secret.is_shown_by(name) { HIDDEN } else { name };
+            match setting_meant_by(name) {
+                Some(meant) => {
+                    format!("there is no setting {name:?}; did you mean {meant:?} ({})?", variable(meant))
+                }
+                None => format!("there is no setting {name:?}; the settings are {}", NAMES.join(", ")),
+            }
+        } else if let Some((name, meant)) =
+            self.foreign_variables().find_map(|name| variable_meant_by(&name).map(|meant| (name, meant)))
+        {
+            format!(
+                "there is no setting {name:?}; did you mean {}? Rename that variable, or unset it",
+                variable(meant)
+            )
+        } else {
+            return Ok(());
+        };
+        Err(Error::new(ErrorKind::Config, text))
+    }
+
+    /// The variables that have a value, and that are not Lanewire's.
+    fn foreign_variables(&self) -> impl Iterator<Item = String> {
+        let variables = (!self.ignore_environment).then(env::vars_os).into_iter().flatten();
+        let names = variables
+            .filter(|(_, value)| !value.is_empty())
+            .map(|(name, _)| name.to_string_lossy().into_owned());
+        let known: Vec<_> = NAMES.iter().map(|name| variable(name)).chain([LOG.into()]).collect();
+        names.filter(move |name| !known.contains(name))
+    }
+}
+
+fn has_prefix(name: &str) -> bool {
+    name.get(..PREFIX.len()).is_some_and(|start| start.eq_ignore_ascii_case(PREFIX))
+}
+
+fn words(name: &str) -> Vec<String> {
+    let words = name.split(|letter: char| !letter.is_alphanumeric());
+    words.filter(|word| !word.is_empty()).map(str::to_lowercase).collect()
+}
+
+/// The prefix may be misspelt, split or joined to the rest too.
+fn variable_meant_by(name: &str) -> Option<&'static str> {
+    let (words, prefix) = (words(name), words(PREFIX).concat());
+    let is_prefix = |&count: &usize| distance(&words[..count].concat(), &prefix) <= 1;
+    match (1..words.len().min(3)).find(is_prefix) {
+        Some(count) => setting_meant_by(&words[count..].join("_")),
+        None => setting_meant_by(words.join("_").strip_prefix(&prefix)?),
+    }
+}
+
+fn setting_meant_by(name: &str) -> Option<&'static str> {
+    let mut given = words(name);
+    given.retain(|word| !FILLERS.contains(&word.as_str()));
+    let is_like = |one: &String, other: &String| {
+        let shares_stem = one.starts_with(other.as_str()) || other.starts_with(one.as_str());
+        (shares_stem && one.len().min(other.len()) >= SHORTEST_STEM) || distance(one, other) <= 1
+    };
+    let closeness = |&setting: &&'static str| {
+        let wanted = words(setting);
+        let edits = distance(&given.concat(), &wanted.concat());
+        let has_like_words = given.len() == wanted.len()
+            && wanted.iter().all(|word| given.iter().any(|own| is_like(own, word)));
+        // Two edits would turn a short name into other common ones, such as `STATS` into `STATIC`.
+        (has_like_words || edits <= if setting.len() < 8 { 1 } else { 2 }).then_some((edits, setting))
+    };
+    NAMES.iter().filter_map(closeness).min().map(|(_, setting)| setting)
+}
+
+/// The Damerau-Levenshtein distance, restricted: the fewest bytes added, dropped, changed or swapped with a neighbour.
+fn distance(one: &str, other: &str) -> usize {
+    let (one, other) = (one.as_bytes(), other.as_bytes());
+    let (mut older, mut last): (Vec<_>, Vec<_>) = (Vec::new(), (0..=other.len()).collect());
+    for (row, &letter) in one.iter().enumerate() {
+        let mut next = vec![row + 1];
+        for (column, &theirs) in other.iter().enumerate() {
+            let mut least = (last[column] + usize::from(letter != theirs))
+                .min(last[column + 1] + 1)
+                .min(next[column] + 1);
+            if row > 0 && column > 0 && (letter, one[row - 1]) == (other[column - 1], theirs) {
+                least = least.min(older[column - 1] + 1);
+            }
+            next.push(least);
+        }
+        older = std::mem::replace(&mut last, next);
+    }
+    last[other.len()]
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn near_misses_lead_to_their_setting() {
+        for (meant, names) in [
+            ("encrypt", "ENCRYPTION ENCRYPTED ENCRPYT ENCRIPT ENABLE_ENCRYPTION _ENCRYPT encrypt"),
+            ("transports", "TRANSPORT TRASNPORT"),
+            ("devices", "DEVICE NET_DEVICES"),
+            ("secret", "SECRETS SECERT SECRET_KEY"),
+            ("stats", "STAT"),
+            ("connect_timeout", "CONNECTION_TIMEOUT CONN_TIMEOUT CONNECTTIMEOUT CONNECT_TIME_OUT"),
+            ("peer_timeout", "TIMEOUT_PEER PEER_TIMEOUT_MS PEER-TIMEOUT"),
+            ("max_allocation", "MAX_ALLOC"),
+            ("gid_index", "GID_IDX"),
+        ] {
+            for name in names.split(' ') {
+                assert_eq!(variable_meant_by(&format!("LANEWIRE_{name}")), Some(meant), "{name}");
+            }
+        }
+        for name in [
+            "lanewire_encrypt",
+            "LANWIRE_ENCRYPT",
+            "LANE_WIRE_ENCRYPT",
+            "LANEWIREENCRYPT",
+            "\u{feff}LANEWIRE_ENCRYPT ",
+        ] {
+            assert_eq!(variable_meant_by(name), Some("encrypt"), "{name}");
+        }
+        NAMES.iter().for_each(|&name| assert_eq!(setting_meant_by(name), Some(name)));
+    }
+
+    #[test]
+    fn the_variables_of_scripts_modules_and_kubernetes_are_no_near_misses() {
+        let names = "LOG TEST_PEER_OF PEERS_ISOLATED HOME ROOT DIR BIN LIB STATIC VERSION SERVER SECRET_FILE CONNECT PEER \
+            KEY PORT PORTS SERVICE_HOST SERVICE_PORT PORT_7000_TCP";
+        for name in names.split_whitespace().map(|name| format!("LANEWIRE_{name}")) {
+            assert_eq!(variable_meant_by(&name), None, "{name}");
+        }
+        for name in [
+            "",
+            "_",
+            "LANEWIRE",
+            "LANEWIRE_",
+            "ENCRYPT",
+            "UCX_NET_DEVICES",
+            "MY_LANEWIRE_SECRET",
+            "LINEWIDTH_STATS",
+        ] {
+            assert_eq!(variable_meant_by(name), None, "{name}");
+        }
+    }
+}

@@ -1,0 +1,65 @@
+//! Notes on verbs lanes, from a sender to a receiver.
+
+use std::sync::Arc;
+
+use super::{Item, PURPOSE, Receiver, Sender};
+use crate::{
+    os::{self, socket::Socket},
+    transport::{cipher::Secret, stream::Outbox},
+};
+
+const NOTES: [&[u8]; 2] = [b"the note of one lane", b"the note of another"];
+
+/// A Unix socket holds what was written once the write returns, so nothing here waits.
+fn sockets() -> (Arc<Socket>, Arc<Socket>) {
+    let name = format!("lanewire-test/{}", os::random_id().unwrap());
+    let listener = Socket::listen_unix(&name).unwrap();
+    (Socket::dial_unix(&name).unwrap().into(), listener.accept().unwrap().into())
+}
+
+fn sent(secret: Option<&Secret>) -> Vec<u8> {
+    let ((near, far), mut bytes) = (sockets(), vec![0; 1000]);
+    let mut sender = Sender::new(near, secret.map(|secret| secret.cipher(PURPOSE)));
+    (0..).zip(NOTES).for_each(|(lane, note)| sender.owe_note(lane, note));
+    sender.catch_up(&Outbox::default()).unwrap();
+    let len = far.read(&mut bytes).unwrap();
+    bytes[..len].to_vec()
+}
+
+/// The notes in these bytes if they come `step` at a time, or `None` for a forgery.
+fn received(secret: Option<&Secret>, bytes: &[u8], step: usize) -> Option<Vec<Vec<u8>>> {
+    let ((near, far), mut notes) = (sockets(), Vec::new());
+    let mut receiver = Receiver::new(far, secret.map(|secret| secret.cipher(PURPOSE)));
+    for part in bytes.chunks(step) {
+        near.write(part).unwrap();
+        receiver.fill().unwrap();
+        while let Some(item) = receiver.next().unwrap() {
+            match item {
+                Item::Note(note) => notes.push(note.to_vec()),
+                Item::Forgery => return None,
+                _ => panic!("only notes were sent"),
+            }
+        }
+    }
+    Some(notes)
+}
+
+#[test]
+fn notes_arrive_however_they_are_cut_and_are_readable_only_without_encryption() {
+    for secret in [None, Some(&Secret::new(b"a key"))] {
+        let bytes = sent(secret);
+        assert_eq!(bytes.windows(NOTES[0].len()).any(|part| part == NOTES[0]), secret.is_none());
+        (1..=bytes.len()).for_each(|step| assert_eq!(received(secret, &bytes, step).unwrap(), NOTES));
+    }
+}
+
+#[test]
+fn no_change_to_an_encrypted_note_passes() {
+    let secret = Secret::new(b"a key");
+    let bytes = sent(Some(&secret));
+    for at in 0..bytes.len() {
+        let mut changed = bytes.clone();
+        changed[at] ^= 1;
+        assert_eq!(received(Some(&secret), &changed, 7), None);
+    }
+}

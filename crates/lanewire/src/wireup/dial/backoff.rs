@@ -1,0 +1,51 @@
+//! When a refused shm path is tried again. A pair keeps its first lane for good, so a refusal that may pass must not
+//! hand it to tcp.
+
+use std::time::{Duration, Instant};
+
+use crate::{
+    error::ErrorKind,
+    os,
+    wireup::{
+        line::{Fault, Prospect},
+        switchboard::Identity,
+    },
+};
+
+const FIRST_PAUSE: Duration = Duration::from_millis(2);
+const LONGEST_PAUSE: Duration = Duration::from_millis(250);
+/// The tries after refusals that show no sign of passing. They take about half a second.
+const DOUBTFUL_TRIES: u32 = 8;
+
+pub struct Backoff {
+    pause: Duration,
+    doubtful_tries: u32,
+    until: Instant,
+}
+
+impl Backoff {
+    pub fn new(own: &Identity, now: Instant) -> Self {
+        // The rest is left for a tcp path that has answered, and that the peer holds only for the whole timeout.
+        let until = now + own.site.config.connect_timeout.mul_f32(0.9);
+        Self { pause: FIRST_PAUSE, doubtful_tries: 0, until }
+    }
+
+    /// `None` if the path is to be given up.
+    pub fn next_try(&mut self, own: &Identity, fault: &Fault, now: Instant) -> Option<Instant> {
+        let is_limit = fault.kind == ErrorKind::Limit;
+        let may_pass = if fault.is_transient || (is_limit && own.has_many_handshakes()) {
+            true
+        } else {
+            self.doubtful_tries += 1;
+            (is_limit || fault.prospect == Prospect::Doubtful) && self.doubtful_tries <= DOUBTFUL_TRIES
+        };
+        if !may_pass || now >= self.until {
+            return None;
+        }
+        // Dials that were refused together must not come back together.
+        let [jitter] = os::random().unwrap_or([0]);
+        let at = now + self.pause / 2 + self.pause * u32::from(jitter) / 256;
+        self.pause = LONGEST_PAUSE.min(self.pause * 2);
+        Some(at.min(self.until))
+    }
+}

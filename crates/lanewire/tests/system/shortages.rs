@@ -1,0 +1,165 @@
+//! Shortages that pass must not cost a pair its shm lane, or a region its mapping. Root is exempt from the limit on
+//! descriptors in flight, so each test runs in a process of its own, as an ordinary user.
+
+use std::{
+    env,
+    fs::{self, File},
+    io::IoSlice,
+    mem::MaybeUninit,
+    os::{fd::AsFd, unix::net::UnixStream},
+    process, thread,
+    time::{Duration, Instant},
+};
+
+use lanewire::{ContextBuilder, Endpoint, ErrorKind, Remote, Rights, Worker};
+use rustix::{
+    io::Errno,
+    net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg},
+    process::{Resource, Rlimit, Uid, setrlimit},
+    thread::set_thread_uid,
+};
+
+use crate::{defaults, hosts::Host, peer::run_again, watched};
+
+const IN_CHILD: &str = "SYSTEM_TEST_AS_USER";
+const LIMIT: u64 = 64;
+/// Many times the head start that shm has over tcp.
+const SHORTAGE: Duration = Duration::from_millis(300);
+
+fn as_ordinary_user(test: impl FnOnce() + Send + 'static) {
+    let name = thread::current().name().unwrap().to_owned();
+    watched(move || {
+        if env::var_os(IN_CHILD).is_some() {
+            setrlimit(Resource::Nofile, Rlimit { current: Some(LIMIT), maximum: Some(LIMIT) }).unwrap();
+            // The kernel counts for each user, so tests that run side by side need different ones.
+            set_thread_uid(Uid::from_raw(20_000 + process::id() % 40_000)).unwrap();
+            return test();
+        }
+        let _host = Host::new();
+        let output = run_again(&name, &[]).env(IN_CHILD, "1").output().unwrap();
+        let [report, errors] = [output.stdout, output.stderr].map(|text| String::from_utf8(text).unwrap());
+        assert!(report.contains("1 passed"), "{report}{errors}");
+    });
+}
+
+/// Puts descriptors in flight until the kernel refuses more. They are given back when the sockets are dropped.
+fn use_up_descriptors_in_flight() -> (UnixStream, UnixStream) {
+    let (sockets, file) = (UnixStream::pair().unwrap(), File::open("/dev/null").unwrap());
+    let send = || {
+        let (mut space, files) = ([MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))], [file.as_fd()]);
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        control.push(SendAncillaryMessage::ScmRights(&files));
+        sendmsg(&sockets.0, &[IoSlice::new(&[0])], &mut control, SendFlags::DONTWAIT).err()
+    };
+    assert_eq!((0..2 * LIMIT).find_map(|_| send()), Some(Errno::TOOMANYREFS));
+    sockets
+}
+
+fn use_up_descriptors() -> Vec<File> {
+    (0..LIMIT).map_while(|_| File::open("/dev/null").ok()).collect()
+}
+
+fn workers(settings: ContextBuilder) -> [Worker; 2] {
+    [(); 2].map(|()| settings.clone().devices("lo").secret("shortage").build().unwrap().worker().unwrap())
+}
+
+/// Starts wireup, and gives it time to meet the shortage.
+fn connect_during(client: &mut Worker, to: Endpoint, time: Duration) {
+    let (_send, end) = (client.start_send(to, 1, b"hello"), Instant::now() + time);
+    while Instant::now() < end {
+        client.wait_for_activity(Some(Duration::from_millis(1))).unwrap();
+    }
+}
+
+#[track_caller]
+fn assert_lane(client: &mut Worker, to: Endpoint, lane: &str) {
+    client.wait_connected(to).unwrap();
+    let explanation = client.explain(to).unwrap();
+    assert_eq!(explanation.lanes[0].local, lane, "{explanation}");
+}
+
+#[test]
+fn a_pair_waits_for_room_for_descriptors_in_flight() {
+    as_ordinary_user(|| {
+        for by_listener in [false, true] {
+            let [mut server, mut client] = workers(defaults());
+            let in_flight = use_up_descriptors_in_flight();
+            let to = match by_listener {
+                true => client.dial_lazily(&server.listen("127.0.0.1:0").unwrap().to_string()),
+                false => client.connect(&server.address()),
+            };
+            let to = to.unwrap();
+            connect_during(&mut client, to, 4 * SHORTAGE);
+            drop(in_flight);
+            assert_lane(&mut client, to, "shm/memory");
+        }
+    });
+}
+
+#[test]
+fn a_shortage_that_lasts_is_named() {
+    as_ordinary_user(|| {
+        let (_in_flight, hurried) = (use_up_descriptors_in_flight(), defaults().set("connect_timeout", "2s"));
+        let [server, mut client] = workers(hurried.clone());
+        let to = client.connect(&server.address()).unwrap();
+        assert_lane(&mut client, to, "tcp/lo");
+        assert!(client.explain(to).unwrap().to_string().contains("in flight than RLIMIT_NOFILE"));
+        drop((client, server));
+
+        let [server, mut client] = workers(hurried.transports("shm"));
+        let to = client.connect(&server.address()).unwrap();
+        let error = client.wait_connected(to).unwrap_err();
+        assert!(error.kind() == ErrorKind::Limit && error.to_string().contains("ulimit -n"), "{error}");
+    });
+}
+
+/// With these few descriptors, the dialler's socket fails, or the peer's, or the shared memory's. tcp needs two.
+#[test]
+fn a_pair_waits_for_descriptors_that_are_soon_closed() {
+    as_ordinary_user(|| {
+        for free in 0..3 {
+            let [server, mut client] = workers(defaults());
+            let (to, mut files) = (client.connect(&server.address()).unwrap(), use_up_descriptors());
+            files.truncate(files.len() - free);
+            connect_during(&mut client, to, SHORTAGE / 6);
+            drop(files);
+            assert_lane(&mut client, to, "shm/memory");
+        }
+    });
+}
+
+#[test]
+fn a_region_is_mapped_once_a_shortage_has_passed() {
+    const LEN: usize = 5 << 20;
+    // The region has a page of keys before its data.
+    let mappings = || {
+        let is_region = |line: &&str| {
+            let (start, end) = line.split(' ').next().unwrap().split_once('-').unwrap();
+            let [start, end] = [start, end].map(|at| usize::from_str_radix(at, 16).unwrap());
+            line.contains("memfd:lanewire") && end - start == LEN + 4096
+        };
+        fs::read_to_string("/proc/self/maps").unwrap().lines().filter(is_region).count()
+    };
+    as_ordinary_user(move || {
+        let shortages: [fn() -> Box<dyn Send>; 2] =
+            [|| Box::new(use_up_descriptors_in_flight()), || Box::new(use_up_descriptors())];
+        for shortage in shortages {
+            let [server, mut client] = workers(defaults());
+            let (region, to) =
+                (server.context().allocate(LEN).unwrap(), client.connect(&server.address()).unwrap());
+            let remote = Remote::at(to, region.key(.., Rights::ALL).unwrap(), 0);
+            assert_lane(&mut client, to, "shm/memory");
+            let mut get = || {
+                client.get(&remote, &mut [0u64]).unwrap();
+                client.wait_for_activity(Some(Duration::from_millis(5))).unwrap();
+            };
+            let shortage = shortage();
+            (0..20).for_each(|_| get());
+            drop(shortage);
+            assert!((0..1000).any(|_| {
+                get();
+                mappings() == 2
+            }));
+        }
+    });
+}
