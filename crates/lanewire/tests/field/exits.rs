@@ -329,11 +329,15 @@ fn an_idle_peer_that_is_stopped_does_not_delay_it(transport: Transport) {
     let client = Role::new("client", |parent| {
         let [mut open, mut closed] = [(); 2].map(|()| connected(&parent, transport.worker_with(NO_DEADLINE)));
         for (worker, to) in [&mut open, &mut closed] {
+            worker.send(*to, TAG, b"completed").unwrap();
             echo(worker, *to, 8).unwrap();
         }
         parent.say("idle");
         parent.wait();
         let _unfinished = open.0.start_send(open.1, 2, vec![0u8; 4 * MIB]);
+        // This fills the lane, behind what has completed.
+        let put = open.0.start_put(&Remote::at(open.1, lanewire::Key::from_bits(1), 0), vec![0u8; 32 * MIB]);
+        assert_eq!(open.0.wait_any(&[put], Some(Duration::from_millis(100))), None);
         closed.0.expect_exit();
         closed.0.close().unwrap();
         process::exit(0);
