@@ -193,10 +193,7 @@ impl Writer {
         if !self.outbox.is_in_doubt() {
             return true;
         }
-        let mut undelivered = self.active.iter().map(|&index| {
-            let sender = self.lanes[index].sender().filter(|sender| !sender.has_backlog())?;
-            os::exit::unacknowledged_bytes(std::os::fd::AsFd::as_fd(&*sender.socket))
-        });
+        let mut undelivered = self.active.iter().map(|&index| self.lanes[index].sender()?.undelivered());
         let on_its_way = match (self.express, undelivered.len()) {
             (Some(express), _) => adapters.poster(express).is_idle().then_some(0),
             (None, 0) => None,

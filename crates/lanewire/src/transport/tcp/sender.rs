@@ -5,6 +5,7 @@ use std::{
     collections::VecDeque,
     io, mem,
     ops::Range,
+    os::fd::AsFd,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -78,6 +79,12 @@ impl Sender {
     #[inline]
     pub fn has_backlog(&self) -> bool {
         !self.prefix.is_empty() || !self.body.is_empty()
+    }
+
+    /// No more than so many of the bytes that were started have yet to reach the peer's kernel.
+    pub fn undelivered(&self) -> Option<usize> {
+        let backlog = self.prefix.len() - self.written + (self.body.end - self.body.start) as usize;
+        os::exit::unacknowledged_bytes(self.socket.as_fd()).map(|count| count + backlog)
     }
 
     #[inline]
