@@ -139,7 +139,7 @@ impl Status {
     }
 
     fn __repr__(&self) -> String {
-        let data = self.0.data().map_or("None".into(), |data| data.to_string());
+        let data = self.0.data().map_or("None".into(), |data| lanewire::redact(&data.to_string()));
         let (source, tag, channel, nbytes) = (self.0.source(), self.0.tag(), self.0.channel(), self.0.len());
         format!("Status(source={source:?}, tag={tag}, channel={channel}, data={data}, nbytes={nbytes})")
     }

@@ -51,6 +51,8 @@ def test_no_error_or_repr_repeats_a_credential() -> None:
             lambda: lanewire.Context(secret="open sesame", transports="open sesame"),
         ]
         shown = repr([context, context.settings, worker, address, region, key])
+        worker.send(peer, 1, b"", data=int(key))
+        shown += repr(worker.recv_payload(1, timeout=30))
         for mistake in mistakes:
             with pytest.raises(lanewire.Error) as raised:
                 mistake()

@@ -177,6 +177,15 @@ pub fn redact(text: &str) -> String {
     shown + rest
 }
 
+/// For the `Debug` of a message's arguments and user data, in which programs send keys.
+pub(crate) struct Redacted<T>(pub T);
+
+impl<T: fmt::Debug> fmt::Debug for Redacted<T> {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str(&redact(&format!("{:?}", self.0)))
+    }
+}
+
 /// What stands in place of a credential.
 pub(crate) const HIDDEN: &str = "(hidden)";
 

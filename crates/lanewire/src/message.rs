@@ -2,6 +2,8 @@
 
 use std::{fmt, time::Duration};
 
+use crate::error::Redacted;
+
 /// A worker's connection to one peer worker. It is a plain name: copy it freely, and use it with the worker
 /// that gave it out.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -52,7 +54,7 @@ pub enum Level {
 /// # use lanewire::Envelope;
 /// let envelope = Envelope::tag(7).channel(2).data(99).synchronous();
 /// ```
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy)]
 #[must_use]
 pub struct Envelope {
     pub(crate) tag: u64,
@@ -60,6 +62,14 @@ pub struct Envelope {
     pub(crate) channel: u32,
     pub(crate) level: Level,
     pub(crate) timeout: Option<Duration>,
+}
+
+impl fmt::Debug for Envelope {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut fields = out.debug_struct("Envelope");
+        fields.field("tag", &self.tag).field("data", &Redacted(self.data)).field("channel", &self.channel);
+        fields.field("level", &self.level).field("timeout", &self.timeout).finish()
+    }
 }
 
 impl Envelope {
@@ -187,7 +197,7 @@ impl Pattern {
 }
 
 /// What a completed operation moved: for a receive or a probe, the message's source, tag and length.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Status {
     pub(crate) source: Endpoint,
     pub(crate) tag: u64,
@@ -195,6 +205,14 @@ pub struct Status {
     pub(crate) data: u64,
     pub(crate) channel: u32,
     pub(crate) has_data: bool,
+}
+
+impl fmt::Debug for Status {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut fields = out.debug_struct("Status");
+        fields.field("source", &self.source).field("tag", &self.tag).field("len", &self.len);
+        fields.field("data", &Redacted(self.data())).field("channel", &self.channel).finish()
+    }
 }
 
 impl Status {

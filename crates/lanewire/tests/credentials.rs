@@ -1,6 +1,8 @@
 //! An address, a key or a secret that is given in the wrong place does not come back in the error.
 
-use lanewire::{Address, Context, ContextBuilder, Error, ErrorKind, Region, Rights, Worker, redact};
+use lanewire::{
+    Active, Address, Context, ContextBuilder, Envelope, Error, ErrorKind, Region, Rights, Worker, redact,
+};
 
 const SECRET: &str = "Open/Sesame+42";
 
@@ -70,6 +72,24 @@ fn a_key_in_place_of_an_offset_is_not_repeated() {
     let region = settings().build().unwrap().allocate(8).unwrap();
     let key = region.key(.., Rights::ALL).unwrap().to_bits();
     assert_hidden(&region.read(key as usize, &mut [0u8]).unwrap_err(), &key.to_string());
+}
+
+#[test]
+fn a_key_in_a_messages_words_is_not_shown() {
+    let (timeout, mut worker) =
+        (std::time::Duration::from_secs(60), settings().build().unwrap().worker().unwrap());
+    let (region, own) = (worker.context().allocate(8).unwrap(), worker.connect(&worker.address()).unwrap());
+    let args = [4321, region.key(.., Rights::ALL).unwrap().to_bits()];
+    let (envelope, active) =
+        (Envelope::tag(4321).data(args[1]), Active::handler(1).args(&args).timeout(timeout));
+    worker.on_message(1, |call| call.reply(call.args(), b"").unwrap());
+    worker.send(own, envelope, b"").unwrap();
+    let status = worker.recv_payload(lanewire::Filter::any().timeout(timeout)).unwrap().0;
+    let reply = worker.call(own, active, b"").unwrap();
+    for shown in [format!("{envelope:?}"), format!("{status:?}"), format!("{active:?}"), format!("{reply:?}")]
+    {
+        assert!(shown.contains("4321") && !shown.contains(&args[1].to_string()), "{shown}");
+    }
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::{fmt, time::Duration};
 
 use super::{ReplyToken, Request, Worker, blocking::require_local, nonblocking::source_of, turn::Turn};
 use crate::{
-    error::{Error, Result},
+    error::{Error, Redacted, Result},
     memory::{Element, Held, Payload, Source, Span, bytes_of},
     message::{Endpoint, Flow, Level, Status},
     protocol::{Engine, OpId},
@@ -14,13 +14,21 @@ use crate::{
 
 /// Which handler an active message runs, and with what arguments. A plain `u16` converts into one without
 /// arguments.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy)]
 #[must_use]
 pub struct Active<'a> {
     handler: u32,
     args: &'a [u64],
     level: Level,
     timeout: Option<Duration>,
+}
+
+impl fmt::Debug for Active<'_> {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut fields = out.debug_struct("Active");
+        fields.field("handler", &self.handler).field("args", &Redacted(self.args));
+        fields.field("level", &self.level).field("timeout", &self.timeout).finish()
+    }
 }
 
 impl<'a> Active<'a> {
@@ -144,7 +152,10 @@ impl Reply {
 
 impl fmt::Debug for Reply {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.debug_struct("Reply").field("args", &self.args()).field("len", &self.payload.len()).finish()
+        out.debug_struct("Reply")
+            .field("args", &Redacted(self.args()))
+            .field("len", &self.payload.len())
+            .finish()
     }
 }
 
