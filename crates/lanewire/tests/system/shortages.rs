@@ -1,5 +1,5 @@
 //! Shortages that pass must not cost a pair its shm lane, or a region its mapping. Root is exempt from the limit on
-//! descriptors in flight, so each test runs in a process of its own, as an ordinary user.
+//! descriptors in flight, so the tests of descriptors run in a process of their own, as an ordinary user.
 
 use std::{
     env,
@@ -15,11 +15,16 @@ use lanewire::{ContextBuilder, Endpoint, ErrorKind, Remote, Rights, Worker};
 use rustix::{
     io::Errno,
     net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg},
-    process::{Resource, Rlimit, Uid, setrlimit},
+    process::{Resource, Rlimit, Signal, Uid, setrlimit},
     thread::set_thread_uid,
 };
 
-use crate::{defaults, hosts::Host, peer::run_again, watched};
+use crate::{
+    defaults,
+    hosts::Host,
+    peer::{Peer, run_again},
+    watched,
+};
 
 const IN_CHILD: &str = "SYSTEM_TEST_AS_USER";
 const LIMIT: u64 = 64;
@@ -124,6 +129,26 @@ fn a_pair_waits_for_descriptors_that_are_soon_closed() {
             connect_during(&mut client, to, SHORTAGE / 6);
             drop(files);
             assert_lane(&mut client, to, "shm/memory");
+        }
+    });
+}
+
+#[test]
+fn pairs_wait_for_room_in_a_backlog() {
+    watched(|| {
+        let host = Host::new();
+        host.run("echo 1 > /proc/sys/net/core/somaxconn");
+        let peer = Peer::start(&host, &[], &[]);
+        peer.signal(Signal::STOP);
+        let mut clients = [(); 6].map(|()| host.node(defaults()));
+        let endpoints = clients.each_mut().map(|client| {
+            let to = peer.connect(client.worker());
+            connect_during(client.worker(), to, SHORTAGE / 3);
+            to
+        });
+        peer.signal(Signal::CONT);
+        for (client, to) in clients.iter_mut().zip(endpoints) {
+            assert_lane(client.worker(), to, "shm/memory");
         }
     });
 }
