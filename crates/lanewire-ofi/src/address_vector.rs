@@ -33,6 +33,8 @@ pub struct AddressVector {
 #[derive(Default)]
 struct Table {
     addresses: Vec<Option<Address>>,
+    /// For each index, the number of the insertion that filled it last.
+    serials: Vec<u64>,
     free: BTreeSet<usize>,
     insertions: u64,
 }
@@ -76,6 +78,18 @@ impl AddressVector {
         lock(&self.table).addresses.get(index as usize).cloned().flatten().ok_or(FI_EINVAL)
     }
 
+    /// A number that tells the address at an index from others that have been there.
+    pub fn serial(&self, index: u64) -> Option<u64> {
+        let table = lock(&self.table);
+        table.addresses.get(index as usize)?.as_ref().map(|_| table.serials[index as usize])
+    }
+
+    pub fn index_of(&self, worker_id: u64) -> Option<u64> {
+        let is_wanted =
+            |address: &Option<Address>| address.as_ref().is_some_and(|it| it.worker_id() == worker_id);
+        lock(&self.table).addresses.iter().position(is_wanted).map(|index| index as u64)
+    }
+
     /// How many insertions there have been, and a number above every index.
     pub fn extent(&self) -> (u64, u64) {
         let table = lock(&self.table);
@@ -114,10 +128,12 @@ impl Table {
     fn insert(&mut self, address: Address) -> u64 {
         let index = self.free.pop_first().unwrap_or_else(|| {
             self.addresses.push(None);
+            self.serials.push(0);
             self.addresses.len() - 1
         });
         self.addresses[index] = Some(address);
         self.insertions += 1;
+        self.serials[index] = self.insertions;
         index as u64
     }
 }

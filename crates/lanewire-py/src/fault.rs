@@ -5,7 +5,6 @@ use pyo3::{exceptions::PySystemExit, prelude::*};
 
 use crate::{
     buffers::sweep,
-    inbox::Inbox,
     process,
     values::{Endpoint, Status},
 };
@@ -39,14 +38,6 @@ impl Fault {
 
     pub fn withdrawn() -> Self {
         Self::own(ErrorKind::Cancelled, "the request was withdrawn, as its task was cancelled".into())
-    }
-
-    pub fn backlog() -> Self {
-        let text = format!(
-            "a handler cannot wait while {} MiB of later messages wait for it; defer the message and return",
-            Inbox::CAPACITY >> 20
-        );
-        Self::own(ErrorKind::Limit, text)
     }
 
     pub fn clone_ref(&self, py: Python<'_>) -> Self {

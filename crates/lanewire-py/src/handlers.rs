@@ -1,11 +1,14 @@
 //! Runs the user's handlers and callbacks.
 
-use std::sync::{
-    Mutex, MutexGuard, PoisonError,
-    atomic::{AtomicBool, Ordering},
+use std::{
+    sync::{
+        Mutex, MutexGuard, PoisonError,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::{Duration, Instant},
 };
 
-use lanewire::{Active, ReplyToken};
+use lanewire::{Active, Permit, ReplyToken};
 use pyo3::{
     PyTraverseError, PyVisit,
     exceptions::PyTypeError,
@@ -24,6 +27,11 @@ use crate::{
     values::{Endpoint, LaneChange},
     worker::Worker,
 };
+
+/// About what a message's objects and its task take, beside the payload.
+const MESSAGE_OVERHEAD: usize = 2048;
+/// How long a wait runs handlers before it looks at its own operation and deadline again.
+const TIME_SLICE: Duration = Duration::from_millis(5);
 
 /// Which of the user's functions.
 #[derive(Clone, Copy)]
@@ -79,6 +87,7 @@ impl Worker {
             match which {
                 Callback::Message(handler) => worker.on_message(handler, move |message| {
                     let (source, args) = (message.source(), message.args().to_vec());
+                    let permit = message.permit(MESSAGE_OVERHEAD);
                     let token = message.expects_reply().then(|| message.defer().ok()).flatten();
                     let body = match (message.is_placed(), message.payload().len()) {
                         (true, len) => {
@@ -86,7 +95,7 @@ impl Worker {
                         }
                         (false, _) => Body::Allocated(message.into_payload()),
                     };
-                    inbox.push(Event::Message { handler, source, args, body, token });
+                    inbox.push_message(permit, Event::Message { handler, source, args, body, token });
                 }),
                 Callback::Error => worker.on_error(move |error| inbox.push(Event::Failed(error.clone()))),
                 Callback::Close => worker.on_close(move |peer| inbox.push(Event::Closed(peer))),
@@ -98,14 +107,18 @@ impl Worker {
         })
     }
 
-    /// Runs the events that wait now, unless a handler is running already. One that raises ends the round.
+    /// Runs the events that wait now, for one time slice, unless a handler is running already. One that raises ends the round.
     pub fn run_handlers(worker: &Bound<'_, Self>) -> Result<()> {
         let hub = &worker.get().hub;
         if hub.inbox.is_empty() || hub.generation.is_inherited() {
             return Ok(());
         }
         let Some((turn, count)) = hub.inbox.take_turn() else { return Ok(()) };
-        let result = (0..count).map_while(|_| turn.next()).try_for_each(|event| run_event(worker, event));
+        let end = (count > 1).then(|| Instant::now() + TIME_SLICE);
+        let in_time = (0..count).take_while(|&done| done == 0 || Some(Instant::now()) < end);
+        let result = in_time
+            .map_while(|_| turn.next())
+            .try_for_each(|(permit, event)| run_event(worker, permit, event));
         drop(turn);
         // That sends the refusals of unanswered calls, and tells those who wait of events that are left.
         hub.catch_up(worker.py())?;
@@ -113,7 +126,7 @@ impl Worker {
     }
 }
 
-fn run_event(worker: &Bound<'_, Worker>, event: Event) -> Result<()> {
+fn run_event(worker: &Bound<'_, Worker>, permit: Option<Permit>, event: Event) -> Result<()> {
     static SPAWN: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
     let py = worker.py();
     let (which, argument) = match event {
@@ -130,6 +143,7 @@ fn run_event(worker: &Bound<'_, Worker>, event: Event) -> Result<()> {
                 buffer,
                 token: Mutex::new(token),
                 is_deferred: AtomicBool::new(false),
+                permit: Mutex::new(permit),
             };
             (Callback::Message(handler), Bound::new(py, message)?.into_any())
         }
@@ -175,6 +189,8 @@ pub struct Message {
     /// It is locked only with the GIL. Dropping the token fails the call.
     token: Mutex<Option<ReplyToken>>,
     is_deferred: AtomicBool,
+    /// Until its handler, or its handler's task, has ended.
+    permit: Mutex<Option<Permit>>,
 }
 
 impl Message {
@@ -257,6 +273,7 @@ impl Message {
 /// Fails a message's call, unless its handler has answered or has deferred it in good order.
 #[pyfunction]
 pub fn finish(message: &Message, has_raised: bool) {
+    drop(message.permit.lock().unwrap_or_else(PoisonError::into_inner).take());
     if has_raised || !message.is_deferred.load(Ordering::Relaxed) {
         drop(message.token().take());
     }

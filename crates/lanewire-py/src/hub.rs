@@ -22,7 +22,7 @@ use rustix::event::{EventfdFlags, eventfd};
 use crate::{
     buffers::sweep,
     fault::{Fault, Result},
-    inbox::{Demand, Inbox},
+    inbox::Inbox,
     outcome::Outcome,
     placing,
     process::{self, Generation},
@@ -31,8 +31,6 @@ use crate::{
 
 /// A wait keeps the GIL for so long: getting it back from another thread can take milliseconds.
 const BRIEF: Duration = Duration::from_micros(30);
-/// How long a thread stays away from a full inbox.
-const PAUSE: Duration = Duration::from_millis(1);
 
 pub struct Hub {
     state: Mutex<State>,
@@ -156,8 +154,7 @@ impl Hub {
         self.check()?;
         let (mut state, mut leads) = (self.lock_as_guest(), false);
         let result = loop {
-            let has_room = self.inbox.has_room();
-            if has_room && (leads || !state.has_leader) {
+            if leads || !state.has_leader {
                 (leads, state.has_leader) = (true, true);
                 state.scan();
             }
@@ -165,39 +162,22 @@ impl Hub {
                 break Ok(Some(index));
             }
             let left = until.saturating_duration_since(Instant::now());
-            match self.inbox.demand() {
-                Demand::Run => break Ok(None),
-                Demand::GiveUp => break Err(Fault::backlog()),
-                _ if left.is_zero() => break Ok(None),
-                Demand::Pause => {
-                    drop(state);
-                    thread::sleep(PAUSE.min(left));
-                    state = self.lock_as_guest();
-                }
-                // Room has been made just now, and nothing has been scanned yet.
-                Demand::Nothing if !has_room => {}
-                Demand::Nothing if !leads => {
-                    let this = thread::current();
-                    state.followers.push((this.clone(), ids.to_vec()));
-                    drop(state);
-                    thread::park_timeout(left);
-                    state = self.lock_as_guest();
-                    state.followers.retain(|(follower, _)| follower.id() != this.id());
-                }
-                Demand::Nothing if self.guests.load(Ordering::SeqCst) != 0 => {
-                    state = self
-                        .guests_served
-                        .wait_timeout(state, left)
-                        .unwrap_or_else(PoisonError::into_inner)
-                        .0;
-                }
-                Demand::Nothing => {
-                    if let Err(fault) =
-                        state.worker().and_then(|worker| Ok(worker.wait_for_activity(Some(left))?))
-                    {
-                        break Err(fault);
-                    }
-                }
+            if self.inbox.must_run() || left.is_zero() {
+                break Ok(None);
+            } else if !leads {
+                let this = thread::current();
+                state.followers.push((this.clone(), ids.to_vec()));
+                drop(state);
+                thread::park_timeout(left);
+                state = self.lock_as_guest();
+                state.followers.retain(|(follower, _)| follower.id() != this.id());
+            } else if self.guests.load(Ordering::SeqCst) != 0 {
+                state =
+                    self.guests_served.wait_timeout(state, left).unwrap_or_else(PoisonError::into_inner).0;
+            } else if let Err(fault) =
+                state.worker().and_then(|worker| Ok(worker.wait_for_activity(Some(left))?))
+            {
+                break Err(fault);
             }
         };
         state.has_leader &= !leads;
@@ -208,12 +188,10 @@ impl Hub {
         result
     }
 
-    /// Has the worker deal with the handles that were dropped, unless handlers are due, and tells those who wait.
+    /// Has the worker deal with the handles that were dropped and with its deadlines, and tells those who wait.
     pub fn catch_up(&self, py: Python<'_>) -> Result<()> {
         self.enter(py, |state| {
-            if self.inbox.is_empty() {
-                let _ = state.worker().map(Worker::progress);
-            }
+            let _ = state.worker().map(Worker::progress);
             Ok(())
         })
     }
@@ -352,10 +330,10 @@ impl State {
     /// An event loop's turn, which gives the awaited entries that have ended. If there are none, the loop is
     /// about to sleep, so the worker is armed.
     pub fn turn(&mut self, inbox: &Inbox) -> Result<Vec<Id>> {
-        if !self.is_closed() && inbox.has_room() {
+        if !self.is_closed() {
             self.worker()?.progress()?;
             self.scan();
-            let may_sleep = |state: &Self| state.table.news.is_empty() && inbox.demand() == Demand::Nothing;
+            let may_sleep = |state: &Self| state.table.news.is_empty() && !inbox.must_run();
             if may_sleep(self)
                 && self.worker()?.arm()?
                 && may_sleep(self)

@@ -1,18 +1,15 @@
 //! What waits for the user's handlers and callbacks.
 //!
 //! The library calls back under the worker's lock, where no handler may run. So events are queued there, and
-//! one thread at a time runs them afterwards.
+//! one thread at a time runs them afterwards. Each message keeps its permit until its handler or its task has ended,
+//! so a sender that is too far ahead waits.
 
-use std::{
-    collections::VecDeque,
-    sync::{
-        Mutex, MutexGuard, PoisonError,
-        atomic::{AtomicBool, Ordering},
-    },
-    thread::{self, ThreadId},
+use std::sync::{
+    Mutex, MutexGuard, PoisonError,
+    atomic::{AtomicBool, Ordering},
 };
 
-use lanewire::{Endpoint, Error, LaneChange, Payload, ReplyToken};
+use lanewire::{Endpoint, Error, LaneChange, MessageQueue, Payload, Permit, ReplyToken};
 
 use crate::{buffers::Lease, table::Id};
 
@@ -40,16 +37,8 @@ pub enum Body {
     Placed(Lease, usize),
 }
 
-impl Event {
-    fn weight(&self) -> usize {
-        size_of::<Self>()
-            + match self {
-                Self::Message { body: Body::Allocated(payload), .. } => payload.len() + 128,
-                Self::Message { body: Body::Placed(_, len), .. } => *len,
-                _ => 0,
-            }
-    }
-}
+/// Behind more events than this, the news of a failure does not wait for the peer's earlier messages.
+const SHORT_QUEUE: usize = 1024;
 
 #[derive(Default)]
 pub struct Inbox {
@@ -59,84 +48,63 @@ pub struct Inbox {
 
 #[derive(Default)]
 struct Queue {
-    events: VecDeque<Event>,
-    weight: usize,
-    runner: Option<ThreadId>,
-}
-
-/// What the inbox asks of a thread that waits.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Demand {
-    Nothing,
-    /// That it runs the events.
-    Run,
-    /// That it takes no more in, until another thread's handler has returned.
-    Pause,
-    /// The same, but the handler is this thread's, so it cannot go on.
-    GiveUp,
+    events: MessageQueue<Event>,
+    is_running: bool,
 }
 
 /// The right to run events.
 pub struct Turn<'a>(&'a Inbox);
 
 impl Inbox {
-    /// The bytes that may pile up behind a handler that is running.
-    pub const CAPACITY: usize = 256 << 20;
-
     fn lock(&self) -> MutexGuard<'_, Queue> {
         self.queue.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// Whether no event is ready to run.
     #[inline]
     pub fn is_empty(&self) -> bool {
-        !self.has_events.load(Ordering::Relaxed)
+        !self.has_events.load(Ordering::Relaxed) || !self.lock().events.is_ready()
+    }
+
+    pub fn push_message(&self, permit: Permit, message: Event) {
+        let mut queue = self.lock();
+        queue.events.push(permit, message);
+        self.has_events.store(true, Ordering::Relaxed);
     }
 
     pub fn push(&self, event: Event) {
         let mut queue = self.lock();
-        queue.weight += event.weight();
-        queue.events.push_back(event);
+        let peer = match &event {
+            Event::Closed(peer) => Some(*peer),
+            Event::Failed(error) if queue.events.len() < SHORT_QUEUE => error.peer(),
+            _ => None,
+        };
+        queue.events.push_event(peer, event);
         self.has_events.store(true, Ordering::Relaxed);
     }
 
-    pub fn demand(&self) -> Demand {
-        if self.is_empty() {
-            return Demand::Nothing;
-        }
-        let queue = self.lock();
-        match queue.runner {
-            None => Demand::Run,
-            Some(_) if queue.weight <= Self::CAPACITY || queue.events.len() == 1 => Demand::Nothing,
-            Some(runner) if runner == thread::current().id() => Demand::GiveUp,
-            Some(_) => Demand::Pause,
-        }
-    }
-
-    pub fn has_room(&self) -> bool {
-        matches!(self.demand(), Demand::Nothing | Demand::Run)
+    /// Whether a thread that waits should run the events.
+    pub fn must_run(&self) -> bool {
+        !self.is_empty() && !self.lock().is_running
     }
 
     /// The turn, and how many events wait. `None` while a handler runs.
     pub fn take_turn(&self) -> Option<(Turn<'_>, usize)> {
         let mut queue = self.lock();
-        queue.runner.is_none().then(|| {
-            queue.runner = Some(thread::current().id());
-            (Turn(self), queue.events.len())
-        })
+        (!std::mem::replace(&mut queue.is_running, true)).then(|| (Turn(self), queue.events.len()))
     }
 
     pub fn clear(&self) {
         let mut queue = self.lock();
-        (queue.events, queue.weight) = (VecDeque::new(), 0);
+        queue.events = MessageQueue::new();
         self.has_events.store(false, Ordering::Relaxed);
     }
 }
 
 impl Turn<'_> {
-    pub fn next(&self) -> Option<Event> {
+    pub fn next(&self) -> Option<(Option<Permit>, Event)> {
         let mut queue = self.0.lock();
-        let event = queue.events.pop_front()?;
-        queue.weight -= event.weight();
+        let event = queue.events.pop()?;
         self.0.has_events.store(!queue.events.is_empty(), Ordering::Relaxed);
         Some(event)
     }
@@ -144,6 +112,6 @@ impl Turn<'_> {
 
 impl Drop for Turn<'_> {
     fn drop(&mut self) {
-        self.0.lock().runner = None;
+        self.0.lock().is_running = false;
     }
 }

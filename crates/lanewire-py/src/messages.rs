@@ -47,13 +47,12 @@ fn send_or_copy(
         if worker.raw().send_now(peer, envelope, bytes) {
             return Ok(true);
         }
-        if bytes.len() > COPIED {
+        // Until the peer has been reached, a copy would report a success that may never come.
+        if bytes.len() > COPIED || !worker.is_connected(peer)? {
             return Ok(false);
         }
         // Credit may have come, which a program that only sends would not learn otherwise.
-        if hub.inbox.is_empty() {
-            worker.progress()?;
-        }
+        worker.progress()?;
         Ok(worker.try_send(peer, envelope, bytes)? == Flow::Accepted)
     })
 }

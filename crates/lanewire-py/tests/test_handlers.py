@@ -91,20 +91,6 @@ def test_a_handler_may_close_its_worker(pair):
     assert pair.bob.serve() is None
 
 
-def test_messages_do_not_pile_up_without_bound_behind_a_handler():
-    context = lanewire.Context(transports="shm")
-    with context.worker() as alice, context.worker() as bob:
-        to_bob, payload = alice.connect(bob.address), bytes(LARGE)
-        bob.on_message(1, lambda _: bob.recv_payload(1))
-        bob.on_message(2, lambda _: None)
-        alice.send_active(to_bob, 1)
-        flood = [alice.start_send_active(to_bob, 2, payload) for _ in range(100)]
-        with pytest.raises(lanewire.LimitError, match="256 MiB of later messages"):
-            bob.serve()
-        with serving(bob):
-            assert [request.wait() for request in flood] == [None] * 100
-
-
 def test_a_worker_that_only_its_handler_holds_is_collected(context):
     def make():
         worker = context.worker()

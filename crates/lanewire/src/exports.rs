@@ -1,7 +1,7 @@
 // The public API. The simulator, which compiles the same modules, includes it too.
 
 pub use api::{
-    Active, ActiveMessage, Call, Claim, Context, Counter, Failed, LargeMessage, Part, Placement, Plan, Queue,
+    Active, ActiveMessage, Call, Claim, Context, Counter, Failed, LargeMessage, MessageQueue, Part, Placement, Plan, Queue,
     Region, Reply, ReplyToken, Request, Until, Waker, Worker, raw,
 };
 pub use config::{ContextBuilder, Setting};
@@ -9,7 +9,7 @@ pub use error::{Error, ErrorKind, Result, redact};
 pub use job::{Combine, Grid, Group, Halo, Job, Made, Side, StagedHalo, Torus};
 pub use memory::{Element, Layout, Number, NumberType, Operation, Payload};
 pub use message::{Endpoint, Envelope, Filter, Flow, Level, Status};
-pub use protocol::{Drops, LaneChange, LaneStats, Stats};
+pub use protocol::{Drops, LaneChange, LaneStats, Permit, Stats};
 pub use region::{Key, Remote, Rights};
 pub use transport::{Resource, verbs::RdmaWork};
 pub use wire::address::Address;

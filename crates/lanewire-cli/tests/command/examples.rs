@@ -1,6 +1,6 @@
 use std::{fs, path::Path, process::Command};
 
-use crate::support::{example, finish, lanewire, program, sorted_lines, start};
+use crate::support::{SECRET, example, finish, lanewire, program, sorted_lines, start};
 
 fn job(ranks: usize, transport: &str, name: &str) -> Command {
     let mut command = lanewire(&format!("run -n {ranks}"));
@@ -22,6 +22,11 @@ fn the_ring_goes_round_also_without_a_launcher() {
 fn the_server_answers_its_clients() {
     let server = start(&mut program(example("server"), &["127.0.0.1:0"]));
     let address = server.line().replace("listening on ", "");
+    // This client never reads its answer, which is too long to be sent before it does.
+    let context = lanewire::Context::builder().devices("lo").secret(SECRET).build().unwrap();
+    let mut idle = context.worker().unwrap();
+    let to_server = idle.dial(&address).unwrap();
+    idle.send(to_server, 0, &vec![b'a'; 1 << 20]).unwrap();
     for (text, answer) in [("hello", "HELLO\n"), ("again", "AGAIN\n")] {
         assert_eq!(finish(&mut program(example("client"), &[&address, text])).success(), answer);
     }

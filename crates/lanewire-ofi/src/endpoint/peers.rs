@@ -18,8 +18,10 @@ use crate::{
 pub struct Peers {
     vector: Option<Arc<AddressVector>>,
     by_address: Vec<Option<Endpoint>>,
+    /// The vector's serial number for each of those.
+    serials: Vec<Option<u64>>,
     by_endpoint: HashMap<Endpoint, u64>,
-    /// The vector's counts when the copy was last emptied, and when it was last made whole.
+    /// The vector's counts when the copy was last pruned, and when it was last made whole.
     removals: u64,
     insertions: u64,
 }
@@ -48,12 +50,18 @@ impl Peers {
         }
     }
 
-    /// The vector, once the copy holds nothing that has been removed from it.
+    /// The vector, once the copy holds nothing that has been removed from it. The other entries stay, as connecting
+    /// again would replace an endpoint that has failed.
     fn refresh(&mut self) -> Outcome<Arc<AddressVector>> {
         let vector = self.vector.clone().ok_or(FI_ENOAV)?;
         let removals = vector.removals.load(Ordering::Relaxed);
         if removals != self.removals {
-            *self = Self { vector: Some(vector.clone()), removals, ..Self::default() };
+            (self.removals, self.insertions) = (removals, 0);
+            self.by_endpoint.clear();
+            for (address, (entry, &serial)) in (0..).zip(self.by_address.iter_mut().zip(&self.serials)) {
+                *entry = entry.filter(|_| vector.serial(address) == serial);
+                entry.map(|peer| self.by_endpoint.entry(peer).or_insert(address));
+            }
         }
         Ok(vector)
     }
@@ -61,11 +69,17 @@ impl Peers {
     #[cold]
     #[inline(never)]
     fn connect(&mut self, address: u64, worker: &mut Worker) -> Outcome<Endpoint> {
-        let peer = worker.connect(&self.refresh()?.get(address)?).map_err(into_code)?;
+        let vector = self.refresh()?;
+        if let Some(&Some(peer)) = self.by_address.get(address as usize) {
+            return Ok(peer);
+        }
+        let serial = vector.serial(address);
+        let peer = worker.connect(&vector.get(address)?).map_err(into_code)?;
         if self.by_address.len() <= address as usize {
             self.by_address.resize(address as usize + 1, None);
+            self.serials.resize(address as usize + 1, None);
         }
-        self.by_address[address as usize] = Some(peer);
+        (self.by_address[address as usize], self.serials[address as usize]) = (Some(peer), serial);
         self.by_endpoint.entry(peer).or_insert(address);
         Ok(peer)
     }
@@ -79,6 +93,10 @@ impl Peers {
         if std::mem::replace(&mut self.insertions, insertions) != insertions {
             (0..end).for_each(|address| _ = self.get(address, worker));
         }
-        self.by_endpoint.get(&peer).copied()
+        // An endpoint that has failed is no longer the one that its address gives.
+        self.by_endpoint
+            .get(&peer)
+            .copied()
+            .or_else(|| self.vector.as_ref()?.index_of(worker.worker_id_of(peer)?))
     }
 }

@@ -184,6 +184,10 @@ impl State {
     #[cold]
     #[inline(never)]
     fn copy(&mut self, peer: Endpoint, message: Message, bytes: &[u8], operation: Operation) -> Outcome {
+        // An inject counts as complete, which no send may before its peer has been reached.
+        if matches!(self.worker.is_connected(peer), Ok(false)) {
+            return self.poll().and(Err(FI_EAGAIN));
+        }
         match self.worker.try_send(peer, message.envelope(), bytes) {
             Ok(Flow::Accepted) => self.outlets.sent(&operation),
             Ok(Flow::Full) => return self.make_room(),

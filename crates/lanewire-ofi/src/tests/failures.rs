@@ -73,6 +73,22 @@ fn a_peer_that_is_gone_before_the_first_message_is_unreachable() {
 }
 
 #[test]
+fn an_inject_to_a_peer_that_is_gone_fails_and_the_peer_stays_failed() {
+    on_each_transport(|| {
+        let ((node, peer), other) = (Setup::default().pair(), Setup::default().node());
+        let mut index = node.insert(&other.name());
+        drop(peer);
+        assert_eq!(node.inject(b"x", 1), 0);
+        assert_eq!(node.failure(&node).err, FI_EHOSTUNREACH);
+
+        // A new endpoint would dial again, and so not fail within the call.
+        assert_eq!(invoke!(node.vector, ops => remove(&raw mut index, 1usize, 0u64) as i32), 0);
+        assert_eq!(node.try_inject(b"x", 1), 0);
+        assert_eq!(node.failure(&node).err, FI_EHOSTUNREACH);
+    });
+}
+
+#[test]
 fn closing_delivers_what_was_injected_and_ends_what_waits_for_it() {
     on_each_transport(|| {
         let ((sender, receiver), mut buffers, long) = (Setup::default().pair(), [[0]; 2], pattern(8 << 20));

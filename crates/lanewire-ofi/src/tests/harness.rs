@@ -184,7 +184,18 @@ impl Node {
         assert_eq!(invoke!(self.endpoint, tagged => send(start, len, NULL, 0u64, tag, context(number))), 0);
     }
 
+    /// Tries again until the peer has been reached, or found unreachable.
     pub fn inject(&self, bytes: &[u8], tag: u64) -> isize {
+        let start = Instant::now();
+        loop {
+            match self.try_inject(bytes, tag) {
+                code if code == error(FI_EAGAIN) && start.elapsed() < PATIENCE => {}
+                code => return code,
+            }
+        }
+    }
+
+    pub fn try_inject(&self, bytes: &[u8], tag: u64) -> isize {
         invoke!(self.endpoint, tagged => inject(bytes.as_ptr(), bytes.len(), 0u64, tag))
     }
 

@@ -231,6 +231,7 @@ fn each_format_writes_entries_of_its_own_size() {
         [(FI_CQ_FORMAT_CONTEXT, 1), (FI_CQ_FORMAT_MSG, 3), (FI_CQ_FORMAT_DATA, 5), (FI_CQ_FORMAT_TAGGED, 6)]
     {
         let (sender, _receiver) = Setup { format, ..Setup::default() }.pair();
+        assert_eq!(sender.inject(b"it connects", 1), 0);
         // Far more than the queue was opened for.
         (1..=100).for_each(|number| assert_eq!(sender.send_with(&[run(b"x")], 1, FI_INJECT, number), 0));
         let mut buffer = vec![u64::MAX; 100 * words + 1];

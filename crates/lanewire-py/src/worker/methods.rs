@@ -39,7 +39,9 @@ methods! {
             &self.context
         }
 
-        /// The endpoint for the worker at an address. It connects on first use, and sends queue until then.
+        /// The endpoint for the worker at an address. It connects on first use, and no send completes before that.
+        ///
+        /// An endpoint that has failed stays failed. This then gives a new one.
         fn connect(&self, address: &Bound<'_, PyAny>) -> Result<Endpoint> {
             let read = Address::read(address)?;
             self.with(address.py(), |worker| worker.connect(&read)).map(Endpoint)
@@ -185,7 +187,7 @@ methods! {
 
         /// Sets the function that gets each `Message` for this handler, from 0 to 65535.
         ///
-        /// Handlers run one at a time and in order, inside calls that wait or in the event loop. One that raises
+        /// Handlers run one at a time, each sender's in order, inside calls that wait or in the event loop. One that raises
         /// fails its call, and the exception goes on from there. An `async def` becomes a task for each message.
         fn on_message(&self, handler: u16, function: &Bound<'_, PyAny>) -> Result<()> {
             self.set_callback(Callback::Message(handler), function)

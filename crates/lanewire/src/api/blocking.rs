@@ -8,6 +8,7 @@ use crate::{
     error::{Error, Result},
     memory::{Element, Payload, Source, Span, bytes_of, bytes_of_mut},
     message::{Endpoint, Envelope, Filter, Flow, Level, Pattern, Status},
+    os,
     protocol::{Engine, OpId, Sink},
 };
 
@@ -21,6 +22,7 @@ impl Turn<'_> {
 
     #[inline(never)]
     fn recv_slowly(&mut self, filter: &Filter, bytes: &mut [u8]) -> Result<()> {
+        self.take_owed_turn();
         if let Some(status) = self.engine.receive_now::<false>(&filter.pattern, bytes, 0) {
             self.side.status = status;
             return Ok(());
@@ -56,8 +58,13 @@ impl Turn<'_> {
         filter: &Filter,
         look: impl Fn(&mut Engine, &Pattern) -> Result<Option<T>>,
     ) -> Result<Option<T>> {
-        for _ in 0..1024 {
+        /// Beside busy handlers, each turn takes a whole time slice.
+        const LONGEST_LOOK: Duration = Duration::from_millis(5);
+        self.take_owed_turn();
+        let mut start = None;
+        for turns in 0..1024 {
             match look(&mut self.engine, &filter.pattern)? {
+                None if turns != 0 && os::now() > *start.get_or_insert_with(os::now) + LONGEST_LOOK => break,
                 None if self.progress() => {}
                 found => return Ok(found),
             }
@@ -70,7 +77,8 @@ impl Worker {
     /// Sends a tagged message, and returns when `data` may be changed again.
     ///
     /// A message up to the eager limit does not wait for its receive, as long as the queue of copies has room
-    /// (`LANEWIRE_SEND_QUEUE`). A longer one does.
+    /// (`LANEWIRE_SEND_QUEUE`). A longer one does. The first send to a peer waits until that has been reached, and
+    /// fails if it cannot be.
     ///
     /// ```
     /// # use lanewire::{Envelope, Filter};

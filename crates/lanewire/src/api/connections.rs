@@ -37,16 +37,22 @@ pub fn resolve(host_and_port: &str) -> Result<Vec<SocketAddr>> {
 }
 
 impl Worker {
-    /// The endpoint for the worker at an address. It connects on first use, and sends queue until then.
+    /// The endpoint for the worker at an address. It connects on first use, and no send completes before that.
     ///
-    /// The same worker always gives the same endpoint, whichever side connected first. One that has ended
-    /// starts afresh.
+    /// The same worker gives the same endpoint, whichever side connected first, also after a disconnect. But an endpoint
+    /// that has failed stays failed, as does one whose peer closed without taking a completed send. This then gives a new one.
+    /// Only the first call for a peer gives its failed endpoint, and only if messages from that still wait.
     pub fn connect(&mut self, address: &Address) -> Result<Endpoint> {
         self.connect_rank(address, None)
     }
 
     pub(crate) fn connect_rank(&mut self, address: &Address, rank: Option<u32>) -> Result<Endpoint> {
         Ok(self.enter()?.engine.connect(address, rank))
+    }
+
+    /// The [`worker_id`](Address::worker_id) of an endpoint's peer, as that has stated it.
+    pub fn worker_id_of(&mut self, endpoint: Endpoint) -> Option<u64> {
+        self.enter().ok()?.engine.worker_id_of(endpoint)
     }
 
     pub(crate) fn rank_at(&mut self, endpoint: Endpoint) -> Option<u32> {
@@ -81,10 +87,15 @@ impl Worker {
         Ok(endpoint)
     }
 
-    /// As [`dial`](Self::dial), but waits only for the name to be resolved. Sends queue until wireup ends.
+    /// As [`dial`](Self::dial), but waits only for the name to be resolved. No send completes before wireup has ended.
     pub fn dial_lazily(&mut self, host_and_port: &str) -> Result<Endpoint> {
         let addresses = resolve(host_and_port)?;
         self.enter()?.engine.dial(host_and_port.trim(), addresses)
+    }
+
+    /// Starts to connect an endpoint if it has not begun, and says whether wireup has ended. It never waits.
+    pub fn is_connected(&mut self, endpoint: Endpoint) -> Result<bool> {
+        self.enter()?.engine.is_connected(endpoint)
     }
 
     /// Connects an endpoint now, and waits until wireup has ended.

@@ -75,8 +75,8 @@ impl Worker {
         let (mut turn, wake) = (enter(&mut self.key, &mut self.side)?, &self.waker.0);
         let seen = turn.side.seen;
         turn.progress();
-        let has_happened =
-            turn.wait_until(timeout, |engine, _| (engine.activity != seen || wake.take()).then_some(()));
+        let has_happened = turn
+            .take_turns_until(timeout, |engine, _| (engine.activity != seen || wake.take()).then_some(()));
         turn.side.seen = turn.engine.activity;
         Ok(has_happened.is_some())
     }

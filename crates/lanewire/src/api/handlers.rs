@@ -7,6 +7,7 @@ use std::{
     fmt, mem,
     panic::{AssertUnwindSafe, catch_unwind},
     slice,
+    sync::Arc,
 };
 
 use super::{
@@ -19,9 +20,10 @@ use super::{
 };
 use crate::{
     error::{Error, Result},
+    handover::{DUE, Gate},
     memory::{Element, Held, Payload, Source, Span, bytes_of},
     message::{Endpoint, Envelope, Flow},
-    protocol::{Delivery, Engine, Host, Keeper, LaneChange, Notice, Parcel},
+    protocol::{Delivery, Engine, Host, Keeper, LaneChange, Notice, Parcel, Permit},
     wire::frame::{Header, Invocation, Kind, Reason},
 };
 
@@ -33,6 +35,8 @@ type Callback<T> = Option<Box<T>>;
 pub struct Handlers {
     worker: u64,
     is_closing: bool,
+    /// The worker's, for its signals. It is set with the first handler.
+    gate: Option<Arc<Gate<Engine>>>,
     /// By handler id.
     table: Vec<(Option<Run>, Option<Choose>)>,
     /// Where a payload is copied from a lane, since memory that a peer can write is never lent.
@@ -99,6 +103,11 @@ impl Handlers {
 }
 
 impl Host for Handlers {
+    #[inline(always)]
+    fn is_interrupted(&self) -> bool {
+        self.gate.as_ref().is_some_and(|gate| gate.is_signalled(DUE))
+    }
+
     #[inline(always)]
     fn run(&mut self, engine: &mut Engine, Delivery { source, invocation, parcel }: Delivery<'_>) -> bool {
         let Some((Some(handler), _)) = self.table.get_mut(invocation.handler as usize) else {
@@ -284,6 +293,13 @@ impl ActiveMessage<'_> {
         Ok(ReplyToken { worker: self.worker, caller: self.source, call: self.take_call()? })
     }
 
+    /// Keeps this message counting against its sender, for a handler that passes it on to a task or a
+    /// [`MessageQueue`](super::MessageQueue). `overhead` is the memory that this takes beside the payload.
+    pub fn permit(&self, overhead: usize) -> Permit {
+        let bytes = self.payload().len().saturating_add(overhead.min(u32::MAX as usize));
+        self.engine.borrow_mut().permit(self.source, bytes, self.invocation.call.is_some())
+    }
+
     /// As [`Worker::try_send`].
     pub fn try_send<T: Element>(
         &self,
@@ -311,7 +327,7 @@ impl fmt::Debug for ActiveMessage<'_> {
         let mut fields = out.debug_struct("ActiveMessage");
         fields
             .field("source", &self.source)
-            .field("args", &self.args())
+            .field("args", &crate::error::Redacted(self.args()))
             .field("len", &self.payload().len())
             .finish()
     }
@@ -435,6 +451,9 @@ impl Worker {
     /// a handler panics, the panic continues from that call and the worker stays usable.
     pub fn on_message(&mut self, id: u16, handler: impl FnMut(ActiveMessage<'_>) + Send + 'static) {
         self.side.handlers.entry(id).0 = Some(Box::new(handler));
+        if self.side.handlers.gate.replace(self.key.gate().clone()).is_none() {
+            self.enter().into_iter().for_each(|mut turn| turn.engine.expect_handlers());
+        }
     }
 
     /// Sets the function that sees a large payload's length before it is sent, and chooses where it goes.

@@ -251,6 +251,8 @@ impl Raw<'_> {
         let mut turn = self.0.enter()?;
         if turn.engine.finished.is_empty() {
             turn.progress();
+        } else {
+            turn.take_owed_turn();
         }
         Ok(turn.engine.take_finished().map(|(token, result)| Completion { token, result }))
     }

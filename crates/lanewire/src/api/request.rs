@@ -246,6 +246,7 @@ impl Worker {
     fn wait_pending<B: Send + 'static>(&mut self, mut pending: Pending<B>) -> (Result<Status>, B) {
         let op = pending.op;
         let result = self.enter().and_then(|mut turn| {
+            turn.take_owed_turn();
             if !turn.engine.is_done(op) {
                 turn.wait_apart(op);
             }

@@ -17,6 +17,8 @@ use crate::{
 
 /// The clock is read once in this many turns.
 const TURNS_PER_LOOK: u32 = 32;
+/// A wait that stays busy polls the sockets at least once in this many turns, which also wakes peers that it waits for.
+const BUSY_TURNS_PER_POLL: u32 = 256;
 /// Between two idle turns, the rings are looked at this often.
 const LINGER: u32 = 8;
 /// A wait this long is no quick answer from another core, so others may want this one.
@@ -49,9 +51,17 @@ pub fn enter<'a>(key: &'a mut Key<Engine>, side: &'a mut Side) -> Result<Turn<'a
     let Some((engine, signals)) = key.enter() else { return Err(Error::forked()) };
     let mut turn = Turn { engine, side };
     if signals != 0 {
-        handle_signals(&mut turn.engine, turn.side, signals);
+        enter_with_signals(&mut turn.engine, turn.side, signals)?;
     }
     Ok(turn)
+}
+
+#[cold]
+#[inline(never)]
+fn enter_with_signals(engine: &mut Engine, side: &mut Side, signals: u32) -> Result<()> {
+    engine.poison_error().map_or(Ok(()), Err)?;
+    handle_signals(engine, side, signals);
+    Ok(())
 }
 
 #[cold]
@@ -69,7 +79,19 @@ fn handle_signals(engine: &mut Engine, side: &mut Side, signals: u32) {
 impl Drop for Turn<'_> {
     #[cfg_attr(not(debug_assertions), inline(always))]
     fn drop(&mut self) {
-        self.engine.leave();
+        if self.engine.needs_review() {
+            leave_slowly(&mut self.engine, self.side);
+        }
+    }
+}
+
+#[cold]
+#[inline(never)]
+fn leave_slowly(engine: &mut Engine, side: &Side) {
+    engine.review_debts();
+    // Only a call that finds a signal looks for the poison.
+    if engine.poison_error().is_some() {
+        side.shared.gate.signal(DUE);
     }
 }
 
@@ -98,6 +120,36 @@ impl Turn<'_> {
         has_moved
     }
 
+    /// For the start of a wait. A program whose waits all end at once would otherwise never run its handlers.
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    pub fn take_owed_turn(&mut self) {
+        if self.engine.owes_turn() {
+            self.take_extra_turn();
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn take_extra_turn(&mut self) {
+        self.engine.begin_owed_turn();
+        // A shared worker has a driver for this.
+        if self.side.handlers.litter.is_none() {
+            self.progress();
+        }
+    }
+
+    /// Between two busy turns. The next one polls the sockets if anything is due there.
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    fn stay_responsive(&mut self, turns: u32) {
+        let signals = self.engine.take_signals();
+        if signals & MAIL != 0 {
+            handle_signals(&mut self.engine, self.side, MAIL);
+        }
+        if signals != 0 || turns.is_multiple_of(BUSY_TURNS_PER_POLL) {
+            self.engine.expect_events();
+        }
+    }
+
     /// A turn for a caller that is likely to loop. Looking again at once would slow the peer that is writing.
     #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn poll(&mut self) -> bool {
@@ -116,6 +168,17 @@ impl Turn<'_> {
     /// Makes progress until `check` gives a value, or gives `None` at the deadline.
     #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn wait_until<T>(
+        &mut self,
+        timeout: Option<Duration>,
+        check: impl FnMut(&mut Engine, Cue) -> Option<T>,
+    ) -> Option<T> {
+        self.take_owed_turn();
+        self.take_turns_until(timeout, check)
+    }
+
+    /// As [`wait_until`](Self::wait_until), for a caller that has just taken a turn.
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    pub fn take_turns_until<T>(
         &mut self,
         timeout: Option<Duration>,
         mut check: impl FnMut(&mut Engine, Cue) -> Option<T>,
@@ -146,7 +209,9 @@ impl Turn<'_> {
                 self.progress();
                 return check(&mut self.engine, Cue::News);
             }
-            if cue == Cue::Bedtime {
+            if has_moved {
+                self.stay_responsive(turns);
+            } else if cue == Cue::Bedtime {
                 self.sleep(deadline);
                 if let Some(value) = check(&mut self.engine, Cue::News) {
                     return Some(value);
@@ -241,7 +306,8 @@ impl Turn<'_> {
     #[cfg_attr(not(debug_assertions), inline(always))]
     #[allow(unsafe_code)]
     pub fn run_task(&mut self, task: &mut impl Task, timeout: Option<Duration>) -> Result<()> {
-        if let Some(result) = task.advance(&mut self.engine, true) {
+        self.take_owed_turn();
+        if let Some(result) = self.engine.guarded(|engine| task.advance(engine, true)) {
             return result.map(drop);
         }
         // SAFETY: the operation ends before the borrow does.
@@ -255,3 +321,6 @@ impl Turn<'_> {
         self.engine.collect(op)
     }
 }
+
+#[cfg(all(test, not(loom)))]
+mod tests;

@@ -184,13 +184,16 @@ impl Worker {
 
     fn stop_engine(&mut self) {
         let (id, prints_stats) = (self.side.id, self.context.site.config.stats);
-        let Ok(mut turn) = self.enter() else {
+        let stats = match self.enter().map(|mut turn| {
+            turn.engine.shut();
+            prints_stats.then(|| turn.engine.stats())
+        }) {
+            Ok(stats) => stats,
             // A forked child's copy may have been made in the middle of a change, so it is never dropped.
-            return mem::forget(self.side.shared.clone());
+            Err(error) if error.kind() == ErrorKind::Forked => return mem::forget(self.side.shared.clone()),
+            // A panic has stopped it already.
+            Err(_) => None,
         };
-        turn.engine.shut();
-        let stats = prints_stats.then(|| turn.engine.stats());
-        drop(turn);
         self.context.service.release(id);
         fork::withdraw(id);
         stats.inspect(|stats| print_stats(id, stats));

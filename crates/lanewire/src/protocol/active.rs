@@ -18,12 +18,16 @@ use crate::{
 
 /// A longer payload is announced, so that its handler can choose a buffer or refuse it.
 pub const LARGE: usize = 64 << 10;
-const LETTERS_PER_TURN: usize = 256;
+/// The room that an empty inbox keeps.
+const KEPT_LETTERS: usize = 1024;
 
 /// The user's handlers.
 pub trait Host {
     /// False for a caller that may not run them.
     const RUNS: bool = true;
+
+    /// Whether something else is due, such as a deadline, so that the turn should run no more of them.
+    fn is_interrupted(&self) -> bool;
 
     /// False if there is no such handler.
     fn run(&mut self, engine: &mut Engine, delivery: Delivery<'_>) -> bool;
@@ -42,6 +46,10 @@ pub struct Absent;
 
 impl Host for Absent {
     const RUNS: bool = false;
+
+    fn is_interrupted(&self) -> bool {
+        true
+    }
 
     fn run(&mut self, _: &mut Engine, _: Delivery<'_>) -> bool {
         false
@@ -81,7 +89,8 @@ impl Engine {
         host: &mut H,
     ) -> bool {
         let peer = &self.peers[source.slot()];
-        let is_next = H::RUNS && peer.inbox.len() | peer.outbound.copied_replies == 0;
+        let ahead = peer.inbox.len() | peer.outbound.replies | self.schedule.inboxes.len();
+        let is_next = H::RUNS && ahead == 0 && !peer.listed.paused && !host.is_interrupted();
         if is_next {
             self.run(source, invocation, Parcel::InLane(payload), host);
         }
@@ -126,7 +135,9 @@ impl Engine {
 
     fn post_letter(&mut self, slot: usize, letter: Letter) {
         self.peers[slot].inbox.push_back(letter);
-        self.schedule_inbox(slot);
+        if !self.peers[slot].listed.paused {
+            self.schedule_inbox(slot);
+        }
     }
 
     #[inline(always)]
@@ -134,6 +145,7 @@ impl Engine {
         if !host.run(self, Delivery { source, invocation, parcel }) {
             self.lack_handler(source.slot(), invocation);
         }
+        self.limit_turn();
     }
 
     #[cold]
@@ -170,70 +182,78 @@ impl Engine {
         self.schedule_inbox(slot);
     }
 
+    /// Peers take turns, with one message each, until none has any or something else is due.
     #[inline(never)]
     pub(super) fn run_inboxes(&mut self, host: &mut impl Host) {
-        let mut at = 0;
-        while let Some(&slot) = self.schedule.inboxes.get(at) {
-            if self.run_inbox(slot, host) {
-                at += 1;
-            } else {
+        self.review_permits();
+        while let Some(slot) = self.schedule.inboxes.pop_front() {
+            if !self.run_next(slot, host) {
                 self.peers[slot].listed.inbox = false;
-                self.schedule.inboxes.swap_remove(at);
+                continue;
+            }
+            self.schedule.inboxes.push_back(slot);
+            if host.is_interrupted() {
+                break;
             }
         }
     }
 
-    /// True if the inbox must be looked at again without any news from the peer.
-    fn run_inbox(&mut self, slot: usize, host: &mut impl Host) -> bool {
-        let source = self.peers[slot].endpoint;
-        for _ in 0..LETTERS_PER_TURN {
-            let peer = &mut self.peers[slot];
-            match peer.inbox.front() {
-                None => return false,
-                // Replies cannot be refused, so a peer that does not read them gets no more calls run.
-                Some(Letter::Active { .. })
-                    if peer.outbound.copied_replies > self.site.config.send_queue.0 =>
-                {
-                    return true;
-                }
-                Some(&Letter::Active { body: Body::Transfer(id), invocation, len, .. }) => {
-                    if peer.incoming.get(&id).is_none_or(|incoming| incoming.is_flowing) {
-                        return false;
-                    }
+    /// False if nothing could be done. Whatever changes that schedules the inbox again.
+    fn run_next(&mut self, slot: usize, host: &mut impl Host) -> bool {
+        let peer = &self.peers[slot];
+        let source = peer.endpoint;
+        match peer.inbox.front() {
+            None => return false,
+            Some(Letter::Active { .. }) if peer.listed.paused || !self.may_run_handlers(slot) => {
+                self.pause_handlers(slot);
+                return false;
+            }
+            Some(&Letter::Active { body: Body::Transfer(id), invocation, len, .. }) => {
+                let needs_place = peer.incoming.get(&id).is_some_and(|incoming| !incoming.is_flowing);
+                if needs_place {
                     self.place(slot, id, &invocation, len, host);
-                    continue;
                 }
-                Some(&Letter::Reply(call))
-                    if self.ops.get(call).is_some_and(|op| op.phase == Phase::Calling) =>
-                {
-                    return false;
-                }
-                Some(_) => {}
+                return needs_place;
             }
-            self.activity += 1;
-            peer.letters_taken += 1;
-            match peer.inbox.pop_front() {
-                Some(Letter::Active { invocation, len, body, is_charged, keeper }) => {
-                    self.refund(len, is_charged);
-                    match (body, keeper) {
-                        (Body::Held(_), Some(keeper)) => {
-                            self.run(source, &invocation, Parcel::Placed(keeper, len), host)
-                        }
-                        (Body::Held(bytes), None) => self.run(source, &invocation, Parcel::Held(bytes), host),
-                        (_, keeper) => {
-                            keeper.into_iter().for_each(|keeper| self.notify(Notice::Litter(keeper)))
-                        }
+            Some(&Letter::Reply(call)) if self.ops.get(call).is_some_and(|op| op.phase == Phase::Calling) => {
+                return false;
+            }
+            Some(_) => {}
+        }
+        self.activity += 1;
+        let peer = &mut self.peers[slot];
+        peer.letters_taken += 1;
+        let letter = peer.inbox.pop_front();
+        if peer.inbox.is_empty() {
+            peer.inbox.shrink_to(KEPT_LETTERS);
+        }
+        match letter {
+            Some(Letter::Active { invocation, len, body, is_charged, keeper }) => {
+                self.refund(len, is_charged);
+                match (body, keeper) {
+                    (Body::Held(_), Some(keeper)) => {
+                        self.run(source, &invocation, Parcel::Placed(keeper, len), host)
                     }
+                    (Body::Held(bytes), None) => self.run(source, &invocation, Parcel::Held(bytes), host),
+                    (_, keeper) => keeper.into_iter().for_each(|keeper| self.notify(Notice::Litter(keeper))),
                 }
-                Some(Letter::Reply(call))
-                    if self.ops.get(call).is_some_and(|op| op.phase == Phase::Answered) =>
-                {
-                    self.complete(call.index());
-                }
-                _ => {}
             }
+            Some(Letter::Reply(call)) if self.ops.get(call).is_some_and(|op| op.phase == Phase::Answered) => {
+                self.complete(call.index());
+            }
+            _ => {}
         }
         true
+    }
+
+    /// Makes a call end only after the handlers of the peer's earlier messages, unless those are paused.
+    fn queue_reply(&mut self, slot: usize, call: OpId) {
+        let peer = &mut self.peers[slot];
+        if !peer.listed.paused {
+            peer.inbox.push_back(Letter::Reply(call));
+            peer.queued_replies += 1;
+            self.ops[call.index()].order = 1;
+        }
     }
 
     fn place(&mut self, slot: usize, id: u64, invocation: &Invocation, len: usize, host: &mut impl Host) {
@@ -277,7 +297,7 @@ impl Engine {
             self.ops.open(Phase::Calling, Status { channel: handler, ..Status::of(to, source.len()) });
         let header = Header::new(Kind::Call, handler, Some(op.0), args);
         if !self.send_now(to, Kind::Call, handler, header.words(), Source::whole(&source)) {
-            self.enqueue(op, header, source, Level::Local);
+            self.guarded(|engine| engine.enqueue(op, header, source, Level::Local));
         }
         self.set_timeout(op, timeout);
         op
@@ -298,6 +318,7 @@ impl Engine {
             .filter(|op| op.phase == Phase::Calling && op.status.source == source && op.arrival == 0);
         let (is_awaited, handler, transfer) = op.map_or((false, 0, 0), |op| {
             (op.extra().args, op.status.len, op.arrival) = (outcome.unwrap_or_default(), len, 1);
+            op.order = 0;
             (true, op.status.channel, std::mem::take(&mut op.transfer))
         });
         if transfer != 0 {
@@ -316,7 +337,7 @@ impl Engine {
                 self.expect(slot, id, len, Mode::Pushed, Owner::Nobody, false)?;
                 if let (Some(landing), Some(incoming)) = (landing, self.peers[slot].incoming.get_mut(&id)) {
                     (incoming.landing, incoming.owner) = (landing, Owner::Reply(call));
-                    self.peers[slot].inbox.push_back(Letter::Reply(call));
+                    self.queue_reply(slot, call);
                     return Ok(());
                 }
                 Err(too_long().with_peer(source))
@@ -330,7 +351,7 @@ impl Engine {
         };
         if is_awaited {
             if !self.peers[slot].inbox.is_empty() {
-                self.peers[slot].inbox.push_back(Letter::Reply(call));
+                self.queue_reply(slot, call);
             }
             self.settle_reply(slot, call, result);
         }
@@ -338,8 +359,7 @@ impl Engine {
     }
 
     pub(super) fn settle_reply(&mut self, slot: usize, call: OpId, result: Result<Held>) {
-        let is_first = self.peers[slot].inbox.is_empty();
-        if !is_first {
+        if !self.peers[slot].inbox.is_empty() {
             self.schedule_inbox(slot);
         }
         let Some(op) = self.ops.get(call).filter(|op| op.phase == Phase::Calling) else { return };
@@ -348,7 +368,7 @@ impl Engine {
             Ok(bytes) => op.extra().payload = bytes,
             Err(error) => op.extra().error = Some(error),
         }
-        if is_first {
+        if op.order == 0 || self.peers[slot].listed.paused {
             self.complete(call.index());
         }
     }

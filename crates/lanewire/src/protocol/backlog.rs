@@ -5,7 +5,7 @@
 use std::{collections::VecDeque, mem};
 
 use super::outgoing::{Outgoing, Stage};
-use crate::{memory::Span, message::Level};
+use crate::{memory::Span, message::Level, wire::frame::Kind};
 
 #[derive(Default)]
 pub struct Backlog {
@@ -25,6 +25,15 @@ impl Backlog {
 
     pub fn iter(&self) -> impl Iterator<Item = &Outgoing> {
         self.messages.iter().filter(|message| !is_gap(message))
+    }
+
+    /// The messages that came after the one with this id, the newest first.
+    pub fn newer_than(&self, id: u64) -> impl Iterator<Item = &Outgoing> {
+        self.messages
+            .iter()
+            .rev()
+            .take_while(move |message| message.id > id)
+            .filter(|message| !is_gap(message))
     }
 
     #[inline]
@@ -63,6 +72,10 @@ impl Backlog {
             self.messages.binary_search_by_key(&id, |message| message.id).ok()?
         };
         Some(&mut self.messages[at]).filter(|message| !is_gap(message))
+    }
+
+    pub fn find_reply(&mut self, id: u64) -> Option<&mut Outgoing> {
+        self.find(id).filter(|message| message.header.kind == Kind::Reply)
     }
 
     pub fn remove(&mut self, id: u64) -> Option<Outgoing> {

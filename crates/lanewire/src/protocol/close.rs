@@ -8,7 +8,8 @@ use super::{
     intake::{Catch, Tap},
     one_sided::{Reach, Service},
     ops::Phase,
-    peer::{Farewell, Route, State},
+    outgoing::Outgoing,
+    peer::{Farewell, Peer, Route, State},
     rails::Rails,
 };
 use crate::{
@@ -45,6 +46,17 @@ impl From<Malformed> for Trouble {
     }
 }
 
+impl Peer {
+    /// Whether a send had completed that the peer did not read before it said goodbye.
+    fn has_unread_sends(&self) -> bool {
+        self.outbound.copied != 0
+            || match &self.outlet {
+                Outlet::Stream(writer) => writer.outbox.is_in_doubt(),
+                ring => self.session.taken < self.outbound.end_of_messages(ring.position()),
+            }
+    }
+}
+
 impl Engine {
     #[cold]
     pub(super) fn report(&mut self, slot: usize, trouble: Trouble) {
@@ -69,6 +81,8 @@ impl Engine {
         let error = match trouble {
             Trouble::Goodbye => {
                 let is_answer = peer.session.farewell == Farewell::Said;
+                peer.session.has_dropped_sends |=
+                    peer.session.farewell == Farewell::NotYet && peer.has_unread_sends();
                 // The answer goes both ways, as the connections may be gone and packets may be lost.
                 if !is_answer && matches!(peer.outlet, Outlet::Stream(_)) {
                     peer.write(Kind::Goodbye, Mode::Whole, 0, &[], Source::of(&[]));
@@ -117,6 +131,10 @@ impl Engine {
 
     /// Ends a session at once. Every operation that depends on it fails with `error`.
     pub(super) fn end(&mut self, slot: usize, error: Error) {
+        self.guarded(|engine| engine.end_session(slot, error));
+    }
+
+    fn end_session(&mut self, slot: usize, error: Error) {
         self.switchboard.stop_dialling(slot);
         let endpoint = self.peers[slot].endpoint;
         self.schedule.troubles.retain(|(of, _)| *of != endpoint);
@@ -130,8 +148,13 @@ impl Engine {
         let suspects = if matches!(session.state, State::Idle) { 0..0 } else { self.ops.indexes() };
         let outbound = mem::take(&mut peer.outbound);
         peer.outbound.last_id = outbound.last_id;
-        session.fell_short =
-            outbound.copied != 0 || is_in_arrears || (is_expected && error.kind() == ErrorKind::TimedOut);
+        // Nobody else would tell that a send whose request was dropped never found its peer.
+        let is_disowned = |message: &Outgoing| message.op.is_some_and(|op| self.ops[op].is_disowned());
+        let is_unreported = session.epoch == 0 && outbound.queue.iter().any(is_disowned);
+        session.fell_short = outbound.copied != 0
+            || is_in_arrears
+            || is_unreported
+            || (is_expected && error.kind() == ErrorKind::TimedOut);
         (session.state, session.epoch, session.first_grant) = (State::Ended(error.clone()), 0, None);
         (peer.clear_below, peer.wallet) = (0, Wallet::default());
         peer.service = Service::default();
@@ -153,6 +176,8 @@ impl Engine {
             self.give_up(slot, id);
         }
         self.peers[slot].incoming.shrink_to_fit();
+        self.forget_announcements(slot);
+        self.review_replies(slot);
         for index in suspects {
             let op = &self.ops[index];
             if op.status.source == endpoint
@@ -204,12 +229,12 @@ impl Engine {
     }
 
     /// Only its latest departure counts for a peer that comes and goes.
-    fn remember_departure(&mut self, endpoint: Endpoint) {
+    pub(super) fn remember_departure(&mut self, endpoint: Endpoint) {
         self.departed.retain(|&other| other != endpoint);
         self.departed.push_back(endpoint);
     }
 
-    fn forget_departed(&mut self) {
+    pub(super) fn forget_departed(&mut self) {
         for _ in REMEMBERED..self.departed.len() {
             let Some(endpoint) = self.departed.pop_front() else { return };
             let Ok(slot) = self.slot_of(endpoint) else { continue };
@@ -218,8 +243,9 @@ impl Engine {
                 continue;
             }
             // Its messages must keep their source, which `connect` may yet be asked for.
-            let by_address = matches!(peer.session.route, Route::Address(_));
+            let by_address = self.by_worker.get(&peer.session.worker) == Some(&slot);
             if peer.listed.inbox
+                || peer.listed.paused
                 || !peer.inbox.is_empty()
                 || (by_address && self.unmatched.sent_by(endpoint).next().is_some())
             {
@@ -247,7 +273,7 @@ impl Engine {
             return self.end(slot, error);
         }
         for id in peer.incoming.keys().copied().collect::<BTreeSet<_>>() {
-            self.decline(slot, id, Reason::Closing);
+            self.guarded(|engine| engine.decline(slot, id, Reason::Closing));
         }
         self.schedule_pump(slot);
     }

@@ -3,16 +3,23 @@
 //! A receiver promises parts of its budget to senders, and renews a promise as it is spent. A sender that runs
 //! short says so and waits. It gets either more, with a larger window from then on, or nothing; it then
 //! announces its messages and keeps their payloads until credit comes again.
+//!
+//! Large windows come only out of the first three quarters of the budget, so that senders which are stopped cannot
+//! starve a new one. `recall` takes credit back from those that are idle.
 
-use super::Engine;
+use super::{Engine, recall::Recall};
 use crate::wire::{Malformed, frame::Kind};
 
 /// What a waiting message costs beside its payload.
 const OVERHEAD: usize = 160;
-const FIRST_WINDOW: usize = 32 << 10;
+pub const FIRST_WINDOW: usize = 32 << 10;
 /// A window grows to this by use alone, as each renewal costs the network a packet.
 const STEADY_WINDOW: usize = 1 << 20;
 const MAX_WINDOW: usize = 8 << 20;
+/// The largest window that the last quarter of the budget is used for.
+const SMALL_WINDOW: usize = 128 << 10;
+/// A sender with more active messages than this waiting for their handlers gets nothing of that quarter.
+pub const LONG_INBOX: usize = 64;
 
 #[inline(always)]
 pub fn cost(len: usize) -> usize {
@@ -42,11 +49,18 @@ pub struct Grant {
     window: usize,
     /// What the sender asked for in vain, or 0.
     denied: usize,
-    /// Whether the sender waits for an answer to its hunger, and must be woken for it.
-    pub is_awaited: bool,
+    pub recall: Recall,
 }
 
 impl Grant {
+    /// Takes back credit that the sender has returned, and gives how much that was.
+    pub fn take_back(&mut self, amount: usize) -> usize {
+        let amount = amount.min(self.left);
+        self.left -= amount;
+        self.window = self.window.min(self.left);
+        amount
+    }
+
     /// False if the sender has spent more than it had.
     #[inline(always)]
     pub fn spend(&mut self, len: usize) -> bool {
@@ -87,6 +101,7 @@ pub const OVERDRAWN: Malformed = Malformed("it sent more than it had credit for"
 impl Engine {
     /// The credit that a session starts with. It is small, as most peers of a large job stay quiet.
     pub(super) fn first_grant(&mut self, slot: usize) -> u64 {
+        self.watch_credit();
         let peer = &mut self.peers[slot];
         *peer.session.first_grant.get_or_insert_with(|| {
             let left = FIRST_WINDOW.min(self.pool / 64);
@@ -124,47 +139,74 @@ impl Engine {
         }
     }
 
+    /// The part of the pool that this sender may be promised.
+    pub(super) fn pool_for(&self, slot: usize) -> usize {
+        let is_ahead = self.peers[slot].inbox.len() > LONG_INBOX;
+        self.pool.saturating_sub(if is_ahead { self.reserve() } else { 0 })
+    }
+
+    fn reserve(&self) -> usize {
+        self.site.config.unmatched_budget.0 / 4
+    }
+
     /// Books more credit, of which the sender must then be told.
     pub(super) fn renewal(&mut self, slot: usize) -> Option<u64> {
+        let (pool, reserve) = (self.pool_for(slot), self.reserve());
         let grant = &mut self.peers[slot].grant;
-        // Promises are never taken back, so half of the budget is left for those who run short.
-        if self.pool > self.site.config.unmatched_budget.0 / 2 {
-            grant.window = grant.window.max(STEADY_WINDOW.min(2 * grant.window).min(self.pool / 64));
+        // Half of the budget is left for those who run short.
+        if self.pool > 2 * reserve {
+            grant.window = grant.window.max(STEADY_WINDOW.min(2 * grant.window).min(pool / 64));
+        } else if self.pool < reserve {
+            grant.window = grant.window.min(SMALL_WINDOW);
         }
-        // Crumbs would cost a frame for every few messages.
-        if self.pool >= grant.window / 4 { self.top_up(slot) } else { None }
+        // Tiny amounts would cost a frame for every few messages.
+        if pool >= grant.window / 4 { self.top_up(slot) } else { None }
     }
 
     fn top_up(&mut self, slot: usize) -> Option<u64> {
+        let pool = self.pool_for(slot);
         let grant = &mut self.peers[slot].grant;
-        let amount = grant.window.saturating_sub(grant.left).min(self.pool);
-        (amount != 0).then(|| {
-            (grant.left, grant.denied, self.pool) = (grant.left + amount, 0, self.pool - amount);
-            amount as u64
-        })
+        let amount = grant.window.saturating_sub(grant.left).min(pool);
+        (amount != 0).then_some(())?;
+        (grant.left, grant.denied, self.pool) = (grant.left + amount, 0, self.pool - amount);
+        grant.recall.note_grant();
+        self.watch_credit();
+        Some(amount as u64)
     }
 
     /// For a sender that announces a message. One that was denied does not ask again by itself.
     pub(super) fn review_grant(&mut self, slot: usize) {
         let grant = &self.peers[slot].grant;
-        if grant.denied != 0 && self.pool >= grant.denied {
-            self.on_hunger(slot, grant.denied as u64);
+        if grant.denied != 0 && self.pool_for(slot) >= grant.denied {
+            self.answer_hunger(slot, grant.denied);
         } else if grant.is_low() {
             self.renew_grant(slot);
         }
     }
 
     pub(super) fn on_hunger(&mut self, slot: usize, needed: u64) {
-        self.schedule_pump(slot);
-        let (grant, needed) = (&mut self.peers[slot].grant, needed.min(isize::MAX as u64) as usize);
-        grant.is_awaited = true;
-        if grant.left + self.pool < needed {
+        let needed = needed.min(isize::MAX as u64) as usize;
+        if self.can_grant(slot, needed) || !self.recall_for(slot, needed) {
+            self.answer_hunger(slot, needed);
+        }
+    }
+
+    pub(super) fn can_grant(&self, slot: usize, needed: usize) -> bool {
+        self.peers[slot].grant.left + self.pool_for(slot) >= needed
+    }
+
+    pub(super) fn answer_hunger(&mut self, slot: usize, needed: usize) {
+        self.wake_with_control(slot);
+        let (can_grant, reserve) = (self.can_grant(slot, needed), self.reserve());
+        let grant = &mut self.peers[slot].grant;
+        if !can_grant {
             grant.denied = needed;
             grant.window = grant.window.max(FIRST_WINDOW.min(self.site.config.unmatched_budget.0 / 8));
             return self.send_control(slot, Kind::Credit, [0, 0]);
         }
         // No one sender may hold much of what is left.
-        let ceiling = MAX_WINDOW.min((grant.left + self.pool) / 8);
+        let free = grant.left + self.pool;
+        let ceiling = (free.saturating_sub(reserve) / 8).clamp(SMALL_WINDOW.min(free / 8), MAX_WINDOW);
         grant.window = grant.window.max(needed).saturating_mul(4).min(ceiling).max(needed);
         if let Some(amount) = self.top_up(slot) {
             self.send_control(slot, Kind::Credit, [amount, 0]);

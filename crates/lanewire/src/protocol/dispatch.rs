@@ -59,7 +59,10 @@ impl Engine {
             if !tab.is_empty() {
                 self.settle_tab(slot, mem::take(&mut tab));
             }
-            if !self.take_frame(source, ring, oldest, host, may_wait) {
+            // While the peer has messages whose handlers are about to run, the ring is the better place for more.
+            if !self.take_frame(source, ring, oldest, host, may_wait)
+                || (lazy_since.is_some() && self.peers[slot].listed.inbox)
+            {
                 break;
             }
             if lazy_since.is_some() && !oldest.fits_slot() {
@@ -199,7 +202,9 @@ impl Engine {
             Meaning::Window { key, window } => self.on_window(slot, key, window)?,
             Meaning::Loan { id, window } => self.on_loan(slot, id, window)?,
             Meaning::Resend { id } => self.on_resend(slot, id),
+            Meaning::Quota { change, amount } => self.on_quota(slot, change, amount as usize),
             Meaning::Goodbye { taken } => {
+                self.peers[slot].session.taken = taken;
                 self.writer(slot).map(|writer| writer.outbox.acknowledge(taken));
                 self.confirm_taken(slot, taken);
                 self.report(slot, Trouble::Goodbye);

@@ -19,6 +19,10 @@ pub struct Incoming {
     pub is_regretted: bool,
     /// Whether an adapter is reading the payload into the landing.
     pub is_borrowed: bool,
+    /// Its place among all the messages of its sender.
+    pub number: u64,
+    /// How much had come on the lane when a receive last looked whether the sender has stalled.
+    pub looked_at: Option<u64>,
     pub landing: Landing,
     pub owner: Owner,
 }
@@ -105,6 +109,9 @@ impl Engine {
             peer.counters.count_received(len);
             self.review_grant(slot);
         }
+        if mode == Mode::Announced {
+            self.admit_announcement(slot)?;
+        }
         let (landing, is_flowing) = (Landing::in_span(Span::EMPTY), mode == Mode::Pushed);
         let incoming = Incoming {
             len,
@@ -112,6 +119,8 @@ impl Engine {
             is_flowing,
             is_regretted: false,
             is_borrowed: false,
+            number: self.peers[slot].counters.messages_received(),
+            looked_at: None,
             landing,
             owner,
         };
@@ -127,6 +136,7 @@ impl Engine {
         };
         let wanted = incoming.len.min(incoming.landing.span().len());
         (incoming.wanted, incoming.is_flowing) = (wanted, true);
+        self.peers[slot].announced.close();
         self.send_control(slot, Kind::Accept, [id, wanted as u64]);
         if wanted == 0 {
             self.on_landed(slot, id);
@@ -208,7 +218,10 @@ impl Engine {
     /// Forgets a transfer whose payload will never come.
     pub(super) fn give_up(&mut self, slot: usize, id: u64) {
         self.stop_borrowing(slot, id);
-        let Some(Incoming { owner, .. }) = self.peers[slot].incoming.remove(&id) else { return };
+        let Some(Incoming { owner, is_flowing, .. }) = self.peers[slot].incoming.remove(&id) else { return };
+        if !is_flowing {
+            self.peers[slot].announced.close();
+        }
         match owner {
             Owner::Unmatched(order) => self.discard_unmatched(order),
             Owner::Claim(index) => {

@@ -2,7 +2,14 @@
 
 use std::io;
 
-use super::{Engine, Host, close::Trouble, credit::Tab, dispatch::Fate, incoming::Owner, peer::Farewell};
+use super::{
+    Engine, Host,
+    close::Trouble,
+    credit::{LONG_INBOX, Tab},
+    dispatch::Fate,
+    incoming::Owner,
+    peer::Farewell,
+};
 use crate::{
     transport::{
         Inlet, Outlet,
@@ -141,7 +148,8 @@ impl Engine {
             }
             let has_more = (intake.parser.chunk().is_some() || receiver.is_within_record())
                 && !self.schedule.has_message;
-            if read >= BYTES_PER_TURN || !has_more {
+            // Behind a long inbox, each turn is long. One read in each would take seconds to reach the connection's end.
+            if read >= BYTES_PER_TURN || !(has_more || self.peers[slot].inbox.len() > LONG_INBOX) {
                 break;
             }
         }

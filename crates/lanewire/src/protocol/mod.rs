@@ -4,6 +4,7 @@
 //! The [`Engine`] holds one worker's state. Each file here is one part of its behaviour.
 
 mod active;
+mod announcements;
 mod answering;
 mod backlog;
 mod close;
@@ -20,10 +21,13 @@ mod ops;
 mod outgoing;
 mod packets;
 mod peer;
+mod permits;
+mod poison;
 mod program;
 mod progress;
 mod pump;
 mod rails;
+mod recall;
 mod receive;
 mod reserved;
 mod resume;
@@ -31,6 +35,7 @@ mod send;
 mod session;
 mod shortcut;
 mod sleep;
+mod stalled;
 mod stats;
 mod tasks;
 mod timers;
@@ -45,15 +50,19 @@ use std::{
 };
 
 pub use active::{Absent, Delivery, Host, LARGE, Parcel};
+use announcements::AnnouncementPool;
 pub use exit::Exit;
 use foldhash::{HashMap, HashSet};
 use matching::{Posted, Unmatched};
 use ops::Ops;
 pub use ops::{Finished, OpId};
 use peer::Peer;
+pub use permits::Permit;
+use permits::Permits;
 pub use program::{Program, Sequence, Step};
 use progress::Schedule;
 pub use rails::LaneChange;
+use recall::Recalls;
 pub use receive::Sink;
 pub use reserved::{ALARM, FIRST_RESERVED};
 use slab::Slab;
@@ -124,6 +133,12 @@ pub struct Engine {
     clock: u64,
     /// The part of the unmatched budget that is neither promised to a sender nor in use.
     pool: usize,
+    recalls: Recalls,
+    announcements: AnnouncementPool,
+    permits: Permits,
+    /// The order of the receive that began last, or 0 if that had none.
+    last_receive: u64,
+    is_poisoned: bool,
 
     /// Grows whenever anything happens.
     pub activity: u64,
@@ -139,12 +154,18 @@ impl Engine {
         summons: Arc<Summons>,
         rank: Option<u32>,
     ) -> io::Result<Self> {
+        let timers = Timers::new(&poller)?;
         Ok(Self {
             switchboard: Switchboard::new(site.clone(), poller.clone(), rank)?,
             adapters: Adapters::default(),
-            timers: Timers::new(&poller)?,
+            permits: Permits::new(timers.bell().clone()),
+            timers,
             schedule: Schedule::new(summons),
             pool: site.config.unmatched_budget.0,
+            recalls: Recalls::default(),
+            announcements: AnnouncementPool::new(site.config.unmatched_budget.0),
+            last_receive: 0,
+            is_poisoned: false,
             site,
             regions,
             poller,

@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{Absent, Engine, Keeper, Notice, matching::Arrival, one_sided::Sequel, timers::Timer};
+use super::{Engine, Keeper, Notice, matching::Arrival, one_sided::Sequel, timers::Timer};
 use crate::{
     error::{Error, ErrorKind, Result},
     memory::{Held, Span},
@@ -78,7 +78,7 @@ pub struct Op {
     pub status: Status,
     pub pattern: Pattern,
     pub sink: Span,
-    /// When a receive was posted.
+    /// When a receive was posted. For a call, 1 if its reply has a place in the inbox.
     pub order: u64,
     /// When its message arrived, or 0.
     pub arrival: u64,
@@ -302,7 +302,7 @@ impl Engine {
     #[inline(always)]
     pub(super) fn set_timeout(&mut self, op: OpId, timeout: Option<Duration>) {
         if let Some(timeout) = timeout {
-            self.set_deadline(op.index(), timeout);
+            self.guarded(|engine| engine.set_deadline(op.index(), timeout));
         }
     }
 
@@ -344,21 +344,6 @@ impl Engine {
         self.ops.ended.drain(..)
     }
 
-    /// A turn of an owner that has no room for active messages. They wait in their inboxes, on their senders'
-    /// credit. Replies that came since the activity was `seen` overtake them, as making room may need those.
-    #[cold]
-    pub fn progress_without_handlers(&mut self, seen: Option<u64>) {
-        self.progress(&mut Absent);
-        self.run_works(true);
-        if seen != Some(self.activity) {
-            for index in self.ops.indexes() {
-                if self.ops[index].phase == Phase::Answered {
-                    self.complete(index);
-                }
-            }
-        }
-    }
-
     pub(super) fn expire(&mut self, index: usize) {
         let op = &mut self.ops[index];
         let Some((_, timeout)) = op.extra().deadline else { return };
@@ -391,7 +376,7 @@ impl Engine {
     /// Ends an operation whose result nobody wants, at once.
     pub fn abandon(&mut self, op: OpId) {
         if self.ops.get(op).is_some() {
-            self.withdraw(op.index());
+            self.guarded(|engine| engine.withdraw(op.index()));
             self.ops[op.index()].disown();
             self.complete(op.index());
         }
@@ -415,7 +400,7 @@ impl Engine {
     pub fn cancel(&mut self, id: OpId) {
         match self.ops.get(id).map(|op| op.phase) {
             Some(phase @ (Phase::Posted | Phase::Watching | Phase::Running)) => {
-                self.withdraw(id.index());
+                self.guarded(|engine| engine.withdraw(id.index()));
                 let text = match phase {
                     Phase::Posted => "the receive was cancelled",
                     Phase::Watching => "the wait was cancelled",
@@ -426,7 +411,7 @@ impl Engine {
             Some(Phase::Sending | Phase::Calling)
                 if !matches!(self.ops[id.index()].sequel(), Some(Sequel::Noticed)) =>
             {
-                self.cancel_send(id.index())
+                self.guarded(|engine| engine.cancel_send(id.index()))
             }
             _ => {}
         }

@@ -5,7 +5,7 @@ use std::{collections::VecDeque, sync::Arc};
 
 use foldhash::HashMap;
 
-use super::{Engine, backlog::Backlog, one_sided::Lease, verbs::Direct};
+use super::{Engine, announcements::Announcements, backlog::Backlog, one_sided::Lease, verbs::Direct};
 use crate::{
     error::{Error, ErrorKind, Result},
     memory::{Payload, Source, Span},
@@ -17,13 +17,17 @@ use crate::{
     },
 };
 
-/// Past this many announced or unconfirmed messages to one peer, later ones wait in order.
+/// Past this many unfinished messages to one peer, later ones wait in order.
 pub const MAX_TRANSFERS: usize = 1 << 20;
 
 #[derive(Default)]
 pub struct Outbound {
     /// Frames that need no credit, and go before everything else.
     pub control: VecDeque<(Kind, [u64; 2])>,
+    /// Whether the peer must be woken once those have been written.
+    pub must_wake: bool,
+    /// The lane's positions before and after the last unbroken run of control frames.
+    pub control_run: (u64, u64),
     pub queue: Backlog,
     /// Answers to gets. They pass the queue, whose head may be waiting for the peer's answers.
     pub answers: Backlog,
@@ -36,9 +40,14 @@ pub struct Outbound {
     /// Transfers that take turns to send chunks.
     pub streaming: VecDeque<u64>,
     pub last_id: u64,
-    /// The memory that copies take, and the part of it that replies do.
+    pub announced: Announcements,
+    /// The id up to which the queue has been searched for replies that may pass it.
+    searched_id: u64,
+    /// The memory that copies take.
     pub copied: usize,
-    pub copied_replies: usize,
+    /// The replies that have not left, copied or not, and their memory.
+    pub replies: usize,
+    reply_bytes: usize,
     /// Whether the lane was full when it was last tried.
     pub is_blocked: bool,
     /// Whether a send gave up waiting and was copied, and none has started since.
@@ -170,18 +179,45 @@ impl Outbound {
         self.copied == 0 || self.copied + weight(len) <= limit
     }
 
-    pub fn count_copy(&mut self, kind: Kind, len: usize) {
+    /// A single reply may have any length, so that the next can be prepared while it travels.
+    #[inline]
+    pub fn has_unread_replies(&self, limit: usize) -> bool {
+        self.replies > 1 && self.reply_bytes > limit
+    }
+
+    /// The lane's position after the last frame that was no control frame, given its present one.
+    pub fn end_of_messages(&self, position: u64) -> u64 {
+        if position == self.control_run.1 { self.control_run.0 } else { position }
+    }
+
+    pub fn count_copy(&mut self, len: usize) {
         self.copied += weight(len);
-        self.copied_replies += if kind == Kind::Reply { weight(len) } else { 0 };
     }
 
     pub fn discount(&mut self, message: &Outgoing) {
-        let weight = if message.is_copied() { weight(message.source.len()) } else { 0 };
-        self.copied -= weight;
-        self.copied_replies -= if message.header.kind == Kind::Reply { weight } else { 0 };
+        let weight = weight(message.source.len());
+        self.copied -= if message.is_copied() { weight } else { 0 };
+        if message.header.kind == Kind::Reply {
+            (self.replies, self.reply_bytes) = (self.replies - 1, self.reply_bytes - weight);
+        }
+    }
+
+    /// Lets the replies pass a queue that waits for the peer's receives, which may in turn wait for those replies.
+    /// True if there were any.
+    pub fn let_replies_pass(&mut self) -> bool {
+        let newer = self.queue.newer_than(std::mem::replace(&mut self.searched_id, self.last_id));
+        let ids: Vec<_> = newer.filter(|it| it.header.kind == Kind::Reply).map(|reply| reply.id).collect();
+        for reply in ids.iter().rev().filter_map(|&id| self.queue.remove(id)) {
+            self.answers.insert(reply);
+        }
+        !ids.is_empty()
     }
 
     pub fn enqueue(&mut self, mut message: Outgoing) -> u64 {
+        if message.header.kind == Kind::Reply {
+            self.replies += 1;
+            self.reply_bytes += weight(message.source.len());
+        }
         // An access that may become a move keeps an id for its shape, in case it does not.
         self.last_id += 1 + u64::from(matches!(message.hold, Some(Hold::Direct(_))));
         message.id = self.last_id;
@@ -196,13 +232,15 @@ impl Outbound {
     }
 
     pub fn find(&mut self, id: u64) -> Option<&mut Outgoing> {
-        self.queue.find(id).or_else(|| self.transfers.get_mut(&id))
+        self.queue.find(id).or_else(|| self.transfers.get_mut(&id)).or_else(|| self.answers.find_reply(id))
     }
 
     /// Its id may stay in `streaming`, where it is skipped.
     pub fn remove(&mut self, id: u64) -> Option<Outgoing> {
         self.pushing.take_if(|pushing| *pushing == id);
-        self.transfers.remove(&id).or_else(|| self.queue.remove(id))
+        let started_or_queued = self.transfers.remove(&id).or_else(|| self.queue.remove(id));
+        started_or_queued
+            .or_else(|| self.answers.find_reply(id).is_some().then(|| self.answers.remove(id))?)
     }
 }
 

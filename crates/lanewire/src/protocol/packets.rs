@@ -30,7 +30,8 @@ impl Engine {
             let Some((len, brought)) = self.take_arrival(key, host) else { break };
             (catch, read) = (catch.max(brought), read + len);
             // Pings come by the clock, so one in each turn would leave a slow worker ever further behind.
-            let is_short_data = len < BULK_ARRIVAL && brought == Catch::Data;
+            let is_short_data =
+                len < BULK_ARRIVAL && brought == Catch::Data && self.schedule.inboxes.is_empty();
             if is_short_data || self.schedule.has_message || read >= BYTES_PER_TURN {
                 break;
             }

@@ -7,10 +7,12 @@ use foldhash::HashMap;
 use super::{
     Engine,
     active::Letter,
+    announcements::Announcements,
     credit::{Grant, Wallet},
     incoming::Incoming,
     one_sided::{Reach, Service},
     outgoing::Outbound,
+    permits::Admission,
     rails::Rails,
     resume::Outage,
     stats::Counters,
@@ -51,6 +53,13 @@ pub struct Peer {
     /// Active messages and replies that could not be handled as they came.
     pub inbox: VecDeque<Letter>,
     pub letters_taken: usize,
+    /// The replies that have joined the inbox since its handlers were last paused.
+    pub queued_replies: usize,
+    pub admission: Option<Box<Admission>>,
+    /// Its announcements that wait here.
+    pub announced: Announcements,
+    /// The last transfer from it that a receive stopped waiting for, or 0.
+    pub stalled_on: u64,
     pub session: Box<Session>,
 }
 
@@ -61,6 +70,8 @@ pub struct Listed {
     pub pumping: bool,
     pub nudging: bool,
     pub inbox: bool,
+    pub paused: bool,
+    pub has_unread_replies: bool,
     pub watched: bool,
     /// The lane's count of frames at the last sweep for idle lanes, and at the last look for stalled ones.
     pub swept_at: u64,
@@ -81,9 +92,17 @@ pub struct Session {
     pub is_dialler: bool,
     /// The user asked for this endpoint and has not closed it, so it is kept even once it has ended.
     pub is_pinned: bool,
+    /// Whether `connect` has ever given this endpoint.
+    pub was_asked_for: bool,
     pub farewell: Farewell,
     /// Whether accepted sends were lost when the session ended.
     pub fell_short: bool,
+    /// Whether the peer closed without taking a send that had completed.
+    pub has_dropped_sends: bool,
+    /// The lane's position up to which the peer had read when it said goodbye.
+    pub taken: u64,
+    /// The port of a client on this host, which shows whether its process lives.
+    pub local_port: Option<SocketAddr>,
     /// The lane of a session that has a ring.
     pub lane: String,
     /// Where the peer's inlet lies, for an exit that begins while that is taken out.
@@ -130,8 +149,12 @@ impl Peer {
             first_grant: None,
             is_dialler: false,
             is_pinned: false,
+            was_asked_for: false,
             farewell: Farewell::NotYet,
             fell_short: false,
+            has_dropped_sends: false,
+            taken: 0,
+            local_port: None,
             lane: String::new(),
             inlet_address: 0,
             explanation: Explanation::default(),
@@ -155,6 +178,10 @@ impl Peer {
             incoming: HashMap::default(),
             inbox: VecDeque::new(),
             letters_taken: 0,
+            queued_replies: 0,
+            admission: None,
+            announced: Announcements::default(),
+            stalled_on: 0,
             session: Box::new(session),
         }
     }
@@ -188,6 +215,12 @@ impl Peer {
         matches!(self.session.state, State::Ended(_))
     }
 
+    /// Whether it has ended in a way that may have lost a message. Its endpoint is then never used again.
+    pub fn has_failed(&self) -> bool {
+        let State::Ended(error) = &self.session.state else { return false };
+        error.kind() != ErrorKind::Closed || self.session.has_dropped_sends
+    }
+
     pub fn label(&self) -> String {
         let Session { route, worker, rank, name, .. } = &*self.session;
         let who = match (rank, route) {
@@ -219,6 +252,12 @@ impl Engine {
     pub fn timed_out(&self, peer: Endpoint, what: &str) -> Error {
         let Ok(slot) = self.slot_of(peer) else { return Error::new(ErrorKind::TimedOut, what) };
         let state = match self.peers[slot].session.state {
+            State::Connected if self.peers[slot].announced.is_refused() => {
+                "is held back, as too many of its earlier messages wait here (LANEWIRE_UNMATCHED_BUDGET)"
+            }
+            State::Connected if self.peers[slot].outbound.announced.is_refused() => {
+                "has not received too many earlier messages (LANEWIRE_UNMATCHED_BUDGET)"
+            }
             State::Connected => "is still connected, but may be busy or stopped",
             State::Resuming(_) => "is being dialled again",
             State::Ended(_) => "is no longer connected",

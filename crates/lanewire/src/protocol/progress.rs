@@ -10,6 +10,7 @@ use super::{
     Absent, Engine, Host,
     close::Trouble,
     intake::{Catch, Tap},
+    timers::Timer,
 };
 use crate::{
     handover::Summons,
@@ -27,8 +28,11 @@ const IDLE_TURN: u32 = INTERVAL / 1024;
 const COOLING: Duration = Duration::from_millis(5);
 /// So few rings are cheaper to poll than to be woken for.
 const ALWAYS_HOT: usize = 2;
-/// An idle worker looks this often for peers that have stopped answering.
+/// A worker looks at most this often for peers that have stopped answering.
 const NUDGE_INTERVAL: Duration = Duration::from_micros(100);
+/// How long a turn runs handlers, and how long waits may end without running any. The service thread passes the
+/// timer's end on as a signal, so neither reads the clock.
+const TIME_SLICE: Duration = Duration::from_millis(5);
 
 /// Lists of peers, by slot.
 pub struct Schedule {
@@ -48,7 +52,16 @@ pub struct Schedule {
     pub pumping: Vec<usize>,
     /// Rings whose reader must act before something here can go on.
     pub nudging: Vec<usize>,
-    pub inboxes: Vec<usize>,
+    /// Those whose active messages are ready for their handlers, and those whose must wait.
+    pub inboxes: VecDeque<usize>,
+    pub paused: Vec<usize>,
+    /// Whether the next wait must take a turn, even if it could end without one.
+    pub owes_turn: bool,
+    has_handlers: bool,
+    /// Whether the timer of a time slice is set, and otherwise the last turn that ran a handler.
+    is_in_slice: bool,
+    handled_in: u64,
+    pub is_watching_landings: bool,
     /// Streams with something in flight, or a lane that is down.
     pub watched: Vec<usize>,
     /// Whether the timer for them is set.
@@ -83,7 +96,13 @@ impl Schedule {
             is_unwatched: false,
             pumping: Vec::new(),
             nudging: Vec::new(),
-            inboxes: Vec::new(),
+            inboxes: VecDeque::new(),
+            paused: Vec::new(),
+            owes_turn: false,
+            has_handlers: false,
+            is_in_slice: false,
+            handled_in: 0,
+            is_watching_landings: false,
             watched: Vec::new(),
             troubles: VecDeque::new(),
             streams: 0,
@@ -124,6 +143,14 @@ impl Engine {
     /// Does what can be done without waiting, and says whether there was anything.
     #[inline]
     pub fn progress<H: Host>(&mut self, host: &mut H) -> bool {
+        self.guarded(
+            #[inline(always)]
+            |engine| engine.take_turn(host),
+        )
+    }
+
+    #[inline(always)]
+    fn take_turn<H: Host>(&mut self, host: &mut H) -> bool {
         let before = self.activity;
         self.schedule.polls += 1;
         if !self.schedule.pumping.is_empty() {
@@ -142,9 +169,9 @@ impl Engine {
         let is_idle = self.activity == before;
         self.schedule.countdown = self.schedule.countdown.saturating_sub(self.schedule.weight(is_idle));
         if self.schedule.countdown == 0 {
-            self.poll_sockets(host, is_idle);
+            self.poll_sockets(host);
         }
-        if H::RUNS && !self.schedule.inboxes.is_empty() {
+        if H::RUNS && self.schedule.inboxes.len() | self.schedule.paused.len() != 0 {
             self.run_inboxes(host);
         }
         if !self.works.is_empty() {
@@ -161,6 +188,10 @@ impl Engine {
 
     /// A thorough turn that runs no handler: for the service thread, and for an owner that it has warned.
     pub fn attend(&mut self) -> bool {
+        self.guarded(Self::take_thorough_turn)
+    }
+
+    fn take_thorough_turn(&mut self) -> bool {
         let before = self.activity;
         self.schedule.polls += 1;
         if let Some(tap) =
@@ -168,17 +199,58 @@ impl Engine {
         {
             self.drain_tap(tap, &mut Absent);
         }
-        self.poll_sockets(&mut Absent, false);
+        self.poll_sockets(&mut Absent);
         self.run_works(false);
         self.pump_all();
         self.nudge_stalled(false);
         self.settle_troubles();
-        if !self.notices.is_empty() {
-            // Their callbacks need a whole turn, which a receive straight from a ring would not take.
-            self.expect_events();
-        }
+        self.schedule.owes_turn |= !self.notices.is_empty() || !self.schedule.inboxes.is_empty();
         self.schedule.needs_review = true;
         self.activity != before
+    }
+
+    /// From now on, waits take a turn once in each time slice, so that no handler starves.
+    pub fn expect_handlers(&mut self) {
+        (self.schedule.has_handlers, self.schedule.owes_turn) = (true, true);
+    }
+
+    #[inline(always)]
+    pub fn owes_turn(&self) -> bool {
+        self.schedule.owes_turn
+    }
+
+    /// For a wait that is about to take the turn that it owes.
+    pub fn begin_owed_turn(&mut self) {
+        self.schedule.owes_turn = false;
+        if self.schedule.has_handlers {
+            self.begin_slice();
+        }
+    }
+
+    /// After each handler. A turn that runs more than one gets a time slice.
+    #[inline(always)]
+    pub(super) fn limit_turn(&mut self) {
+        let schedule = &mut self.schedule;
+        if !schedule.is_in_slice
+            && std::mem::replace(&mut schedule.handled_in, schedule.polls) == schedule.polls
+        {
+            self.begin_slice();
+        }
+    }
+
+    #[cold]
+    fn begin_slice(&mut self) {
+        if !std::mem::replace(&mut self.schedule.is_in_slice, true) {
+            self.timers.add(os::now() + TIME_SLICE, Timer::Slice);
+        }
+    }
+
+    pub(super) fn end_slice(&mut self) {
+        let schedule = &mut self.schedule;
+        (schedule.is_in_slice, schedule.owes_turn) = (false, true);
+        // The first busy ring gets most of a slice.
+        let first = schedule.hot.len().min(1);
+        schedule.hot.rotate_left(first);
     }
 
     /// Makes the next turn poll the sockets.
@@ -232,7 +304,7 @@ impl Engine {
     }
 
     #[inline(never)]
-    fn poll_sockets(&mut self, host: &mut impl Host, is_idle: bool) {
+    fn poll_sockets(&mut self, host: &mut impl Host) {
         self.schedule.countdown = INTERVAL;
         self.schedule.mixed = self.schedule.mixed.saturating_sub(1);
         let ready = self.poller.ready();
@@ -259,13 +331,13 @@ impl Engine {
         let schedule = &self.schedule;
         let may_cool =
             schedule.hot.len() > ALWAYS_HOT || (schedule.hot_tap.is_some() && !schedule.hot.is_empty());
-        if may_cool || (is_idle && !schedule.nudging.is_empty()) {
+        if may_cool || !schedule.nudging.is_empty() {
             let now = os::now();
             if may_cool && now - self.schedule.swept_at >= COOLING {
                 self.schedule.swept_at = now;
                 self.cool_idle_lanes();
             }
-            if is_idle && now - self.schedule.nudged_at >= NUDGE_INTERVAL {
+            if now - self.schedule.nudged_at >= NUDGE_INTERVAL {
                 self.schedule.nudged_at = now;
                 self.nudge_stalled(false);
             }
@@ -358,7 +430,7 @@ impl Engine {
     pub(super) fn schedule_inbox(&mut self, slot: usize) {
         self.activity += 1;
         if !std::mem::replace(&mut self.peers[slot].listed.inbox, true) {
-            self.schedule.inboxes.push(slot);
+            self.schedule.inboxes.push_back(slot);
         }
     }
 }

@@ -16,7 +16,7 @@ use crate::{
     wire::{
         Malformed,
         access::Action,
-        frame::{Head, Kind, Mode},
+        frame::{Head, Kind, Mode, Quota},
         trace,
     },
 };
@@ -60,10 +60,23 @@ impl Engine {
         self.schedule_pump(slot);
     }
 
+    /// Has the peer woken once its control frames have been written, as its program may be computing.
+    pub(super) fn wake_with_control(&mut self, slot: usize) {
+        self.peers[slot].outbound.must_wake = true;
+        self.schedule_pump(slot);
+    }
+
+    pub(super) fn send_quota(&mut self, slot: usize, change: Quota, amount: usize) {
+        if !self.peers[slot].has_ended() {
+            self.send_control(slot, Kind::Quota, [change as u64, amount as u64]);
+            self.wake_with_control(slot);
+        }
+    }
+
     /// Starts a message that was just queued, if it can go.
     pub(super) fn pump_new(&mut self, slot: usize) {
         self.peers[slot].clear_below = 0;
-        if self.pump(slot) {
+        if self.guarded(|engine| engine.pump(slot)) {
             self.schedule_pump(slot);
         }
     }
@@ -72,7 +85,7 @@ impl Engine {
     pub fn pump_all(&mut self) {
         let mut at = 0;
         while let Some(&slot) = self.schedule.pumping.get(at) {
-            if self.pump(slot) {
+            if self.guarded(|engine| engine.pump(slot)) {
                 at += 1;
             } else {
                 self.peers[slot].listed.pumping = false;
@@ -94,13 +107,14 @@ impl Engine {
             }
         };
         self.activity += u64::from(last == Step::Wrote);
+        self.review_replies(slot);
         let peer = &mut self.peers[slot];
         peer.outbound.is_blocked = last == Step::LaneIsFull;
         peer.update_clearance();
         // A sender whose program computes looks at its ring only when it is rung.
         if let Outlet::Ring(ring) = &mut peer.outlet
             && peer.outbound.control.is_empty()
-            && std::mem::take(&mut peer.grant.is_awaited)
+            && std::mem::take(&mut peer.outbound.must_wake)
         {
             ring.nudge();
         }
@@ -119,9 +133,11 @@ impl Engine {
     fn step(&mut self, slot: usize, chunks_left: &mut usize) -> Step {
         let peer = &mut self.peers[slot];
         if let Some(&(kind, words)) = peer.outbound.control.front() {
+            let start = peer.outbound.end_of_messages(peer.outlet.position());
             if !peer.write(kind, Mode::Whole, 0, &words, Source::of(&[])) {
                 return Step::LaneIsFull;
             }
+            peer.outbound.control_run = (start, peer.outlet.position());
             peer.outbound.control.pop_front();
             return Step::Wrote;
         }
@@ -169,6 +185,9 @@ impl Engine {
             Hunger::Said if is_short => return Step::Rests,
             _ => (Mode::Announced, 0),
         };
+        if mode == Mode::Announced && outbound.announced.is_full() {
+            return self.await_announcements(slot);
+        }
         let is_over = mode == Mode::Whole && message.level == Level::Local;
         let is_crowded = !is_over && kind != Kind::Answer && outbound.transfers.len() >= MAX_TRANSFERS;
         if is_crowded || outbound.open >= message.open_limit(mode) {
@@ -210,7 +229,10 @@ impl Engine {
             }
             Mode::Pushed if kind.needs_credit() || kind == Kind::Shape => outbound.pushing = Some(id),
             Mode::Pushed => outbound.streaming.push_back(id),
-            Mode::Announced => peer.counters.rendezvous += 1,
+            Mode::Announced => {
+                peer.counters.rendezvous += 1;
+                outbound.announced.open();
+            }
         }
         message.stage = [Stage::Unconfirmed, Stage::Flowing, Stage::Announced][mode as usize];
         message.number = peer.counters.messages_sent();
@@ -219,6 +241,21 @@ impl Engine {
             self.release_buffer(self.ops.id(op));
         }
         Step::Wrote
+    }
+
+    #[cold]
+    fn await_announcements(&mut self, slot: usize) -> Step {
+        let Peer { outbound, reach, .. } = &mut self.peers[slot];
+        if let Some(request) = outbound.announced.request() {
+            outbound.control.push_back(request);
+            return Step::Wrote;
+        }
+        let is_fenced = reach.fenced > reach.flushed;
+        if outbound.announced.is_refused() && !is_fenced && outbound.let_replies_pass() {
+            Step::Wrote
+        } else {
+            Step::Rests
+        }
     }
 
     fn write_chunk(&mut self, slot: usize, id: u64) -> Step {

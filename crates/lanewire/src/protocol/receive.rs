@@ -44,7 +44,7 @@ impl Engine {
         }
         let order = self.tick();
         let (id, op) = self.ops.open(Phase::Posted, Status::of(pattern.source, 0));
-        (op.pattern, op.order) = (*pattern, order);
+        (op.pattern, op.order, self.last_receive) = (*pattern, order, order);
         op.set_sink(mem::ManuallyDrop::into_inner(sink));
         match waiting {
             Some(position) => self.deliver_waiting(id.index(), position),
@@ -56,8 +56,11 @@ impl Engine {
 
     #[inline(never)]
     fn deliver_waiting(&mut self, index: usize, position: usize) {
-        let arrival = self.unmatched.take(position);
-        self.deliver(index, arrival);
+        self.guarded(|engine| {
+            let position = engine.pass_over_stalled(&{ engine.ops[index].pattern }, position);
+            let arrival = engine.unmatched.take(position);
+            engine.deliver(index, arrival);
+        });
     }
 
     /// Waiting for one peer connects to it, or its death could never be noticed.
@@ -77,7 +80,10 @@ impl Engine {
 
     pub fn probe(&mut self, pattern: &Pattern) -> Result<Option<Status>> {
         match self.unmatched.find(pattern) {
-            Some(position) => Ok(Some(self.unmatched.at(position).status)),
+            Some(oldest) => {
+                let position = self.pass_over_stalled(pattern, oldest);
+                Ok(Some(self.unmatched.at(position).status))
+            }
             None => self.check_source(pattern.source).map(|()| None),
         }
     }
@@ -87,8 +93,10 @@ impl Engine {
         let Some(position) = self.unmatched.find(pattern) else {
             return self.check_source(pattern.source).map(|()| None);
         };
+        let position = self.pass_over_stalled(pattern, position);
         let arrival = self.unmatched.take(position);
         let status = arrival.status;
+        self.last_receive = 0;
         let (id, op) = self.ops.open(Phase::Claimed, status);
         if let Body::Transfer(transfer) = arrival.body
             && let Some(incoming) = self.peers[status.source.slot()].incoming.get_mut(&transfer)
@@ -105,7 +113,8 @@ impl Engine {
         // It has no pattern to go back to, should its sender give up.
         op.order = 0;
         op.set_sink(sink);
-        op.extra().claim.take().map(|arrival| self.deliver(id.index(), arrival)).is_some()
+        let claim = op.extra().claim.take();
+        claim.map(|arrival| self.guarded(|engine| engine.deliver(id.index(), arrival))).is_some()
     }
 
     /// Completes the oldest receive that the message matches, if that is quick to find and the message fits.
@@ -267,6 +276,7 @@ impl Engine {
         (op.phase, op.transfer, incoming.owner) = (Phase::Landing, id, Owner::Receive(index));
         self.refund(len, arrival.is_charged);
         self.accept(source.slot(), id);
+        self.watch_landing(index);
     }
 
     pub(super) fn complete_receive(&mut self, index: usize) {
@@ -312,6 +322,7 @@ impl Engine {
     pub(super) fn withdraw_receive(&mut self, index: usize) {
         if let Op { phase: Phase::Landing, status, transfer, .. } = self.ops[index] {
             self.stop_borrowing(status.source.slot(), transfer);
+            self.peers[status.source.slot()].stalled_on = transfer;
         }
         let op = &mut self.ops[index];
         let (status, order) = (op.status, mem::take(&mut op.arrival));

@@ -3,6 +3,7 @@
 
 use std::{
     io, mem,
+    net::SocketAddr,
     time::{Duration, Instant},
 };
 
@@ -14,13 +15,15 @@ use super::{
 };
 use crate::{
     error::{Error, ErrorKind},
-    os,
+    os::{self, socket::Socket},
     transport::{Outlet, stream::LaneId},
 };
 
-/// How long the side that was dialled waits to be dialled again. It cannot tell a reset from a death, and
-/// a death is to be noticed within a second.
+/// How long the side that was dialled waits to be dialled again, where all points to a death. That is to be noticed
+/// within a second.
 const GRACE: Duration = Duration::from_millis(700);
+/// While it cannot tell whether the peer lives, it looks again this often.
+const DOUBT: Duration = Duration::from_millis(250);
 /// How long flows get to show that the peer lives, once its last connection has broken.
 const FLOW_GRACE: Duration = Duration::from_millis(200);
 /// Lanes with something in flight are looked at this often.
@@ -41,6 +44,42 @@ pub struct Outage {
     pub refusals: String,
     /// Whether it failed without showing that the peer has gone.
     pub may_live: bool,
+    /// Whether this side was dialled, and the connection was reset. A living peer's can be, and so is that of one
+    /// which dies with data unread.
+    is_in_doubt: bool,
+    /// A connection to the port of a client on this host.
+    probe: Option<Socket>,
+}
+
+impl Outage {
+    /// Whether a client's process lives, if its port has shown that since the last call.
+    fn probe(&mut self, port: SocketAddr) -> Option<bool> {
+        let is_refused = |cause: &io::Error| cause.kind() == io::ErrorKind::ConnectionRefused;
+        match self.probe.take() {
+            Some(probe) if probe.peer_address().is_some() && !probe.has_hung_up() => {
+                self.probe = Some(probe);
+                return Some(true);
+            }
+            Some(probe) if probe.write(&[]).is_err_and(|cause| is_refused(&cause)) => return Some(false),
+            _ => {}
+        }
+        match Socket::dial_tcp(None, port) {
+            Ok(probe) => self.probe = Some(probe),
+            Err(cause) if is_refused(&cause) => return Some(false),
+            Err(_) => {}
+        }
+        None
+    }
+
+    /// Whether a peer that cannot be dialled gets more time to dial this side.
+    fn awaits_peer(&mut self, local_port: Option<SocketAddr>, now: Instant, patience: Duration) -> bool {
+        if !(self.is_in_doubt && self.may_live) {
+            return false;
+        }
+        let lives = local_port.and_then(|port| self.probe(port));
+        self.may_live = lives != Some(false);
+        lives.unwrap_or(now - self.since < patience || now < self.deaf_until)
+    }
 }
 
 impl Engine {
@@ -50,11 +89,13 @@ impl Engine {
     }
 
     pub(super) fn on_broken(&mut self, slot: usize, lane: LaneId, cause: &io::Error) {
-        use io::ErrorKind::{HostUnreachable, NetworkUnreachable, TimedOut, UnexpectedEof};
+        use io::ErrorKind::{BrokenPipe, HostUnreachable, NetworkUnreachable, TimedOut, UnexpectedEof};
         if !self.writer(slot).is_some_and(|writer| writer.lanes[lane.0].exists()) {
             return;
         }
         let is_silence = matches!(cause.kind(), TimedOut | HostUnreachable | NetworkUnreachable);
+        // A write fails with a broken pipe only if the peer had closed its end in good order before.
+        let is_reset = !is_silence && !matches!(cause.kind(), UnexpectedEof | BrokenPipe);
         let cause = match cause.kind() {
             UnexpectedEof => "its connection closed without a goodbye".into(),
             _ => format!("its connection broke ({cause})"),
@@ -74,8 +115,11 @@ impl Engine {
         self.drop_connections(slot);
         self.stop_dialling(slot);
         let session = &mut self.peers[slot].session;
+        let (is_in_doubt, is_client) =
+            (is_reset && !session.is_dialler, matches!(session.route, Route::Client));
         let grace = match (is_silence, has_flows) {
             (true, true) => timeout / 20,
+            (false, _) if is_in_doubt && is_client => DOUBT,
             (false, _) if !session.is_dialler => GRACE,
             (false, true) => FLOW_GRACE,
             (_, false) => Duration::ZERO,
@@ -88,7 +132,9 @@ impl Engine {
             cause,
             is_dialling: false,
             refusals: String::new(),
-            may_live: false,
+            may_live: is_in_doubt,
+            is_in_doubt,
+            probe: None,
         };
         session.state = State::Resuming(Box::new(outage));
         self.timers.add(now + grace, Timer::Outage(slot));
@@ -118,7 +164,7 @@ impl Engine {
         let proof = self.writer(slot).and_then(|writer| writer.flows_proven_at());
         // A stopped peer's flows are silent, but its kernel takes the dial.
         let is_in_touch = self.switchboard.is_in_handshake(slot);
-        let Some(Session { state: State::Resuming(outage), verbs, .. }) =
+        let Some(Session { state: State::Resuming(outage), verbs, local_port, route, .. }) =
             self.peers.get_mut(slot).map(|peer| &mut *peer.session)
         else {
             return;
@@ -132,16 +178,23 @@ impl Engine {
             outage.deaf_until = now + patience / 4;
         }
         let has_answered = proof >= Some(outage.since);
+        let local_port = local_port.filter(|_| matches!(route, Route::Client));
+        let awaits_peer =
+            !has_answered && !outage.is_dialling && outage.awaits_peer(local_port, now, patience);
         if has_answered || outage.is_silence {
             if proof.is_none_or(|at| now - at >= patience && now >= outage.deaf_until && !is_in_touch) {
                 return self.end_in_silence(slot, "the network to it has gone silent");
             }
-        } else if !outage.is_dialling {
-            let what = format!("is lost: {}{}", outage.cause, outage.refusals);
+        } else if !outage.is_dialling && !awaits_peer {
+            let mut what = format!("is lost: {}{}", outage.cause, outage.refusals);
+            if outage.is_in_doubt && outage.may_live {
+                what += ", and it did not connect again within LANEWIRE_PEER_TIMEOUT";
+            }
             let (may_live, error) = (outage.may_live, self.peers[slot].error(ErrorKind::PeerLost, &what));
             return if may_live { self.end_cut_off(slot, error) } else { self.end(slot, error) };
         }
-        if proof.is_some() {
+        if proof.is_some() || awaits_peer {
+            let period = if awaits_peer { DOUBT.min(period) } else { period };
             outage.review_at = now + period;
             self.timers.add(now + period, Timer::Outage(slot));
             self.writer(slot).map(|writer| writer.probe_flows(now));

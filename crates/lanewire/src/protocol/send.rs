@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::{
-    Engine, LARGE, OpId,
+    Engine, Notice, OpId,
     credit::cost,
     ops::Phase,
     outgoing::{Hold, Outgoing, Stage},
@@ -90,7 +90,8 @@ impl Engine {
         payload: Source<'_>,
     ) -> bool {
         let len = payload.len();
-        let is_answer = len >= LONG_FRAME && self.answer_whole(slot, kind, aux, words, payload);
+        let is_answer =
+            len >= LONG_FRAME && self.guarded(|engine| engine.answer_whole(slot, kind, aux, words, payload));
         let peer = &mut self.peers[slot];
         if !is_answer && !peer.write(kind, Mode::Whole, aux, words, payload) {
             return false;
@@ -130,7 +131,7 @@ impl Engine {
         timeout: Option<Duration>,
     ) -> OpId {
         let (op, _) = self.ops.open(Phase::Sending, status);
-        self.enqueue(op, header, source, level);
+        self.guarded(|engine| engine.enqueue(op, header, source, level));
         self.set_timeout(op, timeout);
         op
     }
@@ -158,8 +159,7 @@ impl Engine {
         self.ops[op.index()].transfer = peer.outbound.enqueue(message);
         self.pump_new(slot);
         // Waiting for room is cheaper than a copy, unless the wait is known to be long.
-        let peer = &self.peers[slot];
-        if matches!(peer.outlet, Outlet::Absent) || peer.outbound.is_stalled {
+        if self.peers[slot].outbound.is_stalled {
             self.release_buffer(op);
         }
     }
@@ -179,21 +179,23 @@ impl Engine {
             return Ok(Flow::Full);
         }
         outbound.enqueue(Outgoing::copied(header, payload)?);
-        outbound.count_copy(header.kind, len);
+        outbound.count_copy(len);
         self.pump_new(slot);
         Ok(Flow::Accepted)
     }
 
     /// Completes a short send that cannot leave yet, by copying it, if the queue of copies has room.
     pub fn release_buffer(&mut self, id: OpId) {
+        self.guarded(|engine| engine.complete_by_copy(id));
+    }
+
+    fn complete_by_copy(&mut self, id: OpId) {
         let Some(op) = self.ops.get(id).filter(|op| op.phase == Phase::Sending) else { return };
         let (peer, limit) = (&mut self.peers[op.status.source.slot()], self.site.config.send_queue.0);
         let outbound = &mut peer.outbound;
         let Some(len) = outbound.find(op.transfer).map(|message| message.source.len()) else { return };
-        // Until wireup has chosen a lane, the least eager limit of any lane applies.
-        let unwired = self.site.config.eager_limit.map_or(LARGE, |limit| limit.0);
-        let eager_limit = if matches!(peer.outlet, Outlet::Absent) { unwired } else { peer.eager_limit };
-        if len > eager_limit || !outbound.has_room(len, limit) {
+        // A send to a peer that has never been reached must be there to report it if the peer cannot be.
+        if matches!(peer.outlet, Outlet::Absent) || len > peer.eager_limit || !outbound.has_room(len, limit) {
             return;
         }
         let Some(message) = outbound
@@ -208,9 +210,8 @@ impl Engine {
         }
         if message.copy() {
             message.op = None;
-            let (kind, is_queued) = (message.header.kind, message.stage == Stage::Queued);
-            outbound.is_stalled |= is_queued;
-            outbound.count_copy(kind, len);
+            outbound.is_stalled |= message.stage == Stage::Queued;
+            outbound.count_copy(len);
             self.complete(id.index());
         }
     }
@@ -228,6 +229,10 @@ impl Engine {
         if message.stage == Stage::Moving {
             self.abandon_access(slot, id);
         }
+        if message.stage == Stage::Announced {
+            self.close_announcement(slot);
+        }
+        self.review_replies(slot);
         // This may have freed the way for others, or for the farewell.
         let peer = &self.peers[slot];
         if !peer.outbound.queue.is_empty() || peer.clear_below == 0 {
@@ -277,6 +282,7 @@ impl Engine {
         {
             (message.stage, message.wanted) = (Stage::Flowing, message.wanted.min(len as usize));
             outbound.streaming.push_back(id);
+            self.close_announcement(slot);
             self.schedule_pump(slot);
         }
     }
@@ -319,7 +325,15 @@ impl Engine {
         }
         match message.op {
             Some(op) => self.fail(op, error),
-            None => os::log!(warn, "a message was not delivered: {error}"),
+            None if message.header.kind == Kind::Put => {}
+            None => {
+                os::log!(warn, "a message was not delivered: {error}");
+                if reason == Reason::Closing {
+                    self.peers[slot].session.has_dropped_sends = true;
+                } else {
+                    self.notify(Notice::Failed(error));
+                }
+            }
         }
     }
 

@@ -34,11 +34,12 @@ impl Engine {
     }
 
     fn slot_for(&mut self, address: &Address) -> usize {
-        let slot = self
-            .by_worker
-            .get(&address.worker)
-            .copied()
-            .unwrap_or_else(|| self.add_peer(Route::Client, address.worker));
+        let known = self.by_worker.get(&address.worker).copied();
+        let slot = known.filter(|&slot| !self.peers[slot].has_failed()).unwrap_or_else(|| {
+            let slot = self.add_peer(Route::Client, address.worker);
+            self.peers[slot].session.rank = known.and_then(|failed| self.peers[failed].session.rank);
+            slot
+        });
         self.by_worker.insert(address.worker, slot);
         let session = &mut self.peers[slot].session;
         if matches!(session.state, State::Idle | State::Ended(_)) {
@@ -47,12 +48,42 @@ impl Engine {
         slot
     }
 
-    /// The endpoint for an address, which connects on first use. One that has ended starts afresh.
+    /// The endpoint for an address, which connects on first use. One that was closed starts afresh, and one that has
+    /// failed gets a successor.
     pub fn connect(&mut self, address: &Address, rank: Option<u32>) -> Endpoint {
-        let slot = self.slot_for(address);
+        let failed =
+            self.by_worker.get(&address.worker).copied().filter(|&slot| self.peers[slot].has_failed());
+        let slot = match failed {
+            // A rank keeps its endpoint, and so do the messages of a peer that failed before it was asked for.
+            Some(slot) if rank.is_some() || self.has_unasked_messages(slot) => slot,
+            Some(slot) => {
+                let successor = self.slot_for(address);
+                self.release_failed(slot);
+                successor
+            }
+            None => self.slot_for(address),
+        };
+        let session = &mut self.peers[slot].session;
+        (session.is_pinned, session.was_asked_for, session.rank) = (true, true, rank.or(session.rank));
+        self.peers[slot].endpoint
+    }
+
+    fn has_unasked_messages(&self, slot: usize) -> bool {
+        let peer = &self.peers[slot];
+        !peer.session.was_asked_for && self.unmatched.sent_by(peer.endpoint).next().is_some()
+    }
+
+    /// Keeps a program that connects again and again from piling up failed endpoints, unless `close` must report them.
+    fn release_failed(&mut self, slot: usize) {
         let peer = &mut self.peers[slot];
-        (peer.session.is_pinned, peer.session.rank) = (true, rank.or(peer.session.rank));
-        peer.endpoint
+        if !peer.session.fell_short && std::mem::take(&mut peer.session.is_pinned) {
+            self.remember_departure(self.peers[slot].endpoint);
+            self.forget_departed();
+        }
+    }
+
+    pub fn worker_id_of(&self, endpoint: Endpoint) -> Option<u64> {
+        Some(self.peers[self.slot_of(endpoint).ok()?].session.worker).filter(|&id| id != 0)
     }
 
     pub fn secret(&self, doing: &str) -> Result<&str> {
@@ -302,6 +333,9 @@ impl Engine {
             (session.id, session.is_dialler, session.worker) =
                 (standing.session, is_dialler, card.address.worker);
             (session.rank, session.name) = (session.rank.or(card.rank), Some(card.name.clone()));
+            let Address { host, port, ref ips, .. } = card.address;
+            let is_local = host == self.site.host && host != os::host::UNKNOWN && port != 0;
+            session.local_port = ips.first().filter(|_| is_local).map(|&ip| SocketAddr::new(ip, port));
         }
         if !adds_rail {
             session.epoch = standing.epoch.max(1);

@@ -27,9 +27,11 @@ impl Engine {
         if !SHORT && !self.unmatched.is_empty() {
             return self.receive_held(pattern, buffer);
         }
-        if !(self.unmatched.is_empty() & self.posted.is_empty() && self.is_calm()) {
+        if !(self.unmatched.is_empty() & self.posted.is_empty() & !self.schedule.owes_turn && self.is_calm())
+        {
             return None;
         }
+        self.last_receive = 0;
         self.take_from_ring::<SHORT>(
             pattern,
             buffer.len(),
@@ -112,6 +114,7 @@ impl Engine {
         buffer.get_mut(..bytes.len())?.copy_from_slice(bytes);
         let arrival = self.unmatched.take(position);
         self.refund(arrival.status.len, arrival.is_charged);
+        self.last_receive = 0;
         Some(arrival.status)
     }
 }

@@ -1,6 +1,10 @@
 //! Leaving the engine alone: going to sleep, waking a peer that has, and calling the service thread.
 
-use std::{mem, time::Duration};
+use std::{
+    mem,
+    panic::{AssertUnwindSafe, catch_unwind},
+    time::Duration,
+};
 
 use slab::Slab;
 
@@ -74,10 +78,15 @@ impl Engine {
     /// Arranges for the worker's descriptor to become readable when there is work. False if there is some
     /// already. New messages count as work only with `for_frames`.
     pub fn arm(&mut self, for_frames: bool) -> bool {
+        self.guarded(|engine| engine.prepare_for_sleep(for_frames))
+    }
+
+    fn prepare_for_sleep(&mut self, for_frames: bool) -> bool {
         let (before, for_frames) = (self.activity, for_frames || !self.works.is_empty());
         self.watch_hot_tap();
         self.arm_adapters(&mut super::Absent);
         self.wake_on_counters();
+        self.wake_on_permits();
         self.run_works(false);
         let mut needs_barrier = false;
         for &slot in &self.schedule.pumping {
@@ -189,16 +198,13 @@ impl Engine {
         self.schedule.needs_review &= !is_armed;
     }
 
-    /// For an owner on its way out.
+    /// Whether an owner on its way out must call [`review_debts`](Self::review_debts).
     #[inline(always)]
-    pub fn leave(&mut self) {
-        if self.schedule.needs_review {
-            self.review_debts();
-        }
+    pub fn needs_review(&self) -> bool {
+        self.schedule.needs_review
     }
 
-    #[cold]
-    fn review_debts(&mut self) {
+    pub fn review_debts(&mut self) {
         self.schedule.nudging.retain(|&slot| {
             let peer = &mut self.peers[slot];
             peer.listed.nudging = peer.awaits_peer();
@@ -214,11 +220,17 @@ impl Engine {
             (false, true) => schedule.summons.withdraw(),
             _ => {}
         }
-        schedule.needs_review = false;
+        schedule.needs_review = self.is_poisoned;
     }
 
     /// The service thread's turn. True if the owner sleeps and now has something to see.
     pub fn visit(&mut self, must_leave: impl Fn() -> bool) -> bool {
+        // The thread serves other workers too, so a panic ends here. The owner hears of it from its next call.
+        let work = || !self.is_poisoned && self.guarded(|engine| engine.stand_in(must_leave));
+        catch_unwind(AssertUnwindSafe(work)).unwrap_or(true)
+    }
+
+    fn stand_in(&mut self, must_leave: impl Fn() -> bool) -> bool {
         let (before, start) = (self.activity, os::now());
         let is_settled = loop {
             let has_moved = self.attend() | self.drain_busy_rings();

@@ -22,6 +22,11 @@ pub enum Timer {
     Verbs(usize),
     /// Stopped verbs connections may be due to be destroyed.
     Adapters,
+    Credit,
+    CallWindows,
+    /// Receives from any source may have matched a sender that has stalled.
+    Landings,
+    Slice,
 }
 
 pub struct Timers {
@@ -64,6 +69,12 @@ impl Timers {
         self.pending.remove(&(at, timer));
     }
 
+    pub fn clear(&mut self) {
+        self.pending.clear();
+        self.alarm.set(None);
+        self.bell.silence();
+    }
+
     pub fn ring_by(&mut self, at: Instant) {
         if self.set_for.is_none_or(|set_for| at < set_for) {
             self.set_for = Some(at);
@@ -90,7 +101,10 @@ impl Engine {
             return;
         }
         // A deadline must not fail an operation whose message lies ready.
-        for slot in self.schedule.hot.clone() {
+        let mut due = self.timers.pending.iter().take_while(|&&(at, _)| at <= now);
+        let judges_peers =
+            due.any(|(_, timer)| matches!(timer, Timer::Op(_) | Timer::Landings | Timer::Credit));
+        for slot in if judges_peers { self.schedule.hot.clone() } else { Vec::new() } {
             self.drain_ring(slot, &mut super::Absent, None);
         }
         self.drain_adapters_whole(&mut super::Absent);
@@ -104,6 +118,10 @@ impl Engine {
                 Timer::Rails(slot) => self.tend_rails(slot),
                 Timer::Health => self.check_health(now),
                 Timer::Verbs(slot) => self.tend_verbs(slot, now),
+                Timer::Credit => self.sweep_credit(),
+                Timer::CallWindows => self.review_call_windows(),
+                Timer::Landings => self.review_landings(),
+                Timer::Slice => self.end_slice(),
                 Timer::Adapters => {
                     self.adapters.bury(now).into_iter().for_each(|at| self.timers.add(at, timer))
                 }

@@ -49,7 +49,7 @@ impl Drop for Unclaimed<'_> {
 
 /// Connections. Each call is like the [`Worker`]'s of the same name.
 impl SharedWorker {
-    /// The endpoint for the worker at an address. It connects on first use, and sends queue until then.
+    /// The endpoint for the worker at an address. It connects on first use, and no send completes before that.
     pub fn connect(&self, address: &Address) -> Result<Endpoint> {
         self.with(|worker| worker.connect(address))
     }

@@ -22,6 +22,8 @@ use crate::{
 
 /// The most turns before the executor's other tasks have theirs.
 const TURNS_PER_STEP: u32 = 16;
+/// Beside busy handlers each turn is long, so it also gives way after this time.
+const LONGEST_STEP: Duration = Duration::from_millis(1);
 /// A wait this long is no quick answer from another core, so others may want this one.
 const YIELD_AFTER: Duration = Duration::from_micros(40);
 /// A yield that takes longer has given a whole time slice to a thread that computes.
@@ -157,12 +159,17 @@ impl Driver {
 
 /// Turns the engine until somebody must be woken or wants the lock. True if anything happened.
 fn work(state: &mut Guard<'_>) -> bool {
-    let mut has_moved = state.turn(false);
+    let (mut has_moved, start) = (state.turn(false), os::now());
     for _ in 1..TURNS_PER_STEP {
         if !state.wakes.is_empty() || state.is_wanted() {
             break;
         }
-        has_moved |= state.turn(true);
+        if state.turn(true) {
+            has_moved = true;
+            if os::now() - start > LONGEST_STEP {
+                break;
+            }
+        }
     }
     if !has_moved {
         // Results that lie this long belong to tasks that are busy with something else.

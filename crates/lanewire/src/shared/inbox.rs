@@ -1,7 +1,6 @@
 //! Serving active messages from async code.
 
 use std::{
-    collections::VecDeque,
     fmt, mem,
     sync::{Arc, Mutex},
 };
@@ -10,11 +9,11 @@ use foldhash::HashMap;
 
 use super::{Pending, SharedWorker, lock::lock, state::State, transfers::Words, waiting::Topic};
 use crate::{
-    api::{ActiveMessage, ReplyToken},
+    api::{ActiveMessage, MessageQueue, ReplyToken},
     error::{Error, Result},
     memory::{Element, Held, Payload, bytes_of},
     message::Endpoint,
-    protocol::Keeper,
+    protocol::{Keeper, Permit},
 };
 
 /// An active message that waits for its task.
@@ -35,53 +34,53 @@ impl Letter {
             payload: message.into_held(),
         }
     }
-
-    fn cost(&self) -> usize {
-        size_of::<Self>() + self.payload.len()
-    }
 }
 
 pub struct Inboxes {
     /// What the handlers have left during a turn, when the state is out of their reach.
-    arrivals: Arc<Mutex<Vec<(u16, Letter)>>>,
-    queues: HashMap<u16, VecDeque<Letter>>,
-    cost: usize,
-    budget: usize,
+    arrivals: Arc<Mutex<Vec<(u16, Permit, Letter)>>>,
+    queues: HashMap<u16, MessageQueue<Letter>>,
+    /// The inboxes in which a task found only calls that must wait.
+    blocked: Vec<u16>,
 }
 
 impl Inboxes {
-    pub fn new(budget: usize) -> Self {
-        Self { arrivals: Arc::default(), queues: HashMap::default(), cost: 0, budget }
+    pub fn new() -> Self {
+        Self { arrivals: Arc::default(), queues: HashMap::default(), blocked: Vec::new() }
     }
 
-    /// Whether no handler may run until some letters have been taken.
-    #[inline]
-    pub fn is_full(&self) -> bool {
-        self.cost > self.budget
-    }
-
-    /// Puts the new letters in their queues, and tells of each.
+    /// Puts the new letters in their queues, and tells of each that a task may take now.
     #[inline]
     pub fn sort(&mut self, mut tell: impl FnMut(u16)) {
         if self.queues.is_empty() {
             return;
         }
-        for (id, letter) in lock(&self.arrivals).drain(..) {
+        for (id, permit, letter) in lock(&self.arrivals).drain(..) {
             if let Some(queue) = self.queues.get_mut(&id) {
-                self.cost += letter.cost();
-                queue.push_back(letter);
+                queue.push(permit, letter);
                 tell(id);
             }
         }
+        self.blocked.retain(|id| match self.queues.get(id) {
+            Some(queue) if !queue.is_ready() => !queue.is_empty(),
+            queue => {
+                (0..queue.map_or(0, MessageQueue::len)).for_each(|_| tell(*id));
+                false
+            }
+        });
     }
 
-    fn take(&mut self, id: u16) -> Option<Letter> {
-        self.queues.get_mut(&id)?.pop_front().inspect(|letter| self.cost -= letter.cost())
+    fn take(&mut self, id: u16) -> Option<(Option<Permit>, Letter)> {
+        let queue = self.queues.get_mut(&id)?;
+        let letter = queue.pop();
+        if letter.is_none() && !queue.is_empty() && !self.blocked.contains(&id) {
+            self.blocked.push(id);
+        }
+        letter
     }
 
     /// Gives all letters, to be dropped.
     pub fn clear(&mut self) -> Keeper {
-        self.cost = 0;
         Box::new((mem::take(&mut self.queues), mem::take(&mut *lock(&self.arrivals))))
     }
 }
@@ -94,15 +93,17 @@ impl State {
                 "handler {id} has an inbox already; tasks can share that one"
             )));
         }
-        self.inboxes.queues.insert(id, VecDeque::new());
-        worker.on_message(id, move |message| lock(&arrivals).push((id, Letter::new(message))));
+        self.inboxes.queues.insert(id, MessageQueue::new());
+        worker.on_message(id, move |message| {
+            let permit = message.permit(2 * size_of::<Letter>());
+            lock(&arrivals).push((id, permit, Letter::new(message)));
+        });
         Ok(())
     }
 
     fn close_inbox(&mut self, id: u16) {
         self.life.enter().into_iter().for_each(|turn| turn.side.handlers.remove(id));
         let letters = self.inboxes.queues.remove(&id).unwrap_or_default();
-        self.inboxes.cost -= letters.iter().map(Letter::cost).sum::<usize>();
         self.trash.push(Box::new(letters));
     }
 }
@@ -137,10 +138,12 @@ impl SharedWorker {
     }
 }
 
-/// The active messages for one handler id, in the order in which they came. Several tasks may wait on it at once.
+/// The active messages for one handler id. Each sender's come in order, and senders take turns. Several tasks may wait on
+/// it at once.
 ///
-/// While a worker's inboxes hold more than `LANEWIRE_UNMATCHED_BUDGET`, it runs no handler and so fills none, and
-/// senders come to wait. Dropping an inbox drops what it holds: those calls, and later ones, fail with `Rejected`.
+/// While a worker's inboxes hold more than `LANEWIRE_UNMATCHED_BUDGET`, the senders that filled them wait, and the others
+/// go on. So does a caller that does not read its replies. Dropping an inbox drops what it holds: those calls, and later
+/// ones, fail with `Rejected`.
 #[must_use = "dropping the inbox rejects its messages"]
 pub struct Inbox {
     shared: SharedWorker,
@@ -157,9 +160,12 @@ impl Inbox {
             }
             None => state.life.open_worker().err().map(Err),
         };
-        let Letter { source, args, payload, token } =
+        let (mut permit, Letter { source, args, payload, token }) =
             self.shared.wait_in_line(Topic::Inbox(self.id), find).await?;
-        Ok(Incoming { source, args, payload, token: Mutex::new(token), shared: self.shared.clone() })
+        // The payload is the program's from here on, but a call may still add a reply.
+        permit.iter_mut().for_each(Permit::release_bytes);
+        let call = Mutex::new(token.zip(permit));
+        Ok(Incoming { source, args, payload, call, shared: self.shared.clone() })
     }
 }
 
@@ -182,7 +188,7 @@ pub struct Incoming {
     args: Words,
     payload: Held,
     /// Behind a lock, so that a reply can borrow from the message.
-    token: Mutex<Option<ReplyToken>>,
+    call: Mutex<Option<(ReplyToken, Permit)>>,
     shared: SharedWorker,
 }
 
@@ -212,13 +218,14 @@ impl Incoming {
 
     /// Whether the sender waits for a reply that has not been given.
     pub fn expects_reply(&self) -> bool {
-        lock(&self.token).is_some()
+        lock(&self.call).is_some()
     }
 
     fn take_token(&self, args: &[u64]) -> Result<ReplyToken> {
         crate::api::check_args(args)?;
-        lock(&self.token)
+        lock(&self.call)
             .take()
+            .map(|(token, _permit)| token)
             .ok_or_else(|| Error::invalid("this message is one-way, or has been answered already"))
     }
 
@@ -249,7 +256,7 @@ impl fmt::Debug for Incoming {
         let mut fields = out.debug_struct("Incoming");
         fields
             .field("source", &self.source)
-            .field("args", &self.args())
+            .field("args", &crate::error::Redacted(self.args()))
             .field("len", &self.payload.len())
             .finish()
     }

@@ -31,9 +31,8 @@ pub struct State {
     pub inboxes: Inboxes,
     /// Clients that were taken from the engine for a future, which has not come for them yet.
     pub clients: VecDeque<Endpoint>,
-    /// The engine's activity when its news was last passed on, and after the last turn that ran no handler.
+    /// The engine's activity when its news was last passed on.
     seen: u64,
-    seen_when_full: Option<u64>,
     /// About how many results are ready and not taken. While there are some, their tasks should run.
     pub backlog: usize,
     pub patience: Patience,
@@ -53,10 +52,9 @@ impl State {
             life: Life::new(owner, config.close_timeout),
             waiters: Vec::new(),
             lines: Lines::default(),
-            inboxes: Inboxes::new(config.unmatched_budget.0),
+            inboxes: Inboxes::new(),
             clients: VecDeque::new(),
             seen: 0,
-            seen_when_full: None,
             backlog: 0,
             patience: Patience::new(config.spin),
             rest: Rest::Awake,
@@ -89,27 +87,22 @@ impl State {
 
     /// A turn. If nothing happened, `then` follows before the service thread can come between.
     pub fn turn_then<R>(&mut self, lingers: bool, then: impl FnOnce(&mut Turn<'_>) -> R) -> Option<R> {
-        let mut turn = self.life.enter()?;
+        let Some(mut turn) = self.life.enter() else {
+            let poisoned = self.life.worker()?.enter().err()?;
+            self.close_for(poisoned);
+            return None;
+        };
         turn.engine.set_armed(false);
         if lingers {
             turn.engine.linger(LINGER);
         }
-        let progress = || {
-            if self.inboxes.is_full() {
-                turn.engine.progress_without_handlers(self.seen_when_full);
-                self.seen_when_full = Some(turn.engine.activity);
-                turn.side.handlers.deliver_notices(&mut turn.engine);
-            } else {
-                turn.progress();
-            }
-        };
-        let outcome = catch_unwind(AssertUnwindSafe(progress));
+        let outcome = catch_unwind(AssertUnwindSafe(|| turn.progress()));
         if outcome.is_ok() && turn.engine.activity == self.seen {
             return Some(then(&mut turn));
         }
         drop(turn);
         match outcome {
-            Ok(()) => self.settle_all(),
+            Ok(_) => self.settle_all(),
             Err(panic) => self.close_for_panic(&*panic),
         }
         None

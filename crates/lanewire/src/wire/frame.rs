@@ -37,6 +37,7 @@ pub enum Kind {
     Window = 28,
     Loan = 29,
     Resend = 30,
+    Quota = 31,
 }
 
 impl Kind {
@@ -90,6 +91,28 @@ impl Reason {
         .into_iter()
         .find(|&known| known as u64 == code)
         .unwrap_or(Refused)
+    }
+}
+
+/// How a `Quota` frame changes a sender's credit, or the number of announcements that it may have open.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Quota {
+    /// Asks the sender to give back all its credit above the amount.
+    RecallCredit = 1,
+    ReturnCredit = 2,
+    RequestAnnouncements = 3,
+    /// An amount of 0 refuses the request for now. A grant follows when there is room.
+    GrantAnnouncements = 4,
+    ReturnAnnouncements = 5,
+}
+
+impl Quota {
+    fn decode(code: u64) -> Result<Self, Malformed> {
+        use Quota::*;
+        [RecallCredit, ReturnCredit, RequestAnnouncements, GrantAnnouncements, ReturnAnnouncements]
+            .into_iter()
+            .find(|&known| known as u64 == code)
+            .ok_or(Malformed("a change of quota is unknown"))
     }
 }
 
@@ -148,7 +171,7 @@ impl Head {
         const KINDS: [Option<Kind>; 32] = {
             let known = [
                 Tagged, Active, Call, Reply, Put, Get, Answer, Shape, Chunk, Accept, Decline, Cancel, Abort,
-                Confirm, Done, Credit, Ack, Goodbye, Hunger, Open, Window, Loan, Resend,
+                Confirm, Done, Credit, Ack, Goodbye, Hunger, Open, Window, Loan, Resend, Quota,
             ];
             let (mut table, mut index) = ([None; 32], 0);
             while index < known.len() {
@@ -229,6 +252,7 @@ pub enum Meaning<'a> {
     Window { key: u64, window: View<'a> },
     Loan { id: u64, window: View<'a> },
     Resend { id: u64 },
+    Quota { change: Quota, amount: u64 },
 }
 
 /// A message's payload, or the promise of it.
@@ -324,7 +348,7 @@ impl<'a> Frame<'a> {
             Kind::Active | Kind::Shape | Kind::Goodbye => 0,
             Kind::Put => 3,
             Kind::Get => 4,
-            Kind::Chunk | Kind::Accept | Kind::Decline => 2,
+            Kind::Chunk | Kind::Accept | Kind::Decline | Kind::Quota => 2,
             _ => 1,
         };
         let (carriage, words) = match mode {
@@ -380,6 +404,7 @@ impl<'a> Frame<'a> {
             Kind::Window => Meaning::Window { key: first, window: self.payload },
             Kind::Loan => Meaning::Loan { id: first, window: self.payload },
             Kind::Resend => Meaning::Resend { id: first },
+            Kind::Quota => Meaning::Quota { change: Quota::decode(first)?, amount: second },
         })
     }
 }

@@ -18,7 +18,7 @@ pub mod verbs;
 pub use partition::Partition;
 
 /// Peers must agree on this number. It covers the handshake, the frames and the layout of shared memory.
-pub const VERSION: u16 = 1;
+pub const VERSION: u16 = 2;
 
 /// What was wrong with a peer's bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -7,11 +7,11 @@ use std::{
     time::Instant,
 };
 
-use lanewire::{Endpoint, ErrorKind, Filter, Flow, Worker};
+use lanewire::{Endpoint, Envelope, ErrorKind, Filter, Flow, Level, Worker};
 
 use crate::support::{
-    KIB, MIB, PATIENCE, Pair, Settings, Side, Transport, assert_mentions, assert_pattern, failure, pattern,
-    ranks, record_errors,
+    KIB, MIB, PATIENCE, Pair, Settings, Side, Transport, assert_mentions, assert_pattern, eventually,
+    failure, pattern, ranks, record_errors,
 };
 
 on_every_transport!(an_endpoint_connects_again_after_a_disconnect);
@@ -23,6 +23,10 @@ between_workers!(
     a_disconnect_fails_what_waits_on_both_sides,
     a_message_that_left_with_its_sender_fails_its_claim,
     both_sides_close_at_once,
+    a_send_to_a_peer_that_cannot_be_reached_fails,
+    a_failed_endpoint_stays_failed,
+    an_endpoint_whose_peer_dropped_a_send_is_not_used_again,
+    messages_of_a_peer_that_failed_early_are_found_by_its_address,
     reconnecting_loses_and_repeats_nothing,
     closing_an_unused_endpoint_dials_nothing,
     a_destructor_that_panics_does_not_keep_a_worker_open,
@@ -107,8 +111,69 @@ fn close_says_when_a_completed_send_did_not_arrive(transport: Transport) {
 fn close_says_when_the_peer_was_gone_first(transport: Transport) {
     let (mut sender, to, receiver) = strangers(transport, &[]);
     drop(receiver);
-    let outcome = sender.send(to, 1, b"lost").and_then(|()| sender.close());
+    let outcome = sender.try_send(to, 1, b"lost").and_then(|_| sender.close());
     failure(outcome, ErrorKind::Unreachable);
+}
+
+fn a_send_to_a_peer_that_cannot_be_reached_fails(transport: Transport) {
+    let (mut sender, to, receiver) = strangers(transport, &[]);
+    let address = receiver.address();
+    drop(receiver);
+    failure(sender.send(to, 1, b"lost"), ErrorKind::Unreachable);
+    let to = sender.connect(&address).unwrap();
+    failure(sender.send_active(to, 1, b"lost"), ErrorKind::Unreachable);
+    let to = sender.connect(&address).unwrap();
+    let request = sender.start_send(to, 1, *b"lost");
+    failure(sender.wait(request), ErrorKind::Unreachable);
+    sender.close().unwrap();
+}
+
+/// Ends a session without a goodbye, so that the receiver sees a lost peer.
+fn break_off(sender: &mut Worker, to: Endpoint) {
+    assert_eq!(sender.try_send(to, 99, &pattern(1, MIB)).unwrap(), Flow::Accepted);
+    failure(sender.disconnect(to), ErrorKind::TimedOut);
+}
+
+fn a_failed_endpoint_stays_failed(transport: Transport) {
+    let (mut sender, to, mut receiver) = strangers(transport, &[("close_timeout", "200ms")]);
+    let from = receiver.connect(&sender.address()).unwrap();
+    sender.wait_connected(to).unwrap();
+    break_off(&mut sender, to);
+
+    let again = sender.connect(&receiver.address()).unwrap();
+    assert_ne!(again, to);
+    sender.send(again, 1, b"new").unwrap();
+    failure(sender.send(to, 1, b"old"), ErrorKind::TimedOut);
+
+    // The other side did not call `connect`, and must not go on as if nothing were missing either.
+    let source = receiver.recv_payload(1).unwrap().0.source();
+    assert_ne!(source, from);
+    assert_eq!(receiver.connect(&sender.address()).unwrap(), source);
+    failure(receiver.send(from, 1, b"old"), ErrorKind::PeerLost);
+}
+
+fn an_endpoint_whose_peer_dropped_a_send_is_not_used_again(transport: Transport) {
+    let mut pair = Pair::new(transport);
+    let (to, from, address) = (pair.to_receiver, pair.to_sender, pair.sender().address());
+    assert_eq!(pair.sender().try_send(to, 1, &pattern(1, MIB)).unwrap(), Flow::Accepted);
+    pair.receiver().disconnect(from).unwrap();
+    assert_eq!(pair.receiver().connect(&address).unwrap(), from);
+    pair.receiver().send(from, 2, b"back").unwrap();
+    assert_ne!(pair.sender().recv_payload(2).unwrap().0.source(), to);
+    failure(pair.sender().send(to, 1, b"after the gap"), ErrorKind::Closed);
+}
+
+fn messages_of_a_peer_that_failed_early_are_found_by_its_address(transport: Transport) {
+    let (mut sender, to, mut receiver) = strangers(transport, &[("close_timeout", "200ms")]);
+    let (errors, address) = (record_errors(&mut receiver), sender.address());
+    sender.send(to, Envelope::tag(1).level(Level::Delivered), b"last").unwrap();
+    break_off(&mut sender, to);
+    drop(sender);
+    eventually(|| receiver.progress().is_ok() && errors.try_recv().is_ok());
+    let from = receiver.connect(&address).unwrap();
+    assert_eq!(*receiver.recv_payload(Filter::tag(1).source(from)).unwrap().1, *b"last");
+    failure(receiver.send(from, 1, b""), ErrorKind::PeerLost);
+    assert_ne!(receiver.connect(&address).unwrap(), from);
 }
 
 fn a_disconnect_fails_what_waits_on_both_sides(transport: Transport) {

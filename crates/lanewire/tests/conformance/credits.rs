@@ -1,8 +1,13 @@
 //! Bounded memory: the unmatched budget, and back-pressure on copies.
 
-use lanewire::{Filter, Flow};
+use std::time::Duration;
 
-use crate::support::{KIB, MIB, Pair, Transport, assert_pattern, lane_totals, pattern, ranks_with, watched};
+use lanewire::{ErrorKind, Filter, Flow};
+
+use crate::support::{
+    KIB, MIB, Pair, Side, Transport, assert_mentions, assert_pattern, failure, lane_totals, pattern,
+    ranks_with, watched,
+};
 
 on_every_transport!(
     a_later_tag_completes_past_the_budget,
@@ -11,7 +16,11 @@ on_every_transport!(
     a_full_queue_of_copies_is_an_ordinary_result,
     a_send_that_never_waits_takes_any_length,
 );
-between_workers!(many_senders_share_one_budget);
+between_workers!(
+    many_senders_share_one_budget,
+    idle_senders_give_their_credit_back,
+    announcements_are_bounded_and_hold_back_only_their_sender,
+);
 
 fn a_later_tag_completes_past_the_budget(transport: Transport) {
     for (len, count) in [(8, 20_000), (4 * KIB, 1000), (60 * KIB, 200)] {
@@ -121,4 +130,60 @@ fn many_senders_share_one_budget(transport: Transport) {
         }
         assert_eq!(rank.worker.stats().unwrap().unmatched_bytes, 0);
     });
+}
+
+fn idle_senders_give_their_credit_back(transport: Transport) {
+    const LEN: usize = 16_000;
+    let context = transport.context(&[("unmatched_budget", "1M")]);
+    let (mut server, mut idle) = (context.worker().unwrap(), Vec::new());
+    for _ in 0..100 {
+        let mut worker = context.worker().unwrap();
+        let to = worker.connect(&server.address()).unwrap();
+        let sends: Vec<_> = (0..8).map(|_| worker.start_send(to, 1, vec![0u8; LEN])).collect();
+        for send in sends {
+            server.recv_payload(1).unwrap();
+            worker.wait(send).unwrap();
+        }
+        idle.push(worker);
+    }
+    // No receive is posted, so this closes only if it gets credit for them all.
+    let mut newcomer = context.worker().unwrap();
+    let to = newcomer.connect(&server.address()).unwrap();
+    (0..20).for_each(|seed| newcomer.send(to, 2, &pattern(seed, LEN)).unwrap());
+    newcomer.close().unwrap();
+    (0..20).for_each(|seed| assert_pattern(&server.recv_payload(2).unwrap().1, seed, LEN));
+    transport.assert_used_by(&mut server);
+}
+
+fn announcements_are_bounded_and_hold_back_only_their_sender(transport: Transport) {
+    const COUNT: u64 = 40_000;
+    let mut pair = Pair::with(transport, &[("unmatched_budget", "0")]);
+    let (to_receiver, to_sender) = (pair.to_receiver, pair.to_sender);
+    let (keep, tokens) = std::sync::mpsc::channel();
+    pair.sender().on_message(1, move |call| keep.send(call.defer().unwrap()).unwrap());
+    let call = pair.receiver().start_call(to_sender, 1, [0u8; 0]);
+    let token = pair.next_of(&tokens);
+
+    let sends: Vec<_> = (0..COUNT).map(|number| pair.sender().start_send(to_receiver, 1, [number])).collect();
+    // It is queued behind them all, and passes them once the receiver has refused to take more.
+    drop(pair.sender().start_reply(token, &[7], [0u8; 0]));
+    assert_eq!(pair.finish(Side::Receiver, call).unwrap().1.reply.args(), [7]);
+    let waiting = pair.receiver().stats().unwrap().unmatched_messages;
+    assert!((20_000..32_000).contains(&waiting), "{waiting} announcements wait");
+    let later = Filter::tag(2).source(to_sender).timeout(Duration::from_millis(1));
+    let error = failure(pair.receiver().recv_payload(later), ErrorKind::TimedOut);
+    assert_mentions(error, &["held back", "LANEWIRE_UNMATCHED_BUDGET"]);
+
+    let mut other = transport.worker();
+    let to = other.connect(&pair.receiver().address()).unwrap();
+    let _others: Vec<_> = (0..1000).map(|tag| other.start_send(to, 10 + tag, [tag])).collect();
+    assert_eq!(pair.receiver().recv_payload(1009).unwrap().1.as_slice_of::<u64>().unwrap(), [999]);
+    (0..999).for_each(|tag| drop(pair.receiver().recv_payload(10 + tag).unwrap()));
+
+    let receives: Vec<_> = (0..COUNT).map(|_| pair.receiver().start_recv(1, [u64::MAX])).collect();
+    for (number, receive) in (0..).zip(receives) {
+        assert_eq!(pair.finish(Side::Receiver, receive).unwrap().1, [number]);
+    }
+    drop(sends);
+    pair.expect_nothing_left();
 }

@@ -19,5 +19,6 @@ mod mix;
 mod one_sided;
 mod probe;
 mod raw;
+mod responsive;
 mod tagged;
 mod together;

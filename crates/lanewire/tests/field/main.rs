@@ -18,5 +18,6 @@ mod refusals;
 mod relay;
 mod resets;
 mod server;
+mod stopped;
 mod tampering;
 mod wireup;

@@ -206,10 +206,11 @@ fn absurd_settings_and_timeouts_mean_no_limit() {
 #[test]
 fn sends_past_the_limit_on_transfers_wait_in_order() {
     const LIMIT: usize = 1 << 20;
-    assert_mentions(row("announced or unconfirmed").replace(',', ""), &[&format!(" {LIMIT} ")]);
+    assert_mentions(row("unfinished messages").replace(',', ""), &[&format!(" {LIMIT} ")]);
     watched(|| {
         isolated(|| {
-            let mut worker = Transport::OWN.worker();
+            // With the default budget, the limit on announcements comes first.
+            let mut worker = Transport::OWN.worker_with(&[("unmatched_budget", "1G")]);
             let (own, count) = (worker.connect(&worker.address()).unwrap(), repeats(LIMIT + 100));
             let start = |tag| worker.start_send(own, Envelope::tag(tag).synchronous(), [0u8; 0]);
             let sends: Vec<_> = (0..count as u64).map(start).collect();

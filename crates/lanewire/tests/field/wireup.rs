@@ -24,7 +24,7 @@ between_workers!(
     strangers_are_counted_and_dropped,
     another_secret_is_refused_before_any_data,
     a_first_send_needs_no_call_from_its_peer,
-    a_first_send_to_a_stopped_peer_is_queued_without_spinning,
+    a_first_send_to_a_stopped_peer_waits_without_spinning,
     a_worker_that_has_gone_is_unreachable,
 );
 
@@ -213,7 +213,7 @@ fn a_first_send_needs_no_call_from_its_peer(transport: Transport) {
     transport.assert_used_by(&mut sender);
 }
 
-fn a_first_send_to_a_stopped_peer_is_queued_without_spinning(transport: Transport) {
+fn a_first_send_to_a_stopped_peer_waits_without_spinning(transport: Transport) {
     let peer = Role::new("peer", |parent| {
         let mut worker = transport.worker();
         parent.say(worker.address());
@@ -222,7 +222,7 @@ fn a_first_send_to_a_stopped_peer_is_queued_without_spinning(transport: Transpor
     let (mut peer, mut worker) = (peer.spawn(), transport.worker());
     let to = worker.connect(&peer.hear()).unwrap();
     peer.stop();
-    worker.send(to, 1, &pattern(1, 100)).unwrap();
+    let first = worker.start_send(to, 1, pattern(1, 100));
     let cancelled = worker.start_send(to, 1, pattern(2, MIB));
     worker.cancel(&cancelled);
     failure(worker.wait(cancelled), ErrorKind::Cancelled);
@@ -231,7 +231,9 @@ fn a_first_send_to_a_stopped_peer_is_queued_without_spinning(transport: Transpor
         (processor_time_of_thread(), Filter::any().source(to).timeout(Duration::from_millis(500)));
     assert_mentions(failure(worker.recv_payload(filter), ErrorKind::TimedOut), &["handshake"]);
     assert!(processor_time_of_thread() - before < Duration::from_millis(50) || is_under_valgrind());
+    assert_eq!(worker.wait_any(std::slice::from_ref(&first), Some(Duration::from_millis(50))), None);
     peer.resume();
+    worker.wait(first).unwrap();
     peer.finish();
     transport.assert_used_by(&mut worker);
 }

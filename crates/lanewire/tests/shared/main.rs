@@ -1,11 +1,13 @@
 //! The shared handle, on shm and tcp, with each way to drive it.
 
 #[allow(unused_macros, reason = "this binary has its own")]
+#[macro_use]
 #[path = "../support/mod.rs"]
 mod support;
 #[macro_use]
 mod rig;
 
+mod back_pressure;
 mod dropping;
 mod endings;
 mod groups;

@@ -115,6 +115,10 @@ impl Engine {
     /// Starts a put or an accumulate that reads `buffer` until the operation is done. With `may_linger`, a long
     /// copy is left to later turns.
     pub fn start_put(&mut self, remote: &Remote, action: Action, buffer: Span, may_linger: bool) -> OpId {
+        self.guarded(|engine| engine.begin_put(remote, action, buffer, may_linger))
+    }
+
+    fn begin_put(&mut self, remote: &Remote, action: Action, buffer: Span, may_linger: bool) -> OpId {
         let (slot, local) = match self.admit(remote, action, true, buffer) {
             Ok(admitted) => admitted,
             Err(error) => return self.stillborn(error),
@@ -165,7 +169,7 @@ impl Engine {
         }
         self.prepare_frames(slot, remote);
         let outbound = &mut self.peers[slot].outbound;
-        outbound.count_copy(Kind::Put, local.len());
+        outbound.count_copy(local.len());
         let (op, id) = (message.op, outbound.enqueue(message));
         op.inspect(|&op| self.ops[op].transfer = id);
         self.pump_new(slot);
@@ -174,6 +178,17 @@ impl Engine {
 
     /// Starts a get or a fetching atomic that reads `operands` and writes `buffer` until the operation is done.
     pub fn start_get(
+        &mut self,
+        remote: &Remote,
+        action: Action,
+        operands: Span,
+        buffer: Span,
+        may_linger: bool,
+    ) -> OpId {
+        self.guarded(|engine| engine.begin_get(remote, action, operands, buffer, may_linger))
+    }
+
+    fn begin_get(
         &mut self,
         remote: &Remote,
         action: Action,

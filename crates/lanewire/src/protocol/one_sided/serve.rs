@@ -360,7 +360,7 @@ impl Engine {
             );
             let mut answer = if is_fetch || span.len() == 0 {
                 let answer = Outgoing::copied(header, payload).map_err(|_| OUT_OF_MEMORY)?;
-                peer.outbound.count_copy(Kind::Answer, payload.len());
+                peer.outbound.count_copy(payload.len());
                 answer
             } else {
                 Outgoing::new(header, span, Level::Local, None)

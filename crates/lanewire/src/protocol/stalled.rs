@@ -1,0 +1,117 @@
+//! Keeps a sender that stops in the middle of a long message from blocking the receives that take any source.
+//!
+//! Such a receive gives the message back and takes another sender's. Later ones pass the stalled sender over while
+//! others have a message for them. Each sender's own messages still match in order.
+
+use std::{mem, time::Duration};
+
+use super::{Engine, FIRST_RESERVED, matching::Body, ops::Phase, timers::Timer};
+use crate::{
+    memory::Landing,
+    message::{Endpoint, Pattern},
+    os,
+    transport::Inlet,
+};
+
+/// A sender from which nothing comes between two such looks counts as stalled.
+const LOOK_INTERVAL: Duration = Duration::from_millis(250);
+
+impl Engine {
+    fn is_stalled(&self, source: Endpoint) -> bool {
+        let peer = self.peers.get(source.slot()).filter(|peer| peer.endpoint == source);
+        peer.is_some_and(|peer| peer.incoming.contains_key(&peer.stalled_on))
+    }
+
+    /// The position of the message to take, given that of the oldest that matches.
+    #[inline]
+    pub(super) fn pass_over_stalled(&mut self, pattern: &Pattern, oldest: usize) -> usize {
+        let arrival = self.unmatched.at(oldest);
+        let (source, is_unfinished) = (arrival.status.source, matches!(arrival.body, Body::Transfer(_)));
+        if is_unfinished && pattern.source == Endpoint::ANY && self.is_stalled(source) {
+            return self.find_unstalled(pattern).unwrap_or(oldest);
+        }
+        oldest
+    }
+
+    #[cold]
+    fn find_unstalled(&mut self, pattern: &Pattern) -> Option<usize> {
+        // That also puts the messages that were given back in order.
+        self.unmatched.find(pattern)?;
+        let is_ready = |it: &&super::matching::Arrival| {
+            pattern.matches(&it.status) && !self.is_stalled(it.status.source)
+        };
+        let order = self.unmatched.iter().find(is_ready)?.order;
+        self.unmatched.position_of(order)
+    }
+
+    /// Raw receives keep their match, as MPI's rules have no way to undo one.
+    fn may_change_sender(&self, index: usize) -> bool {
+        let op = &self.ops[index];
+        let is_claim = op.order == 0;
+        op.phase == Phase::Landing
+            && op.pattern.source == Endpoint::ANY
+            && op.pattern.channel < FIRST_RESERVED
+            && !is_claim
+            && !op.has_token()
+    }
+
+    /// For a receive whose payload has been asked for.
+    #[inline]
+    pub(super) fn watch_landing(&mut self, index: usize) {
+        if self.may_change_sender(index) && !mem::replace(&mut self.schedule.is_watching_landings, true) {
+            self.timers.add(os::now() + LOOK_INTERVAL, Timer::Landings);
+        }
+    }
+
+    pub(super) fn review_landings(&mut self) {
+        self.schedule.is_watching_landings = false;
+        for index in self.ops.indexes() {
+            if self.may_change_sender(index) && self.note_stall(index) {
+                self.change_sender(index);
+            }
+            self.watch_landing(index);
+        }
+    }
+
+    fn note_stall(&mut self, index: usize) -> bool {
+        let (op, peers) = (&self.ops[index], &mut self.peers);
+        let peer = &mut peers[op.status.source.slot()];
+        let position = peer.inlet.as_deref().map(Inlet::position);
+        let is_stalled = peer.incoming.get_mut(&op.transfer).is_some_and(|incoming| {
+            mem::replace(&mut incoming.looked_at, position) == position && !incoming.is_borrowed
+        });
+        if is_stalled {
+            peer.stalled_on = op.transfer;
+        }
+        is_stalled
+    }
+
+    fn change_sender(&mut self, index: usize) {
+        let op = &self.ops[index];
+        let (pattern, status, id) = (op.pattern, op.status, op.transfer);
+        let room = if op.allocates { usize::MAX } else { op.sink.len() };
+        let Some(other) = self.find_unstalled(&pattern) else { return };
+        if status.len.max(self.unmatched.at(other).status.len) > room || !self.keeps_order(index) {
+            return;
+        }
+        let Some(incoming) = self.peers[status.source.slot()].incoming.get_mut(&id) else { return };
+        if !incoming.landing.is_allocated() {
+            let Some(buffer) = Landing::allocate(status.len) else { return };
+            incoming.landing.move_to(buffer);
+        }
+        self.withdraw_receive(index);
+        self.repost(index);
+    }
+
+    /// Whether no other receive can have taken a later message of the sender, which would then have overtaken this one.
+    fn keeps_order(&self, index: usize) -> bool {
+        let op = &self.ops[index];
+        let peer = &self.peers[op.status.source.slot()];
+        let has_all_later = |number: u64| {
+            let waiting = self.unmatched.sent_by(peer.endpoint).filter(|arrival| arrival.order > op.arrival);
+            peer.counters.messages_received() - number == waiting.count() as u64
+        };
+        op.order == self.last_receive
+            || peer.incoming.get(&op.transfer).is_some_and(|it| has_all_later(it.number))
+    }
+}

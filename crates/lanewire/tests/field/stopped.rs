@@ -1,0 +1,113 @@
+//! A peer that is stopped holds up nobody else, and is not lost.
+
+use std::{thread, time::Duration};
+
+use lanewire::{Address, Endpoint, Envelope, ErrorKind, Filter, Level, Worker};
+
+use crate::{
+    relay::Relay,
+    support::{Child, MIB, Role, Transport, assert_pattern, failure, pattern, watched},
+};
+
+between_workers!(
+    a_stopped_sender_does_not_block_receives_from_any_source,
+    a_change_of_sender_keeps_the_order
+);
+
+/// Announces a long message, sends a short one, and then only waits.
+fn sender(transport: Transport) -> Role {
+    Role::new("sender", move |parent| {
+        let mut worker = transport.worker();
+        let to = worker.connect(&parent.hear::<Address>()).unwrap();
+        let _long = worker.start_send(to, 1, pattern(1, 4 * MIB));
+        worker.send(to, Envelope::tag(1).level(Level::Delivered), &pattern(2, 8)).unwrap();
+        parent.say("sent");
+        parent.wait();
+    })
+}
+
+/// Gives the sender, once it is stopped, and another worker whose short message came later.
+fn stop_a_sender(role: &Role, transport: Transport, server: &mut Worker) -> (Child, Worker, Endpoint) {
+    let mut child = role.spawn();
+    child.say(server.address());
+    child.hear::<String>();
+    child.stop();
+    let mut other = transport.worker();
+    let to = other.connect(&server.address()).unwrap();
+    other.send(to, Envelope::tag(1).level(Level::Delivered), &pattern(3, 8)).unwrap();
+    (child, other, to)
+}
+
+fn a_stopped_sender_does_not_block_receives_from_any_source(transport: Transport) {
+    let role = sender(transport);
+    for has_timeout in [true, false] {
+        let mut server = transport.worker();
+        let (child, mut other, to) = stop_a_sender(&role, transport, &mut server);
+        if has_timeout {
+            failure(
+                server.recv_payload(Filter::tag(1).timeout(Duration::from_millis(20))),
+                ErrorKind::TimedOut,
+            );
+            assert_eq!(server.probe(1).unwrap().len(), 8);
+        }
+        let mut buffer = vec![0u8; 4 * MIB];
+        let len = server.recv(1, &mut buffer).unwrap().len();
+        assert_pattern(&buffer[..len], 3, 8);
+
+        // This one comes only once the receive has matched the stopped sender again.
+        let receive = server.start_recv_payload(1);
+        other.send(to, 1, &pattern(4, 8)).unwrap();
+        assert_pattern(&server.wait(receive).unwrap().1, 4, 8);
+
+        child.resume();
+        assert_pattern(&server.recv_payload(1).unwrap().1, 1, 4 * MIB);
+        assert_pattern(&server.recv_payload(1).unwrap().1, 2, 8);
+    }
+}
+
+fn a_change_of_sender_keeps_the_order(transport: Transport) {
+    let (role, mut server) = (sender(transport), transport.worker());
+    let (child, _other, _) = stop_a_sender(&role, transport, &mut server);
+    let [first, second] = [(); 2].map(|()| server.start_recv_payload(1));
+    assert_pattern(&server.wait(second).unwrap().1, 2, 8);
+    // Its sender's next message has been received, so the first receive must keep this one.
+    assert_eq!(server.wait_any(std::slice::from_ref(&first), Some(Duration::from_secs(1))), None);
+    child.resume();
+    assert_pattern(&server.wait(first).unwrap().1, 1, 4 * MIB);
+    assert_pattern(&server.recv_payload(1).unwrap().1, 3, 8);
+}
+
+#[test]
+fn a_reset_loses_a_client_only_if_it_is_dead() {
+    watched(|| {
+        let role = Role::new("client", |parent| {
+            let mut worker = Transport::TCP.worker();
+            let server = worker.dial(&parent.hear::<String>()).unwrap();
+            parent.wait();
+            worker.send(server, 1, b"alive").unwrap();
+            parent.wait();
+        });
+        for is_killed in [false, true] {
+            let mut server = Transport::TCP.worker_with(&[("peer_timeout", "100s")]);
+            let place = server.listen("127.0.0.1:0").unwrap().to_string();
+            let (relay, mut child) = (Relay::calm(&place), role.spawn());
+            child.say(relay.address());
+            let client = server.accept().unwrap();
+            server.send(client, Envelope::tag(1).level(Level::Delivered), b"").unwrap();
+            child.stop();
+            relay.redirect(&place);
+            server.send(client, 1, b"this byte resets the connection").unwrap();
+            thread::sleep(Duration::from_secs(2));
+
+            let from_client = Filter::any().source(client).timeout(Duration::from_secs(20));
+            if is_killed {
+                child.kill();
+                failure(server.recv_payload(from_client), ErrorKind::PeerLost);
+            } else {
+                child.resume();
+                child.say("go on");
+                assert_eq!(*server.recv_payload(from_client).unwrap().1, *b"alive");
+            }
+        }
+    });
+}
