@@ -28,11 +28,9 @@ pub fn send(worker: &Bound<'_, Worker>, way: Way, sending: &Sending, buffer: &Bo
     {
         return Ok(py.None());
     }
-    let (lease, layout) = Lease::of_source(export)?;
-    run(worker, way, Kind::Plain, |worker| match &layout {
-        None => worker.start_send::<u8, _>(peer, envelope, lease),
-        Some(layout) => worker.start_send_laid_out::<u8, _>(peer, envelope, lease, layout),
-    })
+    let mut source = Lease::of_source(export)?;
+    source.secure_if(way != Way::Block, buffer)?;
+    run(worker, way, Kind::Plain, |worker| source.start_send(worker, peer, envelope))
 }
 
 #[inline]
@@ -59,11 +57,9 @@ fn send_or_copy(
 
 #[inline]
 pub fn recv(worker: &Bound<'_, Worker>, way: Way, filter: Filter, buffer: &Bound<'_, PyAny>) -> Answer {
-    let (lease, layout) = Lease::laid_out(buffer, Access::Write)?;
-    run(worker, way, Kind::Receive, |worker| match &layout {
-        None => worker.start_recv::<u8, _>(filter, lease),
-        Some(layout) => worker.start_recv_laid_out::<u8, _>(filter, lease, layout),
-    })
+    let mut target = Lease::scattered(buffer, Access::Write)?;
+    target.secure_if(way != Way::Block, buffer)?;
+    run(worker, way, Kind::Receive, |worker| target.start_recv(worker, filter))
 }
 
 pub fn recv_payload(worker: &Bound<'_, Worker>, way: Way, filter: Filter) -> Answer {
@@ -76,7 +72,9 @@ pub fn recv_claimed(
     claim: &Claim,
     buffer: &Bound<'_, PyAny>,
 ) -> Answer {
-    let (lease, claim) = (Lease::contiguous(buffer, Access::Write)?, claim.take()?);
+    let mut lease = Lease::contiguous(buffer, Access::Write)?;
+    lease.secure_if(way != Way::Block, Some(buffer))?;
+    let claim = claim.take()?;
     run(worker, way, Kind::Receive, |worker| worker.start_recv_claimed::<u8, _>(claim, lease))
 }
 
@@ -97,7 +95,8 @@ pub fn send_active(
     active: Active<'_>,
     payload: Option<&Bound<'_, PyAny>>,
 ) -> Answer {
-    let lease = Lease::payload(payload)?;
+    let mut lease = Lease::payload(payload)?;
+    lease.secure_if(way != Way::Block, payload)?;
     run(worker, way, Kind::Plain, |worker| worker.start_send_active::<u8, _>(peer.0, active, lease))
 }
 
@@ -108,6 +107,7 @@ pub fn call(
     active: Active<'_>,
     payload: Option<&Bound<'_, PyAny>>,
 ) -> Answer {
-    let lease = Lease::payload(payload)?;
+    let mut lease = Lease::payload(payload)?;
+    lease.secure_if(way != Way::Block, payload)?;
     run(worker, way, Kind::Plain, |worker| worker.start_call::<u8, _>(peer.0, active, lease))
 }

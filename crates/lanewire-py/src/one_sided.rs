@@ -33,9 +33,7 @@ pub fn accumulate(
 ) -> Answer {
     let (operation, (mut lease, number)) =
         (arguments::operation(operation)?, Lease::numbers(operands, Access::Read)?);
-    if way != Way::Block {
-        lease.secure(operands)?;
-    }
+    lease.secure_if(way != Way::Block, Some(operands))?;
     run(
         worker,
         way,

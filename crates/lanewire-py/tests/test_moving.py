@@ -47,7 +47,7 @@ def in_plan(pair, buffer):
     plan.run()
 
 
-HOLDERS = [in_region, in_get, in_plan]
+HOLDERS = [in_region, in_receive, in_get, in_plan]
 
 
 @pytest.fixture(params=["file_descriptor", "file_system"])

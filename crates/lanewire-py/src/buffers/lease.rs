@@ -143,19 +143,9 @@ impl Lease {
         Self::new(object, access)?.with_layout()
     }
 
-    /// The object's memory, with the layout that picks its elements if it is strided.
-    pub fn laid_out(object: &Bound<'_, PyAny>, access: Access) -> PyResult<(Self, Option<lanewire::Layout>)> {
-        Self::scattered(object, access).map(Self::over_extent)
-    }
-
-    /// As [`laid_out`](Self::laid_out), to read what has been exported already.
-    pub fn of_source(export: Export) -> PyResult<(Self, Option<lanewire::Layout>)> {
-        Self::of(export, Access::Read).with_layout().map(Self::over_extent)
-    }
-
-    fn over_extent(Scattered { mut lease, layout }: Scattered) -> (Self, Option<lanewire::Layout>) {
-        lease.len = layout.as_ref().map_or(lease.len, lanewire::Layout::extent);
-        (lease, layout)
+    /// As [`scattered`](Self::scattered), to read what has been exported already.
+    pub fn of_source(export: Export) -> PyResult<Scattered> {
+        Self::of(export, Access::Read).with_layout()
     }
 
     #[inline]
@@ -234,6 +224,12 @@ impl Lease {
             keeper.owner = owner::hold(object)?;
         }
         Ok(())
+    }
+
+    /// As [`secure`](Self::secure), if the operation outlasts its call.
+    #[inline]
+    pub fn secure_if(&mut self, outlasts_call: bool, object: Option<&Bound<'_, PyAny>>) -> PyResult<()> {
+        object.filter(|_| outlasts_call).map_or(Ok(()), |object| self.secure(object))
     }
 
     /// For an operation that goes on when its request is dropped, and so may end with nobody to release the lease.

@@ -15,10 +15,10 @@ pub struct Scattered {
 }
 
 impl Scattered {
-    /// As [`Lease::secure`], if the transfer outlasts its call.
+    /// As [`Lease::secure_if`].
     #[inline]
     pub fn secure_if(&mut self, outlasts_call: bool, object: &Bound<'_, PyAny>) -> PyResult<()> {
-        if outlasts_call { self.lease.secure(object) } else { Ok(()) }
+        self.lease.secure_if(outlasts_call, Some(object))
     }
 
     pub fn into_parts(self) -> (Lease, Option<Layout>) {
