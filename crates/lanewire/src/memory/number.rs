@@ -17,9 +17,9 @@ pub enum Operation {
     Sum,
     /// Their product. Integers wrap.
     Product,
-    /// The lesser. A NaN loses to a number.
+    /// The lesser. It is a NaN if either is, and -0 is less than 0.
     Min,
-    /// The greater. A NaN loses to a number.
+    /// The greater. It is a NaN if either is, and 0 is greater than -0.
     Max,
     /// Bitwise and, of integers.
     And,
@@ -152,8 +152,6 @@ macro_rules! number {
                 let ($a, $b, zero) = (self, operand, Self::default());
                 match operation {
                     $($own => $result,)*
-                    Operation::Min => $a.min($b),
-                    Operation::Max => $a.max($b),
                     Operation::LogicalAnd => u8::from($a != zero && $b != zero) as Self,
                     Operation::LogicalOr => u8::from($a != zero || $b != zero) as Self,
                     Operation::LogicalXor => u8::from(($a != zero) != ($b != zero)) as Self,
@@ -196,9 +194,29 @@ macro_rules! integers {
         number!($type, $name, $atomic, $bits, true, |a, b| {
             Operation::Sum => a.wrapping_add(b),
             Operation::Product => a.wrapping_mul(b),
+            Operation::Min => a.min(b),
+            Operation::Max => a.max(b),
             Operation::And => a & b,
             Operation::Or => a | b,
             Operation::Xor => a ^ b,
+        });
+    )*};
+}
+
+macro_rules! floats {
+    ($($type:ident $name:ident $atomic:ident $bits:ident,)*) => {$(
+        // IEEE 754's minimum and maximum. Equal operands differ at most in the sign of a zero.
+        number!($type, $name, $atomic, $bits, false, |a, b| {
+            Operation::Sum => a + b,
+            Operation::Product => a * b,
+            Operation::Min => {
+                let least = if a < b || a.is_nan() { a } else { b };
+                $type::from_bits(least.to_bits() | if a == b { a.to_bits() } else { 0 })
+            },
+            Operation::Max => {
+                let greatest = if a > b || a.is_nan() { a } else { b };
+                $type::from_bits(greatest.to_bits() & if a == b { a.to_bits() } else { !0 })
+            },
         });
     )*};
 }
@@ -208,5 +226,4 @@ integers! {
     i32 I32 AtomicU32 u32, u32 U32 AtomicU32 u32, i64 I64 AtomicU64 u64, u64 U64 AtomicU64 u64,
     isize I64 AtomicU64 u64, usize U64 AtomicU64 u64,
 }
-number!(f32, F32, AtomicU32, u32, false, |a, b| { Operation::Sum => a + b, Operation::Product => a * b, });
-number!(f64, F64, AtomicU64, u64, false, |a, b| { Operation::Sum => a + b, Operation::Product => a * b, });
+floats! { f32 F32 AtomicU32 u32, f64 F64 AtomicU64 u64, }

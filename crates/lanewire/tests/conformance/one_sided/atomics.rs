@@ -61,10 +61,18 @@ fn every_operation_works_on_every_type(transport: Transport) {
     macro_rules! floats {
         ($target:ident: $($T:ident)*) => {$(
             check::<$T>($target, 1.5, &[
-                (Sum, 0.25, 1.75), (Product, -2.0, -3.0), (Min, -2.0, -2.0), (Min, $T::NAN, 1.5), (Max, 2.0, 2.0),
-                (Max, $T::NAN, 1.5), (LogicalAnd, 0.0, 0.0), (LogicalOr, 0.0, 1.0), (LogicalXor, 0.0, 1.0),
+                (Sum, 0.25, 1.75), (Product, -2.0, -3.0), (Min, -2.0, -2.0), (Max, 2.0, 2.0),
+                (LogicalAnd, 0.0, 0.0), (LogicalOr, 0.0, 1.0), (LogicalXor, 0.0, 1.0),
                 (Replace, 5.0, 5.0), (Keep, 5.0, 1.5),
             ]);
+            // A NaN stays, whether it is the value or the operand.
+            for operation in [Min, Max] {
+                let (remote, mut values) = ($target.at(0), [1.5, $T::NAN]);
+                $target.region.write(0, &values).unwrap();
+                $target.finish(|worker| worker.start_fetch(&remote, operation, [$T::NAN, 1.5])).unwrap();
+                $target.region.read(0, &mut values).unwrap();
+                assert!(values.iter().all(|value| value.is_nan()), "{operation:?} gave {values:?}");
+            }
         )*};
     }
     with_region(transport, 24, |target| {
