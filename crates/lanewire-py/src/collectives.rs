@@ -1,34 +1,34 @@
 //! Starts collectives.
 
-use lanewire::{Grid, Group};
+use lanewire::{ElementType, Grid, Group};
 use pyo3::prelude::*;
 
 use crate::{
     arguments::{self, with_number},
     buffers::{Access, Lease},
+    collective_call::CollectiveCall,
+    element_types::element_type,
     fault::{Fault, Result},
-    request::{Answer, Kind, Way, run},
-    worker::Worker,
+    request::Answer,
 };
 
 /// One call of a collective, but for its own arguments.
 pub struct Collective<'a, 'py> {
-    pub worker: &'a Bound<'py, Worker>,
+    pub call: &'a CollectiveCall<'a, 'py>,
     pub group: Group,
-    pub way: Way,
 }
 
 impl Collective<'_, '_> {
     pub fn split(self, colour: u64, order: u64) -> Answer {
-        run(self.worker, self.way, Kind::Plain, |worker| self.group.start_split(worker, colour, order))
+        self.call.start(|worker| self.group.start_split(worker, colour, order))
     }
 
     pub fn torus(self, grid: &Grid) -> Answer {
-        run(self.worker, self.way, Kind::Plain, |worker| self.group.start_torus(worker, grid))
+        self.call.start(|worker| self.group.start_torus(worker, grid))
     }
 
     pub fn barrier(self) -> Answer {
-        run(self.worker, self.way, Kind::Plain, |worker| self.group.start_barrier(worker))
+        self.call.start(|worker| self.group.start_barrier(worker))
     }
 
     pub fn broadcast(self, values: &Bound<'_, PyAny>, root: usize) -> Answer {
@@ -36,16 +36,15 @@ impl Collective<'_, '_> {
             values,
             if root == self.group.rank() { Access::ReadAsMutable } else { Access::Write },
         )?;
-        run(self.worker, self.way, Kind::Plain, |worker| {
-            self.group.start_broadcast::<u8, _>(worker, root, lease)
-        })
+        let group = self.group.with_element_type(element_type(values)?);
+        self.call.start(|worker| group.start_broadcast::<u8, _>(worker, root, lease))
     }
 
     /// Without a root, it is an allreduce.
     pub fn reduce(self, values: &Bound<'_, PyAny>, operation: &str, root: Option<usize>) -> Answer {
         let (operation, (lease, number)) =
             (arguments::operation(operation)?, Lease::numbers(values, Access::Write)?);
-        run(self.worker, self.way, Kind::Plain, |worker| {
+        self.call.start(|worker| {
             with_number!(number, T => match root {
                 Some(root) => self.group.start_reduce::<T, _>(worker, root, lease, operation),
                 None => self.group.start_allreduce::<T, _>(worker, lease, operation),
@@ -59,11 +58,10 @@ impl Collective<'_, '_> {
         output: &Bound<'_, PyAny>,
         counts: Option<Vec<usize>>,
     ) -> Answer {
-        let (own, output) = apart(own, output)?;
+        let (own, output, element) = apart(own, output)?;
+        let group = self.group.with_element_type(element);
         let blocks = self.blocks("output", &output, counts)?;
-        run(self.worker, self.way, Kind::Plain, |worker| {
-            self.group.start_allgather_varying::<u8, _, _>(worker, own, output, &blocks)
-        })
+        self.call.start(|worker| group.start_allgather_varying::<u8, _, _>(worker, own, output, &blocks))
     }
 
     pub fn all_to_all(
@@ -71,11 +69,12 @@ impl Collective<'_, '_> {
         (input, input_counts): (&Bound<'_, PyAny>, Option<Vec<usize>>),
         (output, output_counts): (&Bound<'_, PyAny>, Option<Vec<usize>>),
     ) -> Answer {
-        let (input, output) = apart(input, output)?;
+        let (input, output, element) = apart(input, output)?;
+        let group = self.group.with_element_type(element);
         let (sent, received) =
             (self.blocks("input", &input, input_counts)?, self.blocks("output", &output, output_counts)?);
-        run(self.worker, self.way, Kind::Plain, |worker| {
-            self.group.start_all_to_all_varying::<u8, _, _>(worker, input, &sent, output, &received)
+        self.call.start(|worker| {
+            group.start_all_to_all_varying::<u8, _, _>(worker, input, &sent, output, &received)
         })
     }
 
@@ -102,12 +101,16 @@ impl Collective<'_, '_> {
     }
 }
 
-/// An input and an output that share no memory, also if the input is a slice of the output.
-fn apart(input: &Bound<'_, PyAny>, output: &Bound<'_, PyAny>) -> Result<(Lease, Lease)> {
-    let (mut input, output) =
+/// An input and an output that share no memory, also if the input is a slice of the output, and their common type.
+fn apart(input: &Bound<'_, PyAny>, output: &Bound<'_, PyAny>) -> Result<(Lease, Lease, ElementType)> {
+    let (mut source, sink) =
         (Lease::contiguous(input, Access::Read)?, Lease::contiguous(output, Access::Write)?);
-    if input.overlaps(&output) {
-        input.use_copy()?;
+    let (sent, received) = (element_type(input)?, element_type(output)?);
+    if !sent.agrees_with(&received) {
+        return Err(Fault::invalid(format!("the input holds {sent}, but the output holds {received}")));
     }
-    Ok((input, output))
+    if source.overlaps(&sink) {
+        source.use_copy()?;
+    }
+    Ok((source, sink, if sent.is_bytes() { received } else { sent }))
 }

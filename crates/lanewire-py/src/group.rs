@@ -3,13 +3,22 @@
 use pyo3::prelude::*;
 
 use crate::{
-    arguments, collectives::Collective, fault::Result, methods::methods, request::Way, torus::Grid,
-    values::Endpoint, worker::Worker,
+    collective_call::{Args, Argument, CollectiveCall, Keywords, bind},
+    collectives::Collective,
+    fault::Result,
+    methods::methods,
+    request::{Answer, Way},
+    torus::Grid,
+    values::Endpoint,
+    worker::Worker,
 };
 
-/// Ranks that take part in collectives together. Every member must start the same ones in the same order.
+/// Ranks that take part in collectives together. Every member must start the same ones in the same order, with the
+/// same operation, root, dtype and length. Plain bytes, which have no dtype, agree with every dtype. Members that
+/// disagree each get an error, at the latest in the next collective.
 ///
-/// If a collective fails, times out or is interrupted at any member, all later ones of this group fail at once.
+/// If a collective is refused, fails, times out or is interrupted at any member, it fails at all of them, as does
+/// every later one.
 /// Reductions take integers, float32 and float64.
 #[pyclass(module = "lanewire", frozen, subclass)]
 pub struct Group {
@@ -22,14 +31,22 @@ impl Group {
         Self { worker: worker.clone().unbind(), group: group.clone() }
     }
 
-    fn collective<'a, 'py>(
-        &'a self,
-        py: Python<'py>,
+    #[inline]
+    pub fn call(
+        &self,
+        py: Python<'_>,
         way: Way,
-        seconds: Option<f64>,
+        body: impl FnOnce(&CollectiveCall<'_, '_>) -> Answer,
+    ) -> Answer {
+        CollectiveCall::make(self.worker.bind(py), &self.group, way, body)
+    }
+
+    fn collective<'a, 'py>(
+        &self,
+        call: &'a CollectiveCall<'a, 'py>,
+        timeout: &Argument<'_>,
     ) -> Result<Collective<'a, 'py>> {
-        let group = self.group.with_timeout(arguments::limit(seconds)?);
-        Ok(Collective { worker: self.worker.bind(py), group, way })
+        Ok(Collective { call, group: self.group.with_timeout(timeout.limit()?) })
     }
 }
 
@@ -60,65 +77,87 @@ methods! {
 
     /// A collective that gives a new group of the members with the same `colour`, ranked by `order` and then by
     /// their old ranks.
-    #[pyo3(signature = (colour, order=0, *, timeout=None))]
-    fn split, start_split(&self, py: Python<'_>, colour: u64, order: u64, timeout: Option<f64>) = |way| {
-        self.collective(py, way, timeout)?.split(colour, order)
+    #[pyo3(signature = (*args, **keywords), text_signature = "($self, colour, order=0, *, timeout=None)")]
+    fn split, start_split(&self, args: Args<'_, '_>, keywords: Option<Keywords<'_, '_>>) = |way| {
+        self.call(args.py(), way, |call| {
+            let [colour, order, timeout] = bind(args, keywords, 2, ["colour", "order", "timeout"])?;
+            self.collective(call, &timeout)?.split(colour.required()?, order.or(0)?)
+        })
     }
 
     /// A collective that lays the members out on a grid of their number, and gives that `Torus`. They get new
     /// ranks in it, so that neighbours share a host where they can.
-    #[pyo3(signature = (grid, *, timeout=None))]
-    fn torus, start_torus(&self, py: Python<'_>, grid: &Grid, timeout: Option<f64>) = |way| {
-        self.collective(py, way, timeout)?.torus(&grid.0)
+    #[pyo3(signature = (*args, **keywords), text_signature = "($self, grid, *, timeout=None)")]
+    fn torus, start_torus(&self, args: Args<'_, '_>, keywords: Option<Keywords<'_, '_>>) = |way| {
+        self.call(args.py(), way, |call| {
+            let [grid, timeout] = bind(args, keywords, 1, ["grid", "timeout"])?;
+            self.collective(call, &timeout)?.torus(&grid.required::<Py<Grid>>()?.get().0)
+        })
     }
 
     /// Returns once every member has called it.
-    #[pyo3(signature = (*, timeout=None))]
-    fn barrier, start_barrier(&self, py: Python<'_>, timeout: Option<f64>) = |way| {
-        self.collective(py, way, timeout)?.barrier()
+    #[pyo3(signature = (*args, **keywords), text_signature = "($self, *, timeout=None)")]
+    fn barrier, start_barrier(&self, args: Args<'_, '_>, keywords: Option<Keywords<'_, '_>>) = |way| {
+        self.call(args.py(), way, |call| {
+            let [timeout] = bind(args, keywords, 0, ["timeout"])?;
+            self.collective(call, &timeout)?.barrier()
+        })
     }
 
     /// Gives every member the values of `root`.
-    #[pyo3(signature = (values, root=0, *, timeout=None))]
-    fn broadcast, start_broadcast(
-        &self, py: Python<'_>, values: &Bound<'_, PyAny>, root: usize, timeout: Option<f64>,
-    ) = |way| {
-        self.collective(py, way, timeout)?.broadcast(values, root)
+    #[pyo3(signature = (*args, **keywords), text_signature = "($self, values, root=0, *, timeout=None)")]
+    fn broadcast, start_broadcast(&self, args: Args<'_, '_>, keywords: Option<Keywords<'_, '_>>) = |way| {
+        self.call(args.py(), way, |call| {
+            let [values, root, timeout] = bind(args, keywords, 2, ["values", "root", "timeout"])?;
+            self.collective(call, &timeout)?.broadcast(values.object()?, root.or(0)?)
+        })
     }
 
     /// Combines all members' values, element by element, into those of `root`. The others' stay as they are.
-    #[pyo3(signature = (values, operation="sum", root=0, *, timeout=None))]
-    fn reduce, start_reduce(
-        &self, py: Python<'_>, values: &Bound<'_, PyAny>, operation: &str, root: usize, timeout: Option<f64>,
-    ) = |way| {
-        self.collective(py, way, timeout)?.reduce(values, operation, Some(root))
+    #[pyo3(signature = (*args, **keywords))]
+    #[pyo3(text_signature = "($self, values, operation='sum', root=0, *, timeout=None)")]
+    fn reduce, start_reduce(&self, args: Args<'_, '_>, keywords: Option<Keywords<'_, '_>>) = |way| {
+        self.call(args.py(), way, |call| {
+            let [values, operation, root, timeout] =
+                bind(args, keywords, 3, ["values", "operation", "root", "timeout"])?;
+            self.collective(call, &timeout)?.reduce(values.object()?, operation.text_or("sum")?, Some(root.or(0)?))
+        })
     }
 
     /// Combines all members' values in place, element by element. Every member gets the same bits.
-    #[pyo3(signature = (values, operation="sum", *, timeout=None))]
-    fn allreduce, start_allreduce(
-        &self, py: Python<'_>, values: &Bound<'_, PyAny>, operation: &str, timeout: Option<f64>,
-    ) = |way| {
-        self.collective(py, way, timeout)?.reduce(values, operation, None)
+    #[pyo3(signature = (*args, **keywords))]
+    #[pyo3(text_signature = "($self, values, operation='sum', *, timeout=None)")]
+    fn allreduce, start_allreduce(&self, args: Args<'_, '_>, keywords: Option<Keywords<'_, '_>>) = |way| {
+        self.call(args.py(), way, |call| {
+            let [values, operation, timeout] = bind(args, keywords, 2, ["values", "operation", "timeout"])?;
+            self.collective(call, &timeout)?.reduce(values.object()?, operation.text_or("sum")?, None)
+        })
     }
 
     /// Fills `output` with every member's `own`, by rank. `counts` has each rank's elements, if they differ.
-    #[pyo3(signature = (own, output, *, counts=None, timeout=None))]
-    fn allgather, start_allgather(
-        &self, py: Python<'_>, own: &Bound<'_, PyAny>, output: &Bound<'_, PyAny>,
-        counts: Option<Vec<usize>>, timeout: Option<f64>,
-    ) = |way| {
-        self.collective(py, way, timeout)?.allgather(own, output, counts)
+    #[pyo3(signature = (*args, **keywords))]
+    #[pyo3(text_signature = "($self, own, output, *, counts=None, timeout=None)")]
+    fn allgather, start_allgather(&self, args: Args<'_, '_>, keywords: Option<Keywords<'_, '_>>) = |way| {
+        self.call(args.py(), way, |call| {
+            let [own, output, counts, timeout] =
+                bind(args, keywords, 2, ["own", "output", "counts", "timeout"])?;
+            self.collective(call, &timeout)?.allgather(own.object()?, output.object()?, counts.or(None)?)
+        })
     }
 
     /// Sends block `r` of `input` to rank `r`, and fills block `r` of `output` from it.
     ///
     /// The blocks are equal, unless counts give each one's elements.
-    #[pyo3(signature = (input, output, *, input_counts=None, output_counts=None, timeout=None))]
-    fn all_to_all, start_all_to_all(
-        &self, py: Python<'_>, input: &Bound<'_, PyAny>, output: &Bound<'_, PyAny>,
-        input_counts: Option<Vec<usize>>, output_counts: Option<Vec<usize>>, timeout: Option<f64>,
-    ) = |way| {
-        self.collective(py, way, timeout)?.all_to_all((input, input_counts), (output, output_counts))
+    #[pyo3(signature = (*args, **keywords))]
+    #[pyo3(text_signature = "($self, input, output, *, input_counts=None, output_counts=None, timeout=None)")]
+    fn all_to_all, start_all_to_all(&self, args: Args<'_, '_>, keywords: Option<Keywords<'_, '_>>) = |way| {
+        self.call(args.py(), way, |call| {
+            let [input, output, input_counts, output_counts, timeout] =
+                bind(args, keywords, 2, ["input", "output", "input_counts", "output_counts", "timeout"])?;
+            self.collective(call, &timeout)?.all_to_all(
+                (input.object()?, input_counts.or(None)?),
+                (output.object()?, output_counts.or(None)?),
+            )
+        })
     }
 }

@@ -8,8 +8,10 @@
 mod arguments;
 mod buffers;
 mod claim;
+mod collective_call;
 mod collectives;
 mod context;
+mod element_types;
 mod event_loop;
 mod fault;
 mod group;

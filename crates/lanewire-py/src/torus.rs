@@ -5,15 +5,18 @@ use std::{
     time::Duration,
 };
 
+use lanewire::ElementType;
 use pyo3::{PyTraverseError, PyVisit, exceptions::PyTypeError, intern, prelude::*, types::PyTuple};
 
 use crate::{
     arguments,
     buffers::{Access, Lease},
+    collective_call::{Args, CollectiveCall, Keywords, bind},
+    element_types::element_type,
     fault::{Fault, Result},
     group::Group,
     methods::methods,
-    request::{Kind, run},
+    request::Answer,
     worker::Worker,
 };
 
@@ -125,25 +128,43 @@ methods! {
     /// A collective that gives a `Halo` for arrays of the shape and dtype of `like`.
     ///
     /// Their first axes are the grid's, each with `depth` ghost layers at both ends. Further axes have none.
-    /// Ranks may differ in shape, as long as the faces that meet have the same size.
-    #[pyo3(signature = (like, depth=1, *, timeout=None))]
+    /// Ranks may differ in shape, as long as the faces that meet are alike.
+    #[pyo3(signature = (*args, **keywords), text_signature = "($self, like, depth=1, *, timeout=None)")]
     fn halo, start_halo(
-        slf: &Bound<'_, Self>, like: &Bound<'_, PyAny>, depth: usize, timeout: Option<f64>,
+        slf: &Bound<'_, Self>, args: Args<'_, '_>, keywords: Option<Keywords<'_, '_>>,
     ) = |way| {
-        let torus = slf.get().0.with_timeout(arguments::limit(timeout)?);
+        slf.as_super().get().call(slf.py(), way, |call| {
+            let [like, depth, timeout] = bind(args, keywords, 2, ["like", "depth", "timeout"])?;
+            slf.get().make_halo(call, like.object()?, depth.or(1)?, timeout.limit()?)
+        })
+    }
+}
+
+impl Torus {
+    fn make_halo(
+        &self,
+        call: &CollectiveCall<'_, '_>,
+        like: &Bound<'_, PyAny>,
+        depth: usize,
+        limit: Duration,
+    ) -> Answer {
+        let torus = self.0.with_timeout(limit);
         let (shape, dimensions) = (shape_of(like)?, torus.grid().extents().len());
-        let inside = |extent: &usize| extent.checked_sub(depth.saturating_mul(2)).filter(|&sites| sites >= depth);
-        let sites = shape.get(..dimensions).and_then(|axes| axes.iter().map(inside).collect::<Option<Vec<_>>>());
+        let inside =
+            |extent: &usize| extent.checked_sub(depth.saturating_mul(2)).filter(|&sites| sites >= depth);
+        let sites =
+            shape.get(..dimensions).and_then(|axes| axes.iter().map(inside).collect::<Option<Vec<_>>>());
         let sites = sites.ok_or_else(|| {
             Fault::invalid(format!(
                 "this halo needs {dimensions} axes of at least {} with their ghosts, and the shape is {shape:?}",
                 depth.saturating_mul(3)
             ))
         })?;
-        let all_sites = shape[..dimensions].iter().fold(1usize, |count, &extent| count.saturating_mul(extent));
+        let all_sites =
+            shape[..dimensions].iter().fold(1usize, |count, &extent| count.saturating_mul(extent));
         let width = Lease::in_place("a halo", like, Access::Read)?.len() / all_sites.max(1);
-        let worker = slf.as_super().get().worker.bind(slf.py());
-        run(worker, way, Kind::Plain, |worker| torus.start_wide_halo::<u8>(worker, &sites, depth, width))
+        let torus = torus.with_element_type(element_type(like)?);
+        call.start(|worker| torus.start_wide_halo::<u8>(worker, &sites, depth, width))
     }
 }
 
@@ -153,6 +174,8 @@ pub struct Halo {
     worker: Py<Worker>,
     shape: Vec<usize>,
     nbytes: usize,
+    element: ElementType,
+    group: lanewire::Group,
     /// It is locked only under the worker's lock.
     halo: Mutex<lanewire::Halo<u8>>,
 }
@@ -160,7 +183,30 @@ pub struct Halo {
 impl Halo {
     pub fn new(worker: &Bound<'_, Worker>, halo: lanewire::Halo<u8>) -> Self {
         let (shape, nbytes) = (halo.shape().into(), halo.array_len());
-        Self { worker: worker.clone().unbind(), shape, nbytes, halo: Mutex::new(halo) }
+        let (element, group) = (halo.element_type(), halo.group().clone());
+        Self { worker: worker.clone().unbind(), shape, nbytes, element, group, halo: Mutex::new(halo) }
+    }
+
+    fn lease(&self, array: &Bound<'_, PyAny>) -> Result<Lease> {
+        let shape = shape_of(array)?;
+        if !shape.starts_with(&self.shape) {
+            return Err(Fault::invalid(format!(
+                "this halo is for the shape {:?}, not {shape:?}",
+                self.shape
+            )));
+        }
+        let (lease, element) = (Lease::in_place("a halo", array, Access::Write)?, element_type(array)?);
+        if !element.agrees_with(&self.element) {
+            return Err(Fault::invalid(format!("this halo is for {}, not {element}", self.element)));
+        }
+        if lease.len() != self.nbytes {
+            return Err(Fault::invalid(format!(
+                "this halo is for an array of {} bytes, not {}",
+                self.nbytes,
+                lease.len()
+            )));
+        }
+        Ok(lease)
     }
 
     fn start(
@@ -182,24 +228,16 @@ methods! {
         }
     }
 
-    /// Sends the array's faces, and fills its ghost layers. Every rank of the torus must call it.
+    /// Sends the array's faces, and fills its ghost layers. It is a collective of the torus.
     ///
     /// Ghosts at edges and corners, and past a boundary that does not wrap, are left alone. A halo has one
     /// exchange under way at a time. Meanwhile, write no face and touch no ghost.
-    #[pyo3(signature = (array, *, timeout=None))]
-    fn exchange, start_exchange(&self, array: &Bound<'_, PyAny>, timeout: Option<f64>) = |way| {
-        let (shape, limit) = (shape_of(array)?, arguments::limit(timeout)?);
-        if !shape.starts_with(&self.shape) {
-            return Err(Fault::invalid(format!("this halo is for the shape {:?}, not {shape:?}", self.shape)));
-        }
-        let lease = Lease::in_place("a halo", array, Access::Write)?;
-        if lease.len() != self.nbytes {
-            return Err(Fault::invalid(format!(
-                "this halo is for an array of {} bytes, not {}; is its dtype another?",
-                self.nbytes,
-                lease.len()
-            )));
-        }
-        run(self.worker.bind(array.py()), way, Kind::Plain, |worker| self.start(worker, lease, limit))
+    #[pyo3(signature = (*args, **keywords), text_signature = "($self, array, *, timeout=None)")]
+    fn exchange, start_exchange(&self, args: Args<'_, '_>, keywords: Option<Keywords<'_, '_>>) = |way| {
+        CollectiveCall::make(self.worker.bind(args.py()), &self.group, way, |call| {
+            let [array, timeout] = bind(args, keywords, 1, ["array", "timeout"])?;
+            let (lease, limit) = (self.lease(array.object()?)?, timeout.limit()?);
+            call.start(|worker| self.start(worker, lease, limit))
+        })
     }
 }

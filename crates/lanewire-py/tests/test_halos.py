@@ -72,26 +72,33 @@ def test_groups_and_halos_are_awaited_in_one_loop(context):
     assert asyncio.run(main()) == [[1, 0, 7], [7, 1, 0]]
 
 
-def test_a_wrong_array_is_refused_and_leaves_the_halo_whole(context):
+def test_a_wrong_array_is_refused(context):
     with lanewire.Job.from_env(context) as job:
-        torus = job.world().torus(lanewire.Grid([1, 1], [True, False]))
+        field = numpy.arange(12.0).reshape(3, 4)
+        frozen = field.copy()
+        frozen.flags.writeable = False
+
+        def torus():
+            return job.world().torus(lanewire.Grid([1, 1], [True, False]))
+
         for like in (numpy.zeros(5), numpy.zeros((5, 2))):
             with pytest.raises(ValueError, match="2 axes of at least 3"):
-                torus.halo(like)
+                torus().halo(like)
         with pytest.raises(TypeError, match="bytearray has none"):
-            torus.halo(bytearray(9))
-        field = numpy.arange(12.0).reshape(3, 4)
-        halo, frozen = torus.halo(field), field.copy()
-        frozen.flags.writeable = False
+            torus().halo(bytearray(9))
         for array, error, reason in [
             (field.reshape(4, 3), ValueError, r"for the shape \[3, 4\]"),
-            (field.astype("f4"), ValueError, "96 bytes, not 48"),
+            (field.astype("i8"), ValueError, "for float64, not int64"),
+            (numpy.zeros((3, 4, 2)), ValueError, "96 bytes, not 192"),
             (numpy.asfortranarray(field), BufferError, "in C order"),
             (frozen, BufferError, "read-only"),
         ]:
+            halo = torus().halo(field)
             with pytest.raises(error, match=reason):
                 halo.exchange(array)
-        halo.exchange(field)
+            with pytest.raises(lanewire.RejectedError, match=reason):
+                halo.exchange(field)
+        torus().halo(field).exchange(field)
         assert field.tolist() == [[0, 5, 6, 3], [4, 5, 6, 7], [8, 5, 6, 11]]
 
 
@@ -101,8 +108,9 @@ def test_an_exchange_that_times_out_fails_the_torus(context):
         halo = torus.halo(field := numpy.zeros(3))
         job.world().barrier()
         if job.rank == 0:
-            with pytest.raises(TimeoutError):
+            with pytest.raises(TimeoutError, match="rank 1 did not"):
                 halo.exchange(field, timeout=0.01)
+        job.world().barrier()
         with pytest.raises(TimeoutError):
             torus.barrier()
 

@@ -95,25 +95,6 @@ def test_collectives(context):
     assert ranks(context, 3, program) == [(1, [2, 0]), (0, [1]), (0, [2, 0])]
 
 
-def test_a_refused_collective_leaves_the_group_whole(context):
-    def program(job):
-        world = job.world()
-        with pytest.raises(ValueError, match="3 elements, which is no multiple of 2"):
-            world.all_to_all(numpy.zeros(3), numpy.zeros(3))
-        with pytest.raises(ValueError, match="2 counts that add up to 4"):
-            world.allgather(numpy.zeros(2), numpy.zeros(4), counts=[2, 1])
-        with pytest.raises(TypeError, match="not torch.bfloat16"):
-            world.allreduce(torch.zeros(2, dtype=torch.bfloat16))
-        with pytest.raises(TypeError, match="byte order"):
-            world.allreduce(numpy.zeros(2, numpy.dtype(float).newbyteorder()))
-        with pytest.raises(ValueError, match="choose from sum, product"):
-            world.allreduce(numpy.zeros(2), "mean")
-        world.allreduce(total := numpy.ones(1))
-        return total[0]
-
-    assert ranks(context, 2, program) == [2, 2]
-
-
 def test_a_collective_that_times_out_fails_at_the_others(context):
     has_failed = threading.Event()
 

@@ -7,6 +7,7 @@ use std::{
     time::Duration,
 };
 
+use super::Worker;
 use crate::{
     handover::{DUE, FORKED, Gate, HALT, MAIL, Summons, Ward},
     message::Endpoint,
@@ -18,11 +19,15 @@ use crate::{
     wire::frame::Reason,
 };
 
-/// News of a handle that was dropped.
+/// What a handle leaves for the engine: mostly news that it was dropped.
 pub enum Mail {
     Request(OpId, Keeper),
     ReplyToken { caller: Endpoint, call: u64 },
+    Errand(Errand),
 }
+
+/// It runs no user code.
+type Errand = Box<dyn FnOnce(&mut Engine) + Send>;
 
 pub struct Shared {
     pub id: u64,
@@ -46,6 +51,7 @@ impl Shared {
             match mail {
                 Mail::Request(op, keeper) => engine.adopt(op, Some(keeper)),
                 Mail::ReplyToken { caller, call } => engine.refuse_call(caller, call, Reason::Unanswered),
+                Mail::Errand(errand) => errand(engine),
             }
         }
     }
@@ -59,6 +65,14 @@ pub fn post(worker: u64, mail: Mail) {
         if !shared.gate.signal(MAIL) {
             shared.bell.ring();
         }
+    }
+}
+
+impl Worker {
+    /// Has the worker with this id run an errand before its next call, or on its service thread if that comes first.
+    pub(crate) fn post_errand(worker: u64, errand: Errand) {
+        post(worker, Mail::Errand(errand));
+        fork::find::<Shared>(worker).inspect(|shared| shared.summons.raise());
     }
 }
 

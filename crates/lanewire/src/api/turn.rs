@@ -306,8 +306,9 @@ impl Turn<'_> {
     #[cfg_attr(not(debug_assertions), inline(always))]
     #[allow(unsafe_code)]
     pub fn run_task(&mut self, task: &mut impl Task, timeout: Option<Duration>) -> Result<()> {
-        self.take_owed_turn();
+        // The owed turn comes second, as a callback that panics in it must not leave the task unstarted.
         if let Some(result) = self.engine.guarded(|engine| task.advance(engine, true)) {
+            self.take_owed_turn();
             return result.map(drop);
         }
         // SAFETY: the operation ends before the borrow does.

@@ -1,6 +1,7 @@
 //! How a reduction combines two arrays.
 #![allow(unsafe_code)]
 
+use super::call::FUNCTION;
 use crate::{
     error::Result,
     memory::{Element, Number, Operation},
@@ -8,7 +9,8 @@ use crate::{
 
 /// What a reduction combines with: an [`Operation`], or a function `Fn(T, T) -> T` of the user's.
 ///
-/// A function must be associative. It need not be commutative: its left operand comes from the lower ranks.
+/// A function must be associative, and do the same at every rank. It need not be commutative: its left operand
+/// comes from the lower ranks.
 pub trait Combine<T: Element>: Fold<T> {}
 
 impl<T: Element, C: Fold<T>> Combine<T> for C {}
@@ -22,6 +24,10 @@ pub trait Fold<T>: Send {
     fn check(&self) -> Result<()> {
         Ok(())
     }
+
+    /// What ranks compare, to see that they combine alike.
+    #[doc(hidden)]
+    fn code(&self) -> u8;
 
     /// Combines into `left`. It is never inlined: two copies of the code could order the operands of a float
     /// instruction differently, and ranks would then disagree on the sign of a zero or the bits of a NaN.
@@ -53,6 +59,11 @@ impl<T: Number> Fold<T> for Operation {
         Operation::check(*self, T::TYPE)
     }
 
+    #[inline]
+    fn code(&self) -> u8 {
+        *self as u8
+    }
+
     #[inline(never)]
     unsafe fn fold(&self, left: *mut T, right: *const T, count: usize) {
         // SAFETY: the caller vouches for the arrays.
@@ -70,6 +81,10 @@ impl<T: Number> Fold<T> for Operation {
 impl<T: Element, F: Fn(T, T) -> T + Send> Fold<T> for F {
     const IS_USERS: bool = true;
 
+    fn code(&self) -> u8 {
+        FUNCTION
+    }
+
     #[inline(never)]
     unsafe fn fold(&self, left: *mut T, right: *const T, count: usize) {
         // SAFETY: the caller vouches for the arrays.
@@ -82,6 +97,10 @@ pub struct Nothing;
 
 impl<T> Fold<T> for Nothing {
     const IS_USERS: bool = false;
+
+    fn code(&self) -> u8 {
+        0
+    }
 
     unsafe fn fold(&self, _: *mut T, _: *const T, _: usize) {}
 }

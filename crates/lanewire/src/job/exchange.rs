@@ -1,9 +1,14 @@
-//! One step of a halo, as a task of the engine: all puts and waits side by side, and then the copies.
+//! One step of a halo that goes on by itself: all puts and waits side by side, and then the copies.
 #![allow(unsafe_code)]
 
 use std::sync::Arc;
 
-use super::{Group, group::Members};
+use super::{
+    Group,
+    call::Kind,
+    group::Members,
+    supervised::{Part, Supervised},
+};
 use crate::{
     api::{Region, Request, Worker, target_of},
     error::Result,
@@ -26,6 +31,10 @@ pub struct Leg {
 
 pub struct Exchange {
     group: Group,
+    /// That of the collective which made the halo.
+    halo: u64,
+    /// It ends only once all members have agreed on so many collectives.
+    agreed: u64,
     /// Letting go of it frees the halo for the next step.
     region: Option<Arc<Region>>,
     /// They keep their counters alive, should the halo be dropped.
@@ -36,8 +45,16 @@ pub struct Exchange {
 }
 
 impl Exchange {
-    pub fn new(group: Group, region: Arc<Region>, legs: Vec<Leg>) -> Self {
-        Self { group, region: Some(region), legs, program: Program::default(), copies: Vec::new() }
+    pub fn new(group: Group, halo: u64, region: Arc<Region>, legs: Vec<Leg>) -> Self {
+        Self {
+            group,
+            halo,
+            agreed: 0,
+            region: Some(region),
+            legs,
+            program: Program::default(),
+            copies: Vec::new(),
+        }
     }
 
     /// Starts on an array, whose `ghosts` go by face.
@@ -78,17 +95,14 @@ impl Exchange {
         spans: impl FnOnce(&mut B) -> Result<Vec<(Span, Span)>>,
     ) -> Request<B> {
         Request::try_start(worker.enter(), buffer, |turn, buffer| {
-            let (engine, timeout) = (&mut *turn.engine, self.group.timeout);
-            self.group.members.check(engine)?;
-            // The step has been counted, so the neighbours must not wait for it.
+            let (members, timeout) = (self.group.members.clone(), self.group.timeout);
             let described = spans(buffer).and_then(|spans| self.describe(&spans));
-            described.map_err(|error| self.group.members.fail(engine, error))?;
-            let first = self.advance(engine, true);
-            engine.pump_all();
-            Ok(match first {
-                Some(result) => engine.task_ended(result),
-                None => turn.start_owned(Box::new(self), timeout),
-            })
+            described.inspect_err(|error| members.refuse(&mut turn.engine, &error.to_string()))?;
+            let (number, is_checked) = self.group.begin_exchange(turn, self.halo);
+            self.agreed = if is_checked { number + 1 } else { 0 };
+            let op = turn.launch(Supervised::new(members, Kind::Exchange, number, self), timeout);
+            turn.engine.pump_all();
+            Ok(op)
         })
     }
 
@@ -116,31 +130,23 @@ impl Exchange {
     }
 }
 
-impl Task for Exchange {
-    fn advance(&mut self, engine: &mut Engine, is_owner: bool) -> Option<Result<usize>> {
-        let result = match self.program.advance(engine, is_owner) {
-            Some(Ok(_)) => {
-                self.copies.iter().for_each(|(slot, sink)| slot.copy_into(0, slot.len(), sink, 0));
-                Ok(self.copies.iter().map(|(slot, _)| slot.len()).sum())
-            }
-            Some(Err(error)) => Err(self.group.members.fail(engine, error)),
-            None => {
-                let error = self.group.members.check(engine).err()?;
-                self.program.withdraw(engine);
-                Err(error)
-            }
-        };
+impl Part for Exchange {
+    fn advance(&mut self, members: &Members, engine: &mut Engine, is_owner: bool) -> Result<Option<usize>> {
+        let has_landed = self.program.advance(engine, is_owner).transpose()?.is_some();
+        if !has_landed || members.ledger.get(engine).agreed < self.agreed {
+            return Ok(None);
+        }
+        self.copies.iter().for_each(|(slot, sink)| slot.copy_into(0, slot.len(), sink, 0));
         self.region = None;
-        Some(result)
+        Ok(Some(self.copies.iter().map(|(slot, _)| slot.len()).sum()))
     }
 
     fn awaited(&self, visit: &mut dyn FnMut(OpId)) {
         self.program.awaited(visit);
     }
 
-    fn withdraw(&mut self, engine: &mut Engine) {
+    fn abandon(&mut self, engine: &mut Engine) {
         self.program.withdraw(engine);
-        self.group.members.fail(engine, Members::withdrawn());
         self.region = None;
     }
 }

@@ -3,20 +3,27 @@
 //! A face has two slots, for even and for odd steps. A neighbour cannot be two steps ahead, as it needs this
 //! rank's face to end each step.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    panic::{AssertUnwindSafe, catch_unwind, resume_unwind},
+    sync::Arc,
+    time::Duration,
+};
 
 use super::{
-    Grid, Group, Made, Side, Torus,
+    Group, Made, Side, Torus,
+    call::Kind,
     exchange::{Exchange, Leg},
-    group::Members,
+    fit::{Outline, check_fit},
+    group::{Members, WRONG_WORKER},
     making::Make,
+    supervised::{Part, Supervised},
 };
 use crate::{
-    api::{Region, Request, Worker},
+    api::{Region, Request, Turn, Worker},
     error::{Error, Result},
     memory::{Element, Layout},
     message::{Endpoint, Flow, Level},
-    protocol::{Engine, OpId, Task},
+    protocol::{Engine, OpId},
     region::{Key, Remote, Rights, Tally},
 };
 
@@ -35,8 +42,20 @@ pub struct Faces {
     /// An [`Exchange`] shares it for as long as it is under way.
     region: Arc<Region>,
     faces: Vec<Face>,
-    /// While an exchange is under way, how many faces take part.
-    started: Option<usize>,
+    /// That of the collective which made it.
+    number: u64,
+    started: Option<Started>,
+}
+
+/// An exchange that has been started, and not yet waited for.
+#[derive(Clone, Copy)]
+struct Started {
+    /// Among the group's collectives.
+    number: u64,
+    /// How many faces take part.
+    count: usize,
+    /// Whether it ends only once all members have agreed on it.
+    is_checked: bool,
 }
 
 struct Face {
@@ -67,41 +86,42 @@ fn places(lens: &[usize], number: usize, parity: usize) -> (usize, usize) {
 }
 
 impl Faces {
-    /// Starts a collective, which makes something of the faces. `lens` gives the bytes of each dimension's faces,
-    /// and `picks` where each face lies in the array that it is sent from, if that holds more.
-    pub fn start_making<M: Send + 'static>(
+    /// Starts a collective, which makes something of faces that hold `T`. `picks` says where each face lies in the
+    /// array that it is sent from, if that holds more.
+    pub fn start_making<T: Element, M: Send + 'static>(
         torus: &Torus,
         worker: &mut Worker,
-        lens: Vec<usize>,
+        outline: Outline,
         picks: Vec<Layout>,
         wrap: impl FnOnce(Self) -> Result<M> + Send + 'static,
     ) -> Request<Made<M>> {
         let context = worker.context().clone();
-        torus.start_making(worker, |engine| {
-            let opened = context.allocate(places(&lens, 2 * lens.len(), 0).1);
-            let opened = opened.and_then(|region| Ok((region.key(.., Rights::ALL)?, region)));
-            let (key, region) = opened.map_err(|error| torus.members.fail(engine, error))?;
-            let own = [key.to_bits()].into_iter().chain(lens.iter().map(|&len| len as u64)).collect();
+        torus.start_making(worker, Kind::Halo, torus.element_type::<T>(), |number| {
+            let region = context.allocate(places(&outline.lens, 2 * outline.lens.len(), 0).1)?;
+            let own = [region.key(.., Rights::ALL)?.to_bits()].into_iter().chain(outline.words()).collect();
             let torus = torus.clone();
             let make: Make<M> = Box::new(move |engine, cards| {
-                let faces = Self::new(&torus, region, &lens, &picks, &cards?)?;
-                wrap(faces).map_err(|error| torus.members.fail(engine, error))
+                let outline_of = |card: &&[u64]| Outline::from_words(&card[1..], outline.lens.len());
+                let outlines: Vec<_> = cards.iter().map(outline_of).collect();
+                check_fit(&torus, &outlines)?;
+                let made = Self::new(&torus, number, region, &picks, cards, &outlines).and_then(wrap);
+                // The others have their halos, and would wait for this one.
+                made.inspect_err(|error| torus.members.fail(engine, number + 1, error.clone()))
             });
             Ok((own, make))
         })
     }
 
-    /// Each rank's card has its key, and then its `lens`.
+    /// Each rank's card starts with its key.
     fn new(
         torus: &Torus,
+        number: u64,
         region: Region,
-        lens: &[usize],
         picks: &[Layout],
         cards: &[&[u64]],
+        outlines: &[Outline],
     ) -> Result<Self> {
-        let lens_of = |card: &[u64]| card[1..].iter().map(|&len| len as usize).collect::<Vec<_>>();
-        check_fit(torus.grid(), |rank, dimension| cards[rank][1 + dimension] as usize)?;
-
+        let lens = &outlines[torus.rank()].lens;
         let mut faces = Vec::new();
         for (dimension, side) in
             (0..lens.len()).flat_map(|dimension| [(dimension, Side::Low), (dimension, Side::High)])
@@ -110,9 +130,9 @@ impl Faces {
                 continue;
             };
             let (number, peer) = (face_number(dimension, side), torus.peers()[rank]);
-            let (key, their_lens) = (Key::from_bits(cards[rank][0]), lens_of(cards[rank]));
+            let (key, their_lens) = (Key::from_bits(cards[rank][0]), &outlines[rank].lens);
             let remotes = [0, 1].map(|parity| {
-                let (counter, slot) = places(&their_lens, number ^ 1, parity);
+                let (counter, slot) = places(their_lens, number ^ 1, parity);
                 let remote = Remote::at(peer, key, slot).level(Level::Local);
                 let local = picks.get(number).cloned();
                 Remote { counter: Some((key, counter)), local, timeout: torus.timeout, ..remote }
@@ -132,13 +152,17 @@ impl Faces {
         }
         // What others wait for leaves first, and what they send is awaited last.
         faces.sort_by_key(|face| face.peer == torus.peers()[torus.rank()]);
-        Ok(Self { group: Group::clone(torus), region: Arc::new(region), faces, started: None })
+        Ok(Self { group: Group::clone(torus), region: Arc::new(region), faces, number, started: None })
     }
 
     pub fn set_timeout(&mut self, timeout: Option<Duration>) {
         self.group.timeout = timeout;
         let remotes = self.faces.iter_mut().flat_map(|face| &mut face.remotes);
         remotes.for_each(|remote| remote.timeout = timeout);
+    }
+
+    pub fn group(&self) -> &Group {
+        &self.group
     }
 
     #[inline]
@@ -149,9 +173,14 @@ impl Faces {
         Ok(())
     }
 
-    /// The next step, as a task for this worker. It counts as taken.
+    #[inline]
+    fn check_worker(&self, worker: u64) -> Result<()> {
+        if worker == self.group.members.worker { Ok(()) } else { Err(Error::invalid(WRONG_WORKER)) }
+    }
+
+    /// The next step, which counts as taken. If this fails, the caller must refuse the step.
     pub fn next_exchange(&mut self, worker: u64) -> Result<Exchange> {
-        self.group.members.check_worker(worker)?;
+        self.check_worker(worker)?;
         self.check_idle()?;
         let legs = self.faces.iter_mut().map(|face| {
             let (parity, due) = face.next_step();
@@ -159,7 +188,7 @@ impl Faces {
             let (remote, landed) = (face.remotes[parity].clone(), face.landed[parity].clone());
             Leg { number: face.number, remote, landed, due, slot: face.slots[parity], len: face.len }
         });
-        Ok(Exchange::new(self.group.clone(), self.region.clone(), legs.collect()))
+        Ok(Exchange::new(self.group.clone(), self.number, self.region.clone(), legs.collect()))
     }
 
     /// The numbers of the faces that wrap onto this rank itself.
@@ -176,43 +205,84 @@ impl Faces {
         with_own: bool,
         source: impl Fn(usize) -> &'a [T],
     ) -> Result<()> {
-        self.check_idle()?;
-        let mut turn = worker.enter()?;
-        self.group.members.check_worker(turn.side.id)?;
-        self.group.members.check(&mut turn.engine)?;
+        self.check_idle().map_err(|error| self.group.refused(worker, error))?;
+        let (members, mut turn) = (&self.group.members, worker.enter()?);
+        members.check_worker(turn.side.id)?;
+        let (number, is_checked) = self.group.begin_exchange(&mut turn, self.number);
+        if members.has_failed(&mut turn.engine, number) {
+            return self.check(&mut turn, number);
+        }
         drop(turn);
         let count = self.faces.len() - if with_own { 0 } else { self.own().count() };
-        let sent = self.faces[..count].iter().try_for_each(|face| {
+        let send = |face: &Face| {
             let (remote, values) = (&face.remotes[face.steps as usize % 2], source(face.number));
             match worker.try_put(remote, values)? {
                 Flow::Accepted => Ok(()),
                 Flow::Full => worker.put(remote, values),
             }
-        });
-        sent.map_err(|error| self.group.give_up(worker, error))?;
-        worker.enter()?.engine.pump_all();
-        self.started = Some(count);
+        };
+        // A callback may panic while a put waits. A step that is half sent cannot be repeated.
+        let sent = catch_unwind(AssertUnwindSafe(|| self.faces[..count].iter().try_for_each(send)));
+        let mut turn = worker.enter()?;
+        match sent {
+            Ok(Ok(())) => {}
+            Ok(Err(error)) => {
+                members.fail(&mut turn.engine, number, error);
+                return self.check(&mut turn, number);
+            }
+            Err(panic) => {
+                members.cancel(&mut turn.engine, number);
+                resume_unwind(panic);
+            }
+        }
+        turn.engine.pump_all();
+        self.started = Some(Started { number, count, is_checked });
         Ok(())
+    }
+
+    /// Waits until all members have agreed on a step. If the group has failed, it gives that error.
+    fn check(&self, turn: &mut Turn<'_>, number: u64) -> Result<()> {
+        let mut check = Supervised::new(&*self.group.members, Kind::Exchange, number, Check(number));
+        turn.run_task(&mut check, self.group.timeout)
     }
 
     /// Calls `take(number, region, offset)` for each face, once it has landed.
     pub fn wait(
         &mut self,
         worker: &mut Worker,
+        take: impl FnMut(usize, &Region, usize) -> Result<()>,
+    ) -> Result<()> {
+        let started = self.started.ok_or_else(|| Error::invalid("this halo has not been started"))?;
+        let mut turn = worker.enter()?;
+        self.check_worker(turn.side.id)?;
+        let result = self.finish(&mut turn, started, take);
+        // After a failure too, so that the next step gets the group's error.
+        self.started = None;
+        result
+    }
+
+    #[inline]
+    fn finish(
+        &mut self,
+        turn: &mut Turn<'_>,
+        Started { number, count, is_checked }: Started,
         mut take: impl FnMut(usize, &Region, usize) -> Result<()>,
     ) -> Result<()> {
-        let count = self.started.ok_or_else(|| Error::invalid("this halo has not been started"))?;
-        let mut turn = worker.enter()?;
-        self.group.members.check_worker(turn.side.id)?;
+        let members = &*self.group.members;
+        if is_checked {
+            self.check(turn, number)?;
+        }
         for face in self.faces[..count].iter().rev() {
             let (parity, due) = face.next_step();
             let tally = &face.landed[parity];
             let turns = if turn.spins() == 0 { 0 } else { QUICK_TURNS };
             if !(0..=turns).any(|_| tally.value() >= due || turn.poll() && tally.value() >= due) {
                 let op = turn.engine.start_watch(tally, due, face.peer, None);
-                turn.run_task(&mut Arrival { members: &self.group.members, op }, self.group.timeout)?;
+                let mut arrival = Supervised::new(members, Kind::Exchange, number, Arrival(Some(op)));
+                turn.run_task(&mut arrival, self.group.timeout)?;
             }
-            take(face.number, &self.region, face.slots[parity])?;
+            let taken = take(face.number, &self.region, face.slots[parity]);
+            taken.inspect_err(|error| members.fail(&mut turn.engine, number, error.clone()))?;
         }
         let own = self.group.peers()[self.group.rank()];
         for face in &mut self.faces[..count] {
@@ -221,58 +291,36 @@ impl Faces {
             }
             face.steps += 1;
         }
-        self.started = None;
         Ok(())
     }
 }
 
-/// Every rank checks every pair, so that all of them fail alike.
-fn check_fit(grid: &Grid, len: impl Fn(usize, usize) -> usize) -> Result<()> {
-    for (rank, dimension) in
-        (0..grid.size()).flat_map(|rank| (0..grid.extents().len()).map(move |dimension| (rank, dimension)))
-    {
-        if let Some(next) = grid
-            .neighbour(rank, dimension, Side::High)
-            .filter(|&next| len(next, dimension) != len(rank, dimension))
-        {
-            let (ours, theirs) = (len(rank, dimension), len(next, dimension));
-            return Err(Error::invalid(format!(
-                "ranks {rank} and {next} are neighbours in dimension {dimension}, but their faces have {ours} and {theirs} bytes"
-            )));
-        }
-    }
-    Ok(())
-}
+/// The wait for one face.
+struct Arrival(Option<OpId>);
 
-impl Group {
-    fn give_up(&self, worker: &mut Worker, error: Error) -> Error {
-        match worker.enter() {
-            Ok(mut turn) if turn.side.id == self.members.worker => self.members.fail(&mut turn.engine, error),
-            _ => error,
-        }
+impl Part for Arrival {
+    fn advance(&mut self, _: &Members, engine: &mut Engine, _: bool) -> Result<Option<usize>> {
+        self.0.take_if(|op| engine.is_done(*op)).map(|op| engine.collect(op).map(|_| 0)).transpose()
+    }
+
+    fn awaited(&self, visit: &mut dyn FnMut(OpId)) {
+        self.0.into_iter().for_each(visit);
+    }
+
+    fn abandon(&mut self, engine: &mut Engine) {
+        self.0.take().into_iter().for_each(|op| engine.abandon(op));
     }
 }
 
-/// The wait for one face, which also ends if any member has given up.
-struct Arrival<'a> {
-    members: &'a Members,
-    op: OpId,
-}
+/// The wait until all members have agreed on the collective with this number.
+struct Check(u64);
 
-impl Task for Arrival<'_> {
-    fn advance(&mut self, engine: &mut Engine, _: bool) -> Option<Result<usize>> {
-        if engine.is_done(self.op) {
-            return Some(
-                engine.collect(self.op).map(|_| 0).map_err(|error| self.members.fail(engine, error)),
-            );
-        }
-        let error = self.members.check(engine).err()?;
-        engine.abandon(self.op);
-        Some(Err(error))
+impl Part for Check {
+    fn advance(&mut self, members: &Members, engine: &mut Engine, _: bool) -> Result<Option<usize>> {
+        Ok((members.ledger.get(engine).agreed > self.0).then_some(0))
     }
 
-    fn withdraw(&mut self, engine: &mut Engine) {
-        engine.abandon(self.op);
-        self.members.fail(engine, Members::withdrawn());
-    }
+    fn awaited(&self, _: &mut dyn FnMut(OpId)) {}
+
+    fn abandon(&mut self, _: &mut Engine) {}
 }

@@ -1,37 +1,34 @@
-//! Ordered subsets of a job, and how the failure of one member reaches all.
+//! Ordered subsets of a job.
 
 use std::{
     fmt,
-    sync::{
-        Arc, OnceLock,
-        atomic::{AtomicU64, Ordering},
-    },
+    sync::{Arc, OnceLock, atomic::AtomicU64},
     time::Duration,
 };
 
-use super::split::Channels;
+use super::{ElementType, cell::EngineCell, ledger::Ledger};
 use crate::{
-    error::{Error, ErrorKind, Result},
-    memory::Source,
-    message::{Endpoint, Envelope, Pattern, Status},
-    protocol::{ALARM, Engine, FIRST_RESERVED},
+    api::Worker,
+    error::{Error, Result},
+    memory::Element,
+    message::{Endpoint, Pattern},
+    protocol::{Engine, FIRST_RESERVED, Topic},
 };
 
 /// The first of the channels that are out of users' reach is the whole job's.
 pub const WORLD_CHANNEL: u32 = FIRST_RESERVED;
-/// The tag of the message that says that a member has given up. No collective counts that far.
-const GIVEN_UP: u64 = u64::MAX;
-/// With a split's own tag, the tag that tells the groups that it made that it failed at another member.
-const SPLIT_GIVEN_UP: u64 = ALARM;
-/// The kinds of failure that the other members are told of as they are.
-const TOLD_KINDS: [ErrorKind; 3] = [ErrorKind::Rejected, ErrorKind::PeerLost, ErrorKind::TimedOut];
+/// An error names at most so many ranks.
+const NAMED: usize = 32;
+pub const WRONG_WORKER: &str = "this group belongs to another worker";
 
 /// Ranks that take part in collectives together. Clones are the same group.
 ///
-/// Every member must start the same collectives in the same order. If one fails at any member, it tells the
-/// others: from then on every collective of this group fails at once, so none waits for a rank that has
-/// given up. Other groups and plain messages go on. A call that is refused for its arguments has not
-/// started, and leaves the group as it was.
+/// Every member must start the same collectives in the same order, with the same operation, root,
+/// [element type](ElementType) and length. If they do not, each gets an error that names the difference, at the
+/// latest in the next collective.
+///
+/// If a collective fails at any member, or is refused there for its arguments, it fails at all of them, as does every
+/// later one. So none waits for a rank that has given up. Other groups and plain messages go on.
 ///
 /// ```
 /// # use lanewire::Operation;
@@ -47,24 +44,62 @@ const TOLD_KINDS: [ErrorKind; 3] = [ErrorKind::Rejected, ErrorKind::PeerLost, Er
 pub struct Group {
     pub(super) members: Arc<Members>,
     pub(super) timeout: Option<Duration>,
+    element: Option<ElementType>,
 }
 
 pub struct Members {
     pub worker: u64,
-    pub endpoints: Vec<Endpoint>,
+    pub endpoints: Arc<[Endpoint]>,
     pub rank: usize,
     pub channel: u32,
-    pub channels: Arc<Channels>,
-    /// Where news comes that the split which made this group failed at a member, who thus never joined it.
-    birth: Option<Pattern>,
-    /// Only the worker's owner counts.
-    collectives: AtomicU64,
-    failure: OnceLock<Error>,
+    pub job: Arc<Roster>,
+    pub ledger: EngineCell<Ledger>,
+    /// The endpoints with their ranks, sorted. Only a group that sends or hears alarms needs them.
+    ranks: OnceLock<Vec<(Endpoint, usize)>>,
+}
+
+/// What all groups of a job share at one rank.
+pub struct Roster {
+    pub endpoints: Arc<[Endpoint]>,
+    pub rank: usize,
+    /// The next channel of this rank's share.
+    pub next_channel: AtomicU64,
+}
+
+impl Roster {
+    pub fn rank_of(&self, endpoint: Endpoint) -> Option<usize> {
+        self.endpoints.iter().position(|&other| other == endpoint)
+    }
 }
 
 impl Group {
-    pub(super) fn world(worker: u64, endpoints: Vec<Endpoint>, rank: usize) -> Self {
-        Self { members: Arc::new(Members::of_world(worker, endpoints, rank)), timeout: None }
+    pub(super) fn world(engine: &mut Engine, endpoints: Arc<[Endpoint]>, rank: usize) -> Self {
+        let next_channel = AtomicU64::new(u64::from(WORLD_CHANNEL) + 1 + rank as u64);
+        let job = Arc::new(Roster { endpoints: endpoints.clone(), rank, next_channel });
+        Self::new(engine, job, endpoints, rank, WORLD_CHANNEL, None)
+    }
+
+    /// The group of these ranks, among which is this one.
+    pub(super) fn child(&self, engine: &mut Engine, ranks: &[usize], channel: u32, birth: Topic) -> Self {
+        let rank = ranks.iter().position(|&rank| rank == self.rank()).unwrap_or_default();
+        let endpoints = ranks.iter().map(|&rank| self.peers()[rank]).collect();
+        let child = Self::new(engine, self.members.job.clone(), endpoints, rank, channel, Some(birth));
+        Self { timeout: self.timeout, ..child }
+    }
+
+    fn new(
+        engine: &mut Engine,
+        job: Arc<Roster>,
+        endpoints: Arc<[Endpoint]>,
+        rank: usize,
+        channel: u32,
+        birth: Option<Topic>,
+    ) -> Self {
+        let worker = engine.address().worker;
+        let (ledger, ranks) = (EngineCell::new(worker, Ledger::new()), OnceLock::new());
+        let members = Arc::new(Members { worker, endpoints, rank, channel, job, ledger, ranks });
+        engine.add_group(channel, birth, members.clone());
+        Self { members, timeout: None, element: None }
     }
 
     /// This process's number in the group, from 0.
@@ -84,23 +119,41 @@ impl Group {
         &self.members.endpoints
     }
 
-    /// The same group, whose collectives fail with `TimedOut` if they take longer than this.
+    /// The same group, whose collectives fail with `TimedOut` if they take longer than this. The error names the
+    /// ranks that did not come. If one of them is stopped, finding that out takes from 250 ms to 1 s more.
     #[must_use = "the timeout applies only to the group that this gives"]
     pub fn with_timeout(&self, timeout: Duration) -> Self {
-        Self { members: self.members.clone(), timeout: Some(timeout) }
+        Self { timeout: Some(timeout), ..self.clone() }
     }
 
-    /// The group of these ranks, among which is this one.
-    pub(super) fn child(&self, ranks: &[usize], channel: u32, birth: Pattern) -> Self {
-        let rank = ranks.iter().position(|&rank| rank == self.rank()).unwrap_or_default();
-        let endpoints = ranks.iter().map(|&rank| self.peers()[rank]).collect();
-        let members = Members {
-            channel,
-            birth: Some(birth),
-            channels: self.members.channels.clone(),
-            ..Members::of_world(self.members.worker, endpoints, rank)
-        };
-        Self { members: Arc::new(members), timeout: self.timeout }
+    /// The same group, whose collectives take their slices to hold elements of this type. It is for data that is
+    /// passed as bytes. Reductions always go by the type that they compute with.
+    #[must_use = "the type applies only to the group that this gives"]
+    pub fn with_element_type(&self, element: ElementType) -> Self {
+        Self { members: self.members.clone(), timeout: self.timeout, element: Some(element) }
+    }
+
+    /// Refuses this member's next collective. That and all later ones fail at every member with `Rejected`, and the
+    /// error gives this rank and the reason. Those that this member has started go on.
+    ///
+    /// It is for a program that cannot make a call which the others wait for. It never waits, and any thread may
+    /// call it.
+    pub fn refuse(&self, reason: impl fmt::Display) {
+        self.members.post_refusal(reason.to_string());
+    }
+
+    /// Refuses the next collective for this error, which it gives back.
+    #[cold]
+    pub(super) fn refused(&self, worker: &mut Worker, error: Error) -> Error {
+        self.refuse(&error);
+        // This sends the news now, should the program end next.
+        drop(worker.enter());
+        error
+    }
+
+    #[inline(always)]
+    pub(super) fn element_type<T: Element>(&self) -> ElementType {
+        self.element.clone().unwrap_or_else(ElementType::of::<T>)
     }
 }
 
@@ -114,37 +167,14 @@ impl fmt::Debug for Group {
 }
 
 impl Members {
-    fn of_world(worker: u64, endpoints: Vec<Endpoint>, rank: usize) -> Self {
-        let (collectives, failure, channels) =
-            (AtomicU64::new(0), OnceLock::new(), Arc::new(Channels::new(rank, endpoints.len())));
-        Self { worker, endpoints, rank, channel: WORLD_CHANNEL, channels, birth: None, collectives, failure }
-    }
-
-    /// Whether no failure is known here.
+    /// Refuses a collective that is called with another worker than the group's.
     #[inline]
-    pub fn is_whole(&self) -> bool {
-        self.failure.get().is_none()
-    }
-
-    /// Where the groups that the next collective makes hear that it failed at another member.
-    pub fn next_birth(&self) -> Pattern {
-        self.news_pattern(SPLIT_GIVEN_UP | self.collectives.load(Ordering::Relaxed))
-    }
-
-    #[inline]
-    pub fn check_worker(&self, worker: u64) -> Result<()> {
+    pub fn check_worker(self: &Arc<Self>, worker: u64) -> Result<()> {
         if worker == self.worker {
-            Ok(())
-        } else {
-            Err(Error::invalid("this group belongs to another worker"))
+            return Ok(());
         }
-    }
-
-    #[inline]
-    pub fn next_tag(&self) -> u64 {
-        let tag = self.collectives.load(Ordering::Relaxed);
-        self.collectives.store(tag + 1, Ordering::Relaxed);
-        tag
+        self.post_refusal(WRONG_WORKER.into());
+        Err(Error::invalid(WRONG_WORKER))
     }
 
     #[inline]
@@ -152,92 +182,28 @@ impl Members {
         Pattern { tag, mask: u64::MAX, source: self.endpoints[rank], channel: self.channel }
     }
 
-    fn rank_of(&self, endpoint: Endpoint) -> Option<usize> {
-        self.endpoints.iter().position(|&other| other == endpoint)
+    pub fn rank_of(&self, endpoint: Endpoint) -> Option<usize> {
+        let ranks = self.ranks.get_or_init(|| {
+            let mut ranks: Vec<_> = self.endpoints.iter().copied().zip(0..).collect();
+            ranks.sort_unstable();
+            ranks
+        });
+        ranks.binary_search_by_key(&endpoint, |&(endpoint, _)| endpoint).ok().map(|at| ranks[at].1)
     }
 
-    /// Fails if this or another member has given up.
-    #[inline]
-    pub fn check(&self, engine: &mut Engine) -> Result<()> {
-        if self.is_whole() && !engine.has_unmatched() { Ok(()) } else { self.look_for_failure(engine) }
-    }
-
-    fn news_pattern(&self, tag: u64) -> Pattern {
-        Pattern { source: Endpoint::ANY, ..self.pattern(0, tag) }
-    }
-
-    fn look_for_failure(&self, engine: &mut Engine) -> Result<()> {
-        self.failure.get().cloned().map_or(Ok(()), Err)?;
-        if let Some(news) = engine.probe(&self.news_pattern(GIVEN_UP))? {
-            let (kind, culprit) = read_news(news);
-            let why = match kind {
-                ErrorKind::PeerLost => format!("rank {culprit} is lost"),
-                ErrorKind::TimedOut => format!("rank {culprit} ran out of time or cancelled"),
-                _ => format!("one failed at rank {culprit}"),
-            };
-            let error = Error::new(kind, format!("the group has given up its collectives, as {why}"));
-            let culprit = self.endpoints.get(culprit).copied().unwrap_or(news.source);
-            return Err(self.fail(engine, error.with_peer(culprit)));
-        }
-        match self.birth.map_or(Ok(None), |birth| engine.probe(&birth))? {
-            Some(news) => {
-                let text = "the split that made this group failed at another rank";
-                Err(self.fail(engine, Error::new(read_news(news).0, text).with_peer(news.source)))
+    /// Names some members by their ranks in the group, and by those in the job where they differ.
+    pub fn name(&self, ranks: &[usize]) -> String {
+        let named = &ranks[..ranks.len().min(NAMED)];
+        let list = |numbers: &[usize]| {
+            let mut words: Vec<_> = numbers.iter().map(usize::to_string).collect();
+            words.extend((ranks.len() > NAMED).then(|| format!("{} more", ranks.len() - NAMED)));
+            match &words[..] {
+                [first @ .., last] if !first.is_empty() => format!("ranks {} and {last}", first.join(", ")),
+                _ => format!("rank {}", words.concat()),
             }
-            None => Ok(()),
-        }
-    }
-
-    /// Marks the group as failed, and tells the other members. Even news from one of them is passed on, as
-    /// that one may die before it has told all.
-    #[cold]
-    pub fn fail(&self, engine: &mut Engine, error: Error) -> Error {
-        if self.failure.set(error.clone()).is_ok() {
-            self.tell(engine, GIVEN_UP, &error);
-            let birth = self.birth.map(|birth| (birth.channel, birth.tag));
-            engine.ignore([(self.channel, 0), (self.channel, GIVEN_UP)].into_iter().chain(birth));
-            engine.rouse_tasks();
-        }
-        error
-    }
-
-    pub fn tell(&self, engine: &mut Engine, tag: u64, error: &Error) {
-        let kind = match error.kind() {
-            ErrorKind::Closed | ErrorKind::Unreachable | ErrorKind::Protocol => ErrorKind::PeerLost,
-            kind => kind,
         };
-        let code = TOLD_KINDS.iter().position(|&told| told == kind);
-        let culprit = code.and(error.peer()).and_then(|peer| self.rank_of(peer)).unwrap_or(self.rank);
-        let data = (code.unwrap_or(0) as u64) << 32 | culprit as u64;
-        let news = Envelope { channel: self.channel, ..Envelope::tag(tag).data(data) };
-        for (_, &peer) in self.endpoints.iter().enumerate().filter(|&(rank, _)| rank != self.rank) {
-            // It must not be turned away by a full queue. A member that has gone needs no news.
-            if !news.send_now(engine, peer, Source::of(&[])) {
-                let op = news.start_send(engine, peer, crate::memory::Span::EMPTY);
-                engine.adopt(op, None);
-            }
-        }
+        let in_job: Vec<_> =
+            named.iter().filter_map(|&rank| self.job.rank_of(self.endpoints[rank])).collect();
+        if in_job == named { list(named) } else { format!("{} (the job's {})", list(named), list(&in_job)) }
     }
-
-    pub fn withdrawn() -> Error {
-        Error::new(ErrorKind::TimedOut, "an earlier collective of this group timed out or was cancelled")
-    }
-
-    #[cold]
-    pub fn disagreement(&self, status: Status, expected: usize) -> Error {
-        let rank = self.rank_of(status.source).unwrap_or_default();
-        let what = if status.len == expected {
-            "has an array of another length".into()
-        } else {
-            format!("sent {} bytes where {expected} were due", status.len)
-        };
-        let text = format!("the ranks disagree on a collective: rank {rank} {what}");
-        Error::invalid(text).with_peer(status.source)
-    }
-}
-
-/// The kind of failure, and the rank that it concerns.
-fn read_news(news: Status) -> (ErrorKind, usize) {
-    let kind = TOLD_KINDS.get((news.data >> 32) as usize).copied().unwrap_or(ErrorKind::Rejected);
-    (kind, news.data as u32 as usize)
 }

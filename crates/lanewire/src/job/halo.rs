@@ -3,8 +3,9 @@
 use std::{fmt, marker::PhantomData, sync::Arc, time::Duration};
 
 use super::{
-    Made, Side, Torus,
+    ElementType, Group, Made, Side, Torus,
     faces::{Faces, face_number},
+    fit::Outline,
     making::wait_until_made,
 };
 use crate::{
@@ -17,6 +18,8 @@ use crate::{
 ///
 /// The array holds this rank's sites with `depth` ghost layers around them on every side, the last dimension
 /// varying fastest. Ghosts at edges and corners, and past a boundary that does not wrap, are left alone.
+///
+/// Each exchange is a collective of the torus, and takes its place among the others when it starts.
 ///
 /// ```
 /// # use lanewire::Grid;
@@ -52,7 +55,7 @@ pub struct StagedHalo<T> {
 
 impl Torus {
     /// A collective that prepares a halo exchange. `sites` gives this rank's extent in each dimension, without
-    /// ghosts. Ranks may differ in it, as long as the faces that meet have the same size.
+    /// ghosts. Ranks may differ in it, as long as the faces that meet have the same shape.
     pub fn halo<T: Element>(&self, worker: &mut Worker, sites: &[usize], depth: usize) -> Result<Halo<T>> {
         self.wide_halo(worker, sites, depth, 1)
     }
@@ -87,14 +90,16 @@ impl Torus {
         depth: usize,
         width: usize,
     ) -> Request<Made<Halo<T>>> {
-        let (total, picks, ghosts) = match self.lay_out(sites, depth, size_of::<T>().saturating_mul(width)) {
+        let site = size_of::<T>().saturating_mul(width);
+        let (total, picks, ghosts) = match self.lay_out(sites, depth, site) {
             Ok(laid_out) => laid_out,
-            Err(error) => return Request::ready(Err(error), Made::empty()),
+            Err(error) => return Request::ready(Err(self.refused(worker, error)), Made::empty()),
         };
-        let lens = picks.iter().step_by(2).map(Layout::len).collect();
+        let outline =
+            Outline::of_array(picks.iter().step_by(2).map(Layout::len).collect(), depth, site, sites);
         let shape = sites.iter().map(|extent| extent.saturating_add(depth.saturating_mul(2))).collect();
         let (len, ghosts) = (total.checked_div(size_of::<T>()).unwrap_or(0), ghosts.into());
-        Faces::start_making(self, worker, lens, picks.clone(), move |faces| {
+        Faces::start_making::<T, _>(self, worker, outline, picks.clone(), move |faces| {
             Ok(Halo { faces, picks, ghosts, shape, len, element: PhantomData })
         })
     }
@@ -157,11 +162,11 @@ impl Torus {
         let lens: Vec<_> = counts.iter().map(|count| count.saturating_mul(size_of::<T>())).collect();
         let checked = self.check_dimensions(counts.len());
         if let Err(error) = checked.and_then(|()| lens.iter().copied().try_for_each(check_bytes)) {
-            return Request::ready(Err(error), Made::empty());
+            return Request::ready(Err(self.refused(worker, error)), Made::empty());
         }
         // The slices come last, as the limit on the region's size also keeps them within bounds.
         let (counts, blank) = (counts.to_vec(), T::default());
-        Faces::start_making(self, worker, lens, Vec::new(), move |faces| {
+        Faces::start_making::<T, _>(self, worker, Outline::staged(lens), Vec::new(), move |faces| {
             let slices = || {
                 counts
                     .iter()
@@ -216,6 +221,16 @@ impl<T: Element> Halo<T> {
         self.faces.set_timeout(timeout.into());
     }
 
+    /// The group of its torus, of which each exchange is a collective.
+    pub fn group(&self) -> &Group {
+        self.faces.group()
+    }
+
+    /// The type of its elements: that of `T`, unless its torus [gave another](Torus::with_element_type).
+    pub fn element_type(&self) -> ElementType {
+        self.group().element_type::<T>()
+    }
+
     fn check(&self, array: &[T]) -> Result<()> {
         let text = || format!("this halo is for an array of {} elements, not {}", self.len, array.len());
         if array.len() == self.len { Ok(()) } else { Err(Error::invalid(text())) }
@@ -223,7 +238,7 @@ impl<T: Element> Halo<T> {
 
     /// Sends the array's faces as they are now. The array is free on return.
     pub fn start(&mut self, worker: &mut Worker, array: &[T]) -> Result<()> {
-        self.check(array)?;
+        self.check(array).map_err(|error| self.group().refused(worker, error))?;
         self.faces.start(worker, true, |_| array)
     }
 
@@ -236,7 +251,7 @@ impl<T: Element> Halo<T> {
 
     /// Starts and waits.
     pub fn exchange(&mut self, worker: &mut Worker, array: &mut [T]) -> Result<()> {
-        self.check(array)?;
+        self.check(array).map_err(|error| self.group().refused(worker, error))?;
         self.faces.start(worker, false, |_| array)?;
         // With the array at hand for writing too, these need no slot.
         for face in self.faces.own() {
@@ -246,18 +261,19 @@ impl<T: Element> Halo<T> {
     }
 
     /// Starts an [`exchange`](Self::exchange) that owns its array, never waits, and goes on while the program
-    /// computes, also if its request is dropped. Until it has ended, another is `InvalidInput`.
+    /// computes, also if its request is dropped. Until it has ended, another is refused.
     pub fn start_exchange<B>(&mut self, worker: &mut Worker, mut array: B) -> Request<B>
     where
         B: AsMut<[T]> + Send + 'static,
     {
         match worker.enter().map(|turn| turn.side.id).and_then(|id| self.next_exchange(id, &mut array)) {
             Ok(start) => start(worker, array),
-            Err(error) => Request::ready(Err(error), array),
+            Err(error) => Request::ready(Err(self.group().refused(worker, error)), array),
         }
     }
 
-    /// Takes the next step, and gives what starts it on that worker and that array.
+    /// Takes the next step, and gives what starts it on that worker and that array. If this fails, the caller must
+    /// refuse the step.
     pub(crate) fn next_exchange<B>(
         &mut self,
         worker: u64,
@@ -307,7 +323,7 @@ impl<T: Element> StagedHalo<T> {
             Ok(exchange) => {
                 exchange.start_on_slices(worker, self, |halo| [&mut halo.outgoing, &mut halo.incoming])
             }
-            Err(error) => Request::ready(Err(error), self),
+            Err(error) => Request::ready(Err(self.faces.group().refused(worker, error)), self),
         }
     }
 }

@@ -2,13 +2,15 @@
 //! part from all the cards.
 #![allow(unsafe_code)]
 
-use std::{ptr, sync::Arc};
+use std::{ptr, sync::Arc, time::Duration};
 
 use super::{
-    Group,
+    ElementType, Group,
+    call::Kind,
     combine::Nothing,
     group::Members,
     runner::{Buffers, Runner, Workspace},
+    supervised::Supervised,
 };
 use crate::{
     api::{Failed, Request, Worker},
@@ -17,8 +19,8 @@ use crate::{
     protocol::{Engine, OpId, Task},
 };
 
-/// Takes every member's card in the order of their ranks, or the failure to get them. It runs once, on any thread.
-pub type Make<M> = Box<dyn FnOnce(&mut Engine, Result<Vec<&[u64]>>) -> Result<M> + Send>;
+/// Takes every member's card, in the order of their ranks. It runs on any thread.
+pub type Make<M> = Box<dyn FnOnce(&mut Engine, &[&[u64]]) -> Result<M> + Send>;
 
 /// Where a request puts the group, torus or halo that it makes.
 ///
@@ -48,7 +50,9 @@ impl<T> Made<T> {
 }
 
 struct Making<M> {
-    runner: Runner<Arc<Members>, Nothing, u64>,
+    gather: Supervised<Arc<Members>, Runner<Nothing, u64>>,
+    /// For a split that other members may end although it fails here, its number.
+    split: Option<u64>,
     /// The runner points into both.
     own: Vec<u64>,
     all: Vec<u64>,
@@ -60,45 +64,71 @@ struct Making<M> {
 // SAFETY: what the pointer leads to may be sent.
 unsafe impl<M: Send> Send for Making<M> {}
 
+impl<M> Making<M> {
+    fn end(&mut self, engine: &mut Engine, has_failed: bool) {
+        if let Some(number) = self.split {
+            if has_failed {
+                self.gather.members.disown_split(engine, number);
+            }
+            engine.end_split();
+        }
+    }
+}
+
 impl<M: Send> Task for Making<M> {
     fn advance(&mut self, engine: &mut Engine, is_owner: bool) -> Option<Result<usize>> {
-        let gathered = self.runner.advance(engine, is_owner)?;
-        let made = self.make.take()?(engine, gathered.map(|_| self.all.chunks(self.own.len()).collect()));
+        let (gathered, make) = (self.gather.advance(engine, is_owner)?, self.make.take()?);
+        let has_failed = gathered.is_err();
+        let made = gathered.and_then(|_| make(engine, &self.all.chunks(self.own.len()).collect::<Vec<_>>()));
+        self.end(engine, has_failed);
         // SAFETY: nobody else uses the request's buffer until the task has ended.
         Some(made.map(|made| unsafe { *self.made = Made(Some(made)) }).map(|()| 0))
     }
 
     fn awaited(&self, visit: &mut dyn FnMut(OpId)) {
-        self.runner.awaited(visit);
+        self.gather.awaited(visit);
+    }
+
+    fn expire(&mut self, engine: &mut Engine, timeout: Duration) -> bool {
+        self.gather.expire(engine, timeout)
     }
 
     fn withdraw(&mut self, engine: &mut Engine) {
-        self.runner.withdraw(engine);
-        drop(self.make.take().map(|make| make(engine, Err(Members::withdrawn()))));
+        self.gather.withdraw(engine);
+        self.make = None;
+        self.end(engine, true);
     }
 }
 
 impl Group {
-    /// `begin` gives this member's card, which is not empty, and what to make of all.
+    /// `begin` gets the collective's number. It gives this member's card, which is not empty, and what to make of
+    /// all. If it fails, the collective is refused.
     pub(super) fn start_making<M: Send + 'static>(
         &self,
         worker: &mut Worker,
-        begin: impl FnOnce(&mut Engine) -> Result<(Vec<u64>, Make<M>)>,
+        kind: Kind,
+        element: ElementType,
+        begin: impl FnOnce(u64) -> Result<(Vec<u64>, Make<M>)>,
     ) -> Request<Made<M>> {
         Request::try_start(worker.enter(), Made::empty(), |turn, made| {
             self.members.check_worker(turn.side.id)?;
-            let (own, make) = begin(&mut turn.engine)?;
+            let engine = &mut *turn.engine;
+            let number = self.members.ledger.get(engine).started;
+            let (own, make) =
+                begin(number).inspect_err(|error| self.members.refuse(engine, &error.to_string()))?;
             let (mut all, mut workspace) = (vec![0; own.len() * self.size()], Box::<Workspace>::default());
             workspace.script.reset(self.rank(), self.size());
             workspace.script.allgather(|rank| rank * size_of_val(&*own));
+            let ticket = self.members.begin(engine, kind, kind.call(&element, 0, 0));
+            let split = (kind != Kind::Halo && !self.members.has_failed(engine, number)).then_some(number);
+            if split.is_some() {
+                engine.begin_split();
+            }
             let buffers = Buffers { input: &own, output: ptr::from_mut(&mut *all) };
             // SAFETY: the task keeps both vectors, and reads them only once the runner has ended.
-            let runner = unsafe { Runner::new(self.members.clone(), Nothing, workspace, buffers, None) }?;
-            let mut task = Box::new(Making { runner, own, all, make: Some(make), made });
-            Ok(match task.advance(&mut turn.engine, true) {
-                Some(result) => turn.engine.task_ended(result),
-                None => turn.start_owned(task, self.timeout),
-            })
+            let runner = unsafe { Runner::new((ticket, element), Nothing, workspace, buffers, None) };
+            let gather = Supervised::new(self.members.clone(), kind, number, runner);
+            Ok(turn.launch(Making { gather, split, own, all, make: Some(make), made }, self.timeout))
         })
     }
 }

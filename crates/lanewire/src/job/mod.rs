@@ -1,17 +1,27 @@
 //! Ranks that were started together, their groups, and what those do as one.
 
+mod agreement;
+mod call;
+mod cell;
 mod collectives;
 mod combine;
+mod element_type;
 mod exchange;
 mod faces;
+mod failure;
+mod fit;
 mod grid;
 mod group;
 mod halo;
 mod launcher;
+mod ledger;
 mod making;
+mod roll_call;
 mod runner;
 mod script;
 mod split;
+mod start;
+mod supervised;
 mod torus;
 
 use std::{
@@ -21,6 +31,7 @@ use std::{
 };
 
 pub use combine::Combine;
+pub use element_type::ElementType;
 use foldhash::HashMap;
 pub use grid::{Grid, Side};
 pub use group::Group;
@@ -200,7 +211,8 @@ impl Job {
         if let Some(world) = &self.world {
             return Ok(world.clone());
         }
-        let world = Group::world(self.worker.address().worker, self.peers()?, self.rank);
+        let endpoints = self.peers()?.into();
+        let world = Group::world(&mut self.worker.enter()?.engine, endpoints, self.rank);
         Ok(self.world.insert(world).clone())
     }
 

@@ -1,23 +1,25 @@
-//! Walks through a collective's script, as a task of the engine.
+//! Walks through a collective's script.
 #![allow(unsafe_code)]
 
 use std::{
     marker::PhantomData,
-    ops::Deref,
     panic::{AssertUnwindSafe, catch_unwind},
     slice,
 };
 
 use super::{
+    ElementType,
     combine::Fold,
     group::Members,
+    ledger::Ticket,
     script::{Area, Script, Slice, Step},
+    supervised::Part,
 };
 use crate::{
     error::{Error, ErrorKind, Result},
     memory::{Source, Span, copy},
     message::{Envelope, Status},
-    protocol::{Engine, OpId, Sink, Task},
+    protocol::{Engine, OpId, Sink},
 };
 
 /// What one collective after another can use without allocating.
@@ -36,6 +38,15 @@ impl Workspace {
     pub fn is_worth_keeping(&self) -> bool {
         self.scratch.capacity() <= 64 << 20
     }
+
+    /// Makes room for what the script needs.
+    #[inline]
+    pub fn reserve(&mut self) -> Result<()> {
+        let len = self.script.scratch_len;
+        let no_memory =
+            |_| Error::new(ErrorKind::Limit, format!("cannot allocate {len} bytes for a collective"));
+        self.scratch.try_reserve_exact(len).map_err(no_memory)
+    }
 }
 
 /// The user's input and output.
@@ -45,13 +56,13 @@ pub struct Buffers<'a, T> {
     pub output: *mut [T],
 }
 
-pub struct Runner<M, C, T> {
-    members: M,
+pub struct Runner<C, T> {
     combiner: C,
     pub workspace: Box<Workspace>,
     /// By area.
     areas: [(*mut u8, usize); 3],
-    tag: u64,
+    ticket: Ticket,
+    element_type: ElementType,
     next: usize,
     /// How long a receive may spin before it becomes an operation. Only the first advance does.
     spins: Option<u32>,
@@ -59,41 +70,25 @@ pub struct Runner<M, C, T> {
 }
 
 // SAFETY: the pointers lead to buffers of elements, which any thread may use.
-unsafe impl<M: Send, C: Send, T> Send for Runner<M, C, T> {}
+unsafe impl<C: Send, T> Send for Runner<C, T> {}
 
-impl<M: Deref<Target = Members>, C: Fold<T>, T> Runner<M, C, T> {
+impl<C: Fold<T>, T> Runner<C, T> {
     /// # Safety
     /// The buffers must stay in place, and otherwise unused, until the runner has ended or been withdrawn.
     #[cfg_attr(not(debug_assertions), inline(always))]
     pub unsafe fn new(
-        members: M,
+        (ticket, element_type): (Ticket, ElementType),
         combiner: C,
         mut workspace: Box<Workspace>,
         buffers: Buffers<'_, T>,
         spins: Option<u32>,
-    ) -> Result<Self> {
-        let len = workspace.script.scratch_len;
-        if len > workspace.scratch.capacity() && workspace.scratch.try_reserve_exact(len).is_err() {
-            return Err(Error::new(
-                ErrorKind::Limit,
-                format!("cannot allocate {len} bytes for a collective"),
-            ));
-        }
+    ) -> Self {
         let areas = [
             (buffers.input.as_ptr().cast_mut().cast(), size_of_val(buffers.input)),
             (buffers.output.cast(), buffers.output.len() * size_of::<T>()),
-            (workspace.scratch.as_mut_ptr(), len),
+            (workspace.scratch.as_mut_ptr(), workspace.scratch.capacity()),
         ];
-        Ok(Self {
-            tag: members.next_tag(),
-            members,
-            combiner,
-            workspace,
-            areas,
-            next: 0,
-            spins,
-            element: PhantomData,
-        })
+        Self { combiner, workspace, areas, ticket, element_type, next: 0, spins, element: PhantomData }
     }
 
     #[cfg_attr(not(debug_assertions), inline(always))]
@@ -105,13 +100,13 @@ impl<M: Deref<Target = Members>, C: Fold<T>, T> Runner<M, C, T> {
 
     /// True once no operation is pending.
     #[cfg_attr(not(debug_assertions), inline(always))]
-    fn join(&mut self, engine: &mut Engine) -> Result<bool> {
+    fn join(&mut self, members: &Members, engine: &mut Engine) -> Result<bool> {
         let mut at = 0;
         while let Some(&(op, len)) = self.workspace.pending.get(at) {
             if engine.is_done(op) {
                 self.workspace.pending.swap_remove(at);
                 let status = engine.collect(op).or_else(|error| error.status().ok_or(error))?;
-                self.check_length(status, len)?;
+                self.check(members, status, len)?;
             } else {
                 at += 1;
             }
@@ -120,35 +115,32 @@ impl<M: Deref<Target = Members>, C: Fold<T>, T> Runner<M, C, T> {
     }
 
     #[cfg_attr(not(debug_assertions), inline(always))]
-    fn check_length(&self, status: Status, expected: usize) -> Result<()> {
-        if status.len == expected && status.data() == self.workspace.script.mark {
-            Ok(())
-        } else {
-            Err(self.members.disagreement(status, expected))
+    fn check(&mut self, members: &Members, status: Status, expected: usize) -> Result<()> {
+        if status.len != expected || status.data != self.ticket.signature.0 {
+            self.ticket.signature =
+                members.check_message(&self.ticket, &self.element_type, status, expected)?;
         }
+        Ok(())
     }
 
     /// True at the script's end.
     #[cfg_attr(not(debug_assertions), inline(always))]
-    fn walk(&mut self, engine: &mut Engine, is_owner: bool) -> Result<bool> {
+    fn walk(&mut self, members: &Members, engine: &mut Engine, is_owner: bool) -> Result<bool> {
         let spins = self.spins.take();
-        if self.next == 0 {
-            self.members.check(engine)?;
-        }
         while let Some(&step) = self.workspace.script.steps.get(self.next) {
             match step {
                 Step::Send(rank, slice) => {
-                    let to = self.members.endpoints[rank];
-                    let (channel, data) = (self.members.channel, self.workspace.script.mark);
-                    let envelope = Envelope { channel, data, ..Envelope::tag(self.tag) };
+                    let to = members.endpoints[rank];
+                    let envelope = Envelope::tag(self.ticket.tag).data(self.ticket.signature.0);
+                    let envelope = Envelope { channel: members.channel, ..envelope };
                     // SAFETY: the slice lies in a buffer, and a script sends only what has been written.
                     let source = unsafe { Span::new(self.locate(slice), slice.len) };
                     if !envelope.send_now(engine, to, Source::whole(&source)) {
                         self.workspace.pending.push((envelope.start_send(engine, to, source), slice.len));
                     }
                 }
-                Step::Receive(rank, slice) => self.receive(engine, rank, slice, spins)?,
-                Step::Join if !self.join(engine)? => return Ok(false),
+                Step::Receive(rank, slice) => self.receive(members, engine, rank, slice, spins)?,
+                Step::Join if !self.join(members, engine)? => return Ok(false),
                 Step::Join => {}
                 // SAFETY: the slices lie apart.
                 Step::Copy { from, into } => unsafe {
@@ -165,14 +157,21 @@ impl<M: Deref<Target = Members>, C: Fold<T>, T> Runner<M, C, T> {
             }
             self.next += 1;
         }
-        self.join(engine)
+        self.join(members, engine)
     }
 
     #[cfg_attr(not(debug_assertions), inline(always))]
-    fn receive(&mut self, engine: &mut Engine, rank: usize, slice: Slice, spins: Option<u32>) -> Result<()> {
+    fn receive(
+        &mut self,
+        members: &Members,
+        engine: &mut Engine,
+        rank: usize,
+        slice: Slice,
+        spins: Option<u32>,
+    ) -> Result<()> {
         /// The scratch must be initialised before it can be lent as a slice, which pays only for this much.
         const AT_ONCE: usize = 256;
-        let (pattern, at) = (self.members.pattern(rank, self.tag), self.locate(slice));
+        let (pattern, at) = (members.pattern(rank, self.ticket.tag), self.locate(slice));
         let is_last = matches!(self.workspace.script.steps.get(self.next + 1), Some(Step::Join) | None);
         if let Some(spins) =
             spins.filter(|_| is_last && self.workspace.pending.is_empty() && slice.len <= AT_ONCE)
@@ -185,7 +184,7 @@ impl<M: Deref<Target = Members>, C: Fold<T>, T> Runner<M, C, T> {
                 slice::from_raw_parts_mut(at, slice.len)
             };
             if let Some(status) = engine.receive_now::<false>(&pattern, buffer, spins) {
-                return self.check_length(status, slice.len);
+                return self.check(members, status, slice.len);
             }
         }
         // SAFETY: the slice lies in a buffer, and a script leaves it alone until the next join.
@@ -193,32 +192,29 @@ impl<M: Deref<Target = Members>, C: Fold<T>, T> Runner<M, C, T> {
         self.workspace.pending.push((engine.start_receive(&pattern, sink, None), slice.len));
         Ok(())
     }
-
-    #[cold]
-    fn give_up(&mut self, engine: &mut Engine, error: Error) -> Error {
-        self.workspace.pending.drain(..).for_each(|(op, _)| engine.abandon(op));
-        self.members.fail(engine, error)
-    }
 }
 
-impl<M: Deref<Target = Members> + Send, C: Fold<T>, T> Task for Runner<M, C, T> {
-    #[inline]
-    fn advance(&mut self, engine: &mut Engine, is_owner: bool) -> Option<Result<usize>> {
-        // One that has all that it needs ends well, though a quicker rank has failed in the next.
-        let walked = self.walk(engine, is_owner);
-        match walked.and_then(
-            |has_ended| if has_ended { Ok(true) } else { self.members.check(engine).map(|()| false) },
-        ) {
-            Ok(has_ended) => has_ended.then_some(Ok(self.areas[Area::Output as usize].1)),
-            Err(error) => Some(Err(self.give_up(engine, error))),
+impl<C: Fold<T>, T> Part for Runner<C, T> {
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    fn advance(&mut self, members: &Members, engine: &mut Engine, is_owner: bool) -> Result<Option<usize>> {
+        if !self.walk(members, engine, is_owner)? {
+            return Ok(None);
         }
+        if self.ticket.proves_agreement {
+            members.ledger.get(engine).agree_up_to(self.ticket.number);
+        }
+        Ok(Some(self.areas[Area::Output as usize].1))
+    }
+
+    fn step(&self) -> usize {
+        self.next
     }
 
     fn awaited(&self, visit: &mut dyn FnMut(OpId)) {
         self.workspace.pending.iter().for_each(|&(op, _)| visit(op));
     }
 
-    fn withdraw(&mut self, engine: &mut Engine) {
-        self.give_up(engine, Members::withdrawn());
+    fn abandon(&mut self, engine: &mut Engine) {
+        self.workspace.pending.drain(..).for_each(|(op, _)| engine.abandon(op));
     }
 }

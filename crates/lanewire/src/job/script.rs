@@ -56,9 +56,6 @@ pub enum Step {
 pub struct Script {
     pub steps: Vec<Step>,
     pub scratch_len: usize,
-    /// What every message carries besides its bytes, where their number alone would not show that the ranks
-    /// disagree.
-    pub mark: Option<u64>,
     rank: usize,
     size: usize,
 }
@@ -74,7 +71,7 @@ impl Script {
     #[inline]
     pub fn reset(&mut self, rank: usize, size: usize) {
         self.steps.clear();
-        (self.scratch_len, self.mark, self.rank, self.size) = (0, None, rank, size);
+        (self.scratch_len, self.rank, self.size) = (0, rank, size);
     }
 
     #[inline]
@@ -146,6 +143,22 @@ impl Script {
         }
     }
 
+    /// Empty messages up the tree. Before a broadcast, they make every rank hear from all.
+    pub fn fan_in(&mut self, root: usize) {
+        let nothing = Area::Output.slice(0..0);
+        for link in self.tree(root).rev() {
+            match link {
+                Link::Child(child) => self.steps.extend([Step::Receive(child, nothing), Step::Join]),
+                Link::Parent(parent) => self.steps.push(Step::Send(parent, nothing)),
+            }
+        }
+    }
+
+    /// Empty messages down the tree. After a reduction, they make every rank hear from all.
+    pub fn fan_out(&mut self, root: usize) {
+        self.broadcast(root, 0);
+    }
+
     /// Only the root's output changes.
     pub fn reduce(&mut self, root: usize, len: usize) {
         let (links, mut sum) = (self.tree(root), Area::Output.slice(0..len));
@@ -167,8 +180,6 @@ impl Script {
     #[inline]
     pub fn allreduce(&mut self, count: usize, element: usize) {
         let (rank, all) = (self.rank, Area::Output.slice(0..count * element));
-        // Half of a long array must not pass for the whole of a short one.
-        self.mark = (all.len >= LONG_ALLREDUCE).then_some(all.len as u64);
         let players = 1 << self.size.ilog2();
         let pairs = self.size - players;
         if rank < 2 * pairs && rank.is_multiple_of(2) {

@@ -1,38 +1,30 @@
 //! Making groups of a group's members, each with a channel of its own.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::{
-    Group, Made,
-    group::WORLD_CHANNEL,
+    ElementType, Group, Made,
+    call::Kind,
+    group::{Roster, WORLD_CHANNEL},
     making::{Make, wait_until_made},
 };
 use crate::{
     api::{Request, Worker},
     error::{Error, ErrorKind, Result},
+    wire::collective::birth_tag,
 };
 
-/// A rank's share of the job's channels. One member gives a split a channel from its own share, so no two splits
-/// get the same, in whatever order they end. Sibling groups have it in common, but no member.
-pub struct Channels {
-    next: AtomicU64,
-    /// Of the whole job.
-    ranks: u64,
-}
-
-impl Channels {
-    pub fn new(rank: usize, ranks: usize) -> Self {
-        Self { next: AtomicU64::new(u64::from(WORLD_CHANNEL) + 1 + rank as u64), ranks: ranks as u64 }
-    }
-
+/// Each rank has a share of the job's channels. One member gives a split a channel from its own share, so no two
+/// splits get the same, in whatever order they end. Sibling groups have it in common, but no member.
+impl Roster {
     /// It may lie past the last channel, which every member then finds.
-    fn take(&self) -> u64 {
-        self.next.fetch_add(self.ranks, Relaxed)
+    fn take_channel(&self) -> u64 {
+        self.next_channel.fetch_add(self.endpoints.len() as u64, Relaxed)
     }
 
-    fn check(&self, given: u64) -> Result<u32> {
+    fn check_channel(&self, given: u64) -> Result<u32> {
         u32::try_from(given).map_err(|_| {
-            let share = u64::from(u32::MAX - WORLD_CHANNEL) / self.ranks;
+            let share = u64::from(u32::MAX - WORLD_CHANNEL) / self.endpoints.len() as u64;
             Error::new(
                 ErrorKind::Limit,
                 format!("a rank has used up its share of {share} channels for splits"),
@@ -55,33 +47,28 @@ impl Group {
             ranks.sort_by_key(|&rank| cards[rank][1]);
             Ok(ranks)
         };
-        self.start_picking(worker, &[colour, order], pick, |group| group)
+        self.start_picking(worker, Kind::Split, &[colour, order], pick, |group| group)
     }
 
     /// Starts to make a group of the ranks that `pick` lists, once it has every member's `card`.
     pub(super) fn start_picking<M: Send + 'static>(
         &self,
         worker: &mut Worker,
+        kind: Kind,
         card: &[u64],
         pick: impl FnOnce(&[&[u64]]) -> Result<Vec<usize>> + Send + 'static,
         wrap: impl FnOnce(Self) -> M + Send + 'static,
     ) -> Request<Made<M>> {
-        self.start_making(worker, |_| {
-            let old = self.clone();
-            let (birth, was_whole) = (old.members.next_birth(), old.members.is_whole());
+        self.start_making(worker, kind, ElementType::BYTES, |number| {
+            let (old, parent) = (self.clone(), self.members.channel);
             // The members take turns, so that no rank's share runs out long before the others'.
-            let giver = (birth.tag.wrapping_add(birth.channel.into()) % old.size() as u64) as usize;
-            let own = [&[if giver == old.rank() { old.members.channels.take() } else { 0 }], card].concat();
+            let giver = ((number + u64::from(parent)) % old.size() as u64) as usize;
+            let own =
+                [&[if giver == old.rank() { old.members.job.take_channel() } else { 0 }], card].concat();
             let make: Make<M> = Box::new(move |engine, cards| {
-                let cards = cards.inspect_err(|error| {
-                    if was_whole {
-                        old.members.tell(engine, birth.tag, error);
-                        engine.ignore([(birth.channel, birth.tag)]);
-                    }
-                })?;
-                let channel = old.members.channels.check(cards[giver][0])?;
+                let channel = old.members.job.check_channel(cards[giver][0])?;
                 let ranks = pick(&cards.iter().map(|card| &card[1..]).collect::<Vec<_>>())?;
-                Ok(wrap(old.child(&ranks, channel, birth)))
+                Ok(wrap(old.child(engine, &ranks, channel, (parent, birth_tag(number)))))
             });
             Ok((own, make))
         })

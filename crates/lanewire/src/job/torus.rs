@@ -2,7 +2,7 @@
 
 use std::{ops::Deref, time::Duration};
 
-use super::{Grid, Group, Made, Side, making::wait_until_made};
+use super::{ElementType, Grid, Group, Made, Side, call::Kind, making::wait_until_made};
 use crate::{
     api::{Request, Worker},
     error::{Error, Result},
@@ -31,21 +31,32 @@ impl Group {
         for (word, (&extent, &wraps)) in own[1..].iter_mut().zip(grid.extents().iter().zip(grid.periodic())) {
             *word = (extent as u64) << 1 | u64::from(wraps);
         }
-        let (rank, to_place, grid) = (self.rank(), grid.clone(), grid.clone());
+        let (members, to_place, grid) = (self.members.clone(), grid.clone(), grid.clone());
         let pick = move |cards: &[&[u64]]| {
-            if let Some(other) = cards.iter().position(|card| card[1..] != own[1..]) {
-                return Err(Error::invalid(format!("ranks {rank} and {other} give different grids")));
+            if let Some(other) = cards.iter().position(|card| card[1..] != cards[0][1..]) {
+                let [first, other] = [0, other]
+                    .map(|rank| format!("{} gives {}", members.name(&[rank]), describe(&cards[rank][1..])));
+                return Err(Error::invalid(format!(
+                    "the ranks give different grids for a torus: {first}, but {other}"
+                )));
             }
             let places = to_place.place(&cards.iter().map(|card| card[0]).collect::<Vec<_>>())?;
             let mut ranks: Vec<_> = (0..places.len()).collect();
             ranks.sort_by_key(|&rank| places[rank]);
             Ok(ranks)
         };
-        self.start_picking(worker, &own, pick, |group| {
+        self.start_picking(worker, Kind::Torus, &own, pick, |group| {
             let coordinates = grid.coordinates(group.rank()).unwrap_or_default();
             Torus { group, grid, coordinates }
         })
     }
+}
+
+/// The grid of a card, in words.
+fn describe(words: &[u64]) -> String {
+    let (extents, periodic): (Vec<_>, Vec<_>) =
+        words.iter().take_while(|&&word| word != 0).map(|word| (word >> 1, word & 1 == 1)).unzip();
+    format!("the extents {extents:?}, periodic {periodic:?}")
 }
 
 impl Torus {
@@ -53,6 +64,13 @@ impl Torus {
     #[must_use = "the timeout applies only to the torus that this gives"]
     pub fn with_timeout(&self, timeout: Duration) -> Self {
         Self { group: self.group.with_timeout(timeout), ..self.clone() }
+    }
+
+    /// The same torus, whose collectives and new halos take their slices to hold elements of this type. See
+    /// [`Group::with_element_type`].
+    #[must_use = "the type applies only to the torus that this gives"]
+    pub fn with_element_type(&self, element: ElementType) -> Self {
+        Self { group: self.group.with_element_type(element), ..self.clone() }
     }
 
     /// Its grid.

@@ -52,7 +52,7 @@ use std::{
 pub use active::{Absent, Delivery, Host, LARGE, Parcel};
 use announcements::AnnouncementPool;
 pub use exit::Exit;
-use foldhash::{HashMap, HashSet};
+use foldhash::HashMap;
 use matching::{Posted, Unmatched};
 use ops::Ops;
 pub use ops::{Finished, OpId};
@@ -64,7 +64,8 @@ use progress::Schedule;
 pub use rails::LaneChange;
 use recall::Recalls;
 pub use receive::Sink;
-pub use reserved::{ALARM, FIRST_RESERVED};
+use reserved::Reserved;
+pub use reserved::{FIRST_RESERVED, Listener, Topic};
 use slab::Slab;
 pub use stats::{Drops, LaneStats, Stats};
 use tasks::Works;
@@ -127,8 +128,7 @@ pub struct Engine {
     scratch: Vec<u8>,
     posted: Posted,
     unmatched: Unmatched,
-    /// The channels and tags of messages that nobody will receive.
-    ignored: HashSet<(u32, u64)>,
+    reserved: Reserved,
     /// Ranks receives and messages by age.
     clock: u64,
     /// The part of the unmatched budget that is neither promised to a sender nor in use.
@@ -185,7 +185,7 @@ impl Engine {
             scratch: Vec::new(),
             posted: Posted::default(),
             unmatched: Unmatched::default(),
-            ignored: HashSet::default(),
+            reserved: Reserved::default(),
             clock: 0,
             activity: 0,
             notices: VecDeque::new(),

@@ -348,6 +348,9 @@ impl Engine {
         let op = &mut self.ops[index];
         let Some((_, timeout)) = op.extra().deadline else { return };
         let (phase, peer) = (op.phase, op.status.source);
+        if phase == Phase::Running && self.expire_work(index, timeout) {
+            return;
+        }
         self.withdraw(index);
         let what = match phase {
             Phase::Sending => "the send did not complete",

@@ -73,11 +73,6 @@ impl Engine {
         if is_clear || source == Endpoint::ANY { Ok(()) } else { self.open_slot(source).map(drop) }
     }
 
-    #[inline]
-    pub fn has_unmatched(&self) -> bool {
-        !self.unmatched.is_empty()
-    }
-
     pub fn probe(&mut self, pattern: &Pattern) -> Result<Option<Status>> {
         match self.unmatched.find(pattern) {
             Some(oldest) => {

@@ -7,14 +7,18 @@ use std::{collections::VecDeque, mem, ptr::NonNull, time::Duration};
 
 use foldhash::HashMap;
 
-use super::{Engine, Notice, OpId, one_sided::LongCopy, ops::Phase, watches::Watches};
+use super::{Engine, Notice, OpId, one_sided::LongCopy, ops::Phase, timers::Timer, watches::Watches};
 use crate::{
     error::Result,
     message::{Endpoint, Status},
+    os,
 };
 
 /// So few are cheaper to advance in each turn than to put to rest.
 const ALWAYS_AWAKE: usize = 16;
+/// The time until a review. A review advances every task, so each that rests adds to it.
+const REVIEW_DELAY: Duration = Duration::from_millis(25);
+const REVIEW_DELAY_PER_TASK: Duration = Duration::from_micros(5);
 
 /// An operation that is made of others.
 pub trait Task: Send {
@@ -24,6 +28,12 @@ pub trait Task: Send {
 
     /// Abandons the operations that it has under way.
     fn withdraw(&mut self, engine: &mut Engine);
+
+    /// Hears that its time has run out. If it says true, it ends by itself soon, with an error of its own. Otherwise
+    /// it is withdrawn.
+    fn expire(&mut self, _engine: &mut Engine, _timeout: Duration) -> bool {
+        false
+    }
 
     /// Names the operations that it has under way, if it cannot go on before one of them ends or the tasks are
     /// [roused](Engine::rouse_tasks).
@@ -70,6 +80,8 @@ pub struct Works {
     awake: VecDeque<(usize, Work)>,
     resting: HashMap<usize, Work>,
     is_roused: bool,
+    reviews: u64,
+    is_review_due: bool,
     pub(super) watches: Watches,
 }
 
@@ -119,6 +131,31 @@ impl Engine {
         }
     }
 
+    /// How many reviews there have been. Tasks tell by this that they have waited long, with no look at the clock.
+    #[inline]
+    pub fn reviews(&self) -> u64 {
+        self.works.reviews
+    }
+
+    /// Makes the engine count a review soon, and then advance every task.
+    #[inline]
+    pub fn request_review(&mut self) {
+        if !mem::replace(&mut self.works.is_review_due, true) {
+            let delay = REVIEW_DELAY + REVIEW_DELAY_PER_TASK * self.works.resting.len() as u32;
+            self.timers.add(os::now() + delay, Timer::Review);
+        }
+    }
+
+    pub(super) fn review_tasks(&mut self) {
+        (self.works.reviews, self.works.is_review_due) = (self.works.reviews + 1, false);
+        self.rouse_tasks();
+    }
+
+    /// The peer that an operation still waits for.
+    pub fn awaited_peer(&self, op: OpId) -> Option<Endpoint> {
+        Some(self.ops[op.index()].status.source).filter(|&peer| peer != Endpoint::ANY && !self.is_done(op))
+    }
+
     fn wake_tasks(&mut self) {
         let Works { awake, resting, is_roused, .. } = &mut self.works;
         awake.extend(self.ops.take_woken().filter_map(|index| resting.remove_entry(&index)));
@@ -157,6 +194,7 @@ impl Engine {
 
     #[inline(never)]
     pub(super) fn run_works(&mut self, is_owner: bool) {
+        self.read_alarms();
         self.run_watches();
         self.wake_tasks();
         for _ in 0..self.works.awake.len() {
@@ -191,10 +229,23 @@ impl Engine {
         }
     }
 
-    pub(super) fn withdraw_work(&mut self, index: usize) {
+    fn take_work(&mut self, index: usize) -> Option<Work> {
         let Works { awake, resting, .. } = &mut self.works;
         let among_awake = || awake.remove(awake.iter().position(|(other, _)| *other == index)?);
-        if let Some((_, mut work)) = resting.remove_entry(&index).or_else(among_awake) {
+        resting.remove_entry(&index).or_else(among_awake).map(|(_, work)| work)
+    }
+
+    /// Tells a task that its time has run out. True if it ends by itself.
+    pub(super) fn expire_work(&mut self, index: usize, timeout: Duration) -> bool {
+        let Some(mut work) = self.take_work(index) else { return false };
+        let ends_itself = work.task().is_some_and(|task| task.expire(self, timeout));
+        self.works.awake.push_front((index, work));
+        self.activity += 1;
+        ends_itself
+    }
+
+    pub(super) fn withdraw_work(&mut self, index: usize) {
+        if let Some(mut work) = self.take_work(index) {
             if let Some(task) = work.task() {
                 task.withdraw(self);
             }

@@ -19,6 +19,8 @@ pub enum Timer {
     Flows(usize),
     Rails(usize),
     Health,
+    /// Tasks look whether they have waited long.
+    Review,
     Verbs(usize),
     /// Stopped verbs connections may be due to be destroyed.
     Adapters,
@@ -116,6 +118,7 @@ impl Engine {
                 Timer::Outage(slot) => self.review_outage(slot, now),
                 Timer::Flows(slot) => self.on_flow_alarm(slot),
                 Timer::Rails(slot) => self.tend_rails(slot),
+                Timer::Review => self.review_tasks(),
                 Timer::Health => self.check_health(now),
                 Timer::Verbs(slot) => self.tend_verbs(slot, now),
                 Timer::Credit => self.sweep_credit(),

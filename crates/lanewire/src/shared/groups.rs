@@ -65,7 +65,10 @@ impl SharedWorker {
     {
         match halo.next_exchange(self.core().address.worker, &mut array) {
             Ok(start) => self.start(array, start),
-            Err(error) => Pending::failed(error, array, |outcome| outcome),
+            Err(error) => {
+                halo.group().refuse(&error);
+                Pending::failed(error, array, |outcome| outcome)
+            }
         }
     }
 

@@ -5,6 +5,7 @@
 pub mod access;
 pub mod address;
 mod codec;
+pub mod collective;
 pub mod frame;
 pub mod handshake;
 pub mod packet;

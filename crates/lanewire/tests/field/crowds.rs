@@ -120,24 +120,24 @@ fn hundreds_of_collectives_end_and_fail_together(transport: Transport) {
 
     // Only the news of the failure can end these.
     let broadcasts: Vec<_> = (0..CROWD).map(|_| near_world.start_broadcast(&mut near, 1, [0u8])).collect();
-    let receive = far_world.start_broadcast(&mut far, 0, [0u8]);
-    far.cancel(&receive);
+    far_world.refuse("as planned");
     for broadcast in broadcasts.into_iter().rev() {
-        failure(near.wait(broadcast), ErrorKind::TimedOut);
+        failure(near.wait(broadcast), ErrorKind::Rejected);
     }
 }
 
 fn a_failed_group_leaves_no_message_behind(transport: Transport) {
     let [(mut near, near_world), (mut far, far_world)] = two_ranks(transport);
-    let start =
-        |near: &mut Job| [8, 40 * KIB, MIB].map(|len| near_world.start_broadcast(near, 0, vec![0u8; len]));
+    let start = |near: &mut Job| {
+        [8, 40 * KIB, MIB].map(|len| near_world.start_reduce(near, 1, vec![0u8; len], Operation::Sum))
+    };
     let early = start(&mut near);
     eventually(|| {
         near.progress().and(far.progress()).is_ok() && far.stats().unwrap().unmatched_messages == 3
     });
 
-    // It takes the first for one of another length, and never receives the others.
-    failure(far_world.broadcast(&mut far, 0, &mut [0u8; 9]), ErrorKind::InvalidInput);
+    // It disagrees on the length of the first, and never receives any.
+    failure(far_world.reduce(&mut far, 1, &mut [0u8; 9], Operation::Sum), ErrorKind::InvalidInput);
     let late = start(&mut near);
     early.into_iter().chain(late).for_each(|request| drop(near.wait(request)));
     failure(near_world.barrier(&mut near), ErrorKind::Rejected);

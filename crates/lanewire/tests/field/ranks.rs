@@ -1,12 +1,12 @@
-//! A rank that is killed while the others wait for it in a collective.
+//! A rank that is killed or stopped while the others wait for it in a collective.
 
-use std::{sync::Barrier, thread};
+use std::{sync::Barrier, thread, time::Duration};
 
 use lanewire::{Address, ErrorKind, Grid, Halo, Job, Operation, Result, Torus, Worker};
 
-use crate::support::{KIB, Role, Transport, failure};
+use crate::support::{KIB, Role, Transport, assert_mentions, failure};
 
-between_workers!(a_killed_rank_fails_every_other_in_each_collective);
+between_workers!(a_killed_rank_fails_every_other_in_each_collective, a_timeout_names_a_stopped_rank);
 
 const RANKS: usize = 6;
 const VICTIM: usize = 2;
@@ -80,4 +80,37 @@ fn a_killed_rank_fails_every_other_in_each_collective(transport: Transport) {
             drop(threads.map(|thread| thread.join().unwrap()));
         });
     }
+}
+
+fn a_timeout_names_a_stopped_rank(transport: Transport) {
+    let victim = Role::new("victim", |parent| {
+        let worker = transport.worker();
+        parent.say(worker.address());
+        let _rank = warm_up(worker, &[(); RANKS].map(|()| parent.hear()), 6, 8);
+        parent.say(true);
+        parent.wait();
+    });
+    let (mut victim, workers) = (victim.spawn(), [(); RANKS - 1].map(|()| transport.worker()));
+    let mut addresses: Vec<_> = workers.iter().map(Worker::address).collect();
+    addresses.insert(VICTIM, victim.hear());
+    addresses.iter().for_each(|address| victim.say(address));
+    let is_stopped = Barrier::new(RANKS);
+    let survive = |worker| {
+        let (mut job, ring) = warm_up(worker, &addresses, 6, 8);
+        is_stopped.wait();
+        let result = ring.torus.with_timeout(Duration::from_millis(400)).barrier(&mut job);
+        let error = failure(result, ErrorKind::TimedOut);
+        assert_eq!(error.peer(), Some(ring.torus.peers()[VICTIM]));
+        assert_mentions(error, &[": rank 2 did not answer"]);
+        job
+    };
+    thread::scope(|scope| {
+        let threads = workers.map(|worker| scope.spawn(|| survive(worker)));
+        assert!(victim.hear::<bool>());
+        victim.stop();
+        is_stopped.wait();
+        let jobs = threads.map(|thread| thread.join().unwrap());
+        victim.kill();
+        drop(jobs);
+    });
 }

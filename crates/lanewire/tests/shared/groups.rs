@@ -6,12 +6,14 @@ use lanewire::{ErrorKind, Grid, Group, Job, Operation, SharedWorker, Side, Worke
 
 use crate::{
     rig::{Rig, Test},
-    support::{MIB, Transport, watched},
+    support::{MIB, Transport, assert_mentions, failure, watched},
 };
 
 on_every_rig!(
     groups_and_halos_are_made_and_used,
     a_step_that_is_under_way_refuses_another,
+    a_refused_step_fails_the_other_rank,
+    ranks_that_disagree_or_stay_away_are_named,
     a_missing_neighbour_fails_the_group,
     splits_side_by_side_give_groups_apart,
 );
@@ -69,15 +71,41 @@ async fn a_step_that_is_under_way_refuses_another(rig: Rig) {
     let first = near.halo::<u8>(&near_torus, &[1], 1);
     let (mut far_halo, mut halo) = (far.halo::<u8>(&far_torus, &[1], 1).await.unwrap(), first.await.unwrap());
 
-    let short = near.exchange(&mut halo, vec![1]).await.unwrap_err();
-    assert_eq!((short.error.kind(), short.buffer), (ErrorKind::InvalidInput, vec![1]));
-    let foreign = far.exchange(&mut halo, [0, 1, 0]).await.unwrap_err();
-    assert!(foreign.to_string().contains("another worker"));
     // One that is dropped goes on, even without its halo.
     drop(near.exchange(&mut halo, [0, 2, 0]));
     assert!(near.exchange(&mut halo, [0, 3, 0]).await.unwrap_err().to_string().contains("has been started"));
     drop(halo);
     assert_eq!(far.exchange(&mut far_halo, [0, 4, 0]).await.unwrap().1, [2, 4, 2]);
+    let error = far.exchange(&mut far_halo, [0, 5, 0]).await.unwrap_err().error;
+    assert_mentions(error, &["rank 0 refused", "has been started"]);
+}
+
+async fn a_refused_step_fails_the_other_rank(rig: Rig) {
+    let ([(near, near_world), (far, far_world)], grid) = (job_of(rig), Grid::new(&[2], &[true]).unwrap());
+    for (shared, array, cause) in [(&near, vec![1], "an array of"), (&far, vec![1; 3], "another worker")] {
+        let first = near.torus(&near_world, &grid);
+        let (far_torus, near_torus) = (far.torus(&far_world, &grid).await.unwrap(), first.await.unwrap());
+        let first = near.halo::<u8>(&near_torus, &[1], 1);
+        let (mut far_halo, mut halo) =
+            (far.halo::<u8>(&far_torus, &[1], 1).await.unwrap(), first.await.unwrap());
+
+        let waiting = far.exchange(&mut far_halo, [0; 3]);
+        let refused = shared.exchange(&mut halo, array.clone()).await.unwrap_err();
+        assert_eq!((refused.error.kind(), refused.buffer), (ErrorKind::InvalidInput, array));
+        assert_mentions(failure(waiting.await, ErrorKind::Rejected), &["rank 0 refused", cause]);
+    }
+}
+
+async fn ranks_that_disagree_or_stay_away_are_named(rig: Rig) {
+    let [(near, near_world), (far, far_world)] = job_of(rig);
+    let first = near.split(&near_world, 0, 0);
+    let (far_copy, near_copy) = (far.split(&far_world, 0, 0).await.unwrap(), first.await.unwrap());
+    for broadcast in [near.broadcast(&near_copy, 1, [0u8]), far.broadcast(&far_copy, 0, [0u8])] {
+        assert_mentions(broadcast.await.unwrap_err(), &["disagree on the root", "rank 0", "rank 1"]);
+    }
+
+    let barrier = near.barrier(&near_world.with_timeout(Duration::from_millis(10)));
+    assert_mentions(failure(barrier.await, ErrorKind::TimedOut), &["rank 1 did not come"]);
 }
 
 async fn a_missing_neighbour_fails_the_group(rig: Rig) {

@@ -1,5 +1,6 @@
 //! What travels on a connection. The first byte picks the parser.
 
+mod alarms;
 mod messages;
 mod stream;
 
@@ -7,15 +8,16 @@ use crate::input::{Input, seed};
 
 pub fn check(bytes: &[u8]) {
     let mut input = Input(bytes);
-    match input.u8() % 3 {
+    match input.u8() % 4 {
         0 => stream::check_frames(input),
         1 => stream::check_records(input),
-        _ => messages::check(input),
+        2 => messages::check(input),
+        _ => alarms::check(input.0),
     }
 }
 
 pub fn seeds() -> Vec<Vec<u8>> {
-    let groups = [stream::frame_seeds(), stream::record_seeds(), messages::seeds()];
+    let groups = [stream::frame_seeds(), stream::record_seeds(), messages::seeds(), alarms::seeds()];
     (0..)
         .zip(groups)
         .flat_map(|(choice, group)| group.into_iter().map(move |bytes| seed(choice, bytes)))

@@ -150,6 +150,49 @@ fn broadcast_and_reduce_work_from_every_root() {
     }
 }
 
+/// Whether every rank has heard of every other at the end of its script, if only by empty messages.
+fn all_hear_of_all(ranks: &[Rank]) -> bool {
+    let (mut heard, mut next): (Vec<u128>, _) =
+        ((0..ranks.len()).map(|rank| 1 << rank).collect(), vec![0; ranks.len()]);
+    let (mut links, mut has_moved) = (BTreeMap::<(usize, usize), VecDeque<u128>>::new(), true);
+    while std::mem::take(&mut has_moved) {
+        for rank in 0..ranks.len() {
+            while let Some(&step) = ranks[rank].script.steps.get(next[rank]) {
+                match step {
+                    Step::Send(peer, _) => links.entry((rank, peer)).or_default().push_back(heard[rank]),
+                    Step::Receive(peer, _) => match links.entry((peer, rank)).or_default().pop_front() {
+                        Some(news) => heard[rank] |= news,
+                        None => break,
+                    },
+                    _ => {}
+                }
+                (next[rank], has_moved) = (next[rank] + 1, true);
+            }
+        }
+    }
+    heard.iter().all(|&heard| heard == (1 << ranks.len()) - 1)
+}
+
+#[test]
+fn a_checked_broadcast_or_reduce_hears_of_all_and_gives_the_same() {
+    for (size, root) in (2..=33).flat_map(|size| (0..size).map(move |root| (size, root))) {
+        let check = |plain: &dyn Fn(&mut Script), checked: &dyn Fn(&mut Script)| {
+            let ranks =
+                |write| (0..size).map(|rank| Rank::new(rank, size, [0, 1], write)).collect::<Vec<_>>();
+            assert!(all_hear_of_all(&ranks(checked)) && !all_hear_of_all(&ranks(plain)));
+            assert_eq!(in_place(size, 1, checked), in_place(size, 1, plain));
+        };
+        check(&|script| script.broadcast(root, 1), &|script| {
+            script.fan_in(root);
+            script.broadcast(root, 1);
+        });
+        check(&|script| script.reduce(root, 1), &|script| {
+            script.reduce(root, 1);
+            script.fan_out(root);
+        });
+    }
+}
+
 #[test]
 fn a_short_allreduce_works_for_every_size() {
     for size in 1..=70 {

@@ -13,7 +13,7 @@ use std::{
 use lanewire::{Group, Job, Number, Operation, Request};
 
 use super::job;
-use crate::support::{KIB, MIB, Random, SIZES, Transport, eventually, pattern};
+use crate::support::{KIB, MIB, Random, SIZES, Transport, eventually, lane_totals, pattern};
 
 between_workers!(
     every_collective_works_on_any_number_of_ranks,
@@ -21,6 +21,8 @@ between_workers!(
     no_rank_leaves_a_barrier_before_all_have_come,
     every_operation_works_on_every_number_type,
     all_ranks_get_the_same_float_bits,
+    min_and_max_keep_a_nan_and_order_zeros,
+    only_a_run_of_rooted_collectives_costs_extra_messages,
     many_are_under_way_at_once_and_end_in_any_order,
     they_go_on_while_a_rank_computes_or_drops_its_request,
     a_users_function_runs_only_on_its_workers_thread,
@@ -243,6 +245,55 @@ fn all_ranks_get_the_same_float_bits(transport: Transport) {
         });
         assert!(results.iter().all(|bits| *bits == results[0]), "{size} ranks");
     }
+}
+
+fn min_and_max_keep_a_nan_and_order_zeros(transport: Transport) {
+    macro_rules! check {
+        ($job:ident, $world:ident, $float:ident) => {
+            let (rank, size) = ($world.rank(), $world.size());
+            // Each rank has a NaN in one place, and in another the zero that must win.
+            for (operation, zero) in [(Operation::Min, -0.0), (Operation::Max, 0.0 as $float)] {
+                let values = |is_own: &dyn Fn(usize) -> bool, repeats: usize| {
+                    let pair = |at| if is_own(at) { [$float::NAN, zero] } else { [at as $float, -zero] };
+                    (0..size).flat_map(pair).collect::<Vec<_>>().repeat(repeats)
+                };
+                let bits = |values: Vec<$float>| values.into_iter().map($float::to_bits).collect::<Vec<_>>();
+                for repeats in [1, 3000] {
+                    let [mut all, mut rooted] = [(); 2].map(|()| values(&|at| at == rank, repeats));
+                    $world.allreduce($job, &mut all, operation).unwrap();
+                    $world.reduce($job, size - 1, &mut rooted, operation).unwrap();
+                    let due = bits(values(&|_| true, repeats));
+                    assert!(bits(all) == due && (rank != size - 1 || bits(rooted) == due), "{operation:?}");
+                }
+            }
+        };
+    }
+    for size in [2, 5] {
+        job(transport, size, |job, world| {
+            check!(job, world, f32);
+            check!(job, world, f64);
+        });
+    }
+}
+
+fn only_a_run_of_rooted_collectives_costs_extra_messages(transport: Transport) {
+    job(transport, 2, |job, world| {
+        // A long wait sends an inquiry, so the least of several counts is taken.
+        let mut least_sent = |step: &dyn Fn(&mut Job)| {
+            let count = |_| {
+                world.barrier(job).unwrap();
+                let before = lane_totals(job, |lane| lane.messages_sent);
+                step(job);
+                lane_totals(job, |lane| lane.messages_sent) - before
+            };
+            (0..20).map(count).min().unwrap()
+        };
+        let broadcast = |job: &mut Job| world.broadcast(job, 0, &mut [0u8]).unwrap();
+        let allreduce = |job: &mut Job| world.allreduce(job, &mut [0u8], Operation::Sum).unwrap();
+        let alternating = least_sent(&|job| (0..2).for_each(|_| (broadcast(job), allreduce(job)).1));
+        let in_a_row = least_sent(&|job| (0..4).for_each(|_| broadcast(job)));
+        assert_eq!([alternating, in_a_row], [[4, 4], [2, 2]][world.rank()]);
+    });
 }
 
 fn many_are_under_way_at_once_and_end_in_any_order(transport: Transport) {

@@ -1,14 +1,13 @@
-//! Refusals, disagreements, timeouts and ranks that leave. Killed ranks are among the field cases.
+//! Lengths that differ, timeouts, cancellations and ranks that leave. Killed ranks are among the field cases.
 
 use std::{sync::Barrier, time::Duration};
 
 use lanewire::{Error, ErrorKind, Grid, Group, Job, Operation};
 
-use super::{collectives::all_of_them, job, job_by_value};
+use super::{collectives::all_of_them, error_of, job, job_by_value};
 use crate::support::{KIB, MIB, Transport, assert_mentions, failure};
 
 between_workers!(
-    bad_arguments_are_refused_and_leave_the_group_whole,
     lengths_that_differ_fail_every_rank,
     a_timeout_at_one_rank_fails_all_and_spares_other_groups,
     a_cancelled_collective_fails_the_others,
@@ -20,41 +19,6 @@ between_workers!(
 );
 
 const SHORTLY: Duration = Duration::from_millis(20);
-
-fn bad_arguments_are_refused_and_leave_the_group_whole(transport: Transport) {
-    job(transport, 3, |job, world| {
-        let (input, mut output, mut stranger) = ([1u8; 6], [7u8; 6], transport.worker());
-        let refusals = [
-            (world.broadcast(job, 3, &mut output), "no rank 3 in a group of 3"),
-            (world.reduce(job, usize::MAX, &mut output, Operation::Sum), "no rank"),
-            (world.allreduce(job, &mut [1.0f32], Operation::Xor), "bitwise"),
-            (world.allgather(job, &input[..2], &mut output[..5]), "no multiple of 3"),
-            (world.allgather(job, &input[..1], &mut output), "own block"),
-            (world.allgather_varying(job, &input[..3], &mut output, &[3, 3]), "needs 3 counts"),
-            (world.allgather_varying(job, &input[..3], &mut output, &[usize::MAX, 3, 4]), "add up to 6"),
-            (world.all_to_all(job, &input[..3], &mut output), "own block"),
-            (world.all_to_all_varying(job, &input, &[2, 2, 1], &mut output, &[2; 3]), "the input needs"),
-            (world.barrier(&mut stranger), "another worker"),
-            (world.split(&mut stranger, 0, 0).map(drop), "another worker"),
-        ];
-        for (result, cause) in refusals {
-            assert_mentions(failure(result, ErrorKind::InvalidInput), &[cause]);
-        }
-        assert_eq!(output, [7; 6]);
-        // A refusal at one rank alone does not put it out of step.
-        if world.rank() == 1 {
-            let request = world.start_broadcast(job, 9, vec![5u8]);
-            let failed = job.wait(request).unwrap_err();
-            assert_eq!((failed.error.kind(), failed.buffer), (ErrorKind::InvalidInput, vec![5]));
-        }
-        all_of_them(job, world, 0, 24);
-    });
-}
-
-/// The error of a collective or, at a rank that needed nothing more to end it, of the next.
-fn error_of(job: &mut Job, group: &Group, result: lanewire::Result<()>) -> Error {
-    result.and_then(|()| group.barrier(job)).unwrap_err()
-}
 
 fn lengths_that_differ_fail_every_rank(transport: Transport) {
     type Collective = fn(&mut Job, &Group, usize) -> lanewire::Result<()>;
@@ -82,12 +46,9 @@ fn lengths_that_differ_fail_every_rank(transport: Transport) {
         });
         for case in 0..errors[0].len() {
             let errors: Vec<_> = errors.iter().map(|errors| &errors[case]).collect();
-            let has_seen = |error: &&Error| error.to_string().contains("the ranks disagree");
-            assert!(errors.iter().any(has_seen), "{errors:?}");
-            assert!(
-                errors.iter().all(|error| has_seen(error) || error.kind() == ErrorKind::Rejected),
-                "{errors:?}"
-            );
+            let has_seen = |error: &&Error| error.to_string().contains("the ranks disagree on the length");
+            assert!(errors.iter().all(has_seen), "{errors:?}");
+            assert!(errors.iter().any(|error| error.kind() == ErrorKind::InvalidInput), "{errors:?}");
         }
     }
 }

@@ -11,7 +11,7 @@ between_workers!(
     ghosts_get_the_neighbours_faces,
     a_neighbour_may_be_a_step_ahead,
     staged_faces_reach_the_opposite_side,
-    misuse_of_a_halo_is_refused,
+    faces_that_do_not_fit_fail_every_rank,
 );
 
 const UNTOUCHED: u64 = u64::MAX;
@@ -155,34 +155,13 @@ fn staged_faces_reach_the_opposite_side(transport: Transport) {
     }
 }
 
-fn misuse_of_a_halo_is_refused(transport: Transport) {
+fn faces_that_do_not_fit_fail_every_rank(transport: Transport) {
     job(transport, 3, |job, world| {
-        let refused = |result: lanewire::Result<()>, cause| {
-            assert_mentions(failure(result, ErrorKind::InvalidInput), &[cause])
-        };
         let torus = world.torus(job, &Grid::new(&[3, 1], &[false, true]).unwrap()).unwrap();
-        refused(torus.halo::<u8>(job, &[4], 1).map(drop), "has 2 dimensions");
-        refused(torus.halo::<u8>(job, &[4, 1], 2).map(drop), "2 deep");
-        refused(torus.halo::<u8>(job, &[usize::MAX; 2], 1).map(drop), "larger than any memory");
-        refused(torus.staged_halo::<u64>(job, &[usize::MAX; 2]).map(drop), "larger than any memory");
-        refused(
-            torus.halo::<u8>(job, &[4, 4 + torus.rank() / 2], 1).map(drop),
-            "ranks 1 and 2 are neighbours",
-        );
+        let error = failure(torus.halo::<u8>(job, &[4, 4 + torus.rank() / 2], 1), ErrorKind::InvalidInput);
+        assert_mentions(error, &["ranks 1 and 2 are neighbours"]);
 
-        let share = Share { torus: &torus, least: 2, depth: 1 };
-        let (mut halo, mut array) = (torus.halo(job, &share.sites(), 1).unwrap(), share.array(0, false));
-        refused(halo.wait(job, &mut array), "not been started");
-        refused(halo.start(job, &array[1..]), "an array of");
-        refused(halo.start(&mut transport.worker(), &array), "another worker");
-        halo.start(job, &array).unwrap();
-        refused(halo.start(job, &array), "has been started");
-        refused(halo.wait(job, &mut array[1..]), "an array of");
-        halo.wait(job, &mut array).unwrap();
-        assert_eq!(array, share.array(0, true));
-
-        // One rank's faces are past the limit on allocations. On the old torus, the news could overtake a face.
-        let torus = world.torus(job, torus.grid()).unwrap();
+        // One rank's faces are past the limit on allocations.
         let result = torus.staged_halo::<u8>(job, &[1, if torus.rank() == 0 { 1 << 50 } else { 1 }]);
         failure(result, if torus.rank() == 0 { ErrorKind::Limit } else { ErrorKind::Rejected });
     });

@@ -1,14 +1,17 @@
 //! What the ranks of a job do as one. Each rank is a thread with a context of its own.
 
 mod allocations;
+mod blame;
 mod collectives;
+mod disagreements;
 mod failures;
 mod groups;
 mod halos;
+mod refusals;
 
 use std::{panic, thread};
 
-use lanewire::{Group, Job, Worker};
+use lanewire::{Error, Group, Job, Worker};
 
 use crate::support::Transport;
 
@@ -18,6 +21,11 @@ fn job<T: Send>(transport: Transport, size: usize, body: impl Fn(&mut Job, &Grou
     let (results, mut jobs): (Vec<_>, Vec<_>) = ended.into_iter().unzip();
     jobs.iter_mut().filter(|_| size > 1).for_each(|job| transport.assert_used_by(job));
     results
+}
+
+/// The error of a collective or, at a rank that needed nothing more to end it, of the next.
+fn error_of(job: &mut Job, group: &Group, result: lanewire::Result<()>) -> Error {
+    result.and_then(|()| group.barrier(job)).unwrap_err()
 }
 
 fn job_by_value<T: Send>(transport: Transport, size: usize, body: impl Fn(Job, Group) -> T + Sync) -> Vec<T> {

@@ -1,0 +1,141 @@
+//! One call of a collective, from its raw arguments until it has started.
+//!
+//! Whatever stops it on that way must fail the group, or this rank's next step would meet the others' current one.
+//! PyO3 would raise its errors before a method's body runs, so collectives read their arguments here.
+
+use std::{
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    time::Duration,
+};
+
+use pyo3::{
+    conversion::FromPyObjectOwned,
+    exceptions::PyTypeError,
+    prelude::*,
+    types::{PyDict, PyString, PyTuple},
+};
+
+use crate::{
+    arguments,
+    fault::Result,
+    outcome::Load,
+    request::{Answer, Kind, Way, run},
+    worker::Worker,
+};
+
+pub type Args<'a, 'py> = &'a Bound<'py, PyTuple>;
+pub type Keywords<'a, 'py> = &'a Bound<'py, PyDict>;
+
+pub struct CollectiveCall<'a, 'py> {
+    worker: &'a Bound<'py, Worker>,
+    way: Way,
+    has_started: AtomicBool,
+}
+
+impl<'a, 'py> CollectiveCall<'a, 'py> {
+    /// Runs `body`, and refuses the collective if that fails before it has [started](Self::start) it.
+    #[inline]
+    pub fn make(
+        worker: &'a Bound<'py, Worker>,
+        group: &lanewire::Group,
+        way: Way,
+        body: impl FnOnce(&Self) -> Answer,
+    ) -> Answer {
+        let call = Self { worker, way, has_started: AtomicBool::new(false) };
+        body(&call).map_err(|fault| {
+            if call.has_started.load(Relaxed) {
+                return fault;
+            }
+            let error = PyErr::from(fault);
+            group.refuse(error.value(worker.py()));
+            error.into()
+        })
+    }
+
+    #[inline]
+    pub fn start<B: Load>(
+        &self,
+        start: impl FnOnce(&mut lanewire::Worker) -> lanewire::Request<B> + Send,
+    ) -> Answer {
+        let has_started = &self.has_started;
+        run(self.worker, self.way, Kind::Plain, |worker| {
+            has_started.store(true, Relaxed);
+            start(worker)
+        })
+    }
+}
+
+/// A parameter, and the value that the caller gave it.
+pub struct Argument<'py> {
+    name: &'static str,
+    value: Option<Bound<'py, PyAny>>,
+}
+
+/// Gives each parameter its value, as Python would. The first `positional` may be given without their names.
+#[inline]
+pub fn bind<'py, const N: usize>(
+    args: Args<'_, 'py>,
+    keywords: Option<Keywords<'_, 'py>>,
+    positional: usize,
+    names: [&'static str; N],
+) -> PyResult<[Argument<'py>; N]> {
+    if args.len() > positional {
+        let text = format!("this call takes at most {positional} positional arguments, not {}", args.len());
+        return Err(PyTypeError::new_err(text));
+    }
+    let mut given = args.iter();
+    let mut bound = names.map(|name| Argument { name, value: given.next() });
+    for (name, value) in keywords.into_iter().flatten() {
+        let name = name.cast::<PyString>()?.to_str()?;
+        let Some(argument) = bound.iter_mut().find(|argument| argument.name == name) else {
+            return Err(PyTypeError::new_err(format!("unexpected keyword argument '{name}'")));
+        };
+        if argument.value.replace(value).is_some() {
+            return Err(PyTypeError::new_err(format!("multiple values for argument '{name}'")));
+        }
+    }
+    Ok(bound)
+}
+
+impl<'py> Argument<'py> {
+    #[inline]
+    pub fn object(&self) -> PyResult<&Bound<'py, PyAny>> {
+        self.value
+            .as_ref()
+            .ok_or_else(|| PyTypeError::new_err(format!("missing required argument '{}'", self.name)))
+    }
+
+    #[inline]
+    pub fn required<T: FromPyObjectOwned<'py>>(&self) -> PyResult<T> {
+        self.object()?.extract().map_err(|error: T::Error| self.named(error.into()))
+    }
+
+    #[inline]
+    pub fn or<T: FromPyObjectOwned<'py>>(&self, default: T) -> PyResult<T> {
+        if self.value.is_some() { self.required() } else { Ok(default) }
+    }
+
+    #[inline]
+    pub fn text_or(&self, default: &'static str) -> PyResult<&str> {
+        let Some(value) = &self.value else { return Ok(default) };
+        value.cast::<PyString>().map_err(|error| self.named(error.into()))?.to_str()
+    }
+
+    /// As a timeout in seconds.
+    #[inline]
+    pub fn limit(&self) -> Result<Duration> {
+        arguments::limit(self.or(None)?)
+    }
+
+    #[cold]
+    pub fn named(&self, error: PyErr) -> PyErr {
+        Python::attach(|py| {
+            let text = format!("argument '{}': {}", self.name, error.value(py));
+            if error.get_type(py).is(py.get_type::<PyTypeError>()) {
+                PyTypeError::new_err(text)
+            } else {
+                error
+            }
+        })
+    }
+}

@@ -1,0 +1,68 @@
+//! The type of a buffer's elements, as the members of a collective compare it.
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use lanewire::ElementType;
+use pyo3::{
+    exceptions::{PyBufferError, PyTypeError},
+    intern,
+    prelude::*,
+    types::{PyByteArray, PyBytes},
+};
+
+use crate::{
+    arguments::with_number,
+    buffers::{Access, Lease},
+};
+
+/// Naming a dtype takes microseconds, so this many are remembered.
+const REMEMBERED: usize = 32;
+
+/// The latest last. It is locked only with the GIL, and no Python runs meanwhile.
+fn remembered() -> MutexGuard<'static, Vec<(Py<PyAny>, ElementType)>> {
+    static TYPES: Mutex<Vec<(Py<PyAny>, ElementType)>> = Mutex::new(Vec::new());
+    TYPES.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// The object's dtype, or else its format. Bytes without a dtype agree with every type.
+pub fn element_type(object: &Bound<'_, PyAny>) -> PyResult<ElementType> {
+    if object.is_instance_of::<PyBytes>() || object.is_instance_of::<PyByteArray>() {
+        return Ok(ElementType::BYTES);
+    }
+    let Some(dtype) = object.getattr_opt(intern!(object.py(), "dtype"))? else { return of_format(object) };
+    if let Some((_, known)) = remembered().iter().rev().find(|(other, _)| other.is(&dtype)) {
+        return Ok(known.clone());
+    }
+    let name: String =
+        object.py().import("lanewire._dtypes")?.call_method1("name_of_dtype", (&dtype,))?.extract()?;
+    let (element, mut types) = (ElementType::named(&name), remembered());
+    let oldest = (types.len() == REMEMBERED).then(|| types.remove(0));
+    types.push((dtype.unbind(), element.clone()));
+    // Dropping a dtype may run Python.
+    drop(types);
+    drop(oldest);
+    Ok(element)
+}
+
+#[cold]
+fn of_format(object: &Bound<'_, PyAny>) -> PyResult<ElementType> {
+    let py = object.py();
+    match py.import("lanewire._dtypes")?.call_method1("name_of_format", (object,)) {
+        Ok(name) => {
+            Ok(name.extract::<Option<String>>()?.map_or(ElementType::BYTES, |name| ElementType::named(&name)))
+        }
+        // It has only DLPack.
+        Err(error)
+            if error.is_instance_of::<PyTypeError>(py) || error.is_instance_of::<PyBufferError>(py) =>
+        {
+            Ok(match Lease::numbers(object, Access::Read) {
+                Ok((_, number)) => with_number!(number, T => ElementType::of::<T>()),
+                Err(_) => {
+                    let size = Lease::contiguous(object, Access::Read)?.item_size();
+                    ElementType::named(&format!("DLPack elements of {size} bytes"))
+                }
+            })
+        }
+        Err(error) => Err(error),
+    }
+}

@@ -1,0 +1,158 @@
+//! Finding out where the members' calls differ.
+//!
+//! The data of ranks that disagree never matches, so they wait. A rank that has waited long sends its last calls to
+//! the ranks that it waits for, and they compare those with their own. Element types, and the lengths of an
+//! all-to-all's blocks, are not in the tag, and are compared as each message is received.
+
+use std::mem;
+
+use super::{
+    call::{Kind, describe, difference},
+    element_type::{ElementType, name_of},
+    group::Members,
+    ledger::Ticket,
+};
+use crate::{
+    error::Error,
+    message::{Endpoint, Status},
+    protocol::Engine,
+    wire::collective::{ALARM, Alarm, Call, Record, Signature, data_tag, distance},
+};
+
+/// A difference between this rank's calls and a peer's.
+pub struct Disagreement {
+    /// The collective that it was found in.
+    pub number: u64,
+    pub error: Error,
+}
+
+impl Members {
+    /// Starts a collective, and answers the inquiries that were waiting for it.
+    #[inline(always)]
+    pub fn begin(&self, engine: &mut Engine, kind: Kind, call: Call) -> Ticket {
+        let ledger = self.ledger.get(engine);
+        let ticket = ledger.begin(kind, call);
+        if !ledger.early_inquiries.is_empty() {
+            self.answer_early_inquiries(engine);
+        }
+        ticket
+    }
+
+    #[cold]
+    fn answer_early_inquiries(&self, engine: &mut Engine) {
+        for (rank, records) in mem::take(&mut self.ledger.get(engine).early_inquiries) {
+            self.answer_inquiry(engine, rank, records);
+        }
+    }
+
+    /// Sends this rank's last calls to the peers that a collective has long waited for.
+    #[cold]
+    pub fn inquire(&self, engine: &mut Engine, number: u64, peers: &[Endpoint]) {
+        let records = self.ledger.get(engine).records_up_to(number);
+        if let Some(found) = self.find_stray_data(engine) {
+            self.disagree(engine, found);
+        } else if !records.is_empty() {
+            let bytes = Alarm::Inquiry(records).to_bytes().into();
+            peers.iter().for_each(|&peer| engine.send_alarm(peer, (self.channel, ALARM), &bytes));
+            engine.pump_all();
+        }
+    }
+
+    /// Fails the group if a peer's calls differ from this rank's. If they agree, the peer hears nothing.
+    pub fn answer_inquiry(&self, engine: &mut Engine, rank: usize, mut theirs: Vec<Record>) {
+        let ledger = self.ledger.get(engine);
+        let mut pairs = theirs.iter().filter_map(|other| Some((ledger.record(other.number)?, other)));
+        let differing = pairs
+            .find(|(own, other)| own.digest != other.digest || difference(&own.call, &other.call).is_some());
+        if let Some((own, other)) = differing {
+            let found = self.compare(own.number, &own.call, (rank, &other.call), None);
+            return self.disagree(engine, found);
+        }
+        theirs.retain(|other| other.number >= ledger.started);
+        ledger.early_inquiries.retain(|(other, _)| *other != rank);
+        if !theirs.is_empty() && ledger.started < ledger.failed_from {
+            ledger.early_inquiries.push((rank, theirs));
+        }
+    }
+
+    /// Looks for data that a peer has sent in another call than this rank's. That peer may have left since.
+    pub fn find_stray_data(&self, engine: &mut Engine) -> Option<Disagreement> {
+        let waiting: Vec<_> = engine.unmatched_data(self.channel).collect();
+        let ledger = self.ledger.get(engine);
+        let differing = waiting.iter().filter_map(|status| {
+            let own =
+                ledger.record(ledger.started.checked_add_signed(distance(status.tag, ledger.started))?)?;
+            let mut other = Call { signature: Signature(status.data), ..own.call };
+            // A message of these carries the whole array, unless it is one of the empty ones of a check.
+            if matches!(Kind::of(other.signature), Some(Kind::Broadcast | Kind::Reduce)) && status.len != 0 {
+                other.len = status.len as u64;
+            }
+            let differs =
+                status.tag != data_tag(own.number, own.digest) && difference(&own.call, &other).is_some();
+            differs.then_some((own, status.source, other))
+        });
+        let (own, peer, other) = differing.min_by_key(|(own, ..)| own.number)?;
+        Some(self.compare(own.number, &own.call, (self.rank_of(peer)?, &other), None))
+    }
+
+    /// Checks a message whose signature or length is not just the expected one. It gives the signature for this
+    /// rank's later messages, which passes on the types that the sender knew of.
+    #[cold]
+    pub fn check_message(
+        &self,
+        ticket: &Ticket,
+        element: &ElementType,
+        status: Status,
+        expected: usize,
+    ) -> Result<Signature, Error> {
+        let (own, other) = (ticket.signature, Signature(status.data));
+        if let Some(merged) = own.merged(other).filter(|_| status.len == expected) {
+            return Ok(merged);
+        }
+        let rank = self.rank_of(status.source).unwrap_or_default();
+        let ours = Call { signature: own, len: expected as u64, detail: 0 };
+        let theirs = Call { signature: other, len: status.len as u64, detail: 0 };
+        let [us, them] = [self.rank, rank].map(|rank| self.name(&[rank]));
+        let text = match difference(&ours, &theirs) {
+            Some("length") => {
+                let sent = format!("{them} sent {} bytes where {us} expected {expected}", status.len);
+                format!("length of collective {}: {sent}", ticket.number + 1)
+            }
+            Some(_) => return Err(self.compare(ticket.number, &ours, (rank, &theirs), Some(element)).error),
+            None => {
+                let [ours, theirs] =
+                    [own, other].map(|it| name_of(it.previous_element().into(), 0xffff, None));
+                format!(
+                    "element type of collective {}: {us} has {ours}, but {them} has {theirs}",
+                    ticket.number
+                )
+            }
+        };
+        Err(Error::invalid(format!("the ranks disagree on the {text}")).with_peer(status.source))
+    }
+
+    fn compare(
+        &self,
+        number: u64,
+        ours: &Call,
+        (rank, theirs): (usize, &Call),
+        own_type: Option<&ElementType>,
+    ) -> Disagreement {
+        let [us, them] = [self.rank, rank].map(|rank| self.name(&[rank]));
+        let text = match difference(ours, theirs) {
+            Some(what) => {
+                let [ours, theirs] = [ours, theirs].map(|call| describe(call, what, own_type));
+                format!(
+                    "the {what} of collective {}: {us} called {ours}, but {them} called {theirs}",
+                    number + 1
+                )
+            }
+            None => format!(
+                "the order of the halo exchanges before collective {}, at {us} and {them}",
+                number + 1
+            ),
+        };
+        let error = Error::invalid(format!("the ranks disagree on {text}")).with_peer(self.endpoints[rank]);
+        Disagreement { number, error }
+    }
+}

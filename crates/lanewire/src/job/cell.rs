@@ -1,0 +1,36 @@
+//! State that a group's handles share, and that only the holder of its engine touches.
+#![allow(unsafe_code)]
+
+use std::{
+    cell::UnsafeCell,
+    panic::{RefUnwindSafe, UnwindSafe},
+};
+
+use crate::protocol::Engine;
+
+/// A value that the exclusive borrow of one worker's engine guards, as a lock would, at no cost.
+pub struct EngineCell<T> {
+    worker: u64,
+    value: UnsafeCell<T>,
+}
+
+// SAFETY: the value is reached only through the exclusive borrow of one engine, so by one thread at a time.
+unsafe impl<T: Send> Sync for EngineCell<T> {}
+
+// No user's code runs while the value is borrowed, so no panic of theirs leaves it half changed.
+impl<T: UnwindSafe> RefUnwindSafe for EngineCell<T> {}
+
+impl<T> EngineCell<T> {
+    pub fn new(worker: u64, value: T) -> Self {
+        Self { worker, value: UnsafeCell::new(value) }
+    }
+
+    /// # Panics
+    /// If the engine is another worker's.
+    #[inline(always)]
+    pub fn get<'a>(&'a self, engine: &'a mut Engine) -> &'a mut T {
+        assert!(engine.address().worker == self.worker);
+        // SAFETY: a worker has one engine, which stays borrowed for as long as the value is.
+        unsafe { &mut *self.value.get() }
+    }
+}

@@ -1,0 +1,169 @@
+//! The type of a collective's elements, as ranks compare it.
+
+use std::{fmt, sync::Arc};
+
+use crate::{memory::Element, wire::collective::Signature};
+
+/// The names that a rank can tell from their codes, also behind [`SWAPPED`].
+const KNOWN: [&str; 19] = [
+    "int8",
+    "int16",
+    "int32",
+    "int64",
+    "int128",
+    "uint8",
+    "uint16",
+    "uint32",
+    "uint64",
+    "uint128",
+    "float16",
+    "float32",
+    "float64",
+    "float128",
+    "bfloat16",
+    "complex64",
+    "complex128",
+    "complex256",
+    "bool",
+];
+const SWAPPED: &str = if cfg!(target_endian = "little") { "big-endian " } else { "little-endian " };
+
+/// The type of a collective's elements, on which all members must agree.
+///
+/// A collective takes it from its slices. Numbers have NumPy's names, such as `float64` and `uint8`. An array counts
+/// as its elements, and any other type by its name without the path. A program that passes typed data as bytes
+/// gives the type with [`Group::with_element_type`](crate::Group::with_element_type).
+///
+/// ```
+/// # use lanewire::ElementType;
+/// assert!(ElementType::of::<[f32; 3]>().agrees_with(&ElementType::named("float32")));
+/// assert!(!ElementType::of::<i32>().agrees_with(&ElementType::of::<f32>()));
+/// assert!(ElementType::BYTES.agrees_with(&ElementType::of::<f32>()));
+/// ```
+#[derive(Clone)]
+pub struct ElementType {
+    code: u32,
+    name: Name,
+}
+
+#[derive(Clone)]
+enum Name {
+    Static(&'static str),
+    Shared(Arc<str>),
+}
+
+impl ElementType {
+    /// Plain bytes, which agree with every type. `u8` does not.
+    pub const BYTES: Self = Self { code: 0, name: Name::Static("plain bytes") };
+
+    /// The type of a slice of `T`.
+    #[inline(always)]
+    pub fn of<T: Element>() -> Self {
+        let name = T::type_name();
+        Self {
+            code: const { code_of_number(T::NUMBER) }.unwrap_or_else(|| code_of(name)),
+            name: Name::Static(name),
+        }
+    }
+
+    /// The type with this name.
+    pub fn named(name: &str) -> Self {
+        Self { code: code_of(name), name: Name::Shared(name.into()) }
+    }
+
+    /// Whether two members may give these types to one collective.
+    pub fn agrees_with(&self, other: &Self) -> bool {
+        self.code == other.code || self.is_bytes() || other.is_bytes()
+    }
+
+    /// Whether it is [`BYTES`](Self::BYTES).
+    pub fn is_bytes(&self) -> bool {
+        self.code == 0
+    }
+
+    #[inline(always)]
+    pub(super) fn code(&self) -> u32 {
+        self.code
+    }
+}
+
+const fn code_of_number(name: Option<&str>) -> Option<u32> {
+    if let Some(name) = name { Some(code_of(name)) } else { None }
+}
+
+/// FNV-1a of a name without its paths, as those differ between programs that share a type. Its low 16 bits are not 0.
+const fn code_of(name: &str) -> u32 {
+    let (bytes, mut at) = (name.as_bytes(), 0);
+    let mut hash = 0xcbf2_9ce4_8422_2325u64;
+    let mut before_word = hash;
+    while at < bytes.len() {
+        let byte = bytes[at];
+        at += 1;
+        if byte == b':' && at < bytes.len() && bytes[at] == b':' {
+            (hash, at) = (before_word, at + 1);
+            continue;
+        }
+        hash = (hash ^ byte as u64).wrapping_mul(0x100_0000_01b3);
+        if byte.is_ascii() && !byte.is_ascii_alphanumeric() && byte != b'_' {
+            before_word = hash;
+        }
+    }
+    let code = (hash.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - Signature::TYPE_BITS)) as u32;
+    if code as u16 == 0 { code | 1 } else { code }
+}
+
+fn without_paths(name: &str) -> String {
+    let (paths, last) = name.rsplit_once("::").unwrap_or(("", name));
+    let is_in_word = |letter: char| letter.is_alphanumeric() || letter == '_';
+    paths.split("::").map(|part| part.trim_end_matches(is_in_word)).chain([last]).collect()
+}
+
+fn known_names() -> impl Iterator<Item = String> {
+    ["", SWAPPED].into_iter().flat_map(|order| KNOWN.map(|name| format!("{order}{name}")))
+}
+
+/// The name of the type whose code has these bits under the mask. `own` is this rank's type, if that is at hand.
+pub fn name_of(code: u32, mask: u32, own: Option<&ElementType>) -> String {
+    match own {
+        _ if code == 0 => ElementType::BYTES.to_string(),
+        Some(own) if own.code & mask == code => own.to_string(),
+        _ => known_names()
+            .find(|name| code_of(name) & mask == code)
+            .unwrap_or_else(|| format!("a type with the code {code:x}")),
+    }
+}
+
+impl fmt::Display for ElementType {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.name {
+            Name::Static(name) => out.pad(&without_paths(name)),
+            Name::Shared(name) => out.pad(name),
+        }
+    }
+}
+
+impl fmt::Debug for ElementType {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "ElementType({self})")
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn known_types_differ_even_in_their_short_codes() {
+        for name in known_names() {
+            assert_eq!(name_of(code_of(&name) & 0xffff, 0xffff, None), name);
+        }
+    }
+
+    #[test]
+    fn paths_play_no_part_in_a_name_or_a_code() {
+        assert_eq!(without_paths("a::b::Pair<c::X, f32>"), "Pair<X, f32>");
+        assert_eq!(code_of("a::b::Pair<c::X, f32>"), code_of("Pair<X, f32>"));
+        assert_ne!(code_of("a::Pair<X, f32>"), code_of("a::Pair<X, i32>"));
+        assert_ne!(code_of("{x: int8}"), code_of("{y: int8}"));
+    }
+}

@@ -1,0 +1,65 @@
+//! Whether the faces of a halo fit those of the neighbours.
+
+use super::{Side, Torus};
+use crate::error::{Error, Result};
+
+/// What a rank tells the others of its faces.
+pub struct Outline {
+    /// The bytes of each dimension's faces.
+    pub lens: Vec<usize>,
+    /// For faces that are cut from an array: its depth, the bytes of a site, and its sites in each dimension. A
+    /// staged halo has zeros, as only its program knows their shape.
+    array: Vec<usize>,
+}
+
+impl Outline {
+    pub fn staged(lens: Vec<usize>) -> Self {
+        Self { array: vec![0; 2 + lens.len()], lens }
+    }
+
+    pub fn of_array(lens: Vec<usize>, depth: usize, site: usize, sites: &[usize]) -> Self {
+        Self { lens, array: [&[depth, site], sites].concat() }
+    }
+
+    pub fn words(&self) -> impl Iterator<Item = u64> {
+        self.lens.iter().chain(&self.array).map(|&number| number as u64)
+    }
+
+    pub fn from_words(words: &[u64], dimensions: usize) -> Self {
+        let mut lens: Vec<_> = words.iter().map(|&word| word as usize).collect();
+        Self { array: lens.split_off(dimensions), lens }
+    }
+
+    /// The sites of a face in each dimension, and the bytes of a site.
+    fn face(&self, dimension: usize) -> Option<(Vec<usize>, usize)> {
+        let (depth, site, mut sites) = (self.array[0], self.array[1], self.array[2..].to_vec());
+        sites[dimension] = depth;
+        (site != 0 && self.lens[dimension] != 0).then_some((sites, site))
+    }
+}
+
+/// Every rank checks every pair of neighbours, so that all of them fail alike.
+pub fn check_fit(torus: &Torus, outlines: &[Outline]) -> Result<()> {
+    let grid = torus.grid();
+    let faces =
+        (0..grid.size()).flat_map(|rank| (0..grid.extents().len()).map(move |dimension| (rank, dimension)));
+    for (rank, dimension) in faces {
+        let Some(next) = grid.neighbour(rank, dimension, Side::High) else { continue };
+        let (ours, theirs) = (&outlines[rank], &outlines[next]);
+        let sizes = if ours.lens[dimension] != theirs.lens[dimension] {
+            format!("{} and {} bytes", ours.lens[dimension], theirs.lens[dimension])
+        } else if ours.array != theirs.array
+            && let (Some(ours), Some(theirs)) = (ours.face(dimension), theirs.face(dimension))
+            && ours != theirs
+        {
+            format!("{:?} sites of {} bytes and {:?} sites of {} bytes", ours.0, ours.1, theirs.0, theirs.1)
+        } else {
+            continue;
+        };
+        let ranks = torus.members.name(&[rank, next]);
+        return Err(Error::invalid(format!(
+            "{ranks} are neighbours in dimension {dimension}, but their faces have {sizes}"
+        )));
+    }
+    Ok(())
+}

@@ -1,0 +1,157 @@
+//! A member's account of its group's collectives: what it has called, and how much of that all are known to share.
+//!
+//! Every tag holds a digest of all calls so far. A collective in which each rank hears from every other, directly or
+//! not, thus ends only if all agree on it and on all before it. A broadcast, a reduction and a halo exchange are not
+//! of that kind. One of them that follows a collective which is still unchecked gets empty messages added, which
+//! make it so. A disagreement therefore fails every member by the next collective.
+
+use std::collections::VecDeque;
+
+use super::{
+    call::{Kind, mix},
+    failure::Failure,
+};
+use crate::wire::collective::{Call, MAX_RECORDS, Record, Signature, data_tag};
+
+/// A run of halo exchanges checks nothing, so the log keeps only so many of them.
+const LOGGED_EXCHANGES: usize = 256;
+
+pub struct Ledger {
+    /// How many collectives have been started.
+    pub started: u64,
+    /// All members are known to agree on so many.
+    pub agreed: u64,
+    /// The first collective that has failed. All later ones fail too.
+    pub failed_from: u64,
+    digest: u64,
+    previous: Previous,
+    /// The calls that not all are known to agree on, in order.
+    log: VecDeque<Record>,
+    /// How many collectives wait for a peer.
+    pub waiting: usize,
+    inquirer: Option<Inquirer>,
+    /// The inquiries about calls that this rank has not made yet, at most one from each rank.
+    pub early_inquiries: Vec<(usize, Vec<Record>)>,
+    pub failure: Option<Box<Failure>>,
+}
+
+/// What the last collective has left to be checked.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Previous {
+    Checked,
+    /// Only its neighbours know that a rank made that halo exchange.
+    Exchange,
+    /// Some ranks may have ended it although others disagree. This is its element type.
+    Unchecked(u32),
+}
+
+/// The one collective of a group that may send inquiries. A peer keeps only a rank's last inquiry, and a rank that
+/// agrees on a later call agrees on all before it, so the oldest that waits asks, and the others do not.
+#[derive(Clone, Copy)]
+struct Inquirer {
+    number: u64,
+    step: usize,
+}
+
+/// A collective that has been started.
+#[derive(Clone, Copy)]
+pub struct Ticket {
+    pub number: u64,
+    pub tag: u64,
+    pub signature: Signature,
+    /// Whether its end shows that all members agree on it.
+    pub proves_agreement: bool,
+}
+
+impl Ledger {
+    pub fn new() -> Self {
+        Self {
+            started: 0,
+            agreed: 0,
+            failed_from: u64::MAX,
+            digest: 1,
+            previous: Previous::Checked,
+            log: VecDeque::new(),
+            waiting: 0,
+            inquirer: None,
+            early_inquiries: Vec::new(),
+            failure: None,
+        }
+    }
+
+    /// Whether the next collective needs empty messages added, so that each rank hears from all.
+    #[inline(always)]
+    pub fn must_check(&self, kind: Kind) -> bool {
+        match kind {
+            Kind::Broadcast | Kind::Reduce => self.previous != Previous::Checked,
+            Kind::Exchange => matches!(self.previous, Previous::Unchecked(_)),
+            _ => false,
+        }
+    }
+
+    /// Counts a call, unless the group has failed by then.
+    #[inline(always)]
+    pub fn begin(&mut self, kind: Kind, call: Call) -> Ticket {
+        let (number, is_checked) = (self.started, self.must_check(kind));
+        // Plain bytes agree with any type, so types stay out of the digest.
+        let digest = mix(mix(mix(self.digest, call.signature.without_types()), call.len), call.detail);
+        let signature = match self.previous {
+            Previous::Unchecked(element) => call.signature.after(element),
+            _ => call.signature,
+        };
+        let proves_agreement = is_checked || !matches!(kind, Kind::Broadcast | Kind::Reduce | Kind::Exchange);
+        if number < self.failed_from {
+            self.previous = match kind {
+                // Only its receiver sees that a block has the wrong length.
+                Kind::AllToAll => Previous::Unchecked(0),
+                _ if proves_agreement => Previous::Checked,
+                Kind::Exchange => Previous::Exchange,
+                _ => Previous::Unchecked(call.signature.element()),
+            };
+            if kind == Kind::Exchange && self.log.len() >= LOGGED_EXCHANGES {
+                let oldest =
+                    self.log.iter().position(|old| old.call.signature.kind() == Kind::Exchange as u8);
+                oldest.and_then(|oldest| self.log.remove(oldest));
+            }
+            self.log.push_back(Record { number, digest, call });
+            (self.started, self.digest) = (number + 1, digest);
+        }
+        Ticket { number, tag: data_tag(number, digest), signature, proves_agreement }
+    }
+
+    /// Notes that all members agree on this collective, and so on all before it.
+    #[inline(always)]
+    pub fn agree_up_to(&mut self, number: u64) {
+        self.agreed = self.agreed.max(number + 1);
+        while self.log.front().is_some_and(|oldest| oldest.number <= number) {
+            self.log.pop_front();
+        }
+    }
+
+    /// Whether a collective that has long waited at this step is to send an inquiry now.
+    pub fn may_inquire(&mut self, number: u64, step: usize) -> bool {
+        let may = self
+            .inquirer
+            .is_none_or(|last| number < last.number || number == last.number && step > last.step);
+        if may {
+            self.inquirer = Some(Inquirer { number, step });
+        }
+        may
+    }
+
+    /// Says whether this collective, which waits no more, was the one that inquired.
+    #[inline(always)]
+    pub fn retire_inquirer(&mut self, number: u64) -> bool {
+        self.inquirer.take_if(|last| last.number == number).is_some()
+    }
+
+    pub fn record(&self, number: u64) -> Option<Record> {
+        self.log.binary_search_by_key(&number, |record| record.number).ok().map(|at| self.log[at])
+    }
+
+    /// The last calls up to this one, as many as an inquiry lists.
+    pub fn records_up_to(&self, number: u64) -> Vec<Record> {
+        let end = self.log.partition_point(|record| record.number <= number);
+        self.log.range(end.saturating_sub(MAX_RECORDS)..end).copied().collect()
+    }
+}

@@ -1,0 +1,260 @@
+//! How a collective starts: its arguments are checked, its script is written, and a runner gets that.
+#![allow(unsafe_code)]
+
+use std::ptr;
+
+use super::{
+    ElementType, Group,
+    call::{Kind, mix},
+    combine::{Fold, Nothing},
+    ledger::Ticket,
+    runner::{Buffers, Runner, Workspace},
+    script::Script,
+    supervised::Supervised,
+};
+use crate::{
+    api::{Request, Turn, Worker},
+    error::{Error, Result},
+    memory::Element,
+    protocol::Engine,
+    wire::collective::{Call, Signature},
+};
+
+/// Which collective, apart from its buffers. Counts are in elements, by rank.
+#[derive(Clone, Copy)]
+pub enum Collective<'a> {
+    Barrier,
+    Broadcast(usize),
+    Reduce(usize),
+    Allreduce,
+    Allgather(Option<&'a [usize]>),
+    AllToAll(Option<[&'a [usize]; 2]>),
+}
+
+/// Where each rank's block of a buffer starts, in bytes.
+enum Blocks {
+    Equal(usize),
+    Listed(Vec<usize>),
+}
+
+impl Blocks {
+    fn new<T>(what: &str, len: usize, size: usize, counts: Option<&[usize]>) -> Result<Self> {
+        let Some(counts) = counts else {
+            let uneven = || {
+                Error::invalid(format!("the {what} has {len} elements, which is no multiple of {size} ranks"))
+            };
+            return len
+                .is_multiple_of(size)
+                .then_some(Self::Equal(len / size * size_of::<T>()))
+                .ok_or_else(uneven);
+        };
+        let total = counts.iter().fold(0usize, |sum, &count| sum.saturating_add(count));
+        if counts.len() != size || total != len {
+            let found = format!("{} counts that add up to {total}", counts.len());
+            return Err(Error::invalid(format!(
+                "the {what} needs {size} counts that add up to {len}, and has {found}"
+            )));
+        }
+        let ends = counts.iter().scan(0, |sum, count| {
+            *sum += count * size_of::<T>();
+            Some(*sum)
+        });
+        Ok(Self::Listed([0].into_iter().chain(ends).collect()))
+    }
+
+    fn start(&self, rank: usize) -> usize {
+        match self {
+            Self::Equal(len) => rank * len,
+            Self::Listed(starts) => starts[rank],
+        }
+    }
+
+    fn len(&self, rank: usize) -> usize {
+        self.start(rank + 1) - self.start(rank)
+    }
+
+    /// A digest of the lengths, or 0 if they are equal, in whichever way they were given.
+    fn digest(&self) -> u64 {
+        match self {
+            Self::Listed(starts) if starts.windows(2).any(|pair| pair[1] - pair[0] != starts[1]) => {
+                starts.iter().fold(1, |digest, &start| mix(digest, start as u64))
+            }
+            _ => 0,
+        }
+    }
+}
+
+impl Collective<'_> {
+    #[inline(always)]
+    fn kind(self) -> Kind {
+        match self {
+            Self::Barrier => Kind::Barrier,
+            Self::Broadcast(_) => Kind::Broadcast,
+            Self::Reduce(_) => Kind::Reduce,
+            Self::Allreduce => Kind::Allreduce,
+            Self::Allgather(_) => Kind::Allgather,
+            Self::AllToAll(_) => Kind::AllToAll,
+        }
+    }
+
+    /// Writes the script, and gives the root, the length and the detail of the [`Call`]. With `must_check`, every
+    /// rank hears from all.
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    fn write<T>(
+        self,
+        script: &mut Script,
+        group: &Group,
+        buffers: Buffers<'_, T>,
+        must_check: bool,
+    ) -> Result<(usize, usize, u64)> {
+        let (rank, size, count) = (group.rank(), group.size(), buffers.output.len());
+        let own_block = |given: usize, due: usize| {
+            let text = || format!("this rank gives {given} bytes for its own block, which has {due}");
+            if given == due { Ok(()) } else { Err(Error::invalid(text())) }
+        };
+        script.reset(rank, size);
+        let (len, element) = (count * size_of::<T>(), size_of::<T>() as u64);
+        Ok(match self {
+            Self::Broadcast(root) | Self::Reduce(root) if root >= size => {
+                return Err(Error::invalid(format!("there is no rank {root} in a group of {size}")));
+            }
+            Self::Barrier => {
+                script.barrier();
+                (0, 0, 0)
+            }
+            Self::Broadcast(root) => {
+                if must_check {
+                    script.fan_in(root);
+                }
+                script.broadcast(root, len);
+                (root, len, (root as u64) << 32)
+            }
+            Self::Reduce(root) => {
+                script.reduce(root, len);
+                if must_check {
+                    script.fan_out(root);
+                }
+                (root, len, (root as u64) << 32 ^ element)
+            }
+            Self::Allreduce => {
+                script.allreduce(count, size_of::<T>());
+                (0, len, element)
+            }
+            Self::Allgather(counts) => {
+                let output = Blocks::new::<T>("output", count, size, counts)?;
+                own_block(size_of_val(buffers.input), output.len(rank))?;
+                script.allgather(|rank| output.start(rank));
+                (0, len, output.digest())
+            }
+            Self::AllToAll(counts) => {
+                let input =
+                    Blocks::new::<T>("input", buffers.input.len(), size, counts.map(|counts| counts[0]))?;
+                let output = Blocks::new::<T>("output", count, size, counts.map(|counts| counts[1]))?;
+                own_block(input.len(rank), output.len(rank))?;
+                script.all_to_all(|rank| input.start(rank), |rank| output.start(rank));
+                // Each pair of ranks has its own lengths.
+                (0, 0, 0)
+            }
+        })
+    }
+}
+
+impl Group {
+    /// Checks the arguments, writes the script and counts the call. One that is refused fails the group.
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    fn begin<T: Element>(
+        &self,
+        engine: &mut Engine,
+        collective: Collective<'_>,
+        buffers: Buffers<'_, T>,
+        combiner: &impl Fold<T>,
+        workspace: &mut Workspace,
+    ) -> Result<(Ticket, ElementType)> {
+        let kind = collective.kind();
+        let must_check = self.members.ledger.get(engine).must_check(kind);
+        let written = collective.write(&mut workspace.script, self, buffers, must_check);
+        let (root, len, detail) = match combiner.check().and_then(|()| workspace.reserve()).and(written) {
+            Ok(written) => written,
+            Err(error) => {
+                self.members.refuse(engine, &error.to_string());
+                return Err(error);
+            }
+        };
+        let element = match kind {
+            Kind::Barrier => ElementType::BYTES,
+            Kind::Reduce | Kind::Allreduce => ElementType::of::<T>(),
+            _ => self.element_type::<T>(),
+        };
+        let signature = Signature::new(kind as u8, combiner.code(), root, element.code());
+        Ok((self.members.begin(engine, kind, Call { signature, len: len as u64, detail }), element))
+    }
+
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    pub(super) fn run<T: Element>(
+        &self,
+        worker: &mut Worker,
+        collective: Collective<'_>,
+        input: &[T],
+        output: &mut [T],
+        combiner: impl Fold<T>,
+    ) -> Result<()> {
+        let (mut turn, buffers) = (worker.enter()?, Buffers { input, output: ptr::from_mut(output) });
+        self.members.check_worker(turn.side.id)?;
+        let mut workspace =
+            turn.side.workspace.take().and_then(|kept| kept.downcast::<Workspace>().ok()).unwrap_or_default();
+        let begun = self.begin(&mut turn.engine, collective, buffers, &combiner, &mut workspace)?;
+        let number = begun.0.number;
+        // SAFETY: the task ends before the borrows do.
+        let runner = unsafe { Runner::new(begun, combiner, workspace, buffers, Some(turn.spins())) };
+        let mut task = Supervised::new(&*self.members, collective.kind(), number, runner);
+        let result = turn.run_task(&mut task, self.timeout);
+        if task.part.workspace.is_worth_keeping() {
+            turn.side.workspace = Some(task.part.workspace);
+        }
+        result
+    }
+
+    pub(super) fn start<T: Element, B: Send + 'static>(
+        &self,
+        worker: &mut Worker,
+        collective: Collective<'_>,
+        owner: B,
+        buffers_of: fn(&mut B) -> Buffers<'_, T>,
+        combiner: impl Fold<T> + 'static,
+    ) -> Request<B> {
+        Request::try_start(worker.enter(), owner, |turn, owner| {
+            let (buffers, mut workspace) = (buffers_of(owner), Box::<Workspace>::default());
+            self.members.check_worker(turn.side.id)?;
+            let begun = self.begin(&mut turn.engine, collective, buffers, &combiner, &mut workspace)?;
+            let number = begun.0.number;
+            // SAFETY: the request keeps the buffers in place.
+            let runner = unsafe { Runner::new(begun, combiner, workspace, buffers, None) };
+            let task = Supervised::new(self.members.clone(), collective.kind(), number, runner);
+            Ok(turn.launch(task, self.timeout))
+        })
+    }
+
+    /// Starts a halo exchange, and gives its number. If the collective before it is still unchecked, this starts a
+    /// barrier too, and says so. The exchange must then wait until all have agreed on it.
+    #[inline]
+    pub(super) fn begin_exchange(&self, turn: &mut Turn<'_>, halo: u64) -> (u64, bool) {
+        let call = Kind::Exchange.call(&ElementType::BYTES, 0, halo);
+        let ticket = self.members.begin(&mut turn.engine, Kind::Exchange, call);
+        if ticket.proves_agreement {
+            self.start_check(turn, ticket);
+        }
+        (ticket.number, ticket.proves_agreement)
+    }
+
+    fn start_check(&self, turn: &mut Turn<'_>, ticket: Ticket) {
+        let mut workspace = Box::<Workspace>::default();
+        workspace.script.reset(self.rank(), self.size());
+        workspace.script.barrier();
+        let buffers = Buffers::<u8> { input: &[], output: ptr::from_mut(&mut []) };
+        // SAFETY: the buffers are empty.
+        let runner = unsafe { Runner::new((ticket, ElementType::BYTES), Nothing, workspace, buffers, None) };
+        let op =
+            turn.launch(Supervised::new(self.members.clone(), Kind::Exchange, ticket.number, runner), None);
+        turn.engine.adopt(op, None);
+    }
+}

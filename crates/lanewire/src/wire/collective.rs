@@ -1,0 +1,233 @@
+//! The messages on a group's channel: the tag and the signature of a collective's data, and the alarms with which
+//! members compare their calls and report failures.
+
+use super::{
+    Malformed,
+    codec::{Reader, Writer},
+};
+
+/// The tag of a group's alarms. No tag of a collective's data has this bit.
+pub const ALARM: u64 = 1 << 63;
+/// A longer alarm is dropped unread.
+pub const MAX_ALARM_LEN: usize = 4096;
+/// The most calls that one inquiry lists.
+pub const MAX_RECORDS: usize = 16;
+const NUMBER_BITS: u32 = 24;
+const NUMBER_MASK: u64 = (1 << NUMBER_BITS) - 1;
+
+/// The tag of a collective's data. Ranks whose calls have ever differed have different digests, so their data
+/// never matches.
+#[inline(always)]
+pub fn data_tag(number: u64, digest: u64) -> u64 {
+    digest >> (NUMBER_BITS + 1) << NUMBER_BITS | number & NUMBER_MASK
+}
+
+/// How far a tag's collective lies behind or ahead of the one with this number.
+pub fn distance(tag: u64, number: u64) -> i64 {
+    (tag.wrapping_sub(number) << (64 - NUMBER_BITS)).cast_signed() >> (64 - NUMBER_BITS)
+}
+
+/// The tag that tells the groups which a split has made that it failed at another member.
+pub fn birth_tag(split: u64) -> u64 {
+    ALARM | (split + 1)
+}
+
+/// What a rank called. It is the `data` word of each of the collective's messages.
+///
+/// Bits 0–3: kind. 4–7: operation. 8–22: root. 23: the sender gave plain bytes, and passes on another
+/// rank's type. 24–47: element type, or 0 for plain bytes. 48–63: the low bits of the previous call's element
+/// type, if not all ranks have compared that yet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Signature(pub u64);
+
+impl Signature {
+    pub const TYPE_BITS: u32 = 24;
+    /// It stands for every root from here on.
+    pub const LAST_ROOT: usize = 0x7fff;
+    const IS_PASSED_ON: u64 = 1 << 23;
+    const TYPE: u64 = 0xff_ffff << 24;
+    const PREVIOUS_TYPE: u64 = 0xffff << 48;
+
+    #[inline(always)]
+    pub fn new(kind: u8, operation: u8, root: usize, element: u32) -> Self {
+        let root = root.min(Self::LAST_ROOT) as u64;
+        Self(u64::from(kind) | u64::from(operation) << 4 | root << 8 | u64::from(element) << 24)
+    }
+
+    #[inline(always)]
+    pub fn after(self, previous_element: u32) -> Self {
+        Self(self.0 | u64::from(previous_element as u16) << 48)
+    }
+
+    #[inline(always)]
+    pub fn kind(self) -> u8 {
+        self.0 as u8 & 15
+    }
+
+    pub fn operation(self) -> u8 {
+        self.0 as u8 >> 4
+    }
+
+    pub fn root(self) -> usize {
+        (self.0 >> 8) as usize & Self::LAST_ROOT
+    }
+
+    pub fn is_type_passed_on(self) -> bool {
+        self.0 & Self::IS_PASSED_ON != 0
+    }
+
+    #[inline(always)]
+    pub fn element(self) -> u32 {
+        ((self.0 & Self::TYPE) >> 24) as u32
+    }
+
+    pub fn previous_element(self) -> u16 {
+        (self.0 >> 48) as u16
+    }
+
+    /// The kind, the operation and the root.
+    #[inline(always)]
+    pub fn without_types(self) -> u64 {
+        self.0 & !(Self::IS_PASSED_ON | Self::TYPE | Self::PREVIOUS_TYPE)
+    }
+
+    /// What two ranks know together, unless they disagree. Plain bytes agree with any type.
+    pub fn merged(self, other: Self) -> Option<Self> {
+        let agree =
+            |field: u64| self.0 & field == 0 || other.0 & field == 0 || (self.0 ^ other.0) & field == 0;
+        let learnt = if self.element() == 0 && other.element() != 0 { Self::IS_PASSED_ON } else { 0 };
+        (self.without_types() == other.without_types() && agree(Self::TYPE) && agree(Self::PREVIOUS_TYPE))
+            .then_some(Self(self.0 | other.0 & !Self::IS_PASSED_ON | learnt))
+    }
+}
+
+/// One call of a collective, as far as all ranks must agree on it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Call {
+    pub signature: Signature,
+    /// In bytes.
+    pub len: u64,
+    /// It depends on the kind: the whole root and the size of an element, a digest of counts, or a halo's number.
+    pub detail: u64,
+}
+
+/// A call, with its place among the group's collectives and the digest of all calls up to it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Record {
+    pub number: u64,
+    pub digest: u64,
+    pub call: Call,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cause {
+    Rejected,
+    Lost,
+    Cancelled,
+    TimedOut,
+}
+
+/// How far a member had come when it learnt of its group's failure.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Position {
+    /// How many collectives it had started.
+    pub started: u64,
+    pub is_waiting: bool,
+}
+
+/// The report of a failure.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct News {
+    pub cause: Cause,
+    /// The collective that failed.
+    pub number: u64,
+    /// The first collective that fails with it.
+    pub from: u64,
+    /// The rank in the job that the failure concerns.
+    pub culprit: u32,
+    pub text: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Alarm {
+    /// From a rank that has waited long: its last calls, up to the one that it waits in.
+    Inquiry(Vec<Record>),
+    /// With its sender's position.
+    Failure(News, Position),
+}
+
+impl Alarm {
+    pub fn to_bytes(&self) -> Vec<u8> {
+        let mut out = Writer::default();
+        match self {
+            Self::Inquiry(records) => {
+                out.put([0, records.len() as u8]);
+                for &Record { number, digest, call } in records {
+                    out.put(
+                        [number, digest, call.signature.0, call.len, call.detail]
+                            .map(u64::to_le_bytes)
+                            .concat(),
+                    );
+                }
+            }
+            Self::Failure(news, position) => {
+                out.put([1, news.cause as u8, position.is_waiting.into()]).put(news.culprit.to_le_bytes());
+                out.put([news.number, news.from, position.started].map(u64::to_le_bytes).concat())
+                    .text(&news.text);
+            }
+        }
+        out.0
+    }
+
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self, Malformed> {
+        let mut fields = Reader(bytes);
+        match (fields.u8()?, usize::from(fields.u8()?)) {
+            (0, count @ 1..=MAX_RECORDS) => {
+                let record = |_| {
+                    let (number, digest, signature) =
+                        (fields.u64()?, fields.u64()?, Signature(fields.u64()?));
+                    Ok(Record {
+                        number,
+                        digest,
+                        call: Call { signature, len: fields.u64()?, detail: fields.u64()? },
+                    })
+                };
+                (0..count).map(record).collect::<Result<_, _>>().map(Self::Inquiry)
+            }
+            (1, cause @ 0..4) => {
+                let cause = [Cause::Rejected, Cause::Lost, Cause::Cancelled, Cause::TimedOut][cause];
+                let (is_waiting, culprit) = (fields.u8()? != 0, fields.u32()?);
+                let (number, from, started) = (fields.u64()?, fields.u64()?, fields.u64()?);
+                let news = News { cause, number, from, culprit, text: fields.text()? };
+                Ok(Self::Failure(news, Position { started, is_waiting }))
+            }
+            _ => Err(Malformed("it is no known alarm")),
+        }
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn alarms_are_read_back_and_refused_when_cut_short() {
+        let record =
+            Record { number: 1, digest: 2, call: Call { signature: Signature(3), len: 4, detail: 5 } };
+        let news = News { cause: Cause::TimedOut, number: 6, from: 7, culprit: 8, text: "late".into() };
+        let failure = Alarm::Failure(news, Position { started: 9, is_waiting: true });
+        for alarm in [Alarm::Inquiry(vec![record; MAX_RECORDS]), failure] {
+            let bytes = alarm.to_bytes();
+            assert!((0..bytes.len()).all(|len| Alarm::from_bytes(&bytes[..len]).is_err()));
+            assert_eq!(Alarm::from_bytes(&bytes), Ok(alarm));
+        }
+    }
+
+    #[test]
+    fn distances_hold_where_the_number_in_a_tag_wraps() {
+        for number in [2, NUMBER_MASK, NUMBER_MASK + 1, 5 << 40] {
+            let tags = [number - 2, number, number + 2].map(|number| data_tag(number, u64::MAX));
+            assert_eq!(tags.map(|tag| (distance(tag, number), tag & ALARM)), [(-2, 0), (0, 0), (2, 0)]);
+        }
+    }
+}
