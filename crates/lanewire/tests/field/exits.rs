@@ -8,7 +8,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use lanewire::{Address, Endpoint, ErrorKind, Filter, Flow, Remote, Rights, Worker};
+use lanewire::{Address, Endpoint, Envelope, ErrorKind, Filter, Flow, Level, Remote, Rights, Worker};
 
 use crate::{
     server::{echo, serve},
@@ -330,7 +330,8 @@ fn an_idle_peer_that_is_stopped_does_not_delay_it(transport: Transport) {
         let [mut open, mut closed] = [(); 2].map(|()| connected(&parent, transport.worker_with(NO_DEADLINE)));
         for (worker, to) in [&mut open, &mut closed] {
             worker.send(*to, TAG, b"completed").unwrap();
-            echo(worker, *to, 8).unwrap();
+            // A reply may leave before the acknowledgement of its call, but a confirmation does not.
+            worker.send(*to, Envelope::tag(TAG).level(Level::Delivered), b"").unwrap();
         }
         parent.say("idle");
         parent.wait();
