@@ -255,11 +255,8 @@ impl Request {
             if state.discard(self.id) {
                 let _ = self.result.set(Err(Fault::withdrawn()));
             }
-            // A dropped receive copies its message back out of the buffer in the worker's next call, which must
-            // come before the user's next line. For all else, that call only tells the peer, or lets go, sooner.
-            if self.kind == Kind::Receive || self.hub().inbox.is_empty() {
-                let _ = state.worker().map(lanewire::Worker::progress);
-            }
+            // The worker lets go of the buffer in its next call, which must come before the user's next line.
+            let _ = state.worker().map(lanewire::Worker::progress);
             Ok(())
         });
     }

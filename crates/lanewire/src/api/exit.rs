@@ -28,6 +28,11 @@ struct Leaver {
 pub fn deliver_completed_sends() {
     let (mut known, mut leavers) = (BTreeSet::new(), Vec::new());
     gather(&mut known, &mut leavers);
+    // The interrupted work may hold a lock that other workers need.
+    if leavers.iter().any(|leaver| leaver.is_entered_here) && exit::has_interrupted_work() {
+        let why = "a signal handler or a tracing subscriber called exit in the middle of a worker's call";
+        return exit::print_loss(WHEN, why);
+    }
     if !leavers.is_empty() {
         Activity::Exiting.during(|| deliver(&mut known, &mut leavers));
     }
@@ -42,7 +47,7 @@ fn gather(known: &mut BTreeSet<u64>, leavers: &mut Vec<Leaver>) {
     let process = std::process::id();
     workers.retain(|shared| shared.process == process && known.insert(shared.id));
     let local = Arc::new(known.clone());
-    leavers.extend(workers.into_iter().filter_map(|shared| Leaver::new(shared, &local)));
+    leavers.extend(workers.into_iter().map(|shared| Leaver::new(shared, &local)));
 }
 
 fn deliver(known: &mut BTreeSet<u64>, leavers: &mut Vec<Leaver>) {
@@ -83,14 +88,12 @@ fn deliver(known: &mut BTreeSet<u64>, leavers: &mut Vec<Leaver>) {
 }
 
 impl Leaver {
-    fn new(shared: Arc<Shared>, local: &Arc<BTreeSet<u64>>) -> Option<Self> {
-        let is_entered_here = shared.gate.is_entered_by_this_thread();
-        if is_entered_here && exit::has_interrupted_work() {
-            let why = "a signal handler or a tracing subscriber called exit in the middle of a worker's call";
-            exit::print_loss(WHEN, why);
-            return None;
+    fn new(shared: Arc<Shared>, local: &Arc<BTreeSet<u64>>) -> Self {
+        Self {
+            is_entered_here: shared.gate.is_entered_by_this_thread(),
+            shared,
+            exit: Exit::new(local.clone()),
         }
-        Some(Self { shared, exit: Exit::new(local.clone()), is_entered_here })
     }
 
     /// `None` if another thread is inside. It is told to step out.

@@ -179,7 +179,7 @@ impl Worker {
     pub fn start_plan<P: BorrowMut<Plan> + Send + 'static>(&mut self, plan: P) -> Request<P> {
         Request::try_start(self.enter(), plan, |turn, plan| {
             let program = P::borrow_mut(plan).rewind()?;
-            Ok(match program.advance(&mut turn.engine, true) {
+            Ok(match turn.engine.guarded(|engine| program.advance(engine, true)) {
                 Some(result) => turn.engine.task_ended(result),
                 // SAFETY: the request keeps the plan in place.
                 None => turn.engine.start_work(unsafe { Work::lent(program) }, None),

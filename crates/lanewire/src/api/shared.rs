@@ -110,7 +110,12 @@ impl Ward for Shared {
             }
             // A receive that was dropped must take no message.
             self.deliver_mail(engine);
-            engine.visit(|| self.gate.is_wanted())
+            let wakes_owner = engine.visit(|| self.gate.is_wanted());
+            // Only a call that finds a signal looks for the poison.
+            if engine.poison_error().is_some() {
+                self.gate.signal(DUE);
+            }
+            wakes_owner
         });
         if wakes_owner == Some(true) {
             self.bell.ring();

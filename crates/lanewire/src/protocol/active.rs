@@ -259,6 +259,8 @@ impl Engine {
     fn place(&mut self, slot: usize, id: u64, invocation: &Invocation, len: usize, host: &mut impl Host) {
         self.activity += 1;
         self.stop_borrowing(slot, id);
+        // An exit from the user's function goes on with the engine, so no store to it may be left until afterwards.
+        std::hint::black_box(&raw mut *self);
         let (peer, limit) = (&mut self.peers[slot], self.site.config.max_allocation.0);
         let landing = match host.place(peer.endpoint, invocation, len) {
             Ok(Some((span, buffer))) => {

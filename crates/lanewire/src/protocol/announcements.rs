@@ -158,14 +158,19 @@ impl Engine {
         self.return_unused_announcements(slot);
     }
 
-    fn return_unused_announcements(&mut self, slot: usize) {
+    /// True if there were any to return.
+    #[inline]
+    pub(super) fn return_unused_announcements(&mut self, slot: usize) -> bool {
         let outbound = &mut self.peers[slot].outbound;
         let announced = &mut outbound.announced;
-        let allowed = FREE + announced.granted;
-        if announced.granted != 0 && announced.open <= allowed / 16 && outbound.queue.is_empty() {
+        let has_unused = announced.granted != 0
+            && announced.open <= (FREE + announced.granted) / 16
+            && outbound.queue.is_empty();
+        if has_unused {
             let kept = (4 * announced.open).saturating_sub(FREE);
             let amount = mem::replace(&mut announced.granted, kept) - kept;
             self.send_quota(slot, Quota::ReturnAnnouncements, amount);
         }
+        has_unused
     }
 }

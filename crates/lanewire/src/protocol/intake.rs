@@ -3,7 +3,7 @@
 use std::io;
 
 use super::{
-    Engine, Host,
+    Absent, Engine, Host,
     close::Trouble,
     credit::{LONG_INBOX, Tab},
     dispatch::Fate,
@@ -126,23 +126,7 @@ impl Engine {
             }
             let before = data;
             (read, data) = (read + count, data + direct);
-            while let Some(item) = receiver.next()? {
-                match item {
-                    Item::Data { position, bytes } => {
-                        data += bytes.len();
-                        self.take_part(slot, intake, position, bytes, host, tab);
-                    }
-                    Item::Report { position, asks } => {
-                        self.writer(slot).map_or(Ok(()), |writer| writer.on_report(rail, position, asks))?
-                    }
-                    Item::End if self.peers[slot].session.farewell == Farewell::Said => {
-                        return Err(Trouble::Goodbye);
-                    }
-                    Item::End => {}
-                    Item::Note(note) => self.on_note(slot, note)?,
-                    Item::Forgery => return Err(self.reject_forgery(lane, receiver)),
-                }
-            }
+            data += self.take_records(slot, rail, receiver, intake, host, tab)?;
             if let Some(writer) = self.writer(slot) {
                 writer.lanes[lane.0].tally.received += (data - before) as u64;
             }
@@ -158,6 +142,52 @@ impl Engine {
             (_, 0) => Catch::Chatter,
             _ => Catch::Data,
         })
+    }
+
+    /// Takes the records that have been read, and gives the bytes of data in them.
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    fn take_records(
+        &mut self,
+        slot: usize,
+        rail: usize,
+        receiver: &mut Receiver,
+        intake: &mut Intake,
+        host: &mut impl Host,
+        tab: &mut Tab,
+    ) -> Result<usize, Trouble> {
+        let (lane, mut data) = (LaneId::tcp(rail), 0);
+        while let Some(item) = receiver.next()? {
+            match item {
+                Item::Data { position, bytes } => {
+                    data += bytes.len();
+                    self.take_part(slot, intake, position, bytes, host, tab);
+                }
+                Item::Report { position, asks } => {
+                    self.writer(slot).map_or(Ok(()), |writer| writer.on_report(rail, position, asks))?
+                }
+                Item::End if self.peers[slot].session.farewell == Farewell::Said => {
+                    return Err(Trouble::Goodbye);
+                }
+                Item::End => {}
+                Item::Note(note) => self.on_note(slot, note)?,
+                Item::Forgery => return Err(self.reject_forgery(lane, receiver)),
+            }
+        }
+        Ok(data)
+    }
+
+    /// Takes the records that a read brought whose call never went on.
+    pub(super) fn parse_buffered(&mut self, slot: usize) {
+        self.with_reader(slot, |engine, Reader { receivers, intake }, tab| {
+            for (rail, receiver) in receivers.iter_mut().enumerate() {
+                if let Some(Err(trouble)) =
+                    receiver.as_mut().map(|it| engine.take_records(slot, rail, it, intake, &mut Absent, tab))
+                {
+                    engine.report(slot, trouble);
+                }
+            }
+            Catch::Nothing
+        });
     }
 
     #[cold]
@@ -250,6 +280,8 @@ impl Engine {
             return;
         }
         let source = self.peers[slot].endpoint;
+        // An exit from a handler goes on with this state, so no store to it may be left until after the handler.
+        std::hint::black_box(&raw mut *intake);
         let outcome = intake.assembly.admit(position, bytes).and_then(|input| {
             let input = intake.unparsed.start(input);
             while let Some(piece) = intake.parser.next(input)? {

@@ -95,6 +95,8 @@ pub struct Extra {
     pub args: Args,
     pub claim: Option<Arrival>,
     pub sequel: Option<Sequel>,
+    /// Whether it has a raw call's buffer, though it has no token.
+    is_raw: bool,
     keeper: Option<Keeper>,
     deadline: Option<(Instant, Duration)>,
 }
@@ -124,8 +126,8 @@ impl Op {
     }
 
     /// Whether a raw call started it.
-    pub fn has_token(&self) -> bool {
-        matches!(self.heir, Heir::Token(_))
+    pub fn is_raw(&self) -> bool {
+        matches!(self.heir, Heir::Token(_)) || self.extra.as_ref().is_some_and(|extra| extra.is_raw)
     }
 
     pub fn has_failed(&self) -> bool {
@@ -202,7 +204,7 @@ impl Ops {
             (op.is_special, op.heir) = (false, Heir::Caller);
             if let Some(extra) = &mut op.extra {
                 (extra.payload, extra.args) = (Held::EMPTY, Args::default());
-                (extra.claim, extra.sequel) = (None, None);
+                (extra.claim, extra.sequel, extra.is_raw) = (None, None, false);
                 return extra.error.take().map_or(Ok(op.status), Err);
             }
         }
@@ -310,6 +312,13 @@ impl Engine {
         if let Some(at) = os::now().checked_add(timeout).filter(|_| self.ops[index].phase != Phase::Done) {
             self.ops[index].extra().deadline = Some((at, timeout));
             self.timers.add(at, Timer::Op(index));
+        }
+    }
+
+    /// For a raw call that collects its operation itself.
+    pub fn mark_raw(&mut self, op: OpId) {
+        if !self.is_done(op) {
+            self.ops[op.index()].extra().is_raw = true;
         }
     }
 

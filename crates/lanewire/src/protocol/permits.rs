@@ -165,14 +165,20 @@ impl Engine {
             return;
         }
         self.schedule.paused.push(slot);
-        for at in 0..if self.peers[slot].queued_replies == 0 { 0 } else { self.peers[slot].inbox.len() } {
-            if let Letter::Reply(call) = self.peers[slot].inbox[at]
-                && self.ops.get(call).is_some_and(|op| op.phase == Phase::Answered)
-            {
-                self.complete(call.index());
+        let queued = if mem::take(&mut self.peers[slot].queued_replies) == 0 {
+            0
+        } else {
+            self.peers[slot].inbox.len()
+        };
+        for at in 0..queued {
+            let Letter::Reply(call) = self.peers[slot].inbox[at] else { continue };
+            match self.ops.get(call) {
+                Some(op) if op.phase == Phase::Answered => self.complete(call.index()),
+                // Its payload is still on its way. It gives up its place, and ends when that has come.
+                Some(op) => op.order = 0,
+                None => {}
             }
         }
-        self.peers[slot].queued_replies = 0;
         self.watch_call_window(slot);
     }
 

@@ -146,6 +146,7 @@ impl Engine {
             None => match (self.start_message(slot), self.peers[slot].outbound.streaming.front().copied()) {
                 (Step::Rests, Some(id)) if self.lend(slot, id) => return Step::Wrote,
                 (Step::Rests, Some(id)) => id,
+                (Step::Rests, None) if self.return_unused_announcements(slot) => return Step::Wrote,
                 (Step::Rests, None) => return self.say_goodbye(slot),
                 (step, _) => return step,
             },

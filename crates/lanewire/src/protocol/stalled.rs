@@ -52,7 +52,7 @@ impl Engine {
             && op.pattern.source == Endpoint::ANY
             && op.pattern.channel < FIRST_RESERVED
             && !is_claim
-            && !op.has_token()
+            && !op.is_raw()
     }
 
     /// For a receive whose payload has been asked for.

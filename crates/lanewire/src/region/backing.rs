@@ -63,6 +63,9 @@ impl Backing {
         len: usize,
         owner: Option<Box<dyn Any + Send>>,
     ) -> Self {
+        if owner.is_none() {
+            registry.note_raw_region();
+        }
         Self::new(registry, base, len, Origin::Registered(owner))
     }
 

@@ -7,7 +7,7 @@ use std::{
     ops::Range,
     sync::{
         Arc, Mutex, PoisonError, RwLock, RwLockReadGuard,
-        atomic::{Ordering, fence},
+        atomic::{AtomicBool, Ordering, fence},
     },
 };
 
@@ -31,6 +31,7 @@ pub struct Registry {
     sleepers: Mutex<Vec<Arc<Bell>>>,
     /// The regions whose memory the library owns, by address, for their use as the local side of a transfer.
     pins: Mutex<BTreeMap<usize, Arc<Pin>>>,
+    has_raw: AtomicBool,
     generation: Generation,
 }
 
@@ -56,6 +57,7 @@ impl Registry {
             table: RwLock::default(),
             sleepers: Mutex::default(),
             pins: Mutex::default(),
+            has_raw: AtomicBool::new(false),
             generation: Generation::current(),
         }
     }
@@ -100,13 +102,19 @@ impl Registry {
         fence(Ordering::Release);
     }
 
-    /// For an exit, by which memory that the library does not own may be gone.
-    pub fn revoke_raw(&self) {
-        let table = self.read();
-        let raw: Vec<_> =
-            table.windows.iter().filter(|(_, window)| window.backing.is_raw()).map(|(&key, _)| key).collect();
-        drop(table);
-        self.revoke(raw);
+    pub(super) fn note_raw_region(&self) {
+        self.has_raw.store(true, Ordering::Relaxed);
+    }
+
+    /// For an exit, by which memory that the library does not own may be gone. False if there has never been any.
+    pub fn revoke_raw(&self) -> bool {
+        let has_raw = self.has_raw.load(Ordering::Relaxed);
+        if has_raw {
+            let is_raw = |(&key, window): (&Key, &Window)| window.backing.is_raw().then_some(key);
+            let raw: Vec<_> = self.read().windows.iter().filter_map(is_raw).collect();
+            self.revoke(raw);
+        }
+        has_raw
     }
 
     /// # Safety

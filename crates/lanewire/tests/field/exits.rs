@@ -384,6 +384,10 @@ fn the_buffers_of_raw_calls_are_not_touched(transport: Transport) {
             );
             worker.context().register_raw(gone, LEN).unwrap()
         };
+        let mut plan = lanewire::Plan::new();
+        plan.queue().recv(6, region.part(..).unwrap());
+        plan.queue().send(to, 7, region.part(..).unwrap());
+        let _running = worker.start_plan(plan);
         worker.send(to, 4, &[region.key(.., Rights::ALL).unwrap()]).unwrap();
         send_all(&mut worker, to);
         exit_now(&parent)
@@ -395,6 +399,8 @@ fn the_buffers_of_raw_calls_are_not_touched(transport: Transport) {
     // Only the exit refuses a message that nothing has asked for.
     assert_mentions(failure(worker.send(from, 5, &pattern(1, LEN)), ErrorKind::PeerLost), &["exits"]);
     worker.send(from, 3, b"for the receive").unwrap();
+    worker.send(from, 6, b"for the plan").unwrap();
+    let _of_the_plan = worker.start_recv_payload(Filter::tag(7).source(from));
     failure(worker.put(&Remote::at(from, lanewire::Key::from_bits(key[0]), 0), b"put"), ErrorKind::Denied);
     let unfinished = worker.start_recv_payload(Filter::tag(2).source(from));
     receive_all(&mut worker);

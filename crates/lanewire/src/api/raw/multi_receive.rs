@@ -194,6 +194,7 @@ impl MultiReceive {
         // A claim, unlike a receive, never goes on to another message whose length is unknown.
         let Ok(Some((op, _))) = engine.claim(&pattern) else { return };
         engine.receive_claimed(op, Sink::Span(target));
+        engine.mark_raw(op);
         self.events.push_back(Event { token, offset, op: Some(op), error: None });
         if is_full {
             self.open.remove(at);

@@ -1,6 +1,7 @@
 //! The buffers of raw calls at an exit.
 //!
 //! They may have lain on the stack of `main`, or have been freed by a destructor, so they are neither read nor written.
+//! The same holds for raw regions. A span does not say which region it lies in, so with any raw one all count as raw.
 //! All other buffers are owned by their requests, or borrowed by a call that has not returned.
 
 use super::Exit;
@@ -30,14 +31,20 @@ impl Outgoing {
 
 impl Engine {
     pub(super) fn let_go_of_raw_buffers(&mut self, exit: &mut Exit) {
-        self.regions.revoke_raw();
-        self.slots().into_iter().for_each(|slot| self.let_go_of_raw_sends(slot, exit));
+        let has_raw_regions = self.regions.revoke_raw();
+        self.slots().into_iter().for_each(|slot| self.let_go_of_raw_sends(slot, exit, has_raw_regions));
         for index in self.ops.indexes() {
-            let op = &self.ops[index];
+            let op = &mut self.ops[index];
             let (slot, transfer) = (op.status.source.slot(), op.transfer);
+            let has_sink = matches!(op.phase, Phase::Posted | Phase::Landing | Phase::Fetching | Phase::Done);
             match op.phase {
-                _ if !op.has_token() => continue,
-                Phase::Free | Phase::Done => continue,
+                _ if !(op.is_raw() || has_raw_regions && has_sink && op.sink.is_shared()) => continue,
+                Phase::Free => continue,
+                // Giving its message back would copy that.
+                Phase::Done => {
+                    op.arrival = 0;
+                    continue;
+                }
                 // Withdrawing it would copy what has landed.
                 Phase::Landing => {
                     self.stop_borrowing(slot, transfer);
@@ -50,15 +57,30 @@ impl Engine {
             }
             self.fail(index, exiting());
         }
+        for index in if has_raw_regions { self.ops.indexes() } else { 0..0 } {
+            if matches!(self.ops[index].phase, Phase::Running | Phase::Copying) {
+                self.withdraw(index);
+                self.fail(index, exiting());
+            }
+        }
     }
 
-    fn let_go_of_raw_sends(&mut self, slot: usize, exit: &mut Exit) {
+    fn let_go_of_raw_sends(&mut self, slot: usize, exit: &mut Exit, has_raw_regions: bool) {
         let (ops, outbound) = (&self.ops, &self.peers[slot].outbound);
-        let is_raw = |message: &&Outgoing| message.op.is_some_and(|op| ops[op].has_token());
+        let is_raw = |message: &&Outgoing| {
+            message.op.is_some_and(|op| ops[op].is_raw() || has_raw_regions && message.source.is_shared())
+        };
         let has_loan = outbound.transfers.values().filter(is_raw).any(|message| message.is_lent);
         let is_message = |message: &&Outgoing| message.series().is_some();
         let begun: Vec<_> =
             outbound.transfers.values().filter(is_raw).filter(is_message).map(|message| message.id).collect();
+        let unfinished: Vec<_> = outbound
+            .queue
+            .iter()
+            .chain(outbound.transfers.values())
+            .filter(is_raw)
+            .filter_map(|it| it.op)
+            .collect();
         let (mut broken_series, mut behind) = (foldhash::HashSet::default(), Vec::new());
         for (message, series) in
             outbound.queue.iter().filter_map(|message| Some((message, message.series()?)))
@@ -78,6 +100,12 @@ impl Engine {
             return self.end(slot, exiting());
         }
         behind.into_iter().for_each(|id| drop(self.retire(slot, id)));
+        for op in unfinished {
+            if self.ops[op].phase == Phase::Sending && !begun.contains(&self.ops[op].transfer) {
+                self.withdraw(op);
+                self.fail(op, exiting());
+            }
+        }
         begun.into_iter().for_each(|id| self.freeze(slot, id));
     }
 

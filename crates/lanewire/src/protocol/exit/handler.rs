@@ -32,6 +32,7 @@ impl Engine {
                 self.settle_tab(slot, tab);
             }
             self.peers[slot].inlet = Some(inlet);
+            self.parse_buffered(slot);
         }
     }
 }

@@ -55,7 +55,8 @@ impl Outgoing {
 
 impl Outbound {
     fn holds_completed_sends(&self) -> bool {
-        self.copied != 0 && self.queue.iter().chain(self.transfers.values()).any(Outgoing::is_completed)
+        let mut all = self.queue.iter().chain(self.answers.iter()).chain(self.transfers.values());
+        self.copied != 0 && all.any(Outgoing::is_completed)
     }
 }
 
