@@ -26,6 +26,8 @@ mod memory;
 mod message;
 #[path = "../../lanewire/src/protocol/mod.rs"]
 mod protocol;
+#[path = "../../lanewire/src/redaction.rs"]
+mod redaction;
 #[path = "../../lanewire/src/region/mod.rs"]
 mod region;
 #[path = "../../lanewire/src/transport/mod.rs"]

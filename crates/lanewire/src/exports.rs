@@ -5,7 +5,8 @@ pub use api::{
     Region, Reply, ReplyToken, Request, Until, Waker, Worker, raw,
 };
 pub use config::{ContextBuilder, Setting};
-pub use error::{Error, ErrorKind, Result, redact};
+pub use error::{Error, ErrorKind, Result};
+pub use redaction::redact;
 pub use job::{Combine, ElementType, Grid, Group, Halo, Job, Made, Side, StagedHalo, Torus};
 pub use memory::{Element, Layout, Number, NumberType, Operation, Payload};
 pub use message::{Endpoint, Envelope, Filter, Flow, Level, Status};

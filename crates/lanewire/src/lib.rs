@@ -58,6 +58,7 @@ mod memory;
 mod message;
 mod os;
 mod protocol;
+mod redaction;
 mod region;
 mod shared;
 mod transport;

@@ -2,7 +2,7 @@
 
 use std::{fmt, time::Duration};
 
-use crate::error::Redacted;
+use crate::redaction::Redacted;
 
 /// A worker's connection to one peer worker. It is a plain name: copy it freely, and use it with the worker
 /// that gave it out.

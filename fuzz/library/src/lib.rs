@@ -16,6 +16,7 @@ mod source {
     pub mod memory;
     pub mod message;
     pub mod os;
+    pub mod redaction;
     pub mod region;
     pub mod transport;
     pub mod wire;

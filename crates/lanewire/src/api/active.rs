@@ -5,10 +5,11 @@ use std::{fmt, time::Duration};
 
 use super::{ReplyToken, Request, Worker, blocking::require_local, nonblocking::source_of, turn::Turn};
 use crate::{
-    error::{Error, Redacted, Result},
+    error::{Error, Result},
     memory::{Element, Held, Payload, Source, Span, bytes_of},
     message::{Endpoint, Flow, Level, Status},
     protocol::{Engine, OpId},
+    redaction::Redacted,
     wire::frame::{Args, Header, Kind, MAX_ARGS},
 };
 

@@ -7,9 +7,10 @@ use std::{
 
 use super::Worker;
 use crate::{
-    error::{Error, ErrorKind, Result, redact},
+    error::{Error, ErrorKind, Result},
     message::Endpoint,
     protocol::LaneChange,
+    redaction::redact,
     wire::address::Address,
     wireup::Explanation,
 };

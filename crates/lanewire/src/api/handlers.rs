@@ -327,7 +327,7 @@ impl fmt::Debug for ActiveMessage<'_> {
         let mut fields = out.debug_struct("ActiveMessage");
         fields
             .field("source", &self.source)
-            .field("args", &crate::error::Redacted(self.args()))
+            .field("args", &crate::redaction::Redacted(self.args()))
             .field("len", &self.payload().len())
             .finish()
     }

@@ -12,7 +12,8 @@ use values::Value;
 pub(crate) use values::{Bytes, Secret, Transports, UpTo};
 
 use crate::{
-    error::{Error, ErrorKind, HIDDEN, Result, redact},
+    error::{Error, ErrorKind, Result},
+    redaction::{HIDDEN, redact},
     wire::{Partition, handshake::Encryption},
 };
 

@@ -3,7 +3,10 @@
 use std::env;
 
 use super::{ContextBuilder, NAMES, PREFIX, Secret, variable};
-use crate::error::{Error, ErrorKind, HIDDEN, Result};
+use crate::{
+    error::{Error, ErrorKind, Result},
+    redaction::HIDDEN,
+};
 
 /// The command reads it.
 const LOG: &str = "LANEWIRE_LOG";

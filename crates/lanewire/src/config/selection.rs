@@ -1,7 +1,7 @@
 //! Settings of the form `all`, `a,b` or `^a,b`.
 
 use super::values::Value;
-use crate::error::redact;
+use crate::redaction::redact;
 
 /// A list of names in lower case, which are either the only ones wanted or the only ones not wanted.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -3,7 +3,7 @@
 use std::{fmt, time::Duration};
 
 use super::Selection;
-use crate::{error::HIDDEN, transport::Transport, wire::handshake::Encryption};
+use crate::{redaction::HIDDEN, transport::Transport, wire::handshake::Encryption};
 
 pub trait Value: Sized {
     fn parse(text: &str) -> Result<Self, String>;

@@ -256,7 +256,7 @@ impl fmt::Debug for Incoming {
         let mut fields = out.debug_struct("Incoming");
         fields
             .field("source", &self.source)
-            .field("args", &crate::error::Redacted(self.args()))
+            .field("args", &crate::redaction::Redacted(self.args()))
             .field("len", &self.payload.len())
             .finish()
     }

@@ -6,7 +6,7 @@
 use tracing::level_filters::LevelFilter;
 
 use super::frame::{Frame, Head, Kind};
-use crate::{error::may_be_key, memory::Source, message::Endpoint, os};
+use crate::{memory::Source, message::Endpoint, os, redaction::may_be_key};
 
 #[inline(always)]
 pub fn is_on() -> bool {

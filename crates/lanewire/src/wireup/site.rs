@@ -7,12 +7,13 @@ use ipnet::IpNet;
 use super::ports::{Ports, names_port, port_name};
 use crate::{
     config::Config,
-    error::{Error, ErrorKind, HIDDEN, Result},
+    error::{Error, ErrorKind, Result},
     os::{
         barrier,
         host::{self, Interface},
         verbs::FoundPort,
     },
+    redaction::HIDDEN,
     transport::{Resource, Transport},
 };
 

@@ -1,6 +1,9 @@
 //! The launcher's answers: lines of `name=value` words.
 
-use crate::error::{Error, ErrorKind, Result, redact};
+use crate::{
+    error::{Error, ErrorKind, Result},
+    redaction::redact,
+};
 
 pub const MAX_LINE: usize = 4096;
 

@@ -10,8 +10,9 @@ use std::{
 
 use super::damaged;
 use crate::{
-    error::{Error, ErrorKind, Result, redact},
+    error::{Error, ErrorKind, Result},
     job::launcher::timed_out,
+    redaction::redact,
 };
 
 pub const VALIDATE: u8 = 0;

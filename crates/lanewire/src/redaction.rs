@@ -1,0 +1,60 @@
+//! Keeps credentials out of the text of errors, logs and `Debug`.
+
+use std::fmt;
+
+/// A text without the credentials that can be recognised in it: the text form of an [`Address`](crate::Address), a
+/// [`Key`](crate::Key) as a decimal number, and the value behind `SECRET=`. Every [`Error`](crate::Error)
+/// has been through this.
+///
+/// ```
+/// # let context = lanewire::Context::builder().devices("lo").build()?;
+/// let line = format!("joining {} at 10.0.0.7:7000", context.worker()?.address());
+/// assert_eq!(lanewire::redact(&line), "joining lw:(hidden) at 10.0.0.7:7000");
+/// # Ok::<(), lanewire::Error>(())
+/// ```
+pub fn redact(text: &str) -> String {
+    let is_base64 = |letter: char| letter.is_ascii_alphanumeric() || letter == '-' || letter == '_';
+    let (mut shown, mut rest) = (String::with_capacity(text.len()), text);
+    while let Some(start) = rest.find(is_base64) {
+        shown.push_str(&rest[..start]);
+        let word = rest[start..].split(|letter| !is_base64(letter)).next().unwrap_or_default();
+        rest = &rest[start + word.len()..];
+        let is_address = match word.as_bytes() {
+            // An address that has lost its prefix is known by its format's number and its least length.
+            [b'A', b'Q'..=b'Z' | b'a'..=b'f', ..] if word.len() >= 44 => true,
+            // The secret starts behind the 12th letter, and no port is that long.
+            _ => word.len() > 12 && ends_with(&shown, "lw:"),
+        };
+        let is_key = word.parse().is_ok_and(may_be_key);
+        shown.push_str(if is_address || is_key { HIDDEN } else { word });
+        if ends_with(word, "secret") && rest.starts_with('=') {
+            // The value may hold blanks and quotes, so it ends only with the line's last quote of the open kind.
+            let line = rest.lines().next().unwrap_or_default();
+            let open = shown.chars().rev().find(|letter| "\"'`".contains(*letter));
+            rest = &rest[open.and_then(|quote| line.rfind(quote)).unwrap_or(line.len())..];
+            shown.extend(["=", HIDDEN]);
+        }
+    }
+    shown + rest
+}
+
+/// For the `Debug` of a message's arguments and user data, in which programs send keys.
+pub(crate) struct Redacted<T>(pub T);
+
+impl<T: fmt::Debug> fmt::Debug for Redacted<T> {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str(&redact(&format!("{:?}", self.0)))
+    }
+}
+
+/// What stands in place of a credential.
+pub(crate) const HIDDEN: &str = "(hidden)";
+
+/// Whether a number has a key's format in its top four bits, and is not a round size.
+pub(crate) fn may_be_key(number: u64) -> bool {
+    number >> 60 == 1 && number.trailing_zeros() < 40
+}
+
+fn ends_with(text: &str, end: &str) -> bool {
+    text.len() >= end.len() && text.as_bytes()[text.len() - end.len()..].eq_ignore_ascii_case(end.as_bytes())
+}
