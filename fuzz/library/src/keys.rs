@@ -54,7 +54,7 @@ fn check_table(mut input: Input<'_>) {
     let base = memory.as_mut_ptr();
     // SAFETY: nothing else uses the memory, which stays until the keys are revoked at the end.
     let backing = Arc::new(unsafe { Backing::register(registry.clone(), base, REGION_LEN, None) });
-    let (mut made, mut standing) = (vec![Key::default()], Vec::<(Key, Range<usize>, Rights)>::new());
+    let (mut made, mut session_position) = (vec![Key::default()], Vec::<(Key, Range<usize>, Rights)>::new());
     while !input.is_empty() {
         let (step, key) = (input.u8(), made[usize::from(input.u8()) % made.len()]);
         let rights = Rights::from_bits(step >> 2);
@@ -64,16 +64,16 @@ fn check_table(mut input: Input<'_>) {
                 let opened = registry.open(&backing, start..start + len, rights);
                 assert_eq!(opened.is_ok(), start + len <= REGION_LEN);
                 made.extend(opened.iter());
-                standing.extend(opened.map(|key| (key, start..start + len, rights)));
+                session_position.extend(opened.map(|key| (key, start..start + len, rights)));
             }
             1 => {
                 registry.revoke([key]);
-                standing.retain(|other| other.0 != key);
+                session_position.retain(|other| other.0 != key);
             }
             _ => {
                 let key = Key::from_bits(key.to_bits() ^ input.u64());
                 let (offset, len) = (input.u64() as usize, input.u64() as usize);
-                let expected = match standing.iter().find(|other| other.0 == key) {
+                let expected = match session_position.iter().find(|other| other.0 == key) {
                     None => Err(Reason::StaleKey),
                     Some((_, _, granted)) if !granted.contains(rights) => Err(Reason::NoRight),
                     Some((_, range, _)) if offset.saturating_add(len) > range.len() => {
@@ -95,7 +95,8 @@ pub(crate) fn shapes() -> [Vec<u8>; 2] {
 }
 
 pub fn seeds() -> Vec<Vec<u8>> {
-    let window = Window { len: 4096, rights: 7, skew: 8, doors: vec![(0, 1 << 40, 77), (1, 0, 78)] };
+    let window =
+        Window { len: 4096, rights: 7, address_low_byte: 8, remote_keys: vec![(0, 1 << 40, 77), (1, 0, 78)] };
     let (open, revoke, ask) =
         ([3 << 2, 0, 8, 64], [1, 1], [&[1 << 2 | 2, 1], &words(&[0, 8, 56])[..]].concat());
     let mut seeds = vec![

@@ -11,7 +11,7 @@ use crate::{
     error::{Error, ErrorKind},
     input::{Input, seed},
     job::launcher::{
-        Place,
+        RankInfo,
         pmi::answers::{Lines, MAX_LINE, field, is_success, refusal},
         torch::{
             outcome,
@@ -156,7 +156,7 @@ fn seal(secret: Option<&str>) -> Seal {
 /// The first byte says whether this rank has a secret.
 fn check_outcome(mut input: Input<'_>) {
     let seal = seal((input.u8() % 2 == 1).then_some(SECRET));
-    match outcome::unpack(input.0.into(), Place { rank: 1, size: RANKS }, &seal) {
+    match outcome::unpack(input.0.into(), RankInfo { rank: 1, size: RANKS }, &seal) {
         Ok(all) => assert_eq!(all, vec![addresses::example(); RANKS], "only the seed was ever sealed"),
         Err(error) => {
             assert!(error.to_string().len() < 4096 && !error.to_string().contains(char::is_control))

@@ -89,11 +89,11 @@ impl Side {
         for packet in packet::each(&mut read) {
             left -= packet.len();
             check_body(packet);
-            let before = (self.outbox.acknowledged(), self.flow.deadline(), self.flow.has_chores());
+            let before = (self.outbox.acknowledged(), self.flow.deadline(), self.flow.has_control_to_send());
             match self.receive(now, packet) {
                 Ok(()) => has_passed = true,
                 Err(_) => assert_eq!(
-                    (self.outbox.acknowledged(), self.flow.deadline(), self.flow.has_chores()),
+                    (self.outbox.acknowledged(), self.flow.deadline(), self.flow.has_control_to_send()),
                     before
                 ),
             }

@@ -13,10 +13,10 @@ use crate::world::{self, Event, Member, Object};
 #[derive(Debug)]
 pub struct Poller(Descriptor);
 #[derive(Debug)]
-pub struct Bell(Descriptor);
+pub struct EventFd(Descriptor);
 #[derive(Debug)]
-pub struct Alarm(Descriptor);
-as_fd!(Poller, Bell, Alarm);
+pub struct TimerFd(Descriptor);
+as_fd!(Poller, EventFd, TimerFd);
 
 pub struct Ready(Vec<u64>);
 
@@ -83,30 +83,34 @@ pub fn sleep_on<const N: usize>(fds: [BorrowedFd<'_>; N], timeout: Option<Durati
     world::with(|world, _| fds.map(|fd| world.is_readable(fd)))
 }
 
-impl Bell {
+impl EventFd {
     pub fn new() -> io::Result<Self> {
-        Ok(Self(Descriptor::open(|| Object::Bell { is_rung: false })))
+        Ok(Self(Descriptor::open(|| Object::EventFd { is_rung: false })))
     }
 
-    pub fn ring(&self) {
-        world::with(|world, _| world.object(self.0.0).map(|bell| *bell = Object::Bell { is_rung: true }));
+    pub fn notify(&self) {
+        world::with(|world, _| {
+            world.object(self.0.0).map(|wake_fd| *wake_fd = Object::EventFd { is_rung: true })
+        });
     }
 
-    pub fn silence(&self) {
-        world::with(|world, _| world.object(self.0.0).map(|bell| *bell = Object::Bell { is_rung: false }));
+    pub fn clear(&self) {
+        world::with(|world, _| {
+            world.object(self.0.0).map(|wake_fd| *wake_fd = Object::EventFd { is_rung: false })
+        });
     }
 }
 
-impl Alarm {
+impl TimerFd {
     pub fn new() -> io::Result<Self> {
-        Ok(Self(Descriptor::open(|| Object::Alarm(None))))
+        Ok(Self(Descriptor::open(|| Object::TimerFd(None))))
     }
 
     pub fn set(&self, after: Option<Duration>) {
         world::with(|world, host| {
             after.into_iter().for_each(|after| world.plan(after, Event::Poke(host)));
             let at = after.map(|after| world.now + after);
-            world.object(self.0.0).map(|alarm| *alarm = Object::Alarm(at))
+            world.object(self.0.0).map(|timer_fd| *timer_fd = Object::TimerFd(at))
         });
     }
 }

@@ -27,10 +27,10 @@ const FIRST_DESCRIPTOR: RawFd = 1 << 30;
 
 pub enum Object {
     Poller(BTreeMap<RawFd, Member>),
-    Bell {
+    EventFd {
         is_rung: bool,
     },
-    Alarm(Option<Duration>),
+    TimerFd(Option<Duration>),
     Listener {
         address: SocketAddr,
         backlog: VecDeque<RawFd>,

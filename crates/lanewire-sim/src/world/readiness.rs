@@ -23,8 +23,8 @@ impl World {
         let Some((_, object)) = self.objects.get(&fd) else { return true };
         match object {
             Object::Poller(members) => members.iter().any(|(&fd, member)| self.is_due(fd, member)),
-            Object::Bell { is_rung } => *is_rung,
-            Object::Alarm(at) => at.is_some_and(|at| at <= self.now),
+            Object::EventFd { is_rung } => *is_rung,
+            Object::TimerFd(at) => at.is_some_and(|at| at <= self.now),
             Object::Listener { backlog, .. } => !backlog.is_empty(),
             Object::Stream(stream) => {
                 stream.is_readable() || (matches!(interest, Interest::ReadWrite) && stream.is_writable())

@@ -36,7 +36,7 @@ struct Actor {
     /// What it sleeps on, and until when.
     sleep: Option<(Vec<RawFd>, Option<Duration>)>,
     /// Rung when it ends.
-    bell: RawFd,
+    wake_fd: RawFd,
 }
 
 /// Whether this thread is at work for the simulator, and not for a program. It tells whose memory is allocated.
@@ -85,7 +85,7 @@ pub fn spawn(shared: &Shared, host: usize, run: Box<dyn FnOnce() + Send>) -> Raw
                     text.unwrap_or("?")
                 )));
             }
-            if let Some(Object::Bell { is_rung }) = world.object(world.threads.all[index].bell) {
+            if let Some(Object::EventFd { is_rung }) = world.object(world.threads.all[index].wake_fd) {
                 *is_rung = true;
             }
             world.threads.ended += 1;
@@ -98,22 +98,22 @@ pub fn spawn(shared: &Shared, host: usize, run: Box<dyn FnOnce() + Send>) -> Raw
         .expect("a thread starts")
         .thread()
         .clone();
-    let bell = world.open(host, Object::Bell { is_rung: false });
-    world.threads.all.push(Actor { thread, host, sleep: None, bell });
+    let wake_fd = world.open(host, Object::EventFd { is_rung: false });
+    world.threads.all.push(Actor { thread, host, sleep: None, wake_fd });
     world.threads.runnable.push(index);
     world.hosts[host].threads.push(index);
-    bell
+    wake_fd
 }
 
 pub fn spawn_here(run: Box<dyn FnOnce() + Send>) -> RawFd {
     let was = IS_SIMULATOR.replace(true);
-    let bell = spawn(&place().0, lock(|_, host| host), run);
+    let wake_fd = spawn(&place().0, lock(|_, host| host), run);
     IS_SIMULATOR.set(was);
-    bell
+    wake_fd
 }
 
-pub fn join(bell: RawFd) {
-    sleep(&[bell], None);
+pub fn join(wake_fd: RawFd) {
+    sleep(&[wake_fd], None);
 }
 
 /// Lets the others run until one of `fds` is readable or the time is up.

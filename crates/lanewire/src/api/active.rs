@@ -3,7 +3,9 @@
 
 use std::{fmt, time::Duration};
 
-use super::{ReplyToken, Request, Worker, blocking::require_local, nonblocking::source_of, turn::Turn};
+use super::{
+    ReplyToken, Request, Worker, blocking::require_local, guard::EngineGuard, nonblocking::source_of,
+};
 use crate::{
     error::{Error, Result},
     memory::{Element, Held, Payload, Source, Span, bytes_of},
@@ -77,7 +79,7 @@ impl<'a> Active<'a> {
     #[inline(never)]
     pub(super) fn start_send(&self, engine: &mut Engine, to: Endpoint, source: Span) -> OpId {
         if let Err(error) = check_args(self.args) {
-            return engine.stillborn(error);
+            return engine.failed_op(error);
         }
         let header = Header::new(Kind::Active, self.handler, None, self.args);
         engine.start_send(Status::of(to, source.len()), header, source, self.level, self.timeout)
@@ -96,7 +98,7 @@ impl<'a> Active<'a> {
     fn start_call(&self, engine: &mut Engine, to: Endpoint, source: Span) -> OpId {
         match check_args(self.args) {
             Ok(()) => engine.start_call(to, self.handler, self.args, source, self.timeout),
-            Err(error) => engine.stillborn(error),
+            Err(error) => engine.failed_op(error),
         }
     }
 }
@@ -170,7 +172,7 @@ pub struct Call<B> {
     pub reply: Reply,
 }
 
-impl Turn<'_> {
+impl EngineGuard<'_> {
     #[inline(never)]
     fn send_active_slowly(&mut self, to: Endpoint, active: &Active<'_>, bytes: &[u8]) -> Result<()> {
         // SAFETY: the operation ends before the borrow does.
@@ -190,11 +192,11 @@ impl Worker {
         payload: &[T],
     ) -> Result<()> {
         let (active, bytes) = (active.into(), bytes_of(payload));
-        let mut turn = self.enter()?;
-        if active.send_now(&mut turn.engine, to, bytes) {
+        let mut guard = self.enter()?;
+        if active.send_now(&mut guard.engine, to, bytes) {
             return Ok(());
         }
-        turn.send_active_slowly(to, &{ active }, bytes)
+        guard.send_active_slowly(to, &{ active }, bytes)
     }
 
     /// Sends or copies a one-way active message, and never waits.
@@ -220,13 +222,13 @@ impl Worker {
         B: AsRef<[T]> + Send + 'static,
     {
         let (active, bytes) = (active.into(), bytes_of(payload.as_ref()));
-        let mut turn = self.enter();
-        if turn.as_mut().is_ok_and(|turn| active.send_now(&mut turn.engine, to, bytes)) {
+        let mut guard = self.enter();
+        if guard.as_mut().is_ok_and(|guard| active.send_now(&mut guard.engine, to, bytes)) {
             return Request::ready(Ok(Status::of(to, bytes.len())), payload);
         }
-        Request::start(turn, payload, None, |turn, payload| {
+        Request::start(guard, payload, None, |guard, payload| {
             // SAFETY: the request keeps the buffer in place.
-            active.start_send(&mut turn.engine, to, unsafe { source_of(payload) })
+            active.start_send(&mut guard.engine, to, unsafe { source_of(payload) })
         })
     }
 
@@ -258,12 +260,12 @@ impl Worker {
         active: impl Into<Active<'a>>,
         payload: &[T],
     ) -> Result<Reply> {
-        let (active, mut turn) = (active.into(), self.enter()?);
+        let (active, mut guard) = (active.into(), self.enter()?);
         // SAFETY: the operation ends before the borrow does.
-        let op = active.start_call(&mut turn.engine, to, unsafe { source_of(&payload) });
-        turn.wait_borrowed(op);
-        let reply = Reply::take(&mut turn.engine, op);
-        turn.engine.collect(op).map(|_| reply)
+        let op = active.start_call(&mut guard.engine, to, unsafe { source_of(&payload) });
+        guard.wait_borrowed(op);
+        let reply = Reply::take(&mut guard.engine, op);
+        guard.engine.collect(op).map(|_| reply)
     }
 
     /// Starts a call. Its request ends when the reply has come.
@@ -278,19 +280,19 @@ impl Worker {
     {
         let (active, call) = (active.into(), Call { buffer: payload, reply: Reply::default() });
         let finish = |call: &mut Call<B>, engine: &mut Engine, op| call.reply = Reply::take(engine, op);
-        Request::start(self.enter(), call, Some(finish), |turn, call| {
+        Request::start(self.enter(), call, Some(finish), |guard, call| {
             // SAFETY: the request keeps the buffer in place.
-            active.start_call(&mut turn.engine, to, unsafe { source_of(&call.buffer) })
+            active.start_call(&mut guard.engine, to, unsafe { source_of(&call.buffer) })
         })
     }
 
     /// Answers a call that its handler [deferred](super::ActiveMessage::defer), and returns when `payload`
     /// may be changed again.
     pub fn reply<T: Element>(&mut self, token: ReplyToken, args: &[u64], payload: &[T]) -> Result<()> {
-        let mut turn = self.enter()?;
+        let mut guard = self.enter()?;
         // SAFETY: the operation ends before the borrow does.
-        let op = start_reply(&mut turn, token, args, unsafe { source_of(&payload) });
-        turn.finish_borrowed(op).map(drop)
+        let op = start_reply(&mut guard, token, args, unsafe { source_of(&payload) });
+        guard.finish_borrowed(op).map(drop)
     }
 
     /// Starts to answer a call that its handler deferred.
@@ -298,19 +300,19 @@ impl Worker {
     where
         B: AsRef<[T]> + Send + 'static,
     {
-        Request::start(self.enter(), payload, None, |turn, payload| {
+        Request::start(self.enter(), payload, None, |guard, payload| {
             // SAFETY: the request keeps the buffer in place.
-            start_reply(turn, token, args, unsafe { source_of(payload) })
+            start_reply(guard, token, args, unsafe { source_of(payload) })
         })
     }
 }
 
-fn start_reply(turn: &mut Turn<'_>, token: ReplyToken, args: &[u64], source: Span) -> OpId {
-    match check_args(args).and_then(|()| token.redeem(turn.side.id)) {
+fn start_reply(guard: &mut EngineGuard<'_>, token: ReplyToken, args: &[u64], source: Span) -> OpId {
+    match check_args(args).and_then(|()| token.into_call(guard.owner_state.id)) {
         Ok((caller, call)) => {
             let header = Header::new(Kind::Reply, 0, Some(call), args);
-            turn.engine.start_send(Status::of(caller, source.len()), header, source, Level::Local, None)
+            guard.engine.start_send(Status::of(caller, source.len()), header, source, Level::Local, None)
         }
-        Err(error) => turn.engine.stillborn(error),
+        Err(error) => guard.engine.failed_op(error),
     }
 }

@@ -5,8 +5,8 @@ use std::slice;
 
 use super::{
     Request, Worker,
+    guard::EngineGuard,
     nonblocking::{source_of, target_of},
-    turn::Turn,
 };
 use crate::{
     error::Result,
@@ -16,7 +16,7 @@ use crate::{
     wire::access::Action,
 };
 
-impl Turn<'_> {
+impl EngineGuard<'_> {
     /// The number's address, if it is mapped here and the atomic is valid.
     #[cfg_attr(not(debug_assertions), inline(always))]
     fn locate_number<T: Number>(&mut self, remote: &Remote, operation: Operation) -> Option<*mut T> {
@@ -54,22 +54,22 @@ impl Worker {
     /// ```
     #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn fetch<T: Number>(&mut self, remote: &Remote, operation: Operation, operand: T) -> Result<T> {
-        let mut turn = self.enter()?;
-        match turn.locate_number(remote, operation) {
+        let mut guard = self.enter()?;
+        match guard.locate_number(remote, operation) {
             // SAFETY: the number is aligned, and lies in a mapped region.
             Some(at) => Ok(unsafe { T::update(at, operation, operand) }),
-            None => turn.fetch_slowly(remote, Action::Combine(operation, T::TYPE), &[operand]),
+            None => guard.fetch_slowly(remote, Action::Combine(operation, T::TYPE), &[operand]),
         }
     }
 
     /// Atomically stores `new` if the number has the bits of `expected`, and gives the number that was there.
     #[inline]
     pub fn compare_swap<T: Number>(&mut self, remote: &Remote, expected: T, new: T) -> Result<T> {
-        let mut turn = self.enter()?;
-        match turn.locate_number(remote, Operation::Replace) {
+        let mut guard = self.enter()?;
+        match guard.locate_number(remote, Operation::Replace) {
             // SAFETY: the number is aligned, and lies in a mapped region.
             Some(at) => Ok(unsafe { T::compare_swap(at, expected, new) }),
-            None => turn.fetch_slowly(remote, Action::CompareSwap(T::TYPE), &[expected, new]),
+            None => guard.fetch_slowly(remote, Action::CompareSwap(T::TYPE), &[expected, new]),
         }
     }
 
@@ -82,15 +82,15 @@ impl Worker {
         operation: Operation,
         operands: &[T],
     ) -> Result<()> {
-        let mut turn = self.enter()?;
+        let mut guard = self.enter()?;
         if let &[operand] = operands
-            && let Some(at) = turn.locate_number(remote, operation)
+            && let Some(at) = guard.locate_number(remote, operation)
         {
             // SAFETY: the number is aligned, and lies in a mapped region.
             unsafe { T::update(at, operation, operand) };
             return Ok(());
         }
-        turn.put_slowly(remote, Action::Combine(operation, T::TYPE), bytes_of(operands))
+        guard.put_slowly(remote, Action::Combine(operation, T::TYPE), bytes_of(operands))
     }
 
     /// Does, sends or copies an accumulate, as [`try_put`](Self::try_put) does a put.
@@ -116,9 +116,9 @@ impl Worker {
     where
         B: AsRef<[T]> + Send + 'static,
     {
-        Request::start(self.enter(), operands, None, |turn, operands| {
+        Request::start(self.enter(), operands, None, |guard, operands| {
             // SAFETY: the request keeps the buffer in place.
-            turn.engine.start_put(
+            guard.engine.start_put(
                 remote,
                 Action::Combine(operation, T::TYPE),
                 unsafe { source_of(operands) },
@@ -137,21 +137,21 @@ impl Worker {
     where
         B: AsMut<[T]> + Send + 'static,
     {
-        Request::try_start(self.enter(), operands, |turn, operands| {
+        Request::try_start(self.enter(), operands, |guard, operands| {
             // SAFETY: the request keeps the buffer in place, and the operands are read before any value lands.
             let buffer = unsafe { target_of(operands) };
             let operands = remote.select(buffer.clone())?;
-            Ok(turn.engine.start_get(remote, Action::Combine(operation, T::TYPE), operands, buffer, true))
+            Ok(guard.engine.start_get(remote, Action::Combine(operation, T::TYPE), operands, buffer, true))
         })
     }
 
     /// Starts a compare-and-swap. Its request gives `[old, new]`.
     pub fn start_compare_swap<T: Number>(&mut self, remote: &Remote, expected: T, new: T) -> Request<[T; 2]> {
-        Request::try_start(self.enter(), [expected, new], |turn, pair| {
+        Request::try_start(self.enter(), [expected, new], |guard, pair| {
             // SAFETY: the request keeps the pair in place, and the operands are read before the value lands.
             let operands = unsafe { target_of(pair) };
             let old = operands.clone().select(&crate::memory::Layout::contiguous(0, size_of::<T>()))?;
-            Ok(turn.engine.start_get(remote, Action::CompareSwap(T::TYPE), operands, old, true))
+            Ok(guard.engine.start_get(remote, Action::CompareSwap(T::TYPE), operands, old, true))
         })
     }
 }

@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use super::{Claim, Worker, turn::Turn};
+use super::{Claim, Worker, guard::EngineGuard};
 use crate::{
     error::{Error, Result},
     memory::{Element, Payload, Source, Span, bytes_of, bytes_of_mut},
@@ -12,7 +12,7 @@ use crate::{
     protocol::{Engine, OpId, Sink},
 };
 
-impl Turn<'_> {
+impl EngineGuard<'_> {
     #[inline(never)]
     fn send_slowly(&mut self, to: Endpoint, envelope: &Envelope, bytes: &[u8]) -> Result<()> {
         // SAFETY: the operation ends before the borrow does.
@@ -24,13 +24,13 @@ impl Turn<'_> {
     fn recv_slowly(&mut self, filter: &Filter, bytes: &mut [u8]) -> Result<()> {
         self.take_owed_turn();
         if let Some(status) = self.engine.receive_now::<false>(&filter.pattern, bytes, 0) {
-            self.side.status = status;
+            self.owner_state.status = status;
             return Ok(());
         }
         // SAFETY: the operation ends before the borrow does.
         let sink = Sink::Span(unsafe { Span::new(bytes.as_mut_ptr(), bytes.len()) });
         let op = self.engine.start_receive(&filter.pattern, sink, filter.timeout);
-        self.finish_borrowed(op).map(|status| self.side.status = status)
+        self.finish_borrowed(op).map(|status| self.owner_state.status = status)
     }
 
     fn finish_payload(&mut self, op: OpId) -> Result<(Status, Payload)> {
@@ -99,12 +99,12 @@ impl Worker {
         data: &[T],
     ) -> Result<()> {
         let (envelope, bytes) = (envelope.into(), bytes_of(data));
-        let mut turn = self.enter()?;
-        if envelope.send_now(&mut turn.engine, to, Source::of(bytes)) {
+        let mut guard = self.enter()?;
+        if envelope.send_now(&mut guard.engine, to, Source::of(bytes)) {
             return Ok(());
         }
         // The copy keeps the envelope in registers on the way above.
-        turn.send_slowly(to, &{ envelope }, bytes)
+        guard.send_slowly(to, &{ envelope }, bytes)
     }
 
     /// Sends or copies a message of any length, and never waits. The envelope's level must be `Local`.
@@ -125,19 +125,19 @@ impl Worker {
     #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn recv<T: Element>(&mut self, filter: impl Into<Filter>, buffer: &mut [T]) -> Result<Status> {
         let (filter, bytes) = (filter.into(), bytes_of_mut(buffer));
-        let mut turn = self.enter()?;
-        let spins = turn.spins();
-        match turn.engine.receive_now::<true>(&filter.pattern, bytes, spins) {
+        let mut guard = self.enter()?;
+        let spins = guard.spins();
+        match guard.engine.receive_now::<true>(&filter.pattern, bytes, spins) {
             Some(status) => Ok(status),
-            None => turn.recv_slowly(&{ filter }, bytes).map(|()| turn.side.status),
+            None => guard.recv_slowly(&{ filter }, bytes).map(|()| guard.owner_state.status),
         }
     }
 
     /// Waits for a message of any length, and gives it in a buffer that the library allocates.
     pub fn recv_payload(&mut self, filter: impl Into<Filter>) -> Result<(Status, Payload)> {
-        let (filter, mut turn) = (filter.into(), self.enter()?);
-        let op = turn.engine.start_receive(&filter.pattern, Sink::Allocate, filter.timeout);
-        turn.finish_payload(op)
+        let (filter, mut guard) = (filter.into(), self.enter()?);
+        let op = guard.engine.start_receive(&filter.pattern, Sink::Allocate, filter.timeout);
+        guard.finish_payload(op)
     }
 
     /// Waits until a matching message has come, and describes it without receiving it.
@@ -165,13 +165,13 @@ impl Worker {
     /// # Ok::<(), lanewire::Error>(())
     /// ```
     pub fn claim(&mut self, filter: impl Into<Filter>) -> Result<Claim> {
-        let (filter, id) = (filter.into(), self.side.id);
+        let (filter, id) = (filter.into(), self.owner_state.id);
         self.enter()?.wait_for_message(&filter, Engine::claim).map(|(op, status)| Claim::new(id, op, status))
     }
 
     /// As [`claim`](Self::claim), but gives `None` instead of waiting.
     pub fn try_claim(&mut self, filter: impl Into<Filter>) -> Result<Option<Claim>> {
-        let (filter, id) = (filter.into(), self.side.id);
+        let (filter, id) = (filter.into(), self.owner_state.id);
         Ok(self
             .enter()?
             .look_for_message(&filter, Engine::claim)?
@@ -180,17 +180,17 @@ impl Worker {
 
     /// Receives a message that was claimed.
     pub fn recv_claimed<T: Element>(&mut self, claim: Claim, buffer: &mut [T]) -> Result<Status> {
-        let (bytes, mut turn) = (bytes_of_mut(buffer), self.enter()?);
+        let (bytes, mut guard) = (bytes_of_mut(buffer), self.enter()?);
         // SAFETY: the operation ends before the borrow does.
-        let op = claim.receive(&mut turn, Sink::Span(unsafe { Span::new(bytes.as_mut_ptr(), bytes.len()) }));
-        turn.finish_borrowed(op)
+        let op = claim.receive(&mut guard, Sink::Span(unsafe { Span::new(bytes.as_mut_ptr(), bytes.len()) }));
+        guard.finish_borrowed(op)
     }
 
     /// Receives a message that was claimed, in a buffer that the library allocates.
     pub fn recv_claimed_payload(&mut self, claim: Claim) -> Result<(Status, Payload)> {
-        let mut turn = self.enter()?;
-        let op = claim.receive(&mut turn, Sink::Allocate);
-        turn.finish_payload(op)
+        let mut guard = self.enter()?;
+        let op = claim.receive(&mut guard, Sink::Allocate);
+        guard.finish_payload(op)
     }
 }
 

@@ -111,10 +111,10 @@ impl Worker {
     /// takes every IPv4 and IPv6 address. It needs `LANEWIRE_SECRET`.
     pub fn listen(&mut self, host_and_port: &str) -> Result<SocketAddr> {
         let addresses = resolve(host_and_port)?;
-        let mut turn = self.enter()?;
+        let mut guard = self.enter()?;
         let mut outcome = Err(Error::invalid(format!("{host_and_port:?} has no address")));
         for address in addresses {
-            outcome = outcome.or_else(|_| turn.engine.listen(address));
+            outcome = outcome.or_else(|_| guard.engine.listen(address));
         }
         outcome
     }
@@ -147,26 +147,26 @@ impl Worker {
     /// It waits for at most `LANEWIRE_CLOSE_TIMEOUT`, and fails as [`close`](Self::close) does.
     /// Receives and calls that still wait for this peer fail with `Closed`.
     pub fn disconnect(&mut self, endpoint: Endpoint) -> Result<()> {
-        let timeout = self.context().site.config.close_timeout;
-        let mut turn = self.enter()?;
-        turn.engine.begin_close(endpoint);
-        turn.wait_until(Some(timeout), |engine, _| engine.has_ended(endpoint).then_some(()));
-        turn.engine.finish_close(endpoint)
+        let timeout = self.context().local.config.close_timeout;
+        let mut guard = self.enter()?;
+        guard.engine.begin_close(endpoint);
+        guard.wait_until(Some(timeout), |engine, _| engine.has_ended(endpoint).then_some(()));
+        guard.engine.finish_close(endpoint)
     }
 
     /// Sets the function that hears of each peer that is lost or cannot be reached, and of each one-way
     /// message that had no handler. [`Error::peer`] names the endpoint.
     pub fn on_error(&mut self, callback: impl FnMut(&Error) + Send + 'static) {
-        self.side.handlers.on_error = Some(Box::new(callback));
+        self.owner_state.handlers.on_error = Some(Box::new(callback));
     }
 
     /// Sets the function that hears of each network lane that goes down or comes back.
     pub fn on_lane_change(&mut self, callback: impl FnMut(&LaneChange) + Send + 'static) {
-        self.side.handlers.on_lane_change = Some(Box::new(callback));
+        self.owner_state.handlers.on_lane_change = Some(Box::new(callback));
     }
 
     /// Sets the function that hears of each peer that closes its endpoint in good order.
     pub fn on_close(&mut self, callback: impl FnMut(Endpoint) + Send + 'static) {
-        self.side.handlers.on_close = Some(Box::new(callback));
+        self.owner_state.handlers.on_close = Some(Box::new(callback));
     }
 }

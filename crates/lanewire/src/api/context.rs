@@ -10,7 +10,7 @@ use crate::{
     region::Registry,
     transport::{Resource, Transport},
     wire::address::Address,
-    wireup::{Explanation, Site, forecast_verbs, select},
+    wireup::{Explanation, LocalResources, forecast_verbs, select},
 };
 
 /// The settings, the resources that were found, and the service thread. Cloning is cheap.
@@ -22,7 +22,7 @@ use crate::{
 /// ```
 #[derive(Clone)]
 pub struct Context {
-    pub(crate) site: Arc<Site>,
+    pub(crate) local: Arc<LocalResources>,
     pub(super) service: Arc<Service>,
     pub(super) regions: Arc<Registry>,
 }
@@ -31,9 +31,9 @@ impl ContextBuilder {
     /// Checks the settings, finds the resources and starts the service thread.
     pub fn build(&self) -> Result<Context> {
         // The barrier is registered first, which is quick only while the process has one thread.
-        let site = Arc::new(Site::discover(self.config()?)?);
+        let local = Arc::new(LocalResources::discover(self.config()?)?);
         let service = Service::start().map_err(|cause| Error::system("start the service thread", &cause))?;
-        Ok(Context { site, service: Arc::new(service), regions: Arc::new(Registry::new()) })
+        Ok(Context { local, service: Arc::new(service), regions: Arc::new(Registry::new()) })
     }
 }
 
@@ -55,22 +55,22 @@ impl Context {
 
     /// The resources that the settings allow, the cheapest first.
     pub fn resources(&self) -> &[Resource] {
-        &self.site.resources
+        &self.local.resources
     }
 
     /// Every setting, with its value.
     pub fn settings(&self) -> Vec<Setting> {
-        self.site.config.settings()
+        self.local.config.settings()
     }
 
     /// The lanes that a peer on this host would get, if it had the same settings.
     pub fn explain_local_peer(&self) -> Explanation {
-        self.forecast("a peer on this host", self.site.host, |ip, _| ip)
+        self.forecast("a peer on this host", self.local.host, |ip, _| ip)
     }
 
     /// The lanes that a peer on another host would get, if it had the same settings and subnets.
     pub fn explain_remote_peer(&self) -> Explanation {
-        self.forecast("a peer on another host", !self.site.host, |ip, resource| {
+        self.forecast("a peer on another host", !self.local.host, |ip, resource| {
             let neighbour =
                 resource.network.and_then(|network| network.hosts().skip(1).find(|&other| other != ip));
             neighbour.filter(|_| !ip.is_loopback()).unwrap_or(ip)
@@ -83,15 +83,15 @@ impl Context {
         host: u32,
         ip_of_peer: impl Fn(IpAddr, &Resource) -> IpAddr,
     ) -> Explanation {
-        let site = &self.site;
-        let pairs: Vec<_> = site
+        let local = &self.local;
+        let pairs: Vec<_> = local
             .devices
             .iter()
-            .filter(|_| site.has_network())
+            .filter(|_| local.has_network())
             .filter_map(|found| found.ip.map(|ip| (ip, ip_of_peer(ip, found))))
             .collect();
         let (offers_shm, ips) =
-            (site.resource(Transport::Shm).is_some(), pairs.iter().map(|pair| pair.1).collect());
+            (local.resource(Transport::Shm).is_some(), pairs.iter().map(|pair| pair.1).collect());
         let address = Address { worker: 1, secret: [0; 16], host, offers_shm, port: 0, ips };
         let routes = |to| {
             pairs
@@ -101,13 +101,13 @@ impl Context {
                 .ok_or(io::ErrorKind::NetworkUnreachable.into())
         };
         let mut explanation =
-            Explanation { peer: peer.into(), ..select(site, 0, &address, routes).forecast(site) };
+            Explanation { peer: peer.into(), ..select(local, 0, &address, routes).forecast(local) };
         for choice in explanation.lanes.iter_mut().chain(&mut explanation.refusals) {
             // The imagined peer has no port.
             choice.remote = choice.remote.strip_suffix(":0").unwrap_or(&choice.remote).into();
         }
-        if site.has_network() && explanation.lanes.iter().all(|lane| !lane.local.starts_with("shm")) {
-            forecast_verbs(site, &mut explanation);
+        if local.has_network() && explanation.lanes.iter().all(|lane| !lane.local.starts_with("shm")) {
+            forecast_verbs(local, &mut explanation);
         }
         explanation
     }
@@ -115,6 +115,6 @@ impl Context {
 
 impl fmt::Debug for Context {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.debug_struct("Context").field("config", &self.site.config).finish_non_exhaustive()
+        out.debug_struct("Context").field("config", &self.local.config).finish_non_exhaustive()
     }
 }

@@ -6,7 +6,7 @@ use super::{Context, Region, Request, Worker};
 use crate::{
     error::Result,
     message::Endpoint,
-    region::{Key, Remote, Rights, Tally},
+    region::{Key, LocalCounter, Remote, Rights},
 };
 
 /// A 64-bit word that moves when bytes have landed. It starts at 0. Clones share it.
@@ -26,7 +26,7 @@ use crate::{
 /// ```
 #[derive(Clone)]
 pub struct Counter {
-    pub(super) tally: Tally,
+    pub(super) local_counter: LocalCounter,
     key: Key,
     _region: Arc<Region>,
 }
@@ -34,9 +34,10 @@ pub struct Counter {
 impl Context {
     /// A new counter. It takes one descriptor.
     pub fn counter(&self) -> Result<Counter> {
-        let region = self.allocate(Tally::LEN)?;
-        let (key, tally) = (region.key(.., Rights::ALL)?, Tally::new(region.backing.clone(), 0)?);
-        Ok(Counter { tally, key, _region: Arc::new(region) })
+        let region = self.allocate(LocalCounter::LEN)?;
+        let (key, local_counter) =
+            (region.key(.., Rights::ALL)?, LocalCounter::new(region.backing.clone(), 0)?);
+        Ok(Counter { local_counter, key, _region: Arc::new(region) })
     }
 }
 
@@ -49,12 +50,12 @@ impl Counter {
     /// Its value now. This makes no progress; [`Worker::test_counter`] does.
     #[inline]
     pub fn value(&self) -> Result<u64> {
-        self.tally.backing.check_process().map(|()| self.tally.value())
+        self.local_counter.backing.check_process().map(|()| self.local_counter.value())
     }
 
     /// Moves it, and wakes whoever waits for that. It wraps, so it can also be set back.
     pub fn add(&self, amount: u64) -> Result<()> {
-        self.tally.backing.check_process().map(|()| self.tally.add(amount))
+        self.local_counter.backing.check_process().map(|()| self.local_counter.add(amount))
     }
 }
 
@@ -67,7 +68,7 @@ impl fmt::Debug for Counter {
 impl Remote {
     /// Makes a get move this process's counter, by the bytes that have landed.
     pub fn local_counter(mut self, counter: &Counter) -> Self {
-        self.local_counter = Some(counter.tally.clone());
+        self.local_counter = Some(counter.local_counter.clone());
         self
     }
 }
@@ -119,16 +120,16 @@ impl Worker {
 
     /// Waits, asleep if it takes long, until a counter of this context has reached a value.
     pub fn wait_counter(&mut self, counter: &Counter, until: impl Into<Until>) -> Result<()> {
-        let (Until { value, from, timeout }, mut turn) = (until.into(), self.enter()?);
-        let op = turn.engine.start_watch(&counter.tally, value, from, timeout);
-        turn.finish_borrowed(op).map(drop)
+        let (Until { value, from, timeout }, mut guard) = (until.into(), self.enter()?);
+        let op = guard.engine.start_watch(&counter.local_counter, value, from, timeout);
+        guard.finish_borrowed(op).map(drop)
     }
 
     /// Starts to wait for a counter.
     pub fn start_wait_counter(&mut self, counter: &Counter, until: impl Into<Until>) -> Request<()> {
         let Until { value, from, timeout } = until.into();
-        Request::start(self.enter(), (), None, |turn, ()| {
-            turn.engine.start_watch(&counter.tally, value, from, timeout)
+        Request::start(self.enter(), (), None, |guard, ()| {
+            guard.engine.start_watch(&counter.local_counter, value, from, timeout)
         })
     }
 }

@@ -10,12 +10,12 @@ use std::{
     time::Duration,
 };
 
-use super::{Worker, turn::enter};
+use super::{Worker, guard::enter};
 use crate::{
     error::{Error, Result},
     os::{
         fork::Generation,
-        poller::{Bell, Interest, Poller},
+        poller::{EventFd, Interest, Poller},
     },
 };
 
@@ -26,20 +26,20 @@ pub struct Waker(Arc<Wake>);
 
 struct Wake {
     is_woken: AtomicBool,
-    bell: Arc<Bell>,
+    wake_fd: Arc<EventFd>,
     generation: Generation,
 }
 
 impl Waker {
-    pub(super) fn new(bell: Arc<Bell>, generation: Generation) -> Self {
-        Self(Arc::new(Wake { is_woken: AtomicBool::new(false), bell, generation }))
+    pub(super) fn new(wake_fd: Arc<EventFd>, generation: Generation) -> Self {
+        Self(Arc::new(Wake { is_woken: AtomicBool::new(false), wake_fd, generation }))
     }
 
     /// Wakes the worker.
     pub fn wake(&self) {
         if !self.0.generation.is_inherited() {
             self.0.is_woken.store(true, Ordering::Release);
-            self.0.bell.ring();
+            self.0.wake_fd.notify();
         }
     }
 }
@@ -62,22 +62,22 @@ impl Worker {
     /// anything has happened since the last such call.
     #[inline]
     pub fn progress(&mut self) -> Result<bool> {
-        let mut turn = self.enter()?;
-        turn.engine.set_armed(false);
-        turn.poll();
-        Ok(std::mem::replace(&mut turn.side.seen, turn.engine.activity) != turn.engine.activity)
+        let mut guard = self.enter()?;
+        guard.engine.set_armed(false);
+        guard.poll();
+        Ok(std::mem::replace(&mut guard.owner_state.seen, guard.engine.activity) != guard.engine.activity)
     }
 
     /// Makes progress until anything happens or a [`Waker`] is used, and sleeps while nothing does. False if
     /// the time ran out first. This is the loop of a server that only runs handlers.
     #[inline]
     pub fn wait_for_activity(&mut self, timeout: Option<Duration>) -> Result<bool> {
-        let (mut turn, wake) = (enter(&mut self.key, &mut self.side)?, &self.waker.0);
-        let seen = turn.side.seen;
-        turn.progress();
-        let has_happened = turn
+        let (mut guard, wake) = (enter(&mut self.key, &mut self.owner_state)?, &self.waker.0);
+        let seen = guard.owner_state.seen;
+        guard.progress();
+        let has_happened = guard
             .take_turns_until(timeout, |engine, _| (engine.activity != seen || wake.take()).then_some(()));
-        turn.side.seen = turn.engine.activity;
+        guard.owner_state.seen = guard.engine.activity;
         Ok(has_happened.is_some())
     }
 
@@ -90,18 +90,18 @@ impl Worker {
     pub fn descriptor(&self) -> Result<BorrowedFd<'_>> {
         let open = || -> io::Result<Poller> {
             let outer = Poller::new()?;
-            outer.add(&*self.side.shared.poller, 0, Interest::Read)?;
-            outer.add(&*self.side.shared.bell, 1, Interest::Read)?;
+            outer.add(&*self.owner_state.shared.poller, 0, Interest::Read)?;
+            outer.add(&*self.owner_state.shared.wake_fd, 1, Interest::Read)?;
             Ok(outer)
         };
         if self.waker.0.generation.is_inherited() {
             return Err(Error::forked());
         }
-        if let Some(outer) = self.side.descriptor.get() {
+        if let Some(outer) = self.owner_state.descriptor.get() {
             return Ok(outer.as_fd());
         }
         let outer = open().map_err(|cause| Error::system("make the worker's descriptor", &cause))?;
-        Ok(self.side.descriptor.get_or_init(|| outer).as_fd())
+        Ok(self.owner_state.descriptor.get_or_init(|| outer).as_fd())
     }
 
     /// Prepares to sleep on the [`descriptor`](Self::descriptor). False means that something has happened
@@ -122,14 +122,15 @@ impl Worker {
     /// # Ok::<(), lanewire::Error>(())
     /// ```
     pub fn arm(&mut self) -> Result<bool> {
-        self.enter()?.side.shared.bell.silence();
+        self.enter()?.owner_state.shared.wake_fd.clear();
         // Entering again takes the mail whose bell was just silenced.
-        let mut turn = enter(&mut self.key, &mut self.side)?;
-        turn.engine.expect_events();
-        turn.progress();
-        let is_quiet = std::mem::replace(&mut turn.side.seen, turn.engine.activity) == turn.engine.activity;
-        let is_armed = !self.waker.0.take() && is_quiet && turn.engine.arm(true);
-        turn.engine.set_armed(is_armed);
+        let mut guard = enter(&mut self.key, &mut self.owner_state)?;
+        guard.engine.expect_events();
+        guard.progress();
+        let is_quiet =
+            std::mem::replace(&mut guard.owner_state.seen, guard.engine.activity) == guard.engine.activity;
+        let is_armed = !self.waker.0.take() && is_quiet && guard.engine.arm(true);
+        guard.engine.set_armed(is_armed);
         Ok(is_armed)
     }
 }

@@ -8,7 +8,7 @@ use crate::{
     handover::{DUE, HALT},
     os::{
         self,
-        exit::{self, Activity, Hold},
+        exit::{self, Activity, ExitHold},
         fork,
     },
     protocol::{Engine, Exit},
@@ -18,7 +18,7 @@ use crate::{
 const PAUSES: (Duration, Duration) = (Duration::from_micros(20), Duration::from_millis(1));
 const WHEN: &str = "at exit";
 
-struct Leaver {
+struct ExitingWorker {
     shared: Arc<Shared>,
     exit: Exit,
     /// Whether `exit` was called from inside a call of this worker.
@@ -26,56 +26,58 @@ struct Leaver {
 }
 
 pub fn deliver_completed_sends() {
-    let (mut known, mut leavers) = (BTreeSet::new(), Vec::new());
-    gather(&mut known, &mut leavers);
+    let (mut known, mut exiting_workers) = (BTreeSet::new(), Vec::new());
+    gather(&mut known, &mut exiting_workers);
     // The interrupted work may hold a lock that other workers need.
-    if leavers.iter().any(|leaver| leaver.is_entered_here) && exit::has_interrupted_work() {
+    if exiting_workers.iter().any(|exiting| exiting.is_entered_here) && exit::has_interrupted_work() {
         let why = "a signal handler or a tracing subscriber called exit in the middle of a worker's call";
         return exit::print_loss(WHEN, why);
     }
-    if !leavers.is_empty() {
-        Activity::Exiting.during(|| deliver(&mut known, &mut leavers));
+    if !exiting_workers.is_empty() {
+        Activity::Exiting.during(|| deliver(&mut known, &mut exiting_workers));
     }
 }
 
 /// Adds the workers that are not known yet. Other threads may still make some.
-fn gather(known: &mut BTreeSet<u64>, leavers: &mut Vec<Leaver>) {
-    let Some(mut workers) = fork::residents::<Shared>() else {
+fn gather(known: &mut BTreeSet<u64>, exiting_workers: &mut Vec<ExitingWorker>) {
+    let Some(mut workers) = fork::registered::<Shared>() else {
         return exit::print_loss(WHEN, "the exit has interrupted a call of the library");
     };
     // A child of `vfork` or `clone` sees its parent's workers, as no fork handler has run.
     let process = std::process::id();
     workers.retain(|shared| shared.process == process && known.insert(shared.id));
     let local = Arc::new(known.clone());
-    leavers.extend(workers.into_iter().map(|shared| Leaver::new(shared, &local)));
+    exiting_workers.extend(workers.into_iter().map(|shared| ExitingWorker::new(shared, &local)));
 }
 
-fn deliver(known: &mut BTreeSet<u64>, leavers: &mut Vec<Leaver>) {
-    let (start, mut hold, mut pause) = (os::now(), Hold::Firm, PAUSES.0);
-    for leaver in leavers.iter().filter(|leaver| leaver.is_entered_here) {
+fn deliver(known: &mut BTreeSet<u64>, exiting_workers: &mut Vec<ExitingWorker>) {
+    let (start, mut hold, mut pause) = (os::now(), ExitHold::Firm, PAUSES.0);
+    for exiting in exiting_workers.iter().filter(|exiting| exiting.is_entered_here) {
         // SAFETY: the call that is under way has called `exit`, and not from the middle of the engine's work.
-        unsafe { leaver.shared.gate.take_over(|engine| engine.take_back_inlets()) };
+        unsafe { exiting.shared.gate.take_over(|engine| engine.take_back_inlets()) };
     }
     loop {
         exit::hold_others(hold);
-        gather(known, leavers);
+        gather(known, exiting_workers);
         let (mut owes, mut is_any_busy) = (false, false);
-        leavers.retain_mut(|leaver| {
-            let debt = leaver.visit(Engine::owes_sends);
-            if debt != Some(false) && os::now() - start >= leaver.shared.close_timeout {
-                leaver.print_losses();
+        exiting_workers.retain_mut(|exiting| {
+            let debt = exiting.visit(Engine::owes_sends);
+            if debt != Some(false) && os::now() - start >= exiting.shared.close_timeout {
+                exiting.print_losses();
                 return false;
             }
             (owes, is_any_busy) = (owes || debt == Some(true), is_any_busy || debt.is_none());
             true
         });
-        if !owes && !is_any_busy && hold == Hold::Firm {
+        if !owes && !is_any_busy && hold == ExitHold::Firm {
             break;
         }
-        hold = if is_any_busy { Hold::Brief } else { Hold::Firm };
+        hold = if is_any_busy { ExitHold::Brief } else { ExitHold::Firm };
         // All are turned, as a peer may wait for one of them before it receives from another.
-        let turned =
-            leavers.iter_mut().filter(|_| owes).filter_map(|leaver| leaver.visit(Engine::turn_at_exit));
+        let turned = exiting_workers
+            .iter_mut()
+            .filter(|_| owes)
+            .filter_map(|exiting| exiting.visit(Engine::turn_at_exit));
         if turned.fold(false, |any, has_moved| any | has_moved) {
             pause = PAUSES.0;
         } else {
@@ -83,11 +85,11 @@ fn deliver(known: &mut BTreeSet<u64>, leavers: &mut Vec<Leaver>) {
             pause = PAUSES.1.min(2 * pause);
         }
     }
-    leavers.iter_mut().for_each(Leaver::print_losses);
-    exit::hold_others(Hold::Over);
+    exiting_workers.iter_mut().for_each(ExitingWorker::print_losses);
+    exit::hold_others(ExitHold::Over);
 }
 
-impl Leaver {
+impl ExitingWorker {
     fn new(shared: Arc<Shared>, local: &Arc<BTreeSet<u64>>) -> Self {
         Self {
             is_entered_here: shared.gate.is_entered_by_this_thread(),
@@ -110,7 +112,7 @@ impl Leaver {
         }
         let result = shared.gate.try_visit(work);
         if result.is_none() {
-            shared.bell.ring();
+            shared.wake_fd.notify();
         }
         result
     }

@@ -13,17 +13,17 @@ use std::{
 use super::{
     Active, Worker,
     active::check_args,
+    guard::EngineGuard,
     nonblocking::target_of,
-    pocket::{Pocket, Pockets},
     shared::{Mail, post},
-    turn::Turn,
+    stable_box::{StableBox, StableBoxPool},
 };
 use crate::{
     error::{Error, Result},
     handover::{DUE, Gate},
     memory::{Element, Held, Payload, Source, Span, bytes_of},
     message::{Endpoint, Envelope, Flow},
-    protocol::{Delivery, Engine, Host, Keeper, LaneChange, Notice, Parcel, Permit},
+    protocol::{ActivePayload, BufferOwner, Delivery, Engine, Host, LaneChange, Notice, Permit},
     wire::frame::{Header, Invocation, Kind, Reason},
 };
 
@@ -47,7 +47,7 @@ pub struct Handlers {
     /// A handler's panic, which goes on once the engine is in order again.
     pub panic: Option<Box<dyn Any + Send>>,
     /// Where the buffers of abandoned requests go, for an owner that cannot drop them on the spot.
-    pub litter: Option<Vec<Notice>>,
+    pub deferred_drops: Option<Vec<Notice>>,
 }
 
 impl Handlers {
@@ -57,8 +57,8 @@ impl Handlers {
 
     /// Refuses all messages from now on, and gives the handlers and callbacks that there were.
     pub fn retire(&mut self) -> Self {
-        let litter = self.litter.take();
-        mem::replace(self, Self { worker: self.worker, is_closing: true, litter, ..Self::default() })
+        let deferred_drops = self.deferred_drops.take();
+        mem::replace(self, Self { worker: self.worker, is_closing: true, deferred_drops, ..Self::default() })
     }
 
     pub fn remove(&mut self, id: u16) {
@@ -79,25 +79,25 @@ impl Handlers {
                 (Notice::Failed(error), Some(callback), ..) => callback(&error),
                 (Notice::Closed(endpoint), _, Some(callback), _) => callback(endpoint),
                 (Notice::Lane(change), .., Some(callback)) => callback(&change),
-                (litter @ Notice::Litter(_), ..) => self.discard(litter),
+                (deferred_drops @ Notice::DeferredDrop(_), ..) => self.discard(deferred_drops),
                 _ => {}
             }
         }
     }
 
     /// Drops the buffers of abandoned requests, and runs no callback.
-    pub fn sweep_litter(&mut self, engine: &mut Engine) {
+    pub fn run_deferred_drops(&mut self, engine: &mut Engine) {
         for _ in 0..engine.notices.len() {
             match engine.notices.pop_front() {
-                Some(litter @ Notice::Litter(_)) => self.discard(litter),
+                Some(deferred_drops @ Notice::DeferredDrop(_)) => self.discard(deferred_drops),
                 other => engine.notices.extend(other),
             }
         }
     }
 
-    fn discard(&mut self, litter: Notice) {
-        if let Some(kept) = &mut self.litter {
-            kept.push(litter);
+    fn discard(&mut self, deferred_drops: Notice) {
+        if let Some(kept) = &mut self.deferred_drops {
+            kept.push(deferred_drops);
         }
     }
 }
@@ -109,26 +109,31 @@ impl Host for Handlers {
     }
 
     #[inline(always)]
-    fn run(&mut self, engine: &mut Engine, Delivery { source, invocation, parcel }: Delivery<'_>) -> bool {
+    fn run(
+        &mut self,
+        engine: &mut Engine,
+        Delivery { source, invocation, active_payload }: Delivery<'_>,
+    ) -> bool {
         let Some((Some(handler), _)) = self.table.get_mut(invocation.handler as usize) else {
             return self.is_closing;
         };
         // The message only borrows it, and so has nothing to drop.
         let mut owned;
-        let cargo = match parcel {
-            Parcel::InLane(bytes) => {
+        let payload = match active_payload {
+            ActivePayload::InLane(bytes) => {
                 self.scratch.clear();
                 Source::View(bytes).append_to(&mut self.scratch);
-                Cargo::Lent(&self.scratch)
+                PayloadRef::Lent(&self.scratch)
             }
-            Parcel::Held(bytes) => {
+            ActivePayload::Held(bytes) => {
                 owned = Owned::Held(bytes);
-                Cargo::Owned(&mut owned)
+                PayloadRef::Owned(&mut owned)
             }
-            Parcel::Placed(keeper, len) => {
-                owned =
-                    keeper.downcast().map_or(Owned::Held(Held::EMPTY), |buffer| Owned::Placed(buffer, len));
-                Cargo::Owned(&mut owned)
+            ActivePayload::Placed(buffer_owner, len) => {
+                owned = buffer_owner
+                    .downcast()
+                    .map_or(Owned::Held(Held::EMPTY), |buffer| Owned::Placed(buffer, len));
+                PayloadRef::Owned(&mut owned)
             }
         };
         let call = Cell::new(invocation.call);
@@ -138,7 +143,7 @@ impl Host for Handlers {
             source,
             invocation,
             call: &call,
-            cargo,
+            payload,
         };
         if let Err(panic) = catch_unwind(AssertUnwindSafe(|| handler(message))) {
             self.panic.get_or_insert(panic);
@@ -154,7 +159,7 @@ impl Host for Handlers {
         source: Endpoint,
         invocation: &Invocation,
         len: usize,
-    ) -> Result<Option<(Span, Keeper)>, Reason> {
+    ) -> Result<Option<(Span, BufferOwner)>, Reason> {
         match self.table.get_mut(invocation.handler as usize) {
             Some((Some(_), Some(choose))) if len > LargeMessage::THRESHOLD => {
                 let choice =
@@ -174,11 +179,11 @@ impl Host for Handlers {
 
 /// A user's buffer, at a fixed address.
 struct UserBuffer {
-    pocket: Keeper,
+    stable_box: BufferOwner,
     span: Span,
 }
 
-enum Cargo<'a> {
+enum PayloadRef<'a> {
     Lent(&'a [u8]),
     Owned(&'a mut Owned),
 }
@@ -213,7 +218,7 @@ pub struct ActiveMessage<'a> {
     invocation: &'a Invocation,
     /// The call that is still to be answered.
     call: &'a Cell<Option<u64>>,
-    cargo: Cargo<'a>,
+    payload: PayloadRef<'a>,
 }
 
 impl ActiveMessage<'_> {
@@ -233,38 +238,38 @@ impl ActiveMessage<'_> {
     /// elements than bytes, and leaves the message to reply to.
     #[inline]
     pub fn payload(&self) -> &[u8] {
-        match &self.cargo {
-            Cargo::Lent(bytes) => bytes,
-            Cargo::Owned(owned) => owned.bytes(),
+        match &self.payload {
+            PayloadRef::Lent(bytes) => bytes,
+            PayloadRef::Owned(owned) => owned.bytes(),
         }
     }
 
     /// The payload as an owned, aligned buffer. A large one is not copied for this.
     pub fn into_payload(self) -> Payload {
-        match self.cargo {
-            Cargo::Owned(Owned::Held(bytes)) => mem::take(bytes).into_payload(),
+        match self.payload {
+            PayloadRef::Owned(Owned::Held(bytes)) => mem::take(bytes).into_payload(),
             _ => self.payload().into(),
         }
     }
 
     /// As [`into_payload`](Self::into_payload), without an allocation for a tiny one.
     pub(crate) fn into_held(self) -> Held {
-        match self.cargo {
-            Cargo::Owned(Owned::Held(bytes)) => mem::take(bytes),
+        match self.payload {
+            PayloadRef::Owned(Owned::Held(bytes)) => mem::take(bytes),
             _ => Held::copy_of(self.payload().into()).unwrap_or_else(|| Held::Heap(self.payload().into())),
         }
     }
 
     /// Whether the payload lies in a buffer that was chosen with [`Placement::buffer`].
     pub fn is_placed(&self) -> bool {
-        matches!(self.cargo, Cargo::Owned(Owned::Placed(..)))
+        matches!(self.payload, PayloadRef::Owned(Owned::Placed(..)))
     }
 
     /// The buffer that was chosen with [`Placement::buffer`], if there is one of this type.
     pub fn into_buffer<B: Send + 'static>(self) -> Option<B> {
-        let Cargo::Owned(owned) = self.cargo else { return None };
+        let PayloadRef::Owned(owned) = self.payload else { return None };
         let Owned::Placed(buffer, _) = mem::replace(owned, Owned::Held(Held::EMPTY)) else { return None };
-        Some(buffer.pocket.downcast::<Pocket<B>>().ok()?.take(&mut Pockets::default()))
+        Some(buffer.stable_box.downcast::<StableBox<B>>().ok()?.take(&mut StableBoxPool::default()))
     }
 
     /// Whether the sender waits for a reply that has not been given or deferred. If the handler returns
@@ -349,14 +354,14 @@ impl ReplyToken {
     }
 
     /// As [`ActiveMessage::reply`].
-    pub(crate) fn answer(self, turn: &mut Turn<'_>, args: &[u64], payload: &[u8]) -> Result<()> {
+    pub(crate) fn answer(self, guard: &mut EngineGuard<'_>, args: &[u64], payload: &[u8]) -> Result<()> {
         check_args(args)?;
-        let (caller, call) = self.redeem(turn.side.id)?;
+        let (caller, call) = self.into_call(guard.owner_state.id)?;
         let header = Header::new(Kind::Reply, 0, Some(call), args);
-        turn.engine.send_or_copy(caller, header, Source::of(payload)).map(drop)
+        guard.engine.send_or_copy(caller, header, Source::of(payload)).map(drop)
     }
 
-    pub(super) fn redeem(self, worker: u64) -> Result<(Endpoint, u64)> {
+    pub(super) fn into_call(self, worker: u64) -> Result<(Endpoint, u64)> {
         if self.worker != worker {
             return Err(Error::invalid("this call came to another worker"));
         }
@@ -431,10 +436,10 @@ impl Placement {
     /// Into the start of this buffer, which [`ActiveMessage::into_buffer`] gives back. One that is too short
     /// refuses the message.
     pub fn buffer<T: Element, B: AsMut<[T]> + Send + 'static>(buffer: B) -> Self {
-        let mut pocket = Pocket::new(buffer, &mut Pockets::default());
+        let mut stable_box = StableBox::new(buffer, &mut StableBoxPool::default());
         // SAFETY: the pocket keeps the buffer in place, and is opened only once the payload has landed.
-        let span = unsafe { target_of(pocket.get()) };
-        Self(Choice::Buffer(Box::new(UserBuffer { pocket: Box::new(pocket), span })))
+        let span = unsafe { target_of(stable_box.get()) };
+        Self(Choice::Buffer(Box::new(UserBuffer { stable_box: Box::new(stable_box), span })))
     }
 }
 
@@ -450,9 +455,9 @@ impl Worker {
     /// Set handlers before the first call that waits or makes progress: a message without one is refused. If
     /// a handler panics, the panic continues from that call and the worker stays usable.
     pub fn on_message(&mut self, id: u16, handler: impl FnMut(ActiveMessage<'_>) + Send + 'static) {
-        self.side.handlers.entry(id).0 = Some(Box::new(handler));
-        if self.side.handlers.gate.replace(self.key.gate().clone()).is_none() {
-            self.enter().into_iter().for_each(|mut turn| turn.engine.expect_handlers());
+        self.owner_state.handlers.entry(id).0 = Some(Box::new(handler));
+        if self.owner_state.handlers.gate.replace(self.key.gate().clone()).is_none() {
+            self.enter().into_iter().for_each(|mut guard| guard.engine.expect_handlers());
         }
     }
 
@@ -478,6 +483,6 @@ impl Worker {
         id: u16,
         choose: impl FnMut(&LargeMessage<'_>) -> Placement + Send + 'static,
     ) {
-        self.side.handlers.entry(id).1 = Some(Box::new(choose));
+        self.owner_state.handlers.entry(id).1 = Some(Box::new(choose));
     }
 }

@@ -38,9 +38,9 @@ impl Worker {
     ) -> Result<()> {
         // SAFETY: the operation ends before the borrow does.
         let (envelope, source) = (envelope.into(), unsafe { source_of(&data) }.select(layout)?);
-        let mut turn = self.enter()?;
-        let op = turn.engine.start_tagged(to, &envelope, source);
-        turn.finish_borrowed(op).map(drop)
+        let mut guard = self.enter()?;
+        let op = guard.engine.start_tagged(to, &envelope, source);
+        guard.finish_borrowed(op).map(drop)
     }
 
     /// As [`recv`](Self::recv), into the bytes of `buffer` that a layout picks.
@@ -52,9 +52,9 @@ impl Worker {
     ) -> Result<Status> {
         // SAFETY: the operation ends before the borrow does.
         let (filter, sink) = (filter.into(), unsafe { target_of(&mut buffer) }.select(layout)?);
-        let mut turn = self.enter()?;
-        let op = turn.engine.start_receive(&filter.pattern, Sink::Span(sink), filter.timeout);
-        turn.finish_borrowed(op)
+        let mut guard = self.enter()?;
+        let op = guard.engine.start_receive(&filter.pattern, Sink::Span(sink), filter.timeout);
+        guard.finish_borrowed(op)
     }
 
     /// As [`start_send`](Self::start_send), for the bytes that a layout picks.
@@ -69,9 +69,9 @@ impl Worker {
         B: AsRef<[T]> + Send + 'static,
     {
         let envelope = envelope.into();
-        Request::try_start(self.enter(), buffer, |turn, buffer| {
+        Request::try_start(self.enter(), buffer, |guard, buffer| {
             // SAFETY: the request keeps the buffer in place.
-            Ok(turn.engine.start_tagged(to, &envelope, unsafe { source_of(buffer) }.select(layout)?))
+            Ok(guard.engine.start_tagged(to, &envelope, unsafe { source_of(buffer) }.select(layout)?))
         })
     }
 
@@ -86,10 +86,10 @@ impl Worker {
         B: AsMut<[T]> + Send + 'static,
     {
         let filter = filter.into();
-        Request::try_start(self.enter(), buffer, |turn, buffer| {
+        Request::try_start(self.enter(), buffer, |guard, buffer| {
             // SAFETY: the request keeps the buffer in place.
             let sink = Sink::Span(unsafe { target_of(buffer) }.select(layout)?);
-            Ok(turn.engine.start_receive(&filter.pattern, sink, filter.timeout))
+            Ok(guard.engine.start_receive(&filter.pattern, sink, filter.timeout))
         })
     }
 }
@@ -113,7 +113,7 @@ impl Worker {
     ) -> Request<B> {
         // SAFETY: the request keeps the owner, and the caller vouches for the rest.
         let (envelope, source) = (envelope.into(), unsafe { Span::laid_out(base, layout) });
-        Request::start(self.enter(), owner, None, |turn, _| turn.engine.start_tagged(to, &envelope, source))
+        Request::start(self.enter(), owner, None, |guard, _| guard.engine.start_tagged(to, &envelope, source))
     }
 
     /// As [`start_recv_laid_out`](Self::start_recv_laid_out), for a layout that counts from `base`. The request only
@@ -131,8 +131,8 @@ impl Worker {
     ) -> Request<B> {
         // SAFETY: the request keeps the owner, and the caller vouches for the rest.
         let (filter, sink) = (filter.into(), Sink::Span(unsafe { Span::laid_out(base, layout) }));
-        Request::start(self.enter(), owner, None, |turn, _| {
-            turn.engine.start_receive(&filter.pattern, sink, filter.timeout)
+        Request::start(self.enter(), owner, None, |guard, _| {
+            guard.engine.start_receive(&filter.pattern, sink, filter.timeout)
         })
     }
 
@@ -149,8 +149,8 @@ impl Worker {
     ) -> Request<B> {
         // SAFETY: the request keeps the owner, and the caller vouches for the rest.
         let source = unsafe { Span::laid_out(base, layout) };
-        Request::start(self.enter(), owner, None, |turn, _| {
-            turn.engine.start_put(remote, Action::Copy, source, true)
+        Request::start(self.enter(), owner, None, |guard, _| {
+            guard.engine.start_put(remote, Action::Copy, source, true)
         })
     }
 
@@ -167,8 +167,8 @@ impl Worker {
     ) -> Request<B> {
         // SAFETY: the request keeps the owner, and the caller vouches for the rest.
         let sink = unsafe { Span::laid_out(base, layout) };
-        Request::start(self.enter(), owner, None, |turn, _| {
-            turn.engine.start_get(remote, Action::Copy, Span::EMPTY, sink, true)
+        Request::start(self.enter(), owner, None, |guard, _| {
+            guard.engine.start_get(remote, Action::Copy, Span::EMPTY, sink, true)
         })
     }
 }

@@ -8,20 +8,20 @@ mod context;
 mod counter;
 mod events;
 mod exit;
+mod guard;
 mod handlers;
 mod laid_out;
 mod message_queue;
 mod nonblocking;
 mod one_sided;
 mod plan;
-mod pocket;
 pub mod raw;
 mod raw_one_sided;
 mod region;
 mod request;
 mod shared;
+mod stable_box;
 mod tasks;
-mod turn;
 mod worker;
 
 pub use active::{Active, Call, Reply};
@@ -35,5 +35,6 @@ pub use region::{Part, Region};
 pub use request::{Claim, Failed, Request};
 pub use worker::Worker;
 pub(crate) use {
-    active::check_args, connections::resolve, nonblocking::target_of, request::Remains, turn::Turn,
+    active::check_args, connections::resolve, guard::EngineGuard, nonblocking::target_of,
+    request::ClosedResults,
 };

@@ -55,13 +55,13 @@ impl Worker {
         B: AsRef<[T]> + Send + 'static,
     {
         let (envelope, bytes) = (envelope.into(), bytes_of(buffer.as_ref()));
-        let mut turn = self.enter();
-        if turn.as_mut().is_ok_and(|turn| envelope.send_now(&mut turn.engine, to, Source::of(bytes))) {
+        let mut guard = self.enter();
+        if guard.as_mut().is_ok_and(|guard| envelope.send_now(&mut guard.engine, to, Source::of(bytes))) {
             return Request::ready(Ok(Status::sent(to, &envelope, bytes.len())), buffer);
         }
-        Request::start(turn, buffer, None, |turn, buffer| {
+        Request::start(guard, buffer, None, |guard, buffer| {
             // SAFETY: the request keeps the buffer in place.
-            envelope.start_send(&mut turn.engine, to, unsafe { source_of(buffer) })
+            envelope.start_send(&mut guard.engine, to, unsafe { source_of(buffer) })
         })
     }
 
@@ -76,15 +76,15 @@ impl Worker {
         B: AsRef<[T]> + Send + 'static,
     {
         let envelope = envelope.into();
-        Request::start(self.enter(), buffers, None, |turn, buffers| {
+        Request::start(self.enter(), buffers, None, |guard, buffers| {
             let pieces = buffers
                 .iter()
                 .map(|buffer| bytes_of(buffer.as_ref()))
                 .map(|bytes| (bytes.as_ptr(), bytes.len()));
             // SAFETY: the request keeps the buffers in place.
             match unsafe { Span::of_pieces(pieces) } {
-                Ok(source) => envelope.start_send(&mut turn.engine, to, source),
-                Err(error) => turn.engine.stillborn(error),
+                Ok(source) => envelope.start_send(&mut guard.engine, to, source),
+                Err(error) => guard.engine.failed_op(error),
             }
         })
     }
@@ -96,9 +96,9 @@ impl Worker {
         B: AsMut<[T]> + Send + 'static,
     {
         let filter = filter.into();
-        Request::start(self.enter(), buffer, None, |turn, buffer| {
+        Request::start(self.enter(), buffer, None, |guard, buffer| {
             // SAFETY: the request keeps the buffer in place.
-            turn.engine.start_receive(
+            guard.engine.start_receive(
                 &filter.pattern,
                 Sink::Span(unsafe { target_of(buffer) }),
                 filter.timeout,
@@ -119,19 +119,19 @@ impl Worker {
             unsafe { buffer.set_len(buffer.len() + count) };
         }
         let filter = filter.into();
-        Request::start(self.enter(), buffer, Some(grow), |turn, buffer| {
+        Request::start(self.enter(), buffer, Some(grow), |guard, buffer| {
             let spare = buffer.spare_capacity_mut();
             // SAFETY: the request keeps the buffer in place, and a target need not be initialised.
             let sink = Sink::Span(unsafe { Span::new(spare.as_mut_ptr().cast(), size_of_val(spare)) });
-            turn.engine.start_receive(&filter.pattern, sink, filter.timeout)
+            guard.engine.start_receive(&filter.pattern, sink, filter.timeout)
         })
     }
 
     /// Starts to receive a message of any length, into a buffer that the library allocates.
     pub fn start_recv_payload(&mut self, filter: impl Into<Filter>) -> Request<Payload> {
         let filter = filter.into();
-        Request::start(self.enter(), Payload::default(), Some(finish_payload), |turn, _| {
-            turn.engine.start_receive(&filter.pattern, Sink::Allocate, filter.timeout)
+        Request::start(self.enter(), Payload::default(), Some(finish_payload), |guard, _| {
+            guard.engine.start_receive(&filter.pattern, Sink::Allocate, filter.timeout)
         })
     }
 
@@ -140,9 +140,9 @@ impl Worker {
     where
         B: AsMut<[T]> + Send + 'static,
     {
-        Request::start(self.enter(), buffer, None, |turn, buffer| {
+        Request::start(self.enter(), buffer, None, |guard, buffer| {
             // SAFETY: the request keeps the buffer in place.
-            claim.receive(turn, Sink::Span(unsafe { target_of(buffer) }))
+            claim.receive(guard, Sink::Span(unsafe { target_of(buffer) }))
         })
     }
 }

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use super::{
     Part, Request, Worker,
+    guard::EngineGuard,
     nonblocking::{source_of, target_of},
-    turn::Turn,
 };
 use crate::{
     error::Result,
@@ -16,7 +16,7 @@ use crate::{
     wire::access::Action,
 };
 
-impl Turn<'_> {
+impl EngineGuard<'_> {
     #[inline(never)]
     pub(super) fn put_slowly(&mut self, remote: &Remote, action: Action, bytes: &[u8]) -> Result<()> {
         // SAFETY: the operation ends before the borrow does.
@@ -47,11 +47,11 @@ impl Worker {
     /// A stale key, a missing right or a range that overflows gives `Denied`, and leaves the target untouched.
     #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn put<T: Element>(&mut self, remote: &Remote, data: &[T]) -> Result<()> {
-        let (bytes, mut turn) = (bytes_of(data), self.enter()?);
-        if turn.engine.put_mapped(remote, bytes) {
+        let (bytes, mut guard) = (bytes_of(data), self.enter()?);
+        if guard.engine.put_mapped(remote, bytes) {
             Ok(())
         } else {
-            turn.put_slowly(remote, Action::Copy, bytes)
+            guard.put_slowly(remote, Action::Copy, bytes)
         }
     }
 
@@ -67,11 +67,11 @@ impl Worker {
     /// As for [`put`](Self::put).
     #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn get<T: Element>(&mut self, remote: &Remote, buffer: &mut [T]) -> Result<()> {
-        let (bytes, mut turn) = (bytes_of_mut(buffer), self.enter()?);
-        if turn.engine.get_mapped(remote, bytes) {
+        let (bytes, mut guard) = (bytes_of_mut(buffer), self.enter()?);
+        if guard.engine.get_mapped(remote, bytes) {
             Ok(())
         } else {
-            turn.get_slowly(remote, Action::Copy, &[], bytes)
+            guard.get_slowly(remote, Action::Copy, &[], bytes)
         }
     }
 
@@ -80,9 +80,9 @@ impl Worker {
     where
         B: AsRef<[T]> + Send + 'static,
     {
-        Request::start(self.enter(), buffer, None, |turn, buffer| {
+        Request::start(self.enter(), buffer, None, |guard, buffer| {
             // SAFETY: the request keeps the buffer in place.
-            turn.engine.start_put(remote, Action::Copy, unsafe { source_of(buffer) }, true)
+            guard.engine.start_put(remote, Action::Copy, unsafe { source_of(buffer) }, true)
         })
     }
 
@@ -91,25 +91,25 @@ impl Worker {
     where
         B: AsMut<[T]> + Send + 'static,
     {
-        Request::start(self.enter(), buffer, None, |turn, buffer| {
+        Request::start(self.enter(), buffer, None, |guard, buffer| {
             // SAFETY: the request keeps the buffer in place.
-            turn.engine.start_get(remote, Action::Copy, Span::EMPTY, unsafe { target_of(buffer) }, true)
+            guard.engine.start_get(remote, Action::Copy, Span::EMPTY, unsafe { target_of(buffer) }, true)
         })
     }
 
     /// Starts a put from this process's regions.
     pub fn start_put_from(&mut self, remote: &Remote, part: Part) -> Request<Part> {
-        Request::try_start(self.enter(), part, |turn, part| {
+        Request::try_start(self.enter(), part, |guard, part| {
             // SAFETY: the request keeps the part.
-            Ok(turn.engine.start_put(remote, Action::Copy, unsafe { part.span() }?, true))
+            Ok(guard.engine.start_put(remote, Action::Copy, unsafe { part.span() }?, true))
         })
     }
 
     /// Starts a get into this process's regions.
     pub fn start_get_into(&mut self, remote: &Remote, part: Part) -> Request<Part> {
-        Request::try_start(self.enter(), part, |turn, part| {
+        Request::try_start(self.enter(), part, |guard, part| {
             // SAFETY: the request keeps the part.
-            Ok(turn.engine.start_get(remote, Action::Copy, Span::EMPTY, unsafe { part.span() }?, true))
+            Ok(guard.engine.start_get(remote, Action::Copy, Span::EMPTY, unsafe { part.span() }?, true))
         })
     }
 
@@ -122,14 +122,14 @@ impl Worker {
     /// Waits until the puts, gets and atomics that were started to a peer have taken effect. It fails if one
     /// that had completed early was refused since the last flush.
     pub fn flush(&mut self, peer: Endpoint) -> Result<()> {
-        let mut turn = self.enter()?;
-        let op = turn.engine.start_flush(peer, None);
-        turn.finish_borrowed(op).map(drop)
+        let mut guard = self.enter()?;
+        let op = guard.engine.start_flush(peer, None);
+        guard.finish_borrowed(op).map(drop)
     }
 
     /// Starts a flush, which may have a time limit.
     pub fn start_flush(&mut self, peer: Endpoint, timeout: Option<Duration>) -> Request<()> {
-        Request::start(self.enter(), (), None, |turn, ()| turn.engine.start_flush(peer, timeout))
+        Request::start(self.enter(), (), None, |guard, ()| guard.engine.start_flush(peer, timeout))
     }
 
     /// Flushes every peer, and gives the first error.

@@ -8,7 +8,7 @@ use crate::{
     error::{Error, Result},
     memory::{Number, Operation, Span},
     message::{Endpoint, Envelope, Filter},
-    protocol::{Program, Sequence, Step, Task, Work},
+    protocol::{PlanStep, Program, Sequence, Task, TaskBody},
     region::Remote,
     wire::access::Action,
 };
@@ -78,7 +78,7 @@ impl Queue<'_> {
         span.unwrap_or(Span::EMPTY)
     }
 
-    fn add(&mut self, step: Step) -> &mut Self {
+    fn add(&mut self, step: PlanStep) -> &mut Self {
         self.0.program.queues.last_mut().expect("a queue was added with this handle").steps.push(step);
         self
     }
@@ -86,13 +86,13 @@ impl Queue<'_> {
     /// Adds a put.
     pub fn put(&mut self, remote: Remote, from: Part) -> &mut Self {
         let source = self.keep(from);
-        self.add(Step::Put { remote, action: Action::Copy, source })
+        self.add(PlanStep::Put { remote, action: Action::Copy, source })
     }
 
     /// Adds a get.
     pub fn get(&mut self, remote: Remote, into: Part) -> &mut Self {
         let sink = self.keep(into);
-        self.add(Step::Get { remote, action: Action::Copy, operands: Span::EMPTY, sink })
+        self.add(PlanStep::Get { remote, action: Action::Copy, operands: Span::EMPTY, sink })
     }
 
     /// Adds an accumulate of numbers of type `T`.
@@ -103,7 +103,7 @@ impl Queue<'_> {
         operands: Part,
     ) -> &mut Self {
         let source = self.keep(operands);
-        self.add(Step::Put { remote, action: Action::Combine(operation, T::TYPE), source })
+        self.add(PlanStep::Put { remote, action: Action::Combine(operation, T::TYPE), source })
     }
 
     /// Adds a fetching atomic on up to 8 KiB of numbers of type `T`.
@@ -115,25 +115,25 @@ impl Queue<'_> {
         results: Part,
     ) -> &mut Self {
         let (operands, sink) = (self.keep(operands), self.keep(results));
-        self.add(Step::Get { remote, action: Action::Combine(operation, T::TYPE), operands, sink })
+        self.add(PlanStep::Get { remote, action: Action::Combine(operation, T::TYPE), operands, sink })
     }
 
     /// Adds a compare-and-swap. The operands are all the expected values, and then all the new ones.
     pub fn compare_swap<T: Number>(&mut self, remote: Remote, operands: Part, results: Part) -> &mut Self {
         let (operands, sink) = (self.keep(operands), self.keep(results));
-        self.add(Step::Get { remote, action: Action::CompareSwap(T::TYPE), operands, sink })
+        self.add(PlanStep::Get { remote, action: Action::CompareSwap(T::TYPE), operands, sink })
     }
 
     /// Adds a tagged send.
     pub fn send(&mut self, to: Endpoint, envelope: impl Into<Envelope>, from: Part) -> &mut Self {
         let source = self.keep(from);
-        self.add(Step::Send { to, envelope: envelope.into(), source })
+        self.add(PlanStep::Send { to, envelope: envelope.into(), source })
     }
 
     /// Adds a tagged receive.
     pub fn recv(&mut self, filter: impl Into<Filter>, into: Part) -> &mut Self {
         let sink = self.keep(into);
-        self.add(Step::Receive { filter: filter.into(), sink })
+        self.add(PlanStep::Receive { filter: filter.into(), sink })
     }
 
     /// Adds a wait until a counter has reached a value.
@@ -153,7 +153,7 @@ impl Queue<'_> {
         Until { value, from, timeout }: Until,
         grows: bool,
     ) -> &mut Self {
-        self.add(Step::Wait { gauge: counter.tally.gauge(), value, grows, from, timeout })
+        self.add(PlanStep::Wait { view: counter.local_counter.view(), value, grows, from, timeout })
     }
 }
 
@@ -177,12 +177,12 @@ impl Worker {
 
     /// Starts a plan, or any owner of one. Its status gives the bytes that its steps moved.
     pub fn start_plan<P: BorrowMut<Plan> + Send + 'static>(&mut self, plan: P) -> Request<P> {
-        Request::try_start(self.enter(), plan, |turn, plan| {
+        Request::try_start(self.enter(), plan, |guard, plan| {
             let program = P::borrow_mut(plan).rewind()?;
-            Ok(match turn.engine.guarded(|engine| program.advance(engine, true)) {
-                Some(result) => turn.engine.task_ended(result),
+            Ok(match guard.engine.guarded(|engine| program.advance(engine, true)) {
+                Some(result) => guard.engine.task_ended(result),
                 // SAFETY: the request keeps the plan in place.
-                None => turn.engine.start_work(unsafe { Work::lent(program) }, None),
+                None => guard.engine.start_task(unsafe { TaskBody::lent(program) }, None),
             })
         })
     }

@@ -26,7 +26,7 @@ mod multi_receive;
 
 pub use multi_receive::{MultiReceive, Packed};
 
-use super::{Active, Claim, Worker, turn::Turn};
+use super::{Active, Claim, Worker, guard::EngineGuard};
 use crate::{
     error::Result,
     memory::{Source, Span},
@@ -77,14 +77,14 @@ impl Worker {
     }
 }
 
-impl Turn<'_> {
+impl EngineGuard<'_> {
     #[inline(always)]
     pub(super) fn started(&mut self, op: OpId, token: u64) -> Result<Started> {
         if self.engine.is_done(op) {
             return self.engine.collect(op).map(Started::Done);
         }
-        self.engine.bequeath(op, token);
-        Ok(Started::Pending(Ticket { worker: self.side.id, op }))
+        self.engine.complete_to_token(op, token);
+        Ok(Started::Pending(Ticket { worker: self.owner_state.id, op }))
     }
 }
 
@@ -103,19 +103,19 @@ unsafe fn target_of(pieces: &[(*mut u8, usize)]) -> Result<Span> {
 impl Raw<'_> {
     #[inline(always)]
     fn send_span(&mut self, to: Endpoint, envelope: &Envelope, source: Span, token: u64) -> Result<Started> {
-        let mut turn = self.0.enter()?;
-        if envelope.send_now(&mut turn.engine, to, Source::whole(&source)) {
+        let mut guard = self.0.enter()?;
+        if envelope.send_now(&mut guard.engine, to, Source::whole(&source)) {
             return Ok(Started::Done(Status::sent(to, envelope, source.len())));
         }
-        let op = envelope.start_send(&mut turn.engine, to, source);
-        turn.started(op, token)
+        let op = envelope.start_send(&mut guard.engine, to, source);
+        guard.started(op, token)
     }
 
     #[inline(always)]
     fn recv_span(&mut self, filter: &Filter, target: Span, token: u64) -> Result<Started> {
-        let mut turn = self.0.enter()?;
-        let op = turn.engine.start_receive(&filter.pattern, Sink::Span(target), filter.timeout);
-        turn.started(op, token)
+        let mut guard = self.0.enter()?;
+        let op = guard.engine.start_receive(&filter.pattern, Sink::Span(target), filter.timeout);
+        guard.started(op, token)
     }
 
     /// Starts a tagged send. The envelope's [`Level`](crate::Level) says when it completes.
@@ -140,8 +140,8 @@ impl Raw<'_> {
     #[inline(always)]
     #[must_use = "false means that nothing was sent"]
     pub fn send_now(&mut self, to: Endpoint, envelope: impl Into<Envelope>, data: &[u8]) -> bool {
-        let Ok(mut turn) = self.0.enter() else { return false };
-        envelope.into().send_now(&mut turn.engine, to, Source::of(data))
+        let Ok(mut guard) = self.0.enter() else { return false };
+        envelope.into().send_now(&mut guard.engine, to, Source::of(data))
     }
 
     /// Starts to send `(start, length)` pieces as one message. The list itself is free on return.
@@ -171,10 +171,10 @@ impl Raw<'_> {
         len: usize,
         token: u64,
     ) -> Result<Started> {
-        let (active, mut turn) = (active.into(), self.0.enter()?);
+        let (active, mut guard) = (active.into(), self.0.enter()?);
         // SAFETY: the caller vouches for the bytes.
-        let op = active.start_send(&mut turn.engine, to, unsafe { Span::new(data, len) });
-        turn.started(op, token)
+        let op = active.start_send(&mut guard.engine, to, unsafe { Span::new(data, len) });
+        guard.started(op, token)
     }
 
     /// Starts a tagged receive.
@@ -218,9 +218,9 @@ impl Raw<'_> {
         token: u64,
     ) -> Result<Started> {
         // SAFETY: the caller vouches for the bytes.
-        let (target, mut turn) = (unsafe { target_of(pieces)? }, self.0.enter()?);
-        let op = claim.receive(&mut turn, Sink::Span(target));
-        turn.started(op, token)
+        let (target, mut guard) = (unsafe { target_of(pieces)? }, self.0.enter()?);
+        let op = claim.receive(&mut guard, Sink::Span(target));
+        guard.started(op, token)
     }
 
     /// Starts to receive a message that was claimed.
@@ -240,34 +240,34 @@ impl Raw<'_> {
 
     /// As [`Worker::cancel`]. The completion follows either way. A ticket that has ended is ignored.
     pub fn cancel(&mut self, ticket: Ticket) {
-        if let Some(mut turn) = self.0.enter().ok().filter(|turn| turn.side.id == ticket.worker) {
-            turn.engine.cancel(ticket.op);
+        if let Some(mut guard) = self.0.enter().ok().filter(|guard| guard.owner_state.id == ticket.worker) {
+            guard.engine.cancel(ticket.op);
         }
     }
 
     /// The oldest completion. If there is none, it makes progress once and looks again.
     #[inline]
     pub fn poll(&mut self) -> Result<Option<Completion>> {
-        let mut turn = self.0.enter()?;
-        if turn.engine.finished.is_empty() {
-            turn.progress();
+        let mut guard = self.0.enter()?;
+        if guard.engine.finished.is_empty() {
+            guard.progress();
         } else {
-            turn.take_owed_turn();
+            guard.take_owed_turn();
         }
-        Ok(turn.engine.take_finished().map(|(token, result)| Completion { token, result }))
+        Ok(guard.engine.take_finished().map(|(token, result)| Completion { token, result }))
     }
 
     /// Makes progress once, and gives every completion to `each`, the oldest first. True if anything has
     /// happened since the last such call or [`Worker::progress`].
     #[inline(always)]
     pub fn drain(&mut self, mut each: impl FnMut(Completion)) -> Result<bool> {
-        let mut turn = self.0.enter()?;
-        turn.engine.set_armed(false);
-        turn.progress();
-        while let Some((token, result)) = turn.engine.take_finished() {
+        let mut guard = self.0.enter()?;
+        guard.engine.set_armed(false);
+        guard.progress();
+        while let Some((token, result)) = guard.engine.take_finished() {
             each(Completion { token, result });
         }
-        Ok(std::mem::replace(&mut turn.side.seen, turn.engine.activity) != turn.engine.activity)
+        Ok(std::mem::replace(&mut guard.owner_state.seen, guard.engine.activity) != guard.engine.activity)
     }
 
     /// For a loop that polls and cannot sleep: call it after each poll that found nothing, with the number
@@ -277,10 +277,10 @@ impl Raw<'_> {
         /// Some tens of microseconds: no quick answer from another core takes that long.
         const POLLS_PER_YIELD: u32 = 512;
         std::hint::spin_loop();
-        if (self.0.side.crowded != 0 || idle_polls.is_multiple_of(POLLS_PER_YIELD))
-            && let Ok(mut turn) = self.0.enter()
+        if (self.0.owner_state.crowded != 0 || idle_polls.is_multiple_of(POLLS_PER_YIELD))
+            && let Ok(mut guard) = self.0.enter()
         {
-            turn.yield_core(os::now());
+            guard.yield_core(os::now());
         }
     }
 }

@@ -46,10 +46,10 @@ impl Worker {
         pieces: &[(*const u8, usize)],
         token: u64,
     ) -> Result<Started> {
-        let mut turn = self.enter()?;
+        let mut guard = self.enter()?;
         // SAFETY: the caller vouches for the pieces.
-        let op = turn.engine.start_put(remote, action, unsafe { span_of(pieces.iter().copied()) }?, true);
-        turn.started(op, token)
+        let op = guard.engine.start_put(remote, action, unsafe { span_of(pieces.iter().copied()) }?, true);
+        guard.started(op, token)
     }
 
     unsafe fn get_pieces(
@@ -63,9 +63,9 @@ impl Worker {
         let pieces = pieces.iter().map(|&(start, len)| (start.cast_const(), len));
         // SAFETY: the caller vouches for the pieces.
         let (operands, sink) = unsafe { (span_of(operands.iter().copied())?, span_of(pieces)?) };
-        let mut turn = self.enter()?;
-        let op = turn.engine.start_get(remote, action, operands, sink, true);
-        turn.started(op, token)
+        let mut guard = self.enter()?;
+        let op = guard.engine.start_get(remote, action, operands, sink, true);
+        guard.started(op, token)
     }
 }
 
@@ -149,8 +149,8 @@ impl Raw<'_> {
 
     /// Starts a [flush](Worker::flush).
     pub fn flush(&mut self, peer: Endpoint, token: u64) -> Result<Started> {
-        let mut turn = self.0.enter()?;
-        let op = turn.engine.start_flush(peer, None);
-        turn.started(op, token)
+        let mut guard = self.0.enter()?;
+        let op = guard.engine.start_flush(peer, None);
+        guard.started(op, token)
     }
 }

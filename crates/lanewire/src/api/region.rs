@@ -16,7 +16,7 @@ use foldhash::HashSet;
 use super::{
     Context, Failed,
     nonblocking::target_of,
-    pocket::{Pocket, Pockets},
+    stable_box::{StableBox, StableBoxPool},
 };
 use crate::{
     error::{Error, Result},
@@ -74,7 +74,7 @@ impl Context {
     /// Peers on this host map it, and then reach it at the speed of memory, if their key covers all of it with
     /// [`Rights::ALL`].
     pub fn allocate(&self, len: usize) -> Result<Region> {
-        let limit = self.site.config.max_allocation.0;
+        let limit = self.local.config.max_allocation.0;
         if len > limit {
             let text =
                 format!("cannot allocate a region of {len} bytes (LANEWIRE_MAX_ALLOCATION is {limit})");
@@ -88,11 +88,11 @@ impl Context {
 
     /// Makes a region of any owner of a mutable slice. [`Region::into_buffer`] gives it back.
     pub fn register<T: Element, B: AsMut<[T]> + Send + 'static>(&self, buffer: B) -> Result<Region> {
-        let mut pocket = Pocket::new(buffer, &mut Pockets::default());
-        let bytes = bytes_of_mut(pocket.get().as_mut());
+        let mut stable_box = StableBox::new(buffer, &mut StableBoxPool::default());
+        let bytes = bytes_of_mut(stable_box.get().as_mut());
         let (base, len) = (bytes.as_mut_ptr(), bytes.len());
         // SAFETY: the pocket keeps the buffer in place, and is opened only once the backing is given up.
-        Region::new(unsafe { Backing::register(self.regions.clone(), base, len, Some(Box::new(pocket))) })
+        Region::new(unsafe { Backing::register(self.regions.clone(), base, len, Some(Box::new(stable_box))) })
     }
 }
 
@@ -244,10 +244,10 @@ impl Region {
         drop(keys);
         let error = match backing.check_process().map(|()| Arc::get_mut(&mut backing).map(Backing::owner)) {
             Ok(Some(Some(owner))) => match owner
-                .take_if(|owner| owner.is::<Pocket<B>>())
-                .map(|owner| owner.downcast::<Pocket<B>>())
+                .take_if(|owner| owner.is::<StableBox<B>>())
+                .map(|owner| owner.downcast::<StableBox<B>>())
             {
-                Some(Ok(pocket)) => return Ok(pocket.take(&mut Pockets::default())),
+                Some(Ok(stable_box)) => return Ok(stable_box.take(&mut StableBoxPool::default())),
                 _ => Error::invalid(format!("this region's buffer is no {}", std::any::type_name::<B>())),
             },
             Ok(Some(None)) => Error::invalid(

@@ -4,16 +4,16 @@ use std::{fmt, io, mem, sync::Arc, time::Duration};
 
 use super::{
     Worker,
-    pocket::{Pocket, Pockets},
+    guard::{EngineGuard, WaitPhase},
     shared::{Mail, Shared, post},
-    turn::{Cue, Turn},
+    stable_box::{StableBox, StableBoxPool},
 };
 use crate::{
     error::{Error, Result},
     handover::Gate,
     message::Status,
     os::fork,
-    protocol::{Engine, Keeper, OpId, Sink},
+    protocol::{BufferOwner, Engine, OpId, Sink},
 };
 
 /// An operation that owns its buffer, and hands it back at [`Worker::wait`].
@@ -34,15 +34,15 @@ pub(super) type Finish<B> = fn(&mut B, &mut Engine, OpId);
 struct Pending<B: Send + 'static> {
     worker: u64,
     op: OpId,
-    pocket: Option<Pocket<B>>,
+    stable_box: Option<StableBox<B>>,
     finish: Option<Finish<B>>,
 }
 
 impl<B: Send + 'static> Drop for Pending<B> {
     #[cfg_attr(not(debug_assertions), inline(always))]
     fn drop(&mut self) {
-        if let Some(pocket) = self.pocket.take() {
-            post(self.worker, Mail::Request(self.op, Box::new(pocket)));
+        if let Some(stable_box) = self.stable_box.take() {
+            post(self.worker, Mail::Request(self.op, Box::new(stable_box)));
         }
     }
 }
@@ -57,31 +57,31 @@ impl<B: Send + 'static> Request<B> {
     /// touched again until that is done.
     #[cfg_attr(not(debug_assertions), inline(always))]
     pub(super) fn start(
-        turn: Result<Turn<'_>>,
+        guard: Result<EngineGuard<'_>>,
         buffer: B,
         finish: Option<Finish<B>>,
-        start: impl FnOnce(&mut Turn<'_>, &mut B) -> OpId,
+        start: impl FnOnce(&mut EngineGuard<'_>, &mut B) -> OpId,
     ) -> Self {
-        let mut turn = match turn {
-            Ok(turn) => turn,
+        let mut guard = match guard {
+            Ok(guard) => guard,
             Err(error) => return Self::ready(Err(error), buffer),
         };
         // Should `start` panic, the buffer is leaked: the engine may already point into it.
-        let mut pocket = mem::ManuallyDrop::new(Pocket::new(buffer, &mut turn.side.pockets));
-        let op = start(&mut turn, pocket.get());
-        let pocket = Some(mem::ManuallyDrop::into_inner(pocket));
-        Self(State::Pending(Pending { worker: turn.side.id, op, pocket, finish }))
+        let mut stable_box = mem::ManuallyDrop::new(StableBox::new(buffer, &mut guard.owner_state.box_pool));
+        let op = start(&mut guard, stable_box.get());
+        let stable_box = Some(mem::ManuallyDrop::into_inner(stable_box));
+        Self(State::Pending(Pending { worker: guard.owner_state.id, op, stable_box, finish }))
     }
 
     /// As [`start`](Self::start), where the operation may fail before it begins.
     #[inline]
     pub(crate) fn try_start(
-        turn: Result<Turn<'_>>,
+        guard: Result<EngineGuard<'_>>,
         buffer: B,
-        start: impl FnOnce(&mut Turn<'_>, &mut B) -> Result<OpId>,
+        start: impl FnOnce(&mut EngineGuard<'_>, &mut B) -> Result<OpId>,
     ) -> Self {
-        Self::start(turn, buffer, None, |turn, buffer| {
-            start(turn, buffer).unwrap_or_else(|error| turn.engine.stillborn(error))
+        Self::start(guard, buffer, None, |guard, buffer| {
+            start(guard, buffer).unwrap_or_else(|error| guard.engine.failed_op(error))
         })
     }
 
@@ -94,14 +94,14 @@ impl<B: Send + 'static> Request<B> {
     }
 
     /// As dropping it, but at once. It gives the buffer, unless the engine still needs that.
-    pub(crate) fn give_up(mut self, turn: &mut Turn<'_>) -> Option<Keeper> {
-        let (Some(op), State::Pending(pending)) = (self.op(turn.side.id), &mut self.0) else {
+    pub(crate) fn give_up(mut self, guard: &mut EngineGuard<'_>) -> Option<BufferOwner> {
+        let (Some(op), State::Pending(pending)) = (self.op(guard.owner_state.id), &mut self.0) else {
             return Some(Box::new(self));
         };
-        let notices = turn.engine.notices.len();
-        turn.engine.adopt(op, Some(Box::new(pending.pocket.take())));
-        let has_ended = turn.engine.notices.len() > notices;
-        has_ended.then(|| Box::new(turn.engine.notices.pop_back()) as Keeper)
+        let notices = guard.engine.notices.len();
+        guard.engine.adopt(op, Some(Box::new(pending.stable_box.take())));
+        let has_ended = guard.engine.notices.len() > notices;
+        has_ended.then(|| Box::new(guard.engine.notices.pop_back()) as BufferOwner)
     }
 
     /// The outcome of a request that never became an operation, or whose worker runs no more. One that had not
@@ -109,9 +109,9 @@ impl<B: Send + 'static> Request<B> {
     ///
     /// # Panics
     /// If its worker may still touch the buffer.
-    pub(crate) fn salvage(
+    pub(crate) fn recover_buffer(
         self,
-        remains: &Remains,
+        closed_results: &ClosedResults,
         cause: impl FnOnce() -> Error,
     ) -> Result<(Status, B), Failed<B>> {
         let (result, buffer) = match self.0 {
@@ -119,16 +119,16 @@ impl<B: Send + 'static> Request<B> {
             State::Pending(mut pending) => {
                 let op = pending.op;
                 let collect = |engine: &mut Engine| {
-                    if let (true, Some(finish), Some(pocket)) =
-                        (engine.is_done(op), pending.finish, &mut pending.pocket)
+                    if let (true, Some(finish), Some(stable_box)) =
+                        (engine.is_done(op), pending.finish, &mut pending.stable_box)
                     {
-                        finish(pocket.get(), engine, op);
+                        finish(stable_box.get(), engine, op);
                     }
                     engine.is_done(op).then(|| engine.collect(op))
                 };
-                let result = remains.engine_of(pending.worker).and_then(|gate| gate.visit(collect)?);
-                let pocket = pending.pocket.take().expect("a pending request has its buffer");
-                (result.unwrap_or_else(|| Err(cause())), pocket.take(&mut Pockets::default()))
+                let result = closed_results.engine_of(pending.worker).and_then(|gate| gate.visit(collect)?);
+                let stable_box = pending.stable_box.take().expect("a pending request has its buffer");
+                (result.unwrap_or_else(|| Err(cause())), stable_box.take(&mut StableBoxPool::default()))
             }
         };
         match result {
@@ -140,9 +140,9 @@ impl<B: Send + 'static> Request<B> {
 
 /// What is left of a worker that has closed: the results that nobody has collected. The default has none.
 #[derive(Default)]
-pub struct Remains(Option<(u64, Arc<Gate<Engine>>)>);
+pub struct ClosedResults(Option<(u64, Arc<Gate<Engine>>)>);
 
-impl Remains {
+impl ClosedResults {
     fn engine_of(&self, worker: u64) -> Option<&Gate<Engine>> {
         assert!(fork::find::<Shared>(worker).is_none(), "this request's worker is still open");
         self.0.as_ref().filter(|(id, _)| *id == worker).map(|(_, gate)| &**gate)
@@ -209,9 +209,9 @@ impl Claim {
         self.status
     }
 
-    pub(super) fn receive(self, turn: &mut Turn<'_>, sink: Sink) -> OpId {
-        if self.worker != turn.side.id || !turn.engine.receive_claimed(self.op, sink) {
-            return turn.engine.stillborn(Error::invalid("this message was claimed on another worker"));
+    pub(super) fn receive(self, guard: &mut EngineGuard<'_>, sink: Sink) -> OpId {
+        if self.worker != guard.owner_state.id || !guard.engine.receive_claimed(self.op, sink) {
+            return guard.engine.failed_op(Error::invalid("this message was claimed on another worker"));
         }
         mem::ManuallyDrop::new(self).op
     }
@@ -231,7 +231,7 @@ impl Worker {
     #[cfg_attr(not(debug_assertions), inline(always))]
     #[track_caller]
     pub fn wait<B: Send + 'static>(&mut self, request: Request<B>) -> Result<(Status, B), Failed<B>> {
-        request.op(self.side.id);
+        request.op(self.owner_state.id);
         let (result, buffer) = match request.0 {
             State::Ready(result, buffer) => (result, buffer),
             State::Pending(pending) => self.wait_pending(pending),
@@ -245,18 +245,18 @@ impl Worker {
     #[cfg_attr(not(debug_assertions), inline(always))]
     fn wait_pending<B: Send + 'static>(&mut self, mut pending: Pending<B>) -> (Result<Status>, B) {
         let op = pending.op;
-        let result = self.enter().and_then(|mut turn| {
-            turn.take_owed_turn();
-            if !turn.engine.is_done(op) {
-                turn.wait_apart(op);
+        let result = self.enter().and_then(|mut guard| {
+            guard.take_owed_turn();
+            if !guard.engine.is_done(op) {
+                guard.wait_apart(op);
             }
-            if let (Some(finish), Some(pocket)) = (pending.finish, &mut pending.pocket) {
-                finish(pocket.get(), &mut turn.engine, op);
+            if let (Some(finish), Some(stable_box)) = (pending.finish, &mut pending.stable_box) {
+                finish(stable_box.get(), &mut guard.engine, op);
             }
-            turn.engine.collect(op)
+            guard.engine.collect(op)
         });
-        let pocket = pending.pocket.take().expect("a pending request has its buffer");
-        (result, pocket.take(&mut self.side.pockets))
+        let stable_box = pending.stable_box.take().expect("a pending request has its buffer");
+        (result, stable_box.take(&mut self.owner_state.box_pool))
     }
 
     /// Makes progress if the request has not ended, and says whether it has. [`wait`](Self::wait) then
@@ -267,11 +267,11 @@ impl Worker {
     #[inline]
     #[track_caller]
     pub fn test<B: Send + 'static>(&mut self, request: &Request<B>) -> bool {
-        let Some(op) = request.op(self.side.id) else { return true };
-        self.enter().map_or(true, |mut turn| {
-            turn.engine.is_done(op) || {
-                turn.poll();
-                turn.engine.is_done(op)
+        let Some(op) = request.op(self.owner_state.id) else { return true };
+        self.enter().map_or(true, |mut guard| {
+            guard.engine.is_done(op) || {
+                guard.poll();
+                guard.engine.is_done(op)
             }
         })
     }
@@ -287,11 +287,11 @@ impl Worker {
         requests: &[Request<B>],
         timeout: Option<Duration>,
     ) -> Option<usize> {
-        let id = self.side.id;
+        let id = self.owner_state.id;
         requests.first()?;
-        let Ok(mut turn) = self.enter() else { return Some(0) };
-        turn.wait_until(timeout, |engine, cue| {
-            if cue == Cue::Bedtime {
+        let Ok(mut guard) = self.enter() else { return Some(0) };
+        guard.wait_until(timeout, |engine, phase| {
+            if phase == WaitPhase::BeforeSleep {
                 requests.iter().filter_map(|request| request.op(id)).for_each(|op| engine.release_buffer(op));
             }
             requests.iter().position(|request| request.op(id).is_none_or(|op| engine.is_done(op)))
@@ -299,8 +299,8 @@ impl Worker {
     }
 
     /// Closes the worker, and keeps the results of its requests.
-    pub(crate) fn shut_for_salvage(&mut self) -> (Result<()>, Remains) {
-        (self.shut(), Remains(Some((self.side.id, self.key.gate().clone()))))
+    pub(crate) fn shut_keeping_results(&mut self) -> (Result<()>, ClosedResults) {
+        (self.shut(), ClosedResults(Some((self.owner_state.id, self.key.gate().clone()))))
     }
 
     /// Asks for a request to end without effect. That works for a receive that has not matched, and for a
@@ -311,8 +311,8 @@ impl Worker {
     /// If the request was started on another worker.
     #[track_caller]
     pub fn cancel<B: Send + 'static>(&mut self, request: &Request<B>) {
-        if let (Some(op), Ok(mut turn)) = (request.op(self.side.id), self.enter()) {
-            turn.engine.cancel(op);
+        if let (Some(op), Ok(mut guard)) = (request.op(self.owner_state.id), self.enter()) {
+            guard.engine.cancel(op);
         }
     }
 
@@ -325,19 +325,21 @@ impl Worker {
     /// If the request was started on another worker.
     #[track_caller]
     pub fn abandon<B: Send + 'static>(&mut self, request: Request<B>) -> B {
-        if let (Some(op), Ok(mut turn)) = (request.op(self.side.id), self.enter()) {
-            turn.engine.abandon(op);
+        if let (Some(op), Ok(mut guard)) = (request.op(self.owner_state.id), self.enter()) {
+            guard.engine.abandon(op);
         }
         match request.0 {
             State::Ready(_, buffer) => buffer,
-            State::Pending(mut pending) => {
-                pending.pocket.take().expect("a pending request has its buffer").take(&mut self.side.pockets)
-            }
+            State::Pending(mut pending) => pending
+                .stable_box
+                .take()
+                .expect("a pending request has its buffer")
+                .take(&mut self.owner_state.box_pool),
         }
     }
 }
 
-impl Turn<'_> {
+impl EngineGuard<'_> {
     #[inline(never)]
     fn wait_apart(&mut self, op: OpId) {
         let spins = self.spins();

@@ -9,25 +9,25 @@ use std::{
 
 use super::Worker;
 use crate::{
-    handover::{DUE, FORKED, Gate, HALT, MAIL, Summons, Ward},
+    handover::{DUE, FORKED, Gate, HALT, MAIL, ProgressTarget, ServiceRequest},
     message::Endpoint,
     os::{
-        fork::{self, Resident},
-        poller::{Bell, Poller},
+        fork::{self, ForkAware},
+        poller::{EventFd, Poller},
     },
-    protocol::{Engine, Keeper, OpId},
+    protocol::{BufferOwner, Engine, OpId},
     wire::frame::Reason,
 };
 
 /// What a handle leaves for the engine: mostly news that it was dropped.
 pub enum Mail {
-    Request(OpId, Keeper),
+    Request(OpId, BufferOwner),
     ReplyToken { caller: Endpoint, call: u64 },
-    Errand(Errand),
+    DeferredCall(DeferredCall),
 }
 
 /// It runs no user code.
-type Errand = Box<dyn FnOnce(&mut Engine) + Send>;
+type DeferredCall = Box<dyn FnOnce(&mut Engine) + Send>;
 
 pub struct Shared {
     pub id: u64,
@@ -35,9 +35,9 @@ pub struct Shared {
     pub close_timeout: Duration,
     pub gate: Arc<Gate<Engine>>,
     pub poller: Arc<Poller>,
-    pub summons: Arc<Summons>,
+    pub service_request: Arc<ServiceRequest>,
     /// Wakes an owner that sleeps.
-    pub bell: Arc<Bell>,
+    pub wake_fd: Arc<EventFd>,
     pub mail: Mutex<Vec<Mail>>,
 }
 
@@ -49,9 +49,9 @@ impl Shared {
         all.sort_by_key(|mail| !matches!(mail, Mail::Request(op, _) if engine.is_posted(*op)));
         for mail in all {
             match mail {
-                Mail::Request(op, keeper) => engine.adopt(op, Some(keeper)),
+                Mail::Request(op, buffer_owner) => engine.adopt(op, Some(buffer_owner)),
                 Mail::ReplyToken { caller, call } => engine.refuse_call(caller, call, Reason::Unanswered),
-                Mail::Errand(errand) => errand(engine),
+                Mail::DeferredCall(deferred_call) => deferred_call(engine),
             }
         }
     }
@@ -63,32 +63,32 @@ pub fn post(worker: u64, mail: Mail) {
     if let Some(shared) = fork::find::<Shared>(worker) {
         shared.mail.lock().unwrap_or_else(PoisonError::into_inner).push(mail);
         if !shared.gate.signal(MAIL) {
-            shared.bell.ring();
+            shared.wake_fd.notify();
         }
     }
 }
 
 impl Worker {
     /// Has the worker with this id run an errand before its next call, or on its service thread if that comes first.
-    pub(crate) fn post_errand(worker: u64, errand: Errand) {
-        post(worker, Mail::Errand(errand));
-        fork::find::<Shared>(worker).inspect(|shared| shared.summons.raise());
+    pub(crate) fn post_call(worker: u64, deferred_call: DeferredCall) {
+        post(worker, Mail::DeferredCall(deferred_call));
+        fork::find::<Shared>(worker).inspect(|shared| shared.service_request.raise());
     }
 }
 
-impl Resident for Shared {
+impl ForkAware for Shared {
     fn forked(&self) {
         self.gate.signal(FORKED);
     }
 }
 
-impl Ward for Shared {
+impl ProgressTarget for Shared {
     fn descriptor(&self) -> BorrowedFd<'_> {
         self.poller.as_fd()
     }
 
-    fn is_summoning(&self) -> bool {
-        self.summons.is_raised()
+    fn requests_service(&self) -> bool {
+        self.service_request.is_raised()
     }
 
     fn warn(&self) {
@@ -118,7 +118,7 @@ impl Ward for Shared {
             wakes_owner
         });
         if wakes_owner == Some(true) {
-            self.bell.ring();
+            self.wake_fd.notify();
         }
         wakes_owner.is_some()
     }

@@ -11,7 +11,8 @@ use std::{
 };
 
 use super::{
-    Context, Waker, exit::deliver_completed_sends, handlers::Handlers, pocket::Pockets, shared::Shared,
+    Context, Waker, exit::deliver_completed_sends, handlers::Handlers, shared::Shared,
+    stable_box::StableBoxPool,
 };
 use crate::{
     error::{Error, ErrorKind, Result},
@@ -20,9 +21,9 @@ use crate::{
     os,
     os::{
         fork::{self, Generation},
-        poller::{Bell, Poller},
+        poller::{EventFd, Poller},
     },
-    protocol::{Drops, Engine, Keeper, Notice, Stats},
+    protocol::{BufferOwner, Drops, Engine, Notice, Stats},
     wire::address::Address,
 };
 
@@ -41,7 +42,7 @@ const LOOK: Duration = Duration::from_millis(5);
 /// a loss is printed on standard error.
 pub struct Worker {
     pub(super) key: Key<Engine>,
-    pub(super) side: Side,
+    pub(super) owner_state: OwnerState,
     pub(super) waker: Waker,
     address: Address,
     context: Context,
@@ -50,11 +51,11 @@ pub struct Worker {
 }
 
 /// What only the owner ever touches.
-pub struct Side {
+pub struct OwnerState {
     pub id: u64,
     pub shared: Arc<Shared>,
     pub handlers: Handlers,
-    pub pockets: Pockets,
+    pub box_pool: StableBoxPool,
     /// The descriptor for the user's own event loop, made when it is first asked for.
     pub descriptor: OnceLock<Poller>,
     /// The engine's activity when the user last heard of it.
@@ -68,9 +69,9 @@ pub struct Side {
     /// Not 0 while other threads seem to want this core.
     pub crowded: u32,
     /// Until when a thread that never yields is thought to share this core.
-    pub hogged_until: Instant,
+    pub no_yield_until: Instant,
     /// What blocking collectives keep between calls.
-    pub workspace: Option<Keeper>,
+    pub workspace: Option<BufferOwner>,
 }
 
 impl Worker {
@@ -82,31 +83,36 @@ impl Worker {
     }
 
     fn open(context: &Context, rank: Option<u32>) -> io::Result<Self> {
-        let (site, summons) = (&context.site, context.service.summons());
-        let (poller, bell) = (Arc::new(Poller::new()?), Arc::new(Bell::new()?));
-        let engine =
-            Engine::new(site.clone(), context.regions.clone(), poller.clone(), summons.clone(), rank)?;
-        let (address, key) = (engine.address().clone(), Key::new(engine, site.has_heavy_barrier));
+        let (local, service_request) = (&context.local, context.service.service_request());
+        let (poller, wake_fd) = (Arc::new(Poller::new()?), Arc::new(EventFd::new()?));
+        let engine = Engine::new(
+            local.clone(),
+            context.regions.clone(),
+            poller.clone(),
+            service_request.clone(),
+            rank,
+        )?;
+        let (address, key) = (engine.address().clone(), Key::new(engine, local.has_heavy_barrier));
         let (id, spin, waker) =
-            (address.worker, site.config.spin, Waker::new(bell.clone(), Generation::current()));
+            (address.worker, local.config.spin, Waker::new(wake_fd.clone(), Generation::current()));
         let shared = Arc::new(Shared {
             id,
             process: std::process::id(),
-            close_timeout: site.config.close_timeout,
+            close_timeout: local.config.close_timeout,
             gate: key.gate().clone(),
             poller,
-            summons,
-            bell,
+            service_request,
+            wake_fd,
             mail: Mutex::default(),
         });
         context.service.adopt(id, shared.clone())?;
         fork::enrol(id, shared.clone());
         os::exit::on_exit(deliver_completed_sends);
-        let side = Side {
+        let owner_state = OwnerState {
             id,
             shared,
             handlers: Handlers::new(id),
-            pockets: Pockets::default(),
+            box_pool: StableBoxPool::default(),
             descriptor: OnceLock::new(),
             seen: 0,
             status: Status::of(Endpoint::ANY, 0),
@@ -114,12 +120,12 @@ impl Worker {
             stretch: 1,
             spins: (spin.as_nanos().min(2000) / 32) as u32,
             crowded: 0,
-            hogged_until: crate::os::now(),
+            no_yield_until: crate::os::now(),
             workspace: None,
         };
         Ok(Self {
             key,
-            side,
+            owner_state,
             waker,
             address,
             context: context.clone(),
@@ -139,8 +145,8 @@ impl Worker {
     }
 
     /// The buffers of abandoned requests, if the owner has asked to drop them itself.
-    pub(crate) fn litter(&mut self) -> Option<&mut Vec<Notice>> {
-        self.side.handlers.litter.as_mut()
+    pub(crate) fn deferred_drops(&mut self) -> Option<&mut Vec<Notice>> {
+        self.owner_state.handlers.deferred_drops.as_mut()
     }
 
     /// The counters of each lane, and the depths of the queues.
@@ -175,22 +181,24 @@ impl Worker {
             return Ok(());
         }
         // The engine must stop even if a user's destructor or reduction panics, so buffers are dropped only after that.
-        self.side.handlers.litter.get_or_insert_default();
-        let retired = catch_unwind(AssertUnwindSafe(|| drop(self.side.handlers.retire())));
+        self.owner_state.handlers.deferred_drops.get_or_insert_default();
+        let retired = catch_unwind(AssertUnwindSafe(|| drop(self.owner_state.handlers.retire())));
         let delivered = catch_unwind(AssertUnwindSafe(|| self.deliver_last_messages()));
         self.stop_engine();
         retired.and(delivered).unwrap_or_else(|panic| resume_unwind(panic))
     }
 
     fn stop_engine(&mut self) {
-        let (id, prints_stats) = (self.side.id, self.context.site.config.stats);
-        let stats = match self.enter().map(|mut turn| {
-            turn.engine.shut();
-            prints_stats.then(|| turn.engine.stats())
+        let (id, prints_stats) = (self.owner_state.id, self.context.local.config.stats);
+        let stats = match self.enter().map(|mut guard| {
+            guard.engine.shut();
+            prints_stats.then(|| guard.engine.stats())
         }) {
             Ok(stats) => stats,
             // A forked child's copy may have been made in the middle of a change, so it is never dropped.
-            Err(error) if error.kind() == ErrorKind::Forked => return mem::forget(self.side.shared.clone()),
+            Err(error) if error.kind() == ErrorKind::Forked => {
+                return mem::forget(self.owner_state.shared.clone());
+            }
             // A panic has stopped it already.
             Err(_) => None,
         };
@@ -201,20 +209,20 @@ impl Worker {
 
     fn deliver_last_messages(&mut self) -> Result<()> {
         let (timeout, expects_exit, start) =
-            (self.context.site.config.close_timeout, self.expects_exit, os::now());
-        let mut turn = self.enter()?;
-        let endpoints = turn.engine.endpoints_to_close();
-        endpoints.iter().for_each(|&endpoint| turn.engine.begin_close(endpoint));
+            (self.context.local.config.close_timeout, self.expects_exit, os::now());
+        let mut guard = self.enter()?;
+        let endpoints = guard.engine.endpoints_to_close();
+        endpoints.iter().for_each(|&endpoint| guard.engine.begin_close(endpoint));
         let mut wait = if expects_exit { timeout.min(GOODBYE_GRACE) } else { timeout };
-        while turn.wait_until(Some(wait), |engine, _| engine.is_all_closed().then_some(())).is_none()
+        while guard.wait_until(Some(wait), |engine, _| engine.is_all_closed().then_some(())).is_none()
             && expects_exit
         {
-            turn.engine.stop_awaiting_goodbyes();
+            guard.engine.stop_awaiting_goodbyes();
             let Some(left) = timeout.checked_sub(os::now() - start) else { break };
             wait = left.min(LOOK);
         }
         let results: Vec<_> =
-            endpoints.into_iter().map(|endpoint| turn.engine.finish_close(endpoint)).collect();
+            endpoints.into_iter().map(|endpoint| guard.engine.finish_close(endpoint)).collect();
         results.into_iter().collect()
     }
 }

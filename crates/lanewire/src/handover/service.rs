@@ -14,15 +14,15 @@ use super::watch::Watch;
 use crate::os::{
     self,
     fork::Generation,
-    poller::{Bell, Interest, Poller, sleep_on},
+    poller::{EventFd, Interest, Poller, sleep_on},
     thread::JoinHandle,
 };
 
 /// A worker, as the service thread sees it.
-pub trait Ward: Send + Sync {
+pub trait ProgressTarget: Send + Sync {
     /// Readable while the worker has events.
     fn descriptor(&self) -> BorrowedFd<'_>;
-    fn is_summoning(&self) -> bool;
+    fn requests_service(&self) -> bool;
     /// Tells the owner that work is due. The warning stands until the owner's next call.
     fn warn(&self);
     fn is_warned(&self) -> bool;
@@ -31,15 +31,15 @@ pub trait Ward: Send + Sync {
 }
 
 /// A worker's way to say that it holds work which no descriptor will announce, such as unsent data.
-pub struct Summons {
+pub struct ServiceRequest {
     is_raised: AtomicBool,
-    bell: Arc<Bell>,
+    wake_fd: Arc<EventFd>,
 }
 
-impl Summons {
+impl ServiceRequest {
     pub fn raise(&self) {
         self.is_raised.store(true, Ordering::Release);
-        self.bell.ring();
+        self.wake_fd.notify();
     }
 
     pub fn withdraw(&self) {
@@ -51,75 +51,79 @@ impl Summons {
     }
 }
 
-type Wards = BTreeMap<u64, (Arc<dyn Ward>, Watch)>;
+type Targets = BTreeMap<u64, (Arc<dyn ProgressTarget>, Watch)>;
 
-struct Post {
+struct ServiceState {
     poller: Poller,
-    bell: Arc<Bell>,
-    wards: Mutex<Wards>,
-    is_dismissed: AtomicBool,
+    wake_fd: Arc<EventFd>,
+    targets: Mutex<Targets>,
+    is_stopped: AtomicBool,
 }
 
 pub struct Service {
-    post: Arc<Post>,
+    state: Arc<ServiceState>,
     thread: Option<JoinHandle<()>>,
     generation: Generation,
 }
 
 impl Service {
     pub fn start() -> io::Result<Self> {
-        let (poller, bell) = (Poller::new()?, Arc::new(Bell::new()?));
-        let post =
-            Arc::new(Post { poller, bell, wards: Mutex::default(), is_dismissed: AtomicBool::new(false) });
-        let served = post.clone();
+        let (poller, wake_fd) = (Poller::new()?, Arc::new(EventFd::new()?));
+        let state = Arc::new(ServiceState {
+            poller,
+            wake_fd,
+            targets: Mutex::default(),
+            is_stopped: AtomicBool::new(false),
+        });
+        let served = state.clone();
         let thread = os::thread::spawn_quiet("lanewire", move || served.serve())?;
-        Ok(Self { post, thread: Some(thread), generation: Generation::current() })
+        Ok(Self { state, thread: Some(thread), generation: Generation::current() })
     }
 
     pub fn is_inherited(&self) -> bool {
         self.generation.is_inherited()
     }
 
-    pub fn summons(&self) -> Arc<Summons> {
-        Arc::new(Summons { is_raised: AtomicBool::new(false), bell: self.post.bell.clone() })
+    pub fn service_request(&self) -> Arc<ServiceRequest> {
+        Arc::new(ServiceRequest { is_raised: AtomicBool::new(false), wake_fd: self.state.wake_fd.clone() })
     }
 
-    pub fn adopt(&self, id: u64, ward: Arc<dyn Ward>) -> io::Result<()> {
-        let mut wards = self.post.wards();
-        self.post.poller.add(ward.descriptor(), id, Interest::ReadOnce)?;
-        wards.insert(id, (ward, Watch::new()));
+    pub fn adopt(&self, id: u64, target: Arc<dyn ProgressTarget>) -> io::Result<()> {
+        let mut targets = self.state.targets();
+        self.state.poller.add(target.descriptor(), id, Interest::ReadOnce)?;
+        targets.insert(id, (target, Watch::new()));
         Ok(())
     }
 
     /// Once this returns, the worker gets no more visits.
     pub fn release(&self, id: u64) {
-        let released = self.post.wards().remove(&id);
-        if let Some((ward, _)) = released {
-            let _ = self.post.poller.remove(ward.descriptor());
+        let released = self.state.targets().remove(&id);
+        if let Some((target, _)) = released {
+            let _ = self.state.poller.remove(target.descriptor());
         }
     }
 }
 
-impl Post {
-    fn wards(&self) -> MutexGuard<'_, Wards> {
-        self.wards.lock().unwrap_or_else(PoisonError::into_inner)
+impl ServiceState {
+    fn targets(&self) -> MutexGuard<'_, Targets> {
+        self.targets.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn serve(&self) {
-        while !self.is_dismissed.load(Ordering::Acquire) {
+        while !self.is_stopped.load(Ordering::Acquire) {
             let ready = self.poller.ready();
-            let mut wards = self.wards();
+            let mut targets = self.targets();
             let now = os::now();
-            for (&id, (ward, watch)) in wards.iter_mut() {
-                if watch.step(&**ward, ready.tokens().contains(&id), now) {
-                    let _ = self.poller.change(ward.descriptor(), id, Interest::ReadOnce);
+            for (&id, (target, watch)) in targets.iter_mut() {
+                if watch.step(&**target, ready.tokens().contains(&id), now) {
+                    let _ = self.poller.change(target.descriptor(), id, Interest::ReadOnce);
                 }
             }
-            let deadline = wards.values().filter_map(|(_, watch)| watch.deadline()).min();
-            drop(wards);
+            let deadline = targets.values().filter_map(|(_, watch)| watch.deadline()).min();
+            drop(targets);
             let timeout = deadline.map(|at| at.saturating_duration_since(os::now()));
-            if sleep_on([self.bell.as_fd(), self.poller.as_fd()], timeout)[0] {
-                self.bell.silence();
+            if sleep_on([self.wake_fd.as_fd(), self.poller.as_fd()], timeout)[0] {
+                self.wake_fd.clear();
             }
         }
     }
@@ -131,8 +135,8 @@ impl Drop for Service {
             // The thread does not exist in a forked child, and the bell is the parent's.
             return mem::forget(self.thread.take());
         }
-        self.post.is_dismissed.store(true, Ordering::Release);
-        self.post.bell.ring();
+        self.state.is_stopped.store(true, Ordering::Release);
+        self.state.wake_fd.notify();
         let _ = self.thread.take().map(JoinHandle::join);
     }
 }

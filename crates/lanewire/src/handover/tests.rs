@@ -8,7 +8,7 @@ use std::{
 
 use proptest::{collection::vec, prelude::*};
 
-use super::{Ward, watch::Watch};
+use super::{ProgressTarget, watch::Watch};
 use crate::os::seeded;
 
 const MILLISECOND: Duration = Duration::from_millis(1);
@@ -16,7 +16,7 @@ const MILLISECOND: Duration = Duration::from_millis(1);
 #[derive(Default)]
 struct State {
     has_event: bool,
-    is_summoning: bool,
+    requests_service: bool,
     is_warned: bool,
     is_inside: bool,
     visits: u32,
@@ -31,13 +31,13 @@ impl Puppet {
     }
 }
 
-impl Ward for Puppet {
+impl ProgressTarget for Puppet {
     fn descriptor(&self) -> BorrowedFd<'_> {
         unreachable!("a watch is told of events")
     }
 
-    fn is_summoning(&self) -> bool {
-        self.state().is_summoning
+    fn requests_service(&self) -> bool {
+        self.state().requests_service
     }
 
     fn warn(&self) {
@@ -51,7 +51,7 @@ impl Ward for Puppet {
     fn visit(&self) -> bool {
         let mut state = self.state();
         if !state.is_inside {
-            (state.has_event, state.is_summoning, state.visits) = (false, false, state.visits + 1);
+            (state.has_event, state.requests_service, state.visits) = (false, false, state.visits + 1);
         }
         !state.is_inside
     }
@@ -59,7 +59,7 @@ impl Ward for Puppet {
 
 /// The service thread's loop, with its one-shot descriptor.
 struct Rig {
-    ward: Puppet,
+    target: Puppet,
     watch: Watch,
     is_listening: bool,
     now: Instant,
@@ -69,7 +69,7 @@ struct Rig {
 impl Rig {
     fn new() -> Self {
         Self {
-            ward: Puppet::default(),
+            target: Puppet::default(),
             watch: Watch::new(),
             is_listening: true,
             now: Instant::now(),
@@ -78,9 +78,9 @@ impl Rig {
     }
 
     fn step(&mut self) {
-        let is_ready = self.is_listening && self.ward.state().has_event;
+        let is_ready = self.is_listening && self.target.state().has_event;
         self.is_listening =
-            self.watch.step(&self.ward, is_ready, self.now) || (self.is_listening && !is_ready);
+            self.watch.step(&self.target, is_ready, self.now) || (self.is_listening && !is_ready);
         self.steps += 1;
     }
 
@@ -88,7 +88,7 @@ impl Rig {
         let end = self.now + time;
         for _ in 0..1000 {
             match self.watch.deadline() {
-                _ if self.is_listening && self.ward.state().has_event => {}
+                _ if self.is_listening && self.target.state().has_event => {}
                 Some(at) if at <= end => self.now = at.max(self.now),
                 _ => return self.now = end,
             }
@@ -98,17 +98,17 @@ impl Rig {
     }
 
     fn summon(&mut self) {
-        self.ward.state().is_summoning = true;
+        self.target.state().requests_service = true;
         self.step();
     }
 
     fn owner_calls(&mut self) {
-        let mut state = self.ward.state();
-        (state.has_event, state.is_summoning, state.is_warned) = (false, false, false);
+        let mut state = self.target.state();
+        (state.has_event, state.requests_service, state.is_warned) = (false, false, false);
     }
 
     fn visits(&self) -> u32 {
-        self.ward.state().visits
+        self.target.state().visits
     }
 }
 
@@ -120,7 +120,7 @@ fn an_absent_owner_gets_a_millisecond_once_and_none_after() {
     assert_eq!(rig.visits(), 0);
     rig.pass(MILLISECOND / 10);
     assert_eq!(rig.visits(), 1);
-    rig.ward.state().has_event = true;
+    rig.target.state().has_event = true;
     rig.pass(Duration::ZERO);
     assert_eq!((rig.visits(), rig.watch.deadline()), (2, None));
 }
@@ -129,7 +129,7 @@ fn an_absent_owner_gets_a_millisecond_once_and_none_after() {
 fn a_busy_owner_is_never_visited_and_seldom_looked_at() {
     let mut rig = Rig::new();
     for _ in 0..10_000 {
-        rig.ward.state().has_event = true;
+        rig.target.state().has_event = true;
         rig.pass(MILLISECOND / 10);
         rig.owner_calls();
     }
@@ -145,19 +145,19 @@ proptest! {
         let mut rig = Rig::new();
         for (action, micros) in script {
             match action {
-                0 => rig.ward.state().has_event = true,
+                0 => rig.target.state().has_event = true,
                 1 => rig.summon(),
                 2 => rig.owner_calls(),
-                3 => rig.ward.state().is_inside ^= true,
+                3 => rig.target.state().is_inside ^= true,
                 _ => rig.step(),
             }
             rig.pass(Duration::from_micros(micros));
         }
-        rig.ward.state().is_inside = false;
+        rig.target.state().is_inside = false;
         rig.pass(2 * MILLISECOND);
-        prop_assert!(!rig.ward.is_summoning());
+        prop_assert!(!rig.target.requests_service());
         rig.pass(17 * MILLISECOND);
-        prop_assert!(!rig.ward.state().has_event);
+        prop_assert!(!rig.target.state().has_event);
         prop_assert!(rig.is_listening && rig.watch.deadline().is_none());
     }
 }

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::Ward;
+use super::ProgressTarget;
 
 /// How long the owner has to deal with work itself.
 const GRACE: Duration = Duration::from_millis(1);
@@ -35,19 +35,19 @@ impl Watch {
     }
 
     /// `is_ready` says that the worker's descriptor has fired. True if it is to be listened to again.
-    pub fn step(&mut self, ward: &dyn Ward, is_ready: bool, now: Instant) -> bool {
+    pub fn step(&mut self, target: &dyn ProgressTarget, is_ready: bool, now: Instant) -> bool {
         match self.phase {
             Phase::Warned(at) if now < at => false,
-            Phase::Warned(_) if ward.is_warned() && ward.visit() => self.listen(ward, now),
-            Phase::Warned(_) if !ward.is_summoning() => {
+            Phase::Warned(_) if target.is_warned() && target.visit() => self.listen(target, now),
+            Phase::Warned(_) if !target.requests_service() => {
                 self.phase = Phase::Resting(now + self.rest);
                 self.rest = LONGEST_REST.min(self.rest * 2);
                 false
             }
             // A warning that still stands means that the owner has not called since the last visit.
-            Phase::Listening if is_ready && ward.is_warned() && ward.visit() => self.listen(ward, now),
-            _ if is_ready || ward.is_summoning() => {
-                self.warn(ward, now);
+            Phase::Listening if is_ready && target.is_warned() && target.visit() => self.listen(target, now),
+            _ if is_ready || target.requests_service() => {
+                self.warn(target, now);
                 false
             }
             Phase::Resting(at) if now >= at => {
@@ -58,15 +58,15 @@ impl Watch {
         }
     }
 
-    fn warn(&mut self, ward: &dyn Ward, now: Instant) {
-        ward.warn();
+    fn warn(&mut self, target: &dyn ProgressTarget, now: Instant) {
+        target.warn();
         self.phase = Phase::Warned(now + GRACE);
     }
 
-    fn listen(&mut self, ward: &dyn Ward, now: Instant) -> bool {
+    fn listen(&mut self, target: &dyn ProgressTarget, now: Instant) -> bool {
         (self.phase, self.rest) = (Phase::Listening, GRACE);
         // The visit ended with work in hand, so the next follows at once.
-        if ward.is_summoning() {
+        if target.requests_service() {
             self.phase = Phase::Warned(now);
         }
         true

@@ -7,7 +7,7 @@
 use std::mem;
 
 use super::{
-    call::{Kind, describe, difference},
+    call::{CollectiveKind, describe, difference},
     element_type::{ElementType, name_of},
     group::Members,
     ledger::Ticket,
@@ -16,7 +16,7 @@ use crate::{
     error::Error,
     message::{Endpoint, Status},
     protocol::Engine,
-    wire::collective::{ALARM, Alarm, Call, Record, Signature, data_tag, distance},
+    wire::collective::{CONTROL, Call, ControlMessage, Record, Signature, data_tag, distance},
 };
 
 /// A difference between this rank's calls and a peer's.
@@ -29,7 +29,7 @@ pub struct Disagreement {
 impl Members {
     /// Starts a collective, and answers the inquiries that were waiting for it.
     #[inline(always)]
-    pub fn begin(&self, engine: &mut Engine, kind: Kind, call: Call) -> Ticket {
+    pub fn begin(&self, engine: &mut Engine, kind: CollectiveKind, call: Call) -> Ticket {
         let ledger = self.ledger.get(engine);
         let ticket = ledger.begin(kind, call);
         if !ledger.early_inquiries.is_empty() {
@@ -52,8 +52,8 @@ impl Members {
         if let Some(found) = self.find_stray_data(engine) {
             self.disagree(engine, found);
         } else if !records.is_empty() {
-            let bytes = Alarm::Inquiry(records).to_bytes().into();
-            peers.iter().for_each(|&peer| engine.send_alarm(peer, (self.channel, ALARM), &bytes));
+            let bytes = ControlMessage::Inquiry(records).to_bytes().into();
+            peers.iter().for_each(|&peer| engine.send_group_control(peer, (self.channel, CONTROL), &bytes));
             engine.pump_all();
         }
     }
@@ -84,7 +84,11 @@ impl Members {
                 ledger.record(ledger.started.checked_add_signed(distance(status.tag, ledger.started))?)?;
             let mut other = Call { signature: Signature(status.data), ..own.call };
             // A message of these carries the whole array, unless it is one of the empty ones of a check.
-            if matches!(Kind::of(other.signature), Some(Kind::Broadcast | Kind::Reduce)) && status.len != 0 {
+            if matches!(
+                CollectiveKind::of(other.signature),
+                Some(CollectiveKind::Broadcast | CollectiveKind::Reduce)
+            ) && status.len != 0
+            {
                 other.len = status.len as u64;
             }
             let differs =

@@ -8,7 +8,7 @@ use crate::{
 
 /// In the order of their codes on the wire.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Kind {
+pub enum CollectiveKind {
     Barrier,
     Broadcast,
     Reduce,
@@ -21,17 +21,17 @@ pub enum Kind {
     Exchange,
 }
 
-const KINDS: [(Kind, &str); 10] = [
-    (Kind::Barrier, "barrier"),
-    (Kind::Broadcast, "broadcast"),
-    (Kind::Reduce, "reduce"),
-    (Kind::Allreduce, "allreduce"),
-    (Kind::Allgather, "allgather"),
-    (Kind::AllToAll, "all_to_all"),
-    (Kind::Split, "split"),
-    (Kind::Torus, "torus"),
-    (Kind::Halo, "halo"),
-    (Kind::Exchange, "halo exchange"),
+const KINDS: [(CollectiveKind, &str); 10] = [
+    (CollectiveKind::Barrier, "barrier"),
+    (CollectiveKind::Broadcast, "broadcast"),
+    (CollectiveKind::Reduce, "reduce"),
+    (CollectiveKind::Allreduce, "allreduce"),
+    (CollectiveKind::Allgather, "allgather"),
+    (CollectiveKind::AllToAll, "all_to_all"),
+    (CollectiveKind::Split, "split"),
+    (CollectiveKind::Torus, "torus"),
+    (CollectiveKind::Halo, "halo"),
+    (CollectiveKind::Exchange, "halo exchange"),
 ];
 
 /// The code of a reduction by a user's function. Those of an [`Operation`] come before it.
@@ -52,7 +52,7 @@ const OPERATIONS: [&str; FUNCTION as usize + 1] = [
     "a function",
 ];
 
-impl Kind {
+impl CollectiveKind {
     /// A call that has no operation and no root.
     #[inline(always)]
     pub fn call(self, element: &ElementType, len: usize, detail: u64) -> Call {
@@ -78,15 +78,15 @@ pub fn mix(digest: u64, word: u64) -> u64 {
 /// What two calls disagree on, if anything.
 pub fn difference(ours: &Call, theirs: &Call) -> Option<&'static str> {
     let (own, other) = (ours.signature, theirs.signature);
-    Some(match Kind::of(own) {
+    Some(match CollectiveKind::of(own) {
         _ if own.kind() != other.kind() => "kind",
         _ if own.operation() != other.operation() => "operation",
         _ if own.root() != other.root() => "root",
         _ if own.element() != other.element() && own.element() != 0 && other.element() != 0 => "element type",
         _ if ours.len != theirs.len => "length",
         _ if ours.detail == theirs.detail => return None,
-        Some(Kind::Allgather) => "counts",
-        Some(Kind::Exchange) => "halo",
+        Some(CollectiveKind::Allgather) => "counts",
+        Some(CollectiveKind::Exchange) => "halo",
         _ if ours.detail >> 32 != theirs.detail >> 32 => "root",
         _ => "size of an element",
     })
@@ -95,17 +95,20 @@ pub fn difference(ours: &Call, theirs: &Call) -> Option<&'static str> {
 /// A call in words. Its length and its detail are given only where they are `what` differs, as a signature alone
 /// does not tell them.
 pub fn describe(call: &Call, what: &str, own_type: Option<&ElementType>) -> String {
-    let Some(kind) = Kind::of(call.signature) else { return "an unknown collective".into() };
+    let Some(kind) = CollectiveKind::of(call.signature) else { return "an unknown collective".into() };
     let (signature, mut arguments) = (call.signature, Vec::new());
-    if matches!(kind, Kind::Reduce | Kind::Allreduce) {
+    if matches!(kind, CollectiveKind::Reduce | CollectiveKind::Allreduce) {
         arguments.extend(OPERATIONS.get(usize::from(signature.operation())).map(|&name| name.to_owned()));
     }
-    if matches!(kind, Kind::Broadcast | Kind::Reduce) {
+    if matches!(kind, CollectiveKind::Broadcast | CollectiveKind::Reduce) {
         let is_cut = signature.root() == Signature::LAST_ROOT;
         let root = signature.root().max(if is_cut { (call.detail >> 32) as usize } else { 0 });
         arguments.push(format!("root {root}"));
     }
-    if !matches!(kind, Kind::Barrier | Kind::Split | Kind::Torus | Kind::Exchange) {
+    if !matches!(
+        kind,
+        CollectiveKind::Barrier | CollectiveKind::Split | CollectiveKind::Torus | CollectiveKind::Exchange
+    ) {
         let before =
             if signature.is_type_passed_on() { "plain bytes that another rank gives as " } else { "" };
         arguments.push(format!("{before}{:.80}", name_of(signature.element(), u32::MAX, own_type)));

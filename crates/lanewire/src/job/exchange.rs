@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::{
     Group,
-    call::Kind,
+    call::CollectiveKind,
     group::Members,
     supervised::{Part, Supervised},
 };
@@ -13,8 +13,8 @@ use crate::{
     api::{Region, Request, Worker, target_of},
     error::Result,
     memory::{Element, Layout, Span},
-    protocol::{Engine, OpId, Program, Sequence, Step, Task},
-    region::{Remote, Tally},
+    protocol::{Engine, OpId, PlanStep, Program, Sequence, Task},
+    region::{LocalCounter, Remote},
     wire::access::Action,
 };
 
@@ -23,7 +23,7 @@ pub struct Leg {
     pub number: usize,
     pub remote: Remote,
     /// The neighbour's face has landed once this counter is `due`.
-    pub landed: Tally,
+    pub landed: LocalCounter,
     pub due: u64,
     pub slot: usize,
     pub len: usize,
@@ -94,14 +94,14 @@ impl Exchange {
         buffer: B,
         spans: impl FnOnce(&mut B) -> Result<Vec<(Span, Span)>>,
     ) -> Request<B> {
-        Request::try_start(worker.enter(), buffer, |turn, buffer| {
+        Request::try_start(worker.enter(), buffer, |guard, buffer| {
             let (members, timeout) = (self.group.members.clone(), self.group.timeout);
             let described = spans(buffer).and_then(|spans| self.describe(&spans));
-            described.inspect_err(|error| members.refuse(&mut turn.engine, &error.to_string()))?;
-            let (number, is_checked) = self.group.begin_exchange(turn, self.halo);
+            described.inspect_err(|error| members.refuse(&mut guard.engine, &error.to_string()))?;
+            let (number, is_checked) = self.group.begin_exchange(guard, self.halo);
             self.agreed = if is_checked { number + 1 } else { 0 };
-            let op = turn.launch(Supervised::new(members, Kind::Exchange, number, self), timeout);
-            turn.engine.pump_all();
+            let op = guard.launch(Supervised::new(members, CollectiveKind::Exchange, number, self), timeout);
+            guard.engine.pump_all();
             Ok(op)
         })
     }
@@ -112,14 +112,14 @@ impl Exchange {
             let (source, sink) = spans[number].clone();
             // SAFETY: the bytes were located in the region, which the task keeps.
             self.copies.push((unsafe { Span::new(region.backing.locate(slot, len)?, len) }.shared(), sink));
-            let wait = Step::Wait {
-                gauge: landed.gauge(),
+            let wait = PlanStep::Wait {
+                view: landed.view(),
                 value: due,
                 grows: false,
                 from: remote.peer,
                 timeout: None,
             };
-            for step in [Step::Put { remote: remote.clone(), action: Action::Copy, source }, wait] {
+            for step in [PlanStep::Put { remote: remote.clone(), action: Action::Copy, source }, wait] {
                 let mut queue = Sequence::default();
                 queue.steps.push(step);
                 self.program.queues.push(queue);

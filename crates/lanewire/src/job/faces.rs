@@ -11,7 +11,7 @@ use std::{
 
 use super::{
     Group, Made, Side, Torus,
-    call::Kind,
+    call::CollectiveKind,
     exchange::{Exchange, Leg},
     fit::{Outline, check_fit},
     group::{Members, WRONG_WORKER},
@@ -19,12 +19,12 @@ use super::{
     supervised::{Part, Supervised},
 };
 use crate::{
-    api::{Region, Request, Turn, Worker},
+    api::{EngineGuard, Region, Request, Worker},
     error::{Error, Result},
     memory::{Element, Layout},
     message::{Endpoint, Flow, Level},
     protocol::{Engine, OpId},
-    region::{Key, Remote, Rights, Tally},
+    region::{Key, LocalCounter, Remote, Rights},
 };
 
 /// Counters and slots each start a pair of cache lines, which processors fetch together.
@@ -33,8 +33,8 @@ const SPACING: usize = 128;
 const QUICK_TURNS: usize = 64;
 
 /// Faces are numbered so: the low and the high one of each dimension.
-pub fn face_number(dimension: usize, side: Side) -> usize {
-    2 * dimension + side as usize
+pub fn face_number(dimension: usize, owner_state: Side) -> usize {
+    2 * dimension + owner_state as usize
 }
 
 pub struct Faces {
@@ -66,7 +66,7 @@ struct Face {
     /// Each by the parity of the step.
     remotes: [Remote; 2],
     slots: [usize; 2],
-    landed: [Tally; 2],
+    landed: [LocalCounter; 2],
 }
 
 impl Face {
@@ -96,15 +96,16 @@ impl Faces {
         wrap: impl FnOnce(Self) -> Result<M> + Send + 'static,
     ) -> Request<Made<M>> {
         let context = worker.context().clone();
-        torus.start_making(worker, Kind::Halo, torus.element_type::<T>(), |number| {
+        torus.start_making(worker, CollectiveKind::Halo, torus.element_type::<T>(), |number| {
             let region = context.allocate(places(&outline.lens, 2 * outline.lens.len(), 0).1)?;
             let own = [region.key(.., Rights::ALL)?.to_bits()].into_iter().chain(outline.words()).collect();
             let torus = torus.clone();
-            let make: Make<M> = Box::new(move |engine, cards| {
-                let outline_of = |card: &&[u64]| Outline::from_words(&card[1..], outline.lens.len());
-                let outlines: Vec<_> = cards.iter().map(outline_of).collect();
+            let make: Make<M> = Box::new(move |engine, contributions| {
+                let outline_of =
+                    |contribution: &&[u64]| Outline::from_words(&contribution[1..], outline.lens.len());
+                let outlines: Vec<_> = contributions.iter().map(outline_of).collect();
                 check_fit(&torus, &outlines)?;
-                let made = Self::new(&torus, number, region, &picks, cards, &outlines).and_then(wrap);
+                let made = Self::new(&torus, number, region, &picks, contributions, &outlines).and_then(wrap);
                 // The others have their halos, and would wait for this one.
                 made.inspect_err(|error| torus.members.fail(engine, number + 1, error.clone()))
             });
@@ -118,19 +119,19 @@ impl Faces {
         number: u64,
         region: Region,
         picks: &[Layout],
-        cards: &[&[u64]],
+        contributions: &[&[u64]],
         outlines: &[Outline],
     ) -> Result<Self> {
         let lens = &outlines[torus.rank()].lens;
         let mut faces = Vec::new();
-        for (dimension, side) in
+        for (dimension, owner_state) in
             (0..lens.len()).flat_map(|dimension| [(dimension, Side::Low), (dimension, Side::High)])
         {
-            let Some(rank) = torus.neighbour(dimension, side).filter(|_| lens[dimension] != 0) else {
+            let Some(rank) = torus.neighbour(dimension, owner_state).filter(|_| lens[dimension] != 0) else {
                 continue;
             };
-            let (number, peer) = (face_number(dimension, side), torus.peers()[rank]);
-            let (key, their_lens) = (Key::from_bits(cards[rank][0]), &outlines[rank].lens);
+            let (number, peer) = (face_number(dimension, owner_state), torus.peers()[rank]);
+            let (key, their_lens) = (Key::from_bits(contributions[rank][0]), &outlines[rank].lens);
             let remotes = [0, 1].map(|parity| {
                 let (counter, slot) = places(their_lens, number ^ 1, parity);
                 let remote = Remote::at(peer, key, slot).level(Level::Local);
@@ -138,8 +139,10 @@ impl Faces {
                 Remote { counter: Some((key, counter)), local, timeout: torus.timeout, ..remote }
             });
             let [even, odd] = [0, 1].map(|parity| places(lens, number, parity));
-            let landed =
-                [Tally::new(region.backing.clone(), even.0)?, Tally::new(region.backing.clone(), odd.0)?];
+            let landed = [
+                LocalCounter::new(region.backing.clone(), even.0)?,
+                LocalCounter::new(region.backing.clone(), odd.0)?,
+            ];
             faces.push(Face {
                 number,
                 peer,
@@ -206,13 +209,13 @@ impl Faces {
         source: impl Fn(usize) -> &'a [T],
     ) -> Result<()> {
         self.check_idle().map_err(|error| self.group.refused(worker, error))?;
-        let (members, mut turn) = (&self.group.members, worker.enter()?);
-        members.check_worker(turn.side.id)?;
-        let (number, is_checked) = self.group.begin_exchange(&mut turn, self.number);
-        if members.has_failed(&mut turn.engine, number) {
-            return self.check(&mut turn, number);
+        let (members, mut guard) = (&self.group.members, worker.enter()?);
+        members.check_worker(guard.owner_state.id)?;
+        let (number, is_checked) = self.group.begin_exchange(&mut guard, self.number);
+        if members.has_failed(&mut guard.engine, number) {
+            return self.check(&mut guard, number);
         }
-        drop(turn);
+        drop(guard);
         let count = self.faces.len() - if with_own { 0 } else { self.own().count() };
         let send = |face: &Face| {
             let (remote, values) = (&face.remotes[face.steps as usize % 2], source(face.number));
@@ -223,27 +226,28 @@ impl Faces {
         };
         // A callback may panic while a put waits. A step that is half sent cannot be repeated.
         let sent = catch_unwind(AssertUnwindSafe(|| self.faces[..count].iter().try_for_each(send)));
-        let mut turn = worker.enter()?;
+        let mut guard = worker.enter()?;
         match sent {
             Ok(Ok(())) => {}
             Ok(Err(error)) => {
-                members.fail(&mut turn.engine, number, error);
-                return self.check(&mut turn, number);
+                members.fail(&mut guard.engine, number, error);
+                return self.check(&mut guard, number);
             }
             Err(panic) => {
-                members.cancel(&mut turn.engine, number);
+                members.cancel(&mut guard.engine, number);
                 resume_unwind(panic);
             }
         }
-        turn.engine.pump_all();
+        guard.engine.pump_all();
         self.started = Some(Started { number, count, is_checked });
         Ok(())
     }
 
     /// Waits until all members have agreed on a step. If the group has failed, it gives that error.
-    fn check(&self, turn: &mut Turn<'_>, number: u64) -> Result<()> {
-        let mut check = Supervised::new(&*self.group.members, Kind::Exchange, number, Check(number));
-        turn.run_task(&mut check, self.group.timeout)
+    fn check(&self, guard: &mut EngineGuard<'_>, number: u64) -> Result<()> {
+        let mut check =
+            Supervised::new(&*self.group.members, CollectiveKind::Exchange, number, Check(number));
+        guard.run_task(&mut check, self.group.timeout)
     }
 
     /// Calls `take(number, region, offset)` for each face, once it has landed.
@@ -253,9 +257,9 @@ impl Faces {
         take: impl FnMut(usize, &Region, usize) -> Result<()>,
     ) -> Result<()> {
         let started = self.started.ok_or_else(|| Error::invalid("this halo has not been started"))?;
-        let mut turn = worker.enter()?;
-        self.check_worker(turn.side.id)?;
-        let result = self.finish(&mut turn, started, take);
+        let mut guard = worker.enter()?;
+        self.check_worker(guard.owner_state.id)?;
+        let result = self.finish(&mut guard, started, take);
         // After a failure too, so that the next step gets the group's error.
         self.started = None;
         result
@@ -264,25 +268,28 @@ impl Faces {
     #[inline]
     fn finish(
         &mut self,
-        turn: &mut Turn<'_>,
+        guard: &mut EngineGuard<'_>,
         Started { number, count, is_checked }: Started,
         mut take: impl FnMut(usize, &Region, usize) -> Result<()>,
     ) -> Result<()> {
         let members = &*self.group.members;
         if is_checked {
-            self.check(turn, number)?;
+            self.check(guard, number)?;
         }
         for face in self.faces[..count].iter().rev() {
             let (parity, due) = face.next_step();
-            let tally = &face.landed[parity];
-            let turns = if turn.spins() == 0 { 0 } else { QUICK_TURNS };
-            if !(0..=turns).any(|_| tally.value() >= due || turn.poll() && tally.value() >= due) {
-                let op = turn.engine.start_watch(tally, due, face.peer, None);
-                let mut arrival = Supervised::new(members, Kind::Exchange, number, Arrival(Some(op)));
-                turn.run_task(&mut arrival, self.group.timeout)?;
+            let local_counter = &face.landed[parity];
+            let turns = if guard.spins() == 0 { 0 } else { QUICK_TURNS };
+            if !(0..=turns)
+                .any(|_| local_counter.value() >= due || guard.poll() && local_counter.value() >= due)
+            {
+                let op = guard.engine.start_watch(local_counter, due, face.peer, None);
+                let mut arrival =
+                    Supervised::new(members, CollectiveKind::Exchange, number, Arrival(Some(op)));
+                guard.run_task(&mut arrival, self.group.timeout)?;
             }
             let taken = take(face.number, &self.region, face.slots[parity]);
-            taken.inspect_err(|error| members.fail(&mut turn.engine, number, error.clone()))?;
+            taken.inspect_err(|error| members.fail(&mut guard.engine, number, error.clone()))?;
         }
         let own = self.group.peers()[self.group.rank()];
         for face in &mut self.faces[..count] {

@@ -6,18 +6,18 @@
 
 use std::{sync::Arc, time::Duration};
 
-use super::{agreement::Disagreement, call::Kind, group::Members, roll_call::RollCall};
+use super::{agreement::Disagreement, call::CollectiveKind, group::Members, roll_call::RollCall};
 use crate::{
     api::Worker,
     error::{Error, ErrorKind},
     message::{Endpoint, Status},
     os,
     protocol::{Engine, Listener},
-    wire::collective::{ALARM, Alarm, Cause, News, Position, birth_tag},
+    wire::collective::{CONTROL, Cause, ControlMessage, FailureReport, Position, birth_tag},
 };
 
 pub struct Failure {
-    news: News,
+    news: FailureReport,
     /// What collectives fail with here. That of a timeout still lacks the ranks that did not come.
     error: Error,
     roll_call: RollCall,
@@ -58,7 +58,7 @@ impl Members {
     #[cold]
     pub fn fail(&self, engine: &mut Engine, number: u64, error: Error) {
         // A member that has given up may have closed since. Its news came first, and has the real cause.
-        engine.read_alarms();
+        engine.read_group_control();
         if self.has_failed(engine, number) {
             return;
         }
@@ -91,7 +91,7 @@ impl Members {
         &self,
         engine: &mut Engine,
         number: u64,
-        kind: Kind,
+        kind: CollectiveKind,
         timeout: Duration,
         peer: Option<Endpoint>,
     ) {
@@ -123,7 +123,7 @@ impl Members {
     #[cold]
     pub fn post_refusal(self: &Arc<Self>, reason: String) {
         let members = self.clone();
-        Worker::post_errand(self.worker, Box::new(move |engine| members.refuse(engine, &reason)));
+        Worker::post_call(self.worker, Box::new(move |engine| members.refuse(engine, &reason)));
     }
 
     /// Tells the groups that a split has made at other members that this one will never join.
@@ -134,18 +134,18 @@ impl Members {
         let news = match news.cause {
             // Its roll call was that of this group.
             Cause::TimedOut => self.news(Cause::Cancelled, 0, error.peer(), text(&error.to_string())),
-            _ => News { number: 0, from: 0, text: text(&news.text), ..*news },
+            _ => FailureReport { number: 0, from: 0, text: text(&news.text), ..*news },
         };
         self.tell(engine, birth_tag(number), news, Position { started: 0, is_waiting: false });
     }
 
-    fn news(&self, cause: Cause, number: u64, culprit: Option<Endpoint>, text: String) -> News {
+    fn news(&self, cause: Cause, number: u64, culprit: Option<Endpoint>, text: String) -> FailureReport {
         let culprit = culprit.and_then(|peer| self.job.rank_of(peer)).unwrap_or(self.job.rank) as u32;
         let from = if matches!(cause, Cause::TimedOut | Cause::Cancelled) { 0 } else { number };
-        News { cause, number, from, culprit, text }
+        FailureReport { cause, number, from, culprit, text }
     }
 
-    fn error_of(&self, news: &News) -> Error {
+    fn error_of(&self, news: &FailureReport) -> Error {
         let kind = match news.cause {
             Cause::Rejected => ErrorKind::Rejected,
             Cause::Lost => ErrorKind::PeerLost,
@@ -156,7 +156,7 @@ impl Members {
     }
 
     /// Takes a failure that this rank has found.
-    fn raise(&self, engine: &mut Engine, mut news: News, error: Error) {
+    fn raise(&self, engine: &mut Engine, mut news: FailureReport, error: Error) {
         let ledger = self.ledger.get(engine);
         // A second one fails everything, so that many collectives that fail one by one cause no flood of news.
         if ledger.failure.is_some() && news.from < ledger.failed_from {
@@ -167,7 +167,7 @@ impl Members {
 
     /// Marks the group as failed, and tells the other members. Even news from one of them is passed on, as that one
     /// may die before it has told all.
-    fn spread(&self, engine: &mut Engine, news: News, error: Error) {
+    fn spread(&self, engine: &mut Engine, news: FailureReport, error: Error) {
         let (ledger, from) = (self.ledger.get(engine), news.from);
         if from >= ledger.failed_from {
             return;
@@ -177,7 +177,7 @@ impl Members {
         let mut failure = match ledger.failure.take().map(|earlier| *earlier) {
             // Members leave because of the first loss.
             Some(earlier) if earlier.news.cause == Cause::Lost && news.cause == Cause::Lost => {
-                Failure { news: News { from, ..earlier.news }, ..earlier }
+                Failure { news: FailureReport { from, ..earlier.news }, ..earlier }
             }
             Some(earlier) if news.cause != Cause::TimedOut => Failure { news, error, ..earlier },
             _ => Failure { news, error, roll_call: RollCall::new(self.endpoints.len()) },
@@ -186,14 +186,14 @@ impl Members {
         let news = failure.news.clone();
         ledger.failure = Some(Box::new(failure));
         engine.discard_collectives(self.channel, from);
-        engine.rouse_tasks();
-        self.tell(engine, ALARM, news, position);
+        engine.resume_tasks();
+        self.tell(engine, CONTROL, news, position);
     }
 
-    fn tell(&self, engine: &mut Engine, tag: u64, news: News, position: Position) {
-        let bytes = Alarm::Failure(news, position).to_bytes().into();
+    fn tell(&self, engine: &mut Engine, tag: u64, news: FailureReport, position: Position) {
+        let bytes = ControlMessage::Failure(news, position).to_bytes().into();
         for (_, &peer) in self.endpoints.iter().enumerate().filter(|&(rank, _)| rank != self.rank) {
-            engine.send_alarm(peer, (self.channel, tag), &bytes);
+            engine.send_group_control(peer, (self.channel, tag), &bytes);
         }
         engine.pump_all();
     }
@@ -201,9 +201,9 @@ impl Members {
 
 impl Listener for Members {
     fn hear(&self, engine: &mut Engine, status: Status, bytes: &[u8]) {
-        match (Alarm::from_bytes(bytes), self.rank_of(status.source)) {
-            (Ok(Alarm::Inquiry(records)), Some(rank)) => self.answer_inquiry(engine, rank, records),
-            (Ok(Alarm::Failure(news, position)), Some(rank)) => {
+        match (ControlMessage::from_bytes(bytes), self.rank_of(status.source)) {
+            (Ok(ControlMessage::Inquiry(records)), Some(rank)) => self.answer_inquiry(engine, rank, records),
+            (Ok(ControlMessage::Failure(news, position)), Some(rank)) => {
                 let (error, fails_all) = (self.error_of(&news), news.from == 0);
                 self.spread(engine, news, error);
                 if let Some(failure) = self.ledger.get(engine).failure.as_mut().filter(|_| fails_all) {

@@ -146,18 +146,18 @@ impl Grid {
             )));
         }
         // By host: its first process, and how many it has.
-        let mut tally = HashMap::<u64, (usize, usize)>::default();
+        let mut local_counter = HashMap::<u64, (usize, usize)>::default();
         hosts
             .iter()
             .enumerate()
-            .for_each(|(process, &host)| tally.entry(host).or_insert((process, 0)).1 += 1);
+            .for_each(|(process, &host)| local_counter.entry(host).or_insert((process, 0)).1 += 1);
         let mut processes: Vec<_> = (0..hosts.len()).collect();
-        if tally.len() == hosts.len() {
+        if local_counter.len() == hosts.len() {
             return Ok(processes);
         }
-        processes.sort_by_key(|&process| tally[&hosts[process]].0);
+        processes.sort_by_key(|&process| local_counter[&hosts[process]].0);
         // The hosts take consecutive blocks. Where their shares are uneven no block fits all, so several are tried.
-        let shares: Vec<_> = tally.values().map(|&(_, count)| count).collect();
+        let shares: Vec<_> = local_counter.values().map(|&(_, count)| count).collect();
         let largest = shares.iter().copied().max().unwrap_or(1);
         let volumes = divisors(self.size()).into_iter().filter(|&volume| volume <= largest);
         let placements = volumes.filter_map(|volume| self.best_block(0, volume)).map(|(_, block)| {

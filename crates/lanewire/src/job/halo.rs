@@ -266,7 +266,11 @@ impl<T: Element> Halo<T> {
     where
         B: AsMut<[T]> + Send + 'static,
     {
-        match worker.enter().map(|turn| turn.side.id).and_then(|id| self.next_exchange(id, &mut array)) {
+        match worker
+            .enter()
+            .map(|guard| guard.owner_state.id)
+            .and_then(|id| self.next_exchange(id, &mut array))
+        {
             Ok(start) => start(worker, array),
             Err(error) => Request::ready(Err(self.group().refused(worker, error)), array),
         }
@@ -319,7 +323,7 @@ impl<T: Element> StagedHalo<T> {
 
     /// As [`start`](Self::start) and [`wait`](Self::wait), as a request that owns the halo with its slices.
     pub fn start_exchange(mut self, worker: &mut Worker) -> Request<Self> {
-        match worker.enter().map(|turn| turn.side.id).and_then(|id| self.faces.next_exchange(id)) {
+        match worker.enter().map(|guard| guard.owner_state.id).and_then(|id| self.faces.next_exchange(id)) {
             Ok(exchange) => {
                 exchange.start_on_slices(worker, self, |halo| [&mut halo.outgoing, &mut halo.incoming])
             }

@@ -8,7 +8,7 @@
 use std::collections::VecDeque;
 
 use super::{
-    call::{Kind, mix},
+    call::{CollectiveKind, mix},
     failure::Failure,
 };
 use crate::wire::collective::{Call, MAX_RECORDS, Record, Signature, data_tag};
@@ -81,17 +81,17 @@ impl Ledger {
 
     /// Whether the next collective needs empty messages added, so that each rank hears from all.
     #[inline(always)]
-    pub fn must_check(&self, kind: Kind) -> bool {
+    pub fn must_check(&self, kind: CollectiveKind) -> bool {
         match kind {
-            Kind::Broadcast | Kind::Reduce => self.previous != Previous::Checked,
-            Kind::Exchange => matches!(self.previous, Previous::Unchecked(_)),
+            CollectiveKind::Broadcast | CollectiveKind::Reduce => self.previous != Previous::Checked,
+            CollectiveKind::Exchange => matches!(self.previous, Previous::Unchecked(_)),
             _ => false,
         }
     }
 
     /// Counts a call, unless the group has failed by then.
     #[inline(always)]
-    pub fn begin(&mut self, kind: Kind, call: Call) -> Ticket {
+    pub fn begin(&mut self, kind: CollectiveKind, call: Call) -> Ticket {
         let (number, is_checked) = (self.started, self.must_check(kind));
         // Plain bytes agree with any type, so types stay out of the digest.
         let digest = mix(mix(mix(self.digest, call.signature.without_types()), call.len), call.detail);
@@ -99,18 +99,21 @@ impl Ledger {
             Previous::Unchecked(element) => call.signature.after(element),
             _ => call.signature,
         };
-        let proves_agreement = is_checked || !matches!(kind, Kind::Broadcast | Kind::Reduce | Kind::Exchange);
+        let proves_agreement = is_checked
+            || !matches!(kind, CollectiveKind::Broadcast | CollectiveKind::Reduce | CollectiveKind::Exchange);
         if number < self.failed_from {
             self.previous = match kind {
                 // Only its receiver sees that a block has the wrong length.
-                Kind::AllToAll => Previous::Unchecked(0),
+                CollectiveKind::AllToAll => Previous::Unchecked(0),
                 _ if proves_agreement => Previous::Checked,
-                Kind::Exchange => Previous::Exchange,
+                CollectiveKind::Exchange => Previous::Exchange,
                 _ => Previous::Unchecked(call.signature.element()),
             };
-            if kind == Kind::Exchange && self.log.len() >= LOGGED_EXCHANGES {
-                let oldest =
-                    self.log.iter().position(|old| old.call.signature.kind() == Kind::Exchange as u8);
+            if kind == CollectiveKind::Exchange && self.log.len() >= LOGGED_EXCHANGES {
+                let oldest = self
+                    .log
+                    .iter()
+                    .position(|old| old.call.signature.kind() == CollectiveKind::Exchange as u8);
                 oldest.and_then(|oldest| self.log.remove(oldest));
             }
             self.log.push_back(Record { number, digest, call });

@@ -6,7 +6,7 @@ use std::{ptr, sync::Arc, time::Duration};
 
 use super::{
     ElementType, Group,
-    call::Kind,
+    call::CollectiveKind,
     combine::Nothing,
     group::Members,
     runner::{Buffers, Runner, Workspace},
@@ -106,13 +106,13 @@ impl Group {
     pub(super) fn start_making<M: Send + 'static>(
         &self,
         worker: &mut Worker,
-        kind: Kind,
+        kind: CollectiveKind,
         element: ElementType,
         begin: impl FnOnce(u64) -> Result<(Vec<u64>, Make<M>)>,
     ) -> Request<Made<M>> {
-        Request::try_start(worker.enter(), Made::empty(), |turn, made| {
-            self.members.check_worker(turn.side.id)?;
-            let engine = &mut *turn.engine;
+        Request::try_start(worker.enter(), Made::empty(), |guard, made| {
+            self.members.check_worker(guard.owner_state.id)?;
+            let engine = &mut *guard.engine;
             let number = self.members.ledger.get(engine).started;
             let (own, make) =
                 begin(number).inspect_err(|error| self.members.refuse(engine, &error.to_string()))?;
@@ -120,7 +120,8 @@ impl Group {
             workspace.script.reset(self.rank(), self.size());
             workspace.script.allgather(|rank| rank * size_of_val(&*own));
             let ticket = self.members.begin(engine, kind, kind.call(&element, 0, 0));
-            let split = (kind != Kind::Halo && !self.members.has_failed(engine, number)).then_some(number);
+            let split =
+                (kind != CollectiveKind::Halo && !self.members.has_failed(engine, number)).then_some(number);
             if split.is_some() {
                 engine.begin_split();
             }
@@ -128,7 +129,7 @@ impl Group {
             // SAFETY: the task keeps both vectors, and reads them only once the runner has ended.
             let runner = unsafe { Runner::new((ticket, element), Nothing, workspace, buffers, None) };
             let gather = Supervised::new(self.members.clone(), kind, number, runner);
-            Ok(turn.launch(Making { gather, split, own, all, make: Some(make), made }, self.timeout))
+            Ok(guard.launch(Making { gather, split, own, all, make: Some(make), made }, self.timeout))
         })
     }
 }

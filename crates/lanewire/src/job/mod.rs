@@ -44,7 +44,7 @@ use crate::{
     api::{Context, Worker},
     error::{Error, ErrorKind, Result},
     message::Endpoint,
-    protocol::Keeper,
+    protocol::BufferOwner,
     wire::address::Address,
 };
 
@@ -92,9 +92,9 @@ impl Job {
 
     /// As [`from_env`](Self::from_env), on a context of the caller's.
     pub fn with_context(context: &Context) -> Result<Self> {
-        match Launcher::from_env(&context.site.config)? {
+        match Launcher::from_env(&context.local.config)? {
             Some(launcher) => {
-                let launcher::Place { rank, size } = launcher.place;
+                let launcher::RankInfo { rank, size } = launcher.place;
                 Self::join(context, Some(Arc::new(Mutex::new(launcher))), rank, size)
             }
             None => Self::join(context, None, 0, 1),
@@ -229,7 +229,7 @@ impl Job {
     }
 
     /// The worker, and what keeps this rank in the job until it is dropped.
-    pub(crate) fn into_parts(self) -> (Worker, Keeper) {
+    pub(crate) fn into_parts(self) -> (Worker, BufferOwner) {
         (self.worker, Box::new(self.launcher))
     }
 }

@@ -12,7 +12,7 @@ use super::{
     combine::Fold,
     group::Members,
     ledger::Ticket,
-    script::{Area, Script, Slice, Step},
+    script::{Area, Script, ScriptStep, Slice},
     supervised::Part,
 };
 use crate::{
@@ -129,7 +129,7 @@ impl<C: Fold<T>, T> Runner<C, T> {
         let spins = self.spins.take();
         while let Some(&step) = self.workspace.script.steps.get(self.next) {
             match step {
-                Step::Send(rank, slice) => {
+                ScriptStep::Send(rank, slice) => {
                     let to = members.endpoints[rank];
                     let envelope = Envelope::tag(self.ticket.tag).data(self.ticket.signature.0);
                     let envelope = Envelope { channel: members.channel, ..envelope };
@@ -139,15 +139,15 @@ impl<C: Fold<T>, T> Runner<C, T> {
                         self.workspace.pending.push((envelope.start_send(engine, to, source), slice.len));
                     }
                 }
-                Step::Receive(rank, slice) => self.receive(members, engine, rank, slice, spins)?,
-                Step::Join if !self.join(members, engine)? => return Ok(false),
-                Step::Join => {}
+                ScriptStep::Receive(rank, slice) => self.receive(members, engine, rank, slice, spins)?,
+                ScriptStep::Join if !self.join(members, engine)? => return Ok(false),
+                ScriptStep::Join => {}
                 // SAFETY: the slices lie apart.
-                Step::Copy { from, into } => unsafe {
+                ScriptStep::Copy { from, into } => unsafe {
                     copy(self.locate(from), self.locate(into), from.len.min(into.len))
                 },
-                Step::Combine { .. } if C::IS_USERS && !is_owner => return Ok(false),
-                Step::Combine { left, right } => {
+                ScriptStep::Combine { .. } if C::IS_USERS && !is_owner => return Ok(false),
+                ScriptStep::Combine { left, right } => {
                     let count = left.len.min(right.len).checked_div(size_of::<T>()).unwrap_or(0);
                     let (left, right) = (self.locate(left).cast::<T>(), self.locate(right).cast::<T>());
                     // SAFETY: the slices lie apart, have been written, and hold that many elements.
@@ -172,7 +172,7 @@ impl<C: Fold<T>, T> Runner<C, T> {
         /// The scratch must be initialised before it can be lent as a slice, which pays only for this much.
         const AT_ONCE: usize = 256;
         let (pattern, at) = (members.pattern(rank, self.ticket.tag), self.locate(slice));
-        let is_last = matches!(self.workspace.script.steps.get(self.next + 1), Some(Step::Join) | None);
+        let is_last = matches!(self.workspace.script.steps.get(self.next + 1), Some(ScriptStep::Join) | None);
         if let Some(spins) =
             spins.filter(|_| is_last && self.workspace.pending.is_empty() && slice.len <= AT_ONCE)
         {

@@ -36,7 +36,7 @@ impl Area {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub enum Step {
+pub enum ScriptStep {
     Send(usize, Slice),
     Receive(usize, Slice),
     /// Waits for the sends and receives before it. The end of a script does too.
@@ -54,7 +54,7 @@ pub enum Step {
 
 #[derive(Default)]
 pub struct Script {
-    pub steps: Vec<Step>,
+    pub steps: Vec<ScriptStep>,
     pub scratch_len: usize,
     rank: usize,
     size: usize,
@@ -62,7 +62,7 @@ pub struct Script {
 
 /// A neighbour in the tree of a broadcast or a reduction.
 #[derive(Clone, Copy)]
-enum Link {
+enum TreeNeighbour {
     Parent(usize),
     Child(usize),
 }
@@ -76,7 +76,7 @@ impl Script {
 
     #[inline]
     fn exchange(&mut self, to: usize, out: Slice, from: usize, into: Slice) {
-        self.steps.extend([Step::Send(to, out), Step::Receive(from, into), Step::Join]);
+        self.steps.extend([ScriptStep::Send(to, out), ScriptStep::Receive(from, into), ScriptStep::Join]);
     }
 
     /// Receives a peer's operands at `at` in the scratch, and combines them into this rank's.
@@ -84,11 +84,12 @@ impl Script {
     fn absorb(&mut self, peer: usize, at: usize, into: Slice) {
         let from = Area::Scratch.slice(at..at + into.len);
         self.scratch_len = self.scratch_len.max(at + into.len);
-        self.steps.extend([Step::Receive(peer, from), Step::Join]);
+        self.steps.extend([ScriptStep::Receive(peer, from), ScriptStep::Join]);
         if peer < self.rank {
-            self.steps.extend([Step::Combine { left: from, right: into }, Step::Copy { from, into }]);
+            self.steps
+                .extend([ScriptStep::Combine { left: from, right: into }, ScriptStep::Copy { from, into }]);
         } else {
-            self.steps.push(Step::Combine { left: into, right: from });
+            self.steps.push(ScriptStep::Combine { left: into, right: from });
         }
     }
 
@@ -114,7 +115,7 @@ impl Script {
     }
 
     /// Halves the range of ranks until this one is alone. Each subtree is thus a range. The parent comes first.
-    fn tree(&self, mut leader: usize) -> impl DoubleEndedIterator<Item = Link> + Clone + use<> {
+    fn tree(&self, mut leader: usize) -> impl DoubleEndedIterator<Item = TreeNeighbour> + Clone + use<> {
         let (mut links, mut ranks) = ([None; 32], 0..self.size);
         for link in &mut links {
             if ranks.len() == 1 {
@@ -123,9 +124,9 @@ impl Script {
             let middle = ranks.start.midpoint(ranks.end);
             let other = if leader < middle { middle } else { ranks.start };
             *link = if self.rank == leader {
-                Some(Link::Child(other))
+                Some(TreeNeighbour::Child(other))
             } else {
-                (self.rank == other).then_some(Link::Parent(leader))
+                (self.rank == other).then_some(TreeNeighbour::Parent(leader))
             };
             ranks = if self.rank < middle { ranks.start..middle } else { middle..ranks.end };
             leader = if ranks.contains(&leader) { leader } else { other };
@@ -137,8 +138,10 @@ impl Script {
         let all = Area::Output.slice(0..len);
         for link in self.tree(root) {
             match link {
-                Link::Parent(parent) => self.steps.extend([Step::Receive(parent, all), Step::Join]),
-                Link::Child(child) => self.steps.push(Step::Send(child, all)),
+                TreeNeighbour::Parent(parent) => {
+                    self.steps.extend([ScriptStep::Receive(parent, all), ScriptStep::Join])
+                }
+                TreeNeighbour::Child(child) => self.steps.push(ScriptStep::Send(child, all)),
             }
         }
     }
@@ -148,8 +151,10 @@ impl Script {
         let nothing = Area::Output.slice(0..0);
         for link in self.tree(root).rev() {
             match link {
-                Link::Child(child) => self.steps.extend([Step::Receive(child, nothing), Step::Join]),
-                Link::Parent(parent) => self.steps.push(Step::Send(parent, nothing)),
+                TreeNeighbour::Child(child) => {
+                    self.steps.extend([ScriptStep::Receive(child, nothing), ScriptStep::Join])
+                }
+                TreeNeighbour::Parent(parent) => self.steps.push(ScriptStep::Send(parent, nothing)),
             }
         }
     }
@@ -164,13 +169,13 @@ impl Script {
         let (links, mut sum) = (self.tree(root), Area::Output.slice(0..len));
         let is_between = self.rank != root && links.clone().count() > 1;
         if is_between {
-            self.steps.push(Step::Copy { from: sum, into: Area::Scratch.slice(0..len) });
+            self.steps.push(ScriptStep::Copy { from: sum, into: Area::Scratch.slice(0..len) });
             sum = Area::Scratch.slice(0..len);
         }
         for link in links.rev() {
             match link {
-                Link::Child(child) => self.absorb(child, if is_between { len } else { 0 }, sum),
-                Link::Parent(parent) => self.steps.push(Step::Send(parent, sum)),
+                TreeNeighbour::Child(child) => self.absorb(child, if is_between { len } else { 0 }, sum),
+                TreeNeighbour::Parent(parent) => self.steps.push(ScriptStep::Send(parent, sum)),
             }
         }
     }
@@ -183,7 +188,11 @@ impl Script {
         let players = 1 << self.size.ilog2();
         let pairs = self.size - players;
         if rank < 2 * pairs && rank.is_multiple_of(2) {
-            return self.steps.extend([Step::Send(rank + 1, all), Step::Join, Step::Receive(rank + 1, all)]);
+            return self.steps.extend([
+                ScriptStep::Send(rank + 1, all),
+                ScriptStep::Join,
+                ScriptStep::Receive(rank + 1, all),
+            ]);
         }
         if rank < 2 * pairs {
             self.absorb(rank - 1, 0, all);
@@ -195,14 +204,14 @@ impl Script {
         };
         if all.len < LONG_ALLREDUCE {
             for peer in (0..players.ilog2()).map(partner) {
-                self.steps.push(Step::Send(peer, all));
+                self.steps.push(ScriptStep::Send(peer, all));
                 self.absorb(peer, 0, all);
             }
         } else {
             self.halve_and_double(0..count, element, (0..players.ilog2()).map(partner));
         }
         if rank < 2 * pairs {
-            self.steps.push(Step::Send(rank - 1, all));
+            self.steps.push(ScriptStep::Send(rank - 1, all));
         }
     }
 
@@ -218,7 +227,7 @@ impl Script {
         let (own, other) = if self.rank < peer { (low, high) } else { (high, low) };
         let [kept, given] =
             [&own, &other].map(|half| Area::Output.slice(half.start * element..half.end * element));
-        self.steps.push(Step::Send(peer, given));
+        self.steps.push(ScriptStep::Send(peer, given));
         self.absorb(peer, 0, kept);
         self.halve_and_double(own, element, partners);
         self.exchange(peer, kept, peer, given);
@@ -227,7 +236,7 @@ impl Script {
     /// Bruck's algorithm, in place. Rank `r`'s block starts at `start(r)`, and the last ends at `start(size)`.
     pub fn allgather(&mut self, start: impl Fn(usize) -> usize) {
         let (size, own) = (self.size, Area::Output.slice(start(self.rank)..start(self.rank + 1)));
-        self.steps.push(Step::Copy { from: Area::Input.slice(0..own.len), into: own });
+        self.steps.push(ScriptStep::Copy { from: Area::Input.slice(0..own.len), into: own });
         // Blocks that wrap around go as two messages.
         let blocks = |first: usize, count: usize| {
             let ranks = [first..size.min(first + count), 0..(first + count).saturating_sub(size)];
@@ -239,9 +248,9 @@ impl Script {
         for distance in self.distances() {
             let (count, to, from) =
                 (distance.min(size - distance), self.ahead(size - distance), self.ahead(distance));
-            self.steps.extend(blocks(self.rank, count).map(|slice| Step::Send(to, slice)));
-            self.steps.extend(blocks(from, count).map(|slice| Step::Receive(from, slice)));
-            self.steps.push(Step::Join);
+            self.steps.extend(blocks(self.rank, count).map(|slice| ScriptStep::Send(to, slice)));
+            self.steps.extend(blocks(from, count).map(|slice| ScriptStep::Receive(from, slice)));
+            self.steps.push(ScriptStep::Join);
         }
     }
 
@@ -255,9 +264,9 @@ impl Script {
         let output = |rank: usize| Area::Output.slice(output_start(rank)..output_start(rank + 1));
         for distance in 1..self.size {
             let (to, from) = (self.ahead(distance), self.ahead(self.size - distance));
-            self.steps.extend([Step::Receive(from, output(from)), Step::Send(to, input(to))]);
-            self.steps.extend(distance.is_multiple_of(ALL_TO_ALL_WINDOW).then_some(Step::Join));
+            self.steps.extend([ScriptStep::Receive(from, output(from)), ScriptStep::Send(to, input(to))]);
+            self.steps.extend(distance.is_multiple_of(ALL_TO_ALL_WINDOW).then_some(ScriptStep::Join));
         }
-        self.steps.push(Step::Copy { from: input(self.rank), into: output(self.rank) });
+        self.steps.push(ScriptStep::Copy { from: input(self.rank), into: output(self.rank) });
     }
 }

@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::{
     ElementType, Group, Made,
-    call::Kind,
+    call::CollectiveKind,
     group::{Roster, WORLD_CHANNEL},
     making::{Make, wait_until_made},
 };
@@ -42,20 +42,21 @@ impl Group {
 
     /// Starts a [`split`](Self::split). If the request ends well, it holds the new group. Several can be under way.
     pub fn start_split(&self, worker: &mut Worker, colour: u64, order: u64) -> Request<Made<Self>> {
-        let pick = move |cards: &[&[u64]]| {
-            let mut ranks: Vec<_> = (0..cards.len()).filter(|&rank| cards[rank][0] == colour).collect();
-            ranks.sort_by_key(|&rank| cards[rank][1]);
+        let pick = move |contributions: &[&[u64]]| {
+            let mut ranks: Vec<_> =
+                (0..contributions.len()).filter(|&rank| contributions[rank][0] == colour).collect();
+            ranks.sort_by_key(|&rank| contributions[rank][1]);
             Ok(ranks)
         };
-        self.start_picking(worker, Kind::Split, &[colour, order], pick, |group| group)
+        self.start_picking(worker, CollectiveKind::Split, &[colour, order], pick, |group| group)
     }
 
-    /// Starts to make a group of the ranks that `pick` lists, once it has every member's `card`.
+    /// Starts to make a group of the ranks that `pick` lists, once it has every member's `contribution`.
     pub(super) fn start_picking<M: Send + 'static>(
         &self,
         worker: &mut Worker,
-        kind: Kind,
-        card: &[u64],
+        kind: CollectiveKind,
+        contribution: &[u64],
         pick: impl FnOnce(&[&[u64]]) -> Result<Vec<usize>> + Send + 'static,
         wrap: impl FnOnce(Self) -> M + Send + 'static,
     ) -> Request<Made<M>> {
@@ -63,11 +64,12 @@ impl Group {
             let (old, parent) = (self.clone(), self.members.channel);
             // The members take turns, so that no rank's share runs out long before the others'.
             let giver = ((number + u64::from(parent)) % old.size() as u64) as usize;
-            let own =
-                [&[if giver == old.rank() { old.members.job.take_channel() } else { 0 }], card].concat();
-            let make: Make<M> = Box::new(move |engine, cards| {
-                let channel = old.members.job.check_channel(cards[giver][0])?;
-                let ranks = pick(&cards.iter().map(|card| &card[1..]).collect::<Vec<_>>())?;
+            let own = [&[if giver == old.rank() { old.members.job.take_channel() } else { 0 }], contribution]
+                .concat();
+            let make: Make<M> = Box::new(move |engine, contributions| {
+                let channel = old.members.job.check_channel(contributions[giver][0])?;
+                let ranks =
+                    pick(&contributions.iter().map(|contribution| &contribution[1..]).collect::<Vec<_>>())?;
                 Ok(wrap(old.child(engine, &ranks, channel, (parent, birth_tag(number)))))
             });
             Ok((own, make))

@@ -5,7 +5,7 @@ use std::ptr;
 
 use super::{
     ElementType, Group,
-    call::{Kind, mix},
+    call::{CollectiveKind, mix},
     combine::{Fold, Nothing},
     ledger::Ticket,
     runner::{Buffers, Runner, Workspace},
@@ -13,7 +13,7 @@ use super::{
     supervised::Supervised,
 };
 use crate::{
-    api::{Request, Turn, Worker},
+    api::{EngineGuard, Request, Worker},
     error::{Error, Result},
     memory::Element,
     protocol::Engine,
@@ -86,14 +86,14 @@ impl Blocks {
 
 impl Collective<'_> {
     #[inline(always)]
-    fn kind(self) -> Kind {
+    fn kind(self) -> CollectiveKind {
         match self {
-            Self::Barrier => Kind::Barrier,
-            Self::Broadcast(_) => Kind::Broadcast,
-            Self::Reduce(_) => Kind::Reduce,
-            Self::Allreduce => Kind::Allreduce,
-            Self::Allgather(_) => Kind::Allgather,
-            Self::AllToAll(_) => Kind::AllToAll,
+            Self::Barrier => CollectiveKind::Barrier,
+            Self::Broadcast(_) => CollectiveKind::Broadcast,
+            Self::Reduce(_) => CollectiveKind::Reduce,
+            Self::Allreduce => CollectiveKind::Allreduce,
+            Self::Allgather(_) => CollectiveKind::Allgather,
+            Self::AllToAll(_) => CollectiveKind::AllToAll,
         }
     }
 
@@ -181,8 +181,8 @@ impl Group {
             }
         };
         let element = match kind {
-            Kind::Barrier => ElementType::BYTES,
-            Kind::Reduce | Kind::Allreduce => ElementType::of::<T>(),
+            CollectiveKind::Barrier => ElementType::BYTES,
+            CollectiveKind::Reduce | CollectiveKind::Allreduce => ElementType::of::<T>(),
             _ => self.element_type::<T>(),
         };
         let signature = Signature::new(kind as u8, combiner.code(), root, element.code());
@@ -198,18 +198,22 @@ impl Group {
         output: &mut [T],
         combiner: impl Fold<T>,
     ) -> Result<()> {
-        let (mut turn, buffers) = (worker.enter()?, Buffers { input, output: ptr::from_mut(output) });
-        self.members.check_worker(turn.side.id)?;
-        let mut workspace =
-            turn.side.workspace.take().and_then(|kept| kept.downcast::<Workspace>().ok()).unwrap_or_default();
-        let begun = self.begin(&mut turn.engine, collective, buffers, &combiner, &mut workspace)?;
+        let (mut guard, buffers) = (worker.enter()?, Buffers { input, output: ptr::from_mut(output) });
+        self.members.check_worker(guard.owner_state.id)?;
+        let mut workspace = guard
+            .owner_state
+            .workspace
+            .take()
+            .and_then(|kept| kept.downcast::<Workspace>().ok())
+            .unwrap_or_default();
+        let begun = self.begin(&mut guard.engine, collective, buffers, &combiner, &mut workspace)?;
         let number = begun.0.number;
         // SAFETY: the task ends before the borrows do.
-        let runner = unsafe { Runner::new(begun, combiner, workspace, buffers, Some(turn.spins())) };
+        let runner = unsafe { Runner::new(begun, combiner, workspace, buffers, Some(guard.spins())) };
         let mut task = Supervised::new(&*self.members, collective.kind(), number, runner);
-        let result = turn.run_task(&mut task, self.timeout);
+        let result = guard.run_task(&mut task, self.timeout);
         if task.part.workspace.is_worth_keeping() {
-            turn.side.workspace = Some(task.part.workspace);
+            guard.owner_state.workspace = Some(task.part.workspace);
         }
         result
     }
@@ -222,39 +226,41 @@ impl Group {
         buffers_of: fn(&mut B) -> Buffers<'_, T>,
         combiner: impl Fold<T> + 'static,
     ) -> Request<B> {
-        Request::try_start(worker.enter(), owner, |turn, owner| {
+        Request::try_start(worker.enter(), owner, |guard, owner| {
             let (buffers, mut workspace) = (buffers_of(owner), Box::<Workspace>::default());
-            self.members.check_worker(turn.side.id)?;
-            let begun = self.begin(&mut turn.engine, collective, buffers, &combiner, &mut workspace)?;
+            self.members.check_worker(guard.owner_state.id)?;
+            let begun = self.begin(&mut guard.engine, collective, buffers, &combiner, &mut workspace)?;
             let number = begun.0.number;
             // SAFETY: the request keeps the buffers in place.
             let runner = unsafe { Runner::new(begun, combiner, workspace, buffers, None) };
             let task = Supervised::new(self.members.clone(), collective.kind(), number, runner);
-            Ok(turn.launch(task, self.timeout))
+            Ok(guard.launch(task, self.timeout))
         })
     }
 
     /// Starts a halo exchange, and gives its number. If the collective before it is still unchecked, this starts a
     /// barrier too, and says so. The exchange must then wait until all have agreed on it.
     #[inline]
-    pub(super) fn begin_exchange(&self, turn: &mut Turn<'_>, halo: u64) -> (u64, bool) {
-        let call = Kind::Exchange.call(&ElementType::BYTES, 0, halo);
-        let ticket = self.members.begin(&mut turn.engine, Kind::Exchange, call);
+    pub(super) fn begin_exchange(&self, guard: &mut EngineGuard<'_>, halo: u64) -> (u64, bool) {
+        let call = CollectiveKind::Exchange.call(&ElementType::BYTES, 0, halo);
+        let ticket = self.members.begin(&mut guard.engine, CollectiveKind::Exchange, call);
         if ticket.proves_agreement {
-            self.start_check(turn, ticket);
+            self.start_check(guard, ticket);
         }
         (ticket.number, ticket.proves_agreement)
     }
 
-    fn start_check(&self, turn: &mut Turn<'_>, ticket: Ticket) {
+    fn start_check(&self, guard: &mut EngineGuard<'_>, ticket: Ticket) {
         let mut workspace = Box::<Workspace>::default();
         workspace.script.reset(self.rank(), self.size());
         workspace.script.barrier();
         let buffers = Buffers::<u8> { input: &[], output: ptr::from_mut(&mut []) };
         // SAFETY: the buffers are empty.
         let runner = unsafe { Runner::new((ticket, ElementType::BYTES), Nothing, workspace, buffers, None) };
-        let op =
-            turn.launch(Supervised::new(self.members.clone(), Kind::Exchange, ticket.number, runner), None);
-        turn.engine.adopt(op, None);
+        let op = guard.launch(
+            Supervised::new(self.members.clone(), CollectiveKind::Exchange, ticket.number, runner),
+            None,
+        );
+        guard.engine.adopt(op, None);
     }
 }

@@ -3,9 +3,9 @@
 
 use std::{mem, ops::Deref, time::Duration};
 
-use super::{call::Kind, group::Members};
+use super::{call::CollectiveKind, group::Members};
 use crate::{
-    api::Turn,
+    api::EngineGuard,
     error::Result,
     message::Endpoint,
     protocol::{Engine, OpId, Task},
@@ -32,7 +32,7 @@ pub trait Part: Send {
 pub struct Supervised<M, P> {
     pub members: M,
     pub part: P,
-    kind: Kind,
+    kind: CollectiveKind,
     number: u64,
     state: State,
 }
@@ -51,7 +51,7 @@ enum State {
 
 impl<M: Deref<Target = Members>, P: Part> Supervised<M, P> {
     #[inline(always)]
-    pub fn new(members: M, kind: Kind, number: u64, part: P) -> Self {
+    pub fn new(members: M, kind: CollectiveKind, number: u64, part: P) -> Self {
         Self { members, part, kind, number, state: State::New }
     }
 
@@ -99,7 +99,7 @@ impl<M: Deref<Target = Members>, P: Part> Supervised<M, P> {
     }
 }
 
-impl Turn<'_> {
+impl EngineGuard<'_> {
     /// Advances a task at once, and hands it to the engine unless that has ended it.
     pub(super) fn launch(&mut self, mut task: impl Task + 'static, timeout: Option<Duration>) -> OpId {
         match self.engine.guarded(|engine| task.advance(engine, true)) {

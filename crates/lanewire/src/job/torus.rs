@@ -2,7 +2,7 @@
 
 use std::{ops::Deref, time::Duration};
 
-use super::{ElementType, Grid, Group, Made, Side, call::Kind, making::wait_until_made};
+use super::{ElementType, Grid, Group, Made, Side, call::CollectiveKind, making::wait_until_made};
 use crate::{
     api::{Request, Worker},
     error::{Error, Result},
@@ -27,25 +27,29 @@ impl Group {
     pub fn start_torus(&self, worker: &mut Worker, grid: &Grid) -> Request<Made<Torus>> {
         // The host, and then each dimension's extent and whether it wraps.
         let mut own = [0; 1 + Grid::MAX_DIMENSIONS];
-        own[0] = u64::from(worker.context().site.host);
+        own[0] = u64::from(worker.context().local.host);
         for (word, (&extent, &wraps)) in own[1..].iter_mut().zip(grid.extents().iter().zip(grid.periodic())) {
             *word = (extent as u64) << 1 | u64::from(wraps);
         }
         let (members, to_place, grid) = (self.members.clone(), grid.clone(), grid.clone());
-        let pick = move |cards: &[&[u64]]| {
-            if let Some(other) = cards.iter().position(|card| card[1..] != cards[0][1..]) {
-                let [first, other] = [0, other]
-                    .map(|rank| format!("{} gives {}", members.name(&[rank]), describe(&cards[rank][1..])));
+        let pick = move |contributions: &[&[u64]]| {
+            if let Some(other) =
+                contributions.iter().position(|contribution| contribution[1..] != contributions[0][1..])
+            {
+                let [first, other] = [0, other].map(|rank| {
+                    format!("{} gives {}", members.name(&[rank]), describe(&contributions[rank][1..]))
+                });
                 return Err(Error::invalid(format!(
                     "the ranks give different grids for a torus: {first}, but {other}"
                 )));
             }
-            let places = to_place.place(&cards.iter().map(|card| card[0]).collect::<Vec<_>>())?;
+            let places = to_place
+                .place(&contributions.iter().map(|contribution| contribution[0]).collect::<Vec<_>>())?;
             let mut ranks: Vec<_> = (0..places.len()).collect();
             ranks.sort_by_key(|&rank| places[rank]);
             Ok(ranks)
         };
-        self.start_picking(worker, Kind::Torus, &own, pick, |group| {
+        self.start_picking(worker, CollectiveKind::Torus, &own, pick, |group| {
             let coordinates = grid.coordinates(group.rank()).unwrap_or_default();
             Torus { group, grid, coordinates }
         })

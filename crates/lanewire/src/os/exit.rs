@@ -25,7 +25,7 @@ const BRIEF_HOLD: Duration = Duration::from_millis(20);
 static HOOK: OnceLock<fn()> = OnceLock::new();
 static HAS_RUN: AtomicBool = AtomicBool::new(false);
 static EXITING_THREAD: AtomicUsize = AtomicUsize::new(0);
-static HOLD: AtomicU8 = AtomicU8::new(Hold::Over as u8);
+static HOLD: AtomicU8 = AtomicU8::new(ExitHold::Over as u8);
 
 /// Finalizers run after the program's `atexit` handlers and static destructors, which may still use or close workers.
 #[used]
@@ -66,7 +66,7 @@ extern "C" fn run_hook() {
 
 /// What becomes of a thread that uses a worker while the process exits.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Hold {
+pub enum ExitHold {
     /// It waits, so that it completes no further send.
     Firm,
     /// It goes on after a moment, as it may have to return from another worker's handler.
@@ -80,18 +80,18 @@ fn this_thread() -> usize {
 }
 
 /// For the exiting thread, which is never held itself.
-pub fn hold_others(hold: Hold) {
+pub fn hold_others(hold: ExitHold) {
     EXITING_THREAD.store(this_thread(), SeqCst);
     HOLD.store(hold as u8, SeqCst);
 }
 
 pub fn is_hold_firm() -> bool {
-    HOLD.load(SeqCst) == Hold::Firm as u8 && EXITING_THREAD.load(SeqCst) != this_thread()
+    HOLD.load(SeqCst) == ExitHold::Firm as u8 && EXITING_THREAD.load(SeqCst) != this_thread()
 }
 
 /// Waits for as long as this thread is held. True if the hook is over.
 pub fn wait_while_held() -> bool {
-    let is_over = || HOLD.load(SeqCst) == Hold::Over as u8;
+    let is_over = || HOLD.load(SeqCst) == ExitHold::Over as u8;
     if EXITING_THREAD.load(SeqCst) != this_thread() {
         thread::sleep(BRIEF_HOLD);
         while is_hold_firm() {

@@ -20,18 +20,18 @@ use std::{
 };
 
 /// Something that can be found by its id from any thread, and is told when it finds itself in a child.
-pub trait Resident: Any + Send + Sync {
+pub trait ForkAware: Any + Send + Sync {
     /// Runs in the child, inside `fork`: it must take no lock.
     fn forked(&self);
 }
 
 struct Registry {
     sockets: BTreeSet<RawFd>,
-    residents: BTreeMap<u64, Arc<dyn Resident>>,
+    registered: BTreeMap<u64, Arc<dyn ForkAware>>,
 }
 
 static REGISTRY: Mutex<Registry> =
-    Mutex::new(Registry { sockets: BTreeSet::new(), residents: BTreeMap::new() });
+    Mutex::new(Registry { sockets: BTreeSet::new(), registered: BTreeMap::new() });
 static FORKS: AtomicU64 = AtomicU64::new(0);
 static CHILDREN: AtomicU64 = AtomicU64::new(0);
 
@@ -64,9 +64,9 @@ extern "C" fn in_child() {
         // SAFETY: its `Descriptor` is now of an older generation, and will not close it again.
         unsafe { libc::close(socket) };
     }
-    registry.residents.values().for_each(|resident| resident.forked());
+    registry.registered.values().for_each(|member| member.forked());
     mem::forget(mem::take(&mut registry.sockets));
-    mem::forget(mem::take(&mut registry.residents));
+    mem::forget(mem::take(&mut registry.registered));
 }
 
 /// Tells the process that made a value from its forked children.
@@ -90,22 +90,22 @@ pub fn children() -> u64 {
     CHILDREN.load(Ordering::Relaxed)
 }
 
-pub fn enrol(id: u64, resident: Arc<dyn Resident>) {
-    registry().residents.insert(id, resident);
+pub fn enrol(id: u64, member: Arc<dyn ForkAware>) {
+    registry().registered.insert(id, member);
 }
 
 pub fn withdraw(id: u64) {
-    let resident = registry().residents.remove(&id);
-    drop(resident);
+    let member = registry().registered.remove(&id);
+    drop(member);
 }
 
-pub fn find<T: Resident>(id: u64) -> Option<Arc<T>> {
-    let resident: Arc<dyn Any + Send + Sync> = registry().residents.get(&id)?.clone();
-    resident.downcast().ok()
+pub fn find<T: ForkAware>(id: u64) -> Option<Arc<T>> {
+    let member: Arc<dyn Any + Send + Sync> = registry().registered.get(&id)?.clone();
+    member.downcast().ok()
 }
 
 /// For an exit, which may have interrupted the holder of the lock. `None` if that stays taken.
-pub fn residents<T: Resident>() -> Option<Vec<Arc<T>>> {
+pub fn registered<T: ForkAware>() -> Option<Vec<Arc<T>>> {
     let registry = (0..5000).find_map(|_| match REGISTRY.try_lock() {
         Ok(registry) => Some(registry),
         Err(TryLockError::Poisoned(registry)) => Some(registry.into_inner()),
@@ -114,8 +114,8 @@ pub fn residents<T: Resident>() -> Option<Vec<Arc<T>>> {
             None
         }
     })?;
-    let all = registry.residents.values().map(|resident| resident.clone() as Arc<dyn Any + Send + Sync>);
-    Some(all.filter_map(|resident| resident.downcast().ok()).collect())
+    let all = registry.registered.values().map(|member| member.clone() as Arc<dyn Any + Send + Sync>);
+    Some(all.filter_map(|member| member.downcast().ok()).collect())
 }
 
 /// A descriptor that a forked child does not keep. Its users must not touch it in a child.

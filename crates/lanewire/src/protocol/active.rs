@@ -4,22 +4,22 @@
 use std::time::Duration;
 
 use super::{
-    Engine, Keeper, Notice, OpId, incoming::Owner, matching::Body, ops::Phase, receive::OUT_OF_MEMORY,
+    BufferOwner, Engine, Notice, OpId, incoming::Owner, matching::Body, ops::Phase, receive::OUT_OF_MEMORY,
 };
 use crate::{
     error::{Error, ErrorKind, Result},
-    memory::{Held, Landing, Source, Span, View},
+    memory::{Held, ReceiveBuffer, Source, Span, View},
     message::{Endpoint, Level, Status},
     wire::{
         Malformed,
-        frame::{Args, Carriage, Header, Invocation, Kind, Mode, Reason},
+        frame::{Args, FramePayload, Header, Invocation, Kind, Mode, Reason},
     },
 };
 
 /// A longer payload is announced, so that its handler can choose a buffer or refuse it.
 pub const LARGE: usize = 64 << 10;
 /// The room that an empty inbox keeps.
-const KEPT_LETTERS: usize = 1024;
+const KEPT_QUEUE_CAPACITY: usize = 1024;
 
 /// The user's handlers.
 pub trait Host {
@@ -38,7 +38,7 @@ pub trait Host {
         source: Endpoint,
         invocation: &Invocation,
         len: usize,
-    ) -> Result<Option<(Span, Keeper)>, Reason>;
+    ) -> Result<Option<(Span, BufferOwner)>, Reason>;
 }
 
 /// Stands for the handlers where they may not run.
@@ -55,7 +55,12 @@ impl Host for Absent {
         false
     }
 
-    fn place(&mut self, _: Endpoint, _: &Invocation, _: usize) -> Result<Option<(Span, Keeper)>, Reason> {
+    fn place(
+        &mut self,
+        _: Endpoint,
+        _: &Invocation,
+        _: usize,
+    ) -> Result<Option<(Span, BufferOwner)>, Reason> {
         Err(Reason::NoHandler)
     }
 }
@@ -63,18 +68,24 @@ impl Host for Absent {
 pub struct Delivery<'a> {
     pub source: Endpoint,
     pub invocation: &'a Invocation,
-    pub parcel: Parcel<'a>,
+    pub active_payload: ActivePayload<'a>,
 }
 
-pub enum Parcel<'a> {
+pub enum ActivePayload<'a> {
     InLane(View<'a>),
     Held(Held),
     /// In the user's buffer, with its length.
-    Placed(Keeper, usize),
+    Placed(BufferOwner, usize),
 }
 
-pub enum Letter {
-    Active { invocation: Invocation, len: usize, body: Body, is_charged: bool, keeper: Option<Keeper> },
+pub enum QueuedMessage {
+    Active {
+        invocation: Invocation,
+        len: usize,
+        body: Body,
+        is_charged: bool,
+        buffer_owner: Option<BufferOwner>,
+    },
     Reply(OpId),
 }
 
@@ -92,7 +103,7 @@ impl Engine {
         let ahead = peer.inbox.len() | peer.outbound.replies | self.schedule.inboxes.len();
         let is_next = H::RUNS && ahead == 0 && !peer.listed.paused && !host.is_interrupted();
         if is_next {
-            self.run(source, invocation, Parcel::InLane(payload), host);
+            self.run(source, invocation, ActivePayload::InLane(payload), host);
         }
         is_next
     }
@@ -109,9 +120,15 @@ impl Engine {
             self.refund(len, true);
         } else {
             let body = Body::Held(Held::copy_of(payload).ok_or(OUT_OF_MEMORY)?);
-            self.post_letter(
+            self.queue_message(
                 slot,
-                Letter::Active { invocation: *invocation, len, body, is_charged: true, keeper: None },
+                QueuedMessage::Active {
+                    invocation: *invocation,
+                    len,
+                    body,
+                    is_charged: true,
+                    buffer_owner: None,
+                },
             );
         }
         self.charge(slot, len)
@@ -125,24 +142,33 @@ impl Engine {
         id: u64,
         len: usize,
     ) -> Result<(), Malformed> {
-        let owner = Owner::Inbox(self.peers[slot].letters_taken + self.peers[slot].inbox.len());
+        let owner = Owner::Inbox(self.peers[slot].queued_taken + self.peers[slot].inbox.len());
         if self.expect(slot, id, len, mode, owner, true)? {
             let (body, is_charged) = (Body::Transfer(id), mode == Mode::Pushed);
-            self.post_letter(slot, Letter::Active { invocation, len, body, is_charged, keeper: None });
+            self.queue_message(
+                slot,
+                QueuedMessage::Active { invocation, len, body, is_charged, buffer_owner: None },
+            );
         }
         Ok(())
     }
 
-    fn post_letter(&mut self, slot: usize, letter: Letter) {
-        self.peers[slot].inbox.push_back(letter);
+    fn queue_message(&mut self, slot: usize, queued: QueuedMessage) {
+        self.peers[slot].inbox.push_back(queued);
         if !self.peers[slot].listed.paused {
             self.schedule_inbox(slot);
         }
     }
 
     #[inline(always)]
-    fn run(&mut self, source: Endpoint, invocation: &Invocation, parcel: Parcel<'_>, host: &mut impl Host) {
-        if !host.run(self, Delivery { source, invocation, parcel }) {
+    fn run(
+        &mut self,
+        source: Endpoint,
+        invocation: &Invocation,
+        active_payload: ActivePayload<'_>,
+        host: &mut impl Host,
+    ) {
+        if !host.run(self, Delivery { source, invocation, active_payload }) {
             self.lack_handler(source.slot(), invocation);
         }
         self.limit_turn();
@@ -173,9 +199,10 @@ impl Engine {
     }
 
     /// Gives a letter the payload that it waited for, or takes that hope away.
-    pub(super) fn settle_letter(&mut self, slot: usize, number: usize, outcome: Body) {
+    pub(super) fn complete_queued(&mut self, slot: usize, number: usize, outcome: Body) {
         let peer = &mut self.peers[slot];
-        if let Some(Letter::Active { body, .. }) = peer.inbox.get_mut(number.wrapping_sub(peer.letters_taken))
+        if let Some(QueuedMessage::Active { body, .. }) =
+            peer.inbox.get_mut(number.wrapping_sub(peer.queued_taken))
         {
             *body = outcome;
         }
@@ -204,41 +231,49 @@ impl Engine {
         let source = peer.endpoint;
         match peer.inbox.front() {
             None => return false,
-            Some(Letter::Active { .. }) if peer.listed.paused || !self.may_run_handlers(slot) => {
+            Some(QueuedMessage::Active { .. }) if peer.listed.paused || !self.may_run_handlers(slot) => {
                 self.pause_handlers(slot);
                 return false;
             }
-            Some(&Letter::Active { body: Body::Transfer(id), invocation, len, .. }) => {
+            Some(&QueuedMessage::Active { body: Body::Transfer(id), invocation, len, .. }) => {
                 let needs_place = peer.incoming.get(&id).is_some_and(|incoming| !incoming.is_flowing);
                 if needs_place {
                     self.place(slot, id, &invocation, len, host);
                 }
                 return needs_place;
             }
-            Some(&Letter::Reply(call)) if self.ops.get(call).is_some_and(|op| op.phase == Phase::Calling) => {
+            Some(&QueuedMessage::Reply(call))
+                if self.ops.get(call).is_some_and(|op| op.phase == Phase::Calling) =>
+            {
                 return false;
             }
             Some(_) => {}
         }
         self.activity += 1;
         let peer = &mut self.peers[slot];
-        peer.letters_taken += 1;
-        let letter = peer.inbox.pop_front();
+        peer.queued_taken += 1;
+        let queued = peer.inbox.pop_front();
         if peer.inbox.is_empty() {
-            peer.inbox.shrink_to(KEPT_LETTERS);
+            peer.inbox.shrink_to(KEPT_QUEUE_CAPACITY);
         }
-        match letter {
-            Some(Letter::Active { invocation, len, body, is_charged, keeper }) => {
+        match queued {
+            Some(QueuedMessage::Active { invocation, len, body, is_charged, buffer_owner }) => {
                 self.refund(len, is_charged);
-                match (body, keeper) {
-                    (Body::Held(_), Some(keeper)) => {
-                        self.run(source, &invocation, Parcel::Placed(keeper, len), host)
+                match (body, buffer_owner) {
+                    (Body::Held(_), Some(buffer_owner)) => {
+                        self.run(source, &invocation, ActivePayload::Placed(buffer_owner, len), host)
                     }
-                    (Body::Held(bytes), None) => self.run(source, &invocation, Parcel::Held(bytes), host),
-                    (_, keeper) => keeper.into_iter().for_each(|keeper| self.notify(Notice::Litter(keeper))),
+                    (Body::Held(bytes), None) => {
+                        self.run(source, &invocation, ActivePayload::Held(bytes), host)
+                    }
+                    (_, buffer_owner) => buffer_owner
+                        .into_iter()
+                        .for_each(|buffer_owner| self.notify(Notice::DeferredDrop(buffer_owner))),
                 }
             }
-            Some(Letter::Reply(call)) if self.ops.get(call).is_some_and(|op| op.phase == Phase::Answered) => {
+            Some(QueuedMessage::Reply(call))
+                if self.ops.get(call).is_some_and(|op| op.phase == Phase::Answered) =>
+            {
                 self.complete(call.index());
             }
             _ => {}
@@ -250,7 +285,7 @@ impl Engine {
     fn queue_reply(&mut self, slot: usize, call: OpId) {
         let peer = &mut self.peers[slot];
         if !peer.listed.paused {
-            peer.inbox.push_back(Letter::Reply(call));
+            peer.inbox.push_back(QueuedMessage::Reply(call));
             peer.queued_replies += 1;
             self.ops[call.index()].order = 1;
         }
@@ -258,30 +293,30 @@ impl Engine {
 
     fn place(&mut self, slot: usize, id: u64, invocation: &Invocation, len: usize, host: &mut impl Host) {
         self.activity += 1;
-        self.stop_borrowing(slot, id);
+        self.stop_reading(slot, id);
         // An exit from the user's function goes on with the engine, so no store to it may be left until afterwards.
         std::hint::black_box(&raw mut *self);
-        let (peer, limit) = (&mut self.peers[slot], self.site.config.max_allocation.0);
-        let landing = match host.place(peer.endpoint, invocation, len) {
+        let (peer, limit) = (&mut self.peers[slot], self.local.config.max_allocation.0);
+        let receive_buffer = match host.place(peer.endpoint, invocation, len) {
             Ok(Some((span, buffer))) => {
-                if let Some(Letter::Active { keeper, .. }) = peer.inbox.front_mut() {
-                    *keeper = Some(buffer);
+                if let Some(QueuedMessage::Active { buffer_owner, .. }) = peer.inbox.front_mut() {
+                    *buffer_owner = Some(buffer);
                 }
-                Some(Landing::in_span(span))
-                    .filter(|landing| landing.span().len() >= len)
+                Some(ReceiveBuffer::in_span(span))
+                    .filter(|receive_buffer| receive_buffer.span().len() >= len)
                     .ok_or(Reason::TooLong)
             }
             Ok(None) => {
-                Some(len).filter(|&len| len <= limit).and_then(Landing::allocate).ok_or(Reason::TooLong)
+                Some(len).filter(|&len| len <= limit).and_then(ReceiveBuffer::allocate).ok_or(Reason::TooLong)
             }
             Err(reason) => Err(reason),
         };
-        match (landing, peer.incoming.get_mut(&id)) {
-            (Ok(landing), Some(incoming)) => {
-                incoming.landing = landing;
+        match (receive_buffer, peer.incoming.get_mut(&id)) {
+            (Ok(receive_buffer), Some(incoming)) => {
+                incoming.receive_buffer = receive_buffer;
                 self.accept(slot, id);
             }
-            (landing, _) => self.decline(slot, id, landing.err().unwrap_or(Reason::Refused)),
+            (receive_buffer, _) => self.decline(slot, id, receive_buffer.err().unwrap_or(Reason::Refused)),
         }
     }
 
@@ -310,9 +345,9 @@ impl Engine {
         slot: usize,
         call: OpId,
         outcome: Result<Args, Reason>,
-        carriage: Carriage<'_>,
+        frame_payload: FramePayload<'_>,
     ) -> Result<(), Malformed> {
-        let (source, len) = (self.peers[slot].endpoint, carriage.len());
+        let (source, len) = (self.peers[slot].endpoint, frame_payload.len());
         // A call that timed out or was abandoned may still be answered.
         let op = self
             .ops
@@ -326,27 +361,30 @@ impl Engine {
         if transfer != 0 {
             self.retire(slot, transfer);
         }
-        let limit = self.site.config.max_allocation.0;
+        let limit = self.local.config.max_allocation.0;
         let too_long = || {
             Error::new(
                 ErrorKind::Limit,
                 format!("cannot allocate {len} bytes for a reply (LANEWIRE_MAX_ALLOCATION is {limit})"),
             )
         };
-        let result = match (carriage, outcome) {
-            (Carriage::Transfer { mode: Mode::Pushed, id, .. }, _) => {
-                let landing = Some(len).filter(|&len| is_awaited && len <= limit).and_then(Landing::allocate);
+        let result = match (frame_payload, outcome) {
+            (FramePayload::Transfer { mode: Mode::Pushed, id, .. }, _) => {
+                let receive_buffer =
+                    Some(len).filter(|&len| is_awaited && len <= limit).and_then(ReceiveBuffer::allocate);
                 self.expect(slot, id, len, Mode::Pushed, Owner::Nobody, false)?;
-                if let (Some(landing), Some(incoming)) = (landing, self.peers[slot].incoming.get_mut(&id)) {
-                    (incoming.landing, incoming.owner) = (landing, Owner::Reply(call));
+                if let (Some(receive_buffer), Some(incoming)) =
+                    (receive_buffer, self.peers[slot].incoming.get_mut(&id))
+                {
+                    (incoming.receive_buffer, incoming.owner) = (receive_buffer, Owner::Reply(call));
                     self.queue_reply(slot, call);
                     return Ok(());
                 }
                 Err(too_long().with_peer(source))
             }
-            (Carriage::Transfer { .. }, _) => return Err(Malformed("a reply was announced")),
-            (Carriage::Whole(_), Err(reason)) => Err(self.refusal(slot, reason, handler)),
-            (Carriage::Whole(bytes), Ok(_)) => {
+            (FramePayload::Transfer { .. }, _) => return Err(Malformed("a reply was announced")),
+            (FramePayload::Whole(_), Err(reason)) => Err(self.refusal(slot, reason, handler)),
+            (FramePayload::Whole(bytes), Ok(_)) => {
                 self.peers[slot].counters.count_received(len);
                 Held::copy_of(bytes).ok_or_else(too_long)
             }

@@ -52,16 +52,16 @@ impl Engine {
 
     /// Flushes an answer, and then copies what the stream was lent of it.
     pub(super) fn flush_answer(&mut self, slot: usize, kind: Kind, transfer: u64) {
-        self.peers[slot].outlet.vouch(kind);
+        self.peers[slot].outlet.mark_completed(kind);
         if self.peers[slot].outbound.control.is_empty() {
-            self.write_dues(slot);
+            self.write_pending_control(slot);
         }
         self.flush_or_schedule(slot);
         self.peers[slot].outlet.give_back(transfer);
     }
 
     /// They skip the queue, which would summon the service thread. An answer leaves them room in the stream.
-    fn write_dues(&mut self, slot: usize) {
+    fn write_pending_control(&mut self, slot: usize) {
         let credit = if self.peers[slot].grant.is_soon_low() { self.renewal(slot) } else { None };
         let peer = &mut self.peers[slot];
         let position = match peer.inlet.as_deref_mut() {

@@ -4,12 +4,12 @@ use std::{collections::BTreeSet, io, mem};
 
 use super::{
     Absent, Engine, Notice,
-    credit::Wallet,
-    intake::{Catch, Tap},
-    one_sided::{Reach, Service},
+    credit::SendCredits,
+    intake::{ReadActivity, ReceiveSource},
+    one_sided::{RmaInitiator, RmaTarget},
     ops::Phase,
     outgoing::Outgoing,
-    peer::{Farewell, Peer, Route, State},
+    peer::{CloseState, Peer, Route, State},
     rails::Rails,
 };
 use crate::{
@@ -30,17 +30,17 @@ use crate::{
 /// How many ended peers are remembered, so that their endpoints still give the cause.
 const REMEMBERED: usize = 64;
 
-pub enum Trouble {
+pub enum SessionEvent {
     Goodbye,
     /// A ring's socket has closed.
     HungUp,
     Broken(LaneId, io::Error),
     /// No flow gets through to a peer that lives, and nothing else may carry.
-    Stranded,
+    NoUsableLane,
     Violation(Malformed),
 }
 
-impl From<Malformed> for Trouble {
+impl From<Malformed> for SessionEvent {
     fn from(violation: Malformed) -> Self {
         Self::Violation(violation)
     }
@@ -59,30 +59,30 @@ impl Peer {
 
 impl Engine {
     #[cold]
-    pub(super) fn report(&mut self, slot: usize, trouble: Trouble) {
-        self.schedule.troubles.push_back((self.peers[slot].endpoint, trouble));
+    pub(super) fn report(&mut self, slot: usize, event: SessionEvent) {
+        self.schedule.session_events.push_back((self.peers[slot].endpoint, event));
         self.schedule.owe();
     }
 
     #[cold]
-    pub(super) fn settle_troubles(&mut self) {
-        while let Some((endpoint, trouble)) = self.schedule.troubles.pop_front() {
+    pub(super) fn handle_session_events(&mut self) {
+        while let Some((endpoint, event)) = self.schedule.session_events.pop_front() {
             let is_live = |&slot: &usize| self.peers[slot].session.epoch != 0;
             if let Some(slot) = self.slot_of(endpoint).ok().filter(is_live) {
                 self.activity += 1;
-                self.settle(slot, trouble);
+                self.settle(slot, event);
             }
         }
         self.forget_departed();
     }
 
-    fn settle(&mut self, slot: usize, trouble: Trouble) {
+    fn settle(&mut self, slot: usize, event: SessionEvent) {
         let peer = &mut self.peers[slot];
-        let error = match trouble {
-            Trouble::Goodbye => {
-                let is_answer = peer.session.farewell == Farewell::Said;
+        let error = match event {
+            SessionEvent::Goodbye => {
+                let is_answer = peer.session.close_state == CloseState::Sent;
                 peer.session.has_dropped_sends |=
-                    peer.session.farewell == Farewell::NotYet && peer.has_unread_sends();
+                    peer.session.close_state == CloseState::Open && peer.has_unread_sends();
                 // The answer goes both ways, as the connections may be gone and packets may be lost.
                 if !is_answer && matches!(peer.outlet, Outlet::Stream(_)) {
                     peer.write(Kind::Goodbye, Mode::Whole, 0, &[], Source::of(&[]));
@@ -92,35 +92,36 @@ impl Engine {
                 let what = if is_answer { "was closed from this side" } else { "has closed the connection" };
                 self.peers[slot].error(ErrorKind::Closed, what)
             }
-            Trouble::Stranded => {
+            SessionEvent::NoUsableLane => {
                 let what = "it answers over TCP, but no UDP packet gets through; open the firewall for UDP, or allow tcp in LANEWIRE_TRANSPORTS";
                 return self.end_in_silence(slot, what);
             }
-            Trouble::Violation(Malformed(why)) => {
+            SessionEvent::Violation(Malformed(why)) => {
                 peer.error(ErrorKind::Protocol, &format!("was cut off: {why}"))
             }
-            Trouble::HungUp | Trouble::Broken(..) => {
+            SessionEvent::HungUp | SessionEvent::Broken(..) => {
                 // What the peer sent before it went is still delivered, and may end with a goodbye.
                 let endpoint = peer.endpoint;
                 self.drain_ring(slot, &mut Absent, None);
-                if let Trouble::Broken(lane, _) = trouble {
+                if let SessionEvent::Broken(lane, _) = event {
                     self.drain_adapters_whole(&mut Absent);
-                    while self.drain_tap(Tap::Connection { slot, rail: lane.rail() }, &mut Absent)
-                        != Catch::Nothing
+                    while self
+                        .drain_source(ReceiveSource::Connection { slot, rail: lane.rail() }, &mut Absent)
+                        != ReadActivity::Nothing
                     {}
                 }
-                let is_final = |(of, news): &(Endpoint, Trouble)| {
-                    *of == endpoint && matches!(news, Trouble::Goodbye | Trouble::Violation(_))
+                let is_final = |(of, news): &(Endpoint, SessionEvent)| {
+                    *of == endpoint && matches!(news, SessionEvent::Goodbye | SessionEvent::Violation(_))
                 };
                 let news = self
                     .schedule
-                    .troubles
+                    .session_events
                     .iter()
                     .position(is_final)
-                    .and_then(|at| self.schedule.troubles.remove(at));
-                match (news, trouble) {
+                    .and_then(|at| self.schedule.session_events.remove(at));
+                match (news, event) {
                     (Some((_, news)), _) => return self.settle(slot, news),
-                    (None, Trouble::Broken(lane, cause)) => return self.on_broken(slot, lane, &cause),
+                    (None, SessionEvent::Broken(lane, cause)) => return self.on_broken(slot, lane, &cause),
                     _ => self.peers[slot]
                         .error(ErrorKind::PeerLost, "is lost: its process ended without closing its worker"),
                 }
@@ -135,15 +136,16 @@ impl Engine {
     }
 
     fn end_session(&mut self, slot: usize, error: Error) {
-        self.switchboard.stop_dialling(slot);
+        self.manager.stop_dialling(slot);
         let endpoint = self.peers[slot].endpoint;
-        self.schedule.troubles.retain(|(of, _)| *of != endpoint);
-        let is_in_arrears = self.writer(slot).is_some_and(|writer| writer.outbox.is_in_arrears());
+        self.schedule.session_events.retain(|(of, _)| *of != endpoint);
+        let has_unsent_completed =
+            self.writer(slot).is_some_and(|writer| writer.outbox.has_unsent_completed());
         self.retire_counters(slot);
         self.drop_lane(slot);
         let peer = &mut self.peers[slot];
         let session = &mut peer.session;
-        let is_expected = mem::replace(&mut session.farewell, Farewell::NotYet) != Farewell::NotYet;
+        let is_expected = mem::replace(&mut session.close_state, CloseState::Open) != CloseState::Open;
         // An operation starts its peer's session, so none names one of a large job's many unused endpoints.
         let suspects = if matches!(session.state, State::Idle) { 0..0 } else { self.ops.indexes() };
         let outbound = mem::take(&mut peer.outbound);
@@ -152,13 +154,13 @@ impl Engine {
         let is_disowned = |message: &Outgoing| message.op.is_some_and(|op| self.ops[op].is_disowned());
         let is_unreported = session.epoch == 0 && outbound.queue.iter().any(is_disowned);
         session.fell_short = outbound.copied != 0
-            || is_in_arrears
+            || has_unsent_completed
             || is_unreported
             || (is_expected && error.kind() == ErrorKind::TimedOut);
         (session.state, session.epoch, session.first_grant) = (State::Ended(error.clone()), 0, None);
-        (peer.clear_below, peer.wallet) = (0, Wallet::default());
-        peer.service = Service::default();
-        peer.reach.end(&error, &outbound);
+        (peer.clear_below, peer.credits) = (0, SendCredits::default());
+        peer.service = RmaTarget::default();
+        peer.rma_initiator.end(&error, &outbound);
         drop(outbound);
         // The peer may have moved a counter, and its word of that is lost with the lane.
         self.regions.wake_sleepers();
@@ -263,11 +265,11 @@ impl Engine {
     /// Starts to close an endpoint: what was accepted is delivered, and nothing new is taken.
     pub fn begin_close(&mut self, endpoint: Endpoint) {
         let Ok(slot) = self.slot_of(endpoint) else { return };
-        let (is_committed, peer) = (self.switchboard.has_committed(slot), &mut self.peers[slot]);
-        if peer.has_ended() || peer.session.farewell != Farewell::NotYet {
+        let (is_committed, peer) = (self.manager.has_committed(slot), &mut self.peers[slot]);
+        if peer.has_ended() || peer.session.close_state != CloseState::Open {
             return;
         }
-        (peer.session.farewell, peer.clear_below) = (Farewell::Delivering, 0);
+        (peer.session.close_state, peer.clear_below) = (CloseState::Delivering, 0);
         if peer.session.epoch == 0 && !is_committed && !peer.outbound.has_messages() {
             let error = peer.error(ErrorKind::Closed, "was closed from this side");
             return self.end(slot, error);
@@ -279,18 +281,18 @@ impl Engine {
     }
 
     pub fn has_ended(&self, endpoint: Endpoint) -> bool {
-        self.slot_of(endpoint).map_or(true, |slot| self.peers[slot].session.farewell == Farewell::NotYet)
+        self.slot_of(endpoint).map_or(true, |slot| self.peers[slot].session.close_state == CloseState::Open)
     }
 
     pub fn is_all_closed(&self) -> bool {
-        self.peers.iter().all(|(_, peer)| peer.session.farewell == Farewell::NotYet)
+        self.peers.iter().all(|(_, peer)| peer.session.close_state == CloseState::Open)
     }
 
     /// Ends a closing endpoint now, and says whether all that was accepted for it was delivered.
     pub fn finish_close(&mut self, endpoint: Endpoint) -> Result<()> {
         let Ok(slot) = self.slot_of(endpoint) else { return Ok(()) };
         if !self.has_ended(endpoint) {
-            let timeout = self.site.config.close_timeout;
+            let timeout = self.local.config.close_timeout;
             let what =
                 format!("did not take all that was sent to it within {timeout:?} (LANEWIRE_CLOSE_TIMEOUT)");
             self.end(slot, self.peers[slot].error(ErrorKind::TimedOut, &what));
@@ -300,7 +302,7 @@ impl Engine {
             return Ok(());
         }
         // No flush is to come for this session, and one in the next must not fail for it.
-        self.peers[slot].reach = Reach::default();
+        self.peers[slot].rma_initiator = RmaInitiator::default();
         if mem::take(&mut self.peers[slot].session.is_pinned) {
             self.remember_departure(endpoint);
         }
@@ -322,7 +324,7 @@ impl Engine {
 
     /// Stops everything. No user's buffer is touched after this.
     pub fn shut(&mut self) {
-        self.switchboard.shut();
+        self.manager.shut();
         for index in self.ops.indexes() {
             if matches!(self.ops[index].phase, Phase::Copying | Phase::Watching | Phase::Running) {
                 self.withdraw(index);

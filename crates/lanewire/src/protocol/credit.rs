@@ -28,16 +28,16 @@ pub fn cost(len: usize) -> usize {
 
 /// The sender's side.
 #[derive(Default)]
-pub struct Wallet {
+pub struct SendCredits {
     pub credit: usize,
-    pub hunger: Hunger,
+    pub credit_request: CreditRequest,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub enum Hunger {
+pub enum CreditRequest {
     #[default]
     None,
-    Said,
+    Sent,
     Denied,
 }
 
@@ -79,12 +79,12 @@ impl Grant {
 
 /// Messages that were used up as they came. They never took memory, so they are booked together.
 #[derive(Default)]
-pub struct Tab {
+pub struct CreditBatch {
     messages: usize,
     bytes: usize,
 }
 
-impl Tab {
+impl CreditBatch {
     #[inline(always)]
     pub fn add(&mut self, len: usize) {
         (self.messages, self.bytes) = (self.messages + 1, self.bytes + len);
@@ -112,7 +112,7 @@ impl Engine {
     }
 
     #[inline(always)]
-    pub(super) fn settle_tab(&mut self, slot: usize, Tab { messages, bytes }: Tab) {
+    pub(super) fn book_credit_batch(&mut self, slot: usize, CreditBatch { messages, bytes }: CreditBatch) {
         let (peer, cost) = (&mut self.peers[slot], messages * OVERHEAD + bytes);
         peer.counters.count_all_received(messages, bytes);
         // A sender that overdrew has cost no memory, and gains nothing by it.
@@ -146,7 +146,7 @@ impl Engine {
     }
 
     fn reserve(&self) -> usize {
-        self.site.config.unmatched_budget.0 / 4
+        self.local.config.unmatched_budget.0 / 4
     }
 
     /// Books more credit, of which the sender must then be told.
@@ -178,16 +178,16 @@ impl Engine {
     pub(super) fn review_grant(&mut self, slot: usize) {
         let grant = &self.peers[slot].grant;
         if grant.denied != 0 && self.pool_for(slot) >= grant.denied {
-            self.answer_hunger(slot, grant.denied);
+            self.answer_credit_request(slot, grant.denied);
         } else if grant.is_low() {
             self.renew_grant(slot);
         }
     }
 
-    pub(super) fn on_hunger(&mut self, slot: usize, needed: u64) {
+    pub(super) fn on_credit_request(&mut self, slot: usize, needed: u64) {
         let needed = needed.min(isize::MAX as u64) as usize;
         if self.can_grant(slot, needed) || !self.recall_for(slot, needed) {
-            self.answer_hunger(slot, needed);
+            self.answer_credit_request(slot, needed);
         }
     }
 
@@ -195,13 +195,13 @@ impl Engine {
         self.peers[slot].grant.left + self.pool_for(slot) >= needed
     }
 
-    pub(super) fn answer_hunger(&mut self, slot: usize, needed: usize) {
+    pub(super) fn answer_credit_request(&mut self, slot: usize, needed: usize) {
         self.wake_with_control(slot);
         let (can_grant, reserve) = (self.can_grant(slot, needed), self.reserve());
         let grant = &mut self.peers[slot].grant;
         if !can_grant {
             grant.denied = needed;
-            grant.window = grant.window.max(FIRST_WINDOW.min(self.site.config.unmatched_budget.0 / 8));
+            grant.window = grant.window.max(FIRST_WINDOW.min(self.local.config.unmatched_budget.0 / 8));
             return self.send_control(slot, Kind::Credit, [0, 0]);
         }
         // No one sender may hold much of what is left.
@@ -214,9 +214,9 @@ impl Engine {
     }
 
     pub(super) fn on_credit(&mut self, slot: usize, amount: u64) {
-        let wallet = &mut self.peers[slot].wallet;
-        wallet.credit = wallet.credit.saturating_add(amount as usize);
-        wallet.hunger = if amount == 0 { Hunger::Denied } else { Hunger::None };
+        let credits = &mut self.peers[slot].credits;
+        credits.credit = credits.credit.saturating_add(amount as usize);
+        credits.credit_request = if amount == 0 { CreditRequest::Denied } else { CreditRequest::None };
         self.schedule_pump(slot);
     }
 }

@@ -2,13 +2,13 @@
 
 use std::mem;
 
-use super::{Engine, Host, OpId, close::Trouble, credit::Tab};
+use super::{Engine, Host, OpId, close::SessionEvent, credit::CreditBatch};
 use crate::{
     message::Endpoint,
     transport::{Inlet, shm},
     wire::{
         Malformed,
-        frame::{Carriage, Frame, Invocation, Kind, Meaning, Reason},
+        frame::{DecodedFrame, Frame, FramePayload, Invocation, Kind, Reason},
         trace,
     },
 };
@@ -18,7 +18,7 @@ const FRAMES_PER_TURN: usize = 512;
 const BLOCKS_PER_TURN: usize = 32;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Fate {
+pub enum FrameOutcome {
     Taken,
     /// Taken, and the sender waits for an acknowledgement.
     Confirmed,
@@ -44,20 +44,20 @@ impl Engine {
             return;
         };
         let Inlet::Ring(ring) = &mut *inlet else { unreachable!("the caller found a ring") };
-        let (mut room, mut tab) = (FRAMES_PER_TURN, Tab::default());
+        let (mut room, mut credit_batch) = (FRAMES_PER_TURN, CreditBatch::default());
         while let Some(oldest) = ring.peek().filter(|_| room != 0) {
             room -= 1;
             if oldest.fits_slot()
                 && let Ok(unread) = ring.open(oldest)
                 && self.use_up(source, unread.frame(), host)
             {
-                tab.add(unread.frame().payload.len());
+                credit_batch.add(unread.frame().payload.len());
                 unread.release();
                 continue;
             }
-            let may_wait = lazy_since.is_some_and(|since| since != self.activity || !tab.is_empty());
-            if !tab.is_empty() {
-                self.settle_tab(slot, mem::take(&mut tab));
+            let may_wait = lazy_since.is_some_and(|since| since != self.activity || !credit_batch.is_empty());
+            if !credit_batch.is_empty() {
+                self.book_credit_batch(slot, mem::take(&mut credit_batch));
             }
             // While the peer has messages whose handlers are about to run, the ring is the better place for more.
             if !self.take_frame(source, ring, oldest, host, may_wait)
@@ -71,7 +71,7 @@ impl Engine {
         }
         // It was taken out, so there is nothing to drop.
         mem::forget(self.peers[slot].inlet.replace(inlet));
-        self.settle_tab(slot, tab);
+        self.book_credit_batch(slot, credit_batch);
     }
 
     /// True if the next frame may follow.
@@ -84,21 +84,21 @@ impl Engine {
         host: &mut impl Host,
         may_wait: bool,
     ) -> bool {
-        let mut tab = Tab::default();
-        let fate = ring.open(oldest).and_then(|unread| {
-            let fate = self.on_frame(source, unread.frame(), host, &mut tab, may_wait)?;
-            if fate != Fate::Left {
+        let mut credit_batch = CreditBatch::default();
+        let frame_outcome = ring.open(oldest).and_then(|unread| {
+            let frame_outcome = self.on_frame(source, unread.frame(), host, &mut credit_batch, may_wait)?;
+            if frame_outcome != FrameOutcome::Left {
                 unread.release();
             }
-            Ok(fate)
+            Ok(frame_outcome)
         });
-        if !tab.is_empty() {
-            self.settle_tab(source.slot(), tab);
+        if !credit_batch.is_empty() {
+            self.book_credit_batch(source.slot(), credit_batch);
         }
-        match fate {
-            Ok(fate) => matches!(fate, Fate::Taken | Fate::Confirmed),
+        match frame_outcome {
+            Ok(frame_outcome) => matches!(frame_outcome, FrameOutcome::Taken | FrameOutcome::Confirmed),
             Err(violation) => {
-                self.report(source.slot(), Trouble::Violation(violation));
+                self.report(source.slot(), SessionEvent::Violation(violation));
                 false
             }
         }
@@ -126,29 +126,29 @@ impl Engine {
         source: Endpoint,
         frame: Frame<'_>,
         host: &mut impl Host,
-        tab: &mut Tab,
+        credit_batch: &mut CreditBatch,
         may_wait: bool,
-    ) -> Result<Fate, Malformed> {
+    ) -> Result<FrameOutcome, Malformed> {
         if self.use_up(source, frame, host) {
-            tab.add(frame.payload.len());
-            return Ok(Fate::Taken);
+            credit_batch.add(frame.payload.len());
+            return Ok(FrameOutcome::Taken);
         }
-        let fate = match frame.whole_tagged(source) {
+        let frame_outcome = match frame.whole_tagged(source) {
             Some(status) if self.on_whole_tagged(source.slot(), status, frame.payload, may_wait)? => {
-                Fate::Taken
+                FrameOutcome::Taken
             }
-            Some(_) => Fate::Left,
+            Some(_) => FrameOutcome::Left,
             None => {
                 // It may ask for more credit.
-                self.settle_tab(source.slot(), mem::take(tab));
+                self.book_credit_batch(source.slot(), mem::take(credit_batch));
                 self.on_other_frame(source, frame, host, may_wait)?
             }
         };
-        if fate != Fate::Left {
+        if frame_outcome != FrameOutcome::Left {
             trace::received(source, frame);
             self.activity += 1;
         }
-        Ok(fate)
+        Ok(frame_outcome)
     }
 
     #[inline(never)]
@@ -158,59 +158,59 @@ impl Engine {
         frame: Frame<'_>,
         host: &mut impl Host,
         may_wait: bool,
-    ) -> Result<Fate, Malformed> {
+    ) -> Result<FrameOutcome, Malformed> {
         let slot = source.slot();
         match frame.meaning(source)? {
-            Meaning::Chunk { id, offset, bytes } => self.on_chunk(slot, id, offset, bytes)?,
-            Meaning::Tagged(status, Carriage::Transfer { mode, id, .. }) => {
+            DecodedFrame::Chunk { id, offset, bytes } => self.on_chunk(slot, id, offset, bytes)?,
+            DecodedFrame::Tagged(status, FramePayload::Transfer { mode, id, .. }) => {
                 if !self.on_tagged_transfer(slot, status, mode, id, may_wait)? {
-                    return Ok(Fate::Left);
+                    return Ok(FrameOutcome::Left);
                 }
             }
-            Meaning::Active(invocation, Carriage::Transfer { mode, id, len }) => {
+            DecodedFrame::Active(invocation, FramePayload::Transfer { mode, id, len }) => {
                 self.on_active_transfer(slot, invocation, mode, id, len)?
             }
-            Meaning::Active(invocation, Carriage::Whole(payload)) => {
+            DecodedFrame::Active(invocation, FramePayload::Whole(payload)) => {
                 self.on_whole_active(source, &invocation, payload, host)?
             }
-            Meaning::Tagged(..) => {
+            DecodedFrame::Tagged(..) => {
                 return Err(Malformed("a message changed while it was read"));
             }
-            Meaning::Reply { call, outcome, carriage } => {
-                self.on_reply(slot, OpId(call), outcome, carriage)?
+            DecodedFrame::Reply { call, outcome, frame_payload } => {
+                self.on_reply(slot, OpId(call), outcome, frame_payload)?
             }
-            Meaning::Put(access, carriage) => self.on_put(slot, &access, carriage)?,
-            Meaning::Get(access, operands) => self.on_get(slot, &access, operands)?,
-            Meaning::Answer { get, refusal, carriage } => {
-                self.on_answer(slot, OpId(get), refusal, carriage)?
+            DecodedFrame::Put(access, frame_payload) => self.on_put(slot, &access, frame_payload)?,
+            DecodedFrame::Get(access, operands) => self.on_get(slot, &access, operands)?,
+            DecodedFrame::Answer { get, refusal, frame_payload } => {
+                self.on_answer(slot, OpId(get), refusal, frame_payload)?
             }
-            Meaning::Shape(carriage) => self.on_shape(slot, carriage)?,
-            Meaning::Accept { id, len } => self.on_accept(slot, id, len),
-            Meaning::Decline { id, reason } => self.on_decline(slot, id, reason),
-            Meaning::Cancel { id: 0 } => self.on_sender_exiting(slot),
-            Meaning::Cancel { id } => self.decline(slot, id, Reason::Cancelled),
-            Meaning::Abort { id } => self.give_up(slot, id),
-            Meaning::Confirm { id } => {
+            DecodedFrame::Shape(frame_payload) => self.on_shape(slot, frame_payload)?,
+            DecodedFrame::Accept { id, len } => self.on_accept(slot, id, len),
+            DecodedFrame::Decline { id, reason } => self.on_decline(slot, id, reason),
+            DecodedFrame::Cancel { id: 0 } => self.on_sender_exiting(slot),
+            DecodedFrame::Cancel { id } => self.decline(slot, id, Reason::Cancelled),
+            DecodedFrame::Abort { id } => self.give_up(slot, id),
+            DecodedFrame::Confirm { id } => {
                 self.send_control(slot, Kind::Done, [id, 0]);
-                return Ok(Fate::Confirmed);
+                return Ok(FrameOutcome::Confirmed);
             }
-            Meaning::Done { id } => self.on_done(slot, id),
-            Meaning::Credit { bytes } => self.on_credit(slot, bytes),
-            Meaning::Hunger { bytes } => self.on_hunger(slot, bytes),
-            Meaning::Ack { position } => self.on_ack(slot, position)?,
-            Meaning::Open { key } => self.on_open(slot, key)?,
-            Meaning::Window { key, window } => self.on_window(slot, key, window)?,
-            Meaning::Loan { id, window } => self.on_loan(slot, id, window)?,
-            Meaning::Resend { id } => self.on_resend(slot, id),
-            Meaning::Quota { change, amount } => self.on_quota(slot, change, amount as usize),
-            Meaning::Goodbye { taken } => {
+            DecodedFrame::Done { id } => self.on_done(slot, id),
+            DecodedFrame::Credit { bytes } => self.on_credit(slot, bytes),
+            DecodedFrame::CreditRequest { bytes } => self.on_credit_request(slot, bytes),
+            DecodedFrame::Ack { position } => self.on_ack(slot, position)?,
+            DecodedFrame::Open { key } => self.on_open(slot, key)?,
+            DecodedFrame::Window { key, window } => self.on_window(slot, key, window)?,
+            DecodedFrame::ReadOffer { id, window } => self.on_read_offer(slot, id, window)?,
+            DecodedFrame::Resend { id } => self.on_resend(slot, id),
+            DecodedFrame::Quota { change, amount } => self.on_quota(slot, change, amount as usize),
+            DecodedFrame::Goodbye { taken } => {
                 self.peers[slot].session.taken = taken;
                 self.writer(slot).map(|writer| writer.outbox.acknowledge(taken));
                 self.confirm_taken(slot, taken);
-                self.report(slot, Trouble::Goodbye);
-                return Ok(Fate::Last);
+                self.report(slot, SessionEvent::Goodbye);
+                return Ok(FrameOutcome::Last);
             }
         }
-        Ok(Fate::Taken)
+        Ok(FrameOutcome::Taken)
     }
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Engine, close::Trouble, timers::Timer};
+use super::{Engine, close::SessionEvent, timers::Timer};
 use crate::{os, transport::Outlet, wire::Malformed};
 
 /// Setting the alarm costs a system call, so a flow's may come this much late. A busy flow needs none.
@@ -39,11 +39,11 @@ impl Engine {
                 has_more
             }
             Err((Some(lane), cause)) => {
-                self.report(slot, Trouble::Broken(lane, cause));
+                self.report(slot, SessionEvent::Broken(lane, cause));
                 false
             }
             Err((None, cause)) => {
-                self.on_express_failed(slot, &cause);
+                self.on_verbs_carrier_failed(slot, &cause);
                 true
             }
         }
@@ -65,23 +65,23 @@ impl Engine {
     pub(super) fn time_flows(&mut self, slot: usize) {
         let Outlet::Stream(stream) = &mut self.peers[slot].outlet else { return };
         if let Some(due) = stream.deadline()
-            && stream.alarm.is_none_or(|at| at > due + SLACK)
+            && stream.timer_fd.is_none_or(|at| at > due + SLACK)
         {
             let at = due.max(os::now() + SLACK / 2);
-            if let Some(later) = stream.alarm.replace(at) {
+            if let Some(later) = stream.timer_fd.replace(at) {
                 self.timers.remove(later, Timer::Flows(slot));
             }
             // An alarm every millisecond would cost a busy worker a tenth of its time in a virtual machine.
             if self.schedule.is_unwatched {
-                self.timers.add_silently(at, Timer::Flows(slot));
+                self.timers.add_unarmed(at, Timer::Flows(slot));
             } else {
                 self.timers.add(at, Timer::Flows(slot));
             }
         }
     }
 
-    pub(super) fn on_flow_alarm(&mut self, slot: usize) {
-        if self.writer(slot).and_then(|writer| writer.alarm.take()).is_some() {
+    pub(super) fn on_flow_timer(&mut self, slot: usize) {
+        if self.writer(slot).and_then(|writer| writer.timer_fd.take()).is_some() {
             self.flush_or_schedule(slot);
         }
     }

@@ -2,15 +2,15 @@
 
 use foldhash::HashMap;
 
-use super::{Engine, active::Letter, incoming::Owner, matching::Body};
+use super::{Engine, active::QueuedMessage, incoming::Owner, matching::Body};
 
 impl Engine {
     /// Drops the messages that could only have been taken after one whose payload will never come.
     pub(super) fn drop_messages_behind_gaps(&mut self, slot: usize) {
         let is_unfinished =
-            |letter: &Letter| matches!(letter, Letter::Active { body: Body::Transfer(_), .. });
-        for letter in self.peers[slot].inbox.iter_mut().skip_while(|letter| !is_unfinished(letter)) {
-            if let Letter::Active { body: body @ Body::Held(_), .. } = letter {
+            |queued: &QueuedMessage| matches!(queued, QueuedMessage::Active { body: Body::Transfer(_), .. });
+        for queued in self.peers[slot].inbox.iter_mut().skip_while(|queued| !is_unfinished(queued)) {
+            if let QueuedMessage::Active { body: body @ Body::Held(_), .. } = queued {
                 *body = Body::Gone;
             }
         }

@@ -1,8 +1,10 @@
 //! Payloads that come in chunks: from their announcement until they have landed or been given up.
 
-use super::{Engine, OpId, matching::Body, outgoing::MAX_TRANSFERS, peer::Farewell, receive::OUT_OF_MEMORY};
+use super::{
+    Engine, OpId, matching::Body, outgoing::MAX_TRANSFERS, peer::CloseState, receive::OUT_OF_MEMORY,
+};
 use crate::{
-    memory::{Held, Landing, Span, View},
+    memory::{Held, ReceiveBuffer, Span, View},
     wire::{
         Malformed,
         frame::{Kind, Mode, Reason},
@@ -16,14 +18,14 @@ pub struct Incoming {
     /// Whether the sender has been told to send them, or needs no telling.
     pub is_flowing: bool,
     /// Whether the sender asked to cancel it while it was claimed.
-    pub is_regretted: bool,
+    pub is_cancel_requested: bool,
     /// Whether an adapter is reading the payload into the landing.
     pub is_borrowed: bool,
     /// Its place among all the messages of its sender.
     pub number: u64,
     /// How much had come on the lane when a receive last looked whether the sender has stalled.
     pub looked_at: Option<u64>,
-    pub landing: Landing,
+    pub receive_buffer: ReceiveBuffer,
     pub owner: Owner,
 }
 
@@ -48,12 +50,12 @@ pub enum Owner {
 impl Incoming {
     /// Stops writing to a user's buffer. True if the payload goes on into one of the library's.
     pub fn leave_buffer(&mut self, is_wanted: bool) -> bool {
-        if is_wanted && self.landing.is_allocated() {
+        if is_wanted && self.receive_buffer.is_allocated() {
             return true;
         }
-        let buffer = is_wanted.then(|| Landing::allocate(self.len)).flatten();
+        let buffer = is_wanted.then(|| ReceiveBuffer::allocate(self.len)).flatten();
         let is_kept = buffer.is_some();
-        self.landing.move_to(buffer.unwrap_or(Landing::in_span(Span::EMPTY)));
+        self.receive_buffer.move_to(buffer.unwrap_or(ReceiveBuffer::in_span(Span::EMPTY)));
         self.owner = Owner::Nobody;
         is_kept
     }
@@ -64,16 +66,16 @@ impl Incoming {
     pub fn prepare(&mut self, offset: u64, len: usize) -> Result<(), Malformed> {
         if !self.is_flowing
             || self.is_borrowed
-            || offset != self.landing.filled() as u64
-            || len > self.wanted - self.landing.filled()
+            || offset != self.receive_buffer.filled() as u64
+            || len > self.wanted - self.receive_buffer.filled()
         {
             return Err(Malformed("a chunk is out of place"));
         }
         if offset == 0
-            && self.landing.span().len() == 0
+            && self.receive_buffer.span().len() == 0
             && matches!(self.owner, Owner::Unmatched(_) | Owner::Claim(_) | Owner::Inbox(_) | Owner::Shape)
         {
-            self.landing = Landing::allocate(self.len).ok_or(OUT_OF_MEMORY)?;
+            self.receive_buffer = ReceiveBuffer::allocate(self.len).ok_or(OUT_OF_MEMORY)?;
         }
         Ok(())
     }
@@ -102,7 +104,7 @@ impl Engine {
                 return Err(super::credit::OVERDRAWN);
             }
             self.charge(slot, len)?;
-        } else if mode == Mode::Announced && peer.session.farewell != Farewell::NotYet {
+        } else if mode == Mode::Announced && peer.session.close_state != CloseState::Open {
             self.send_control(slot, Kind::Decline, [id, Reason::Closing as u64]);
             return Ok(false);
         } else {
@@ -112,16 +114,16 @@ impl Engine {
         if mode == Mode::Announced {
             self.admit_announcement(slot)?;
         }
-        let (landing, is_flowing) = (Landing::in_span(Span::EMPTY), mode == Mode::Pushed);
+        let (receive_buffer, is_flowing) = (ReceiveBuffer::in_span(Span::EMPTY), mode == Mode::Pushed);
         let incoming = Incoming {
             len,
             wanted: len,
             is_flowing,
-            is_regretted: false,
+            is_cancel_requested: false,
             is_borrowed: false,
             number: self.peers[slot].counters.messages_received(),
             looked_at: None,
-            landing,
+            receive_buffer,
             owner,
         };
         self.peers[slot].incoming.insert(id, incoming);
@@ -134,7 +136,7 @@ impl Engine {
         else {
             return;
         };
-        let wanted = incoming.len.min(incoming.landing.span().len());
+        let wanted = incoming.len.min(incoming.receive_buffer.span().len());
         (incoming.wanted, incoming.is_flowing) = (wanted, true);
         self.peers[slot].announced.close();
         self.send_control(slot, Kind::Accept, [id, wanted as u64]);
@@ -154,11 +156,11 @@ impl Engine {
         let incoming =
             self.peers[slot].incoming.get_mut(&id).ok_or(Malformed("a chunk belongs to no transfer"))?;
         incoming.prepare(offset, bytes.len())?;
-        let is_last = incoming.landing.filled() + bytes.len() == incoming.wanted;
+        let is_last = incoming.receive_buffer.filled() + bytes.len() == incoming.wanted;
         if incoming.owner == Owner::Put {
             self.on_put_chunk(slot, id, bytes);
         } else {
-            incoming.landing.append(bytes);
+            incoming.receive_buffer.append(bytes);
         }
         if is_last {
             self.on_landed(slot, id);
@@ -167,10 +169,10 @@ impl Engine {
     }
 
     pub(super) fn on_landed(&mut self, slot: usize, id: u64) {
-        let Some(Incoming { landing, owner, len, .. }) = self.peers[slot].incoming.remove(&id) else {
+        let Some(Incoming { receive_buffer, owner, len, .. }) = self.peers[slot].incoming.remove(&id) else {
             return;
         };
-        let bytes = landing.into_payload().map_or(Held::EMPTY, Held::Heap);
+        let bytes = receive_buffer.into_payload().map_or(Held::EMPTY, Held::Heap);
         match owner {
             Owner::Unmatched(order) => {
                 if let Some(position) = self.unmatched.position_of(order) {
@@ -189,7 +191,7 @@ impl Engine {
                 self.schedule.has_message = true;
                 self.complete_receive(index);
             }
-            Owner::Inbox(number) => self.settle_letter(slot, number, Body::Held(bytes)),
+            Owner::Inbox(number) => self.complete_queued(slot, number, Body::Held(bytes)),
             Owner::Reply(call) => self.settle_reply(slot, call, Ok(bytes)),
             Owner::Put => self.on_put_end(slot, id, Some(len)),
             Owner::Shape => self.on_long_shape(slot, &bytes),
@@ -201,8 +203,9 @@ impl Engine {
     /// Declines a transfer, unless it has been accepted or claimed.
     pub(super) fn decline(&mut self, slot: usize, id: u64, reason: Reason) {
         let Some(incoming) = self.peers[slot].incoming.get_mut(&id) else { return };
-        incoming.is_regretted = reason == Reason::Cancelled && matches!(incoming.owner, Owner::Claim(_));
-        if !incoming.is_flowing && !incoming.is_regretted {
+        incoming.is_cancel_requested =
+            reason == Reason::Cancelled && matches!(incoming.owner, Owner::Claim(_));
+        if !incoming.is_flowing && !incoming.is_cancel_requested {
             self.give_up(slot, id);
             self.send_control(slot, Kind::Decline, [id, reason as u64]);
         }
@@ -217,7 +220,7 @@ impl Engine {
 
     /// Forgets a transfer whose payload will never come.
     pub(super) fn give_up(&mut self, slot: usize, id: u64) {
-        self.stop_borrowing(slot, id);
+        self.stop_reading(slot, id);
         let Some(Incoming { owner, is_flowing, .. }) = self.peers[slot].incoming.remove(&id) else { return };
         if !is_flowing {
             self.peers[slot].announced.close();
@@ -236,7 +239,7 @@ impl Engine {
                 self.fail(index, self.loss_of_claim(self.peers[slot].endpoint));
             }
             Owner::Receive(index) => self.repost(index),
-            Owner::Inbox(number) => self.settle_letter(slot, number, Body::Gone),
+            Owner::Inbox(number) => self.complete_queued(slot, number, Body::Gone),
             Owner::Put => self.on_put_end(slot, id, None),
             Owner::Shape => {}
             Owner::Fetch(get) => {

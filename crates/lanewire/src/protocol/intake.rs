@@ -4,11 +4,11 @@ use std::io;
 
 use super::{
     Absent, Engine, Host,
-    close::Trouble,
-    credit::{LONG_INBOX, Tab},
-    dispatch::Fate,
+    close::SessionEvent,
+    credit::{CreditBatch, LONG_INBOX},
+    dispatch::FrameOutcome,
     incoming::Owner,
-    peer::Farewell,
+    peer::CloseState,
 };
 use crate::{
     transport::{
@@ -25,28 +25,28 @@ pub const BYTES_PER_TURN: usize = 1 << 20;
 
 /// What brings parts of streams: a socket, or all RDMA devices together.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Tap {
+pub enum ReceiveSource {
     Connection { slot: usize, rail: usize },
     Port(usize),
     Adapters,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Catch {
+pub enum ReadActivity {
     Nothing,
     /// Only what lanes tell each other.
-    Chatter,
+    Control,
     Data,
 }
 
 impl Engine {
     #[inline(never)]
-    pub(super) fn drain_tap(&mut self, tap: Tap, host: &mut impl Host) -> Catch {
+    pub(super) fn drain_source(&mut self, source: ReceiveSource, host: &mut impl Host) -> ReadActivity {
         self.schedule.has_message = false;
-        match tap {
-            Tap::Connection { slot, rail } => self.drain_connection(slot, rail, host),
-            Tap::Port(key) => self.drain_port(key, host),
-            Tap::Adapters => self.drain_adapters(host),
+        match source {
+            ReceiveSource::Connection { slot, rail } => self.drain_connection(slot, rail, host),
+            ReceiveSource::Port(key) => self.drain_port(key, host),
+            ReceiveSource::Adapters => self.drain_adapters(host),
         }
     }
 
@@ -60,14 +60,14 @@ impl Engine {
     pub(super) fn with_reader(
         &mut self,
         slot: usize,
-        read: impl FnOnce(&mut Self, &mut Reader, &mut Tab) -> Catch,
-    ) -> Catch {
+        read: impl FnOnce(&mut Self, &mut Reader, &mut CreditBatch) -> ReadActivity,
+    ) -> ReadActivity {
         let Some(mut inlet) = self.peers.get_mut(slot).and_then(|peer| peer.inlet.take()) else {
-            return Catch::Nothing;
+            return ReadActivity::Nothing;
         };
-        let (mut tab, mut catch) = (Tab::default(), Catch::Nothing);
+        let (mut credit_batch, mut activity) = (CreditBatch::default(), ReadActivity::Nothing);
         if let Inlet::Stream(reader) = &mut *inlet {
-            catch = read(self, reader, &mut tab);
+            activity = read(self, reader, &mut credit_batch);
             if let Some(position) = reader.intake.acknowledgement() {
                 self.send_control(slot, Kind::Ack, [position, 0]);
                 // It frees the buffers that the frames queued before it speak of.
@@ -76,19 +76,19 @@ impl Engine {
             }
         }
         self.peers[slot].inlet = Some(inlet);
-        if !tab.is_empty() {
-            self.settle_tab(slot, tab);
+        if !credit_batch.is_empty() {
+            self.book_credit_batch(slot, credit_batch);
         }
-        self.activity += u64::from(catch == Catch::Data);
-        catch
+        self.activity += u64::from(activity == ReadActivity::Data);
+        activity
     }
 
     #[cfg_attr(not(debug_assertions), inline(always))]
-    fn drain_connection(&mut self, slot: usize, rail: usize, host: &mut impl Host) -> Catch {
+    fn drain_connection(&mut self, slot: usize, rail: usize, host: &mut impl Host) -> ReadActivity {
         let mut owes_report = false;
-        let catch = self.with_reader(slot, |engine, Reader { receivers, intake }, tab| {
-            let Some(Some(receiver)) = receivers.get_mut(rail) else { return Catch::Nothing };
-            let catch = engine.read_connection(slot, rail, receiver, intake, host, tab);
+        let activity = self.with_reader(slot, |engine, Reader { receivers, intake }, credit_batch| {
+            let Some(Some(receiver)) = receivers.get_mut(rail) else { return ReadActivity::Nothing };
+            let activity = engine.read_connection(slot, rail, receiver, intake, host, credit_batch);
             if let Some(asks) = receiver.take_asks()
                 && let Some(sender) =
                     engine.writer(slot).and_then(|writer| writer.lanes[LaneId::tcp(rail).0].sender())
@@ -96,15 +96,15 @@ impl Engine {
                 sender.owe_report(intake.assembly.position, asks);
                 owes_report = true;
             }
-            catch.map_err(|trouble| engine.report(slot, trouble)).unwrap_or(Catch::Nothing)
+            activity.map_err(|event| engine.report(slot, event)).unwrap_or(ReadActivity::Nothing)
         });
-        if owes_report && catch == Catch::Chatter {
+        if owes_report && activity == ReadActivity::Control {
             self.drain_ports_whole();
         }
-        if catch != Catch::Nothing {
+        if activity != ReadActivity::Nothing {
             self.after_news(slot, LaneId::tcp(rail), owes_report);
         }
-        catch
+        activity
     }
 
     #[cfg_attr(not(debug_assertions), inline(always))]
@@ -115,20 +115,20 @@ impl Engine {
         receiver: &mut Receiver,
         intake: &mut Intake,
         host: &mut impl Host,
-        tab: &mut Tab,
-    ) -> Result<Catch, Trouble> {
+        credit_batch: &mut CreditBatch,
+    ) -> Result<ReadActivity, SessionEvent> {
         let (lane, mut read, mut data) = (LaneId::tcp(rail), 0, 0);
         while !intake.is_over {
             let (direct, count) =
-                self.fill(slot, receiver, intake)?.map_err(|cause| Trouble::Broken(lane, cause))?;
+                self.fill(slot, receiver, intake)?.map_err(|cause| SessionEvent::Broken(lane, cause))?;
             if count == 0 {
                 break;
             }
             let before = data;
             (read, data) = (read + count, data + direct);
-            data += self.take_records(slot, rail, receiver, intake, host, tab)?;
+            data += self.take_records(slot, rail, receiver, intake, host, credit_batch)?;
             if let Some(writer) = self.writer(slot) {
-                writer.lanes[lane.0].tally.received += (data - before) as u64;
+                writer.lanes[lane.0].totals.received += (data - before) as u64;
             }
             let has_more = (intake.parser.chunk().is_some() || receiver.is_within_record())
                 && !self.schedule.has_message;
@@ -138,9 +138,9 @@ impl Engine {
             }
         }
         Ok(match (read, data) {
-            (0, _) => Catch::Nothing,
-            (_, 0) => Catch::Chatter,
-            _ => Catch::Data,
+            (0, _) => ReadActivity::Nothing,
+            (_, 0) => ReadActivity::Control,
+            _ => ReadActivity::Data,
         })
     }
 
@@ -153,20 +153,20 @@ impl Engine {
         receiver: &mut Receiver,
         intake: &mut Intake,
         host: &mut impl Host,
-        tab: &mut Tab,
-    ) -> Result<usize, Trouble> {
+        credit_batch: &mut CreditBatch,
+    ) -> Result<usize, SessionEvent> {
         let (lane, mut data) = (LaneId::tcp(rail), 0);
         while let Some(item) = receiver.next()? {
             match item {
                 Item::Data { position, bytes } => {
                     data += bytes.len();
-                    self.take_part(slot, intake, position, bytes, host, tab);
+                    self.take_part(slot, intake, position, bytes, host, credit_batch);
                 }
                 Item::Report { position, asks } => {
                     self.writer(slot).map_or(Ok(()), |writer| writer.on_report(rail, position, asks))?
                 }
-                Item::End if self.peers[slot].session.farewell == Farewell::Said => {
-                    return Err(Trouble::Goodbye);
+                Item::End if self.peers[slot].session.close_state == CloseState::Sent => {
+                    return Err(SessionEvent::Goodbye);
                 }
                 Item::End => {}
                 Item::Note(note) => self.on_note(slot, note)?,
@@ -178,23 +178,24 @@ impl Engine {
 
     /// Takes the records that a read brought whose call never went on.
     pub(super) fn parse_buffered(&mut self, slot: usize) {
-        self.with_reader(slot, |engine, Reader { receivers, intake }, tab| {
+        self.with_reader(slot, |engine, Reader { receivers, intake }, credit_batch| {
             for (rail, receiver) in receivers.iter_mut().enumerate() {
-                if let Some(Err(trouble)) =
-                    receiver.as_mut().map(|it| engine.take_records(slot, rail, it, intake, &mut Absent, tab))
+                if let Some(Err(event)) = receiver
+                    .as_mut()
+                    .map(|it| engine.take_records(slot, rail, it, intake, &mut Absent, credit_batch))
                 {
-                    engine.report(slot, trouble);
+                    engine.report(slot, event);
                 }
             }
-            Catch::Nothing
+            ReadActivity::Nothing
         });
     }
 
     #[cold]
-    fn reject_forgery(&mut self, lane: LaneId, receiver: &mut Receiver) -> Trouble {
+    fn reject_forgery(&mut self, lane: LaneId, receiver: &mut Receiver) -> SessionEvent {
         self.drops.count(Dropped::Forged);
-        receiver.go_deaf();
-        Trouble::Broken(
+        receiver.stop_reading();
+        SessionEvent::Broken(
             lane,
             io::Error::new(io::ErrorKind::InvalidData, "data was altered or replayed on the way"),
         )
@@ -217,18 +218,18 @@ impl Engine {
             peer.incoming.get_mut(&rest.transfer).ok_or(Malformed("a chunk belongs to no transfer"))?;
         incoming.prepare(rest.offset, rest.len)?;
         let table = (incoming.owner == Owner::Put).then(|| self.regions.read());
-        let (landing, wanted) = (&mut incoming.landing, incoming.wanted);
-        let fits = landing.filled() + rest.len <= landing.span().len()
-            && landing.span().has_long_runs()
+        let (receive_buffer, wanted) = (&mut incoming.receive_buffer, incoming.wanted);
+        let fits = receive_buffer.filled() + rest.len <= receive_buffer.span().len()
+            && receive_buffer.span().has_long_runs()
             && table.as_ref().is_none_or(|table| peer.service.may_land(rest.transfer, table));
         let read = if fits {
-            receiver.fill_into(landing, rest.len.min(bare))
+            receiver.fill_into(receive_buffer, rest.len.min(bare))
         } else {
             receiver.fill().map(|count| (0, count))
         };
         drop(table);
         intake.skip(read.as_ref().map_or(0, |&(direct, _)| direct), wanted);
-        if landing.filled() == wanted {
+        if receive_buffer.filled() == wanted {
             self.on_landed(slot, rest.transfer);
         }
         Ok(read)
@@ -242,10 +243,10 @@ impl Engine {
         position: u64,
         bytes: &[u8],
         host: &mut impl Host,
-    ) -> Catch {
-        self.with_reader(slot, |engine, Reader { intake, .. }, tab| {
-            engine.take_part(slot, intake, position, bytes, host, tab);
-            Catch::Data
+    ) -> ReadActivity {
+        self.with_reader(slot, |engine, Reader { intake, .. }, credit_batch| {
+            engine.take_part(slot, intake, position, bytes, host, credit_batch);
+            ReadActivity::Data
         })
     }
 
@@ -258,11 +259,11 @@ impl Engine {
         position: u64,
         bytes: &[u8],
         host: &mut impl Host,
-        tab: &mut Tab,
+        credit_batch: &mut CreditBatch,
     ) {
-        self.parse(slot, intake, position, bytes, host, tab);
+        self.parse(slot, intake, position, bytes, host, credit_batch);
         while let Some((position, block)) = intake.assembly.take_due() {
-            self.parse(slot, intake, position, &block, host, tab);
+            self.parse(slot, intake, position, &block, host, credit_batch);
         }
     }
 
@@ -274,7 +275,7 @@ impl Engine {
         position: u64,
         bytes: &[u8],
         host: &mut impl Host,
-        tab: &mut Tab,
+        credit_batch: &mut CreditBatch,
     ) {
         if intake.is_over {
             return;
@@ -289,10 +290,10 @@ impl Engine {
                     Piece::Chunk { transfer, offset, bytes } => {
                         self.on_chunk(slot, transfer, offset, bytes)?
                     }
-                    Piece::Frame(frame) => match self.on_frame(source, frame, host, tab, false)? {
-                        Fate::Last => return Ok(true),
-                        fate => {
-                            intake.is_confirmed |= fate == Fate::Confirmed;
+                    Piece::Frame(frame) => match self.on_frame(source, frame, host, credit_batch, false)? {
+                        FrameOutcome::Last => return Ok(true),
+                        frame_outcome => {
+                            intake.is_confirmed |= frame_outcome == FrameOutcome::Confirmed;
                             self.schedule.has_message |= frame.head.is_whole(Kind::Tagged);
                         }
                     },
@@ -305,11 +306,11 @@ impl Engine {
 
     /// Something good has come on a lane.
     #[cfg_attr(not(debug_assertions), inline(always))]
-    pub(super) fn after_news(&mut self, slot: usize, lane: LaneId, has_chores: bool) {
+    pub(super) fn after_news(&mut self, slot: usize, lane: LaneId, has_control_to_send: bool) {
         if self.writer(slot).is_some_and(|writer| writer.revive(lane)) {
             self.announce(slot, lane, None);
             self.schedule_pump(slot);
-        } else if has_chores {
+        } else if has_control_to_send {
             self.flush_or_schedule(slot);
         } else if lane.is_udp() {
             self.time_flows(slot);

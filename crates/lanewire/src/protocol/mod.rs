@@ -49,7 +49,7 @@ use std::{
     sync::Arc,
 };
 
-pub use active::{Absent, Delivery, Host, LARGE, Parcel};
+pub use active::{Absent, ActivePayload, Delivery, Host, LARGE};
 use announcements::AnnouncementPool;
 pub use exit::Exit;
 use foldhash::HashMap;
@@ -59,7 +59,7 @@ pub use ops::{Finished, OpId};
 use peer::Peer;
 pub use permits::Permit;
 use permits::Permits;
-pub use program::{Program, Sequence, Step};
+pub use program::{PlanStep, Program, Sequence};
 use progress::Schedule;
 pub use rails::LaneChange;
 use recall::Recalls;
@@ -68,37 +68,37 @@ use reserved::Reserved;
 pub use reserved::{FIRST_RESERVED, Listener, Topic};
 use slab::Slab;
 pub use stats::{Drops, LaneStats, Stats};
-use tasks::Works;
-pub use tasks::{Task, Work};
+use tasks::Tasks;
+pub use tasks::{Task, TaskBody};
 use timers::Timers;
 
 use crate::{
     error::Error,
-    handover::Summons,
+    handover::ServiceRequest,
     message::Endpoint,
     os::poller::Poller,
     region::Registry,
     transport::{udp::Batch, verbs::Adapters},
     wire::address::Address,
-    wireup::{Site, Switchboard},
+    wireup::{ConnectionManager, LocalResources},
 };
 
 /// A user's value that the engine keeps alive. Only the worker's owner drops one, as that runs user code.
-pub type Keeper = Box<dyn Any + Send>;
+pub type BufferOwner = Box<dyn Any + Send>;
 
 /// What the engine leaves for the worker's owner.
 pub enum Notice {
     Failed(Error),
     Closed(Endpoint),
     Lane(Box<LaneChange>),
-    Litter(#[expect(dead_code, reason = "it is here to be dropped")] Keeper),
+    DeferredDrop(#[expect(dead_code, reason = "it is here to be dropped")] BufferOwner),
 }
 
 pub struct Engine {
-    site: Arc<Site>,
+    local: Arc<LocalResources>,
     regions: Arc<Registry>,
     poller: Arc<Poller>,
-    switchboard: Switchboard,
+    manager: ConnectionManager,
     /// Declared before all that owns a buffer, so that the adapters stop first.
     adapters: Adapters,
     timers: Timers,
@@ -123,7 +123,7 @@ pub struct Engine {
     datagrams: Vec<u8>,
 
     ops: Ops,
-    works: Works,
+    tasks: Tasks,
     /// For bytes on their way between two places, within one call.
     scratch: Vec<u8>,
     posted: Posted,
@@ -148,25 +148,25 @@ pub struct Engine {
 
 impl Engine {
     pub fn new(
-        site: Arc<Site>,
+        local: Arc<LocalResources>,
         regions: Arc<Registry>,
         poller: Arc<Poller>,
-        summons: Arc<Summons>,
+        service_request: Arc<ServiceRequest>,
         rank: Option<u32>,
     ) -> io::Result<Self> {
         let timers = Timers::new(&poller)?;
         Ok(Self {
-            switchboard: Switchboard::new(site.clone(), poller.clone(), rank)?,
+            manager: ConnectionManager::new(local.clone(), poller.clone(), rank)?,
             adapters: Adapters::default(),
-            permits: Permits::new(timers.bell().clone()),
+            permits: Permits::new(timers.wake_fd().clone()),
             timers,
-            schedule: Schedule::new(summons),
-            pool: site.config.unmatched_budget.0,
+            schedule: Schedule::new(service_request),
+            pool: local.config.unmatched_budget.0,
             recalls: Recalls::default(),
-            announcements: AnnouncementPool::new(site.config.unmatched_budget.0),
+            announcements: AnnouncementPool::new(local.config.unmatched_budget.0),
             last_receive: 0,
             is_poisoned: false,
-            site,
+            local,
             regions,
             poller,
             peers: Slab::new(),
@@ -181,7 +181,7 @@ impl Engine {
             batch: Batch::default(),
             datagrams: Vec::new(),
             ops: Ops::default(),
-            works: Works::default(),
+            tasks: Tasks::default(),
             scratch: Vec::new(),
             posted: Posted::default(),
             unmatched: Unmatched::default(),
@@ -194,7 +194,7 @@ impl Engine {
     }
 
     pub fn address(&self) -> &Address {
-        self.switchboard.address()
+        self.manager.address()
     }
 
     #[inline(always)]
@@ -207,7 +207,7 @@ impl Engine {
         /// An owner that never calls must not make the queue grow for ever.
         const MAX_NOTICES: usize = 1 << 20;
         self.activity += 1;
-        if self.notices.len() < MAX_NOTICES || matches!(notice, Notice::Litter(_)) {
+        if self.notices.len() < MAX_NOTICES || matches!(notice, Notice::DeferredDrop(_)) {
             self.notices.push_back(notice);
         }
     }

@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{Engine, Keeper, Notice, matching::Arrival, one_sided::Sequel, timers::Timer};
+use super::{BufferOwner, Engine, Notice, matching::Arrival, one_sided::OnComplete, timers::Timer};
 use crate::{
     error::{Error, ErrorKind, Result},
     memory::{Held, Span},
@@ -33,7 +33,7 @@ pub enum Phase {
     /// A receive without a message.
     Posted,
     /// A receive whose message is on its way.
-    Landing,
+    ReceiveBuffer,
     /// A message that a probe took out of matching.
     Claimed,
     /// A call without its reply.
@@ -53,7 +53,7 @@ pub enum Phase {
 
 /// Who learns of the end.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Heir {
+pub enum CompletionTarget {
     Caller,
     Token(u64),
     /// The caller, who finds it in the list of ended operations.
@@ -73,7 +73,7 @@ pub struct Op {
     /// A receive for which the library allocates.
     pub allocates: bool,
     stamp: u32,
-    heir: Heir,
+    completion_target: CompletionTarget,
     /// Until a receive has matched, only its source is set.
     pub status: Status,
     pub pattern: Pattern,
@@ -94,10 +94,10 @@ pub struct Extra {
     pub payload: Held,
     pub args: Args,
     pub claim: Option<Arrival>,
-    pub sequel: Option<Sequel>,
+    pub on_complete: Option<OnComplete>,
     /// Whether it has a raw call's buffer, though it has no token.
     is_raw: bool,
-    keeper: Option<Keeper>,
+    buffer_owner: Option<BufferOwner>,
     deadline: Option<(Instant, Duration)>,
 }
 
@@ -108,26 +108,27 @@ impl Op {
     }
 
     #[inline]
-    pub fn sequel(&self) -> Option<&Sequel> {
-        self.extra.as_ref()?.sequel.as_ref()
+    pub fn on_complete(&self) -> Option<&OnComplete> {
+        self.extra.as_ref()?.on_complete.as_ref()
     }
 
     /// Makes it free itself as it ends.
     pub fn disown(&mut self) {
-        (self.heir, self.is_special) = (Heir::Nobody, true);
+        (self.completion_target, self.is_special) = (CompletionTarget::Nobody, true);
     }
 
     pub fn wake_at_end(&mut self, task: usize) {
-        (self.heir, self.is_special) = (Heir::Task(task), true);
+        (self.completion_target, self.is_special) = (CompletionTarget::Task(task), true);
     }
 
     pub fn is_disowned(&self) -> bool {
-        self.heir == Heir::Nobody
+        self.completion_target == CompletionTarget::Nobody
     }
 
     /// Whether a raw call started it.
     pub fn is_raw(&self) -> bool {
-        matches!(self.heir, Heir::Token(_)) || self.extra.as_ref().is_some_and(|extra| extra.is_raw)
+        matches!(self.completion_target, CompletionTarget::Token(_))
+            || self.extra.as_ref().is_some_and(|extra| extra.is_raw)
     }
 
     pub fn has_failed(&self) -> bool {
@@ -161,7 +162,7 @@ impl Ops {
             is_special: false,
             allocates: false,
             stamp: 1,
-            heir: Heir::Caller,
+            completion_target: CompletionTarget::Caller,
             status: Status::of(Endpoint::ANY, 0),
             pattern: Filter::any().pattern,
             sink: Span::EMPTY,
@@ -201,10 +202,10 @@ impl Ops {
         (op.phase, op.stamp) = (Phase::Free, op.stamp.wrapping_add(1));
         self.free.push(index as u32);
         if op.is_special {
-            (op.is_special, op.heir) = (false, Heir::Caller);
+            (op.is_special, op.completion_target) = (false, CompletionTarget::Caller);
             if let Some(extra) = &mut op.extra {
                 (extra.payload, extra.args) = (Held::EMPTY, Args::default());
-                (extra.claim, extra.sequel, extra.is_raw) = (None, None, false);
+                (extra.claim, extra.on_complete, extra.is_raw) = (None, None, false);
                 return extra.error.take().map_or(Ok(op.status), Err);
             }
         }
@@ -264,7 +265,7 @@ impl Engine {
         op.phase = Phase::Done;
         if op.is_special {
             self.announce_end(index);
-        } else if let Heir::Token(_) = op.heir {
+        } else if let CompletionTarget::Token(_) = op.completion_target {
             self.finished.push_back(Finished(index as u32));
         }
     }
@@ -277,7 +278,7 @@ impl Engine {
 
     /// An operation that has failed before it began.
     #[cold]
-    pub fn stillborn(&mut self, error: Error) -> OpId {
+    pub fn failed_op(&mut self, error: Error) -> OpId {
         let (op, _) = self.ops.open(Phase::Sending, Status::of(Endpoint::ANY, 0));
         self.fail(op.index(), error);
         op
@@ -285,19 +286,19 @@ impl Engine {
 
     fn announce_end(&mut self, index: usize) {
         let op = &mut self.ops[index];
-        let heir = op.heir;
-        if let Some((deadline, keeper)) =
-            op.extra.as_mut().map(|extra| (extra.deadline.take(), extra.keeper.take()))
+        let completion_target = op.completion_target;
+        if let Some((deadline, buffer_owner)) =
+            op.extra.as_mut().map(|extra| (extra.deadline.take(), extra.buffer_owner.take()))
         {
             deadline.inspect(|&(at, _)| self.timers.remove(at, Timer::Op(index)));
-            keeper.into_iter().for_each(|keeper| self.notify(Notice::Litter(keeper)));
+            buffer_owner.into_iter().for_each(|buffer_owner| self.notify(Notice::DeferredDrop(buffer_owner)));
         }
-        match heir {
-            Heir::Caller => {}
-            Heir::Token(_) => self.finished.push_back(Finished(index as u32)),
-            Heir::Listener => self.ops.ended.push(index),
-            Heir::Task(task) => self.ops.woken.push(task),
-            Heir::Nobody => drop(self.ops.free(index)),
+        match completion_target {
+            CompletionTarget::Caller => {}
+            CompletionTarget::Token(_) => self.finished.push_back(Finished(index as u32)),
+            CompletionTarget::Listener => self.ops.ended.push(index),
+            CompletionTarget::Task(task) => self.ops.woken.push(task),
+            CompletionTarget::Nobody => drop(self.ops.free(index)),
         }
     }
 
@@ -324,15 +325,17 @@ impl Engine {
 
     /// Sends the operation's end to the queue of finished tokens.
     #[inline]
-    pub fn bequeath(&mut self, op: OpId, token: u64) {
-        self.ops[op.index()].heir = Heir::Token(token);
+    pub fn complete_to_token(&mut self, op: OpId, token: u64) {
+        self.ops[op.index()].completion_target = CompletionTarget::Token(token);
     }
 
     /// Frees the operation with a token that ended first, and gives its token and its result.
     #[inline(always)]
     pub fn take_finished(&mut self) -> Option<(u64, Result<Status>)> {
         let index = self.finished.pop_front()?.0 as usize;
-        let Heir::Token(token) = mem::replace(&mut self.ops[index].heir, Heir::Caller) else {
+        let CompletionTarget::Token(token) =
+            mem::replace(&mut self.ops[index].completion_target, CompletionTarget::Caller)
+        else {
             unreachable!("only the holder of a handle changes the heir, and a token leaves none")
         };
         Some((token, self.ops.free(index)))
@@ -344,7 +347,7 @@ impl Engine {
         if op.phase == Phase::Done {
             self.ops.ended.push(id.index());
         } else {
-            (op.heir, op.is_special) = (Heir::Listener, true);
+            (op.completion_target, op.is_special) = (CompletionTarget::Listener, true);
         }
     }
 
@@ -357,14 +360,14 @@ impl Engine {
         let op = &mut self.ops[index];
         let Some((_, timeout)) = op.extra().deadline else { return };
         let (phase, peer) = (op.phase, op.status.source);
-        if phase == Phase::Running && self.expire_work(index, timeout) {
+        if phase == Phase::Running && self.expire_task(index, timeout) {
             return;
         }
         self.withdraw(index);
         let what = match phase {
             Phase::Sending => "the send did not complete",
             Phase::Posted => "no matching message came",
-            Phase::Landing => "the message matched, but its payload did not all come",
+            Phase::ReceiveBuffer => "the message matched, but its payload did not all come",
             Phase::Fetching | Phase::Copying => "the access did not complete",
             Phase::Watching => "the counter did not reach its value",
             Phase::Running => "the collective did not complete",
@@ -377,9 +380,11 @@ impl Engine {
     pub(super) fn withdraw(&mut self, index: usize) {
         match self.ops[index].phase {
             Phase::Sending | Phase::Calling | Phase::Answered => self.withdraw_send(index),
-            Phase::Posted | Phase::Landing | Phase::Claimed | Phase::Done => self.withdraw_receive(index),
+            Phase::Posted | Phase::ReceiveBuffer | Phase::Claimed | Phase::Done => {
+                self.withdraw_receive(index)
+            }
             Phase::Fetching => self.withdraw_fetch(index),
-            Phase::Copying | Phase::Running => self.withdraw_work(index),
+            Phase::Copying | Phase::Running => self.withdraw_task(index),
             Phase::Watching => self.withdraw_watch(index),
             Phase::Free => {}
         }
@@ -395,14 +400,21 @@ impl Engine {
     }
 
     /// Takes over an operation whose handle was dropped. A receive or a wait does not go on; all else does.
-    pub fn adopt(&mut self, id: OpId, keeper: Option<Keeper>) {
+    pub fn adopt(&mut self, id: OpId, buffer_owner: Option<BufferOwner>) {
         let Some(op) = self.ops.get(id) else {
-            return keeper.into_iter().for_each(|keeper| self.notify(Notice::Litter(keeper)));
+            return buffer_owner
+                .into_iter()
+                .for_each(|buffer_owner| self.notify(Notice::DeferredDrop(buffer_owner)));
         };
-        (op.extra().keeper, op.heir) = (keeper, Heir::Nobody);
+        (op.extra().buffer_owner, op.completion_target) = (buffer_owner, CompletionTarget::Nobody);
         if matches!(
             op.phase,
-            Phase::Posted | Phase::Landing | Phase::Claimed | Phase::Answered | Phase::Watching | Phase::Done
+            Phase::Posted
+                | Phase::ReceiveBuffer
+                | Phase::Claimed
+                | Phase::Answered
+                | Phase::Watching
+                | Phase::Done
         ) {
             self.abandon(id);
         }
@@ -421,7 +433,7 @@ impl Engine {
                 self.fail(id.index(), Error::new(ErrorKind::Cancelled, text));
             }
             Some(Phase::Sending | Phase::Calling)
-                if !matches!(self.ops[id.index()].sequel(), Some(Sequel::Noticed)) =>
+                if !matches!(self.ops[id.index()].on_complete(), Some(OnComplete::Noticed)) =>
             {
                 self.guarded(|engine| engine.cancel_send(id.index()))
             }

@@ -61,7 +61,7 @@ pub struct Outgoing {
     pub header: Header,
     pub source: Span,
     /// It is dropped before the copy, as it may open that to an adapter.
-    pub hold: Option<Hold>,
+    pub hold: Option<SourceGuard>,
     /// What `source` points into, once the user's buffer has been let go.
     copy: Option<Payload>,
     pub op: Option<usize>,
@@ -83,7 +83,7 @@ pub struct Outgoing {
 }
 
 /// What a message's source depends on.
-pub enum Hold {
+pub enum SourceGuard {
     Shape(Arc<Spread>),
     Lease(Lease),
     Direct(Direct),
@@ -219,7 +219,7 @@ impl Outbound {
             self.reply_bytes += weight(message.source.len());
         }
         // An access that may become a move keeps an id for its shape, in case it does not.
-        self.last_id += 1 + u64::from(matches!(message.hold, Some(Hold::Direct(_))));
+        self.last_id += 1 + u64::from(matches!(message.hold, Some(SourceGuard::Direct(_))));
         message.id = self.last_id;
         self.queue.push_back(message);
         self.last_id
@@ -247,7 +247,7 @@ impl Outbound {
 impl Engine {
     /// For a send or a put that never waits, and so may have to be copied whole.
     pub(super) fn check_copy(&self, len: usize) -> Result<()> {
-        let (limit, queue) = (self.site.config.max_allocation.0, self.site.config.send_queue.0);
+        let (limit, queue) = (self.local.config.max_allocation.0, self.local.config.send_queue.0);
         let text = || {
             format!(
                 "cannot copy {len} bytes (LANEWIRE_MAX_ALLOCATION is {limit}); use a call that waits, or a request"

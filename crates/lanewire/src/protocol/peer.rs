@@ -6,11 +6,11 @@ use foldhash::HashMap;
 
 use super::{
     Engine,
-    active::Letter,
+    active::QueuedMessage,
     announcements::Announcements,
-    credit::{Grant, Wallet},
+    credit::{Grant, SendCredits},
     incoming::Incoming,
-    one_sided::{Reach, Service},
+    one_sided::{RmaInitiator, RmaTarget},
     outgoing::Outbound,
     permits::Admission,
     rails::Rails,
@@ -37,7 +37,7 @@ pub struct Peer {
     pub endpoint: Endpoint,
     /// A message shorter than this may be written at once. It is 0 while anything must go before it.
     pub clear_below: usize,
-    pub wallet: Wallet,
+    pub credits: SendCredits,
     pub grant: Grant,
     pub counters: Counters,
     pub outlet: Outlet,
@@ -46,13 +46,13 @@ pub struct Peer {
     pub listed: Listed,
     pub frame_limit: usize,
     pub eager_limit: usize,
-    pub reach: Reach,
-    pub service: Service,
+    pub rma_initiator: RmaInitiator,
+    pub service: RmaTarget,
     pub outbound: Outbound,
     pub incoming: HashMap<u64, Incoming>,
     /// Active messages and replies that could not be handled as they came.
-    pub inbox: VecDeque<Letter>,
-    pub letters_taken: usize,
+    pub inbox: VecDeque<QueuedMessage>,
+    pub queued_taken: usize,
     /// The replies that have joined the inbox since its handlers were last paused.
     pub queued_replies: usize,
     pub admission: Option<Box<Admission>>,
@@ -94,7 +94,7 @@ pub struct Session {
     pub is_pinned: bool,
     /// Whether `connect` has ever given this endpoint.
     pub was_asked_for: bool,
-    pub farewell: Farewell,
+    pub close_state: CloseState,
     /// Whether accepted sends were lost when the session ended.
     pub fell_short: bool,
     /// Whether the peer closed without taking a send that had completed.
@@ -130,10 +130,10 @@ pub enum Route {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Farewell {
-    NotYet,
+pub enum CloseState {
+    Open,
     Delivering,
-    Said,
+    Sent,
 }
 
 impl Peer {
@@ -150,7 +150,7 @@ impl Peer {
             is_dialler: false,
             is_pinned: false,
             was_asked_for: false,
-            farewell: Farewell::NotYet,
+            close_state: CloseState::Open,
             fell_short: false,
             has_dropped_sends: false,
             taken: 0,
@@ -164,7 +164,7 @@ impl Peer {
         Self {
             endpoint,
             clear_below: 0,
-            wallet: Wallet::default(),
+            credits: SendCredits::default(),
             grant: Grant::default(),
             counters: Counters::default(),
             outlet: Outlet::Absent,
@@ -172,12 +172,12 @@ impl Peer {
             listed: Listed::default(),
             frame_limit: 0,
             eager_limit: 0,
-            reach: Reach::default(),
-            service: Service::default(),
+            rma_initiator: RmaInitiator::default(),
+            service: RmaTarget::default(),
             outbound: Outbound::default(),
             incoming: HashMap::default(),
             inbox: VecDeque::new(),
-            letters_taken: 0,
+            queued_taken: 0,
             queued_replies: 0,
             admission: None,
             announced: Announcements::default(),
@@ -197,8 +197,8 @@ impl Peer {
     }
 
     /// Opens or shuts the way for messages that skip the queue.
-    pub fn update_clearance(&mut self) {
-        let is_open = !matches!(self.outlet, Outlet::Absent) && self.session.farewell == Farewell::NotYet;
+    pub fn update_fast_path(&mut self) {
+        let is_open = !matches!(self.outlet, Outlet::Absent) && self.session.close_state == CloseState::Open;
         self.clear_below = if is_open && self.outbound.is_in_step() {
             self.frame_limit.min(self.eager_limit) + 1
         } else {

@@ -12,16 +12,16 @@ use std::{
     time::Duration,
 };
 
-use super::{Engine, active::Letter, ops::Phase, timers::Timer};
+use super::{Engine, active::QueuedMessage, ops::Phase, timers::Timer};
 use crate::{
     message::Endpoint,
-    os::{self, fork::Generation, poller::Bell},
+    os::{self, fork::Generation, poller::EventFd},
 };
 
 /// How many calls of one sender may be outstanding at first. Each may still add a reply of any length.
 const FIRST_CALL_WINDOW: usize = 128;
 /// A window that keeps a sender waiting for so long doubles, as its calls may be waiting for later ones.
-const CALL_WINDOW_PATIENCE: Duration = Duration::from_millis(250);
+const CALL_WINDOW_INTERVAL: Duration = Duration::from_millis(250);
 
 /// Counts an active message against its sender until it is dropped, which any thread may do.
 ///
@@ -48,7 +48,7 @@ struct Totals {
     has_fallen: AtomicBool,
     /// Whether the worker sleeps while a sender waits.
     is_awaited: AtomicBool,
-    bell: Arc<Bell>,
+    wake_fd: Arc<EventFd>,
     generation: Generation,
 }
 
@@ -74,7 +74,7 @@ impl Permit {
         }
         let is_awaited = totals.is_awaited.load(SeqCst) && totals.is_awaited.swap(false, SeqCst);
         if is_awaited && !totals.generation.is_inherited() {
-            totals.bell.ring();
+            totals.wake_fd.notify();
         }
     }
 }
@@ -114,9 +114,9 @@ pub struct Permits {
 }
 
 impl Permits {
-    pub fn new(bell: Arc<Bell>) -> Self {
+    pub fn new(wake_fd: Arc<EventFd>) -> Self {
         let (bytes, has_fallen, is_awaited) = Default::default();
-        let totals = Totals { bytes, has_fallen, is_awaited, bell, generation: Generation::current() };
+        let totals = Totals { bytes, has_fallen, is_awaited, wake_fd, generation: Generation::current() };
         Self { totals: Arc::new(totals), is_review_due: false }
     }
 }
@@ -146,7 +146,7 @@ impl Engine {
     }
 
     pub(super) fn may_run_handlers(&self, slot: usize) -> bool {
-        let (peer, config) = (&self.peers[slot], &self.site.config);
+        let (peer, config) = (&self.peers[slot], &self.local.config);
         // Replies cannot be refused, so a peer that does not read them gets no more calls run.
         !peer.outbound.has_unread_replies(config.send_queue.0)
             && peer.admission.as_ref().is_none_or(|admission| {
@@ -171,7 +171,7 @@ impl Engine {
             self.peers[slot].inbox.len()
         };
         for at in 0..queued {
-            let Letter::Reply(call) = self.peers[slot].inbox[at] else { continue };
+            let QueuedMessage::Reply(call) = self.peers[slot].inbox[at] else { continue };
             match self.ops.get(call) {
                 Some(op) if op.phase == Phase::Answered => self.complete(call.index()),
                 // Its payload is still on its way. It gives up its place, and ends when that has come.
@@ -185,7 +185,7 @@ impl Engine {
     fn watch_call_window(&mut self, slot: usize) {
         let is_full = self.peers[slot].admission.as_ref().is_some_and(|admission| admission.is_window_full());
         if is_full && !mem::replace(&mut self.permits.is_review_due, true) {
-            self.timers.add(os::now() + CALL_WINDOW_PATIENCE, Timer::CallWindows);
+            self.timers.add(os::now() + CALL_WINDOW_INTERVAL, Timer::CallWindows);
         }
     }
 
@@ -235,7 +235,7 @@ impl Engine {
     #[inline]
     pub(super) fn review_replies(&mut self, slot: usize) {
         let peer = &mut self.peers[slot];
-        let has_unread = peer.outbound.has_unread_replies(self.site.config.send_queue.0);
+        let has_unread = peer.outbound.has_unread_replies(self.local.config.send_queue.0);
         if mem::replace(&mut peer.listed.has_unread_replies, has_unread) != has_unread {
             peer.admission.iter().for_each(|it| it.account.has_unread_replies.store(has_unread, SeqCst));
             self.activity += 1;

@@ -39,16 +39,16 @@ impl Engine {
     #[inline(never)]
     fn poison(&mut self) {
         self.is_poisoned = true;
-        self.switchboard.shut();
+        self.manager.shut();
         self.adapters = Default::default();
         for mut peer in self.peers.drain() {
             mem::forget(mem::take(&mut peer.inbox));
         }
-        mem::forget(mem::take(&mut self.works));
+        mem::forget(mem::take(&mut self.tasks));
         (self.posted, self.unmatched) = Default::default();
         (self.by_worker, self.by_session, self.by_token) = Default::default();
-        self.schedule = Schedule::new(self.schedule.summons.clone());
-        self.schedule.summons.withdraw();
+        self.schedule = Schedule::new(self.schedule.service_request.clone());
+        self.schedule.service_request.withdraw();
         self.schedule.needs_review = true;
         self.timers.clear();
         for index in self.ops.indexes() {

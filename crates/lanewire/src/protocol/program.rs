@@ -7,11 +7,11 @@ use crate::{
     error::Result,
     memory::Span,
     message::{Endpoint, Envelope, Filter},
-    region::{Gauge, Remote},
+    region::{CounterView, Remote},
     wire::access::Action,
 };
 
-pub enum Step {
+pub enum PlanStep {
     Put {
         remote: Remote,
         action: Action,
@@ -34,7 +34,7 @@ pub enum Step {
     },
     /// With `grows`, the n-th run waits for n times the value.
     Wait {
-        gauge: Gauge,
+        view: CounterView,
         value: u64,
         grows: bool,
         from: Endpoint,
@@ -44,7 +44,7 @@ pub enum Step {
 
 #[derive(Default)]
 pub struct Sequence {
-    pub steps: Vec<Step>,
+    pub steps: Vec<PlanStep>,
     next: usize,
     pending: Option<OpId>,
 }
@@ -63,7 +63,7 @@ impl Program {
     }
 }
 
-impl Step {
+impl PlanStep {
     fn start(&self, engine: &mut Engine, run: u64) -> OpId {
         match self {
             Self::Put { remote, action, source } => engine.start_put(remote, *action, source.clone(), true),
@@ -74,12 +74,9 @@ impl Step {
             Self::Receive { filter, sink } => {
                 engine.start_receive(&filter.pattern, Sink::Span(sink.clone()), filter.timeout)
             }
-            &Self::Wait { ref gauge, value, grows, from, timeout } => engine.start_watch(
-                gauge,
-                if grows { value.saturating_mul(run) } else { value },
-                from,
-                timeout,
-            ),
+            &Self::Wait { ref view, value, grows, from, timeout } => {
+                engine.start_watch(view, if grows { value.saturating_mul(run) } else { value }, from, timeout)
+            }
         }
     }
 }

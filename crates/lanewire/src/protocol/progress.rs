@@ -8,12 +8,12 @@ use std::{
 
 use super::{
     Absent, Engine, Host,
-    close::Trouble,
-    intake::{Catch, Tap},
+    close::SessionEvent,
+    intake::{ReadActivity, ReceiveSource},
     timers::Timer,
 };
 use crate::{
-    handover::Summons,
+    handover::ServiceRequest,
     message::Endpoint,
     os::{self, barrier},
     transport::{Inlet, Outlet},
@@ -25,7 +25,7 @@ const INTERVAL: u32 = 1 << 14;
 /// What a turn that found nothing counts, while rings are being polled.
 const IDLE_TURN: u32 = INTERVAL / 1024;
 /// A lane that carries nothing for this long is no longer polled, and wakes the worker through its socket.
-const COOLING: Duration = Duration::from_millis(5);
+const PARK_AFTER: Duration = Duration::from_millis(5);
 /// So few rings are cheaper to poll than to be woken for.
 const ALWAYS_HOT: usize = 2;
 /// A worker looks at most this often for peers that have stopped answering.
@@ -42,7 +42,7 @@ pub struct Schedule {
     /// as the caller may be about to post the receive for the next, which saves a copy.
     pub has_message: bool,
     /// The socket that last had data, which is read without asking the poller.
-    pub hot_tap: Option<Tap>,
+    pub hot_source: Option<ReceiveSource>,
     /// How many reads in a row have found data there, and whether any has since the last sweep.
     pub hot_reads: u32,
     pub has_flowed: bool,
@@ -61,13 +61,13 @@ pub struct Schedule {
     /// Whether the timer of a time slice is set, and otherwise the last turn that ran a handler.
     is_in_slice: bool,
     handled_in: u64,
-    pub is_watching_landings: bool,
+    pub is_watching_transfers: bool,
     /// Streams with something in flight, or a lane that is down.
     pub watched: Vec<usize>,
     /// Whether the timer for them is set.
     pub is_watching: bool,
     /// Sessions end only between turns, when no lane is being read.
-    pub troubles: VecDeque<(Endpoint, Trouble)>,
+    pub session_events: VecDeque<(Endpoint, SessionEvent)>,
     pub streams: usize,
     pub polls: u64,
     countdown: u32,
@@ -76,8 +76,8 @@ pub struct Schedule {
     next_ring: usize,
     swept_at: Instant,
     nudged_at: Instant,
-    pub summons: Arc<Summons>,
-    pub is_summoning: bool,
+    pub service_request: Arc<ServiceRequest>,
+    pub requests_service: bool,
     /// Whether the owner must check, as it leaves, if the service thread is needed.
     pub needs_review: bool,
     /// Whether the owner may be asleep outside the library, on the worker's descriptor.
@@ -85,10 +85,10 @@ pub struct Schedule {
 }
 
 impl Schedule {
-    pub fn new(summons: Arc<Summons>) -> Self {
+    pub fn new(service_request: Arc<ServiceRequest>) -> Self {
         Self {
             hot: Vec::new(),
-            hot_tap: None,
+            hot_source: None,
             hot_reads: 0,
             has_flowed: false,
             has_message: false,
@@ -102,9 +102,9 @@ impl Schedule {
             has_handlers: false,
             is_in_slice: false,
             handled_in: 0,
-            is_watching_landings: false,
+            is_watching_transfers: false,
             watched: Vec::new(),
-            troubles: VecDeque::new(),
+            session_events: VecDeque::new(),
             streams: 0,
             polls: 1,
             countdown: 0,
@@ -112,8 +112,8 @@ impl Schedule {
             next_ring: 0,
             swept_at: os::now(),
             nudged_at: os::now(),
-            summons,
-            is_summoning: false,
+            service_request,
+            requests_service: false,
             needs_review: false,
             is_armed: false,
         }
@@ -122,14 +122,14 @@ impl Schedule {
     /// Notes that there is work which must be done even if the owner never calls again.
     #[inline]
     pub fn owe(&mut self) {
-        self.needs_review |= !self.is_summoning;
+        self.needs_review |= !self.requests_service;
     }
 
     /// What a turn counts towards the next poll of the sockets.
     #[inline(always)]
     fn weight(&self, is_idle: bool) -> u32 {
-        match self.hot_tap {
-            Some(Tap::Adapters) if self.mixed == 0 => IDLE_TURN,
+        match self.hot_source {
+            Some(ReceiveSource::Adapters) if self.mixed == 0 => IDLE_TURN,
             Some(_) if self.mixed != 0 => INTERVAL,
             Some(_) => INTERVAL / if self.streams > 1 && is_idle { 64 } else { 128 },
             None if self.hot.is_empty() => INTERVAL,
@@ -161,10 +161,10 @@ impl Engine {
             self.drain_ring(slot, host, Some(self.activity));
             at += 1;
         }
-        if let Some(tap) = self.schedule.hot_tap
-            && self.drain_tap(tap, host) != Catch::Nothing
+        if let Some(source) = self.schedule.hot_source
+            && self.drain_source(source, host) != ReadActivity::Nothing
         {
-            self.count_hot_read(tap);
+            self.count_hot_read(source);
         }
         let is_idle = self.activity == before;
         self.schedule.countdown = self.schedule.countdown.saturating_sub(self.schedule.weight(is_idle));
@@ -174,14 +174,14 @@ impl Engine {
         if H::RUNS && self.schedule.inboxes.len() | self.schedule.paused.len() != 0 {
             self.run_inboxes(host);
         }
-        if !self.works.is_empty() {
-            self.run_works(H::RUNS);
+        if !self.tasks.is_empty() {
+            self.run_tasks(H::RUNS);
         }
         if !self.schedule.pumping.is_empty() && self.activity != before {
             self.pump_all();
         }
-        if !self.schedule.troubles.is_empty() {
-            self.settle_troubles();
+        if !self.schedule.session_events.is_empty() {
+            self.handle_session_events();
         }
         self.activity != before
     }
@@ -194,16 +194,18 @@ impl Engine {
     fn take_thorough_turn(&mut self) -> bool {
         let before = self.activity;
         self.schedule.polls += 1;
-        if let Some(tap) =
-            self.schedule.hot_tap.filter(|&tap| self.schedule.is_unwatched || tap == Tap::Adapters)
+        if let Some(source) = self
+            .schedule
+            .hot_source
+            .filter(|&source| self.schedule.is_unwatched || source == ReceiveSource::Adapters)
         {
-            self.drain_tap(tap, &mut Absent);
+            self.drain_source(source, &mut Absent);
         }
         self.poll_sockets(&mut Absent);
-        self.run_works(false);
+        self.run_tasks(false);
         self.pump_all();
         self.nudge_stalled(false);
-        self.settle_troubles();
+        self.handle_session_events();
         self.schedule.owes_turn |= !self.notices.is_empty() || !self.schedule.inboxes.is_empty();
         self.schedule.needs_review = true;
         self.activity != before
@@ -260,11 +262,11 @@ impl Engine {
 
     /// Whether only the rings need looking at. Each call counts towards the next poll of the sockets.
     #[inline(always)]
-    pub(super) fn is_calm(&mut self) -> bool {
+    pub(super) fn has_only_rings_to_poll(&mut self) -> bool {
         let schedule = &mut self.schedule;
-        let chores =
-            schedule.pumping.len() | schedule.inboxes.len() | usize::from(schedule.hot_tap.is_some());
-        chores == 0 && schedule.countdown.checked_sub(1).map(|left| schedule.countdown = left).is_some()
+        let other_work =
+            schedule.pumping.len() | schedule.inboxes.len() | usize::from(schedule.hot_source.is_some());
+        other_work == 0 && schedule.countdown.checked_sub(1).map(|left| schedule.countdown = left).is_some()
     }
 
     /// The slot of a busy ring, and among several one that has a frame, if one turns up.
@@ -289,8 +291,8 @@ impl Engine {
     /// Watches the rings for a moment, more closely than whole turns could, if nothing else needs doing.
     #[inline(always)]
     pub fn linger(&mut self, spins: u32) {
-        if self.works.is_empty()
-            && self.is_calm()
+        if self.tasks.is_empty()
+            && self.has_only_rings_to_poll()
             && let Some(slot) = self.next_busy_ring(spins)
         {
             let peer = &self.peers[slot];
@@ -298,7 +300,7 @@ impl Engine {
                 (Some(_), Outlet::Ring(writer)) => writer.prepare(),
                 _ => self.schedule.countdown = self.schedule.countdown.saturating_sub(spins * IDLE_TURN),
             }
-        } else if self.schedule.hot_tap.is_none() {
+        } else if self.schedule.hot_source.is_none() {
             std::hint::spin_loop();
         }
     }
@@ -311,13 +313,15 @@ impl Engine {
         for token in ready.tokens().iter().map(|&bits| Token::from_bits(bits)) {
             match token {
                 Token::Ring(slot) => self.on_ring_ready(slot, host),
-                Token::Connection(slot, rail) => self.on_tap_ready(Tap::Connection { slot, rail }, host),
-                Token::Port(key) => self.on_tap_ready(Tap::Port(key), host),
+                Token::Connection(slot, rail) => {
+                    self.on_source_ready(ReceiveSource::Connection { slot, rail }, host)
+                }
+                Token::Port(key) => self.on_source_ready(ReceiveSource::Port(key), host),
                 Token::Adapters => self.on_adapters_ready(host),
-                Token::Alarm => self.on_alarm(),
-                Token::Bell if self.schedule.is_unwatched => {}
-                Token::Bell => self.timers.bell().silence(),
-                _ => self.switchboard.on_ready(token),
+                Token::Timer => self.on_timer_fd(),
+                Token::Wake if self.schedule.is_unwatched => {}
+                Token::Wake => self.timers.wake_fd().clear(),
+                _ => self.manager.on_ready(token),
             }
             self.settle_wireup();
         }
@@ -329,13 +333,13 @@ impl Engine {
             self.expect_events();
         }
         let schedule = &self.schedule;
-        let may_cool =
-            schedule.hot.len() > ALWAYS_HOT || (schedule.hot_tap.is_some() && !schedule.hot.is_empty());
-        if may_cool || !schedule.nudging.is_empty() {
+        let may_park =
+            schedule.hot.len() > ALWAYS_HOT || (schedule.hot_source.is_some() && !schedule.hot.is_empty());
+        if may_park || !schedule.nudging.is_empty() {
             let now = os::now();
-            if may_cool && now - self.schedule.swept_at >= COOLING {
+            if may_park && now - self.schedule.swept_at >= PARK_AFTER {
                 self.schedule.swept_at = now;
-                self.cool_idle_lanes();
+                self.park_idle_lanes();
             }
             if now - self.schedule.nudged_at >= NUDGE_INTERVAL {
                 self.schedule.nudged_at = now;
@@ -347,35 +351,35 @@ impl Engine {
     pub(super) fn on_ring_ready(&mut self, slot: usize, host: &mut impl Host) {
         if self.peers.get(slot).is_some_and(|peer| peer.ring().is_some()) {
             let is_open = self.answer_doorbell(slot);
-            self.heat(slot);
+            self.mark_hot(slot);
             self.drain_ring(slot, host, None);
             if !is_open {
-                self.report(slot, Trouble::HungUp);
+                self.report(slot, SessionEvent::HungUp);
             }
         }
     }
 
-    pub(super) fn on_tap_ready(&mut self, tap: Tap, host: &mut impl Host) {
-        if self.drain_tap(tap, host) == Catch::Data && self.schedule.hot_tap != Some(tap) {
-            self.watch_hot_tap();
+    pub(super) fn on_source_ready(&mut self, source: ReceiveSource, host: &mut impl Host) {
+        if self.drain_source(source, host) == ReadActivity::Data && self.schedule.hot_source != Some(source) {
+            self.watch_hot_source();
             self.schedule.has_flowed = true;
-            if self.schedule.hot_tap.replace(tap).is_some() {
+            if self.schedule.hot_source.replace(source).is_some() {
                 self.schedule.mixed = 256;
             }
         }
-        if let Tap::Connection { slot, rail } = tap {
+        if let ReceiveSource::Connection { slot, rail } = source {
             self.stop_awaiting_room(slot, rail);
         }
     }
 
     fn on_adapters_ready(&mut self, host: &mut impl Host) {
-        self.on_tap_ready(Tap::Adapters, host);
-        if self.schedule.hot_tap != Some(Tap::Adapters) {
+        self.on_source_ready(ReceiveSource::Adapters, host);
+        if self.schedule.hot_source != Some(ReceiveSource::Adapters) {
             self.arm_adapters(host);
         }
     }
 
-    pub(super) fn heat(&mut self, slot: usize) {
+    pub(super) fn mark_hot(&mut self, slot: usize) {
         let listed = &mut self.peers[slot].listed;
         if !std::mem::replace(&mut listed.hot, true) {
             listed.swept_at = u64::MAX;
@@ -383,7 +387,7 @@ impl Engine {
         }
     }
 
-    fn cool_idle_lanes(&mut self) {
+    fn park_idle_lanes(&mut self) {
         let mut is_idle = |slot: usize| {
             let peer = &mut self.peers[slot];
             let mark = match (peer.inlet.as_deref(), &peer.outlet) {
@@ -394,12 +398,12 @@ impl Engine {
             };
             std::mem::replace(&mut peer.listed.swept_at, mark) == mark
         };
-        let has_cooled = self.schedule.hot_tap.is_some() && !std::mem::take(&mut self.schedule.has_flowed);
+        let has_parked = self.schedule.hot_source.is_some() && !std::mem::take(&mut self.schedule.has_flowed);
         let rings = if self.schedule.hot.len() > ALWAYS_HOT { &self.schedule.hot[..] } else { &[] };
         let idle: Vec<_> = rings.iter().copied().filter(|&slot| is_idle(slot)).collect();
-        if has_cooled {
-            self.watch_hot_tap();
-            self.schedule.hot_tap = None;
+        if has_parked {
+            self.watch_hot_source();
+            self.schedule.hot_source = None;
         }
         let ring_of = |slot: usize| self.peers[slot].ring();
         for ring in idle.iter().filter_map(|&slot| ring_of(slot)) {
@@ -408,16 +412,16 @@ impl Engine {
         if idle.is_empty() || !self.pass_barrier() {
             return;
         }
-        let cooled: Vec<_> =
+        let parked: Vec<_> =
             idle.into_iter().filter(|&slot| ring_of(slot).is_some_and(|ring| !ring.has_frame())).collect();
-        cooled.into_iter().for_each(|slot| self.peers[slot].listed.hot = false);
+        parked.into_iter().for_each(|slot| self.peers[slot].listed.hot = false);
         self.schedule.hot.retain(|&slot| self.peers[slot].listed.hot);
     }
 
     /// Orders wishes to be woken before the last look at the rings. False if that could not be done.
     pub(super) fn pass_barrier(&self) -> bool {
         barrier::full();
-        !self.site.has_heavy_barrier || barrier::heavy_on_host()
+        !self.local.has_heavy_barrier || barrier::heavy_on_host()
     }
 
     pub(super) fn schedule_pump(&mut self, slot: usize) {

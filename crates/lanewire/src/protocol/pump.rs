@@ -2,12 +2,12 @@
 
 use super::{
     Engine, LARGE,
-    close::Trouble,
-    credit::{Hunger, cost},
+    close::SessionEvent,
+    credit::{CreditRequest, cost},
     one_sided::{MAX_OPEN, MAX_OPEN_BULKY},
-    outgoing::{Hold, MAX_TRANSFERS, Outgoing, Stage},
-    peer::{Farewell, Peer},
-    verbs::Course,
+    outgoing::{MAX_TRANSFERS, Outgoing, SourceGuard, Stage},
+    peer::{CloseState, Peer},
+    verbs::RdmaOutcome,
 };
 use crate::{
     memory::Source,
@@ -27,7 +27,7 @@ const CHUNKS_PER_TURN: usize = 32;
 const QUANTUM: usize = 4 << 20;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Step {
+enum PumpStep {
     Wrote,
     LaneIsFull,
     /// Nothing can go until the peer or the user does something.
@@ -41,7 +41,7 @@ impl Outgoing {
             (Kind::Get, _) if self.header.aux == Action::Flush.aux(false) => 1,
             (Kind::Get, _) => MAX_OPEN,
             (Kind::Put, _) if mode == Mode::Pushed => MAX_OPEN,
-            (_, Some(Hold::Shape(spread))) if spread.is_bulky() => MAX_OPEN_BULKY,
+            (_, Some(SourceGuard::Shape(spread))) if spread.is_bulky() => MAX_OPEN_BULKY,
             _ => usize::MAX,
         }
     }
@@ -50,12 +50,12 @@ impl Outgoing {
 impl Engine {
     pub(super) fn send_control(&mut self, slot: usize, kind: Kind, words: [u64; 2]) {
         let peer = &mut self.peers[slot];
-        if peer.session.farewell == Farewell::Said || peer.has_ended() {
+        if peer.session.close_state == CloseState::Sent || peer.has_ended() {
             return;
         }
         peer.outbound.control.push_back((kind, words));
         if peer.outbound.control.len() == 4 * MAX_TRANSFERS {
-            self.report(slot, Trouble::Violation(Malformed("it asks for answers and never reads them")));
+            self.report(slot, SessionEvent::Violation(Malformed("it asks for answers and never reads them")));
         }
         self.schedule_pump(slot);
     }
@@ -102,15 +102,15 @@ impl Engine {
         let mut chunks_left = CHUNKS_PER_TURN;
         let last = loop {
             match self.step(slot, &mut chunks_left) {
-                Step::Wrote if chunks_left != 0 => self.activity += 1,
+                PumpStep::Wrote if chunks_left != 0 => self.activity += 1,
                 last => break last,
             }
         };
-        self.activity += u64::from(last == Step::Wrote);
+        self.activity += u64::from(last == PumpStep::Wrote);
         self.review_replies(slot);
         let peer = &mut self.peers[slot];
-        peer.outbound.is_blocked = last == Step::LaneIsFull;
-        peer.update_clearance();
+        peer.outbound.is_blocked = last == PumpStep::LaneIsFull;
+        peer.update_fast_path();
         // A sender whose program computes looks at its ring only when it is rung.
         if let Outlet::Ring(ring) = &mut peer.outlet
             && peer.outbound.control.is_empty()
@@ -121,33 +121,33 @@ impl Engine {
         match &peer.outlet {
             Outlet::Stream(stream) => {
                 let is_open = stream.is_open();
-                (self.flush(slot) | self.issue_moves(slot)) || (is_open && last != Step::Rests)
+                (self.flush(slot) | self.issue_rdma(slot)) || (is_open && last != PumpStep::Rests)
             }
             _ => {
                 self.schedule_nudge(slot);
-                last != Step::Rests
+                last != PumpStep::Rests
             }
         }
     }
 
-    fn step(&mut self, slot: usize, chunks_left: &mut usize) -> Step {
+    fn step(&mut self, slot: usize, chunks_left: &mut usize) -> PumpStep {
         let peer = &mut self.peers[slot];
         if let Some(&(kind, words)) = peer.outbound.control.front() {
             let start = peer.outbound.end_of_messages(peer.outlet.position());
             if !peer.write(kind, Mode::Whole, 0, &words, Source::of(&[])) {
-                return Step::LaneIsFull;
+                return PumpStep::LaneIsFull;
             }
             peer.outbound.control_run = (start, peer.outlet.position());
             peer.outbound.control.pop_front();
-            return Step::Wrote;
+            return PumpStep::Wrote;
         }
         let id = match peer.outbound.pushing {
             Some(id) => id,
             None => match (self.start_message(slot), self.peers[slot].outbound.streaming.front().copied()) {
-                (Step::Rests, Some(id)) if self.lend(slot, id) => return Step::Wrote,
-                (Step::Rests, Some(id)) => id,
-                (Step::Rests, None) if self.return_unused_announcements(slot) => return Step::Wrote,
-                (Step::Rests, None) => return self.say_goodbye(slot),
+                (PumpStep::Rests, Some(id)) if self.offer_read(slot, id) => return PumpStep::Wrote,
+                (PumpStep::Rests, Some(id)) => id,
+                (PumpStep::Rests, None) if self.return_unused_announcements(slot) => return PumpStep::Wrote,
+                (PumpStep::Rests, None) => return self.say_goodbye(slot),
                 (step, _) => return step,
             },
         };
@@ -155,14 +155,18 @@ impl Engine {
         self.write_chunk(slot, id)
     }
 
-    fn start_message(&mut self, slot: usize) -> Step {
+    fn start_message(&mut self, slot: usize) -> PumpStep {
         self.requeue_returned(slot);
         let peer = &mut self.peers[slot];
         let outbound = &mut peer.outbound;
         let queue = if outbound.answers.is_empty() { &mut outbound.queue } else { &mut outbound.answers };
-        let Some(message) = queue.front_mut() else { return Step::Rests };
-        if let Some(Hold::Direct(_)) = message.hold {
-            return if let Course::Waits = self.start_access(slot) { Step::Rests } else { Step::Wrote };
+        let Some(message) = queue.front_mut() else { return PumpStep::Rests };
+        if let Some(SourceGuard::Direct(_)) = message.hold {
+            return if let RdmaOutcome::Waits = self.start_access(slot) {
+                PumpStep::Rests
+            } else {
+                PumpStep::Wrote
+            };
         }
         let (kind, len) = (message.header.kind, message.source.len());
         let eager_limit = if kind == Kind::Tagged { peer.eager_limit } else { peer.eager_limit.min(LARGE) };
@@ -175,15 +179,15 @@ impl Engine {
         } else {
             Mode::Pushed
         };
-        let (mode, cost) = match peer.wallet.hunger {
+        let (mode, cost) = match peer.credits.credit_request {
             _ if !kind.needs_credit() => (eager, 0),
-            _ if is_short && peer.wallet.credit >= cost(len) => (eager, cost(len)),
-            Hunger::None if is_short => {
-                peer.wallet.hunger = Hunger::Said;
-                outbound.control.push_back((Kind::Hunger, [cost(len) as u64, 0]));
-                return Step::Wrote;
+            _ if is_short && peer.credits.credit >= cost(len) => (eager, cost(len)),
+            CreditRequest::None if is_short => {
+                peer.credits.credit_request = CreditRequest::Sent;
+                outbound.control.push_back((Kind::CreditRequest, [cost(len) as u64, 0]));
+                return PumpStep::Wrote;
             }
-            Hunger::Said if is_short => return Step::Rests,
+            CreditRequest::Sent if is_short => return PumpStep::Rests,
             _ => (Mode::Announced, 0),
         };
         if mode == Mode::Announced && outbound.announced.is_full() {
@@ -192,7 +196,7 @@ impl Engine {
         let is_over = mode == Mode::Whole && message.level == Level::Local;
         let is_crowded = !is_over && kind != Kind::Answer && outbound.transfers.len() >= MAX_TRANSFERS;
         if is_crowded || outbound.open >= message.open_limit(mode) {
-            return Step::Rests;
+            return PumpStep::Rests;
         }
         if kind == Kind::Put && !is_over {
             message.header.set_first(message.id);
@@ -204,24 +208,24 @@ impl Engine {
             _ => (message.header.words_of_transfer(message.id, len), Source::of(&[])),
         };
         if !peer.outlet.write(head, words, payload) {
-            return Step::LaneIsFull;
+            return PumpStep::LaneIsFull;
         }
         trace::sent(peer.endpoint, head, words, payload);
-        peer.wallet.credit -= cost;
+        peer.credits.credit -= cost;
         peer.counters.count_sent(len);
-        let Some(mut message) = queue.pop_front() else { return Step::Wrote };
+        let Some(mut message) = queue.pop_front() else { return PumpStep::Wrote };
         let (id, op) = (message.id, message.op);
         outbound.is_stalled = false;
         message.is_open = kind == Kind::Put && mode == Mode::Pushed;
         outbound.open += usize::from(message.is_open || kind == Kind::Get);
         if is_over {
-            peer.outlet.vouch(kind);
+            peer.outlet.mark_completed(kind);
             if kind == Kind::Put {
-                peer.reach.expect_no_answer();
+                peer.rma_initiator.expect_no_answer();
             }
             outbound.discount(&message);
             self.complete_send(op);
-            return Step::Wrote;
+            return PumpStep::Wrote;
         }
         match mode {
             Mode::Whole => {
@@ -241,42 +245,42 @@ impl Engine {
         if let Some(op) = op.filter(|_| mode == Mode::Announced && is_short) {
             self.release_buffer(self.ops.id(op));
         }
-        Step::Wrote
+        PumpStep::Wrote
     }
 
     #[cold]
-    fn await_announcements(&mut self, slot: usize) -> Step {
-        let Peer { outbound, reach, .. } = &mut self.peers[slot];
+    fn await_announcements(&mut self, slot: usize) -> PumpStep {
+        let Peer { outbound, rma_initiator, .. } = &mut self.peers[slot];
         if let Some(request) = outbound.announced.request() {
             outbound.control.push_back(request);
-            return Step::Wrote;
+            return PumpStep::Wrote;
         }
-        let is_fenced = reach.fenced > reach.flushed;
+        let is_fenced = rma_initiator.fenced > rma_initiator.flushed;
         if outbound.announced.is_refused() && !is_fenced && outbound.let_replies_pass() {
-            Step::Wrote
+            PumpStep::Wrote
         } else {
-            Step::Rests
+            PumpStep::Rests
         }
     }
 
-    fn write_chunk(&mut self, slot: usize, id: u64) -> Step {
+    fn write_chunk(&mut self, slot: usize, id: u64) -> PumpStep {
         let peer = &mut self.peers[slot];
         let (outbound, outlet) = (&mut peer.outbound, &mut peer.outlet);
         let Some(message) = outbound.transfers.get_mut(&id) else {
             outbound.streaming.pop_front();
-            return Step::Wrote;
+            return PumpStep::Wrote;
         };
         let (head, from) = (Head::new(Kind::Chunk, Mode::Whole, 0), message.sent);
         let len = (message.wanted - from).min(outlet.chunk_len());
         if len != 0 {
             let (words, payload) = ([id, from as u64], Source::Part { span: &message.source, from, len });
-            let table = matches!(message.hold, Some(Hold::Lease(_))).then(|| self.regions.read());
-            if let (Some(Hold::Lease(lease)), Some(table)) = (&mut message.hold, &table)
+            let table = matches!(message.hold, Some(SourceGuard::Lease(_))).then(|| self.regions.read());
+            if let (Some(SourceGuard::Lease(lease)), Some(table)) = (&mut message.hold, &table)
                 && !lease.stands(table)
             {
                 outbound.transfers.remove(&id);
                 outbound.control.push_back((Kind::Abort, [id, 0]));
-                return Step::Wrote;
+                return PumpStep::Wrote;
             }
             // A lane reads what it was lent at any time, which a key's revocation could not stop.
             let lends = table.is_none() && outlet.borrows(&message.source);
@@ -287,7 +291,7 @@ impl Engine {
                 _ => outlet.write(head, &words, payload),
             };
             if !is_written {
-                return Step::LaneIsFull;
+                return PumpStep::LaneIsFull;
             }
             trace::sent(peer.endpoint, head, &words, payload);
             (message.sent, message.is_lent) = (from + len, message.is_lent || lends);
@@ -298,7 +302,7 @@ impl Engine {
             if is_streaming && message.sent.is_multiple_of(QUANTUM) {
                 outbound.streaming.rotate_left(1);
             }
-            return Step::Wrote;
+            return PumpStep::Wrote;
         }
         if is_streaming {
             outbound.streaming.pop_front();
@@ -309,17 +313,17 @@ impl Engine {
         if may_be_copied && self.is_answering(slot, len) {
             self.flush_answer(slot, kind, id);
         } else if is_local && !is_lent {
-            self.peers[slot].outlet.vouch(kind);
+            self.peers[slot].outlet.mark_completed(kind);
         } else {
             self.ask_to_confirm(slot, id);
-            return Step::Wrote;
+            return PumpStep::Wrote;
         }
         let outbound = &mut self.peers[slot].outbound;
         if let Some(message) = outbound.transfers.remove(&id) {
             outbound.discount(&message);
             self.complete_send(message.op);
         }
-        Step::Wrote
+        PumpStep::Wrote
     }
 
     fn ask_to_confirm(&mut self, slot: usize, id: u64) {
@@ -330,20 +334,20 @@ impl Engine {
         }
     }
 
-    fn say_goodbye(&mut self, slot: usize) -> Step {
+    fn say_goodbye(&mut self, slot: usize) -> PumpStep {
         let peer = &mut self.peers[slot];
-        if peer.session.farewell != Farewell::Delivering || peer.outbound.has_messages() {
-            return Step::Rests;
+        if peer.session.close_state != CloseState::Delivering || peer.outbound.has_messages() {
+            return PumpStep::Rests;
         }
         let taken = peer.inlet.as_ref().map_or(0, |inlet| inlet.position());
         if !peer.write(Kind::Goodbye, Mode::Whole, 0, &[taken], Source::of(&[])) {
-            return Step::LaneIsFull;
+            return PumpStep::LaneIsFull;
         }
-        peer.session.farewell = Farewell::Said;
+        peer.session.close_state = CloseState::Sent;
         // The peer reads a ring even after its writer has gone. A stream needs its answer.
         if matches!(peer.outlet, Outlet::Ring(_)) {
-            self.report(slot, Trouble::Goodbye);
+            self.report(slot, SessionEvent::Goodbye);
         }
-        Step::Wrote
+        PumpStep::Wrote
     }
 }

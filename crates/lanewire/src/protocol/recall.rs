@@ -51,7 +51,7 @@ pub struct Recalls {
 
 impl Engine {
     fn is_short_of_credit(&self) -> bool {
-        self.pool < self.site.config.unmatched_budget.0 / 2
+        self.pool < self.local.config.unmatched_budget.0 / 2
     }
 
     /// Schedules a sweep if one is needed.
@@ -70,7 +70,7 @@ impl Engine {
 
     /// What a sender may keep. All of them together keep at most a quarter of the budget.
     fn share_of_credit(&self) -> usize {
-        FIRST_WINDOW.min(self.site.config.unmatched_budget.0 / 4 / self.peers.len().max(1))
+        FIRST_WINDOW.min(self.local.config.unmatched_budget.0 / 4 / self.peers.len().max(1))
     }
 
     /// The senders that hold more than their share, and have not been asked for it. Shares shrink as peers come.
@@ -148,7 +148,7 @@ impl Engine {
             };
             if !expects_credit || self.can_grant(slot, needed) {
                 self.peers[slot].grant.recall.needed = None;
-                self.answer_hunger(slot, needed);
+                self.answer_credit_request(slot, needed);
             } else {
                 self.recalls.waiting.push(slot);
             }
@@ -156,13 +156,13 @@ impl Engine {
     }
 
     pub(super) fn on_recall(&mut self, slot: usize, kept: usize) {
-        let Peer { wallet, outbound, eager_limit, .. } = &mut self.peers[slot];
+        let Peer { credits, outbound, eager_limit, .. } = &mut self.peers[slot];
         // Two senders would otherwise take the same credit from each other for ever, each before it is spent.
         let next =
             outbound.queue.front().map(|message| message.source.len()).filter(|len| len <= eager_limit);
         let kept = kept.max(next.map_or(0, cost));
-        let amount = wallet.credit.saturating_sub(kept);
-        wallet.credit -= amount;
+        let amount = credits.credit.saturating_sub(kept);
+        credits.credit -= amount;
         self.send_quota(slot, Quota::ReturnCredit, amount);
     }
 

@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     error::{Error, ErrorKind, Result},
-    memory::{Held, Landing, Payload, Source, Span, View},
+    memory::{Held, Payload, ReceiveBuffer, Source, Span, View},
     message::{Endpoint, Pattern, Status},
     os,
     wire::{
@@ -40,7 +40,7 @@ impl Engine {
             && let Err(error) = self.check_source(pattern.source)
         {
             drop(mem::ManuallyDrop::into_inner(sink));
-            return self.stillborn(error);
+            return self.failed_op(error);
         }
         let order = self.tick();
         let (id, op) = self.ops.open(Phase::Posted, Status::of(pattern.source, 0));
@@ -237,7 +237,7 @@ impl Engine {
         match arrival.body {
             Body::Held(bytes) if op.allocates => op.extra().payload = bytes,
             Body::Held(bytes) => op.sink.write(0, (&*bytes).into()),
-            Body::Transfer(id) => return self.start_landing(index, id, arrival),
+            Body::Transfer(id) => return self.start_transfer(index, id, arrival),
             Body::Gone => {
                 op.arrival = 0;
                 return self.fail(index, self.loss_of_claim(status.source));
@@ -247,15 +247,15 @@ impl Engine {
         self.complete_receive(index);
     }
 
-    fn start_landing(&mut self, index: usize, id: u64, arrival: Arrival) {
-        self.stop_borrowing(arrival.status.source.slot(), id);
+    fn start_transfer(&mut self, index: usize, id: u64, arrival: Arrival) {
+        self.stop_reading(arrival.status.source.slot(), id);
         let (op, Status { source, len, .. }) = (&mut self.ops[index], arrival.status);
-        let limit = self.site.config.max_allocation.0;
+        let limit = self.local.config.max_allocation.0;
         let Some(incoming) = self.peers[source.slot()].incoming.get_mut(&id) else { return };
         if !op.allocates {
-            incoming.landing.move_to(Landing::in_span(op.sink.clone()));
-        } else if !incoming.landing.is_allocated() {
-            let Some(buffer) = Some(len).filter(|&len| len <= limit).and_then(Landing::allocate) else {
+            incoming.receive_buffer.move_to(ReceiveBuffer::in_span(op.sink.clone()));
+        } else if !incoming.receive_buffer.is_allocated() {
+            let Some(buffer) = Some(len).filter(|&len| len <= limit).and_then(ReceiveBuffer::allocate) else {
                 op.arrival = 0;
                 let text = format!(
                     "cannot allocate {len} bytes for a message (LANEWIRE_MAX_ALLOCATION is {limit}); it still waits, for a receive with a buffer"
@@ -266,12 +266,12 @@ impl Engine {
                 );
                 return self.readmit(arrival);
             };
-            incoming.landing.move_to(buffer);
+            incoming.receive_buffer.move_to(buffer);
         }
-        (op.phase, op.transfer, incoming.owner) = (Phase::Landing, id, Owner::Receive(index));
+        (op.phase, op.transfer, incoming.owner) = (Phase::ReceiveBuffer, id, Owner::Receive(index));
         self.refund(len, arrival.is_charged);
         self.accept(source.slot(), id);
-        self.watch_landing(index);
+        self.watch_transfer(index);
     }
 
     pub(super) fn complete_receive(&mut self, index: usize) {
@@ -315,8 +315,8 @@ impl Engine {
     }
 
     pub(super) fn withdraw_receive(&mut self, index: usize) {
-        if let Op { phase: Phase::Landing, status, transfer, .. } = self.ops[index] {
-            self.stop_borrowing(status.source.slot(), transfer);
+        if let Op { phase: Phase::ReceiveBuffer, status, transfer, .. } = self.ops[index] {
+            self.stop_reading(status.source.slot(), transfer);
             self.peers[status.source.slot()].stalled_on = transfer;
         }
         let op = &mut self.ops[index];
@@ -327,7 +327,7 @@ impl Engine {
                 let claim = op.extra().claim.take().filter(|arrival| !matches!(arrival.body, Body::Gone));
                 return claim.into_iter().for_each(|arrival| self.readmit(arrival));
             }
-            Phase::Landing => {
+            Phase::ReceiveBuffer => {
                 let Some(incoming) = self.peers[status.source.slot()].incoming.get_mut(&op.transfer) else {
                     return;
                 };
@@ -358,15 +358,15 @@ impl Engine {
             return self.deliver(index, arrival);
         }
         let Some(arrival) = self.screen(arrival) else { return };
-        let (slot, mut regretted) = (arrival.status.source.slot(), None);
+        let (slot, mut cancel_requested) = (arrival.status.source.slot(), None);
         if let Body::Transfer(id) = arrival.body
             && let Some(incoming) = self.peers[slot].incoming.get_mut(&id)
         {
-            (incoming.owner, regretted) =
-                (Owner::Unmatched(arrival.order), incoming.is_regretted.then_some(id));
+            (incoming.owner, cancel_requested) =
+                (Owner::Unmatched(arrival.order), incoming.is_cancel_requested.then_some(id));
         }
         self.unmatched.restore(arrival);
-        regretted.inspect(|&id| self.decline(slot, id, Reason::Cancelled));
+        cancel_requested.inspect(|&id| self.decline(slot, id, Reason::Cancelled));
     }
 }
 

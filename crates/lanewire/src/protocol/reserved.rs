@@ -14,7 +14,7 @@ use crate::{
     message::{Endpoint, Envelope, Level, Pattern, Status},
     transport::Outlet,
     wire::{
-        collective::{ALARM, MAX_ALARM_LEN, distance},
+        collective::{CONTROL, MAX_CONTROL_LEN, distance},
         frame::Reason,
     },
 };
@@ -70,20 +70,20 @@ pub struct Reserved {
 
 impl Reserved {
     fn group_of(&self, &Status { channel, tag, .. }: &Status) -> Option<&Group> {
-        let is_birth = tag > ALARM;
+        let is_birth = tag > CONTROL;
         self.groups.get(if is_birth { self.births.get(&(channel, tag))? } else { &channel })
     }
 
     fn is_wanted(&self, status: &Status) -> bool {
         let is_whole = |channel| self.groups.get(channel).is_some_and(|group| group.failed_from.is_none());
         match self.group_of(status) {
-            _ if status.tag >= ALARM && status.len > MAX_ALARM_LEN => false,
-            Some(_) if status.tag >= ALARM => true,
+            _ if status.tag >= CONTROL && status.len > MAX_CONTROL_LEN => false,
+            Some(_) if status.tag >= CONTROL => true,
             Some(group) if group.is_dropped() => false,
             Some(group) => group.failed_from.is_none_or(|from| from != 0 && distance(status.tag, from) < 0),
             None if self.splits != 0 => true,
             // Until the parent's own news has been read, its split may yet be started here.
-            None if status.tag > ALARM => is_whole(&status.channel),
+            None if status.tag > CONTROL => is_whole(&status.channel),
             None => status.channel == FIRST_RESERVED,
         }
     }
@@ -132,10 +132,10 @@ impl Engine {
     fn note_reserved(&mut self, status: Status) {
         if self.reserved.group_of(&status).is_none() {
             self.reserved.has_orphans = true;
-        } else if status.tag >= ALARM && self.reserved.is_wanted(&status) {
+        } else if status.tag >= CONTROL && self.reserved.is_wanted(&status) {
             self.reserved.unread.push(status);
             if !mem::replace(&mut self.reserved.is_busy, true) {
-                self.count_work();
+                self.count_task();
             }
         }
     }
@@ -192,19 +192,19 @@ impl Engine {
     /// The data that waits on a group's channel.
     pub fn unmatched_data(&self, channel: u32) -> impl Iterator<Item = Status> {
         let all = self.unmatched.iter().map(|arrival| arrival.status);
-        all.filter(move |status| status.channel == channel && status.tag < ALARM)
+        all.filter(move |status| status.channel == channel && status.tag < CONTROL)
     }
 
     /// Gives the listeners the alarms that have come.
     #[inline]
-    pub fn read_alarms(&mut self) {
+    pub fn read_group_control(&mut self) {
         if self.reserved.is_busy {
-            self.read_waiting_alarms();
+            self.read_waiting_control();
         }
     }
 
     #[cold]
-    fn read_waiting_alarms(&mut self) {
+    fn read_waiting_control(&mut self) {
         for status in mem::take(&mut self.reserved.unread) {
             let pattern =
                 Pattern { tag: status.tag, mask: u64::MAX, source: status.source, channel: status.channel };
@@ -220,7 +220,7 @@ impl Engine {
         self.reserved.reading = waiting;
         if self.reserved.reading.is_empty() {
             self.reserved.is_busy = false;
-            self.works.len -= 1;
+            self.tasks.len -= 1;
         }
         for (op, listener) in done {
             let (_, bytes) = self.take_yield(op);
@@ -233,7 +233,7 @@ impl Engine {
     /// Sends an alarm, so that the peer's service thread sees it if its program computes. A peer that has gone needs
     /// none, so errors are ignored.
     #[allow(unsafe_code)]
-    pub fn send_alarm(&mut self, to: Endpoint, (channel, tag): Topic, bytes: &Arc<[u8]>) {
+    pub fn send_group_control(&mut self, to: Endpoint, (channel, tag): Topic, bytes: &Arc<[u8]>) {
         let envelope = Envelope { channel, ..Envelope::tag(tag) };
         if envelope.send_now(self, to, Source::of(bytes)) {
             if let Outlet::Ring(ring) = &mut self.peers[to.slot()].outlet {
@@ -253,14 +253,14 @@ impl Engine {
         let is_flowing =
             |id| self.peers[status.source.slot()].incoming.get(id).is_some_and(|it| it.is_flowing);
         // Nobody takes an alarm back, so one that is announced is declined.
-        let may_go = |id| is_flowing(id) || status.tag >= ALARM;
+        let may_go = |id| is_flowing(id) || status.tag >= CONTROL;
         !self.reserved.is_wanted(status) && if let Body::Transfer(id) = body { may_go(id) } else { true }
     }
 
     fn throw_away(&mut self, Arrival { status, body, is_charged, .. }: Arrival) {
         self.refund(status.len, is_charged);
         if let Body::Transfer(id) = body {
-            self.stop_borrowing(status.source.slot(), id);
+            self.stop_reading(status.source.slot(), id);
             self.peers[status.source.slot()]
                 .incoming
                 .get_mut(&id)

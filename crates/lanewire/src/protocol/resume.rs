@@ -9,7 +9,7 @@ use std::{
 
 use super::{
     Engine,
-    close::Trouble,
+    close::SessionEvent,
     peer::{Route, Session, State},
     timers::Timer,
 };
@@ -35,7 +35,7 @@ pub struct Outage {
     /// The peer has until then to come back by itself, even if dialling it fails. Later, the next review.
     review_at: Instant,
     /// Silence decides nothing before then, as this process was stopped and could hear no answer.
-    deaf_until: Instant,
+    ignore_until: Instant,
     /// Whether the last connection timed out, and did not close.
     is_silence: bool,
     cause: String,
@@ -72,20 +72,20 @@ impl Outage {
     }
 
     /// Whether a peer that cannot be dialled gets more time to dial this side.
-    fn awaits_peer(&mut self, local_port: Option<SocketAddr>, now: Instant, patience: Duration) -> bool {
+    fn awaits_peer(&mut self, local_port: Option<SocketAddr>, now: Instant, silence_limit: Duration) -> bool {
         if !(self.is_in_doubt && self.may_live) {
             return false;
         }
         let lives = local_port.and_then(|port| self.probe(port));
         self.may_live = lives != Some(false);
-        lives.unwrap_or(now - self.since < patience || now < self.deaf_until)
+        lives.unwrap_or(now - self.since < silence_limit || now < self.ignore_until)
     }
 }
 
 impl Engine {
     /// The part of the peer timeout that is spent waiting. The rest is for timers that come late.
-    pub(super) fn patience(&self) -> Duration {
-        self.site.config.peer_timeout.mul_f32(0.85)
+    pub(super) fn silence_limit(&self) -> Duration {
+        self.local.config.peer_timeout.mul_f32(0.85)
     }
 
     pub(super) fn on_broken(&mut self, slot: usize, lane: LaneId, cause: &io::Error) {
@@ -104,10 +104,10 @@ impl Engine {
         self.announce(slot, lane, Some(cause.clone()));
         self.schedule_pump(slot);
         self.watch_health(slot);
-        let (now, timeout) = (os::now(), self.site.config.peer_timeout);
+        let (now, timeout) = (os::now(), self.local.config.peer_timeout);
         let Some(writer) = self.writer(slot) else { return };
         if writer.lanes.iter().step_by(2).any(|connection| connection.is_up()) {
-            self.tend_rails(slot);
+            self.maintain_rails(slot);
             return self.settle_wireup();
         }
         // A closed connection may be a death, and a dying process's adapter answers for a while longer.
@@ -127,7 +127,7 @@ impl Engine {
         let outage = Outage {
             since: now,
             review_at: now + grace,
-            deaf_until: now,
+            ignore_until: now,
             is_silence,
             cause,
             is_dialling: false,
@@ -160,10 +160,10 @@ impl Engine {
 
     /// Decides whether a peer without a connection is lost. It is not while a flow gets answers.
     pub(super) fn review_outage(&mut self, slot: usize, now: Instant) {
-        let (patience, period) = (self.patience(), self.site.config.peer_timeout / 20);
+        let (silence_limit, period) = (self.silence_limit(), self.local.config.peer_timeout / 20);
         let proof = self.writer(slot).and_then(|writer| writer.flows_proven_at());
         // A stopped peer's flows are silent, but its kernel takes the dial.
-        let is_in_touch = self.switchboard.is_in_handshake(slot);
+        let is_in_touch = self.manager.is_in_handshake(slot);
         let Some(Session { state: State::Resuming(outage), verbs, local_port, route, .. }) =
             self.peers.get_mut(slot).map(|peer| &mut *peer.session)
         else {
@@ -174,15 +174,16 @@ impl Engine {
         if now < outage.review_at {
             return;
         }
-        if now - outage.review_at > patience / 4 {
-            outage.deaf_until = now + patience / 4;
+        if now - outage.review_at > silence_limit / 4 {
+            outage.ignore_until = now + silence_limit / 4;
         }
         let has_answered = proof >= Some(outage.since);
         let local_port = local_port.filter(|_| matches!(route, Route::Client));
         let awaits_peer =
-            !has_answered && !outage.is_dialling && outage.awaits_peer(local_port, now, patience);
+            !has_answered && !outage.is_dialling && outage.awaits_peer(local_port, now, silence_limit);
         if has_answered || outage.is_silence {
-            if proof.is_none_or(|at| now - at >= patience && now >= outage.deaf_until && !is_in_touch) {
+            if proof.is_none_or(|at| now - at >= silence_limit && now >= outage.ignore_until && !is_in_touch)
+            {
                 return self.end_in_silence(slot, "the network to it has gone silent");
             }
         } else if !outage.is_dialling && !awaits_peer {
@@ -215,7 +216,7 @@ impl Engine {
             self.schedule.watched.push(slot);
         }
         if !mem::replace(&mut self.schedule.is_watching, true) {
-            self.timers.add(os::now() + LOOK.min(self.site.config.peer_timeout / 16), Timer::Health);
+            self.timers.add(os::now() + LOOK.min(self.local.config.peer_timeout / 16), Timer::Health);
         }
     }
 
@@ -226,15 +227,17 @@ impl Engine {
             self.drain_ports_whole();
         }
         self.schedule.is_watching = false;
-        let patience = self.patience();
+        let silence_limit = self.silence_limit();
         // From the end, as those that stay are added there again.
         for at in (0..self.schedule.watched.len()).rev() {
             let slot = self.schedule.watched.swap_remove(at);
             self.peers[slot].listed.watched = false;
-            let Some(findings) = self.writer(slot).map(|writer| writer.look(now, patience)) else { continue };
+            let Some(findings) = self.writer(slot).map(|writer| writer.look(now, silence_limit)) else {
+                continue;
+            };
             self.check_verbs(slot);
             for lane in findings.timed_out {
-                self.report(slot, Trouble::Broken(lane, io::ErrorKind::TimedOut.into()));
+                self.report(slot, SessionEvent::Broken(lane, io::ErrorKind::TimedOut.into()));
             }
             for lane in findings.gone_down {
                 self.announce(
@@ -243,8 +246,8 @@ impl Engine {
                     Some("it has gone silent, while the peer answers on another".into()),
                 );
             }
-            if findings.is_stranded {
-                self.report(slot, Trouble::Stranded);
+            if findings.has_no_usable_lane {
+                self.report(slot, SessionEvent::NoUsableLane);
             }
             if findings.needs_another_look {
                 self.watch_health(slot);
@@ -254,7 +257,7 @@ impl Engine {
     }
 
     pub(super) fn end_in_silence(&mut self, slot: usize, what: &str) {
-        let what = format!("is lost: {what} (LANEWIRE_PEER_TIMEOUT is {:?})", self.site.config.peer_timeout);
+        let what = format!("is lost: {what} (LANEWIRE_PEER_TIMEOUT is {:?})", self.local.config.peer_timeout);
         self.end_cut_off(slot, self.peers[slot].error(ErrorKind::PeerLost, &what));
     }
 

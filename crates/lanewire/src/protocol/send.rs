@@ -6,8 +6,8 @@ use super::{
     Engine, Notice, OpId,
     credit::cost,
     ops::Phase,
-    outgoing::{Hold, Outgoing, Stage},
-    peer::{Farewell, State},
+    outgoing::{Outgoing, SourceGuard, Stage},
+    peer::{CloseState, State},
 };
 use crate::{
     error::{Error, ErrorKind, Result},
@@ -66,7 +66,7 @@ impl Engine {
     ) -> bool {
         let Some(peer) = self.peers.get_mut(to.slot()) else { return false };
         let (len, cost) = (payload.len(), if kind.needs_credit() { cost(payload.len()) } else { 0 });
-        if peer.endpoint != to || len >= peer.clear_below || peer.wallet.credit < cost {
+        if peer.endpoint != to || len >= peer.clear_below || peer.credits.credit < cost {
             return false;
         }
         if !matches!(peer.outlet, Outlet::Ring(_)) {
@@ -75,7 +75,7 @@ impl Engine {
         if !peer.write(kind, Mode::Whole, aux, words, payload) {
             return false;
         }
-        peer.wallet.credit -= cost;
+        peer.credits.credit -= cost;
         peer.counters.count_sent(len);
         true
     }
@@ -96,10 +96,10 @@ impl Engine {
         if !is_answer && !peer.write(kind, Mode::Whole, aux, words, payload) {
             return false;
         }
-        peer.wallet.credit -= if kind.needs_credit() { cost(len) } else { 0 };
+        peer.credits.credit -= if kind.needs_credit() { cost(len) } else { 0 };
         peer.counters.count_sent(len);
         if !is_answer {
-            peer.outlet.vouch(kind);
+            peer.outlet.mark_completed(kind);
             self.flush_if_urgent(slot, HEAD_LEN + 8 * words.len() + len);
         }
         true
@@ -114,7 +114,7 @@ impl Engine {
         let peer = &self.peers[slot];
         match &peer.session.state {
             State::Ended(error) => Err(error.clone()),
-            _ if peer.session.farewell != Farewell::NotYet => {
+            _ if peer.session.close_state != CloseState::Open => {
                 Err(peer.error(ErrorKind::Closed, "is being closed"))
             }
             _ => Ok(slot),
@@ -147,7 +147,7 @@ impl Engine {
         header: Header,
         source: Span,
         level: Level,
-        hold: Option<Hold>,
+        hold: Option<SourceGuard>,
     ) {
         let slot = match self.open_slot(self.ops[op.index()].status.source) {
             Ok(slot) => slot,
@@ -175,7 +175,7 @@ impl Engine {
         }
         let slot = self.open_slot(to)?;
         let (outbound, len) = (&mut self.peers[slot].outbound, payload.len());
-        if header.kind != Kind::Reply && !outbound.has_room(len, self.site.config.send_queue.0) {
+        if header.kind != Kind::Reply && !outbound.has_room(len, self.local.config.send_queue.0) {
             return Ok(Flow::Full);
         }
         outbound.enqueue(Outgoing::copied(header, payload)?);
@@ -191,7 +191,7 @@ impl Engine {
 
     fn complete_by_copy(&mut self, id: OpId) {
         let Some(op) = self.ops.get(id).filter(|op| op.phase == Phase::Sending) else { return };
-        let (peer, limit) = (&mut self.peers[op.status.source.slot()], self.site.config.send_queue.0);
+        let (peer, limit) = (&mut self.peers[op.status.source.slot()], self.local.config.send_queue.0);
         let outbound = &mut peer.outbound;
         let Some(len) = outbound.find(op.transfer).map(|message| message.source.len()) else { return };
         // A send to a peer that has never been reached must be there to report it if the peer cannot be.

@@ -7,9 +7,9 @@ use std::{
 
 use super::{
     Absent, Engine,
-    close::Trouble,
-    intake::Tap,
-    peer::{Farewell, Peer, Route, State},
+    close::SessionEvent,
+    intake::ReceiveSource,
+    peer::{CloseState, Peer, Route, State},
 };
 use crate::{
     error::{Error, ErrorKind, Result},
@@ -19,7 +19,7 @@ use crate::{
     wire::{
         Malformed,
         address::Address,
-        handshake::{Commit, Standing, Verdict},
+        handshake::{Commit, CommitReply, SessionPosition},
     },
     wireup::{
         Connection, DialName, Event, Explanation, Goal, Medium, Path, Plan, Token, select, select_host,
@@ -88,7 +88,7 @@ impl Engine {
 
     pub fn secret(&self, doing: &str) -> Result<&str> {
         let text = || format!("{doing} needs a secret: set LANEWIRE_SECRET to the same text on both sides");
-        self.site.config.secret.0.as_deref().ok_or_else(|| Error::new(ErrorKind::Config, text()))
+        self.local.config.secret.0.as_deref().ok_or_else(|| Error::new(ErrorKind::Config, text()))
     }
 
     pub fn dial(&mut self, host: &str, addresses: Vec<SocketAddr>) -> Result<Endpoint> {
@@ -101,18 +101,16 @@ impl Engine {
 
     pub fn listen(&mut self, address: SocketAddr) -> Result<SocketAddr> {
         self.secret("listening")?;
-        self.switchboard
-            .listen(address)
-            .map_err(|cause| Error::system(&format!("listen on {address}"), &cause))
+        self.manager.listen(address).map_err(|cause| Error::system(&format!("listen on {address}"), &cause))
     }
 
     pub fn stop_listening(&mut self, address: SocketAddr) -> bool {
-        self.switchboard.stop_listening(address)
+        self.manager.stop_listening(address)
     }
 
     pub fn next_client(&mut self) -> Result<Option<Endpoint>> {
         match self.clients.pop_front() {
-            None if !self.switchboard.is_listening() => {
+            None if !self.manager.is_listening() => {
                 Err(Error::invalid("this worker does not listen; call `listen` first"))
             }
             client => Ok(client),
@@ -134,7 +132,7 @@ impl Engine {
         let slot = self.slot_of(endpoint)?;
         let peer = &self.peers[slot];
         let mut explanation = match peer.session.state {
-            State::Idle | State::Dialling => self.plan(slot).forecast(&self.site),
+            State::Idle | State::Dialling => self.plan(slot).forecast(&self.local),
             _ => peer.explain(),
         };
         let (lanes, faults) = self.explain_verbs(slot);
@@ -147,8 +145,8 @@ impl Engine {
 
     pub(super) fn plan(&self, slot: usize) -> Plan {
         match &self.peers[slot].session.route {
-            Route::Address(address) => select(&self.site, self.address().worker, address, route_to),
-            Route::Host(_, addresses) => select_host(&self.site, addresses, route_to),
+            Route::Address(address) => select(&self.local, self.address().worker, address, route_to),
+            Route::Host(_, addresses) => select_host(&self.local, addresses, route_to),
             Route::Client => Plan::default(),
         }
     }
@@ -167,7 +165,7 @@ impl Engine {
                     (Outlet::Ring(writer), Inlet::Ring(reader)),
                     &own.resource,
                     credit,
-                    plan.forecast(&self.site),
+                    plan.forecast(&self.local),
                 );
             }),
             _ => os::random_id().map(|id| {
@@ -180,26 +178,26 @@ impl Engine {
         }
     }
 
-    pub(super) fn standing(&mut self, slot: usize, epoch: u32) -> Standing {
+    pub(super) fn session_position(&mut self, slot: usize, epoch: u32) -> SessionPosition {
         let (credit, peer) = (self.first_grant(slot), &self.peers[slot]);
         let received = peer.inlet.as_deref().map_or(0, Inlet::position);
-        Standing { session: peer.session.id, epoch, received, credit, ..Standing::default() }
+        SessionPosition { session: peer.session.id, epoch, received, credit, ..SessionPosition::default() }
     }
 
     pub(super) fn start_dial(&mut self, slot: usize, plan: Plan, epoch: u32) {
-        let standing = self.standing(slot, epoch);
+        let session_position = self.session_position(slot, epoch);
         let (session, secret) =
-            (&self.peers[slot].session, self.site.config.secret.0.as_deref().unwrap_or_default());
+            (&self.peers[slot].session, self.local.config.secret.0.as_deref().unwrap_or_default());
         let goal = match &session.route {
             Route::Address(address) => Goal::Worker(address),
             _ => Goal::Listener { secret, worker: Some(session.worker).filter(|_| epoch != 0) },
         };
-        self.switchboard.dial(DialName::first(slot), goal, plan, standing);
+        self.manager.dial(DialName::first(slot), goal, plan, session_position);
         self.settle_wireup();
     }
 
     pub(super) fn settle_wireup(&mut self) {
-        while let Some(event) = self.switchboard.events.pop_front() {
+        while let Some(event) = self.manager.events.pop_front() {
             self.activity += 1;
             match event {
                 Event::Connected { name, connection } if name.rail == 0 => {
@@ -213,11 +211,11 @@ impl Engine {
                     self.on_dial_failed(name.slot, kind, has_gone, explanation)
                 }
                 Event::Failed { name, explanation, .. } => self.on_rail_dialled(name, explanation.refusals),
-                Event::Knock { guest, commit } => self.on_knock(guest, *commit),
+                Event::Incoming { incoming, commit } => self.on_incoming_handshake(incoming, *commit),
             }
         }
-        if let Some(at) = self.switchboard.deadline() {
-            self.timers.ring_by(at);
+        if let Some(at) = self.manager.deadline() {
+            self.timers.fire_by(at);
         }
     }
 
@@ -226,8 +224,8 @@ impl Engine {
         let reasons: String = explanation.refusals.iter().map(|refusal| format!("\n  {refusal}")).collect();
         if let State::Resuming(outage) = &mut peer.session.state {
             // The peer has taken this side's goodbye, and only its answer was lost.
-            if kind == ErrorKind::Closed && peer.session.farewell == Farewell::Said {
-                return self.report(slot, Trouble::Goodbye);
+            if kind == ErrorKind::Closed && peer.session.close_state == CloseState::Sent {
+                return self.report(slot, SessionEvent::Goodbye);
             }
             (outage.is_dialling, outage.refusals) = (false, format!(", and dialling again failed:{reasons}"));
             outage.may_live = !has_gone;
@@ -240,9 +238,9 @@ impl Engine {
         self.end(slot, error);
     }
 
-    fn on_knock(&mut self, guest: usize, commit: Commit) {
+    fn on_incoming_handshake(&mut self, incoming: usize, commit: Commit) {
         let (worker, theirs, is_client) =
-            (commit.card.address.worker, commit.standing, commit.listener_port.is_some());
+            (commit.info.address.worker, commit.session_position, commit.listener_port.is_some());
         let find = |engine: &Self| {
             // A client's further rails may come through any port.
             let client = engine.by_session.get(&theirs.session).filter(|_| is_client || theirs.adds_rail);
@@ -252,16 +250,16 @@ impl Engine {
             // The end of its last session may be waiting to be read.
             self.on_ring_ready(slot, &mut Absent);
             for rail in 0..self.peers[slot].session.rails.known.len() {
-                self.on_tap_ready(Tap::Connection { slot, rail }, &mut Absent);
+                self.on_source_ready(ReceiveSource::Connection { slot, rail }, &mut Absent);
             }
-            self.settle_troubles();
+            self.handle_session_events();
         }
         let known = find(self);
-        if self.switchboard.has_left(guest) {
-            return self.switchboard.turn_away(guest, Verdict::Forgotten);
+        if self.manager.has_left(incoming) {
+            return self.manager.reject(incoming, CommitReply::Forgotten);
         }
-        if let Some(verdict) = self.objection(known, &commit) {
-            return self.switchboard.turn_away(guest, verdict);
+        if let Some(verdict) = self.why_not(known, &commit) {
+            return self.manager.reject(incoming, verdict);
         }
         let is_resumed = known.is_some_and(|slot| self.is_same_session(slot, &theirs));
         if let Some(slot) = known.filter(|&slot| !is_resumed && self.peers[slot].session.epoch != 0) {
@@ -273,17 +271,18 @@ impl Engine {
         let slot = match known {
             Some(slot) if is_resumed => slot,
             _ if is_client => self.add_peer(Route::Client, worker),
-            _ => self.slot_for(&commit.card.address),
+            _ => self.slot_for(&commit.info.address),
         };
         let epoch = theirs.epoch.max(1);
-        let standing = Standing { session: theirs.session, ..self.standing(slot, epoch) };
-        let Some(mut connection) = self.switchboard.admit(guest, commit, standing) else {
+        let session_position =
+            SessionPosition { session: theirs.session, ..self.session_position(slot, epoch) };
+        let Some(mut connection) = self.manager.admit(incoming, commit, session_position) else {
             if is_client && !is_resumed {
                 self.pool += self.peers.remove(slot).grant.left;
             }
             return;
         };
-        connection.standing.epoch = epoch;
+        connection.session_position.epoch = epoch;
         let adds_rail = is_resumed && theirs.adds_rail;
         if !adds_rail {
             self.stop_dialling(slot);
@@ -295,50 +294,51 @@ impl Engine {
         self.attach(slot, connection, adds_rail);
     }
 
-    fn is_same_session(&self, slot: usize, theirs: &Standing) -> bool {
+    fn is_same_session(&self, slot: usize, theirs: &SessionPosition) -> bool {
         let session = &self.peers[slot].session;
         session.epoch != 0 && session.id == theirs.session
     }
 
-    fn objection(&self, known: Option<usize>, commit: &Commit) -> Option<Verdict> {
-        let theirs = &commit.standing;
-        let Some(slot) = known else { return (theirs.epoch != 0).then_some(Verdict::Forgotten) };
+    fn why_not(&self, known: Option<usize>, commit: &Commit) -> Option<CommitReply> {
+        let theirs = &commit.session_position;
+        let Some(slot) = known else { return (theirs.epoch != 0).then_some(CommitReply::Forgotten) };
         let (peer, is_same) = (&self.peers[slot], self.is_same_session(slot, theirs));
         let is_connected = matches!(peer.session.state, State::Connected);
         if matches!(&peer.session.state, State::Ended(error) if error.kind() == ErrorKind::Closed)
             && theirs.epoch != 0
             && peer.session.id == theirs.session
         {
-            return Some(Verdict::Parted);
+            return Some(CommitReply::ClosedInOrder);
         }
         let is_stale = match &peer.outlet {
             Outlet::Stream(_) if is_same && theirs.adds_rail => !is_connected,
             Outlet::Stream(_) if is_same => is_connected && theirs.epoch <= peer.session.epoch,
             // The peer accepted this side's connection, but its verdict was lost. The dial here will find it again.
             _ if matches!(peer.session.state, State::Dialling) && peer.session.id == theirs.session => true,
-            _ if is_same || theirs.epoch != 0 => return Some(Verdict::Forgotten),
+            _ if is_same || theirs.epoch != 0 => return Some(CommitReply::Forgotten),
             _ => is_connected,
         };
         // Where both have committed, the connection that the lower id dialled wins.
         let is_outranked =
-            self.switchboard.has_committed(slot) && self.address().worker < commit.card.address.worker;
-        (is_stale || is_outranked).then_some(Verdict::Crossed)
+            self.manager.has_committed(slot) && self.address().worker < commit.info.address.worker;
+        (is_stale || is_outranked).then_some(CommitReply::Crossed)
     }
 
     fn attach(&mut self, slot: usize, connection: Connection, adds_rail: bool) {
-        let Connection { socket, medium, is_dialler, candidate, card, standing, explanation } = connection;
+        let Connection { socket, medium, is_dialler, candidate, info, session_position, explanation } =
+            connection;
         let (session, choice) = (&mut self.peers[slot].session, candidate.refused(&candidate.reason));
         let is_new = session.epoch == 0;
         if is_new {
             (session.id, session.is_dialler, session.worker) =
-                (standing.session, is_dialler, card.address.worker);
-            (session.rank, session.name) = (session.rank.or(card.rank), Some(card.name.clone()));
-            let Address { host, port, ref ips, .. } = card.address;
-            let is_local = host == self.site.host && host != os::host::UNKNOWN && port != 0;
+                (session_position.session, is_dialler, info.address.worker);
+            (session.rank, session.name) = (session.rank.or(info.rank), Some(info.name.clone()));
+            let Address { host, port, ref ips, .. } = info.address;
+            let is_local = host == self.local.host && host != os::host::UNKNOWN && port != 0;
             session.local_port = ips.first().filter(|_| is_local).map(|&ip| SocketAddr::new(ip, port));
         }
         if !adds_rail {
-            session.epoch = standing.epoch.max(1);
+            session.epoch = session_position.epoch.max(1);
         }
         let terms = match medium {
             Medium::Network(terms) => terms,
@@ -347,33 +347,33 @@ impl Engine {
             }
             Medium::Memory(mapping) => {
                 let _ = self.poller.change(&socket, Token::Ring(slot).bits(), Interest::Read);
-                let is_fenced = !(card.has_heavy_barrier && self.site.has_heavy_barrier);
+                let is_fenced = !(info.has_heavy_barrier && self.local.has_heavy_barrier);
                 let (writer, reader) = shm::open(mapping, Some(socket), is_dialler, is_fenced);
                 let lane = (Outlet::Ring(writer), Inlet::Ring(reader));
-                return self.open_lane(slot, lane, &candidate.resource, standing.credit, explanation);
+                return self.open_lane(slot, lane, &candidate.resource, session_position.credit, explanation);
             }
         };
         if is_new {
             self.schedule.streams += 1;
             let lane = (Outlet::Stream(Box::default()), Inlet::Stream(Reader::default()));
-            self.open_lane(slot, lane, &candidate.resource, standing.credit, explanation);
+            self.open_lane(slot, lane, &candidate.resource, session_position.credit, explanation);
             if is_dialler {
-                self.plan_rails(slot, &candidate, &card);
+                self.plan_rails(slot, &candidate, &info);
             }
         } else if !adds_rail {
             self.peers[slot].session.state = State::Connected;
             self.drop_connections(slot);
         }
         self.add_rail(slot, socket, *terms, &candidate.resource, &choice);
-        if !self.writer(slot).is_some_and(|writer| writer.outbox.acknowledge(standing.received)) {
+        if !self.writer(slot).is_some_and(|writer| writer.outbox.acknowledge(session_position.received)) {
             self.report(slot, Malformed("it resumed at an impossible position").into());
         }
         if is_new {
-            self.start_verbs(slot, &card)
+            self.start_verbs(slot, &info)
         } else {
             self.repeat_notes(slot)
         }
-        self.tend_rails(slot);
+        self.maintain_rails(slot);
     }
 
     fn open_lane(
@@ -385,21 +385,21 @@ impl Engine {
         explanation: Explanation,
     ) {
         let (peer, is_ring) = (&mut self.peers[slot], matches!(inlet, Inlet::Ring(_)));
-        (peer.outlet, peer.inlet, peer.wallet.credit) = (outlet, Some(Box::new(inlet)), credit as usize);
+        (peer.outlet, peer.inlet, peer.credits.credit) = (outlet, Some(Box::new(inlet)), credit as usize);
         peer.session.inlet_address =
             peer.inlet.as_deref_mut().map_or(0, |inlet| (&raw mut *inlet).expose_provenance());
         (peer.frame_limit, peer.eager_limit) = (resource.frame_limit, explanation.eager_limit);
         (peer.session.state, peer.session.lane, peer.session.explanation) =
             (State::Connected, resource.name.clone(), explanation);
-        (peer.session.fell_short, peer.reach.is_own) =
+        (peer.session.fell_short, peer.rma_initiator.is_own) =
             (false, is_ring && peer.outlet.ring_socket().is_none());
         os::log!(info, peer = peer.label(), lane = resource.name, "connected");
         if self.is_closing {
-            peer.session.farewell = Farewell::Delivering;
+            peer.session.close_state = CloseState::Delivering;
         }
-        peer.update_clearance();
+        peer.update_fast_path();
         if is_ring {
-            self.heat(slot);
+            self.mark_hot(slot);
         }
         self.schedule_pump(slot);
     }

@@ -27,7 +27,8 @@ impl Engine {
         if !SHORT && !self.unmatched.is_empty() {
             return self.receive_held(pattern, buffer);
         }
-        if !(self.unmatched.is_empty() & self.posted.is_empty() & !self.schedule.owes_turn && self.is_calm())
+        if !(self.unmatched.is_empty() & self.posted.is_empty() & !self.schedule.owes_turn
+            && self.has_only_rings_to_poll())
         {
             return None;
         }
@@ -51,9 +52,9 @@ impl Engine {
         if !(op.phase == Phase::Posted
             && !op.allocates
             && self.posted.is_sole()
-            && self.works.is_empty()
+            && self.tasks.is_empty()
             && self.schedule.hot.len() == 1
-            && self.is_calm())
+            && self.has_only_rings_to_poll())
         {
             return false;
         }

@@ -8,7 +8,7 @@ use std::{
 
 use slab::Slab;
 
-use super::{Engine, close::Trouble, credit::Hunger, intake::Tap, peer::Peer};
+use super::{Engine, close::SessionEvent, credit::CreditRequest, intake::ReceiveSource, peer::Peer};
 use crate::{
     os::{self, poller::Interest},
     transport::{Inlet, Outlet, stream::LaneId, tcp},
@@ -26,9 +26,9 @@ impl Peer {
     fn awaits_peer(&self) -> bool {
         let outbound = &self.outbound;
         outbound.is_blocked
-            || self.wallet.hunger == Hunger::Said
+            || self.credits.credit_request == CreditRequest::Sent
             || outbound.open != 0
-            || self.reach.needs_nudge
+            || self.rma_initiator.needs_nudge
             || !outbound.transfers.is_empty()
             || !self.incoming.is_empty()
     }
@@ -62,12 +62,12 @@ impl Engine {
                     let has_moved = mem::replace(&mut peer.listed.looked_at, mark) != mark && !is_last_look;
                     if !has_moved {
                         writer.nudge();
-                        peer.reach.needs_nudge = false;
+                        peer.rma_initiator.needs_nudge = false;
                     }
                     has_moved
                 }
                 _ => {
-                    peer.reach.needs_nudge = false;
+                    peer.rma_initiator.needs_nudge = false;
                     false
                 }
             };
@@ -82,12 +82,12 @@ impl Engine {
     }
 
     fn prepare_for_sleep(&mut self, for_frames: bool) -> bool {
-        let (before, for_frames) = (self.activity, for_frames || !self.works.is_empty());
-        self.watch_hot_tap();
+        let (before, for_frames) = (self.activity, for_frames || !self.tasks.is_empty());
+        self.watch_hot_source();
         self.arm_adapters(&mut super::Absent);
         self.wake_on_counters();
         self.wake_on_permits();
-        self.run_works(false);
+        self.run_tasks(false);
         let mut needs_barrier = false;
         for &slot in &self.schedule.pumping {
             if let Outlet::Ring(ring) = &mut self.peers[slot].outlet {
@@ -105,13 +105,13 @@ impl Engine {
             return false;
         }
         self.pump_all();
-        if self.activity != before || !self.schedule.troubles.is_empty() {
+        if self.activity != before || !self.schedule.session_events.is_empty() {
             return false;
         }
         self.await_room();
         self.nudge_stalled(true);
-        self.schedule.summons.withdraw();
-        (self.schedule.is_summoning, self.schedule.needs_review) = (false, true);
+        self.schedule.service_request.withdraw();
+        (self.schedule.requests_service, self.schedule.needs_review) = (false, true);
         self.expect_events();
         true
     }
@@ -145,49 +145,53 @@ impl Engine {
     /// Takes a socket that stays busy out of the poller, which would otherwise be told of every packet. The
     /// bell rings in its place, so that the service thread still comes if the owner leaves.
     #[inline]
-    pub(super) fn count_hot_read(&mut self, tap: Tap) {
+    pub(super) fn count_hot_read(&mut self, source: ReceiveSource) {
         (self.schedule.hot_reads, self.schedule.has_flowed) =
             (self.schedule.hot_reads.saturating_add(1), true);
         if self.schedule.is_unwatched || self.schedule.hot_reads < BUSY_READS {
             return;
         }
-        let removed = match tap {
-            Tap::Connection { slot, rail } => sender_on(&mut self.peers, slot, rail).map(|sender| {
-                sender.awaits_room = false;
-                self.poller.remove(&*sender.socket)
-            }),
-            Tap::Port(key) => self.switchboard.ports.get(key).map(|port| self.poller.remove(&**port)),
-            Tap::Adapters => None,
+        let removed = match source {
+            ReceiveSource::Connection { slot, rail } => {
+                sender_on(&mut self.peers, slot, rail).map(|sender| {
+                    sender.awaits_room = false;
+                    self.poller.remove(&*sender.socket)
+                })
+            }
+            ReceiveSource::Port(key) => self.manager.ports.get(key).map(|port| self.poller.remove(&**port)),
+            ReceiveSource::Adapters => None,
         };
         if let Some(Ok(())) = removed {
             self.schedule.is_unwatched = true;
-            self.timers.bell().ring();
+            self.timers.wake_fd().notify();
         }
     }
 
-    pub(super) fn watch_hot_tap(&mut self) {
+    pub(super) fn watch_hot_source(&mut self) {
         self.schedule.hot_reads = 0;
-        let Some(tap) = self.schedule.hot_tap.filter(|_| self.schedule.is_unwatched) else { return };
-        let added = match tap {
-            Tap::Connection { slot, rail } => sender_on(&mut self.peers, slot, rail).map(|sender| {
-                self.poller.add(&*sender.socket, Token::Connection(slot, rail).bits(), Interest::Read)
-            }),
-            Tap::Port(key) => self
-                .switchboard
+        let Some(source) = self.schedule.hot_source.filter(|_| self.schedule.is_unwatched) else { return };
+        let added = match source {
+            ReceiveSource::Connection { slot, rail } => {
+                sender_on(&mut self.peers, slot, rail).map(|sender| {
+                    self.poller.add(&*sender.socket, Token::Connection(slot, rail).bits(), Interest::Read)
+                })
+            }
+            ReceiveSource::Port(key) => self
+                .manager
                 .ports
                 .get(key)
                 .map(|port| self.poller.add(&**port, Token::Port(key).bits(), Interest::Read)),
-            Tap::Adapters => None,
+            ReceiveSource::Adapters => None,
         };
         self.schedule.is_unwatched = false;
-        self.timers.bell().silence();
-        self.timers.resume_ringing();
-        match (added, tap) {
-            (Some(Err(cause)), Tap::Connection { slot, rail }) => {
-                self.report(slot, Trouble::Broken(LaneId::tcp(rail), cause))
+        self.timers.wake_fd().clear();
+        self.timers.rearm();
+        match (added, source) {
+            (Some(Err(cause)), ReceiveSource::Connection { slot, rail }) => {
+                self.report(slot, SessionEvent::Broken(LaneId::tcp(rail), cause))
             }
             // Its peers then find their flows down, and move on or fail.
-            (Some(Err(cause)), Tap::Port(_)) => os::log!(warn, "cannot watch a UDP port: {cause}"),
+            (Some(Err(cause)), ReceiveSource::Port(_)) => os::log!(warn, "cannot watch a UDP port: {cause}"),
             _ => {}
         }
     }
@@ -198,26 +202,26 @@ impl Engine {
         self.schedule.needs_review &= !is_armed;
     }
 
-    /// Whether an owner on its way out must call [`review_debts`](Self::review_debts).
+    /// Whether an owner on its way out must call [`review_pending_work`](Self::review_debts).
     #[inline(always)]
     pub fn needs_review(&self) -> bool {
         self.schedule.needs_review
     }
 
-    pub fn review_debts(&mut self) {
+    pub fn review_pending_work(&mut self) {
         self.schedule.nudging.retain(|&slot| {
             let peer = &mut self.peers[slot];
             peer.listed.nudging = peer.awaits_peer();
             peer.listed.nudging
         });
         let schedule = &mut self.schedule;
-        let has_debts = !schedule.pumping.is_empty()
+        let has_pending_work = !schedule.pumping.is_empty()
             || !schedule.nudging.is_empty()
-            || !schedule.troubles.is_empty()
-            || !self.works.is_empty();
-        match (has_debts, mem::replace(&mut schedule.is_summoning, has_debts)) {
-            (true, false) => schedule.summons.raise(),
-            (false, true) => schedule.summons.withdraw(),
+            || !schedule.session_events.is_empty()
+            || !self.tasks.is_empty();
+        match (has_pending_work, mem::replace(&mut schedule.requests_service, has_pending_work)) {
+            (true, false) => schedule.service_request.raise(),
+            (false, true) => schedule.service_request.withdraw(),
             _ => {}
         }
         schedule.needs_review = self.is_poisoned;
@@ -242,8 +246,8 @@ impl Engine {
             }
         };
         if !is_settled {
-            self.schedule.summons.raise();
-            self.schedule.is_summoning = true;
+            self.schedule.service_request.raise();
+            self.schedule.requests_service = true;
         }
         self.activity != before && mem::take(&mut self.schedule.is_armed)
     }
@@ -255,7 +259,7 @@ impl Engine {
         while let Some(&slot) = self.schedule.hot.get(at) {
             let peer = &self.peers[slot];
             if self.schedule.is_armed
-                || !self.works.is_empty()
+                || !self.tasks.is_empty()
                 || peer.awaits_peer()
                 || peer.session.worker == self.address().worker
             {

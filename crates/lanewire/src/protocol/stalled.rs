@@ -7,7 +7,7 @@ use std::{mem, time::Duration};
 
 use super::{Engine, FIRST_RESERVED, matching::Body, ops::Phase, timers::Timer};
 use crate::{
-    memory::Landing,
+    memory::ReceiveBuffer,
     message::{Endpoint, Pattern},
     os,
     transport::Inlet,
@@ -48,7 +48,7 @@ impl Engine {
     fn may_change_sender(&self, index: usize) -> bool {
         let op = &self.ops[index];
         let is_claim = op.order == 0;
-        op.phase == Phase::Landing
+        op.phase == Phase::ReceiveBuffer
             && op.pattern.source == Endpoint::ANY
             && op.pattern.channel < FIRST_RESERVED
             && !is_claim
@@ -57,19 +57,19 @@ impl Engine {
 
     /// For a receive whose payload has been asked for.
     #[inline]
-    pub(super) fn watch_landing(&mut self, index: usize) {
-        if self.may_change_sender(index) && !mem::replace(&mut self.schedule.is_watching_landings, true) {
-            self.timers.add(os::now() + LOOK_INTERVAL, Timer::Landings);
+    pub(super) fn watch_transfer(&mut self, index: usize) {
+        if self.may_change_sender(index) && !mem::replace(&mut self.schedule.is_watching_transfers, true) {
+            self.timers.add(os::now() + LOOK_INTERVAL, Timer::StalledTransfers);
         }
     }
 
-    pub(super) fn review_landings(&mut self) {
-        self.schedule.is_watching_landings = false;
+    pub(super) fn check_stalled_transfers(&mut self) {
+        self.schedule.is_watching_transfers = false;
         for index in self.ops.indexes() {
             if self.may_change_sender(index) && self.note_stall(index) {
                 self.change_sender(index);
             }
-            self.watch_landing(index);
+            self.watch_transfer(index);
         }
     }
 
@@ -95,9 +95,9 @@ impl Engine {
             return;
         }
         let Some(incoming) = self.peers[status.source.slot()].incoming.get_mut(&id) else { return };
-        if !incoming.landing.is_allocated() {
-            let Some(buffer) = Landing::allocate(status.len) else { return };
-            incoming.landing.move_to(buffer);
+        if !incoming.receive_buffer.is_allocated() {
+            let Some(buffer) = ReceiveBuffer::allocate(status.len) else { return };
+            incoming.receive_buffer.move_to(buffer);
         }
         self.withdraw_receive(index);
         self.repost(index);

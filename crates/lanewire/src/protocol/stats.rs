@@ -186,16 +186,17 @@ impl Peer {
                 // A flow that has only ever stood by is left out.
                 let stands_by = |id: LaneId| id.is_udp() && writer.lanes[LaneId::tcp(id.rail()).0].may_carry;
                 let used = lanes.filter(|&(id, lane)| {
-                    lane.may_carry && (!stands_by(id) || lane.tally.sent + lane.tally.received != 0)
+                    lane.may_carry && (!stands_by(id) || lane.totals.sent + lane.totals.received != 0)
                 });
                 let stats = used.map(|(id, lane)| LaneStats {
                     name: self.session.rails.known[id.rail()].lane_name(id),
                     is_up: !lane.is_down(),
-                    reconnects: lane.tally.reconnects,
-                    wire_sent: lane.tally.sent,
-                    wire_received: lane.tally.received,
-                    lost_packets: lane.tally.losses + lane.link().map_or(0, |link| link.flow.recovery.losses),
-                    failures: lane.tally.failures,
+                    reconnects: lane.totals.reconnects,
+                    wire_sent: lane.totals.sent,
+                    wire_received: lane.totals.received,
+                    lost_packets: lane.totals.losses
+                        + lane.link().map_or(0, |link| link.flow.recovery.losses),
+                    failures: lane.totals.failures,
                     mtu: lane.link().map(Link::mtu),
                     ..blank.clone()
                 });
@@ -226,8 +227,8 @@ impl Engine {
             lanes: open.chain(self.retired_lanes.values().cloned()).collect(),
             posted_receives: self.posted.len(),
             unmatched_messages: self.unmatched.len(),
-            unmatched_bytes: self.site.config.unmatched_budget.0.saturating_sub(self.pool + promised),
-            strangers: self.switchboard.strangers,
+            unmatched_bytes: self.local.config.unmatched_budget.0.saturating_sub(self.pool + promised),
+            strangers: self.manager.strangers,
             drops: self.drops,
         }
     }

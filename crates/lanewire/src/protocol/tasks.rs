@@ -41,7 +41,7 @@ pub trait Task: Send {
 }
 
 #[expect(clippy::large_enum_variant, reason = "a box would make each run of a plan allocate")]
-pub enum Work {
+pub enum TaskBody {
     Copy(LongCopy),
     Lent(LentTask),
     Owned(Box<dyn Task>),
@@ -52,7 +52,7 @@ pub struct LentTask(NonNull<dyn Task>);
 // SAFETY: a task is `Send`, and its lender leaves it alone.
 unsafe impl Send for LentTask {}
 
-impl Work {
+impl TaskBody {
     /// # Safety
     /// The task must stay in place, and otherwise unused, until its operation is done.
     pub unsafe fn lent(task: &mut (dyn Task + '_)) -> Self {
@@ -73,19 +73,19 @@ impl Work {
 }
 
 #[derive(Default)]
-pub struct Works {
+pub struct Tasks {
     /// Of all kinds, the waits included.
     pub(super) len: usize,
     /// Each with its operation.
-    awake: VecDeque<(usize, Work)>,
-    resting: HashMap<usize, Work>,
-    is_roused: bool,
+    awake: VecDeque<(usize, TaskBody)>,
+    resting: HashMap<usize, TaskBody>,
+    is_resumed: bool,
     reviews: u64,
     is_review_due: bool,
     pub(super) watches: Watches,
 }
 
-impl Works {
+impl Tasks {
     #[inline(always)]
     pub fn is_empty(&self) -> bool {
         self.len == 0
@@ -93,24 +93,24 @@ impl Works {
 }
 
 impl Engine {
-    pub(super) fn add_work(&mut self, op: OpId, work: Work) {
-        self.shelve(op.index(), work);
-        self.count_work();
+    pub(super) fn add_task(&mut self, op: OpId, work: TaskBody) {
+        self.suspend(op.index(), work);
+        self.count_task();
     }
 
-    pub(super) fn count_work(&mut self) {
-        self.works.len += 1;
+    pub(super) fn count_task(&mut self) {
+        self.tasks.len += 1;
         self.schedule.owe();
     }
 
     #[inline]
-    fn shelve(&mut self, index: usize, mut work: Work) {
-        if self.works.awake.len() >= ALWAYS_AWAKE
+    fn suspend(&mut self, index: usize, mut work: TaskBody) {
+        if self.tasks.awake.len() >= ALWAYS_AWAKE
             && work.task().is_some_and(|task| self.may_rest(index, task))
         {
-            self.works.resting.insert(index, work);
+            self.tasks.resting.insert(index, work);
         } else {
-            self.works.awake.push_back((index, work));
+            self.tasks.awake.push_back((index, work));
         }
     }
 
@@ -124,9 +124,9 @@ impl Engine {
     }
 
     /// Makes the next turn advance every task, as something has happened that may concern any of them.
-    pub fn rouse_tasks(&mut self) {
-        if !self.works.resting.is_empty() {
-            self.works.is_roused = true;
+    pub fn resume_tasks(&mut self) {
+        if !self.tasks.resting.is_empty() {
+            self.tasks.is_resumed = true;
             self.activity += 1;
         }
     }
@@ -134,21 +134,21 @@ impl Engine {
     /// How many reviews there have been. Tasks tell by this that they have waited long, with no look at the clock.
     #[inline]
     pub fn reviews(&self) -> u64 {
-        self.works.reviews
+        self.tasks.reviews
     }
 
     /// Makes the engine count a review soon, and then advance every task.
     #[inline]
     pub fn request_review(&mut self) {
-        if !mem::replace(&mut self.works.is_review_due, true) {
-            let delay = REVIEW_DELAY + REVIEW_DELAY_PER_TASK * self.works.resting.len() as u32;
+        if !mem::replace(&mut self.tasks.is_review_due, true) {
+            let delay = REVIEW_DELAY + REVIEW_DELAY_PER_TASK * self.tasks.resting.len() as u32;
             self.timers.add(os::now() + delay, Timer::Review);
         }
     }
 
     pub(super) fn review_tasks(&mut self) {
-        (self.works.reviews, self.works.is_review_due) = (self.works.reviews + 1, false);
-        self.rouse_tasks();
+        (self.tasks.reviews, self.tasks.is_review_due) = (self.tasks.reviews + 1, false);
+        self.resume_tasks();
     }
 
     /// The peer that an operation still waits for.
@@ -157,9 +157,9 @@ impl Engine {
     }
 
     fn wake_tasks(&mut self) {
-        let Works { awake, resting, is_roused, .. } = &mut self.works;
+        let Tasks { awake, resting, is_resumed, .. } = &mut self.tasks;
         awake.extend(self.ops.take_woken().filter_map(|index| resting.remove_entry(&index)));
-        if mem::take(is_roused) {
+        if mem::take(is_resumed) {
             let mut all: Vec<_> = resting.drain().collect();
             // The simulator's runs must not depend on a hash.
             all.sort_unstable_by_key(|&(index, _)| index);
@@ -168,9 +168,9 @@ impl Engine {
     }
 
     /// Makes work an operation, which goes on with the engine's next turn.
-    pub fn start_work(&mut self, work: Work, timeout: Option<Duration>) -> OpId {
+    pub fn start_task(&mut self, work: TaskBody, timeout: Option<Duration>) -> OpId {
         let (op, _) = self.ops.open(Phase::Running, Status::of(Endpoint::ANY, 0));
-        self.add_work(op, work);
+        self.add_task(op, work);
         self.set_timeout(op, timeout);
         op
     }
@@ -183,7 +183,7 @@ impl Engine {
                 self.complete(op.index());
                 op
             }
-            Err(error) => self.stillborn(error),
+            Err(error) => self.failed_op(error),
         }
     }
 
@@ -193,23 +193,23 @@ impl Engine {
     }
 
     #[inline(never)]
-    pub(super) fn run_works(&mut self, is_owner: bool) {
-        self.read_alarms();
+    pub(super) fn run_tasks(&mut self, is_owner: bool) {
+        self.read_group_control();
         self.run_watches();
         self.wake_tasks();
-        for _ in 0..self.works.awake.len() {
-            let Some((index, mut work)) = self.works.awake.pop_front() else { return };
+        for _ in 0..self.tasks.awake.len() {
+            let Some((index, mut work)) = self.tasks.awake.pop_front() else { return };
             let outcome = match &mut work {
-                Work::Copy(copy) => {
+                TaskBody::Copy(copy) => {
                     self.continue_copy(copy).map(|is_over| is_over.then_some(copy.local.len())).transpose()
                 }
                 task => task.task().and_then(|task| task.advance(self, is_owner)),
             };
             let Some(result) = outcome else {
-                self.shelve(index, work);
+                self.suspend(index, work);
                 continue;
             };
-            self.dismiss(work);
+            self.remove_task(work);
             match result {
                 Ok(len) => {
                     (self.ops[index].phase, self.ops[index].status.len) = (Phase::Sending, len);
@@ -220,36 +220,36 @@ impl Engine {
         }
     }
 
-    fn dismiss(&mut self, work: Work) {
-        self.works.len -= 1;
+    fn remove_task(&mut self, work: TaskBody) {
+        self.tasks.len -= 1;
         match work {
-            Work::Copy(copy) => self.close_access(copy.remote.peer.slot()),
-            Work::Owned(task) => self.notify(Notice::Litter(Box::new(task))),
-            Work::Lent(_) => {}
+            TaskBody::Copy(copy) => self.close_access(copy.remote.peer.slot()),
+            TaskBody::Owned(task) => self.notify(Notice::DeferredDrop(Box::new(task))),
+            TaskBody::Lent(_) => {}
         }
     }
 
-    fn take_work(&mut self, index: usize) -> Option<Work> {
-        let Works { awake, resting, .. } = &mut self.works;
+    fn take_task(&mut self, index: usize) -> Option<TaskBody> {
+        let Tasks { awake, resting, .. } = &mut self.tasks;
         let among_awake = || awake.remove(awake.iter().position(|(other, _)| *other == index)?);
         resting.remove_entry(&index).or_else(among_awake).map(|(_, work)| work)
     }
 
     /// Tells a task that its time has run out. True if it ends by itself.
-    pub(super) fn expire_work(&mut self, index: usize, timeout: Duration) -> bool {
-        let Some(mut work) = self.take_work(index) else { return false };
+    pub(super) fn expire_task(&mut self, index: usize, timeout: Duration) -> bool {
+        let Some(mut work) = self.take_task(index) else { return false };
         let ends_itself = work.task().is_some_and(|task| task.expire(self, timeout));
-        self.works.awake.push_front((index, work));
+        self.tasks.awake.push_front((index, work));
         self.activity += 1;
         ends_itself
     }
 
-    pub(super) fn withdraw_work(&mut self, index: usize) {
-        if let Some(mut work) = self.take_work(index) {
+    pub(super) fn withdraw_task(&mut self, index: usize) {
+        if let Some(mut work) = self.take_task(index) {
             if let Some(task) = work.task() {
                 task.withdraw(self);
             }
-            self.dismiss(work);
+            self.remove_task(work);
         }
     }
 }

@@ -6,7 +6,7 @@ use super::Engine;
 use crate::{
     os::{
         self,
-        poller::{Alarm, Bell, Interest, Poller},
+        poller::{EventFd, Interest, Poller, TimerFd},
     },
     wireup::Token,
 };
@@ -27,43 +27,43 @@ pub enum Timer {
     Credit,
     CallWindows,
     /// Receives from any source may have matched a sender that has stalled.
-    Landings,
+    StalledTransfers,
     Slice,
 }
 
 pub struct Timers {
     pending: BTreeSet<(Instant, Timer)>,
-    alarm: Alarm,
+    timer_fd: TimerFd,
     /// Rung when a counter moves on which the worker sleeps, and while a socket is out of the poller.
-    bell: Arc<Bell>,
+    wake_fd: Arc<EventFd>,
     set_for: Option<Instant>,
 }
 
 impl Timers {
     pub fn new(poller: &Poller) -> io::Result<Self> {
-        let alarm = Alarm::new()?;
-        poller.add(&alarm, Token::Alarm.bits(), Interest::Read)?;
-        let bell = Arc::new(Bell::new()?);
-        poller.add(&*bell, Token::Bell.bits(), Interest::Read)?;
-        Ok(Self { pending: BTreeSet::new(), alarm, bell, set_for: None })
+        let timer_fd = TimerFd::new()?;
+        poller.add(&timer_fd, Token::Timer.bits(), Interest::Read)?;
+        let wake_fd = Arc::new(EventFd::new()?);
+        poller.add(&*wake_fd, Token::Wake.bits(), Interest::Read)?;
+        Ok(Self { pending: BTreeSet::new(), timer_fd, wake_fd, set_for: None })
     }
 
-    pub fn bell(&self) -> &Arc<Bell> {
-        &self.bell
+    pub fn wake_fd(&self) -> &Arc<EventFd> {
+        &self.wake_fd
     }
 
     pub fn add(&mut self, at: Instant, timer: Timer) {
         self.pending.insert((at, timer));
-        self.ring_by(at);
+        self.fire_by(at);
     }
 
-    /// For an engine that looks at the clock itself for now. [`resume_ringing`](Self::resume_ringing) ends that.
-    pub fn add_silently(&mut self, at: Instant, timer: Timer) {
+    /// For an engine that looks at the clock itself for now. [`rearm`](Self::resume_ringing) ends that.
+    pub fn add_unarmed(&mut self, at: Instant, timer: Timer) {
         self.pending.insert((at, timer));
     }
 
-    pub fn resume_ringing(&mut self) {
-        self.pending.first().copied().into_iter().for_each(|(at, _)| self.ring_by(at));
+    pub fn rearm(&mut self) {
+        self.pending.first().copied().into_iter().for_each(|(at, _)| self.fire_by(at));
     }
 
     /// The alarm is left as it is: ringing once in vain costs less than a system call for each operation.
@@ -73,27 +73,27 @@ impl Timers {
 
     pub fn clear(&mut self) {
         self.pending.clear();
-        self.alarm.set(None);
-        self.bell.silence();
+        self.timer_fd.set(None);
+        self.wake_fd.clear();
     }
 
-    pub fn ring_by(&mut self, at: Instant) {
+    pub fn fire_by(&mut self, at: Instant) {
         if self.set_for.is_none_or(|set_for| at < set_for) {
             self.set_for = Some(at);
-            self.alarm.set(Some(at.saturating_duration_since(os::now())));
+            self.timer_fd.set(Some(at.saturating_duration_since(os::now())));
         }
     }
 }
 
 impl Engine {
-    pub(super) fn on_alarm(&mut self) {
-        self.timers.alarm.set(None);
+    pub(super) fn on_timer_fd(&mut self) {
+        self.timers.timer_fd.set(None);
         self.timers.set_for = None;
         self.run_timers();
-        self.switchboard.on_time(os::now());
+        self.manager.on_time(os::now());
         let is_silent = |timer: Timer| self.schedule.is_unwatched && matches!(timer, Timer::Flows(_));
         if let Some(&(at, _)) = self.timers.pending.iter().find(|(_, timer)| !is_silent(*timer)) {
-            self.timers.ring_by(at);
+            self.timers.fire_by(at);
         }
     }
 
@@ -105,28 +105,28 @@ impl Engine {
         // A deadline must not fail an operation whose message lies ready.
         let mut due = self.timers.pending.iter().take_while(|&&(at, _)| at <= now);
         let judges_peers =
-            due.any(|(_, timer)| matches!(timer, Timer::Op(_) | Timer::Landings | Timer::Credit));
+            due.any(|(_, timer)| matches!(timer, Timer::Op(_) | Timer::StalledTransfers | Timer::Credit));
         for slot in if judges_peers { self.schedule.hot.clone() } else { Vec::new() } {
             self.drain_ring(slot, &mut super::Absent, None);
         }
         self.drain_adapters_whole(&mut super::Absent);
-        self.run_works(false);
+        self.run_tasks(false);
         while let Some(&(_, timer)) = self.timers.pending.first().filter(|&&(at, _)| at <= now) {
             self.timers.pending.pop_first();
             match timer {
                 Timer::Op(index) => self.expire(index),
                 Timer::Outage(slot) => self.review_outage(slot, now),
-                Timer::Flows(slot) => self.on_flow_alarm(slot),
-                Timer::Rails(slot) => self.tend_rails(slot),
+                Timer::Flows(slot) => self.on_flow_timer(slot),
+                Timer::Rails(slot) => self.maintain_rails(slot),
                 Timer::Review => self.review_tasks(),
                 Timer::Health => self.check_health(now),
-                Timer::Verbs(slot) => self.tend_verbs(slot, now),
+                Timer::Verbs(slot) => self.maintain_verbs(slot, now),
                 Timer::Credit => self.sweep_credit(),
                 Timer::CallWindows => self.review_call_windows(),
-                Timer::Landings => self.review_landings(),
+                Timer::StalledTransfers => self.check_stalled_transfers(),
                 Timer::Slice => self.end_slice(),
                 Timer::Adapters => {
-                    self.adapters.bury(now).into_iter().for_each(|at| self.timers.add(at, timer))
+                    self.adapters.destroy_stopped(now).into_iter().for_each(|at| self.timers.add(at, timer))
                 }
             }
         }

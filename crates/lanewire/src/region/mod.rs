@@ -3,15 +3,15 @@
 mod action;
 mod backing;
 mod key;
+mod local_counter;
 mod mapped;
 mod registry;
 mod remote;
-mod tally;
 
 pub(crate) use action::{MAX_FETCH, combine, fetch};
 pub(crate) use backing::Backing;
 pub use key::{Key, Rights};
+pub(crate) use local_counter::{CounterView, LocalCounter, add_to_counter};
 pub(crate) use mapped::Mappings;
 pub(crate) use registry::{Registry, Table};
 pub use remote::Remote;
-pub(crate) use tally::{Gauge, Tally, add_to_counter};

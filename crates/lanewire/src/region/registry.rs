@@ -18,7 +18,7 @@ use crate::{
     error::{Error, Result},
     os::{
         fork::{Descriptor, Generation},
-        poller::Bell,
+        poller::EventFd,
         verbs::Access,
     },
     transport::verbs::Pin,
@@ -28,7 +28,7 @@ use crate::{
 pub struct Registry {
     table: RwLock<Table>,
     /// The workers that sleep until a counter moves.
-    sleepers: Mutex<Vec<Arc<Bell>>>,
+    sleepers: Mutex<Vec<Arc<EventFd>>>,
     /// The regions whose memory the library owns, by address, for their use as the local side of a transfer.
     pins: Mutex<BTreeMap<usize, Arc<Pin>>>,
     has_raw: AtomicBool,
@@ -136,16 +136,20 @@ impl Registry {
         pins.range(..=address).next_back().map(|(_, pin)| pin.clone())
     }
 
-    pub fn add_sleeper(&self, bell: &Arc<Bell>) {
+    pub fn add_sleeper(&self, wake_fd: &Arc<EventFd>) {
         let mut sleepers = self.sleepers.lock().unwrap_or_else(PoisonError::into_inner);
         // A bell that only this list holds belonged to a worker that has closed.
-        sleepers.retain(|other| !Arc::ptr_eq(other, bell) && Arc::strong_count(other) > 1);
-        sleepers.push(bell.clone());
+        sleepers.retain(|other| !Arc::ptr_eq(other, wake_fd) && Arc::strong_count(other) > 1);
+        sleepers.push(wake_fd.clone());
     }
 
     #[cold]
     pub fn wake_sleepers(&self) {
-        self.sleepers.lock().unwrap_or_else(PoisonError::into_inner).drain(..).for_each(|bell| bell.ring());
+        self.sleepers
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .drain(..)
+            .for_each(|wake_fd| wake_fd.notify());
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::{fmt, sync::Arc, time::Duration};
 
-use super::{Key, Tally};
+use super::{Key, LocalCounter};
 use crate::{
     error::{Error, Result},
     memory::{Layout, Span},
@@ -32,7 +32,7 @@ pub struct Remote {
     pub(crate) spread: Option<Arc<Spread>>,
     pub(crate) local: Option<Layout>,
     pub(crate) counter: Option<(Key, usize)>,
-    pub(crate) local_counter: Option<Tally>,
+    pub(crate) local_counter: Option<LocalCounter>,
     pub(crate) notice: Option<Envelope>,
     pub(crate) level: Level,
     pub(crate) timeout: Option<Duration>,

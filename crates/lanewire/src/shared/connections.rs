@@ -2,7 +2,7 @@
 
 use std::{net::SocketAddr, time::Instant};
 
-use super::{Pending, SharedWorker, pending::without_result, state::State, waiting::Topic};
+use super::{Pending, SharedWorker, pending::without_result, state::State, waiting::WaitKey};
 use crate::{
     api::{Request, Worker, resolve},
     error::Result,
@@ -91,14 +91,14 @@ impl SharedWorker {
                 None => worker.enter()?.engine.next_client(),
                 client => Ok(client),
             };
-            state.life.open_worker().and_then(next).transpose()
+            state.lifecycle.open_worker().and_then(next).transpose()
         };
-        self.wait_in_line(Topic::Clients, find).await
+        self.wait_in_line(WaitKey::Clients, find).await
     }
 
     /// Delivers what was sent to a peer, says goodbye and releases the endpoint, within `LANEWIRE_CLOSE_TIMEOUT`.
     pub fn disconnect(&self, endpoint: Endpoint) -> Pending<(), Result<()>> {
-        let timeout = self.context().site.config.close_timeout;
+        let timeout = self.context().local.config.close_timeout;
         let start = move |worker: &mut Worker, ()| {
             Request::try_start(worker.enter(), (), |turn, ()| {
                 turn.engine.begin_close(endpoint);

@@ -10,10 +10,10 @@ use std::{
 };
 
 use super::{
-    life::closed,
+    lifecycle::closed,
     lock::{Core, Guard},
-    lookout::Lookout,
-    rest::{Rest, Signals},
+    rest::{DriverFd, DriverState},
+    waker_thread::WakerThread,
 };
 use crate::{
     error::{Error, Result},
@@ -29,10 +29,10 @@ const YIELD_AFTER: Duration = Duration::from_micros(40);
 /// A yield that takes longer has given a whole time slice to a thread that computes.
 const LOST_SLICE: Duration = Duration::from_micros(700);
 /// For so long after that, it sleeps where it would yield: a sleeper that is woken gets the core back at once.
-const HOGGED: Duration = Duration::from_millis(100);
+const LONG_YIELD: Duration = Duration::from_millis(100);
 /// When so many waits in a row have ended by their own turns, it would only be in their way, and naps.
-const STREAK_FOR_NAP: u32 = 16;
-const NAP: Duration = Duration::from_millis(1);
+const STREAK_FOR_POLLING: u32 = 16;
+const POLL_INTERVAL: Duration = Duration::from_millis(1);
 
 /// Moves a [`SharedWorker`](super::SharedWorker)'s data and wakes its futures. It spins for `LANEWIRE_SPIN` after
 /// anything has happened, and then sleeps.
@@ -47,23 +47,29 @@ const NAP: Duration = Duration::from_millis(1);
 #[must_use = "dropping the driver closes the worker"]
 pub struct Driver {
     pub(super) core: Arc<Core>,
-    pub(super) signals: Arc<Signals>,
-    lookout: Option<Lookout>,
+    pub(super) signals: Arc<DriverFd>,
+    waker_thread: Option<WakerThread>,
     busy_at: Instant,
-    hogged_until: Instant,
+    no_yield_until: Instant,
 }
 
-pub enum Step {
+pub enum DriverStep {
     /// It goes on once others have had their turn.
     Yield,
     /// It goes on when its waker is used, or its signals are readable.
-    Rest,
+    DriverState,
     End(Result<()>),
 }
 
 impl Driver {
-    pub(super) fn new(core: Arc<Core>, signals: Signals) -> Self {
-        Self { core, signals: Arc::new(signals), lookout: None, busy_at: os::now(), hogged_until: os::now() }
+    pub(super) fn new(core: Arc<Core>, signals: DriverFd) -> Self {
+        Self {
+            core,
+            signals: Arc::new(signals),
+            waker_thread: None,
+            busy_at: os::now(),
+            no_yield_until: os::now(),
+        }
     }
 
     /// Runs it on a thread of its own, which ends when the worker has closed. Transfers then go on at full speed
@@ -72,14 +78,14 @@ impl Driver {
         if self.core.generation.is_inherited() {
             return Err(Error::forked());
         }
-        self.lookout = None;
+        self.waker_thread = None;
         let run = move || {
             let waker = Waker::from(self.signals.clone());
             loop {
                 match self.step(&waker) {
-                    Step::Yield => {}
-                    Step::Rest => self.signals.wait(),
-                    Step::End(_) => return,
+                    DriverStep::Yield => {}
+                    DriverStep::DriverState => self.signals.wait(),
+                    DriverStep::End(_) => return,
                 }
             }
         };
@@ -87,47 +93,47 @@ impl Driver {
         thread.map(drop).map_err(|cause| Error::system("start the progress thread", &cause))
     }
 
-    pub(super) fn step(&mut self, waker: &Waker) -> Step {
+    pub(super) fn step(&mut self, waker: &Waker) -> DriverStep {
         let mut state = match self.core.lock_after_others() {
             Ok(state) => state,
-            Err(error) => return Step::End(Err(error)),
+            Err(error) => return DriverStep::End(Err(error)),
         };
-        state.rest = Rest::Awake;
-        let is_busy = mem::take(&mut state.is_stirred) | work(&mut state);
+        state.rest = DriverState::Awake;
+        let is_busy = mem::take(&mut state.is_driver_woken) | work(&mut state);
         state.close_if_due();
         let now = os::now();
         if is_busy {
             self.busy_at = now;
         }
-        let (idle, spin) = (now - self.busy_at, self.core.context.site.config.spin);
-        let spin = if now < self.hogged_until { spin.min(YIELD_AFTER / 2) } else { spin };
-        if state.patience.streak >= STREAK_FOR_NAP && state.life.is_open() {
-            self.nap(&mut state, waker);
+        let (idle, spin) = (now - self.busy_at, self.core.context.local.config.spin);
+        let spin = if now < self.no_yield_until { spin.min(YIELD_AFTER / 2) } else { spin };
+        if state.spin_policy.streak >= STREAK_FOR_POLLING && state.lifecycle.is_open() {
+            self.poll_later(&mut state, waker);
         } else if !is_busy && idle >= spin {
             self.sleep(&mut state, waker);
         }
-        state.take_out_litter();
-        let step = match (state.life.outcome(), &state.rest) {
-            (Some(outcome), _) => Step::End(outcome),
-            (None, Rest::Awake) => Step::Yield,
-            (None, _) => Step::Rest,
+        state.run_deferred_drops();
+        let step = match (state.lifecycle.outcome(), &state.rest) {
+            (Some(outcome), _) => DriverStep::End(outcome),
+            (None, DriverState::Awake) => DriverStep::Yield,
+            (None, _) => DriverStep::DriverState,
         };
         drop(state);
-        if matches!(step, Step::Yield) && idle >= YIELD_AFTER {
+        if matches!(step, DriverStep::Yield) && idle >= YIELD_AFTER {
             self.yield_core();
         }
         step
     }
 
-    fn nap(&self, state: &mut Guard<'_>, waker: &Waker) {
-        self.signals.reset(Some(NAP));
-        (state.patience.streak, state.rest) = (0, Rest::Napping(waker.clone()));
+    fn poll_later(&self, state: &mut Guard<'_>, waker: &Waker) {
+        self.signals.reset(Some(POLL_INTERVAL));
+        (state.spin_policy.streak, state.rest) = (0, DriverState::Polling(waker.clone()));
     }
 
     /// It stays awake if there is work after all.
     fn sleep(&self, state: &mut Guard<'_>, waker: &Waker) {
-        self.signals.reset(state.life.time_left());
-        state.life.enter().into_iter().for_each(|mut turn| turn.engine.expect_events());
+        self.signals.reset(state.lifecycle.time_left());
+        state.lifecycle.enter().into_iter().for_each(|mut turn| turn.engine.expect_events());
         let is_armed = state.turn_then(false, |turn| {
             let is_armed = turn.engine.arm(true);
             turn.engine.set_armed(is_armed);
@@ -135,7 +141,7 @@ impl Driver {
         });
         if is_armed == Some(true) {
             match self.signals.watch_events() {
-                Ok(()) => state.rest = Rest::Asleep(waker.clone()),
+                Ok(()) => state.rest = DriverState::Asleep(waker.clone()),
                 Err(cause) => state.close_for(Error::system("watch the worker's descriptor", &cause)),
             }
         }
@@ -146,7 +152,7 @@ impl Driver {
         thread::yield_now();
         let now = os::now();
         if now - before > LOST_SLICE {
-            self.hogged_until = now + HOGGED;
+            self.no_yield_until = now + LONG_YIELD;
         }
     }
 
@@ -183,14 +189,16 @@ impl Future for Driver {
 
     fn poll(mut self: Pin<&mut Self>, task: &mut Context<'_>) -> Poll<Result<()>> {
         match self.step(task.waker()) {
-            Step::Yield => task.waker().wake_by_ref(),
-            Step::Rest => match self.lookout.take().map_or_else(|| Lookout::start(&self.signals), Ok) {
-                Ok(lookout) => self.lookout.insert(lookout).watch_for(task.waker()),
-                Err(cause) => {
-                    return Poll::Ready(self.fail(Error::system("start the driver's thread", &cause)));
+            DriverStep::Yield => task.waker().wake_by_ref(),
+            DriverStep::DriverState => {
+                match self.waker_thread.take().map_or_else(|| WakerThread::start(&self.signals), Ok) {
+                    Ok(waker_thread) => self.waker_thread.insert(waker_thread).watch_for(task.waker()),
+                    Err(cause) => {
+                        return Poll::Ready(self.fail(Error::system("start the driver's thread", &cause)));
+                    }
                 }
-            },
-            Step::End(outcome) => return Poll::Ready(outcome),
+            }
+            DriverStep::End(outcome) => return Poll::Ready(outcome),
         }
         Poll::Pending
     }
@@ -199,10 +207,10 @@ impl Future for Driver {
 impl Drop for Driver {
     fn drop(&mut self) {
         if self.core.generation.is_inherited() {
-            mem::forget(self.lookout.take());
+            mem::forget(self.waker_thread.take());
         }
         self.core.release(|| closed("its driver was dropped"));
-        self.core.attend_later();
+        self.core.run_deferred_later();
     }
 }
 

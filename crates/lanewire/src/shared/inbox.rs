@@ -7,24 +7,24 @@ use std::{
 
 use foldhash::HashMap;
 
-use super::{Pending, SharedWorker, lock::lock, state::State, transfers::Words, waiting::Topic};
+use super::{Pending, SharedWorker, lock::lock, state::State, transfers::Words, waiting::WaitKey};
 use crate::{
     api::{ActiveMessage, MessageQueue, ReplyToken},
     error::{Error, Result},
     memory::{Element, Held, Payload, bytes_of},
     message::Endpoint,
-    protocol::{Keeper, Permit},
+    protocol::{BufferOwner, Permit},
 };
 
 /// An active message that waits for its task.
-struct Letter {
+struct InboxMessage {
     source: Endpoint,
     args: Words,
     payload: Held,
     token: Option<ReplyToken>,
 }
 
-impl Letter {
+impl InboxMessage {
     fn new(message: ActiveMessage<'_>) -> Self {
         let token = message.expects_reply().then(|| message.defer().ok()).flatten();
         Self {
@@ -38,8 +38,8 @@ impl Letter {
 
 pub struct Inboxes {
     /// What the handlers have left during a turn, when the state is out of their reach.
-    arrivals: Arc<Mutex<Vec<(u16, Permit, Letter)>>>,
-    queues: HashMap<u16, MessageQueue<Letter>>,
+    arrivals: Arc<Mutex<Vec<(u16, Permit, InboxMessage)>>>,
+    queues: HashMap<u16, MessageQueue<InboxMessage>>,
     /// The inboxes in which a task found only calls that must wait.
     blocked: Vec<u16>,
 }
@@ -55,9 +55,9 @@ impl Inboxes {
         if self.queues.is_empty() {
             return;
         }
-        for (id, permit, letter) in lock(&self.arrivals).drain(..) {
+        for (id, permit, queued) in lock(&self.arrivals).drain(..) {
             if let Some(queue) = self.queues.get_mut(&id) {
-                queue.push(permit, letter);
+                queue.push(permit, queued);
                 tell(id);
             }
         }
@@ -70,24 +70,24 @@ impl Inboxes {
         });
     }
 
-    fn take(&mut self, id: u16) -> Option<(Option<Permit>, Letter)> {
+    fn take(&mut self, id: u16) -> Option<(Option<Permit>, InboxMessage)> {
         let queue = self.queues.get_mut(&id)?;
-        let letter = queue.pop();
-        if letter.is_none() && !queue.is_empty() && !self.blocked.contains(&id) {
+        let queued = queue.pop();
+        if queued.is_none() && !queue.is_empty() && !self.blocked.contains(&id) {
             self.blocked.push(id);
         }
-        letter
+        queued
     }
 
     /// Gives all letters, to be dropped.
-    pub fn clear(&mut self) -> Keeper {
+    pub fn clear(&mut self) -> BufferOwner {
         Box::new((mem::take(&mut self.queues), mem::take(&mut *lock(&self.arrivals))))
     }
 }
 
 impl State {
     fn open_inbox(&mut self, id: u16) -> Result<()> {
-        let (worker, arrivals) = (self.life.open_worker()?, self.inboxes.arrivals.clone());
+        let (worker, arrivals) = (self.lifecycle.open_worker()?, self.inboxes.arrivals.clone());
         if self.inboxes.queues.contains_key(&id) {
             return Err(Error::invalid(format!(
                 "handler {id} has an inbox already; tasks can share that one"
@@ -95,16 +95,16 @@ impl State {
         }
         self.inboxes.queues.insert(id, MessageQueue::new());
         worker.on_message(id, move |message| {
-            let permit = message.permit(2 * size_of::<Letter>());
-            lock(&arrivals).push((id, permit, Letter::new(message)));
+            let permit = message.permit(2 * size_of::<InboxMessage>());
+            lock(&arrivals).push((id, permit, InboxMessage::new(message)));
         });
         Ok(())
     }
 
     fn close_inbox(&mut self, id: u16) {
-        self.life.enter().into_iter().for_each(|turn| turn.side.handlers.remove(id));
-        let letters = self.inboxes.queues.remove(&id).unwrap_or_default();
-        self.trash.push(Box::new(letters));
+        self.lifecycle.enter().into_iter().for_each(|turn| turn.owner_state.handlers.remove(id));
+        let queued_messages = self.inboxes.queues.remove(&id).unwrap_or_default();
+        self.to_drop.push(Box::new(queued_messages));
     }
 }
 
@@ -154,14 +154,14 @@ impl Inbox {
     /// Waits for the next message. It fails only if the worker closes. If the future is dropped, the message stays.
     pub async fn recv(&self) -> Result<Incoming> {
         let find = |state: &mut State| match state.inboxes.take(self.id) {
-            Some(letter) => {
+            Some(queued) => {
                 state.tick_off();
-                Some(Ok(letter))
+                Some(Ok(queued))
             }
-            None => state.life.open_worker().err().map(Err),
+            None => state.lifecycle.open_worker().err().map(Err),
         };
-        let (mut permit, Letter { source, args, payload, token }) =
-            self.shared.wait_in_line(Topic::Inbox(self.id), find).await?;
+        let (mut permit, InboxMessage { source, args, payload, token }) =
+            self.shared.wait_in_line(WaitKey::Inbox(self.id), find).await?;
         // The payload is the program's from here on, but a call may still add a reply.
         permit.iter_mut().for_each(Permit::release_bytes);
         let call = Mutex::new(token.zip(permit));
@@ -232,7 +232,7 @@ impl Incoming {
     /// Answers the call, and never waits. What cannot leave at once is copied.
     pub fn reply<T: Element>(&self, args: &[u64], payload: &[T]) -> Result<()> {
         let mut state = self.shared.core().lock()?;
-        let mut turn = state.life.open_worker()?.enter()?;
+        let mut turn = state.lifecycle.open_worker()?.enter()?;
         self.take_token(args)?.answer(&mut turn, args, bytes_of(payload))
     }
 

@@ -16,16 +16,16 @@ use std::{
     thread,
 };
 
-use super::{life::Owner, state::State};
+use super::{lifecycle::Owner, state::State};
 use crate::{
     api::Context,
     error::{Error, Result},
-    os::{fork::Generation, poller::Bell},
+    os::{fork::Generation, poller::EventFd},
     wire::address::Address,
 };
 
 /// How long a thread that keeps taking the lock leaves it to others, before it gives them its core.
-const COURTESY_SPINS: u32 = 100;
+const YIELD_SPINS: u32 = 100;
 
 thread_local! {
     static HOLDS_A_LOCK: Cell<bool> = const { Cell::new(false) };
@@ -33,16 +33,16 @@ thread_local! {
     static UNATTENDED: RefCell<Vec<Arc<Core>>> = const { RefCell::new(Vec::new()) };
 }
 
-type Errand = Box<dyn FnOnce(&mut State) + Send>;
+type DeferredCall = Box<dyn FnOnce(&mut State) + Send>;
 
 pub struct Core {
     state: Mutex<State>,
     /// How many threads wait for the lock, which is not fair by itself.
     contenders: AtomicUsize,
-    errands: Mutex<Vec<Errand>>,
-    has_errands: AtomicBool,
+    deferred_calls: Mutex<Vec<DeferredCall>>,
+    has_deferred_calls: AtomicBool,
     /// The worker's own, which ends any rest of the driver.
-    bell: Arc<Bell>,
+    wake_fd: Arc<EventFd>,
     pub generation: Generation,
     pub address: Address,
     pub context: Context,
@@ -54,14 +54,14 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 impl Core {
-    pub fn new(owner: Owner, bell: Arc<Bell>) -> Self {
+    pub fn new(owner: Owner, wake_fd: Arc<EventFd>) -> Self {
         let (address, context) = (owner.worker.address(), owner.worker.context().clone());
         Self {
             state: Mutex::new(State::new(owner, address.worker, &context)),
             contenders: AtomicUsize::new(0),
-            errands: Mutex::default(),
-            has_errands: AtomicBool::new(false),
-            bell,
+            deferred_calls: Mutex::default(),
+            has_deferred_calls: AtomicBool::new(false),
+            wake_fd,
             generation: Generation::current(),
             address,
             context,
@@ -91,7 +91,7 @@ impl Core {
     pub fn lock(&self) -> Result<Guard<'_>> {
         self.check()?;
         let mut guard = self.acquire();
-        guard.stir();
+        guard.wake_sleeping_driver();
         Ok(guard)
     }
 
@@ -103,7 +103,7 @@ impl Core {
 
     fn acquire_after_others(&self) -> Guard<'_> {
         let is_contended = || self.contenders.load(Ordering::Relaxed) != 0;
-        if (0..COURTESY_SPINS).take_while(|_| is_contended()).inspect(|_| hint::spin_loop()).count() != 0
+        if (0..YIELD_SPINS).take_while(|_| is_contended()).inspect(|_| hint::spin_loop()).count() != 0
             && is_contended()
         {
             thread::yield_now();
@@ -124,26 +124,26 @@ impl Core {
         };
         HOLDS_A_LOCK.set(true);
         let mut guard = Guard { core: self, state: Some(state) };
-        guard.run_errands();
+        guard.run_deferred_calls();
         guard
     }
 
     /// Leaves work for whoever holds the lock or takes it next, and sees to it that somebody does.
     #[cold]
-    pub fn defer(&self, errand: Errand) {
-        let mut errands = lock(&self.errands);
-        errands.push(errand);
-        self.has_errands.store(true, Ordering::SeqCst);
-        drop(errands);
-        self.bell.ring();
+    pub fn defer(&self, deferred_call: DeferredCall) {
+        let mut deferred_calls = lock(&self.deferred_calls);
+        deferred_calls.push(deferred_call);
+        self.has_deferred_calls.store(true, Ordering::SeqCst);
+        drop(deferred_calls);
+        self.wake_fd.notify();
     }
 
     /// Does work now or defers it. In a forked child it does nothing.
-    pub fn see_to(&self, errand: impl FnOnce(&mut State) + Send + 'static) {
+    pub fn see_to(&self, deferred_call: impl FnOnce(&mut State) + Send + 'static) {
         if self.must_defer() {
-            self.defer(Box::new(errand));
+            self.defer(Box::new(deferred_call));
         } else if let Ok(mut state) = self.lock() {
-            errand(&mut state);
+            deferred_call(&mut state);
         }
     }
 
@@ -157,7 +157,7 @@ impl Core {
     }
 
     /// Has this thread run the errands that it has deferred, for when no driver is left to hear the bell.
-    pub fn attend_later(self: &Arc<Self>) {
+    pub fn run_deferred_later(self: &Arc<Self>) {
         if self.must_defer() {
             let _ = UNATTENDED.try_with(|cores| cores.borrow_mut().push(self.clone()));
         }
@@ -173,7 +173,8 @@ pub struct Guard<'a> {
 impl Guard<'_> {
     /// Whether a holder that spins should let go for a moment.
     pub fn is_wanted(&self) -> bool {
-        self.core.contenders.load(Ordering::Relaxed) != 0 || self.core.has_errands.load(Ordering::Relaxed)
+        self.core.contenders.load(Ordering::Relaxed) != 0
+            || self.core.has_deferred_calls.load(Ordering::Relaxed)
     }
 
     /// Lets others have the lock, and takes it again.
@@ -181,26 +182,26 @@ impl Guard<'_> {
         let core = self.core;
         drop(self);
         let mut guard = core.acquire_after_others();
-        guard.stir();
+        guard.wake_sleeping_driver();
         guard
     }
 
     #[inline]
-    fn run_errands(&mut self) {
-        if self.core.has_errands.load(Ordering::SeqCst) {
-            self.run_waiting_errands();
+    fn run_deferred_calls(&mut self) {
+        if self.core.has_deferred_calls.load(Ordering::SeqCst) {
+            self.run_pending_calls();
         }
     }
 
     #[cold]
-    fn run_waiting_errands(&mut self) {
-        let mut waiting = lock(&self.core.errands);
-        self.core.has_errands.store(false, Ordering::SeqCst);
-        let errands = mem::take(&mut *waiting);
+    fn run_pending_calls(&mut self) {
+        let mut waiting = lock(&self.core.deferred_calls);
+        self.core.has_deferred_calls.store(false, Ordering::SeqCst);
+        let deferred_calls = mem::take(&mut *waiting);
         drop(waiting);
-        self.stir();
-        for errand in errands {
-            if let Err(panic) = catch_unwind(AssertUnwindSafe(|| errand(self))) {
+        self.wake_sleeping_driver();
+        for deferred_call in deferred_calls {
+            if let Err(panic) = catch_unwind(AssertUnwindSafe(|| deferred_call(self))) {
                 self.close_for_panic(&*panic);
             }
         }
@@ -210,12 +211,12 @@ impl Guard<'_> {
 impl Drop for Guard<'_> {
     fn drop(&mut self) {
         // The driver may have silenced the bell that was rung for them.
-        self.run_errands();
-        let (wakes, trash) = (mem::take(&mut self.wakes), mem::take(&mut self.trash));
+        self.run_deferred_calls();
+        let (wakes, to_drop) = (mem::take(&mut self.wakes), mem::take(&mut self.to_drop));
         self.state = None;
         HOLDS_A_LOCK.set(false);
         wakes.into_iter().for_each(Waker::wake);
-        drop(trash);
+        drop(to_drop);
         while let Ok(Some(core)) = UNATTENDED.try_with(|cores| cores.borrow_mut().pop()) {
             drop(core.lock());
         }

@@ -8,9 +8,8 @@ mod connections;
 mod driver;
 mod groups;
 mod inbox;
-mod life;
+mod lifecycle;
 mod lock;
-mod lookout;
 #[cfg(feature = "tokio")]
 mod on_tokio;
 mod pending;
@@ -18,16 +17,17 @@ mod rest;
 mod state;
 mod transfers;
 mod waiting;
+mod waker_thread;
 
 use std::{fmt, sync::Arc};
 
 pub use driver::Driver;
 pub use inbox::{Inbox, Incoming};
-use life::Owner;
+use lifecycle::Owner;
 use lock::Core;
 pub use pending::Pending;
 use state::State;
-use waiting::Topic;
+use waiting::WaitKey;
 
 use crate::{
     api::{Context, Request, Worker},
@@ -68,7 +68,7 @@ struct Handle(Arc<Core>);
 
 impl Drop for Handle {
     fn drop(&mut self) {
-        self.0.release(|| life::closed("its last handle was dropped"));
+        self.0.release(|| lifecycle::closed("its last handle was dropped"));
     }
 }
 
@@ -109,12 +109,12 @@ impl Job {
 impl SharedWorker {
     fn new(mut owner: Owner) -> Result<(Self, Driver)> {
         let turn = owner.worker.enter()?;
-        turn.side.handlers.litter = Some(Vec::new());
-        let parts = turn.side.shared.clone();
+        turn.owner_state.handlers.deferred_drops = Some(Vec::new());
+        let parts = turn.owner_state.shared.clone();
         drop(turn);
-        let signals = rest::Signals::new(parts.poller.clone(), parts.bell.clone())
+        let signals = rest::DriverFd::new(parts.poller.clone(), parts.wake_fd.clone())
             .map_err(|cause| Error::system("share the worker", &cause))?;
-        let core = Arc::new(Core::new(owner, parts.bell.clone()));
+        let core = Arc::new(Core::new(owner, parts.wake_fd.clone()));
         Ok((Self(Arc::new(Handle(core.clone()))), Driver::new(core, signals)))
     }
 
@@ -141,7 +141,7 @@ impl SharedWorker {
     /// wait for a lock that is held around a use of the handle.
     pub fn with<R>(&self, call: impl FnOnce(&mut Worker) -> Result<R>) -> Result<R> {
         let mut state = self.core().lock()?;
-        let result = call(state.life.open_worker()?);
+        let result = call(state.lifecycle.open_worker()?);
         state.settle_all();
         result
     }
@@ -167,8 +167,8 @@ impl SharedWorker {
     /// Closes the worker for all handles, as [`Worker::close`] does, but blocks no thread. Futures that have not
     /// ended by then fail with `Closed`. Once begun, it goes on if this future is dropped.
     pub async fn close(&self) -> Result<()> {
-        self.core().lock()?.begin_close(life::closed("`close` was called"));
-        self.wait_in_line(Topic::Closed, |state: &mut State| state.life.outcome()).await
+        self.core().lock()?.begin_close(lifecycle::closed("`close` was called"));
+        self.wait_in_line(WaitKey::Closed, |state: &mut State| state.lifecycle.outcome()).await
     }
 }
 

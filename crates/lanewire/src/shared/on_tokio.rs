@@ -9,7 +9,7 @@ use std::{
 
 use tokio::io::{Interest, unix::AsyncFd};
 
-use super::driver::{Driver, Step};
+use super::driver::{Driver, DriverStep};
 use crate::error::{Error, Result};
 
 impl Driver {
@@ -55,9 +55,9 @@ impl Driver {
             }
         }
         match self.step(task.waker()) {
-            Step::Yield => Poll::Ready(None),
-            Step::Rest => Poll::Pending,
-            Step::End(outcome) => Poll::Ready(Some(outcome)),
+            DriverStep::Yield => Poll::Ready(None),
+            DriverStep::DriverState => Poll::Pending,
+            DriverStep::End(outcome) => Poll::Ready(Some(outcome)),
         }
     }
 }

@@ -14,7 +14,7 @@ use super::{
     waiting::take_turns,
 };
 use crate::{
-    api::{Failed, Remains, Request, Worker},
+    api::{ClosedResults, Failed, Request, Worker},
     error::{Error, Result},
     message::Status,
     protocol::OpId,
@@ -57,7 +57,7 @@ impl State {
         buffer: B,
         start: impl FnOnce(&mut Worker, B) -> Request<B>,
     ) -> Request<B> {
-        let request = match self.life.open_worker() {
+        let request = match self.lifecycle.open_worker() {
             Ok(worker) => start(worker, buffer),
             Err(error) => Request::ready(Err(error), buffer),
         };
@@ -71,7 +71,7 @@ impl Guard<'_> {
         let (mut state, found) = self.seek(may_spin, &mut |state| state.is_over(op).then_some(()));
         if found.is_none() {
             // As before a blocking send sleeps: a short one need not wait for its receiver.
-            state.life.enter().into_iter().for_each(|mut turn| turn.engine.release_buffer(op));
+            state.lifecycle.enter().into_iter().for_each(|mut turn| turn.engine.release_buffer(op));
             if !state.is_over(op) {
                 state.waiters[op.index()] = Some(task.waker().clone());
                 return Poll::Pending;
@@ -100,7 +100,7 @@ impl<B: Send + 'static, T> Pending<B, T> {
                     let request = state.start(buffer, start);
                     match request.op(state.id) {
                         Some(_) => Stage::Started(shared.clone(), request),
-                        None => Stage::Ended(state.life.collect(request)),
+                        None => Stage::Ended(state.lifecycle.collect(request)),
                     }
                 }
                 Err(error) => Stage::Ended(Err(Failed { error, buffer })),
@@ -131,7 +131,7 @@ impl<B: Send + 'static, T> Pending<B, T> {
     /// `Cancelled` or the result that it would have had.
     pub fn cancel(&self) {
         let cancel = |state: &mut State, op: Option<OpId>| {
-            op.zip(state.life.enter()).into_iter().for_each(|(op, mut turn)| turn.engine.cancel(op));
+            op.zip(state.lifecycle.enter()).into_iter().for_each(|(op, mut turn)| turn.engine.cancel(op));
             state.settle_all();
         };
         match &self.stage {
@@ -177,14 +177,14 @@ impl<B: Send + 'static, T> Pending<B, T> {
         let may_spin = !mem::replace(&mut self.was_polled, true);
         let state = match shared.core().lock_to_poll() {
             Ok(state) => state,
-            Err(forked) => return Poll::Ready(request.salvage(&Remains::default(), || forked)),
+            Err(forked) => return Poll::Ready(request.recover_buffer(&ClosedResults::default(), || forked)),
         };
         let polled = match request.op(state.id) {
             Some(op) => state.poll_op(op, task, may_spin),
             None => Poll::Ready(state),
         };
         if let Poll::Ready(mut state) = polled {
-            return Poll::Ready(state.life.collect(request));
+            return Poll::Ready(state.lifecycle.collect(request));
         }
         drop(polled);
         self.stage = Stage::Started(shared, request);

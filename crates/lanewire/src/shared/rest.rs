@@ -8,40 +8,40 @@ use std::{
     time::Duration,
 };
 
-use crate::os::poller::{Alarm, Bell, Interest, Poller, sleep_on};
+use crate::os::poller::{EventFd, Interest, Poller, TimerFd, sleep_on};
 
 /// Each rest has the waker that ends it.
-pub enum Rest {
+pub enum DriverState {
     Awake,
     /// Futures are turning the engine themselves. The driver looks again soon, or when one of them gives up.
-    Napping(Waker),
+    Polling(Waker),
     /// The worker is armed. That holds only until somebody else uses it.
     Asleep(Waker),
 }
 
 /// Readable when a rest should end. As a waker, it makes itself so.
-pub struct Signals {
+pub struct DriverFd {
     all: Poller,
     /// The worker's. It reports once, so that traffic costs nothing here unless the driver sleeps.
     events: Arc<Poller>,
-    bell: Arc<Bell>,
-    alarm: Alarm,
+    wake_fd: Arc<EventFd>,
+    timer_fd: TimerFd,
 }
 
-impl Signals {
-    pub fn new(events: Arc<Poller>, bell: Arc<Bell>) -> io::Result<Self> {
-        let (all, alarm) = (Poller::new()?, Alarm::new()?);
+impl DriverFd {
+    pub fn new(events: Arc<Poller>, wake_fd: Arc<EventFd>) -> io::Result<Self> {
+        let (all, timer_fd) = (Poller::new()?, TimerFd::new()?);
         all.add(&*events, 0, Interest::ReadOnce)?;
-        all.add(&*bell, 1, Interest::Read)?;
-        all.add(&alarm, 2, Interest::Read)?;
-        Ok(Self { all, events, bell, alarm })
+        all.add(&*wake_fd, 1, Interest::Read)?;
+        all.add(&timer_fd, 2, Interest::Read)?;
+        Ok(Self { all, events, wake_fd, timer_fd })
     }
 
     /// Forgets what has been signalled, and sets the longest that the next rest takes. The worker must be looked
     /// at once more after this.
     pub fn reset(&self, longest: Option<Duration>) {
-        self.bell.silence();
-        self.alarm.set(longest);
+        self.wake_fd.clear();
+        self.timer_fd.set(longest);
         self.all.ready();
     }
 
@@ -54,19 +54,19 @@ impl Signals {
         sleep_on([self.as_fd()], None);
     }
 
-    pub fn ring(&self) {
-        self.bell.ring();
+    pub fn notify(&self) {
+        self.wake_fd.notify();
     }
 }
 
-impl AsFd for Signals {
+impl AsFd for DriverFd {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.all.as_fd()
     }
 }
 
-impl Wake for Signals {
+impl Wake for DriverFd {
     fn wake(self: Arc<Self>) {
-        self.ring();
+        self.notify();
     }
 }

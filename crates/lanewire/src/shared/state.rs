@@ -9,14 +9,14 @@ use std::{
 
 use super::{
     inbox::Inboxes,
-    life::{Life, Owner},
-    rest::Rest,
-    waiting::{Lines, Patience, Topic},
+    lifecycle::{Lifecycle, Owner},
+    rest::DriverState,
+    waiting::{SpinPolicy, WaitKey, WaitQueues},
 };
 use crate::{
-    api::{Context, Request, Turn},
+    api::{Context, EngineGuard, Request},
     message::Endpoint,
-    protocol::{Keeper, OpId},
+    protocol::{BufferOwner, OpId},
 };
 
 /// Between two idle turns, the rings are looked at this often.
@@ -24,10 +24,10 @@ const LINGER: u32 = 8;
 
 pub struct State {
     pub id: u64,
-    pub life: Life,
+    pub lifecycle: Lifecycle,
     /// Who waits for each operation, by its index.
     pub waiters: Vec<Option<Waker>>,
-    pub lines: Lines,
+    pub lines: WaitQueues,
     pub inboxes: Inboxes,
     /// Clients that were taken from the engine for a future, which has not come for them yet.
     pub clients: VecDeque<Endpoint>,
@@ -35,47 +35,49 @@ pub struct State {
     seen: u64,
     /// About how many results are ready and not taken. While there are some, their tasks should run.
     pub backlog: usize,
-    pub patience: Patience,
-    pub rest: Rest,
+    pub spin_policy: SpinPolicy,
+    pub rest: DriverState,
     /// Whether a user has come since the driver last did.
-    pub is_stirred: bool,
+    pub is_driver_woken: bool,
     /// To be woken, and to be dropped, once the lock is released.
     pub wakes: Vec<Waker>,
-    pub trash: Vec<Keeper>,
+    pub to_drop: Vec<BufferOwner>,
 }
 
 impl State {
     pub fn new(owner: Owner, id: u64, context: &Context) -> Self {
-        let config = &context.site.config;
+        let config = &context.local.config;
         Self {
             id,
-            life: Life::new(owner, config.close_timeout),
+            lifecycle: Lifecycle::new(owner, config.close_timeout),
             waiters: Vec::new(),
-            lines: Lines::default(),
+            lines: WaitQueues::default(),
             inboxes: Inboxes::new(),
             clients: VecDeque::new(),
             seen: 0,
             backlog: 0,
-            patience: Patience::new(config.spin),
-            rest: Rest::Awake,
-            is_stirred: false,
+            spin_policy: SpinPolicy::new(config.spin),
+            rest: DriverState::Awake,
+            is_driver_woken: false,
             wakes: Vec::new(),
-            trash: Vec::new(),
+            to_drop: Vec::new(),
         }
     }
 
     /// Wakes the driver if it sleeps.
     #[inline]
-    pub fn stir(&mut self) {
-        self.is_stirred = true;
-        if matches!(self.rest, Rest::Asleep(_)) {
-            self.rouse();
+    pub fn wake_sleeping_driver(&mut self) {
+        self.is_driver_woken = true;
+        if matches!(self.rest, DriverState::Asleep(_)) {
+            self.wake_driver();
         }
     }
 
     /// Wakes the driver, also from a nap.
-    pub fn rouse(&mut self) {
-        if let Rest::Napping(driver) | Rest::Asleep(driver) = mem::replace(&mut self.rest, Rest::Awake) {
+    pub fn wake_driver(&mut self) {
+        if let DriverState::Polling(driver) | DriverState::Asleep(driver) =
+            mem::replace(&mut self.rest, DriverState::Awake)
+        {
             self.wakes.push(driver);
         }
     }
@@ -86,9 +88,9 @@ impl State {
     }
 
     /// A turn. If nothing happened, `then` follows before the service thread can come between.
-    pub fn turn_then<R>(&mut self, lingers: bool, then: impl FnOnce(&mut Turn<'_>) -> R) -> Option<R> {
-        let Some(mut turn) = self.life.enter() else {
-            let poisoned = self.life.worker()?.enter().err()?;
+    pub fn turn_then<R>(&mut self, lingers: bool, then: impl FnOnce(&mut EngineGuard<'_>) -> R) -> Option<R> {
+        let Some(mut turn) = self.lifecycle.enter() else {
+            let poisoned = self.lifecycle.worker()?.enter().err()?;
             self.close_for(poisoned);
             return None;
         };
@@ -110,7 +112,7 @@ impl State {
 
     /// Passes on all that has happened, and notes who must be woken for it.
     pub fn settle_all(&mut self) {
-        let Some(mut turn) = self.life.enter() else { return };
+        let Some(mut turn) = self.lifecycle.enter() else { return };
         self.seen = turn.engine.activity;
         for index in turn.engine.take_ended() {
             self.backlog += 1;
@@ -118,13 +120,13 @@ impl State {
         }
         self.inboxes.sort(|id| {
             self.backlog += 1;
-            self.wakes.extend(self.lines.take_latest(Topic::Inbox(id)));
+            self.wakes.extend(self.lines.take_latest(WaitKey::Inbox(id)));
         });
-        while self.lines.has_any(Topic::Clients) {
+        while self.lines.has_any(WaitKey::Clients) {
             // One that is woken in vain finds the error itself.
             let Some(client) = turn.engine.next_client().transpose() else { break };
             self.clients.extend(client);
-            self.wakes.extend(self.lines.take_latest(Topic::Clients));
+            self.wakes.extend(self.lines.take_latest(WaitKey::Clients));
         }
     }
 
@@ -133,7 +135,7 @@ impl State {
         if self.waiters.len() <= op.index() {
             self.waiters.resize(op.index() + 1, None);
         }
-        let Some(mut turn) = self.life.enter() else { return };
+        let Some(mut turn) = self.lifecycle.enter() else { return };
         turn.engine.listen_for_end(op);
         let has_news = turn.engine.activity != self.seen || turn.engine.is_done(op);
         drop(turn);
@@ -144,7 +146,7 @@ impl State {
 
     /// Whether an operation has ended, or never will.
     pub fn is_over(&mut self, op: OpId) -> bool {
-        self.life.enter().is_none_or(|turn| turn.engine.is_done(op))
+        self.lifecycle.enter().is_none_or(|turn| turn.engine.is_done(op))
     }
 
     /// Notes that a result has been taken.
@@ -155,11 +157,11 @@ impl State {
     /// Lets go of the request of a future that was dropped.
     pub fn give_up<B: Send + 'static>(&mut self, request: Request<B>) {
         let op = request.op(self.id);
-        let (Some(op), Some(mut turn)) = (op, self.life.enter()) else {
-            return self.trash.push(Box::new(request));
+        let (Some(op), Some(mut turn)) = (op, self.lifecycle.enter()) else {
+            return self.to_drop.push(Box::new(request));
         };
         let was_done = turn.engine.is_done(op);
-        self.trash.extend(request.give_up(&mut turn));
+        self.to_drop.extend(request.give_up(&mut turn));
         drop(turn);
         self.waiters[op.index()] = None;
         if was_done {
@@ -171,9 +173,11 @@ impl State {
 
     /// Has the buffers of abandoned operations dropped once the lock is released. That is left to the driver,
     /// as a user may hold a lock that their `Drop` takes.
-    pub fn take_out_litter(&mut self) {
-        if let Some(litter) = self.life.litter().filter(|litter| !litter.is_empty()) {
-            self.trash.push(Box::new(mem::take(litter)));
+    pub fn run_deferred_drops(&mut self) {
+        if let Some(deferred_drops) =
+            self.lifecycle.deferred_drops().filter(|deferred_drops| !deferred_drops.is_empty())
+        {
+            self.to_drop.push(Box::new(mem::take(deferred_drops)));
         }
     }
 }

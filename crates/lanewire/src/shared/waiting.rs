@@ -42,7 +42,7 @@ pub fn take_turns(task: &Context<'_>) -> Poll<()> {
 }
 
 /// Whether spinning in a poll has paid lately.
-pub struct Patience {
+pub struct SpinPolicy {
     spin: Duration,
     /// How many waits go without a spin after the next that is in vain, and how many still do.
     penalty: u32,
@@ -52,7 +52,7 @@ pub struct Patience {
     pub streak: u32,
 }
 
-impl Patience {
+impl SpinPolicy {
     pub fn new(spin: Duration) -> Self {
         Self { spin: spin.min(LONGEST_SPIN), penalty: 0, skips: 0, is_spinning: false, streak: 0 }
     }
@@ -87,26 +87,26 @@ impl Guard<'_> {
     ) -> (Self, Option<T>) {
         let mut found = find(&mut self);
         // Tasks that have results go first. Their sends then leave together, with a later turn.
-        if found.is_none() && self.backlog == 0 && !self.patience.is_spinning {
+        if found.is_none() && self.backlog == 0 && !self.spin_policy.is_spinning {
             (self, found) = self.spin(may_spin, find);
         }
         if found.is_none() {
-            self.patience.streak = 0;
-            self.rouse();
+            self.spin_policy.streak = 0;
+            self.wake_driver();
         }
         (self, found)
     }
 
     fn spin<T>(mut self, may_spin: bool, find: &mut dyn FnMut(&mut State) -> Option<T>) -> (Self, Option<T>) {
-        let (spins, mut turns, mut start) = (may_spin && self.patience.allows_spin(), 0, None);
-        self.patience.is_spinning = true;
+        let (spins, mut turns, mut start) = (may_spin && self.spin_policy.allows_spin(), 0, None);
+        self.spin_policy.is_spinning = true;
         let found = loop {
             self.turn(turns != 0);
             turns += 1;
             let found = find(&mut self);
             let mut is_late = || {
                 let now = os::now();
-                now - *start.get_or_insert(now) >= self.patience.spin
+                now - *start.get_or_insert(now) >= self.spin_policy.spin
             };
             if found.is_some() || !spins || self.backlog != 0 || (turns % TURNS_PER_LOOK == 0 && is_late()) {
                 break found;
@@ -117,10 +117,10 @@ impl Guard<'_> {
         };
         SPENT.set(SPENT.get().saturating_add(turns).min(BUDGET));
         let has_paid = found.is_some() || self.backlog != 0;
-        let patience = &mut self.patience;
-        (patience.is_spinning, patience.streak) = (false, patience.streak.saturating_add(1));
+        let spin_policy = &mut self.spin_policy;
+        (spin_policy.is_spinning, spin_policy.streak) = (false, spin_policy.streak.saturating_add(1));
         if spins {
-            patience.learn(has_paid);
+            spin_policy.learn(has_paid);
         }
         (self, found)
     }
@@ -128,7 +128,7 @@ impl Guard<'_> {
 
 /// What futures wait for that is no operation.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Topic {
+pub enum WaitKey {
     Clients,
     Inbox(u16),
     Closed,
@@ -137,21 +137,21 @@ pub enum Topic {
 /// Those who wait for each topic, by their tickets. One item wakes one of them: the latest, as an old one may have
 /// been leaked, or set aside by its task.
 #[derive(Default)]
-pub struct Lines {
-    waiting: BTreeMap<(Topic, u64), Waker>,
+pub struct WaitQueues {
+    waiting: BTreeMap<(WaitKey, u64), Waker>,
     last_ticket: u64,
 }
 
-impl Lines {
-    fn latest(&self, topic: Topic) -> Option<(Topic, u64)> {
+impl WaitQueues {
+    fn latest(&self, topic: WaitKey) -> Option<(WaitKey, u64)> {
         self.waiting.range((topic, 0)..=(topic, u64::MAX)).next_back().map(|(&place, _)| place)
     }
 
-    pub fn has_any(&self, topic: Topic) -> bool {
+    pub fn has_any(&self, topic: WaitKey) -> bool {
         self.latest(topic).is_some()
     }
 
-    pub fn take_latest(&mut self, topic: Topic) -> Option<Waker> {
+    pub fn take_latest(&mut self, topic: WaitKey) -> Option<Waker> {
         self.waiting.remove(&self.latest(topic)?)
     }
 
@@ -161,13 +161,13 @@ impl Lines {
 }
 
 /// A future's place in a line.
-struct Place<'a> {
+struct QueuePosition<'a> {
     core: &'a Core,
-    topic: Topic,
+    topic: WaitKey,
     ticket: Option<u64>,
 }
 
-impl Place<'_> {
+impl QueuePosition<'_> {
     fn poll<T>(
         &mut self,
         task: &Context<'_>,
@@ -177,7 +177,7 @@ impl Place<'_> {
         let (mut state, topic) = (self.core.lock_to_poll()?, self.topic);
         let ticket = self.ticket.take();
         ticket.map(|ticket| state.lines.waiting.remove(&(topic, ticket)));
-        let (mut state, found) = state.seek(ticket.is_none() && matches!(topic, Topic::Inbox(_)), find);
+        let (mut state, found) = state.seek(ticket.is_none() && matches!(topic, WaitKey::Inbox(_)), find);
         if let Some(found) = found {
             return Poll::Ready(found);
         }
@@ -188,7 +188,7 @@ impl Place<'_> {
     }
 }
 
-impl Drop for Place<'_> {
+impl Drop for QueuePosition<'_> {
     fn drop(&mut self) {
         let (topic, Some(ticket)) = (self.topic, self.ticket) else { return };
         self.core.see_to(move |state| {
@@ -204,10 +204,10 @@ impl SharedWorker {
     /// Waits until `find` gives something, which it takes only in the poll that returns it.
     pub(super) async fn wait_in_line<T>(
         &self,
-        topic: Topic,
+        topic: WaitKey,
         mut find: impl FnMut(&mut State) -> Option<Result<T>>,
     ) -> Result<T> {
-        let mut place = Place { core: self.core(), topic, ticket: None };
+        let mut place = QueuePosition { core: self.core(), topic, ticket: None };
         poll_fn(|task| place.poll(task, &mut find)).await
     }
 }

@@ -78,9 +78,9 @@ impl Outlet {
 
     /// Notes that the frame just written ends a message that needs no confirmation.
     #[inline(always)]
-    pub fn vouch(&mut self, kind: Kind) {
+    pub fn mark_completed(&mut self, kind: Kind) {
         if let (Self::Stream(stream), true) = (self, kind.completes_locally()) {
-            stream.outbox.vouch();
+            stream.outbox.mark_completed();
         }
     }
 

@@ -7,9 +7,9 @@ use super::{
 };
 
 /// The tag of a group's alarms. No tag of a collective's data has this bit.
-pub const ALARM: u64 = 1 << 63;
+pub const CONTROL: u64 = 1 << 63;
 /// A longer alarm is dropped unread.
-pub const MAX_ALARM_LEN: usize = 4096;
+pub const MAX_CONTROL_LEN: usize = 4096;
 /// The most calls that one inquiry lists.
 pub const MAX_RECORDS: usize = 16;
 const NUMBER_BITS: u32 = 24;
@@ -29,7 +29,7 @@ pub fn distance(tag: u64, number: u64) -> i64 {
 
 /// The tag that tells the groups which a split has made that it failed at another member.
 pub fn birth_tag(split: u64) -> u64 {
-    ALARM | (split + 1)
+    CONTROL | (split + 1)
 }
 
 /// What a rank called. It is the `data` word of each of the collective's messages.
@@ -137,7 +137,7 @@ pub struct Position {
 
 /// The report of a failure.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct News {
+pub struct FailureReport {
     pub cause: Cause,
     /// The collective that failed.
     pub number: u64,
@@ -149,14 +149,14 @@ pub struct News {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Alarm {
+pub enum ControlMessage {
     /// From a rank that has waited long: its last calls, up to the one that it waits in.
     Inquiry(Vec<Record>),
     /// With its sender's position.
-    Failure(News, Position),
+    Failure(FailureReport, Position),
 }
 
-impl Alarm {
+impl ControlMessage {
     pub fn to_bytes(&self) -> Vec<u8> {
         let mut out = Writer::default();
         match self {
@@ -198,7 +198,7 @@ impl Alarm {
                 let cause = [Cause::Rejected, Cause::Lost, Cause::Cancelled, Cause::TimedOut][cause];
                 let (is_waiting, culprit) = (fields.u8()? != 0, fields.u32()?);
                 let (number, from, started) = (fields.u64()?, fields.u64()?, fields.u64()?);
-                let news = News { cause, number, from, culprit, text: fields.text()? };
+                let news = FailureReport { cause, number, from, culprit, text: fields.text()? };
                 Ok(Self::Failure(news, Position { started, is_waiting }))
             }
             _ => Err(Malformed("it is no known alarm")),
@@ -214,12 +214,13 @@ mod tests {
     fn alarms_are_read_back_and_refused_when_cut_short() {
         let record =
             Record { number: 1, digest: 2, call: Call { signature: Signature(3), len: 4, detail: 5 } };
-        let news = News { cause: Cause::TimedOut, number: 6, from: 7, culprit: 8, text: "late".into() };
-        let failure = Alarm::Failure(news, Position { started: 9, is_waiting: true });
-        for alarm in [Alarm::Inquiry(vec![record; MAX_RECORDS]), failure] {
-            let bytes = alarm.to_bytes();
-            assert!((0..bytes.len()).all(|len| Alarm::from_bytes(&bytes[..len]).is_err()));
-            assert_eq!(Alarm::from_bytes(&bytes), Ok(alarm));
+        let news =
+            FailureReport { cause: Cause::TimedOut, number: 6, from: 7, culprit: 8, text: "late".into() };
+        let failure = ControlMessage::Failure(news, Position { started: 9, is_waiting: true });
+        for control in [ControlMessage::Inquiry(vec![record; MAX_RECORDS]), failure] {
+            let bytes = control.to_bytes();
+            assert!((0..bytes.len()).all(|len| ControlMessage::from_bytes(&bytes[..len]).is_err()));
+            assert_eq!(ControlMessage::from_bytes(&bytes), Ok(control));
         }
     }
 
@@ -227,7 +228,7 @@ mod tests {
     fn distances_hold_where_the_number_in_a_tag_wraps() {
         for number in [2, NUMBER_MASK, NUMBER_MASK + 1, 5 << 40] {
             let tags = [number - 2, number, number + 2].map(|number| data_tag(number, u64::MAX));
-            assert_eq!(tags.map(|tag| (distance(tag, number), tag & ALARM)), [(-2, 0), (0, 0), (2, 0)]);
+            assert_eq!(tags.map(|tag| (distance(tag, number), tag & CONTROL)), [(-2, 0), (0, 0), (2, 0)]);
         }
     }
 }

@@ -32,10 +32,10 @@ pub enum Kind {
     Credit = 23,
     Ack = 24,
     Goodbye = 25,
-    Hunger = 26,
+    CreditRequest = 26,
     Open = 27,
     Window = 28,
-    Loan = 29,
+    ReadOffer = 29,
     Resend = 30,
     Quota = 31,
 }
@@ -170,8 +170,30 @@ impl Head {
         use Kind::*;
         const KINDS: [Option<Kind>; 32] = {
             let known = [
-                Tagged, Active, Call, Reply, Put, Get, Answer, Shape, Chunk, Accept, Decline, Cancel, Abort,
-                Confirm, Done, Credit, Ack, Goodbye, Hunger, Open, Window, Loan, Resend, Quota,
+                Tagged,
+                Active,
+                Call,
+                Reply,
+                Put,
+                Get,
+                Answer,
+                Shape,
+                Chunk,
+                Accept,
+                Decline,
+                Cancel,
+                Abort,
+                Confirm,
+                Done,
+                Credit,
+                Ack,
+                Goodbye,
+                CreditRequest,
+                Open,
+                Window,
+                ReadOffer,
+                Resend,
+                Quota,
             ];
             let (mut table, mut index) = ([None; 32], 0);
             while index < known.len() {
@@ -229,14 +251,14 @@ pub fn missing(start: &[u8]) -> Result<usize, Malformed> {
 }
 
 /// A frame's meaning, copied out of the peer's reach and checked.
-pub enum Meaning<'a> {
-    Tagged(Status, Carriage<'a>),
-    Active(Invocation, Carriage<'a>),
-    Reply { call: u64, outcome: Result<Args, Reason>, carriage: Carriage<'a> },
-    Put(Access, Carriage<'a>),
+pub enum DecodedFrame<'a> {
+    Tagged(Status, FramePayload<'a>),
+    Active(Invocation, FramePayload<'a>),
+    Reply { call: u64, outcome: Result<Args, Reason>, frame_payload: FramePayload<'a> },
+    Put(Access, FramePayload<'a>),
     Get(Access, View<'a>),
-    Answer { get: u64, refusal: Option<Reason>, carriage: Carriage<'a> },
-    Shape(Carriage<'a>),
+    Answer { get: u64, refusal: Option<Reason>, frame_payload: FramePayload<'a> },
+    Shape(FramePayload<'a>),
     Chunk { id: u64, offset: u64, bytes: View<'a> },
     Accept { id: u64, len: u64 },
     Decline { id: u64, reason: Reason },
@@ -245,24 +267,24 @@ pub enum Meaning<'a> {
     Confirm { id: u64 },
     Done { id: u64 },
     Credit { bytes: u64 },
-    Hunger { bytes: u64 },
+    CreditRequest { bytes: u64 },
     Ack { position: u64 },
     Goodbye { taken: u64 },
     Open { key: u64 },
     Window { key: u64, window: View<'a> },
-    Loan { id: u64, window: View<'a> },
+    ReadOffer { id: u64, window: View<'a> },
     Resend { id: u64 },
     Quota { change: Quota, amount: u64 },
 }
 
 /// A message's payload, or the promise of it.
 #[derive(Clone, Copy)]
-pub enum Carriage<'a> {
+pub enum FramePayload<'a> {
     Whole(View<'a>),
     Transfer { mode: Mode, id: u64, len: usize },
 }
 
-impl Carriage<'_> {
+impl FramePayload<'_> {
     pub fn len(&self) -> usize {
         match *self {
             Self::Whole(bytes) => bytes.len(),
@@ -341,7 +363,7 @@ impl<'a> Frame<'a> {
         into.args.fill(args)
     }
 
-    pub fn meaning(&self, source: Endpoint) -> Result<Meaning<'a>, Malformed> {
+    pub fn meaning(&self, source: Endpoint) -> Result<DecodedFrame<'a>, Malformed> {
         let kind = self.head.kind().ok_or(Malformed("a frame's kind is unknown"))?;
         let (first, second, mode) = (self.words.word(0), self.words.word(1), self.head.mode());
         let own_words = match kind {
@@ -351,8 +373,8 @@ impl<'a> Frame<'a> {
             Kind::Chunk | Kind::Accept | Kind::Decline | Kind::Quota => 2,
             _ => 1,
         };
-        let (carriage, words) = match mode {
-            Mode::Whole => (Carriage::Whole(self.payload), self.words),
+        let (frame_payload, words) = match mode {
+            Mode::Whole => (FramePayload::Whole(self.payload), self.words),
             _ if kind as u8 >= Kind::Chunk as u8 || self.words.len() < 16 || self.payload.len() != 0 => {
                 return Err(Malformed("an announcement is malformed"));
             }
@@ -360,17 +382,19 @@ impl<'a> Frame<'a> {
                 return Err(Malformed("a frame has a mode that its kind lacks"));
             }
             _ if second > isize::MAX as u64 => return Err(Malformed("a message's length is impossible")),
-            _ => (Carriage::Transfer { mode, id: first, len: second as usize }, self.words.split(16).1),
+            _ => (FramePayload::Transfer { mode, id: first, len: second as usize }, self.words.split(16).1),
         };
         if words.len() < own_words * 8 {
             return Err(Malformed("a frame lacks a field"));
         }
         Ok(match kind {
-            Kind::Tagged => Meaning::Tagged(self.status(source, words, carriage.len()), carriage),
+            Kind::Tagged => {
+                DecodedFrame::Tagged(self.status(source, words, frame_payload.len()), frame_payload)
+            }
             Kind::Active | Kind::Call => {
                 let mut invocation = Invocation::default();
                 self.read_invocation(kind == Kind::Call, words, &mut invocation)?;
-                Meaning::Active(invocation, carriage)
+                DecodedFrame::Active(invocation, frame_payload)
             }
             Kind::Reply => {
                 let mut args = Args::default();
@@ -378,33 +402,35 @@ impl<'a> Frame<'a> {
                     0 => Ok(args.fill(words.split(8).1).map(|()| args)?),
                     code => Err(Reason::decode(code.into())),
                 };
-                Meaning::Reply { call: words.word(0), outcome, carriage }
+                DecodedFrame::Reply { call: words.word(0), outcome, frame_payload }
             }
-            Kind::Put => Meaning::Put(Access::of_put(self.head.aux(), words, carriage.len())?, carriage),
+            Kind::Put => {
+                DecodedFrame::Put(Access::of_put(self.head.aux(), words, frame_payload.len())?, frame_payload)
+            }
             Kind::Get => {
-                Meaning::Get(Access::of_get(self.head.aux(), words, self.payload.len())?, self.payload)
+                DecodedFrame::Get(Access::of_get(self.head.aux(), words, self.payload.len())?, self.payload)
             }
             Kind::Answer => {
                 let refusal = (self.head.aux() != 0).then(|| Reason::decode(self.head.aux().into()));
-                Meaning::Answer { get: words.word(0), refusal, carriage }
+                DecodedFrame::Answer { get: words.word(0), refusal, frame_payload }
             }
-            Kind::Shape => Meaning::Shape(carriage),
-            Kind::Chunk => Meaning::Chunk { id: first, offset: second, bytes: self.payload },
-            Kind::Accept => Meaning::Accept { id: first, len: second },
-            Kind::Decline => Meaning::Decline { id: first, reason: Reason::decode(second) },
-            Kind::Cancel => Meaning::Cancel { id: first },
-            Kind::Abort => Meaning::Abort { id: first },
-            Kind::Confirm => Meaning::Confirm { id: first },
-            Kind::Done => Meaning::Done { id: first },
-            Kind::Credit => Meaning::Credit { bytes: first },
-            Kind::Hunger => Meaning::Hunger { bytes: first },
-            Kind::Ack => Meaning::Ack { position: first },
-            Kind::Goodbye => Meaning::Goodbye { taken: first },
-            Kind::Open => Meaning::Open { key: first },
-            Kind::Window => Meaning::Window { key: first, window: self.payload },
-            Kind::Loan => Meaning::Loan { id: first, window: self.payload },
-            Kind::Resend => Meaning::Resend { id: first },
-            Kind::Quota => Meaning::Quota { change: Quota::decode(first)?, amount: second },
+            Kind::Shape => DecodedFrame::Shape(frame_payload),
+            Kind::Chunk => DecodedFrame::Chunk { id: first, offset: second, bytes: self.payload },
+            Kind::Accept => DecodedFrame::Accept { id: first, len: second },
+            Kind::Decline => DecodedFrame::Decline { id: first, reason: Reason::decode(second) },
+            Kind::Cancel => DecodedFrame::Cancel { id: first },
+            Kind::Abort => DecodedFrame::Abort { id: first },
+            Kind::Confirm => DecodedFrame::Confirm { id: first },
+            Kind::Done => DecodedFrame::Done { id: first },
+            Kind::Credit => DecodedFrame::Credit { bytes: first },
+            Kind::CreditRequest => DecodedFrame::CreditRequest { bytes: first },
+            Kind::Ack => DecodedFrame::Ack { position: first },
+            Kind::Goodbye => DecodedFrame::Goodbye { taken: first },
+            Kind::Open => DecodedFrame::Open { key: first },
+            Kind::Window => DecodedFrame::Window { key: first, window: self.payload },
+            Kind::ReadOffer => DecodedFrame::ReadOffer { id: first, window: self.payload },
+            Kind::Resend => DecodedFrame::Resend { id: first },
+            Kind::Quota => DecodedFrame::Quota { change: Quota::decode(first)?, amount: second },
         })
     }
 }

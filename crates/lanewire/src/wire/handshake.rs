@@ -15,22 +15,22 @@ pub const HEAD_LEN: usize = 9;
 pub const MAX_BODY: usize = 8192;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Step {
+pub enum HandshakeStep {
     /// Sent in the clear in place of any other step.
     Refusal = 0,
     Request = 1,
     Reply = 2,
     Commit = 3,
-    Verdict = 4,
+    CommitReply = 4,
 }
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Head {
-    Ours { step: Step, len: usize },
+    Ours { step: HandshakeStep, len: usize },
     OtherVersion(u16),
 }
 
-pub fn envelope(step: Step, body: &[u8]) -> Vec<u8> {
+pub fn envelope(step: HandshakeStep, body: &[u8]) -> Vec<u8> {
     let mut out = Writer::default();
     out.put(MAGIC).put(VERSION.to_le_bytes()).put([step as u8]).sized(body);
     out.0
@@ -46,7 +46,13 @@ pub fn read_head(bytes: &[u8]) -> Result<Option<Head>, Malformed> {
     }
     let mut input = Reader(&bytes[MAGIC.len()..]);
     let (version, step, len) = (input.u16()?, input.u8()?, usize::from(input.u16()?));
-    let steps = [Step::Refusal, Step::Request, Step::Reply, Step::Commit, Step::Verdict];
+    let steps = [
+        HandshakeStep::Refusal,
+        HandshakeStep::Request,
+        HandshakeStep::Reply,
+        HandshakeStep::Commit,
+        HandshakeStep::CommitReply,
+    ];
     match steps.get(usize::from(step)) {
         _ if version != VERSION => Ok(Some(Head::OtherVersion(version))),
         Some(&step) if len <= MAX_BODY => Ok(Some(Head::Ours { step, len })),
@@ -118,7 +124,7 @@ impl Refusal {
 
 /// What a worker says of itself once its peer has proved the secret.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Card {
+pub struct PeerInfo {
     pub address: Address,
     pub name: String,
     pub release: String,
@@ -131,7 +137,7 @@ pub struct Card {
     pub resources: Vec<Offer>,
     /// The RDMA ports, or why there are none.
     pub ports: Vec<PortOffer>,
-    pub verbs_excuse: String,
+    pub verbs_refusal: String,
 }
 
 /// Which tcp and udp lanes a worker wants encrypted. The greater of two workers' wishes applies to the pair.
@@ -158,7 +164,7 @@ pub struct Offer {
     pub megabytes_per_second: u32,
 }
 
-impl Card {
+impl PeerInfo {
     /// So many resources always fit the envelope.
     const MAX_RESOURCES: usize = 48;
 
@@ -179,7 +185,7 @@ impl Card {
             entry.put(offer.latency_nanos.to_le_bytes()).put(offer.megabytes_per_second.to_le_bytes());
             out.sized(&entry.0);
         }
-        out.text(&self.verbs_excuse).put([self.ports.len() as u8]);
+        out.text(&self.verbs_refusal).put([self.ports.len() as u8]);
         self.ports.iter().for_each(|port| _ = out.sized(&port.encode()));
         out.0
     }
@@ -207,7 +213,7 @@ impl Card {
                 megabytes_per_second: entry.u32()?,
             })
         });
-        let (mut resources, verbs_excuse) = (resources.collect::<Result<Vec<_>, _>>()?, input.text()?);
+        let (mut resources, verbs_refusal) = (resources.collect::<Result<Vec<_>, _>>()?, input.text()?);
         let ports = (0..input.u8()?).map(|_| PortOffer::decode(input.sized()?));
         let mut ports = ports.collect::<Result<Vec<_>, _>>()?;
         resources.truncate(Self::MAX_RESOURCES);
@@ -224,14 +230,14 @@ impl Card {
             partition,
             resources,
             ports,
-            verbs_excuse,
+            verbs_refusal,
         })
     }
 }
 
 /// Where one side stands in a session, which outlives the connections that carry it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Standing {
+pub struct SessionPosition {
     pub session: u64,
     /// How often the session has been connected afresh.
     pub epoch: u32,
@@ -247,7 +253,7 @@ pub struct Standing {
     pub locality: u128,
 }
 
-impl Standing {
+impl SessionPosition {
     fn write(&self, out: &mut Writer) {
         out.put(self.session.to_le_bytes()).put(self.epoch.to_le_bytes());
         out.put(self.received.to_le_bytes()).put(self.credit.to_le_bytes());
@@ -270,24 +276,28 @@ impl Standing {
 /// The dialler's choice of this connection among those that answered.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Commit {
-    pub standing: Standing,
+    pub session_position: SessionPosition,
     /// The listener that the session came through, or `None` for the one session between two addresses.
     pub listener_port: Option<u16>,
-    pub card: Card,
+    pub info: PeerInfo,
 }
 
 impl Commit {
     pub fn encode(&self) -> Vec<u8> {
         let mut out = Writer::default();
-        self.standing.write(&mut out);
-        out.put(self.listener_port.unwrap_or(0).to_le_bytes()).sized(&self.card.encode());
+        self.session_position.write(&mut out);
+        out.put(self.listener_port.unwrap_or(0).to_le_bytes()).sized(&self.info.encode());
         out.0
     }
 
     pub fn decode(bytes: &[u8]) -> Result<Self, Malformed> {
         let mut input = Reader(bytes);
-        let (standing, port) = (Standing::read(&mut input)?, input.u16()?);
-        Ok(Self { standing, listener_port: (port != 0).then_some(port), card: Card::decode(input.sized()?)? })
+        let (session_position, port) = (SessionPosition::read(&mut input)?, input.u16()?);
+        Ok(Self {
+            session_position,
+            listener_port: (port != 0).then_some(port),
+            info: PeerInfo::decode(input.sized()?)?,
+        })
     }
 }
 
@@ -295,42 +305,42 @@ impl Commit {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Reply {
     pub listener_port: Option<u16>,
-    pub card: Card,
+    pub info: PeerInfo,
 }
 
 impl Reply {
-    pub fn encode(listener_port: Option<u16>, card: &Card) -> Vec<u8> {
+    pub fn encode(listener_port: Option<u16>, info: &PeerInfo) -> Vec<u8> {
         let mut out = Writer::default();
-        out.put(listener_port.unwrap_or(0).to_le_bytes()).sized(&card.encode());
+        out.put(listener_port.unwrap_or(0).to_le_bytes()).sized(&info.encode());
         out.0
     }
 
     pub fn decode(bytes: &[u8]) -> Result<Self, Malformed> {
         let mut input = Reader(bytes);
         let port = input.u16()?;
-        Ok(Self { listener_port: (port != 0).then_some(port), card: Card::decode(input.sized()?)? })
+        Ok(Self { listener_port: (port != 0).then_some(port), info: PeerInfo::decode(input.sized()?)? })
     }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Verdict {
-    Accepted(Standing),
+pub enum CommitReply {
+    Accepted(SessionPosition),
     /// Both sides dialled, and the other connection wins.
     Crossed,
     /// The session to be resumed has ended here.
     Forgotten,
     /// It has ended here with a goodbye, whose answer was lost.
-    Parted,
+    ClosedInOrder,
 }
 
-impl Verdict {
+impl CommitReply {
     pub fn encode(&self) -> Vec<u8> {
         let mut out = Writer::default();
         match self {
-            Self::Accepted(standing) => standing.write(out.put([0])),
+            Self::Accepted(session_position) => session_position.write(out.put([0])),
             Self::Crossed => drop(out.put([1])),
             Self::Forgotten => drop(out.put([2])),
-            Self::Parted => drop(out.put([3])),
+            Self::ClosedInOrder => drop(out.put([3])),
         }
         out.0
     }
@@ -338,10 +348,10 @@ impl Verdict {
     pub fn decode(bytes: &[u8]) -> Result<Self, Malformed> {
         let mut input = Reader(bytes);
         match input.u8()? {
-            0 => Standing::read(&mut input).map(Self::Accepted),
+            0 => SessionPosition::read(&mut input).map(Self::Accepted),
             1 => Ok(Self::Crossed),
             2 => Ok(Self::Forgotten),
-            3 => Ok(Self::Parted),
+            3 => Ok(Self::ClosedInOrder),
             _ => Err(Malformed("its verdict is unknown")),
         }
     }

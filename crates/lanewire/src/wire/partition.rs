@@ -17,7 +17,7 @@ impl Partition {
     }
 
     /// Why a member of this partition may not talk to a member of the other, if it may not.
-    pub fn objection(self, theirs: Self) -> Option<String> {
+    pub fn why_not(self, theirs: Self) -> Option<String> {
         let why = match self.key() == theirs.key() {
             false => "the keys differ",
             true if !self.is_full() && !theirs.is_full() => "two limited members cannot talk",

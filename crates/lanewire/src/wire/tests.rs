@@ -7,8 +7,11 @@ use proptest::{collection::vec, option, prelude::*, sample::Index};
 use super::{
     VERSION,
     address::Address,
-    frame::{self, Carriage, Cut, Frame, Head, Header, Kind, Meaning, Mode},
-    handshake::{self, Card, Commit, Encryption, Offer, Refusal, Reply, Request, Standing, Step, Verdict},
+    frame::{self, Cut, DecodedFrame, Frame, FramePayload, Head, Header, Kind, Mode},
+    handshake::{
+        self, Commit, CommitReply, Encryption, HandshakeStep, Offer, PeerInfo, Refusal, Reply, Request,
+        SessionPosition,
+    },
     verbs::*,
 };
 use crate::{memory::Source, message::Endpoint, os::seeded, wire::Partition};
@@ -39,7 +42,7 @@ fn addresses() -> impl Strategy<Value = Address> {
 
 const ENCRYPTIONS: [Encryption; 3] = [Encryption::Never, Encryption::BetweenHosts, Encryption::Always];
 
-fn cards() -> impl Strategy<Value = Card> {
+fn infos() -> impl Strategy<Value = PeerInfo> {
     let offers = ("[a-z]{0,6}", "[a-z0-9]{0,15}", option::of(ips()), any::<(u32, u32)>()).prop_map(
         |(transport, device, ip, (latency_nanos, megabytes_per_second))| Offer {
             transport,
@@ -65,7 +68,7 @@ fn cards() -> impl Strategy<Value = Card> {
                 ([has_heavy_barrier, allows_tcp, allows_udp], encryption, key),
                 resources,
                 ports,
-            )| Card {
+            )| PeerInfo {
                 address,
                 name,
                 release: "1.2.3".into(),
@@ -77,7 +80,7 @@ fn cards() -> impl Strategy<Value = Card> {
                 partition: Partition(key),
                 resources,
                 ports,
-                verbs_excuse: "none".into(),
+                verbs_refusal: "none".into(),
             },
         )
 }
@@ -105,7 +108,13 @@ fn port_offers() -> impl Strategy<Value = PortOffer> {
 fn notes() -> impl Strategy<Value = Note> {
     let hellos = (0..1u32 << 24, 0..1u32 << 24, 1..=5u8, 256..u32::MAX, any::<(u16, u8, bool, (u64, u32))>())
         .prop_map(
-            |(pair, first_packet, mtu, max_message, (lid, reads_answered, needs_global_route, anchor))| {
+            |(
+                pair,
+                first_packet,
+                mtu,
+                max_message,
+                (lid, reads_answered, needs_global_route, flush_byte),
+            )| {
                 Hello {
                     pair,
                     first_packet,
@@ -114,7 +123,7 @@ fn notes() -> impl Strategy<Value = Note> {
                     reads_answered,
                     needs_global_route,
                     max_message,
-                    anchor,
+                    flush_byte,
                 }
             },
         );
@@ -133,11 +142,11 @@ proptest! {
     #[test]
     fn notes_and_windows_come_back_whole_and_damaged_ones_do_not_panic(
         note in notes(),
-        (len, rights, skew) in any::<(u64, u8, u8)>(),
-        doors in vec(any::<(u8, u64, u32)>(), 0..=MAX_PORTS),
+        (len, rights, address_low_byte) in any::<(u64, u8, u8)>(),
+        remote_keys in vec(any::<(u8, u64, u32)>(), 0..=MAX_PORTS),
         (at, flip) in any::<(usize, u8)>(),
     ) {
-        let window = Window { len, rights, skew, doors };
+        let window = Window { len, rights, address_low_byte, remote_keys };
         prop_assert!(note.encode().len() <= MAX_NOTE);
         prop_assert_eq!(Note::decode(&note.encode()), Ok(note.clone()));
         prop_assert_eq!(Window::decode(&window.encode()), Ok(window.clone()));
@@ -152,11 +161,19 @@ proptest! {
 }
 
 fn commits() -> impl Strategy<Value = Commit> {
-    (any::<(u64, u32, u64, u64, bool, u16, u128)>(), option::of(1..=u16::MAX), cards()).prop_map(
-        |((session, epoch, received, credit, adds_rail, udp_port, locality), listener_port, card)| Commit {
-            standing: Standing { session, epoch, received, credit, adds_rail, udp_port, locality },
+    (any::<(u64, u32, u64, u64, bool, u16, u128)>(), option::of(1..=u16::MAX), infos()).prop_map(
+        |((session, epoch, received, credit, adds_rail, udp_port, locality), listener_port, info)| Commit {
+            session_position: SessionPosition {
+                session,
+                epoch,
+                received,
+                credit,
+                adds_rail,
+                udp_port,
+                locality,
+            },
             listener_port,
-            card,
+            info,
         },
     )
 }
@@ -181,19 +198,19 @@ fn decode_as_everything(bytes: &[u8]) {
     if let Ok(address) = Address::from_bytes(bytes) {
         assert_eq!(Address::from_bytes(&address.to_bytes()).unwrap().worker, address.worker);
     }
-    let cards = [
-        Card::decode(bytes),
-        Commit::decode(bytes).map(|commit| commit.card),
-        Reply::decode(bytes).map(|reply| reply.card),
+    let infos = [
+        PeerInfo::decode(bytes),
+        Commit::decode(bytes).map(|commit| commit.info),
+        Reply::decode(bytes).map(|reply| reply.info),
     ];
-    for card in cards.into_iter().flatten() {
-        assert!(!card.name.contains(char::is_control));
-        assert_eq!(Card::decode(&card.encode()).unwrap().rank, card.rank);
+    for info in infos.into_iter().flatten() {
+        assert!(!info.name.contains(char::is_control));
+        assert_eq!(PeerInfo::decode(&info.encode()).unwrap().rank, info.rank);
     }
     if let Ok(Some(handshake::Head::Ours { len, .. })) = handshake::read_head(bytes) {
         assert!(len <= handshake::MAX_BODY);
     }
-    let _ = (Request::decode(bytes), Refusal::decode(bytes), Verdict::decode(bytes));
+    let _ = (Request::decode(bytes), Refusal::decode(bytes), CommitReply::decode(bytes));
 }
 
 proptest! {
@@ -216,7 +233,7 @@ proptest! {
     #[test]
     fn debug_does_not_depend_on_the_secret(commit in commits(), secret in any::<[u8; 16]>()) {
         let mut other = commit.clone();
-        other.card.address.secret = secret;
+        other.info.address.secret = secret;
         prop_assert_eq!(format!("{commit:#?}"), format!("{other:#?}"));
     }
 
@@ -225,11 +242,11 @@ proptest! {
         let bytes = commit.encode();
         prop_assert_eq!(&Commit::decode(&bytes).unwrap(), &commit);
         prop_assert!(Commit::decode(&bytes[..cut.index(bytes.len())]).is_err());
-        let Commit { standing, listener_port, card } = commit;
-        prop_assert_eq!(&Card::decode(&[card.encode(), b"a newer field".into()].concat()).unwrap(), &card);
-        prop_assert_eq!(Reply::decode(&Reply::encode(listener_port, &card)), Ok(Reply { listener_port, card }));
-        for verdict in [Verdict::Accepted(standing), Verdict::Crossed, Verdict::Forgotten, Verdict::Parted] {
-            prop_assert_eq!(Verdict::decode(&verdict.encode()), Ok(verdict));
+        let Commit { session_position, listener_port, info } = commit;
+        prop_assert_eq!(&PeerInfo::decode(&[info.encode(), b"a newer field".into()].concat()).unwrap(), &info);
+        prop_assert_eq!(Reply::decode(&Reply::encode(listener_port, &info)), Ok(Reply { listener_port, info }));
+        for verdict in [CommitReply::Accepted(session_position), CommitReply::Crossed, CommitReply::Forgotten, CommitReply::ClosedInOrder] {
+            prop_assert_eq!(CommitReply::decode(&verdict.encode()), Ok(verdict));
         }
         use Refusal::*;
         for refusal in [Version, Secret, OtherWorker, Limit(text.clone()), Other(text)] {
@@ -239,9 +256,9 @@ proptest! {
 
     #[test]
     fn damaged_messages_never_panic(commit in commits(), damage in vec(any::<(Index, u8)>(), 1..4)) {
-        let card = &commit.card;
-        let envelope = handshake::envelope(Step::Commit, &[]);
-        for mut bytes in [commit.encode(), card.encode(), card.address.to_bytes(), Reply::encode(None, card), envelope] {
+        let info = &commit.info;
+        let envelope = handshake::envelope(HandshakeStep::Commit, &[]);
+        for mut bytes in [commit.encode(), info.encode(), info.address.to_bytes(), Reply::encode(None, info), envelope] {
             damage.iter().for_each(|&(at, byte)| *at.get_mut(&mut bytes) = byte);
             decode_as_everything(&bytes);
         }
@@ -261,7 +278,7 @@ proptest! {
     ) {
         let mut header = Header::new(Kind::Tagged, channel, Some(tag), data.as_slice());
         let bytes = frame_bytes(Head::new(Kind::Tagged, Mode::Whole, channel), header.words(), &payload);
-        let Ok(Meaning::Tagged(status, Carriage::Whole(view))) = whole(&bytes).meaning(PEER) else { panic!() };
+        let Ok(DecodedFrame::Tagged(status, FramePayload::Whole(view))) = whole(&bytes).meaning(PEER) else { panic!() };
         prop_assert_eq!((status.channel, status.tag, status.data(), status.len), (channel, tag, data, payload.len()));
         prop_assert_eq!(Source::View(view).to_vec(), payload);
         prop_assert_eq!(whole(&bytes).whole_tagged(PEER), Some(status));
@@ -269,7 +286,7 @@ proptest! {
 
         for mode in [Mode::Pushed, Mode::Announced] {
             let bytes = frame_bytes(Head::new(Kind::Tagged, mode, channel), header.words_of_transfer(id, len), &[]);
-            let Ok(Meaning::Tagged(got, Carriage::Transfer { mode: got_mode, id: got_id, .. })) =
+            let Ok(DecodedFrame::Tagged(got, FramePayload::Transfer { mode: got_mode, id: got_id, .. })) =
                 whole(&bytes).meaning(PEER) else { panic!() };
             prop_assert_eq!((got, got_mode, got_id), (crate::Status { len, ..status }, mode, id));
         }
@@ -283,7 +300,7 @@ proptest! {
         let kind = if call.is_some() { Kind::Call } else { Kind::Active };
         let header = Header::new(kind, handler, call, &args);
         let bytes = frame_bytes(Head::new(kind, Mode::Whole, handler), header.words(), b"payload");
-        let Ok(Meaning::Active(slow, _)) = whole(&bytes).meaning(PEER) else { panic!() };
+        let Ok(DecodedFrame::Active(slow, _)) = whole(&bytes).meaning(PEER) else { panic!() };
         for got in [slow, quick_invocation(whole(&bytes)).unwrap()] {
             prop_assert_eq!((got.handler, got.call, got.args.as_slice()), (handler, call, &args[..]));
         }
@@ -300,8 +317,8 @@ proptest! {
             let bytes = frame_bytes(Head(u64::from(aux) << 32 | bits << 24), &words, &payload);
             let frame = whole(&bytes);
             let (tagged, handler) = match frame.meaning(PEER) {
-                Ok(Meaning::Tagged(status, Carriage::Whole(_))) => (Some(status), None),
-                Ok(Meaning::Active(invocation, Carriage::Whole(_))) => (None, Some(invocation.handler)),
+                Ok(DecodedFrame::Tagged(status, FramePayload::Whole(_))) => (Some(status), None),
+                Ok(DecodedFrame::Active(invocation, FramePayload::Whole(_))) => (None, Some(invocation.handler)),
                 _ => (None, None),
             };
             prop_assert_eq!(frame.whole_tagged(PEER), tagged);
@@ -324,8 +341,11 @@ proptest! {
 
 #[test]
 fn an_envelope_names_its_version_and_a_stranger_is_known_by_its_first_byte() {
-    let mut bytes = handshake::envelope(Step::Reply, b"abc");
-    assert_eq!(handshake::read_head(&bytes), Ok(Some(handshake::Head::Ours { step: Step::Reply, len: 3 })));
+    let mut bytes = handshake::envelope(HandshakeStep::Reply, b"abc");
+    assert_eq!(
+        handshake::read_head(&bytes),
+        Ok(Some(handshake::Head::Ours { step: HandshakeStep::Reply, len: 3 }))
+    );
     assert_eq!(handshake::read_head(&bytes[..handshake::HEAD_LEN - 1]), Ok(None));
     bytes[4] += 1;
     assert_eq!(handshake::read_head(&bytes), Ok(Some(handshake::Head::OtherVersion(VERSION + 1))));
@@ -339,7 +359,7 @@ fn the_largest_card_fits_an_envelope() {
     let offer = Offer { transport, device, ip: Some(ip), latency_nanos: 0, megabytes_per_second: 0 };
     let gids = vec![Gid { value: 1.into(), kind: GidKind::RoceV2, prefix: 64 }; MAX_GIDS];
     let port = PortOffer { name: "p".repeat(68), pkey: 1, latency_nanos: 0, megabytes_per_second: 0, gids };
-    let card = Card {
+    let info = PeerInfo {
         address: Address {
             worker: 1,
             secret: [0; 16],
@@ -358,9 +378,9 @@ fn the_largest_card_fits_an_envelope() {
         partition: Partition(1),
         resources: vec![offer; 1000],
         ports: vec![port; MAX_PORTS],
-        verbs_excuse: "e".repeat(1000),
+        verbs_refusal: "e".repeat(1000),
     };
-    let bytes = Commit { standing: Standing::default(), listener_port: None, card }.encode();
+    let bytes = Commit { session_position: SessionPosition::default(), listener_port: None, info }.encode();
     assert!(bytes.len() + 64 <= handshake::MAX_BODY && Commit::decode(&bytes).is_ok());
 }
 
@@ -377,11 +397,11 @@ proptest! {
     #![proptest_config(seeded(4))]
 
     #[test]
-    fn a_card_keeps_no_more_resources_than_can_be_written(card in cards()) {
-        let bare = Card { resources: vec![], ports: vec![], verbs_excuse: String::new(), ..card }.encode();
+    fn a_card_keeps_no_more_resources_than_can_be_written(info in infos()) {
+        let bare = PeerInfo { resources: vec![], ports: vec![], verbs_refusal: String::new(), ..info }.encode();
         // Three empty texts and two numbers, in place of the count, the excuse and the ports.
         let offer = [&[14, 0][..], &[0; 14]].concat();
-        let card = Card::decode(&[&bare[..bare.len() - 4], &[255], &offer.repeat(255), &[0; 3]].concat()).unwrap();
-        prop_assert_eq!(card.resources.len(), 48);
+        let info = PeerInfo::decode(&[&bare[..bare.len() - 4], &[255], &offer.repeat(255), &[0; 3]].concat()).unwrap();
+        prop_assert_eq!(info.resources.len(), 48);
     }
 }

@@ -97,7 +97,7 @@ pub struct Hello {
     pub needs_global_route: bool,
     pub max_message: u32,
     /// The address and the key of a byte that may be read.
-    pub anchor: (u64, u32),
+    pub flush_byte: (u64, u32),
 }
 
 /// A step in the life of a lane. It travels beside the stream, which may have no lane to travel on.
@@ -106,11 +106,11 @@ pub struct Note {
     pub lane: u8,
     /// Counts the dialler's tries, so that a note which comes late or twice is skipped.
     pub attempt: u32,
-    pub news: News,
+    pub news: LaneEvent,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum News {
+pub enum LaneEvent {
     Connect {
         from: End,
         to: End,
@@ -126,8 +126,8 @@ impl Hello {
         out.put(self.pair.to_le_bytes()).put(self.first_packet.to_le_bytes()).put(self.lid.to_le_bytes());
         out.put([self.mtu, self.reads_answered, self.needs_global_route.into()]);
         out.put(self.max_message.to_le_bytes())
-            .put(self.anchor.0.to_le_bytes())
-            .put(self.anchor.1.to_le_bytes());
+            .put(self.flush_byte.0.to_le_bytes())
+            .put(self.flush_byte.1.to_le_bytes());
     }
 
     fn read(input: &mut Reader<'_>) -> Result<Self, Malformed> {
@@ -139,7 +139,7 @@ impl Hello {
             reads_answered: input.u8()?,
             needs_global_route: input.u8()? != 0,
             max_message: input.u32()?,
-            anchor: (input.u64()?, input.u32()?),
+            flush_byte: (input.u64()?, input.u32()?),
         };
         let is_possible =
             hello.mtu != 0 && hello.max_message >= 256 && (hello.pair | hello.first_packet) < 1 << 24;
@@ -152,11 +152,11 @@ impl Note {
         let mut out = Writer::default();
         out.put([self.lane]).put(self.attempt.to_le_bytes());
         match &self.news {
-            News::Connect { from, to, hello } => {
+            LaneEvent::Connect { from, to, hello } => {
                 hello.write(out.put([0, from.port, from.gid, to.port, to.gid]))
             }
-            News::Accept(hello) => hello.write(out.put([1])),
-            News::Down(reason) => drop(out.put([2]).text(reason.as_deref().unwrap_or_default())),
+            LaneEvent::Accept(hello) => hello.write(out.put([1])),
+            LaneEvent::Down(reason) => drop(out.put([2]).text(reason.as_deref().unwrap_or_default())),
         }
         out.0
     }
@@ -168,10 +168,10 @@ impl Note {
             _ if usize::from(lane) >= MAX_LANES => return Err(Malformed("it has too many verbs lanes")),
             0 => {
                 let mut end = || input.array().map(|[port, gid]| End { port, gid });
-                News::Connect { from: end()?, to: end()?, hello: Hello::read(&mut input)? }
+                LaneEvent::Connect { from: end()?, to: end()?, hello: Hello::read(&mut input)? }
             }
-            1 => News::Accept(Hello::read(&mut input)?),
-            2 => News::Down(Some(input.text()?).filter(|reason| !reason.is_empty())),
+            1 => LaneEvent::Accept(Hello::read(&mut input)?),
+            2 => LaneEvent::Down(Some(input.text()?).filter(|reason| !reason.is_empty())),
             _ => return Err(Malformed("a note is of an unknown kind")),
         };
         Ok(Self { lane, attempt, news })
@@ -184,20 +184,27 @@ pub struct Window {
     pub len: u64,
     pub rights: u8,
     /// The low byte of its true address, which tells where a counter is aligned.
-    pub skew: u8,
+    pub address_low_byte: u8,
     /// The owner's port, and the address and the key under which that reaches the first byte.
-    pub doors: Vec<(u8, u64, u32)>,
+    pub remote_keys: Vec<(u8, u64, u32)>,
 }
 
 impl Window {
-    pub fn door(&self, port: u8) -> Option<(u64, u32)> {
-        self.doors.iter().find(|door| door.0 == port).map(|&(_, address, key)| (address, key))
+    pub fn remote_key(&self, port: u8) -> Option<(u64, u32)> {
+        self.remote_keys
+            .iter()
+            .find(|remote_key| remote_key.0 == port)
+            .map(|&(_, address, key)| (address, key))
     }
 
     pub fn encode(&self) -> Vec<u8> {
         let mut out = Writer::default();
-        out.put(self.len.to_le_bytes()).put([self.rights, self.skew, self.doors.len() as u8]);
-        for (port, address, key) in &self.doors {
+        out.put(self.len.to_le_bytes()).put([
+            self.rights,
+            self.address_low_byte,
+            self.remote_keys.len() as u8,
+        ]);
+        for (port, address, key) in &self.remote_keys {
             out.put([*port]).put(address.to_le_bytes()).put(key.to_le_bytes());
         }
         out.0
@@ -209,9 +216,9 @@ impl Window {
             return Ok(Self::default());
         }
         let mut input = Reader(bytes);
-        let (len, [rights, skew, count]) = (input.u64()?, input.array()?);
-        let doors =
+        let (len, [rights, address_low_byte, count]) = (input.u64()?, input.array()?);
+        let remote_keys =
             (0..usize::from(count).min(MAX_PORTS)).map(|_| Ok((input.u8()?, input.u64()?, input.u32()?)));
-        Ok(Self { len, rights, skew, doors: doors.collect::<Result<_, _>>()? })
+        Ok(Self { len, rights, address_low_byte, remote_keys: remote_keys.collect::<Result<_, _>>()? })
     }
 }

@@ -6,7 +6,7 @@ use std::{
     sync::Arc,
 };
 
-use super::{noise::Noise, switchboard::Identity};
+use super::{manager::Identity, noise::Noise};
 use crate::{
     error::ErrorKind,
     os::{
@@ -16,7 +16,7 @@ use crate::{
     },
     wire::{
         Malformed, VERSION,
-        handshake::{self, HEAD_LEN, Head, Refusal, Step},
+        handshake::{self, HEAD_LEN, HandshakeStep, Head, Refusal},
     },
 };
 
@@ -25,18 +25,18 @@ use crate::{
 pub struct Fault {
     pub kind: ErrorKind,
     pub text: String,
-    pub prospect: Prospect,
+    pub outlook: RetryOutlook,
     /// Whether it ends by itself, as other connections get on.
     pub is_transient: bool,
 }
 
 /// What dialling again would bring.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Prospect {
+pub enum RetryOutlook {
     /// The right worker has answered, and no path would change the outcome.
     Final,
     /// The worker is not there, or will not have us.
-    Hopeless,
+    Refused,
     /// Something took the connection and dropped it, as a process does while it dies.
     Doubtful,
     /// The network may come back.
@@ -45,16 +45,16 @@ pub enum Prospect {
 
 impl Fault {
     pub fn new(kind: ErrorKind, text: impl Into<String>) -> Self {
-        Self { kind, text: text.into(), prospect: Prospect::Hopeless, is_transient: false }
+        Self { kind, text: text.into(), outlook: RetryOutlook::Refused, is_transient: false }
     }
 
     pub fn final_word(kind: ErrorKind, text: String) -> Self {
-        Self { prospect: Prospect::Final, ..Self::new(kind, text) }
+        Self { outlook: RetryOutlook::Final, ..Self::new(kind, text) }
     }
 
     /// Whether nothing listens at the path's end, or something other than the worker.
     pub fn shows_absence(&self) -> bool {
-        (self.kind, self.prospect) == (ErrorKind::Unreachable, Prospect::Hopeless)
+        (self.kind, self.outlook) == (ErrorKind::Unreachable, RetryOutlook::Refused)
     }
 }
 
@@ -62,26 +62,26 @@ impl From<io::Error> for Fault {
     fn from(cause: io::Error) -> Self {
         use io::ErrorKind::*;
         let is_in_flight_limit = cause.raw_os_error() == Some(libc::ETOOMANYREFS);
-        let (text, prospect) = match cause.kind() {
+        let (text, outlook) = match cause.kind() {
             ConnectionRefused => (
                 "nothing listens there; the worker has closed or its process has ended".into(),
-                Prospect::Hopeless,
+                RetryOutlook::Refused,
             ),
             UnexpectedEof | ConnectionReset | BrokenPipe => {
-                ("the other side hung up during the handshake".into(), Prospect::Doubtful)
+                ("the other side hung up during the handshake".into(), RetryOutlook::Doubtful)
             }
             // This host has reset it, which says nothing about the peer.
-            ConnectionAborted => (os::describe(&cause), Prospect::Doubtful),
-            WouldBlock => ("too many connections wait for the peer (net.core.somaxconn)".into(), Prospect::Open),
+            ConnectionAborted => (os::describe(&cause), RetryOutlook::Doubtful),
+            WouldBlock => ("too many connections wait for the peer (net.core.somaxconn)".into(), RetryOutlook::Open),
             _ if is_in_flight_limit => (
                 "this user's processes have more descriptors in flight than RLIMIT_NOFILE allows; raise it with `ulimit -n`".into(),
-                Prospect::Open,
+                RetryOutlook::Open,
             ),
-            _ => (os::describe(&cause), Prospect::Open),
+            _ => (os::describe(&cause), RetryOutlook::Open),
         };
         let is_limit = is_in_flight_limit || os::is_descriptor_limit(&cause);
         let kind = if is_limit { ErrorKind::Limit } else { ErrorKind::Unreachable };
-        Self { kind, text, prospect, is_transient: is_congested(&cause) }
+        Self { kind, text, outlook, is_transient: is_congested(&cause) }
     }
 }
 
@@ -107,7 +107,7 @@ impl From<Refusal> for Fault {
     }
 }
 
-pub struct Line {
+pub struct HandshakeSocket {
     pub socket: Socket,
     pub noise: Noise,
     /// The shared memory that came with a commit.
@@ -117,7 +117,7 @@ pub struct Line {
     _counted: Arc<()>,
 }
 
-impl Line {
+impl HandshakeSocket {
     pub fn new(own: &Identity, socket: Socket, noise: Noise) -> Self {
         Self {
             socket,
@@ -130,7 +130,7 @@ impl Line {
     }
 
     /// Holds the first message back until the socket has connected.
-    pub fn prepare(&mut self, step: Step, body: &[u8]) {
+    pub fn prepare(&mut self, step: HandshakeStep, body: &[u8]) {
         self.outbound = handshake::envelope(step, body);
     }
 
@@ -154,7 +154,7 @@ impl Line {
     }
 
     /// The next message as bytes. They must be sent before another is sealed.
-    pub fn seal(&mut self, step: Step, clear: &[u8]) -> Result<Vec<u8>, Fault> {
+    pub fn seal(&mut self, step: HandshakeStep, clear: &[u8]) -> Result<Vec<u8>, Fault> {
         let sealed =
             self.noise.seal(clear).ok_or(Fault::new(ErrorKind::System, "cannot encrypt the handshake"))?;
         Ok(handshake::envelope(step, &sealed))
@@ -169,17 +169,17 @@ impl Line {
         if written == bytes.len() { Ok(()) } else { Err(io::Error::from(io::ErrorKind::WriteZero).into()) }
     }
 
-    pub fn send_sealed(&mut self, step: Step, clear: &[u8]) -> Result<(), Fault> {
+    pub fn send_sealed(&mut self, step: HandshakeStep, clear: &[u8]) -> Result<(), Fault> {
         let bytes = self.seal(step, clear)?;
         self.send(&bytes, None)
     }
 
     pub fn refuse(&self, refusal: &Refusal) {
-        let _ = self.socket.write(&handshake::envelope(Step::Refusal, &refusal.encode()));
+        let _ = self.socket.write(&handshake::envelope(HandshakeStep::Refusal, &refusal.encode()));
     }
 
     /// The body of the next message, once it is whole. It reads nothing behind that: frames may follow.
-    pub fn receive(&mut self, expected: Step) -> Result<Option<Vec<u8>>, Fault> {
+    pub fn receive(&mut self, expected: HandshakeStep) -> Result<Option<Vec<u8>>, Fault> {
         loop {
             let wanted = match handshake::read_head(&self.inbound)? {
                 None => HEAD_LEN,
@@ -194,7 +194,7 @@ impl Line {
                 Some(Head::Ours { step, .. }) => {
                     let body = std::mem::take(&mut self.inbound).split_off(HEAD_LEN);
                     return match step {
-                        Step::Refusal => Err(Refusal::decode(&body)?.into()),
+                        HandshakeStep::Refusal => Err(Refusal::decode(&body)?.into()),
                         _ if step == expected => Ok(Some(body)),
                         _ => Err(Malformed("its handshake is out of order").into()),
                     };
@@ -213,7 +213,7 @@ impl Line {
         }
     }
 
-    pub fn receive_sealed(&mut self, expected: Step) -> Result<Option<Vec<u8>>, Fault> {
+    pub fn receive_sealed(&mut self, expected: HandshakeStep) -> Result<Option<Vec<u8>>, Fault> {
         let Some(sealed) = self.receive(expected)? else { return Ok(None) };
         self.noise.open(&sealed).map(Some).ok_or_else(|| Refusal::Secret.into())
     }

@@ -5,17 +5,17 @@ use std::{
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
 };
 
-use super::Site;
+use super::LocalResources;
 use crate::{os::socket::Socket, transport::Transport};
 
 pub struct Listener {
     pub socket: Socket,
-    pub door: Door,
+    pub listener_kind: ListenerKind,
 }
 
 /// What kind of listener a guest came through.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Door {
+pub enum ListenerKind {
     /// The worker's Unix socket.
     Shm,
     /// The port in the worker's address.
@@ -29,22 +29,25 @@ pub fn unix_name(worker: u64) -> String {
 }
 
 /// The listeners behind a worker's address, with its port and the IP addresses on which that is open.
-pub fn open(site: &Site, worker: u64) -> io::Result<(Vec<Listener>, u16, Vec<IpAddr>)> {
-    let (sockets, mut ips) = open_tcp(site)?;
+pub fn open(local: &LocalResources, worker: u64) -> io::Result<(Vec<Listener>, u16, Vec<IpAddr>)> {
+    let (sockets, mut ips) = open_tcp(local)?;
     let port = sockets.first().and_then(Socket::local_address).map_or(0, |address| address.port());
     let mut listeners: Vec<_> =
-        sockets.into_iter().map(|socket| Listener { socket, door: Door::Tcp }).collect();
-    if site.resource(Transport::Shm).is_some() {
-        listeners.push(Listener { socket: Socket::listen_unix(&unix_name(worker))?, door: Door::Shm });
+        sockets.into_iter().map(|socket| Listener { socket, listener_kind: ListenerKind::Tcp }).collect();
+    if local.resource(Transport::Shm).is_some() {
+        listeners.push(Listener {
+            socket: Socket::listen_unix(&unix_name(worker))?,
+            listener_kind: ListenerKind::Shm,
+        });
     }
     // A short address may not hold them all, and loopback takes a single byte there.
     ips.sort_by_key(|ip| !ip.is_loopback());
     Ok((listeners, port, ips))
 }
 
-fn open_tcp(site: &Site) -> io::Result<(Vec<Socket>, Vec<IpAddr>)> {
-    let ips: Vec<_> = site.ips().collect();
-    if site.config.devices.is_all() && !ips.is_empty() {
+fn open_tcp(local: &LocalResources) -> io::Result<(Vec<Socket>, Vec<IpAddr>)> {
+    let ips: Vec<_> = local.ips().collect();
+    if local.config.devices.is_all() && !ips.is_empty() {
         let any: IpAddr = if ips.iter().any(IpAddr::is_ipv6) {
             Ipv6Addr::UNSPECIFIED.into()
         } else {

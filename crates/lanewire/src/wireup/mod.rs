@@ -2,27 +2,27 @@
 
 mod dial;
 mod explain;
-mod guest;
+mod incoming;
 mod line;
 mod listeners;
 mod locality;
+mod manager;
 mod noise;
 mod pairing;
 #[cfg(all(test, not(loom)))]
 mod port_tests;
 mod ports;
+mod resources;
 mod select;
-mod site;
-mod switchboard;
 mod terms;
 #[cfg(all(test, not(loom)))]
 mod tests;
 
 pub use dial::{DialName, Goal};
 pub use explain::{Choice, Explanation, Role};
+pub use manager::{Connection, ConnectionManager, Event, Medium, Token};
 pub use pairing::{Pairing, forecast_verbs, pair, plan_lanes};
 pub use ports::Port;
+pub use resources::LocalResources;
 pub use select::{Candidate, Path, Plan, select, select_host, select_rails};
-pub use site::Site;
-pub use switchboard::{Connection, Event, Medium, Switchboard, Token};
 pub use terms::Terms;

@@ -1,14 +1,14 @@
 //! Pairs this side's RDMA ports with a peer's. A pure function of the two cards.
 
 use super::{
-    Choice, Explanation, Role, Site,
+    Choice, Explanation, LocalResources, Role,
     ports::{is_link_local, name_gid},
 };
 use crate::{
     transport::Transport,
     wire::{
         Partition,
-        handshake::Card,
+        handshake::PeerInfo,
         verbs::{End, Gid, GidKind, MAX_LANES, PortOffer},
     },
 };
@@ -18,7 +18,7 @@ const MAX_CHOICES: usize = 8;
 
 /// How likely two GIDs are to reach each other, the best first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Nearness {
+enum Proximity {
     SameSubnet,
     Routed,
     /// Every link has this subnet, so it proves nothing.
@@ -35,19 +35,19 @@ pub struct Pairing {
     pub remote: String,
     pub reason: &'static str,
     /// Ports of one name are likely to be on one switch, so that breaks a tie in cost.
-    rank: (Nearness, u64, bool),
+    rank: (Proximity, u64, bool),
 }
 
 fn cost(port: &PortOffer) -> u64 {
     u64::from(port.latency_nanos) + (64 << 10) * 1000 / u64::from(port.megabytes_per_second.max(1))
 }
 
-fn nearness(own: &Gid, theirs: &Gid) -> Result<(Nearness, &'static str), &'static str> {
+fn proximity(own: &Gid, theirs: &Gid) -> Result<(Proximity, &'static str), &'static str> {
     let common = (own.value.to_bits() ^ theirs.value.to_bits()).leading_zeros();
     let family = |gid: &Gid| (gid.value.to_canonical().is_ipv4(), is_link_local(gid));
     match (own.kind, theirs.kind) {
         (GidKind::InfiniBand, GidKind::InfiniBand) if common >= 64 => {
-            Ok((Nearness::SameSubnet, "both ports are in one InfiniBand subnet"))
+            Ok((Proximity::SameSubnet, "both ports are in one InfiniBand subnet"))
         }
         (GidKind::InfiniBand, GidKind::InfiniBand) => Err("the ports are in different InfiniBand subnets"),
         (GidKind::InfiniBand, _) | (_, GidKind::InfiniBand | GidKind::Unknown) => {
@@ -56,12 +56,12 @@ fn nearness(own: &Gid, theirs: &Gid) -> Result<(Nearness, &'static str), &'stati
         (kind, other) if kind != other || family(own) != family(theirs) => {
             Err("their GIDs differ in RoCE version or address family; check LANEWIRE_GID_INDEX on both sides")
         }
-        (GidKind::RoceV1, _) => Ok((Nearness::Unroutable, "both ports speak RoCE v1")),
-        _ if is_link_local(own) => Ok((Nearness::LinkLocal, "both ports have link-local RoCE v2 addresses")),
+        (GidKind::RoceV1, _) => Ok((Proximity::Unroutable, "both ports speak RoCE v1")),
+        _ if is_link_local(own) => Ok((Proximity::LinkLocal, "both ports have link-local RoCE v2 addresses")),
         _ if common >= own.prefix.max(theirs.prefix).into() => {
-            Ok((Nearness::SameSubnet, "both ports speak RoCE v2 in one subnet"))
+            Ok((Proximity::SameSubnet, "both ports speak RoCE v2 in one subnet"))
         }
-        _ => Ok((Nearness::Routed, "both ports speak RoCE v2, which routers pass")),
+        _ => Ok((Proximity::Routed, "both ports speak RoCE v2, which routers pass")),
     }
 }
 
@@ -73,15 +73,15 @@ pub fn pair(own: &[PortOffer], from: End, theirs: &[PortOffer], to: End) -> Resu
     };
     let ((gid, key, own_cost, name), (their_gid, their_key, their_cost, their_name)) =
         find(own, from).zip(find(theirs, to)).ok_or("there is no such port or GID")?;
-    let (nearness, reason) = nearness(&gid, &their_gid)?;
-    if Partition(key).objection(Partition(their_key)).is_some() {
+    let (proximity, reason) = proximity(&gid, &their_gid)?;
+    if Partition(key).why_not(Partition(their_key)).is_some() {
         return Err(format!(
             "the ports have the keys {key:#06x} and {their_key:#06x}, and two limited members cannot talk; have the subnet manager make one a full member, or set LANEWIRE_PARTITION to another key"
         ));
     }
     let (remote, rank) = (
         format!("{their_name} ({})", name_gid(&their_gid)),
-        (nearness, own_cost + their_cost, name != their_name),
+        (proximity, own_cost + their_cost, name != their_name),
     );
     Ok(Pairing { own: from, theirs: to, remote, reason, rank })
 }
@@ -108,8 +108,8 @@ pub fn plan_lanes(own: &[PortOffer], theirs: &[PortOffer]) -> (Vec<Vec<Pairing>>
     }
     paths.sort_by_key(|path| path.rank);
     // Trying a neighbour that is not on the link holds the worker up for a second, so such paths are the last resort.
-    let best = paths.first().map_or(Nearness::Routed, |path| path.rank.0);
-    paths.retain(|path| path.rank.0 <= best.max(Nearness::Routed));
+    let best = paths.first().map_or(Proximity::Routed, |path| path.rank.0);
+    paths.retain(|path| path.rank.0 <= best.max(Proximity::Routed));
     // First the paths that bring a new port in at both ends, and then those that do at one.
     let mut chosen = Vec::<&Pairing>::new();
     for least in [2, 1] {
@@ -129,30 +129,30 @@ pub fn plan_lanes(own: &[PortOffer], theirs: &[PortOffer]) -> (Vec<Vec<Pairing>>
 }
 
 /// Why two workers share no verbs lane, if they share none.
-pub fn objection(own: &Card, theirs: &Card) -> Option<String> {
+pub fn why_not(own: &PeerInfo, theirs: &PeerInfo) -> Option<String> {
     if own.ports.is_empty() {
-        return Some(own.verbs_excuse.clone());
+        return Some(own.verbs_refusal.clone());
     } else if theirs.ports.is_empty() {
-        return Some(format!("the peer offers no RDMA port: {}", theirs.verbs_excuse));
+        return Some(format!("the peer offers no RDMA port: {}", theirs.verbs_refusal));
     }
     let (lanes, refusals) = plan_lanes(&own.ports, &theirs.ports);
     lanes.is_empty().then(|| refusals.iter().map(Choice::to_string).collect::<Vec<_>>().join("; "))
 }
 
 /// Adds the verbs lanes that a peer with the same ports would get.
-pub fn forecast_verbs(site: &Site, explanation: &mut Explanation) {
-    let offers = site.ports.offers();
+pub fn forecast_verbs(local: &LocalResources, explanation: &mut Explanation) {
+    let offers = local.ports.offers();
     let (planned, refusals) = plan_lanes(&offers, &offers);
-    explanation.refusals.extend(site.ports.refusals.iter().cloned().chain(refusals));
-    let resource = |paths: &[Pairing]| &site.ports.usable[usize::from(paths[0].own.port)].resource;
+    explanation.refusals.extend(local.ports.refusals.iter().cloned().chain(refusals));
+    let resource = |paths: &[Pairing]| &local.ports.usable[usize::from(paths[0].own.port)].resource;
     let lane = |(index, paths): (usize, &Vec<Pairing>)| Choice {
         roles: Role::of_verbs(index == 0),
         ..Choice::refusal(&resource(paths).name, &resource(paths).device, paths[0].reason)
     };
     if let Some(best) = planned.first() {
         explanation
-            .put_verbs_first(planned.iter().enumerate().map(lane).collect(), site.allows(Transport::Tcp));
-        explanation.eager_limit = site.eager_limit(resource(best));
+            .put_verbs_first(planned.iter().enumerate().map(lane).collect(), local.allows(Transport::Tcp));
+        explanation.eager_limit = local.eager_limit(resource(best));
         explanation.inline_limit = resource(best).inline_limit.min(explanation.eager_limit);
     }
 }

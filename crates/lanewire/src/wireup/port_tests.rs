@@ -62,7 +62,7 @@ fn lanes(own: &Ports, theirs: &Ports) -> Vec<String> {
     planned.iter().map(|paths| describe(&paths[0])).collect()
 }
 
-fn objection(own: &Ports, theirs: &Ports) -> String {
+fn why_not(own: &Ports, theirs: &Ports) -> String {
     assert_eq!(lanes(own, theirs), [""; 0]);
     plan_lanes(&own.offers(), &theirs.offers()).1[0].reason.clone()
 }
@@ -87,7 +87,7 @@ fn two_limited_members_are_refused_with_both_keys() {
     let [full, limited] =
         [0xffff, 0x7fff].map(|key| choose(&[], &[infiniband("mlx5_0", "fe80::1:1", &[0x8003, key])]));
     assert_eq!([lanes(&full, &full).len(), lanes(&full, &limited).len()], [1, 1]);
-    assert!(objection(&limited, &limited).contains("0x7fff and 0x7fff, and two limited members"));
+    assert!(why_not(&limited, &limited).contains("0x7fff and 0x7fff, and two limited members"));
 }
 
 #[test]
@@ -110,7 +110,7 @@ fn a_port_that_cannot_be_used_says_why() {
         (plain("a"), &[("transports", "^ib")], "LANEWIRE_TRANSPORTS"),
     ] {
         let ports = choose(settings, &[port]);
-        assert!(ports.usable.is_empty() && ports.excuse().contains(wanted), "{}", ports.excuse());
+        assert!(ports.usable.is_empty() && ports.why_unusable().contains(wanted), "{}", ports.why_unusable());
     }
 }
 
@@ -134,14 +134,14 @@ fn roce_prefers_version_2_and_an_address_in_the_peers_subnet() {
     }
     let [first, second] =
         [&[("gid_index", "2")], &[("gid_index", "3")]].map(|settings| host(settings, &["10.0.1.1"]));
-    assert!(objection(&first, &second).contains("LANEWIRE_GID_INDEX"));
+    assert!(why_not(&first, &second).contains("LANEWIRE_GID_INDEX"));
 }
 
 #[test]
 fn ports_pair_only_within_one_fabric() {
     let on = |gid| choose(&[], &[infiniband("mlx5_0", gid, &[0xffff])]);
-    assert!(objection(&on("fe80::1:1"), &on("fec0::1:2")).contains("different InfiniBand subnets"));
-    assert!(objection(&on("fe80::1:1"), &choose(&[], &[roce("mlx5_0", &[])])).contains("kinds of fabric"));
+    assert!(why_not(&on("fe80::1:1"), &on("fec0::1:2")).contains("different InfiniBand subnets"));
+    assert!(why_not(&on("fe80::1:1"), &choose(&[], &[roce("mlx5_0", &[])])).contains("kinds of fabric"));
     let here = choose(&[], &[infiniband("a", "fe80::1", &[0xffff]), infiniband("b", "fec0::1", &[0xffff])]);
     let there = choose(&[], &[infiniband("a", "fec0::2", &[0xffff]), infiniband("b", "fe80::2", &[0xffff])]);
     assert_eq!(

@@ -5,12 +5,12 @@ use std::{
     sync::Arc,
 };
 
-use super::{Choice, site::range};
+use super::{Choice, resources::range};
 use crate::{
     config::Config,
     os::{
         host::{self, Interface},
-        verbs::{self, Fabric, FoundGid, FoundPort, Link},
+        verbs::{self, Fabric, FoundGid, FoundPort, PortState},
     },
     transport::{
         Resource, Transport,
@@ -105,10 +105,10 @@ impl Ports {
         self
     }
 
-    fn refuse(&mut self, mut objection: impl FnMut(&Port) -> Option<String>) {
+    fn refuse(&mut self, mut why_not: impl FnMut(&Port) -> Option<String>) {
         let refusals = &mut self.refusals;
         self.usable.retain(|port| {
-            objection(port).map(|reason| refusals.push(refusal(&port.resource.name, reason))).is_none()
+            why_not(port).map(|reason| refusals.push(refusal(&port.resource.name, reason))).is_none()
         });
     }
 
@@ -117,7 +117,7 @@ impl Ports {
     }
 
     /// Why there is no port, in one line.
-    pub fn excuse(&self) -> String {
+    pub fn why_unusable(&self) -> String {
         let line = |refusal: &Choice| match refusal.local.strip_prefix("verbs/") {
             Some(port) => format!("{port}: {}", refusal.reason),
             None => refusal.reason.clone(),
@@ -161,7 +161,7 @@ impl Port {
     }
 
     /// The port's state, and where one of its GIDs and its key lie now. A link that was down may have moved them.
-    pub fn look(&self, config: &Config, gid: usize) -> Result<(Link, Slots), String> {
+    pub fn look(&self, config: &Config, gid: usize) -> Result<(PortState, Slots), String> {
         let failed = |cause| format!("{} cannot be used: {cause}", self.offer.name);
         let (device, wanted, slots) =
             (self.hardware.device().map_err(failed)?, self.offer.gids[gid], self.slots(gid));

@@ -2,11 +2,11 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use super::{Choice, Explanation, Role, Site};
+use super::{Choice, Explanation, LocalResources, Role};
 use crate::{
     os::host,
     transport::{Resource, Transport, stream::MAX_RAILS},
-    wire::{address::Address, handshake::Card},
+    wire::{address::Address, handshake::PeerInfo},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -64,14 +64,19 @@ impl Candidate {
     }
 
     /// Whether this side's own setting will have the path encrypted.
-    fn expects_encryption(&self, site: &Site) -> bool {
-        let stays_on_host = |ip| site.is_own(ip) && site.host != host::UNKNOWN;
-        self.remote_ip().is_some_and(|ip| site.config.encrypt.applies(stays_on_host(ip)))
+    fn expects_encryption(&self, local: &LocalResources) -> bool {
+        let stays_on_host = |ip| local.is_own(ip) && local.host != host::UNKNOWN;
+        self.remote_ip().is_some_and(|ip| local.config.encrypt.applies(stays_on_host(ip)))
     }
 
-    pub fn explanation(&self, site: &Site, is_encrypted: bool, refusals: Vec<Choice>) -> Explanation {
+    pub fn explanation(
+        &self,
+        local: &LocalResources,
+        is_encrypted: bool,
+        refusals: Vec<Choice>,
+    ) -> Explanation {
         let lane = Choice { roles: Role::ALL.into(), is_encrypted, ..self.refused(&self.reason) };
-        let eager_limit = site.eager_limit(&self.resource);
+        let eager_limit = local.eager_limit(&self.resource);
         let inline_limit = self.resource.inline_limit.min(eager_limit);
         Explanation { peer: String::new(), lanes: vec![lane], refusals, inline_limit, eager_limit }
     }
@@ -119,21 +124,21 @@ impl Plan {
     }
 
     /// What wireup will do if the best path answers.
-    pub fn forecast(&self, site: &Site) -> Explanation {
+    pub fn forecast(&self, local: &LocalResources) -> Explanation {
         let Some((best, others)) = self.candidates.split_first() else {
             return Explanation { refusals: self.refusals.clone(), ..Explanation::default() };
         };
-        let rails = pair_devices(site, best, others, |_| None);
+        let rails = pair_devices(local, best, others, |_| None);
         let others = others.iter().filter(|other| rails.iter().all(|rail| rail.remote != other.remote));
         let outranked = others.map(|other| other.refused(format!("{} ranks higher", best.resource.name)));
         let mut explanation = best.explanation(
-            site,
-            best.expects_encryption(site),
+            local,
+            best.expects_encryption(local),
             outranked.chain(self.refusals.iter().cloned()).collect(),
         );
         let further = |rail: &Candidate| Choice {
             roles: vec![Role::Bulk, Role::Rma],
-            is_encrypted: rail.expects_encryption(site),
+            is_encrypted: rail.expects_encryption(local),
             ..rail.refused(&rail.reason)
         };
         explanation.lanes.extend(rails[1..].iter().map(further));
@@ -141,26 +146,26 @@ impl Plan {
     }
 }
 
-fn switched_off(site: &Site, transport: Transport) -> String {
-    format!("LANEWIRE_TRANSPORTS={} leaves {} out here", site.config.transports.0, transport.name())
+fn switched_off(local: &LocalResources, transport: Transport) -> String {
+    format!("LANEWIRE_TRANSPORTS={} leaves {} out here", local.config.transports.0, transport.name())
 }
 
 /// Plans the way from worker `own_id` to the worker at an address.
-pub fn select(site: &Site, own_id: u64, remote: &Address, routes: impl Routes) -> Plan {
+pub fn select(local: &LocalResources, own_id: u64, remote: &Address, routes: impl Routes) -> Plan {
     let mut plan = Plan::default();
     if remote.worker == own_id {
-        plan.consider(match site.resource(Transport::Local) {
+        plan.consider(match local.resource(Transport::Local) {
             Some(resource) => {
                 Ok(Candidate::new(Path::Local, resource, "self/memory", "the peer is this worker", false))
             }
-            None => Err(Choice::refusal("self", "self", switched_off(site, Transport::Local))),
+            None => Err(Choice::refusal("self", "self", switched_off(local, Transport::Local))),
         });
         return plan;
     }
-    plan.consider(shared_memory(site, remote));
-    if !site.has_network() {
-        plan.refusals.push(Choice::refusal("tcp", "tcp", site.why_no_sockets()));
-        plan.refusals.extend(site.ports.refusals.iter().cloned());
+    plan.consider(shared_memory(local, remote));
+    if !local.has_network() {
+        plan.refusals.push(Choice::refusal("tcp", "tcp", local.why_no_sockets()));
+        plan.refusals.extend(local.ports.refusals.iter().cloned());
     } else if remote.ips.is_empty() {
         let reason =
             "the peer offers no tcp, udp or verbs; see LANEWIRE_TRANSPORTS and LANEWIRE_DEVICES there";
@@ -168,14 +173,14 @@ pub fn select(site: &Site, own_id: u64, remote: &Address, routes: impl Routes) -
     } else {
         for &ip in &remote.ips {
             let to = SocketAddr::new(ip, remote.port);
-            let outcome = match site.may_share_host(remote.host) {
+            let outcome = match local.may_share_host(remote.host) {
                 false if ip.is_loopback() => {
                     Err(Choice::refusal("tcp", to, "loopback does not lead to another host"))
                 }
-                false if site.is_own(ip) => {
+                false if local.is_own(ip) => {
                     Err(Choice::refusal("tcp", to, "this host has the same address, so it leads back here"))
                 }
-                _ => tcp(site, to, plan.route(to, &routes)),
+                _ => tcp(local, to, plan.route(to, &routes)),
             };
             plan.consider(outcome);
         }
@@ -184,44 +189,49 @@ pub fn select(site: &Site, own_id: u64, remote: &Address, routes: impl Routes) -
 }
 
 /// Plans the way to a listener with these addresses.
-pub fn select_host(site: &Site, addresses: &[SocketAddr], routes: impl Routes) -> Plan {
+pub fn select_host(local: &LocalResources, addresses: &[SocketAddr], routes: impl Routes) -> Plan {
     let mut plan = Plan::default();
     for &to in addresses {
         let route = plan.route(to, &routes);
-        plan.consider(tcp(site, to, route));
+        plan.consider(tcp(local, to, route));
     }
     plan
 }
 
 /// The paths to keep connected to the worker with this card, which has answered on the first.
-pub fn select_rails(site: &Site, first: &Candidate, card: &Card, routes: impl Routes) -> Vec<Candidate> {
+pub fn select_rails(
+    local: &LocalResources,
+    first: &Candidate,
+    info: &PeerInfo,
+    routes: impl Routes,
+) -> Vec<Candidate> {
     let Path::Tcp { to, .. } = first.path else { return Vec::new() };
-    let is_other = |ip: &&IpAddr| **ip != to.ip() && !site.is_own(**ip) && !site.is_own(to.ip());
+    let is_other = |ip: &&IpAddr| **ip != to.ip() && !local.is_own(**ip) && !local.is_own(to.ip());
     let others: Vec<_> =
-        card.address.ips.iter().filter(is_other).map(|&ip| SocketAddr::new(ip, to.port())).collect();
+        info.address.ips.iter().filter(is_other).map(|&ip| SocketAddr::new(ip, to.port())).collect();
     let device_at =
-        |ip| card.resources.iter().find(|offer| offer.ip == Some(ip)).map(|offer| offer.device.as_str());
-    pair_devices(site, first, &select_host(site, &others, routes).candidates, device_at)
+        |ip| info.resources.iter().find(|offer| offer.ip == Some(ip)).map(|offer| offer.device.as_str());
+    pair_devices(local, first, &select_host(local, &others, routes).candidates, device_at)
 }
 
 /// Adds to the first path each that brings a new device in. A routed one must do so at both ends, as routes that
 /// share a device mostly share their bottleneck too.
 fn pair_devices<'a>(
-    site: &Site,
+    local: &LocalResources,
     first: &Candidate,
     others: &[Candidate],
     remote_device_at: impl Fn(IpAddr) -> Option<&'a str>,
 ) -> Vec<Candidate> {
     let mut rails = vec![first.clone()];
     // Within one host, every path is the same one.
-    let leaves_host = |candidate: &Candidate| candidate.remote_ip().is_some_and(|ip| !site.is_own(ip));
+    let leaves_host = |candidate: &Candidate| candidate.remote_ip().is_some_and(|ip| !local.is_own(ip));
     for other in others.iter().filter(|other| leaves_host(first) && leaves_host(other)) {
         let Path::Tcp { to, .. } = other.path else { continue };
         let is_free = |device: &Resource| rails.iter().all(|rail| rail.resource.device != device.device);
         let remote_device = |rail: &Candidate| rail.remote_ip().and_then(&remote_device_at);
         let is_remote_free = remote_device(other).is_some()
             && rails.iter().all(|rail| remote_device(rail) != remote_device(other));
-        let twin = site.devices.iter().find(|device| {
+        let twin = local.devices.iter().find(|device| {
             is_free(device) && device.network.is_some_and(|network| network.contains(&to.ip()))
         });
         let rail = match (is_free(&other.resource), is_remote_free, twin) {
@@ -230,7 +240,7 @@ fn pair_devices<'a>(
             // Two devices in one subnet: the routing table alone would send both rails through the first.
             (false, true, Some(twin)) => Candidate {
                 path: Path::Tcp { from: twin.ip, to },
-                resource: site.carrier(twin),
+                resource: local.carrier(twin),
                 ..other.clone()
             },
             _ => other.clone(),
@@ -241,11 +251,11 @@ fn pair_devices<'a>(
     rails
 }
 
-pub fn shared_memory(site: &Site, remote: &Address) -> Result<Candidate, Choice> {
+pub fn shared_memory(local: &LocalResources, remote: &Address) -> Result<Candidate, Choice> {
     let refused = |reason: &str| Err(Choice::refusal("shm", "shm", reason));
-    match site.resource(Transport::Shm) {
-        None => refused(&switched_off(site, Transport::Shm)),
-        Some(_) if !site.may_share_host(remote.host) => {
+    match local.resource(Transport::Shm) {
+        None => refused(&switched_off(local, Transport::Shm)),
+        Some(_) if !local.may_share_host(remote.host) => {
             refused("the peer is on another host, or in another network namespace")
         }
         Some(_) if !remote.offers_shm => refused("the peer offers no shm; see LANEWIRE_TRANSPORTS there"),
@@ -255,20 +265,20 @@ pub fn shared_memory(site: &Site, remote: &Address) -> Result<Candidate, Choice>
     }
 }
 
-fn tcp(site: &Site, to: SocketAddr, route: std::io::Result<IpAddr>) -> Result<Candidate, Choice> {
+fn tcp(local: &LocalResources, to: SocketAddr, route: std::io::Result<IpAddr>) -> Result<Candidate, Choice> {
     let refused = |reason: String| Choice::refusal("tcp", to, reason);
     let source =
         route.map_err(|cause| refused(format!("there is no route: {}", crate::os::describe(&cause))))?;
     let shares_subnet =
         |resource: &&Resource| resource.network.is_some_and(|network| network.contains(&to.ip()));
-    let routed = site.devices.iter().find(|resource| resource.ip == Some(source));
-    let (resource, from) = match (routed, site.devices.iter().find(shares_subnet)) {
+    let routed = local.devices.iter().find(|resource| resource.ip == Some(source));
+    let (resource, from) = match (routed, local.devices.iter().find(shares_subnet)) {
         (Some(resource), _) => (resource.clone(), None),
         (None, Some(resource)) => (resource.clone(), resource.ip),
         // The address was added after the devices were listed.
-        (None, None) if site.config.devices.is_all() => (site.resource_at(source), None),
+        (None, None) if local.config.devices.is_all() => (local.resource_at(source), None),
         (None, None) => {
-            let (device, allowed) = (site.resource_at(source).device, &site.config.devices);
+            let (device, allowed) = (local.resource_at(source).device, &local.config.devices);
             return Err(refused(format!(
                 "the route is through {device}, which LANEWIRE_DEVICES={allowed} leaves out"
             )));
@@ -280,5 +290,5 @@ fn tcp(site: &Site, to: SocketAddr, route: std::io::Result<IpAddr>) -> Result<Ca
         Some(network) if !is_routed => format!("both ends are in the subnet {}", network.trunc()),
         _ => "the routing table leads to the peer through this device".into(),
     };
-    Ok(Candidate::new(Path::Tcp { from, to }, &site.carrier(&resource), to, reason, is_routed))
+    Ok(Candidate::new(Path::Tcp { from, to }, &local.carrier(&resource), to, reason, is_routed))
 }

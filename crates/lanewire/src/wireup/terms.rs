@@ -6,12 +6,12 @@ use std::{
     sync::Arc,
 };
 
-use super::{Switchboard, Token, line::Fault, pairing};
+use super::{ConnectionManager, Token, line::Fault, pairing};
 use crate::{
     error::ErrorKind,
     os::{self, datagram::Port, poller::Interest},
     transport::cipher::Secrets,
-    wire::handshake::Card,
+    wire::handshake::PeerInfo,
 };
 
 /// What a network connection needs to become a rail.
@@ -28,8 +28,8 @@ pub struct Terms {
 
 impl Terms {
     pub fn new(
-        own: &Card,
-        theirs: &Card,
+        own: &PeerInfo,
+        theirs: &PeerInfo,
         (local, remote): (IpAddr, SocketAddr),
         secrets: Secrets,
         stays_on_host: bool,
@@ -46,18 +46,18 @@ impl Terms {
     }
 }
 
-pub fn check_partition(own: &Card, theirs: &Card) -> Result<(), Fault> {
+pub fn check_partition(own: &PeerInfo, theirs: &PeerInfo) -> Result<(), Fault> {
     own.partition
-        .objection(theirs.partition)
+        .why_not(theirs.partition)
         .map_or(Ok(()), |why| Err(Fault::final_word(ErrorKind::Incompatible, why)))
 }
 
-pub fn check_network(own: &Card, theirs: &Card) -> Result<(), Fault> {
+pub fn check_network(own: &PeerInfo, theirs: &PeerInfo) -> Result<(), Fault> {
     if (own.allows_tcp && theirs.allows_tcp) || (own.allows_udp && theirs.allows_udp) {
         return Ok(());
     }
-    let Some(no_verbs) = pairing::objection(own, theirs) else { return Ok(()) };
-    let allowed = |card: &Card| match (card.allows_tcp, card.allows_udp) {
+    let Some(no_verbs) = pairing::why_not(own, theirs) else { return Ok(()) };
+    let allowed = |info: &PeerInfo| match (info.allows_tcp, info.allows_udp) {
         (true, true) => "tcp and udp",
         (true, false) => "only tcp",
         (false, true) => "only udp",
@@ -72,7 +72,7 @@ pub fn check_network(own: &Card, theirs: &Card) -> Result<(), Fault> {
     Err(Fault::new(ErrorKind::Unreachable, text))
 }
 
-impl Switchboard {
+impl ConnectionManager {
     /// Gives the rail its end of a flow, on `wanted` if that port can be had. Where TCP may carry, the rail can
     /// do without.
     pub(super) fn open_flow(

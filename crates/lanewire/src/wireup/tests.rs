@@ -5,7 +5,7 @@ use std::{io, net::IpAddr};
 use proptest::{prelude::*, sample::subsequence};
 
 use super::{
-    Path, Plan, Site,
+    LocalResources, Path, Plan,
     noise::{Noise, SharedKey},
     select, select_rails,
 };
@@ -19,7 +19,7 @@ use crate::{
     wire::{
         Partition,
         address::Address,
-        handshake::{Card, Encryption, Offer},
+        handshake::{Encryption, Offer, PeerInfo},
     },
 };
 
@@ -37,7 +37,7 @@ const DEVICES: [(&str, &str, u32); 5] = [
 const REMOTE_IPS: [&str; 7] =
     ["127.0.0.1", "172.17.0.1", "192.0.2.2", "10.0.0.2", "fd00::2", "10.1.0.2", "fd77::2"];
 
-fn site(transports: &str, devices: &str, present: &[(&str, &str, u32)]) -> Site {
+fn local(transports: &str, devices: &str, present: &[(&str, &str, u32)]) -> LocalResources {
     let config =
         ContextBuilder::default().ignore_environment().transports(transports).devices(devices).config();
     let interfaces = present.iter().map(|&(name, network, megabits)| Interface {
@@ -45,7 +45,7 @@ fn site(transports: &str, devices: &str, present: &[(&str, &str, u32)]) -> Site 
         network: network.parse().unwrap(),
         megabits: Some(megabits),
     });
-    Site::new(config.unwrap(), "here".into(), HERE, interfaces.collect(), &[], Default::default())
+    LocalResources::new(config.unwrap(), "here".into(), HERE, interfaces.collect(), &[], Default::default())
 }
 
 fn peer(host: u32, offers_shm: bool, ips: &[&str]) -> Address {
@@ -53,15 +53,15 @@ fn peer(host: u32, offers_shm: bool, ips: &[&str]) -> Address {
     Address { worker: OWN_ID + 1, secret: [0; 16], host, offers_shm, port: 7, ips }
 }
 
-fn plan(site: &Site, remote: &Address) -> Plan {
-    select(site, OWN_ID, remote, routes(site))
+fn plan(local: &LocalResources, remote: &Address) -> Plan {
+    select(local, OWN_ID, remote, routes(local))
 }
 
 /// Subnets are reached directly, and the rest of IPv4 through `eth0`.
-fn routes(site: &Site) -> impl Fn(IpAddr) -> io::Result<IpAddr> {
+fn routes(local: &LocalResources) -> impl Fn(IpAddr) -> io::Result<IpAddr> {
     |to: IpAddr| {
-        let direct = site.interfaces.iter().find(|own| own.network.contains(&to));
-        let gateway = site.interfaces.iter().find(|own| own.name == "eth0" && own.network.addr().is_ipv4());
+        let direct = local.interfaces.iter().find(|own| own.network.contains(&to));
+        let gateway = local.interfaces.iter().find(|own| own.name == "eth0" && own.network.addr().is_ipv4());
         let through = direct.or(gateway.filter(|_| to.is_ipv4()));
         through.map(|own| own.network.addr()).ok_or(io::ErrorKind::NetworkUnreachable.into())
     }
@@ -73,7 +73,7 @@ fn remotes(plan: &Plan) -> Vec<&str> {
 
 #[test]
 fn another_host_is_dialled_by_speed_and_routed_paths_come_last() {
-    let plan = plan(&site("all", "all", &DEVICES), &peer(ELSEWHERE, true, &REMOTE_IPS));
+    let plan = plan(&local("all", "all", &DEVICES), &peer(ELSEWHERE, true, &REMOTE_IPS));
     assert_eq!(remotes(&plan), ["10.1.0.2:7", "10.0.0.2:7", "[fd00::2]:7", "192.0.2.2:7"]);
     let reasons = ["another host", "loopback", "the same address", "no route"];
     assert_eq!(plan.refusals.len(), reasons.len());
@@ -82,36 +82,36 @@ fn another_host_is_dialled_by_speed_and_routed_paths_come_last() {
 
 #[test]
 fn a_peer_that_cannot_tell_its_host_is_tried_here_and_elsewhere() {
-    let plan = plan(&site("all", "all", &DEVICES), &peer(UNKNOWN, true, &["127.0.0.1", "10.0.0.2"]));
+    let plan = plan(&local("all", "all", &DEVICES), &peer(UNKNOWN, true, &["127.0.0.1", "10.0.0.2"]));
     assert_eq!(remotes(&plan), ["shm/memory", "127.0.0.1:7", "10.0.0.2:7"]);
 }
 
 #[test]
 fn the_forecast_encrypts_what_leaves_the_host_or_may() {
-    let encrypted = |site: &Site, remote: &Address| -> Vec<_> {
-        plan(site, remote).forecast(site).lanes.iter().map(|lane| lane.is_encrypted).collect()
+    let encrypted = |local: &LocalResources, remote: &Address| -> Vec<_> {
+        plan(local, remote).forecast(local).lanes.iter().map(|lane| lane.is_encrypted).collect()
     };
     let (far, near) = (peer(ELSEWHERE, true, &["10.0.0.2", "10.1.0.2"]), peer(HERE, false, &["10.0.0.1"]));
-    let mut site = site("all", "all", &DEVICES);
+    let mut local = local("all", "all", &DEVICES);
     for (setting, between_hosts, within_one) in [
         (Encryption::Never, false, false),
         (Encryption::Always, true, true),
         (Encryption::BetweenHosts, true, false),
     ] {
-        site.config.encrypt = setting;
-        assert_eq!(encrypted(&site, &far), [between_hosts; 2]);
-        assert_eq!(encrypted(&site, &near), [within_one]);
-        assert_eq!(encrypted(&site, &peer(HERE, true, &[])), [false]);
+        local.config.encrypt = setting;
+        assert_eq!(encrypted(&local, &far), [between_hosts; 2]);
+        assert_eq!(encrypted(&local, &near), [within_one]);
+        assert_eq!(encrypted(&local, &peer(HERE, true, &[])), [false]);
     }
-    site.host = UNKNOWN;
-    assert_eq!(encrypted(&site, &near), [true]);
+    local.host = UNKNOWN;
+    assert_eq!(encrypted(&local, &near), [true]);
 }
 
 #[test]
 fn a_worker_reaches_itself_unless_self_is_named_as_unwanted() {
     let own = Address { worker: OWN_ID, ..peer(HERE, true, &REMOTE_IPS) };
-    assert_eq!(remotes(&plan(&site("tcp", "all", &DEVICES), &own)), ["self/memory"]);
-    let refused = plan(&site("^self", "all", &DEVICES), &own);
+    assert_eq!(remotes(&plan(&local("tcp", "all", &DEVICES), &own)), ["self/memory"]);
+    let refused = plan(&local("^self", "all", &DEVICES), &own);
     assert!(
         refused.candidates.is_empty() && refused.refusals[0].reason.contains("LANEWIRE_TRANSPORTS=^self")
     );
@@ -119,7 +119,7 @@ fn a_worker_reaches_itself_unless_self_is_named_as_unwanted() {
 
 /// The rails to a peer that has these devices and addresses, each as its local device and remote address.
 fn rails(present: &[(&str, &str, u32)], host: u32, remote: &[(&str, &str)]) -> Vec<String> {
-    let (site, ips) = (site("tcp", "all", present), remote.iter().map(|(_, ip)| *ip).collect::<Vec<_>>());
+    let (local, ips) = (local("tcp", "all", present), remote.iter().map(|(_, ip)| *ip).collect::<Vec<_>>());
     let offer = |&(device, ip): &(&str, &str)| Offer {
         transport: "tcp".into(),
         device: device.into(),
@@ -127,7 +127,7 @@ fn rails(present: &[(&str, &str, u32)], host: u32, remote: &[(&str, &str)]) -> V
         latency_nanos: 0,
         megabytes_per_second: 0,
     };
-    let card = Card {
+    let info = PeerInfo {
         address: peer(host, false, &ips),
         name: String::new(),
         release: String::new(),
@@ -139,9 +139,9 @@ fn rails(present: &[(&str, &str, u32)], host: u32, remote: &[(&str, &str)]) -> V
         partition: Partition(0xffff),
         resources: remote.iter().map(offer).collect(),
         ports: Vec::new(),
-        verbs_excuse: String::new(),
+        verbs_refusal: String::new(),
     };
-    let rails = select_rails(&site, &plan(&site, &card.address).candidates[0], &card, routes(&site));
+    let rails = select_rails(&local, &plan(&local, &info.address).candidates[0], &info, routes(&local));
     rails.iter().map(|rail| format!("{} {}", rail.resource.device, rail.remote_ip().unwrap())).collect()
 }
 
@@ -182,10 +182,10 @@ proptest! {
         ips in subsequence(&REMOTE_IPS[..], 0..=REMOTE_IPS.len()).prop_shuffle(),
         (is_here, offers_shm) in any::<(bool, bool)>(),
     ) {
-        let site = site(transports, devices, &present);
+        let local = local(transports, devices, &present);
         let remote = peer(if is_here { HERE } else { ELSEWHERE }, offers_shm, &ips);
-        let plan = plan(&site, &remote);
-        let allows = |transport| site.config.transports.allows(transport);
+        let plan = plan(&local, &remote);
+        let allows = |transport| local.config.transports.allows(transport);
 
         let allows_network = allows(Transport::Tcp) || allows(Transport::Udp);
         let tcp_paths = if allows_network { ips.len().max(1) } else { 1 };
@@ -194,12 +194,12 @@ proptest! {
         let shm_at = plan.candidates.iter().position(|candidate| candidate.path == Path::Shm);
         prop_assert_eq!(shm_at, (is_here && offers_shm && allows(Transport::Shm)).then_some(0));
 
-        let is_own = |ip| site.interfaces.iter().any(|own| own.network.addr() == ip);
-        let is_direct = |ip| site.devices.iter().any(|own| own.network.unwrap().contains(&ip));
+        let is_own = |ip| local.interfaces.iter().any(|own| own.network.addr() == ip);
+        let is_direct = |ip| local.devices.iter().any(|own| own.network.unwrap().contains(&ip));
         let (mut dialled, mut ranks) = (Vec::new(), Vec::new());
         for candidate in &plan.candidates {
             let Path::Tcp { to, .. } = candidate.path else { continue };
-            prop_assert!(allows_network && site.ips().any(|ip| Some(ip) == candidate.resource.ip));
+            prop_assert!(allows_network && local.ips().any(|ip| Some(ip) == candidate.resource.ip));
             prop_assert!(is_here || !(to.ip().is_loopback() || is_own(to.ip())));
             dialled.push(to.ip());
             ranks.push((!is_direct(to.ip()), candidate.resource.cost()));
@@ -209,7 +209,7 @@ proptest! {
             prop_assert!(dialled.contains(&ip), "{ip} shares an allowed subnet");
         }
 
-        let forecast = plan.forecast(&site);
+        let forecast = plan.forecast(&local);
         prop_assert_eq!(forecast.lanes.first().map(|lane| &*lane.remote), remotes(&plan).first().copied());
         prop_assert_eq!(forecast.lanes.len() + forecast.refusals.len(), 1 + tcp_paths);
     }

@@ -19,10 +19,10 @@ pub fn check(mut input: Input<'_>) {
         }
         1 => assert!(Request::decode(bytes).ok().is_none_or(|request| request.encode() == bytes)),
         2 => comes_back(bytes, Refusal::decode, Refusal::encode),
-        3 => comes_back(bytes, Card::decode, Card::encode),
+        3 => comes_back(bytes, PeerInfo::decode, PeerInfo::encode),
         4 => comes_back(bytes, Commit::decode, Commit::encode),
-        5 => comes_back(bytes, Reply::decode, |reply| Reply::encode(reply.listener_port, &reply.card)),
-        6 => comes_back(bytes, Verdict::decode, Verdict::encode),
+        5 => comes_back(bytes, Reply::decode, |reply| Reply::encode(reply.listener_port, &reply.info)),
+        6 => comes_back(bytes, CommitReply::decode, CommitReply::encode),
         7 => comes_back(bytes, Note::decode, Note::encode),
         _ => assert!(cut_send(bytes).ok().is_none_or(|(at, rest)| [&send_head(at), rest].concat() == bytes)),
     }
@@ -38,7 +38,7 @@ fn comes_back<T: Debug + PartialEq>(
     }
 }
 
-fn card() -> Card {
+fn info() -> PeerInfo {
     let address = addresses::example();
     let offer = Offer {
         transport: "tcp".into(),
@@ -55,7 +55,7 @@ fn card() -> Card {
         megabytes_per_second: 1,
         gids,
     };
-    Card {
+    PeerInfo {
         address,
         name: "node1:4711".into(),
         release: "0.1.0".into(),
@@ -67,12 +67,12 @@ fn card() -> Card {
         partition: Partition(0xffff),
         resources: vec![offer; 2],
         ports: vec![port],
-        verbs_excuse: "é".repeat(200),
+        verbs_refusal: "é".repeat(200),
     }
 }
 
 pub fn seeds() -> Vec<Vec<u8>> {
-    let standing = Standing {
+    let session_position = SessionPosition {
         session: 7,
         epoch: 1,
         received: 99,
@@ -89,22 +89,25 @@ pub fn seeds() -> Vec<Vec<u8>> {
         reads_answered: 16,
         needs_global_route: true,
         max_message: 1 << 30,
-        anchor: (4096, 3),
+        flush_byte: (4096, 3),
     };
-    let (end, mut crowded) = (End { port: 0, gid: 1 }, card());
+    let (end, mut crowded) = (End { port: 0, gid: 1 }, info());
     crowded.resources = vec![Offer { ip: None, ..crowded.resources[0].clone() }; 64];
     crowded.ports = vec![crowded.ports[0].clone(); MAX_PORTS];
-    let news =
-        [News::Connect { from: end, to: end, hello }, News::Accept(hello), News::Down(Some("cut".into()))];
+    let news = [
+        LaneEvent::Connect { from: end, to: end, hello },
+        LaneEvent::Accept(hello),
+        LaneEvent::Down(Some("cut".into())),
+    ];
     let mut seeds = vec![
-        seed(0, envelope(Step::Request, b"body")),
+        seed(0, envelope(HandshakeStep::Request, b"body")),
         seed(1, Request { worker: 7, noise: &[1; 48] }.encode()),
         seed(2, Refusal::Limit("too many peers".into()).encode()),
-        seed(3, card().encode()),
+        seed(3, info().encode()),
         seed(3, crowded.encode()),
-        seed(4, Commit { standing, listener_port: Some(80), card: card() }.encode()),
-        seed(5, Reply::encode(None, &card())),
-        seed(6, Verdict::Accepted(standing).encode()),
+        seed(4, Commit { session_position, listener_port: Some(80), info: info() }.encode()),
+        seed(5, Reply::encode(None, &info())),
+        seed(6, CommitReply::Accepted(session_position).encode()),
         seed(8, send_head(64).repeat(2)),
     ];
     seeds.extend(news.map(|news| seed(7, Note { lane: 1, attempt: 2, news }.encode())));

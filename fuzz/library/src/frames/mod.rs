@@ -1,6 +1,6 @@
 //! What travels on a connection. The first byte picks the parser.
 
-mod alarms;
+mod control_messages;
 mod messages;
 mod stream;
 
@@ -12,12 +12,13 @@ pub fn check(bytes: &[u8]) {
         0 => stream::check_frames(input),
         1 => stream::check_records(input),
         2 => messages::check(input),
-        _ => alarms::check(input.0),
+        _ => control_messages::check(input.0),
     }
 }
 
 pub fn seeds() -> Vec<Vec<u8>> {
-    let groups = [stream::frame_seeds(), stream::record_seeds(), messages::seeds(), alarms::seeds()];
+    let groups =
+        [stream::frame_seeds(), stream::record_seeds(), messages::seeds(), control_messages::seeds()];
     (0..)
         .zip(groups)
         .flat_map(|(choice, group)| group.into_iter().map(move |bytes| seed(choice, bytes)))

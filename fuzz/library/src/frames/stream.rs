@@ -10,7 +10,7 @@ use crate::{
     transport::stream::{Assembly, Parser, Piece, WINDOW},
     wire::{
         access::Action,
-        frame::{Carriage, Frame, Head, Header, Invocation, Kind, Meaning, Mode},
+        frame::{DecodedFrame, Frame, FramePayload, Head, Header, Invocation, Kind, Mode},
         record::{self, Record},
     },
 };
@@ -67,8 +67,8 @@ fn parse<'a>(reads: impl IntoIterator<Item = &'a [u8]>) -> (Vec<Owned>, bool) {
 fn check_meaning(frame: Frame<'_>) {
     let meaning = frame.meaning(PEER).ok();
     let (tagged, active) = match &meaning {
-        Some(Meaning::Tagged(status, Carriage::Whole(_))) => (Some(*status), None),
-        Some(Meaning::Active(invocation, Carriage::Whole(_))) => (None, Some(*invocation)),
+        Some(DecodedFrame::Tagged(status, FramePayload::Whole(_))) => (Some(*status), None),
+        Some(DecodedFrame::Active(invocation, FramePayload::Whole(_))) => (None, Some(*invocation)),
         _ => (None, None),
     };
     let (mut quick, fields) =
@@ -83,49 +83,54 @@ fn check_meaning(frame: Frame<'_>) {
 }
 
 /// Writes a message as its sender would. Control frames are only their words.
-fn encode(meaning: Meaning<'_>) -> Option<Owned> {
-    let (mut header, carriage) = match meaning {
-        Meaning::Tagged(status, carriage) => {
-            assert_eq!(status.len, carriage.len());
-            (Header::new(Kind::Tagged, status.channel, Some(status.tag), status.data().as_slice()), carriage)
+fn encode(meaning: DecodedFrame<'_>) -> Option<Owned> {
+    let (mut header, frame_payload) = match meaning {
+        DecodedFrame::Tagged(status, frame_payload) => {
+            assert_eq!(status.len, frame_payload.len());
+            (
+                Header::new(Kind::Tagged, status.channel, Some(status.tag), status.data().as_slice()),
+                frame_payload,
+            )
         }
-        Meaning::Active(Invocation { handler, call, args }, carriage) => {
-            (Header::new(call.map_or(Kind::Active, |_| Kind::Call), handler, call, args.as_slice()), carriage)
-        }
-        Meaning::Reply { call, outcome, carriage } => {
+        DecodedFrame::Active(Invocation { handler, call, args }, frame_payload) => (
+            Header::new(call.map_or(Kind::Active, |_| Kind::Call), handler, call, args.as_slice()),
+            frame_payload,
+        ),
+        DecodedFrame::Reply { call, outcome, frame_payload } => {
             let (aux, args) = (outcome.err().map_or(0, |reason| reason as u32), outcome.unwrap_or_default());
-            (Header::new(Kind::Reply, aux, Some(call), args.as_slice()), carriage)
+            (Header::new(Kind::Reply, aux, Some(call), args.as_slice()), frame_payload)
         }
-        Meaning::Put(put, carriage) => {
+        DecodedFrame::Put(put, frame_payload) => {
             let mut rest = vec![put.key, put.offset as u64];
             rest.extend(put.counter.into_iter().flat_map(|(key, at)| [key, at as u64, put.written as u64]));
-            (Header::new(Kind::Put, put.action.aux(put.is_shaped), Some(put.id), &rest), carriage)
+            (Header::new(Kind::Put, put.action.aux(put.is_shaped), Some(put.id), &rest), frame_payload)
         }
-        Meaning::Get(get, operands) => {
+        DecodedFrame::Get(get, operands) => {
             assert_eq!(operands.len(), get.action.operand_len(get.len));
             let rest = [get.key, get.offset as u64, get.len as u64];
             (
                 Header::new(Kind::Get, get.action.aux(get.is_shaped), Some(get.id), &rest),
-                Carriage::Whole(operands),
+                FramePayload::Whole(operands),
             )
         }
-        Meaning::Answer { get, refusal, carriage } => {
-            (Header::new(Kind::Answer, refusal.map_or(0, |reason| reason as u32), Some(get), &[]), carriage)
-        }
-        Meaning::Shape(carriage) => {
-            if let Carriage::Whole(shape) = carriage {
+        DecodedFrame::Answer { get, refusal, frame_payload } => (
+            Header::new(Kind::Answer, refusal.map_or(0, |reason| reason as u32), Some(get), &[]),
+            frame_payload,
+        ),
+        DecodedFrame::Shape(frame_payload) => {
+            if let FramePayload::Whole(shape) = frame_payload {
                 keys::check_shape(&owned(shape));
             }
-            (Header::new(Kind::Shape, 0, None, &[]), carriage)
+            (Header::new(Kind::Shape, 0, None, &[]), frame_payload)
         }
         _ => return None,
     };
     let (kind, aux) = (header.kind, header.aux);
-    Some(match carriage {
-        Carriage::Whole(payload) => {
+    Some(match frame_payload {
+        FramePayload::Whole(payload) => {
             (Head::new(kind, Mode::Whole, aux), words(header.words()), owned(payload))
         }
-        Carriage::Transfer { mode, id, len } => {
+        FramePayload::Transfer { mode, id, len } => {
             assert!(len <= isize::MAX as usize);
             (Head::new(kind, mode, aux), words(header.words_of_transfer(id, len)), vec![])
         }

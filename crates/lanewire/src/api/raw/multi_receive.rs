@@ -139,11 +139,15 @@ impl MultiReceive {
     /// Moves waiting messages into the buffers, and gives the next event. It makes no progress itself.
     #[inline]
     pub fn poll(&mut self, raw: &mut Raw<'_>) -> Result<Option<Packed>> {
-        let mut turn = raw.0.enter()?;
-        if *self.worker.get_or_insert(turn.side.id) != turn.side.id {
+        let mut guard = raw.0.enter()?;
+        if *self.worker.get_or_insert(guard.owner_state.id) != guard.owner_state.id {
             return Err(Error::invalid("these buffers belong to another worker"));
         }
-        Ok(if self.settled_at == Some(turn.engine.activity) { None } else { self.advance(&mut turn.engine) })
+        Ok(if self.settled_at == Some(guard.engine.activity) {
+            None
+        } else {
+            self.advance(&mut guard.engine)
+        })
     }
 
     fn advance(&mut self, engine: &mut Engine) -> Option<Packed> {

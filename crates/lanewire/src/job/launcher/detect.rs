@@ -9,7 +9,7 @@ use std::{env, ffi::OsString, fs, iter, os::unix::ffi::OsStrExt};
 const MOST_ANCESTORS: usize = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
+pub enum LauncherKind {
     Torchrun,
     Pmi,
     Pmix,
@@ -22,18 +22,18 @@ pub enum Kind {
 }
 
 /// The variables that show each kind. Among those set at the same depth, the first kind counts.
-const SIGNS: [(Kind, &[&str]); 7] = [
-    (Kind::Torchrun, &["TORCHELASTIC_RUN_ID", "RANK", "WORLD_SIZE", "MASTER_PORT"]),
-    (Kind::Pmi, &["PMI_FD", "PMI_RANK", "PMI_SIZE"]),
-    (Kind::Pmix, &["PMIX_NAMESPACE", "PMIX_RANK"]),
-    (Kind::TorchVariables, &["RANK", "WORLD_SIZE"]),
-    (Kind::PmiPort, &["PMI_PORT", "PMI_ID"]),
+const SIGNS: [(LauncherKind, &[&str]); 7] = [
+    (LauncherKind::Torchrun, &["TORCHELASTIC_RUN_ID", "RANK", "WORLD_SIZE", "MASTER_PORT"]),
+    (LauncherKind::Pmi, &["PMI_FD", "PMI_RANK", "PMI_SIZE"]),
+    (LauncherKind::Pmix, &["PMIX_NAMESPACE", "PMIX_RANK"]),
+    (LauncherKind::TorchVariables, &["RANK", "WORLD_SIZE"]),
+    (LauncherKind::PmiPort, &["PMI_PORT", "PMI_ID"]),
     // A batch script has the job's variables, but not a step's.
-    (Kind::Srun, &["SLURM_STEP_NUM_TASKS", "SLURM_STEP_ID", "SLURM_PROCID"]),
-    (Kind::Other, &["PMI_RANK", "PMI_SIZE"]),
+    (LauncherKind::Srun, &["SLURM_STEP_NUM_TASKS", "SLURM_STEP_ID", "SLURM_PROCID"]),
+    (LauncherKind::Other, &["PMI_RANK", "PMI_SIZE"]),
 ];
 
-pub fn innermost() -> Option<Kind> {
+pub fn innermost() -> Option<LauncherKind> {
     let environments = ancestors().map_while(|process| fs::read(format!("/proc/{process}/environ")).ok());
     choose(|name| env::var_os(name), environments)
 }
@@ -51,14 +51,15 @@ pub fn ancestors() -> impl Iterator<Item = String> {
 fn choose(
     own: impl Fn(&str) -> Option<OsString>,
     mut ancestors: impl Iterator<Item = Vec<u8>>,
-) -> Option<Kind> {
+) -> Option<LauncherKind> {
     let entry = |name: &&str| {
         let value = own(name).filter(|value| !value.is_empty())?;
         Some([name.as_bytes(), b"=", value.as_bytes()].concat())
     };
-    let entries =
-        |&(kind, names): &(Kind, &[&str])| Some((kind, names.iter().map(entry).collect::<Option<_>>()?));
-    let present: Vec<(Kind, Vec<Vec<u8>>)> = SIGNS.iter().filter_map(entries).collect();
+    let entries = |&(kind, names): &(LauncherKind, &[&str])| {
+        Some((kind, names.iter().map(entry).collect::<Option<_>>()?))
+    };
+    let present: Vec<(LauncherKind, Vec<Vec<u8>>)> = SIGNS.iter().filter_map(entries).collect();
     let first = present.first()?.0;
     let newest = |environment: Vec<u8>| {
         let has = |entry: &Vec<u8>| environment.split(|&byte| byte == 0).any(|theirs| theirs == entry);
@@ -78,7 +79,7 @@ mod tests {
     const SRUN: &str = "SLURM_STEP_NUM_TASKS=2 SLURM_STEP_ID=0 SLURM_PROCID=0";
 
     /// Each process adds its variables to those of the one before. The last is this one.
-    fn chosen(chain: &[&str]) -> Option<Kind> {
+    fn chosen(chain: &[&str]) -> Option<LauncherKind> {
         let own = chain.join(" ");
         let value = |name: &str| {
             Some(own.rsplit(' ').find_map(|entry| entry.strip_prefix(name)?.strip_prefix('='))?.into())
@@ -90,20 +91,25 @@ mod tests {
 
     #[test]
     fn the_inner_launcher_counts_also_through_a_shell() {
-        let kinds = [(PMI, Kind::Pmi), (PMIX, Kind::Pmix), (TORCH, Kind::TorchVariables), (SRUN, Kind::Srun)];
+        let kinds = [
+            (PMI, LauncherKind::Pmi),
+            (PMIX, LauncherKind::Pmix),
+            (TORCH, LauncherKind::TorchVariables),
+            (SRUN, LauncherKind::Srun),
+        ];
         for ((outer, _), (inner, kind)) in kinds.iter().flat_map(|outer| kinds.map(|inner| (outer, inner))) {
             assert_eq!(chosen(&[outer, inner]), Some(kind));
             assert_eq!(chosen(&[outer, "A=1", inner, "B=2"]), Some(kind));
         }
-        assert_eq!(chosen(&[PMI, TORCHRUN]), Some(Kind::Torchrun));
-        assert_eq!(chosen(&[TORCHRUN, PMIX]), Some(Kind::Pmix));
+        assert_eq!(chosen(&[PMI, TORCHRUN]), Some(LauncherKind::Torchrun));
+        assert_eq!(chosen(&[TORCHRUN, PMIX]), Some(LauncherKind::Pmix));
     }
 
     #[test]
     fn a_launcher_with_several_sets_is_taken_by_its_exchange() {
-        assert_eq!(chosen(&[&format!("{SRUN} {PMI}")]), Some(Kind::Pmi));
-        assert_eq!(chosen(&[&format!("{SRUN} {TORCH} {PMIX}")]), Some(Kind::Pmix));
-        assert_eq!(chosen(&[&format!("{SRUN} {TORCH}")]), Some(Kind::TorchVariables));
+        assert_eq!(chosen(&[&format!("{SRUN} {PMI}")]), Some(LauncherKind::Pmi));
+        assert_eq!(chosen(&[&format!("{SRUN} {TORCH} {PMIX}")]), Some(LauncherKind::Pmix));
+        assert_eq!(chosen(&[&format!("{SRUN} {TORCH}")]), Some(LauncherKind::TorchVariables));
     }
 
     #[test]

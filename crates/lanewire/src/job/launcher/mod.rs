@@ -8,7 +8,7 @@ pub mod torch;
 
 use std::{env, time::Duration};
 
-use detect::Kind;
+use detect::LauncherKind;
 
 use crate::{
     config::Config,
@@ -23,14 +23,14 @@ const MOST_NAMED: usize = 8;
 
 /// This process's place in its job.
 #[derive(Clone, Copy)]
-pub struct Place {
+pub struct RankInfo {
     pub rank: usize,
     pub size: usize,
 }
 
 pub struct Launcher {
     client: Client,
-    pub place: Place,
+    pub place: RankInfo,
     /// How many workers this rank has published.
     rounds: usize,
     generation: Generation,
@@ -48,29 +48,31 @@ impl Launcher {
         let timeout = config.connect_timeout;
         let (client, place) = match detect::innermost() {
             None => return Ok(None),
-            Some(Kind::Pmi) => {
-                let place = Place::from_env("PMI_RANK", "PMI_SIZE")?;
+            Some(LauncherKind::Pmi) => {
+                let place = RankInfo::from_env("PMI_RANK", "PMI_SIZE")?;
                 (Client::Pmi(pmi::Client::connect(place, timeout)?), place)
             }
-            Some(Kind::Pmix) => {
+            Some(LauncherKind::Pmix) => {
                 let client = pmix::Client::connect(timeout)?;
                 let place = client.place;
                 (Client::Pmix(Box::new(client)), place)
             }
-            Some(Kind::Torchrun | Kind::TorchVariables) => match Place::from_env("RANK", "WORLD_SIZE")? {
-                Place { size: 1, .. } => return Ok(None),
-                place => (Client::Torch(torch::Client::from_env(place, config)?), place),
-            },
-            Some(Kind::PmiPort) => {
+            Some(LauncherKind::Torchrun | LauncherKind::TorchVariables) => {
+                match RankInfo::from_env("RANK", "WORLD_SIZE")? {
+                    RankInfo { size: 1, .. } => return Ok(None),
+                    place => (Client::Torch(torch::Client::from_env(place, config)?), place),
+                }
+            }
+            Some(LauncherKind::PmiPort) => {
                 return Err(misconfigured("this launcher serves PMI on a port; start it without -pmi-port"));
             }
-            Some(Kind::Srun) => {
+            Some(LauncherKind::Srun) => {
                 return alone_or(
                     "SLURM_STEP_NUM_TASKS",
                     "start them with `srun --mpi=pmix` or `srun --mpi=pmi2`",
                 );
             }
-            Some(Kind::Other) => {
+            Some(LauncherKind::Other) => {
                 return alone_or(
                     "PMI_SIZE",
                     "make it serve PMIx or set PMI_FD, or use `Job::from_allgather`",
@@ -119,7 +121,7 @@ impl Drop for Launcher {
     }
 }
 
-impl Place {
+impl RankInfo {
     fn from_env(rank_name: &str, size_name: &str) -> Result<Self> {
         let (rank, size) = (number(rank_name)?, number(size_name)?);
         if rank >= size {

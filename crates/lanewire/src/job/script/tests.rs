@@ -68,20 +68,20 @@ fn simulate(mut ranks: Vec<Rank>) -> Vec<Vec<Byte>> {
         for (number, rank) in ranks.iter_mut().enumerate() {
             while let Some(&step) = rank.script.steps.get(rank.next) {
                 match step {
-                    Step::Send(peer, slice) | Step::Receive(peer, slice) => {
-                        let writes = matches!(step, Step::Receive(..));
+                    ScriptStep::Send(peer, slice) | ScriptStep::Receive(peer, slice) => {
+                        let writes = matches!(step, ScriptStep::Receive(..));
                         rank.touch(slice, writes);
                         rank.pending.push((slice, writes));
                         let link = if writes { (peer, number) } else { (number, peer) };
                         links.entry(link).or_default()[usize::from(writes)].push_back(slice);
                     }
-                    Step::Join if rank.pending.is_empty() => {}
-                    Step::Join => break,
-                    Step::Copy { from, into } => {
+                    ScriptStep::Join if rank.pending.is_empty() => {}
+                    ScriptStep::Join => break,
+                    ScriptStep::Copy { from, into } => {
                         let bytes = rank.read_apart(from, into);
                         rank.at(into).clone_from_slice(&bytes);
                     }
-                    Step::Combine { left, right } => {
+                    ScriptStep::Combine { left, right } => {
                         rank.touch(left, false);
                         let bytes = rank.read_apart(right, left);
                         rank.at(left).iter_mut().zip(bytes).for_each(|(left, right)| left.extend(right));
@@ -128,7 +128,7 @@ fn no_rank_leaves_a_barrier_before_it_has_heard_of_all() {
         let mut heard: Vec<u128> = (0..size).map(|rank| 1 << rank).collect();
         for round in (0..ranks[0].script.steps.len()).step_by(3) {
             let hear = |(own, rank): (&u128, &mut Rank)| match rank.script.steps[round..round + 3] {
-                [Step::Send(..), Step::Receive(peer, _), Step::Join] => own | heard[peer],
+                [ScriptStep::Send(..), ScriptStep::Receive(peer, _), ScriptStep::Join] => own | heard[peer],
                 ref steps => panic!("{steps:?} is no exchange"),
             };
             heard = heard.iter().zip(&mut ranks).map(hear).collect();
@@ -159,11 +159,15 @@ fn all_hear_of_all(ranks: &[Rank]) -> bool {
         for rank in 0..ranks.len() {
             while let Some(&step) = ranks[rank].script.steps.get(next[rank]) {
                 match step {
-                    Step::Send(peer, _) => links.entry((rank, peer)).or_default().push_back(heard[rank]),
-                    Step::Receive(peer, _) => match links.entry((peer, rank)).or_default().pop_front() {
-                        Some(news) => heard[rank] |= news,
-                        None => break,
-                    },
+                    ScriptStep::Send(peer, _) => {
+                        links.entry((rank, peer)).or_default().push_back(heard[rank])
+                    }
+                    ScriptStep::Receive(peer, _) => {
+                        match links.entry((peer, rank)).or_default().pop_front() {
+                            Some(news) => heard[rank] |= news,
+                            None => break,
+                        }
+                    }
                     _ => {}
                 }
                 (next[rank], has_moved) = (next[rank] + 1, true);
@@ -216,11 +220,11 @@ proptest! {
             };
             for step in &mut script.steps {
                 match step {
-                    Step::Send(_, slice) | Step::Receive(_, slice) => scale(slice),
-                    Step::Copy { from: a, into: b } | Step::Combine { left: a, right: b } => {
+                    ScriptStep::Send(_, slice) | ScriptStep::Receive(_, slice) => scale(slice),
+                    ScriptStep::Copy { from: a, into: b } | ScriptStep::Combine { left: a, right: b } => {
                         [a, b].into_iter().for_each(scale);
                     }
-                    Step::Join => {}
+                    ScriptStep::Join => {}
                 }
             }
             script.scratch_len /= LONG_ALLREDUCE;

@@ -60,7 +60,7 @@ pub struct Device {
 }
 
 /// A port, as it is now.
-pub struct Link {
+pub struct PortState {
     pub is_active: bool,
     pub lid: u16,
     /// InfiniBand's code: 1 for 256 bytes, up to 5 for 4,096.
@@ -103,11 +103,11 @@ impl Device {
         (issued, answered)
     }
 
-    pub fn link(&self, port: u8) -> io::Result<Link> {
+    pub fn link(&self, port: u8) -> io::Result<PortState> {
         let mut found = ibv_port_attr::default();
         // SAFETY: the context is open, and the structure has room for every release's fields.
         checked(unsafe { (self.library.ibv_query_port)(self.context.get(), port, &mut found) })?;
-        Ok(Link {
+        Ok(PortState {
             is_active: found.state == IBV_PORT_ACTIVE,
             lid: found.lid,
             mtu: found.active_mtu as u8,

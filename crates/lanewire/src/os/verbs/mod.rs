@@ -7,7 +7,7 @@ mod pair;
 mod ports;
 mod queues;
 
-pub use device::{Access, Device, Keys, Link, Registration, locked_memory_limit};
+pub use device::{Access, Device, Keys, PortState, Registration, locked_memory_limit};
 pub use library::device_names;
 pub use pair::{Pair, Request, Route, Verb};
 pub use ports::{Fabric, FoundGid, FoundPort, ports};

@@ -42,7 +42,7 @@ pub struct Route {
     pub reads_issued: u8,
     pub reads_answered: u8,
     /// About how long the adapter keeps trying without an answer.
-    pub patience: Duration,
+    pub silence_limit: Duration,
 }
 
 #[derive(Clone, Copy)]
@@ -130,7 +130,7 @@ impl Pair {
         let to_send = IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC | IBV_QP_TIMEOUT;
         self.enter(IBV_QPS_RTS, to_send | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY, |wanted| {
             // Each try waits 4.096 µs times 2 to this power.
-            let ticks = route.patience.as_nanos() / 4096 / u128::from(RETRIES + 1);
+            let ticks = route.silence_limit.as_nanos() / 4096 / u128::from(RETRIES + 1);
             wanted.timeout = ticks.clamp(1 << 12, 1 << 20).ilog2() as u8;
             (wanted.sq_psn, wanted.max_rd_atomic) = (route.first_sent, route.reads_issued);
             (wanted.retry_cnt, wanted.rnr_retry) = (RETRIES, RNR_FOR_EVER);

@@ -36,7 +36,8 @@ impl Engine {
         for index in self.ops.indexes() {
             let op = &mut self.ops[index];
             let (slot, transfer) = (op.status.source.slot(), op.transfer);
-            let has_sink = matches!(op.phase, Phase::Posted | Phase::Landing | Phase::Fetching | Phase::Done);
+            let has_sink =
+                matches!(op.phase, Phase::Posted | Phase::ReceiveBuffer | Phase::Fetching | Phase::Done);
             match op.phase {
                 _ if !(op.is_raw() || has_raw_regions && has_sink && op.sink.is_shared()) => continue,
                 Phase::Free => continue,
@@ -46,10 +47,10 @@ impl Engine {
                     continue;
                 }
                 // Withdrawing it would copy what has landed.
-                Phase::Landing => {
-                    self.stop_borrowing(slot, transfer);
+                Phase::ReceiveBuffer => {
+                    self.stop_reading(slot, transfer);
                     if let Some(incoming) = self.peers[slot].incoming.get_mut(&transfer) {
-                        incoming.landing.discard();
+                        incoming.receive_buffer.discard();
                         incoming.owner = Owner::Nobody;
                     }
                 }
@@ -70,7 +71,7 @@ impl Engine {
         let is_raw = |message: &&Outgoing| {
             message.op.is_some_and(|op| ops[op].is_raw() || has_raw_regions && message.source.is_shared())
         };
-        let has_loan = outbound.transfers.values().filter(is_raw).any(|message| message.is_lent);
+        let has_read_offer = outbound.transfers.values().filter(is_raw).any(|message| message.is_lent);
         let is_message = |message: &&Outgoing| message.series().is_some();
         let begun: Vec<_> =
             outbound.transfers.values().filter(is_raw).filter(is_message).map(|message| message.id).collect();
@@ -91,12 +92,12 @@ impl Engine {
                 behind.push(message.id);
             }
         }
-        if !behind.is_empty() || (has_loan && self.owes_peer(slot)) {
+        if !behind.is_empty() || (has_read_offer && self.owes_peer(slot)) {
             let what = "cannot get what was sent behind an unfinished send, whose buffer may be gone";
             exit.losses.push(self.peers[slot].error(ErrorKind::Closed, what));
         }
         // The stream refers to the buffer, and no other bytes may take its place.
-        if has_loan {
+        if has_read_offer {
             return self.end(slot, exiting());
         }
         behind.into_iter().for_each(|id| drop(self.retire(slot, id)));

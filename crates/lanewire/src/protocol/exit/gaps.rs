@@ -7,7 +7,7 @@
 use foldhash::HashMap;
 
 use crate::{
-    protocol::{Engine, active::Letter, incoming::Owner, matching::Body, outgoing::Outgoing},
+    protocol::{Engine, active::QueuedMessage, incoming::Owner, matching::Body, outgoing::Outgoing},
     wire::frame::{Kind, Reason},
 };
 
@@ -53,8 +53,9 @@ impl Engine {
             *last = arrival.order.max(*last);
         }
         let peer = &self.peers[slot];
-        let is_whole = |letter: &Letter| matches!(letter, Letter::Active { body: Body::Held(_), .. });
-        let last_letter = peer.inbox.iter().rposition(is_whole).map(|at| peer.letters_taken + at);
+        let is_whole =
+            |queued: &QueuedMessage| matches!(queued, QueuedMessage::Active { body: Body::Held(_), .. });
+        let last_queued = peer.inbox.iter().rposition(is_whole).map(|at| peer.queued_taken + at);
         let mut transfers: Vec<_> =
             peer.incoming.iter().map(|(&id, incoming)| (id, incoming.owner, incoming.is_flowing)).collect();
         transfers.sort_unstable_by_key(|&(id, ..)| id);
@@ -68,7 +69,7 @@ impl Engine {
                     self.ops[index].extra().claim.as_ref().map(|claim| (claim.status, claim.order))
                 }
                 Owner::Receive(index) => Some((self.ops[index].status, self.ops[index].arrival)),
-                Owner::Inbox(number) if last_letter > Some(number) => continue,
+                Owner::Inbox(number) if last_queued > Some(number) => continue,
                 Owner::Inbox(_) | Owner::Nobody => None,
                 _ => continue,
             };

@@ -7,7 +7,7 @@
 use std::ptr;
 
 use crate::{
-    protocol::{Absent, Engine, credit::Tab},
+    protocol::{Absent, Engine, credit::CreditBatch},
     transport::{Inlet, Outlet, stream::Reader},
 };
 
@@ -26,10 +26,10 @@ impl Engine {
             // A ring gives the handler's frame once more, which then only waits in the inbox.
             if let Inlet::Stream(Reader { intake, .. }) = &mut *inlet {
                 // SAFETY: handlers run from a stream only while it is parsed.
-                let (rest, mut tab) = (unsafe { intake.unparsed.to_vec() }, Tab::default());
+                let (rest, mut credit_batch) = (unsafe { intake.unparsed.to_vec() }, CreditBatch::default());
                 intake.assembly.position -= rest.len() as u64;
-                self.take_part(slot, intake, intake.assembly.position, &rest, &mut Absent, &mut tab);
-                self.settle_tab(slot, tab);
+                self.take_part(slot, intake, intake.assembly.position, &rest, &mut Absent, &mut credit_batch);
+                self.book_credit_batch(slot, credit_batch);
             }
             self.peers[slot].inlet = Some(inlet);
             self.parse_buffered(slot);

@@ -16,7 +16,7 @@ use std::{
 use super::{
     Absent, Engine,
     outgoing::{Outbound, Outgoing},
-    peer::{Farewell, State},
+    peer::{CloseState, State},
 };
 use crate::{
     error::{Error, ErrorKind},
@@ -35,7 +35,7 @@ pub struct Exit {
     /// The workers of this process, to which nothing is owed, as they end with it.
     local: Arc<BTreeSet<u64>>,
     /// The peers to which something has been owed.
-    creditors: foldhash::HashSet<Endpoint>,
+    awaited_peers: foldhash::HashSet<Endpoint>,
     asked_at: Option<Instant>,
     has_turned: bool,
     losses: Vec<Error>,
@@ -70,7 +70,7 @@ impl Engine {
         let mut owes = false;
         for slot in self.slots() {
             if !exit.local.contains(&self.peers[slot].session.worker) && self.owes_peer(slot) {
-                exit.creditors.insert(self.peers[slot].endpoint);
+                exit.awaited_peers.insert(self.peers[slot].endpoint);
                 owes = true;
             }
         }
@@ -117,13 +117,13 @@ impl Engine {
 
     /// Why completed sends have not arrived, once the exit waits no longer.
     pub fn losses(&mut self, exit: &mut Exit) -> Vec<Error> {
-        let timeout = self.site.config.close_timeout;
+        let timeout = self.local.config.close_timeout;
         let late =
             format!("did not take all that was sent to it within {timeout:?} (LANEWIRE_CLOSE_TIMEOUT)");
         for slot in self.slots() {
             let is_owed = self.owes_peer(slot);
             let peer = &mut self.peers[slot];
-            let is_of_interest = peer.session.is_pinned || exit.creditors.contains(&peer.endpoint);
+            let is_of_interest = peer.session.is_pinned || exit.awaited_peers.contains(&peer.endpoint);
             match &peer.session.state {
                 _ if exit.local.contains(&peer.session.worker) => {}
                 // As at a close, a peer that has closed wanted nothing more.
@@ -141,7 +141,7 @@ impl Engine {
     pub fn stop_awaiting_goodbyes(&mut self) {
         for slot in self.slots() {
             let peer = &self.peers[slot];
-            if peer.session.farewell != Farewell::NotYet
+            if peer.session.close_state != CloseState::Open
                 && !peer.outbound.has_messages()
                 && !self.may_lose_stream(slot)
             {

@@ -11,7 +11,7 @@ const MIN_BUCKETS: usize = 64;
 
 /// An indexed receive. All tables share one list of these, by the receive's number.
 #[derive(Clone, Copy)]
-pub struct Link {
+pub struct ChainEntry {
     pub pattern: Pattern,
     pub order: u64,
     pub after: u32,
@@ -30,14 +30,14 @@ pub struct Chains {
 
 /// Where the chain of a key is, or would go. Any change to the table voids it.
 #[derive(Clone, Copy)]
-pub struct Place {
+pub struct ChainPosition {
     pub first: u32,
     bucket: usize,
     /// The first of the chain before it in the bucket.
     elder: u32,
 }
 
-impl Link {
+impl ChainEntry {
     #[inline(always)]
     pub fn new(pattern: Pattern, order: u64) -> Self {
         Self { pattern, order, after: NONE, before: NONE, sibling: NONE }
@@ -55,9 +55,9 @@ impl Chains {
     }
 
     #[inline(always)]
-    pub fn find(&self, links: &[Link], key: Key) -> Place {
+    pub fn find(&self, links: &[ChainEntry], key: Key) -> ChainPosition {
         let bucket = self.hasher.bucket(key, self.buckets.len());
-        let mut place = Place { first: self.buckets[bucket], bucket, elder: NONE };
+        let mut place = ChainPosition { first: self.buckets[bucket], bucket, elder: NONE };
         while let Some(link) = links.get(place.first as usize)
             && self.class.key_of(&link.pattern) != key
         {
@@ -68,7 +68,7 @@ impl Chains {
 
     /// Adds a receive whose link is [new](Link::new).
     #[inline(always)]
-    pub fn insert(&mut self, links: &mut [Link], receive: u32) {
+    pub fn insert(&mut self, links: &mut [ChainEntry], receive: u32) {
         let place = self.find(links, self.class.key_of(&links[receive as usize].pattern));
         if place.first != NONE {
             return self.join(links, place, receive);
@@ -81,7 +81,7 @@ impl Chains {
         }
     }
 
-    fn join(&mut self, links: &mut [Link], place: Place, receive: u32) {
+    fn join(&mut self, links: &mut [ChainEntry], place: ChainPosition, receive: u32) {
         let (order, first) = (links[receive as usize].order, links[place.first as usize]);
         let (mut before, mut after) = (first.before, NONE);
         if order < first.order {
@@ -99,8 +99,8 @@ impl Chains {
 
     /// Takes a receive out of the chain at `place`.
     #[inline(always)]
-    pub fn remove(&mut self, links: &mut [Link], place: Place, receive: u32) {
-        let Link { before, after, sibling, .. } = links[receive as usize];
+    pub fn remove(&mut self, links: &mut [ChainEntry], place: ChainPosition, receive: u32) {
+        let ChainEntry { before, after, sibling, .. } = links[receive as usize];
         if receive != place.first {
             links[before as usize].after = after;
             links[if after == NONE { place.first } else { after } as usize].before = before;
@@ -115,7 +115,7 @@ impl Chains {
 
     /// Makes what led to the chain at `place` lead to `first`.
     #[inline(always)]
-    fn point(&mut self, links: &mut [Link], place: Place, first: u32) {
+    fn point(&mut self, links: &mut [ChainEntry], place: ChainPosition, first: u32) {
         match links.get_mut(place.elder as usize) {
             Some(elder) => elder.sibling = first,
             None => self.buckets[place.bucket] = first,
@@ -123,7 +123,7 @@ impl Chains {
     }
 
     #[cold]
-    fn grow(&mut self, links: &mut [Link]) {
+    fn grow(&mut self, links: &mut [ChainEntry]) {
         let buckets = vec![NONE; 2 * self.buckets.len()];
         for mut first in std::mem::replace(&mut self.buckets, buckets) {
             while let Some(link) = links.get_mut(first as usize) {
@@ -133,8 +133,8 @@ impl Chains {
         }
     }
 
-    pub fn receives<'a>(&'a self, links: &'a [Link]) -> impl Iterator<Item = u32> + 'a {
-        let follow = move |start: u32, next: fn(&Link) -> u32| {
+    pub fn receives<'a>(&'a self, links: &'a [ChainEntry]) -> impl Iterator<Item = u32> + 'a {
+        let follow = move |start: u32, next: fn(&ChainEntry) -> u32| {
             std::iter::successors(Some(start), move |&at| links.get(at as usize).map(next))
                 .take_while(|&at| at != NONE)
         };

@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 
 use super::{
     Class, SCAN,
-    chains::{Chains, Link, Place},
+    chains::{ChainEntry, ChainPosition, Chains},
 };
 use crate::message::{Pattern, Status};
 
@@ -22,7 +22,7 @@ pub struct Posted {
     /// Emptied tables, kept for their memory.
     spare_tables: Vec<Chains>,
     /// By receive.
-    links: Vec<Link>,
+    links: Vec<ChainEntry>,
     len: usize,
 }
 
@@ -30,7 +30,7 @@ pub struct Posted {
 #[derive(Clone, Copy)]
 struct Found {
     table: usize,
-    place: Place,
+    place: ChainPosition,
     receive: u32,
 }
 
@@ -150,12 +150,12 @@ impl Posted {
     fn find_in(&self, table: usize, status: &Status) -> Result<Option<Found>, LongChain> {
         let chains = &self.tables[table];
         let place = chains.find(&self.links, chains.class.key(status));
-        let (mut receive, mut patience) = (place.first, 2 * SCAN);
+        let (mut receive, mut misses_left) = (place.first, 2 * SCAN);
         while let Some(link) = self.links.get(receive as usize) {
             if link.pattern.matches(status) {
                 return Ok(Some(Found { table, place, receive }));
             }
-            (receive, patience) = (link.after, patience.checked_sub(1).ok_or(LongChain)?);
+            (receive, misses_left) = (link.after, misses_left.checked_sub(1).ok_or(LongChain)?);
         }
         Ok(None)
     }
@@ -222,7 +222,7 @@ impl Posted {
 
     #[inline(always)]
     fn index(&mut self, pattern: &Pattern, receive: u32, order: u64) {
-        let (class, link) = (Class::of(pattern), Link::new(*pattern, order));
+        let (class, link) = (Class::of(pattern), ChainEntry::new(*pattern, order));
         let table = self.table_for(class).unwrap_or_else(|| self.make_table_for(class));
         match self.links.get_mut(receive as usize) {
             Some(known) => *known = link,

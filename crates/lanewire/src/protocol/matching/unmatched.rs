@@ -234,21 +234,21 @@ struct Waiting<'a> {
     hasher: &'a Nearby,
 }
 
-struct OutOfPatience;
+struct SearchTooLong;
 
 impl Index {
     fn new(class: Class) -> Self {
         Self { class, buckets: Vec::new(), next: Vec::new(), last_used: 0 }
     }
 
-    /// It gives up after `patience` messages that do not match.
+    /// It gives up after `misses_left` messages that do not match.
     #[inline]
     fn find(
         &mut self,
         waiting: Waiting<'_>,
         pattern: &Pattern,
-        mut patience: usize,
-    ) -> Result<Option<usize>, OutOfPatience> {
+        mut misses_left: usize,
+    ) -> Result<Option<usize>, SearchTooLong> {
         if self.next.len() != waiting.entries.len() {
             self.catch_up(waiting);
         }
@@ -266,7 +266,7 @@ impl Index {
             } else if pattern.matches(&entry.status) {
                 return Ok(Some(position));
             } else {
-                (before, patience) = (position as u32, patience.checked_sub(1).ok_or(OutOfPatience)?);
+                (before, misses_left) = (position as u32, misses_left.checked_sub(1).ok_or(SearchTooLong)?);
             }
             position = after as usize;
         }

@@ -1,19 +1,19 @@
 //! How an access that went as frames ends at its initiator.
 
-use super::Sequel;
+use super::OnComplete;
 use crate::{
     error::Error,
-    memory::Landing,
+    memory::ReceiveBuffer,
     protocol::{Engine, Notice, OpId, incoming::Owner, ops::Phase},
     wire::{
         Malformed,
-        frame::{Carriage, Mode, Reason},
+        frame::{FramePayload, Mode, Reason},
     },
 };
 
 impl Engine {
     pub(in crate::protocol) fn defer_failure(&mut self, slot: usize, error: Error) {
-        self.peers[slot].reach.failure.get_or_insert(error.clone());
+        self.peers[slot].rma_initiator.failure.get_or_insert(error.clone());
         self.notify(Notice::Failed(error));
     }
 
@@ -31,9 +31,9 @@ impl Engine {
         slot: usize,
         id: OpId,
         refusal: Option<Reason>,
-        carriage: Carriage<'_>,
+        frame_payload: FramePayload<'_>,
     ) -> Result<(), Malformed> {
-        let (source, len) = (self.peers[slot].endpoint, carriage.len());
+        let (source, len) = (self.peers[slot].endpoint, frame_payload.len());
         // A get that timed out or was abandoned is still answered.
         let op = self
             .ops
@@ -42,8 +42,8 @@ impl Engine {
         if op.as_ref().is_some_and(|op| len != if refusal.is_some() { 0 } else { op.sink.len() }) {
             return Err(Malformed("an answer has the wrong length"));
         }
-        match (carriage, op) {
-            (Carriage::Transfer { id: transfer, .. }, op) => {
+        match (frame_payload, op) {
+            (FramePayload::Transfer { id: transfer, .. }, op) => {
                 let sink = op.as_ref().map(|op| op.sink.clone());
                 self.expect(
                     slot,
@@ -54,14 +54,14 @@ impl Engine {
                     false,
                 )?;
                 if let (Some(sink), Some(incoming)) = (sink, self.peers[slot].incoming.get_mut(&transfer)) {
-                    incoming.landing = Landing::in_span(sink);
+                    incoming.receive_buffer = ReceiveBuffer::in_span(sink);
                     let op = &mut self.ops[id.index()];
                     let request = std::mem::replace(&mut op.transfer, transfer);
                     op.arrival = 1;
                     self.retire(slot, request);
                 }
             }
-            (Carriage::Whole(bytes), Some(op)) => {
+            (FramePayload::Whole(bytes), Some(op)) => {
                 op.sink.write(0, bytes);
                 let request = op.transfer;
                 self.retire(slot, request);
@@ -69,7 +69,7 @@ impl Engine {
                 let error = refusal.map(|reason| self.refusal(slot, reason, 0));
                 self.settle_fetch(slot, Some(id), error);
             }
-            (Carriage::Whole(_), None) => self.close_access(slot),
+            (FramePayload::Whole(_), None) => self.close_access(slot),
         }
         Ok(())
     }
@@ -86,12 +86,12 @@ impl Engine {
 
     pub(super) fn finish_fetch(&mut self, index: usize) {
         let op = &mut self.ops[index];
-        let (reach, len) = (&mut self.peers[op.status.source.slot()].reach, op.status.len);
-        match op.sequel() {
-            Some(Sequel::Count(tally)) => tally.add(len as u64),
-            Some(&Sequel::Flush { issued, reports }) => {
-                reach.flushed = reach.flushed.max(issued);
-                if let Some(error) = reach.failure.take_if(|_| reports) {
+        let (rma_initiator, len) = (&mut self.peers[op.status.source.slot()].rma_initiator, op.status.len);
+        match op.on_complete() {
+            Some(OnComplete::Count(local_counter)) => local_counter.add(len as u64),
+            Some(&OnComplete::Flush { issued, reports }) => {
+                rma_initiator.flushed = rma_initiator.flushed.max(issued);
+                if let Some(error) = rma_initiator.failure.take_if(|_| reports) {
                     return self.fail(index, error);
                 }
             }
@@ -106,7 +106,7 @@ impl Engine {
             return self.withdraw_send(index);
         }
         if let Some(incoming) = self.peers[op.status.source.slot()].incoming.get_mut(&op.transfer) {
-            incoming.landing.discard();
+            incoming.receive_buffer.discard();
             incoming.owner = Owner::Fetch(None);
         }
     }

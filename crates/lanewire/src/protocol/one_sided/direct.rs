@@ -28,11 +28,11 @@ pub struct LongCopy {
     pub remote: Remote,
     pub local: Span,
     pub is_put: bool,
-    pub course: Course,
+    pub course: DirectOutcome,
 }
 
 #[derive(Clone, Copy, Default)]
-pub struct Course {
+pub struct DirectOutcome {
     part: usize,
     /// The bytes of the parts before that one.
     before: usize,
@@ -63,27 +63,28 @@ impl Memory<'_> {
 
     #[inline]
     fn counter(self, (key, offset): (Key, usize)) -> Option<*mut u8> {
-        self.locate(key, offset, region::Tally::LEN, Rights::ATOMIC).filter(|at| at.addr().is_multiple_of(8))
+        self.locate(key, offset, region::LocalCounter::LEN, Rights::ATOMIC)
+            .filter(|at| at.addr().is_multiple_of(8))
     }
 }
 
 /// What an access asks for, apart from where it goes.
 #[derive(Clone, Copy)]
-pub struct Errand<'a> {
+pub struct RmaOp<'a> {
     pub action: Action,
     pub is_put: bool,
     pub local: &'a Span,
     pub operands: &'a Span,
 }
 
-impl Errand<'_> {
+impl RmaOp<'_> {
     /// Does up to `limit` more bytes. At the start it checks everything, so a refusal leaves no trace.
     #[inline]
     fn run(
         self,
         memory: Memory<'_>,
         parts: &[(u64, Layout)],
-        course: &mut Course,
+        course: &mut DirectOutcome,
         limit: usize,
         scratch: &mut Vec<u8>,
     ) -> Option<()> {
@@ -136,7 +137,9 @@ impl Engine {
     #[inline(always)]
     fn plain_peer(&mut self, remote: &Remote) -> Option<&mut Peer> {
         self.peers.get_mut(remote.peer.slot()).filter(|peer| {
-            peer.endpoint == remote.peer && peer.reach.fenced <= peer.reach.flushed && remote.is_plain()
+            peer.endpoint == remote.peer
+                && peer.rma_initiator.fenced <= peer.rma_initiator.flushed
+                && remote.is_plain()
         })
     }
 
@@ -144,7 +147,7 @@ impl Engine {
     #[inline(always)]
     pub fn locate_now(&mut self, remote: &Remote, len: usize, is_put: bool) -> Option<*mut u8> {
         let peer = self.plain_peer(remote)?;
-        let at = peer.reach.mappings.locate(remote.key, remote.offset, len)?;
+        let at = peer.rma_initiator.mappings.locate(remote.key, remote.offset, len)?;
         peer.counters.count(is_put, len);
         Some(at)
     }
@@ -163,7 +166,7 @@ impl Engine {
     #[inline(always)]
     pub fn get_mapped(&mut self, remote: &Remote, bytes: &mut [u8]) -> bool {
         let Some(peer) = self.plain_peer(remote) else { return false };
-        let has_landed = peer.reach.mappings.read(remote.key, remote.offset, bytes);
+        let has_landed = peer.rma_initiator.mappings.read(remote.key, remote.offset, bytes);
         if has_landed {
             peer.counters.count(false, bytes.len());
         }
@@ -172,28 +175,28 @@ impl Engine {
 
     pub(super) fn may_go_directly(&self, slot: usize) -> bool {
         let peer = &self.peers[slot];
-        peer.reach.fenced <= peer.reach.flushed && matches!(peer.outlet, Outlet::Ring(_))
+        peer.rma_initiator.fenced <= peer.rma_initiator.flushed && matches!(peer.outlet, Outlet::Ring(_))
     }
 
     /// Does up to `limit` more bytes of an access, and moves its counters. False if it cannot be done here.
     pub(super) fn go_directly(
         &mut self,
         remote: &Remote,
-        errand: Errand<'_>,
-        course: &mut Course,
+        rma_op: RmaOp<'_>,
+        course: &mut DirectOutcome,
         limit: usize,
     ) -> bool {
         let peer = &mut self.peers[remote.peer.slot()];
-        let table = peer.reach.is_own.then(|| self.regions.read());
-        let memory = table.as_deref().map_or(Memory::Mapped(&peer.reach.mappings), Memory::Own);
+        let table = peer.rma_initiator.is_own.then(|| self.regions.read());
+        let memory = table.as_deref().map_or(Memory::Mapped(&peer.rma_initiator.mappings), Memory::Own);
         let counter = match remote.counter.map(|counter| memory.counter(counter)) {
             Some(None) => return false,
             counter => counter.flatten(),
         };
-        let plain = [(remote.key.to_bits(), Layout::contiguous(remote.offset, errand.local.len()))];
+        let plain = [(remote.key.to_bits(), Layout::contiguous(remote.offset, rma_op.local.len()))];
         let (parts, before) =
             (remote.spread.as_ref().map_or(&plain[..], |spread| &spread.parts), course.done);
-        if errand.run(memory, parts, course, limit, &mut self.scratch).is_none() {
+        if rma_op.run(memory, parts, course, limit, &mut self.scratch).is_none() {
             return false;
         }
         fence(Ordering::AcqRel);
@@ -206,9 +209,9 @@ impl Engine {
                 None => self.regions.wake_sleepers(),
             }
         }
-        remote.local_counter.as_ref().inspect(|tally| tally.add(moved));
+        remote.local_counter.as_ref().inspect(|local_counter| local_counter.add(moved));
         if before == 0 {
-            peer.counters.count(errand.is_put, errand.local.len());
+            peer.counters.count(rma_op.is_put, rma_op.local.len());
         }
         true
     }
@@ -218,9 +221,9 @@ impl Engine {
         self.activity += 1;
         // A slice lasts thousands of ordinary turns, so deadlines and deaths are looked for after each.
         self.expect_events();
-        let errand =
-            Errand { action: Action::Copy, is_put: copy.is_put, local: &copy.local, operands: &Span::EMPTY };
-        if self.go_directly(&copy.remote, errand, &mut copy.course, SLICE) {
+        let rma_op =
+            RmaOp { action: Action::Copy, is_put: copy.is_put, local: &copy.local, operands: &Span::EMPTY };
+        if self.go_directly(&copy.remote, rma_op, &mut copy.course, SLICE) {
             return Ok(copy.course.done == copy.local.len());
         }
         Err(self.revoked_midway(copy.remote.peer))
@@ -239,7 +242,7 @@ impl Engine {
         let Some(socket) = peer.outlet.ring_socket() else { return true };
         match socket.read_with_file(&mut bytes) {
             Ok((count, file)) => {
-                if let Some(Err(cause)) = file.map(|file| peer.reach.mappings.add(file?)) {
+                if let Some(Err(cause)) = file.map(|file| peer.rma_initiator.mappings.add(file?)) {
                     if os::is_descriptor_limit(&cause) {
                         let _ = socket.write(&[REGION_LOST]);
                     }

@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use super::direct::{Course, Errand, LongCopy, SLICE};
+use super::direct::{DirectOutcome, LongCopy, RmaOp, SLICE};
 use crate::{
     error::{Error, Result},
     memory::{Source, Span},
@@ -14,11 +14,11 @@ use crate::{
     protocol::{
         Engine, OpId,
         ops::Phase,
-        outgoing::{Hold, Outgoing},
-        tasks::Work,
+        outgoing::{Outgoing, SourceGuard},
+        tasks::TaskBody,
     },
-    region::{MAX_FETCH, Remote, Tally},
-    transport::{Outlet, verbs::Way},
+    region::{LocalCounter, MAX_FETCH, Remote},
+    transport::{Outlet, verbs::RdmaDirection},
     wire::{
         access::{Action, Spread},
         frame::{Header, Kind},
@@ -26,11 +26,11 @@ use crate::{
 };
 
 /// What follows from an access that succeeds.
-pub enum Sequel {
+pub enum OnComplete {
     Notice(Envelope),
     /// The notice is on its way, so the put can no longer be cancelled.
     Noticed,
-    Count(Tally),
+    Count(LocalCounter),
     Flush {
         issued: u64,
         reports: bool,
@@ -52,7 +52,12 @@ fn check(remote: &Remote, action: Action, is_put: bool, len: usize) -> Result<()
             "only a put or an accumulate can have a notice, or a counter at its target".into()
         }
         _ if is_put && remote.local_counter.is_some() => "only a get can have a local counter".into(),
-        _ => return remote.local_counter.as_ref().map_or(Ok(()), |tally| tally.backing.check_process()),
+        _ => {
+            return remote
+                .local_counter
+                .as_ref()
+                .map_or(Ok(()), |local_counter| local_counter.backing.check_process());
+        }
     };
     Err(Error::invalid(why))
 }
@@ -75,7 +80,7 @@ pub fn shape_message(spread: Arc<Spread>) -> Outgoing {
     // SAFETY: the message holds the spread, which never changes.
     let encoded = unsafe { Span::new(spread.encoded.as_ptr(), spread.encoded.len()) };
     let mut shape = Outgoing::new(Header::new(Kind::Shape, 0, None, &[]), encoded, Level::Local, None);
-    shape.hold = Some(Hold::Shape(spread));
+    shape.hold = Some(SourceGuard::Shape(spread));
     shape
 }
 
@@ -89,8 +94,8 @@ impl Engine {
             && self.send_now(remote.peer, Kind::Put, header.aux, header.words(), Source::whole(source));
         if is_sent {
             let peer = &mut self.peers[remote.peer.slot()];
-            peer.reach.issued += 1;
-            peer.reach.expect_no_answer();
+            peer.rma_initiator.issued += 1;
+            peer.rma_initiator.expect_no_answer();
             if matches!(peer.outlet, Outlet::Ring(_)) {
                 self.schedule_nudge(remote.peer.slot());
             }
@@ -121,19 +126,19 @@ impl Engine {
     fn begin_put(&mut self, remote: &Remote, action: Action, buffer: Span, may_linger: bool) -> OpId {
         let (slot, local) = match self.admit(remote, action, true, buffer) {
             Ok(admitted) => admitted,
-            Err(error) => return self.stillborn(error),
+            Err(error) => return self.failed_op(error),
         };
         let (id, op) = self.ops.open(Phase::Sending, Status::of(remote.peer, local.len()));
         if let Some(notice) = remote.notice {
-            op.extra().sequel = Some(Sequel::Notice(notice));
+            op.extra().on_complete = Some(OnComplete::Notice(notice));
         }
-        let errand = Errand { action, is_put: true, local: &local, operands: &Span::EMPTY };
-        if self.start_directly(slot, id, remote, errand, may_linger) {
+        let rma_op = RmaOp { action, is_put: true, local: &local, operands: &Span::EMPTY };
+        if self.start_directly(slot, id, remote, rma_op, may_linger) {
         } else if remote.level == Level::Local && self.put_now(remote, action, &local) {
             self.complete(id.index());
         } else {
             let level = if remote.notice.is_some() { Level::Delivered } else { remote.level };
-            let hold = self.prepare(slot, remote, action, Way::Write, local.len());
+            let hold = self.prepare(slot, remote, action, RdmaDirection::Write, local.len());
             self.enqueue_holding(id, put_header(remote, action), local, level, hold);
         }
         self.set_timeout(id, remote.timeout);
@@ -144,12 +149,13 @@ impl Engine {
     pub fn put_or_copy(&mut self, remote: &Remote, action: Action, buffer: Span) -> Result<Flow> {
         let (slot, local) = self.admit(remote, action, true, buffer)?;
         self.check_copy(local.len())?;
-        let has_room = self.peers[slot].outbound.has_room(local.len(), self.site.config.send_queue.0);
+        let has_room = self.peers[slot].outbound.has_room(local.len(), self.local.config.send_queue.0);
         if remote.notice.is_some() && !has_room {
             return Ok(Flow::Full);
         }
-        let errand = Errand { action, is_put: true, local: &local, operands: &Span::EMPTY };
-        if self.may_go_directly(slot) && self.go_directly(remote, errand, &mut Course::default(), usize::MAX)
+        let rma_op = RmaOp { action, is_put: true, local: &local, operands: &Span::EMPTY };
+        if self.may_go_directly(slot)
+            && self.go_directly(remote, rma_op, &mut DirectOutcome::default(), usize::MAX)
         {
             let notify = |notice: Envelope| self.send_or_copy(remote.peer, notice.header(), Source::of(&[]));
             return remote.notice.map_or(Ok(Flow::Accepted), notify);
@@ -163,7 +169,7 @@ impl Engine {
         let mut message = Outgoing::copied(put_header(remote, action), Source::whole(&local))?;
         if let Some(notice) = remote.notice {
             let (id, op) = self.ops.open(Phase::Sending, Status::of(remote.peer, local.len()));
-            op.extra().sequel = Some(Sequel::Notice(notice));
+            op.extra().on_complete = Some(OnComplete::Notice(notice));
             op.disown();
             (message.op, message.level) = (Some(id.index()), Level::Delivered);
         }
@@ -198,18 +204,18 @@ impl Engine {
     ) -> OpId {
         let (slot, local) = match self.admit(remote, action, false, buffer) {
             Ok((_, local)) if operands.len() != action.operand_len(local.len()) => {
-                return self.stillborn(Error::invalid("the operands and the results differ in number"));
+                return self.failed_op(Error::invalid("the operands and the results differ in number"));
             }
             Ok(admitted) => admitted,
-            Err(error) => return self.stillborn(error),
+            Err(error) => return self.failed_op(error),
         };
         let (id, _) = self.ops.open(Phase::Sending, Status::of(remote.peer, local.len()));
-        let errand = Errand { action, is_put: false, local: &local, operands: &operands };
-        if !self.start_directly(slot, id, remote, errand, may_linger) {
-            if let Some(tally) = &remote.local_counter {
-                self.ops[id.index()].extra().sequel = Some(Sequel::Count(tally.clone()));
+        let rma_op = RmaOp { action, is_put: false, local: &local, operands: &operands };
+        if !self.start_directly(slot, id, remote, rma_op, may_linger) {
+            if let Some(local_counter) = &remote.local_counter {
+                self.ops[id.index()].extra().on_complete = Some(OnComplete::Count(local_counter.clone()));
             }
-            let hold = self.prepare(slot, remote, action, Way::Read, local.len());
+            let hold = self.prepare(slot, remote, action, RdmaDirection::Read, local.len());
             let words = [remote.key.to_bits(), remote.offset as u64, local.len() as u64];
             self.ask(id, action.aux(remote.spread.is_some()), &words, (operands, local), hold);
         }
@@ -217,7 +223,14 @@ impl Engine {
         id
     }
 
-    fn ask(&mut self, id: OpId, aux: u32, words: &[u64], (operands, sink): (Span, Span), hold: Option<Hold>) {
+    fn ask(
+        &mut self,
+        id: OpId,
+        aux: u32,
+        words: &[u64],
+        (operands, sink): (Span, Span),
+        hold: Option<SourceGuard>,
+    ) {
         let op = &mut self.ops[id.index()];
         (op.phase, op.sink) = (Phase::Fetching, sink);
         self.enqueue_holding(
@@ -234,27 +247,28 @@ impl Engine {
         slot: usize,
         id: OpId,
         remote: &Remote,
-        errand: Errand<'_>,
+        rma_op: RmaOp<'_>,
         may_linger: bool,
     ) -> bool {
-        let lingers = may_linger && errand.action == Action::Copy && errand.local.len() > SLICE;
-        let mut course = Course::default();
+        let lingers = may_linger && rma_op.action == Action::Copy && rma_op.local.len() > SLICE;
+        let mut course = DirectOutcome::default();
         if !self.may_go_directly(slot)
-            || !self.go_directly(remote, errand, &mut course, if lingers { SLICE } else { usize::MAX })
+            || !self.go_directly(remote, rma_op, &mut course, if lingers { SLICE } else { usize::MAX })
         {
             return false;
         }
         if lingers {
             let peer = &mut self.peers[slot];
-            (peer.reach.issued, peer.outbound.open) = (peer.reach.issued + 1, peer.outbound.open + 1);
+            (peer.rma_initiator.issued, peer.outbound.open) =
+                (peer.rma_initiator.issued + 1, peer.outbound.open + 1);
             self.ops[id.index()].phase = Phase::Copying;
             let copy = LongCopy {
                 remote: remote.clone(),
-                local: errand.local.clone(),
-                is_put: errand.is_put,
+                local: rma_op.local.clone(),
+                is_put: rma_op.is_put,
                 course,
             };
-            self.add_work(id, Work::Copy(copy));
+            self.add_task(id, TaskBody::Copy(copy));
         } else {
             self.complete_send(Some(id.index()));
         }
@@ -267,21 +281,21 @@ impl Engine {
         slot: usize,
         remote: &Remote,
         action: Action,
-        way: Way,
+        direction: RdmaDirection,
         len: usize,
-    ) -> Option<Hold> {
-        let direct = self.plan_move(slot, remote, action, way, len);
+    ) -> Option<SourceGuard> {
+        let direct = self.plan_rdma(slot, remote, action, direction, len);
         match direct {
-            Some(_) => self.peers[slot].reach.issued += 1,
+            Some(_) => self.peers[slot].rma_initiator.issued += 1,
             None => self.prepare_frames(slot, remote),
         }
-        direct.map(Hold::Direct)
+        direct.map(SourceGuard::Direct)
     }
 
     /// Books an access that goes as frames, and queues its shape.
     fn prepare_frames(&mut self, slot: usize, remote: &Remote) {
         let peer = &mut self.peers[slot];
-        peer.reach.issued += 1;
+        peer.rma_initiator.issued += 1;
         if let Some(spread) = &remote.spread {
             peer.outbound.enqueue(shape_message(spread.clone()));
         }
@@ -290,9 +304,9 @@ impl Engine {
     /// Lets a put that has landed go on as its notice, if it has one.
     pub(in crate::protocol) fn start_notice(&mut self, index: usize) -> bool {
         let op = &mut self.ops[index];
-        let Some(&Sequel::Notice(notice)) = op.sequel() else { return false };
+        let Some(&OnComplete::Notice(notice)) = op.on_complete() else { return false };
         let slot = op.status.source.slot();
-        op.extra().sequel = Some(Sequel::Noticed);
+        op.extra().on_complete = Some(OnComplete::Noticed);
         op.transfer = self.peers[slot].outbound.enqueue(Outgoing::new(
             notice.header(),
             Span::EMPTY,
@@ -315,9 +329,9 @@ impl Engine {
     pub fn fence(&mut self, to: Endpoint) -> Result<()> {
         order_direct_accesses();
         let slot = self.open_slot(to)?;
-        let reach = &mut self.peers[slot].reach;
-        if reach.issued > reach.flushed.max(reach.fenced) {
-            reach.fenced = reach.issued;
+        let rma_initiator = &mut self.peers[slot].rma_initiator;
+        if rma_initiator.issued > rma_initiator.flushed.max(rma_initiator.fenced) {
+            rma_initiator.fenced = rma_initiator.issued;
             let id = self.start_round_trip(to, false);
             self.adopt(id, None);
         }
@@ -328,13 +342,15 @@ impl Engine {
         let slot = match self.open_slot(to) {
             Ok(slot) => slot,
             Err(error) => {
-                let failure = self.slot_of(to).ok().and_then(|slot| self.peers[slot].reach.failure.take());
-                return self.stillborn(failure.unwrap_or(error));
+                let failure =
+                    self.slot_of(to).ok().and_then(|slot| self.peers[slot].rma_initiator.failure.take());
+                return self.failed_op(failure.unwrap_or(error));
             }
         };
-        let ((id, op), reach) = (self.ops.open(Phase::Fetching, Status::of(to, 0)), &self.peers[slot].reach);
-        op.extra().sequel = Some(Sequel::Flush { issued: reach.issued, reports });
-        if reach.issued == reach.flushed {
+        let ((id, op), rma_initiator) =
+            (self.ops.open(Phase::Fetching, Status::of(to, 0)), &self.peers[slot].rma_initiator);
+        op.extra().on_complete = Some(OnComplete::Flush { issued: rma_initiator.issued, reports });
+        if rma_initiator.issued == rma_initiator.flushed {
             self.finish_fetch(id.index());
         } else {
             self.ask(id, Action::Flush.aux(false), &[0; 3], (Span::EMPTY, Span::EMPTY), None);
@@ -346,7 +362,10 @@ impl Engine {
     pub fn unflushed_peers(&self) -> Vec<Endpoint> {
         let peers = self.peers.iter().map(|(_, peer)| peer);
         peers
-            .filter(|peer| peer.reach.issued != peer.reach.flushed || peer.reach.failure.is_some())
+            .filter(|peer| {
+                peer.rma_initiator.issued != peer.rma_initiator.flushed
+                    || peer.rma_initiator.failure.is_some()
+            })
             .map(|peer| peer.endpoint)
             .collect()
     }

@@ -10,9 +10,9 @@ use std::sync::Arc;
 
 pub use direct::LongCopy;
 use foldhash::{HashMap, HashSet};
-pub use initiate::{Sequel, shape_message};
+pub use initiate::{OnComplete, shape_message};
+use serve::IncomingPut;
 pub use serve::Lease;
-use serve::Placing;
 
 use super::outgoing::Outbound;
 use crate::{
@@ -29,7 +29,7 @@ pub const MAX_OPEN_BULKY: usize = 4;
 
 /// One peer, as the target of this worker.
 #[derive(Default)]
-pub struct Reach {
+pub struct RmaInitiator {
     mappings: Mappings,
     /// Whether the peer is this worker.
     pub is_own: bool,
@@ -47,7 +47,7 @@ pub struct Reach {
     failure: Option<Error>,
 }
 
-impl Reach {
+impl RmaInitiator {
     /// Notes that a put has left that gets no answer if it lands.
     #[inline]
     pub fn expect_no_answer(&mut self) {
@@ -70,7 +70,7 @@ impl Reach {
 
 /// One peer, as an initiator that this worker serves.
 #[derive(Default)]
-pub struct Service {
+pub struct RmaTarget {
     /// The keys whose regions it has been given to map.
     offered: HashSet<Key>,
     /// For its next shaped access.
@@ -81,7 +81,7 @@ pub struct Service {
     known_shapes: Vec<Arc<Spread>>,
     /// The addresses of the last few shapes with several keys. A key leads to one place for as long as it stands.
     joined: Vec<(Arc<Spread>, Span)>,
-    placings: HashMap<u64, Placing>,
+    placings: HashMap<u64, IncomingPut>,
     /// Each lease holds a clone of one, so they count the ordinary leases and the bulky ones.
     tokens: [Option<Arc<()>>; 2],
 }

@@ -3,22 +3,22 @@
 
 use std::{os::fd::AsFd, sync::Arc};
 
-use super::{MAX_OPEN, MAX_OPEN_BULKY, Service};
+use super::{MAX_OPEN, MAX_OPEN_BULKY, RmaTarget};
 use crate::{
-    memory::{Landing, Layout, NumberType, Operation, Source, Span, View},
+    memory::{Layout, NumberType, Operation, ReceiveBuffer, Source, Span, View},
     message::Level,
     protocol::{
         Engine,
         incoming::Owner,
-        outgoing::{Hold, Outgoing},
-        peer::{Farewell, Peer},
+        outgoing::{Outgoing, SourceGuard},
+        peer::{CloseState, Peer},
         receive::OUT_OF_MEMORY,
     },
-    region::{self, Key, Registry, Rights, Table, Tally, add_to_counter},
+    region::{self, Key, LocalCounter, Registry, Rights, Table, add_to_counter},
     wire::{
         Malformed,
         access::{Access, Action, Spread},
-        frame::{Carriage, Header, Kind, Mode, Reason},
+        frame::{FramePayload, Header, Kind, Mode, Reason},
     },
 };
 
@@ -49,7 +49,7 @@ impl Lease {
 }
 
 /// A put whose chunks are still coming.
-pub struct Placing {
+pub struct IncomingPut {
     lease: Lease,
     counter: Option<(u64, usize)>,
     /// An accumulate does not use its landing, but this target.
@@ -58,7 +58,7 @@ pub struct Placing {
     carry: Vec<u8>,
 }
 
-impl Service {
+impl RmaTarget {
     fn lease(&mut self, key: u64, spread: Option<Arc<Spread>>, table: &Table) -> Result<Lease, Malformed> {
         let is_bulky = spread.as_ref().is_some_and(|spread| spread.is_bulky());
         let token = self.tokens[usize::from(is_bulky)].get_or_insert_default();
@@ -70,7 +70,7 @@ impl Service {
 
     /// Whether a put's chunks may land, for as long as the table stays locked.
     pub fn may_land(&mut self, id: u64, table: &Table) -> bool {
-        self.placings.get_mut(&id).is_some_and(|placing| placing.lease.stands(table))
+        self.placings.get_mut(&id).is_some_and(|incoming_put| incoming_put.lease.stands(table))
     }
 
     fn take_shape(&mut self, access: &Access) -> Result<Option<Arc<Spread>>, Malformed> {
@@ -137,7 +137,7 @@ fn locate_part(table: &Table, (key, layout): &(u64, Layout), right: Rights) -> R
 }
 
 fn locate_counter(table: &Table, (key, offset): (u64, usize)) -> Result<*mut u8, Reason> {
-    let at = table.locate(Key::from_bits(key), offset, Tally::LEN, Rights::ATOMIC)?;
+    let at = table.locate(Key::from_bits(key), offset, LocalCounter::LEN, Rights::ATOMIC)?;
     if at.addr().is_multiple_of(8) { Ok(at) } else { Err(Reason::Misaligned) }
 }
 
@@ -183,10 +183,10 @@ impl Engine {
     pub(in crate::protocol) fn on_shape(
         &mut self,
         slot: usize,
-        carriage: Carriage<'_>,
+        frame_payload: FramePayload<'_>,
     ) -> Result<(), Malformed> {
-        match carriage {
-            Carriage::Whole(bytes) => {
+        match frame_payload {
+            FramePayload::Whole(bytes) => {
                 self.scratch.clear();
                 Source::View(bytes).append_to(&mut self.scratch);
                 let service = &mut self.peers[slot].service;
@@ -201,7 +201,7 @@ impl Engine {
                 }
                 Ok(())
             }
-            Carriage::Transfer { id, len, .. } => {
+            FramePayload::Transfer { id, len, .. } => {
                 let peer = &mut self.peers[slot];
                 let is_second = peer
                     .incoming
@@ -225,13 +225,13 @@ impl Engine {
         &mut self,
         slot: usize,
         access: &Access,
-        carriage: Carriage<'_>,
+        frame_payload: FramePayload<'_>,
     ) -> Result<(), Malformed> {
-        let id = match carriage {
-            Carriage::Transfer { id, len, .. } => {
+        let id = match frame_payload {
+            FramePayload::Transfer { id, len, .. } => {
                 self.expect(slot, id, len, Mode::Pushed, Owner::Nobody, false).map(|_| id)?
             }
-            Carriage::Whole(_) => access.id,
+            FramePayload::Whole(_) => access.id,
         };
         let (peer, table) = (&mut self.peers[slot], self.regions.read());
         let spread = peer.service.take_shape(access)?;
@@ -242,24 +242,25 @@ impl Engine {
                     Action::Combine(operation, number) => Some((operation, number)),
                     _ => None,
                 };
-                match (carriage, combining) {
-                    (Carriage::Whole(bytes), None) => span.write(0, bytes),
-                    (Carriage::Whole(bytes), Some((operation, number))) => {
+                match (frame_payload, combining) {
+                    (FramePayload::Whole(bytes), None) => span.write(0, bytes),
+                    (FramePayload::Whole(bytes), Some((operation, number))) => {
                         self.scratch.clear();
                         Source::View(bytes).append_to(&mut self.scratch);
                         // SAFETY: the span is shared and aligned.
                         unsafe { region::combine(&span, 0, operation, number, &self.scratch) };
                     }
-                    (Carriage::Transfer { .. }, _) => {
+                    (FramePayload::Transfer { .. }, _) => {
                         let lease = peer.service.lease(access.key, spread, &table)?;
                         if let Some(incoming) = peer.incoming.get_mut(&id) {
                             let target = if combining.is_some() { Span::EMPTY } else { span.clone() };
-                            (incoming.owner, incoming.landing) = (Owner::Put, Landing::in_span(target));
+                            (incoming.owner, incoming.receive_buffer) =
+                                (Owner::Put, ReceiveBuffer::in_span(target));
                         }
                         let combining = combining.map(|(operation, number)| (operation, number, span));
                         peer.service.placings.insert(
                             id,
-                            Placing { lease, counter: access.counter, combining, carry: Vec::new() },
+                            IncomingPut { lease, counter: access.counter, combining, carry: Vec::new() },
                         );
                         return Ok(());
                     }
@@ -283,34 +284,35 @@ impl Engine {
     /// Lands the next bytes of a put, unless its key has been revoked meanwhile.
     pub(in crate::protocol) fn on_put_chunk(&mut self, slot: usize, id: u64, bytes: View<'_>) {
         let (peer, table) = (&mut self.peers[slot], self.regions.read());
-        let (Some(incoming), Some(placing)) =
+        let (Some(incoming), Some(incoming_put)) =
             (peer.incoming.get_mut(&id), peer.service.placings.get_mut(&id))
         else {
             return;
         };
-        if !placing.lease.stands(&table) {
-            incoming.landing.discard();
-            incoming.landing.append(bytes);
+        if !incoming_put.lease.stands(&table) {
+            incoming.receive_buffer.discard();
+            incoming.receive_buffer.append(bytes);
             incoming.owner = Owner::Nobody;
             peer.service.placings.remove(&id);
             drop(table);
             return self.report_put(slot, id, Err(Reason::StaleKey));
         }
-        if let Some((operation, number, target)) = &placing.combining {
-            let (at, carry) = (incoming.landing.filled() - placing.carry.len(), &mut placing.carry);
+        if let Some((operation, number, target)) = &incoming_put.combining {
+            let (at, carry) =
+                (incoming.receive_buffer.filled() - incoming_put.carry.len(), &mut incoming_put.carry);
             Source::View(bytes).append_to(carry);
             let whole = carry.len() - carry.len() % number.size();
             // SAFETY: the span is shared and aligned, and only whole elements came before.
             unsafe { region::combine(target, at, *operation, *number, &carry[..whole]) };
             carry.drain(..whole);
         }
-        incoming.landing.append(bytes);
+        incoming.receive_buffer.append(bytes);
     }
 
     /// `landed` is the put's length, or `None` if its sender gave up.
     pub(in crate::protocol) fn on_put_end(&mut self, slot: usize, id: u64, landed: Option<usize>) {
-        if let (Some(placing), Some(len)) = (self.peers[slot].service.placings.remove(&id), landed) {
-            let outcome = move_counter(&self.regions, &self.regions.read(), placing.counter, len);
+        if let (Some(incoming_put), Some(len)) = (self.peers[slot].service.placings.remove(&id), landed) {
+            let outcome = move_counter(&self.regions, &self.regions.read(), incoming_put.counter, len);
             self.report_put(slot, id, outcome);
         }
     }
@@ -323,7 +325,7 @@ impl Engine {
     ) -> Result<(), Malformed> {
         let (peer, table) = (&mut self.peers[slot], self.regions.read());
         let spread = peer.service.take_shape(access)?;
-        if peer.session.farewell == Farewell::Said {
+        if peer.session.close_state == CloseState::Sent {
             return Ok(());
         }
         let outcome = match access.action {
@@ -365,7 +367,7 @@ impl Engine {
             } else {
                 Outgoing::new(header, span, Level::Local, None)
             };
-            answer.hold = Some(Hold::Lease(lease));
+            answer.hold = Some(SourceGuard::Lease(lease));
             peer.outbound.enqueue_answer(answer);
         }
         drop(table);

@@ -11,7 +11,7 @@ use std::{
 
 pub use report::LaneChange;
 
-use super::{Engine, close::Trouble, intake::Tap, peer::Peer};
+use super::{Engine, close::SessionEvent, intake::ReceiveSource, peer::Peer};
 use crate::{
     message::Endpoint,
     os::{self, poller::Interest, socket::Socket},
@@ -78,9 +78,10 @@ impl Engine {
         self.drop_carrier(slot, connection);
         self.drop_carrier(slot, flow);
         let tuned =
-            socket.tune(self.site.config.peer_timeout, tcp::KERNEL_UNSENT).and_then(|()| socket.health());
-        let health =
-            tuned.map_err(|cause| self.report(slot, Trouble::Broken(connection, cause))).unwrap_or_default();
+            socket.tune(self.local.config.peer_timeout, tcp::KERNEL_UNSENT).and_then(|()| socket.health());
+        let health = tuned
+            .map_err(|cause| self.report(slot, SessionEvent::Broken(connection, cause)))
+            .unwrap_or_default();
         let _ = self.poller.change(&socket, Token::Connection(slot, rail).bits(), Interest::Read);
         let Peer { outlet: Outlet::Stream(writer), inlet: Some(inlet), .. } = &mut self.peers[slot] else {
             return;
@@ -108,7 +109,7 @@ impl Engine {
             self.by_token.insert(link.flow.inbound_token, (slot, rail));
             writer.install(flow, Carrier::Udp(link), true, resource.bandwidth, health.round_trip);
         }
-        writer.lanes[if terms.allows_tcp { connection } else { flow }.0].tally.reconnects +=
+        writer.lanes[if terms.allows_tcp { connection } else { flow }.0].totals.reconnects +=
             u64::from(!is_new);
         self.announce(slot, connection, None);
         self.watch_health(slot);
@@ -157,7 +158,7 @@ impl Engine {
         if !self.writer(slot).and_then(|writer| writer.lanes.get(lane.0)).is_some_and(|lane| lane.exists()) {
             return;
         }
-        self.watch_hot_tap();
+        self.watch_hot_source();
         match self.writer(slot).map(|writer| writer.take(lane)) {
             Some(Carrier::Tcp(sender)) => drop(self.poller.remove(&*sender.socket)),
             Some(Carrier::Udp(link)) => drop(self.by_token.remove(&link.flow.inbound_token)),
@@ -167,14 +168,14 @@ impl Engine {
         if let Some(Inlet::Stream(reader)) = peer.inlet.as_deref_mut().filter(|_| !lane.is_udp()) {
             reader.receivers[lane.rail()] = None;
         }
-        let is_old = |(of, trouble): &(Endpoint, Trouble)| {
-            *of == peer.endpoint && matches!(trouble, Trouble::Broken(broken, _) if *broken == lane)
+        let is_old = |(of, event): &(Endpoint, SessionEvent)| {
+            *of == peer.endpoint && matches!(event, SessionEvent::Broken(broken, _) if *broken == lane)
         };
-        self.schedule.troubles.retain(|trouble| !is_old(trouble));
-        self.switchboard.close_unused_ports();
-        self.schedule.hot_tap.take_if(|tap| match *tap {
-            Tap::Port(key) => !self.switchboard.ports.contains(key),
-            connection => connection == Tap::Connection { slot, rail: lane.rail() },
+        self.schedule.session_events.retain(|event| !is_old(event));
+        self.manager.close_unused_ports();
+        self.schedule.hot_source.take_if(|source| match *source {
+            ReceiveSource::Port(key) => !self.manager.ports.contains(key),
+            connection => connection == ReceiveSource::Connection { slot, rail: lane.rail() },
         });
     }
 }

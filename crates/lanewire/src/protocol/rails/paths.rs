@@ -10,7 +10,7 @@ use crate::{
         peer::{Peer, Route, State},
         timers::Timer,
     },
-    wire::handshake::{Card, Standing},
+    wire::handshake::{PeerInfo, SessionPosition},
     wireup::{Candidate, Choice, DialName, Goal, Plan, select_rails},
 };
 
@@ -20,19 +20,19 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(300);
 
 impl Engine {
     /// Picks the further paths of a session that this side has just dialled.
-    pub(in crate::protocol) fn plan_rails(&mut self, slot: usize, first: &Candidate, card: &Card) {
-        let candidates = select_rails(&self.site, first, card, route_to);
+    pub(in crate::protocol) fn plan_rails(&mut self, slot: usize, first: &Candidate, info: &PeerInfo) {
+        let candidates = select_rails(&self.local, first, info, route_to);
         if candidates.len() > 1 {
             let path = |candidate| KeptPath { candidate, dial_at: Some(os::now()), pause: PAUSE };
             let rails = &mut self.peers[slot].session.rails;
             (rails.paths, rails.address) =
-                (candidates.into_iter().map(path).collect(), Some(Box::new(card.address.clone())));
+                (candidates.into_iter().map(path).collect(), Some(Box::new(info.address.clone())));
             rails.paths[0].pause = Duration::ZERO;
         }
     }
 
     /// Dials the kept paths that have no connection.
-    pub(in crate::protocol) fn tend_rails(&mut self, slot: usize) {
+    pub(in crate::protocol) fn maintain_rails(&mut self, slot: usize) {
         let is_connected = |peer: &&Peer| matches!(peer.session.state, State::Connected);
         let count =
             self.peers.get(slot).filter(is_connected).map_or(0, |peer| peer.session.rails.paths.len());
@@ -49,24 +49,24 @@ impl Engine {
                 continue;
             }
             let secret = self
-                .site
+                .local
                 .config
                 .secret
                 .0
                 .as_deref()
                 .filter(|_| matches!(peer.session.route, Route::Host(..)));
             let (session, plan) = (&peer.session, Plan::of_rail(candidate, address.port));
-            let standing = Standing {
+            let session_position = SessionPosition {
                 session: session.id,
                 epoch: session.epoch,
                 adds_rail: true,
-                ..Standing::default()
+                ..SessionPosition::default()
             };
-            self.switchboard.dial(
+            self.manager.dial(
                 DialName { slot, rail: index + 1 },
                 Goal::Rail { address, secret },
                 plan,
-                standing,
+                session_position,
             );
             self.peers[slot].session.rails.paths[index].dial_at = None;
         }
@@ -90,7 +90,7 @@ impl Engine {
     }
 
     pub(in crate::protocol) fn stop_dialling(&mut self, slot: usize) {
-        self.switchboard.stop_dialling(slot);
+        self.manager.stop_dialling(slot);
         for path in &mut self.peers[slot].session.rails.paths {
             path.dial_at.get_or_insert_with(os::now);
         }

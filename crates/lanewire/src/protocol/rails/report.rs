@@ -43,11 +43,11 @@ impl Engine {
         let (lane, rail) = (&mut writer.lanes[id.0], &mut peer.session.rails.known[id.rail()]);
         let (told, is_up) = (&mut rail.faults[usize::from(id.is_udp())], fault.is_none());
         // Nobody misses a lane that has never carried anything.
-        if !lane.may_carry || told.is_none() == is_up || (stands_by && lane.tally.sent == 0 && !is_up) {
+        if !lane.may_carry || told.is_none() == is_up || (stands_by && lane.totals.sent == 0 && !is_up) {
             return;
         }
         told.clone_from(&fault);
-        lane.tally.failures += u64::from(!is_up);
+        lane.totals.failures += u64::from(!is_up);
         let reason = fault.unwrap_or_else(|| "it answers again".into());
         let change = LaneChange {
             peer: peer.endpoint,

@@ -7,19 +7,19 @@ use std::sync::Arc;
 
 use foldhash::HashSet;
 
-use super::{Knowledge, Verbs, moves::open_window};
+use super::{Verbs, WindowState, rdma_ops::open_window};
 use crate::{
     memory::{Layout, Source, Span, View},
     protocol::{
         Engine,
         one_sided::{MAX_OPEN, shape_message},
-        outgoing::{Hold, Outgoing, Stage},
-        peer::Farewell,
+        outgoing::{Outgoing, SourceGuard, Stage},
+        peer::CloseState,
     },
-    region::{Key, Remote, Rights, Tally},
+    region::{Key, LocalCounter, Remote, Rights},
     transport::{
         Outlet,
-        verbs::{LONG_RUN, MAX_RUNS, Move, Purpose, WHOLE_LIMIT, Way},
+        verbs::{LONG_RUN, MAX_RUNS, Purpose, RdmaDirection, RdmaOp, WHOLE_LIMIT},
     },
     wire::{
         Malformed,
@@ -44,7 +44,7 @@ pub struct Direct {
 }
 
 /// What became of the access at the head of the queue.
-pub enum Course {
+pub enum RdmaOutcome {
     Went,
     Waits,
     Frames,
@@ -76,57 +76,57 @@ impl<'a> Target<'a> {
 impl Verbs {
     /// Questions that are on their way stay.
     pub(super) fn forget_windows(&mut self) {
-        self.windows.retain(|_, known| matches!(known, Knowledge::Asked));
+        self.windows.retain(|_, known| matches!(known, WindowState::Asked));
     }
 
     /// A key's window, if it gives a right for all bytes up to `extent`.
     fn window(&self, key: u64, right: Rights, extent: usize) -> Option<&Arc<Window>> {
-        let Knowledge::Told(window) = self.windows.get(&Key::from_bits(key))? else { return None };
+        let WindowState::Known(window) = self.windows.get(&Key::from_bits(key))? else { return None };
         (Rights::from_bits(window.rights).contains(right) && extent as u64 <= window.len).then_some(window)
     }
 
     /// Whether the target would allow an access, and has opened all of it.
     fn is_open(&self, target: &Target<'_>, right: Rights) -> bool {
         let may_count = |(key, offset): (u64, usize)| {
-            let window = self.window(key, Rights::ATOMIC, offset.saturating_add(Tally::LEN));
-            window.is_some_and(|window| offset.wrapping_add(window.skew.into()).is_multiple_of(8))
+            let window = self.window(key, Rights::ATOMIC, offset.saturating_add(LocalCounter::LEN));
+            window.is_some_and(|window| offset.wrapping_add(window.address_low_byte.into()).is_multiple_of(8))
         };
-        let has_doors = |(key, layout): &(u64, Layout)| {
-            self.window(*key, right, layout.extent()).is_some_and(|window| !window.doors.is_empty())
+        let has_remote_keys = |(key, layout): &(u64, Layout)| {
+            self.window(*key, right, layout.extent()).is_some_and(|window| !window.remote_keys.is_empty())
         };
-        target.counter.is_none_or(may_count) && target.parts().iter().all(has_doors)
+        target.counter.is_none_or(may_count) && target.parts().iter().all(has_remote_keys)
     }
 }
 
 impl Engine {
     /// What an access needs to become a move, if it is worth one. A short put is not: as a frame, it is batched.
     #[inline]
-    pub(in crate::protocol) fn plan_move(
+    pub(in crate::protocol) fn plan_rdma(
         &self,
         slot: usize,
         remote: &Remote,
         action: Action,
-        way: Way,
+        direction: RdmaDirection,
         len: usize,
     ) -> Option<Direct> {
         let peer = &self.peers[slot];
         let may_have_verbs = peer.session.verbs.is_some()
-            || (matches!(peer.outlet, Outlet::Absent) && !self.site.ports.usable.is_empty());
+            || (matches!(peer.outlet, Outlet::Absent) && !self.local.ports.usable.is_empty());
         let is_worth_it = || {
-            len > if way == Way::Write { WHOLE_LIMIT } else { 0 }
+            len > if direction == RdmaDirection::Write { WHOLE_LIMIT } else { 0 }
                 && remote.spread.as_ref().is_none_or(|spread| spread.runs() <= MAX_RUNS.min(len / LONG_RUN))
         };
         (may_have_verbs && action == Action::Copy && is_worth_it()).then(|| Direct {
             spread: remote.spread.clone(),
-            fence: peer.reach.fenced,
+            fence: peer.rma_initiator.fenced,
             has_asked: false,
         })
     }
 
     /// Decides on the access at the head of the queue, which has a [`Direct`].
-    pub(in crate::protocol) fn start_access(&mut self, slot: usize) -> Course {
-        let course = self.try_move(slot).unwrap_or(Course::Frames);
-        if let Course::Frames = course
+    pub(in crate::protocol) fn start_access(&mut self, slot: usize) -> RdmaOutcome {
+        let course = self.try_rdma(slot).unwrap_or(RdmaOutcome::Frames);
+        if let RdmaOutcome::Frames = course
             && let Some(message) = self.peers[slot].outbound.queue.pop_front()
         {
             self.requeue(slot, message);
@@ -134,26 +134,26 @@ impl Engine {
         course
     }
 
-    fn try_move(&mut self, slot: usize) -> Option<Course> {
+    fn try_rdma(&mut self, slot: usize) -> Option<RdmaOutcome> {
         let peer = &mut self.peers[slot];
         let (verbs, outbound) = (peer.session.verbs.as_deref_mut()?, &mut peer.outbound);
         let message = outbound.queue.front_mut()?;
-        let Some(Hold::Direct(direct)) = &mut message.hold else { return None };
-        let (way, local) = match message.header.kind {
-            Kind::Put => (Way::Write, message.source.clone()),
-            _ => (Way::Read, self.ops[message.op?].sink.clone()),
+        let Some(SourceGuard::Direct(direct)) = &mut message.hold else { return None };
+        let (direction, local) = match message.header.kind {
+            Kind::Put => (RdmaDirection::Write, message.source.clone()),
+            _ => (RdmaDirection::Read, self.ops[message.op?].sink.clone()),
         };
         // A short get loses less by going as a frame than by waiting.
-        let (is_long, is_fenced) = (local.len() > WHOLE_LIMIT, peer.reach.flushed < direct.fence);
+        let (is_long, is_fenced) = (local.len() > WHOLE_LIMIT, peer.rma_initiator.flushed < direct.fence);
         let is_asking = direct.has_asked && verbs.unanswered != 0;
         if verbs.is_awaited || is_fenced || is_asking || outbound.open >= MAX_MOVING {
-            return is_long.then_some(Course::Waits);
+            return is_long.then_some(RdmaOutcome::Waits);
         } else if !verbs.is_up() {
             return None;
         }
         let (target, right) = (
             Target::new(&message.header, direct, local.len()),
-            if way == Way::Write { Rights::WRITE } else { Rights::READ },
+            if direction == RdmaDirection::Write { Rights::WRITE } else { Rights::READ },
         );
         if !verbs.is_open(&target, right) {
             let keys =
@@ -161,11 +161,12 @@ impl Engine {
             let (keys, may_ask) =
                 (keys.map(Key::from_bits).collect(), !std::mem::replace(&mut direct.has_asked, true));
             message.has_begun |= is_long;
-            return (may_ask && self.ask_for_windows(slot, keys, is_long) && is_long).then_some(Course::Went);
+            return (may_ask && self.ask_for_windows(slot, keys, is_long) && is_long)
+                .then_some(RdmaOutcome::Went);
         }
         let (regions, spare) =
             (|address| self.regions.pin_at(address), verbs.spares.pop().unwrap_or_default());
-        let mut moving = Move::new(way, local, self.site.config.register_from.0, &regions, spare);
+        let mut moving = RdmaOp::new(direction, local, self.local.config.register_from.0, &regions, spare);
         for (key, layout) in target.parts() {
             let window = verbs.window(*key, right, 0)?;
             layout.for_each_run(|offset, len| moving.place(window, offset, len, &regions));
@@ -175,7 +176,7 @@ impl Engine {
         verbs.start(Purpose::Access(message.id), moving);
         outbound.transfers.insert(message.id, message);
         outbound.open += 1;
-        Some(Course::Went)
+        Some(RdmaOutcome::Went)
     }
 
     /// True if an answer is to come.
@@ -189,13 +190,13 @@ impl Engine {
         }
         for key in keys {
             match verbs.windows.get(&key) {
-                None if !is_urgent => drop(verbs.windows.insert(key, Knowledge::Seen)),
-                None | Some(Knowledge::Seen) => {
-                    verbs.windows.insert(key, Knowledge::Asked);
+                None if !is_urgent => drop(verbs.windows.insert(key, WindowState::Seen)),
+                None | Some(WindowState::Seen) => {
+                    verbs.windows.insert(key, WindowState::Asked);
                     verbs.unanswered += 1;
                     peer.outbound.control.push_back((Kind::Open, [key.to_bits(), 0]));
                 }
-                Some(Knowledge::Asked | Knowledge::Told(_)) => {}
+                Some(WindowState::Asked | WindowState::Known(_)) => {}
             }
         }
         verbs.unanswered != 0
@@ -205,7 +206,8 @@ impl Engine {
     fn requeue(&mut self, slot: usize, mut message: Outgoing) {
         let queue = &mut self.peers[slot].outbound.queue;
         let id = message.id;
-        let spread = if let Some(Hold::Direct(direct)) = message.hold.take() { direct.spread } else { None };
+        let spread =
+            if let Some(SourceGuard::Direct(direct)) = message.hold.take() { direct.spread } else { None };
         message.stage = Stage::Queued;
         queue.insert(message);
         if let Some(spread) = spread {
@@ -233,14 +235,14 @@ impl Engine {
         }
     }
 
-    pub(super) fn on_access_moved(&mut self, slot: usize, id: u64, has_landed: bool) {
+    pub(super) fn on_access_rdma_done(&mut self, slot: usize, id: u64, has_landed: bool) {
         let peer = &mut self.peers[slot];
         let (Some(message), Some(verbs)) =
             (peer.outbound.transfers.get_mut(&id), peer.session.verbs.as_deref_mut())
         else {
             return self.close_access(slot);
         };
-        let Some(Hold::Direct(direct)) = &message.hold else { return };
+        let Some(SourceGuard::Direct(direct)) = &message.hold else { return };
         let (op, level, len) = (message.op, message.level, message.source.len());
         let target = Target::new(&message.header, direct, len);
         if let (true, Some((counter, at))) = (has_landed, target.counter) {
@@ -273,7 +275,7 @@ impl Engine {
 
     /// For an access that is withdrawn. It stays open until the pieces that have left are accounted for.
     pub(in crate::protocol) fn abandon_access(&mut self, slot: usize, id: u64) {
-        self.abandon_move(slot, Purpose::Access(id));
+        self.abandon_rdma(slot, Purpose::Access(id));
     }
 
     /// The peer asks for a key's window. The adapter then checks its range and its rights, until it is revoked.
@@ -287,10 +289,10 @@ impl Engine {
         let window = table.pin(Key::from_bits(key)).map(|(pin, rights)| {
             let is_reachable = rights.contains(Rights::READ) || rights.contains(Rights::WRITE);
             let lanes = if is_reachable { &mut verbs.lanes[..] } else { &mut [] };
-            open_window(lanes, &self.site.ports.usable, pin, rights.to_bits()).encode()
+            open_window(lanes, &self.local.ports.usable, pin, rights.to_bits()).encode()
         });
         drop(table);
-        let may_write = peer.session.farewell != Farewell::Said;
+        let may_write = peer.session.close_state != CloseState::Sent;
         if !window.is_some_and(|window| {
             may_write && peer.write(Kind::Window, Mode::Whole, 0, &[key], Source::of(&window))
         }) {
@@ -308,9 +310,9 @@ impl Engine {
     ) -> Result<(), Malformed> {
         let window = Window::decode(&Source::View(window).to_vec())?;
         if let Some(verbs) = self.verbs(slot)
-            && let Some(known @ Knowledge::Asked) = verbs.windows.get_mut(&Key::from_bits(key))
+            && let Some(known @ WindowState::Asked) = verbs.windows.get_mut(&Key::from_bits(key))
         {
-            (*known, verbs.unanswered) = (Knowledge::Told(Arc::new(window)), verbs.unanswered - 1);
+            (*known, verbs.unanswered) = (WindowState::Known(Arc::new(window)), verbs.unanswered - 1);
             self.schedule_pump(slot);
         }
         Ok(())

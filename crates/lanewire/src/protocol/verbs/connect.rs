@@ -9,8 +9,8 @@ use crate::{
     transport::verbs::Proposal,
     wire::{
         Malformed,
-        handshake::Card,
-        verbs::{GidKind, Hello, News, Note},
+        handshake::PeerInfo,
+        verbs::{GidKind, Hello, LaneEvent, Note},
     },
     wireup::{Choice, Pairing, Token, pair, plan_lanes},
 };
@@ -37,11 +37,11 @@ impl Lane {
 
 impl Engine {
     /// Gives a new session its verbs lanes, or the reasons why it has none.
-    pub(in crate::protocol) fn start_verbs(&mut self, slot: usize, card: &Card) {
-        let (ports, peer) = (&self.site.ports, &mut self.peers[slot]);
-        let (planned, mut refusals) = plan_lanes(&self.switchboard.card().ports, &card.ports);
-        if card.ports.is_empty() && !ports.usable.is_empty() {
-            let reason = format!("the peer offers no RDMA port: {}", card.verbs_excuse);
+    pub(in crate::protocol) fn start_verbs(&mut self, slot: usize, info: &PeerInfo) {
+        let (ports, peer) = (&self.local.ports, &mut self.peers[slot]);
+        let (planned, mut refusals) = plan_lanes(&self.manager.info().ports, &info.ports);
+        if info.ports.is_empty() && !ports.usable.is_empty() {
+            let reason = format!("the peer offers no RDMA port: {}", info.verbs_refusal);
             refusals.push(Choice::refusal("verbs", "verbs", reason));
         }
         let explanation = &mut peer.session.explanation;
@@ -49,16 +49,16 @@ impl Engine {
         explanation.refusals.extend(ports.refusals.iter().cloned().chain(refusals));
         let Some(best) = planned.first() else { return };
         let resource = &ports.usable[usize::from(best[0].own.port)].resource;
-        (peer.frame_limit, peer.eager_limit) = (resource.frame_limit, self.site.eager_limit(resource));
+        (peer.frame_limit, peer.eager_limit) = (resource.frame_limit, self.local.eager_limit(resource));
         (explanation.inline_limit, explanation.eager_limit) =
             (peer.frame_limit.min(peer.eager_limit), peer.eager_limit);
         let lane = |(number, choices): (u8, Vec<Pairing>)| {
             Lane::new(number, choices[0].clone(), choices, State::Down(Some(os::now())))
         };
         let lanes = (0..).zip(planned).filter(|_| peer.session.is_dialler).map(lane).collect();
-        let verbs = Verbs { theirs: card.ports.clone(), lanes, is_awaited: true, ..Verbs::default() };
+        let verbs = Verbs { theirs: info.ports.clone(), lanes, is_awaited: true, ..Verbs::default() };
         peer.session.verbs = Some(Box::new(verbs));
-        peer.update_clearance();
+        peer.update_fast_path();
         self.dial_lanes(slot, os::now());
     }
 
@@ -70,7 +70,7 @@ impl Engine {
         self.schedule_pump(slot);
     }
 
-    pub(super) fn tell(&mut self, slot: usize, lane: u8, attempt: u32, news: News) {
+    pub(super) fn tell(&mut self, slot: usize, lane: u8, attempt: u32, news: LaneEvent) {
         if let Some(writer) = self.writer(slot) {
             writer.tell(lane, Note { lane, attempt, news }.encode());
             self.schedule_pump(slot);
@@ -87,7 +87,7 @@ impl Engine {
             lane.attempt += 1;
             let (attempt, from, to) = (lane.attempt, lane.path.own, lane.path.theirs);
             match self.propose(slot, number) {
-                Ok(hello) => self.tell(slot, number, attempt, News::Connect { from, to, hello }),
+                Ok(hello) => self.tell(slot, number, attempt, LaneEvent::Connect { from, to, hello }),
                 Err(reason) => self.lose_lane(slot, number, Some(reason), None),
             }
         }
@@ -101,8 +101,8 @@ impl Engine {
             .as_mut()
             .and_then(|verbs| verbs.lane(number))
             .ok_or("it has ended")?;
-        let port = &self.site.ports.usable[usize::from(lane.path.own.port)];
-        let (link, slots) = port.look(&self.site.config, lane.path.own.gid.into())?;
+        let port = &self.local.ports.usable[usize::from(lane.path.own.port)];
+        let (link, slots) = port.look(&self.local.config, lane.path.own.gid.into())?;
         let proposal = port.hardware.device().and_then(|device| {
             let watch = |descriptor: BorrowedFd<'_>| {
                 self.poller.add(descriptor, Token::Adapters.bits(), Interest::Read)
@@ -127,10 +127,10 @@ impl Engine {
             return Ok(());
         };
         let (port, offer) = (
-            &self.site.ports.usable[usize::from(lane.path.own.port)],
+            &self.local.ports.usable[usize::from(lane.path.own.port)],
             &offers[usize::from(lane.path.theirs.port)],
         );
-        let (config, gid) = (&self.site.config, offer.gids[usize::from(lane.path.theirs.gid)]);
+        let (config, gid) = (&self.local.config, offer.gids[usize::from(lane.path.theirs.gid)]);
         let is_global =
             gid.kind != GidKind::InfiniBand || own.needs_global_route || theirs.needs_global_route;
         let route = Route {
@@ -142,9 +142,9 @@ impl Engine {
             mtu: own.mtu.min(theirs.mtu),
             first_sent: own.first_packet,
             first_received: theirs.first_packet,
-            reads_issued: self.adapters.poster(proposal.id).device.reads().0.min(theirs.reads_answered),
+            reads_issued: self.adapters.builder(proposal.id).device.reads().0.min(theirs.reads_answered),
             reads_answered: own.reads_answered,
-            patience: config.peer_timeout / 5,
+            silence_limit: config.peer_timeout / 5,
         };
         self.adapters.connect(proposal, theirs, &route).map_err(|cause| {
             let (name, remote) = (&port.offer.name, &lane.path.remote);
@@ -164,20 +164,20 @@ impl Engine {
         let known = verbs.lane(number).map_or(0, |lane| lane.attempt);
         self.activity += 1;
         match news {
-            News::Connect { .. } if is_dialler => return Err(UNEXPECTED),
-            News::Connect { from, to, hello } if attempt > known => {
+            LaneEvent::Connect { .. } if is_dialler => return Err(UNEXPECTED),
+            LaneEvent::Connect { from, to, hello } if attempt > known => {
                 let path =
-                    pair(&self.switchboard.card().ports, to, &verbs.theirs, from).map_err(|_| UNEXPECTED)?;
+                    pair(&self.manager.info().ports, to, &verbs.theirs, from).map_err(|_| UNEXPECTED)?;
                 self.answer(slot, number, attempt, path, &hello);
             }
-            News::Accept(hello) if attempt == known && is_dialler => {
+            LaneEvent::Accept(hello) if attempt == known && is_dialler => {
                 if let Err(reason) = self.join(slot, number, &hello) {
                     self.lose_lane(slot, number, Some(reason), None);
                 } else {
                     self.probe_lane(slot, number);
                 }
             }
-            News::Down(reason) if attempt >= known => {
+            LaneEvent::Down(reason) if attempt >= known => {
                 let reason = reason.map(|reason| format!("at the peer, {reason}"));
                 if verbs.lane(number).is_some_and(|lane| lane.connection().is_some() || !is_dialler) {
                     self.drop_connection(slot, number, reason, None);
@@ -201,7 +201,7 @@ impl Engine {
         }
         verbs.lane(number).into_iter().for_each(|lane| (lane.attempt, lane.path) = (attempt, path.clone()));
         match self.propose(slot, number).and_then(|hello| self.join(slot, number, theirs).map(|()| hello)) {
-            Ok(hello) => self.tell(slot, number, attempt, News::Accept(hello)),
+            Ok(hello) => self.tell(slot, number, attempt, LaneEvent::Accept(hello)),
             Err(reason) => self.lose_lane(slot, number, Some(reason), None),
         }
     }

@@ -2,7 +2,7 @@
 
 use crate::{
     os::verbs::{Completion, Failure},
-    protocol::{Engine, Host, intake::Catch},
+    protocol::{Engine, Host, intake::ReadActivity},
     transport::verbs::{MAX_BACKLOG, Outcome, Purpose},
     wire::verbs::cut_send,
 };
@@ -11,8 +11,8 @@ use crate::{
 const POLLS_PER_TURN: usize = 8;
 
 impl Engine {
-    pub(in crate::protocol) fn drain_adapters(&mut self, host: &mut impl Host) -> Catch {
-        let mut catch = Catch::Nothing;
+    pub(in crate::protocol) fn drain_adapters(&mut self, host: &mut impl Host) -> ReadActivity {
+        let mut activity = ReadActivity::Nothing;
         for adapter in 0..self.adapters.len() {
             let Some(mut inbox) = self.adapters.take_inbox(adapter) else { continue };
             for _ in 0..POLLS_PER_TURN {
@@ -20,7 +20,7 @@ impl Engine {
                     break;
                 }
                 for (completion, received) in inbox.polled() {
-                    catch = catch.max(self.on_completion(adapter, completion, received, host));
+                    activity = activity.max(self.on_completion(adapter, completion, received, host));
                 }
                 if self.schedule.has_message {
                     break;
@@ -28,7 +28,7 @@ impl Engine {
             }
             self.adapters.return_inbox(adapter, inbox);
         }
-        catch
+        activity
     }
 
     /// Makes the adapters' descriptors quiet until the next completion. A busy worker leaves them readable, which costs
@@ -42,7 +42,7 @@ impl Engine {
     /// Takes all completions that have come, and ends even while more keep coming.
     pub(in crate::protocol) fn drain_adapters_whole(&mut self, host: &mut impl Host) {
         for _ in 0..MAX_BACKLOG {
-            if self.drain_adapters(host) == Catch::Nothing {
+            if self.drain_adapters(host) == ReadActivity::Nothing {
                 break;
             }
         }
@@ -55,7 +55,7 @@ impl Engine {
         completion: &Completion,
         received: Option<&[u8]>,
         host: &mut impl Host,
-    ) -> Catch {
+    ) -> ReadActivity {
         let (peers, mut has_landed) = (&mut self.peers, false);
         let booked =
             self.adapters.complete(adapter, completion, received, |(slot, lane), purpose, piece, staged| {
@@ -64,16 +64,16 @@ impl Engine {
                     has_landed = true;
                 }
             });
-        let Some(((slot, lane), outcome)) = booked else { return Catch::Chatter };
+        let Some(((slot, lane), outcome)) = booked else { return ReadActivity::Control };
         if let Outcome::Failed(failure, purpose) = outcome {
             self.on_failure(slot, lane, failure, purpose, self.adapters.describe(adapter, completion));
-            return Catch::Chatter;
+            return ReadActivity::Control;
         }
         self.confirm_lane(slot, lane);
         if has_landed {
             self.activity += 1;
-            self.settle_moves(slot);
-            return Catch::Data;
+            self.complete_rdma(slot);
+            return ReadActivity::Data;
         }
         match received.map(cut_send) {
             Some(Ok((position, bytes))) if !bytes.is_empty() => {
@@ -81,9 +81,9 @@ impl Engine {
             }
             Some(Err(violation)) => {
                 self.report(slot, violation.into());
-                Catch::Chatter
+                ReadActivity::Control
             }
-            _ => Catch::Chatter,
+            _ => ReadActivity::Control,
         }
     }
 

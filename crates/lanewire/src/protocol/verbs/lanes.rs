@@ -2,13 +2,13 @@
 
 use std::{io, mem, time::Instant};
 
-use super::{Lane, State, Verbs, moves::STRAGGLING};
+use super::{Lane, State, Verbs, rdma_ops::LATE_PACKET_TIME};
 use crate::{
     error::ErrorKind,
     os,
     protocol::{Engine, timers::Timer},
     transport::verbs::Purpose,
-    wire::verbs::News,
+    wire::verbs::LaneEvent,
 };
 
 impl Engine {
@@ -22,22 +22,22 @@ impl Engine {
     }
 
     /// Does what a session's lanes were waiting for a time to do.
-    pub(in crate::protocol) fn tend_verbs(&mut self, slot: usize, now: Instant) {
+    pub(in crate::protocol) fn maintain_verbs(&mut self, slot: usize, now: Instant) {
         self.verbs(slot).into_iter().for_each(|verbs| verbs.release_held(|_, until| until <= now));
-        self.settle_moves(slot);
+        self.complete_rdma(slot);
         self.dial_lanes(slot, now);
-        let (patience, has_other) =
-            (self.patience(), self.writer(slot).is_some_and(|writer| writer.has_carriers()));
+        let (silence_limit, has_other) =
+            (self.silence_limit(), self.writer(slot).is_some_and(|writer| writer.has_carriers()));
         // Only the dialler gives up. To the other side, it may just be stopped.
         let may_give_up = !has_other && self.peers.get(slot).is_some_and(|peer| peer.session.is_dialler);
         let Some(verbs) = self.verbs(slot).filter(|verbs| may_give_up && !verbs.is_up()) else { return };
         let has_worked = verbs.lanes.iter().any(|lane| lane.has_worked);
-        let is_overdue = verbs.down_since.is_some_and(|since| now - since >= patience);
-        let is_hopeless = |lane: &Lane| match has_worked {
+        let is_overdue = verbs.down_since.is_some_and(|since| now - since >= silence_limit);
+        let is_given_up = |lane: &Lane| match has_worked {
             true => is_overdue && lane.fault.is_some() && !matches!(lane.state, State::Proposed(..)),
             false => lane.failed_attempts as usize >= lane.choices.len(),
         };
-        if verbs.lanes.iter().all(is_hopeless) {
+        if verbs.lanes.iter().all(is_given_up) {
             self.give_up_verbs(slot, has_worked);
         }
     }
@@ -58,7 +58,7 @@ impl Engine {
 
     pub(super) fn probe_lane(&mut self, slot: usize, number: u8) {
         if let Some(&mut Lane { state: State::Untried(id) | State::Up(id), .. }) = self.lane(slot, number)
-            && let Err(cause) = self.adapters.poster(id).probe()
+            && let Err(cause) = self.adapters.builder(id).probe()
         {
             self.on_post_failed(slot, number, &cause);
         }
@@ -77,7 +77,7 @@ impl Engine {
         for at in 0..self.verbs(slot).map_or(0, |verbs| verbs.lanes.len()) {
             let lane = self.verbs(slot).map(|verbs| (verbs.lanes[at].number, verbs.lanes[at].if_up()));
             if let Some((number, Some(id))) = lane
-                && self.adapters.poster(id).has_unsignalled()
+                && self.adapters.builder(id).has_unsignalled()
             {
                 self.probe_lane(slot, number);
             }
@@ -116,14 +116,14 @@ impl Engine {
         self.announce_verbs(slot, number);
         self.elect_lane(slot);
         self.stop_awaiting(slot);
-        self.settle_moves(slot);
+        self.complete_rdma(slot);
     }
 
     /// The best lane carries the stream. Where there is none, the session's other lanes do.
     fn elect_lane(&mut self, slot: usize) {
         let best = self.verbs(slot).and_then(|verbs| verbs.lanes.iter().find_map(Lane::if_up));
         if let Some(writer) = self.writer(slot) {
-            writer.set_express(best);
+            writer.set_verbs_carrier(best);
         }
         self.activity += 1;
         self.schedule_pump(slot);
@@ -140,7 +140,7 @@ impl Engine {
     }
 
     #[cold]
-    pub(in crate::protocol) fn on_express_failed(&mut self, slot: usize, cause: &io::Error) {
+    pub(in crate::protocol) fn on_verbs_carrier_failed(&mut self, slot: usize, cause: &io::Error) {
         let lane = self.verbs(slot).and_then(|verbs| verbs.lanes.iter().find(|lane| lane.if_up().is_some()));
         if let Some(number) = lane.map(|lane| lane.number) {
             self.on_post_failed(slot, number, cause);
@@ -162,7 +162,7 @@ impl Engine {
         culprit: Option<Purpose>,
     ) {
         if let Some(attempt) = self.lane(slot, number).map(|lane| lane.attempt) {
-            self.tell(slot, number, attempt, News::Down(reason.clone()));
+            self.tell(slot, number, attempt, LaneEvent::Down(reason.clone()));
             self.drop_connection(slot, number, reason, culprit);
         }
     }
@@ -174,7 +174,7 @@ impl Engine {
         reason: Option<String>,
         culprit: Option<Purpose>,
     ) {
-        let (now, patience, session) = (os::now(), self.patience(), &mut *self.peers[slot].session);
+        let (now, silence_limit, session) = (os::now(), self.silence_limit(), &mut *self.peers[slot].session);
         let Some(verbs) = session.verbs.as_deref_mut() else { return };
         let Some(lane) = verbs.lane(number) else { return };
         let connection = lane.connection();
@@ -187,12 +187,12 @@ impl Engine {
             verbs.take_back(number, self.adapters.stop(id), culprit);
             self.timers.add(now, Timer::Adapters);
             if !verbs.held.is_empty() {
-                self.timers.add(os::now() + STRAGGLING, Timer::Verbs(slot));
+                self.timers.add(os::now() + LATE_PACKET_TIME, Timer::Verbs(slot));
             }
         }
         if !verbs.is_up() && verbs.down_since.is_none() {
             verbs.down_since = Some(now);
-            self.timers.add(now + patience, Timer::Verbs(slot));
+            self.timers.add(now + silence_limit, Timer::Verbs(slot));
         }
         // What this leaves to do must wait for the end of the turn.
         self.timers.add(now, Timer::Verbs(slot));
@@ -206,7 +206,7 @@ impl Engine {
     pub(in crate::protocol) fn drop_verbs(&mut self, slot: usize) {
         if let Some(verbs) = self.peers[slot].session.verbs.take() {
             verbs.lanes.iter().filter_map(Lane::connection).for_each(|id| drop(self.adapters.stop(id)));
-            verbs.moves.values().for_each(|moving| moving.revoke());
+            verbs.rdma_ops.values().for_each(|moving| moving.revoke());
             self.timers.add(os::now(), Timer::Adapters);
         }
     }

@@ -1,13 +1,13 @@
 //! A session's verbs lanes. `connect` makes them, `lanes` keeps them, and `intake` reads them. `accesses` and
-//! `loans` turn puts, gets and long messages into `moves`, and back into frames where that fails.
+//! `rendezvous` turn puts, gets and long messages into `rdma_ops`, and back into frames where that fails.
 
 mod accesses;
 mod connect;
 mod exit;
 mod intake;
 mod lanes;
-mod loans;
-mod moves;
+mod rdma_ops;
+mod rendezvous;
 mod report;
 
 use std::{
@@ -16,12 +16,12 @@ use std::{
     time::{Duration, Instant},
 };
 
-pub use accesses::{Course, Direct};
+pub use accesses::{Direct, RdmaOutcome};
 use foldhash::HashMap;
 
 use crate::{
     region::Key,
-    transport::verbs::{ConnectionId, Move, Proposal, Purpose, RdmaWork, Spare},
+    transport::verbs::{ConnectionId, Proposal, Purpose, RdmaOp, RdmaWork, Spare},
     wire::verbs::{PortOffer, Window},
     wireup::Pairing,
 };
@@ -39,7 +39,7 @@ pub struct Verbs {
     probed_at: Option<Instant>,
     pub proven_at: Option<Instant>,
 
-    moves: HashMap<Purpose, Move>,
+    rdma_ops: HashMap<Purpose, RdmaOp>,
     /// The moves with pieces to post, in turn, and those that may have ended.
     waiting: VecDeque<Purpose>,
     touched: Vec<Purpose>,
@@ -47,17 +47,17 @@ pub struct Verbs {
     /// Writes that a lane had in flight as it was stopped, with that lane and the time at which they may end.
     held: Vec<(u8, Instant, Purpose)>,
     /// What is known of the peer's keys, and how many of them it has yet to tell of.
-    windows: HashMap<Key, Knowledge>,
+    windows: HashMap<Key, WindowState>,
     unanswered: usize,
     /// Accesses that must go on as frames, at the head of the queue.
     returned: Vec<u64>,
 }
 
-enum Knowledge {
+enum WindowState {
     /// One short get has used the key, which is not yet worth a registration.
     Seen,
     Asked,
-    Told(Arc<Window>),
+    Known(Arc<Window>),
 }
 
 struct Lane {

@@ -10,7 +10,7 @@ use crate::{
 
 impl Engine {
     fn lane_name(&self, lane: &Lane) -> &str {
-        &self.site.ports.usable[usize::from(lane.path.own.port)].resource.name
+        &self.local.ports.usable[usize::from(lane.path.own.port)].resource.name
     }
 
     fn lanes_of(&self, slot: usize) -> impl Iterator<Item = &Lane> {

@@ -5,7 +5,7 @@ use std::ptr::NonNull;
 
 use super::{
     doorbell::Doorbell,
-    ring::{BULK, INLINE, Memory, Place, SLOTS, SMALL, SPILLED_WORDS},
+    ring::{BULK, FrameLocation, INLINE, Memory, SLOTS, SMALL, SPILLED_WORDS},
 };
 use crate::{
     os::sync::{AtomicU32, AtomicU64},
@@ -50,13 +50,13 @@ impl Half {
     }
 
     #[inline(always)]
-    pub fn behind_head(self, place: Place) -> *mut u8 {
+    pub fn behind_head(self, place: FrameLocation) -> *mut u8 {
         self.at(Self::SLOTS_AT + place.slot * 64 + 8)
     }
 
     /// Where a frame's words and its payload lie. The ring keeps both within this half.
     #[inline(always)]
-    pub fn parts(self, head: Head, place: Place) -> (*mut u8, *mut u8) {
+    pub fn parts(self, head: Head, place: FrameLocation) -> (*mut u8, *mut u8) {
         let in_slot = self.behind_head(place);
         let Some(block) = place.block else { return (in_slot, in_slot.wrapping_add(head.words_len())) };
         let in_area = self.at(if block.area == BULK { Self::BULK_AT } else { Self::SMALL_AT } + block.offset);

@@ -16,7 +16,7 @@ use std::{hint, ptr, sync::Arc};
 use doorbell::{FENCED, FRAMES, SPACE};
 use half::Half;
 pub use ring::INLINE;
-use ring::{Consumer, Memory, Place, Producer, fits_slot};
+use ring::{Consumer, FrameLocation, Memory, Producer, fits_slot};
 use route::{Route, Router};
 
 use crate::{
@@ -236,7 +236,7 @@ impl Oldest {
 pub struct Unread<'a> {
     reader: &'a mut Reader,
     head: Head,
-    place: Place,
+    place: FrameLocation,
 }
 
 impl Reader {

@@ -5,7 +5,7 @@ use loom::{cell::UnsafeCell, sync::Arc, thread};
 
 use super::{
     doorbell::{Doorbell, FENCED, FRAMES, SPACE},
-    ring::{Consumer, Memory, Place, Producer},
+    ring::{Consumer, FrameLocation, Memory, Producer},
 };
 use crate::{
     os::{
@@ -54,7 +54,7 @@ impl<const SLOTS: usize> Tiny<SLOTS> {
         })
     }
 
-    fn cell(&self, place: Place) -> &UnsafeCell<u32> {
+    fn cell(&self, place: FrameLocation) -> &UnsafeCell<u32> {
         place.block.map_or(&self.slots[place.slot], |block| {
             &self.blocks[block.area - 1][usize::from(block.offset != 0)]
         })

@@ -32,7 +32,7 @@ pub trait Memory {
 
 /// Where one frame lies.
 #[derive(Clone, Copy)]
-pub struct Place {
+pub struct FrameLocation {
     pub slot: usize,
     pub block: Option<Block>,
 }
@@ -51,10 +51,10 @@ pub fn fits_slot(head: Head) -> bool {
 }
 
 #[inline(always)]
-fn place<M: Memory>(next: &[u64; 3], head: Head) -> Place {
+fn place<M: Memory>(next: &[u64; 3], head: Head) -> FrameLocation {
     let slot = (next[SLOTS] % M::SIZES[SLOTS]) as usize;
     if fits_slot(head) {
-        return Place { slot, block: None };
+        return FrameLocation { slot, block: None };
     }
     let spilled = if head.words_len() > INLINE { SPILLED_WORDS } else { 0 };
     let len = (spilled + head.payload_len()).next_multiple_of(64) as u64;
@@ -64,7 +64,10 @@ fn place<M: Memory>(next: &[u64; 3], head: Head) -> Place {
     };
     // A block never wraps: it skips the area's end.
     let start = if (at & (size - 1)) + len > size { (at | (size - 1)) + 1 } else { at };
-    Place { slot, block: Some(Block { area, offset: (start & (size - 1)) as usize, end: start + len }) }
+    FrameLocation {
+        slot,
+        block: Some(Block { area, offset: (start & (size - 1)) as usize, end: start + len }),
+    }
 }
 
 #[inline(always)]
@@ -82,7 +85,7 @@ pub struct Producer {
 impl Producer {
     /// The payload must not be longer than `M::BULK_LIMIT`.
     #[inline(always)]
-    pub fn reserve<M: Memory>(&mut self, memory: &M, head: Head) -> Option<Place> {
+    pub fn reserve<M: Memory>(&mut self, memory: &M, head: Head) -> Option<FrameLocation> {
         let place = place::<M>(&self.next, head);
         let has_room = self.reaches(memory, SLOTS, self.next[SLOTS] + 1)
             && place.block.is_none_or(|block| self.reaches(memory, block.area, block.end));
@@ -91,7 +94,7 @@ impl Producer {
 
     /// Where a frame would lie, if its block is known to be free.
     #[inline(always)]
-    pub fn foresee<M: Memory>(&self, head: Head) -> Option<Place> {
+    pub fn foresee<M: Memory>(&self, head: Head) -> Option<FrameLocation> {
         let place = place::<M>(&self.next, head);
         place.block.is_some_and(|block| block.end <= self.limit[block.area]).then_some(place)
     }
@@ -106,7 +109,7 @@ impl Producer {
     }
 
     #[inline(always)]
-    pub fn commit<M: Memory>(&mut self, memory: &M, head: Head, place: Place) {
+    pub fn commit<M: Memory>(&mut self, memory: &M, head: Head, place: FrameLocation) {
         // Pairs with the Acquire in `Consumer::peek`.
         memory.head(place.slot).store(head.0 | lap_bit::<M>(self.next[SLOTS]), Ordering::Release);
         self.next[SLOTS] += 1;
@@ -134,7 +137,7 @@ impl Consumer {
     }
 
     #[inline(always)]
-    pub fn locate<M: Memory>(&self, head: Head) -> Result<Place, Malformed> {
+    pub fn locate<M: Memory>(&self, head: Head) -> Result<FrameLocation, Malformed> {
         if !fits_slot(head) && head.payload_len() > M::BULK_LIMIT {
             return Err(Malformed("a frame is too long for the ring"));
         }
@@ -144,7 +147,7 @@ impl Consumer {
     /// Frees a frame, and says whether the writer was told. Space is returned a quarter ring at a time,
     /// as each return costs both sides a cache miss; a bulk block is worth one of its own.
     #[inline(always)]
-    pub fn release<M: Memory>(&mut self, memory: &M, place: Place) -> bool {
+    pub fn release<M: Memory>(&mut self, memory: &M, place: FrameLocation) -> bool {
         self.next[SLOTS] += 1;
         let mut is_due = self.next[SLOTS].is_multiple_of((M::SIZES[SLOTS] / 4).max(1));
         if let Some(block) = place.block {

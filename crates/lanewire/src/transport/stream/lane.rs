@@ -50,7 +50,7 @@ pub enum Condition {
 
 /// What a lane has done, over all its connections.
 #[derive(Clone, Copy, Default)]
-pub struct Tally {
+pub struct LaneCounters {
     pub sent: u64,
     pub received: u64,
     pub losses: u64,
@@ -67,13 +67,13 @@ pub struct Lane {
     /// When the newest thing that is known to have arrived was sent.
     pub(super) proven_at: Option<Instant>,
     unmetered: usize,
-    pub tally: Tally,
+    pub totals: LaneCounters,
 }
 
 impl Lane {
-    pub(super) fn new(carrier: Carrier, may_carry: bool, meter: Meter, tally: Tally) -> Self {
+    pub(super) fn new(carrier: Carrier, may_carry: bool, meter: Meter, totals: LaneCounters) -> Self {
         let condition = if let Carrier::Tcp(_) = carrier { Condition::Up } else { Condition::Untried };
-        Self { carrier, may_carry, condition, meter, proven_at: None, unmetered: 0, tally }
+        Self { carrier, may_carry, condition, meter, proven_at: None, unmetered: 0, totals }
     }
 
     pub fn is_up(&self) -> bool {
@@ -135,7 +135,7 @@ impl Lane {
             Carrier::None => (0, Ok(false)),
         };
         outbox.mark_sent(taken);
-        self.tally.sent += taken as u64;
+        self.totals.sent += taken as u64;
         outcome
     }
 

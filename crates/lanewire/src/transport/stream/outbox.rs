@@ -51,7 +51,7 @@ pub struct Outbox {
     /// The furthest that any lane has sent.
     furthest: u64,
     /// The end of the last send that completed without a word from the peer.
-    vouched: u64,
+    completed_until: u64,
 }
 
 impl Outbox {
@@ -144,23 +144,23 @@ impl Outbox {
 
     /// Notes that a send which ends here counts as complete.
     #[inline]
-    pub fn vouch(&mut self) {
-        self.vouched = self.end();
+    pub fn mark_completed(&mut self) {
+        self.completed_until = self.end();
     }
 
     /// Whether some of a completed send has never been in a lane.
-    pub fn is_in_arrears(&self) -> bool {
-        self.furthest < self.vouched
+    pub fn has_unsent_completed(&self) -> bool {
+        self.furthest < self.completed_until
     }
 
     /// Whether the peer may lack some of a completed send.
     pub fn is_in_doubt(&self) -> bool {
-        self.acknowledged < self.vouched
+        self.acknowledged < self.completed_until
     }
 
     /// Whether all completed sends lie before the last `count` bytes that were sent.
-    pub fn has_vouched_only_before(&self, count: usize) -> bool {
-        self.vouched + count as u64 <= self.sent
+    pub fn has_completed_only_before(&self, count: usize) -> bool {
+        self.completed_until + count as u64 <= self.sent
     }
 
     pub fn has_spares_to_shed(&self) -> bool {

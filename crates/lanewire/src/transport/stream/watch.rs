@@ -30,25 +30,25 @@ pub struct RollCall {
 }
 
 #[derive(Default)]
-pub struct Findings {
+pub struct HealthReport {
     pub needs_another_look: bool,
     pub gone_down: Vec<LaneId>,
     /// Connections whose other end's kernel has stopped answering.
     pub timed_out: Vec<LaneId>,
     /// The peer answers, but on no flow, and connections may not carry data.
-    pub is_stranded: bool,
+    pub has_no_usable_lane: bool,
 }
 
 impl Writer {
     /// Looks at every lane. A flush must follow, as lanes may have been asked for an answer.
-    pub fn look(&mut self, now: Instant, patience: Duration) -> Findings {
-        let (mut findings, mut quiet) = (Findings::default(), [Duration::ZERO; 2 * MAX_RAILS]);
+    pub fn look(&mut self, now: Instant, silence_limit: Duration) -> HealthReport {
+        let (mut findings, mut quiet) = (HealthReport::default(), [Duration::ZERO; 2 * MAX_RAILS]);
         for (index, lane) in self.lanes.iter_mut().enumerate() {
             let (is_busy, quiet_for) = match &mut lane.carrier {
                 Carrier::Tcp(sender) => {
-                    let vitals = sender.vitals(now);
-                    findings.timed_out.extend((vitals.silent_for >= patience).then_some(LaneId(index)));
-                    (vitals.is_busy, vitals.quiet_for)
+                    let health = sender.health(now);
+                    findings.timed_out.extend((health.silent_for >= silence_limit).then_some(LaneId(index)));
+                    (health.is_busy, health.quiet_for)
                 }
                 Carrier::Udp(link) => (link.flow.recovery.is_waiting(), link.flow.recovery.quiet_for(now)),
                 Carrier::None => (false, Duration::ZERO),
@@ -69,7 +69,7 @@ impl Writer {
                 findings.needs_another_look = true;
             }
         }
-        findings.is_stranded = self.call_roll(now, patience);
+        findings.has_no_usable_lane = self.call_roll(now, silence_limit);
         findings
     }
 
@@ -79,13 +79,13 @@ impl Writer {
     }
 
     /// True if the peer is stranded.
-    fn call_roll(&mut self, now: Instant, patience: Duration) -> bool {
+    fn call_roll(&mut self, now: Instant, silence_limit: Duration) -> bool {
         let is_long_down = |(index, lane): (usize, &Lane)| {
             LaneId(index).is_udp()
-                && matches!(lane.condition, Condition::Down(since) if now - since + ROLL_CALL_TIME >= patience)
+                && matches!(lane.condition, Condition::Down(since) if now - since + ROLL_CALL_TIME >= silence_limit)
         };
         let mut carriers = self.lanes.iter().enumerate().filter(|(_, lane)| lane.may_carry);
-        if !(self.has_carriers() && self.express.is_none() && carriers.all(is_long_down)) {
+        if !(self.has_carriers() && self.verbs_carrier.is_none() && carriers.all(is_long_down)) {
             self.roll_call = None;
             return false;
         }

@@ -42,13 +42,13 @@ pub struct Writer {
     /// The lanes that get new bytes: the best that is up on each rail.
     pub(super) active: Vec<usize>,
     /// The verbs connection that gets them instead, while there is one.
-    pub(super) express: Option<ConnectionId>,
+    pub(super) verbs_carrier: Option<ConnectionId>,
     /// The last note on each verbs lane.
     notes: Vec<(u8, Vec<u8>)>,
     pub(super) inquiry: Option<Inquiry>,
     pub(super) roll_call: Option<RollCall>,
     /// When the engine's timer will next come for the flows.
-    pub alarm: Option<Instant>,
+    pub timer_fd: Option<Instant>,
     poll_of_last_send: u64,
     burst_seen: Option<Instant>,
     /// How many messages had come when the last long one went.
@@ -125,11 +125,12 @@ impl Writer {
         adapters: &mut Adapters,
     ) -> Result<bool, (Option<LaneId>, io::Error)> {
         let mut has_written = false;
-        if let Some(express) = self.express {
-            has_written = adapters.poster(express).carry(&mut self.outbox).map_err(|cause| (None, cause))?;
+        if let Some(verbs_carrier) = self.verbs_carrier {
+            has_written =
+                adapters.builder(verbs_carrier).carry(&mut self.outbox).map_err(|cause| (None, cause))?;
         }
         for (index, lane) in self.lanes.iter_mut().enumerate() {
-            if let Some(sender) = lane.sender().filter(|sender| sender.has_chores()) {
+            if let Some(sender) = lane.sender().filter(|sender| sender.has_control_to_send()) {
                 has_written |= sender.catch_up(&self.outbox).map_err(|cause| (Some(LaneId(index)), cause))?;
             }
         }
@@ -158,7 +159,7 @@ impl Writer {
         let within_window =
             || unsent.min((self.outbox.acknowledged() + WINDOW).saturating_sub(self.outbox.sent()) as usize);
         let (index, len) = match self.active[..] {
-            _ if unsent == 0 || self.express.is_some() => return None,
+            _ if unsent == 0 || self.verbs_carrier.is_some() => return None,
             // One connection leaves no gaps, and so needs no window.
             [only] if !LaneId(only).is_udp() => (only, unsent),
             [only] => (only, within_window()),
@@ -194,19 +195,19 @@ impl Writer {
             return true;
         }
         let mut undelivered = self.active.iter().map(|&index| self.lanes[index].sender()?.undelivered());
-        let on_its_way = match (self.express, undelivered.len()) {
-            (Some(express), _) => adapters.poster(express).is_idle().then_some(0),
+        let on_its_way = match (self.verbs_carrier, undelivered.len()) {
+            (Some(verbs_carrier), _) => adapters.builder(verbs_carrier).is_idle().then_some(0),
             (None, 0) => None,
             (None, 1) => undelivered.next().flatten(),
             // Stripes pass each other, so any byte on its way may be an early one.
             (None, _) => undelivered.all(|count| count == Some(0)).then_some(0),
         };
-        on_its_way.is_some_and(|count| self.outbox.has_vouched_only_before(count))
+        on_its_way.is_some_and(|count| self.outbox.has_completed_only_before(count))
     }
 
     #[inline]
     pub fn is_open(&self) -> bool {
-        !self.active.is_empty() || self.express.is_some()
+        !self.active.is_empty() || self.verbs_carrier.is_some()
     }
 
     /// Whether tcp or udp may carry.
@@ -214,8 +215,8 @@ impl Writer {
         self.lanes.iter().any(|lane| lane.may_carry)
     }
 
-    pub fn set_express(&mut self, express: Option<ConnectionId>) {
-        if mem::replace(&mut self.express, express) != express {
+    pub fn set_verbs_carrier(&mut self, verbs_carrier: Option<ConnectionId>) {
+        if mem::replace(&mut self.verbs_carrier, verbs_carrier) != verbs_carrier {
             self.outbox.rewind();
             self.elect();
         }
@@ -260,14 +261,14 @@ impl Writer {
         while self.lanes.len() <= LaneId::udp(id.rail()).0 {
             self.lanes.push(Lane::new(Carrier::None, false, meter(), Default::default()));
         }
-        self.lanes[id.0] = Lane::new(carrier, may_carry, meter(), self.lanes[id.0].tally);
+        self.lanes[id.0] = Lane::new(carrier, may_carry, meter(), self.lanes[id.0].totals);
         self.elect();
     }
 
     /// Takes a lane's carrier away. What it may not have delivered goes to the others.
     pub fn take(&mut self, id: LaneId) -> Carrier {
         let Some(lane) = self.lanes.get_mut(id.0) else { return Carrier::None };
-        lane.tally.losses += lane.link().map_or(0, |link| link.flow.recovery.losses);
+        lane.totals.losses += lane.link().map_or(0, |link| link.flow.recovery.losses);
         lane.condition = Condition::Down(os::now());
         let carrier = mem::replace(&mut lane.carrier, Carrier::None);
         self.elect();
@@ -277,7 +278,7 @@ impl Writer {
     /// Whether a lane would get bytes if it were up. A flow stands by while its rail's connection carries, and all
     /// do while verbs does.
     pub fn is_wanted(&self, id: LaneId) -> bool {
-        self.express.is_none() && self.is_next_best(id)
+        self.verbs_carrier.is_none() && self.is_next_best(id)
     }
 
     /// The same, were there no verbs lane.
@@ -332,7 +333,7 @@ impl Writer {
         link.flow.received = received;
         let data = link.flow.receive(now, datagram, &mut self.outbox)?;
         link.remote = Some(from);
-        lane.tally.received += data.map_or(0, |(_, bytes)| bytes.len() as u64);
+        lane.totals.received += data.map_or(0, |(_, bytes)| bytes.len() as u64);
         Ok(data)
     }
 
@@ -350,7 +351,7 @@ impl Writer {
             }
             lane.proven_at = Some(sent_at);
         }
-        link.flow.has_chores()
+        link.flow.has_control_to_send()
     }
 
     /// Tells the peer on every connection that its goodbye was taken.

@@ -4,7 +4,7 @@
 use std::{io, sync::Arc};
 
 use crate::{
-    memory::Landing,
+    memory::ReceiveBuffer,
     os::socket::{MAX_PIECES, Socket, piece, would_block},
     transport::cipher::{Cipher, TAG_LEN},
     wire::{
@@ -28,7 +28,7 @@ pub struct Receiver {
     start: usize,
     end: usize,
     was_filled: bool,
-    is_deaf: bool,
+    has_stopped_reading: bool,
     body: Body,
     asks: u32,
     answered: u32,
@@ -69,7 +69,7 @@ impl Receiver {
             start: 0,
             end: 0,
             was_filled: false,
-            is_deaf: false,
+            has_stopped_reading: false,
             body: Body::default(),
             asks: 0,
             answered: 0,
@@ -78,8 +78,8 @@ impl Receiver {
     }
 
     /// Reads nothing from now on.
-    pub fn go_deaf(&mut self) {
-        (self.is_deaf, self.start) = (true, self.end);
+    pub fn stop_reading(&mut self) {
+        (self.has_stopped_reading, self.start) = (true, self.end);
     }
 
     pub fn is_within_record(&self) -> bool {
@@ -96,7 +96,7 @@ impl Receiver {
     /// Reads once, and gives the number of bytes.
     #[inline]
     pub fn fill(&mut self) -> io::Result<usize> {
-        if self.is_deaf {
+        if self.has_stopped_reading {
             return Ok(0);
         }
         self.make_room();
@@ -111,7 +111,7 @@ impl Receiver {
 
     /// Reads once, with up to `len` bare bytes going straight to `target`. Gives the number of bytes that
     /// did, and of all.
-    pub fn fill_into(&mut self, target: &mut Landing, len: usize) -> io::Result<(usize, usize)> {
+    pub fn fill_into(&mut self, target: &mut ReceiveBuffer, len: usize) -> io::Result<(usize, usize)> {
         self.make_room();
         let mut direct = 0;
         target.span().for_each_run(target.filled(), len, |start, len| {

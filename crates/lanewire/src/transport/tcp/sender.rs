@@ -47,7 +47,7 @@ pub struct Sender {
 
 /// How a connection is doing, by the kernel's account.
 #[derive(Default)]
-pub struct Vitals {
+pub struct ConnectionHealth {
     pub is_busy: bool,
     /// How long it has been busy without a word from the peer's kernel.
     pub quiet_for: Duration,
@@ -88,7 +88,7 @@ impl Sender {
     }
 
     #[inline]
-    pub fn has_chores(&self) -> bool {
+    pub fn has_control_to_send(&self) -> bool {
         self.has_backlog() || self.owed_report.is_some() || self.owes_ping || !self.owed_notes.is_empty()
     }
 
@@ -146,7 +146,7 @@ impl Sender {
     /// Writes what is owed and what was started, and says whether the kernel took any.
     pub fn catch_up(&mut self, outbox: &Outbox) -> io::Result<bool> {
         let has_written = self.has_backlog() && self.push(outbox)?;
-        if self.has_backlog() || !self.has_chores() {
+        if self.has_backlog() || !self.has_control_to_send() {
             return Ok(has_written);
         }
         if let Some(report) = self.owed_report.take() {
@@ -220,14 +220,14 @@ impl Sender {
         self.asks.drain(..count).reduce(|(_, sum), (at, len)| (at, sum + len))
     }
 
-    pub fn vitals(&mut self, now: Instant) -> Vitals {
+    pub fn health(&mut self, now: Instant) -> ConnectionHealth {
         let Some(health) = self.socket.health().ok().filter(|health| health.outstanding) else {
             self.busy_since = None;
-            return Vitals::default();
+            return ConnectionHealth::default();
         };
         let quiet_for = health.unheard_for.min(now - *self.busy_since.get_or_insert(now));
         let silent_for = if health.is_unanswered { health.unheard_for } else { Duration::ZERO };
-        Vitals { is_busy: true, quiet_for, silent_for }
+        ConnectionHealth { is_busy: true, quiet_for, silent_for }
     }
 }
 

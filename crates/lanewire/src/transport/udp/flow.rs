@@ -9,7 +9,7 @@ use std::{
 };
 
 use super::{
-    recovery::{ACK_DELAY, Cargo, Recovery, Sent},
+    recovery::{ACK_DELAY, PacketContent, Recovery, Sent},
     seen::Seen,
 };
 use crate::{
@@ -133,11 +133,11 @@ impl Flow {
     /// Whether it neither waits for anything nor has anything to say.
     #[inline]
     pub fn is_idle(&self) -> bool {
-        !self.recovery.is_waiting() && self.ack_at.is_none() && !self.has_chores()
+        !self.recovery.is_waiting() && self.ack_at.is_none() && !self.has_control_to_send()
     }
 
     #[inline]
-    pub fn has_chores(&self) -> bool {
+    pub fn has_control_to_send(&self) -> bool {
         self.owes_ack || self.owes_ping || !self.recovery.lost.is_empty()
     }
 
@@ -178,7 +178,8 @@ impl Flow {
         batch.bytes.resize(size - self.tag_len(), 0);
         batch.stride = size;
         let number = self.finish(0, batch);
-        self.recovery.on_sent(Sent { number, at: now, size: size as u32, cargo: Cargo::Probe }, true);
+        self.recovery
+            .on_sent(Sent { number, at: now, size: size as u32, content: PacketContent::Probe }, true);
         true
     }
 
@@ -226,9 +227,12 @@ impl Flow {
                 is_last && (has_lost || 2 * load >= window || (from + len >= BULK && !next_is_held));
             self.write_fields(now, is_urgent, Some(position), batch);
             outbox.copy(position..position + len as u64, &mut batch.bytes);
-            let (number, cargo) = (self.finish(from, batch), Cargo::Data { position, len: len as u32 });
-            self.recovery
-                .on_sent(Sent { number, at: now, size: (batch.bytes.len() - from) as u32, cargo }, is_urgent);
+            let (number, content) =
+                (self.finish(from, batch), PacketContent::Data { position, len: len as u32 });
+            self.recovery.on_sent(
+                Sent { number, at: now, size: (batch.bytes.len() - from) as u32, content },
+                is_urgent,
+            );
             if is_last {
                 return Some((rest.start - fresh.start) as usize);
             }
@@ -248,8 +252,10 @@ impl Flow {
         let number = self.finish(0, batch);
         batch.stride = batch.bytes.len();
         if is_ping {
-            self.recovery
-                .on_sent(Sent { number, at: now, size: batch.stride as u32, cargo: Cargo::Ping }, true);
+            self.recovery.on_sent(
+                Sent { number, at: now, size: batch.stride as u32, content: PacketContent::Ping },
+                true,
+            );
         }
         Some(is_ping)
     }

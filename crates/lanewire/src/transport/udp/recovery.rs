@@ -21,7 +21,7 @@ const LONGEST_TIMEOUT: Duration = Duration::from_millis(500);
 const IDLE_TRIES: u32 = 8;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Cargo {
+pub enum PacketContent {
     Data { position: u64, len: u32 },
     Ping,
     Probe,
@@ -32,7 +32,7 @@ pub struct Sent {
     pub number: u64,
     pub at: Instant,
     pub size: u32,
-    pub cargo: Cargo,
+    pub content: PacketContent,
 }
 
 pub struct Recovery {
@@ -118,14 +118,14 @@ impl Recovery {
         if self.in_flight.is_empty() && self.timeouts == 0 {
             self.quiet_since = sent.at;
         }
-        match sent.cargo {
-            Cargo::Data { len, .. } => {
+        match sent.content {
+            PacketContent::Data { len, .. } => {
                 self.load += sent.size as usize;
                 self.outstanding += len as usize;
             }
             // A stopped peer may be asked for days.
             _ if self.timeouts > 2 * IDLE_TRIES
-                && self.in_flight.back().is_some_and(|last| last.cargo == Cargo::Ping) =>
+                && self.in_flight.back().is_some_and(|last| last.content == PacketContent::Ping) =>
             {
                 self.given_up = self.given_up.or(self.in_flight.pop_back());
             }
@@ -157,7 +157,7 @@ impl Recovery {
         if newest.number == ack.largest {
             self.sample(now - newest.at, Duration::from_micros(ack.delay_micros.into()));
         }
-        let (was_limited, patience) =
+        let (was_limited, loss_delay) =
             (2 * self.load >= self.window(), self.smoothed * 9 / 8 + LEAST_VARIANCE);
         let (mut grown, mut longest_arrived, mut longest_lost, mut is_congested) = (0, 0, 0, false);
         let mut undecided = 0;
@@ -165,7 +165,7 @@ impl Recovery {
             let sent = self.in_flight[index];
             let (size, is_current) = (sent.size as usize, sent.number >= self.recovered_from);
             let has_arrived = ack.covers(sent.number);
-            if !has_arrived && sent.number + REORDERING > ack.largest && now - sent.at < patience {
+            if !has_arrived && sent.number + REORDERING > ack.largest && now - sent.at < loss_delay {
                 self.in_flight[undecided] = sent;
                 undecided += 1;
                 continue;
@@ -173,8 +173,10 @@ impl Recovery {
             if has_arrived {
                 self.on_proof(now, sent);
             }
-            match sent.cargo {
-                Cargo::Data { position, len } if !has_arrived && position + u64::from(len) > ack.position => {
+            match sent.content {
+                PacketContent::Data { position, len }
+                    if !has_arrived && position + u64::from(len) > ack.position =>
+                {
                     (self.load, self.losses) = (self.load - size, self.losses + 1);
                     (longest_lost, is_congested) = (longest_lost.max(size), is_congested || is_current);
                     match self.lost.back_mut().filter(|range| range.end == position) {
@@ -182,13 +184,13 @@ impl Recovery {
                         None => self.lost.push_back(position..position + u64::from(len)),
                     }
                 }
-                Cargo::Data { len, .. } => {
+                PacketContent::Data { len, .. } => {
                     (self.load, self.outstanding) = (self.load - size, self.outstanding - len as usize);
                     longest_arrived = longest_arrived.max(if has_arrived { size } else { 0 });
                     grown += if is_current { size } else { 0 };
                 }
-                Cargo::Probe => self.mtu.end_probe(now, size, has_arrived),
-                Cargo::Ping => {}
+                PacketContent::Probe => self.mtu.end_probe(now, size, has_arrived),
+                PacketContent::Ping => {}
             }
         }
         self.in_flight.drain(undecided..count);

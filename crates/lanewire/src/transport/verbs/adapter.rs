@@ -13,13 +13,13 @@ use slab::Slab;
 
 use super::{
     Inbox, Piece, Purpose, RdmaWork, Slots,
-    connection::{Connection, Outcome, Poster, Stock},
+    connection::{Connection, Outcome, SharedResources, WorkRequestBuilder},
     slots::{Buffers, SLOT},
 };
 use crate::{
     os::{
         self,
-        verbs::{Access, Completion, Device, Link, Pair, Queues, Route},
+        verbs::{Access, Completion, Device, Pair, PortState, Queues, Route},
     },
     wire::verbs::Hello,
 };
@@ -33,7 +33,7 @@ const SEND_DEPTH: usize = 128;
 /// About what one worker locks on one device, with its first connections.
 pub const LOCKED_MEMORY: usize = (RECEIVE_SLOTS + SEND_SLOTS) * SLOT + (1 << 20);
 /// A stopped pair is kept until its last completions have come, or the receive buffers that it took would be lost.
-const MOURNING: Duration = Duration::from_secs(1);
+const DRAIN_TIME: Duration = Duration::from_secs(1);
 const MAX_STOPPED: usize = 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -51,7 +51,7 @@ struct Adapter {
     queues: Arc<Queues>,
     /// Absent while it is being read.
     inbox: Option<Box<Inbox>>,
-    stock: Stock,
+    shared: SharedResources,
     by_number: HashMap<u32, usize>,
 }
 
@@ -66,9 +66,9 @@ impl Adapter {
         let queues = Arc::new(Queues::new(device.clone(), COMPLETIONS, RECEIVE_SLOTS)?);
         let inbox = Some(Box::new(Inbox::new(queues.clone())?));
         let buffers = Buffers::new(device, (SEND_SLOTS + 1) * SLOT, Access::TARGET)?;
-        let anchor = Buffers::new(device, 1, Access::SOURCE.read_by_peers(true))?;
-        let stock = Stock::new(buffers, SEND_SLOTS, anchor, queues.capacity - queues.receives);
-        Ok(Self { queues, inbox, stock, by_number: HashMap::default() })
+        let flush_byte = Buffers::new(device, 1, Access::SOURCE.read_by_peers(true))?;
+        let shared = SharedResources::new(buffers, SEND_SLOTS, flush_byte, queues.capacity - queues.receives);
+        Ok(Self { queues, inbox, shared, by_number: HashMap::default() })
     }
 }
 
@@ -82,7 +82,7 @@ impl Adapters {
     pub fn propose(
         &mut self,
         device: &Arc<Device>,
-        (link, slots): (&Link, Slots),
+        (link, slots): (&PortState, Slots),
         owner: (usize, u8),
         watch: impl FnOnce(BorrowedFd<'_>) -> io::Result<()>,
     ) -> io::Result<Proposal> {
@@ -94,8 +94,8 @@ impl Adapters {
         }
         let index = known.unwrap_or(self.adapters.len() - 1);
         let adapter = &mut self.adapters[index];
-        let (pair, anchor) =
-            (Pair::new(&adapter.queues, SEND_DEPTH, slots.port, slots.pkey)?, adapter.stock.anchor());
+        let (pair, flush_byte) =
+            (Pair::new(&adapter.queues, SEND_DEPTH, slots.port, slots.pkey)?, adapter.shared.flush_byte());
         let hello = Hello {
             pair: pair.number(),
             first_packet: os::random_id()? as u32 >> 8,
@@ -104,7 +104,7 @@ impl Adapters {
             reads_answered: device.reads().1,
             needs_global_route: link.needs_global_route,
             max_message: link.max_message,
-            anchor: (anchor.address, anchor.remote),
+            flush_byte: (flush_byte.address, flush_byte.remote),
         };
         let key = self.connections.insert(Connection::new(pair, index, owner));
         adapter.by_number.insert(hello.pair, key);
@@ -118,16 +118,16 @@ impl Adapters {
         route: &Route,
     ) -> io::Result<()> {
         let connection = &mut self.connections[id.0];
-        (connection.max_message, connection.anchor) =
-            (own.max_message.min(theirs.max_message) as usize, theirs.anchor);
+        (connection.max_message, connection.flush_byte) =
+            (own.max_message.min(theirs.max_message) as usize, theirs.flush_byte);
         connection.pair.connect(route)
     }
 
     #[inline]
-    pub fn poster(&mut self, id: ConnectionId) -> Poster<'_> {
+    pub fn builder(&mut self, id: ConnectionId) -> WorkRequestBuilder<'_> {
         let connection = &mut self.connections[id.0];
-        let Adapter { stock, queues, .. } = &mut self.adapters[connection.adapter];
-        Poster { connection, stock, device: &queues.device }
+        let Adapter { shared, queues, .. } = &mut self.adapters[connection.adapter];
+        WorkRequestBuilder { connection, shared, device: &queues.device }
     }
 
     pub fn work(&self, id: ConnectionId) -> RdmaWork {
@@ -139,7 +139,7 @@ impl Adapters {
         let connection = &mut self.connections[id.0];
         let (pieces, has_stopped) = (connection.disown(), connection.pair.stop().is_ok());
         if has_stopped {
-            self.stopped.push_back((os::now() + MOURNING, id.0));
+            self.stopped.push_back((os::now() + DRAIN_TIME, id.0));
         } else {
             self.destroy(id.0);
         }
@@ -148,7 +148,7 @@ impl Adapters {
 
     /// Destroys the stopped connections that are due, and says when the next is. All completions must just have been
     /// taken, as a driver drops those of a pair with it.
-    pub fn bury(&mut self, now: Instant) -> Option<Instant> {
+    pub fn destroy_stopped(&mut self, now: Instant) -> Option<Instant> {
         while let Some(&(_, key)) =
             self.stopped.front().filter(|&&(at, _)| at <= now || self.stopped.len() > MAX_STOPPED)
         {
@@ -162,7 +162,7 @@ impl Adapters {
         let mut connection = self.connections.remove(key);
         let adapter = &mut self.adapters[connection.adapter];
         adapter.by_number.remove(&connection.pair.number());
-        connection.release_all(&mut adapter.stock);
+        connection.release_all(&mut adapter.shared);
     }
 
     #[inline]
@@ -185,9 +185,9 @@ impl Adapters {
         received: Option<&[u8]>,
         land: impl FnMut((usize, u8), Purpose, &Piece, Option<&[u8]>),
     ) -> Option<((usize, u8), Outcome)> {
-        let Adapter { stock, by_number, .. } = &mut self.adapters[adapter];
+        let Adapter { shared, by_number, .. } = &mut self.adapters[adapter];
         let connection = &mut self.connections[*by_number.get(&completion.pair())?];
-        let outcome = connection.complete(stock, completion, received, land);
+        let outcome = connection.complete(shared, completion, received, land);
         connection.owner.zip(Some(outcome))
     }
 

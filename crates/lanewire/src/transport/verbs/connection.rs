@@ -75,26 +75,26 @@ impl fmt::Display for RdmaWork {
 }
 
 /// What the connections of one adapter share.
-pub struct Stock {
+pub struct SharedResources {
     buffers: Buffers,
     free: Vec<u16>,
     slots: usize,
     /// One byte that is always 0, which peers read to learn that their writes have landed.
-    anchor: Buffers,
+    flush_byte: Buffers,
     /// How many more requests the completion queue has room for, were all of them to fail, and how many in all.
     room: usize,
     capacity: usize,
     chain: Vec<Request>,
 }
 
-impl Stock {
-    pub(super) fn new(buffers: Buffers, slots: usize, anchor: Buffers, capacity: usize) -> Self {
+impl SharedResources {
+    pub(super) fn new(buffers: Buffers, slots: usize, flush_byte: Buffers, capacity: usize) -> Self {
         let free = (0..slots as u16).collect();
-        Self { buffers, free, slots, anchor, room: capacity, capacity, chain: Vec::new() }
+        Self { buffers, free, slots, flush_byte, room: capacity, capacity, chain: Vec::new() }
     }
 
-    pub(super) fn anchor(&self) -> Keys {
-        self.anchor.registration.keys
+    pub(super) fn flush_byte(&self) -> Keys {
+        self.flush_byte.registration.keys
     }
 
     /// Where the peers' anchors are read to: a slot behind the others.
@@ -114,7 +114,7 @@ pub struct Connection {
     /// The peer's slot and the lane's number, until it is stopped.
     pub(super) owner: Option<(usize, u8)>,
     pub(super) max_message: usize,
-    pub(super) anchor: (u64, u32),
+    pub(super) flush_byte: (u64, u32),
     pub(super) work: RdmaWork,
     /// The bytes of the pieces that are outstanding.
     pub(super) load: usize,
@@ -144,7 +144,7 @@ impl Connection {
             adapter,
             owner: Some(owner),
             max_message: 0,
-            anchor: (0, 0),
+            flush_byte: (0, 0),
             work: RdmaWork::default(),
             load: 0,
             pending: VecDeque::new(),
@@ -159,16 +159,16 @@ impl Connection {
         self.pending.iter_mut().filter_map(|pending| pending.piece.take()).collect()
     }
 
-    pub(super) fn release_all(&mut self, stock: &mut Stock) {
-        stock.room += self.pending.len();
-        stock.free.extend(self.pending.drain(..).filter_map(|pending| pending.slot));
+    pub(super) fn release_all(&mut self, shared: &mut SharedResources) {
+        shared.room += self.pending.len();
+        shared.free.extend(self.pending.drain(..).filter_map(|pending| pending.slot));
     }
 
     /// A send's completion also stands for all requests before it.
     #[inline]
     pub(super) fn complete(
         &mut self,
-        stock: &mut Stock,
+        shared: &mut SharedResources,
         completion: &Completion,
         received: Option<&[u8]>,
         mut land: impl FnMut((usize, u8), Purpose, &Piece, Option<&[u8]>),
@@ -187,12 +187,12 @@ impl Connection {
             if let (Some((purpose, piece)), Some(owner)) = (piece, self.owner) {
                 // SAFETY: the adapter has finished with the slot, which is not yet free for others.
                 let staged =
-                    slot.map(|slot| unsafe { slice::from_raw_parts(stock.buffers.start(slot), piece.len) });
+                    slot.map(|slot| unsafe { slice::from_raw_parts(shared.buffers.start(slot), piece.len) });
                 self.load -= piece.len;
                 land(owner, purpose, &piece, staged);
             }
-            stock.room += 1;
-            stock.free.extend(slot);
+            shared.room += 1;
+            shared.free.extend(slot);
             self.slots_held -= usize::from(slot.is_some());
         }
         self.work.completions += 1;
@@ -201,13 +201,13 @@ impl Connection {
 }
 
 /// A connection with its adapter's stock. It builds a chain of requests, and posts that with one doorbell.
-pub struct Poster<'a> {
+pub struct WorkRequestBuilder<'a> {
     pub(super) connection: &'a mut Connection,
-    pub(super) stock: &'a mut Stock,
+    pub(super) shared: &'a mut SharedResources,
     pub device: &'a Arc<Device>,
 }
 
-impl Poster<'_> {
+impl WorkRequestBuilder<'_> {
     pub fn work(&mut self) -> &mut RdmaWork {
         &mut self.connection.work
     }
@@ -226,16 +226,16 @@ impl Poster<'_> {
     pub(super) fn has_room(&self, count: usize) -> bool {
         let held = self.connection.pending.len() + count;
         let is_greedy =
-            held > LEAN_SHARE && 2 * self.stock.room < self.stock.capacity && self.awaits_completion();
-        held <= self.connection.pair.depth && count <= self.stock.room && !is_greedy
+            held > LEAN_SHARE && 2 * self.shared.room < self.shared.capacity && self.awaits_completion();
+        held <= self.connection.pair.depth && count <= self.shared.room && !is_greedy
     }
 
     #[inline]
     pub(super) fn take_slot(&mut self) -> Option<(u16, *mut u8, (u64, u32))> {
-        let share = if 2 * self.stock.free.len() < self.stock.slots { LEAN_SHARE } else { SLOT_SHARE };
-        let slot = (self.connection.slots_held < share).then(|| self.stock.free.pop())??;
+        let share = if 2 * self.shared.free.len() < self.shared.slots { LEAN_SHARE } else { SLOT_SHARE };
+        let slot = (self.connection.slots_held < share).then(|| self.shared.free.pop())??;
         self.connection.slots_held += 1;
-        Some((slot, self.stock.buffers.start(slot), self.stock.buffers.place(slot)))
+        Some((slot, self.shared.buffers.start(slot), self.shared.buffers.place(slot)))
     }
 
     #[inline]
@@ -249,16 +249,16 @@ impl Poster<'_> {
     ) {
         let connection = &mut *self.connection;
         let period = SIGNAL_EVERY.min(connection.pair.depth / 2);
-        let is_signalled = connection.unsignalled + 1 >= period || self.stock.is_lean();
+        let is_signalled = connection.unsignalled + 1 >= period || self.shared.is_lean();
         connection.unsignalled = if is_signalled { 0 } else { connection.unsignalled + 1 };
         connection.load += piece.as_ref().map_or(0, |(_, piece)| piece.len);
         connection.pending.push_back(Pending { slot, piece });
-        self.stock.chain.push(Request::new(connection.next_id, verb, local, len, is_signalled));
-        (connection.next_id, self.stock.room) = (connection.next_id + 1, self.stock.room - 1);
+        self.shared.chain.push(Request::new(connection.next_id, verb, local, len, is_signalled));
+        (connection.next_id, self.shared.room) = (connection.next_id + 1, self.shared.room - 1);
     }
 
     pub(super) fn signal_last(&mut self) {
-        if let Some(last) = self.stock.chain.last_mut() {
+        if let Some(last) = self.shared.chain.last_mut() {
             last.signal();
             self.connection.unsignalled = 0;
         }
@@ -270,14 +270,14 @@ impl Poster<'_> {
     /// As for [`Pair::post`].
     #[inline]
     pub(super) unsafe fn ring(&mut self) -> io::Result<bool> {
-        if self.stock.chain.is_empty() {
+        if self.shared.chain.is_empty() {
             return Ok(false);
         }
-        self.connection.work.posts += self.stock.chain.len() as u64;
+        self.connection.work.posts += self.shared.chain.len() as u64;
         self.connection.work.doorbells += 1;
         // SAFETY: the caller vouches for the bytes.
-        let posted = unsafe { self.connection.pair.post(&mut self.stock.chain) };
-        self.stock.chain.clear();
+        let posted = unsafe { self.connection.pair.post(&mut self.shared.chain) };
+        self.shared.chain.clear();
         posted.map(|()| true)
     }
 

@@ -1,20 +1,20 @@
-//! InfiniBand and RoCE. A reliable connection carries a session's stream in sends, and its [`Move`]s in RDMA reads and
+//! InfiniBand and RoCE. A reliable connection carries a session's stream in sends, and its [`RdmaOp`]s in RDMA reads and
 //! writes.
 
 mod adapter;
 mod connection;
 mod hardware;
 mod inbox;
-mod moves;
 mod pin;
+mod rdma_ops;
 mod slots;
 
 pub use adapter::{Adapters, ConnectionId, MAX_BACKLOG, Proposal};
 pub use connection::{Outcome, RdmaWork};
 pub use hardware::{Hardware, Slots};
 pub use inbox::Inbox;
-pub use moves::{Issue, Move, Piece, Purpose, Spare, Way};
 pub use pin::Pin;
+pub use rdma_ops::{Issue, Piece, Purpose, RdmaDirection, RdmaOp, Spare};
 
 /// The longest message that travels in one frame, which then fits one receive buffer.
 pub const WHOLE_LIMIT: usize = 8 << 10;

@@ -7,28 +7,28 @@ use crate::{
     error::ErrorKind,
     os::{mapping::Mapping, poller::Interest, socket::Socket},
     transport::shm,
-    wire::handshake::{Card, Commit, Request, Standing, Step},
+    wire::handshake::{Commit, HandshakeStep, PeerInfo, Request, SessionPosition},
     wireup::{
         Candidate, Path, Token,
-        line::{Fault, Line},
+        line::{Fault, HandshakeSocket},
         listeners::unix_name,
         locality,
+        manager::Identity,
         noise::{Noise, SharedKey},
-        switchboard::Identity,
         terms,
     },
 };
 
 /// The end of a handshake that succeeded.
-pub type Accepted = (Line, Card, Option<Mapping>, Standing);
+pub type Accepted = (HandshakeSocket, PeerInfo, Option<Mapping>, SessionPosition);
 
 pub enum Stage {
     Untried,
-    Asking(Line, Instant),
-    Answered(Line, Card),
+    Asking(HandshakeSocket, Instant),
+    Answered(HandshakeSocket, PeerInfo),
     /// The kernel has refused the shared memory's descriptor for now. The sealed commit is sent again at this time.
-    Committing(Line, Card, Vec<u8>, Instant),
-    Committed(Line, Card, Option<Mapping>, Instant),
+    Committing(HandshakeSocket, PeerInfo, Vec<u8>, Instant),
+    Committed(HandshakeSocket, PeerInfo, Option<Mapping>, Instant),
     Failed(Fault),
 }
 
@@ -46,15 +46,15 @@ impl Attempt {
             Path::Tcp { from, to } => Socket::dial_tcp(from, to)?,
             _ => Socket::dial_unix(&unix_name(worker))?,
         };
-        let mut line = Line::new(own, socket, Noise::new(key, worker, true));
+        let mut line = HandshakeSocket::new(own, socket, Noise::new(key, worker, true));
         let noise =
             line.noise.seal(&[]).ok_or(Fault::new(ErrorKind::System, "cannot start the handshake"))?;
-        line.prepare(Step::Request, &Request { worker, noise: &noise }.encode());
+        line.prepare(HandshakeStep::Request, &Request { worker, noise: &noise }.encode());
         line.send_prepared()?;
         let interest = if line.is_connecting() { Interest::ReadWrite } else { Interest::Read };
         own.poller.add(&line.socket, Token::Dial(name).bits(), interest)?;
-        let config = &own.site.config;
-        let patience = if line.is_connecting() {
+        let config = &own.local.config;
+        let time_limit = if line.is_connecting() {
             config.peer_timeout.min(config.connect_timeout).mul_f32(0.9)
         } else {
             if let Path::Tcp { .. } = self.candidate.path {
@@ -62,7 +62,7 @@ impl Attempt {
             }
             config.connect_timeout
         };
-        Ok(Stage::Asking(line, now + patience))
+        Ok(Stage::Asking(line, now + time_limit))
     }
 
     pub fn is_live(&self) -> bool {
@@ -71,7 +71,7 @@ impl Attempt {
 }
 
 pub fn stalled(own: &Identity) -> Fault {
-    let waited = own.site.config.connect_timeout;
+    let waited = own.local.config.connect_timeout;
     let text = format!(
         "its host took the connection, but the process gave no answer in {waited:?} (LANEWIRE_CONNECT_TIMEOUT)"
     );
@@ -80,32 +80,32 @@ pub fn stalled(own: &Identity) -> Fault {
 
 pub fn commit_on_network(
     own: &Identity,
-    mut line: Line,
-    card: Card,
+    mut line: HandshakeSocket,
+    info: PeerInfo,
     mut commit: Commit,
     now: Instant,
 ) -> Result<Stage, Fault> {
-    terms::check_network(&own.card, &card)?;
-    commit.standing.locality = locality::describe(own.site.host, &line.socket, true);
-    line.send_sealed(Step::Commit, &commit.encode())?;
-    Ok(Stage::Committed(line, card, None, now + own.site.config.connect_timeout))
+    terms::check_network(&own.info, &info)?;
+    commit.session_position.locality = locality::describe(own.local.host, &line.socket, true);
+    line.send_sealed(HandshakeStep::Commit, &commit.encode())?;
+    Ok(Stage::Committed(line, info, None, now + own.local.config.connect_timeout))
 }
 
 /// Each try makes the memory anew, so that a dial holds only one descriptor while it waits.
 pub fn commit_on_shm(
     own: &Identity,
-    line: Line,
-    card: Card,
+    line: HandshakeSocket,
+    info: PeerInfo,
     sealed: Vec<u8>,
     backoff: &mut Backoff,
     now: Instant,
 ) -> Result<Stage, Fault> {
     let (mapping, file) = Mapping::create(shm::PAIR_LEN)?;
     match line.send(&sealed, Some(&file)) {
-        Ok(()) => Ok(Stage::Committed(line, card, Some(mapping), now + own.site.config.connect_timeout)),
+        Ok(()) => Ok(Stage::Committed(line, info, Some(mapping), now + own.local.config.connect_timeout)),
         Err(fault) if fault.is_transient => {
             let at = backoff.next_try(own, &fault, now).ok_or(fault)?;
-            Ok(Stage::Committing(line, card, sealed, at))
+            Ok(Stage::Committing(line, info, sealed, at))
         }
         Err(fault) => Err(fault),
     }

@@ -7,8 +7,8 @@ use crate::{
     error::ErrorKind,
     os,
     wireup::{
-        line::{Fault, Prospect},
-        switchboard::Identity,
+        line::{Fault, RetryOutlook},
+        manager::Identity,
     },
 };
 
@@ -26,7 +26,7 @@ pub struct Backoff {
 impl Backoff {
     pub fn new(own: &Identity, now: Instant) -> Self {
         // The rest is left for a tcp path that has answered, and that the peer holds only for the whole timeout.
-        let until = now + own.site.config.connect_timeout.mul_f32(0.9);
+        let until = now + own.local.config.connect_timeout.mul_f32(0.9);
         Self { pause: FIRST_PAUSE, doubtful_tries: 0, until }
     }
 
@@ -37,7 +37,7 @@ impl Backoff {
             true
         } else {
             self.doubtful_tries += 1;
-            (is_limit || fault.prospect == Prospect::Doubtful) && self.doubtful_tries <= DOUBTFUL_TRIES
+            (is_limit || fault.outlook == RetryOutlook::Doubtful) && self.doubtful_tries <= DOUBTFUL_TRIES
         };
         if !may_pass || now >= self.until {
             return None;

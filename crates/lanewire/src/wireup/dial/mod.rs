@@ -10,10 +10,12 @@ use std::{net::SocketAddr, time::Instant};
 use attempt::{Attempt, Stage};
 use backoff::Backoff;
 
-use super::{Choice, Event, Explanation, Medium, Path, Plan, Switchboard, line::Fault, noise::SharedKey};
+use super::{
+    Choice, ConnectionManager, Event, Explanation, Medium, Path, Plan, line::Fault, noise::SharedKey,
+};
 use crate::{
     os,
-    wire::{address::Address, handshake::Standing},
+    wire::{address::Address, handshake::SessionPosition},
 };
 
 /// A peer's slot, and 0 for the dial that gives it its first connection or a number for each further rail.
@@ -48,7 +50,7 @@ pub struct Dial {
     attempts: Vec<Attempt>,
     refusals: Vec<Choice>,
     met_limit: bool,
-    standing: Standing,
+    session_position: SessionPosition,
     expected: Option<u64>,
     listener_port: Option<u16>,
     started: Instant,
@@ -57,9 +59,9 @@ pub struct Dial {
     backoff: Backoff,
 }
 
-impl Switchboard {
+impl ConnectionManager {
     /// Starts to dial. It ends in an event unless it is stopped.
-    pub fn dial(&mut self, name: DialName, goal: Goal<'_>, plan: Plan, standing: Standing) {
+    pub fn dial(&mut self, name: DialName, goal: Goal<'_>, plan: Plan, session_position: SessionPosition) {
         let of_worker = |address: &Address| (address.worker, SharedKey::from_secret(&address.secret));
         let of_listener = |secret: &str| (0, SharedKey::from_secret(secret.as_bytes()));
         let expected = match goal {
@@ -83,7 +85,7 @@ impl Switchboard {
             attempts,
             refusals,
             met_limit: plan.met_limit,
-            standing,
+            session_position,
             expected,
             listener_port: None,
             started: now,
@@ -130,7 +132,7 @@ impl Switchboard {
             && let Medium::Network(terms) = &mut connection.medium
         {
             // A listener's port may be forwarded from another, which is then the way for packets too.
-            let told = connection.standing.udp_port;
+            let told = connection.session_position.udp_port;
             let port = if listener_port == Some(told) { terms.remote.port() } else { told };
             terms.allows_udp &= told != 0;
             if let Err(cause) = self.open_flow(terms, 0, Some(SocketAddr::new(terms.remote.ip(), port))) {

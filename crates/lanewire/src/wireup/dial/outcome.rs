@@ -10,7 +10,8 @@ use crate::{
     error::ErrorKind,
     os,
     wireup::{
-        Connection, Event, Explanation, Medium, Path, Terms, line::Line, locality, switchboard::Identity,
+        Connection, Event, Explanation, Medium, Path, Terms, line::HandshakeSocket, locality,
+        manager::Identity,
     },
 };
 
@@ -19,17 +20,18 @@ impl Dial {
         &mut self,
         own: &Identity,
         chosen: usize,
-        (line, card, mapping, standing): Accepted,
+        (line, info, mapping, session_position): Accepted,
     ) -> Option<Connection> {
-        let (Line { socket, noise, .. }, candidate) = (line, self.attempts[chosen].candidate.clone());
+        let (HandshakeSocket { socket, noise, .. }, candidate) =
+            (line, self.attempts[chosen].candidate.clone());
         let medium = match candidate.path {
             Path::Tcp { to, .. } => {
                 // Packets come from the address that the kernel has made of a wildcard or a mapped one.
                 let to = socket.peer_address().unwrap_or(to);
                 let ends = (socket.local_address()?.ip(), to);
-                let locality = locality::describe(own.site.host, &socket, true);
-                let stays_on_host = locality::stays_on_host(locality, standing.locality);
-                let terms = Terms::new(&own.card, &card, ends, noise.secrets()?, stays_on_host);
+                let locality = locality::describe(own.local.host, &socket, true);
+                let stays_on_host = locality::stays_on_host(locality, session_position.locality);
+                let terms = Terms::new(&own.info, &info, ends, noise.secrets()?, stays_on_host);
                 Medium::Network(Box::new(terms))
             }
             _ => Medium::Memory(mapping?),
@@ -39,14 +41,14 @@ impl Dial {
         if let Some((_, fault)) = lost_shm {
             os::log!(
                 warn,
-                peer = card.name,
+                peer = info.name,
                 "{} takes the place of shm: {}",
                 candidate.resource.name,
                 fault.text
             );
         }
         let explanation = self.success(own, chosen, medium.is_encrypted());
-        Some(Connection { socket, medium, is_dialler: true, candidate, card, standing, explanation })
+        Some(Connection { socket, medium, is_dialler: true, candidate, info, session_position, explanation })
     }
 
     fn success(&mut self, own: &Identity, chosen: usize, is_encrypted: bool) -> Explanation {
@@ -61,7 +63,7 @@ impl Dial {
                 .candidate
                 .refused(format!("{} to {} ranks higher", winner.resource.name, winner.remote)),
         });
-        winner.explanation(&own.site, is_encrypted, others.chain(mem::take(&mut self.refusals)).collect())
+        winner.explanation(&own.local, is_encrypted, others.chain(mem::take(&mut self.refusals)).collect())
     }
 
     pub(super) fn failure(&mut self, name: DialName) -> Event {

@@ -12,14 +12,13 @@ use super::{
 use crate::{
     error::ErrorKind,
     os::{self, poller::Interest},
-    wire::handshake::{Card, Commit, Reply, Step, Verdict},
+    wire::handshake::{Commit, CommitReply, HandshakeStep, PeerInfo, Reply},
     wireup::{
         Candidate, Event, Path, Token,
-        line::{Fault, Prospect},
+        line::{Fault, RetryOutlook},
+        manager::Identity,
         noise::SharedKey,
-        select,
-        switchboard::Identity,
-        terms,
+        select, terms,
     },
 };
 
@@ -31,7 +30,7 @@ const MAX_HANG_UPS: u32 = 8;
 
 impl Dial {
     fn is_redial(&self) -> bool {
-        self.standing.epoch != 0 && !self.standing.adds_rail
+        self.session_position.epoch != 0 && !self.session_position.adds_rail
     }
 
     pub(in crate::wireup) fn deadline(&self) -> Instant {
@@ -76,7 +75,7 @@ impl Dial {
                 Err(fault) => self.after_fault(own, index, fault, now),
             };
         }
-        if self.faults().any(|(_, fault)| fault.prospect == Prospect::Final) {
+        if self.faults().any(|(_, fault)| fault.outlook == RetryOutlook::Final) {
             return Some(self.failure(name));
         }
         self.consider_upgrade(own, now);
@@ -108,8 +107,8 @@ impl Dial {
                 line.send_prepared()?;
                 if !line.is_connecting() {
                     own.poller.change(&line.socket, Token::Dial(name).bits(), Interest::Read)?;
-                    line.socket.watch_handshake(own.site.config.peer_timeout)?;
-                    Stage::Asking(line, now + own.site.config.connect_timeout)
+                    line.socket.watch_handshake(own.local.config.peer_timeout)?;
+                    Stage::Asking(line, now + own.local.config.connect_timeout)
                 } else if now < deadline {
                     Stage::Asking(line, deadline)
                 } else {
@@ -119,7 +118,7 @@ impl Dial {
                     .into());
                 }
             }
-            Stage::Asking(mut line, deadline) => match line.receive_sealed(Step::Reply)? {
+            Stage::Asking(mut line, deadline) => match line.receive_sealed(HandshakeStep::Reply)? {
                 Some(body) => Stage::Answered(line, self.check_reply(own, Reply::decode(&body)?)?),
                 None if now < deadline => Stage::Asking(line, deadline),
                 None => return Err(stalled(own)),
@@ -127,40 +126,40 @@ impl Dial {
             Stage::Answered(line, _) | Stage::Committing(line, ..) if line.socket.has_hung_up() => {
                 return Err(io::Error::from(io::ErrorKind::UnexpectedEof).into());
             }
-            Stage::Committing(line, card, sealed, at) if now >= at => {
-                commit_on_shm(own, line, card, sealed, &mut self.backoff, now)?
+            Stage::Committing(line, info, sealed, at) if now >= at => {
+                commit_on_shm(own, line, info, sealed, &mut self.backoff, now)?
             }
-            Stage::Committed(mut line, card, mapping, deadline) => {
-                match line.receive_sealed(Step::Verdict)? {
-                    Some(body) => match Verdict::decode(&body)? {
-                        Verdict::Accepted(standing) => {
-                            return Ok(Err((line, card, mapping, standing)));
+            Stage::Committed(mut line, info, mapping, deadline) => {
+                match line.receive_sealed(HandshakeStep::CommitReply)? {
+                    Some(body) => match CommitReply::decode(&body)? {
+                        CommitReply::Accepted(session_position) => {
+                            return Ok(Err((line, info, mapping, session_position)));
                         }
-                        Verdict::Forgotten => {
+                        CommitReply::Forgotten => {
                             return Err(Fault::new(ErrorKind::PeerLost, "the peer has ended this session"));
                         }
-                        Verdict::Parted => {
+                        CommitReply::ClosedInOrder => {
                             return Err(Fault::final_word(
                                 ErrorKind::Closed,
                                 "the peer has closed this session".into(),
                             ));
                         }
-                        Verdict::Crossed if self.standing.adds_rail => {
+                        CommitReply::Crossed if self.session_position.adds_rail => {
                             return Err(Fault::new(ErrorKind::Unreachable, "the peer is connecting afresh"));
                         }
                         // The peer's own connection should arrive before the next try.
-                        Verdict::Crossed if now < self.started + own.site.config.connect_timeout => {
+                        CommitReply::Crossed if now < self.started + own.local.config.connect_timeout => {
                             self.next_start = now + 5 * RETRY;
                             Stage::Untried
                         }
-                        Verdict::Crossed => {
+                        CommitReply::Crossed => {
                             return Err(Fault::new(
                                 ErrorKind::TimedOut,
                                 "the peer holds on to an older connection",
                             ));
                         }
                     },
-                    None if now < deadline => Stage::Committed(line, card, mapping, deadline),
+                    None if now < deadline => Stage::Committed(line, info, mapping, deadline),
                     None => return Err(stalled(own)),
                 }
             }
@@ -168,27 +167,27 @@ impl Dial {
         }))
     }
 
-    fn check_reply(&mut self, own: &Identity, reply: Reply) -> Result<Card, Fault> {
-        if self.expected.is_some_and(|worker| worker != reply.card.address.worker) {
+    fn check_reply(&mut self, own: &Identity, reply: Reply) -> Result<PeerInfo, Fault> {
+        if self.expected.is_some_and(|worker| worker != reply.info.address.worker) {
             return Err(Fault::new(
                 ErrorKind::Unreachable,
                 "a new instance listens there; the old one is gone",
             ));
         }
-        terms::check_partition(&own.card, &reply.card)?;
+        terms::check_partition(&own.info, &reply.info)?;
         self.listener_port = self.listener_port.or(reply.listener_port);
-        Ok(reply.card)
+        Ok(reply.info)
     }
 
     /// A listener's first answer tells who is there, and so whether shared memory leads there too.
     fn consider_upgrade(&mut self, own: &Identity, now: Instant) {
         let answer = self.attempts.iter().find_map(|attempt| match &attempt.stage {
-            Stage::Answered(_, card) if self.expected.is_none() => Some(card.address.clone()),
+            Stage::Answered(_, info) if self.expected.is_none() => Some(info.address.clone()),
             _ => None,
         });
         let Some(address) = answer else { return };
         (self.expected, self.next_start) = (Some(address.worker), now);
-        match select::shared_memory(&own.site, &address) {
+        match select::shared_memory(&own.local, &address) {
             Ok(candidate) => {
                 let credentials = (address.worker, SharedKey::from_secret(&address.secret));
                 self.attempts.insert(0, Attempt { candidate, credentials, stage: Stage::Untried });
@@ -206,18 +205,19 @@ impl Dial {
         let Some(index) = self.attempts.iter().position(is_ready) else { return false };
         let attempt = &mut self.attempts[index];
         let outcome = match mem::replace(&mut attempt.stage, Stage::Untried) {
-            Stage::Answered(mut line, card) => {
+            Stage::Answered(mut line, info) => {
                 let commit = Commit {
-                    standing: self.standing,
+                    session_position: self.session_position,
                     listener_port: self.listener_port,
-                    card: own.card.clone(),
+                    info: own.info.clone(),
                 };
-                self.standing.epoch = self.standing.epoch.saturating_add(u32::from(self.standing.epoch != 0));
+                self.session_position.epoch =
+                    self.session_position.epoch.saturating_add(u32::from(self.session_position.epoch != 0));
                 match attempt.candidate.path {
                     Path::Shm => line
-                        .seal(Step::Commit, &commit.encode())
-                        .and_then(|sealed| commit_on_shm(own, line, card, sealed, &mut self.backoff, now)),
-                    _ => commit_on_network(own, line, card, commit, now),
+                        .seal(HandshakeStep::Commit, &commit.encode())
+                        .and_then(|sealed| commit_on_shm(own, line, info, sealed, &mut self.backoff, now)),
+                    _ => commit_on_network(own, line, info, commit, now),
                 }
             }
             _ if now < self.next_start => return false,
@@ -236,16 +236,16 @@ impl Dial {
 
     /// Starts another round if all paths have failed, but one of them may not the next time.
     fn retry(&mut self, own: &Identity, now: Instant) -> bool {
-        let has = |prospect| self.faults().any(|(_, fault)| fault.prospect == prospect);
-        let is_worth_it = match (has(Prospect::Hopeless), has(Prospect::Doubtful)) {
+        let has = |outlook| self.faults().any(|(_, fault)| fault.outlook == outlook);
+        let is_worth_it = match (has(RetryOutlook::Refused), has(RetryOutlook::Doubtful)) {
             (true, _) => false,
             (false, true) => self.hang_ups < MAX_HANG_UPS,
             (false, false) => self.is_redial(),
         };
-        let hung_up = has(Prospect::Doubtful);
+        let hung_up = has(RetryOutlook::Doubtful);
         // A side that was stopped in the first handshake has used up the time, and a reset is still worth one try.
-        let is_first_hang_up = hung_up && self.hang_ups == 0 && self.standing.epoch == 0;
-        let is_late = now + RETRY >= self.started + own.site.config.peer_timeout.mul_f32(0.9);
+        let is_first_hang_up = hung_up && self.hang_ups == 0 && self.session_position.epoch == 0;
+        let is_late = now + RETRY >= self.started + own.local.config.peer_timeout.mul_f32(0.9);
         if !is_worth_it || (is_late && !is_first_hang_up) {
             return false;
         }

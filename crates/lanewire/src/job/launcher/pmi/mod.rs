@@ -9,7 +9,7 @@ use std::{
 
 use answers::{Lines, field, is_success, refusal};
 
-use super::{Place, ROLL_CALL, libraries::has_started_mpi, not_joined, number, roll_call, timed_out};
+use super::{ROLL_CALL, RankInfo, libraries::has_started_mpi, not_joined, number, roll_call, timed_out};
 use crate::{
     error::{Error, ErrorKind, Result},
     os::{
@@ -22,7 +22,7 @@ use crate::{
 
 pub struct Client {
     socket: Socket,
-    place: Place,
+    place: RankInfo,
     timeout: Duration,
     space: String,
     unread: Lines,
@@ -33,7 +33,7 @@ pub struct Client {
 }
 
 impl Client {
-    pub fn connect(place: Place, timeout: Duration) -> Result<Self> {
+    pub fn connect(place: RankInfo, timeout: Duration) -> Result<Self> {
         let fd = number("PMI_FD")?;
         let socket = Socket::inherited(fd as i32)
             .map_err(|cause| Error::system(&format!("use the launcher's PMI_FD={fd}"), &cause))?;
@@ -76,7 +76,7 @@ impl Client {
     /// Values are seen only after a barrier, but names at once. So ranks that are kept waiting each publish a name,
     /// and those that have none are missing. All names go to one process, which a quick start should not pay for.
     fn await_barrier(&mut self, round: usize) -> Result<String> {
-        let (start, Place { rank, size }) = (os::now(), self.place);
+        let (start, RankInfo { rank, size }) = (os::now(), self.place);
         let service = format!("service=lanewire-{}-{round}", self.space);
         if let Some(answer) = self.barrier_end(start + self.timeout / 10)? {
             return Ok(answer);

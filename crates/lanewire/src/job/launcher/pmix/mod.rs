@@ -11,7 +11,7 @@ use std::{
 
 use calls::{Datum, Pmix};
 
-use super::{Place, ROLL_CALL, not_joined, roll_call, timed_out};
+use super::{ROLL_CALL, RankInfo, not_joined, roll_call, timed_out};
 use crate::{
     error::{Error, ErrorKind, Result},
     os,
@@ -23,7 +23,7 @@ const ROLL_CALL_BATCH: usize = 4096;
 
 pub struct Client {
     pmix: Pmix,
-    pub place: Place,
+    pub place: RankInfo,
     timeout: Duration,
     /// By round. The library keeps a pointer to the key of a request, even of one that is never answered.
     keys: Vec<&'static CStr>,
@@ -39,7 +39,7 @@ impl Client {
             return Err(Error::invalid("this process has joined its job already"));
         }
         let pmix = Pmix::start()?;
-        let place = Place { rank: pmix.rank(), size: 0 };
+        let place = RankInfo { rank: pmix.rank(), size: 0 };
         let mut client = Self { pmix, place, timeout, keys: Vec::new(), is_broken: false };
         match client.get(abi::RANK_WILDCARD, abi::JOB_SIZE)? {
             Datum::Number(size) if size as usize > place.rank => client.place.size = size as usize,

@@ -27,7 +27,7 @@ use seal::{KeyPair, PublicKey, Seal, Seals};
 use server::Server;
 use store::{Connection, Master, Store};
 
-use super::{Place, misconfigured, not_joined, number, roll_call};
+use super::{RankInfo, misconfigured, not_joined, number, roll_call};
 use crate::{
     config::{Config, Secret},
     error::{Error, ErrorKind, Result},
@@ -41,7 +41,7 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(100);
 const LINGER: Duration = Duration::from_secs(2);
 
 pub struct Client {
-    place: Place,
+    place: RankInfo,
     master: Master,
     /// Whether torchrun itself holds the store. Otherwise rank 0 does.
     has_agent: bool,
@@ -52,12 +52,12 @@ pub struct Client {
 }
 
 /// Paces a loop that polls: quickly at first, and not past a deadline.
-struct Patience {
+struct PollBackoff {
     start: Instant,
     limit: Duration,
 }
 
-impl Patience {
+impl PollBackoff {
     fn new(limit: Duration) -> Self {
         Self { start: os::now(), limit }
     }
@@ -79,7 +79,7 @@ impl Patience {
 }
 
 impl Client {
-    pub fn from_env(place: Place, config: &Config) -> Result<Self> {
+    pub fn from_env(place: RankInfo, config: &Config) -> Result<Self> {
         let required = |name| {
             let value = env::var(name).ok().filter(|value| !value.trim().is_empty());
             value.ok_or_else(|| misconfigured(format!("RANK and WORLD_SIZE are set, so {name} must be too")))
@@ -100,12 +100,12 @@ impl Client {
     }
 
     pub fn publish(&mut self, round: usize, own: &Address) -> Result<()> {
-        let patience = Patience::new(self.timeout);
-        let store = &mut *self.open_store(&patience)?;
+        let backoff = PollBackoff::new(self.timeout);
+        let store = &mut *self.open_store(&backoff)?;
         let all = if self.place.rank == 0 {
-            self.lead(store, own, &patience)
+            self.lead(store, own, &backoff)
         } else {
-            self.follow(store, own, &patience)
+            self.follow(store, own, &backoff)
         }?;
         self.addresses.resize(round, Vec::new());
         self.addresses.push(all);
@@ -116,7 +116,7 @@ impl Client {
         self.addresses[round][rank].clone()
     }
 
-    fn open_store(&self, patience: &Patience) -> Result<Box<dyn Store>> {
+    fn open_store(&self, backoff: &PollBackoff) -> Result<Box<dyn Store>> {
         let is_host = self.place.rank == 0 && !self.has_agent;
         loop {
             // A port that is taken belongs to `torch.distributed`, whose store serves as well.
@@ -127,7 +127,7 @@ impl Client {
                 Ok(connection) => return Ok(Box::new(connection)),
                 Err(cause) => cause,
             };
-            let Some(pause) = patience.next_pause() else {
+            let Some(pause) = backoff.next_pause() else {
                 let missing: &[usize] = if self.has_agent || is_host { &[] } else { &[0] };
                 let late = not_joined(missing, self.timeout);
                 return Err(Error::new(
@@ -139,11 +139,11 @@ impl Client {
         }
     }
 
-    fn lead(&self, store: &mut dyn Store, own: &Address, patience: &Patience) -> Result<Vec<Address>> {
+    fn lead(&self, store: &mut dyn Store, own: &Address, backoff: &PollBackoff) -> Result<Vec<Address>> {
         let keys = KeyPair::fresh()?;
         let call = name_of(&keys.public());
         store.set(CALL, &keys.public())?;
-        let gathered = self.gather(store, &keys, own, patience);
+        let gathered = self.gather(store, &keys, own, backoff);
         // A rank that has its outcome may at once look for the next store on this port.
         store.admit_no_more();
         let gathered = gathered.and_then(|(all, seals)| Ok((outcome::pack(&all, seals)?, all)));
@@ -152,10 +152,10 @@ impl Client {
             Ok((packed, _)) => store.set(&key, packed),
             Err(error) => store.set(&key, &outcome::pack_failure(error)),
         };
-        let patience = Patience::new(if gathered.is_ok() { self.timeout } else { LINGER });
+        let backoff = PollBackoff::new(if gathered.is_ok() { self.timeout } else { LINGER });
         let parted = (1..self.place.size).try_for_each(|rank| {
             if store.has(&format!("{call}/{rank}"))? {
-                patience.wait_for(store, &format!("{call}/{rank}/left"))?;
+                backoff.wait_for(store, &format!("{call}/{rank}/left"))?;
             }
             Ok(())
         });
@@ -168,11 +168,11 @@ impl Client {
         store: &mut dyn Store,
         keys: &KeyPair,
         own: &Address,
-        patience: &Patience,
+        backoff: &PollBackoff,
     ) -> Result<(Vec<Address>, Vec<Seal>)> {
         let call = &name_of(&keys.public());
         for rank in 1..self.place.size {
-            if !patience.wait_for(store, &format!("{call}/{rank}"))? {
+            if !backoff.wait_for(store, &format!("{call}/{rank}"))? {
                 return Err(not_joined(&self.missing(store, call), self.timeout));
             }
         }
@@ -188,7 +188,7 @@ impl Client {
         Ok((all, seals))
     }
 
-    fn follow(&self, store: &mut dyn Store, own: &Address, patience: &Patience) -> Result<Vec<Address>> {
+    fn follow(&self, store: &mut dyn Store, own: &Address, backoff: &PollBackoff) -> Result<Vec<Address>> {
         let (mut last_seen, mut answered) = (None, None::<(String, Seal)>);
         let (call, result) = loop {
             // Rank 0 ends one exchange before it calls the next, so in this order no outcome is missed.
@@ -202,7 +202,7 @@ impl Client {
                 answered = self.answer(store, &theirs, own)?;
             }
             last_seen = current;
-            match (patience.next_pause(), &answered) {
+            match (backoff.next_pause(), &answered) {
                 (Some(pause), _) => store.pause(pause)?,
                 (None, None) => return Err(not_joined(&[0], self.timeout)),
                 (None, Some((call, _))) => {

@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{
     error::{Error, ErrorKind, Result},
-    job::launcher::{Place, misconfigured},
+    job::launcher::{RankInfo, misconfigured},
     wire::address::Address,
 };
 
@@ -40,7 +40,7 @@ pub fn pack_failure(error: &Error) -> Vec<u8> {
 }
 
 /// For a rank other than 0, which gives the seal that leads to it.
-pub fn unpack(mut bytes: Vec<u8>, place: Place, seal: &Seal) -> Result<Vec<Address>> {
+pub fn unpack(mut bytes: Vec<u8>, place: RankInfo, seal: &Seal) -> Result<Vec<Address>> {
     match bytes.pop() {
         Some(SUCCESS) => unpack_success(&mut bytes, place, seal),
         last => {
@@ -56,7 +56,7 @@ pub fn unpack(mut bytes: Vec<u8>, place: Place, seal: &Seal) -> Result<Vec<Addre
     }
 }
 
-fn unpack_success(bytes: &mut [u8], Place { rank, size }: Place, seal: &Seal) -> Result<Vec<Address>> {
+fn unpack_success(bytes: &mut [u8], RankInfo { rank, size }: RankInfo, seal: &Seal) -> Result<Vec<Address>> {
     let (count, rest) = bytes.split_first_chunk_mut().ok_or_else(|| damaged("the outcome"))?;
     let count = u32::from_le_bytes(*count) as usize;
     if count != size {
@@ -111,13 +111,13 @@ mod tests {
         let (size, bytes) = (10_000, packed(10_000));
         assert!(bytes.len() < 100 * size && !bytes.windows(16).any(|part| part == [7; 16]));
         for rank in [1, size - 1] {
-            assert!(unpack(bytes.clone(), Place { rank, size }, &seal(rank)).unwrap() == addresses(size));
+            assert!(unpack(bytes.clone(), RankInfo { rank, size }, &seal(rank)).unwrap() == addresses(size));
         }
     }
 
     #[test]
     fn a_second_process_of_one_rank_is_told_so_and_a_cut_outcome_is_refused() {
-        let (place, bytes) = (Place { rank: 2, size: 3 }, packed(3));
+        let (place, bytes) = (RankInfo { rank: 2, size: 3 }, packed(3));
         let error = unpack(bytes.clone(), place, &seal(9)).unwrap_err();
         assert_eq!(error.to_string(), "another process has joined with RANK=2");
         for len in 0..bytes.len() - 1 {

@@ -8,29 +8,29 @@ use std::{
 
 use super::state::State;
 use crate::{
-    api::{Failed, Remains, Request, Turn, Worker},
+    api::{ClosedResults, EngineGuard, Failed, Request, Worker},
     error::{Error, ErrorKind, Result},
     message::{Endpoint, Status},
     os,
-    protocol::{Keeper, Notice},
+    protocol::{BufferOwner, Notice},
 };
 
 /// A worker, and for a job's, what keeps its rank in the job. That must go last.
 pub struct Owner {
     pub worker: Worker,
-    pub membership: Option<Keeper>,
+    pub membership: Option<BufferOwner>,
 }
 
-pub struct Life {
+pub struct Lifecycle {
     /// Until it has closed.
     owner: Option<Owner>,
     /// What operations fail with, once it has begun to close.
     cause: Option<Error>,
     /// The endpoints that are being closed, and until when.
-    farewells: Vec<Endpoint>,
+    close_results: Vec<Endpoint>,
     deadline: Option<Instant>,
     close_timeout: Duration,
-    remains: Remains,
+    closed_results: ClosedResults,
     outcome: Result<()>,
 }
 
@@ -39,15 +39,15 @@ pub fn closed(why: &str) -> Error {
     Error::new(ErrorKind::Closed, format!("the worker is closed: {why}"))
 }
 
-impl Life {
+impl Lifecycle {
     pub fn new(owner: Owner, close_timeout: Duration) -> Self {
         Self {
             owner: Some(owner),
             cause: None,
-            farewells: Vec::new(),
+            close_results: Vec::new(),
             deadline: None,
             close_timeout,
-            remains: Remains::default(),
+            closed_results: ClosedResults::default(),
             outcome: Ok(()),
         }
     }
@@ -59,7 +59,7 @@ impl Life {
     }
 
     #[inline]
-    pub fn enter(&mut self) -> Option<Turn<'_>> {
+    pub fn enter(&mut self) -> Option<EngineGuard<'_>> {
         self.worker()?.enter().ok()
     }
 
@@ -86,8 +86,8 @@ impl Life {
         self.deadline.map(|deadline| deadline.saturating_duration_since(os::now()))
     }
 
-    pub fn litter(&mut self) -> Option<&mut Vec<Notice>> {
-        self.worker()?.litter()
+    pub fn deferred_drops(&mut self) -> Option<&mut Vec<Notice>> {
+        self.worker()?.deferred_drops()
     }
 
     /// The outcome of a request that is over.
@@ -95,9 +95,9 @@ impl Life {
     pub fn collect<B: Send + 'static>(&mut self, request: Request<B>) -> Result<(Status, B), Failed<B>> {
         match &mut self.owner {
             Some(owner) => owner.worker.wait(request),
-            None => {
-                request.salvage(&self.remains, || self.cause.clone().expect("closing begins with its cause"))
-            }
+            None => request.recover_buffer(&self.closed_results, || {
+                self.cause.clone().expect("closing begins with its cause")
+            }),
         }
     }
 }
@@ -105,27 +105,27 @@ impl Life {
 impl State {
     /// From now on nothing new is taken. The driver delivers what was.
     pub fn begin_close(&mut self, cause: Error) {
-        if !self.life.is_open() {
+        if !self.lifecycle.is_open() {
             return;
         }
-        self.life.cause = Some(cause);
-        self.life.deadline = os::now().checked_add(self.life.close_timeout);
-        if let Some(Ok(mut turn)) = self.life.owner.as_mut().map(|owner| owner.worker.enter()) {
-            self.trash.push(Box::new(turn.side.handlers.retire()));
+        self.lifecycle.cause = Some(cause);
+        self.lifecycle.deadline = os::now().checked_add(self.lifecycle.close_timeout);
+        if let Some(Ok(mut turn)) = self.lifecycle.owner.as_mut().map(|owner| owner.worker.enter()) {
+            self.to_drop.push(Box::new(turn.owner_state.handlers.retire()));
             let endpoints = turn.engine.endpoints_to_close();
             endpoints.iter().for_each(|&endpoint| turn.engine.begin_close(endpoint));
-            self.life.farewells = endpoints;
+            self.lifecycle.close_results = endpoints;
         }
-        self.trash.push(self.inboxes.clear());
+        self.to_drop.push(self.inboxes.clear());
         self.wakes.extend(self.lines.take_all());
-        self.rouse();
+        self.wake_driver();
     }
 
     /// Ends closing, if all has been delivered or the time is up.
     pub fn close_if_due(&mut self) {
-        if !self.life.is_open()
-            && (self.life.time_left() == Some(Duration::ZERO)
-                || self.life.enter().is_some_and(|turn| turn.engine.is_all_closed()))
+        if !self.lifecycle.is_open()
+            && (self.lifecycle.time_left() == Some(Duration::ZERO)
+                || self.lifecycle.enter().is_some_and(|turn| turn.engine.is_all_closed()))
         {
             self.finish_close();
         }
@@ -134,8 +134,8 @@ impl State {
     /// Closes without the driver.
     pub fn close_now(&mut self, cause: Error) {
         self.begin_close(cause);
-        let time_left = self.life.time_left();
-        if let Some(mut turn) = self.life.enter() {
+        let time_left = self.lifecycle.time_left();
+        if let Some(mut turn) = self.lifecycle.enter() {
             turn.wait_until(time_left, |engine, _| engine.is_all_closed().then_some(()));
         }
         // Nobody else may hear of it.
@@ -146,8 +146,8 @@ impl State {
 
     /// Closes, and has `close` and the driver tell why.
     pub fn close_for(&mut self, cause: Error) {
-        if self.life.outcome().is_none() {
-            self.life.outcome = Err(cause.clone());
+        if self.lifecycle.outcome().is_none() {
+            self.lifecycle.outcome = Err(cause.clone());
             self.close_now(cause);
         }
     }
@@ -164,23 +164,26 @@ impl State {
 
     /// Gives the reason why sends were not delivered, if there is one.
     fn finish_close(&mut self) -> Option<Error> {
-        let Owner { mut worker, membership } = self.life.owner.take()?;
+        let Owner { mut worker, membership } = self.lifecycle.owner.take()?;
         let mut results = Vec::new();
         if let Ok(mut turn) = worker.enter() {
-            results.extend(self.life.farewells.drain(..).map(|endpoint| turn.engine.finish_close(endpoint)));
+            results.extend(
+                self.lifecycle.close_results.drain(..).map(|endpoint| turn.engine.finish_close(endpoint)),
+            );
         }
-        let (result, remains) = worker.shut_for_salvage();
+        let (result, closed_results) = worker.shut_keeping_results();
         if let Ok(mut turn) = worker.enter() {
-            turn.side.handlers.sweep_litter(&mut turn.engine);
-            self.trash.push(Box::new(turn.side.handlers.litter.take()));
+            turn.owner_state.handlers.run_deferred_drops(&mut turn.engine);
+            self.to_drop.push(Box::new(turn.owner_state.handlers.deferred_drops.take()));
         }
         results.extend([result, worker.close()]);
         drop(membership);
         let delivered: Result<()> = results.into_iter().collect();
-        (self.life.remains, self.life.outcome) = (remains, self.life.outcome.clone().and(delivered.clone()));
+        (self.lifecycle.closed_results, self.lifecycle.outcome) =
+            (closed_results, self.lifecycle.outcome.clone().and(delivered.clone()));
         self.wakes.extend(mem::take(&mut self.waiters).into_iter().flatten());
         self.wakes.extend(self.lines.take_all());
-        self.rouse();
+        self.wake_driver();
         delivered.err()
     }
 }

@@ -10,43 +10,43 @@ use std::{
     thread::{self, Thread},
 };
 
-use super::{lock::lock, rest::Signals};
+use super::{lock::lock, rest::DriverFd};
 use crate::os;
 
-pub struct Lookout {
-    orders: Arc<Orders>,
+pub struct WakerThread {
+    commands: Arc<Commands>,
     thread: Thread,
 }
 
-struct Orders {
-    signals: Arc<Signals>,
+struct Commands {
+    signals: Arc<DriverFd>,
     sleeper: Mutex<Option<Waker>>,
-    is_dismissed: AtomicBool,
+    is_stopped: AtomicBool,
 }
 
-impl Lookout {
-    pub fn start(signals: &Arc<Signals>) -> io::Result<Self> {
-        let orders = Arc::new(Orders {
+impl WakerThread {
+    pub fn start(signals: &Arc<DriverFd>) -> io::Result<Self> {
+        let commands = Arc::new(Commands {
             signals: signals.clone(),
             sleeper: Mutex::default(),
-            is_dismissed: AtomicBool::new(false),
+            is_stopped: AtomicBool::new(false),
         });
-        let followed = orders.clone();
+        let followed = commands.clone();
         let thread = os::thread::spawn_quiet("lanewire-waker", move || followed.follow())?.thread().clone();
-        Ok(Self { orders, thread })
+        Ok(Self { commands, thread })
     }
 
     /// Uses the waker once, when the signals are readable.
     pub fn watch_for(&self, waker: &Waker) {
-        let earlier = lock(&self.orders.sleeper).replace(waker.clone());
+        let earlier = lock(&self.commands.sleeper).replace(waker.clone());
         drop(earlier);
         self.thread.unpark();
     }
 }
 
-impl Orders {
+impl Commands {
     fn follow(&self) {
-        while !self.is_dismissed.load(Ordering::Acquire) {
+        while !self.is_stopped.load(Ordering::Acquire) {
             if lock(&self.sleeper).is_none() {
                 thread::park();
                 continue;
@@ -58,11 +58,11 @@ impl Orders {
     }
 }
 
-impl Drop for Lookout {
+impl Drop for WakerThread {
     /// The thread is not joined, as its own wake may be what drops this.
     fn drop(&mut self) {
-        self.orders.is_dismissed.store(true, Ordering::Release);
-        self.orders.signals.ring();
+        self.commands.is_stopped.store(true, Ordering::Release);
+        self.commands.signals.notify();
         self.thread.unpark();
     }
 }

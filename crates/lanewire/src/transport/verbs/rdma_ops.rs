@@ -3,7 +3,7 @@
 
 use std::{collections::VecDeque, io, sync::Arc};
 
-use super::{LONG_RUN, MAX_RUNS, Pin, WHOLE_LIMIT, connection::Poster};
+use super::{LONG_RUN, MAX_RUNS, Pin, WHOLE_LIMIT, connection::WorkRequestBuilder};
 use crate::{
     memory::Span,
     os::verbs::{Access, Verb},
@@ -13,7 +13,7 @@ use crate::{
 /// A lane takes so much with one doorbell, and then the others get their turn.
 const STRIPE: usize = 256 << 10;
 /// A move gives up once its lanes have failed this often.
-const MAX_SETBACKS: u8 = 3;
+const MAX_RETRIES: u8 = 3;
 
 const KEPT_PIECES: usize = 1024;
 
@@ -27,11 +27,11 @@ pub enum Purpose {
     /// This side's put or get.
     Access(u64),
     /// A payload that the peer has lent.
-    Loan(u64),
+    ReadOffer(u64),
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Way {
+pub enum RdmaDirection {
     Write,
     Read,
 }
@@ -60,8 +60,8 @@ impl Piece {
 
 /// The local span must stay valid until the move ends or is abandoned, and its lanes stopped if it then
 /// [needs that](Self::touches_buffer).
-pub struct Move {
-    way: Way,
+pub struct RdmaOp {
+    direction: RdmaDirection,
     local: Span,
     /// How many of its bytes have been given a place at the peer.
     placed: usize,
@@ -71,7 +71,7 @@ pub struct Move {
     /// Outstanding pieces: all, and by lane those whose bytes are not staged.
     outstanding: usize,
     direct: [usize; MAX_LANES],
-    setbacks: u8,
+    retries: u8,
     pub has_failed: bool,
     pub issued: usize,
 }
@@ -86,21 +86,27 @@ pub enum Issue {
     LaneIsFull,
 }
 
-impl Move {
+impl RdmaOp {
     /// A buffer of `register_from` bytes or more is registered for this move alone, unless it lies in a region.
-    pub fn new(way: Way, local: Span, register_from: usize, region_at: &impl Regions, spare: Spare) -> Self {
+    pub fn new(
+        direction: RdmaDirection,
+        local: Span,
+        register_from: usize,
+        region_at: &impl Regions,
+        spare: Spare,
+    ) -> Self {
         let Spare(mut pins, windows, waiting) = spare;
         if let Some(start) = local.as_run().filter(|_| local.len() >= register_from)
             && !(local.is_shared()
                 && region_at(start.addr()).is_some_and(|pin| pin.covers(start.addr(), local.len())))
         {
-            let access = if way == Way::Read { Access::TARGET } else { Access::SOURCE };
+            let access = if direction == RdmaDirection::Read { Access::TARGET } else { Access::SOURCE };
             // SAFETY: the pin goes with the span, when the move ends or is abandoned.
             pins.push(Arc::new(unsafe { Pin::new(start, local.len(), access) }));
         }
-        let (placed, outstanding, direct, setbacks, issued) = Default::default();
+        let (placed, outstanding, direct, retries, issued) = Default::default();
         Self {
-            way,
+            direction,
             local,
             placed,
             pins,
@@ -108,7 +114,7 @@ impl Move {
             waiting,
             outstanding,
             direct,
-            setbacks,
+            retries,
             has_failed: false,
             issued,
         }
@@ -155,7 +161,7 @@ impl Move {
 
     /// Whether the peer's port reaches all the windows.
     pub fn is_open_to(&self, port: u8) -> bool {
-        self.windows.iter().all(|window| window.door(port).is_some())
+        self.windows.iter().all(|window| window.remote_key(port).is_some())
     }
 
     /// Whether a lane's adapter may be using the local buffer itself.
@@ -190,89 +196,89 @@ impl Move {
         purpose: Purpose,
         lane: u8,
         port: u8,
-        mut poster: Poster<'_>,
+        mut builder: WorkRequestBuilder<'_>,
     ) -> io::Result<Issue> {
         let mut left = STRIPE;
         // One place stays free for the read that follows writes.
-        while let Some(next) = self.waiting.front_mut().filter(|_| left != 0 && poster.has_room(2)) {
-            let most = left.min(poster.connection.max_message);
+        while let Some(next) = self.waiting.front_mut().filter(|_| left != 0 && builder.has_room(2)) {
+            let most = left.min(builder.connection.max_message);
             let direct = next.pinned.and_then(|(pin, address)| {
-                let keys = self.pins[pin].keys(poster.device, &mut poster.connection.work)?;
+                let keys = self.pins[pin].keys(builder.device, &mut builder.connection.work)?;
                 Some((keys.address + (address - self.pins[pin].start) as u64, keys.local))
             });
             let (piece, local, slot) = match direct {
                 Some(local) => (next.split(most), local, None),
                 None => {
-                    let Some((slot, start, local)) = poster.take_slot() else { break };
+                    let Some((slot, start, local)) = builder.take_slot() else { break };
                     let piece = Piece { pinned: None, ..next.split(most.min(WHOLE_LIMIT)) };
-                    if self.way == Way::Write {
+                    if self.direction == RdmaDirection::Write {
                         // SAFETY: the slot is this call's alone, and has room for the piece.
                         unsafe { self.local.read(piece.at, piece.len, start) };
                     }
-                    poster.work().copied += piece.len as u64;
+                    builder.work().copied += piece.len as u64;
                     (piece, local, Some(slot))
                 }
             };
             if next.len == 0 {
                 self.waiting.pop_front();
             }
-            let (address, key) = self.windows[piece.window].door(port).unwrap_or_default();
-            let (address, work) = (address.wrapping_add(piece.offset as u64), poster.work());
-            let (verb, total) = match self.way {
-                Way::Write => (Verb::Write(address, key), &mut work.written),
-                Way::Read => (Verb::Read(address, key), &mut work.read),
+            let (address, key) = self.windows[piece.window].remote_key(port).unwrap_or_default();
+            let (address, work) = (address.wrapping_add(piece.offset as u64), builder.work());
+            let (verb, total) = match self.direction {
+                RdmaDirection::Write => (Verb::Write(address, key), &mut work.written),
+                RdmaDirection::Read => (Verb::Read(address, key), &mut work.read),
             };
             *total += piece.len as u64;
-            poster.add(verb, local, piece.len, slot, Some((purpose, piece)));
+            builder.add(verb, local, piece.len, slot, Some((purpose, piece)));
             self.direct[usize::from(lane)] += usize::from(slot.is_none());
             (self.outstanding, self.issued, left) =
                 (self.outstanding + 1, self.issued + piece.len, left - piece.len);
         }
         if left == STRIPE {
             // Other peers hold all the slots, and may be stopped.
-            if !poster.awaits_completion() && poster.has_room(2) {
+            if !builder.awaits_completion() && builder.has_room(2) {
                 self.fail();
             }
             return Ok(Issue::LaneIsFull);
         }
         // A write is acknowledged once the peer's adapter has it, but a read is answered only once it is in memory.
-        if self.way == Way::Write {
-            let (own, (address, key)) = (poster.stock.sink(), poster.connection.anchor);
+        if self.direction == RdmaDirection::Write {
+            let (own, (address, key)) = (builder.shared.sink(), builder.connection.flush_byte);
             let marker = Some((purpose, Piece::default()));
-            poster.add(Verb::Read(address, key), own, 1, None, marker);
+            builder.add(Verb::Read(address, key), own, 1, None, marker);
             self.outstanding += 1;
         }
-        poster.signal_last();
+        builder.signal_last();
         // SAFETY: slots are held until their completion, and the move's maker vouches for the span.
-        unsafe { poster.ring() }.map(|_| Issue::Posted)
+        unsafe { builder.ring() }.map(|_| Issue::Posted)
     }
 
     /// Books a piece that has completed. `staged` is its send slot, if it had one.
     pub fn land(&mut self, lane: u8, piece: &Piece, staged: Option<&[u8]>) {
         self.forget(lane, piece);
-        if let Some(bytes) = staged.filter(|_| self.way == Way::Read) {
+        if let Some(bytes) = staged.filter(|_| self.direction == RdmaDirection::Read) {
             self.local.write(piece.at, bytes.into());
         }
     }
 
     /// Takes back the pieces of a lane that has stopped. Moving bytes twice does no harm while the transfer stands.
     pub fn take_back(&mut self, lane: u8, pieces: &[Piece]) {
-        self.setbacks += 1;
+        self.retries += 1;
         for piece in pieces.iter().rev() {
             self.forget(lane, piece);
             self.waiting.extend((piece.len != 0).then_some(*piece));
         }
         // Writes without the read that followed them are not known to have landed.
         let is_unproven = pieces.first().is_some_and(|piece| piece.len == 0);
-        if self.has_failed || is_unproven || self.setbacks > MAX_SETBACKS {
+        if self.has_failed || is_unproven || self.retries > MAX_RETRIES {
             self.fail();
         }
     }
 
     /// Keeps a write from ending until [`release`](Self::release). False for a read, which needs no such care.
     pub fn hold(&mut self) -> bool {
-        self.outstanding += usize::from(self.way == Way::Write);
-        self.way == Way::Write
+        self.outstanding += usize::from(self.direction == RdmaDirection::Write);
+        self.direction == RdmaDirection::Write
     }
 
     pub fn release(&mut self) {

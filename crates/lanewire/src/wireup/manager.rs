@@ -11,10 +11,10 @@ use std::{
 use slab::Slab;
 
 use super::{
-    Candidate, DialName, Explanation, Site, Terms,
+    Candidate, DialName, Explanation, LocalResources, Terms,
     dial::Dial,
-    guest::Guest,
-    listeners::{self, Door, Listener},
+    incoming::IncomingHandshake,
+    listeners::{self, Listener, ListenerKind},
 };
 use crate::{
     error::ErrorKind,
@@ -28,15 +28,15 @@ use crate::{
     transport::{Resource, Transport},
     wire::{
         address::Address,
-        handshake::{Card, Commit, Offer, Standing},
+        handshake::{Commit, Offer, PeerInfo, SessionPosition},
     },
 };
 
 /// What a descriptor in the worker's poller belongs to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Token {
-    Alarm,
-    Bell,
+    Timer,
+    Wake,
     /// The socket beside a peer's ring.
     Ring(usize),
     /// A peer's connection on one rail.
@@ -45,20 +45,20 @@ pub enum Token {
     /// The completion channel of any RDMA device.
     Adapters,
     Listener(usize),
-    Guest(usize),
+    IncomingHandshake(usize),
     Dial(DialName),
 }
 
 impl Token {
     pub fn bits(self) -> u64 {
         let (kind, index, rail) = match self {
-            Self::Alarm => (0, 0, 0),
-            Self::Bell => (1, 0, 0),
+            Self::Timer => (0, 0, 0),
+            Self::Wake => (1, 0, 0),
             Self::Ring(slot) => (2, slot, 0),
             Self::Connection(slot, rail) => (3, slot, rail),
             Self::Port(key) => (4, key, 0),
             Self::Listener(key) => (5, key, 0),
-            Self::Guest(key) => (6, key, 0),
+            Self::IncomingHandshake(key) => (6, key, 0),
             Self::Dial(DialName { slot, rail }) => (7, slot, rail),
             Self::Adapters => (8, 0, 0),
         };
@@ -68,13 +68,13 @@ impl Token {
     pub fn from_bits(bits: u64) -> Self {
         let (index, rail) = ((bits >> 16) as usize, usize::from((bits >> 8) as u8));
         match bits as u8 {
-            0 => Self::Alarm,
-            1 => Self::Bell,
+            0 => Self::Timer,
+            1 => Self::Wake,
             2 => Self::Ring(index),
             3 => Self::Connection(index, rail),
             4 => Self::Port(index),
             5 => Self::Listener(index),
-            6 => Self::Guest(index),
+            6 => Self::IncomingHandshake(index),
             7 => Self::Dial(DialName { slot: index, rail }),
             _ => Self::Adapters,
         }
@@ -98,9 +98,9 @@ pub struct Connection {
     pub medium: Medium,
     pub is_dialler: bool,
     pub candidate: Candidate,
-    pub card: Card,
+    pub info: PeerInfo,
     /// Where the peer stands.
-    pub standing: Standing,
+    pub session_position: SessionPosition,
     pub explanation: Explanation,
 }
 
@@ -117,16 +117,16 @@ pub enum Event {
         explanation: Explanation,
     },
     /// A guest has proved the secret, and must be admitted or turned away.
-    Knock {
-        guest: usize,
+    Incoming {
+        incoming: usize,
         commit: Box<Commit>,
     },
 }
 
 /// What every handshake of one worker needs.
 pub struct Identity {
-    pub site: Arc<Site>,
-    pub card: Card,
+    pub local: Arc<LocalResources>,
+    pub info: PeerInfo,
     pub poller: Arc<Poller>,
     /// Each unfinished handshake holds a clone.
     pub handshakes: Arc<()>,
@@ -140,10 +140,10 @@ impl Identity {
     }
 }
 
-pub struct Switchboard {
+pub struct ConnectionManager {
     pub(super) own: Identity,
     pub(super) listeners: Slab<Listener>,
-    pub(super) guests: Slab<Guest>,
+    pub(super) incoming_handshakes: Slab<IncomingHandshake>,
     pub(super) dials: BTreeMap<DialName, Dial>,
     pub ports: Slab<Arc<Port>>,
     /// Given up to accept, and explain, one more connection when descriptors have run out.
@@ -156,11 +156,11 @@ pub struct Switchboard {
     pub strangers: u64,
 }
 
-impl Switchboard {
-    pub fn new(site: Arc<Site>, poller: Arc<Poller>, rank: Option<u32>) -> io::Result<Self> {
+impl ConnectionManager {
+    pub fn new(local: Arc<LocalResources>, poller: Arc<Poller>, rank: Option<u32>) -> io::Result<Self> {
         let worker = os::random_id()?;
-        let (listeners, port, ips) = listeners::open(&site, worker)?;
-        let offers_shm = listeners.iter().any(|listener| listener.door == Door::Shm);
+        let (listeners, port, ips) = listeners::open(&local, worker)?;
+        let offers_shm = listeners.iter().any(|listener| listener.listener_kind == ListenerKind::Shm);
         let offer = |resource: &Resource| Offer {
             transport: resource.transport.into(),
             device: resource.device.clone(),
@@ -168,29 +168,29 @@ impl Switchboard {
             latency_nanos: resource.latency.as_nanos() as u32,
             megabytes_per_second: (resource.bandwidth / 1_000_000) as u32,
         };
-        let card = Card {
-            address: Address { worker, secret: os::random()?, host: site.host, offers_shm, port, ips },
-            name: site.name.clone(),
+        let info = PeerInfo {
+            address: Address { worker, secret: os::random()?, host: local.host, offers_shm, port, ips },
+            name: local.name.clone(),
             release: env!("CARGO_PKG_VERSION").into(),
             rank,
-            has_heavy_barrier: site.has_heavy_barrier,
-            allows_tcp: site.allows(Transport::Tcp),
-            allows_udp: site.allows(Transport::Udp),
-            encryption: site.config.encrypt,
-            partition: site.config.partition,
-            resources: site
+            has_heavy_barrier: local.has_heavy_barrier,
+            allows_tcp: local.allows(Transport::Tcp),
+            allows_udp: local.allows(Transport::Udp),
+            encryption: local.config.encrypt,
+            partition: local.config.partition,
+            resources: local
                 .resources
                 .iter()
                 .filter(|found| found.kind != Transport::Verbs)
                 .map(offer)
                 .collect(),
-            ports: site.ports.offers(),
-            verbs_excuse: site.ports.excuse(),
+            ports: local.ports.offers(),
+            verbs_refusal: local.ports.why_unusable(),
         };
-        let mut switchboard = Self {
-            own: Identity { site, card, poller, handshakes: Arc::default() },
+        let mut manager = Self {
+            own: Identity { local, info, poller, handshakes: Arc::default() },
             listeners: Slab::new(),
-            guests: Slab::new(),
+            incoming_handshakes: Slab::new(),
             dials: BTreeMap::new(),
             ports: Slab::new(),
             spare: Some(Socket::spare()?),
@@ -199,16 +199,16 @@ impl Switchboard {
             events: VecDeque::new(),
             strangers: 0,
         };
-        listeners.into_iter().try_for_each(|listener| switchboard.add_listener(listener))?;
-        Ok(switchboard)
+        listeners.into_iter().try_for_each(|listener| manager.add_listener(listener))?;
+        Ok(manager)
     }
 
     pub fn address(&self) -> &Address {
-        &self.own.card.address
+        &self.own.info.address
     }
 
-    pub fn card(&self) -> &Card {
-        &self.own.card
+    pub fn info(&self) -> &PeerInfo {
+        &self.own.info
     }
 
     fn add_listener(&mut self, listener: Listener) -> io::Result<()> {
@@ -222,29 +222,29 @@ impl Switchboard {
     pub fn listen(&mut self, address: SocketAddr) -> io::Result<SocketAddr> {
         let socket = Socket::listen_tcp(address)?;
         let bound = socket.local_address().unwrap_or(address);
-        self.add_listener(Listener { socket, door: Door::Public(bound) }).map(|()| bound)
+        self.add_listener(Listener { socket, listener_kind: ListenerKind::Public(bound) }).map(|()| bound)
     }
 
     /// False if no such port is open.
     pub fn stop_listening(&mut self, address: SocketAddr) -> bool {
         let before = self.listeners.len();
-        self.listeners.retain(|_, listener| listener.door != Door::Public(address));
+        self.listeners.retain(|_, listener| listener.listener_kind != ListenerKind::Public(address));
         self.listeners.len() != before
     }
 
     pub fn is_listening(&self) -> bool {
-        self.listeners.iter().any(|(_, listener)| matches!(listener.door, Door::Public(_)))
+        self.listeners.iter().any(|(_, listener)| matches!(listener.listener_kind, ListenerKind::Public(_)))
     }
 
     /// Closes every socket.
     pub fn shut(&mut self) {
-        (self.listeners, self.guests, self.dials, self.spare) = Default::default();
+        (self.listeners, self.incoming_handshakes, self.dials, self.spare) = Default::default();
     }
 
     pub fn on_ready(&mut self, token: Token) {
         match token {
             Token::Listener(key) => self.accept(key),
-            Token::Guest(key) => self.serve_guest(key),
+            Token::IncomingHandshake(key) => self.advance_handshake(key),
             Token::Dial(name) => self.advance_dial(name),
             _ => {}
         }
@@ -263,7 +263,7 @@ impl Switchboard {
         if self.deadline.take_if(|at| *at <= now).is_none() {
             return;
         }
-        self.expire_guests(now);
+        self.expire_handshakes(now);
         let (due, later): (Vec<_>, Vec<_>) =
             self.dials.iter().map(|(&name, dial)| (name, dial.deadline())).partition(|&(_, at)| at <= now);
         later.into_iter().for_each(|(_, at)| self.wake_at(at));

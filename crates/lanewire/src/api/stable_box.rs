@@ -13,25 +13,25 @@ struct Cell(#[expect(dead_code, reason = "it is reached through pointers")] Mayb
 /// A worker's empty cells.
 #[derive(Default)]
 #[expect(clippy::vec_box, reason = "each cell leaves with its address")]
-pub struct Pockets(Vec<Box<Cell>>);
+pub struct StableBoxPool(Vec<Box<Cell>>);
 
 /// Like a `Box`, but moving it makes no claim on the value, into which the engine may hold pointers.
-pub struct Pocket<B>(NonNull<B>);
+pub struct StableBox<B>(NonNull<B>);
 
 // SAFETY: a pocket owns its value.
-unsafe impl<B: Send> Send for Pocket<B> {}
+unsafe impl<B: Send> Send for StableBox<B> {}
 // SAFETY: a shared reference to a pocket gives no access to its value.
-unsafe impl<B> Sync for Pocket<B> {}
+unsafe impl<B> Sync for StableBox<B> {}
 
-impl<B> Pocket<B> {
+impl<B> StableBox<B> {
     const FITS: bool = size_of::<B>() <= size_of::<Cell>() && align_of::<B>() <= align_of::<Cell>();
 
     #[inline(always)]
-    pub fn new(value: B, pockets: &mut Pockets) -> Self {
+    pub fn new(value: B, box_pool: &mut StableBoxPool) -> Self {
         if !Self::FITS {
             return Self(NonNull::from(Box::leak(Box::new(value))));
         }
-        let cell = pockets.0.pop().unwrap_or_else(|| Box::new(Cell(MaybeUninit::uninit())));
+        let cell = box_pool.0.pop().unwrap_or_else(|| Box::new(Cell(MaybeUninit::uninit())));
         let place = NonNull::from(Box::leak(cell)).cast::<B>();
         // SAFETY: the cell is large and aligned enough, and nothing else has it.
         unsafe { place.write(value) };
@@ -46,12 +46,12 @@ impl<B> Pocket<B> {
     }
 
     #[inline(always)]
-    pub fn take(self, pockets: &mut Pockets) -> B {
+    pub fn take(self, box_pool: &mut StableBoxPool) -> B {
         /// More cells than requests that a program keeps pending would only hold memory.
         const KEPT: usize = 1 << 16;
         // SAFETY: the pocket is not dropped, so this is its last use.
         let (value, cell) = unsafe { ManuallyDrop::new(self).empty() };
-        pockets.0.extend(cell.filter(|_| pockets.0.len() < KEPT));
+        box_pool.0.extend(cell.filter(|_| box_pool.0.len() < KEPT));
         value
     }
 
@@ -70,7 +70,7 @@ impl<B> Pocket<B> {
     }
 }
 
-impl<B> Drop for Pocket<B> {
+impl<B> Drop for StableBox<B> {
     fn drop(&mut self) {
         // SAFETY: this is the pocket's last use.
         drop(unsafe { self.empty() });

@@ -18,7 +18,7 @@ use crate::error::Result;
 /// Moves a counter. True if its sleepers must now be woken.
 ///
 /// # Safety
-/// `at` must be aligned, and lead to [`Tally::LEN`] bytes of a region.
+/// `at` must be aligned, and lead to [`LocalCounter::LEN`] bytes of a region.
 #[inline]
 pub unsafe fn add_to_counter(at: *mut u8, amount: u64) -> bool {
     // SAFETY: the caller vouches for the words.
@@ -29,23 +29,23 @@ pub unsafe fn add_to_counter(at: *mut u8, amount: u64) -> bool {
 
 /// A counter in this process. It must not be used in a forked child.
 #[derive(Clone)]
-pub struct Tally {
-    gauge: Gauge,
-    _mover: Arc<Mover>,
+pub struct LocalCounter {
+    view: CounterView,
+    _writer_guard: Arc<WriterGuard>,
 }
 
 /// What a wait holds of a counter: it can look, but not move it.
 #[derive(Clone)]
-pub struct Gauge {
+pub struct CounterView {
     pub backing: Arc<Backing>,
     offset: usize,
-    mover: Weak<Mover>,
+    writer_guard: Weak<WriterGuard>,
 }
 
 /// Lives for as long as anything can move a counter. Those who wait for it must learn of its end.
-struct Mover(Arc<Registry>);
+struct WriterGuard(Arc<Registry>);
 
-impl Drop for Mover {
+impl Drop for WriterGuard {
     fn drop(&mut self) {
         if !self.0.is_inherited() {
             self.0.wake_sleepers();
@@ -53,17 +53,20 @@ impl Drop for Mover {
     }
 }
 
-impl Tally {
+impl LocalCounter {
     pub const LEN: usize = 16;
 
     pub fn new(backing: Arc<Backing>, offset: usize) -> Result<Self> {
         assert!(backing.locate(offset, Self::LEN)?.addr().is_multiple_of(8));
-        let mover = Arc::new(Mover(backing.registry.clone()));
-        Ok(Self { gauge: Gauge { backing, offset, mover: Arc::downgrade(&mover) }, _mover: mover })
+        let writer_guard = Arc::new(WriterGuard(backing.registry.clone()));
+        Ok(Self {
+            view: CounterView { backing, offset, writer_guard: Arc::downgrade(&writer_guard) },
+            _writer_guard: writer_guard,
+        })
     }
 
-    pub fn gauge(&self) -> Gauge {
-        self.gauge.clone()
+    pub fn view(&self) -> CounterView {
+        self.view.clone()
     }
 
     pub fn add(&self, amount: u64) {
@@ -74,19 +77,19 @@ impl Tally {
     }
 }
 
-impl Deref for Tally {
-    type Target = Gauge;
+impl Deref for LocalCounter {
+    type Target = CounterView;
 
     #[inline]
-    fn deref(&self) -> &Gauge {
-        &self.gauge
+    fn deref(&self) -> &CounterView {
+        &self.view
     }
 }
 
-impl Gauge {
+impl CounterView {
     #[inline]
     fn words(&self) -> &[AtomicU64; 2] {
-        // SAFETY: `Tally::new` checked the place, and the backing keeps it alive.
+        // SAFETY: `LocalCounter::new` checked the place, and the backing keeps it alive.
         unsafe { &*self.backing.base().add(self.offset).cast() }
     }
 
@@ -101,16 +104,16 @@ impl Gauge {
     }
 
     /// After `false`, the value is final.
-    pub fn may_move(&self) -> bool {
-        self.mover.strong_count() != 0 || {
+    pub fn may_change(&self) -> bool {
+        self.writer_guard.strong_count() != 0 || {
             fence(SeqCst);
             false
         }
     }
 
     /// The value must be read once more after this.
-    pub fn ask_to_wake(&self, bell: &Arc<crate::os::poller::Bell>) {
-        self.backing.registry.add_sleeper(bell);
+    pub fn ask_to_wake(&self, wake_fd: &Arc<crate::os::poller::EventFd>) {
+        self.backing.registry.add_sleeper(wake_fd);
         self.words()[1].store(1, SeqCst);
     }
 }

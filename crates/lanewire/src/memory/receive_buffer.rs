@@ -3,7 +3,7 @@
 
 use super::{Payload, Span, View, payload::Unfilled};
 
-pub struct Landing {
+pub struct ReceiveBuffer {
     span: Span,
     /// What the span points into, if the library allocated it.
     buffer: Option<Unfilled>,
@@ -11,7 +11,7 @@ pub struct Landing {
     filled: usize,
 }
 
-impl Landing {
+impl ReceiveBuffer {
     pub fn in_span(span: Span) -> Self {
         Self { span, buffer: None, filled: 0 }
     }

@@ -17,7 +17,7 @@ use crate::{
     transport::{Resource, Transport},
 };
 
-pub struct Site {
+pub struct LocalResources {
     pub config: Config,
     /// `host:pid`, for messages.
     pub name: String,
@@ -34,7 +34,7 @@ pub struct Site {
     names_only_ports: bool,
 }
 
-impl Site {
+impl LocalResources {
     pub fn discover(config: Config) -> Result<Self> {
         let interfaces =
             host::interfaces().map_err(|cause| Error::system("list the network devices", &cause))?;
@@ -49,7 +49,7 @@ impl Site {
         check_device_names(&config, &interfaces, &host::device_names(), &found)?;
         // Loading libibverbs may start threads, which would make this slow.
         let has_heavy_barrier = barrier::register();
-        let site = Self::new(
+        let local = Self::new(
             config,
             host::process_name(),
             host::identity(),
@@ -57,7 +57,7 @@ impl Site {
             &found,
             ports.check_drivers(),
         );
-        site.check_reach().map(|()| Self { has_heavy_barrier, ..site })
+        local.check_reach().map(|()| Self { has_heavy_barrier, ..local })
     }
 
     /// Settings that name ways to other workers must leave one.
@@ -69,7 +69,7 @@ impl Site {
             // Nobody has asked for verbs by name.
             (true, false) if self.config.transports.0.excludes => return Ok(()),
             (true, _) if !self.has_network() => {
-                format!("verbs cannot be used, and {}: {}", self.why_no_sockets(), self.ports.excuse())
+                format!("verbs cannot be used, and {}: {}", self.why_no_sockets(), self.ports.why_unusable())
             }
             _ => format!(
                 "LANEWIRE_DEVICES={} leaves tcp and udp no device that is up and has an address",
@@ -98,7 +98,7 @@ impl Site {
         let mut devices: Vec<_> = interfaces.iter().filter(is_allowed).map(Resource::tcp).collect();
         devices.sort_by_key(|resource| (resource.cost(), resource.ip.is_some_and(|ip| ip.is_ipv6())));
         let resources = Vec::new();
-        let mut site = Self {
+        let mut local = Self {
             config,
             name,
             host,
@@ -110,13 +110,13 @@ impl Site {
             names_only_ports,
         };
         let memory = [Transport::Local, Transport::Shm].map(Resource::memory);
-        site.resources = memory
+        local.resources = memory
             .into_iter()
-            .chain(site.ports.usable.iter().map(|port| port.resource.clone()))
-            .chain(site.devices.iter().flat_map(|device| [device.clone(), device.as_udp()]))
-            .filter(|found| site.allows(found.kind))
+            .chain(local.ports.usable.iter().map(|port| port.resource.clone()))
+            .chain(local.devices.iter().flat_map(|device| [device.clone(), device.as_udp()]))
+            .filter(|found| local.allows(found.kind))
             .collect();
-        site
+        local
     }
 
     pub fn allows(&self, transport: Transport) -> bool {

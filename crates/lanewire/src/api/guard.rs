@@ -6,13 +6,13 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::worker::{Side, Worker};
+use super::worker::{OwnerState, Worker};
 use crate::{
     error::{Error, Result},
     handover::{DUE, Inside, Key, MAIL},
     message::Status,
     os::{self, poller::sleep_on},
-    protocol::{Engine, OpId, Task, Work},
+    protocol::{Engine, OpId, Task, TaskBody},
 };
 
 /// The clock is read once in this many turns.
@@ -28,91 +28,91 @@ const SLOW_YIELD: Duration = Duration::from_micros(3);
 /// A yield that takes longer has given a whole time slice to a thread that computes.
 const LOST_SLICE: Duration = Duration::from_micros(700);
 /// For so long after that, waits sleep where they would yield: a sleeper that is woken gets the core back at once.
-const HOGGED: Duration = Duration::from_millis(100);
+const LONG_YIELD: Duration = Duration::from_millis(100);
 /// While sleeps keep ending soon, the spin grows to at most so many times its setting.
 const MAX_STRETCH: u32 = 16;
 /// So many quick yields in a row show that the core is ours again.
 const CROWDED: u32 = 16;
 
-pub struct Turn<'a> {
+pub struct EngineGuard<'a> {
     pub engine: Inside<'a, Engine>,
-    pub side: &'a mut Side,
+    pub owner_state: &'a mut OwnerState,
 }
 
 impl Worker {
     #[cfg_attr(not(debug_assertions), inline(always))]
-    pub(crate) fn enter(&mut self) -> Result<Turn<'_>> {
-        enter(&mut self.key, &mut self.side)
+    pub(crate) fn enter(&mut self) -> Result<EngineGuard<'_>> {
+        enter(&mut self.key, &mut self.owner_state)
     }
 }
 
 #[cfg_attr(not(debug_assertions), inline(always))]
-pub fn enter<'a>(key: &'a mut Key<Engine>, side: &'a mut Side) -> Result<Turn<'a>> {
+pub fn enter<'a>(key: &'a mut Key<Engine>, owner_state: &'a mut OwnerState) -> Result<EngineGuard<'a>> {
     let Some((engine, signals)) = key.enter() else { return Err(Error::forked()) };
-    let mut turn = Turn { engine, side };
+    let mut guard = EngineGuard { engine, owner_state };
     if signals != 0 {
-        enter_with_signals(&mut turn.engine, turn.side, signals)?;
+        enter_with_signals(&mut guard.engine, guard.owner_state, signals)?;
     }
-    Ok(turn)
+    Ok(guard)
 }
 
 #[cold]
 #[inline(never)]
-fn enter_with_signals(engine: &mut Engine, side: &mut Side, signals: u32) -> Result<()> {
+fn enter_with_signals(engine: &mut Engine, owner_state: &mut OwnerState, signals: u32) -> Result<()> {
     engine.poison_error().map_or(Ok(()), Err)?;
-    handle_signals(engine, side, signals);
+    handle_signals(engine, owner_state, signals);
     Ok(())
 }
 
 #[cold]
 #[inline(never)]
-fn handle_signals(engine: &mut Engine, side: &mut Side, signals: u32) {
+fn handle_signals(engine: &mut Engine, owner_state: &mut OwnerState, signals: u32) {
     if signals & MAIL != 0 {
-        side.shared.deliver_mail(engine);
-        side.handlers.sweep_litter(engine);
+        owner_state.shared.deliver_mail(engine);
+        owner_state.handlers.run_deferred_drops(engine);
     }
     if signals & DUE != 0 {
         engine.attend();
     }
 }
 
-impl Drop for Turn<'_> {
+impl Drop for EngineGuard<'_> {
     #[cfg_attr(not(debug_assertions), inline(always))]
     fn drop(&mut self) {
         if self.engine.needs_review() {
-            leave_slowly(&mut self.engine, self.side);
+            leave_slowly(&mut self.engine, self.owner_state);
         }
     }
 }
 
 #[cold]
 #[inline(never)]
-fn leave_slowly(engine: &mut Engine, side: &Side) {
-    engine.review_debts();
+fn leave_slowly(engine: &mut Engine, owner_state: &OwnerState) {
+    engine.review_pending_work();
     // Only a call that finds a signal looks for the poison.
     if engine.poison_error().is_some() {
-        side.shared.gate.signal(DUE);
+        owner_state.shared.gate.signal(DUE);
     }
 }
 
 /// Why a wait looks at its condition.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Cue {
-    News,
+pub enum WaitPhase {
+    AfterProgress,
     /// Some time has passed without news.
     Pause,
     /// The wait is about to sleep.
-    Bedtime,
+    BeforeSleep,
 }
 
-impl Turn<'_> {
+impl EngineGuard<'_> {
     /// One turn of the engine, with the user's callbacks. True if anything happened.
     #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn progress(&mut self) -> bool {
-        let has_moved = self.engine.progress(&mut self.side.handlers);
-        if !self.engine.notices.is_empty() || self.side.handlers.panic.is_some() {
-            self.side.handlers.deliver_notices(&mut self.engine);
-            if let Some(payload) = self.side.handlers.panic.take() {
+        let has_moved = self.engine.progress(&mut self.owner_state.handlers);
+        if !self.engine.notices.is_empty() || self.owner_state.handlers.panic.is_some() {
+            self.owner_state.handlers.deliver_notices(&mut self.engine);
+            if let Some(payload) = self.owner_state.handlers.panic.take() {
                 panic::resume_unwind(payload);
             }
             return true;
@@ -133,7 +133,7 @@ impl Turn<'_> {
     fn take_extra_turn(&mut self) {
         self.engine.begin_owed_turn();
         // A shared worker has a driver for this.
-        if self.side.handlers.litter.is_none() {
+        if self.owner_state.handlers.deferred_drops.is_none() {
             self.progress();
         }
     }
@@ -143,7 +143,7 @@ impl Turn<'_> {
     fn stay_responsive(&mut self, turns: u32) {
         let signals = self.engine.take_signals();
         if signals & MAIL != 0 {
-            handle_signals(&mut self.engine, self.side, MAIL);
+            handle_signals(&mut self.engine, self.owner_state, MAIL);
         }
         if signals != 0 || turns.is_multiple_of(BUSY_TURNS_PER_POLL) {
             self.engine.expect_events();
@@ -162,7 +162,7 @@ impl Turn<'_> {
     /// How long a direct receive may spin on the rings.
     #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn spins(&self) -> u32 {
-        if self.side.crowded == 0 { self.side.spins } else { 0 }
+        if self.owner_state.crowded == 0 { self.owner_state.spins } else { 0 }
     }
 
     /// Makes progress until `check` gives a value, or gives `None` at the deadline.
@@ -170,7 +170,7 @@ impl Turn<'_> {
     pub fn wait_until<T>(
         &mut self,
         timeout: Option<Duration>,
-        check: impl FnMut(&mut Engine, Cue) -> Option<T>,
+        check: impl FnMut(&mut Engine, WaitPhase) -> Option<T>,
     ) -> Option<T> {
         self.take_owed_turn();
         self.take_turns_until(timeout, check)
@@ -181,9 +181,9 @@ impl Turn<'_> {
     pub fn take_turns_until<T>(
         &mut self,
         timeout: Option<Duration>,
-        mut check: impl FnMut(&mut Engine, Cue) -> Option<T>,
+        mut check: impl FnMut(&mut Engine, WaitPhase) -> Option<T>,
     ) -> Option<T> {
-        if let Some(value) = check(&mut self.engine, Cue::News) {
+        if let Some(value) = check(&mut self.engine, WaitPhase::AfterProgress) {
             return Some(value);
         }
         let deadline = timeout.and_then(|timeout| os::now().checked_add(timeout));
@@ -191,29 +191,32 @@ impl Turn<'_> {
         loop {
             turns = turns.wrapping_add(1);
             let has_moved = self.progress();
-            let mut cue = Cue::News;
+            let mut phase = WaitPhase::AfterProgress;
             if has_moved {
                 idle_since = None;
-            } else if self.side.crowded != 0 || self.side.spins == 0 || turns.is_multiple_of(TURNS_PER_LOOK) {
-                cue = self.pause(&mut idle_since);
+            } else if self.owner_state.crowded != 0
+                || self.owner_state.spins == 0
+                || turns.is_multiple_of(TURNS_PER_LOOK)
+            {
+                phase = self.pause(&mut idle_since);
             } else {
                 self.engine.linger(LINGER);
                 continue;
             }
-            if let Some(value) = check(&mut self.engine, cue) {
+            if let Some(value) = check(&mut self.engine, phase) {
                 return Some(value);
             }
             if deadline.is_some_and(|deadline| os::now() >= deadline) {
                 // What lies ready in the sockets counts as having come in time.
                 self.engine.attend();
                 self.progress();
-                return check(&mut self.engine, Cue::News);
+                return check(&mut self.engine, WaitPhase::AfterProgress);
             }
             if has_moved {
                 self.stay_responsive(turns);
-            } else if cue == Cue::Bedtime {
+            } else if phase == WaitPhase::BeforeSleep {
                 self.sleep(deadline);
-                if let Some(value) = check(&mut self.engine, Cue::News) {
+                if let Some(value) = check(&mut self.engine, WaitPhase::AfterProgress) {
                     return Some(value);
                 }
             }
@@ -221,26 +224,26 @@ impl Turn<'_> {
     }
 
     #[inline(never)]
-    fn pause(&mut self, idle_since: &mut Option<Instant>) -> Cue {
+    fn pause(&mut self, idle_since: &mut Option<Instant>) -> WaitPhase {
         let signals = self.engine.take_signals();
         if signals != 0 {
-            handle_signals(&mut self.engine, self.side, signals);
+            handle_signals(&mut self.engine, self.owner_state, signals);
             // That may have left work for handlers, so another turn must come before any sleep.
-            return Cue::News;
+            return WaitPhase::AfterProgress;
         }
         let now = os::now();
         let idle = now - *idle_since.get_or_insert(now);
-        if idle >= self.side.spin * self.side.stretch {
-            return Cue::Bedtime;
+        if idle >= self.owner_state.spin * self.owner_state.stretch {
+            return WaitPhase::BeforeSleep;
         }
-        if self.side.hogged_until > now {
-            self.side.crowded = 0;
-            return if idle >= YIELD_AFTER / 2 { Cue::Bedtime } else { Cue::Pause };
+        if self.owner_state.no_yield_until > now {
+            self.owner_state.crowded = 0;
+            return if idle >= YIELD_AFTER / 2 { WaitPhase::BeforeSleep } else { WaitPhase::Pause };
         }
-        if self.side.crowded != 0 || idle >= YIELD_AFTER {
+        if self.owner_state.crowded != 0 || idle >= YIELD_AFTER {
             self.yield_core(now);
         }
-        Cue::Pause
+        WaitPhase::Pause
     }
 
     /// Lets another thread run, and learns whether any wanted to.
@@ -250,9 +253,10 @@ impl Turn<'_> {
         let away = os::now() - now;
         let was_slow = away > SLOW_YIELD && os::thread::preemptions() != before;
         if was_slow && away > LOST_SLICE {
-            self.side.hogged_until = now + away + HOGGED;
+            self.owner_state.no_yield_until = now + away + LONG_YIELD;
         }
-        self.side.crowded = if was_slow { CROWDED } else { self.side.crowded.saturating_sub(1) };
+        self.owner_state.crowded =
+            if was_slow { CROWDED } else { self.owner_state.crowded.saturating_sub(1) };
         if was_slow {
             self.engine.expect_events();
         }
@@ -263,25 +267,25 @@ impl Turn<'_> {
         if !self.engine.notices.is_empty() || !self.engine.arm(true) {
             return;
         }
-        let shared = &self.side.shared;
+        let shared = &self.owner_state.shared;
         let start = os::now();
         let timeout = deadline.map(|deadline| deadline.saturating_duration_since(start));
-        if sleep_on([shared.bell.as_fd(), shared.poller.as_fd()], timeout)[0] {
-            shared.bell.silence();
+        if sleep_on([shared.wake_fd.as_fd(), shared.poller.as_fd()], timeout)[0] {
+            shared.wake_fd.clear();
         }
         // Where waking takes longer than the spin, two peers would otherwise put each other to sleep for ever.
-        let (now, side) = (os::now(), &mut *self.side);
-        let was_short = now - start < side.spin * MAX_STRETCH
-            && side.crowded == 0
+        let (now, owner_state) = (os::now(), &mut *self.owner_state);
+        let was_short = now - start < owner_state.spin * MAX_STRETCH
+            && owner_state.crowded == 0
             && deadline.is_none_or(|deadline| now < deadline);
-        side.stretch = if was_short { MAX_STRETCH.min(side.stretch * 2) } else { 1 };
+        owner_state.stretch = if was_short { MAX_STRETCH.min(owner_state.stretch * 2) } else { 1 };
     }
 
     /// Waits until an operation is done. It is not collected.
     #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn wait_for(&mut self, op: OpId) {
-        self.wait_until(None, |engine, cue| {
-            if cue == Cue::Bedtime {
+        self.wait_until(None, |engine, phase| {
+            if phase == WaitPhase::BeforeSleep {
                 engine.release_buffer(op);
             }
             engine.is_done(op).then_some(())
@@ -291,7 +295,7 @@ impl Turn<'_> {
     /// Waits for an operation on a borrowed buffer. If a callback panics, the engine lets go of it first.
     #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn wait_borrowed(&mut self, op: OpId) {
-        struct Borrow<'t, 'a>(&'t mut Turn<'a>, OpId);
+        struct Borrow<'t, 'a>(&'t mut EngineGuard<'a>, OpId);
         impl Drop for Borrow<'_, '_> {
             fn drop(&mut self) {
                 self.0.engine.abandon(self.1);
@@ -312,7 +316,7 @@ impl Turn<'_> {
             return result.map(drop);
         }
         // SAFETY: the operation ends before the borrow does.
-        let op = self.engine.start_work(unsafe { Work::lent(task) }, timeout);
+        let op = self.engine.start_task(unsafe { TaskBody::lent(task) }, timeout);
         self.finish_borrowed(op).map(drop)
     }
 

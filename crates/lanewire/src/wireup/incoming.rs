@@ -1,0 +1,262 @@
+//! The answering side of the handshake.
+
+use std::time::{Duration, Instant};
+
+use super::{
+    Connection, ConnectionManager, Event, Medium, Path, Terms, Token,
+    line::{Fault, HandshakeSocket},
+    listeners::ListenerKind,
+    locality,
+    manager::Identity,
+    noise::{Noise, SharedKey},
+    select::{self, Candidate},
+    terms,
+};
+use crate::{
+    error::ErrorKind,
+    os::{self, mapping::Mapping, poller::Interest, socket::Socket},
+    transport::{Resource, Transport, shm},
+    wire::handshake::{Commit, CommitReply, HandshakeStep, Refusal, Reply, Request, SessionPosition},
+};
+
+/// Past this many guests, each new one displaces the oldest that has proved nothing.
+const MAX_HANDSHAKES: usize = 512;
+/// There are never more. An eavesdropper can replay a request, so here those that were greeted go too.
+const CROWD: usize = 4 * MAX_HANDSHAKES;
+const ACCEPTS_PER_EVENT: usize = 64;
+const PAUSE: Duration = Duration::from_millis(100);
+
+pub struct IncomingHandshake {
+    line: HandshakeSocket,
+    listener_kind: ListenerKind,
+    is_answered: bool,
+    deadline: Instant,
+    mapping: Option<Mapping>,
+}
+
+impl IncomingHandshake {
+    fn refuse(&self, refusal: Refusal) -> Fault {
+        self.line.refuse(&refusal);
+        refusal.into()
+    }
+
+    fn answer_request(&mut self, own: &Identity) -> Result<(), Fault> {
+        let body = self.line.receive(HandshakeStep::Request)?;
+        // A stranger's descriptor must not use up one of ours, or stand in for the commit's.
+        self.line.file = None;
+        let Some(body) = body else { return Ok(()) };
+        let (request, address) = (Request::decode(&body)?, &own.info.address);
+        let secret = match (self.listener_kind, &own.local.config.secret.0) {
+            _ if request.worker == address.worker => &address.secret[..],
+            (ListenerKind::Public(_), Some(secret)) if request.worker == 0 => secret.as_bytes(),
+            _ => return Err(self.refuse(Refusal::OtherWorker)),
+        };
+        self.line.noise = Noise::new(SharedKey::from_secret(secret), request.worker, false);
+        self.line.noise.open(request.noise).ok_or_else(|| self.refuse(Refusal::Secret))?;
+        self.is_answered = true;
+        let port =
+            if let ListenerKind::Public(bound) = self.listener_kind { Some(bound.port()) } else { None };
+        self.line.send_sealed(HandshakeStep::Reply, &Reply::encode(port, &own.info))
+    }
+
+    fn hear_commit(&mut self, own: &Identity) -> Result<Option<Commit>, Fault> {
+        let Some(body) = self.line.receive_sealed(HandshakeStep::Commit)? else { return Ok(None) };
+        let commit = Commit::decode(&body)?;
+        terms::check_partition(&own.info, &commit.info)?;
+        if self.listener_kind == ListenerKind::Shm {
+            let file =
+                self.line.file.take().unwrap_or(Err(std::io::Error::other("no shared memory came with it")));
+            let mapping = file.and_then(|file| Mapping::attach(file, shm::PAIR_LEN));
+            self.mapping = Some(mapping.map_err(|cause| self.refuse(refusal_for(own, &cause)))?);
+        } else {
+            terms::check_network(&own.info, &commit.info)?;
+        }
+        Ok(Some(commit))
+    }
+}
+
+impl ConnectionManager {
+    pub(super) fn accept(&mut self, key: usize) {
+        for _ in 0..ACCEPTS_PER_EVENT {
+            let Some(listener) = self.listeners.get(key) else { return };
+            match listener.socket.accept() {
+                Ok(socket) => self.accept_socket(socket, listener.listener_kind),
+                Err(cause) if os::is_descriptor_limit(&cause) => return self.refuse_for_lack(key, &cause),
+                Err(_) => return,
+            }
+        }
+    }
+
+    fn refuse_for_lack(&mut self, key: usize, cause: &std::io::Error) {
+        if self.drop_oldest_unauthenticated() {
+            return;
+        }
+        let (listener, had_spare) = (&self.listeners[key].socket, self.spare.take().is_some());
+        match listener.accept() {
+            Ok(socket) => {
+                let refusal = refusal_for(&self.own, cause);
+                match refusal {
+                    Refusal::Busy(_) => os::log!(debug, "asked a peer to try again: {}", os::describe(cause)),
+                    _ => os::log!(warn, "turned a peer away: {}", os::describe(cause)),
+                }
+                HandshakeSocket::new(&self.own, socket, Noise::Failed).refuse(&refusal);
+            }
+            Err(again) if os::is_descriptor_limit(&again) && !had_spare => {
+                let _ = self.own.poller.remove(listener);
+                self.paused.push(key);
+                self.wake_at(os::now() + PAUSE);
+            }
+            Err(_) => {}
+        }
+        self.spare = Socket::spare().ok();
+    }
+
+    /// Spares those that came within the last second: their request may be on its way.
+    fn drop_oldest_unauthenticated(&mut self) -> bool {
+        let cut_off = os::now() + self.own.local.config.connect_timeout - Duration::from_secs(1);
+        let is_crowded = self.incoming_handshakes.len() >= CROWD;
+        let strangers =
+            self.incoming_handshakes.iter().filter(|(_, incoming)| !incoming.is_answered || is_crowded);
+        let oldest = strangers.map(|(key, incoming)| (incoming.deadline, key)).min();
+        let oldest = oldest.filter(|&(deadline, _)| deadline < cut_off || is_crowded);
+        oldest.map(|(_, key)| self.drop_handshake(key, "it stayed silent")).is_some()
+    }
+
+    fn accept_socket(&mut self, socket: Socket, listener_kind: ListenerKind) {
+        if self.incoming_handshakes.len() >= MAX_HANDSHAKES {
+            self.drop_oldest_unauthenticated();
+        }
+        let deadline = os::now() + self.own.local.config.connect_timeout;
+        let key = self.incoming_handshakes.vacant_key();
+        if self.own.poller.add(&socket, Token::IncomingHandshake(key).bits(), Interest::Read).is_ok() {
+            self.incoming_handshakes.insert(IncomingHandshake {
+                line: HandshakeSocket::new(&self.own, socket, Noise::Failed),
+                listener_kind,
+                is_answered: false,
+                deadline,
+                mapping: None,
+            });
+            self.wake_at(deadline);
+            self.advance_handshake(key);
+        }
+    }
+
+    pub(super) fn advance_handshake(&mut self, key: usize) {
+        let Some(incoming) = self.incoming_handshakes.get_mut(key) else { return };
+        match if incoming.is_answered {
+            incoming.hear_commit(&self.own)
+        } else {
+            incoming.answer_request(&self.own).map(|()| None)
+        } {
+            Ok(None) => {}
+            Ok(Some(commit)) => {
+                self.events.push_back(Event::Incoming { incoming: key, commit: Box::new(commit) })
+            }
+            Err(fault) if fault.kind == ErrorKind::Incompatible => {
+                os::log!(warn, from = ?incoming.line.socket.peer_address(), "refused a connection: {}", fault.text);
+                self.drop_handshake(key, &fault.text);
+            }
+            Err(fault) => self.drop_handshake(key, &fault.text),
+        }
+    }
+
+    fn drop_handshake(&mut self, key: usize, why: &str) {
+        // One that proved the secret and left was a peer whose other path answered first.
+        if !self.incoming_handshakes.remove(key).is_answered {
+            self.strangers += 1;
+            os::log!(debug, "dropped a stranger: {why}");
+        }
+    }
+
+    pub(super) fn expire_handshakes(&mut self, now: Instant) {
+        let deadlines: Vec<_> =
+            self.incoming_handshakes.iter().map(|(key, incoming)| (key, incoming.deadline)).collect();
+        for (key, deadline) in deadlines {
+            if deadline <= now {
+                self.drop_handshake(key, "it stayed silent")
+            } else {
+                self.wake_at(deadline)
+            }
+        }
+        for key in std::mem::take(&mut self.paused) {
+            let resume = |listener: &super::listeners::Listener| {
+                self.own.poller.add(&listener.socket, Token::Listener(key).bits(), Interest::Read)
+            };
+            let _ = self.listeners.get(key).map(resume);
+        }
+    }
+
+    pub fn reject(&mut self, key: usize, verdict: CommitReply) {
+        let _ = self
+            .incoming_handshakes
+            .try_remove(key)
+            .map(|mut incoming| incoming.line.send_sealed(HandshakeStep::CommitReply, &verdict.encode()));
+    }
+
+    /// Whether a guest that knocked has left since, as one does that has taken our connection instead.
+    pub fn has_left(&self, key: usize) -> bool {
+        self.incoming_handshakes.get(key).is_none_or(|incoming| incoming.line.socket.has_hung_up())
+    }
+
+    /// Tells a guest where this side stands. `None` if it has gone.
+    pub fn admit(
+        &mut self,
+        key: usize,
+        commit: Commit,
+        mut session_position: SessionPosition,
+    ) -> Option<Connection> {
+        let IncomingHandshake { mut line, mapping, listener_kind, .. } =
+            self.incoming_handshakes.try_remove(key)?;
+        let local = self.own.local.clone();
+        let (medium, candidate, refusals) = if let Some(mapping) = mapping {
+            let candidate = Candidate::arrived(Path::Shm, &Resource::memory(Transport::Shm), "shm/memory");
+            (Medium::Memory(mapping), candidate, Vec::new())
+        } else {
+            let (local_address, to) = (line.socket.local_address()?.ip(), line.socket.peer_address()?);
+            session_position.locality = locality::describe(local.host, &line.socket, false);
+            let stays_on_host =
+                locality::stays_on_host(session_position.locality, commit.session_position.locality);
+            let mut terms = Terms::new(
+                &self.own.info,
+                &commit.info,
+                (local_address, to),
+                line.noise.secrets()?,
+                stays_on_host,
+            );
+            let wanted = if let ListenerKind::Public(bound) = listener_kind { bound.port() } else { 0 };
+            self.open_flow(&mut terms, wanted, None)
+                .map_err(|cause| line.refuse(&refusal_for(&self.own, &cause)))
+                .ok()?;
+            session_position.udp_port = terms.flow.as_ref().map_or(0, |(port, _)| port.address().port());
+            let candidate = Candidate::arrived(
+                Path::Tcp { from: None, to },
+                &local.carrier(&local.resource_at(local_address)),
+                to,
+            );
+            let refusals = select::shared_memory(&local, &commit.info.address).err().into_iter().collect();
+            (Medium::Network(Box::new(terms)), candidate, refusals)
+        };
+        line.send_sealed(HandshakeStep::CommitReply, &CommitReply::Accepted(session_position).encode())
+            .ok()?;
+        let explanation = candidate.explanation(&local, medium.is_encrypted(), refusals);
+        let Commit { info, session_position, .. } = commit;
+        Some(Connection {
+            socket: line.socket,
+            medium,
+            is_dialler: false,
+            candidate,
+            info,
+            session_position,
+            explanation,
+        })
+    }
+}
+
+fn refusal_for(own: &Identity, cause: &std::io::Error) -> Refusal {
+    let refusal = match os::is_descriptor_limit(cause) {
+        true if own.has_many_handshakes() => Refusal::Busy,
+        true => Refusal::Limit,
+        false => Refusal::Other,
+    };
+    refusal(os::describe(cause))
+}

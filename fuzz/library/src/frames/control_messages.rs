@@ -1,0 +1,20 @@
+//! The alarms that a group's members send each other.
+
+use crate::wire::collective::{Call, Cause, ControlMessage, FailureReport, Position, Record, Signature};
+
+pub fn check(bytes: &[u8]) {
+    if let Ok(control) = ControlMessage::from_bytes(bytes) {
+        assert_eq!(ControlMessage::from_bytes(&control.to_bytes()), Ok(control));
+    }
+}
+
+pub fn seeds() -> Vec<Vec<u8>> {
+    let call = Call { signature: Signature::new(3, 0, 0, 77), len: 8, detail: 8 };
+    let news =
+        FailureReport { cause: Cause::Lost, number: 4, from: 4, culprit: 2, text: "rank 2 is lost".into() };
+    let failure = ControlMessage::Failure(news, Position { started: 5, is_waiting: true });
+    vec![
+        ControlMessage::Inquiry(vec![Record { number: 4, digest: 9, call }; 2]).to_bytes(),
+        failure.to_bytes(),
+    ]
+}
