@@ -129,9 +129,9 @@ fn notes() -> impl Strategy<Value = Note> {
         );
     let ends = || any::<(u8, u8)>().prop_map(|(port, gid)| End { port, gid });
     let news = prop_oneof![
-        (ends(), ends(), hellos.clone()).prop_map(|(from, to, hello)| News::Connect { from, to, hello }),
-        hellos.prop_map(News::Accept),
-        option::of("[ -~]{1,400}").prop_map(News::Down),
+        (ends(), ends(), hellos.clone()).prop_map(|(from, to, hello)| LaneEvent::Connect { from, to, hello }),
+        hellos.prop_map(LaneEvent::Accept),
+        option::of("[ -~]{1,400}").prop_map(LaneEvent::Down),
     ];
     (0..MAX_LANES as u8, any::<u32>(), news).prop_map(|(lane, attempt, news)| Note { lane, attempt, news })
 }
