@@ -1,4 +1,4 @@
-//! Sending active messages: one-way, as calls, and as late replies.
+//! Sending active messages: one-way messages, calls, and deferred replies.
 #![allow(unsafe_code)]
 
 use std::{fmt, time::Duration};
@@ -50,7 +50,8 @@ impl<'a> Active<'a> {
         Self { args, ..self }
     }
 
-    /// Chooses when a one-way message completes. `Matched` means that its handler is next to run.
+    /// Sets the completion level of a one-way message. At `Matched`, it completes when its handler is about
+    /// to run.
     #[inline]
     pub const fn level(self, level: Level) -> Self {
         Self { level, ..self }
@@ -62,7 +63,7 @@ impl<'a> Active<'a> {
         Self { timeout: Some(timeout), ..self }
     }
 
-    /// The message without its arguments, and those.
+    /// Splits off the borrowed arguments, so that the rest of the message is `'static`.
     #[inline]
     pub(crate) fn split(self) -> (Active<'static>, &'a [u64]) {
         let Self { handler, args, level, timeout } = self;
@@ -121,7 +122,7 @@ pub fn check_args(args: &[u64]) -> Result<()> {
     Ok(())
 }
 
-/// What a handler answered.
+/// The reply to a call: its arguments and its payload.
 #[derive(Default)]
 pub struct Reply {
     args: Args,
@@ -141,7 +142,8 @@ impl Reply {
         self.args.as_slice()
     }
 
-    /// The reply's payload, at any alignment. For other elements than bytes, take [`into_payload`](Self::into_payload).
+    /// The reply's payload, at any alignment. To read it as elements other than bytes, use
+    /// [`into_payload`](Self::into_payload).
     #[inline]
     pub fn payload(&self) -> &[u8] {
         &self.payload
@@ -162,7 +164,7 @@ impl fmt::Debug for Reply {
     }
 }
 
-/// What the request of [`Worker::start_call`] hands back.
+/// The result of [`Worker::start_call`]: the buffer that was sent, and the reply.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Call<B> {
@@ -199,7 +201,8 @@ impl Worker {
         guard.send_active_slowly(to, &{ active }, bytes)
     }
 
-    /// Sends or copies a one-way active message, and never waits.
+    /// Sends a one-way active message without blocking. If it cannot be sent at once, it is copied and
+    /// queued.
     #[inline]
     pub fn try_send_active<'a, T: Element>(
         &mut self,
@@ -235,7 +238,7 @@ impl Worker {
     /// Runs a handler at the peer, and waits for its reply.
     ///
     /// # Errors
-    /// `Rejected` if the peer has no such handler, or that gives no reply.
+    /// `Rejected` if the peer has no such handler, or if the handler neither replies nor defers its reply.
     ///
     /// # Examples
     ///
@@ -268,7 +271,7 @@ impl Worker {
         guard.engine.collect(op).map(|_| reply)
     }
 
-    /// Starts a call. Its request ends when the reply has come.
+    /// Starts a call. The request completes when the reply has arrived.
     pub fn start_call<'a, T: Element, B>(
         &mut self,
         to: Endpoint,

@@ -17,10 +17,11 @@ use crate::{
 };
 
 impl EngineGuard<'_> {
-    /// The number's address, if it is mapped here and the atomic is valid.
+    /// The local address of the target number, if its region is mapped in this process and the atomic is
+    /// valid.
     #[cfg_attr(not(debug_assertions), inline(always))]
     fn locate_number<T: Number>(&mut self, remote: &Remote, operation: Operation) -> Option<*mut T> {
-        // A mapped region starts on a page.
+        // A mapped region starts on a page boundary, so an aligned offset gives an aligned address.
         let is_valid = remote.offset.is_multiple_of(size_of::<T>()) && operation.applies_to(T::TYPE);
         if is_valid {
             self.engine.locate_now(remote, size_of::<T>(), true).map(<*mut u8>::cast)
@@ -38,8 +39,8 @@ impl EngineGuard<'_> {
 }
 
 impl Worker {
-    /// Atomically combines `operand` into a number of a peer's region, and gives the number that was there.
-    /// Its address must be a multiple of its size.
+    /// Atomically combines `operand` into a number in a peer's region, and returns the old value. The
+    /// number's address must be a multiple of its size.
     ///
     /// ```
     /// # use lanewire::{Operation, Remote, Rights};
@@ -62,7 +63,7 @@ impl Worker {
         }
     }
 
-    /// Atomically stores `new` if the number has the bits of `expected`, and gives the number that was there.
+    /// Atomically stores `new` if the number is bitwise equal to `expected`, and returns the old value.
     #[inline]
     pub fn compare_swap<T: Number>(&mut self, remote: &Remote, expected: T, new: T) -> Result<T> {
         let mut guard = self.enter()?;
@@ -73,8 +74,8 @@ impl Worker {
         }
     }
 
-    /// Combines any number of operands into a peer's array, each atomically, and fetches nothing. It is a put
-    /// in all else: it can have a layout, a counter, a notice and a level.
+    /// Combines each operand atomically into its element of a peer's array, and fetches nothing. In other
+    /// respects it is a put: it can have a layout, a counter, a notice and a level.
     #[inline]
     pub fn accumulate<T: Number>(
         &mut self,
@@ -93,7 +94,7 @@ impl Worker {
         guard.put_slowly(remote, Action::Combine(operation, T::TYPE), bytes_of(operands))
     }
 
-    /// Does, sends or copies an accumulate, as [`try_put`](Self::try_put) does a put.
+    /// An [`accumulate`](Self::accumulate) that never blocks. It behaves as [`try_put`](Self::try_put) does.
     pub fn try_accumulate<T: Number>(
         &mut self,
         remote: &Remote,
@@ -127,7 +128,7 @@ impl Worker {
         })
     }
 
-    /// Starts a fetching atomic on up to 8 KiB of numbers. The old values take the operands' place.
+    /// Starts a fetching atomic on up to 8 KiB of numbers. The old values overwrite the operands.
     pub fn start_fetch<T: Number, B>(
         &mut self,
         remote: &Remote,
@@ -138,17 +139,19 @@ impl Worker {
         B: AsMut<[T]> + Send + 'static,
     {
         Request::try_start(self.enter(), operands, |guard, operands| {
-            // SAFETY: the request keeps the buffer in place, and the operands are read before any value lands.
+            // SAFETY: the request keeps the buffer in place, and the operands are read before any result is
+            // written.
             let buffer = unsafe { target_of(operands) };
             let operands = remote.select(buffer.clone())?;
             Ok(guard.engine.start_get(remote, Action::Combine(operation, T::TYPE), operands, buffer, true))
         })
     }
 
-    /// Starts a compare-and-swap. Its request gives `[old, new]`.
+    /// Starts a compare-and-swap. The request returns `[old, new]`.
     pub fn start_compare_swap<T: Number>(&mut self, remote: &Remote, expected: T, new: T) -> Request<[T; 2]> {
         Request::try_start(self.enter(), [expected, new], |guard, pair| {
-            // SAFETY: the request keeps the pair in place, and the operands are read before the value lands.
+            // SAFETY: the request keeps the pair in place, and the operands are read before the result is
+            // written.
             let operands = unsafe { target_of(pair) };
             let old = operands.clone().select(&crate::memory::Layout::contiguous(0, size_of::<T>()))?;
             Ok(guard.engine.start_get(remote, Action::CompareSwap(T::TYPE), operands, old, true))

@@ -1,4 +1,4 @@
-//! Tagged messages, from and into borrowed slices.
+//! Blocking sends, receives and probes of tagged messages, on borrowed slices.
 #![allow(unsafe_code)]
 
 use std::time::Duration;
@@ -42,9 +42,9 @@ impl EngineGuard<'_> {
     fn wait_for_message<T>(
         &mut self,
         filter: &Filter,
-        look: impl Fn(&mut Engine, &Pattern) -> Result<Option<T>>,
+        probe: impl Fn(&mut Engine, &Pattern) -> Result<Option<T>>,
     ) -> Result<T> {
-        let found = self.wait_until(filter.timeout, |engine, _| look(engine, &filter.pattern).transpose());
+        let found = self.wait_until(filter.timeout, |engine, _| probe(engine, &filter.pattern).transpose());
         found.unwrap_or_else(|| {
             let what =
                 format!("no matching message came within {:?}", filter.timeout.unwrap_or(Duration::MAX));
@@ -52,19 +52,22 @@ impl EngineGuard<'_> {
         })
     }
 
-    /// A turn takes in only one message that nothing waits for, so this looks a little further.
-    fn look_for_message<T>(
+    /// Probes without blocking. A turn reads only one unexpected message, so this takes turns for as long as
+    /// they make progress, within a limit.
+    fn poll_for_message<T>(
         &mut self,
         filter: &Filter,
-        look: impl Fn(&mut Engine, &Pattern) -> Result<Option<T>>,
+        probe: impl Fn(&mut Engine, &Pattern) -> Result<Option<T>>,
     ) -> Result<Option<T>> {
-        /// Beside busy handlers, each turn takes a whole time slice.
-        const LONGEST_LOOK: Duration = Duration::from_millis(5);
+        /// A limit on turns is not enough: when handlers are busy, each turn takes a whole time slice.
+        const MAX_PROBE_TIME: Duration = Duration::from_millis(5);
         self.take_owed_turn();
         let mut start = None;
         for turns in 0..1024 {
-            match look(&mut self.engine, &filter.pattern)? {
-                None if turns != 0 && os::now() > *start.get_or_insert_with(os::now) + LONGEST_LOOK => break,
+            match probe(&mut self.engine, &filter.pattern)? {
+                None if turns != 0 && os::now() > *start.get_or_insert_with(os::now) + MAX_PROBE_TIME => {
+                    break;
+                }
                 None if self.progress() => {}
                 found => return Ok(found),
             }
@@ -76,9 +79,9 @@ impl EngineGuard<'_> {
 impl Worker {
     /// Sends a tagged message, and returns when `data` may be changed again.
     ///
-    /// A message up to the eager limit does not wait for its receive, as long as the queue of copies has room
-    /// (`LANEWIRE_SEND_QUEUE`). A longer one does. The first send to a peer waits until that has been reached, and
-    /// fails if it cannot be.
+    /// A message up to the eager limit does not wait for a matching receive, as long as the send queue has
+    /// room for a copy (`LANEWIRE_SEND_QUEUE`). A longer message does wait. The first send to a peer waits
+    /// until the connection is made, and fails if the peer is unreachable.
     ///
     /// ```
     /// # use lanewire::{Envelope, Filter};
@@ -103,11 +106,12 @@ impl Worker {
         if envelope.send_now(&mut guard.engine, to, Source::of(bytes)) {
             return Ok(());
         }
-        // The copy keeps the envelope in registers on the way above.
+        // Passing a copy lets the fast path above keep the envelope in registers.
         guard.send_slowly(to, &{ envelope }, bytes)
     }
 
-    /// Sends or copies a message of any length, and never waits. The envelope's level must be `Local`.
+    /// Sends a message of any length without blocking. If it cannot be sent at once, it is copied and queued.
+    /// The envelope's level must be `Local`.
     #[inline]
     pub fn try_send<T: Element>(
         &mut self,
@@ -121,7 +125,8 @@ impl Worker {
     /// Waits for a message, and puts it at the start of `buffer`.
     ///
     /// # Errors
-    /// A longer message fills the buffer, is used up, and gives `Truncated` with its true length.
+    /// `Truncated`, with the message's full length, if it is longer than the buffer. The buffer is filled and
+    /// the message is consumed.
     #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn recv<T: Element>(&mut self, filter: impl Into<Filter>, buffer: &mut [T]) -> Result<Status> {
         let (filter, bytes) = (filter.into(), bytes_of_mut(buffer));
@@ -133,26 +138,27 @@ impl Worker {
         }
     }
 
-    /// Waits for a message of any length, and gives it in a buffer that the library allocates.
+    /// Waits for a message of any length, and returns it in a buffer that the library allocates.
     pub fn recv_payload(&mut self, filter: impl Into<Filter>) -> Result<(Status, Payload)> {
         let (filter, mut guard) = (filter.into(), self.enter()?);
         let op = guard.engine.start_receive(&filter.pattern, Sink::Allocate, filter.timeout);
         guard.finish_payload(op)
     }
 
-    /// Waits until a matching message has come, and describes it without receiving it.
+    /// Waits until a matching message has arrived, and returns its status without receiving it.
     pub fn probe(&mut self, filter: impl Into<Filter>) -> Result<Status> {
         let filter = filter.into();
         self.enter()?.wait_for_message(&filter, Engine::probe)
     }
 
-    /// As [`probe`](Self::probe), but gives `None` instead of waiting.
+    /// As [`probe`](Self::probe), but returns `None` instead of waiting.
     pub fn try_probe(&mut self, filter: impl Into<Filter>) -> Result<Option<Status>> {
         let filter = filter.into();
-        self.enter()?.look_for_message(&filter, Engine::probe)
+        self.enter()?.poll_for_message(&filter, Engine::probe)
     }
 
-    /// A matched probe: waits for a message and sets it aside, so that no other receive can take it.
+    /// A matched probe: waits for a message and removes it from matching, so that no other receive can take
+    /// it.
     ///
     /// ```
     /// # let mut worker = lanewire::Context::builder().transports("shm").build()?.worker()?;
@@ -169,12 +175,12 @@ impl Worker {
         self.enter()?.wait_for_message(&filter, Engine::claim).map(|(op, status)| Claim::new(id, op, status))
     }
 
-    /// As [`claim`](Self::claim), but gives `None` instead of waiting.
+    /// As [`claim`](Self::claim), but returns `None` instead of waiting.
     pub fn try_claim(&mut self, filter: impl Into<Filter>) -> Result<Option<Claim>> {
         let (filter, id) = (filter.into(), self.owner_state.id);
         Ok(self
             .enter()?
-            .look_for_message(&filter, Engine::claim)?
+            .poll_for_message(&filter, Engine::claim)?
             .map(|(op, status)| Claim::new(id, op, status)))
     }
 

@@ -1,4 +1,4 @@
-//! Making, explaining and closing endpoints.
+//! Connecting, listening, explaining the choice of lanes, and disconnecting.
 
 use std::{
     net::{IpAddr, SocketAddr, ToSocketAddrs},
@@ -17,7 +17,7 @@ use crate::{
 
 pub fn resolve(host_and_port: &str) -> Result<Vec<SocketAddr>> {
     let text = host_and_port.trim();
-    // The resolver would send it to a name server.
+    // The resolver would leak a credential to a name server.
     if redact(text) != text {
         return Err(Error::invalid(
             "a credential was given where HOST:PORT belongs; a worker's address goes to `connect`",
@@ -26,10 +26,10 @@ pub fn resolve(host_and_port: &str) -> Result<Vec<SocketAddr>> {
     let addresses = text.to_socket_addrs().map_err(|cause| match cause.kind() {
         std::io::ErrorKind::InvalidInput => {
             let port = text.rsplit(':').next().unwrap_or_default();
-            let is_place =
+            let is_ip_or_has_port =
                 text.trim_matches(['[', ']']).parse::<IpAddr>().is_ok() || port.parse::<i32>().is_ok();
             // Any other text may be a secret.
-            let what = if is_place { format!("{text:?}") } else { "the given text".into() };
+            let what = if is_ip_or_has_port { format!("{text:?}") } else { "the given text".into() };
             Error::invalid(format!("{what} is not HOST:PORT or [IPV6]:PORT: {cause}"))
         }
         _ => Error::new(ErrorKind::Unreachable, format!("cannot resolve {text:?}: {cause}")),
@@ -38,11 +38,13 @@ pub fn resolve(host_and_port: &str) -> Result<Vec<SocketAddr>> {
 }
 
 impl Worker {
-    /// The endpoint for the worker at an address. It connects on first use, and no send completes before that.
+    /// Returns the endpoint for the worker at `address`. The connection is made on first use, and no send
+    /// completes before then.
     ///
-    /// The same worker gives the same endpoint, whichever side connected first, also after a disconnect. But an endpoint
-    /// that has failed stays failed, as does one whose peer closed without taking a completed send. This then gives a new one.
-    /// Only the first call for a peer gives its failed endpoint, and only if messages from that still wait.
+    /// A peer always has the same endpoint, whichever side connected first, and also after a disconnect. The
+    /// exceptions are an endpoint that has failed and one whose peer closed without taking a completed send:
+    /// these stay failed, and `connect` returns a new endpoint. Only the first `connect` to a peer can return
+    /// its failed endpoint, and only if messages from that peer are still waiting to be received.
     pub fn connect(&mut self, address: &Address) -> Result<Endpoint> {
         self.connect_rank(address, None)
     }
@@ -51,7 +53,7 @@ impl Worker {
         Ok(self.enter()?.engine.connect(address, rank))
     }
 
-    /// The [`worker_id`](Address::worker_id) of an endpoint's peer, as that has stated it.
+    /// The [`worker_id`](Address::worker_id) of an endpoint's peer, as reported by that peer.
     pub fn worker_id_of(&mut self, endpoint: Endpoint) -> Option<u64> {
         self.enter().ok()?.engine.worker_id_of(endpoint)
     }
@@ -60,12 +62,15 @@ impl Worker {
         self.enter().ok()?.engine.rank_of(endpoint)
     }
 
-    /// Connects to a listener at `host:port`, and waits until wireup has ended. Each call makes a new endpoint.
+    /// Connects to a listener at `host:port`, and waits until wireup is complete. Each call makes a new
+    /// endpoint.
     ///
-    /// Both sides must have the same `LANEWIRE_SECRET`. The server needs no way back to this host.
+    /// Both sides must have the same `LANEWIRE_SECRET`. The server does not need to be able to connect to
+    /// this host.
     ///
     /// # Errors
-    /// `Config` without a secret, `Incompatible` with another one, and `Unreachable` if nothing listens there.
+    /// `Config` if no secret is set, `Incompatible` if the secrets differ, and `Unreachable` if nothing
+    /// listens there.
     ///
     /// # Examples
     ///
@@ -88,18 +93,19 @@ impl Worker {
         Ok(endpoint)
     }
 
-    /// As [`dial`](Self::dial), but waits only for the name to be resolved. No send completes before wireup has ended.
+    /// As [`dial`](Self::dial), but waits only for name resolution. No send completes before wireup is
+    /// complete.
     pub fn dial_lazily(&mut self, host_and_port: &str) -> Result<Endpoint> {
         let addresses = resolve(host_and_port)?;
         self.enter()?.engine.dial(host_and_port.trim(), addresses)
     }
 
-    /// Starts to connect an endpoint if it has not begun, and says whether wireup has ended. It never waits.
+    /// Returns whether an endpoint's wireup is complete, and starts it if necessary. It never waits.
     pub fn is_connected(&mut self, endpoint: Endpoint) -> Result<bool> {
         self.enter()?.engine.is_connected(endpoint)
     }
 
-    /// Connects an endpoint now, and waits until wireup has ended.
+    /// Connects an endpoint now, and waits until wireup is complete.
     pub fn wait_connected(&mut self, endpoint: Endpoint) -> Result<()> {
         let connected = |engine: &mut crate::protocol::Engine, _| {
             engine.is_connected(endpoint).map(|is| is.then_some(())).transpose()
@@ -107,8 +113,8 @@ impl Worker {
         self.enter()?.wait_until(None, connected).unwrap_or(Ok(()))
     }
 
-    /// Opens a port for clients, and gives the address that it got. Port 0 takes any free one, and `[::]`
-    /// takes every IPv4 and IPv6 address. It needs `LANEWIRE_SECRET`.
+    /// Listens for clients, and returns the bound address. Port 0 picks a free port, and `[::]` listens on
+    /// every IPv4 and IPv6 address. `LANEWIRE_SECRET` must be set.
     pub fn listen(&mut self, host_and_port: &str) -> Result<SocketAddr> {
         let addresses = resolve(host_and_port)?;
         let mut guard = self.enter()?;
@@ -119,7 +125,8 @@ impl Worker {
         outcome
     }
 
-    /// Closes a port that [`listen`](Self::listen) gave. Its clients stay, but cannot dial again after a reset.
+    /// Closes a port that [`listen`](Self::listen) opened. Its clients stay connected, but cannot reconnect
+    /// after a connection reset.
     pub fn stop_listening(&mut self, address: SocketAddr) -> Result<()> {
         let was_open = self.enter()?.engine.stop_listening(address);
         was_open
@@ -132,7 +139,7 @@ impl Worker {
         self.accept_timeout(Duration::MAX)?.ok_or_else(|| Error::new(ErrorKind::TimedOut, "no client came"))
     }
 
-    /// As [`accept`](Self::accept), but gives `None` after this time. Zero makes it look only once.
+    /// As [`accept`](Self::accept), but returns `None` after `timeout`. A timeout of zero polls once.
     pub fn accept_timeout(&mut self, timeout: Duration) -> Result<Option<Endpoint>> {
         self.enter()?.wait_until(Some(timeout), |engine, _| engine.next_client().transpose()).transpose()
     }
@@ -142,7 +149,7 @@ impl Worker {
         self.enter()?.engine.explain(endpoint)
     }
 
-    /// Delivers what was sent to a peer, says goodbye and releases the endpoint.
+    /// Delivers what was sent to a peer, closes the session in good order and releases the endpoint.
     ///
     /// It waits for at most `LANEWIRE_CLOSE_TIMEOUT`, and fails as [`close`](Self::close) does.
     /// Receives and calls that still wait for this peer fail with `Closed`.
@@ -154,18 +161,18 @@ impl Worker {
         guard.engine.finish_close(endpoint)
     }
 
-    /// Sets the function that hears of each peer that is lost or cannot be reached, and of each one-way
-    /// message that had no handler. [`Error::peer`] names the endpoint.
+    /// Sets the callback for errors: a peer that is lost or unreachable, or a one-way message that had no
+    /// handler. [`Error::peer`] names the endpoint.
     pub fn on_error(&mut self, callback: impl FnMut(&Error) + Send + 'static) {
         self.owner_state.handlers.on_error = Some(Box::new(callback));
     }
 
-    /// Sets the function that hears of each network lane that goes down or comes back.
+    /// Sets the callback that runs when a network lane goes down or comes back.
     pub fn on_lane_change(&mut self, callback: impl FnMut(&LaneChange) + Send + 'static) {
         self.owner_state.handlers.on_lane_change = Some(Box::new(callback));
     }
 
-    /// Sets the function that hears of each peer that closes its endpoint in good order.
+    /// Sets the callback that runs when a peer closes its endpoint in good order.
     pub fn on_close(&mut self, callback: impl FnMut(Endpoint) + Send + 'static) {
         self.owner_state.handlers.on_close = Some(Box::new(callback));
     }

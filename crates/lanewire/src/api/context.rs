@@ -30,7 +30,8 @@ pub struct Context {
 impl ContextBuilder {
     /// Checks the settings, finds the resources and starts the service thread.
     pub fn build(&self) -> Result<Context> {
-        // The barrier is registered first, which is quick only while the process has one thread.
+        // Discovery registers the process for `membarrier`. That is quick only while the process has one
+        // thread, so it comes before the service thread starts.
         let local = Arc::new(LocalResources::discover(self.config()?)?);
         let service = Service::start().map_err(|cause| Error::system("start the service thread", &cause))?;
         Ok(Context { local, service: Arc::new(service), regions: Arc::new(Registry::new()) })
@@ -43,7 +44,7 @@ impl Context {
         Self::builder().build()
     }
 
-    /// Starts from the environment's settings, to change some of them.
+    /// A builder that starts from the environment's settings and can override them.
     pub fn builder() -> ContextBuilder {
         ContextBuilder::default()
     }
@@ -103,7 +104,7 @@ impl Context {
         let mut explanation =
             Explanation { peer: peer.into(), ..select(local, 0, &address, routes).forecast(local) };
         for choice in explanation.lanes.iter_mut().chain(&mut explanation.refusals) {
-            // The imagined peer has no port.
+            // The hypothetical peer has no port.
             choice.remote = choice.remote.strip_suffix(":0").unwrap_or(&choice.remote).into();
         }
         if local.has_network() && explanation.lanes.iter().all(|lane| !lane.local.starts_with("shm")) {

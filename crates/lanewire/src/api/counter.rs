@@ -9,7 +9,7 @@ use crate::{
     region::{Key, LocalCounter, Remote, Rights},
 };
 
-/// A 64-bit word that moves when bytes have landed. It starts at 0. Clones share it.
+/// A 64-bit count of the bytes that puts or gets have delivered. It starts at 0, and clones share the count.
 ///
 /// ```
 /// # use lanewire::{Level, Remote, Rights};
@@ -32,7 +32,7 @@ pub struct Counter {
 }
 
 impl Context {
-    /// A new counter. It takes one descriptor.
+    /// A new counter. It uses one file descriptor.
     pub fn counter(&self) -> Result<Counter> {
         let region = self.allocate(LocalCounter::LEN)?;
         let (key, local_counter) =
@@ -42,18 +42,18 @@ impl Context {
 }
 
 impl Counter {
-    /// What a peer needs to name this counter in a put, with [`Remote::counter`].
+    /// The key that a peer passes to [`Remote::counter`], so that its puts advance this counter.
     pub fn key(&self) -> Key {
         self.key
     }
 
-    /// Its value now. This makes no progress; [`Worker::test_counter`] does.
+    /// The current value. This does not make progress; [`Worker::test_counter`] does.
     #[inline]
     pub fn value(&self) -> Result<u64> {
         self.local_counter.backing.check_process().map(|()| self.local_counter.value())
     }
 
-    /// Moves it, and wakes whoever waits for that. It wraps, so it can also be set back.
+    /// Adds to the counter and wakes its waiters. The addition wraps, so it can also lower the value.
     pub fn add(&self, amount: u64) -> Result<()> {
         self.local_counter.backing.check_process().map(|()| self.local_counter.add(amount))
     }
@@ -66,14 +66,14 @@ impl fmt::Debug for Counter {
 }
 
 impl Remote {
-    /// Makes a get move this process's counter, by the bytes that have landed.
+    /// Makes a get advance a counter of this process by the number of bytes that have arrived.
     pub fn local_counter(mut self, counter: &Counter) -> Self {
         self.local_counter = Some(counter.local_counter.clone());
         self
     }
 }
 
-/// What a wait for a counter waits for. A plain `u64` converts into a wait for that value.
+/// The condition of a wait for a counter. A plain `u64` converts into a wait for that value.
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct Until {
@@ -83,13 +83,13 @@ pub struct Until {
 }
 
 impl Until {
-    /// Until the counter is at least this.
+    /// Waits until the counter is at least `value`.
     #[inline]
     pub const fn value(value: u64) -> Self {
         Self { value, from: Endpoint::ANY, timeout: None }
     }
 
-    /// Names the peer whose puts are awaited. The wait then fails if that peer does.
+    /// Names the peer whose puts are awaited, so that the wait fails if that peer fails.
     #[inline]
     pub const fn source(self, peer: Endpoint) -> Self {
         Self { from: peer, ..self }
@@ -110,7 +110,7 @@ impl From<u64> for Until {
 }
 
 impl Worker {
-    /// Makes progress if a counter has not reached a value, and says whether it has.
+    /// Returns whether a counter has reached `value`. If it has not yet, this first makes progress once.
     pub fn test_counter(&mut self, counter: &Counter, value: u64) -> Result<bool> {
         if counter.value()? < value {
             self.enter()?.poll();
@@ -118,7 +118,7 @@ impl Worker {
         Ok(counter.value()? >= value)
     }
 
-    /// Waits, asleep if it takes long, until a counter of this context has reached a value.
+    /// Waits until a counter of this context has reached a value. A long wait sleeps.
     pub fn wait_counter(&mut self, counter: &Counter, until: impl Into<Until>) -> Result<()> {
         let (Until { value, from, timeout }, mut guard) = (until.into(), self.enter()?);
         let op = guard.engine.start_watch(&counter.local_counter, value, from, timeout);

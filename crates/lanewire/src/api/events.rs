@@ -20,11 +20,11 @@ use crate::{
 };
 
 /// Wakes a worker from another thread: it ends [`Worker::wait_for_activity`], and makes the worker's
-/// descriptor readable. A wake that comes early is kept.
+/// descriptor readable. A wake that comes before the wait is not lost.
 #[derive(Clone)]
-pub struct Waker(Arc<Wake>);
+pub struct Waker(Arc<WakerState>);
 
-struct Wake {
+struct WakerState {
     is_woken: AtomicBool,
     wake_fd: Arc<EventFd>,
     generation: Generation,
@@ -32,7 +32,7 @@ struct Wake {
 
 impl Waker {
     pub(super) fn new(wake_fd: Arc<EventFd>, generation: Generation) -> Self {
-        Self(Arc::new(Wake { is_woken: AtomicBool::new(false), wake_fd, generation }))
+        Self(Arc::new(WakerState { is_woken: AtomicBool::new(false), wake_fd, generation }))
     }
 
     /// Wakes the worker.
@@ -44,7 +44,7 @@ impl Waker {
     }
 }
 
-impl Wake {
+impl WakerState {
     #[inline]
     fn take(&self) -> bool {
         self.is_woken.load(Ordering::Relaxed) && self.is_woken.swap(false, Ordering::Acquire)
@@ -58,26 +58,28 @@ impl fmt::Debug for Waker {
 }
 
 impl Worker {
-    /// Does what can be done without waiting: sends what is batched, moves data and runs handlers. True if
-    /// anything has happened since the last such call.
+    /// Makes progress without blocking: sends batched messages, moves data and runs handlers. Returns true if
+    /// there has been any activity since the last call.
     #[inline]
     pub fn progress(&mut self) -> Result<bool> {
         let mut guard = self.enter()?;
         guard.engine.set_armed(false);
         guard.poll();
-        Ok(std::mem::replace(&mut guard.owner_state.seen, guard.engine.activity) != guard.engine.activity)
+        Ok(std::mem::replace(&mut guard.owner_state.seen_activity, guard.engine.activity)
+            != guard.engine.activity)
     }
 
-    /// Makes progress until anything happens or a [`Waker`] is used, and sleeps while nothing does. False if
-    /// the time ran out first. This is the loop of a server that only runs handlers.
+    /// Makes progress until there is activity or a [`Waker`] is used, and sleeps while idle. Returns false on
+    /// timeout. A server that only runs handlers calls this in a loop.
     #[inline]
     pub fn wait_for_activity(&mut self, timeout: Option<Duration>) -> Result<bool> {
         let (mut guard, wake) = (enter(&mut self.key, &mut self.owner_state)?, &self.waker.0);
-        let seen = guard.owner_state.seen;
+        let seen_activity = guard.owner_state.seen_activity;
         guard.progress();
-        let has_happened = guard
-            .take_turns_until(timeout, |engine, _| (engine.activity != seen || wake.take()).then_some(()));
-        guard.owner_state.seen = guard.engine.activity;
+        let has_happened = guard.take_turns_until(timeout, |engine, _| {
+            (engine.activity != seen_activity || wake.take()).then_some(())
+        });
+        guard.owner_state.seen_activity = guard.engine.activity;
         Ok(has_happened.is_some())
     }
 
@@ -104,9 +106,9 @@ impl Worker {
         Ok(self.owner_state.descriptor.get_or_init(|| outer).as_fd())
     }
 
-    /// Prepares to sleep on the [`descriptor`](Self::descriptor). False means that something has happened
-    /// since the last [`progress`](Self::progress): look again before sleeping. Arm before every sleep, and
-    /// make no other call between the two.
+    /// Prepares to sleep on the [`descriptor`](Self::descriptor). Returns false if there has been activity
+    /// since the last [`progress`](Self::progress): check your condition again instead of sleeping. Arm
+    /// before every sleep, and make no other call on the worker between the two.
     ///
     /// ```
     /// # let mut worker = lanewire::Context::builder().transports("shm").build()?.worker()?;
@@ -123,12 +125,12 @@ impl Worker {
     /// ```
     pub fn arm(&mut self) -> Result<bool> {
         self.enter()?.owner_state.shared.wake_fd.clear();
-        // Entering again takes the mail whose bell was just silenced.
+        // Enter again, to take any mail whose wake-up was just cleared.
         let mut guard = enter(&mut self.key, &mut self.owner_state)?;
         guard.engine.expect_events();
         guard.progress();
-        let is_quiet =
-            std::mem::replace(&mut guard.owner_state.seen, guard.engine.activity) == guard.engine.activity;
+        let is_quiet = std::mem::replace(&mut guard.owner_state.seen_activity, guard.engine.activity)
+            == guard.engine.activity;
         let is_armed = !self.waker.0.take() && is_quiet && guard.engine.arm(true);
         guard.engine.set_armed(is_armed);
         Ok(is_armed)

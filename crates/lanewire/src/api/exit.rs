@@ -1,4 +1,5 @@
-//! Delivers the completed sends of all workers that are still open as the process exits.
+//! The exit hook, which delivers the completed sends of all workers that are still open when the process
+//! exits.
 #![allow(unsafe_code)]
 
 use std::{collections::BTreeSet, sync::Arc, thread, time::Duration};
@@ -14,7 +15,7 @@ use crate::{
     protocol::{Engine, Exit},
 };
 
-/// The pause after a round in which nothing has moved doubles from the first to the second.
+/// The shortest and longest pause after a round without progress. The pause doubles from one to the other.
 const PAUSES: (Duration, Duration) = (Duration::from_micros(20), Duration::from_millis(1));
 const WHEN: &str = "at exit";
 
@@ -27,7 +28,7 @@ struct ExitingWorker {
 
 pub fn deliver_completed_sends() {
     let (mut known, mut exiting_workers) = (BTreeSet::new(), Vec::new());
-    gather(&mut known, &mut exiting_workers);
+    add_new_workers(&mut known, &mut exiting_workers);
     // The interrupted work may hold a lock that other workers need.
     if exiting_workers.iter().any(|exiting| exiting.is_entered_here) && exit::has_interrupted_work() {
         let why = "a signal handler or a tracing subscriber called exit in the middle of a worker's call";
@@ -38,8 +39,8 @@ pub fn deliver_completed_sends() {
     }
 }
 
-/// Adds the workers that are not known yet. Other threads may still make some.
-fn gather(known: &mut BTreeSet<u64>, exiting_workers: &mut Vec<ExitingWorker>) {
+/// Adds the workers that are not in `known`. Other threads may still create workers during the exit.
+fn add_new_workers(known: &mut BTreeSet<u64>, exiting_workers: &mut Vec<ExitingWorker>) {
     let Some(mut workers) = fork::registered::<Shared>() else {
         return exit::print_loss(WHEN, "the exit has interrupted a call of the library");
     };
@@ -53,30 +54,32 @@ fn gather(known: &mut BTreeSet<u64>, exiting_workers: &mut Vec<ExitingWorker>) {
 fn deliver(known: &mut BTreeSet<u64>, exiting_workers: &mut Vec<ExitingWorker>) {
     let (start, mut hold, mut pause) = (os::now(), ExitHold::Firm, PAUSES.0);
     for exiting in exiting_workers.iter().filter(|exiting| exiting.is_entered_here) {
-        // SAFETY: the call that is under way has called `exit`, and not from the middle of the engine's work.
+        // SAFETY: this thread's call on the worker has called `exit`, and not from the middle of the engine's
+        // work.
         unsafe { exiting.shared.gate.take_over(|engine| engine.take_back_inlets()) };
     }
     loop {
         exit::hold_others(hold);
-        gather(known, exiting_workers);
-        let (mut owes, mut is_any_busy) = (false, false);
+        add_new_workers(known, exiting_workers);
+        let (mut any_has_unsent, mut any_is_busy) = (false, false);
         exiting_workers.retain_mut(|exiting| {
-            let debt = exiting.visit(Engine::owes_sends);
-            if debt != Some(false) && os::now() - start >= exiting.shared.close_timeout {
+            let has_unsent = exiting.visit(Engine::owes_sends);
+            if has_unsent != Some(false) && os::now() - start >= exiting.shared.close_timeout {
                 exiting.print_losses();
                 return false;
             }
-            (owes, is_any_busy) = (owes || debt == Some(true), is_any_busy || debt.is_none());
+            (any_has_unsent, any_is_busy) =
+                (any_has_unsent || has_unsent == Some(true), any_is_busy || has_unsent.is_none());
             true
         });
-        if !owes && !is_any_busy && hold == ExitHold::Firm {
+        if !any_has_unsent && !any_is_busy && hold == ExitHold::Firm {
             break;
         }
-        hold = if is_any_busy { ExitHold::Brief } else { ExitHold::Firm };
-        // All are turned, as a peer may wait for one of them before it receives from another.
+        hold = if any_is_busy { ExitHold::Brief } else { ExitHold::Firm };
+        // Progress every worker, as a peer may wait for one of them before it receives from another.
         let turned = exiting_workers
             .iter_mut()
-            .filter(|_| owes)
+            .filter(|_| any_has_unsent)
             .filter_map(|exiting| exiting.visit(Engine::turn_at_exit));
         if turned.fold(false, |any, has_moved| any | has_moved) {
             pause = PAUSES.0;
@@ -98,7 +101,8 @@ impl ExitingWorker {
         }
     }
 
-    /// `None` if another thread is inside. It is told to step out.
+    /// Runs `work` on the engine. Returns `None` if another thread is inside the gate, and signals that
+    /// thread to leave.
     fn visit<T>(&mut self, work: impl FnOnce(&mut Engine, &mut Exit) -> T) -> Option<T> {
         let Self { shared, exit, is_entered_here } = self;
         let work = |engine: &mut Engine| {

@@ -1,4 +1,4 @@
-//! The owner's time inside the engine, and how it waits there: spin, then yield, then sleep.
+//! The owner's guard on the engine, and its wait loop: spin, then yield, then sleep.
 
 use std::{
     os::fd::AsFd,
@@ -15,25 +15,29 @@ use crate::{
     protocol::{Engine, OpId, Task, TaskBody},
 };
 
-/// The clock is read once in this many turns.
-const TURNS_PER_LOOK: u32 = 32;
-/// A wait that stays busy polls the sockets at least once in this many turns, which also wakes peers that it waits for.
+/// An idle wait reads the clock once in this many turns.
+const TURNS_PER_CLOCK_READ: u32 = 32;
+/// A wait that stays busy polls the sockets at least once in this many turns. That poll also wakes the peers
+/// that it waits for.
 const BUSY_TURNS_PER_POLL: u32 = 256;
-/// Between two idle turns, the rings are looked at this often.
-const LINGER: u32 = 8;
-/// A wait this long is no quick answer from another core, so others may want this one.
+/// How many times the rings are polled between two idle turns.
+const RING_POLLS_PER_IDLE_TURN: u32 = 8;
+/// After this much idle time a wait starts to yield: a prompt reply from another core would have come by
+/// then, and other threads may want this core.
 const YIELD_AFTER: Duration = Duration::from_micros(40);
 /// A yield that takes longer has let another thread run.
 const SLOW_YIELD: Duration = Duration::from_micros(3);
-/// A yield that takes longer has given a whole time slice to a thread that computes.
+/// A yield that takes longer has lost a whole time slice to a compute-bound thread.
 const LOST_SLICE: Duration = Duration::from_micros(700);
-/// For so long after that, waits sleep where they would yield: a sleeper that is woken gets the core back at once.
-const LONG_YIELD: Duration = Duration::from_millis(100);
-/// While sleeps keep ending soon, the spin grows to at most so many times its setting.
-const MAX_STRETCH: u32 = 16;
-/// So many quick yields in a row show that the core is ours again.
-const CROWDED: u32 = 16;
+/// For this long after a lost time slice, waits sleep instead of yielding, because the scheduler gives a
+/// woken thread its core back at once.
+const NO_YIELD_PERIOD: Duration = Duration::from_millis(100);
+/// While sleeps keep ending quickly, the spin time doubles, up to this multiple of its setting.
+const MAX_SPIN_FACTOR: u32 = 16;
+/// After this many quick yields in a row, the core no longer counts as contended.
+const CONTENTION_YIELDS: u32 = 16;
 
+/// The owner's exclusive access to the engine, for the length of one call on the worker.
 pub struct EngineGuard<'a> {
     pub engine: Inside<'a, Engine>,
     pub owner_state: &'a mut OwnerState,
@@ -89,17 +93,17 @@ impl Drop for EngineGuard<'_> {
 #[inline(never)]
 fn leave_slowly(engine: &mut Engine, owner_state: &OwnerState) {
     engine.review_pending_work();
-    // Only a call that finds a signal looks for the poison.
+    // The next call checks for a poisoned engine only if it finds a signal.
     if engine.poison_error().is_some() {
         owner_state.shared.gate.signal(DUE);
     }
 }
 
-/// Why a wait looks at its condition.
+/// The point of the wait loop at which the condition is checked.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum WaitPhase {
     AfterProgress,
-    /// Some time has passed without news.
+    /// Some time has passed without progress.
     Pause,
     /// The wait is about to sleep.
     BeforeSleep,
@@ -120,7 +124,8 @@ impl EngineGuard<'_> {
         has_moved
     }
 
-    /// For the start of a wait. A program whose waits all end at once would otherwise never run its handlers.
+    /// At the start of a wait, takes a turn if the engine asks for one. A program whose waits all complete at
+    /// once would otherwise never run its handlers.
     #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn take_owed_turn(&mut self) {
         if self.engine.owes_turn() {
@@ -132,13 +137,13 @@ impl EngineGuard<'_> {
     #[inline(never)]
     fn take_extra_turn(&mut self) {
         self.engine.begin_owed_turn();
-        // A shared worker has a driver for this.
+        // Only a shared worker collects deferred drops. Its driver takes the turns instead.
         if self.owner_state.handlers.deferred_drops.is_none() {
             self.progress();
         }
     }
 
-    /// Between two busy turns. The next one polls the sockets if anything is due there.
+    /// Runs between two busy turns: handles mail, and makes the next turn poll the sockets if that is due.
     #[cfg_attr(not(debug_assertions), inline(always))]
     fn stay_responsive(&mut self, turns: u32) {
         let signals = self.engine.take_signals();
@@ -150,7 +155,8 @@ impl EngineGuard<'_> {
         }
     }
 
-    /// A turn for a caller that is likely to loop. Looking again at once would slow the peer that is writing.
+    /// A turn for a caller that is likely to loop. It pauses the CPU after an idle turn, because polling a
+    /// ring again at once would slow the peer that is writing to it.
     #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn poll(&mut self) -> bool {
         self.progress() || {
@@ -159,13 +165,13 @@ impl EngineGuard<'_> {
         }
     }
 
-    /// How long a direct receive may spin on the rings.
+    /// How many times the fast receive path may poll the rings. Zero while the core is contended.
     #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn spins(&self) -> u32 {
-        if self.owner_state.crowded == 0 { self.owner_state.spins } else { 0 }
+        if self.owner_state.contention == 0 { self.owner_state.spins } else { 0 }
     }
 
-    /// Makes progress until `check` gives a value, or gives `None` at the deadline.
+    /// Makes progress until `check` returns a value. Returns `None` on timeout.
     #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn wait_until<T>(
         &mut self,
@@ -194,20 +200,20 @@ impl EngineGuard<'_> {
             let mut phase = WaitPhase::AfterProgress;
             if has_moved {
                 idle_since = None;
-            } else if self.owner_state.crowded != 0
+            } else if self.owner_state.contention != 0
                 || self.owner_state.spins == 0
-                || turns.is_multiple_of(TURNS_PER_LOOK)
+                || turns.is_multiple_of(TURNS_PER_CLOCK_READ)
             {
                 phase = self.pause(&mut idle_since);
             } else {
-                self.engine.linger(LINGER);
+                self.engine.linger(RING_POLLS_PER_IDLE_TURN);
                 continue;
             }
             if let Some(value) = check(&mut self.engine, phase) {
                 return Some(value);
             }
             if deadline.is_some_and(|deadline| os::now() >= deadline) {
-                // What lies ready in the sockets counts as having come in time.
+                // Data that is already in the sockets counts as having arrived in time.
                 self.engine.attend();
                 self.progress();
                 return check(&mut self.engine, WaitPhase::AfterProgress);
@@ -228,35 +234,35 @@ impl EngineGuard<'_> {
         let signals = self.engine.take_signals();
         if signals != 0 {
             handle_signals(&mut self.engine, self.owner_state, signals);
-            // That may have left work for handlers, so another turn must come before any sleep.
+            // The signals may have left work for handlers, so another turn must come before any sleep.
             return WaitPhase::AfterProgress;
         }
         let now = os::now();
         let idle = now - *idle_since.get_or_insert(now);
-        if idle >= self.owner_state.spin * self.owner_state.stretch {
+        if idle >= self.owner_state.spin * self.owner_state.spin_factor {
             return WaitPhase::BeforeSleep;
         }
         if self.owner_state.no_yield_until > now {
-            self.owner_state.crowded = 0;
+            self.owner_state.contention = 0;
             return if idle >= YIELD_AFTER / 2 { WaitPhase::BeforeSleep } else { WaitPhase::Pause };
         }
-        if self.owner_state.crowded != 0 || idle >= YIELD_AFTER {
+        if self.owner_state.contention != 0 || idle >= YIELD_AFTER {
             self.yield_core(now);
         }
         WaitPhase::Pause
     }
 
-    /// Lets another thread run, and learns whether any wanted to.
+    /// Yields the core, and records whether another thread ran, which means that the core is contended.
     pub fn yield_core(&mut self, now: Instant) {
         let before = os::thread::preemptions();
         os::thread::yield_now();
-        let away = os::now() - now;
-        let was_slow = away > SLOW_YIELD && os::thread::preemptions() != before;
-        if was_slow && away > LOST_SLICE {
-            self.owner_state.no_yield_until = now + away + LONG_YIELD;
+        let elapsed = os::now() - now;
+        let was_slow = elapsed > SLOW_YIELD && os::thread::preemptions() != before;
+        if was_slow && elapsed > LOST_SLICE {
+            self.owner_state.no_yield_until = now + elapsed + NO_YIELD_PERIOD;
         }
-        self.owner_state.crowded =
-            if was_slow { CROWDED } else { self.owner_state.crowded.saturating_sub(1) };
+        self.owner_state.contention =
+            if was_slow { CONTENTION_YIELDS } else { self.owner_state.contention.saturating_sub(1) };
         if was_slow {
             self.engine.expect_events();
         }
@@ -273,15 +279,17 @@ impl EngineGuard<'_> {
         if sleep_on([shared.wake_fd.as_fd(), shared.poller.as_fd()], timeout)[0] {
             shared.wake_fd.clear();
         }
-        // Where waking takes longer than the spin, two peers would otherwise put each other to sleep for ever.
+        // Spin longer after a short sleep. If waking takes longer than the spin time, two peers in a
+        // ping-pong would otherwise sleep on every message.
         let (now, owner_state) = (os::now(), &mut *self.owner_state);
-        let was_short = now - start < owner_state.spin * MAX_STRETCH
-            && owner_state.crowded == 0
+        let was_short = now - start < owner_state.spin * MAX_SPIN_FACTOR
+            && owner_state.contention == 0
             && deadline.is_none_or(|deadline| now < deadline);
-        owner_state.stretch = if was_short { MAX_STRETCH.min(owner_state.stretch * 2) } else { 1 };
+        owner_state.spin_factor =
+            if was_short { MAX_SPIN_FACTOR.min(owner_state.spin_factor * 2) } else { 1 };
     }
 
-    /// Waits until an operation is done. It is not collected.
+    /// Waits until an operation is done, without collecting its result.
     #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn wait_for(&mut self, op: OpId) {
         self.wait_until(None, |engine, phase| {
@@ -292,7 +300,8 @@ impl EngineGuard<'_> {
         });
     }
 
-    /// Waits for an operation on a borrowed buffer. If a callback panics, the engine lets go of it first.
+    /// Waits for an operation on a borrowed buffer. If a callback panics, the operation is abandoned before
+    /// the borrow ends.
     #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn wait_borrowed(&mut self, op: OpId) {
         struct Borrow<'t, 'a>(&'t mut EngineGuard<'a>, OpId);
@@ -306,7 +315,7 @@ impl EngineGuard<'_> {
         std::mem::forget(borrow);
     }
 
-    /// Runs a task to its end.
+    /// Runs a task to completion.
     #[cfg_attr(not(debug_assertions), inline(always))]
     #[allow(unsafe_code)]
     pub fn run_task(&mut self, task: &mut impl Task, timeout: Option<Duration>) -> Result<()> {

@@ -1,4 +1,4 @@
-//! The user's handlers and callbacks, and what they are given.
+//! Active message handlers, the other user callbacks, and the types that are passed to them.
 #![allow(unsafe_code)]
 
 use std::{
@@ -27,26 +27,29 @@ use crate::{
     wire::frame::{Header, Invocation, Kind, Reason},
 };
 
-type Run = Box<dyn FnMut(ActiveMessage<'_>) + Send>;
-type Choose = Box<dyn FnMut(&LargeMessage<'_>) -> Placement + Send>;
+type HandlerFn = Box<dyn FnMut(ActiveMessage<'_>) + Send>;
+type PlacementFn = Box<dyn FnMut(&LargeMessage<'_>) -> Placement + Send>;
 type Callback<T> = Option<Box<T>>;
 
+/// A worker's handlers and callbacks. The engine calls them through [`Host`].
 #[derive(Default)]
 pub struct Handlers {
     worker: u64,
     is_closing: bool,
-    /// The worker's, for its signals. It is set with the first handler.
+    /// The worker's gate, to check its signals between handlers. It is set with the first handler.
     gate: Option<Arc<Gate<Engine>>>,
-    /// By handler id.
-    table: Vec<(Option<Run>, Option<Choose>)>,
-    /// Where a payload is copied from a lane, since memory that a peer can write is never lent.
+    /// The handler and the placement function, indexed by handler id.
+    table: Vec<(Option<HandlerFn>, Option<PlacementFn>)>,
+    /// A payload that is still in a lane is copied here, as a handler must never borrow memory that a peer
+    /// can write.
     scratch: Vec<u8>,
     pub on_error: Callback<dyn FnMut(&Error) + Send>,
     pub on_close: Callback<dyn FnMut(Endpoint) + Send>,
     pub on_lane_change: Callback<dyn FnMut(&LaneChange) + Send>,
-    /// A handler's panic, which goes on once the engine is in order again.
+    /// A handler's panic. It is resumed once the engine is in a consistent state.
     pub panic: Option<Box<dyn Any + Send>>,
-    /// Where the buffers of abandoned requests go, for an owner that cannot drop them on the spot.
+    /// Collects the buffers of abandoned requests, if the owner cannot drop them at once. With `None`, they
+    /// are dropped at once.
     pub deferred_drops: Option<Vec<Notice>>,
 }
 
@@ -55,7 +58,7 @@ impl Handlers {
         Self { worker, ..Self::default() }
     }
 
-    /// Refuses all messages from now on, and gives the handlers and callbacks that there were.
+    /// Refuses all messages from now on, and returns the old handlers and callbacks.
     pub fn retire(&mut self) -> Self {
         let deferred_drops = self.deferred_drops.take();
         mem::replace(self, Self { worker: self.worker, is_closing: true, deferred_drops, ..Self::default() })
@@ -65,7 +68,7 @@ impl Handlers {
         self.entry(id).0 = None;
     }
 
-    fn entry(&mut self, id: u16) -> &mut (Option<Run>, Option<Choose>) {
+    fn entry(&mut self, id: u16) -> &mut (Option<HandlerFn>, Option<PlacementFn>) {
         if self.table.len() <= id.into() {
             self.table.resize_with(usize::from(id) + 1, Default::default);
         }
@@ -79,7 +82,7 @@ impl Handlers {
                 (Notice::Failed(error), Some(callback), ..) => callback(&error),
                 (Notice::Closed(endpoint), _, Some(callback), _) => callback(endpoint),
                 (Notice::Lane(change), .., Some(callback)) => callback(&change),
-                (deferred_drops @ Notice::DeferredDrop(_), ..) => self.discard(deferred_drops),
+                (notice @ Notice::DeferredDrop(_), ..) => self.discard(notice),
                 _ => {}
             }
         }
@@ -89,15 +92,16 @@ impl Handlers {
     pub fn run_deferred_drops(&mut self, engine: &mut Engine) {
         for _ in 0..engine.notices.len() {
             match engine.notices.pop_front() {
-                Some(deferred_drops @ Notice::DeferredDrop(_)) => self.discard(deferred_drops),
+                Some(notice @ Notice::DeferredDrop(_)) => self.discard(notice),
                 other => engine.notices.extend(other),
             }
         }
     }
 
-    fn discard(&mut self, deferred_drops: Notice) {
+    /// Drops a notice's buffer, or keeps it for later if the owner collects deferred drops.
+    fn discard(&mut self, notice: Notice) {
         if let Some(kept) = &mut self.deferred_drops {
-            kept.push(deferred_drops);
+            kept.push(notice);
         }
     }
 }
@@ -117,7 +121,7 @@ impl Host for Handlers {
         let Some((Some(handler), _)) = self.table.get_mut(invocation.handler as usize) else {
             return self.is_closing;
         };
-        // The message only borrows it, and so has nothing to drop.
+        // The message only borrows the payload, so that it needs no drop code.
         let mut owned;
         let payload = match active_payload {
             ActivePayload::InLane(bytes) => {
@@ -126,13 +130,13 @@ impl Host for Handlers {
                 PayloadRef::Lent(&self.scratch)
             }
             ActivePayload::Held(bytes) => {
-                owned = Owned::Held(bytes);
+                owned = OwnedPayload::Held(bytes);
                 PayloadRef::Owned(&mut owned)
             }
             ActivePayload::Placed(buffer_owner, len) => {
                 owned = buffer_owner
                     .downcast()
-                    .map_or(Owned::Held(Held::EMPTY), |buffer| Owned::Placed(buffer, len));
+                    .map_or(OwnedPayload::Held(Held::EMPTY), |buffer| OwnedPayload::Placed(buffer, len));
                 PayloadRef::Owned(&mut owned)
             }
         };
@@ -185,15 +189,15 @@ struct UserBuffer {
 
 enum PayloadRef<'a> {
     Lent(&'a [u8]),
-    Owned(&'a mut Owned),
+    Owned(&'a mut OwnedPayload),
 }
 
-enum Owned {
+enum OwnedPayload {
     Held(Held),
     Placed(Box<UserBuffer>, usize),
 }
 
-impl Owned {
+impl OwnedPayload {
     #[inline(never)]
     fn bytes(&self) -> &[u8] {
         match self {
@@ -201,7 +205,8 @@ impl Owned {
             Self::Placed(buffer, len) => {
                 let mut bytes: &[u8] = &[];
                 buffer.span.for_each_run(0, *len, |start, len| {
-                    // SAFETY: the span is one initialised slice of the buffer, to which nothing writes any more.
+                    // SAFETY: the span is one initialised slice of the buffer, to which nothing writes any
+                    // more.
                     bytes = unsafe { slice::from_raw_parts(start, len) };
                 });
                 bytes
@@ -210,13 +215,13 @@ impl Owned {
     }
 }
 
-/// An active message, as its handler sees it. Nothing here waits.
+/// An active message, as its handler sees it. None of its methods blocks.
 pub struct ActiveMessage<'a> {
     engine: RefCell<&'a mut Engine>,
     worker: u64,
     source: Endpoint,
     invocation: &'a Invocation,
-    /// The call that is still to be answered.
+    /// The id of the call, until it is answered or deferred.
     call: &'a Cell<Option<u64>>,
     payload: PayloadRef<'a>,
 }
@@ -234,8 +239,8 @@ impl ActiveMessage<'_> {
         self.invocation.args.as_slice()
     }
 
-    /// The payload, at any alignment. `Payload::from` makes a copy that [can be read](Payload::as_slice_of) as other
-    /// elements than bytes, and leaves the message to reply to.
+    /// The payload, at any alignment. To read it as elements other than bytes and still reply afterwards,
+    /// copy it with `Payload::from` and use [`Payload::as_slice_of`].
     #[inline]
     pub fn payload(&self) -> &[u8] {
         match &self.payload {
@@ -244,36 +249,38 @@ impl ActiveMessage<'_> {
         }
     }
 
-    /// The payload as an owned, aligned buffer. A large one is not copied for this.
+    /// The payload as an owned, aligned buffer. A large payload is moved, not copied.
     pub fn into_payload(self) -> Payload {
         match self.payload {
-            PayloadRef::Owned(Owned::Held(bytes)) => mem::take(bytes).into_payload(),
+            PayloadRef::Owned(OwnedPayload::Held(bytes)) => mem::take(bytes).into_payload(),
             _ => self.payload().into(),
         }
     }
 
-    /// As [`into_payload`](Self::into_payload), without an allocation for a tiny one.
+    /// As [`into_payload`](Self::into_payload), but a tiny payload needs no allocation.
     pub(crate) fn into_held(self) -> Held {
         match self.payload {
-            PayloadRef::Owned(Owned::Held(bytes)) => mem::take(bytes),
+            PayloadRef::Owned(OwnedPayload::Held(bytes)) => mem::take(bytes),
             _ => Held::copy_of(self.payload().into()).unwrap_or_else(|| Held::Heap(self.payload().into())),
         }
     }
 
     /// Whether the payload lies in a buffer that was chosen with [`Placement::buffer`].
     pub fn is_placed(&self) -> bool {
-        matches!(self.payload, PayloadRef::Owned(Owned::Placed(..)))
+        matches!(self.payload, PayloadRef::Owned(OwnedPayload::Placed(..)))
     }
 
     /// The buffer that was chosen with [`Placement::buffer`], if there is one of this type.
     pub fn into_buffer<B: Send + 'static>(self) -> Option<B> {
         let PayloadRef::Owned(owned) = self.payload else { return None };
-        let Owned::Placed(buffer, _) = mem::replace(owned, Owned::Held(Held::EMPTY)) else { return None };
+        let OwnedPayload::Placed(buffer, _) = mem::replace(owned, OwnedPayload::Held(Held::EMPTY)) else {
+            return None;
+        };
         Some(buffer.stable_box.downcast::<StableBox<B>>().ok()?.take(&mut StableBoxPool::default()))
     }
 
-    /// Whether the sender waits for a reply that has not been given or deferred. If the handler returns
-    /// while it does, the call fails with `Rejected`.
+    /// Whether this is a call that has been neither answered nor deferred. If the handler returns in that
+    /// state, the call fails with `Rejected`.
     #[inline]
     pub fn expects_reply(&self) -> bool {
         self.call.get().is_some()
@@ -285,7 +292,7 @@ impl ActiveMessage<'_> {
             .ok_or_else(|| Error::invalid("this message is one-way, or has been answered already"))
     }
 
-    /// Answers the call. What cannot leave at once is copied.
+    /// Answers the call. A reply that cannot be sent at once is copied and queued.
     #[inline]
     pub fn reply<T: Element>(&self, args: &[u64], payload: &[T]) -> Result<()> {
         check_args(args)?;
@@ -293,13 +300,14 @@ impl ActiveMessage<'_> {
         self.engine.borrow_mut().send_or_copy(self.source, header, Source::of(bytes_of(payload))).map(drop)
     }
 
-    /// Leaves the answer to a later [`Worker::reply`].
+    /// Defers the reply. Pass the token to [`Worker::reply`] later.
     pub fn defer(&self) -> Result<ReplyToken> {
         Ok(ReplyToken { worker: self.worker, caller: self.source, call: self.take_call()? })
     }
 
-    /// Keeps this message counting against its sender, for a handler that passes it on to a task or a
-    /// [`MessageQueue`](super::MessageQueue). `overhead` is the memory that this takes beside the payload.
+    /// Returns a permit that counts this message against its sender, for back-pressure, until it is dropped.
+    /// Use it when the handler passes the message on to a task or a [`MessageQueue`](super::MessageQueue).
+    /// `overhead` is the number of bytes that this takes in addition to the payload.
     pub fn permit(&self, overhead: usize) -> Permit {
         let bytes = self.payload().len().saturating_add(overhead.min(u32::MAX as usize));
         self.engine.borrow_mut().permit(self.source, bytes, self.invocation.call.is_some())
@@ -383,7 +391,7 @@ pub struct LargeMessage<'a> {
     len: usize,
 }
 
-// Only a payload that is announced can be placed.
+// Only a payload that is sent by rendezvous can be placed.
 const _: () = assert!(crate::protocol::LARGE <= LargeMessage::THRESHOLD);
 
 impl LargeMessage<'_> {
@@ -428,16 +436,17 @@ impl Placement {
         Self(Choice::Allocate)
     }
 
-    /// Nowhere: the payload is never sent, the handler does not run, and the sender gets `Rejected`.
+    /// Refuses the message: the payload is never sent, the handler does not run, and the sender gets
+    /// `Rejected`.
     pub fn refuse() -> Self {
         Self(Choice::Refuse)
     }
 
-    /// Into the start of this buffer, which [`ActiveMessage::into_buffer`] gives back. One that is too short
-    /// refuses the message.
+    /// Into the start of this buffer, which [`ActiveMessage::into_buffer`] gives back. If the buffer is too
+    /// short, the message is refused.
     pub fn buffer<T: Element, B: AsMut<[T]> + Send + 'static>(buffer: B) -> Self {
         let mut stable_box = StableBox::new(buffer, &mut StableBoxPool::default());
-        // SAFETY: the pocket keeps the buffer in place, and is opened only once the payload has landed.
+        // SAFETY: the box keeps the buffer in place, and is not accessed until the payload has arrived.
         let span = unsafe { target_of(stable_box.get()) };
         Self(Choice::Buffer(Box::new(UserBuffer { stable_box: Box::new(stable_box), span })))
     }
@@ -450,10 +459,12 @@ impl fmt::Debug for Placement {
 }
 
 impl Worker {
-    /// Sets the handler for active messages with this id. Those from one peer run in the order sent.
+    /// Sets the handler for active messages with this id. Messages from one peer are handled in the order
+    /// sent.
     ///
-    /// Set handlers before the first call that waits or makes progress: a message without one is refused. If
-    /// a handler panics, the panic continues from that call and the worker stays usable.
+    /// Set handlers before the first call that waits or makes progress, as a message without a handler is
+    /// refused. If a handler panics, the panic propagates from the call that ran it, and the worker stays
+    /// usable.
     pub fn on_message(&mut self, id: u16, handler: impl FnMut(ActiveMessage<'_>) + Send + 'static) {
         self.owner_state.handlers.entry(id).0 = Some(Box::new(handler));
         if self.owner_state.handlers.gate.replace(self.key.gate().clone()).is_none() {
@@ -461,8 +472,8 @@ impl Worker {
         }
     }
 
-    /// Sets the function that sees a large payload's length before it is sent, and chooses where it goes.
-    /// Without one, the library allocates.
+    /// Sets the function that chooses where a large payload goes. It sees the payload's length before the
+    /// payload is sent. By default, the library allocates a buffer.
     ///
     /// ```
     /// # use lanewire::Placement;

@@ -1,4 +1,4 @@
-//! Transfers whose bytes lie where a layout says.
+//! Non-contiguous transfers, whose local bytes are selected by a [`Layout`].
 #![allow(unsafe_code)]
 
 use super::{
@@ -15,7 +15,8 @@ use crate::{
 };
 
 impl Worker {
-    /// As [`send`](Self::send), for the bytes of `data` that a layout picks. The receiver's layout may differ.
+    /// As [`send`](Self::send), for the bytes of `data` that a layout picks. The receiver's layout may
+    /// differ.
     ///
     /// ```
     /// # use lanewire::Layout;
@@ -94,15 +95,15 @@ impl Worker {
     }
 }
 
-/// For memory of which no slice may be made, as others use the bytes between the layout's. Two interleaved views of
-/// one array are such.
+/// For memory that cannot be borrowed as a slice, because other code uses the gaps in the layout. Two
+/// interleaved views of one array are an example.
 impl Worker {
-    /// As [`start_send_laid_out`](Self::start_send_laid_out), for a layout that counts from `base`. The request only
-    /// keeps `owner` alive.
+    /// As [`start_send_laid_out`](Self::start_send_laid_out), with the layout's offsets relative to `base`.
+    /// The request does nothing with `owner` but keep it alive.
     ///
     /// # Safety
-    /// The layout's bytes must be initialised and stay allocated for as long as `owner` lives, wherever that is moved.
-    /// Nothing may write them until the request has given `owner` back or dropped it.
+    /// The layout's bytes must be initialised and stay allocated for as long as `owner` lives, wherever that
+    /// is moved. Nothing may write them until the request has given `owner` back or dropped it.
     pub unsafe fn start_send_from_raw<B: Send + 'static>(
         &mut self,
         to: Endpoint,
@@ -116,12 +117,12 @@ impl Worker {
         Request::start(self.enter(), owner, None, |guard, _| guard.engine.start_tagged(to, &envelope, source))
     }
 
-    /// As [`start_recv_laid_out`](Self::start_recv_laid_out), for a layout that counts from `base`. The request only
-    /// keeps `owner` alive.
+    /// As [`start_recv_laid_out`](Self::start_recv_laid_out), with the layout's offsets relative to `base`.
+    /// The request does nothing with `owner` but keep it alive.
     ///
     /// # Safety
-    /// The layout's bytes must be writable and stay allocated for as long as `owner` lives, wherever that is moved.
-    /// Nothing may use them until the request has given `owner` back or dropped it.
+    /// The layout's bytes must be writable and stay allocated for as long as `owner` lives, wherever that is
+    /// moved. Nothing may use them until the request has given `owner` back or dropped it.
     pub unsafe fn start_recv_into_raw<B: Send + 'static>(
         &mut self,
         filter: impl Into<Filter>,
@@ -136,7 +137,8 @@ impl Worker {
         })
     }
 
-    /// As [`start_put`](Self::start_put), from a layout that counts from `base`. The remote must have no local layout.
+    /// As [`start_put`](Self::start_put), from a layout whose offsets are relative to `base`. `remote` must
+    /// have no local layout.
     ///
     /// # Safety
     /// As for [`start_send_from_raw`](Self::start_send_from_raw).
@@ -154,7 +156,8 @@ impl Worker {
         })
     }
 
-    /// As [`start_get`](Self::start_get), into a layout that counts from `base`. The remote must have no local layout.
+    /// As [`start_get`](Self::start_get), into a layout whose offsets are relative to `base`. `remote` must
+    /// have no local layout.
     ///
     /// # Safety
     /// As for [`start_recv_into_raw`](Self::start_recv_into_raw).

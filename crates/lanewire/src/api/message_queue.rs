@@ -4,25 +4,25 @@ use std::{collections::VecDeque, fmt};
 
 use crate::{message::Endpoint, protocol::Permit};
 
-/// The room that a sender's empty queue keeps.
-const KEPT: usize = 256;
+/// The capacity that a sender's queue keeps when it becomes empty.
+const KEPT_CAPACITY: usize = 256;
 
 /// Holds messages with their [`Permit`]s, for a runtime that handles them later.
 ///
-/// Each sender's come out in order, and senders take turns. One that does not read its replies gets no more calls out
-/// until it does, which counts as activity of its worker.
+/// Each sender's messages come out in order, and senders are served round-robin. If a sender does not read
+/// its replies, its next call is held back until it does. The worker reports that moment as activity.
 pub struct MessageQueue<T> {
-    /// The first is for the items without a peer, and the others go by the peers' slots.
+    /// Queue 0 holds the items without a peer. Queue `slot + 1` holds those of the peer in `slot`.
     queues: Vec<VecDeque<(Option<Permit>, T)>>,
-    /// The indexes of those that are not empty, in the order of their turns.
-    turns: VecDeque<usize>,
+    /// The indexes of the non-empty queues, in round-robin order.
+    round_robin: VecDeque<usize>,
     len: usize,
 }
 
 impl<T> MessageQueue<T> {
     /// An empty queue.
     pub const fn new() -> Self {
-        Self { queues: Vec::new(), turns: VecDeque::new(), len: 0 }
+        Self { queues: Vec::new(), round_robin: VecDeque::new(), len: 0 }
     }
 
     /// Adds a message.
@@ -30,7 +30,8 @@ impl<T> MessageQueue<T> {
         self.push_behind(Some(permit.source()), (Some(permit), message));
     }
 
-    /// Adds something that is no message. With a peer, it comes out after that peer's messages.
+    /// Adds an item that is not a message. If `peer` is given, the item comes out after that peer's earlier
+    /// messages.
     pub fn push_event(&mut self, peer: Option<Endpoint>, event: T) {
         self.push_behind(peer, (None, event));
     }
@@ -41,44 +42,44 @@ impl<T> MessageQueue<T> {
             self.queues.resize_with(index + 1, VecDeque::new);
         }
         if self.queues[index].is_empty() {
-            self.turns.push_back(index);
+            self.round_robin.push_back(index);
         }
         self.queues[index].push_back(item);
         self.len += 1;
     }
 
-    fn next_turn(&self) -> Option<usize> {
+    fn next_ready(&self) -> Option<usize> {
         let must_wait =
             |index: usize| matches!(&self.queues[index][0], (Some(permit), _) if permit.must_wait());
-        self.turns.iter().position(|&index| !must_wait(index))
+        self.round_robin.iter().position(|&index| !must_wait(index))
     }
 
-    /// Takes the next item that may be handled now. Keep its permit until it has been.
+    /// Takes the next item that may be handled now. Keep its permit until the item has been handled.
     pub fn pop(&mut self) -> Option<(Option<Permit>, T)> {
-        self.turns.rotate_left(self.next_turn()?);
-        let index = self.turns.pop_front()?;
+        self.round_robin.rotate_left(self.next_ready()?);
+        let index = self.round_robin.pop_front()?;
         let queue = &mut self.queues[index];
         let item = queue.pop_front();
         if queue.is_empty() {
-            queue.shrink_to(KEPT);
+            queue.shrink_to(KEPT_CAPACITY);
         } else {
-            self.turns.push_back(index);
+            self.round_robin.push_back(index);
         }
         self.len -= 1;
         item
     }
 
-    /// Whether [`pop`](Self::pop) would give an item.
+    /// Whether [`pop`](Self::pop) would return an item.
     pub fn is_ready(&self) -> bool {
-        self.next_turn().is_some()
+        self.next_ready().is_some()
     }
 
-    /// The number of items, also of those that must wait.
+    /// The number of items, including those that are held back.
     pub fn len(&self) -> usize {
         self.len
     }
 
-    /// Whether it has no item at all.
+    /// Whether the queue has no items, counting those that are held back.
     pub fn is_empty(&self) -> bool {
         self.len == 0
     }

@@ -1,4 +1,5 @@
-//! The public objects. They turn users' buffers into the engine's spans, and keep them alive for it.
+//! The public objects. They turn users' buffers into spans, and keep the buffers alive while the engine uses
+//! them.
 
 mod active;
 mod atomics;

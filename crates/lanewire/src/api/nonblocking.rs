@@ -1,4 +1,4 @@
-//! Tagged messages whose requests own their buffers.
+//! Non-blocking sends and receives of tagged messages, whose requests own their buffers.
 #![allow(unsafe_code)]
 
 use super::{Claim, Request, Worker};
@@ -106,8 +106,8 @@ impl Worker {
         })
     }
 
-    /// Starts to receive into a vector's spare capacity, which need not be initialised. On success the
-    /// vector has grown by the whole elements that came.
+    /// Starts to receive into a vector's spare capacity, which need not be initialised. On success, the
+    /// vector grows by the number of whole elements received.
     pub fn start_recv_append<T: Element>(
         &mut self,
         filter: impl Into<Filter>,
@@ -115,7 +115,8 @@ impl Worker {
     ) -> Request<Vec<T>> {
         fn grow<T>(buffer: &mut Vec<T>, engine: &mut Engine, op: OpId) {
             let count = engine.received_len(op).checked_div(size_of::<T>()).unwrap_or(0);
-            // SAFETY: a receive that succeeded has written that many bytes at the start of the spare capacity.
+            // SAFETY: a receive that succeeded has written that many bytes at the start of the spare
+            // capacity.
             unsafe { buffer.set_len(buffer.len() + count) };
         }
         let filter = filter.into();

@@ -40,11 +40,12 @@ impl EngineGuard<'_> {
 }
 
 impl Worker {
-    /// Writes `data` into a peer's region, and returns at the remote's [level](Remote::level). The peer's
-    /// program takes no part.
+    /// Writes `data` into a peer's region, and returns when the put has reached the [completion
+    /// level](Remote::level) of `remote`. The peer's program takes no part.
     ///
     /// # Errors
-    /// A stale key, a missing right or a range that overflows gives `Denied`, and leaves the target untouched.
+    /// A stale key, a missing right or a range that overflows gives `Denied`, and leaves the target
+    /// untouched.
     #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn put<T: Element>(&mut self, remote: &Remote, data: &[T]) -> Result<()> {
         let (bytes, mut guard) = (bytes_of(data), self.enter()?);
@@ -55,7 +56,8 @@ impl Worker {
         }
     }
 
-    /// Does, sends or copies a put, and never waits. Its error comes from the next [`flush`](Self::flush).
+    /// A put that never blocks. If it cannot be done or sent at once, it is copied and queued. If it fails
+    /// later, the next [`flush`](Self::flush) reports the error.
     pub fn try_put<T: Element>(&mut self, remote: &Remote, data: &[T]) -> Result<Flow> {
         // SAFETY: the span is not kept.
         self.enter()?.engine.put_or_copy(remote, Action::Copy, unsafe { source_of(&data) })
@@ -113,14 +115,14 @@ impl Worker {
         })
     }
 
-    /// Makes whatever is started to a peer from now on, messages included, take effect after the puts, gets
-    /// and atomics that were started before. It does not wait.
+    /// Orders operations to a peer: everything started after the fence, including messages, takes effect
+    /// after the puts, gets and atomics started before it. It does not wait.
     pub fn fence(&mut self, peer: Endpoint) -> Result<()> {
         self.enter()?.engine.fence(peer)
     }
 
-    /// Waits until the puts, gets and atomics that were started to a peer have taken effect. It fails if one
-    /// that had completed early was refused since the last flush.
+    /// Waits until all puts, gets and atomics started to a peer have taken effect. It fails if, since the
+    /// last flush, the peer has refused one that had already completed locally.
     pub fn flush(&mut self, peer: Endpoint) -> Result<()> {
         let mut guard = self.enter()?;
         let op = guard.engine.start_flush(peer, None);
@@ -132,7 +134,7 @@ impl Worker {
         Request::start(self.enter(), (), None, |guard, ()| guard.engine.start_flush(peer, timeout))
     }
 
-    /// Flushes every peer, and gives the first error.
+    /// Flushes every peer, and returns the first error.
     pub fn flush_all(&mut self) -> Result<()> {
         let peers = self.enter()?.engine.unflushed_peers();
         let flushes: Vec<_> = peers.into_iter().map(|peer| self.start_flush(peer, None)).collect();

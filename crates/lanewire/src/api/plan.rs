@@ -15,8 +15,9 @@ use crate::{
 
 /// Puts, gets, atomics and messages, described once and started many times without allocating.
 ///
-/// Steps go into queues. Within a queue each step starts when the one before it has completed; queues do not
-/// wait for each other. A plan goes on while the program computes. If a step fails, the others are withdrawn.
+/// Steps are added to queues. Within a queue, each step starts when the one before it has completed. Queues
+/// run independently of each other. A plan makes progress while the program computes. If a step fails, the
+/// other steps are cancelled.
 ///
 /// ```
 /// # use lanewire::{Plan, Remote, Rights};
@@ -41,10 +42,10 @@ pub struct Plan(Box<Contents>);
 #[derive(Default)]
 struct Contents {
     program: Program,
-    /// What the program's spans point into.
+    /// Keeps alive the memory that the program's spans point into.
     parts: Vec<Part>,
-    /// The first step that could not be described.
-    flaw: Option<Error>,
+    /// The error of an invalid step. It is reported when the plan is started.
+    error: Option<Error>,
 }
 
 /// One queue of a [`Plan`], to which steps are added.
@@ -63,7 +64,7 @@ impl Plan {
     }
 
     fn rewind(&mut self) -> Result<&mut Program> {
-        self.0.flaw.clone().map_or(Ok(()), Err)?;
+        self.0.error.clone().map_or(Ok(()), Err)?;
         self.0.parts.iter().try_for_each(Part::check_process)?;
         self.0.program.rewind();
         Ok(&mut self.0.program)
@@ -73,7 +74,7 @@ impl Plan {
 impl Queue<'_> {
     fn keep(&mut self, part: Part) -> Span {
         // SAFETY: the plan keeps the part.
-        let span = unsafe { part.span() }.map_err(|error| self.0.flaw = Some(error));
+        let span = unsafe { part.span() }.map_err(|error| self.0.error = Some(error));
         self.0.parts.push(part);
         span.unwrap_or(Span::EMPTY)
     }
@@ -141,7 +142,7 @@ impl Queue<'_> {
         self.add_wait(counter, until.into(), false)
     }
 
-    /// Adds a wait for a counter that moves by the same amount in each run: the plan's n-th run waits for n
+    /// Adds a wait for a counter that grows by the same amount in each run: the plan's n-th run waits for n
     /// times the value.
     pub fn wait_counter_each(&mut self, counter: &Counter, until: impl Into<Until>) -> &mut Self {
         self.add_wait(counter, until.into(), true)
@@ -170,12 +171,13 @@ impl fmt::Debug for Queue<'_> {
 }
 
 impl Worker {
-    /// Runs a plan to its end.
+    /// Runs a plan to completion.
     pub fn run_plan(&mut self, plan: &mut Plan) -> Result<()> {
         self.enter()?.run_task(plan.rewind()?, None)
     }
 
-    /// Starts a plan, or any owner of one. Its status gives the bytes that its steps moved.
+    /// Starts a plan, or any owner of one. The request's status has the number of bytes that the steps
+    /// transferred.
     pub fn start_plan<P: BorrowMut<Plan> + Send + 'static>(&mut self, plan: P) -> Request<P> {
         Request::try_start(self.enter(), plan, |guard, plan| {
             let program = P::borrow_mut(plan).rewind()?;

@@ -1,4 +1,4 @@
-//! Pointers, a caller's token and a completion queue, for other runtimes to build on.
+//! The raw interface, for other runtimes to build on: pointers, caller-chosen tokens and a completion queue.
 //!
 //! ```
 //! use lanewire::raw::Started;
@@ -38,11 +38,12 @@ use crate::{
 /// A worker's raw calls. They mix freely with its other calls.
 ///
 /// An operation has ended when its call returns an error or [`Started::Done`], when [`poll`](Self::poll) has
-/// given its token, or when its worker has closed.
+/// returned its token, or when its worker has closed.
 #[derive(Debug)]
 pub struct Raw<'w>(pub(super) &'w mut Worker);
 
-/// How an operation began. There will be no third way, so a `match` needs no wildcard.
+/// Whether an operation completed at once or is pending. No variant will be added, so a `match` needs no
+/// wildcard.
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub enum Started {
@@ -59,7 +60,7 @@ pub struct Ticket {
     op: OpId,
 }
 
-/// The end of an operation.
+/// An entry of the completion queue.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Completion {
@@ -70,7 +71,7 @@ pub struct Completion {
 }
 
 impl Worker {
-    /// The raw way to call this worker.
+    /// The raw interface to this worker.
     #[inline]
     pub fn raw(&mut self) -> Raw<'_> {
         Raw(self)
@@ -135,8 +136,8 @@ impl Raw<'_> {
         self.send_span(to, &envelope.into(), unsafe { Span::new(data, len) }, token)
     }
 
-    /// Sends a message if it can go straight into its lane. If not, nothing is done, and any other way to
-    /// send either queues it or gives the error.
+    /// Sends a message only if it can be written to its lane at once, and returns whether it was. On false,
+    /// nothing has happened: use another send call, which queues the message or reports the error.
     #[inline(always)]
     #[must_use = "false means that nothing was sent"]
     pub fn send_now(&mut self, to: Endpoint, envelope: impl Into<Envelope>, data: &[u8]) -> bool {
@@ -144,7 +145,7 @@ impl Raw<'_> {
         envelope.into().send_now(&mut guard.engine, to, Source::of(data))
     }
 
-    /// Starts to send `(start, length)` pieces as one message. The list itself is free on return.
+    /// Starts to send `(start, length)` pieces as one message. The list itself may be reused on return.
     ///
     /// # Safety
     /// As for [`send`](Self::send), for each piece.
@@ -193,7 +194,7 @@ impl Raw<'_> {
         self.recv_span(&filter.into(), unsafe { Span::new(buffer, len) }, token)
     }
 
-    /// Starts to receive one message into `(start, length)` pieces. The list itself is free on return.
+    /// Starts to receive one message into `(start, length)` pieces. The list itself may be reused on return.
     ///
     /// # Safety
     /// As for [`recv`](Self::recv), for each piece.
@@ -238,14 +239,15 @@ impl Raw<'_> {
         unsafe { self.recv_claimed_pieces(claim, &[(buffer, len)], token) }
     }
 
-    /// As [`Worker::cancel`]. The completion follows either way. A ticket that has ended is ignored.
+    /// As [`Worker::cancel`]. A completion follows whether or not the cancellation succeeds. The ticket of an
+    /// operation that has ended is ignored.
     pub fn cancel(&mut self, ticket: Ticket) {
         if let Some(mut guard) = self.0.enter().ok().filter(|guard| guard.owner_state.id == ticket.worker) {
             guard.engine.cancel(ticket.op);
         }
     }
 
-    /// The oldest completion. If there is none, it makes progress once and looks again.
+    /// Takes the oldest completion. If there is none, it first makes progress once.
     #[inline]
     pub fn poll(&mut self) -> Result<Option<Completion>> {
         let mut guard = self.0.enter()?;
@@ -257,8 +259,8 @@ impl Raw<'_> {
         Ok(guard.engine.take_finished().map(|(token, result)| Completion { token, result }))
     }
 
-    /// Makes progress once, and gives every completion to `each`, the oldest first. True if anything has
-    /// happened since the last such call or [`Worker::progress`].
+    /// Makes progress once, and passes every completion to `each`, oldest first. Returns true if there has
+    /// been any activity since the last call of this or of [`Worker::progress`].
     #[inline(always)]
     pub fn drain(&mut self, mut each: impl FnMut(Completion)) -> Result<bool> {
         let mut guard = self.0.enter()?;
@@ -267,17 +269,18 @@ impl Raw<'_> {
         while let Some((token, result)) = guard.engine.take_finished() {
             each(Completion { token, result });
         }
-        Ok(std::mem::replace(&mut guard.owner_state.seen, guard.engine.activity) != guard.engine.activity)
+        Ok(std::mem::replace(&mut guard.owner_state.seen_activity, guard.engine.activity)
+            != guard.engine.activity)
     }
 
-    /// For a loop that polls and cannot sleep: call it after each poll that found nothing, with the number
-    /// of such polls in a row. It gives the core away when other threads want it, and is otherwise nearly free.
+    /// Backs off in a polling loop that cannot sleep. Call it after each idle poll, with the number of idle
+    /// polls in a row. It yields the core when other threads want it, and otherwise costs almost nothing.
     #[inline]
     pub fn relax(&mut self, idle_polls: u32) {
-        /// Some tens of microseconds: no quick answer from another core takes that long.
+        /// Some tens of microseconds, which is longer than a prompt reply from another core takes.
         const POLLS_PER_YIELD: u32 = 512;
         std::hint::spin_loop();
-        if (self.0.owner_state.crowded != 0 || idle_polls.is_multiple_of(POLLS_PER_YIELD))
+        if (self.0.owner_state.contention != 0 || idle_polls.is_multiple_of(POLLS_PER_YIELD))
             && let Ok(mut guard) = self.0.enter()
         {
             guard.yield_core(os::now());

@@ -1,4 +1,4 @@
-//! The raw way to make puts, gets and atomics.
+//! The raw interface to puts, gets and atomics.
 #![allow(unsafe_code)]
 
 use super::{
@@ -69,7 +69,7 @@ impl Worker {
     }
 }
 
-/// Buffers are lists of `(start, length)` pieces. The lists themselves are free on return.
+/// Buffers are lists of `(start, length)` pieces. The lists themselves may be reused on return.
 impl Raw<'_> {
     /// Starts a put.
     ///
@@ -114,7 +114,8 @@ impl Raw<'_> {
         unsafe { self.0.put_pieces(remote, Action::Combine(operation, number), operands, token) }
     }
 
-    /// Starts a fetching atomic on up to 8 KiB of numbers. `Keep` needs operands too, which may be the results.
+    /// Starts a fetching atomic on up to 8 KiB of numbers. `Keep` also needs operands, for which the result
+    /// buffer will do.
     ///
     /// # Safety
     /// As for [`put`](Self::put) for the operands, and [`get`](Self::get) for the results. They may overlap.
@@ -130,8 +131,8 @@ impl Raw<'_> {
         unsafe { self.0.get_pieces(remote, Action::Combine(operation, number), operands, results, token) }
     }
 
-    /// Starts a compare-and-swap on up to 8 KiB of numbers. The operands are all the expected values, and then
-    /// all the new ones.
+    /// Starts a compare-and-swap on up to 8 KiB of numbers. The operands are all the expected values, and
+    /// then all the new ones.
     ///
     /// # Safety
     /// As for [`fetch`](Self::fetch).

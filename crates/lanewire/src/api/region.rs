@@ -1,4 +1,4 @@
-//! Regions: memory that peers can reach, and what its owner can do with it meanwhile.
+//! Regions: memory that peers can access, and the local access to it.
 #![allow(unsafe_code)]
 
 use std::{
@@ -24,10 +24,10 @@ use crate::{
     region::{Backing, Key, Rights},
 };
 
-/// Memory that is opened to peers through [`Key`]s. Any worker of its context serves them.
+/// Memory that peers can access through [`Key`]s. Any worker of its context serves their accesses.
 ///
-/// Peers may write it at any time, so it is never lent as a plain slice: copy with [`read`](Self::read) and
-/// [`write`](Self::write), or use its atomic [`words`](Self::words). Dropping it revokes its keys.
+/// Peers may write it at any time, so it cannot be borrowed as a plain slice: copy with [`read`](Self::read)
+/// and [`write`](Self::write), or use its atomic [`words`](Self::words). Dropping it revokes its keys.
 ///
 /// ```
 /// # use lanewire::{Remote, Rights};
@@ -48,15 +48,15 @@ pub struct Region {
     keys: Keys,
 }
 
-/// Revokes what is left when it is dropped.
+/// A region's live keys. Dropping this revokes them.
 struct Keys {
     backing: Arc<Backing>,
-    standing: Mutex<HashSet<Key>>,
+    live: Mutex<HashSet<Key>>,
 }
 
 impl Keys {
     fn lock(&self) -> Result<MutexGuard<'_, HashSet<Key>>> {
-        self.backing.check_process().map(|()| self.standing.lock().unwrap_or_else(PoisonError::into_inner))
+        self.backing.check_process().map(|()| self.live.lock().unwrap_or_else(PoisonError::into_inner))
     }
 }
 
@@ -69,10 +69,10 @@ impl Drop for Keys {
 }
 
 impl Context {
-    /// A region of `len` zero bytes, aligned to 4096 bytes. It takes one descriptor.
+    /// A zeroed region of `len` bytes, aligned to 4096 bytes. It uses one file descriptor.
     ///
-    /// Peers on this host map it, and then reach it at the speed of memory, if their key covers all of it with
-    /// [`Rights::ALL`].
+    /// A peer on this host maps the region and accesses it at memory speed, if its key covers the whole
+    /// region with [`Rights::ALL`].
     pub fn allocate(&self, len: usize) -> Result<Region> {
         let limit = self.local.config.max_allocation.0;
         if len > limit {
@@ -91,7 +91,7 @@ impl Context {
         let mut stable_box = StableBox::new(buffer, &mut StableBoxPool::default());
         let bytes = bytes_of_mut(stable_box.get().as_mut());
         let (base, len) = (bytes.as_mut_ptr(), bytes.len());
-        // SAFETY: the pocket keeps the buffer in place, and is opened only once the backing is given up.
+        // SAFETY: the box keeps the buffer in place, and is not accessed until the backing is released.
         Region::new(unsafe { Backing::register(self.regions.clone(), base, len, Some(Box::new(stable_box))) })
     }
 }
@@ -102,7 +102,7 @@ impl Region {
     }
 
     fn around(backing: Arc<Backing>) -> Self {
-        Self { keys: Keys { backing: backing.clone(), standing: Mutex::default() }, backing }
+        Self { keys: Keys { backing: backing.clone(), live: Mutex::default() }, backing }
     }
 
     /// Its length in bytes.
@@ -125,8 +125,8 @@ impl Region {
         })
     }
 
-    /// Makes a key useless. Once this returns, no access through it touches the region, except for one that a
-    /// peer with a mapping has begun.
+    /// Revokes a key. Once this returns, no access through the key touches the region, except one that a peer
+    /// with a mapping has already begun.
     pub fn revoke(&self, key: Key) -> Result<()> {
         if !self.keys.lock()?.remove(&key) {
             return Err(Error::invalid("this key is not one of the region's, or has been revoked already"));
@@ -179,7 +179,8 @@ impl Region {
         Ok(())
     }
 
-    /// Makes bytes that are of no more use quick for another core to write again. They lose their values.
+    /// Takes the cache lines of bytes that are no longer needed away from other cores, to speed up the next
+    /// write to them. The bytes lose their values.
     pub(crate) fn recycle(&self, offset: usize, len: usize) {
         if let Some(start) = self.backing.locate(offset, len).ok().filter(|_| longest_worth_taking() != 0) {
             // SAFETY: the bytes were located in the region.
@@ -199,11 +200,11 @@ impl Region {
         Ok(())
     }
 
-    /// Its whole 64-bit words, as atomics that peers' atomics of any width agree with. A registered buffer must be
-    /// aligned to 8 bytes for this.
+    /// The region's whole 64-bit words, as atomics. They are atomic with respect to peers' atomics of any
+    /// width. A registered buffer must be aligned to 8 bytes for this.
     ///
-    /// The slice stays valid in a forked child. There it shows the parent's memory if the region was allocated, and
-    /// the child's own copy if it was registered.
+    /// The slice stays valid in a forked child. There it shows the parent's memory if the region was
+    /// allocated, and the child's own copy if it was registered.
     #[inline]
     pub fn words(&self) -> Result<&[AtomicU64]> {
         let base = self.backing.locate(0, 0)?.cast::<AtomicU64>();
@@ -211,15 +212,16 @@ impl Region {
             return Err(Error::invalid("this region's buffer is not aligned to 8 bytes"));
         }
         self.backing.expose()?;
-        // SAFETY: the words lie in the region, also in a forked child. The library reaches them only by 64-bit atomics,
-        // and by narrower atomics and copies that are written in assembly.
+        // SAFETY: the words lie in the region, also in a forked child. The library reaches them only by
+        // 64-bit atomics, and by narrower atomics and copies that are written in assembly.
         Ok(unsafe { slice::from_raw_parts(base, self.len() / 8) })
     }
 
-    /// The address of its first byte, for code that knows by its own means when no peer is at work. A pointer that
+    /// The address of the first byte, for code that synchronises with peers by its own means. A pointer that
     /// was taken before a fork stays valid in the child, as [`words`](Self::words) does.
     pub fn as_ptr(&self) -> *mut u8 {
-        // It fails only in a forked child, whose new pointers are not promised to be valid.
+        // This fails only in a forked child, where a pointer taken after the fork is not promised to be
+        // valid.
         let _ = self.backing.expose();
         self.backing.base()
     }
@@ -238,7 +240,8 @@ impl Region {
 
     /// Revokes every key, and gives back the buffer that was registered.
     ///
-    /// It fails, with the keys revoked, if the buffer is no `B` or if a [`Part`] of the region is still alive.
+    /// It fails if the buffer's type is not `B`, or if a [`Part`] of the region is still alive. The keys are
+    /// revoked even then.
     pub fn into_buffer<B: Send + 'static>(self) -> Result<B, Failed<Self>> {
         let Self { mut backing, keys } = self;
         drop(keys);
@@ -278,7 +281,7 @@ pub struct Part {
 unsafe impl Sync for Part {}
 
 impl Part {
-    /// A table of `(region, offset, length)` pages, in the order given.
+    /// A part made of `(region, offset, length)` pages, in the order given.
     pub fn pages<'a>(pages: impl IntoIterator<Item = (&'a Region, usize, usize)>) -> Result<Self> {
         let (mut seen, mut backings, mut pieces) = (HashSet::default(), Vec::new(), Vec::new());
         for page in Layout::within_limit(pages)? {

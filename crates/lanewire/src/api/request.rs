@@ -1,4 +1,4 @@
-//! Handles on operations that have not ended, and waiting for them.
+//! Handles for pending operations, and waiting for them.
 
 use std::{fmt, io, mem, sync::Arc, time::Duration};
 
@@ -18,27 +18,28 @@ use crate::{
 
 /// An operation that owns its buffer, and hands it back at [`Worker::wait`].
 ///
-/// It may be dropped or leaked on any thread. A send then goes on. A dropped receive is withdrawn, and a
-/// message that it had matched waits in its old place for another.
+/// It may be dropped or leaked on any thread, and a send then continues. A dropped receive is withdrawn. If
+/// it had matched a message, that message returns to its place in the queue, for another receive.
 #[must_use = "a receive that is dropped is withdrawn, and a send's error would go unseen"]
-pub struct Request<B: Send + 'static>(State<B>);
+pub struct Request<B: Send + 'static>(RequestState<B>);
 
-enum State<B: Send + 'static> {
+enum RequestState<B: Send + 'static> {
     Ready(Result<Status>, B),
-    Pending(Pending<B>),
+    Pending(PendingOp<B>),
 }
 
-/// Moves what an operation brought into its buffer, just before it is collected.
+/// Moves an operation's output, such as a reply, into the request's buffer just before the result is
+/// collected.
 pub(super) type Finish<B> = fn(&mut B, &mut Engine, OpId);
 
-struct Pending<B: Send + 'static> {
+struct PendingOp<B: Send + 'static> {
     worker: u64,
     op: OpId,
     stable_box: Option<StableBox<B>>,
     finish: Option<Finish<B>>,
 }
 
-impl<B: Send + 'static> Drop for Pending<B> {
+impl<B: Send + 'static> Drop for PendingOp<B> {
     #[cfg_attr(not(debug_assertions), inline(always))]
     fn drop(&mut self) {
         if let Some(stable_box) = self.stable_box.take() {
@@ -50,11 +51,11 @@ impl<B: Send + 'static> Drop for Pending<B> {
 impl<B: Send + 'static> Request<B> {
     #[cfg_attr(not(debug_assertions), inline(always))]
     pub(crate) fn ready(result: Result<Status>, buffer: B) -> Self {
-        Self(State::Ready(result, buffer))
+        Self(RequestState::Ready(result, buffer))
     }
 
-    /// Puts the buffer at a fixed address, and lets `start` begin an operation on it. The buffer is not
-    /// touched again until that is done.
+    /// Puts the buffer at a fixed address, and calls `start` to begin an operation on it. The buffer is not
+    /// touched again until the operation is done.
     #[cfg_attr(not(debug_assertions), inline(always))]
     pub(super) fn start(
         guard: Result<EngineGuard<'_>>,
@@ -70,7 +71,7 @@ impl<B: Send + 'static> Request<B> {
         let mut stable_box = mem::ManuallyDrop::new(StableBox::new(buffer, &mut guard.owner_state.box_pool));
         let op = start(&mut guard, stable_box.get());
         let stable_box = Some(mem::ManuallyDrop::into_inner(stable_box));
-        Self(State::Pending(Pending { worker: guard.owner_state.id, op, stable_box, finish }))
+        Self(RequestState::Pending(PendingOp { worker: guard.owner_state.id, op, stable_box, finish }))
     }
 
     /// As [`start`](Self::start), where the operation may fail before it begins.
@@ -88,14 +89,15 @@ impl<B: Send + 'static> Request<B> {
     #[cfg_attr(not(debug_assertions), inline(always))]
     #[track_caller]
     pub(crate) fn op(&self, worker: u64) -> Option<OpId> {
-        let State::Pending(pending) = &self.0 else { return None };
+        let RequestState::Pending(pending) = &self.0 else { return None };
         assert!(pending.worker == worker, "this request was started on another worker");
         Some(pending.op)
     }
 
-    /// As dropping it, but at once. It gives the buffer, unless the engine still needs that.
+    /// As dropping the request, but the engine learns of it at once instead of by mail. Returns the buffer
+    /// for the caller to drop, unless the engine still needs it.
     pub(crate) fn give_up(mut self, guard: &mut EngineGuard<'_>) -> Option<BufferOwner> {
-        let (Some(op), State::Pending(pending)) = (self.op(guard.owner_state.id), &mut self.0) else {
+        let (Some(op), RequestState::Pending(pending)) = (self.op(guard.owner_state.id), &mut self.0) else {
             return Some(Box::new(self));
         };
         let notices = guard.engine.notices.len();
@@ -104,8 +106,8 @@ impl<B: Send + 'static> Request<B> {
         has_ended.then(|| Box::new(guard.engine.notices.pop_back()) as BufferOwner)
     }
 
-    /// The outcome of a request that never became an operation, or whose worker runs no more. One that had not
-    /// ended by then fails with `cause`.
+    /// Returns the result and buffer of a request that never became an operation, or whose worker has closed.
+    /// A request that was still pending then fails with `cause`.
     ///
     /// # Panics
     /// If its worker may still touch the buffer.
@@ -115,8 +117,8 @@ impl<B: Send + 'static> Request<B> {
         cause: impl FnOnce() -> Error,
     ) -> Result<(Status, B), Failed<B>> {
         let (result, buffer) = match self.0 {
-            State::Ready(result, buffer) => (result, buffer),
-            State::Pending(mut pending) => {
+            RequestState::Ready(result, buffer) => (result, buffer),
+            RequestState::Pending(mut pending) => {
                 let op = pending.op;
                 let collect = |engine: &mut Engine| {
                     if let (true, Some(finish), Some(stable_box)) =
@@ -138,7 +140,7 @@ impl<B: Send + 'static> Request<B> {
     }
 }
 
-/// What is left of a worker that has closed: the results that nobody has collected. The default has none.
+/// The uncollected results of a worker that has closed. The default value has none.
 #[derive(Default)]
 pub struct ClosedResults(Option<(u64, Arc<Gate<Engine>>)>);
 
@@ -190,7 +192,8 @@ impl<B> fmt::Display for Failed<B> {
 
 impl<B> std::error::Error for Failed<B> {}
 
-/// A message that [`Worker::claim`] has set aside. If this is dropped, the message returns to its old place.
+/// A message that [`Worker::claim`] has removed from matching. If the claim is dropped, the message returns
+/// to its place in the queue.
 #[derive(Debug)]
 #[must_use = "a claim that is dropped gives its message back"]
 pub struct Claim {
@@ -224,7 +227,7 @@ impl Drop for Claim {
 }
 
 impl Worker {
-    /// Waits for a request to end, and gives its buffer back, also on failure.
+    /// Waits for a request to complete, and returns its buffer, also on failure.
     ///
     /// # Panics
     /// If the request was started on another worker.
@@ -233,8 +236,8 @@ impl Worker {
     pub fn wait<B: Send + 'static>(&mut self, request: Request<B>) -> Result<(Status, B), Failed<B>> {
         request.op(self.owner_state.id);
         let (result, buffer) = match request.0 {
-            State::Ready(result, buffer) => (result, buffer),
-            State::Pending(pending) => self.wait_pending(pending),
+            RequestState::Ready(result, buffer) => (result, buffer),
+            RequestState::Pending(pending) => self.wait_pending(pending),
         };
         match result {
             Ok(status) => Ok((status, buffer)),
@@ -243,12 +246,12 @@ impl Worker {
     }
 
     #[cfg_attr(not(debug_assertions), inline(always))]
-    fn wait_pending<B: Send + 'static>(&mut self, mut pending: Pending<B>) -> (Result<Status>, B) {
+    fn wait_pending<B: Send + 'static>(&mut self, mut pending: PendingOp<B>) -> (Result<Status>, B) {
         let op = pending.op;
         let result = self.enter().and_then(|mut guard| {
             guard.take_owed_turn();
             if !guard.engine.is_done(op) {
-                guard.wait_apart(op);
+                guard.wait_out_of_line(op);
             }
             if let (Some(finish), Some(stable_box)) = (pending.finish, &mut pending.stable_box) {
                 finish(stable_box.get(), &mut guard.engine, op);
@@ -259,8 +262,8 @@ impl Worker {
         (result, stable_box.take(&mut self.owner_state.box_pool))
     }
 
-    /// Makes progress if the request has not ended, and says whether it has. [`wait`](Self::wait) then
-    /// returns at once.
+    /// Returns whether a request has completed. If it has not yet, this first makes progress once. After
+    /// true, [`wait`](Self::wait) returns at once.
     ///
     /// # Panics
     /// If the request was started on another worker.
@@ -276,8 +279,8 @@ impl Worker {
         })
     }
 
-    /// Waits until one of the requests has ended, and gives the first such index. `None` if the time runs
-    /// out, which ends no request, or if there are none.
+    /// Waits until one of the requests has completed, and returns the lowest such index. Returns `None` if
+    /// `requests` is empty or on timeout, which leaves the requests pending.
     ///
     /// # Panics
     /// If a request was started on another worker.
@@ -303,9 +306,9 @@ impl Worker {
         (self.shut(), ClosedResults(Some((self.owner_state.id, self.key.gate().clone()))))
     }
 
-    /// Asks for a request to end without effect. That works for a receive that has not matched, and for a
-    /// send that no receive has matched. [`wait`](Self::wait) then gives either `Cancelled` or the result
-    /// that the operation would have had.
+    /// Tries to cancel a request. That succeeds for a receive that has not matched, and for a send that no
+    /// receive has matched. [`wait`](Self::wait) then returns either `Cancelled` or the operation's normal
+    /// result.
     ///
     /// # Panics
     /// If the request was started on another worker.
@@ -316,10 +319,11 @@ impl Worker {
         }
     }
 
-    /// Ends a request at once, as a time limit would, and gives its buffer back. The result is discarded.
+    /// Ends a request at once, as a timeout would, and returns its buffer. The result is discarded.
     ///
-    /// A send or a put may have taken effect, but never with what is written to the buffer from now on. A put or
-    /// a get may have moved only a part. A message that a receive had matched waits in its old place for another.
+    /// A send or a put may still have taken effect, but never with data that is written to the buffer after
+    /// this call. A put or a get may have transferred only part of its bytes. A message that a receive had
+    /// matched returns to its place in the queue, for another receive.
     ///
     /// # Panics
     /// If the request was started on another worker.
@@ -329,8 +333,8 @@ impl Worker {
             guard.engine.abandon(op);
         }
         match request.0 {
-            State::Ready(_, buffer) => buffer,
-            State::Pending(mut pending) => pending
+            RequestState::Ready(_, buffer) => buffer,
+            RequestState::Pending(mut pending) => pending
                 .stable_box
                 .take()
                 .expect("a pending request has its buffer")
@@ -341,7 +345,7 @@ impl Worker {
 
 impl EngineGuard<'_> {
     #[inline(never)]
-    fn wait_apart(&mut self, op: OpId) {
+    fn wait_out_of_line(&mut self, op: OpId) {
         let spins = self.spins();
         if !self.engine.fill_sole_receive(op, spins) {
             self.wait_in_turns(op);

@@ -1,5 +1,5 @@
-//! The part of a worker that other threads reach: the service thread, the exiting thread, and whoever drops one of its
-//! handles.
+//! The part of a worker that other threads use: the service thread, the exiting thread, and any thread that
+//! drops one of the worker's handles.
 
 use std::{
     os::fd::{AsFd, BorrowedFd},
@@ -19,16 +19,17 @@ use crate::{
     wire::frame::Reason,
 };
 
-/// What a handle leaves for the engine: mostly news that it was dropped.
+/// A message to the engine from any thread: a handle was dropped, or a closure is to run on the engine.
 pub enum Mail {
     Request(OpId, BufferOwner),
     ReplyToken { caller: Endpoint, call: u64 },
     DeferredCall(DeferredCall),
 }
 
-/// It runs no user code.
+/// A closure to run on the engine. It must not run user code.
 type DeferredCall = Box<dyn FnOnce(&mut Engine) + Send>;
 
+/// The thread-safe part of a worker, which other threads look up by the worker's id.
 pub struct Shared {
     pub id: u64,
     pub process: u32,
@@ -42,10 +43,12 @@ pub struct Shared {
 }
 
 impl Shared {
-    /// Runs no user code: the buffers of ended requests are left as litter.
+    /// Applies all mail to the engine. It runs no user code: the buffers of ended requests are queued as
+    /// deferred drops.
     pub fn deliver_mail(&self, engine: &mut Engine) {
         let mut all = std::mem::take(&mut *self.mail.lock().unwrap_or_else(PoisonError::into_inner));
-        // A message that one receive gives back must not be truncated by another that was dropped too.
+        // Withdraw the unmatched receives first. Otherwise one of them could match, and truncate, a message
+        // that another dropped receive gives back.
         all.sort_by_key(|mail| !matches!(mail, Mail::Request(op, _) if engine.is_posted(*op)));
         for mail in all {
             match mail {
@@ -57,7 +60,8 @@ impl Shared {
     }
 }
 
-/// A worker that cannot be found has closed, or is a parent's, and touches no buffer any more.
+/// Sends mail to a worker. If the worker is not found, it has closed or belongs to the parent process. It
+/// then touches no buffer any more, so the mail can be dropped.
 #[cold]
 pub fn post(worker: u64, mail: Mail) {
     if let Some(shared) = fork::find::<Shared>(worker) {
@@ -69,7 +73,8 @@ pub fn post(worker: u64, mail: Mail) {
 }
 
 impl Worker {
-    /// Has the worker with this id run an errand before its next call, or on its service thread if that comes first.
+    /// Runs a closure on the engine of the worker with this id: at the start of the worker's next call, or on
+    /// the service thread if that comes first.
     pub(crate) fn post_call(worker: u64, deferred_call: DeferredCall) {
         post(worker, Mail::DeferredCall(deferred_call));
         fork::find::<Shared>(worker).inspect(|shared| shared.service_request.raise());
@@ -108,10 +113,10 @@ impl ProgressTarget for Shared {
             if self.gate.is_signalled(HALT) {
                 return false;
             }
-            // A receive that was dropped must take no message.
+            // Mail comes first, so that a receive that was dropped matches no message.
             self.deliver_mail(engine);
             let wakes_owner = engine.visit(|| self.gate.is_wanted());
-            // Only a call that finds a signal looks for the poison.
+            // The next call checks for a poisoned engine only if it finds a signal.
             if engine.poison_error().is_some() {
                 self.gate.signal(DUE);
             }

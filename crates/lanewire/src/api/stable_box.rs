@@ -6,34 +6,35 @@ use std::{
     ptr::NonNull,
 };
 
-/// Room for the usual owners: a `Vec`, an `Arc`, a `Bytes`, a short array.
+/// Storage that fits the usual buffer types: a `Vec`, an `Arc`, a `Bytes`, a short array.
 #[repr(align(16))]
-struct Cell(#[expect(dead_code, reason = "it is reached through pointers")] MaybeUninit<[u8; 64]>);
+struct Slot(#[expect(dead_code, reason = "it is reached through pointers")] MaybeUninit<[u8; 64]>);
 
-/// A worker's empty cells.
+/// A worker's free slots, which are reused to avoid allocations.
 #[derive(Default)]
-#[expect(clippy::vec_box, reason = "each cell leaves with its address")]
-pub struct StableBoxPool(Vec<Box<Cell>>);
+#[expect(clippy::vec_box, reason = "each slot is handed out with its address")]
+pub struct StableBoxPool(Vec<Box<Slot>>);
 
-/// Like a `Box`, but moving it makes no claim on the value, into which the engine may hold pointers.
+/// Like a `Box`, but moving it does not assert unique access to the value, so the engine's pointers into the
+/// value stay valid.
 pub struct StableBox<B>(NonNull<B>);
 
-// SAFETY: a pocket owns its value.
+// SAFETY: the box owns its value.
 unsafe impl<B: Send> Send for StableBox<B> {}
-// SAFETY: a shared reference to a pocket gives no access to its value.
+// SAFETY: a shared reference to the box gives no access to its value.
 unsafe impl<B> Sync for StableBox<B> {}
 
 impl<B> StableBox<B> {
-    const FITS: bool = size_of::<B>() <= size_of::<Cell>() && align_of::<B>() <= align_of::<Cell>();
+    const FITS: bool = size_of::<B>() <= size_of::<Slot>() && align_of::<B>() <= align_of::<Slot>();
 
     #[inline(always)]
-    pub fn new(value: B, box_pool: &mut StableBoxPool) -> Self {
+    pub fn new(value: B, pool: &mut StableBoxPool) -> Self {
         if !Self::FITS {
             return Self(NonNull::from(Box::leak(Box::new(value))));
         }
-        let cell = box_pool.0.pop().unwrap_or_else(|| Box::new(Cell(MaybeUninit::uninit())));
-        let place = NonNull::from(Box::leak(cell)).cast::<B>();
-        // SAFETY: the cell is large and aligned enough, and nothing else has it.
+        let slot = pool.0.pop().unwrap_or_else(|| Box::new(Slot(MaybeUninit::uninit())));
+        let place = NonNull::from(Box::leak(slot)).cast::<B>();
+        // SAFETY: the slot is large and aligned enough, and nothing else refers to it.
         unsafe { place.write(value) };
         Self(place)
     }
@@ -41,24 +42,24 @@ impl<B> StableBox<B> {
     /// The engine must hold no pointer into the value.
     #[inline(always)]
     pub fn get(&mut self) -> &mut B {
-        // SAFETY: the pocket owns the value.
+        // SAFETY: the box owns the value.
         unsafe { self.0.as_mut() }
     }
 
     #[inline(always)]
-    pub fn take(self, box_pool: &mut StableBoxPool) -> B {
-        /// More cells than requests that a program keeps pending would only hold memory.
-        const KEPT: usize = 1 << 16;
-        // SAFETY: the pocket is not dropped, so this is its last use.
-        let (value, cell) = unsafe { ManuallyDrop::new(self).empty() };
-        box_pool.0.extend(cell.filter(|_| box_pool.0.len() < KEPT));
+    pub fn take(self, pool: &mut StableBoxPool) -> B {
+        /// Limits the pool, as slots beyond a program's number of pending requests only waste memory.
+        const MAX_POOLED: usize = 1 << 16;
+        // SAFETY: the box is not dropped, so this is its last use.
+        let (value, slot) = unsafe { ManuallyDrop::new(self).empty() };
+        pool.0.extend(slot.filter(|_| pool.0.len() < MAX_POOLED));
         value
     }
 
     /// # Safety
-    /// The pocket must not be used again.
+    /// The box must not be used again.
     #[inline(always)]
-    unsafe fn empty(&mut self) -> (B, Option<Box<Cell>>) {
+    unsafe fn empty(&mut self) -> (B, Option<Box<Slot>>) {
         // SAFETY: `new` made the pointer from a box of the type that is chosen here, and put a value in it.
         unsafe {
             if Self::FITS {
@@ -72,7 +73,7 @@ impl<B> StableBox<B> {
 
 impl<B> Drop for StableBox<B> {
     fn drop(&mut self) {
-        // SAFETY: this is the pocket's last use.
+        // SAFETY: this is the box's last use.
         drop(unsafe { self.empty() });
     }
 }

@@ -6,10 +6,12 @@ use super::guard::EngineGuard;
 use crate::protocol::{OpId, Task, TaskBody};
 
 impl EngineGuard<'_> {
-    /// Makes a task an operation, and drops the earlier ones that the service thread has ended. An owner whose
-    /// requests have all ended before it waits takes no turn that would.
+    /// Starts a task as an operation, and drops earlier tasks that the service thread has finished. Those
+    /// would otherwise pile up if every request completes before the owner waits, as the owner then takes no
+    /// turn.
     pub fn start_owned(&mut self, task: Box<dyn Task>, timeout: Option<Duration>) -> OpId {
-        // First, as a buffer's drop may panic, and the task's operations point into it.
+        // Start the task first: dropping a buffer may panic, and must not drop this task while its operations
+        // point into it.
         let op = self.engine.start_task(TaskBody::Owned(task), timeout);
         self.owner_state.handlers.run_deferred_drops(&mut self.engine);
         op

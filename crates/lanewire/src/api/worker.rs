@@ -1,4 +1,4 @@
-//! A worker's life: how it is made, what it tells of itself, and how it closes.
+//! The worker: creation, statistics and closing.
 
 use std::{
     collections::BTreeMap,
@@ -29,17 +29,18 @@ use crate::{
 
 /// How long a close before the exit waits for peers to answer its goodbye.
 const GOODBYE_GRACE: Duration = Duration::from_millis(250);
-/// No event tells that a peer's kernel has acknowledged, so such a close looks this often.
-const LOOK: Duration = Duration::from_millis(5);
+/// No event reports that a peer's kernel has acknowledged data, so a close before the exit polls at this
+/// interval.
+const ACK_POLL_INTERVAL: Duration = Duration::from_millis(5);
 
 /// A progress engine with its own queues and sockets. One thread uses it at a time, so it takes no lock.
 ///
 /// Handlers and callbacks run only inside calls that wait or make progress, on the calling thread. When the
 /// program is busy elsewhere, the context's service thread accepts peers and moves data for it.
 ///
-/// Dropping a worker closes it, as [`close`](Self::close) does. If the process exits while a worker is open, its
-/// completed sends are still delivered, within `LANEWIRE_CLOSE_TIMEOUT`, and its peers then find it lost. In both cases
-/// a loss is printed on standard error.
+/// Dropping a worker closes it, as [`close`](Self::close) does. If the process exits while a worker is open,
+/// its completed sends are still delivered, within `LANEWIRE_CLOSE_TIMEOUT`, and its peers then report it as
+/// lost. In both cases, a failure to deliver is printed on standard error.
 pub struct Worker {
     pub(super) key: Key<Engine>,
     pub(super) owner_state: OwnerState,
@@ -50,7 +51,7 @@ pub struct Worker {
     expects_exit: bool,
 }
 
-/// What only the owner ever touches.
+/// The state that only the owner thread touches, and that is therefore outside the gate.
 pub struct OwnerState {
     pub id: u64,
     pub shared: Arc<Shared>,
@@ -58,19 +59,22 @@ pub struct OwnerState {
     pub box_pool: StableBoxPool,
     /// The descriptor for the user's own event loop, made when it is first asked for.
     pub descriptor: OnceLock<Poller>,
-    /// The engine's activity when the user last heard of it.
-    pub seen: u64,
-    /// Where a slow receive leaves its status. Were it returned, a quick one's would have to pass through memory too.
+    /// The engine's activity count when activity was last reported to the user.
+    pub seen_activity: u64,
+    /// The status of a receive on the slow path. Returning it instead would force the fast path's status
+    /// through memory too.
     pub status: Status,
+    /// How long a wait spins before it sleeps, as configured.
     pub spin: Duration,
-    pub stretch: u32,
-    /// How often a quick receive looks at its ring. A look takes some 30 ns.
+    /// The current multiplier of `spin`. It grows while sleeps are short.
+    pub spin_factor: u32,
+    /// How many times the fast receive path polls its ring. A poll takes about 30 ns.
     pub spins: u32,
-    /// Not 0 while other threads seem to want this core.
-    pub crowded: u32,
-    /// Until when a thread that never yields is thought to share this core.
+    /// Non-zero while other threads seem to want this core. Each quick yield counts it down.
+    pub contention: u32,
+    /// Until this time, waits sleep instead of yielding, as a compute-bound thread seems to share the core.
     pub no_yield_until: Instant,
-    /// What blocking collectives keep between calls.
+    /// The state that blocking collectives reuse between calls.
     pub workspace: Option<BufferOwner>,
 }
 
@@ -114,12 +118,12 @@ impl Worker {
             handlers: Handlers::new(id),
             box_pool: StableBoxPool::default(),
             descriptor: OnceLock::new(),
-            seen: 0,
+            seen_activity: 0,
             status: Status::of(Endpoint::ANY, 0),
             spin,
-            stretch: 1,
+            spin_factor: 1,
             spins: (spin.as_nanos().min(2000) / 32) as u32,
-            crowded: 0,
+            contention: 0,
             no_yield_until: crate::os::now(),
             workspace: None,
         };
@@ -144,7 +148,7 @@ impl Worker {
         &self.context
     }
 
-    /// The buffers of abandoned requests, if the owner has asked to drop them itself.
+    /// The buffers of abandoned requests, if the owner collects them to drop later.
     pub(crate) fn deferred_drops(&mut self) -> Option<&mut Vec<Notice>> {
         self.owner_state.handlers.deferred_drops.as_mut()
     }
@@ -154,24 +158,26 @@ impl Worker {
         Ok(self.enter()?.engine.stats())
     }
 
-    /// Delivers what was sent, says goodbye to every peer and releases everything.
+    /// Delivers what was sent, closes every session in good order and releases all resources.
     ///
     /// It waits for at most `LANEWIRE_CLOSE_TIMEOUT`. No handler or callback runs.
     ///
-    /// `Ok` does not say that a peer has read anything: one that dies or closes leaves its messages unread, and that
-    /// is no error here. A sender that must know sends at [`Level::Matched`](crate::Level::Matched).
+    /// `Ok` does not mean that a peer has received anything: a peer that dies or closes leaves its messages
+    /// unread, and that is not an error here. A sender that must know should send at
+    /// [`Level::Matched`](crate::Level::Matched).
     ///
     /// # Errors
-    /// If a completed send never left this worker, or may be missing at a peer that lives on: `TimedOut`, `PeerLost`
-    /// after a silent network, or the error of connecting. The worker is closed all the same.
+    /// It fails if a completed send never left this worker, or may be missing at a peer that is still alive.
+    /// The error is `TimedOut`, `PeerLost` if the network went silent, or the error from connecting. The
+    /// worker is closed in any case.
     pub fn close(mut self) -> Result<()> {
         self.shut()
     }
 
-    /// Says that the process will exit once this worker has closed, as in a language runtime's exit hook.
+    /// Declares that the process will exit once this worker has closed, as in a language runtime's exit hook.
     ///
-    /// Closing then delivers as always, but does not wait long for a peer that lacks only the goodbye, such as an idle
-    /// one that is stopped.
+    /// Closing then still delivers all messages, but waits only briefly for a peer that has them all and has
+    /// not confirmed the close, such as an idle process that is stopped.
     pub fn expect_exit(&mut self) {
         self.expects_exit = true;
     }
@@ -180,7 +186,8 @@ impl Worker {
         if mem::replace(&mut self.is_closed, true) {
             return Ok(());
         }
-        // The engine must stop even if a user's destructor or reduction panics, so buffers are dropped only after that.
+        // The engine must stop even if a user's destructor or reduction panics, so buffers are dropped only
+        // after that.
         self.owner_state.handlers.deferred_drops.get_or_insert_default();
         let retired = catch_unwind(AssertUnwindSafe(|| drop(self.owner_state.handlers.retire())));
         let delivered = catch_unwind(AssertUnwindSafe(|| self.deliver_last_messages()));
@@ -195,7 +202,7 @@ impl Worker {
             prints_stats.then(|| guard.engine.stats())
         }) {
             Ok(stats) => stats,
-            // A forked child's copy may have been made in the middle of a change, so it is never dropped.
+            // The fork may have copied the engine in the middle of an update, so a child never drops it.
             Err(error) if error.kind() == ErrorKind::Forked => {
                 return mem::forget(self.owner_state.shared.clone());
             }
@@ -219,7 +226,7 @@ impl Worker {
         {
             guard.engine.stop_awaiting_goodbyes();
             let Some(left) = timeout.checked_sub(os::now() - start) else { break };
-            wait = left.min(LOOK);
+            wait = left.min(ACK_POLL_INTERVAL);
         }
         let results: Vec<_> =
             endpoints.into_iter().map(|endpoint| guard.engine.finish_close(endpoint)).collect();

@@ -1,7 +1,8 @@
-//! A lock that costs its usual holder no locked instruction.
+//! The gate: a lock that is biased to its owner, who enters without a locked instruction.
 //!
-//! The owner says that it is inside and looks at the signals. A visitor signals and looks whether the owner is
-//! inside. A light barrier on one side and a heavy one on the other make at least one of them see the other.
+//! The owner sets `inside` and then reads the signals. A visitor (another thread) raises a signal and then
+//! reads `inside`. With a light barrier on the owner's side and a heavy one (`membarrier`) on the visitor's,
+//! at least one of them sees the other's write.
 #![allow(unsafe_code)]
 
 use std::{
@@ -17,20 +18,21 @@ use crate::os::{
     sync::{AtomicU32, AtomicUsize, Mutex, MutexGuard, Ordering, lock},
 };
 
-/// A visitor is inside, or about to find out whether it may be.
+/// A visitor is inside, or is checking whether it may enter.
 const TAKEN: u32 = 1;
-/// There is no heavy barrier, so the owner must pass a full one. Never cleared.
+/// The system has no heavy barrier, so the owner must execute a full fence on entry. Never cleared.
 const FENCED: u32 = 2;
 /// This is a forked child's copy. Never cleared.
 pub const FORKED: u32 = 4;
-/// The service thread has seen work. If the owner does not come in and clear this, it does the work itself.
+/// The service thread has seen pending work. Unless the owner enters and clears this, the service thread does
+/// the work itself.
 pub const DUE: u32 = 8;
-/// Another thread has left something for the owner.
+/// Another thread has posted mail for the owner.
 pub const MAIL: u32 = 16;
-/// The process exits. The owner steps out, so that the exiting thread can deliver what was sent.
+/// The process is exiting. The owner leaves the gate, so that the exiting thread can deliver completed sends.
 pub const HALT: u32 = 32;
 
-/// `inside` comes first, so that storing to it needs no instruction for its address.
+/// A value behind a biased lock. `inside` is at offset 0, so that storing to it needs no address arithmetic.
 #[repr(C)]
 pub struct Gate<T> {
     /// The owner's stack pointer while it is inside, and otherwise 0.
@@ -44,14 +46,15 @@ pub struct Gate<T> {
 // SAFETY: the gate lets one thread at a time reach the value.
 unsafe impl<T: Send> Sync for Gate<T> {}
 
-/// The owner's way in. There is one for each gate.
+/// The owner's handle, with which it enters the gate. Each gate has exactly one.
 pub struct Key<T> {
     gate: Arc<Gate<T>>,
-    /// The same gate. An `Arc` points at its counts, and adding their size would cost each entry an instruction.
+    /// The same gate. An `Arc` points at its counts, and adding their size would cost each entry an
+    /// instruction.
     direct: NonNull<Gate<T>>,
 }
 
-// SAFETY: the pointer stands for the `Arc` beside it.
+// SAFETY: the pointer refers to the same gate as the `Arc`, and adds no other access.
 unsafe impl<T: Send> Send for Key<T> {}
 // SAFETY: as above.
 unsafe impl<T: Send> Sync for Key<T> {}
@@ -71,7 +74,8 @@ impl<T> Key<T> {
         &self.gate
     }
 
-    /// Goes in, and takes the signals `DUE` and `MAIL`. `None` in a forked child.
+    /// Enters the gate, and returns and clears the signals `DUE` and `MAIL`. Returns `None` in a forked
+    /// child.
     #[inline(always)]
     pub fn enter(&mut self) -> Option<(Inside<'_, T>, u32)> {
         // SAFETY: the `Arc` keeps the gate alive.
@@ -94,7 +98,7 @@ impl<T> Gate<T> {
             return None;
         }
         if signals & TAKEN != 0 {
-            // Whoever takes the lock next sees that the owner is inside.
+            // Wait for the visit to end. The next visitor to take the lock sees that the owner is inside.
             drop(lock(&self.visit));
         }
         Some(self.take_signals())
@@ -109,7 +113,8 @@ impl<T> Gate<T> {
         self.signals.fetch_and(!(DUE | MAIL), Ordering::Acquire) & (DUE | MAIL)
     }
 
-    /// Leaves the value to the exiting thread, and comes back in if the process lasts long enough.
+    /// Leaves the gate to the exiting thread, and enters again once that thread allows it, if the process
+    /// still exists.
     #[cold]
     #[inline(never)]
     fn step_out(&self) {
@@ -129,7 +134,7 @@ impl<T> Gate<T> {
         }
     }
 
-    /// Raises a signal, and says whether it was up already.
+    /// Raises a signal, and returns whether it was already raised.
     pub fn signal(&self, signal: u32) -> bool {
         self.signals.fetch_or(signal, Ordering::Release) & signal != 0
     }
@@ -164,9 +169,10 @@ impl<T> Gate<T> {
     /// Runs `work` on the value in place of the owner, which is inside.
     ///
     /// # Safety
-    /// The owner must be this thread, in a call that has left the value in order and will never go on.
+    /// The owner must be this thread, in a call that has left the value consistent and will never resume.
     pub unsafe fn take_over<R>(&self, work: impl FnOnce(&mut T) -> R) -> R {
-        // SAFETY: no visitor comes in while the owner is inside, and the owner's references are never used again.
+        // SAFETY: no visitor comes in while the owner is inside, and the owner's references are never used
+        // again.
         work(unsafe { &mut *self.value.get() })
     }
 
@@ -182,11 +188,12 @@ impl<T> Gate<T> {
     }
 }
 
-/// The owner's access to the value.
+/// The owner's guard on the value. Dropping it leaves the gate.
 pub struct Inside<'a, T>(&'a Gate<T>, PhantomData<&'a mut T>);
 
 impl<T> Inside<'_, T> {
-    /// Takes the signals that were raised since the owner came in. If the process exits, the owner steps out here.
+    /// Returns and clears the signals that were raised since the owner entered. If the process is exiting,
+    /// the owner yields the gate to the exiting thread here.
     #[inline]
     pub fn take_signals(&mut self) -> u32 {
         self.0.take_signals()

@@ -1,4 +1,4 @@
-//! The service thread, and how it borrows a worker whose owner is busy elsewhere.
+//! The service thread, and the gate through which it drives a worker whose owner is busy elsewhere.
 
 mod gate;
 #[cfg(all(test, loom))]

@@ -64,15 +64,15 @@ fn a_warning_is_taken_once_whatever_the_visitor_does() {
 fn a_signal_brings_what_was_written_before_it() {
     loom::model(|| {
         let mut key = Key::new((), true);
-        let (gate, letter) = (key.gate().clone(), Arc::new(AtomicU32::new(0)));
-        let written = letter.clone();
+        let (gate, message) = (key.gate().clone(), Arc::new(AtomicU32::new(0)));
+        let written = message.clone();
         let sender = thread::spawn(move || {
             written.store(7, Ordering::Relaxed);
             gate.signal(MAIL);
         });
         let (mut inside, signals) = key.enter().unwrap();
         if (signals | inside.take_signals()) & MAIL != 0 {
-            assert_eq!(letter.load(Ordering::Relaxed), 7);
+            assert_eq!(message.load(Ordering::Relaxed), 7);
         }
         sender.join().unwrap();
     });

@@ -1,4 +1,4 @@
-//! The one thread of a context. It sleeps unless a worker has work that its owner leaves undone.
+//! A context's service thread. It sleeps unless a worker has work that its owner leaves undone.
 
 use std::{
     collections::BTreeMap,
@@ -23,14 +23,14 @@ pub trait ProgressTarget: Send + Sync {
     /// Readable while the worker has events.
     fn descriptor(&self) -> BorrowedFd<'_>;
     fn requests_service(&self) -> bool;
-    /// Tells the owner that work is due. The warning stands until the owner's next call.
+    /// Signals the owner that work is due. The signal stays raised until the owner's next call.
     fn warn(&self);
     fn is_warned(&self) -> bool;
-    /// Does the work, unless the owner is inside.
+    /// Does the work, and returns true. Returns false if the owner is inside the gate.
     fn visit(&self) -> bool;
 }
 
-/// A worker's way to say that it holds work which no descriptor will announce, such as unsent data.
+/// A flag by which a worker reports work that makes no descriptor readable, such as unsent data.
 pub struct ServiceRequest {
     is_raised: AtomicBool,
     wake_fd: Arc<EventFd>,
@@ -53,6 +53,7 @@ impl ServiceRequest {
 
 type Targets = BTreeMap<u64, (Arc<dyn ProgressTarget>, Watch)>;
 
+/// What the service thread shares with its handle.
 struct ServiceState {
     poller: Poller,
     wake_fd: Arc<EventFd>,
@@ -60,6 +61,7 @@ struct ServiceState {
     is_stopped: AtomicBool,
 }
 
+/// The handle of a service thread. Dropping it stops the thread.
 pub struct Service {
     state: Arc<ServiceState>,
     thread: Option<JoinHandle<()>>,
@@ -132,7 +134,7 @@ impl ServiceState {
 impl Drop for Service {
     fn drop(&mut self) {
         if self.is_inherited() {
-            // The thread does not exist in a forked child, and the bell is the parent's.
+            // The thread does not exist in a forked child, and the eventfd is shared with the parent.
             return mem::forget(self.thread.take());
         }
         self.state.is_stopped.store(true, Ordering::Release);

@@ -1,4 +1,4 @@
-//! The watch on a made-up clock, against a worker that only records what is done to it.
+//! Tests of [`Watch`] on a virtual clock, against a mock worker that records what is done to it.
 
 use std::{
     os::fd::BorrowedFd,
@@ -14,7 +14,7 @@ use crate::os::seeded;
 const MILLISECOND: Duration = Duration::from_millis(1);
 
 #[derive(Default)]
-struct State {
+struct MockState {
     has_event: bool,
     requests_service: bool,
     is_warned: bool,
@@ -23,15 +23,15 @@ struct State {
 }
 
 #[derive(Default)]
-struct Puppet(Mutex<State>);
+struct MockWorker(Mutex<MockState>);
 
-impl Puppet {
-    fn state(&self) -> MutexGuard<'_, State> {
+impl MockWorker {
+    fn state(&self) -> MutexGuard<'_, MockState> {
         self.0.lock().unwrap()
     }
 }
 
-impl ProgressTarget for Puppet {
+impl ProgressTarget for MockWorker {
     fn descriptor(&self) -> BorrowedFd<'_> {
         unreachable!("a watch is told of events")
     }
@@ -59,7 +59,7 @@ impl ProgressTarget for Puppet {
 
 /// The service thread's loop, with its one-shot descriptor.
 struct Rig {
-    target: Puppet,
+    target: MockWorker,
     watch: Watch,
     is_listening: bool,
     now: Instant,
@@ -69,7 +69,7 @@ struct Rig {
 impl Rig {
     fn new() -> Self {
         Self {
-            target: Puppet::default(),
+            target: MockWorker::default(),
             watch: Watch::new(),
             is_listening: true,
             now: Instant::now(),
@@ -97,7 +97,7 @@ impl Rig {
         panic!("the watch spins");
     }
 
-    fn summon(&mut self) {
+    fn request_service(&mut self) {
         self.target.state().requests_service = true;
         self.step();
     }
@@ -115,7 +115,7 @@ impl Rig {
 #[test]
 fn an_absent_owner_gets_a_millisecond_once_and_none_after() {
     let mut rig = Rig::new();
-    rig.summon();
+    rig.request_service();
     rig.pass(MILLISECOND * 9 / 10);
     assert_eq!(rig.visits(), 0);
     rig.pass(MILLISECOND / 10);
@@ -146,7 +146,7 @@ proptest! {
         for (action, micros) in script {
             match action {
                 0 => rig.target.state().has_event = true,
-                1 => rig.summon(),
+                1 => rig.request_service(),
                 2 => rig.owner_calls(),
                 3 => rig.target.state().is_inside ^= true,
                 _ => rig.step(),

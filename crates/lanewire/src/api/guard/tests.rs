@@ -13,7 +13,7 @@ use crate::{
     protocol::{Engine, Task},
 };
 
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Panics in the turn of the owner, or in that of the service thread.
 struct Fault {
@@ -47,13 +47,13 @@ fn a_panic_stops_the_worker_and_frees_its_buffers() {
         let request = victim.start_recv(1, vec![0u8; 4]);
         victim.enter().unwrap().start_owned(Box::new(Fault { in_owner, told }), None);
         if in_owner {
-            let wait = AssertUnwindSafe(|| victim.recv(Filter::tag(2).timeout(PATIENCE), &mut [0u8; 4]));
+            let wait = AssertUnwindSafe(|| victim.recv(Filter::tag(2).timeout(TIMEOUT), &mut [0u8; 4]));
             catch_unwind(wait).unwrap_err();
         }
-        has_panicked.recv_timeout(PATIENCE).unwrap();
+        has_panicked.recv_timeout(TIMEOUT).unwrap();
 
         let _ = peer.send(to_victim, 1, b"late");
-        let lost = peer.recv_payload(Filter::any().source(to_victim).timeout(PATIENCE)).unwrap_err();
+        let lost = peer.recv_payload(Filter::any().source(to_victim).timeout(TIMEOUT)).unwrap_err();
         assert_eq!(lost.kind(), ErrorKind::PeerLost, "{lost}");
         let failed = victim.wait(request).unwrap_err();
         assert_eq!(failed.buffer, [0; 4]);
@@ -64,6 +64,6 @@ fn a_panic_stops_the_worker_and_frees_its_buffers() {
         // The service thread, which the two share, still serves the other.
         let mut late = peer.context().worker().unwrap();
         let to_peer = late.connect(&peer.address()).unwrap();
-        late.send(to_peer, crate::message::Envelope::tag(1).timeout(PATIENCE), b"").unwrap();
+        late.send(to_peer, crate::message::Envelope::tag(1).timeout(TIMEOUT), b"").unwrap();
     }
 }

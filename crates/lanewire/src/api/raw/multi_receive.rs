@@ -12,8 +12,8 @@ use crate::{
 
 /// A queue of receive buffers for one worker. Each takes messages until it is nearly full.
 ///
-/// The buffers take only what no ordinary receive has matched, the oldest buffer first, and only inside
-/// [`poll`](Self::poll). So they cost the worker's other receives nothing.
+/// The buffers take only messages that no ordinary receive has matched, oldest buffer first, and only inside
+/// [`poll`](Self::poll). So they do not slow the worker's other receives.
 ///
 /// ```
 /// use lanewire::raw::MultiReceive;
@@ -33,14 +33,14 @@ use crate::{
 #[derive(Default)]
 pub struct MultiReceive {
     open: VecDeque<Buffer>,
-    /// Events that have not been given out, the oldest first.
+    /// Events that `poll` has not returned yet, oldest first.
     events: VecDeque<Event>,
-    /// The worker's activity when there was last nothing to do.
-    settled_at: Option<u64>,
+    /// The engine's activity count when a poll last found nothing. Polls do no work until it changes.
+    idle_at: Option<u64>,
     worker: Option<u64>,
 }
 
-/// What has happened to one of the buffers of a [`MultiReceive`].
+/// An event of a [`MultiReceive`]: a message has arrived in a buffer, a buffer is released, or both.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Packed {
@@ -48,27 +48,29 @@ pub struct Packed {
     pub token: u64,
     /// Where in the buffer the message begins.
     pub offset: usize,
-    /// The message, or the error that ended the buffer. `None` if it ends as the next message does not fit.
+    /// The message's status, or the error that released the buffer. `None` if the buffer is released because
+    /// the next message does not fit.
     pub result: Option<Result<Status>>,
-    /// Whether the buffer is the caller's again.
+    /// Whether this is the buffer's last event, after which the caller owns it again.
     pub is_last: bool,
 }
 
 struct Buffer {
     token: u64,
     pattern: Pattern,
-    room: Room,
+    storage: Storage,
 }
 
-enum Room {
-    Shared { start: usize, len: usize, used: usize, min_left: usize },
+/// The memory of a posted buffer: packed with many messages, or for a single one.
+enum Storage {
+    Many { start: usize, len: usize, used: usize, min_left: usize },
     Single(Span),
 }
 
 struct Event {
     token: u64,
     offset: usize,
-    /// The receive that is to bring the result.
+    /// The receive that will supply the event's result.
     op: Option<OpId>,
     error: Option<Error>,
 }
@@ -91,12 +93,12 @@ impl MultiReceive {
     ) {
         self.add(
             filter.into(),
-            Room::Shared { start: buffer.expose_provenance(), len, used: 0, min_left },
+            Storage::Many { start: buffer.expose_provenance(), len, used: 0, min_left },
             token,
         );
     }
 
-    /// Adds `(start, length)` pieces that take one message, in their turn among the buffers.
+    /// Adds `(start, length)` pieces that take a single message. They queue in order with the other buffers.
     ///
     /// # Safety
     /// As for [`post`](Self::post), for each piece.
@@ -107,13 +109,13 @@ impl MultiReceive {
         token: u64,
     ) -> Result<()> {
         // SAFETY: the caller vouches for the bytes.
-        self.add(filter.into(), Room::Single(unsafe { target_of(pieces)? }), token);
+        self.add(filter.into(), Storage::Single(unsafe { target_of(pieces)? }), token);
         Ok(())
     }
 
-    fn add(&mut self, filter: Filter, room: Room, token: u64) {
-        self.open.push_back(Buffer { token, pattern: filter.pattern, room });
-        self.settled_at = None;
+    fn add(&mut self, filter: Filter, storage: Storage, token: u64) {
+        self.open.push_back(Buffer { token, pattern: filter.pattern, storage });
+        self.idle_at = None;
     }
 
     /// Whether every buffer has had its last event.
@@ -122,7 +124,8 @@ impl MultiReceive {
         self.open.is_empty() && self.events.is_empty()
     }
 
-    /// Makes a buffer take no more messages, and end with `Cancelled`. One that is full already is left alone.
+    /// Stops a buffer from taking messages, and releases it with `Cancelled`. It has no effect on a buffer
+    /// that is already full.
     pub fn cancel(&mut self, token: u64) {
         if let Some(at) = self.open.iter().position(|buffer| buffer.token == token) {
             self.end(at, Some(Error::new(ErrorKind::Cancelled, "the receive was cancelled")));
@@ -133,21 +136,18 @@ impl MultiReceive {
         let ended =
             self.open.remove(at).map(|buffer| Event { token: buffer.token, offset: 0, op: None, error });
         self.events.extend(ended);
-        self.settled_at = None;
+        self.idle_at = None;
     }
 
-    /// Moves waiting messages into the buffers, and gives the next event. It makes no progress itself.
+    /// Moves waiting messages into the buffers, and returns the next event. It does not make progress on the
+    /// worker.
     #[inline]
     pub fn poll(&mut self, raw: &mut Raw<'_>) -> Result<Option<Packed>> {
         let mut guard = raw.0.enter()?;
         if *self.worker.get_or_insert(guard.owner_state.id) != guard.owner_state.id {
             return Err(Error::invalid("these buffers belong to another worker"));
         }
-        Ok(if self.settled_at == Some(guard.engine.activity) {
-            None
-        } else {
-            self.advance(&mut guard.engine)
-        })
+        Ok(if self.idle_at == Some(guard.engine.activity) { None } else { self.advance(&mut guard.engine) })
     }
 
     fn advance(&mut self, engine: &mut Engine) -> Option<Packed> {
@@ -156,7 +156,7 @@ impl MultiReceive {
                 return Some(packed);
             }
             if !self.take_message(engine) {
-                self.settled_at = Some(engine.activity);
+                self.idle_at = Some(engine.activity);
                 return None;
             }
         }
@@ -172,7 +172,7 @@ impl MultiReceive {
             }
             match engine.probe(&pattern) {
                 Ok(None) => continue,
-                Ok(Some(status)) => self.land(at, status.len, engine),
+                Ok(Some(status)) => self.receive_into(at, status.len, engine),
                 Err(error) => self.end(at, Some(error)),
             }
             return true;
@@ -180,14 +180,14 @@ impl MultiReceive {
         false
     }
 
-    fn land(&mut self, at: usize, message_len: usize, engine: &mut Engine) {
-        let Buffer { token, pattern, ref mut room } = self.open[at];
-        let (offset, target, is_full) = match room {
-            Room::Single(target) => (0, target.clone(), true),
-            Room::Shared { len, used, .. } if *used != 0 && message_len > *len - *used => {
+    fn receive_into(&mut self, at: usize, message_len: usize, engine: &mut Engine) {
+        let Buffer { token, pattern, ref mut storage } = self.open[at];
+        let (offset, target, is_full) = match storage {
+            Storage::Single(target) => (0, target.clone(), true),
+            Storage::Many { len, used, .. } if *used != 0 && message_len > *len - *used => {
                 return self.end(at, None);
             }
-            Room::Shared { start, len, used, min_left } => {
+            Storage::Many { start, len, used, min_left } => {
                 let (offset, taken) = (*used, message_len.min(*len - *used));
                 *used += taken;
                 // SAFETY: this part lies within the buffer, and no other message gets it.
@@ -195,7 +195,8 @@ impl MultiReceive {
                 (offset, target, *len - *used < *min_left || (taken != 0 && used == len))
             }
         };
-        // A claim, unlike a receive, never goes on to another message whose length is unknown.
+        // Claim first: if this message is withdrawn, a plain receive would match another one, whose length is
+        // unknown.
         let Ok(Some((op, _))) = engine.claim(&pattern) else { return };
         engine.receive_claimed(op, Sink::Span(target));
         engine.mark_raw(op);
@@ -205,7 +206,8 @@ impl MultiReceive {
         }
     }
 
-    /// A slow sender holds up only its own message, and the end of the buffer that this lies in.
+    /// Takes the first event that is ready. A slow sender delays only its own message and the release of the
+    /// buffer that holds it.
     fn next_event(&mut self, engine: &mut Engine) -> Option<Packed> {
         let is_ready = |(at, event): (usize, &Event)| match event.op {
             Some(op) => engine.is_done(op),
