@@ -6,7 +6,8 @@ use ring::{
 };
 
 pub const TAG_LEN: usize = 16;
-/// A key seals 65,536 messages, which is far below AES-GCM's limits. Then the next is derived.
+/// A key encrypts 65,536 messages, which is far below AES-GCM's limits. The key of the next phase is then
+/// derived.
 const PHASE_BITS: u32 = 16;
 const SHORT_OUTPUT: &str = "HKDF gives far more than a key";
 
@@ -33,14 +34,16 @@ impl Secret {
         Self(Salt::new(HKDF_SHA256, b"lanewire rail").extract(key))
     }
 
-    /// Names this direction's flow in its packets. Nobody who is off the path can guess it.
+    /// The token that identifies this direction's UDP flow in its packets. An off-path attacker cannot guess
+    /// it.
     pub fn token(&self) -> u64 {
         let mut token = [0; 8];
         self.0.expand(&[b"token"], TokenLen).and_then(|output| output.fill(&mut token)).expect(SHORT_OUTPUT);
         u64::from_le_bytes(token)
     }
 
-    /// There must be only one cipher that seals for each purpose, as its numbers are its nonces.
+    /// Derives the cipher for a purpose. Only one cipher per purpose may encrypt, or nonces would repeat, as
+    /// they are its message numbers.
     pub fn cipher(&self, purpose: &'static [u8]) -> Box<Cipher> {
         Box::new(Cipher { key: self.key(purpose, 0), secret: self.clone(), purpose, phase: 0 })
     }
@@ -51,6 +54,7 @@ impl Secret {
     }
 }
 
+/// AES-128-GCM for one direction of one lane, with periodic key updates.
 pub struct Cipher {
     secret: Secret,
     purpose: &'static [u8],
@@ -73,14 +77,15 @@ impl Cipher {
         &self.key
     }
 
-    /// Encrypts the bytes from `from` on, and appends the tag. It also covers the `clear` bytes before them.
+    /// Encrypts `bytes[from..]` in place and appends the tag. The `clear` bytes before `from` are
+    /// authenticated as associated data.
     pub fn seal(&mut self, number: u64, bytes: &mut Vec<u8>, from: usize, clear: usize) {
         let (head, body) = bytes[from - clear..].split_at_mut(clear);
         let tag = self.key_for(number).seal_in_place_separate_tag(nonce(number), Aad::from(head), body);
         bytes.extend_from_slice(tag.expect("AES-GCM takes far more than a record").as_ref());
     }
 
-    /// `None` if the bytes, the head or the number are not the ones that were sealed.
+    /// Decrypts in place. `None` if the bytes, the head or the number fail authentication.
     pub fn open<'a>(&mut self, number: u64, head: &[u8], sealed: &'a mut [u8]) -> Option<&'a [u8]> {
         self.key_for(number).open_in_place(nonce(number), Aad::from(head), sealed).ok().map(|clear| &*clear)
     }

@@ -111,7 +111,7 @@ impl Resource {
         }
     }
 
-    /// A port on another NUMA node is slower by the link between the sockets.
+    /// A port on another NUMA node is rated slower, as its traffic crosses the link between the CPU sockets.
     pub(crate) fn verbs(name: String, port: &FoundPort) -> Self {
         let (far, kind) = (u64::from(port.distance) - 10, Transport::Verbs);
         let nanos = if port.fabric == Fabric::InfiniBand { 1000 } else { 1500 };
@@ -149,7 +149,8 @@ impl Resource {
     /// The size from which a rendezvous' extra round trip costs under a fifth of the transfer.
     pub(crate) fn eager_limit(&self) -> usize {
         let in_flight = 2.0 * self.latency.as_secs_f64() * self.bandwidth as f64;
-        // A ring also runs empty, and one core then waits for the other's first and last chunk.
+        // During the round trip a ring also drains, so the two cores do not copy in parallel for the first
+        // and the last chunk.
         let refill = if self.kind == Transport::Shm { 2 * self.frame_limit } else { 0 };
         ((5.0 * (in_flight + refill as f64)) as usize).next_power_of_two().clamp(64 << 10, 256 << 10)
     }

@@ -1,30 +1,32 @@
 //! The shared word through which one side asks to be woken.
 //!
-//! The sleeper asks, passes a heavy barrier and looks once more. The other side acts, passes a light barrier
-//! and looks at the word. So one of them always sees the other, and the busy side pays for no fence.
+//! The sleeper sets a flag, passes a heavy barrier (`membarrier`) and checks the ring once more. The other
+//! side updates the ring, passes a light barrier and checks the flag. So at least one of them sees the
+//! other's store, and the busy side pays for no fence.
 
 use crate::os::{
     barrier,
     sync::{AtomicU32, Ordering},
 };
 
-/// "Wake me when you have written a frame."
+/// Asks for a wake-up when a frame has been written.
 pub const FRAMES: u32 = 1;
-/// "Wake me when you have freed space."
+/// Asks for a wake-up when space has been freed.
 pub const SPACE: u32 = 2;
-/// Set for good where a side has no heavy barrier. Both sides then use full ones.
+/// Set permanently if a side cannot use `membarrier`. Both sides then use full fences.
 pub const FENCED: u32 = 4;
 
 #[derive(Clone, Copy)]
 pub struct Doorbell<'a>(pub &'a AtomicU32);
 
 impl Doorbell<'_> {
-    /// For the sleeper. True if the wish is new, so that a barrier and another look must follow.
-    pub fn ask(self, wish: u32) -> bool {
-        self.0.fetch_or(wish, Ordering::Relaxed) & wish != wish
+    /// Called by the sleeper. True if the flag was not set yet, in which case the caller must pass a heavy
+    /// barrier and check the ring again.
+    pub fn ask(self, event: u32) -> bool {
+        self.0.fetch_or(event, Ordering::Relaxed) & event != event
     }
 
-    /// For the other side, after it has acted. True if it must now wake the sleeper.
+    /// Called by the other side after it has updated the ring. True if it must now wake the sleeper.
     #[inline(always)]
     pub fn must_ring(self, event: u32) -> bool {
         barrier::light();

@@ -21,7 +21,7 @@ unsafe impl Send for Half {}
 
 impl Half {
     pub const FREED_AT: usize = 0;
-    /// Two lines from the cursors, as processors fetch lines in pairs.
+    /// Two cache lines away from the cursors, as processors prefetch lines in pairs.
     const DOORBELL_AT: usize = 128;
     const ROUTES_AT: usize = 256;
     pub const SLOTS_AT: usize = 4096;
@@ -42,7 +42,8 @@ impl Half {
         Doorbell(unsafe { &*self.at(Self::DOORBELL_AT).cast::<AtomicU32>() })
     }
 
-    /// The classes of blocks that the writer sends through memory. It is only a hint for how to copy them.
+    /// The bitmask of the size classes that the writer stores non-temporally. It is only a hint for how the
+    /// reader copies them.
     #[inline(always)]
     pub fn routes(&self) -> &AtomicU32 {
         // SAFETY: as above.

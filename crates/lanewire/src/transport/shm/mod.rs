@@ -1,5 +1,19 @@
-//! Shared memory: a ring for each direction of a pair, and a Unix socket for wake-ups and news of death.
-//! The `self` transport is one such ring, read by its writer.
+//! The shared-memory transport. Each pair of workers maps one sealed `memfd`, with a ring for each direction.
+//! The Unix socket that passed the `memfd` carries wake-ups, and its closing reports the peer's death. The
+//! `self` transport is one such ring, read by its writer.
+//!
+//! Large messages go through the ring too, so that both cores copy at once and the data stays in cache.
+//! Cross-memory attach (`process_vm_readv`) is not used: one core then copies alone, at a quarter of the
+//! speed, and containers often deny it.
+//!
+//! # Cache-line ownership
+//!
+//! What slows a ring most is a writer that finds its cache lines shared with the reader. On AMD's Zen 3 to 5,
+//! a store to a shared line takes several times as long as one to a line that is not cached, and prefetching
+//! does not help. On those processors the reader therefore stores to each line that it has read, which evicts
+//! the line from the writer's cache. This makes shm two to eight times as fast on Zen 4. On Zen 5 it doubles
+//! the message rate between cores that share no cache, but slows long payloads by a fifth, so it stops at 4
+//! KiB there. For all other payloads, `route.rs` chooses between plain and non-temporal stores.
 #![allow(unsafe_code)]
 
 mod doorbell;
@@ -35,12 +49,13 @@ pub const MAX_PAYLOAD: usize = Half::BULK_LIMIT;
 /// The size of a pair's mapping. Only the pages that have carried frames take memory.
 pub const PAIR_LEN: usize = 2 * Half::LEN;
 
-/// From this length on, it matters which core holds the lines of a payload.
+/// Cache-line ownership is managed only for payloads of at least this length.
 const LONG: usize = 192;
-/// After a shorter one than this, the writer takes the lines for another like it, while the peer works on this one.
-const FORESEEN_BELOW: usize = 4096;
+/// After a payload shorter than this, the writer takes ownership of the cache lines for another of the same
+/// length. That overlaps with the peer's work on this one.
+const PREPARE_NEXT_BELOW: usize = 4096;
 
-/// What the two halves of a lane share.
+/// What the writer and the reader of a lane share.
 struct Link {
     _mapping: Mapping,
     socket: Option<Socket>,
@@ -50,7 +65,7 @@ impl Link {
     #[cold]
     #[inline(never)]
     fn ring(&self) {
-        // A full socket is ringing already, and a broken one is reported by its reader.
+        // A full socket holds a wake-up already, and a broken one is reported by its reader.
         let _ = self.socket.as_ref().map(|socket| socket.write(&[1]));
     }
 }
@@ -65,8 +80,9 @@ pub fn open(mapping: Mapping, socket: Option<Socket>, is_dialler: bool, is_fence
     if is_fenced {
         outgoing.doorbell().ask(FENCED);
     }
-    let taken_up_to = if socket.is_some() { longest_worth_taking() } else { 0 };
-    let router = (socket.is_some() && taken_up_to < MAX_PAYLOAD && can_bypass_caches()).then(Box::default);
+    let ownership_limit = if socket.is_some() { longest_worth_taking() } else { 0 };
+    let router =
+        (socket.is_some() && ownership_limit < MAX_PAYLOAD && can_bypass_caches()).then(Box::default);
     let link = Arc::new(Link { _mapping: mapping, socket });
     let writer = Writer {
         producer: Producer::default(),
@@ -75,19 +91,21 @@ pub fn open(mapping: Mapping, socket: Option<Socket>, is_dialler: bool, is_fence
         link: link.clone(),
         nudged_at: 0,
         router,
-        taken_up_to,
+        ownership_limit,
     };
-    (writer, Reader { consumer: Consumer::default(), incoming, outgoing, link, taken_up_to })
+    (writer, Reader { consumer: Consumer::default(), incoming, outgoing, link, ownership_limit })
 }
 
+/// The writing half of a shared-memory lane.
 pub struct Writer {
     producer: Producer,
     outgoing: Half,
     incoming: Half,
     link: Arc<Link>,
+    /// The number of frames written at the last [`nudge`](Self::nudge).
     nudged_at: u64,
     router: Option<Box<Router>>,
-    taken_up_to: usize,
+    ownership_limit: usize,
 }
 
 impl Writer {
@@ -96,7 +114,7 @@ impl Writer {
         if payload.len() >= LONG {
             return self.write_long(head, words, payload);
         }
-        // SAFETY: the place has room for the payload.
+        // SAFETY: the ring reserved room for the payload.
         self.write_frame(
             head,
             words,
@@ -109,18 +127,18 @@ impl Writer {
     #[inline(never)]
     fn write_long(&mut self, head: Head, words: &[u64], payload: Source<'_>) -> bool {
         let len = payload.len();
-        // SAFETY: the place has room for the payload, and one so long lies in a block.
+        // SAFETY: the ring reserved room for the payload, and one this long lies in a block.
         let is_written = self.write_frame(head, words, len, |writer, to| unsafe {
             match payload.run() {
-                Some(from) if len <= writer.taken_up_to => copy_by_lines(from, to, len),
+                Some(from) if len <= writer.ownership_limit => copy_by_lines(from, to, len),
                 Some(from) => writer.route_block(from, to, len),
                 None => payload.copy_to(to),
             }
         });
         let head = head.sized(words.len(), len);
-        if is_written & (len <= self.taken_up_to)
-            && len < FORESEEN_BELOW
-            && let Some(place) = self.producer.foresee::<Half>(head)
+        if is_written & (len <= self.ownership_limit)
+            && len < PREPARE_NEXT_BELOW
+            && let Some(place) = self.producer.peek_next::<Half>(head)
         {
             // SAFETY: the reader has freed this block, which has room for such a payload.
             unsafe { take_lines(self.outgoing.parts(head, place).1, len) };
@@ -128,7 +146,8 @@ impl Writer {
         is_written
     }
 
-    /// `fill` gets the place of the payload's `len` bytes.
+    /// Writes one frame, or returns false if the ring is full. `fill` copies the payload's `len` bytes to the
+    /// address that it is given.
     #[inline(always)]
     fn write_frame(
         &mut self,
@@ -164,13 +183,13 @@ impl Writer {
             .as_mut()
             .filter(|_| len >= route::LEAST)
             .map_or((Route::Caches, false), |router| router.next(len));
-        // Stores count only once they have left the processor's queue.
+        // The barrier drains the store buffer, so that the time covers the whole copy.
         let clock = || {
             barrier::full();
             os::now()
         };
         let start = is_timed.then(clock);
-        // SAFETY: the caller vouches for the bytes.
+        // SAFETY: the caller guarantees that both ranges are valid, and that `to` is aligned.
         unsafe {
             match route {
                 Route::Caches => copy(from, to, len),
@@ -184,18 +203,20 @@ impl Writer {
         }
     }
 
-    /// True if a barrier and another look must follow.
+    /// Asks to be woken when space is freed. If true, the caller must pass a heavy barrier and check the
+    /// ring again before it sleeps.
     pub fn wake_on_space(&self) -> bool {
         self.link.socket.is_some() && self.incoming.doorbell().ask(SPACE)
     }
 
-    /// Starts to fetch the next slot, as an answer is likely to follow.
+    /// Prefetches the next slot for writing, as a reply is likely to follow.
     #[inline(always)]
     pub fn prepare(&self) {
         prefetch_to_write(ptr::from_ref(self.outgoing.head(self.producer.frames() as usize)).cast());
     }
 
-    /// Makes the peer look at the ring, though it did not ask to be woken: its program may be computing.
+    /// Signals the peer's socket although the peer did not ask to be woken, so that its service thread reads
+    /// the ring while its program computes. Does nothing if no frame was written since the last call.
     pub fn nudge(&mut self) {
         if std::mem::replace(&mut self.nudged_at, self.producer.frames()) != self.producer.frames() {
             self.link.ring();
@@ -211,13 +232,15 @@ impl Writer {
     }
 }
 
+/// The reading half of a shared-memory lane.
 pub struct Reader {
     consumer: Consumer,
     incoming: Half,
     outgoing: Half,
     link: Arc<Link>,
-    /// It stores to the lines of payloads up to this length, and of slots, so that the writer will not find them shared.
-    taken_up_to: usize,
+    /// The reader takes ownership of the cache lines of slots, and of payloads up to this length, so that the
+    /// writer does not find them shared. 0 turns that off.
+    ownership_limit: usize,
 }
 
 /// The head of a ring's oldest frame.
@@ -225,7 +248,8 @@ pub struct Reader {
 pub struct Oldest(Head);
 
 impl Oldest {
-    /// Code that has asked this is compiled apart for the frames that lie wholly in their slot.
+    /// Whether the frame lies wholly in its slot. Branching on this lets the compiler specialise the inlined
+    /// code for such frames.
     #[inline(always)]
     pub fn fits_slot(self) -> bool {
         fits_slot(self.0)
@@ -251,10 +275,10 @@ impl Reader {
         self.consumer.peek(&self.incoming).map(Oldest)
     }
 
-    /// Looks up to `spins` more times if there is no frame.
+    /// Like [`peek`](Self::peek), but polls up to `spins` more times if there is no frame.
     #[inline(always)]
     pub fn await_frame(&self, spins: u32) -> Option<Oldest> {
-        // Without the pause, the reader keeps taking the line from a writer that is about to fill it.
+        // Without the pause, the reader keeps taking the cache line from a writer that is about to fill it.
         self.peek().or_else(|| {
             (0..spins).find_map(|_| {
                 hint::spin_loop();
@@ -268,7 +292,8 @@ impl Reader {
         self.consumer.locate::<Half>(head).map(|place| Unread { reader: self, head, place })
     }
 
-    /// True if a barrier and another look must follow.
+    /// Asks to be woken when a frame is written. If true, the caller must pass a heavy barrier and check the
+    /// ring again before it sleeps.
     pub fn wake_on_frames(&self) -> bool {
         self.link.socket.is_some() && self.incoming.doorbell().ask(FRAMES)
     }
@@ -290,7 +315,7 @@ impl Unread<'_> {
         // SAFETY: `locate` kept both within the mapping, which the reader keeps alive.
         let (words, mut payload) = unsafe { (View::new(words, head.words_len()), View::new(payload, len)) };
         if !fits_slot(head) && len >= LONG {
-            if len <= self.reader.taken_up_to {
+            if len <= self.reader.ownership_limit {
                 // SAFETY: the mapping is writable, and the block is this reader's until it is released.
                 payload = unsafe { payload.taken() };
             } else if len >= route::LEAST
@@ -304,8 +329,8 @@ impl Unread<'_> {
 
     #[inline(always)]
     pub fn release(self) {
-        let Reader { consumer, incoming, outgoing, link, taken_up_to } = self.reader;
-        if *taken_up_to != 0 {
+        let Reader { consumer, incoming, outgoing, link, ownership_limit } = self.reader;
+        if *ownership_limit != 0 {
             // SAFETY: the slot is still this reader's, and no view of it outlives `self`. The head is not touched.
             unsafe { take_lines(incoming.behind_head(self.place), 1) };
         }

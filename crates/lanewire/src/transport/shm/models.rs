@@ -105,9 +105,9 @@ fn a_block_is_reused_only_once_read() {
     three_frames::<4>(IN_BULK_AREA);
 }
 
-/// What a sleeper does before its last look. A heavy barrier begins with a full one.
-fn ask(doorbell: &AtomicU32, wish: u32) {
-    if Doorbell(doorbell).ask(wish) {
+/// What a sleeper does before its last check of the ring. A heavy barrier begins with a full one.
+fn ask(doorbell: &AtomicU32, event: u32) {
+    if Doorbell(doorbell).ask(event) {
         barrier::full();
     }
 }

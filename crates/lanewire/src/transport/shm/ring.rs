@@ -1,15 +1,17 @@
-//! The cursors of a ring with one writer and one reader. This code hands out offsets and touches no payload.
+//! The cursors of a single-producer, single-consumer ring. This code hands out offsets and touches no
+//! payload.
 //!
 //! Every frame takes one 64-byte slot, which starts with its head. A payload that does not fit there lies in
-//! one of two areas, at an offset that both sides work out alike. Heads have fixed places and carry a bit that
-//! flips with each lap, so neither an old head nor a payload can pass for a new frame.
+//! a block of one of two areas (small and bulk), at an offset that both sides compute in the same way. Heads
+//! have fixed places and carry a bit that flips with each lap of the ring, so neither an old head nor a
+//! payload can be mistaken for a new frame.
 
 use crate::{
     os::sync::{AtomicU64, Ordering},
     wire::{Malformed, frame::Head},
 };
 
-/// The bytes of a slot behind its head.
+/// The bytes of a slot after its head.
 pub const INLINE: usize = 56;
 /// Room at the start of an area's block for words that do not fit the slot.
 pub const SPILLED_WORDS: usize = 128;
@@ -18,7 +20,7 @@ pub const SLOTS: usize = 0;
 pub const SMALL: usize = 1;
 pub const BULK: usize = 2;
 
-/// The words that the two sides share.
+/// The atomics that producer and consumer share. It is a trait so that loom can model a tiny ring.
 pub trait Memory {
     /// The number of slots and the bytes of each area: powers of two.
     const SIZES: [u64; 3];
@@ -26,7 +28,7 @@ pub trait Memory {
     const BULK_LIMIT: usize = Self::SIZES[BULK] as usize / 16;
 
     fn head(&self, slot: usize) -> &AtomicU64;
-    /// How far the reader has come in the slots or in an area.
+    /// The consumer's published cursor for the slots or for an area.
     fn freed(&self, which: usize) -> &AtomicU64;
 }
 
@@ -37,6 +39,7 @@ pub struct FrameLocation {
     pub block: Option<Block>,
 }
 
+/// The part of an area that holds one frame's payload.
 #[derive(Clone, Copy)]
 pub struct Block {
     pub area: usize,
@@ -78,7 +81,7 @@ fn lap_bit<M: Memory>(position: u64) -> u64 {
 #[derive(Default)]
 pub struct Producer {
     next: [u64; 3],
-    /// A private copy of how far writing may go.
+    /// How far writing may go, cached so that the consumer's cursors are rarely loaded.
     limit: [u64; 3],
 }
 
@@ -87,20 +90,20 @@ impl Producer {
     #[inline(always)]
     pub fn reserve<M: Memory>(&mut self, memory: &M, head: Head) -> Option<FrameLocation> {
         let place = place::<M>(&self.next, head);
-        let has_room = self.reaches(memory, SLOTS, self.next[SLOTS] + 1)
-            && place.block.is_none_or(|block| self.reaches(memory, block.area, block.end));
+        let has_room = self.is_free_up_to(memory, SLOTS, self.next[SLOTS] + 1)
+            && place.block.is_none_or(|block| self.is_free_up_to(memory, block.area, block.end));
         has_room.then_some(place)
     }
 
-    /// Where a frame would lie, if its block is known to be free.
+    /// Where the next frame would lie, if it has a block and the cached limit shows that to be free.
     #[inline(always)]
-    pub fn foresee<M: Memory>(&self, head: Head) -> Option<FrameLocation> {
+    pub fn peek_next<M: Memory>(&self, head: Head) -> Option<FrameLocation> {
         let place = place::<M>(&self.next, head);
         place.block.is_some_and(|block| block.end <= self.limit[block.area]).then_some(place)
     }
 
     #[inline(always)]
-    fn reaches<M: Memory>(&mut self, memory: &M, which: usize, end: u64) -> bool {
+    fn is_free_up_to<M: Memory>(&mut self, memory: &M, which: usize, end: u64) -> bool {
         end <= self.limit[which] || {
             // Pairs with the Release in `Consumer::publish`: the reader is done with what it freed.
             self.limit[which] = memory.freed(which).load(Ordering::Acquire).wrapping_add(M::SIZES[which]);
@@ -144,8 +147,9 @@ impl Consumer {
         Ok(place::<M>(&self.next, head))
     }
 
-    /// Frees a frame, and says whether the writer was told. Space is returned a quarter ring at a time,
-    /// as each return costs both sides a cache miss; a bulk block is worth one of its own.
+    /// Frees a frame, and returns whether the cursors were published to the producer. They are published a
+    /// quarter of a ring at a time, as each time costs both sides a cache miss. A bulk block is large enough
+    /// to be published at once.
     #[inline(always)]
     pub fn release<M: Memory>(&mut self, memory: &M, place: FrameLocation) -> bool {
         self.next[SLOTS] += 1;

@@ -1,20 +1,24 @@
-//! Whether a block goes to its reader through the caches or through main memory.
+//! Chooses whether a block is written with plain stores, through the caches, or with non-temporal stores,
+//! through main memory. The latter need x86-64 with AVX.
 //!
-//! Between cores that share no cache, taking a line back from the reader can cost ten times as much as writing past the
-//! caches. Between others it costs less. Neither the topology of a virtual machine nor a thread's place can be relied
-//! on, so the writer times both ways now and then, for each power of two.
+//! Between cores that share no cache, taking a cache line back from the reader can cost ten times as much as
+//! a non-temporal store. Between other cores it costs less. Threads migrate and virtual machines hide their
+//! topology, so the writer measures: it times both routes on 6 of every 1,024 blocks of each size class (a
+//! power of two).
 
 use std::time::Duration;
 
 /// Shorter blocks always go through the caches.
 pub const LEAST: usize = 1 << 10;
 const CLASSES: usize = 6;
-/// Each way is timed this often in a round, and its median counts.
+/// Each route is timed this often in a round, and the median is used.
 const SAMPLES: usize = 3;
-/// The blocks of one round. The timing comes so late in it that the ring's pages have been touched.
+/// The number of blocks in a round. Timing starts at block [`TIMED_FROM`], by when the ring's pages have been
+/// faulted in.
 const ROUND: u16 = 1024;
 const TIMED_FROM: u16 = 96;
-/// Memory must be so many times as quick to write, as its reader then has further to go.
+/// Non-temporal stores are chosen only if they are this many times faster, as the reader must then fetch the
+/// block from main memory.
 const MARGIN: u32 = 2;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,12 +27,13 @@ pub enum Route {
     Memory,
 }
 
-/// The class of a block of at least [`LEAST`] bytes.
+/// The size class of a block of at least [`LEAST`] bytes.
 #[inline(always)]
 pub fn class(len: usize) -> usize {
     ((len / LEAST).ilog2() as usize).min(CLASSES - 1)
 }
 
+/// Holds the timings of each size class, and the route chosen from them.
 #[derive(Default)]
 pub struct Router {
     /// A bit for each class that goes through memory.
@@ -57,8 +62,8 @@ impl Router {
         (at < 2 * SAMPLES).then_some((if at < SAMPLES { Route::Caches } else { Route::Memory }, at % SAMPLES))
     }
 
-    /// Takes the time of the block that [`next`](Self::next) was last asked about. Gives the classes that go through
-    /// memory, if they have changed.
+    /// Records the copy time of the block last passed to [`next`](Self::next). Returns the bitmask of the
+    /// classes that go through memory, if it has changed.
     pub fn record(&mut self, len: usize, time: Duration) -> Option<u32> {
         let class = class(len);
         let ((route, sample), times) = (self.sample(class)?, &mut self.times[class]);

@@ -35,12 +35,12 @@ proptest! {
     fn the_ring_is_a_queue(
         bursts in vec((0..16usize, lengths(), 0..600usize, 0..600usize), 1..24),
         through_memory in any::<u32>(),
-        taken_up_to in proptest::array::uniform2(prop_oneof![Just(0), Just(4096), Just(usize::MAX)]),
+        ownership_limit in proptest::array::uniform2(prop_oneof![Just(0), Just(4096), Just(usize::MAX)]),
     ) {
         let (mut writer, mut reader) = open(Mapping::create(PAIR_LEN).unwrap().0, None, true, false);
         // Either route must do, whatever the reader has been told.
         writer.router = Some(Box::default());
-        [writer.taken_up_to, reader.taken_up_to] = taken_up_to;
+        [writer.ownership_limit, reader.ownership_limit] = ownership_limit;
         writer.outgoing.routes().store(through_memory, Ordering::Relaxed);
         let pattern: Vec<u8> = (0..MAX_PAYLOAD + 251).map(|at| (at % 251) as u8).collect();
         let (mut model, mut number) = (VecDeque::new(), 0u32);

@@ -1,25 +1,25 @@
-//! Puts the parts of a stream in order, and drops what has come before.
+//! Reassembles a stream from ranges that arrive in any order, and drops duplicates.
 
 use std::collections::BTreeMap;
 
 use super::WINDOW;
 use crate::wire::Malformed;
 
-/// Parts that touch are joined up to this size.
+/// Adjacent ranges are merged up to this size.
 const BLOCK: usize = 256 << 10;
-/// Each gap costs memory, however few bytes lie around it.
+/// Bounds the number of gaps, as each costs memory however few bytes lie around it.
 const MAX_BLOCKS: usize = 1 << 17;
 
 #[derive(Default)]
 pub struct Assembly {
-    /// All before this has been given out.
+    /// All bytes before this have been delivered.
     pub position: u64,
-    /// What came early, by position. The blocks never overlap.
+    /// Out-of-order data, by position. The blocks never overlap.
     early: BTreeMap<u64, Vec<u8>>,
 }
 
 impl Assembly {
-    /// Gives the part of `bytes` that comes next in the stream, and keeps them if they are early.
+    /// Returns the part of `bytes` that comes next in the stream. Bytes that are out of order are buffered.
     #[inline]
     pub fn admit<'a>(&mut self, position: u64, bytes: &'a [u8]) -> Result<&'a [u8], Malformed> {
         let Some(had) = self.position.checked_sub(position) else {
@@ -56,13 +56,13 @@ impl Assembly {
         Ok(())
     }
 
-    /// Whether nothing has come early.
+    /// Whether no out-of-order data is buffered.
     #[inline]
     pub fn is_in_order(&self) -> bool {
         self.early.is_empty()
     }
 
-    /// A block that came early and is now due, with its position, to be admitted again.
+    /// Removes a buffered block whose gap has been filled. The caller passes it to [`admit`](Self::admit).
     #[inline]
     pub fn take_due(&mut self) -> Option<(u64, Vec<u8>)> {
         self.early

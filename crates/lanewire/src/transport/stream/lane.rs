@@ -33,6 +33,7 @@ impl LaneId {
     }
 }
 
+/// The connection or flow that a lane currently sends on.
 pub enum Carrier {
     None,
     Tcp(Box<tcp::Sender>),
@@ -41,14 +42,14 @@ pub enum Carrier {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Condition {
-    /// Nothing has come on it yet.
+    /// Nothing has been received on it yet.
     Untried,
     Up,
-    /// It stays so until something that was sent after this time has arrived.
+    /// It stays down until something sent after this time is acknowledged.
     Down(Instant),
 }
 
-/// What a lane has done, over all its connections.
+/// A lane's totals over all its connections.
 #[derive(Clone, Copy, Default)]
 pub struct LaneCounters {
     pub sent: u64,
@@ -60,12 +61,13 @@ pub struct LaneCounters {
 
 pub struct Lane {
     pub carrier: Carrier,
-    /// False for a connection that is there only to tell whether the peer lives.
+    /// False for a TCP connection that carries no data, and is kept only to detect the peer's death.
     pub may_carry: bool,
     pub(super) condition: Condition,
     pub(super) meter: Meter,
-    /// When the newest thing that is known to have arrived was sent.
+    /// The send time of the newest record or packet that was acknowledged.
     pub(super) proven_at: Option<Instant>,
+    /// The bytes sent over TCP since the last record that requested a report.
     unmetered: usize,
     pub totals: LaneCounters,
 }
@@ -105,7 +107,8 @@ impl Lane {
         }
     }
 
-    /// Sends up to `len` of the unsent bytes. It must have room. Says whether anything went to the kernel.
+    /// Sends up to `len` of the unsent bytes, and returns whether the kernel took any. The lane must have
+    /// room. With `is_metered`, TCP records request the reports that feed the meter.
     #[inline]
     pub(super) fn carry(
         &mut self,
@@ -139,7 +142,7 @@ impl Lane {
         outcome
     }
 
-    /// Asks for a sign that something sent at `since` or later has arrived.
+    /// Requests an acknowledgement of something sent at `since` or later, unless there has been one.
     pub(super) fn probe(&mut self, since: Instant, now: Instant) {
         match &mut self.carrier {
             _ if self.proven_at >= Some(since) => {}
@@ -149,7 +152,7 @@ impl Lane {
         }
     }
 
-    /// Lets go of its share of the stream, which other lanes then send again.
+    /// Forgets the bytes in flight on this lane, which other lanes then send again.
     pub(super) fn abandon(&mut self) {
         if let Carrier::Udp(link) = &mut self.carrier {
             link.flow.recovery.abandon();

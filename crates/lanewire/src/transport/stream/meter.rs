@@ -1,19 +1,21 @@
-//! A lane's measured speed, and from it the time that more bytes would take.
+//! Estimates a lane's delivery rate and round-trip time, from which striping predicts arrival times.
 
 use std::time::{Duration, Instant};
 
-/// With less in flight, a lane shows its latency and not its speed.
+/// With fewer bytes in flight, a sample would measure latency and not bandwidth.
 pub const BULK: usize = 8 << 10;
 const SAMPLE: Duration = Duration::from_millis(5);
-/// Devices overstate their speed, and what a slow lane has taken cannot be taken back. In bytes per second.
+/// The cap on the initial rate, in bytes per second. It is low because devices overstate their speed, and
+/// bytes handed to a slow lane cannot be taken back.
 const FIRST_GUESS: u64 = 50_000_000;
-/// A lane gets work for this long, so that it does not run dry while either side is off its core.
+/// A lane is given this many seconds of data, so that it stays busy while either side is descheduled.
 const HORIZON: f64 = 0.010;
 const LEAST_LOAD: usize = 256 << 10;
 
 pub struct Meter {
-    /// Bytes per second, and seconds.
+    /// In bytes per second.
     rate: f64,
+    /// The minimum seen, in seconds.
     round_trip: f64,
     in_flight: usize,
     last_event: Instant,
@@ -54,7 +56,7 @@ impl Meter {
         }
     }
 
-    /// Time in which the lane was down says nothing of its speed.
+    /// Drops the current sample, as time in which the lane was down says nothing of its rate.
     pub fn restart(&mut self) {
         (self.in_flight, self.sample) = Default::default();
     }
@@ -64,7 +66,7 @@ impl Meter {
         (self.in_flight + len) as f64 / self.rate + self.round_trip / 2.0
     }
 
-    /// What the lane carries in a millisecond.
+    /// The stripe size: about what the lane carries in a millisecond.
     pub fn stripe(&self) -> usize {
         ((self.rate / 1000.0) as usize).clamp(16 << 10, 256 << 10)
     }

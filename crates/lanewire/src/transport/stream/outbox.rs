@@ -5,20 +5,22 @@ use std::{collections::VecDeque, mem, ops::Range};
 
 use crate::memory::{Source, Span};
 
-/// Copied bytes are kept in blocks of about this size, so that acknowledged ones can be let go.
+/// Copied bytes are kept in blocks of about this size, so that acknowledged ones can be freed.
 const BLOCK: usize = 64 << 10;
-/// How many emptied blocks are kept, so that steady traffic allocates none: short ones, and long ones.
+/// How many short and how many long blocks are kept for reuse, so that steady traffic allocates none.
 const SPARES: [usize; 2] = [32, 80];
-/// So many long ones outlast a lull.
+/// How many long blocks are kept while the stream is idle.
 const IDLE_SPARES: usize = 8;
 /// Room for the few frames that usually lie between two lent chunks.
 const LEAST_BLOCK: usize = 512;
 
+/// A range of the stream: bytes that the outbox owns, or part of a user's buffer (zero-copy).
 enum Segment {
     Copied(Vec<u8>),
     Lent { span: Span, from: usize, len: usize, transfer: u64 },
 }
 
+/// A borrowed part of a segment.
 enum Part<'a> {
     Copied(&'a [u8]),
     Lent { span: &'a Span, from: usize, len: usize },
@@ -37,7 +39,7 @@ fn is_long(len: usize) -> bool {
     len >= BLOCK / 2
 }
 
-/// Positions count bytes from the start of the session.
+/// The unacknowledged bytes of a stream. Positions count bytes from the start of the session.
 #[derive(Default)]
 pub struct Outbox {
     /// Each with the position of its first byte.
@@ -50,7 +52,7 @@ pub struct Outbox {
     sent: u64,
     /// The furthest that any lane has sent.
     furthest: u64,
-    /// The end of the last send that completed without a word from the peer.
+    /// The end of the last send that completed locally, without an acknowledgement.
     completed_until: u64,
 }
 
@@ -90,13 +92,15 @@ impl Outbox {
         payload.append_to(&mut self.tail);
     }
 
-    /// Appends bytes without copying them. They are read until they are acknowledged or given back.
+    /// Appends bytes without copying them. They must stay valid until they are acknowledged, or until
+    /// [`give_back`](Self::give_back) is called for their transfer.
     pub fn lend(&mut self, span: &Span, from: usize, len: usize, transfer: u64) {
         self.seal();
         self.segments.push_back((self.tail_at, Segment::Lent { span: span.clone(), from, len, transfer }));
         self.tail_at += len as u64;
     }
 
+    /// Turns the tail into a segment.
     fn seal(&mut self) {
         let at = self.tail_at;
         self.tail_at = self.end();
@@ -111,6 +115,7 @@ impl Outbox {
         self.segments.push_back((at, Segment::Copied(bytes)));
     }
 
+    /// Replaces a transfer's lent segments with copies, so that its buffer can be reused.
     pub fn give_back(&mut self, wanted: u64) {
         for (_, segment) in &mut self.segments {
             if let &mut Segment::Lent { ref span, from, len, transfer } = segment
@@ -123,7 +128,7 @@ impl Outbox {
         }
     }
 
-    /// Lets go of the bytes before `position`. False if they were never sent.
+    /// Frees the bytes before `position`. False if they were never sent.
     pub fn acknowledge(&mut self, position: u64) -> bool {
         if position > self.furthest {
             return false;
@@ -142,18 +147,18 @@ impl Outbox {
         true
     }
 
-    /// Notes that a send which ends here counts as complete.
+    /// Records that the send which was just appended has completed locally.
     #[inline]
     pub fn mark_completed(&mut self) {
         self.completed_until = self.end();
     }
 
-    /// Whether some of a completed send has never been in a lane.
+    /// Whether part of a completed send has never been handed to a lane.
     pub fn has_unsent_completed(&self) -> bool {
         self.furthest < self.completed_until
     }
 
-    /// Whether the peer may lack some of a completed send.
+    /// Whether part of a completed send is unacknowledged.
     pub fn is_in_doubt(&self) -> bool {
         self.acknowledged < self.completed_until
     }
@@ -202,7 +207,7 @@ impl Outbox {
         }
     }
 
-    /// Calls `visit(start, len)` for the runs of a range, in order.
+    /// Calls `visit(start, len)` for each contiguous run of a range, in order.
     pub fn for_each_run(&self, range: Range<u64>, mut visit: impl FnMut(*const u8, usize)) {
         self.for_each_part(range, |part| match part {
             Part::Copied(bytes) => visit(bytes.as_ptr(), bytes.len()),

@@ -1,4 +1,4 @@
-//! Cuts a stream into frames, wherever its parts happen to end.
+//! Parses a stream into frames, wherever the reads happen to split it.
 
 use std::mem;
 
@@ -12,9 +12,9 @@ use crate::{
 
 #[derive(Default)]
 pub struct Parser {
-    /// The start of a frame whose end has not come, while `is_carrying`.
-    carried: Vec<u8>,
-    is_carrying: bool,
+    /// The start of a frame that is split across inputs. It is valid while `has_partial` is set.
+    partial: Vec<u8>,
+    has_partial: bool,
     chunk: Option<Rest>,
 }
 
@@ -26,6 +26,7 @@ pub struct Rest {
     pub len: usize,
 }
 
+/// What the parser yields: a frame, or more payload of a chunk whose head came earlier.
 pub enum Piece<'a> {
     Frame(Frame<'a>),
     Chunk { transfer: u64, offset: u64, bytes: View<'a> },
@@ -59,7 +60,7 @@ impl Parser {
             self.advance_chunk(bytes.len());
             return Ok(Some(Piece::Chunk { transfer, offset, bytes: bytes.into() }));
         }
-        if self.is_carrying {
+        if self.has_partial {
             return self.complete(input);
         }
         Ok(match frame::cut(input)? {
@@ -72,9 +73,9 @@ impl Parser {
                 Some(Piece::Frame(frame))
             }
             Cut::Incomplete => {
-                self.carried.clear();
-                self.carried.extend_from_slice(mem::take(input));
-                self.is_carrying = true;
+                self.partial.clear();
+                self.partial.extend_from_slice(mem::take(input));
+                self.has_partial = true;
                 None
             }
         })
@@ -82,14 +83,14 @@ impl Parser {
 
     #[inline(never)]
     fn complete(&mut self, input: &mut &[u8]) -> Result<Option<Piece<'_>>, Malformed> {
-        while let missing @ 1.. = frame::missing(&self.carried)? {
+        while let missing @ 1.. = frame::missing(&self.partial)? {
             if input.is_empty() {
                 return Ok(None);
             }
-            self.carried.extend_from_slice(split(input, missing));
+            self.partial.extend_from_slice(split(input, missing));
         }
-        self.is_carrying = false;
-        Ok(match frame::cut(&self.carried)? {
+        self.has_partial = false;
+        Ok(match frame::cut(&self.partial)? {
             Cut::Frame(frame, _) => Some(Piece::Frame(frame)),
             Cut::PartOfChunk(frame) => {
                 self.chunk = Some(rest_of(frame));

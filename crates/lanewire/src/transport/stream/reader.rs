@@ -3,34 +3,36 @@
 use super::{Assembly, Parser, WORTH_COPYING_BACK, unparsed::Unparsed};
 use crate::transport::tcp;
 
-/// The sender keeps its copies until it hears of them, which it does after this many bytes.
+/// The reader acknowledges after this many bytes, so that the sender can free its copies of them.
 const ACKNOWLEDGE_AFTER: u64 = 256 << 10;
-/// Lent bytes cost the sender nothing to keep, so they count for less.
+/// Zero-copy bytes take none of the sender's memory, so only one in this many counts towards
+/// [`ACKNOWLEDGE_AFTER`].
 const LENT_DISCOUNT: u64 = 32;
 
 #[derive(Default)]
 pub struct Reader {
-    /// By rail. UDP lanes have none, as their port is read for all peers at once.
+    /// The TCP receiver of each rail. UDP lanes have none, as one socket is read for all peers.
     pub receivers: Vec<Option<tcp::Receiver>>,
     pub intake: Intake,
 }
 
-/// Where all lanes deliver.
+/// The receive state that all lanes of a stream share: reordering, parsing and acknowledgement.
 #[derive(Default)]
 pub struct Intake {
     pub assembly: Assembly,
     pub parser: Parser,
     pub unparsed: Unparsed,
-    /// Set by a goodbye, and by a frame that breaks the rules. Nothing is read behind either.
+    /// Set by a goodbye, and by a frame that violates the protocol. Nothing after either is read.
     pub is_over: bool,
     /// Whether the sender waits for an acknowledgement.
     pub is_confirmed: bool,
-    /// The position last acknowledged, moved on by the discounts since.
+    /// The position last acknowledged, plus the zero-copy bytes since then that do not count.
     acknowledged: u64,
 }
 
 impl Intake {
-    /// Books bytes of a chunk that went straight to their place. A short transfer may be a copy.
+    /// Accounts for bytes of a chunk that were read straight into their destination. They count as zero-copy
+    /// only if the transfer is too long for the sender to have copied it.
     pub fn skip(&mut self, count: usize, transfer_len: usize) {
         self.parser.advance_chunk(count);
         self.assembly.position += count as u64;
@@ -39,13 +41,13 @@ impl Intake {
         }
     }
 
-    /// The position to acknowledge, if the sender should hear of it now.
+    /// The position to acknowledge, if an acknowledgement is due.
     #[inline]
     pub fn acknowledgement(&mut self) -> Option<u64> {
         self.acknowledge_after(if self.is_confirmed { 0 } else { ACKNOWLEDGE_AFTER })
     }
 
-    /// The same if it should soon, for a write that goes anyway.
+    /// The position to acknowledge, if an acknowledgement will soon be due and can be piggybacked on a write.
     pub fn early_acknowledgement(&mut self) -> Option<u64> {
         self.acknowledge_after(ACKNOWLEDGE_AFTER / 4)
     }

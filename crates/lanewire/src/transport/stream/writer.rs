@@ -1,4 +1,4 @@
-//! The writing half of a stream: takes frames, and deals their bytes out to the lanes.
+//! The writing half of a stream: batches frames, and stripes their bytes across the lanes.
 
 use std::{
     io, mem,
@@ -11,7 +11,7 @@ use super::{
     Carrier, Lane, LaneId, Outbox, WINDOW,
     lane::Condition,
     meter::Meter,
-    watch::{Inquiry, RollCall},
+    watch::{ProbeRound, UdpOutage},
 };
 use crate::{
     memory::{Source, Span},
@@ -25,10 +25,11 @@ use crate::{
 
 /// Frames are packed into one write up to this size.
 const BATCH: usize = 64 << 10;
-/// Long frames fill a batch so soon that the kernel's work for each write would still set their pace.
+/// The batch size for frames of at least [`LONG_FRAME`] bytes. They fill the smaller batch so soon that the
+/// kernel's cost per write would still limit their rate.
 const LONG_BATCH: usize = 256 << 10;
 pub const LONG_FRAME: usize = 4 << 10;
-/// A send this long after the last write is no part of a burst, and goes at once.
+/// A send this long after the last write is not part of a burst, and is flushed at once.
 const BURST_GAP: Duration = Duration::from_micros(20);
 const UNSENT_LIMIT: usize = 512 << 10;
 /// Control frames have their own limit, as acknowledgements must get through a full lane.
@@ -41,17 +42,19 @@ pub struct Writer {
     pub lanes: Vec<Lane>,
     /// The lanes that get new bytes: the best that is up on each rail.
     pub(super) active: Vec<usize>,
-    /// The verbs connection that gets them instead, while there is one.
+    /// The verbs connection that carries the whole stream in their place, if there is one.
     pub(super) verbs_carrier: Option<ConnectionId>,
-    /// The last note on each verbs lane.
+    /// The last note sent about each verbs lane, to be repeated on a new connection.
     notes: Vec<(u8, Vec<u8>)>,
-    pub(super) inquiry: Option<Inquiry>,
-    pub(super) roll_call: Option<RollCall>,
-    /// When the engine's timer will next come for the flows.
+    pub(super) probe_round: Option<ProbeRound>,
+    pub(super) udp_outage: Option<UdpOutage>,
+    /// When the engine's timer next fires for the UDP flows.
     pub timer_fd: Option<Instant>,
+    /// The worker's count of polls at the last send.
     poll_of_last_send: u64,
-    burst_seen: Option<Instant>,
-    /// How many messages had come when the last long one went.
+    /// When a flush last wrote anything.
+    last_write_at: Option<Instant>,
+    /// How many messages had been received when the last long one was sent.
     answered: u64,
 }
 
@@ -74,7 +77,8 @@ impl Writer {
         has_room
     }
 
-    /// Writes a frame whose payload stays where it lies, until it is acknowledged or its transfer's are given back.
+    /// Writes a frame without copying its payload, which must stay valid until it is acknowledged or
+    /// [`Outbox::give_back`] is called for its transfer.
     pub fn lend(
         &mut self,
         head: Head,
@@ -91,8 +95,9 @@ impl Writer {
         has_room
     }
 
-    /// Whether a long message answers one, now that `received` have come, and no other waits with its `own` bytes.
-    /// It then counts as the first send after this poll.
+    /// Whether a long message is likely to be a reply: the count of `received` messages has changed since the
+    /// last long one was sent, and little more than its `own` bytes is unsent. It then counts as the first
+    /// send after this poll.
     pub fn is_answering(&mut self, received: u64, own: usize, poll: u64) -> bool {
         let is_answer =
             mem::replace(&mut self.answered, received) != received && self.outbox.unsent() < own + LONG_FRAME;
@@ -102,8 +107,9 @@ impl Writer {
         is_answer
     }
 
-    /// Whether the frame of `len` bytes that was just appended should go now, not with those that follow.
-    /// The first send after a poll does, as its sender may be waiting for an answer.
+    /// Whether the frame of `len` bytes that was just appended should be flushed now, and not batched with
+    /// those that follow. The first send after a poll is flushed, as its sender may be waiting for a reply.
+    /// Later ones are flushed when they fill a batch.
     #[inline]
     pub fn is_urgent(&mut self, len: usize, poll: u64) -> bool {
         let unsent = self.outbox.unsent();
@@ -114,11 +120,11 @@ impl Writer {
         if unsent > len {
             return unsent >> batch.ilog2() != (unsent - len) >> batch.ilog2();
         }
-        len >= batch || self.burst_seen.is_some_and(|seen| os::now() - seen > BURST_GAP)
+        len >= batch || self.last_write_at.is_some_and(|seen| os::now() - seen > BURST_GAP)
     }
 
-    /// Hands the lanes what they have room for, and says whether they took any. An error without a lane is the verbs
-    /// connection's.
+    /// Hands the lanes as many bytes as they have room for, and returns whether they took any. An error
+    /// without a lane comes from the verbs connection.
     pub fn flush(
         &mut self,
         batch: &mut Batch,
@@ -139,13 +145,13 @@ impl Writer {
             has_written |= carried.map_err(|cause| (Some(LaneId(index)), cause))?;
         }
         if has_written {
-            self.burst_seen = Some(os::now());
+            self.last_write_at = Some(os::now());
         }
         for lane in &mut self.lanes {
             if let Carrier::Udp(link) = &mut lane.carrier
                 && !link.flow.is_idle()
             {
-                let now = self.burst_seen.filter(|_| has_written).unwrap_or_else(os::now);
+                let now = self.last_write_at.filter(|_| has_written).unwrap_or_else(os::now);
                 has_written |= link.catch_up(now, &self.outbox, batch);
             }
         }
@@ -160,7 +166,7 @@ impl Writer {
             || unsent.min((self.outbox.acknowledged() + WINDOW).saturating_sub(self.outbox.sent()) as usize);
         let (index, len) = match self.active[..] {
             _ if unsent == 0 || self.verbs_carrier.is_some() => return None,
-            // One connection leaves no gaps, and so needs no window.
+            // A single TCP connection delivers in order, and so needs no reordering window.
             [only] if !LaneId(only).is_udp() => (only, unsent),
             [only] => (only, within_window()),
             _ => self.pick_stripe(within_window())?,
@@ -168,17 +174,18 @@ impl Writer {
         (len != 0 && self.lanes[index].has_room()).then_some((index, len))
     }
 
-    /// Takes the lane on which a stripe arrives first, unless waiting for a busy one would end the backlog sooner.
+    /// Picks the lane on which the next stripe would arrive first. Picks none if a lane that is now full
+    /// would deliver the whole backlog sooner.
     fn pick_stripe(&self, backlog: usize) -> Option<(usize, usize)> {
         let lanes = self.active.iter().map(|&index| (index, &self.lanes[index]));
-        let bar = lanes.clone().map(|(_, lane)| lane.meter.arrival(backlog)).fold(f64::MAX, f64::min);
+        let soonest_end = lanes.clone().map(|(_, lane)| lane.meter.arrival(backlog)).fold(f64::MAX, f64::min);
         let offers =
             lanes.filter(|(_, lane)| lane.has_room() && !lane.meter.is_full()).map(|(index, lane)| {
                 let len = backlog.min(lane.meter.stripe());
                 (lane.meter.arrival(len), index, len)
             });
         let (arrival, index, len) = offers.min_by(|one, other| one.0.total_cmp(&other.0))?;
-        (arrival <= bar).then_some((index, len))
+        (arrival <= soonest_end).then_some((index, len))
     }
 
     /// Whether bytes wait for room in a lane.
@@ -188,21 +195,21 @@ impl Writer {
         (self.outbox.unsent() != 0 && self.is_open()) || self.lanes.iter().any(has_backlog)
     }
 
-    /// Whether every completed send has reached the peer's host, so that it outlives this process. The peer's kernel
-    /// or adapter vouches for that even while the peer is stopped.
+    /// Whether every completed send has reached the peer's host, so that it survives the exit of this
+    /// process. The peer's kernel or adapter acknowledges even while the peer is stopped.
     pub fn has_handed_over(&mut self, adapters: &mut Adapters) -> bool {
         if !self.outbox.is_in_doubt() {
             return true;
         }
         let mut undelivered = self.active.iter().map(|&index| self.lanes[index].sender()?.undelivered());
-        let on_its_way = match (self.verbs_carrier, undelivered.len()) {
+        let in_flight = match (self.verbs_carrier, undelivered.len()) {
             (Some(verbs_carrier), _) => adapters.builder(verbs_carrier).is_idle().then_some(0),
             (None, 0) => None,
             (None, 1) => undelivered.next().flatten(),
-            // Stripes pass each other, so any byte on its way may be an early one.
+            // Stripes overtake each other, so any byte in flight may belong to a completed send.
             (None, _) => undelivered.all(|count| count == Some(0)).then_some(0),
         };
-        on_its_way.is_some_and(|count| self.outbox.has_completed_only_before(count))
+        in_flight.is_some_and(|count| self.outbox.has_completed_only_before(count))
     }
 
     #[inline]
@@ -210,7 +217,7 @@ impl Writer {
         !self.active.is_empty() || self.verbs_carrier.is_some()
     }
 
-    /// Whether tcp or udp may carry.
+    /// Whether a TCP or UDP lane is allowed to carry data.
     pub fn has_carriers(&self) -> bool {
         self.lanes.iter().any(|lane| lane.may_carry)
     }
@@ -218,11 +225,12 @@ impl Writer {
     pub fn set_verbs_carrier(&mut self, verbs_carrier: Option<ConnectionId>) {
         if mem::replace(&mut self.verbs_carrier, verbs_carrier) != verbs_carrier {
             self.outbox.rewind();
-            self.elect();
+            self.update_active();
         }
     }
 
-    /// Sends a note on every connection, as any of them may share the fault that it tells of.
+    /// Sends a note about a verbs lane on every TCP connection, as any of them may share the fault that it
+    /// reports.
     pub fn tell(&mut self, lane: u8, note: Vec<u8>) {
         self.lanes.iter_mut().filter_map(Lane::sender).for_each(|sender| sender.owe_note(lane, &note));
         self.notes.retain(|&(of, _)| of != lane);
@@ -241,7 +249,7 @@ impl Writer {
             .map(|&index| LaneId(index))
     }
 
-    /// When a flow must next be flushed.
+    /// The earliest deadline of the UDP flows, by which a flush must run.
     #[inline]
     pub fn deadline(&self) -> Option<Instant> {
         self.lanes.iter().filter_map(|lane| lane.link()?.flow.deadline()).min()
@@ -262,39 +270,41 @@ impl Writer {
             self.lanes.push(Lane::new(Carrier::None, false, meter(), Default::default()));
         }
         self.lanes[id.0] = Lane::new(carrier, may_carry, meter(), self.lanes[id.0].totals);
-        self.elect();
+        self.update_active();
     }
 
-    /// Takes a lane's carrier away. What it may not have delivered goes to the others.
+    /// Removes a lane's carrier. The other lanes send the unacknowledged bytes again.
     pub fn take(&mut self, id: LaneId) -> Carrier {
         let Some(lane) = self.lanes.get_mut(id.0) else { return Carrier::None };
         lane.totals.losses += lane.link().map_or(0, |link| link.flow.recovery.losses);
         lane.condition = Condition::Down(os::now());
         let carrier = mem::replace(&mut lane.carrier, Carrier::None);
-        self.elect();
+        self.update_active();
         carrier
     }
 
-    /// Whether a lane would get bytes if it were up. A flow stands by while its rail's connection carries, and all
-    /// do while verbs does.
+    /// Whether a lane would carry data if it were up. A UDP flow is on standby while its rail's TCP
+    /// connection carries data, and all lanes are while a verbs connection does.
     pub fn is_wanted(&self, id: LaneId) -> bool {
         self.verbs_carrier.is_none() && self.is_next_best(id)
     }
 
-    /// The same, were there no verbs lane.
+    /// Like [`is_wanted`](Self::is_wanted), but ignoring any verbs connection.
     pub fn is_next_best(&self, id: LaneId) -> bool {
         let (lane, connection) = (&self.lanes[id.0], &self.lanes[LaneId::tcp(id.rail()).0]);
         lane.may_carry && lane.exists() && !(id.is_udp() && connection.may_carry && connection.is_up())
     }
 
-    pub(super) fn elect(&mut self) {
+    /// Recomputes the active lanes. If one drops out, all unacknowledged bytes are sent again.
+    pub(super) fn update_active(&mut self) {
         let is_active = |&index: &usize| self.is_wanted(LaneId(index)) && self.lanes[index].is_up();
         let active: Vec<_> = (0..self.lanes.len()).filter(is_active).collect();
         for &index in self.active.iter().filter(|index| !active.contains(index)) {
             self.lanes[index].abandon();
             self.outbox.rewind();
         }
-        // A sole connection has asked for no reports, and the window needs to know where the peer stands.
+        // A single connection requests no reports, so the peer's position is stale. Striping needs it for the
+        // reordering window.
         if active.len() > 1 && active != self.active {
             let now = os::now();
             active.iter().for_each(|&index| self.lanes[index].probe(now, now));
@@ -314,8 +324,8 @@ impl Writer {
             .ok_or(Malformed("it reported bytes that were never sent"))
     }
 
-    /// Checks a packet that has the token of a rail's flow, and gives its data. `received` bytes of the peer's
-    /// stream have been taken.
+    /// Validates a packet that has the token of a rail's flow, and returns its data. `received` is the
+    /// position up to which the peer's stream has been received.
     #[inline]
     pub fn on_packet<'a>(
         &mut self,
@@ -337,8 +347,8 @@ impl Writer {
         Ok(data)
     }
 
-    /// Ends a run of good packets, after which `received` bytes of the peer's stream have been taken. True if
-    /// the flow has something to send.
+    /// Updates a flow and its meter after a batch of valid packets. `received` is as for
+    /// [`on_packet`](Self::on_packet). True if the flow has something to send.
     #[inline]
     pub fn after_packets(&mut self, rail: usize, now: Instant, received: u64) -> bool {
         let lane = &mut self.lanes[LaneId::udp(rail).0];
@@ -354,7 +364,7 @@ impl Writer {
         link.flow.has_control_to_send()
     }
 
-    /// Tells the peer on every connection that its goodbye was taken.
+    /// Acknowledges the peer's goodbye on every TCP connection.
     pub fn end(&mut self) {
         self.lanes.iter_mut().filter_map(Lane::sender).for_each(|sender| sender.end(&self.outbox));
     }

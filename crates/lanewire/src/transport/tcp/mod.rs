@@ -8,7 +8,8 @@ mod tests;
 pub use receiver::{Item, Receiver};
 pub use sender::Sender;
 
-/// The most unsent data that the kernel should hold, so that small messages can overtake bulk.
+/// The most unsent data that the kernel should hold (`TCP_NOTSENT_LOWAT`), so that small messages can
+/// overtake bulk data.
 pub const KERNEL_UNSENT: usize = 1 << 20;
-/// What a connection's ciphers are derived for.
+/// The label with which a connection's keys are derived.
 pub const PURPOSE: &[u8] = b"tcp";

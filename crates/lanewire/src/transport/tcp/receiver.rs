@@ -1,4 +1,5 @@
-//! The reading half of a TCP connection.
+//! The reading half of a TCP connection. Bulk data is read straight into the user's buffer, unless it is
+//! encrypted or has arrived out of order.
 #![allow(unsafe_code)]
 
 use std::{io, sync::Arc};
@@ -16,21 +17,25 @@ use crate::{
 const FIRST_BUFFER: usize = 2048;
 /// The buffer grows to this size for speed, and past it only for one encrypted record.
 const GROWN_BUFFER: usize = 128 << 10;
-/// Behind bulk, only this much is read, so that what follows need not be moved.
+/// A read goes only this far past the end of a bulk payload, so that little of the next one is buffered and
+/// has to be copied again.
 const LOOK_AHEAD: usize = 512;
 const LONG_RECORD: usize = 16 << 10;
 
 pub struct Receiver {
     socket: Arc<Socket>,
     cipher: Option<Box<Cipher>>,
+    /// How many items have been decrypted, which is the nonce of the last.
     opened: u64,
     buffer: Vec<u8>,
     start: usize,
     end: usize,
+    /// Whether the last read filled the buffer, which makes it grow.
     was_filled: bool,
     has_stopped_reading: bool,
     body: Body,
     asks: u32,
+    /// The value of `asks`, the count of records that requested a report, at the last report.
     answered: u32,
     pieces: Vec<libc::iovec>,
 }
@@ -44,6 +49,7 @@ struct Body {
     is_note: bool,
 }
 
+/// A record, or part of a data record, taken from the connection.
 pub enum Item<'a> {
     Data {
         position: u64,
@@ -55,7 +61,7 @@ pub enum Item<'a> {
     },
     End,
     Note(&'a [u8]),
-    /// Something failed its authentication. Nothing more can be read.
+    /// A record failed authentication. Nothing more can be read.
     Forgery,
 }
 
@@ -86,14 +92,15 @@ impl Receiver {
         self.body.len != 0
     }
 
-    /// How many of the socket's next bytes are the stream's own from `position` on.
+    /// How many of the socket's next bytes are plain stream data from `position` on, and so can be read
+    /// straight into their destination.
     #[inline]
     pub fn bare_bytes_at(&self, position: u64) -> usize {
         let is_bare = self.body.position == position && self.start == self.end && self.cipher.is_none();
         if is_bare { self.body.len } else { 0 }
     }
 
-    /// Reads once, and gives the number of bytes.
+    /// Reads once into the buffer, and returns the number of bytes.
     #[inline]
     pub fn fill(&mut self) -> io::Result<usize> {
         if self.has_stopped_reading {
@@ -109,8 +116,8 @@ impl Receiver {
         Ok(count)
     }
 
-    /// Reads once, with up to `len` bare bytes going straight to `target`. Gives the number of bytes that
-    /// did, and of all.
+    /// Reads once, with up to `len` bytes of stream data going straight to `target`. Returns the number of
+    /// bytes that went there, and the total read.
     pub fn fill_into(&mut self, target: &mut ReceiveBuffer, len: usize) -> io::Result<(usize, usize)> {
         self.make_room();
         let mut direct = 0;
@@ -127,7 +134,8 @@ impl Receiver {
         self.pieces.clear();
         let count = counted(read)?;
         let direct = direct.min(count);
-        // SAFETY: the kernel fills the pieces in order, and they start where the landing stood.
+        // SAFETY: the kernel fills the pieces in order, and they start at the first unfilled byte of
+        // `target`.
         unsafe { target.advance(direct) };
         self.end += count - direct;
         self.advance_body(direct);
@@ -177,7 +185,8 @@ impl Receiver {
                 Record::Report { position, asks } => return Ok(Some(Item::Report { position, asks })),
                 Record::End => return Ok(Some(Item::End)),
                 Record::Note { len: 0 } => return Err(Malformed("its note is empty")),
-                // An encrypted head can be opened only once, so it cannot be put back as a clear one is.
+                // An encrypted head is decrypted in place, so it cannot be parsed again later as a plaintext
+                // one is.
                 Record::Note { len } if self.cipher.is_some() => {
                     self.body = Body { len: len as usize, is_note: true, ..Body::default() };
                 }
@@ -206,7 +215,7 @@ impl Receiver {
         self.take(len + TAG_LEN).map_or(Item::Forgery, Item::Note)
     }
 
-    /// The next `len` bytes, opened if they are sealed.
+    /// The next `len` bytes, decrypted if the connection is encrypted. `None` if they fail authentication.
     #[inline(always)]
     fn take(&mut self, len: usize) -> Option<&[u8]> {
         let bytes = &mut self.buffer[self.start..][..len];
@@ -216,7 +225,7 @@ impl Receiver {
         cipher.open(self.opened, &[], bytes)
     }
 
-    /// How many records have asked for a report, if some of them have not had it.
+    /// The total number of records that have requested a report, if a report is due for some of them.
     #[inline]
     pub fn take_asks(&mut self) -> Option<u32> {
         (std::mem::replace(&mut self.answered, self.asks) != self.asks).then_some(self.asks)

@@ -19,9 +19,10 @@ use crate::{
     wire::record::{MAX_SEALED, Record},
 };
 
-/// Up to so many bytes are copied behind their head, as a plain write costs less than a vectored one.
+/// Data up to this length is copied after its record's head, as a plain write costs less than a vectored one.
 const WORTH_COPYING: usize = 2048;
-/// Stands in for bytes that the peer has had from another lane, and will skip.
+/// Pads a started record whose bytes were acknowledged through another lane and have left the outbox. The
+/// peer skips them as duplicates.
 static FILLER: [u8; 4096] = [0; 4096];
 
 pub struct Sender {
@@ -29,27 +30,28 @@ pub struct Sender {
     /// Whether the poller also reports room to write.
     pub awaits_room: bool,
     cipher: Option<Box<Cipher>>,
+    /// How many items have been encrypted, which is the nonce of the last.
     sealed: u64,
-    /// What goes next: the end of `prefix`, and then this part of the stream.
+    /// What is written next: `prefix[written..]`, and then the stream's range `body`.
     prefix: Vec<u8>,
     written: usize,
     body: Range<u64>,
     pieces: Vec<libc::iovec>,
-    owed_report: Option<Record>,
-    owes_ping: bool,
+    pending_report: Option<Record>,
+    has_pending_ping: bool,
     /// At most one for each verbs lane.
-    owed_notes: Vec<(u8, Vec<u8>)>,
+    pending_notes: Vec<(u8, Vec<u8>)>,
     /// When each record that still awaits its report was started, and its length.
     asks: VecDeque<(Instant, usize)>,
     answered: u32,
     busy_since: Option<Instant>,
 }
 
-/// How a connection is doing, by the kernel's account.
+/// A connection's state, according to the kernel's `TCP_INFO`.
 #[derive(Default)]
 pub struct ConnectionHealth {
     pub is_busy: bool,
-    /// How long it has been busy without a word from the peer's kernel.
+    /// How long it has had data outstanding without an acknowledgement from the peer's kernel.
     pub quiet_for: Duration,
     /// How long retransmissions or probes have gone unanswered. A closed window does not count.
     pub silent_for: Duration,
@@ -66,22 +68,22 @@ impl Sender {
             written: 0,
             body: 0..0,
             pieces: Vec::new(),
-            owed_report: None,
-            owes_ping: false,
-            owed_notes: Vec::new(),
+            pending_report: None,
+            has_pending_ping: false,
+            pending_notes: Vec::new(),
             asks: VecDeque::new(),
             answered: 0,
             busy_since: None,
         }
     }
 
-    /// Whether the kernel has not taken all that was started.
+    /// Whether part of a started record has yet to be written to the socket.
     #[inline]
     pub fn has_backlog(&self) -> bool {
         !self.prefix.is_empty() || !self.body.is_empty()
     }
 
-    /// No more than so many of the bytes that were started have yet to reach the peer's kernel.
+    /// An upper bound on the started bytes that have not reached the peer's kernel.
     pub fn undelivered(&self) -> Option<usize> {
         let backlog = self.prefix.len() - self.written + (self.body.end - self.body.start) as usize;
         os::exit::unacknowledged_bytes(self.socket.as_fd()).map(|count| count + backlog)
@@ -89,14 +91,18 @@ impl Sender {
 
     #[inline]
     pub fn has_control_to_send(&self) -> bool {
-        self.has_backlog() || self.owed_report.is_some() || self.owes_ping || !self.owed_notes.is_empty()
+        self.has_backlog()
+            || self.pending_report.is_some()
+            || self.has_pending_ping
+            || !self.pending_notes.is_empty()
     }
 
     #[inline]
     fn put(&mut self, record: Record) {
         let from = self.prefix.len();
         self.prefix.extend_from_slice(&record.encode());
-        // The head has its own tag, so that an altered length is found at once and not waited for.
+        // The head has its own authentication tag, so that an altered length is detected before the receiver
+        // waits for that many bytes.
         self.seal(from);
     }
 
@@ -108,8 +114,8 @@ impl Sender {
         }
     }
 
-    /// Starts a record with up to `len` bytes from `position` on, and gives their number. There must be no
-    /// backlog.
+    /// Starts a record with up to `len` bytes from `position` on, and returns their number. With `asks`, the
+    /// record requests a report. There must be no backlog.
     #[inline]
     pub fn start(&mut self, outbox: &Outbox, position: u64, len: usize, asks: bool) -> usize {
         let len = len.min(if self.cipher.is_some() { MAX_SEALED } else { 1 << 30 });
@@ -129,43 +135,44 @@ impl Sender {
     }
 
     pub fn owe_report(&mut self, position: u64, asks: u32) {
-        self.owed_report = Some(Record::Report { position, asks });
+        self.pending_report = Some(Record::Report { position, asks });
     }
 
     pub fn owe_note(&mut self, lane: u8, note: &[u8]) {
-        self.owed_notes.retain(|&(of, _)| of != lane);
-        self.owed_notes.push((lane, note.into()));
+        self.pending_notes.retain(|&(of, _)| of != lane);
+        self.pending_notes.push((lane, note.into()));
     }
 
-    /// Asks for a report, unless one that was asked for at `since` or later is still to come.
+    /// Requests a report, unless a request made at `since` or later is still unanswered.
     pub fn probe(&mut self, since: Instant, now: Instant) {
-        self.owes_ping |= self.asks.back().is_none_or(|&(at, _)| at < since);
+        self.has_pending_ping |= self.asks.back().is_none_or(|&(at, _)| at < since);
         self.busy_since.get_or_insert(now);
     }
 
-    /// Writes what is owed and what was started, and says whether the kernel took any.
+    /// Writes the backlog, and then any pending report, notes and ping. Returns whether the kernel took any
+    /// bytes.
     pub fn catch_up(&mut self, outbox: &Outbox) -> io::Result<bool> {
         let has_written = self.has_backlog() && self.push(outbox)?;
         if self.has_backlog() || !self.has_control_to_send() {
             return Ok(has_written);
         }
-        if let Some(report) = self.owed_report.take() {
+        if let Some(report) = self.pending_report.take() {
             self.put(report);
         }
-        for (_, note) in mem::take(&mut self.owed_notes) {
+        for (_, note) in mem::take(&mut self.pending_notes) {
             self.put(Record::Note { len: note.len() as u32 });
             let from = self.prefix.len();
             self.prefix.extend(note);
             self.seal(from);
         }
-        if mem::take(&mut self.owes_ping) {
+        if mem::take(&mut self.has_pending_ping) {
             self.asks.push_back((os::now(), 0));
             self.put(Record::Data { position: 0, len: 0, asks: true });
         }
         Ok(self.push(outbox)? || has_written)
     }
 
-    /// Tells the peer, if that can be done at once, that its goodbye was taken.
+    /// Acknowledges the peer's goodbye, if that can be done without waiting.
     pub fn end(&mut self, outbox: &Outbox) {
         if !self.has_backlog() {
             self.put(Record::End);
@@ -214,7 +221,8 @@ impl Sender {
         written
     }
 
-    /// Gives the start of the newest record that a report answers, and the length of all that it does.
+    /// Handles a report. Returns when the newest record that it covers was started, and the total length of
+    /// the records that it newly covers.
     pub fn on_report(&mut self, asks: u32) -> Option<(Instant, usize)> {
         let count = (asks.wrapping_sub(mem::replace(&mut self.answered, asks)) as usize).min(self.asks.len());
         self.asks.drain(..count).reduce(|(_, sum), (at, len)| (at, sum + len))

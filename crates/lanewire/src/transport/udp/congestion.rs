@@ -1,9 +1,10 @@
-//! How much may be in flight: CUBIC, as in RFC 9438, counted in packets.
+//! Congestion control: CUBIC, as in RFC 9438, counted in packets.
 
 use std::time::{Duration, Instant};
 
 const INITIAL: f64 = 32.0;
-/// With fewer in flight, most losses would be found by a timer and not by the packets behind them.
+/// The minimum window. With a smaller one, most losses would be detected by a timeout and not by the
+/// acknowledgement of later packets.
 const LEAST: f64 = 10.0;
 const BETA: f64 = 0.7;
 const C: f64 = 0.4;
@@ -12,10 +13,11 @@ const ALPHA: f64 = 3.0 * (1.0 - BETA) / (1.0 + BETA);
 pub struct Cubic {
     window: f64,
     threshold: f64,
-    /// The window at which the curve flattens, and the one before the last loss.
+    /// The window at which the curve flattens (`W_max`).
     plateau: f64,
+    /// The window before the last loss (`cwnd_prior`).
     prior: f64,
-    /// What Reno would have by now.
+    /// The window that Reno would have by now (`W_est`).
     estimate: f64,
     /// When the curve started, and how many seconds it takes to reach the plateau.
     curve: Option<(Instant, f64)>,
@@ -48,13 +50,13 @@ impl Cubic {
         }
     }
 
-    /// Time in which the window went unused must not count along the curve.
+    /// Restarts the curve, as time in which the flow was application-limited must not count.
     pub fn on_underuse(&mut self) {
         self.curve = None;
     }
 
     pub fn on_loss(&mut self) {
-        // A flow whose share is shrinking gives way sooner.
+        // Fast convergence: a flow whose share is shrinking releases bandwidth sooner.
         self.plateau =
             if self.window < self.plateau { self.window * (1.0 + BETA) / 2.0 } else { self.window };
         self.prior = self.window;

@@ -1,4 +1,5 @@
-//! One side of a reliable flow: takes packets and the time, writes packets, and names its next deadline.
+//! One side of a reliable flow, as a state machine with no socket and no clock: it takes packets and the
+//! time, writes packets, and names its next deadline.
 //!
 //! It keeps no copy of what it sends. A lost packet is a range of the stream, which is read from the outbox again.
 
@@ -22,17 +23,18 @@ use crate::{
 };
 
 const PURPOSE: &[u8] = b"udp";
-/// So many packets are acknowledged at once, even if none of them asks for it.
+/// An acknowledgement is sent after this many packets, even if none of them is marked urgent.
 const ACK_AFTER: u32 = 256;
-/// A batch this long is bulk. The acknowledgement of the last one in a row is not held back.
+/// A batch of this many bytes counts as bulk data. If nothing follows it, its last packet requests an
+/// immediate acknowledgement.
 const BULK: usize = 8 << 10;
 
-/// Why a packet was not taken.
+/// Why a packet was dropped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Dropped {
     /// It belongs to no flow.
     Stray,
-    /// It is too old to tell whether it has come before.
+    /// It is too old to tell whether it is a duplicate.
     Stale,
     Repeated,
     Forged,
@@ -45,7 +47,7 @@ pub struct Batch {
     pub stride: usize,
 }
 
-/// What the handshake has found out.
+/// The parameters that a flow gets from the handshake.
 pub struct Start<'a> {
     pub secrets: &'a Secrets,
     pub is_encrypted: bool,
@@ -54,20 +56,20 @@ pub struct Start<'a> {
 }
 
 pub struct Flow {
-    /// What the peer's packets start with, and this side's.
+    /// The token that the peer's packets start with.
     pub inbound_token: u64,
     outbound_token: u64,
     ciphers: Option<(Box<Cipher>, Box<Cipher>)>,
     next_number: u64,
     pub recovery: Recovery,
-    owes_ping: bool,
+    has_pending_ping: bool,
     seen: Seen,
-    largest_came_at: Instant,
-    /// How much of the peer's stream this side has taken.
+    largest_received_at: Instant,
+    /// The position up to which the peer's stream has been received.
     pub received: u64,
     unacknowledged: u32,
     ack_at: Option<Instant>,
-    owes_ack: bool,
+    is_ack_due: bool,
 }
 
 impl Flow {
@@ -83,17 +85,17 @@ impl Flow {
             ciphers: start.is_encrypted.then(|| (outbound.cipher(PURPOSE), inbound.cipher(PURPOSE))),
             next_number: number + 1,
             recovery: Recovery::new(now, start.round_trip, start.largest_datagram),
-            owes_ping: false,
+            has_pending_ping: false,
             seen: Seen::after(number),
-            largest_came_at: now,
+            largest_received_at: now,
             received: 0,
             unacknowledged: 0,
             ack_at: None,
-            owes_ack: false,
+            is_ack_due: false,
         }
     }
 
-    /// Checks a packet of this flow, and gives its data. Nothing changes unless all of it is good.
+    /// Validates a packet of this flow, and returns its data. An invalid packet changes no state.
     #[inline]
     pub fn receive<'a>(
         &mut self,
@@ -119,18 +121,18 @@ impl Flow {
         }
         let is_next = number == self.seen.largest() + 1;
         if number > self.seen.largest() {
-            self.largest_came_at = now;
+            self.largest_received_at = now;
         }
         self.seen.insert(number);
         if is_urgent || data.is_some() {
             self.unacknowledged += 1;
-            self.owes_ack |= is_urgent || !is_next || self.unacknowledged >= ACK_AFTER;
+            self.is_ack_due |= is_urgent || !is_next || self.unacknowledged >= ACK_AFTER;
             self.ack_at.get_or_insert_with(|| now + ACK_DELAY);
         }
         Ok(data)
     }
 
-    /// Whether it neither waits for anything nor has anything to say.
+    /// Whether no packet is in flight and none is to be sent.
     #[inline]
     pub fn is_idle(&self) -> bool {
         !self.recovery.is_waiting() && self.ack_at.is_none() && !self.has_control_to_send()
@@ -138,7 +140,7 @@ impl Flow {
 
     #[inline]
     pub fn has_control_to_send(&self) -> bool {
-        self.owes_ack || self.owes_ping || !self.recovery.lost.is_empty()
+        self.is_ack_due || self.has_pending_ping || !self.recovery.lost.is_empty()
     }
 
     #[inline]
@@ -146,14 +148,14 @@ impl Flow {
         self.recovery.load() < self.recovery.window() && self.recovery.free_places() != 0
     }
 
-    /// Makes sure that something is in flight whose acknowledgement would prove the path.
+    /// Queues a ping unless a packet is in flight, so that an acknowledgement will show that the path works.
     pub fn probe(&mut self) {
-        self.owes_ping |= !self.recovery.is_waiting();
+        self.has_pending_ping |= !self.recovery.is_waiting();
     }
 
-    /// Asks for an acknowledgement now, whatever else is in flight.
+    /// Queues a ping, whatever else is in flight.
     pub fn ping(&mut self) {
-        self.owes_ping = true;
+        self.has_pending_ping = true;
     }
 
     /// When [`write_control`](Self::write_control) will next have something to write.
@@ -162,7 +164,7 @@ impl Flow {
         self.recovery.deadline().into_iter().chain(self.ack_at).min()
     }
 
-    /// Writes a probe for a larger size, if one is due and `wanted` bytes would gain by it.
+    /// Writes a path MTU probe, if one is due and the `wanted` bytes need more than one packet.
     #[inline]
     pub fn write_probe(&mut self, now: Instant, wanted: usize, batch: &mut Batch) -> bool {
         let is_worth_it = wanted > self.recovery.mtu.size() && self.has_room();
@@ -183,7 +185,8 @@ impl Flow {
         true
     }
 
-    /// Writes packets of what was lost, and then of `fresh`. Gives the number of fresh bytes, if it wrote any packet.
+    /// Writes retransmissions, and then packets of `fresh`. Returns the number of fresh bytes, or `None` if
+    /// it wrote no packet.
     pub fn write_data(
         &mut self,
         now: Instant,
@@ -198,8 +201,10 @@ impl Flow {
         }
         let (size, window) = (self.recovery.mtu.size(), self.recovery.window());
         let (mut rest, mut has_lost) = (fresh.clone(), false);
-        let mut places = self.recovery.free_places().min(MAX_SEGMENTS).min(MAX_BATCH / size);
-        if places == 0 || self.recovery.load() >= window || (rest.is_empty() && self.recovery.lost.is_empty())
+        let mut packets_left = self.recovery.free_places().min(MAX_SEGMENTS).min(MAX_BATCH / size);
+        if packets_left == 0
+            || self.recovery.load() >= window
+            || (rest.is_empty() && self.recovery.lost.is_empty())
         {
             return None;
         }
@@ -215,14 +220,14 @@ impl Flow {
                 Some(_) => self.recovery.take_lost(len),
                 None => rest.start += len as u64,
             }
-            (places, has_lost) = (places - 1, has_lost || lost.is_some());
+            (packets_left, has_lost) = (packets_left - 1, has_lost || lost.is_some());
             let (from, load) = (batch.bytes.len(), self.recovery.load() + size - (room - len));
             let next_is_held = self
                 .recovery
                 .lost
                 .front()
                 .map_or(!rest.is_empty(), |next| next.start >= outbox.acknowledged());
-            let is_last = len < room || places == 0 || load >= window || !next_is_held;
+            let is_last = len < room || packets_left == 0 || load >= window || !next_is_held;
             let is_urgent =
                 is_last && (has_lost || 2 * load >= window || (from + len >= BULK && !next_is_held));
             self.write_fields(now, is_urgent, Some(position), batch);
@@ -243,8 +248,8 @@ impl Flow {
     pub fn write_control(&mut self, now: Instant, batch: &mut Batch) -> Option<bool> {
         let has_timed_out =
             self.recovery.deadline().is_some_and(|at| at <= now) && self.recovery.on_timeout();
-        let is_ping = mem::take(&mut self.owes_ping) || has_timed_out;
-        if !is_ping && !self.owes_ack && self.ack_at.is_none_or(|at| at > now) {
+        let is_ping = mem::take(&mut self.has_pending_ping) || has_timed_out;
+        if !is_ping && !self.is_ack_due && self.ack_at.is_none_or(|at| at > now) {
             return None;
         }
         batch.bytes.clear();
@@ -266,11 +271,11 @@ impl Flow {
         if self.ack_at.take().is_none() {
             return body.encode(self.outbound_token, self.next_number, &mut batch.bytes);
         }
-        (self.owes_ack, self.unacknowledged) = (false, 0);
+        (self.is_ack_due, self.unacknowledged) = (false, 0);
         let mut room = [[0; 8]; MAX_WORDS];
-        let delay_micros = (now - self.largest_came_at).as_micros().try_into().unwrap_or(u32::MAX);
+        let delay_micros = (now - self.largest_received_at).as_micros().try_into().unwrap_or(u32::MAX);
         let (largest, position) = (self.seen.largest(), self.received);
-        body.ack = Some(Ack { largest, delay_micros, position, bitmap: self.seen.tell(&mut room) });
+        body.ack = Some(Ack { largest, delay_micros, position, bitmap: self.seen.write_bitmap(&mut room) });
         body.encode(self.outbound_token, self.next_number, &mut batch.bytes);
     }
 

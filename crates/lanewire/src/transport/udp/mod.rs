@@ -20,10 +20,11 @@ pub fn headers(is_ipv4: bool) -> usize {
     if is_ipv4 { 28 } else { 48 }
 }
 
+/// A flow, with the socket and the address that it sends to.
 pub struct Link {
     pub flow: Flow,
     pub port: Arc<Port>,
-    /// The side that was dialled learns it from the first packet, as NAT may lie between.
+    /// The accepting side learns it from the first packet, as there may be a NAT on the path.
     pub remote: Option<SocketAddr>,
 }
 
@@ -32,7 +33,8 @@ impl Link {
         self.flow.recovery.mtu.size() + headers(self.port.address().is_ipv4())
     }
 
-    /// Sends a batch of what was lost and of `fresh`. Gives the number of fresh bytes in it, if there was one.
+    /// Sends one batch: retransmissions first, and then bytes of `fresh`. Returns the number of fresh bytes,
+    /// or `None` if no batch was sent.
     #[inline]
     pub fn send(
         &mut self,
@@ -49,7 +51,8 @@ impl Link {
         Some(taken)
     }
 
-    /// Sends all else that is due, and says whether any of it awaits an answer.
+    /// Sends the retransmissions, acknowledgement and ping that are due. Returns whether any of it elicits an
+    /// acknowledgement.
     pub fn catch_up(&mut self, now: Instant, outbox: &Outbox, batch: &mut Batch) -> bool {
         let mut has_sent = false;
         while self.send(now, outbox, 0..0, batch).is_some() {
@@ -62,7 +65,7 @@ impl Link {
         has_sent
     }
 
-    /// What the kernel will not take is lost like any other packet, which slows the flow down.
+    /// A packet that the kernel refuses counts as lost, so congestion control slows the flow down.
     #[inline]
     fn transmit(&self, batch: &Batch) {
         if let Some(remote) = self.remote {

@@ -1,4 +1,4 @@
-//! Finds the largest datagram that a path carries by trying, as in RFC 8899. It relies on no ICMP.
+//! Path MTU discovery by probing, as in RFC 8899 (DPLPMTUD). It does not rely on ICMP.
 
 use std::time::{Duration, Instant};
 
@@ -7,19 +7,20 @@ const SAFE: [usize; 2] = [1200, 512];
 /// Larger datagrams gain nothing over segmentation offload.
 const LARGEST: usize = 16 << 10;
 const TRIES: u32 = 3;
-/// So many losses of a size, with no such packet arriving between, show that the path has narrowed.
+/// Black-hole detection: the path MTU has dropped if packets of a size are lost this often, and none of that
+/// size arrives in between.
 const BLACK_HOLE: u32 = 4;
 const SEARCH_AGAIN: Duration = Duration::from_secs(60);
 
 pub struct Mtu {
     size: usize,
-    /// What the local device carries.
+    /// The largest datagram that the local device allows.
     ceiling: usize,
-    /// The smallest size that was given up, and when.
+    /// The smallest size whose probes were all lost, and when that was.
     too_large: Option<(usize, Instant)>,
     is_probing: bool,
     failures: u32,
-    /// The size of lost packets that is under suspicion, and how often one was lost.
+    /// For black-hole detection: the size of the lost packets, and how often one was lost.
     suspect: (usize, u32),
 }
 
@@ -61,7 +62,7 @@ impl Mtu {
         self.is_probing = false;
     }
 
-    /// Takes the longest packets that one acknowledgement showed to have arrived, and to be lost.
+    /// Takes the sizes of the longest acknowledged and the longest lost packet of one acknowledgement.
     #[inline]
     pub fn observe(&mut self, arrived: usize, lost: usize) {
         if arrived >= self.suspect.0.max(lost) {

@@ -1,4 +1,4 @@
-//! The packets in flight: which have arrived, which are lost, and when to ask. It follows RFC 9002.
+//! Loss detection, round-trip estimation and the probe timeout. It follows RFC 9002.
 
 use std::{
     collections::VecDeque,
@@ -9,24 +9,29 @@ use std::{
 use super::{congestion::Cubic, mtu::Mtu};
 use crate::wire::packet::Ack;
 
-/// The longest that a receiver holds an acknowledgement back, in the hope of data to carry it.
+/// The longest that a receiver delays an acknowledgement, in order to piggyback it on data.
 pub const ACK_DELAY: Duration = Duration::from_millis(1);
-/// One acknowledgement's bitmap covers this many.
+/// The most packets in flight, which is as many as one acknowledgement's bitmap covers.
 const MAX_IN_FLIGHT: usize = 2048;
-/// A packet is lost once one that was sent so many later has arrived.
+/// The packet threshold: a packet is lost once one with a number this much higher is acknowledged.
 const REORDERING: u64 = 3;
 const LEAST_VARIANCE: Duration = Duration::from_micros(50);
 const LONGEST_TIMEOUT: Duration = Duration::from_millis(500);
-/// With no data at stake, a flow stops asking after so many timeouts in a row.
+/// With no data outstanding, a flow stops probing after this many consecutive timeouts.
 const IDLE_TRIES: u32 = 8;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum PacketContent {
-    Data { position: u64, len: u32 },
+    Data {
+        position: u64,
+        len: u32,
+    },
     Ping,
+    /// A path MTU probe.
     Probe,
 }
 
+/// A packet in flight.
 #[derive(Clone, Copy)]
 pub struct Sent {
     pub number: u64,
@@ -37,7 +42,7 @@ pub struct Sent {
 
 pub struct Recovery {
     in_flight: VecDeque<Sent>,
-    /// The sizes of the data packets among them.
+    /// The total size of the data packets in flight.
     load: usize,
     /// Parts of the stream to send again.
     pub lost: VecDeque<Range<u64>>,
@@ -45,7 +50,8 @@ pub struct Recovery {
     outstanding: usize,
     pub mtu: Mtu,
     congestion: Cubic,
-    /// Losses below this number belong to congestion that has been answered.
+    /// The first packet number after the last congestion event. Losses below it do not shrink the window
+    /// again.
     recovered_from: u64,
     smoothed: Duration,
     variance: Duration,
@@ -54,16 +60,18 @@ pub struct Recovery {
     /// When the newest packet was sent, and whether its acknowledgement may be held back.
     last_sent: (Instant, bool),
     quiet_since: Instant,
-    /// The oldest packet that is no longer waited for. Its answer may only be late.
+    /// The oldest packet that was dropped from `in_flight` unacknowledged. A late acknowledgement of it still
+    /// shows that the path works.
     given_up: Option<Sent>,
-    /// When the newest packet that has arrived was sent.
+    /// The send time of the newest packet that was acknowledged.
     pub proven_at: Option<Instant>,
     pub losses: u64,
 }
 
 impl Recovery {
     pub fn new(now: Instant, round_trip: Duration, largest_datagram: usize) -> Self {
-        // The peer's process may take longer to answer than its kernel did.
+        // The initial sample was measured by TCP, and the peer's process may answer more slowly than its
+        // kernel.
         let smoothed = round_trip.max(ACK_DELAY);
         Self {
             in_flight: VecDeque::new(),
@@ -123,7 +131,7 @@ impl Recovery {
                 self.load += sent.size as usize;
                 self.outstanding += len as usize;
             }
-            // A stopped peer may be asked for days.
+            // A stopped peer may be pinged for days, so a new ping replaces the last one to bound the queue.
             _ if self.timeouts > 2 * IDLE_TRIES
                 && self.in_flight.back().is_some_and(|last| last.content == PacketContent::Ping) =>
             {
@@ -205,14 +213,14 @@ impl Recovery {
         }
     }
 
-    /// This packet has arrived, or a later one.
+    /// Records that this packet or a later one was acknowledged, which shows that the path works.
     #[inline]
     fn on_proof(&mut self, now: Instant, sent: Sent) {
         (self.proven_at, self.quiet_since, self.timeouts) = (self.proven_at.max(Some(sent.at)), now, 0);
     }
 
     fn sample(&mut self, elapsed: Duration, delay: Duration) {
-        // A process that was stopped measures its pause, which says nothing of the path.
+        // The cap keeps a pause of either process from inflating the estimate.
         let sample = elapsed.checked_sub(delay).unwrap_or(elapsed).min(LONGEST_TIMEOUT);
         (self.smoothed, self.variance) = if std::mem::replace(&mut self.has_sample, true) {
             ((self.smoothed * 7 + sample) / 8, (self.variance * 3 + self.smoothed.abs_diff(sample)) / 4)
@@ -221,7 +229,7 @@ impl Recovery {
         };
     }
 
-    /// When to ask what has become of the packets in flight.
+    /// When the probe timeout (PTO) expires.
     #[inline]
     pub fn deadline(&self) -> Option<Instant> {
         self.is_waiting().then(|| {
@@ -232,7 +240,7 @@ impl Recovery {
         })
     }
 
-    /// The deadline has passed. True if the peer is to be asked.
+    /// Handles the probe timeout. True if a ping is to be sent.
     pub fn on_timeout(&mut self) -> bool {
         self.timeouts = self.timeouts.saturating_add(1);
         if self.outstanding == 0 && self.timeouts > IDLE_TRIES {

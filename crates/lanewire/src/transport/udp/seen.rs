@@ -1,11 +1,11 @@
-//! Which packets have come: for acknowledgements, and to know a packet that comes again.
+//! The packet numbers received: a sliding bitmap for acknowledgements and for detecting duplicates.
 
 use super::Dropped;
 use crate::wire::packet::MAX_WORDS;
 
 const WORDS: u64 = 64;
-/// No honest sender gets so far ahead, as it would have had to go unanswered for days.
-const LONGEST_LEAP: u64 = 1 << 24;
+/// A larger jump in packet numbers is a forgery, as a real sender would have had to go unanswered for days.
+const MAX_JUMP: u64 = 1 << 24;
 /// An acknowledgement repeats what so many before it said, as they may be lost.
 const REPEATS: usize = 4;
 
@@ -14,15 +14,15 @@ pub struct Seen {
     words: [u64; WORDS as usize],
     largest: u64,
     /// `largest` at the last few acknowledgements, the oldest first.
-    told: [u64; REPEATS],
+    reported: [u64; REPEATS],
 }
 
 impl Seen {
-    /// Nothing up to `largest` will be taken.
+    /// Starts with all numbers up to `largest` marked as received.
     pub fn after(largest: u64) -> Self {
         let mut words = [u64::MAX; WORDS as usize];
         words[index(largest / 64)] >>= 63 - largest % 64;
-        Self { words, largest, told: [largest; REPEATS] }
+        Self { words, largest, reported: [largest; REPEATS] }
     }
 
     #[inline]
@@ -33,7 +33,7 @@ impl Seen {
     #[inline]
     pub fn check(&self, number: u64) -> Result<(), Dropped> {
         match number.checked_sub(self.largest + 1) {
-            Some(leap) if leap < LONGEST_LEAP => Ok(()),
+            Some(jump) if jump < MAX_JUMP => Ok(()),
             Some(_) => Err(Dropped::Forged),
             None if self.largest / 64 - number / 64 >= WORDS => Err(Dropped::Stale),
             None if self.words[index(number / 64)] >> (number % 64) & 1 != 0 => Err(Dropped::Repeated),
@@ -41,7 +41,7 @@ impl Seen {
         }
     }
 
-    /// Takes a number that has passed the check.
+    /// Records a number that has passed [`check`](Self::check).
     #[inline]
     pub fn insert(&mut self, number: u64) {
         for word in (self.largest / 64 + 1..number / 64 + 1).take(WORDS as usize) {
@@ -54,19 +54,19 @@ impl Seen {
     /// How many words the next acknowledgement has.
     #[inline]
     pub fn bitmap_len(&self) -> usize {
-        // A packet that was overtaken may lie just before the oldest that was told.
-        (self.largest / 64 - self.told[0].saturating_sub(8) / 64 + 1).min(MAX_WORDS as u64) as usize
+        // The bitmap reaches back a little further, to cover reordered packets.
+        (self.largest / 64 - self.reported[0].saturating_sub(8) / 64 + 1).min(MAX_WORDS as u64) as usize
     }
 
     #[inline]
-    pub fn tell<'a>(&mut self, room: &'a mut [[u8; 8]; MAX_WORDS]) -> &'a [[u8; 8]] {
+    pub fn write_bitmap<'a>(&mut self, room: &'a mut [[u8; 8]; MAX_WORDS]) -> &'a [[u8; 8]] {
         let bitmap = &mut room[..self.bitmap_len()];
         for (back, word) in bitmap.iter_mut().enumerate() {
             *word = self.words[index(self.largest / 64 - back as u64)].to_le_bytes();
         }
-        if self.told[REPEATS - 1] != self.largest {
-            self.told.copy_within(1.., 0);
-            self.told[REPEATS - 1] = self.largest;
+        if self.reported[REPEATS - 1] != self.largest {
+            self.reported.copy_within(1.., 0);
+            self.reported[REPEATS - 1] = self.largest;
         }
         bitmap
     }

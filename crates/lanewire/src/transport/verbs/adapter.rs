@@ -1,4 +1,4 @@
-//! A worker's queues on each device, and the life of the connections that share them.
+//! A worker's completion queue and shared receive queue on each device, and the connections that use them.
 
 use std::{
     collections::VecDeque,
@@ -27,21 +27,23 @@ use crate::{
 const RECEIVE_SLOTS: usize = 256;
 const SEND_SLOTS: usize = 256;
 const COMPLETIONS: usize = 8192;
-/// So many polls empty a full completion queue.
+/// The number of polls that drain a full completion queue.
 pub const MAX_BACKLOG: usize = COMPLETIONS / Queues::BATCH;
 const SEND_DEPTH: usize = 128;
-/// About what one worker locks on one device, with its first connections.
+/// About how much memory one worker pins on one device, with its first connections.
 pub const LOCKED_MEMORY: usize = (RECEIVE_SLOTS + SEND_SLOTS) * SLOT + (1 << 20);
-/// A stopped pair is kept until its last completions have come, or the receive buffers that it took would be lost.
+/// A stopped queue pair is kept this long for its last completions. Otherwise the shared receive buffers that
+/// it consumed would leak.
 const DRAIN_TIME: Duration = Duration::from_secs(1);
 const MAX_STOPPED: usize = 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ConnectionId(usize);
 
+/// All verbs resources of one worker.
 #[derive(Default)]
 pub struct Adapters {
-    /// Declared first, so that every pair is gone before the buffers are.
+    /// Declared first, so that every queue pair is destroyed before the buffers are.
     connections: Slab<Connection>,
     adapters: Vec<Adapter>,
     stopped: VecDeque<(Instant, usize)>,
@@ -49,13 +51,13 @@ pub struct Adapters {
 
 struct Adapter {
     queues: Arc<Queues>,
-    /// Absent while it is being read.
+    /// `None` while the engine has taken it to process its completions.
     inbox: Option<Box<Inbox>>,
     shared: SharedResources,
     by_number: HashMap<u32, usize>,
 }
 
-/// A new connection, and what its other end must be told.
+/// A new connection, and the parameters that the peer needs to connect to it.
 pub struct Proposal {
     pub id: ConnectionId,
     pub hello: Hello,
@@ -78,7 +80,8 @@ impl Adapters {
         self.adapters.len()
     }
 
-    /// Makes a connection that leads nowhere yet. `watch` gets the descriptor of a device that is new to the worker.
+    /// Creates a queue pair that is not connected yet. If the worker has not used the device before, `watch`
+    /// gets the descriptor of its completion channel.
     pub fn propose(
         &mut self,
         device: &Arc<Device>,
@@ -134,7 +137,8 @@ impl Adapters {
         self.connections[id.0].work
     }
 
-    /// Stops a connection, so that its adapter touches no memory for it any more. Gives the pieces that it had in hand.
+    /// Stops a connection, so that the adapter accesses no more memory for it. Returns its outstanding
+    /// pieces.
     pub fn stop(&mut self, id: ConnectionId) -> Vec<(Purpose, Piece)> {
         let connection = &mut self.connections[id.0];
         let (pieces, has_stopped) = (connection.disown(), connection.pair.stop().is_ok());
@@ -146,8 +150,8 @@ impl Adapters {
         pieces
     }
 
-    /// Destroys the stopped connections that are due, and says when the next is. All completions must just have been
-    /// taken, as a driver drops those of a pair with it.
+    /// Destroys the stopped connections that are due, and returns when the next is. The completion queues
+    /// must just have been drained, as a driver discards a queue pair's completions when it is destroyed.
     pub fn destroy_stopped(&mut self, now: Instant) -> Option<Instant> {
         while let Some(&(_, key)) =
             self.stopped.front().filter(|&&(at, _)| at <= now || self.stopped.len() > MAX_STOPPED)
@@ -175,19 +179,19 @@ impl Adapters {
         self.adapters[adapter].inbox = Some(inbox);
     }
 
-    /// Books a completion, and gives its connection's peer and lane unless that has been stopped. `land` gets the pieces
-    /// that it ends.
+    /// Processes a completion. Returns its outcome with the connection's peer and lane, unless the connection
+    /// was stopped. `on_piece` is called for each piece that it completes.
     #[inline]
     pub fn complete(
         &mut self,
         adapter: usize,
         completion: &Completion,
         received: Option<&[u8]>,
-        land: impl FnMut((usize, u8), Purpose, &Piece, Option<&[u8]>),
+        on_piece: impl FnMut((usize, u8), Purpose, &Piece, Option<&[u8]>),
     ) -> Option<((usize, u8), Outcome)> {
         let Adapter { shared, by_number, .. } = &mut self.adapters[adapter];
         let connection = &mut self.connections[*by_number.get(&completion.pair())?];
-        let outcome = connection.complete(shared, completion, received, land);
+        let outcome = connection.complete(shared, completion, received, on_piece);
         connection.owner.zip(Some(outcome))
     }
 
@@ -195,7 +199,9 @@ impl Adapters {
         self.adapters[adapter].queues.describe(completion)
     }
 
-    /// Makes the descriptors quiet until the next completion. Those that have come before must then be polled.
+    /// Clears the completion channels and requests the next event. The caller must then poll for completions
+    /// that came earlier. A worker does this only before it sleeps: while it is busy, it leaves the channels
+    /// readable and so takes no interrupts.
     pub fn rearm(&self) {
         self.adapters.iter().for_each(|adapter| adapter.queues.rearm());
     }

@@ -13,12 +13,13 @@ use crate::{
     wire::verbs::{SEND_HEAD_LEN, send_head},
 };
 
-/// One send in so many asks for a completion.
+/// Selective signalling: one work request in this many asks for a completion.
 const SIGNAL_EVERY: usize = 16;
 /// The send slots that one connection may hold.
 const SLOT_SHARE: usize = 64;
-/// What it may hold once half of the adapter's are gone, so that stopped peers cannot take them all.
-const LEAN_SHARE: usize = 4;
+/// What a connection may hold once half of the adapter's send slots or completion entries are in use, so that
+/// stopped peers cannot take them all.
+const REDUCED_SHARE: usize = 4;
 const MAX_INLINE: usize = 256;
 
 /// What a verbs lane has asked of its adapter, and what the processor has done for it.
@@ -79,9 +80,11 @@ pub struct SharedResources {
     buffers: Buffers,
     free: Vec<u16>,
     slots: usize,
-    /// One byte that is always 0, which peers read to learn that their writes have landed.
+    /// One byte that is always 0. A peer reads it after its RDMA writes, to learn that they have reached
+    /// memory.
     flush_byte: Buffers,
-    /// How many more requests the completion queue has room for, were all of them to fail, and how many in all.
+    /// How many more work requests the completion queue has room for. Unsignalled ones count too, as each
+    /// gives a completion if it fails.
     room: usize,
     capacity: usize,
     chain: Vec<Request>,
@@ -97,13 +100,13 @@ impl SharedResources {
         self.flush_byte.registration.keys
     }
 
-    /// Where the peers' anchors are read to: a slot behind the others.
+    /// The destination for reads of the peers' flush bytes: one extra slot after the send slots.
     pub(super) fn sink(&self) -> (u64, u32) {
         self.buffers.place(self.slots as u16)
     }
 
     #[inline]
-    fn is_lean(&self) -> bool {
+    fn is_running_low(&self) -> bool {
         2 * self.room < self.capacity || 2 * self.free.len() < self.slots
     }
 }
@@ -120,20 +123,22 @@ pub struct Connection {
     pub(super) load: usize,
     pending: VecDeque<Pending>,
     next_id: u64,
-    /// How many requests have followed the last that asks for a completion.
+    /// How many work requests have followed the last signalled one.
     unsignalled: usize,
     slots_held: usize,
 }
 
+/// A work request that has not completed, with what it holds.
 struct Pending {
     slot: Option<u16>,
     piece: Option<(Purpose, Piece)>,
 }
 
+/// What a completion reports.
 pub enum Outcome {
     Arrived,
     Sent,
-    /// With the move whose piece it failed on.
+    /// The cause, and the transfer that the failed work request belonged to, if any.
     Failed(Failure, Option<Purpose>),
 }
 
@@ -154,6 +159,7 @@ impl Connection {
         }
     }
 
+    /// Detaches the connection from its peer, and returns its outstanding pieces.
     pub(super) fn disown(&mut self) -> Vec<(Purpose, Piece)> {
         self.owner = None;
         self.pending.iter_mut().filter_map(|pending| pending.piece.take()).collect()
@@ -164,14 +170,14 @@ impl Connection {
         shared.free.extend(self.pending.drain(..).filter_map(|pending| pending.slot));
     }
 
-    /// A send's completion also stands for all requests before it.
+    /// Processes a completion. One from the send queue also completes all earlier, unsignalled work requests.
     #[inline]
     pub(super) fn complete(
         &mut self,
         shared: &mut SharedResources,
         completion: &Completion,
         received: Option<&[u8]>,
-        mut land: impl FnMut((usize, u8), Purpose, &Piece, Option<&[u8]>),
+        mut on_piece: impl FnMut((usize, u8), Purpose, &Piece, Option<&[u8]>),
     ) -> Outcome {
         if let Some(bytes) = received {
             let len = bytes.len().saturating_sub(SEND_HEAD_LEN) as u64;
@@ -189,7 +195,7 @@ impl Connection {
                 let staged =
                     slot.map(|slot| unsafe { slice::from_raw_parts(shared.buffers.start(slot), piece.len) });
                 self.load -= piece.len;
-                land(owner, purpose, &piece, staged);
+                on_piece(owner, purpose, &piece, staged);
             }
             shared.room += 1;
             shared.free.extend(slot);
@@ -200,7 +206,7 @@ impl Connection {
     }
 }
 
-/// A connection with its adapter's stock. It builds a chain of requests, and posts that with one doorbell.
+/// Builds a chain of work requests for one connection, and posts it with one doorbell.
 pub struct WorkRequestBuilder<'a> {
     pub(super) connection: &'a mut Connection,
     pub(super) shared: &'a mut SharedResources,
@@ -216,7 +222,8 @@ impl WorkRequestBuilder<'_> {
         self.connection.load
     }
 
-    /// Whether a completion will come, and so wake the worker. A connection that awaits none may always go on.
+    /// Whether a signalled request is outstanding, whose completion will wake the worker. A connection
+    /// without one is not held to its reduced share of the completion queue, as nothing would resume it.
     #[inline]
     pub(super) fn awaits_completion(&self) -> bool {
         self.connection.pending.len() > self.connection.unsignalled
@@ -225,14 +232,14 @@ impl WorkRequestBuilder<'_> {
     #[inline]
     pub(super) fn has_room(&self, count: usize) -> bool {
         let held = self.connection.pending.len() + count;
-        let is_greedy =
-            held > LEAN_SHARE && 2 * self.shared.room < self.shared.capacity && self.awaits_completion();
-        held <= self.connection.pair.depth && count <= self.shared.room && !is_greedy
+        let is_over_share =
+            held > REDUCED_SHARE && 2 * self.shared.room < self.shared.capacity && self.awaits_completion();
+        held <= self.connection.pair.depth && count <= self.shared.room && !is_over_share
     }
 
     #[inline]
     pub(super) fn take_slot(&mut self) -> Option<(u16, *mut u8, (u64, u32))> {
-        let share = if 2 * self.shared.free.len() < self.shared.slots { LEAN_SHARE } else { SLOT_SHARE };
+        let share = if 2 * self.shared.free.len() < self.shared.slots { REDUCED_SHARE } else { SLOT_SHARE };
         let slot = (self.connection.slots_held < share).then(|| self.shared.free.pop())??;
         self.connection.slots_held += 1;
         Some((slot, self.shared.buffers.start(slot), self.shared.buffers.place(slot)))
@@ -249,7 +256,7 @@ impl WorkRequestBuilder<'_> {
     ) {
         let connection = &mut *self.connection;
         let period = SIGNAL_EVERY.min(connection.pair.depth / 2);
-        let is_signalled = connection.unsignalled + 1 >= period || self.shared.is_lean();
+        let is_signalled = connection.unsignalled + 1 >= period || self.shared.is_running_low();
         connection.unsignalled = if is_signalled { 0 } else { connection.unsignalled + 1 };
         connection.load += piece.as_ref().map_or(0, |(_, piece)| piece.len);
         connection.pending.push_back(Pending { slot, piece });
@@ -269,13 +276,13 @@ impl WorkRequestBuilder<'_> {
     /// # Safety
     /// As for [`Pair::post`].
     #[inline]
-    pub(super) unsafe fn ring(&mut self) -> io::Result<bool> {
+    pub(super) unsafe fn post_chain(&mut self) -> io::Result<bool> {
         if self.shared.chain.is_empty() {
             return Ok(false);
         }
         self.connection.work.posts += self.shared.chain.len() as u64;
         self.connection.work.doorbells += 1;
-        // SAFETY: the caller vouches for the bytes.
+        // SAFETY: the caller keeps the requests' memory valid, as `post` requires.
         let posted = unsafe { self.connection.pair.post(&mut self.shared.chain) };
         self.shared.chain.clear();
         posted.map(|()| true)
@@ -286,8 +293,8 @@ impl WorkRequestBuilder<'_> {
         self.send(outbox, false)
     }
 
-    /// Makes sure that a completion will come. It shows that the peer's adapter answers, and frees what earlier sends
-    /// hold.
+    /// Posts an empty signalled send, unless the last request is signalled and outstanding. Its completion
+    /// shows that the peer's adapter answers, and frees the slots of earlier sends.
     pub fn probe(&mut self) -> io::Result<()> {
         if self.awaits_completion() && self.connection.unsignalled == 0 {
             return Ok(());
@@ -295,7 +302,7 @@ impl WorkRequestBuilder<'_> {
         self.send(&mut Outbox::default(), true).map(drop)
     }
 
-    /// Whether the peer's adapter has taken all that was posted.
+    /// Whether every posted work request has completed.
     pub fn is_idle(&self) -> bool {
         self.connection.pending.is_empty()
     }
@@ -313,7 +320,8 @@ impl WorkRequestBuilder<'_> {
             let slot = if whole > inline_limit { self.take_slot() } else { None };
             let (verb, to, local, limit) = match slot {
                 Some((_, to, place)) => (Verb::Send, to, place, SLOT.min(self.connection.max_message)),
-                // Without a slot, inline pieces are slow, but depend on no other peer.
+                // With no send slot free, the stream goes on in inline sends. That is slow, but does not wait
+                // for other peers to release slots.
                 None if whole <= inline_limit
                     || (inline_limit > SEND_HEAD_LEN && !self.awaits_completion()) =>
                 {
@@ -342,6 +350,6 @@ impl WorkRequestBuilder<'_> {
             self.signal_last();
         }
         // SAFETY: the array lives through the call, and the slots are held until their completion.
-        unsafe { self.ring() }
+        unsafe { self.post_chain() }
     }
 }

@@ -8,13 +8,14 @@ use std::{
 use super::{adapter::LOCKED_MEMORY, slots::Buffers};
 use crate::os::verbs::{Access, Device, locked_memory_limit};
 
-/// It is opened on first use, as most processes of a large host need few of its devices, or none.
+/// An RDMA device that is opened on first use, as most processes of a large host need few of its devices, or
+/// none.
 pub struct Hardware {
     pub name: String,
     device: Mutex<Option<Arc<Device>>>,
 }
 
-/// A port, and the places of a GID and a partition key in its tables.
+/// A port's number, and the indices of a GID and a partition key in its tables.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Slots {
     pub port: u8,
@@ -35,7 +36,8 @@ impl Hardware {
         })
     }
 
-    /// A low limit does not bind a process with `CAP_IPC_LOCK`, as containers often have, so only a trial tells.
+    /// Checks that a worker's buffers can be registered. A low `RLIMIT_MEMLOCK` does not apply to a process
+    /// with `CAP_IPC_LOCK`, which containers often have, so only a trial registration tells.
     pub fn check_locked_memory(&self) -> io::Result<()> {
         if locked_memory_limit().is_some_and(|limit| limit < LOCKED_MEMORY as u64) {
             Buffers::new(&self.device()?, LOCKED_MEMORY, Access::TARGET)?;

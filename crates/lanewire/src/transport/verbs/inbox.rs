@@ -6,9 +6,9 @@ use std::{io, slice, sync::Arc};
 use super::slots::{Buffers, SLOT};
 use crate::os::verbs::{Access, Completion, Queues};
 
-/// Marks the id of a receive, as a failed completion does not say what it was.
+/// Marks the work request id of a receive, as a failed completion has no valid opcode.
 const RECEIVE: u64 = 1 << 63;
-/// Buffers go back to the adapter once there are so many.
+/// Receive buffers are reposted once this many have been consumed.
 const REFILL: usize = 16;
 
 pub struct Inbox {
@@ -39,7 +39,7 @@ impl Inbox {
         Ok(())
     }
 
-    /// Lets go of the last completions and takes the next. False if there are none.
+    /// Releases the last batch of completions and polls for the next. False if there are none.
     #[inline]
     pub fn poll(&mut self) -> bool {
         let ids = self.completions[..self.count].iter().map(Completion::id);

@@ -1,5 +1,9 @@
-//! InfiniBand and RoCE. A reliable connection carries a session's stream in sends, and its [`RdmaOp`]s in RDMA reads and
-//! writes.
+//! InfiniBand and RoCE. A reliable connection (an RC queue pair) carries a session's stream in sends. Bulk
+//! data bypasses the stream as [`RdmaOp`]s: RDMA reads and writes that are striped over all verbs lanes.
+//!
+//! An RDMA operation is only a shortcut. If it fails, its transfer goes on as frames, so errors and failover
+//! need no second mechanism. Failed completions decide that a lane is down, and the device's asynchronous
+//! events are not read.
 
 mod adapter;
 mod connection;
@@ -20,5 +24,6 @@ pub use rdma_ops::{Issue, Piece, Purpose, RdmaDirection, RdmaOp, Spare};
 pub const WHOLE_LIMIT: usize = 8 << 10;
 /// Shorter runs of memory are copied, which costs less than a work request for each.
 pub const LONG_RUN: usize = 2048;
-/// A move lists its pieces, and a strided layout can describe more of them than memory holds.
+/// The most runs that are transferred zero-copy. An [`RdmaOp`] keeps a piece for each, and a strided layout
+/// can describe more of them than fit in memory.
 pub const MAX_RUNS: usize = 1 << 17;

@@ -6,20 +6,23 @@ use std::sync::{Arc, Mutex, PoisonError};
 use super::RdmaWork;
 use crate::os::verbs::{Access, Device, Keys, Registration};
 
-type Answer = (Arc<Device>, Option<Registration>);
+/// A device, and its registration unless it refused.
+type DeviceRegistration = (Arc<Device>, Option<Registration>);
 
-/// No adapter touches the memory once this has been dropped or released.
+/// A range of memory and its registrations. No adapter accesses the memory once this has been dropped or
+/// released.
 pub struct Pin {
     pub start: usize,
     pub len: usize,
     access: Access,
     /// `None` once it has been released. A device that refused is not asked again.
-    registrations: Mutex<Option<Vec<Answer>>>,
+    registrations: Mutex<Option<Vec<DeviceRegistration>>>,
 }
 
 impl Pin {
     /// # Safety
-    /// Until the pin is dropped or released, the bytes must stay allocated, and bear what `access` allows.
+    /// Until the pin is dropped or released, the bytes must stay allocated, and be valid for the accesses
+    /// that `access` allows.
     pub unsafe fn new(start: *mut u8, len: usize, access: Access) -> Self {
         Self { start: start.expose_provenance(), len, access, registrations: Mutex::new(Some(Vec::new())) }
     }
@@ -34,7 +37,8 @@ impl Pin {
         let all = guard.as_mut().filter(|_| self.len != 0)?;
         let known = all.iter().position(|(of, _)| Arc::ptr_eq(of, device)).unwrap_or_else(|| {
             let start = std::ptr::with_exposed_provenance_mut(self.start);
-            // SAFETY: the pin's maker vouches for the bytes, and it has not been released.
+            // SAFETY: the caller of `new` keeps the bytes valid until the pin is released, which it has not
+            // been.
             let made = unsafe { device.register(start, self.len, self.access) };
             match &made {
                 Ok(_) => work.registrations += 1,
@@ -49,7 +53,7 @@ impl Pin {
         all[known].1.as_ref().map(|registration| registration.keys)
     }
 
-    /// Ends its registrations. The next use makes new ones, and requests that name the old ones fail.
+    /// Deregisters the memory, so that work requests with the old keys fail. The next use registers it again.
     pub fn renew(&self) {
         self.registrations.lock().unwrap_or_else(PoisonError::into_inner).iter_mut().for_each(Vec::clear);
     }

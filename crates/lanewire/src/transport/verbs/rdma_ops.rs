@@ -1,4 +1,4 @@
-//! Bytes that an adapter moves between this process's memory and a peer's, by RDMA write or read.
+//! Transfers by RDMA write or read, split into pieces that any verbs lane can carry.
 #![allow(unsafe_code)]
 
 use std::{collections::VecDeque, io, sync::Arc};
@@ -10,23 +10,23 @@ use crate::{
     wire::verbs::{MAX_LANES, Window},
 };
 
-/// A lane takes so much with one doorbell, and then the others get their turn.
+/// The bytes posted on one lane with one doorbell, before the other lanes get their share.
 const STRIPE: usize = 256 << 10;
-/// A move gives up once its lanes have failed this often.
+/// An operation fails once its lanes have failed more often than this.
 const MAX_RETRIES: u8 = 3;
 
 const KEPT_PIECES: usize = 1024;
 
-/// Gives the pin of the only region that may hold an address.
+/// Looks up the pin of the only region that may contain an address.
 pub trait Regions: Fn(usize) -> Option<Arc<Pin>> {}
 impl<F: Fn(usize) -> Option<Arc<Pin>>> Regions for F {}
 
-/// The transfer that a move serves.
+/// The transfer that an [`RdmaOp`] serves.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Purpose {
     /// This side's put or get.
     Access(u64),
-    /// A payload that the peer has lent.
+    /// A rendezvous payload that the peer offers for RDMA read.
     ReadOffer(u64),
 }
 
@@ -36,14 +36,15 @@ pub enum RdmaDirection {
     Read,
 }
 
+/// A part of an operation that is contiguous in the remote window.
 #[derive(Clone, Copy, Default)]
 pub struct Piece {
-    /// Where it lies in the transfer, and in a window.
+    /// Its offset in the transfer. `window` and `offset` give its place in the peer's memory.
     at: usize,
     window: usize,
     offset: usize,
     pub(super) len: usize,
-    /// Its pin and its address here, unless it must pass through a send slot.
+    /// The index of its pin and its local address. `None` if it is staged through a send slot.
     pinned: Option<(usize, usize)>,
 }
 
@@ -58,25 +59,27 @@ impl Piece {
     }
 }
 
-/// The local span must stay valid until the move ends or is abandoned, and its lanes stopped if it then
-/// [needs that](Self::touches_buffer).
+/// One transfer by RDMA write or read. The local span must stay valid until the operation ends or is
+/// abandoned. If it is abandoned, each lane that [still uses the buffer](Self::touches_buffer) must be
+/// stopped.
 pub struct RdmaOp {
     direction: RdmaDirection,
     local: Span,
-    /// How many of its bytes have been given a place at the peer.
+    /// How many of the local bytes have been assigned a remote address.
     placed: usize,
     pins: Vec<Arc<Pin>>,
     windows: Vec<Arc<Window>>,
     waiting: VecDeque<Piece>,
-    /// Outstanding pieces: all, and by lane those whose bytes are not staged.
+    /// The number of outstanding pieces.
     outstanding: usize,
+    /// The outstanding zero-copy pieces on each lane.
     direct: [usize; MAX_LANES],
     retries: u8,
     pub has_failed: bool,
     pub issued: usize,
 }
 
-/// The lists of a move that has ended, so that the next need not allocate.
+/// The emptied lists of an operation that has ended, so that the next need not allocate.
 #[derive(Default)]
 pub struct Spare(Vec<Arc<Pin>>, Vec<Arc<Window>>, VecDeque<Piece>);
 
@@ -87,7 +90,8 @@ pub enum Issue {
 }
 
 impl RdmaOp {
-    /// A buffer of `register_from` bytes or more is registered for this move alone, unless it lies in a region.
+    /// A contiguous buffer of `register_from` bytes or more is registered for this operation alone, unless it
+    /// lies in a region.
     pub fn new(
         direction: RdmaDirection,
         local: Span,
@@ -101,7 +105,8 @@ impl RdmaOp {
                 && region_at(start.addr()).is_some_and(|pin| pin.covers(start.addr(), local.len())))
         {
             let access = if direction == RdmaDirection::Read { Access::TARGET } else { Access::SOURCE };
-            // SAFETY: the pin goes with the span, when the move ends or is abandoned.
+            // SAFETY: the pin is dropped when the operation ends or is abandoned, until when the span is
+            // valid.
             pins.push(Arc::new(unsafe { Pin::new(start, local.len(), access) }));
         }
         let (placed, outstanding, direct, retries, issued) = Default::default();
@@ -120,7 +125,7 @@ impl RdmaOp {
         }
     }
 
-    /// Gives the next `len` local bytes their place in a window.
+    /// Maps the next `len` local bytes to `offset` in a remote window.
     pub fn place(&mut self, window: &Arc<Window>, offset: usize, len: usize, region_at: &impl Regions) {
         let Self { local, pins, windows, waiting, .. } = self;
         let window = windows.iter().position(|known| Arc::ptr_eq(known, window)).unwrap_or_else(|| {
@@ -143,7 +148,7 @@ impl RdmaOp {
         });
     }
 
-    /// Ends the registration of a buffer that is about to go back.
+    /// Deregisters the buffer, which is about to be returned to the user.
     pub fn end(mut self) -> Spare {
         self.abandon();
         self.windows.clear();
@@ -159,7 +164,7 @@ impl RdmaOp {
         self.waiting.is_empty() && self.outstanding == 0
     }
 
-    /// Whether the peer's port reaches all the windows.
+    /// Whether all the windows have a remote key for the peer's `port`.
     pub fn is_open_to(&self, port: u8) -> bool {
         self.windows.iter().all(|window| window.remote_key(port).is_some())
     }
@@ -175,15 +180,15 @@ impl RdmaOp {
         self.waiting.clear();
     }
 
-    /// Ends the registrations of the local buffer, a region's too, if an adapter may be using it. A pair that is told to
-    /// stop is not promised to have stopped.
+    /// Deregisters the local buffer, even a region's, if an adapter may be using it. Stopping a queue pair
+    /// does not guarantee that its accesses have ended.
     pub fn revoke(&self) {
         if self.direct.iter().any(|&count| count != 0) {
             self.pins.iter().for_each(|pin| pin.renew());
         }
     }
 
-    /// Lets go of the local buffer.
+    /// Fails the operation and drops its references to the local buffer.
     pub fn abandon(&mut self) {
         self.fail();
         self.local = Span::EMPTY;
@@ -199,7 +204,7 @@ impl RdmaOp {
         mut builder: WorkRequestBuilder<'_>,
     ) -> io::Result<Issue> {
         let mut left = STRIPE;
-        // One place stays free for the read that follows writes.
+        // One entry of the send queue stays free for the flush read that follows writes.
         while let Some(next) = self.waiting.front_mut().filter(|_| left != 0 && builder.has_room(2)) {
             let most = left.min(builder.connection.max_message);
             let direct = next.pinned.and_then(|(pin, address)| {
@@ -235,13 +240,14 @@ impl RdmaOp {
                 (self.outstanding + 1, self.issued + piece.len, left - piece.len);
         }
         if left == STRIPE {
-            // Other peers hold all the slots, and may be stopped.
+            // Other peers hold all the send slots and may be stopped, so fall back to frames.
             if !builder.awaits_completion() && builder.has_room(2) {
                 self.fail();
             }
             return Ok(Issue::LaneIsFull);
         }
-        // A write is acknowledged once the peer's adapter has it, but a read is answered only once it is in memory.
+        // A write is acknowledged once the peer's adapter has it, which may be before it is in memory. A read
+        // that follows is answered only after that, so one byte is read as a flush.
         if self.direction == RdmaDirection::Write {
             let (own, (address, key)) = (builder.shared.sink(), builder.connection.flush_byte);
             let marker = Some((purpose, Piece::default()));
@@ -249,11 +255,11 @@ impl RdmaOp {
             self.outstanding += 1;
         }
         builder.signal_last();
-        // SAFETY: slots are held until their completion, and the move's maker vouches for the span.
-        unsafe { builder.ring() }.map(|_| Issue::Posted)
+        // SAFETY: slots are held until their completion, and the span is valid while the operation lasts.
+        unsafe { builder.post_chain() }.map(|_| Issue::Posted)
     }
 
-    /// Books a piece that has completed. `staged` is its send slot, if it had one.
+    /// Accounts for a piece that has completed. `staged` is its send slot, if it had one.
     pub fn land(&mut self, lane: u8, piece: &Piece, staged: Option<&[u8]>) {
         self.forget(lane, piece);
         if let Some(bytes) = staged.filter(|_| self.direction == RdmaDirection::Read) {
@@ -261,21 +267,24 @@ impl RdmaOp {
         }
     }
 
-    /// Takes back the pieces of a lane that has stopped. Moving bytes twice does no harm while the transfer stands.
+    /// Requeues the outstanding pieces of a lane that has stopped. Transferring bytes twice does no harm
+    /// before the operation completes.
     pub fn take_back(&mut self, lane: u8, pieces: &[Piece]) {
         self.retries += 1;
         for piece in pieces.iter().rev() {
             self.forget(lane, piece);
             self.waiting.extend((piece.len != 0).then_some(*piece));
         }
-        // Writes without the read that followed them are not known to have landed.
+        // If a flush read is outstanding without its writes, those have completed but are not known to be in
+        // memory.
         let is_unproven = pieces.first().is_some_and(|piece| piece.len == 0);
         if self.has_failed || is_unproven || self.retries > MAX_RETRIES {
             self.fail();
         }
     }
 
-    /// Keeps a write from ending until [`release`](Self::release). False for a read, which needs no such care.
+    /// Keeps a write from completing until [`release`](Self::release), as late packets of a stopped lane
+    /// could still overwrite its target. Does nothing for a read, and returns false.
     pub fn hold(&mut self) -> bool {
         self.outstanding += usize::from(self.direction == RdmaDirection::Write);
         self.direction == RdmaDirection::Write

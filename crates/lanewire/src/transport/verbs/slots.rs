@@ -1,4 +1,4 @@
-//! The library's own buffers, which stay registered.
+//! The library's pre-registered send and receive buffers.
 #![allow(unsafe_code)]
 
 use std::{io, sync::Arc};
@@ -12,7 +12,8 @@ use crate::os::{
 /// The longest whole frame fits, with all its words.
 pub const SLOT: usize = WHOLE_LIMIT + 192;
 
-/// A forked child does not inherit the mapping, so a fork never moves these pages.
+/// A registered mapping, divided into slots. A forked child does not inherit it, so copy-on-write never moves
+/// its pages away from the adapter.
 pub struct Buffers {
     pub registration: Registration,
     mapping: Mapping,
@@ -26,14 +27,14 @@ impl Buffers {
         Ok(Self { registration, mapping })
     }
 
-    /// Where a slot lies for this process.
+    /// A slot's address in this process.
     #[inline]
     pub fn start(&self, slot: u16) -> *mut u8 {
         assert!((usize::from(slot) + 1) * SLOT <= self.mapping.len());
         self.mapping.base().as_ptr().wrapping_add(usize::from(slot) * SLOT)
     }
 
-    /// Its address and its key for the adapter.
+    /// A slot's address and local key, as a work request names them.
     #[inline]
     pub fn place(&self, slot: u16) -> (u64, u32) {
         (self.registration.keys.address + u64::from(slot) * SLOT as u64, self.registration.keys.local)
