@@ -18,11 +18,11 @@ pub struct Error(Arc<Details>);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ErrorKind {
-    /// The caller passed something that cannot work.
+    /// The caller passed an invalid argument.
     InvalidInput,
     /// A setting is wrong or missing.
     Config,
-    /// The message was longer than the buffer. [`Error::status`] gives its true length.
+    /// The message was longer than the buffer. [`Error::status`] gives its full length.
     Truncated,
     /// The operation was cancelled and had no effect.
     Cancelled,
@@ -30,18 +30,18 @@ pub enum ErrorKind {
     TimedOut,
     /// No allowed path leads to the peer.
     Unreachable,
-    /// The peer has another secret or wire version, or its partition rules the pair out.
+    /// The peer has a different secret or wire version, or the two partitions do not allow the connection.
     Incompatible,
     /// The peer died, or the network to it went silent.
     PeerLost,
     /// One side closed the endpoint in good order.
     Closed,
-    /// The peer declined this one operation, and goes on.
+    /// The peer declined this one operation. The connection remains usable.
     Rejected,
-    /// The peer refused a put, a get or an atomic: the key is stale or lacks the right, or the bytes are out of
-    /// its range or misaligned.
+    /// The peer refused a put, a get or an atomic: the key is stale or lacks the right, or the bytes are out
+    /// of its range or misaligned.
     Denied,
-    /// The peer broke the protocol and was cut off.
+    /// The peer violated the protocol and was disconnected.
     Protocol,
     /// A limit on memory or descriptors was reached.
     Limit,
@@ -70,12 +70,13 @@ impl Error {
         self.0.peer
     }
 
-    /// For a truncated receive, the whole message's source, tag and true length.
+    /// For a truncated receive, the message's source, tag and full length.
     pub fn status(&self) -> Option<Status> {
         self.0.status
     }
 
-    /// The text may quote whatever a caller, a setting or a launcher gave, so credentials are taken out of it here.
+    /// Redacts credentials from the text, which may quote anything that a caller, a setting or a launcher
+    /// supplied.
     #[cold]
     pub(crate) fn new(kind: ErrorKind, text: impl Into<String>) -> Self {
         Self(Arc::new(Details { kind, text: redact(&text.into()), peer: None, status: None }))
@@ -121,7 +122,7 @@ impl fmt::Display for Error {
 // `main` prints its error with `Debug`, so that form must read well too.
 impl fmt::Debug for Error {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        // In one piece, as standard error has no buffer and other ranks write to it too.
+        // One write, as standard error is unbuffered and other ranks write to it too.
         out.write_str(&format!("{:?}: {}", self.0.kind, self.0.text))
     }
 }

@@ -26,12 +26,12 @@
 //! | shared between threads and tasks | owned by the future, and handed back | [`Worker::share`], [`SharedWorker`] |
 //! | [`raw`] | pointers, tokens and a completion queue | [`Worker::raw`] |
 //!
-//! Buffers are slices of any [`Element`]. Lengths, offsets and counters count bytes; only the counts of collectives
-//! and halos are in elements.
+//! Buffers are slices of any [`Element`]. Lengths, offsets and counters count bytes; only the counts of
+//! collectives and halos are in elements.
 //!
 //! # Errors
 //!
-//! Each call's own errors are told with it. These can come from any:
+//! Each call documents its own errors. These can come from any call:
 //!
 //! | [`ErrorKind`] | when |
 //! |---|---|
@@ -41,13 +41,13 @@
 //! | `Limit`, `System` | memory, descriptors or a system call fail |
 //! | `Forked` | the handle was made before a fork, and is used in the child |
 //!
-//! A `start_` call never fails itself: its error comes from [`Worker::wait`], with the buffer.
+//! A `start_` call never fails itself: [`Worker::wait`] returns its error, with the buffer.
 //!
 //! # Compatibility
 //!
-//! Later releases keep every item that is documented here. They may add items, and variants or fields to types that
-//! are `non_exhaustive`. The texts of errors, of `Debug` and of `Display` are for people, and may change; the text of
-//! an [`Address`] stays readable. [`Number`] and [`Combine`] are sealed.
+//! Later releases keep every item that is documented here. They may add items, and variants or fields to
+//! types that are `non_exhaustive`. The texts of errors, of `Debug` and of `Display` are for people, and may
+//! change; the text of an [`Address`] stays readable. [`Number`] and [`Combine`] are sealed.
 
 mod api;
 mod config;

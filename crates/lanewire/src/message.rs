@@ -1,11 +1,12 @@
-//! The small values that say where a message goes, which one is wanted, and what arrived.
+//! Endpoints, envelopes, filters and statuses: where a message goes, which one a receive takes, and what
+//! arrived.
 
 use std::{fmt, time::Duration};
 
 use crate::redaction::Redacted;
 
-/// A worker's connection to one peer worker. It is a plain name: copy it freely, and use it with the worker
-/// that gave it out.
+/// A worker's connection to one peer worker. It is a plain identifier: copy it freely, and use it only with
+/// the worker that returned it.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Endpoint(u64);
 
@@ -13,7 +14,8 @@ impl Endpoint {
     /// Stands for "any source" in a filter and for "no peer" in an operation.
     pub(crate) const ANY: Self = Self(u64::MAX);
 
-    /// `stamp` is unique in the process, so a stale or foreign endpoint never names a living slot.
+    /// `stamp` is unique in the process, so a stale endpoint, or one of another worker, never matches a live
+    /// slot.
     pub(crate) const fn new(slot: usize, stamp: u32) -> Self {
         Self((stamp as u64) << 32 | slot as u64)
     }
@@ -85,13 +87,13 @@ impl Envelope {
         Self { channel: channel as u32, ..self }
     }
 
-    /// Adds 64 bits that take no part in matching and appear in the receiver's [`Status`].
+    /// Adds 64 bits of user data, which are not matched on and appear in the receiver's [`Status`].
     #[inline]
     pub const fn data(self, data: u64) -> Self {
         Self { data: Some(data), ..self }
     }
 
-    /// Chooses when the send completes.
+    /// Sets the completion level of the send.
     #[inline]
     pub const fn level(self, level: Level) -> Self {
         Self { level, ..self }
@@ -150,14 +152,14 @@ impl Filter {
         self
     }
 
-    /// Takes messages from this peer only. The receive then fails if the peer does.
+    /// Takes messages from this peer only. The receive then fails if the peer fails.
     #[inline]
     pub const fn source(mut self, source: Endpoint) -> Self {
         self.pattern.source = source;
         self
     }
 
-    /// Listens on another channel.
+    /// Receives on another channel.
     #[inline]
     pub const fn channel(mut self, channel: u16) -> Self {
         self.pattern.channel = channel as u32;
@@ -196,7 +198,8 @@ impl Pattern {
     }
 }
 
-/// What a completed operation moved: for a receive or a probe, the message's source, tag and length.
+/// The result of a completed operation. For a receive or a probe, it has the message's source, tag and
+/// length.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Status {
     pub(crate) source: Endpoint,
@@ -266,11 +269,11 @@ impl Status {
 
 /// The outcome of a send that never waits. Back-pressure is a result, not an error.
 ///
-/// There will be no third outcome, so a `match` needs no wildcard.
+/// No variant will be added, so a `match` needs no wildcard.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[must_use = "a full queue means that nothing was sent"]
 pub enum Flow {
-    /// The message was sent or copied, and the buffer is free.
+    /// The message was sent or copied, and the buffer may be reused.
     Accepted,
     /// The queue of copied messages to this peer is full. Nothing was sent: make progress and try again.
     Full,

@@ -2,9 +2,9 @@
 
 use std::fmt;
 
-/// A text without the credentials that can be recognised in it: the text form of an [`Address`](crate::Address), a
-/// [`Key`](crate::Key) as a decimal number, and the value behind `SECRET=`. Every [`Error`](crate::Error)
-/// has been through this.
+/// Returns `text` with all recognisable credentials hidden: the text form of an [`Address`](crate::Address),
+/// a [`Key`](crate::Key) as a decimal number, and the value after `SECRET=`. The text of every
+/// [`Error`](crate::Error) is redacted in this way.
 ///
 /// ```
 /// # let context = lanewire::Context::builder().devices("lo").build()?;
@@ -20,15 +20,16 @@ pub fn redact(text: &str) -> String {
         let word = rest[start..].split(|letter| !is_base64(letter)).next().unwrap_or_default();
         rest = &rest[start + word.len()..];
         let is_address = match word.as_bytes() {
-            // An address that has lost its prefix is known by its format's number and its least length.
+            // An address without its prefix is recognised by its format number and its minimum length.
             [b'A', b'Q'..=b'Z' | b'a'..=b'f', ..] if word.len() >= 44 => true,
-            // The secret starts behind the 12th letter, and no port is that long.
+            // An address's secret starts after the 12th character, and no port number is that long.
             _ => word.len() > 12 && ends_with(&shown, "lw:"),
         };
         let is_key = word.parse().is_ok_and(may_be_key);
         shown.push_str(if is_address || is_key { HIDDEN } else { word });
         if ends_with(word, "secret") && rest.starts_with('=') {
-            // The value may hold blanks and quotes, so it ends only with the line's last quote of the open kind.
+            // The value may contain blanks and quotes. It extends to the line's last quote of the kind that
+            // is open, or else to the end of the line.
             let line = rest.lines().next().unwrap_or_default();
             let open = shown.chars().rev().find(|letter| "\"'`".contains(*letter));
             rest = &rest[open.and_then(|quote| line.rfind(quote)).unwrap_or(line.len())..];
@@ -38,7 +39,7 @@ pub fn redact(text: &str) -> String {
     shown + rest
 }
 
-/// For the `Debug` of a message's arguments and user data, in which programs send keys.
+/// Redacts the `Debug` output of a message's arguments and user data, in which programs send keys.
 pub(crate) struct Redacted<T>(pub T);
 
 impl<T: fmt::Debug> fmt::Debug for Redacted<T> {
@@ -47,7 +48,7 @@ impl<T: fmt::Debug> fmt::Debug for Redacted<T> {
     }
 }
 
-/// What stands in place of a credential.
+/// The text that replaces a credential.
 pub(crate) const HIDDEN: &str = "(hidden)";
 
 /// Whether a number has a key's format in its top four bits, and is not a round size.

@@ -1,4 +1,5 @@
-//! The one table of settings. The builder, the environment, `lanewire info` and the docs all come from it.
+//! The table of settings. The builder, the environment variables, `lanewire info` and the docs all derive
+//! from it.
 
 mod names;
 mod partition;
@@ -27,7 +28,7 @@ pub struct Setting {
     pub name: String,
     /// Its value. A secret is never shown.
     pub value: String,
-    /// Its value when nothing sets it.
+    /// Its default value.
     pub default: &'static str,
     /// What it does.
     pub help: &'static str,
@@ -127,7 +128,8 @@ fn variable(name: &str) -> String {
 fn parse<T: Value>(name: &str, given: Option<String>, default: &str, secret: &Secret) -> Result<T> {
     let text = given.as_deref().map(values::unquote).filter(|text| !text.is_empty()).unwrap_or(default);
     T::parse(text).map_err(|why| {
-        // The reason may quote a part of the value, in which a credential can no longer be recognised.
+        // The parser's reason may quote a fragment of the value, in which a credential is no longer
+        // recognisable.
         let text = match secret.is_shown_by(text) || redact(text) != text {
             true => format!("{}={HIDDEN}: the value holds an address, a key or the secret", variable(name)),
             false => format!("{}={text:?}: {why}", variable(name)),
@@ -144,7 +146,7 @@ impl ContextBuilder {
         self
     }
 
-    /// Starts from the defaults, whatever the environment says.
+    /// Starts from the defaults, and ignores the environment.
     pub fn ignore_environment(self) -> Self {
         Self { ignore_environment: true, ..self }
     }

@@ -1,4 +1,4 @@
-//! Names that are no setting's: which setting they may have been meant for.
+//! Detects misspelt setting names, and suggests the setting that was meant.
 
 use std::env;
 
@@ -8,33 +8,34 @@ use crate::{
     redaction::HIDDEN,
 };
 
-/// The command reads it.
+/// Not a setting, but the `lanewire` command reads it.
 const LOG: &str = "LANEWIRE_LOG";
 /// Words that people add to a name, as in `ENABLE_STATS`, `NET_DEVICES` or `PEER_TIMEOUT_MS`.
-const FILLERS: &[&str] = &[
+const FILLER_WORDS: &[&str] = &[
     "bytes", "disable", "enable", "enabled", "key", "mode", "ms", "net", "no", "sec", "seconds", "secs",
     "size", "us", "use",
 ];
-/// A word that starts with another counts as that one if both are at least this long.
+/// Two words count as alike if one is a prefix of the other, and both are at least this long.
 const SHORTEST_STEM: usize = 4;
-/// Longer than any attempt at a setting's name, and shorter than an address.
+/// Longer than any plausible misspelling of a setting, and shorter than a worker's address.
 const LONGEST_NAME: usize = 32;
 
 impl ContextBuilder {
-    /// The names of the environment's `LANEWIRE_` variables that nothing reads, in order. One that is close to a
-    /// setting's name fails [`build`](Self::build), and the others are ignored.
+    /// The sorted names of the environment's `LANEWIRE_` variables that Lanewire does not read. A name that
+    /// is close to a setting's makes [`build`](Self::build) fail. The others are ignored.
     pub fn unknown_variables(&self) -> Vec<String> {
         let mut names: Vec<_> = self.foreign_variables().filter(|name| has_prefix(name)).collect();
         names.sort();
         names
     }
 
-    /// A misspelt setting would leave the user believing that it applies.
+    /// Rejects misspelt settings, which would otherwise be ignored without the user knowing.
     pub(super) fn check_names(&self, secret: &Secret) -> Result<()> {
         let text = if let Some((name, _)) =
             self.overrides.iter().find(|(name, _)| !NAMES.contains(&name.as_str()))
         {
-            // Its case has been changed, so a credential in its place may not be recognised later.
+            // The name may be a credential that was passed by mistake. Its case has been changed, so `redact`
+            // may no longer recognise it.
             let name = if name.len() > LONGEST_NAME || secret.is_shown_by(name) { HIDDEN } else { name };
             match setting_meant_by(name) {
                 Some(meant) => {
@@ -55,7 +56,7 @@ impl ContextBuilder {
         Err(Error::new(ErrorKind::Config, text))
     }
 
-    /// The variables that have a value, and that are not Lanewire's.
+    /// The names of the non-empty environment variables that Lanewire does not read.
     fn foreign_variables(&self) -> impl Iterator<Item = String> {
         let variables = (!self.ignore_environment).then(env::vars_os).into_iter().flatten();
         let names = variables
@@ -75,7 +76,8 @@ fn words(name: &str) -> Vec<String> {
     words.filter(|word| !word.is_empty()).map(str::to_lowercase).collect()
 }
 
-/// The prefix may be misspelt, split or joined to the rest too.
+/// The setting that an environment variable probably means. The prefix too may be misspelt, split, or joined
+/// to the rest.
 fn variable_meant_by(name: &str) -> Option<&'static str> {
     let (words, prefix) = (words(name), words(PREFIX).concat());
     let is_prefix = |&count: &usize| distance(&words[..count].concat(), &prefix) <= 1;
@@ -87,7 +89,7 @@ fn variable_meant_by(name: &str) -> Option<&'static str> {
 
 fn setting_meant_by(name: &str) -> Option<&'static str> {
     let mut given = words(name);
-    given.retain(|word| !FILLERS.contains(&word.as_str()));
+    given.retain(|word| !FILLER_WORDS.contains(&word.as_str()));
     let is_like = |one: &String, other: &String| {
         let shares_stem = one.starts_with(other.as_str()) || other.starts_with(one.as_str());
         (shares_stem && one.len().min(other.len()) >= SHORTEST_STEM) || distance(one, other) <= 1
@@ -103,7 +105,8 @@ fn setting_meant_by(name: &str) -> Option<&'static str> {
     NAMES.iter().filter_map(closeness).min().map(|(_, setting)| setting)
 }
 
-/// The Damerau-Levenshtein distance, restricted: the fewest bytes added, dropped, changed or swapped with a neighbour.
+/// The restricted Damerau-Levenshtein distance: the fewest insertions, deletions, substitutions and swaps of
+/// adjacent bytes.
 fn distance(one: &str, other: &str) -> usize {
     let (one, other) = (one.as_bytes(), other.as_bytes());
     let (mut older, mut last): (Vec<_>, Vec<_>) = (Vec::new(), (0..=other.len()).collect());

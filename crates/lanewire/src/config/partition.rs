@@ -1,4 +1,4 @@
-//! A partition as users write it.
+//! The text form of a partition key.
 
 use super::values::Value;
 use crate::wire::Partition;

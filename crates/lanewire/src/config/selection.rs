@@ -3,7 +3,7 @@
 use super::values::Value;
 use crate::redaction::redact;
 
-/// A list of names in lower case, which are either the only ones wanted or the only ones not wanted.
+/// A list of lower-case names: either an allow list or, with `excludes`, a deny list.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Selection {
     pub names: Vec<String>,
@@ -22,7 +22,8 @@ impl Selection {
 
 impl Value for Selection {
     fn parse(text: &str) -> Result<Self, String> {
-        // Once its case is changed, it could not be recognised in a later error.
+        // Reject a credential now. Once it is in lower case, `redact` could not recognise it in a later
+        // error.
         if redact(text) != text {
             return Err("it holds a credential".into());
         }

@@ -1,16 +1,18 @@
-//! How each kind of setting is read from text and shown again.
+//! Parsing and printing of each type of setting.
 
 use std::{fmt, time::Duration};
 
 use super::Selection;
 use crate::{redaction::HIDDEN, transport::Transport, wire::handshake::Encryption};
 
+/// The type of a setting's value.
 pub trait Value: Sized {
     fn parse(text: &str) -> Result<Self, String>;
     fn show(&self) -> String;
 }
 
-/// A typed value for the builder, which takes the same way in as the environment's text.
+/// A typed argument of the builder. It is converted to text, so that it is parsed as an environment variable
+/// is.
 pub trait Argument {
     fn text(self) -> String;
 }
@@ -92,6 +94,7 @@ impl Value for Duration {
     }
 }
 
+/// A size in bytes, written with an optional binary unit such as `K` or `G`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Bytes(pub usize);
 
@@ -115,6 +118,7 @@ impl Value for Bytes {
     }
 }
 
+/// An integer from 0 to `MOST`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct UpTo<const MOST: u8>(pub u8);
 
@@ -148,8 +152,9 @@ impl<T: Value> Value for Option<T> {
 pub struct Secret(pub Option<String>);
 
 impl Secret {
-    /// Whether a text that was given for something else is this secret, or a telling part of it. Settings cut lists
-    /// into names, and change their case and their dashes.
+    /// Whether printing `text`, which was given for another setting, would reveal this secret or a
+    /// significant part of it. The comparison ignores case and dashes and accepts fragments, because settings
+    /// normalise names and split lists.
     pub fn is_shown_by(&self, text: &str) -> bool {
         let plain = |text: &str| text.to_lowercase().replace('-', "_");
         let (secret, text) = (plain(self.0.as_deref().unwrap_or_default()), plain(text));
@@ -173,7 +178,7 @@ impl fmt::Debug for Secret {
     }
 }
 
-/// A selection in which every name is a transport's.
+/// A selection in which every name is that of a transport.
 #[derive(Clone, Debug)]
 pub struct Transports(pub Selection);
 

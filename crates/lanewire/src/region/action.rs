@@ -1,4 +1,4 @@
-//! Atomics on arrays, wherever in a region their elements lie.
+//! Applies atomics to arrays, which need not be contiguous in their region.
 #![allow(unsafe_code)]
 
 use super::Rights;
@@ -24,7 +24,7 @@ fn for_each_element<T>(target: &Span, from: usize, len: usize, mut visit: impl F
 
 #[inline(always)]
 fn number_at<T: Arithmetic + crate::memory::Element>(bytes: &[u8], position: usize) -> T {
-    // SAFETY: the slice has the number's size, and any bytes are a number.
+    // SAFETY: the slice has the number's size, and every bit pattern is a valid number.
     unsafe { bytes[position..][..size_of::<T>()].as_ptr().cast::<T>().read_unaligned() }
 }
 
@@ -64,7 +64,7 @@ pub unsafe fn fetch(target: &Span, action: Action, operands: Source<'_>, values:
 }
 
 impl Action {
-    /// The right that it needs.
+    /// The right that a key must grant for this action.
     #[inline]
     pub fn right(self, is_put: bool) -> Rights {
         match self.number() {

@@ -23,14 +23,16 @@ use crate::{
     transport::verbs::LONG_RUN,
 };
 
-/// Bytes that stay in place for as long as this lives, and are reached only by atomics and racy copies.
+/// A region's memory. It stays in place for as long as this lives, and is accessed only by atomics and racy
+/// copies.
 pub struct Backing {
     pub registry: Arc<Registry>,
     base: *mut u8,
     len: usize,
     origin: Origin,
     is_pinned: bool,
-    /// The count of forks when the user first got a view of the bytes.
+    /// The number of forks at the time when the user first got a pointer or reference to the bytes, or
+    /// `NEVER`.
     viewed_at: AtomicU64,
 }
 
@@ -38,7 +40,7 @@ const NEVER: u64 = u64::MAX;
 
 enum Origin {
     Allocated(Directory, Descriptor),
-    /// What keeps a user's bytes alive, unless the user does.
+    /// The user's buffer, which keeps the bytes alive. `None` for a raw region, whose user keeps them alive.
     Registered(Option<Box<dyn Any + Send>>),
 }
 
@@ -70,11 +72,12 @@ impl Backing {
     }
 
     fn new(registry: Arc<Registry>, base: *mut u8, len: usize, origin: Origin) -> Self {
-        // MPI keeps regions of memory that has been freed, and their old pages must not be mistaken for new ones.
+        // Raw regions are not pinned. MPI keeps regions whose memory has been freed, and a pin on the old
+        // pages would be mistaken for a new allocation at that address.
         let is_pinned =
             len >= LONG_RUN && !matches!(origin, Origin::Registered(None)) && !registry.is_inherited();
         if is_pinned {
-            // SAFETY: the origin keeps the bytes, and gives them up only after `unpin`.
+            // SAFETY: the origin keeps the bytes alive, and releases them only after `unpin`.
             unsafe { registry.pin(base, len) };
         }
         Self { registry, base, len, origin, is_pinned, viewed_at: AtomicU64::new(NEVER) }
@@ -86,19 +89,19 @@ impl Backing {
         }
     }
 
-    /// Whether nothing but the user keeps the bytes alive.
+    /// Whether this is a raw region, whose bytes the user keeps alive.
     pub fn is_raw(&self) -> bool {
         matches!(self.origin, Origin::Registered(None))
     }
 
-    /// A forked child has neither the mappings nor the threads that hold the locks.
+    /// Fails in a forked child, which has neither the mappings nor the threads that may hold the locks.
     #[inline]
     pub fn check_process(&self) -> Result<()> {
         if self.registry.is_inherited() { Err(Error::forked()) } else { Ok(()) }
     }
 
-    /// Must come before the user gets a pointer or a reference. That outlives a fork, and cannot fail in the child as a
-    /// call does, so the child must have the memory.
+    /// Makes forked children inherit the memory. Call it before the user gets a pointer or a reference: those
+    /// survive a fork, and unlike a call they cannot fail in the child.
     #[inline]
     pub fn expose(&self) -> Result<()> {
         if self.viewed_at.load(Ordering::Acquire) == NEVER { self.expose_first() } else { Ok(()) }
@@ -148,7 +151,7 @@ impl Backing {
         self.check_process().map(|()| unsafe { Span::new(self.base, self.len) }.shared())
     }
 
-    /// The list of keys and the file through which a peer can map the bytes, if the library allocated them.
+    /// The key directory and the file through which a peer can map the bytes, if the library allocated them.
     pub fn shareable(&self) -> Option<(&Directory, &Descriptor)> {
         match &self.origin {
             Origin::Allocated(directory, file) => Some((directory, file)),
@@ -168,12 +171,13 @@ impl Backing {
 impl Drop for Backing {
     fn drop(&mut self) {
         self.unpin();
-        // A child that has a view would find the bytes turned to zeros.
+        // Do not free the pages if a child may have a pointer to them, as it would see them turn to zeros.
         let is_viewed_by_child = fork::children() > *self.viewed_at.get_mut();
         if let Some((_, file)) =
             self.shareable().filter(|_| !self.registry.is_inherited() && !is_viewed_by_child)
         {
-            // Peers drop their mappings only when they next look, and must not keep the pages until then.
+            // Free the pages now. Peers drop their mappings lazily, and would keep the pages allocated until
+            // then.
             let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
             let _ = fallocate(file, flags, 0, (Directory::LEN + self.len) as u64);
         }

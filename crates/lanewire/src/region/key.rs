@@ -1,22 +1,23 @@
-//! The tokens that let a peer reach a region, and what they allow.
+//! Remote keys, and the access rights that they grant.
 #![allow(unsafe_code)]
 
 use std::{fmt, io, ops::BitOr};
 
 use crate::{memory::Element, os};
 
-/// The top four bits of every key hold this. Only a key's maker reads them, so any release can carry any key.
+/// The format version in the top four bits of every key. Only the process that made a key interprets it, so
+/// any release can pass on any key.
 const FORMAT: u64 = 1;
 
-/// Lets whoever holds it reach part of a [`Region`](crate::Region), until it is revoked.
+/// Grants its holder access to part of a [`Region`](crate::Region), until it is revoked.
 ///
-/// A key is 64 bits that cannot be guessed, and a credential. It is an [`Element`], so it travels in any
-/// message. The default key reaches nothing.
+/// A key is 64 unguessable bits, and is a credential. It is an [`Element`], so it can be sent in any message.
+/// The default key grants nothing.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
 #[repr(transparent)]
 pub struct Key(u64);
 
-// SAFETY: it is a `u64`, and any value of it is a key that at worst reaches nothing.
+// SAFETY: it is a `u64`, and every value is a valid key, which at worst grants nothing.
 unsafe impl Element for Key {}
 
 impl Key {
@@ -30,7 +31,7 @@ impl Key {
         self.0
     }
 
-    /// The key that gave this number.
+    /// The inverse of [`to_bits`](Self::to_bits).
     #[inline]
     pub const fn from_bits(bits: u64) -> Self {
         Self(bits)
@@ -43,7 +44,7 @@ impl fmt::Debug for Key {
     }
 }
 
-/// What a key allows. Join rights with `|`.
+/// The accesses that a key allows. Combine rights with `|`.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Rights(u8);
 

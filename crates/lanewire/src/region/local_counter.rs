@@ -1,7 +1,7 @@
-//! Counters. Each is two words of a region: its value, and a flag that says that somebody sleeps on it.
+//! Counters. Each is two words of a region: its value, and a flag that is set while a waiter sleeps on it.
 //!
-//! The sleeper sets the flag and reads the value. The mover changes the value and reads the flag. All four are
-//! sequentially consistent, so one of them sees the other.
+//! The waiter sets the flag and then reads the value. The writer changes the value and then reads the flag.
+//! All four accesses are sequentially consistent, so at least one of the two sees the other's write.
 #![allow(unsafe_code)]
 
 use std::{
@@ -15,10 +15,10 @@ use std::{
 use super::{Backing, Registry};
 use crate::error::Result;
 
-/// Moves a counter. True if its sleepers must now be woken.
+/// Adds to a counter. Returns true if its waiters must now be woken.
 ///
 /// # Safety
-/// `at` must be aligned, and lead to [`LocalCounter::LEN`] bytes of a region.
+/// `at` must be aligned, and point to [`LocalCounter::LEN`] bytes of a region.
 #[inline]
 pub unsafe fn add_to_counter(at: *mut u8, amount: u64) -> bool {
     // SAFETY: the caller vouches for the words.
@@ -34,7 +34,7 @@ pub struct LocalCounter {
     _writer_guard: Arc<WriterGuard>,
 }
 
-/// What a wait holds of a counter: it can look, but not move it.
+/// A read-only handle on a counter, which a wait holds.
 #[derive(Clone)]
 pub struct CounterView {
     pub backing: Arc<Backing>,
@@ -42,7 +42,8 @@ pub struct CounterView {
     writer_guard: Weak<WriterGuard>,
 }
 
-/// Lives for as long as anything can move a counter. Those who wait for it must learn of its end.
+/// Lives for as long as anything can change a counter. Dropping it wakes the waiters, as the value is then
+/// final.
 struct WriterGuard(Arc<Registry>);
 
 impl Drop for WriterGuard {
@@ -70,7 +71,7 @@ impl LocalCounter {
     }
 
     pub fn add(&self, amount: u64) {
-        // SAFETY: `new` checked the place.
+        // SAFETY: `new` checked the offset and the alignment.
         if unsafe { add_to_counter(self.backing.base().add(self.offset), amount) } {
             self.backing.registry.wake_sleepers();
         }
@@ -89,7 +90,8 @@ impl Deref for LocalCounter {
 impl CounterView {
     #[inline]
     fn words(&self) -> &[AtomicU64; 2] {
-        // SAFETY: `LocalCounter::new` checked the place, and the backing keeps it alive.
+        // SAFETY: `LocalCounter::new` checked the offset and the alignment, and the backing keeps the words
+        // alive.
         unsafe { &*self.backing.base().add(self.offset).cast() }
     }
 
@@ -98,12 +100,12 @@ impl CounterView {
         self.words()[0].load(SeqCst)
     }
 
-    /// Tells it from every other counter, for as long as this lives.
+    /// The counter's address, which identifies it for as long as this view lives.
     pub fn address(&self) -> u64 {
         (self.backing.base().addr() + self.offset) as u64
     }
 
-    /// After `false`, the value is final.
+    /// Whether anything can still change the counter. After `false`, the value is final.
     pub fn may_change(&self) -> bool {
         self.writer_guard.strong_count() != 0 || {
             fence(SeqCst);
@@ -111,7 +113,7 @@ impl CounterView {
         }
     }
 
-    /// The value must be read once more after this.
+    /// Has `wake_fd` notified at the next change. The caller must read the value again before it sleeps.
     pub fn ask_to_wake(&self, wake_fd: &Arc<crate::os::poller::EventFd>) {
         self.backing.registry.add_sleeper(wake_fd);
         self.words()[1].store(1, SeqCst);

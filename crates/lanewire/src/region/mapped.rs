@@ -1,4 +1,4 @@
-//! Regions that peers on one host map. Their first page lists the keys that still stand.
+//! Regions that peers on the same host map. The first page of such a region lists its valid keys.
 #![allow(unsafe_code)]
 
 use std::{
@@ -16,7 +16,7 @@ use foldhash::HashMap;
 use super::Key;
 use crate::{memory::racy_copy, os::mapping::Mapping};
 
-/// Past this many keys of one peer, its further regions are reached through frames.
+/// The most keys that are mapped for one peer. Its further regions are accessed through frames.
 const MAX_MAPPED: usize = 4096;
 
 /// A mapping of an allocated region: a page of keys, and then the data.
@@ -43,7 +43,7 @@ impl Directory {
         unsafe { slice::from_raw_parts(self.0.base().as_ptr().cast(), Self::LEN / 8) }
     }
 
-    /// False if the page is full.
+    /// Adds a key to the page. Returns false if the page is full.
     pub fn list(&self, key: Key) -> bool {
         self.replace(0, key.to_bits())
     }
@@ -59,6 +59,7 @@ impl Directory {
     }
 }
 
+/// A peer's region as it is mapped for one key, with that key's entry in the directory.
 struct Mapped {
     data: *mut u8,
     len: usize,
@@ -66,12 +67,12 @@ struct Mapped {
     _directory: Arc<Directory>,
 }
 
-// SAFETY: the pointers lead into a mapping that it keeps alive.
+// SAFETY: the pointers point into a mapping that this value keeps alive.
 unsafe impl Send for Mapped {}
 
 impl Mapped {
     #[inline(always)]
-    fn stands(&self, key: Key) -> bool {
+    fn is_valid(&self, key: Key) -> bool {
         // SAFETY: the entry lies in the directory.
         unsafe { &*self.entry }.load(Ordering::Relaxed) == key.to_bits()
     }
@@ -79,7 +80,7 @@ impl Mapped {
     #[inline(always)]
     fn locate(&self, key: Key, offset: usize, len: usize) -> Option<*mut u8> {
         let is_within = offset <= self.len && len <= self.len - offset;
-        (is_within && self.stands(key)).then(|| self.data.wrapping_add(offset))
+        (is_within && self.is_valid(key)).then(|| self.data.wrapping_add(offset))
     }
 }
 
@@ -105,7 +106,7 @@ impl Mappings {
     }
 
     fn forget_revoked(&mut self) {
-        self.0.retain(|&key, mapped| mapped.stands(key));
+        self.0.retain(|&key, mapped| mapped.is_valid(key));
     }
 
     /// The address of `len` bytes from `offset` on, which stays valid until the mappings change.
@@ -114,8 +115,8 @@ impl Mappings {
         self.0.get(&key)?.locate(key, offset, len)
     }
 
-    /// True if the bytes were copied, and the key stood throughout. Once it is revoked, the owner may use
-    /// the memory for anything else.
+    /// Copies from a mapped region. Returns true only if the key was valid throughout the copy, because the
+    /// peer may reuse the memory once it has revoked the key.
     #[inline(always)]
     pub fn read(&self, key: Key, offset: usize, bytes: &mut [u8]) -> bool {
         let Some(mapped) = self.0.get(&key) else { return false };
@@ -123,6 +124,6 @@ impl Mappings {
         // SAFETY: the bytes lie in the mapping.
         unsafe { racy_copy(from, bytes.as_mut_ptr(), bytes.len()) };
         fence(Ordering::Acquire);
-        mapped.stands(key)
+        mapped.is_valid(key)
     }
 }

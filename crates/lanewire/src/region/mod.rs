@@ -1,4 +1,4 @@
-//! Memory that is opened to peers: who keeps it alive, which keys reach it, and how an access names its bytes.
+//! Memory that peers can access: what keeps it alive, its keys, and how an access addresses it.
 
 mod action;
 mod backing;

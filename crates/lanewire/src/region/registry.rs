@@ -1,5 +1,5 @@
-//! A context's keys. Whoever touches memory for a peer holds the table's lock meanwhile, so that nothing
-//! does once a key has been revoked. For an adapter, revoking ends the key's registration.
+//! A context's table of keys. Code that accesses memory for a peer holds the table's read lock meanwhile, so
+//! no such access continues after a key has been revoked. For RDMA, revoking a key deregisters its memory.
 #![allow(unsafe_code)]
 
 use std::{
@@ -27,7 +27,7 @@ use crate::{
 
 pub struct Registry {
     table: RwLock<Table>,
-    /// The workers that sleep until a counter moves.
+    /// The eventfds of the workers that sleep until a counter changes.
     sleepers: Mutex<Vec<Arc<EventFd>>>,
     /// The regions whose memory the library owns, by address, for their use as the local side of a transfer.
     pins: Mutex<BTreeMap<usize, Arc<Pin>>>,
@@ -38,11 +38,11 @@ pub struct Registry {
 #[derive(Default)]
 pub struct Table {
     windows: HashMap<Key, Window>,
-    /// Counts revocations, so that a long transfer need not look at each of its keys for every chunk.
+    /// Counts revocations, so that a long transfer need not check each of its keys again for every chunk.
     pub epoch: u64,
 }
 
-/// What one key opens.
+/// The range and the rights that one key grants.
 struct Window {
     pin: Pin,
     backing: Arc<Backing>,
@@ -80,7 +80,8 @@ impl Registry {
         // SAFETY: the window drops its pin before its backing, whose bytes peers may use at any time.
         let pin = unsafe { Pin::new(start, range.len(), access) };
         let key = Key::fresh().map_err(|cause| Error::system("make a key", &cause))?;
-        // A mapping cannot be narrowed or checked, so only a key that withholds nothing leads to one.
+        // Accesses through a mapping cannot be checked, so only a key for the whole region with all rights is
+        // mappable.
         let withholds_nothing = rights == Rights::ALL && range == (0..backing.len());
         let is_mappable =
             withholds_nothing && backing.shareable().is_some_and(|(directory, _)| directory.list(key));
@@ -98,7 +99,7 @@ impl Registry {
                 window.backing.shareable().inspect(|(directory, _)| directory.unlist(key));
             }
         }
-        // A peer that reads what the owner writes next must then find its key gone.
+        // A peer that reads anything that this process writes next must also see that its key is revoked.
         fence(Ordering::Release);
     }
 
@@ -106,7 +107,8 @@ impl Registry {
         self.has_raw.store(true, Ordering::Relaxed);
     }
 
-    /// For an exit, by which memory that the library does not own may be gone. False if there has never been any.
+    /// Revokes the keys of raw regions at exit, when their memory may already be freed. Returns false if
+    /// there has never been a raw region.
     pub fn revoke_raw(&self) -> bool {
         let has_raw = self.has_raw.load(Ordering::Relaxed);
         if has_raw {
@@ -130,7 +132,7 @@ impl Registry {
         pin.inspect(|pin| pin.release());
     }
 
-    /// The pin of the only region that may hold an address.
+    /// The pin that starts nearest below or at an address. It is the only one that can contain the address.
     pub fn pin_at(&self, address: usize) -> Option<Arc<Pin>> {
         let pins = self.pins.lock().unwrap_or_else(PoisonError::into_inner);
         pins.range(..=address).next_back().map(|(_, pin)| pin.clone())
@@ -138,7 +140,7 @@ impl Registry {
 
     pub fn add_sleeper(&self, wake_fd: &Arc<EventFd>) {
         let mut sleepers = self.sleepers.lock().unwrap_or_else(PoisonError::into_inner);
-        // A bell that only this list holds belonged to a worker that has closed.
+        // An eventfd that only this list holds belonged to a worker that has closed.
         sleepers.retain(|other| !Arc::ptr_eq(other, wake_fd) && Arc::strong_count(other) > 1);
         sleepers.push(wake_fd.clone());
     }
@@ -154,7 +156,7 @@ impl Registry {
 }
 
 impl Table {
-    /// The address of `len` bytes from `offset` on, which stays valid while the key stands.
+    /// The address of `len` bytes from `offset` on, which stays valid until the key is revoked.
     #[inline]
     pub fn locate(&self, key: Key, offset: usize, len: usize, right: Rights) -> Result<*mut u8, Reason> {
         let window = self.windows.get(&key).ok_or(Reason::StaleKey)?;

@@ -1,4 +1,4 @@
-//! Describes the far side of a put, a get or an atomic, and how it ends.
+//! The remote side of a put, a get or an atomic, and how the operation completes.
 
 use std::{fmt, sync::Arc, time::Duration};
 
@@ -10,8 +10,8 @@ use crate::{
     wire::access::Spread,
 };
 
-/// Where in a peer's memory a put, a get or an atomic goes, and how it ends. Offsets count bytes from the
-/// start of the key's range.
+/// The target of a put, a get or an atomic in a peer's memory, and how the operation completes. Offsets are
+/// in bytes from the start of the key's range.
 ///
 /// ```
 /// # use lanewire::{Layout, Level, Remote};
@@ -28,7 +28,7 @@ pub struct Remote {
     pub(crate) peer: Endpoint,
     pub(crate) key: Key,
     pub(crate) offset: usize,
-    /// Stands in for the key and the offset.
+    /// A non-contiguous target. If set, it replaces `key` and `offset`.
     pub(crate) spread: Option<Arc<Spread>>,
     pub(crate) local: Option<Layout>,
     pub(crate) counter: Option<(Key, usize)>,
@@ -42,7 +42,7 @@ impl Remote {
     /// The most pages or blocks that one transfer can have at its target.
     pub const MAX_PAGES: usize = Spread::MAX_BLOCKS;
 
-    /// The bytes from `offset` on, as many as the local side has.
+    /// A contiguous target that starts at `offset`, and is as long as the local side.
     #[inline(always)]
     pub const fn at(peer: Endpoint, key: Key, offset: usize) -> Self {
         Self {
@@ -59,7 +59,7 @@ impl Remote {
         }
     }
 
-    /// The bytes of a layout. The local side must have as many.
+    /// A target whose bytes a layout selects. The local side must have the same length.
     pub fn laid_out(peer: Endpoint, key: Key, layout: Layout) -> Result<Self> {
         Self::spread(peer, vec![(key, layout)])
     }
@@ -81,29 +81,31 @@ impl Remote {
         Ok(Self { spread: Some(Arc::new(Spread::new(parts)?)), ..Self::at(peer, Key::default(), 0) })
     }
 
-    /// Takes the local bytes from where this layout says in the buffer, and not all of it.
+    /// Uses only the bytes of the local buffer that this layout selects.
     pub fn local(mut self, layout: Layout) -> Self {
         self.local = Some(layout);
         self
     }
 
-    /// Makes a put move the peer's [`Counter`](crate::Counter) with this key, by the bytes that have landed.
+    /// Makes a put advance the peer's [`Counter`](crate::Counter) with this key, by the number of bytes that
+    /// have arrived.
     #[inline]
     pub fn counter(mut self, key: Key) -> Self {
         self.counter = Some((key, 0));
         self
     }
 
-    /// Makes a put send an empty tagged message once its bytes have landed. One that fails sends none.
+    /// Makes a put send an empty tagged message once its bytes have arrived. A put that fails sends none.
     #[inline]
     pub fn notice(mut self, envelope: impl Into<Envelope>) -> Self {
         self.notice = Some(envelope.into());
         self
     }
 
-    /// Chooses when a put completes. By default that is [`Level::Delivered`]: its bytes have landed. At
-    /// [`Level::Local`] it may complete as soon as its buffer is free, and then its error comes from the next
-    /// [`flush`](crate::Worker::flush). A put is not matched, so [`Level::Matched`] counts as `Delivered`.
+    /// Sets the completion level of a put. The default is [`Level::Delivered`]: its bytes have arrived. At
+    /// [`Level::Local`] it may complete as soon as its buffer can be reused, and the next
+    /// [`flush`](crate::Worker::flush) then reports any error. Puts are not matched, so [`Level::Matched`]
+    /// counts as `Delivered`.
     #[inline]
     pub fn level(mut self, level: Level) -> Self {
         self.level = level.min(Level::Delivered);
@@ -117,7 +119,7 @@ impl Remote {
         self
     }
 
-    /// Whether it is one contiguous run, and nothing follows from reaching it.
+    /// Whether both sides are contiguous, and there is no counter or notice.
     #[inline(always)]
     pub(crate) fn is_plain(&self) -> bool {
         self.spread.is_none()
@@ -127,7 +129,7 @@ impl Remote {
             && self.notice.is_none()
     }
 
-    /// The local bytes that take part.
+    /// Applies the local layout to `buffer`, and checks that both sides have the same length.
     #[inline]
     pub(crate) fn select(&self, buffer: Span) -> Result<Span> {
         let local = match &self.local {

@@ -7,11 +7,11 @@ use crate::{
     memory::Element,
 };
 
-/// Collectives. Each call starts what the [`Group`]'s `start_` call of that name does, and [`start`](Self::start)
-/// gives the others. Every member must make its calls on one group in the same order, so leave a group to one task.
-/// A collective whose future is dropped goes on.
+/// Collectives. Each call starts the same operation as the [`Group`]'s `start_` call of that name. For the
+/// other collectives, use [`start`](Self::start). Every member must make its calls on a group in the same
+/// order, so use each group from one task only. A collective continues if its future is dropped.
 impl SharedWorker {
-    /// Ends once every member has called it.
+    /// Completes once every member has called it.
     pub fn barrier(&self, group: &Group) -> Pending<(), Result<()>> {
         let group = group.clone();
         Pending::start(self, (), move |worker, ()| group.start_barrier(worker), without_result)

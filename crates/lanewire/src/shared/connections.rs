@@ -1,8 +1,8 @@
-//! Making and closing endpoints.
+//! Connecting, listening and disconnecting, as futures.
 
 use std::{net::SocketAddr, time::Instant};
 
-use super::{Pending, SharedWorker, pending::without_result, state::State, waiting::WaitKey};
+use super::{Pending, SharedWorker, pending::without_result, state::LockedState, waiting::WaitKey};
 use crate::{
     api::{Request, Worker, resolve},
     error::Result,
@@ -12,7 +12,7 @@ use crate::{
     wire::address::Address,
 };
 
-/// Ends when an endpoint's wireup has.
+/// A task that completes when an endpoint's wireup does.
 struct Connecting(Endpoint);
 
 impl Task for Connecting {
@@ -23,8 +23,8 @@ impl Task for Connecting {
     fn withdraw(&mut self, _: &mut Engine) {}
 }
 
-/// Ends when an endpoint has closed. At its deadline it gives the endpoint's error, before the operation's own
-/// time limit can.
+/// A task that completes when an endpoint has closed. It checks its deadline itself, so that it fails with
+/// the endpoint's close error and not with a generic timeout.
 struct Disconnecting(Endpoint, Option<Instant>);
 
 impl Task for Disconnecting {
@@ -38,10 +38,10 @@ impl Task for Disconnecting {
     }
 }
 
-/// An endpoint that nobody has been told of yet. It is closed if nobody will be.
-struct Unclaimed<'a>(&'a SharedWorker, Option<Endpoint>);
+/// Disconnects a newly dialled endpoint, unless `dial` gets to return it to the caller.
+struct DisconnectOnDrop<'a>(&'a SharedWorker, Option<Endpoint>);
 
-impl Drop for Unclaimed<'_> {
+impl Drop for DisconnectOnDrop<'_> {
     fn drop(&mut self) {
         drop(self.1.map(|endpoint| self.0.disconnect(endpoint)));
     }
@@ -49,18 +49,19 @@ impl Drop for Unclaimed<'_> {
 
 /// Connections. Each call is like the [`Worker`]'s of the same name.
 impl SharedWorker {
-    /// The endpoint for the worker at an address. It connects on first use, and no send completes before that.
+    /// Returns the endpoint for the worker at `address`. The connection is made on first use, and no send
+    /// completes before then.
     pub fn connect(&self, address: &Address) -> Result<Endpoint> {
         self.with(|worker| worker.connect(address))
     }
 
-    /// Connects an endpoint now. The future ends when wireup has.
+    /// Connects an endpoint now. The future completes when wireup does.
     pub fn wait_connected(&self, endpoint: Endpoint) -> Pending<(), Result<()>> {
         let start = move |worker: &mut Worker, ()| {
-            Request::try_start(worker.enter(), (), |turn, ()| {
-                Ok(match Connecting(endpoint).advance(&mut turn.engine, true) {
-                    Some(result) => turn.engine.task_ended(result),
-                    None => turn.start_owned(Box::new(Connecting(endpoint)), None),
+            Request::try_start(worker.enter(), (), |guard, ()| {
+                Ok(match Connecting(endpoint).advance(&mut guard.engine, true) {
+                    Some(result) => guard.engine.task_ended(result),
+                    None => guard.start_owned(Box::new(Connecting(endpoint)), None),
                 })
             })
         };
@@ -69,41 +70,43 @@ impl SharedWorker {
 
     /// Connects to a listener at `host:port`. If the future is dropped, so is the connection.
     ///
-    /// The system's resolver looks a host's name up, which blocks the polling thread. A numeric address does not.
+    /// A host name is looked up with the system's resolver, which blocks the polling thread. A numeric
+    /// address does not block.
     pub async fn dial(&self, host_and_port: &str) -> Result<Endpoint> {
         let addresses = resolve(host_and_port)?;
         let endpoint = self.with(|worker| worker.enter()?.engine.dial(host_and_port.trim(), addresses))?;
-        let mut unclaimed = Unclaimed(self, Some(endpoint));
+        let mut unclaimed = DisconnectOnDrop(self, Some(endpoint));
         self.wait_connected(endpoint).await?;
         unclaimed.1 = None;
         Ok(endpoint)
     }
 
-    /// Opens a port for clients, and gives the address that it got. It needs `LANEWIRE_SECRET`.
+    /// Listens for clients, and returns the bound address. `LANEWIRE_SECRET` must be set.
     pub fn listen(&self, host_and_port: &str) -> Result<SocketAddr> {
         self.with(|worker| worker.listen(host_and_port))
     }
 
-    /// Waits for the next client. If the future is dropped, the client waits for another.
+    /// Waits for the next client. If the future is dropped, the client stays queued for a later `accept`.
     pub async fn accept(&self) -> Result<Endpoint> {
-        let find = |state: &mut State| {
+        let find = |state: &mut LockedState| {
             let next = |worker: &mut Worker| match state.clients.pop_front() {
                 None => worker.enter()?.engine.next_client(),
                 client => Ok(client),
             };
             state.lifecycle.open_worker().and_then(next).transpose()
         };
-        self.wait_in_line(WaitKey::Clients, find).await
+        self.wait_on_key(WaitKey::Clients, find).await
     }
 
-    /// Delivers what was sent to a peer, says goodbye and releases the endpoint, within `LANEWIRE_CLOSE_TIMEOUT`.
+    /// Delivers what was sent to a peer, closes the session in good order and releases the endpoint, within
+    /// `LANEWIRE_CLOSE_TIMEOUT`.
     pub fn disconnect(&self, endpoint: Endpoint) -> Pending<(), Result<()>> {
         let timeout = self.context().local.config.close_timeout;
         let start = move |worker: &mut Worker, ()| {
-            Request::try_start(worker.enter(), (), |turn, ()| {
-                turn.engine.begin_close(endpoint);
+            Request::try_start(worker.enter(), (), |guard, ()| {
+                guard.engine.begin_close(endpoint);
                 let task = Disconnecting(endpoint, os::now().checked_add(timeout));
-                Ok(turn.start_owned(Box::new(task), Some(timeout)))
+                Ok(guard.start_owned(Box::new(task), Some(timeout)))
             })
         };
         Pending::start(self, (), start, without_result)

@@ -1,4 +1,4 @@
-//! Turns the engine for the futures that wait: spin, then yield, then sleep.
+//! The driver, which makes progress for the futures that wait: spin, then yield, then sleep.
 
 use std::{
     fmt, mem,
@@ -10,9 +10,9 @@ use std::{
 };
 
 use super::{
+    driver_fd::{DriverFd, DriverState},
     lifecycle::closed,
     lock::{Core, Guard},
-    rest::{DriverFd, DriverState},
     waker_thread::WakerThread,
 };
 use crate::{
@@ -20,22 +20,25 @@ use crate::{
     os,
 };
 
-/// The most turns before the executor's other tasks have theirs.
+/// The most turns that the driver takes before it yields to the executor's other tasks.
 const TURNS_PER_STEP: u32 = 16;
-/// Beside busy handlers each turn is long, so it also gives way after this time.
+/// It also yields after this time, as each turn is long when handlers are busy.
 const LONGEST_STEP: Duration = Duration::from_millis(1);
-/// A wait this long is no quick answer from another core, so others may want this one.
+/// After this much idle time it starts to yield the core: a prompt reply from another core would have come by
+/// then, and other threads may want this core.
 const YIELD_AFTER: Duration = Duration::from_micros(40);
-/// A yield that takes longer has given a whole time slice to a thread that computes.
+/// A yield that takes longer has lost a whole time slice to a compute-bound thread.
 const LOST_SLICE: Duration = Duration::from_micros(700);
-/// For so long after that, it sleeps where it would yield: a sleeper that is woken gets the core back at once.
-const LONG_YIELD: Duration = Duration::from_millis(100);
-/// When so many waits in a row have ended by their own turns, it would only be in their way, and naps.
+/// For this long after a lost time slice, the driver sleeps instead of yielding, because the scheduler gives
+/// a woken thread its core back at once.
+const NO_YIELD_PERIOD: Duration = Duration::from_millis(100);
+/// When this many futures in a row have completed by making progress themselves, the driver would only
+/// contend with them for the lock. It then runs only once in each `POLL_INTERVAL`.
 const STREAK_FOR_POLLING: u32 = 16;
 const POLL_INTERVAL: Duration = Duration::from_millis(1);
 
-/// Moves a [`SharedWorker`](super::SharedWorker)'s data and wakes its futures. It spins for `LANEWIRE_SPIN` after
-/// anything has happened, and then sleeps.
+/// Moves a [`SharedWorker`](super::SharedWorker)'s data and wakes its futures. It spins for `LANEWIRE_SPIN`
+/// after any activity, and then sleeps.
 ///
 /// | to run it | call | threads |
 /// |---|---|---|
@@ -43,48 +46,49 @@ const POLL_INTERVAL: Duration = Duration::from_millis(1);
 /// | on tokio, with the feature `tokio` | `tokio::spawn(driver.on_tokio())` | none |
 /// | on any executor | spawn it, as it is a future | one, which only wakes it |
 ///
-/// It ends when the worker has closed, with the result of that. Dropping it closes the worker.
+/// It completes when the worker has closed, with the result of the close. Dropping it closes the worker.
 #[must_use = "dropping the driver closes the worker"]
 pub struct Driver {
     pub(super) core: Arc<Core>,
-    pub(super) signals: Arc<DriverFd>,
+    pub(super) driver_fd: Arc<DriverFd>,
     waker_thread: Option<WakerThread>,
     busy_at: Instant,
     no_yield_until: Instant,
 }
 
+/// What the driver's runner must do after one step.
 pub enum DriverStep {
-    /// It goes on once others have had their turn.
+    /// Step again once other tasks have run.
     Yield,
-    /// It goes on when its waker is used, or its signals are readable.
-    DriverState,
+    /// Step again when the waker is called, or the [`DriverFd`] is readable.
+    Sleep,
     End(Result<()>),
 }
 
 impl Driver {
-    pub(super) fn new(core: Arc<Core>, signals: DriverFd) -> Self {
+    pub(super) fn new(core: Arc<Core>, driver_fd: DriverFd) -> Self {
         Self {
             core,
-            signals: Arc::new(signals),
+            driver_fd: Arc::new(driver_fd),
             waker_thread: None,
             busy_at: os::now(),
             no_yield_until: os::now(),
         }
     }
 
-    /// Runs it on a thread of its own, which ends when the worker has closed. Transfers then go on at full speed
-    /// whatever the program's threads do.
+    /// Runs the driver on a thread of its own, which ends when the worker has closed. Transfers then proceed
+    /// at full speed whatever the program's threads do.
     pub fn spawn_thread(mut self) -> Result<()> {
         if self.core.generation.is_inherited() {
             return Err(Error::forked());
         }
         self.waker_thread = None;
         let run = move || {
-            let waker = Waker::from(self.signals.clone());
+            let waker = Waker::from(self.driver_fd.clone());
             loop {
                 match self.step(&waker) {
                     DriverStep::Yield => {}
-                    DriverStep::DriverState => self.signals.wait(),
+                    DriverStep::Sleep => self.driver_fd.wait(),
                     DriverStep::End(_) => return,
                 }
             }
@@ -98,8 +102,8 @@ impl Driver {
             Ok(state) => state,
             Err(error) => return DriverStep::End(Err(error)),
         };
-        state.rest = DriverState::Awake;
-        let is_busy = mem::take(&mut state.is_driver_woken) | work(&mut state);
+        state.driver_state = DriverState::Awake;
+        let is_busy = mem::take(&mut state.is_driver_woken) | take_turns(&mut state);
         state.close_if_due();
         let now = os::now();
         if is_busy {
@@ -113,10 +117,10 @@ impl Driver {
             self.sleep(&mut state, waker);
         }
         state.run_deferred_drops();
-        let step = match (state.lifecycle.outcome(), &state.rest) {
+        let step = match (state.lifecycle.outcome(), &state.driver_state) {
             (Some(outcome), _) => DriverStep::End(outcome),
             (None, DriverState::Awake) => DriverStep::Yield,
-            (None, _) => DriverStep::DriverState,
+            (None, _) => DriverStep::Sleep,
         };
         drop(state);
         if matches!(step, DriverStep::Yield) && idle >= YIELD_AFTER {
@@ -126,22 +130,22 @@ impl Driver {
     }
 
     fn poll_later(&self, state: &mut Guard<'_>, waker: &Waker) {
-        self.signals.reset(Some(POLL_INTERVAL));
-        (state.spin_policy.streak, state.rest) = (0, DriverState::Polling(waker.clone()));
+        self.driver_fd.reset(Some(POLL_INTERVAL));
+        (state.spin_policy.streak, state.driver_state) = (0, DriverState::Polling(waker.clone()));
     }
 
-    /// It stays awake if there is work after all.
+    /// Arms the worker for sleep. The driver stays awake if that finds more work.
     fn sleep(&self, state: &mut Guard<'_>, waker: &Waker) {
-        self.signals.reset(state.lifecycle.time_left());
-        state.lifecycle.enter().into_iter().for_each(|mut turn| turn.engine.expect_events());
-        let is_armed = state.turn_then(false, |turn| {
-            let is_armed = turn.engine.arm(true);
-            turn.engine.set_armed(is_armed);
+        self.driver_fd.reset(state.lifecycle.time_left());
+        state.lifecycle.enter().into_iter().for_each(|mut guard| guard.engine.expect_events());
+        let is_armed = state.turn_then(false, |guard| {
+            let is_armed = guard.engine.arm(true);
+            guard.engine.set_armed(is_armed);
             is_armed
         });
         if is_armed == Some(true) {
-            match self.signals.watch_events() {
-                Ok(()) => state.rest = DriverState::Asleep(waker.clone()),
+            match self.driver_fd.watch_events() {
+                Ok(()) => state.driver_state = DriverState::Asleep(waker.clone()),
                 Err(cause) => state.close_for(Error::system("watch the worker's descriptor", &cause)),
             }
         }
@@ -152,7 +156,7 @@ impl Driver {
         thread::yield_now();
         let now = os::now();
         if now - before > LOST_SLICE {
-            self.no_yield_until = now + LONG_YIELD;
+            self.no_yield_until = now + NO_YIELD_PERIOD;
         }
     }
 
@@ -163,11 +167,12 @@ impl Driver {
     }
 }
 
-/// Turns the engine until somebody must be woken or wants the lock. True if anything happened.
-fn work(state: &mut Guard<'_>) -> bool {
+/// Takes turns until a task must be woken or another thread wants the lock. Returns true if there was any
+/// activity.
+fn take_turns(state: &mut Guard<'_>) -> bool {
     let (mut has_moved, start) = (state.turn(false), os::now());
     for _ in 1..TURNS_PER_STEP {
-        if !state.wakes.is_empty() || state.is_wanted() {
+        if !state.wakes.is_empty() || state.is_contended() {
             break;
         }
         if state.turn(true) {
@@ -178,7 +183,8 @@ fn work(state: &mut Guard<'_>) -> bool {
         }
     }
     if !has_moved {
-        // Results that lie this long belong to tasks that are busy with something else.
+        // Results that are still untaken belong to tasks that are busy elsewhere, so they must not stop
+        // others from spinning.
         state.backlog = 0;
     }
     has_moved
@@ -190,8 +196,8 @@ impl Future for Driver {
     fn poll(mut self: Pin<&mut Self>, task: &mut Context<'_>) -> Poll<Result<()>> {
         match self.step(task.waker()) {
             DriverStep::Yield => task.waker().wake_by_ref(),
-            DriverStep::DriverState => {
-                match self.waker_thread.take().map_or_else(|| WakerThread::start(&self.signals), Ok) {
+            DriverStep::Sleep => {
+                match self.waker_thread.take().map_or_else(|| WakerThread::start(&self.driver_fd), Ok) {
                     Ok(waker_thread) => self.waker_thread.insert(waker_thread).watch_for(task.waker()),
                     Err(cause) => {
                         return Poll::Ready(self.fail(Error::system("start the driver's thread", &cause)));

@@ -7,7 +7,8 @@ use crate::{
     memory::Element,
 };
 
-/// The collectives that make something, and halo exchanges. As with the others, leave a group to one task.
+/// The collectives that create groups, tori and halos, and the halo exchanges. As with other collectives, use
+/// each group from one task only.
 ///
 /// ```
 /// # #[tokio::main(flavor = "current_thread")]
@@ -31,7 +32,7 @@ impl SharedWorker {
         Pending::start(self, Made::empty(), move |worker, _| group.start_split(worker, colour, order), made)
     }
 
-    /// Lays the members out on a grid of their number.
+    /// Arranges the members on a grid, whose size must equal their number.
     pub fn torus(&self, group: &Group, grid: &Grid) -> Pending<Made<Torus>, Result<Torus>> {
         let (group, grid) = (group.clone(), grid.clone());
         Pending::start(self, Made::empty(), move |worker, _| group.start_torus(worker, &grid), made)
@@ -58,7 +59,8 @@ impl SharedWorker {
         Pending::start(self, Made::empty(), move |worker, _| torus.start_staged_halo(worker, &counts), made)
     }
 
-    /// Fills the array's ghost layers from the neighbours' faces. A halo has one exchange under way at a time.
+    /// Fills the array's ghost layers from the neighbours' faces. A halo can have only one exchange in
+    /// progress.
     pub fn exchange<T: Element, B>(&self, halo: &mut Halo<T>, mut array: B) -> Pending<B>
     where
         B: AsMut<[T]> + Send + 'static,
@@ -72,7 +74,8 @@ impl SharedWorker {
         }
     }
 
-    /// Sends the halo's outgoing slices, and gives it back with the neighbours' faces in its incoming ones.
+    /// Sends the halo's outgoing slices, and returns the halo with the neighbours' faces in its incoming
+    /// slices.
     pub fn exchange_staged<T: Element>(&self, halo: StagedHalo<T>) -> Pending<StagedHalo<T>> {
         self.start(halo, |worker, halo| halo.start_exchange(worker))
     }

@@ -7,7 +7,7 @@ use std::{
 
 use foldhash::HashMap;
 
-use super::{Pending, SharedWorker, lock::lock, state::State, transfers::Words, waiting::WaitKey};
+use super::{Pending, SharedWorker, lock::lock, state::LockedState, transfers::OwnedArgs, waiting::WaitKey};
 use crate::{
     api::{ActiveMessage, MessageQueue, ReplyToken},
     error::{Error, Result},
@@ -16,10 +16,10 @@ use crate::{
     protocol::{BufferOwner, Permit},
 };
 
-/// An active message that waits for its task.
+/// An active message that is queued for a task.
 struct InboxMessage {
     source: Endpoint,
-    args: Words,
+    args: OwnedArgs,
     payload: Held,
     token: Option<ReplyToken>,
 }
@@ -29,18 +29,20 @@ impl InboxMessage {
         let token = message.expects_reply().then(|| message.defer().ok()).flatten();
         Self {
             source: message.source(),
-            args: Words::new(message.args()),
+            args: OwnedArgs::new(message.args()),
             token,
             payload: message.into_held(),
         }
     }
 }
 
+/// The queues behind all of a worker's [`Inbox`]es.
 pub struct Inboxes {
-    /// What the handlers have left during a turn, when the state is out of their reach.
+    /// The messages that handlers queued during a turn. Handlers cannot reach the worker's state, so this has
+    /// its own lock.
     arrivals: Arc<Mutex<Vec<(u16, Permit, InboxMessage)>>>,
     queues: HashMap<u16, MessageQueue<InboxMessage>>,
-    /// The inboxes in which a task found only calls that must wait.
+    /// The inboxes in which a task found only calls that are held back by back-pressure.
     blocked: Vec<u16>,
 }
 
@@ -49,22 +51,23 @@ impl Inboxes {
         Self { arrivals: Arc::default(), queues: HashMap::default(), blocked: Vec::new() }
     }
 
-    /// Puts the new letters in their queues, and tells of each that a task may take now.
+    /// Moves new messages into their queues, and calls `notify` with the inbox id for each message that a
+    /// task may now take.
     #[inline]
-    pub fn sort(&mut self, mut tell: impl FnMut(u16)) {
+    pub fn enqueue_arrivals(&mut self, mut notify: impl FnMut(u16)) {
         if self.queues.is_empty() {
             return;
         }
         for (id, permit, queued) in lock(&self.arrivals).drain(..) {
             if let Some(queue) = self.queues.get_mut(&id) {
                 queue.push(permit, queued);
-                tell(id);
+                notify(id);
             }
         }
         self.blocked.retain(|id| match self.queues.get(id) {
             Some(queue) if !queue.is_ready() => !queue.is_empty(),
             queue => {
-                (0..queue.map_or(0, MessageQueue::len)).for_each(|_| tell(*id));
+                (0..queue.map_or(0, MessageQueue::len)).for_each(|_| notify(*id));
                 false
             }
         });
@@ -79,13 +82,13 @@ impl Inboxes {
         queued
     }
 
-    /// Gives all letters, to be dropped.
+    /// Removes all messages, and returns them for the caller to drop.
     pub fn clear(&mut self) -> BufferOwner {
         Box::new((mem::take(&mut self.queues), mem::take(&mut *lock(&self.arrivals))))
     }
 }
 
-impl State {
+impl LockedState {
     fn open_inbox(&mut self, id: u16) -> Result<()> {
         let (worker, arrivals) = (self.lifecycle.open_worker()?, self.inboxes.arrivals.clone());
         if self.inboxes.queues.contains_key(&id) {
@@ -102,15 +105,15 @@ impl State {
     }
 
     fn close_inbox(&mut self, id: u16) {
-        self.lifecycle.enter().into_iter().for_each(|turn| turn.owner_state.handlers.remove(id));
+        self.lifecycle.enter().into_iter().for_each(|guard| guard.owner_state.handlers.remove(id));
         let queued_messages = self.inboxes.queues.remove(&id).unwrap_or_default();
         self.to_drop.push(Box::new(queued_messages));
     }
 }
 
 impl SharedWorker {
-    /// Collects the active messages for this handler id, in place of any handler that it had. Call it before the
-    /// driver runs: a message without a handler is refused.
+    /// Returns an inbox for the active messages with this handler id, replacing any handler for it. Call it
+    /// before the driver runs, as a message without a handler is refused.
     ///
     /// ```
     /// # #[tokio::main(flavor = "current_thread")]
@@ -138,12 +141,12 @@ impl SharedWorker {
     }
 }
 
-/// The active messages for one handler id. Each sender's come in order, and senders take turns. Several tasks may wait on
-/// it at once.
+/// The active messages for one handler id. Each sender's messages come in order, and senders are served
+/// round-robin. Several tasks may wait on one inbox.
 ///
-/// While a worker's inboxes hold more than `LANEWIRE_UNMATCHED_BUDGET`, the senders that filled them wait, and the others
-/// go on. So does a caller that does not read its replies. Dropping an inbox drops what it holds: those calls, and later
-/// ones, fail with `Rejected`.
+/// While a worker's inboxes hold more than `LANEWIRE_UNMATCHED_BUDGET`, the senders that filled them are held
+/// back, and other senders continue. A caller that does not read its replies is held back too. Dropping an
+/// inbox drops its messages: those calls, and later ones, fail with `Rejected`.
 #[must_use = "dropping the inbox rejects its messages"]
 pub struct Inbox {
     shared: SharedWorker,
@@ -151,18 +154,19 @@ pub struct Inbox {
 }
 
 impl Inbox {
-    /// Waits for the next message. It fails only if the worker closes. If the future is dropped, the message stays.
+    /// Waits for the next message. It fails only if the worker closes. If the future is dropped, the message
+    /// stays queued.
     pub async fn recv(&self) -> Result<Incoming> {
-        let find = |state: &mut State| match state.inboxes.take(self.id) {
+        let find = |state: &mut LockedState| match state.inboxes.take(self.id) {
             Some(queued) => {
-                state.tick_off();
+                state.note_result_taken();
                 Some(Ok(queued))
             }
             None => state.lifecycle.open_worker().err().map(Err),
         };
         let (mut permit, InboxMessage { source, args, payload, token }) =
-            self.shared.wait_in_line(WaitKey::Inbox(self.id), find).await?;
-        // The payload is the program's from here on, but a call may still add a reply.
+            self.shared.wait_on_key(WaitKey::Inbox(self.id), find).await?;
+        // The payload stops counting against the budget. A call keeps its permit until it is answered.
         permit.iter_mut().for_each(Permit::release_bytes);
         let call = Mutex::new(token.zip(permit));
         Ok(Incoming { source, args, payload, call, shared: self.shared.clone() })
@@ -172,7 +176,7 @@ impl Inbox {
 impl Drop for Inbox {
     fn drop(&mut self) {
         let id = self.id;
-        self.shared.core().see_to(move |state| state.close_inbox(id));
+        self.shared.core().run_or_defer(move |state| state.close_inbox(id));
     }
 }
 
@@ -182,10 +186,10 @@ impl fmt::Debug for Inbox {
     }
 }
 
-/// An active message from an [`Inbox`]. If it is a call and is dropped without a reply, that fails with `Rejected`.
+/// An active message from an [`Inbox`]. If a call is dropped without a reply, it fails with `Rejected`.
 pub struct Incoming {
     source: Endpoint,
-    args: Words,
+    args: OwnedArgs,
     payload: Held,
     /// Behind a lock, so that a reply can borrow from the message.
     call: Mutex<Option<(ReplyToken, Permit)>>,
@@ -211,12 +215,12 @@ impl Incoming {
         &self.payload
     }
 
-    /// Takes the payload out, as an owned, aligned buffer. A large one is not copied for this.
+    /// Takes the payload out, as an owned, aligned buffer. A large payload is moved, not copied.
     pub fn take_payload(&mut self) -> Payload {
         mem::take(&mut self.payload).into_payload()
     }
 
-    /// Whether the sender waits for a reply that has not been given.
+    /// Whether this is a call that has not been answered yet.
     pub fn expects_reply(&self) -> bool {
         lock(&self.call).is_some()
     }
@@ -229,21 +233,21 @@ impl Incoming {
             .ok_or_else(|| Error::invalid("this message is one-way, or has been answered already"))
     }
 
-    /// Answers the call, and never waits. What cannot leave at once is copied.
+    /// Answers the call without blocking. A reply that cannot be sent at once is copied and queued.
     pub fn reply<T: Element>(&self, args: &[u64], payload: &[T]) -> Result<()> {
         let mut state = self.shared.core().lock()?;
-        let mut turn = state.lifecycle.open_worker()?.enter()?;
-        self.take_token(args)?.answer(&mut turn, args, bytes_of(payload))
+        let mut guard = state.lifecycle.open_worker()?.enter()?;
+        self.take_token(args)?.answer(&mut guard, args, bytes_of(payload))
     }
 
-    /// Answers the call from a buffer that the future owns, so that a large one is not copied.
+    /// Answers the call from a buffer that the future owns, so that a large payload is not copied.
     pub fn reply_from<T: Element, B>(&self, args: &[u64], payload: B) -> Pending<B>
     where
         B: AsRef<[T]> + Send + 'static,
     {
         match self.take_token(args) {
             Ok(token) => {
-                let args = Words::new(args);
+                let args = OwnedArgs::new(args);
                 self.shared.start(payload, move |worker, payload| worker.start_reply(token, &args, payload))
             }
             Err(error) => Pending::failed(error, payload, |outcome| outcome),

@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::state::State;
+use super::state::LockedState;
 use crate::{
     api::{ClosedResults, EngineGuard, Failed, Request, Worker},
     error::{Error, ErrorKind, Result},
@@ -15,19 +15,22 @@ use crate::{
     protocol::{BufferOwner, Notice},
 };
 
-/// A worker, and for a job's, what keeps its rank in the job. That must go last.
-pub struct Owner {
+/// A worker and, if it belongs to a job, the rank's membership of that job. The membership must be dropped
+/// last.
+pub struct OwnedWorker {
     pub worker: Worker,
     pub membership: Option<BufferOwner>,
 }
 
+/// Whether a shared worker is open, closing or closed.
 pub struct Lifecycle {
-    /// Until it has closed.
-    owner: Option<Owner>,
-    /// What operations fail with, once it has begun to close.
+    /// `None` once the worker has closed.
+    owner: Option<OwnedWorker>,
+    /// The error that operations fail with, once closing has begun.
     cause: Option<Error>,
-    /// The endpoints that are being closed, and until when.
-    close_results: Vec<Endpoint>,
+    /// The endpoints that are being closed.
+    closing_endpoints: Vec<Endpoint>,
+    /// When closing gives up on them.
     deadline: Option<Instant>,
     close_timeout: Duration,
     closed_results: ClosedResults,
@@ -40,11 +43,11 @@ pub fn closed(why: &str) -> Error {
 }
 
 impl Lifecycle {
-    pub fn new(owner: Owner, close_timeout: Duration) -> Self {
+    pub fn new(owner: OwnedWorker, close_timeout: Duration) -> Self {
         Self {
             owner: Some(owner),
             cause: None,
-            close_results: Vec::new(),
+            closing_endpoints: Vec::new(),
             deadline: None,
             close_timeout,
             closed_results: ClosedResults::default(),
@@ -63,7 +66,7 @@ impl Lifecycle {
         self.worker()?.enter().ok()
     }
 
-    /// The worker, if it takes new operations.
+    /// The worker, if it still accepts new operations.
     #[inline]
     pub fn open_worker(&mut self) -> Result<&mut Worker> {
         match (&self.cause, &mut self.owner) {
@@ -76,7 +79,7 @@ impl Lifecycle {
         self.cause.is_none()
     }
 
-    /// How closing went, once it is over.
+    /// The result of closing, once it has finished.
     pub fn outcome(&self) -> Option<Result<()>> {
         self.owner.is_none().then(|| self.outcome.clone())
     }
@@ -90,7 +93,7 @@ impl Lifecycle {
         self.worker()?.deferred_drops()
     }
 
-    /// The outcome of a request that is over.
+    /// Takes the result and the buffer of a request that has ended.
     #[inline]
     pub fn collect<B: Send + 'static>(&mut self, request: Request<B>) -> Result<(Status, B), Failed<B>> {
         match &mut self.owner {
@@ -102,49 +105,49 @@ impl Lifecycle {
     }
 }
 
-impl State {
-    /// From now on nothing new is taken. The driver delivers what was.
+impl LockedState {
+    /// Refuses new operations from now on. The driver delivers what was already sent.
     pub fn begin_close(&mut self, cause: Error) {
         if !self.lifecycle.is_open() {
             return;
         }
         self.lifecycle.cause = Some(cause);
         self.lifecycle.deadline = os::now().checked_add(self.lifecycle.close_timeout);
-        if let Some(Ok(mut turn)) = self.lifecycle.owner.as_mut().map(|owner| owner.worker.enter()) {
-            self.to_drop.push(Box::new(turn.owner_state.handlers.retire()));
-            let endpoints = turn.engine.endpoints_to_close();
-            endpoints.iter().for_each(|&endpoint| turn.engine.begin_close(endpoint));
-            self.lifecycle.close_results = endpoints;
+        if let Some(Ok(mut guard)) = self.lifecycle.owner.as_mut().map(|owner| owner.worker.enter()) {
+            self.to_drop.push(Box::new(guard.owner_state.handlers.retire()));
+            let endpoints = guard.engine.endpoints_to_close();
+            endpoints.iter().for_each(|&endpoint| guard.engine.begin_close(endpoint));
+            self.lifecycle.closing_endpoints = endpoints;
         }
         self.to_drop.push(self.inboxes.clear());
-        self.wakes.extend(self.lines.take_all());
+        self.wakes.extend(self.wait_queues.take_all());
         self.wake_driver();
     }
 
-    /// Ends closing, if all has been delivered or the time is up.
+    /// Finishes closing, if everything has been delivered or the deadline has passed.
     pub fn close_if_due(&mut self) {
         if !self.lifecycle.is_open()
             && (self.lifecycle.time_left() == Some(Duration::ZERO)
-                || self.lifecycle.enter().is_some_and(|turn| turn.engine.is_all_closed()))
+                || self.lifecycle.enter().is_some_and(|guard| guard.engine.is_all_closed()))
         {
             self.finish_close();
         }
     }
 
-    /// Closes without the driver.
+    /// Closes on this thread, without the driver. It blocks until closing has finished.
     pub fn close_now(&mut self, cause: Error) {
         self.begin_close(cause);
         let time_left = self.lifecycle.time_left();
-        if let Some(mut turn) = self.lifecycle.enter() {
-            turn.wait_until(time_left, |engine, _| engine.is_all_closed().then_some(()));
+        if let Some(mut guard) = self.lifecycle.enter() {
+            guard.wait_until(time_left, |engine, _| engine.is_all_closed().then_some(()));
         }
-        // Nobody else may hear of it.
+        // There may be no caller left to return the error to.
         if let Some(error) = self.finish_close() {
             os::exit::print_loss("as a shared worker closed", error);
         }
     }
 
-    /// Closes, and has `close` and the driver tell why.
+    /// Closes because of an error, which `close` and the driver then return.
     pub fn close_for(&mut self, cause: Error) {
         if self.lifecycle.outcome().is_none() {
             self.lifecycle.outcome = Err(cause.clone());
@@ -162,19 +165,22 @@ impl State {
         )));
     }
 
-    /// Gives the reason why sends were not delivered, if there is one.
+    /// Shuts the worker down. Returns the error if any sends were not delivered.
     fn finish_close(&mut self) -> Option<Error> {
-        let Owner { mut worker, membership } = self.lifecycle.owner.take()?;
+        let OwnedWorker { mut worker, membership } = self.lifecycle.owner.take()?;
         let mut results = Vec::new();
-        if let Ok(mut turn) = worker.enter() {
+        if let Ok(mut guard) = worker.enter() {
             results.extend(
-                self.lifecycle.close_results.drain(..).map(|endpoint| turn.engine.finish_close(endpoint)),
+                self.lifecycle
+                    .closing_endpoints
+                    .drain(..)
+                    .map(|endpoint| guard.engine.finish_close(endpoint)),
             );
         }
         let (result, closed_results) = worker.shut_keeping_results();
-        if let Ok(mut turn) = worker.enter() {
-            turn.owner_state.handlers.run_deferred_drops(&mut turn.engine);
-            self.to_drop.push(Box::new(turn.owner_state.handlers.deferred_drops.take()));
+        if let Ok(mut guard) = worker.enter() {
+            guard.owner_state.handlers.run_deferred_drops(&mut guard.engine);
+            self.to_drop.push(Box::new(guard.owner_state.handlers.deferred_drops.take()));
         }
         results.extend([result, worker.close()]);
         drop(membership);
@@ -182,7 +188,7 @@ impl State {
         (self.lifecycle.closed_results, self.lifecycle.outcome) =
             (closed_results, self.lifecycle.outcome.clone().and(delivered.clone()));
         self.wakes.extend(mem::take(&mut self.waiters).into_iter().flatten());
-        self.wakes.extend(self.lines.take_all());
+        self.wakes.extend(self.wait_queues.take_all());
         self.wake_driver();
         delivered.err()
     }

@@ -1,7 +1,8 @@
-//! The lock around the worker, and what keeps users' code from deadlocking on it.
+//! The lock around a shared worker, and the rules that keep user code from deadlocking on it.
 //!
-//! Wakers run, and buffers are dropped, after the lock is released. Code that must run under it, such as a handler,
-//! takes no second lock of this kind, be it another worker's: it leaves errands for the next holder instead.
+//! Wakers run, and buffers are dropped, only after the lock is released. Code that must run under the lock,
+//! such as a handler, never takes a second one, not even another worker's. It queues a deferred call for that
+//! lock's next holder instead.
 
 use std::{
     cell::{Cell, RefCell},
@@ -16,7 +17,7 @@ use std::{
     thread,
 };
 
-use super::{lifecycle::Owner, state::State};
+use super::{lifecycle::OwnedWorker, state::LockedState};
 use crate::{
     api::Context,
     error::{Error, Result},
@@ -24,40 +25,44 @@ use crate::{
     wire::address::Address,
 };
 
-/// How long a thread that keeps taking the lock leaves it to others, before it gives them its core.
+/// How long a thread that keeps retaking the lock spins to let waiting threads take it, before it yields its
+/// core.
 const YIELD_SPINS: u32 = 100;
 
 thread_local! {
     static HOLDS_A_LOCK: Cell<bool> = const { Cell::new(false) };
-    /// Workers with errands and no driver, which this thread locks once it has let go of the lock that it holds.
-    static UNATTENDED: RefCell<Vec<Arc<Core>>> = const { RefCell::new(Vec::new()) };
+    /// Workers that have deferred calls but no driver. This thread locks each of them after it has released
+    /// its current lock, which runs those calls.
+    static DRIVERLESS: RefCell<Vec<Arc<Core>>> = const { RefCell::new(Vec::new()) };
 }
 
-type DeferredCall = Box<dyn FnOnce(&mut State) + Send>;
+type DeferredCall = Box<dyn FnOnce(&mut LockedState) + Send>;
 
+/// What a shared worker's handles and its driver have in common: the locked state, and what needs no lock.
 pub struct Core {
-    state: Mutex<State>,
-    /// How many threads wait for the lock, which is not fair by itself.
+    state: Mutex<LockedState>,
+    /// How many threads wait for the lock. The mutex is not fair, so threads that spin check this and give
+    /// way.
     contenders: AtomicUsize,
     deferred_calls: Mutex<Vec<DeferredCall>>,
     has_deferred_calls: AtomicBool,
-    /// The worker's own, which ends any rest of the driver.
+    /// The worker's eventfd, which wakes the driver from polling or sleeping.
     wake_fd: Arc<EventFd>,
     pub generation: Generation,
     pub address: Address,
     pub context: Context,
 }
 
-/// For the locks whose data no panic leaves half changed.
+/// Locks a mutex and ignores poisoning, for data that a panic cannot leave inconsistent.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Core {
-    pub fn new(owner: Owner, wake_fd: Arc<EventFd>) -> Self {
+    pub fn new(owner: OwnedWorker, wake_fd: Arc<EventFd>) -> Self {
         let (address, context) = (owner.worker.address(), owner.worker.context().clone());
         Self {
-            state: Mutex::new(State::new(owner, address.worker, &context)),
+            state: Mutex::new(LockedState::new(owner, address.worker, &context)),
             contenders: AtomicUsize::new(0),
             deferred_calls: Mutex::default(),
             has_deferred_calls: AtomicBool::new(false),
@@ -68,7 +73,7 @@ impl Core {
         }
     }
 
-    /// Whether this thread runs under a lock, and so must [`defer`](Self::defer) what it wants done.
+    /// Whether this thread already holds a shared worker's lock, and so must [`defer`](Self::defer) its work.
     #[inline]
     pub fn must_defer(&self) -> bool {
         HOLDS_A_LOCK.get() && !self.generation.is_inherited()
@@ -87,7 +92,7 @@ impl Core {
         Ok(())
     }
 
-    /// For a user. Whatever it does may undo the driver's arrangements for sleep, so that is woken.
+    /// Locks for a user. It wakes a sleeping driver, as any use of the worker may invalidate its arming.
     pub fn lock(&self) -> Result<Guard<'_>> {
         self.check()?;
         let mut guard = self.acquire();
@@ -95,7 +100,7 @@ impl Core {
         Ok(guard)
     }
 
-    /// For the driver, which comes again and again.
+    /// Locks for the driver, which does so all the time, and therefore lets waiting threads go first.
     pub fn lock_after_others(&self) -> Result<Guard<'_>> {
         self.check()?;
         Ok(self.acquire_after_others())
@@ -128,7 +133,7 @@ impl Core {
         guard
     }
 
-    /// Leaves work for whoever holds the lock or takes it next, and sees to it that somebody does.
+    /// Queues a call for the current or next holder of the lock, and wakes the driver so that there is one.
     #[cold]
     pub fn defer(&self, deferred_call: DeferredCall) {
         let mut deferred_calls = lock(&self.deferred_calls);
@@ -138,8 +143,9 @@ impl Core {
         self.wake_fd.notify();
     }
 
-    /// Does work now or defers it. In a forked child it does nothing.
-    pub fn see_to(&self, deferred_call: impl FnOnce(&mut State) + Send + 'static) {
+    /// Runs a call under the lock now, or defers it if this thread holds a lock. In a forked child it does
+    /// nothing.
+    pub fn run_or_defer(&self, deferred_call: impl FnOnce(&mut LockedState) + Send + 'static) {
         if self.must_defer() {
             self.defer(Box::new(deferred_call));
         } else if let Ok(mut state) = self.lock() {
@@ -147,37 +153,39 @@ impl Core {
         }
     }
 
-    /// Closes the worker, for an owner that goes away.
+    /// Closes the worker, because its last handle or its driver is being dropped.
     pub fn release(self: &Arc<Self>, cause: impl FnOnce() -> Error + Send + 'static) {
         if self.generation.is_inherited() {
-            // A forked child's copy may have been made in the middle of a change, so it is never dropped.
+            // The fork may have copied the state in the middle of an update, so a child never drops it.
             return mem::forget(self.clone());
         }
-        self.see_to(|state| state.close_now(cause()));
+        self.run_or_defer(|state| state.close_now(cause()));
     }
 
-    /// Has this thread run the errands that it has deferred, for when no driver is left to hear the bell.
+    /// Has this thread run the deferred calls once it releases its current lock. It is for when no driver is
+    /// left to run them.
     pub fn run_deferred_later(self: &Arc<Self>) {
         if self.must_defer() {
-            let _ = UNATTENDED.try_with(|cores| cores.borrow_mut().push(self.clone()));
+            let _ = DRIVERLESS.try_with(|cores| cores.borrow_mut().push(self.clone()));
         }
     }
 }
 
+/// The held lock. Dropping it runs the deferred calls, unlocks, and then wakes tasks and drops buffers.
 pub struct Guard<'a> {
     core: &'a Core,
-    /// It is taken as the guard is dropped.
-    state: Option<MutexGuard<'a, State>>,
+    /// `None` only while the guard is being dropped.
+    state: Option<MutexGuard<'a, LockedState>>,
 }
 
 impl Guard<'_> {
-    /// Whether a holder that spins should let go for a moment.
-    pub fn is_wanted(&self) -> bool {
+    /// Whether a holder that spins should release the lock for a moment.
+    pub fn is_contended(&self) -> bool {
         self.core.contenders.load(Ordering::Relaxed) != 0
             || self.core.has_deferred_calls.load(Ordering::Relaxed)
     }
 
-    /// Lets others have the lock, and takes it again.
+    /// Releases the lock to waiting threads, and takes it again.
     pub fn give_way(self) -> Self {
         let core = self.core;
         drop(self);
@@ -210,31 +218,31 @@ impl Guard<'_> {
 
 impl Drop for Guard<'_> {
     fn drop(&mut self) {
-        // The driver may have silenced the bell that was rung for them.
+        // Run them now, as the driver may have cleared the eventfd notification that announced them.
         self.run_deferred_calls();
         let (wakes, to_drop) = (mem::take(&mut self.wakes), mem::take(&mut self.to_drop));
         self.state = None;
         HOLDS_A_LOCK.set(false);
         wakes.into_iter().for_each(Waker::wake);
         drop(to_drop);
-        while let Ok(Some(core)) = UNATTENDED.try_with(|cores| cores.borrow_mut().pop()) {
+        while let Ok(Some(core)) = DRIVERLESS.try_with(|cores| cores.borrow_mut().pop()) {
             drop(core.lock());
         }
     }
 }
 
 impl Deref for Guard<'_> {
-    type Target = State;
+    type Target = LockedState;
 
     #[inline]
-    fn deref(&self) -> &State {
+    fn deref(&self) -> &LockedState {
         self.state.as_ref().expect("a guard holds its lock until it is dropped")
     }
 }
 
 impl DerefMut for Guard<'_> {
     #[inline]
-    fn deref_mut(&mut self) -> &mut State {
+    fn deref_mut(&mut self) -> &mut LockedState {
         self.state.as_mut().expect("a guard holds its lock until it is dropped")
     }
 }

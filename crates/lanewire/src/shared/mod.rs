@@ -1,11 +1,13 @@
 //! A worker behind a lock, for any number of threads and tasks.
 //!
-//! A future that is polled turns the engine itself, so a quick answer passes through no other thread. The
-//! [`Driver`] does so for all that wait longer, and is the only one that sleeps on the worker's descriptors.
+//! A future makes progress on the engine itself when it is polled, so a quick reply involves no other thread.
+//! The [`Driver`] makes progress for the futures that wait longer, and only it sleeps on the worker's
+//! descriptors.
 
 mod collectives;
 mod connections;
 mod driver;
+mod driver_fd;
 mod groups;
 mod inbox;
 mod lifecycle;
@@ -13,7 +15,6 @@ mod lock;
 #[cfg(feature = "tokio")]
 mod on_tokio;
 mod pending;
-mod rest;
 mod state;
 mod transfers;
 mod waiting;
@@ -23,10 +24,10 @@ use std::{fmt, sync::Arc};
 
 pub use driver::Driver;
 pub use inbox::{Inbox, Incoming};
-use lifecycle::Owner;
+use lifecycle::OwnedWorker;
 use lock::Core;
 pub use pending::Pending;
-use state::State;
+use state::LockedState;
 use waiting::WaitKey;
 
 use crate::{
@@ -36,7 +37,8 @@ use crate::{
     wire::address::Address,
 };
 
-/// A handle on a worker, for any number of threads and tasks. Its futures are `Send`, and work on any executor.
+/// A handle on a worker, for any number of threads and tasks. Its futures are `Send`, and work on any
+/// executor.
 ///
 /// ```
 /// # #[tokio::main(flavor = "current_thread")]
@@ -54,16 +56,17 @@ use crate::{
 /// # }
 /// ```
 ///
-/// A call that gives a [`Pending`] starts its operation at once, in the order of the calls. Any future may be
-/// dropped at any time: no message, client or call is lost by that.
+/// A call that returns a [`Pending`] starts its operation at once, so operations start in the order of the
+/// calls. Any future may be dropped at any time without losing a message, a client or a call.
 ///
 /// The worker closes with [`close`](Self::close), when its [`Driver`] is dropped, when a handler panics, or
-/// when the last handle is dropped. Unfinished futures, inboxes and their messages count as handles. All but the
-/// first block their thread as [`Worker::close`] does.
+/// when the last handle is dropped. Unfinished futures, inboxes and their messages count as handles. Except
+/// for `close`, each of these blocks its thread as [`Worker::close`] does.
 #[derive(Clone)]
 pub struct SharedWorker(Arc<Handle>);
 
-/// The users' part in the core. The driver has none, so that it does not keep the worker open.
+/// The users' reference to the core, which closes the worker when dropped. The driver has none, so that it
+/// does not keep the worker open.
 struct Handle(Arc<Core>);
 
 impl Drop for Handle {
@@ -73,11 +76,12 @@ impl Drop for Handle {
 }
 
 impl Worker {
-    /// Turns this worker into a handle for any number of threads and tasks, and the driver that must run for it.
+    /// Turns this worker into a handle for any number of threads and tasks, and the driver that must run for
+    /// it.
     ///
-    /// Handlers and callbacks that were set stay, and run as [`SharedWorker::with`] describes.
+    /// Handlers and callbacks that are already set are kept, and run as [`SharedWorker::with`] describes.
     pub fn share(self) -> Result<(SharedWorker, Driver)> {
-        SharedWorker::new(Owner { worker: self, membership: None })
+        SharedWorker::new(OwnedWorker { worker: self, membership: None })
     }
 }
 
@@ -102,20 +106,20 @@ impl Job {
     /// ```
     pub fn share(self) -> Result<(SharedWorker, Driver)> {
         let (worker, membership) = self.into_parts();
-        SharedWorker::new(Owner { worker, membership: Some(membership) })
+        SharedWorker::new(OwnedWorker { worker, membership: Some(membership) })
     }
 }
 
 impl SharedWorker {
-    fn new(mut owner: Owner) -> Result<(Self, Driver)> {
-        let turn = owner.worker.enter()?;
-        turn.owner_state.handlers.deferred_drops = Some(Vec::new());
-        let parts = turn.owner_state.shared.clone();
-        drop(turn);
-        let signals = rest::DriverFd::new(parts.poller.clone(), parts.wake_fd.clone())
+    fn new(mut owner: OwnedWorker) -> Result<(Self, Driver)> {
+        let guard = owner.worker.enter()?;
+        guard.owner_state.handlers.deferred_drops = Some(Vec::new());
+        let shared = guard.owner_state.shared.clone();
+        drop(guard);
+        let driver_fd = driver_fd::DriverFd::new(shared.poller.clone(), shared.wake_fd.clone())
             .map_err(|cause| Error::system("share the worker", &cause))?;
-        let core = Arc::new(Core::new(owner, parts.wake_fd.clone()));
-        Ok((Self(Arc::new(Handle(core.clone()))), Driver::new(core, signals)))
+        let core = Arc::new(Core::new(owner, shared.wake_fd.clone()));
+        Ok((Self(Arc::new(Handle(core.clone()))), Driver::new(core, driver_fd)))
     }
 
     fn core(&self) -> &Core {
@@ -132,17 +136,17 @@ impl SharedWorker {
         &self.core().context
     }
 
-    /// Lends the worker, for its calls that do not wait: `stats`, `explain`, `try_send`, `fence`, `on_error` and
-    /// the like. Every other user of the handle waits meanwhile.
+    /// Runs a closure on the locked worker, for the calls that do not wait: `stats`, `explain`, `try_send`,
+    /// `fence`, `on_error` and the like. All other users of the worker are blocked meanwhile.
     ///
-    /// The worker is locked in the same way while its handlers and callbacks run, on the driver or in any future's
-    /// poll. They may start operations and drop futures, of any shared worker; that takes effect when they have
-    /// returned. A call that answers at once, as this one does, fails there with `InvalidInput`. They must not
-    /// wait for a lock that is held around a use of the handle.
+    /// The worker is locked in the same way while its handlers and callbacks run, which is on the driver or
+    /// inside any future's poll. They may start operations and drop futures, on any shared worker, and that
+    /// takes effect after they return. A call that returns its result directly, as this one does, fails there
+    /// with `InvalidInput`. They must not wait for a lock that other code holds while it uses this worker.
     pub fn with<R>(&self, call: impl FnOnce(&mut Worker) -> Result<R>) -> Result<R> {
         let mut state = self.core().lock()?;
         let result = call(state.lifecycle.open_worker()?);
-        state.settle_all();
+        state.dispatch_events();
         result
     }
 
@@ -164,11 +168,12 @@ impl SharedWorker {
         Pending::start(self, buffer, start, |outcome| outcome)
     }
 
-    /// Closes the worker for all handles, as [`Worker::close`] does, but blocks no thread. Futures that have not
-    /// ended by then fail with `Closed`. Once begun, it goes on if this future is dropped.
+    /// Closes the worker for all handles, as [`Worker::close`] does, but without blocking a thread. Futures
+    /// that have not completed by then fail with `Closed`. Once begun, closing continues even if this future
+    /// is dropped.
     pub async fn close(&self) -> Result<()> {
         self.core().lock()?.begin_close(lifecycle::closed("`close` was called"));
-        self.wait_in_line(WaitKey::Closed, |state: &mut State| state.lifecycle.outcome()).await
+        self.wait_on_key(WaitKey::Closed, |state: &mut LockedState| state.lifecycle.outcome()).await
     }
 }
 

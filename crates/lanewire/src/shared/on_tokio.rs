@@ -13,7 +13,8 @@ use super::driver::{Driver, DriverStep};
 use crate::error::{Error, Result};
 
 impl Driver {
-    /// The driver as a future for `tokio::spawn`, which needs no thread. It takes the feature `tokio`.
+    /// The driver as a future for `tokio::spawn`, which needs no extra thread. It requires the `tokio`
+    /// feature.
     ///
     /// ```
     /// # #[tokio::main(flavor = "current_thread")]
@@ -31,24 +32,25 @@ impl Driver {
         if self.core.generation.is_inherited() {
             return Err(Error::forked());
         }
-        let descriptor = self.signals.as_fd().as_raw_fd();
+        let descriptor = self.driver_fd.as_fd().as_raw_fd();
         // SAFETY: `self` keeps the descriptor open, and is dropped after this local.
-        let signals = match unsafe { AsyncFd::register_with_interest(descriptor, Interest::READABLE) } {
-            Ok(signals) => signals,
+        let driver_fd = match unsafe { AsyncFd::register_with_interest(descriptor, Interest::READABLE) } {
+            Ok(driver_fd) => driver_fd,
             Err(cause) => return self.fail(Error::system("join tokio's event loop", &cause.into())),
         };
         loop {
-            match poll_fn(|task| self.step_on(&signals, task)).await {
+            match poll_fn(|task| self.step_on(&driver_fd, task)).await {
                 Some(outcome) => return outcome,
-                // Unlike a plain wake, this lets the runtime look at its other sockets.
+                // Unlike a plain wake, this lets the runtime poll its other sockets.
                 None => tokio::task::yield_now().await,
             }
         }
     }
 
-    fn step_on(&mut self, signals: &AsyncFd<RawFd>, task: &mut Context<'_>) -> Poll<Option<Result<()>>> {
-        // Whatever has been signalled so far, the step sees. Anything later wakes the task.
-        while let Poll::Ready(readiness) = signals.poll_read_ready(task) {
+    fn step_on(&mut self, driver_fd: &AsyncFd<RawFd>, task: &mut Context<'_>) -> Poll<Option<Result<()>>> {
+        // Clear the readiness first. The step sees everything that was signalled so far, and anything later
+        // wakes the task.
+        while let Poll::Ready(readiness) = driver_fd.poll_read_ready(task) {
             match readiness {
                 Ok(mut readiness) => readiness.clear_ready(),
                 Err(cause) => return Poll::Ready(Some(self.fail(Error::system("wait in tokio", &cause)))),
@@ -56,7 +58,7 @@ impl Driver {
         }
         match self.step(task.waker()) {
             DriverStep::Yield => Poll::Ready(None),
-            DriverStep::DriverState => Poll::Pending,
+            DriverStep::Sleep => Poll::Pending,
             DriverStep::End(outcome) => Poll::Ready(Some(outcome)),
         }
     }

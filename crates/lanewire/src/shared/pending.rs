@@ -10,8 +10,8 @@ use std::{
 use super::{
     SharedWorker,
     lock::{Guard, lock},
-    state::State,
-    waiting::take_turns,
+    state::LockedState,
+    waiting::spend_budget,
 };
 use crate::{
     api::{ClosedResults, Failed, Request, Worker},
@@ -22,36 +22,38 @@ use crate::{
 
 pub type Outcome<B> = Result<(Status, B), Failed<B>>;
 
-/// An operation of a [`SharedWorker`] that is under way, and owns the buffer `B`. As a future it gives `T`: unless
-/// the call says otherwise, the status and the buffer, which comes back also on failure.
+/// A pending operation of a [`SharedWorker`], which owns the buffer `B`. It is a future with output `T`.
+/// Unless the call says otherwise, that is the status and the buffer, which is returned on failure too.
 ///
-/// It may be dropped or leaked on any thread, with the effect that this has on a [`Request`]. A receive or a wait is
-/// withdrawn, and a message that it had matched waits in its old place for another. All else goes on.
+/// It may be dropped or leaked on any thread, with the same effect as for a [`Request`]. A receive or a wait
+/// is withdrawn, and a message that it had matched returns to its place in the queue. Other operations
+/// continue.
 #[must_use = "a receive that is dropped is withdrawn, and a send's error would go unseen"]
 pub struct Pending<B: Send + 'static, T = Result<(Status, B), Failed<B>>> {
     stage: Stage<B>,
-    conclude: fn(Outcome<B>) -> T,
+    into_output: fn(Outcome<B>) -> T,
     was_polled: bool,
 }
 
 enum Stage<B: Send + 'static> {
     Ended(Outcome<B>),
     Started(SharedWorker, Request<B>),
-    /// It was begun under a lock. Whoever takes the worker's next starts it.
+    /// It was created under a shared worker's lock. The next holder of this worker's lock starts it.
     Deferred(SharedWorker, Arc<Mutex<Deferral<B>>>),
     Taken,
 }
 
+/// A deferred operation, shared between its future and the deferred call that starts it.
 enum Deferral<B: Send + 'static> {
     Waiting(B),
     Started(Request<B>),
     Taken,
 }
 
-// The engine's pointers lead into the request's pocket, never into this.
+// The engine's pointers point into the request's `StableBox`, never into this future.
 impl<B: Send + 'static, T> Unpin for Pending<B, T> {}
 
-impl State {
+impl LockedState {
     fn start<B: Send + 'static>(
         &mut self,
         buffer: B,
@@ -68,18 +70,19 @@ impl State {
 
 impl Guard<'_> {
     fn poll_op(self, op: OpId, task: &Context<'_>, may_spin: bool) -> Poll<Self> {
-        let (mut state, found) = self.seek(may_spin, &mut |state| state.is_over(op).then_some(()));
+        let (mut state, found) = self.find_or_spin(may_spin, &mut |state| state.is_over(op).then_some(()));
         if found.is_none() {
-            // As before a blocking send sleeps: a short one need not wait for its receiver.
-            state.lifecycle.enter().into_iter().for_each(|mut turn| turn.engine.release_buffer(op));
+            // As a blocking send does before it sleeps, copy a short message so that it need not wait for its
+            // receiver.
+            state.lifecycle.enter().into_iter().for_each(|mut guard| guard.engine.release_buffer(op));
             if !state.is_over(op) {
                 state.waiters[op.index()] = Some(task.waker().clone());
                 return Poll::Pending;
             }
-            state.settle_all();
+            state.dispatch_events();
         }
         state.waiters.get_mut(op.index()).map(Option::take);
-        state.tick_off();
+        state.note_result_taken();
         Poll::Ready(state)
     }
 }
@@ -89,7 +92,7 @@ impl<B: Send + 'static, T> Pending<B, T> {
         shared: &SharedWorker,
         buffer: B,
         start: impl FnOnce(&mut Worker, B) -> Request<B> + Send + 'static,
-        conclude: fn(Outcome<B>) -> T,
+        into_output: fn(Outcome<B>) -> T,
     ) -> Self {
         let core = shared.core();
         let stage = if core.must_defer() {
@@ -106,11 +109,11 @@ impl<B: Send + 'static, T> Pending<B, T> {
                 Err(error) => Stage::Ended(Err(Failed { error, buffer })),
             }
         };
-        Self { stage, conclude, was_polled: false }
+        Self { stage, into_output, was_polled: false }
     }
 
-    pub(super) fn failed(error: Error, buffer: B, conclude: fn(Outcome<B>) -> T) -> Self {
-        Self { stage: Stage::Ended(Err(Failed { error, buffer })), conclude, was_polled: false }
+    pub(super) fn failed(error: Error, buffer: B, into_output: fn(Outcome<B>) -> T) -> Self {
+        Self { stage: Stage::Ended(Err(Failed { error, buffer })), into_output, was_polled: false }
     }
 
     #[cold]
@@ -127,21 +130,21 @@ impl<B: Send + 'static, T> Pending<B, T> {
         stage
     }
 
-    /// Asks for the operation to end without effect, as [`Worker::cancel`] does. The future then gives either
-    /// `Cancelled` or the result that it would have had.
+    /// Tries to cancel the operation, as [`Worker::cancel`] does. The future then returns either `Cancelled`
+    /// or the operation's normal result.
     pub fn cancel(&self) {
-        let cancel = |state: &mut State, op: Option<OpId>| {
-            op.zip(state.lifecycle.enter()).into_iter().for_each(|(op, mut turn)| turn.engine.cancel(op));
-            state.settle_all();
+        let cancel = |state: &mut LockedState, op: Option<OpId>| {
+            op.zip(state.lifecycle.enter()).into_iter().for_each(|(op, mut guard)| guard.engine.cancel(op));
+            state.dispatch_events();
         };
         match &self.stage {
             Stage::Started(shared, request) => {
                 let op = request.op(shared.core().address.worker);
-                shared.core().see_to(move |state| cancel(state, op));
+                shared.core().run_or_defer(move |state| cancel(state, op));
             }
             Stage::Deferred(shared, deferral) => {
                 let deferral = deferral.clone();
-                shared.core().see_to(move |state| {
+                shared.core().run_or_defer(move |state| {
                     if let Deferral::Started(request) = &*lock(&deferral) {
                         cancel(state, request.op(state.id));
                     }
@@ -151,9 +154,9 @@ impl<B: Send + 'static, T> Pending<B, T> {
         }
     }
 
-    /// Takes the lock, which runs the errand if nobody has.
+    /// Resolves a deferred stage. Taking the lock starts the operation, if no other thread has yet.
     #[cold]
-    fn catch_up(&mut self) {
+    fn start_deferred(&mut self) {
         let Stage::Deferred(shared, deferral) = &self.stage else { return };
         let refusal = shared.core().lock_to_poll().err();
         let deferral = mem::replace(&mut *lock(deferral), Deferral::Taken);
@@ -165,9 +168,9 @@ impl<B: Send + 'static, T> Pending<B, T> {
     }
 
     fn poll_outcome(&mut self, task: &Context<'_>) -> Poll<Outcome<B>> {
-        ready!(take_turns(task));
+        ready!(spend_budget(task));
         if matches!(self.stage, Stage::Deferred(..)) {
-            self.catch_up();
+            self.start_deferred();
         }
         let (shared, request) = match mem::replace(&mut self.stage, Stage::Taken) {
             Stage::Ended(outcome) => return Poll::Ready(outcome),
@@ -198,14 +201,14 @@ impl<B: Send + 'static, T> Future for Pending<B, T> {
     type Output = T;
 
     fn poll(mut self: Pin<&mut Self>, task: &mut Context<'_>) -> Poll<T> {
-        self.poll_outcome(task).map(self.conclude)
+        self.poll_outcome(task).map(self.into_output)
     }
 }
 
 impl<B: Send + 'static, T> Drop for Pending<B, T> {
     fn drop(&mut self) {
         if let Stage::Started(shared, request) = mem::replace(&mut self.stage, Stage::Taken) {
-            shared.core().see_to(|state| state.give_up(request));
+            shared.core().run_or_defer(|state| state.abandon(request));
         }
     }
 }
@@ -216,7 +219,7 @@ impl<B: Send + 'static, T> fmt::Debug for Pending<B, T> {
     }
 }
 
-/// For an operation that has nothing to give back.
+/// The output conversion for an operation that returns no value.
 pub fn without_result<B>(outcome: Outcome<B>) -> Result<()> {
     outcome.map(drop).map_err(Error::from)
 }

@@ -1,4 +1,4 @@
-//! What the lock guards, and how the engine's news reaches those who wait for it.
+//! The state behind a shared worker's lock, and how completions wake the futures that wait for them.
 
 use std::{
     collections::VecDeque,
@@ -8,9 +8,9 @@ use std::{
 };
 
 use super::{
+    driver_fd::DriverState,
     inbox::Inboxes,
-    lifecycle::{Lifecycle, Owner},
-    rest::DriverState,
+    lifecycle::{Lifecycle, OwnedWorker},
     waiting::{SpinPolicy, WaitKey, WaitQueues},
 };
 use crate::{
@@ -19,45 +19,46 @@ use crate::{
     protocol::{BufferOwner, OpId},
 };
 
-/// Between two idle turns, the rings are looked at this often.
-const LINGER: u32 = 8;
+/// How many times the rings are polled between two idle turns.
+const RING_POLLS_PER_IDLE_TURN: u32 = 8;
 
-pub struct State {
+pub struct LockedState {
     pub id: u64,
     pub lifecycle: Lifecycle,
-    /// Who waits for each operation, by its index.
+    /// The waker of each operation's future, by the operation's index.
     pub waiters: Vec<Option<Waker>>,
-    pub lines: WaitQueues,
+    pub wait_queues: WaitQueues,
     pub inboxes: Inboxes,
-    /// Clients that were taken from the engine for a future, which has not come for them yet.
+    /// Clients that were taken from the engine for an `accept` future that has not been polled since.
     pub clients: VecDeque<Endpoint>,
-    /// The engine's activity when its news was last passed on.
-    seen: u64,
-    /// About how many results are ready and not taken. While there are some, their tasks should run.
+    /// The engine's activity count when completions were last dispatched.
+    seen_activity: u64,
+    /// Roughly how many results are ready but not yet taken. While there are any, futures do not spin, so
+    /// that those tasks can run.
     pub backlog: usize,
     pub spin_policy: SpinPolicy,
-    pub rest: DriverState,
-    /// Whether a user has come since the driver last did.
+    pub driver_state: DriverState,
+    /// Whether a user has taken the lock since the driver's last step.
     pub is_driver_woken: bool,
-    /// To be woken, and to be dropped, once the lock is released.
+    /// The tasks to wake, and the buffers to drop, once the lock is released.
     pub wakes: Vec<Waker>,
     pub to_drop: Vec<BufferOwner>,
 }
 
-impl State {
-    pub fn new(owner: Owner, id: u64, context: &Context) -> Self {
+impl LockedState {
+    pub fn new(owner: OwnedWorker, id: u64, context: &Context) -> Self {
         let config = &context.local.config;
         Self {
             id,
             lifecycle: Lifecycle::new(owner, config.close_timeout),
             waiters: Vec::new(),
-            lines: WaitQueues::default(),
+            wait_queues: WaitQueues::default(),
             inboxes: Inboxes::new(),
             clients: VecDeque::new(),
-            seen: 0,
+            seen_activity: 0,
             backlog: 0,
             spin_policy: SpinPolicy::new(config.spin),
-            rest: DriverState::Awake,
+            driver_state: DriverState::Awake,
             is_driver_woken: false,
             wakes: Vec::new(),
             to_drop: Vec::new(),
@@ -68,111 +69,115 @@ impl State {
     #[inline]
     pub fn wake_sleeping_driver(&mut self) {
         self.is_driver_woken = true;
-        if matches!(self.rest, DriverState::Asleep(_)) {
+        if matches!(self.driver_state, DriverState::Asleep(_)) {
             self.wake_driver();
         }
     }
 
-    /// Wakes the driver, also from a nap.
+    /// Wakes the driver, whether it is sleeping or polling.
     pub fn wake_driver(&mut self) {
         if let DriverState::Polling(driver) | DriverState::Asleep(driver) =
-            mem::replace(&mut self.rest, DriverState::Awake)
+            mem::replace(&mut self.driver_state, DriverState::Awake)
         {
             self.wakes.push(driver);
         }
     }
 
-    /// One turn of the engine, after a moment's watch on the rings if it `lingers`. True if anything happened.
+    /// Takes one turn of the engine. With `lingers`, it first polls the rings for a moment. Returns true if
+    /// there was any activity.
     pub fn turn(&mut self, lingers: bool) -> bool {
         self.turn_then(lingers, |_| ()).is_none()
     }
 
-    /// A turn. If nothing happened, `then` follows before the service thread can come between.
+    /// Takes one turn. If there was no activity, it runs `then` before it leaves the gate, so that the
+    /// service thread cannot intervene.
     pub fn turn_then<R>(&mut self, lingers: bool, then: impl FnOnce(&mut EngineGuard<'_>) -> R) -> Option<R> {
-        let Some(mut turn) = self.lifecycle.enter() else {
+        let Some(mut guard) = self.lifecycle.enter() else {
             let poisoned = self.lifecycle.worker()?.enter().err()?;
             self.close_for(poisoned);
             return None;
         };
-        turn.engine.set_armed(false);
+        guard.engine.set_armed(false);
         if lingers {
-            turn.engine.linger(LINGER);
+            guard.engine.linger(RING_POLLS_PER_IDLE_TURN);
         }
-        let outcome = catch_unwind(AssertUnwindSafe(|| turn.progress()));
-        if outcome.is_ok() && turn.engine.activity == self.seen {
-            return Some(then(&mut turn));
+        let outcome = catch_unwind(AssertUnwindSafe(|| guard.progress()));
+        if outcome.is_ok() && guard.engine.activity == self.seen_activity {
+            return Some(then(&mut guard));
         }
-        drop(turn);
+        drop(guard);
         match outcome {
-            Ok(_) => self.settle_all(),
+            Ok(_) => self.dispatch_events(),
             Err(panic) => self.close_for_panic(&*panic),
         }
         None
     }
 
-    /// Passes on all that has happened, and notes who must be woken for it.
-    pub fn settle_all(&mut self) {
-        let Some(mut turn) = self.lifecycle.enter() else { return };
-        self.seen = turn.engine.activity;
-        for index in turn.engine.take_ended() {
+    /// Dispatches completions, inbox messages and new clients, and queues the wakers of the futures that wait
+    /// for them.
+    pub fn dispatch_events(&mut self) {
+        let Some(mut guard) = self.lifecycle.enter() else { return };
+        self.seen_activity = guard.engine.activity;
+        for index in guard.engine.take_ended() {
             self.backlog += 1;
             self.wakes.extend(self.waiters.get_mut(index).and_then(Option::take));
         }
-        self.inboxes.sort(|id| {
+        self.inboxes.enqueue_arrivals(|id| {
             self.backlog += 1;
-            self.wakes.extend(self.lines.take_latest(WaitKey::Inbox(id)));
+            self.wakes.extend(self.wait_queues.take_latest(WaitKey::Inbox(id)));
         });
-        while self.lines.has_any(WaitKey::Clients) {
-            // One that is woken in vain finds the error itself.
-            let Some(client) = turn.engine.next_client().transpose() else { break };
+        while self.wait_queues.has_any(WaitKey::Clients) {
+            // An error wakes a waiter without a client. That waiter then gets the error from the engine
+            // itself.
+            let Some(client) = guard.engine.next_client().transpose() else { break };
             self.clients.extend(client);
-            self.wakes.extend(self.lines.take_latest(WaitKey::Clients));
+            self.wakes.extend(self.wait_queues.take_latest(WaitKey::Clients));
         }
     }
 
-    /// Makes the end of an operation wake its future.
+    /// Registers an operation, so that its completion wakes its future.
     pub fn listen_for(&mut self, op: OpId) {
         if self.waiters.len() <= op.index() {
             self.waiters.resize(op.index() + 1, None);
         }
-        let Some(mut turn) = self.lifecycle.enter() else { return };
-        turn.engine.listen_for_end(op);
-        let has_news = turn.engine.activity != self.seen || turn.engine.is_done(op);
-        drop(turn);
-        if has_news {
-            self.settle_all();
+        let Some(mut guard) = self.lifecycle.enter() else { return };
+        guard.engine.listen_for_end(op);
+        let has_events = guard.engine.activity != self.seen_activity || guard.engine.is_done(op);
+        drop(guard);
+        if has_events {
+            self.dispatch_events();
         }
     }
 
     /// Whether an operation has ended, or never will.
     pub fn is_over(&mut self, op: OpId) -> bool {
-        self.lifecycle.enter().is_none_or(|turn| turn.engine.is_done(op))
+        self.lifecycle.enter().is_none_or(|guard| guard.engine.is_done(op))
     }
 
     /// Notes that a result has been taken.
-    pub fn tick_off(&mut self) {
+    pub fn note_result_taken(&mut self) {
         self.backlog = self.backlog.saturating_sub(1);
     }
 
-    /// Lets go of the request of a future that was dropped.
-    pub fn give_up<B: Send + 'static>(&mut self, request: Request<B>) {
+    /// Abandons the request of a future that was dropped.
+    pub fn abandon<B: Send + 'static>(&mut self, request: Request<B>) {
         let op = request.op(self.id);
-        let (Some(op), Some(mut turn)) = (op, self.lifecycle.enter()) else {
+        let (Some(op), Some(mut guard)) = (op, self.lifecycle.enter()) else {
             return self.to_drop.push(Box::new(request));
         };
-        let was_done = turn.engine.is_done(op);
-        self.to_drop.extend(request.give_up(&mut turn));
-        drop(turn);
+        let was_done = guard.engine.is_done(op);
+        self.to_drop.extend(request.give_up(&mut guard));
+        drop(guard);
         self.waiters[op.index()] = None;
         if was_done {
-            self.tick_off();
+            self.note_result_taken();
         }
-        // A message that it gave back may have ended another receive.
-        self.settle_all();
+        // A message that the request gave back may have completed another receive.
+        self.dispatch_events();
     }
 
-    /// Has the buffers of abandoned operations dropped once the lock is released. That is left to the driver,
-    /// as a user may hold a lock that their `Drop` takes.
+    /// Queues the buffers of abandoned operations to be dropped once the lock is released. Only the driver
+    /// does this, as a user's thread may hold a lock that their `Drop` takes.
     pub fn run_deferred_drops(&mut self) {
         if let Some(deferred_drops) =
             self.lifecycle.deferred_drops().filter(|deferred_drops| !deferred_drops.is_empty())

@@ -15,10 +15,10 @@ use crate::{
 };
 
 /// A copy of an active message's arguments.
-pub struct Words([u64; Active::MAX_ARGS], usize);
+pub struct OwnedArgs([u64; Active::MAX_ARGS], usize);
 
-impl Words {
-    /// Their number must have been checked.
+impl OwnedArgs {
+    /// The caller must have checked the number of arguments.
     #[inline]
     pub fn new(args: &[u64]) -> Self {
         let mut words = [0; Active::MAX_ARGS];
@@ -27,7 +27,7 @@ impl Words {
     }
 }
 
-impl Deref for Words {
+impl Deref for OwnedArgs {
     type Target = [u64];
 
     #[inline]
@@ -37,12 +37,12 @@ impl Deref for Words {
 }
 
 #[inline]
-fn copy_of(active: Active<'_>) -> Result<(Active<'static>, Words)> {
+fn copy_of(active: Active<'_>) -> Result<(Active<'static>, OwnedArgs)> {
     let (active, args) = active.split();
-    check_args(args).map(|()| (active, Words::new(args)))
+    check_args(args).map(|()| (active, OwnedArgs::new(args)))
 }
 
-/// Messages. Each call starts what the [`Worker`]'s `start_` call of that name does.
+/// Messages. Each call starts the same operation as the [`Worker`]'s `start_` call of that name.
 impl SharedWorker {
     /// Sends any owner of a slice, such as a `Vec<f64>`, an `Arc<[u8]>` or a `bytes::Bytes`.
     pub fn send<T: Element, B>(&self, to: Endpoint, envelope: impl Into<Envelope>, buffer: B) -> Pending<B>
@@ -87,8 +87,8 @@ impl SharedWorker {
         }
     }
 
-    /// Runs a handler at the peer, and gives its reply. If the future is dropped, the handler still runs. The payload
-    /// is not handed back, so share one that is needed again, as with an `Arc<[u8]>`.
+    /// Runs a handler at the peer, and returns its reply. If the future is dropped, the handler still runs.
+    /// The payload is not returned, so pass a shared buffer such as an `Arc<[u8]>` if you need it again.
     pub fn call<'a, T: Element, B>(
         &self,
         to: Endpoint,
@@ -99,20 +99,20 @@ impl SharedWorker {
         B: AsRef<[T]> + Send + 'static,
     {
         let call = Call { buffer: payload, reply: Reply::default() };
-        let conclude = |outcome: Outcome<Call<B>>| Ok(outcome?.1.reply);
+        let into_output = |outcome: Outcome<Call<B>>| Ok(outcome?.1.reply);
         match copy_of(active.into()) {
             Ok((active, args)) => {
                 let start = move |worker: &mut Worker, call: Call<B>| {
                     worker.start_call(to, active.args(&args), call.buffer)
                 };
-                Pending::start(self, call, start, conclude)
+                Pending::start(self, call, start, into_output)
             }
-            Err(error) => Pending::failed(error, call, conclude),
+            Err(error) => Pending::failed(error, call, into_output),
         }
     }
 }
 
-/// One-sided transfers. Each call starts what the [`Worker`]'s `start_` call of that name does.
+/// One-sided transfers. Each call starts the same operation as the [`Worker`]'s `start_` call of that name.
 impl SharedWorker {
     /// Writes any owner of a slice into a peer's region.
     pub fn put<T: Element, B>(&self, remote: &Remote, buffer: B) -> Pending<B>
@@ -132,7 +132,7 @@ impl SharedWorker {
         self.start(buffer, move |worker, buffer| worker.start_get(&remote, buffer))
     }
 
-    /// Atomically combines `operand` into a number of a peer's region, and gives the number that was there.
+    /// Atomically combines `operand` into a number in a peer's region, and returns the old value.
     pub fn fetch<T: Number>(
         &self,
         remote: &Remote,
@@ -144,7 +144,7 @@ impl SharedWorker {
         Pending::start(self, [operand], start, |outcome| Ok(outcome?.1[0]))
     }
 
-    /// Atomically stores `new` if the number has the bits of `expected`, and gives the number that was there.
+    /// Atomically stores `new` if the number is bitwise equal to `expected`, and returns the old value.
     pub fn compare_swap<T: Number>(
         &self,
         remote: &Remote,
@@ -156,7 +156,7 @@ impl SharedWorker {
         Pending::start(self, [expected, new], start, |outcome| Ok(outcome?.1[0]))
     }
 
-    /// Combines any number of operands into a peer's array, each atomically, and fetches nothing.
+    /// Combines each operand atomically into its element of a peer's array, and fetches nothing.
     pub fn accumulate<T: Number, B>(&self, remote: &Remote, operation: Operation, operands: B) -> Pending<B>
     where
         B: AsRef<[T]> + Send + 'static,
@@ -165,12 +165,12 @@ impl SharedWorker {
         self.start(operands, move |worker, operands| worker.start_accumulate(&remote, operation, operands))
     }
 
-    /// Ends when the puts, gets and atomics that were started to a peer have taken effect.
+    /// Completes when all puts, gets and atomics started to a peer have taken effect.
     pub fn flush(&self, peer: Endpoint) -> Pending<(), Result<()>> {
         Pending::start(self, (), move |worker, ()| worker.start_flush(peer, None), without_result)
     }
 
-    /// Ends when a counter of this context has reached a value.
+    /// Completes when a counter of this context has reached a value.
     pub fn wait_counter(&self, counter: &Counter, until: impl Into<Until>) -> Pending<(), Result<()>> {
         let (counter, until) = (counter.clone(), until.into());
         Pending::start(self, (), move |worker, ()| worker.start_wait_counter(&counter, until), without_result)

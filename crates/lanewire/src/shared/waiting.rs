@@ -1,4 +1,4 @@
-//! How a future waits: it turns the engine itself for a moment, and then leaves that to the driver.
+//! How a future waits: it makes progress itself for a moment, and then leaves that to the driver.
 
 use std::{
     cell::Cell,
@@ -12,27 +12,29 @@ use std::{
 use super::{
     SharedWorker,
     lock::{Core, Guard},
-    state::State,
+    state::LockedState,
 };
 use crate::{error::Result, os};
 
-/// The longest that one poll spins. It covers a round trip on a local network, and executors bear it.
+/// The longest that one poll spins. It covers a round trip on a local network, and is short enough for
+/// executors.
 const LONGEST_SPIN: Duration = Duration::from_micros(50);
-/// After spins in vain, at most so many waits go without one.
-const MOST_SKIPPED: u32 = 63;
+/// After unsuccessful spins, up to this many waits skip spinning.
+const MAX_SKIPPED_SPINS: u32 = 63;
 /// The clock is read once in this many turns.
-const TURNS_PER_LOOK: u32 = 4;
-/// A thread's futures yield once in so many polls and turns, or a task that always finds its result would keep
-/// its executor from all others.
+const TURNS_PER_CLOCK_READ: u32 = 4;
+/// A thread's futures yield once in this many polls and turns. Otherwise a task whose results are always
+/// ready would starve the executor's other tasks.
 const BUDGET: u32 = 128;
 
 thread_local! {
     static SPENT: Cell<u32> = const { Cell::new(0) };
 }
 
-/// Pending, with a wake, when it is the turn of other tasks.
+/// Spends one unit of the budget. When that is used up, it wakes the task and returns `Pending`, so that
+/// other tasks can run.
 #[inline]
-pub fn take_turns(task: &Context<'_>) -> Poll<()> {
+pub fn spend_budget(task: &Context<'_>) -> Poll<()> {
     if SPENT.replace(SPENT.get() + 1) < BUDGET {
         return Poll::Ready(());
     }
@@ -41,14 +43,15 @@ pub fn take_turns(task: &Context<'_>) -> Poll<()> {
     Poll::Pending
 }
 
-/// Whether spinning in a poll has paid lately.
+/// Decides whether a poll spins, with exponential back-off after unsuccessful spins.
 pub struct SpinPolicy {
     spin: Duration,
-    /// How many waits go without a spin after the next that is in vain, and how many still do.
+    /// How many waits will skip spinning if the next spin is unsuccessful.
     penalty: u32,
+    /// How many more waits skip spinning.
     skips: u32,
     is_spinning: bool,
-    /// How many waits in a row have ended by their own turns.
+    /// How many futures in a row have completed by making progress themselves.
     pub streak: u32,
 }
 
@@ -63,14 +66,14 @@ impl SpinPolicy {
         !is_skipped && !self.spin.is_zero()
     }
 
-    fn learn(&mut self, has_paid: bool) {
-        self.skips = if has_paid { 0 } else { self.penalty };
-        self.penalty = if has_paid { 0 } else { MOST_SKIPPED.min(2 * self.penalty + 1) };
+    fn learn(&mut self, has_succeeded: bool) {
+        self.skips = if has_succeeded { 0 } else { self.penalty };
+        self.penalty = if has_succeeded { 0 } else { MAX_SKIPPED_SPINS.min(2 * self.penalty + 1) };
     }
 }
 
 impl Core {
-    /// The lock, for a poll.
+    /// Takes the lock for a future's poll, and panics if this thread already holds one.
     pub fn lock_to_poll(&self) -> Result<Guard<'_>> {
         assert!(!self.must_defer(), "a handler or a callback cannot wait for a shared worker");
         self.lock()
@@ -78,15 +81,16 @@ impl Core {
 }
 
 impl Guard<'_> {
-    /// Gives what `find` finds, now or after some turns of the engine. With `None`, the driver has taken over, and
-    /// the caller must leave its waker before it releases the lock.
-    pub fn seek<T>(
+    /// Returns the result of `find`, at once or after some turns of the engine. With `None`, the driver has
+    /// taken over, and the caller must register its waker before it releases the lock.
+    pub fn find_or_spin<T>(
         mut self,
         may_spin: bool,
-        find: &mut dyn FnMut(&mut State) -> Option<T>,
+        find: &mut dyn FnMut(&mut LockedState) -> Option<T>,
     ) -> (Self, Option<T>) {
         let mut found = find(&mut self);
-        // Tasks that have results go first. Their sends then leave together, with a later turn.
+        // Do not spin while other tasks have results to take. They run first, and their sends are then
+        // batched in a later turn.
         if found.is_none() && self.backlog == 0 && !self.spin_policy.is_spinning {
             (self, found) = self.spin(may_spin, find);
         }
@@ -97,7 +101,11 @@ impl Guard<'_> {
         (self, found)
     }
 
-    fn spin<T>(mut self, may_spin: bool, find: &mut dyn FnMut(&mut State) -> Option<T>) -> (Self, Option<T>) {
+    fn spin<T>(
+        mut self,
+        may_spin: bool,
+        find: &mut dyn FnMut(&mut LockedState) -> Option<T>,
+    ) -> (Self, Option<T>) {
         let (spins, mut turns, mut start) = (may_spin && self.spin_policy.allows_spin(), 0, None);
         self.spin_policy.is_spinning = true;
         let found = loop {
@@ -108,25 +116,29 @@ impl Guard<'_> {
                 let now = os::now();
                 now - *start.get_or_insert(now) >= self.spin_policy.spin
             };
-            if found.is_some() || !spins || self.backlog != 0 || (turns % TURNS_PER_LOOK == 0 && is_late()) {
+            if found.is_some()
+                || !spins
+                || self.backlog != 0
+                || (turns % TURNS_PER_CLOCK_READ == 0 && is_late())
+            {
                 break found;
             }
-            if self.is_wanted() {
+            if self.is_contended() {
                 self = self.give_way();
             }
         };
         SPENT.set(SPENT.get().saturating_add(turns).min(BUDGET));
-        let has_paid = found.is_some() || self.backlog != 0;
+        let has_succeeded = found.is_some() || self.backlog != 0;
         let spin_policy = &mut self.spin_policy;
         (spin_policy.is_spinning, spin_policy.streak) = (false, spin_policy.streak.saturating_add(1));
         if spins {
-            spin_policy.learn(has_paid);
+            spin_policy.learn(has_succeeded);
         }
         (self, found)
     }
 }
 
-/// What futures wait for that is no operation.
+/// The events, other than operations, that futures wait for.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum WaitKey {
     Clients,
@@ -134,25 +146,25 @@ pub enum WaitKey {
     Closed,
 }
 
-/// Those who wait for each topic, by their tickets. One item wakes one of them: the latest, as an old one may have
-/// been leaked, or set aside by its task.
+/// The waiters for each key, in the order of their registration. One item wakes one waiter: the latest, as an
+/// older future may have been leaked, or may no longer be polled by its task.
 #[derive(Default)]
 pub struct WaitQueues {
     waiting: BTreeMap<(WaitKey, u64), Waker>,
-    last_ticket: u64,
+    last_waiter_id: u64,
 }
 
 impl WaitQueues {
-    fn latest(&self, topic: WaitKey) -> Option<(WaitKey, u64)> {
-        self.waiting.range((topic, 0)..=(topic, u64::MAX)).next_back().map(|(&place, _)| place)
+    fn latest(&self, key: WaitKey) -> Option<(WaitKey, u64)> {
+        self.waiting.range((key, 0)..=(key, u64::MAX)).next_back().map(|(&position, _)| position)
     }
 
-    pub fn has_any(&self, topic: WaitKey) -> bool {
-        self.latest(topic).is_some()
+    pub fn has_any(&self, key: WaitKey) -> bool {
+        self.latest(key).is_some()
     }
 
-    pub fn take_latest(&mut self, topic: WaitKey) -> Option<Waker> {
-        self.waiting.remove(&self.latest(topic)?)
+    pub fn take_latest(&mut self, key: WaitKey) -> Option<Waker> {
+        self.waiting.remove(&self.latest(key)?)
     }
 
     pub fn take_all(&mut self) -> impl Iterator<Item = Waker> {
@@ -160,54 +172,56 @@ impl WaitQueues {
     }
 }
 
-/// A future's place in a line.
+/// A future's registration in the [`WaitQueues`].
 struct QueuePosition<'a> {
     core: &'a Core,
-    topic: WaitKey,
-    ticket: Option<u64>,
+    key: WaitKey,
+    waiter_id: Option<u64>,
 }
 
 impl QueuePosition<'_> {
     fn poll<T>(
         &mut self,
         task: &Context<'_>,
-        find: &mut dyn FnMut(&mut State) -> Option<Result<T>>,
+        find: &mut dyn FnMut(&mut LockedState) -> Option<Result<T>>,
     ) -> Poll<Result<T>> {
-        std::task::ready!(take_turns(task));
-        let (mut state, topic) = (self.core.lock_to_poll()?, self.topic);
-        let ticket = self.ticket.take();
-        ticket.map(|ticket| state.lines.waiting.remove(&(topic, ticket)));
-        let (mut state, found) = state.seek(ticket.is_none() && matches!(topic, WaitKey::Inbox(_)), find);
+        std::task::ready!(spend_budget(task));
+        let (mut state, key) = (self.core.lock_to_poll()?, self.key);
+        let waiter_id = self.waiter_id.take();
+        waiter_id.map(|waiter_id| state.wait_queues.waiting.remove(&(key, waiter_id)));
+        let (mut state, found) =
+            state.find_or_spin(waiter_id.is_none() && matches!(key, WaitKey::Inbox(_)), find);
         if let Some(found) = found {
             return Poll::Ready(found);
         }
-        state.lines.last_ticket += 1;
-        let ticket = *self.ticket.insert(state.lines.last_ticket);
-        state.lines.waiting.insert((topic, ticket), task.waker().clone());
+        state.wait_queues.last_waiter_id += 1;
+        let waiter_id = *self.waiter_id.insert(state.wait_queues.last_waiter_id);
+        state.wait_queues.waiting.insert((key, waiter_id), task.waker().clone());
         Poll::Pending
     }
 }
 
 impl Drop for QueuePosition<'_> {
     fn drop(&mut self) {
-        let (topic, Some(ticket)) = (self.topic, self.ticket) else { return };
-        self.core.see_to(move |state| {
-            // One that was woken passes that on, as it leaves its item.
-            if state.lines.waiting.remove(&(topic, ticket)).is_none() {
-                state.wakes.extend(state.lines.take_latest(topic));
+        let (key, Some(waiter_id)) = (self.key, self.waiter_id) else { return };
+        self.core.run_or_defer(move |state| {
+            // If this future was already woken, it leaves its item untaken, so wake another waiter.
+            if state.wait_queues.waiting.remove(&(key, waiter_id)).is_none() {
+                state.wakes.extend(state.wait_queues.take_latest(key));
             }
         });
     }
 }
 
 impl SharedWorker {
-    /// Waits until `find` gives something, which it takes only in the poll that returns it.
-    pub(super) async fn wait_in_line<T>(
+    /// Waits until `find` returns a value. The value is taken only in the poll that returns it, so dropping
+    /// the future loses nothing.
+    pub(super) async fn wait_on_key<T>(
         &self,
-        topic: WaitKey,
-        mut find: impl FnMut(&mut State) -> Option<Result<T>>,
+        key: WaitKey,
+        mut find: impl FnMut(&mut LockedState) -> Option<Result<T>>,
     ) -> Result<T> {
-        let mut place = QueuePosition { core: self.core(), topic, ticket: None };
-        poll_fn(|task| place.poll(task, &mut find)).await
+        let mut position = QueuePosition { core: self.core(), key, waiter_id: None };
+        poll_fn(|task| position.poll(task, &mut find)).await
     }
 }

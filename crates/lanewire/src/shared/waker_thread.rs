@@ -1,4 +1,4 @@
-//! A thread that sleeps on the driver's descriptor, for executors that have no way to.
+//! A thread that sleeps on the driver's descriptor, for executors that cannot wait on descriptors.
 
 use std::{
     io,
@@ -10,48 +10,49 @@ use std::{
     thread::{self, Thread},
 };
 
-use super::{lock::lock, rest::DriverFd};
+use super::{driver_fd::DriverFd, lock::lock};
 use crate::os;
 
 pub struct WakerThread {
-    commands: Arc<Commands>,
+    state: Arc<ThreadState>,
     thread: Thread,
 }
 
-struct Commands {
-    signals: Arc<DriverFd>,
+/// What the waker thread shares with its handle.
+struct ThreadState {
+    driver_fd: Arc<DriverFd>,
     sleeper: Mutex<Option<Waker>>,
     is_stopped: AtomicBool,
 }
 
 impl WakerThread {
-    pub fn start(signals: &Arc<DriverFd>) -> io::Result<Self> {
-        let commands = Arc::new(Commands {
-            signals: signals.clone(),
+    pub fn start(driver_fd: &Arc<DriverFd>) -> io::Result<Self> {
+        let state = Arc::new(ThreadState {
+            driver_fd: driver_fd.clone(),
             sleeper: Mutex::default(),
             is_stopped: AtomicBool::new(false),
         });
-        let followed = commands.clone();
-        let thread = os::thread::spawn_quiet("lanewire-waker", move || followed.follow())?.thread().clone();
-        Ok(Self { commands, thread })
+        let shared = state.clone();
+        let thread = os::thread::spawn_quiet("lanewire-waker", move || shared.run())?.thread().clone();
+        Ok(Self { state, thread })
     }
 
-    /// Uses the waker once, when the signals are readable.
+    /// Calls the waker once, when the driver's descriptor is readable.
     pub fn watch_for(&self, waker: &Waker) {
-        let earlier = lock(&self.commands.sleeper).replace(waker.clone());
+        let earlier = lock(&self.state.sleeper).replace(waker.clone());
         drop(earlier);
         self.thread.unpark();
     }
 }
 
-impl Commands {
-    fn follow(&self) {
+impl ThreadState {
+    fn run(&self) {
         while !self.is_stopped.load(Ordering::Acquire) {
             if lock(&self.sleeper).is_none() {
                 thread::park();
                 continue;
             }
-            self.signals.wait();
+            self.driver_fd.wait();
             let sleeper = lock(&self.sleeper).take();
             sleeper.into_iter().for_each(Waker::wake);
         }
@@ -59,10 +60,10 @@ impl Commands {
 }
 
 impl Drop for WakerThread {
-    /// The thread is not joined, as its own wake may be what drops this.
+    /// The thread is not joined, because this drop may be running on it, inside a waker.
     fn drop(&mut self) {
-        self.commands.is_stopped.store(true, Ordering::Release);
-        self.commands.signals.notify();
+        self.state.is_stopped.store(true, Ordering::Release);
+        self.state.driver_fd.notify();
         self.thread.unpark();
     }
 }

@@ -1,4 +1,4 @@
-//! The driver's two ways to rest, behind one descriptor.
+//! The driver's idle states, and the one descriptor that it sleeps on in both.
 
 use std::{
     io,
@@ -10,19 +10,22 @@ use std::{
 
 use crate::os::poller::{EventFd, Interest, Poller, TimerFd, sleep_on};
 
-/// Each rest has the waker that ends it.
+/// Whether the driver is running or idle. Each idle state holds the waker that ends it.
 pub enum DriverState {
     Awake,
-    /// Futures are turning the engine themselves. The driver looks again soon, or when one of them gives up.
+    /// Futures are making progress themselves. The driver runs again after a short time, or when one of them
+    /// stops spinning.
     Polling(Waker),
-    /// The worker is armed. That holds only until somebody else uses it.
+    /// The worker is armed. Any other use of the worker invalidates that.
     Asleep(Waker),
 }
 
-/// Readable when a rest should end. As a waker, it makes itself so.
+/// What the driver sleeps on. It becomes readable when the worker has events, when the timer expires, or when
+/// its `Waker` is called.
 pub struct DriverFd {
     all: Poller,
-    /// The worker's. It reports once, so that traffic costs nothing here unless the driver sleeps.
+    /// The worker's poller. It is registered one-shot, so that traffic costs nothing here unless the driver
+    /// sleeps.
     events: Arc<Poller>,
     wake_fd: Arc<EventFd>,
     timer_fd: TimerFd,
@@ -37,15 +40,15 @@ impl DriverFd {
         Ok(Self { all, events, wake_fd, timer_fd })
     }
 
-    /// Forgets what has been signalled, and sets the longest that the next rest takes. The worker must be looked
-    /// at once more after this.
+    /// Clears all readiness, and sets the timeout of the next sleep. The caller must check the worker for
+    /// work again after this.
     pub fn reset(&self, longest: Option<Duration>) {
         self.wake_fd.clear();
         self.timer_fd.set(longest);
         self.all.ready();
     }
 
-    /// Makes the worker's next event end the rest.
+    /// Makes the worker's next event wake the driver.
     pub fn watch_events(&self) -> io::Result<()> {
         self.all.change(&*self.events, 0, Interest::ReadOnce)
     }
