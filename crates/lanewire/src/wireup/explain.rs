@@ -94,7 +94,7 @@ pub struct Explanation {
 }
 
 impl Explanation {
-    /// The lanes so far keep only the handshake.
+    /// Puts the verbs lanes first, and leaves the other lanes only the wireup role.
     pub(crate) fn put_verbs_first(&mut self, verbs: Vec<Choice>, may_tcp_carry: bool) {
         let reason = match may_tcp_carry {
             true => "it tells whether the peer lives, and stands by in case verbs fails",

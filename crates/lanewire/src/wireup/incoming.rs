@@ -1,4 +1,4 @@
-//! The answering side of the handshake.
+//! The accepting side of the handshake.
 
 use std::time::{Duration, Instant};
 
@@ -19,16 +19,19 @@ use crate::{
     wire::handshake::{Commit, CommitReply, HandshakeStep, Refusal, Reply, Request, SessionPosition},
 };
 
-/// Past this many guests, each new one displaces the oldest that has proved nothing.
+/// With this many handshakes in progress, each new one evicts the oldest that has not authenticated.
 const MAX_HANDSHAKES: usize = 512;
-/// There are never more. An eavesdropper can replay a request, so here those that were greeted go too.
-const CROWD: usize = 4 * MAX_HANDSHAKES;
+/// The hard limit. At this number, handshakes whose request was valid are evicted too, as an eavesdropper can
+/// replay a request.
+const HARD_LIMIT: usize = 4 * MAX_HANDSHAKES;
 const ACCEPTS_PER_EVENT: usize = 64;
-const PAUSE: Duration = Duration::from_millis(100);
+/// How long a listener stays out of the poller when no descriptor is left to accept with.
+const LISTENER_PAUSE: Duration = Duration::from_millis(100);
 
+/// A handshake on an accepted connection. It has authenticated once `is_answered` is set.
 pub struct IncomingHandshake {
-    line: HandshakeSocket,
-    listener_kind: ListenerKind,
+    handshake: HandshakeSocket,
+    kind: ListenerKind,
     is_answered: bool,
     deadline: Instant,
     mapping: Option<Mapping>,
@@ -36,36 +39,39 @@ pub struct IncomingHandshake {
 
 impl IncomingHandshake {
     fn refuse(&self, refusal: Refusal) -> Fault {
-        self.line.refuse(&refusal);
+        self.handshake.refuse(&refusal);
         refusal.into()
     }
 
     fn answer_request(&mut self, own: &Identity) -> Result<(), Fault> {
-        let body = self.line.receive(HandshakeStep::Request)?;
-        // A stranger's descriptor must not use up one of ours, or stand in for the commit's.
-        self.line.file = None;
+        let body = self.handshake.receive(HandshakeStep::Request)?;
+        // A descriptor sent before authentication must not count against this process's limit, or be mistaken
+        // for the commit's.
+        self.handshake.file = None;
         let Some(body) = body else { return Ok(()) };
         let (request, address) = (Request::decode(&body)?, &own.info.address);
-        let secret = match (self.listener_kind, &own.local.config.secret.0) {
+        let secret = match (self.kind, &own.local.config.secret.0) {
             _ if request.worker == address.worker => &address.secret[..],
             (ListenerKind::Public(_), Some(secret)) if request.worker == 0 => secret.as_bytes(),
             _ => return Err(self.refuse(Refusal::OtherWorker)),
         };
-        self.line.noise = Noise::new(SharedKey::from_secret(secret), request.worker, false);
-        self.line.noise.open(request.noise).ok_or_else(|| self.refuse(Refusal::Secret))?;
+        self.handshake.noise = Noise::new(SharedKey::from_secret(secret), request.worker, false);
+        self.handshake.noise.open(request.noise).ok_or_else(|| self.refuse(Refusal::Secret))?;
         self.is_answered = true;
-        let port =
-            if let ListenerKind::Public(bound) = self.listener_kind { Some(bound.port()) } else { None };
-        self.line.send_sealed(HandshakeStep::Reply, &Reply::encode(port, &own.info))
+        let port = if let ListenerKind::Public(bound) = self.kind { Some(bound.port()) } else { None };
+        self.handshake.send_sealed(HandshakeStep::Reply, &Reply::encode(port, &own.info))
     }
 
-    fn hear_commit(&mut self, own: &Identity) -> Result<Option<Commit>, Fault> {
-        let Some(body) = self.line.receive_sealed(HandshakeStep::Commit)? else { return Ok(None) };
+    fn receive_commit(&mut self, own: &Identity) -> Result<Option<Commit>, Fault> {
+        let Some(body) = self.handshake.receive_sealed(HandshakeStep::Commit)? else { return Ok(None) };
         let commit = Commit::decode(&body)?;
         terms::check_partition(&own.info, &commit.info)?;
-        if self.listener_kind == ListenerKind::Shm {
-            let file =
-                self.line.file.take().unwrap_or(Err(std::io::Error::other("no shared memory came with it")));
+        if self.kind == ListenerKind::Shm {
+            let file = self
+                .handshake
+                .file
+                .take()
+                .unwrap_or(Err(std::io::Error::other("no shared memory came with it")));
             let mapping = file.and_then(|file| Mapping::attach(file, shm::PAIR_LEN));
             self.mapping = Some(mapping.map_err(|cause| self.refuse(refusal_for(own, &cause)))?);
         } else {
@@ -80,14 +86,18 @@ impl ConnectionManager {
         for _ in 0..ACCEPTS_PER_EVENT {
             let Some(listener) = self.listeners.get(key) else { return };
             match listener.socket.accept() {
-                Ok(socket) => self.accept_socket(socket, listener.listener_kind),
-                Err(cause) if os::is_descriptor_limit(&cause) => return self.refuse_for_lack(key, &cause),
+                Ok(socket) => self.accept_socket(socket, listener.kind),
+                Err(cause) if os::is_descriptor_limit(&cause) => {
+                    return self.on_descriptor_limit(key, &cause);
+                }
                 Err(_) => return,
             }
         }
     }
 
-    fn refuse_for_lack(&mut self, key: usize, cause: &std::io::Error) {
+    /// Handles a lack of descriptors in `accept`. Evicts an unauthenticated handshake, or else closes the
+    /// spare descriptor in order to accept the connection and tell the peer why it is refused.
+    fn on_descriptor_limit(&mut self, key: usize, cause: &std::io::Error) {
         if self.drop_oldest_unauthenticated() {
             return;
         }
@@ -104,25 +114,26 @@ impl ConnectionManager {
             Err(again) if os::is_descriptor_limit(&again) && !had_spare => {
                 let _ = self.own.poller.remove(listener);
                 self.paused.push(key);
-                self.wake_at(os::now() + PAUSE);
+                self.wake_at(os::now() + LISTENER_PAUSE);
             }
             Err(_) => {}
         }
         self.spare = Socket::spare().ok();
     }
 
-    /// Spares those that came within the last second: their request may be on its way.
+    /// Returns whether it dropped one. Below the hard limit it keeps those accepted within the last second,
+    /// whose request may still be in flight.
     fn drop_oldest_unauthenticated(&mut self) -> bool {
         let cut_off = os::now() + self.own.local.config.connect_timeout - Duration::from_secs(1);
-        let is_crowded = self.incoming_handshakes.len() >= CROWD;
-        let strangers =
-            self.incoming_handshakes.iter().filter(|(_, incoming)| !incoming.is_answered || is_crowded);
-        let oldest = strangers.map(|(key, incoming)| (incoming.deadline, key)).min();
-        let oldest = oldest.filter(|&(deadline, _)| deadline < cut_off || is_crowded);
+        let is_at_hard_limit = self.incoming_handshakes.len() >= HARD_LIMIT;
+        let evictable =
+            self.incoming_handshakes.iter().filter(|(_, incoming)| !incoming.is_answered || is_at_hard_limit);
+        let oldest = evictable.map(|(key, incoming)| (incoming.deadline, key)).min();
+        let oldest = oldest.filter(|&(deadline, _)| deadline < cut_off || is_at_hard_limit);
         oldest.map(|(_, key)| self.drop_handshake(key, "it stayed silent")).is_some()
     }
 
-    fn accept_socket(&mut self, socket: Socket, listener_kind: ListenerKind) {
+    fn accept_socket(&mut self, socket: Socket, kind: ListenerKind) {
         if self.incoming_handshakes.len() >= MAX_HANDSHAKES {
             self.drop_oldest_unauthenticated();
         }
@@ -130,8 +141,8 @@ impl ConnectionManager {
         let key = self.incoming_handshakes.vacant_key();
         if self.own.poller.add(&socket, Token::IncomingHandshake(key).bits(), Interest::Read).is_ok() {
             self.incoming_handshakes.insert(IncomingHandshake {
-                line: HandshakeSocket::new(&self.own, socket, Noise::Failed),
-                listener_kind,
+                handshake: HandshakeSocket::new(&self.own, socket, Noise::Failed),
+                kind,
                 is_answered: false,
                 deadline,
                 mapping: None,
@@ -144,7 +155,7 @@ impl ConnectionManager {
     pub(super) fn advance_handshake(&mut self, key: usize) {
         let Some(incoming) = self.incoming_handshakes.get_mut(key) else { return };
         match if incoming.is_answered {
-            incoming.hear_commit(&self.own)
+            incoming.receive_commit(&self.own)
         } else {
             incoming.answer_request(&self.own).map(|()| None)
         } {
@@ -153,7 +164,7 @@ impl ConnectionManager {
                 self.events.push_back(Event::Incoming { incoming: key, commit: Box::new(commit) })
             }
             Err(fault) if fault.kind == ErrorKind::Incompatible => {
-                os::log!(warn, from = ?incoming.line.socket.peer_address(), "refused a connection: {}", fault.text);
+                os::log!(warn, from = ?incoming.handshake.socket.peer_address(), "refused a connection: {}", fault.text);
                 self.drop_handshake(key, &fault.text);
             }
             Err(fault) => self.drop_handshake(key, &fault.text),
@@ -161,7 +172,7 @@ impl ConnectionManager {
     }
 
     fn drop_handshake(&mut self, key: usize, why: &str) {
-        // One that proved the secret and left was a peer whose other path answered first.
+        // An authenticated peer that hangs up has committed to another path, which is no fault.
         if !self.incoming_handshakes.remove(key).is_answered {
             self.strangers += 1;
             os::log!(debug, "dropped a stranger: {why}");
@@ -186,46 +197,49 @@ impl ConnectionManager {
         }
     }
 
-    pub fn reject(&mut self, key: usize, verdict: CommitReply) {
+    pub fn reject(&mut self, key: usize, reply: CommitReply) {
         let _ = self
             .incoming_handshakes
             .try_remove(key)
-            .map(|mut incoming| incoming.line.send_sealed(HandshakeStep::CommitReply, &verdict.encode()));
+            .map(|mut incoming| incoming.handshake.send_sealed(HandshakeStep::CommitReply, &reply.encode()));
     }
 
-    /// Whether a guest that knocked has left since, as one does that has taken our connection instead.
+    /// Whether the peer of an incoming handshake has hung up since its commit, as it does when it has
+    /// accepted this side's connection instead.
     pub fn has_left(&self, key: usize) -> bool {
-        self.incoming_handshakes.get(key).is_none_or(|incoming| incoming.line.socket.has_hung_up())
+        self.incoming_handshakes.get(key).is_none_or(|incoming| incoming.handshake.socket.has_hung_up())
     }
 
-    /// Tells a guest where this side stands. `None` if it has gone.
+    /// Accepts a commit, and replies with this side's position in the session. `None` if the connection has
+    /// failed.
     pub fn admit(
         &mut self,
         key: usize,
         commit: Commit,
         mut session_position: SessionPosition,
     ) -> Option<Connection> {
-        let IncomingHandshake { mut line, mapping, listener_kind, .. } =
+        let IncomingHandshake { mut handshake, mapping, kind, .. } =
             self.incoming_handshakes.try_remove(key)?;
         let local = self.own.local.clone();
         let (medium, candidate, refusals) = if let Some(mapping) = mapping {
             let candidate = Candidate::arrived(Path::Shm, &Resource::memory(Transport::Shm), "shm/memory");
             (Medium::Memory(mapping), candidate, Vec::new())
         } else {
-            let (local_address, to) = (line.socket.local_address()?.ip(), line.socket.peer_address()?);
-            session_position.locality = locality::describe(local.host, &line.socket, false);
+            let (local_address, to) =
+                (handshake.socket.local_address()?.ip(), handshake.socket.peer_address()?);
+            session_position.locality = locality::describe(local.host, &handshake.socket, false);
             let stays_on_host =
                 locality::stays_on_host(session_position.locality, commit.session_position.locality);
             let mut terms = Terms::new(
                 &self.own.info,
                 &commit.info,
                 (local_address, to),
-                line.noise.secrets()?,
+                handshake.noise.secrets()?,
                 stays_on_host,
             );
-            let wanted = if let ListenerKind::Public(bound) = listener_kind { bound.port() } else { 0 };
+            let wanted = if let ListenerKind::Public(bound) = kind { bound.port() } else { 0 };
             self.open_flow(&mut terms, wanted, None)
-                .map_err(|cause| line.refuse(&refusal_for(&self.own, &cause)))
+                .map_err(|cause| handshake.refuse(&refusal_for(&self.own, &cause)))
                 .ok()?;
             session_position.udp_port = terms.flow.as_ref().map_or(0, |(port, _)| port.address().port());
             let candidate = Candidate::arrived(
@@ -236,12 +250,13 @@ impl ConnectionManager {
             let refusals = select::shared_memory(&local, &commit.info.address).err().into_iter().collect();
             (Medium::Network(Box::new(terms)), candidate, refusals)
         };
-        line.send_sealed(HandshakeStep::CommitReply, &CommitReply::Accepted(session_position).encode())
+        handshake
+            .send_sealed(HandshakeStep::CommitReply, &CommitReply::Accepted(session_position).encode())
             .ok()?;
         let explanation = candidate.explanation(&local, medium.is_encrypted(), refusals);
         let Commit { info, session_position, .. } = commit;
         Some(Connection {
-            socket: line.socket,
+            socket: handshake.socket,
             medium,
             is_dialler: false,
             candidate,

@@ -1,4 +1,4 @@
-//! One socket while its handshake lasts, and the ways in which that can go wrong.
+//! The socket of a handshake in progress, and the ways in which a handshake fails.
 
 use std::{
     io,
@@ -26,18 +26,18 @@ pub struct Fault {
     pub kind: ErrorKind,
     pub text: String,
     pub outlook: RetryOutlook,
-    /// Whether it ends by itself, as other connections get on.
+    /// Whether the cause is expected to clear by itself, as other connections make progress.
     pub is_transient: bool,
 }
 
-/// What dialling again would bring.
+/// Whether dialling again could succeed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum RetryOutlook {
     /// The right worker has answered, and no path would change the outcome.
     Final,
-    /// The worker is not there, or will not have us.
+    /// The worker is not there, or refuses this side.
     Refused,
-    /// Something took the connection and dropped it, as a process does while it dies.
+    /// The connection was accepted and then dropped, as happens while a process dies.
     Doubtful,
     /// The network may come back.
     Open,
@@ -48,7 +48,7 @@ impl Fault {
         Self { kind, text: text.into(), outlook: RetryOutlook::Refused, is_transient: false }
     }
 
-    pub fn final_word(kind: ErrorKind, text: String) -> Self {
+    pub fn conclusive(kind: ErrorKind, text: String) -> Self {
         Self { outlook: RetryOutlook::Final, ..Self::new(kind, text) }
     }
 
@@ -142,7 +142,7 @@ impl HandshakeSocket {
         match self.socket.write(&self.outbound) {
             Ok(count) => drop(self.outbound.drain(..count)),
             Err(error) if would_block(&error) => {}
-            // The other side may have said why before it hung up.
+            // The other side may have sent a refusal before it hung up, so go on to read.
             Err(error)
                 if matches!(error.kind(), io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset) =>
             {
@@ -153,7 +153,7 @@ impl HandshakeSocket {
         Ok(())
     }
 
-    /// The next message as bytes. They must be sent before another is sealed.
+    /// Encrypts the next message. It must be sent before another is sealed, as nonces are implicit.
     pub fn seal(&mut self, step: HandshakeStep, clear: &[u8]) -> Result<Vec<u8>, Fault> {
         let sealed =
             self.noise.seal(clear).ok_or(Fault::new(ErrorKind::System, "cannot encrypt the handshake"))?;
@@ -178,7 +178,7 @@ impl HandshakeSocket {
         let _ = self.socket.write(&handshake::envelope(HandshakeStep::Refusal, &refusal.encode()));
     }
 
-    /// The body of the next message, once it is whole. It reads nothing behind that: frames may follow.
+    /// The body of the next message, once it is complete. It reads no further, as frames may follow.
     pub fn receive(&mut self, expected: HandshakeStep) -> Result<Option<Vec<u8>>, Fault> {
         loop {
             let wanted = match handshake::read_head(&self.inbound)? {

@@ -10,17 +10,17 @@ use crate::{os::socket::Socket, transport::Transport};
 
 pub struct Listener {
     pub socket: Socket,
-    pub listener_kind: ListenerKind,
+    pub kind: ListenerKind,
 }
 
-/// What kind of listener a guest came through.
+/// The kind of listener on which a connection was accepted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ListenerKind {
     /// The worker's Unix socket.
     Shm,
     /// The port in the worker's address.
     Tcp,
-    /// A port that the user opened, which takes `LANEWIRE_SECRET`.
+    /// A port that the user opened. Its clients authenticate with `LANEWIRE_SECRET`.
     Public(SocketAddr),
 }
 
@@ -28,19 +28,18 @@ pub fn unix_name(worker: u64) -> String {
     format!("lanewire/{worker:016x}")
 }
 
-/// The listeners behind a worker's address, with its port and the IP addresses on which that is open.
+/// Opens the listeners that a worker's address names. Also returns the TCP port, and the IP addresses on
+/// which it is open.
 pub fn open(local: &LocalResources, worker: u64) -> io::Result<(Vec<Listener>, u16, Vec<IpAddr>)> {
     let (sockets, mut ips) = open_tcp(local)?;
     let port = sockets.first().and_then(Socket::local_address).map_or(0, |address| address.port());
     let mut listeners: Vec<_> =
-        sockets.into_iter().map(|socket| Listener { socket, listener_kind: ListenerKind::Tcp }).collect();
+        sockets.into_iter().map(|socket| Listener { socket, kind: ListenerKind::Tcp }).collect();
     if local.resource(Transport::Shm).is_some() {
-        listeners.push(Listener {
-            socket: Socket::listen_unix(&unix_name(worker))?,
-            listener_kind: ListenerKind::Shm,
-        });
+        listeners
+            .push(Listener { socket: Socket::listen_unix(&unix_name(worker))?, kind: ListenerKind::Shm });
     }
-    // A short address may not hold them all, and loopback takes a single byte there.
+    // The short form of an address may not hold them all. Loopback goes first, as it takes a single byte.
     ips.sort_by_key(|ip| !ip.is_loopback());
     Ok((listeners, port, ips))
 }

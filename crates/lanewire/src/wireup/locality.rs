@@ -13,7 +13,7 @@ use crate::os::{host, socket::Socket};
 /// The description of a connection that may leave the host.
 const ELSEWHERE: u128 = 0;
 
-/// This side's description of a connection.
+/// A digest of the host and the connection's two ends as this side sees them, or [`ELSEWHERE`].
 pub fn describe(host: u32, socket: &Socket, is_dialler: bool) -> u128 {
     match (socket.local_address(), socket.peer_address()) {
         (Some(own), Some(theirs)) if is_dialler => of_ends(host, own, theirs),
@@ -27,7 +27,8 @@ pub fn stays_on_host(own: u128, theirs: u128) -> bool {
 }
 
 fn of_ends(host: u32, from: SocketAddr, to: SocketAddr) -> u128 {
-    // The kernel routes such packets to itself. The list of devices would not prove that, as addresses move.
+    // The kernel never sends such packets off the host. A match in the list of devices would not prove that,
+    // as an address can move to another host.
     let is_local = from.ip() == to.ip() || (from.ip().is_loopback() && to.ip().is_loopback());
     if host == host::UNKNOWN || !is_local {
         return ELSEWHERE;

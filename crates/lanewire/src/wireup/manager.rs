@@ -37,10 +37,11 @@ use crate::{
 pub enum Token {
     Timer,
     Wake,
-    /// The socket beside a peer's ring.
+    /// The Unix socket of a peer's shm lane.
     Ring(usize),
     /// A peer's connection on one rail.
     Connection(usize, usize),
+    /// A UDP socket.
     Port(usize),
     /// The completion channel of any RDMA device.
     Adapters,
@@ -81,6 +82,7 @@ impl Token {
     }
 }
 
+/// What a completed handshake yields: a pair's shared memory, or the terms of a network rail.
 pub enum Medium {
     Memory(Mapping),
     Network(Box<Terms>),
@@ -99,11 +101,12 @@ pub struct Connection {
     pub is_dialler: bool,
     pub candidate: Candidate,
     pub info: PeerInfo,
-    /// Where the peer stands.
+    /// The peer's position in the session.
     pub session_position: SessionPosition,
     pub explanation: Explanation,
 }
 
+/// An outcome of a handshake, for the engine to act on.
 pub enum Event {
     Connected {
         name: DialName,
@@ -112,11 +115,11 @@ pub enum Event {
     Failed {
         name: DialName,
         kind: ErrorKind,
-        /// Whether a path has shown that the worker is there no more.
+        /// Whether some path has shown that the worker no longer exists.
         has_gone: bool,
         explanation: Explanation,
     },
-    /// A guest has proved the secret, and must be admitted or turned away.
+    /// An incoming handshake has authenticated and committed. It must be passed to `admit` or `reject`.
     Incoming {
         incoming: usize,
         commit: Box<Commit>,
@@ -128,31 +131,33 @@ pub struct Identity {
     pub local: Arc<LocalResources>,
     pub info: PeerInfo,
     pub poller: Arc<Poller>,
-    /// Each unfinished handshake holds a clone.
+    /// Counts the unfinished handshakes, each of which holds a clone.
     pub handshakes: Arc<()>,
 }
 
 impl Identity {
-    /// Whether unfinished handshakes hold enough descriptors that a shortage may end with them. A new shm lane needs
-    /// two, so two handshakes that compete for the last ones do not count.
+    /// Whether unfinished handshakes hold so many descriptors that a shortage may end when they finish. A new
+    /// shm lane needs two, so two handshakes that compete for the last ones do not count.
     pub fn has_many_handshakes(&self) -> bool {
         Arc::strong_count(&self.handshakes) - 1 > 2
     }
 }
 
+/// Accepts and dials a worker's connections, and runs their handshakes.
 pub struct ConnectionManager {
     pub(super) own: Identity,
     pub(super) listeners: Slab<Listener>,
     pub(super) incoming_handshakes: Slab<IncomingHandshake>,
     pub(super) dials: BTreeMap<DialName, Dial>,
     pub ports: Slab<Arc<Port>>,
-    /// Given up to accept, and explain, one more connection when descriptors have run out.
+    /// A reserve descriptor. When there are no others left, it is closed so that a connection can be accepted
+    /// and told why it is refused.
     pub(super) spare: Option<Socket>,
     /// Listeners that are out of the poller, as not even the spare could be used.
     pub(super) paused: Vec<usize>,
     pub(super) deadline: Option<Instant>,
     pub events: VecDeque<Event>,
-    /// Connections that were dropped before they had proved the secret.
+    /// How many connections were dropped before they had authenticated.
     pub strangers: u64,
 }
 
@@ -160,7 +165,7 @@ impl ConnectionManager {
     pub fn new(local: Arc<LocalResources>, poller: Arc<Poller>, rank: Option<u32>) -> io::Result<Self> {
         let worker = os::random_id()?;
         let (listeners, port, ips) = listeners::open(&local, worker)?;
-        let offers_shm = listeners.iter().any(|listener| listener.listener_kind == ListenerKind::Shm);
+        let offers_shm = listeners.iter().any(|listener| listener.kind == ListenerKind::Shm);
         let offer = |resource: &Resource| Offer {
             transport: resource.transport.into(),
             device: resource.device.clone(),
@@ -222,18 +227,18 @@ impl ConnectionManager {
     pub fn listen(&mut self, address: SocketAddr) -> io::Result<SocketAddr> {
         let socket = Socket::listen_tcp(address)?;
         let bound = socket.local_address().unwrap_or(address);
-        self.add_listener(Listener { socket, listener_kind: ListenerKind::Public(bound) }).map(|()| bound)
+        self.add_listener(Listener { socket, kind: ListenerKind::Public(bound) }).map(|()| bound)
     }
 
     /// False if no such port is open.
     pub fn stop_listening(&mut self, address: SocketAddr) -> bool {
         let before = self.listeners.len();
-        self.listeners.retain(|_, listener| listener.listener_kind != ListenerKind::Public(address));
+        self.listeners.retain(|_, listener| listener.kind != ListenerKind::Public(address));
         self.listeners.len() != before
     }
 
     pub fn is_listening(&self) -> bool {
-        self.listeners.iter().any(|(_, listener)| matches!(listener.listener_kind, ListenerKind::Public(_)))
+        self.listeners.iter().any(|(_, listener)| matches!(listener.kind, ListenerKind::Public(_)))
     }
 
     /// Closes every socket.

@@ -15,7 +15,7 @@ use crate::{
 };
 
 const PATTERN: &str = "Noise_NNpsk0_25519_ChaChaPoly_BLAKE2s";
-/// More than a public key and a tag.
+/// An upper bound on what Noise adds to a message: a public key and a tag.
 const OVERHEAD: usize = 64;
 
 #[derive(Clone, Copy)]
@@ -29,8 +29,8 @@ impl SharedKey {
 
 /// One side of a handshake. `None` from any method means that the other side does not hold the key.
 pub enum Noise {
-    HandshakeMessage(Box<HandshakeState>),
-    /// With the secrets of the rail that the connection may become.
+    Handshaking(Box<HandshakeState>),
+    /// The key exchange is complete. Also holds the secrets of the rail that the connection may become.
     Keyed(Box<(TransportState, Secrets)>),
     Failed,
 }
@@ -45,13 +45,13 @@ impl Noise {
                 .psk(0, &key.0)?;
             if is_dialler { builder.build_initiator() } else { builder.build_responder() }
         };
-        build().map_or(Self::Failed, |state| Self::HandshakeMessage(Box::new(state)))
+        build().map_or(Self::Failed, |state| Self::Handshaking(Box::new(state)))
     }
 
     pub fn seal(&mut self, clear: &[u8]) -> Option<Vec<u8>> {
         let mut sealed = vec![0; clear.len() + OVERHEAD];
         let len = match self {
-            Self::HandshakeMessage(state) => state.write_message(clear, &mut sealed),
+            Self::Handshaking(state) => state.write_message(clear, &mut sealed),
             Self::Keyed(keyed) => keyed.0.write_message(clear, &mut sealed),
             Self::Failed => return None,
         };
@@ -61,7 +61,7 @@ impl Noise {
     pub fn open(&mut self, sealed: &[u8]) -> Option<Vec<u8>> {
         let mut clear = vec![0; sealed.len()];
         let len = match self {
-            Self::HandshakeMessage(state) => state.read_message(sealed, &mut clear),
+            Self::Handshaking(state) => state.read_message(sealed, &mut clear),
             Self::Keyed(keyed) => keyed.0.read_message(sealed, &mut clear),
             Self::Failed => return None,
         };
@@ -74,7 +74,7 @@ impl Noise {
 
     fn finish(&mut self, mut bytes: Vec<u8>, len: usize) -> Option<Vec<u8>> {
         *self = match std::mem::replace(self, Self::Failed) {
-            Self::HandshakeMessage(mut state) if state.is_handshake_finished() => {
+            Self::Handshaking(mut state) if state.is_handshake_finished() => {
                 let (first, second) = state.dangerously_get_raw_split();
                 let keys = if state.is_initiator() { [first, second] } else { [second, first] };
                 let [outbound, inbound] = keys.map(|key| Secret::new(&key));

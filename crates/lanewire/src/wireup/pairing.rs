@@ -1,4 +1,4 @@
-//! Pairs this side's RDMA ports with a peer's. A pure function of the two cards.
+//! Pairs this side's RDMA ports with a peer's. A pure function of the two sides' [`PeerInfo`].
 
 use super::{
     Choice, Explanation, LocalResources, Role,
@@ -13,7 +13,7 @@ use crate::{
     },
 };
 
-/// A lane that does not connect tries so many paths from its port, in turn.
+/// A lane that fails to connect tries up to this many paths from its port, in turn.
 const MAX_CHOICES: usize = 8;
 
 /// How likely two GIDs are to reach each other, the best first.
@@ -21,12 +21,13 @@ const MAX_CHOICES: usize = 8;
 enum Proximity {
     SameSubnet,
     Routed,
-    /// Every link has this subnet, so it proves nothing.
+    /// Every link has the link-local subnet, so sharing it says nothing about reachability.
     LinkLocal,
-    /// RoCE v1 passes no router.
+    /// RoCE v1 cannot be routed.
     Unroutable,
 }
 
+/// A path from a local port and GID to one of the peer's.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Pairing {
     pub own: End,
@@ -34,7 +35,8 @@ pub struct Pairing {
     /// The peer's port and GID, in words.
     pub remote: String,
     pub reason: &'static str,
-    /// Ports of one name are likely to be on one switch, so that breaks a tie in cost.
+    /// Proximity, cost, and whether the ports' names differ; lower is better. Ports with the same name are
+    /// likely to be on one switch.
     rank: (Proximity, u64, bool),
 }
 
@@ -86,7 +88,8 @@ pub fn pair(own: &[PortOffer], from: End, theirs: &[PortOffer], to: End) -> Resu
     Ok(Pairing { own: from, theirs: to, remote, reason, rank })
 }
 
-/// The lanes to try, each with its paths, the best first; and the ports that lead nowhere.
+/// The lanes to try, each with its paths, the best first; and refusals for the ports that reach none of the
+/// peer's.
 pub fn plan_lanes(own: &[PortOffer], theirs: &[PortOffer]) -> (Vec<Vec<Pairing>>, Vec<Choice>) {
     let ends = |port: usize, offer: &PortOffer| {
         (0..offer.gids.len() as u8).map(move |gid| End { port: port as u8, gid })
@@ -107,10 +110,12 @@ pub fn plan_lanes(own: &[PortOffer], theirs: &[PortOffer]) -> (Vec<Vec<Pairing>>
         paths.extend(good.into_iter().filter_map(|(_, path)| path.ok()));
     }
     paths.sort_by_key(|path| path.rank);
-    // Trying a neighbour that is not on the link holds the worker up for a second, so such paths are the last resort.
+    // Resolving a neighbour that is not on the link blocks the worker for a second, so link-local and RoCE v1
+    // paths are used only if there are no others.
     let best = paths.first().map_or(Proximity::Routed, |path| path.rank.0);
     paths.retain(|path| path.rank.0 <= best.max(Proximity::Routed));
-    // First the paths that bring a new port in at both ends, and then those that do at one.
+    // First choose the paths whose ports are unused at both ends, and then those with an unused port at one
+    // end.
     let mut chosen = Vec::<&Pairing>::new();
     for least in [2, 1] {
         for path in &paths {

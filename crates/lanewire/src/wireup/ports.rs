@@ -34,7 +34,7 @@ pub struct Port {
     pub offer: PortOffer,
     pub hardware: Arc<Hardware>,
     pub number: u8,
-    /// Where the offer's GIDs and key lie in the port's tables.
+    /// The indices of the offer's GIDs and partition key in the port's tables.
     gid_slots: Vec<u8>,
     pkey_slot: u16,
 }
@@ -70,8 +70,9 @@ impl Ports {
         for found in found {
             match Port::new(config, found, interfaces) {
                 Ok(mut port) => {
-                    let twin = ports.usable.iter().find(|other| other.hardware.name == found.device);
-                    port.hardware = twin.map_or(port.hardware, |twin| twin.hardware.clone());
+                    let same_device = ports.usable.iter().find(|other| other.hardware.name == found.device);
+                    port.hardware =
+                        same_device.map_or(port.hardware, |same_device| same_device.hardware.clone());
                     ports.usable.push(port);
                 }
                 Err(reason) => ports.refusals.push(refusal(&format!("verbs/{}", port_name(found)), reason)),
@@ -160,7 +161,8 @@ impl Port {
         Slots { port: self.number, gid: self.gid_slots[gid], pkey: self.pkey_slot }
     }
 
-    /// The port's state, and where one of its GIDs and its key lie now. A link that was down may have moved them.
+    /// Queries the port's state, and the current indices of one of its GIDs and of its partition key. They
+    /// may have changed while the link was down.
     pub fn look(&self, config: &Config, gid: usize) -> Result<(PortState, Slots), String> {
         let failed = |cause| format!("{} cannot be used: {cause}", self.offer.name);
         let (device, wanted, slots) =
@@ -182,7 +184,7 @@ impl Port {
     }
 }
 
-/// A RoCE GID also goes by its network device and its IP address.
+/// Whether a name in `LANEWIRE_DEVICES` selects a RoCE GID, by its network device or its IP address.
 fn names_gid(name: &str, gid: &FoundGid) -> bool {
     gid.interface.as_ref().is_some_and(|interface| {
         interface.eq_ignore_ascii_case(name)
@@ -208,7 +210,8 @@ fn check_state(found: &FoundPort) -> Result<(), String> {
     }
 }
 
-/// The slot and the value of the partition's key, with the membership that was asked for if the table has both.
+/// The index and the value of the partition key. If the table has both memberships, the configured one is
+/// chosen.
 fn find_key(config: &Config, found: &FoundPort) -> Result<(u16, u16), String> {
     let wanted = config.partition.0;
     let slots = (0..).zip(found.pkeys.iter().copied());
@@ -222,7 +225,7 @@ fn find_key(config: &Config, found: &FoundPort) -> Result<(u16, u16), String> {
     })
 }
 
-/// The GIDs to offer, the best first, each with its slot.
+/// The GIDs to offer, the best first, each with its index in the table.
 fn find_gids(
     config: &Config,
     found: &FoundPort,

@@ -17,6 +17,7 @@ use crate::{
     transport::{Resource, Transport},
 };
 
+/// The settings, devices and identity of this process, as wireup uses them.
 pub struct LocalResources {
     pub config: Config,
     /// `host:pid`, for messages.
@@ -47,7 +48,8 @@ impl LocalResources {
             Err(cause) => (Vec::new(), Ports::refused(format!("the RDMA ports cannot be listed: {cause}"))),
         };
         check_device_names(&config, &interfaces, &host::device_names(), &found)?;
-        // Loading libibverbs may start threads, which would make this slow.
+        // Register for `membarrier` first: that is slow once there are other threads, and libibverbs may
+        // start some.
         let has_heavy_barrier = barrier::register();
         let local = Self::new(
             config,
@@ -60,13 +62,13 @@ impl LocalResources {
         local.check_reach().map(|()| Self { has_heavy_barrier, ..local })
     }
 
-    /// Settings that name ways to other workers must leave one.
+    /// Fails if the settings ask for network transports, but leave no usable path to another worker.
     fn check_reach(&self) -> Result<()> {
         let allows = |transport| self.config.transports.allows(transport);
         let text = match (allows(Transport::Verbs), allows(Transport::Tcp) || allows(Transport::Udp)) {
             _ if allows(Transport::Shm) || self.ips().next().is_some() => return Ok(()),
             (false, false) => return Ok(()),
-            // Nobody has asked for verbs by name.
+            // Verbs is allowed only because it was not excluded.
             (true, false) if self.config.transports.0.excludes => return Ok(()),
             (true, _) if !self.has_network() => {
                 format!("verbs cannot be used, and {}: {}", self.why_no_sockets(), self.ports.why_unusable())
@@ -154,7 +156,7 @@ impl LocalResources {
         self.devices.iter().filter(|_| self.has_network()).filter_map(|device| device.ip)
     }
 
-    /// A device under the best transport that this side allows on it.
+    /// The resource for a device: UDP if that is allowed and TCP is not, and otherwise TCP.
     pub fn carrier(&self, device: &Resource) -> Resource {
         if self.allows(Transport::Udp) && !self.allows(Transport::Tcp) {
             device.as_udp()

@@ -1,4 +1,8 @@
 //! Ranks the paths to a peer. A pure function of the two sides' resources and the routing table.
+//!
+//! shm comes first, then TCP paths within a subnet, then routed ones. Among equals, the estimated time for 64
+//! KiB decides. Each path gets a rank or a reason for its refusal, and that one record feeds `explain()`,
+//! `lanewire info` and the "unreachable" error.
 
 use std::net::{IpAddr, SocketAddr};
 
@@ -13,20 +17,21 @@ use crate::{
 pub enum Path {
     Local,
     Shm,
-    /// `from` is set where the kernel's own choice of device is not allowed.
+    /// `from` is the source address to bind, where the kernel would choose a device that is not wanted.
     Tcp {
         from: Option<IpAddr>,
         to: SocketAddr,
     },
 }
 
+/// A path that is worth dialling, with its rank and the reason for it.
 #[derive(Clone, Debug)]
 pub struct Candidate {
     pub path: Path,
     pub resource: Resource,
     pub remote: String,
     pub reason: String,
-    /// Lower is better: a routed path comes behind every direct one, and then cost decides.
+    /// Whether the path is routed, and its cost. Lower is better.
     rank: (bool, u64),
 }
 
@@ -63,7 +68,7 @@ impl Candidate {
         Choice::refusal(&self.resource.name, &self.remote, reason)
     }
 
-    /// Whether this side's own setting will have the path encrypted.
+    /// Whether this side's own setting requires encryption on the path.
     fn expects_encryption(&self, local: &LocalResources) -> bool {
         let stays_on_host = |ip| local.is_own(ip) && local.host != host::UNKNOWN;
         self.remote_ip().is_some_and(|ip| local.config.encrypt.applies(stays_on_host(ip)))
@@ -81,7 +86,7 @@ impl Candidate {
         Explanation { peer: String::new(), lanes: vec![lane], refusals, inline_limit, eager_limit }
     }
 
-    /// The path on which a peer has arrived.
+    /// Describes the path of an accepted connection.
     pub fn arrived(path: Path, resource: &Resource, remote: impl ToString) -> Self {
         Self::new(path, resource, remote, "the peer dialled, and this was its best path that answered", false)
     }
@@ -100,7 +105,8 @@ impl Plan {
         routes(to.ip()).inspect_err(|cause| self.met_limit |= crate::os::is_descriptor_limit(cause))
     }
 
-    /// The ways to one rail: through the port that it names, and then through the peer's own.
+    /// The paths to dial for one rail: the candidate's port, and then the worker's own port at the same IP
+    /// address.
     pub fn of_rail(candidate: &Candidate, own_port: u16) -> Self {
         let mut candidates = vec![candidate.clone()];
         if let Path::Tcp { from, to } = candidate.path
@@ -112,7 +118,8 @@ impl Plan {
         Self { candidates, ..Self::default() }
     }
 
-    /// For a session that runs on the network, and has used these paths too.
+    /// Drops the shm path, for a session that already runs on the network. Adds `others`, the paths that the
+    /// session has used.
     pub fn keep_to_the_network<'a>(&mut self, others: impl Iterator<Item = &'a Candidate>) {
         self.candidates.retain(|candidate| candidate.remote_ip().is_some());
         self.refusals.retain(|refusal| !refusal.local.starts_with("shm"));
@@ -150,7 +157,7 @@ fn switched_off(local: &LocalResources, transport: Transport) -> String {
     format!("LANEWIRE_TRANSPORTS={} leaves {} out here", local.config.transports.0, transport.name())
 }
 
-/// Plans the way from worker `own_id` to the worker at an address.
+/// Ranks the paths from worker `own_id` to the worker at an address.
 pub fn select(local: &LocalResources, own_id: u64, remote: &Address, routes: impl Routes) -> Plan {
     let mut plan = Plan::default();
     if remote.worker == own_id {
@@ -188,7 +195,7 @@ pub fn select(local: &LocalResources, own_id: u64, remote: &Address, routes: imp
     plan
 }
 
-/// Plans the way to a listener with these addresses.
+/// Ranks the paths to a listener with these addresses.
 pub fn select_host(local: &LocalResources, addresses: &[SocketAddr], routes: impl Routes) -> Plan {
     let mut plan = Plan::default();
     for &to in addresses {
@@ -198,7 +205,7 @@ pub fn select_host(local: &LocalResources, addresses: &[SocketAddr], routes: imp
     plan
 }
 
-/// The paths to keep connected to the worker with this card, which has answered on the first.
+/// Chooses the rails to the worker with this `info`, which has answered on the path `first`.
 pub fn select_rails(
     local: &LocalResources,
     first: &Candidate,
@@ -214,8 +221,8 @@ pub fn select_rails(
     pair_devices(local, first, &select_host(local, &others, routes).candidates, device_at)
 }
 
-/// Adds to the first path each that brings a new device in. A routed one must do so at both ends, as routes that
-/// share a device mostly share their bottleneck too.
+/// Returns `first`, and each other path that uses a device that no earlier rail does. A routed path must do
+/// so at both ends, as routes that share a device usually share their bottleneck too.
 fn pair_devices<'a>(
     local: &LocalResources,
     first: &Candidate,
@@ -223,7 +230,7 @@ fn pair_devices<'a>(
     remote_device_at: impl Fn(IpAddr) -> Option<&'a str>,
 ) -> Vec<Candidate> {
     let mut rails = vec![first.clone()];
-    // Within one host, every path is the same one.
+    // Within one host all paths go through loopback, so more rails gain nothing.
     let leaves_host = |candidate: &Candidate| candidate.remote_ip().is_some_and(|ip| !local.is_own(ip));
     for other in others.iter().filter(|other| leaves_host(first) && leaves_host(other)) {
         let Path::Tcp { to, .. } = other.path else { continue };
@@ -231,16 +238,16 @@ fn pair_devices<'a>(
         let remote_device = |rail: &Candidate| rail.remote_ip().and_then(&remote_device_at);
         let is_remote_free = remote_device(other).is_some()
             && rails.iter().all(|rail| remote_device(rail) != remote_device(other));
-        let twin = local.devices.iter().find(|device| {
+        let same_subnet = local.devices.iter().find(|device| {
             is_free(device) && device.network.is_some_and(|network| network.contains(&to.ip()))
         });
-        let rail = match (is_free(&other.resource), is_remote_free, twin) {
+        let rail = match (is_free(&other.resource), is_remote_free, same_subnet) {
             (true, false, _) | (false, true, _) if other.rank.0 => continue,
             (false, false, _) => continue,
             // Two devices in one subnet: the routing table alone would send both rails through the first.
-            (false, true, Some(twin)) => Candidate {
-                path: Path::Tcp { from: twin.ip, to },
-                resource: local.carrier(twin),
+            (false, true, Some(same_subnet)) => Candidate {
+                path: Path::Tcp { from: same_subnet.ip, to },
+                resource: local.carrier(same_subnet),
                 ..other.clone()
             },
             _ => other.clone(),

@@ -1,4 +1,4 @@
-//! What two sides agree on from each other's cards, and the UDP ports that follow from it.
+//! What two sides agree on from each other's [`PeerInfo`], and the UDP sockets that this needs.
 
 use std::{
     io,
@@ -22,7 +22,7 @@ pub struct Terms {
     pub is_encrypted: bool,
     pub allows_tcp: bool,
     pub allows_udp: bool,
-    /// This side's end of the flow. The dialler also knows the other.
+    /// The UDP socket of the rail's flow. The dialler also knows the peer's address.
     pub flow: Option<(Arc<Port>, Option<SocketAddr>)>,
 }
 
@@ -49,7 +49,7 @@ impl Terms {
 pub fn check_partition(own: &PeerInfo, theirs: &PeerInfo) -> Result<(), Fault> {
     own.partition
         .why_not(theirs.partition)
-        .map_or(Ok(()), |why| Err(Fault::final_word(ErrorKind::Incompatible, why)))
+        .map_or(Ok(()), |why| Err(Fault::conclusive(ErrorKind::Incompatible, why)))
 }
 
 pub fn check_network(own: &PeerInfo, theirs: &PeerInfo) -> Result<(), Fault> {
@@ -73,8 +73,8 @@ pub fn check_network(own: &PeerInfo, theirs: &PeerInfo) -> Result<(), Fault> {
 }
 
 impl ConnectionManager {
-    /// Gives the rail its end of a flow, on `wanted` if that port can be had. Where TCP may carry, the rail can
-    /// do without.
+    /// Opens the rail's UDP socket, on port `wanted` if that is free. A failure is ignored if TCP may carry
+    /// the data.
     pub(super) fn open_flow(
         &mut self,
         terms: &mut Terms,
@@ -91,7 +91,8 @@ impl ConnectionManager {
         Ok(())
     }
 
-    /// All flows through one address share a port. Only a listener's clients need another, as theirs is open.
+    /// The UDP socket on an address, with any port if `number` is 0. All flows through one address share a
+    /// socket, except that a listener's clients get the listener's port, which is known to be reachable.
     fn port_at(&mut self, ip: IpAddr, number: u16) -> io::Result<Arc<Port>> {
         let fits = |address: SocketAddr| address.ip() == ip && [0, address.port()].contains(&number);
         if let Some((_, port)) = self.ports.iter().find(|(_, port)| fits(port.address())) {

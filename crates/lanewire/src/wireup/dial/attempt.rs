@@ -19,15 +19,19 @@ use crate::{
     },
 };
 
-/// The end of a handshake that succeeded.
+/// The result of a handshake that succeeded.
 pub type Accepted = (HandshakeSocket, PeerInfo, Option<Mapping>, SessionPosition);
 
+/// How far the handshake on one path has come.
 pub enum Stage {
     Untried,
+    /// Connecting, or waiting for the reply to the request, until this deadline.
     Asking(HandshakeSocket, Instant),
+    /// The peer has replied, and this side may commit to the path.
     Answered(HandshakeSocket, PeerInfo),
     /// The kernel has refused the shared memory's descriptor for now. The sealed commit is sent again at this time.
     Committing(HandshakeSocket, PeerInfo, Vec<u8>, Instant),
+    /// Waiting for the reply to the commit, until this deadline.
     Committed(HandshakeSocket, PeerInfo, Option<Mapping>, Instant),
     Failed(Fault),
 }
@@ -46,23 +50,23 @@ impl Attempt {
             Path::Tcp { from, to } => Socket::dial_tcp(from, to)?,
             _ => Socket::dial_unix(&unix_name(worker))?,
         };
-        let mut line = HandshakeSocket::new(own, socket, Noise::new(key, worker, true));
+        let mut handshake = HandshakeSocket::new(own, socket, Noise::new(key, worker, true));
         let noise =
-            line.noise.seal(&[]).ok_or(Fault::new(ErrorKind::System, "cannot start the handshake"))?;
-        line.prepare(HandshakeStep::Request, &Request { worker, noise: &noise }.encode());
-        line.send_prepared()?;
-        let interest = if line.is_connecting() { Interest::ReadWrite } else { Interest::Read };
-        own.poller.add(&line.socket, Token::Dial(name).bits(), interest)?;
+            handshake.noise.seal(&[]).ok_or(Fault::new(ErrorKind::System, "cannot start the handshake"))?;
+        handshake.prepare(HandshakeStep::Request, &Request { worker, noise: &noise }.encode());
+        handshake.send_prepared()?;
+        let interest = if handshake.is_connecting() { Interest::ReadWrite } else { Interest::Read };
+        own.poller.add(&handshake.socket, Token::Dial(name).bits(), interest)?;
         let config = &own.local.config;
-        let time_limit = if line.is_connecting() {
+        let time_limit = if handshake.is_connecting() {
             config.peer_timeout.min(config.connect_timeout).mul_f32(0.9)
         } else {
             if let Path::Tcp { .. } = self.candidate.path {
-                line.socket.watch_handshake(config.peer_timeout)?;
+                handshake.socket.watch_handshake(config.peer_timeout)?;
             }
             config.connect_timeout
         };
-        Ok(Stage::Asking(line, now + time_limit))
+        Ok(Stage::Asking(handshake, now + time_limit))
     }
 
     pub fn is_live(&self) -> bool {
@@ -80,32 +84,35 @@ pub fn stalled(own: &Identity) -> Fault {
 
 pub fn commit_on_network(
     own: &Identity,
-    mut line: HandshakeSocket,
+    mut handshake: HandshakeSocket,
     info: PeerInfo,
     mut commit: Commit,
     now: Instant,
 ) -> Result<Stage, Fault> {
     terms::check_network(&own.info, &info)?;
-    commit.session_position.locality = locality::describe(own.local.host, &line.socket, true);
-    line.send_sealed(HandshakeStep::Commit, &commit.encode())?;
-    Ok(Stage::Committed(line, info, None, now + own.local.config.connect_timeout))
+    commit.session_position.locality = locality::describe(own.local.host, &handshake.socket, true);
+    handshake.send_sealed(HandshakeStep::Commit, &commit.encode())?;
+    Ok(Stage::Committed(handshake, info, None, now + own.local.config.connect_timeout))
 }
 
-/// Each try makes the memory anew, so that a dial holds only one descriptor while it waits.
+/// Sends the commit with the pair's shared memory. Each try creates that anew, so that a dial holds only one
+/// descriptor while it waits.
 pub fn commit_on_shm(
     own: &Identity,
-    line: HandshakeSocket,
+    handshake: HandshakeSocket,
     info: PeerInfo,
     sealed: Vec<u8>,
     backoff: &mut Backoff,
     now: Instant,
 ) -> Result<Stage, Fault> {
     let (mapping, file) = Mapping::create(shm::PAIR_LEN)?;
-    match line.send(&sealed, Some(&file)) {
-        Ok(()) => Ok(Stage::Committed(line, info, Some(mapping), now + own.local.config.connect_timeout)),
+    match handshake.send(&sealed, Some(&file)) {
+        Ok(()) => {
+            Ok(Stage::Committed(handshake, info, Some(mapping), now + own.local.config.connect_timeout))
+        }
         Err(fault) if fault.is_transient => {
             let at = backoff.next_try(own, &fault, now).ok_or(fault)?;
-            Ok(Stage::Committing(line, info, sealed, at))
+            Ok(Stage::Committing(handshake, info, sealed, at))
         }
         Err(fault) => Err(fault),
     }

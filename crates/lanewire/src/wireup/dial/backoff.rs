@@ -1,5 +1,5 @@
-//! When a refused shm path is tried again. A pair keeps its first lane for good, so a refusal that may pass must not
-//! hand it to tcp.
+//! Exponential backoff for a shm path that was refused. A pair keeps its first lane permanently, so a
+//! transient refusal, such as too many descriptors in flight, must not leave it on TCP.
 
 use std::time::{Duration, Instant};
 
@@ -14,7 +14,7 @@ use crate::{
 
 const FIRST_PAUSE: Duration = Duration::from_millis(2);
 const LONGEST_PAUSE: Duration = Duration::from_millis(250);
-/// The tries after refusals that show no sign of passing. They take about half a second.
+/// The number of retries after refusals that are not known to be transient. They take about half a second.
 const DOUBTFUL_TRIES: u32 = 8;
 
 pub struct Backoff {
@@ -25,7 +25,8 @@ pub struct Backoff {
 
 impl Backoff {
     pub fn new(own: &Identity, now: Instant) -> Self {
-        // The rest is left for a tcp path that has answered, and that the peer holds only for the whole timeout.
+        // The last tenth is left for committing to a TCP path that has answered, as the peer drops that
+        // handshake when the timeout expires.
         let until = now + own.local.config.connect_timeout.mul_f32(0.9);
         Self { pause: FIRST_PAUSE, doubtful_tries: 0, until }
     }
@@ -33,16 +34,16 @@ impl Backoff {
     /// `None` if the path is to be given up.
     pub fn next_try(&mut self, own: &Identity, fault: &Fault, now: Instant) -> Option<Instant> {
         let is_limit = fault.kind == ErrorKind::Limit;
-        let may_pass = if fault.is_transient || (is_limit && own.has_many_handshakes()) {
+        let may_retry = if fault.is_transient || (is_limit && own.has_many_handshakes()) {
             true
         } else {
             self.doubtful_tries += 1;
             (is_limit || fault.outlook == RetryOutlook::Doubtful) && self.doubtful_tries <= DOUBTFUL_TRIES
         };
-        if !may_pass || now >= self.until {
+        if !may_retry || now >= self.until {
             return None;
         }
-        // Dials that were refused together must not come back together.
+        // Jitter keeps dials that were refused together from retrying together.
         let [jitter] = os::random().unwrap_or([0]);
         let at = now + self.pause / 2 + self.pause * u32::from(jitter) / 256;
         self.pause = LONGEST_PAUSE.min(self.pause * 2);

@@ -1,4 +1,6 @@
-//! The dialling side of the handshake: tries a peer's paths side by side, best first, and commits to one.
+//! The dialling side of the handshake. It races a peer's paths, best first and with staggered starts, as
+//! Happy Eyeballs does. A path counts only once the right worker has authenticated on it. The dialler then
+//! commits to that path and drops the others.
 
 mod attempt;
 mod backoff;
@@ -18,7 +20,8 @@ use crate::{
     wire::{address::Address, handshake::SessionPosition},
 };
 
-/// A peer's slot, and 0 for the dial that gives it its first connection or a number for each further rail.
+/// Identifies a dial. `rail` is 0 for the dial that gives a peer its first connection, and numbers each
+/// further rail.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct DialName {
     pub slot: usize,
@@ -31,6 +34,7 @@ impl DialName {
     }
 }
 
+/// Whom a dial is to reach, and with which secret.
 #[derive(Clone, Copy)]
 pub enum Goal<'a> {
     Worker(&'a Address),
@@ -39,18 +43,20 @@ pub enum Goal<'a> {
         secret: &'a str,
         worker: Option<u64>,
     },
-    /// A worker that is connected already. With a secret, also through its listener.
+    /// A further rail to a connected worker. With a secret, its public listener may be dialled too.
     Rail {
         address: &'a Address,
         secret: Option<&'a str>,
     },
 }
 
+/// The race of all paths for one connection to a peer.
 pub struct Dial {
     attempts: Vec<Attempt>,
     refusals: Vec<Choice>,
     met_limit: bool,
     session_position: SessionPosition,
+    /// The id of the worker that must answer, once it is known.
     expected: Option<u64>,
     listener_port: Option<u16>,
     started: Instant,
@@ -60,7 +66,7 @@ pub struct Dial {
 }
 
 impl ConnectionManager {
-    /// Starts to dial. It ends in an event unless it is stopped.
+    /// Starts a dial. Unless it is stopped, it ends in [`Event::Connected`] or [`Event::Failed`].
     pub fn dial(&mut self, name: DialName, goal: Goal<'_>, plan: Plan, session_position: SessionPosition) {
         let of_worker = |address: &Address| (address.worker, SharedKey::from_secret(&address.secret));
         let of_listener = |secret: &str| (0, SharedKey::from_secret(secret.as_bytes()));
@@ -106,11 +112,12 @@ impl ConnectionManager {
         self.events.retain(|event| !matches!(event, Event::Connected { name, .. } | Event::Failed { name, .. } if name.slot == slot));
     }
 
-    /// Whether a dial has a connection to the peer's host, which would fail if the network were silent.
+    /// Whether a dial has an established connection to the peer's host. That shows the host to be reachable,
+    /// as the connection would time out otherwise.
     pub fn is_in_handshake(&self, slot: usize) -> bool {
         let attempts = self.dials.get(&DialName::first(slot)).map_or(&[][..], |dial| &dial.attempts);
         attempts.iter().any(|attempt| match &attempt.stage {
-            Stage::Asking(line, _) => !line.is_connecting(),
+            Stage::Asking(handshake, _) => !handshake.is_connecting(),
             Stage::Answered(..) | Stage::Committing(..) | Stage::Committed(..) => true,
             Stage::Untried | Stage::Failed(_) => false,
         })
@@ -131,10 +138,11 @@ impl ConnectionManager {
         if let Event::Connected { connection, .. } = &mut event
             && let Medium::Network(terms) = &mut connection.medium
         {
-            // A listener's port may be forwarded from another, which is then the way for packets too.
-            let told = connection.session_position.udp_port;
-            let port = if listener_port == Some(told) { terms.remote.port() } else { told };
-            terms.allows_udp &= told != 0;
+            // If the peer takes packets on its listener's port, send them to the port that was dialled, as
+            // that may be forwarded to the listener's.
+            let udp_port = connection.session_position.udp_port;
+            let port = if listener_port == Some(udp_port) { terms.remote.port() } else { udp_port };
+            terms.allows_udp &= udp_port != 0;
             if let Err(cause) = self.open_flow(terms, 0, Some(SocketAddr::new(terms.remote.ip(), port))) {
                 let Fault { kind, text, .. } = cause.into();
                 let refusals = vec![connection.candidate.refused(text)];

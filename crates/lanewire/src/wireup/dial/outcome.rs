@@ -20,13 +20,14 @@ impl Dial {
         &mut self,
         own: &Identity,
         chosen: usize,
-        (line, info, mapping, session_position): Accepted,
+        (handshake, info, mapping, session_position): Accepted,
     ) -> Option<Connection> {
         let (HandshakeSocket { socket, noise, .. }, candidate) =
-            (line, self.attempts[chosen].candidate.clone());
+            (handshake, self.attempts[chosen].candidate.clone());
         let medium = match candidate.path {
             Path::Tcp { to, .. } => {
-                // Packets come from the address that the kernel has made of a wildcard or a mapped one.
+                // UDP packets will come from the connected address, which differs from a dialled wildcard or
+                // IPv4-mapped one.
                 let to = socket.peer_address().unwrap_or(to);
                 let ends = (socket.local_address()?.ip(), to);
                 let locality = locality::describe(own.local.host, &socket, true);
@@ -36,7 +37,7 @@ impl Dial {
             }
             _ => Medium::Memory(mapping?),
         };
-        // A peer that is not on this host after all refuses shm too, which is no news.
+        // No warning if the peer turned out to be on another host, where shm is expected to fail.
         let lost_shm = self.faults().find(|(tried, fault)| tried.path == Path::Shm && !fault.shows_absence());
         if let Some((_, fault)) = lost_shm {
             os::log!(
@@ -67,8 +68,8 @@ impl Dial {
     }
 
     pub(super) fn failure(&mut self, name: DialName) -> Event {
-        let telling = [ErrorKind::Closed, ErrorKind::Incompatible, ErrorKind::Limit, ErrorKind::TimedOut];
-        let kind = telling.into_iter().find(|&kind| self.faults().any(|(_, fault)| fault.kind == kind));
+        let by_priority = [ErrorKind::Closed, ErrorKind::Incompatible, ErrorKind::Limit, ErrorKind::TimedOut];
+        let kind = by_priority.into_iter().find(|&kind| self.faults().any(|(_, fault)| fault.kind == kind));
         let mut refusals: Vec<_> =
             self.faults().map(|(candidate, fault)| candidate.refused(&fault.text)).collect();
         refusals.append(&mut self.refusals);

@@ -25,7 +25,7 @@ use crate::{
 /// A path's head start over the next.
 const STAGGER: Duration = Duration::from_millis(50);
 const RETRY: Duration = Duration::from_millis(40);
-/// A worker that is redialled is given up after hanging up this often.
+/// A dial stops retrying once the peer has hung up in this many rounds.
 const MAX_HANG_UPS: u32 = 8;
 
 impl Dial {
@@ -46,7 +46,8 @@ impl Dial {
         self.attempts.iter().any(|attempt| matches!(attempt.stage, Stage::Committed(..)))
     }
 
-    /// A connected Unix socket proves that the worker is there, so nothing slower is tried beside it.
+    /// False after a commit, and during a shm handshake: a connected Unix socket shows that the worker is on
+    /// this host, so no slower path is raced against it.
     fn may_start_more(&self) -> bool {
         let holds_off = |attempt: &Attempt| {
             attempt.candidate.path == Path::Shm
@@ -59,7 +60,7 @@ impl Dial {
         let now = os::now();
         for index in 0..self.attempts.len() {
             let stage = mem::replace(&mut self.attempts[index].stage, Stage::Untried);
-            self.attempts[index].stage = match self.listen(own, name, stage, now) {
+            self.attempts[index].stage = match self.poll_attempt(own, name, stage, now) {
                 Ok(Ok(stage)) => stage,
                 Ok(Err(accepted)) => match self.connection(own, index, accepted) {
                     Some(connection) => {
@@ -79,14 +80,15 @@ impl Dial {
             return Some(self.failure(name));
         }
         self.consider_upgrade(own, now);
-        while self.act(own, name, now) {}
+        while self.commit_or_start(own, name, now) {}
         if self.attempts.iter().any(Attempt::is_live) || self.retry(own, now) {
             return None;
         }
         Some(self.failure(name))
     }
 
-    /// An untried path holds back those behind it, so shm keeps its place while it waits for another try.
+    /// The stage of a path that has failed. A shm path that will be retried becomes untried again, which
+    /// keeps the paths ranked after it from starting.
     fn after_fault(&mut self, own: &Identity, index: usize, fault: Fault, now: Instant) -> Stage {
         let is_shm = self.attempts[index].candidate.path == Path::Shm;
         let again = is_shm.then(|| self.backoff.next_try(own, &fault, now)).flatten();
@@ -94,8 +96,9 @@ impl Dial {
         if again.is_some() { Stage::Untried } else { Stage::Failed(fault) }
     }
 
-    /// Reads what one attempt's socket has. The inner `Err` is the end of a handshake that succeeded.
-    fn listen(
+    /// Advances one attempt by what its socket has received. The inner `Err` is a handshake that has
+    /// succeeded.
+    fn poll_attempt(
         &mut self,
         own: &Identity,
         name: DialName,
@@ -103,14 +106,14 @@ impl Dial {
         now: Instant,
     ) -> Result<Result<Stage, Accepted>, Fault> {
         Ok(Ok(match stage {
-            Stage::Asking(mut line, deadline) if line.is_connecting() => {
-                line.send_prepared()?;
-                if !line.is_connecting() {
-                    own.poller.change(&line.socket, Token::Dial(name).bits(), Interest::Read)?;
-                    line.socket.watch_handshake(own.local.config.peer_timeout)?;
-                    Stage::Asking(line, now + own.local.config.connect_timeout)
+            Stage::Asking(mut handshake, deadline) if handshake.is_connecting() => {
+                handshake.send_prepared()?;
+                if !handshake.is_connecting() {
+                    own.poller.change(&handshake.socket, Token::Dial(name).bits(), Interest::Read)?;
+                    handshake.socket.watch_handshake(own.local.config.peer_timeout)?;
+                    Stage::Asking(handshake, now + own.local.config.connect_timeout)
                 } else if now < deadline {
-                    Stage::Asking(line, deadline)
+                    Stage::Asking(handshake, deadline)
                 } else {
                     return Err(io::Error::other(
                         "nothing answered in time; a firewall may drop the packets",
@@ -118,28 +121,30 @@ impl Dial {
                     .into());
                 }
             }
-            Stage::Asking(mut line, deadline) => match line.receive_sealed(HandshakeStep::Reply)? {
-                Some(body) => Stage::Answered(line, self.check_reply(own, Reply::decode(&body)?)?),
-                None if now < deadline => Stage::Asking(line, deadline),
+            Stage::Asking(mut handshake, deadline) => match handshake.receive_sealed(HandshakeStep::Reply)? {
+                Some(body) => Stage::Answered(handshake, self.check_reply(own, Reply::decode(&body)?)?),
+                None if now < deadline => Stage::Asking(handshake, deadline),
                 None => return Err(stalled(own)),
             },
-            Stage::Answered(line, _) | Stage::Committing(line, ..) if line.socket.has_hung_up() => {
+            Stage::Answered(handshake, _) | Stage::Committing(handshake, ..)
+                if handshake.socket.has_hung_up() =>
+            {
                 return Err(io::Error::from(io::ErrorKind::UnexpectedEof).into());
             }
-            Stage::Committing(line, info, sealed, at) if now >= at => {
-                commit_on_shm(own, line, info, sealed, &mut self.backoff, now)?
+            Stage::Committing(handshake, info, sealed, at) if now >= at => {
+                commit_on_shm(own, handshake, info, sealed, &mut self.backoff, now)?
             }
-            Stage::Committed(mut line, info, mapping, deadline) => {
-                match line.receive_sealed(HandshakeStep::CommitReply)? {
+            Stage::Committed(mut handshake, info, mapping, deadline) => {
+                match handshake.receive_sealed(HandshakeStep::CommitReply)? {
                     Some(body) => match CommitReply::decode(&body)? {
                         CommitReply::Accepted(session_position) => {
-                            return Ok(Err((line, info, mapping, session_position)));
+                            return Ok(Err((handshake, info, mapping, session_position)));
                         }
                         CommitReply::Forgotten => {
                             return Err(Fault::new(ErrorKind::PeerLost, "the peer has ended this session"));
                         }
                         CommitReply::ClosedInOrder => {
-                            return Err(Fault::final_word(
+                            return Err(Fault::conclusive(
                                 ErrorKind::Closed,
                                 "the peer has closed this session".into(),
                             ));
@@ -159,7 +164,7 @@ impl Dial {
                             ));
                         }
                     },
-                    None if now < deadline => Stage::Committed(line, info, mapping, deadline),
+                    None if now < deadline => Stage::Committed(handshake, info, mapping, deadline),
                     None => return Err(stalled(own)),
                 }
             }
@@ -179,7 +184,7 @@ impl Dial {
         Ok(reply.info)
     }
 
-    /// A listener's first answer tells who is there, and so whether shared memory leads there too.
+    /// Adds a shm path if a listener's first reply shows that its worker is on this host.
     fn consider_upgrade(&mut self, own: &Identity, now: Instant) {
         let answer = self.attempts.iter().find_map(|attempt| match &attempt.stage {
             Stage::Answered(_, info) if self.expected.is_none() => Some(info.address.clone()),
@@ -197,7 +202,7 @@ impl Dial {
     }
 
     /// Commits to an answer or starts the next path. True if something changed.
-    fn act(&mut self, own: &Identity, name: DialName, now: Instant) -> bool {
+    fn commit_or_start(&mut self, own: &Identity, name: DialName, now: Instant) -> bool {
         if !self.may_start_more() {
             return false;
         }
@@ -205,7 +210,7 @@ impl Dial {
         let Some(index) = self.attempts.iter().position(is_ready) else { return false };
         let attempt = &mut self.attempts[index];
         let outcome = match mem::replace(&mut attempt.stage, Stage::Untried) {
-            Stage::Answered(mut line, info) => {
+            Stage::Answered(mut handshake, info) => {
                 let commit = Commit {
                     session_position: self.session_position,
                     listener_port: self.listener_port,
@@ -214,10 +219,10 @@ impl Dial {
                 self.session_position.epoch =
                     self.session_position.epoch.saturating_add(u32::from(self.session_position.epoch != 0));
                 match attempt.candidate.path {
-                    Path::Shm => line
-                        .seal(HandshakeStep::Commit, &commit.encode())
-                        .and_then(|sealed| commit_on_shm(own, line, info, sealed, &mut self.backoff, now)),
-                    _ => commit_on_network(own, line, info, commit, now),
+                    Path::Shm => handshake.seal(HandshakeStep::Commit, &commit.encode()).and_then(|sealed| {
+                        commit_on_shm(own, handshake, info, sealed, &mut self.backoff, now)
+                    }),
+                    _ => commit_on_network(own, handshake, info, commit, now),
                 }
             }
             _ if now < self.next_start => return false,
@@ -234,7 +239,8 @@ impl Dial {
         })
     }
 
-    /// Starts another round if all paths have failed, but one of them may not the next time.
+    /// Called when all paths have failed. Starts another round, and returns true, if one of them may work the
+    /// next time.
     fn retry(&mut self, own: &Identity, now: Instant) -> bool {
         let has = |outlook| self.faults().any(|(_, fault)| fault.outlook == outlook);
         let is_worth_it = match (has(RetryOutlook::Refused), has(RetryOutlook::Doubtful)) {
@@ -243,7 +249,8 @@ impl Dial {
             (false, false) => self.is_redial(),
         };
         let hung_up = has(RetryOutlook::Doubtful);
-        // A side that was stopped in the first handshake has used up the time, and a reset is still worth one try.
+        // If a side was stopped during the first handshake, the time is used up, but a reset still gets one
+        // retry.
         let is_first_hang_up = hung_up && self.hang_ups == 0 && self.session_position.epoch == 0;
         let is_late = now + RETRY >= self.started + own.local.config.peer_timeout.mul_f32(0.9);
         if !is_worth_it || (is_late && !is_first_hang_up) {
