@@ -80,7 +80,7 @@ def report(work: Path, paths: list[str], provider: Path) -> None:
     print("| messages | path | side | all | in the provider |\n|---|---|---|---|---|")
     for pattern, (*_, messages) in PATTERNS.items():
         for path in paths:
-            # Its one list makes that quadratic, which takes minutes under callgrind.
+            # ob1's single match list makes this pattern quadratic, which takes minutes under callgrind.
             if (path, pattern) == ("ob1", "16,384 deep"):
                 continue
             profiles = count(program, path, pattern, provider)

@@ -1,4 +1,4 @@
-//! Address vectors. Maps and tables are the same here: an address is the lowest index that was free.
+//! Address vectors. `FI_AV_MAP` and `FI_AV_TABLE` work alike: an inserted address gets the lowest free index.
 
 use std::{
     collections::BTreeSet,
@@ -18,9 +18,11 @@ use crate::{
     object::{Handle, Object, parent},
 };
 
+/// An endpoint's name, as `fi_getname` returns it: the short address of its worker.
 pub type Name = [u8; Address::SHORT_LEN];
 
-/// Endpoints on several threads may share one, so it has a lock of its own. They take it once for each peer.
+/// Endpoints on several threads may share an address vector, so it has its own lock. An endpoint caches what
+/// it looks up, and so takes the lock once per peer.
 #[repr(C)]
 pub struct AddressVector {
     handle: Handle<fid_av>,
@@ -56,7 +58,7 @@ pub unsafe extern "C" fn open(
 ) -> c_int {
     status(|| {
         let attributes = attributes.ok_or(FI_EINVAL)?;
-        // A name asks for sharing among processes, and the other flags for that or for events.
+        // Named (shared) address vectors and asynchronous insertion are not supported.
         require(attributes.name.is_null() && attributes.flags & !FI_SYMMETRIC == 0, FI_ENOSYS)?;
         require(attributes.r#type <= FI_AV_TABLE, FI_EINVAL)?;
         if attributes.r#type != FI_AV_MAP {
@@ -78,7 +80,7 @@ impl AddressVector {
         lock(&self.table).addresses.get(index as usize).cloned().flatten().ok_or(FI_EINVAL)
     }
 
-    /// A number that tells the address at an index from others that have been there.
+    /// The number of the insertion that filled this index. It changes when the index is reused.
     pub fn serial(&self, index: u64) -> Option<u64> {
         let table = lock(&self.table);
         table.addresses.get(index as usize)?.as_ref().map(|_| table.serials[index as usize])
@@ -110,7 +112,7 @@ impl AddressVector {
         for (at, address) in addresses.enumerate() {
             let index = address.map(|address| table.insert(address));
             inserted += usize::from(index.is_some());
-            // SAFETY: the caller vouches for the room.
+            // SAFETY: the caller guarantees the capacity.
             unsafe {
                 if !indexes.is_null() {
                     indexes.add(at).write(index.unwrap_or(FI_ADDR_NOTAVAIL));
@@ -143,7 +145,7 @@ impl Table {
 /// # Safety
 /// The text must end with a zero.
 pub unsafe fn parse(text: *const c_char) -> Option<Address> {
-    // SAFETY: the caller vouches for the text.
+    // SAFETY: the caller guarantees that the text is valid.
     unsafe { CStr::from_ptr(text) }.to_str().ok()?.parse().ok()
 }
 
@@ -162,7 +164,8 @@ unsafe extern "C" fn insert(
     }) as c_int
 }
 
-/// A host and a port name no worker, as they lack its secret.
+/// `fi_av_insertsvc`. `node` must be a whole address in text form, because a host and a port lack the
+/// worker's secret.
 unsafe extern "C" fn insert_text(
     vector: &AddressVector,
     node: *const c_char,

@@ -11,13 +11,13 @@ use lanewire::{Error, ErrorKind};
 
 use crate::abi::*;
 
-/// The error is one of libfabric's codes, as a positive number.
+/// The result of a call. The error is one of libfabric's codes, as a positive number.
 pub type Outcome<T = ()> = Result<T, c_int>;
 
-/// A place for a result, which may be null and need not be initialised.
+/// An out parameter, which may be null and need not be initialised.
 pub type Out<'a, T> = Option<&'a mut MaybeUninit<T>>;
 
-/// Runs a call that gives a count. A panic becomes an error.
+/// Runs a call and returns its count or its negated error code. A panic becomes `FI_EOTHER`.
 #[inline(always)]
 pub fn count(call: impl FnOnce() -> Outcome<usize>) -> isize {
     match catch_unwind(AssertUnwindSafe(call)) {
@@ -36,17 +36,17 @@ pub fn post(call: impl FnOnce() -> Outcome) -> isize {
     )
 }
 
-/// Runs a call that gives 0 or an error.
+/// Runs a call that returns 0 or a negated error code, as an `int`.
 pub fn status(call: impl FnOnce() -> Outcome) -> c_int {
     post(call) as c_int
 }
 
-/// Stands in every place of a table for which the provider has nothing, whatever the arguments.
+/// Fills every table entry that the provider does not implement. It ignores its arguments.
 pub extern "C" fn unsupported() -> isize {
     -FI_ENOSYS as isize
 }
 
-/// A reference to a table of functions. The places after the `;` are unsupported.
+/// A reference to a table of functions. The entries after the `;` are unsupported.
 macro_rules! table {
     ($kind:ident { $($place:ident: $function:expr),* $(; $($missing:ident),*)? }) => {
         &$kind {
@@ -86,8 +86,9 @@ pub fn into_code(error: Error) -> c_int {
     code_of(&error)
 }
 
-/// For an object that cannot be opened. No queue can carry the cause yet, and a code alone would hide it.
-pub fn complain(error: Error) -> c_int {
+/// Prints why an object cannot be opened, and returns the code. The code alone would hide the cause, and
+/// there is no queue yet to carry it.
+pub fn print_error(error: Error) -> c_int {
     eprintln!("lanewire: {error}");
     code_of(&error)
 }
@@ -103,7 +104,7 @@ pub unsafe fn list<'a, T>(start: *const T, count: usize, limit: usize) -> Outcom
     match count {
         0 => Ok(&[]),
         _ if start.is_null() || count > limit => Err(FI_EINVAL),
-        // SAFETY: the caller vouches for the values.
+        // SAFETY: the caller guarantees that the values are valid.
         _ => Ok(unsafe { slice::from_raw_parts(start, count) }),
     }
 }
@@ -115,7 +116,8 @@ pub unsafe fn list<'a, T>(start: *const T, count: usize, limit: usize) -> Outcom
 pub unsafe fn copy_out(bytes: &[u8], to: *mut u8, room: usize) -> usize {
     let len = if to.is_null() { 0 } else { bytes.len().min(room) };
     if len != 0 {
-        // SAFETY: the caller vouches for the room. It may have passed back the very bytes that it was given.
+        // SAFETY: the caller guarantees the capacity. It may have passed back the very bytes that it was
+        // given.
         unsafe { ptr::copy(bytes.as_ptr(), to, len) };
     }
     len
@@ -135,7 +137,7 @@ pub unsafe fn copy_text(text: &[u8], to: *mut c_char, room: usize) -> usize {
     }
 }
 
-/// `fi_cq_strerror` and `fi_eq_strerror`. The data of an error is its text.
+/// `fi_cq_strerror` and `fi_eq_strerror`. The provider's `err_data` is the error's text.
 pub unsafe extern "C" fn describe_error(
     _queue: *const fid,
     _code: c_int,

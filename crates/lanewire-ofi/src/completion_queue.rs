@@ -1,4 +1,4 @@
-//! Completion queues. They grow as needed, and keep errors in their place among the successes.
+//! Completion queues. They grow as needed, and keep errors in order with the successful completions.
 
 use std::{
     cell::RefCell,
@@ -15,35 +15,38 @@ use crate::{
     endpoint::Endpoint,
     info::MAX_ERROR_TEXT,
     object::{Handle, Object, parent},
-    watch::Watch,
+    poller::Poller,
 };
 
-/// Among an entry's flags: its place is held by a failure.
+/// A private flag that marks an error entry. Its details are in `failures`.
 const FAILED: u64 = 1 << 63;
 
 #[repr(C)]
 pub struct CompletionQueue {
     handle: Handle<fid_cq>,
-    pub watch: Watch,
+    pub poller: Poller,
     entries: RefCell<VecDeque<Entry>>,
     failures: RefCell<VecDeque<Failure>>,
-    /// The text of the last error, for a caller that brings no buffer.
+    /// The text of the last error, for a caller that supplies no `err_data` buffer.
     error_text: RefCell<Box<[u8; MAX_ERROR_TEXT]>>,
     is_signalled: AtomicBool,
 }
 
-// SAFETY: the cells are reached only with the domain's `Access`.
+// SAFETY: the cells are reached only with the domain's `DomainGuard`.
 unsafe impl Sync for CompletionQueue {}
 // SAFETY: nothing in it belongs to one thread.
 unsafe impl Send for CompletionQueue {}
 
+/// A queued completion.
 #[derive(Clone, Copy)]
 pub struct Entry {
     pub fields: fi_cq_tagged_entry,
-    /// The receiving endpoint and its peer. Only a reader that asks pays for finding the peer's address.
+    /// The receiving endpoint and the sender. The sender's `fi_addr_t` is looked up only if the reader asks
+    /// for it.
     pub source: Option<(NonNull<Endpoint>, lanewire::Endpoint)>,
 }
 
+/// What an error entry holds beyond the fields of a completion.
 pub struct Failure {
     pub code: c_int,
     /// How many bytes of a message did not fit.
@@ -56,12 +59,12 @@ unsafe impl Object for CompletionQueue {
     const CLASS: usize = FI_CLASS_CQ;
 
     unsafe fn control(&self, command: c_int, argument: *mut c_void) -> Outcome {
-        // SAFETY: the caller vouches for the argument.
-        unsafe { self.watch.control(command, argument) }
+        // SAFETY: the caller guarantees that the argument is valid.
+        unsafe { self.poller.control(command, argument) }
     }
 }
 
-/// Each format is the first `SIZE` bytes of the tagged one.
+/// The table for a format whose entries have `SIZE` bytes. Every format is a prefix of the tagged one.
 const fn table_for<const SIZE: usize>() -> &'static fi_ops_cq {
     const {
         table!(fi_ops_cq {
@@ -98,7 +101,7 @@ pub unsafe extern "C" fn open(
         let queue = CompletionQueue {
             handle: Handle::new(fid_cq { fid: CompletionQueue::fid(context), ops }),
             // SAFETY: the crate's contract.
-            watch: Watch::new(unsafe { parent(domain)? }, attributes.wait_obj)?,
+            poller: Poller::new(unsafe { parent(domain)? }, attributes.wait_obj)?,
             entries: RefCell::default(),
             failures: RefCell::default(),
             error_text: RefCell::new(Box::new([0; MAX_ERROR_TEXT])),
@@ -122,17 +125,17 @@ impl CompletionQueue {
         self.failures.borrow_mut().push_back(failure);
     }
 
-    /// For an endpoint that closes. Its entries stay readable.
+    /// Drops all references to an endpoint that is closing. Its entries stay readable.
     pub fn forget(&self, endpoint: &Endpoint) {
-        self.watch.remove(endpoint);
+        self.poller.remove(endpoint);
         for entry in self.entries.borrow_mut().iter_mut() {
             entry.source.take_if(|(receiver, _)| *receiver == NonNull::from(endpoint));
         }
     }
 
     pub fn try_wait(&self) -> Outcome {
-        let mut access = self.watch.domain.access_quietly();
-        let is_armed = self.watch.arm(&mut access)?;
+        let mut guard = self.poller.domain.lock_quietly();
+        let is_armed = self.poller.arm(&mut guard)?;
         require(is_armed && self.entries.borrow().is_empty() && !self.take_signal(), FI_EAGAIN)
     }
 
@@ -157,7 +160,7 @@ impl CompletionQueue {
             if taken == count {
                 return Ok(taken);
             }
-            // SAFETY: the caller vouches for the room, and an endpoint that an entry names is open.
+            // SAFETY: the caller guarantees the capacity, and an endpoint that an entry names is open.
             unsafe {
                 ptr::copy_nonoverlapping((&raw const entry.fields).cast(), buffer.add(taken * SIZE), SIZE);
                 if !sources.is_null() {
@@ -181,11 +184,11 @@ impl CompletionQueue {
         count: usize,
         sources: *mut u64,
     ) -> Outcome<usize> {
-        let access = self.watch.domain.access();
+        let guard = self.poller.domain.guard();
         if count == 0 || self.entries.borrow().is_empty() {
-            self.watch.progress(&access)?;
+            self.poller.progress(&guard)?;
         }
-        // SAFETY: the caller vouches for the room.
+        // SAFETY: the caller guarantees the capacity.
         unsafe { self.take::<SIZE>(buffer, count, sources) }
     }
 }
@@ -220,7 +223,7 @@ unsafe extern "C" fn wait<const SIZE: usize>(
     unsafe { wait_from::<SIZE>(queue, buffer, count, ptr::null_mut(), condition, timeout) }
 }
 
-/// A threshold is only a hint, and the first entry ends the wait.
+/// `fi_cq_sreadfrom`. A threshold condition is only a hint, so the first entry ends the wait.
 unsafe extern "C" fn wait_from<const SIZE: usize>(
     queue: &CompletionQueue,
     buffer: *mut u8,
@@ -234,12 +237,12 @@ unsafe extern "C" fn wait_from<const SIZE: usize>(
         Err(FI_EAGAIN) if !queue.take_signal() => None,
         outcome => Some(outcome),
     };
-    boundary::count(|| queue.watch.wait(timeout, check)?.unwrap_or(Err(FI_EAGAIN)))
+    boundary::count(|| queue.poller.wait(timeout, check)?.unwrap_or(Err(FI_EAGAIN)))
 }
 
 extern "C" fn signal(queue: &CompletionQueue) -> c_int {
     queue.is_signalled.store(true, Ordering::Release);
-    status(|| queue.watch.ring())
+    status(|| queue.poller.wake())
 }
 
 unsafe extern "C" fn read_error(
@@ -248,7 +251,7 @@ unsafe extern "C" fn read_error(
     _flags: u64,
 ) -> isize {
     boundary::count(|| {
-        let (out, _access) = (out.ok_or(FI_EINVAL)?, queue.watch.domain.access());
+        let (out, _guard) = (out.ok_or(FI_EINVAL)?, queue.poller.domain.guard());
         let Failure { code, overflow, cause } = queue.failures.borrow_mut().pop_front().ok_or(FI_EAGAIN)?;
         let mut entries = queue.entries.borrow_mut();
         let at = entries.iter().position(|entry| entry.fields.flags & FAILED != 0);

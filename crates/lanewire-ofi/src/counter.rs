@@ -9,20 +9,20 @@ use crate::{
     abi::*,
     boundary::{Out, Outcome, require, status, table},
     object::{Handle, Object, parent},
-    watch::Watch,
+    poller::Poller,
 };
 
 #[repr(C)]
 pub struct Counter {
     handle: Handle<fid_cntr>,
-    pub watch: Watch,
+    pub poller: Poller,
     /// Successes, then errors.
     values: [Cell<u64>; 2],
-    /// The values when the program last asked whether it may sleep.
+    /// The values at the last `fi_trywait`.
     seen: Cell<[u64; 2]>,
 }
 
-// SAFETY: the cells are reached only with the domain's `Access`.
+// SAFETY: the cells are reached only with the domain's `DomainGuard`.
 unsafe impl Sync for Counter {}
 // SAFETY: nothing in it belongs to one thread.
 unsafe impl Send for Counter {}
@@ -32,8 +32,8 @@ unsafe impl Object for Counter {
     const CLASS: usize = FI_CLASS_CNTR;
 
     unsafe fn control(&self, command: c_int, argument: *mut c_void) -> Outcome {
-        // SAFETY: the caller vouches for the argument.
-        unsafe { self.watch.control(command, argument) }
+        // SAFETY: the caller guarantees that the argument is valid.
+        unsafe { self.poller.control(command, argument) }
     }
 }
 
@@ -63,7 +63,7 @@ pub unsafe extern "C" fn open(
         let counter = Counter {
             handle: Handle::new(fid_cntr { fid: Counter::fid(context), ops: TABLE }),
             // SAFETY: the crate's contract.
-            watch: Watch::new(unsafe { parent(domain)? }, attributes.wait_obj)?,
+            poller: Poller::new(unsafe { parent(domain)? }, attributes.wait_obj)?,
             values: Default::default(),
             seen: Cell::default(),
         };
@@ -78,14 +78,14 @@ impl Counter {
     }
 
     pub fn try_wait(&self) -> Outcome {
-        let mut access = self.watch.domain.access_quietly();
-        let (is_armed, values) = (self.watch.arm(&mut access)?, self.values.each_ref().map(Cell::get));
+        let mut guard = self.poller.domain.lock_quietly();
+        let (is_armed, values) = (self.poller.arm(&mut guard)?, self.values.each_ref().map(Cell::get));
         require(self.seen.replace(values) == values && is_armed, FI_EAGAIN)
     }
 
     fn change(&self, which: usize, change: impl FnOnce(u64) -> u64) -> c_int {
         status(|| {
-            let _access = self.watch.domain.access();
+            let _guard = self.poller.domain.guard();
             self.values[which].update(change);
             Ok(())
         })
@@ -93,9 +93,9 @@ impl Counter {
 }
 
 extern "C" fn read<const WHICH: usize>(counter: &Counter) -> u64 {
-    let access = counter.watch.domain.access();
-    // This call cannot report an error, and the value is true even so.
-    status(|| counter.watch.progress(&access).map(drop));
+    let guard = counter.poller.domain.guard();
+    // `fi_cntr_read` cannot report an error. The value is valid even if progress fails.
+    status(|| counter.poller.progress(&guard).map(drop));
     counter.values[WHICH].get()
 }
 
@@ -116,5 +116,5 @@ extern "C" fn wait(counter: &Counter, threshold: u64, timeout: c_int) -> c_int {
         }
         (*errors_before.get_or_insert(errors) != errors).then_some(Err(FI_EAVAIL))
     };
-    status(|| counter.watch.wait(timeout, check)?.unwrap_or(Err(FI_ETIMEDOUT)))
+    status(|| counter.poller.wait(timeout, check)?.unwrap_or(Err(FI_ETIMEDOUT)))
 }

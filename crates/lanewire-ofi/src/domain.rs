@@ -1,4 +1,4 @@
-//! A domain: one context, and the lock that only a program with free-running threads pays for.
+//! A domain: one Lanewire context, and a lock unless the program serialises its own calls.
 
 use std::{
     ffi::{c_int, c_void},
@@ -10,20 +10,21 @@ use lanewire::Context;
 use crate::{
     abi::*,
     address_vector,
-    boundary::{Out, Outcome, complain, require, status, table},
+    boundary::{Out, Outcome, print_error, require, status, table},
     completion_queue, counter, endpoint,
     event_queue::EventQueue,
     fabric::Fabric,
     memory,
     object::{Handle, Object, parent},
-    watch::Bell,
+    poller::EventFd,
 };
 
 #[repr(C)]
 pub struct Domain {
     handle: Handle<fid_domain>,
-    /// Guards every endpoint, completion queue and counter. It holds the bells of those who sleep on one.
-    lock: Option<Mutex<Vec<Arc<Bell>>>>,
+    /// Guards every endpoint, completion queue and counter, and lists the eventfds that wake the threads
+    /// which sleep on them. `None` under `FI_THREAD_DOMAIN` and `FI_THREAD_COMPLETION`.
+    lock: Option<Mutex<Vec<Arc<EventFd>>>>,
     pub context: Context,
     _fabric: Arc<Fabric>,
 }
@@ -32,9 +33,9 @@ pub struct Domain {
 unsafe impl Object for Domain {
     const CLASS: usize = FI_CLASS_DOMAIN;
 
-    /// Every control operation ends before it returns, so an event queue gets nothing.
+    /// Accepts an event queue, which gets no events because every control operation is synchronous.
     unsafe fn bind(&self, other: *const fid, flags: u64) -> Outcome {
-        // SAFETY: the caller vouches for the handle.
+        // SAFETY: the caller guarantees that the handle is valid.
         unsafe { parent::<EventQueue>(other)? };
         require(flags == 0, FI_EBADFLAGS)
     }
@@ -64,7 +65,7 @@ pub unsafe extern "C" fn open(
         let domain = Domain {
             handle: Handle::new(fid_domain { fid: Domain::fid(context), ops: TABLE, mr: memory::TABLE }),
             lock: (!is_serialised).then(Mutex::default),
-            context: new_context().map_err(complain)?,
+            context: new_context().map_err(print_error)?,
             _fabric: fabric,
         };
         domain.publish(out)
@@ -79,51 +80,55 @@ fn new_context() -> lanewire::Result<Context> {
     Context::new()
 }
 
-/// The right to use the domain's endpoints, completion queues and counters.
-pub struct Access<'a>(Option<MutexGuard<'a, Vec<Arc<Bell>>>>);
+/// Permits the use of the domain's endpoints, completion queues and counters. It holds the domain's lock, if
+/// there is one.
+pub struct DomainGuard<'a>(Option<MutexGuard<'a, Vec<Arc<EventFd>>>>);
 
 impl Domain {
-    /// Any call on a worker undoes what a sleeping thread has arranged, so this wakes such threads.
+    /// Locks the domain and wakes its sleeping threads. Any call on a worker disarms it, so they must arm it
+    /// again.
     #[inline(always)]
-    pub fn access(&self) -> Access<'_> {
-        if self.lock.is_none() { Access(None) } else { self.lock_and_wake() }
+    pub fn guard(&self) -> DomainGuard<'_> {
+        if self.lock.is_none() { DomainGuard(None) } else { self.lock_and_wake() }
     }
 
     #[inline(never)]
-    fn lock_and_wake(&self) -> Access<'_> {
-        let mut access = self.access_quietly();
-        access.wake_sleepers();
-        access
+    fn lock_and_wake(&self) -> DomainGuard<'_> {
+        let mut guard = self.lock_quietly();
+        guard.wake_sleepers();
+        guard
     }
 
-    /// For a thread that is about to sleep too. If it woke the others, they would keep each other awake.
-    pub fn access_quietly(&self) -> Access<'_> {
-        Access(self.lock.as_ref().map(lock))
+    /// Locks the domain for a thread that is about to sleep too. If it woke the other sleepers, they would
+    /// keep each other awake.
+    pub fn lock_quietly(&self) -> DomainGuard<'_> {
+        DomainGuard(self.lock.as_ref().map(lock))
     }
 }
 
-impl Access<'_> {
+impl DomainGuard<'_> {
     /// Whether other threads may use the domain while this one sleeps.
     pub fn is_shared(&self) -> bool {
         self.0.is_some()
     }
 
     pub fn wake_sleepers(&mut self) {
-        if let Some(bells) = self.0.as_mut().filter(|bells| !bells.is_empty()) {
-            bells.drain(..).for_each(|bell| bell.ring());
+        if let Some(sleepers) = self.0.as_mut().filter(|sleepers| !sleepers.is_empty()) {
+            sleepers.drain(..).for_each(|wake_fd| wake_fd.set());
         }
     }
 
-    pub fn add_sleeper(&mut self, bell: &Arc<Bell>) {
-        if let Some(bells) =
-            self.0.as_mut().filter(|bells| !bells.iter().any(|other| Arc::ptr_eq(other, bell)))
+    pub fn add_sleeper(&mut self, wake_fd: &Arc<EventFd>) {
+        if let Some(sleepers) =
+            self.0.as_mut().filter(|sleepers| !sleepers.iter().any(|other| Arc::ptr_eq(other, wake_fd)))
         {
-            bells.push(bell.clone());
+            sleepers.push(wake_fd.clone());
         }
     }
 }
 
-/// A panic has been reported as an error already, and must not make every later call fail.
+/// Locks a mutex and ignores poisoning. The panic has been reported as an error already, and must not make
+/// every later call fail.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -14,15 +14,15 @@ use crate::{
     domain::lock,
     fabric::Fabric,
     object::{Handle, Object, parent},
-    watch::{Bell, can_wait, deadline_after, describe_wait_object, sleep_on},
+    poller::{EventFd, can_wait, deadline_after, describe_wait_object, sleep_on},
 };
 
 #[repr(C)]
 pub struct EventQueue {
     handle: Handle<fid_eq>,
     events: Mutex<VecDeque<(u32, Vec<u8>)>>,
-    /// It rings while there are events.
-    bell: Option<Bell>,
+    /// Readable while the queue has events.
+    wake_fd: Option<EventFd>,
     _fabric: Arc<Fabric>,
 }
 
@@ -31,8 +31,8 @@ unsafe impl Object for EventQueue {
     const CLASS: usize = FI_CLASS_EQ;
 
     unsafe fn control(&self, command: c_int, argument: *mut c_void) -> Outcome {
-        // SAFETY: the caller vouches for the argument.
-        unsafe { describe_wait_object(self.bell.as_ref().map(Bell::as_fd), command, argument) }
+        // SAFETY: the caller guarantees that the argument is valid.
+        unsafe { describe_wait_object(self.wake_fd.as_ref().map(EventFd::as_fd), command, argument) }
     }
 }
 
@@ -56,7 +56,7 @@ pub unsafe extern "C" fn open(
         let queue = EventQueue {
             handle: Handle::new(fid_eq { fid: EventQueue::fid(context), ops: TABLE }),
             events: Mutex::default(),
-            bell: can_wait(attributes.wait_obj)?.then(Bell::new).transpose()?,
+            wake_fd: can_wait(attributes.wait_obj)?.then(EventFd::new).transpose()?,
             // SAFETY: the crate's contract.
             _fabric: unsafe { parent(fabric)? },
         };
@@ -66,7 +66,7 @@ pub unsafe extern "C" fn open(
 
 impl EventQueue {
     pub fn try_wait(&self) -> Outcome {
-        require(self.bell.is_some(), FI_EINVAL)?;
+        require(self.wake_fd.is_some(), FI_EINVAL)?;
         require(lock(&self.events).is_empty(), FI_EAGAIN)
     }
 }
@@ -82,7 +82,7 @@ unsafe extern "C" fn write(
         let mut events = lock(&queue.events);
         // SAFETY: the crate's contract.
         events.push_back((kind, unsafe { list(bytes, len, isize::MAX as usize)? }.to_vec()));
-        queue.bell.iter().for_each(Bell::ring);
+        queue.wake_fd.iter().for_each(EventFd::set);
         Ok(len)
     })
 }
@@ -104,7 +104,7 @@ unsafe extern "C" fn read(
         if flags & FI_PEEK == 0 {
             events.pop_front();
         }
-        queue.bell.iter().filter(|_| events.is_empty()).for_each(Bell::silence);
+        queue.wake_fd.iter().filter(|_| events.is_empty()).for_each(EventFd::clear);
         Ok(len)
     })
 }
@@ -117,18 +117,20 @@ unsafe extern "C" fn wait(
     timeout: c_int,
     flags: u64,
 ) -> isize {
-    let (Some(bell), deadline) = (&queue.bell, deadline_after(timeout)) else { return -FI_EINVAL as isize };
+    let (Some(wake_fd), deadline) = (&queue.wake_fd, deadline_after(timeout)) else {
+        return -FI_EINVAL as isize;
+    };
     loop {
         // SAFETY: the crate's contract.
         let outcome = unsafe { read(queue, kind.as_deref_mut(), buffer, room, flags) };
         if outcome != -FI_EAGAIN as isize || deadline.is_some_and(|deadline| Instant::now() >= deadline) {
             return outcome;
         }
-        sleep_on([bell.as_fd()], deadline);
+        sleep_on([wake_fd.as_fd()], deadline);
     }
 }
 
-/// The program cannot write errors.
+/// The queue never holds an error, because the program cannot write one.
 extern "C" fn read_error() -> isize {
     -FI_EAGAIN as isize
 }

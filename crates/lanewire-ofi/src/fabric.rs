@@ -35,7 +35,7 @@ pub extern "C" fn open(
     })
 }
 
-/// Succeeds if the program may now sleep on the descriptors of these objects.
+/// `fi_trywait`. Succeeds if the program may now sleep on the descriptors of these objects.
 unsafe extern "C" fn try_wait(_fabric: &Fabric, handles: *const *const fid, count: c_int) -> c_int {
     // SAFETY: the crate's contract.
     status(|| unsafe {

@@ -14,27 +14,28 @@ use crate::{
     version,
 };
 
-/// Of the provider, its fabric and its domain.
+/// The name of the provider, its fabric and its domain.
 pub const NAME: &CStr = c"lanewire";
 pub const INJECT_SIZE: usize = 4096;
-/// The most pieces that one side of a transfer has.
+/// The `iov_limit` of both directions.
 pub const MAX_PIECES: usize = 8;
 /// Atomic operations up to this many bytes can fetch, and execute in order.
 pub const MAX_ATOMIC_SIZE: usize = 8192;
 pub const MAX_ERROR_TEXT: usize = 1024;
-/// Queues grow as needed and objects are limited only by memory and descriptors, but a number must be given.
-const PLENTY: usize = 1 << 16;
+/// The limit reported for queue sizes and object counts. Queues grow as needed and objects are limited only
+/// by memory and descriptors, but libfabric needs a number.
+const NOMINAL_LIMIT: usize = 1 << 16;
 
 const MESSAGES: u64 = FI_MSG | FI_TAGGED;
 const ONE_SIDED: u64 = FI_RMA | FI_ATOMIC;
 const MESSAGE_ROLES: u64 = FI_SEND | FI_RECV;
 const ONE_SIDED_ROLES: u64 = FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE;
 const RECEIVE_EXTRAS: u64 = FI_DIRECTED_RECV | FI_MULTI_RECV | FI_SOURCE;
-const REACH: u64 = FI_LOCAL_COMM | FI_REMOTE_COMM;
+const COMM_SCOPE: u64 = FI_LOCAL_COMM | FI_REMOTE_COMM;
 const TRANSMIT_CAPABILITIES: u64 = MESSAGES | ONE_SIDED | FI_SEND | FI_READ | FI_WRITE;
 const RECEIVE_CAPABILITIES: u64 =
     MESSAGES | ONE_SIDED | FI_RECV | FI_REMOTE_READ | FI_REMOTE_WRITE | RECEIVE_EXTRAS;
-const CAPABILITIES: u64 = TRANSMIT_CAPABILITIES | RECEIVE_CAPABILITIES | REACH | FI_REMOTE_CQ_DATA;
+const CAPABILITIES: u64 = TRANSMIT_CAPABILITIES | RECEIVE_CAPABILITIES | COMM_SCOPE | FI_REMOTE_CQ_DATA;
 
 const ORDER: u64 =
     FI_ORDER_SAS | FI_ORDER_ATOMIC_RAR | FI_ORDER_ATOMIC_RAW | FI_ORDER_ATOMIC_WAR | FI_ORDER_ATOMIC_WAW;
@@ -46,13 +47,14 @@ pub const TRANSMIT_FLAGS: u64 = FI_COMPLETION
     | FI_MATCH_COMPLETE;
 pub const RECEIVE_FLAGS: u64 = FI_COMPLETION | FI_MULTI_RECV;
 
-/// As a source address, it leaves the name to the endpoint, as port 0 does for a socket.
+/// The wildcard source address: the endpoint chooses its own name, as a socket does for port 0.
 const ANY_NAME: Name = [0; Address::SHORT_LEN];
 
-/// libfabric's own flag, with which its layering providers look for one to sit on. This one needs none.
+/// An internal flag of libfabric, with which a utility provider looks for a core provider to layer on. This
+/// provider needs no such layer, so it does not answer.
 const CORE_PROVIDERS_ONLY: u64 = 1 << 59;
 
-/// An `fi_info` with what it points to. In hints, 0 leaves a field open.
+/// An `fi_info` with the attributes that it points to. In hints, 0 means unspecified.
 #[derive(Default)]
 pub struct Description {
     pub info: fi_info,
@@ -88,7 +90,8 @@ pub unsafe extern "C" fn getinfo(
     })
 }
 
-/// A worker's address holds a fresh secret. So none can be chosen, and none can be found from a host's name.
+/// The destination address that the caller names, if any. A worker's address holds a random secret, so the
+/// caller can neither choose a source address nor resolve a host name.
 ///
 /// # Safety
 /// The texts and the addresses in the hints must be null or valid.
@@ -98,11 +101,11 @@ unsafe fn find_peer(
     flags: u64,
     hints: &fi_info,
 ) -> Outcome<Option<Address>> {
-    // SAFETY: the caller vouches for the address.
+    // SAFETY: the caller guarantees that the address is valid.
     let source = unsafe { list(hints.src_addr, hints.src_addrlen, usize::MAX)? };
     require(source.is_empty() || source == ANY_NAME, FI_ENODATA)?;
     require(service.is_null() && (node.is_null() || flags & FI_SOURCE == 0), FI_ENODATA)?;
-    // SAFETY: the caller vouches for both.
+    // SAFETY: the caller guarantees that both are valid.
     let peer = unsafe {
         match (node.is_null(), hints.dest_addr.is_null()) {
             (true, true) => return Ok(None),
@@ -113,12 +116,12 @@ unsafe fn find_peer(
     peer.map(Some).ok_or(FI_ENODATA)
 }
 
-/// The offer, unless more is wanted.
+/// Returns `offer`, or `FI_ENODATA` if more is wanted.
 fn at_least(wanted: usize, offer: usize) -> Outcome<usize> {
     require(wanted <= offer, FI_ENODATA).map(|()| offer)
 }
 
-/// The wanted bits, unless some are not on offer.
+/// Returns `wanted`, or `FI_ENODATA` if it has bits that `offer` lacks.
 fn among(wanted: u64, offer: u64) -> Outcome<u64> {
     require(wanted & !offer == 0, FI_ENODATA).map(|()| wanted)
 }
@@ -131,7 +134,7 @@ impl Description {
     /// # Safety
     /// Each pointer to attributes must be null or valid.
     pub unsafe fn read(info: &fi_info) -> Self {
-        // SAFETY: the caller vouches for the pointers.
+        // SAFETY: the caller guarantees that the pointers are valid.
         unsafe {
             Self {
                 info: *info,
@@ -163,7 +166,7 @@ impl Description {
     }
 
     fn capabilities(&self) -> Outcome<u64> {
-        // Keys are random, so that they cannot be guessed.
+        // Keys are random so that they cannot be guessed. RMA and atomics therefore need `FI_MR_PROV_KEY`.
         let takes_keys = self.domain.mr_mode & FI_MR_PROV_KEY != 0;
         let kinds = if takes_keys { MESSAGES | ONE_SIDED } else { MESSAGES };
         let mut caps = or(among(self.info.caps, CAPABILITIES)?, RECEIVE_EXTRAS);
@@ -173,7 +176,7 @@ impl Description {
                 caps |= or(caps & roles, roles);
             }
         }
-        Ok(caps | REACH)
+        Ok(caps | COMM_SCOPE)
     }
 
     fn answer_transmit(&self, caps: u64) -> Outcome<fi_tx_attr> {
@@ -186,7 +189,7 @@ impl Description {
             op_flags: among(wanted.op_flags, TRANSMIT_FLAGS)?,
             msg_order: ORDER,
             inject_size: at_least(wanted.inject_size, INJECT_SIZE)?,
-            size: or(at_least(wanted.size, PLENTY).map(|_| wanted.size)?, PLENTY),
+            size: or(at_least(wanted.size, NOMINAL_LIMIT).map(|_| wanted.size)?, NOMINAL_LIMIT),
             iov_limit: at_least(wanted.iov_limit, MAX_PIECES)?,
             rma_iov_limit: at_least(wanted.rma_iov_limit, 1)?,
             ..Default::default()
@@ -202,7 +205,7 @@ impl Description {
             caps: or(wanted.caps, caps) & RECEIVE_CAPABILITIES,
             op_flags: among(wanted.op_flags, RECEIVE_FLAGS)?,
             msg_order: ORDER,
-            size: or(at_least(wanted.size, PLENTY).map(|_| wanted.size)?, PLENTY),
+            size: or(at_least(wanted.size, NOMINAL_LIMIT).map(|_| wanted.size)?, NOMINAL_LIMIT),
             iov_limit: at_least(wanted.iov_limit, MAX_PIECES)?,
             ..Default::default()
         })
@@ -243,25 +246,26 @@ impl Description {
             mr_mode: wanted.mr_mode & modes,
             mr_key_size: size_of::<u64>(),
             cq_data_size: at_least(wanted.cq_data_size, size_of::<u64>())?,
-            cq_cnt: at_least(wanted.cq_cnt, PLENTY)?,
-            ep_cnt: at_least(wanted.ep_cnt, PLENTY)?,
-            tx_ctx_cnt: at_least(wanted.tx_ctx_cnt, PLENTY)?,
-            rx_ctx_cnt: at_least(wanted.rx_ctx_cnt, PLENTY)?,
+            cq_cnt: at_least(wanted.cq_cnt, NOMINAL_LIMIT)?,
+            ep_cnt: at_least(wanted.ep_cnt, NOMINAL_LIMIT)?,
+            tx_ctx_cnt: at_least(wanted.tx_ctx_cnt, NOMINAL_LIMIT)?,
+            rx_ctx_cnt: at_least(wanted.rx_ctx_cnt, NOMINAL_LIMIT)?,
             max_ep_tx_ctx: at_least(wanted.max_ep_tx_ctx, 1)?,
             max_ep_rx_ctx: at_least(wanted.max_ep_rx_ctx, 1)?,
             max_ep_stx_ctx: at_least(wanted.max_ep_stx_ctx, 0)?,
             max_ep_srx_ctx: at_least(wanted.max_ep_srx_ctx, 0)?,
-            cntr_cnt: at_least(wanted.cntr_cnt, PLENTY)?,
+            cntr_cnt: at_least(wanted.cntr_cnt, NOMINAL_LIMIT)?,
             mr_iov_limit: at_least(wanted.mr_iov_limit, 1)?,
-            caps: among(wanted.caps, REACH)? | REACH,
+            caps: among(wanted.caps, COMM_SCOPE)? | COMM_SCOPE,
             auth_key_size: at_least(wanted.auth_key_size, 0)?,
             max_err_data: MAX_ERROR_TEXT,
-            mr_cnt: at_least(wanted.mr_cnt, PLENTY)?,
+            mr_cnt: at_least(wanted.mr_cnt, NOMINAL_LIMIT)?,
             ..Default::default()
         })
     }
 
-    /// libfabric frees each part on its own, with `free`.
+    /// Builds the `fi_info` to return. Each part is allocated separately, because libfabric passes each to
+    /// `free`.
     fn allocate(self, peer: Option<Name>) -> Outcome<*mut fi_info> {
         let mut parts = Parts(Vec::new());
         let name = |parts: &mut Parts| parts.copy(NAME.to_bytes()).map(<*mut u8>::cast);
@@ -288,9 +292,10 @@ struct Parts(Vec<*mut libc::c_void>);
 
 impl Parts {
     fn copy<T: Copy>(&mut self, values: &[T]) -> Outcome<*mut T> {
-        /// Zeros that end a text, and stand for the fields that a newer libfabric has appended.
+        /// Zeroed padding. It terminates a string, and covers the fields that a newer libfabric has appended.
         const SPARE: usize = 256;
-        // SAFETY: a block from `calloc` is aligned for any of these types, and is checked before it is written.
+        // SAFETY: a block from `calloc` is aligned for any of these types, and is checked before it is
+        // written.
         unsafe {
             let block = libc::calloc(1, size_of_val(values) + SPARE);
             require(!block.is_null(), FI_ENOMEM)?;

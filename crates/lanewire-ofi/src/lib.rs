@@ -11,9 +11,9 @@
 //! | memory region | a region and one key |
 //!
 //! The whole crate is a boundary with C. Its `extern "C"` functions, and the `unsafe` ones that they pass
-//! their arguments to, rely on one contract: the caller keeps the rules of libfabric's manual. Handles are open
-//! objects, pointers are valid for the lengths given, buffers stay lent until their operation completes, and
-//! calls are serialised as the domain's threading model demands.
+//! their arguments to, rely on one contract: the caller keeps the rules of libfabric's manual. Handles are
+//! open objects, pointers are valid for the lengths given, buffers stay valid until their operation
+//! completes, and calls are serialised as the domain's threading model demands.
 #![allow(unsafe_code)]
 
 mod abi;
@@ -28,16 +28,17 @@ mod fabric;
 mod info;
 mod memory;
 mod object;
+mod poller;
 #[cfg(test)]
 mod tests;
-mod watch;
 
 use abi::fi_provider;
 
-/// libfabric writes into it.
+/// Mutable because libfabric writes into it.
 static mut PROVIDER: fi_provider = fi_provider {
     version: version(number(env!("CARGO_PKG_VERSION_MAJOR")), number(env!("CARGO_PKG_VERSION_MINOR"))),
-    // A provider is skipped if it states less than the caller asks for, and MPICH asks for the newest there is.
+    // A provider is skipped if it states less than the caller asks for, and MPICH asks for the newest there
+    // is.
     fi_version: version(2, 99),
     context: [0; 4],
     name: info::NAME.as_ptr(),

@@ -1,4 +1,4 @@
-//! Memory regions. Local buffers need none, so a region matters only for the key that peers reach it by.
+//! Memory regions. Local buffers need no registration, so a region only provides the key for remote access.
 
 use std::{
     ffi::{c_int, c_void},
@@ -52,12 +52,12 @@ unsafe extern "C" fn register_described(
         require(flags == 0, FI_EBADFLAGS)?;
         require(attributes.offset == 0 && attributes.auth_key_size == 0, FI_EINVAL)?;
         // SAFETY: the crate's contract.
-        let (domain, runs) =
+        let (domain, iovs) =
             unsafe { (parent::<Domain>(domain)?, list(attributes.mr_iov, attributes.iov_count, 1)?) };
-        let run = runs.first().ok_or(FI_EINVAL)?;
+        let iov = iovs.first().ok_or(FI_EINVAL)?;
         let open = |rights| {
             // SAFETY: the program keeps the bytes until it closes the region.
-            let region = unsafe { domain.context.register_raw(run.iov_base, run.iov_len)? };
+            let region = unsafe { domain.context.register_raw(iov.iov_base, iov.iov_len)? };
             Ok((region.key(.., rights)?.to_bits(), region))
         };
         let (key, region) = rights_of(attributes.access).map(open).transpose().map_err(into_code)?.unzip();

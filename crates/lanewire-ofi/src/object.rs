@@ -1,4 +1,4 @@
-//! The life of an object: C holds one reference to it, and each object that depends on it holds another.
+//! Reference counting of objects: C holds one reference, and each dependent object holds another.
 
 use std::{
     cell::UnsafeCell,
@@ -26,6 +26,8 @@ impl<T> Handle<T> {
     }
 }
 
+/// A libfabric object, which C knows by a pointer to its `fid`.
+///
 /// # Safety
 /// The type must be `repr(C)` and begin with a [`Handle`] that begins with [`Object::fid`].
 pub unsafe trait Object: Sized {
@@ -57,8 +59,8 @@ pub unsafe trait Object: Sized {
         }
     }
 
-    /// What must happen while the object is still at its address.
-    fn retire(&self) {}
+    /// Called by `fi_close` before the object is dropped, while it is still at the address that others know.
+    fn on_close(&self) {}
 
     /// # Safety
     /// As for [`share`](Self::share).
@@ -78,7 +80,7 @@ pub unsafe trait Object: Sized {
 /// # Safety
 /// As for [`Object::share`].
 pub unsafe fn parent<T: Object>(handle: *const fid) -> Outcome<Arc<T>> {
-    // SAFETY: the caller vouches for the handle.
+    // SAFETY: the caller guarantees that the handle is valid.
     unsafe { T::share(handle) }.ok_or(FI_EINVAL)
 }
 
@@ -87,7 +89,7 @@ unsafe extern "C" fn close<T: Object>(handle: *const fid) -> c_int {
         // SAFETY: the handle is open.
         let object = unsafe { parent::<T>(handle)? };
         require(Arc::strong_count(&object) == 2, FI_EBUSY)?;
-        object.retire();
+        object.on_close();
         // SAFETY: this is C's reference, which it gives up.
         unsafe { Arc::decrement_strong_count(Arc::as_ptr(&object)) };
         Ok(())

@@ -127,39 +127,40 @@ impl<'a> Atomic<'a> {
     }
 }
 
-/// The same list in bytes. The places past its end are empty.
+/// Converts a list's element counts to bytes. The unused entries are empty.
 fn in_bytes(list: &[fi_ioc], number: NumberType) -> [iovec; MAX_PIECES] {
-    let run = |elements: &fi_ioc| iovec::new(elements.addr, elements.count.saturating_mul(number.size()));
-    std::array::from_fn(|at| list.get(at).map(run).unwrap_or_default())
+    let iov = |elements: &fi_ioc| iovec::new(elements.addr, elements.count.saturating_mul(number.size()));
+    std::array::from_fn(|at| list.get(at).map(iov).unwrap_or_default())
 }
 
 impl State {
     /// # Safety
-    /// The lists' elements must stay lent until the operation completes. Injected operands need not.
+    /// The lists' elements must stay valid until the operation completes. Injected operands need not.
     unsafe fn atomic(&mut self, target: Target, atomic: Atomic<'_>) -> Outcome {
         let family =
             atomic.expected.map_or(atomic.results.map_or(0, |_| FI_FETCH_ATOMIC), |_| FI_COMPARE_ATOMIC);
         let (operation, number) = translate(atomic.datatype, atomic.op, family)?;
         let (results, expected) = (atomic.results.unwrap_or(&[]), atomic.expected.unwrap_or(&[]));
-        // A read has no operands, and the library takes the results in their place.
+        // `FI_ATOMIC_READ` has no operands, so the result buffers are passed to the library in their place.
         let operands = if operation == Operation::Keep { results } else { atomic.operands };
-        let [operand_runs, result_runs, expected_runs] =
+        let [operand_iovs, result_iovs, expected_iovs] =
             [operands, results, expected].map(|list| in_bytes(list, number));
-        let len = total_len(&operand_runs);
+        let len = total_len(&operand_iovs);
         require(len <= MAX_ATOMIC_SIZE, FI_EMSGSIZE)?;
-        let is_whole = |list: Option<_>, runs: &[iovec]| list.is_none() || total_len(runs) == len;
+        let is_whole = |list: Option<_>, iovs: &[iovec]| list.is_none() || total_len(iovs) == len;
         require(
-            is_whole(atomic.results, &result_runs) && is_whole(atomic.expected, &expected_runs),
+            is_whole(atomic.results, &result_iovs) && is_whole(atomic.expected, &expected_iovs),
             FI_EINVAL,
         )?;
 
         let (remote, report, flags) =
-            self.aim(target, FI_ATOMIC | if family == 0 { FI_WRITE } else { FI_READ }, len)?;
+            self.resolve_target(target, FI_ATOMIC | if family == 0 { FI_WRITE } else { FI_READ }, len)?;
         let mut inputs = [iovec::default(); 2 * MAX_PIECES];
-        inputs[..MAX_PIECES].copy_from_slice(&expected_runs);
-        inputs[expected.len()..][..MAX_PIECES].copy_from_slice(&operand_runs);
-        let results = Pieces::new(&result_runs[..results.len()], |start| start);
-        // SAFETY: the caller vouches for the elements, and a copy is kept until the operation completes.
+        inputs[..MAX_PIECES].copy_from_slice(&expected_iovs);
+        inputs[expected.len()..][..MAX_PIECES].copy_from_slice(&operand_iovs);
+        let results = Pieces::new(&result_iovs[..results.len()], |start| start);
+        // SAFETY: the caller guarantees that the elements are valid, and a copy is kept until the operation
+        // completes.
         unsafe {
             let (inputs, copy) = self.outgoing(&inputs[..expected.len() + operands.len()], flags, len)?;
             let (token, mut raw, inputs) = (self.pending.token(), self.worker.raw(), inputs.as_slice());
@@ -168,7 +169,7 @@ impl State {
                 FI_FETCH_ATOMIC => raw.fetch(&remote, (operation, number), inputs, results.as_slice(), token),
                 _ => raw.compare_swap(&remote, number, inputs, results.as_slice(), token),
             };
-            self.book(report, started, copy)
+            self.track(report, started, copy)
         }
     }
 }
@@ -176,7 +177,7 @@ impl State {
 /// # Safety
 /// The lists must be as long as the call says.
 unsafe fn unpack(call: &fi_msg_atomic, flags: u64) -> Outcome<(Target, Atomic<'_>)> {
-    // SAFETY: the caller vouches for the lists.
+    // SAFETY: the caller guarantees that the lists are valid.
     let (operands, places) = unsafe {
         (list(call.msg_iov, call.iov_count, MAX_PIECES)?, list(call.rma_iov, call.rma_iov_count, 1)?)
     };

@@ -1,10 +1,11 @@
-//! The functions of `fi_msg` and `fi_tagged`. Each only puts its arguments into one of a few common forms.
+//! The functions of `fi_msg` and `fi_tagged`. Each converts its arguments and calls the `send` or the
+//! `receive` module.
 
 use std::ffi::c_void;
 
 use super::{
     Endpoint,
-    receive::Wanted,
+    receive::TagMatch,
     send::{Message, bytes_of, check_flags, data_if_flagged},
 };
 use crate::{
@@ -15,6 +16,7 @@ use crate::{
 
 /// Local buffers need no registration, so their descriptors are ignored.
 pub type Descriptor = *mut c_void;
+/// The program's context of an operation, which its completion returns.
 pub type Context = *mut c_void;
 
 pub const TAGGED_TABLE: &fi_ops_tagged = table!(fi_ops_tagged {
@@ -56,7 +58,7 @@ unsafe extern "C" fn tagged_receive(
         #[inline(always)]
         |state| unsafe {
             state.receive_tagged(
-                Wanted { from, tag, ignore },
+                TagMatch { from, tag, ignore },
                 &[iovec::new(buffer, len)],
                 state.receive_flags,
                 context,
@@ -67,7 +69,7 @@ unsafe extern "C" fn tagged_receive(
 
 unsafe extern "C" fn tagged_receive_list(
     endpoint: &Endpoint,
-    runs: *const iovec,
+    iovs: *const iovec,
     _: Descriptor,
     count: usize,
     from: u64,
@@ -78,8 +80,8 @@ unsafe extern "C" fn tagged_receive_list(
     // SAFETY: the crate's contract.
     endpoint.start(|state| unsafe {
         state.receive_tagged(
-            Wanted { from, tag, ignore },
-            list(runs, count, MAX_PIECES)?,
+            TagMatch { from, tag, ignore },
+            list(iovs, count, MAX_PIECES)?,
             state.receive_flags,
             context,
         )
@@ -87,7 +89,7 @@ unsafe extern "C" fn tagged_receive_list(
 }
 
 unsafe extern "C" fn tagged_receive_message(endpoint: &Endpoint, call: &fi_msg_tagged, flags: u64) -> isize {
-    let wanted = Wanted { from: call.addr, tag: call.tag, ignore: call.ignore };
+    let wanted = TagMatch { from: call.addr, tag: call.tag, ignore: call.ignore };
     // SAFETY: the crate's contract.
     endpoint.start(|state| unsafe {
         check_flags(flags)?;
@@ -98,11 +100,11 @@ unsafe extern "C" fn tagged_receive_message(endpoint: &Endpoint, call: &fi_msg_t
         if flags & FI_PEEK != 0 {
             return state.peek(wanted, flags, call.context);
         }
-        let runs = list(call.msg_iov, call.iov_count, MAX_PIECES)?;
+        let iovs = list(call.msg_iov, call.iov_count, MAX_PIECES)?;
         if flags & FI_CLAIM != 0 {
-            return state.receive_claimed(runs, flags, call.context);
+            return state.receive_claimed(iovs, flags, call.context);
         }
-        state.receive_tagged(wanted, runs, flags, call.context)
+        state.receive_tagged(wanted, iovs, flags, call.context)
     })
 }
 
@@ -143,7 +145,7 @@ unsafe extern "C" fn tagged_send_data(
 
 unsafe extern "C" fn tagged_send_list(
     endpoint: &Endpoint,
-    runs: *const iovec,
+    iovs: *const iovec,
     _: Descriptor,
     count: usize,
     to: u64,
@@ -153,7 +155,7 @@ unsafe extern "C" fn tagged_send_list(
     let message = Message { to, tag: Some(tag), data: None };
     // SAFETY: the crate's contract.
     endpoint.start(|state| unsafe {
-        state.send(message, list(runs, count, MAX_PIECES)?, state.transmit_flags, context)
+        state.send(message, list(iovs, count, MAX_PIECES)?, state.transmit_flags, context)
     })
 }
 
@@ -213,7 +215,7 @@ unsafe extern "C" fn receive(
 
 unsafe extern "C" fn receive_list(
     endpoint: &Endpoint,
-    runs: *const iovec,
+    iovs: *const iovec,
     _: Descriptor,
     count: usize,
     from: u64,
@@ -221,7 +223,7 @@ unsafe extern "C" fn receive_list(
 ) -> isize {
     // SAFETY: the crate's contract.
     endpoint.start(|state| unsafe {
-        state.receive_untagged(from, list(runs, count, MAX_PIECES)?, state.receive_flags, context)
+        state.receive_untagged(from, list(iovs, count, MAX_PIECES)?, state.receive_flags, context)
     })
 }
 
@@ -272,7 +274,7 @@ unsafe extern "C" fn send_data(
 
 unsafe extern "C" fn send_list(
     endpoint: &Endpoint,
-    runs: *const iovec,
+    iovs: *const iovec,
     _: Descriptor,
     count: usize,
     to: u64,
@@ -281,7 +283,7 @@ unsafe extern "C" fn send_list(
     let message = Message { to, tag: None, data: None };
     // SAFETY: the crate's contract.
     endpoint.start(|state| unsafe {
-        state.send(message, list(runs, count, MAX_PIECES)?, state.transmit_flags, context)
+        state.send(message, list(iovs, count, MAX_PIECES)?, state.transmit_flags, context)
     })
 }
 

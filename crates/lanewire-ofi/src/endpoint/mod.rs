@@ -1,8 +1,8 @@
 //! An endpoint: one worker, what it is bound to, and how it is opened, set up and closed.
 
 mod atomic;
+mod backoff;
 mod calls;
-mod patience;
 mod peers;
 mod pending;
 mod progress;
@@ -19,16 +19,16 @@ use std::{
 };
 
 pub use atomic::query as query_atomic;
+use backoff::PollBackoff;
 use lanewire::{Address, Claim, Worker, raw::MultiReceive};
-use patience::Patience;
 use peers::Peers;
 use pending::Pending;
-use report::Outlets;
+use report::Bindings;
 
 use crate::{
     abi::*,
     address_vector::AddressVector,
-    boundary::{Out, Outcome, complain, copy_out, post, require, status, table},
+    boundary::{Out, Outcome, copy_out, post, print_error, require, status, table},
     completion_queue::CompletionQueue,
     counter::Counter,
     domain::Domain,
@@ -40,9 +40,10 @@ use crate::{
 /// The worker's channels.
 const TAGGED: u16 = 0;
 const UNTAGGED: u16 = 1;
-/// An empty message here follows a write with remote CQ data. Its tag is the write's length.
+/// The channel for remote CQ data. A write that has such data is followed by an empty message, a notice,
+/// whose tag is the write's length.
 const NOTICES: u16 = 2;
-/// In a notice's tag: the write was an atomic.
+/// Set in a notice's tag if the write was an atomic.
 const NOTICE_OF_ATOMIC: u64 = 1 << 63;
 
 #[repr(C)]
@@ -52,30 +53,32 @@ pub struct Endpoint {
     domain: Arc<Domain>,
 }
 
-// SAFETY: the cell is reached only with the domain's `Access`.
+// SAFETY: the cell is reached only with the domain's `DomainGuard`.
 unsafe impl Sync for Endpoint {}
 // SAFETY: nothing in it belongs to one thread.
 unsafe impl Send for Endpoint {}
 
+/// The mutable part of an endpoint.
 struct State {
-    /// It is dropped first, and may read the copies in `pending` until then.
+    /// Declared first so that it is dropped first: until then it may read the copies in `pending`.
     worker: Worker,
     is_enabled: bool,
     capabilities: u64,
-    /// For the calls that take no flags.
+    /// The default flags, for the calls that take none.
     transmit_flags: u64,
     receive_flags: u64,
     peers: Peers,
-    outlets: Outlets,
+    bindings: Bindings,
     pending: Pending,
-    buffers: MultiReceive,
-    /// How many of the pending operations are among the `buffers`.
-    buffered: usize,
+    /// The `FI_MULTI_RECV` buffers, the plain receives queued behind them, and the receive for notices.
+    multi_receive: MultiReceive,
+    /// How many of the pending operations are in `multi_receive`.
+    multi_receive_count: usize,
     min_multi_receive: usize,
-    /// By the address of the program's context.
+    /// Messages claimed with `FI_PEEK | FI_CLAIM`, by the address of the program's context.
     claims: HashMap<usize, Claim>,
     idle_polls: u32,
-    patience: Patience,
+    backoff: PollBackoff,
 }
 
 const TABLE: &fi_ops_ep = table!(fi_ops_ep {
@@ -98,20 +101,20 @@ pub unsafe extern "C" fn open(
             unsafe { (parent::<Domain>(domain)?, Description::read(info.ok_or(FI_EINVAL)?)) };
         let granted = wanted.answer().map_err(|_| FI_EINVAL)?;
         let state = State {
-            worker: domain.context.worker().map_err(complain)?,
+            worker: domain.context.worker().map_err(print_error)?,
             is_enabled: false,
             capabilities: granted.info.caps,
             transmit_flags: granted.transmit.op_flags,
             receive_flags: granted.receive.op_flags,
             peers: Peers::default(),
-            outlets: Outlets::default(),
+            bindings: Bindings::default(),
             pending: Pending::default(),
-            buffers: MultiReceive::default(),
-            buffered: 0,
+            multi_receive: MultiReceive::default(),
+            multi_receive_count: 0,
             min_multi_receive: 64,
             claims: HashMap::new(),
             idle_polls: 0,
-            patience: Patience::new(),
+            backoff: PollBackoff::new(),
         };
         let handle = Handle::new(fid_ep {
             fid: Endpoint::fid(context),
@@ -131,18 +134,18 @@ pub unsafe extern "C" fn open(
 unsafe impl Object for Endpoint {
     const CLASS: usize = FI_CLASS_EP;
 
-    fn retire(&self) {
+    fn on_close(&self) {
         self.with(|state| {
-            // Or closing the worker would wait for receives that may never be posted.
+            // Without this, closing the worker would wait for sends that the peer may never receive.
             for ticket in state.pending.iter().filter_map(|(_, _, ticket)| ticket) {
                 state.worker.raw().cancel(ticket);
             }
-            state.outlets.unbind(self);
+            state.bindings.unbind(self);
         });
     }
 
     unsafe fn bind(&self, other: *const fid, flags: u64) -> Outcome {
-        // SAFETY: the caller vouches for the handle.
+        // SAFETY: the caller guarantees that the handle is valid.
         let (vector, queue, counter, events) = unsafe {
             (
                 AddressVector::share(other),
@@ -158,11 +161,11 @@ unsafe impl Object for Endpoint {
                 check_domain(&vector.domain)?;
                 state.peers.bind(vector)
             } else if let Some(queue) = &queue {
-                check_domain(&queue.watch.domain)?;
-                state.outlets.bind_queue(queue, flags, self, &state.worker)
+                check_domain(&queue.poller.domain)?;
+                state.bindings.bind_queue(queue, flags, self, &state.worker)
             } else if let Some(counter) = &counter {
-                check_domain(&counter.watch.domain)?;
-                state.outlets.bind_counter(counter, flags, self, &state.worker)
+                check_domain(&counter.poller.domain)?;
+                state.bindings.bind_counter(counter, flags, self, &state.worker)
             } else {
                 require(events.is_some(), FI_EINVAL)
             }
@@ -173,7 +176,7 @@ unsafe impl Object for Endpoint {
         match command {
             FI_ENABLE => self.with(State::enable),
             FI_GETOPSFLAG | FI_SETOPSFLAG => {
-                // SAFETY: the caller vouches for the argument.
+                // SAFETY: the caller guarantees that the argument is valid.
                 let flags = unsafe { argument.cast::<u64>().as_mut() }.ok_or(FI_EINVAL)?;
                 self.with(|state| state.exchange_flags(command == FI_SETOPSFLAG, flags))
             }
@@ -185,7 +188,7 @@ unsafe impl Object for Endpoint {
 impl Endpoint {
     #[inline(always)]
     fn with<T>(&self, call: impl FnOnce(&mut State) -> T) -> T {
-        let _access = self.domain.access();
+        let _guard = self.domain.guard();
         call(&mut self.state.borrow_mut())
     }
 
@@ -195,7 +198,7 @@ impl Endpoint {
         post(
             #[inline(always)]
             || {
-                let _access = self.domain.access();
+                let _guard = self.domain.guard();
                 let mut state = self.state.borrow_mut();
                 require(state.is_enabled, FI_EOPBADSTATE)?;
                 call(&mut state)
@@ -203,7 +206,7 @@ impl Endpoint {
         )
     }
 
-    /// The peer's place in the address vector. The caller has the domain's `Access`.
+    /// The peer's index in the address vector. The caller holds the `DomainGuard`.
     pub fn address_of(&self, peer: lanewire::Endpoint) -> Option<u64> {
         let state = &mut *self.state.borrow_mut();
         (state.capabilities & FI_SOURCE != 0).then(|| state.peers.address_of(peer, &mut state.worker))?
@@ -213,7 +216,7 @@ impl Endpoint {
 impl State {
     fn enable(&mut self) -> Outcome {
         require(self.peers.is_bound(), FI_ENOAV)?;
-        self.outlets.check(self.capabilities)?;
+        self.bindings.check(self.capabilities)?;
         if !std::mem::replace(&mut self.is_enabled, true) && self.capabilities & FI_REMOTE_WRITE != 0 {
             self.await_notices();
         }
@@ -243,7 +246,7 @@ extern "C" fn cancel(endpoint: &Endpoint, context: *mut c_void) -> isize {
         let found = state.pending.iter().find(|(_, operation, _)| operation.context == context);
         match found.filter(|_| !context.is_null()) {
             Some((_, _, Some(ticket))) => state.worker.raw().cancel(ticket),
-            Some((token, _, None)) => state.buffers.cancel(token),
+            Some((token, _, None)) => state.multi_receive.cancel(token),
             None => {}
         }
         state.idle_polls = 0;

@@ -13,16 +13,17 @@ use crate::{
     boundary::{Outcome, into_code, require},
 };
 
-/// A private copy of what has been used of the address vector, so that a send takes no lock.
+/// An endpoint's cache of the address vector entries that it has used, so that a send takes no lock.
 #[derive(Default)]
 pub struct Peers {
     vector: Option<Arc<AddressVector>>,
     by_address: Vec<Option<Endpoint>>,
-    /// The vector's serial number for each of those.
+    /// The vector's serial number for each entry of `by_address`.
     serials: Vec<Option<u64>>,
     by_endpoint: HashMap<Endpoint, u64>,
-    /// The vector's counts when the copy was last pruned, and when it was last made whole.
+    /// The vector's count of removals when the cache was last pruned.
     removals: u64,
+    /// The vector's count of insertions when all its entries were last cached.
     insertions: u64,
 }
 
@@ -50,8 +51,8 @@ impl Peers {
         }
     }
 
-    /// The vector, once the copy holds nothing that has been removed from it. The other entries stay, as connecting
-    /// again would replace an endpoint that has failed.
+    /// Drops the cached entries that have been removed from the vector, and returns the vector. The other
+    /// entries stay, because connecting again would replace an endpoint that has failed.
     fn refresh(&mut self) -> Outcome<Arc<AddressVector>> {
         let vector = self.vector.clone().ok_or(FI_ENOAV)?;
         let removals = vector.removals.load(Ordering::Relaxed);
@@ -88,12 +89,12 @@ impl Peers {
         if let Some(&address) = self.by_endpoint.get(&peer).filter(|_| self.is_current()) {
             return Some(address);
         }
-        // The sender is one that this side has not addressed yet. Naming a peer opens no connection.
+        // This side has not addressed the sender yet, so cache every entry. That opens no connections.
         let (insertions, end) = self.refresh().ok()?.extent();
         if std::mem::replace(&mut self.insertions, insertions) != insertions {
             (0..end).for_each(|address| _ = self.get(address, worker));
         }
-        // An endpoint that has failed is no longer the one that its address gives.
+        // After a failure the address yields a new endpoint, so fall back on the worker's id.
         self.by_endpoint
             .get(&peer)
             .copied()

@@ -1,4 +1,4 @@
-//! The operations that have not ended, by token.
+//! The operations in flight, by token.
 
 use std::collections::HashMap;
 
@@ -6,14 +6,14 @@ use lanewire::raw::Ticket;
 
 use super::report::Operation;
 
-/// A slot is written in place and never moved, as every small receive passes through here.
+/// A slab indexed by token. Slots are written in place, because every small receive passes through here.
 #[derive(Default)]
 pub struct Pending {
     slots: Vec<Slot>,
-    /// The first free slot. Past the last one, a new slot is made.
+    /// The head of the free list. It equals `slots.len()` when no slot is free.
     next: usize,
     len: usize,
-    /// The bytes of injected operations that wait for their peers.
+    /// The copied payloads of injected operations that are in flight, by token.
     copies: HashMap<u64, Vec<u8>>,
 }
 
@@ -29,7 +29,7 @@ enum SlotState {
         next: usize,
     },
     Started(Ticket),
-    /// A buffer of the multi-receive.
+    /// A receive that was posted to the endpoint's `MultiReceive`.
     Buffered,
 }
 
@@ -45,7 +45,7 @@ impl Pending {
         self.next as u64
     }
 
-    /// Only a buffer of the multi-receive has no ticket.
+    /// `ticket` is `None` only for a receive that was posted to the endpoint's `MultiReceive`.
     #[inline(always)]
     pub fn insert(&mut self, operation: Operation, ticket: Option<Ticket>) {
         if self.next >= self.slots.len() {
@@ -78,7 +78,7 @@ impl Pending {
         &slot.operation
     }
 
-    /// Keeps the bytes for as long as the next operation.
+    /// Keeps the bytes alive until the operation that is inserted next is removed.
     pub fn keep_copy(&mut self, copy: Vec<u8>) {
         self.copies.insert(self.token(), copy);
     }

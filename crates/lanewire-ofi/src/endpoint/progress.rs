@@ -1,10 +1,11 @@
-//! Driving an endpoint's worker. The caller has the domain's `Access`.
+//! Driving an endpoint's worker. The caller holds the `DomainGuard`.
 
 use super::{Endpoint, State};
 use crate::boundary::{Outcome, into_code};
 
-/// An endpoint that awaits nothing is dormant after so many idle polls, and is then polled only now and then.
-/// Open MPI polls its one-sided endpoint in every wait, and a worker without busy lanes polls by system call.
+/// After this many idle polls, an endpoint with nothing in flight but multi-receive buffers polls its worker
+/// only once in `DORMANT_STRIDE` calls. Open MPI polls its one-sided endpoint in every wait, and each poll of
+/// a worker without busy lanes costs a system call.
 const DORMANT_AFTER: u32 = 1 << 12;
 const DORMANT_STRIDE: u32 = 32;
 
@@ -15,7 +16,7 @@ impl Endpoint {
         self.state.borrow_mut().poll()
     }
 
-    /// Prepares for sleep, unless there is news. True if there is.
+    /// Arms the worker for sleep. If there are events, it handles them instead and returns true.
     pub fn arm_or_progress(&self) -> Outcome<bool> {
         let state = &mut *self.state.borrow_mut();
         // Whatever ends the sleep must be seen by the very next poll.
@@ -28,35 +29,36 @@ impl Endpoint {
 }
 
 impl State {
-    /// One turn of a program's polling loop.
+    /// One iteration of a program's polling loop: makes progress, and backs off if there was none.
     #[inline(always)]
     pub(super) fn poll(&mut self) -> Outcome<bool> {
         let idle_polls = self.idle_polls.wrapping_add(1);
         self.idle_polls = idle_polls;
         if idle_polls > DORMANT_AFTER
-            && self.pending.len() == self.buffered
+            && self.pending.len() == self.multi_receive_count
             && !idle_polls.is_multiple_of(DORMANT_STRIDE)
         {
             return Ok(false);
         }
-        let has_moved = self.progress()?;
-        if !has_moved {
-            self.patience.rest(&mut self.worker, idle_polls);
+        let has_progressed = self.progress()?;
+        if !has_progressed {
+            self.backoff.on_idle_poll(&mut self.worker, idle_polls);
         }
-        Ok(has_moved)
+        Ok(has_progressed)
     }
 
     #[inline(always)]
     pub(super) fn progress(&mut self) -> Outcome<bool> {
-        let Self { worker, pending, outlets, .. } = self;
+        let Self { worker, pending, bindings, .. } = self;
         let drained = worker.raw().drain(
             #[inline(always)]
-            |completion| outlets.finish(pending.remove(completion.token), completion.result),
+            |completion| bindings.finish(pending.remove(completion.token), completion.result),
         );
-        let has_moved = drained.map_err(into_code)? | (!self.buffers.is_empty() && self.empty_buffers()?);
-        if has_moved {
+        let has_progressed =
+            drained.map_err(into_code)? | (!self.multi_receive.is_empty() && self.poll_multi_receive()?);
+        if has_progressed {
             self.idle_polls = 0;
         }
-        Ok(has_moved)
+        Ok(has_progressed)
     }
 }

@@ -1,4 +1,4 @@
-//! Receiving messages: into a buffer of their own, into a shared one, or after a peek.
+//! Receiving messages: plain receives, `FI_MULTI_RECV`, and peek and claim.
 
 use std::{ffi::c_void, ptr};
 
@@ -14,11 +14,12 @@ use crate::{
     boundary::{Outcome, into_code, require},
 };
 
-/// The token of the empty buffer that takes every notice.
+/// The token of the zero-length multi-receive buffer that receives every notice of remote CQ data.
 const NOTICE_TOKEN: u64 = u64::MAX;
 
+/// What a tagged receive matches.
 #[derive(Clone, Copy)]
-pub struct Wanted {
+pub struct TagMatch {
     pub from: u64,
     pub tag: u64,
     pub ignore: u64,
@@ -34,29 +35,29 @@ impl State {
     }
 
     #[inline(always)]
-    fn tagged_filter(&mut self, wanted: Wanted) -> Outcome<Filter> {
+    fn tagged_filter(&mut self, wanted: TagMatch) -> Outcome<Filter> {
         self.filter(Filter::tag(wanted.tag).mask(!wanted.ignore).channel(TAGGED), wanted.from)
     }
 
     #[inline(always)]
-    fn receipt(&self, kind: u64, list: &[iovec], flags: u64, context: *mut c_void) -> Operation {
-        let buffer = list.first().map_or(ptr::null_mut(), |run| run.iov_base);
-        self.outlets.inbound(FI_RECV | kind, flags, context, buffer, total_len(list))
+    fn receive_operation(&self, kind: u64, list: &[iovec], flags: u64, context: *mut c_void) -> Operation {
+        let buffer = list.first().map_or(ptr::null_mut(), |iov| iov.iov_base);
+        self.bindings.inbound(FI_RECV | kind, flags, context, buffer, total_len(list))
     }
 
     /// # Safety
-    /// The runs must stay writable until the receive completes.
+    /// The buffers must stay writable until the receive completes.
     #[inline(always)]
     unsafe fn post(&mut self, filter: Filter, list: &[iovec], operation: Operation) -> Outcome {
         let (token, mut raw) = (self.pending.token(), self.worker.raw());
-        // SAFETY: the caller vouches for the runs.
+        // SAFETY: the caller guarantees that the buffers are valid.
         let started = unsafe {
             match list {
-                [run] => raw.recv(filter, run.iov_base, run.iov_len, token),
+                [iov] => raw.recv(filter, iov.iov_base, iov.iov_len, token),
                 _ => raw.recv_pieces(filter, Pieces::new(list, |start| start).as_slice(), token),
             }
         };
-        self.book(operation, started, None)
+        self.track(operation, started, None)
     }
 
     /// # Safety
@@ -64,14 +65,14 @@ impl State {
     #[inline(always)]
     pub(super) unsafe fn receive_tagged(
         &mut self,
-        wanted: Wanted,
+        wanted: TagMatch,
         list: &[iovec],
         flags: u64,
         context: *mut c_void,
     ) -> Outcome {
         let filter = self.tagged_filter(wanted)?;
-        // SAFETY: the caller vouches for the runs.
-        unsafe { self.post(filter, list, self.receipt(FI_TAGGED, list, flags, context)) }
+        // SAFETY: the caller guarantees that the buffers are valid.
+        unsafe { self.post(filter, list, self.receive_operation(FI_TAGGED, list, flags, context)) }
     }
 
     /// # Safety
@@ -85,35 +86,40 @@ impl State {
         context: *mut c_void,
     ) -> Outcome {
         let filter = self.filter(Filter::tag(0).channel(UNTAGGED), from)?;
-        let (operation, token) =
-            (self.receipt(FI_MSG | flags & FI_MULTI_RECV, list, flags, context), self.pending.token());
-        // SAFETY: the caller vouches for the runs, and the token stays taken until the buffer's last event.
+        let (operation, token) = (
+            self.receive_operation(FI_MSG | flags & FI_MULTI_RECV, list, flags, context),
+            self.pending.token(),
+        );
+        // SAFETY: the caller guarantees that the buffers are valid, and the token stays taken until the
+        // buffer's last event.
         unsafe {
             if flags & FI_MULTI_RECV != 0 {
-                let [run] = list else { return Err(FI_EINVAL) };
-                self.buffers.post(filter, run.iov_base, run.iov_len, self.min_multi_receive, token);
-            } else if self.buffered == 0 {
+                let [iov] = list else { return Err(FI_EINVAL) };
+                self.multi_receive.post(filter, iov.iov_base, iov.iov_len, self.min_multi_receive, token);
+            } else if self.multi_receive_count == 0 {
                 return self.post(filter, list, operation);
             } else {
-                // It must not overtake the shared buffers that were posted before it.
+                // This receive must not overtake the multi-receive buffers that were posted before it.
                 let pieces = Pieces::new(list, |start| start);
-                self.buffers.post_single(filter, pieces.as_slice(), token).map_err(into_code)?;
+                self.multi_receive.post_single(filter, pieces.as_slice(), token).map_err(into_code)?;
             }
         }
         self.pending.insert(operation, None);
-        (self.buffered, self.idle_polls) = (self.buffered + 1, 0);
+        (self.multi_receive_count, self.idle_polls) = (self.multi_receive_count + 1, 0);
         Ok(())
     }
 
-    /// A peek is always answered, even on an endpoint with selective completion.
-    pub(super) fn peek(&mut self, wanted: Wanted, flags: u64, context: *mut c_void) -> Outcome {
+    /// `FI_PEEK`. It always generates an entry, even under selective completion.
+    pub(super) fn peek(&mut self, wanted: TagMatch, flags: u64, context: *mut c_void) -> Outcome {
         let is_claiming = flags & FI_CLAIM != 0 && flags & FI_DISCARD == 0;
         require(
             !is_claiming || !(context.is_null() || self.claims.contains_key(&context.addr())),
             FI_EINVAL,
         )?;
-        let (filter, operation) =
-            (self.tagged_filter(wanted)?, self.receipt(FI_TAGGED | FI_PEEK, &[], FI_COMPLETION, context));
+        let (filter, operation) = (
+            self.tagged_filter(wanted)?,
+            self.receive_operation(FI_TAGGED | FI_PEEK, &[], FI_COMPLETION, context),
+        );
         let found = if flags & (FI_CLAIM | FI_DISCARD) == 0 {
             self.worker.try_probe(filter).map(|found| found.map(|status| (status, None)))
         } else {
@@ -124,7 +130,7 @@ impl State {
                 let token = self.pending.token();
                 // SAFETY: there are no bytes.
                 let started = unsafe { self.worker.raw().recv_claimed_pieces(claim, &[], token) };
-                return self.book(
+                return self.track(
                     Operation { flags: operation.flags | FI_DISCARD, ..operation },
                     started,
                     None,
@@ -132,15 +138,16 @@ impl State {
             }
             Ok(Some((status, claim))) => {
                 self.claims.extend(claim.map(|claim| (context.addr(), claim)));
-                self.outlets.received(&operation, &status);
+                self.bindings.received(&operation, &status);
                 self.idle_polls = 0;
             }
             Ok(None) => {
-                // A program may wait by peeking alone, and each answer keeps its queue from making progress.
+                // A program may wait by peeking alone. Each peek leaves an entry, and reading a queue that
+                // has entries makes no progress, so make it here.
                 self.poll()?;
-                self.outlets.refuse(&operation, FI_ENOMSG);
+                self.bindings.fail_with_code(&operation, FI_ENOMSG);
             }
-            Err(error) => return self.book_failure(operation, error),
+            Err(error) => return self.report_failure(operation, error),
         }
         Ok(())
     }
@@ -155,25 +162,29 @@ impl State {
     ) -> Outcome {
         let claim = self.claims.remove(&context.addr()).ok_or(FI_EINVAL)?;
         let list = if flags & FI_DISCARD == 0 { list } else { &[] };
-        let (operation, token) =
-            (self.receipt(FI_TAGGED | flags & FI_DISCARD, list, flags, context), self.pending.token());
+        let (operation, token) = (
+            self.receive_operation(FI_TAGGED | flags & FI_DISCARD, list, flags, context),
+            self.pending.token(),
+        );
         let pieces = Pieces::new(list, |start| start);
-        // SAFETY: the caller vouches for the runs.
+        // SAFETY: the caller guarantees that the buffers are valid.
         let started = unsafe { self.worker.raw().recv_claimed_pieces(claim, pieces.as_slice(), token) };
-        self.book(operation, started, None)
+        self.track(operation, started, None)
     }
 
     pub(super) fn await_notices(&mut self) {
         // SAFETY: there are no bytes.
-        unsafe { self.buffers.post(Filter::any().channel(NOTICES), ptr::null_mut(), 0, 0, NOTICE_TOKEN) };
+        unsafe {
+            self.multi_receive.post(Filter::any().channel(NOTICES), ptr::null_mut(), 0, 0, NOTICE_TOKEN)
+        };
     }
 
-    /// Reports what has happened to the shared buffers. True if anything has.
+    /// Reports the completions of the multi-receive buffers. True if there were any.
     #[inline(never)]
-    pub(super) fn empty_buffers(&mut self) -> Outcome<bool> {
-        let mut has_moved = false;
-        while let Some(packed) = self.buffers.poll(&mut self.worker.raw()).map_err(into_code)? {
-            has_moved = true;
+    pub(super) fn poll_multi_receive(&mut self) -> Outcome<bool> {
+        let mut has_progressed = false;
+        while let Some(packed) = self.multi_receive.poll(&mut self.worker.raw()).map_err(into_code)? {
+            has_progressed = true;
             match (packed.token, &packed.result) {
                 (NOTICE_TOKEN, Some(Ok(notice))) => {
                     let (len, data) =
@@ -181,14 +192,14 @@ impl State {
                     let kind = if notice.tag() & NOTICE_OF_ATOMIC == 0 { FI_RMA } else { FI_ATOMIC };
                     let flags = kind | FI_REMOTE_WRITE | FI_REMOTE_CQ_DATA;
                     let fields = fi_cq_tagged_entry { flags, len, data, ..Default::default() };
-                    self.outlets.push_inbound(fields, Some(notice.source()));
+                    self.bindings.push_inbound(fields, Some(notice.source()));
                 }
                 // Only a peer that is not this provider sends a notice with a payload.
                 (NOTICE_TOKEN, _) => {}
                 _ => self.report_packed(packed),
             }
         }
-        Ok(has_moved)
+        Ok(has_progressed)
     }
 
     fn report_packed(&mut self, packed: Packed) {
@@ -197,7 +208,7 @@ impl State {
             (operation.buffer.wrapping_add(packed.offset), operation.room - packed.offset);
         if packed.is_last {
             self.pending.remove(packed.token);
-            self.buffered -= 1;
+            self.multi_receive_count -= 1;
         } else {
             operation.flags &= !FI_MULTI_RECV;
         }
@@ -206,14 +217,14 @@ impl State {
             operation.flags |= FI_COMPLETION;
         }
         match packed.result {
-            Some(result) => self.outlets.finish(&operation, result),
+            Some(result) => self.bindings.finish(&operation, result),
             None => {
                 let fields = fi_cq_tagged_entry {
                     op_context: operation.context,
                     flags: FI_MULTI_RECV,
                     ..Default::default()
                 };
-                self.outlets.push_inbound(fields, None);
+                self.bindings.push_inbound(fields, None);
             }
         }
     }

@@ -1,4 +1,4 @@
-//! How an operation's end reaches the program: which queue and which counter, and what the entry says.
+//! Reporting completions: which queue and which counter get one, and what its entry says.
 
 use std::{
     ffi::{c_int, c_void},
@@ -18,11 +18,12 @@ use crate::{
 
 /// What a counter can be bound for.
 const COUNTED: [u64; 4] = [FI_SEND, FI_RECV, FI_READ, FI_WRITE];
-/// These go to the receive queue.
+/// Operations with one of these flags complete to the receive queue.
 const INBOUND: u64 = FI_RECV | FI_REMOTE_WRITE;
-/// Among an operation's flags, they steer its report and do not appear in it.
-const STEERING: u64 = FI_COMPLETION | FI_PEEK | FI_DISCARD;
+/// Flags that control how an operation is reported, and do not appear in its entry.
+const REPORT_FLAGS: u64 = FI_COMPLETION | FI_PEEK | FI_DISCARD;
 
+/// What is needed to report an operation's completion.
 #[derive(Clone, Copy)]
 pub struct Operation {
     pub context: *mut c_void,
@@ -33,39 +34,45 @@ pub struct Operation {
     pub room: usize,
 }
 
+/// The completion queues and counters that are bound to an endpoint.
 #[derive(Default)]
-pub struct Outlets {
-    transmit: Outlet,
-    receive: Outlet,
+pub struct Bindings {
+    transmit: QueueBinding,
+    receive: QueueBinding,
     counters: [Option<Arc<Counter>>; COUNTED.len()],
     /// The flags for which there is a counter.
     counted: u64,
     endpoint: Option<NonNull<Endpoint>>,
 }
 
+/// The completion queue of one direction.
 #[derive(Default)]
-struct Outlet {
+struct QueueBinding {
     queue: Option<Arc<CompletionQueue>>,
     /// `FI_COMPLETION`, unless the queue was bound for selective completion.
     implied: u64,
 }
 
 impl Operation {
-    /// An injected one, which has no context and gets an entry only if it fails.
+    /// An injected operation, which has no context and gets an entry only if it fails.
     #[inline(always)]
     pub fn unreported(kind: u64) -> Self {
         Self { context: ptr::null_mut(), flags: kind, buffer: ptr::null_mut(), room: 0 }
     }
 
     fn fields(&self) -> fi_cq_tagged_entry {
-        fi_cq_tagged_entry { op_context: self.context, flags: self.flags & !STEERING, ..Default::default() }
+        fi_cq_tagged_entry {
+            op_context: self.context,
+            flags: self.flags & !REPORT_FLAGS,
+            ..Default::default()
+        }
     }
 
     #[inline(always)]
     fn fields_of_message(&self, status: &Status) -> fi_cq_tagged_entry {
         fi_cq_tagged_entry {
             op_context: self.context,
-            flags: self.flags & !STEERING | if status.data().is_some() { FI_REMOTE_CQ_DATA } else { 0 },
+            flags: self.flags & !REPORT_FLAGS | if status.data().is_some() { FI_REMOTE_CQ_DATA } else { 0 },
             len: status.len(),
             buf: self.buffer,
             data: status.data().unwrap_or(0),
@@ -74,7 +81,7 @@ impl Operation {
     }
 }
 
-impl Outlets {
+impl Bindings {
     pub fn bind_queue(
         &mut self,
         queue: &Arc<CompletionQueue>,
@@ -86,12 +93,14 @@ impl Outlets {
             flags & (FI_SEND | FI_RECV) != 0 && flags & !(FI_SEND | FI_RECV | FI_SELECTIVE_COMPLETION) == 0,
             FI_EBADFLAGS,
         )?;
-        let outlets = [(FI_SEND, &mut self.transmit), (FI_RECV, &mut self.receive)];
-        let chosen: Vec<_> = outlets.into_iter().filter(|(direction, _)| flags & direction != 0).collect();
-        require(chosen.iter().all(|(_, outlet)| outlet.queue.is_none()), FI_EINVAL)?;
-        queue.watch.add(endpoint, worker)?;
+        let bindings = [(FI_SEND, &mut self.transmit), (FI_RECV, &mut self.receive)];
+        let chosen: Vec<_> = bindings.into_iter().filter(|(direction, _)| flags & direction != 0).collect();
+        require(chosen.iter().all(|(_, binding)| binding.queue.is_none()), FI_EINVAL)?;
+        queue.poller.add(endpoint, worker)?;
         let implied = if flags & FI_SELECTIVE_COMPLETION == 0 { FI_COMPLETION } else { 0 };
-        chosen.into_iter().for_each(|(_, outlet)| *outlet = Outlet { queue: Some(queue.clone()), implied });
+        chosen
+            .into_iter()
+            .for_each(|(_, binding)| *binding = QueueBinding { queue: Some(queue.clone()), implied });
         self.endpoint = Some(endpoint.into());
         Ok(())
     }
@@ -106,7 +115,7 @@ impl Outlets {
         require(flags & !COUNTED.iter().sum::<u64>() == 0, FI_EBADFLAGS)?;
         require(flags & self.counted == 0, FI_EINVAL)?;
         if flags != 0 {
-            counter.watch.add(endpoint, worker)?;
+            counter.poller.add(endpoint, worker)?;
         }
         for (_, place) in COUNTED.iter().zip(&mut self.counters).filter(|(kind, _)| flags & **kind != 0) {
             *place = Some(counter.clone());
@@ -120,7 +129,7 @@ impl Outlets {
             .into_iter()
             .flatten()
             .for_each(|queue| queue.forget(endpoint));
-        self.counters.iter().flatten().for_each(|counter| counter.watch.remove(endpoint));
+        self.counters.iter().flatten().for_each(|counter| counter.poller.remove(endpoint));
     }
 
     /// Even an endpoint that wants no completions needs queues for its errors.
@@ -211,14 +220,14 @@ impl Outlets {
         );
     }
 
-    /// For a failure that the code says all about.
-    pub fn refuse(&self, operation: &Operation, code: c_int) {
+    /// Reports a failure that has only a code, and no error text.
+    pub fn fail_with_code(&self, operation: &Operation, code: c_int) {
         self.push_failure(operation, operation.fields(), Failure { code, overflow: 0, cause: None });
     }
 
     fn push_failure(&self, operation: &Operation, fields: fi_cq_tagged_entry, failure: Failure) {
-        let outlet = if operation.flags & INBOUND != 0 { &self.receive } else { &self.transmit };
-        if let Some(queue) = &outlet.queue {
+        let binding = if operation.flags & INBOUND != 0 { &self.receive } else { &self.transmit };
+        if let Some(queue) = &binding.queue {
             queue.push_failure(fields, failure);
         }
         self.count(operation.flags, true);
@@ -226,32 +235,33 @@ impl Outlets {
 }
 
 impl State {
-    /// Reports an operation that has ended, or keeps it under its token.
+    /// Reports an operation that completed at once, or keeps it under its token until it does.
     #[inline(always)]
-    pub(super) fn book(
+    pub(super) fn track(
         &mut self,
         operation: Operation,
         started: lanewire::Result<Started>,
         copy: Option<Vec<u8>>,
     ) -> Outcome {
         match started {
-            Ok(Started::Done(status)) => self.outlets.finish(&operation, Ok(status)),
+            Ok(Started::Done(status)) => self.bindings.finish(&operation, Ok(status)),
             Ok(Started::Pending(ticket)) => {
                 if let Some(copy) = copy {
                     self.pending.keep_copy(copy);
                 }
                 self.pending.insert(operation, Some(ticket));
             }
-            Err(error) => return self.book_failure(operation, error),
+            Err(error) => return self.report_failure(operation, error),
         }
         Ok(())
     }
 
-    /// A wrong call fails at once. What a peer or a message causes is a completion, whenever it is found.
+    /// Returns an error if the call itself was invalid. A failure that a peer or a message causes becomes an
+    /// error entry, even if it is found during the call.
     #[cold]
-    pub(super) fn book_failure(&self, operation: Operation, error: Error) -> Outcome {
+    pub(super) fn report_failure(&self, operation: Operation, error: Error) -> Outcome {
         require(!matches!(error.kind(), ErrorKind::InvalidInput | ErrorKind::Forked), code_of(&error))?;
-        self.outlets.fail(operation, error);
+        self.bindings.fail(operation, error);
         Ok(())
     }
 }

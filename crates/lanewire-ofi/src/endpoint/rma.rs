@@ -1,4 +1,5 @@
-//! The functions of `fi_rma`. A write completes once it has landed, which satisfies every level.
+//! The functions of `fi_rma`. A write completes once it is in the target's memory, which satisfies every
+//! completion level that the provider offers.
 
 use lanewire::{Envelope, Key, Remote};
 
@@ -26,7 +27,7 @@ pub const TABLE: &fi_ops_rma = table!(fi_ops_rma {
     injectdata: inject_data
 });
 
-/// The far side of a one-sided operation, and how its end is reported.
+/// The remote address of a one-sided operation, and how its completion is reported.
 #[derive(Clone, Copy)]
 pub struct Target {
     pub peer: u64,
@@ -55,8 +56,14 @@ impl Target {
 }
 
 impl State {
-    /// Where `len` bytes go, the operation, and the flags that apply.
-    pub(super) fn aim(&mut self, target: Target, kind: u64, len: usize) -> Outcome<(Remote, Operation, u64)> {
+    /// Resolves the target of an access of `len` bytes. Also returns its completion record and the flags that
+    /// apply.
+    pub(super) fn resolve_target(
+        &mut self,
+        target: Target,
+        kind: u64,
+        len: usize,
+    ) -> Outcome<(Remote, Operation, u64)> {
         let flags = target.flags.unwrap_or(self.transmit_flags);
         let peer = self.peers.get(target.peer, &mut self.worker)?;
         let mut remote = Remote::at(peer, Key::from_bits(target.key), target.offset as usize);
@@ -66,33 +73,34 @@ impl State {
             remote = remote.notice(Envelope::tag(tag).channel(NOTICES).data(data));
         }
         let operation = match target.context {
-            Some(context) => self.outlets.outbound(kind, flags, context),
+            Some(context) => self.bindings.outbound(kind, flags, context),
             None => Operation::unreported(kind),
         };
         Ok((remote, operation, flags))
     }
 
     /// # Safety
-    /// The runs must stay writable until the read completes.
+    /// The buffers must stay writable until the read completes.
     unsafe fn read(&mut self, target: Target, list: &[iovec]) -> Outcome {
-        let (remote, operation, _) = self.aim(target, FI_RMA | FI_READ, total_len(list))?;
+        let (remote, operation, _) = self.resolve_target(target, FI_RMA | FI_READ, total_len(list))?;
         let token = self.pending.token();
-        // SAFETY: the caller vouches for the runs.
+        // SAFETY: the caller guarantees that the buffers are valid.
         let started =
             unsafe { self.worker.raw().get(&remote, Pieces::new(list, |start| start).as_slice(), token) };
-        self.book(operation, started, None)
+        self.track(operation, started, None)
     }
 
     /// # Safety
     /// As for [`send`](Self::send).
     unsafe fn write(&mut self, target: Target, list: &[iovec]) -> Outcome {
-        let (remote, operation, flags) = self.aim(target, FI_RMA | FI_WRITE, total_len(list))?;
-        // SAFETY: the caller vouches for the runs, and a copy is kept until the write completes.
+        let (remote, operation, flags) = self.resolve_target(target, FI_RMA | FI_WRITE, total_len(list))?;
+        // SAFETY: the caller guarantees that the buffers are valid, and a copy is kept until the write
+        // completes.
         unsafe {
             let ((pieces, copy), token) =
                 (self.outgoing(list, flags, total_len(list))?, self.pending.token());
             let started = self.worker.raw().put(&remote, pieces.as_slice(), token);
-            self.book(operation, started, copy)
+            self.track(operation, started, copy)
         }
     }
 }
@@ -100,12 +108,12 @@ impl State {
 /// # Safety
 /// The lists must be as long as the call says.
 unsafe fn unpack(call: &fi_msg_rma, flags: u64) -> Outcome<(Target, &[iovec])> {
-    // SAFETY: the caller vouches for the lists.
-    let (runs, places) = unsafe {
+    // SAFETY: the caller guarantees that the lists are valid.
+    let (iovs, places) = unsafe {
         (list(call.msg_iov, call.iov_count, MAX_PIECES)?, list(call.rma_iov, call.rma_iov_count, 1)?)
     };
-    let place = places.first().filter(|place| place.len >= total_len(runs)).ok_or(FI_EINVAL)?;
-    Ok((Target::new(call.addr, place.addr, place.key, call.context).flagged(call.data, flags)?, runs))
+    let place = places.first().filter(|place| place.len >= total_len(iovs)).ok_or(FI_EINVAL)?;
+    Ok((Target::new(call.addr, place.addr, place.key, call.context).flagged(call.data, flags)?, iovs))
 }
 
 unsafe extern "C" fn read(
@@ -126,7 +134,7 @@ unsafe extern "C" fn read(
 
 unsafe extern "C" fn read_list(
     endpoint: &Endpoint,
-    runs: *const iovec,
+    iovs: *const iovec,
     _: Descriptor,
     count: usize,
     peer: u64,
@@ -136,13 +144,13 @@ unsafe extern "C" fn read_list(
 ) -> isize {
     // SAFETY: the crate's contract.
     endpoint.start(|state| unsafe {
-        state.read(Target::new(peer, offset, key, context), list(runs, count, MAX_PIECES)?)
+        state.read(Target::new(peer, offset, key, context), list(iovs, count, MAX_PIECES)?)
     })
 }
 
 unsafe extern "C" fn read_message(endpoint: &Endpoint, call: &fi_msg_rma, flags: u64) -> isize {
     // SAFETY: the crate's contract.
-    endpoint.start(|state| unsafe { unpack(call, flags).and_then(|(target, runs)| state.read(target, runs)) })
+    endpoint.start(|state| unsafe { unpack(call, flags).and_then(|(target, iovs)| state.read(target, iovs)) })
 }
 
 unsafe extern "C" fn write(
@@ -163,7 +171,7 @@ unsafe extern "C" fn write(
 
 unsafe extern "C" fn write_list(
     endpoint: &Endpoint,
-    runs: *const iovec,
+    iovs: *const iovec,
     _: Descriptor,
     count: usize,
     peer: u64,
@@ -173,14 +181,14 @@ unsafe extern "C" fn write_list(
 ) -> isize {
     // SAFETY: the crate's contract.
     endpoint.start(|state| unsafe {
-        state.write(Target::new(peer, offset, key, context), list(runs, count, MAX_PIECES)?)
+        state.write(Target::new(peer, offset, key, context), list(iovs, count, MAX_PIECES)?)
     })
 }
 
 unsafe extern "C" fn write_message(endpoint: &Endpoint, call: &fi_msg_rma, flags: u64) -> isize {
     // SAFETY: the crate's contract.
     endpoint
-        .start(|state| unsafe { unpack(call, flags).and_then(|(target, runs)| state.write(target, runs)) })
+        .start(|state| unsafe { unpack(call, flags).and_then(|(target, iovs)| state.write(target, iovs)) })
 }
 
 unsafe extern "C" fn write_data(

@@ -11,12 +11,14 @@ use crate::{
     info::{INJECT_SIZE, MAX_PIECES},
 };
 
-/// What needs a capability that is not on offer. Flags that mean nothing to a call are ignored.
+/// Flags that need a capability which the provider lacks. Other flags that do not apply to a call are
+/// ignored.
 const REFUSED: u64 = FI_FENCE | FI_TRIGGER | FI_COMMIT_COMPLETE | FI_MULTICAST;
 
-/// The most injected operations that wait for their peers.
+/// The most injected operations that may be in flight, each with a copy of its payload.
 const MAX_COPIES: usize = 1024;
 
+/// The destination, tag and remote CQ data of a send.
 #[derive(Clone, Copy)]
 pub struct Message {
     pub to: u64,
@@ -40,14 +42,15 @@ impl iovec {
     }
 }
 
-/// A list as the library takes it. A compare-and-swap joins two of the program's.
+/// An iovec list in the form that the library takes. It has room for two of the program's lists, which a
+/// compare-and-swap joins.
 pub struct Pieces<P>([(P, usize); 2 * MAX_PIECES], usize);
 
 impl<P: Copy + Default> Pieces<P> {
     #[inline]
     pub fn new(list: &[iovec], start: impl Fn(*mut u8) -> P) -> Self {
         let mut pieces = [(P::default(), 0); 2 * MAX_PIECES];
-        pieces.iter_mut().zip(list).for_each(|(piece, run)| *piece = (start(run.iov_base), run.iov_len));
+        pieces.iter_mut().zip(list).for_each(|(piece, iov)| *piece = (start(iov.iov_base), iov.iov_len));
         Self(pieces, list.len())
     }
 
@@ -58,15 +61,15 @@ impl<P: Copy + Default> Pieces<P> {
 
 #[inline(always)]
 pub fn total_len(list: &[iovec]) -> usize {
-    list.iter().fold(0, |len: usize, run| len.saturating_add(run.iov_len))
+    list.iter().fold(0, |len: usize, iov| len.saturating_add(iov.iov_len))
 }
 
 /// # Safety
-/// The run must be readable while the slice is in use.
+/// The buffer must be readable while the slice is in use.
 #[inline(always)]
-pub unsafe fn bytes_of<'a>(run: &iovec) -> &'a [u8] {
-    // SAFETY: the caller vouches for the bytes. Only an empty run may have no address.
-    if run.iov_len == 0 { &[] } else { unsafe { slice::from_raw_parts(run.iov_base, run.iov_len) } }
+pub unsafe fn bytes_of<'a>(iov: &iovec) -> &'a [u8] {
+    // SAFETY: the caller guarantees that the bytes are valid. Only an empty buffer may have no address.
+    if iov.iov_len == 0 { &[] } else { unsafe { slice::from_raw_parts(iov.iov_base, iov.iov_len) } }
 }
 
 impl Message {
@@ -95,11 +98,11 @@ fn level_of(flags: u64) -> Level {
 }
 
 impl State {
-    /// The bytes to send, and, if the caller injects them, the copy that they then lie in. `len` is what
-    /// counts against the limit.
+    /// The pieces to send. With `FI_INJECT` they point into a copy, which is returned too. `len` is what
+    /// counts against `INJECT_SIZE`.
     ///
     /// # Safety
-    /// The runs must be readable.
+    /// The buffers must be readable.
     pub(super) unsafe fn outgoing(
         &mut self,
         list: &[iovec],
@@ -111,16 +114,16 @@ impl State {
         }
         require(len <= INJECT_SIZE, FI_EMSGSIZE)?;
         if self.pending.copies() >= MAX_COPIES {
-            self.make_room()?;
+            self.progress_and_retry()?;
         }
         let mut copy = Vec::with_capacity(total_len(list));
-        // SAFETY: the caller vouches for the runs.
-        list.iter().for_each(|run| copy.extend_from_slice(unsafe { bytes_of(run) }));
+        // SAFETY: the caller guarantees that the buffers are valid.
+        list.iter().for_each(|iov| copy.extend_from_slice(unsafe { bytes_of(iov) }));
         Ok((Pieces::new(&[iovec::new(copy.as_ptr(), copy.len())], <*mut u8>::cast_const), Some(copy)))
     }
 
     /// # Safety
-    /// The runs must stay readable until the send completes, or, with `FI_INJECT`, until this returns.
+    /// The buffers must stay readable until the send completes, or, with `FI_INJECT`, until this returns.
     #[inline(always)]
     pub(super) unsafe fn send(
         &mut self,
@@ -129,16 +132,16 @@ impl State {
         flags: u64,
         context: *mut c_void,
     ) -> Outcome {
-        let operation = self.outlets.outbound(message.kind(), flags, context);
-        let ([run], 0) = (list, flags & FI_INJECT) else {
-            // SAFETY: the caller vouches for the runs.
+        let operation = self.bindings.outbound(message.kind(), flags, context);
+        let ([iov], 0) = (list, flags & FI_INJECT) else {
+            // SAFETY: the caller guarantees that the buffers are valid.
             return unsafe { self.send_list(message, list, flags, operation) };
         };
         let (peer, token) = (self.peers.get(message.to, &mut self.worker)?, self.pending.token());
         let envelope = message.envelope().level(level_of(flags));
-        // SAFETY: the caller vouches for the run.
-        let started = unsafe { self.worker.raw().send(peer, envelope, run.iov_base, run.iov_len, token) };
-        self.book(operation, started, None)
+        // SAFETY: the caller guarantees that the buffer is valid.
+        let started = unsafe { self.worker.raw().send(peer, envelope, iov.iov_base, iov.iov_len, token) };
+        self.track(operation, started, None)
     }
 
     /// # Safety
@@ -151,20 +154,21 @@ impl State {
         flags: u64,
         operation: Operation,
     ) -> Outcome {
-        // SAFETY: the caller vouches for the runs, and a copy is kept until the send completes.
+        // SAFETY: the caller guarantees that the buffers are valid, and a copy is kept until the send
+        // completes.
         unsafe {
-            if let ([run], Level::Local, FI_INJECT) = (list, level_of(flags), flags & FI_INJECT) {
-                return self.send_or_copy(message, bytes_of(run), operation);
+            if let ([iov], Level::Local, FI_INJECT) = (list, level_of(flags), flags & FI_INJECT) {
+                return self.send_or_copy(message, bytes_of(iov), operation);
             }
             let (pieces, copy) = self.outgoing(list, flags, total_len(list))?;
             let (peer, token) = (self.peers.get(message.to, &mut self.worker)?, self.pending.token());
             let envelope = message.envelope().level(level_of(flags));
             let started = self.worker.raw().send_pieces(peer, envelope, pieces.as_slice(), token);
-            self.book(operation, started, copy)
+            self.track(operation, started, copy)
         }
     }
 
-    /// Only a failure gets an entry. A counter counts the message as soon as it is copied.
+    /// `fi_inject`. Only a failure gets an entry. A counter counts the message as soon as it is copied.
     #[inline(always)]
     pub(super) fn inject(&mut self, message: Message, bytes: &[u8]) -> Outcome {
         self.send_or_copy(message, bytes, Operation::unreported(message.kind()))
@@ -175,7 +179,7 @@ impl State {
         require(bytes.len() <= INJECT_SIZE, FI_EMSGSIZE)?;
         let peer = self.peers.get(message.to, &mut self.worker)?;
         if self.worker.raw().send_now(peer, message.envelope(), bytes) {
-            self.outlets.sent(&operation);
+            self.bindings.sent(&operation);
             return Ok(());
         }
         self.copy(peer, message, bytes, operation)
@@ -184,22 +188,23 @@ impl State {
     #[cold]
     #[inline(never)]
     fn copy(&mut self, peer: Endpoint, message: Message, bytes: &[u8], operation: Operation) -> Outcome {
-        // An inject counts as complete, which no send may before its peer has been reached.
+        // An accepted inject counts as complete, and no send may complete before its peer has been reached.
         if matches!(self.worker.is_connected(peer), Ok(false)) {
             return self.poll().and(Err(FI_EAGAIN));
         }
         match self.worker.try_send(peer, message.envelope(), bytes) {
-            Ok(Flow::Accepted) => self.outlets.sent(&operation),
-            Ok(Flow::Full) => return self.make_room(),
-            Err(error) => return self.book_failure(operation, error),
+            Ok(Flow::Accepted) => self.bindings.sent(&operation),
+            Ok(Flow::Full) => return self.progress_and_retry(),
+            Err(error) => return self.report_failure(operation, error),
         }
         Ok(())
     }
 
-    /// Some programs try again without reading a queue.
+    /// Makes progress and returns `FI_EAGAIN`. Some programs retry without reading a queue, so nothing else
+    /// would make progress.
     #[cold]
     #[inline(never)]
-    fn make_room(&mut self) -> Outcome {
+    fn progress_and_retry(&mut self) -> Outcome {
         self.progress().and(Err(FI_EAGAIN))
     }
 }

@@ -20,7 +20,7 @@ fn injected_messages_arrive() {
         use_transports("shm,tcp");
         let (node, mut buffer, long) = (Setup::default().node(), [0], pattern(8 << 20));
         node.insert(&address.parse::<Address>().unwrap().to_short());
-        node.send_with(&[run(b"")], 3, crate::abi::FI_DELIVERY_COMPLETE, 1);
+        node.send_with(&[iov_of(b"")], 3, crate::abi::FI_DELIVERY_COMPLETE, 1);
         node.success(&node);
         // Neither ever completes.
         node.receive(&mut buffer, 0, 9, 2);
@@ -38,11 +38,11 @@ fn injected_messages_arrive() {
             .stdout(Stdio::piped())
             .stderr(Stdio::piped());
         let mut sender = command.env(SENDS_TO, worker.address().to_string()).spawn().unwrap();
-        worker.recv_payload(Filter::tag(3).timeout(PATIENCE)).unwrap();
+        worker.recv_payload(Filter::tag(3).timeout(TIMEOUT)).unwrap();
         assert!(BufReader::new(sender.stdout.as_mut().unwrap()).lines().any(|line| line.unwrap() == "sent"));
         for number in 0..COUNT {
             let mut words = [0u64; 16];
-            worker.recv(Filter::tag(1).timeout(PATIENCE), &mut words).unwrap();
+            worker.recv(Filter::tag(1).timeout(TIMEOUT), &mut words).unwrap();
             assert_eq!(words, [number; 16]);
         }
         let ended = sender.wait_with_output().unwrap();

@@ -15,9 +15,9 @@ use crate::abi::*;
 /// With this set, the test below is its own peer in another process.
 const PEER_OF: &str = "LANEWIRE_TEST_PEER_OF";
 
-struct Victim(Child);
+struct KillOnDrop(Child);
 
-impl Drop for Victim {
+impl Drop for KillOnDrop {
     fn drop(&mut self) {
         self.0.kill().and_then(|()| self.0.wait()).unwrap();
     }
@@ -30,14 +30,14 @@ fn a_killed_peer_gives_error_completions() {
         let parent = worker.connect(&address.parse().unwrap()).unwrap();
         println!("\n{}", worker.address());
         worker.send(parent, 1, b"x").unwrap();
-        return std::thread::sleep(PATIENCE);
+        return std::thread::sleep(TIMEOUT);
     }
     on_each_transport(|| {
         let node = Setup { counted: FI_SEND | FI_RECV, ..Setup::default() }.node();
         let mut command = Command::new(env::current_exe().unwrap());
         command.args(["--nocapture", "a_killed_peer_gives_error_completions"]).stdout(Stdio::piped());
         let address = Address::from_bytes(&node.name()).unwrap().to_string();
-        let mut victim = Victim(command.env(PEER_OF, address).spawn().unwrap());
+        let mut victim = KillOnDrop(command.env(PEER_OF, address).spawn().unwrap());
         let mut lines = BufReader::new(victim.0.stdout.take().unwrap()).lines();
         node.insert(&lines.find_map(|line| line.unwrap().parse::<Address>().ok()).unwrap().to_short());
         let (mut buffer, long) = ([0], pattern(8 << 20));
@@ -66,7 +66,7 @@ fn a_peer_that_is_gone_before_the_first_message_is_unreachable() {
     on_each_transport(|| {
         let (node, peer) = Setup::default().pair();
         drop(peer);
-        assert_eq!(node.send_with(&[run(b"x")], 1, FI_DELIVERY_COMPLETE, 1), 0);
+        assert_eq!(node.send_with(&[iov_of(b"x")], 1, FI_DELIVERY_COMPLETE, 1), 0);
         let entry = node.failure(&node);
         assert_eq!((entry.op_context, entry.err), (context(1), FI_EHOSTUNREACH));
     });

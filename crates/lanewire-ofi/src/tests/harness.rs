@@ -10,7 +10,7 @@ use std::{
 use crate::abi::*;
 
 /// Far longer than any one step takes on a loaded machine.
-pub const PATIENCE: Duration = Duration::from_secs(30);
+pub const TIMEOUT: Duration = Duration::from_secs(30);
 pub const NULL: *mut c_void = ptr::null_mut();
 
 /// Calls a function of a table. `int` results are sign-extended.
@@ -100,7 +100,7 @@ impl Hints {
     }
 }
 
-/// An endpoint with all that it needs.
+/// An endpoint with its own fabric, domain, address vector, completion queue and counter.
 pub struct Node {
     pub fabric: *mut fid_fabric,
     pub domain: *mut fid_domain,
@@ -189,7 +189,7 @@ impl Node {
         let start = Instant::now();
         loop {
             match self.try_inject(bytes, tag) {
-                code if code == error(FI_EAGAIN) && start.elapsed() < PATIENCE => {}
+                code if code == error(FI_EAGAIN) && start.elapsed() < TIMEOUT => {}
                 code => return code,
             }
         }
@@ -207,12 +207,12 @@ impl Node {
         );
     }
 
-    pub fn send_with(&self, runs: &[iovec], tag: u64, flags: u64, number: usize) -> isize {
-        invoke!(self.endpoint, tagged => sendmsg(&describe(runs, tag, number), flags))
+    pub fn send_with(&self, iovs: &[iovec], tag: u64, flags: u64, number: usize) -> isize {
+        invoke!(self.endpoint, tagged => sendmsg(&describe(iovs, tag, number), flags))
     }
 
-    pub fn receive_with(&self, runs: &[iovec], tag: u64, flags: u64, number: usize) -> isize {
-        invoke!(self.endpoint, tagged => recvmsg(&describe(runs, tag, number), flags))
+    pub fn receive_with(&self, iovs: &[iovec], tag: u64, flags: u64, number: usize) -> isize {
+        invoke!(self.endpoint, tagged => recvmsg(&describe(iovs, tag, number), flags))
     }
 
     pub fn poll(&self) -> Result<(fi_cq_tagged_entry, u64), isize> {
@@ -231,7 +231,7 @@ impl Node {
             invoke!(other.queue, ops => read(NULL, 0usize));
             match self.poll() {
                 Err(code) if code == error(FI_EAGAIN) => {
-                    assert!(start.elapsed() < PATIENCE, "no completion came")
+                    assert!(start.elapsed() < TIMEOUT, "no completion came")
                 }
                 outcome => return outcome,
             }
@@ -276,16 +276,16 @@ impl Drop for Node {
     }
 }
 
-fn describe(runs: &[iovec], tag: u64, number: usize) -> fi_msg_tagged {
-    let (msg_iov, iov_count) = (runs.as_ptr(), runs.len());
+fn describe(iovs: &[iovec], tag: u64, number: usize) -> fi_msg_tagged {
+    let (msg_iov, iov_count) = (iovs.as_ptr(), iovs.len());
     fi_msg_tagged { msg_iov, iov_count, tag, context: context(number), data: 77, ..Default::default() }
 }
 
-pub fn run(bytes: &[u8]) -> iovec {
+pub fn iov_of(bytes: &[u8]) -> iovec {
     iovec::new(bytes.as_ptr(), bytes.len())
 }
 
-pub fn room(bytes: &mut [u8]) -> iovec {
+pub fn iov_of_mut(bytes: &mut [u8]) -> iovec {
     iovec::new(bytes.as_mut_ptr(), bytes.len())
 }
 

@@ -30,11 +30,11 @@ fn every_size_arrives_with_its_tag_data_and_source() {
 fn lists_are_gathered_and_scattered() {
     let ((sender, receiver), bytes) = (Setup::default().pair(), pattern(100_000));
     let (mut head, mut tail) = ([0; 7], vec![0; 100_000]);
-    assert_eq!(receiver.receive_with(&[room(&mut head), room(&mut tail)], 1, 0, 1), 0);
-    assert_eq!(sender.send_with(&[run(&bytes[..50]), run(&[]), run(&bytes[50..])], 1, 0, 2), 0);
+    assert_eq!(receiver.receive_with(&[iov_of_mut(&mut head), iov_of_mut(&mut tail)], 1, 0, 1), 0);
+    assert_eq!(sender.send_with(&[iov_of(&bytes[..50]), iov_of(&[]), iov_of(&bytes[50..])], 1, 0, 2), 0);
     assert_eq!(receiver.success(&sender).len, bytes.len());
     assert_eq!([&head, &tail[..bytes.len() - 7]].concat(), bytes);
-    assert_eq!(sender.send_with(&[run(&bytes); 9], 1, 0, 2), error(FI_EINVAL));
+    assert_eq!(sender.send_with(&[iov_of(&bytes); 9], 1, 0, 2), error(FI_EINVAL));
 }
 
 #[test]
@@ -65,7 +65,7 @@ fn injected_bytes_are_free_at_once_and_get_no_entry() {
         let mut bytes = vec![1; INJECT_SIZE];
         assert_eq!(sender.inject(&bytes, 1), 0);
         bytes.fill(2);
-        assert_eq!(sender.send_with(&[run(&bytes)], 1, FI_INJECT | FI_MATCH_COMPLETE, 9), 0);
+        assert_eq!(sender.send_with(&[iov_of(&bytes)], 1, FI_INJECT | FI_MATCH_COMPLETE, 9), 0);
         bytes.fill(3);
         for expected in [1, 2] {
             receiver.receive(&mut bytes, 0, 1, 1);
@@ -82,10 +82,10 @@ fn injected_bytes_are_free_at_once_and_get_no_entry() {
 fn only_a_matched_level_waits_for_the_receive() {
     on_each_transport(|| {
         let (sender, receiver) = Setup::default().pair();
-        assert_eq!(sender.send_with(&[run(b"m")], 1, FI_MATCH_COMPLETE, 1), 0);
+        assert_eq!(sender.send_with(&[iov_of(b"m")], 1, FI_MATCH_COMPLETE, 1), 0);
         for (number, level) in [(2, FI_INJECT_COMPLETE), (3, FI_TRANSMIT_COMPLETE), (4, FI_DELIVERY_COMPLETE)]
         {
-            assert_eq!(sender.send_with(&[run(b"x")], 2, level, number), 0);
+            assert_eq!(sender.send_with(&[iov_of(b"x")], 2, level, number), 0);
             assert_eq!(sender.success(&receiver).op_context, context(number));
         }
         sender.assert_quiet();
@@ -102,7 +102,7 @@ fn selective_completion_reports_only_what_asks_or_fails() {
     let ((sender, receiver), mut buffers) = (setup.pair(), [[0; 2]; 2]);
     buffers.iter_mut().for_each(|buffer| receiver.receive(buffer, 0, 1, 7));
     sender.send(b"ab", 1, 1);
-    assert_eq!(sender.send_with(&[run(b"cde")], 1, FI_COMPLETION | FI_REMOTE_CQ_DATA, 2), 0);
+    assert_eq!(sender.send_with(&[iov_of(b"cde")], 1, FI_COMPLETION | FI_REMOTE_CQ_DATA, 2), 0);
     assert_eq!(sender.success(&receiver).op_context, context(2));
     let entry = receiver.failure(&sender);
     assert_eq!((entry.err, entry.len, entry.olen, entry.tag, entry.data), (FI_ETRUNC, 2, 1, 1, 77));
@@ -115,7 +115,7 @@ fn selective_completion_reports_only_what_asks_or_fails() {
 fn peek(receiver: &Node, sender: &Node, tag: u64, flags: u64, number: usize) -> fi_cq_tagged_entry {
     let start = std::time::Instant::now();
     loop {
-        assert!(start.elapsed() < PATIENCE && receiver.receive_with(&[], tag, FI_PEEK | flags, number) == 0);
+        assert!(start.elapsed() < TIMEOUT && receiver.receive_with(&[], tag, FI_PEEK | flags, number) == 0);
         match receiver.next(sender) {
             Ok((entry, _)) => return entry,
             Err(_) => assert_eq!(receiver.failure(sender).err, FI_ENOMSG),
@@ -128,7 +128,7 @@ fn messages_can_be_peeked_claimed_and_discarded() {
     on_each_transport(|| {
         let ((sender, receiver), long) = (Setup::default().pair(), pattern(1 << 20));
         for bytes in [&long[..], &long[..2], &long[..3], &long[..4]] {
-            assert_eq!(sender.send_with(&[run(bytes)], 1, FI_REMOTE_CQ_DATA, 1), 0);
+            assert_eq!(sender.send_with(&[iov_of(bytes)], 1, FI_REMOTE_CQ_DATA, 1), 0);
         }
         let seen = peek(&receiver, &sender, 1, 0, 2);
         assert_eq!((seen.op_context, seen.len, seen.data), (context(2), long.len(), 77));
@@ -141,15 +141,15 @@ fn messages_can_be_peeked_claimed_and_discarded() {
         let mut buffer = vec![0; long.len()];
         receiver.receive(&mut buffer, 0, 1, 6);
         assert_eq!(receiver.success(&sender).len, 4);
-        assert_eq!(receiver.receive_with(&[room(&mut buffer)], 1, FI_CLAIM, 3), 0);
+        assert_eq!(receiver.receive_with(&[iov_of_mut(&mut buffer)], 1, FI_CLAIM, 3), 0);
         assert_eq!((receiver.success(&sender).op_context, &buffer), (context(3), &long));
     });
 }
 
 fn post_untagged(node: &Node, buffer: &mut [u8], flags: u64, number: usize) {
-    let runs = [room(buffer)];
+    let iovs = [iov_of_mut(buffer)];
     let call = fi_msg {
-        msg_iov: runs.as_ptr(),
+        msg_iov: iovs.as_ptr(),
         iov_count: 1,
         addr: FI_ADDR_UNSPEC,
         context: context(number),
@@ -233,7 +233,7 @@ fn each_format_writes_entries_of_its_own_size() {
         let (sender, _receiver) = Setup { format, ..Setup::default() }.pair();
         assert_eq!(sender.inject(b"it connects", 1), 0);
         // Far more than the queue was opened for.
-        (1..=100).for_each(|number| assert_eq!(sender.send_with(&[run(b"x")], 1, FI_INJECT, number), 0));
+        (1..=100).for_each(|number| assert_eq!(sender.send_with(&[iov_of(b"x")], 1, FI_INJECT, number), 0));
         let mut buffer = vec![u64::MAX; 100 * words + 1];
         assert_eq!(invoke!(sender.queue, ops => read(buffer.as_mut_ptr(), 100usize)), 100);
         assert!(buffer.iter().step_by(words).copied().eq((1..=100).chain([u64::MAX])));

@@ -51,7 +51,7 @@ fn writes_land_before_they_complete_and_reads_bring_them_back() {
         let mut byte = [200u8];
         assert_eq!(invoke!(origin.endpoint, rma => inject(byte.as_ptr(), 1usize, 0u64, 5u64, key)), 0);
         byte.fill(0);
-        assert_eq!(invoke!(origin.counter, ops => wait(2u64, PATIENCE.as_millis() as i32) as i32), 0);
+        assert_eq!(invoke!(origin.counter, ops => wait(2u64, TIMEOUT.as_millis() as i32) as i32), 0);
         assert_eq!(
             invoke!(origin.endpoint, rma => read(copy.as_mut_ptr(), len, NULL, 0u64, 5u64, key, context(2))),
             0

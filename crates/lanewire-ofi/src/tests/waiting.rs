@@ -11,15 +11,15 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use super::harness::*;
 use crate::abi::*;
 
-const FOR_EVER: i32 = PATIENCE.as_millis() as i32;
+const FOR_EVER: i32 = TIMEOUT.as_millis() as i32;
 /// Long enough, as a rule, for a waiting thread to have gone to sleep.
-const NAP: Duration = Duration::from_millis(30);
+const FALL_ASLEEP: Duration = Duration::from_millis(30);
 
 /// Fails if only the time-out ended the wait.
 fn wait(node: &Node) -> (isize, usize) {
     let (mut entry, start) = (fi_cq_tagged_entry::default(), Instant::now());
     let code = invoke!(node.queue, ops => sread(&raw mut entry, 1usize, NULL, FOR_EVER));
-    assert!(start.elapsed() < PATIENCE, "nothing woke the reader");
+    assert!(start.elapsed() < TIMEOUT, "nothing woke the reader");
     (code, entry.op_context.addr())
 }
 
@@ -36,7 +36,7 @@ fn a_blocking_read_ends_by_a_message_a_local_completion_a_signal_or_time() {
         for (wake, expected) in wakers {
             thread::scope(|scope| {
                 let reader = scope.spawn(|| wait(&receiver));
-                thread::sleep(NAP);
+                thread::sleep(FALL_ASLEEP);
                 wake();
                 assert_eq!(reader.join().unwrap(), expected);
             });
@@ -54,12 +54,12 @@ fn a_counter_wakes_its_waiter_at_the_threshold_or_an_error() {
     thread::scope(|scope| {
         let node = &node;
         let waiter = scope.spawn(move || invoke!(node.counter, ops => wait(5u64, FOR_EVER) as i32));
-        thread::sleep(NAP);
+        thread::sleep(FALL_ASLEEP);
         assert_eq!(invoke!(node.counter, ops => add(5u64) as i32), 0);
         assert_eq!(waiter.join().unwrap(), 0);
         let waiter = scope.spawn(move || invoke!(node.counter, ops => wait(6u64, FOR_EVER) as i32));
         while !waiter.is_finished() {
-            thread::sleep(NAP);
+            thread::sleep(FALL_ASLEEP);
             assert_eq!(invoke!(node.counter, ops => adderr(1u64) as i32), 0);
         }
         assert_eq!(waiter.join().unwrap(), error(FI_EAVAIL));
@@ -77,7 +77,7 @@ fn a_waiter_that_sleeps_on_does_not_take_the_wake_up_of_another() {
             let waiter = scope.spawn(move || wait_for(count));
             thread::sleep(Duration::from_millis(1));
             assert_eq!(invoke!(node.counter, ops => add(1u64) as i32), 0);
-            assert!(waiter.join().unwrap() == 0 && start.elapsed() < PATIENCE, "nothing woke the waiter");
+            assert!(waiter.join().unwrap() == 0 && start.elapsed() < TIMEOUT, "nothing woke the waiter");
         }
         assert_eq!(patient.map(|waiter| waiter.join().unwrap()), [0; 3]);
     });
@@ -97,10 +97,10 @@ fn the_descriptor_is_readable_when_a_message_comes() {
             let mut is_armed = may_sleep();
             assert_eq!(sender.inject(b"x", 1), 0);
             let entry = loop {
-                let patience = Timespec::try_from(PATIENCE).unwrap();
+                let timeout = Timespec::try_from(TIMEOUT).unwrap();
                 assert!(
                     !is_armed
-                        || poll(&mut [PollFd::new(&descriptor, PollFlags::IN)], Some(&patience)) == Ok(1)
+                        || poll(&mut [PollFd::new(&descriptor, PollFlags::IN)], Some(&timeout)) == Ok(1)
                 );
                 match receiver.poll() {
                     Ok((entry, _)) => break entry,

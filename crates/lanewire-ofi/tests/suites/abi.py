@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 import install
-from sandbox import Tally
+from sandbox import SuiteResults
 
 SOURCE = install.ROOT / "crates/lanewire-ofi/src/abi"
 HEADERS = [
@@ -32,7 +32,7 @@ EXACT_SIZES = [
 
 
 def facts() -> list[tuple[str, str, str]]:
-    """Each is a C expression, how it must compare, and a Rust expression."""
+    """Each fact is a C expression, a comparison operator and a Rust expression."""
     text = "".join(path.read_text() for path in sorted(SOURCE.glob("*.rs")))
     found = [(name, "==", name) for name in re.findall(r"pub const (\w+):", text)]
     for kind, body in re.findall(r"pub struct (\w+) \{(.*?)\}", text, re.DOTALL):
@@ -77,7 +77,7 @@ def values_in_rust(expressions: list[str]) -> list[str]:
         return subprocess.check_output([binary], text=True).split()
 
 
-def check(tally: Tally, _is_slice: bool) -> None:
+def check(results: SuiteResults, _is_slice: bool) -> None:
     install.debian("libfabric-dev")
     claims = facts()
     values = values_in_rust([in_rust for *_, in_rust in claims])
@@ -99,6 +99,8 @@ def check(tally: Tally, _is_slice: bool) -> None:
             == 0
             and claims
         ):
-            tally.passed += len(claims)
+            results.passed += len(claims)
         else:
-            tally.fail(f"the declarations differ from the headers of libfabric {major}")
+            results.fail(
+                f"the declarations differ from the headers of libfabric {major}"
+            )

@@ -5,7 +5,7 @@ import shlex
 
 import install
 import sandbox
-from sandbox import Ended, Settings, Tally, Words
+from sandbox import Finished, Settings, SuiteResults, Words
 
 # Starts the server, then the client once the server listens on its control port, and prints both statuses.
 PAIR = """
@@ -29,27 +29,27 @@ QUICK_SET_PASSES = 54
 
 def run_pair(
     server: Words, client: Words, port: int, settings: Settings
-) -> tuple[Ended, list[int]]:
+) -> tuple[Finished, list[int]]:
     commands = [shlex.join(map(str, words)) for words in (server, client)]
-    ended = sandbox.run(["sh", "-c", PAIR, "sh", *commands, str(port)], settings)
-    statuses = re.search(r"statuses: (\d+) (\d+)", ended.output)
-    return ended, [int(status) for status in statuses.groups()] if statuses else []
+    finished = sandbox.run(["sh", "-c", PAIR, "sh", *commands, str(port)], settings)
+    statuses = re.search(r"statuses: (\d+) (\d+)", finished.output)
+    return finished, [int(status) for status in statuses.groups()] if statuses else []
 
 
-def utilities(tally: Tally, _is_slice: bool) -> None:
+def utilities(results: SuiteResults, _is_slice: bool) -> None:
     """Debian's programs run on its libfabric 1.17, and on conda-forge's 2.x in its place."""
     install.debian("libfabric-bin")
     for version, libraries in (("1.17", ""), ("2.", str(install.mpich() / "lib"))):
-        settings = {**sandbox.provider(tally.transport), "LD_LIBRARY_PATH": libraries}
-        ended = sandbox.run(
+        settings = {**sandbox.provider(results.transport), "LD_LIBRARY_PATH": libraries}
+        finished = sandbox.run(
             ["sh", "-c", "fi_info --version && fi_info --verbose"], settings
         )
-        if f"libfabric: {version}" in ended.output and re.findall(
-            r"prov_name: (\S+)", ended.output
+        if f"libfabric: {version}" in finished.output and re.findall(
+            r"prov_name: (\S+)", finished.output
         ) == ["lanewire"]:
-            tally.passed += 1
+            results.passed += 1
         else:
-            tally.fail(f"fi_info under libfabric {version}", ended)
+            results.fail(f"fi_info under libfabric {version}", finished)
         for mode in ("msg", "tagged"):
             command = [
                 "fi_pingpong",
@@ -63,27 +63,27 @@ def utilities(tally: Tally, _is_slice: bool) -> None:
                 "-I",
                 "3",
             ]
-            ended, statuses = run_pair(
+            finished, statuses = run_pair(
                 command, [*command, "127.0.0.1"], 47592, settings
             )
-            tally.judge(
+            results.judge(
                 f"fi_pingpong -m {mode} under libfabric {version}",
-                ended,
+                finished,
                 statuses == [0, 0],
                 1 << 20,
             )
-    under_valgrind(tally)
+    under_valgrind(results)
 
 
-def under_valgrind(tally: Tally) -> None:
+def under_valgrind(results: SuiteResults) -> None:
     """MPI programs are debugged there. It hides the kernel's vDSO, which a long wait must not need."""
     install.debian("valgrind")
     command = ["fi_pingpong", "-p", "lanewire", "-e", "rdm", "-S", "8", "-I", "50"]
     watched = ["valgrind", "-q", "--tool=none", *command]
-    ended, statuses = run_pair(
-        watched, [*watched, "127.0.0.1"], 47592, sandbox.provider(tally.transport)
+    finished, statuses = run_pair(
+        watched, [*watched, "127.0.0.1"], 47592, sandbox.provider(results.transport)
     )
-    tally.judge("fi_pingpong under valgrind", ended, statuses == [0, 0])
+    results.judge("fi_pingpong under valgrind", finished, statuses == [0, 0])
 
 
 def listed(kind: str) -> list[str]:
@@ -92,9 +92,9 @@ def listed(kind: str) -> list[str]:
     return shlex.split(script.partition(f"\n{kind}_tests=(")[2].partition(")")[0])
 
 
-def fabtests(tally: Tally, _is_slice: bool) -> None:
+def fabtests(results: SuiteResults, _is_slice: bool) -> None:
     """The quick set. Addresses go over the tests' control socket (-E), as a host's name gives none."""
-    settings = sandbox.provider(tally.transport)
+    settings = sandbox.provider(results.transport)
     for kind in ("unit", "functional", "short"):
         for test in listed(kind):
             program, *arguments = (
@@ -117,14 +117,14 @@ def fabtests(tally: Tally, _is_slice: bool) -> None:
                 None,
             )
             if reason:
-                tally.excluded[reason] += 1
+                results.excluded[reason] += 1
             elif kind != "unit":
-                ended, statuses = run_pair(
+                finished, statuses = run_pair(
                     [*command, "-E"], [*command, "-E", "127.0.0.1"], 3000, settings
                 )
-                tally.judge(test, ended, statuses == [0, 0])
-            elif (ended := sandbox.run(command, settings)).status == 0:
-                tally.passed += 1
+                results.judge(test, finished, statuses == [0, 0])
+            elif (finished := sandbox.run(command, settings)).status == 0:
+                results.passed += 1
             else:
-                tally.fail(test, ended)
-    tally.require(QUICK_SET_PASSES)
+                results.fail(test, finished)
+    results.require(QUICK_SET_PASSES)

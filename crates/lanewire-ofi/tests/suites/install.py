@@ -18,7 +18,7 @@ MPI4PY = "mpi4py==4.1.2"
 
 
 def step(*command: str | Path, where: Path = ROOT, **settings: str) -> None:
-    ended = subprocess.run(
+    finished = subprocess.run(
         command,
         cwd=where,
         env={**os.environ, **settings},
@@ -28,8 +28,8 @@ def step(*command: str | Path, where: Path = ROOT, **settings: str) -> None:
         text=True,
         check=False,
     )
-    if ended.returncode != 0:
-        sys.exit(f"{ended.stdout[-4000:]}\n`{' '.join(map(str, command))}` failed")
+    if finished.returncode != 0:
+        sys.exit(f"{finished.stdout[-4000:]}\n`{' '.join(map(str, command))}` failed")
 
 
 def once(make: Callable[[Path], None]) -> Callable[[], Path]:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import install
 import sandbox
-from sandbox import Ended, Settings, Tally, Words
+from sandbox import Finished, Settings, SuiteResults, Words
 
 # Open MPI refuses root, and more ranks than cores. The names are those of versions 4 and 5.
 PERMISSIONS = {
@@ -65,7 +65,7 @@ class Mpi:
 
     def run(
         self, ranks: int, command: Words, seconds: int = 120, where: Path | None = None
-    ) -> Ended:
+    ) -> Finished:
         return sandbox.run(
             [self.prefix / "bin/mpirun", "-n", str(ranks), *command],
             self.settings,
@@ -74,64 +74,73 @@ class Mpi:
         )
 
 
-def debian_mpi(tally: Tally, *packages: str) -> Mpi:
+def debian_mpi(results: SuiteResults, *packages: str) -> Mpi:
     install.debian("openmpi-bin", *packages)
-    return Mpi.on_provider(Path("/usr"), tally.transport)
+    return Mpi.on_provider(Path("/usr"), results.transport)
 
 
-def netpipe(tally: Tally, _is_slice: bool) -> None:
-    ended = debian_mpi(tally, "netpipe-openmpi").run(
+def netpipe(results: SuiteResults, _is_slice: bool) -> None:
+    finished = debian_mpi(results, "netpipe-openmpi").run(
         2, ["NPopenmpi", "-i", "-n", "20", "-u", "1048576"]
     )
-    tally.judge(
-        "NetPIPE", ended, ended.output.count("Integrity check passed") == 36, 1 << 20
+    results.judge(
+        "NetPIPE",
+        finished,
+        finished.output.count("Integrity check passed") == 36,
+        1 << 20,
     )
 
 
-def lammps(tally: Tally, _is_slice: bool) -> None:
-    mpi = debian_mpi(tally, "lammps", "lammps-examples")
+def lammps(results: SuiteResults, _is_slice: bool) -> None:
+    mpi = debian_mpi(results, "lammps", "lammps-examples")
     command = ["lmp", "-in", "/usr/share/lammps/examples/melt/in.melt"]
     ours = mpi.run(2, command)
     theirs = mpi.changed({"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self,vader"}).run(
         2, command
     )
     last_steps = [
-        re.findall(r"^ +250 .*", ended.output, re.MULTILINE) for ended in (ours, theirs)
+        re.findall(r"^ +250 .*", finished.output, re.MULTILINE)
+        for finished in (ours, theirs)
     ]
     is_same = (
         len(last_steps[0]) == 1
         and last_steps[0] == last_steps[1]
         and not theirs.bytes_by_lane()
     )
-    tally.judge(f"LAMMPS, whose last steps are {last_steps}", ours, is_same, 1 << 20)
+    results.judge(f"LAMMPS, whose last steps are {last_steps}", ours, is_same, 1 << 20)
 
 
-def hpcc(tally: Tally, _is_slice: bool) -> None:
-    mpi = debian_mpi(tally, "hpcc")
+def hpcc(results: SuiteResults, _is_slice: bool) -> None:
+    mpi = debian_mpi(results, "hpcc")
     with tempfile.TemporaryDirectory() as scratch:
         shutil.copy(
             "/usr/share/doc/hpcc/examples/_hpccinf.txt", f"{scratch}/hpccinf.txt"
         )
-        ended = mpi.run(4, ["hpcc"], 600, Path(scratch))
-        results = "".join(
+        finished = mpi.run(4, ["hpcc"], 600, Path(scratch))
+        hpcc_output = "".join(
             path.read_text() for path in Path(scratch).glob("hpccoutf.txt")
         )
-    tally.judge(
-        "hpcc", ended, "\nSuccess=1\n" in results and "FAILED" not in results, 1 << 20
+    results.judge(
+        "hpcc",
+        finished,
+        "\nSuccess=1\n" in hpcc_output and "FAILED" not in hpcc_output,
+        1 << 20,
     )
 
 
-def failed_cases(ended: Ended) -> set[str]:
-    return set(re.findall(r"(?:FAIL|ERROR): \w+ \(([\w.]+)\)", ended.output))
+def failed_cases(finished: Finished) -> set[str]:
+    return set(re.findall(r"(?:FAIL|ERROR): \w+ \(([\w.]+)\)", finished.output))
 
 
-def mpi4py(tally: Tally, prefix: Path, is_slice: bool, left_out: Words = ()) -> None:
+def mpi4py(
+    results: SuiteResults, prefix: Path, is_slice: bool, left_out: Words = ()
+) -> None:
     """Each module runs on its own, so that a crash or a hang takes no other with it.
 
     Those of the slice share one run, as starting MPI takes most of their time.
     """
     mpi, tests = (
-        Mpi.on_provider(prefix, tally.transport),
+        Mpi.on_provider(prefix, results.transport),
         install.mpi4py() / "source/test",
     )
     mpi = mpi.changed({"LD_LIBRARY_PATH": str(prefix / "lib")})
@@ -145,44 +154,48 @@ def mpi4py(tally: Tally, prefix: Path, is_slice: bool, left_out: Words = ()) -> 
             *left_out,
             *module.split(),
         ]
-        ended = mpi.run(2, command, 600)
+        finished = mpi.run(2, command, 600)
         counts, failed = (
-            re.findall(r"Ran (\d+) tests? in", ended.output),
-            failed_cases(ended),
+            re.findall(r"Ran (\d+) tests? in", finished.output),
+            failed_cases(finished),
         )
-        is_whole = len(counts) == 2 and (ended.status == 0 or failed)
+        is_whole = len(counts) == 2 and (finished.status == 0 or failed)
         if failed or not is_whole:
             stock = mpi.changed(STOCK).run(2, command, 600)
             print(
-                f"{module}: {ended.status} {sorted(failed)}; on the stock provider: {stock.status}",
+                f"{module}: {finished.status} {sorted(failed)}; on the stock provider: {stock.status}",
                 flush=True,
             )
             if not is_whole or not failed <= failed_cases(stock):
-                tally.fail(f"{module} {sorted(failed - failed_cases(stock))}", ended)
+                results.fail(
+                    f"{module} {sorted(failed - failed_cases(stock))}", finished
+                )
                 continue
-        skipped = max(map(int, re.findall(r"skipped=(\d+)", ended.output)), default=0)
-        tally.excluded.update({ALSO_ON_STOCK: len(failed), "skips itself": skipped})
-        tally.passed += max(int(counts[0]) - skipped - len(failed), 0)
+        skipped = max(
+            map(int, re.findall(r"skipped=(\d+)", finished.output)), default=0
+        )
+        results.excluded.update({ALSO_ON_STOCK: len(failed), "skips itself": skipped})
+        results.passed += max(int(counts[0]) - skipped - len(failed), 0)
         if not failed:
-            tally.prove(module, ended)
+            results.check_lanes(module, finished)
 
 
-def mpi4py_on_open_mpi(tally: Tally, is_slice: bool) -> None:
-    mpi4py(tally, install.open_mpi_5(), is_slice)
+def mpi4py_on_open_mpi(results: SuiteResults, is_slice: bool) -> None:
+    mpi4py(results, install.open_mpi_5(), is_slice)
 
 
-def mpi4py_on_mpich(tally: Tally, is_slice: bool) -> None:
+def mpi4py_on_mpich(results: SuiteResults, is_slice: bool) -> None:
     # MPICH's MPI_Dist_graph_create probes any source and then receives from any source, which may be another.
     # On every provider, the test then hangs, fails or passes by chance.
-    mpi4py(tally, install.mpich(), is_slice, ["-x", "*.testDistgraphcomm"])
+    mpi4py(results, install.mpich(), is_slice, ["-x", "*.testDistgraphcomm"])
 
 
 def mpich_folder(
-    tally: Tally, name: str, listing: str = "testlist", sample: str = ""
+    results: SuiteResults, name: str, listing: str = "testlist", sample: str = ""
 ) -> None:
     folder, mpi = (
         install.mpich_tests() / "test/mpi" / name,
-        Mpi.on_provider(install.mpich(), tally.transport),
+        Mpi.on_provider(install.mpich(), results.transport),
     )
     lines = (
         line.partition("#")[0].split()
@@ -191,10 +204,10 @@ def mpich_folder(
     for program, ranks, *words in filter(None, lines):
         options = [word.partition("=")[::2] for word in words]
         if "xfail" in dict(options):
-            tally.excluded["MPICH expects it to fail"] += 1
+            results.excluded["MPICH expects it to fail"] += 1
             continue
         if not re.search(sample, " ".join(words)):
-            tally.excluded["outside the sample of types and counts"] += 1
+            results.excluded["outside the sample of types and counts"] += 1
             continue
         settings = dict(
             value.partition("=")[::2] for option, value in options if option == "env"
@@ -203,39 +216,39 @@ def mpich_folder(
             folder / program,
             *(value for option, value in options if option == "arg"),
         ]
-        # MPICH's limits are for a core to each rank.
-        crowding = math.ceil(int(ranks) / len(os.sched_getaffinity(0)))
-        seconds = crowding * int(dict(options).get("timeLimit", 180))
+        # MPICH's time limits assume one core per rank.
+        ranks_per_core = math.ceil(int(ranks) / len(os.sched_getaffinity(0)))
+        seconds = ranks_per_core * int(dict(options).get("timeLimit", 180))
         test = " ".join([program, ranks, *words])
-        ended = mpi.changed(settings).run(int(ranks), command, seconds, folder)
+        finished = mpi.changed(settings).run(int(ranks), command, seconds, folder)
         stock = mpi.changed({**settings, **STOCK})
-        if not is_clean(ended) and fails_alike(
-            ended, stock.run(int(ranks), command, seconds, folder)
+        if not is_clean(finished) and fails_alike(
+            finished, stock.run(int(ranks), command, seconds, folder)
         ):
-            tally.excluded[f"`{test}` {ALSO_ON_STOCK}"] += 1
+            results.excluded[f"`{test}` {ALSO_ON_STOCK}"] += 1
         else:
-            tally.judge(test, ended, is_clean(ended))
+            results.judge(test, finished, is_clean(finished))
 
 
-def fails_alike(ours: Ended, stock: Ended) -> bool:
-    """A time-out there does not excuse a crash here."""
+def fails_alike(ours: Finished, stock: Finished) -> bool:
+    """Whether the stock provider fails with the same status. Its time-out does not excuse our crash."""
     return not is_clean(stock) and stock.status == ours.status
 
 
-def is_clean(ended: Ended) -> bool:
-    return ended.status == 0 and "No Errors" in ended.output
+def is_clean(finished: Finished) -> bool:
+    return finished.status == 0 and "No Errors" in finished.output
 
 
-def mpich_pt2pt(tally: Tally, _is_slice: bool) -> None:
-    mpich_folder(tally, "pt2pt")
+def mpich_pt2pt(results: SuiteResults, _is_slice: bool) -> None:
+    mpich_folder(results, "pt2pt")
 
 
-def mpich_rma(tally: Tally, _is_slice: bool) -> None:
-    mpich_folder(tally, "rma")
+def mpich_rma(results: SuiteResults, _is_slice: bool) -> None:
+    mpich_folder(results, "rma")
 
 
-def mpich_datatypes(tally: Tally, _is_slice: bool) -> None:
+def mpich_datatypes(results: SuiteResults, _is_slice: bool) -> None:
     """Of both folders' tests with generated datatypes, those with one mixed type and a middling count."""
     sample = r"-type=MPI_INT:4\+MPI_DOUBLE:8 arg=-(count|sendcnt)=512 "
     for name in ("pt2pt", "rma"):
-        mpich_folder(tally, name, "testlist.dtp", sample)
+        mpich_folder(results, name, "testlist.dtp", sample)

@@ -15,9 +15,9 @@ import abi
 import fabric
 import install
 import mpi
-from sandbox import Tally
+from sandbox import SuiteResults
 
-SUITES: dict[str, Callable[[Tally, bool], None]] = {
+SUITES: dict[str, Callable[[SuiteResults, bool], None]] = {
     "abi": abi.check,
     "utilities": fabric.utilities,
     "netpipe": mpi.netpipe,
@@ -35,18 +35,18 @@ TRANSPORTS = ["shm", "tcp"]
 
 
 def run_suite(name: str, transport: str, is_slice: bool) -> bool:
-    tally, start = Tally(transport), time.monotonic()
-    SUITES[name](tally, is_slice)
-    if transport in TRANSPORTS and tally.carried == 0:
-        tally.fail("the provider carried nothing")
+    results, start = SuiteResults(transport), time.monotonic()
+    SUITES[name](results, is_slice)
+    if transport in TRANSPORTS and results.carried == 0:
+        results.fail("the provider carried nothing")
     print(
-        f"{name} on {transport}: {tally.passed} passed, {len(tally.failures)} failed, "
-        f"{tally.excluded.total()} excluded; {tally.carried:,} bytes carried; {time.monotonic() - start:.0f} s"
+        f"{name} on {transport}: {results.passed} passed, {len(results.failures)} failed, "
+        f"{results.excluded.total()} excluded; {results.carried:,} bytes carried; {time.monotonic() - start:.0f} s"
     )
-    for reason, count in (+tally.excluded).items():
+    for reason, count in (+results.excluded).items():
         print(f"    {count}: {reason}")
     sys.stdout.flush()
-    return not tally.failures
+    return not results.failures
 
 
 def main() -> None:

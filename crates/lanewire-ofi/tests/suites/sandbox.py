@@ -30,8 +30,8 @@ SETUP = 'ip link set lo up && mount -t tmpfs tmpfs /dev/shm && "$@"'
 
 
 @dataclass(frozen=True)
-class Ended:
-    """`status` is None if the time ran out."""
+class Finished:
+    """How a program ended. `status` is None if it timed out."""
 
     status: int | None
     output: str
@@ -57,7 +57,7 @@ def provider(transport: str) -> dict[str, str]:
 
 def run(
     command: Words, settings: Settings, seconds: int = 120, where: Path | None = None
-) -> Ended:
+) -> Finished:
     install.debian("iproute2", "mount", "util-linux")
     with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile() as log:
         process = subprocess.Popen(
@@ -82,7 +82,7 @@ def run(
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
-            # Ranks that yield the core then give it to each other, not to the caller's other programs.
+            # In a session of their own, ranks that yield give the core to each other, not to other programs.
             start_new_session=True,
         )
         try:
@@ -93,12 +93,12 @@ def run(
             process.kill()
             process.wait()
         log.seek(0)
-        return Ended(status, log.read().decode(errors="replace"))
+        return Finished(status, log.read().decode(errors="replace"))
 
 
 @dataclass
-class Tally:
-    """One suite on one transport."""
+class SuiteResults:
+    """The results of one suite on one transport."""
 
     transport: str
     passed: int = 0
@@ -106,41 +106,42 @@ class Tally:
     excluded: Counter[str] = field(default_factory=Counter)
     carried: int = 0
 
-    def fail(self, name: str, ended: Ended | None = None) -> None:
+    def fail(self, name: str, finished: Finished | None = None) -> None:
         self.failures.append(name)
         how = (
             ""
-            if ended is None
+            if finished is None
             else " (timed out)"
-            if ended.status is None
-            else f" (status {ended.status})"
+            if finished.status is None
+            else f" (status {finished.status})"
         )
         print(
-            f"FAILED {name}{how}\n{ended.output[-3000:] if ended else ''}", flush=True
+            f"FAILED {name}{how}\n{finished.output[-3000:] if finished else ''}",
+            flush=True,
         )
 
-    def prove(self, name: str, ended: Ended) -> None:
+    def check_lanes(self, name: str, finished: Finished) -> None:
         """The program must have closed one of the provider's endpoints, and used no other lane."""
-        lanes = ended.bytes_by_lane()
+        lanes = finished.bytes_by_lane()
         del lanes["self/memory"]
         self.carried += sum(lanes.values())
-        if "lanewire: pid=" not in ended.output or any(
+        if "lanewire: pid=" not in finished.output or any(
             not lane.startswith(f"{self.transport}/") for lane in lanes
         ):
-            self.fail(f"{name} did not run on {self.transport}", ended)
+            self.fail(f"{name} did not run on {self.transport}", finished)
 
     def judge(
-        self, name: str, ended: Ended, is_right: bool, least_bytes: int = 0
+        self, name: str, finished: Finished, is_right: bool, least_bytes: int = 0
     ) -> None:
         before = self.carried
-        if ended.status != 0 or not is_right:
-            self.fail(name, ended)
+        if finished.status != 0 or not is_right:
+            self.fail(name, finished)
             return
         self.passed += 1
-        self.prove(name, ended)
+        self.check_lanes(name, finished)
         if self.carried - before < least_bytes:
             self.fail(
-                f"{name} sent under {least_bytes} bytes through the provider", ended
+                f"{name} sent under {least_bytes} bytes through the provider", finished
             )
 
     def require(self, count: int) -> None:

@@ -1,4 +1,5 @@
-//! What completion queues and counters share: driving their endpoints, and sleeping until those have news.
+//! What completion queues and counters share: making progress on their endpoints, and sleeping until one has
+//! events.
 
 use std::{
     cell::RefCell,
@@ -14,52 +15,54 @@ use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, epoll, eventfd, p
 use crate::{
     abi::*,
     boundary::{Outcome, require, system_code},
-    domain::{Access, Domain},
+    domain::{Domain, DomainGuard},
     endpoint::Endpoint,
 };
 
 /// A wait polls for this long before it sleeps.
 const SPIN: Duration = Duration::from_micros(100);
 
-pub struct Watch {
+/// The endpoints that are bound to a completion queue or a counter, and its wait object.
+pub struct Poller {
     pub domain: Arc<Domain>,
-    /// Each one leaves the list before it closes.
+    /// An endpoint removes itself from this list before it closes.
     endpoints: RefCell<Vec<*const Endpoint>>,
-    alarm: Option<Alarm>,
+    wait_object: Option<WaitObject>,
 }
 
-struct Alarm {
-    bell: Arc<Bell>,
-    /// Readable when the bell or the worker of an endpoint is.
+/// What a blocking wait sleeps on, and what `FI_GETWAIT` returns.
+struct WaitObject {
+    wake_fd: Arc<EventFd>,
+    /// An epoll descriptor over `wake_fd` and the descriptors of the endpoints' workers.
     descriptor: OwnedFd,
 }
 
 /// A descriptor that any thread can make readable.
-pub struct Bell(OwnedFd);
+pub struct EventFd(OwnedFd);
 
-impl Watch {
-    pub fn new(domain: Arc<Domain>, wait_object: u32) -> Outcome<Self> {
-        let alarm = can_wait(wait_object)?.then(Alarm::new).transpose()?;
-        Ok(Self { domain, endpoints: RefCell::default(), alarm })
+impl Poller {
+    pub fn new(domain: Arc<Domain>, kind: u32) -> Outcome<Self> {
+        let wait_object = can_wait(kind)?.then(WaitObject::new).transpose()?;
+        Ok(Self { domain, endpoints: RefCell::default(), wait_object })
     }
 
     pub fn add(&self, endpoint: &Endpoint, worker: &lanewire::Worker) -> Outcome {
         if self.endpoints.borrow().contains(&ptr::from_ref(endpoint)) {
             return Ok(());
         }
-        if let Some(alarm) = &self.alarm {
-            alarm.add(worker.descriptor().map_err(crate::boundary::into_code)?)?;
+        if let Some(wait_object) = &self.wait_object {
+            wait_object.add(worker.descriptor().map_err(crate::boundary::into_code)?)?;
         }
         self.endpoints.borrow_mut().push(endpoint);
         Ok(())
     }
 
-    /// Its descriptor leaves the alarm by being closed.
+    /// The worker's descriptor leaves the epoll set when it is closed.
     pub fn remove(&self, endpoint: &Endpoint) {
         self.endpoints.borrow_mut().retain(|&other| !ptr::eq(other, endpoint));
     }
 
-    /// Calls `each` for every endpoint. True if any call was.
+    /// Calls `each` for every endpoint. True if any call returned true.
     #[inline(always)]
     fn any_endpoint(&self, each: impl Fn(&Endpoint) -> Outcome<bool>) -> Outcome<bool> {
         let mut is_any = false;
@@ -72,89 +75,95 @@ impl Watch {
 
     /// True if anything happened.
     #[inline(always)]
-    pub fn progress(&self, _: &Access<'_>) -> Outcome<bool> {
+    pub fn progress(&self, _: &DomainGuard<'_>) -> Outcome<bool> {
         self.any_endpoint(
             #[inline(always)]
             |endpoint| endpoint.progress(),
         )
     }
 
-    /// Makes progress until `check` gives a value. `None` if the milliseconds, unless negative, run out first.
+    /// Makes progress until `check` returns a value, or returns `None` after `timeout` milliseconds. A
+    /// negative timeout never expires.
     pub fn wait<T>(&self, timeout: c_int, mut check: impl FnMut() -> Option<T>) -> Outcome<Option<T>> {
-        let alarm = self.alarm.as_ref().ok_or(FI_EINVAL)?;
+        let wait_object = self.wait_object.as_ref().ok_or(FI_EINVAL)?;
         let (deadline, mut busy_at) = (deadline_after(timeout), Instant::now());
-        let mut own_bell = None;
+        let mut own_wake_fd = None;
         loop {
-            let mut access = self.domain.access_quietly();
-            let (mut found, mut has_moved) = (check(), false);
+            let mut guard = self.domain.lock_quietly();
+            let (mut found, mut has_progressed) = (check(), false);
             if found.is_none() {
-                has_moved = self.progress(&access)?;
+                has_progressed = self.progress(&guard)?;
                 found = check();
             }
             let now = Instant::now();
             if found.is_some() || deadline.is_some_and(|deadline| now >= deadline) {
-                access.wake_sleepers();
+                guard.wake_sleepers();
                 return Ok(found);
             }
-            if has_moved {
+            if has_progressed {
                 busy_at = now;
-                access.wake_sleepers();
-            } else if now - busy_at >= SPIN && self.arm(&mut access)? {
-                // Arming silenced the bell, and what rang it may have come after the last check.
+                guard.wake_sleepers();
+            } else if now - busy_at >= SPIN && self.arm(&mut guard)? {
+                // Arming cleared `wake_fd`, which may have been set since the last check.
                 if let Some(found) = check() {
                     return Ok(Some(found));
                 }
-                if !access.is_shared() {
-                    sleep_on([alarm.descriptor.as_fd()], deadline);
+                if !guard.is_shared() {
+                    sleep_on([wait_object.descriptor.as_fd()], deadline);
                     continue;
                 }
-                // Another thread that waits here may silence the alarm's bell before this one has heard it.
-                let bell = match &mut own_bell {
-                    Some(bell) => bell,
-                    none => none.insert(Arc::new(Bell::new()?)),
+                // Another waiter may clear the shared `wake_fd` before this thread has seen it set, so each
+                // waiter also sleeps on an eventfd of its own.
+                let wake_fd = match &mut own_wake_fd {
+                    Some(wake_fd) => wake_fd,
+                    none => none.insert(Arc::new(EventFd::new()?)),
                 };
-                bell.silence();
-                access.add_sleeper(bell);
-                drop(access);
-                sleep_on([alarm.descriptor.as_fd(), bell.as_fd()], deadline);
+                wake_fd.clear();
+                guard.add_sleeper(wake_fd);
+                drop(guard);
+                sleep_on([wait_object.descriptor.as_fd(), wake_fd.as_fd()], deadline);
             }
         }
     }
 
-    /// Makes the descriptor readable at the next news. False if there is some already.
-    pub fn arm(&self, access: &mut Access<'_>) -> Outcome<bool> {
-        let bell = &self.alarm.as_ref().ok_or(FI_EINVAL)?.bell;
-        let has_news = self.any_endpoint(Endpoint::arm_or_progress)?;
-        if has_news {
-            access.wake_sleepers();
+    /// Arms the wait object to become readable at the next event. False if there were events already.
+    pub fn arm(&self, guard: &mut DomainGuard<'_>) -> Outcome<bool> {
+        let wake_fd = &self.wait_object.as_ref().ok_or(FI_EINVAL)?.wake_fd;
+        let has_events = self.any_endpoint(Endpoint::arm_or_progress)?;
+        if has_events {
+            guard.wake_sleepers();
         } else {
-            bell.silence();
-            access.add_sleeper(bell);
+            wake_fd.clear();
+            guard.add_sleeper(wake_fd);
         }
-        Ok(!has_news)
+        Ok(!has_events)
     }
 
     /// Wakes whoever sleeps here. Any thread may call it at any time.
-    pub fn ring(&self) -> Outcome {
-        self.alarm.as_ref().map(|alarm| alarm.bell.ring()).ok_or(FI_EINVAL)
+    pub fn wake(&self) -> Outcome {
+        self.wait_object.as_ref().map(|wait_object| wait_object.wake_fd.set()).ok_or(FI_EINVAL)
     }
 
     /// # Safety
     /// As for [`describe_wait_object`].
     pub unsafe fn control(&self, command: c_int, argument: *mut c_void) -> Outcome {
-        // SAFETY: the caller vouches for the argument.
+        // SAFETY: the caller guarantees that the argument is valid.
         unsafe {
-            describe_wait_object(self.alarm.as_ref().map(|alarm| alarm.descriptor.as_fd()), command, argument)
+            describe_wait_object(
+                self.wait_object.as_ref().map(|wait_object| wait_object.descriptor.as_fd()),
+                command,
+                argument,
+            )
         }
     }
 }
 
-impl Alarm {
+impl WaitObject {
     fn new() -> Outcome<Self> {
         let descriptor = epoll::create(epoll::CreateFlags::CLOEXEC).map_err(system_code)?;
-        let alarm = Self { bell: Arc::new(Bell::new()?), descriptor };
-        alarm.add(alarm.bell.as_fd())?;
-        Ok(alarm)
+        let wait_object = Self { wake_fd: Arc::new(EventFd::new()?), descriptor };
+        wait_object.add(wait_object.wake_fd.as_fd())?;
+        Ok(wait_object)
     }
 
     fn add(&self, source: BorrowedFd<'_>) -> Outcome {
@@ -163,32 +172,32 @@ impl Alarm {
     }
 }
 
-impl Bell {
+impl EventFd {
     pub fn new() -> Outcome<Self> {
         eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).map(Self).map_err(system_code)
     }
 
-    pub fn ring(&self) {
-        // It fails only when it is ringing already.
+    pub fn set(&self) {
+        // This fails only if the eventfd is readable already.
         let _ = rustix::io::write(&self.0, &1u64.to_ne_bytes());
     }
 
-    pub fn silence(&self) {
-        // It fails only when it is silent already.
+    pub fn clear(&self) {
+        // This fails only if the eventfd is clear already.
         let _ = rustix::io::read(&self.0, &mut [0u8; 8]);
     }
 }
 
-impl AsFd for Bell {
+impl AsFd for EventFd {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }
 }
 
 /// Whether an object with this kind of wait object can be waited on. Every kind is served by a descriptor.
-pub fn can_wait(wait_object: u32) -> Outcome<bool> {
-    require(matches!(wait_object, FI_WAIT_NONE | FI_WAIT_UNSPEC | FI_WAIT_FD | FI_WAIT_YIELD), FI_ENOSYS)?;
-    Ok(wait_object != FI_WAIT_NONE)
+pub fn can_wait(kind: u32) -> Outcome<bool> {
+    require(matches!(kind, FI_WAIT_NONE | FI_WAIT_UNSPEC | FI_WAIT_FD | FI_WAIT_YIELD), FI_ENOSYS)?;
+    Ok(kind != FI_WAIT_NONE)
 }
 
 /// Answers `FI_GETWAIT` and `FI_GETWAITOBJ`.
@@ -206,7 +215,7 @@ pub unsafe fn describe_wait_object(
         _ => return Err(FI_ENOSYS),
     };
     require(!argument.is_null(), FI_EINVAL)?;
-    // SAFETY: the caller vouches for the argument.
+    // SAFETY: the caller guarantees that the argument is valid.
     unsafe { argument.cast::<c_int>().write(answer) };
     Ok(())
 }
@@ -215,7 +224,7 @@ pub fn deadline_after(milliseconds: c_int) -> Option<Instant> {
     u64::try_from(milliseconds).ok().map(|milliseconds| Instant::now() + Duration::from_millis(milliseconds))
 }
 
-/// May return early: the caller looks again anyway.
+/// Sleeps until a descriptor is readable or the deadline passes. It may return early, so callers check again.
 pub fn sleep_on<const N: usize>(descriptors: [BorrowedFd<'_>; N], deadline: Option<Instant>) {
     let left = deadline.and_then(|at| Timespec::try_from(at.saturating_duration_since(Instant::now())).ok());
     let _ = poll(&mut descriptors.map(|each| PollFd::from_borrowed_fd(each, PollFlags::IN)), left.as_ref());
