@@ -10,44 +10,45 @@ pub fn parse_size(text: &str) -> Result<usize> {
     Ok(bytes.ok().context("expected a size, such as 8, 64K or 1MiB")?.try_into()?)
 }
 
-/// Refuses buffers that would take this much room, of which a peer on this host needs as much.
-pub fn check_room(in_all: usize) -> Result<()> {
+/// Refuses a total buffer size above half of this host's memory, since a peer on the same host needs as much.
+pub fn check_total_size(total_size: usize) -> Result<()> {
     let host = rustix::system::sysinfo();
     let limit = host.totalram as usize * host.mem_unit as usize / 2;
-    let (wanted, half) = (output::size(in_all), output::size(limit >> 20 << 20));
+    let (wanted, half) = (output::size(total_size), output::size(limit >> 20 << 20));
     ensure!(
-        in_all <= limit,
+        total_size <= limit,
         "the buffers would take {wanted}, which is over half of this host's memory ({half})"
     );
     Ok(())
 }
 
-/// A buffer whose pages all exist. `in_all` is the room that it and its like will take.
-pub fn buffer(size: usize, in_all: usize) -> Result<Vec<u8>> {
-    check_room(in_all)?;
+/// Allocates a buffer and touches every page. `total_size` is the size of all the buffers that the caller
+/// needs.
+pub fn buffer(size: usize, total_size: usize) -> Result<Vec<u8>> {
+    check_total_size(total_size)?;
     let mut buffer = Vec::new();
     buffer
         .try_reserve_exact(size)
-        .with_context(|| format!("cannot allocate {} of buffers", output::size(in_all)))?;
+        .with_context(|| format!("cannot allocate {} of buffers", output::size(total_size)))?;
     buffer.resize(size, 1);
     Ok(buffer)
 }
 
-/// Opens `[ADDR:]PORT`, and tells the user which port that gave.
-pub fn listen(worker: &mut Worker, place: &str) -> Result<()> {
+/// Listens on `[ADDR:]PORT`, and prints the address that was bound.
+pub fn listen(worker: &mut Worker, host_port: &str) -> Result<()> {
     let has_ipv6 =
         worker.context().resources().iter().any(|resource| resource.ip.is_some_and(|ip| ip.is_ipv6()));
-    let address = worker.listen(&with_host(place, has_ipv6))?;
+    let address = worker.listen(&with_host(host_port, has_ipv6))?;
     note(format_args!("listening on {address}"));
     Ok(())
 }
 
-fn with_host(place: &str, has_ipv6: bool) -> String {
-    let port = place.trim().trim_start_matches(':');
+fn with_host(host_port: &str, has_ipv6: bool) -> String {
+    let port = host_port.trim().trim_start_matches(':');
     match port.bytes().all(|byte| byte.is_ascii_digit()) {
         true if has_ipv6 => format!("[::]:{port}"),
         true => format!("0.0.0.0:{port}"),
-        false => place.into(),
+        false => host_port.into(),
     }
 }
 

@@ -63,7 +63,7 @@ pub fn main(command: Vec<OsString>, arguments: impl IntoIterator<Item = OsString
             let failure = if matches!(command, Command::Fabric(_)) { fabric::ERROR_STATUS } else { 1 };
             start_log().and_then(|()| execute(command)).unwrap_or_else(|error| report(&error, failure))
         }
-        // Help and the version come this way too.
+        // clap returns `--help` and `--version` as errors too.
         Err(usage) => {
             let (text, redacted) = (usage.to_string(), output::redact(&usage.to_string()));
             let has_credential = usage.use_stderr() && text != redacted;
@@ -71,7 +71,7 @@ pub fn main(command: Vec<OsString>, arguments: impl IntoIterator<Item = OsString
             usage.exit_code() as u8
         }
     };
-    // A host that is not written in Rust would not flush it.
+    // A caller that is not a Rust program would not flush Rust's buffer at exit.
     let _ = io::stdout().flush();
     status
 }
@@ -92,7 +92,7 @@ fn execute(command: Command) -> Result<u8> {
 }
 
 fn report(error: &anyhow::Error, status: u8) -> u8 {
-    if error.is::<output::ReaderGone>() {
+    if error.is::<output::StdoutClosed>() {
         return 0;
     }
     output::note(format_args!("{error:#}"));
@@ -104,7 +104,7 @@ fn start_log() -> Result<()> {
     if !filter.is_empty() {
         let targets: Targets = filter.parse().with_context(|| format!("LANEWIRE_LOG={filter:?}"))?;
         let printer = tracing_subscriber::fmt::layer().with_writer(io::stderr).log_internal_errors(false);
-        // A subscriber that the host has set stays.
+        // Keep any subscriber that the calling program has installed.
         let _ = tracing_subscriber::registry().with(printer).with(targets).try_init();
     }
     Ok(())

@@ -41,16 +41,16 @@ fn quoted(text: &str) -> String {
 }
 
 fn find_provider(given: Option<&Path>) -> Result<PathBuf> {
-    let places = match given {
+    let candidates = match given {
         Some(file) if file.ends_with(LIBRARY) => vec![Path::new(".").join(file).with_file_name("")],
         Some(directory) => vec![directory.to_owned()],
-        None => provider::places()?.into(),
+        None => provider::search_directories()?.into(),
     };
-    let found = places.iter().find(|place| place.join(LIBRARY).is_file()).with_context(|| {
-        let places: Vec<_> = places.iter().map(|place| place.display().to_string()).collect();
+    let found = candidates.iter().find(|candidate| candidate.join(LIBRARY).is_file()).with_context(|| {
+        let candidates: Vec<_> = candidates.iter().map(|candidate| candidate.display().to_string()).collect();
         format!(
             "{LIBRARY} is not in {}; `lanewire install-provider` builds and installs it, or --provider names its directory",
-            places.join(" or ")
+            candidates.join(" or ")
         )
     })?;
     found.canonicalize().with_context(|| format!("cannot resolve {}", found.display()))
@@ -69,7 +69,7 @@ fn search_path(directory: &Path) -> Result<String> {
 }
 
 /// What a program prints, or `None` if there is no such program.
-fn ask(program: &Path, arguments: &[&str]) -> Result<Option<String>> {
+fn output_of(program: &Path, arguments: &[&str]) -> Result<Option<String>> {
     if !program.is_file() {
         return Ok(None);
     }
@@ -93,16 +93,16 @@ fn variables_of_mpi() -> Result<Variables> {
         .flat_map(|directory| ["mpirun", "mpiexec"].map(|name| directory.join(name)))
         .find(|launcher| launcher.is_file())
         .context("there is no mpirun or mpiexec on the PATH")?;
-    let version = ask(&launcher, &["--version"])?.unwrap_or_default();
-    // An MPI without libfabric may ignore these settings, and run without a word on its own transport.
+    let version = output_of(&launcher, &["--version"])?.unwrap_or_default();
+    // An MPI without libfabric may ignore these settings, and silently use its own transport.
     let lacks_libfabric = || format!("the MPI of {} was built without libfabric", launcher.display());
     if version.contains("Open MPI") || version.contains("OpenRTE") {
-        let components = ask(&launcher.with_file_name("ompi_info"), &["--parsable"])?;
+        let components = output_of(&launcher.with_file_name("ompi_info"), &["--parsable"])?;
         let has = |component| components.as_ref().is_none_or(|list| list.contains(component));
         ensure!(has("mca:mtl:ofi:"), lacks_libfabric());
         Ok(open_mpi(has("mca:btl:ofi:")))
     } else if version.contains("HYDRA") {
-        let build = ask(&launcher.with_file_name("mpichversion"), &[])?.unwrap_or_default();
+        let build = output_of(&launcher.with_file_name("mpichversion"), &[])?.unwrap_or_default();
         let device = build.lines().find(|line| line.starts_with("MPICH Device:"));
         ensure!(device.is_none_or(|line| line.contains("ch4") && line.contains("ofi")), lacks_libfabric());
         // Ranks on one host keep MPICH's own shared memory. MPIR_CVAR_NOLOCAL would bring them to the provider, but each

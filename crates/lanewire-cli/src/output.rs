@@ -10,17 +10,17 @@ use anyhow::{Context, Result};
 use lanewire::{Choice, Explanation, Role};
 use serde_json::{Value, json};
 
-/// Whoever read standard output has seen enough. The command ends quietly.
+/// The reader of standard output has closed the pipe. The command then exits quietly.
 #[derive(Debug)]
-pub struct ReaderGone;
+pub struct StdoutClosed;
 
-impl Display for ReaderGone {
+impl Display for StdoutClosed {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         out.write_str("standard output was closed")
     }
 }
 
-impl std::error::Error for ReaderGone {}
+impl std::error::Error for StdoutClosed {}
 
 /// Prints a line on standard error, in one write so that it stays whole among other processes' lines.
 pub fn note(text: impl Display) {
@@ -28,10 +28,10 @@ pub fn note(text: impl Display) {
     let _ = io::stderr().write_all(redact(&format!("lanewire: {text}\n")).as_bytes());
 }
 
-/// A message without the credentials that it may quote from the command line.
+/// Removes the credentials that a message may quote from the command line.
 pub fn redact(text: &str) -> String {
     let secret = env::var("LANEWIRE_SECRET").unwrap_or_default();
-    // Only quotations are searched for the secret, as a short one could be any word of the message.
+    // The secret is hidden only between quotes, because a short one could match any word of the message.
     let hide = |text: String, quote: char| {
         text.replace(&format!("{quote}{secret}{quote}"), &format!("{quote}(hidden){quote}"))
     };
@@ -42,7 +42,7 @@ pub fn redact(text: &str) -> String {
 /// Prints a line on standard output.
 pub fn print(text: impl Display) -> Result<()> {
     match writeln!(io::stdout(), "{text}") {
-        Err(cause) if cause.kind() == io::ErrorKind::BrokenPipe => Err(ReaderGone.into()),
+        Err(cause) if cause.kind() == io::ErrorKind::BrokenPipe => Err(StdoutClosed.into()),
         outcome => outcome.context("cannot write to standard output"),
     }
 }

@@ -12,7 +12,7 @@ use crate::{
 };
 
 const ECHO: u16 = 1;
-const PATIENCE: Duration = Duration::from_secs(30);
+const REPLY_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("side").required(true))]
@@ -46,10 +46,10 @@ pub fn run(options: &Options) -> Result<()> {
     }
 }
 
-fn answer(mut worker: Worker, place: &str) -> Result<()> {
+fn answer(mut worker: Worker, host_port: &str) -> Result<()> {
     worker.on_message(ECHO, |message| message.reply(&[], message.payload()).unwrap_or_else(note));
     worker.on_error(|error| note(error));
-    arguments::listen(&mut worker, place)?;
+    arguments::listen(&mut worker, host_port)?;
     loop {
         let client = worker.accept()?;
         // A quick client may have left already.
@@ -64,7 +64,7 @@ fn ping(mut worker: Worker, server: &str, options: &Options) -> Result<()> {
     let peer = worker.dial(server)?;
     let round_trip = |_| {
         let start = Instant::now();
-        let reply = match worker.call(peer, Active::handler(ECHO).timeout(PATIENCE), &payload) {
+        let reply = match worker.call(peer, Active::handler(ECHO).timeout(REPLY_TIMEOUT), &payload) {
             Err(error) if error.kind() == ErrorKind::Rejected => Err(error)
                 .with_context(|| format!("{server} does not answer as `lanewire ping --listen` does"))?,
             reply => reply?,

@@ -25,7 +25,7 @@ pub fn set_own_command(words: Vec<OsString>) {
     OWN_COMMAND.get_or_init(|| words);
 }
 
-/// Starts this command again. The executable alone would not, where that is an interpreter.
+/// A `Command` that runs `lanewire` again. The current executable is not enough, as it may be Python.
 pub fn own_command() -> Result<Command> {
     let words = OWN_COMMAND.get().and_then(|words| words.split_first());
     let (program, arguments) = words.context("cannot tell how this command was started")?;
@@ -35,7 +35,7 @@ pub fn own_command() -> Result<Command> {
 }
 
 /// Starts a child that is killed when the calling thread ends, however it ends. It inherits `keep`.
-pub fn spawn_tied(mut command: Command, keep: Option<BorrowedFd<'_>>) -> io::Result<Child> {
+pub fn spawn_with_death_signal(mut command: Command, keep: Option<BorrowedFd<'_>>) -> io::Result<Child> {
     let (parent, keep) = (process::getpid(), keep.map(|fd| fd.as_raw_fd()));
     let prepare = move || {
         process::set_parent_process_death_signal(Some(Signal::KILL))?;
@@ -53,7 +53,7 @@ pub fn spawn_tied(mut command: Command, keep: Option<BorrowedFd<'_>>) -> io::Res
     unsafe { command.pre_exec(prepare) }.spawn()
 }
 
-/// How a process ended, as the rest of a sentence about it.
+/// Describes how a process ended, such as "exited with status 1".
 pub fn describe_end(status: ExitStatus) -> String {
     match status.signal() {
         Some(signal) => format!("was killed by {}", describe_signal(signal)),

@@ -1,4 +1,5 @@
-//! Where the libfabric provider's file lies, and `lanewire install-provider`, as `cargo install` takes only programs.
+//! Finding the libfabric provider, and `lanewire install-provider`, which exists because `cargo install`
+//! installs only programs.
 
 use std::{
     env, fs,
@@ -25,8 +26,8 @@ pub struct Options {
     directory: Option<PathBuf>,
 }
 
-/// Beside this program, and in `lib` and `lib/libfabric` of its prefix.
-pub fn places() -> Result<[PathBuf; 3]> {
+/// Where to look for the provider: beside this program, and in `lib` and `lib/libfabric` of its prefix.
+pub fn search_directories() -> Result<[PathBuf; 3]> {
     let program = PathBuf::from(process::own_command()?.get_program());
     let beside = program.parent().unwrap_or(Path::new(""));
     let prefix = if beside.file_name().is_some() { beside.with_file_name("") } else { beside.join("..") };
@@ -41,12 +42,13 @@ pub fn install(options: &Options) -> Result<()> {
         "{} has no Cargo.toml; --source names a checkout of Lanewire",
         source.display()
     );
-    let [_, lib, _] = places()?;
+    let [_, lib, _] = search_directories()?;
     let directory = options.directory.as_ref().unwrap_or(&lib);
     let cannot_write =
         || format!("cannot write into {}; --directory names another place", directory.display());
     fs::create_dir_all(directory).with_context(cannot_write)?;
-    // Made before the build, so that a missing right shows at once. Running jobs keep the file that it replaces.
+    // Created before the build, so that a permission error shows at once. It is renamed into place, so
+    // running jobs keep the old file.
     let staged = tempfile::NamedTempFile::new_in(directory).with_context(cannot_write)?;
     fs::copy(build(&manifest)?, &staged).with_context(cannot_write)?;
     staged.persist(directory.join(LIBRARY)).with_context(cannot_write)?;
@@ -56,7 +58,7 @@ pub fn install(options: &Options) -> Result<()> {
 
 fn own_source() -> Result<PathBuf> {
     let source = Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name(PACKAGE);
-    // Building runs code, and anyone may have made this path anew if it lay in a temporary directory.
+    // Building runs code, and another user may have recreated this path if it was in a temporary directory.
     let is_trusted = |path: &Path| {
         let own = rustix::process::geteuid().as_raw();
         fs::symlink_metadata(path).is_ok_and(|found| [0, own].contains(&found.uid()))

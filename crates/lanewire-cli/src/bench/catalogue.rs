@@ -1,6 +1,6 @@
 //! The table of tests, and the cases that a command line asks for.
 //!
-//! A new test is a file in `exercises/` and an entry in [`TESTS`].
+//! A new test is a file in `workloads/` and an entry in [`TESTS`].
 
 use std::time::Duration;
 
@@ -10,26 +10,27 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     MAX_WINDOW, Options,
-    exercises::{Exercise, active, bandwidth, matching, one_sided, tagged, together, transfers},
     pair::Pair,
+    workloads::{Workload, active, bandwidth, collective, matching, one_sided, tagged, transfers},
 };
 use crate::output::{self, note};
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
 
+/// A benchmark that the command line can name.
 pub struct Test {
     pub name: &'static str,
     about: &'static str,
     pub unit: Unit,
     sizes: Sizes,
-    /// The cases that the test has at one size.
+    /// Expands a case of one size into the test's variants.
     variants: fn(Case, &Options) -> Result<Vec<Case>>,
-    /// Runs on both sides. No step is taken before both have returned.
+    /// Sets up the workload. It runs on both sides, and no step starts before both have returned.
     pub prepare: Prepare,
 }
 
-type Prepare = fn(&mut Pair, &Case) -> Result<Box<dyn Exercise>>;
+type Prepare = fn(&mut Pair, &Case) -> Result<Box<dyn Workload>>;
 
 enum Sizes {
     Default(&'static [usize]),
@@ -37,8 +38,8 @@ enum Sizes {
     Only(usize),
 }
 
-/// Picks one of an exercise's two compiled forms, so that a run without `--verify` has no trace of it.
-macro_rules! checked_or_not {
+/// Picks the workload's `VERIFY` instantiation, so that a run without `--verify` pays nothing for the checks.
+macro_rules! select_verify {
     ($($path:ident)::+) => {
         |pair, case| if case.verify { $($path)::+::<true>(pair, case) } else { $($path)::+::<false>(pair, case) }
     };
@@ -50,16 +51,16 @@ static TESTS: &[Test] = &[
         about: "Half a round trip of blocking tagged messages",
         unit: Unit::HalfRoundTrip,
         sizes: Sizes::Default(&[8, 4 * KIB]),
-        variants: just_one,
-        prepare: checked_or_not!(tagged::ping_pong),
+        variants: single_case,
+        prepare: select_verify!(tagged::ping_pong),
     },
     Test {
         name: "tag-rate",
         about: "A one-way stream of blocking tagged sends",
         unit: Unit::Rate,
         sizes: Sizes::Default(&[8]),
-        variants: just_one,
-        prepare: checked_or_not!(tagged::stream),
+        variants: single_case,
+        prepare: select_verify!(tagged::stream),
     },
     Test {
         name: "tag-bw",
@@ -67,23 +68,23 @@ static TESTS: &[Test] = &[
         unit: Unit::Bandwidth,
         sizes: Sizes::Default(&[64 * KIB, MIB, 64 * MIB]),
         variants: windowed,
-        prepare: checked_or_not!(bandwidth::prepare),
+        prepare: select_verify!(bandwidth::prepare),
     },
     Test {
         name: "am-lat",
         about: "Half a round trip of active messages",
         unit: Unit::HalfRoundTrip,
         sizes: Sizes::Default(&[8]),
-        variants: just_one,
-        prepare: checked_or_not!(active::ping_pong),
+        variants: single_case,
+        prepare: select_verify!(active::ping_pong),
     },
     Test {
         name: "am-rate",
         about: "A one-way stream of active messages",
         unit: Unit::Rate,
         sizes: Sizes::Default(&[8]),
-        variants: just_one,
-        prepare: checked_or_not!(active::stream),
+        variants: single_case,
+        prepare: select_verify!(active::stream),
     },
     Test {
         name: "match",
@@ -91,7 +92,7 @@ static TESTS: &[Test] = &[
         unit: Unit::Rate,
         sizes: Sizes::Only(matching::SIZE),
         variants: matching::variants,
-        prepare: checked_or_not!(matching::prepare),
+        prepare: select_verify!(matching::prepare),
     },
     Test {
         name: "put-lat",
@@ -99,7 +100,7 @@ static TESTS: &[Test] = &[
         unit: Unit::HalfRoundTrip,
         sizes: Sizes::Default(&[8]),
         variants: polled,
-        prepare: checked_or_not!(one_sided::put_latency),
+        prepare: select_verify!(one_sided::put_latency),
     },
     Test {
         name: "put-bw",
@@ -107,7 +108,7 @@ static TESTS: &[Test] = &[
         unit: Unit::Bandwidth,
         sizes: Sizes::Default(&[MIB]),
         variants: windowed_in_region,
-        prepare: checked_or_not!(transfers::puts),
+        prepare: select_verify!(transfers::puts),
     },
     Test {
         name: "get-lat",
@@ -115,7 +116,7 @@ static TESTS: &[Test] = &[
         unit: Unit::Time,
         sizes: Sizes::Default(&[8]),
         variants: in_region,
-        prepare: checked_or_not!(one_sided::get_latency),
+        prepare: select_verify!(one_sided::get_latency),
     },
     Test {
         name: "get-bw",
@@ -123,7 +124,7 @@ static TESTS: &[Test] = &[
         unit: Unit::Bandwidth,
         sizes: Sizes::Default(&[MIB]),
         variants: windowed_in_region,
-        prepare: checked_or_not!(transfers::gets),
+        prepare: select_verify!(transfers::gets),
     },
     Test {
         name: "fadd-lat",
@@ -131,7 +132,7 @@ static TESTS: &[Test] = &[
         unit: Unit::Time,
         sizes: Sizes::Only(8),
         variants: in_region,
-        prepare: checked_or_not!(one_sided::fetch_add_latency),
+        prepare: select_verify!(one_sided::fetch_add_latency),
     },
     Test {
         name: "scatter",
@@ -139,35 +140,35 @@ static TESTS: &[Test] = &[
         unit: Unit::Bandwidth,
         sizes: Sizes::Only(4 * KIB),
         variants: transfers::scatter_variants,
-        prepare: checked_or_not!(transfers::puts),
+        prepare: select_verify!(transfers::puts),
     },
     Test {
         name: "halo",
         about: "A periodic 4-D halo exchange of two ranks; the size is one face's",
         unit: Unit::Time,
         sizes: Sizes::Default(&[4 * KIB, 32 * KIB]),
-        variants: together::whole_faces,
-        prepare: checked_or_not!(together::halo),
+        variants: collective::round_to_faces,
+        prepare: select_verify!(collective::halo),
     },
     Test {
         name: "allreduce",
         about: "A sum of doubles over two ranks",
         unit: Unit::Time,
         sizes: Sizes::Default(&[8]),
-        variants: together::whole_numbers,
-        prepare: checked_or_not!(together::allreduce),
+        variants: collective::round_to_doubles,
+        prepare: select_verify!(collective::allreduce),
     },
     Test {
         name: "barrier",
         about: "A barrier of two ranks",
         unit: Unit::Time,
         sizes: Sizes::Only(0),
-        variants: just_one,
-        prepare: checked_or_not!(together::barrier),
+        variants: single_case,
+        prepare: select_verify!(collective::barrier),
     },
 ];
 
-/// What one step of an exercise stands for.
+/// How the time of a workload's steps is converted to the reported value.
 #[derive(Clone, Copy)]
 pub enum Unit {
     HalfRoundTrip,
@@ -196,7 +197,7 @@ impl Unit {
     }
 }
 
-/// One figure's parameters. The follower is sent them, and `--json` prints them.
+/// The parameters of one measurement. They are sent to the follower, and `--json` prints them.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Case {
     pub test: String,
@@ -205,13 +206,14 @@ pub struct Case {
     #[serde(flatten)]
     pub window: Option<Window>,
     #[serde(flatten)]
-    pub backlog: Option<matching::Backlog>,
+    pub shape: Option<matching::QueueShape>,
     #[serde(flatten)]
-    pub table: Option<transfers::Table>,
+    pub block_list: Option<transfers::BlockList>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub region: Option<Memory>,
 }
 
+/// How a one-sided test gets its regions.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Memory {
@@ -219,6 +221,7 @@ pub enum Memory {
     Registered,
 }
 
+/// How a bandwidth test keeps several operations in flight.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Window {
     #[serde(rename = "window")]
@@ -228,8 +231,9 @@ pub struct Window {
 }
 
 impl Window {
-    /// The steps of which every batch is a multiple. Whole windows also put every buffer through the warm-up.
-    pub fn round(self) -> u64 {
+    /// Every batch is a multiple of this many steps. Using whole windows also makes the warm-up touch every
+    /// buffer.
+    pub fn granularity(self) -> u64 {
         if self.lockstep || self.buffers == Buffers::PerSlot { self.slots as u64 } else { 1 }
     }
 }
@@ -250,17 +254,21 @@ impl Case {
 
     /// What sets this case apart from the test's others.
     pub fn detail(&self) -> String {
-        let backlog = self.backlog.map(|backlog| format!(", {backlog}"));
-        let table = self.table.map(|table| {
-            format!(", {} blocks, {}", table.blocks, if table.scattered { "scattered" } else { "contiguous" })
+        let shape = self.shape.map(|shape| format!(", {shape}"));
+        let block_list = self.block_list.map(|block_list| {
+            format!(
+                ", {} blocks, {}",
+                block_list.blocks,
+                if block_list.scattered { "scattered" } else { "contiguous" }
+            )
         });
         let region = if self.region == Some(Memory::Registered) { ", registered" } else { "" };
-        output::size(self.size) + &backlog.or(table).unwrap_or_default() + region
+        output::size(self.size) + &shape.or(block_list).unwrap_or_default() + region
     }
 
-    /// What one step moves.
+    /// The bytes that one step transfers.
     pub fn bytes(&self) -> usize {
-        self.size.saturating_mul(self.table.map_or(1, |table| table.blocks))
+        self.size.saturating_mul(self.block_list.map_or(1, |block_list| block_list.blocks))
     }
 
     pub fn title(&self) -> String {
@@ -307,7 +315,7 @@ pub fn cases(options: &Options) -> Result<Vec<Case>> {
     Ok(cases)
 }
 
-fn just_one(case: Case, _: &Options) -> Result<Vec<Case>> {
+fn single_case(case: Case, _: &Options) -> Result<Vec<Case>> {
     Ok(vec![case])
 }
 
@@ -331,14 +339,15 @@ pub fn in_region(case: Case, options: &Options) -> Result<Vec<Case>> {
     Ok(vec![Case { region: Some(region), ..case }])
 }
 
-/// The receiver needs a byte to poll.
+/// Like [`in_region`], with a size of at least 1, because the receiver polls the message's last byte.
 fn polled(case: Case, options: &Options) -> Result<Vec<Case>> {
     in_region(Case { size: case.size.max(1), ..case }, options)
 }
 
 fn windowed_in_region(case: Case, options: &Options) -> Result<Vec<Case>> {
     let window = window_for(&case, options)?;
-    // No side sees a transfer end at the other, so buffers can be checked and refilled only between windows.
+    // The passive side does not see a transfer complete, so buffers can be checked and refilled only between
+    // windows.
     let window = Some(Window { lockstep: window.lockstep || case.verify, ..window });
     in_region(Case { window, ..case }, options)
 }

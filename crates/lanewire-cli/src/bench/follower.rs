@@ -4,24 +4,28 @@ use anyhow::{Context, Result};
 
 use super::{
     catalogue, idle,
-    pair::{Order, Pair},
+    pair::{LeaderCommand, Pair},
 };
 
-/// Carries out the leader's orders until it has no more.
+/// Executes the leader's commands until it sends `Quit`.
 pub fn follow(mut pair: Pair) -> Result<()> {
-    obey(&mut pair).map_err(|error| pair.share_failure(error))?;
+    run_commands(&mut pair).map_err(|error| pair.share_failure(error))?;
     Ok(pair.worker.close()?)
 }
 
-fn obey(pair: &mut Pair) -> Result<()> {
-    let mut exercise = None;
+fn run_commands(pair: &mut Pair) -> Result<()> {
+    let mut workload = None;
     loop {
-        match pair.next_order()? {
-            Order::Prepare(case) => exercise = Some((catalogue::find(&case.test)?.prepare)(pair, &case)?),
-            Order::Run(steps) => exercise.as_mut().context("no test was prepared")?.follow(pair, steps)?,
-            Order::Finish => exercise.take().context("no test was prepared")?.finish(pair)?,
-            Order::Visit(addresses) => idle::visit(&mut pair.worker, &addresses)?,
-            Order::Quit => return pair.confirm(),
+        match pair.next_command()? {
+            LeaderCommand::Prepare(case) => {
+                workload = Some((catalogue::find(&case.test)?.prepare)(pair, &case)?)
+            }
+            LeaderCommand::Run(steps) => {
+                workload.as_mut().context("no test was prepared")?.follow(pair, steps)?
+            }
+            LeaderCommand::Finish => workload.take().context("no test was prepared")?.finish(pair)?,
+            LeaderCommand::ConnectIdle(addresses) => idle::connect_all(&mut pair.worker, &addresses)?,
+            LeaderCommand::Quit => return pair.confirm(),
         }
         pair.confirm()?;
     }

@@ -1,4 +1,4 @@
-//! The leader's side of a measurement: the warm-up, the timed batches, and the proof of the lane.
+//! The leader's side of a measurement: the warm-up, the timed batches, and checking which lanes were used.
 
 use std::{
     collections::BTreeMap,
@@ -9,39 +9,39 @@ use anyhow::{Result, ensure};
 
 use super::{
     catalogue::{self, Case},
-    exercises::Exercise,
-    pair::{Order, Pair, transport_of},
+    pair::{LeaderCommand, Pair, transport_of},
     report::Row,
+    workloads::Workload,
 };
 
-/// The progress bar moves only between batches.
+/// Batches are kept this short because the progress bar moves only between them.
 const LONGEST_BATCH: Duration = Duration::from_millis(250);
 
-/// An exercise that both sides have prepared.
+/// A workload that both sides have prepared.
 pub struct Trial<'a> {
     pair: &'a mut Pair,
-    exercise: Box<dyn Exercise>,
+    workload: Box<dyn Workload>,
     steps_taken: u64,
 }
 
 impl<'a> Trial<'a> {
     pub fn prepare(pair: &'a mut Pair, case: &Case) -> Result<Self> {
         let prepare = catalogue::find(&case.test)?.prepare;
-        let exercise = pair.order(&Order::Prepare(case.clone()), |pair| prepare(pair, case))?;
-        Ok(Self { pair, exercise, steps_taken: 0 })
+        let workload = pair.command(&LeaderCommand::Prepare(case.clone()), |pair| prepare(pair, case))?;
+        Ok(Self { pair, workload, steps_taken: 0 })
     }
 
-    /// The time from the order for these steps until the follower has confirmed the last of them.
+    /// Runs `count` steps, and returns the time from sending the command until the follower confirms them.
     pub fn batch(&mut self, count: u64) -> Result<Duration> {
         let steps = self.steps_taken..self.steps_taken + count;
         self.steps_taken = steps.end;
         let start = Instant::now();
-        self.pair.order(&Order::Run(steps.clone()), |pair| self.exercise.lead(pair, steps))?;
+        self.pair.command(&LeaderCommand::Run(steps.clone()), |pair| self.workload.lead(pair, steps))?;
         Ok(start.elapsed())
     }
 
     pub fn finish(self) -> Result<()> {
-        self.pair.order(&Order::Finish, |pair| self.exercise.finish(pair))
+        self.pair.command(&LeaderCommand::Finish, |pair| self.workload.finish(pair))
     }
 }
 
@@ -51,8 +51,8 @@ pub fn measure(pair: &mut Pair, case: &Case, length: Duration, advance: impl Fn(
     let mut trial = Trial::prepare(pair, case)?;
 
     // Doubling batches warm up the caches and the lanes, and show how many steps fill the time.
-    let (round, enough) = (trial.exercise.round(), (length / 10).min(LONGEST_BATCH));
-    let (mut count, mut took) = (round, trial.batch(round)?);
+    let (granularity, enough) = (trial.workload.granularity(), (length / 10).min(LONGEST_BATCH));
+    let (mut count, mut took) = (granularity, trial.batch(granularity)?);
     while took < enough {
         count *= 2;
         took = trial.batch(count)?;
@@ -62,7 +62,7 @@ pub fn measure(pair: &mut Pair, case: &Case, length: Duration, advance: impl Fn(
     while time < length {
         let fitting = count as f64 * (length - time).min(LONGEST_BATCH).div_duration_f64(took);
         // A little extra keeps a last, tiny batch from being needed.
-        count = ((fitting * 1.05) as u64 + 1).next_multiple_of(round);
+        count = ((fitting * 1.05) as u64 + 1).next_multiple_of(granularity);
         took = trial.batch(count)?;
         (steps, time) = (steps + count, time + took);
         advance(time.div_duration_f64(length).min(1.0));
@@ -84,8 +84,9 @@ fn traffic_by_lane(pair: &mut Pair) -> Result<BTreeMap<String, u64>> {
     Ok(messages)
 }
 
-/// The lanes whose counters have moved, which must belong to the transport that the figure names. Between hosts, a
-/// lane of the other network transport may have stepped in, and is then listed too.
+/// The lanes that have carried traffic since `before`. At least one must belong to the reported transport.
+/// Between hosts, traffic may have failed over to a lane of the other network transport, which is then listed
+/// too.
 fn lanes_used(pair: &mut Pair, before: &BTreeMap<String, u64>) -> Result<String> {
     let mut used = traffic_by_lane(pair)?;
     used.retain(|lane, messages| *messages != before.get(lane).copied().unwrap_or(0));

@@ -1,4 +1,4 @@
-//! `--memory`: what a shm pair and an idle endpoint take, by the kernel's count of resident pages.
+//! `--memory`: the resident memory of a shm pair and of an idle endpoint, as the kernel counts it.
 
 use std::fs;
 
@@ -25,7 +25,8 @@ pub fn measure(options: &Options, cores: Cores, report: &mut Report) -> Result<(
     sizes.retain(|_| transports.contains(&"shm"));
     report.expect(transports.len() + sizes.len());
 
-    // Freed memory would hide what new endpoints take, so every session lasts until all are measured.
+    // New endpoints would reuse freed memory and seem smaller, so every session stays open until all are
+    // measured.
     measure_idle(&transports, count, cores, report)?;
     if sizes.is_empty() { Ok(()) } else { measure_pair(&sizes, cores, report) }
 }
@@ -45,7 +46,7 @@ fn measure_idle(transports: &[&str], count: u32, cores: Cores, report: &mut Repo
     })
 }
 
-/// One pair carries the sizes in rising order, in both directions, until every ring has gone round.
+/// One pair runs a ping-pong at each size in ascending order, long enough for every ring to wrap.
 fn measure_pair(sizes: &[usize], cores: Cores, report: &mut Report) -> Result<()> {
     Session::start("shm", cores)?.run(|pair| {
         sizes.iter().try_for_each(|&size| {

@@ -1,11 +1,9 @@
 //! `lanewire bench`: measures between two processes.
 //!
-//! The leader reads the command line, gives the orders and keeps the time. The follower, a child or a
-//! listener on another host, does what it is told.
+//! The leader reads the command line, sends the commands and takes the times. The follower, a child process
+//! or a listener on another host, executes the commands.
 
 mod catalogue;
-mod contents;
-mod exercises;
 mod follower;
 mod idle;
 mod leader;
@@ -15,6 +13,8 @@ mod placement;
 mod plot;
 mod report;
 mod session;
+mod verify;
+mod workloads;
 
 use std::{path::PathBuf, time::Duration};
 
@@ -118,7 +118,7 @@ impl Options {
                 transports.push(resource.transport);
             }
         }
-        // As in the library, udp stands by while tcp may carry, unless it is asked for by name.
+        // As in the library, udp is only a fallback while tcp is allowed, unless it is named.
         if transports.contains(&"tcp") && !is_named("udp") {
             transports.retain(|&transport| transport != "udp");
         }
@@ -126,7 +126,7 @@ impl Options {
             !transports.is_empty(),
             "none of these transports leads to a second process; try shm, tcp, udp or verbs"
         );
-        // A list that still has shm is no error to the library, though tcp has no device.
+        // If tcp has no device but shm works, the library reports no error. Say why tcp is missing.
         if let Err(cause) = self.settings().transports("tcp").devices(session::LOOPBACK).build() {
             note(format_args!("tcp cannot be measured here: {cause}"));
         }
@@ -137,13 +137,13 @@ impl Options {
 pub fn run(options: &Options) -> Result<()> {
     match options.role {
         Some(Role::Follower) => return session::follow_parent().context("the second process"),
-        Some(Role::IdlePeers) => return idle::host(options.idle.unwrap_or(0)).context("the idle peers"),
+        Some(Role::IdlePeers) => return idle::serve(options.idle.unwrap_or(0)).context("the idle peers"),
         None => {}
     }
     let cores = Cores::choose()?;
-    if let Some(place) = &options.listen {
+    if let Some(host_port) = &options.listen {
         placement::pin(cores.follower)?;
-        return session::follow_client(&options.settings(), place);
+        return session::follow_client(&options.settings(), host_port);
     }
     placement::pin(cores.leader)?;
     let mut report = Report::new(options.json, options.plot.as_deref())?;

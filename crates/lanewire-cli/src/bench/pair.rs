@@ -1,4 +1,4 @@
-//! One side's connection to the other, and the orders that pass between them apart from the measured traffic.
+//! One side's connection to the other, and the control messages that pass on a separate channel.
 
 use std::{
     ops::Range,
@@ -11,31 +11,32 @@ use serde::{Deserialize, Serialize};
 
 use super::catalogue::Case;
 
-/// Exercises use channel 0.
+/// Workloads use channel 0.
 const CONTROL_CHANNEL: u16 = 1;
-const ORDER: u64 = 0;
+const COMMAND: u64 = 0;
 const DONE: u64 = 1;
 const FAILURE: u64 = 2;
 
-/// What the leader tells the follower, which confirms each order once it has carried it out.
+/// A command from the leader. The follower confirms each one after executing it.
 #[derive(Serialize, Deserialize)]
-pub enum Order {
+pub enum LeaderCommand {
     Prepare(Case),
     Run(Range<u64>),
     Finish,
     /// Connect to the idle peers at these addresses.
-    Visit(Vec<String>),
+    ConnectIdle(Vec<String>),
     Quit,
 }
 
+/// One side's worker and its endpoint to the other side.
 pub struct Pair {
     pub worker: Worker,
     pub peer: Endpoint,
     pub is_leader: bool,
     /// The transport that wireup chose.
     pub transport: String,
-    /// Set when the connection ends, with its error if it failed. A wait for handlers has no
-    /// operation that would fail.
+    /// Set when the connection ends, with the error if it failed. A wait for active messages needs this,
+    /// because it has no operation that would fail.
     end: Arc<OnceLock<Option<lanewire::Error>>>,
 }
 
@@ -88,28 +89,33 @@ impl Pair {
         }
     }
 
-    /// Gives an order, does the leader's part of it, and waits until the follower has done its own.
-    pub fn order<T>(&mut self, order: &Order, own_part: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
-        self.tell(ORDER, &serde_json::to_vec(order)?)?;
+    /// Sends a command, runs the leader's part of it, and waits for the follower's confirmation.
+    pub fn command<T>(
+        &mut self,
+        command: &LeaderCommand,
+        own_part: impl FnOnce(&mut Self) -> Result<T>,
+    ) -> Result<T> {
+        self.send_control(COMMAND, &serde_json::to_vec(command)?)?;
         let outcome = own_part(self)?;
         self.worker.recv::<u8>(self.filter(DONE).channel(CONTROL_CHANNEL), &mut [])?;
         Ok(outcome)
     }
 
-    pub fn next_order(&mut self) -> Result<Order> {
-        let (_, order) = self.worker.recv_payload(self.filter(ORDER).channel(CONTROL_CHANNEL))?;
-        serde_json::from_slice(&order).context("the other side runs another version of lanewire")
+    pub fn next_command(&mut self) -> Result<LeaderCommand> {
+        let (_, command) = self.worker.recv_payload(self.filter(COMMAND).channel(CONTROL_CHANNEL))?;
+        serde_json::from_slice(&command).context("the other side runs another version of lanewire")
     }
 
     pub fn confirm(&mut self) -> Result<()> {
-        self.tell(DONE, &[])
+        self.send_control(DONE, &[])
     }
 
-    fn tell(&mut self, tag: u64, bytes: &[u8]) -> Result<()> {
+    fn send_control(&mut self, tag: u64, bytes: &[u8]) -> Result<()> {
         Ok(self.worker.send(self.peer, Envelope::tag(tag).channel(CONTROL_CHANNEL), bytes)?)
     }
 
-    /// The other side's reason if it failed first, and else this side's, which the other is then told.
+    /// Returns the other side's error if that side failed first. Otherwise sends it `error`, and returns
+    /// that.
     pub fn share_failure(&mut self, error: anyhow::Error) -> anyhow::Error {
         let filter = Filter::tag(FAILURE).channel(CONTROL_CHANNEL);
         if let Ok(Some(claim)) = self.worker.try_claim(filter)

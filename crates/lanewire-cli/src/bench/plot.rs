@@ -15,7 +15,7 @@ const BARS_AT: i32 = 270;
 const LONGEST_BAR: f64 = 470.0;
 const LINE: i32 = 20;
 const HEADING: i32 = 2 * LINE;
-/// One for each transport. They stay apart for colour-blind readers.
+/// One colour for each transport, chosen to be distinct for colour-blind readers.
 const COLOURS: [RGBColor; 4] =
     [RGBColor(0, 114, 178), RGBColor(230, 159, 0), RGBColor(0, 158, 115), RGBColor(204, 121, 167)];
 

@@ -1,4 +1,4 @@
-//! Where the figures go: a progress bar, JSON lines or a table, and a plot.
+//! Reporting results: a progress bar, JSON lines or a table, and a plot.
 
 use std::{
     fs::{self, OpenOptions},
@@ -12,10 +12,10 @@ use serde::Serialize;
 use super::{catalogue::Case, plot};
 use crate::output::{figure, note, print, table};
 
-/// The positions of the bar that one row takes.
+/// The progress bar's ticks per row.
 const TICKS: u64 = 100;
 
-/// One figure.
+/// The result of one case on one transport.
 #[derive(Serialize)]
 pub struct Row {
     #[serde(flatten)]
@@ -40,6 +40,7 @@ impl Row {
     }
 }
 
+/// Collects the rows, shows progress, and prints the results.
 pub struct Report {
     rows: Vec<Row>,
     bar: ProgressBar,
@@ -68,7 +69,7 @@ fn cannot_write(path: &Path) -> String {
 impl Report {
     pub fn new(is_json: bool, plot: Option<&Path>) -> Result<Self> {
         if let Some(path) = plot {
-            // A bad path shows before the measuring, and an old plot stays until there is a new one.
+            // Fail on a bad path before measuring. Appending keeps an old plot until the new one is ready.
             OpenOptions::new().create(true).append(true).open(path).with_context(|| cannot_write(path))?;
         }
         if cfg!(debug_assertions) {

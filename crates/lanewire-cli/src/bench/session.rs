@@ -1,4 +1,4 @@
-//! How the two sides find each other and part: as parent and child, or as client and listener.
+//! Connecting and disconnecting the two sides: as parent and child, or as client and listener.
 
 use std::{
     io::{self, BufRead, BufReader, Write},
@@ -12,7 +12,7 @@ use lanewire::{Active, Context, ContextBuilder, ErrorKind};
 
 use super::{
     follower::follow,
-    pair::{Order, Pair},
+    pair::{LeaderCommand, Pair},
     placement::{Cores, pin},
 };
 use crate::{arguments, output::print, process};
@@ -20,12 +20,14 @@ use crate::{arguments, output::print, process};
 /// The devices of a run on one host.
 pub const LOOPBACK: &str = "127.0.0.0/8,::1";
 
-/// Verbs turns round inside the adapter, so it takes the ports that the user allows.
+/// The devices for a run on one host. Verbs loops back inside the adapter, so it uses the ports that the user
+/// allows.
 pub fn devices_for(transport: &str) -> String {
     if transport == "verbs" { std::env::var("LANEWIRE_DEVICES").unwrap_or_default() } else { LOOPBACK.into() }
 }
 
-/// The handler through which a client claims a listener. `ping` uses another, so a mix-up is refused.
+/// The handler that a client calls to reserve a listener. `ping` uses another id, so a client of the wrong
+/// command is rejected.
 const CLAIM: u16 = 2;
 const CLAIM_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -36,12 +38,12 @@ pub enum Role {
 }
 
 /// Another process of this program. It is killed when this is dropped.
-pub struct Helper {
+pub struct ChildProcess {
     child: Child,
     output: BufReader<ChildStdout>,
 }
 
-impl Helper {
+impl ChildProcess {
     /// Starts `lanewire bench ARGUMENTS` on the follower's core, allowed only one transport, within this host.
     pub fn start(
         arguments: &[&str],
@@ -73,24 +75,25 @@ impl Helper {
     }
 }
 
-impl Drop for Helper {
+impl Drop for ChildProcess {
     fn drop(&mut self) {
         // Both calls fail only for a child that is gone already.
         let _ = self.child.kill().and_then(|()| self.child.wait());
     }
 }
 
-/// The leader's hold on a follower.
+/// The leader's connection to a follower, and the follower's process if it is a child.
 pub struct Session {
-    // It comes first so that, after a failure, the child is gone before it can complain of a closed connection.
-    child: Option<Helper>,
+    // Dropped first, so that after a failure the child is killed before it can report the closed connection.
+    child: Option<ChildProcess>,
     pair: Pair,
 }
 
 impl Session {
     /// Starts a follower on this host. Addresses are credentials, so they travel through pipes.
     pub fn start(transport: &str, cores: Cores) -> Result<Self> {
-        let mut child = Helper::start(&["--role=follower"], transport, cores, |mut command| command.spawn())?;
+        let mut child =
+            ChildProcess::start(&["--role=follower"], transport, cores, |mut command| command.spawn())?;
         let mut worker =
             Context::builder().transports(transport).devices(&devices_for(transport)).build()?.worker()?;
         let peer = worker.connect(&child.read_address()?.parse()?)?;
@@ -113,17 +116,19 @@ impl Session {
         }
     }
 
-    /// Does the work, and then dismisses the follower.
+    /// Runs `work`, and then tells the follower to quit.
     pub fn run(mut self, work: impl FnOnce(&mut Pair) -> Result<()>) -> Result<()> {
-        if let Err(error) = work(&mut self.pair).and_then(|()| self.pair.order(&Order::Quit, |_| Ok(()))) {
+        if let Err(error) =
+            work(&mut self.pair).and_then(|()| self.pair.command(&LeaderCommand::Quit, |_| Ok(())))
+        {
             let is_lost = error.downcast_ref().map(lanewire::Error::kind) == Some(ErrorKind::PeerLost);
             let is_child_lost = self.child.take().is_some() && is_lost;
             let error = self.pair.share_failure(error);
             return Err(if is_child_lost { error.context("the second process has died") } else { error });
         }
         self.pair.worker.close()?;
-        if let Some(helper) = &mut self.child {
-            let status = helper.child.wait()?;
+        if let Some(follower) = &mut self.child {
+            let status = follower.child.wait()?;
             ensure!(status.success(), "the second process {}", process::describe_end(status));
         }
         Ok(())
@@ -140,7 +145,7 @@ pub fn follow_parent() -> Result<()> {
 }
 
 /// The listener's side of [`Session::dial`].
-pub fn follow_client(settings: &ContextBuilder, place: &str) -> Result<()> {
+pub fn follow_client(settings: &ContextBuilder, host_port: &str) -> Result<()> {
     let mut worker = settings.build()?.worker()?;
     let client = Arc::new(OnceLock::new());
     let first = client.clone();
@@ -150,7 +155,7 @@ pub fn follow_client(settings: &ContextBuilder, place: &str) -> Result<()> {
             let _ = message.reply::<u8>(&[], &[]);
         }
     });
-    arguments::listen(&mut worker, place)?;
+    arguments::listen(&mut worker, host_port)?;
     loop {
         if let Some(&peer) = client.get() {
             return follow(Pair::new(worker, peer, false)?);

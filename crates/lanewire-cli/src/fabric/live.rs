@@ -1,4 +1,4 @@
-//! The commands that ask a live subnet.
+//! The commands that query a live subnet.
 
 use std::{
     path::PathBuf,
@@ -14,7 +14,7 @@ use super::{Ends, print::Format};
 use crate::output::note;
 
 #[derive(clap::Args)]
-pub struct Access {
+pub struct SubnetArgs {
     /// The port to ask through, such as mlx5_0 or mlx4_0:2 [default: the first active one]
     #[arg(long, value_name = "NAME[:PORT]")]
     device: Option<String>,
@@ -30,7 +30,7 @@ pub struct Access {
     mkey: u64,
 }
 
-impl Access {
+impl SubnetArgs {
     fn open(&self, adjust: impl FnOnce(&mut SubnetOptions)) -> Result<Subnet> {
         let mut options = SubnetOptions::default();
         options.device = self.device.clone();
@@ -66,13 +66,13 @@ pub struct Scan {
     #[arg(value_parser = clap::value_parser!(u8).range(1..))]
     outstanding: u8,
     #[command(flatten)]
-    access: Access,
+    subnet_args: SubnetArgs,
 }
 
 impl Scan {
     pub fn run(&self, format: Format) -> Result<()> {
         let destination = Destination::new(&self.output)?;
-        let mut subnet = self.access.open(|options| {
+        let mut subnet = self.subnet_args.open(|options| {
             options.keys = !self.no_keys;
             options.outstanding = self.outstanding;
         })?;
@@ -90,7 +90,7 @@ impl Scan {
     }
 }
 
-/// Spins on a terminal. A log gets a line for each stage, and one every few seconds.
+/// Shows a spinner on a terminal. Otherwise prints a line for each stage, and one every few seconds.
 fn progress_on(spinner: &ProgressBar) -> impl FnMut(&Progress) {
     let is_log = spinner.is_hidden();
     let interval = Duration::from_millis(if is_log { 5_000 } else { 100 });
@@ -126,19 +126,19 @@ pub struct Pkeys {
     #[arg(default_value_t = SubnetOptions::default().administration_key)]
     sa_key: u64,
     #[command(flatten)]
-    access: Access,
+    subnet_args: SubnetArgs,
 }
 
 impl Pkeys {
     pub fn run(&self, format: Format) -> Result<()> {
-        let mut subnet = self.access.open(|options| options.administration_key = self.sa_key)?;
+        let mut subnet = self.subnet_args.open(|options| options.administration_key = self.sa_key)?;
         format.print(&subnet.key_table(self.lid, self.port, self.block)?)
     }
 }
 
 /// Returns whether there is a path.
-pub fn path(ends: &Ends, access: &Access, format: Format) -> Result<bool> {
-    let path = access.open(|_| {})?.path(&ends.a, &ends.b, ends.pkey)?;
+pub fn path(ends: &Ends, subnet_args: &SubnetArgs, format: Format) -> Result<bool> {
+    let path = subnet_args.open(|_| {})?.path(&ends.a, &ends.b, ends.pkey)?;
     let none = || "no path; `lanewire fabric reach` tells why, from a snapshot".into();
     format.print_either(
         &path.as_ref().map_or_else(none, ToString::to_string),

@@ -41,7 +41,7 @@ enum Command {
         #[command(flatten)]
         ends: Ends,
         #[command(flatten)]
-        access: live::Access,
+        subnet_args: live::SubnetArgs,
     },
     /// Show a summary of a fabric, or one node or partition in full
     Show {
@@ -62,7 +62,7 @@ enum Command {
         ends: Ends,
     },
     /// Look for slow links, stuck ports, repeated addresses and broken partitions
-    Check(Checked),
+    Check(CheckInput),
     /// Show what appeared, vanished, moved or slowed
     Diff {
         /// The earlier snapshot, or output of ibnetdiscover
@@ -73,7 +73,7 @@ enum Command {
     /// Draw the fabric on one self-contained page
     Map {
         #[command(flatten)]
-        input: Checked,
+        input: CheckInput,
         /// The page to write
         #[arg(short, long, value_name = "FILE.html")]
         output: PathBuf,
@@ -92,7 +92,7 @@ struct Ends {
 }
 
 #[derive(clap::Args)]
-struct Checked {
+struct CheckInput {
     /// A snapshot, or the output of ibnetdiscover
     file: PathBuf,
     /// Compare the key tables with OpenSM's partitions.conf
@@ -100,20 +100,20 @@ struct Checked {
     partitions: Option<PathBuf>,
 }
 
-impl Checked {
+impl CheckInput {
     fn read(&self) -> Result<(Snapshot, Option<Partitions>)> {
         Ok((Snapshot::read(&self.file)?, self.partitions.as_ref().map(Partitions::read).transpose()?))
     }
 }
 
-/// Errors have a status of their own here, since 1 is an answer.
+/// Errors exit with 2, because 1 means "no" or "faults found".
 pub const ERROR_STATUS: u8 = 2;
 
 pub fn run(options: &Options) -> Result<u8> {
     answer(&options.command, options.format).map(|is_good| u8::from(!is_good))
 }
 
-/// Prints the answer, and returns whether it is the good one.
+/// Runs the command. False if the answer is no, or if it found faults or changes.
 fn answer(command: &Command, format: Format) -> Result<bool> {
     match command {
         Command::Ports { sysfs } => {
@@ -122,7 +122,7 @@ fn answer(command: &Command, format: Format) -> Result<bool> {
         }
         Command::Scan(scan) => scan.run(format)?,
         Command::Pkeys(pkeys) => pkeys.run(format)?,
-        Command::Path { ends, access } => return live::path(ends, access, format),
+        Command::Path { ends, subnet_args } => return live::path(ends, subnet_args, format),
         Command::Show { file, node, pkey } => {
             let snapshot = Snapshot::read(file)?;
             format.print(&match (node, pkey) {

@@ -25,9 +25,9 @@ impl Format {
     pub fn print_either(self, text: &dyn Display, data: &impl Serialize) -> Result<()> {
         let mut out = BufWriter::with_capacity(1 << 16, io::stdout().lock());
         let written = match self.json {
-            true => {
-                data.serialize(&mut Serializer::with_formatter(&mut out, Harmless)).map_err(io::Error::from)
-            }
+            true => data
+                .serialize(&mut Serializer::with_formatter(&mut out, TerminalSafe))
+                .map_err(io::Error::from),
             false => write!(out, "{text}"),
         };
         match written.and_then(|()| writeln!(out)).and_then(|()| out.flush()) {
@@ -38,10 +38,11 @@ impl Format {
     }
 }
 
-/// JSON only has to escape the first 32 characters, but terminals act on more.
-struct Harmless;
+/// A JSON formatter that also escapes the characters that terminals act on. JSON itself requires that only
+/// for those below U+0020.
+struct TerminalSafe;
 
-impl Formatter for Harmless {
+impl Formatter for TerminalSafe {
     fn write_string_fragment<W: Write + ?Sized>(&mut self, out: &mut W, mut text: &str) -> io::Result<()> {
         while let Some((at, character)) =
             text.char_indices().find(|(_, character)| Text::is_unsafe(*character))

@@ -1,7 +1,7 @@
 //! `lanewire run`: starts the ranks of a job, serves their bootstrap, and ends them all if one fails.
 
-mod ending;
 mod pmi;
+mod termination;
 
 use std::{
     collections::HashMap,
@@ -15,7 +15,6 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use ending::{Ending, SWEEP_INTERVAL};
 use rustix::{
     event::{PollFd, PollFlags, Timespec, poll},
     io::retry_on_intr,
@@ -25,12 +24,13 @@ use signal_hook::{
     consts::{SIGCHLD, SIGINT, SIGTERM},
     iterator::{backend::SignalDelivery, exfiltrator::SignalOnly},
 };
+use termination::{SWEEP_INTERVAL, Termination};
 
 use crate::{output::note, process};
 
 /// The launcher's own descriptors, beside one for each rank.
 const SPARE_DESCRIPTORS: u64 = 16;
-/// More than any host has cores for. Containers may allow a billion descriptors, so those are no bound.
+/// More than any host has cores for. The descriptor limit is no bound, as a container may allow a billion.
 const MAX_RANKS: u32 = 65_536;
 const MAX_LINE: usize = 4096;
 
@@ -68,7 +68,7 @@ pub fn run(options: &Options) -> Result<u8> {
             );
         }
         launcher.take_signals();
-        if launcher.ending.is_some() {
+        if launcher.termination.is_some() {
             break;
         }
     }
@@ -76,31 +76,31 @@ pub fn run(options: &Options) -> Result<u8> {
         launcher.serve().context("cannot wait for the ranks")?;
         launcher.take_signals();
     }
-    Ok(launcher.ending.map_or(0, |ending| ending.exit_code))
+    Ok(launcher.termination.map_or(0, |termination| termination.exit_code))
 }
 
 struct Launcher {
     server: pmi::Server,
-    /// By rank. `None` once it is closed.
-    links: Vec<Option<Link>>,
-    living: HashMap<Pid, usize>,
+    /// The PMI connections, by rank. `None` once closed.
+    connections: Vec<Option<PmiConnection>>,
+    running: HashMap<Pid, usize>,
     signals: SignalDelivery<UnixStream, SignalOnly>,
-    ending: Option<Ending>,
+    termination: Option<Termination>,
 }
 
-struct Link {
+struct PmiConnection {
     socket: UnixStream,
     unfinished_line: Vec<u8>,
 }
 
 impl Launcher {
     fn new(size: usize) -> io::Result<Self> {
-        // What a rank leaves behind becomes the launcher's child, which a failure can then end too.
+        // A rank's orphans become the launcher's children, so that it can terminate them too.
         set_child_subreaper(Some(getpid()))?;
         let (reader, writer) = UnixStream::pair()?;
         let signals = SignalDelivery::with_pipe(reader, writer, SignalOnly, [SIGCHLD, SIGINT, SIGTERM])?;
         let server = pmi::Server::new(size);
-        Ok(Self { server, links: Vec::new(), living: HashMap::new(), signals, ending: None })
+        Ok(Self { server, connections: Vec::new(), running: HashMap::new(), signals, termination: None })
     }
 
     fn start(&mut self, rank: usize, size: usize, words: &[OsString], secret: &str) -> io::Result<()> {
@@ -114,37 +114,37 @@ impl Launcher {
             .env("PMI_SIZE", size.to_string())
             .env("LANEWIRE_SECRET", secret)
             .stdin(if rank == 0 { Stdio::inherit() } else { Stdio::null() });
-        let child = process::spawn_tied(command, Some(theirs.as_fd()))?;
-        self.living.insert(Pid::from_child(&child), rank);
-        self.links.push(Some(Link { socket, unfinished_line: Vec::new() }));
+        let child = process::spawn_with_death_signal(command, Some(theirs.as_fd()))?;
+        self.running.insert(Pid::from_child(&child), rank);
+        self.connections.push(Some(PmiConnection { socket, unfinished_line: Vec::new() }));
         Ok(())
     }
 
-    /// Only the first reason counts: later failures follow from it.
+    /// Starts terminating the job. Only the first reason is reported, as later failures follow from it.
     fn end(&mut self, reason: &str, exit_code: i32, signal: Signal) {
-        if self.ending.is_none() {
-            note(format_args!("{reason}{}", if self.living.is_empty() { "" } else { "; ending the job" }));
-            self.ending = Some(Ending::new(exit_code as u8, signal));
+        if self.termination.is_none() {
+            note(format_args!("{reason}{}", if self.running.is_empty() { "" } else { "; ending the job" }));
+            self.termination = Some(Termination::new(exit_code as u8, signal));
         }
     }
 
     fn has_processes(&mut self) -> bool {
-        match &mut self.ending {
-            Some(ending) => ending.sweep(self.living.keys().copied()),
-            None => !self.living.is_empty(),
+        match &mut self.termination {
+            Some(termination) => termination.sweep(self.running.keys().copied()),
+            None => !self.running.is_empty(),
         }
     }
 
     fn take_signals(&mut self) {
-        // All are read before any rank is reaped, so that a rank is not blamed for a Ctrl-C.
+        // Read all signals before reaping any rank, so that a rank is not blamed for a Ctrl-C.
         for signal in self.signals.pending().filter(|&signal| signal != SIGCHLD) {
-            self.ending.iter_mut().for_each(Ending::lose_patience);
+            self.termination.iter_mut().for_each(Termination::end_grace_period);
             let passed_on = if signal == SIGINT { Signal::INT } else { Signal::TERM };
             self.end(&format!("got {}", process::describe_signal(signal)), 128 + signal, passed_on);
         }
         let mut failures = Vec::new();
         while let Ok(Some((child, status))) = wait(WaitOptions::NOHANG) {
-            let Some(rank) = self.living.remove(&child) else { continue };
+            let Some(rank) = self.running.remove(&child) else { continue };
             self.server.rank_exited(rank);
             let status = ExitStatus::from_raw(status.as_raw());
             failures.extend((!status.success()).then_some((rank, status)));
@@ -161,22 +161,29 @@ impl Launcher {
     fn serve(&mut self) -> io::Result<()> {
         for (rank, answer) in self.server.answers.drain(..) {
             // A rank reads each answer before it asks again, so a full socket means a broken client.
-            self.links[rank].take_if(|link| link.socket.write_all(format!("{answer}\n").as_bytes()).is_err());
+            self.connections[rank]
+                .take_if(|connection| connection.socket.write_all(format!("{answer}\n").as_bytes()).is_err());
         }
-        let open = || self.links.iter().enumerate().filter_map(|(rank, link)| Some((rank, link.as_ref()?)));
-        let sockets = open().map(|(_, link)| &link.socket).chain([self.signals.get_read()]);
+        let open = || {
+            self.connections
+                .iter()
+                .enumerate()
+                .filter_map(|(rank, connection)| Some((rank, connection.as_ref()?)))
+        };
+        let sockets = open().map(|(_, connection)| &connection.socket).chain([self.signals.get_read()]);
         let mut polled: Vec<_> = sockets.map(|socket| PollFd::new(socket, PollFlags::IN)).collect();
-        let timeout = self.ending.as_ref().and_then(|_| Timespec::try_from(SWEEP_INTERVAL).ok());
+        let timeout = self.termination.as_ref().and_then(|_| Timespec::try_from(SWEEP_INTERVAL).ok());
         retry_on_intr(|| poll(&mut polled, timeout.as_ref()))?;
         let ready = open().zip(&polled).filter(|(_, polled)| !polled.revents().is_empty());
         for rank in ready.map(|((rank, _), _)| rank).collect::<Vec<_>>() {
-            self.links[rank].take_if(|link| !link.read_lines(|line| self.server.handle(rank, line)));
+            self.connections[rank]
+                .take_if(|connection| !connection.read_lines(|line| self.server.handle(rank, line)));
         }
         Ok(())
     }
 }
 
-impl Link {
+impl PmiConnection {
     /// False if the rank has closed the socket, or writes something other than lines to it.
     fn read_lines(&mut self, mut handle: impl FnMut(&str)) -> bool {
         let mut bytes = [0; MAX_LINE];

@@ -4,21 +4,23 @@ use std::collections::HashMap;
 
 pub struct Server {
     ranks: Vec<Rank>,
-    /// By space and key.
+    /// The stored values, by `kvsname` and key.
     values: HashMap<(String, String), String>,
-    /// Ports by their service. Ranks that are kept waiting tell by these who is missing.
+    /// The published ports, by service name. A rank that times out uses these to tell which ranks are
+    /// missing.
     names: HashMap<String, String>,
     waiting: usize,
     /// The first rank that exited. No barrier can complete after that.
-    absent: Option<usize>,
+    first_exited: Option<usize>,
     /// Lines to send, each with its rank.
     pub answers: Vec<(usize, String)>,
 }
 
 #[derive(Clone, Default)]
 struct Rank {
-    /// A rank that is a script may run several programs in turn. Each turn has its own space of keys.
-    turn: usize,
+    /// How many times the rank has sent `init`. A script may run several programs in turn, and each gets its
+    /// own key-value space.
+    generation: usize,
     is_waiting: bool,
 }
 
@@ -38,7 +40,7 @@ impl Server {
             values: HashMap::new(),
             names: HashMap::new(),
             waiting: 0,
-            absent: None,
+            first_exited: None,
             answers: Vec::new(),
         }
     }
@@ -46,11 +48,11 @@ impl Server {
     pub fn handle(&mut self, rank: usize, line: &str) {
         let answer = match field(line, "cmd").unwrap_or_default() {
             "init" if field(line, "pmi_version") == Some("1") => {
-                self.ranks[rank].turn += 1;
+                self.ranks[rank].generation += 1;
                 "cmd=response_to_init rc=0 pmi_version=1 pmi_subversion=1".into()
             }
             "init" => "cmd=response_to_init rc=1 msg=only_version_1_of_PMI_is_served".into(),
-            "get_my_kvsname" => format!("cmd=my_kvsname rc=0 kvsname=job-{}", self.ranks[rank].turn),
+            "get_my_kvsname" => format!("cmd=my_kvsname rc=0 kvsname=job-{}", self.ranks[rank].generation),
             "put" => match key(line).zip(field(line, "value")) {
                 Some((key, value)) => {
                     self.values.insert(key, value.into());
@@ -75,7 +77,7 @@ impl Server {
             },
             "barrier_in" => {
                 self.waiting += usize::from(!std::mem::replace(&mut self.ranks[rank].is_waiting, true));
-                return self.settle_barrier();
+                return self.complete_barrier();
             }
             "finalize" => "cmd=finalize_ack rc=0".into(),
             _ => "cmd=error rc=1 msg=unknown_command".into(),
@@ -84,12 +86,12 @@ impl Server {
     }
 
     pub fn rank_exited(&mut self, rank: usize) {
-        self.absent.get_or_insert(rank);
-        self.settle_barrier();
+        self.first_exited.get_or_insert(rank);
+        self.complete_barrier();
     }
 
-    fn settle_barrier(&mut self) {
-        let answer = match self.absent {
+    fn complete_barrier(&mut self) {
+        let answer = match self.first_exited {
             Some(rank) => format!("cmd=barrier_out rc=1 msg=rank_{rank}_exited_without_joining"),
             None if self.waiting == self.ranks.len() => "cmd=barrier_out rc=0".into(),
             None => return,

@@ -32,7 +32,7 @@ const ONE_SIDED: [(&str, &str); 6] = [
     ("fadd-lat", "us"),
     ("scatter", "MiB/s"),
 ];
-const TOGETHER: [(&str, &str); 3] = [("halo", "us"), ("allreduce", "us"), ("barrier", "us")];
+const COLLECTIVES: [(&str, &str); 3] = [("halo", "us"), ("allreduce", "us"), ("barrier", "us")];
 
 fn rows(arguments: &str) -> Vec<Value> {
     json_lines(&finish(&mut lanewire(&format!("bench --json --seconds 0.005 {arguments}"))).success())
@@ -55,7 +55,7 @@ fn the_default_is_a_table_of_every_test_on_both_transports() {
     let table = finish(lanewire("bench --seconds 0.005 --plot").arg(&plot)).success();
     let (svg, heads) = (fs::read_to_string(plot).unwrap(), table.lines().next().unwrap());
     assert_eq!(heads.split_whitespace().collect::<Vec<_>>(), ["test", "case", "unit", "shm", "tcp"]);
-    for (test, unit) in [&TESTS[..], &ONE_SIDED, &TOGETHER].concat() {
+    for (test, unit) in [&TESTS[..], &ONE_SIDED, &COLLECTIVES].concat() {
         assert!(table.lines().any(|line| line.starts_with(test) && line.contains(unit)), "{table}");
         assert!(svg.contains(&format!("{test} ({unit}")));
     }
@@ -160,7 +160,7 @@ fn a_listener_serves_one_client_and_exits() {
     assert_eq!(listener.finish().success(), "");
 }
 
-/// Stands between a client and a listener, and flips a bit in the last byte of the third measured message.
+/// A relay between a client and a listener flips a bit in the last byte of the third measured message.
 #[test]
 fn verify_catches_one_wrong_bit() {
     const MEASURED: u16 = 0;
@@ -182,7 +182,7 @@ fn verify_catches_one_wrong_bit() {
         let client = relay.accept_timeout(Duration::from_secs(60)).unwrap().unwrap();
         let other = |source| if source == client { server } else { client };
         let (mut count, deadline) = (0, Instant::now() + Duration::from_secs(60));
-        let mut spoil = |payload: &mut [u8]| {
+        let mut corrupt = |payload: &mut [u8]| {
             count += 1;
             payload[7] ^= u8::from(count == 3);
         };
@@ -191,14 +191,14 @@ fn verify_catches_one_wrong_bit() {
             relay.wait_for_activity(Some(Duration::from_millis(5))).unwrap();
             // Either side may have left by now, so sends may fail.
             for (source, mut payload) in active.try_iter() {
-                spoil(&mut payload);
+                corrupt(&mut payload);
                 let _ = relay.send_active(other(source), MEASURED, &payload);
             }
             for channel in [MEASURED, 1] {
                 while let Some(claim) = relay.try_claim(Filter::any().channel(channel)).unwrap() {
                     let (status, mut payload) = relay.recv_claimed_payload(claim).unwrap();
                     if channel == MEASURED {
-                        spoil(&mut payload);
+                        corrupt(&mut payload);
                     }
                     let _ = relay.send(
                         other(status.source()),

@@ -17,7 +17,7 @@ fn shows_resources_settings_and_lanes_but_no_secret() {
 fn a_wrong_setting_is_named() {
     finish(lanewire("info").env("LANEWIRE_TRANSPORTS", "pigeon")).fails_with("no transport \"pigeon\"");
     finish(lanewire("info").env("LANEWIRE_LOG", "lanewire=loud")).fails_with("LANEWIRE_LOG");
-    // There, 1 would be an answer.
+    // For `fabric`, status 1 means "no", so errors exit with 2.
     let ended = finish(lanewire("fabric ports").env("LANEWIRE_LOG", "lanewire=loud"));
     assert_eq!(ended.fails_with("LANEWIRE_LOG").code, Some(2));
 }

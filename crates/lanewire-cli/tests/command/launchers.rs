@@ -68,7 +68,7 @@ fn rank_0_serves_on_whatever_else_comes_to_its_port() {
     assert_eq!(sorted_lines(&ranks.map(|rank| rank.finish().success()).concat()), RING);
 }
 
-/// Passes one direction of a connection on, and gives its bytes.
+/// Forwards one direction of a connection, and returns the bytes that passed.
 fn record(mut from: &TcpStream, mut to: &TcpStream) -> Vec<u8> {
     let (mut all, mut buffer) = (Vec::new(), [0; 4096]);
     while let Ok(count @ 1..) = from.read(&mut buffer) {
@@ -85,12 +85,12 @@ fn no_address_passes_through_the_store_in_the_clear() {
     // Every address holds its host's identity, behind its format, worker and secret.
     let host = context.worker().unwrap().address().to_bytes()[25..29].to_vec();
     for secret in ["", "sesame"] {
-        let (tap, master) = (TcpListener::bind(master()).unwrap(), master());
-        let ports = [master, tap.local_addr().unwrap(), master];
+        let (relay, master) = (TcpListener::bind(master()).unwrap(), master());
+        let ports = [master, relay.local_addr().unwrap(), master];
         let ranks = [0, 1, 2].map(|rank| start(ring(ports[rank], rank, 3).env("LANEWIRE_SECRET", secret)));
         let (recorded, recording) = channel();
         thread::spawn(move || {
-            let rank = tap.accept().unwrap().0;
+            let rank = relay.accept().unwrap().0;
             let dial = |_| TcpStream::connect(master).inspect_err(|_| thread::sleep(WATCHDOG / 1000)).ok();
             let store = (0..1000).find_map(dial).unwrap();
             thread::scope(|scope| {

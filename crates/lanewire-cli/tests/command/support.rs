@@ -68,6 +68,7 @@ pub struct Running {
     stderr: Receiver<String>,
 }
 
+/// The exit code and the output of a program.
 #[derive(Debug)]
 pub struct Ended {
     pub code: Option<i32>,

@@ -20,7 +20,7 @@ from cluster import (
 
 MPICH = Path(os.environ["LAUNCH_MPICH"])
 OPEN_MPI_5 = Path(os.environ["LAUNCH_OPEN_MPI_5"])
-CROWDED = ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
+OVERSUBSCRIBED = ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
 
 
 def setUpModule():
@@ -82,7 +82,7 @@ class OpenMpi4(MpiLauncher, Case):
     )
 
     def launcher(self, size):
-        return ["mpirun.openmpi", *CROWDED, "--mca", "pml", "ob1", "-n", size]
+        return ["mpirun.openmpi", *OVERSUBSCRIBED, "--mca", "pml", "ob1", "-n", size]
 
 
 class OpenMpi5(MpiLauncher, Case):
@@ -98,4 +98,12 @@ class OpenMpi5(MpiLauncher, Case):
     )
 
     def launcher(self, size):
-        return [OPEN_MPI_5 / "bin/mpirun", *CROWDED, "--mca", "pml", "ob1", "-n", size]
+        return [
+            OPEN_MPI_5 / "bin/mpirun",
+            *OVERSUBSCRIBED,
+            "--mca",
+            "pml",
+            "ob1",
+            "-n",
+            size,
+        ]

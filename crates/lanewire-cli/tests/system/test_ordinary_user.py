@@ -14,7 +14,7 @@ class OrdinaryUser(Case):
         place.chmod(0o755)
         for program in (LANEWIRE, BUILD / "examples/all_to_all"):
             shutil.copy(program, place)
-        # In the second case, a rank's crossed handshakes also use up its own descriptors for a while.
+        # In the second case, simultaneous connects also exhaust a rank's own descriptors for a while.
         for ranks, limit in [(128, 1024), (64, 128)]:
             with self.subTest(ranks=ranks):
                 limited = ["prlimit", f"--nofile={limit}", *AS_USER]

@@ -5,9 +5,9 @@ use std::{array, ops::Range};
 use anyhow::{Result, ensure};
 use lanewire::{Grid, Group, Job, Operation};
 
-use super::Exercise;
+use super::Workload;
 use crate::{
-    arguments::check_room,
+    arguments::check_total_size,
     bench::{
         Options,
         catalogue::Case,
@@ -18,7 +18,7 @@ use crate::{
 const ADDRESS: u64 = 0;
 const NUMBER: usize = size_of::<f64>();
 
-/// A job owns its worker, so each side makes another.
+/// Forms a job of the two sides. A job owns its worker, so each side creates a second one.
 fn join(pair: &mut Pair) -> Result<(Job, Group)> {
     let worker = pair.worker.context().worker()?;
     pair.worker.send(pair.peer, ADDRESS, worker.address().to_string().as_bytes())?;
@@ -31,17 +31,20 @@ fn join(pair: &mut Pair) -> Result<(Job, Group)> {
     Ok((job, world))
 }
 
-/// Both sides take the same step.
-struct Together<F> {
+/// A workload in which both sides run the same step.
+struct Collective<F> {
     job: Job,
     step: F,
 }
 
-fn together(job: Job, step: impl FnMut(&mut Job, u64) -> Result<()> + 'static) -> Result<Box<dyn Exercise>> {
-    Ok(Box::new(Together { job, step }))
+fn collective(
+    job: Job,
+    step: impl FnMut(&mut Job, u64) -> Result<()> + 'static,
+) -> Result<Box<dyn Workload>> {
+    Ok(Box::new(Collective { job, step }))
 }
 
-impl<F: FnMut(&mut Job, u64) -> Result<()>> Exercise for Together<F> {
+impl<F: FnMut(&mut Job, u64) -> Result<()>> Workload for Collective<F> {
     fn lead(&mut self, _: &mut Pair, mut steps: Range<u64>) -> Result<()> {
         steps.try_for_each(|number| (self.step)(&mut self.job, number))
     }
@@ -59,15 +62,15 @@ impl<F: FnMut(&mut Job, u64) -> Result<()>> Exercise for Together<F> {
     }
 }
 
-pub fn barrier<const VERIFY: bool>(pair: &mut Pair, _: &Case) -> Result<Box<dyn Exercise>> {
+pub fn barrier<const VERIFY: bool>(pair: &mut Pair, _: &Case) -> Result<Box<dyn Workload>> {
     let (mut job, world) = join(pair)?;
     let other = job.peer(1 - job.rank())?;
-    together(job, move |job, number| {
+    collective(job, move |job, number| {
         if VERIFY {
             job.send(other, 0, &[number])?;
         }
         world.barrier(job)?;
-        // What the other side sent before it came to the barrier is here by now.
+        // A message that the other side sent before it entered the barrier must have arrived by now.
         if VERIFY {
             ensure!(job.try_probe(0)?.is_some(), "verification failed: barrier {number} ended too early");
             job.recv(0, &mut [number])?;
@@ -76,11 +79,11 @@ pub fn barrier<const VERIFY: bool>(pair: &mut Pair, _: &Case) -> Result<Box<dyn 
     })
 }
 
-pub fn whole_numbers(case: Case, _: &Options) -> Result<Vec<Case>> {
+pub fn round_to_doubles(case: Case, _: &Options) -> Result<Vec<Case>> {
     Ok(vec![Case { size: case.size.div_ceil(NUMBER).saturating_mul(NUMBER), ..case }])
 }
 
-/// A number that differs with the step, the rank and the place, and whose sums are exact.
+/// A value that depends on the step, the rank and the index, and whose sums are exact.
 fn value(step: u64, rank: usize, index: usize) -> f64 {
     (((step % 4096 * 2 + rank as u64) << 36) + index as u64) as f64
 }
@@ -91,18 +94,21 @@ fn fill<const VERIFY: bool>(values: &mut [f64], step: u64, rank: usize) {
     }
 }
 
-fn check(values: &[f64], step: u64, due: impl Fn(usize) -> f64) -> Result<()> {
+fn check(values: &[f64], step: u64, expected: impl Fn(usize) -> f64) -> Result<()> {
     values.iter().enumerate().try_for_each(|(index, &found)| {
-        let due = due(index);
-        ensure!(found == due, "verification failed: number {index} of step {step} is {found}, not {due}");
+        let expected = expected(index);
+        ensure!(
+            found == expected,
+            "verification failed: number {index} of step {step} is {found}, not {expected}"
+        );
         Ok(())
     })
 }
 
-pub fn allreduce<const VERIFY: bool>(pair: &mut Pair, case: &Case) -> Result<Box<dyn Exercise>> {
-    check_room(case.size.saturating_mul(2))?;
+pub fn allreduce<const VERIFY: bool>(pair: &mut Pair, case: &Case) -> Result<Box<dyn Workload>> {
+    check_total_size(case.size.saturating_mul(2))?;
     let ((job, world), mut values) = (join(pair)?, vec![0.0; case.size / NUMBER]);
-    together(job, move |job, step| {
+    collective(job, move |job, step| {
         fill::<VERIFY>(&mut values, step, world.rank());
         world.allreduce(job, &mut values, Operation::Sum)?;
         if VERIFY {
@@ -118,19 +124,19 @@ fn edge_for(size: usize) -> usize {
     (((size / NUMBER) as f64 + 0.5).cbrt() as usize).max(1)
 }
 
-pub fn whole_faces(case: Case, _: &Options) -> Result<Vec<Case>> {
+pub fn round_to_faces(case: Case, _: &Options) -> Result<Vec<Case>> {
     Ok(vec![Case { size: edge_for(case.size).pow(3) * NUMBER, ..case }])
 }
 
-pub fn halo<const VERIFY: bool>(pair: &mut Pair, case: &Case) -> Result<Box<dyn Exercise>> {
+pub fn halo<const VERIFY: bool>(pair: &mut Pair, case: &Case) -> Result<Box<dyn Workload>> {
     let edge = edge_for(case.size);
-    check_room((edge + 2).saturating_pow(4).saturating_mul(NUMBER))?;
+    check_total_size((edge + 2).saturating_pow(4).saturating_mul(NUMBER))?;
     let (mut job, world) = join(pair)?;
     let torus = world.torus(&mut job, &Grid::new(&[2, 1, 1, 1], &[true; 4])?)?;
     let (mut halo, rank) = (torus.halo(&mut job, &[edge; 4], 1)?, torus.rank());
     let mut field = vec![1.0; halo.array_len()];
     let strides: [usize; 4] = array::from_fn(|dimension| (edge + 2).pow(3 - dimension as u32));
-    let due = move |step, index: usize| {
+    let expected = move |step, index: usize| {
         let coordinates = strides.map(|stride| index / stride % (edge + 2));
         let mut outside = (0..4).filter(|&dimension| !(1..=edge).contains(&coordinates[dimension]));
         let (Some(dimension), None) = (outside.next(), outside.next()) else {
@@ -140,9 +146,9 @@ pub fn halo<const VERIFY: bool>(pair: &mut Pair, case: &Case) -> Result<Box<dyn 
         let source = if coordinates[dimension] == 0 { index + across } else { index - across };
         value(step, if dimension == 0 { 1 - rank } else { rank }, source)
     };
-    together(job, move |job, step| {
+    collective(job, move |job, step| {
         fill::<VERIFY>(&mut field, step, rank);
         halo.exchange(job, &mut field)?;
-        if VERIFY { check(&field, step, |index| due(step, index)) } else { Ok(()) }
+        if VERIFY { check(&field, step, |index| expected(step, index)) } else { Ok(()) }
     })
 }

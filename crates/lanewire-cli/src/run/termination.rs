@@ -1,4 +1,4 @@
-//! Ending the processes of a job that has failed: first politely, then by force.
+//! Terminating a job's processes: first with a signal that they can catch, then with `SIGKILL`.
 
 use std::{
     collections::HashSet,
@@ -10,22 +10,24 @@ use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process, waitid};
 
 const GRACE: Duration = Duration::from_secs(2);
 
-/// An orphan arrives without a signal, so the launcher looks for them this often.
+/// No signal announces that an orphan has become the launcher's child, so it looks for them this often.
 pub const SWEEP_INTERVAL: Duration = Duration::from_millis(50);
 
-pub struct Ending {
+/// The state of a job that is being terminated.
+pub struct Termination {
     pub exit_code: u8,
     signal: Signal,
     deadline: Instant,
-    asked: HashSet<Pid>,
+    signalled: HashSet<Pid>,
 }
 
-impl Ending {
+impl Termination {
     pub fn new(exit_code: u8, signal: Signal) -> Self {
-        Self { exit_code, signal, deadline: Instant::now() + GRACE, asked: HashSet::new() }
+        Self { exit_code, signal, deadline: Instant::now() + GRACE, signalled: HashSet::new() }
     }
 
-    pub fn lose_patience(&mut self) {
+    /// Ends the grace period, so that the next sweep sends `SIGKILL`.
+    pub fn end_grace_period(&mut self) {
         self.deadline = Instant::now();
     }
 
@@ -34,7 +36,7 @@ impl Ending {
         let (children, is_late) =
             (ranks.chain(children()).collect::<Vec<_>>(), Instant::now() >= self.deadline);
         for &child in &children {
-            if is_late || self.asked.insert(child) {
+            if is_late || self.signalled.insert(child) {
                 // A child keeps its id until it is reaped, and one that has ended needs no signal.
                 let _ = kill_process(child, if is_late { Signal::KILL } else { self.signal });
             }

@@ -1,8 +1,8 @@
 //! `match`: a stream into a queue that stays at one depth.
 //!
 //! The queue has an entry for each of `depth` tags. Each step matches one and replaces it, so a step is the
-//! same work at every depth and nobody waits for a round trip. Each pass over the tags runs against the one
-//! before it, newest entry first, so that no search finds its match at the front.
+//! same work at every depth and neither side waits for a round trip. Each pass visits the tags in the
+//! opposite order to the pass before, newest entry first, so that no search finds its match at the front.
 
 use std::{fmt, ops::Range};
 
@@ -10,21 +10,21 @@ use anyhow::{Context, Result};
 use lanewire::{Filter, Request};
 use serde::{Deserialize, Serialize};
 
-use super::Exercise;
+use super::Workload;
 use crate::bench::{
     Options,
     catalogue::Case,
-    contents::{check, fill},
     pair::Pair,
+    verify::{check, fill},
 };
 
 pub const SIZE: usize = 8;
 const DEEP: u64 = 16_384;
-const MOST_MASKS: u64 = 8;
+const MAX_MASKS: u64 = 8;
 
-/// What waits in the receiver's queue. Both numbers are powers of two.
+/// The contents of the receiver's queue. `depth` and `masks` are powers of two.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct Backlog {
+pub struct QueueShape {
     queue: Queue,
     depth: u64,
     masks: u64,
@@ -37,15 +37,15 @@ enum Queue {
     Unmatched,
 }
 
-impl fmt::Display for Backlog {
+impl fmt::Display for QueueShape {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(out, "{} {}", self.depth, if self.queue == Queue::Posted { "posted" } else { "unmatched" })?;
         if self.masks > 1 { write!(out, ", {} masks", self.masks) } else { Ok(()) }
     }
 }
 
-impl Backlog {
-    /// The tag of a step. The queue is filled in rising order, so the first pass falls.
+impl QueueShape {
+    /// The tag of a step. The queue is filled in ascending order, so the first pass descends.
     #[inline(always)]
     fn tag(self, step: u64) -> u64 {
         (if step & self.depth == 0 { !step } else { step }) & (self.depth - 1)
@@ -65,34 +65,35 @@ impl Backlog {
 }
 
 pub fn variants(case: Case, _: &Options) -> Result<Vec<Case>> {
-    let shapes =
-        |queue| [(1, 1), (DEEP, 1), (DEEP, MOST_MASKS)].map(|(depth, masks)| Backlog { queue, depth, masks });
+    let shapes = |queue| {
+        [(1, 1), (DEEP, 1), (DEEP, MAX_MASKS)].map(|(depth, masks)| QueueShape { queue, depth, masks })
+    };
     let backlogs = [Queue::Posted, Queue::Unmatched].into_iter().flat_map(shapes);
-    Ok(backlogs.map(|backlog| Case { backlog: Some(backlog), ..case.clone() }).collect())
+    Ok(backlogs.map(|shape| Case { shape: Some(shape), ..case.clone() }).collect())
 }
 
-pub fn prepare<const VERIFY: bool>(pair: &mut Pair, case: &Case) -> Result<Box<dyn Exercise>> {
+pub fn prepare<const VERIFY: bool>(pair: &mut Pair, case: &Case) -> Result<Box<dyn Workload>> {
     let fits = |number: u64, most| number.is_power_of_two() && number <= most;
-    let backlog = case.backlog.filter(|backlog| fits(backlog.depth, DEEP) && fits(backlog.masks, MOST_MASKS));
-    let backlog = backlog.context("the case has no valid depth and masks")?;
-    let mut matching = Matching::<VERIFY> { backlog, buffer: vec![0; SIZE], posted: Vec::new() };
-    for tag in 0..backlog.depth {
-        match (backlog.queue, pair.is_leader) {
+    let shape = case.shape.filter(|shape| fits(shape.depth, DEEP) && fits(shape.masks, MAX_MASKS));
+    let shape = shape.context("the case has no valid depth and masks")?;
+    let mut matching = Matching::<VERIFY> { shape, buffer: vec![0; SIZE], posted: Vec::new() };
+    for tag in 0..shape.depth {
+        match (shape.queue, pair.is_leader) {
             (Queue::Posted, true) => {}
             (Queue::Posted, false) => {
-                matching.posted.push(Some(pair.worker.start_recv(backlog.filter(pair, tag), vec![0; SIZE])));
+                matching.posted.push(Some(pair.worker.start_recv(shape.filter(pair, tag), vec![0; SIZE])));
             }
             (Queue::Unmatched, true) => matching.send(pair, tag, tag)?,
-            (Queue::Unmatched, false) => drop(pair.worker.probe(backlog.filter(pair, tag))?),
+            (Queue::Unmatched, false) => drop(pair.worker.probe(shape.filter(pair, tag))?),
         }
     }
     Ok(Box::new(matching))
 }
 
 struct Matching<const VERIFY: bool> {
-    backlog: Backlog,
+    shape: QueueShape,
     buffer: Vec<u8>,
-    /// By tag.
+    /// The posted receives, by tag.
     posted: Vec<Option<Request<Vec<u8>>>>,
 }
 
@@ -105,21 +106,21 @@ impl<const VERIFY: bool> Matching<VERIFY> {
 
     fn match_posted(&mut self, pair: &mut Pair, steps: Range<u64>) -> Result<()> {
         for step in steps {
-            let tag = self.backlog.tag(step);
+            let tag = self.shape.tag(step);
             let slot = &mut self.posted[tag as usize];
             let request = slot.take().context("a receive was not posted")?;
             let (status, buffer) = pair.worker.wait(request).map_err(lanewire::Error::from)?;
-            check::<VERIFY>(&buffer, status.len(), SIZE, self.backlog.number(step))?;
-            *slot = Some(pair.worker.start_recv(self.backlog.filter(pair, tag), buffer));
+            check::<VERIFY>(&buffer, status.len(), SIZE, self.shape.number(step))?;
+            *slot = Some(pair.worker.start_recv(self.shape.filter(pair, tag), buffer));
         }
         Ok(())
     }
 
     fn match_unmatched(&mut self, pair: &mut Pair, steps: Range<u64>) -> Result<()> {
         for step in steps {
-            let filter = self.backlog.filter(pair, self.backlog.tag(step));
+            let filter = self.shape.filter(pair, self.shape.tag(step));
             let status = pair.worker.recv(filter, &mut self.buffer)?;
-            check::<VERIFY>(&self.buffer, status.len(), SIZE, self.backlog.number(step))?;
+            check::<VERIFY>(&self.buffer, status.len(), SIZE, self.shape.number(step))?;
             // The probe makes the replacement join the queue before any receive asks for it.
             pair.worker.probe(filter)?;
         }
@@ -127,27 +128,27 @@ impl<const VERIFY: bool> Matching<VERIFY> {
     }
 }
 
-impl<const VERIFY: bool> Exercise for Matching<VERIFY> {
+impl<const VERIFY: bool> Workload for Matching<VERIFY> {
     fn lead(&mut self, pair: &mut Pair, mut steps: Range<u64>) -> Result<()> {
-        let backlog = self.backlog;
-        let ahead = if backlog.queue == Queue::Unmatched { backlog.depth } else { 0 };
-        steps.try_for_each(|step| self.send(pair, backlog.tag(step), backlog.number(step) + ahead))
+        let shape = self.shape;
+        let ahead = if shape.queue == Queue::Unmatched { shape.depth } else { 0 };
+        steps.try_for_each(|step| self.send(pair, shape.tag(step), shape.number(step) + ahead))
     }
 
     fn follow(&mut self, pair: &mut Pair, steps: Range<u64>) -> Result<()> {
-        match self.backlog.queue {
+        match self.shape.queue {
             Queue::Posted => self.match_posted(pair, steps),
             Queue::Unmatched => self.match_unmatched(pair, steps),
         }
     }
 
-    fn round(&self) -> u64 {
-        self.backlog.depth
+    fn granularity(&self) -> u64 {
+        self.shape.depth
     }
 
     fn finish(mut self: Box<Self>, pair: &mut Pair) -> Result<()> {
-        if !pair.is_leader && self.backlog.queue == Queue::Unmatched {
-            for tag in 0..self.backlog.depth {
+        if !pair.is_leader && self.shape.queue == Queue::Unmatched {
+            for tag in 0..self.shape.depth {
                 pair.worker.recv(pair.filter(tag), &mut self.buffer)?;
             }
         }

@@ -8,37 +8,39 @@ use std::sync::{
 use anyhow::{Result, bail};
 use lanewire::{LargeMessage, Placement};
 
-use super::{Courier, Exercise, PingPong, Stream};
+use super::{Messenger, PingPong, Stream, Workload};
 use crate::{
     arguments::buffer,
     bench::{
         catalogue::Case,
-        contents::{check, fill},
         pair::Pair,
+        verify::{check, fill},
     },
 };
 
 const HANDLER: u16 = 0;
 
-pub fn ping_pong<const VERIFY: bool>(pair: &mut Pair, case: &Case) -> Result<Box<dyn Exercise>> {
-    Ok(Box::new(PingPong(Handled::<VERIFY>::new(pair, case.size)?)))
+pub fn ping_pong<const VERIFY: bool>(pair: &mut Pair, case: &Case) -> Result<Box<dyn Workload>> {
+    Ok(Box::new(PingPong(ActiveMessenger::<VERIFY>::new(pair, case.size)?)))
 }
 
-pub fn stream<const VERIFY: bool>(pair: &mut Pair, case: &Case) -> Result<Box<dyn Exercise>> {
-    Ok(Box::new(Stream(Handled::<VERIFY>::new(pair, case.size)?)))
+pub fn stream<const VERIFY: bool>(pair: &mut Pair, case: &Case) -> Result<Box<dyn Workload>> {
+    Ok(Box::new(Stream(ActiveMessenger::<VERIFY>::new(pair, case.size)?)))
 }
 
-struct Handled<const VERIFY: bool> {
+/// Exchanges active messages.
+struct ActiveMessenger<const VERIFY: bool> {
     outgoing: Vec<u8>,
     inbox: Arc<Inbox>,
 }
 
-/// What the handler shares with the loop. Both run on one thread, so plain loads and stores do.
+/// State that the handler shares with the measured loop. Both run on one thread, so relaxed loads and stores
+/// are enough.
 #[derive(Default)]
 struct Inbox {
     count: AtomicU64,
     fault: OnceLock<String>,
-    /// The buffer that large payloads land in, while none does.
+    /// The receive buffer for large payloads. `None` while the library holds it.
     spare: Mutex<Option<Vec<u8>>>,
 }
 
@@ -48,11 +50,11 @@ impl Inbox {
     }
 }
 
-impl<const VERIFY: bool> Handled<VERIFY> {
+impl<const VERIFY: bool> ActiveMessenger<VERIFY> {
     fn new(pair: &mut Pair, size: usize) -> Result<Self> {
-        let (is_large, in_all) = (size > LargeMessage::THRESHOLD, size.saturating_mul(2));
+        let (is_large, total_size) = (size > LargeMessage::THRESHOLD, size.saturating_mul(2));
         let inbox = Arc::new(Inbox::default());
-        inbox.swap_spare(is_large.then(|| buffer(size, in_all)).transpose()?);
+        inbox.swap_spare(is_large.then(|| buffer(size, total_size)).transpose()?);
 
         let shared = inbox.clone();
         pair.worker.on_large_message(HANDLER, move |_| {
@@ -69,11 +71,11 @@ impl<const VERIFY: bool> Handled<VERIFY> {
                 shared.swap_spare(Some(buffer));
             }
         });
-        Ok(Self { outgoing: buffer(size, in_all)?, inbox })
+        Ok(Self { outgoing: buffer(size, total_size)?, inbox })
     }
 }
 
-impl<const VERIFY: bool> Courier for Handled<VERIFY> {
+impl<const VERIFY: bool> Messenger for ActiveMessenger<VERIFY> {
     #[inline(always)]
     fn send(&mut self, pair: &mut Pair, number: u64) -> Result<()> {
         fill::<VERIFY>(&mut self.outgoing, number);

@@ -2,41 +2,41 @@
 
 use anyhow::Result;
 
-use super::{Courier, Exercise, PingPong, Stream};
+use super::{Messenger, PingPong, Stream, Workload};
 use crate::{
     arguments::buffer,
     bench::{
         catalogue::Case,
-        contents::{check, fill},
         pair::Pair,
+        verify::{check, fill},
     },
 };
 
 const TAG: u64 = 0;
 
-pub fn ping_pong<const VERIFY: bool>(_: &mut Pair, case: &Case) -> Result<Box<dyn Exercise>> {
-    Ok(Box::new(PingPong(Tagged::<VERIFY>::new(case.size, case.size)?)))
+pub fn ping_pong<const VERIFY: bool>(_: &mut Pair, case: &Case) -> Result<Box<dyn Workload>> {
+    Ok(Box::new(PingPong(TaggedMessenger::<VERIFY>::new(case.size, case.size)?)))
 }
 
-pub fn stream<const VERIFY: bool>(pair: &mut Pair, case: &Case) -> Result<Box<dyn Exercise>> {
+pub fn stream<const VERIFY: bool>(pair: &mut Pair, case: &Case) -> Result<Box<dyn Workload>> {
     let (outgoing, incoming) = if pair.is_leader { (case.size, 0) } else { (0, case.size) };
-    Ok(Box::new(Stream(Tagged::<VERIFY>::new(outgoing, incoming)?)))
+    Ok(Box::new(Stream(TaggedMessenger::<VERIFY>::new(outgoing, incoming)?)))
 }
 
 /// Sending and receiving have a buffer each, as in `ucx_perftest`.
-struct Tagged<const VERIFY: bool> {
+struct TaggedMessenger<const VERIFY: bool> {
     outgoing: Vec<u8>,
     incoming: Vec<u8>,
 }
 
-impl<const VERIFY: bool> Tagged<VERIFY> {
+impl<const VERIFY: bool> TaggedMessenger<VERIFY> {
     fn new(outgoing: usize, incoming: usize) -> Result<Self> {
-        let in_all = outgoing.saturating_add(incoming);
-        Ok(Self { outgoing: buffer(outgoing, in_all)?, incoming: buffer(incoming, in_all)? })
+        let total_size = outgoing.saturating_add(incoming);
+        Ok(Self { outgoing: buffer(outgoing, total_size)?, incoming: buffer(incoming, total_size)? })
     }
 }
 
-impl<const VERIFY: bool> Courier for Tagged<VERIFY> {
+impl<const VERIFY: bool> Messenger for TaggedMessenger<VERIFY> {
     #[inline(always)]
     fn send(&mut self, pair: &mut Pair, number: u64) -> Result<()> {
         fill::<VERIFY>(&mut self.outgoing, number);

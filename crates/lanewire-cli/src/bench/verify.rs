@@ -1,8 +1,9 @@
-//! What `--verify` writes into each message, and the check of it. Without `VERIFY` both compile to nothing.
+//! Filling and checking messages for `--verify`. Without `VERIFY` both compile to nothing.
 
 use anyhow::{Result, bail, ensure};
 
-/// Bytes that differ from message to message and from place to place, so that stale or misplaced ones show.
+/// A pattern that depends on the message's number and on the offset, so that stale or misplaced bytes are
+/// detected.
 fn words(number: u64) -> impl Iterator<Item = [u8; 8]> {
     let first = (number + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
     (0u64..).map(move |index| first.wrapping_add(index.wrapping_mul(0xd134_2543_de82_ef95)).to_le_bytes())
@@ -18,7 +19,7 @@ pub fn fill<const VERIFY: bool>(buffer: &mut [u8], number: u64) {
     }
 }
 
-/// Checks message `number`, of which `len` bytes came into `buffer` and `size` should have.
+/// Checks the contents of message `number`. `len` bytes were received, and `size` were expected.
 #[inline(always)]
 pub fn check<const VERIFY: bool>(buffer: &[u8], len: usize, size: usize, number: u64) -> Result<()> {
     if !VERIFY {

@@ -2,10 +2,10 @@
 
 pub mod active;
 pub mod bandwidth;
+pub mod collective;
 pub mod matching;
 pub mod one_sided;
 pub mod tagged;
-pub mod together;
 pub mod transfers;
 
 use std::ops::Range;
@@ -14,26 +14,26 @@ use anyhow::Result;
 
 use super::pair::Pair;
 
-/// One side's state in a test. Both sides are given the same ranges of steps, which follow on from 0.
-pub trait Exercise {
+/// One side of a running test. Both sides get the same ranges of steps, which are consecutive and start at 0.
+pub trait Workload {
     fn lead(&mut self, pair: &mut Pair, steps: Range<u64>) -> Result<()>;
 
     /// Returns only once everything that the leader sent in these steps has arrived.
     fn follow(&mut self, pair: &mut Pair, steps: Range<u64>) -> Result<()>;
 
     /// Every batch is a multiple of this many steps.
-    fn round(&self) -> u64 {
+    fn granularity(&self) -> u64 {
         1
     }
 
-    /// Leaves the worker as it was found.
+    /// Cleans up, so that the next test can use the same worker.
     fn finish(self: Box<Self>, _: &mut Pair) -> Result<()> {
         Ok(())
     }
 }
 
-/// A way to pass numbered messages one at a time, from which a ping-pong and a stream can both be made.
-trait Courier {
+/// Sends and receives numbered messages one at a time. [`PingPong`] and [`Stream`] are built on it.
+trait Messenger {
     fn send(&mut self, pair: &mut Pair, number: u64) -> Result<()>;
 
     /// Waits for the message with this number. Each side numbers its own from 0.
@@ -42,7 +42,7 @@ trait Courier {
 
 struct PingPong<C>(C);
 
-impl<C: Courier> Exercise for PingPong<C> {
+impl<C: Messenger> Workload for PingPong<C> {
     fn lead(&mut self, pair: &mut Pair, steps: Range<u64>) -> Result<()> {
         for number in steps {
             self.0.send(pair, number)?;
@@ -62,7 +62,7 @@ impl<C: Courier> Exercise for PingPong<C> {
 
 struct Stream<C>(C);
 
-impl<C: Courier> Exercise for Stream<C> {
+impl<C: Messenger> Workload for Stream<C> {
     fn lead(&mut self, pair: &mut Pair, mut steps: Range<u64>) -> Result<()> {
         steps.try_for_each(|number| self.0.send(pair, number))
     }

@@ -5,20 +5,20 @@ use std::{collections::VecDeque, ops::Range, sync::Arc};
 use anyhow::{Context, Result};
 use lanewire::Request;
 
-use super::Exercise;
+use super::Workload;
 use crate::{
     arguments::buffer,
     bench::{
         catalogue::{Buffers, Case, Window},
-        contents::{check, fill},
         pair::Pair,
+        verify::{check, fill},
     },
 };
 
 const DATA: u64 = 0;
 const WINDOW_DONE: u64 = 1;
 
-pub fn prepare<const VERIFY: bool>(pair: &mut Pair, case: &Case) -> Result<Box<dyn Exercise>> {
+pub fn prepare<const VERIFY: bool>(pair: &mut Pair, case: &Case) -> Result<Box<dyn Workload>> {
     let window = case.window()?;
     let count = if window.buffers == Buffers::One { 1 } else { window.slots };
     let buffers = (0..count).map(|_| buffer(case.size, case.size.saturating_mul(count)));
@@ -28,7 +28,8 @@ pub fn prepare<const VERIFY: bool>(pair: &mut Pair, case: &Case) -> Result<Box<d
         outgoing.extend(buffers.into_iter().map(|buffer| Outgoing(Arc::new(buffer))));
         outgoing.resize(window.slots, outgoing[0].clone());
     } else {
-        // Safe code cannot lend one buffer to several receives, so with one buffer they take turns.
+        // Safe code cannot give one buffer to several receives, so with one buffer only one is posted at a
+        // time.
         incoming.append(&mut buffers);
     }
     let (sends, receives) = (Slots::new(outgoing), Slots::new(incoming));
@@ -45,7 +46,7 @@ impl AsRef<[u8]> for Outgoing {
     }
 }
 
-/// Buffers that take turns in requests.
+/// A pool of buffers, each either free or owned by a request in flight.
 pub struct Slots<B: Send + 'static> {
     free: Vec<B>,
     busy: VecDeque<(u64, Request<B>)>,
@@ -84,13 +85,13 @@ struct Bandwidth<const VERIFY: bool> {
     receives: Slots<Vec<u8>>,
 }
 
-/// The steps, cut where the sender waits for the receiver.
-pub fn stretches(steps: Range<u64>, window: Window) -> impl Iterator<Item = Range<u64>> {
+/// Splits the steps at each point where the sender waits for the receiver.
+pub fn lockstep_ranges(steps: Range<u64>, window: Window) -> impl Iterator<Item = Range<u64>> {
     let (end, len) = (steps.end, if window.lockstep { window.slots } else { usize::MAX });
     steps.step_by(len).map(move |start| start..start.saturating_add(len as u64).min(end))
 }
 
-impl<const VERIFY: bool> Exercise for Bandwidth<VERIFY> {
+impl<const VERIFY: bool> Workload for Bandwidth<VERIFY> {
     fn lead(&mut self, pair: &mut Pair, steps: Range<u64>) -> Result<()> {
         let start = |pair: &mut Pair, number, mut buffer: Outgoing| {
             if VERIFY {
@@ -101,8 +102,8 @@ impl<const VERIFY: bool> Exercise for Bandwidth<VERIFY> {
             }
             Ok(pair.worker.start_send(pair.peer, DATA, buffer))
         };
-        for stretch in stretches(steps, self.window) {
-            self.sends.run(pair, stretch, start, |_, _, _| Ok(()))?;
+        for range in lockstep_ranges(steps, self.window) {
+            self.sends.run(pair, range, start, |_, _, _| Ok(()))?;
             if self.window.lockstep {
                 pair.worker.recv::<u8>(pair.filter(WINDOW_DONE), &mut [])?;
             }
@@ -113,8 +114,8 @@ impl<const VERIFY: bool> Exercise for Bandwidth<VERIFY> {
     fn follow(&mut self, pair: &mut Pair, steps: Range<u64>) -> Result<()> {
         let start = |pair: &mut Pair, _, buffer| Ok(pair.worker.start_recv(pair.filter(DATA), buffer));
         let inspect = |number, buffer: &Vec<u8>, len| check::<VERIFY>(buffer, len, buffer.len(), number);
-        for stretch in stretches(steps, self.window) {
-            self.receives.run(pair, stretch, start, inspect)?;
+        for range in lockstep_ranges(steps, self.window) {
+            self.receives.run(pair, range, start, inspect)?;
             if self.window.lockstep {
                 pair.worker.send::<u8>(pair.peer, WINDOW_DONE, &[])?;
             }
@@ -122,7 +123,7 @@ impl<const VERIFY: bool> Exercise for Bandwidth<VERIFY> {
         Ok(())
     }
 
-    fn round(&self) -> u64 {
-        self.window.round()
+    fn granularity(&self) -> u64 {
+        self.window.granularity()
     }
 }

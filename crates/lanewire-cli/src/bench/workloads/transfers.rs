@@ -7,8 +7,8 @@ use lanewire::{Level, Part, Region, Remote};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Exercise,
-    bandwidth::{Slots, stretches},
+    Workload,
+    bandwidth::{Slots, lockstep_ranges},
     one_sided::open_regions,
 };
 use crate::{
@@ -16,46 +16,50 @@ use crate::{
     bench::{
         Options,
         catalogue::{Buffers, Case, Window, in_region},
-        contents::{check, fill},
         pair::Pair,
+        verify::{check, fill},
     },
 };
 
 const READY: u64 = 1;
-const LANDED: u64 = 2;
-const SEEN: u64 = 3;
+const FLUSHED: u64 = 2;
+const CHECKED: u64 = 3;
 const BLOCKS: usize = 20_000;
-/// Each side visits its blocks in steps of one of these primes, so that no two in a row are neighbours.
-const SHUFFLES: [usize; 2] = [7919, 4729];
+/// Each side visits its blocks with one of these primes as the stride, so that consecutive blocks are never
+/// adjacent.
+const STRIDES: [usize; 2] = [7919, 4729];
 
 /// The blocks of one transfer, each of the case's size.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct Table {
+pub struct BlockList {
     pub blocks: usize,
     pub scattered: bool,
 }
 
 pub fn scatter_variants(case: Case, options: &Options) -> Result<Vec<Case>> {
     let window = Some(Window { slots: 1, buffers: Buffers::PerSlot, lockstep: case.verify });
-    let variant =
-        |scattered| Case { window, table: Some(Table { blocks: BLOCKS, scattered }), ..case.clone() };
+    let variant = |scattered| Case {
+        window,
+        block_list: Some(BlockList { blocks: BLOCKS, scattered }),
+        ..case.clone()
+    };
     Ok([in_region(variant(true), options)?, in_region(variant(false), options)?].concat())
 }
 
-pub fn puts<const VERIFY: bool>(pair: &mut Pair, case: &Case) -> Result<Box<dyn Exercise>> {
+pub fn puts<const VERIFY: bool>(pair: &mut Pair, case: &Case) -> Result<Box<dyn Workload>> {
     Ok(Box::new(Transfers::<VERIFY>::new(pair, case, true)?))
 }
 
-pub fn gets<const VERIFY: bool>(pair: &mut Pair, case: &Case) -> Result<Box<dyn Exercise>> {
+pub fn gets<const VERIFY: bool>(pair: &mut Pair, case: &Case) -> Result<Box<dyn Workload>> {
     Ok(Box::new(Transfers::<VERIFY>::new(pair, case, false)?))
 }
 
 /// The `(offset, length)` pieces of a buffer, in the region of the leader or of the follower.
 fn pieces(case: &Case, buffer: usize, is_leader: bool) -> Vec<(usize, usize)> {
-    let (start, shuffle) = (buffer * case.bytes(), SHUFFLES[usize::from(is_leader)]);
-    match case.table {
-        Some(Table { blocks, scattered: true }) => {
-            (0..blocks).map(|block| (start + block * shuffle % blocks * case.size, case.size)).collect()
+    let (start, stride) = (buffer * case.bytes(), STRIDES[usize::from(is_leader)]);
+    match case.block_list {
+        Some(BlockList { blocks, scattered: true }) => {
+            (0..blocks).map(|block| (start + block * stride % blocks * case.size, case.size)).collect()
         }
         _ => vec![(start, case.bytes())],
     }
@@ -65,11 +69,11 @@ struct Transfers<const VERIFY: bool> {
     is_put: bool,
     window: Window,
     region: Region,
-    /// Each by buffer. Steps take the buffers in turn.
-    routes: Vec<(Remote, Part)>,
+    /// The remote and the local side of each buffer. Steps use the buffers round-robin.
+    buffer_pairs: Vec<(Remote, Part)>,
     pieces: Vec<Vec<(usize, usize)>>,
     slots: Slots<Part>,
-    /// Where `VERIFY` puts a message together.
+    /// A contiguous copy of one message, for `VERIFY`.
     message: Vec<u8>,
 }
 
@@ -79,7 +83,7 @@ impl<const VERIFY: bool> Transfers<VERIFY> {
         let buffers = 0..if window.buffers == Buffers::One { 1 } else { window.slots };
         let (region, key) = open_regions(pair, case, case.bytes().saturating_mul(buffers.len()))?;
         let own: Vec<_> = buffers.map(|buffer| pieces(case, buffer, is_leader)).collect();
-        let route = |(buffer, own): (usize, &Vec<(usize, usize)>)| {
+        let buffer_pair = |(buffer, own): (usize, &Vec<(usize, usize)>)| {
             let remote = match &pieces(case, buffer, !is_leader)[..] {
                 &[(offset, _)] => Remote::at(pair.peer, key, offset),
                 pages => Remote::pages(pair.peer, pages.iter().map(|&(offset, len)| (key, offset, len)))?,
@@ -89,13 +93,13 @@ impl<const VERIFY: bool> Transfers<VERIFY> {
                 Part::pages(own.iter().map(|&(offset, len)| (&region, offset, len)))?,
             ))
         };
-        let routes = own.iter().enumerate().map(route).collect::<Result<Vec<_>>>()?;
-        let slots = Slots::new(vec![routes[0].1.clone(); window.slots]);
+        let buffer_pairs = own.iter().enumerate().map(buffer_pair).collect::<Result<Vec<_>>>()?;
+        let slots = Slots::new(vec![buffer_pairs[0].1.clone(); window.slots]);
         let message = buffer(if VERIFY { case.bytes() } else { 0 }, region.len())?;
-        Ok(Self { is_put, window, region, routes, pieces: own, slots, message })
+        Ok(Self { is_put, window, region, buffer_pairs, pieces: own, slots, message })
     }
 
-    /// With `VERIFY`, the side that the bytes come from writes these steps' messages.
+    /// With `VERIFY`, fills the buffers of these steps on the source side.
     fn write(&mut self, pair: &Pair, steps: Range<u64>) -> Result<()> {
         for number in steps.take_while(|_| VERIFY && self.is_put == pair.is_leader) {
             fill::<VERIFY>(&mut self.message, number);
@@ -107,7 +111,7 @@ impl<const VERIFY: bool> Transfers<VERIFY> {
         Ok(())
     }
 
-    /// With `VERIFY`, the other side checks them.
+    /// With `VERIFY`, checks the buffers of these steps on the destination side.
     fn inspect(&mut self, pair: &Pair, steps: Range<u64>) -> Result<()> {
         for number in steps.take_while(|_| VERIFY && self.is_put != pair.is_leader) {
             let pieces = &self.pieces[number as usize % self.pieces.len()];
@@ -120,18 +124,18 @@ impl<const VERIFY: bool> Transfers<VERIFY> {
     }
 }
 
-impl<const VERIFY: bool> Exercise for Transfers<VERIFY> {
+impl<const VERIFY: bool> Workload for Transfers<VERIFY> {
     fn lead(&mut self, pair: &mut Pair, steps: Range<u64>) -> Result<()> {
-        for stretch in stretches(steps, self.window) {
-            self.write(pair, stretch.clone())?;
+        for range in lockstep_ranges(steps, self.window) {
+            self.write(pair, range.clone())?;
             if VERIFY {
                 pair.worker.recv::<u8>(pair.filter(READY), &mut [])?;
             }
             let start = |pair: &mut Pair, number: u64, part: Part| {
-                let (remote, part) = match &self.routes[..] {
+                let (remote, part) = match &self.buffer_pairs[..] {
                     [(remote, _)] => (remote, part),
-                    routes => {
-                        let (remote, part) = &routes[number as usize % routes.len()];
+                    buffer_pairs => {
+                        let (remote, part) = &buffer_pairs[number as usize % buffer_pairs.len()];
                         (remote, part.clone())
                     }
                 };
@@ -142,33 +146,33 @@ impl<const VERIFY: bool> Exercise for Transfers<VERIFY> {
                     worker.start_get_into(remote, part)
                 })
             };
-            self.slots.run(pair, stretch.clone(), start, |_, _, _| Ok(()))?;
+            self.slots.run(pair, range.clone(), start, |_, _, _| Ok(()))?;
             pair.worker.flush(pair.peer)?;
-            pair.worker.send::<u8>(pair.peer, LANDED, &[])?;
-            self.inspect(pair, stretch)?;
+            pair.worker.send::<u8>(pair.peer, FLUSHED, &[])?;
+            self.inspect(pair, range)?;
             if self.window.lockstep {
-                pair.worker.recv::<u8>(pair.filter(SEEN), &mut [])?;
+                pair.worker.recv::<u8>(pair.filter(CHECKED), &mut [])?;
             }
         }
         Ok(())
     }
 
     fn follow(&mut self, pair: &mut Pair, steps: Range<u64>) -> Result<()> {
-        for stretch in stretches(steps, self.window) {
-            self.write(pair, stretch.clone())?;
+        for range in lockstep_ranges(steps, self.window) {
+            self.write(pair, range.clone())?;
             if VERIFY {
                 pair.worker.send::<u8>(pair.peer, READY, &[])?;
             }
-            pair.worker.recv::<u8>(pair.filter(LANDED), &mut [])?;
-            self.inspect(pair, stretch)?;
+            pair.worker.recv::<u8>(pair.filter(FLUSHED), &mut [])?;
+            self.inspect(pair, range)?;
             if self.window.lockstep {
-                pair.worker.send::<u8>(pair.peer, SEEN, &[])?;
+                pair.worker.send::<u8>(pair.peer, CHECKED, &[])?;
             }
         }
         Ok(())
     }
 
-    fn round(&self) -> u64 {
-        self.window.round()
+    fn granularity(&self) -> u64 {
+        self.window.granularity()
     }
 }
