@@ -163,8 +163,11 @@ impl Torus {
         let all_sites =
             shape[..dimensions].iter().fold(1usize, |count, &extent| count.saturating_mul(extent));
         let width = Lease::in_place("a halo", like, Access::Read)?.len() / all_sites.max(1);
-        let torus = torus.with_element_type(element_type(like)?);
-        call.start(|worker| torus.start_wide_halo::<u8>(worker, &sites, depth, width))
+        let element = element_type(like)?;
+        // Plain bytes agree with every type, and so their last axis says nothing about a site's shape.
+        let site_shape = (!element.is_bytes()).then(|| shape[dimensions..].to_vec());
+        let torus = torus.with_element_type(element);
+        call.start(|worker| torus.start_shaped_halo::<u8>(worker, &sites, depth, width, site_shape))
     }
 }
 
@@ -172,7 +175,9 @@ impl Torus {
 #[pyclass(module = "lanewire", frozen)]
 pub struct Halo {
     worker: Py<Worker>,
+    /// The grid's axes, and then those of a site unless the halo is for plain bytes.
     shape: Vec<usize>,
+    dimensions: usize,
     nbytes: usize,
     element: ElementType,
     group: lanewire::Group,
@@ -182,20 +187,33 @@ pub struct Halo {
 
 impl Halo {
     pub fn new(worker: &Bound<'_, Worker>, halo: lanewire::Halo<u8>) -> Self {
-        let (shape, nbytes) = (halo.shape().into(), halo.array_len());
+        let shape = [halo.shape(), halo.site_shape().unwrap_or_default()].concat();
+        let (dimensions, nbytes) = (halo.shape().len(), halo.array_len());
         let (element, group) = (halo.element_type(), halo.group().clone());
-        Self { worker: worker.clone().unbind(), shape, nbytes, element, group, halo: Mutex::new(halo) }
+        Self {
+            worker: worker.clone().unbind(),
+            shape,
+            dimensions,
+            nbytes,
+            element,
+            group,
+            halo: Mutex::new(halo),
+        }
     }
 
     fn lease(&self, array: &Bound<'_, PyAny>) -> Result<Lease> {
-        let shape = shape_of(array)?;
-        if !shape.starts_with(&self.shape) {
+        let (shape, element) = (shape_of(array)?, element_type(array)?);
+        let fits = match element.is_bytes() || self.element.is_bytes() {
+            true => shape.starts_with(&self.shape[..self.dimensions]),
+            false => shape == self.shape,
+        };
+        if !fits {
             return Err(Fault::invalid(format!(
                 "this halo is for the shape {:?}, not {shape:?}",
                 self.shape
             )));
         }
-        let (lease, element) = (Lease::in_place("a halo", array, Access::Write)?, element_type(array)?);
+        let lease = Lease::in_place("a halo", array, Access::Write)?;
         if !element.agrees_with(&self.element) {
             return Err(Fault::invalid(format!("this halo is for {}, not {element}", self.element)));
         }

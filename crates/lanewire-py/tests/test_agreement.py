@@ -12,7 +12,7 @@ import numpy
 import pyarrow
 import pytest
 import torch
-from support import ranks
+from support import output_of, python, ranks
 
 DISAGREEMENT = (lanewire.InvalidInputError, lanewire.RejectedError)
 Move = Callable[[lanewire.Group, Callable[[int], Any]], object]
@@ -192,3 +192,35 @@ def test_a_timeout_names_the_rank_that_did_not_come(context: lanewire.Context) -
             assert caught.value.peer == world.peers[1]
 
     ranks(context, 4, program)
+
+
+@pytest.mark.parametrize(
+    ("dtypes", "names"),
+    [
+        (["M8[s]", "M8[ns]"], ["datetime64[s]", "datetime64[ns]"]),
+        (["S4", "u1,u1,u2"], ["|S4", "records of 4 bytes"]),
+    ],
+)
+def test_each_process_gets_the_name_of_its_own_type(
+    dtypes: list[str], names: list[str]
+) -> None:
+    program = """
+        import numpy
+        worker = lanewire.Context().worker()
+        print(bytes(worker.address).hex(), flush=True)
+        addresses = [bytes.fromhex(word) for word in input().split()]
+        with lanewire.Job.from_addresses(worker, addresses) as job:
+            try:
+                job.world().broadcast(numpy.zeros(2, sys.argv[1]))
+                job.world().barrier()
+            except lanewire.Error as error:
+                print(error)
+    """
+    with python(program, dtypes[0]) as first, python(program, dtypes[1]) as second:
+        addresses = [process.stdout.readline().strip() for process in (first, second)]
+        for process in (first, second):
+            print(*addresses, file=process.stdin, flush=True)
+        for rank, process in enumerate((first, second)):
+            assert f"rank {rank} called broadcast(root 0, {names[rank]}" in output_of(
+                process
+            )

@@ -89,7 +89,12 @@ def test_a_wrong_array_is_refused(context):
         for array, error, reason in [
             (field.reshape(4, 3), ValueError, r"for the shape \[3, 4\]"),
             (field.astype("i8"), ValueError, "for float64, not int64"),
-            (numpy.zeros((3, 4, 2)), ValueError, "96 bytes, not 192"),
+            (numpy.zeros((3, 4, 2)), ValueError, r"\[3, 4\], not \[3, 4, 2\]"),
+            (
+                memoryview(bytearray(24)).cast("B", (3, 4, 2)),
+                ValueError,
+                "96 bytes, not 24",
+            ),
             (numpy.asfortranarray(field), BufferError, "in C order"),
             (frozen, BufferError, "read-only"),
         ]:
@@ -100,6 +105,19 @@ def test_a_wrong_array_is_refused(context):
                 halo.exchange(field)
         torus().halo(field).exchange(field)
         assert field.tolist() == [[0, 5, 6, 3], [4, 5, 6, 7], [8, 5, 6, 11]]
+
+
+def test_the_axes_after_the_grids_must_agree(context):
+    def program(job):
+        torus = job.world().torus(lanewire.Grid([3], [False]))
+        with pytest.raises(ValueError, match="different shapes in the axes after"):
+            torus.halo(numpy.zeros((4, 2, 3) if torus.rank == 2 else (4, 3, 2)))
+        halo = torus.halo(numpy.zeros((4, 3, 2)))
+        torus.barrier()
+        with pytest.raises(ValueError, match=r"shape \[4, 3, 2\], not \[4, 2, 3\]"):
+            halo.exchange(numpy.zeros((4, 2, 3)))
+
+    ranks(context, 3, program)
 
 
 def test_an_exchange_that_times_out_fails_the_torus(context):

@@ -1,6 +1,9 @@
 //! The type of a collective's elements, as ranks compare it.
 
-use std::{fmt, sync::Arc};
+use std::{
+    fmt,
+    sync::{Arc, OnceLock},
+};
 
 use crate::{memory::Element, wire::collective::Signature};
 
@@ -27,6 +30,12 @@ const KNOWN: [&str; 19] = [
     "bool",
 ];
 const SWAPPED: &str = if cfg!(target_endian = "little") { "big-endian " } else { "little-endian " };
+
+/// The first types that this process has [named](ElementType::named), so that errors can give their names in place of
+/// their codes. Slots are filled in order, and never emptied.
+static NAMED: [OnceLock<ElementType>; 256] = [const { OnceLock::new() }; 256];
+/// How errors give a type whose name is unknown. Its code follows in hexadecimal.
+const UNNAMED: &str = "a type with the code ";
 
 /// The type of a collective's elements, on which all members must agree.
 ///
@@ -68,7 +77,9 @@ impl ElementType {
 
     /// The type with this name.
     pub fn named(name: &str) -> Self {
-        Self { code: code_of(name), name: Name::Shared(name.into()) }
+        let element = Self { code: code_of(name), name: Name::Shared(name.into()) };
+        _ = NAMED.iter().find(|slot| slot.get_or_init(|| element.clone()).code == element.code);
+        element
     }
 
     /// Whether two members may give these types to one collective.
@@ -129,8 +140,30 @@ pub fn name_of(code: u32, mask: u32, own: Option<&ElementType>) -> String {
         Some(own) if own.code & mask == code => own.to_string(),
         _ => known_names()
             .find(|name| code_of(name) & mask == code)
-            .unwrap_or_else(|| format!("a type with the code {code:x}")),
+            .or_else(|| local_name(code, mask))
+            .unwrap_or_else(|| format!("{UNNAMED}{code:x}")),
     }
+}
+
+fn local_name(code: u32, mask: u32) -> Option<String> {
+    NAMED.iter().map_while(OnceLock::get).find(|it| it.code & mask == code).map(ElementType::to_string)
+}
+
+/// Puts names in place of the codes in another rank's error, where this process knows them.
+pub fn with_local_names(text: &str) -> String {
+    let mut parts = text.split(UNNAMED);
+    let first = parts.next().unwrap_or_default().to_owned();
+    parts.fold(first, |text, part| {
+        let (digits, rest) = part.split_at(part.find(|c: char| !c.is_ascii_hexdigit()).unwrap_or(part.len()));
+        // An error about an earlier collective has only the low 16 bits of the code.
+        let name = u32::from_str_radix(digits, 16)
+            .ok()
+            .and_then(|code| local_name(code, u32::MAX).or_else(|| local_name(code, 0xffff)));
+        match name {
+            Some(name) => format!("{text}{name:.80}{rest}"),
+            None => format!("{text}{UNNAMED}{part}"),
+        }
+    })
 }
 
 impl fmt::Display for ElementType {

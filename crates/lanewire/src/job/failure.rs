@@ -151,7 +151,8 @@ impl Members {
             Cause::Lost => ErrorKind::PeerLost,
             Cause::Cancelled | Cause::TimedOut => ErrorKind::TimedOut,
         };
-        let error = Error::new(kind, format!("the group has given up its collectives, as {}", news.text));
+        let text = super::element_type::with_local_names(&news.text);
+        let error = Error::new(kind, format!("the group has given up its collectives, as {text}"));
         self.job.endpoints.get(news.culprit as usize).copied().into_iter().fold(error, Error::with_peer)
     }
 

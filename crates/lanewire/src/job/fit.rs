@@ -1,6 +1,6 @@
 //! Whether the faces of a halo fit those of the neighbours.
 
-use super::{Side, Torus};
+use super::{Side, Torus, call::mix};
 use crate::error::{Error, Result};
 
 /// What a rank tells the others of its faces.
@@ -10,24 +10,33 @@ pub struct Outline {
     /// For faces that are cut from an array: its depth, the bytes of a site, and its sites in each dimension. A
     /// staged halo has zeros, as only its program knows their shape.
     array: Vec<usize>,
+    /// A digest of the shape of the elements at one site, or 0 if the program gave only their number.
+    site_shape: u64,
 }
 
 impl Outline {
     pub fn staged(lens: Vec<usize>) -> Self {
-        Self { array: vec![0; 2 + lens.len()], lens }
+        Self { array: vec![0; 2 + lens.len()], lens, site_shape: 0 }
     }
 
     pub fn of_array(lens: Vec<usize>, depth: usize, site: usize, sites: &[usize]) -> Self {
-        Self { lens, array: [&[depth, site], sites].concat() }
+        Self { lens, array: [&[depth, site], sites].concat(), site_shape: 0 }
+    }
+
+    pub fn with_site_shape(self, shape: Option<&[usize]>) -> Self {
+        let digest =
+            |shape: &[usize]| shape.iter().fold(1, |digest, &extent| mix(mix(digest, 0), extent as u64));
+        Self { site_shape: shape.map_or(0, |shape| digest(shape).max(1)), ..self }
     }
 
     pub fn words(&self) -> impl Iterator<Item = u64> {
-        self.lens.iter().chain(&self.array).map(|&number| number as u64)
+        self.lens.iter().chain(&self.array).map(|&number| number as u64).chain([self.site_shape])
     }
 
     pub fn from_words(words: &[u64], dimensions: usize) -> Self {
+        let (&site_shape, words) = words.split_last().expect("every rank gives as many words as this one");
         let mut lens: Vec<_> = words.iter().map(|&word| word as usize).collect();
-        Self { array: lens.split_off(dimensions), lens }
+        Self { array: lens.split_off(dimensions), lens, site_shape }
     }
 
     /// The sites of a face in each dimension, and the bytes of a site.
@@ -53,6 +62,8 @@ pub fn check_fit(torus: &Torus, outlines: &[Outline]) -> Result<()> {
             && ours != theirs
         {
             format!("{:?} sites of {} bytes and {:?} sites of {} bytes", ours.0, ours.1, theirs.0, theirs.1)
+        } else if ours.site_shape != theirs.site_shape && ours.site_shape != 0 && theirs.site_shape != 0 {
+            "different shapes in the axes after the grid's".into()
         } else {
             continue;
         };

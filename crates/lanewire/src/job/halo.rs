@@ -41,6 +41,7 @@ pub struct Halo<T> {
     picks: Vec<Layout>,
     ghosts: Arc<[Layout]>,
     shape: Vec<usize>,
+    site_shape: Option<Vec<usize>>,
     len: usize,
     element: PhantomData<T>,
 }
@@ -90,17 +91,32 @@ impl Torus {
         depth: usize,
         width: usize,
     ) -> Request<Made<Halo<T>>> {
+        self.start_shaped_halo(worker, sites, depth, width, None)
+    }
+
+    /// For bindings whose arrays have a shape: as [`start_wide_halo`](Self::start_wide_halo), and neighbours that
+    /// both give the shape of one site must give the same.
+    #[doc(hidden)]
+    pub fn start_shaped_halo<T: Element>(
+        &self,
+        worker: &mut Worker,
+        sites: &[usize],
+        depth: usize,
+        width: usize,
+        site_shape: Option<Vec<usize>>,
+    ) -> Request<Made<Halo<T>>> {
         let site = size_of::<T>().saturating_mul(width);
         let (total, picks, ghosts) = match self.lay_out(sites, depth, site) {
             Ok(laid_out) => laid_out,
             Err(error) => return Request::ready(Err(self.refused(worker, error)), Made::empty()),
         };
         let outline =
-            Outline::of_array(picks.iter().step_by(2).map(Layout::len).collect(), depth, site, sites);
+            Outline::of_array(picks.iter().step_by(2).map(Layout::len).collect(), depth, site, sites)
+                .with_site_shape(site_shape.as_deref());
         let shape = sites.iter().map(|extent| extent.saturating_add(depth.saturating_mul(2))).collect();
         let (len, ghosts) = (total.checked_div(size_of::<T>()).unwrap_or(0), ghosts.into());
         Faces::start_making::<T, _>(self, worker, outline, picks.clone(), move |faces| {
-            Ok(Halo { faces, picks, ghosts, shape, len, element: PhantomData })
+            Ok(Halo { faces, picks, ghosts, shape, site_shape, len, element: PhantomData })
         })
     }
 
@@ -213,6 +229,12 @@ impl<T: Element> Halo<T> {
     /// The array's sites along each dimension, ghosts included. It leaves out a [wide](Torus::wide_halo) halo's width.
     pub fn shape(&self) -> &[usize] {
         &self.shape
+    }
+
+    /// The shape that [`Torus::start_shaped_halo`] was given.
+    #[doc(hidden)]
+    pub fn site_shape(&self) -> Option<&[usize]> {
+        self.site_shape.as_deref()
     }
 
     /// Makes each later exchange fail with `TimedOut` if it takes longer than this; `None` lifts the limit. It
