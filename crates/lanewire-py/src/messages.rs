@@ -28,8 +28,7 @@ pub fn send(worker: &Bound<'_, Worker>, way: Way, sending: &Sending, buffer: &Bo
     {
         return Ok(py.None());
     }
-    let mut source = Lease::of_source(export)?;
-    source.secure_if(way != Way::Block, buffer)?;
+    let source = Lease::of_source(buffer, export)?;
     run(worker, way, Kind::Plain, |worker| source.start_send(worker, peer, envelope))
 }
 
@@ -57,8 +56,7 @@ fn send_or_copy(
 
 #[inline]
 pub fn recv(worker: &Bound<'_, Worker>, way: Way, filter: Filter, buffer: &Bound<'_, PyAny>) -> Answer {
-    let mut target = Lease::scattered(buffer, Access::Write)?;
-    target.secure_if(way != Way::Block, buffer)?;
+    let target = Lease::scattered(buffer, Access::Write)?;
     run(worker, way, Kind::Receive, |worker| target.start_recv(worker, filter))
 }
 
@@ -72,8 +70,7 @@ pub fn recv_claimed(
     claim: &Claim,
     buffer: &Bound<'_, PyAny>,
 ) -> Answer {
-    let mut lease = Lease::contiguous(buffer, Access::Write)?;
-    lease.secure_if(way != Way::Block, Some(buffer))?;
+    let lease = Lease::contiguous(buffer, Access::Write)?;
     let claim = claim.take()?;
     run(worker, way, Kind::Receive, |worker| worker.start_recv_claimed::<u8, _>(claim, lease))
 }
@@ -95,8 +92,7 @@ pub fn send_active(
     active: Active<'_>,
     payload: Option<&Bound<'_, PyAny>>,
 ) -> Answer {
-    let mut lease = Lease::payload(payload)?;
-    lease.secure_if(way != Way::Block, payload)?;
+    let lease = Lease::payload(payload)?;
     run(worker, way, Kind::Plain, |worker| worker.start_send_active::<u8, _>(peer.0, active, lease))
 }
 
@@ -107,7 +103,6 @@ pub fn call(
     active: Active<'_>,
     payload: Option<&Bound<'_, PyAny>>,
 ) -> Answer {
-    let mut lease = Lease::payload(payload)?;
-    lease.secure_if(way != Way::Block, payload)?;
+    let lease = Lease::payload(payload)?;
     run(worker, way, Kind::Plain, |worker| worker.start_call::<u8, _>(peer.0, active, lease))
 }

@@ -13,14 +13,12 @@ use crate::{
 };
 
 pub fn put(worker: &Bound<'_, Worker>, way: Way, remote: Remote, buffer: &Bound<'_, PyAny>) -> Answer {
-    let mut source = Lease::scattered(buffer, Access::Read)?;
-    source.secure_if(way != Way::Block, buffer)?;
+    let source = Lease::scattered(buffer, Access::Read)?;
     run(worker, way, Kind::Plain, |worker| source.start_put(worker, &remote))
 }
 
 pub fn get(worker: &Bound<'_, Worker>, way: Way, remote: Remote, buffer: &Bound<'_, PyAny>) -> Answer {
-    let mut target = Lease::scattered(buffer, Access::Write)?;
-    target.secure_if(way != Way::Block, buffer)?;
+    let target = Lease::scattered(buffer, Access::Write)?;
     run(worker, way, Kind::Plain, |worker| target.start_get(worker, &remote))
 }
 
@@ -31,9 +29,8 @@ pub fn accumulate(
     operation: &str,
     operands: &Bound<'_, PyAny>,
 ) -> Answer {
-    let (operation, (mut lease, number)) =
+    let (operation, (lease, number)) =
         (arguments::operation(operation)?, Lease::numbers(operands, Access::Read)?);
-    lease.secure_if(way != Way::Block, Some(operands))?;
     run(
         worker,
         way,

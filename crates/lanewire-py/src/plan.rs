@@ -12,7 +12,7 @@ use pyo3::{PyTraverseError, PyVisit, exceptions::PyBufferError, prelude::*};
 
 use crate::{
     arguments::{self, Sending, filter, with_number},
-    buffers::{Access, Lease, sweep},
+    buffers::{Access, Lease, sweep, why_not_whole_records},
     fault::{Fault, Result},
     methods::methods,
     outcome::{Cargo, Load},
@@ -161,13 +161,16 @@ impl Queue {
         self.plan.get().describe(|contents| contents.queues[self.index].push(Box::new(step)))
     }
 
-    fn keep(&self, buffer: &Bound<'_, PyAny>, mut lease: Lease, layout: Option<Layout>) -> Result<Part> {
-        if lease.is_copy() {
-            let text = "a plan cannot use this buffer where it lies: an axis runs backwards, it is a view of \
-                        some fields, or its numbers are strided or not aligned";
+    fn keep(&self, buffer: &Bound<'_, PyAny>, lease: Lease, layout: Option<Layout>) -> Result<Part> {
+        if lease.has_fields() {
+            let text = format!("a plan needs whole records, and {}", why_not_whole_records(buffer)?);
             return Err(PyBufferError::new_err(text).into());
         }
-        lease.secure(buffer)?;
+        if lease.is_copy() {
+            let text = "a plan cannot use this buffer where it lies: an axis runs backwards, or its \
+                        numbers are strided or not aligned";
+            return Err(PyBufferError::new_err(text).into());
+        }
         let layout = layout.unwrap_or(Layout::contiguous(0, lease.len()));
         let (plan, start, len) = (self.plan.get(), lease.start(), layout.extent());
         plan.describe(|contents| contents.leases.push(lease))?;

@@ -52,8 +52,7 @@ impl Region {
     }
 
     pub fn registered(context: &lanewire::Context, buffer: &Bound<'_, PyAny>) -> Result<Self> {
-        let mut lease = Lease::in_place("a region", buffer, Access::Read)?;
-        lease.secure(buffer)?;
+        let lease = Lease::in_place("a region", buffer, Access::Read)?;
         let is_writable = !lease.is_read_only();
         // SAFETY: the region and its parts each go before their share of the lease, and `key` lets no peer
         // write to what is read-only.

@@ -1,12 +1,17 @@
 """Memory that its owner would move or free while Lanewire, or a forked child, still uses it."""
 
+import mmap
 import multiprocessing
+import pickle
+import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from multiprocessing.reduction import ForkingPickler
 
 import lanewire
 import numpy
+import pyarrow
 import pytest
 import torch
 import torch.multiprocessing
@@ -47,7 +52,44 @@ def in_plan(pair, buffer):
     plan.run()
 
 
-HOLDERS = [in_region, in_receive, in_get, in_plan]
+@contextmanager
+def in_broadcast(pair, buffer):
+    addresses = [pair.alice.address, pair.bob.address]
+    with (
+        lanewire.Job.from_addresses(pair.alice, addresses) as root,
+        lanewire.Job.from_addresses(pair.bob, addresses) as job,
+    ):
+        broadcast = job.world().start_broadcast(buffer, 0)
+        yield
+        root.world().broadcast(ONES, 0)
+        broadcast.wait()
+
+
+@contextmanager
+def in_blocking_receive(pair, buffer):
+    is_waiting = threading.Event()
+    # The handler runs inside `recv`, as nothing else calls that worker.
+    pair.bob.on_message(1, lambda message: is_waiting.set())
+    with ThreadPoolExecutor(1) as pool:
+        receive = pool.submit(pair.bob.recv, 1, buffer)
+        try:
+            pair.alice.send_active(pair.to_bob, 1)
+            is_waiting.wait()
+            yield
+        finally:
+            pair.alice.send(pair.to_bob, 1, ONES)
+        receive.result()
+
+
+HOLDERS = [in_region, in_receive, in_get, in_plan, in_broadcast, in_blocking_receive]
+VIEWS = {
+    "tensor": torch.Tensor.detach,
+    "numpy": torch.Tensor.numpy,
+    "from_dlpack": numpy.from_dlpack,
+    "tensor from_dlpack": torch.from_dlpack,
+    "pickle": lambda tensor: pickle.PickleBuffer(tensor.numpy()),
+    "arrow": lambda tensor: pyarrow.py_buffer(tensor.numpy()),
+}
 
 
 @pytest.fixture(params=["file_descriptor", "file_system"])
@@ -58,7 +100,7 @@ def strategy(request):
     torch.multiprocessing.set_sharing_strategy(before)
 
 
-@pytest.mark.parametrize("view", [torch.Tensor.detach, torch.Tensor.numpy])
+@pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
 @pytest.mark.parametrize("holder", HOLDERS)
 def test_a_tensor_moves_only_once_it_is_let_go(pair, holder, view, strategy):
     tensor = torch.zeros(1024)
@@ -96,6 +138,52 @@ def test_an_array_is_resized_only_once_it_is_let_go(pair, holder):
         values.resize(LARGE, refcheck=False)
     values.resize(LARGE, refcheck=False)
     assert values.sum() == 1024
+
+
+@pytest.mark.parametrize(
+    "resize",
+    [
+        lambda tensor: tensor.resize_(LARGE),
+        lambda tensor: tensor.resize_as_(torch.empty(LARGE)),
+        lambda tensor: tensor.untyped_storage().resize_(0),
+    ],
+)
+def test_a_tensor_behind_a_dlpack_capsule_is_not_resized(pair, resize):
+    tensor = torch.zeros(1024)
+    with in_region(pair, numpy.from_dlpack(tensor)):
+        resize(torch.zeros(8))
+        with pytest.raises(RuntimeError, match="not resizable"):
+            resize(tensor)
+    assert tensor.untyped_storage().nbytes() == 4096
+
+
+@pytest.mark.parametrize(
+    ("make", "free"),
+    [(bytearray, bytearray.clear), (lambda size: mmap.mmap(-1, size), mmap.mmap.close)],
+)
+def test_the_buffer_under_an_array_is_freed_only_once_it_is_let_go(pair, make, free):
+    owner = make(4096)
+    with in_region(pair, numpy.ndarray(1024, "f4", owner)), pytest.raises(BufferError):
+        free(owner)
+    assert owner[:] == ONES.tobytes()
+    free(owner)
+
+
+def test_replies_and_large_messages_pin_their_arrays(pair):
+    payload, reply, requests = numpy.zeros(LARGE, "u1"), numpy.ones(LARGE, "u1"), []
+
+    def answer(message):
+        requests.append(message.start_reply(reply))
+        for array in (payload, reply):
+            with pytest.raises(ValueError, match="cannot resize"):
+                array.resize(1, refcheck=False)
+
+    pair.bob.on_large_message(1, lambda message: payload)
+    pair.bob.on_message(1, answer)
+    call = pair.alice.start_call(pair.to_bob, 1, bytes(LARGE))
+    while not call.test():
+        pair.bob.progress()
+    assert call.wait().payload == reply.tobytes()
 
 
 def test_interleaved_views_are_in_transfers_at_once(pair):

@@ -1,5 +1,7 @@
 """Views of some fields of a record array, which must leave the other fields alone."""
 
+import pickle
+
 import lanewire
 import numpy
 import pytest
@@ -18,6 +20,7 @@ VIEWS = {
     "strided": lambda records: records[["x", "z"]][::2],
     "reversed": lambda records: records[::-1][["x", "z"]],
     "memoryview": lambda records: memoryview(records[["x", "z"]]),
+    "pickle": lambda records: pickle.PickleBuffer(records[["x", "z"]]),
     "dated": lambda records: records[[n for n in records.dtype.names if n != "y"]],
 }
 
@@ -26,6 +29,10 @@ def records(dtype, first, y, count=6):
     values = numpy.zeros(count * dtype.itemsize, "u1").view(dtype)
     values["x"], values["y"], values["z"] = numpy.arange(count) + first, y, first
     return values
+
+
+def nbytes(view):
+    return getattr(view, "nbytes", None) or memoryview(view).nbytes
 
 
 def leaks(payload):
@@ -38,7 +45,7 @@ def test_messages_neither_carry_nor_overwrite_other_fields(pair, dtype, view):
     source, target = records(dtype, 1, SECRET).copy(), records(dtype, 0, 42).copy()
     pair.alice.send(pair.to_bob, 1, view(source))
     payload = pair.bob.recv_payload(1)[1]
-    assert payload.nbytes == view(source).nbytes and not leaks(payload)
+    assert payload.nbytes == nbytes(view(source)) and not leaks(payload)
 
     move(pair, view(source), view(target))
     pair.alice.send(pair.to_bob, 1, view(target))
@@ -112,6 +119,8 @@ def test_what_needs_the_memory_itself_refuses_a_view(pair, dtype):
     with pytest.raises(BufferError, match="view of some fields"):
         pair.bob.context.register(view)
     with pytest.raises(BufferError, match="view of some fields"):
+        pair.bob.context.register(pickle.PickleBuffer(view))
+    with pytest.raises(BufferError, match="view of some fields"):
         pair.bob.plan().queue().recv(1, view)
     with (
         lanewire.Job.from_env() as job,
@@ -126,3 +135,31 @@ def test_records_with_padding_are_used_in_place(context):
         with context.register(whole) as region:
             region.memory[0] = 5
         assert whole["x"][0] == 5
+
+
+def test_padded_records_inside_other_records_are_used_in_place(context):
+    padded = ALIGNED[["x", "z"]]
+    outer = numpy.zeros(2, [("n", "i8"), ("padded", padded, 4), ("full", ALIGNED, 4)])
+    with context.register(outer["padded"][1]) as region:
+        region.memory[0] = 5
+    assert outer["padded"]["x"][1, 0] == 5
+    with pytest.raises(BufferError, match="is a view of some fields"):
+        context.register(outer["full"][1][["x", "z"]])
+
+
+def test_padded_records_over_an_array_of_bytes_get_advice_that_works(context):
+    padded, raw = ALIGNED[["x", "z"]], numpy.zeros(64, "u1")
+    for ambiguous in (numpy.frombuffer(raw, padded), numpy.ndarray(4, padded, raw)):
+        with pytest.raises(BufferError, match=r"numpy.frombuffer\(array.data, dtype\)"):
+            context.register(ambiguous)
+    with context.register(numpy.frombuffer(raw.data, padded)) as region:
+        region.memory[0] = 5
+    assert raw[0] == 5
+    with pytest.raises(BufferError, match="is a view of some fields"):
+        context.register(numpy.frombuffer(raw.data, ALIGNED)[["x", "z"]])
+
+
+def test_a_pickle_buffer_that_hides_objects_is_refused(pair):
+    view = numpy.zeros(2, [("x", "i8"), ("y", "O"), ("z", "i8")])[["x", "z"]]
+    with pytest.raises(TypeError, match="Python objects"):
+        pair.alice.send(pair.to_bob, 1, pickle.PickleBuffer(view))

@@ -1,57 +1,104 @@
-"""Keeps a PyTorch storage's memory in place while Lanewire holds it."""
+"""Keeps PyTorch from moving memory that Lanewire uses.
 
+PyTorch has no way to pin a storage, so the methods that move one are wrapped. The wrappers compare
+addresses, as a view such as `numpy.from_dlpack(tensor)` does not lead back to its tensor.
+"""
+
+import functools
 import os
-import weakref
-from functools import partial
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ClassVar
 
-# Each gives a storage other memory and frees what it had, whoever still points there.
+# Each gives a storage new memory and frees the old, even if something still points there.
 # `share_memory_`, and pickling for `multiprocessing`, call one of the first two.
-MOVERS = ("_share_fd_cpu_", "_share_filename_cpu_", "_swap_data_ptr_")
+MOVING_METHODS = ("_share_fd_cpu_", "_share_filename_cpu_", "_swap_data_ptr_")
 
 
-class Hold:
-    """While this lives, its storage refuses to move."""
+class Pin:
+    """While this lives, a storage that contains `address` refuses to move."""
 
-    __slots__ = ("__weakref__", "pid", "storage")
+    __slots__ = ("storage",)
+    # The process and the address of each pin, by its `id`.
+    live: ClassVar[dict[int, tuple[int, int]]] = {}
 
-    def __init__(self, torch: Any, storage: Any) -> None:
-        self.pid, self.storage = os.getpid(), storage
-        if storage.resizable():
-            # Only `numpy()` forbids resizing, and for good.
-            torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).numpy()
-        attributes = vars(storage)
-        guard = attributes.get("_lanewire_guard") or attributes.setdefault(
-            "_lanewire_guard", Guard(storage)
-        )
-        guard.holds.add(self)
-        if MOVERS[0] not in attributes:
-            for name in reversed(MOVERS):
-                if hasattr(storage, name):
-                    attributes[name] = partial(guard.move, name)
+    def __init__(self, torch: Any, address: int, storage: Any = None) -> None:
+        self.storage = storage
+        wrap_moving_methods(torch)
+        self.live[id(self)] = (os.getpid(), address)
+
+    def __del__(self) -> None:
+        self.live.pop(id(self), None)
 
 
-class Guard:
-    """Stands in for one storage's movers. A strong reference to it would be a cycle."""
+def pin_tensor(torch: Any, tensor: Any) -> Pin:
+    storage = tensor.untyped_storage()
+    forbid_resizing(torch, storage)
+    return Pin(torch, storage.data_ptr(), storage)
 
-    def __init__(self, storage: Any) -> None:
-        self.storage = weakref.ref(storage)
-        self.holds: weakref.WeakSet[Hold] = weakref.WeakSet()
 
-    def move(self, name: str, *arguments: Any, **options: Any) -> Any:
-        storage: Any = self.storage()
-        # A forked child has its own copy of the memory, which nothing transfers.
-        is_held = any(hold.pid == os.getpid() for hold in self.holds)
-        if is_held and name != mover_that_stays(storage):
+def is_pinned(storage: Any) -> bool:
+    if not Pin.live or storage.device.type != "cpu":
+        return False
+    # A forked child has its own copy of the memory, which no transfer uses.
+    start, size, own = storage.data_ptr(), storage.nbytes(), os.getpid()
+    return any(
+        pid == own and start <= address < start + size
+        for pid, address in Pin.live.copy().values()
+    )
+
+
+def forbid_resizing(torch: Any, storage: Any) -> None:
+    """`numpy()` is PyTorch's only way to forbid resizing, and it cannot be undone."""
+    if storage.resizable():
+        torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).numpy()
+
+
+def wrap(owner: type, name: str, check: Callable[[Any], None]) -> None:
+    """Makes a method call `check(self)` first."""
+    method = getattr(owner, name)
+
+    @functools.wraps(method)
+    def checked(self: Any, *arguments: Any, **options: Any) -> Any:
+        check(self)
+        return method(self, *arguments, **options)
+
+    setattr(owner, name, checked)
+
+
+@functools.cache
+def wrap_moving_methods(torch: Any) -> None:
+    def check(name: str, storage: Any) -> None:
+        if is_pinned(storage) and name != current_sharing_method(storage):
             raise BufferError(
                 "this tensor's memory cannot move, as a Lanewire region, plan or request holds it;"
                 " call share_memory_() before giving it to Lanewire, or share a clone()"
             )
-        return getattr(type(storage), name)(storage, *arguments, **options)
+
+    for name in MOVING_METHODS:
+        if hasattr(torch.UntypedStorage, name):
+            wrap(torch.UntypedStorage, name, functools.partial(check, name))
 
 
-def mover_that_stays(storage: Any) -> str | None:
-    """A storage stays where it is if it is shared in the same way already."""
+@functools.cache
+def wrap_resizing_methods(torch: Any) -> None:
+    """For pins whose storage is unknown: it is made unresizable once somebody tries to resize it."""
+
+    def check_storage(storage: Any) -> None:
+        if is_pinned(storage):
+            forbid_resizing(torch, storage)
+
+    def check_tensor(tensor: Any) -> None:
+        # Sparse tensors and most subclasses have no storage to ask for.
+        if Pin.live and type(tensor) is torch.Tensor and torch._C._has_storage(tensor):
+            check_storage(tensor.untyped_storage())
+
+    wrap(torch.UntypedStorage, "resize_", check_storage)
+    wrap(torch.Tensor, "resize_", check_tensor)
+    wrap(torch.Tensor, "resize_as_", check_tensor)
+
+
+def current_sharing_method(storage: Any) -> str | None:
+    """The method by which a storage is shared already. Calling it again moves nothing."""
     if not storage.is_shared():
         return None
     try:

@@ -13,7 +13,7 @@ use pyo3::{
     prelude::*,
 };
 
-use super::{export::Export, owner, scattered::Scattered, strides::Strides};
+use super::{export::Export, owner, protocol::why_not_whole_records, scattered::Scattered, strides::Strides};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Access {
@@ -40,8 +40,8 @@ struct Keeper {
     copy: Vec<u64>,
     /// Only of a lease that was made [in place](Lease::in_place).
     object: Option<Py<PyAny>>,
-    /// Only of a lease that was [secured](Lease::secure).
-    owner: Option<Py<PyAny>>,
+    /// Keeps the owner of a view's memory from moving it. See [`owner`].
+    pin: Option<Py<PyAny>>,
     /// Whether the object gets the copy's bytes also if the lease is dropped.
     always_writes_back: bool,
     next_dropped: *mut Keeper,
@@ -79,7 +79,7 @@ impl Keeper {
             export,
             copy,
             object: None,
-            owner: None,
+            pin: None,
             always_writes_back: false,
             next_dropped: ptr::null_mut(),
         })
@@ -117,14 +117,16 @@ impl Lease {
 
     /// Until it is given a copy, it covers nothing of a strided object.
     #[inline]
-    fn of(export: Export, access: Access) -> Self {
+    fn of(object: &Bound<'_, PyAny>, export: Export, access: Access) -> PyResult<Self> {
+        // Blocking calls need the pin too, as handlers and other threads run while they wait.
+        let pin = if export.is_tensor() { None } else { owner::pin(object, export.start.addr())? };
         let mut lease = Self::empty();
         if let Some(start) = NonNull::new(export.start).filter(|_| export.len != 0) {
             (lease.start, lease.len) = (start, if export.strides.is_none() { export.len } else { 0 });
         }
         lease.access = access;
-        lease.keeper = Some(Keeper::new(Some(export), Vec::new()));
-        lease
+        lease.keeper.insert(Keeper::new(Some(export), Vec::new())).pin = pin;
+        Ok(lease)
     }
 
     fn new(object: &Bound<'_, PyAny>, access: Access) -> PyResult<Self> {
@@ -134,7 +136,7 @@ impl Lease {
         {
             return Err(unwritable(object, &export));
         }
-        Ok(Self::of(export, access))
+        Self::of(object, export, access)
     }
 
     /// The object's memory, which a transfer uses in place even if it is strided.
@@ -144,8 +146,8 @@ impl Lease {
     }
 
     /// As [`scattered`](Self::scattered), to read what has been exported already.
-    pub fn of_source(export: Export) -> PyResult<Scattered> {
-        Self::of(export, Access::Read).with_layout()
+    pub fn of_source(object: &Bound<'_, PyAny>, export: Export) -> PyResult<Scattered> {
+        Self::of(object, export, Access::Read)?.with_layout()
     }
 
     #[inline]
@@ -195,10 +197,8 @@ impl Lease {
         let mut lease = Self::new(object, access)?;
         if let Some(strides) = lease.export().and_then(|export| export.strides.as_ref()) {
             let need = match strides.has_fields() {
-                true => {
-                    "whole records, and this array is a view of some fields; give it the array of all fields, or a copy"
-                }
-                false => "a buffer that is contiguous, in C order",
+                true => format!("whole records, and {}", why_not_whole_records(object)?),
+                false => "a buffer that is contiguous, in C order".into(),
             };
             return Err(PyBufferError::new_err(format!("{what} needs {need}")));
         }
@@ -214,22 +214,6 @@ impl Lease {
         let start = NonNull::new(copy.as_mut_ptr().cast()).expect("a vector's pointer is never null");
         let keeper = Some(Keeper::new(None, copy));
         Self { start, len: bytes.len(), access: Access::Write, keeper }
-    }
-
-    /// For a lease that outlasts its call: the owner of the object's memory cannot move that either.
-    pub fn secure(&mut self, object: &Bound<'_, PyAny>) -> PyResult<()> {
-        if let Some(keeper) = &mut self.keeper
-            && keeper.export.as_ref().is_some_and(|export| !export.is_tensor())
-        {
-            keeper.owner = owner::hold(object)?;
-        }
-        Ok(())
-    }
-
-    /// As [`secure`](Self::secure), if the operation outlasts its call.
-    #[inline]
-    pub fn secure_if(&mut self, outlasts_call: bool, object: Option<&Bound<'_, PyAny>>) -> PyResult<()> {
-        object.filter(|_| outlasts_call).map_or(Ok(()), |object| self.secure(object))
     }
 
     /// For an operation that goes on when its request is dropped, and so may end with nobody to release the lease.
@@ -253,6 +237,11 @@ impl Lease {
 
     pub fn is_copy(&self) -> bool {
         self.keeper.as_ref().is_some_and(|keeper| !keeper.copy.is_empty())
+    }
+
+    /// Whether the object is, or may be, a view of some fields of a record array.
+    pub fn has_fields(&self) -> bool {
+        self.export().and_then(|export| export.strides.as_ref()).is_some_and(Strides::has_fields)
     }
 
     fn is_strided(&self) -> bool {
@@ -285,7 +274,7 @@ impl Lease {
     pub fn into_copy(mut self, _: Python<'_>) -> PyResult<Self> {
         self.use_copy()?;
         if let Some(keeper) = &mut self.keeper {
-            keeper.export = None;
+            (keeper.export, keeper.pin) = (None, None);
         }
         Ok(self)
     }

@@ -12,3 +12,4 @@ mod strides;
 pub use export::Export;
 pub use lease::{Access, Lease, sweep};
 pub use memory::Memory;
+pub use protocol::why_not_whole_records;

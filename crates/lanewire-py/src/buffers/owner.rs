@@ -1,25 +1,37 @@
-//! Keeps the object that owns an array's memory from moving it.
+//! Keeps the object that owns a buffer's memory from moving or freeing it.
 //!
-//! An export of a NumPy array keeps its owner alive, but neither `resize(refcheck=False)` nor a tensor behind it
-//! looks at exports.
+//! An export of a NumPy array keeps the array's base alive, but does not stop `resize(refcheck=False)`, the sharing
+//! of a tensor behind it, or the closing of an `mmap`.
 
 use pyo3::{
     intern,
     prelude::*,
     sync::PyOnceLock,
-    types::{PyByteArray, PyBytes, PyMemoryView, PyWeakrefReference},
+    types::{PyByteArray, PyBytes, PyMemoryView, PyType, PyWeakrefReference},
 };
 
 /// The longest chain of views that is followed.
 const MAX_VIEWS: usize = 64;
 
-/// What holds the memory in place while it lives, if the export does not do so by itself.
-pub fn hold(object: &Bound<'_, PyAny>) -> PyResult<Option<Py<PyAny>>> {
-    static HOLD_TENSOR: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-    let (py, mut object) = (object.py(), object.clone());
+/// An object that keeps the memory at `address` in place while it lives. `None` if an export of `object` is enough.
+#[inline]
+pub fn pin(object: &Bound<'_, PyAny>, address: usize) -> PyResult<Option<Py<PyAny>>> {
+    if object.is_exact_instance_of::<PyBytes>() || object.is_exact_instance_of::<PyByteArray>() {
+        return Ok(None);
+    }
+    pin_base(object.clone(), address)
+}
+
+fn pin_base(mut object: Bound<'_, PyAny>, address: usize) -> PyResult<Option<Py<PyAny>>> {
+    static PICKLE_BUFFER: PyOnceLock<Py<PyType>> = PyOnceLock::new();
+    static PIN_OWNER: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    let py = object.py();
     for _ in 0..MAX_VIEWS {
-        if object.is_instance_of::<PyBytes>() || object.is_instance_of::<PyByteArray>() {
+        if object.is_instance_of::<PyBytes>() {
             break;
+        }
+        if object.is_instance_of::<PyByteArray>() {
+            return Ok(Some(PyMemoryView::from(&object)?.into_any().unbind()));
         }
         let name =
             if object.is_instance_of::<PyMemoryView>() { intern!(py, "obj") } else { intern!(py, "base") };
@@ -29,9 +41,12 @@ pub fn hold(object: &Bound<'_, PyAny>) -> PyResult<Option<Py<PyAny>>> {
                 return Ok(PyWeakrefReference::new(&object).ok().map(|weak| weak.into_any().unbind()));
             }
             Some(base) => base,
+            None if object.is_exact_instance(PICKLE_BUFFER.import(py, "pickle", "PickleBuffer")?) => {
+                PyMemoryView::from(&object)?.into_any()
+            }
             None => {
-                let hold = HOLD_TENSOR.import(py, "lanewire._dlpack", "hold_if_tensor")?.call1((&object,))?;
-                return Ok(Some(hold.unbind()));
+                let pin_owner = PIN_OWNER.import(py, "lanewire._dlpack", "pin_owner")?;
+                return Ok(Some(pin_owner.call1((&object, address))?.unbind()));
             }
         };
     }

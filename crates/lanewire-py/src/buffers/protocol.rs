@@ -8,11 +8,11 @@ use std::{
 
 use lanewire::NumberType;
 use pyo3::{
+    conversion::FromPyObjectOwned,
     exceptions::{PyBufferError, PyTypeError},
     ffi,
     prelude::*,
     sync::PyOnceLock,
-    types::PyMemoryView,
 };
 
 use super::{
@@ -89,7 +89,7 @@ fn ask(object: &Bound<'_, PyAny>, flags: c_int) -> PyResult<Export> {
     let has_pointers = number.is_none() && format.is_some_and(names_objects);
     let is_record = number.is_none() && format.is_some_and(|format| format.starts_with(b"T{"));
     let (is_read_only, _hold) = (view.readonly != 0, Hold::View(View(view)));
-    if has_pointers || is_record && hides_objects(object) {
+    if has_pointers || is_record && ask_records::<bool>("has_hidden_objects", object)? {
         return Err(holds_objects());
     }
     let export = Export { start, len, item_size, strides, number, is_read_only, _hold };
@@ -99,9 +99,7 @@ fn ask(object: &Bound<'_, PyAny>, flags: c_int) -> PyResult<Export> {
 /// A NumPy view of some fields exports whole records, though the other fields are not its own.
 #[cold]
 fn narrow_to_fields(object: &Bound<'_, PyAny>, mut export: Export) -> PyResult<Export> {
-    static FIELDS_OF: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-    let fields: Option<Vec<(usize, usize)>> =
-        FIELDS_OF.import(object.py(), "lanewire._records", "fields_of")?.call1((object,))?.extract()?;
+    let fields: Option<Vec<(usize, usize)>> = ask_records("fields_of", object)?;
     if let Some(fields) = fields.filter(|_| export.len != 0) {
         let strides = Strides::of_fields(export.strides.take(), export.len, export.item_size, fields);
         export.strides = Some(
@@ -128,9 +126,16 @@ fn names_objects(format: &[u8]) -> bool {
     format.split(|&byte| byte == b':').step_by(2).any(|codes| codes.contains(&b'O'))
 }
 
-/// A NumPy view of some fields covers whole records, and its format calls the other fields padding.
+/// Why an array does not count as whole records, and what to give in its place.
 #[cold]
-fn hides_objects(object: &Bound<'_, PyAny>) -> bool {
-    let viewed = object.is_instance_of::<PyMemoryView>().then(|| object.getattr("obj").ok()).flatten();
-    has_objects(viewed.as_ref().unwrap_or(object)) == Some(true)
+pub fn why_not_whole_records(object: &Bound<'_, PyAny>) -> PyResult<String> {
+    ask_records("why_not_whole", object)
+}
+
+#[cold]
+fn ask_records<'py, T: FromPyObjectOwned<'py>>(function: &str, object: &Bound<'py, PyAny>) -> PyResult<T> {
+    static RECORDS: PyOnceLock<Py<PyModule>> = PyOnceLock::new();
+    let py = object.py();
+    let module = RECORDS.get_or_try_init(py, || py.import("lanewire._records").map(Bound::unbind))?;
+    module.bind(py).call_method1(function, (object,))?.extract().map_err(Into::into)
 }

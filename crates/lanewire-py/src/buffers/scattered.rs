@@ -4,7 +4,6 @@
 #![allow(unsafe_code)]
 
 use lanewire::{Endpoint, Envelope, Filter, Layout, Remote, Request, Worker};
-use pyo3::prelude::*;
 
 use super::Lease;
 
@@ -15,12 +14,6 @@ pub struct Scattered {
 }
 
 impl Scattered {
-    /// As [`Lease::secure_if`].
-    #[inline]
-    pub fn secure_if(&mut self, outlasts_call: bool, object: &Bound<'_, PyAny>) -> PyResult<()> {
-        self.lease.secure_if(outlasts_call, Some(object))
-    }
-
     pub fn into_parts(self) -> (Lease, Option<Layout>) {
         (self.lease, self.layout)
     }
