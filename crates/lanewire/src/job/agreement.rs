@@ -1,8 +1,9 @@
-//! Finding out where the members' calls differ.
+//! Finds the call on which a group's members disagree.
 //!
-//! The data of ranks that disagree never matches, so they wait. A rank that has waited long sends its last calls to
-//! the ranks that it waits for, and they compare those with their own. Element types, and the lengths of an
-//! all-to-all's blocks, are not in the tag, and are compared as each message is received.
+//! The messages of ranks that disagree have different tags and never match, so those ranks keep waiting.
+//! After a long wait, a rank sends an inquiry with its recent calls to the ranks that it waits for, and they
+//! compare those with their own. Element types, and the lengths of an all-to-all's blocks, are not in the
+//! tag. They are compared as each message is received.
 
 use std::mem;
 
@@ -10,7 +11,7 @@ use super::{
     call::{CollectiveKind, describe, difference},
     element_type::{ElementType, name_of},
     group::Members,
-    ledger::Ticket,
+    ledger::CollectiveId,
 };
 use crate::{
     error::Error,
@@ -21,21 +22,22 @@ use crate::{
 
 /// A difference between this rank's calls and a peer's.
 pub struct Disagreement {
-    /// The collective that it was found in.
+    /// The number of the collective in which it was found.
     pub number: u64,
     pub error: Error,
 }
 
 impl Members {
-    /// Starts a collective, and answers the inquiries that were waiting for it.
+    /// Records the start of a collective, and answers the inquiries that arrived before this rank had made
+    /// the call.
     #[inline(always)]
-    pub fn begin(&self, engine: &mut Engine, kind: CollectiveKind, call: Call) -> Ticket {
+    pub fn begin(&self, engine: &mut Engine, kind: CollectiveKind, call: Call) -> CollectiveId {
         let ledger = self.ledger.get(engine);
-        let ticket = ledger.begin(kind, call);
+        let id = ledger.begin(kind, call);
         if !ledger.early_inquiries.is_empty() {
             self.answer_early_inquiries(engine);
         }
-        ticket
+        id
     }
 
     #[cold]
@@ -45,7 +47,7 @@ impl Members {
         }
     }
 
-    /// Sends this rank's last calls to the peers that a collective has long waited for.
+    /// Sends this rank's recent calls to the peers for which a collective has waited long.
     #[cold]
     pub fn inquire(&self, engine: &mut Engine, number: u64, peers: &[Endpoint]) {
         let records = self.ledger.get(engine).records_up_to(number);
@@ -58,7 +60,7 @@ impl Members {
         }
     }
 
-    /// Fails the group if a peer's calls differ from this rank's. If they agree, the peer hears nothing.
+    /// Fails the group if a peer's calls differ from this rank's. If they agree, no reply is sent.
     pub fn answer_inquiry(&self, engine: &mut Engine, rank: usize, mut theirs: Vec<Record>) {
         let ledger = self.ledger.get(engine);
         let mut pairs = theirs.iter().filter_map(|other| Some((ledger.record(other.number)?, other)));
@@ -75,7 +77,8 @@ impl Members {
         }
     }
 
-    /// Looks for data that a peer has sent in another call than this rank's. That peer may have left since.
+    /// Looks among the unmatched messages for one that a peer sent from a different call than this rank's.
+    /// Unlike an inquiry, this works even if that peer has exited.
     pub fn find_stray_data(&self, engine: &mut Engine) -> Option<Disagreement> {
         let waiting: Vec<_> = engine.unmatched_data(self.channel).collect();
         let ledger = self.ledger.get(engine);
@@ -83,7 +86,8 @@ impl Members {
             let own =
                 ledger.record(ledger.started.checked_add_signed(distance(status.tag, ledger.started))?)?;
             let mut other = Call { signature: Signature(status.data), ..own.call };
-            // A message of these carries the whole array, unless it is one of the empty ones of a check.
+            // A message of these collectives carries the whole array, unless it is an empty one that was
+            // added to check agreement.
             if matches!(
                 CollectiveKind::of(other.signature),
                 Some(CollectiveKind::Broadcast | CollectiveKind::Reduce)
@@ -99,17 +103,18 @@ impl Members {
         Some(self.compare(own.number, &own.call, (self.rank_of(peer)?, &other), None))
     }
 
-    /// Checks a message whose signature or length is not just the expected one. It gives the signature for this
-    /// rank's later messages, which passes on the types that the sender knew of.
+    /// Checks a message whose signature or length is not exactly as expected. If they are compatible, it
+    /// returns the merged signature for this rank's later messages, which passes on the element types that
+    /// the sender knew.
     #[cold]
     pub fn check_message(
         &self,
-        ticket: &Ticket,
+        id: &CollectiveId,
         element: &ElementType,
         status: Status,
         expected: usize,
     ) -> Result<Signature, Error> {
-        let (own, other) = (ticket.signature, Signature(status.data));
+        let (own, other) = (id.signature, Signature(status.data));
         if let Some(merged) = own.merged(other).filter(|_| status.len == expected) {
             return Ok(merged);
         }
@@ -120,16 +125,13 @@ impl Members {
         let text = match difference(&ours, &theirs) {
             Some("length") => {
                 let sent = format!("{them} sent {} bytes where {us} expected {expected}", status.len);
-                format!("length of collective {}: {sent}", ticket.number + 1)
+                format!("length of collective {}: {sent}", id.number + 1)
             }
-            Some(_) => return Err(self.compare(ticket.number, &ours, (rank, &theirs), Some(element)).error),
+            Some(_) => return Err(self.compare(id.number, &ours, (rank, &theirs), Some(element)).error),
             None => {
                 let [ours, theirs] =
                     [own, other].map(|it| name_of(it.previous_element().into(), 0xffff, None));
-                format!(
-                    "element type of collective {}: {us} has {ours}, but {them} has {theirs}",
-                    ticket.number
-                )
+                format!("element type of collective {}: {us} has {ours}, but {them} has {theirs}", id.number)
             }
         };
         Err(Error::invalid(format!("the ranks disagree on the {text}")).with_peer(status.source))

@@ -1,4 +1,4 @@
-//! State that a group's handles share, and that only the holder of its engine touches.
+//! State that a group's handles share, and that only the holder of the worker's engine may access.
 #![allow(unsafe_code)]
 
 use std::{
@@ -8,7 +8,7 @@ use std::{
 
 use crate::protocol::Engine;
 
-/// A value that the exclusive borrow of one worker's engine guards, as a lock would, at no cost.
+/// A value that is guarded by the exclusive borrow of one worker's engine, as if by a lock but at no cost.
 pub struct EngineCell<T> {
     worker: u64,
     value: UnsafeCell<T>,
@@ -17,7 +17,7 @@ pub struct EngineCell<T> {
 // SAFETY: the value is reached only through the exclusive borrow of one engine, so by one thread at a time.
 unsafe impl<T: Send> Sync for EngineCell<T> {}
 
-// No user's code runs while the value is borrowed, so no panic of theirs leaves it half changed.
+// No user code runs while the value is borrowed, so a user's panic cannot leave it inconsistent.
 impl<T: UnwindSafe> RefUnwindSafe for EngineCell<T> {}
 
 impl<T> EngineCell<T> {

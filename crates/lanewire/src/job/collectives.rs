@@ -30,7 +30,8 @@ impl Group {
         self.run(worker, Collective::Broadcast(root), &[], values, Nothing)
     }
 
-    /// Combines all members' values, element by element, into those of `root`. The others' stay as they are.
+    /// Combines all members' values, element by element, into those of `root`. The other members' values are
+    /// unchanged.
     pub fn reduce<T: Element>(
         &self,
         worker: &mut Worker,
@@ -57,7 +58,7 @@ impl Group {
         self.run(worker, Collective::Allgather(None), own, all, Nothing)
     }
 
-    /// As [`allgather`](Self::allgather), where rank `r` gives `counts[r]` elements.
+    /// As [`allgather`](Self::allgather), where rank `r` contributes `counts[r]` elements.
     pub fn allgather_varying<T: Element>(
         &self,
         worker: &mut Worker,
@@ -68,13 +69,13 @@ impl Group {
         self.run(worker, Collective::Allgather(Some(counts)), own, all, Nothing)
     }
 
-    /// Cuts both buffers into a block for each rank. Block `r` of `input` goes to rank `r`, and block `r` of
-    /// `output` comes from it.
+    /// Splits both buffers into one equal block for each rank. Block `r` of `input` goes to rank `r`, and
+    /// block `r` of `output` comes from it.
     pub fn all_to_all<T: Element>(&self, worker: &mut Worker, input: &[T], output: &mut [T]) -> Result<()> {
         self.run(worker, Collective::AllToAll(None), input, output, Nothing)
     }
 
-    /// As [`all_to_all`](Self::all_to_all), where the counts give each block's elements.
+    /// As [`all_to_all`](Self::all_to_all), where the counts give the number of elements in each block.
     pub fn all_to_all_varying<T: Element>(
         &self,
         worker: &mut Worker,
@@ -87,8 +88,9 @@ impl Group {
     }
 }
 
-/// The non-blocking collectives. Several may be under way, and they go on while the program computes, except
-/// that a function of the user's runs only inside the worker's calls. One whose request is dropped goes on.
+/// The non-blocking collectives. Several may be in progress at once, and they make progress while the program
+/// computes. The exception is a user-defined reduction function, which runs only inside the worker's calls. A
+/// collective continues if its request is dropped.
 impl Group {
     /// Starts a [`barrier`](Self::barrier).
     pub fn start_barrier(&self, worker: &mut Worker) -> Request<()> {

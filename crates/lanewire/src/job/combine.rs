@@ -7,25 +7,25 @@ use crate::{
     memory::{Element, Number, Operation},
 };
 
-/// What a reduction combines with: an [`Operation`], or a function `Fn(T, T) -> T` of the user's.
+/// The operator of a reduction: an [`Operation`], or a user-defined function `Fn(T, T) -> T`.
 ///
-/// A function must be associative, and do the same at every rank. It need not be commutative: its left operand
+/// A function must be associative, and the same at every rank. It need not be commutative: its left operand
 /// comes from the lower ranks.
 pub trait Combine<T: Element>: Fold<T> {}
 
 impl<T: Element, C: Fold<T>> Combine<T> for C {}
 
-/// Seals [`Combine`], as it cannot be named outside.
+/// The implementation of [`Combine`]. It cannot be named outside the crate, which seals that trait.
 pub trait Fold<T>: Send {
     #[doc(hidden)]
-    const IS_USERS: bool;
+    const IS_USER_DEFINED: bool;
 
     #[doc(hidden)]
     fn check(&self) -> Result<()> {
         Ok(())
     }
 
-    /// What ranks compare, to see that they combine alike.
+    /// A code that ranks compare, to check that they use the same operator.
     #[doc(hidden)]
     fn code(&self) -> u8;
 
@@ -33,7 +33,7 @@ pub trait Fold<T>: Send {
     /// instruction differently, and ranks would then disagree on the sign of a zero or the bits of a NaN.
     ///
     /// # Safety
-    /// The arrays must lie apart and hold `count` elements, at any alignment.
+    /// The arrays must not overlap, and must hold `count` elements, at any alignment.
     #[doc(hidden)]
     unsafe fn fold(&self, left: *mut T, right: *const T, count: usize);
 }
@@ -52,7 +52,7 @@ unsafe fn zip<T>(left: *mut T, right: *const T, count: usize, combine: impl Fn(T
 }
 
 impl<T: Number> Fold<T> for Operation {
-    const IS_USERS: bool = false;
+    const IS_USER_DEFINED: bool = false;
 
     #[inline]
     fn check(&self) -> Result<()> {
@@ -79,7 +79,7 @@ impl<T: Number> Fold<T> for Operation {
 }
 
 impl<T: Element, F: Fn(T, T) -> T + Send> Fold<T> for F {
-    const IS_USERS: bool = true;
+    const IS_USER_DEFINED: bool = true;
 
     fn code(&self) -> u8 {
         FUNCTION
@@ -96,7 +96,7 @@ impl<T: Element, F: Fn(T, T) -> T + Send> Fold<T> for F {
 pub struct Nothing;
 
 impl<T> Fold<T> for Nothing {
-    const IS_USERS: bool = false;
+    const IS_USER_DEFINED: bool = false;
 
     fn code(&self) -> u8 {
         0

@@ -1,4 +1,5 @@
-//! One step of a halo that goes on by itself: all puts and waits side by side, and then the copies.
+//! A non-blocking halo exchange, as a task: all puts and waits run concurrently, and then the faces are
+//! copied out of their slots.
 #![allow(unsafe_code)]
 
 use std::sync::Arc;
@@ -7,7 +8,7 @@ use super::{
     Group,
     call::CollectiveKind,
     group::Members,
-    supervised::{Part, Supervised},
+    supervised::{CollectiveBody, Supervised},
 };
 use crate::{
     api::{Region, Request, Worker, target_of},
@@ -18,11 +19,11 @@ use crate::{
     wire::access::Action,
 };
 
-/// One face's part in a step.
-pub struct Leg {
+/// The put and the wait for one face, in one exchange.
+pub struct FaceTransfer {
     pub number: usize,
     pub remote: Remote,
-    /// The neighbour's face has landed once this counter is `due`.
+    /// The neighbour's face has arrived once this counter has reached `due`.
     pub landed: LocalCounter,
     pub due: u64,
     pub slot: usize,
@@ -31,33 +32,33 @@ pub struct Leg {
 
 pub struct Exchange {
     group: Group,
-    /// That of the collective which made the halo.
+    /// The number of the collective that created the halo.
     halo: u64,
-    /// It ends only once all members have agreed on so many collectives.
+    /// The exchange completes only once all members have agreed on this many collectives.
     agreed: u64,
-    /// Letting go of it frees the halo for the next step.
+    /// Releasing this reference frees the halo for its next exchange.
     region: Option<Arc<Region>>,
-    /// They keep their counters alive, should the halo be dropped.
-    legs: Vec<Leg>,
+    /// These keep their counters alive, even if the halo is dropped.
+    transfers: Vec<FaceTransfer>,
     program: Program,
     /// Each slot, and where it is copied to.
     copies: Vec<(Span, Span)>,
 }
 
 impl Exchange {
-    pub fn new(group: Group, halo: u64, region: Arc<Region>, legs: Vec<Leg>) -> Self {
+    pub fn new(group: Group, halo: u64, region: Arc<Region>, transfers: Vec<FaceTransfer>) -> Self {
         Self {
             group,
             halo,
             agreed: 0,
             region: Some(region),
-            legs,
+            transfers,
             program: Program::default(),
             copies: Vec::new(),
         }
     }
 
-    /// Starts on an array, whose `ghosts` go by face.
+    /// Starts the exchange on an array. `ghosts` is indexed by face.
     pub fn start_on_array<T: Element, B>(self, worker: &mut Worker, array: B, ghosts: &[Layout]) -> Request<B>
     where
         B: AsMut<[T]> + Send + 'static,
@@ -69,7 +70,7 @@ impl Exchange {
         })
     }
 
-    /// Starts on the outgoing and the incoming slices of an owner, each by face.
+    /// Starts the exchange on the outgoing and incoming slices of `owner`, both indexed by face.
     pub fn start_on_slices<T: Element, B: Send + 'static>(
         self,
         worker: &mut Worker,
@@ -108,7 +109,7 @@ impl Exchange {
 
     fn describe(&mut self, spans: &[(Span, Span)]) -> Result<()> {
         let region = self.region.as_ref().expect("it is let go once the task has ended");
-        for &Leg { number, ref remote, ref landed, due, slot, len } in &self.legs {
+        for &FaceTransfer { number, ref remote, ref landed, due, slot, len } in &self.transfers {
             let (source, sink) = spans[number].clone();
             // SAFETY: the bytes were located in the region, which the task keeps.
             self.copies.push((unsafe { Span::new(region.backing.locate(slot, len)?, len) }.shared(), sink));
@@ -130,7 +131,7 @@ impl Exchange {
     }
 }
 
-impl Part for Exchange {
+impl CollectiveBody for Exchange {
     fn advance(&mut self, members: &Members, engine: &mut Engine, is_owner: bool) -> Result<Option<usize>> {
         let has_landed = self.program.advance(engine, is_owner).transpose()?.is_some();
         if !has_landed || members.ledger.get(engine).agreed < self.agreed {

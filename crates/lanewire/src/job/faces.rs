@@ -1,7 +1,8 @@
-//! The exchange behind every halo: each face is put into a slot at its neighbour, and moves a counter there.
+//! The exchange behind every halo: each face is put into a slot at the neighbour, and advances a counter
+//! there.
 //!
-//! A face has two slots, for even and for odd steps. A neighbour cannot be two steps ahead, as it needs this
-//! rank's face to end each step.
+//! A face has two slots, for even and for odd steps. Two are enough, because a neighbour needs this rank's
+//! face to finish each step, and so cannot get two steps ahead.
 
 use std::{
     panic::{AssertUnwindSafe, catch_unwind, resume_unwind},
@@ -12,11 +13,11 @@ use std::{
 use super::{
     Group, Made, Side, Torus,
     call::CollectiveKind,
-    exchange::{Exchange, Leg},
+    exchange::{Exchange, FaceTransfer},
     fit::{Outline, check_fit},
     group::{Members, WRONG_WORKER},
     making::Make,
-    supervised::{Part, Supervised},
+    supervised::{CollectiveBody, Supervised},
 };
 use crate::{
     api::{EngineGuard, Region, Request, Worker},
@@ -29,32 +30,33 @@ use crate::{
 
 /// Counters and slots each start a pair of cache lines, which processors fetch together.
 const SPACING: usize = 128;
-/// So many turns are taken before a wait becomes an operation that can sleep.
+/// A wait polls for this many turns before it becomes an operation that can sleep.
 const QUICK_TURNS: usize = 64;
 
-/// Faces are numbered so: the low and the high one of each dimension.
-pub fn face_number(dimension: usize, owner_state: Side) -> usize {
-    2 * dimension + owner_state as usize
+/// The index of a face: the low and then the high face of each dimension.
+pub fn face_number(dimension: usize, side: Side) -> usize {
+    2 * dimension + side as usize
 }
 
+/// The slots, counters and step counts of a halo's faces.
 pub struct Faces {
     group: Group,
-    /// An [`Exchange`] shares it for as long as it is under way.
+    /// An [`Exchange`] holds a reference for as long as it is in progress.
     region: Arc<Region>,
     faces: Vec<Face>,
-    /// That of the collective which made it.
+    /// The number of the collective that created the halo.
     number: u64,
-    started: Option<Started>,
+    started: Option<StartedExchange>,
 }
 
 /// An exchange that has been started, and not yet waited for.
 #[derive(Clone, Copy)]
-struct Started {
-    /// Among the group's collectives.
+struct StartedExchange {
+    /// Its number among the group's collectives.
     number: u64,
     /// How many faces take part.
     count: usize,
-    /// Whether it ends only once all members have agreed on it.
+    /// Whether it completes only once all members have agreed on it.
     is_checked: bool,
 }
 
@@ -63,22 +65,22 @@ struct Face {
     peer: Endpoint,
     len: usize,
     steps: u64,
-    /// Each by the parity of the step.
+    /// These three arrays are indexed by the parity of the step.
     remotes: [Remote; 2],
     slots: [usize; 2],
     landed: [LocalCounter; 2],
 }
 
 impl Face {
-    /// The parity of the step that is due, and the value of its counter once the face has landed.
+    /// The parity of the next step, and the value that its counter has once the face has arrived.
     #[inline]
     fn next_step(&self) -> (usize, u64) {
         (self.steps as usize % 2, (self.steps / 2 + 1) * self.len as u64)
     }
 }
 
-/// Where a face's counter and slot lie in the region of a rank whose faces have these lengths, by dimension.
-fn places(lens: &[usize], number: usize, parity: usize) -> (usize, usize) {
+/// The offsets of a face's counter and slot in a rank's region, given that rank's face lengths by dimension.
+fn offsets(lens: &[usize], number: usize, parity: usize) -> (usize, usize) {
     let room = |number: usize| lens[number / 2].next_multiple_of(SPACING);
     let before = (0..number).map(|other| 2 * room(other)).sum::<usize>()
         + parity * room(number.min(2 * lens.len() - 1));
@@ -86,8 +88,8 @@ fn places(lens: &[usize], number: usize, parity: usize) -> (usize, usize) {
 }
 
 impl Faces {
-    /// Starts a collective, which makes something of faces that hold `T`. `picks` says where each face lies in the
-    /// array that it is sent from, if that holds more.
+    /// Starts the collective that creates the faces, for elements of type `T`. `wrap` builds the halo from
+    /// them. `picks` selects each face within its source array, and is empty if each face is a whole slice.
     pub fn start_making<T: Element, M: Send + 'static>(
         torus: &Torus,
         worker: &mut Worker,
@@ -97,7 +99,7 @@ impl Faces {
     ) -> Request<Made<M>> {
         let context = worker.context().clone();
         torus.start_making(worker, CollectiveKind::Halo, torus.element_type::<T>(), |number| {
-            let region = context.allocate(places(&outline.lens, 2 * outline.lens.len(), 0).1)?;
+            let region = context.allocate(offsets(&outline.lens, 2 * outline.lens.len(), 0).1)?;
             let own = [region.key(.., Rights::ALL)?.to_bits()].into_iter().chain(outline.words()).collect();
             let torus = torus.clone();
             let make: Make<M> = Box::new(move |engine, contributions| {
@@ -106,14 +108,14 @@ impl Faces {
                 let outlines: Vec<_> = contributions.iter().map(outline_of).collect();
                 check_fit(&torus, &outlines)?;
                 let made = Self::new(&torus, number, region, &picks, contributions, &outlines).and_then(wrap);
-                // The others have their halos, and would wait for this one.
+                // The other ranks have created their halos, and would wait for this one for ever.
                 made.inspect_err(|error| torus.members.fail(engine, number + 1, error.clone()))
             });
             Ok((own, make))
         })
     }
 
-    /// Each rank's card starts with its key.
+    /// Each rank's contribution starts with its region's key.
     fn new(
         torus: &Torus,
         number: u64,
@@ -124,21 +126,21 @@ impl Faces {
     ) -> Result<Self> {
         let lens = &outlines[torus.rank()].lens;
         let mut faces = Vec::new();
-        for (dimension, owner_state) in
+        for (dimension, side) in
             (0..lens.len()).flat_map(|dimension| [(dimension, Side::Low), (dimension, Side::High)])
         {
-            let Some(rank) = torus.neighbour(dimension, owner_state).filter(|_| lens[dimension] != 0) else {
+            let Some(rank) = torus.neighbour(dimension, side).filter(|_| lens[dimension] != 0) else {
                 continue;
             };
-            let (number, peer) = (face_number(dimension, owner_state), torus.peers()[rank]);
+            let (number, peer) = (face_number(dimension, side), torus.peers()[rank]);
             let (key, their_lens) = (Key::from_bits(contributions[rank][0]), &outlines[rank].lens);
             let remotes = [0, 1].map(|parity| {
-                let (counter, slot) = places(their_lens, number ^ 1, parity);
+                let (counter, slot) = offsets(their_lens, number ^ 1, parity);
                 let remote = Remote::at(peer, key, slot).level(Level::Local);
                 let local = picks.get(number).cloned();
                 Remote { counter: Some((key, counter)), local, timeout: torus.timeout, ..remote }
             });
-            let [even, odd] = [0, 1].map(|parity| places(lens, number, parity));
+            let [even, odd] = [0, 1].map(|parity| offsets(lens, number, parity));
             let landed = [
                 LocalCounter::new(region.backing.clone(), even.0)?,
                 LocalCounter::new(region.backing.clone(), odd.0)?,
@@ -153,7 +155,8 @@ impl Faces {
                 landed,
             });
         }
-        // What others wait for leaves first, and what they send is awaited last.
+        // Faces that wrap onto this rank come last. So those for other ranks are sent first and, as the wait
+        // goes in reverse, awaited last.
         faces.sort_by_key(|face| face.peer == torus.peers()[torus.rank()]);
         Ok(Self { group: Group::clone(torus), region: Arc::new(region), faces, number, started: None })
     }
@@ -181,17 +184,18 @@ impl Faces {
         if worker == self.group.members.worker { Ok(()) } else { Err(Error::invalid(WRONG_WORKER)) }
     }
 
-    /// The next step, which counts as taken. If this fails, the caller must refuse the step.
+    /// Describes the next exchange, and counts it as started. If this fails, the caller must refuse the
+    /// collective.
     pub fn next_exchange(&mut self, worker: u64) -> Result<Exchange> {
         self.check_worker(worker)?;
         self.check_idle()?;
-        let legs = self.faces.iter_mut().map(|face| {
+        let transfers = self.faces.iter_mut().map(|face| {
             let (parity, due) = face.next_step();
             face.steps += 1;
             let (remote, landed) = (face.remotes[parity].clone(), face.landed[parity].clone());
-            Leg { number: face.number, remote, landed, due, slot: face.slots[parity], len: face.len }
+            FaceTransfer { number: face.number, remote, landed, due, slot: face.slots[parity], len: face.len }
         });
-        Ok(Exchange::new(self.group.clone(), self.number, self.region.clone(), legs.collect()))
+        Ok(Exchange::new(self.group.clone(), self.number, self.region.clone(), transfers.collect()))
     }
 
     /// The numbers of the faces that wrap onto this rank itself.
@@ -200,8 +204,8 @@ impl Faces {
         self.faces.iter().filter(move |face| face.peer == own).map(|face| face.number)
     }
 
-    /// Sends each face from the array that `source` gives for its number. None is in use on return. Without
-    /// `with_own`, those that wrap onto this rank are left to the caller.
+    /// Sends each face from the array that `source` returns for its number. The arrays may be reused on
+    /// return. Without `with_own`, the faces that wrap onto this rank are left to the caller.
     pub fn start<'a, T: Element>(
         &mut self,
         worker: &mut Worker,
@@ -224,7 +228,8 @@ impl Faces {
                 Flow::Full => worker.put(remote, values),
             }
         };
-        // A callback may panic while a put waits. A step that is half sent cannot be repeated.
+        // A callback may panic while a put waits. The group must then fail, as a half-sent step cannot be
+        // repeated.
         let sent = catch_unwind(AssertUnwindSafe(|| self.faces[..count].iter().try_for_each(send)));
         let mut guard = worker.enter()?;
         match sent {
@@ -239,18 +244,18 @@ impl Faces {
             }
         }
         guard.engine.pump_all();
-        self.started = Some(Started { number, count, is_checked });
+        self.started = Some(StartedExchange { number, count, is_checked });
         Ok(())
     }
 
-    /// Waits until all members have agreed on a step. If the group has failed, it gives that error.
+    /// Waits until all members have agreed on an exchange. If the group has failed, it returns that error.
     fn check(&self, guard: &mut EngineGuard<'_>, number: u64) -> Result<()> {
         let mut check =
-            Supervised::new(&*self.group.members, CollectiveKind::Exchange, number, Check(number));
+            Supervised::new(&*self.group.members, CollectiveKind::Exchange, number, AgreementWait(number));
         guard.run_task(&mut check, self.group.timeout)
     }
 
-    /// Calls `take(number, region, offset)` for each face, once it has landed.
+    /// Calls `take(number, region, offset)` for each face, once it has arrived.
     pub fn wait(
         &mut self,
         worker: &mut Worker,
@@ -269,7 +274,7 @@ impl Faces {
     fn finish(
         &mut self,
         guard: &mut EngineGuard<'_>,
-        Started { number, count, is_checked }: Started,
+        StartedExchange { number, count, is_checked }: StartedExchange,
         mut take: impl FnMut(usize, &Region, usize) -> Result<()>,
     ) -> Result<()> {
         let members = &*self.group.members;
@@ -278,14 +283,12 @@ impl Faces {
         }
         for face in self.faces[..count].iter().rev() {
             let (parity, due) = face.next_step();
-            let local_counter = &face.landed[parity];
+            let counter = &face.landed[parity];
             let turns = if guard.spins() == 0 { 0 } else { QUICK_TURNS };
-            if !(0..=turns)
-                .any(|_| local_counter.value() >= due || guard.poll() && local_counter.value() >= due)
-            {
-                let op = guard.engine.start_watch(local_counter, due, face.peer, None);
+            if !(0..=turns).any(|_| counter.value() >= due || guard.poll() && counter.value() >= due) {
+                let op = guard.engine.start_watch(counter, due, face.peer, None);
                 let mut arrival =
-                    Supervised::new(members, CollectiveKind::Exchange, number, Arrival(Some(op)));
+                    Supervised::new(members, CollectiveKind::Exchange, number, FaceWait(Some(op)));
                 guard.run_task(&mut arrival, self.group.timeout)?;
             }
             let taken = take(face.number, &self.region, face.slots[parity]);
@@ -303,9 +306,9 @@ impl Faces {
 }
 
 /// The wait for one face.
-struct Arrival(Option<OpId>);
+struct FaceWait(Option<OpId>);
 
-impl Part for Arrival {
+impl CollectiveBody for FaceWait {
     fn advance(&mut self, _: &Members, engine: &mut Engine, _: bool) -> Result<Option<usize>> {
         self.0.take_if(|op| engine.is_done(*op)).map(|op| engine.collect(op).map(|_| 0)).transpose()
     }
@@ -320,9 +323,9 @@ impl Part for Arrival {
 }
 
 /// The wait until all members have agreed on the collective with this number.
-struct Check(u64);
+struct AgreementWait(u64);
 
-impl Part for Check {
+impl CollectiveBody for AgreementWait {
     fn advance(&mut self, members: &Members, engine: &mut Engine, _: bool) -> Result<Option<usize>> {
         Ok((members.ledger.get(engine).agreed > self.0).then_some(0))
     }

@@ -1,8 +1,8 @@
-//! How the failure of a collective at one member reaches all, with its first cause.
+//! How the failure of a collective at one member reaches all members, with its original cause.
 //!
-//! A refusal, a disagreement or a loss fails the collective that it happens in and all later ones. Earlier ones go
-//! on, so the news does not fail a slow rank in a collective that others have ended. A timeout or a cancellation
-//! fails all that are under way, as those may wait for the same rank.
+//! A refusal, a disagreement or a lost peer fails the collective in which it happens, and all later ones.
+//! Earlier ones continue, so that a slow rank does not fail a collective that others have completed. A
+//! timeout or a cancellation fails all collectives in progress, as they may be waiting for the same rank.
 
 use std::{sync::Arc, time::Duration};
 
@@ -16,9 +16,11 @@ use crate::{
     wire::collective::{CONTROL, Cause, ControlMessage, FailureReport, Position, birth_tag},
 };
 
+/// Why a group has failed, as this member knows it.
 pub struct Failure {
-    news: FailureReport,
-    /// What collectives fail with here. That of a timeout still lacks the ranks that did not come.
+    report: FailureReport,
+    /// The error that collectives fail with at this rank. For a timeout, it does not yet name the missing
+    /// ranks.
     error: Error,
     roll_call: RollCall,
 }
@@ -29,21 +31,21 @@ impl Members {
         number >= self.ledger.get(engine).failed_from
     }
 
-    /// The error of a group that has failed, as far as it is known by now.
+    /// The error of a failed group, with what is known so far.
     fn error(&self, engine: &mut Engine) -> Error {
-        let Failure { news, error, roll_call } = self.failure(engine);
-        if news.cause != Cause::TimedOut {
+        let Failure { report, error, roll_call } = self.failure(engine);
+        if report.cause != Cause::TimedOut {
             return error.clone();
         }
-        let (error, absentees) = (error.clone(), roll_call.absentees(news.number));
-        self.blame(&error, &absentees)
+        let (error, absentees) = (error.clone(), roll_call.absentees(report.number));
+        self.name_absentees(&error, &absentees)
     }
 
     /// As [`error`](Self::error), but `None` while answers to a timeout's roll call are awaited.
     #[cold]
     pub fn final_error(&self, engine: &mut Engine) -> Option<Error> {
         let failure = self.failure(engine);
-        if failure.news.cause == Cause::TimedOut && !failure.roll_call.is_over() {
+        if failure.report.cause == Cause::TimedOut && !failure.roll_call.is_over() {
             engine.request_review();
             return None;
         }
@@ -54,10 +56,11 @@ impl Members {
         self.ledger.get(engine).failure.as_ref().expect("only a group that has failed is asked why")
     }
 
-    /// Fails the group, as an operation of this collective has failed.
+    /// Fails the group because an operation of this collective has failed.
     #[cold]
     pub fn fail(&self, engine: &mut Engine, number: u64, error: Error) {
-        // A member that has given up may have closed since. Its news came first, and has the real cause.
+        // The peer may have closed only because the group had already failed. Its report was sent first, and
+        // has the real cause.
         engine.read_group_control();
         if self.has_failed(engine, number) {
             return;
@@ -78,15 +81,15 @@ impl Members {
         };
         match self.find_stray_data(engine).filter(|found| found.number <= number) {
             Some(found) => self.disagree(engine, found),
-            None => self.raise(engine, self.news(cause, number, culprit, text), error),
+            None => self.raise(engine, self.new_report(cause, number, culprit, text), error),
         }
     }
 
     pub fn disagree(&self, engine: &mut Engine, Disagreement { number, error }: Disagreement) {
-        self.raise(engine, self.news(Cause::Rejected, number, None, error.to_string()), error);
+        self.raise(engine, self.new_report(Cause::Rejected, number, None, error.to_string()), error);
     }
 
-    /// Fails the group, as this collective has waited too long for a peer.
+    /// Fails the group because this collective has timed out waiting for a peer.
     pub fn time_out(
         &self,
         engine: &mut Engine,
@@ -102,97 +105,106 @@ impl Members {
         self.fail(engine, number, peer.into_iter().fold(error, Error::with_peer));
     }
 
-    /// Fails the group, as this collective is withdrawn.
+    /// Fails the group because this collective is cancelled.
     pub fn cancel(&self, engine: &mut Engine, number: u64) {
         let text = format!("one was cancelled at {}", self.name(&[self.rank]));
-        let news = self.news(Cause::Cancelled, number, None, text);
+        let report = self.new_report(Cause::Cancelled, number, None, text);
         if !self.has_failed(engine, number) {
-            self.raise(engine, news.clone(), self.error_of(&news));
+            self.raise(engine, report.clone(), self.error_from_report(&report));
         }
     }
 
-    /// Fails the group from the next collective on, as this rank will not take part in that.
+    /// Fails the group from the next collective on, because this rank will not take part in it.
     pub fn refuse(&self, engine: &mut Engine, reason: &str) {
         let text = format!("{} refused one: {reason}", self.name(&[self.rank]));
-        let news = self.news(Cause::Rejected, self.ledger.get(engine).started, None, text);
-        self.raise(engine, news.clone(), self.error_of(&news));
+        let report = self.new_report(Cause::Rejected, self.ledger.get(engine).started, None, text);
+        self.raise(engine, report.clone(), self.error_from_report(&report));
     }
 
-    /// As [`refuse`](Self::refuse), for a caller that does not hold the engine. It takes effect before the worker's
-    /// next call, and also without one.
+    /// As [`refuse`](Self::refuse), for a caller that does not hold the engine. It takes effect at the start
+    /// of the worker's next call, or on the service thread.
     #[cold]
     pub fn post_refusal(self: &Arc<Self>, reason: String) {
         let members = self.clone();
         Worker::post_call(self.worker, Box::new(move |engine| members.refuse(engine, &reason)));
     }
 
-    /// Tells the groups that a split has made at other members that this one will never join.
-    pub fn disown_split(&self, engine: &mut Engine, number: u64) {
+    /// Reports that a split has failed at this rank to the new groups that it may have created at other
+    /// members, so that they do not wait for this rank.
+    pub fn report_failed_split(&self, engine: &mut Engine, number: u64) {
         let error = self.error(engine);
-        let news = &self.failure(engine).news;
+        let report = &self.failure(engine).report;
         let text = |why: &str| format!("the split that made it failed at another member: {why}");
-        let news = match news.cause {
-            // Its roll call was that of this group.
-            Cause::TimedOut => self.news(Cause::Cancelled, 0, error.peer(), text(&error.to_string())),
-            _ => FailureReport { number: 0, from: 0, text: text(&news.text), ..*news },
+        let report = match report.cause {
+            // The roll call was held in this group, so the new group gets its result as text and holds none
+            // itself.
+            Cause::TimedOut => self.new_report(Cause::Cancelled, 0, error.peer(), text(&error.to_string())),
+            _ => FailureReport { number: 0, from: 0, text: text(&report.text), ..*report },
         };
-        self.tell(engine, birth_tag(number), news, Position { started: 0, is_waiting: false });
+        self.send_report(engine, birth_tag(number), report, Position { started: 0, is_waiting: false });
     }
 
-    fn news(&self, cause: Cause, number: u64, culprit: Option<Endpoint>, text: String) -> FailureReport {
+    fn new_report(
+        &self,
+        cause: Cause,
+        number: u64,
+        culprit: Option<Endpoint>,
+        text: String,
+    ) -> FailureReport {
         let culprit = culprit.and_then(|peer| self.job.rank_of(peer)).unwrap_or(self.job.rank) as u32;
         let from = if matches!(cause, Cause::TimedOut | Cause::Cancelled) { 0 } else { number };
         FailureReport { cause, number, from, culprit, text }
     }
 
-    fn error_of(&self, news: &FailureReport) -> Error {
-        let kind = match news.cause {
+    fn error_from_report(&self, report: &FailureReport) -> Error {
+        let kind = match report.cause {
             Cause::Rejected => ErrorKind::Rejected,
             Cause::Lost => ErrorKind::PeerLost,
             Cause::Cancelled | Cause::TimedOut => ErrorKind::TimedOut,
         };
-        let text = super::element_type::with_local_names(&news.text);
+        let text = super::element_type::with_local_names(&report.text);
         let error = Error::new(kind, format!("the group has given up its collectives, as {text}"));
-        self.job.endpoints.get(news.culprit as usize).copied().into_iter().fold(error, Error::with_peer)
+        self.job.endpoints.get(report.culprit as usize).copied().into_iter().fold(error, Error::with_peer)
     }
 
-    /// Takes a failure that this rank has found.
-    fn raise(&self, engine: &mut Engine, mut news: FailureReport, error: Error) {
+    /// Handles a failure that this rank has detected.
+    fn raise(&self, engine: &mut Engine, mut report: FailureReport, error: Error) {
         let ledger = self.ledger.get(engine);
-        // A second one fails everything, so that many collectives that fail one by one cause no flood of news.
-        if ledger.failure.is_some() && news.from < ledger.failed_from {
-            news.from = 0;
+        // A second failure fails every collective. Otherwise many collectives that fail one by one would
+        // cause a flood of reports.
+        if ledger.failure.is_some() && report.from < ledger.failed_from {
+            report.from = 0;
         }
-        self.spread(engine, news, error);
+        self.propagate(engine, report, error);
     }
 
-    /// Marks the group as failed, and tells the other members. Even news from one of them is passed on, as that one
-    /// may die before it has told all.
-    fn spread(&self, engine: &mut Engine, news: FailureReport, error: Error) {
-        let (ledger, from) = (self.ledger.get(engine), news.from);
+    /// Marks the group as failed, and reports that to the other members. Even a report from another member is
+    /// forwarded, as that member may die before it has told everyone.
+    fn propagate(&self, engine: &mut Engine, report: FailureReport, error: Error) {
+        let (ledger, from) = (self.ledger.get(engine), report.from);
         if from >= ledger.failed_from {
             return;
         }
         ledger.failed_from = from;
         let position = Position { started: ledger.started, is_waiting: ledger.waiting != 0 };
         let mut failure = match ledger.failure.take().map(|earlier| *earlier) {
-            // Members leave because of the first loss.
-            Some(earlier) if earlier.news.cause == Cause::Lost && news.cause == Cause::Lost => {
-                Failure { news: FailureReport { from, ..earlier.news }, ..earlier }
+            // Keep the first loss as the cause. Later ones are members that exit because of it.
+            Some(earlier) if earlier.report.cause == Cause::Lost && report.cause == Cause::Lost => {
+                Failure { report: FailureReport { from, ..earlier.report }, ..earlier }
             }
-            Some(earlier) if news.cause != Cause::TimedOut => Failure { news, error, ..earlier },
-            _ => Failure { news, error, roll_call: RollCall::new(self.endpoints.len()) },
+            Some(earlier) if report.cause != Cause::TimedOut => Failure { report, error, ..earlier },
+            _ => Failure { report, error, roll_call: RollCall::new(self.endpoints.len()) },
         };
         failure.roll_call.note(self.rank, position);
-        let news = failure.news.clone();
+        let report = failure.report.clone();
         ledger.failure = Some(Box::new(failure));
         engine.discard_collectives(self.channel, from);
         engine.resume_tasks();
-        self.tell(engine, CONTROL, news, position);
+        self.send_report(engine, CONTROL, report, position);
     }
 
-    fn tell(&self, engine: &mut Engine, tag: u64, news: FailureReport, position: Position) {
-        let bytes = ControlMessage::Failure(news, position).to_bytes().into();
+    fn send_report(&self, engine: &mut Engine, tag: u64, report: FailureReport, position: Position) {
+        let bytes = ControlMessage::Failure(report, position).to_bytes().into();
         for (_, &peer) in self.endpoints.iter().enumerate().filter(|&(rank, _)| rank != self.rank) {
             engine.send_group_control(peer, (self.channel, tag), &bytes);
         }
@@ -204,14 +216,15 @@ impl Listener for Members {
     fn hear(&self, engine: &mut Engine, status: Status, bytes: &[u8]) {
         match (ControlMessage::from_bytes(bytes), self.rank_of(status.source)) {
             (Ok(ControlMessage::Inquiry(records)), Some(rank)) => self.answer_inquiry(engine, rank, records),
-            (Ok(ControlMessage::Failure(news, position)), Some(rank)) => {
-                let (error, fails_all) = (self.error_of(&news), news.from == 0);
-                self.spread(engine, news, error);
+            (Ok(ControlMessage::Failure(report, position)), Some(rank)) => {
+                let (error, fails_all) = (self.error_from_report(&report), report.from == 0);
+                self.propagate(engine, report, error);
                 if let Some(failure) = self.ledger.get(engine).failure.as_mut().filter(|_| fails_all) {
                     failure.roll_call.note(rank, position);
                 }
             }
-            // A split that has failed tells all its members, and those of another colour lose nothing by it.
+            // A failed split is reported to all members of the parent group. A report from a rank of another
+            // colour does not concern this group.
             (Ok(_), None) => {}
             (Err(fault), _) => os::log!(warn, "an alarm of a group was ignored: {}", fault.0),
         }

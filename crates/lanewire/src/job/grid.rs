@@ -7,7 +7,7 @@ use foldhash::HashMap;
 
 use crate::error::{Error, Result};
 
-/// One of the two ways along a dimension.
+/// One of the two directions along a dimension.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Side {
     /// Towards lower coordinates.
@@ -39,7 +39,8 @@ fn divisors(number: usize) -> Vec<usize> {
     small.iter().copied().chain(large).collect()
 }
 
-/// The factors, in falling order and none above `most`, whose largest is least, then the next, and so on.
+/// Splits `number` into `count` factors, in descending order and none above `most`. It minimises the largest
+/// factor, then the second largest, and so on.
 fn balance(number: usize, count: usize, most: usize) -> Option<Vec<usize>> {
     if count == 0 {
         return (number == 1).then(Vec::new);
@@ -86,7 +87,7 @@ impl Grid {
         (1..=i32::MAX as usize).contains(&size).then_some(()).ok_or_else(|| Error::invalid(text()))
     }
 
-    /// The ranks along each dimension.
+    /// The number of ranks along each dimension.
     pub fn extents(&self) -> &[usize] {
         &self.extents
     }
@@ -109,7 +110,7 @@ impl Grid {
         rank / self.stride(dimension) % self.extents[dimension]
     }
 
-    /// Where a rank lies. `None` if the grid has no such rank.
+    /// A rank's coordinates. `None` if the grid has no such rank.
     pub fn coordinates(&self, rank: usize) -> Option<Vec<usize>> {
         (rank < self.size())
             .then(|| (0..self.extents.len()).map(|dimension| self.coordinate(rank, dimension)).collect())
@@ -134,8 +135,8 @@ impl Grid {
             .then(|| rank - at * self.stride(dimension) + next * self.stride(dimension))
     }
 
-    /// Gives each process a rank of the grid, so that few neighbours are on different hosts. `hosts` names each
-    /// process's host, and must have the grid's size.
+    /// Assigns each process a rank of the grid, so that few neighbours are on different hosts. `hosts` has
+    /// each process's host, and must have the grid's size.
     pub(crate) fn place(&self, hosts: &[u64]) -> Result<Vec<usize>> {
         if hosts.len() != self.size() {
             return Err(Error::invalid(format!(
@@ -146,18 +147,19 @@ impl Grid {
             )));
         }
         // By host: its first process, and how many it has.
-        let mut local_counter = HashMap::<u64, (usize, usize)>::default();
+        let mut by_host = HashMap::<u64, (usize, usize)>::default();
         hosts
             .iter()
             .enumerate()
-            .for_each(|(process, &host)| local_counter.entry(host).or_insert((process, 0)).1 += 1);
+            .for_each(|(process, &host)| by_host.entry(host).or_insert((process, 0)).1 += 1);
         let mut processes: Vec<_> = (0..hosts.len()).collect();
-        if local_counter.len() == hosts.len() {
+        if by_host.len() == hosts.len() {
             return Ok(processes);
         }
-        processes.sort_by_key(|&process| local_counter[&hosts[process]].0);
-        // The hosts take consecutive blocks. Where their shares are uneven no block fits all, so several are tried.
-        let shares: Vec<_> = local_counter.values().map(|&(_, count)| count).collect();
+        processes.sort_by_key(|&process| by_host[&hosts[process]].0);
+        // The hosts get consecutive blocks of the grid. If they have different numbers of processes, no block
+        // size fits all, so several are tried.
+        let shares: Vec<_> = by_host.values().map(|&(_, count)| count).collect();
         let largest = shares.iter().copied().max().unwrap_or(1);
         let volumes = divisors(self.size()).into_iter().filter(|&volume| volume <= largest);
         let placements = volumes.filter_map(|volume| self.best_block(0, volume)).map(|(_, block)| {
@@ -176,7 +178,8 @@ impl Grid {
         Ok(placements.min_by_key(|ranks| self.links_between_hosts(ranks, hosts)).unwrap_or_default())
     }
 
-    /// The block of this volume, from a dimension on, that tiles the grid and cuts the fewest links.
+    /// The edges, from `dimension` on, of the block of this volume that tiles the grid and cuts the fewest
+    /// links. It also returns the number of cut links.
     fn best_block(&self, dimension: usize, volume: usize) -> Option<(usize, Vec<usize>)> {
         let Some(&extent) = self.extents.get(dimension) else {
             return (volume == 1).then(|| (0, Vec::new()));

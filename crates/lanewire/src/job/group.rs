@@ -15,20 +15,21 @@ use crate::{
     protocol::{Engine, FIRST_RESERVED, Topic},
 };
 
-/// The first of the channels that are out of users' reach is the whole job's.
+/// The world group uses the first of the reserved channels.
 pub const WORLD_CHANNEL: u32 = FIRST_RESERVED;
-/// An error names at most so many ranks.
-const NAMED: usize = 32;
+/// The most ranks that an error names.
+const MAX_NAMED_RANKS: usize = 32;
 pub const WRONG_WORKER: &str = "this group belongs to another worker";
 
 /// Ranks that take part in collectives together. Clones are the same group.
 ///
-/// Every member must start the same collectives in the same order, with the same operation, root,
-/// [element type](ElementType) and length. If they do not, each gets an error that names the difference, at the
+/// Every member must start the same collectives in the same order, with the same operation, root, [element
+/// type](ElementType) and length. Otherwise every member gets an error that names the difference, at the
 /// latest in the next collective.
 ///
-/// If a collective fails at any member, or is refused there for its arguments, it fails at all of them, as does every
-/// later one. So none waits for a rank that has given up. Other groups and plain messages go on.
+/// If a collective fails at any member, or is refused there because of its arguments, it fails at all
+/// members, and so does every later collective. Thus no member waits for a rank that has given up. Other
+/// groups and point-to-point messages are not affected.
 ///
 /// ```
 /// # use lanewire::Operation;
@@ -47,26 +48,28 @@ pub struct Group {
     element: Option<ElementType>,
 }
 
+/// A group's membership and its state at this rank. All clones of the [`Group`] share it.
 pub struct Members {
     pub worker: u64,
     pub endpoints: Arc<[Endpoint]>,
     pub rank: usize,
     pub channel: u32,
-    pub job: Arc<Roster>,
+    pub job: Arc<JobMembers>,
     pub ledger: EngineCell<Ledger>,
-    /// The endpoints with their ranks, sorted. Only a group that sends or hears alarms needs them.
+    /// The endpoints with their ranks, sorted for look-up. It is built lazily, as only control messages and
+    /// errors need it.
     ranks: OnceLock<Vec<(Endpoint, usize)>>,
 }
 
 /// What all groups of a job share at one rank.
-pub struct Roster {
+pub struct JobMembers {
     pub endpoints: Arc<[Endpoint]>,
     pub rank: usize,
-    /// The next channel of this rank's share.
+    /// The next unused channel in this rank's share of the job's channels.
     pub next_channel: AtomicU64,
 }
 
-impl Roster {
+impl JobMembers {
     pub fn rank_of(&self, endpoint: Endpoint) -> Option<usize> {
         self.endpoints.iter().position(|&other| other == endpoint)
     }
@@ -75,11 +78,11 @@ impl Roster {
 impl Group {
     pub(super) fn world(engine: &mut Engine, endpoints: Arc<[Endpoint]>, rank: usize) -> Self {
         let next_channel = AtomicU64::new(u64::from(WORLD_CHANNEL) + 1 + rank as u64);
-        let job = Arc::new(Roster { endpoints: endpoints.clone(), rank, next_channel });
+        let job = Arc::new(JobMembers { endpoints: endpoints.clone(), rank, next_channel });
         Self::new(engine, job, endpoints, rank, WORLD_CHANNEL, None)
     }
 
-    /// The group of these ranks, among which is this one.
+    /// The subgroup of these ranks, which must include this one.
     pub(super) fn child(&self, engine: &mut Engine, ranks: &[usize], channel: u32, birth: Topic) -> Self {
         let rank = ranks.iter().position(|&rank| rank == self.rank()).unwrap_or_default();
         let endpoints = ranks.iter().map(|&rank| self.peers()[rank]).collect();
@@ -89,7 +92,7 @@ impl Group {
 
     fn new(
         engine: &mut Engine,
-        job: Arc<Roster>,
+        job: Arc<JobMembers>,
         endpoints: Arc<[Endpoint]>,
         rank: usize,
         channel: u32,
@@ -102,7 +105,7 @@ impl Group {
         Self { members, timeout: None, element: None }
     }
 
-    /// This process's number in the group, from 0.
+    /// This process's rank in the group, from 0.
     #[inline]
     pub fn rank(&self) -> usize {
         self.members.rank
@@ -119,34 +122,37 @@ impl Group {
         &self.members.endpoints
     }
 
-    /// The same group, whose collectives fail with `TimedOut` if they take longer than this. The error names the
-    /// ranks that did not come. If one of them is stopped, finding that out takes from 250 ms to 1 s more.
+    /// The same group, whose collectives fail with `TimedOut` if they take longer than this. The error names
+    /// the ranks that did not join the collective. If one of them is stopped, finding that out takes another
+    /// 250 ms to 1 s.
     #[must_use = "the timeout applies only to the group that this gives"]
     pub fn with_timeout(&self, timeout: Duration) -> Self {
         Self { timeout: Some(timeout), ..self.clone() }
     }
 
-    /// The same group, whose collectives take their slices to hold elements of this type. It is for data that is
-    /// passed as bytes. Reductions always go by the type that they compute with.
+    /// The same group, whose collectives treat their slices as elements of this type when members compare
+    /// their calls. It is for typed data that is passed as bytes. Reductions always use the type that they
+    /// compute with.
     #[must_use = "the type applies only to the group that this gives"]
     pub fn with_element_type(&self, element: ElementType) -> Self {
         Self { members: self.members.clone(), timeout: self.timeout, element: Some(element) }
     }
 
-    /// Refuses this member's next collective. That and all later ones fail at every member with `Rejected`, and the
-    /// error gives this rank and the reason. Those that this member has started go on.
+    /// Refuses this member's next collective. That one and all later ones fail at every member with
+    /// `Rejected`, and the error has this rank and the reason. Collectives that this member has already
+    /// started continue.
     ///
-    /// It is for a program that cannot make a call which the others wait for. It never waits, and any thread may
-    /// call it.
+    /// Use it when the program cannot make a call that the other members wait for. It never blocks, and any
+    /// thread may call it.
     pub fn refuse(&self, reason: impl fmt::Display) {
         self.members.post_refusal(reason.to_string());
     }
 
-    /// Refuses the next collective for this error, which it gives back.
+    /// Refuses the next collective because of this error, and returns the error.
     #[cold]
     pub(super) fn refused(&self, worker: &mut Worker, error: Error) -> Error {
         self.refuse(&error);
-        // This sends the news now, should the program end next.
+        // Entering the engine sends the report now, in case the program exits next.
         drop(worker.enter());
         error
     }
@@ -167,7 +173,7 @@ impl fmt::Debug for Group {
 }
 
 impl Members {
-    /// Refuses a collective that is called with another worker than the group's.
+    /// Refuses a collective that is called with a worker other than the group's.
     #[inline]
     pub fn check_worker(self: &Arc<Self>, worker: u64) -> Result<()> {
         if worker == self.worker {
@@ -191,12 +197,15 @@ impl Members {
         ranks.binary_search_by_key(&endpoint, |&(endpoint, _)| endpoint).ok().map(|at| ranks[at].1)
     }
 
-    /// Names some members by their ranks in the group, and by those in the job where they differ.
+    /// Names members for an error, by their ranks in the group, and also by their ranks in the job if those
+    /// differ.
     pub fn name(&self, ranks: &[usize]) -> String {
-        let named = &ranks[..ranks.len().min(NAMED)];
+        let named = &ranks[..ranks.len().min(MAX_NAMED_RANKS)];
         let list = |numbers: &[usize]| {
             let mut words: Vec<_> = numbers.iter().map(usize::to_string).collect();
-            words.extend((ranks.len() > NAMED).then(|| format!("{} more", ranks.len() - NAMED)));
+            words.extend(
+                (ranks.len() > MAX_NAMED_RANKS).then(|| format!("{} more", ranks.len() - MAX_NAMED_RANKS)),
+            );
             match &words[..] {
                 [first @ .., last] if !first.is_empty() => format!("ranks {} and {last}", first.join(", ")),
                 _ => format!("rank {}", words.concat()),

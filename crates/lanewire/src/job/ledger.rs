@@ -1,9 +1,11 @@
-//! A member's account of its group's collectives: what it has called, and how much of that all are known to share.
+//! A member's record of its group's collectives: which calls it has made, and how many all members are known
+//! to agree on.
 //!
-//! Every tag holds a digest of all calls so far. A collective in which each rank hears from every other, directly or
-//! not, thus ends only if all agree on it and on all before it. A broadcast, a reduction and a halo exchange are not
-//! of that kind. One of them that follows a collective which is still unchecked gets empty messages added, which
-//! make it so. A disagreement therefore fails every member by the next collective.
+//! Every tag contains a digest of all calls so far. So a collective in which each rank depends on a message
+//! from every other, directly or not, completes only if all agree on it and on all earlier ones. A broadcast,
+//! a reduction and a halo exchange are not of that kind. If one of them follows a collective that is still
+//! unchecked, empty messages are added to make it so. A disagreement therefore fails every member by the next
+//! collective at the latest.
 
 use std::collections::VecDeque;
 
@@ -13,19 +15,19 @@ use super::{
 };
 use crate::wire::collective::{Call, MAX_RECORDS, Record, Signature, data_tag};
 
-/// A run of halo exchanges checks nothing, so the log keeps only so many of them.
+/// Consecutive halo exchanges never prove agreement, so the log keeps only this many of them.
 const LOGGED_EXCHANGES: usize = 256;
 
 pub struct Ledger {
     /// How many collectives have been started.
     pub started: u64,
-    /// All members are known to agree on so many.
+    /// The number of collectives that all members are known to agree on.
     pub agreed: u64,
     /// The first collective that has failed. All later ones fail too.
     pub failed_from: u64,
     digest: u64,
     previous: Previous,
-    /// The calls that not all are known to agree on, in order.
+    /// The calls that not all members are known to agree on, in order.
     log: VecDeque<Record>,
     /// How many collectives wait for a peer.
     pub waiting: usize,
@@ -35,31 +37,31 @@ pub struct Ledger {
     pub failure: Option<Box<Failure>>,
 }
 
-/// What the last collective has left to be checked.
+/// What is still unchecked after the latest collective.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Previous {
     Checked,
-    /// Only its neighbours know that a rank made that halo exchange.
+    /// It was a halo exchange, which only each rank's neighbours have checked.
     Exchange,
-    /// Some ranks may have ended it although others disagree. This is its element type.
+    /// Some ranks may have completed it although others disagree. This holds its element type.
     Unchecked(u32),
 }
 
-/// The one collective of a group that may send inquiries. A peer keeps only a rank's last inquiry, and a rank that
-/// agrees on a later call agrees on all before it, so the oldest that waits asks, and the others do not.
+/// The one collective of a group that may send inquiries, which is the oldest that waits. One is enough: a
+/// peer keeps only each rank's latest inquiry, and agreement on a call implies agreement on all earlier ones.
 #[derive(Clone, Copy)]
 struct Inquirer {
     number: u64,
     step: usize,
 }
 
-/// A collective that has been started.
+/// The identity of a collective that has been started: its number, and the tag and signature of its messages.
 #[derive(Clone, Copy)]
-pub struct Ticket {
+pub struct CollectiveId {
     pub number: u64,
     pub tag: u64,
     pub signature: Signature,
-    /// Whether its end shows that all members agree on it.
+    /// Whether its completion proves that all members agree on it.
     pub proves_agreement: bool,
 }
 
@@ -79,7 +81,7 @@ impl Ledger {
         }
     }
 
-    /// Whether the next collective needs empty messages added, so that each rank hears from all.
+    /// Whether the next collective needs empty messages added, so that each rank depends on every other.
     #[inline(always)]
     pub fn must_check(&self, kind: CollectiveKind) -> bool {
         match kind {
@@ -89,9 +91,9 @@ impl Ledger {
         }
     }
 
-    /// Counts a call, unless the group has failed by then.
+    /// Records a call, unless the group has already failed.
     #[inline(always)]
-    pub fn begin(&mut self, kind: CollectiveKind, call: Call) -> Ticket {
+    pub fn begin(&mut self, kind: CollectiveKind, call: Call) -> CollectiveId {
         let (number, is_checked) = (self.started, self.must_check(kind));
         // Plain bytes agree with any type, so types stay out of the digest.
         let digest = mix(mix(mix(self.digest, call.signature.without_types()), call.len), call.detail);
@@ -119,7 +121,7 @@ impl Ledger {
             self.log.push_back(Record { number, digest, call });
             (self.started, self.digest) = (number + 1, digest);
         }
-        Ticket { number, tag: data_tag(number, digest), signature, proves_agreement }
+        CollectiveId { number, tag: data_tag(number, digest), signature, proves_agreement }
     }
 
     /// Notes that all members agree on this collective, and so on all before it.
@@ -131,7 +133,7 @@ impl Ledger {
         }
     }
 
-    /// Whether a collective that has long waited at this step is to send an inquiry now.
+    /// Whether a collective that has waited long at this step should send an inquiry now.
     pub fn may_inquire(&mut self, number: u64, step: usize) -> bool {
         let may = self
             .inquirer
@@ -142,7 +144,7 @@ impl Ledger {
         may
     }
 
-    /// Says whether this collective, which waits no more, was the one that inquired.
+    /// Called when a collective stops waiting. Returns whether it was the inquirer.
     #[inline(always)]
     pub fn retire_inquirer(&mut self, number: u64) -> bool {
         self.inquirer.take_if(|last| last.number == number).is_some()
@@ -152,7 +154,7 @@ impl Ledger {
         self.log.binary_search_by_key(&number, |record| record.number).ok().map(|at| self.log[at])
     }
 
-    /// The last calls up to this one, as many as an inquiry lists.
+    /// The latest calls up to this one, as many as fit in an inquiry.
     pub fn records_up_to(&self, number: u64) -> Vec<Record> {
         let end = self.log.partition_point(|record| record.number <= number);
         self.log.range(end.saturating_sub(MAX_RECORDS)..end).copied().collect()

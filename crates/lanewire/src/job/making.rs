@@ -1,5 +1,5 @@
-//! The collectives that make something: a group, a torus or a halo. Each member gives a card, and makes its
-//! part from all the cards.
+//! The collectives that create a group, a torus or a halo. Each is an allgather of every member's
+//! contribution, from which each member builds its own object.
 #![allow(unsafe_code)]
 
 use std::{ptr, sync::Arc, time::Duration};
@@ -19,10 +19,11 @@ use crate::{
     protocol::{Engine, OpId, Task},
 };
 
-/// Takes every member's card, in the order of their ranks. It runs on any thread.
+/// Builds the object from every member's contribution, in rank order. It may run on any thread.
 pub type Make<M> = Box<dyn FnOnce(&mut Engine, &[&[u64]]) -> Result<M> + Send>;
 
-/// Where a request puts the group, torus or halo that it makes.
+/// The buffer of a request that creates a group, a torus or a halo. It holds that object once the request has
+/// succeeded.
 ///
 /// ```
 /// let mut job = lanewire::Job::from_env()?;
@@ -39,7 +40,7 @@ impl<T> Made<T> {
         Self(None)
     }
 
-    /// What was made.
+    /// The object that was created.
     ///
     /// # Panics
     /// If this is the buffer of a [`Failed`].
@@ -49,26 +50,28 @@ impl<T> Made<T> {
     }
 }
 
+/// The task that gathers the contributions and then builds the object.
 struct Making<M> {
     gather: Supervised<Arc<Members>, Runner<Nothing, u64>>,
-    /// For a split that other members may end although it fails here, its number.
+    /// The collective's number, if it is a split. Other members may complete a split that fails here, and
+    /// must then be told.
     split: Option<u64>,
     /// The runner points into both.
     own: Vec<u64>,
     all: Vec<u64>,
     make: Option<Make<M>>,
-    /// In the request, which keeps it in place until the task has ended.
+    /// Points into the request, which keeps it in place until the task has ended.
     made: *mut Made<M>,
 }
 
-// SAFETY: what the pointer leads to may be sent.
+// SAFETY: the value behind the pointer is `Send`.
 unsafe impl<M: Send> Send for Making<M> {}
 
 impl<M> Making<M> {
     fn end(&mut self, engine: &mut Engine, has_failed: bool) {
         if let Some(number) = self.split {
             if has_failed {
-                self.gather.members.disown_split(engine, number);
+                self.gather.members.report_failed_split(engine, number);
             }
             engine.end_split();
         }
@@ -101,8 +104,9 @@ impl<M: Send> Task for Making<M> {
 }
 
 impl Group {
-    /// `begin` gets the collective's number. It gives this member's card, which is not empty, and what to make of
-    /// all. If it fails, the collective is refused.
+    /// Starts a collective that creates an object. `begin` gets the collective's number, and returns this
+    /// member's contribution, which must not be empty, and the function that builds the object. If `begin`
+    /// fails, the collective is refused.
     pub(super) fn start_making<M: Send + 'static>(
         &self,
         worker: &mut Worker,
@@ -134,7 +138,7 @@ impl Group {
     }
 }
 
-/// What a request has made.
+/// Takes the created object out of a request's outcome.
 pub fn made<M>(outcome: Result<(Status, Made<M>), Failed<Made<M>>>) -> Result<M> {
     Ok(outcome?.1.into_inner())
 }

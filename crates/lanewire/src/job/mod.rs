@@ -1,4 +1,4 @@
-//! Ranks that were started together, their groups, and what those do as one.
+//! Jobs of ranks that were started together, their groups, and the collectives on those.
 
 mod agreement;
 mod call;
@@ -48,8 +48,8 @@ use crate::{
     wire::address::Address,
 };
 
-/// The most bytes of an address in an exchange. As text, that fits a line of PMI.
-const ADDRESS_ROOM: usize = 512;
+/// The most bytes of an address in an exchange. Its text form then fits in a PMI line.
+const MAX_ADDRESS_LEN: usize = 512;
 
 /// One rank's view of a job: its number, and a worker with a lazy endpoint to every rank.
 ///
@@ -67,7 +67,7 @@ const ADDRESS_ROOM: usize = 512;
 /// # Ok::<(), lanewire::Error>(())
 /// ```
 pub struct Job {
-    // It comes first so that it closes before the launcher hears that this rank is done.
+    // It is declared first, so that it closes before the launcher learns that this rank has finished.
     worker: Worker,
     launcher: Option<Arc<Mutex<Launcher>>>,
     rank: usize,
@@ -80,31 +80,33 @@ pub struct Job {
 
 impl Job {
     /// Joins the job that a launcher started, with the settings of the environment: `lanewire run`, MPICH's
-    /// `mpiexec`, Open MPI's `mpirun`, `srun --mpi=pmix` or `--mpi=pmi2`, or `torchrun`. A process joins once.
+    /// `mpiexec`, Open MPI's `mpirun`, `srun --mpi=pmix` or `--mpi=pmi2`, or `torchrun`. A process joins
+    /// once.
     ///
     /// It returns once every rank has called it. After `LANEWIRE_CONNECT_TIMEOUT` it fails with
-    /// [`TimedOut`](ErrorKind::TimedOut), and names the ranks that have not.
+    /// [`TimedOut`](ErrorKind::TimedOut), and the error names the missing ranks.
     ///
     /// Anyone who can reach `torchrun`'s port can pose as a rank, unless `LANEWIRE_SECRET` is set.
     pub fn from_env() -> Result<Self> {
         Self::with_context(&Context::new()?)
     }
 
-    /// As [`from_env`](Self::from_env), on a context of the caller's.
+    /// As [`from_env`](Self::from_env), with the caller's context.
     pub fn with_context(context: &Context) -> Result<Self> {
         match Launcher::from_env(&context.local.config)? {
             Some(launcher) => {
-                let launcher::RankInfo { rank, size } = launcher.place;
+                let launcher::RankInfo { rank, size } = launcher.rank_info;
                 Self::join(context, Some(Arc::new(Mutex::new(launcher))), rank, size)
             }
             None => Self::join(context, None, 0, 1),
         }
     }
 
-    /// Joins a job through an allgather of the caller's, such as MPI's or `torch.distributed`'s.
+    /// Joins a job through an allgather that the caller supplies, such as MPI's or `torch.distributed`'s.
     ///
-    /// `allgather` is called once, with bytes that are equally long on all ranks. It returns those of every rank,
-    /// one after another, and their order gives the ranks. The bytes are credentials. How long it waits is up to it.
+    /// `allgather` is called once, with bytes that have the same length on all ranks. It must return the
+    /// bytes of every rank, concatenated, and their order defines the ranks. The bytes are credentials. Any
+    /// timeout is up to `allgather`.
     ///
     /// ```
     /// # let context = lanewire::Context::builder().transports("shm").build()?;
@@ -118,14 +120,14 @@ impl Job {
     ) -> Result<Self> {
         let worker = context.worker()?;
         let mut own = shortened(worker.address()).to_bytes();
-        own.resize(ADDRESS_ROOM, 0);
+        own.resize(MAX_ADDRESS_LEN, 0);
         let all = allgather(&own).map_err(|cause| {
             let kind = cause.downcast_ref().map_or(ErrorKind::System, Error::kind);
             Error::new(kind, format!("the allgather failed: {cause}"))
         })?;
-        if !all.len().is_multiple_of(ADDRESS_ROOM) {
+        if !all.len().is_multiple_of(MAX_ADDRESS_LEN) {
             return Err(Error::invalid(format!(
-                "the allgather gave {} bytes, which is no multiple of the {ADDRESS_ROOM} of each rank",
+                "the allgather gave {} bytes, which is no multiple of the {MAX_ADDRESS_LEN} of each rank",
                 all.len()
             )));
         }
@@ -133,12 +135,12 @@ impl Job {
             Address::from_bytes(bytes)
                 .map_err(|error| Error::invalid(format!("the allgather's part for rank {rank} is {error}")))
         };
-        let addresses = all.chunks(ADDRESS_ROOM).enumerate().map(read).collect::<Result<Vec<_>>>()?;
+        let addresses = all.chunks(MAX_ADDRESS_LEN).enumerate().map(read).collect::<Result<Vec<_>>>()?;
         Self::from_addresses(worker, &addresses)
     }
 
-    /// A job of workers that have exchanged their addresses by other means. Each gives the same list, which holds
-    /// its own address at its rank.
+    /// Makes a job of workers that have exchanged their addresses by other means. Every rank passes the same
+    /// list, in which its own address is at its rank.
     pub fn from_addresses(mut worker: Worker, addresses: &[Address]) -> Result<Self> {
         let own = worker.address().worker;
         let rank = addresses.iter().position(|address| address.worker == own);
@@ -151,7 +153,7 @@ impl Job {
         Ok(Self { worker, launcher: None, rank, size: addresses.len(), number: 0, peers, world: None })
     }
 
-    /// Gives this rank another worker, as a job of its own whose peers are the other ranks' new workers.
+    /// Creates another worker for this rank, as a separate job whose peers are the other ranks' new workers.
     /// Every rank must call it, in the same order.
     pub fn add_worker(&self) -> Result<Self> {
         if self.launcher.is_none() && self.size > 1 {
@@ -174,7 +176,7 @@ impl Job {
         Ok(Self { worker, launcher, rank, size, number, peers: HashMap::default(), world: None })
     }
 
-    /// This process's number, from 0.
+    /// This process's rank, from 0.
     pub fn rank(&self) -> usize {
         self.rank
     }
@@ -206,7 +208,7 @@ impl Job {
         (0..self.size).map(|rank| self.peer(rank)).collect()
     }
 
-    /// The group of all ranks. Getting it sends nothing.
+    /// The group of all ranks. This call sends no messages.
     pub fn world(&mut self) -> Result<Group> {
         if let Some(world) = &self.world {
             return Ok(world.clone());
@@ -216,7 +218,7 @@ impl Job {
         Ok(self.world.insert(world).clone())
     }
 
-    /// The rank behind an endpoint, such as a message's source. `None` for a peer outside the job.
+    /// The rank of an endpoint, such as a message's source. `None` for a peer outside the job.
     pub fn rank_of(&mut self, endpoint: Endpoint) -> Option<usize> {
         let rank = self.worker.rank_at(endpoint)? as usize;
         // The peer may have that rank in another job.
@@ -234,9 +236,9 @@ impl Job {
     }
 }
 
-/// Leaves out the worst of the IP addresses, on a host that has dozens.
+/// Drops the least preferred IP addresses until the address fits, for a host that has dozens.
 fn shortened(mut address: Address) -> Address {
-    while address.to_bytes().len() > ADDRESS_ROOM && address.ips.pop().is_some() {}
+    while address.to_bytes().len() > MAX_ADDRESS_LEN && address.ips.pop().is_some() {}
     address
 }
 

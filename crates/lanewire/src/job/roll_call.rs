@@ -1,7 +1,8 @@
-//! Finding the ranks that did not come to a collective that has timed out.
+//! Finds the ranks that did not join a collective that has timed out.
 //!
-//! Every member passes the news of a failure on to all, with how far it had come. Its service thread does so while
-//! its program computes. Each member thus hears from all the others, except those that are stopped or cut off.
+//! Every member forwards a failure report to all others, together with its own position in the sequence of
+//! collectives. If its program is computing, its service thread does so. Each member thus hears from all
+//! others, except those that are stopped or unreachable.
 
 use std::time::{Duration, Instant};
 
@@ -12,9 +13,9 @@ use crate::{
     wire::collective::Position,
 };
 
-/// The roll call ends once no answer has come for so long, and at the latest after `LONGEST`.
-const PATIENCE: Duration = Duration::from_millis(250);
-const LONGEST: Duration = Duration::from_secs(1);
+/// The roll call ends once no answer has arrived for this long, and at the latest after `MAX_DURATION`.
+const SILENCE_LIMIT: Duration = Duration::from_millis(250);
+const MAX_DURATION: Duration = Duration::from_secs(1);
 
 pub struct RollCall {
     /// By rank.
@@ -25,8 +26,9 @@ pub struct RollCall {
 }
 
 pub struct Absentees {
-    /// They have answered that they had not started the collective.
+    /// The ranks that answered that they had not started the collective.
     late: Vec<usize>,
+    /// The ranks that did not answer.
     silent: Vec<usize>,
 }
 
@@ -47,7 +49,7 @@ impl RollCall {
     }
 
     pub fn is_over(&self) -> bool {
-        self.missing == 0 || os::now() >= (self.last_answer + PATIENCE).min(self.began + LONGEST)
+        self.missing == 0 || os::now() >= (self.last_answer + SILENCE_LIMIT).min(self.began + MAX_DURATION)
     }
 
     pub fn absentees(&self, number: u64) -> Absentees {
@@ -55,7 +57,8 @@ impl RollCall {
             (0..self.positions.len()).filter(|&rank| is_absent(self.positions[rank])).collect()
         };
         let silent = ranks(&|position| position.is_none());
-        // A rank that waits in an earlier collective is held up by another, unless there is no other to blame.
+        // A rank that waits in an earlier collective is itself held up, so it is named only if no other rank
+        // is missing.
         let mut late = ranks(&|position| position.is_some_and(|at| at.started <= number && !at.is_waiting));
         if late.is_empty() && silent.is_empty() {
             late = ranks(&|position| position.is_some_and(|at| at.started <= number));
@@ -65,8 +68,9 @@ impl RollCall {
 }
 
 impl Members {
-    /// Completes the error of a timeout, whose peer is the one that the collective waited for.
-    pub fn blame(&self, error: &Error, Absentees { late, silent }: &Absentees) -> Error {
+    /// Adds the missing ranks to a timeout's error. The error's own peer is the one that the collective
+    /// waited for.
+    pub fn name_absentees(&self, error: &Error, Absentees { late, silent }: &Absentees) -> Error {
         let findings = [(late, "did not come"), (silent, "did not answer, and may be stopped or cut off")];
         let findings = findings.iter().filter(|(ranks, _)| !ranks.is_empty());
         let mut findings: Vec<_> =

@@ -1,4 +1,4 @@
-//! Walks through a collective's script.
+//! Executes a collective's script.
 #![allow(unsafe_code)]
 
 use std::{
@@ -11,9 +11,9 @@ use super::{
     ElementType,
     combine::Fold,
     group::Members,
-    ledger::Ticket,
+    ledger::CollectiveId,
     script::{Area, Script, ScriptStep, Slice},
-    supervised::Part,
+    supervised::CollectiveBody,
 };
 use crate::{
     error::{Error, ErrorKind, Result},
@@ -22,18 +22,18 @@ use crate::{
     protocol::{Engine, OpId, Sink},
 };
 
-/// What one collective after another can use without allocating.
+/// The allocations that consecutive collectives reuse.
 #[derive(Default)]
 pub struct Workspace {
     pub script: Script,
     /// Only its capacity is used.
     scratch: Vec<u8>,
-    /// Each with the length that it must have.
+    /// The pending operations, each with its expected length.
     pending: Vec<(OpId, usize)>,
 }
 
 impl Workspace {
-    /// Whether it is small enough to wait for the next collective.
+    /// Whether it is small enough to keep for the next collective.
     #[inline]
     pub fn is_worth_keeping(&self) -> bool {
         self.scratch.capacity() <= 64 << 20
@@ -56,15 +56,16 @@ pub struct Buffers<'a, T> {
     pub output: *mut [T],
 }
 
+/// Executes one collective's script on the user's buffers.
 pub struct Runner<C, T> {
     combiner: C,
     pub workspace: Box<Workspace>,
-    /// By area.
+    /// The start and length of each [`Area`].
     areas: [(*mut u8, usize); 3],
-    ticket: Ticket,
+    id: CollectiveId,
     element_type: ElementType,
     next: usize,
-    /// How long a receive may spin before it becomes an operation. Only the first advance does.
+    /// How many times a receive may poll before it becomes an operation. Only the first `advance` spins.
     spins: Option<u32>,
     element: PhantomData<T>,
 }
@@ -77,7 +78,7 @@ impl<C: Fold<T>, T> Runner<C, T> {
     /// The buffers must stay in place, and otherwise unused, until the runner has ended or been withdrawn.
     #[cfg_attr(not(debug_assertions), inline(always))]
     pub unsafe fn new(
-        (ticket, element_type): (Ticket, ElementType),
+        (id, element_type): (CollectiveId, ElementType),
         combiner: C,
         mut workspace: Box<Workspace>,
         buffers: Buffers<'_, T>,
@@ -88,7 +89,7 @@ impl<C: Fold<T>, T> Runner<C, T> {
             (buffers.output.cast(), buffers.output.len() * size_of::<T>()),
             (workspace.scratch.as_mut_ptr(), workspace.scratch.capacity()),
         ];
-        Self { combiner, workspace, areas, ticket, element_type, next: 0, spins, element: PhantomData }
+        Self { combiner, workspace, areas, id, element_type, next: 0, spins, element: PhantomData }
     }
 
     #[cfg_attr(not(debug_assertions), inline(always))]
@@ -98,7 +99,7 @@ impl<C: Fold<T>, T> Runner<C, T> {
         base.wrapping_add(slice.start)
     }
 
-    /// True once no operation is pending.
+    /// Collects the operations that are done. Returns true once none is pending.
     #[cfg_attr(not(debug_assertions), inline(always))]
     fn join(&mut self, members: &Members, engine: &mut Engine) -> Result<bool> {
         let mut at = 0;
@@ -116,22 +117,21 @@ impl<C: Fold<T>, T> Runner<C, T> {
 
     #[cfg_attr(not(debug_assertions), inline(always))]
     fn check(&mut self, members: &Members, status: Status, expected: usize) -> Result<()> {
-        if status.len != expected || status.data != self.ticket.signature.0 {
-            self.ticket.signature =
-                members.check_message(&self.ticket, &self.element_type, status, expected)?;
+        if status.len != expected || status.data != self.id.signature.0 {
+            self.id.signature = members.check_message(&self.id, &self.element_type, status, expected)?;
         }
         Ok(())
     }
 
-    /// True at the script's end.
+    /// Executes steps until one must wait. Returns true at the end of the script.
     #[cfg_attr(not(debug_assertions), inline(always))]
-    fn walk(&mut self, members: &Members, engine: &mut Engine, is_owner: bool) -> Result<bool> {
+    fn run_steps(&mut self, members: &Members, engine: &mut Engine, is_owner: bool) -> Result<bool> {
         let spins = self.spins.take();
         while let Some(&step) = self.workspace.script.steps.get(self.next) {
             match step {
                 ScriptStep::Send(rank, slice) => {
                     let to = members.endpoints[rank];
-                    let envelope = Envelope::tag(self.ticket.tag).data(self.ticket.signature.0);
+                    let envelope = Envelope::tag(self.id.tag).data(self.id.signature.0);
                     let envelope = Envelope { channel: members.channel, ..envelope };
                     // SAFETY: the slice lies in a buffer, and a script sends only what has been written.
                     let source = unsafe { Span::new(self.locate(slice), slice.len) };
@@ -142,15 +142,15 @@ impl<C: Fold<T>, T> Runner<C, T> {
                 ScriptStep::Receive(rank, slice) => self.receive(members, engine, rank, slice, spins)?,
                 ScriptStep::Join if !self.join(members, engine)? => return Ok(false),
                 ScriptStep::Join => {}
-                // SAFETY: the slices lie apart.
+                // SAFETY: the slices do not overlap.
                 ScriptStep::Copy { from, into } => unsafe {
                     copy(self.locate(from), self.locate(into), from.len.min(into.len))
                 },
-                ScriptStep::Combine { .. } if C::IS_USERS && !is_owner => return Ok(false),
+                ScriptStep::Combine { .. } if C::IS_USER_DEFINED && !is_owner => return Ok(false),
                 ScriptStep::Combine { left, right } => {
                     let count = left.len.min(right.len).checked_div(size_of::<T>()).unwrap_or(0);
                     let (left, right) = (self.locate(left).cast::<T>(), self.locate(right).cast::<T>());
-                    // SAFETY: the slices lie apart, have been written, and hold that many elements.
+                    // SAFETY: the slices do not overlap, have been written, and hold that many elements.
                     let fold = AssertUnwindSafe(|| unsafe { self.combiner.fold(left, right, count) });
                     catch_unwind(fold).map_err(|_| Error::invalid("the reduction's function panicked"))?;
                 }
@@ -169,17 +169,18 @@ impl<C: Fold<T>, T> Runner<C, T> {
         slice: Slice,
         spins: Option<u32>,
     ) -> Result<()> {
-        /// The scratch must be initialised before it can be lent as a slice, which pays only for this much.
-        const AT_ONCE: usize = 256;
-        let (pattern, at) = (members.pattern(rank, self.ticket.tag), self.locate(slice));
+        /// The longest receive on the fast path. That needs a slice, so scratch memory must be zeroed first,
+        /// which pays only for short messages.
+        const MAX_FAST_RECEIVE: usize = 256;
+        let (pattern, at) = (members.pattern(rank, self.id.tag), self.locate(slice));
         let is_last = matches!(self.workspace.script.steps.get(self.next + 1), Some(ScriptStep::Join) | None);
         if let Some(spins) =
-            spins.filter(|_| is_last && self.workspace.pending.is_empty() && slice.len <= AT_ONCE)
+            spins.filter(|_| is_last && self.workspace.pending.is_empty() && slice.len <= MAX_FAST_RECEIVE)
         {
             // SAFETY: the slice lies in a buffer, and no operation is using any.
             let buffer = unsafe {
                 if slice.area == Area::Scratch {
-                    copy([0; AT_ONCE].as_ptr(), at, slice.len);
+                    copy([0; MAX_FAST_RECEIVE].as_ptr(), at, slice.len);
                 }
                 slice::from_raw_parts_mut(at, slice.len)
             };
@@ -194,14 +195,14 @@ impl<C: Fold<T>, T> Runner<C, T> {
     }
 }
 
-impl<C: Fold<T>, T> Part for Runner<C, T> {
+impl<C: Fold<T>, T> CollectiveBody for Runner<C, T> {
     #[cfg_attr(not(debug_assertions), inline(always))]
     fn advance(&mut self, members: &Members, engine: &mut Engine, is_owner: bool) -> Result<Option<usize>> {
-        if !self.walk(members, engine, is_owner)? {
+        if !self.run_steps(members, engine, is_owner)? {
             return Ok(None);
         }
-        if self.ticket.proves_agreement {
-            members.ledger.get(engine).agree_up_to(self.ticket.number);
+        if self.id.proves_agreement {
+            members.ledger.get(engine).agree_up_to(self.id.number);
         }
         Ok(Some(self.areas[Area::Output as usize].1))
     }

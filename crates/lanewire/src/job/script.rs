@@ -8,11 +8,12 @@ mod tests;
 
 use std::ops::Range;
 
-/// From this length on, an allreduce splits the work among the ranks, at the price of twice the rounds.
+/// From this length on, an allreduce splits the work among the ranks, at the cost of twice as many rounds.
 const LONG_ALLREDUCE: usize = 16 << 10;
-/// An all-to-all has at most this many peers under way.
+/// An all-to-all exchanges with at most this many peers at a time.
 const ALL_TO_ALL_WINDOW: usize = 64;
 
+/// One of the three buffers that a script works on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Area {
     Input,
@@ -20,7 +21,7 @@ pub enum Area {
     Scratch,
 }
 
-/// Bytes of an area.
+/// A range of bytes in an area.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Slice {
     pub area: Area,
@@ -52,6 +53,7 @@ pub enum ScriptStep {
     },
 }
 
+/// The steps that one rank takes in one collective.
 #[derive(Default)]
 pub struct Script {
     pub steps: Vec<ScriptStep>,
@@ -79,9 +81,9 @@ impl Script {
         self.steps.extend([ScriptStep::Send(to, out), ScriptStep::Receive(from, into), ScriptStep::Join]);
     }
 
-    /// Receives a peer's operands at `at` in the scratch, and combines them into this rank's.
+    /// Receives a peer's operands at offset `at` of the scratch area, and combines them into this rank's.
     #[inline]
-    fn absorb(&mut self, peer: usize, at: usize, into: Slice) {
+    fn receive_and_combine(&mut self, peer: usize, at: usize, into: Slice) {
         let from = Area::Scratch.slice(at..at + into.len);
         self.scratch_len = self.scratch_len.max(at + into.len);
         self.steps.extend([ScriptStep::Receive(peer, from), ScriptStep::Join]);
@@ -105,7 +107,7 @@ impl Script {
         (0..).map(|round| 1 << round).take_while(move |&distance| distance < size)
     }
 
-    /// Dissemination: in each round, every rank hears from twice as far.
+    /// A dissemination barrier: the distance to the peers doubles in each round.
     #[inline]
     pub fn barrier(&mut self) {
         let nothing = Area::Output.slice(0..0);
@@ -114,7 +116,8 @@ impl Script {
         }
     }
 
-    /// Halves the range of ranks until this one is alone. Each subtree is thus a range. The parent comes first.
+    /// This rank's neighbours in a tree rooted at `leader`, with the parent first. The tree halves the range
+    /// of ranks until this rank is alone, so each subtree is a contiguous range.
     fn tree(&self, mut leader: usize) -> impl DoubleEndedIterator<Item = TreeNeighbour> + Clone + use<> {
         let (mut links, mut ranks) = ([None; 32], 0..self.size);
         for link in &mut links {
@@ -146,7 +149,7 @@ impl Script {
         }
     }
 
-    /// Empty messages up the tree. Before a broadcast, they make every rank hear from all.
+    /// Sends empty messages up the tree. Before a broadcast, they make every rank depend on every other.
     pub fn fan_in(&mut self, root: usize) {
         let nothing = Area::Output.slice(0..0);
         for link in self.tree(root).rev() {
@@ -159,7 +162,7 @@ impl Script {
         }
     }
 
-    /// Empty messages down the tree. After a reduction, they make every rank hear from all.
+    /// Sends empty messages down the tree. After a reduction, they make every rank depend on every other.
     pub fn fan_out(&mut self, root: usize) {
         self.broadcast(root, 0);
     }
@@ -174,19 +177,21 @@ impl Script {
         }
         for link in links.rev() {
             match link {
-                TreeNeighbour::Child(child) => self.absorb(child, if is_between { len } else { 0 }, sum),
+                TreeNeighbour::Child(child) => {
+                    self.receive_and_combine(child, if is_between { len } else { 0 }, sum)
+                }
                 TreeNeighbour::Parent(parent) => self.steps.push(ScriptStep::Send(parent, sum)),
             }
         }
     }
 
-    /// Recursive doubling, or for long arrays recursive halving and then doubling. Where the size is no power
-    /// of two, the first ranks pair up, and one of each pair sits out.
+    /// Recursive doubling, or for long arrays recursive halving and then doubling. If the size is not a power
+    /// of two, the first ranks form pairs, and only one of each pair takes part in the rounds.
     #[inline]
     pub fn allreduce(&mut self, count: usize, element: usize) {
         let (rank, all) = (self.rank, Area::Output.slice(0..count * element));
-        let players = 1 << self.size.ilog2();
-        let pairs = self.size - players;
+        let participants = 1 << self.size.ilog2();
+        let pairs = self.size - participants;
         if rank < 2 * pairs && rank.is_multiple_of(2) {
             return self.steps.extend([
                 ScriptStep::Send(rank + 1, all),
@@ -195,20 +200,20 @@ impl Script {
             ]);
         }
         if rank < 2 * pairs {
-            self.absorb(rank - 1, 0, all);
+            self.receive_and_combine(rank - 1, 0, all);
         }
-        let player = if rank < 2 * pairs { rank / 2 } else { rank - pairs };
+        let participant = if rank < 2 * pairs { rank / 2 } else { rank - pairs };
         let partner = |round: u32| {
-            Some(player ^ 1 << round)
+            Some(participant ^ 1 << round)
                 .map_or(0, |other| if other < pairs { 2 * other + 1 } else { other + pairs })
         };
         if all.len < LONG_ALLREDUCE {
-            for peer in (0..players.ilog2()).map(partner) {
+            for peer in (0..participants.ilog2()).map(partner) {
                 self.steps.push(ScriptStep::Send(peer, all));
-                self.absorb(peer, 0, all);
+                self.receive_and_combine(peer, 0, all);
             }
         } else {
-            self.halve_and_double(0..count, element, (0..players.ilog2()).map(partner));
+            self.halve_and_double(0..count, element, (0..participants.ilog2()).map(partner));
         }
         if rank < 2 * pairs {
             self.steps.push(ScriptStep::Send(rank - 1, all));
@@ -228,12 +233,13 @@ impl Script {
         let [kept, given] =
             [&own, &other].map(|half| Area::Output.slice(half.start * element..half.end * element));
         self.steps.push(ScriptStep::Send(peer, given));
-        self.absorb(peer, 0, kept);
+        self.receive_and_combine(peer, 0, kept);
         self.halve_and_double(own, element, partners);
         self.exchange(peer, kept, peer, given);
     }
 
-    /// Bruck's algorithm, in place. Rank `r`'s block starts at `start(r)`, and the last ends at `start(size)`.
+    /// Bruck's algorithm, in place. Rank `r`'s block starts at `start(r)`, and the last ends at
+    /// `start(size)`.
     pub fn allgather(&mut self, start: impl Fn(usize) -> usize) {
         let (size, own) = (self.size, Area::Output.slice(start(self.rank)..start(self.rank + 1)));
         self.steps.push(ScriptStep::Copy { from: Area::Input.slice(0..own.len), into: own });
@@ -254,7 +260,7 @@ impl Script {
         }
     }
 
-    /// Each rank starts with another peer, so that none is everybody's first.
+    /// Each rank starts with a different peer, so that they do not all send to the same rank at once.
     pub fn all_to_all(
         &mut self,
         input_start: impl Fn(usize) -> usize,

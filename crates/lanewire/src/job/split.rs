@@ -1,11 +1,11 @@
-//! Making groups of a group's members, each with a channel of its own.
+//! Splits a group into subgroups, which get a new channel.
 
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::{
     ElementType, Group, Made,
     call::CollectiveKind,
-    group::{Roster, WORLD_CHANNEL},
+    group::{JobMembers, WORLD_CHANNEL},
     making::{Make, wait_until_made},
 };
 use crate::{
@@ -14,10 +14,11 @@ use crate::{
     wire::collective::birth_tag,
 };
 
-/// Each rank has a share of the job's channels. One member gives a split a channel from its own share, so no two
-/// splits get the same, in whatever order they end. Sibling groups have it in common, but no member.
-impl Roster {
-    /// It may lie past the last channel, which every member then finds.
+/// Each rank has a share of the job's channels. One member allocates a split's channel from its own share, so
+/// no two splits get the same channel, in whatever order they complete. The groups from one split share the
+/// channel, which is safe as they have no member in common.
+impl JobMembers {
+    /// The result may be past the last channel. Every member then detects that in `check_channel`.
     fn take_channel(&self) -> u64 {
         self.next_channel.fetch_add(self.endpoints.len() as u64, Relaxed)
     }
@@ -40,7 +41,8 @@ impl Group {
         wait_until_made(worker, |worker| self.start_split(worker, colour, order))
     }
 
-    /// Starts a [`split`](Self::split). If the request ends well, it holds the new group. Several can be under way.
+    /// Starts a [`split`](Self::split). On success, the request holds the new group. Several splits can be in
+    /// progress at once.
     pub fn start_split(&self, worker: &mut Worker, colour: u64, order: u64) -> Request<Made<Self>> {
         let pick = move |contributions: &[&[u64]]| {
             let mut ranks: Vec<_> =
@@ -51,7 +53,7 @@ impl Group {
         self.start_picking(worker, CollectiveKind::Split, &[colour, order], pick, |group| group)
     }
 
-    /// Starts to make a group of the ranks that `pick` lists, once it has every member's `contribution`.
+    /// Starts to create a group of the ranks that `pick` chooses from all members' contributions.
     pub(super) fn start_picking<M: Send + 'static>(
         &self,
         worker: &mut Worker,
@@ -62,12 +64,13 @@ impl Group {
     ) -> Request<Made<M>> {
         self.start_making(worker, kind, ElementType::BYTES, |number| {
             let (old, parent) = (self.clone(), self.members.channel);
-            // The members take turns, so that no rank's share runs out long before the others'.
-            let giver = ((number + u64::from(parent)) % old.size() as u64) as usize;
-            let own = [&[if giver == old.rank() { old.members.job.take_channel() } else { 0 }], contribution]
-                .concat();
+            // The allocating member rotates, so that no rank's share runs out long before the others'.
+            let allocator = ((number + u64::from(parent)) % old.size() as u64) as usize;
+            let own =
+                [&[if allocator == old.rank() { old.members.job.take_channel() } else { 0 }], contribution]
+                    .concat();
             let make: Make<M> = Box::new(move |engine, contributions| {
-                let channel = old.members.job.check_channel(contributions[giver][0])?;
+                let channel = old.members.job.check_channel(contributions[allocator][0])?;
                 let ranks =
                     pick(&contributions.iter().map(|contribution| &contribution[1..]).collect::<Vec<_>>())?;
                 Ok(wrap(old.child(engine, &ranks, channel, (parent, birth_tag(number)))))

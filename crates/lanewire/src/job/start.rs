@@ -1,4 +1,4 @@
-//! How a collective starts: its arguments are checked, its script is written, and a runner gets that.
+//! Starts a collective: checks its arguments, builds its script and passes that to a runner.
 #![allow(unsafe_code)]
 
 use std::ptr;
@@ -7,7 +7,7 @@ use super::{
     ElementType, Group,
     call::{CollectiveKind, mix},
     combine::{Fold, Nothing},
-    ledger::Ticket,
+    ledger::CollectiveId,
     runner::{Buffers, Runner, Workspace},
     script::Script,
     supervised::Supervised,
@@ -20,7 +20,7 @@ use crate::{
     wire::collective::{Call, Signature},
 };
 
-/// Which collective, apart from its buffers. Counts are in elements, by rank.
+/// A collective and its arguments, other than its buffers. Counts are in elements, and indexed by rank.
 #[derive(Clone, Copy)]
 pub enum Collective<'a> {
     Barrier,
@@ -73,7 +73,7 @@ impl Blocks {
         self.start(rank + 1) - self.start(rank)
     }
 
-    /// A digest of the lengths, or 0 if they are equal, in whichever way they were given.
+    /// A digest of the lengths. It is 0 if they are all equal, whether or not they were given as a list.
     fn digest(&self) -> u64 {
         match self {
             Self::Listed(starts) if starts.windows(2).any(|pair| pair[1] - pair[0] != starts[1]) => {
@@ -97,8 +97,8 @@ impl Collective<'_> {
         }
     }
 
-    /// Writes the script, and gives the root, the length and the detail of the [`Call`]. With `must_check`, every
-    /// rank hears from all.
+    /// Builds the script, and returns the root, the length and the detail of the [`Call`]. With `must_check`,
+    /// it adds messages so that every rank depends on every other.
     #[cfg_attr(not(debug_assertions), inline(always))]
     fn write<T>(
         self,
@@ -160,7 +160,7 @@ impl Collective<'_> {
 }
 
 impl Group {
-    /// Checks the arguments, writes the script and counts the call. One that is refused fails the group.
+    /// Checks the arguments, builds the script and records the call. Invalid arguments fail the group.
     #[cfg_attr(not(debug_assertions), inline(always))]
     fn begin<T: Element>(
         &self,
@@ -169,7 +169,7 @@ impl Group {
         buffers: Buffers<'_, T>,
         combiner: &impl Fold<T>,
         workspace: &mut Workspace,
-    ) -> Result<(Ticket, ElementType)> {
+    ) -> Result<(CollectiveId, ElementType)> {
         let kind = collective.kind();
         let must_check = self.members.ledger.get(engine).must_check(kind);
         let written = collective.write(&mut workspace.script, self, buffers, must_check);
@@ -212,8 +212,8 @@ impl Group {
         let runner = unsafe { Runner::new(begun, combiner, workspace, buffers, Some(guard.spins())) };
         let mut task = Supervised::new(&*self.members, collective.kind(), number, runner);
         let result = guard.run_task(&mut task, self.timeout);
-        if task.part.workspace.is_worth_keeping() {
-            guard.owner_state.workspace = Some(task.part.workspace);
+        if task.body.workspace.is_worth_keeping() {
+            guard.owner_state.workspace = Some(task.body.workspace);
         }
         result
     }
@@ -238,29 +238,28 @@ impl Group {
         })
     }
 
-    /// Starts a halo exchange, and gives its number. If the collective before it is still unchecked, this starts a
-    /// barrier too, and says so. The exchange must then wait until all have agreed on it.
+    /// Records a halo exchange, and returns its number and whether it is checked. If the previous collective
+    /// is still unchecked, this also starts a barrier, and the exchange must wait until all members have
+    /// agreed on it.
     #[inline]
     pub(super) fn begin_exchange(&self, guard: &mut EngineGuard<'_>, halo: u64) -> (u64, bool) {
         let call = CollectiveKind::Exchange.call(&ElementType::BYTES, 0, halo);
-        let ticket = self.members.begin(&mut guard.engine, CollectiveKind::Exchange, call);
-        if ticket.proves_agreement {
-            self.start_check(guard, ticket);
+        let id = self.members.begin(&mut guard.engine, CollectiveKind::Exchange, call);
+        if id.proves_agreement {
+            self.start_check(guard, id);
         }
-        (ticket.number, ticket.proves_agreement)
+        (id.number, id.proves_agreement)
     }
 
-    fn start_check(&self, guard: &mut EngineGuard<'_>, ticket: Ticket) {
+    fn start_check(&self, guard: &mut EngineGuard<'_>, id: CollectiveId) {
         let mut workspace = Box::<Workspace>::default();
         workspace.script.reset(self.rank(), self.size());
         workspace.script.barrier();
         let buffers = Buffers::<u8> { input: &[], output: ptr::from_mut(&mut []) };
         // SAFETY: the buffers are empty.
-        let runner = unsafe { Runner::new((ticket, ElementType::BYTES), Nothing, workspace, buffers, None) };
-        let op = guard.launch(
-            Supervised::new(self.members.clone(), CollectiveKind::Exchange, ticket.number, runner),
-            None,
-        );
+        let runner = unsafe { Runner::new((id, ElementType::BYTES), Nothing, workspace, buffers, None) };
+        let op = guard
+            .launch(Supervised::new(self.members.clone(), CollectiveKind::Exchange, id.number, runner), None);
         guard.engine.adopt(op, None);
     }
 }

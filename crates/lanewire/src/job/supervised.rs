@@ -1,5 +1,5 @@
-//! What every collective does beside moving its data: it ends when its group fails, fails the group when it cannot go
-//! on, and asks the peers that it has long waited for whether they made the same call.
+//! What every collective does besides moving its data: it ends when its group fails, it fails the group when
+//! it cannot continue, and after a long wait it asks its peers whether they made the same call.
 
 use std::{mem, ops::Deref, time::Duration};
 
@@ -11,12 +11,12 @@ use crate::{
     protocol::{Engine, OpId, Task},
 };
 
-/// One rank's part in a collective.
-pub trait Part: Send {
-    /// Goes as far as it can, and gives the number of bytes that it moved once it has ended.
+/// The data movement of one collective at one rank.
+pub trait CollectiveBody: Send {
+    /// Makes as much progress as it can. Once it has completed, it returns the number of bytes transferred.
     fn advance(&mut self, members: &Members, engine: &mut Engine, is_owner: bool) -> Result<Option<usize>>;
 
-    /// It changes when the part goes on to wait for other peers.
+    /// A position that changes whenever it goes on to wait for other peers.
     fn step(&self) -> usize {
         0
     }
@@ -28,49 +28,50 @@ pub trait Part: Send {
     fn abandon(&mut self, engine: &mut Engine);
 }
 
-/// A part, as a task of the engine.
+/// An engine task that runs a [`CollectiveBody`], and handles failures, timeouts and inquiries for it.
 pub struct Supervised<M, P> {
     pub members: M,
-    pub part: P,
+    pub body: P,
     kind: CollectiveKind,
     number: u64,
-    state: State,
+    phase: Phase,
 }
 
 #[derive(Clone, Copy)]
-enum State {
+enum Phase {
     New,
-    /// At this step. It inquires at the review that is due.
+    /// Waiting at `step`. It sends an inquiry once the engine's count of periodic reviews reaches `due`.
     Waiting {
         step: usize,
         due: u64,
     },
-    /// It holds no operation, and waits only for its error.
+    /// It has no operations left, and waits only until the group's error is final.
     Failed,
 }
 
-impl<M: Deref<Target = Members>, P: Part> Supervised<M, P> {
+impl<M: Deref<Target = Members>, P: CollectiveBody> Supervised<M, P> {
     #[inline(always)]
-    pub fn new(members: M, kind: CollectiveKind, number: u64, part: P) -> Self {
-        Self { members, part, kind, number, state: State::New }
+    pub fn new(members: M, kind: CollectiveKind, number: u64, body: P) -> Self {
+        Self { members, body, kind, number, phase: Phase::New }
     }
 
     fn awaited_peers(&self, engine: &Engine) -> Vec<Endpoint> {
         let mut peers = Vec::new();
-        self.part.awaited(&mut |op| peers.extend(engine.awaited_peer(op)));
+        self.body.awaited(&mut |op| peers.extend(engine.awaited_peer(op)));
         peers.sort_unstable();
         peers.dedup();
         peers
     }
 
     fn wait(&mut self, engine: &mut Engine) {
-        let (now, at) = (engine.reviews(), self.part.step());
-        let due = match self.state {
-            State::Waiting { step, due } if step == at => due,
-            // The next review may be a moment away, so a wait is long only at the one after.
+        let (now, at) = (engine.reviews(), self.body.step());
+        let due = match self.phase {
+            Phase::Waiting { step, due } if step == at => due,
+            // The next review may be only a moment away, so a wait counts as long only at the review after
+            // that.
             _ => now + 2,
         };
-        if let State::New = mem::replace(&mut self.state, State::Waiting { step: at, due }) {
+        if let Phase::New = mem::replace(&mut self.phase, Phase::Waiting { step: at, due }) {
             self.members.ledger.get(engine).waiting += 1;
         }
         if now < due {
@@ -82,7 +83,7 @@ impl<M: Deref<Target = Members>, P: Part> Supervised<M, P> {
 
     #[inline(always)]
     fn stop_waiting(&mut self, engine: &mut Engine) {
-        if let State::Waiting { .. } = self.state {
+        if let Phase::Waiting { .. } = self.phase {
             let ledger = self.members.ledger.get(engine);
             ledger.waiting -= 1;
             if ledger.retire_inquirer(self.number) && ledger.waiting != 0 {
@@ -92,15 +93,15 @@ impl<M: Deref<Target = Members>, P: Part> Supervised<M, P> {
     }
 
     #[cold]
-    fn give_up(&mut self, engine: &mut Engine) {
+    fn abandon(&mut self, engine: &mut Engine) {
         self.stop_waiting(engine);
-        self.part.abandon(engine);
-        self.state = State::Failed;
+        self.body.abandon(engine);
+        self.phase = Phase::Failed;
     }
 }
 
 impl EngineGuard<'_> {
-    /// Advances a task at once, and hands it to the engine unless that has ended it.
+    /// Advances a task at once, and hands it to the engine unless it has already completed.
     pub(super) fn launch(&mut self, mut task: impl Task + 'static, timeout: Option<Duration>) -> OpId {
         match self.engine.guarded(|engine| task.advance(engine, true)) {
             Some(result) => self.engine.task_ended(result),
@@ -109,14 +110,14 @@ impl EngineGuard<'_> {
     }
 }
 
-impl<M: Deref<Target = Members> + Send, P: Part> Task for Supervised<M, P> {
+impl<M: Deref<Target = Members> + Send, P: CollectiveBody> Task for Supervised<M, P> {
     #[inline]
     fn advance(&mut self, engine: &mut Engine, is_owner: bool) -> Option<Result<usize>> {
-        match self.state {
-            State::Failed => return self.members.final_error(engine).map(Err),
-            State::New if self.members.has_failed(engine, self.number) => {}
-            // One that has all that it needs ends well, even if the group has failed meanwhile.
-            _ => match self.part.advance(&self.members, engine, is_owner) {
+        match self.phase {
+            Phase::Failed => return self.members.final_error(engine).map(Err),
+            Phase::New if self.members.has_failed(engine, self.number) => {}
+            // A collective that has all its data succeeds, even if the group has failed meanwhile.
+            _ => match self.body.advance(&self.members, engine, is_owner) {
                 Ok(Some(len)) => {
                     self.stop_waiting(engine);
                     return Some(Ok(len));
@@ -130,23 +131,23 @@ impl<M: Deref<Target = Members> + Send, P: Part> Task for Supervised<M, P> {
                 Err(error) => self.members.fail(engine, self.number, error),
             },
         }
-        self.give_up(engine);
+        self.abandon(engine);
         self.members.final_error(engine).map(Err)
     }
 
     fn awaited(&self, visit: &mut dyn FnMut(OpId)) {
-        self.part.awaited(visit);
+        self.body.awaited(visit);
     }
 
     fn expire(&mut self, engine: &mut Engine, timeout: Duration) -> bool {
         let peer = self.awaited_peers(engine).first().copied();
         self.members.time_out(engine, self.number, self.kind, timeout, peer);
-        self.give_up(engine);
+        self.abandon(engine);
         true
     }
 
     fn withdraw(&mut self, engine: &mut Engine) {
         self.members.cancel(engine, self.number);
-        self.give_up(engine);
+        self.abandon(engine);
     }
 }

@@ -17,8 +17,8 @@ pub struct Torus {
 }
 
 impl Group {
-    /// A collective that lays the members out on a grid of their number. They get new ranks, so that
-    /// neighbours share a host where they can.
+    /// A collective that arranges the members on a grid, whose size must equal their number. The members get
+    /// new ranks, so that neighbours share a host where possible.
     pub fn torus(&self, worker: &mut Worker, grid: &Grid) -> Result<Torus> {
         wait_until_made(worker, |worker| self.start_torus(worker, grid))
     }
@@ -56,7 +56,7 @@ impl Group {
     }
 }
 
-/// The grid of a card, in words.
+/// Describes the grid in a member's contribution, for an error.
 fn describe(words: &[u64]) -> String {
     let (extents, periodic): (Vec<_>, Vec<_>) =
         words.iter().take_while(|&&word| word != 0).map(|word| (word >> 1, word & 1 == 1)).unzip();
@@ -70,7 +70,7 @@ impl Torus {
         Self { group: self.group.with_timeout(timeout), ..self.clone() }
     }
 
-    /// The same torus, whose collectives and new halos take their slices to hold elements of this type. See
+    /// The same torus, whose collectives and new halos treat their slices as elements of this type. See
     /// [`Group::with_element_type`].
     #[must_use = "the type applies only to the torus that this gives"]
     pub fn with_element_type(&self, element: ElementType) -> Self {
@@ -82,7 +82,7 @@ impl Torus {
         &self.grid
     }
 
-    /// Where this rank lies.
+    /// This rank's coordinates.
     pub fn coordinates(&self) -> &[usize] {
         &self.coordinates
     }

@@ -1,7 +1,8 @@
 //! Which launcher started this process.
 //!
-//! Launchers nest, as in `srun torchrun` or `mpirun lanewire run`, and the outer one's variables stay. The right one
-//! is that whose variables were set last, so the fewest ancestors have them too.
+//! Launchers can be nested, as in `srun torchrun` or `mpirun lanewire run`, and the outer one's variables
+//! stay set. The innermost launcher is the one whose variables were set last, which means that the fewest
+//! ancestor processes have them.
 
 use std::{env, ffi::OsString, fs, iter, os::unix::ffi::OsStrExt};
 
@@ -13,16 +14,17 @@ pub enum LauncherKind {
     Torchrun,
     Pmi,
     Pmix,
-    /// Those of `torch.distributed`, set by a script or a cluster's operator.
+    /// The variables of `torch.distributed`, set by a script or a cluster operator and not by `torchrun`.
     TorchVariables,
     PmiPort,
     Srun,
-    /// One that gives ranks their numbers as PMI does, but no socket.
+    /// A launcher that sets PMI's rank and size variables, but provides no socket.
     Other,
 }
 
-/// The variables that show each kind. Among those set at the same depth, the first kind counts.
-const SIGNS: [(LauncherKind, &[&str]); 7] = [
+/// The variables that identify each kind. If several kinds were set by the same process, the first in this
+/// list wins.
+const IDENTIFYING_VARIABLES: [(LauncherKind, &[&str]); 7] = [
     (LauncherKind::Torchrun, &["TORCHELASTIC_RUN_ID", "RANK", "WORLD_SIZE", "MASTER_PORT"]),
     (LauncherKind::Pmi, &["PMI_FD", "PMI_RANK", "PMI_SIZE"]),
     (LauncherKind::Pmix, &["PMIX_NAMESPACE", "PMIX_RANK"]),
@@ -59,7 +61,8 @@ fn choose(
     let entries = |&(kind, names): &(LauncherKind, &[&str])| {
         Some((kind, names.iter().map(entry).collect::<Option<_>>()?))
     };
-    let present: Vec<(LauncherKind, Vec<Vec<u8>>)> = SIGNS.iter().filter_map(entries).collect();
+    let present: Vec<(LauncherKind, Vec<Vec<u8>>)> =
+        IDENTIFYING_VARIABLES.iter().filter_map(entries).collect();
     let first = present.first()?.0;
     let newest = |environment: Vec<u8>| {
         let has = |entry: &Vec<u8>| environment.split(|&byte| byte == 0).any(|theirs| theirs == entry);

@@ -1,4 +1,4 @@
-//! Shared libraries: those that a process has loaded, and loading one.
+//! Finds the shared libraries that a process has loaded, and loads them.
 #![allow(unsafe_code)]
 
 use std::{
@@ -7,7 +7,7 @@ use std::{
     ptr::NonNull,
 };
 
-/// A library that stays loaded for good.
+/// A library that is never unloaded.
 pub struct Library(*mut c_void);
 
 impl Library {
@@ -48,7 +48,7 @@ impl Library {
     }
 }
 
-/// The paths of a process's libraries whose file names start so.
+/// The paths of a process's mapped libraries whose file names start with `prefix`.
 pub fn mapped(process: &str, prefix: &str) -> Vec<String> {
     let maps = fs::read(format!("/proc/{process}/maps")).unwrap_or_default();
     let maps = String::from_utf8_lossy(&maps);

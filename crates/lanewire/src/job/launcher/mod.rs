@@ -1,4 +1,4 @@
-//! The exchange of addresses through whatever started this process.
+//! The exchange of addresses through the launcher that started this process.
 
 mod detect;
 mod libraries;
@@ -17,50 +17,51 @@ use crate::{
     wire::address::Address,
 };
 
-/// How long a rank whose time is up goes on asking who is missing.
+/// After a timeout, how long a rank spends on finding out which ranks are missing.
 const ROLL_CALL: Duration = Duration::from_secs(5);
 const MOST_NAMED: usize = 8;
 
-/// This process's place in its job.
+/// This process's rank, and the size of its job.
 #[derive(Clone, Copy)]
 pub struct RankInfo {
     pub rank: usize,
     pub size: usize,
 }
 
+/// The connection to the launcher. Each worker's address is exchanged in a round of its own.
 pub struct Launcher {
-    client: Client,
-    pub place: RankInfo,
+    client: Backend,
+    pub rank_info: RankInfo,
     /// How many workers this rank has published.
     rounds: usize,
     generation: Generation,
 }
 
-enum Client {
+enum Backend {
     Pmi(pmi::Client),
     Pmix(Box<pmix::Client>),
     Torch(torch::Client),
 }
 
 impl Launcher {
-    /// `None` if this process is alone.
+    /// `None` if this process is a job of one.
     pub fn from_env(config: &Config) -> Result<Option<Self>> {
         let timeout = config.connect_timeout;
-        let (client, place) = match detect::innermost() {
+        let (client, rank_info) = match detect::innermost() {
             None => return Ok(None),
             Some(LauncherKind::Pmi) => {
-                let place = RankInfo::from_env("PMI_RANK", "PMI_SIZE")?;
-                (Client::Pmi(pmi::Client::connect(place, timeout)?), place)
+                let rank_info = RankInfo::from_env("PMI_RANK", "PMI_SIZE")?;
+                (Backend::Pmi(pmi::Client::connect(rank_info, timeout)?), rank_info)
             }
             Some(LauncherKind::Pmix) => {
                 let client = pmix::Client::connect(timeout)?;
-                let place = client.place;
-                (Client::Pmix(Box::new(client)), place)
+                let rank_info = client.rank_info;
+                (Backend::Pmix(Box::new(client)), rank_info)
             }
             Some(LauncherKind::Torchrun | LauncherKind::TorchVariables) => {
                 match RankInfo::from_env("RANK", "WORLD_SIZE")? {
                     RankInfo { size: 1, .. } => return Ok(None),
-                    place => (Client::Torch(torch::Client::from_env(place, config)?), place),
+                    rank_info => (Backend::Torch(torch::Client::from_env(rank_info, config)?), rank_info),
                 }
             }
             Some(LauncherKind::PmiPort) => {
@@ -79,44 +80,45 @@ impl Launcher {
                 );
             }
         };
-        Ok(Some(Self { client, place, rounds: 0, generation: Generation::current() }))
+        Ok(Some(Self { client, rank_info, rounds: 0, generation: Generation::current() }))
     }
 
-    /// Publishes the address of this rank's next worker, waits for all ranks, and gives the round's number.
+    /// Publishes the address of this rank's next worker, waits for all ranks, and returns the round's number.
     pub fn publish(&mut self, address: &Address) -> Result<usize> {
         let round = self.rounds;
         self.rounds += 1;
         match self.client()? {
-            Client::Pmi(client) => client.publish(round, address)?,
-            Client::Pmix(client) => client.publish(round, address)?,
-            Client::Torch(client) => client.publish(round, address)?,
+            Backend::Pmi(client) => client.publish(round, address)?,
+            Backend::Pmix(client) => client.publish(round, address)?,
+            Backend::Torch(client) => client.publish(round, address)?,
         }
         Ok(round)
     }
 
     pub fn look_up(&mut self, round: usize, rank: usize) -> Result<Address> {
         match self.client()? {
-            Client::Pmi(client) => client.look_up(round, rank),
-            Client::Pmix(client) => client.look_up(round, rank),
-            Client::Torch(client) => Ok(client.look_up(round, rank)),
+            Backend::Pmi(client) => client.look_up(round, rank),
+            Backend::Pmix(client) => client.look_up(round, rank),
+            Backend::Torch(client) => Ok(client.look_up(round, rank)),
         }
     }
 
-    fn client(&mut self) -> Result<&mut Client> {
+    fn client(&mut self) -> Result<&mut Backend> {
         if self.generation.is_inherited() { Err(Error::forked()) } else { Ok(&mut self.client) }
     }
 }
 
 impl Drop for Launcher {
     fn drop(&mut self) {
-        // Only for a rank that has not said farewell does MPICH's `mpiexec` end the job.
+        // A panicking rank does not finalise, because MPICH's `mpiexec` aborts the job only for a rank that
+        // exits without doing so.
         if std::thread::panicking() {
             return;
         }
         match self.client() {
-            Ok(Client::Pmi(client)) => client.leave(),
-            Ok(Client::Pmix(client)) => client.leave(),
-            Ok(Client::Torch(_)) | Err(_) => {}
+            Ok(Backend::Pmi(client)) => client.leave(),
+            Ok(Backend::Pmix(client)) => client.leave(),
+            Ok(Backend::Torch(_)) | Err(_) => {}
         }
     }
 }
@@ -133,7 +135,8 @@ impl RankInfo {
     }
 }
 
-/// Tasks that cannot find each other must not each run as a job of one.
+/// For a launcher that offers no exchange: a single task runs alone, but several must fail rather than each
+/// run as a job of one.
 fn alone_or(size_name: &str, remedy: &str) -> Result<Option<Launcher>> {
     match number(size_name)? {
         0 | 1 => Ok(None),
@@ -157,7 +160,7 @@ fn timed_out(what: &str, timeout: Duration) -> Error {
     Error::new(ErrorKind::TimedOut, format!("{what} within {timeout:?} (LANEWIRE_CONNECT_TIMEOUT)"))
 }
 
-/// The list is empty if the launcher could not tell.
+/// The error for ranks that did not join in time. `missing` is empty if the launcher could not tell which.
 fn not_joined(missing: &[usize], timeout: Duration) -> Error {
     let list = |ranks: &[usize]| ranks.iter().map(usize::to_string).collect::<Vec<_>>().join(", ");
     let who = match missing {
@@ -169,7 +172,8 @@ fn not_joined(missing: &[usize], timeout: Duration) -> Error {
     timed_out(&format!("{who} did not join the job"), timeout)
 }
 
-/// Asks after each rank, until there are more absent ones than an error names. `None` ends it early.
+/// Lists the absent ranks, up to one more than an error names. If `is_present` returns `None`, it stops
+/// early.
 fn roll_call(size: usize, mut is_present: impl FnMut(usize) -> Option<bool>) -> Vec<usize> {
     let answers = (0..size).map_while(|rank| Some((rank, is_present(rank)?)));
     answers.filter(|&(_, is_present)| !is_present).map(|(rank, _)| rank).take(MOST_NAMED + 1).collect()

@@ -164,7 +164,7 @@ fn all_hear_of_all(ranks: &[Rank]) -> bool {
                     }
                     ScriptStep::Receive(peer, _) => {
                         match links.entry((peer, rank)).or_default().pop_front() {
-                            Some(news) => heard[rank] |= news,
+                            Some(known) => heard[rank] |= known,
                             None => break,
                         }
                     }
@@ -209,7 +209,8 @@ proptest! {
         cases: 100, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default()
     })]
 
-    /// It is written for elements so large that a few make a long array, and then scaled down to bytes.
+    /// The script is built for elements so large that a few make a long array, and is then scaled down to
+    /// bytes.
     #[test]
     fn a_long_allreduce_splits_no_element(size in 1..=70usize, count in 1..80usize) {
         let write = |script: &mut Script| {

@@ -1,4 +1,4 @@
-//! The launcher's answers: lines of `name=value` words.
+//! Parses the launcher's answers, which are lines of `name=value` words.
 
 use crate::{
     error::{Error, ErrorKind, Result},
@@ -7,7 +7,7 @@ use crate::{
 
 pub const MAX_LINE: usize = 4096;
 
-/// What has been read, and not yet taken as a line.
+/// A buffer of bytes that have been read but not yet taken as lines.
 #[derive(Default)]
 pub struct Lines(Vec<u8>);
 
@@ -36,7 +36,8 @@ pub fn is_success(answer: &str) -> bool {
     field(answer, "rc").is_none_or(|code| code == "0")
 }
 
-/// A request may hold an address, so only its command is shown. The answer may repeat that address.
+/// The error for a refused request. It shows only the command and a redacted reason, as both request and
+/// answer may hold an address.
 pub fn refusal(command: &str, answer: &str) -> Error {
     let why = redact(field(answer, "msg").unwrap_or("no reason given"))
         .replace(|one: char| one == '_' || one.is_control(), " ");

@@ -22,34 +22,35 @@ use crate::{
 
 pub struct Client {
     socket: Socket,
-    place: RankInfo,
+    rank_info: RankInfo,
     timeout: Duration,
-    space: String,
+    kvs_name: String,
     unread: Lines,
-    /// The end of a barrier, which may come between a later request and its answer.
+    /// A `barrier_out` line, which may arrive between a later request and its answer.
     barrier_out: Option<String>,
-    /// An answer may still be on its way, so no later one can be trusted.
+    /// An answer may still be outstanding, so later answers could not be matched to their requests.
     is_broken: bool,
 }
 
 impl Client {
-    pub fn connect(place: RankInfo, timeout: Duration) -> Result<Self> {
+    pub fn connect(rank_info: RankInfo, timeout: Duration) -> Result<Self> {
         let fd = number("PMI_FD")?;
         let socket = Socket::inherited(fd as i32)
             .map_err(|cause| Error::system(&format!("use the launcher's PMI_FD={fd}"), &cause))?;
-        let (space, unread) = (String::new(), Lines::default());
-        let mut client = Self { socket, place, timeout, space, unread, barrier_out: None, is_broken: false };
-        // An MPI in this process uses the same socket, and Slurm answers only the first greeting on it.
+        let (kvs_name, unread) = (String::new(), Lines::default());
+        let mut client =
+            Self { socket, rank_info, timeout, kvs_name, unread, barrier_out: None, is_broken: false };
+        // An MPI library in this process uses the same socket, and Slurm answers only the first `init` on it.
         if !has_started_mpi() {
             client.ask("init pmi_version=1 pmi_subversion=1", "response_to_init")?;
         }
-        client.space =
+        client.kvs_name =
             field(&client.ask("get_my_kvsname", "my_kvsname")?, "kvsname").unwrap_or_default().into();
         Ok(client)
     }
 
     pub fn publish(&mut self, round: usize, address: &Address) -> Result<()> {
-        let key = self.key(round, self.place.rank);
+        let key = self.key(round, self.rank_info.rank);
         self.ask(&format!("put {key} value={address}"), "put_result")?;
         self.send("barrier_in")?;
         let answer = self.await_barrier(round)?;
@@ -63,21 +64,23 @@ impl Client {
     }
 
     pub fn leave(&mut self) {
-        // The launcher then closes the socket, which `MPI_Finalize` needs for the same farewell.
+        // After `finalize` the launcher closes the socket, which `MPI_Finalize` still needs for its own
+        // `finalize`.
         if !has_started_mpi() {
             let _ = self.ask("finalize", "finalize_ack");
         }
     }
 
     fn key(&self, round: usize, rank: usize) -> String {
-        format!("kvsname={} key=lanewire-{round}-{rank}", self.space)
+        format!("kvsname={} key=lanewire-{round}-{rank}", self.kvs_name)
     }
 
-    /// Values are seen only after a barrier, but names at once. So ranks that are kept waiting each publish a name,
-    /// and those that have none are missing. All names go to one process, which a quick start should not pay for.
+    /// Waits for the barrier, and on timeout finds the missing ranks. PMI values become visible only after a
+    /// barrier, but published names do at once. So each rank that waits long publishes a name, and the ranks
+    /// without one are missing. A quick start publishes none, as all names go through one process.
     fn await_barrier(&mut self, round: usize) -> Result<String> {
-        let (start, RankInfo { rank, size }) = (os::now(), self.place);
-        let service = format!("service=lanewire-{}-{round}", self.space);
+        let (start, RankInfo { rank, size }) = (os::now(), self.rank_info);
+        let service = format!("service=lanewire-{}-{round}", self.kvs_name);
         if let Some(answer) = self.barrier_end(start + self.timeout / 10)? {
             return Ok(answer);
         }
@@ -133,7 +136,7 @@ impl Client {
         }
     }
 
-    /// `None` once the time is up.
+    /// `None` on timeout.
     fn read_line(&mut self, deadline: Instant) -> Result<Option<String>> {
         let mut bytes = [0; 512];
         loop {

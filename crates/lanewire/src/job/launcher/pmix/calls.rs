@@ -1,5 +1,5 @@
-//! Finds and loads libpmix, and makes its calls safe. Those that wait on others are started without blocking, as the
-//! library's own time limits depend on the launcher.
+//! Finds and loads libpmix, and wraps its calls safely. Calls that wait for other ranks use the non-blocking
+//! forms, as the library's own timeouts depend on the launcher.
 #![allow(unsafe_code)]
 
 use std::{
@@ -27,6 +27,7 @@ pub struct Pmix {
     own: Process,
 }
 
+/// An owned copy of a PMIx value.
 pub enum Datum {
     Number(u32),
     Text(String),
@@ -35,24 +36,25 @@ pub enum Datum {
 
 type Answer = Result<Datum, Status>;
 
-/// What must live until the library calls back, which it may never do.
-struct Request {
+/// The arguments that must stay alive until the library calls back, which it may never do.
+struct CallState {
     process: Process,
     collect: Info,
     sender: SyncSender<Answer>,
 }
 
-pub struct Pending(Receiver<Answer>);
+/// Receives the result of a non-blocking PMIx call.
+pub struct PendingAnswer(Receiver<Answer>);
 
-impl Pending {
-    /// `None` once the time is up.
+impl PendingAnswer {
+    /// `None` on timeout.
     pub fn wait(&self, timeout: Duration) -> Option<Answer> {
         self.0.recv_timeout(timeout).ok()
     }
 }
 
-/// A process has one library of this name. So the launcher's own comes before the system's: it is the one that
-/// an MPI would need, if the program loads that later.
+/// A process can load only one library of this name. So prefer the launcher's copy to the system's: it is the
+/// one that an MPI library needs, if the program loads one later.
 fn load() -> Result<Library> {
     if let Some(library) = Library::if_loaded(LIBRARY) {
         return Ok(library);
@@ -86,7 +88,8 @@ fn functions(library: &Library) -> Option<Functions> {
 }
 
 impl Pmix {
-    /// The library counts its users, so an MPI in this process may start and end before or after.
+    /// The library counts its initialisations, so an MPI library in this process may start and finish before
+    /// or after this.
     pub fn start() -> Result<Self> {
         let functions =
             functions(&load()?).ok_or_else(|| misconfigured(format!("{LIBRARY} lacks a function")))?;
@@ -111,8 +114,8 @@ impl Pmix {
         self.check("give the launcher this rank's address", unsafe { (self.functions.commit)() })
     }
 
-    /// A barrier of all ranks, which brings their values to each host.
-    pub fn start_fence(&self) -> Pending {
+    /// Starts a barrier of all ranks, which also collects their values on each host.
+    pub fn start_fence(&self) -> PendingAnswer {
         // SAFETY: the process and the directive live until the callback, which takes this request.
         self.request(abi::RANK_WILDCARD, |request| unsafe {
             let (all, collect) = (&raw const (*request).process, &raw const (*request).collect);
@@ -120,7 +123,7 @@ impl Pmix {
         })
     }
 
-    pub fn start_get(&self, rank: u32, key: &'static CStr) -> Pending {
+    pub fn start_get(&self, rank: u32, key: &'static CStr) -> PendingAnswer {
         // SAFETY: the process and the key live until the callback, which takes this request.
         self.request(rank, |request| unsafe {
             let process = &raw const (*request).process;
@@ -128,14 +131,14 @@ impl Pmix {
         })
     }
 
-    fn request(&self, rank: u32, start: impl FnOnce(*mut Request) -> Status) -> Pending {
+    fn request(&self, rank: u32, start: impl FnOnce(*mut CallState) -> Status) -> PendingAnswer {
         let mut collect =
             Info { key: [0; 512], flags: 0, value: Value { kind: abi::BOOL, data: Data { words: [0; 3] } } };
         collect.key[..abi::COLLECT_DATA.count_bytes()].copy_from_slice(abi::COLLECT_DATA.to_bytes());
         collect.value.data.flag = true;
         let (sender, receiver) = sync_channel(1);
         let request =
-            Box::into_raw(Box::new(Request { process: Process { rank, ..self.own }, collect, sender }));
+            Box::into_raw(Box::new(CallState { process: Process { rank, ..self.own }, collect, sender }));
         match start(request) {
             abi::SUCCESS => {}
             // SAFETY: with any other status the library does not call back.
@@ -146,7 +149,7 @@ impl Pmix {
                 );
             },
         }
-        Pending(receiver)
+        PendingAnswer(receiver)
     }
 
     pub fn finalize(&self) {
@@ -174,7 +177,8 @@ unsafe extern "C" fn on_end(status: Status, request: *mut c_void) {
 }
 
 /// # Safety
-/// The request must come from [`Pmix::request`], once. The value, which stays the library's, must be null or valid.
+/// The request must come from [`Pmix::request`], once. The value, which stays the library's, must be null or
+/// valid.
 unsafe extern "C" fn on_value(status: Status, value: *const Value, request: *mut c_void) {
     // SAFETY: the caller vouches for both, and a value's kind says which member it holds.
     let (request, answer) = unsafe {
@@ -186,8 +190,8 @@ unsafe extern "C" fn on_value(status: Status, value: *const Value, request: *mut
             }
             _ => Ok(Datum::Other),
         };
-        (Box::from_raw(request.cast::<Request>()), answer)
+        (Box::from_raw(request.cast::<CallState>()), answer)
     };
-    // Whoever asked may have given up.
+    // The caller may have timed out.
     let _ = request.sender.try_send(answer);
 }

@@ -18,14 +18,15 @@ use crate::{
     wire::address::Address,
 };
 
-/// So many ranks are asked after at a time.
+/// The number of ranks that a roll call queries at a time.
 const ROLL_CALL_BATCH: usize = 4096;
 
 pub struct Client {
     pmix: Pmix,
-    pub place: RankInfo,
+    pub rank_info: RankInfo,
     timeout: Duration,
-    /// By round. The library keeps a pointer to the key of a request, even of one that is never answered.
+    /// The key of each round. The keys are leaked, as the library keeps a pointer to the key of a request,
+    /// even if that is never answered.
     keys: Vec<&'static CStr>,
     /// A fence is still under way, or has failed.
     is_broken: bool,
@@ -39,10 +40,10 @@ impl Client {
             return Err(Error::invalid("this process has joined its job already"));
         }
         let pmix = Pmix::start()?;
-        let place = RankInfo { rank: pmix.rank(), size: 0 };
-        let mut client = Self { pmix, place, timeout, keys: Vec::new(), is_broken: false };
+        let rank_info = RankInfo { rank: pmix.rank(), size: 0 };
+        let mut client = Self { pmix, rank_info, timeout, keys: Vec::new(), is_broken: false };
         match client.get(abi::RANK_WILDCARD, abi::JOB_SIZE)? {
-            Datum::Number(size) if size as usize > place.rank => client.place.size = size as usize,
+            Datum::Number(size) if size as usize > rank_info.rank => client.rank_info.size = size as usize,
             _ => return Err(Error::new(ErrorKind::Protocol, "the launcher gave no size that fits the job")),
         }
         Ok(client)
@@ -90,12 +91,13 @@ impl Client {
         answer.map_err(|status| self.pmix.failure(&format!("get {key:?} from the launcher"), status))
     }
 
-    /// A value can be fetched without a fence once its rank has committed it. Until then the request waits.
+    /// Finds the ranks that have not published. A value can be fetched without a fence once its rank has
+    /// committed it, and until then the request waits.
     fn missing(&self, round: usize) -> Vec<usize> {
         let (mut batch, mut end) = (Vec::new(), os::now());
-        roll_call(self.place.size, |rank| {
+        roll_call(self.rank_info.size, |rank| {
             if rank % ROLL_CALL_BATCH == 0 {
-                let ranks = (rank..self.place.size).take(ROLL_CALL_BATCH);
+                let ranks = (rank..self.rank_info.size).take(ROLL_CALL_BATCH);
                 batch = ranks.map(|rank| self.pmix.start_get(rank as u32, self.keys[round])).collect();
                 end = os::now() + ROLL_CALL.min(self.timeout);
             }

@@ -1,7 +1,7 @@
 //! The exchange under `torchrun`'s variables, through the key-value store at `MASTER_ADDR:MASTER_PORT`.
 //!
-//! A store outlives restarts, and the count of restarts differs from host to host. So each exchange has a random name,
-//! which is the start of the public key that rank 0 has made for it:
+//! A store outlives restarts of the job, and the restart count differs from host to host. So each exchange
+//! has a random name, which is the start of the public key that rank 0 generates for it:
 //!
 //! | key | written by | value |
 //! |---|---|---|
@@ -10,7 +10,8 @@
 //! | `/lanewire/NAME/outcome` | rank 0 | all addresses, sealed, or why it gave up |
 //! | `/lanewire/NAME/RANK/left` | each other rank | nothing; the store may end with rank 0, which waits for this |
 //!
-//! A call that has an outcome or this rank's address already is an old one.
+//! Rank 0 opens an exchange by writing `/lanewire/call`. An exchange that already has an outcome, or this
+//! rank's address, is left over from an earlier run.
 
 pub mod outcome;
 pub mod requests;
@@ -41,7 +42,7 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(100);
 const LINGER: Duration = Duration::from_secs(2);
 
 pub struct Client {
-    place: RankInfo,
+    rank_info: RankInfo,
     master: Master,
     /// Whether torchrun itself holds the store. Otherwise rank 0 does.
     has_agent: bool,
@@ -62,13 +63,13 @@ impl PollBackoff {
         Self { start: os::now(), limit }
     }
 
-    /// `None` once the time is up.
+    /// `None` on timeout.
     fn next_pause(&self) -> Option<Duration> {
         let waited = os::now() - self.start;
         (waited < self.limit).then(|| (waited / 8).clamp(Duration::from_millis(1), LONGEST_PAUSE))
     }
 
-    /// Polls for a key. False once the time is up.
+    /// Polls for a key. Returns false on timeout.
     fn wait_for(&self, store: &mut dyn Store, key: &str) -> Result<bool> {
         while !store.has(key)? {
             let Some(pause) = self.next_pause() else { return Ok(false) };
@@ -79,7 +80,7 @@ impl PollBackoff {
 }
 
 impl Client {
-    pub fn from_env(place: RankInfo, config: &Config) -> Result<Self> {
+    pub fn from_env(rank_info: RankInfo, config: &Config) -> Result<Self> {
         let required = |name| {
             let value = env::var(name).ok().filter(|value| !value.trim().is_empty());
             value.ok_or_else(|| misconfigured(format!("RANK and WORLD_SIZE are set, so {name} must be too")))
@@ -96,13 +97,20 @@ impl Client {
             );
         }
         let has_agent = env::var("TORCHELASTIC_USE_AGENT_STORE").is_ok_and(|value| value == "True");
-        Ok(Self { place, master, has_agent, secret, timeout: config.connect_timeout, addresses: Vec::new() })
+        Ok(Self {
+            rank_info,
+            master,
+            has_agent,
+            secret,
+            timeout: config.connect_timeout,
+            addresses: Vec::new(),
+        })
     }
 
     pub fn publish(&mut self, round: usize, own: &Address) -> Result<()> {
         let backoff = PollBackoff::new(self.timeout);
         let store = &mut *self.open_store(&backoff)?;
-        let all = if self.place.rank == 0 {
+        let all = if self.rank_info.rank == 0 {
             self.lead(store, own, &backoff)
         } else {
             self.follow(store, own, &backoff)
@@ -117,10 +125,10 @@ impl Client {
     }
 
     fn open_store(&self, backoff: &PollBackoff) -> Result<Box<dyn Store>> {
-        let is_host = self.place.rank == 0 && !self.has_agent;
+        let is_host = self.rank_info.rank == 0 && !self.has_agent;
         loop {
-            // A port that is taken belongs to `torch.distributed`, whose store serves as well.
-            if is_host && let Some(server) = Server::listen(&self.master, self.place.size)? {
+            // If the port is taken, it belongs to `torch.distributed`, whose store works just as well.
+            if is_host && let Some(server) = Server::listen(&self.master, self.rank_info.size)? {
                 return Ok(Box::new(server));
             }
             let cause = match Connection::open(&self.master, self.timeout) {
@@ -144,7 +152,8 @@ impl Client {
         let call = name_of(&keys.public());
         store.set(CALL, &keys.public())?;
         let gathered = self.gather(store, &keys, own, backoff);
-        // A rank that has its outcome may at once look for the next store on this port.
+        // Close the listener first, as a rank that has read the outcome may at once look for the next store
+        // on this port.
         store.admit_no_more();
         let gathered = gathered.and_then(|(all, seals)| Ok((outcome::pack(&all, seals)?, all)));
         let key = format!("{call}/outcome");
@@ -153,7 +162,7 @@ impl Client {
             Err(error) => store.set(&key, &outcome::pack_failure(error)),
         };
         let backoff = PollBackoff::new(if gathered.is_ok() { self.timeout } else { LINGER });
-        let parted = (1..self.place.size).try_for_each(|rank| {
+        let parted = (1..self.rank_info.size).try_for_each(|rank| {
             if store.has(&format!("{call}/{rank}"))? {
                 backoff.wait_for(store, &format!("{call}/{rank}/left"))?;
             }
@@ -162,7 +171,7 @@ impl Client {
         gathered.and_then(|(_, all)| told.and(parted).map(|()| all))
     }
 
-    /// Gives all addresses, and the seals that lead to the ranks from 1 on.
+    /// Returns all addresses, and the keys for sealing a value to each rank from 1 on.
     fn gather(
         &self,
         store: &mut dyn Store,
@@ -171,13 +180,13 @@ impl Client {
         backoff: &PollBackoff,
     ) -> Result<(Vec<Address>, Vec<Seal>)> {
         let call = &name_of(&keys.public());
-        for rank in 1..self.place.size {
+        for rank in 1..self.rank_info.size {
             if !backoff.wait_for(store, &format!("{call}/{rank}"))? {
                 return Err(not_joined(&self.missing(store, call), self.timeout));
             }
         }
         let (mut all, mut seals) = (vec![own.clone()], Vec::new());
-        for rank in 1..self.place.size {
+        for rank in 1..self.rank_info.size {
             let mut value = store.get(&format!("{call}/{rank}"))?.unwrap_or_default();
             let (theirs, sealed) =
                 value.split_first_chunk_mut().ok_or_else(|| damaged("a rank's public key"))?;
@@ -191,12 +200,13 @@ impl Client {
     fn follow(&self, store: &mut dyn Store, own: &Address, backoff: &PollBackoff) -> Result<Vec<Address>> {
         let (mut last_seen, mut answered) = (None, None::<(String, Seal)>);
         let (call, result) = loop {
-            // Rank 0 ends one exchange before it calls the next, so in this order no outcome is missed.
+            // Read the call before the outcome. Rank 0 ends one exchange before it opens the next, so this
+            // order misses no outcome.
             let current = store.get(CALL)?.and_then(|value| PublicKey::try_from(value).ok());
             if let Some((call, seal)) = &answered
                 && let Some(packed) = store.get(&format!("{call}/outcome"))?
             {
-                break (call, outcome::unpack(packed, self.place, seal));
+                break (call, outcome::unpack(packed, self.rank_info, seal));
             }
             if let Some(theirs) = current.filter(|_| current != last_seen) {
                 answered = self.answer(store, &theirs, own)?;
@@ -211,19 +221,19 @@ impl Client {
             }
         };
         // Rank 0 may have gone by now.
-        let _ = store.set(&format!("{call}/{}/left", self.place.rank), &[]);
+        let _ = store.set(&format!("{call}/{}/left", self.rank_info.rank), &[]);
         result
     }
 
-    /// Leaves this rank's address for the call with this key, unless that is an old one. Gives the call's name, and
-    /// the seal that opens its outcome.
+    /// Writes this rank's address for the exchange with rank 0's key `theirs`, unless that exchange is stale.
+    /// Returns the exchange's name, and the key that opens its outcome.
     fn answer(
         &self,
         store: &mut dyn Store,
         theirs: &PublicKey,
         own: &Address,
     ) -> Result<Option<(String, Seal)>> {
-        let (rank, call) = (self.place.rank, name_of(theirs));
+        let (rank, call) = (self.rank_info.rank, name_of(theirs));
         let key = format!("{call}/{rank}");
         if store.has(&format!("{call}/outcome"))? || store.has(&key)? {
             return Ok(None);
@@ -234,15 +244,15 @@ impl Client {
         Ok(Some((call, from_rank_0)))
     }
 
-    /// If all others have answered, the call is from a rank 0 that has ended or is stopped.
+    /// The ranks that have not answered. If all have, rank 0 is the missing one: it has exited or is stopped.
     fn missing(&self, store: &mut dyn Store, call: &str) -> Vec<usize> {
         let mut is_complete = true;
-        let missing = roll_call(self.place.size, |rank| {
+        let missing = roll_call(self.rank_info.size, |rank| {
             let is_present = if rank == 0 { Some(true) } else { store.has(&format!("{call}/{rank}")).ok() };
             is_complete = is_present.is_some();
             is_present
         });
-        if missing.is_empty() && is_complete && self.place.rank != 0 { vec![0] } else { missing }
+        if missing.is_empty() && is_complete && self.rank_info.rank != 0 { vec![0] } else { missing }
     }
 }
 

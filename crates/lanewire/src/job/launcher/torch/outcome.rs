@@ -1,7 +1,8 @@
-//! How an exchange ended, as the bytes that rank 0 leaves in the store.
+//! The encoding of an exchange's outcome, which rank 0 writes to the store.
 //!
-//! A success is the `u32` number of ranks, a fresh key sealed for each rank from 1 on, and all addresses sealed with
-//! that key, each behind its `u16` length. So one value serves every rank, and it grows in step with the job.
+//! A success consists of the number of ranks as a `u32`, a fresh key sealed once for each rank from 1 on, and
+//! all addresses sealed with that key, each preceded by its `u16` length. So one value serves every rank, and
+//! its size is linear in the size of the job.
 
 use super::{
     damaged,
@@ -13,13 +14,14 @@ use crate::{
     wire::address::Address,
 };
 
-/// The last byte is the index of a failure's kind, after its text; or this, after a success.
+/// The last byte of a success. A failure instead ends with the index of its kind in `FAILURES`, after its
+/// text.
 const SUCCESS: u8 = u8::MAX;
 const FAILURES: [ErrorKind; 3] = [ErrorKind::Rejected, ErrorKind::TimedOut, ErrorKind::Incompatible];
 const MAX_TEXT: usize = 500;
 const SEALED_KEY_LEN: usize = KEY_LEN + TAG_LEN;
 
-/// `seals` lead to the ranks from 1 on.
+/// `seals` has the key for each rank from 1 on.
 pub fn pack(all: &[Address], seals: Vec<Seal>) -> Result<Vec<u8>> {
     let (key, mut list) = (seal::random_key()?, Vec::new());
     for address in all.iter().map(Address::to_bytes) {
@@ -33,16 +35,17 @@ pub fn pack(all: &[Address], seals: Vec<Seal>) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// It is not sealed, as the failure may be that rank 0 shares no key with the reader. No error holds an address.
+/// A failure is not sealed, as its cause may be that rank 0 shares no key with the reader. No error contains
+/// an address.
 pub fn pack_failure(error: &Error) -> Vec<u8> {
     let kind = FAILURES.iter().position(|&kind| kind == error.kind()).unwrap_or(0);
     [error.to_string().as_bytes(), &[kind as u8]].concat()
 }
 
-/// For a rank other than 0, which gives the seal that leads to it.
-pub fn unpack(mut bytes: Vec<u8>, place: RankInfo, seal: &Seal) -> Result<Vec<Address>> {
+/// Decodes the outcome at a rank other than 0. `seal` is the key that rank 0 used for this rank.
+pub fn unpack(mut bytes: Vec<u8>, rank_info: RankInfo, seal: &Seal) -> Result<Vec<Address>> {
     match bytes.pop() {
-        Some(SUCCESS) => unpack_success(&mut bytes, place, seal),
+        Some(SUCCESS) => unpack_success(&mut bytes, rank_info, seal),
         last => {
             let kind = last
                 .and_then(|last| FAILURES.get(usize::from(last)))
@@ -64,7 +67,8 @@ fn unpack_success(bytes: &mut [u8], RankInfo { rank, size }: RankInfo, seal: &Se
     }
     let (keys, list) =
         rest.split_at_mut_checked((size - 1) * SEALED_KEY_LEN).ok_or_else(|| damaged("the outcome"))?;
-    // Rank 0 has opened a value of this rank's, so the secrets agree. It was not this process's.
+    // Rank 0 has opened a value for this rank, so the secrets agree. If the key does not open, that value
+    // came from another process.
     let key = seal
         .open(&mut keys[(rank - 1) * SEALED_KEY_LEN..][..SEALED_KEY_LEN])
         .and_then(<[u8]>::first_chunk)
@@ -117,12 +121,12 @@ mod tests {
 
     #[test]
     fn a_second_process_of_one_rank_is_told_so_and_a_cut_outcome_is_refused() {
-        let (place, bytes) = (RankInfo { rank: 2, size: 3 }, packed(3));
-        let error = unpack(bytes.clone(), place, &seal(9)).unwrap_err();
+        let (rank_info, bytes) = (RankInfo { rank: 2, size: 3 }, packed(3));
+        let error = unpack(bytes.clone(), rank_info, &seal(9)).unwrap_err();
         assert_eq!(error.to_string(), "another process has joined with RANK=2");
         for len in 0..bytes.len() - 1 {
             let cut = [&bytes[..len], &[SUCCESS]].concat();
-            assert_eq!(unpack(cut, place, &seal(2)).unwrap_err().kind(), ErrorKind::Protocol);
+            assert_eq!(unpack(cut, rank_info, &seal(2)).unwrap_err().kind(), ErrorKind::Protocol);
         }
     }
 }

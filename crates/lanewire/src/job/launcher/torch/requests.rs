@@ -1,21 +1,21 @@
-//! The requests that rank 0's store serves. It does no I/O.
+//! Parses and executes the requests to rank 0's store. It does no I/O.
 
 use std::{collections::HashMap, rc::Rc};
 
 use super::store::{CHECK, GET, MAGIC, NOT_READY, READY, SET, VALIDATE, with_length};
 
-/// Values are kept as they are sent, with their length first.
+/// Values are stored in their wire form, with their length first.
 pub type Values = HashMap<Vec<u8>, Rc<[u8]>>;
 
 pub enum Served {
-    /// With its answer, if it has one.
+    /// The request was executed. This holds its answer, if it has one.
     Done(Option<Rc<[u8]>>),
     Incomplete,
-    /// No rank would ask this.
+    /// No rank would send this request, so the client is disconnected.
     Refused,
 }
 
-/// Serves the first request in `unread`, and takes it off.
+/// Executes the first request in `unread`, and removes it.
 pub fn serve(unread: &mut Vec<u8>, values: &mut Values, most_values: usize) -> Served {
     let mut rest = &unread[..];
     let answer = match parse(&mut rest) {
@@ -42,7 +42,7 @@ enum Request<'a> {
     Unknown,
 }
 
-/// Takes one request off the front. `None` if it is not all there.
+/// Takes one request off the front. `None` if it is incomplete.
 fn parse<'a>(rest: &mut &'a [u8]) -> Option<Request<'a>> {
     let number =
         |rest: &mut &[u8]| Some(u64::from_ne_bytes(rest.split_off(..size_of::<u64>())?.try_into().ok()?));

@@ -1,7 +1,8 @@
-//! Keeps addresses from whoever reads the store.
+//! Encrypts addresses, so that a reader of the store cannot learn them.
 //!
-//! Rank 0 and each other rank agree on keys by X25519, with key pairs that serve for one exchange. If the job has a
-//! secret, it enters those keys too, so whoever writes the store without it cannot pose as a rank.
+//! Rank 0 and each other rank agree on keys by X25519, with key pairs that are used for one exchange only. If
+//! the job has a secret, it is mixed into the keys too, so a writer to the store who lacks it cannot pose as
+//! a rank.
 
 use ring::{
     aead::{AES_128_GCM, Aad, LessSafeKey, NONCE_LEN, Nonce, UnboundKey},
@@ -30,7 +31,7 @@ pub struct Seals {
     pub from_rank_0: Seal,
 }
 
-/// An AES-128-GCM key for one value. Closing uses it up, so its nonce can be fixed.
+/// An AES-128-GCM key for one value. Sealing consumes the key, so its nonce can be fixed.
 pub struct Seal(LessSafeKey);
 
 impl KeyPair {
@@ -49,7 +50,8 @@ impl KeyPair {
         self.0.pubkey().try_into().expect("an X25519 key has 32 bytes")
     }
 
-    /// `rank` is the side that is not rank 0. It enters the keys, so that one rank's value cannot stand for another's.
+    /// Derives the keys between rank 0 and `rank`. The rank is mixed into them, so that one rank's value
+    /// cannot be replayed as another's.
     pub fn agree(&self, theirs: &PublicKey, rank: usize, secret: Option<&str>) -> Seals {
         let mut shared = [0; 32];
         self.0.dh(theirs, &mut shared).expect("X25519 takes any 32 bytes");

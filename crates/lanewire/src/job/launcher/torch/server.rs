@@ -1,5 +1,5 @@
-//! The store that rank 0 holds for one exchange, where nothing else holds `MASTER_PORT`. It knows only the requests
-//! that the other ranks make, and runs on rank 0's thread while that waits.
+//! The store that rank 0 serves for one exchange, if nothing else listens on `MASTER_PORT`. It supports only
+//! the requests that the other ranks make, and runs on rank 0's thread while that waits.
 
 use std::{
     io,
@@ -22,29 +22,31 @@ use crate::{
     },
 };
 
-/// Anyone may connect, so what a client can make this process hold is bounded.
+/// Anyone may connect, so the memory that a client can make this process hold is bounded.
 const MAX_REQUEST: usize = 2048;
+/// How many connections and values are allowed beyond those that the ranks need.
 const SPARE: usize = 256;
 
 pub struct Server {
     listener: Option<Socket>,
-    clients: Vec<Client>,
+    clients: Vec<AcceptedClient>,
     values: Values,
     ranks: usize,
 }
 
-struct Client {
+struct AcceptedClient {
     socket: Socket,
     unread: Vec<u8>,
-    /// With how much of it has been written.
+    /// The answer being written, and how many of its bytes have been written.
     answer: Option<(Rc<[u8]>, usize)>,
-    has_spoken: bool,
+    has_sent_request: bool,
 }
 
 impl Server {
     /// `None` if the port is taken.
     pub fn listen(master: &Master, ranks: usize) -> Result<Option<Self>> {
-        // A host's name may mean loopback to itself and another address to the others, so it takes them all.
+        // A host name may resolve to loopback here and to another address on other hosts, so for a name,
+        // listen on all addresses.
         let given = if master.host == "localhost" {
             Some(Ipv4Addr::LOCALHOST.into())
         } else {
@@ -73,16 +75,19 @@ impl Server {
         let Some(listener) = &self.listener else { return Ok(()) };
         for _ in 0..SPARE {
             match listener.accept() {
-                Ok(socket) => {
-                    self.clients.push(Client { socket, unread: Vec::new(), answer: None, has_spoken: false })
-                }
+                Ok(socket) => self.clients.push(AcceptedClient {
+                    socket,
+                    unread: Vec::new(),
+                    answer: None,
+                    has_sent_request: false,
+                }),
                 Err(cause) if is_descriptor_limit(&cause) => {
                     return Err(Error::system("accept a rank", &cause));
                 }
                 Err(_) => break,
             }
             if self.clients.len() > self.ranks + SPARE {
-                let silent = self.clients.iter().position(|client| !client.has_spoken);
+                let silent = self.clients.iter().position(|client| !client.has_sent_request);
                 self.clients.remove(silent.unwrap_or_default());
             }
         }
@@ -105,7 +110,8 @@ impl Store for Server {
     }
 
     fn pause(&mut self, time: Duration) -> Result<()> {
-        let wanted = |client: &Client| if client.answer.is_some() { PollFlags::OUT } else { PollFlags::IN };
+        let wanted =
+            |client: &AcceptedClient| if client.answer.is_some() { PollFlags::OUT } else { PollFlags::IN };
         let clients = self.clients.iter().map(|client| PollFd::new(&client.socket, wanted(client)));
         let listener = self.listener.iter().map(|listener| PollFd::new(listener, PollFlags::IN));
         let mut polled: Vec<_> = clients.chain(listener).collect();
@@ -124,13 +130,13 @@ impl Store for Server {
     }
 }
 
-impl Client {
-    /// `None` if the client has gone, or is no rank.
+impl AcceptedClient {
+    /// `None` if the client has disconnected, or does not behave as a rank.
     fn serve(&mut self, values: &mut Values, most_values: usize) -> Option<()> {
         if self.answer.is_none() {
             let mut bytes = [0; MAX_REQUEST];
             match self.socket.read(&mut bytes[self.unread.len()..]) {
-                // So ends a request that is too long, too.
+                // A request that is too long also ends here, as it leaves no room to read into.
                 Ok(0) => return None,
                 Ok(count) => self.unread.extend_from_slice(&bytes[..count]),
                 Err(cause) => return would_block(&cause).then_some(()),
@@ -142,12 +148,12 @@ impl Client {
                 Served::Incomplete => break,
                 Served::Refused => return None,
             };
-            (self.answer, self.has_spoken) = (answer.map(|answer| (answer, 0)), true);
+            (self.answer, self.has_sent_request) = (answer.map(|answer| (answer, 0)), true);
         }
         Some(())
     }
 
-    /// Whether all of it is out.
+    /// Returns whether the whole answer has been written, or `None` on an error.
     fn write_answer(&mut self) -> Option<bool> {
         if let Some((answer, written)) = &mut self.answer {
             match self.socket.write(&answer[*written..]) {

@@ -1,4 +1,5 @@
-//! A client of PyTorch's `TCPStore`. A request is a byte and its arguments, each a native `u64` length and the bytes.
+//! A client of PyTorch's `TCPStore`. A request is a byte and its arguments, each a native `u64` length and
+//! the bytes.
 
 use std::{
     fmt,
@@ -26,9 +27,11 @@ pub const READY: u8 = 0;
 pub const NOT_READY: u8 = 1;
 
 const MAX_VALUE: u64 = 64 << 20;
-/// An address that swallows packets must leave time for the name's others.
+/// Limits each connection attempt, so that an address that drops packets leaves time for the host's other
+/// addresses.
 const LONGEST_DIAL: Duration = Duration::from_secs(5);
 
+/// The store's address, from `MASTER_ADDR` and `MASTER_PORT`.
 pub struct Master {
     pub host: String,
     pub port: u16,
@@ -50,7 +53,7 @@ pub trait Store {
     /// Waits at most this long for others to write.
     fn pause(&mut self, time: Duration) -> Result<()>;
 
-    /// Frees the port, if it is this process that holds it for the exchange.
+    /// Stops listening, if this process serves the store.
     fn admit_no_more(&mut self) {}
 }
 
@@ -68,7 +71,8 @@ impl Connection {
     pub fn open(master: &Master, timeout: Duration) -> io::Result<Self> {
         let dial = |address| {
             let mut stream = TcpStream::connect_timeout(&address, timeout.min(LONGEST_DIAL))?;
-            // Dialling a free port of this host again and again ends in a socket that is connected to itself.
+            // Repeatedly connecting to a closed local port eventually gives a socket that is connected to
+            // itself.
             if stream.local_addr()? == stream.peer_addr()? {
                 socket2::SockRef::from(&stream).set_linger(Some(Duration::ZERO))?;
                 return Err(io::ErrorKind::ConnectionRefused.into());
@@ -127,7 +131,7 @@ impl<S: Read + Write> Store for Connection<S> {
     }
 
     fn get(&mut self, key: &str) -> Result<Option<Vec<u8>>> {
-        // The store hangs up on a client that gets a key which it lacks.
+        // The store disconnects a client that gets a missing key.
         if !self.has(key)? {
             return Ok(None);
         }
