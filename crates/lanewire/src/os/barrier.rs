@@ -9,11 +9,12 @@ use super::sync::{Ordering, fence};
 
 #[cfg(loom)]
 thread_local! {
-    /// loom knows no heavy barrier. A model makes the light one full, or else leaves it without effect.
+    /// loom has no heavy barrier. A model stands in for one by making the light barrier a full fence, and
+    /// otherwise leaves that without effect.
     pub static MODEL_HAS_HEAVY: std::cell::Cell<bool> = const { std::cell::Cell::new(true) };
 }
 
-/// Signs this process up for heavy barriers, and says whether the kernel has them.
+/// Registers this process for `membarrier`, and returns whether the kernel allows it.
 pub fn register() -> bool {
     membarrier(MembarrierCommand::RegisterPrivateExpedited).is_ok()
         && membarrier(MembarrierCommand::RegisterGlobalExpedited).is_ok()

@@ -1,4 +1,6 @@
-//! A non-blocking UDP socket that sends and receives whole batches, where the kernel can.
+//! A non-blocking UDP socket that sends and receives whole batches (GSO and GRO), where the kernel can.
+//!
+//! It makes its own system calls, as those of `quinn-udp` attach control messages to every packet.
 
 use std::{
     io::{self, IoSlice},
@@ -20,6 +22,7 @@ pub const MAX_ARRIVAL: usize = 64 << 10;
 /// The kernel grants at most `net.core.rmem_max` and `wmem_max`.
 const BUFFER: usize = 16 << 20;
 
+/// A bound UDP socket, which all flows through its address share.
 #[derive(Debug)]
 pub struct Port {
     descriptor: Descriptor,
@@ -36,7 +39,7 @@ impl Port {
         let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
         let descriptor = Descriptor::open(|| Ok(net::socket_with(family, SocketType::DGRAM, flags, None)?))?;
         net::bind(&descriptor, &address)?;
-        // Never fragment, and believe no ICMP: flows find their path's size themselves.
+        // Never fragment, and ignore ICMP: each flow probes its path MTU itself.
         set_option(&descriptor, level, discovery, libc::IP_PMTUDISC_PROBE)?;
         sockopt::set_socket_recv_buffer_size(&descriptor, BUFFER)?;
         sockopt::set_socket_send_buffer_size(&descriptor, BUFFER)?;
@@ -54,7 +57,7 @@ impl Port {
     pub fn send(&self, to: SocketAddr, bytes: &[u8], stride: usize) {
         if bytes.len() > stride && self.can_segment.load(Ordering::Relaxed) {
             match self.send_segmented(to, bytes, stride).map_err(|cause| cause.raw_os_error()) {
-                // The device cannot compute checksums.
+                // The device has no checksum offload, which GSO needs.
                 Err(Some(libc::EIO)) => self.can_segment.store(false, Ordering::Relaxed),
                 Err(Some(libc::EINVAL)) => {}
                 _ => return,
@@ -80,7 +83,7 @@ impl Port {
             .sendmsg(&MsgHdr::new().with_addr(&to).with_buffers(&pieces).with_control(&control), 0)
     }
 
-    /// Reads one datagram, or a batch of one sender's. `None` if nothing has come.
+    /// Reads one datagram, or several from one sender that GRO has coalesced. `None` if there is none.
     #[inline]
     pub fn receive(&self, buffer: &mut [u8]) -> Option<(SocketAddr, usize)> {
         let (len, _, from) = net::recvfrom(self, buffer, RecvFlags::empty()).ok()?;

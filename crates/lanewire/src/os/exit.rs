@@ -1,4 +1,5 @@
-//! The end of the process: a hook that runs in `exit`, what the exiting thread was doing, and holding other threads.
+//! Process exit: a hook that runs in `exit`, tracking of what the exiting thread was doing, and blocking of
+//! other threads meanwhile.
 #![allow(unsafe_code)]
 
 use std::{
@@ -17,9 +18,10 @@ use std::{
     time::Duration,
 };
 
-/// After the hook, threads stay held for this long. The process ends sooner, unless a destructor waits for one of them.
+/// How long other threads stay blocked after the hook. The process ends sooner, unless a destructor waits for
+/// one of them.
 const LAST_HOLD: Duration = Duration::from_secs(1);
-/// How long a thread is held at a time while it may be what another worker's thread waits for.
+/// How long a thread is blocked at a time while another worker's thread may be waiting for it.
 const BRIEF_HOLD: Duration = Duration::from_millis(20);
 
 static HOOK: OnceLock<fn()> = OnceLock::new();
@@ -49,7 +51,7 @@ pub fn on_exit(hook: fn()) {
     run_hook_again();
 }
 
-/// A destructor that runs after the hook may send more.
+/// Registers the hook again if it has run already, as a later destructor may send more.
 fn run_hook_again() {
     if HAS_RUN.swap(false, SeqCst) {
         // SAFETY: as above. `exit` also runs the handlers that are added while it runs.
@@ -67,10 +69,11 @@ extern "C" fn run_hook() {
 /// What becomes of a thread that uses a worker while the process exits.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum ExitHold {
-    /// It waits, so that it completes no further send.
+    /// It blocks, so that it completes no further send.
     Firm,
-    /// It goes on after a moment, as it may have to return from another worker's handler.
+    /// It blocks only briefly, as it may have to return from another worker's handler.
     Brief,
+    /// The hook is not running.
     Over,
 }
 
@@ -79,7 +82,7 @@ fn this_thread() -> usize {
     unsafe { libc::pthread_self() as usize }
 }
 
-/// For the exiting thread, which is never held itself.
+/// Sets how other threads are blocked. The exiting thread calls this, and is never blocked itself.
 pub fn hold_others(hold: ExitHold) {
     EXITING_THREAD.store(this_thread(), SeqCst);
     HOLD.store(hold as u8, SeqCst);
@@ -89,7 +92,7 @@ pub fn is_hold_firm() -> bool {
     HOLD.load(SeqCst) == ExitHold::Firm as u8 && EXITING_THREAD.load(SeqCst) != this_thread()
 }
 
-/// Waits for as long as this thread is held. True if the hook is over.
+/// Blocks this thread as the current [`ExitHold`] demands. True if the hook has finished.
 pub fn wait_while_held() -> bool {
     let is_over = || HOLD.load(SeqCst) == ExitHold::Over as u8;
     if EXITING_THREAD.load(SeqCst) != this_thread() {
@@ -131,8 +134,8 @@ impl Activity {
     }
 }
 
-/// Whether `exit` was called at a point where an engine may be half changed: by a subscriber, or by a signal handler
-/// that did not interrupt a sleep. All other user code runs where the engine is in order.
+/// Whether `exit` was called at a point where an engine may be inconsistent: by a subscriber, or by a signal
+/// handler that did not interrupt a sleep. All other user code runs while the engine is consistent.
 pub fn has_interrupted_work() -> bool {
     match Activity::current() {
         Activity::Sleeping => false,
@@ -154,7 +157,8 @@ fn is_in_signal_handler() -> bool {
     found != 0
 }
 
-/// Stores this thread's stack pointer, which tells the thread later at no more cost than a flag.
+/// Stores this thread's stack pointer. That costs no more than storing a flag, and lets [`is_on_this_stack`]
+/// identify the thread later.
 #[inline(always)]
 pub fn store_stack_pointer(to: &super::sync::AtomicUsize) {
     #[cfg(loom)]
@@ -191,7 +195,8 @@ pub fn unacknowledged_bytes(socket: BorrowedFd<'_>) -> Option<usize> {
         .then_some(count as usize)
 }
 
-/// Prints a loss that no caller is left to hear of. It takes no lock, as a held thread may have that of `stderr`.
+/// Reports lost sends on standard error, where no caller is left to take an error. It takes no lock, as a
+/// blocked thread may hold that of `stderr`.
 pub fn print_loss(when: &str, why: impl std::fmt::Display) {
     let line = format!("lanewire: pid={}: completed sends may be lost {when}: {why}\n", std::process::id());
     // SAFETY: the line is readable for its length.

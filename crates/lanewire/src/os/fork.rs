@@ -19,7 +19,7 @@ use std::{
     time::Duration,
 };
 
-/// Something that can be found by its id from any thread, and is told when it finds itself in a child.
+/// An object that any thread can look up by its id, and that is notified in a forked child.
 pub trait ForkAware: Any + Send + Sync {
     /// Runs in the child, inside `fork`: it must take no lock.
     fn forked(&self);
@@ -69,7 +69,7 @@ extern "C" fn in_child() {
     mem::forget(mem::take(&mut registry.registered));
 }
 
-/// Tells the process that made a value from its forked children.
+/// Distinguishes the process that made a value from its forked children.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Generation(u64);
 
@@ -85,7 +85,7 @@ impl Generation {
     }
 }
 
-/// Grows whenever this process forks.
+/// How often this process has forked.
 pub fn children() -> u64 {
     CHILDREN.load(Ordering::Relaxed)
 }
@@ -104,7 +104,8 @@ pub fn find<T: ForkAware>(id: u64) -> Option<Arc<T>> {
     member.downcast().ok()
 }
 
-/// For an exit, which may have interrupted the holder of the lock. `None` if that stays taken.
+/// All registered objects of a type, for the exit hook. `None` if the lock stays taken for a second, as
+/// `exit` may have interrupted its holder.
 pub fn registered<T: ForkAware>() -> Option<Vec<Arc<T>>> {
     let registry = (0..5000).find_map(|_| match REGISTRY.try_lock() {
         Ok(registry) => Some(registry),
@@ -126,7 +127,7 @@ pub struct Descriptor {
 }
 
 impl Descriptor {
-    /// Runs `open` with forks held off, so that no child gets an unlisted copy.
+    /// Runs `open` while forks are blocked, so that no child inherits the descriptor before it is registered.
     pub fn open(open: impl FnOnce() -> io::Result<OwnedFd>) -> io::Result<Self> {
         let mut registry = registry();
         let fd = open()?;

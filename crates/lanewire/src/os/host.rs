@@ -30,8 +30,8 @@ pub fn process_name() -> String {
     format!("{}:{}", rustix::system::uname().nodename().to_string_lossy(), std::process::id())
 }
 
-/// Equal for processes that share a kernel and a network namespace, which is as far as loopback and
-/// abstract Unix sockets reach. It is a hint only: the handshake decides.
+/// A hash of the boot id and the network namespace, which is as far as loopback and abstract Unix sockets
+/// reach. Host names play no part. It is only a hint for choosing paths: the handshake decides.
 pub fn identity() -> u32 {
     let boot = fs::read("/proc/sys/kernel/random/boot_id");
     let (Ok(boot), Ok(namespace)) = (boot, fs::metadata("/proc/thread-self/ns/net")) else { return UNKNOWN };
@@ -53,7 +53,7 @@ pub fn interfaces() -> io::Result<Vec<Interface>> {
     Ok(interfaces.collect())
 }
 
-// A device that was just set up reports no carrier for up to a second, so only its own switch counts.
+// Only `IFF_UP` counts, as a device that was just set up reports no carrier for up to a second.
 fn is_down(interface: &if_addrs::Interface) -> bool {
     let Ok(probe) = std::os::unix::net::UnixDatagram::unbound() else { return false };
     // SAFETY: `ifreq` is plain data, for which zeros are valid.

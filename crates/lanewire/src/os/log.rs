@@ -4,7 +4,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use super::exit::Activity;
 
-/// As the `tracing` macro that is named first.
+/// Logs like the `tracing` macro of the level given first, through [`run_subscriber`].
 macro_rules! log {
     ($level:ident, $($event:tt)*) => {
         $crate::os::run_subscriber(|| tracing::$level!($($event)*))
@@ -12,8 +12,8 @@ macro_rules! log {
 }
 pub(crate) use log;
 
-/// A subscriber is user code that runs in the middle of the engine's work, on any thread, so its panic ends here:
-/// unwinding would leave operations that point into freed buffers.
+/// Emits an event, and catches any panic. A subscriber is user code that runs in the middle of the engine's
+/// work, on any thread, and unwinding from there would leave operations that point into freed buffers.
 #[cold]
 #[inline(never)]
 pub fn run_subscriber(event: impl FnOnce()) {

@@ -1,7 +1,7 @@
 //! System calls and shared mappings.
 //!
-//! The layers above get time, randomness, devices and sockets from here alone, so this module is the seam
-//! at which a virtual network can stand in.
+//! The layers above get time, randomness, devices and sockets from here alone, so the simulator can replace
+//! this module with a virtual network.
 
 pub mod barrier;
 pub mod datagram;
@@ -30,7 +30,8 @@ pub mod sync {
     #[cfg(not(loom))]
     pub use std::sync::{Mutex, MutexGuard, atomic::*};
 
-    /// No lock of ours guards state that a panic can leave half changed.
+    /// Locks a mutex and ignores poisoning, as none of the library's guards state that a panic can leave
+    /// inconsistent.
     pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
         mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
     }
@@ -55,7 +56,7 @@ pub fn random<const N: usize>() -> io::Result<[u8; N]> {
     Ok(bytes)
 }
 
-/// A random name that is never 0, which the wire uses for "none".
+/// A random id that is never 0, which the wire format uses for "none".
 pub fn random_id() -> io::Result<u64> {
     Ok(u64::from_le_bytes(random()?).max(1))
 }
@@ -84,7 +85,8 @@ pub fn describe(error: &io::Error) -> String {
     }
 }
 
-/// The randomness of property tests: the same cases in each run, unless `PROPTEST_RNG_SEED` asks for others.
+/// The configuration of property tests: the same cases in each run, unless `PROPTEST_RNG_SEED` asks for
+/// others.
 #[cfg(all(test, not(loom)))]
 pub fn seeded(cases: u32) -> proptest::test_runner::Config {
     use proptest::test_runner::{Config, RngSeed};

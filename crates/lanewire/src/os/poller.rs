@@ -1,4 +1,4 @@
-//! Waiting on descriptors: epoll, a bell that any thread can ring, and an alarm clock.
+//! Waiting on descriptors: epoll, eventfd and timerfd.
 
 use std::{
     io,
@@ -105,7 +105,7 @@ pub fn sleep_on<const N: usize>(fds: [BorrowedFd<'_>; N], timeout: Option<Durati
     fds.map(|fd| !fd.revents().is_empty())
 }
 
-/// Readable from the time it is rung until it is silenced.
+/// Readable from [`notify`](Self::notify), which any thread may call, until [`clear`](Self::clear).
 #[derive(Debug)]
 pub struct EventFd(OwnedFd);
 
@@ -115,7 +115,7 @@ impl EventFd {
     }
 
     pub fn notify(&self) {
-        // It fails only when it is ringing already.
+        // The write fails only if the counter is full, and then the descriptor is readable already.
         let _ = rustix::io::write(&self.0, &1u64.to_ne_bytes());
     }
 
@@ -130,7 +130,7 @@ impl AsFd for EventFd {
     }
 }
 
-/// Readable from the time it was set for until it is set again.
+/// Readable from its expiry until it is set again.
 #[derive(Debug)]
 pub struct TimerFd(OwnedFd);
 

@@ -37,11 +37,11 @@ pub struct Health {
     /// The time since the peer's kernel last acknowledged anything.
     pub unheard_for: Duration,
     pub round_trip: Duration,
-    /// What the local device and the route allow.
+    /// The path MTU, as far as the kernel knows it.
     pub mtu: usize,
 }
 
-/// The seconds of silence that end a connection, and those between its probes.
+/// TCP keepalive: the seconds of silence that end a connection, and the seconds between probes.
 struct Keepalive {
     seconds: u64,
     interval: u64,
@@ -56,12 +56,13 @@ impl Socket {
         Self::new(if ip.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 })
     }
 
-    /// A descriptor that is kept only to be given up when the process runs out of them.
+    /// A reserve descriptor, to be closed when the process runs out of them.
     pub fn spare() -> io::Result<Self> {
         Self::new(AddressFamily::UNIX)
     }
 
-    /// Takes over a socket that a launcher left open for this process. Each number can be taken once.
+    /// Takes over a socket that a launcher left open for this process. Only the first call in a process can
+    /// succeed.
     pub fn inherited(fd: RawFd) -> io::Result<Self> {
         static TAKEN: std::sync::atomic::AtomicBool = std::sync::atomic::AtomicBool::new(false);
         if TAKEN.swap(true, std::sync::atomic::Ordering::Relaxed) {
@@ -176,7 +177,7 @@ impl Socket {
         Ok(net::sendmsg(self, &[IoSlice::new(bytes)], &mut control, SendFlags::NOSIGNAL)?)
     }
 
-    /// Also gives the file that came with the bytes, or the reason why it could not be taken.
+    /// Also returns any descriptor that came with the bytes (`SCM_RIGHTS`), or why it could not be received.
     pub fn read_with_file(&self, bytes: &mut [u8]) -> io::Result<(usize, Option<io::Result<OwnedFd>>)> {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut control = RecvAncillaryBuffer::new(&mut space);
@@ -202,8 +203,9 @@ impl Socket {
         Ok(Keepalive { seconds, interval })
     }
 
-    /// Makes a TCP connection fail within `timeout` if it is cut off, idle or not. A handshake is too short to close
-    /// the window of a stopped peer.
+    /// Makes a TCP connection fail within `timeout` if it is cut off, idle or not. This uses
+    /// `TCP_USER_TIMEOUT`, which also fires on the closed window of a stopped peer. It is safe only for a
+    /// handshake, which sends too little to close the window.
     pub fn watch_handshake(&self, timeout: Duration) -> io::Result<()> {
         let Keepalive { seconds, .. } = self.keep_alive(timeout)?;
         Ok(sockopt::set_tcp_user_timeout(self, seconds as u32 * 1000)?)
@@ -213,14 +215,15 @@ impl Socket {
     pub fn tune(&self, timeout: Duration, unsent_limit: usize) -> io::Result<()> {
         const TCP_RTO_MAX_MS: i32 = 44;
         let Keepalive { interval, .. } = self.keep_alive(timeout)?;
-        // It would also fire on the closed window of a stopped peer.
+        // Clear the handshake's `TCP_USER_TIMEOUT`, which would also fire on the closed window of a stopped
+        // peer.
         sockopt::set_tcp_user_timeout(self, 0)?;
         sockopt::set_tcp_nodelay(self, true)?;
-        // Within one host nothing is congested, and an algorithm that paces only costs timers.
+        // Use Reno on loopback: nothing is congested there, and an algorithm that paces only costs timers.
         if self.peer_address().is_some_and(|peer| peer.ip().is_loopback()) {
             let _ = sockopt::set_tcp_congestion(self, "reno");
         }
-        // Both only sharpen behaviour, and older kernels lack them.
+        // Both options are optimisations that older kernels lack, so errors are ignored.
         let _ = set_option(self, libc::IPPROTO_TCP, libc::TCP_NOTSENT_LOWAT, unsent_limit as i32);
         let _ = set_option(self, libc::IPPROTO_TCP, TCP_RTO_MAX_MS, (interval.min(120) * 1000) as i32);
         Ok(())
@@ -273,8 +276,8 @@ pub fn would_block(error: &io::Error) -> bool {
     matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted)
 }
 
-/// Whether the kernel lacks room that is given back as other sockets are read: a listener's backlog, socket buffers,
-/// or the descriptors that all of a user's processes together may have in flight.
+/// Whether the error is a shortage that ends as other sockets are read: of a listener's backlog, of socket
+/// buffers, or of the descriptors that one user's processes may have in flight.
 pub fn is_congested(error: &io::Error) -> bool {
     would_block(error) || matches!(error.raw_os_error(), Some(libc::ETOOMANYREFS | libc::ENOBUFS))
 }

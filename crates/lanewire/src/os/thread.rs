@@ -1,10 +1,10 @@
-//! Starts a thread that stays out of the program's way.
+//! Spawning the library's threads, and counting a thread's preemptions.
 #![allow(unsafe_code)]
 
 pub use std::thread::{JoinHandle, yield_now};
 use std::{io, mem::MaybeUninit, ptr, thread::Builder};
 
-/// The thread blocks every signal, so that the program's handlers and `sigwait` still get them.
+/// Spawns a thread that blocks every signal, so that the program's own threads still get them all.
 pub fn spawn_quiet(name: &str, run: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
     let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
     // SAFETY: `sigfillset` initialises the first set, and `pthread_sigmask` the second.
@@ -18,7 +18,7 @@ pub fn spawn_quiet(name: &str, run: impl FnOnce() + Send + 'static) -> io::Resul
     thread
 }
 
-/// How often another thread has been given this thread's core. Time that a hypervisor takes does not count.
+/// This thread's count of involuntary context switches. Time that a hypervisor steals does not show in it.
 pub fn preemptions() -> i64 {
     // SAFETY: `rusage` is plain data, for which zeros are valid, and the call writes only that.
     unsafe {

@@ -1,4 +1,4 @@
-//! What a put or a get asks of its target, and the shapes that say where its bytes lie there.
+//! The fields of put and get frames, and the shapes that describe non-contiguous targets.
 
 use super::{Malformed, codec::Reader};
 use crate::{
@@ -6,18 +6,18 @@ use crate::{
     memory::{Layout, NumberType, Operation, Shape, View},
 };
 
-/// What is done to the bytes.
+/// What an access does at its target.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Action {
     Copy,
-    /// A get of nothing, which is answered once all before it has taken effect.
+    /// An empty get, which is answered once all earlier accesses have taken effect.
     Flush,
     /// The operands are the expected values, and then the new ones.
     CompareSwap(NumberType),
     Combine(Operation, NumberType),
 }
 
-/// In a frame's `aux`: the last shape stands in for the key and the offset.
+/// A flag in a frame's `aux`: the last `Shape` frame gives the target, in place of the key and the offset.
 pub const SHAPED: u32 = 1 << 16;
 
 impl Action {
@@ -54,7 +54,7 @@ impl Action {
         }
     }
 
-    /// The payload of a get that fetches `len` bytes.
+    /// The length of the operands of a get that fetches `len` bytes.
     #[inline]
     pub fn operand_len(self, len: usize) -> usize {
         match self {
@@ -68,7 +68,7 @@ impl Action {
 /// The fields of a put or a get.
 #[derive(Clone, Copy)]
 pub struct Access {
-    /// What a refusal or the answer names. 0 for a put that nothing waits for.
+    /// The id that the answer or a refusal refers to. 0 for a put that nothing waits for.
     pub id: u64,
     pub action: Action,
     pub is_shaped: bool,
@@ -77,7 +77,7 @@ pub struct Access {
     pub len: usize,
     /// The key and the offset of a put's counter.
     pub counter: Option<(u64, usize)>,
-    /// The bytes that the counter also counts, as an adapter has written them.
+    /// Bytes that were written by RDMA before this frame, and that are added to the counter too.
     pub written: usize,
 }
 
@@ -109,14 +109,15 @@ impl Access {
     }
 }
 
-/// The bytes of a transfer at its target: a layout for each key, in order. Only a sole part can be strided.
+/// The target memory of a non-contiguous access: a layout for each key, in order. A strided layout must be
+/// the only part.
 pub struct Spread {
     pub parts: Vec<(u64, Layout)>,
     pub len: usize,
     pub encoded: Vec<u8>,
 }
 
-/// In a part's count: its pairs are a first block and then dimensions, not blocks.
+/// A flag in a part's count: its pairs are the first block and then the dimensions, and not a list of blocks.
 const STRIDED: u64 = 1 << 63;
 
 impl Spread {
@@ -188,7 +189,8 @@ impl Spread {
         self.parts.iter().map(|(_, layout)| runs(layout)).sum()
     }
 
-    /// Whether a target may hold only a few like it.
+    /// Whether the shape is so large that a lower limit applies to how many such accesses may be open at a
+    /// target.
     pub fn is_bulky(&self) -> bool {
         self.encoded.len() > 16 << 10
     }

@@ -4,7 +4,7 @@ use super::Malformed;
 
 const MAX_TEXT: usize = 400;
 
-/// As many whole characters as fit a text.
+/// Truncates a text to [`MAX_TEXT`] bytes, at a character boundary.
 fn clipped(text: &str) -> &str {
     &text[..(0..=MAX_TEXT).rfind(|&end| text.is_char_boundary(end)).unwrap_or(0)]
 }
@@ -38,7 +38,7 @@ impl<'a> Reader<'a> {
         self.array().map(u64::from_le_bytes)
     }
 
-    /// Bytes behind a 16-bit length.
+    /// Reads bytes that are prefixed with a 16-bit length.
     pub fn sized(&mut self) -> Result<&'a [u8], Malformed> {
         let len = self.u16()?;
         self.take(len.into())

@@ -1,14 +1,14 @@
-//! The messages on a group's channel: the tag and the signature of a collective's data, and the alarms with which
-//! members compare their calls and report failures.
+//! The messages on a group's channel: the tag and the signature of a collective's data, and the control
+//! messages with which members compare their calls and report failures.
 
 use super::{
     Malformed,
     codec::{Reader, Writer},
 };
 
-/// The tag of a group's alarms. No tag of a collective's data has this bit.
+/// The tag of a group's control messages. No tag of a collective's data has this bit.
 pub const CONTROL: u64 = 1 << 63;
-/// A longer alarm is dropped unread.
+/// A longer control message is dropped unread.
 pub const MAX_CONTROL_LEN: usize = 4096;
 /// The most calls that one inquiry lists.
 pub const MAX_RECORDS: usize = 16;
@@ -27,7 +27,8 @@ pub fn distance(tag: u64, number: u64) -> i64 {
     (tag.wrapping_sub(number) << (64 - NUMBER_BITS)).cast_signed() >> (64 - NUMBER_BITS)
 }
 
-/// The tag that tells the groups which a split has made that it failed at another member.
+/// The tag, on the parent group's channel, that tells the groups made by a split that it failed at another
+/// member.
 pub fn birth_tag(split: u64) -> u64 {
     CONTROL | (split + 1)
 }
@@ -42,7 +43,7 @@ pub struct Signature(pub u64);
 
 impl Signature {
     pub const TYPE_BITS: u32 = 24;
-    /// It stands for every root from here on.
+    /// Larger roots are encoded as this value.
     pub const LAST_ROOT: usize = 0x7fff;
     const IS_PASSED_ON: u64 = 1 << 23;
     const TYPE: u64 = 0xff_ffff << 24;
@@ -91,7 +92,7 @@ impl Signature {
         self.0 & !(Self::IS_PASSED_ON | Self::TYPE | Self::PREVIOUS_TYPE)
     }
 
-    /// What two ranks know together, unless they disagree. Plain bytes agree with any type.
+    /// Combines two ranks' signatures, or returns `None` if they disagree. Plain bytes agree with any type.
     pub fn merged(self, other: Self) -> Option<Self> {
         let agree =
             |field: u64| self.0 & field == 0 || other.0 & field == 0 || (self.0 ^ other.0) & field == 0;
@@ -119,6 +120,7 @@ pub struct Record {
     pub call: Call,
 }
 
+/// Why a collective failed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Cause {
     Rejected,
@@ -150,9 +152,10 @@ pub struct FailureReport {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum ControlMessage {
-    /// From a rank that has waited long: its last calls, up to the one that it waits in.
+    /// Sent by a rank that has waited long, so that the receiver can check for a mismatch. It lists the
+    /// sender's last calls, up to the one that it waits in.
     Inquiry(Vec<Record>),
-    /// With its sender's position.
+    /// A failure, with the sender's position.
     Failure(FailureReport, Position),
 }
 
@@ -170,10 +173,11 @@ impl ControlMessage {
                     );
                 }
             }
-            Self::Failure(news, position) => {
-                out.put([1, news.cause as u8, position.is_waiting.into()]).put(news.culprit.to_le_bytes());
-                out.put([news.number, news.from, position.started].map(u64::to_le_bytes).concat())
-                    .text(&news.text);
+            Self::Failure(report, position) => {
+                out.put([1, report.cause as u8, position.is_waiting.into()])
+                    .put(report.culprit.to_le_bytes());
+                out.put([report.number, report.from, position.started].map(u64::to_le_bytes).concat())
+                    .text(&report.text);
             }
         }
         out.0
@@ -198,8 +202,8 @@ impl ControlMessage {
                 let cause = [Cause::Rejected, Cause::Lost, Cause::Cancelled, Cause::TimedOut][cause];
                 let (is_waiting, culprit) = (fields.u8()? != 0, fields.u32()?);
                 let (number, from, started) = (fields.u64()?, fields.u64()?, fields.u64()?);
-                let news = FailureReport { cause, number, from, culprit, text: fields.text()? };
-                Ok(Self::Failure(news, Position { started, is_waiting }))
+                let report = FailureReport { cause, number, from, culprit, text: fields.text()? };
+                Ok(Self::Failure(report, Position { started, is_waiting }))
             }
             _ => Err(Malformed("it is no known alarm")),
         }
@@ -211,12 +215,12 @@ mod tests {
     use super::*;
 
     #[test]
-    fn alarms_are_read_back_and_refused_when_cut_short() {
+    fn control_messages_round_trip_and_are_refused_when_cut_short() {
         let record =
             Record { number: 1, digest: 2, call: Call { signature: Signature(3), len: 4, detail: 5 } };
-        let news =
+        let report =
             FailureReport { cause: Cause::TimedOut, number: 6, from: 7, culprit: 8, text: "late".into() };
-        let failure = ControlMessage::Failure(news, Position { started: 9, is_waiting: true });
+        let failure = ControlMessage::Failure(report, Position { started: 9, is_waiting: true });
         for control in [ControlMessage::Inquiry(vec![record; MAX_RECORDS]), failure] {
             let bytes = control.to_bytes();
             assert!((0..bytes.len()).all(|len| ControlMessage::from_bytes(&bytes[..len]).is_err()));

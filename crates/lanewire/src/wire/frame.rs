@@ -11,7 +11,8 @@ pub const MAX_PAYLOAD: usize = 256 << 10;
 /// The most arguments that an active message or its reply can have.
 pub const MAX_ARGS: usize = 8;
 
-/// What a frame is. The kinds before `Chunk` are messages, which have a [`Mode`].
+/// A frame's type. The kinds before `Chunk` are messages, which have a [`Mode`]. `docs/wire-format.md` lists
+/// the fields of each.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
     Tagged = 1,
@@ -41,13 +42,14 @@ pub enum Kind {
 }
 
 impl Kind {
-    /// Whether its receiver may have to keep it. The others were asked for, or are used up as they come.
+    /// Whether the receiver may have to buffer the message, so that it needs credit. The other kinds were
+    /// requested, or are consumed on arrival.
     #[inline(always)]
     pub fn needs_credit(self) -> bool {
         matches!(self, Self::Tagged | Self::Active | Self::Call)
     }
 
-    /// Whether its sender may be told that it is done before the peer has it.
+    /// Whether the send may complete before the peer has received the message.
     #[inline(always)]
     pub fn completes_locally(self) -> bool {
         matches!(self, Self::Tagged | Self::Active | Self::Reply | Self::Put)
@@ -59,9 +61,9 @@ impl Kind {
 pub enum Mode {
     /// In this frame.
     Whole = 0,
-    /// In chunks that follow unasked.
+    /// Eagerly, in chunks that follow at once.
     Pushed = 1,
-    /// In chunks once accepted, which the receiver does when it has a place for them.
+    /// By rendezvous: in chunks once the receiver has a buffer for them and accepts the transfer.
     Announced = 2,
 }
 
@@ -116,7 +118,8 @@ impl Quota {
     }
 }
 
-/// Bits 0–19: payload length. 20–23: words. 24–28: kind. 29–30: mode. 31: the lane's own. 32–63: `aux`.
+/// A frame's first word. Bits 0–19: payload length. 20–23: number of words. 24–28: kind. 29–30: mode. 31:
+/// reserved for the lane. 32–63: `aux`, whose meaning depends on the kind.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Head(pub u64);
 
@@ -206,7 +209,7 @@ impl Head {
     }
 }
 
-/// A frame where it lies, in a ring or a read buffer.
+/// A frame in place, in a ring or a read buffer.
 #[derive(Clone, Copy)]
 pub struct Frame<'a> {
     pub head: Head,
@@ -214,15 +217,16 @@ pub struct Frame<'a> {
     pub payload: View<'a>,
 }
 
-/// The start of a byte stream.
+/// What [`cut`] found at the start of a byte stream.
 pub enum Cut<'a> {
+    /// A whole frame, and the bytes after it.
     Frame(Frame<'a>, &'a [u8]),
     /// A chunk whose payload has not all arrived. The frame holds the part that has.
     PartOfChunk(Frame<'a>),
     Incomplete,
 }
 
-/// Cuts the first frame off a byte stream.
+/// Parses the first frame of a byte stream.
 #[inline(always)]
 pub fn cut(bytes: &[u8]) -> Result<Cut<'_>, Malformed> {
     let Some((head, rest)) = bytes.split_first_chunk() else { return Ok(Cut::Incomplete) };
@@ -242,7 +246,8 @@ pub fn cut(bytes: &[u8]) -> Result<Cut<'_>, Malformed> {
     })
 }
 
-/// How many more bytes the start of a frame needs before it can be cut, as far as it tells.
+/// How many more bytes a partial frame needs before [`cut`] can parse it. While the head is incomplete, only
+/// the head's bytes are counted.
 pub fn missing(start: &[u8]) -> Result<usize, Malformed> {
     let Some(head) = start.first_chunk() else { return Ok(HEAD_LEN - start.len()) };
     let head = Head(u64::from_le_bytes(*head));
@@ -250,7 +255,8 @@ pub fn missing(start: &[u8]) -> Result<usize, Malformed> {
     cut(start).map(|_| (HEAD_LEN + head.words_len() + payload).saturating_sub(start.len()))
 }
 
-/// A frame's meaning, copied out of the peer's reach and checked.
+/// A validated frame. Its fields are copies, so a peer that shares the memory cannot change them after the
+/// check.
 pub enum DecodedFrame<'a> {
     Tagged(Status, FramePayload<'a>),
     Active(Invocation, FramePayload<'a>),
@@ -277,7 +283,7 @@ pub enum DecodedFrame<'a> {
     Quota { change: Quota, amount: u64 },
 }
 
-/// A message's payload, or the promise of it.
+/// A message's payload, or the id and length of the transfer that will carry it.
 #[derive(Clone, Copy)]
 pub enum FramePayload<'a> {
     Whole(View<'a>),
@@ -293,7 +299,7 @@ impl FramePayload<'_> {
     }
 }
 
-/// Which handler an active message runs, with what, and the id to answer if it is a call.
+/// An active message's handler and arguments, and the id to reply to if it is a call.
 #[derive(Clone, Copy, Default)]
 pub struct Invocation {
     pub handler: u32,
@@ -301,6 +307,7 @@ pub struct Invocation {
     pub args: Args,
 }
 
+/// The word arguments of an active message or a reply.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Args {
     values: [u64; MAX_ARGS],
@@ -336,8 +343,8 @@ impl<'a> Frame<'a> {
         is_tagged.then(|| self.status(source, self.words, self.payload.len()))
     }
 
-    /// Reads the invocation of a whole, well-formed active message. False for any other frame. It is written in
-    /// place, as a copy of it would wait for the stores that made it.
+    /// Reads the invocation of a whole, well-formed active message. False for any other frame. It fills the
+    /// caller's value, as copying a new one would stall on the stores that had just written it.
     #[inline(always)]
     pub fn whole_active(&self, invocation: &mut Invocation) -> bool {
         let is_call = self.head.is_whole(Kind::Call) && self.words.len() != 0;
@@ -366,7 +373,7 @@ impl<'a> Frame<'a> {
     pub fn meaning(&self, source: Endpoint) -> Result<DecodedFrame<'a>, Malformed> {
         let kind = self.head.kind().ok_or(Malformed("a frame's kind is unknown"))?;
         let (first, second, mode) = (self.words.word(0), self.words.word(1), self.head.mode());
-        let own_words = match kind {
+        let required_words = match kind {
             Kind::Active | Kind::Shape | Kind::Goodbye => 0,
             Kind::Put => 3,
             Kind::Get => 4,
@@ -384,7 +391,7 @@ impl<'a> Frame<'a> {
             _ if second > isize::MAX as u64 => return Err(Malformed("a message's length is impossible")),
             _ => (FramePayload::Transfer { mode, id: first, len: second as usize }, self.words.split(16).1),
         };
-        if words.len() < own_words * 8 {
+        if words.len() < required_words * 8 {
             return Err(Malformed("a frame lacks a field"));
         }
         Ok(match kind {

@@ -1,4 +1,4 @@
-//! The messages of wireup: their clear envelope, and the bodies that travel encrypted inside it.
+//! The messages of wireup: their plaintext envelope, and the bodies that travel encrypted inside it.
 
 use std::net::IpAddr;
 
@@ -24,6 +24,7 @@ pub enum HandshakeStep {
     CommitReply = 4,
 }
 
+/// The start of an envelope. Of another wire version's, only the version is read.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Head {
     Ours { step: HandshakeStep, len: usize },
@@ -82,14 +83,14 @@ impl<'a> Request<'a> {
     }
 }
 
-/// Why a worker turns a connection away.
+/// Why a worker refuses a connection.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Refusal {
     Version,
     Secret,
     OtherWorker,
     Limit(String),
-    /// A limit that its other handshakes have reached, so a later try may succeed.
+    /// A limit that the worker has reached because of its other handshakes, so a later try may succeed.
     Busy(String),
     Other(String),
 }
@@ -122,7 +123,7 @@ impl Refusal {
     }
 }
 
-/// What a worker says of itself once its peer has proved the secret.
+/// A worker's address, settings and resources. It sends them only to a peer that has authenticated.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PeerInfo {
     pub address: Address,
@@ -135,12 +136,13 @@ pub struct PeerInfo {
     pub encryption: Encryption,
     pub partition: Partition,
     pub resources: Vec<Offer>,
-    /// The RDMA ports, or why there are none.
+    /// The usable RDMA ports. If there are none, `verbs_refusal` says why.
     pub ports: Vec<PortOffer>,
     pub verbs_refusal: String,
 }
 
-/// Which tcp and udp lanes a worker wants encrypted. The greater of two workers' wishes applies to the pair.
+/// Which tcp and udp lanes a worker wants encrypted. The stricter of two workers' settings applies to the
+/// pair.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Encryption {
     Never,
@@ -154,7 +156,8 @@ impl Encryption {
     }
 }
 
-/// One resource on a card. Its transport is a name, so that one unknown here is simply never chosen.
+/// One resource in a [`PeerInfo`]. The transport is given by name, so one that this release does not know is
+/// just never chosen.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Offer {
     pub transport: String,
@@ -165,13 +168,14 @@ pub struct Offer {
 }
 
 impl PeerInfo {
-    /// So many resources always fit the envelope.
+    /// The most resources that are sent, so that a handshake message always fits [`MAX_BODY`].
     const MAX_RESOURCES: usize = 48;
 
     pub fn encode(&self) -> Vec<u8> {
         let mut out = Writer::default();
         out.sized(&self.address.to_bytes()).text(&self.name).text(&self.release);
-        let [always, never] = [Encryption::Always, Encryption::Never].map(|wish| self.encryption == wish);
+        let [always, never] =
+            [Encryption::Always, Encryption::Never].map(|setting| self.encryption == setting);
         let flags = [self.has_heavy_barrier, self.allows_tcp, self.allows_udp, always, never];
         let flags = flags.into_iter().rfold(0, |bits, flag| bits << 1 | u8::from(flag));
         out.put(self.rank.unwrap_or(u32::MAX).to_le_bytes()).put([flags]).put(self.partition.0.to_le_bytes());
@@ -190,7 +194,8 @@ impl PeerInfo {
         out.0
     }
 
-    /// Bytes behind the known fields, of the card and of each resource, are a newer peer's and are skipped.
+    /// Skips any bytes after the known fields, here and in each resource, so that a newer release can add
+    /// fields.
     pub fn decode(bytes: &[u8]) -> Result<Self, Malformed> {
         let mut input = Reader(bytes);
         let (address, name, release) = (Address::unpack(input.sized()?)?, input.text()?, input.text()?);
@@ -235,19 +240,20 @@ impl PeerInfo {
     }
 }
 
-/// Where one side stands in a session, which outlives the connections that carry it.
+/// One side's state of a session, as the handshake exchanges it. A session outlives the connections that
+/// carry it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct SessionPosition {
     pub session: u64,
-    /// How often the session has been connected afresh.
+    /// Grows each time the session is connected anew, replacing its old connections.
     pub epoch: u32,
-    /// How many bytes of the other side's stream this side has taken.
+    /// How many bytes of the other side's stream this side has received.
     pub received: u64,
     /// The eager credit that a new session starts with.
     pub credit: u64,
     /// Whether the connection joins the session's others, and does not replace them.
     pub adds_rail: bool,
-    /// Where the side that was dialled takes the rail's packets, or 0.
+    /// The UDP port on which the accepting side receives the rail's packets, or 0.
     pub udp_port: u16,
     /// A digest of this side's host and of the connection's two ends, if it sees both on that host. Otherwise 0.
     pub locality: u128,
@@ -301,7 +307,8 @@ impl Commit {
     }
 }
 
-/// The answer to a request: the worker's card, and the port of the listener that was reached, if one was.
+/// The answer to a request: the worker's [`PeerInfo`], and the port of the public listener that was reached,
+/// if any.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Reply {
     pub listener_port: Option<u16>,
@@ -325,11 +332,12 @@ impl Reply {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum CommitReply {
     Accepted(SessionPosition),
-    /// Both sides dialled, and the other connection wins.
+    /// Both sides dialled at once, and the other connection wins. That is the one dialled by the lower worker
+    /// id.
     Crossed,
     /// The session to be resumed has ended here.
     Forgotten,
-    /// It has ended here with a goodbye, whose answer was lost.
+    /// The session has ended here with a goodbye, whose acknowledgement was lost.
     ClosedInOrder,
 }
 

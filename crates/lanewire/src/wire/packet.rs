@@ -15,8 +15,8 @@ pub fn token(datagram: &[u8]) -> Option<u64> {
     Reader(datagram).u64().ok()
 }
 
-/// Cuts what one read has brought into packets. As each names its length, a batch needs no control message, and
-/// so the cheapest system call will do.
+/// Splits the bytes of one read, which GRO may have coalesced, into packets. Each packet states its length,
+/// so the read needs no control message and can use the cheapest system call.
 #[inline]
 pub fn each(mut bytes: &mut [u8]) -> impl Iterator<Item = &mut [u8]> {
     std::iter::from_fn(move || {
@@ -43,13 +43,13 @@ pub fn split(datagram: &mut [u8]) -> Option<(u64, &[u8], &mut [u8])> {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Ack<'a> {
-    /// The highest number that has come.
+    /// The highest packet number received.
     pub largest: u64,
-    /// How long ago it came.
+    /// How long ago that packet was received.
     pub delay_micros: u32,
-    /// How much of the stream has been taken, from any lane.
+    /// The position up to which the stream has been received, on any lane.
     pub position: u64,
-    /// Bit `n % 64` of word `largest / 64 - n / 64` says that packet `n` has come.
+    /// Bit `n % 64` of word `largest / 64 - n / 64` is set if packet `n` was received.
     pub bitmap: &'a [[u8; 8]],
 }
 
@@ -87,7 +87,7 @@ impl<'a> Body<'a> {
         Ok(body)
     }
 
-    /// The length of a packet's fields, up to its data, if its bitmap has so many words.
+    /// The length of a packet's fields before its data, with a bitmap of `words` words.
     #[inline]
     pub fn overhead(words: usize) -> usize {
         HEAD_LEN + 2 + if words == 0 { 0 } else { 20 + 8 * words } + 8

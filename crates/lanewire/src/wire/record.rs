@@ -3,18 +3,19 @@
 use super::{Malformed, verbs::MAX_NOTE};
 
 pub const HEAD_LEN: usize = 16;
-/// An encrypted record is read whole before it is opened, so it is short.
+/// The longest encrypted record. It must be buffered whole before it can be decrypted.
 pub const MAX_SEALED: usize = 128 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Record {
-    /// `len` bytes of the stream follow. With `asks`, a report is wanted once they have come.
+    /// `len` bytes of the stream follow. With `asks`, the receiver sends a report once it has them all.
     Data { position: u64, len: u32, asks: bool },
-    /// So many records that asked have come, and the stream has been taken up to `position`.
+    /// Acknowledges the stream up to `position`. `asks` is the total of the records received that requested a
+    /// report.
     Report { position: u64, asks: u32 },
-    /// The other side's goodbye was taken, and the session is over.
+    /// Acknowledges the other side's goodbye. The session is over.
     End,
-    /// A note of `len` bytes on a verbs lane follows.
+    /// A note of `len` bytes about a verbs lane follows.
     Note { len: u32 },
 }
 

@@ -1,4 +1,4 @@
-//! The decoders: what was encoded comes back, and no bytes make them panic.
+//! The decoders: encoded values round-trip, and no input makes them panic.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
@@ -193,7 +193,7 @@ fn whole(bytes: &[u8]) -> Frame<'_> {
     frame
 }
 
-/// Whatever an address or a card decodes to must survive being encoded again.
+/// Whatever decodes as an address or a `PeerInfo` must survive being encoded again.
 fn decode_as_everything(bytes: &[u8]) {
     if let Ok(address) = Address::from_bytes(bytes) {
         assert_eq!(Address::from_bytes(&address.to_bytes()).unwrap().worker, address.worker);
@@ -353,7 +353,7 @@ fn an_envelope_names_its_version_and_a_stranger_is_known_by_its_first_byte() {
 }
 
 #[test]
-fn the_largest_card_fits_an_envelope() {
+fn the_largest_peer_info_fits_an_envelope() {
     let ip = IpAddr::from([0xff; 16]);
     let (transport, device) = ("verbs".into(), "x".repeat(15));
     let offer = Offer { transport, device, ip: Some(ip), latency_nanos: 0, megabytes_per_second: 0 };
@@ -397,9 +397,9 @@ proptest! {
     #![proptest_config(seeded(4))]
 
     #[test]
-    fn a_card_keeps_no_more_resources_than_can_be_written(info in infos()) {
+    fn peer_info_keeps_no_more_resources_than_can_be_written(info in infos()) {
         let bare = PeerInfo { resources: vec![], ports: vec![], verbs_refusal: String::new(), ..info }.encode();
-        // Three empty texts and two numbers, in place of the count, the excuse and the ports.
+        // Three empty texts and two numbers, in place of the count, the verbs refusal and the ports.
         let offer = [&[14, 0][..], &[0; 14]].concat();
         let info = PeerInfo::decode(&[&bare[..bare.len() - 4], &[255], &offer.repeat(255), &[0; 3]].concat()).unwrap();
         prop_assert_eq!(info.resources.len(), 48);

@@ -1,4 +1,4 @@
-//! What two sides tell each other about RDMA: their ports, their connections and the memory that they open.
+//! The messages of the verbs transport: ports, queue pair parameters and memory windows.
 
 use std::net::Ipv6Addr;
 
@@ -26,7 +26,7 @@ pub fn cut_send(send: &[u8]) -> Result<(u64, &[u8]), Malformed> {
     Ok((position.ok_or(Malformed("a send lies past the end of any stream"))?, bytes))
 }
 
-/// One port on a card.
+/// An RDMA port, as a worker offers it in the handshake.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PortOffer {
     /// Such as `mlx5_0:1`.
@@ -50,7 +50,7 @@ pub enum GidKind {
     InfiniBand = 0,
     RoceV1 = 1,
     RoceV2 = 2,
-    /// A newer peer's, which pairs with nothing.
+    /// A kind from a newer release. It pairs with nothing.
     Unknown = 255,
 }
 
@@ -79,7 +79,7 @@ impl PortOffer {
     }
 }
 
-/// One end of a path: a port and one of its GIDs, by their places on the card.
+/// One end of a path: a port and one of its GIDs, as indices into the offered lists.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct End {
     pub port: u8,
@@ -90,17 +90,20 @@ pub struct End {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Hello {
     pub pair: u32,
+    /// The first packet sequence number (PSN).
     pub first_packet: u32,
     pub lid: u16,
     pub mtu: u8,
+    /// How many incoming RDMA reads may be outstanding (`max_dest_rd_atomic`).
     pub reads_answered: u8,
     pub needs_global_route: bool,
     pub max_message: u32,
-    /// The address and the key of a byte that may be read.
+    /// The address and remote key of the byte that is read to flush RDMA writes.
     pub flush_byte: (u64, u32),
 }
 
-/// A step in the life of a lane. It travels beside the stream, which may have no lane to travel on.
+/// A control message about a verbs lane. It travels in a TCP record outside the stream, as the stream may
+/// have no working lane.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Note {
     pub lane: u8,
@@ -117,7 +120,7 @@ pub enum LaneEvent {
         hello: Hello,
     },
     Accept(Hello),
-    /// Without a reason, the path is sound, and only the connection must be made anew.
+    /// The lane is down. Without a reason, the path works, and only the queue pairs must be connected anew.
     Down(Option<String>),
 }
 
@@ -178,14 +181,14 @@ impl Note {
     }
 }
 
-/// Memory that its owner has opened to this side's adapters.
+/// Memory that its owner has registered for RDMA by this side.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Window {
     pub len: u64,
     pub rights: u8,
-    /// The low byte of its true address, which tells where a counter is aligned.
+    /// The low byte of its virtual address at the owner, from which a counter's alignment is checked.
     pub address_low_byte: u8,
-    /// The owner's port, and the address and the key under which that reaches the first byte.
+    /// For each of the owner's ports: its index, and the RDMA address and remote key of the first byte.
     pub remote_keys: Vec<(u8, u64, u32)>,
 }
 
@@ -210,7 +213,7 @@ impl Window {
         out.0
     }
 
-    /// No bytes stand for a window that opens nothing.
+    /// Empty input decodes to a window that gives no access.
     pub fn decode(bytes: &[u8]) -> Result<Self, Malformed> {
         if bytes.is_empty() {
             return Ok(Self::default());

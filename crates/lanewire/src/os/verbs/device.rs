@@ -80,7 +80,7 @@ impl Device {
             }
         })?;
         let (context, mut limits) = (context?, ibv_device_attr::default());
-        // SAFETY: the context is open, and is declared behind what is made from it, so it is dropped last.
+        // SAFETY: the context is open, and is declared after the objects made from it, so it is dropped last.
         unsafe {
             checked((library.ibv_query_device)(context.get(), &mut limits))?;
             let domain = Owned::new((library.ibv_alloc_pd)(context.get()), library.ibv_dealloc_pd)?;
@@ -142,7 +142,7 @@ impl Device {
     ) -> io::Result<Registration> {
         let address = access.address_of(start.expose_provenance() as u64, os::random_id()?);
         let Library { ibv_reg_mr_iova: register, ibv_dereg_mr: release, .. } = self.library;
-        // SAFETY: the caller vouches for the bytes, and the registration holds the device.
+        // SAFETY: the caller keeps the bytes allocated, and the registration holds the device.
         unsafe {
             let region = register(self.domain.get(), start, len, address, access.0 as c_int);
             let region = Owned::new(region, *release).map_err(name_the_limit)?;
@@ -160,11 +160,12 @@ impl Access {
     pub const SOURCE: Self = Self(0);
     pub const TARGET: Self = Self(IBV_ACCESS_LOCAL_WRITE);
 
-    /// What the adapter is to call the first byte.
+    /// The I/O virtual address (IOVA) under which the memory is registered.
     ///
-    /// Drivers soon give a key out again, so for peers a random address is what makes an old key useless, and one that
-    /// stands hard to guess. Its low bits stay, as the adapter maps huge pages only if they agree. Local memory must keep
-    /// its true address: mlx5's driver copies short arrivals there itself.
+    /// Memory that peers can access gets a random one. Drivers soon reuse keys, so only the address makes an
+    /// old key useless and a valid one hard to guess. The low bits are kept, as the adapter maps huge pages
+    /// only if they match. Local memory must keep its virtual address, as mlx5's driver copies short receives
+    /// to it in software.
     fn address_of(self, start: u64, random: u64) -> u64 {
         const KEPT: u64 = (1 << 30) - 1;
         let is_for_peers = self.0 & (IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE) != 0;
@@ -180,7 +181,7 @@ impl Access {
     }
 }
 
-/// Once it is dropped, the adapter no longer touches the memory.
+/// A memory region. Once it is dropped, the adapter no longer accesses the memory.
 pub struct Registration {
     pub keys: Keys,
     _region: Owned<ibv_mr>,
@@ -189,7 +190,7 @@ pub struct Registration {
 
 #[derive(Clone, Copy)]
 pub struct Keys {
-    /// What the adapter calls the first byte.
+    /// The I/O virtual address of the first byte.
     pub address: u64,
     pub local: u32,
     pub remote: u32,
@@ -199,7 +200,8 @@ pub fn locked_memory_limit() -> Option<u64> {
     getrlimit(Resource::Memlock).current
 }
 
-/// Queues and registrations count against the limit, and the kernel says only that memory is lacking.
+/// Names `RLIMIT_MEMLOCK` in an error that it has probably caused. Queues and registrations count against it,
+/// but the kernel reports only `ENOMEM` or `EPERM`.
 pub(super) fn name_the_limit(cause: io::Error) -> io::Error {
     match (cause.raw_os_error(), locked_memory_limit()) {
         (Some(libc::ENOMEM | libc::EPERM), Some(limit)) => io::Error::other(format!(

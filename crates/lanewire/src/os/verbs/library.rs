@@ -88,11 +88,13 @@ pub fn device_names() -> io::Result<Vec<String>> {
     library()?.for_each_device(|_, name| names.push(name.into())).map(|()| names)
 }
 
+/// Turns the null pointer of a failed call into the error in `errno`.
 pub fn made<T>(object: *mut T) -> io::Result<NonNull<T>> {
     NonNull::new(object).ok_or_else(io::Error::last_os_error)
 }
 
-/// Most calls return the error's number, and some drivers its negative, or -1 with `errno`.
+/// Converts a return code. Most calls return an error number, but some drivers return its negative, or -1
+/// with `errno`.
 #[inline]
 pub fn checked(code: c_int) -> io::Result<()> {
     match code {

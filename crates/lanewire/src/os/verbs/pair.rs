@@ -13,30 +13,33 @@ use super::{
 /// Verbs has no query for the inline limit, so these are tried in turn. The first fills four cache lines of a send
 /// queue on common adapters.
 const INLINE_SIZES: [u32; 4] = [220, 92, 44, 0];
-/// Soft-RoCE takes 7 for "for ever".
+/// The transport's retry count. It is not the maximum of 7, which Soft-RoCE treats as infinite.
 const RETRIES: u8 = 6;
-/// A peer whose receives have run out is busy or stopped, and is asked again every 0.64 ms for as long as it takes.
+/// The receiver-not-ready (RNR) timer, 0.64 ms. A peer without receive buffers is busy or stopped, so the
+/// adapter retries without limit.
 const RNR_TIMER: u8 = 12;
 const RNR_FOR_EVER: u8 = 7;
 
 pub struct Pair {
-    /// How many requests may be outstanding, and how many bytes fit into one.
+    /// How many work requests may be outstanding.
     pub depth: usize,
+    /// The most bytes that one can carry inline.
     pub inline_limit: usize,
     port: u8,
     object: Owned<ibv_qp>,
     queues: Arc<Queues>,
 }
 
-/// The way to the other end, and what both ends have agreed on.
+/// The address of the peer's queue pair, and the parameters that both ends have agreed on.
 pub struct Route {
     pub pair: u32,
     pub lid: u16,
-    /// The slot of this end's GID, and the other end's GID, where packets need them.
+    /// The index of this end's GID, and the other end's GID, if packets need a global route header.
     pub gids: Option<(u8, Ipv6Addr)>,
     pub service_level: u8,
     pub traffic_class: u8,
     pub mtu: u8,
+    /// The first packet sequence number (PSN) of each direction.
     pub first_sent: u32,
     pub first_received: u32,
     pub reads_issued: u8,
@@ -45,6 +48,7 @@ pub struct Route {
     pub silence_limit: Duration,
 }
 
+/// The opcode of a work request.
 #[derive(Clone, Copy)]
 pub enum Verb {
     /// The bytes are copied into the queue as it is posted, so they need no key.
@@ -55,6 +59,7 @@ pub enum Verb {
     Read(u64, u32),
 }
 
+/// A send work request with its one scatter/gather entry.
 pub struct Request(ibv_send_wr, ibv_sge);
 
 // SAFETY: its pointers are set and used within `post`.
@@ -113,7 +118,8 @@ impl Pair {
         unsafe { (*self.object.get()).qp_num }
     }
 
-    /// On RoCE, the kernel looks up the peer's MAC address here, and gives up after a second.
+    /// Moves the queue pair to RTR and then RTS. On RoCE this blocks while the kernel resolves the peer's MAC
+    /// address, for up to a second.
     pub fn connect(&self, route: &Route) -> io::Result<()> {
         let to_receive = IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN;
         self.enter(IBV_QPS_RTR, to_receive | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER, |wanted| {
@@ -137,7 +143,7 @@ impl Pair {
         })
     }
 
-    /// Stops all work. What is outstanding completes with an error.
+    /// Moves the queue pair to the error state, which flushes its outstanding work requests.
     pub fn stop(&self) -> io::Result<()> {
         self.enter(IBV_QPS_ERR, 0, |_| {})
     }
@@ -163,7 +169,7 @@ impl Pair {
             first = request;
         }
         let post = self.queues.device.operations().post_send;
-        // SAFETY: the chain lives through the call, and the caller vouches for the bytes.
+        // SAFETY: the chain lives through the call, and the caller keeps the requests' memory valid.
         checked(unsafe { post(self.object.get(), first, &mut ptr::null_mut()) })
     }
 }

@@ -8,6 +8,7 @@ use lanewire_fabric::{LocalPort, PortState, Technology, Text, local_ports_in_bri
 /// Linux's distance from a NUMA node to itself.
 const NEAR: u32 = 10;
 
+/// A port's kind of RDMA network.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fabric {
     /// Omni-Path too.
@@ -16,6 +17,7 @@ pub enum Fabric {
     Iwarp,
 }
 
+/// An RDMA port, as sysfs describes it.
 #[derive(Clone, Debug)]
 pub struct FoundPort {
     pub device: String,
@@ -25,12 +27,13 @@ pub struct FoundPort {
     pub inactive: Option<(String, String)>,
     pub lid: u32,
     pub gigabits: Option<f64>,
-    /// From the calling thread's NUMA node, where 10 is the same one.
+    /// The NUMA distance from the calling thread's node. 10 is the same node.
     pub distance: u32,
     pub gids: Vec<FoundGid>,
     pub pkeys: Vec<u16>,
 }
 
+/// An entry of a port's GID table.
 #[derive(Clone, Debug)]
 pub struct FoundGid {
     pub slot: u16,

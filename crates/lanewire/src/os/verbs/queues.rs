@@ -17,7 +17,7 @@ use super::{
 use crate::os::fork::Foreign;
 
 pub struct Queues {
-    /// How many completions fit, and how many receives.
+    /// The sizes of the completion queue and of the shared receive queue.
     pub capacity: usize,
     pub receives: usize,
     _descriptor: Foreign,
@@ -31,11 +31,12 @@ pub struct Queues {
 #[repr(transparent)]
 pub struct Completion(ibv_wc);
 
-/// Why a work request failed. Its connection is useless after any of them.
+/// Why a work request failed. Any failure puts the queue pair in the error state.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Failure {
+    /// The transport's retry count was exceeded.
     Unanswered,
-    /// Either adapter found the memory closed to it.
+    /// A protection or access error at either adapter.
     Refused,
     /// The connection had failed before.
     Flushed,
@@ -102,7 +103,7 @@ impl Queues {
         queues.ask_for_event().map(|()| queues)
     }
 
-    /// Gives the number of completions that it has written.
+    /// Polls the completion queue, and returns the number of completions written.
     #[inline]
     pub fn poll(&self, into: &mut [Completion]) -> usize {
         let poll = self.device.operations().poll_cq;
@@ -110,7 +111,8 @@ impl Queues {
         unsafe { poll(self.completions.get(), into.len() as c_int, into.as_mut_ptr().cast()) }.max(0) as usize
     }
 
-    /// Makes the descriptor quiet until the next completion. Those that have come before must then be polled.
+    /// Consumes the channel's event, if there is one, and requests the next. The caller must then poll for
+    /// completions that came before the request.
     pub fn rearm(&self) {
         let (library, mut queue, mut unused) = (self.device.library, NULL, NULL);
         // SAFETY: the channel exists, and serves one queue, which has one request for an event at a time.
@@ -145,7 +147,7 @@ impl Queues {
             first = request;
         }
         let post = self.device.operations().post_srq_recv;
-        // SAFETY: the chain lives through the call, and the caller vouches for the buffers.
+        // SAFETY: the chain lives through the call, and the caller leaves the buffers to the adapter.
         checked(unsafe { post(self.shared.get(), first, &mut ptr::null_mut()) })
     }
 

@@ -1,4 +1,5 @@
-//! Shapes and accesses: what was encoded comes back, and no bytes make a decoder panic or lie.
+//! Shapes and accesses: encoded values round-trip, and no input makes a decoder panic or accept an invalid
+//! value.
 
 use proptest::{collection::vec, prelude::*, sample::select};
 
