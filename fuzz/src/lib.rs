@@ -7,16 +7,16 @@ use std::{
     ptr,
 };
 
-/// Makes a fuzz target of a function that checks bytes, and one that gives good bytes to start from.
+/// Defines a fuzz target from a function that checks an input, and one that returns the seed corpus.
 #[macro_export]
 macro_rules! target {
     ($check:path, $seeds:path) => {
-        libfuzzer_sys::fuzz_target!(init: $crate::plant($seeds), |bytes: &[u8]| $check(bytes));
+        libfuzzer_sys::fuzz_target!(init: $crate::write_seeds($seeds), |bytes: &[u8]| $check(bytes));
     };
 }
 
 /// Writes the seeds to the folder that `FUZZ_SEEDS` names, before libFuzzer reads its corpus.
-pub fn plant(seeds: fn() -> Vec<Vec<u8>>) {
+pub fn write_seeds(seeds: fn() -> Vec<Vec<u8>>) {
     let Some(folder) = env::var_os("FUZZ_SEEDS") else { return };
     for (index, seed) in seeds().iter().enumerate() {
         fs::write(Path::new(&folder).join(format!("seed-{index}")), seed).expect("FUZZ_SEEDS is writable");

@@ -42,5 +42,5 @@ mod simulation;
 mod world;
 
 include!("../../lanewire/src/exports.rs");
-pub use simulation::{Report, Simulation, compute, elapsed, exchange_addresses, strike};
-pub use world::{Cut, Dice, Mishap, Network, is_simulator};
+pub use simulation::{Report, Simulation, compute, elapsed, exchange_addresses, inject};
+pub use world::{Cut, Fault, Network, Rng, is_simulator};

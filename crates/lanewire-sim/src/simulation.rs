@@ -7,10 +7,10 @@ use std::{
 
 use crate::{
     Address, Worker,
-    world::{self, Mishap, Network, World},
+    world::{self, Fault, Network, World},
 };
 
-/// Hosts with one process each, joined by every one of some networks.
+/// A set of hosts with one process each. Every network joins all of them.
 pub struct Simulation {
     /// Decides every random choice, the workers' own too.
     pub seed: u64,
@@ -48,7 +48,7 @@ impl Simulation {
     }
 }
 
-/// Stays away from the library for this long.
+/// Lets virtual time pass without calling the library, as a program does while it computes.
 pub fn compute(time: Duration) {
     world::sleep(&[], Some(time));
 }
@@ -58,9 +58,9 @@ pub fn elapsed() -> Duration {
     world::with(|world, _| world.now)
 }
 
-/// Makes something happen after this time.
-pub fn strike(after: Duration, mishap: Mishap) {
-    world::with(|world, _| world.plan(after, world::Event::Mishap(mishap)));
+/// Injects a fault after this delay.
+pub fn inject(after: Duration, fault: Fault) {
+    world::with(|world, _| world.schedule(after, world::Event::Fault(fault)));
 }
 
 /// Waits for every host's worker, as a launcher would, and gives their addresses in the order of the hosts.

@@ -10,12 +10,13 @@ use std::{
 };
 
 use lanewire_sim::{
-    Context, Cut, Dice, Endpoint, Envelope, ErrorKind, Filter, Job, Level, Mishap, Network, Operation,
-    Remote, Report, Result, Rights, Simulation, compute, elapsed, exchange_addresses, strike,
+    Context, Cut, Endpoint, Envelope, ErrorKind, Fault, Filter, Job, Level, Network, Operation, Remote,
+    Report, Result, Rights, Rng, Simulation, compute, elapsed, exchange_addresses, inject,
 };
 
 const SIZES: [usize; 10] = [0, 1, 8, 8, 50, 300, 1400, 3000, 20_000, 70_000];
-/// A verdict lost to a reset, a round trip measured across a stop, and the answer to a goodbye lost to a reset.
+/// Seeds that found bugs: a commit's reply lost to a reset, a round trip measured across a stop, and a
+/// goodbye's acknowledgement lost to a reset.
 const ONCE_FAILED: [u64; 4] = [1425, 1803, 9785, 10255];
 const ROUNDS: usize = 4;
 const PUT: usize = 90_000;
@@ -25,7 +26,7 @@ fn ms(count: u64) -> Duration {
 }
 
 #[derive(Clone, Debug)]
-struct Scene {
+struct Scenario {
     seed: u64,
     hosts: usize,
     transports: &'static str,
@@ -33,25 +34,25 @@ struct Scene {
     is_encrypted: bool,
 }
 
-impl Scene {
-    fn roll(seed: u64) -> (Self, Dice) {
-        let mut dice = Dice::new(!seed);
-        let network = |dice: &mut Dice| {
+impl Scenario {
+    fn random(seed: u64) -> (Self, Rng) {
+        let mut rng = Rng::new(!seed);
+        let network = |rng: &mut Rng| {
             let (delay, device_mtu) =
-                (Duration::from_micros(dice.pick(&[5, 50, 2000])), dice.pick(&[1500, 9000, 9000]));
+                (Duration::from_micros(rng.pick(&[5, 50, 2000])), rng.pick(&[1500, 9000, 9000]));
             Network {
                 delay,
-                jitter: delay * dice.pick(&[0, 0, 1, 3]),
-                loss: dice.pick(&[0.0, 0.01, 0.05, 0.2]),
-                duplication: dice.pick(&[0.0, 0.05]),
-                rate: dice.pick(&[2e7, 1e8, 1e9]),
+                jitter: delay * rng.pick(&[0, 0, 1, 3]),
+                loss: rng.pick(&[0.0, 0.01, 0.05, 0.2]),
+                duplication: rng.pick(&[0.0, 0.05]),
+                rate: rng.pick(&[2e7, 1e8, 1e9]),
                 device_mtu,
-                path_mtu: dice.pick(&[device_mtu, device_mtu, 1400]),
+                path_mtu: rng.pick(&[device_mtu, device_mtu, 1400]),
             }
         };
-        let networks = (0..dice.pick(&[1, 2, 2, 3])).map(|_| network(&mut dice)).collect();
-        let (hosts, transports) = (dice.pick(&[2, 2, 3]), dice.pick(&["udp", "udp", "tcp", "tcp,udp"]));
-        (Self { seed, hosts, transports, networks, is_encrypted: dice.chance(0.5) }, dice)
+        let networks = (0..rng.pick(&[1, 2, 2, 3])).map(|_| network(&mut rng)).collect();
+        let (hosts, transports) = (rng.pick(&[2, 2, 3]), rng.pick(&["udp", "udp", "tcp", "tcp,udp"]));
+        (Self { seed, hosts, transports, networks, is_encrypted: rng.chance(0.5) }, rng)
     }
 
     fn run(&self, program: impl Fn(Job) + Send + Sync + 'static) -> Report {
@@ -70,26 +71,26 @@ impl Scene {
         outcome.unwrap_or_else(|why| panic!("{why}\nSEEDS={seed}..{} repeats {self:#?}", seed + 1))
     }
 
-    /// Mishaps that leave every pair a lane, or last less than the peer timeout.
-    fn survivable(&self, dice: &mut Dice) -> Vec<(Duration, Mishap)> {
-        let (mut mishaps, mut at) = (Vec::new(), Duration::ZERO);
-        for _ in 0..dice.below(4) {
-            at += dice.within(ms(40));
-            let (network, time) = (dice.below(self.networks.len()), dice.within(ms(2000)));
-            let cut = dice.pick(&[Cut::All, Cut::All, Cut::Tcp, Cut::Udp]);
-            match dice.below(4) {
-                0 => mishaps.push((at, Mishap::Reset(network))),
-                1 => mishaps.push((at, Mishap::Stop(dice.below(self.hosts), time))),
+    /// Random faults that leave every pair a lane, or last less than the peer timeout.
+    fn survivable(&self, rng: &mut Rng) -> Vec<(Duration, Fault)> {
+        let (mut faults, mut at) = (Vec::new(), Duration::ZERO);
+        for _ in 0..rng.below(4) {
+            at += rng.within(ms(40));
+            let (network, time) = (rng.below(self.networks.len()), rng.within(ms(2000)));
+            let cut = rng.pick(&[Cut::All, Cut::All, Cut::Tcp, Cut::Udp]);
+            match rng.below(4) {
+                0 => faults.push((at, Fault::Reset(network))),
+                1 => faults.push((at, Fault::Stop(rng.below(self.hosts), time))),
                 _ => {
-                    mishaps.extend([
-                        (at, Mishap::Cut(network, cut)),
-                        (at + time, Mishap::Cut(network, Cut::Nothing)),
+                    faults.extend([
+                        (at, Fault::Cut(network, cut)),
+                        (at + time, Fault::Cut(network, Cut::Nothing)),
                     ]);
-                    at += if dice.chance(0.5) { time } else { Duration::ZERO };
+                    at += if rng.chance(0.5) { time } else { Duration::ZERO };
                 }
             }
         }
-        mishaps
+        faults
     }
 }
 
@@ -119,10 +120,9 @@ fn others(job: &mut Job) -> Vec<(usize, Endpoint)> {
 fn exchange(job: &mut Job, seed: u64, round: usize) -> Result<()> {
     let (rank, others, mut sends) = (job.rank(), others(job), Vec::new());
     let lens = |from: usize| {
-        let mut dice = Dice::new(seed ^ (from << 40 | round << 48) as u64);
-        (0..6).map(move |index| {
-            (6 * round + index, if dice.chance(0.02) { 400_000 } else { dice.pick(&SIZES) })
-        })
+        let mut rng = Rng::new(seed ^ (from << 40 | round << 48) as u64);
+        (0..6)
+            .map(move |index| (6 * round + index, if rng.chance(0.02) { 400_000 } else { rng.pick(&SIZES) }))
     };
     for &(other, peer) in &others {
         sends.extend(
@@ -143,12 +143,12 @@ fn exchange(job: &mut Job, seed: u64, round: usize) -> Result<()> {
 }
 
 fn everything(seed: u64) -> Report {
-    let (scene, mut dice) = Scene::roll(seed);
-    let (mishaps, tickets) = (scene.survivable(&mut dice), Arc::new(Mutex::new(Vec::new())));
+    let (scenario, mut rng) = Scenario::random(seed);
+    let (faults, tickets) = (scenario.survivable(&mut rng), Arc::new(Mutex::new(Vec::new())));
     let drawn = tickets.clone();
-    let report = scene.run(move |mut job| {
-        let (rank, size, mut dice) = (job.rank(), job.size(), Dice::new(seed + job.rank() as u64));
-        mishaps.iter().filter(|_| rank == 0).for_each(|&(after, mishap)| strike(after, mishap));
+    let report = scenario.run(move |mut job| {
+        let (rank, size, mut rng) = (job.rank(), job.size(), Rng::new(seed + job.rank() as u64));
+        faults.iter().filter(|_| rank == 0).for_each(|&(after, fault)| inject(after, fault));
         let (region, counter) = (job.context().allocate(8 + PUT).unwrap(), job.context().counter().unwrap());
         let (world, mut keys) = (job.world().unwrap(), vec![counter.key(); 2 * size]);
         let own = [region.key(.., Rights::ALL).unwrap(), counter.key()];
@@ -162,10 +162,10 @@ fn everything(seed: u64) -> Report {
             exchange(&mut job, seed, round).unwrap();
             let number = job.fetch(&ticket, Operation::Sum, 1u64).unwrap();
             drawn.lock().unwrap().push((owner, number));
-            compute(dice.within(ms(20)) * dice.pick(&[0, 1]));
+            compute(rng.within(ms(20)) * rng.pick(&[0, 1]));
         }
 
-        // The counter is full only once every byte has landed, on whatever lanes they came.
+        // The counter reaches its total only once every byte is in memory, whichever lanes carried them.
         let (put, mut landed) = (job.start_put(&target, message(rank, next, 0, PUT)), vec![0u8; PUT]);
         job.wait_counter(&counter, PUT as u64).unwrap();
         region.read(8, &mut landed).unwrap();
@@ -186,7 +186,7 @@ fn everything(seed: u64) -> Report {
         } else {
             let first = job.peer(0).unwrap();
             job.send(first, 99, &message(rank, 0, 99, 5000)).unwrap();
-            compute(Duration::from_secs(dice.pick(&[0, 30])));
+            compute(Duration::from_secs(rng.pick(&[0, 30])));
         }
         job.close().unwrap();
     });
@@ -194,7 +194,7 @@ fn everything(seed: u64) -> Report {
     let mut tickets = tickets.lock().unwrap().clone();
     tickets.sort();
     let draw = |owner, count| (0..count as u64).map(move |number| (owner, number));
-    let expected: Vec<_> = draw(0, ROUNDS * (scene.hosts - 1)).chain(draw(1, ROUNDS)).collect();
+    let expected: Vec<_> = draw(0, ROUNDS * (scenario.hosts - 1)).chain(draw(1, ROUNDS)).collect();
     assert_eq!(tickets, expected, "seed {seed}");
     report
 }
@@ -220,16 +220,16 @@ fn settle(job: &mut Job, seed: u64) {
 #[test]
 fn a_dead_peer_is_noticed_in_time_and_named() {
     for seed in seeds(2..250) {
-        let (mut scene, mut dice) = Scene::roll(seed);
-        let (after, is_idle) = (dice.within(ms(10)), dice.chance(0.3));
-        let (death, limit) = dice.pick(&[(Mishap::Kill(0), ms(1000)), (Mishap::Unplug(0), ms(10_000))]);
-        // The time is promised for a network that delivers the news.
-        scene.networks.iter_mut().for_each(|network| network.loss = network.loss.min(0.01));
-        scene.run(move |mut job| {
+        let (mut scenario, mut rng) = Scenario::random(seed);
+        let (after, is_idle) = (rng.within(ms(10)), rng.chance(0.3));
+        let (death, limit) = rng.pick(&[(Fault::Kill(0), ms(1000)), (Fault::Unplug(0), ms(10_000))]);
+        // The time limit holds only on a network that loses few packets.
+        scenario.networks.iter_mut().for_each(|network| network.loss = network.loss.min(0.01));
+        scenario.run(move |mut job| {
             settle(&mut job, seed);
             let (start, dead) = (elapsed(), job.peer(0).unwrap());
             if job.rank() == 0 {
-                strike(after, death);
+                inject(after, death);
             }
             let rounds = if is_idle || job.size() > 2 { 1..1 } else { 1..3 };
             let outcome = rounds.into_iter().try_for_each(|round| exchange(&mut job, seed, round));
@@ -249,19 +249,19 @@ fn a_dead_peer_is_noticed_in_time_and_named() {
     }
 }
 
-/// The peer lives on without the message, and no callback runs while a worker closes.
+/// `close` must report the loss itself, as no callback runs while a worker closes. The peer stays alive.
 #[test]
 fn close_says_when_the_network_swallowed_a_completed_send() {
     for seed in 1 << 40..(1 << 40) + 8 {
-        let (mut scene, _) = Scene::roll(seed);
-        scene.hosts = 2;
-        scene.networks.truncate(1);
-        scene.run(move |mut job| {
+        let (mut scenario, _) = Scenario::random(seed);
+        scenario.hosts = 2;
+        scenario.networks.truncate(1);
+        scenario.run(move |mut job| {
             settle(&mut job, seed);
             if job.rank() == 0 {
                 return compute(Duration::from_secs(30));
             }
-            strike(Duration::ZERO, Mishap::Cut(0, Cut::All));
+            inject(Duration::ZERO, Fault::Cut(0, Cut::All));
             compute(ms(1));
             let peer = job.peer(0).unwrap();
             job.send(peer, 7, b"lost").unwrap();
@@ -274,12 +274,12 @@ fn close_says_when_the_network_swallowed_a_completed_send() {
 #[test]
 fn a_stopped_or_computing_peer_is_not_dead() {
     for seed in seeds(3..100) {
-        let (scene, mut dice) = Scene::roll(seed);
-        let (is_stopped, pause) = (dice.chance(0.7), Duration::from_secs(15));
-        scene.run(move |mut job| {
+        let (scenario, mut rng) = Scenario::random(seed);
+        let (is_stopped, pause) = (rng.chance(0.7), Duration::from_secs(15));
+        scenario.run(move |mut job| {
             settle(&mut job, seed);
             match job.rank() {
-                0 if is_stopped => strike(Duration::from_micros(300), Mishap::Stop(0, pause)),
+                0 if is_stopped => inject(Duration::from_micros(300), Fault::Stop(0, pause)),
                 0 => compute(pause),
                 _ => {}
             }
@@ -296,22 +296,22 @@ fn with_udp_blocked(
     blocked: Duration,
     then: impl Fn(Job) + Send + Sync + 'static,
 ) {
-    let (mut scene, _) = Scene::roll(seed);
-    let network = Network { delay, jitter: Duration::ZERO, loss: 0.0, ..scene.networks[0] };
-    (scene.hosts, scene.transports, scene.networks) = (2, "udp", vec![network]);
-    scene.run(move |mut job| {
+    let (mut scenario, _) = Scenario::random(seed);
+    let network = Network { delay, jitter: Duration::ZERO, loss: 0.0, ..scenario.networks[0] };
+    (scenario.hosts, scenario.transports, scenario.networks) = (2, "udp", vec![network]);
+    scenario.run(move |mut job| {
         job.world().unwrap().barrier(&mut job).unwrap();
         compute(Duration::from_secs(10) - elapsed());
         if job.rank() == 0 {
-            strike(Duration::ZERO, Mishap::Cut(0, Cut::Udp));
-            strike(blocked, Mishap::Cut(0, Cut::Nothing));
+            inject(Duration::ZERO, Fault::Cut(0, Cut::Udp));
+            inject(blocked, Fault::Cut(0, Cut::Nothing));
         }
         compute(ms(1));
         then(job);
     });
 }
 
-/// An overloaded host looks the same: its answers come later than the longest that a flow waits for one.
+/// The round trip is longer than a flow's longest timeout, as it can also be on an overloaded host.
 #[test]
 fn a_flow_that_was_down_comes_back_though_every_answer_is_late() {
     for seed in 2 << 40..(2 << 40) + 8 {
@@ -324,7 +324,7 @@ fn a_stop_while_the_flow_is_down_loses_no_peer() {
     for seed in 3 << 40..(3 << 40) + 8 {
         with_udp_blocked(seed, ms(1), ms(2000), move |mut job| {
             if job.rank() == 0 {
-                strike(ms(1500), Mishap::Stop(seed as usize % 2, Duration::from_secs(15)));
+                inject(ms(1500), Fault::Stop(seed as usize % 2, Duration::from_secs(15)));
             }
             job.world().unwrap().barrier(&mut job).unwrap();
         });
@@ -346,14 +346,14 @@ fn a_flow_that_stays_blocked_is_given_up_in_time() {
     }
 }
 
-/// All flows share the server's port, where the last client's packets wait behind the others'.
+/// All flows share the server's UDP socket, where the last client's packets queue behind the others'.
 #[test]
 fn a_server_with_slow_handlers_and_a_long_queue_is_not_lost() {
     const CLIENTS: usize = 16;
     const MESSAGES: usize = 180;
-    let (mut scene, _) = Scene::roll(5 << 40);
-    (scene.hosts, scene.transports, scene.networks) = (CLIENTS + 2, "udp", vec![Network::default()]);
-    scene.run(|mut job| {
+    let (mut scenario, _) = Scenario::random(5 << 40);
+    (scenario.hosts, scenario.transports, scenario.networks) = (CLIENTS + 2, "udp", vec![Network::default()]);
+    scenario.run(|mut job| {
         let (rank, server) = (job.rank(), job.peer(0).unwrap());
         if rank == 0 {
             job.on_message(1, |_| compute(ms(20)));
@@ -388,7 +388,7 @@ fn close_says_when_a_completed_send_never_left() {
                 job.send(peer, 1, b"").unwrap();
                 job.recv_payload(1).unwrap();
                 job.send(peer, 1, b"").unwrap();
-                strike(ms(10), Mishap::Kill(1));
+                inject(ms(10), Fault::Kill(1));
                 return compute(Duration::from_secs(30));
             }
             job.recv_payload(1).unwrap();
@@ -405,14 +405,14 @@ fn close_says_when_a_completed_send_never_left() {
 
 #[test]
 fn a_handshake_that_is_reset_after_a_long_stop_is_tried_again() {
-    let (mut scene, _) = Scene::roll(7 << 40);
-    (scene.hosts, scene.networks) = (2, vec![Network::default()]);
-    scene.run(|mut job| {
+    let (mut scenario, _) = Scenario::random(7 << 40);
+    (scenario.hosts, scenario.networks) = (2, vec![Network::default()]);
+    scenario.run(|mut job| {
         if job.rank() == 1 {
             return drop(job.recv_payload(1).unwrap());
         }
-        strike(Duration::ZERO, Mishap::Stop(1, Duration::from_secs(15)));
-        strike(Duration::from_secs(12), Mishap::Reset(0));
+        inject(Duration::ZERO, Fault::Stop(1, Duration::from_secs(15)));
+        inject(Duration::from_secs(12), Fault::Reset(0));
         compute(ms(1));
         let peer = job.peer(1).unwrap();
         job.send(peer, Envelope::tag(1).level(Level::Delivered), b"").unwrap();
@@ -423,23 +423,23 @@ fn a_handshake_that_is_reset_after_a_long_stop_is_tried_again() {
 #[test]
 fn traffic_moves_to_the_lanes_that_are_left_and_back() {
     for seed in seeds(4..200) {
-        let (mut scene, _) = Scene::roll(seed);
-        scene.hosts = 2;
-        scene.networks.truncate(2);
-        scene.networks.iter_mut().for_each(|network| network.loss = network.loss.min(0.01));
+        let (mut scenario, _) = Scenario::random(seed);
+        scenario.hosts = 2;
+        scenario.networks.truncate(2);
+        scenario.networks.iter_mut().for_each(|network| network.loss = network.loss.min(0.01));
         let mut cuts = [(0, Cut::All), (1, Cut::All)];
-        if scene.networks.len() == 1 {
-            (scene.transports, cuts) = ("tcp,udp", [(0, Cut::Tcp), (0, Cut::Udp)]);
+        if scenario.networks.len() == 1 {
+            (scenario.transports, cuts) = ("tcp,udp", [(0, Cut::Tcp), (0, Cut::Udp)]);
         }
-        scene.run(move |mut job| {
+        scenario.run(move |mut job| {
             let (changes, peer) = (Arc::new(Mutex::new(Vec::new())), others(&mut job)[0].1);
             let heard = changes.clone();
             job.on_lane_change(move |change| heard.lock().unwrap().push(change.is_up));
             settle(&mut job, seed);
             for (index, (network, cut)) in cuts.into_iter().enumerate() {
                 if job.rank() == 0 {
-                    strike(Duration::from_micros(200), Mishap::Cut(network, cut));
-                    strike(Duration::from_secs(12), Mishap::Cut(network, Cut::Nothing));
+                    inject(Duration::from_micros(200), Fault::Cut(network, cut));
+                    inject(Duration::from_secs(12), Fault::Cut(network, Cut::Nothing));
                 }
                 let start = elapsed();
                 for (round, at) in [0, 11, 16].into_iter().enumerate() {

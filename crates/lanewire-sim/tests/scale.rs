@@ -62,7 +62,7 @@ fn work(job: &mut Job) {
 }
 
 fn cost(hosts: usize) -> Cost {
-    const CENSUS: Duration = Duration::from_millis(900);
+    const PAUSE: Duration = Duration::from_millis(900);
     let (before, totals) = (HELD.load(Relaxed), Arc::new([0, 0].map(AtomicUsize::new)));
     let (networks, counted) = (vec![Network { loss: 0.001, ..Network::default() }], totals.clone());
     let simulation = Simulation { seed: hosts as u64, hosts, networks, limit: Duration::from_secs(60) };
@@ -75,12 +75,12 @@ fn cost(hosts: usize) -> Cost {
         work(&mut job);
         let sent: u64 = job.stats().unwrap().lanes.iter().map(|lane| lane.messages_sent).sum();
         counted[0].fetch_add(sent as usize, Relaxed);
-        // Every worker is open when the first counts the memory.
-        compute(CENSUS);
+        // The pauses keep every worker open while host 0 measures the memory.
+        compute(PAUSE);
         if host == 0 {
             counted[1].store(HELD.load(Relaxed).wrapping_sub(before), Relaxed);
         }
-        compute(CENSUS);
+        compute(PAUSE);
         job.close().unwrap();
     });
     let (report, [messages, held]) =

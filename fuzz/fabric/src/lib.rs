@@ -21,7 +21,7 @@ mod replies;
 const SNAPSHOT: &str = include_str!("../../../crates/lanewire-fabric/tests/formats/samples/snapshot-1.json");
 const PARTITIONS: &str = include_str!("../../../crates/lanewire-fabric/tests/system/partitions.conf");
 
-/// The bytes are a file of any format, unless they start with the mark of a subnet's replies.
+/// The input is parsed as a file of each format, unless it starts with the marker of a subnet's replies.
 pub fn check(bytes: &[u8]) {
     if let Some(replies) = bytes.strip_prefix(replies::MARK) {
         return replies::check(replies);

@@ -1,4 +1,4 @@
-//! Every report on a fabric that was read.
+//! Runs every report on a parsed fabric.
 
 use std::{fmt::Display, sync::LazyLock};
 
@@ -9,12 +9,12 @@ use crate::{PARTITIONS, Partitions, Pkey, Result, SNAPSHOT, Snapshot, Text, file
 static KNOWN: LazyLock<Snapshot> = LazyLock::new(|| Snapshot::parse(SNAPSHOT).unwrap());
 static INTENDED: LazyLock<Partitions> = LazyLock::new(|| Partitions::parse(PARTITIONS).unwrap());
 
-/// Nothing that a file or a node says may act on a terminal.
+/// Asserts that output has no characters with which a file or a node could control a terminal.
 pub fn assert_harmless(text: &str) {
     assert!(!text.contains(|character| character != '\n' && Text::is_unsafe(character)), "{text:?}");
 }
 
-fn tell(answer: Result<impl Display + Serialize>) {
+fn check_output(answer: Result<impl Display + Serialize>) {
     match answer {
         Ok(answer) => {
             assert_harmless(&answer.to_string());
@@ -35,19 +35,19 @@ pub fn ask_all(snapshot: &Snapshot) {
         assert_eq!(&Snapshot::parse(&text).unwrap(), snapshot);
     }
     assert_eq!(snapshot.diff(snapshot).to_string(), "no changes");
-    tell(Ok(snapshot.show()));
-    tell(Ok(snapshot.check(Some(&INTENDED))));
-    tell(Ok(snapshot.diff(&KNOWN)));
-    tell(Ok(KNOWN.diff(snapshot)));
+    check_output(Ok(snapshot.show()));
+    check_output(Ok(snapshot.check(Some(&INTENDED))));
+    check_output(Ok(snapshot.diff(&KNOWN)));
+    check_output(Ok(KNOWN.diff(snapshot)));
 
     let key = snapshot.partitions().into_keys().next();
-    tell(snapshot.show_partition(key.unwrap_or(Pkey(0x7fff))));
+    check_output(snapshot.show_partition(key.unwrap_or(Pkey(0x7fff))));
     let name =
         |node: Option<&crate::Node>| node.map_or(String::new(), |node| node.description.as_str().into());
     let (first, last) = (name(snapshot.nodes.first()), name(snapshot.nodes.last()));
-    tell(snapshot.show_node(&first));
-    tell(snapshot.reach(&first, &last, None));
-    tell(snapshot.reach("1", &last, key));
+    check_output(snapshot.show_node(&first));
+    check_output(snapshot.reach(&first, &last, None));
+    check_output(snapshot.reach("1", &last, key));
 
     let mut page = vec![];
     snapshot.draw(None, &mut page).unwrap();
@@ -66,5 +66,5 @@ fn tags(page: &[u8]) -> usize {
 
 pub fn ask_about(partitions: &Partitions) {
     assert!(partitions.by_key.keys().all(|key| !key.is_empty() && !key.is_full()));
-    tell(Ok(KNOWN.check(Some(partitions))));
+    check_output(Ok(KNOWN.check(Some(partitions))));
 }

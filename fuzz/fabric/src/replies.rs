@@ -1,4 +1,4 @@
-//! A scan of a subnet whose replies are given: for each request, a byte for its fate and the attribute's 64.
+//! A scan of a fake subnet. For each request, the input gives a status byte and the attribute's 64 bytes.
 
 use std::{collections::VecDeque, time::Duration};
 

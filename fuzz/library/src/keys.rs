@@ -1,4 +1,5 @@
-//! Keys in each form: as bits and bytes, in shapes, as windows for an adapter, and at the table that judges them.
+//! Keys in each form: as bits and bytes, in shapes, in RDMA windows, and in the table that validates
+//! accesses.
 
 use std::{ops::Range, sync::Arc};
 
@@ -48,13 +49,14 @@ pub(crate) fn check_shape(bytes: &[u8]) {
     }
 }
 
-/// Opens and revokes keys, and asks with them and with damaged ones. A plain list says what must be granted.
+/// Opens and revokes keys, and looks up both them and corrupted ones. A plain list is the model of what must
+/// be granted.
 fn check_table(mut input: Input<'_>) {
     let (registry, mut memory) = (Arc::new(Registry::new()), [0u8; REGION_LEN]);
     let base = memory.as_mut_ptr();
     // SAFETY: nothing else uses the memory, which stays until the keys are revoked at the end.
     let backing = Arc::new(unsafe { Backing::register(registry.clone(), base, REGION_LEN, None) });
-    let (mut made, mut session_position) = (vec![Key::default()], Vec::<(Key, Range<usize>, Rights)>::new());
+    let (mut made, mut open_keys) = (vec![Key::default()], Vec::<(Key, Range<usize>, Rights)>::new());
     while !input.is_empty() {
         let (step, key) = (input.u8(), made[usize::from(input.u8()) % made.len()]);
         let rights = Rights::from_bits(step >> 2);
@@ -64,16 +66,16 @@ fn check_table(mut input: Input<'_>) {
                 let opened = registry.open(&backing, start..start + len, rights);
                 assert_eq!(opened.is_ok(), start + len <= REGION_LEN);
                 made.extend(opened.iter());
-                session_position.extend(opened.map(|key| (key, start..start + len, rights)));
+                open_keys.extend(opened.map(|key| (key, start..start + len, rights)));
             }
             1 => {
                 registry.revoke([key]);
-                session_position.retain(|other| other.0 != key);
+                open_keys.retain(|other| other.0 != key);
             }
             _ => {
                 let key = Key::from_bits(key.to_bits() ^ input.u64());
                 let (offset, len) = (input.u64() as usize, input.u64() as usize);
-                let expected = match session_position.iter().find(|other| other.0 == key) {
+                let expected = match open_keys.iter().find(|other| other.0 == key) {
                     None => Err(Reason::StaleKey),
                     Some((_, _, granted)) if !granted.contains(rights) => Err(Reason::NoRight),
                     Some((_, range, _)) if offset.saturating_add(len) > range.len() => {

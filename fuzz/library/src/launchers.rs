@@ -86,7 +86,7 @@ fn check_pmi_requests(bytes: &[u8]) {
     }
 }
 
-/// A connection whose answers are given, and whose requests are kept.
+/// A fake connection that replays given answers and records the requests.
 struct Scripted<'a> {
     answers: &'a [u8],
     requests: Vec<u8>,

@@ -1,4 +1,5 @@
-//! Two live UDP flows. The bytes are a script that carries, loses, repeats, damages and invents their packets.
+//! Two connected UDP flows. The input is a script that delivers, drops, duplicates, corrupts and forges their
+//! packets.
 
 use std::{
     collections::VecDeque,
@@ -37,7 +38,7 @@ struct Side {
     written: Vec<u8>,
     assembly: Assembly,
     taken: Vec<u8>,
-    /// Its packets that are on their way.
+    /// Its packets in flight.
     sent: VecDeque<Vec<u8>>,
 }
 
@@ -83,7 +84,7 @@ impl Side {
         Ok(())
     }
 
-    /// Takes a read that may hold anything, and says whether any of it passed.
+    /// Receives arbitrary bytes, and returns whether any packet in them was accepted.
     fn receive_any(&mut self, now: Instant, mut read: Vec<u8>) -> bool {
         let (mut has_passed, mut left) = (false, read.len());
         for packet in packet::each(&mut read) {
@@ -119,7 +120,8 @@ pub fn check(bytes: &[u8]) {
     let (mut input, mut now) = (Input(bytes), Instant::now());
     let setup = usize::from(input.u8());
     let (is_encrypted, largest_datagram) = (setup & 4 != 0, DATAGRAMS[setup & 3]);
-    // Each run has its own keys, or the fuzzer would learn real packets from its comparisons and pass them off later.
+    // Each run has its own keys, or the fuzzer would learn valid packets by tracing comparisons and replay
+    // them as forgeries.
     let secret = |direction: u8| Secret::new(&[&[direction], bytes].concat());
     let mut sides = [[0, 1], [1, 0]].map(|[outbound, inbound]| {
         let secrets = Secrets { outbound: secret(outbound), inbound: secret(inbound) };
@@ -127,8 +129,9 @@ pub fn check(bytes: &[u8]) {
         let (outbox, written, assembly, taken, sent) = Default::default();
         Side { flow: Flow::new(now, &start), largest_datagram, outbox, written, assembly, taken, sent }
     });
-    // In the clear, a forgery that passes voids the promises. It still must not panic.
-    let mut is_fooled = false;
+    // Without encryption a forgery may be accepted, and the stream's guarantees no longer hold. The flow
+    // still must not panic.
+    let mut has_accepted_forgery = false;
     for _ in 0..MOST_STEPS {
         if input.is_empty() {
             break;
@@ -139,7 +142,7 @@ pub fn check(bytes: &[u8]) {
         let picked = from.sent.get(count % from.sent.len().max(1)).cloned().unwrap_or_default();
         match step & 7 {
             WRITE => from.write(count),
-            CARRY => carry(now, from, to, count, is_fooled),
+            CARRY => carry(now, from, to, count, has_accepted_forgery),
             LOSE => drop(from.sent.drain(..count.min(from.sent.len()))),
             REPEAT => drop(to.receive_any(now, picked)),
             WAIT => now += Duration::from_micros((count * count) as u64 / 16),
@@ -150,26 +153,26 @@ pub fn check(bytes: &[u8]) {
                     .skip(at.into())
                     .zip(input.take(len.into()))
                     .for_each(|(byte, flip)| *byte ^= flip);
-                is_fooled |= damaged != picked && to.receive_any(now, damaged);
+                has_accepted_forgery |= damaged != picked && to.receive_any(now, damaged);
             }
-            INVENT => is_fooled |= to.receive_any(now, input.take(count).into()),
+            INVENT => has_accepted_forgery |= to.receive_any(now, input.take(count).into()),
             _ => from.flow.probe(),
         }
-        assert!(!(is_fooled && is_encrypted), "a forgery has passed the cipher");
+        assert!(!(has_accepted_forgery && is_encrypted), "a forgery has passed the cipher");
         sides.iter_mut().for_each(|side| side.send(now));
     }
-    if !is_fooled {
+    if !has_accepted_forgery {
         finish(now, sides);
     }
 }
 
-fn carry(now: Instant, from: &mut Side, to: &mut Side, count: usize, is_fooled: bool) {
+fn carry(now: Instant, from: &mut Side, to: &mut Side, count: usize, has_accepted_forgery: bool) {
     for mut packet in from.sent.drain(..count.min(from.sent.len())) {
-        assert!(to.receive(now, &mut packet) != Err(Dropped::Forged) || is_fooled);
+        assert!(to.receive(now, &mut packet) != Err(Dropped::Forged) || has_accepted_forgery);
     }
 }
 
-/// Once the network behaves, all that was written arrives, and its sender hears of it.
+/// Checks that, without further faults, all that was written arrives and is acknowledged.
 fn finish(mut now: Instant, [mut a, mut b]: [Side; 2]) {
     for _ in 0..1000 {
         if a.outbox.unacknowledged() + b.outbox.unacknowledged() == 0 {

@@ -1,4 +1,5 @@
-//! Every setting's value. The text is lines of `NAME=VALUE`, which take the same way in as the environment's.
+//! Parsing of settings. The input is lines of `NAME=VALUE`, which go through the same code as environment
+//! variables.
 
 use crate::{
     config::{ContextBuilder, Setting},

@@ -12,7 +12,7 @@ as_fd!(Port);
 
 impl Port {
     pub fn open(address: SocketAddr) -> io::Result<Self> {
-        let address = world::with(|world, host| world.complete(host, address));
+        let address = world::with(|world, host| world.assign_port(host, address));
         Ok(Self(Descriptor::open(|| Object::Port { address, queue: Default::default() }), address))
     }
 

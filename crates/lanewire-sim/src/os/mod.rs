@@ -1,4 +1,5 @@
-//! The library's `os` layer on the virtual kernel. What has nothing to do with time or the network is the real one.
+//! The library's `os` layer on the virtual kernel. The parts that involve neither time nor the network are
+//! the real ones.
 
 pub mod datagram;
 mod descriptor;
@@ -16,12 +17,13 @@ use crate::world;
 
 pub fn now() -> Instant {
     let now = world::with(|world, _| world.read_clock());
-    // A program that is unwinding must be let out.
+    // Past the time limit, a program that is already unwinding gets the real time, as a second panic would
+    // abort.
     now.or_else(|| std::thread::panicking().then(Instant::now)).expect("it spins past the time limit")
 }
 
 pub fn fill_random(bytes: &mut [u8]) -> io::Result<()> {
-    world::with(|world, _| bytes.fill_with(|| world.dice.roll() as u8));
+    world::with(|world, _| bytes.fill_with(|| world.rng.next_u64() as u8));
     Ok(())
 }
 
@@ -31,7 +33,7 @@ pub fn random<const N: usize>() -> io::Result<[u8; N]> {
 }
 
 pub fn random_id() -> io::Result<u64> {
-    Ok(world::with(|world, _| world.dice.roll()).max(1))
+    Ok(world::with(|world, _| world.rng.next_u64()).max(1))
 }
 
 pub mod barrier {
@@ -42,7 +44,7 @@ pub mod barrier {
     }
 }
 
-/// A simulated process never exits, and its losses are for the test to judge.
+/// A simulated process never exits. Lost sends are not printed, as the tests check for them.
 pub mod exit {
     use std::{fmt::Display, os::fd::BorrowedFd};
 

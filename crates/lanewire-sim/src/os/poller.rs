@@ -1,4 +1,4 @@
-//! Pollers, bells and alarms.
+//! Simulated epoll, eventfd and timerfd.
 
 use std::{
     io,
@@ -85,18 +85,18 @@ pub fn sleep_on<const N: usize>(fds: [BorrowedFd<'_>; N], timeout: Option<Durati
 
 impl EventFd {
     pub fn new() -> io::Result<Self> {
-        Ok(Self(Descriptor::open(|| Object::EventFd { is_rung: false })))
+        Ok(Self(Descriptor::open(|| Object::EventFd { is_set: false })))
     }
 
     pub fn notify(&self) {
         world::with(|world, _| {
-            world.object(self.0.0).map(|wake_fd| *wake_fd = Object::EventFd { is_rung: true })
+            world.object(self.0.0).map(|object| *object = Object::EventFd { is_set: true })
         });
     }
 
     pub fn clear(&self) {
         world::with(|world, _| {
-            world.object(self.0.0).map(|wake_fd| *wake_fd = Object::EventFd { is_rung: false })
+            world.object(self.0.0).map(|object| *object = Object::EventFd { is_set: false })
         });
     }
 }
@@ -108,9 +108,9 @@ impl TimerFd {
 
     pub fn set(&self, after: Option<Duration>) {
         world::with(|world, host| {
-            after.into_iter().for_each(|after| world.plan(after, Event::Poke(host)));
+            after.into_iter().for_each(|after| world.schedule(after, Event::Wake(host)));
             let at = after.map(|after| world.now + after);
-            world.object(self.0.0).map(|timer_fd| *timer_fd = Object::TimerFd(at))
+            world.object(self.0.0).map(|object| *object = Object::TimerFd(at))
         });
     }
 }

@@ -39,7 +39,7 @@ impl Socket {
     }
 
     pub fn listen_tcp(address: SocketAddr) -> io::Result<Self> {
-        let address = world::with(|world, host| world.complete(host, address));
+        let address = world::with(|world, host| world.assign_port(host, address));
         Ok(Self(Descriptor::open(|| Object::Listener { address, backlog: Default::default() })))
     }
 
@@ -88,7 +88,7 @@ impl Socket {
     /// # Safety
     /// Each piece must be readable.
     pub unsafe fn write_pieces(&self, pieces: &[libc::iovec]) -> io::Result<usize> {
-        // SAFETY: the caller vouches for the pieces.
+        // SAFETY: the caller guarantees that each piece is readable.
         let bytes = |piece: &libc::iovec| unsafe {
             slice::from_raw_parts(piece.iov_base.cast::<u8>(), piece.iov_len)
         };
@@ -104,13 +104,13 @@ impl Socket {
         for piece in pieces {
             let part;
             (part, rest) = rest.split_at(piece.iov_len.min(rest.len()));
-            // SAFETY: the caller vouches for the piece, and the part is no longer.
+            // SAFETY: the caller guarantees that the piece is writable, and the part is no longer than it.
             unsafe { piece.iov_base.cast::<u8>().copy_from_nonoverlapping(part.as_ptr(), part.len()) };
         }
         Ok(count)
     }
 
-    /// Here a handshake has its deadline alone.
+    /// `TCP_USER_TIMEOUT` is not modelled, so only its own deadline ends a handshake.
     pub fn watch_handshake(&self, _: Duration) -> io::Result<()> {
         Ok(())
     }

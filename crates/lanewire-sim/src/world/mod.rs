@@ -1,8 +1,8 @@
 //! The virtual kernel and network: one clock, one queue of events, and the objects behind descriptors.
 
-mod dice;
 mod network;
 mod readiness;
+mod rng;
 mod tcp;
 mod threads;
 
@@ -14,9 +14,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-pub use dice::Dice;
-pub use network::{Cut, Mishap, Network, Packet, ip_of, place_of};
+pub use network::{Cut, Fault, Network, Packet, ip_of, place_of};
 pub use readiness::Member;
+pub use rng::Rng;
 pub use tcp::Stream;
 pub use threads::{is_simulator, join, lock, run, sleep, spawn, spawn_here, with};
 
@@ -25,10 +25,11 @@ use crate::{Address, Report, Simulation};
 /// No real descriptor is this high, so one that reached the real kernel would do no harm.
 const FIRST_DESCRIPTOR: RawFd = 1 << 30;
 
+/// What a descriptor refers to.
 pub enum Object {
     Poller(BTreeMap<RawFd, Member>),
     EventFd {
-        is_rung: bool,
+        is_set: bool,
     },
     TimerFd(Option<Duration>),
     Listener {
@@ -44,13 +45,14 @@ pub enum Object {
     Inert,
 }
 
+/// Something that is scheduled for a virtual time.
 pub enum Event {
-    /// Something on this host may be due.
-    Poke(usize),
+    /// Checks whether any of this host's sleeping threads should wake.
+    Wake(usize),
     Packet(Packet),
     Transmit(RawFd),
     Keepalive(RawFd),
-    Mishap(Mishap),
+    Fault(Fault),
 }
 
 #[derive(Default)]
@@ -61,28 +63,29 @@ pub struct Host {
     pub is_dead: bool,
     is_unplugged: bool,
     last_port: u16,
-    /// By network, when its device has sent all that it holds.
+    /// For each network, when the host's device will have sent all that it has queued.
     busy_until: Vec<Duration>,
 }
 
+/// The whole state of one simulation.
 pub struct World {
     pub epoch: Instant,
     pub now: Duration,
-    pub dice: Dice,
+    pub rng: Rng,
     limit: Duration,
     pub hosts: Vec<Host>,
     pub networks: Vec<Network>,
     cuts: Vec<Cut>,
     pub addresses: BTreeMap<usize, Address>,
-    /// Each with its host.
+    /// The open descriptors, each with its host.
     objects: BTreeMap<RawFd, (usize, Object)>,
     last_descriptor: RawFd,
     /// The pollers that hold each descriptor.
     pub watchers: BTreeMap<RawFd, BTreeSet<RawFd>>,
-    /// Listeners and ports, by host, by whether they are TCP's, and by number.
+    /// The listeners and UDP sockets, by host, whether they are TCP, and port number.
     bound: BTreeMap<(usize, bool, u16), BTreeSet<RawFd>>,
     events: BTreeMap<(Duration, u64), Event>,
-    planned: u64,
+    scheduled: u64,
     threads: threads::Threads,
     trace: DefaultHasher,
     report: Report,
@@ -95,7 +98,7 @@ impl World {
         Self {
             epoch: Instant::now(),
             now: Duration::ZERO,
-            dice: Dice::new(seed),
+            rng: Rng::new(seed),
             limit,
             hosts: (0..hosts).map(host).collect(),
             cuts: vec![Cut::Nothing; networks.len()],
@@ -106,22 +109,23 @@ impl World {
             watchers: BTreeMap::new(),
             bound: BTreeMap::new(),
             events: BTreeMap::new(),
-            planned: 0,
+            scheduled: 0,
             threads: threads::Threads::default(),
             trace: DefaultHasher::new(),
             report: Report::default(),
         }
     }
 
-    /// Reading the clock takes time, so that a loop which never sleeps still meets its deadline, or the limit.
+    /// Each read advances the clock, so that a loop which never sleeps still reaches its deadline. `None`
+    /// once the time limit has passed.
     pub fn read_clock(&mut self) -> Option<Instant> {
         self.now += Duration::from_nanos(200);
         (self.now < self.limit).then(|| self.epoch + self.now)
     }
 
-    pub fn plan(&mut self, after: Duration, event: Event) {
-        self.planned += 1;
-        self.events.insert((self.now + after, self.planned), event);
+    pub fn schedule(&mut self, after: Duration, event: Event) {
+        self.scheduled += 1;
+        self.events.insert((self.now + after, self.scheduled), event);
     }
 
     pub fn open(&mut self, host: usize, object: Object) -> RawFd {
@@ -148,8 +152,8 @@ impl World {
         }
     }
 
-    /// Gives an address that lacks a port a new one.
-    pub fn complete(&mut self, host: usize, mut address: SocketAddr) -> SocketAddr {
+    /// Assigns an ephemeral port to an address that has none.
+    pub fn assign_port(&mut self, host: usize, mut address: SocketAddr) -> SocketAddr {
         if address.port() == 0 {
             self.hosts[host].last_port += 1;
             address.set_port(self.hosts[host].last_port);
@@ -177,11 +181,11 @@ impl World {
         let Some(((at, _), event)) = self.events.pop_first() else { return false };
         self.now = self.now.max(at);
         match event {
-            Event::Poke(host) => self.poke(host),
+            Event::Wake(host) => self.wake(host),
             Event::Packet(packet) => self.deliver(packet),
             Event::Transmit(fd) => self.transmit(fd),
             Event::Keepalive(fd) => self.keep_alive(fd),
-            Event::Mishap(mishap) => self.suffer(mishap),
+            Event::Fault(fault) => self.apply_fault(fault),
         }
         true
     }

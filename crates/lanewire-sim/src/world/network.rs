@@ -1,4 +1,4 @@
-//! The networks, what they do to packets, and the mishaps that a test can bring about.
+//! The networks, what they do to packets, and the faults that a test can inject.
 
 use std::{
     net::{IpAddr, SocketAddr},
@@ -8,8 +8,9 @@ use std::{
 
 use super::{Event, Object, World};
 
-/// A device drops packets that would wait longer than this, and a port those beyond so many.
+/// A device drops packets that would wait in its queue for longer than this.
 const LONGEST_QUEUE: Duration = Duration::from_millis(3);
+/// A UDP socket drops packets once it holds this many.
 const PORT_QUEUE: usize = 256;
 
 /// One network, which joins all hosts.
@@ -21,13 +22,13 @@ pub struct Network {
     pub jitter: Duration,
     /// The share of packets that is lost.
     pub loss: f64,
-    /// The share that comes again, perhaps much later.
+    /// The share of packets that is duplicated. The copy may arrive much later.
     pub duplication: f64,
     /// Bytes per second that each host can send.
     pub rate: f64,
-    /// What the devices claim to carry.
+    /// The MTU that the devices report.
     pub device_mtu: usize,
-    /// Longer UDP packets vanish without a word.
+    /// The real MTU. Longer UDP packets are silently dropped.
     pub path_mtu: usize,
 }
 
@@ -51,9 +52,9 @@ pub enum Cut {
     All,
 }
 
-/// Something that happens to a network or a host, each named by its number.
+/// A fault of a network or a host, which is given by its index.
 #[derive(Clone, Copy, Debug)]
-pub enum Mishap {
+pub enum Fault {
     /// The network drops this from now on.
     Cut(usize, Cut),
     /// Every TCP connection on the network is reset.
@@ -62,7 +63,7 @@ pub enum Mishap {
     Stop(usize, Duration),
     /// The host's process is killed, and its kernel closes its sockets.
     Kill(usize),
-    /// The host vanishes without a word.
+    /// The host disappears, without closing its connections.
     Unplug(usize),
 }
 
@@ -110,15 +111,15 @@ impl World {
         if self.hosts[host].is_dead || self.hosts[host].busy_until[index] > self.now + LONGEST_QUEUE {
             return;
         }
-        let delay = self.occupy(packet.from, len) + network.delay + self.dice.within(network.jitter);
-        if len > network.path_mtu || self.dice.chance(network.loss) {
+        let delay = self.occupy(packet.from, len) + network.delay + self.rng.within(network.jitter);
+        if len > network.path_mtu || self.rng.chance(network.loss) {
             return;
         }
-        if self.dice.chance(network.duplication) {
-            let later = delay + self.dice.within(100 * network.delay);
-            self.plan(later, Event::Packet(packet.clone()));
+        if self.rng.chance(network.duplication) {
+            let later = delay + self.rng.within(100 * network.delay);
+            self.schedule(later, Event::Packet(packet.clone()));
         }
-        self.plan(delay, Event::Packet(packet));
+        self.schedule(delay, Event::Packet(packet));
     }
 
     pub(super) fn deliver(&mut self, packet: Packet) {
@@ -128,23 +129,23 @@ impl World {
             && queue.len() < PORT_QUEUE
         {
             queue.push_back(packet);
-            self.poke(host);
+            self.wake(host);
         }
     }
 
-    pub(super) fn suffer(&mut self, mishap: Mishap) {
-        match mishap {
-            Mishap::Cut(network, cut) => self.cuts[network] = cut,
-            Mishap::Reset(network) => {
+    pub(super) fn apply_fault(&mut self, fault: Fault) {
+        match fault {
+            Fault::Cut(network, cut) => self.cuts[network] = cut,
+            Fault::Reset(network) => {
                 let is_on = |_, object: &Object| matches!(object, Object::Stream(stream) if place_of(stream.local.ip()).0 == network);
                 self.descriptors(is_on).into_iter().for_each(|fd| self.reset(fd));
             }
-            Mishap::Stop(host, time) => {
+            Fault::Stop(host, time) => {
                 self.hosts[host].stopped_until = self.now + time;
-                self.plan(time, Event::Poke(host));
+                self.schedule(time, Event::Wake(host));
             }
-            Mishap::Kill(host) => self.kill(host),
-            Mishap::Unplug(host) => {
+            Fault::Kill(host) => self.kill(host),
+            Fault::Unplug(host) => {
                 self.hosts[host].is_unplugged = true;
                 self.kill(host);
             }
@@ -159,7 +160,7 @@ impl World {
             .into_iter()
             .for_each(|fd| self.close(fd));
         self.hosts[host].is_dead = true;
-        self.poke(host);
+        self.wake(host);
     }
 
     fn descriptors(&self, is_wanted: impl Fn(usize, &Object) -> bool) -> Vec<RawFd> {

@@ -19,11 +19,11 @@ impl World {
     }
 
     fn is_ready(&self, fd: RawFd, interest: Interest) -> bool {
-        // What was closed under a dead process's feet wakes it, so that it finds out and ends.
+        // A descriptor that was closed by a kill counts as ready, so that the killed program wakes and ends.
         let Some((_, object)) = self.objects.get(&fd) else { return true };
         match object {
             Object::Poller(members) => members.iter().any(|(&fd, member)| self.is_due(fd, member)),
-            Object::EventFd { is_rung } => *is_rung,
+            Object::EventFd { is_set } => *is_set,
             Object::TimerFd(at) => at.is_some_and(|at| at <= self.now),
             Object::Listener { backlog, .. } => !backlog.is_empty(),
             Object::Stream(stream) => {

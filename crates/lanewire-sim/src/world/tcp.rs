@@ -14,7 +14,7 @@ const RECEIVE_BUFFER: usize = 128 << 10;
 const FLIGHT: usize = 32 << 10;
 const TIMEOUT: Duration = Duration::from_millis(200);
 const LONGEST_TIMEOUT: Duration = Duration::from_secs(1);
-/// A closed socket gives up its last bytes after so many timeouts.
+/// A closed socket discards its unsent bytes after this many timeouts.
 const ORPHAN_RETRIES: u32 = 8;
 
 pub struct Stream {
@@ -25,8 +25,9 @@ pub struct Stream {
     unsent: Vec<u8>,
     unread: Vec<u8>,
     is_transmitting: bool,
-    /// Its program has closed it, or the peer's has closed theirs.
+    /// Whether its program has closed it.
     is_closed: bool,
+    /// Whether the peer has closed its end, and all its bytes have arrived.
     is_at_end: bool,
     error: Option<ErrorKind>,
     pub retries: u32,
@@ -75,7 +76,7 @@ impl World {
     }
 
     pub fn dial(&mut self, host: usize, from: SocketAddr, to: SocketAddr) -> RawFd {
-        let stream = Stream::object(self.complete(host, from), to, None, self.now);
+        let stream = Stream::object(self.assign_port(host, from), to, None, self.now);
         let fd = self.open(host, stream);
         self.start_transmitting(fd);
         fd
@@ -108,7 +109,7 @@ impl World {
 
     pub fn set_keepalive(&mut self, fd: RawFd, limit: Duration) {
         self.stream(fd).into_iter().for_each(|stream| stream.keepalive = limit);
-        self.plan(limit / 8, Event::Keepalive(fd));
+        self.schedule(limit / 8, Event::Keepalive(fd));
     }
 
     pub(super) fn keep_alive(&mut self, fd: RawFd) {
@@ -125,7 +126,7 @@ impl World {
             false if !self.is_open(peer) => return self.reset(fd),
             false => self.stream(fd).into_iter().for_each(|stream| stream.heard_at = now),
         }
-        self.plan(keepalive / 8, Event::Keepalive(fd));
+        self.schedule(keepalive / 8, Event::Keepalive(fd));
     }
 
     fn is_open(&mut self, fd: Option<RawFd>) -> bool {
@@ -137,29 +138,29 @@ impl World {
         stream.is_transmitting = true;
         let (local, len) = (stream.local, stream.unsent.len().min(FLIGHT));
         let delay = self.occupy(local, len) + self.networks[place_of(local.ip()).0].delay;
-        self.plan(delay, Event::Transmit(fd));
+        self.schedule(delay, Event::Transmit(fd));
     }
 
-    /// One flight of a stream reaches the other host, or does not.
+    /// Delivers or loses a stream's next flight, the bytes that are sent in one go.
     pub(super) fn transmit(&mut self, fd: RawFd) {
         let Some(stream) = self.stream(fd).filter(|stream| stream.error.is_none()) else { return };
         let Stream { local, remote, peer, retries, is_closed, .. } = *stream;
         let (now, network) = (self.now, self.networks[place_of(local.ip()).0]);
-        // Most losses are mended within a round trip, and some only by a timeout.
-        if self.is_cut(local, remote, Cut::Tcp) || self.dice.chance(network.loss / 8.0) {
+        // Fast retransmit repairs most losses within a round trip, so only an eighth of them cost a timeout.
+        if self.is_cut(local, remote, Cut::Tcp) || self.rng.chance(network.loss / 8.0) {
             if is_closed && retries >= ORPHAN_RETRIES {
                 return drop(self.objects.remove(&fd));
             }
             self.stream(fd).into_iter().for_each(|stream| stream.retries += 1);
-            return self.plan(LONGEST_TIMEOUT.min(TIMEOUT * (1 << retries.min(8))), Event::Transmit(fd));
+            return self.schedule(LONGEST_TIMEOUT.min(TIMEOUT * (1 << retries.min(8))), Event::Transmit(fd));
         }
         let Some(peer) = peer else { return self.connect(fd, local, remote) };
         let Some(other) = self.stream(peer).filter(|other| !other.is_closed && other.error.is_none()) else {
             return self.reset(fd);
         };
         let room = (RECEIVE_BUFFER - other.unread.len()).min(FLIGHT);
-        // Flights end anywhere, as segments do.
-        let most = if self.dice.chance(0.1) { self.dice.below(room + 1) } else { room };
+        // A flight sometimes ends at a random byte, as segments do.
+        let most = if self.rng.chance(0.1) { self.rng.below(room + 1) } else { room };
         let Some(stream) = self.stream(fd) else { return };
         let flight: Vec<_> = stream.unsent.drain(..most.min(stream.unsent.len())).collect();
         let is_drained = stream.unsent.is_empty();
@@ -170,11 +171,11 @@ impl World {
         }
         match is_drained {
             true if is_closed => drop(self.objects.remove(&fd)),
-            _ if room == 0 => self.plan(TIMEOUT / 20, Event::Transmit(fd)),
+            _ if room == 0 => self.schedule(TIMEOUT / 20, Event::Transmit(fd)),
             true => {}
             false => self.start_transmitting(fd),
         }
-        [local, remote].into_iter().for_each(|address| self.poke(place_of(address.ip()).1));
+        [local, remote].into_iter().for_each(|address| self.wake(place_of(address.ip()).1));
     }
 
     fn connect(&mut self, fd: RawFd, local: SocketAddr, remote: SocketAddr) {
@@ -191,7 +192,7 @@ impl World {
                 (Some(accepted), 0, now, false);
         }
         self.report.connections += 1;
-        [host, place_of(local.ip()).1].into_iter().for_each(|host| self.poke(host));
+        [host, place_of(local.ip()).1].into_iter().for_each(|host| self.wake(host));
     }
 
     pub(super) fn close_stream(&mut self, fd: RawFd) {
@@ -206,7 +207,7 @@ impl World {
         peer.filter(|_| !self.is_cut(local, remote, Cut::Tcp)).into_iter().for_each(|peer| self.reset(peer));
     }
 
-    /// Resets this end, and the other if the word gets there.
+    /// Resets this end, and the other too unless the network is cut.
     pub(super) fn reset(&mut self, fd: RawFd) {
         let Some(&mut Stream { local, remote, peer, .. }) = self.stream(fd) else { return };
         let peer = peer.filter(|_| !self.is_cut(local, remote, Cut::Tcp));
@@ -220,6 +221,6 @@ impl World {
         if stream.is_closed {
             self.objects.remove(&fd);
         }
-        self.poke(host);
+        self.wake(host);
     }
 }

@@ -1,4 +1,5 @@
-//! Real threads that take turns. One runs until it sleeps, and then picks the next.
+//! A cooperative scheduler for real threads. One runs until it sleeps, and then picks the next with the
+//! seeded generator.
 
 use std::{
     cell::{Cell, RefCell},
@@ -16,13 +17,13 @@ type Shared = Arc<Mutex<World>>;
 
 thread_local! {
     /// The world of this thread, and its number there.
-    static PLACE: RefCell<Option<(Shared, usize)>> = const { RefCell::new(None) };
+    static CURRENT: RefCell<Option<(Shared, usize)>> = const { RefCell::new(None) };
     static IS_SIMULATOR: Cell<bool> = const { Cell::new(true) };
 }
 
 #[derive(Default)]
 pub struct Threads {
-    all: Vec<Actor>,
+    all: Vec<SimThread>,
     runnable: Vec<usize>,
     running: Option<usize>,
     ended: usize,
@@ -30,35 +31,36 @@ pub struct Threads {
     outcome: Option<Result<(), String>>,
 }
 
-struct Actor {
+struct SimThread {
     thread: Thread,
     host: usize,
     /// What it sleeps on, and until when.
     sleep: Option<(Vec<RawFd>, Option<Duration>)>,
-    /// Rung when it ends.
-    wake_fd: RawFd,
+    /// Becomes readable when the thread ends.
+    exit_fd: RawFd,
 }
 
-/// Whether this thread is at work for the simulator, and not for a program. It tells whose memory is allocated.
+/// Whether this thread is running the simulator's code and not a program's. A test's allocator uses it to
+/// count only the programs' memory.
 pub fn is_simulator() -> bool {
     IS_SIMULATOR.get()
 }
 
-fn place() -> (Shared, usize) {
-    PLACE.with_borrow(Clone::clone).expect("only a simulation's threads have an operating system")
+fn current() -> (Shared, usize) {
+    CURRENT.with_borrow(Clone::clone).expect("only a simulation's threads have an operating system")
 }
 
-/// Gives the world and this thread's host. What `work` allocates counts as the program's.
+/// Calls `work` with the world and this thread's host. What it allocates counts as the program's.
 pub fn lock<T>(work: impl FnOnce(&mut World, usize) -> T) -> T {
-    PLACE.with_borrow(|place| {
-        let (world, index) = place.as_ref().expect("only a simulation's threads have an operating system");
+    CURRENT.with_borrow(|current| {
+        let (world, index) = current.as_ref().expect("only a simulation's threads have an operating system");
         let mut world = world.lock().unwrap_or_else(PoisonError::into_inner);
         let host = world.threads.all[*index].host;
         work(&mut world, host)
     })
 }
 
-/// Gives the world and this thread's host.
+/// Like [`lock`], but what `work` allocates counts as the simulator's.
 pub fn with<T>(work: impl FnOnce(&mut World, usize) -> T) -> T {
     let was = IS_SIMULATOR.replace(true);
     let result = lock(work);
@@ -70,8 +72,8 @@ pub fn with<T>(work: impl FnOnce(&mut World, usize) -> T) -> T {
 pub fn spawn(shared: &Shared, host: usize, run: Box<dyn FnOnce() + Send>) -> RawFd {
     let mut world = shared.lock().unwrap_or_else(PoisonError::into_inner);
     let (index, shared) = (world.threads.all.len(), shared.clone());
-    let live = move || {
-        PLACE.set(Some((shared, index)));
+    let body = move || {
+        CURRENT.set(Some((shared, index)));
         await_turn();
         IS_SIMULATOR.set(false);
         let outcome = panic::catch_unwind(AssertUnwindSafe(run));
@@ -85,53 +87,53 @@ pub fn spawn(shared: &Shared, host: usize, run: Box<dyn FnOnce() + Send>) -> Raw
                     text.unwrap_or("?")
                 )));
             }
-            if let Some(Object::EventFd { is_rung }) = world.object(world.threads.all[index].wake_fd) {
-                *is_rung = true;
+            if let Some(Object::EventFd { is_set }) = world.object(world.threads.all[index].exit_fd) {
+                *is_set = true;
             }
             world.threads.ended += 1;
-            world.hand_over(host);
+            world.schedule_next(host);
         });
     };
     let thread = thread::Builder::new()
         .name(format!("host {host}"))
-        .spawn(live)
+        .spawn(body)
         .expect("a thread starts")
         .thread()
         .clone();
-    let wake_fd = world.open(host, Object::EventFd { is_rung: false });
-    world.threads.all.push(Actor { thread, host, sleep: None, wake_fd });
+    let exit_fd = world.open(host, Object::EventFd { is_set: false });
+    world.threads.all.push(SimThread { thread, host, sleep: None, exit_fd });
     world.threads.runnable.push(index);
     world.hosts[host].threads.push(index);
-    wake_fd
+    exit_fd
 }
 
 pub fn spawn_here(run: Box<dyn FnOnce() + Send>) -> RawFd {
     let was = IS_SIMULATOR.replace(true);
-    let wake_fd = spawn(&place().0, lock(|_, host| host), run);
+    let exit_fd = spawn(&current().0, lock(|_, host| host), run);
     IS_SIMULATOR.set(was);
-    wake_fd
+    exit_fd
 }
 
-pub fn join(wake_fd: RawFd) {
-    sleep(&[wake_fd], None);
+pub fn join(exit_fd: RawFd) {
+    sleep(&[exit_fd], None);
 }
 
 /// Lets the others run until one of `fds` is readable or the time is up.
 pub fn sleep(fds: &[RawFd], timeout: Option<Duration>) {
-    let index = place().1;
+    let index = current().1;
     with(|world, host| {
-        // Nothing is instant, or a thread that polls would keep time from passing.
+        // A timeout lasts at least 1 µs, or a thread that polls would keep virtual time from passing.
         let timeout = timeout.map(|timeout| timeout.clamp(Duration::from_micros(1), world.limit));
-        timeout.into_iter().for_each(|timeout| world.plan(timeout, Event::Poke(host)));
+        timeout.into_iter().for_each(|timeout| world.schedule(timeout, Event::Wake(host)));
         world.threads.all[index].sleep = Some((fds.into(), timeout.map(|timeout| world.now + timeout)));
-        world.hand_over(host);
+        world.schedule_next(host);
     });
     await_turn();
 }
 
-/// The threads of a run that has failed wait here for good.
+/// Parks this thread until it is scheduled. The threads of a failed run stay parked for ever.
 fn await_turn() {
-    let index = place().1;
+    let index = current().1;
     while lock(|world, _| world.threads.running != Some(index)) {
         thread::park();
     }
@@ -140,7 +142,7 @@ fn await_turn() {
 pub fn run(shared: &Shared) -> Result<Report, String> {
     let lock = || shared.lock().unwrap_or_else(PoisonError::into_inner);
     lock().threads.test = Some(thread::current());
-    lock().hand_over(0);
+    lock().schedule_next(0);
     loop {
         let mut world = lock();
         if let Some(outcome) = world.threads.outcome.take() {
@@ -152,8 +154,8 @@ pub fn run(shared: &Shared) -> Result<Report, String> {
 }
 
 impl World {
-    /// Makes the host's threads runnable whose sleep is over.
-    pub(super) fn poke(&mut self, host: usize) {
+    /// Makes runnable those of the host's threads whose sleep is over.
+    pub(super) fn wake(&mut self, host: usize) {
         if self.hosts[host].stopped_until > self.now {
             return;
         }
@@ -169,11 +171,11 @@ impl World {
         }
     }
 
-    fn hand_over(&mut self, host: usize) {
+    fn schedule_next(&mut self, host: usize) {
         if self.threads.ended == self.threads.all.len() {
             return self.end(Ok(()));
         }
-        self.poke(host);
+        self.wake(host);
         while self.threads.runnable.is_empty()
             || self.events.first_key_value().is_some_and(|(&(at, _), _)| at <= self.now)
         {
@@ -183,7 +185,7 @@ impl World {
                 return self.end(Err(format!("the hosts {stuck:?} hang at {:?}", self.now)));
             }
         }
-        let next = self.dice.below(self.threads.runnable.len());
+        let next = self.rng.below(self.threads.runnable.len());
         let next = self.threads.runnable.swap_remove(next);
         self.threads.running = Some(next);
         self.threads.all[next].thread.unpark();

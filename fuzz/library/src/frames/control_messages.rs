@@ -1,4 +1,4 @@
-//! The alarms that a group's members send each other.
+//! The control messages that a group's members send each other.
 
 use crate::wire::collective::{Call, Cause, ControlMessage, FailureReport, Position, Record, Signature};
 
@@ -10,9 +10,9 @@ pub fn check(bytes: &[u8]) {
 
 pub fn seeds() -> Vec<Vec<u8>> {
     let call = Call { signature: Signature::new(3, 0, 0, 77), len: 8, detail: 8 };
-    let news =
+    let report =
         FailureReport { cause: Cause::Lost, number: 4, from: 4, culprit: 2, text: "rank 2 is lost".into() };
-    let failure = ControlMessage::Failure(news, Position { started: 5, is_waiting: true });
+    let failure = ControlMessage::Failure(report, Position { started: 5, is_waiting: true });
     vec![
         ControlMessage::Inquiry(vec![Record { number: 4, digest: 9, call }; 2]).to_bytes(),
         failure.to_bytes(),

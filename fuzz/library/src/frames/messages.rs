@@ -18,17 +18,17 @@ pub fn check(mut input: Input<'_>) {
             }
         }
         1 => assert!(Request::decode(bytes).ok().is_none_or(|request| request.encode() == bytes)),
-        2 => comes_back(bytes, Refusal::decode, Refusal::encode),
-        3 => comes_back(bytes, PeerInfo::decode, PeerInfo::encode),
-        4 => comes_back(bytes, Commit::decode, Commit::encode),
-        5 => comes_back(bytes, Reply::decode, |reply| Reply::encode(reply.listener_port, &reply.info)),
-        6 => comes_back(bytes, CommitReply::decode, CommitReply::encode),
-        7 => comes_back(bytes, Note::decode, Note::encode),
+        2 => round_trips(bytes, Refusal::decode, Refusal::encode),
+        3 => round_trips(bytes, PeerInfo::decode, PeerInfo::encode),
+        4 => round_trips(bytes, Commit::decode, Commit::encode),
+        5 => round_trips(bytes, Reply::decode, |reply| Reply::encode(reply.listener_port, &reply.info)),
+        6 => round_trips(bytes, CommitReply::decode, CommitReply::encode),
+        7 => round_trips(bytes, Note::decode, Note::encode),
         _ => assert!(cut_send(bytes).ok().is_none_or(|(at, rest)| [&send_head(at), rest].concat() == bytes)),
     }
 }
 
-fn comes_back<T: Debug + PartialEq>(
+fn round_trips<T: Debug + PartialEq>(
     bytes: &[u8],
     decode: fn(&[u8]) -> Result<T, Malformed>,
     encode: fn(&T) -> Vec<u8>,

@@ -1,4 +1,4 @@
-//! Records into a stream, the stream into frames, and frames into their meanings.
+//! Reassembling records into a stream, parsing that into frames, and decoding the frames.
 
 use std::collections::BTreeMap;
 
@@ -37,7 +37,7 @@ pub fn check_frames(mut input: Input<'_>) {
     }
 }
 
-/// The frames, with each chunk put together again, and whether the stream then breaks the rules.
+/// The frames, with each chunk put together again, and whether a parse error follows them.
 fn parse<'a>(reads: impl IntoIterator<Item = &'a [u8]>) -> (Vec<Owned>, bool) {
     let (mut parser, mut frames) = (Parser::default(), Vec::<Owned>::new());
     for mut read in reads {

@@ -3,30 +3,30 @@
 use std::time::Duration;
 
 /// A sequence of random numbers.
-pub struct Dice(u64);
+pub struct Rng(u64);
 
-impl Dice {
+impl Rng {
     /// The same seed gives the same sequence.
     pub fn new(seed: u64) -> Self {
         Self(seed)
     }
 
     /// Any number.
-    pub fn roll(&mut self) -> u64 {
+    pub fn next_u64(&mut self) -> u64 {
         self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
         let mixed = (self.0 ^ self.0 >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
         let mixed = (mixed ^ mixed >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
         mixed ^ mixed >> 31
     }
 
-    /// A number from 0 up to `end`, which is left out.
+    /// A number in `0..end`.
     pub fn below(&mut self, end: usize) -> usize {
-        (self.roll() % end as u64) as usize
+        (self.next_u64() % end as u64) as usize
     }
 
     /// True with this probability.
     pub fn chance(&mut self, probability: f64) -> bool {
-        (self.roll() as f64) < probability * u64::MAX as f64
+        (self.next_u64() as f64) < probability * u64::MAX as f64
     }
 
     /// One of the choices.
@@ -36,6 +36,6 @@ impl Dice {
 
     /// A time of at most `longest`.
     pub fn within(&mut self, longest: Duration) -> Duration {
-        Duration::from_nanos(self.roll() % (longest.as_nanos() as u64 + 1))
+        Duration::from_nanos(self.next_u64() % (longest.as_nanos() as u64 + 1))
     }
 }
