@@ -311,7 +311,11 @@ impl Worker {
 }
 
 fn start_reply(guard: &mut EngineGuard<'_>, token: ReplyToken, args: &[u64], source: Span) -> OpId {
-    match check_args(args).and_then(|()| token.into_call(guard.owner_state.id)) {
+    let admitted = check_args(args).and_then(|()| {
+        let (caller, call) = token.into_call(guard.owner_state.id)?;
+        guard.engine.admit_late_reply(caller, call, source.len()).map(|()| (caller, call))
+    });
+    match admitted {
         Ok((caller, call)) => {
             let header = Header::new(Kind::Reply, 0, Some(call), args);
             guard.engine.start_send(Status::of(caller, source.len()), header, source, Level::Local, None)

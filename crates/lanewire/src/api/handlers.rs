@@ -365,6 +365,7 @@ impl ReplyToken {
     pub(crate) fn answer(self, guard: &mut EngineGuard<'_>, args: &[u64], payload: &[u8]) -> Result<()> {
         check_args(args)?;
         let (caller, call) = self.into_call(guard.owner_state.id)?;
+        guard.engine.admit_late_reply(caller, call, payload.len())?;
         let header = Header::new(Kind::Reply, 0, Some(call), args);
         guard.engine.send_or_copy(caller, header, Source::of(payload)).map(drop)
     }

@@ -189,6 +189,18 @@ impl Engine {
         }
     }
 
+    /// For a reply that is sent after its handler has returned. Past the limit on unread replies, the call fails instead.
+    pub fn admit_late_reply(&mut self, caller: Endpoint, call: u64, len: usize) -> Result<()> {
+        let (peer, budget) = (&self.peers[self.slot_of(caller)?], self.local.config.unmatched_budget.0);
+        if !peer.outbound.refuses_reply(len, budget) {
+            return Ok(());
+        }
+        let what = "has left too many replies unread (LANEWIRE_UNMATCHED_BUDGET), so its call has failed";
+        let error = peer.error(ErrorKind::Limit, what);
+        self.refuse_call(caller, call, Reason::UnreadReplies);
+        Err(error)
+    }
+
     pub fn refuse_call(&mut self, caller: Endpoint, call: u64, reason: Reason) {
         // A caller that has gone needs no answer.
         let _ = self.send_or_copy(

@@ -363,6 +363,7 @@ impl Engine {
         if phase == Phase::Running && self.expire_task(index, timeout) {
             return;
         }
+        self.before_timeout(index);
         self.withdraw(index);
         let what = match phase {
             Phase::Sending => "the send did not complete",

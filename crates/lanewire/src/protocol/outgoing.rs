@@ -19,6 +19,10 @@ use crate::{
 
 /// Past this many unfinished messages to one peer, later ones wait in order.
 pub const MAX_TRANSFERS: usize = 1 << 20;
+/// So many replies may wait for one peer whatever their length. It is twice the first window of calls.
+const UNREAD_REPLIES: usize = 256;
+/// Refusing a reply up to this length would save little memory.
+const SHORT_REPLY: usize = 1 << 10;
 
 #[derive(Default)]
 pub struct Outbound {
@@ -183,6 +187,12 @@ impl Outbound {
     #[inline]
     pub fn has_unread_replies(&self, limit: usize) -> bool {
         self.replies > 1 && self.reply_bytes > limit
+    }
+
+    /// Whether a further reply of `len` bytes must be refused. Calls that were deferred or handed to tasks can be
+    /// answered long after the peer has stopped reading, so pausing its handlers does not bound their replies.
+    pub fn refuses_reply(&self, len: usize, budget: usize) -> bool {
+        len > SHORT_REPLY && self.replies >= UNREAD_REPLIES && self.reply_bytes > budget
     }
 
     /// The lane's position after the last frame that was no control frame, given its present one.

@@ -60,6 +60,8 @@ pub struct Peer {
     pub announced: Announcements,
     /// The last transfer from it that a receive stopped waiting for, or 0.
     pub stalled_on: u64,
+    /// How much had come from it when it was last asked for a sign of life.
+    pub pinged_at: Option<u64>,
     pub session: Box<Session>,
 }
 
@@ -182,6 +184,7 @@ impl Peer {
             admission: None,
             announced: Announcements::default(),
             stalled_on: 0,
+            pinged_at: None,
             session: Box::new(session),
         }
     }

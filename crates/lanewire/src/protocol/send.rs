@@ -356,6 +356,10 @@ impl Engine {
             Reason::Misaligned => denied("an atomic or a counter is not aligned to its size"),
             Reason::NoHandler => (ErrorKind::Rejected, format!("has no handler {handler}")),
             Reason::TooLong => (ErrorKind::Rejected, "has no room for a payload of that length".into()),
+            Reason::UnreadReplies => (
+                ErrorKind::Limit,
+                "dropped the reply, as too many earlier ones waited to be read here (its LANEWIRE_UNMATCHED_BUDGET)".into(),
+            ),
             Reason::Unanswered => {
                 (ErrorKind::Rejected, format!("ran handler {handler}, which gave no reply"))
             }

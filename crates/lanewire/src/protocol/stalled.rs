@@ -5,21 +5,52 @@
 
 use std::{mem, time::Duration};
 
-use super::{Engine, FIRST_RESERVED, matching::Body, ops::Phase, timers::Timer};
+use super::{Engine, FIRST_RESERVED, matching::Body, ops::Phase, peer::Peer, timers::Timer};
 use crate::{
     memory::ReceiveBuffer,
     message::{Endpoint, Pattern},
     os,
     transport::Inlet,
+    wire::frame::Kind,
 };
 
 /// A sender from which nothing comes between two such looks counts as stalled.
 const LOOK_INTERVAL: Duration = Duration::from_millis(250);
 
+impl Peer {
+    fn owes_sign_of_life(&self) -> bool {
+        self.pinged_at.is_some()
+            && self.pinged_at == self.inlet.as_deref().map(Inlet::position)
+            && !self.incoming.is_empty()
+    }
+}
+
 impl Engine {
+    /// Senders often stop together, as when their host does. All with an unfinished message count as stalled until they
+    /// answer, or a receive would wait for each in turn.
+    fn ping_unfinished_senders(&mut self) {
+        let is_due = |peer: &Peer| !peer.incoming.is_empty() && !peer.owes_sign_of_life();
+        let slots: Vec<_> =
+            self.peers.iter().filter(|(_, peer)| is_due(peer)).map(|(slot, _)| slot).collect();
+        for slot in slots {
+            self.peers[slot].pinged_at = self.peers[slot].inlet.as_deref().map(Inlet::position);
+            // No transfer has the id 0, so the answer completes nothing.
+            self.send_control(slot, Kind::Confirm, [0, 0]);
+            self.wake_with_control(slot);
+        }
+    }
+
+    /// A receive that times out in the middle of a message counts as a stall of its sender.
+    pub(super) fn before_timeout(&mut self, index: usize) {
+        let op = &self.ops[index];
+        if self.may_change_sender(index) && self.peers[op.status.source.slot()].stalled_on != op.transfer {
+            self.ping_unfinished_senders();
+        }
+    }
+
     fn is_stalled(&self, source: Endpoint) -> bool {
         let peer = self.peers.get(source.slot()).filter(|peer| peer.endpoint == source);
-        peer.is_some_and(|peer| peer.incoming.contains_key(&peer.stalled_on))
+        peer.is_some_and(|peer| peer.incoming.contains_key(&peer.stalled_on) || peer.owes_sign_of_life())
     }
 
     /// The position of the message to take, given that of the oldest that matches.
@@ -65,25 +96,30 @@ impl Engine {
 
     pub(super) fn check_stalled_transfers(&mut self) {
         self.schedule.is_watching_transfers = false;
+        let mut has_pinged = false;
         for index in self.ops.indexes() {
-            if self.may_change_sender(index) && self.note_stall(index) {
+            if self.may_change_sender(index)
+                && let Some(is_new_stall) = self.note_stall(index)
+            {
+                // Senders that have answered since the last look must stay eligible, so they are asked once for each stall.
+                if is_new_stall && !mem::replace(&mut has_pinged, true) {
+                    self.ping_unfinished_senders();
+                }
                 self.change_sender(index);
             }
             self.watch_transfer(index);
         }
     }
 
-    fn note_stall(&mut self, index: usize) -> bool {
+    /// If the receive's sender has stalled, says whether that is news.
+    fn note_stall(&mut self, index: usize) -> Option<bool> {
         let (op, peers) = (&self.ops[index], &mut self.peers);
         let peer = &mut peers[op.status.source.slot()];
         let position = peer.inlet.as_deref().map(Inlet::position);
         let is_stalled = peer.incoming.get_mut(&op.transfer).is_some_and(|incoming| {
             mem::replace(&mut incoming.looked_at, position) == position && !incoming.is_borrowed
         });
-        if is_stalled {
-            peer.stalled_on = op.transfer;
-        }
-        is_stalled
+        is_stalled.then(|| mem::replace(&mut peer.stalled_on, op.transfer) != op.transfer)
     }
 
     fn change_sender(&mut self, index: usize) {

@@ -81,14 +81,24 @@ pub enum Reason {
     OutOfRange = 9,
     Misaligned = 10,
     Exiting = 11,
+    UnreadReplies = 12,
 }
 
 impl Reason {
     fn decode(code: u64) -> Self {
         use Reason::*;
         [
-            Cancelled, NoHandler, TooLong, Closing, Unanswered, StaleKey, NoRight, OutOfRange, Misaligned,
+            Cancelled,
+            NoHandler,
+            TooLong,
+            Closing,
+            Unanswered,
+            StaleKey,
+            NoRight,
+            OutOfRange,
+            Misaligned,
             Exiting,
+            UnreadReplies,
         ]
         .into_iter()
         .find(|&known| known as u64 == code)

@@ -1,6 +1,10 @@
 //! A peer that is stopped holds up nobody else, and is not lost.
 
-use std::{thread, time::Duration};
+use std::{
+    sync::{Arc, mpsc},
+    thread,
+    time::Duration,
+};
 
 use lanewire::{Address, Endpoint, Envelope, ErrorKind, Filter, Level, Worker};
 
@@ -11,7 +15,9 @@ use crate::{
 
 between_workers!(
     a_stopped_sender_does_not_block_receives_from_any_source,
-    a_change_of_sender_keeps_the_order
+    many_stopped_senders_cost_a_receive_one_wait,
+    a_change_of_sender_keeps_the_order,
+    late_replies_to_a_stopped_caller_are_bounded
 );
 
 /// Announces a long message, sends a short one, and then only waits.
@@ -63,6 +69,64 @@ fn a_stopped_sender_does_not_block_receives_from_any_source(transport: Transport
         assert_pattern(&server.recv_payload(1).unwrap().1, 1, 4 * MIB);
         assert_pattern(&server.recv_payload(1).unwrap().1, 2, 8);
     }
+}
+
+fn many_stopped_senders_cost_a_receive_one_wait(transport: Transport) {
+    const SENDERS: usize = 40;
+    let role = Role::new("senders", move |parent| {
+        let address = parent.hear::<Address>();
+        let context = transport.worker().context().clone();
+        let start = |_| {
+            let mut worker = context.worker().unwrap();
+            let to = worker.connect(&address).unwrap();
+            let long = worker.start_send(to, 1, vec![0u8; 4 * MIB]);
+            worker.send(to, Envelope::tag(2).level(Level::Delivered), b"").unwrap();
+            (worker, long)
+        };
+        let _senders: Vec<_> = (0..SENDERS).map(start).collect();
+        parent.say("sent");
+        parent.wait();
+    });
+    let mut server = transport.worker();
+    let (_child, mut other, to) = stop_a_sender(&role, transport, &mut server);
+    let _long = other.start_send(to, 1, pattern(4, 4 * MIB));
+    // Half a second for each sender would take twice as long as this.
+    let filter = Filter::tag(1).timeout(Duration::from_secs(10));
+    assert_pattern(&server.recv_payload(filter).unwrap().1, 3, 8);
+    assert_pattern(&server.recv_payload(filter).unwrap().1, 4, 4 * MIB);
+}
+
+fn late_replies_to_a_stopped_caller_are_bounded(transport: Transport) {
+    const CALLS: usize = 600;
+    const LEN: usize = 256 << 10;
+    let role = Role::new("caller", move |parent| {
+        let mut worker = transport.worker();
+        let to = worker.connect(&parent.hear::<Address>()).unwrap();
+        let calls: Vec<_> = (0..CALLS).map(|_| worker.start_call(to, 1, [0u8; 0])).collect();
+        let outcomes =
+            calls.into_iter().map(|call| worker.wait(call).map(drop).map_err(lanewire::Error::from));
+        let refusals: Vec<_> = outcomes.filter_map(Result::err).collect();
+        assert!(refusals.iter().all(|error| error.kind() == ErrorKind::Limit), "{refusals:?}");
+        parent.say(refusals.len());
+        parent.wait();
+    });
+    let mut server = transport.worker_with(&[("unmatched_budget", "16M")]);
+    let (sender, tokens) = mpsc::channel();
+    server.on_message(1, move |message| sender.send(message.defer().unwrap()).unwrap());
+    let (mut child, mut deferred) = (role.spawn(), Vec::new());
+    child.say(server.address());
+    while deferred.len() < CALLS {
+        server.progress().unwrap();
+        deferred.extend(tokens.try_iter());
+    }
+    child.stop();
+    let payload: Arc<[u8]> = pattern(1, LEN).into();
+    let replies: Vec<_> =
+        deferred.into_iter().map(|token| server.start_reply(token, &[], payload.clone())).collect();
+    child.resume();
+    let refused = replies.into_iter().filter_map(|reply| server.wait(reply).err()).count();
+    assert!((CALLS - 300..=CALLS - 256).contains(&refused), "{refused}");
+    assert_eq!(child.hear::<usize>(), refused);
 }
 
 fn a_change_of_sender_keeps_the_order(transport: Transport) {

@@ -83,7 +83,7 @@ fn a_path_on_which_another_worker_answers_gives_way_to_the_next() {
         let job = || defaults().secret("one job");
         let (mut client, mut server, mut other) = (near.node(job()), far.node(job()), third.node(job()));
         let endpoint = client.connect(&server);
-        client.worker().send(endpoint, 9, b"for the server").unwrap();
+        let _send = client.worker().start_send(endpoint, 9, *b"for the server");
         while other.worker().stats().unwrap().strangers == 0 {
             std::thread::sleep(Duration::from_millis(5));
         }
