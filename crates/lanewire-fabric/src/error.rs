@@ -1,4 +1,4 @@
-//! What can go wrong.
+//! The crate's error type.
 
 use std::{
     fmt, io,
@@ -17,7 +17,7 @@ pub enum Error {
     Io {
         /// The file.
         path: PathBuf,
-        /// What the system said.
+        /// The operating system's error.
         cause: io::Error,
     },
     /// A file is damaged, or of another kind.

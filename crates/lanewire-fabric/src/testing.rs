@@ -107,7 +107,8 @@ pub fn tree() -> Snapshot {
     tree
 }
 
-/// Any connected fabric, with loops, parallel cables, routers, adapters with two ports and awkward descriptions.
+/// Any connected fabric, with loops, parallel cables, routers, adapters with two ports and awkward
+/// descriptions.
 pub fn any_fabric() -> impl Strategy<Value = Snapshot> {
     const PIECES: &[&str] =
         &["a", "node7", " ", "\"", "'", "#", " lid 9 ", "4xDDR", "é", "<b>", "\u{1b}[2J", "=", "$ ", "[1]"];
@@ -130,7 +131,7 @@ pub fn any_fabric() -> impl Strategy<Value = Snapshot> {
     })
 }
 
-/// The facts that every source has, in an order of their own, so that two snapshots can be compared.
+/// The data that every file format holds, sorted so that two snapshots can be compared.
 pub fn facts(snapshot: &Snapshot) -> Vec<String> {
     let side = |end: End| {
         let node = &snapshot.nodes[end.node];

@@ -1,8 +1,8 @@
-//! Other people's text, kept from acting on a terminal.
+//! Untrusted text, escaped so that it cannot control a terminal.
 
 use std::fmt::{self, Display, Write};
 
-/// Text that someone else chose, such as a node's description.
+/// Untrusted text, such as a node's description.
 ///
 /// It is displayed with escapes in place of control characters and of those that reorder a line.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]

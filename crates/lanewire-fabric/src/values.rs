@@ -17,14 +17,14 @@ macro_rules! stored_as_text {
         #[cfg(feature = "subnet")]
         impl<'de> serde::Deserialize<'de> for $type {
             fn deserialize<D: serde::Deserializer<'de>>(input: D) -> std::result::Result<Self, D::Error> {
-                input.deserialize_str($crate::values::Parsed(std::marker::PhantomData))
+                input.deserialize_str($crate::values::FromStrVisitor(std::marker::PhantomData))
             }
         }
     };
 }
 
-/// Defines an enum whose values each have one word, in order.
-macro_rules! words {
+/// Defines an ordered enum whose variants are each displayed, parsed and stored as a fixed string.
+macro_rules! string_enum {
     ($(#[$doc:meta])* $type:ident, $what:literal { $($variant:ident = $word:literal),+ $(,)? }) => {
         $(#[$doc])*
         #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -61,13 +61,14 @@ macro_rules! words {
     };
 }
 
-pub(crate) use {stored_as_text, words};
+pub(crate) use {stored_as_text, string_enum};
+
+/// A serde visitor that parses a string with `FromStr`.
+#[cfg(feature = "subnet")]
+pub(crate) struct FromStrVisitor<T>(pub std::marker::PhantomData<T>);
 
 #[cfg(feature = "subnet")]
-pub(crate) struct Parsed<T>(pub std::marker::PhantomData<T>);
-
-#[cfg(feature = "subnet")]
-impl<T: FromStr<Err = Error>> serde::de::Visitor<'_> for Parsed<T> {
+impl<T: FromStr<Err = Error>> serde::de::Visitor<'_> for FromStrVisitor<T> {
     type Value = T;
 
     fn expecting(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -79,19 +80,19 @@ impl<T: FromStr<Err = Error>> serde::de::Visitor<'_> for Parsed<T> {
     }
 }
 
-words! {
-    /// How far a port has come. Only an active port carries data.
+string_enum! {
+    /// A port's logical state. Only an active port carries data.
     PortState, "a port state" { Down = "down", Init = "init", Armed = "armed", Active = "active" }
 }
 
 impl PortState {
     pub(crate) fn from_code(code: u8) -> Option<Self> {
-        // 5 is an active port that is riding out a link error.
+        // Code 5 (ActiveDefer) is an active port that is recovering from a link error.
         Self::ALL.get(usize::from(if code == 5 { 4 } else { code }).checked_sub(1)?).copied()
     }
 }
 
-/// The identifier that a node or a port was made with.
+/// The globally unique identifier of a node or a port, which its manufacturer assigns.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Guid(pub u64);
 
@@ -135,7 +136,7 @@ impl Pkey {
         self.partition().0 == 0
     }
 
-    /// The partition that a user asked about.
+    /// The key's partition, or an error if the key names none.
     #[cfg(feature = "subnet")]
     pub(crate) fn checked(self) -> Result<Self, Error> {
         match self.is_empty() {

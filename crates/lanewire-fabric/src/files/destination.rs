@@ -1,4 +1,4 @@
-//! Writing a file so that a reader sees the old one or the new one, never a part.
+//! Replacing a file atomically, so that a reader never sees it half written.
 
 use std::{
     fs::{self, File, Permissions},
@@ -18,17 +18,17 @@ pub struct Destination {
 }
 
 impl Destination {
-    /// Checks that the file could be written, so that a wrong path shows before a long scan.
+    /// Checks that the file could be written, so that a wrong path fails before a long scan.
     pub fn new(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        // Through a symbolic link, it is the link's target that is replaced.
+        // For a symbolic link, replace its target.
         let target =
             if path.is_file() { fs::canonicalize(path).map_err(Error::io(path))? } else { path.into() };
         let destination = Self { path: target };
         if path.is_dir() {
             return Err(Error::io(path)(io::ErrorKind::IsADirectory.into()));
         } else if !destination.is_stream() {
-            destination.draft().map_err(Error::io(path))?;
+            destination.temp_file().map_err(Error::io(path))?;
         }
         Ok(destination)
     }
@@ -38,7 +38,7 @@ impl Destination {
         fs::metadata(&self.path).is_ok_and(|existing| !existing.is_file())
     }
 
-    fn draft(&self) -> io::Result<NamedTempFile> {
+    fn temp_file(&self) -> io::Result<NamedTempFile> {
         let folder = self.path.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."));
         fs::metadata(folder)?;
         tempfile::Builder::new().permissions(Permissions::from_mode(0o666)).tempfile_in(folder)
@@ -53,13 +53,13 @@ impl Destination {
             if self.is_stream() {
                 return fill(&File::create(&self.path)?);
             }
-            let draft = self.draft()?;
+            let temp_file = self.temp_file()?;
             if let Ok(existing) = fs::metadata(&self.path) {
-                draft.as_file().set_permissions(existing.permissions())?;
+                temp_file.as_file().set_permissions(existing.permissions())?;
             }
-            fill(draft.as_file())?;
-            draft.as_file().sync_all()?;
-            draft.persist(&self.path).map(drop).map_err(|failure| failure.error)
+            fill(temp_file.as_file())?;
+            temp_file.as_file().sync_all()?;
+            temp_file.persist(&self.path).map(drop).map_err(|failure| failure.error)
         };
         write().map_err(Error::io(&self.path))
     }

@@ -11,12 +11,14 @@ pub const FORMAT: &str = "lanewire-fabric";
 /// Snapshots are stored, so every earlier version must stay readable.
 pub const VERSION: u64 = 1;
 
+/// The fields that identify the format, which can be read even if the rest cannot.
 #[derive(Deserialize)]
-struct Heading {
+struct Header {
     format: Option<String>,
     version: Option<u64>,
 }
 
+/// A snapshot as it is stored, before validation.
 #[derive(Deserialize)]
 struct Stored {
     format: String,
@@ -53,11 +55,11 @@ pub fn parse(text: &str, first_line: usize) -> Parsed<Snapshot> {
     let stored = match input.next().unwrap_or_else(|| serde_json::from_str(text)) {
         Ok(stored) => stored,
         Err(error) => {
-            // Another format or version explains the failure better than its first odd field does.
-            if let Ok(Heading { format, version }) =
-                Heading::deserialize(&mut serde_json::Deserializer::from_str(text))
+            // A wrong format or version explains the failure better than the first unexpected field does.
+            if let Ok(Header { format, version }) =
+                Header::deserialize(&mut serde_json::Deserializer::from_str(text))
             {
-                check_heading(format.as_deref(), version.unwrap_or(VERSION), first_line)?;
+                check_header(format.as_deref(), version.unwrap_or(VERSION), first_line)?;
             }
             let message = error.to_string();
             let cause = message.rsplit_once(" at line ").map_or(&*message, |(cause, _)| cause);
@@ -65,27 +67,28 @@ pub fn parse(text: &str, first_line: usize) -> Parsed<Snapshot> {
             return Err(Damage::at(first_line + error.line().saturating_sub(1), Text::from(cause)));
         }
     };
-    check_heading(Some(&stored.format), stored.version, first_line)?;
+    check_header(Some(&stored.format), stored.version, first_line)?;
     let (used, rest) = text.split_at(input.byte_offset());
-    if let Some((number, line)) = lines::numbered(rest).find(|(_, line)| !lines::is_chatter(line)) {
+    if let Some((number, line)) = lines::numbered(rest).find(|(_, line)| !lines::is_noise(line)) {
         let number = first_line + used.matches('\n').count() + number - 1;
         return Err(Damage::at(number, format!("{} follows the end of the snapshot", quoted(line))));
     }
-    assemble(stored).map_err(|Flaw { field, index, cause }| {
+    assemble(stored).map_err(|InvalidItem { field, index, cause }| {
         let is_name = |(at, _): &(usize, &str)| used[at + field.len()..].trim_start().starts_with(':');
         let found = used.match_indices(field).filter(is_name).nth(index);
         Damage { line: found.map(|(at, _)| first_line + used[..at].matches('\n').count()), cause }
     })
 }
 
-/// What is wrong with an item of a list. A field that each such item has once leads back to its line.
-struct Flaw {
+/// An invalid item of a list. `field` is a key that each item of that list has exactly once, so its
+/// occurrence number `index` in the text gives the item's line.
+struct InvalidItem {
     field: &'static str,
     index: usize,
     cause: String,
 }
 
-fn check_heading(format: Option<&str>, version: u64, line: usize) -> Parsed<()> {
+fn check_header(format: Option<&str>, version: u64, line: usize) -> Parsed<()> {
     if format != Some(FORMAT) {
         return Err(Damage::at(line, format!("this JSON is not a snapshot: its format is not \"{FORMAT}\"")));
     } else if !(1..=VERSION).contains(&version) {
@@ -100,34 +103,34 @@ fn check_heading(format: Option<&str>, version: u64, line: usize) -> Parsed<()> 
 
 fn assemble(
     Stored { taken, manager_lid, mut nodes, links, unanswered, .. }: Stored,
-) -> Result<Snapshot, Flaw> {
+) -> Result<Snapshot, InvalidItem> {
     const NODE: &str = "\"ports\"";
     const LINK: &str = "\"ends\"";
-    const SILENCE: &str = "\"at\"";
+    const UNANSWERED: &str = "\"at\"";
     for (index, node) in nodes.iter_mut().enumerate() {
         node.ports.shrink_to_fit();
         if !node.ports.is_sorted_by(|a, b| a.number < b.number) {
-            return Err(Flaw {
+            return Err(InvalidItem {
                 field: NODE,
                 index,
                 cause: "this node repeats a port, or lists its ports out of order".into(),
             });
         } else if node.ports.iter().any(|port| port.lmc > 7) {
-            return Err(Flaw { field: NODE, index, cause: "this node has an LMC above 7".into() });
+            return Err(InvalidItem { field: NODE, index, cause: "this node has an LMC above 7".into() });
         }
     }
     let check = |field, index, End { node, port }| match nodes.get(node).and_then(|node| node.port(port)) {
         Some(_) => Ok(()),
-        None => Err(Flaw { field, index, cause: format!("there is no port {port} of node {node}") }),
+        None => Err(InvalidItem { field, index, cause: format!("there is no port {port} of node {node}") }),
     };
     for (index, link) in links.iter().enumerate() {
         link.ends.iter().try_for_each(|&end| check(LINK, index, end))?;
     }
-    unanswered.iter().enumerate().try_for_each(|(index, silence)| check(SILENCE, index, silence.at))?;
+    unanswered.iter().enumerate().try_for_each(|(index, query)| check(UNANSWERED, index, query.at))?;
     for (index, link) in links.iter().enumerate() {
         for End { node, port } in link.ends {
             if nodes[node].ensure_port(port).link.replace(index as u32).is_some() {
-                return Err(Flaw {
+                return Err(InvalidItem {
                     field: LINK,
                     index,
                     cause: format!("port {port} of node {node} already has a cable"),

@@ -1,15 +1,15 @@
-//! What the line-based formats share: noise to pass over, and a cursor.
+//! What the line-based formats share: skipping lines that are not data, and a cursor for parsing.
 
 use crate::{snapshot::Rate, text::quoted, values::number};
 
 /// The lines that are not blank, trimmed, with their numbers.
 pub fn numbered(text: &str) -> impl Iterator<Item = (usize, &str)> {
     let line_end = if text.contains('\n') { '\n' } else { '\r' };
-    (1..).zip(text.split(line_end).map(uncoloured)).filter(|(_, line)| !line.is_empty())
+    (1..).zip(text.split(line_end).map(strip_ansi_codes)).filter(|(_, line)| !line.is_empty())
 }
 
-/// A terminal's log has codes such as `ESC[32m` around its lines.
-fn uncoloured(line: &str) -> &str {
+/// Strips the ANSI codes, such as `ESC[32m`, that a terminal's log has around its lines.
+fn strip_ansi_codes(line: &str) -> &str {
     fn after_code(rest: &str) -> Option<&str> {
         rest.trim_start_matches(|next: char| next.is_ascii_digit() || ";?".contains(next))
             .strip_prefix(['m', 'K', 'h', 'l'])
@@ -39,8 +39,8 @@ pub fn is_prompt(line: &str) -> bool {
         && (after.next().is_none_or(char::is_whitespace) || before.contains('@'))
 }
 
-/// Whether a line is a comment, a prompt, or what `ibnetdiscover` says while it works.
-pub fn is_chatter(line: &str) -> bool {
+/// Whether a line is a comment, a shell prompt, or a diagnostic of `ibnetdiscover`.
+pub fn is_noise(line: &str) -> bool {
     let first_word = line.split_whitespace().next().unwrap_or("");
     line.starts_with('#')
         || line.starts_with("DR path ")
@@ -49,19 +49,19 @@ pub fn is_chatter(line: &str) -> bool {
         || is_prompt(line)
 }
 
-/// Why a line that is not chatter does not belong in `format`.
-pub fn stray(line: &str, format: &str) -> String {
+/// The error text for a line that is neither noise nor valid in `format`.
+pub fn unexpected_line(line: &str, format: &str) -> String {
     if line.starts_with(['<', '>']) {
         return "this is the output of `ibnetdiscover --diff`, which is not a whole fabric".into();
     }
     format!("{} is not a line of {format}", quoted(line))
 }
 
-/// What is left of a line.
+/// The part of a line that has not been parsed yet.
 pub struct Cursor<'a>(pub &'a str);
 
 impl<'a> Cursor<'a> {
-    /// Passes over `token` if it comes next.
+    /// Consumes `token` if it comes next.
     pub fn skip(&mut self, token: &str) -> bool {
         self.0.trim_start().strip_prefix(token).map(|rest| self.0 = rest).is_some()
     }
@@ -77,7 +77,7 @@ impl<'a> Cursor<'a> {
         to_number(self.word(), what)
     }
 
-    /// What stands between `open` and `close`, if `open` comes next.
+    /// Consumes and returns the text between `open` and `close`, if `open` comes next.
     pub fn enclosed(&mut self, open: &str, close: char) -> Result<Option<&'a str>, String> {
         if !self.skip(open) {
             return Ok(None);

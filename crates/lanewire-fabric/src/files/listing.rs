@@ -11,22 +11,23 @@ use crate::{End, Guid, Node, NodeKind, Snapshot, snapshot::Rate};
 
 /// One end of a line: `CA 8 1 0x0000000000100011`.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-struct Side {
+struct PortFields {
     kind: NodeKind,
     lid: u16,
     port: u8,
     guid: Guid,
 }
 
+/// One line of `ibnetdiscover --ports`.
 struct Row<'a> {
-    own: Side,
+    own: PortFields,
     description: &'a str,
     rate: Rate,
-    peer: Option<Side>,
+    peer: Option<PortFields>,
 }
 
 pub fn is_port(line: &str) -> bool {
-    side(&mut Cursor(line)).is_ok()
+    port_fields(&mut Cursor(line)).is_ok()
 }
 
 pub fn is_node(line: &str) -> bool {
@@ -34,9 +35,9 @@ pub fn is_node(line: &str) -> bool {
     kind(cursor.word()).is_some() && cursor.skip(":") && cursor.skip("0x")
 }
 
-fn side(cursor: &mut Cursor<'_>) -> Result<Side, String> {
+fn port_fields(cursor: &mut Cursor<'_>) -> Result<PortFields, String> {
     let word = cursor.word();
-    Ok(Side {
+    Ok(PortFields {
         kind: kind(word).ok_or_else(|| expected("CA, SW or RT", word))?,
         lid: cursor.number("a LID")?,
         port: cursor.number::<u8>("a port number").and_then(|port| match port {
@@ -51,7 +52,7 @@ fn row(line: &str) -> Result<Row<'_>, String> {
     let (fields, names) = line.split_once('\'').ok_or("the description in quotes is missing")?;
     let (names, _) = names.rsplit_once('\'').ok_or("a description's closing `'` is missing")?;
     let mut cursor = Cursor(fields);
-    let own = side(&mut cursor)?;
+    let own = port_fields(&mut cursor)?;
     let rate = lines::rate(cursor.word(), cursor.word())?;
     if !cursor.skip("-") {
         return match cursor.word() {
@@ -59,17 +60,17 @@ fn row(line: &str) -> Result<Row<'_>, String> {
             word => Err(expected("`-`", word)),
         };
     }
-    let peer = side(&mut cursor)?;
+    let peer = port_fields(&mut cursor)?;
     let (description, _) = names.split_once("' - '").ok_or("the peer's description is missing")?;
     Ok(Row { own, description, rate, peer: Some(peer) })
 }
 
-/// Whether a line that has to be a record can be read as one, and is not just noise.
-fn is_meant(number: usize, line: &str, format: &str) -> Parsed<bool> {
+/// True for a line that starts as a record does, and false for noise. Any other line is an error.
+fn is_record(number: usize, line: &str, format: &str) -> Parsed<bool> {
     match kind(Cursor(line).word()) {
         Some(_) => Ok(true),
-        None if lines::is_chatter(line) => Ok(false),
-        None => Err(Damage::at(number, lines::stray(line, format))),
+        None if lines::is_noise(line) => Ok(false),
+        None => Err(Damage::at(number, lines::unexpected_line(line, format))),
     }
 }
 
@@ -78,12 +79,12 @@ pub fn parse_ports<'a>(lines: impl Iterator<Item = (usize, &'a str)>) -> Parsed<
     let mut nodes = HashMap::new();
     let mut waiting = HashMap::<_, (usize, End, Rate)>::new();
     for (number, line) in lines {
-        if !is_meant(number, line, "a port listing")? {
+        if !is_record(number, line, "a port listing")? {
             continue;
         }
         let Row { own, description, rate, peer } = row(line).map_err(|cause| Damage::at(number, cause))?;
         let is_switch = own.kind == NodeKind::Switch;
-        // The listing has no node GUIDs. The ports of one adapter count up from its GUID.
+        // The listing has no node GUIDs. An adapter's port GUIDs count up from a base, which identifies it.
         let base = if is_switch { own.guid.0 } else { own.guid.0.wrapping_sub(own.port.into()) };
         let index = nodes.entry((own.kind, base, description)).or_insert(usize::MAX);
         if snapshot.nodes.get(*index).is_none_or(|node| node.port(own.port).is_some()) {
@@ -117,7 +118,7 @@ pub fn parse_ports<'a>(lines: impl Iterator<Item = (usize, &'a str)>) -> Parsed<
 pub fn parse_nodes<'a>(lines: impl Iterator<Item = (usize, &'a str)>) -> Parsed<Snapshot> {
     let mut snapshot = Snapshot::default();
     for (number, line) in lines {
-        if is_meant(number, line, "a list of nodes")? {
+        if is_record(number, line, "a list of nodes")? {
             snapshot.nodes.push(node(line).map_err(|cause| Damage::at(number, cause))?);
         }
     }

@@ -1,4 +1,4 @@
-//! Reading the files that users bring, and writing ours.
+//! Reading snapshots, `ibnetdiscover` output and `partitions.conf`, and writing snapshots.
 
 mod destination;
 pub(crate) mod json;
@@ -20,7 +20,7 @@ use crate::{Error, Result, Snapshot};
 
 const SIZE_LIMIT: u64 = 256 << 20;
 
-/// What is wrong with a text, before it is known which file the text came from.
+/// A parse error. It becomes an [`Error::Damaged`] once the file's path is added.
 #[derive(Debug)]
 pub(crate) struct Damage {
     pub line: Option<usize>,
@@ -70,7 +70,7 @@ impl Snapshot {
     }
 
     pub(crate) fn parse(text: &str) -> Parsed<Self> {
-        // Whatever stands above the first record, such as a prompt or a banner, is no part of the output.
+        // Skip anything before the first record, such as a prompt or a banner.
         for (number, line) in lines::numbered(text) {
             let rest = || lines::numbered(text).skip_while(move |(other, _)| *other < number);
             if line.starts_with("{\"") || line == "{" || line.starts_with("{ \"") {
@@ -83,7 +83,7 @@ impl Snapshot {
                 return listing::parse_nodes(rest());
             }
         }
-        Err(match lines::numbered(text).find(|(_, line)| !lines::is_chatter(line)) {
+        Err(match lines::numbered(text).find(|(_, line)| !lines::is_noise(line)) {
             None => Damage::overall("it lists no nodes"),
             Some((number, line)) if line.contains('\0') => Damage::at(
                 number,

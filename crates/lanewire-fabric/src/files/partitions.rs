@@ -26,8 +26,8 @@ pub(crate) enum Member {
     Port(Guid),
 }
 
-/// A definition whose `;` has not come yet.
-struct Open {
+/// A partition's definition that has not reached its closing `;` yet.
+struct OpenDefinition {
     key: Pkey,
     is_full_by_default: bool,
 }
@@ -65,7 +65,7 @@ impl Partitions {
         if is_empty { Err(Damage::overall("it defines no partition")) } else { Ok(partitions) }
     }
 
-    fn read_part(&mut self, part: &str, open: &mut Option<Open>) -> Outcome<()> {
+    fn read_part(&mut self, part: &str, open: &mut Option<OpenDefinition>) -> Outcome<()> {
         let (open, members) = match open {
             Some(open) => (open, part),
             None => {
@@ -88,7 +88,7 @@ impl Partitions {
         Ok(())
     }
 
-    fn define(&mut self, heading: &str) -> Outcome<Open> {
+    fn define(&mut self, heading: &str) -> Outcome<OpenDefinition> {
         let mut fields = heading.split(',').map(assignment);
         let (name, key) = match fields.next().unwrap_or_default() {
             (key, None) if key.starts_with(|first: char| first.is_ascii_digit()) => ("", Some(key)),
@@ -110,7 +110,7 @@ impl Partitions {
                 is_full_by_default = is_full(value)?;
             }
         }
-        Ok(Open { key, is_full_by_default })
+        Ok(OpenDefinition { key, is_full_by_default })
     }
 
     /// The key of an earlier partition of this name, or else the lowest free one.
@@ -138,7 +138,7 @@ fn c_number(text: &str) -> Option<u64> {
     }
 }
 
-/// OpenSM takes any start of a keyword for the keyword.
+/// OpenSM accepts any prefix of a keyword.
 fn member(name: &str) -> Outcome<Option<Member>> {
     let keywords = [
         ("NONE", None),

@@ -87,7 +87,7 @@ fn stored(fabric: &Snapshot) -> String {
     String::from_utf8(bytes).unwrap()
 }
 
-fn as_people_keep_it(text: &str) -> String {
+fn as_terminal_log(text: &str) -> String {
     format!("[root@head ~]# cat saved\n# before the move\n{text}\n\x1b[01;32mroot@head\x1b[00m:\x1b[01;34m~\x1b[00m$ ").replace('\n', " \r\n")
 }
 
@@ -110,7 +110,7 @@ proptest! {
             prop_assert_eq!(facts(&read), facts(&fabric));
             prop_assert_eq!(read.diff(&fabric).to_string(), "no changes");
             prop_assert_eq!(&Snapshot::parse(&text.replace('\n', "\r")).unwrap(), &read);
-            prop_assert_eq!(Snapshot::parse(&as_people_keep_it(&text)).unwrap(), read);
+            prop_assert_eq!(Snapshot::parse(&as_terminal_log(&text)).unwrap(), read);
         }
         let fabric = fabric.scanned();
         prop_assert_eq!(&Snapshot::parse(&stored(&fabric)).unwrap(), &fabric);
@@ -166,7 +166,7 @@ proptest! {
             write!(text, "p{key} = {:#x}, mtu=5, defmember={}:{gap}{members};{gap}", key | 0x8000, word(*default)).unwrap();
         }
         let read = Partitions::parse(&text).unwrap();
-        prop_assert_eq!(&Partitions::parse(&as_people_keep_it(&text)).unwrap(), &read);
+        prop_assert_eq!(&Partitions::parse(&as_terminal_log(&text)).unwrap(), &read);
         prop_assert_eq!(read.by_key.len(), partitions.len() + 1);
         for (key, (default, members)) in partitions {
             let expected: Vec<_> = members.iter().map(|&(guid, is_full)| (Member::Port(Guid(guid)), is_full.unwrap_or(default))).collect();

@@ -12,7 +12,7 @@ use crate::{
     text::quoted,
 };
 
-/// One side's account of a cable.
+/// A cable as one of its ends lists it. The file lists each cable twice.
 struct Cable<'a> {
     line: usize,
     from: End,
@@ -24,7 +24,7 @@ struct Cable<'a> {
 
 /// The `name=value` lines above a node.
 #[derive(Default)]
-struct Preface {
+struct NodePreamble {
     line: Option<usize>,
     guid: Option<Guid>,
     port_guid: Option<Guid>,
@@ -38,7 +38,7 @@ struct Reader<'a> {
     /// What the file calls each node.
     names: Vec<&'a str>,
     cables: Vec<Cable<'a>>,
-    preface: Preface,
+    preamble: NodePreamble,
 }
 
 pub fn is_record(line: &str) -> bool {
@@ -89,18 +89,18 @@ pub fn parse<'a>(lines: impl Iterator<Item = (usize, &'a str)>) -> Parsed<Snapsh
         } else if let Some((kind, cursor)) = heading(line) {
             reader.node(kind, cursor)
         } else if let Some((name, value)) = setting(line) {
-            reader.preface.line.get_or_insert(number);
+            reader.preamble.line.get_or_insert(number);
             reader.setting(name, value)
         } else if line.starts_with("# Topology file: generated") {
             Err("a second topology starts here; keep one in a file".into())
-        } else if is_title(line) || lines::is_chatter(line) {
+        } else if is_title(line) || lines::is_noise(line) {
             Ok(())
         } else {
-            Err(lines::stray(line, "a topology file"))
+            Err(lines::unexpected_line(line, "a topology file"))
         };
         outcome.map_err(|cause| Damage::at(number, cause))?;
     }
-    if let Some(line) = reader.preface.line {
+    if let Some(line) = reader.preamble.line {
         return Err(Damage::at(
             line,
             "the node that starts here has no Switch, Ca or Rt line; is the file cut short?",
@@ -172,13 +172,13 @@ fn rate(words: &str) -> Result<Rate, String> {
 impl<'a> Reader<'a> {
     fn setting(&mut self, name: &str, value: &str) -> Result<(), String> {
         match name {
-            "vendid" => self.preface.vendor_id = Some(to_number(value, "a vendor's number")?),
-            "devid" => self.preface.device_id = Some(to_number(value, "a device's number")?),
+            "vendid" => self.preamble.vendor_id = Some(to_number(value, "a vendor's number")?),
+            "devid" => self.preamble.device_id = Some(to_number(value, "a device's number")?),
             "sysimgguid" => drop(guid(value)?),
             _ => {
                 let at = value.find('(').unwrap_or(value.len());
-                self.preface.guid = Some(guid(&value[..at])?);
-                self.preface.port_guid = Cursor(&value[at..]).enclosed("(", ')')?.map(guid).transpose()?;
+                self.preamble.guid = Some(guid(&value[..at])?);
+                self.preamble.port_guid = Cursor(&value[at..]).enclosed("(", ')')?.map(guid).transpose()?;
             }
         }
         Ok(())
@@ -197,16 +197,16 @@ impl<'a> Reader<'a> {
                 (if end == 0 { name } else { &comment[..end] }, &comment[end..])
             }
         };
-        let preface = std::mem::take(&mut self.preface);
+        let preamble = std::mem::take(&mut self.preamble);
         let in_name = match Address::parse(name) {
             Some(Address::Guid(guid)) => Some(guid),
             _ => None,
         };
-        let mut node = Node::new(kind, preface.guid.or(in_name), description, port_count);
-        (node.vendor_id, node.device_id) = (preface.vendor_id, preface.device_id);
+        let mut node = Node::new(kind, preamble.guid.or(in_name), description, port_count);
+        (node.vendor_id, node.device_id) = (preamble.vendor_id, preamble.device_id);
         if kind == NodeKind::Switch {
             let (own, (lid, lmc)) = (node.ensure_port(0), address(details)?);
-            (own.guid, own.lid, own.lmc) = (preface.port_guid.or(own.guid), lid, lmc.unwrap_or(0));
+            (own.guid, own.lid, own.lmc) = (preamble.port_guid.or(own.guid), lid, lmc.unwrap_or(0));
         }
         self.snapshot.nodes.push(node);
         self.names.push(name);
@@ -214,7 +214,7 @@ impl<'a> Reader<'a> {
     }
 
     fn port(&mut self, line: usize, mut cursor: Cursor<'a>) -> Result<(), String> {
-        let node = self.snapshot.nodes.last_mut().filter(|_| self.preface.line.is_none());
+        let node = self.snapshot.nodes.last_mut().filter(|_| self.preamble.line.is_none());
         let node = node.ok_or("this port has no Switch, Ca or Rt line above it")?;
         let (number, guid) = port(&mut cursor)?;
         if number > node.port_count {
@@ -239,7 +239,7 @@ impl<'a> Reader<'a> {
         Ok(())
     }
 
-    /// Pairs the two accounts of each cable. Going by both ends keeps nodes with one GUID apart.
+    /// Pairs the two listings of each cable. Matching on both ends keeps apart nodes that share a GUID.
     fn join_cables(self) -> Parsed<Snapshot> {
         let Self { mut snapshot, names, cables, .. } = self;
         let mut waiting = HashMap::<_, &Cable<'_>>::new();
@@ -257,11 +257,15 @@ impl<'a> Reader<'a> {
                 return Err(Damage::at(cable.line, format!("this cable is already on line {}", first.line)));
             }
         }
-        let Some(lone) = waiting.into_values().min_by_key(|cable| cable.line) else { return Ok(snapshot) };
-        let cause = match names.contains(&lone.peer) {
-            true => format!("port {} of {} does not list this cable", lone.peer_port, quoted(lone.peer)),
-            false => format!("the node {} is never described; is the file cut short?", quoted(lone.peer)),
+        let Some(unpaired) = waiting.into_values().min_by_key(|cable| cable.line) else {
+            return Ok(snapshot);
         };
-        Err(Damage::at(lone.line, cause))
+        let cause = match names.contains(&unpaired.peer) {
+            true => {
+                format!("port {} of {} does not list this cable", unpaired.peer_port, quoted(unpaired.peer))
+            }
+            false => format!("the node {} is never described; is the file cut short?", quoted(unpaired.peer)),
+        };
+        Err(Damage::at(unpaired.line, cause))
     }
 }

@@ -1,4 +1,4 @@
-//! Single records from the subnet administrator.
+//! Queries for single records from the subnet administrator (SA).
 
 use std::{fmt, net::Ipv6Addr};
 
@@ -63,7 +63,8 @@ pub struct PathRecord {
 impl Subnet {
     /// The key table of the port at `lid`, which by default is this host's.
     ///
-    /// `port` picks a port of a switch, and `block` picks 32 slots. The administrator needs its SA_Key for this.
+    /// `port` picks a port of a switch, and `block` picks 32 slots. The administrator needs its SA_Key for
+    /// this.
     pub fn key_table(&mut self, lid: Option<u16>, port: Option<u8>, block: Option<u16>) -> Result<KeyTable> {
         let lid = lid.unwrap_or(self.exchange.wire.lid);
         let node = self.node_at(lid)?;
@@ -113,7 +114,8 @@ impl Subnet {
         Ok(KeyTable { lid, port, block, capacity, pkeys })
     }
 
-    /// The path from one port to another, in a given partition or in any. `None` if the administrator has none.
+    /// The path from one port to another, in a given partition or in any. `None` if the administrator has
+    /// none.
     ///
     /// Ports are named by LID, GUID or host. Finding a host takes a scan.
     pub fn path(&mut self, from: &str, to: &str, pkey: Option<Pkey>) -> Result<Option<PathRecord>> {
@@ -170,7 +172,7 @@ impl Subnet {
         })
     }
 
-    /// Gets the one record whose fields in `mask` are as in `wanted`.
+    /// Gets the one record that equals `wanted` in the fields that the component mask `mask` selects.
     fn get(&mut self, attribute: u16, mask: u64, wanted: &[u8], key: u64) -> Result<Option<Record>> {
         const INVALID: u16 = 0x200;
         const NO_RECORD: u16 = 0x300;
@@ -203,7 +205,7 @@ impl Subnet {
                     Answer::Refused(SEVERAL_RECORDS) => failure("has several records where one was expected"),
                     Answer::Refused(INVALID) => failure(&format!("calls the request invalid{hint}")),
                     Answer::Refused(status) => failure(&format!("refuses with status {status:#06x}{hint}")),
-                    Answer::Silence => failure(&format!("does not answer{hint}")),
+                    Answer::TimedOut => failure(&format!("does not answer{hint}")),
                 };
             },
         )?;
@@ -213,7 +215,7 @@ impl Subnet {
 
 impl PathRecord {
     pub(crate) fn decode(record: &Record) -> Self {
-        /// By code, from 2 on.
+        /// The rates by their code in a path record, starting at code 2.
         const GIGABITS: [f64; 23] = [
             2.5, 10., 30., 5., 20., 40., 60., 80., 120., 14., 56., 112., 168., 25., 100., 200., 300., 28.,
             50., 400., 600., 800., 1200.,

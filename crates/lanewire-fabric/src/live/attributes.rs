@@ -1,4 +1,4 @@
-//! The attributes that a node's management agent gives, as laid out in the InfiniBand specification.
+//! The attributes of a node's subnet management agent, as laid out in the InfiniBand specification.
 
 use super::exchange::{DIRECTED_ROUTE, Packet, field, put, request, u16_at};
 use crate::{
@@ -18,16 +18,16 @@ pub enum Attribute {
     SwitchInfo = 0x12,
     PortInfo = 0x15,
     PKeyTable = 0x16,
-    /// Mellanox's own, and the only way to tell FDR10 from QDR.
+    /// Specific to Mellanox, and the only way to tell FDR10 from QDR.
     ExtendedPortInfo = 0xff90,
 }
 
-/// The port to leave by at each hop.
+/// A directed route: the output port at each hop.
 #[derive(Clone, Default)]
 pub struct Route(Vec<u8>);
 
 impl Route {
-    /// `None` beyond the 63 hops that a packet has room for.
+    /// This route with one more hop. `None` beyond the 63 hops that a packet has room for.
     pub fn through(&self, port: u8) -> Option<Self> {
         (self.0.len() < 63).then(|| Self([&self.0[..], &[port]].concat()))
     }
@@ -61,7 +61,7 @@ pub struct NodeInfo {
 }
 
 impl NodeInfo {
-    /// `None` if it makes no sense.
+    /// `None` if the node type or the port number is invalid.
     pub fn decode(data: &[u8]) -> Option<Self> {
         let info = Self {
             kind: *NodeKind::ALL.get(usize::from(data[2]).checked_sub(1)?)?,
@@ -86,7 +86,7 @@ pub fn description(data: &Data) -> Text {
     String::from_utf8_lossy(data.split(|&byte| byte == 0).next().unwrap_or(data)).as_ref().into()
 }
 
-/// The slots in the key table of each outer port, from a SwitchInfo.
+/// A SwitchInfo's PartitionEnforcementCap: the size of each external port's P_Key table.
 pub fn enforcement_slots(switch_info: &[u8]) -> u16 {
     u16_at(switch_info, 14)
 }
@@ -140,7 +140,7 @@ fn chosen<T: Copy>(bits: u8, values: &[T]) -> impl Iterator<Item = T> {
     values.iter().enumerate().filter(move |(bit, _)| bits >> bit & 1 != 0).map(|(_, value)| *value)
 }
 
-/// Adds what an ExtendedPortInfo says.
+/// Adds the FDR10 support and speed that an ExtendedPortInfo reports.
 pub fn add_fdr10(data: &Data, port: &mut Port, rate: &mut Rate) {
     for (at, rates) in [(7, &mut port.supported), (11, &mut port.enabled)] {
         if let (1, Some(rates)) = (data[at] & 1, rates) {

@@ -1,4 +1,4 @@
-//! Management packets: several in flight, each sent again if no answer comes.
+//! Exchanging management datagrams (MADs), with several in flight and retries on time-out.
 
 use std::time::{Duration, Instant};
 
@@ -11,25 +11,27 @@ pub const ADMINISTRATION: u8 = 0x03;
 
 pub type Packet = [u8; PACKET];
 
-/// A way to the fabric.
+/// Sends and receives MADs: libibumad, or a model in tests.
 pub trait Wire {
     fn send(&mut self, packet: &Packet, timeout: Duration) -> Result<()>;
     fn receive(&mut self, wait: Duration) -> Result<Option<Arrival>>;
 }
 
+/// A received MAD.
 pub struct Arrival {
     pub packet: Packet,
-    /// The kernel hands a request back when its time is up.
+    /// Whether this is a request that the kernel has returned because it timed out.
     pub is_returned: bool,
 }
 
+/// The outcome of one request, after any retries.
 pub enum Answer<'a> {
     Data(&'a Packet),
     Refused(u16),
-    Silence,
+    TimedOut,
 }
 
-/// The only maker of packets. Its method is always Get, which is why nothing here can change a fabric.
+/// Builds a MAD. All are built here and the method is always Get, so this crate cannot change a fabric.
 pub fn request(class: u8, attribute: u16, modifier: u32) -> Packet {
     const GET: u8 = 1;
     let mut packet = [0; PACKET];
@@ -51,6 +53,7 @@ pub fn u16_at(bytes: &[u8], at: usize) -> u16 {
     u16::from_be_bytes(field(bytes, at))
 }
 
+/// Matches responses to requests, and retries those that time out.
 pub struct Exchange<W> {
     pub wire: W,
     pub options: SubnetOptions,
@@ -77,38 +80,41 @@ impl<W: Wire> Exchange<W> {
         mut report: impl FnMut(usize, Answer<'_>),
     ) -> Result<()> {
         const BUSY: u16 = 1;
-        let (mut unsent, mut flying) = (0..count, Vec::<InFlight>::new());
+        let (mut unsent, mut in_flight) = (0..count, Vec::<InFlight>::new());
         loop {
-            for index in unsent.by_ref().take(usize::from(self.options.outstanding.max(1)) - flying.len()) {
-                flying.push(self.send(index, request(index), self.options.retries)?);
+            for index in unsent.by_ref().take(usize::from(self.options.outstanding.max(1)) - in_flight.len())
+            {
+                in_flight.push(self.send(index, request(index), self.options.retries)?);
             }
-            let Some(oldest) = (0..flying.len()).min_by_key(|&at| flying[at].deadline) else { return Ok(()) };
-            let deadline = flying[oldest].deadline;
+            let Some(oldest) = (0..in_flight.len()).min_by_key(|&at| in_flight[at].deadline) else {
+                return Ok(());
+            };
+            let deadline = in_flight[oldest].deadline;
             let failed = match self.wire.receive(deadline.saturating_duration_since(Instant::now()))? {
                 None if Instant::now() < deadline => continue,
                 None => oldest,
                 Some(Arrival { packet, is_returned }) => {
-                    // The kernel owns the upper half of the transaction's number.
+                    // The kernel owns the upper 32 bits of the transaction id.
                     let id = u32::from_be_bytes(field(&packet, 12));
-                    let Some(at) = flying.iter().position(|sent| sent.id == id) else { continue };
+                    let Some(at) = in_flight.iter().position(|sent| sent.id == id) else { continue };
                     // The top bit is a directed route's direction.
                     let status = u16_at(&packet, 4) & 0x7fff;
                     if !is_returned {
-                        // A busy agent is asked again when the request's time is up.
+                        // After a busy status, the request is retried when it times out.
                         if status & BUSY == 0 {
                             let answer =
                                 if status == 0 { Answer::Data(&packet) } else { Answer::Refused(status) };
-                            report(flying.swap_remove(at).index, answer);
+                            report(in_flight.swap_remove(at).index, answer);
                         }
                         continue;
                     }
                     at
                 }
             };
-            let InFlight { index, retries_left, .. } = flying.swap_remove(failed);
+            let InFlight { index, retries_left, .. } = in_flight.swap_remove(failed);
             match retries_left.checked_sub(1) {
-                Some(retries_left) => flying.push(self.send(index, request(index), retries_left)?),
-                None => report(index, Answer::Silence),
+                Some(retries_left) => in_flight.push(self.send(index, request(index), retries_left)?),
+                None => report(index, Answer::TimedOut),
             }
         }
     }

@@ -1,4 +1,4 @@
-//! Asking a live subnet.
+//! Querying a live subnet.
 
 mod administrator;
 mod attributes;
@@ -27,25 +27,26 @@ pub struct Subnet {
     exchange: Exchange<Umad>,
 }
 
-/// How to ask. Start from the default and change fields.
+/// Options for querying a subnet. Start from the default and change fields.
 #[derive(Clone)]
 #[non_exhaustive]
 pub struct SubnetOptions {
-    /// The adapter to ask through. By default, the first with an active port.
+    /// The adapter to send queries through. By default, the first with an active port.
     pub device: Option<String>,
     /// Its port. By default, the first active one.
     pub port: Option<u8>,
-    /// How long to wait for each answer: 500 ms.
+    /// How long to wait for each response. The default is 500 ms.
     pub timeout: Duration,
-    /// How often to ask again: 3 times.
+    /// How many times a query is retried. The default is 3.
     pub retries: u8,
-    /// The requests in flight: 8. Switches drop the management packets that they have no room for.
+    /// The most queries in flight. The default is 8, as switches drop the management packets that they have
+    /// no room for.
     pub outstanding: u8,
-    /// Whether a scan reads the key tables: yes.
+    /// Whether a scan reads the P_Key tables. By default it does.
     pub keys: bool,
-    /// The M_Key of a subnet that protects its nodes: 0.
+    /// The M_Key, for a subnet that protects its nodes with one. The default is 0.
     pub management_key: u64,
-    /// The SA_Key, which only requests for key tables carry: 1, as in OpenSM.
+    /// The SA_Key, which only queries for P_Key tables carry. The default is 1, as in OpenSM.
     pub administration_key: u64,
 }
 
@@ -94,7 +95,7 @@ impl Subnet {
 
     /// Walks the subnet, which needs no subnet manager. `progress` is called after each query.
     ///
-    /// Nodes that stay silent do not fail the scan: [`Snapshot::unanswered`] lists them.
+    /// Nodes that do not respond do not fail the scan: [`Snapshot::unanswered`] lists them.
     pub fn scan(&mut self, mut progress: impl FnMut(&Progress)) -> Result<Snapshot> {
         scan::scan(&mut self.exchange, &mut progress)
     }

@@ -1,4 +1,4 @@
-//! Walking a subnet by directed routes, one ring of nodes at a time.
+//! Discovering a subnet by directed routes, breadth first.
 
 use std::{
     collections::{BTreeMap, HashMap, HashSet},
@@ -15,13 +15,13 @@ use crate::{
     values::trim_table,
 };
 
-/// A subnet has 49,151 LIDs. More nodes than twice that means that the answers make no sense.
+/// A subnet has 49,151 unicast LIDs. Finding twice as many nodes means that the responses are bogus.
 const NODE_LIMIT: usize = 100_000;
 
-/// Blocks of keys are asked for in batches of about this many, as one switch can claim half a million.
+/// P_Key blocks are queried in batches of about this many, since one switch can claim to have half a million.
 const BATCH: usize = 1 << 14;
 
-/// A way to ask one switch, or one port of an adapter.
+/// The subnet management agent of a switch or of an adapter's port, and the route to it.
 struct Agent {
     node: usize,
     route: Route,
@@ -33,16 +33,17 @@ struct Query {
     route: Route,
     attribute: Attribute,
     modifier: u32,
-    /// The port to name if there is no answer.
+    /// The port to report if there is no response.
     about: End,
 }
 
-/// What answered from behind a port.
-struct Sighting {
+/// The node at the far end of a port's cable, and the route that reached it.
+struct Neighbour {
     route: Route,
     info: NodeInfo,
 }
 
+/// The state of a scan.
 struct Scan<'a, W> {
     exchange: &'a mut Exchange<W>,
     report: &'a mut dyn FnMut(&Progress),
@@ -52,8 +53,9 @@ struct Scan<'a, W> {
     /// The first agent of each node with this GUID.
     by_guid: HashMap<Guid, Vec<usize>>,
     rates: HashMap<End, Rate>,
-    /// Sightings of switches whose GUID was known. The view from the other side tells whether it is the same switch.
-    doubts: BTreeMap<End, Sighting>,
+    /// Neighbours that are switches with a known GUID, by the port that leads to them. GUIDs may be
+    /// duplicated, so the view from the other end must confirm that it is the same switch.
+    unconfirmed: BTreeMap<End, Neighbour>,
 }
 
 pub fn scan<W: Wire>(exchange: &mut Exchange<W>, report: &mut dyn FnMut(&Progress)) -> Result<Snapshot> {
@@ -66,7 +68,7 @@ pub fn scan<W: Wire>(exchange: &mut Exchange<W>, report: &mut dyn FnMut(&Progres
         agents: vec![],
         by_guid: HashMap::new(),
         rates: HashMap::new(),
-        doubts: BTreeMap::new(),
+        unconfirmed: BTreeMap::new(),
     };
     scan.walk()?;
     if scan.exchange.options.keys {
@@ -80,7 +82,7 @@ impl Agent {
         self.info.kind == NodeKind::Switch
     }
 
-    /// The ports that it speaks for. The first is its own.
+    /// The ports that this agent reports on. The first is its own.
     fn ends(&self) -> impl Iterator<Item = End> + use<> {
         let numbers =
             if self.is_switch() { 0..=self.info.port_count } else { self.info.port..=self.info.port };
@@ -96,7 +98,8 @@ impl Agent {
         Query { route: self.route.clone(), attribute, modifier, about }
     }
 
-    fn look_through(&self, about: End) -> Option<Query> {
+    /// The NodeInfo query for the node behind a port. `None` if the route would be too long.
+    fn neighbour_query(&self, about: End) -> Option<Query> {
         Some(Query {
             route: self.route.through(about.port)?,
             attribute: Attribute::NodeInfo,
@@ -114,21 +117,24 @@ impl<W: Wire> Scan<'_, W> {
             modifier: 0,
             about: End { node: 0, port: 0 },
         };
-        let info = self.ask(&[here])?[0].and_then(|data| NodeInfo::decode(&data)).ok_or_else(|| {
-            Error::Subnet("this host's own port does not answer; a protected subnet needs its M_Key".into())
-        })?;
-        let start = self.admit(Sighting { route: Route::default(), info }, None);
+        let info =
+            self.send_queries(&[here])?[0].and_then(|data| NodeInfo::decode(&data)).ok_or_else(|| {
+                Error::Subnet(
+                    "this host's own port does not answer; a protected subnet needs its M_Key".into(),
+                )
+            })?;
+        let start = self.add_agent(Neighbour { route: Route::default(), info }, None);
         let mut visited = 0;
         while visited < self.agents.len() {
             if self.snapshot.nodes.len() > NODE_LIMIT {
                 return Err(Error::Subnet(format!("the scan passed its limit of {NODE_LIMIT} nodes")));
             }
-            let ring = visited..self.agents.len();
-            visited = ring.end;
-            self.describe(ring.clone())?;
-            self.look_around(ring)?;
+            let level = visited..self.agents.len();
+            visited = level.end;
+            self.read_attributes(level.clone())?;
+            self.find_neighbours(level)?;
             if visited == self.agents.len() {
-                self.settle_doubts()?;
+                self.confirm_switches()?;
             }
         }
         match self.snapshot.port(start).physical_state {
@@ -139,7 +145,7 @@ impl<W: Wire> Scan<'_, W> {
         }
     }
 
-    fn ask(&mut self, queries: &[Query]) -> Result<Vec<Option<Data>>> {
+    fn send_queries(&mut self, queries: &[Query]) -> Result<Vec<Option<Data>>> {
         let key = self.exchange.options.management_key;
         let mut answers = vec![None; queries.len()];
         (self.progress.nodes, self.progress.links) = (self.snapshot.nodes.len(), self.snapshot.links.len());
@@ -156,23 +162,23 @@ impl<W: Wire> Scan<'_, W> {
         Ok(answers)
     }
 
-    fn ask_and_note_silence(&mut self, queries: &[Query]) -> Result<Vec<Option<Data>>> {
-        let answers = self.ask(queries)?;
+    fn send_and_record_unanswered(&mut self, queries: &[Query]) -> Result<Vec<Option<Data>>> {
+        let answers = self.send_queries(queries)?;
         queries
             .iter()
             .zip(&answers)
             .filter(|(_, answer)| answer.is_none())
-            .for_each(|(query, _)| self.note_silence(query));
+            .for_each(|(query, _)| self.record_unanswered(query));
         Ok(answers)
     }
 
-    fn note_silence(&mut self, query: &Query) {
+    fn record_unanswered(&mut self, query: &Query) {
         let attribute = format!("{:?}", query.attribute).as_str().into();
         self.snapshot.unanswered.push(Unanswered { at: query.about, attribute, route: query.route.text() });
     }
 
-    /// Adds a new node, or a further port of the adapter `node`. Returns the port that was seen.
-    fn admit(&mut self, Sighting { route, info }: Sighting, node: Option<usize>) -> End {
+    /// Adds a new node, or another port of the adapter `node`. Returns the port that was reached.
+    fn add_agent(&mut self, Neighbour { route, info }: Neighbour, node: Option<usize>) -> End {
         let node = node.unwrap_or_else(|| {
             let (vendor_id, device_id) = (Some(info.vendor_id), Some(info.device_id));
             self.snapshot.nodes.push(Node {
@@ -192,21 +198,22 @@ impl<W: Wire> Scan<'_, W> {
         End { node, port: info.port }
     }
 
-    fn describe(&mut self, ring: std::ops::Range<usize>) -> Result<()> {
-        let (mut queries, mut askers) = (vec![], vec![]);
-        for index in ring {
+    /// Reads the descriptions and the port attributes of these agents.
+    fn read_attributes(&mut self, level: std::ops::Range<usize>) -> Result<()> {
+        let (mut queries, mut agent_indexes) = (vec![], vec![]);
+        for index in level {
             let agent = &self.agents[index];
             queries.push(agent.query(Attribute::NodeDescription, 0, agent.own_end()));
             if agent.is_switch() && self.exchange.options.keys {
                 queries.push(agent.query(Attribute::SwitchInfo, 0, agent.own_end()));
             }
             queries.extend(agent.ends().map(|end| agent.query(Attribute::PortInfo, end.port.into(), end)));
-            askers.resize(queries.len(), index);
+            agent_indexes.resize(queries.len(), index);
         }
-        let answers = self.ask_and_note_silence(&queries)?;
+        let answers = self.send_and_record_unanswered(&queries)?;
         let (mut own, mut maybe_fdr10) = (None, vec![]);
-        for ((query, answer), asker) in queries.iter().zip(&answers).zip(askers) {
-            let (agent, end) = (&mut self.agents[asker], query.about);
+        for ((query, answer), agent_index) in queries.iter().zip(&answers).zip(agent_indexes) {
+            let (agent, end) = (&mut self.agents[agent_index], query.about);
             let is_own = end == agent.own_end();
             if is_own {
                 own = answer.as_ref();
@@ -228,7 +235,7 @@ impl<W: Wire> Scan<'_, W> {
                     if is_up && rate.speed == Some(Speed::Qdr) && agent.info.may_run_fdr10() {
                         maybe_fdr10.push(agent.query(Attribute::ExtendedPortInfo, end.port.into(), end));
                     }
-                    if asker == 0 && is_own {
+                    if agent_index == 0 && is_own {
                         self.snapshot.manager_lid =
                             Some(PortInfo(data).manager_lid()).filter(|&lid| lid != 0);
                     }
@@ -236,7 +243,7 @@ impl<W: Wire> Scan<'_, W> {
                 }
             }
         }
-        for (query, answer) in maybe_fdr10.iter().zip(self.ask(&maybe_fdr10)?) {
+        for (query, answer) in maybe_fdr10.iter().zip(self.send_queries(&maybe_fdr10)?) {
             if let (Some(data), Some(rate)) = (answer, self.rates.get_mut(&query.about)) {
                 attributes::add_fdr10(&data, self.snapshot.port_mut(query.about), rate);
             }
@@ -244,34 +251,38 @@ impl<W: Wire> Scan<'_, W> {
         Ok(())
     }
 
-    /// Asks who is behind each port that may have a cable which is not known yet.
-    fn look_around(&mut self, ring: std::ops::Range<usize>) -> Result<()> {
+    /// Queries the node behind each port that may have an undiscovered cable.
+    fn find_neighbours(&mut self, level: std::ops::Range<usize>) -> Result<()> {
         let mut queries = vec![];
-        for index in ring {
+        for index in level {
             for end in self.agents[index].ends() {
                 let port = self.snapshot.port(end);
                 if end.port != 0
                     && port.link.is_none()
                     && port.physical_state.is_none_or(|state| state == PhysicalState::LinkUp)
                 {
-                    match self.agents[index].look_through(end) {
+                    match self.agents[index].neighbour_query(end) {
                         Some(query) => queries.push(query),
-                        None => self.note_silence(&self.agents[index].query(Attribute::NodeInfo, 0, end)),
+                        None => {
+                            self.record_unanswered(&self.agents[index].query(Attribute::NodeInfo, 0, end))
+                        }
                     }
                 }
             }
         }
-        for (answer, query) in self.ask(&queries)?.into_iter().zip(queries) {
+        for (answer, query) in self.send_queries(&queries)?.into_iter().zip(queries) {
             match answer.and_then(|data| NodeInfo::decode(&data)).filter(|info| info.port != 0) {
-                Some(info) => self.meet(query.about, Sighting { route: query.route, info }),
-                None if self.snapshot.port(query.about).physical_state.is_some() => self.note_silence(&query),
+                Some(info) => self.add_neighbour(query.about, Neighbour { route: query.route, info }),
+                None if self.snapshot.port(query.about).physical_state.is_some() => {
+                    self.record_unanswered(&query)
+                }
                 None => {}
             }
         }
         Ok(())
     }
 
-    /// The known nodes that a sighting may be of, as their first agents.
+    /// The known nodes that `info` may describe, each as the index of its first agent.
     fn candidates(&self, info: &NodeInfo) -> Vec<usize> {
         let fits = |&index: &usize| {
             let known = &self.agents[index];
@@ -281,39 +292,43 @@ impl<W: Wire> Scan<'_, W> {
         self.by_guid.get(&info.guid).into_iter().flatten().copied().filter(fits).collect()
     }
 
-    fn meet(&mut self, from: End, sighting: Sighting) {
-        if sighting.info.kind == NodeKind::Switch && self.by_guid.contains_key(&sighting.info.guid) {
-            self.doubts.insert(from, sighting);
+    fn add_neighbour(&mut self, from: End, neighbour: Neighbour) {
+        if neighbour.info.kind == NodeKind::Switch && self.by_guid.contains_key(&neighbour.info.guid) {
+            self.unconfirmed.insert(from, neighbour);
             return;
         }
-        // An adapter is met once through each port. Meeting a port again is meeting another adapter with its GUID.
-        let nodes = self.candidates(&sighting.info).into_iter().map(|index| self.agents[index].node);
+        // An adapter is reached once through each port. Reaching a port again means a second adapter with the
+        // same GUID.
+        let nodes = self.candidates(&neighbour.info).into_iter().map(|index| self.agents[index].node);
         let same =
-            nodes.into_iter().find(|&node| self.snapshot.nodes[node].port(sighting.info.port).is_none());
-        let end = self.admit(sighting, same);
+            nodes.into_iter().find(|&node| self.snapshot.nodes[node].port(neighbour.info.port).is_none());
+        let end = self.add_agent(neighbour, same);
         self.snapshot.connect([from, end], Rate::default());
     }
 
-    /// Joins the switches that see each other. What is left is a further switch with a known GUID.
-    fn settle_doubts(&mut self) -> Result<()> {
-        let mut twins = HashSet::new();
-        for from in self.doubts.keys().copied().collect::<Vec<_>>() {
-            let Some(info) = self.doubts.get(&from).map(|sighting| sighting.info) else { continue };
+    /// Links the switches that see each other. An unconfirmed neighbour that remains is another switch with a
+    /// duplicate GUID.
+    fn confirm_switches(&mut self) -> Result<()> {
+        let mut duplicates = HashSet::new();
+        for from in self.unconfirmed.keys().copied().collect::<Vec<_>>() {
+            let Some(info) = self.unconfirmed.get(&from).map(|neighbour| neighbour.info) else { continue };
             if let Some(end) = self.other_side(from, &info)? {
-                self.doubts.remove(&from);
-                self.doubts.remove(&end);
+                self.unconfirmed.remove(&from);
+                self.unconfirmed.remove(&end);
                 self.snapshot.connect([from, end], Rate::default());
-            // Other doubts about this GUID may be about the same twin, so they wait until it has been visited.
-            } else if let Some(sighting) =
-                twins.insert(info.guid).then(|| self.doubts.remove(&from)).flatten()
+            // Other neighbours with this GUID may be the same duplicate, so they wait until it has been
+            // visited.
+            } else if let Some(neighbour) =
+                duplicates.insert(info.guid).then(|| self.unconfirmed.remove(&from)).flatten()
             {
-                let end = self.admit(sighting, None);
+                let end = self.add_agent(neighbour, None);
                 self.snapshot.connect([from, end], Rate::default());
             }
         }
         Ok(())
     }
 
+    /// The port of a known switch whose cable leads back to `from`, if there is one.
     fn other_side(&mut self, from: End, info: &NodeInfo) -> Result<Option<End>> {
         let guid = self.snapshot.nodes[from.node].guid;
         let leads_back = |seen: &NodeInfo| Some(seen.guid) == guid && seen.port == from.port;
@@ -321,16 +336,19 @@ impl<W: Wire> Scan<'_, W> {
         let mut candidates = self.candidates(info);
         candidates.retain(|&index| end_of(&self.agents[index]) != from);
         let mut ends = candidates.iter().map(|&index| end_of(&self.agents[index]));
-        if let Some(end) = ends.find(|end| self.doubts.get(end).is_some_and(|back| leads_back(&back.info))) {
+        if let Some(end) =
+            ends.find(|end| self.unconfirmed.get(end).is_some_and(|back| leads_back(&back.info)))
+        {
             return Ok(Some(end));
         }
         for index in candidates {
-            // The view back was lost, or the link has come up since: look again before claiming a twin.
+            // The reverse query was lost, or the link has come up since. Query again before assuming a
+            // duplicate GUID.
             let end = end_of(&self.agents[index]);
-            let Some(query) = self.agents[index].look_through(end) else { continue };
-            let is_same = match self.ask(&[query])?[0].and_then(|data| NodeInfo::decode(&data)) {
+            let Some(query) = self.agents[index].neighbour_query(end) else { continue };
+            let is_same = match self.send_queries(&[query])?[0].and_then(|data| NodeInfo::decode(&data)) {
                 Some(seen) => leads_back(&seen),
-                None => self.snapshot.unanswered.iter().any(|silence| silence.at == end),
+                None => self.snapshot.unanswered.iter().any(|query| query.at == end),
             };
             if is_same {
                 return Ok(Some(end));
@@ -365,7 +383,7 @@ impl<W: Wire> Scan<'_, W> {
 
     /// `tables` has the port and the slots of each table whose blocks the queries ask for.
     fn read_tables(&mut self, queries: &[Query], tables: Vec<(End, usize)>) -> Result<()> {
-        let mut answers = &self.ask_and_note_silence(queries)?[..];
+        let mut answers = &self.send_and_record_unanswered(queries)?[..];
         for (end, slots) in tables {
             let blocks;
             (blocks, answers) = answers.split_at(slots.div_ceil(KEYS_IN_BLOCK));
@@ -389,10 +407,9 @@ impl<W: Wire> Scan<'_, W> {
             (link.width, link.speed) = (width, speed);
         }
         let mut unanswered = std::mem::take(&mut snapshot.unanswered);
-        // A node that was silent on one route may have answered on another.
-        unanswered.retain(|silence| {
-            silence.attribute.as_str() != "NodeInfo" || snapshot.link_at(silence.at).is_none()
-        });
+        // A node that did not respond on one route may have responded on another.
+        unanswered
+            .retain(|query| query.attribute.as_str() != "NodeInfo" || snapshot.link_at(query.at).is_none());
         unanswered.dedup();
         Snapshot { unanswered, ..snapshot }
     }

@@ -1,4 +1,5 @@
-//! Scans of made-up fabrics, for what a simulator lacks: XDR, enforcement, and losses that repeat from run to run.
+//! Scans of made-up fabrics, for what a simulator lacks: XDR, enforcement, and losses that repeat from run to
+//! run.
 
 use std::collections::VecDeque;
 
@@ -13,7 +14,7 @@ use crate::{
     testing::{any_fabric, facts, seeded, tree},
 };
 
-/// Answers from a snapshot, whose first node runs the scan. It never waits.
+/// A subnet that answers queries from a snapshot, whose first node runs the scan. It never blocks.
 struct Model<F> {
     fabric: Snapshot,
     /// Whether the request with this number, to this node, gets lost.
@@ -93,7 +94,7 @@ impl<F: FnMut(usize, usize) -> bool> Wire for Model<F> {
                 self.attribute(at, u16_at(request, 16), u32::from_be_bytes(field(request, 20))),
             );
         }
-        // Answers overtake each other.
+        // Deliver the responses out of order.
         self.arrivals
             .insert(self.sent % (self.arrivals.len() + 1), Arrival { packet, is_returned: target.is_none() });
         Ok(())

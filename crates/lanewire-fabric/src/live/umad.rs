@@ -14,13 +14,13 @@ use crate::{Error, Result, Text};
 
 /// `umad_port_t`.
 #[repr(C)]
-struct PortFacts {
+struct UmadPort {
     device: [u8; 20],
     number: c_int,
     lid: c_uint,
     _lmc: c_uint,
     manager_lid: c_uint,
-    manager_level: c_uint,
+    manager_service_level: c_uint,
     _state_and_rate: [c_uint; 4],
     _prefix_and_guid: [u64; 2],
     key_count: c_uint,
@@ -37,8 +37,9 @@ macro_rules! functions {
 
         impl Functions {
             fn load() -> std::result::Result<Self, libloading::Error> {
-                // SAFETY: loading libibumad runs nothing but its constructors, which have no conditions. The types
-                // are those of `umad.h` for this soname, and the pointers stay beside the library that holds them.
+                // SAFETY: loading libibumad runs nothing but its constructors, which have no conditions. The
+                // types are those of `umad.h` for this soname, and the pointers stay beside the library that
+                // holds them.
                 unsafe {
                     let library = Library::new("libibumad.so.3")?;
                     Ok(Self { $($name: *library.get(stringify!($name).as_bytes())?,)+ _library: library })
@@ -50,8 +51,8 @@ macro_rules! functions {
 
 functions! {
     umad_init() -> c_int;
-    umad_get_port(*const c_char, c_int, *mut PortFacts) -> c_int;
-    umad_release_port(*mut PortFacts) -> c_int;
+    umad_get_port(*const c_char, c_int, *mut UmadPort) -> c_int;
+    umad_release_port(*mut UmadPort) -> c_int;
     umad_open_port(*const c_char, c_int) -> c_int;
     umad_close_port(c_int) -> c_int;
     umad_register(c_int, c_int, c_int, u8, *mut c_long) -> c_int;
@@ -70,12 +71,12 @@ const EMPTY: [u64; (64 + PACKET) / 8] = [0; (64 + PACKET) / 8];
 pub struct Umad {
     functions: Functions,
     handle: c_int,
-    /// The agent of each class of packets that has been sent.
+    /// The registered agent's id for each management class that has been used.
     agents: Vec<(u8, c_int)>,
     pub name: String,
     pub lid: u16,
     pub manager_lid: u16,
-    manager_level: c_int,
+    manager_service_level: c_int,
     default_key_slot: c_int,
 }
 
@@ -103,24 +104,26 @@ impl Umad {
             ))
         };
         let wanted = device.map(CString::new).transpose().map_err(|_| missing())?;
-        // SAFETY: zeros are valid for each field. The name is null or ends in a zero. On success `keys` points to
-        // `key_count` keys until the port is released, and they are copied before that.
-        let (facts, keys) = unsafe {
-            let mut facts: PortFacts = mem::zeroed();
+        // SAFETY: zeros are valid for each field. The name is null or ends in a zero. On success `keys`
+        // points to `key_count` keys until the port is released, and they are copied before that.
+        let (attributes, keys) = unsafe {
+            let mut attributes: UmadPort = mem::zeroed();
             let name = wanted.as_ref().map_or(ptr::null(), |name| name.as_ptr());
-            if (functions.umad_init)() < 0 || (functions.umad_get_port)(name, port.into(), &mut facts) < 0 {
+            if (functions.umad_init)() < 0
+                || (functions.umad_get_port)(name, port.into(), &mut attributes) < 0
+            {
                 return Err(missing());
             }
-            let keys = match facts.keys.is_null() {
+            let keys = match attributes.keys.is_null() {
                 true => vec![],
-                false => slice::from_raw_parts(facts.keys, facts.key_count as usize).to_vec(),
+                false => slice::from_raw_parts(attributes.keys, attributes.key_count as usize).to_vec(),
             };
-            (functions.umad_release_port)(&mut facts);
-            (facts, keys)
+            (functions.umad_release_port)(&mut attributes);
+            (attributes, keys)
         };
-        let device = text_of(&facts.device);
-        let name = format!("{device} port {}", facts.number);
-        if text_of(&facts.link_layer).as_str() == "Ethernet" {
+        let device = text_of(&attributes.device);
+        let name = format!("{device} port {}", attributes.number);
+        if text_of(&attributes.link_layer).as_str() == "Ethernet" {
             return Err(Error::Subnet(format!("{name} is on Ethernet, which has no subnet to ask")));
         } else if crate::local::is_omni_path(device.as_str()) {
             return Err(Error::Subnet(format!(
@@ -129,7 +132,7 @@ impl Umad {
         }
         let c_name = CString::new(device.as_str()).map_err(|_| missing())?;
         // SAFETY: the name ends in a zero.
-        let handle = unsafe { (functions.umad_open_port)(c_name.as_ptr(), facts.number) };
+        let handle = unsafe { (functions.umad_open_port)(c_name.as_ptr(), attributes.number) };
         if handle < 0 {
             return Err(Error::Subnet(format!(
                 "cannot open {name}: {}; it needs the module ib_umad and access to /dev/infiniband/umad*, usually as root",
@@ -142,14 +145,14 @@ impl Umad {
             handle,
             agents: vec![],
             name,
-            lid: facts.lid as u16,
-            manager_lid: facts.manager_lid as u16,
-            manager_level: facts.manager_level as c_int,
+            lid: attributes.lid as u16,
+            manager_lid: attributes.manager_lid as u16,
+            manager_service_level: attributes.manager_service_level as c_int,
             default_key_slot: slot_of(0xffff).or_else(|| slot_of(0x7fff)).unwrap_or(0) as c_int,
         })
     }
 
-    /// Registers on first use, since a virtual function may ask the administrator but not the nodes.
+    /// Registers the class on first use, since a virtual function may be allowed SA queries but not SMPs.
     fn agent(&mut self, class: u8, version: u8) -> Result<c_int> {
         if let Some(&(_, agent)) = self.agents.iter().find(|(other, _)| *other == class) {
             return Ok(agent);
@@ -181,7 +184,8 @@ impl Wire for Umad {
         let agent = self.agent(packet[1], packet[2])?;
         let mut buffer = EMPTY;
         let (umad, functions) = (buffer.as_mut_ptr().cast(), &self.functions);
-        // SAFETY: the handle is open, and the buffer is aligned and holds the header and the packet behind it.
+        // SAFETY: the handle is open, and the buffer is aligned and holds the header and the packet behind
+        // it.
         let code = unsafe {
             (functions.umad_get_mad)(umad).cast::<Packet>().write(*packet);
             if packet[1] == ADMINISTRATION {
@@ -189,7 +193,7 @@ impl Wire for Umad {
                     umad,
                     self.manager_lid.into(),
                     1,
-                    self.manager_level,
+                    self.manager_service_level,
                     GENERAL_SERVICES_KEY,
                 );
                 (functions.umad_set_pkey)(umad, self.default_key_slot);

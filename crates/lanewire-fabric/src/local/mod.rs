@@ -13,15 +13,15 @@ use std::{
 use crate::{
     Error, Guid, Pkey, PortState, Result, Text,
     text::{joined, or_dash, quoted},
-    values::{number, trim_table, words},
+    values::{number, string_enum, trim_table},
 };
 
-words! {
+string_enum! {
     /// The kind of network that a port belongs to.
     Technology, "a technology" { InfiniBand = "InfiniBand", OmniPath = "Omni-Path", Roce = "RoCE", Iwarp = "iWARP" }
 }
 
-/// A port of this host. What its driver does not show is `None` or empty.
+/// A port of this host. A field that its driver does not report is `None` or empty.
 #[derive(Clone, Debug, PartialEq)]
 #[cfg_attr(feature = "subnet", derive(serde::Serialize))]
 #[non_exhaustive]
@@ -87,8 +87,8 @@ pub fn local_ports(sysfs: impl AsRef<Path>) -> Result<Vec<LocalPort>> {
     read_ports(sysfs.as_ref(), false)
 }
 
-/// The same for a program that is starting. It leaves out the error counters, each of which is a question to the
-/// adapter's firmware, and GIDs past slot 255 or behind a gap of 32 unused slots.
+/// A quicker [`local_ports`], for a program's start-up. It leaves out the error counters, each of which is a
+/// query to the adapter's firmware, and GIDs past slot 255 or behind a gap of 32 unused slots.
 pub fn local_ports_in_brief(sysfs: impl AsRef<Path>) -> Result<Vec<LocalPort>> {
     read_ports(sysfs.as_ref(), true)
 }
@@ -153,7 +153,8 @@ fn read_port(name: &str, device: &Path, port: u8, folder: &Path, is_brief: bool)
     })
 }
 
-/// Omni-Path calls its link layer InfiniBand, so the name tells: the kernel's, or the one that udev gives.
+/// Omni-Path reports its link layer as InfiniBand, so it is recognised by the device's name: the kernel's or
+/// udev's.
 pub(crate) fn is_omni_path(device: &str) -> bool {
     device.starts_with("hfi") || device.starts_with("opa")
 }
@@ -223,7 +224,8 @@ fn numbered<T: TryFrom<u64> + Ord>(folder: &Path) -> Result<BTreeMap<T, PathBuf>
     Ok(entries(folder)?.into_iter().filter_map(|(name, path)| Some((number(&name)?, path))).collect())
 }
 
-/// Drivers fail the read of an attribute that has no value now, each with an error of its own choice.
+/// Reads a sysfs attribute. Drivers use various errors for one that has no value now, so any error but a lack
+/// of permission gives `None`.
 fn read(file: &Path) -> Result<Option<String>> {
     match fs::read(file) {
         Ok(bytes) => {

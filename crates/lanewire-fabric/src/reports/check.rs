@@ -5,7 +5,9 @@ use std::{collections::BTreeMap, fmt};
 use serde::Serialize;
 
 use super::{Place, counted};
-use crate::{End, Guid, Partitions, PhysicalState, Pkey, PortState, Snapshot, text::joined, values::words};
+use crate::{
+    End, Guid, Partitions, PhysicalState, Pkey, PortState, Snapshot, text::joined, values::string_enum,
+};
 
 /// What is wrong with a fabric.
 #[derive(Clone, Debug, Serialize)]
@@ -31,7 +33,7 @@ pub struct Fault {
     pub places: Vec<Place>,
 }
 
-words! {
+string_enum! {
     /// The sorts of faults.
     FaultKind, "a kind of fault" {
         Unanswered = "unanswered", StuckPort = "stuck-port", NarrowLink = "narrow-link", SlowLink = "slow-link",
@@ -41,6 +43,7 @@ words! {
     }
 }
 
+/// Collects the faults of one snapshot.
 pub(super) struct Checker<'a> {
     pub snapshot: &'a Snapshot,
     pub check: Check,
@@ -50,7 +53,7 @@ impl Snapshot {
     /// Looks for faults, and for differences from the partitions that OpenSM's file intends.
     pub fn check(&self, intended: Option<&Partitions>) -> Check {
         let mut checker = Checker { snapshot: self, check: Check { faults: vec![], notes: vec![] } };
-        checker.silent_nodes();
+        checker.unanswered_queries();
         checker.stuck_ports();
         checker.links();
         checker.repeated_lids();
@@ -60,26 +63,23 @@ impl Snapshot {
         checker.check
     }
 
-    /// The ports that a scan got no answer from, each node once, in words.
-    pub(super) fn silences(&self) -> Vec<(Vec<End>, String)> {
+    /// The unanswered queries, grouped by node: the ports concerned, and a description.
+    pub(super) fn describe_unanswered(&self) -> Vec<(Vec<End>, String)> {
         let mut by_node = BTreeMap::<_, Vec<_>>::new();
-        for silence in &self.unanswered {
-            let behind = (silence.attribute.as_str() == "NodeInfo").then_some(silence.at);
-            by_node.entry((silence.at.node, behind)).or_default().push(silence);
+        for query in &self.unanswered {
+            let behind = (query.attribute.as_str() == "NodeInfo").then_some(query.at);
+            by_node.entry((query.at.node, behind)).or_default().push(query);
         }
-        let describe = |((node, behind), silences): ((usize, Option<End>), Vec<&crate::Unanswered>)| {
+        let describe = |((node, behind), queries): ((usize, Option<End>), Vec<&crate::Unanswered>)| {
             let attributes: std::collections::BTreeSet<_> =
-                silences.iter().map(|silence| &silence.attribute).collect();
+                queries.iter().map(|query| &query.attribute).collect();
             let what = match behind {
                 Some(end) => format!("the node behind {} did not answer", self.label(end)),
                 None => {
                     format!("{} did not answer for {}", self.nodes[node].label(), joined(attributes, ", "))
                 }
             };
-            (
-                silences.iter().map(|silence| silence.at).collect(),
-                format!("{what} (route {})", silences[0].route),
-            )
+            (queries.iter().map(|query| query.at).collect(), format!("{what} (route {})", queries[0].route))
         };
         by_node.into_iter().map(describe).collect()
     }
@@ -91,15 +91,15 @@ impl Checker<'_> {
         self.check.faults.push(Fault { kind, message, pkey, places });
     }
 
-    fn silent_nodes(&mut self) {
-        for (ends, message) in self.snapshot.silences() {
+    fn unanswered_queries(&mut self) {
+        for (ends, message) in self.snapshot.describe_unanswered() {
             self.add(FaultKind::Unanswered, None, &ends, message);
         }
     }
 
     fn stuck_ports(&mut self) {
         let snapshot = self.snapshot;
-        let trouble = |end: End| {
+        let problem = |end: End| {
             let port = snapshot.port(end);
             match (port.state, port.physical_state) {
                 // A switch's port 0 has no cable, and on most switches no meaningful state.
@@ -120,9 +120,9 @@ impl Checker<'_> {
             }
         };
         for (end, _) in snapshot.ports() {
-            let Some(what) = trouble(end) else { continue };
+            let Some(what) = problem(end) else { continue };
             let label = snapshot.label(end);
-            match snapshot.peer(end).map(|peer| (peer, trouble(peer))) {
+            match snapshot.peer(end).map(|peer| (peer, problem(peer))) {
                 Some((peer, Some(_))) if peer < end => {}
                 Some((peer, other)) => {
                     let other = other.map_or("is its peer".into(), |what| format!("at the other end {what}"));
@@ -144,10 +144,10 @@ impl Checker<'_> {
         ranges.sort_by_key(|(lids, end)| (lids.start, *end));
         let mut rest = &ranges[..];
         while let [(first, _), ..] = rest {
-            let mut reach = first.end;
+            let mut group_end = first.end;
             let overlaps = |(lids, _): &&(std::ops::Range<u16>, End)| {
-                lids.start < reach && {
-                    reach = reach.max(lids.end);
+                lids.start < group_end && {
+                    group_end = group_end.max(lids.end);
                     true
                 }
             };
@@ -166,7 +166,7 @@ impl Checker<'_> {
         let of_ports = snapshot.endpoints().filter_map(|(end, port)| Some((port.guid?, end)));
         let of_nodes = (0..snapshot.nodes.len()).filter_map(|node| Some((snapshot.nodes[node].guid?, node)));
         let mut groups = BTreeMap::new();
-        // Nodes and ports are apart: a port may share its GUID with a node.
+        // Node GUIDs and port GUIDs are checked separately, since a port may share its GUID with a node.
         for (guid, ends) in repeated(of_ports.collect()) {
             groups.insert(ends.iter().map(|end| end.node).collect::<Vec<_>>(), (guid, ends));
         }
@@ -179,8 +179,10 @@ impl Checker<'_> {
                 Some(peer) => format!("{} (at {})", snapshot.nodes[node].label(), snapshot.label(peer)),
                 None => snapshot.nodes[node].label(),
             };
-            let message =
-                format!("node GUID {guid} is used by {}", crate::snapshot::several(nodes.iter().map(locate)));
+            let message = format!(
+                "node GUID {guid} is used by {}",
+                crate::snapshot::abbreviated_list(nodes.iter().map(locate))
+            );
             let places = nodes.iter().map(place).collect();
             self.check.faults.push(Fault { kind: FaultKind::RepeatedGuid, message, pkey: None, places });
         }

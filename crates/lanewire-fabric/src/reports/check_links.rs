@@ -11,7 +11,7 @@ use crate::{
 impl Checker<'_> {
     pub fn links(&mut self) {
         let snapshot = self.snapshot;
-        let shown = shown_rates(snapshot);
+        let observed = observed_rates(snapshot);
         let mut lacks_limits = false;
         for link in &snapshot.links {
             let rate = link.rate();
@@ -19,8 +19,9 @@ impl Checker<'_> {
             let allowed = allowed(snapshot, link);
             lacks_limits |= allowed.is_none();
             let falls_short = |of: &Rate| is_below(rate, *of);
-            let usual = shown[link.ends[0].node].lower(shown[link.ends[1].node]);
-            // One end that supports less than its like is just older. If both do, the link itself is the likely cause.
+            let usual = observed[link.ends[0].node].lower(observed[link.ends[1].node]);
+            // If only one end supports less than similar ports, it is just older hardware. If both do, the
+            // link itself is the likely cause.
             let supported =
                 link.ends.map(|end| snapshot.port(end).supported.map(Rates::best).unwrap_or_default());
             let is_set_lower = allowed.is_some() && !supported.iter().all(|rate| is_below(*rate, usual));
@@ -62,16 +63,17 @@ fn allowed(snapshot: &Snapshot, link: &Link) -> Option<Rate> {
     Some(a?.shared_with(b?).best())
 }
 
-/// What each node is seen to be able to do: its best link, and for an adapter the commonest rate of its model.
-fn shown_rates(snapshot: &Snapshot) -> Vec<Rate> {
+/// The rate that each node is known to reach: that of its best link or, for an adapter, the commonest rate of
+/// its model if that is higher.
+fn observed_rates(snapshot: &Snapshot) -> Vec<Rate> {
     let model = |node: usize| {
         (snapshot.nodes[node].kind, snapshot.nodes[node].vendor_id, snapshot.nodes[node].device_id)
     };
-    let mut shown = vec![Rate::default(); snapshot.nodes.len()];
+    let mut observed = vec![Rate::default(); snapshot.nodes.len()];
     let mut counts = HashMap::<_, usize>::new();
     for link in &snapshot.links {
         for End { node, .. } in link.ends {
-            shown[node] = shown[node].higher(link.rate());
+            observed[node] = observed[node].higher(link.rate());
             if snapshot.nodes[node].kind != NodeKind::Switch {
                 *counts.entry((model(node), link.rate())).or_default() += 1;
             }
@@ -82,8 +84,8 @@ fn shown_rates(snapshot: &Snapshot) -> Vec<Rate> {
         let rank = (count, rate.megabits(), rate);
         commonest.entry(model).and_modify(|best| *best = rank.max(*best)).or_insert(rank);
     }
-    for (node, rate) in shown.iter_mut().enumerate() {
+    for (node, rate) in observed.iter_mut().enumerate() {
         *rate = commonest.get(&model(node)).map_or(*rate, |&(.., usual)| rate.higher(usual));
     }
-    shown
+    observed
 }

@@ -106,7 +106,7 @@ impl Checker<'_> {
         }
     }
 
-    /// One fault for all the ports, if there are any.
+    /// Adds one fault for all these ports, unless there are none.
     fn add_ports(&mut self, kind: FaultKind, key: Pkey, ends: &[End], what: String) {
         if !ends.is_empty() {
             let message = format!("{what} ({}): {}", counted(ends.len(), "port"), self.snapshot.labels(ends));
@@ -115,7 +115,7 @@ impl Checker<'_> {
     }
 }
 
-/// A partition's entries, arranged so that the last one that covers a port is found at once.
+/// A partition's member entries, indexed for finding the last one that covers a port.
 struct Rules<'a> {
     snapshot: &'a Snapshot,
     last: HashMap<Member, (usize, bool)>,

@@ -11,7 +11,7 @@ use super::{Place, counted};
 use crate::{
     End, Guid, Link, Node, NodeKind, Port, Snapshot,
     text::{joined, or_dash},
-    values::words,
+    values::string_enum,
 };
 
 /// What changed between two snapshots.
@@ -36,7 +36,7 @@ pub struct Change {
     pub new: Vec<Place>,
 }
 
-words! {
+string_enum! {
     /// The sorts of changes.
     ChangeKind, "a kind of change" {
         NodeVanished = "node-vanished", NodeAppeared = "node-appeared", LinkVanished = "link-vanished",
@@ -66,6 +66,7 @@ impl Snapshot {
     }
 }
 
+/// A key by which a node is recognised in the other snapshot.
 #[derive(PartialEq, Eq, Hash)]
 enum Identity<'a> {
     Named(Guid, &'a str),
@@ -74,7 +75,8 @@ enum Identity<'a> {
     Description(&'a str),
 }
 
-/// Matches nodes by the strongest evidence first. A GUID may be repeated, and a port listing has only those of ports.
+/// Finds each old node's index in the new snapshot, by the most reliable key first. Several keys are needed
+/// because a GUID may be duplicated, and a port listing has only port GUIDs.
 fn successors(old: &Snapshot, new: &Snapshot) -> Vec<Option<usize>> {
     let rounds: [fn(&Node) -> Vec<Identity<'_>>; 4] = [
         |node| node.guid.map(|guid| Identity::Named(guid, node.description.as_str())).into_iter().collect(),
@@ -196,7 +198,8 @@ impl Differ<'_> {
             }
         }
         for link in gone {
-            // A cable moved if one end stayed. A switch port that got another host is not that end.
+            // A cable moved if one end stayed. For a host's cable that must be the host's end: a switch port
+            // that got another host does not count.
             let mut anchors =
                 link.ends.into_iter().filter(|&end| !old.is_switch(end) || old.is_switch(link.other(end)));
             let moved = anchors.find_map(|end| {

@@ -1,4 +1,4 @@
-//! The answers that a snapshot gives. Each displays as text for a terminal, and serializes as JSON.
+//! Reports on a snapshot. Each displays as text for a terminal, and serializes as JSON.
 
 mod check;
 mod check_links;
@@ -20,7 +20,7 @@ pub use self::{
 };
 use crate::{End, Guid, Snapshot, Text};
 
-/// A node, or one of its ports, that an answer is about.
+/// A node, or one of its ports, that a report refers to.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Place {
@@ -53,7 +53,7 @@ impl Snapshot {
     }
 
     fn labels(&self, ends: &[End]) -> String {
-        crate::snapshot::several(ends.iter().map(|&end| self.label(end)))
+        crate::snapshot::abbreviated_list(ends.iter().map(|&end| self.label(end)))
     }
 }
 
@@ -69,7 +69,7 @@ fn counted(count: usize, noun: &str) -> String {
     format!("{count} {noun}{ending}")
 }
 
-/// Lines up rows under their heads, indented.
+/// Formats an indented table with a header row.
 fn table<const N: usize>(heads: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
     let rows: Vec<_> = [heads.map(String::from)].into_iter().chain(rows).collect();
     // One overlong description must not widen every row.

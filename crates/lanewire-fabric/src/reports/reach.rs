@@ -11,7 +11,7 @@ use super::Place;
 use crate::{
     End, Error, Pkey, PortState, Result, Snapshot,
     text::{joined, or_dash},
-    values::words,
+    values::string_enum,
 };
 
 /// Whether two ports, or two hosts, can talk.
@@ -30,7 +30,7 @@ pub struct Reach {
 pub struct Pair {
     /// The ports.
     pub ends: [Place; 2],
-    /// What keeps them apart, if anything does.
+    /// Why they cannot talk, if they cannot.
     pub obstacle: Option<Obstacle>,
     /// The partitions in which they can talk. Empty if the snapshot has no key tables.
     pub pkeys: Vec<Pkey>,
@@ -38,17 +38,17 @@ pub struct Pair {
     pub message: String,
 }
 
-words! {
+string_enum! {
     /// Why two ports cannot talk.
     Obstacle, "an obstacle" {
         NoLink = "no-link", NotMember = "not-a-member", BothLimited = "both-limited", Enforced = "switch-enforces",
     }
 }
 
-/// What keeps two ports apart, and the reason in words.
+/// Why two ports cannot talk, and a description of that.
 type Refusal = (Obstacle, String);
 
-/// The cables crossed to come to each node.
+/// The number of hops to each node, if it can be reached.
 type Distances = Vec<Option<u32>>;
 
 impl Snapshot {
@@ -67,7 +67,7 @@ impl Snapshot {
     }
 
     fn pair(&self, ends: [End; 2], partition: Option<Pkey>) -> Result<Pair> {
-        let verdict = match self.cabling(ends) {
+        let verdict = match self.shortest_paths(ends) {
             Err(reason) => Err((Obstacle::NoLink, format!("no link: {reason}"))),
             Ok(_) if partition.is_none() && !self.has_keys() => Ok((
                 vec![],
@@ -97,8 +97,8 @@ impl Snapshot {
         self.port(end).state.is_none_or(|state| state == PortState::Active)
     }
 
-    /// The ports on the shortest ways between two ports, or why there is no way.
-    fn cabling(&self, ends: [End; 2]) -> std::result::Result<Vec<End>, String> {
+    /// The ports on the shortest paths between two ports, or why there is no path.
+    fn shortest_paths(&self, ends: [End; 2]) -> std::result::Result<Vec<End>, String> {
         for end in ends {
             let (label, peer) = (self.label(end), self.peer(end));
             if !self.is_switch(end) {
@@ -120,29 +120,30 @@ impl Snapshot {
         }
         let is_open = |end| self.is_active(end);
         let [from_a, from_b] = ends.map(|end| self.distances(end, &is_open));
-        let length = self.entrance(ends[1], &is_open).and_then(|node| from_a[node]);
+        let length = self.first_switch(ends[1], &is_open).and_then(|node| from_a[node]);
         let length = length.ok_or("no chain of active links joins them")?;
-        let is_on_the_way = |near: End, far: End| {
+        let is_on_shortest_path = |near: End, far: End| {
             from_a[near.node].zip(from_b[far.node]).is_some_and(|(a, b)| a + b + 1 == length)
         };
         let between = self
             .links
             .iter()
             .map(|link| link.ends)
-            .filter(|&[a, b]| is_on_the_way(a, b) || is_on_the_way(b, a));
+            .filter(|&[a, b]| is_on_shortest_path(a, b) || is_on_shortest_path(b, a));
         Ok(ends.iter().filter_map(|&end| self.peer(end)).chain(between.flatten()).collect())
     }
 
     /// The switch at which a port's traffic enters the fabric.
-    fn entrance(&self, end: End, is_open: &dyn Fn(End) -> bool) -> Option<usize> {
+    fn first_switch(&self, end: End, is_open: &dyn Fn(End) -> bool) -> Option<usize> {
         let at = if self.is_switch(end) { Some(end) } else { self.peer(end).filter(|&peer| is_open(peer)) };
         at.filter(|&at| self.is_switch(at)).map(|at| at.node)
     }
 
-    /// Searches from switch to switch, since nothing else forwards within a subnet.
+    /// A breadth-first search over the switches, since nothing else forwards within a subnet.
     fn distances(&self, from: End, is_open: &dyn Fn(End) -> bool) -> Distances {
         let mut distances = vec![None; self.nodes.len()];
-        let mut queue: VecDeque<_> = self.entrance(from, is_open).map(|node| (node, 0)).into_iter().collect();
+        let mut queue: VecDeque<_> =
+            self.first_switch(from, is_open).map(|node| (node, 0)).into_iter().collect();
         queue.iter().for_each(|&(node, _)| distances[node] = Some(0));
         while let Some((node, distance)) = queue.pop_front() {
             for (end, _) in self.ports_of(node) {
@@ -184,15 +185,15 @@ impl Snapshot {
             None => {
                 let reason = format!(
                     "neither is a member of a partition of the other: the first holds {}, and the second {}",
-                    self.holdings(ends[0]),
-                    self.holdings(ends[1])
+                    self.describe_keys(ends[0]),
+                    self.describe_keys(ends[1])
                 );
                 Err((Obstacle::NotMember, reason))
             }
         }
     }
 
-    fn holdings(&self, end: End) -> String {
+    fn describe_keys(&self, end: End) -> String {
         let keys = joined(self.port(end).keys(), ", ");
         if keys.is_empty() { "no key".into() } else { keys }
     }
@@ -209,7 +210,7 @@ impl Snapshot {
                 format!(
                     "{} is not a member of {partition} (it holds {})",
                     self.label(end),
-                    self.holdings(end)
+                    self.describe_keys(end)
                 )
             };
             return Err((Obstacle::NotMember, joined(outsiders.map(describe), ", and ")));
@@ -235,8 +236,8 @@ impl Snapshot {
         }
         let reason = format!("a switch enforces a table without {partition} at {}", self.labels(&dropping));
         let is_open = |end| self.is_active(end) && !self.port(end).drops(partition);
-        match self.entrance(ends[1], &is_open).and_then(|node| self.distances(ends[0], &is_open)[node]) {
-            // A snapshot has no forwarding tables, so it cannot tell which way is taken.
+        match self.first_switch(ends[1], &is_open).and_then(|node| self.distances(ends[0], &is_open)[node]) {
+            // A snapshot has no forwarding tables, so it cannot tell which path is taken.
             Some(_) => Ok(format!("{members}, but only on some routes: {reason}")),
             None => Err((Obstacle::Enforced, reason)),
         }

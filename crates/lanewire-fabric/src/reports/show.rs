@@ -53,23 +53,24 @@ impl Snapshot {
     }
 }
 
+/// How many full and limited members a partition has.
 #[derive(Serialize)]
-struct Tally {
+struct MemberCounts {
     pkey: Pkey,
     full: usize,
     limited: usize,
 }
 
-fn tally(pkey: Pkey, members: &[(End, Pkey)]) -> Tally {
+fn count_members(pkey: Pkey, members: &[(End, Pkey)]) -> MemberCounts {
     let full = members.iter().filter(|(_, key)| key.is_full()).count();
-    Tally { pkey, full, limited: members.len() - full }
+    MemberCounts { pkey, full, limited: members.len() - full }
 }
 
-fn tallies(snapshot: &Snapshot) -> Vec<Tally> {
-    snapshot.partitions().iter().map(|(&pkey, members)| tally(pkey, members)).collect()
+fn count_all_members(snapshot: &Snapshot) -> Vec<MemberCounts> {
+    snapshot.partitions().iter().map(|(&pkey, members)| count_members(pkey, members)).collect()
 }
 
-impl fmt::Display for Tally {
+impl fmt::Display for MemberCounts {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(out, "partition {}: {} full and {} limited members", self.pkey, self.full, self.limited)
     }
@@ -91,7 +92,7 @@ impl fmt::Display for View<'_> {
                 write!(
                     out,
                     "{}\n{}",
-                    tally(*key, members),
+                    count_members(*key, members),
                     table(["member", "LID", "port GUID", "port"], members.iter().map(row))
                 )
             }
@@ -121,11 +122,11 @@ fn summary(snapshot: &Snapshot, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let manager = snapshot.endpoints().find(|(_, port)| port.lids().contains(&lid));
         write!(out, "\nsubnet manager: LID {lid}, {}", or_dash(manager.map(|(end, _)| snapshot.label(end))))?;
     }
-    tallies(snapshot).iter().try_for_each(|tally| write!(out, "\n{tally}"))?;
+    count_all_members(snapshot).iter().try_for_each(|counts| write!(out, "\n{counts}"))?;
     if !snapshot.has_keys() {
         out.write_str("\nno key tables")?;
     }
-    snapshot.silences().iter().try_for_each(|(_, message)| write!(out, "\nunanswered: {message}"))
+    snapshot.describe_unanswered().iter().try_for_each(|(_, message)| write!(out, "\nunanswered: {message}"))
 }
 
 fn node(snapshot: &Snapshot, index: usize) -> String {
@@ -166,7 +167,7 @@ fn node(snapshot: &Snapshot, index: usize) -> String {
     )
 }
 
-/// A list that is made while it is written, so that a large fabric is not held twice.
+/// Serializes an iterator without collecting it, so that a large fabric is not held in memory twice.
 struct Streamed<I>(I);
 
 impl<I: Iterator<Item: Serialize> + Clone> Serialize for Streamed<I> {
@@ -208,7 +209,7 @@ impl Serialize for View<'_> {
                 map.serialize_entry("nodes", &snapshot.nodes)?;
                 map.serialize_entry("links", &Streamed(snapshot.links.iter().map(named)))?;
                 map.serialize_entry("unanswered", &snapshot.unanswered)?;
-                map.serialize_entry("partitions", &tallies(snapshot))?;
+                map.serialize_entry("partitions", &count_all_members(snapshot))?;
             }
             Subject::Nodes(nodes) => {
                 let touches =

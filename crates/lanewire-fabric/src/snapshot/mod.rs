@@ -8,10 +8,10 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::{
-    names::{Address, several},
+    names::{Address, abbreviated_list},
     rate::{Rate, Rates},
 };
-use crate::{Guid, Pkey, PortState, Text, values::words};
+use crate::{Guid, Pkey, PortState, Text, values::string_enum};
 pub use rate::{Speed, Width};
 
 /// A fabric at one moment, from a scan or from a file.
@@ -23,7 +23,7 @@ pub use rate::{Speed, Width};
 /// ```
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Snapshot {
-    /// Seconds since 1970.
+    /// When the scan was made, in seconds since the Unix epoch.
     pub(crate) taken: Option<u64>,
     pub(crate) manager_lid: Option<u16>,
     pub(crate) nodes: Vec<Node>,
@@ -31,12 +31,12 @@ pub struct Snapshot {
     pub(crate) unanswered: Vec<Unanswered>,
 }
 
-words! {
+string_enum! {
     /// What a node is.
     NodeKind, "a kind of node" { Adapter = "adapter", Switch = "switch", Router = "router" }
 }
 
-words! {
+string_enum! {
     /// The state of a port's end of its cable.
     PhysicalState, "a physical state" {
         Sleep = "Sleep", Polling = "Polling", Disabled = "Disabled", Training = "PortConfigurationTraining",
@@ -44,7 +44,7 @@ words! {
     }
 }
 
-/// An adapter, a switch or a router. What the source does not tell is `None`.
+/// An adapter, a switch or a router. A field that the source lacks is `None`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Node {
@@ -52,19 +52,19 @@ pub struct Node {
     pub kind: NodeKind,
     /// Its GUID. A broken fabric may repeat one.
     pub guid: Option<Guid>,
-    /// What it calls itself.
+    /// Its NodeDescription, which usually starts with the host's name.
     pub description: Text,
-    /// Its maker.
+    /// Its vendor id.
     pub vendor_id: Option<u32>,
-    /// Its model.
+    /// Its device id.
     pub device_id: Option<u16>,
-    /// The ports that it has, port 0 of a switch aside.
+    /// Its number of ports, not counting a switch's port 0.
     pub port_count: u8,
     /// The ports that are known, in order. A switch's own LID and keys are those of its port 0.
     pub ports: Vec<Port>,
 }
 
-/// A port of a node. What the source does not tell is `None`.
+/// A port of a node. A field that the source lacks is `None`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Port {
@@ -119,7 +119,7 @@ pub struct Link {
     pub speed: Option<Speed>,
 }
 
-/// Which port of which node.
+/// A reference to one port of one node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct End {
@@ -129,11 +129,11 @@ pub struct End {
     pub port: u8,
 }
 
-/// A question that a scan got no answer to.
+/// A query that a scan got no response to.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Unanswered {
-    /// The silent port, or for `NodeInfo` the port whose cable leads to the silent node.
+    /// The port that did not respond or, for `NodeInfo`, the port whose cable leads to the node that did not.
     pub at: End,
     /// The attribute that was asked for.
     pub attribute: Text,
@@ -152,7 +152,7 @@ impl Snapshot {
         &self.links
     }
 
-    /// What the scan asked in vain.
+    /// The queries that the scan got no response to.
     pub fn unanswered(&self) -> &[Unanswered] {
         &self.unanswered
     }
@@ -276,7 +276,7 @@ impl Port {
         self.enforces() && self.pkeys.is_some() && self.key_for(partition).is_none()
     }
 
-    /// Its LIDs. 0 and the multicast range, where an unconfigured port may sit, are none.
+    /// Its LIDs. The range is empty for LID 0 and for a multicast LID, which an unconfigured port may have.
     pub(crate) fn lids(&self) -> std::ops::Range<u16> {
         self.lid.filter(|lid| (1..0xc000).contains(lid)).map_or(0..0, |lid| lid..lid + (1 << self.lmc))
     }

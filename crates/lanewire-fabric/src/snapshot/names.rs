@@ -9,7 +9,7 @@ use crate::{
     values::{number, without_0x},
 };
 
-/// A name that is a number.
+/// A LID or a GUID, given in place of a name.
 #[derive(Clone, Copy)]
 pub(crate) enum Address {
     Lid(u16),
@@ -116,7 +116,7 @@ impl Snapshot {
 
     /// The ports that a name stands for: one, or all those of one host.
     pub(crate) fn find_ports(&self, name: &str) -> Result<Vec<End>> {
-        const MOST_ON_A_HOST: usize = 32;
+        const MAX_PORTS_PER_HOST: usize = 32;
         let found = self.find(name)?;
         let ends_of = |&(node, port): &(usize, Option<u8>)| -> Vec<End> {
             match port {
@@ -127,14 +127,15 @@ impl Snapshot {
             }
         };
         let ends: Vec<_> = found.iter().flat_map(ends_of).collect();
-        // The adapters of one host differ in their descriptions. Equal ones are unnamed hosts.
+        // The adapters of one host have distinct descriptions. Equal descriptions mean several hosts that
+        // have set no name.
         let descriptions: HashSet<&Text> =
             found.iter().map(|(node, _)| &self.nodes[*node].description).collect();
         let is_one_host = descriptions.len() == found.len()
             && Address::parse(name).is_none()
             && !name.eq_ignore_ascii_case("localhost")
             && found.iter().all(|(node, _)| self.nodes[*node].kind == NodeKind::Adapter);
-        if found.len() > 1 && !is_one_host || ends.len() > MOST_ON_A_HOST {
+        if found.len() > 1 && !is_one_host || ends.len() > MAX_PORTS_PER_HOST {
             return Err(self.ambiguous(name, &ends));
         }
         if let Some(&end) = ends.iter().find(|&&end| !self.is_endpoint(end)) {
@@ -153,13 +154,13 @@ impl Snapshot {
             Some(guid) => format!("{} ({guid})", self.label(end)),
             None => self.label(end),
         };
-        let choices = several(ends.iter().map(describe));
+        let choices = abbreviated_list(ends.iter().map(describe));
         Error::Question(format!("{} names {} ports, so pick one: {choices}", quoted(name), ends.len()))
     }
 }
 
 /// The first few of a list, and how many follow.
-pub(crate) fn several(items: impl ExactSizeIterator<Item = String>) -> String {
+pub(crate) fn abbreviated_list(items: impl ExactSizeIterator<Item = String>) -> String {
     const SHOWN: usize = 6;
     match (items.len().saturating_sub(SHOWN), joined(items.take(SHOWN), ", ")) {
         (0, shown) => shown,

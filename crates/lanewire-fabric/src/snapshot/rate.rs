@@ -4,15 +4,15 @@ use std::{fmt, str::FromStr};
 
 use crate::{
     Error,
-    values::{stored_as_text, words},
+    values::{stored_as_text, string_enum},
 };
 
-words! {
+string_enum! {
     /// The lanes of a link, from the fewest up.
     Width, "a link width" { X1 = "1x", X2 = "2x", X4 = "4x", X8 = "8x", X12 = "12x" }
 }
 
-words! {
+string_enum! {
     /// The speed of a lane, from the slowest up.
     Speed, "a link speed" {
         Sdr = "SDR", Ddr = "DDR", Qdr = "QDR", Fdr10 = "FDR10", Fdr = "FDR", Edr = "EDR", Hdr = "HDR", Ndr = "NDR",
@@ -87,7 +87,7 @@ pub(crate) struct Rate {
 }
 
 impl Rate {
-    /// The lower of what the two know.
+    /// The lower width and the lower speed, ignoring any that is unknown.
     pub fn lower(self, other: Self) -> Self {
         fn lower<T: Ord>(a: Option<T>, b: Option<T>) -> Option<T> {
             a.into_iter().chain(b).min()

@@ -111,7 +111,7 @@ class Subnet:
         self.output("sh", "-c", 'echo "$0" >"$IB_SUBNET_DIR/console"', command)
 
     def scan_until(self, name, condition, *options):
-        """The simulator takes its commands a moment later."""
+        """Scans until the condition holds, as the simulator applies its commands a moment later."""
         deadline = time.monotonic() + WATCHDOG
         while not condition(snapshot := self.scan(name, *options)):
             assert time.monotonic() < deadline, "the subnet never changed"

@@ -1,4 +1,4 @@
-"""The live commands, held against OpenSM and infiniband-diags."""
+"""The live commands, checked against OpenSM and infiniband-diags."""
 
 import itertools
 import json
@@ -37,7 +37,7 @@ def keys_in(dump):
 
 class Agreement(Case):
     def agrees_with_ibnetdiscover(self, subnet, snapshot):
-        """Reads the tool's output here, so that the crate's own parser is no witness."""
+        """Parses the tool's output here, so that the check does not rely on the crate's parser."""
         nodes = snapshot["nodes"]
         listed = re.findall(
             r'(\w+)\s+: (0x\w+) ports (\d+) .*?"(.*)"',

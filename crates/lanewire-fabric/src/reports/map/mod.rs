@@ -10,6 +10,7 @@ use serde::Serialize;
 use super::{Check, View};
 use crate::{Destination, NodeKind, Partitions, Result, Snapshot};
 
+/// The data that the page's script reads.
 #[derive(Serialize)]
 struct Page<'a> {
     fabric: View<'a>,
@@ -37,7 +38,7 @@ impl Snapshot {
         let is_switch = |node: &usize| self.nodes[*node].kind == NodeKind::Switch;
         let neighbours =
             |node| self.ports_of(node).filter_map(|(end, _)| self.peer(end)).map(|peer| peer.node);
-        // A switch that computes reductions shows that part of itself as an adapter.
+        // A switch with in-network reduction (SHARP) shows that unit as an adapter, which is not a host.
         let is_host = |node: &usize| {
             !is_switch(node) && !self.nodes[*node].description.as_str().ends_with("Aggregation Node")
         };

@@ -4,9 +4,9 @@
 const byId = (id) => document.getElementById(id);
 const { fabric, check, tiers } = JSON.parse(byId("data").textContent);
 const { nodes, links } = fabric;
-const MOST_NAMED_HOSTS = 128;
-const MOST_DRAWN_CABLES = 5000;
-const MOST_LISTED = 200;
+const MAX_NAMED_HOSTS = 128;
+const MAX_DRAWN_CABLES = 5000;
+const MAX_LISTED = 200;
 const collator = new Intl.Collator("en", { numeric: true });
 const byName = (a, b) => collator.compare(a.name, b.name);
 const counted = (count, one, many = one + "s") => `${count.toLocaleString("en")} ${count === 1 ? one : many}`;
@@ -57,7 +57,7 @@ function drawTiers() {
     host.home = [...host.cables.values()].map(({ peer }) => nodes[peer.node]).find((peer) => peer.tier);
     (host.home?.hosts ?? loose).push(host);
   }
-  const areNamed = hosts.length <= MOST_NAMED_HOSTS;
+  const areNamed = hosts.length <= MAX_NAMED_HOSTS;
   const card = (head, members) =>
     element("div", { className: "card" }, head, element("div", { className: "hosts" }, members.map((host) => button(host, areNamed))));
   const tier = (title, cards) =>
@@ -86,7 +86,7 @@ function drawCables() {
   };
   // A host's place in a card stands for its cable to that switch.
   const visible = links.filter((link) => pairOf(link).every((node, side, pair) => node.home !== pair[1 - side]));
-  const plain = visible.length <= MOST_DRAWN_CABLES ? visible : [];
+  const plain = visible.length <= MAX_DRAWN_CABLES ? visible : [];
   byId("cables").style.setProperty("--strength", plain.length > 200 ? 0.18 : 0.8);
   byId("cables").replaceChildren(
     path("plain", plain),
@@ -96,8 +96,8 @@ function drawCables() {
 }
 
 function list(items, row) {
-  const made = element("ul", {}, items.slice(0, MOST_LISTED).map((item) => element("li", {}, row(item))));
-  if (items.length > MOST_LISTED) {
+  const made = element("ul", {}, items.slice(0, MAX_LISTED).map((item) => element("li", {}, row(item))));
+  if (items.length > MAX_LISTED) {
     const showAll = () => made.replaceWith(element("ul", {}, items.map((item) => element("li", {}, row(item)))));
     made.append(element("li", {}, element("button", { onclick: showAll }, `Show all ${items.length}`)));
   }
