@@ -37,7 +37,7 @@ Bound = Literal["at most", "at least", "under"]
 
 @dataclass(frozen=True)
 class Case:
-    """With `theirs`, the target bounds the ratio of the two figures. Without, it bounds Lanewire's own."""
+    """One comparison. The target bounds the ratio of ours to `theirs` or, without that, our own figure."""
 
     name: str
     unit: str
@@ -46,7 +46,7 @@ class Case:
     ours: Measure
     theirs: Measure | None = None
     against: str = ""
-    most_runs: int | None = None
+    max_runs: int | None = None
 
     def is_met(self, score: float) -> bool:
         verdicts = {
@@ -96,7 +96,7 @@ def versus_ucx(
 
 
 def versus_floor(what: str, name: str, target: float) -> Case:
-    """The floors stream without a pause, from one buffer into one."""
+    """Compares with `floors.c`, which uses no library and streams from one buffer into one."""
     return speed(what, "floor", "the floor", floor(name), target, "--buffers one")
 
 
@@ -166,7 +166,7 @@ def versus_tokio(transport: str, target: float) -> Case:
 
 
 def beside_idle(transport: str) -> Case:
-    crowded, alone = (
+    with_idle, alone = (
         lanewire(transport, "tag-lat", 8, flags) for flags in ("--idle 1000", "")
     )
     return Case(
@@ -174,7 +174,7 @@ def beside_idle(transport: str) -> Case:
         "us",
         "under",
         1.1,
-        crowded,
+        with_idle,
         alone,
         "no idle endpoints",
     )
@@ -185,14 +185,12 @@ def memory(transport: str, test: str, size: str, kib: int) -> Case:
     ours = lanewire_among(
         "--memory --idle 1000", test=test, transport=transport, size=SIZES[size]
     )
-    return Case(f"{transport}/{test}/{size}", "KiB", "under", kib, ours, most_runs=3)
+    return Case(f"{transport}/{test}/{size}", "KiB", "under", kib, ours, max_runs=3)
 
 
 def all_to_all(transport: str) -> Case:
     ours = job_seconds(transport, 64, "all_to_all")
-    return Case(
-        f"{transport}/all-to-all/64-ranks", "s", "at most", 5, ours, most_runs=5
-    )
+    return Case(f"{transport}/all-to-all/64-ranks", "s", "at most", 5, ours, max_runs=5)
 
 
 def under_loss(link: str, megabits: int | None) -> Case:
@@ -203,7 +201,7 @@ def under_loss(link: str, megabits: int | None) -> Case:
 
 def shaped(name: str, unit: str, bound: Bound, target: float, ours: Measure) -> Case:
     """A shaped link's rate is known, and the machine's noise hardly shows on it."""
-    return Case(name, unit, bound, target, ours, most_runs=5)
+    return Case(name, unit, bound, target, ours, max_runs=5)
 
 
 NETWORK_CASES = [

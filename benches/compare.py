@@ -69,14 +69,14 @@ def select(patterns: list[str]) -> list[Case]:
 
 
 def measure(cases: list[Case], pairs: int) -> list[Result]:
-    """Rounds go through all cases, so that a slow spell of the machine spoils one pair of each, not one case."""
+    """Each round runs all cases, so a slow period of the machine spoils one pair of each, not one case."""
     results = [Result(case) for case in cases]
     for number in range(pairs):
         print(f"round {number + 1} of {pairs}", file=sys.stderr)
         programs.shared_bench_rows.cache_clear()
         networks.incast.cache_clear()
         for result in results:
-            if number >= (result.case.most_runs or pairs):
+            if number >= (result.case.max_runs or pairs):
                 continue
             sides = [
                 (result.case.ours, result.ours),

@@ -9,8 +9,8 @@ from results import BLUE, ORANGE, drawing, figure, label
 
 SIZES = [1 << power for power in range(27)]
 OURS = "Lanewire"
-# Past it, buffers outgrow the caches.
-LAST_WITHOUT_CLIFF = SIZES.index(1 << 20)
+# The largest size whose buffers still fit in the caches.
+LAST_IN_CACHE = SIZES.index(1 << 20)
 
 
 def size_name(size: int) -> str:
@@ -38,12 +38,12 @@ class Curves:
         return [median(figures) for figures in zip(*self.runs[side], strict=True)]
 
     def speeds(self, side: str, at: int) -> list[float]:
-        """In each round, in proportion to the bytes moved in a second."""
+        """The speed in each round, in a unit that is proportional to bytes per second."""
         figures = [run[at] for run in self.runs[side]]
         return [SIZES[at] / time for time in figures] if self.unit == "us" else figures
 
     def best_peer(self, at: int) -> str:
-        """By its median: the best of each round would favour the side with the most noisy runs."""
+        """The peer with the best median. The best of each round would favour the noisiest peer."""
         return max(self.peers(), key=lambda peer: median(self.speeds(peer, at)))
 
     def lead(self, at: int) -> float:
@@ -54,8 +54,8 @@ class Curves:
         return median(ours / theirs for ours, theirs in pairs)
 
     def worst_doubling(self) -> tuple[float, int]:
-        """The least share of Lanewire's bandwidth that a doubling keeps, and the size that it leads to."""
-        speeds = [self.speeds(OURS, at) for at in range(LAST_WITHOUT_CLIFF + 1)]
+        """The lowest ratio of Lanewire's speed at a size to its speed at half that size, and the size."""
+        speeds = [self.speeds(OURS, at) for at in range(LAST_IN_CACHE + 1)]
         return min(
             (median(new / old for old, new in zip(*pair, strict=True)), size)
             for pair, size in zip(pairwise(speeds), SIZES[1:], strict=False)

@@ -1,7 +1,7 @@
 //! Numbered messages from several senders into one receiver, for the comparisons on shaped and failing links.
 //!
-//! `flood receive ADDR:PORT SENDERS SECONDS` prints `name value` lines. `flood send HOST:PORT` goes on until the
-//! receiver closes.
+//! `flood receive ADDR:PORT SENDERS SECONDS` prints `name value` lines. `flood send HOST:PORT` goes on until
+//! the receiver closes.
 
 use std::{
     collections::{HashMap, VecDeque},
@@ -27,8 +27,8 @@ fn send(worker: &mut Worker, server: &str) -> lanewire::Result<()> {
     Ok(())
 }
 
-fn receive(worker: &mut Worker, place: &str, senders: usize, time: Duration) -> Result<(), Box<dyn Error>> {
-    worker.listen(place)?;
+fn receive(worker: &mut Worker, address: &str, senders: usize, time: Duration) -> Result<(), Box<dyn Error>> {
+    worker.listen(address)?;
     println!("listening");
     // For each sender, the next number and the messages since the warm-up.
     let (mut counts, mut words) = (HashMap::new(), vec![0; WORDS]);
@@ -65,8 +65,8 @@ fn main() -> Result<(), Box<dyn Error>> {
             Err(error) if error.kind() != ErrorKind::Closed => Err(error.into()),
             _ => Ok(()),
         },
-        ["receive", place, senders, seconds] => {
-            receive(&mut worker, place, senders.parse()?, Duration::try_from_secs_f64(seconds.parse()?)?)
+        ["receive", address, senders, seconds] => {
+            receive(&mut worker, address, senders.parse()?, Duration::try_from_secs_f64(seconds.parse()?)?)
         }
         _ => Err("usage: flood send HOST:PORT | flood receive ADDR:PORT SENDERS SECONDS".into()),
     }

@@ -1,6 +1,7 @@
 //! Passes small messages between two workers of one thread, for `instructions.py` to count under callgrind.
 //!
-//! Only what runs inside `counted` counts. The two sides take turns, so no counted call waits or polls in vain.
+//! Only instructions inside `counted` are counted. The two sides alternate, so no counted call waits or polls
+//! without finding a message.
 
 use std::{
     env,
@@ -19,7 +20,7 @@ struct Side {
     handled: Arc<AtomicU64>,
 }
 
-/// Sends or receives so many messages.
+/// Sends or receives the given number of messages.
 type Step = fn(&mut Side, u64) -> Result<()>;
 
 fn send(side: &mut Side, count: u64) -> Result<()> {
@@ -95,7 +96,7 @@ fn main() -> Result<()> {
             } else {
                 step(side, burst)?;
             }
-            // It sends what is batched, and takes new credit.
+            // Progress sends any batched messages, and takes in new credit.
             if is_sender {
                 side.worker.progress()?;
             }

@@ -28,7 +28,7 @@ SENDERS = 8
 
 
 class Host:
-    """It lasts as long as the stack, which also ends every program started on it."""
+    """A network namespace. Closing the stack removes it, and ends every program started in it."""
 
     def __init__(self, stack: ExitStack) -> None:
         self.stack = stack
@@ -56,7 +56,7 @@ class Host:
         return self.run(["sh", "-ec", script])
 
     def link(self, other: "Host", number: int, megabits: int | None = None) -> None:
-        """Join the two as 10.0.N.1 and 10.0.N.2. The rate holds from here to there."""
+        """Join the two as 10.0.N.1 and 10.0.N.2. The rate limit applies from this host to the other."""
         device = f"link{number}"
         self.shell(f"ip link add {device} type veth peer {device} netns {other.pid}")
         for end, host in enumerate([self, other], 1):
@@ -173,7 +173,7 @@ def rails(transport: str) -> Measure:
 def flood(
     near: Host, far: Host, transport: str, senders: int, seconds: float
 ) -> subprocess.Popen[str]:
-    """Give the receiver, once all senders' messages flow."""
+    """Start the `flood` example, and return its receiver once every sender's messages arrive."""
     program = built() / "examples" / "flood"
     words: Words = [program, "receive", f"0.0.0.0:{PORT}", str(senders), str(seconds)]
     receiver = far.start(words, **settings(transport))
@@ -189,7 +189,7 @@ def figures(receiver: subprocess.Popen[str]) -> str:
 
 
 def pause_after_cut(transport: str) -> Measure:
-    """The faster rail is cut. This is the longest time without a message."""
+    """The longest time without a message when the faster rail is cut."""
 
     def measure() -> float:
         with hosts(2) as (near, far):

@@ -17,7 +17,7 @@ CACHE = (
 )
 PEERS = CACHE / "env" / "bin"
 SECONDS = 0.2
-# UCX puts no cap on unmatched data, so every program runs under one.
+# UCX puts no cap on unmatched data, so every program runs with its memory limited.
 LIMITS = ["prlimit", f"--as={4 << 30}", "timeout", "--kill-after=2", "60"]
 PERFTEST_PORT = 13337
 EXAMPLES = ["all_to_all", "flood", "request_reply"]
@@ -99,7 +99,7 @@ def run_main(main: Callable[[], None]) -> None:
 
 
 def environment(**settings: str) -> dict[str, str]:
-    """The caller's environment, less whatever would tune one side."""
+    """The caller's environment, without the variables that would tune one side."""
     kept = {
         name: value
         for name, value in os.environ.items()
@@ -183,12 +183,12 @@ def named_figure(output: str, name: str) -> float:
     raise Failure(f"no figure for {name} in:\n{output}")
 
 
-def request_reply(way: str, **settings: str) -> Measure:
+def request_reply(mode: str, **settings: str) -> Measure:
     """The time of an async round trip between two processes."""
 
     def measure() -> float:
         program = built() / "examples" / "request_reply"
-        output = run([program, way, str(SECONDS)], **settings)
+        output = run([program, mode, str(SECONDS)], **settings)
         return named_figure(output, "round_trip")
 
     return measure

@@ -82,7 +82,7 @@ def on_mpi4py() -> Side:
 
 
 def time_per_step(side: Side, steps: Callable[[int], None], seconds: float) -> float:
-    """Doubling batches warm up, and the first that fills the time is the figure."""
+    """Doubles the batch until one lasts `seconds`, and times that one. The others are the warm-up."""
     count, took = 1, numpy.zeros(1)
     while True:
         start = time.perf_counter()

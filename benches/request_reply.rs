@@ -1,7 +1,7 @@
 //! Async request and reply between two processes, each with one tokio thread on a core of its own.
 //!
-//! `request_reply WAY SECONDS` prints `round_trip TIME us`. A request has 8 bytes, the server's task answers with the
-//! next number, and the client checks that. `WAY` is one of:
+//! `request_reply MODE SECONDS` prints `round_trip TIME us`. A request has 8 bytes, the server's task answers
+//! with the next number, and the client checks that. `MODE` is one of:
 //!
 //! - `lanewire`: calls, on the transport that the settings allow, with the driver as a task
 //! - `lanewire-thread`: the same with a progress thread
@@ -29,32 +29,32 @@ type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
 const USAGE: &str = "usage: request_reply lanewire|lanewire-thread|tcp-stream SECONDS";
 const NEXT: u16 = 1;
-/// The clock is read once in so many round trips.
+/// The clock is read once per this many round trips.
 const BATCH: u64 = 64;
 
 #[derive(Clone, Copy, PartialEq)]
-enum Way {
+enum Mode {
     Task,
     Thread,
     TcpStream,
 }
 
-fn drive(driver: Driver, way: Way) -> Result<()> {
-    match way {
-        Way::Thread => driver.spawn_thread()?,
+fn drive(driver: Driver, mode: Mode) -> Result<()> {
+    match mode {
+        Mode::Thread => driver.spawn_thread()?,
         _ => drop(tokio::spawn(driver.on_tokio())),
     }
     Ok(())
 }
 
 /// Prints where it can be reached, and serves until it is killed or its client has gone.
-async fn serve(way: Way) -> Result<()> {
-    if way == Way::TcpStream {
+async fn serve(mode: Mode) -> Result<()> {
+    if mode == Mode::TcpStream {
         let listener = TcpListener::bind("127.0.0.1:0").await?;
         println!("{}", listener.local_addr()?);
         let (mut stream, _) = listener.accept().await?;
         stream.set_nodelay(true)?;
-        // With room to spare, a read tells tokio that the socket is empty, which saves it a system call.
+        // With a larger buffer, a short read tells tokio that the socket is empty, which saves a system call.
         let mut stream = tokio::io::BufReader::new(&mut stream);
         loop {
             match stream.read_u64_le().await {
@@ -65,7 +65,7 @@ async fn serve(way: Way) -> Result<()> {
     }
     let (shared, driver) = Context::new()?.worker()?.share()?;
     let inbox = shared.serve(NEXT)?;
-    drive(driver, way)?;
+    drive(driver, mode)?;
     println!("{}", shared.address());
     loop {
         let call = inbox.recv().await?;
@@ -73,8 +73,8 @@ async fn serve(way: Way) -> Result<()> {
     }
 }
 
-async fn ask(way: Way, server: &str, time: Duration) -> Result<Duration> {
-    if way == Way::TcpStream {
+async fn run_client(mode: Mode, server: &str, time: Duration) -> Result<Duration> {
+    if mode == Mode::TcpStream {
         let stream = TcpStream::connect(server).await?;
         stream.set_nodelay(true)?;
         let mut stream = tokio::io::BufReader::new(stream);
@@ -85,7 +85,7 @@ async fn ask(way: Way, server: &str, time: Duration) -> Result<Duration> {
         return measure(time, round_trip).await;
     }
     let (shared, driver) = Context::new()?.worker()?.share()?;
-    drive(driver, way)?;
+    drive(driver, mode)?;
     let server = shared.connect(&server.parse()?)?;
     let round_trip = async |number| {
         Ok(u64::from_ne_bytes(shared.call(server, NEXT, [number]).await?.payload().try_into()?))
@@ -124,23 +124,23 @@ fn run_on_core<T>(nth: usize, future: impl Future<Output = Result<T>>) -> Result
 fn main() -> Result<()> {
     let arguments: Vec<_> = env::args().skip(1).collect();
     let [name, seconds] = &arguments[..] else { return Err(USAGE.into()) };
-    let way = match name.as_str() {
-        "lanewire" => Way::Task,
-        "lanewire-thread" => Way::Thread,
-        "tcp-stream" => Way::TcpStream,
+    let mode = match name.as_str() {
+        "lanewire" => Mode::Task,
+        "lanewire-thread" => Mode::Thread,
+        "tcp-stream" => Mode::TcpStream,
         _ => return Err(USAGE.into()),
     };
     if seconds == "--serve" {
         set_parent_process_death_signal(Some(Signal::KILL))?;
-        return run_on_core(1, serve(way));
+        return run_on_core(1, serve(mode));
     }
     let time = Duration::try_from_secs_f64(seconds.parse().map_err(|_| USAGE)?)?;
     let mut server =
         Command::new(env::current_exe()?).args([name, "--serve"]).stdout(Stdio::piped()).spawn()?;
-    let place = server.stdout.take().and_then(|output| BufReader::new(output).lines().next()?.ok());
-    let mean = place
+    let address = server.stdout.take().and_then(|output| BufReader::new(output).lines().next()?.ok());
+    let mean = address
         .ok_or("the server did not start".into())
-        .and_then(|place| run_on_core(0, ask(way, &place, time)));
+        .and_then(|address| run_on_core(0, run_client(mode, &address, time)));
     server.kill()?;
     server.wait()?;
     println!("round_trip {:.3} us", mean?.as_secs_f64() * 1e6);

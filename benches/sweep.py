@@ -18,9 +18,9 @@ import programs
 from curves import SIZES, Curves, plot, table
 
 SECONDS = 0.03
-# udp is measured on Ethernet's packets, as loopback's 64 KiB would hide the work for each.
+# udp is measured at Ethernet's MTU, since loopback's 64 KiB would hide the cost per packet.
 MTUS = {"shm": 65536, "tcp": 65536, "udp": 1500}
-# About what ucx_perftest takes for a message and for a byte. It must be told how many to send.
+# ucx_perftest's rough seconds per message and per byte, for choosing how many messages it sends.
 PERFTEST_COSTS = {"shm": (2e-7, 1.5e-10), "tcp": (8e-6, 1e-9)}
 
 Sweep = Callable[[], list[float]]

@@ -19,14 +19,14 @@ TOLERANCE = 0.2
 
 
 def cold_plate() -> Array:
-    """Its outermost cells keep their temperatures."""
+    """The initial plate. Its outermost cells keep their temperatures."""
     plate = numpy.zeros((ROWS + 2, COLUMNS + 2))
     plate[0] = 100
     return plate
 
 
-def settle(field: Array, share: Callable[[Array], None] = lambda _: None) -> int:
-    """Relaxes all but the outermost cells, and gives the steps. `share` gets each step's largest change."""
+def relax(field: Array, share: Callable[[Array], None] = lambda _: None) -> int:
+    """Relaxes the inner cells, and returns the step count. `share` gets each step's largest change."""
     steps, change = 0, numpy.array([numpy.inf])
     while change[0] > TOLERANCE:
         up, down = field[:-2, 1:-1], field[2:, 1:-1]
@@ -54,14 +54,14 @@ with lanewire.Job.from_env() as job:
         torus.allreduce(change, "max")
         exchange.wait()
 
-    steps = settle(field, share)
+    steps = relax(field, share)
 
     whole = numpy.zeros_like(cold_plate())
     whole[block][1:-1, 1:-1] = field[1:-1, 1:-1]
     torus.reduce(whole, "sum", root=0)
     if torus.rank == 0:
         serial = cold_plate()
-        if settle(serial) != steps or (whole != serial)[1:-1, 1:-1].any():
+        if relax(serial) != steps or (whole != serial)[1:-1, 1:-1].any():
             raise SystemExit("the result differs from the serial one")
         grid = " x ".join(map(str, torus.grid.extents))
         print(f"{grid} ranks agree with a serial run after {steps} steps")

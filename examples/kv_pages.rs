@@ -13,7 +13,7 @@ const PAGES: usize = 100;
 
 const KEYS: u64 = 1;
 const FREE_SLOTS: u64 = 2;
-const LANDED: u64 = 3;
+const ARRIVED: u64 = 3;
 
 fn main() -> std::result::Result<(), Box<dyn std::error::Error>> {
     let mut job = Job::from_env()?;
@@ -24,9 +24,9 @@ fn main() -> std::result::Result<(), Box<dyn std::error::Error>> {
     // Each server has the request's pages wherever it found room.
     let slots: Vec<_> = (0..PAGES).map(|page| page * [37, 91][job.rank()] % SLOTS).collect();
     if job.rank() == 0 {
-        give(&mut job, &cache, &slots)?;
+        send_pages(&mut job, &cache, &slots)?;
     } else {
-        take(&mut job, &cache, &slots)?;
+        receive_pages(&mut job, &cache, &slots)?;
     }
     Ok(job.close()?)
 }
@@ -39,12 +39,12 @@ where
     layers.into_iter().flat_map(move |layer| slots.iter().map(move |slot| (layer, slot * PAGE, PAGE)))
 }
 
-/// Stands for what the model computed.
+/// Test data in place of what the model computed.
 fn contents(page: usize) -> Vec<usize> {
     (page * PAGE..(page + 1) * PAGE).step_by(size_of::<usize>()).collect()
 }
 
-fn give(job: &mut Job, cache: &[Region], slots: &[usize]) -> Result<()> {
+fn send_pages(job: &mut Job, cache: &[Region], slots: &[usize]) -> Result<()> {
     for (page, (layer, offset, _)) in table(cache, slots).enumerate() {
         layer.write(offset, &contents(page))?;
     }
@@ -52,25 +52,25 @@ fn give(job: &mut Job, cache: &[Region], slots: &[usize]) -> Result<()> {
     job.recv(Filter::tag(KEYS).source(peer), &mut keys)?;
     job.recv(Filter::tag(FREE_SLOTS).source(peer), &mut free_slots)?;
 
-    let there = Remote::pages(peer, table(keys, &free_slots))?.notice(LANDED);
-    let put = job.start_put_from(&there, Part::pages(table(cache, slots))?);
+    let remote = Remote::pages(peer, table(keys, &free_slots))?.notice(ARRIVED);
+    let put = job.start_put_from(&remote, Part::pages(table(cache, slots))?);
     // A server would go on with other requests here.
     job.wait(put)?;
     Ok(())
 }
 
-fn take(job: &mut Job, cache: &[Region], slots: &[usize]) -> Result<()> {
+fn receive_pages(job: &mut Job, cache: &[Region], slots: &[usize]) -> Result<()> {
     let keys = cache.iter().map(|layer| layer.key(.., Rights::WRITE)).collect::<Result<Vec<_>>>()?;
     let peer = job.peer(0)?;
     job.send(peer, KEYS, &keys)?;
     job.send(peer, FREE_SLOTS, slots)?;
-    job.recv(Filter::tag(LANDED).source(peer), &mut [0u8; 0])?;
+    job.recv(Filter::tag(ARRIVED).source(peer), &mut [0u8; 0])?;
     cache.iter().zip(keys).try_for_each(|(layer, key)| layer.revoke(key))?;
 
-    let mut landed = contents(0);
+    let mut received = contents(0);
     for (page, (layer, offset, _)) in table(cache, slots).enumerate() {
-        layer.read(offset, &mut landed)?;
-        assert!(landed == contents(page), "page {page} differs");
+        layer.read(offset, &mut received)?;
+        assert!(received == contents(page), "page {page} differs");
     }
     println!("moved {} pages of {} KiB in {LAYERS} layers", LAYERS * PAGES, PAGE >> 10);
     Ok(())

@@ -1,4 +1,5 @@
-//! A key-value server on tokio, and clients to load it with. Kill some of those: the others are served as before.
+//! A key-value server on tokio, and clients to load it with. Kill some of those: the others are served as
+//! before.
 //!
 //! ```sh
 //! export LANEWIRE_SECRET=sesame; ulimit -n 4096    # a descriptor for each client
@@ -42,11 +43,11 @@ pub async fn serve(mut worker: Worker) -> Result<()> {
 
     let (mut values, mut accepted) = (HashMap::new(), 0);
     loop {
-        // Whichever of the two futures is dropped, it loses nothing.
+        // Both futures are cancel safe, so nothing is lost when `select!` drops one.
         tokio::select! {
             client = shared.accept() => accepted += client.map(|_| 1)?,
             call = calls.recv() => {
-                // It fails if the caller has gone, which `on_error` tells.
+                // The reply fails if the caller has gone, which `on_error` reports.
                 let _ = answer(call?, &mut values, [accepted, lost.load(Relaxed)]);
             }
         }
@@ -78,10 +79,10 @@ pub struct Client {
 
 impl Client {
     /// Makes `count` clients.
-    pub async fn dial(shared: &SharedWorker, place: &str, count: usize) -> Result<Vec<Self>> {
+    pub async fn dial(shared: &SharedWorker, address: &str, count: usize) -> Result<Vec<Self>> {
         let mut clients = Vec::new();
         for _ in 0..count {
-            clients.push(Self { shared: shared.clone(), server: shared.dial(place).await? });
+            clients.push(Self { shared: shared.clone(), server: shared.dial(address).await? });
         }
         Ok(clients)
     }
@@ -103,7 +104,7 @@ impl Client {
     }
 }
 
-/// Lets all clients at once store values and read them back.
+/// Runs all clients concurrently. Each stores values and reads them back.
 pub async fn exercise(clients: &[Client], rounds: u64) -> Result<()> {
     let mut tasks = JoinSet::<Result<()>>::new();
     for (key, client) in (u64::from(std::process::id()) << 32..).zip(clients.iter().cloned()) {
@@ -125,14 +126,14 @@ pub async fn exercise(clients: &[Client], rounds: u64) -> Result<()> {
 async fn main() -> Result<()> {
     let (mut worker, arguments) = (Context::new()?.worker()?, env::args().skip(1).collect::<Vec<_>>());
     match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
-        ["serve", place] => {
-            println!("listening on {}", worker.listen(place)?);
+        ["serve", address] => {
+            println!("listening on {}", worker.listen(address)?);
             serve(worker).await
         }
-        ["clients", place, count, rounds] => {
+        ["clients", address, count, rounds] => {
             let (shared, driver) = worker.share()?;
             tokio::spawn(driver.on_tokio());
-            let clients = Client::dial(&shared, place, count.parse()?).await?;
+            let clients = Client::dial(&shared, address, count.parse()?).await?;
             exercise(&clients, rounds.parse()?).await?;
             let [accepted, lost] = clients.first().ok_or("COUNT must be at least 1")?.census().await?;
             println!("{count} clients are done; the server has accepted {accepted} and lost {lost}");

@@ -10,7 +10,7 @@ use lanewire::{Grid, Halo, Job, Operation, Torus};
 const LATTICE: Point = [16, 7, 6, 5];
 const MASS_SQUARED: f64 = 0.25;
 const RESIDUAL: f64 = 1e-13;
-const MOST_ITERATIONS: usize = 1000;
+const MAX_ITERATIONS: usize = 1000;
 const TOLERANCE: f64 = 1e-11;
 
 type Point = [usize; 4];
@@ -25,7 +25,7 @@ fn strides(extents: Point) -> Point {
 }
 
 struct Site {
-    /// In a field, which has a layer of ghosts around the sites.
+    /// The site's index in a field, which has a layer of ghost cells around the sites.
     index: usize,
     global: Point,
     touches_ghosts: bool,
@@ -86,7 +86,7 @@ impl Block {
         let [mut solution, mut residual, mut applied] = array::from_fn(|_| vec![0.0; self.halo.array_len()]);
         self.sites.iter().filter(|site| site.global == [0; 4]).for_each(|site| residual[site.index] = 1.0);
         let (mut direction, mut norm) = (residual.clone(), 1.0);
-        for iteration in 1..=MOST_ITERATIONS {
+        for iteration in 1..=MAX_ITERATIONS {
             self.apply(job, &mut direction, &mut applied)?;
             let step = norm / self.sum(job, |site| direction[site.index] * applied[site.index])?;
             for &Site { index, .. } in &self.sites {
@@ -103,7 +103,7 @@ impl Block {
             }
             norm = next_norm;
         }
-        Err(format!("there is no convergence after {MOST_ITERATIONS} iterations").into())
+        Err(format!("there is no convergence after {MAX_ITERATIONS} iterations").into())
     }
 }
 

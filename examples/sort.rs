@@ -17,8 +17,8 @@ use std::{
 use lanewire::{Filter, Job, Payload};
 
 const SAMPLES_PER_RANK: usize = 256;
-/// The start of a line splits as well as the whole of it.
-const LONGEST_SAMPLE: usize = 256;
+/// Samples are cut to this length, since a line's prefix is good enough as a splitter.
+const MAX_SAMPLE_LEN: usize = 256;
 
 fn main() -> ExitCode {
     let outcome = match &env::args_os().skip(1).map(PathBuf::from).collect::<Vec<_>>()[..] {
@@ -26,7 +26,7 @@ fn main() -> ExitCode {
         _ => Err("usage: lanewire run -n RANKS sort IN OUT".into()),
     };
     let Err(error) = outcome else { return ExitCode::SUCCESS };
-    // One write keeps the ranks' messages apart.
+    // A single write keeps the ranks' messages from interleaving.
     let message = format!("sort: {error}\n");
     eprint!("{message}");
     ExitCode::FAILURE
@@ -62,12 +62,12 @@ fn sort(input: &Path, output: &Path) -> Result<(), Box<dyn Error>> {
 
 /// The lines that start within this rank's part of the file.
 fn read_share(path: &Path, rank: u64, size: u64) -> io::Result<Vec<u8>> {
-    let facts = fs::metadata(path)?;
-    if !facts.is_file() {
+    let metadata = fs::metadata(path)?;
+    if !metadata.is_file() {
         return Err(io::Error::other("it is not a regular file"));
     }
-    let start = facts.len() * rank / size;
-    let end = if rank + 1 == size { u64::MAX } else { facts.len() * (rank + 1) / size };
+    let start = metadata.len() * rank / size;
+    let end = if rank + 1 == size { u64::MAX } else { metadata.len() * (rank + 1) / size };
     let mut file = BufReader::new(File::open(path)?);
     let mut first = start;
     if start > 0 {
@@ -83,7 +83,7 @@ fn read_share(path: &Path, rank: u64, size: u64) -> io::Result<Vec<u8>> {
     Ok(share)
 }
 
-/// Lines are compared without their ends, and the last may lack one.
+/// The lines without their newlines. The last line may lack one.
 fn lines_of(text: &[u8]) -> impl Iterator<Item = &[u8]> {
     text.split_inclusive(|&byte| byte == b'\n').map(|line| line.strip_suffix(b"\n").unwrap_or(line))
 }
@@ -100,7 +100,7 @@ fn text_of<'a>(lines: impl Iterator<Item = &'a [u8]>) -> Vec<u8> {
 /// The lowest line of each rank but the first. Every rank sees the same samples, and so chooses alike.
 fn choose_splitters(job: &mut Job, sorted: &[&[u8]]) -> lanewire::Result<Vec<Vec<u8>>> {
     let own = sorted.iter().step_by(sorted.len().div_ceil(SAMPLES_PER_RANK).max(1));
-    let (own, size) = (text_of(own.map(|line| &line[..line.len().min(LONGEST_SAMPLE)])), job.size());
+    let (own, size) = (text_of(own.map(|line| &line[..line.len().min(MAX_SAMPLE_LEN)])), job.size());
     let texts = exchange(job, vec![own; size])?;
     let mut samples: Vec<_> = texts.iter().flat_map(|text| lines_of(text)).collect();
     samples.sort_unstable();

@@ -1,4 +1,4 @@
-//! Counts primes in tasks that helpers draw from rank 0, which does again what a dead helper had drawn.
+//! Counts primes with a work queue. Helpers take tasks from rank 0, which redoes the tasks of any that dies.
 //!
 //! `lanewire run -n 4 target/release/examples/work_queue [RANK_THAT_DIES]`
 
@@ -11,20 +11,20 @@ const DONE: u64 = 1;
 const TASKS: usize = 100;
 const NUMBERS_PER_TASK: usize = 1000;
 
-/// Never 0, so 0 on the board stands for a missing result.
+/// The count is never 0, so 0 in the table marks a missing result.
 fn count_primes(task: usize) -> u64 {
     let is_prime = |n: &usize| *n > 1 && (2..=n.isqrt()).all(|divisor| !n.is_multiple_of(divisor));
     (task * NUMBERS_PER_TASK..).take(NUMBERS_PER_TASK).filter(is_prime).count() as u64
 }
 
 fn coordinate(job: &mut Job) -> Result<()> {
-    // The board has the next free task, and then each task's result. Helper `r` begins with task `r - 1`.
-    let (board, landed) = (job.context().allocate(8 * (1 + TASKS))?, job.context().counter()?);
-    board.write(0, &[job.size() - 1])?;
-    let keys = [board.key(.., Rights::ALL)?, landed.key()].map(Key::to_bits);
+    // The table holds the next free task, and then each task's result. Helper `r` begins with task `r - 1`.
+    let (table, bytes_put) = (job.context().allocate(8 * (1 + TASKS))?, job.context().counter()?);
+    table.write(0, &[job.size() - 1])?;
+    let keys = [table.key(.., Rights::ALL)?, bytes_put.key()].map(Key::to_bits);
     job.on_message(JOIN, move |call| _ = call.reply(&keys, b""));
 
-    // A receive that names its source fails if that dies.
+    // A receive that names its source fails if that source dies.
     let helpers = job.peers()?.split_off(1);
     let ends: Vec<_> =
         helpers.into_iter().map(|helper| job.start_recv_payload(Filter::tag(DONE).source(helper))).collect();
@@ -37,10 +37,10 @@ fn coordinate(job: &mut Job) -> Result<()> {
     }
 
     let mut results = [0u64; TASKS];
-    board.read(8, &mut results)?;
+    table.read(8, &mut results)?;
     let result = |task: usize| if results[task] == 0 { count_primes(task) } else { results[task] };
     let primes: u64 = (0..TASKS).map(result).sum();
-    let (limit, helped) = (TASKS * NUMBERS_PER_TASK, landed.value()? / 8);
+    let (limit, helped) = (TASKS * NUMBERS_PER_TASK, bytes_put.value()? / 8);
     println!("{primes} primes below {limit}; helpers did {helped} of {TASKS} tasks");
     Ok(())
 }
@@ -48,7 +48,7 @@ fn coordinate(job: &mut Job) -> Result<()> {
 fn help(job: &mut Job, dies: bool) -> Result<()> {
     let coordinator = job.peer(0)?;
     let reply = job.call(coordinator, JOIN, b"")?;
-    let [board, landed] = [0, 1].map(|at| Key::from_bits(reply.args()[at]));
+    let [table, bytes_put] = [0, 1].map(|at| Key::from_bits(reply.args()[at]));
     if dies {
         // With any other status, the launcher would end the whole job.
         process::exit(0);
@@ -56,9 +56,9 @@ fn help(job: &mut Job, dies: bool) -> Result<()> {
 
     let (mut task, mut puts) = (job.rank() - 1, Vec::new());
     while task < TASKS {
-        let slot = Remote::at(coordinator, board, 8 * (1 + task)).counter(landed);
+        let slot = Remote::at(coordinator, table, 8 * (1 + task)).counter(bytes_put);
         puts.push(job.start_put(&slot, [count_primes(task)]));
-        task = job.fetch(&Remote::at(coordinator, board, 0), Operation::Sum, 1)?;
+        task = job.fetch(&Remote::at(coordinator, table, 0), Operation::Sum, 1)?;
     }
     for put in puts {
         job.wait(put)?;

@@ -1,7 +1,8 @@
-//! Whether ten times the work costs ten times as much. `scaling [N] [WORD]` runs each case whose name holds the word,
-//! with N items and with 10 N, and prints the processor time of both.
+//! Whether ten times the work costs ten times as much. `scaling [N] [WORD]` runs each case whose name holds
+//! the word, with N items and with 10 N, and prints the processor time of both.
 //!
-//! One thread drives both workers, so nothing spins for a peer. Where the order matters, a case takes a bad one.
+//! One thread drives both workers, so nothing spins for a peer. Where order matters, a case uses an
+//! unfavourable one.
 
 mod messages;
 mod objects;
@@ -19,7 +20,7 @@ type Case = (&'static str, fn(Pair, usize) -> Result<()>);
 struct Pair {
     near: Worker,
     far: Worker,
-    /// The near one's endpoint for the far one.
+    /// The endpoint from `near` to `far`.
     to: Endpoint,
 }
 
@@ -31,7 +32,7 @@ impl Pair {
         Ok(Self { near, far, to })
     }
 
-    fn settle(&mut self) -> Result<()> {
+    fn progress_until_idle(&mut self) -> Result<()> {
         while self.near.progress()? | self.far.progress()? {}
         Ok(())
     }
@@ -49,7 +50,7 @@ impl Pair {
     }
 }
 
-/// Each number below `count` once, in no useful order.
+/// A scrambled permutation of `0..count`.
 fn scattered(count: usize) -> impl Iterator<Item = usize> {
     const PRIME: usize = 2_654_435_761;
     (0..count).map(move |at| at * PRIME % count)

@@ -15,7 +15,7 @@ use crate::{Case, Pair, scattered};
 pub const CASES: &[Case] = &[
     ("sends that wait for their receives", |mut pair, count| {
         let sends = start_sends(&mut pair, count);
-        pair.settle()?;
+        pair.progress_until_idle()?;
         let receives: Vec<_> = scattered(count).map(|tag| pair.far.start_recv(tag as u64, [0u8])).collect();
         assert_eq!(pair.finish(sends)?, receives.len());
         Ok(())
@@ -40,8 +40,9 @@ pub const CASES: &[Case] = &[
     }),
     ("queued sends that are cancelled", |mut pair, count| {
         // A listener that never answers keeps them in the queue.
-        let mute = TcpListener::bind("127.0.0.1:0").and_then(|mute| Ok((mute.local_addr()?, mute)));
-        let (address, _mute) = mute.expect("a port on loopback");
+        let silent_listener = TcpListener::bind("127.0.0.1:0")
+            .and_then(|silent_listener| Ok((silent_listener.local_addr()?, silent_listener)));
+        let (address, _listener) = silent_listener.expect("a port on loopback");
         let settings =
             Context::builder().ignore_environment().transports("tcp").devices("lo").secret("scaling");
         pair.near = settings.build()?.worker()?;
@@ -53,7 +54,7 @@ pub const CASES: &[Case] = &[
     }),
     ("announced sends that are cancelled", |mut pair, count| {
         let sends = start_sends(&mut pair, count);
-        pair.settle()?;
+        pair.progress_until_idle()?;
         scattered(count).for_each(|at| pair.near.cancel(&sends[at]));
         assert_eq!(pair.finish(sends)?, 0);
         Ok(())
@@ -80,7 +81,7 @@ pub const CASES: &[Case] = &[
             pair.far.on_message(id, move |message| drop(keep.send(message.defer())));
         }
         let calls: Vec<_> = (0..count).map(|id| pair.near.start_call(pair.to, id as u16, [0u8])).collect();
-        pair.settle()?;
+        pair.progress_until_idle()?;
         for token in tokens.try_iter().collect::<Vec<_>>().into_iter().rev() {
             drop(pair.far.start_reply(token?, &[], [0u8]));
         }
@@ -91,7 +92,7 @@ pub const CASES: &[Case] = &[
         let payload = Arc::<[u8]>::from(vec![0; 1 << 17]);
         let sends: Vec<_> =
             (0..count).map(|_| pair.near.start_send_active(pair.to, 0, payload.clone())).collect();
-        // The service thread takes them in, and runs no handler.
+        // The service thread receives them, but runs no handler.
         pair.near.send(pair.to, Envelope::tag(0).level(Level::Delivered), &[0u8])?;
         pair.far.close()?;
         assert!(sends.into_iter().all(|send| pair.near.wait(send).is_err()));
@@ -119,11 +120,11 @@ fn start_receives(pair: &mut Pair, count: usize, timeout: Duration) -> Vec<Reque
     (0..count as u64).map(|tag| pair.near.start_recv(Filter::tag(tag).timeout(timeout), [0])).collect()
 }
 
-/// Leaves so many messages unmatched at the far worker.
+/// Leaves `count` messages unmatched at the far worker.
 fn fill(pair: &mut Pair, count: usize, envelope: fn(u64) -> Envelope) -> Result<()> {
     (0..count as u64).for_each(|at| drop(pair.near.start_send(pair.to, envelope(at), [1u8])));
     while pair.far.stats()?.unmatched_messages < count {
-        pair.settle()?;
+        pair.progress_until_idle()?;
     }
     Ok(())
 }

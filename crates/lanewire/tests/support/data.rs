@@ -3,7 +3,7 @@
 pub const KIB: usize = 1 << 10;
 pub const MIB: usize = 1 << 20;
 
-/// One size for each way that a message can travel.
+/// A few sizes that together take every protocol path, from an empty message to a rendezvous.
 pub const SPREAD: [usize; 7] = [0, 8, 1000, 20 * KIB, 60 * KIB, 200 * KIB, MIB + 3];
 
 /// The sizes at and beside every threshold of every transport.
@@ -57,7 +57,7 @@ pub fn assert_pattern(bytes: &[u8], seed: u64, len: usize) {
     }
 }
 
-/// SplitMix64.
+/// A seeded random number generator (SplitMix64).
 pub struct Random(pub u64);
 
 impl Random {

@@ -1,4 +1,4 @@
-//! What the conformance suite and the field cases share: transports, connected workers, data and processes.
+//! What the integration tests share: transports, connected workers, test data and child processes.
 #![allow(dead_code, unused_imports, reason = "each test binary uses its own part")]
 
 #[macro_use]
@@ -19,7 +19,7 @@ use std::sync::mpsc::{Receiver, channel};
 pub use transport::{SECRET, Settings, Transport, lane_totals};
 pub use watchdog::{PATIENCE, eventually, watched};
 
-/// The error of a result that must have failed in this way.
+/// Asserts that the result is an error of this kind, and returns the error.
 #[track_caller]
 pub fn failure<T>(result: Result<T, impl Into<Error>>, kind: ErrorKind) -> Error {
     let Err(error) = result.map_err(Into::into) else { panic!("it succeeded, but should give {kind:?}") };
@@ -35,7 +35,7 @@ pub fn assert_mentions(text: impl ToString, parts: &[&str]) {
     }
 }
 
-/// Collects what the worker's error callback hears.
+/// Collects the errors that the worker's error callback gets.
 pub fn record_errors(worker: &mut Worker) -> Receiver<Error> {
     let (record, errors) = channel();
     worker.on_error(move |error| drop(record.send(error.clone())));
@@ -44,6 +44,6 @@ pub fn record_errors(worker: &mut Worker) -> Receiver<Error> {
 
 /// Makes a handler answer each call with the call's own arguments and payload.
 pub fn serve_echo(worker: &mut Worker, handler: u16) {
-    // The caller may have gone.
+    // The reply fails if the caller has gone, which is not an error here.
     worker.on_message(handler, |message| drop(message.reply(message.args(), message.payload())));
 }

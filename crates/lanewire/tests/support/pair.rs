@@ -12,10 +12,11 @@ pub enum Side {
     Receiver,
 }
 
-/// When it is dropped, it checks that the intended lane was used.
+/// A connected sender and receiver. When dropped, it asserts that they used the intended lane.
 pub struct Pair {
     transport: Transport,
-    /// The receiver comes first, and so closes first: the sender then waits for no receive.
+    /// The receiver is first, so it closes first. The sender's close then does not wait for receives to be
+    /// posted.
     workers: Vec<Worker>,
     pub to_receiver: Endpoint,
     pub to_sender: Endpoint,
@@ -89,7 +90,8 @@ impl Pair {
         record.unwrap()
     }
 
-    /// Drives both sides until the receiver has seen all that was sent, and the sender has its answers.
+    /// Drives both sides until the receiver has seen all that was sent, and the sender has the
+    /// acknowledgements.
     #[track_caller]
     pub fn settle(&mut self) {
         const OWN_CHANNEL: u16 = u16::MAX;
@@ -99,7 +101,7 @@ impl Pair {
         self.finish(Side::Receiver, receive).unwrap();
     }
 
-    /// Drives both sides until a request of one has ended.
+    /// Drives both sides until a request of `side` has completed.
     #[track_caller]
     pub fn finish<B: Send>(&mut self, side: Side, request: Request<B>) -> Result<(Status, B), Failed<B>> {
         self.until(|pair| pair.side(side).test(&request));
@@ -123,7 +125,7 @@ impl Pair {
         }
     }
 
-    /// Finishes a receive, which must bring this [`pattern`] from the sender.
+    /// Waits for a receive, and asserts that it got this [`pattern`] from the sender.
     #[track_caller]
     pub fn expect(&mut self, receive: Request<Vec<u8>>, seed: u64, len: usize) -> Status {
         let (status, buffer) = self.finish(Side::Receiver, receive).unwrap();
@@ -132,14 +134,14 @@ impl Pair {
         status
     }
 
-    /// The next message that the filter takes must be this [`pattern`].
+    /// Asserts that the next message which matches the filter is this [`pattern`].
     #[track_caller]
     pub fn expect_next(&mut self, filter: impl Into<Filter>, seed: u64, len: usize) -> Status {
         let receive = self.start_recv(filter, len);
         self.expect(receive, seed, len)
     }
 
-    /// Checks that no message and no receive is left waiting, and that the budget is whole again.
+    /// Asserts that the receiver has no posted receives and no unmatched messages or bytes left.
     #[track_caller]
     pub fn expect_nothing_left(&mut self) {
         self.settle();

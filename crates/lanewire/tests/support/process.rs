@@ -15,20 +15,20 @@ use rustix::process::{
 };
 
 const ROLE: &str = "TEST_CHILD_ROLE";
-/// Tells a child's words from those of the test runner.
-const MARK: &str = "child says: ";
+/// The prefix that tells a child's messages from the test runner's output.
+const PREFIX: &str = "child says: ";
 
-/// A part that child processes play. Define it before the test does anything else: a child runs the test up
-/// to there, plays the part, and exits.
+/// Code for a child process to run. Define it before the test does anything else: the child runs the test up
+/// to that point, runs the role's closure, and exits.
 pub struct Role(&'static str);
 
 impl Role {
-    pub fn new(name: &'static str, part: impl FnOnce(Parent)) -> Self {
+    pub fn new(name: &'static str, body: impl FnOnce(Parent)) -> Self {
         if env::var(ROLE).is_ok_and(|role| role == name) {
             set_parent_process_death_signal(Some(Signal::KILL)).unwrap();
             cap_memory(3 << 30);
             Parent.say("started");
-            part(Parent);
+            body(Parent);
             process::exit(0);
         }
         Self(name)
@@ -51,7 +51,7 @@ impl Role {
     }
 }
 
-/// Runs a test in a process of its own, as it measures or changes the whole process.
+/// Runs a test in a process of its own, for a test that measures or changes the whole process.
 pub fn isolated(test: impl FnOnce()) {
     Role::new("isolated", |_| test()).spawn().finish();
 }
@@ -61,25 +61,27 @@ pub fn cap_memory(bytes: u64) {
     setrlimit(Resource::As, Rlimit { current: Some(bytes), ..getrlimit(Resource::As) }).unwrap();
 }
 
-/// A child's line to its parent.
+/// A child's connection to its parent, through its standard input and output.
 pub struct Parent;
 
 impl Parent {
-    pub fn say(&self, words: impl Display) {
-        println!("{MARK}{words}");
+    /// Sends the parent a line.
+    pub fn say(&self, message: impl Display) {
+        println!("{PREFIX}{message}");
     }
 
+    /// Reads and parses the parent's next line.
     pub fn hear<T: FromStr<Err: Debug>>(&self) -> T {
         io::stdin().lines().next().expect("the parent has gone").unwrap().parse().unwrap()
     }
 
-    /// Calls nothing, until the parent says anything or kills this process.
+    /// Blocks without calling the library, until the parent sends a line or kills this process.
     pub fn wait(&self) {
         self.hear::<String>();
     }
 }
 
-/// It is killed when it is dropped.
+/// A child process, which is killed when this is dropped.
 pub struct Child {
     process: process::Child,
     lines: Lines<BufReader<ChildStdout>>,
@@ -90,25 +92,26 @@ impl Child {
         self.process.id()
     }
 
-    pub fn say(&mut self, words: impl Display) {
-        writeln!(self.process.stdin.as_mut().unwrap(), "{words}").unwrap();
+    pub fn say(&mut self, message: impl Display) {
+        writeln!(self.process.stdin.as_mut().unwrap(), "{message}").unwrap();
     }
 
     #[track_caller]
     pub fn hear<T: FromStr<Err: Debug>>(&mut self) -> T {
-        let words = self.lines.find_map(|line| Some(line.ok()?.split_once(MARK)?.1.to_owned()));
-        words.expect("the child ended without a word").parse().unwrap()
+        let message = self.lines.find_map(|line| Some(line.ok()?.split_once(PREFIX)?.1.to_owned()));
+        message.expect("the child ended without a word").parse().unwrap()
     }
 
-    /// The last thing that it says before it ends, or nothing.
+    /// Reads until the child exits, and returns the last line that it sent, or an empty string.
     pub fn last_words(&mut self) -> String {
-        let words = self.lines.by_ref().filter_map(|line| Some(line.ok()?.split_once(MARK)?.1.to_owned()));
-        words.last().unwrap_or_default()
+        let message =
+            self.lines.by_ref().filter_map(|line| Some(line.ok()?.split_once(PREFIX)?.1.to_owned()));
+        message.last().unwrap_or_default()
     }
 
     /// Returns once the process is gone.
     pub fn kill(&mut self) {
-        // Waiting would close the input, which a process that it forked may still read.
+        // `wait` would close the child's standard input, which a process that it forked may still read.
         let input = self.process.stdin.take();
         self.process.kill().unwrap();
         self.process.wait().unwrap();

@@ -4,8 +4,9 @@ use std::{panic, sync::Barrier, thread};
 
 use lanewire::{Endpoint, Worker};
 
-use super::{Settings, Transport, watchdog::Alarm};
+use super::{Settings, Transport, watchdog::PanicGuard};
 
+/// One thread's worker, and its endpoints to all ranks.
 pub struct Rank<'a> {
     pub index: usize,
     pub worker: Worker,
@@ -15,12 +16,12 @@ pub struct Rank<'a> {
 }
 
 impl Rank<'_> {
-    /// The endpoint of the next rank in a ring, which of two is the other.
+    /// The endpoint of the next rank in a ring. With two ranks, that is the other one.
     pub fn next(&self) -> Endpoint {
         self.peers[(self.index + 1) % self.peers.len()]
     }
 
-    /// Waits for all ranks without calling the library, as a rank does that computes.
+    /// A barrier that does not call the library, so the rank behaves as if it were computing.
     pub fn meet(&self) {
         self.barrier.wait();
     }
@@ -44,9 +45,9 @@ pub fn ranks_with<T: Send>(
 ) -> Vec<T> {
     let workers: Vec<_> = (0..count).map(|_| transport.worker_with(settings)).collect();
     let (addresses, barrier) = (workers.iter().map(Worker::address).collect::<Vec<_>>(), Barrier::new(count));
-    let alarm = Alarm::of_this_test();
+    let panic_guard = PanicGuard::of_this_test();
     let run = |index: usize, mut worker: Worker| {
-        let _alarm = alarm.clone();
+        let _panic_guard = panic_guard.clone();
         let peers = addresses.iter().map(|address| worker.connect(address).unwrap()).collect();
         let mut rank = Rank { index, worker, peers, barrier: &barrier };
         rank.meet();

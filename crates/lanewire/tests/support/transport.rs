@@ -39,6 +39,7 @@ macro_rules! on_every_transport {
     ($($behaviour:ident),* $(,)?) => { $(between_workers!(@module $behaviour own = OWN);)* };
 }
 
+/// A transport under test.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Transport {
     pub name: &'static str,

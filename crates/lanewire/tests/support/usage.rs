@@ -1,4 +1,4 @@
-//! What a process uses, as the kernel tells it.
+//! The process's resource usage, as the kernel reports it.
 #![allow(unsafe_code)]
 
 use std::{collections::BTreeMap, env, fs, time::Duration};
@@ -8,7 +8,7 @@ pub fn is_under_valgrind() -> bool {
     env::var_os("TEST_UNDER_VALGRIND").is_some()
 }
 
-/// A count of like steps, of which there is time for fewer under valgrind.
+/// Scales a number of repetitions down under valgrind, which is much slower.
 pub fn repeats(count: usize) -> usize {
     if is_under_valgrind() { count.div_ceil(20) } else { count }
 }
@@ -35,7 +35,7 @@ pub fn descriptors() -> BTreeMap<i32, String> {
     open.collect()
 }
 
-/// The lines of this process's memory map that others may share.
+/// The lines of this process's memory map that are shared and writable.
 pub fn shared_mappings() -> Vec<String> {
     let is_shared = |line: &&str| line.split(' ').nth(1) == Some("rw-s");
     fs::read_to_string("/proc/self/maps").unwrap().lines().filter(is_shared).map(String::from).collect()
@@ -49,7 +49,7 @@ pub fn processor_time_of_process() -> Duration {
     read_clock(libc::CLOCK_PROCESS_CPUTIME_ID)
 }
 
-/// Through libc, as rustix looks for the vDSO, which valgrind has unmapped.
+/// Uses libc, because rustix looks for the vDSO, which valgrind has unmapped.
 fn read_clock(clock: libc::clockid_t) -> Duration {
     let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
     // SAFETY: `time` is writable.

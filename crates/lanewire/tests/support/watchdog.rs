@@ -8,25 +8,25 @@ use std::{
     time::{Duration, Instant},
 };
 
-/// Far longer than any one step takes on a loaded machine.
+/// The time-out for one step of a test. It is far longer than any step takes on a loaded machine.
 pub const PATIENCE: Duration = Duration::from_secs(30);
 const TEST_LIMIT: Duration = Duration::from_secs(300);
 
 thread_local! {
-    static ALARM: RefCell<Option<Alarm>> = const { RefCell::new(None) };
+    static PANIC_GUARD: RefCell<Option<PanicGuard>> = const { RefCell::new(None) };
 }
 
 /// Fails the test at once if the thread that holds it panics, though others still wait for that thread.
 #[derive(Clone)]
-pub struct Alarm(Sender<()>);
+pub struct PanicGuard(Sender<()>);
 
-impl Alarm {
+impl PanicGuard {
     pub fn of_this_test() -> Option<Self> {
-        ALARM.with_borrow(Clone::clone)
+        PANIC_GUARD.with_borrow(Clone::clone)
     }
 }
 
-impl Drop for Alarm {
+impl Drop for PanicGuard {
     fn drop(&mut self) {
         if thread::panicking() {
             let _ = self.0.send(());
@@ -41,13 +41,13 @@ pub fn watched(test: impl FnOnce() + Send + 'static) {
 
 /// Not generic, as a thousand copies of it would take minutes to compile.
 fn watch(test: Box<dyn FnOnce() + Send>) {
-    let (alarm, news) = channel();
+    let (panic_sender, panics) = channel();
     let name = thread::current().name().expect("a test's thread has its name").to_owned();
     let runner = thread::Builder::new().name(name).spawn(move || {
-        ALARM.set(Some(Alarm(alarm)));
+        PANIC_GUARD.set(Some(PanicGuard(panic_sender)));
         test();
     });
-    match news.recv_timeout(TEST_LIMIT) {
+    match panics.recv_timeout(TEST_LIMIT) {
         Ok(()) => panic!("one of the test's threads failed, as it says above"),
         Err(RecvTimeoutError::Timeout) => panic!("hung for {TEST_LIMIT:?}"),
         Err(RecvTimeoutError::Disconnected) => {}
