@@ -9,7 +9,7 @@ use pyo3::{
 };
 
 use crate::{
-    fault::{Fault, Result},
+    error::{CallError, Result},
     values::Endpoint,
 };
 
@@ -20,12 +20,12 @@ pub fn timeout(seconds: Option<f64>) -> Result<Option<Duration>> {
         None => Ok(None),
         Some(seconds) if seconds >= 0.0 => Ok(Duration::try_from_secs_f64(seconds).ok()),
         Some(seconds) => {
-            Err(Fault::invalid(format!("a timeout is 0 or more seconds, or None, not {seconds}")))
+            Err(CallError::invalid(format!("a timeout is 0 or more seconds, or None, not {seconds}")))
         }
     }
 }
 
-/// For a call of the library that takes no `None`.
+/// As [`timeout`], for library calls that take no `Option`.
 pub fn limit(seconds: Option<f64>) -> Result<Duration> {
     Ok(timeout(seconds)?.unwrap_or(Duration::MAX))
 }
@@ -33,7 +33,7 @@ pub fn limit(seconds: Option<f64>) -> Result<Duration> {
 fn choose<T: Copy>(what: &str, name: &str, choices: &[(&str, T)]) -> Result<T> {
     choices.iter().find(|choice| choice.0 == name).map(|choice| choice.1).ok_or_else(|| {
         let names: Vec<_> = choices.iter().map(|choice| choice.0).collect();
-        Fault::invalid(format!("there is no {what} {name:?}; choose from {}", names.join(", ")))
+        CallError::invalid(format!("there is no {what} {name:?}; choose from {}", names.join(", ")))
     })
 }
 
@@ -108,14 +108,14 @@ macro_rules! with_number {
 }
 pub(crate) use with_number;
 
-/// How a tagged message is sent.
-pub struct Sending {
+/// The checked arguments of a tagged send.
+pub struct SendOptions {
     pub peer: lanewire::Endpoint,
     pub envelope: Envelope,
     pub level: Level,
 }
 
-impl Sending {
+impl SendOptions {
     #[inline]
     pub fn new(
         peer: &Endpoint,
@@ -144,7 +144,7 @@ pub fn filter(
     let filter = match (tag, mask) {
         (Some(tag), mask) => Filter::tag(tag).mask(mask.unwrap_or(u64::MAX)),
         (None, None) => Filter::any(),
-        (None, Some(_)) => return Err(Fault::invalid("a mask needs a tag to compare with")),
+        (None, Some(_)) => return Err(CallError::invalid("a mask needs a tag to compare with")),
     };
     let filter = source.map_or(filter, |source| filter.source(source.0)).channel(channel);
     Ok(timeout(seconds)?.map_or(filter, |timeout| filter.timeout(timeout)))
@@ -169,7 +169,7 @@ pub fn is_list(value: &Bound<'_, PyAny>) -> bool {
     value.is_instance_of::<PyList>() || value.is_instance_of::<PyTuple>()
 }
 
-/// The items of a list or a tuple, or else the value alone. It goes no deeper, as a list may hold itself.
+/// The items of a list or a tuple, or else the value alone. It does not recurse, as a list may contain itself.
 pub fn parts_of<'py>(value: &Bound<'py, PyAny>) -> PyResult<Vec<Bound<'py, PyAny>>> {
     if is_list(value) { value.try_iter()?.collect() } else { Ok(vec![value.clone()]) }
 }

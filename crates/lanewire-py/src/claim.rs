@@ -5,7 +5,7 @@ use std::sync::{Mutex, PoisonError};
 use pyo3::{PyTraverseError, PyVisit, prelude::*};
 
 use crate::{
-    fault::{Fault, Result},
+    error::{CallError, Result},
     values::Status,
     worker::Worker,
 };
@@ -28,7 +28,7 @@ impl Claim {
 
     pub fn take(&self) -> Result<lanewire::Claim> {
         let claim = self.claim.lock().unwrap_or_else(PoisonError::into_inner).take();
-        claim.ok_or_else(|| Fault::invalid("this claim has been received or released already"))
+        claim.ok_or_else(|| CallError::invalid("this claim has been received or released already"))
     }
 }
 
@@ -44,7 +44,7 @@ impl Claim {
     fn release(&self, py: Python<'_>) {
         if self.take().map(drop).is_ok() {
             // A receive may be waiting for it.
-            let _ = self.worker.get().hub.catch_up(py);
+            let _ = self.worker.get().shared.progress(py);
         }
     }
 

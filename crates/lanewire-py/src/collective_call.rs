@@ -1,7 +1,7 @@
 //! One call of a collective, from its raw arguments until it has started.
 //!
-//! Whatever stops it on that way must fail the group, or this rank's next step would meet the others' current one.
-//! PyO3 would raise its errors before a method's body runs, so collectives read their arguments here.
+//! Any error before the start must fail the group, or this rank's next collective would be matched with the others'
+//! current one. PyO3 raises argument errors before a method's body runs, so collectives parse their arguments here.
 
 use std::{
     sync::atomic::{AtomicBool, Ordering::Relaxed},
@@ -17,9 +17,9 @@ use pyo3::{
 
 use crate::{
     arguments,
-    fault::Result,
-    outcome::Load,
-    request::{Answer, Kind, Way, run},
+    error::Result,
+    outcome::IntoOutput,
+    request::{CallMode, CallResult, ResultKind, run},
     worker::Worker,
 };
 
@@ -28,7 +28,7 @@ pub type Keywords<'a, 'py> = &'a Bound<'py, PyDict>;
 
 pub struct CollectiveCall<'a, 'py> {
     worker: &'a Bound<'py, Worker>,
-    way: Way,
+    mode: CallMode,
     has_started: AtomicBool,
 }
 
@@ -38,27 +38,27 @@ impl<'a, 'py> CollectiveCall<'a, 'py> {
     pub fn make(
         worker: &'a Bound<'py, Worker>,
         group: &lanewire::Group,
-        way: Way,
-        body: impl FnOnce(&Self) -> Answer,
-    ) -> Answer {
-        let call = Self { worker, way, has_started: AtomicBool::new(false) };
-        body(&call).map_err(|fault| {
+        mode: CallMode,
+        body: impl FnOnce(&Self) -> CallResult,
+    ) -> CallResult {
+        let call = Self { worker, mode, has_started: AtomicBool::new(false) };
+        body(&call).map_err(|error| {
             if call.has_started.load(Relaxed) {
-                return fault;
+                return error;
             }
-            let error = PyErr::from(fault);
+            let error = PyErr::from(error);
             group.refuse(error.value(worker.py()));
             error.into()
         })
     }
 
     #[inline]
-    pub fn start<B: Load>(
+    pub fn start<B: IntoOutput>(
         &self,
         start: impl FnOnce(&mut lanewire::Worker) -> lanewire::Request<B> + Send,
-    ) -> Answer {
+    ) -> CallResult {
         let has_started = &self.has_started;
-        run(self.worker, self.way, Kind::Plain, |worker| {
+        run(self.worker, self.mode, ResultKind::Plain, |worker| {
             has_started.store(true, Relaxed);
             start(worker)
         })
@@ -71,7 +71,7 @@ pub struct Argument<'py> {
     value: Option<Bound<'py, PyAny>>,
 }
 
-/// Gives each parameter its value, as Python would. The first `positional` may be given without their names.
+/// Binds arguments to parameters, as Python would. The first `positional` may be given without their names.
 #[inline]
 pub fn bind<'py, const N: usize>(
     args: Args<'_, 'py>,

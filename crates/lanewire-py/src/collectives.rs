@@ -5,49 +5,49 @@ use pyo3::prelude::*;
 
 use crate::{
     arguments::{self, with_number},
-    buffers::{Access, Lease},
+    buffers::{BufferAccess, HeldBuffer},
     collective_call::CollectiveCall,
     element_types::element_type,
-    fault::{Fault, Result},
-    request::Answer,
+    error::{CallError, Result},
+    request::CallResult,
 };
 
-/// One call of a collective, but for its own arguments.
+/// What all collectives share: the call, and the group with its timeout.
 pub struct Collective<'a, 'py> {
     pub call: &'a CollectiveCall<'a, 'py>,
     pub group: Group,
 }
 
 impl Collective<'_, '_> {
-    pub fn split(self, colour: u64, order: u64) -> Answer {
+    pub fn split(self, colour: u64, order: u64) -> CallResult {
         self.call.start(|worker| self.group.start_split(worker, colour, order))
     }
 
-    pub fn torus(self, grid: &Grid) -> Answer {
+    pub fn torus(self, grid: &Grid) -> CallResult {
         self.call.start(|worker| self.group.start_torus(worker, grid))
     }
 
-    pub fn barrier(self) -> Answer {
+    pub fn barrier(self) -> CallResult {
         self.call.start(|worker| self.group.start_barrier(worker))
     }
 
-    pub fn broadcast(self, values: &Bound<'_, PyAny>, root: usize) -> Answer {
-        let lease = Lease::contiguous(
+    pub fn broadcast(self, values: &Bound<'_, PyAny>, root: usize) -> CallResult {
+        let held = HeldBuffer::contiguous(
             values,
-            if root == self.group.rank() { Access::ReadAsMutable } else { Access::Write },
+            if root == self.group.rank() { BufferAccess::ReadAsMutable } else { BufferAccess::Write },
         )?;
         let group = self.group.with_element_type(element_type(values)?);
-        self.call.start(|worker| group.start_broadcast::<u8, _>(worker, root, lease))
+        self.call.start(|worker| group.start_broadcast::<u8, _>(worker, root, held))
     }
 
     /// Without a root, it is an allreduce.
-    pub fn reduce(self, values: &Bound<'_, PyAny>, operation: &str, root: Option<usize>) -> Answer {
-        let (operation, (lease, number)) =
-            (arguments::operation(operation)?, Lease::numbers(values, Access::Write)?);
+    pub fn reduce(self, values: &Bound<'_, PyAny>, operation: &str, root: Option<usize>) -> CallResult {
+        let (operation, (held, number)) =
+            (arguments::operation(operation)?, HeldBuffer::numbers(values, BufferAccess::Write)?);
         self.call.start(|worker| {
             with_number!(number, T => match root {
-                Some(root) => self.group.start_reduce::<T, _>(worker, root, lease, operation),
-                None => self.group.start_allreduce::<T, _>(worker, lease, operation),
+                Some(root) => self.group.start_reduce::<T, _>(worker, root, held, operation),
+                None => self.group.start_allreduce::<T, _>(worker, held, operation),
             })
         })
     }
@@ -57,8 +57,8 @@ impl Collective<'_, '_> {
         own: &Bound<'_, PyAny>,
         output: &Bound<'_, PyAny>,
         counts: Option<Vec<usize>>,
-    ) -> Answer {
-        let (own, output, element) = apart(own, output)?;
+    ) -> CallResult {
+        let (own, output, element) = disjoint_buffers(own, output)?;
         let group = self.group.with_element_type(element);
         let blocks = self.blocks("output", &output, counts)?;
         self.call.start(|worker| group.start_allgather_varying::<u8, _, _>(worker, own, output, &blocks))
@@ -68,8 +68,8 @@ impl Collective<'_, '_> {
         self,
         (input, input_counts): (&Bound<'_, PyAny>, Option<Vec<usize>>),
         (output, output_counts): (&Bound<'_, PyAny>, Option<Vec<usize>>),
-    ) -> Answer {
-        let (input, output, element) = apart(input, output)?;
+    ) -> CallResult {
+        let (input, output, element) = disjoint_buffers(input, output)?;
         let group = self.group.with_element_type(element);
         let (sent, received) =
             (self.blocks("input", &input, input_counts)?, self.blocks("output", &output, output_counts)?);
@@ -79,13 +79,13 @@ impl Collective<'_, '_> {
     }
 
     /// The bytes of each rank's block. Counts are in elements, and without them the blocks are equal.
-    fn blocks(&self, what: &str, buffer: &Lease, counts: Option<Vec<usize>>) -> Result<Vec<usize>> {
+    fn blocks(&self, what: &str, buffer: &HeldBuffer, counts: Option<Vec<usize>>) -> Result<Vec<usize>> {
         let (ranks, len) = (self.group.size(), buffer.len() / buffer.item_size());
         let counts = match counts {
             Some(counts) => counts,
             None if len.is_multiple_of(ranks) => vec![len / ranks; ranks],
             None => {
-                return Err(Fault::invalid(format!(
+                return Err(CallError::invalid(format!(
                     "the {what} has {len} elements, which is no multiple of {ranks} ranks"
                 )));
             }
@@ -93,7 +93,7 @@ impl Collective<'_, '_> {
         let total = counts.iter().fold(0usize, |sum, &count| sum.saturating_add(count));
         if counts.len() != ranks || total != len {
             let found = format!("{} counts that add up to {total}", counts.len());
-            return Err(Fault::invalid(format!(
+            return Err(CallError::invalid(format!(
                 "the {what} needs {ranks} counts that add up to {len}, and has {found}"
             )));
         }
@@ -101,13 +101,18 @@ impl Collective<'_, '_> {
     }
 }
 
-/// An input and an output that share no memory, also if the input is a slice of the output, and their common type.
-fn apart(input: &Bound<'_, PyAny>, output: &Bound<'_, PyAny>) -> Result<(Lease, Lease, ElementType)> {
-    let (mut source, sink) =
-        (Lease::contiguous(input, Access::Read)?, Lease::contiguous(output, Access::Write)?);
+/// Returns the input, the output and their common type. The input is copied if it overlaps the output.
+fn disjoint_buffers(
+    input: &Bound<'_, PyAny>,
+    output: &Bound<'_, PyAny>,
+) -> Result<(HeldBuffer, HeldBuffer, ElementType)> {
+    let (mut source, sink) = (
+        HeldBuffer::contiguous(input, BufferAccess::Read)?,
+        HeldBuffer::contiguous(output, BufferAccess::Write)?,
+    );
     let (sent, received) = (element_type(input)?, element_type(output)?);
     if !sent.agrees_with(&received) {
-        return Err(Fault::invalid(format!("the input holds {sent}, but the output holds {received}")));
+        return Err(CallError::invalid(format!("the input holds {sent}, but the output holds {received}")));
     }
     if source.overlaps(&sink) {
         source.use_copy()?;

@@ -9,9 +9,9 @@ use pyo3::{
 
 use crate::{
     arguments::{is_list, parts_of},
-    fault::{Fault, Result},
-    hub::Owner,
+    error::{CallError, Result},
     region::{Counter, Region},
+    shared_worker::WorkerOrJob,
     worker::Worker,
 };
 
@@ -36,10 +36,13 @@ fn text_of(name: &str, value: &Bound<'_, PyAny>) -> Result<String> {
 
 fn text_of_part(name: &str, value: &Bound<'_, PyAny>) -> Result<String> {
     if is_list(value) {
-        return Err(Fault::own(lanewire::ErrorKind::Config, format!("{name} takes no list within a list")));
+        return Err(CallError::new(
+            lanewire::ErrorKind::Config,
+            format!("{name} takes no list within a list"),
+        ));
     }
     if value.is_instance_of::<PyBytes>() {
-        return Err(Fault::own(lanewire::ErrorKind::Config, format!("{name} takes text, not bytes")));
+        return Err(CallError::new(lanewire::ErrorKind::Config, format!("{name} takes text, not bytes")));
     }
     Ok(value.str()?.to_str()?.into())
 }
@@ -60,7 +63,7 @@ impl Context {
     /// A new worker, which peers can reach at once.
     fn worker(slf: Py<Self>, py: Python<'_>) -> Result<Worker> {
         let worker = py.detach(|| slf.get().0.worker())?;
-        Ok(Worker::new(py, Owner::Worker(worker), slf, Arc::default()))
+        Ok(Worker::new(py, WorkerOrJob::Worker(worker), slf, Arc::default()))
     }
 
     /// A region of `nbytes` zero bytes. Peers on this host map it, if their key has every right to all of it.

@@ -12,14 +12,14 @@ use pyo3::{
 
 use crate::{
     arguments::with_number,
-    buffers::{Access, Lease},
+    buffers::{BufferAccess, HeldBuffer},
 };
 
-/// Naming a dtype takes microseconds, so this many are remembered.
-const REMEMBERED: usize = 32;
+/// Naming a dtype takes microseconds, so this many are cached.
+const CACHE_SIZE: usize = 32;
 
-/// The latest last. It is locked only with the GIL, and no Python runs meanwhile.
-fn remembered() -> MutexGuard<'static, Vec<(Py<PyAny>, ElementType)>> {
+/// The newest entry is last. Locked only with the GIL, and no Python code runs under the lock.
+fn cache() -> MutexGuard<'static, Vec<(Py<PyAny>, ElementType)>> {
     static TYPES: Mutex<Vec<(Py<PyAny>, ElementType)>> = Mutex::new(Vec::new());
     TYPES.lock().unwrap_or_else(PoisonError::into_inner)
 }
@@ -30,13 +30,13 @@ pub fn element_type(object: &Bound<'_, PyAny>) -> PyResult<ElementType> {
         return Ok(ElementType::BYTES);
     }
     let Some(dtype) = object.getattr_opt(intern!(object.py(), "dtype"))? else { return of_format(object) };
-    if let Some((_, known)) = remembered().iter().rev().find(|(other, _)| other.is(&dtype)) {
+    if let Some((_, known)) = cache().iter().rev().find(|(other, _)| other.is(&dtype)) {
         return Ok(known.clone());
     }
     let name: String =
         object.py().import("lanewire._dtypes")?.call_method1("name_of_dtype", (&dtype,))?.extract()?;
-    let (element, mut types) = (ElementType::named(&name), remembered());
-    let oldest = (types.len() == REMEMBERED).then(|| types.remove(0));
+    let (element, mut types) = (ElementType::named(&name), cache());
+    let oldest = (types.len() == CACHE_SIZE).then(|| types.remove(0));
     types.push((dtype.unbind(), element.clone()));
     // Dropping a dtype may run Python.
     drop(types);
@@ -51,14 +51,14 @@ fn of_format(object: &Bound<'_, PyAny>) -> PyResult<ElementType> {
         Ok(name) => {
             Ok(name.extract::<Option<String>>()?.map_or(ElementType::BYTES, |name| ElementType::named(&name)))
         }
-        // It has only DLPack.
+        // The object has DLPack, but no buffer protocol.
         Err(error)
             if error.is_instance_of::<PyTypeError>(py) || error.is_instance_of::<PyBufferError>(py) =>
         {
-            Ok(match Lease::numbers(object, Access::Read) {
+            Ok(match HeldBuffer::numbers(object, BufferAccess::Read) {
                 Ok((_, number)) => with_number!(number, T => ElementType::of::<T>()),
                 Err(_) => {
-                    let size = Lease::contiguous(object, Access::Read)?.item_size();
+                    let size = HeldBuffer::contiguous(object, BufferAccess::Read)?.item_size();
                     ElementType::named(&format!("DLPack elements of {size} bytes"))
                 }
             })

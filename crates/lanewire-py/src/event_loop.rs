@@ -4,27 +4,27 @@ use std::os::fd::{IntoRawFd, RawFd};
 
 use pyo3::prelude::*;
 
-use crate::{fault::Result, table::Id, worker::Worker};
+use crate::{error::Result, table::OperationId, worker::Worker};
 
 /// The descriptors that an event loop must watch. The caller must close them.
 #[pyfunction]
 pub fn descriptors(py: Python<'_>, worker: &Worker) -> Result<[RawFd; 2]> {
-    Ok(worker.hub.enter(py, |state| state.descriptors())?.map(IntoRawFd::into_raw_fd))
+    Ok(worker.shared.with_state(py, |state| state.descriptors())?.map(IntoRawFd::into_raw_fd))
 }
 
-/// Asks for `turn` to tell of a request's end. False if it has ended already.
+/// Has `turn` report the request when it ends. Returns false if it has ended already.
 #[pyfunction]
-pub fn watch(py: Python<'_>, worker: &Worker, request: Id) -> Result<bool> {
-    worker.hub.enter(py, |state| Ok(state.watch(request)))
+pub fn watch(py: Python<'_>, worker: &Worker, request: OperationId) -> Result<bool> {
+    worker.shared.with_state(py, |state| Ok(state.watch(request)))
 }
 
-/// An event loop's turn. It gives the awaited requests that have ended, and whether the worker is closed.
+/// Makes progress for the event loop. Returns the awaited requests that have ended, and whether the worker is closed.
 #[pyfunction]
-pub fn turn(py: Python<'_>, worker: &Worker) -> Result<(Vec<Id>, bool)> {
-    worker.hub.enter(py, |state| Ok((state.turn(&worker.hub.inbox)?, state.is_closed())))
+pub fn turn(py: Python<'_>, worker: &Worker) -> Result<(Vec<OperationId>, bool)> {
+    worker.shared.with_state(py, |state| Ok((state.turn(&worker.shared.events)?, state.is_closed())))
 }
 
-/// Runs the handlers whose messages have come.
+/// Runs the handlers of the messages that have arrived.
 #[pyfunction]
 pub fn run_handlers(worker: &Bound<'_, Worker>) -> Result<()> {
     Worker::run_handlers(worker)

@@ -5,9 +5,9 @@ use pyo3::prelude::*;
 use crate::{
     collective_call::{Args, Argument, CollectiveCall, Keywords, bind},
     collectives::Collective,
-    fault::Result,
+    error::Result,
     methods::methods,
-    request::{Answer, Way},
+    request::{CallMode, CallResult},
     torus::Grid,
     values::Endpoint,
     worker::Worker,
@@ -35,10 +35,10 @@ impl Group {
     pub fn call(
         &self,
         py: Python<'_>,
-        way: Way,
-        body: impl FnOnce(&CollectiveCall<'_, '_>) -> Answer,
-    ) -> Answer {
-        CollectiveCall::make(self.worker.bind(py), &self.group, way, body)
+        mode: CallMode,
+        body: impl FnOnce(&CollectiveCall<'_, '_>) -> CallResult,
+    ) -> CallResult {
+        CollectiveCall::make(self.worker.bind(py), &self.group, mode, body)
     }
 
     fn collective<'a, 'py>(
@@ -78,8 +78,8 @@ methods! {
     /// A collective that gives a new group of the members with the same `colour`, ranked by `order` and then by
     /// their old ranks.
     #[pyo3(signature = (*args, **keywords), text_signature = "($self, colour, order=0, *, timeout=None)")]
-    fn split, start_split(&self, args: Args<'_, '_>, keywords: Option<Keywords<'_, '_>>) = |way| {
-        self.call(args.py(), way, |call| {
+    fn split, start_split(&self, args: Args<'_, '_>, keywords: Option<Keywords<'_, '_>>) = |mode| {
+        self.call(args.py(), mode, |call| {
             let [colour, order, timeout] = bind(args, keywords, 2, ["colour", "order", "timeout"])?;
             self.collective(call, &timeout)?.split(colour.required()?, order.or(0)?)
         })
@@ -88,8 +88,8 @@ methods! {
     /// A collective that lays the members out on a grid of their number, and gives that `Torus`. They get new
     /// ranks in it, so that neighbours share a host where they can.
     #[pyo3(signature = (*args, **keywords), text_signature = "($self, grid, *, timeout=None)")]
-    fn torus, start_torus(&self, args: Args<'_, '_>, keywords: Option<Keywords<'_, '_>>) = |way| {
-        self.call(args.py(), way, |call| {
+    fn torus, start_torus(&self, args: Args<'_, '_>, keywords: Option<Keywords<'_, '_>>) = |mode| {
+        self.call(args.py(), mode, |call| {
             let [grid, timeout] = bind(args, keywords, 1, ["grid", "timeout"])?;
             self.collective(call, &timeout)?.torus(&grid.required::<Py<Grid>>()?.get().0)
         })
@@ -97,8 +97,8 @@ methods! {
 
     /// Returns once every member has called it.
     #[pyo3(signature = (*args, **keywords), text_signature = "($self, *, timeout=None)")]
-    fn barrier, start_barrier(&self, args: Args<'_, '_>, keywords: Option<Keywords<'_, '_>>) = |way| {
-        self.call(args.py(), way, |call| {
+    fn barrier, start_barrier(&self, args: Args<'_, '_>, keywords: Option<Keywords<'_, '_>>) = |mode| {
+        self.call(args.py(), mode, |call| {
             let [timeout] = bind(args, keywords, 0, ["timeout"])?;
             self.collective(call, &timeout)?.barrier()
         })
@@ -106,8 +106,8 @@ methods! {
 
     /// Gives every member the values of `root`.
     #[pyo3(signature = (*args, **keywords), text_signature = "($self, values, root=0, *, timeout=None)")]
-    fn broadcast, start_broadcast(&self, args: Args<'_, '_>, keywords: Option<Keywords<'_, '_>>) = |way| {
-        self.call(args.py(), way, |call| {
+    fn broadcast, start_broadcast(&self, args: Args<'_, '_>, keywords: Option<Keywords<'_, '_>>) = |mode| {
+        self.call(args.py(), mode, |call| {
             let [values, root, timeout] = bind(args, keywords, 2, ["values", "root", "timeout"])?;
             self.collective(call, &timeout)?.broadcast(values.object()?, root.or(0)?)
         })
@@ -116,8 +116,8 @@ methods! {
     /// Combines all members' values, element by element, into those of `root`. The others' stay as they are.
     #[pyo3(signature = (*args, **keywords))]
     #[pyo3(text_signature = "($self, values, operation='sum', root=0, *, timeout=None)")]
-    fn reduce, start_reduce(&self, args: Args<'_, '_>, keywords: Option<Keywords<'_, '_>>) = |way| {
-        self.call(args.py(), way, |call| {
+    fn reduce, start_reduce(&self, args: Args<'_, '_>, keywords: Option<Keywords<'_, '_>>) = |mode| {
+        self.call(args.py(), mode, |call| {
             let [values, operation, root, timeout] =
                 bind(args, keywords, 3, ["values", "operation", "root", "timeout"])?;
             self.collective(call, &timeout)?.reduce(values.object()?, operation.text_or("sum")?, Some(root.or(0)?))
@@ -127,8 +127,8 @@ methods! {
     /// Combines all members' values in place, element by element. Every member gets the same bits.
     #[pyo3(signature = (*args, **keywords))]
     #[pyo3(text_signature = "($self, values, operation='sum', *, timeout=None)")]
-    fn allreduce, start_allreduce(&self, args: Args<'_, '_>, keywords: Option<Keywords<'_, '_>>) = |way| {
-        self.call(args.py(), way, |call| {
+    fn allreduce, start_allreduce(&self, args: Args<'_, '_>, keywords: Option<Keywords<'_, '_>>) = |mode| {
+        self.call(args.py(), mode, |call| {
             let [values, operation, timeout] = bind(args, keywords, 2, ["values", "operation", "timeout"])?;
             self.collective(call, &timeout)?.reduce(values.object()?, operation.text_or("sum")?, None)
         })
@@ -137,8 +137,8 @@ methods! {
     /// Fills `output` with every member's `own`, by rank. `counts` has each rank's elements, if they differ.
     #[pyo3(signature = (*args, **keywords))]
     #[pyo3(text_signature = "($self, own, output, *, counts=None, timeout=None)")]
-    fn allgather, start_allgather(&self, args: Args<'_, '_>, keywords: Option<Keywords<'_, '_>>) = |way| {
-        self.call(args.py(), way, |call| {
+    fn allgather, start_allgather(&self, args: Args<'_, '_>, keywords: Option<Keywords<'_, '_>>) = |mode| {
+        self.call(args.py(), mode, |call| {
             let [own, output, counts, timeout] =
                 bind(args, keywords, 2, ["own", "output", "counts", "timeout"])?;
             self.collective(call, &timeout)?.allgather(own.object()?, output.object()?, counts.or(None)?)
@@ -150,8 +150,8 @@ methods! {
     /// The blocks are equal, unless counts give each one's elements.
     #[pyo3(signature = (*args, **keywords))]
     #[pyo3(text_signature = "($self, input, output, *, input_counts=None, output_counts=None, timeout=None)")]
-    fn all_to_all, start_all_to_all(&self, args: Args<'_, '_>, keywords: Option<Keywords<'_, '_>>) = |way| {
-        self.call(args.py(), way, |call| {
+    fn all_to_all, start_all_to_all(&self, args: Args<'_, '_>, keywords: Option<Keywords<'_, '_>>) = |mode| {
+        self.call(args.py(), mode, |call| {
             let [input, output, input_counts, output_counts, timeout] =
                 bind(args, keywords, 2, ["input", "output", "input_counts", "output_counts", "timeout"])?;
             self.collective(call, &timeout)?.all_to_all(

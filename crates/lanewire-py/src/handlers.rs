@@ -19,21 +19,21 @@ use pyo3::{
 };
 
 use crate::{
-    buffers::{Lease, Memory},
-    fault::{Fault, Result, exception_of},
-    inbox::{Body, Event},
-    placing::{Chooser, choose},
-    request::{Answer, Kind, Way, run},
+    buffers::{HeldBuffer, Memory},
+    error::{CallError, Result, exception_of},
+    events::{Event, PayloadLocation},
+    large_messages::{PlacementCallback, place},
+    request::{CallMode, CallResult, ResultKind, run},
     values::{Endpoint, LaneChange},
     worker::Worker,
 };
 
-/// About what a message's objects and its task take, beside the payload.
+/// The approximate bytes of a message's Python objects and its task, without the payload.
 const MESSAGE_OVERHEAD: usize = 2048;
-/// How long a wait runs handlers before it looks at its own operation and deadline again.
+/// How long a wait runs handlers before it checks its own operation and deadline again.
 const TIME_SLICE: Duration = Duration::from_millis(5);
 
-/// Which of the user's functions.
+/// Identifies one of the user's functions.
 #[derive(Clone, Copy)]
 pub enum Callback {
     Message(u16),
@@ -53,8 +53,8 @@ impl Callback {
     }
 }
 
-/// The key of a handler's chooser among the callbacks.
-fn chooser_key(handler: u16) -> i32 {
+/// The key of a handler's placement callback in `Worker::callbacks`.
+fn placement_key(handler: u16) -> i32 {
     1 << 16 | i32::from(handler)
 }
 
@@ -66,62 +66,64 @@ fn check_callable(function: &Bound<'_, PyAny>) -> PyResult<()> {
 }
 
 impl Worker {
-    pub fn set_chooser(&self, handler: u16, function: &Bound<'_, PyAny>) -> Result<()> {
+    pub fn set_placement_callback(&self, handler: u16, function: &Bound<'_, PyAny>) -> Result<()> {
         check_callable(function)?;
-        let (py, inbox) = (function.py(), self.hub.inbox.clone());
-        let chooser = Bound::new(py, Chooser::new(function))?;
-        let weak = PyWeakrefReference::new(&chooser)?.unbind();
-        self.hub.enter(py, |state| {
-            state.worker()?.on_large_message(handler, move |message| choose(&weak, &inbox, handler, message));
+        let (py, events) = (function.py(), self.shared.events.clone());
+        let callback = Bound::new(py, PlacementCallback::new(function))?;
+        let weak = PyWeakrefReference::new(&callback)?.unbind();
+        self.shared.with_state(py, |state| {
+            state.worker()?.on_large_message(handler, move |message| place(&weak, &events, handler, message));
             Ok(())
         })?;
-        Ok(self.callbacks.bind(py).set_item(chooser_key(handler), chooser)?)
+        Ok(self.callbacks.bind(py).set_item(placement_key(handler), callback)?)
     }
 
     pub fn set_callback(&self, which: Callback, function: &Bound<'_, PyAny>) -> Result<()> {
         check_callable(function)?;
         self.callbacks.bind(function.py()).set_item(which.key(), function)?;
-        let inbox = self.hub.inbox.clone();
-        self.hub.enter(function.py(), |state| {
+        let events = self.shared.events.clone();
+        self.shared.with_state(function.py(), |state| {
             let worker = state.worker()?;
             match which {
                 Callback::Message(handler) => worker.on_message(handler, move |message| {
                     let (source, args) = (message.source(), message.args().to_vec());
                     let permit = message.permit(MESSAGE_OVERHEAD);
                     let token = message.expects_reply().then(|| message.defer().ok()).flatten();
-                    let body = match (message.is_placed(), message.payload().len()) {
-                        (true, len) => {
-                            Body::Placed(message.into_buffer().expect("a chooser gives leases"), len)
-                        }
-                        (false, _) => Body::Allocated(message.into_payload()),
+                    let location = match (message.is_placed(), message.payload().len()) {
+                        (true, len) => PayloadLocation::Placed(
+                            message.into_buffer().expect("a placement callback gives a HeldBuffer"),
+                            len,
+                        ),
+                        (false, _) => PayloadLocation::Allocated(message.into_payload()),
                     };
-                    inbox.push_message(permit, Event::Message { handler, source, args, body, token });
+                    events.push_message(permit, Event::Message { handler, source, args, location, token });
                 }),
-                Callback::Error => worker.on_error(move |error| inbox.push(Event::Failed(error.clone()))),
-                Callback::Close => worker.on_close(move |peer| inbox.push(Event::Closed(peer))),
+                Callback::Error => worker.on_error(move |error| events.push(Event::Failed(error.clone()))),
+                Callback::Close => worker.on_close(move |peer| events.push(Event::Closed(peer))),
                 Callback::LaneChange => {
-                    worker.on_lane_change(move |change| inbox.push(Event::Lane(change.clone())))
+                    worker.on_lane_change(move |change| events.push(Event::Lane(change.clone())))
                 }
             }
             Ok(())
         })
     }
 
-    /// Runs the events that wait now, for one time slice, unless a handler is running already. One that raises ends the round.
+    /// Dispatches the events that are queued now, for at most one time slice. Does nothing while a handler is
+    /// running, and stops at the first handler that raises.
     pub fn run_handlers(worker: &Bound<'_, Self>) -> Result<()> {
-        let hub = &worker.get().hub;
-        if hub.inbox.is_empty() || hub.generation.is_inherited() {
+        let shared = &worker.get().shared;
+        if shared.events.is_empty() || shared.generation.is_inherited() {
             return Ok(());
         }
-        let Some((turn, count)) = hub.inbox.take_turn() else { return Ok(()) };
+        let Some((dispatcher, count)) = shared.events.try_dispatch() else { return Ok(()) };
         let end = (count > 1).then(|| Instant::now() + TIME_SLICE);
         let in_time = (0..count).take_while(|&done| done == 0 || Some(Instant::now()) < end);
         let result = in_time
-            .map_while(|_| turn.next())
+            .map_while(|_| dispatcher.next())
             .try_for_each(|(permit, event)| run_event(worker, permit, event));
-        drop(turn);
-        // That sends the refusals of unanswered calls, and tells those who wait of events that are left.
-        hub.catch_up(worker.py())?;
+        drop(dispatcher);
+        // This rejects the calls that got no reply, and wakes other waiters for the events that are left.
+        shared.progress(worker.py())?;
         result
     }
 }
@@ -130,10 +132,10 @@ fn run_event(worker: &Bound<'_, Worker>, permit: Option<Permit>, event: Event) -
     static SPAWN: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
     let py = worker.py();
     let (which, argument) = match event {
-        Event::Message { handler, source, args, body, token } => {
-            let (buffer, payload) = match body {
-                Body::Allocated(payload) => (None, Memory::of_payload(py, payload)?),
-                Body::Placed(lease, len) => (lease.object(py), Memory::of_lease(py, lease, len)?),
+        Event::Message { handler, source, args, location, token } => {
+            let (buffer, payload) = match location {
+                PayloadLocation::Allocated(payload) => (None, Memory::of_payload(py, payload)?),
+                PayloadLocation::Placed(held, len) => (held.object(py), Memory::of_buffer(py, held, len)?),
             };
             let message = Message {
                 worker: worker.clone().unbind(),
@@ -151,15 +153,18 @@ fn run_event(worker: &Bound<'_, Worker>, permit: Option<Permit>, event: Event) -
         Event::Closed(peer) => (Callback::Close, Bound::new(py, Endpoint(peer))?.into_any()),
         Event::Lane(change) => (Callback::LaneChange, Bound::new(py, LaneChange(change))?.into_any()),
         Event::Raised(handler) => {
-            let chooser = worker.get().callbacks.bind(py).get_item(chooser_key(handler))?;
-            let raised = chooser.and_then(|chooser| chooser.cast::<Chooser>().ok()?.get().raised().take());
+            let callback = worker.get().callbacks.bind(py).get_item(placement_key(handler))?;
+            let raised = callback
+                .and_then(|callback| callback.cast::<PlacementCallback>().ok()?.get().raised().take());
             return raised.map_or(Ok(()), |error| Err(error.into()));
         }
-        Event::Dropped(id) => return worker.get().hub.enter(py, |state| Ok(state.discard(id))).map(drop),
+        Event::Dropped(id) => {
+            return worker.get().shared.with_state(py, |state| Ok(state.discard(id))).map(drop);
+        }
     };
     let Some(function) = worker.get().callbacks.bind(py).get_item(which.key())? else { return Ok(()) };
     let is_running = function.call1((&argument,)).and_then(|returned| {
-        // What an `async def` gives becomes a task. A request is under way without one.
+        // The coroutine of an `async def` becomes a task. A returned `Request` has no frame, and needs no task.
         let is_coroutine = !returned.is_none() && returned.hasattr(intern!(py, "cr_frame"))?;
         if is_coroutine {
             SPAWN.import(py, "lanewire._asyncio", "spawn")?.call1((worker, returned, &argument))?;
@@ -186,10 +191,10 @@ pub struct Message {
     /// The buffer that `on_large_message` chose, at whose start the payload lies. Otherwise None.
     #[pyo3(get)]
     buffer: Option<Py<PyAny>>,
-    /// It is locked only with the GIL. Dropping the token fails the call.
+    /// Locked only with the GIL. Dropping the token fails the call.
     token: Mutex<Option<ReplyToken>>,
     is_deferred: AtomicBool,
-    /// Until its handler, or its handler's task, has ended.
+    /// Held until the handler, or the handler's task, has ended.
     permit: Mutex<Option<Permit>>,
 }
 
@@ -199,20 +204,20 @@ impl Message {
     }
 
     fn take_token(&self, args: &[u64]) -> Result<ReplyToken> {
-        // A reply that is not waited for could not say so later.
+        // `reply` does not wait for its request, so it could not report this error later.
         if args.len() > Active::MAX_ARGS {
-            return Err(Fault::invalid(format!(
+            return Err(CallError::invalid(format!(
                 "a reply takes at most {} arguments, not {}",
                 Active::MAX_ARGS,
                 args.len()
             )));
         }
-        self.token().take().ok_or_else(answered)
+        self.token().take().ok_or_else(no_reply_expected)
     }
 }
 
-fn answered() -> Fault {
-    Fault::invalid(
+fn no_reply_expected() -> CallError {
+    CallError::invalid(
         "this message is one-way, has been answered, or was not deferred before its handler returned",
     )
 }
@@ -234,15 +239,16 @@ impl Message {
     /// Answers the call, and never waits. The payload is copied, unless it is `bytes`.
     #[pyo3(signature = (payload=None, *, args=Vec::new()), text_signature = "($self, payload=None, *, args=())")]
     fn reply(&self, py: Python<'_>, payload: Option<&Bound<'_, PyAny>>, args: Vec<u64>) -> Result<()> {
-        let mut lease = Lease::payload(payload)?;
+        let mut held = HeldBuffer::payload(payload)?;
         if payload.is_some_and(|payload| !payload.is_exact_instance_of::<PyBytes>()) {
-            lease = lease.into_copy(py)?;
+            held = held.into_copy(py)?;
         }
         let token = self.take_token(&args)?;
-        self.worker.get().hub.enter(py, |state| {
+        self.worker.get().shared.with_state(py, |state| {
             let worker = state.worker()?;
-            let request = worker.start_reply::<u8, _>(token, &args, lease);
-            // Dropping it would do too, at more cost. A caller that has gone is no error of the handler's.
+            let request = worker.start_reply::<u8, _>(token, &args, held);
+            // Dropping the request would also work, but costs more. Its error is ignored, as a caller that has gone
+            // is not the handler's fault.
             if worker.test(&request) {
                 drop(worker.wait(request));
             }
@@ -252,17 +258,17 @@ impl Message {
 
     /// Starts to answer the call from the payload's own memory.
     #[pyo3(signature = (payload=None, *, args=Vec::new()), text_signature = "($self, payload=None, *, args=())")]
-    fn start_reply(&self, py: Python<'_>, payload: Option<&Bound<'_, PyAny>>, args: Vec<u64>) -> Answer {
-        let (lease, token) = (Lease::payload(payload)?, self.take_token(&args)?);
-        run(self.worker.bind(py), Way::Start, Kind::Plain, |worker| {
-            worker.start_reply::<u8, _>(token, &args, lease)
+    fn start_reply(&self, py: Python<'_>, payload: Option<&Bound<'_, PyAny>>, args: Vec<u64>) -> CallResult {
+        let (held, token) = (HeldBuffer::payload(payload)?, self.take_token(&args)?);
+        run(self.worker.bind(py), CallMode::Start, ResultKind::Plain, |worker| {
+            worker.start_reply::<u8, _>(token, &args, held)
         })
     }
 
     /// Lets the reply come after the handler has returned. The call fails if the message is dropped without one.
     fn defer(&self) -> Result<()> {
         self.is_deferred.store(true, Ordering::Relaxed);
-        if self.expects_reply() { Ok(()) } else { Err(answered()) }
+        if self.expects_reply() { Ok(()) } else { Err(no_reply_expected()) }
     }
 
     fn __traverse__(&self, visit: PyVisit<'_>) -> std::result::Result<(), PyTraverseError> {
@@ -270,7 +276,8 @@ impl Message {
     }
 }
 
-/// Fails a message's call, unless its handler has answered or has deferred it in good order.
+/// Runs when a handler has ended. It releases the permit, and fails the call unless the handler has replied, or has
+/// deferred the reply and raised nothing.
 #[pyfunction]
 pub fn finish(message: &Message, has_raised: bool) {
     drop(message.permit.lock().unwrap_or_else(PoisonError::into_inner).take());

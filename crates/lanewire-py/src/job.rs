@@ -6,13 +6,13 @@ use pyo3::{prelude::*, types::PyBytes};
 
 use crate::{
     arguments::parts_of,
-    buffers::{Access, Lease},
+    buffers::{BufferAccess, HeldBuffer},
     context::Context,
-    fault::Result,
+    error::Result,
+    events::EventQueue,
     group::Group,
-    hub::Owner,
-    inbox::Inbox,
     process::interruptibly,
+    shared_worker::WorkerOrJob,
     values::{Address, Endpoint},
     worker::Worker,
 };
@@ -29,19 +29,24 @@ pub struct Job {
 }
 
 impl Job {
-    fn new(py: Python<'_>, job: lanewire::Job, context: Py<Context>, inbox: Arc<Inbox>) -> Result<Py<Self>> {
+    fn new(
+        py: Python<'_>,
+        job: lanewire::Job,
+        context: Py<Context>,
+        events: Arc<EventQueue>,
+    ) -> Result<Py<Self>> {
         let own = Self { rank: job.rank(), size: job.size() };
-        let worker = Worker::new(py, Owner::Job(job), context, inbox);
+        let worker = Worker::new(py, WorkerOrJob::Job(job), context, events);
         Ok(Py::new(py, PyClassInitializer::from(worker).add_subclass(own))?)
     }
 
-    /// Makes a call that may ask the launcher for an address.
+    /// Makes a library call without the GIL, as it may block to ask the launcher for an address.
     fn with<T: Send>(
         slf: &Bound<'_, Self>,
         call: impl FnOnce(&mut lanewire::Job) -> lanewire::Result<T> + Send,
     ) -> Result<T> {
-        let hub = &slf.as_super().get().hub;
-        slf.py().detach(|| hub.enter_detached(|state| Ok(call(state.job()?)?)))
+        let shared = &slf.as_super().get().shared;
+        slf.py().detach(|| shared.with_state_detached(|state| Ok(call(state.job()?)?)))
     }
 }
 
@@ -76,7 +81,7 @@ impl Job {
     ) -> Result<Py<Self>> {
         let (context, mut raised) = (Context::or_default(py, context)?, None);
         let exchange = |own: &[u8]| {
-            Python::attach(|py| joined(&allgather.bind(py).call1((PyBytes::new(py, own),))?)).map_err(
+            Python::attach(|py| concatenate(&allgather.bind(py).call1((PyBytes::new(py, own),))?)).map_err(
                 |error| {
                     raised = Some(error);
                     "it raised an exception".into()
@@ -96,10 +101,10 @@ impl Job {
     fn from_addresses(worker: &Bound<'_, Worker>, addresses: Vec<Bound<'_, PyAny>>) -> Result<Py<Self>> {
         let addresses: Vec<_> = addresses.iter().map(Address::read).collect::<Result<_>>()?;
         let (py, old) = (worker.py(), worker.get());
-        let inner = old.hub.enter(py, |state| state.give_up_worker())?;
+        let inner = old.shared.with_state(py, |state| state.take_worker_for_job())?;
         let job = py.detach(|| lanewire::Job::from_addresses(inner, &addresses))?;
-        let job = Self::new(py, job, old.context.clone_ref(py), old.hub.inbox.clone())?;
-        job.bind(py).as_super().get().succeed(py, old)?;
+        let job = Self::new(py, job, old.context.clone_ref(py), old.shared.events.clone())?;
+        job.bind(py).as_super().get().take_over_from(py, old)?;
         Ok(job)
     }
 
@@ -108,8 +113,9 @@ impl Job {
     /// Every rank must call it, in the same order. A job of several that no launcher started cannot.
     fn add_worker(slf: &Bound<'_, Self>) -> Result<Py<Self>> {
         let (py, old) = (slf.py(), slf.as_super().get());
-        let hub = old.hub.clone();
-        let job = interruptibly(py, move || hub.enter_detached(|state| Ok(state.job()?.add_worker()?)))??;
+        let shared = old.shared.clone();
+        let job =
+            interruptibly(py, move || shared.with_state_detached(|state| Ok(state.job()?.add_worker()?)))??;
         Self::new(py, job, old.context.clone_ref(py), Arc::default())
     }
 
@@ -130,10 +136,10 @@ impl Job {
 }
 
 /// The bytes of a buffer, or of a list of them.
-fn joined(all: &Bound<'_, PyAny>) -> PyResult<Vec<u8>> {
+fn concatenate(all: &Bound<'_, PyAny>) -> PyResult<Vec<u8>> {
     let mut bytes = Vec::new();
     for part in parts_of(all)? {
-        bytes.extend_from_slice(Lease::contiguous(&part, Access::Read)?.bytes());
+        bytes.extend_from_slice(HeldBuffer::contiguous(&part, BufferAccess::Read)?.bytes());
     }
     Ok(bytes)
 }

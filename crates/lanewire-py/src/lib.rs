@@ -1,7 +1,7 @@
 //! The native module of the Python package `lanewire`.
 //!
-//! One rule keeps it free of deadlocks: no thread waits for a worker's lock while it has the GIL, and none
-//! waits for the GIL, or touches a Python object, while it has a worker's lock. `placing` has the one exception.
+//! One rule keeps it free of deadlocks: no thread waits for a worker's lock while it has the GIL, and none waits for
+//! the GIL, or touches a Python object, while it has a worker's lock. The one exception is in `large_messages`.
 #![cfg(feature = "extension")]
 #![allow(clippy::too_many_arguments, reason = "most are keywords with defaults")]
 
@@ -12,22 +12,22 @@ mod collective_call;
 mod collectives;
 mod context;
 mod element_types;
+mod error;
 mod event_loop;
-mod fault;
+mod events;
 mod group;
 mod handlers;
-mod hub;
-mod inbox;
 mod job;
+mod large_messages;
 mod messages;
 mod methods;
 mod one_sided;
 mod outcome;
-mod placing;
 mod plan;
 mod process;
 mod region;
 mod request;
+mod shared_worker;
 mod stats;
 mod table;
 mod torus;
@@ -49,7 +49,7 @@ mod _native {
         group::Group,
         handlers::{Message, finish},
         job::Job,
-        placing::LargeMessage,
+        large_messages::LargeMessage,
         plan::{Plan, Queue},
         process::{close_all, command, note_fork},
         region::{Counter, Region, Remote},

@@ -5,76 +5,88 @@ use pyo3::prelude::*;
 
 use crate::{
     arguments::{self, with_number},
-    buffers::{Access, Lease},
+    buffers::{BufferAccess, HeldBuffer},
     region::Counter,
-    request::{Answer, Kind, Way, run},
+    request::{CallMode, CallResult, ResultKind, run},
     values::Endpoint,
     worker::Worker,
 };
 
-pub fn put(worker: &Bound<'_, Worker>, way: Way, remote: Remote, buffer: &Bound<'_, PyAny>) -> Answer {
-    let source = Lease::scattered(buffer, Access::Read)?;
-    run(worker, way, Kind::Plain, |worker| source.start_put(worker, &remote))
+pub fn put(
+    worker: &Bound<'_, Worker>,
+    mode: CallMode,
+    remote: Remote,
+    buffer: &Bound<'_, PyAny>,
+) -> CallResult {
+    let source = HeldBuffer::strided(buffer, BufferAccess::Read)?;
+    run(worker, mode, ResultKind::Plain, |worker| source.start_put(worker, &remote))
 }
 
-pub fn get(worker: &Bound<'_, Worker>, way: Way, remote: Remote, buffer: &Bound<'_, PyAny>) -> Answer {
-    let target = Lease::scattered(buffer, Access::Write)?;
-    run(worker, way, Kind::Plain, |worker| target.start_get(worker, &remote))
+pub fn get(
+    worker: &Bound<'_, Worker>,
+    mode: CallMode,
+    remote: Remote,
+    buffer: &Bound<'_, PyAny>,
+) -> CallResult {
+    let target = HeldBuffer::strided(buffer, BufferAccess::Write)?;
+    run(worker, mode, ResultKind::Plain, |worker| target.start_get(worker, &remote))
 }
 
 pub fn accumulate(
     worker: &Bound<'_, Worker>,
-    way: Way,
+    mode: CallMode,
     remote: &Remote,
     operation: &str,
     operands: &Bound<'_, PyAny>,
-) -> Answer {
-    let (operation, (lease, number)) =
-        (arguments::operation(operation)?, Lease::numbers(operands, Access::Read)?);
+) -> CallResult {
+    let (operation, (held, number)) =
+        (arguments::operation(operation)?, HeldBuffer::numbers(operands, BufferAccess::Read)?);
     run(
         worker,
-        way,
-        Kind::Plain,
-        |worker| with_number!(number, T => worker.start_accumulate::<T, _>(remote, operation, lease)),
+        mode,
+        ResultKind::Plain,
+        |worker| with_number!(number, T => worker.start_accumulate::<T, _>(remote, operation, held)),
     )
 }
 
-fn number_of(value: &Bound<'_, PyAny>, number: NumberType) -> PyResult<Lease> {
-    with_number!(number, T => Ok(Lease::number(&value.extract::<T>()?.to_ne_bytes())))
+fn number_of(value: &Bound<'_, PyAny>, number: NumberType) -> PyResult<HeldBuffer> {
+    with_number!(number, T => Ok(HeldBuffer::number(&value.extract::<T>()?.to_ne_bytes())))
 }
 
 pub fn fetch(
     worker: &Bound<'_, Worker>,
-    way: Way,
+    mode: CallMode,
     remote: &Remote,
     operation: &str,
     operand: &Bound<'_, PyAny>,
     dtype: Option<&Bound<'_, PyAny>>,
-) -> Answer {
+) -> CallResult {
     let (operation, number) = (arguments::operation(operation)?, arguments::number_type(dtype)?);
-    let lease = number_of(operand, number)?;
+    let held = number_of(operand, number)?;
     run(
         worker,
-        way,
-        Kind::Number(number),
-        |worker| with_number!(number, T => worker.start_fetch::<T, _>(remote, operation, lease)),
+        mode,
+        ResultKind::Number(number),
+        |worker| with_number!(number, T => worker.start_fetch::<T, _>(remote, operation, held)),
     )
 }
 
 pub fn compare_swap(
     worker: &Bound<'_, Worker>,
-    way: Way,
+    mode: CallMode,
     remote: &Remote,
     [expected, new]: [&Bound<'_, PyAny>; 2],
     dtype: Option<&Bound<'_, PyAny>>,
-) -> Answer {
+) -> CallResult {
     let number = arguments::number_type(dtype)?;
     let (expected, new) = (number_of(expected, number)?, number_of(new, number)?);
     // Only bits are compared, so one type of each size will do.
     macro_rules! swap {
         ($T:ident) => {{
-            let [expected, new] = [expected, new].map(|lease| AsRef::<[$T]>::as_ref(&lease)[0]);
-            run(worker, way, Kind::Number(number), |worker| worker.start_compare_swap(remote, expected, new))
+            let [expected, new] = [expected, new].map(|held| AsRef::<[$T]>::as_ref(&held)[0]);
+            run(worker, mode, ResultKind::Number(number), |worker| {
+                worker.start_compare_swap(remote, expected, new)
+            })
         }};
     }
     match number.size() {
@@ -85,19 +97,24 @@ pub fn compare_swap(
     }
 }
 
-pub fn flush(worker: &Bound<'_, Worker>, way: Way, peer: &Endpoint, seconds: Option<f64>) -> Answer {
+pub fn flush(
+    worker: &Bound<'_, Worker>,
+    mode: CallMode,
+    peer: &Endpoint,
+    seconds: Option<f64>,
+) -> CallResult {
     let timeout = arguments::timeout(seconds)?;
-    run(worker, way, Kind::Plain, |worker| worker.start_flush(peer.0, timeout))
+    run(worker, mode, ResultKind::Plain, |worker| worker.start_flush(peer.0, timeout))
 }
 
 pub fn wait_counter(
     worker: &Bound<'_, Worker>,
-    way: Way,
+    mode: CallMode,
     counter: &Counter,
     value: u64,
     source: Option<&Endpoint>,
     seconds: Option<f64>,
-) -> Answer {
+) -> CallResult {
     let until = arguments::until(value, source, seconds)?;
-    run(worker, way, Kind::Plain, |worker| worker.start_wait_counter(&counter.0, until))
+    run(worker, mode, ResultKind::Plain, |worker| worker.start_wait_counter(&counter.0, until))
 }

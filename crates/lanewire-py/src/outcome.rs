@@ -1,108 +1,108 @@
-//! What operations end with, before it is turned into Python's objects.
+//! The results of operations, before they are converted to Python objects.
 
 use lanewire::{
     Call, Claim, Element, Endpoint, Group, Halo, Made, Payload, Reply, Request, Status, Torus, Worker,
 };
 
 use crate::{
-    buffers::Lease,
-    fault::{Fault, Result},
+    buffers::HeldBuffer,
+    error::{CallError, Result},
 };
 
 /// How an operation ended.
 pub struct Outcome {
     pub result: Result<Option<Status>>,
-    pub cargo: Cargo,
+    pub output: Output,
 }
 
-/// What an operation hands back.
-pub enum Cargo {
+/// What an operation returns beside its status.
+pub enum Output {
     Nothing,
-    Lease(Lease),
+    HeldBuffer(HeldBuffer),
     Payload(Payload),
     Reply(Box<Reply>),
-    Client(Endpoint),
-    Server(Endpoint),
+    Accepted(Endpoint),
+    Dialled(Endpoint),
     Claim(Box<Claim>),
     Group(Group),
     Torus(Box<Torus>),
     Halo(Box<Halo<u8>>),
 }
 
-/// What a request of the library can own.
-pub trait Load: Sized + Send + 'static {
-    fn into_cargo(self) -> Cargo;
+/// The buffer types of the library's requests.
+pub trait IntoOutput: Sized + Send + 'static {
+    fn into_output(self) -> Output;
 
-    fn into_cargo_of_failure(self) -> Cargo {
-        self.into_cargo()
+    fn into_output_after_failure(self) -> Output {
+        self.into_output()
     }
 }
 
-impl Load for () {
-    fn into_cargo(self) -> Cargo {
-        Cargo::Nothing
+impl IntoOutput for () {
+    fn into_output(self) -> Output {
+        Output::Nothing
     }
 }
 
-impl Load for Lease {
+impl IntoOutput for HeldBuffer {
     #[inline]
-    fn into_cargo(self) -> Cargo {
-        Cargo::Lease(self)
+    fn into_output(self) -> Output {
+        Output::HeldBuffer(self)
     }
 }
 
 /// A collective's input and output.
-impl Load for (Lease, Lease) {
-    fn into_cargo(self) -> Cargo {
-        Cargo::Lease(self.1)
+impl IntoOutput for (HeldBuffer, HeldBuffer) {
+    fn into_output(self) -> Output {
+        Output::HeldBuffer(self.1)
     }
 }
 
-impl Load for Payload {
-    fn into_cargo(self) -> Cargo {
-        Cargo::Payload(self)
+impl IntoOutput for Payload {
+    fn into_output(self) -> Output {
+        Output::Payload(self)
     }
 }
 
-impl Load for Call<Lease> {
-    fn into_cargo(self) -> Cargo {
-        Cargo::Reply(Box::new(self.reply))
+impl IntoOutput for Call<HeldBuffer> {
+    fn into_output(self) -> Output {
+        Output::Reply(Box::new(self.reply))
     }
 }
 
-impl<T: Load> Load for Made<T> {
-    fn into_cargo(self) -> Cargo {
-        self.into_inner().into_cargo()
+impl<T: IntoOutput> IntoOutput for Made<T> {
+    fn into_output(self) -> Output {
+        self.into_inner().into_output()
     }
 
-    fn into_cargo_of_failure(self) -> Cargo {
-        Cargo::Nothing
-    }
-}
-
-impl Load for Group {
-    fn into_cargo(self) -> Cargo {
-        Cargo::Group(self)
+    fn into_output_after_failure(self) -> Output {
+        Output::Nothing
     }
 }
 
-impl Load for Torus {
-    fn into_cargo(self) -> Cargo {
-        Cargo::Torus(Box::new(self))
+impl IntoOutput for Group {
+    fn into_output(self) -> Output {
+        Output::Group(self)
     }
 }
 
-impl Load for Halo<u8> {
-    fn into_cargo(self) -> Cargo {
-        Cargo::Halo(Box::new(self))
+impl IntoOutput for Torus {
+    fn into_output(self) -> Output {
+        Output::Torus(Box::new(self))
+    }
+}
+
+impl IntoOutput for Halo<u8> {
+    fn into_output(self) -> Output {
+        Output::Halo(Box::new(self))
     }
 }
 
 /// A compare-and-swap's old and new value.
-impl<T: Element + Into<u64>> Load for [T; 2] {
-    fn into_cargo(self) -> Cargo {
+impl<T: Element + Into<u64>> IntoOutput for [T; 2] {
+    fn into_output(self) -> Output {
         let (bytes, size) = (self[0].into().to_ne_bytes(), size_of::<T>());
-        Cargo::Lease(Lease::number(if cfg!(target_endian = "little") {
+        Output::HeldBuffer(HeldBuffer::number(if cfg!(target_endian = "little") {
             &bytes[..size]
         } else {
             &bytes[8 - size..]
@@ -113,16 +113,16 @@ impl<T: Element + Into<u64>> Load for [T; 2] {
 impl Outcome {
     /// The request must have ended, or this waits for it.
     #[cfg_attr(not(debug_assertions), inline(always))]
-    pub fn of<B: Load>(worker: &mut Worker, request: Request<B>) -> Self {
+    pub fn of<B: IntoOutput>(worker: &mut Worker, request: Request<B>) -> Self {
         match worker.wait(request) {
-            Ok((status, load)) => Self { result: Ok(Some(status)), cargo: load.into_cargo() },
+            Ok((status, buffer)) => Self { result: Ok(Some(status)), output: buffer.into_output() },
             Err(failed) => {
-                Self { result: Err(failed.error.into()), cargo: failed.buffer.into_cargo_of_failure() }
+                Self { result: Err(failed.error.into()), output: failed.buffer.into_output_after_failure() }
             }
         }
     }
 
-    pub fn failed(fault: Fault) -> Self {
-        Self { result: Err(fault), cargo: Cargo::Nothing }
+    pub fn failed(error: CallError) -> Self {
+        Self { result: Err(error), output: Output::Nothing }
     }
 }

@@ -11,64 +11,64 @@ use lanewire::{Layout, NumberType, Part};
 use pyo3::{PyTraverseError, PyVisit, exceptions::PyBufferError, prelude::*};
 
 use crate::{
-    arguments::{self, Sending, filter, with_number},
-    buffers::{Access, Lease, sweep, why_not_whole_records},
-    fault::{Fault, Result},
+    arguments::{self, SendOptions, filter, with_number},
+    buffers::{BufferAccess, HeldBuffer, release_dropped, why_not_whole_records},
+    error::{CallError, Result},
     methods::methods,
-    outcome::{Cargo, Load},
+    outcome::{IntoOutput, Output},
     region::{Counter, Remote},
-    request::{Kind, run},
+    request::{ResultKind, run},
     values::Endpoint,
     worker::Worker,
 };
 
-/// The library adds only to a plan's last queue, so steps wait here until the first run.
+/// The library can add steps only to a plan's last queue, so they are collected here until the first run.
 type Step = Box<dyn FnOnce(&mut lanewire::Queue<'_>) + Send>;
 
-/// The leases come last, so that they outlive the parts that are made of them.
+/// The buffers are declared last, so that they are dropped after the parts that point into them.
 #[derive(Default)]
-struct Contents {
-    /// Until the first run.
+struct PlanState {
+    /// Empty after the first run.
     queues: Vec<Vec<Step>>,
     plan: lanewire::Plan,
-    leases: Vec<Lease>,
+    buffers: Vec<HeldBuffer>,
     has_run: bool,
 }
 
-/// Empty while a run has the contents.
+/// Holds the plan's state, except while a run owns it.
 #[derive(Clone)]
-struct Slot(Arc<Mutex<Option<Contents>>>);
+struct Slot(Arc<Mutex<Option<PlanState>>>);
 
 impl Slot {
-    fn lock(&self) -> MutexGuard<'_, Option<Contents>> {
+    fn lock(&self) -> MutexGuard<'_, Option<PlanState>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-/// The contents, as a request owns them. They return to their slot however that ends.
-struct Loan(Contents, Slot);
+/// A plan's state while a request owns it. Dropping this returns the state to its slot, however the run ended.
+struct RunningPlan(PlanState, Slot);
 
-impl Borrow<lanewire::Plan> for Loan {
+impl Borrow<lanewire::Plan> for RunningPlan {
     fn borrow(&self) -> &lanewire::Plan {
         &self.0.plan
     }
 }
 
-impl BorrowMut<lanewire::Plan> for Loan {
+impl BorrowMut<lanewire::Plan> for RunningPlan {
     fn borrow_mut(&mut self) -> &mut lanewire::Plan {
         &mut self.0.plan
     }
 }
 
-impl Drop for Loan {
+impl Drop for RunningPlan {
     fn drop(&mut self) {
         *self.1.lock() = Some(mem::take(&mut self.0));
     }
 }
 
-impl Load for Loan {
-    fn into_cargo(self) -> Cargo {
-        Cargo::Nothing
+impl IntoOutput for RunningPlan {
+    fn into_output(self) -> Output {
+        Output::Nothing
     }
 }
 
@@ -84,31 +84,31 @@ pub struct Plan {
 
 impl Plan {
     pub fn new(worker: Py<Worker>) -> Self {
-        Self { worker, slot: Slot(Arc::new(Mutex::new(Some(Contents::default())))) }
+        Self { worker, slot: Slot(Arc::new(Mutex::new(Some(PlanState::default())))) }
     }
 
-    fn describe<T>(&self, change: impl FnOnce(&mut Contents) -> T) -> Result<T> {
-        self.worker.get().hub.generation.check()?;
+    fn modify<T>(&self, change: impl FnOnce(&mut PlanState) -> T) -> Result<T> {
+        self.worker.get().shared.generation.check()?;
         let mut slot = self.slot.lock();
-        let contents = slot.as_mut().filter(|contents| !contents.has_run);
-        contents.map(change).ok_or_else(|| Fault::invalid("a plan cannot be changed once it has run"))
+        let state = slot.as_mut().filter(|state| !state.has_run);
+        state.map(change).ok_or_else(|| CallError::invalid("a plan cannot be changed once it has run"))
     }
 
-    fn lend(&self, py: Python<'_>) -> Result<Loan> {
-        let hub = &self.worker.get().hub;
-        hub.generation.check()?;
+    fn take_for_run(&self, py: Python<'_>) -> Result<RunningPlan> {
+        let shared = &self.worker.get().shared;
+        shared.generation.check()?;
         if self.slot.lock().is_none() {
             // A run whose request was dropped may have ended by now.
-            hub.catch_up(py)?;
+            shared.progress(py)?;
         }
-        let busy = || Fault::invalid("this plan has been started; wait for it before starting it again");
-        let mut contents = self.slot.lock().take().ok_or_else(busy)?;
-        for steps in mem::take(&mut contents.queues) {
-            let mut queue = contents.plan.queue();
+        let busy = || CallError::invalid("this plan has been started; wait for it before starting it again");
+        let mut state = self.slot.lock().take().ok_or_else(busy)?;
+        for steps in mem::take(&mut state.queues) {
+            let mut queue = state.plan.queue();
             steps.into_iter().for_each(|step| step(&mut queue));
         }
-        contents.has_run = true;
-        Ok(Loan(contents, self.slot.clone()))
+        state.has_run = true;
+        Ok(RunningPlan(state, self.slot.clone()))
     }
 }
 
@@ -117,9 +117,9 @@ methods! {
         /// Adds a queue. Each of its steps starts when the one before has completed; queues do not wait for
         /// each other.
         fn queue(slf: Py<Self>) -> Result<Queue> {
-            let index = slf.get().describe(|contents| {
-                contents.queues.push(Vec::new());
-                contents.queues.len() - 1
+            let index = slf.get().modify(|state| {
+                state.queues.push(Vec::new());
+                state.queues.len() - 1
             })?;
             Ok(Queue { plan: slf, index })
         }
@@ -131,9 +131,9 @@ methods! {
 
     /// Runs every queue to its end. Time limits are the steps' own.
     #[pyo3(signature = ())]
-    fn run, start_run(&self, py: Python<'_>) = |way| {
-        let loan = self.lend(py)?;
-        run(self.worker.bind(py), way, Kind::Plain, |worker| worker.start_plan(loan))
+    fn run, start_run(&self, py: Python<'_>) = |mode| {
+        let running = self.take_for_run(py)?;
+        run(self.worker.bind(py), mode, ResultKind::Plain, |worker| worker.start_plan(running))
     }
 }
 
@@ -142,7 +142,7 @@ impl Drop for Plan {
         if let Some(slot) = Arc::get_mut(&mut self.slot.0) {
             *slot = Mutex::default();
         }
-        Python::try_attach(sweep);
+        Python::try_attach(release_dropped);
     }
 }
 
@@ -158,45 +158,45 @@ pub struct Queue {
 
 impl Queue {
     fn add(&self, step: impl FnOnce(&mut lanewire::Queue<'_>) + Send + 'static) -> Result<()> {
-        self.plan.get().describe(|contents| contents.queues[self.index].push(Box::new(step)))
+        self.plan.get().modify(|state| state.queues[self.index].push(Box::new(step)))
     }
 
-    fn keep(&self, buffer: &Bound<'_, PyAny>, lease: Lease, layout: Option<Layout>) -> Result<Part> {
-        if lease.has_fields() {
+    fn register(&self, buffer: &Bound<'_, PyAny>, held: HeldBuffer, layout: Option<Layout>) -> Result<Part> {
+        if held.has_fields() {
             let text = format!("a plan needs whole records, and {}", why_not_whole_records(buffer)?);
             return Err(PyBufferError::new_err(text).into());
         }
-        if lease.is_copy() {
+        if held.is_copy() {
             let text = "a plan cannot use this buffer where it lies: an axis runs backwards, or its \
                         numbers are strided or not aligned";
             return Err(PyBufferError::new_err(text).into());
         }
-        let layout = layout.unwrap_or(Layout::contiguous(0, lease.len()));
-        let (plan, start, len) = (self.plan.get(), lease.start(), layout.extent());
-        plan.describe(|contents| contents.leases.push(lease))?;
-        // SAFETY: the plan keeps the lease for longer than its steps, and the region has no key.
+        let layout = layout.unwrap_or(Layout::contiguous(0, held.len()));
+        let (plan, start, len) = (self.plan.get(), held.start(), layout.extent());
+        plan.modify(|state| state.buffers.push(held))?;
+        // SAFETY: the plan keeps the `HeldBuffer` for longer than its steps, and the region has no key.
         let region = unsafe { plan.worker.get().context.get().0.register_raw(start, len) }?;
         Ok(region.part_laid_out(&layout)?)
     }
 
-    fn part(&self, buffer: &Bound<'_, PyAny>, access: Access) -> Result<Part> {
-        let (lease, layout) = Lease::scattered(buffer, access)?.into_parts();
-        self.keep(buffer, lease, layout)
+    fn part(&self, buffer: &Bound<'_, PyAny>, access: BufferAccess) -> Result<Part> {
+        let (held, layout) = HeldBuffer::strided(buffer, access)?.into_parts();
+        self.register(buffer, held, layout)
     }
 
-    fn numbers(&self, buffer: &Bound<'_, PyAny>, access: Access) -> Result<(Part, NumberType)> {
-        let (lease, number) = Lease::numbers(buffer, access)?;
-        Ok((self.keep(buffer, lease, None)?, number))
+    fn numbers(&self, buffer: &Bound<'_, PyAny>, access: BufferAccess) -> Result<(Part, NumberType)> {
+        let (held, number) = HeldBuffer::numbers(buffer, access)?;
+        Ok((self.register(buffer, held, None)?, number))
     }
 
     fn operands_and_results(
         &self,
         [operands, results]: [&Bound<'_, PyAny>; 2],
     ) -> Result<(Part, Part, NumberType)> {
-        let (operands, number) = self.numbers(operands, Access::Read)?;
-        match self.numbers(results, Access::Write)? {
+        let (operands, number) = self.numbers(operands, BufferAccess::Read)?;
+        match self.numbers(results, BufferAccess::Write)? {
             (results, same) if same == number => Ok((operands, results, number)),
-            _ => Err(Fault::invalid("the operands and the results need the same dtype")),
+            _ => Err(CallError::invalid("the operands and the results need the same dtype")),
         }
     }
 }
@@ -206,14 +206,14 @@ impl Queue {
     /// Adds a put.
     #[pyo3(signature = (remote, buffer, *, timeout=None))]
     fn put(&self, remote: &Remote, buffer: &Bound<'_, PyAny>, timeout: Option<f64>) -> Result<()> {
-        let (remote, part) = (remote.within(timeout)?, self.part(buffer, Access::Read)?);
+        let (remote, part) = (remote.with_timeout(timeout)?, self.part(buffer, BufferAccess::Read)?);
         self.add(|queue| _ = queue.put(remote, part))
     }
 
     /// Adds a get.
     #[pyo3(signature = (remote, buffer, *, timeout=None))]
     fn get(&self, remote: &Remote, buffer: &Bound<'_, PyAny>, timeout: Option<f64>) -> Result<()> {
-        let (remote, part) = (remote.within(timeout)?, self.part(buffer, Access::Write)?);
+        let (remote, part) = (remote.with_timeout(timeout)?, self.part(buffer, BufferAccess::Write)?);
         self.add(|queue| _ = queue.get(remote, part))
     }
 
@@ -226,8 +226,8 @@ impl Queue {
         operands: &Bound<'_, PyAny>,
         timeout: Option<f64>,
     ) -> Result<()> {
-        let (remote, operation) = (remote.within(timeout)?, arguments::operation(operation)?);
-        let (part, number) = self.numbers(operands, Access::Read)?;
+        let (remote, operation) = (remote.with_timeout(timeout)?, arguments::operation(operation)?);
+        let (part, number) = self.numbers(operands, BufferAccess::Read)?;
         self.add(move |queue| with_number!(number, T => _ = queue.accumulate::<T>(remote, operation, part)))
     }
 
@@ -241,7 +241,7 @@ impl Queue {
         results: &Bound<'_, PyAny>,
         timeout: Option<f64>,
     ) -> Result<()> {
-        let (remote, operation) = (remote.within(timeout)?, arguments::operation(operation)?);
+        let (remote, operation) = (remote.with_timeout(timeout)?, arguments::operation(operation)?);
         let (from, into, number) = self.operands_and_results([operands, results])?;
         self.add(move |queue| with_number!(number, T => _ = queue.fetch::<T>(remote, operation, from, into)))
     }
@@ -256,7 +256,7 @@ impl Queue {
         timeout: Option<f64>,
     ) -> Result<()> {
         let (remote, (from, into, number)) =
-            (remote.within(timeout)?, self.operands_and_results([operands, results])?);
+            (remote.with_timeout(timeout)?, self.operands_and_results([operands, results])?);
         self.add(move |queue| with_number!(number, T => _ = queue.compare_swap::<T>(remote, from, into)))
     }
 
@@ -272,8 +272,8 @@ impl Queue {
         level: &str,
         timeout: Option<f64>,
     ) -> Result<()> {
-        let Sending { peer, envelope, .. } = Sending::new(peer, tag, channel, data, level, timeout)?;
-        let part = self.part(buffer, Access::Read)?;
+        let SendOptions { peer, envelope, .. } = SendOptions::new(peer, tag, channel, data, level, timeout)?;
+        let part = self.part(buffer, BufferAccess::Read)?;
         self.add(move |queue| _ = queue.send(peer, envelope, part))
     }
 
@@ -289,7 +289,7 @@ impl Queue {
         timeout: Option<f64>,
     ) -> Result<()> {
         let (filter, part) =
-            (filter(tag, source, mask, channel, timeout)?, self.part(buffer, Access::Write)?);
+            (filter(tag, source, mask, channel, timeout)?, self.part(buffer, BufferAccess::Write)?);
         self.add(move |queue| _ = queue.recv(filter, part))
     }
 

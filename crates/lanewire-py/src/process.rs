@@ -1,4 +1,4 @@
-//! What concerns the whole process: signals, forks, its exit, and the command.
+//! Process-wide matters: signals, forks, exit, and the `lanewire` command.
 
 use std::{
     ffi::OsString,
@@ -14,27 +14,28 @@ use std::{
 use pyo3::prelude::*;
 
 use crate::{
-    buffers::sweep,
-    fault::{Fault, Result},
-    hub::{Hub, Owner},
-    placing,
+    buffers::release_dropped,
+    error::{CallError, Result},
+    large_messages,
+    shared_worker::{SharedWorker, WorkerOrJob},
 };
 
 /// A wait returns to Python this often, so that signal handlers run.
 pub const SIGNAL_INTERVAL: Duration = Duration::from_millis(100);
 
 static FORKS: AtomicU64 = AtomicU64::new(0);
-/// It is locked only with the GIL, so no fork finds it taken.
-static HUBS: Mutex<Vec<Weak<Hub>>> = Mutex::new(Vec::new());
-/// The generation whose exit has been prepared.
-static PREPARED: AtomicU64 = AtomicU64::new(u64::MAX);
-static EXITING: OnceLock<ThreadId> = OnceLock::new();
+/// Locked only with the GIL, so it is never locked at a fork.
+static SHARED_WORKERS: Mutex<Vec<Weak<SharedWorker>>> = Mutex::new(Vec::new());
+/// The fork generation for which `_exit.prepare` has run.
+static EXIT_PREPARED_FOR: AtomicU64 = AtomicU64::new(u64::MAX);
+static EXITING_THREAD: OnceLock<ThreadId> = OnceLock::new();
 
-/// Tells the process that made a value from its forked children, where its locks may be taken for good.
+/// The number of forks before a value was made. It differs in a child that inherited the value, where the value's
+/// locks may stay locked for ever.
 #[derive(Clone, Copy)]
-pub struct Generation(u64);
+pub struct ForkGeneration(u64);
 
-impl Generation {
+impl ForkGeneration {
     pub fn current() -> Self {
         Self(FORKS.load(Ordering::Relaxed))
     }
@@ -46,7 +47,7 @@ impl Generation {
 
     #[inline]
     pub fn check(self) -> Result<()> {
-        if self.is_inherited() { Err(Fault::forked()) } else { Ok(()) }
+        if self.is_inherited() { Err(CallError::forked()) } else { Ok(()) }
     }
 }
 
@@ -56,12 +57,12 @@ pub fn note_fork() {
     FORKS.fetch_add(1, Ordering::Relaxed);
 }
 
-pub fn close_at_exit(py: Python<'_>, hub: &Arc<Hub>) {
-    let mut hubs = HUBS.lock().unwrap_or_else(PoisonError::into_inner);
-    hubs.retain(|hub| hub.strong_count() != 0);
-    hubs.push(Arc::downgrade(hub));
-    drop(hubs);
-    if PREPARED.swap(hub.generation.0, Ordering::Relaxed) != hub.generation.0
+pub fn close_at_exit(py: Python<'_>, shared: &Arc<SharedWorker>) {
+    let mut workers = SHARED_WORKERS.lock().unwrap_or_else(PoisonError::into_inner);
+    workers.retain(|shared| shared.strong_count() != 0);
+    workers.push(Arc::downgrade(shared));
+    drop(workers);
+    if EXIT_PREPARED_FOR.swap(shared.generation.0, Ordering::Relaxed) != shared.generation.0
         && let Err(error) = py.import("lanewire._exit").and_then(|module| module.call_method0("prepare"))
     {
         error.write_unraisable(py, None);
@@ -71,53 +72,58 @@ pub fn close_at_exit(py: Python<'_>, hub: &Arc<Hub>) {
 /// Closes every worker, so that what was sent arrives. It runs as the interpreter exits.
 #[pyfunction]
 pub fn close_all(py: Python<'_>) -> Result<()> {
-    EXITING.get_or_init(|| thread::current().id());
-    let hubs: Vec<_> =
-        HUBS.lock().unwrap_or_else(PoisonError::into_inner).iter().filter_map(Weak::upgrade).collect();
-    let mut owners = Vec::new();
-    for hub in hubs.iter().filter(|hub| !hub.generation.is_inherited()) {
-        match hub.begin_close(py) {
-            Ok(owner) => owners.extend(owner),
-            Err(fault) => PyErr::from(fault).write_unraisable(py, None),
+    EXITING_THREAD.get_or_init(|| thread::current().id());
+    let workers: Vec<_> = SHARED_WORKERS
+        .lock()
+        .unwrap_or_else(PoisonError::into_inner)
+        .iter()
+        .filter_map(Weak::upgrade)
+        .collect();
+    let mut closing = Vec::new();
+    for shared in workers.iter().filter(|shared| !shared.generation.is_inherited()) {
+        match shared.begin_close(py) {
+            Ok(inner) => closing.extend(inner),
+            Err(error) => PyErr::from(error).write_unraisable(py, None),
         }
     }
-    if !owners.is_empty() {
-        interruptibly(py, move || close_together(owners))?;
+    if !closing.is_empty() {
+        interruptibly(py, move || close_together(closing))?;
     }
     Ok(())
 }
 
-/// Each gets a thread, so that all share one deadline. Dropping a worker closes it, and prints what was lost.
-fn close_together(owners: Vec<Owner>) {
+/// Closes each worker on a thread of its own, so that all share one deadline. Dropping a worker closes it, and prints
+/// what was lost.
+fn close_together(closing: Vec<WorkerOrJob>) {
     thread::scope(|scope| {
-        for mut owner in owners {
-            owner.worker().expect_exit();
-            // If no thread can be had, the worker is dropped here.
+        for mut inner in closing {
+            inner.worker().expect_exit();
+            // If the thread cannot be spawned, the worker is dropped here.
             let _ =
-                thread::Builder::new().name("lanewire-close".into()).spawn_scoped(scope, move || drop(owner));
+                thread::Builder::new().name("lanewire-close".into()).spawn_scoped(scope, move || drop(inner));
         }
     });
 }
 
-/// Whether this is a daemon thread of an interpreter that exits.
-pub fn is_left_behind() -> bool {
-    EXITING.get().is_some_and(|&exiting| exiting != thread::current().id())
+/// Whether the interpreter is exiting on another thread, which makes this one a daemon thread.
+pub fn is_daemon_at_exit() -> bool {
+    EXITING_THREAD.get().is_some_and(|&exiting| exiting != thread::current().id())
 }
 
-/// Runs a call of the library that has a deadline, but cannot be interrupted. It gets a thread of its own,
-/// which goes on alone if a signal handler raises.
+/// Lets signals interrupt a library call that has a deadline but cannot be cancelled. The call runs on a thread of
+/// its own, and continues there if a signal handler raises.
 pub fn interruptibly<T: Send + 'static>(
     py: Python<'_>,
     work: impl FnOnce() -> T + Send + 'static,
 ) -> Result<T> {
-    placing::check_not_choosing()?;
+    large_messages::check_not_in_callback()?;
     let (sender, mut receiver) = mpsc::channel();
     let run = move || drop(sender.send(work()));
     py.detach(|| thread::Builder::new().name("lanewire-wait".into()).spawn(run)).map_err(PyErr::from)?;
     loop {
         let receiver = &mut receiver;
         let received = py.detach(move || receiver.recv_timeout(SIGNAL_INTERVAL));
-        sweep(py);
+        release_dropped(py);
         match received {
             Ok(value) => return Ok(value),
             Err(RecvTimeoutError::Timeout) => py.check_signals()?,
@@ -126,8 +132,9 @@ pub fn interruptibly<T: Send + 'static>(
     }
 }
 
-/// Runs the `lanewire` command, and gives its exit status. `again` is the words that start another copy.
+/// Runs the `lanewire` command, and returns its exit status. `self_command` is the command line that starts another
+/// copy of it.
 #[pyfunction]
-pub fn command(py: Python<'_>, again: Vec<OsString>, arguments: Vec<OsString>) -> u8 {
-    py.detach(|| lanewire_cli::main(again, arguments))
+pub fn command(py: Python<'_>, self_command: Vec<OsString>, arguments: Vec<OsString>) -> u8 {
+    py.detach(|| lanewire_cli::main(self_command, arguments))
 }

@@ -15,9 +15,9 @@ use pyo3::{
 
 use crate::{
     arguments,
-    buffers::{Access, Lease, Memory, sweep},
-    fault::{Fault, Result},
-    process::Generation,
+    buffers::{BufferAccess, HeldBuffer, Memory, release_dropped},
+    error::{CallError, Result},
+    process::ForkGeneration,
     values::{Endpoint, Key},
 };
 
@@ -26,44 +26,46 @@ use crate::{
 /// Closing or dropping it revokes its keys. It is a context manager.
 #[pyclass(module = "lanewire", frozen)]
 pub struct Region {
-    /// `None` once it is closed. It is locked only with the GIL.
-    open: Mutex<Option<Open>>,
+    /// `None` once the region is closed. Locked only with the GIL.
+    open: Mutex<Option<OpenRegion>>,
     /// Its length in bytes.
     #[pyo3(get)]
     nbytes: usize,
     is_writable: bool,
-    generation: Generation,
+    generation: ForkGeneration,
 }
 
-/// The lease comes last, so that it outlives the region.
-struct Open {
+/// The buffer is declared last, so that it is dropped after the region.
+struct OpenRegion {
     region: lanewire::Region,
-    lease: Option<Arc<Lease>>,
+    held: Option<Arc<HeldBuffer>>,
 }
 
 impl Region {
-    fn new(open: Open, is_writable: bool) -> Self {
-        let (nbytes, generation) = (open.region.len(), Generation::current());
+    fn new(open: OpenRegion, is_writable: bool) -> Self {
+        let (nbytes, generation) = (open.region.len(), ForkGeneration::current());
         Self { open: Mutex::new(Some(open)), nbytes, is_writable, generation }
     }
 
     pub fn allocated(region: lanewire::Region) -> Self {
-        Self::new(Open { region, lease: None }, true)
+        Self::new(OpenRegion { region, held: None }, true)
     }
 
     pub fn registered(context: &lanewire::Context, buffer: &Bound<'_, PyAny>) -> Result<Self> {
-        let lease = Lease::in_place("a region", buffer, Access::Read)?;
-        let is_writable = !lease.is_read_only();
-        // SAFETY: the region and its parts each go before their share of the lease, and `key` lets no peer
-        // write to what is read-only.
-        let region = unsafe { context.register_raw(lease.start(), lease.len()) }?;
-        Ok(Self::new(Open { region, lease: Some(Arc::new(lease)) }, is_writable))
+        let held = HeldBuffer::in_place("a region", buffer, BufferAccess::Read)?;
+        let is_writable = !held.is_read_only();
+        // SAFETY: the region and each of its parts are dropped before their reference to the buffer, and `key` lets
+        // no peer write to read-only memory.
+        let region = unsafe { context.register_raw(held.start(), held.len()) }?;
+        Ok(Self::new(OpenRegion { region, held: Some(Arc::new(held)) }, is_writable))
     }
 
-    fn with<T>(&self, work: impl FnOnce(&Open) -> lanewire::Result<T>) -> Result<T> {
+    fn with<T>(&self, work: impl FnOnce(&OpenRegion) -> lanewire::Result<T>) -> Result<T> {
         self.generation.check()?;
         let open = self.open.lock().unwrap_or_else(PoisonError::into_inner);
-        Ok(work(open.as_ref().ok_or_else(|| Fault::own(ErrorKind::Closed, "the region was closed".into()))?)?)
+        Ok(work(
+            open.as_ref().ok_or_else(|| CallError::new(ErrorKind::Closed, "the region was closed".into()))?,
+        )?)
     }
 }
 
@@ -96,7 +98,7 @@ impl Region {
         }
         let wanted = [(read, Rights::READ), (write, Rights::WRITE), (atomic, Rights::ATOMIC)];
         let rights = wanted.iter().filter(|right| right.0).fold(Rights::NONE, |all, right| all | right.1);
-        self.with(|Open { region, .. }| match nbytes {
+        self.with(|OpenRegion { region, .. }| match nbytes {
             Some(nbytes) => region.key(offset..offset.saturating_add(nbytes), rights),
             None => region.key(offset.., rights),
         })
@@ -114,19 +116,19 @@ impl Region {
     #[getter]
     fn memory(&self, py: Python<'_>) -> Result<Py<PyAny>> {
         let (start, owner) =
-            self.with(|open| Ok((open.region.as_ptr(), (open.region.part(..)?, open.lease.clone()))))?;
-        // SAFETY: the part keeps an allocated region's bytes in place, and the lease a registered one's.
+            self.with(|open| Ok((open.region.as_ptr(), (open.region.part(..)?, open.held.clone()))))?;
+        // SAFETY: the part keeps an allocated region's bytes in place, and the `HeldBuffer` a registered one's.
         Ok(unsafe { Memory::view(py, (start, self.nbytes), self.is_writable, owner) }?)
     }
 
-    /// Revokes every key, and lets go of a registered buffer. A view of its memory stays valid.
+    /// Revokes every key, and releases a registered buffer. A view of its memory stays valid.
     fn close(&self, py: Python<'_>) {
         let open = self.open.lock().unwrap_or_else(PoisonError::into_inner).take();
         if self.generation.is_inherited() {
             return mem::forget(open);
         }
         drop(open);
-        sweep(py);
+        release_dropped(py);
     }
 
     fn __enter__(slf: Py<Self>) -> Py<Self> {
@@ -178,7 +180,7 @@ impl Counter {
 pub struct Remote(lanewire::Remote);
 
 impl Remote {
-    fn ending(
+    fn with_completion(
         remote: lanewire::Remote,
         counter: Option<&Key>,
         local_counter: Option<&Counter>,
@@ -198,7 +200,7 @@ impl Remote {
         Ok(Self(remote))
     }
 
-    pub fn within(&self, seconds: Option<f64>) -> Result<lanewire::Remote> {
+    pub fn with_timeout(&self, seconds: Option<f64>) -> Result<lanewire::Remote> {
         Ok(arguments::timeout(seconds)?.into_iter().fold(self.0.clone(), lanewire::Remote::timeout))
     }
 }
@@ -216,7 +218,13 @@ impl Remote {
         notice: Option<u64>,
         level: &str,
     ) -> Result<Self> {
-        Self::ending(lanewire::Remote::at(peer.0, key.0, offset), counter, local_counter, notice, level)
+        Self::with_completion(
+            lanewire::Remote::at(peer.0, key.0, offset),
+            counter,
+            local_counter,
+            notice,
+            level,
+        )
     }
 
     /// Items of `itemsize` bytes from `offset` on, with a `shape` and `strides` in bytes as NumPy has them.
@@ -238,7 +246,7 @@ impl Remote {
         level: &str,
     ) -> Result<Self> {
         if shape.len() != strides.len() {
-            return Err(Fault::invalid(format!(
+            return Err(CallError::invalid(format!(
                 "{} axes need as many strides, not {}",
                 shape.len(),
                 strides.len()
@@ -246,7 +254,7 @@ impl Remote {
         }
         let layout =
             Layout::strided(offset, itemsize, &shape.into_iter().zip(strides).rev().collect::<Vec<_>>())?;
-        Self::ending(
+        Self::with_completion(
             lanewire::Remote::laid_out(peer.0, key.0, layout)?,
             counter,
             local_counter,
@@ -267,6 +275,6 @@ impl Remote {
         level: &str,
     ) -> Result<Self> {
         let pages = pages.iter().map(|(key, offset, len)| (key.get().0, *offset, *len));
-        Self::ending(lanewire::Remote::pages(peer.0, pages)?, counter, local_counter, notice, level)
+        Self::with_completion(lanewire::Remote::pages(peer.0, pages)?, counter, local_counter, notice, level)
     }
 }

@@ -17,50 +17,50 @@ use pyo3::{
 
 use crate::{
     arguments::{self, with_number},
-    buffers::{Memory, sweep},
+    buffers::{Memory, release_dropped},
     claim::Claim,
-    fault::{Fault, Result},
+    error::{CallError, Result},
+    events::Event,
     group::Group,
-    hub::State,
-    inbox::Event,
-    outcome::{Cargo, Load, Outcome},
-    placing,
+    large_messages,
+    outcome::{IntoOutput, Outcome, Output},
     process::SIGNAL_INTERVAL,
-    table::{self, Id, Look},
+    shared_worker::State,
+    table::{self, Condition, OperationId},
     torus::{Halo, Torus},
     values::{Endpoint, Reply, Status},
     worker::Worker,
 };
 
-/// What a call gives: an operation's result, or its request.
-pub type Answer = Result<Py<PyAny>>;
+/// What a call returns: an operation's result, or its request.
+pub type CallResult = Result<Py<PyAny>>;
 
 /// Whether a call waits for its operation.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Way {
+pub enum CallMode {
     Block,
     Start,
 }
 
-/// What an operation's result is made of.
+/// Which parts of an outcome make up the Python result.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Kind {
-    /// Its reply or its endpoint, if it has one.
+pub enum ResultKind {
+    /// The operation's output, such as a reply or an endpoint, or else `None`.
     Plain,
-    /// Its status, and its payload if it has one.
+    /// The status, and the payload if there is one.
     Receive,
-    /// The number in its buffer.
+    /// The number in the operation's buffer.
     Number(NumberType),
-    /// Nothing, and the closing of the worker is no error.
+    /// `None`, also if the worker was closed.
     Serve,
 }
 
 impl Outcome {
     #[cfg_attr(not(debug_assertions), inline(always))]
-    fn into_python(self, worker: &Bound<'_, Worker>, kind: Kind) -> Answer {
+    fn into_python(self, worker: &Bound<'_, Worker>, kind: ResultKind) -> CallResult {
         match (self, kind) {
-            (Self { result: Ok(Some(status)), cargo: Cargo::Lease(lease) }, Kind::Receive) => {
-                lease.release(worker.py());
+            (Self { result: Ok(Some(status)), output: Output::HeldBuffer(held) }, ResultKind::Receive) => {
+                held.release(worker.py());
                 Ok(worker.get().last_status.for_message(worker.py(), status)?.into_any())
             }
             (other, _) => other.into_python_slowly(worker, kind),
@@ -68,91 +68,102 @@ impl Outcome {
     }
 
     #[inline(never)]
-    fn into_python_slowly(self, worker: &Bound<'_, Worker>, kind: Kind) -> Answer {
+    fn into_python_slowly(self, worker: &Bound<'_, Worker>, kind: ResultKind) -> CallResult {
         let py = worker.py();
         let status = match self.result {
             Ok(status) => status.map(Status),
-            Err(Fault::Closed) if kind == Kind::Serve => None,
-            Err(fault) => {
+            Err(CallError::Closed) if kind == ResultKind::Serve => None,
+            Err(error) => {
                 // A truncated message has filled its buffer.
-                if let Cargo::Lease(lease) = self.cargo {
-                    lease.release(py);
+                if let Output::HeldBuffer(held) = self.output {
+                    held.release(py);
                 }
-                return Err(fault);
+                return Err(error);
             }
         };
-        let status = status.filter(|_| kind == Kind::Receive);
-        Ok(match self.cargo {
-            Cargo::Nothing => status.into_py_any(py),
-            Cargo::Lease(lease) => {
+        let status = status.filter(|_| kind == ResultKind::Receive);
+        Ok(match self.output {
+            Output::Nothing => status.into_py_any(py),
+            Output::HeldBuffer(held) => {
                 let value = match kind {
-                    Kind::Number(number) => {
-                        with_number!(number, T => AsRef::<[T]>::as_ref(&lease)[0].into_py_any(py))
+                    ResultKind::Number(number) => {
+                        with_number!(number, T => AsRef::<[T]>::as_ref(&held)[0].into_py_any(py))
                     }
                     _ => status.into_py_any(py),
                 };
-                lease.release(py);
+                held.release(py);
                 value
             }
-            Cargo::Payload(payload) => (status, Memory::of_payload(py, payload)?).into_py_any(py),
-            Cargo::Reply(reply) => Reply::new(py, *reply)?.into_py_any(py),
-            Cargo::Client(peer) | Cargo::Server(peer) => Endpoint(peer).into_py_any(py),
-            Cargo::Claim(claim) => Claim::new(worker, *claim).into_py_any(py),
-            Cargo::Group(group) => Group::new(worker, &group).into_py_any(py),
-            Cargo::Torus(torus) => Torus::create(worker, *torus).map(Py::into_any),
-            Cargo::Halo(halo) => Halo::new(worker, *halo).into_py_any(py),
+            Output::Payload(payload) => (status, Memory::of_payload(py, payload)?).into_py_any(py),
+            Output::Reply(reply) => Reply::new(py, *reply)?.into_py_any(py),
+            Output::Accepted(peer) | Output::Dialled(peer) => Endpoint(peer).into_py_any(py),
+            Output::Claim(claim) => Claim::new(worker, *claim).into_py_any(py),
+            Output::Group(group) => Group::new(worker, &group).into_py_any(py),
+            Output::Torus(torus) => Torus::create(worker, *torus).map(Py::into_any),
+            Output::Halo(halo) => Halo::new(worker, *halo).into_py_any(py),
         }?)
     }
 }
 
-/// Starts an operation. If it is to block and ends at once, no entry is made for it and the GIL is kept.
+/// Starts an operation. A blocking one that ends at once gets no table entry, and keeps the GIL.
 #[inline]
-pub fn run<B: Load>(
+pub fn run<B: IntoOutput>(
     worker: &Bound<'_, Worker>,
-    way: Way,
-    kind: Kind,
+    mode: CallMode,
+    kind: ResultKind,
     start: impl FnOnce(&mut lanewire::Worker) -> lanewire::Request<B> + Send,
-) -> Answer {
-    let (py, hub) = (worker.py(), &worker.get().hub);
-    let begun = hub.enter(py, |state| {
-        let (patience, (worker, table)) = (state.patience(), state.parts()?);
+) -> CallResult {
+    let (py, shared) = (worker.py(), &worker.get().shared);
+    let begun = shared.with_state(py, |state| {
+        let (spin_time, (worker, table)) = (state.spin_time(), state.parts()?);
         let request = start(worker);
-        // What came for the handlers goes first.
-        let has_ended = way == Way::Block
-            && hub.inbox.is_empty()
-            && table::wait(worker, &request, patience)
-            && hub.inbox.is_empty();
+        // Queued handlers must run before this call returns, so the fast path needs an empty queue.
+        let has_ended = mode == CallMode::Block
+            && shared.events.is_empty()
+            && table::wait(worker, &request, spin_time)
+            && shared.events.is_empty();
         Ok(if has_ended { Ok(Outcome::of(worker, request)) } else { Err(table.add(request)) })
     })?;
     match begun {
         Ok(outcome) => outcome.into_python(worker, kind),
-        Err(id) => Request::new(worker, id, kind).answer(py, way, None),
+        Err(id) => Request::new(worker, id, kind).finish_call(py, mode, None),
     }
 }
 
-/// Starts a wait for which the library has no request. `limit` has the words for a blocking one that times out.
-pub fn look(worker: &Bound<'_, Worker>, way: Way, look: Look, limit: Option<(Duration, &str)>) -> Answer {
-    let kind = match look {
-        Look::Message(_) | Look::Claim(_) => Kind::Receive,
-        Look::Forever => Kind::Serve,
-        _ => Kind::Plain,
+/// Starts a wait for a condition. `limit` is a blocking call's timeout, with the text of its error.
+pub fn start_condition_wait(
+    worker: &Bound<'_, Worker>,
+    mode: CallMode,
+    condition: Condition,
+    limit: Option<(Duration, &str)>,
+) -> CallResult {
+    let kind = match condition {
+        Condition::Message(_) | Condition::Claim(_) => ResultKind::Receive,
+        Condition::Forever => ResultKind::Serve,
+        _ => ResultKind::Plain,
     };
-    let id = worker.get().hub.enter(worker.py(), |state| Ok(state.parts()?.1.add_look(look)))?;
-    Request::new(worker, id, kind).answer(worker.py(), way, limit)
+    let id =
+        worker.get().shared.with_state(worker.py(), |state| Ok(state.parts()?.1.add_condition(condition)))?;
+    Request::new(worker, id, kind).finish_call(worker.py(), mode, limit)
 }
 
-/// Waits until one of the entries has ended, and gives its index. Handlers run meanwhile, also those of signals.
-pub fn wait_any(worker: &Bound<'_, Worker>, ids: &[Id], timeout: Option<Duration>) -> Result<Option<usize>> {
-    let (py, hub) = (worker.py(), &worker.get().hub);
+/// Waits until one of the operations has ended, and returns its index. Message and signal handlers run meanwhile.
+pub fn wait_any(
+    worker: &Bound<'_, Worker>,
+    ids: &[OperationId],
+    timeout: Option<Duration>,
+) -> Result<Option<usize>> {
+    let (py, shared) = (worker.py(), &worker.get().shared);
     let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
     loop {
-        let next_look = Instant::now() + SIGNAL_INTERVAL;
-        let until = deadline.map_or(next_look, |deadline| deadline.min(next_look));
-        let found = py.detach(|| hub.wait(ids, until));
-        sweep(py);
+        let next_signal_check = Instant::now() + SIGNAL_INTERVAL;
+        let until = deadline.map_or(next_signal_check, |deadline| deadline.min(next_signal_check));
+        let found = py.detach(|| shared.wait(ids, until));
+        release_dropped(py);
         let found = found?;
         Worker::run_handlers(worker)?;
-        // Raising now, and not once this call has returned, lets a receive give its message back.
+        // If a signal handler raises here, the receive can still be withdrawn. After this call its message would be
+        // lost.
         py.check_signals()?;
         if found.is_some() || deadline.is_some_and(|deadline| Instant::now() >= deadline) {
             return Ok(found);
@@ -171,53 +182,59 @@ pub fn wait_any(worker: &Bound<'_, Worker>, ids: &[Id], timeout: Option<Duration
 #[pyclass(module = "lanewire", frozen)]
 pub struct Request {
     pub worker: Py<Worker>,
-    pub id: Id,
-    kind: Kind,
-    /// Whoever removes the table's entry sets it.
-    result: OnceLock<Answer>,
-    /// The thread that took the outcome. Finalisers may run on it before it has set the result.
-    settler: OnceLock<ThreadId>,
+    pub id: OperationId,
+    kind: ResultKind,
+    /// Set by the thread that removes the operation from the table.
+    result: OnceLock<CallResult>,
+    /// The thread that took the outcome. Releasing the buffer may run finalisers on it before it has set `result`.
+    resolving_thread: OnceLock<ThreadId>,
 }
 
 impl Request {
-    fn new(worker: &Bound<'_, Worker>, id: Id, kind: Kind) -> Self {
-        Self { worker: worker.clone().unbind(), id, kind, result: OnceLock::new(), settler: OnceLock::new() }
+    fn new(worker: &Bound<'_, Worker>, id: OperationId, kind: ResultKind) -> Self {
+        Self {
+            worker: worker.clone().unbind(),
+            id,
+            kind,
+            result: OnceLock::new(),
+            resolving_thread: OnceLock::new(),
+        }
     }
 
-    fn hub(&self) -> &Arc<crate::hub::Hub> {
-        &self.worker.get().hub
+    fn shared(&self) -> &Arc<crate::shared_worker::SharedWorker> {
+        &self.worker.get().shared
     }
 
     #[inline(never)]
-    fn answer(self, py: Python<'_>, way: Way, limit: Option<(Duration, &str)>) -> Answer {
-        if way == Way::Start {
+    fn finish_call(self, py: Python<'_>, mode: CallMode, limit: Option<(Duration, &str)>) -> CallResult {
+        if mode == CallMode::Start {
             return Ok(self.into_py_any(py)?);
         }
-        let fault = match (wait_any(self.worker.bind(py), &[self.id], limit.map(|limit| limit.0)), limit) {
-            (Err(fault), _) => fault,
-            (Ok(None), Some(_)) if self.kind == Kind::Serve => return Ok(py.None()),
+        let error = match (wait_any(self.worker.bind(py), &[self.id], limit.map(|limit| limit.0)), limit) {
+            (Err(error), _) => error,
+            (Ok(None), Some(_)) if self.kind == ResultKind::Serve => return Ok(py.None()),
             (Ok(None), Some((time, what))) => {
-                Fault::own(ErrorKind::TimedOut, format!("{what} within {time:?}"))
+                CallError::new(ErrorKind::TimedOut, format!("{what} within {time:?}"))
             }
             (Ok(_), _) => return self.result(py),
         };
         self.withdraw(py, true);
-        Err(fault)
+        Err(error)
     }
 
-    /// The result of an operation that has ended. It is kept, and the buffer let go.
-    pub fn settle(&self, py: Python<'_>) -> Result<&Answer> {
+    /// The result of an operation that has ended. The first call releases the buffer and stores the result.
+    pub fn resolve(&self, py: Python<'_>) -> Result<&CallResult> {
         loop {
             if let Some(result) = self.result.get() {
                 return Ok(result);
             }
-            if self.is_being_settled_here() {
-                return Err(Fault::invalid(
+            if self.is_being_resolved_here() {
+                return Err(CallError::invalid(
                     "a finaliser cannot wait for the request that is letting go of its object; it has ended",
                 ));
             }
-            let note_thread = |_: &Outcome| _ = self.settler.set(thread::current().id());
-            match self.hub().enter(py, |state| Ok(state.take(self.id).inspect(note_thread)))? {
+            let note_thread = |_: &Outcome| _ = self.resolving_thread.set(thread::current().id());
+            match self.shared().with_state(py, |state| Ok(state.take(self.id).inspect(note_thread)))? {
                 Some(outcome) => drop(self.result.set(outcome.into_python(self.worker.bind(py), self.kind))),
                 // Another thread has the outcome, and needs the GIL to set the result.
                 None => py.detach(thread::yield_now),
@@ -225,37 +242,40 @@ impl Request {
         }
     }
 
-    fn is_being_settled_here(&self) -> bool {
-        self.settler.get().is_some_and(|&settler| settler == thread::current().id())
+    fn is_being_resolved_here(&self) -> bool {
+        self.resolving_thread
+            .get()
+            .is_some_and(|&resolving_thread| resolving_thread == thread::current().id())
     }
 
-    fn result(&self, py: Python<'_>) -> Answer {
-        self.settle(py)?.as_ref().map(|value| value.clone_ref(py)).map_err(|fault| fault.clone_ref(py))
+    fn result(&self, py: Python<'_>) -> CallResult {
+        self.resolve(py)?.as_ref().map(|value| value.clone_ref(py)).map_err(|error| error.clone_ref(py))
     }
 
-    /// Whether it has ended, after one attempt that is as long as `time` says.
-    fn attend(&self, py: Python<'_>, time: fn(&State) -> Option<Duration>) -> Result<bool> {
+    /// Makes progress for as long as `time` returns, and says whether the operation has ended.
+    fn poll(&self, py: Python<'_>, time: fn(&State) -> Option<Duration>) -> Result<bool> {
         if self.result.get().is_some() {
             return Ok(true);
         }
-        let has_ended = self.hub().enter(py, |state| Ok(state.attend(self.id, time(state))))?;
+        let has_ended = self.shared().with_state(py, |state| Ok(state.poll(self.id, time(state))))?;
         Worker::run_handlers(self.worker.bind(py)).map(|()| has_ended)
     }
 
-    /// If it `abandons` the operation, that ends now. If not, a send goes on.
+    /// Removes the operation from the table. With `abandons`, it ends now; without, a send continues.
     fn withdraw(&self, py: Python<'_>, abandons: bool) {
         if self.result.get().is_some() {
             return;
         }
-        let _ = self.hub().enter(py, |state| {
+        let _ = self.shared().with_state(py, |state| {
             if let Some((worker, table)) = state.parts().ok().filter(|_| abandons) {
                 table.abandon(worker, self.id);
             }
-            // Under the lock, as the buffer's finalisers run after it and may ask.
+            // The result is set under the lock, as the buffer's finalisers run right after it and may ask for the
+            // result.
             if state.discard(self.id) {
-                let _ = self.result.set(Err(Fault::withdrawn()));
+                let _ = self.result.set(Err(CallError::withdrawn()));
             }
-            // The worker lets go of the buffer in its next call, which must come before the user's next line.
+            // The worker releases the buffer in its next call, which must come before control returns to the user.
             let _ = state.worker().map(lanewire::Worker::progress);
             Ok(())
         });
@@ -268,28 +288,28 @@ impl Request {
     ///
     /// If `timeout` seconds pass first, it raises `TimedOutError` and the operation goes on.
     #[pyo3(signature = (timeout=None))]
-    fn wait(&self, py: Python<'_>, timeout: Option<f64>) -> Answer {
+    fn wait(&self, py: Python<'_>, timeout: Option<f64>) -> CallResult {
         let timeout = arguments::timeout(timeout)?;
-        if !(self.hub().inbox.is_empty() && self.attend(py, State::patience)?)
+        if !(self.shared().events.is_empty() && self.poll(py, State::spin_time)?)
             && wait_any(self.worker.bind(py), &[self.id], timeout)?.is_none()
         {
             let text =
                 format!("the request did not end within {:?}, and goes on", timeout.unwrap_or_default());
-            return Err(Fault::own(ErrorKind::TimedOut, text));
+            return Err(CallError::new(ErrorKind::TimedOut, text));
         }
         self.result(py)
     }
 
     /// Makes progress, and says whether the operation has ended. `wait` then returns at once.
     fn test(&self, py: Python<'_>) -> Result<bool> {
-        Ok(self.is_being_settled_here() || self.attend(py, |_| None)? && self.settle(py).map(|_| true)?)
+        Ok(self.is_being_resolved_here() || self.poll(py, |_| None)? && self.resolve(py).map(|_| true)?)
     }
 
     /// Asks for the operation to end without effect, which works until a message has matched.
     ///
     /// `wait` then either raises `CancelledError` or gives the result that the operation would have had.
     fn cancel(&self, py: Python<'_>) -> Result<()> {
-        self.hub().enter(py, |state| {
+        self.shared().with_state(py, |state| {
             if let Ok((worker, table)) = state.parts() {
                 table.cancel(worker, self.id);
             }
@@ -305,11 +325,13 @@ impl Request {
         slf
     }
 
-    /// The task sleeps on a future that only says when to look again. The result stays with the worker until
-    /// the task runs, so one that is cancelled in between has taken nothing.
-    fn __next__(&self, py: Python<'_>) -> Answer {
+    /// The task sleeps on a future that only tells it when to poll again. The result stays with the worker until the
+    /// task runs, so a task that is cancelled in between has consumed no message.
+    fn __next__(&self, py: Python<'_>) -> CallResult {
         static FUTURE_FOR: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-        if self.result.get().is_none() && !self.hub().enter(py, |state| Ok(state.attend(self.id, None)))? {
+        if self.result.get().is_none()
+            && !self.shared().with_state(py, |state| Ok(state.poll(self.id, None)))?
+        {
             let future = (FUTURE_FOR.import(py, "lanewire._asyncio", "future_for"))
                 .and_then(|future_for| future_for.call1((&self.worker, self.id)));
             return Ok(future.inspect_err(|_| self.withdraw(py, true))?.unbind());
@@ -319,7 +341,7 @@ impl Request {
 
     /// Part of the coroutine protocol.
     #[pyo3(signature = (value, /))]
-    fn send(&self, value: &Bound<'_, PyAny>) -> Answer {
+    fn send(&self, value: &Bound<'_, PyAny>) -> CallResult {
         self.__next__(value.py())
     }
 
@@ -360,8 +382,8 @@ impl Request {
 
 impl Drop for Request {
     fn drop(&mut self) {
-        if placing::is_choosing() && !self.hub().generation.is_inherited() {
-            return self.hub().inbox.push(Event::Dropped(self.id));
+        if large_messages::is_in_callback() && !self.shared().generation.is_inherited() {
+            return self.shared().events.push(Event::Dropped(self.id));
         }
         Python::try_attach(|py| self.withdraw(py, false));
     }

@@ -1,4 +1,4 @@
-//! The operations of a worker that are under way, and finding those that have ended.
+//! The table of a worker's outstanding operations, and the search for those that have ended.
 
 use std::{
     any::Any,
@@ -10,79 +10,79 @@ use std::{
 use lanewire::{Endpoint, Filter, Request, Worker};
 
 use crate::{
-    fault::Fault,
-    outcome::{Cargo, Load, Outcome},
+    error::CallError,
+    outcome::{IntoOutput, Outcome, Output},
 };
 
-pub type Id = u64;
+pub type OperationId = u64;
 
-/// A wait for which the library has no request.
-pub enum Look {
+/// Something to wait for that has no request in the library, and so is polled.
+pub enum Condition {
     Message(Filter),
     Claim(Filter),
-    Client,
-    /// Until the wireup of a dialled endpoint has ended.
-    Server(Endpoint),
-    /// As `Server`, for an endpoint that the user has, and so keeps whatever happens.
-    Peer(Endpoint),
-    /// Until the worker closes.
+    Accepted,
+    /// The wireup of a dialled endpoint has ended. The endpoint is disconnected if the wait fails or is withdrawn.
+    Dialled(Endpoint),
+    /// The wireup of an endpoint has ended. The user has that endpoint already, so it is never disconnected.
+    Connected(Endpoint),
+    /// Never met: the wait ends when the worker closes.
     Forever,
 }
 
 #[derive(Default)]
-pub struct Table {
-    last_id: Id,
-    entries: HashMap<Id, Entry>,
-    /// One for each type of request, as the library looks through a slice of one type far quicker than it
-    /// tests them one by one.
-    shelves: Vec<Box<dyn Shelf>>,
-    looks: Vec<(Id, Look)>,
-    /// Clients whose accept was withdrawn after it had taken them.
+pub struct OperationTable {
+    last_id: OperationId,
+    entries: HashMap<OperationId, Entry>,
+    /// One list for each type of request, as `wait_any` on a slice is far quicker than testing each request.
+    lists: Vec<Box<dyn RequestList>>,
+    conditions: Vec<(OperationId, Condition)>,
+    /// Clients that an accept had taken before it was withdrawn. The next accepts get them.
     unaccepted: VecDeque<Endpoint>,
-    /// The entries that an event loop awaits, and that have ended or gone.
-    pub news: Vec<Id>,
+    /// Operations that the event loop awaits, and that have ended or been removed. Their tasks must be woken.
+    pub to_wake: Vec<OperationId>,
 }
 
 struct Entry {
-    place: Place,
+    state: EntryState,
     has_ended: bool,
     is_awaited: bool,
 }
 
-enum Place {
-    /// A receive stays here until its result is asked for, so that it can still give its message back.
-    Shelf {
-        shelf: usize,
+enum EntryState {
+    /// The request is at index `at` of a list. A receive stays there until its result is taken, so that withdrawing
+    /// it can still return its message to the unexpected queue.
+    Request {
+        list: usize,
         at: usize,
     },
-    Looking,
-    Settled(Outcome),
+    Condition,
+    Ended(Outcome),
 }
 
-impl Table {
-    fn insert(&mut self, place: Place) -> Id {
+impl OperationTable {
+    fn insert(&mut self, state: EntryState) -> OperationId {
         self.last_id += 1;
-        self.entries.insert(self.last_id, Entry { place, has_ended: false, is_awaited: false });
+        self.entries.insert(self.last_id, Entry { state, has_ended: false, is_awaited: false });
         self.last_id
     }
 
-    pub fn add<B: Load>(&mut self, request: Request<B>) -> Id {
-        let found = self.shelves.iter().position(|shelf| (&**shelf as &dyn Any).is::<Requests<B>>());
-        let shelf = found.unwrap_or_else(|| {
-            self.shelves.push(Box::new(Requests::<B> { requests: Vec::new(), ids: Vec::new() }));
-            self.shelves.len() - 1
+    pub fn add<B: IntoOutput>(&mut self, request: Request<B>) -> OperationId {
+        let found = self.lists.iter().position(|list| (&**list as &dyn Any).is::<TypedRequestList<B>>());
+        let list = found.unwrap_or_else(|| {
+            self.lists.push(Box::new(TypedRequestList::<B> { requests: Vec::new(), ids: Vec::new() }));
+            self.lists.len() - 1
         });
-        let id = self.insert(Place::Shelf { shelf, at: self.shelves[shelf].ids().len() });
-        let own: &mut Requests<B> =
-            (&mut *self.shelves[shelf] as &mut dyn Any).downcast_mut().expect("it was chosen by this type");
+        let id = self.insert(EntryState::Request { list, at: self.lists[list].ids().len() });
+        let own: &mut TypedRequestList<B> =
+            (&mut *self.lists[list] as &mut dyn Any).downcast_mut().expect("it was chosen by this type");
         own.requests.push(request);
         own.ids.push(id);
         id
     }
 
-    pub fn add_look(&mut self, look: Look) -> Id {
-        let id = self.insert(Place::Looking);
-        self.looks.push((id, look));
+    pub fn add_condition(&mut self, condition: Condition) -> OperationId {
+        let id = self.insert(EntryState::Condition);
+        self.conditions.push((id, condition));
         id
     }
 
@@ -90,13 +90,13 @@ impl Table {
         self.entries.is_empty()
     }
 
-    /// Whether it is known to have ended. This makes no progress.
-    pub fn has_ended(&self, id: Id) -> bool {
+    /// Whether the operation is known to have ended. This makes no progress.
+    pub fn has_ended(&self, id: OperationId) -> bool {
         self.entries.get(&id).is_none_or(|entry| entry.has_ended)
     }
 
-    /// Asks for news of its end. False if it has ended already.
-    pub fn watch(&mut self, id: Id) -> bool {
+    /// Has the operation added to `to_wake` when it ends. Returns false if it has ended already.
+    pub fn watch(&mut self, id: OperationId) -> bool {
         self.entries
             .get_mut(&id)
             .filter(|entry| !entry.has_ended)
@@ -104,126 +104,134 @@ impl Table {
             .is_some()
     }
 
-    /// Makes progress for one entry, for about so long, or just once.
-    pub fn attend(&mut self, worker: &mut Worker, id: Id, time: Option<Duration>) {
-        match self.entries.get(&id).filter(|entry| !entry.has_ended).map(|entry| &entry.place) {
-            Some(&Place::Shelf { shelf, at }) if self.shelves[shelf].wait(worker, at, time) => {
-                end(&mut self.entries, &mut self.news, id, None);
+    /// Makes progress on one operation for up to `time`, or for one turn if that is `None`.
+    pub fn poll(&mut self, worker: &mut Worker, id: OperationId, time: Option<Duration>) {
+        match self.entries.get(&id).filter(|entry| !entry.has_ended).map(|entry| &entry.state) {
+            Some(&EntryState::Request { list, at }) if self.lists[list].wait(worker, at, time) => {
+                mark_ended(&mut self.entries, &mut self.to_wake, id, None);
             }
-            Some(Place::Looking) => self.look(worker),
+            Some(EntryState::Condition) => self.check_conditions(worker),
             _ => {}
         }
     }
 
-    /// Finds all that have ended. It makes progress on the way, which may end others that it has passed.
+    /// Marks the operations that have ended. The scan itself makes progress, so one that it has passed may end
+    /// unnoticed until the next.
     pub fn scan(&mut self, worker: &mut Worker) {
-        for shelf in &self.shelves {
-            shelf.find_ended(worker, &mut |id| end(&mut self.entries, &mut self.news, id, None));
+        for list in &self.lists {
+            list.find_ended(worker, &mut |id| mark_ended(&mut self.entries, &mut self.to_wake, id, None));
         }
-        self.look(worker);
+        self.check_conditions(worker);
     }
 
-    fn look(&mut self, worker: &mut Worker) {
+    fn check_conditions(&mut self, worker: &mut Worker) {
         let mut lanes = None;
-        self.looks.retain(|(id, look)| {
-            let found = match *look {
-                Look::Message(filter) => {
-                    worker.try_probe(filter).map(|status| status.map(|status| (Some(status), Cargo::Nothing)))
-                }
-                Look::Claim(filter) => worker
+        self.conditions.retain(|(id, condition)| {
+            let found = match *condition {
+                Condition::Message(filter) => worker
+                    .try_probe(filter)
+                    .map(|status| status.map(|status| (Some(status), Output::Nothing))),
+                Condition::Claim(filter) => worker
                     .try_claim(filter)
-                    .map(|claim| claim.map(|claim| (None, Cargo::Claim(claim.into())))),
-                Look::Client => (self.unaccepted.pop_front())
+                    .map(|claim| claim.map(|claim| (None, Output::Claim(claim.into())))),
+                Condition::Accepted => (self.unaccepted.pop_front())
                     .map_or_else(|| worker.accept_timeout(Duration::ZERO), |client| Ok(Some(client)))
-                    .map(|client| client.map(|client| (None, Cargo::Client(client)))),
-                Look::Server(peer) | Look::Peer(peer) => {
-                    // A probe tells of a failure, and the peer's first lane of success.
+                    .map(|client| client.map(|client| (None, Output::Accepted(client)))),
+                Condition::Dialled(peer) | Condition::Connected(peer) => {
+                    // A probe fails once the peer has failed, and the peer has a lane once wireup has succeeded.
                     let probed = worker.try_probe(Filter::any().source(peer));
                     let lanes = lanes.get_or_insert_with(|| worker.stats().unwrap_or_default().lanes);
                     let has_lane = lanes.iter().any(|lane| lane.peer == Some(peer));
-                    let is_dialled = matches!(look, Look::Server(_));
+                    let is_dialled = matches!(condition, Condition::Dialled(_));
                     if is_dialled && probed.is_err() {
                         let _ = worker.disconnect(peer);
                     }
-                    let cargo = if is_dialled { Cargo::Server(peer) } else { Cargo::Nothing };
-                    probed.map(|message| (has_lane || message.is_some()).then_some((None, cargo)))
+                    let output = if is_dialled { Output::Dialled(peer) } else { Output::Nothing };
+                    probed.map(|message| (has_lane || message.is_some()).then_some((None, output)))
                 }
-                Look::Forever => Ok(None),
+                Condition::Forever => Ok(None),
             };
             let outcome = match found {
                 Ok(None) => return true,
-                Ok(Some((status, cargo))) => Outcome { result: Ok(status), cargo },
+                Ok(Some((status, output))) => Outcome { result: Ok(status), output },
                 Err(error) => Outcome::failed(error.into()),
             };
-            end(&mut self.entries, &mut self.news, *id, Some(outcome));
+            mark_ended(&mut self.entries, &mut self.to_wake, *id, Some(outcome));
             false
         });
     }
 
     /// Removes an entry that has ended. `None` if it has not, or has been removed.
-    pub fn take(&mut self, worker: Option<&mut Worker>, id: Id) -> Option<Outcome> {
+    pub fn take(&mut self, worker: Option<&mut Worker>, id: OperationId) -> Option<Outcome> {
         self.entries.get(&id).filter(|entry| entry.has_ended)?;
-        match self.entries.remove(&id)?.place {
-            Place::Settled(outcome) => Some(outcome),
-            Place::Shelf { shelf, at } => self.unshelve(shelf, at, worker),
-            Place::Looking => None,
+        match self.entries.remove(&id)?.state {
+            EntryState::Ended(outcome) => Some(outcome),
+            EntryState::Request { list, at } => self.remove_request(list, at, worker),
+            EntryState::Condition => None,
         }
     }
 
-    /// Gives the outcome if there is a worker to ask. If not, the request is dropped.
-    fn unshelve(&mut self, shelf: usize, at: usize, worker: Option<&mut Worker>) -> Option<Outcome> {
-        let outcome = self.shelves[shelf].remove(at, worker);
-        self.note_move(shelf, at);
+    /// Returns the request's outcome. Without a worker, it drops the request and returns `None`.
+    fn remove_request(&mut self, list: usize, at: usize, worker: Option<&mut Worker>) -> Option<Outcome> {
+        let outcome = self.lists[list].remove(at, worker);
+        self.update_moved_entry(list, at);
         outcome
     }
 
-    /// The shelf's last request has taken the place of one that was removed.
-    fn note_move(&mut self, shelf: usize, at: usize) {
-        if let Some(moved) = self.shelves[shelf].ids().get(at).and_then(|id| self.entries.get_mut(id)) {
-            moved.place = Place::Shelf { shelf, at };
+    /// Corrects the index of the request that `swap_remove` has moved to `at`.
+    fn update_moved_entry(&mut self, list: usize, at: usize) {
+        if let Some(moved) = self.lists[list].ids().get(at).and_then(|id| self.entries.get_mut(id)) {
+            moved.state = EntryState::Request { list, at };
         }
     }
 
-    /// Makes the library let go of an operation's buffer now. The entry stays, to be discarded.
-    pub fn abandon(&mut self, worker: &mut Worker, id: Id) {
-        if let Some(&Place::Shelf { shelf, at }) = self.entries.get(&id).map(|entry| &entry.place) {
-            self.shelves[shelf].abandon(worker, at);
-            self.note_move(shelf, at);
-            end(&mut self.entries, &mut self.news, id, Some(Outcome::failed(Fault::withdrawn())));
+    /// Makes the library release an operation's buffer now. The entry stays until it is discarded.
+    pub fn abandon(&mut self, worker: &mut Worker, id: OperationId) {
+        if let Some(&EntryState::Request { list, at }) = self.entries.get(&id).map(|entry| &entry.state) {
+            self.lists[list].abandon(worker, at);
+            self.update_moved_entry(list, at);
+            mark_ended(
+                &mut self.entries,
+                &mut self.to_wake,
+                id,
+                Some(Outcome::failed(CallError::withdrawn())),
+            );
         }
     }
 
-    /// Asks for an operation to end without effect. It ends either so, or as it would have.
-    pub fn cancel(&mut self, worker: &mut Worker, id: Id) {
-        match self.entries.get(&id).map(|entry| &entry.place) {
-            Some(&Place::Shelf { shelf, at }) => self.shelves[shelf].cancel(worker, at),
-            Some(Place::Looking) => {
-                self.stop_looking(worker, id);
-                let fault = Fault::own(lanewire::ErrorKind::Cancelled, "the wait was cancelled".into());
-                end(&mut self.entries, &mut self.news, id, Some(Outcome::failed(fault)));
+    /// Asks to cancel an operation. It then ends either as cancelled, or with its normal result.
+    pub fn cancel(&mut self, worker: &mut Worker, id: OperationId) {
+        match self.entries.get(&id).map(|entry| &entry.state) {
+            Some(&EntryState::Request { list, at }) => self.lists[list].cancel(worker, at),
+            Some(EntryState::Condition) => {
+                self.remove_condition(worker, id);
+                let error = CallError::new(lanewire::ErrorKind::Cancelled, "the wait was cancelled".into());
+                mark_ended(&mut self.entries, &mut self.to_wake, id, Some(Outcome::failed(error)));
             }
             _ => {}
         }
     }
 
-    fn stop_looking(&mut self, worker: &mut Worker, id: Id) {
-        if let Some((_, Look::Server(peer))) = self.looks.extract_if(.., |look| look.0 == id).next() {
+    fn remove_condition(&mut self, worker: &mut Worker, id: OperationId) {
+        if let Some((_, Condition::Dialled(peer))) =
+            self.conditions.extract_if(.., |condition| condition.0 == id).next()
+        {
             let _ = worker.disconnect(peer);
         }
     }
 
-    /// Removes an entry whose result nobody wants. A message or a client that it had taken waits for another,
-    /// once the worker has made progress. False if it had been removed.
-    pub fn discard(&mut self, worker: Option<&mut Worker>, id: Id) -> bool {
-        end(&mut self.entries, &mut self.news, id, None);
+    /// Removes an operation whose result nobody wants. A message or a client that it had taken goes to the next
+    /// receive or accept, once the worker has made progress. Returns false if it had been removed already.
+    pub fn discard(&mut self, worker: Option<&mut Worker>, id: OperationId) -> bool {
+        mark_ended(&mut self.entries, &mut self.to_wake, id, None);
         let Some(entry) = self.entries.remove(&id) else { return false };
-        match (entry.place, worker) {
-            (Place::Shelf { shelf, at }, _) => drop(self.unshelve(shelf, at, None)),
-            (Place::Looking, Some(worker)) => self.stop_looking(worker, id),
-            (Place::Settled(Outcome { cargo: Cargo::Client(client), .. }), _) => {
+        match (entry.state, worker) {
+            (EntryState::Request { list, at }, _) => drop(self.remove_request(list, at, None)),
+            (EntryState::Condition, Some(worker)) => self.remove_condition(worker, id),
+            (EntryState::Ended(Outcome { output: Output::Accepted(client), .. }), _) => {
                 self.unaccepted.push_front(client)
             }
-            (Place::Settled(Outcome { cargo: Cargo::Server(peer), .. }), Some(worker)) => {
+            (EntryState::Ended(Outcome { output: Output::Dialled(peer), .. }), Some(worker)) => {
                 drop(worker.disconnect(peer))
             }
             _ => {}
@@ -234,64 +242,70 @@ impl Table {
     /// Ends every entry. Those that had ended keep their results.
     pub fn close(&mut self, worker: &mut Worker) {
         self.scan(worker);
-        for mut shelf in mem::take(&mut self.shelves) {
-            while let Some(&id) = shelf.ids().last() {
-                let at = shelf.ids().len() - 1;
+        for mut list in mem::take(&mut self.lists) {
+            while let Some(&id) = list.ids().last() {
+                let at = list.ids().len() - 1;
                 let outcome = if self.has_ended(id) {
-                    shelf.remove(at, Some(worker))
+                    list.remove(at, Some(worker))
                 } else {
-                    // Its caller may hear of this, and use the buffer again, while the worker still closes.
-                    shelf.abandon(worker, at);
+                    // The request's caller may see the error, and reuse the buffer, while the worker is still
+                    // closing.
+                    list.abandon(worker, at);
                     None
                 };
-                let outcome = outcome.unwrap_or(Outcome::failed(Fault::Closed));
-                end(&mut self.entries, &mut self.news, id, Some(outcome));
+                let outcome = outcome.unwrap_or(Outcome::failed(CallError::Closed));
+                mark_ended(&mut self.entries, &mut self.to_wake, id, Some(outcome));
             }
         }
-        for (id, _) in mem::take(&mut self.looks) {
-            end(&mut self.entries, &mut self.news, id, Some(Outcome::failed(Fault::Closed)));
+        for (id, _) in mem::take(&mut self.conditions) {
+            mark_ended(&mut self.entries, &mut self.to_wake, id, Some(Outcome::failed(CallError::Closed)));
         }
     }
 }
 
-fn end(entries: &mut HashMap<Id, Entry>, news: &mut Vec<Id>, id: Id, outcome: Option<Outcome>) {
+fn mark_ended(
+    entries: &mut HashMap<OperationId, Entry>,
+    to_wake: &mut Vec<OperationId>,
+    id: OperationId,
+    outcome: Option<Outcome>,
+) {
     let Some(entry) = entries.get_mut(&id) else { return };
     entry.has_ended = true;
     if let Some(outcome) = outcome {
-        entry.place = Place::Settled(outcome);
+        entry.state = EntryState::Ended(outcome);
     }
     if mem::take(&mut entry.is_awaited) {
-        news.push(id);
+        to_wake.push(id);
     }
 }
 
-trait Shelf: Any + Send {
-    fn ids(&self) -> &[Id];
+trait RequestList: Any + Send {
+    fn ids(&self) -> &[OperationId];
     fn wait(&self, worker: &mut Worker, at: usize, time: Option<Duration>) -> bool;
-    fn find_ended(&self, worker: &mut Worker, found: &mut dyn FnMut(Id));
+    fn find_ended(&self, worker: &mut Worker, found: &mut dyn FnMut(OperationId));
     fn cancel(&self, worker: &mut Worker, at: usize);
-    /// The last request takes its place.
+    /// Removes the request at `at`, and moves the last request there.
     fn remove(&mut self, at: usize, worker: Option<&mut Worker>) -> Option<Outcome>;
-    /// As `remove`, and the operation ends now.
+    /// As `remove`, and ends the operation now.
     fn abandon(&mut self, worker: &mut Worker, at: usize);
 }
 
-struct Requests<B: Load> {
+struct TypedRequestList<B: IntoOutput> {
     requests: Vec<Request<B>>,
-    ids: Vec<Id>,
+    ids: Vec<OperationId>,
 }
 
-/// Makes progress for about so long, or just once, and says whether the request has ended.
+/// Makes progress for up to `time`, or for one turn if that is `None`. Returns whether the request has ended.
 #[cfg_attr(not(debug_assertions), inline(always))]
-pub fn wait<B: Load>(worker: &mut Worker, request: &Request<B>, time: Option<Duration>) -> bool {
+pub fn wait<B: IntoOutput>(worker: &mut Worker, request: &Request<B>, time: Option<Duration>) -> bool {
     match time {
         Some(_) => worker.wait_any(slice::from_ref(request), time).is_some(),
         None => worker.test(request),
     }
 }
 
-impl<B: Load> Shelf for Requests<B> {
-    fn ids(&self) -> &[Id] {
+impl<B: IntoOutput> RequestList for TypedRequestList<B> {
+    fn ids(&self) -> &[OperationId] {
         &self.ids
     }
 
@@ -299,8 +313,8 @@ impl<B: Load> Shelf for Requests<B> {
         wait(worker, &self.requests[at], time)
     }
 
-    fn find_ended(&self, worker: &mut Worker, found: &mut dyn FnMut(Id)) {
-        /// A test takes one turn of the worker, and a wait that finds nothing about so many.
+    fn find_ended(&self, worker: &mut Worker, found: &mut dyn FnMut(OperationId)) {
+        /// A `test` costs one turn of the worker, and a `wait_any` that finds nothing about this many.
         const TURNS_PER_WAIT: usize = 32;
         let mut from = 0;
         while self.requests.len() - from > TURNS_PER_WAIT {

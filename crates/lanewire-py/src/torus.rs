@@ -10,13 +10,13 @@ use pyo3::{PyTraverseError, PyVisit, exceptions::PyTypeError, intern, prelude::*
 
 use crate::{
     arguments,
-    buffers::{Access, Lease},
+    buffers::{BufferAccess, HeldBuffer},
     collective_call::{Args, CollectiveCall, Keywords, bind},
     element_types::element_type,
-    fault::{Fault, Result},
+    error::{CallError, Result},
     group::Group,
     methods::methods,
-    request::Answer,
+    request::CallResult,
     worker::Worker,
 };
 
@@ -60,7 +60,7 @@ impl Grid {
 
     /// Where a rank lies.
     fn coordinates<'py>(&self, py: Python<'py>, rank: usize) -> Tuple<'py> {
-        let absent = || Fault::invalid(format!("there is no rank {rank} in a grid of {}", self.0.size()));
+        let absent = || CallError::invalid(format!("there is no rank {rank} in a grid of {}", self.0.size()));
         PyTuple::new(py, self.0.coordinates(rank).ok_or_else(absent)?)
     }
 
@@ -73,7 +73,7 @@ impl Grid {
     fn neighbour(&self, py: Python<'_>, rank: usize, dimension: usize, side: &str) -> Result<Option<usize>> {
         let dimensions = self.coordinates(py, rank)?.len();
         if dimension >= dimensions {
-            return Err(Fault::invalid(format!(
+            return Err(CallError::invalid(format!(
                 "there is no dimension {dimension} in a grid of {dimensions}"
             )));
         }
@@ -132,8 +132,8 @@ methods! {
     #[pyo3(signature = (*args, **keywords), text_signature = "($self, like, depth=1, *, timeout=None)")]
     fn halo, start_halo(
         slf: &Bound<'_, Self>, args: Args<'_, '_>, keywords: Option<Keywords<'_, '_>>,
-    ) = |way| {
-        slf.as_super().get().call(slf.py(), way, |call| {
+    ) = |mode| {
+        slf.as_super().get().call(slf.py(), mode, |call| {
             let [like, depth, timeout] = bind(args, keywords, 2, ["like", "depth", "timeout"])?;
             slf.get().make_halo(call, like.object()?, depth.or(1)?, timeout.limit()?)
         })
@@ -147,7 +147,7 @@ impl Torus {
         like: &Bound<'_, PyAny>,
         depth: usize,
         limit: Duration,
-    ) -> Answer {
+    ) -> CallResult {
         let torus = self.0.with_timeout(limit);
         let (shape, dimensions) = (shape_of(like)?, torus.grid().extents().len());
         let inside =
@@ -155,14 +155,14 @@ impl Torus {
         let sites =
             shape.get(..dimensions).and_then(|axes| axes.iter().map(inside).collect::<Option<Vec<_>>>());
         let sites = sites.ok_or_else(|| {
-            Fault::invalid(format!(
+            CallError::invalid(format!(
                 "this halo needs {dimensions} axes of at least {} with their ghosts, and the shape is {shape:?}",
                 depth.saturating_mul(3)
             ))
         })?;
         let all_sites =
             shape[..dimensions].iter().fold(1usize, |count, &extent| count.saturating_mul(extent));
-        let width = Lease::in_place("a halo", like, Access::Read)?.len() / all_sites.max(1);
+        let width = HeldBuffer::in_place("a halo", like, BufferAccess::Read)?.len() / all_sites.max(1);
         let element = element_type(like)?;
         // Plain bytes agree with every type, and so their last axis says nothing about a site's shape.
         let site_shape = (!element.is_bytes()).then(|| shape[dimensions..].to_vec());
@@ -181,7 +181,7 @@ pub struct Halo {
     nbytes: usize,
     element: ElementType,
     group: lanewire::Group,
-    /// It is locked only under the worker's lock.
+    /// Locked only under the worker's lock.
     halo: Mutex<lanewire::Halo<u8>>,
 }
 
@@ -201,38 +201,38 @@ impl Halo {
         }
     }
 
-    fn lease(&self, array: &Bound<'_, PyAny>) -> Result<Lease> {
+    fn held(&self, array: &Bound<'_, PyAny>) -> Result<HeldBuffer> {
         let (shape, element) = (shape_of(array)?, element_type(array)?);
         let fits = match element.is_bytes() || self.element.is_bytes() {
             true => shape.starts_with(&self.shape[..self.dimensions]),
             false => shape == self.shape,
         };
         if !fits {
-            return Err(Fault::invalid(format!(
+            return Err(CallError::invalid(format!(
                 "this halo is for the shape {:?}, not {shape:?}",
                 self.shape
             )));
         }
-        let lease = Lease::in_place("a halo", array, Access::Write)?;
+        let held = HeldBuffer::in_place("a halo", array, BufferAccess::Write)?;
         if !element.agrees_with(&self.element) {
-            return Err(Fault::invalid(format!("this halo is for {}, not {element}", self.element)));
+            return Err(CallError::invalid(format!("this halo is for {}, not {element}", self.element)));
         }
-        if lease.len() != self.nbytes {
-            return Err(Fault::invalid(format!(
+        if held.len() != self.nbytes {
+            return Err(CallError::invalid(format!(
                 "this halo is for an array of {} bytes, not {}",
                 self.nbytes,
-                lease.len()
+                held.len()
             )));
         }
-        Ok(lease)
+        Ok(held)
     }
 
     fn start(
         &self,
         worker: &mut lanewire::Worker,
-        array: Lease,
+        array: HeldBuffer,
         limit: Duration,
-    ) -> lanewire::Request<Lease> {
+    ) -> lanewire::Request<HeldBuffer> {
         let mut halo = self.halo.lock().unwrap_or_else(PoisonError::into_inner);
         halo.set_timeout(limit);
         halo.start_exchange(worker, array)
@@ -251,11 +251,11 @@ methods! {
     /// Ghosts at edges and corners, and past a boundary that does not wrap, are left alone. A halo has one
     /// exchange under way at a time. Meanwhile, write no face and touch no ghost.
     #[pyo3(signature = (*args, **keywords), text_signature = "($self, array, *, timeout=None)")]
-    fn exchange, start_exchange(&self, args: Args<'_, '_>, keywords: Option<Keywords<'_, '_>>) = |way| {
-        CollectiveCall::make(self.worker.bind(args.py()), &self.group, way, |call| {
+    fn exchange, start_exchange(&self, args: Args<'_, '_>, keywords: Option<Keywords<'_, '_>>) = |mode| {
+        CollectiveCall::make(self.worker.bind(args.py()), &self.group, mode, |call| {
             let [array, timeout] = bind(args, keywords, 1, ["array", "timeout"])?;
-            let (lease, limit) = (self.lease(array.object()?)?, timeout.limit()?);
-            call.start(|worker| self.start(worker, lease, limit))
+            let (held, limit) = (self.held(array.object()?)?, timeout.limit()?);
+            call.start(|worker| self.start(worker, held, limit))
         })
     }
 }

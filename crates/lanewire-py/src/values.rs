@@ -1,4 +1,4 @@
-//! The small objects that calls take and give.
+//! The small value classes that calls take and return.
 
 use std::sync::{Mutex, PoisonError};
 
@@ -8,7 +8,7 @@ use pyo3::{
     types::{PyBytes, PyString, PyTuple, PyType},
 };
 
-use crate::{buffers::Memory, fault::Result};
+use crate::{buffers::Memory, error::Result};
 
 /// A worker's name for one peer. Use it with the worker that gave it out.
 #[pyclass(module = "lanewire", frozen, eq, hash)]
@@ -145,8 +145,8 @@ impl Status {
     }
 }
 
-/// Lets a loop that receives like messages share one status, as making and freeing one costs a sixth of a receive.
-/// It is locked only with the GIL.
+/// Caches the last `Status`, so that receives of like messages share one object. Allocating and freeing one costs a
+/// sixth of a receive. Locked only with the GIL.
 #[derive(Default)]
 pub struct LastStatus(Mutex<Option<Py<Status>>>);
 

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-# Also for the processes that the tests start.
+# The processes that the tests start inherit this environment too.
 for name in [name for name in os.environ if name.startswith("LANEWIRE_")]:
     del os.environ[name]
 os.environ["LANEWIRE_DEVICES"] = "lo"
@@ -17,7 +17,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 import lanewire
 from support import Pair
 
-# pytest captures the usual descriptor, and would take the watchdog's report with it.
+# A duplicate of standard error. pytest captures the original, which would lose the watchdog's report.
 REPORT = pytest.StashKey[int]()
 
 
@@ -27,7 +27,7 @@ def pytest_configure(config):
 
 @pytest.fixture(autouse=True)
 def watchdog(request):
-    """It needs no GIL, so it also ends a test that hangs while holding that."""
+    """faulthandler needs no GIL, so this also ends a test that hangs while holding the GIL."""
     faulthandler.dump_traceback_later(120, exit=True, file=request.config.stash[REPORT])
     yield
     faulthandler.cancel_dump_traceback_later()

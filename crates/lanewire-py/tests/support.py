@@ -1,4 +1,4 @@
-"""What several test files use."""
+"""Helpers that several test files share."""
 
 import subprocess
 import sys
@@ -30,7 +30,7 @@ def move(pair, source, target):
 
 
 def until(condition):
-    """The watchdog bounds it."""
+    """Polls until the condition holds. The watchdog limits the wait."""
     while not condition():
         time.sleep(0.002)
 
@@ -74,7 +74,7 @@ def python(program, *arguments, **options):
 
 
 def output_of(process):
-    """Waits for a process that must end well and complain of nothing."""
-    output, complaints = process.communicate()
-    assert (process.returncode, complaints) == (0, "")
+    """Waits for a process that must exit with 0 and print no errors, and returns its output."""
+    output, errors = process.communicate()
+    assert (process.returncode, errors) == (0, "")
     return output

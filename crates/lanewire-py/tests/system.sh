@@ -12,7 +12,7 @@ work=$(mktemp --directory)
 trap 'wait; rm -rf "$work"' EXIT
 export LANEWIRE_DEVICES=lo PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_QUIET=1
 unset PYTHONPATH
-# With it, Python writes a line in pieces, and those of several ranks get mixed.
+# With this variable set, Python writes a line in pieces, and those of several ranks get mixed.
 unset PYTHONUNBUFFERED
 
 step() {
@@ -29,7 +29,7 @@ cd "$work"
 
 step "pip install of the git URL"
 "$tools/bin/python" -m venv --without-pip --system-site-packages from-git
-# What `cargo test` has compiled is used again. The rest, which a new clone makes all of this project, is not optimised.
+# Dependencies that `cargo test` has compiled are reused. A new clone rebuilds this project, so that is not optimised.
 options="--profile dev --locked"
 for package in lanewire{,-cli,-fabric,-py} pyo3{,-ffi}; do
     for setting in opt-level=0 debug=0 incremental=false; do
@@ -45,7 +45,7 @@ ring=$(timeout 120 from-git/bin/lanewire run -n 3 from-git/bin/python "$root/exa
 diff <(sort <<<"$ring") <(printf 'rank %d heard from rank %d\n' 0 2 1 0 2 1)
 
 step "the README's pip line"
-# For the same interpreter, Cargo takes the clone's build for the checkout, whose files are older.
+# With the same interpreter, Cargo reuses the build of the clone for the checkout, as the checkout has older files.
 line=$(grep --only-matching --perl-regexp '(?<=`)pip install [^`]+' "$root/README.md")
 from-git/bin/pip uninstall --yes lanewire
 (cd "$root" && "${building[@]}" bash -ec "$line")

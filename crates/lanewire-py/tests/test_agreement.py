@@ -1,4 +1,4 @@
-"""Ranks that disagree on a collective, refuse one, or do not come to it."""
+"""Ranks that disagree on a collective, refuse one, or never call it."""
 
 import array
 import ctypes
@@ -15,10 +15,10 @@ import torch
 from support import output_of, python, ranks
 
 DISAGREEMENT = (lanewire.InvalidInputError, lanewire.RejectedError)
-Move = Callable[[lanewire.Group, Callable[[int], Any]], object]
+Collective = Callable[[lanewire.Group, Callable[[int], Any]], object]
 
-# Each takes what makes a buffer of so many elements.
-MOVES: list[Move] = [
+# Each runs one collective. Its second argument makes a buffer with a given number of elements.
+COLLECTIVES: list[Collective] = [
     lambda group, make: group.broadcast(make(2)),
     lambda group, make: group.allgather(make(2), make(2 * group.size)),
     lambda group, make: group.all_to_all(make(group.size), make(group.size)),
@@ -43,10 +43,10 @@ def test_dtypes_that_differ_fail_every_rank(context: lanewire.Context) -> None:
 
     def program(job: lanewire.Job) -> None:
         for usual, odd, name in pairs:
-            for move in MOVES:
+            for collective in COLLECTIVES:
                 group = job.world().split(0)
                 with pytest.raises(DISAGREEMENT, match=f"the element type .*{name}"):
-                    move(group, odd if job.rank == 2 else usual)
+                    collective(group, odd if job.rank == 2 else usual)
                     group.broadcast(bytearray(1))
 
     ranks(context, 3, program)
@@ -68,12 +68,12 @@ def test_one_type_agrees_across_libraries_and_with_plain_bytes(
 
     def program(job: lanewire.Job) -> None:
         world = job.world()
-        for move in MOVES:
+        for collective in COLLECTIVES:
             for make in alike:
-                move(world, make if job.rank else alike[0])
-            move(world, zeros("l" if job.rank else "q"))
+                collective(world, make if job.rank else alike[0])
+            collective(world, zeros("l" if job.rank else "q"))
             view = memoryview if job.rank else numpy.asarray
-            move(world, lambda count, view=view: view(numpy.zeros(count, record)))
+            collective(world, lambda count, view=view: view(numpy.zeros(count, record)))
         world.allgather(numpy.float32(job.rank).tobytes(), all := numpy.ones(2, "f4"))
         assert all.tolist() == [0, 1]
         world.allgather(pyarrow.array([job.rank]), all := numpy.ones(2, "i8"))
@@ -140,7 +140,7 @@ def test_each_refusal_fails_the_group_at_every_rank(context: lanewire.Context) -
             if torus.rank == 0:
                 with pytest.raises(error, match=reason):
                     refusal(torus)
-                # The other rank must hear of it without a further call here.
+                # The other rank must get the error without another call on this rank.
                 has_failed.wait()
             with pytest.raises(lanewire.RejectedError, match=f"rank 0 .*{reason}"):
                 torus.allreduce(numpy.ones(1))

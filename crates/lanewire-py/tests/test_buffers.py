@@ -229,7 +229,7 @@ def test_a_tensors_storage_lives_though_the_tensor_takes_another(pair):
     assert life.expired()
 
 
-def test_every_end_lets_go_of_the_buffer(pair):
+def test_every_end_releases_the_buffer(pair):
     alice, bob, to_bob, _ = pair
     buffer = bytearray(4)
     alice.send(to_bob, 1, buffer)
@@ -247,7 +247,7 @@ def test_every_end_lets_go_of_the_buffer(pair):
     buffer.append(0)
 
 
-def test_a_buffer_may_call_the_worker_as_it_dies(pair):
+def test_a_buffer_may_call_the_worker_from_its_finaliser(pair):
     class Herald(bytearray):
         def __del__(self):
             pair.alice.send(pair.to_bob, 2, b"gone")
@@ -260,7 +260,7 @@ def test_a_buffer_may_call_the_worker_as_it_dies(pair):
 
 
 @pytest.mark.parametrize("is_cancelled", [False, True])
-def test_a_buffer_may_ask_its_own_request_as_it_dies(pair, is_cancelled):
+def test_a_buffer_may_ask_its_own_request_from_its_finaliser(pair, is_cancelled):
     def ask():
         answers.append(request.test())
         with pytest.raises(lanewire.Error) as raised:

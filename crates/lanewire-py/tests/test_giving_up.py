@@ -104,7 +104,7 @@ def test_a_get_writes_no_more(pair, context, give_up):
     assert (target == NEW).all()
 
 
-def test_a_send_that_a_close_ends_lets_go_before_it_raises(pair):
+def test_a_send_that_a_close_ends_releases_its_buffer_before_it_raises(pair):
     alice, bob, to_bob, _ = pair
     send = alice.start_send(to_bob, 1, source := bytearray(HUGE))
     bob.probe(1)
@@ -112,6 +112,6 @@ def test_a_send_that_a_close_ends_lets_go_before_it_raises(pair):
         closed = pool.submit(alice.close)
         with pytest.raises(lanewire.ClosedError):
             send.wait()
-        # This raises while anything holds it.
+        # This would raise if anything still held the buffer.
         source.clear()
         closed.result()

@@ -102,7 +102,7 @@ def strategy(request):
 
 @pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
 @pytest.mark.parametrize("holder", HOLDERS)
-def test_a_tensor_moves_only_once_it_is_let_go(pair, holder, view, strategy):
+def test_a_tensor_moves_only_once_it_is_released(pair, holder, view, strategy):
     tensor = torch.zeros(1024)
     with holder(pair, view(tensor)):
         for move in (torch.Tensor.share_memory_, ForkingPickler.dumps):
@@ -132,7 +132,7 @@ def test_a_tensor_that_was_held_is_freed_without_the_garbage_collector(pair):
 
 
 @pytest.mark.parametrize("holder", HOLDERS)
-def test_an_array_is_resized_only_once_it_is_let_go(pair, holder):
+def test_an_array_is_resized_only_once_it_is_released(pair, holder):
     values = numpy.zeros(2048, "f4")
     with holder(pair, values[:1024]), pytest.raises(ValueError, match="cannot resize"):
         values.resize(LARGE, refcheck=False)
@@ -161,7 +161,7 @@ def test_a_tensor_behind_a_dlpack_capsule_is_not_resized(pair, resize):
     ("make", "free"),
     [(bytearray, bytearray.clear), (lambda size: mmap.mmap(-1, size), mmap.mmap.close)],
 )
-def test_the_buffer_under_an_array_is_freed_only_once_it_is_let_go(pair, make, free):
+def test_the_buffer_under_an_array_is_freed_only_once_it_is_released(pair, make, free):
     owner = make(4096)
     with in_region(pair, numpy.ndarray(1024, "f4", owner)), pytest.raises(BufferError):
         free(owner)
@@ -169,7 +169,7 @@ def test_the_buffer_under_an_array_is_freed_only_once_it_is_let_go(pair, make, f
     free(owner)
 
 
-def test_replies_and_large_messages_pin_their_arrays(pair):
+def test_replies_and_large_messages_guard_their_arrays(pair):
     payload, reply, requests = numpy.zeros(LARGE, "u1"), numpy.ones(LARGE, "u1"), []
 
     def answer(message):

@@ -77,7 +77,7 @@ def test_a_large_message_goes_where_it_is_told(pair):
     assert tensor.numpy().tobytes() == b"a" * LARGE + b"\0"
 
 
-def test_a_chooser_that_fails_refuses_its_message(pair):
+def test_a_placement_callback_that_fails_refuses_its_message(pair):
     pair.bob.on_message(1, lambda message: message.reply())
     for choose, error, reason in [
         (lambda _: 1 / 0, ZeroDivisionError, "zero"),
@@ -95,7 +95,7 @@ def test_a_chooser_that_fails_refuses_its_message(pair):
             call.wait()
 
 
-def test_a_receive_that_a_chooser_drops_is_withdrawn(pair):
+def test_a_receive_that_a_placement_callback_drops_is_withdrawn(pair):
     receives = [pair.bob.start_recv(5, bytearray(4))]
     pair.bob.on_message(1, lambda message: message.reply())
     pair.bob.on_large_message(1, lambda _: receives.clear())
@@ -105,7 +105,9 @@ def test_a_receive_that_a_chooser_drops_is_withdrawn(pair):
         assert pair.bob.recv_payload(5)[1] == b"kept"
 
 
-def test_a_worker_that_a_chooser_drops_closes_apart(pair, context):
+def test_a_worker_that_a_placement_callback_drops_closes_on_another_thread(
+    pair, context
+):
     workers = [context.worker()]
     workers[0].send(workers[0].connect(pair.bob.address), 5, b"kept")
     pair.bob.on_message(1, lambda message: message.reply())
@@ -117,9 +119,9 @@ def test_a_worker_that_a_chooser_drops_closes_apart(pair, context):
             pair.bob.recv_payload(5, source=from_it)
 
 
-def test_other_threads_go_on_beside_a_chooser(pair):
+def test_other_threads_go_on_beside_a_placement_callback(pair):
     def choose(message):
-        # It gives up the GIL, with the worker's lock held.
+        # Sleeping releases the GIL while the worker's lock is held.
         return numpy.zeros(message.nbytes, "u1") + 1
 
     def ask(_):
@@ -132,7 +134,7 @@ def test_other_threads_go_on_beside_a_chooser(pair):
         assert list(pool.map(ask, range(60))) == [(0,)] * 60
 
 
-def test_a_chooser_moves_to_a_job_and_does_not_keep_it_alive(context):
+def test_a_placement_callback_moves_to_a_job_and_does_not_keep_it_alive(context):
     worker, cycle = context.worker(), []
     worker.on_message(1, lambda message: message.reply(args=[len(message.buffer)]))
     worker.on_large_message(1, lambda _, cycle=cycle: bytearray(LARGE + len(cycle)))

@@ -20,7 +20,7 @@ def test_a_waiting_thread_lets_others_use_its_worker(pair):
             assert waits[tag].result()[1] == bytes([tag])
 
 
-def test_many_threads_play_on_two_workers(pair):
+def test_many_threads_ping_pong_on_two_workers(pair):
     def play(worker, peer, tag, serves):
         for turn in range(50):
             ball = numpy.full(LARGE // 8 if turn % 50 == 7 else 4, turn + tag)

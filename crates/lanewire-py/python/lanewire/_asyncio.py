@@ -10,19 +10,19 @@ from . import _native
 from ._errors import ClosedError
 from ._native import Message, Worker
 
-# By request.
+# The futures that tasks sleep on, by the id of their request.
 Futures = dict[int, list[asyncio.Future[None]]]
 
 
 class Driver:
-    """Makes one worker's progress in one loop, from the first await until either is closed."""
+    """Drives one worker from one loop, from the first await until either is closed."""
 
     def __init__(
         self, worker: Worker, loop: asyncio.AbstractEventLoop, futures: Futures
     ) -> None:
         self.loop = loop
         self.worker = weakref.ref(worker)
-        # They are shared with the driver before, whose last turn may still take their news.
+        # Shared with the previous driver, whose last turn may still find requests that have ended.
         self.futures = futures
         # The loop holds its tasks only weakly.
         self.tasks: set[asyncio.Task[object]] = set()
@@ -104,11 +104,11 @@ def driver_of(worker: Worker) -> Driver:
 
 
 def future_for(worker: Worker, request: int) -> object:
-    """What a task must be given in order to sleep until the request has ended."""
+    """What a coroutine must yield so that its task sleeps until the request has ended."""
     try:
         driver = driver_of(worker)
     except ClosedError:
-        # Another thread has just closed it, which ended the request. None makes the task look again.
+        # Another thread closed the worker, which ended the request. None makes the task poll again.
         return None
     future: asyncio.Future[None] = driver.loop.create_future()
     driver.futures.setdefault(request, []).append(future)
@@ -119,7 +119,7 @@ def future_for(worker: Worker, request: int) -> object:
 
 
 def spawn(worker: Worker, handler: Coroutine[Any, Any, object], event: object) -> None:
-    """Makes a task of what an `async def` handler gave. Any thread that waits may have called it."""
+    """Makes a task of an `async def` handler's coroutine. Any waiting thread may call this."""
     driver = DRIVERS.get(worker)
     if driver is None or driver.loop.is_closed():
         try:
@@ -129,5 +129,5 @@ def spawn(worker: Worker, handler: Coroutine[Any, Any, object], event: object) -
             raise RuntimeError(
                 "an async handler needs an event loop; await worker.start_serve() in one"
             ) from None
-    # Also on the loop's own thread, so that tasks start in the order of their messages.
+    # Scheduled even on the loop's own thread, so that tasks start in the order of their messages.
     driver.loop.call_soon_threadsafe(driver.run, handler, event)

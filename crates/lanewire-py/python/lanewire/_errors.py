@@ -1,4 +1,4 @@
-"""The exceptions. Each is an `Error`, and also the one of Python's own that fits."""
+"""The exceptions. Each is an `Error`, and also the built-in exception that fits."""
 
 from ._native import Endpoint, Status
 
@@ -55,7 +55,7 @@ class PeerLostError(Error, ConnectionResetError):
 
 
 class ClosedError(Error, ConnectionError):
-    """The peer closed in good order, or this side's endpoint, worker or region was closed."""
+    """The peer closed gracefully, or this side's endpoint, worker or region was closed."""
 
 
 class RejectedError(Error):
@@ -67,7 +67,7 @@ class DeniedError(Error, PermissionError):
 
 
 class ProtocolError(Error, ConnectionError):
-    """The peer broke the protocol and was cut off."""
+    """The peer broke the protocol and was disconnected."""
 
 
 class LimitError(Error):

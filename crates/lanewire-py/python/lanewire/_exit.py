@@ -35,11 +35,13 @@ def is_forked_by_multiprocessing() -> bool:
 def start_closing(pid: int) -> None:
     # The child's own children inherit this function.
     if pid == os.getpid():
-        threading.Thread(target=close_last, name="lanewire-exit", daemon=False).start()
+        threading.Thread(
+            target=close_after_threads, name="lanewire-exit", daemon=False
+        ).start()
 
 
-def close_last() -> None:
-    """Threads that are no daemons may use their workers to the end."""
+def close_after_threads() -> None:
+    """Closes the workers once all other non-daemon threads have ended, as those may use them."""
     this = threading.current_thread()
     while others := [
         thread

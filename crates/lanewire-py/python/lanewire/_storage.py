@@ -1,6 +1,6 @@
 """Keeps PyTorch from moving memory that Lanewire uses.
 
-PyTorch has no way to pin a storage, so the methods that move one are wrapped. The wrappers compare
+PyTorch has no way to keep a storage in place, so the methods that move one are wrapped. The wrappers compare
 addresses, as a view such as `numpy.from_dlpack(tensor)` does not lead back to its tensor.
 """
 
@@ -14,11 +14,11 @@ from typing import Any, ClassVar
 MOVING_METHODS = ("_share_fd_cpu_", "_share_filename_cpu_", "_swap_data_ptr_")
 
 
-class Pin:
+class MoveGuard:
     """While this lives, a storage that contains `address` refuses to move."""
 
     __slots__ = ("storage",)
-    # The process and the address of each pin, by its `id`.
+    # The process and the address of each guard, by its `id`.
     live: ClassVar[dict[int, tuple[int, int]]] = {}
 
     def __init__(self, torch: Any, address: int, storage: Any = None) -> None:
@@ -30,20 +30,20 @@ class Pin:
         self.live.pop(id(self), None)
 
 
-def pin_tensor(torch: Any, tensor: Any) -> Pin:
+def guard_tensor(torch: Any, tensor: Any) -> MoveGuard:
     storage = tensor.untyped_storage()
     forbid_resizing(torch, storage)
-    return Pin(torch, storage.data_ptr(), storage)
+    return MoveGuard(torch, storage.data_ptr(), storage)
 
 
-def is_pinned(storage: Any) -> bool:
-    if not Pin.live or storage.device.type != "cpu":
+def is_guarded(storage: Any) -> bool:
+    if not MoveGuard.live or storage.device.type != "cpu":
         return False
     # A forked child has its own copy of the memory, which no transfer uses.
     start, size, own = storage.data_ptr(), storage.nbytes(), os.getpid()
     return any(
         pid == own and start <= address < start + size
-        for pid, address in Pin.live.copy().values()
+        for pid, address in MoveGuard.live.copy().values()
     )
 
 
@@ -68,7 +68,7 @@ def wrap(owner: type, name: str, check: Callable[[Any], None]) -> None:
 @functools.cache
 def wrap_moving_methods(torch: Any) -> None:
     def check(name: str, storage: Any) -> None:
-        if is_pinned(storage) and name != current_sharing_method(storage):
+        if is_guarded(storage) and name != current_sharing_method(storage):
             raise BufferError(
                 "this tensor's memory cannot move, as a Lanewire region, plan or request holds it;"
                 " call share_memory_() before giving it to Lanewire, or share a clone()"
@@ -81,15 +81,19 @@ def wrap_moving_methods(torch: Any) -> None:
 
 @functools.cache
 def wrap_resizing_methods(torch: Any) -> None:
-    """For pins whose storage is unknown: it is made unresizable once somebody tries to resize it."""
+    """For guards whose storage is unknown: it is made unresizable once somebody tries to resize it."""
 
     def check_storage(storage: Any) -> None:
-        if is_pinned(storage):
+        if is_guarded(storage):
             forbid_resizing(torch, storage)
 
     def check_tensor(tensor: Any) -> None:
         # Sparse tensors and most subclasses have no storage to ask for.
-        if Pin.live and type(tensor) is torch.Tensor and torch._C._has_storage(tensor):
+        if (
+            MoveGuard.live
+            and type(tensor) is torch.Tensor
+            and torch._C._has_storage(tensor)
+        ):
             check_storage(tensor.untyped_storage())
 
     wrap(torch.UntypedStorage, "resize_", check_storage)

@@ -1,4 +1,4 @@
-//! Takes memory through DLPack.
+//! Gets an object's memory through DLPack.
 #![allow(unsafe_code)]
 
 use std::{
@@ -10,7 +10,7 @@ use std::{
 use pyo3::{exceptions::PyBufferError, ffi, prelude::*, sync::PyOnceLock, types::PyCapsule};
 
 use super::{
-    export::{Export, Family, Hold},
+    export::{Export, ExportHandle, NumberKind},
     strides::Strides,
 };
 
@@ -56,9 +56,9 @@ struct Unversioned {
 }
 
 /// A tensor that was taken out of its capsule. Dropping it needs the GIL.
-pub struct Taken(NonNull<c_void>, Deleter);
+pub struct ManagedTensor(NonNull<c_void>, Deleter);
 
-impl Taken {
+impl ManagedTensor {
     /// The new name tells the capsule not to delete the tensor, and other consumers not to take it.
     fn out_of(
         capsule: &Bound<'_, PyCapsule>,
@@ -74,7 +74,7 @@ impl Taken {
     }
 }
 
-impl Drop for Taken {
+impl Drop for ManagedTensor {
     fn drop(&mut self) {
         if let Some(deleter) = self.1 {
             // SAFETY: it is this tensor's deleter, and since the renaming nobody else calls it.
@@ -84,10 +84,10 @@ impl Drop for Taken {
 }
 
 pub fn export(object: &Bound<'_, PyAny>) -> PyResult<Export> {
-    static ASK: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-    let (capsule, storage): (Bound<'_, PyCapsule>, Option<Py<PyAny>>) =
-        ASK.import(object.py(), "lanewire._dlpack", "capsule_of")?.call1((object,))?.extract()?;
-    let (tensor, is_read_only, taken) = if capsule.is_valid_checked(Some(VERSIONED)) {
+    static CAPSULE_OF: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    let (capsule, move_guard): (Bound<'_, PyCapsule>, Option<Py<PyAny>>) =
+        CAPSULE_OF.import(object.py(), "lanewire._dlpack", "capsule_of")?.call1((object,))?.extract()?;
+    let (tensor, is_read_only, managed_tensor) = if capsule.is_valid_checked(Some(VERSIONED)) {
         let pointer = capsule.pointer_checked(Some(VERSIONED))?;
         // SAFETY: every version starts with its number.
         let major = unsafe { pointer.cast::<u32>().read() };
@@ -98,16 +98,16 @@ pub fn export(object: &Bound<'_, PyAny>) -> PyResult<Export> {
         }
         // SAFETY: the capsule's name and the version say that it holds this.
         let managed = unsafe { pointer.cast::<Versioned>().as_ref() };
-        let taken = Taken::out_of(&capsule, USED_VERSIONED, pointer, managed.deleter)?;
-        // What lands in a copy would never be seen.
-        (&managed.tensor, managed.flags & (IS_READ_ONLY | IS_COPIED) != 0, taken)
+        let managed_tensor = ManagedTensor::out_of(&capsule, USED_VERSIONED, pointer, managed.deleter)?;
+        // A copy counts as read-only, as the user would never see what is written to it.
+        (&managed.tensor, managed.flags & (IS_READ_ONLY | IS_COPIED) != 0, managed_tensor)
     } else if capsule.is_valid_checked(Some(UNVERSIONED)) {
         let pointer = capsule.pointer_checked(Some(UNVERSIONED))?;
         // SAFETY: the capsule's name says that it holds this.
         let managed = unsafe { pointer.cast::<Unversioned>().as_ref() };
-        let taken = Taken::out_of(&capsule, USED_UNVERSIONED, pointer, managed.deleter)?;
-        // The capsule is too old to say, but PyTorch's memory is always writable.
-        (&managed.tensor, storage.is_none(), taken)
+        let managed_tensor = ManagedTensor::out_of(&capsule, USED_UNVERSIONED, pointer, managed.deleter)?;
+        // This version has no read-only flag. Only PyTorch's memory is known to be writable.
+        (&managed.tensor, move_guard.is_none(), managed_tensor)
     } else {
         return Err(PyBufferError::new_err(
             "this capsule has been used already, or is not DLPack's; `__dlpack__` must make a new one each time",
@@ -133,14 +133,14 @@ pub fn export(object: &Bound<'_, PyAny>) -> PyResult<Export> {
         return Err(PyBufferError::new_err("this tensor has a shape, but no memory"));
     }
     let steps = strides.iter().map(|&stride| (stride as isize).wrapping_mul(item_size as isize));
-    let family = [Family::Signed, Family::Unsigned, Family::Float].get(usize::from(tensor.code));
+    let kind = [NumberKind::Signed, NumberKind::Unsigned, NumberKind::Float].get(usize::from(tensor.code));
     Ok(Export {
         start: tensor.data.wrapping_add(tensor.byte_offset as usize),
         len,
         item_size,
         strides: Strides::new(item_size, counts.iter().map(|&count| count as usize).zip(steps)),
-        number: family.filter(|_| tensor.lanes == 1).and_then(|family| family.of_size(item_size)),
+        number: kind.filter(|_| tensor.lanes == 1).and_then(|kind| kind.of_size(item_size)),
         is_read_only,
-        _hold: Hold::Tensor(taken, storage),
+        _handle: ExportHandle::Tensor(managed_tensor, move_guard),
     })
 }

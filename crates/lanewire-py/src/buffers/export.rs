@@ -1,4 +1,4 @@
-//! What an object says of its memory, by either protocol.
+//! An object's memory and its layout, from the buffer protocol or from DLPack.
 #![allow(unsafe_code)]
 
 use std::slice;
@@ -8,7 +8,7 @@ use pyo3::{exceptions::PyTypeError, intern, prelude::*};
 
 use super::{dlpack, protocol, strides::Strides};
 
-/// An object's memory, which stays in place until this is dropped. That needs the GIL.
+/// An object's memory, which stays in place until this is dropped. Dropping it needs the GIL.
 pub struct Export {
     /// The first element.
     pub(super) start: *mut u8,
@@ -17,27 +17,27 @@ pub struct Export {
     pub(super) item_size: usize,
     /// `None` if the elements are contiguous, in C order, and own all their bytes.
     pub(super) strides: Option<Strides>,
-    /// `None` if the elements are nothing that the library can compute with.
+    /// `None` unless the elements are numbers that reductions and atomics support.
     pub(super) number: Option<NumberType>,
     pub(super) is_read_only: bool,
-    pub(super) _hold: Hold,
+    pub(super) _handle: ExportHandle,
 }
 
 #[expect(dead_code, reason = "each is kept for its drop")]
-pub enum Hold {
+pub enum ExportHandle {
     View(protocol::View),
-    /// With what keeps PyTorch from moving the memory.
-    Tensor(dlpack::Taken, Option<Py<PyAny>>),
+    /// The second field is the guard that keeps PyTorch from moving the memory.
+    Tensor(dlpack::ManagedTensor, Option<Py<PyAny>>),
 }
 
 #[derive(Clone, Copy)]
-pub enum Family {
+pub enum NumberKind {
     Signed,
     Unsigned,
     Float,
 }
 
-impl Family {
+impl NumberKind {
     pub fn of_size(self, size: usize) -> Option<NumberType> {
         Some(match (self, size) {
             (Self::Signed, 1) => NumberType::I8,
@@ -60,7 +60,7 @@ impl Export {
     pub fn of(object: &Bound<'_, PyAny>) -> PyResult<Self> {
         match protocol::export(object) {
             Some(Ok(export)) => Ok(export),
-            other => Self::of_unusual(object, other.and_then(Result::err)),
+            other => Self::of_dlpack(object, other.and_then(Result::err)),
         }
     }
 
@@ -68,18 +68,19 @@ impl Export {
     pub fn contiguous_bytes(&self) -> Option<&[u8]> {
         self.strides.is_none().then(|| match self.len {
             0 => &[][..],
-            // SAFETY: the hold keeps that many bytes in place.
+            // SAFETY: the handle keeps that many bytes in place.
             len => unsafe { slice::from_raw_parts(self.start, len) },
         })
     }
 
     pub(super) fn is_tensor(&self) -> bool {
-        matches!(self._hold, Hold::Tensor(..))
+        matches!(self._handle, ExportHandle::Tensor(..))
     }
 
-    /// Arrays on a device may have the buffer protocol and refuse it. DLPack then says where they are.
+    /// For an object without the buffer protocol, or whose export failed. A device array may refuse to export, and
+    /// DLPack then names its device for the error.
     #[cold]
-    fn of_unusual(object: &Bound<'_, PyAny>, refusal: Option<PyErr>) -> PyResult<Self> {
+    fn of_dlpack(object: &Bound<'_, PyAny>, refusal: Option<PyErr>) -> PyResult<Self> {
         let has_dlpack = object.hasattr(intern!(object.py(), "__dlpack__"))?;
         match refusal {
             Some(error) if !has_dlpack || protocol::has_objects(object) == Some(true) => Err(error),

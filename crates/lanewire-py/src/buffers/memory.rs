@@ -1,4 +1,4 @@
-//! Lends memory that Rust owns to Python.
+//! Exposes memory that Rust owns to Python.
 #![allow(unsafe_code)]
 
 use std::ffi::c_int;
@@ -6,9 +6,9 @@ use std::ffi::c_int;
 use lanewire::Payload;
 use pyo3::{ffi, prelude::*, types::PyMemoryView};
 
-use super::{Lease, sweep};
+use super::{HeldBuffer, release_dropped};
 
-/// What lies behind the memoryview of a payload or a region.
+/// The exporter behind the memoryview of a payload or a region.
 #[pyclass(module = "lanewire._native", frozen)]
 pub struct Memory {
     start: *mut u8,
@@ -40,10 +40,10 @@ impl Memory {
         unsafe { Self::view(py, (payload.as_mut_ptr(), payload.len()), true, payload) }
     }
 
-    /// The first `len` bytes of a lease.
-    pub fn of_lease(py: Python<'_>, lease: Lease, len: usize) -> PyResult<Py<PyAny>> {
-        // SAFETY: a lease keeps its bytes in place.
-        unsafe { Self::view(py, (lease.start(), len.min(lease.len())), !lease.is_read_only(), lease) }
+    /// A view of the first `len` bytes of a buffer.
+    pub fn of_buffer(py: Python<'_>, held: HeldBuffer, len: usize) -> PyResult<Py<PyAny>> {
+        // SAFETY: a `HeldBuffer` keeps its bytes in place.
+        unsafe { Self::view(py, (held.start(), len.min(held.len())), !held.is_read_only(), held) }
     }
 }
 
@@ -62,6 +62,6 @@ impl Memory {
 impl Drop for Memory {
     fn drop(&mut self) {
         self.owner = None;
-        Python::try_attach(sweep);
+        Python::try_attach(release_dropped);
     }
 }

@@ -1,15 +1,15 @@
-//! Python's buffers as the library's, and the library's as Python's.
+//! Passes the memory of Python objects to the library, and the library's memory to Python.
 
 mod dlpack;
 mod export;
-mod lease;
+mod held;
 mod memory;
 mod owner;
 mod protocol;
-mod scattered;
+mod strided;
 mod strides;
 
 pub use export::Export;
-pub use lease::{Access, Lease, sweep};
+pub use held::{BufferAccess, HeldBuffer, release_dropped};
 pub use memory::Memory;
 pub use protocol::why_not_whole_records;

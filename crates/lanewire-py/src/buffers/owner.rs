@@ -15,16 +15,16 @@ const MAX_VIEWS: usize = 64;
 
 /// An object that keeps the memory at `address` in place while it lives. `None` if an export of `object` is enough.
 #[inline]
-pub fn pin(object: &Bound<'_, PyAny>, address: usize) -> PyResult<Option<Py<PyAny>>> {
+pub fn move_guard(object: &Bound<'_, PyAny>, address: usize) -> PyResult<Option<Py<PyAny>>> {
     if object.is_exact_instance_of::<PyBytes>() || object.is_exact_instance_of::<PyByteArray>() {
         return Ok(None);
     }
-    pin_base(object.clone(), address)
+    guard_base(object.clone(), address)
 }
 
-fn pin_base(mut object: Bound<'_, PyAny>, address: usize) -> PyResult<Option<Py<PyAny>>> {
+fn guard_base(mut object: Bound<'_, PyAny>, address: usize) -> PyResult<Option<Py<PyAny>>> {
     static PICKLE_BUFFER: PyOnceLock<Py<PyType>> = PyOnceLock::new();
-    static PIN_OWNER: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    static GUARD_OWNER: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
     let py = object.py();
     for _ in 0..MAX_VIEWS {
         if object.is_instance_of::<PyBytes>() {
@@ -45,8 +45,8 @@ fn pin_base(mut object: Bound<'_, PyAny>, address: usize) -> PyResult<Option<Py<
                 PyMemoryView::from(&object)?.into_any()
             }
             None => {
-                let pin_owner = PIN_OWNER.import(py, "lanewire._dlpack", "pin_owner")?;
-                return Ok(Some(pin_owner.call1((&object, address))?.unbind()));
+                let guard_owner = GUARD_OWNER.import(py, "lanewire._dlpack", "guard_owner")?;
+                return Ok(Some(guard_owner.call1((&object, address))?.unbind()));
             }
         };
     }

@@ -1,4 +1,4 @@
-//! Takes memory through the buffer protocol.
+//! Gets an object's memory through the buffer protocol.
 #![allow(unsafe_code)]
 
 use std::{
@@ -16,7 +16,7 @@ use pyo3::{
 };
 
 use super::{
-    export::{Export, Family, Hold},
+    export::{Export, ExportHandle, NumberKind},
     strides::Strides,
 };
 
@@ -38,23 +38,23 @@ pub fn export(object: &Bound<'_, PyAny>) -> Option<PyResult<Export>> {
     if unsafe { ffi::PyObject_CheckBuffer(object.as_ptr()) } == 0 {
         return None;
     }
-    Some(match ask(object, ffi::PyBUF_STRIDES | ffi::PyBUF_FORMAT) {
-        Err(error) => ask_again(object, error),
+    Some(match get_buffer(object, ffi::PyBUF_STRIDES | ffi::PyBUF_FORMAT) {
+        Err(error) => get_buffer_without_format(object, error),
         export => export,
     })
 }
 
-/// NumPy has no format for dates, nor for added types such as bfloat16. Their bytes travel all the same.
+/// NumPy has no format string for dates, nor for added types such as bfloat16, so this asks without one.
 #[cold]
-fn ask_again(object: &Bound<'_, PyAny>, error: PyErr) -> PyResult<Export> {
+fn get_buffer_without_format(object: &Bound<'_, PyAny>, error: PyErr) -> PyResult<Export> {
     match has_objects(object) {
-        Some(false) => narrow_to_fields(object, ask(object, ffi::PyBUF_STRIDES)?),
+        Some(false) => narrow_to_fields(object, get_buffer(object, ffi::PyBUF_STRIDES)?),
         Some(true) => Err(holds_objects()),
         None => Err(error),
     }
 }
 
-/// What a NumPy array says of itself.
+/// A NumPy array's `dtype.hasobject`. `None` for other objects.
 #[cold]
 pub fn has_objects(object: &Bound<'_, PyAny>) -> Option<bool> {
     object.getattr("dtype").and_then(|dtype| dtype.getattr("hasobject")?.is_truthy()).ok()
@@ -68,7 +68,7 @@ fn holds_objects() -> PyErr {
 }
 
 #[cfg_attr(not(debug_assertions), inline(always))]
-fn ask(object: &Bound<'_, PyAny>, flags: c_int) -> PyResult<Export> {
+fn get_buffer(object: &Bound<'_, PyAny>, flags: c_int) -> PyResult<Export> {
     let mut view = ffi::Py_buffer::new();
     // SAFETY: the object lives, this thread has the GIL, and the view is writable.
     if unsafe { ffi::PyObject_GetBuffer(object.as_ptr(), &raw mut view, flags) } != 0 {
@@ -86,20 +86,20 @@ fn ask(object: &Bound<'_, PyAny>, flags: c_int) -> PyResult<Export> {
         ((!view.format.is_null()).then(|| CStr::from_ptr(view.format).to_bytes()), strides.flatten())
     };
     let number = format.and_then(|format| number_of(format, item_size));
-    let has_pointers = number.is_none() && format.is_some_and(names_objects);
+    let has_pointers = number.is_none() && format.is_some_and(format_has_objects);
     let is_record = number.is_none() && format.is_some_and(|format| format.starts_with(b"T{"));
-    let (is_read_only, _hold) = (view.readonly != 0, Hold::View(View(view)));
-    if has_pointers || is_record && ask_records::<bool>("has_hidden_objects", object)? {
+    let (is_read_only, _handle) = (view.readonly != 0, ExportHandle::View(View(view)));
+    if has_pointers || is_record && call_records_module::<bool>("has_hidden_objects", object)? {
         return Err(holds_objects());
     }
-    let export = Export { start, len, item_size, strides, number, is_read_only, _hold };
+    let export = Export { start, len, item_size, strides, number, is_read_only, _handle };
     if is_record { narrow_to_fields(object, export) } else { Ok(export) }
 }
 
 /// A NumPy view of some fields exports whole records, though the other fields are not its own.
 #[cold]
 fn narrow_to_fields(object: &Bound<'_, PyAny>, mut export: Export) -> PyResult<Export> {
-    let fields: Option<Vec<(usize, usize)>> = ask_records("fields_of", object)?;
+    let fields: Option<Vec<(usize, usize)>> = call_records_module("fields_of", object)?;
     if let Some(fields) = fields.filter(|_| export.len != 0) {
         let strides = Strides::of_fields(export.strides.take(), export.len, export.item_size, fields);
         export.strides = Some(
@@ -114,26 +114,29 @@ fn number_of(format: &[u8], size: usize) -> Option<NumberType> {
     const OWN_ORDER: u8 = if cfg!(target_endian = "little") { b'<' } else { b'>' };
     let (&[code] | &[b'@' | b'=' | OWN_ORDER, code]) = format else { return None };
     match code {
-        b'b' | b'h' | b'i' | b'l' | b'q' | b'n' => Family::Signed.of_size(size),
-        b'B' | b'H' | b'I' | b'L' | b'Q' | b'N' => Family::Unsigned.of_size(size),
-        b'f' | b'd' => Family::Float.of_size(size),
+        b'b' | b'h' | b'i' | b'l' | b'q' | b'n' => NumberKind::Signed.of_size(size),
+        b'B' | b'H' | b'I' | b'L' | b'Q' | b'N' => NumberKind::Unsigned.of_size(size),
+        b'f' | b'd' => NumberKind::Float.of_size(size),
         _ => None,
     }
 }
 
-/// The names of a record's fields stand between colons.
-fn names_objects(format: &[u8]) -> bool {
+/// Whether a format string has an object pointer. Field names stand between colons, and are skipped.
+fn format_has_objects(format: &[u8]) -> bool {
     format.split(|&byte| byte == b':').step_by(2).any(|codes| codes.contains(&b'O'))
 }
 
 /// Why an array does not count as whole records, and what to give in its place.
 #[cold]
 pub fn why_not_whole_records(object: &Bound<'_, PyAny>) -> PyResult<String> {
-    ask_records("why_not_whole", object)
+    call_records_module("why_not_whole", object)
 }
 
 #[cold]
-fn ask_records<'py, T: FromPyObjectOwned<'py>>(function: &str, object: &Bound<'py, PyAny>) -> PyResult<T> {
+fn call_records_module<'py, T: FromPyObjectOwned<'py>>(
+    function: &str,
+    object: &Bound<'py, PyAny>,
+) -> PyResult<T> {
     static RECORDS: PyOnceLock<Py<PyModule>> = PyOnceLock::new();
     let py = object.py();
     let module = RECORDS.get_or_try_init(py, || py.import("lanewire._records").map(Bound::unbind))?;

@@ -1,4 +1,4 @@
-//! Where the elements of an array lie that is not contiguous, or is a view of some fields of its records.
+//! The layout of an array that is not contiguous, or is a view of some fields of its records.
 
 use lanewire::Layout;
 
@@ -53,8 +53,8 @@ impl Strides {
         self.dimensions.iter().any(|&(_, stride)| stride == 0)
     }
 
-    /// `None` where a layout cannot say it: for an axis that runs backwards, for very many axes, and for fields, which keep
-    /// their places in the records that travel.
+    /// `None` if a `Layout` cannot describe the array: an axis runs backwards, there are very many axes, or it is a
+    /// view of some fields, which are sent at their offsets in whole records.
     pub fn layout(&self) -> Option<Layout> {
         if self.has_fields() {
             return None;

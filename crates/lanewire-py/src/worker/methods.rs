@@ -8,10 +8,10 @@ use pyo3::{
 
 use super::Worker;
 use crate::{
-    arguments::{self, Sending, active, filter},
+    arguments::{self, SendOptions, active, filter},
     claim::Claim,
     context::Context,
-    fault::{Fault, Result},
+    error::{CallError, Result},
     handlers::Callback,
     messages,
     methods::methods,
@@ -19,9 +19,9 @@ use crate::{
     plan::Plan,
     process,
     region::{Counter, Remote},
-    request::{self, Answer, Request, Way, look},
+    request::{self, CallMode, CallResult, Request, start_condition_wait},
     stats,
-    table::Look,
+    table::Condition,
     values::{Address, Endpoint, Status},
 };
 
@@ -49,14 +49,14 @@ methods! {
 
         /// Connects an endpoint now, and waits until wireup has ended.
         #[pyo3(signature = (peer, *, timeout=None))]
-        fn wait_connected(slf: &Bound<'_, Self>, peer: &Endpoint, timeout: Option<f64>) -> Answer {
+        fn wait_connected(slf: &Bound<'_, Self>, peer: &Endpoint, timeout: Option<f64>) -> CallResult {
             let limit = arguments::timeout(timeout)?.map(|time| (time, "the peer did not answer"));
-            look(slf, Way::Block, Look::Peer(peer.0), limit)
+            start_condition_wait(slf, CallMode::Block, Condition::Connected(peer.0), limit)
         }
 
         /// Starts a `wait_connected`, and gives its request.
-        fn start_wait_connected(slf: &Bound<'_, Self>, peer: &Endpoint) -> Answer {
-            look(slf, Way::Start, Look::Peer(peer.0), None)
+        fn start_wait_connected(slf: &Bound<'_, Self>, peer: &Endpoint) -> CallResult {
+            start_condition_wait(slf, CallMode::Start, Condition::Connected(peer.0), None)
         }
 
         /// Opens a port for clients at "host:port", and gives the port. Port 0 takes any free one. It needs a secret.
@@ -71,31 +71,32 @@ methods! {
 
         /// Connects to a listener at "host:port", and gives its endpoint. Both sides need the same secret.
         #[pyo3(signature = (host_and_port, *, timeout=None))]
-        fn dial(slf: &Bound<'_, Self>, host_and_port: &str, timeout: Option<f64>) -> Answer {
-            Self::dial_in(slf, Way::Block, host_and_port, timeout)
+        fn dial(slf: &Bound<'_, Self>, host_and_port: &str, timeout: Option<f64>) -> CallResult {
+            Self::dial_with_mode(slf, CallMode::Block, host_and_port, timeout)
         }
 
         /// Resolves the name, starts a `dial`, and gives its request.
-        fn start_dial(slf: &Bound<'_, Self>, host_and_port: &str) -> Answer {
-            Self::dial_in(slf, Way::Start, host_and_port, None)
+        fn start_dial(slf: &Bound<'_, Self>, host_and_port: &str) -> CallResult {
+            Self::dial_with_mode(slf, CallMode::Start, host_and_port, None)
         }
 
         /// Waits for the next client, and gives its endpoint. Clients' messages also arrive without this.
         #[pyo3(signature = (*, timeout=None))]
-        fn accept(slf: &Bound<'_, Self>, timeout: Option<f64>) -> Answer {
-            look(slf, Way::Block, Look::Client, arguments::timeout(timeout)?.map(|time| (time, "no client came")))
+        fn accept(slf: &Bound<'_, Self>, timeout: Option<f64>) -> CallResult {
+            let limit = arguments::timeout(timeout)?.map(|time| (time, "no client came"));
+            start_condition_wait(slf, CallMode::Block, Condition::Accepted, limit)
         }
 
         /// Starts an `accept`, and gives its request.
-        fn start_accept(slf: &Bound<'_, Self>) -> Answer {
-            look(slf, Way::Start, Look::Client, None)
+        fn start_accept(slf: &Bound<'_, Self>) -> CallResult {
+            start_condition_wait(slf, CallMode::Start, Condition::Accepted, None)
         }
 
-        /// Delivers what was sent to a peer, says goodbye and releases the endpoint.
+        /// Delivers what was sent to a peer, closes the connection and releases the endpoint.
         fn disconnect(&self, py: Python<'_>, peer: &Endpoint) -> Result<()> {
-            let (hub, peer) = (self.hub.clone(), peer.0);
+            let (shared, peer) = (self.shared.clone(), peer.0);
             process::interruptibly(py, move || {
-                hub.enter_detached(|state| Ok(state.worker()?.disconnect(peer)?))
+                shared.with_state_detached(|state| Ok(state.worker()?.disconnect(peer)?))
             })?
         }
 
@@ -104,8 +105,8 @@ methods! {
         fn probe(
             slf: &Bound<'_, Self>, tag: Option<u64>, source: Option<&Endpoint>, mask: Option<u64>,
             channel: u16, timeout: Option<f64>,
-        ) -> Answer {
-            messages::wait_for(slf, Look::Message(filter(tag, source, mask, channel, None)?), timeout)
+        ) -> CallResult {
+            messages::wait_for(slf, Condition::Message(filter(tag, source, mask, channel, None)?), timeout)
         }
 
         /// Starts a `probe`, and gives its request.
@@ -113,8 +114,9 @@ methods! {
         fn start_probe(
             slf: &Bound<'_, Self>, tag: Option<u64>, source: Option<&Endpoint>, mask: Option<u64>,
             channel: u16,
-        ) -> Answer {
-            look(slf, Way::Start, Look::Message(filter(tag, source, mask, channel, None)?), None)
+        ) -> CallResult {
+            let filter = filter(tag, source, mask, channel, None)?;
+            start_condition_wait(slf, CallMode::Start, Condition::Message(filter), None)
         }
 
         /// As `probe`, but gives None instead of waiting.
@@ -133,8 +135,8 @@ methods! {
         fn claim(
             slf: &Bound<'_, Self>, tag: Option<u64>, source: Option<&Endpoint>, mask: Option<u64>,
             channel: u16, timeout: Option<f64>,
-        ) -> Answer {
-            messages::wait_for(slf, Look::Claim(filter(tag, source, mask, channel, None)?), timeout)
+        ) -> CallResult {
+            messages::wait_for(slf, Condition::Claim(filter(tag, source, mask, channel, None)?), timeout)
         }
 
         /// Starts a `claim`, and gives its request.
@@ -142,8 +144,9 @@ methods! {
         fn start_claim(
             slf: &Bound<'_, Self>, tag: Option<u64>, source: Option<&Endpoint>, mask: Option<u64>,
             channel: u16,
-        ) -> Answer {
-            look(slf, Way::Start, Look::Claim(filter(tag, source, mask, channel, None)?), None)
+        ) -> CallResult {
+            let filter = filter(tag, source, mask, channel, None)?;
+            start_condition_wait(slf, CallMode::Start, Condition::Claim(filter), None)
         }
 
         /// As `claim`, but gives None instead of waiting.
@@ -177,18 +180,18 @@ methods! {
             timeout: Option<f64>,
         ) -> Result<Option<usize>> {
             if requests.iter().any(|request| !request.get().worker.is(slf)) {
-                return Err(Fault::invalid("one of these requests was started on another worker"));
+                return Err(CallError::invalid("one of these requests was started on another worker"));
             }
             let (ids, timeout): (Vec<_>, _) =
                 (requests.iter().map(|request| request.get().id).collect(), arguments::timeout(timeout)?);
             let found = if ids.is_empty() { None } else { request::wait_any(slf, &ids, timeout)? };
-            found.map(|index| requests[index].get().settle(slf.py()).map(|_| index)).transpose()
+            found.map(|index| requests[index].get().resolve(slf.py()).map(|_| index)).transpose()
         }
 
         /// Sets the function that gets each `Message` for this handler, from 0 to 65535.
         ///
-        /// Handlers run one at a time, each sender's in order, inside calls that wait or in the event loop. One that raises
-        /// fails its call, and the exception goes on from there. An `async def` becomes a task for each message.
+        /// Handlers run one at a time, each sender's in order, inside calls that wait or in the event loop. One that
+        /// raises fails its call, and the exception propagates. An `async def` becomes a task for each message.
         fn on_message(&self, handler: u16, function: &Bound<'_, PyAny>) -> Result<()> {
             self.set_callback(Callback::Message(handler), function)
         }
@@ -197,9 +200,9 @@ methods! {
         ///
         /// It gets a `LargeMessage`, and returns a writable, contiguous buffer, or None for the library to allocate.
         /// It may run before the handlers of earlier messages, so each message needs a buffer of its own. It must
-        /// be quick, and cannot use a worker. If it raises, the message is refused and the exception goes on.
+        /// be quick, and cannot use a worker. If it raises, the message is refused and the exception propagates.
         fn on_large_message(&self, handler: u16, function: &Bound<'_, PyAny>) -> Result<()> {
-            self.set_chooser(handler, function)
+            self.set_placement_callback(handler, function)
         }
 
         /// Sets the function that gets an `Error` for each peer that is lost or cannot be reached.
@@ -207,7 +210,7 @@ methods! {
             self.set_callback(Callback::Error, function)
         }
 
-        /// Sets the function that gets the endpoint of each peer that closes in good order.
+        /// Sets the function that gets the endpoint of each peer that closes gracefully.
         fn on_close(&self, function: &Bound<'_, PyAny>) -> Result<()> {
             self.set_callback(Callback::Close, function)
         }
@@ -225,13 +228,14 @@ methods! {
 
         /// Runs handlers until the worker is closed, or for `timeout` seconds.
         #[pyo3(signature = (timeout=None))]
-        fn serve(slf: &Bound<'_, Self>, timeout: Option<f64>) -> Answer {
-            look(slf, Way::Block, Look::Forever, arguments::timeout(timeout)?.map(|time| (time, "")))
+        fn serve(slf: &Bound<'_, Self>, timeout: Option<f64>) -> CallResult {
+            let limit = arguments::timeout(timeout)?.map(|time| (time, ""));
+            start_condition_wait(slf, CallMode::Block, Condition::Forever, limit)
         }
 
         /// Gives a request that ends when the worker is closed. Await it, so that the event loop runs the handlers.
-        fn start_serve(slf: &Bound<'_, Self>) -> Answer {
-            look(slf, Way::Start, Look::Forever, None)
+        fn start_serve(slf: &Bound<'_, Self>) -> CallResult {
+            start_condition_wait(slf, CallMode::Start, Condition::Forever, None)
         }
 
         /// The lanes to a peer, the paths that were refused, and the reasons for both, as text.
@@ -244,12 +248,12 @@ methods! {
             Ok(stats::describe(py, &self.with(py, lanewire::Worker::stats)?)?)
         }
 
-        /// Delivers what was sent, says goodbye to every peer and releases everything.
+        /// Delivers what was sent, closes every connection and releases all resources.
         ///
         /// It waits for at most `LANEWIRE_CLOSE_TIMEOUT`, and raises if a completed send could not be handed over.
         /// What has not ended raises `ClosedError`. Closing again, or in a forked child, does nothing.
         fn close(&self, py: Python<'_>) -> Result<()> {
-            if self.hub.generation.is_inherited() { Ok(()) } else { self.hub.close(py) }
+            if self.shared.generation.is_inherited() { Ok(()) } else { self.shared.close(py) }
         }
 
         fn __enter__(slf: Py<Self>) -> Py<Self> {
@@ -275,8 +279,8 @@ methods! {
     fn send, start_send(
         slf: &Bound<'_, Self>, peer: &Endpoint, tag: u64, buffer: &Bound<'_, PyAny>, channel: u16,
         data: Option<u64>, level: &str, timeout: Option<f64>,
-    ) = |way| {
-        messages::send(slf, way, &Sending::new(peer, tag, channel, data, level, timeout)?, buffer)
+    ) = |mode| {
+        messages::send(slf, mode, &SendOptions::new(peer, tag, channel, data, level, timeout)?, buffer)
     }
 
     /// Waits for a message, puts it at the start of `buffer`, and gives its status.
@@ -287,8 +291,8 @@ methods! {
     fn recv, start_recv(
         slf: &Bound<'_, Self>, tag: Option<u64>, buffer: &Bound<'_, PyAny>, source: Option<&Endpoint>,
         mask: Option<u64>, channel: u16, timeout: Option<f64>,
-    ) = |way| {
-        messages::recv(slf, way, filter(tag, source, mask, channel, timeout)?, buffer)
+    ) = |mode| {
+        messages::recv(slf, mode, filter(tag, source, mask, channel, timeout)?, buffer)
     }
 
     /// As `recv`, for a message of any length. It gives the status, and the bytes as a memoryview.
@@ -296,14 +300,14 @@ methods! {
     fn recv_payload, start_recv_payload(
         slf: &Bound<'_, Self>, tag: Option<u64>, source: Option<&Endpoint>, mask: Option<u64>, channel: u16,
         timeout: Option<f64>,
-    ) = |way| {
-        messages::recv_payload(slf, way, filter(tag, source, mask, channel, timeout)?)
+    ) = |mode| {
+        messages::recv_payload(slf, mode, filter(tag, source, mask, channel, timeout)?)
     }
 
     /// Receives a message that was claimed, and gives its status. `claim.status.nbytes` is the room that it needs.
     #[pyo3(signature = (claim, buffer))]
-    fn recv_claimed, start_recv_claimed(slf: &Bound<'_, Self>, claim: &Claim, buffer: &Bound<'_, PyAny>) = |way| {
-        messages::recv_claimed(slf, way, claim, buffer)
+    fn recv_claimed, start_recv_claimed(slf: &Bound<'_, Self>, claim: &Claim, buffer: &Bound<'_, PyAny>) = |mode| {
+        messages::recv_claimed(slf, mode, claim, buffer)
     }
 
     /// Sends a one-way active message, with up to eight arguments of 64 bits, and returns when `payload` may be
@@ -313,8 +317,8 @@ methods! {
     fn send_active, start_send_active(
         slf: &Bound<'_, Self>, peer: &Endpoint, handler: u16, payload: Option<&Bound<'_, PyAny>>,
         args: Vec<u64>, level: &str, timeout: Option<f64>,
-    ) = |way| {
-        messages::send_active(slf, way, peer, active(handler, &args, level, timeout)?, payload)
+    ) = |mode| {
+        messages::send_active(slf, mode, peer, active(handler, &args, level, timeout)?, payload)
     }
 
     /// Runs a handler at the peer, and gives its reply. It raises `RejectedError` if there is none.
@@ -323,24 +327,24 @@ methods! {
     fn call, start_call(
         slf: &Bound<'_, Self>, peer: &Endpoint, handler: u16, payload: Option<&Bound<'_, PyAny>>,
         args: Vec<u64>, timeout: Option<f64>,
-    ) = |way| {
-        messages::call(slf, way, peer, active(handler, &args, "local", timeout)?, payload)
+    ) = |mode| {
+        messages::call(slf, mode, peer, active(handler, &args, "local", timeout)?, payload)
     }
 
     /// Writes `buffer` into a peer's region. The peer's program takes no part.
     #[pyo3(signature = (remote, buffer, *, timeout=None))]
     fn put, start_put(
         slf: &Bound<'_, Self>, remote: &Remote, buffer: &Bound<'_, PyAny>, timeout: Option<f64>,
-    ) = |way| {
-        one_sided::put(slf, way, remote.within(timeout)?, buffer)
+    ) = |mode| {
+        one_sided::put(slf, mode, remote.with_timeout(timeout)?, buffer)
     }
 
     /// Fills `buffer` from a peer's region.
     #[pyo3(signature = (remote, buffer, *, timeout=None))]
     fn get, start_get(
         slf: &Bound<'_, Self>, remote: &Remote, buffer: &Bound<'_, PyAny>, timeout: Option<f64>,
-    ) = |way| {
-        one_sided::get(slf, way, remote.within(timeout)?, buffer)
+    ) = |mode| {
+        one_sided::get(slf, mode, remote.with_timeout(timeout)?, buffer)
     }
 
     /// Atomically combines `operand` into a number of a peer's region, and gives the number that was there.
@@ -350,8 +354,8 @@ methods! {
     fn fetch, start_fetch(
         slf: &Bound<'_, Self>, remote: &Remote, operation: &str, operand: &Bound<'_, PyAny>,
         dtype: Option<&Bound<'_, PyAny>>, timeout: Option<f64>,
-    ) = |way| {
-        one_sided::fetch(slf, way, &remote.within(timeout)?, operation, operand, dtype)
+    ) = |mode| {
+        one_sided::fetch(slf, mode, &remote.with_timeout(timeout)?, operation, operand, dtype)
     }
 
     /// Atomically stores `new` if the number has the bits of `expected`, and gives the number that was there.
@@ -359,8 +363,8 @@ methods! {
     fn compare_swap, start_compare_swap(
         slf: &Bound<'_, Self>, remote: &Remote, expected: &Bound<'_, PyAny>, new: &Bound<'_, PyAny>,
         dtype: Option<&Bound<'_, PyAny>>, timeout: Option<f64>,
-    ) = |way| {
-        one_sided::compare_swap(slf, way, &remote.within(timeout)?, [expected, new], dtype)
+    ) = |mode| {
+        one_sided::compare_swap(slf, mode, &remote.with_timeout(timeout)?, [expected, new], dtype)
     }
 
     /// Combines an array into a peer's array of the same dtype, each element atomically.
@@ -368,14 +372,14 @@ methods! {
     fn accumulate, start_accumulate(
         slf: &Bound<'_, Self>, remote: &Remote, operation: &str, operands: &Bound<'_, PyAny>,
         timeout: Option<f64>,
-    ) = |way| {
-        one_sided::accumulate(slf, way, &remote.within(timeout)?, operation, operands)
+    ) = |mode| {
+        one_sided::accumulate(slf, mode, &remote.with_timeout(timeout)?, operation, operands)
     }
 
     /// Waits until the puts, gets and atomics that were started to a peer have taken effect.
     #[pyo3(signature = (peer, *, timeout=None))]
-    fn flush, start_flush(slf: &Bound<'_, Self>, peer: &Endpoint, timeout: Option<f64>) = |way| {
-        one_sided::flush(slf, way, peer, timeout)
+    fn flush, start_flush(slf: &Bound<'_, Self>, peer: &Endpoint, timeout: Option<f64>) = |mode| {
+        one_sided::flush(slf, mode, peer, timeout)
     }
 
     /// Waits until a counter is at least `value`. With a `source`, it fails if that peer does.
@@ -383,7 +387,7 @@ methods! {
     fn wait_counter, start_wait_counter(
         slf: &Bound<'_, Self>, counter: &Counter, value: u64, source: Option<&Endpoint>,
         timeout: Option<f64>,
-    ) = |way| {
-        one_sided::wait_counter(slf, way, counter, value, source, timeout)
+    ) = |mode| {
+        one_sided::wait_counter(slf, mode, counter, value, source, timeout)
     }
 }

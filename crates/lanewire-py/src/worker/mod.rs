@@ -1,4 +1,4 @@
-//! The class `Worker`, and its life.
+//! The class `Worker`: its creation, its listening ports and its drop.
 
 mod methods;
 
@@ -13,14 +13,14 @@ use pyo3::{prelude::*, types::PyDict};
 
 use crate::{
     arguments,
-    buffers::sweep,
+    buffers::release_dropped,
     context::Context,
-    fault::{Fault, Result},
-    hub::{Hub, Owner},
-    inbox::Inbox,
-    placing, process,
-    request::{Answer, Way, look},
-    table::Look,
+    error::{CallError, Result},
+    events::EventQueue,
+    large_messages, process,
+    request::{CallMode, CallResult, start_condition_wait},
+    shared_worker::{SharedWorker, WorkerOrJob},
+    table::Condition,
     values::LastStatus,
 };
 
@@ -32,22 +32,27 @@ use crate::{
 /// It is a context manager, and also closes when it is dropped and when the interpreter exits.
 #[pyclass(module = "lanewire", frozen, subclass, weakref)]
 pub struct Worker {
-    pub hub: Arc<Hub>,
-    /// The user's handlers and callbacks. They lie here, where the garbage collector sees them.
+    pub shared: Arc<SharedWorker>,
+    /// The user's handlers and callbacks. They are kept here so that the garbage collector can see them.
     pub callbacks: Py<PyDict>,
     pub last_status: LastStatus,
     address: lanewire::Address,
     pub context: Py<Context>,
-    /// Where it listens. It is locked only with the GIL.
+    /// The addresses that it listens on. Locked only with the GIL.
     ports: Mutex<Vec<SocketAddr>>,
 }
 
 impl Worker {
-    pub fn new(py: Python<'_>, mut owner: Owner, context: Py<Context>, inbox: Arc<Inbox>) -> Self {
-        let (address, hub) = (owner.worker().address(), Hub::new(owner, inbox));
-        process::close_at_exit(py, &hub);
+    pub fn new(
+        py: Python<'_>,
+        mut inner: WorkerOrJob,
+        context: Py<Context>,
+        events: Arc<EventQueue>,
+    ) -> Self {
+        let (address, shared) = (inner.worker().address(), SharedWorker::new(inner, events));
+        process::close_at_exit(py, &shared);
         Self {
-            hub,
+            shared,
             callbacks: PyDict::new(py).unbind(),
             last_status: LastStatus::default(),
             address,
@@ -56,8 +61,8 @@ impl Worker {
         }
     }
 
-    /// Takes on what the object of the same worker had.
-    pub fn succeed(&self, py: Python<'_>, old: &Self) -> PyResult<()> {
+    /// Takes over the ports and callbacks of the Python object that wrapped this worker before.
+    pub fn take_over_from(&self, py: Python<'_>, old: &Self) -> PyResult<()> {
         *self.ports() = mem::take(&mut old.ports());
         self.callbacks.bind(py).update(old.callbacks.bind(py).as_mapping())
     }
@@ -67,9 +72,10 @@ impl Worker {
     }
 
     fn open_port(&self, py: Python<'_>, host_and_port: &str) -> Result<u16> {
-        // It resolves the name.
-        let bound =
-            py.detach(|| self.hub.enter_detached(|state| Ok(state.worker()?.listen(host_and_port)?)))?;
+        // Resolving the name may block, so the GIL is released.
+        let bound = py.detach(|| {
+            self.shared.with_state_detached(|state| Ok(state.worker()?.listen(host_and_port)?))
+        })?;
         self.ports().push(bound);
         Ok(bound.port())
     }
@@ -77,54 +83,61 @@ impl Worker {
     fn close_port(&self, py: Python<'_>, port: u16) -> Result<()> {
         let bound: Vec<_> = self.ports().iter().copied().filter(|bound| bound.port() == port).collect();
         if bound.is_empty() {
-            return Err(Fault::invalid(format!("this worker does not listen on port {port}")));
+            return Err(CallError::invalid(format!("this worker does not listen on port {port}")));
         }
         self.with(py, |worker| bound.iter().try_for_each(|&bound| worker.stop_listening(bound)))?;
         self.ports().retain(|open| !bound.contains(open));
         Ok(())
     }
 
-    /// Makes a quick call of the library.
+    /// Makes a library call that does not block.
     fn with<T: Send>(
         &self,
         py: Python<'_>,
         call: impl FnOnce(&mut lanewire::Worker) -> lanewire::Result<T> + Send,
     ) -> Result<T> {
-        self.hub.enter(py, |state| Ok(call(state.worker()?)?))
+        self.shared.with_state(py, |state| Ok(call(state.worker()?)?))
     }
 
-    fn dial_in(slf: &Bound<'_, Self>, way: Way, host_and_port: &str, timeout: Option<f64>) -> Answer {
-        let (hub, what) = (&slf.get().hub, format!("{host_and_port} did not answer"));
+    fn dial_with_mode(
+        slf: &Bound<'_, Self>,
+        mode: CallMode,
+        host_and_port: &str,
+        timeout: Option<f64>,
+    ) -> CallResult {
+        let (shared, what) = (&slf.get().shared, format!("{host_and_port} did not answer"));
         let limit = arguments::timeout(timeout)?.map(|time| (time, what.as_str()));
-        // It resolves the name.
-        let peer = slf
-            .py()
-            .detach(|| hub.enter_detached(|state| Ok(state.worker()?.dial_lazily(host_and_port)?)))?;
-        look(slf, way, Look::Server(peer), limit)
+        // Resolving the name may block, so the GIL is released.
+        let peer = slf.py().detach(|| {
+            shared.with_state_detached(|state| Ok(state.worker()?.dial_lazily(host_and_port)?))
+        })?;
+        start_condition_wait(slf, mode, Condition::Dialled(peer), limit)
     }
 }
 
 impl Drop for Worker {
     fn drop(&mut self) {
-        if self.hub.generation.is_inherited() {
-            // The fork may have come in the middle of a change.
-            return mem::forget(self.hub.clone());
+        if self.shared.generation.is_inherited() {
+            // The fork may have happened while another thread was changing the worker's state.
+            return mem::forget(self.shared.clone());
         }
-        if placing::is_choosing() {
-            // The close may wait for the worker whose lock this thread holds. If no thread can be had, the
-            // hub's drop closes it.
-            let hub = self.hub.clone();
-            return drop(thread::Builder::new().name("lanewire-close".into()).spawn(move || release(&hub)));
+        if large_messages::is_in_callback() {
+            // The close may wait for the worker whose lock this thread holds. If the thread cannot be spawned,
+            // dropping the `SharedWorker` closes the worker.
+            let shared = self.shared.clone();
+            return drop(
+                thread::Builder::new().name("lanewire-close".into()).spawn(move || release(&shared)),
+            );
         }
-        release(&self.hub);
+        release(&self.shared);
     }
 }
 
-fn release(hub: &Hub) {
+fn release(shared: &SharedWorker) {
     Python::try_attach(|py| {
-        if let Ok(Some(owner)) = hub.begin_close(py) {
-            py.detach(|| drop(owner));
-            sweep(py);
+        if let Ok(Some(inner)) = shared.begin_close(py) {
+            py.detach(|| drop(inner));
+            release_dropped(py);
         }
     });
 }

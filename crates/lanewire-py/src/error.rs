@@ -1,81 +1,81 @@
-//! Why a call failed, and the exception that says so.
+//! The errors of calls, and their conversion to Python's exceptions.
 
 use lanewire::ErrorKind;
 use pyo3::{exceptions::PySystemExit, prelude::*};
 
 use crate::{
-    buffers::sweep,
+    buffers::release_dropped,
     process,
     values::{Endpoint, Status},
 };
 
-pub type Result<T> = std::result::Result<T, Fault>;
+pub type Result<T> = std::result::Result<T, CallError>;
 
-/// All but `Python` can be made without the GIL. The boxes keep the results of quick calls small.
-pub enum Fault {
+/// Every variant but `Python` can be made without the GIL. The boxes keep `Result` small on the fast path.
+pub enum CallError {
     Library(lanewire::Error),
-    /// A failure of one of the library's kinds that only this module can see.
-    Own(Box<(ErrorKind, String)>),
+    /// An error that these bindings detect themselves, with one of the library's kinds.
+    Binding(Box<(ErrorKind, String)>),
     /// The worker was closed.
     Closed,
     Python(Box<PyErr>),
 }
 
-impl Fault {
+impl CallError {
     #[cold]
-    pub fn own(kind: ErrorKind, text: String) -> Self {
-        Self::Own(Box::new((kind, lanewire::redact(&text))))
+    pub fn new(kind: ErrorKind, text: String) -> Self {
+        Self::Binding(Box::new((kind, lanewire::redact(&text))))
     }
 
     pub fn invalid(text: impl Into<String>) -> Self {
-        Self::own(ErrorKind::InvalidInput, text.into())
+        Self::new(ErrorKind::InvalidInput, text.into())
     }
 
     pub fn forked() -> Self {
         let text = "this handle was inherited across a fork; make a new context in the child";
-        Self::own(ErrorKind::Forked, text.into())
+        Self::new(ErrorKind::Forked, text.into())
     }
 
     pub fn withdrawn() -> Self {
-        Self::own(ErrorKind::Cancelled, "the request was withdrawn, as its task was cancelled".into())
+        Self::new(ErrorKind::Cancelled, "the request was withdrawn, as its task was cancelled".into())
     }
 
     pub fn clone_ref(&self, py: Python<'_>) -> Self {
         match self {
             Self::Library(error) => Self::Library(error.clone()),
-            Self::Own(own) => Self::Own(own.clone()),
+            Self::Binding(binding) => Self::Binding(binding.clone()),
             Self::Closed => Self::Closed,
             Self::Python(error) => error.clone_ref(py).into(),
         }
     }
 }
 
-impl From<lanewire::Error> for Fault {
+impl From<lanewire::Error> for CallError {
     fn from(error: lanewire::Error) -> Self {
         Self::Library(error)
     }
 }
 
-impl From<PyErr> for Fault {
+impl From<PyErr> for CallError {
     #[cold]
     fn from(error: PyErr) -> Self {
         Self::Python(Box::new(error))
     }
 }
 
-impl From<Fault> for PyErr {
+impl From<CallError> for PyErr {
     #[cold]
-    fn from(fault: Fault) -> Self {
+    fn from(error: CallError) -> Self {
         Python::attach(|py| {
-            // A call that fails has dropped its leases on the way out.
-            sweep(py);
-            let made = match fault {
-                Fault::Library(error) => exception_of(py, &error),
-                Fault::Own(own) => exception(py, own.0, &own.1),
-                // It ends a daemon thread without a traceback.
-                Fault::Closed if process::is_left_behind() => return PySystemExit::new_err(()),
-                Fault::Closed => exception(py, ErrorKind::Closed, "the worker was closed"),
-                Fault::Python(error) => return *error,
+            // The failed call has dropped its buffers while it returned.
+            release_dropped(py);
+            let made = match error {
+                CallError::Library(error) => exception_of(py, &error),
+                CallError::Binding(binding) => exception(py, binding.0, &binding.1),
+                // `SystemExit` ends a daemon thread without a traceback.
+                CallError::Closed if process::is_daemon_at_exit() => return PySystemExit::new_err(()),
+                CallError::Closed => exception(py, ErrorKind::Closed, "the worker was closed"),
+                CallError::Python(error) => return *error,
             };
             made.map_or_else(|error| error, Self::from_value)
         })

@@ -13,79 +13,81 @@ use pyo3::{
     prelude::*,
 };
 
-use super::{export::Export, owner, protocol::why_not_whole_records, scattered::Scattered, strides::Strides};
+use super::{
+    export::Export, owner, protocol::why_not_whole_records, strided::StridedBuffer, strides::Strides,
+};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Access {
+pub enum BufferAccess {
     Read,
     Write,
     /// For a call that takes a mutable buffer, but is known only to read it.
     ReadAsMutable,
 }
 
-/// Keeps an object's memory in place. It may be dropped on any thread and under any lock: the object is then
-/// let go by the next [`sweep`].
-pub struct Lease {
-    /// The bytes that the library is given: the object's own, or a copy of them. A strided object has none,
-    /// as the bytes between its elements are not its own.
+/// Keeps an object's memory in place. It may be dropped on any thread and under any lock, as the object is released
+/// later, by [`release_dropped`].
+pub struct HeldBuffer {
+    /// The bytes that the library is given: the object's own, or a copy. `len` is 0 for a strided object without a
+    /// copy, as the bytes between its elements are not its own.
     start: NonNull<u8>,
     len: usize,
-    access: Access,
-    keeper: Option<Box<Keeper>>,
+    access: BufferAccess,
+    resources: Option<Box<Resources>>,
 }
 
-struct Keeper {
+struct Resources {
     export: Option<Export>,
-    /// Stands in for memory that an operation cannot use where it lies. Words make it aligned for any number.
+    /// A bounce buffer, for memory that an operation cannot use in place. `u64` aligns it for any number.
     copy: Vec<u64>,
-    /// Only of a lease that was made [in place](Lease::in_place).
+    /// Set only by [`HeldBuffer::in_place`].
     object: Option<Py<PyAny>>,
     /// Keeps the owner of a view's memory from moving it. See [`owner`].
-    pin: Option<Py<PyAny>>,
-    /// Whether the object gets the copy's bytes also if the lease is dropped.
+    move_guard: Option<Py<PyAny>>,
+    /// Whether the copy is written back to the object even if the buffer is dropped without [`HeldBuffer::release`].
     always_writes_back: bool,
-    next_dropped: *mut Keeper,
+    next_dropped: *mut Resources,
 }
 
 // SAFETY: the memory may be used from any thread, and the object is touched only with the GIL.
-unsafe impl Send for Lease {}
+unsafe impl Send for HeldBuffer {}
 // SAFETY: as above.
-unsafe impl Sync for Lease {}
+unsafe impl Sync for HeldBuffer {}
 
-/// The leases that were dropped, as a list. It has no lock, which a fork could leave taken.
-static DROPPED: AtomicPtr<Keeper> = AtomicPtr::new(ptr::null_mut());
+/// The resources of dropped buffers, as a linked list. It is lock-free, as a fork could leave a lock locked.
+static DROPPED: AtomicPtr<Resources> = AtomicPtr::new(ptr::null_mut());
 
-/// Lets go of the objects whose leases were dropped. That may run any Python code.
+/// Releases the objects of the buffers that were dropped. That may run any Python code.
 #[inline]
-pub fn sweep(_: Python<'_>) {
+pub fn release_dropped(_: Python<'_>) {
     if DROPPED.load(Ordering::Relaxed).is_null() {
         return;
     }
     let mut next = DROPPED.swap(ptr::null_mut(), Ordering::Acquire);
     while !next.is_null() {
         // SAFETY: each entry came from a box, and the swap gave this thread the whole list.
-        let keeper = unsafe { Box::from_raw(next) };
-        if keeper.always_writes_back {
-            keeper.write_back();
+        let resources = unsafe { Box::from_raw(next) };
+        if resources.always_writes_back {
+            resources.write_back();
         }
-        next = keeper.next_dropped;
+        next = resources.next_dropped;
     }
 }
 
-impl Keeper {
+impl Resources {
     #[inline]
     fn new(export: Option<Export>, copy: Vec<u64>) -> Box<Self> {
         Box::new(Self {
             export,
             copy,
             object: None,
-            pin: None,
+            move_guard: None,
             always_writes_back: false,
             next_dropped: ptr::null_mut(),
         })
     }
 
-    /// Only for a lease that may write.
+    /// Writes the copy back to the object, which must be writable.
     #[inline]
     fn write_back(&self) {
         if let Some(export) = self.export.as_ref().filter(|_| !self.copy.is_empty()) {
@@ -98,40 +100,41 @@ impl Keeper {
     }
 }
 
-impl Drop for Lease {
+impl Drop for HeldBuffer {
     #[inline]
     fn drop(&mut self) {
-        let Some(keeper) = self.keeper.take().map(Box::into_raw) else { return };
+        let Some(resources) = self.resources.take().map(Box::into_raw) else { return };
         let _ = DROPPED.fetch_update(Ordering::Release, Ordering::Relaxed, |next| {
-            // SAFETY: no other thread has the keeper until the update succeeds.
-            unsafe { (*keeper).next_dropped = next };
-            Some(keeper)
+            // SAFETY: no other thread can reach the entry until the update succeeds.
+            unsafe { (*resources).next_dropped = next };
+            Some(resources)
         });
     }
 }
 
-impl Lease {
+impl HeldBuffer {
     pub const fn empty() -> Self {
-        Self { start: NonNull::<u64>::dangling().cast(), len: 0, access: Access::Read, keeper: None }
+        Self { start: NonNull::<u64>::dangling().cast(), len: 0, access: BufferAccess::Read, resources: None }
     }
 
-    /// Until it is given a copy, it covers nothing of a strided object.
+    /// For a strided object, the result has the length 0 until it is given a copy.
     #[inline]
-    fn of(object: &Bound<'_, PyAny>, export: Export, access: Access) -> PyResult<Self> {
-        // Blocking calls need the pin too, as handlers and other threads run while they wait.
-        let pin = if export.is_tensor() { None } else { owner::pin(object, export.start.addr())? };
-        let mut lease = Self::empty();
+    fn of(object: &Bound<'_, PyAny>, export: Export, access: BufferAccess) -> PyResult<Self> {
+        // Blocking calls need the guard too, as handlers and other threads run while they wait.
+        let move_guard =
+            if export.is_tensor() { None } else { owner::move_guard(object, export.start.addr())? };
+        let mut held = Self::empty();
         if let Some(start) = NonNull::new(export.start).filter(|_| export.len != 0) {
-            (lease.start, lease.len) = (start, if export.strides.is_none() { export.len } else { 0 });
+            (held.start, held.len) = (start, if export.strides.is_none() { export.len } else { 0 });
         }
-        lease.access = access;
-        lease.keeper.insert(Keeper::new(Some(export), Vec::new())).pin = pin;
-        Ok(lease)
+        held.access = access;
+        held.resources.insert(Resources::new(Some(export), Vec::new())).move_guard = move_guard;
+        Ok(held)
     }
 
-    fn new(object: &Bound<'_, PyAny>, access: Access) -> PyResult<Self> {
+    fn new(object: &Bound<'_, PyAny>, access: BufferAccess) -> PyResult<Self> {
         let export = Export::of(object)?;
-        if access == Access::Write
+        if access == BufferAccess::Write
             && (export.is_read_only || export.strides.as_ref().is_some_and(Strides::repeats))
         {
             return Err(unwritable(object, &export));
@@ -141,69 +144,69 @@ impl Lease {
 
     /// The object's memory, which a transfer uses in place even if it is strided.
     #[inline]
-    pub fn scattered(object: &Bound<'_, PyAny>, access: Access) -> PyResult<Scattered> {
+    pub fn strided(object: &Bound<'_, PyAny>, access: BufferAccess) -> PyResult<StridedBuffer> {
         Self::new(object, access)?.with_layout()
     }
 
-    /// As [`scattered`](Self::scattered), to read what has been exported already.
-    pub fn of_source(object: &Bound<'_, PyAny>, export: Export) -> PyResult<Scattered> {
-        Self::of(object, export, Access::Read)?.with_layout()
+    /// As [`strided`](Self::strided), for reading an object that has been exported already.
+    pub fn of_source(object: &Bound<'_, PyAny>, export: Export) -> PyResult<StridedBuffer> {
+        Self::of(object, export, BufferAccess::Read)?.with_layout()
     }
 
     #[inline]
-    fn with_layout(mut self) -> PyResult<Scattered> {
+    fn with_layout(mut self) -> PyResult<StridedBuffer> {
         let layout = self.export().and_then(|export| export.strides.as_ref()).map(Strides::layout);
         if let Some(None) = layout {
             self.use_copy()?;
         }
-        Ok(Scattered { lease: self, layout: layout.flatten() })
+        Ok(StridedBuffer { held: self, layout: layout.flatten() })
     }
 
     pub(super) fn may_write(&self) -> bool {
-        self.access == Access::Write
+        self.access == BufferAccess::Write
     }
 
     /// The object's memory, or a copy if it is strided.
-    pub fn contiguous(object: &Bound<'_, PyAny>, access: Access) -> PyResult<Self> {
-        let mut lease = Self::new(object, access)?;
-        if lease.is_strided() {
-            lease.use_copy()?;
+    pub fn contiguous(object: &Bound<'_, PyAny>, access: BufferAccess) -> PyResult<Self> {
+        let mut held = Self::new(object, access)?;
+        if held.is_strided() {
+            held.use_copy()?;
         }
-        Ok(lease)
+        Ok(held)
     }
 
     /// An active message's payload, which may be left out.
     pub fn payload(object: Option<&Bound<'_, PyAny>>) -> PyResult<Self> {
-        object.map_or(Ok(Self::empty()), |object| Self::contiguous(object, Access::Read))
+        object.map_or(Ok(Self::empty()), |object| Self::contiguous(object, BufferAccess::Read))
     }
 
     /// The object's numbers, or a copy if they are strided or not aligned.
-    pub fn numbers(object: &Bound<'_, PyAny>, access: Access) -> PyResult<(Self, NumberType)> {
-        let mut lease = Self::contiguous(object, access)?;
-        let Some(number) = lease.export().and_then(|export| export.number) else {
+    pub fn numbers(object: &Bound<'_, PyAny>, access: BufferAccess) -> PyResult<(Self, NumberType)> {
+        let mut held = Self::contiguous(object, access)?;
+        let Some(number) = held.export().and_then(|export| export.number) else {
             let dtype = object.getattr("dtype").map_or("these elements".into(), |dtype| dtype.to_string());
             return Err(PyTypeError::new_err(format!(
                 "only integers, float32 and float64 in this host's byte order can be combined, not {dtype}"
             )));
         };
-        if !lease.start.addr().get().is_multiple_of(number.size()) {
-            lease.use_copy()?;
+        if !held.start.addr().get().is_multiple_of(number.size()) {
+            held.use_copy()?;
         }
-        Ok((lease, number))
+        Ok((held, number))
     }
 
-    /// The object's memory and never a copy, for `what`.
-    pub fn in_place(what: &str, object: &Bound<'_, PyAny>, access: Access) -> PyResult<Self> {
-        let mut lease = Self::new(object, access)?;
-        if let Some(strides) = lease.export().and_then(|export| export.strides.as_ref()) {
+    /// The object's own memory, never a copy. `what` names the user of the buffer in errors.
+    pub fn in_place(what: &str, object: &Bound<'_, PyAny>, access: BufferAccess) -> PyResult<Self> {
+        let mut held = Self::new(object, access)?;
+        if let Some(strides) = held.export().and_then(|export| export.strides.as_ref()) {
             let need = match strides.has_fields() {
                 true => format!("whole records, and {}", why_not_whole_records(object)?),
                 false => "a buffer that is contiguous, in C order".into(),
             };
             return Err(PyBufferError::new_err(format!("{what} needs {need}")));
         }
-        lease.keeper.iter_mut().for_each(|keeper| keeper.object = Some(object.clone().unbind()));
-        Ok(lease)
+        held.resources.iter_mut().for_each(|resources| resources.object = Some(object.clone().unbind()));
+        Ok(held)
     }
 
     /// One number, of at most 8 bytes, that belongs to no object.
@@ -212,23 +215,24 @@ impl Lease {
         word[..bytes.len()].copy_from_slice(bytes);
         let mut copy = vec![u64::from_ne_bytes(word)];
         let start = NonNull::new(copy.as_mut_ptr().cast()).expect("a vector's pointer is never null");
-        let keeper = Some(Keeper::new(None, copy));
-        Self { start, len: bytes.len(), access: Access::Write, keeper }
+        let resources = Some(Resources::new(None, copy));
+        Self { start, len: bytes.len(), access: BufferAccess::Write, resources }
     }
 
-    /// For an operation that goes on when its request is dropped, and so may end with nobody to release the lease.
+    /// For an operation that continues when its request is dropped, so that nobody may call
+    /// [`release`](Self::release).
     pub fn always_write_back(&mut self) {
-        let may_write = self.access == Access::Write;
-        self.keeper.iter_mut().for_each(|keeper| keeper.always_writes_back = may_write);
+        let may_write = self.access == BufferAccess::Write;
+        self.resources.iter_mut().for_each(|resources| resources.always_writes_back = may_write);
     }
 
     #[inline]
     fn export(&self) -> Option<&Export> {
-        self.keeper.as_ref()?.export.as_ref()
+        self.resources.as_ref()?.export.as_ref()
     }
 
     pub fn object(&self, py: Python<'_>) -> Option<Py<PyAny>> {
-        Some(self.keeper.as_ref()?.object.as_ref()?.clone_ref(py))
+        Some(self.resources.as_ref()?.object.as_ref()?.clone_ref(py))
     }
 
     pub fn is_read_only(&self) -> bool {
@@ -236,7 +240,7 @@ impl Lease {
     }
 
     pub fn is_copy(&self) -> bool {
-        self.keeper.as_ref().is_some_and(|keeper| !keeper.copy.is_empty())
+        self.resources.as_ref().is_some_and(|resources| !resources.copy.is_empty())
     }
 
     /// Whether the object is, or may be, a view of some fields of a record array.
@@ -250,7 +254,7 @@ impl Lease {
 
     /// Gives the library a contiguous copy in place of the object's memory. Fields that a view leaves out are zeros.
     pub fn use_copy(&mut self) -> PyResult<()> {
-        let Some(Keeper { export: Some(export), copy, .. }) = self.keeper.as_deref_mut() else {
+        let Some(Resources { export: Some(export), copy, .. }) = self.resources.as_deref_mut() else {
             return Ok(());
         };
         let (len, words) = (export.len, export.len.div_ceil(8));
@@ -270,20 +274,20 @@ impl Lease {
         Ok(())
     }
 
-    /// A copy to send, for which the object is let go at once.
+    /// Copies the bytes, and releases the object at once.
     pub fn into_copy(mut self, _: Python<'_>) -> PyResult<Self> {
         self.use_copy()?;
-        if let Some(keeper) = &mut self.keeper {
-            (keeper.export, keeper.pin) = (None, None);
+        if let Some(resources) = &mut self.resources {
+            (resources.export, resources.move_guard) = (None, None);
         }
         Ok(self)
     }
 
-    /// Lets go of the object now. If a copy was written in its place, the object gets those bytes first.
+    /// Releases the object now. If the operation wrote to a copy, that is written back first.
     #[inline]
     pub fn release(mut self, _: Python<'_>) {
-        if let Some(keeper) = self.keeper.take().filter(|_| self.may_write()) {
-            keeper.write_back();
+        if let Some(resources) = self.resources.take().filter(|_| self.may_write()) {
+            resources.write_back();
         }
     }
 
@@ -311,7 +315,8 @@ impl Lease {
     }
 }
 
-/// Calls `visit(run, bytes before it, length)` for each of the object's runs, in order.
+/// Calls `visit(start, position, len)` for each contiguous run of the object, in order. `position` is the run's
+/// offset in a contiguous copy.
 fn for_each_run(export: &Export, mut visit: impl FnMut(*mut u8, usize, usize)) {
     let Some(strides) = &export.strides else { return visit(export.start, 0, export.len) };
     strides.for_each_run(|offset, before, len| visit(export.start.wrapping_offset(offset), before, len));
@@ -325,21 +330,21 @@ fn unwritable(object: &Bound<'_, PyAny>, export: &Export) -> PyErr {
     PyBufferError::new_err(format!("this {name} {why}, and the operation must write to it"))
 }
 
-// These slices hold only the object's own elements. As with any Python extension, it is the user's part not to touch
-// those meanwhile.
-impl<T: Element> AsRef<[T]> for Lease {
+// These slices cover only the object's own elements. As with any Python extension, the user must not touch those
+// during the operation.
+impl<T: Element> AsRef<[T]> for HeldBuffer {
     #[inline]
     fn as_ref(&self) -> &[T] {
         assert!(self.start.cast::<T>().is_aligned());
-        // SAFETY: the keeper holds the bytes in place, and any bytes are elements.
+        // SAFETY: the resources keep the bytes in place, and any bit pattern is a valid element.
         unsafe { slice::from_raw_parts(self.start.as_ptr().cast(), self.len / size_of::<T>()) }
     }
 }
 
-impl<T: Element> AsMut<[T]> for Lease {
+impl<T: Element> AsMut<[T]> for HeldBuffer {
     #[inline]
     fn as_mut(&mut self) -> &mut [T] {
-        assert!(self.start.cast::<T>().is_aligned() && self.access != Access::Read);
+        assert!(self.start.cast::<T>().is_aligned() && self.access != BufferAccess::Read);
         // SAFETY: as above, and either the object lets them be written or nothing will write them.
         unsafe { slice::from_raw_parts_mut(self.start.as_ptr().cast(), self.len / size_of::<T>()) }
     }

@@ -1,0 +1,356 @@
+//! Shares one worker among Python's threads and an event loop.
+//!
+//! Blocked threads use the leader/followers pattern. The leader holds the worker's lock, sleeps in the library, and
+//! checks every operation for completion. Followers are parked until the leader wakes them. A thread that needs the
+//! lock only briefly counts itself in `lock_waiters` and wakes the leader, which then releases the lock.
+
+use std::{
+    io, mem,
+    os::fd::OwnedFd,
+    sync::{
+        Arc, Condvar, Mutex, MutexGuard, PoisonError, TryLockError,
+        atomic::{AtomicUsize, Ordering},
+    },
+    thread::{self, Thread},
+    time::{Duration, Instant},
+};
+
+use lanewire::{Job, Waker, Worker};
+use pyo3::prelude::*;
+use rustix::event::{EventfdFlags, eventfd};
+
+use crate::{
+    buffers::release_dropped,
+    error::{CallError, Result},
+    events::EventQueue,
+    large_messages,
+    outcome::Outcome,
+    process::{self, ForkGeneration},
+    table::{OperationId, OperationTable},
+};
+
+/// How long a wait spins before it releases the GIL. Getting the GIL back from a busy thread can take milliseconds.
+const SPIN_WITH_GIL: Duration = Duration::from_micros(30);
+
+pub struct SharedWorker {
+    state: Mutex<State>,
+    lock_waiters: AtomicUsize,
+    no_lock_waiters: Condvar,
+    waker: Waker,
+    pub events: Arc<EventQueue>,
+    pub generation: ForkGeneration,
+}
+
+pub enum WorkerOrJob {
+    Worker(Worker),
+    Job(Job),
+}
+
+pub struct State {
+    /// `None` once the worker is closed.
+    inner: Option<WorkerOrJob>,
+    table: OperationTable,
+    has_leader: bool,
+    followers: Vec<(Thread, Vec<OperationId>)>,
+    loop_wakeup: Option<LoopWakeup>,
+}
+
+/// An eventfd that the event loop watches beside the worker's descriptor. It is unreadable only while the worker is
+/// armed. Any other call disarms the worker, and so must make the loop run again.
+struct LoopWakeup {
+    descriptor: OwnedFd,
+    is_readable: bool,
+}
+
+impl WorkerOrJob {
+    #[inline]
+    pub fn worker(&mut self) -> &mut Worker {
+        match self {
+            Self::Worker(worker) => worker,
+            Self::Job(job) => job,
+        }
+    }
+
+    pub fn close(self) -> lanewire::Result<()> {
+        match self {
+            Self::Worker(worker) => worker.close(),
+            Self::Job(job) => job.close(),
+        }
+    }
+}
+
+impl SharedWorker {
+    pub fn new(mut inner: WorkerOrJob, events: Arc<EventQueue>) -> Arc<Self> {
+        let waker = inner.worker().waker();
+        let (table, followers) = (OperationTable::default(), Vec::new());
+        let state =
+            Mutex::new(State { inner: Some(inner), table, has_leader: false, followers, loop_wakeup: None });
+        let (lock_waiters, generation) = (AtomicUsize::new(0), ForkGeneration::current());
+        Arc::new(Self { state, lock_waiters, no_lock_waiters: Condvar::new(), waker, events, generation })
+    }
+
+    /// Fails if this thread must not take the lock: in a forked child, or in a placement callback.
+    #[inline]
+    fn check(&self) -> Result<()> {
+        self.generation.check().and_then(|()| large_messages::check_not_in_callback())
+    }
+
+    #[inline]
+    fn try_lock(&self) -> Option<MutexGuard<'_, State>> {
+        match self.state.try_lock() {
+            Ok(state) => Some(state),
+            // A panic must not keep the worker from being closed.
+            Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
+            Err(TryLockError::WouldBlock) => None,
+        }
+    }
+
+    fn lock_waking_leader(&self) -> MutexGuard<'_, State> {
+        self.try_lock().unwrap_or_else(|| {
+            // The leader reads this count under the lock, so it either sees the increment or is woken.
+            self.lock_waiters.fetch_add(1, Ordering::SeqCst);
+            self.waker.wake();
+            let state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
+            if self.lock_waiters.fetch_sub(1, Ordering::SeqCst) == 1 {
+                self.no_lock_waiters.notify_one();
+            }
+            state
+        })
+    }
+
+    /// Runs `work`, which must be quick, under the lock. It keeps the GIL unless it has to wait for the lock.
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    pub fn with_state<T: Send>(
+        &self,
+        py: Python<'_>,
+        work: impl FnOnce(&mut State) -> Result<T> + Send,
+    ) -> Result<T> {
+        self.check()?;
+        let result = match self.try_lock() {
+            Some(mut state) => work(state.wake_event_loop()),
+            None => self.with_state_contended(py, work),
+        };
+        release_dropped(py);
+        result
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn with_state_contended<T: Send>(
+        &self,
+        py: Python<'_>,
+        work: impl FnOnce(&mut State) -> Result<T> + Send,
+    ) -> Result<T> {
+        py.detach(|| self.with_state_detached(work))
+    }
+
+    /// Runs `work` under the lock. The caller must have released the GIL.
+    pub fn with_state_detached<T>(&self, work: impl FnOnce(&mut State) -> Result<T>) -> Result<T> {
+        self.check()?;
+        work(self.lock_waking_leader().wake_event_loop())
+    }
+
+    /// Waits until one of the operations has ended, and returns its index. Returns `None` at `until`, and when
+    /// handlers are due to run. The caller must have released the GIL.
+    pub fn wait(&self, ids: &[OperationId], until: Instant) -> Result<Option<usize>> {
+        self.check()?;
+        let (mut state, mut leads) = (self.lock_waking_leader(), false);
+        let result = loop {
+            if leads || !state.has_leader {
+                (leads, state.has_leader) = (true, true);
+                state.scan();
+            }
+            if let Some(index) = ids.iter().position(|&id| state.table.has_ended(id)) {
+                break Ok(Some(index));
+            }
+            let left = until.saturating_duration_since(Instant::now());
+            if self.events.needs_dispatch() || left.is_zero() {
+                break Ok(None);
+            } else if !leads {
+                let this = thread::current();
+                state.followers.push((this.clone(), ids.to_vec()));
+                drop(state);
+                thread::park_timeout(left);
+                state = self.lock_waking_leader();
+                state.followers.retain(|(follower, _)| follower.id() != this.id());
+            } else if self.lock_waiters.load(Ordering::SeqCst) != 0 {
+                state =
+                    self.no_lock_waiters.wait_timeout(state, left).unwrap_or_else(PoisonError::into_inner).0;
+            } else if let Err(error) =
+                state.worker().and_then(|worker| Ok(worker.wait_for_activity(Some(left))?))
+            {
+                break Err(error);
+            }
+        };
+        state.has_leader &= !leads;
+        if let Some((next, _)) = state.followers.first().filter(|_| !state.has_leader) {
+            next.unpark();
+        }
+        state.wake_event_loop();
+        result
+    }
+
+    /// Makes one turn of progress, in which the worker handles dropped requests and expired deadlines. It also wakes
+    /// the leader and the event loop.
+    pub fn progress(&self, py: Python<'_>) -> Result<()> {
+        self.with_state(py, |state| {
+            let _ = state.worker().map(Worker::progress);
+            Ok(())
+        })
+    }
+
+    /// Ends all waits. The first caller gets the worker, and must close it.
+    pub fn begin_close(&self, py: Python<'_>) -> Result<Option<WorkerOrJob>> {
+        self.with_state(py, |state| Ok(state.take_inner().inspect(|_| self.events.clear())))
+    }
+
+    /// Delivers what was sent, and releases the worker.
+    pub fn close(&self, py: Python<'_>) -> Result<()> {
+        let Some(inner) = self.begin_close(py)? else { return Ok(()) };
+        Ok(process::interruptibly(py, move || inner.close())??)
+    }
+}
+
+impl State {
+    #[inline]
+    fn wake_event_loop(&mut self) -> &mut Self {
+        if let Some(loop_wakeup) = &mut self.loop_wakeup
+            && !mem::replace(&mut loop_wakeup.is_readable, true)
+        {
+            // The write fails only if the eventfd is readable already.
+            let _ = rustix::io::write(&loop_wakeup.descriptor, &1u64.to_ne_bytes());
+        }
+        self
+    }
+
+    #[inline]
+    pub fn worker(&mut self) -> Result<&mut Worker> {
+        self.parts().map(|(worker, _)| worker)
+    }
+
+    #[inline]
+    pub fn parts(&mut self) -> Result<(&mut Worker, &mut OperationTable)> {
+        match &mut self.inner {
+            Some(inner) => Ok((inner.worker(), &mut self.table)),
+            None => Err(CallError::Closed),
+        }
+    }
+
+    pub fn job(&mut self) -> Result<&mut Job> {
+        if let Some(WorkerOrJob::Job(job)) = &mut self.inner { Ok(job) } else { Err(CallError::Closed) }
+    }
+
+    fn take_inner(&mut self) -> Option<WorkerOrJob> {
+        let mut inner = self.inner.take()?;
+        self.table.close(inner.worker());
+        self.wake_waiters();
+        Some(inner)
+    }
+
+    /// Takes the worker out, so that a job can be made of it.
+    pub fn take_worker_for_job(&mut self) -> Result<Worker> {
+        match &self.inner {
+            Some(WorkerOrJob::Job(_)) => return Err(CallError::invalid("this worker is a job already")),
+            Some(_) if !self.table.is_empty() => {
+                return Err(CallError::invalid("this worker still has requests"));
+            }
+            _ => {}
+        }
+        if let Some(WorkerOrJob::Worker(worker)) = self.take_inner() {
+            Ok(worker)
+        } else {
+            Err(CallError::Closed)
+        }
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.inner.is_none()
+    }
+
+    /// How long a thread may spin with the GIL. `None` while there is a leader, as spinning would only keep the lock
+    /// from it.
+    #[inline]
+    pub fn spin_time(&self) -> Option<Duration> {
+        (!self.has_leader).then_some(SPIN_WITH_GIL)
+    }
+
+    pub fn scan(&mut self) {
+        if let Ok((worker, table)) = self.parts() {
+            table.scan(worker);
+        }
+        self.wake_waiters();
+    }
+
+    fn wake_waiters(&mut self) {
+        for (follower, _) in
+            self.followers.iter().filter(|(_, ids)| ids.iter().any(|&id| self.table.has_ended(id)))
+        {
+            follower.unpark();
+        }
+        if !self.table.to_wake.is_empty() {
+            self.wake_event_loop();
+        }
+    }
+
+    /// Makes progress for up to `time`, or for one turn if that is `None`. Returns whether the operation has ended.
+    pub fn poll(&mut self, id: OperationId, time: Option<Duration>) -> bool {
+        if let Ok((worker, table)) = self.parts() {
+            table.poll(worker, id, time);
+        }
+        self.table.has_ended(id)
+    }
+
+    pub fn take(&mut self, id: OperationId) -> Option<Outcome> {
+        self.table.take(self.inner.as_mut().map(WorkerOrJob::worker), id)
+    }
+
+    pub fn discard(&mut self, id: OperationId) -> bool {
+        self.table.discard(self.inner.as_mut().map(WorkerOrJob::worker), id)
+    }
+
+    pub fn watch(&mut self, id: OperationId) -> bool {
+        self.table.watch(id)
+    }
+
+    /// Duplicates of the descriptors that an event loop must watch. Any thread may close the originals, and the loop
+    /// would then watch numbers that have been reused.
+    pub fn descriptors(&mut self) -> Result<[OwnedFd; 2]> {
+        let failed = |cause: io::Error| {
+            CallError::new(
+                lanewire::ErrorKind::System,
+                format!("cannot make a descriptor for the event loop: {cause}"),
+            )
+        };
+        let own = self.worker()?.descriptor()?.try_clone_to_owned().map_err(failed)?;
+        let loop_wakeup = match &mut self.loop_wakeup {
+            Some(loop_wakeup) => loop_wakeup,
+            absent => {
+                let descriptor = eventfd(1, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
+                absent.insert(LoopWakeup {
+                    descriptor: descriptor.map_err(|cause| failed(cause.into()))?,
+                    is_readable: true,
+                })
+            }
+        };
+        Ok([own, loop_wakeup.descriptor.try_clone().map_err(failed)?])
+    }
+
+    /// Makes progress for the event loop, and returns the awaited operations that have ended. If there are none, the
+    /// loop is about to sleep, so this arms the worker.
+    pub fn turn(&mut self, events: &EventQueue) -> Result<Vec<OperationId>> {
+        if !self.is_closed() {
+            self.worker()?.progress()?;
+            self.scan();
+            let may_sleep = |state: &Self| state.table.to_wake.is_empty() && !events.needs_dispatch();
+            if may_sleep(self)
+                && self.worker()?.arm()?
+                && may_sleep(self)
+                && let Some(loop_wakeup) = &mut self.loop_wakeup
+            {
+                let _ = rustix::io::read(&loop_wakeup.descriptor, &mut [0; 8]);
+                loop_wakeup.is_readable = false;
+            }
+        }
+        Ok(mem::take(&mut self.table.to_wake))
+    }
+}
