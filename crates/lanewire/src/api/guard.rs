@@ -137,7 +137,7 @@ impl EngineGuard<'_> {
     #[inline(never)]
     fn take_extra_turn(&mut self) {
         self.engine.begin_owed_turn();
-        // Only a shared worker collects deferred drops. Its driver takes the turns instead.
+        // A shared worker, which collects deferred drops, has a driver to take its turns.
         if self.owner_state.handlers.deferred_drops.is_none() {
             self.progress();
         }

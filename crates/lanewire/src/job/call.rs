@@ -1,4 +1,4 @@
-//! The kinds of collective, and the words for two calls that differ.
+//! The kinds of collective, and the error text for two calls that differ.
 
 use super::element_type::{ElementType, name_of};
 use crate::{
@@ -34,7 +34,7 @@ const KINDS: [(CollectiveKind, &str); 10] = [
     (CollectiveKind::Exchange, "halo exchange"),
 ];
 
-/// The code of a reduction by a user's function. Those of an [`Operation`] come before it.
+/// The operation code of a user-defined reduction. It follows the codes of [`Operation`].
 pub const FUNCTION: u8 = Operation::ALL.len() as u8;
 const OPERATIONS: [&str; FUNCTION as usize + 1] = [
     "sum",
@@ -68,14 +68,15 @@ impl CollectiveKind {
     }
 }
 
-/// One step of a digest. It is a bijection of either argument, so calls that differ in one word get different digests.
+/// One step of a digest. It is a bijection of either argument, so calls that differ in one word get different
+/// digests.
 #[inline(always)]
 pub fn mix(digest: u64, word: u64) -> u64 {
     let product = (digest ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15);
     product ^ product >> 32
 }
 
-/// What two calls disagree on, if anything.
+/// The name of the first argument on which two calls disagree, if any.
 pub fn difference(ours: &Call, theirs: &Call) -> Option<&'static str> {
     let (own, other) = (ours.signature, theirs.signature);
     Some(match CollectiveKind::of(own) {
@@ -92,8 +93,8 @@ pub fn difference(ours: &Call, theirs: &Call) -> Option<&'static str> {
     })
 }
 
-/// A call in words. Its length and its detail are given only where they are `what` differs, as a signature alone
-/// does not tell them.
+/// Describes a call for an error. Its length and its detail are shown only if they are `what` differs, as a
+/// call that was rebuilt from a signature lacks them.
 pub fn describe(call: &Call, what: &str, own_type: Option<&ElementType>) -> String {
     let Some(kind) = CollectiveKind::of(call.signature) else { return "an unknown collective".into() };
     let (signature, mut arguments) = (call.signature, Vec::new());

@@ -7,7 +7,7 @@ use std::{
 
 use crate::{memory::Element, wire::collective::Signature};
 
-/// The names that a rank can tell from their codes, also behind [`SWAPPED`].
+/// The type names that every rank can recover from their codes, also with the prefix [`SWAPPED`].
 const KNOWN: [&str; 19] = [
     "int8",
     "int16",
@@ -31,17 +31,18 @@ const KNOWN: [&str; 19] = [
 ];
 const SWAPPED: &str = if cfg!(target_endian = "little") { "big-endian " } else { "little-endian " };
 
-/// The first types that this process has [named](ElementType::named), so that errors can give their names in place of
-/// their codes. Slots are filled in order, and never emptied.
+/// The first types that this process has [named](ElementType::named), so that errors can give their names in
+/// place of their codes. Slots are filled in order, and never emptied.
 static NAMED: [OnceLock<ElementType>; 256] = [const { OnceLock::new() }; 256];
-/// How errors give a type whose name is unknown. Its code follows in hexadecimal.
+/// The text in an error for a type whose name is unknown. Its code follows in hexadecimal.
 const UNNAMED: &str = "a type with the code ";
 
 /// The type of a collective's elements, on which all members must agree.
 ///
-/// A collective takes it from its slices. Numbers have NumPy's names, such as `float64` and `uint8`. An array counts
-/// as its elements, and any other type by its name without the path. A program that passes typed data as bytes
-/// gives the type with [`Group::with_element_type`](crate::Group::with_element_type).
+/// A collective takes the type from its slices. Numbers have NumPy's names, such as `float64` and `uint8`. An
+/// array has the type of its elements, and any other type is identified by its name without the module path.
+/// A program that passes typed data as bytes states the type with
+/// [`Group::with_element_type`](crate::Group::with_element_type).
 ///
 /// ```
 /// # use lanewire::ElementType;
@@ -82,7 +83,7 @@ impl ElementType {
         element
     }
 
-    /// Whether two members may give these types to one collective.
+    /// Whether two members may pass these types to the same collective.
     pub fn agrees_with(&self, other: &Self) -> bool {
         self.code == other.code || self.is_bytes() || other.is_bytes()
     }
@@ -102,7 +103,8 @@ const fn code_of_number(name: Option<&str>) -> Option<u32> {
     if let Some(name) = name { Some(code_of(name)) } else { None }
 }
 
-/// FNV-1a of a name without its paths, as those differ between programs that share a type. Its low 16 bits are not 0.
+/// Hashes a name with FNV-1a. Module paths are left out, as they differ between programs that share a type.
+/// The code's low 16 bits are never 0.
 const fn code_of(name: &str) -> u32 {
     let (bytes, mut at) = (name.as_bytes(), 0);
     let mut hash = 0xcbf2_9ce4_8422_2325u64;
@@ -133,7 +135,8 @@ fn known_names() -> impl Iterator<Item = String> {
     ["", SWAPPED].into_iter().flat_map(|order| KNOWN.map(|name| format!("{order}{name}")))
 }
 
-/// The name of the type whose code has these bits under the mask. `own` is this rank's type, if that is at hand.
+/// The name of the type whose code, under `mask`, equals `code`. `own` is this rank's type, if the caller
+/// knows it.
 pub fn name_of(code: u32, mask: u32, own: Option<&ElementType>) -> String {
     match own {
         _ if code == 0 => ElementType::BYTES.to_string(),
@@ -149,7 +152,7 @@ fn local_name(code: u32, mask: u32) -> Option<String> {
     NAMED.iter().map_while(OnceLock::get).find(|it| it.code & mask == code).map(ElementType::to_string)
 }
 
-/// Puts names in place of the codes in another rank's error, where this process knows them.
+/// Replaces the type codes in another rank's error with names, where this process knows them.
 pub fn with_local_names(text: &str) -> String {
     let mut parts = text.split(UNNAMED);
     let first = parts.next().unwrap_or_default().to_owned();

@@ -1,14 +1,14 @@
-//! Whether the faces of a halo fit those of the neighbours.
+//! Checks that the faces of a halo match those of the neighbours.
 
 use super::{Side, Torus, call::mix};
 use crate::error::{Error, Result};
 
-/// What a rank tells the others of its faces.
+/// The shape of a rank's faces, which it sends to the other ranks when a halo is created.
 pub struct Outline {
-    /// The bytes of each dimension's faces.
+    /// The length in bytes of each dimension's faces.
     pub lens: Vec<usize>,
-    /// For faces that are cut from an array: its depth, the bytes of a site, and its sites in each dimension. A
-    /// staged halo has zeros, as only its program knows their shape.
+    /// For faces of an array: the halo's depth, the bytes per site, and the number of sites in each
+    /// dimension. For a staged halo these are zeros, as only the program knows the shape.
     array: Vec<usize>,
     /// A digest of the shape of the elements at one site, or 0 if the program gave only their number.
     site_shape: u64,
@@ -39,7 +39,8 @@ impl Outline {
         Self { array: lens.split_off(dimensions), lens, site_shape }
     }
 
-    /// The sites of a face in each dimension, and the bytes of a site.
+    /// A face's number of sites in each dimension, and the bytes per site. `None` if its shape is unknown or
+    /// it is empty.
     fn face(&self, dimension: usize) -> Option<(Vec<usize>, usize)> {
         let (depth, site, mut sites) = (self.array[0], self.array[1], self.array[2..].to_vec());
         sites[dimension] = depth;
@@ -47,7 +48,7 @@ impl Outline {
     }
 }
 
-/// Every rank checks every pair of neighbours, so that all of them fail alike.
+/// Every rank checks every pair of neighbours, so that all ranks fail with the same error.
 pub fn check_fit(torus: &Torus, outlines: &[Outline]) -> Result<()> {
     let grid = torus.grid();
     let faces =

@@ -1,4 +1,4 @@
-//! Halo exchanges: from the faces of the user's array, or through slices that are lent.
+//! Halo exchanges: directly on the user's array, or through staging slices.
 
 use std::{fmt, marker::PhantomData, sync::Arc, time::Duration};
 
@@ -16,10 +16,10 @@ use crate::{
 
 /// Fills the ghost layers of an array from the neighbours' faces.
 ///
-/// The array holds this rank's sites with `depth` ghost layers around them on every side, the last dimension
-/// varying fastest. Ghosts at edges and corners, and past a boundary that does not wrap, are left alone.
+/// The array holds this rank's sites with `depth` ghost layers on every side, and the last dimension varies
+/// fastest. Ghosts at edges and corners, and beyond a boundary that does not wrap around, are not written.
 ///
-/// Each exchange is a collective of the torus, and takes its place among the others when it starts.
+/// Each exchange is a collective of the torus. It is ordered among the other collectives by when it starts.
 ///
 /// ```
 /// # use lanewire::Grid;
@@ -37,7 +37,7 @@ use crate::{
 /// ```
 pub struct Halo<T> {
     faces: Faces,
-    /// Each by face.
+    /// Where each face, and each face's ghost layers, lie in the array. Both are indexed by face.
     picks: Vec<Layout>,
     ghosts: Arc<[Layout]>,
     shape: Vec<usize>,
@@ -46,23 +46,23 @@ pub struct Halo<T> {
     element: PhantomData<T>,
 }
 
-/// A halo exchange whose faces the program packs and unpacks itself, in slices that this lends.
+/// A halo exchange whose faces the program packs and unpacks itself, in slices that the halo owns.
 pub struct StagedHalo<T> {
     faces: Faces,
-    /// Each by face.
+    /// Both are indexed by face.
     outgoing: Vec<Vec<T>>,
     incoming: Vec<Vec<T>>,
 }
 
 impl Torus {
-    /// A collective that prepares a halo exchange. `sites` gives this rank's extent in each dimension, without
-    /// ghosts. Ranks may differ in it, as long as the faces that meet have the same shape.
+    /// A collective that prepares a halo exchange. `sites` gives this rank's extent in each dimension,
+    /// without ghosts. Ranks may differ in it, as long as the faces that meet have the same shape.
     pub fn halo<T: Element>(&self, worker: &mut Worker, sites: &[usize], depth: usize) -> Result<Halo<T>> {
         self.wide_halo(worker, sites, depth, 1)
     }
 
-    /// As [`halo`](Self::halo), for an array that has `width` elements at each site. Where that number is a
-    /// constant, an element such as `[f64; 3]` does the same.
+    /// As [`halo`](Self::halo), for an array that has `width` elements at each site. If the width is a
+    /// constant, an element type such as `[f64; 3]` has the same effect.
     pub fn wide_halo<T: Element>(
         &self,
         worker: &mut Worker,
@@ -73,7 +73,7 @@ impl Torus {
         wait_until_made(worker, |worker| self.start_wide_halo(worker, sites, depth, width))
     }
 
-    /// Starts a [`halo`](Self::halo). If the request ends well, it holds that.
+    /// Starts a [`halo`](Self::halo). On success, the request holds the new halo.
     pub fn start_halo<T: Element>(
         &self,
         worker: &mut Worker,
@@ -83,7 +83,7 @@ impl Torus {
         self.start_wide_halo(worker, sites, depth, 1)
     }
 
-    /// Starts a [`wide_halo`](Self::wide_halo). If the request ends well, it holds that.
+    /// Starts a [`wide_halo`](Self::wide_halo). On success, the request holds the new halo.
     pub fn start_wide_halo<T: Element>(
         &self,
         worker: &mut Worker,
@@ -94,8 +94,8 @@ impl Torus {
         self.start_shaped_halo(worker, sites, depth, width, None)
     }
 
-    /// For bindings whose arrays have a shape: as [`start_wide_halo`](Self::start_wide_halo), and neighbours that
-    /// both give the shape of one site must give the same.
+    /// For bindings whose arrays have a shape: as [`start_wide_halo`](Self::start_wide_halo), and neighbours
+    /// that both give the shape of one site must give the same.
     #[doc(hidden)]
     pub fn start_shaped_halo<T: Element>(
         &self,
@@ -120,7 +120,8 @@ impl Torus {
         })
     }
 
-    /// The bytes of an array whose sites have so many each, and where its faces and its ghosts lie.
+    /// For an array with `site` bytes per site: its length in bytes, and the layouts of its faces and of its
+    /// ghost layers.
     fn lay_out(
         &self,
         sites: &[usize],
@@ -160,7 +161,8 @@ impl Torus {
         Ok((total, by_face(|extent, depth| [depth, extent])?, by_face(|extent, depth| [0, extent + depth])?))
     }
 
-    /// A collective that prepares a halo exchange in which both faces of dimension `d` have `counts[d]` elements.
+    /// A collective that prepares a halo exchange in which both faces of dimension `d` have `counts[d]`
+    /// elements.
     pub fn staged_halo<T: Element + Default>(
         &self,
         worker: &mut Worker,
@@ -169,7 +171,7 @@ impl Torus {
         wait_until_made(worker, |worker| self.start_staged_halo(worker, counts))
     }
 
-    /// Starts a [`staged_halo`](Self::staged_halo). If the request ends well, it holds that.
+    /// Starts a [`staged_halo`](Self::staged_halo). On success, the request holds the new halo.
     pub fn start_staged_halo<T: Element + Default>(
         &self,
         worker: &mut Worker,
@@ -180,7 +182,7 @@ impl Torus {
         if let Err(error) = checked.and_then(|()| lens.iter().copied().try_for_each(check_bytes)) {
             return Request::ready(Err(self.refused(worker, error)), Made::empty());
         }
-        // The slices come last, as the limit on the region's size also keeps them within bounds.
+        // Allocate the slices after the region, so that the limit on the region's size bounds them too.
         let (counts, blank) = (counts.to_vec(), T::default());
         Faces::start_making::<T, _>(self, worker, Outline::staged(lens), Vec::new(), move |faces| {
             let slices = || {
@@ -226,7 +228,8 @@ impl<T: Element> Halo<T> {
         self.len
     }
 
-    /// The array's sites along each dimension, ghosts included. It leaves out a [wide](Torus::wide_halo) halo's width.
+    /// The array's number of sites along each dimension, ghosts included. It does not include a
+    /// [wide](Torus::wide_halo) halo's width.
     pub fn shape(&self) -> &[usize] {
         &self.shape
     }
@@ -237,8 +240,8 @@ impl<T: Element> Halo<T> {
         self.site_shape.as_deref()
     }
 
-    /// Makes each later exchange fail with `TimedOut` if it takes longer than this; `None` lifts the limit. It
-    /// starts with its torus's.
+    /// Makes each later exchange fail with `TimedOut` if it takes longer than this. `None` removes the limit.
+    /// A new halo has the timeout of its torus.
     pub fn set_timeout(&mut self, timeout: impl Into<Option<Duration>>) {
         self.faces.set_timeout(timeout.into());
     }
@@ -248,7 +251,7 @@ impl<T: Element> Halo<T> {
         self.faces.group()
     }
 
-    /// The type of its elements: that of `T`, unless its torus [gave another](Torus::with_element_type).
+    /// The type of its elements: that of `T`, unless its torus [specified another](Torus::with_element_type).
     pub fn element_type(&self) -> ElementType {
         self.group().element_type::<T>()
     }
@@ -258,7 +261,7 @@ impl<T: Element> Halo<T> {
         if array.len() == self.len { Ok(()) } else { Err(Error::invalid(text())) }
     }
 
-    /// Sends the array's faces as they are now. The array is free on return.
+    /// Sends the current contents of the array's faces. The array may be changed on return.
     pub fn start(&mut self, worker: &mut Worker, array: &[T]) -> Result<()> {
         self.check(array).map_err(|error| self.group().refused(worker, error))?;
         self.faces.start(worker, true, |_| array)
@@ -271,19 +274,20 @@ impl<T: Element> Halo<T> {
             .wait(worker, |face, region, offset| region.read_laid_out(offset, array, &self.ghosts[face]))
     }
 
-    /// Starts and waits.
+    /// Does [`start`](Self::start) and [`wait`](Self::wait) in one call.
     pub fn exchange(&mut self, worker: &mut Worker, array: &mut [T]) -> Result<()> {
         self.check(array).map_err(|error| self.group().refused(worker, error))?;
         self.faces.start(worker, false, |_| array)?;
-        // With the array at hand for writing too, these need no slot.
+        // The array is writable here, so faces that wrap onto this rank are copied directly and need no slot.
         for face in self.faces.own() {
             copy_within(bytes_of_mut(array), &self.picks[face], &self.ghosts[face ^ 1])?;
         }
         self.wait(worker, array)
     }
 
-    /// Starts an [`exchange`](Self::exchange) that owns its array, never waits, and goes on while the program
-    /// computes, also if its request is dropped. Until it has ended, another is refused.
+    /// Starts an [`exchange`](Self::exchange) whose request owns the array. It never blocks, and makes
+    /// progress while the program computes, even if the request is dropped. Until it has completed, another
+    /// exchange is refused.
     pub fn start_exchange<B>(&mut self, worker: &mut Worker, mut array: B) -> Request<B>
     where
         B: AsMut<[T]> + Send + 'static,
@@ -298,8 +302,8 @@ impl<T: Element> Halo<T> {
         }
     }
 
-    /// Takes the next step, and gives what starts it on that worker and that array. If this fails, the caller must
-    /// refuse the step.
+    /// Counts the next exchange as started, and returns the function that starts it on that worker and array.
+    /// If this fails, the caller must refuse the collective.
     pub(crate) fn next_exchange<B>(
         &mut self,
         worker: u64,
@@ -318,7 +322,7 @@ impl<T: Element> StagedHalo<T> {
     /// What the next [`start`](Self::start) sends to the neighbour on this side.
     ///
     /// # Panics
-    /// If the torus has no such dimension, as does [`incoming`](Self::incoming).
+    /// If the torus has no such dimension. So does [`incoming`](Self::incoming).
     pub fn outgoing(&mut self, dimension: usize, side: Side) -> &mut [T] {
         &mut self.outgoing[face_number(dimension, side)]
     }
@@ -328,7 +332,7 @@ impl<T: Element> StagedHalo<T> {
         &self.incoming[face_number(dimension, side)]
     }
 
-    /// Sends the outgoing slices as they are now.
+    /// Sends the current contents of the outgoing slices.
     pub fn start(&mut self, worker: &mut Worker) -> Result<()> {
         self.faces.start(worker, true, |face| &self.outgoing[face])
     }
@@ -343,7 +347,7 @@ impl<T: Element> StagedHalo<T> {
         self.faces.set_timeout(timeout.into());
     }
 
-    /// As [`start`](Self::start) and [`wait`](Self::wait), as a request that owns the halo with its slices.
+    /// Does [`start`](Self::start) and [`wait`](Self::wait), as a request that owns the halo and its slices.
     pub fn start_exchange(mut self, worker: &mut Worker) -> Request<Self> {
         match worker.enter().map(|guard| guard.owner_state.id).and_then(|id| self.faces.next_exchange(id)) {
             Ok(exchange) => {
