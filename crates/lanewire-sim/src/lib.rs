@@ -20,6 +20,8 @@ mod error;
 mod handover;
 #[path = "../../lanewire/src/job/mod.rs"]
 mod job;
+#[path = "../../lanewire/src/link/mod.rs"]
+mod link;
 #[path = "../../lanewire/src/memory/mod.rs"]
 mod memory;
 #[path = "../../lanewire/src/message.rs"]

@@ -54,6 +54,7 @@ mod config;
 mod error;
 mod handover;
 mod job;
+mod link;
 mod memory;
 mod message;
 mod os;

@@ -8,8 +8,8 @@ use std::{
 use super::Worker;
 use crate::{
     error::{Error, ErrorKind, Result},
+    link::{LaneChange, Route},
     message::Endpoint,
-    protocol::LaneChange,
     redaction::redact,
     wire::address::Address,
     wireup::Explanation,
@@ -97,7 +97,7 @@ impl Worker {
     /// complete.
     pub fn dial_lazily(&mut self, host_and_port: &str) -> Result<Endpoint> {
         let addresses = resolve(host_and_port)?;
-        self.enter()?.engine.dial(host_and_port.trim(), addresses)
+        self.enter()?.engine.dial(Route::Host(host_and_port.trim().into(), addresses))
     }
 
     /// Returns whether an endpoint's wireup is complete, and starts it if necessary. It never waits.
@@ -120,7 +120,7 @@ impl Worker {
         let mut guard = self.enter()?;
         let mut outcome = Err(Error::invalid(format!("{host_and_port:?} has no address")));
         for address in addresses {
-            outcome = outcome.or_else(|_| guard.engine.listen(address));
+            outcome = outcome.or_else(|_| guard.engine.reactor.listen(address));
         }
         outcome
     }
@@ -128,7 +128,7 @@ impl Worker {
     /// Closes a port that [`listen`](Self::listen) opened. Its clients stay connected, but cannot reconnect
     /// after a connection reset.
     pub fn stop_listening(&mut self, address: SocketAddr) -> Result<()> {
-        let was_open = self.enter()?.engine.stop_listening(address);
+        let was_open = self.enter()?.engine.reactor.stop_listening(address);
         was_open
             .then_some(())
             .ok_or_else(|| Error::invalid(format!("this worker does not listen on {address}")))

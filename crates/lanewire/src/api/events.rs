@@ -65,8 +65,8 @@ impl Worker {
         let mut guard = self.enter()?;
         guard.engine.set_armed(false);
         guard.poll();
-        Ok(std::mem::replace(&mut guard.owner_state.seen_activity, guard.engine.activity)
-            != guard.engine.activity)
+        Ok(std::mem::replace(&mut guard.owner_state.seen_activity, guard.engine.reactor.activity)
+            != guard.engine.reactor.activity)
     }
 
     /// Makes progress until there is activity or a [`Waker`] is used, and sleeps while idle. Returns false on
@@ -77,9 +77,9 @@ impl Worker {
         let seen_activity = guard.owner_state.seen_activity;
         guard.progress();
         let has_happened = guard.take_turns_until(timeout, |engine, _| {
-            (engine.activity != seen_activity || wake.take()).then_some(())
+            (engine.reactor.activity != seen_activity || wake.take()).then_some(())
         });
-        guard.owner_state.seen_activity = guard.engine.activity;
+        guard.owner_state.seen_activity = guard.engine.reactor.activity;
         Ok(has_happened.is_some())
     }
 
@@ -127,10 +127,10 @@ impl Worker {
         self.enter()?.owner_state.shared.wake_fd.clear();
         // Enter again, to take any mail whose wake-up was just cleared.
         let mut guard = enter(&mut self.key, &mut self.owner_state)?;
-        guard.engine.expect_events();
+        guard.engine.reactor.expect_events();
         guard.progress();
-        let is_quiet = std::mem::replace(&mut guard.owner_state.seen_activity, guard.engine.activity)
-            == guard.engine.activity;
+        let is_quiet = std::mem::replace(&mut guard.owner_state.seen_activity, guard.engine.reactor.activity)
+            == guard.engine.reactor.activity;
         let is_armed = !self.waker.0.take() && is_quiet && guard.engine.arm(true);
         guard.engine.set_armed(is_armed);
         Ok(is_armed)

@@ -151,7 +151,7 @@ impl EngineGuard<'_> {
             handle_signals(&mut self.engine, self.owner_state, MAIL);
         }
         if signals != 0 || turns.is_multiple_of(BUSY_TURNS_PER_POLL) {
-            self.engine.expect_events();
+            self.engine.reactor.expect_events();
         }
     }
 
@@ -264,7 +264,7 @@ impl EngineGuard<'_> {
         self.owner_state.contention =
             if was_slow { CONTENTION_YIELDS } else { self.owner_state.contention.saturating_sub(1) };
         if was_slow {
-            self.engine.expect_events();
+            self.engine.reactor.expect_events();
         }
     }
 

@@ -21,9 +21,10 @@ use super::{
 use crate::{
     error::{Error, Result},
     handover::{DUE, Gate},
+    link::LaneChange,
     memory::{Element, Held, Payload, Source, Span, bytes_of},
     message::{Endpoint, Envelope, Flow},
-    protocol::{ActivePayload, BufferOwner, Delivery, Engine, Host, LaneChange, Notice, Permit},
+    protocol::{ActivePayload, BufferOwner, Delivery, Engine, Host, Notice, Permit},
     wire::frame::{Header, Invocation, Kind, Reason},
 };
 

@@ -269,8 +269,8 @@ impl Raw<'_> {
         while let Some((token, result)) = guard.engine.take_finished() {
             each(Completion { token, result });
         }
-        Ok(std::mem::replace(&mut guard.owner_state.seen_activity, guard.engine.activity)
-            != guard.engine.activity)
+        Ok(std::mem::replace(&mut guard.owner_state.seen_activity, guard.engine.reactor.activity)
+            != guard.engine.reactor.activity)
     }
 
     /// Backs off in a polling loop that cannot sleep. Call it after each idle poll, with the number of idle

@@ -17,13 +17,14 @@ use super::{
 use crate::{
     error::{Error, ErrorKind, Result},
     handover::Key,
+    link::Drops,
     message::{Endpoint, Status},
     os,
     os::{
         fork::{self, Generation},
         poller::{EventFd, Poller},
     },
-    protocol::{BufferOwner, Drops, Engine, Notice, Stats},
+    protocol::{BufferOwner, Engine, Notice, Stats},
     wire::address::Address,
 };
 

@@ -8,6 +8,7 @@ use super::{
 };
 use crate::{
     error::{Error, ErrorKind, Result},
+    link::NoHandlers,
     memory::{Held, ReceiveBuffer, Source, Span, View},
     message::{Endpoint, Level, Status},
     wire::{
@@ -41,10 +42,7 @@ pub trait Host {
     ) -> Result<Option<(Span, BufferOwner)>, Reason>;
 }
 
-/// Stands for the handlers where they may not run.
-pub struct Absent;
-
-impl Host for Absent {
+impl Host for NoHandlers {
     const RUNS: bool = false;
 
     fn is_interrupted(&self) -> bool {
@@ -261,7 +259,7 @@ impl Engine {
             }
             Some(_) => {}
         }
-        self.activity += 1;
+        self.reactor.activity += 1;
         let peer = &mut self.peers[slot];
         peer.queued_taken += 1;
         let queued = peer.inbox.pop_front();
@@ -304,8 +302,8 @@ impl Engine {
     }
 
     fn place(&mut self, slot: usize, id: u64, invocation: &Invocation, len: usize, host: &mut impl Host) {
-        self.activity += 1;
-        self.stop_reading(slot, id);
+        self.reactor.activity += 1;
+        self.stop_rdma_read(slot, id);
         // An exit from the user's function goes on with the engine, so no store to it may be left until afterwards.
         std::hint::black_box(&raw mut *self);
         let (peer, limit) = (&mut self.peers[slot], self.local.config.max_allocation.0);

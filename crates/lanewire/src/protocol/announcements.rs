@@ -149,7 +149,7 @@ impl Engine {
         announced.granted = announced.granted.saturating_add(amount).min(isize::MAX as usize);
         announced.request = if amount == 0 { Request::Refused } else { Request::None };
         self.return_unused_announcements(slot);
-        self.schedule_pump(slot);
+        self.reactor.schedule_write(slot);
     }
 
     /// For the sender, when one of its announcements has been accepted or has ended.

@@ -7,7 +7,6 @@
 use super::Engine;
 use crate::{
     memory::{Source, Span},
-    transport::{Inlet, Outlet, stream::WORTH_LENDING},
     wire::{
         frame::{Head, Kind, Mode},
         trace,
@@ -20,8 +19,8 @@ const PASSING: u64 = 0;
 impl Engine {
     /// Whether a message has come since the last long one went, and little but its `own` bytes waits to be sent.
     pub(super) fn is_answering(&mut self, slot: usize, own: usize) -> bool {
-        let (received, poll) = (self.peers[slot].counters.messages_received(), self.schedule.polls);
-        self.writer(slot).is_some_and(|writer| writer.is_answering(received, own, poll))
+        let peer = &mut self.peers[slot];
+        peer.link.is_answering(peer.counters.messages_received(), own, &self.reactor)
     }
 
     /// Writes a whole message and flushes it, if it is an answer.
@@ -36,12 +35,12 @@ impl Engine {
     ) -> bool {
         let Some(start) = payload.run().filter(|_| self.is_answering(slot, 0)) else { return false };
         let (peer, head, len) = (&mut self.peers[slot], Head::new(kind, Mode::Whole, aux), payload.len());
-        let Outlet::Stream(stream) = &mut peer.outlet else { return false };
-        let is_written = if len < WORTH_LENDING {
-            stream.write(head, words, payload)
+        // SAFETY: the payload outlives this call, which takes it back.
+        let span = unsafe { Span::new(start, len) };
+        let is_written = if peer.link.borrows(&span) {
+            peer.link.lend(head, words, &span, 0..len, PASSING)
         } else {
-            // SAFETY: the payload outlives this call, which takes it back.
-            stream.lend(head, words, &unsafe { Span::new(start, len) }, 0..len, PASSING)
+            peer.link.write(head, words, payload)
         };
         if is_written {
             trace::sent(peer.endpoint, head, words, payload);
@@ -52,22 +51,19 @@ impl Engine {
 
     /// Flushes an answer, and then copies what the stream was lent of it.
     pub(super) fn flush_answer(&mut self, slot: usize, kind: Kind, transfer: u64) {
-        self.peers[slot].outlet.mark_completed(kind);
+        self.peers[slot].link.mark_completed(kind);
         if self.peers[slot].outbound.control.is_empty() {
             self.write_pending_control(slot);
         }
-        self.flush_or_schedule(slot);
-        self.peers[slot].outlet.give_back(transfer);
+        self.peers[slot].link.flush(&mut self.reactor);
+        self.peers[slot].link.give_back(transfer);
     }
 
     /// They skip the queue, which would summon the service thread. An answer leaves them room in the stream.
     fn write_pending_control(&mut self, slot: usize) {
         let credit = if self.peers[slot].grant.is_soon_low() { self.renewal(slot) } else { None };
         let peer = &mut self.peers[slot];
-        let position = match peer.inlet.as_deref_mut() {
-            Some(Inlet::Stream(reader)) => reader.intake.early_acknowledgement(),
-            _ => None,
-        };
+        let position = peer.link.early_acknowledgement();
         for (kind, word) in [(Kind::Ack, position), (Kind::Credit, credit)] {
             let is_written =
                 word.is_none_or(|word| peer.write(kind, Mode::Whole, 0, &[word, 0], Source::of(&[])));

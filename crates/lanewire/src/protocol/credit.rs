@@ -8,7 +8,10 @@
 //! starve a new one. `recall` takes credit back from those that are idle.
 
 use super::{Engine, recall::Recall};
-use crate::wire::{Malformed, frame::Kind};
+use crate::{
+    link::Consumed,
+    wire::{Malformed, frame::Kind},
+};
 
 /// What a waiting message costs beside its payload.
 const OVERHEAD: usize = 160;
@@ -77,48 +80,29 @@ impl Grant {
     }
 }
 
-/// Messages that were used up as they came. They never took memory, so they are booked together.
-#[derive(Default)]
-pub struct CreditBatch {
-    messages: usize,
-    bytes: usize,
-}
-
-impl CreditBatch {
-    #[inline(always)]
-    pub fn add(&mut self, len: usize) {
-        (self.messages, self.bytes) = (self.messages + 1, self.bytes + len);
-    }
-
-    #[inline(always)]
-    pub fn is_empty(&self) -> bool {
-        self.messages == 0
-    }
-}
-
 pub const OVERDRAWN: Malformed = Malformed("it sent more than it had credit for");
 
 impl Engine {
-    /// The credit that a session starts with. It is small, as most peers of a large job stay quiet.
-    pub(super) fn first_grant(&mut self, slot: usize) -> u64 {
+    /// Sets aside the credit that a session starts with. It is small, as most peers of a large job stay quiet.
+    pub(super) fn make_first_grant(&mut self, slot: usize) {
         self.watch_credit();
         let peer = &mut self.peers[slot];
-        *peer.session.first_grant.get_or_insert_with(|| {
+        if peer.link.session.first_grant.is_none() {
             let left = FIRST_WINDOW.min(self.pool / 64);
             self.pool -= left;
             peer.grant = Grant { left, window: left, ..Grant::default() };
-            left
-        }) as u64
+            peer.link.session.first_grant = Some(left);
+        }
     }
 
     #[inline(always)]
-    pub(super) fn book_credit_batch(&mut self, slot: usize, CreditBatch { messages, bytes }: CreditBatch) {
+    pub(super) fn book_consumed(&mut self, slot: usize, Consumed { messages, bytes }: Consumed) {
         let (peer, cost) = (&mut self.peers[slot], messages * OVERHEAD + bytes);
         peer.counters.count_all_received(messages, bytes);
         // A sender that overdrew has cost no memory, and gains nothing by it.
         let spent = cost.min(peer.grant.left);
         (peer.grant.left, self.pool) = (peer.grant.left - spent, self.pool + spent);
-        self.activity += messages as u64;
+        self.reactor.activity += messages as u64;
         if peer.grant.is_low() {
             self.renew_grant(slot);
         }
@@ -217,6 +201,6 @@ impl Engine {
         let credits = &mut self.peers[slot].credits;
         credits.credit = credits.credit.saturating_add(amount as usize);
         credits.credit_request = if amount == 0 { CreditRequest::Denied } else { CreditRequest::None };
-        self.schedule_pump(slot);
+        self.reactor.schedule_write(slot);
     }
 }

@@ -1,9 +1,8 @@
 //! Payloads that come in chunks: from their announcement until they have landed or been given up.
 
-use super::{
-    Engine, OpId, matching::Body, outgoing::MAX_TRANSFERS, peer::CloseState, receive::OUT_OF_MEMORY,
-};
+use super::{Engine, OpId, matching::Body, outgoing::MAX_TRANSFERS, receive::OUT_OF_MEMORY};
 use crate::{
+    link::CloseState,
     memory::{Held, ReceiveBuffer, Span, View},
     wire::{
         Malformed,
@@ -104,7 +103,7 @@ impl Engine {
                 return Err(super::credit::OVERDRAWN);
             }
             self.charge(slot, len)?;
-        } else if mode == Mode::Announced && peer.session.close_state != CloseState::Open {
+        } else if mode == Mode::Announced && peer.link.session.close_state != CloseState::Open {
             self.send_control(slot, Kind::Decline, [id, Reason::Closing as u64]);
             return Ok(false);
         } else {
@@ -146,7 +145,7 @@ impl Engine {
     }
 
     #[inline]
-    pub(super) fn on_chunk(
+    pub(super) fn take_chunk(
         &mut self,
         slot: usize,
         id: u64,
@@ -166,6 +165,30 @@ impl Engine {
             self.on_landed(slot, id);
         }
         Ok(())
+    }
+
+    /// Lets a link `read` part of a chunk straight into its buffer, if the whole chunk fits there.
+    #[inline(always)]
+    pub(super) fn take_chunk_in_place<R>(
+        &mut self,
+        slot: usize,
+        (id, offset, len): (u64, u64, usize),
+        read: impl FnOnce(Option<&mut ReceiveBuffer>, usize) -> R,
+    ) -> Result<R, Malformed> {
+        let peer = &mut self.peers[slot];
+        let incoming = peer.incoming.get_mut(&id).ok_or(Malformed("a chunk belongs to no transfer"))?;
+        incoming.prepare(offset, len)?;
+        let table = (incoming.owner == Owner::Put).then(|| self.regions.read());
+        let (buffer, wanted) = (&mut incoming.receive_buffer, incoming.wanted);
+        let fits = buffer.filled() + len <= buffer.span().len()
+            && buffer.span().has_long_runs()
+            && table.as_ref().is_none_or(|table| peer.rma_target.may_land(id, table));
+        let result = read(fits.then_some(&mut *buffer), wanted);
+        drop(table);
+        if buffer.filled() == wanted {
+            self.on_landed(slot, id);
+        }
+        Ok(result)
     }
 
     pub(super) fn on_landed(&mut self, slot: usize, id: u64) {
@@ -188,7 +211,7 @@ impl Engine {
                 if self.ops[index].allocates {
                     self.ops[index].extra().payload = bytes;
                 }
-                self.schedule.has_message = true;
+                self.reactor.has_message = true;
                 self.complete_receive(index);
             }
             Owner::Inbox(number) => self.complete_queued(slot, number, Body::Held(bytes)),
@@ -220,7 +243,7 @@ impl Engine {
 
     /// Forgets a transfer whose payload will never come.
     pub(super) fn give_up(&mut self, slot: usize, id: u64) {
-        self.stop_reading(slot, id);
+        self.stop_rdma_read(slot, id);
         let Some(Incoming { owner, is_flowing, .. }) = self.peers[slot].incoming.remove(&id) else { return };
         if !is_flowing {
             self.peers[slot].announced.close();

@@ -11,26 +11,22 @@ mod close;
 mod credit;
 mod dispatch;
 mod exit;
-mod flush;
 mod gaps;
 mod incoming;
-mod intake;
 mod matching;
 mod one_sided;
 mod ops;
 mod outgoing;
-mod packets;
 mod peer;
 mod permits;
 mod poison;
 mod program;
 mod progress;
 mod pump;
-mod rails;
+mod rdma;
 mod recall;
 mod receive;
 mod reserved;
-mod resume;
 mod send;
 mod session;
 mod shortcut;
@@ -38,8 +34,7 @@ mod sleep;
 mod stalled;
 mod stats;
 mod tasks;
-mod timers;
-mod verbs;
+mod upcalls;
 mod watches;
 
 use std::{
@@ -49,7 +44,7 @@ use std::{
     sync::Arc,
 };
 
-pub use active::{Absent, ActivePayload, Delivery, Host, LARGE};
+pub use active::{ActivePayload, Delivery, Host, LARGE};
 use announcements::AnnouncementPool;
 pub use exit::Exit;
 use foldhash::HashMap;
@@ -61,26 +56,23 @@ pub use permits::Permit;
 use permits::Permits;
 pub use program::{PlanStep, Program, Sequence};
 use progress::Schedule;
-pub use rails::LaneChange;
 use recall::Recalls;
 pub use receive::Sink;
 use reserved::Reserved;
 pub use reserved::{FIRST_RESERVED, Listener, Topic};
 use slab::Slab;
-pub use stats::{Drops, LaneStats, Stats};
+pub use stats::Stats;
 use tasks::Tasks;
 pub use tasks::{Task, TaskBody};
-use timers::Timers;
 
 use crate::{
     error::Error,
     handover::ServiceRequest,
+    link::{LaneChange, LaneStats, LocalResources, Reactor},
     message::Endpoint,
     os::poller::Poller,
     region::Registry,
-    transport::{udp::Batch, verbs::Adapters},
     wire::address::Address,
-    wireup::{ConnectionManager, LocalResources},
 };
 
 /// A user's value that the engine keeps alive. Only the worker's owner drops one, as that runs user code.
@@ -97,11 +89,8 @@ pub enum Notice {
 pub struct Engine {
     local: Arc<LocalResources>,
     regions: Arc<Registry>,
-    poller: Arc<Poller>,
-    manager: ConnectionManager,
-    /// Declared before all that owns a buffer, so that the adapters stop first.
-    adapters: Adapters,
-    timers: Timers,
+    /// Declared before all that owns a buffer, so that its devices stop first.
+    pub reactor: Reactor,
     schedule: Schedule,
 
     peers: Slab<Peer>,
@@ -109,18 +98,12 @@ pub struct Engine {
     by_worker: HashMap<u64, usize>,
     /// Slots of the clients of listeners, by session id.
     by_session: HashMap<u64, usize>,
-    /// Slots and rails of the UDP flows, by the token that their packets start with.
-    by_token: HashMap<u64, (usize, usize)>,
     /// Clients that `accept` has not given out yet.
     clients: VecDeque<Endpoint>,
     /// Ended peers that nobody asked to keep, the oldest first.
     departed: VecDeque<Endpoint>,
     retired_lanes: BTreeMap<String, LaneStats>,
-    drops: Drops,
     is_closing: bool,
-    /// Packets on their way out, and in.
-    batch: Batch,
-    datagrams: Vec<u8>,
 
     ops: Ops,
     tasks: Tasks,
@@ -140,8 +123,6 @@ pub struct Engine {
     last_receive: u64,
     is_poisoned: bool,
 
-    /// Grows whenever anything happens.
-    pub activity: u64,
     pub notices: VecDeque<Notice>,
     pub finished: VecDeque<Finished>,
 }
@@ -154,13 +135,11 @@ impl Engine {
         service_request: Arc<ServiceRequest>,
         rank: Option<u32>,
     ) -> io::Result<Self> {
-        let timers = Timers::new(&poller)?;
+        let reactor = Reactor::new(local.clone(), poller, service_request, rank)?;
         Ok(Self {
-            manager: ConnectionManager::new(local.clone(), poller.clone(), rank)?,
-            adapters: Adapters::default(),
-            permits: Permits::new(timers.wake_fd().clone()),
-            timers,
-            schedule: Schedule::new(service_request),
+            permits: Permits::new(reactor.wake_fd().clone()),
+            reactor,
+            schedule: Schedule::new(),
             pool: local.config.unmatched_budget.0,
             recalls: Recalls::default(),
             announcements: AnnouncementPool::new(local.config.unmatched_budget.0),
@@ -168,18 +147,13 @@ impl Engine {
             is_poisoned: false,
             local,
             regions,
-            poller,
             peers: Slab::new(),
             by_worker: HashMap::default(),
             by_session: HashMap::default(),
             clients: VecDeque::new(),
             departed: VecDeque::new(),
             retired_lanes: BTreeMap::new(),
-            by_token: HashMap::default(),
-            drops: Drops::default(),
             is_closing: false,
-            batch: Batch::default(),
-            datagrams: Vec::new(),
             ops: Ops::default(),
             tasks: Tasks::default(),
             scratch: Vec::new(),
@@ -187,14 +161,13 @@ impl Engine {
             unmatched: Unmatched::default(),
             reserved: Reserved::default(),
             clock: 0,
-            activity: 0,
             notices: VecDeque::new(),
             finished: VecDeque::new(),
         })
     }
 
     pub fn address(&self) -> &Address {
-        self.manager.address()
+        self.reactor.address()
     }
 
     #[inline(always)]
@@ -206,7 +179,7 @@ impl Engine {
     fn notify(&mut self, notice: Notice) {
         /// An owner that never calls must not make the queue grow for ever.
         const MAX_NOTICES: usize = 1 << 20;
-        self.activity += 1;
+        self.reactor.activity += 1;
         if self.notices.len() < MAX_NOTICES || matches!(notice, Notice::DeferredDrop(_)) {
             self.notices.push_back(notice);
         }

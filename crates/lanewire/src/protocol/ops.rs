@@ -6,9 +6,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{BufferOwner, Engine, Notice, matching::Arrival, one_sided::OnComplete, timers::Timer};
+use super::{BufferOwner, Engine, Notice, matching::Arrival, one_sided::OnComplete};
 use crate::{
     error::{Error, ErrorKind, Result},
+    link::Timer,
     memory::{Held, Span},
     message::{Endpoint, Filter, Pattern, Status},
     os,
@@ -33,7 +34,7 @@ pub enum Phase {
     /// A receive without a message.
     Posted,
     /// A receive whose message is on its way.
-    ReceiveBuffer,
+    Receiving,
     /// A message that a probe took out of matching.
     Claimed,
     /// A call without its reply.
@@ -260,7 +261,7 @@ impl Engine {
 
     #[inline(always)]
     pub(super) fn complete(&mut self, index: usize) {
-        self.activity += 1;
+        self.reactor.activity += 1;
         let op = &mut self.ops[index];
         op.phase = Phase::Done;
         if op.is_special {
@@ -290,7 +291,7 @@ impl Engine {
         if let Some((deadline, buffer_owner)) =
             op.extra.as_mut().map(|extra| (extra.deadline.take(), extra.buffer_owner.take()))
         {
-            deadline.inspect(|&(at, _)| self.timers.remove(at, Timer::Op(index)));
+            deadline.inspect(|&(at, _)| self.reactor.timers.remove(at, Timer::Op(index)));
             buffer_owner.into_iter().for_each(|buffer_owner| self.notify(Notice::DeferredDrop(buffer_owner)));
         }
         match completion_target {
@@ -312,7 +313,7 @@ impl Engine {
     fn set_deadline(&mut self, index: usize, timeout: Duration) {
         if let Some(at) = os::now().checked_add(timeout).filter(|_| self.ops[index].phase != Phase::Done) {
             self.ops[index].extra().deadline = Some((at, timeout));
-            self.timers.add(at, Timer::Op(index));
+            self.reactor.timers.add(at, Timer::Op(index));
         }
     }
 
@@ -368,7 +369,7 @@ impl Engine {
         let what = match phase {
             Phase::Sending => "the send did not complete",
             Phase::Posted => "no matching message came",
-            Phase::ReceiveBuffer => "the message matched, but its payload did not all come",
+            Phase::Receiving => "the message matched, but its payload did not all come",
             Phase::Fetching | Phase::Copying => "the access did not complete",
             Phase::Watching => "the counter did not reach its value",
             Phase::Running => "the collective did not complete",
@@ -381,9 +382,7 @@ impl Engine {
     pub(super) fn withdraw(&mut self, index: usize) {
         match self.ops[index].phase {
             Phase::Sending | Phase::Calling | Phase::Answered => self.withdraw_send(index),
-            Phase::Posted | Phase::ReceiveBuffer | Phase::Claimed | Phase::Done => {
-                self.withdraw_receive(index)
-            }
+            Phase::Posted | Phase::Receiving | Phase::Claimed | Phase::Done => self.withdraw_receive(index),
             Phase::Fetching => self.withdraw_fetch(index),
             Phase::Copying | Phase::Running => self.withdraw_task(index),
             Phase::Watching => self.withdraw_watch(index),
@@ -411,7 +410,7 @@ impl Engine {
         if matches!(
             op.phase,
             Phase::Posted
-                | Phase::ReceiveBuffer
+                | Phase::Receiving
                 | Phase::Claimed
                 | Phase::Answered
                 | Phase::Watching

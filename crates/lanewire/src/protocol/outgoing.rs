@@ -5,12 +5,12 @@ use std::{collections::VecDeque, sync::Arc};
 
 use foldhash::HashMap;
 
-use super::{Engine, announcements::Announcements, backlog::Backlog, one_sided::Lease, verbs::Direct};
+use super::{Engine, announcements::Announcements, backlog::Backlog, one_sided::Lease, rdma::Direct};
 use crate::{
     error::{Error, ErrorKind, Result},
+    link::rdma::Pin,
     memory::{Payload, Source, Span},
     message::Level,
-    transport::verbs::Pin,
     wire::{
         access::{SHAPED, Spread},
         frame::{Header, Kind},
@@ -43,6 +43,8 @@ pub struct Outbound {
     pub pushing: Option<u64>,
     /// Transfers that take turns to send chunks.
     pub streaming: VecDeque<u64>,
+    /// Accesses whose RDMA operation has ended, and that go on as frames at the head of the queue.
+    pub returned: Vec<u64>,
     pub last_id: u64,
     pub announced: Announcements,
     /// The id up to which the queue has been searched for replies that may pass it.

@@ -1,6 +1,6 @@
 //! All that a worker keeps for one peer.
 
-use std::{collections::VecDeque, net::SocketAddr};
+use std::collections::VecDeque;
 
 use foldhash::HashMap;
 
@@ -13,22 +13,17 @@ use super::{
     one_sided::{RmaInitiator, RmaTarget},
     outgoing::Outbound,
     permits::Admission,
-    rails::Rails,
-    resume::Outage,
     stats::Counters,
-    verbs::Verbs,
 };
 use crate::{
     error::{Error, ErrorKind, Result},
+    link::{CloseState, Link, Route, State},
     memory::Source,
     message::Endpoint,
-    transport::{Inlet, Outlet, shm},
     wire::{
-        address::Address,
         frame::{Head, Kind, Mode},
         trace,
     },
-    wireup::Explanation,
 };
 
 /// The fields that every small message touches come first.
@@ -40,14 +35,10 @@ pub struct Peer {
     pub credits: SendCredits,
     pub grant: Grant,
     pub counters: Counters,
-    pub outlet: Outlet,
-    /// Absent also while its frames are being dispatched.
-    pub inlet: Option<Box<Inlet>>,
+    pub link: Link,
     pub listed: Listed,
-    pub frame_limit: usize,
-    pub eager_limit: usize,
     pub rma_initiator: RmaInitiator,
-    pub service: RmaTarget,
+    pub rma_target: RmaTarget,
     pub outbound: Outbound,
     pub incoming: HashMap<u64, Incoming>,
     /// Active messages and replies that could not be handled as they came.
@@ -62,120 +53,48 @@ pub struct Peer {
     pub stalled_on: u64,
     /// How much had come from it when it was last asked for a sign of life.
     pub pinged_at: Option<u64>,
-    pub session: Box<Session>,
+    /// The user asked for this endpoint and has not closed it, so it is kept even once it has ended.
+    pub is_pinned: bool,
+    /// Whether `connect` has ever given this endpoint.
+    pub was_asked_for: bool,
+    /// Whether accepted sends were lost when the session ended.
+    pub fell_short: bool,
+    /// Whether the peer closed without taking a send that had completed.
+    pub has_dropped_sends: bool,
+    /// The link's position up to which the peer had read when it said goodbye.
+    pub taken: u64,
+}
+
+impl AsMut<Link> for Peer {
+    #[inline(always)]
+    fn as_mut(&mut self) -> &mut Link {
+        &mut self.link
+    }
 }
 
 /// Which of the schedule's lists the peer is on.
 #[derive(Default)]
 pub struct Listed {
-    pub hot: bool,
-    pub pumping: bool,
     pub nudging: bool,
     pub inbox: bool,
     pub paused: bool,
     pub has_unread_replies: bool,
-    pub watched: bool,
-    /// The lane's count of frames at the last sweep for idle lanes, and at the last look for stalled ones.
-    pub swept_at: u64,
+    /// The link's count of frames at the last check for peers that must be woken.
     pub looked_at: u64,
-}
-
-pub struct Session {
-    pub state: State,
-    pub route: Route,
-    pub worker: u64,
-    pub rank: Option<u32>,
-    /// `host:pid`, once the peer has said it.
-    pub name: Option<String>,
-    pub id: u64,
-    /// Counts how often the session was connected afresh. 0 until the first.
-    pub epoch: u32,
-    pub first_grant: Option<usize>,
-    pub is_dialler: bool,
-    /// The user asked for this endpoint and has not closed it, so it is kept even once it has ended.
-    pub is_pinned: bool,
-    /// Whether `connect` has ever given this endpoint.
-    pub was_asked_for: bool,
-    pub close_state: CloseState,
-    /// Whether accepted sends were lost when the session ended.
-    pub fell_short: bool,
-    /// Whether the peer closed without taking a send that had completed.
-    pub has_dropped_sends: bool,
-    /// The lane's position up to which the peer had read when it said goodbye.
-    pub taken: u64,
-    /// The port of a client on this host, which shows whether its process lives.
-    pub local_port: Option<SocketAddr>,
-    /// The lane of a session that has a ring.
-    pub lane: String,
-    /// Where the peer's inlet lies, for an exit that begins while that is taken out.
-    pub inlet_address: usize,
-    pub explanation: Explanation,
-    pub rails: Rails,
-    pub verbs: Option<Box<Verbs>>,
-}
-
-pub enum State {
-    Idle,
-    Dialling,
-    Connected,
-    /// The last connection has broken.
-    Resuming(Box<Outage>),
-    Ended(Error),
-}
-
-pub enum Route {
-    Address(Address),
-    /// A listener, by the name that the user gave and the addresses that this has.
-    Host(String, Vec<SocketAddr>),
-    /// A client of a listener here, which only it can dial.
-    Client,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum CloseState {
-    Open,
-    Delivering,
-    Sent,
 }
 
 impl Peer {
     pub fn new(endpoint: Endpoint, route: Route, worker: u64) -> Self {
-        let session = Session {
-            state: State::Idle,
-            route,
-            worker,
-            rank: None,
-            name: None,
-            id: 0,
-            epoch: 0,
-            first_grant: None,
-            is_dialler: false,
-            is_pinned: false,
-            was_asked_for: false,
-            close_state: CloseState::Open,
-            fell_short: false,
-            has_dropped_sends: false,
-            taken: 0,
-            local_port: None,
-            lane: String::new(),
-            inlet_address: 0,
-            explanation: Explanation::default(),
-            rails: Rails::default(),
-            verbs: None,
-        };
         Self {
             endpoint,
             clear_below: 0,
             credits: SendCredits::default(),
             grant: Grant::default(),
             counters: Counters::default(),
-            outlet: Outlet::Absent,
-            inlet: None,
+            link: Link::new(endpoint, route, worker),
             listed: Listed::default(),
-            frame_limit: 0,
-            eager_limit: 0,
             rma_initiator: RmaInitiator::default(),
-            service: RmaTarget::default(),
+            rma_target: RmaTarget::default(),
             outbound: Outbound::default(),
             incoming: HashMap::default(),
             inbox: VecDeque::new(),
@@ -185,14 +104,18 @@ impl Peer {
             announced: Announcements::default(),
             stalled_on: 0,
             pinged_at: None,
-            session: Box::new(session),
+            is_pinned: false,
+            was_asked_for: false,
+            fell_short: false,
+            has_dropped_sends: false,
+            taken: 0,
         }
     }
 
     #[inline(always)]
     pub fn write(&mut self, kind: Kind, mode: Mode, aux: u32, words: &[u64], payload: Source<'_>) -> bool {
         let head = Head::new(kind, mode, aux);
-        let is_written = self.outlet.write(head, words, payload);
+        let is_written = self.link.write(head, words, payload);
         if is_written {
             trace::sent(self.endpoint, head, words, payload);
         }
@@ -201,44 +124,32 @@ impl Peer {
 
     /// Opens or shuts the way for messages that skip the queue.
     pub fn update_fast_path(&mut self) {
-        let is_open = !matches!(self.outlet, Outlet::Absent) && self.session.close_state == CloseState::Open;
+        let is_open = self.link.is_open() && self.link.session.close_state == CloseState::Open;
         self.clear_below = if is_open && self.outbound.is_in_step() {
-            self.frame_limit.min(self.eager_limit) + 1
+            self.link.frame_limit().min(self.link.eager_limit()) + 1
         } else {
             0
         };
     }
 
-    #[inline(always)]
-    pub fn ring(&self) -> Option<&shm::Reader> {
-        if let Inlet::Ring(ring) = self.inlet.as_deref()? { Some(ring) } else { None }
-    }
-
     pub fn has_ended(&self) -> bool {
-        matches!(self.session.state, State::Ended(_))
+        self.link.session.has_ended()
     }
 
     /// Whether it has ended in a way that may have lost a message. Its endpoint is then never used again.
     pub fn has_failed(&self) -> bool {
-        let State::Ended(error) = &self.session.state else { return false };
-        error.kind() != ErrorKind::Closed || self.session.has_dropped_sends
+        let State::Ended(error) = &self.link.session.state else { return false };
+        error.kind() != ErrorKind::Closed || self.has_dropped_sends
     }
 
     pub fn label(&self) -> String {
-        let Session { route, worker, rank, name, .. } = &*self.session;
-        let who = match (rank, route) {
-            (_, Route::Host(host, _)) => format!("the server at {host}"),
-            (_, Route::Client) => format!("client {worker:016x}"),
-            (Some(rank), _) => format!("rank {rank}"),
-            (None, _) => format!("worker {worker:016x}"),
-        };
-        name.as_ref().map_or(who.clone(), |name| format!("{who} ({name})"))
+        self.link.session.label()
     }
 
     /// An error whose text is the peer's label and then `what`.
     #[cold]
     pub fn error(&self, kind: ErrorKind, what: &str) -> Error {
-        Error::new(kind, format!("{} {what}", self.label())).with_peer(self.endpoint)
+        self.link.error(kind, what)
     }
 }
 
@@ -254,7 +165,7 @@ impl Engine {
     #[cold]
     pub fn timed_out(&self, peer: Endpoint, what: &str) -> Error {
         let Ok(slot) = self.slot_of(peer) else { return Error::new(ErrorKind::TimedOut, what) };
-        let state = match self.peers[slot].session.state {
+        let state = match self.peers[slot].link.session.state {
             State::Connected if self.peers[slot].announced.is_refused() => {
                 "is held back, as too many of its earlier messages wait here (LANEWIRE_UNMATCHED_BUDGET)"
             }

@@ -12,8 +12,9 @@ use std::{
     time::Duration,
 };
 
-use super::{Engine, active::QueuedMessage, ops::Phase, timers::Timer};
+use super::{Engine, active::QueuedMessage, ops::Phase};
 use crate::{
+    link::Timer,
     message::Endpoint,
     os::{self, fork::Generation, poller::EventFd},
 };
@@ -185,7 +186,7 @@ impl Engine {
     fn watch_call_window(&mut self, slot: usize) {
         let is_full = self.peers[slot].admission.as_ref().is_some_and(|admission| admission.is_window_full());
         if is_full && !mem::replace(&mut self.permits.is_review_due, true) {
-            self.timers.add(os::now() + CALL_WINDOW_INTERVAL, Timer::CallWindows);
+            self.reactor.timers.add(os::now() + CALL_WINDOW_INTERVAL, Timer::CallWindows);
         }
     }
 
@@ -238,7 +239,7 @@ impl Engine {
         let has_unread = peer.outbound.has_unread_replies(self.local.config.send_queue.0);
         if mem::replace(&mut peer.listed.has_unread_replies, has_unread) != has_unread {
             peer.admission.iter().for_each(|it| it.account.has_unread_replies.store(has_unread, SeqCst));
-            self.activity += 1;
+            self.reactor.activity += 1;
             self.resume_handlers();
         }
     }

@@ -39,18 +39,14 @@ impl Engine {
     #[inline(never)]
     fn poison(&mut self) {
         self.is_poisoned = true;
-        self.manager.shut();
-        self.adapters = Default::default();
+        self.reactor.abort();
         for mut peer in self.peers.drain() {
             mem::forget(mem::take(&mut peer.inbox));
         }
         mem::forget(mem::take(&mut self.tasks));
         (self.posted, self.unmatched) = Default::default();
-        (self.by_worker, self.by_session, self.by_token) = Default::default();
-        self.schedule = Schedule::new(self.schedule.service_request.clone());
-        self.schedule.service_request.withdraw();
-        self.schedule.needs_review = true;
-        self.timers.clear();
+        (self.by_worker, self.by_session) = Default::default();
+        self.schedule = Schedule::new();
         for index in self.ops.indexes() {
             self.ops[index].arrival = 0;
             if !matches!(self.ops[index].phase, Phase::Free | Phase::Done) {

@@ -2,17 +2,16 @@
 
 use super::{
     Engine, LARGE,
-    close::SessionEvent,
     credit::{CreditRequest, cost},
     one_sided::{MAX_OPEN, MAX_OPEN_BULKY},
     outgoing::{MAX_TRANSFERS, Outgoing, SourceGuard, Stage},
-    peer::{CloseState, Peer},
-    verbs::RdmaOutcome,
+    peer::Peer,
+    rdma::RdmaOutcome,
 };
 use crate::{
+    link::{CloseState, WORTH_COPYING_BACK},
     memory::Source,
     message::Level,
-    transport::{Outlet, stream::WORTH_COPYING_BACK},
     wire::{
         Malformed,
         access::Action,
@@ -50,20 +49,20 @@ impl Outgoing {
 impl Engine {
     pub(super) fn send_control(&mut self, slot: usize, kind: Kind, words: [u64; 2]) {
         let peer = &mut self.peers[slot];
-        if peer.session.close_state == CloseState::Sent || peer.has_ended() {
+        if peer.link.session.close_state == CloseState::GoodbyeSent || peer.has_ended() {
             return;
         }
         peer.outbound.control.push_back((kind, words));
         if peer.outbound.control.len() == 4 * MAX_TRANSFERS {
-            self.report(slot, SessionEvent::Violation(Malformed("it asks for answers and never reads them")));
+            self.reactor.report(slot, Malformed("it asks for answers and never reads them"));
         }
-        self.schedule_pump(slot);
+        self.reactor.schedule_write(slot);
     }
 
     /// Has the peer woken once its control frames have been written, as its program may be computing.
     pub(super) fn wake_with_control(&mut self, slot: usize) {
         self.peers[slot].outbound.must_wake = true;
-        self.schedule_pump(slot);
+        self.reactor.schedule_write(slot);
     }
 
     pub(super) fn send_quota(&mut self, slot: usize, change: Quota, amount: usize) {
@@ -77,67 +76,57 @@ impl Engine {
     pub(super) fn pump_new(&mut self, slot: usize) {
         self.peers[slot].clear_below = 0;
         if self.guarded(|engine| engine.pump(slot)) {
-            self.schedule_pump(slot);
+            self.reactor.schedule_write(slot);
         }
     }
 
     #[inline(never)]
     pub fn pump_all(&mut self) {
         let mut at = 0;
-        while let Some(&slot) = self.schedule.pumping.get(at) {
+        while let Some(&slot) = self.reactor.writers().get(at) {
             if self.guarded(|engine| engine.pump(slot)) {
                 at += 1;
             } else {
-                self.peers[slot].listed.pumping = false;
-                self.schedule.pumping.swap_remove(at);
+                self.reactor.finish_write(at);
             }
         }
     }
 
     /// True if more waits for room in the lane.
     fn pump(&mut self, slot: usize) -> bool {
-        if matches!(self.peers[slot].outlet, Outlet::Absent) {
+        if !self.peers[slot].link.is_open() {
             return false;
         }
         let mut chunks_left = CHUNKS_PER_TURN;
         let last = loop {
             match self.step(slot, &mut chunks_left) {
-                PumpStep::Wrote if chunks_left != 0 => self.activity += 1,
+                PumpStep::Wrote if chunks_left != 0 => self.reactor.activity += 1,
                 last => break last,
             }
         };
-        self.activity += u64::from(last == PumpStep::Wrote);
+        self.reactor.activity += u64::from(last == PumpStep::Wrote);
         self.review_replies(slot);
         let peer = &mut self.peers[slot];
         peer.outbound.is_blocked = last == PumpStep::LaneIsFull;
         peer.update_fast_path();
-        // A sender whose program computes looks at its ring only when it is rung.
-        if let Outlet::Ring(ring) = &mut peer.outlet
-            && peer.outbound.control.is_empty()
-            && std::mem::take(&mut peer.outbound.must_wake)
-        {
-            ring.nudge();
+        if peer.outbound.control.is_empty() && std::mem::take(&mut peer.outbound.must_wake) {
+            peer.link.wake_peer();
         }
-        match &peer.outlet {
-            Outlet::Stream(stream) => {
-                let is_open = stream.is_open();
-                (self.flush(slot) | self.issue_rdma(slot)) || (is_open && last != PumpStep::Rests)
-            }
-            _ => {
-                self.schedule_nudge(slot);
-                last != PumpStep::Rests
-            }
+        let has_more = peer.link.push(peer.outbound.is_blocked, last != PumpStep::Rests, &mut self.reactor);
+        if peer.link.is_unbuffered() {
+            self.schedule_nudge(slot);
         }
+        has_more
     }
 
     fn step(&mut self, slot: usize, chunks_left: &mut usize) -> PumpStep {
         let peer = &mut self.peers[slot];
         if let Some(&(kind, words)) = peer.outbound.control.front() {
-            let start = peer.outbound.end_of_messages(peer.outlet.position());
+            let start = peer.outbound.end_of_messages(peer.link.write_position());
             if !peer.write(kind, Mode::Whole, 0, &words, Source::of(&[])) {
                 return PumpStep::LaneIsFull;
             }
-            peer.outbound.control_run = (start, peer.outlet.position());
+            peer.outbound.control_run = (start, peer.link.write_position());
             peer.outbound.control.pop_front();
             return PumpStep::Wrote;
         }
@@ -156,8 +145,8 @@ impl Engine {
     }
 
     fn start_message(&mut self, slot: usize) -> PumpStep {
-        self.requeue_returned(slot);
         let peer = &mut self.peers[slot];
+        peer.outbound.requeue_returned();
         let outbound = &mut peer.outbound;
         let queue = if outbound.answers.is_empty() { &mut outbound.queue } else { &mut outbound.answers };
         let Some(message) = queue.front_mut() else { return PumpStep::Rests };
@@ -169,12 +158,13 @@ impl Engine {
             };
         }
         let (kind, len) = (message.header.kind, message.source.len());
-        let eager_limit = if kind == Kind::Tagged { peer.eager_limit } else { peer.eager_limit.min(LARGE) };
+        let eager_limit =
+            if kind == Kind::Tagged { peer.link.eager_limit() } else { peer.link.eager_limit().min(LARGE) };
         let is_short = len <= eager_limit && message.level != Level::Matched;
         // Only the writing of chunks looks whether a region may still be read.
         let reads_region = kind == Kind::Answer && !message.is_copied();
         // Operands never travel in chunks, and are few enough for any lane.
-        let eager = if (len <= peer.frame_limit && !reads_region) || kind == Kind::Get {
+        let eager = if (len <= peer.link.frame_limit() && !reads_region) || kind == Kind::Get {
             Mode::Whole
         } else {
             Mode::Pushed
@@ -207,7 +197,7 @@ impl Engine {
             Mode::Whole => (message.header.words(), Source::whole(&message.source)),
             _ => (message.header.words_of_transfer(message.id, len), Source::of(&[])),
         };
-        if !peer.outlet.write(head, words, payload) {
+        if !peer.link.write(head, words, payload) {
             return PumpStep::LaneIsFull;
         }
         trace::sent(peer.endpoint, head, words, payload);
@@ -219,7 +209,7 @@ impl Engine {
         message.is_open = kind == Kind::Put && mode == Mode::Pushed;
         outbound.open += usize::from(message.is_open || kind == Kind::Get);
         if is_over {
-            peer.outlet.mark_completed(kind);
+            peer.link.mark_completed(kind);
             if kind == Kind::Put {
                 peer.rma_initiator.expect_no_answer();
             }
@@ -229,7 +219,7 @@ impl Engine {
         }
         match mode {
             Mode::Whole => {
-                message.ends_at = peer.outlet.position();
+                message.ends_at = peer.link.write_position();
                 outbound.control.push_back((Kind::Confirm, [id, 0]));
             }
             Mode::Pushed if kind.needs_credit() || kind == Kind::Shape => outbound.pushing = Some(id),
@@ -265,13 +255,13 @@ impl Engine {
 
     fn write_chunk(&mut self, slot: usize, id: u64) -> PumpStep {
         let peer = &mut self.peers[slot];
-        let (outbound, outlet) = (&mut peer.outbound, &mut peer.outlet);
+        let (outbound, link) = (&mut peer.outbound, &mut peer.link);
         let Some(message) = outbound.transfers.get_mut(&id) else {
             outbound.streaming.pop_front();
             return PumpStep::Wrote;
         };
         let (head, from) = (Head::new(Kind::Chunk, Mode::Whole, 0), message.sent);
-        let len = (message.wanted - from).min(outlet.chunk_len());
+        let len = (message.wanted - from).min(link.chunk_len());
         if len != 0 {
             let (words, payload) = ([id, from as u64], Source::Part { span: &message.source, from, len });
             let table = matches!(message.hold, Some(SourceGuard::Lease(_))).then(|| self.regions.read());
@@ -283,12 +273,11 @@ impl Engine {
                 return PumpStep::Wrote;
             }
             // A lane reads what it was lent at any time, which a key's revocation could not stop.
-            let lends = table.is_none() && outlet.borrows(&message.source);
-            let is_written = match outlet {
-                Outlet::Stream(stream) if lends => {
-                    stream.lend(head, &words, &message.source, from..from + len, id)
-                }
-                _ => outlet.write(head, &words, payload),
+            let lends = table.is_none() && link.borrows(&message.source);
+            let is_written = if lends {
+                link.lend(head, &words, &message.source, from..from + len, id)
+            } else {
+                link.write(head, &words, payload)
             };
             if !is_written {
                 return PumpStep::LaneIsFull;
@@ -313,7 +302,7 @@ impl Engine {
         if may_be_copied && self.is_answering(slot, len) {
             self.flush_answer(slot, kind, id);
         } else if is_local && !is_lent {
-            self.peers[slot].outlet.mark_completed(kind);
+            self.peers[slot].link.mark_completed(kind);
         } else {
             self.ask_to_confirm(slot, id);
             return PumpStep::Wrote;
@@ -327,27 +316,23 @@ impl Engine {
     }
 
     fn ask_to_confirm(&mut self, slot: usize, id: u64) {
-        let Peer { outbound, outlet, .. } = &mut self.peers[slot];
+        let Peer { outbound, link, .. } = &mut self.peers[slot];
         if let Some(message) = outbound.transfers.get_mut(&id) {
-            (message.stage, message.ends_at) = (Stage::Unconfirmed, outlet.position());
+            (message.stage, message.ends_at) = (Stage::Unconfirmed, link.write_position());
             outbound.control.push_back((Kind::Confirm, [id, 0]));
         }
     }
 
     fn say_goodbye(&mut self, slot: usize) -> PumpStep {
         let peer = &mut self.peers[slot];
-        if peer.session.close_state != CloseState::Delivering || peer.outbound.has_messages() {
+        if peer.link.session.close_state != CloseState::Delivering || peer.outbound.has_messages() {
             return PumpStep::Rests;
         }
-        let taken = peer.inlet.as_ref().map_or(0, |inlet| inlet.position());
+        let taken = peer.link.read_position().unwrap_or(0);
         if !peer.write(Kind::Goodbye, Mode::Whole, 0, &[taken], Source::of(&[])) {
             return PumpStep::LaneIsFull;
         }
-        peer.session.close_state = CloseState::Sent;
-        // The peer reads a ring even after its writer has gone. A stream needs its answer.
-        if matches!(peer.outlet, Outlet::Ring(_)) {
-            self.report(slot, SessionEvent::Goodbye);
-        }
+        peer.link.on_goodbye_sent(&mut self.reactor);
         PumpStep::Wrote
     }
 }

@@ -13,9 +13,8 @@ use super::{
     Engine,
     credit::{FIRST_WINDOW, cost},
     peer::Peer,
-    timers::Timer,
 };
-use crate::{os, wire::frame::Quota};
+use crate::{link::Timer, os, wire::frame::Quota};
 
 const SWEEP_INTERVAL: Duration = Duration::from_millis(50);
 /// How long a request waits for recalled credit. A sender that is stopped returns none.
@@ -64,7 +63,7 @@ impl Engine {
 
     fn schedule_sweep(&mut self) {
         if !mem::replace(&mut self.recalls.is_sweep_due, true) {
-            self.timers.add(os::now() + SWEEP_INTERVAL, Timer::Credit);
+            self.reactor.timers.add(os::now() + SWEEP_INTERVAL, Timer::Credit);
         }
     }
 
@@ -76,8 +75,10 @@ impl Engine {
     /// The senders that hold more than their share, and have not been asked for it. Shares shrink as peers come.
     fn holders(&self) -> Vec<usize> {
         let share = self.share_of_credit();
-        let holding =
-            self.peers.iter().filter(|(_, peer)| peer.grant.left > share && peer.session.epoch != 0);
+        let holding = self
+            .peers
+            .iter()
+            .filter(|(_, peer)| peer.grant.left > share && peer.link.session.is_established());
         holding
             .filter(|(_, peer)| peer.grant.recall.kept.is_none_or(|kept| kept > share + share / 2))
             .map(|(slot, _)| slot)
@@ -156,10 +157,13 @@ impl Engine {
     }
 
     pub(super) fn on_recall(&mut self, slot: usize, kept: usize) {
-        let Peer { credits, outbound, eager_limit, .. } = &mut self.peers[slot];
+        let Peer { credits, outbound, link, .. } = &mut self.peers[slot];
         // Two senders would otherwise take the same credit from each other for ever, each before it is spent.
-        let next =
-            outbound.queue.front().map(|message| message.source.len()).filter(|len| len <= eager_limit);
+        let next = outbound
+            .queue
+            .front()
+            .map(|message| message.source.len())
+            .filter(|&len| len <= link.eager_limit());
         let kept = kept.max(next.map_or(0, cost));
         let amount = credits.credit.saturating_sub(kept);
         credits.credit -= amount;

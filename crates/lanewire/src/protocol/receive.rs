@@ -248,7 +248,7 @@ impl Engine {
     }
 
     fn start_transfer(&mut self, index: usize, id: u64, arrival: Arrival) {
-        self.stop_reading(arrival.status.source.slot(), id);
+        self.stop_rdma_read(arrival.status.source.slot(), id);
         let (op, Status { source, len, .. }) = (&mut self.ops[index], arrival.status);
         let limit = self.local.config.max_allocation.0;
         let Some(incoming) = self.peers[source.slot()].incoming.get_mut(&id) else { return };
@@ -268,7 +268,7 @@ impl Engine {
             };
             incoming.receive_buffer.move_to(buffer);
         }
-        (op.phase, op.transfer, incoming.owner) = (Phase::ReceiveBuffer, id, Owner::Receive(index));
+        (op.phase, op.transfer, incoming.owner) = (Phase::Receiving, id, Owner::Receive(index));
         self.refund(len, arrival.is_charged);
         self.accept(source.slot(), id);
         self.watch_transfer(index);
@@ -292,8 +292,8 @@ impl Engine {
 
     pub(super) fn loss_of_claim(&self, source: Endpoint) -> Error {
         match self.slot_of(source).map(|slot| &self.peers[slot]) {
-            Ok(peer) => match &peer.session.state {
-                super::peer::State::Ended(error) => error.clone(),
+            Ok(peer) => match &peer.link.session.state {
+                crate::link::State::Ended(error) => error.clone(),
                 _ => peer.error(ErrorKind::Rejected, "gave the message up before it was received"),
             },
             Err(error) => error,
@@ -315,8 +315,8 @@ impl Engine {
     }
 
     pub(super) fn withdraw_receive(&mut self, index: usize) {
-        if let Op { phase: Phase::ReceiveBuffer, status, transfer, .. } = self.ops[index] {
-            self.stop_reading(status.source.slot(), transfer);
+        if let Op { phase: Phase::Receiving, status, transfer, .. } = self.ops[index] {
+            self.stop_rdma_read(status.source.slot(), transfer);
             self.peers[status.source.slot()].stalled_on = transfer;
         }
         let op = &mut self.ops[index];
@@ -327,7 +327,7 @@ impl Engine {
                 let claim = op.extra().claim.take().filter(|arrival| !matches!(arrival.body, Body::Gone));
                 return claim.into_iter().for_each(|arrival| self.readmit(arrival));
             }
-            Phase::ReceiveBuffer => {
+            Phase::Receiving => {
                 let Some(incoming) = self.peers[status.source.slot()].incoming.get_mut(&op.transfer) else {
                     return;
                 };
@@ -353,7 +353,7 @@ impl Engine {
 
     /// Lets a message that had matched be matched again, in its old place.
     fn readmit(&mut self, arrival: Arrival) {
-        self.activity += 1;
+        self.reactor.activity += 1;
         if let Some(index) = self.posted.take(&arrival.status) {
             return self.deliver(index, arrival);
         }

@@ -12,7 +12,6 @@ use super::{
 use crate::{
     memory::{Source, Span},
     message::{Endpoint, Envelope, Level, Pattern, Status},
-    transport::Outlet,
     wire::{
         collective::{CONTROL, MAX_CONTROL_LEN, distance},
         frame::Reason,
@@ -236,9 +235,7 @@ impl Engine {
     pub fn send_group_control(&mut self, to: Endpoint, (channel, tag): Topic, bytes: &Arc<[u8]>) {
         let envelope = Envelope { channel, ..Envelope::tag(tag) };
         if envelope.send_now(self, to, Source::of(bytes)) {
-            if let Outlet::Ring(ring) = &mut self.peers[to.slot()].outlet {
-                ring.nudge();
-            }
+            self.peers[to.slot()].link.wake_peer();
         } else if !self.is_closing {
             // SAFETY: the operation keeps the bytes until it has ended, and a send only reads them.
             let source = unsafe { Span::new(bytes.as_ptr().cast_mut(), bytes.len()) };
@@ -260,7 +257,7 @@ impl Engine {
     fn throw_away(&mut self, Arrival { status, body, is_charged, .. }: Arrival) {
         self.refund(status.len, is_charged);
         if let Body::Transfer(id) = body {
-            self.stop_reading(status.source.slot(), id);
+            self.stop_rdma_read(status.source.slot(), id);
             self.peers[status.source.slot()]
                 .incoming
                 .get_mut(&id)

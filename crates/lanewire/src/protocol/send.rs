@@ -7,14 +7,13 @@ use super::{
     credit::cost,
     ops::Phase,
     outgoing::{Outgoing, SourceGuard, Stage},
-    peer::{CloseState, State},
 };
 use crate::{
     error::{Error, ErrorKind, Result},
+    link::{CloseState, LONG_FRAME, State},
     memory::{Source, Span},
     message::{Endpoint, Envelope, Flow, Level, Status},
     os,
-    transport::{Outlet, stream::LONG_FRAME},
     wire::frame::{HEAD_LEN, Header, Kind, Mode, Reason},
 };
 
@@ -69,8 +68,8 @@ impl Engine {
         if peer.endpoint != to || len >= peer.clear_below || peer.credits.credit < cost {
             return false;
         }
-        if !matches!(peer.outlet, Outlet::Ring(_)) {
-            return self.send_on_stream(to.slot(), kind, aux, words, payload);
+        if !peer.link.is_unbuffered() {
+            return self.send_buffered(to.slot(), kind, aux, words, payload);
         }
         if !peer.write(kind, Mode::Whole, aux, words, payload) {
             return false;
@@ -81,7 +80,7 @@ impl Engine {
     }
 
     #[inline(never)]
-    fn send_on_stream(
+    fn send_buffered(
         &mut self,
         slot: usize,
         kind: Kind,
@@ -99,8 +98,8 @@ impl Engine {
         peer.credits.credit -= if kind.needs_credit() { cost(len) } else { 0 };
         peer.counters.count_sent(len);
         if !is_answer {
-            peer.outlet.mark_completed(kind);
-            self.flush_if_urgent(slot, HEAD_LEN + 8 * words.len() + len);
+            peer.link.mark_completed(kind);
+            peer.link.flush_if_urgent(HEAD_LEN + 8 * words.len() + len, &mut self.reactor);
         }
         true
     }
@@ -108,13 +107,13 @@ impl Engine {
     /// The slot of a peer that takes new operations. This is what starts a lazy connection.
     pub(super) fn open_slot(&mut self, endpoint: Endpoint) -> Result<usize> {
         let slot = self.slot_of(endpoint)?;
-        if matches!(self.peers[slot].session.state, State::Idle) {
+        if matches!(self.peers[slot].link.session.state, State::Idle) {
             self.start_session(slot);
         }
         let peer = &self.peers[slot];
-        match &peer.session.state {
+        match &peer.link.session.state {
             State::Ended(error) => Err(error.clone()),
-            _ if peer.session.close_state != CloseState::Open => {
+            _ if peer.link.session.close_state != CloseState::Open => {
                 Err(peer.error(ErrorKind::Closed, "is being closed"))
             }
             _ => Ok(slot),
@@ -195,7 +194,7 @@ impl Engine {
         let outbound = &mut peer.outbound;
         let Some(len) = outbound.find(op.transfer).map(|message| message.source.len()) else { return };
         // A send to a peer that has never been reached must be there to report it if the peer cannot be.
-        if matches!(peer.outlet, Outlet::Absent) || len > peer.eager_limit || !outbound.has_room(len, limit) {
+        if !peer.link.is_open() || len > peer.link.eager_limit() || !outbound.has_room(len, limit) {
             return;
         }
         let Some(message) = outbound
@@ -206,7 +205,7 @@ impl Engine {
         };
         let was_lent = std::mem::take(&mut message.is_lent);
         if was_lent {
-            peer.outlet.give_back(op.transfer);
+            peer.link.give_back(op.transfer);
         }
         if message.copy() {
             message.op = None;
@@ -224,7 +223,7 @@ impl Engine {
         // A peer that answers what was never asked has lowered the count already.
         peer.outbound.open = peer.outbound.open.saturating_sub(usize::from(message.is_open));
         if message.is_lent {
-            peer.outlet.give_back(id);
+            peer.link.give_back(id);
         }
         if message.stage == Stage::Moving {
             self.abandon_access(slot, id);
@@ -236,7 +235,7 @@ impl Engine {
         // This may have freed the way for others, or for the farewell.
         let peer = &self.peers[slot];
         if !peer.outbound.queue.is_empty() || peer.clear_below == 0 {
-            self.schedule_pump(slot);
+            self.reactor.schedule_write(slot);
         }
         Some(message)
     }
@@ -283,7 +282,7 @@ impl Engine {
             (message.stage, message.wanted) = (Stage::Flowing, message.wanted.min(len as usize));
             outbound.streaming.push_back(id);
             self.close_announcement(slot);
-            self.schedule_pump(slot);
+            self.reactor.schedule_write(slot);
         }
     }
 
@@ -329,7 +328,7 @@ impl Engine {
             None => {
                 os::log!(warn, "a message was not delivered: {error}");
                 if reason == Reason::Closing {
-                    self.peers[slot].session.has_dropped_sends = true;
+                    self.peers[slot].has_dropped_sends = true;
                 } else {
                     self.notify(Notice::Failed(error));
                 }

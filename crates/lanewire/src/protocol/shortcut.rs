@@ -1,4 +1,4 @@
-//! Receives that take their message straight from a ring, without a turn of the engine.
+//! Receives that take their message straight from a link, without a turn of the engine.
 
 use super::{
     Engine, OpId,
@@ -9,14 +9,13 @@ use super::{
 use crate::{
     memory::View,
     message::{Endpoint, Pattern, Status},
-    transport::Inlet,
     wire::trace,
 };
 
 impl Engine {
-    /// Receives a whole message that has come or is about to, without an operation. It looks at its ring up to
+    /// Receives a whole message that has come or is about to, without an operation. It checks its link up to
     /// `spins` times, and gives up at the first thing that is out of the ordinary. With `SHORT`, a message must
-    /// also fit its slot, which makes for much less code.
+    /// also be very short, which makes for much less code.
     #[inline(always)]
     pub fn receive_now<const SHORT: bool>(
         &mut self,
@@ -28,12 +27,12 @@ impl Engine {
             return self.receive_held(pattern, buffer);
         }
         if !(self.unmatched.is_empty() & self.posted.is_empty() & !self.schedule.owes_turn
-            && self.has_only_rings_to_poll())
+            && self.may_skip_turn())
         {
             return None;
         }
         self.last_receive = 0;
-        self.take_from_ring::<SHORT>(
+        self.take_from_link::<SHORT>(
             pattern,
             buffer.len(),
             spins,
@@ -44,7 +43,7 @@ impl Engine {
     }
 
     /// Fills the only posted receive as [`receive_now`](Self::receive_now) would, and says whether it did. With
-    /// several busy rings it does not, as handlers for the others would have to wait.
+    /// several polled links it does not, as handlers for the others would have to wait.
     #[inline(always)]
     pub fn fill_sole_receive(&mut self, id: OpId, spins: u32) -> bool {
         let op = &self.ops[id.index()];
@@ -53,12 +52,12 @@ impl Engine {
             && !op.allocates
             && self.posted.is_sole()
             && self.tasks.is_empty()
-            && self.schedule.hot.len() == 1
-            && self.has_only_rings_to_poll())
+            && self.reactor.polled_links().len() == 1
+            && self.may_skip_turn())
         {
             return false;
         }
-        let filled = self.take_from_ring::<false>(
+        let filled = self.take_from_link::<false>(
             &pattern,
             room,
             spins,
@@ -66,7 +65,7 @@ impl Engine {
             |ops, payload| ops[id.index()].sink.write(0, payload),
             #[inline(always)]
             |engine, status| {
-                engine.schedule.polls += 1;
+                engine.reactor.turns += 1;
                 engine.posted.take_oldest();
                 engine.finish_receive(id.index(), status);
             },
@@ -74,9 +73,9 @@ impl Engine {
         filled.is_some()
     }
 
-    /// `finish` runs once the message has left the ring, and before anything else can happen.
+    /// `finish` runs once the message has left the link, and before anything else can happen.
     #[inline(always)]
-    fn take_from_ring<const SHORT: bool>(
+    fn take_from_link<const SHORT: bool>(
         &mut self,
         pattern: &Pattern,
         room: usize,
@@ -84,19 +83,28 @@ impl Engine {
         copy: impl FnOnce(&Ops, View<'_>),
         finish: impl FnOnce(&mut Self, Status),
     ) -> Option<Status> {
-        let slot =
-            if pattern.source == Endpoint::ANY { self.next_busy_ring(spins)? } else { pattern.source.slot() };
+        let slot = if pattern.source == Endpoint::ANY {
+            self.reactor.next_polled(&mut self.peers, spins)?
+        } else {
+            pattern.source.slot()
+        };
         let peer = self.peers.get_mut(slot)?;
-        let Inlet::Ring(ring) = peer.inlet.as_deref_mut()? else { return None };
-        let oldest = ring.await_frame(spins).filter(|oldest| !SHORT || oldest.fits_slot())?;
-        let unread = ring.open(oldest).ok()?;
-        let frame = unread.frame();
-        let status = frame.whole_tagged(peer.endpoint)?;
-        if !pattern.matches(&status) || status.len > room || trace::is_on() || !peer.grant.spend(status.len) {
-            return None;
-        }
-        copy(&self.ops, frame.payload);
-        unread.release();
+        let status = peer.link.take_next::<SHORT, _>(
+            spins,
+            #[inline(always)]
+            |frame| {
+                let status = frame.whole_tagged(peer.endpoint)?;
+                if !pattern.matches(&status)
+                    || status.len > room
+                    || trace::is_on()
+                    || !peer.grant.spend(status.len)
+                {
+                    return None;
+                }
+                copy(&self.ops, frame.payload);
+                Some(status)
+            },
+        )?;
         peer.counters.count_received(status.len);
         self.pool += cost(status.len);
         let needs_credit = peer.grant.is_low();

@@ -5,12 +5,12 @@
 
 use std::{mem, time::Duration};
 
-use super::{Engine, FIRST_RESERVED, matching::Body, ops::Phase, peer::Peer, timers::Timer};
+use super::{Engine, FIRST_RESERVED, matching::Body, ops::Phase, peer::Peer};
 use crate::{
+    link::Timer,
     memory::ReceiveBuffer,
     message::{Endpoint, Pattern},
     os,
-    transport::Inlet,
     wire::frame::Kind,
 };
 
@@ -19,9 +19,7 @@ const LOOK_INTERVAL: Duration = Duration::from_millis(250);
 
 impl Peer {
     fn owes_sign_of_life(&self) -> bool {
-        self.pinged_at.is_some()
-            && self.pinged_at == self.inlet.as_deref().map(Inlet::position)
-            && !self.incoming.is_empty()
+        self.pinged_at.is_some() && self.pinged_at == self.link.read_position() && !self.incoming.is_empty()
     }
 }
 
@@ -33,7 +31,7 @@ impl Engine {
         let slots: Vec<_> =
             self.peers.iter().filter(|(_, peer)| is_due(peer)).map(|(slot, _)| slot).collect();
         for slot in slots {
-            self.peers[slot].pinged_at = self.peers[slot].inlet.as_deref().map(Inlet::position);
+            self.peers[slot].pinged_at = self.peers[slot].link.read_position();
             // No transfer has the id 0, so the answer completes nothing.
             self.send_control(slot, Kind::Confirm, [0, 0]);
             self.wake_with_control(slot);
@@ -79,7 +77,7 @@ impl Engine {
     fn may_change_sender(&self, index: usize) -> bool {
         let op = &self.ops[index];
         let is_claim = op.order == 0;
-        op.phase == Phase::ReceiveBuffer
+        op.phase == Phase::Receiving
             && op.pattern.source == Endpoint::ANY
             && op.pattern.channel < FIRST_RESERVED
             && !is_claim
@@ -90,7 +88,7 @@ impl Engine {
     #[inline]
     pub(super) fn watch_transfer(&mut self, index: usize) {
         if self.may_change_sender(index) && !mem::replace(&mut self.schedule.is_watching_transfers, true) {
-            self.timers.add(os::now() + LOOK_INTERVAL, Timer::StalledTransfers);
+            self.reactor.timers.add(os::now() + LOOK_INTERVAL, Timer::StalledTransfers);
         }
     }
 
@@ -115,7 +113,7 @@ impl Engine {
     fn note_stall(&mut self, index: usize) -> Option<bool> {
         let (op, peers) = (&self.ops[index], &mut self.peers);
         let peer = &mut peers[op.status.source.slot()];
-        let position = peer.inlet.as_deref().map(Inlet::position);
+        let position = peer.link.read_position();
         let is_stalled = peer.incoming.get_mut(&op.transfer).is_some_and(|incoming| {
             mem::replace(&mut incoming.looked_at, position) == position && !incoming.is_borrowed
         });

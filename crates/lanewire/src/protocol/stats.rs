@@ -1,17 +1,7 @@
 //! Counters.
 
-use std::fmt;
-
 use super::{Engine, peer::Peer};
-use crate::{
-    message::Endpoint,
-    transport::{
-        Outlet,
-        stream::LaneId,
-        udp::{Dropped, Link},
-        verbs::RdmaWork,
-    },
-};
+use crate::link::{Drops, LaneStats, Reactor};
 
 #[derive(Clone, Copy, Default)]
 pub struct Counters {
@@ -59,104 +49,6 @@ impl Counters {
     }
 }
 
-/// What one lane has carried. A message counts, with its whole payload, from the moment that it starts.
-///
-/// Where a peer has several lanes, a message may be spread over all of them. It then counts on the peer's first
-/// lane, and `wire_sent` and `wire_received` tell each lane's share.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct LaneStats {
-    /// The local resource, such as `shm/memory` or `tcp/eth0`.
-    pub name: String,
-    /// The peer. `None` stands for all the lanes of this name that have ended.
-    pub peer: Option<Endpoint>,
-    /// Messages, replies, accesses and answers sent.
-    pub messages_sent: u64,
-    /// Their payload bytes.
-    pub bytes_sent: u64,
-    /// Messages, replies, accesses and answers received.
-    pub messages_received: u64,
-    /// Their payload bytes.
-    pub bytes_received: u64,
-    /// Messages that were announced, and whose payload waited for the receiver.
-    pub rendezvous: u64,
-    /// How often a broken connection was replaced.
-    pub reconnects: u64,
-    /// The bytes of frames and RDMA writes that this network lane was given, also those that it took over from another.
-    pub wire_sent: u64,
-    /// The bytes of frames and RDMA reads that came on this network lane.
-    pub wire_received: u64,
-    /// UDP packets whose data had to be sent again.
-    pub lost_packets: u64,
-    /// How often the lane has gone down.
-    pub failures: u64,
-    /// Whether it is open and not down.
-    pub is_up: bool,
-    /// For UDP, the longest IP packet that the path is known to carry. Only bulk makes a lane look for it.
-    pub mtu: Option<usize>,
-    /// For verbs, the work of the adapter.
-    pub rdma: Option<RdmaWork>,
-}
-
-impl LaneStats {
-    /// The counters that add up, with their names.
-    fn sums(&mut self) -> [(&'static str, &mut u64); 10] {
-        [
-            ("messages_sent", &mut self.messages_sent),
-            ("bytes_sent", &mut self.bytes_sent),
-            ("messages_received", &mut self.messages_received),
-            ("bytes_received", &mut self.bytes_received),
-            ("rendezvous", &mut self.rendezvous),
-            ("reconnects", &mut self.reconnects),
-            ("wire_sent", &mut self.wire_sent),
-            ("wire_received", &mut self.wire_received),
-            ("lost_packets", &mut self.lost_packets),
-            ("failures", &mut self.failures),
-        ]
-    }
-}
-
-impl fmt::Display for LaneStats {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(out, "lane={}", self.name)?;
-        self.clone().sums().iter().try_for_each(|(name, sum)| write!(out, " {name}={sum}"))?;
-        self.mtu.map_or(Ok(()), |mtu| write!(out, " mtu={mtu}"))?;
-        self.rdma.map_or(Ok(()), |work| write!(out, " {work}"))
-    }
-}
-
-/// Packets, and encrypted records, that were dropped.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Drops {
-    /// They belonged to no flow, or to one that has ended.
-    pub stray: u64,
-    /// They were too old to tell whether they had come before.
-    pub stale: u64,
-    /// They had come before.
-    pub repeated: u64,
-    /// They failed their authentication, came from the wrong address, or said something impossible.
-    pub forged: u64,
-}
-
-impl Drops {
-    pub(super) fn count(&mut self, why: Dropped) {
-        *match why {
-            Dropped::Stray => &mut self.stray,
-            Dropped::Stale => &mut self.stale,
-            Dropped::Repeated => &mut self.repeated,
-            Dropped::Forged => &mut self.forged,
-        } += 1;
-    }
-}
-
-impl fmt::Display for Drops {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { stray, stale, repeated, forged } = self;
-        write!(out, "stray={stray} stale={stale} repeated={repeated} forged={forged}")
-    }
-}
-
 /// A worker's counters.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -176,33 +68,8 @@ pub struct Stats {
 }
 
 impl Peer {
-    fn lane_stats(&self, verbs: Vec<LaneStats>) -> Vec<LaneStats> {
-        let blank = LaneStats { peer: Some(self.endpoint), ..LaneStats::default() };
-        let mut all = match &self.outlet {
-            Outlet::Absent => return Vec::new(),
-            Outlet::Ring(_) => vec![LaneStats { name: self.session.lane.clone(), is_up: true, ..blank }],
-            Outlet::Stream(writer) => {
-                let lanes = writer.lanes.iter().enumerate().map(|(index, lane)| (LaneId(index), lane));
-                // A flow that has only ever stood by is left out.
-                let stands_by = |id: LaneId| id.is_udp() && writer.lanes[LaneId::tcp(id.rail()).0].may_carry;
-                let used = lanes.filter(|&(id, lane)| {
-                    lane.may_carry && (!stands_by(id) || lane.totals.sent + lane.totals.received != 0)
-                });
-                let stats = used.map(|(id, lane)| LaneStats {
-                    name: self.session.rails.known[id.rail()].lane_name(id),
-                    is_up: !lane.is_down(),
-                    reconnects: lane.totals.reconnects,
-                    wire_sent: lane.totals.sent,
-                    wire_received: lane.totals.received,
-                    lost_packets: lane.totals.losses
-                        + lane.link().map_or(0, |link| link.flow.recovery.losses),
-                    failures: lane.totals.failures,
-                    mtu: lane.link().map(Link::mtu),
-                    ..blank.clone()
-                });
-                verbs.into_iter().chain(stats).collect()
-            }
-        };
+    fn lane_stats(&self, reactor: &Reactor) -> Vec<LaneStats> {
+        let mut all = self.link.lane_stats(reactor);
         if let Some(first) = all.first_mut() {
             let Counters { messages_sent, bytes_sent, messages_received, bytes_received, rendezvous } =
                 self.counters;
@@ -222,25 +89,20 @@ impl Peer {
 impl Engine {
     pub fn stats(&self) -> Stats {
         let promised: usize = self.peers.iter().map(|(_, peer)| peer.grant.left).sum();
-        let open = self.peers.iter().flat_map(|(slot, peer)| peer.lane_stats(self.verbs_stats(slot)));
+        let open = self.peers.iter().flat_map(|(_, peer)| peer.lane_stats(&self.reactor));
         Stats {
             lanes: open.chain(self.retired_lanes.values().cloned()).collect(),
             posted_receives: self.posted.len(),
             unmatched_messages: self.unmatched.len(),
             unmatched_bytes: self.local.config.unmatched_budget.0.saturating_sub(self.pool + promised),
-            strangers: self.manager.strangers,
-            drops: self.drops,
+            strangers: self.reactor.strangers(),
+            drops: self.reactor.drops(),
         }
     }
 
     pub(super) fn retire_counters(&mut self, slot: usize) {
-        for mut lane in self.peers[slot].lane_stats(self.verbs_stats(slot)) {
-            let total = self.retired_lanes.entry(lane.name.clone()).or_default();
-            for ((_, total), (_, part)) in total.sums().into_iter().zip(lane.sums()) {
-                *total = total.wrapping_add(*part);
-            }
-            total.rdma = lane.rdma.map(|work| work.plus(total.rdma.unwrap_or_default()));
-            (total.name, total.mtu) = (lane.name, total.mtu.max(lane.mtu));
+        for lane in self.peers[slot].lane_stats(&self.reactor) {
+            self.retired_lanes.entry(lane.name.clone()).or_default().absorb(lane);
         }
         self.peers[slot].counters = Counters::default();
     }

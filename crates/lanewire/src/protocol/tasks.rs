@@ -7,9 +7,10 @@ use std::{collections::VecDeque, mem, ptr::NonNull, time::Duration};
 
 use foldhash::HashMap;
 
-use super::{Engine, Notice, OpId, one_sided::LongCopy, ops::Phase, timers::Timer, watches::Watches};
+use super::{Engine, Notice, OpId, one_sided::LongCopy, ops::Phase, watches::Watches};
 use crate::{
     error::Result,
+    link::Timer,
     message::{Endpoint, Status},
     os,
 };
@@ -100,7 +101,7 @@ impl Engine {
 
     pub(super) fn count_task(&mut self) {
         self.tasks.len += 1;
-        self.schedule.owe();
+        self.reactor.service.note_work();
     }
 
     #[inline]
@@ -127,7 +128,7 @@ impl Engine {
     pub fn resume_tasks(&mut self) {
         if !self.tasks.resting.is_empty() {
             self.tasks.is_resumed = true;
-            self.activity += 1;
+            self.reactor.activity += 1;
         }
     }
 
@@ -142,7 +143,7 @@ impl Engine {
     pub fn request_review(&mut self) {
         if !mem::replace(&mut self.tasks.is_review_due, true) {
             let delay = REVIEW_DELAY + REVIEW_DELAY_PER_TASK * self.tasks.resting.len() as u32;
-            self.timers.add(os::now() + delay, Timer::Review);
+            self.reactor.timers.add(os::now() + delay, Timer::Review);
         }
     }
 
@@ -240,7 +241,7 @@ impl Engine {
         let Some(mut work) = self.take_task(index) else { return false };
         let ends_itself = work.task().is_some_and(|task| task.expire(self, timeout));
         self.tasks.awake.push_front((index, work));
-        self.activity += 1;
+        self.reactor.activity += 1;
         ends_itself
     }
 

@@ -127,7 +127,7 @@ impl Engine {
     /// Arranges for the worker's descriptor to become readable when an awaited counter moves. The works must
     /// be run once more after this.
     pub(super) fn wake_on_counters(&mut self) {
-        self.tasks.watches.lines.iter().for_each(|line| line.view.ask_to_wake(self.timers.wake_fd()));
+        self.tasks.watches.lines.iter().for_each(|line| line.view.ask_to_wake(self.reactor.wake_fd()));
     }
 }
 

@@ -6,6 +6,7 @@ use super::{Pending, SharedWorker, pending::without_result, state::LockedState, 
 use crate::{
     api::{Request, Worker, resolve},
     error::Result,
+    link::Route,
     message::Endpoint,
     os,
     protocol::{Engine, Task},
@@ -74,7 +75,9 @@ impl SharedWorker {
     /// address does not block.
     pub async fn dial(&self, host_and_port: &str) -> Result<Endpoint> {
         let addresses = resolve(host_and_port)?;
-        let endpoint = self.with(|worker| worker.enter()?.engine.dial(host_and_port.trim(), addresses))?;
+        let endpoint = self.with(|worker| {
+            worker.enter()?.engine.dial(Route::Host(host_and_port.trim().into(), addresses))
+        })?;
         let mut unclaimed = DisconnectOnDrop(self, Some(endpoint));
         self.wait_connected(endpoint).await?;
         unclaimed.1 = None;

@@ -102,7 +102,7 @@ impl LockedState {
             guard.engine.linger(RING_POLLS_PER_IDLE_TURN);
         }
         let outcome = catch_unwind(AssertUnwindSafe(|| guard.progress()));
-        if outcome.is_ok() && guard.engine.activity == self.seen_activity {
+        if outcome.is_ok() && guard.engine.reactor.activity == self.seen_activity {
             return Some(then(&mut guard));
         }
         drop(guard);
@@ -117,7 +117,7 @@ impl LockedState {
     /// for them.
     pub fn dispatch_events(&mut self) {
         let Some(mut guard) = self.lifecycle.enter() else { return };
-        self.seen_activity = guard.engine.activity;
+        self.seen_activity = guard.engine.reactor.activity;
         for index in guard.engine.take_ended() {
             self.backlog += 1;
             self.wakes.extend(self.waiters.get_mut(index).and_then(Option::take));
@@ -142,7 +142,7 @@ impl LockedState {
         }
         let Some(mut guard) = self.lifecycle.enter() else { return };
         guard.engine.listen_for_end(op);
-        let has_events = guard.engine.activity != self.seen_activity || guard.engine.is_done(op);
+        let has_events = guard.engine.reactor.activity != self.seen_activity || guard.engine.is_done(op);
         drop(guard);
         if has_events {
             self.dispatch_events();

@@ -147,7 +147,11 @@ impl MultiReceive {
         if *self.worker.get_or_insert(guard.owner_state.id) != guard.owner_state.id {
             return Err(Error::invalid("these buffers belong to another worker"));
         }
-        Ok(if self.idle_at == Some(guard.engine.activity) { None } else { self.advance(&mut guard.engine) })
+        Ok(if self.idle_at == Some(guard.engine.reactor.activity) {
+            None
+        } else {
+            self.advance(&mut guard.engine)
+        })
     }
 
     fn advance(&mut self, engine: &mut Engine) -> Option<Packed> {
@@ -156,7 +160,7 @@ impl MultiReceive {
                 return Some(packed);
             }
             if !self.take_message(engine) {
-                self.idle_at = Some(engine.activity);
+                self.idle_at = Some(engine.reactor.activity);
                 return None;
             }
         }

@@ -37,7 +37,7 @@ impl Engine {
             let op = &mut self.ops[index];
             let (slot, transfer) = (op.status.source.slot(), op.transfer);
             let has_sink =
-                matches!(op.phase, Phase::Posted | Phase::ReceiveBuffer | Phase::Fetching | Phase::Done);
+                matches!(op.phase, Phase::Posted | Phase::Receiving | Phase::Fetching | Phase::Done);
             match op.phase {
                 _ if !(op.is_raw() || has_raw_regions && has_sink && op.sink.is_shared()) => continue,
                 Phase::Free => continue,
@@ -47,8 +47,8 @@ impl Engine {
                     continue;
                 }
                 // Withdrawing it would copy what has landed.
-                Phase::ReceiveBuffer => {
-                    self.stop_reading(slot, transfer);
+                Phase::Receiving => {
+                    self.stop_rdma_read(slot, transfer);
                     if let Some(incoming) = self.peers[slot].incoming.get_mut(&transfer) {
                         incoming.receive_buffer.discard();
                         incoming.owner = Owner::Nobody;
@@ -119,7 +119,7 @@ impl Engine {
         let op = message.op.take();
         outbound.pushing.take_if(|pushing| *pushing == id);
         outbound.streaming.retain(|&other| other != id);
-        self.schedule_pump(slot);
+        self.reactor.schedule_write(slot);
         op.into_iter().for_each(|op| self.fail(op, exiting()));
     }
 }

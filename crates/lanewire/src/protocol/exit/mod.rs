@@ -5,7 +5,6 @@
 
 mod buffers;
 mod gaps;
-mod handler;
 
 use std::{
     collections::BTreeSet,
@@ -14,15 +13,14 @@ use std::{
 };
 
 use super::{
-    Absent, Engine,
+    Engine,
     outgoing::{Outbound, Outgoing},
-    peer::{CloseState, State},
 };
 use crate::{
     error::{Error, ErrorKind},
+    link::{self, CloseState, NoHandlers, State},
     message::Endpoint,
     os,
-    transport::Outlet,
     wire::frame::{Kind, Reason},
 };
 
@@ -69,7 +67,7 @@ impl Engine {
     pub fn owes_sends(&mut self, exit: &mut Exit) -> bool {
         let mut owes = false;
         for slot in self.slots() {
-            if !exit.local.contains(&self.peers[slot].session.worker) && self.owes_peer(slot) {
+            if !exit.local.contains(&self.peers[slot].link.session.worker) && self.owes_peer(slot) {
                 exit.awaited_peers.insert(self.peers[slot].endpoint);
                 owes = true;
             }
@@ -79,15 +77,24 @@ impl Engine {
 
     fn owes_peer(&mut self, slot: usize) -> bool {
         self.peers[slot].outbound.holds_completed_sends()
-            || self.may_lose_stream(slot)
+            || self.may_lose_written(slot)
             || self.may_leave_gap(slot)
     }
 
-    /// What lies in a ring outlives its writer. The bytes of a stream must have reached the peer's host.
-    fn may_lose_stream(&mut self, slot: usize) -> bool {
-        match &mut self.peers[slot].outlet {
-            Outlet::Stream(writer) => !writer.has_handed_over(&mut self.adapters),
-            _ => false,
+    /// Whether the link holds completed sends that would be lost with this process.
+    fn may_lose_written(&mut self, slot: usize) -> bool {
+        !self.peers[slot].link.has_handed_over(&mut self.reactor)
+    }
+
+    /// Makes the links readable again after a handler has called `exit`.
+    ///
+    /// # Safety
+    /// The calls of this engine that are under way must be in user code, and must never go on.
+    #[allow(unsafe_code)]
+    pub unsafe fn take_back_inlets(&mut self) {
+        for slot in self.slots() {
+            // SAFETY: the caller promises the same.
+            unsafe { link::take_back_inlet(self, slot) };
         }
     }
 
@@ -96,7 +103,7 @@ impl Engine {
         if !std::mem::replace(&mut exit.has_turned, true) {
             self.let_go_of_raw_buffers(exit);
         }
-        self.leave_unreadable_adapters();
+        link::leave_interrupted_lanes(self);
         let is_time_to_ask = exit.asked_at.is_none_or(|at| os::now() - at >= ASKING_INTERVAL);
         if is_time_to_ask {
             exit.asked_at = Some(os::now());
@@ -105,7 +112,7 @@ impl Engine {
                 self.decline_announcements(slot);
             }
         }
-        self.progress(&mut Absent) | self.attend()
+        self.progress(&mut NoHandlers) | self.attend()
     }
 
     /// Nothing will receive them, and their sender may be waiting for that before it receives.
@@ -123,12 +130,12 @@ impl Engine {
         for slot in self.slots() {
             let is_owed = self.owes_peer(slot);
             let peer = &mut self.peers[slot];
-            let is_of_interest = peer.session.is_pinned || exit.awaited_peers.contains(&peer.endpoint);
-            match &peer.session.state {
-                _ if exit.local.contains(&peer.session.worker) => {}
+            let is_of_interest = peer.is_pinned || exit.awaited_peers.contains(&peer.endpoint);
+            match &peer.link.session.state {
+                _ if exit.local.contains(&peer.link.session.worker) => {}
                 // As at a close, a peer that has closed wanted nothing more.
                 State::Ended(error) if is_of_interest && error.kind() != ErrorKind::Closed => {
-                    exit.losses.extend(std::mem::take(&mut peer.session.fell_short).then(|| error.clone()));
+                    exit.losses.extend(std::mem::take(&mut peer.fell_short).then(|| error.clone()));
                 }
                 _ if is_owed => exit.losses.push(peer.error(ErrorKind::TimedOut, &late)),
                 _ => {}
@@ -141,9 +148,9 @@ impl Engine {
     pub fn stop_awaiting_goodbyes(&mut self) {
         for slot in self.slots() {
             let peer = &self.peers[slot];
-            if peer.session.close_state != CloseState::Open
+            if peer.link.session.close_state != CloseState::Open
                 && !peer.outbound.has_messages()
-                && !self.may_lose_stream(slot)
+                && !self.may_lose_written(slot)
             {
                 self.end(slot, self.peers[slot].error(ErrorKind::Closed, "was closed from this side"));
             }

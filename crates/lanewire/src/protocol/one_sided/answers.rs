@@ -22,7 +22,7 @@ impl Engine {
         let peer = &mut self.peers[slot];
         peer.outbound.open = peer.outbound.open.saturating_sub(1);
         if peer.clear_below == 0 && !peer.has_ended() {
-            self.schedule_pump(slot);
+            self.reactor.schedule_write(slot);
         }
     }
 

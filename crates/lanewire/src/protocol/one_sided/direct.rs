@@ -7,21 +7,17 @@ use std::sync::atomic::{Ordering, fence};
 
 use crate::{
     error::{Error, Result},
+    link::MappingEvents,
     memory::{Layout, Source, Span, racy_copy},
     message::Endpoint,
-    os::{self, socket::would_block},
+    os,
     protocol::{Engine, peer::Peer},
     region::{self, Key, Mappings, Remote, Rights, Table, add_to_counter},
-    transport::Outlet,
     wire::{access::Action, frame::Reason},
 };
 
 /// A longer copy is made in slices of this size, between which the engine does its other work.
 pub const SLICE: usize = 1 << 20;
-/// The byte on a ring's socket that says that a counter has moved. An unknown one only wakes the reader.
-const COUNTER_MOVED: u8 = 2;
-/// The byte that says that a region's descriptor was lost for lack of room, so the regions are to be offered again.
-const REGION_LOST: u8 = 3;
 
 /// A put or a get that is made directly, and how far it has come.
 pub struct LongCopy {
@@ -175,7 +171,7 @@ impl Engine {
 
     pub(super) fn may_go_directly(&self, slot: usize) -> bool {
         let peer = &self.peers[slot];
-        peer.rma_initiator.fenced <= peer.rma_initiator.flushed && matches!(peer.outlet, Outlet::Ring(_))
+        peer.rma_initiator.fenced <= peer.rma_initiator.flushed && peer.link.is_unbuffered()
     }
 
     /// Does up to `limit` more bytes of an access, and moves its counters. False if it cannot be done here.
@@ -203,10 +199,10 @@ impl Engine {
         let moved = (course.done - before) as u64;
         // SAFETY: the counter was located and is aligned.
         if counter.is_some_and(|at| unsafe { add_to_counter(at, moved) }) {
-            match peer.outlet.ring_socket() {
-                // A full socket is read soon, and then too the sleepers are woken.
-                Some(socket) => drop(socket.write(&[COUNTER_MOVED])),
-                None => self.regions.wake_sleepers(),
+            if peer.rma_initiator.is_own {
+                self.regions.wake_sleepers()
+            } else {
+                peer.link.report_moved_counter()
             }
         }
         remote.local_counter.as_ref().inspect(|local_counter| local_counter.add(moved));
@@ -218,9 +214,9 @@ impl Engine {
 
     /// Copies one more slice. True if that was the last.
     pub(in crate::protocol) fn continue_copy(&mut self, copy: &mut LongCopy) -> Result<bool> {
-        self.activity += 1;
+        self.reactor.activity += 1;
         // A slice lasts thousands of ordinary turns, so deadlines and deaths are looked for after each.
-        self.expect_events();
+        self.reactor.expect_events();
         let rma_op =
             RmaOp { action: Action::Copy, is_put: copy.is_put, local: &copy.local, operands: &Span::EMPTY };
         if self.go_directly(&copy.remote, rma_op, &mut copy.course, SLICE) {
@@ -236,28 +232,19 @@ impl Engine {
         }
     }
 
-    /// Takes the wake-ups and the regions off a ring's socket. False if the peer has closed it.
-    pub(in crate::protocol) fn answer_doorbell(&mut self, slot: usize) -> bool {
-        let (peer, mut bytes) = (&mut self.peers[slot], [0; 256]);
-        let Some(socket) = peer.outlet.ring_socket() else { return true };
-        match socket.read_with_file(&mut bytes) {
-            Ok((count, file)) => {
-                if let Some(Err(cause)) = file.map(|file| peer.rma_initiator.mappings.add(file?)) {
-                    if os::is_descriptor_limit(&cause) {
-                        let _ = socket.write(&[REGION_LOST]);
-                    }
-                    os::log!(debug, peer = peer.label(), "cannot map a region: {}", os::describe(&cause));
-                }
-                // A full socket may have refused either byte.
-                if count == bytes.len() || bytes[..count].contains(&REGION_LOST) {
-                    peer.service.offered.clear();
-                }
-                if count == bytes.len() || bytes[..count].contains(&COUNTER_MOVED) {
-                    self.regions.wake_sleepers();
-                }
-                count != 0
+    pub(in crate::protocol) fn take_mapping_events(&mut self, slot: usize, events: MappingEvents) {
+        let peer = &mut self.peers[slot];
+        if let Some(Err(cause)) = events.region.map(|file| peer.rma_initiator.mappings.add(file?)) {
+            if os::is_descriptor_limit(&cause) {
+                peer.link.report_lost_region();
             }
-            Err(error) => would_block(&error),
+            os::log!(debug, peer = peer.label(), "cannot map a region: {}", os::describe(&cause));
+        }
+        if events.has_lost_region {
+            peer.rma_target.offered.clear();
+        }
+        if events.has_moved_counter {
+            self.regions.wake_sleepers();
         }
     }
 }

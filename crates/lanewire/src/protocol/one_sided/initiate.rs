@@ -9,6 +9,7 @@ use std::{
 use super::direct::{DirectOutcome, LongCopy, RmaOp, SLICE};
 use crate::{
     error::{Error, Result},
+    link::rdma::RdmaDirection,
     memory::{Source, Span},
     message::{Endpoint, Envelope, Flow, Level, Status},
     protocol::{
@@ -18,7 +19,6 @@ use crate::{
         tasks::TaskBody,
     },
     region::{LocalCounter, MAX_FETCH, Remote},
-    transport::{Outlet, verbs::RdmaDirection},
     wire::{
         access::{Action, Spread},
         frame::{Header, Kind},
@@ -96,7 +96,7 @@ impl Engine {
             let peer = &mut self.peers[remote.peer.slot()];
             peer.rma_initiator.issued += 1;
             peer.rma_initiator.expect_no_answer();
-            if matches!(peer.outlet, Outlet::Ring(_)) {
+            if peer.link.is_unbuffered() {
                 self.schedule_nudge(remote.peer.slot());
             }
         }

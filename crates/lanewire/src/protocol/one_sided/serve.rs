@@ -1,17 +1,18 @@
 //! How the target executes accesses that come as frames. Each is checked whole before a byte is touched.
 #![allow(unsafe_code)]
 
-use std::{os::fd::AsFd, sync::Arc};
+use std::sync::Arc;
 
 use super::{MAX_OPEN, MAX_OPEN_BULKY, RmaTarget};
 use crate::{
+    link::CloseState,
     memory::{Layout, NumberType, Operation, ReceiveBuffer, Source, Span, View},
     message::Level,
     protocol::{
         Engine,
         incoming::Owner,
         outgoing::{Outgoing, SourceGuard},
-        peer::{CloseState, Peer},
+        peer::Peer,
         receive::OUT_OF_MEMORY,
     },
     region::{self, Key, LocalCounter, Registry, Rights, Table, add_to_counter},
@@ -158,9 +159,11 @@ fn move_counter(
 impl Peer {
     /// Gives a peer on this host the regions of an access that it may map, so that its next needs no frames.
     fn offer_regions(&mut self, table: &Table, access: &Access, spread: Option<&Spread>) {
-        let Some(socket) = self.outlet.ring_socket() else { return };
+        if !self.link.maps_regions() {
+            return;
+        }
         let of_parts = spread.iter().flat_map(|spread| &spread.parts).map(|part| part.0);
-        let offered = &mut self.service.offered;
+        let offered = &mut self.rma_target.offered;
         for key in [access.key]
             .into_iter()
             .chain(access.counter.map(|counter| counter.0))
@@ -168,7 +171,7 @@ impl Peer {
             .map(Key::from_bits)
         {
             if let Some(file) = table.file(key).filter(|_| !offered.contains(&key))
-                && socket.write_with_file(&[1], file.as_fd()).is_ok()
+                && self.link.offer_region(file)
             {
                 if offered.len() == offered.capacity() {
                     offered.retain(|&key| table.stands(key));
@@ -189,7 +192,7 @@ impl Engine {
             FramePayload::Whole(bytes) => {
                 self.scratch.clear();
                 Source::View(bytes).append_to(&mut self.scratch);
-                let service = &mut self.peers[slot].service;
+                let service = &mut self.peers[slot].rma_target;
                 service.shape =
                     service.known_shapes.iter().find(|known| known.encoded == self.scratch).cloned();
                 if service.shape.is_none() {
@@ -205,12 +208,12 @@ impl Engine {
                 let peer = &mut self.peers[slot];
                 let is_second = peer
                     .incoming
-                    .get(&peer.service.shape_transfer)
+                    .get(&peer.rma_target.shape_transfer)
                     .is_some_and(|other| other.owner == Owner::Shape);
                 if len > Spread::MAX_ENCODED || is_second {
                     return Err(Malformed("its shapes are too long"));
                 }
-                (peer.service.shape, peer.service.shape_transfer) = (None, id);
+                (peer.rma_target.shape, peer.rma_target.shape_transfer) = (None, id);
                 self.expect(slot, id, len, Mode::Pushed, Owner::Shape, false).map(drop)
             }
         }
@@ -218,7 +221,7 @@ impl Engine {
 
     /// One that cannot be read leaves no shape, so the access that follows it is a violation.
     pub(in crate::protocol) fn on_long_shape(&mut self, slot: usize, encoded: &[u8]) {
-        self.peers[slot].service.shape = Spread::decode(encoded.to_vec()).ok().map(Arc::new);
+        self.peers[slot].rma_target.shape = Spread::decode(encoded.to_vec()).ok().map(Arc::new);
     }
 
     pub(in crate::protocol) fn on_put(
@@ -234,8 +237,8 @@ impl Engine {
             FramePayload::Whole(_) => access.id,
         };
         let (peer, table) = (&mut self.peers[slot], self.regions.read());
-        let spread = peer.service.take_shape(access)?;
-        let outcome = match peer.service.resolve(&table, access, spread.as_ref(), true) {
+        let spread = peer.rma_target.take_shape(access)?;
+        let outcome = match peer.rma_target.resolve(&table, access, spread.as_ref(), true) {
             Ok(span) => {
                 peer.offer_regions(&table, access, spread.as_deref());
                 let combining = match access.action {
@@ -251,14 +254,14 @@ impl Engine {
                         unsafe { region::combine(&span, 0, operation, number, &self.scratch) };
                     }
                     (FramePayload::Transfer { .. }, _) => {
-                        let lease = peer.service.lease(access.key, spread, &table)?;
+                        let lease = peer.rma_target.lease(access.key, spread, &table)?;
                         if let Some(incoming) = peer.incoming.get_mut(&id) {
                             let target = if combining.is_some() { Span::EMPTY } else { span.clone() };
                             (incoming.owner, incoming.receive_buffer) =
                                 (Owner::Put, ReceiveBuffer::in_span(target));
                         }
                         let combining = combining.map(|(operation, number)| (operation, number, span));
-                        peer.service.placings.insert(
+                        peer.rma_target.placings.insert(
                             id,
                             IncomingPut { lease, counter: access.counter, combining, carry: Vec::new() },
                         );
@@ -285,7 +288,7 @@ impl Engine {
     pub(in crate::protocol) fn on_put_chunk(&mut self, slot: usize, id: u64, bytes: View<'_>) {
         let (peer, table) = (&mut self.peers[slot], self.regions.read());
         let (Some(incoming), Some(incoming_put)) =
-            (peer.incoming.get_mut(&id), peer.service.placings.get_mut(&id))
+            (peer.incoming.get_mut(&id), peer.rma_target.placings.get_mut(&id))
         else {
             return;
         };
@@ -293,7 +296,7 @@ impl Engine {
             incoming.receive_buffer.discard();
             incoming.receive_buffer.append(bytes);
             incoming.owner = Owner::Nobody;
-            peer.service.placings.remove(&id);
+            peer.rma_target.placings.remove(&id);
             drop(table);
             return self.report_put(slot, id, Err(Reason::StaleKey));
         }
@@ -311,7 +314,7 @@ impl Engine {
 
     /// `landed` is the put's length, or `None` if its sender gave up.
     pub(in crate::protocol) fn on_put_end(&mut self, slot: usize, id: u64, landed: Option<usize>) {
-        if let (Some(incoming_put), Some(len)) = (self.peers[slot].service.placings.remove(&id), landed) {
+        if let (Some(incoming_put), Some(len)) = (self.peers[slot].rma_target.placings.remove(&id), landed) {
             let outcome = move_counter(&self.regions, &self.regions.read(), incoming_put.counter, len);
             self.report_put(slot, id, outcome);
         }
@@ -324,8 +327,8 @@ impl Engine {
         operands: View<'_>,
     ) -> Result<(), Malformed> {
         let (peer, table) = (&mut self.peers[slot], self.regions.read());
-        let spread = peer.service.take_shape(access)?;
-        if peer.session.close_state == CloseState::Sent {
+        let spread = peer.rma_target.take_shape(access)?;
+        if peer.link.session.close_state == CloseState::GoodbyeSent {
             return Ok(());
         }
         let outcome = match access.action {
@@ -333,7 +336,7 @@ impl Engine {
             action if action != Action::Copy && access.len > region::MAX_FETCH => {
                 return Err(Malformed("a fetching atomic is too long"));
             }
-            _ => peer.service.resolve(&table, access, spread.as_ref(), false),
+            _ => peer.rma_target.resolve(&table, access, spread.as_ref(), false),
         };
         let (code, span) = outcome.map_or_else(|reason| (reason as u32, Span::EMPTY), |span| (0, span));
         let is_fetch = code == 0 && access.action.number().is_some();
@@ -351,14 +354,14 @@ impl Engine {
         // A flush must not end before the refusals of the puts that it covers have been heard.
         let may_overtake = access.action != Action::Flush || peer.outbound.control.is_empty();
         if may_overtake
-            && payload.len() <= peer.frame_limit
+            && payload.len() <= peer.link.frame_limit()
             && peer.write(Kind::Answer, Mode::Whole, code, &[access.id], payload)
         {
             peer.counters.count_sent(payload.len());
         } else {
             let (header, lease) = (
                 Header::new(Kind::Answer, code, Some(access.id), &[]),
-                peer.service.lease(access.key, spread, &table)?,
+                peer.rma_target.lease(access.key, spread, &table)?,
             );
             let mut answer = if is_fetch || span.len() == 0 {
                 let answer = Outgoing::copied(header, payload).map_err(|_| OUT_OF_MEMORY)?;
@@ -371,7 +374,7 @@ impl Engine {
             peer.outbound.enqueue_answer(answer);
         }
         drop(table);
-        self.schedule_pump(slot);
+        self.reactor.schedule_write(slot);
         Ok(())
     }
 }

@@ -298,10 +298,6 @@ impl Reader {
         self.link.socket.is_some() && self.incoming.doorbell().ask(FRAMES)
     }
 
-    pub fn is_local(&self) -> bool {
-        self.link.socket.is_none()
-    }
-
     pub fn frames(&self) -> u64 {
         self.consumer.frames()
     }

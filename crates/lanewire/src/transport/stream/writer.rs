@@ -48,8 +48,6 @@ pub struct Writer {
     notes: Vec<(u8, Vec<u8>)>,
     pub(super) probe_round: Option<ProbeRound>,
     pub(super) udp_outage: Option<UdpOutage>,
-    /// When the engine's timer next fires for the UDP flows.
-    pub timer_fd: Option<Instant>,
     /// The worker's count of polls at the last send.
     poll_of_last_send: u64,
     /// When a flush last wrote anything.

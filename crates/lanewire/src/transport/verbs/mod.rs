@@ -18,7 +18,7 @@ pub use connection::{Outcome, RdmaWork};
 pub use hardware::{Hardware, Slots};
 pub use inbox::Inbox;
 pub use pin::Pin;
-pub use rdma_ops::{Issue, Piece, Purpose, RdmaDirection, RdmaOp, Spare};
+pub use rdma_ops::{Issue, Piece, Purpose, RdmaDirection, RdmaOp, Regions, Spare};
 
 /// The longest message that travels in one frame, which then fits one receive buffer.
 pub const WHOLE_LIMIT: usize = 8 << 10;

@@ -1,0 +1,214 @@
+//! Dials peers, and turns the connections that wireup makes into links.
+
+use super::{
+    CloseState, Incoming, Inlet, Link, Loss, Outlet, Protocol, Reactor, Route, State,
+    close::LinkEvent,
+    stream::{self, StreamLink},
+};
+use crate::{
+    error::{Error, ErrorKind},
+    os::{self, host::route_to, mapping::Mapping, poller::Interest},
+    transport::{Resource, shm},
+    wire::{Malformed, address::Address, handshake::SessionPosition},
+    wireup::{
+        Connection, DialName, Event, Explanation, Goal, Medium, Path, Plan, Token, select, select_host,
+    },
+};
+
+/// Starts to connect a link. Its session must have its first grant.
+pub fn start_session(protocol: &mut impl Protocol, slot: usize) {
+    let Some((link, reactor)) = protocol.find(slot) else { return };
+    let plan = link.plan(reactor);
+    link.session.state = State::Dialling;
+    let started = match &plan.candidates[..] {
+        [own] if own.path == Path::Local => Mapping::create(shm::PAIR_LEN).map(|(mapping, _)| {
+            let (writer, reader) = shm::open(mapping, None, true, false);
+            let halves = (Outlet::Ring(writer), Inlet::Ring(reader));
+            link.session.epoch = 1;
+            link.open(halves, &own.resource, plan.forecast(&reactor.local), reactor);
+            link.session.first_grant
+        }),
+        _ => os::random_id().map(|id| {
+            link.session.id = id;
+            link.dial(plan.clone(), 0, reactor);
+            None
+        }),
+    };
+    match started.map_err(|cause| Error::system("connect", &cause).with_peer(link.endpoint)) {
+        Ok(Some(own_credit)) => protocol.on_open(slot, own_credit as u64),
+        Ok(None) => settle_wireup(protocol),
+        Err(error) => protocol.on_loss(slot, Loss::certain(error)),
+    }
+}
+
+/// Acts on the handshakes that have ended.
+pub fn settle_wireup(protocol: &mut impl Protocol) {
+    while let Some(event) = protocol.reactor().manager.events.pop_front() {
+        protocol.reactor().activity += 1;
+        match event {
+            Event::Connected { name, connection } => {
+                stream::on_rail_dialled(protocol, name, Vec::new());
+                attach(protocol, name.slot, *connection, name.rail != 0);
+            }
+            Event::Failed { name, kind, has_gone, explanation } if name.rail == 0 => {
+                let Some((link, reactor)) = protocol.find(name.slot) else { continue };
+                if let Some(loss) = link.on_dial_failed(kind, has_gone, explanation, reactor) {
+                    protocol.on_loss(name.slot, loss);
+                }
+            }
+            Event::Failed { name, explanation, .. } => {
+                stream::on_rail_dialled(protocol, name, explanation.refusals)
+            }
+            Event::Incoming { incoming, commit } => protocol.on_incoming(Incoming::new(incoming, commit)),
+        }
+    }
+    let reactor = protocol.reactor();
+    if let Some(at) = reactor.manager.deadline() {
+        reactor.timers.fire_by(at);
+    }
+}
+
+/// Gives a link a connection: its first, one that resumes its session, or a further rail.
+pub fn attach(protocol: &mut impl Protocol, slot: usize, connection: Connection, adds_rail: bool) {
+    let Some((link, reactor)) = protocol.find(slot) else { return };
+    let (is_new, credit) = (!link.session.is_established(), connection.session_position.credit);
+    link.attach(connection, adds_rail, reactor);
+    if is_new {
+        protocol.on_open(slot, credit);
+    }
+}
+
+impl Link {
+    /// Whether wireup has ended, for all lanes that are worth waiting for.
+    pub fn is_connected(&self) -> bool {
+        self.session.is_established() && !self.stream().is_some_and(StreamLink::awaits_verbs)
+    }
+
+    /// Whether a dial has committed to a path, so that the peer may know of the session.
+    pub fn has_committed(&self, reactor: &Reactor) -> bool {
+        reactor.manager.has_committed(self.slot())
+    }
+
+    pub fn explain(&self, reactor: &Reactor) -> Explanation {
+        let mut explanation = match self.session.state {
+            State::Idle | State::Dialling => self.plan(reactor).forecast(&reactor.local),
+            _ => self.session.explanation.clone(),
+        };
+        if let Some(stream) = self.stream() {
+            stream.explain(&mut explanation, reactor);
+        }
+        Explanation { peer: self.session.label(), ..explanation }
+    }
+
+    pub(super) fn plan(&self, reactor: &Reactor) -> Plan {
+        match &self.session.route {
+            Route::Address(address) => select(&reactor.local, reactor.address().worker, address, route_to),
+            Route::Host(_, addresses) => select_host(&reactor.local, addresses, route_to),
+            Route::Client => Plan::default(),
+        }
+    }
+
+    pub(super) fn session_position(&self, epoch: u32) -> SessionPosition {
+        let (received, credit) =
+            (self.read_position().unwrap_or(0), self.session.first_grant.unwrap_or(0) as u64);
+        SessionPosition { session: self.session.id, epoch, received, credit, ..SessionPosition::default() }
+    }
+
+    /// [`settle_wireup`] must follow, as a dial may end at once.
+    pub(super) fn dial(&self, plan: Plan, epoch: u32, reactor: &mut Reactor) {
+        let secret = reactor.local.config.secret.0.as_deref().unwrap_or_default();
+        let goal = match &self.session.route {
+            Route::Address(address) => Goal::Worker(address),
+            _ => Goal::Listener { secret, worker: Some(self.session.worker).filter(|_| epoch != 0) },
+        };
+        reactor.manager.dial(DialName::first(self.slot()), goal, plan, self.session_position(epoch));
+    }
+
+    pub(super) fn stop_dialling(&mut self, reactor: &mut Reactor) {
+        reactor.manager.stop_dialling(self.slot());
+        if let Some(stream) = self.stream_mut() {
+            stream.rails.forget_dials();
+        }
+    }
+
+    fn on_dial_failed(
+        &mut self,
+        kind: ErrorKind,
+        has_gone: bool,
+        explanation: Explanation,
+        reactor: &mut Reactor,
+    ) -> Option<Loss> {
+        let reasons: String = explanation.refusals.iter().map(|refusal| format!("\n  {refusal}")).collect();
+        if let State::Resuming(outage) = &mut self.session.state {
+            // The peer has taken this side's goodbye, and only its answer was lost.
+            if kind == ErrorKind::Closed && self.session.close_state == CloseState::GoodbyeSent {
+                reactor.report(self.slot(), LinkEvent::Goodbye);
+                return None;
+            }
+            outage.on_dial_failed(&reasons, has_gone);
+            return stream::review_outage(self, os::now(), reactor);
+        }
+        self.session.explanation = explanation;
+        let what =
+            if kind == ErrorKind::Incompatible { "refused the connection" } else { "cannot be reached" };
+        Some(Loss::certain(self.error(kind, &format!("{what}:{reasons}"))))
+    }
+
+    fn attach(&mut self, connection: Connection, adds_rail: bool, reactor: &mut Reactor) {
+        let Connection { socket, medium, is_dialler, candidate, info, session_position, explanation } =
+            connection;
+        let (slot, session) = (self.slot(), &mut self.session);
+        let is_new = session.epoch == 0;
+        if is_new {
+            (session.id, session.is_dialler, session.worker) =
+                (session_position.session, is_dialler, info.address.worker);
+            (session.rank, session.name) = (session.rank.or(info.rank), Some(info.name.clone()));
+            let Address { host, port, ref ips, .. } = info.address;
+            let is_local = host == reactor.local.host && host != os::host::UNKNOWN && port != 0;
+            session.local_port = ips.first().filter(|_| is_local).map(|&ip| (ip, port).into());
+        }
+        if !adds_rail {
+            session.epoch = session_position.epoch.max(1);
+        }
+        match medium {
+            Medium::Memory(_) if !is_new => reactor.report(slot, Malformed("it resumed on shared memory")),
+            Medium::Memory(mapping) => {
+                let _ = reactor.poller.change(&socket, Token::Ring(slot).bits(), Interest::Read);
+                let is_fenced = !(info.has_heavy_barrier && reactor.local.has_heavy_barrier);
+                let (writer, reader) = shm::open(mapping, Some(socket), is_dialler, is_fenced);
+                self.open(
+                    (Outlet::Ring(writer), Inlet::Ring(reader)),
+                    &candidate.resource,
+                    explanation,
+                    reactor,
+                );
+            }
+            Medium::Network(terms) => {
+                if is_new {
+                    let stream = Box::new(StreamLink::new(self.endpoint));
+                    let halves = (Outlet::Stream(stream), Inlet::Stream(Default::default()));
+                    self.open(halves, &candidate.resource, explanation, reactor);
+                }
+                let joining = stream::Joining { is_new, adds_rail, received: session_position.received };
+                stream::attach(self, (socket, *terms), &candidate, &info, joining, reactor);
+            }
+        }
+    }
+
+    pub(super) fn open(
+        &mut self,
+        (outlet, inlet): (Outlet, Inlet),
+        resource: &Resource,
+        explanation: Explanation,
+        reactor: &mut Reactor,
+    ) {
+        let session = &mut self.session;
+        session.inlet_address = (&raw mut **self.inlet.insert(Box::new(inlet))).expose_provenance();
+        (self.outlet, self.frame_limit, self.eager_limit) =
+            (outlet, resource.frame_limit, explanation.eager_limit);
+        (session.state, session.lane, session.explanation) =
+            (State::Connected, resource.name.clone(), explanation);
+        os::log!(info, peer = session.label(), lane = resource.name, "connected");
+        reactor.polled.add(self);
+    }
+}

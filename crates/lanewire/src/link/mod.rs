@@ -1,0 +1,276 @@
+//! Links: the one contract between the protocol and the transports.
+//!
+//! A [`Link`] carries frames to and from one peer, in order and without loss. The protocol writes to it through its
+//! methods. The [`Reactor`] polls all links of a worker, and passes what arrives to the protocol through the traits in
+//! `upcalls`. A link is a shared-memory `ring`, or a `stream` over network lanes. Either may offer direct access to the
+//! peer's memory as a capability: by `mapping`, or by `rdma`.
+//!
+//! A handler may send while the frame that started it is being read. So the functions that read take the whole
+//! protocol, and take the link's reading half out of the link for as long as they run.
+
+mod accept;
+mod close;
+mod connect;
+#[cfg(test)]
+pub mod fake;
+mod mapping;
+mod poll;
+pub mod rdma;
+mod reactor;
+mod ring;
+mod session;
+mod stats;
+mod stream;
+mod takeover;
+mod timers;
+mod upcalls;
+mod verbs;
+
+use std::ops::Range;
+
+pub use accept::Incoming;
+pub use close::{Loss, handle_events};
+pub use connect::{attach, settle_wireup, start_session};
+pub use mapping::MappingEvents;
+pub use poll::{drain, drain_before_timers, on_timer, poll, poll_all, prepare_to_sleep, wake_on_input};
+pub use reactor::Reactor;
+pub use ring::drain as drain_polled;
+pub use session::{CloseState, Route, Session, State};
+pub use stats::{Drops, LaneChange, LaneStats};
+pub use takeover::{leave_interrupted_lanes, take_back_inlet};
+pub use timers::Timer;
+pub use upcalls::{Backlog, Consumed, FrameOutcome, NoHandlers, Protocol, Sink};
+
+use self::stream::StreamLink;
+use crate::{
+    error::{Error, ErrorKind},
+    memory::{Source, Span},
+    message::Endpoint,
+    transport::{
+        self, shm,
+        stream::{CHUNK, WORTH_LENDING},
+    },
+    wire::{
+        Malformed,
+        frame::{Head, Kind},
+    },
+};
+pub use crate::{
+    transport::stream::{LONG_FRAME, WORTH_COPYING_BACK},
+    wireup::{Explanation, LocalResources},
+};
+
+/// The way to one peer. The fields that every small message touches come first.
+#[repr(C)]
+pub struct Link {
+    outlet: Outlet,
+    /// Absent also while its frames are being dispatched.
+    inlet: Option<Box<Inlet>>,
+    endpoint: Endpoint,
+    frame_limit: usize,
+    eager_limit: usize,
+    /// Set while the link is polled in every turn, to its count of frames at the last sweep for idle links.
+    polled: Option<u64>,
+    pub session: Box<Session>,
+}
+
+/// The writing half of a link.
+enum Outlet {
+    /// Wireup has not ended, or the session has.
+    Absent,
+    Ring(shm::Writer),
+    Stream(Box<StreamLink>),
+    #[cfg(test)]
+    Fake(Box<fake::Outlet>),
+}
+
+/// The reading half of a link.
+enum Inlet {
+    Ring(shm::Reader),
+    Stream(transport::stream::Reader),
+}
+
+impl Link {
+    pub fn new(endpoint: Endpoint, route: Route, worker: u64) -> Self {
+        let session = Box::new(Session::new(route, worker));
+        Self {
+            outlet: Outlet::Absent,
+            inlet: None,
+            endpoint,
+            frame_limit: 0,
+            eager_limit: 0,
+            polled: None,
+            session,
+        }
+    }
+
+    #[inline(always)]
+    fn slot(&self) -> usize {
+        self.endpoint.slot()
+    }
+
+    #[inline(always)]
+    fn ring(&self) -> Option<&shm::Reader> {
+        if let Inlet::Ring(ring) = self.inlet.as_deref()? { Some(ring) } else { None }
+    }
+
+    #[inline(always)]
+    fn stream(&self) -> Option<&StreamLink> {
+        if let Outlet::Stream(stream) = &self.outlet { Some(stream) } else { None }
+    }
+
+    #[inline(always)]
+    fn stream_mut(&mut self) -> Option<&mut StreamLink> {
+        if let Outlet::Stream(stream) = &mut self.outlet { Some(stream) } else { None }
+    }
+
+    /// An error whose text is the peer's label and then `what`.
+    #[cold]
+    pub fn error(&self, kind: ErrorKind, what: &str) -> Error {
+        Error::new(kind, format!("{} {what}", self.session.label())).with_peer(self.endpoint)
+    }
+
+    /// Whether frames can be written: wireup has ended, and the session has not.
+    #[inline(always)]
+    pub fn is_open(&self) -> bool {
+        !matches!(self.outlet, Outlet::Absent)
+    }
+
+    /// Whether a frame lies in the peer's memory once it is written. Such a link needs no flush and no
+    /// acknowledgement, but a peer whose program computes sees the frame only if it is [woken](Self::wake_peer).
+    #[inline(always)]
+    pub fn is_unbuffered(&self) -> bool {
+        matches!(self.outlet, Outlet::Ring(_))
+    }
+
+    /// The longest payload that travels in one frame.
+    pub fn frame_limit(&self) -> usize {
+        self.frame_limit
+    }
+
+    /// The longest payload that is worth sending before the receiver has asked for it.
+    pub fn eager_limit(&self) -> usize {
+        self.eager_limit
+    }
+
+    /// The longest payload of a chunk.
+    pub fn chunk_len(&self) -> usize {
+        if self.is_unbuffered() { shm::MAX_PAYLOAD } else { CHUNK }
+    }
+
+    /// How much has been written, in the link's own unit.
+    pub fn write_position(&self) -> u64 {
+        match &self.outlet {
+            Outlet::Ring(ring) => ring.frames(),
+            Outlet::Stream(stream) => stream.writer.outbox.end(),
+            Outlet::Absent => 0,
+            #[cfg(test)]
+            Outlet::Fake(fake) => fake.position(),
+        }
+    }
+
+    /// How much has been read, in the unit of the peer's [`write_position`](Self::write_position).
+    pub fn read_position(&self) -> Option<u64> {
+        self.inlet.as_deref().map(|inlet| match inlet {
+            Inlet::Ring(ring) => ring.frames(),
+            Inlet::Stream(stream) => stream.intake.assembly.position,
+        })
+    }
+
+    /// Copies a frame into the link. False if the link has no room for it now.
+    #[inline(always)]
+    pub fn write(&mut self, head: Head, words: &[u64], payload: Source<'_>) -> bool {
+        match &mut self.outlet {
+            Outlet::Ring(ring) => ring.write(head, words, payload),
+            Outlet::Stream(stream) => stream.writer.write(head, words, payload),
+            Outlet::Absent => false,
+            #[cfg(test)]
+            Outlet::Fake(fake) => fake.write(head, words, payload),
+        }
+    }
+
+    /// Whether the link would rather send this span from where it lies than copy it.
+    pub fn borrows(&self, span: &Span) -> bool {
+        self.stream().is_some() && span.len() >= WORTH_LENDING && span.has_long_runs()
+    }
+
+    /// Writes a frame whose payload is part of a span that the link [borrows](Self::borrows). The link may read the span
+    /// until the peer has confirmed the transfer, or until [`give_back`](Self::give_back).
+    pub fn lend(
+        &mut self,
+        head: Head,
+        words: &[u64],
+        span: &Span,
+        part: Range<usize>,
+        transfer: u64,
+    ) -> bool {
+        self.stream_mut().is_some_and(|stream| stream.writer.lend(head, words, span, part, transfer))
+    }
+
+    /// Makes the link let go of a transfer's buffer. It copies what it may still need.
+    pub fn give_back(&mut self, transfer: u64) {
+        if let Some(stream) = self.stream_mut() {
+            stream.writer.outbox.give_back(transfer);
+        }
+    }
+
+    /// Notes that the frame just written ends a message whose send completes without a confirmation.
+    #[inline(always)]
+    pub fn mark_completed(&mut self, kind: Kind) {
+        if let (Some(stream), true) = (self.stream_mut(), kind.completes_locally()) {
+            stream.writer.outbox.mark_completed();
+        }
+    }
+
+    /// Sends what has been written. `is_blocked` says that a frame found no room, and `has_more` that frames still
+    /// wait to be written. True if the link must be written to or flushed again.
+    #[inline]
+    pub fn push(&mut self, is_blocked: bool, has_more: bool, reactor: &mut Reactor) -> bool {
+        self.stream_mut().map_or(has_more, |stream| stream.push(is_blocked, has_more, reactor))
+    }
+
+    /// Sends what has been written, and schedules the link for whatever cannot go now.
+    pub fn flush(&mut self, reactor: &mut Reactor) {
+        if let Some(stream) = self.stream_mut() {
+            stream.flush_or_schedule(reactor);
+        }
+    }
+
+    /// Sends the frame of `len` bytes that was just written, unless it is better batched with those that follow.
+    #[inline]
+    pub fn flush_if_urgent(&mut self, len: usize, reactor: &mut Reactor) {
+        if let Some(stream) = self.stream_mut() {
+            stream.flush_if_urgent(len, reactor);
+        }
+    }
+
+    /// Whether a long message answers one: `received` has grown since the last long message, and little but the
+    /// message's `own` bytes waits to be sent.
+    pub fn is_answering(&mut self, received: u64, own: usize, reactor: &Reactor) -> bool {
+        self.stream_mut().is_some_and(|stream| stream.writer.is_answering(received, own, reactor.turns))
+    }
+
+    /// The position to acknowledge with a write that goes anyway, if an acknowledgement would soon be due.
+    pub fn early_acknowledgement(&mut self) -> Option<u64> {
+        let Inlet::Stream(reader) = self.inlet.as_deref_mut()? else { return None };
+        reader.intake.early_acknowledgement()
+    }
+
+    /// The peer has acknowledged all that was written before `position`.
+    pub fn on_ack(&mut self, position: u64, reactor: &mut Reactor) -> Result<(), Malformed> {
+        self.stream_mut().map_or(Ok(()), |stream| stream.on_ack(position, reactor))
+    }
+
+    /// Makes the peer look at an [unbuffered](Self::is_unbuffered) link, though it did not ask to be woken.
+    pub fn wake_peer(&mut self) {
+        if let Outlet::Ring(ring) = &mut self.outlet {
+            ring.nudge();
+        }
+    }
+
+    /// A number that grows with each frame in either direction, if the link is [unbuffered](Self::is_unbuffered).
+    pub fn frames_moved(&self) -> Option<u64> {
+        let Outlet::Ring(writer) = &self.outlet else { return None };
+        Some(writer.frames() + self.ring()?.frames())
+    }
+}

@@ -1,0 +1,300 @@
+//! Reads TCP connections, and cuts what any lane brings into frames for the protocol.
+
+use std::io;
+
+use super::{StreamLink, packets};
+use crate::{
+    link::{
+        CloseState, Consumed, FrameOutcome, Inlet, NoHandlers, Protocol, Reactor, Sink, close::LinkEvent,
+        verbs,
+    },
+    transport::{
+        stream::{Intake, LaneId, Piece, Reader},
+        tcp::{Item, Receiver},
+        udp::Dropped,
+    },
+    wire::{Malformed, frame::Kind},
+};
+
+/// About the most that one turn takes from a socket.
+pub const BYTES_PER_TURN: usize = 1 << 20;
+
+/// What brings parts of streams: a socket, or all RDMA devices together.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum ReceiveSource {
+    Connection { slot: usize, rail: usize },
+    Port(usize),
+    Adapters,
+}
+
+/// What a read has brought.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum ReadActivity {
+    Nothing,
+    /// Only the lanes' own reports and acknowledgements.
+    Control,
+    Data,
+}
+
+#[inline(never)]
+pub fn drain_source<H, P: Protocol + Sink<H>>(
+    protocol: &mut P,
+    source: ReceiveSource,
+    handlers: &mut H,
+) -> ReadActivity {
+    protocol.reactor().has_message = false;
+    match source {
+        ReceiveSource::Connection { slot, rail } => drain_connection(protocol, slot, rail, handlers),
+        ReceiveSource::Port(key) => packets::drain_port(protocol, key, handlers),
+        ReceiveSource::Adapters => verbs::drain(protocol, handlers),
+    }
+}
+
+/// Reads a connection that has broken up to its end.
+pub fn drain_connection_whole(protocol: &mut impl Protocol, slot: usize, rail: usize) {
+    let source = ReceiveSource::Connection { slot, rail };
+    while drain_source(protocol, source, &mut NoHandlers) != ReadActivity::Nothing {}
+}
+
+#[cfg_attr(not(debug_assertions), inline(always))]
+pub fn stream_at(protocol: &mut impl Protocol, slot: usize) -> Option<(&mut StreamLink, &mut Reactor)> {
+    let (link, reactor) = protocol.find(slot)?;
+    Some((link.stream_mut()?, reactor))
+}
+
+/// Takes a stream's reader out of its link for a while, so that frames can be answered as they are read.
+#[cfg_attr(not(debug_assertions), inline(always))]
+pub fn with_reader<P: Protocol>(
+    protocol: &mut P,
+    slot: usize,
+    read: impl FnOnce(&mut P, &mut Reader, &mut Consumed) -> ReadActivity,
+) -> ReadActivity {
+    let Some(mut inlet) = protocol.find(slot).and_then(|(link, _)| link.inlet.take()) else {
+        return ReadActivity::Nothing;
+    };
+    let (mut consumed, mut activity) = (Consumed::default(), ReadActivity::Nothing);
+    if let Inlet::Stream(reader) = &mut *inlet {
+        activity = read(protocol, reader, &mut consumed);
+        if let Some(position) = reader.intake.acknowledgement() {
+            protocol.acknowledge(slot, position);
+        }
+    }
+    // The inlet was taken out, so there is nothing to drop.
+    std::mem::forget(protocol.link(slot).inlet.replace(inlet));
+    if !consumed.is_empty() {
+        protocol.book(slot, consumed);
+    }
+    protocol.reactor().activity += u64::from(activity == ReadActivity::Data);
+    activity
+}
+
+#[cfg_attr(not(debug_assertions), inline(always))]
+fn drain_connection<H, P: Protocol + Sink<H>>(
+    protocol: &mut P,
+    slot: usize,
+    rail: usize,
+    handlers: &mut H,
+) -> ReadActivity {
+    let mut owes_report = false;
+    let activity = with_reader(protocol, slot, |protocol, Reader { receivers, intake }, consumed| {
+        let Some(Some(receiver)) = receivers.get_mut(rail) else { return ReadActivity::Nothing };
+        let activity = read_connection(protocol, (slot, rail), receiver, intake, handlers, consumed);
+        if let Some(asks) = receiver.take_asks()
+            && let Some(sender) = stream_at(protocol, slot).and_then(|(stream, _)| stream.sender(rail))
+        {
+            sender.owe_report(intake.assembly.position, asks);
+            owes_report = true;
+        }
+        activity.map_err(|event| protocol.reactor().report(slot, event)).unwrap_or(ReadActivity::Nothing)
+    });
+    if owes_report && activity == ReadActivity::Control {
+        packets::drain_ports_whole(protocol);
+    }
+    if activity != ReadActivity::Nothing
+        && let Some((stream, reactor)) = stream_at(protocol, slot)
+    {
+        stream.after_input(LaneId::tcp(rail), owes_report, reactor);
+    }
+    activity
+}
+
+#[cfg_attr(not(debug_assertions), inline(always))]
+fn read_connection<H, P: Protocol + Sink<H>>(
+    protocol: &mut P,
+    (slot, rail): (usize, usize),
+    receiver: &mut Receiver,
+    intake: &mut Intake,
+    handlers: &mut H,
+    consumed: &mut Consumed,
+) -> Result<ReadActivity, LinkEvent> {
+    let (lane, mut read, mut data) = (LaneId::tcp(rail), 0, 0);
+    while !intake.is_over {
+        let (direct, count) =
+            fill(protocol, slot, receiver, intake)?.map_err(|cause| LinkEvent::Broken(lane, cause))?;
+        if count == 0 {
+            break;
+        }
+        let before = data;
+        (read, data) = (read + count, data + direct);
+        data += take_records(protocol, (slot, rail), receiver, intake, handlers, consumed)?;
+        if let Some((stream, _)) = stream_at(protocol, slot) {
+            stream.writer.lanes[lane.0].totals.received += (data - before) as u64;
+        }
+        let has_more = (intake.parser.chunk().is_some() || receiver.is_within_record())
+            && !protocol.reactor().has_message;
+        // Behind a long backlog, each turn is long. One read in each would take seconds to reach the connection's end.
+        if read >= BYTES_PER_TURN || !(has_more || protocol.backlog(slot).is_long) {
+            break;
+        }
+    }
+    Ok(match (read, data) {
+        (0, _) => ReadActivity::Nothing,
+        (_, 0) => ReadActivity::Control,
+        _ => ReadActivity::Data,
+    })
+}
+
+/// Takes the records that have been read, and gives the bytes of data in them.
+#[cfg_attr(not(debug_assertions), inline(always))]
+fn take_records<H, P: Protocol + Sink<H>>(
+    protocol: &mut P,
+    (slot, rail): (usize, usize),
+    receiver: &mut Receiver,
+    intake: &mut Intake,
+    handlers: &mut H,
+    consumed: &mut Consumed,
+) -> Result<usize, LinkEvent> {
+    let mut data = 0;
+    while let Some(item) = receiver.next()? {
+        match item {
+            Item::Data { position, bytes } => {
+                data += bytes.len();
+                take_part(protocol, slot, intake, position, bytes, handlers, consumed);
+            }
+            Item::Report { position, asks } => stream_at(protocol, slot)
+                .map_or(Ok(()), |(it, _)| it.writer.on_report(rail, position, asks))?,
+            Item::End if protocol.link(slot).session.close_state == CloseState::GoodbyeSent => {
+                return Err(LinkEvent::Goodbye);
+            }
+            Item::End => {}
+            Item::Note(note) => verbs::on_note(protocol, slot, note)?,
+            Item::Forgery => return Err(reject_forgery(rail, receiver, protocol.reactor())),
+        }
+    }
+    Ok(data)
+}
+
+/// Takes the records that were read by a call which never went on.
+pub fn parse_buffered(protocol: &mut impl Protocol, slot: usize) {
+    with_reader(protocol, slot, |protocol, Reader { receivers, intake }, consumed| {
+        for (rail, receiver) in receivers.iter_mut().enumerate() {
+            if let Some(receiver) = receiver
+                && let Err(event) =
+                    take_records(protocol, (slot, rail), receiver, intake, &mut NoHandlers, consumed)
+            {
+                protocol.reactor().report(slot, event);
+            }
+        }
+        ReadActivity::Nothing
+    });
+}
+
+#[cold]
+fn reject_forgery(rail: usize, receiver: &mut Receiver, reactor: &mut Reactor) -> LinkEvent {
+    reactor.network.drops.count(Dropped::Forged);
+    receiver.stop_reading();
+    let cause = io::Error::new(io::ErrorKind::InvalidData, "data was altered or replayed on the way");
+    LinkEvent::Broken(LaneId::tcp(rail), cause)
+}
+
+/// Reads once. The bytes of a chunk in progress go straight to their place, where they can. Gives how many did, and how
+/// many were read in all.
+#[cfg_attr(not(debug_assertions), inline(always))]
+fn fill(
+    protocol: &mut impl Protocol,
+    slot: usize,
+    receiver: &mut Receiver,
+    intake: &mut Intake,
+) -> Result<io::Result<(usize, usize)>, Malformed> {
+    let bare = receiver.bare_bytes_at(intake.assembly.position);
+    let Some(rest) = intake.parser.chunk().filter(|_| bare != 0 && intake.assembly.is_in_order()) else {
+        return Ok(receiver.fill().map(|count| (0, count)));
+    };
+    protocol.receive_in_place(slot, (rest.transfer, rest.offset, rest.len), |buffer, transfer_len| {
+        let read = match buffer {
+            Some(buffer) => receiver.fill_into(buffer, rest.len.min(bare)),
+            None => receiver.fill().map(|count| (0, count)),
+        };
+        intake.skip(read.as_ref().map_or(0, |&(direct, _)| direct), transfer_len);
+        read
+    })
+}
+
+/// Takes a part of the stream that a verbs lane has received.
+#[cfg_attr(not(debug_assertions), inline(always))]
+pub fn take_sent_part<H, P: Protocol + Sink<H>>(
+    protocol: &mut P,
+    slot: usize,
+    position: u64,
+    bytes: &[u8],
+    handlers: &mut H,
+) -> ReadActivity {
+    with_reader(protocol, slot, |protocol, Reader { intake, .. }, consumed| {
+        take_part(protocol, slot, intake, position, bytes, handlers, consumed);
+        ReadActivity::Data
+    })
+}
+
+/// Dispatches the frames that a part of the stream completes.
+#[cfg_attr(not(debug_assertions), inline(always))]
+pub fn take_part<H, P: Protocol + Sink<H>>(
+    protocol: &mut P,
+    slot: usize,
+    intake: &mut Intake,
+    position: u64,
+    bytes: &[u8],
+    handlers: &mut H,
+    consumed: &mut Consumed,
+) {
+    parse(protocol, slot, intake, position, bytes, handlers, consumed);
+    while let Some((position, block)) = intake.assembly.take_due() {
+        parse(protocol, slot, intake, position, &block, handlers, consumed);
+    }
+}
+
+#[inline(never)]
+fn parse<H, P: Protocol + Sink<H>>(
+    protocol: &mut P,
+    slot: usize,
+    intake: &mut Intake,
+    position: u64,
+    bytes: &[u8],
+    handlers: &mut H,
+    consumed: &mut Consumed,
+) {
+    if intake.is_over {
+        return;
+    }
+    let source = protocol.link(slot).endpoint;
+    // An exit from a handler goes on with this state, so no store to it may be left until after the handler.
+    std::hint::black_box(&raw mut *intake);
+    let outcome = intake.assembly.admit(position, bytes).and_then(|input| {
+        let input = intake.unparsed.start(input);
+        while let Some(piece) = intake.parser.next(input)? {
+            match piece {
+                Piece::Chunk { transfer, offset, bytes } => {
+                    protocol.on_chunk(slot, transfer, offset, bytes)?
+                }
+                Piece::Frame(frame) => match protocol.on_frame(source, frame, handlers, consumed, false)? {
+                    FrameOutcome::Last => return Ok(true),
+                    outcome => {
+                        intake.is_confirmed |= outcome == FrameOutcome::Confirmed;
+                        protocol.reactor().has_message |= frame.head.is_whole(Kind::Tagged);
+                    }
+                },
+            }
+        }
+        Ok(false)
+    });
+    intake.is_over = outcome.map_err(|violation| protocol.reactor().report(slot, violation)).unwrap_or(true);
+}

@@ -1,0 +1,117 @@
+//! Reads the adapters' completion queues.
+
+use super::{Context, Verbs};
+use crate::{
+    link::{
+        Protocol, Sink,
+        stream::{ReadActivity, take_sent_part},
+    },
+    os::verbs::{Completion, Failure},
+    transport::verbs::{MAX_BACKLOG, Outcome, Purpose},
+    wire::verbs::cut_send,
+};
+
+/// The most polls of one adapter in a turn.
+const POLLS_PER_TURN: usize = 8;
+
+pub fn drain<H, P: Protocol + Sink<H>>(protocol: &mut P, handlers: &mut H) -> ReadActivity {
+    let mut activity = ReadActivity::Nothing;
+    for adapter in 0..protocol.reactor().network.adapters.len() {
+        let Some(mut inbox) = protocol.reactor().network.adapters.take_inbox(adapter) else { continue };
+        for _ in 0..POLLS_PER_TURN {
+            if !inbox.poll() {
+                break;
+            }
+            for (completion, received) in inbox.polled() {
+                activity = activity.max(on_completion(protocol, adapter, completion, received, handlers));
+            }
+            if protocol.reactor().has_message {
+                break;
+            }
+        }
+        protocol.reactor().network.adapters.return_inbox(adapter, inbox);
+    }
+    activity
+}
+
+/// Makes the completion channels quiet until the next completion. A busy worker leaves them readable, which costs it
+/// no interrupts, and keeps the service thread watching.
+pub fn arm<H, P: Protocol + Sink<H>>(protocol: &mut P, handlers: &mut H) {
+    protocol.reactor().network.adapters.rearm();
+    // Completions that came before make no event.
+    drain_whole(protocol, handlers);
+}
+
+/// Takes all completions that have come, and ends even while more keep coming.
+pub fn drain_whole<H, P: Protocol + Sink<H>>(protocol: &mut P, handlers: &mut H) {
+    for _ in 0..MAX_BACKLOG {
+        if drain(protocol, handlers) == ReadActivity::Nothing {
+            break;
+        }
+    }
+}
+
+#[cfg_attr(not(debug_assertions), inline(always))]
+fn on_completion<H, P: Protocol + Sink<H>>(
+    protocol: &mut P,
+    adapter: usize,
+    completion: &Completion,
+    received: Option<&[u8]>,
+    handlers: &mut H,
+) -> ReadActivity {
+    let ((reactor, peers), mut has_landed) = (protocol.parts(), false);
+    let adapters = &mut reactor.network.adapters;
+    let booked = adapters.complete(adapter, completion, received, |(slot, lane), purpose, piece, staged| {
+        if let Some(verbs) = peers[slot].as_mut().stream_mut().and_then(|stream| stream.verbs.as_mut()) {
+            verbs.ops.land(purpose, lane, piece, staged);
+            has_landed = true;
+        }
+    });
+    let Some(((slot, lane), outcome)) = booked else { return ReadActivity::Control };
+    let Some((verbs, mut context)) = peers.get_mut(slot).and_then(|peer| peer.as_mut().verbs(reactor)) else {
+        return ReadActivity::Control;
+    };
+    if let Outcome::Failed(failure, purpose) = outcome {
+        let status = context.adapters().describe(adapter, completion);
+        verbs.on_failure(lane, failure, purpose, &status, &mut context);
+        return ReadActivity::Control;
+    }
+    context.reactor.activity += u64::from(has_landed);
+    if verbs.confirm_lane(lane, &mut context) | has_landed {
+        protocol.on_rdma_progress(slot);
+    }
+    match received.map(cut_send) {
+        _ if has_landed => ReadActivity::Data,
+        Some(Ok((position, bytes))) if !bytes.is_empty() => {
+            take_sent_part(protocol, slot, position, bytes, handlers)
+        }
+        Some(Err(violation)) => {
+            protocol.reactor().report(slot, violation);
+            ReadActivity::Control
+        }
+        _ => ReadActivity::Control,
+    }
+}
+
+impl Verbs {
+    #[cold]
+    fn on_failure(
+        &mut self,
+        lane: u8,
+        failure: Failure,
+        purpose: Option<Purpose>,
+        status: &str,
+        context: &mut Context<'_>,
+    ) {
+        let reason = match failure {
+            // A key was revoked or a send withdrawn, which costs both ends their connection.
+            Failure::Refused if purpose.is_some() => None,
+            Failure::Flushed => None,
+            Failure::Unanswered => Some(format!(
+                "the other port does not answer ({status}); check the cables, and that both sides have the right LANEWIRE_GID_INDEX and LANEWIRE_PARTITION"
+            )),
+            Failure::Refused | Failure::Other => Some(format!("a request failed ({status})")),
+        };
+        self.lose_lane(lane, reason, purpose.filter(|_| failure == Failure::Refused), context);
+    }
+}

@@ -1,0 +1,181 @@
+//! Connects a session's verbs lanes. The dialler leads, through notes on the session's TCP connections.
+
+use std::{io, os::fd::BorrowedFd, time::Instant};
+
+use super::{Context, Lane, State, Verbs};
+use crate::{
+    link::{Link, Outlet, Protocol, Reactor},
+    os::{self, poller::Interest, verbs::Route},
+    transport::verbs::Proposal,
+    wire::{
+        Malformed,
+        handshake::PeerInfo,
+        verbs::{GidKind, Hello, LaneEvent, Note},
+    },
+    wireup::{Choice, Pairing, Token, pair, plan_lanes},
+};
+
+const UNEXPECTED: Malformed = Malformed("its note on a verbs lane is out of place");
+
+/// Gives a new session its verbs lanes, or the reasons why it has none.
+pub fn start(link: &mut Link, info: &PeerInfo, reactor: &mut Reactor) {
+    let (ports, Outlet::Stream(stream)) = (&reactor.local.ports, &mut link.outlet) else { return };
+    let (planned, mut refusals) = plan_lanes(&reactor.manager.info().ports, &info.ports);
+    if info.ports.is_empty() && !ports.usable.is_empty() {
+        let reason = format!("the peer offers no RDMA port: {}", info.verbs_refusal);
+        refusals.push(Choice::refusal("verbs", "verbs", reason));
+    }
+    let explanation = &mut link.session.explanation;
+    explanation.refusals.retain(|refusal| !refusal.local.starts_with("verbs"));
+    explanation.refusals.extend(ports.refusals.iter().cloned().chain(refusals));
+    let Some(best) = planned.first() else { return };
+    let resource = &ports.usable[usize::from(best[0].own.port)].resource;
+    (link.frame_limit, link.eager_limit) = (resource.frame_limit, reactor.local.eager_limit(resource));
+    (explanation.inline_limit, explanation.eager_limit) =
+        (link.frame_limit.min(link.eager_limit), link.eager_limit);
+    let lane = |(number, choices): (u8, Vec<Pairing>)| {
+        Lane::new(number, choices[0].clone(), choices, State::Down(Some(os::now())))
+    };
+    let (label, is_dialler, theirs) = (link.session.label(), link.session.is_dialler, info.ports.clone());
+    let lanes = (0..).zip(planned).filter(|_| is_dialler).map(lane).collect();
+    stream.verbs =
+        Some(Box::new(Verbs { label, is_dialler, theirs, lanes, is_awaited: true, ..Verbs::default() }));
+    if let Some((verbs, mut context)) = stream.verbs(reactor) {
+        verbs.dial_lanes(os::now(), &mut context);
+    }
+}
+
+#[cold]
+pub fn on_note(protocol: &mut impl Protocol, slot: usize, bytes: &[u8]) -> Result<(), Malformed> {
+    let note = Note::decode(bytes)?;
+    let (verbs, mut context) =
+        protocol.find(slot).and_then(|(link, reactor)| link.verbs(reactor)).ok_or(UNEXPECTED)?;
+    context.reactor.activity += 1;
+    verbs.on_note(note, &mut context)
+}
+
+impl Context<'_> {
+    pub(super) fn tell(&mut self, lane: u8, attempt: u32, news: LaneEvent) {
+        self.writer.tell(lane, Note { lane, attempt, news }.encode());
+        self.schedule_write();
+    }
+}
+
+impl Verbs {
+    pub(super) fn dial_lanes(&mut self, now: Instant, context: &mut Context<'_>) {
+        for number in 0..self.lanes.len() as u8 {
+            let is_due = |lane: &&mut Lane| matches!(lane.state, State::Down(Some(at)) if at <= now);
+            let Some(lane) = self.lane(number).filter(is_due) else { continue };
+            if !lane.has_worked {
+                lane.path = lane.choices[lane.failed_attempts as usize % lane.choices.len()].clone();
+            }
+            lane.attempt += 1;
+            let (attempt, from, to) = (lane.attempt, lane.path.own, lane.path.theirs);
+            match self.propose(number, context) {
+                Ok(hello) => context.tell(number, attempt, LaneEvent::Connect { from, to, hello }),
+                Err(reason) => self.lose_lane(number, Some(reason), None, context),
+            }
+        }
+    }
+
+    /// Gives a lane a new queue pair.
+    fn propose(&mut self, number: u8, context: &mut Context<'_>) -> Result<Hello, String> {
+        let lane = self.lane(number).ok_or("it has ended")?;
+        let Reactor { local, poller, network, .. } = context.reactor;
+        let port = &local.ports.usable[usize::from(lane.path.own.port)];
+        let (state, slots) = port.look(&local.config, lane.path.own.gid.into())?;
+        let proposal = port.hardware.device().and_then(|device| {
+            let watch =
+                |descriptor: BorrowedFd<'_>| poller.add(descriptor, Token::Adapters.bits(), Interest::Read);
+            network.adapters.propose(&device, (&state, slots), (context.peer.slot(), number), watch)
+        });
+        let failed = |cause: io::Error| {
+            format!("cannot make a connection on {}: {}", port.offer.name, os::describe(&cause))
+        };
+        let proposal = proposal.map_err(failed)?;
+        let hello = proposal.hello;
+        lane.state = State::Proposed(proposal, slots.gid);
+        Ok(hello)
+    }
+
+    /// Connects a lane's new queue pair to the peer's.
+    fn join(&mut self, number: u8, theirs: &Hello, context: &mut Context<'_>) -> Result<(), String> {
+        let lane = self.lanes.iter_mut().find(|lane| lane.number == number).ok_or("it has ended")?;
+        let State::Proposed(proposal @ Proposal { hello: own, .. }, gid_slot) = &lane.state else {
+            return Ok(());
+        };
+        let Reactor { local, network, .. } = context.reactor;
+        let port = &local.ports.usable[usize::from(lane.path.own.port)];
+        let offer = &self.theirs[usize::from(lane.path.theirs.port)];
+        let (config, gid) = (&local.config, offer.gids[usize::from(lane.path.theirs.gid)]);
+        let is_global =
+            gid.kind != GidKind::InfiniBand || own.needs_global_route || theirs.needs_global_route;
+        let route = Route {
+            pair: theirs.pair,
+            lid: theirs.lid,
+            gids: is_global.then_some((*gid_slot, gid.value)),
+            service_level: config.service_level.0,
+            traffic_class: config.traffic_class.0,
+            mtu: own.mtu.min(theirs.mtu),
+            first_sent: own.first_packet,
+            first_received: theirs.first_packet,
+            reads_issued: network.adapters.builder(proposal.id).device.reads().0.min(theirs.reads_answered),
+            reads_answered: own.reads_answered,
+            silence_limit: config.peer_timeout / 5,
+        };
+        network.adapters.connect(proposal, theirs, &route).map_err(|cause| {
+            let (name, remote) = (&port.offer.name, &lane.path.remote);
+            format!("{name} finds no way to {remote}: {cause}; check the routes, and LANEWIRE_GID_INDEX")
+        })?;
+        lane.speed = port.offer.megabytes_per_second.min(offer.megabytes_per_second).max(1) as usize;
+        lane.state = State::Untried(proposal.id);
+        Ok(())
+    }
+
+    fn on_note(&mut self, note: Note, context: &mut Context<'_>) -> Result<(), Malformed> {
+        let (Note { lane: number, attempt, news }, is_dialler) = (note, self.is_dialler);
+        let known = self.lane(number).map_or(0, |lane| lane.attempt);
+        match news {
+            LaneEvent::Connect { .. } if is_dialler => return Err(UNEXPECTED),
+            LaneEvent::Connect { from, to, hello } if attempt > known => {
+                let own = &context.reactor.manager.info().ports;
+                let path = pair(own, to, &self.theirs, from).map_err(|_| UNEXPECTED)?;
+                self.answer(number, attempt, path, &hello, context);
+            }
+            LaneEvent::Accept(hello) if attempt == known && is_dialler => {
+                match self.join(number, &hello, context) {
+                    Ok(()) => self.probe_lane(number, context),
+                    Err(reason) => self.lose_lane(number, Some(reason), None, context),
+                }
+            }
+            LaneEvent::Down(reason) if attempt >= known => {
+                let reason = reason.map(|reason| format!("at the peer, {reason}"));
+                if self.lane(number).is_some_and(|lane| lane.connection().is_some() || !is_dialler) {
+                    self.drop_connection(number, reason, None, context);
+                } else if !is_dialler {
+                    self.stop_awaiting(context);
+                }
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn answer(&mut self, number: u8, attempt: u32, path: Pairing, theirs: &Hello, context: &mut Context<'_>) {
+        if self.lane(number).is_some_and(|lane| lane.connection().is_some()) {
+            self.drop_connection(number, None, None, context);
+        }
+        if self.lane(number).is_none() {
+            self.lanes.push(Lane::new(number, path.clone(), Vec::new(), State::Down(None)));
+            self.lanes.sort_by_key(|lane| lane.number);
+        }
+        self.lane(number).into_iter().for_each(|lane| (lane.attempt, lane.path) = (attempt, path.clone()));
+        match self
+            .propose(number, context)
+            .and_then(|hello| self.join(number, theirs, context).map(|()| hello))
+        {
+            Ok(hello) => context.tell(number, attempt, LaneEvent::Accept(hello)),
+            Err(reason) => self.lose_lane(number, Some(reason), None, context),
+        }
+    }
+}

@@ -1,0 +1,203 @@
+//! Keeps a session's verbs lanes: probes them, elects the one that carries the stream, and gives up those that fail.
+
+use std::{io, mem, time::Instant};
+
+use super::{Context, Lane, State, Verbs, rdma_ops::LATE_PACKET_TIME};
+use crate::{
+    error::ErrorKind,
+    link::{Link, Loss, Protocol, Reactor, timers::LinkTimer},
+    os,
+    transport::verbs::Purpose,
+    wire::verbs::LaneEvent,
+};
+
+/// Does what a session's lanes were waiting for a time to do.
+pub fn maintain(protocol: &mut impl Protocol, slot: usize, now: Instant) {
+    let Some((verbs, _)) = protocol.find(slot).and_then(|(link, reactor)| link.verbs(reactor)) else {
+        return;
+    };
+    verbs.ops.release_held(|_, until| until <= now);
+    protocol.on_rdma_progress(slot);
+    if let Some(loss) = protocol.find(slot).and_then(|(link, reactor)| redial_or_give_up(link, now, reactor))
+    {
+        protocol.on_loss(slot, loss);
+    }
+}
+
+fn redial_or_give_up(link: &mut Link, now: Instant, reactor: &mut Reactor) -> Option<Loss> {
+    let (verbs, mut context) = link.verbs(reactor)?;
+    verbs.dial_lanes(now, &mut context);
+    let has_worked = verbs.lanes.iter().any(|lane| lane.has_worked);
+    let is_overdue = verbs.down_since.is_some_and(|since| now - since >= context.reactor.silence_limit());
+    let is_given_up = |lane: &Lane| match has_worked {
+        true => is_overdue && lane.fault.is_some() && !matches!(lane.state, State::Proposed(..)),
+        false => lane.failed_attempts as usize >= lane.choices.len(),
+    };
+    // Only the dialler gives up. To the other side, the dialler may just be stopped.
+    if !verbs.is_dialler
+        || context.writer.has_carriers()
+        || verbs.is_up()
+        || !verbs.lanes.iter().all(is_given_up)
+    {
+        return None;
+    }
+    let faults = verbs.explain(&context.reactor.local).1;
+    link.stream_mut()?.flush(reactor);
+    let reasons: String = faults.iter().map(|fault| format!("\n  {fault}")).collect();
+    let (kind, what) = match has_worked {
+        true => (ErrorKind::PeerLost, "is lost: no verbs lane came back within LANEWIRE_PEER_TIMEOUT"),
+        false => (ErrorKind::Unreachable, "cannot be reached by verbs"),
+    };
+    link.session.explanation.refusals.extend(faults);
+    Some(Loss::cut_off(link.error(kind, &format!("{what}, and the settings allow no tcp or udp:{reasons}"))))
+}
+
+impl Verbs {
+    pub(super) fn probe_lane(&mut self, number: u8, context: &mut Context<'_>) {
+        if let Some(&mut Lane { state: State::Untried(id) | State::Up(id), .. }) = self.lane(number)
+            && let Err(cause) = context.adapters().builder(id).probe()
+        {
+            self.on_post_failed(number, &cause, context);
+        }
+    }
+
+    /// Asks the peer's adapter for an answer. False if no lane is up.
+    pub fn probe(&mut self, now: Instant, context: &mut Context<'_>) -> bool {
+        self.probed_at = Some(now);
+        self.best_lane().map(|number| self.probe_lane(number, context)).is_some()
+    }
+
+    /// Unsignalled sends would hold their buffers, and hide a failure, for as long as their lane is idle.
+    pub fn probe_unsignalled(&mut self, context: &mut Context<'_>) {
+        for at in 0..self.lanes.len() {
+            if self.lanes[at].if_up().is_some_and(|id| context.adapters().builder(id).has_unsignalled()) {
+                self.probe_lane(self.lanes[at].number, context);
+            }
+        }
+    }
+
+    /// A work request has completed on a lane. True if the lane has come up by that.
+    #[inline]
+    pub(super) fn confirm_lane(&mut self, number: u8, context: &mut Context<'_>) -> bool {
+        if let Some(at) = self.probed_at.take() {
+            self.proven_at = Some(at);
+        }
+        let Some(lane) = self.lane(number) else { return false };
+        let State::Untried(id) = lane.state else { return false };
+        lane.state = State::Up(id);
+        self.on_lane_up(number, context);
+        true
+    }
+
+    #[cold]
+    fn on_lane_up(&mut self, number: u8, context: &mut Context<'_>) {
+        self.down_since = None;
+        self.ops.release_held(|lane, _| lane == number);
+        let Some(lane) = self.lanes.iter_mut().find(|lane| lane.number == number) else { return };
+        let had_worked = mem::replace(&mut lane.has_worked, true);
+        (lane.failed_attempts, lane.fault, lane.reconnects) =
+            (0, None, lane.reconnects + u64::from(had_worked));
+        if !had_worked {
+            // The peer opened them only to the ports that had lanes then.
+            self.windows.forget();
+            os::log!(info, peer = self.label, lane = lane.name(&context.reactor.local), "connected");
+        }
+        lane.announce(context);
+        self.elect_lane(context);
+        self.stop_awaiting(context);
+    }
+
+    /// The best lane carries the stream. Where there is none, the stream's other lanes do.
+    fn elect_lane(&mut self, context: &mut Context<'_>) {
+        context.writer.set_verbs_carrier(self.lanes.iter().find_map(Lane::if_up));
+        context.reactor.activity += 1;
+        context.schedule_write();
+    }
+
+    /// Wireup has ended once no lane is on its first try. Without tcp or udp, one lane must also be up.
+    pub(super) fn stop_awaiting(&mut self, context: &mut Context<'_>) {
+        if context.writer.has_carriers() || self.is_up() {
+            self.is_awaited &= self.lanes.iter().any(|lane| !lane.has_worked && lane.failed_attempts == 0);
+            context.schedule_write();
+        }
+    }
+
+    /// The lane that carries the stream has refused a send.
+    #[cold]
+    pub fn on_carrier_failed(&mut self, cause: &io::Error, context: &mut Context<'_>) {
+        if let Some(number) = self.best_lane() {
+            self.on_post_failed(number, cause, context);
+        }
+    }
+
+    #[cold]
+    pub(super) fn on_post_failed(&mut self, number: u8, cause: &io::Error, context: &mut Context<'_>) {
+        self.lose_lane(number, Some(format!("the adapter refused a request: {cause}")), None, context);
+    }
+
+    pub fn lose_all_lanes(&mut self, reason: &str, context: &mut Context<'_>) {
+        for at in 0..self.lanes.len() {
+            if self.lanes[at].connection().is_some() {
+                self.lose_lane(self.lanes[at].number, Some(reason.into()), None, context);
+            }
+        }
+    }
+
+    /// Gives up a lane's connection, and tells the peer. Without a reason, the path is sound. `culprit` is the RDMA
+    /// operation that made the connection fail.
+    #[cold]
+    pub(super) fn lose_lane(
+        &mut self,
+        number: u8,
+        reason: Option<String>,
+        culprit: Option<Purpose>,
+        context: &mut Context<'_>,
+    ) {
+        if let Some(lane) = self.lane(number) {
+            context.tell(number, lane.attempt, LaneEvent::Down(reason.clone()));
+            self.drop_connection(number, reason, culprit, context);
+        }
+    }
+
+    pub(super) fn drop_connection(
+        &mut self,
+        number: u8,
+        reason: Option<String>,
+        culprit: Option<Purpose>,
+        context: &mut Context<'_>,
+    ) {
+        let Some(lane) = self.lanes.iter_mut().find(|lane| lane.number == number) else { return };
+        let (now, connection) = (os::now(), lane.connection());
+        lane.failed_attempts += u32::from(lane.if_up().is_none());
+        lane.fault = reason.or(lane.fault.take());
+        let retry_at = self.is_dialler.then(|| now + lane.pause());
+        lane.state = State::Down(retry_at);
+        if let Some(id) = connection {
+            lane.work = lane.work.plus(context.adapters().work(id));
+            if self.ops.take_back(number, context.adapters().stop(id), culprit) {
+                context.maintain_at(os::now() + LATE_PACKET_TIME);
+            }
+            if culprit.is_some() {
+                self.windows.forget();
+            }
+            context.reactor.timers.add(now, LinkTimer::Adapters);
+        }
+        lane.announce(context);
+        if !self.is_up() && self.down_since.is_none() {
+            self.down_since = Some(now);
+            context.maintain_at(now + context.reactor.silence_limit());
+        }
+        // The operations that this has ended must wait for the end of the turn.
+        context.maintain_at(now);
+        retry_at.inspect(|&at| context.maintain_at(at));
+        self.elect_lane(context);
+        self.stop_awaiting(context);
+    }
+
+    /// For a session that ends. No adapter touches a buffer of its transfers after this.
+    pub fn close(&self, reactor: &mut Reactor) {
+        self.lanes.iter().filter_map(Lane::connection).for_each(|id| drop(reactor.network.adapters.stop(id)));
+        self.ops.revoke_all();
+        reactor.timers.add(os::now(), LinkTimer::Adapters);
+    }
+}

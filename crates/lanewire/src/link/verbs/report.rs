@@ -1,0 +1,69 @@
+//! What the user learns of a session's verbs lanes: explanations, counters and changes.
+
+use super::{Context, Lane, Verbs};
+use crate::{
+    link::{LaneChange, LaneStats, Reactor, close::LinkEvent},
+    transport::verbs::RdmaWork,
+    wireup::{Choice, LocalResources, Role},
+};
+
+impl Lane {
+    pub(super) fn name<'a>(&self, local: &'a LocalResources) -> &'a str {
+        &local.ports.usable[usize::from(self.path.own.port)].resource.name
+    }
+
+    /// Tells the user if a lane that has worked is now down, or back.
+    pub(super) fn announce(&mut self, context: &mut Context<'_>) {
+        let is_up = self.fault.is_none();
+        if !self.has_worked || self.is_announced != is_up {
+            return;
+        }
+        (self.is_announced, self.failures) = (!is_up, self.failures + u64::from(!is_up));
+        let change = LaneChange {
+            peer: context.peer,
+            lane: self.name(&context.reactor.local).into(),
+            remote: self.path.remote.clone(),
+            is_up,
+            reason: self.fault.clone().unwrap_or_else(|| "it answers again".into()),
+        };
+        context.reactor.report(context.peer.slot(), LinkEvent::Lane(Box::new(change)));
+    }
+}
+
+impl Verbs {
+    /// The lanes that are in use or about to be, and those that are down.
+    pub fn explain(&self, local: &LocalResources) -> (Vec<Choice>, Vec<Choice>) {
+        let (mut lanes, mut faults) = (Vec::new(), Vec::new());
+        for lane in &self.lanes {
+            let choice = |reason: &str| Choice::refusal(lane.name(local), &lane.path.remote, reason);
+            match &lane.fault {
+                Some(fault) if lane.has_worked => {
+                    faults.push(choice(&format!("it is down, and is being probed: {fault}")))
+                }
+                Some(fault) => faults.push(choice(fault)),
+                None => {
+                    lanes.push(Choice { roles: Role::of_verbs(lanes.is_empty()), ..choice(lane.path.reason) })
+                }
+            }
+        }
+        (lanes, faults)
+    }
+
+    /// The lanes that have carried something, or may.
+    pub fn lane_stats(&self, blank: &LaneStats, reactor: &Reactor) -> impl Iterator<Item = LaneStats> {
+        self.lanes.iter().filter(|lane| lane.has_worked || lane.fault.is_none()).map(|lane| {
+            let work =
+                lane.connection().map_or(lane.work, |id| lane.work.plus(reactor.network.adapters.work(id)));
+            LaneStats {
+                name: lane.name(&reactor.local).into(),
+                reconnects: lane.reconnects,
+                wire_sent: work.sent + work.written,
+                wire_received: work.received + work.read,
+                failures: lane.failures,
+                is_up: lane.if_up().is_some(),
+                rdma: Some(RdmaWork { sent: 0, received: 0, ..work }),
+                ..blank.clone()
+            }
+        })
+    }
+}
