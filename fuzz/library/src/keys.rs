@@ -7,7 +7,7 @@ use crate::{
     input::{Input, seed, words},
     memory::{Layout, bytes_of, bytes_of_mut},
     region::{Backing, Key, Registry, Rights},
-    wire::{access::Spread, frame::Reason, verbs::Window},
+    wire::{access::TargetLayout, frame::Reason, verbs::Window},
 };
 
 const REGION_LEN: usize = 200;
@@ -32,8 +32,8 @@ fn check_bits(bytes: [u8; 8]) {
 
 /// A target checks only a part's extent against its key, so no run may lie beyond that.
 pub(crate) fn check_shape(bytes: &[u8]) {
-    let Ok(spread) = Spread::decode(bytes.into()) else { return };
-    let again = Spread::decode(Spread::new(spread.parts.clone()).unwrap().encoded).unwrap();
+    let Ok(spread) = TargetLayout::decode(bytes.into()) else { return };
+    let again = TargetLayout::decode(TargetLayout::new(spread.parts.clone()).unwrap().encoded).unwrap();
     assert_eq!((&again.parts, again.len), (&spread.parts, spread.len));
     assert!(spread.runs() <= spread.len + spread.parts.len().min(usize::MAX - spread.len));
     for (_, layout) in &spread.parts {
@@ -93,7 +93,7 @@ fn check_table(mut input: Input<'_>) {
 pub(crate) fn shapes() -> [Vec<u8>; 2] {
     let pages = vec![(1, Layout::blocks([(64, 8), (0, 16)]).unwrap()), (2, Layout::contiguous(8, 8))];
     let strided = vec![(1, Layout::strided(16, 8, &[(4, 64), (3, 1024)]).unwrap())];
-    [pages, strided].map(|parts| Spread::new(parts).unwrap().encoded)
+    [pages, strided].map(|parts| TargetLayout::new(parts).unwrap().encoded)
 }
 
 pub fn seeds() -> Vec<Vec<u8>> {

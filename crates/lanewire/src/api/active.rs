@@ -132,7 +132,7 @@ pub struct Reply {
 impl Reply {
     #[inline]
     fn take(engine: &mut Engine, op: OpId) -> Self {
-        let (args, payload) = engine.take_yield(op);
+        let (args, payload) = engine.take_output(op);
         Self { args, payload }
     }
 

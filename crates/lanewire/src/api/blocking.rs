@@ -35,7 +35,7 @@ impl EngineGuard<'_> {
 
     fn finish_payload(&mut self, op: OpId) -> Result<(Status, Payload)> {
         self.wait_borrowed(op);
-        let (_, bytes) = self.engine.take_yield(op);
+        let (_, bytes) = self.engine.take_output(op);
         Ok((self.engine.collect(op)?, bytes.into_payload()))
     }
 

@@ -63,7 +63,7 @@ fn deliver(known: &mut BTreeSet<u64>, exiting_workers: &mut Vec<ExitingWorker>) 
         add_new_workers(known, exiting_workers);
         let (mut any_has_unsent, mut any_is_busy) = (false, false);
         exiting_workers.retain_mut(|exiting| {
-            let has_unsent = exiting.visit(Engine::owes_sends);
+            let has_unsent = exiting.visit(Engine::has_undelivered_sends);
             if has_unsent != Some(false) && os::now() - start >= exiting.shared.close_timeout {
                 exiting.print_losses();
                 return false;

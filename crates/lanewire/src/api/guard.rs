@@ -76,7 +76,7 @@ fn handle_signals(engine: &mut Engine, owner_state: &mut OwnerState, signals: u3
         owner_state.handlers.run_deferred_drops(engine);
     }
     if signals & DUE != 0 {
-        engine.attend();
+        engine.progress_without_handlers();
     }
 }
 
@@ -206,7 +206,7 @@ impl EngineGuard<'_> {
             {
                 phase = self.pause(&mut idle_since);
             } else {
-                self.engine.linger(RING_POLLS_PER_IDLE_TURN);
+                self.engine.poll_briefly(RING_POLLS_PER_IDLE_TURN);
                 continue;
             }
             if let Some(value) = check(&mut self.engine, phase) {
@@ -214,7 +214,7 @@ impl EngineGuard<'_> {
             }
             if deadline.is_some_and(|deadline| os::now() >= deadline) {
                 // Data that is already in the sockets counts as having arrived in time.
-                self.engine.attend();
+                self.engine.progress_without_handlers();
                 self.progress();
                 return check(&mut self.engine, WaitPhase::AfterProgress);
             }
@@ -294,7 +294,7 @@ impl EngineGuard<'_> {
     pub fn wait_for(&mut self, op: OpId) {
         self.wait_until(None, |engine, phase| {
             if phase == WaitPhase::BeforeSleep {
-                engine.release_buffer(op);
+                engine.copy_if_short(op);
             }
             engine.is_done(op).then_some(())
         });

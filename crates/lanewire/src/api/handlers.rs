@@ -114,17 +114,13 @@ impl Host for Handlers {
     }
 
     #[inline(always)]
-    fn run(
-        &mut self,
-        engine: &mut Engine,
-        Delivery { source, invocation, active_payload }: Delivery<'_>,
-    ) -> bool {
+    fn run(&mut self, engine: &mut Engine, Delivery { source, invocation, payload }: Delivery<'_>) -> bool {
         let Some((Some(handler), _)) = self.table.get_mut(invocation.handler as usize) else {
             return self.is_closing;
         };
         // The message only borrows the payload, so that it needs no drop code.
         let mut owned;
-        let payload = match active_payload {
+        let payload = match payload {
             ActivePayload::InLane(bytes) => {
                 self.scratch.clear();
                 Source::View(bytes).append_to(&mut self.scratch);

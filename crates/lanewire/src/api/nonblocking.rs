@@ -27,7 +27,7 @@ pub(crate) unsafe fn target_of<T: Element>(buffer: &mut impl AsMut<[T]>) -> Span
 }
 
 fn finish_payload(payload: &mut Payload, engine: &mut Engine, op: OpId) {
-    *payload = engine.take_yield(op).1.into_payload();
+    *payload = engine.take_output(op).1.into_payload();
 }
 
 impl Worker {

@@ -295,7 +295,7 @@ impl Worker {
         let Ok(mut guard) = self.enter() else { return Some(0) };
         guard.wait_until(timeout, |engine, phase| {
             if phase == WaitPhase::BeforeSleep {
-                requests.iter().filter_map(|request| request.op(id)).for_each(|op| engine.release_buffer(op));
+                requests.iter().filter_map(|request| request.op(id)).for_each(|op| engine.copy_if_short(op));
             }
             requests.iter().position(|request| request.op(id).is_none_or(|op| engine.is_done(op)))
         })

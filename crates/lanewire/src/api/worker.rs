@@ -111,7 +111,7 @@ impl Worker {
             mail: Mutex::default(),
         });
         context.service.adopt(id, shared.clone())?;
-        fork::enrol(id, shared.clone());
+        fork::register_object(id, shared.clone());
         os::exit::on_exit(deliver_completed_sends);
         let owner_state = OwnerState {
             id,
@@ -211,7 +211,7 @@ impl Worker {
             Err(_) => None,
         };
         self.context.service.release(id);
-        fork::withdraw(id);
+        fork::unregister_object(id);
         stats.inspect(|stats| print_stats(id, stats));
     }
 

@@ -12,8 +12,8 @@ use crate::{
     error::{Error, ErrorKind},
     message::{Endpoint, Status},
     os,
-    protocol::{Engine, Listener},
-    wire::collective::{CONTROL, Cause, ControlMessage, FailureReport, Position, birth_tag},
+    protocol::{Engine, GroupListener},
+    wire::collective::{CONTROL, Cause, ControlMessage, FailureReport, Position, split_failure_tag},
 };
 
 /// Why a group has failed, as this member knows it.
@@ -141,7 +141,12 @@ impl Members {
             Cause::TimedOut => self.new_report(Cause::Cancelled, 0, error.peer(), text(&error.to_string())),
             _ => FailureReport { number: 0, from: 0, text: text(&report.text), ..*report },
         };
-        self.send_report(engine, birth_tag(number), report, Position { started: 0, is_waiting: false });
+        self.send_report(
+            engine,
+            split_failure_tag(number),
+            report,
+            Position { started: 0, is_waiting: false },
+        );
     }
 
     fn new_report(
@@ -212,8 +217,8 @@ impl Members {
     }
 }
 
-impl Listener for Members {
-    fn hear(&self, engine: &mut Engine, status: Status, bytes: &[u8]) {
+impl GroupListener for Members {
+    fn on_control(&self, engine: &mut Engine, status: Status, bytes: &[u8]) {
         match (ControlMessage::from_bytes(bytes), self.rank_of(status.source)) {
             (Ok(ControlMessage::Inquiry(records)), Some(rank)) => self.answer_inquiry(engine, rank, records),
             (Ok(ControlMessage::Failure(report, position)), Some(rank)) => {

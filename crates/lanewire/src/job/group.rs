@@ -83,10 +83,16 @@ impl Group {
     }
 
     /// The subgroup of these ranks, which must include this one.
-    pub(super) fn child(&self, engine: &mut Engine, ranks: &[usize], channel: u32, birth: Topic) -> Self {
+    pub(super) fn child(
+        &self,
+        engine: &mut Engine,
+        ranks: &[usize],
+        channel: u32,
+        split_topic: Topic,
+    ) -> Self {
         let rank = ranks.iter().position(|&rank| rank == self.rank()).unwrap_or_default();
         let endpoints = ranks.iter().map(|&rank| self.peers()[rank]).collect();
-        let child = Self::new(engine, self.members.job.clone(), endpoints, rank, channel, Some(birth));
+        let child = Self::new(engine, self.members.job.clone(), endpoints, rank, channel, Some(split_topic));
         Self { timeout: self.timeout, ..child }
     }
 
@@ -96,12 +102,12 @@ impl Group {
         endpoints: Arc<[Endpoint]>,
         rank: usize,
         channel: u32,
-        birth: Option<Topic>,
+        split_topic: Option<Topic>,
     ) -> Self {
         let worker = engine.address().worker;
         let (ledger, ranks) = (EngineCell::new(worker, Ledger::new()), OnceLock::new());
         let members = Arc::new(Members { worker, endpoints, rank, channel, job, ledger, ranks });
-        engine.add_group(channel, birth, members.clone());
+        engine.add_group(channel, split_topic, members.clone());
         Self { members, timeout: None, element: None }
     }
 

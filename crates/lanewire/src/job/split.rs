@@ -11,7 +11,7 @@ use super::{
 use crate::{
     api::{Request, Worker},
     error::{Error, ErrorKind, Result},
-    wire::collective::birth_tag,
+    wire::collective::split_failure_tag,
 };
 
 /// Each rank has a share of the job's channels. One member allocates a split's channel from its own share, so
@@ -73,7 +73,7 @@ impl Group {
                 let channel = old.members.job.check_channel(contributions[allocator][0])?;
                 let ranks =
                     pick(&contributions.iter().map(|contribution| &contribution[1..]).collect::<Vec<_>>())?;
-                Ok(wrap(old.child(engine, &ranks, channel, (parent, birth_tag(number)))))
+                Ok(wrap(old.child(engine, &ranks, channel, (parent, split_failure_tag(number)))))
             });
             Ok((own, make))
         })

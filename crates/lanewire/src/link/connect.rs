@@ -10,9 +10,7 @@ use crate::{
     os::{self, host::route_to, mapping::Mapping, poller::Interest},
     transport::{Resource, shm},
     wire::{Malformed, address::Address, handshake::SessionPosition},
-    wireup::{
-        Connection, DialName, Event, Explanation, Goal, Medium, Path, Plan, Token, select, select_host,
-    },
+    wireup::{Connection, DialId, Event, Explanation, Goal, Medium, Path, Plan, Token, select, select_host},
 };
 
 /// Starts to connect a link. Its session must have its first grant.
@@ -121,7 +119,7 @@ impl Link {
             Route::Address(address) => Goal::Worker(address),
             _ => Goal::Listener { secret, worker: Some(self.session.worker).filter(|_| epoch != 0) },
         };
-        reactor.manager.dial(DialName::first(self.slot()), goal, plan, self.session_position(epoch));
+        reactor.manager.dial(DialId::first(self.slot()), goal, plan, self.session_position(epoch));
     }
 
     pub(super) fn stop_dialling(&mut self, reactor: &mut Reactor) {

@@ -264,7 +264,7 @@ impl Link {
     /// Makes the peer look at an [unbuffered](Self::is_unbuffered) link, though it did not ask to be woken.
     pub fn wake_peer(&mut self) {
         if let Outlet::Ring(ring) = &mut self.outlet {
-            ring.nudge();
+            ring.force_wake();
         }
     }
 

@@ -45,8 +45,9 @@ pub fn leave_interrupted_lanes(protocol: &mut impl Protocol) {
     let (reactor, peers) = protocol.parts();
     let adapters = &mut reactor.network.adapters;
     let count = adapters.len();
-    let is_readable =
-        |adapter| adapters.take_inbox(adapter).map(|inbox| adapters.return_inbox(adapter, inbox)).is_some();
+    let is_readable = |adapter| {
+        adapters.take_reader(adapter).map(|reader| adapters.return_reader(adapter, reader)).is_some()
+    };
     if (0..count).all(is_readable) {
         return;
     }

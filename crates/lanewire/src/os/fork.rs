@@ -90,11 +90,11 @@ pub fn children() -> u64 {
     CHILDREN.load(Ordering::Relaxed)
 }
 
-pub fn enrol(id: u64, member: Arc<dyn ForkAware>) {
+pub fn register_object(id: u64, member: Arc<dyn ForkAware>) {
     registry().registered.insert(id, member);
 }
 
-pub fn withdraw(id: u64) {
+pub fn unregister_object(id: u64) {
     let member = registry().registered.remove(&id);
     drop(member);
 }

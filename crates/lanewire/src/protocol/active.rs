@@ -66,7 +66,7 @@ impl Host for NoHandlers {
 pub struct Delivery<'a> {
     pub source: Endpoint,
     pub invocation: &'a Invocation,
-    pub active_payload: ActivePayload<'a>,
+    pub payload: ActivePayload<'a>,
 }
 
 pub enum ActivePayload<'a> {
@@ -163,10 +163,10 @@ impl Engine {
         &mut self,
         source: Endpoint,
         invocation: &Invocation,
-        active_payload: ActivePayload<'_>,
+        payload: ActivePayload<'_>,
         host: &mut impl Host,
     ) {
-        if !host.run(self, Delivery { source, invocation, active_payload }) {
+        if !host.run(self, Delivery { source, invocation, payload }) {
             self.lack_handler(source.slot(), invocation);
         }
         self.limit_turn();
@@ -323,7 +323,7 @@ impl Engine {
         };
         match (receive_buffer, peer.incoming.get_mut(&id)) {
             (Ok(receive_buffer), Some(incoming)) => {
-                incoming.receive_buffer = receive_buffer;
+                incoming.buffer = receive_buffer;
                 self.accept(slot, id);
             }
             (receive_buffer, _) => self.decline(slot, id, receive_buffer.err().unwrap_or(Reason::Refused)),
@@ -355,9 +355,9 @@ impl Engine {
         slot: usize,
         call: OpId,
         outcome: Result<Args, Reason>,
-        frame_payload: FramePayload<'_>,
+        payload: FramePayload<'_>,
     ) -> Result<(), Malformed> {
-        let (source, len) = (self.peers[slot].endpoint, frame_payload.len());
+        let (source, len) = (self.peers[slot].endpoint, payload.len());
         // A call that timed out or was abandoned may still be answered.
         let op = self
             .ops
@@ -378,7 +378,7 @@ impl Engine {
                 format!("cannot allocate {len} bytes for a reply (LANEWIRE_MAX_ALLOCATION is {limit})"),
             )
         };
-        let result = match (frame_payload, outcome) {
+        let result = match (payload, outcome) {
             (FramePayload::Transfer { mode: Mode::Pushed, id, .. }, _) => {
                 let receive_buffer =
                     Some(len).filter(|&len| is_awaited && len <= limit).and_then(ReceiveBuffer::allocate);
@@ -386,7 +386,7 @@ impl Engine {
                 if let (Some(receive_buffer), Some(incoming)) =
                     (receive_buffer, self.peers[slot].incoming.get_mut(&id))
                 {
-                    (incoming.receive_buffer, incoming.owner) = (receive_buffer, Owner::Reply(call));
+                    (incoming.buffer, incoming.owner) = (receive_buffer, Owner::Reply(call));
                     self.queue_reply(slot, call);
                     return Ok(());
                 }

@@ -76,8 +76,8 @@ impl Engine {
             || is_unreported
             || (is_expected && error.kind() == ErrorKind::TimedOut);
         peer.link.close(error.clone(), &mut self.reactor);
-        if mem::take(&mut peer.listed.nudging) {
-            self.schedule.nudging.retain(|&other| other != slot);
+        if mem::take(&mut peer.listed.awaited) {
+            self.schedule.awaited.retain(|&other| other != slot);
         }
         let outbound = mem::take(&mut peer.outbound);
         peer.outbound.last_id = outbound.last_id;

@@ -70,7 +70,7 @@ impl Engine {
         may_wait: bool,
     ) -> Result<FrameOutcome, Malformed> {
         let slot = source.slot();
-        match frame.meaning(source)? {
+        match frame.decode(source)? {
             DecodedFrame::Chunk { id, offset, bytes } => self.take_chunk(slot, id, offset, bytes)?,
             DecodedFrame::Tagged(status, FramePayload::Transfer { mode, id, .. }) => {
                 if !self.on_tagged_transfer(slot, status, mode, id, may_wait)? {

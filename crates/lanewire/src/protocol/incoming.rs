@@ -19,12 +19,12 @@ pub struct Incoming {
     /// Whether the sender asked to cancel it while it was claimed.
     pub is_cancel_requested: bool,
     /// Whether an adapter is reading the payload into the landing.
-    pub is_borrowed: bool,
+    pub is_read_by_rdma: bool,
     /// Its place among all the messages of its sender.
     pub number: u64,
     /// How much had come on the lane when a receive last looked whether the sender has stalled.
-    pub looked_at: Option<u64>,
-    pub receive_buffer: ReceiveBuffer,
+    pub checked_at: Option<u64>,
+    pub buffer: ReceiveBuffer,
     pub owner: Owner,
 }
 
@@ -49,12 +49,12 @@ pub enum Owner {
 impl Incoming {
     /// Stops writing to a user's buffer. True if the payload goes on into one of the library's.
     pub fn leave_buffer(&mut self, is_wanted: bool) -> bool {
-        if is_wanted && self.receive_buffer.is_allocated() {
+        if is_wanted && self.buffer.is_allocated() {
             return true;
         }
         let buffer = is_wanted.then(|| ReceiveBuffer::allocate(self.len)).flatten();
         let is_kept = buffer.is_some();
-        self.receive_buffer.move_to(buffer.unwrap_or(ReceiveBuffer::in_span(Span::EMPTY)));
+        self.buffer.move_to(buffer.unwrap_or(ReceiveBuffer::in_span(Span::EMPTY)));
         self.owner = Owner::Nobody;
         is_kept
     }
@@ -64,17 +64,17 @@ impl Incoming {
     #[inline]
     pub fn prepare(&mut self, offset: u64, len: usize) -> Result<(), Malformed> {
         if !self.is_flowing
-            || self.is_borrowed
-            || offset != self.receive_buffer.filled() as u64
-            || len > self.wanted - self.receive_buffer.filled()
+            || self.is_read_by_rdma
+            || offset != self.buffer.filled() as u64
+            || len > self.wanted - self.buffer.filled()
         {
             return Err(Malformed("a chunk is out of place"));
         }
         if offset == 0
-            && self.receive_buffer.span().len() == 0
+            && self.buffer.span().len() == 0
             && matches!(self.owner, Owner::Unmatched(_) | Owner::Claim(_) | Owner::Inbox(_) | Owner::Shape)
         {
-            self.receive_buffer = ReceiveBuffer::allocate(self.len).ok_or(OUT_OF_MEMORY)?;
+            self.buffer = ReceiveBuffer::allocate(self.len).ok_or(OUT_OF_MEMORY)?;
         }
         Ok(())
     }
@@ -113,16 +113,16 @@ impl Engine {
         if mode == Mode::Announced {
             self.admit_announcement(slot)?;
         }
-        let (receive_buffer, is_flowing) = (ReceiveBuffer::in_span(Span::EMPTY), mode == Mode::Pushed);
+        let (buffer, is_flowing) = (ReceiveBuffer::in_span(Span::EMPTY), mode == Mode::Pushed);
         let incoming = Incoming {
             len,
             wanted: len,
             is_flowing,
             is_cancel_requested: false,
-            is_borrowed: false,
+            is_read_by_rdma: false,
             number: self.peers[slot].counters.messages_received(),
-            looked_at: None,
-            receive_buffer,
+            checked_at: None,
+            buffer,
             owner,
         };
         self.peers[slot].incoming.insert(id, incoming);
@@ -135,7 +135,7 @@ impl Engine {
         else {
             return;
         };
-        let wanted = incoming.len.min(incoming.receive_buffer.span().len());
+        let wanted = incoming.len.min(incoming.buffer.span().len());
         (incoming.wanted, incoming.is_flowing) = (wanted, true);
         self.peers[slot].announced.close();
         self.send_control(slot, Kind::Accept, [id, wanted as u64]);
@@ -155,11 +155,11 @@ impl Engine {
         let incoming =
             self.peers[slot].incoming.get_mut(&id).ok_or(Malformed("a chunk belongs to no transfer"))?;
         incoming.prepare(offset, bytes.len())?;
-        let is_last = incoming.receive_buffer.filled() + bytes.len() == incoming.wanted;
+        let is_last = incoming.buffer.filled() + bytes.len() == incoming.wanted;
         if incoming.owner == Owner::Put {
             self.on_put_chunk(slot, id, bytes);
         } else {
-            incoming.receive_buffer.append(bytes);
+            incoming.buffer.append(bytes);
         }
         if is_last {
             self.on_landed(slot, id);
@@ -179,7 +179,7 @@ impl Engine {
         let incoming = peer.incoming.get_mut(&id).ok_or(Malformed("a chunk belongs to no transfer"))?;
         incoming.prepare(offset, len)?;
         let table = (incoming.owner == Owner::Put).then(|| self.regions.read());
-        let (buffer, wanted) = (&mut incoming.receive_buffer, incoming.wanted);
+        let (buffer, wanted) = (&mut incoming.buffer, incoming.wanted);
         let fits = buffer.filled() + len <= buffer.span().len()
             && buffer.span().has_long_runs()
             && table.as_ref().is_none_or(|table| peer.rma_target.may_land(id, table));
@@ -192,10 +192,10 @@ impl Engine {
     }
 
     pub(super) fn on_landed(&mut self, slot: usize, id: u64) {
-        let Some(Incoming { receive_buffer, owner, len, .. }) = self.peers[slot].incoming.remove(&id) else {
+        let Some(Incoming { buffer, owner, len, .. }) = self.peers[slot].incoming.remove(&id) else {
             return;
         };
-        let bytes = receive_buffer.into_payload().map_or(Held::EMPTY, Held::Heap);
+        let bytes = buffer.into_payload().map_or(Held::EMPTY, Held::Heap);
         match owner {
             Owner::Unmatched(order) => {
                 if let Some(position) = self.unmatched.position_of(order) {

@@ -59,7 +59,7 @@ use progress::Schedule;
 use recall::Recalls;
 pub use receive::Sink;
 use reserved::Reserved;
-pub use reserved::{FIRST_RESERVED, Listener, Topic};
+pub use reserved::{FIRST_RESERVED, GroupListener, Topic};
 use slab::Slab;
 pub use stats::Stats;
 use tasks::Tasks;

@@ -254,7 +254,7 @@ impl Engine {
     }
 
     /// What a call or an allocating receive brought. Take it before the operation is collected.
-    pub fn take_yield(&mut self, op: OpId) -> (Args, Held) {
+    pub fn take_output(&mut self, op: OpId) -> (Args, Held) {
         let extra = self.ops[op.index()].extra();
         (extra.args, mem::take(&mut extra.payload))
     }

@@ -12,7 +12,7 @@ use crate::{
     memory::{Payload, Source, Span},
     message::Level,
     wire::{
-        access::{SHAPED, Spread},
+        access::{SHAPED, TargetLayout},
         frame::{Header, Kind},
     },
 };
@@ -90,7 +90,7 @@ pub struct Outgoing {
 
 /// What a message's source depends on.
 pub enum SourceGuard {
-    Shape(Arc<Spread>),
+    Shape(Arc<TargetLayout>),
     Lease(Lease),
     Direct(Direct),
     Pin(#[expect(dead_code, reason = "it is here to be dropped")] Box<Pin>),
@@ -103,9 +103,9 @@ pub enum Stage {
     Flowing,
     Unconfirmed,
     /// The peer's adapter is reading it.
-    Lent,
+    OfferedForRead,
     /// This side's adapter is doing the access.
-    Moving,
+    InRdma,
     /// No message, but the place in a backlog that one has left.
     Gap,
 }

@@ -75,12 +75,12 @@ impl AsMut<Link> for Peer {
 /// Which of the schedule's lists the peer is on.
 #[derive(Default)]
 pub struct Listed {
-    pub nudging: bool,
+    pub awaited: bool,
     pub inbox: bool,
     pub paused: bool,
     pub has_unread_replies: bool,
     /// The link's count of frames at the last check for peers that must be woken.
-    pub looked_at: u64,
+    pub checked_at: u64,
 }
 
 impl Peer {

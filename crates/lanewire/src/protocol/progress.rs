@@ -18,8 +18,8 @@ const TIME_SLICE: Duration = Duration::from_millis(5);
 /// Lists of peers, by slot, which keep the cost of a turn independent of the number of idle ones.
 pub struct Schedule {
     /// Those whose engine must run before something here can go on, and when they were last checked.
-    pub nudging: Vec<usize>,
-    pub nudged_at: Instant,
+    pub awaited: Vec<usize>,
+    pub woken_at: Instant,
     /// Those whose active messages are ready for their handlers, and those whose must wait.
     pub inboxes: VecDeque<usize>,
     pub paused: Vec<usize>,
@@ -37,8 +37,8 @@ pub struct Schedule {
 impl Schedule {
     pub fn new() -> Self {
         Self {
-            nudging: Vec::new(),
-            nudged_at: os::now(),
+            awaited: Vec::new(),
+            woken_at: os::now(),
             inboxes: VecDeque::new(),
             paused: Vec::new(),
             owes_turn: false,
@@ -86,7 +86,7 @@ impl Engine {
 
     /// A turn that polls every descriptor and runs no handler: for the service thread, and for an owner that it has
     /// warned.
-    pub fn attend(&mut self) -> bool {
+    pub fn progress_without_handlers(&mut self) -> bool {
         self.guarded(Self::take_thorough_turn)
     }
 
@@ -96,7 +96,7 @@ impl Engine {
         link::poll_all(self);
         self.run_tasks(false);
         self.pump_all();
-        self.nudge_stalled(false);
+        self.wake_stalled_peers(false);
         self.handle_link_events();
         self.schedule.owes_turn |= !self.notices.is_empty() || !self.schedule.inboxes.is_empty();
         self.reactor.service.needs_review = true;
@@ -172,7 +172,7 @@ impl Engine {
 
     /// Watches the polled links for a moment, more closely than whole turns could, if nothing else needs doing.
     #[inline(always)]
-    pub fn linger(&mut self, spins: u32) {
+    pub fn poll_briefly(&mut self, spins: u32) {
         if self.tasks.is_empty()
             && self.may_skip_turn()
             && let Some(slot) = self.reactor.next_polled(&mut self.peers, spins)

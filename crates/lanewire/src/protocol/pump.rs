@@ -30,7 +30,7 @@ enum PumpStep {
     Wrote,
     LaneIsFull,
     /// Nothing can go until the peer or the user does something.
-    Rests,
+    Idle,
 }
 
 impl Outgoing {
@@ -112,9 +112,9 @@ impl Engine {
         if peer.outbound.control.is_empty() && std::mem::take(&mut peer.outbound.must_wake) {
             peer.link.wake_peer();
         }
-        let has_more = peer.link.push(peer.outbound.is_blocked, last != PumpStep::Rests, &mut self.reactor);
+        let has_more = peer.link.push(peer.outbound.is_blocked, last != PumpStep::Idle, &mut self.reactor);
         if peer.link.is_unbuffered() {
-            self.schedule_nudge(slot);
+            self.schedule_wakeup(slot);
         }
         has_more
     }
@@ -133,10 +133,10 @@ impl Engine {
         let id = match peer.outbound.pushing {
             Some(id) => id,
             None => match (self.start_message(slot), self.peers[slot].outbound.streaming.front().copied()) {
-                (PumpStep::Rests, Some(id)) if self.offer_read(slot, id) => return PumpStep::Wrote,
-                (PumpStep::Rests, Some(id)) => id,
-                (PumpStep::Rests, None) if self.return_unused_announcements(slot) => return PumpStep::Wrote,
-                (PumpStep::Rests, None) => return self.say_goodbye(slot),
+                (PumpStep::Idle, Some(id)) if self.offer_read(slot, id) => return PumpStep::Wrote,
+                (PumpStep::Idle, Some(id)) => id,
+                (PumpStep::Idle, None) if self.return_unused_announcements(slot) => return PumpStep::Wrote,
+                (PumpStep::Idle, None) => return self.say_goodbye(slot),
                 (step, _) => return step,
             },
         };
@@ -149,10 +149,10 @@ impl Engine {
         peer.outbound.requeue_returned();
         let outbound = &mut peer.outbound;
         let queue = if outbound.answers.is_empty() { &mut outbound.queue } else { &mut outbound.answers };
-        let Some(message) = queue.front_mut() else { return PumpStep::Rests };
+        let Some(message) = queue.front_mut() else { return PumpStep::Idle };
         if let Some(SourceGuard::Direct(_)) = message.hold {
-            return if let RdmaOutcome::Waits = self.start_access(slot) {
-                PumpStep::Rests
+            return if let RdmaOutcome::Blocked = self.start_access(slot) {
+                PumpStep::Idle
             } else {
                 PumpStep::Wrote
             };
@@ -177,7 +177,7 @@ impl Engine {
                 outbound.control.push_back((Kind::CreditRequest, [cost(len) as u64, 0]));
                 return PumpStep::Wrote;
             }
-            CreditRequest::Sent if is_short => return PumpStep::Rests,
+            CreditRequest::Sent if is_short => return PumpStep::Idle,
             _ => (Mode::Announced, 0),
         };
         if mode == Mode::Announced && outbound.announced.is_full() {
@@ -186,7 +186,7 @@ impl Engine {
         let is_over = mode == Mode::Whole && message.level == Level::Local;
         let is_crowded = !is_over && kind != Kind::Answer && outbound.transfers.len() >= MAX_TRANSFERS;
         if is_crowded || outbound.open >= message.open_limit(mode) {
-            return PumpStep::Rests;
+            return PumpStep::Idle;
         }
         if kind == Kind::Put && !is_over {
             message.header.set_first(message.id);
@@ -233,7 +233,7 @@ impl Engine {
         message.number = peer.counters.messages_sent();
         outbound.transfers.insert(id, message);
         if let Some(op) = op.filter(|_| mode == Mode::Announced && is_short) {
-            self.release_buffer(self.ops.id(op));
+            self.copy_if_short(self.ops.id(op));
         }
         PumpStep::Wrote
     }
@@ -249,7 +249,7 @@ impl Engine {
         if outbound.announced.is_refused() && !is_fenced && outbound.let_replies_pass() {
             PumpStep::Wrote
         } else {
-            PumpStep::Rests
+            PumpStep::Idle
         }
     }
 
@@ -266,7 +266,7 @@ impl Engine {
             let (words, payload) = ([id, from as u64], Source::Part { span: &message.source, from, len });
             let table = matches!(message.hold, Some(SourceGuard::Lease(_))).then(|| self.regions.read());
             if let (Some(SourceGuard::Lease(lease)), Some(table)) = (&mut message.hold, &table)
-                && !lease.stands(table)
+                && !lease.is_valid(table)
             {
                 outbound.transfers.remove(&id);
                 outbound.control.push_back((Kind::Abort, [id, 0]));
@@ -326,7 +326,7 @@ impl Engine {
     fn say_goodbye(&mut self, slot: usize) -> PumpStep {
         let peer = &mut self.peers[slot];
         if peer.link.session.close_state != CloseState::Delivering || peer.outbound.has_messages() {
-            return PumpStep::Rests;
+            return PumpStep::Idle;
         }
         let taken = peer.link.read_position().unwrap_or(0);
         if !peer.write(Kind::Goodbye, Mode::Whole, 0, &[taken], Source::of(&[])) {

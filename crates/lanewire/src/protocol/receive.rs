@@ -253,8 +253,8 @@ impl Engine {
         let limit = self.local.config.max_allocation.0;
         let Some(incoming) = self.peers[source.slot()].incoming.get_mut(&id) else { return };
         if !op.allocates {
-            incoming.receive_buffer.move_to(ReceiveBuffer::in_span(op.sink.clone()));
-        } else if !incoming.receive_buffer.is_allocated() {
+            incoming.buffer.move_to(ReceiveBuffer::in_span(op.sink.clone()));
+        } else if !incoming.buffer.is_allocated() {
             let Some(buffer) = Some(len).filter(|&len| len <= limit).and_then(ReceiveBuffer::allocate) else {
                 op.arrival = 0;
                 let text = format!(
@@ -266,7 +266,7 @@ impl Engine {
                 );
                 return self.readmit(arrival);
             };
-            incoming.receive_buffer.move_to(buffer);
+            incoming.buffer.move_to(buffer);
         }
         (op.phase, op.transfer, incoming.owner) = (Phase::Receiving, id, Owner::Receive(index));
         self.refund(len, arrival.is_charged);

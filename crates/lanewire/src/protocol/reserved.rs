@@ -24,18 +24,18 @@ pub const FIRST_RESERVED: u32 = 1 << 16;
 const LINGERING: usize = 64;
 
 /// A group, as the engine sees it.
-pub trait Listener: Send + Sync {
+pub trait GroupListener: Send + Sync {
     /// Takes an alarm. It runs no user's code.
-    fn hear(&self, engine: &mut Engine, status: Status, bytes: &[u8]);
+    fn on_control(&self, engine: &mut Engine, status: Status, bytes: &[u8]);
 }
 
 /// A channel and a tag.
 pub type Topic = (u32, u64);
 
 struct Group {
-    listener: Arc<dyn Listener>,
+    listener: Arc<dyn GroupListener>,
     /// Where news comes that the split which made it failed at another member.
-    birth: Option<Topic>,
+    split_topic: Option<Topic>,
     /// The first of its collectives whose data is dropped.
     failed_from: Option<u64>,
     order: u64,
@@ -53,7 +53,7 @@ pub struct Reserved {
     /// By channel.
     groups: HashMap<u32, Group>,
     /// The channels of the groups, by their births.
-    births: HashMap<Topic, u32>,
+    split_topics: HashMap<Topic, u32>,
     /// Dropped groups are forgotten when there are this many in all.
     sweep_at: usize,
     /// How many splits are under way. The groups that they make may get messages before they are known here.
@@ -62,15 +62,15 @@ pub struct Reserved {
     has_orphans: bool,
     /// Alarms among the unmatched messages, and the receives that take them.
     unread: Vec<Status>,
-    reading: Vec<(OpId, Arc<dyn Listener>)>,
+    reading: Vec<(OpId, Arc<dyn GroupListener>)>,
     /// Whether there is any of either. They then count as one piece of work.
     is_busy: bool,
 }
 
 impl Reserved {
     fn group_of(&self, &Status { channel, tag, .. }: &Status) -> Option<&Group> {
-        let is_birth = tag > CONTROL;
-        self.groups.get(if is_birth { self.births.get(&(channel, tag))? } else { &channel })
+        let is_split_failure = tag > CONTROL;
+        self.groups.get(if is_split_failure { self.split_topics.get(&(channel, tag))? } else { &channel })
     }
 
     fn is_wanted(&self, status: &Status) -> bool {
@@ -96,8 +96,8 @@ impl Reserved {
             .collect();
         dropped.sort_unstable();
         for (_, channel) in dropped.iter().rev().skip(LINGERING) {
-            if let Some(birth) = self.groups.remove(channel).and_then(|group| group.birth) {
-                self.births.remove(&birth);
+            if let Some(split_topic) = self.groups.remove(channel).and_then(|group| group.split_topic) {
+                self.split_topics.remove(&split_topic);
             }
         }
         (self.sweep_at, self.has_orphans) = (2 * self.groups.len().max(LINGERING), true);
@@ -140,13 +140,13 @@ impl Engine {
     }
 
     /// Gives a group the alarms on its channel and on its birth, those that wait included.
-    pub fn add_group(&mut self, channel: u32, birth: Option<Topic>, listener: Arc<dyn Listener>) {
+    pub fn add_group(&mut self, channel: u32, split_topic: Option<Topic>, listener: Arc<dyn GroupListener>) {
         if self.reserved.groups.len() >= self.reserved.sweep_at {
             self.reserved.forget_dropped_groups();
         }
-        let group = Group { listener, birth, failed_from: None, order: self.tick() };
+        let group = Group { listener, split_topic, failed_from: None, order: self.tick() };
         self.reserved.groups.insert(channel, group);
-        self.reserved.births.extend(birth.map(|birth| (birth, channel)));
+        self.reserved.split_topics.extend(split_topic.map(|split_topic| (split_topic, channel)));
         if self.reserved.has_orphans {
             self.screen_again();
         }
@@ -222,9 +222,9 @@ impl Engine {
             self.tasks.len -= 1;
         }
         for (op, listener) in done {
-            let (_, bytes) = self.take_yield(op);
+            let (_, bytes) = self.take_output(op);
             if let Ok(status) = self.collect(op) {
-                listener.hear(self, status, &bytes);
+                listener.on_control(self, status, &bytes);
             }
         }
     }

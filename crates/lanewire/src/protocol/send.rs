@@ -159,7 +159,7 @@ impl Engine {
         self.pump_new(slot);
         // Waiting for room is cheaper than a copy, unless the wait is known to be long.
         if self.peers[slot].outbound.is_stalled {
-            self.release_buffer(op);
+            self.copy_if_short(op);
         }
     }
 
@@ -184,7 +184,7 @@ impl Engine {
     }
 
     /// Completes a short send that cannot leave yet, by copying it, if the queue of copies has room.
-    pub fn release_buffer(&mut self, id: OpId) {
+    pub fn copy_if_short(&mut self, id: OpId) {
         self.guarded(|engine| engine.complete_by_copy(id));
     }
 
@@ -199,7 +199,7 @@ impl Engine {
         }
         let Some(message) = outbound
             .find(op.transfer)
-            .filter(|message| message.level == Level::Local && message.stage != Stage::Moving)
+            .filter(|message| message.level == Level::Local && message.stage != Stage::InRdma)
         else {
             return;
         };
@@ -225,7 +225,7 @@ impl Engine {
         if message.is_lent {
             peer.link.give_back(id);
         }
-        if message.stage == Stage::Moving {
+        if message.stage == Stage::InRdma {
             self.abandon_access(slot, id);
         }
         if message.stage == Stage::Announced {
@@ -252,10 +252,9 @@ impl Engine {
     pub(super) fn withdraw_send(&mut self, index: usize) {
         let (peer, id) = (self.ops[index].status.source, self.ops[index].transfer);
         let Ok(slot) = self.slot_of(peer) else { return };
-        if self
-            .retire(slot, id)
-            .is_some_and(|message| matches!(message.stage, Stage::Announced | Stage::Flowing | Stage::Lent))
-        {
+        if self.retire(slot, id).is_some_and(|message| {
+            matches!(message.stage, Stage::Announced | Stage::Flowing | Stage::OfferedForRead)
+        }) {
             self.send_control(slot, Kind::Abort, [id, 0]);
         }
     }
@@ -291,7 +290,7 @@ impl Engine {
             .outbound
             .transfers
             .get(&id)
-            .is_some_and(|message| matches!(message.stage, Stage::Unconfirmed | Stage::Lent))
+            .is_some_and(|message| matches!(message.stage, Stage::Unconfirmed | Stage::OfferedForRead))
         {
             let op = self.retire(slot, id).and_then(|message| message.op);
             self.complete_send(op);
@@ -316,7 +315,7 @@ impl Engine {
         // A loan must end before its operation does.
         message.hold = None;
         let error = self.refusal(slot, reason, message.header.aux);
-        if matches!(message.stage, Stage::Flowing | Stage::Lent) {
+        if matches!(message.stage, Stage::Flowing | Stage::OfferedForRead) {
             self.send_control(slot, Kind::Abort, [id, 0]);
         }
         if message.header.kind == Kind::Put && message.op.is_none_or(|op| self.ops[op].is_disowned()) {

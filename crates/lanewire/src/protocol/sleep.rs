@@ -15,7 +15,7 @@ use crate::{
 /// The longest that the service thread works for one worker before it looks at the others.
 const VISIT: Duration = Duration::from_millis(1);
 /// A worker checks at most this often for peers that have stopped answering.
-const NUDGE_INTERVAL: Duration = Duration::from_micros(100);
+const WAKEUP_INTERVAL: Duration = Duration::from_micros(100);
 
 impl Peer {
     /// Whether something here cannot go on until the peer's engine has run.
@@ -24,7 +24,7 @@ impl Peer {
         outbound.is_blocked
             || self.credits.credit_request == CreditRequest::Sent
             || outbound.open != 0
-            || self.rma_initiator.needs_nudge
+            || self.rma_initiator.needs_wakeup
             || !outbound.transfers.is_empty()
             || !self.incoming.is_empty()
     }
@@ -32,40 +32,40 @@ impl Peer {
 
 impl Engine {
     #[inline]
-    pub(super) fn schedule_nudge(&mut self, slot: usize) {
+    pub(super) fn schedule_wakeup(&mut self, slot: usize) {
         let peer = &mut self.peers[slot];
-        if !peer.listed.nudging && peer.awaits_peer() {
-            (peer.listed.nudging, peer.listed.looked_at) = (true, u64::MAX);
-            self.schedule.nudging.push(slot);
+        if !peer.listed.awaited && peer.awaits_peer() {
+            (peer.listed.awaited, peer.listed.checked_at) = (true, u64::MAX);
+            self.schedule.awaited.push(slot);
             self.reactor.service.note_work();
         }
     }
 
     #[inline]
-    pub(super) fn nudge_if_due(&mut self) {
-        if !self.schedule.nudging.is_empty()
+    pub(super) fn wake_peers_if_due(&mut self) {
+        if !self.schedule.awaited.is_empty()
             && let now = os::now()
-            && now - self.schedule.nudged_at >= NUDGE_INTERVAL
+            && now - self.schedule.woken_at >= WAKEUP_INTERVAL
         {
-            self.schedule.nudged_at = now;
-            self.nudge_stalled(false);
+            self.schedule.woken_at = now;
+            self.wake_stalled_peers(false);
         }
     }
 
     /// Wakes the peers whose answer is awaited and whose link has not moved since the last check. Their program may be
     /// computing, and then only a wake-up calls their service thread.
-    pub(super) fn nudge_stalled(&mut self, is_last_check: bool) {
-        self.schedule.nudging.retain(|&slot| {
+    pub(super) fn wake_stalled_peers(&mut self, is_last_check: bool) {
+        self.schedule.awaited.retain(|&slot| {
             let peer = &mut self.peers[slot];
             let frames = peer.link.frames_moved().filter(|_| peer.awaits_peer());
             let has_moved =
-                frames.is_some_and(|frames| mem::replace(&mut peer.listed.looked_at, frames) != frames);
-            peer.listed.nudging = has_moved && !is_last_check;
-            if !peer.listed.nudging {
+                frames.is_some_and(|frames| mem::replace(&mut peer.listed.checked_at, frames) != frames);
+            peer.listed.awaited = has_moved && !is_last_check;
+            if !peer.listed.awaited {
                 frames.inspect(|_| peer.link.wake_peer());
-                peer.rma_initiator.needs_nudge = false;
+                peer.rma_initiator.needs_wakeup = false;
             }
-            peer.listed.nudging
+            peer.listed.awaited
         });
     }
 
@@ -89,7 +89,7 @@ impl Engine {
             return false;
         }
         self.reactor.wake_on_room(&mut self.peers);
-        self.nudge_stalled(true);
+        self.wake_stalled_peers(true);
         self.reactor.service.withdraw();
         true
     }
@@ -107,13 +107,13 @@ impl Engine {
     }
 
     pub fn review_pending_work(&mut self) {
-        self.schedule.nudging.retain(|&slot| {
+        self.schedule.awaited.retain(|&slot| {
             let peer = &mut self.peers[slot];
-            peer.listed.nudging = peer.awaits_peer();
-            peer.listed.nudging
+            peer.listed.awaited = peer.awaits_peer();
+            peer.listed.awaited
         });
         let has_pending_work = !self.reactor.writers().is_empty()
-            || !self.schedule.nudging.is_empty()
+            || !self.schedule.awaited.is_empty()
             || self.reactor.has_events()
             || !self.tasks.is_empty();
         self.reactor.service.set_needed(has_pending_work);
@@ -123,14 +123,14 @@ impl Engine {
     /// The service thread's turn. True if the owner sleeps and now has something to see.
     pub fn visit(&mut self, must_leave: impl Fn() -> bool) -> bool {
         // The thread serves other workers too, so a panic ends here. The owner hears of it from its next call.
-        let work = || !self.is_poisoned && self.guarded(|engine| engine.stand_in(must_leave));
+        let work = || !self.is_poisoned && self.guarded(|engine| engine.work_for_owner(must_leave));
         catch_unwind(AssertUnwindSafe(work)).unwrap_or(true)
     }
 
-    fn stand_in(&mut self, must_leave: impl Fn() -> bool) -> bool {
+    fn work_for_owner(&mut self, must_leave: impl Fn() -> bool) -> bool {
         let (before, start) = (self.reactor.activity, os::now());
         let is_settled = loop {
-            let has_moved = self.attend() | self.drain_busy_links();
+            let has_moved = self.progress_without_handlers() | self.drain_busy_links();
             if !has_moved && self.arm(self.schedule.is_armed) {
                 break true;
             }

@@ -15,7 +15,7 @@ use crate::{
 };
 
 /// A sender from which nothing comes between two such looks counts as stalled.
-const LOOK_INTERVAL: Duration = Duration::from_millis(250);
+const CHECK_INTERVAL: Duration = Duration::from_millis(250);
 
 impl Peer {
     fn owes_sign_of_life(&self) -> bool {
@@ -88,7 +88,7 @@ impl Engine {
     #[inline]
     pub(super) fn watch_transfer(&mut self, index: usize) {
         if self.may_change_sender(index) && !mem::replace(&mut self.schedule.is_watching_transfers, true) {
-            self.reactor.timers.add(os::now() + LOOK_INTERVAL, Timer::StalledTransfers);
+            self.reactor.timers.add(os::now() + CHECK_INTERVAL, Timer::StalledTransfers);
         }
     }
 
@@ -115,7 +115,7 @@ impl Engine {
         let peer = &mut peers[op.status.source.slot()];
         let position = peer.link.read_position();
         let is_stalled = peer.incoming.get_mut(&op.transfer).is_some_and(|incoming| {
-            mem::replace(&mut incoming.looked_at, position) == position && !incoming.is_borrowed
+            mem::replace(&mut incoming.checked_at, position) == position && !incoming.is_read_by_rdma
         });
         is_stalled.then(|| mem::replace(&mut peer.stalled_on, op.transfer) != op.transfer)
     }
@@ -129,9 +129,9 @@ impl Engine {
             return;
         }
         let Some(incoming) = self.peers[status.source.slot()].incoming.get_mut(&id) else { return };
-        if !incoming.receive_buffer.is_allocated() {
+        if !incoming.buffer.is_allocated() {
             let Some(buffer) = ReceiveBuffer::allocate(status.len) else { return };
-            incoming.receive_buffer.move_to(buffer);
+            incoming.buffer.move_to(buffer);
         }
         self.withdraw_receive(index);
         self.repost(index);

@@ -97,6 +97,6 @@ impl Protocol for Engine {
 
     #[inline]
     fn after_poll(&mut self) {
-        self.nudge_if_due();
+        self.wake_peers_if_due();
     }
 }

@@ -13,5 +13,5 @@ pub(crate) use backing::Backing;
 pub use key::{Key, Rights};
 pub(crate) use local_counter::{CounterView, LocalCounter, add_to_counter};
 pub(crate) use mapped::Mappings;
-pub(crate) use registry::{Registry, Table};
+pub(crate) use registry::{KeyTable, Registry};
 pub use remote::Remote;

@@ -26,7 +26,7 @@ use crate::{
 };
 
 pub struct Registry {
-    table: RwLock<Table>,
+    table: RwLock<KeyTable>,
     /// The eventfds of the workers that sleep until a counter changes.
     sleepers: Mutex<Vec<Arc<EventFd>>>,
     /// The regions whose memory the library owns, by address, for their use as the local side of a transfer.
@@ -36,7 +36,7 @@ pub struct Registry {
 }
 
 #[derive(Default)]
-pub struct Table {
+pub struct KeyTable {
     windows: HashMap<Key, Window>,
     /// Counts revocations, so that a long transfer need not check each of its keys again for every chunk.
     pub epoch: u64,
@@ -68,7 +68,7 @@ impl Registry {
     }
 
     #[inline]
-    pub fn read(&self) -> RwLockReadGuard<'_, Table> {
+    pub fn read(&self) -> RwLockReadGuard<'_, KeyTable> {
         self.table.read().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -155,7 +155,7 @@ impl Registry {
     }
 }
 
-impl Table {
+impl KeyTable {
     /// The address of `len` bytes from `offset` on, which stays valid until the key is revoked.
     #[inline]
     pub fn locate(&self, key: Key, offset: usize, len: usize, right: Rights) -> Result<*mut u8, Reason> {
@@ -173,7 +173,7 @@ impl Table {
         self.windows.get(&key).map(|window| (&window.pin, window.rights))
     }
 
-    pub fn stands(&self, key: Key) -> bool {
+    pub fn is_valid(&self, key: Key) -> bool {
         self.windows.contains_key(&key)
     }
 

@@ -7,7 +7,7 @@ use crate::{
     error::{Error, Result},
     memory::{Layout, Span},
     message::{Endpoint, Envelope, Level},
-    wire::access::Spread,
+    wire::access::TargetLayout,
 };
 
 /// The target of a put, a get or an atomic in a peer's memory, and how the operation completes. Offsets are
@@ -29,7 +29,7 @@ pub struct Remote {
     pub(crate) key: Key,
     pub(crate) offset: usize,
     /// A non-contiguous target. If set, it replaces `key` and `offset`.
-    pub(crate) spread: Option<Arc<Spread>>,
+    pub(crate) spread: Option<Arc<TargetLayout>>,
     pub(crate) local: Option<Layout>,
     pub(crate) counter: Option<(Key, usize)>,
     pub(crate) local_counter: Option<LocalCounter>,
@@ -40,7 +40,7 @@ pub struct Remote {
 
 impl Remote {
     /// The most pages or blocks that one transfer can have at its target.
-    pub const MAX_PAGES: usize = Spread::MAX_BLOCKS;
+    pub const MAX_PAGES: usize = TargetLayout::MAX_BLOCKS;
 
     /// A contiguous target that starts at `offset`, and is as long as the local side.
     #[inline(always)]
@@ -68,7 +68,7 @@ impl Remote {
     pub fn pages(peer: Endpoint, pages: impl IntoIterator<Item = (Key, usize, usize)>) -> Result<Self> {
         let pages: Vec<_> = pages.into_iter().take(Self::MAX_PAGES + 1).collect();
         if pages.len() > Self::MAX_PAGES {
-            return Err(Spread::too_many_blocks());
+            return Err(TargetLayout::too_many_blocks());
         }
         let part = |run: &[(Key, usize, usize)]| {
             Ok((run[0].0, Layout::blocks(run.iter().map(|page| (page.1, page.2)))?))
@@ -78,7 +78,7 @@ impl Remote {
 
     fn spread(peer: Endpoint, parts: Vec<(Key, Layout)>) -> Result<Self> {
         let parts = parts.into_iter().map(|(key, layout)| (key.to_bits(), layout)).collect();
-        Ok(Self { spread: Some(Arc::new(Spread::new(parts)?)), ..Self::at(peer, Key::default(), 0) })
+        Ok(Self { spread: Some(Arc::new(TargetLayout::new(parts)?)), ..Self::at(peer, Key::default(), 0) })
     }
 
     /// Uses only the bytes of the local buffer that this layout selects.

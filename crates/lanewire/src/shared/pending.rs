@@ -74,7 +74,7 @@ impl Guard<'_> {
         if found.is_none() {
             // As a blocking send does before it sleeps, copy a short message so that it need not wait for its
             // receiver.
-            state.lifecycle.enter().into_iter().for_each(|mut guard| guard.engine.release_buffer(op));
+            state.lifecycle.enter().into_iter().for_each(|mut guard| guard.engine.copy_if_short(op));
             if !state.is_over(op) {
                 state.waiters[op.index()] = Some(task.waker().clone());
                 return Poll::Pending;

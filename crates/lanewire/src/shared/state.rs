@@ -99,7 +99,7 @@ impl LockedState {
         };
         guard.engine.set_armed(false);
         if lingers {
-            guard.engine.linger(RING_POLLS_PER_IDLE_TURN);
+            guard.engine.poll_briefly(RING_POLLS_PER_IDLE_TURN);
         }
         let outcome = catch_unwind(AssertUnwindSafe(|| guard.progress()));
         if outcome.is_ok() && guard.engine.reactor.activity == self.seen_activity {

@@ -111,7 +111,7 @@ impl Access {
 
 /// The target memory of a non-contiguous access: a layout for each key, in order. A strided layout must be
 /// the only part.
-pub struct Spread {
+pub struct TargetLayout {
     pub parts: Vec<(u64, Layout)>,
     pub len: usize,
     pub encoded: Vec<u8>,
@@ -120,7 +120,7 @@ pub struct Spread {
 /// A flag in a part's count: its pairs are the first block and then the dimensions, and not a list of blocks.
 const STRIDED: u64 = 1 << 63;
 
-impl Spread {
+impl TargetLayout {
     pub const MAX_BLOCKS: usize = 1 << 20;
     pub const MAX_ENCODED: usize = 32 * Self::MAX_BLOCKS;
 

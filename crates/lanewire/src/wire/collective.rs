@@ -29,7 +29,7 @@ pub fn distance(tag: u64, number: u64) -> i64 {
 
 /// The tag, on the parent group's channel, that tells the groups made by a split that it failed at another
 /// member.
-pub fn birth_tag(split: u64) -> u64 {
+pub fn split_failure_tag(split: u64) -> u64 {
     CONTROL | (split + 1)
 }
 

@@ -380,7 +380,7 @@ impl<'a> Frame<'a> {
         into.args.fill(args)
     }
 
-    pub fn meaning(&self, source: Endpoint) -> Result<DecodedFrame<'a>, Malformed> {
+    pub fn decode(&self, source: Endpoint) -> Result<DecodedFrame<'a>, Malformed> {
         let kind = self.head.kind().ok_or(Malformed("a frame's kind is unknown"))?;
         let (first, second, mode) = (self.words.word(0), self.words.word(1), self.head.mode());
         let required_words = match kind {

@@ -115,7 +115,7 @@ fn notes() -> impl Strategy<Value = Note> {
                 max_message,
                 (lid, reads_answered, needs_global_route, flush_byte),
             )| {
-                Hello {
+                QueuePairInfo {
                     pair,
                     first_packet,
                     lid,
@@ -128,12 +128,16 @@ fn notes() -> impl Strategy<Value = Note> {
             },
         );
     let ends = || any::<(u8, u8)>().prop_map(|(port, gid)| End { port, gid });
-    let news = prop_oneof![
-        (ends(), ends(), hellos.clone()).prop_map(|(from, to, hello)| LaneEvent::Connect { from, to, hello }),
+    let event = prop_oneof![
+        (ends(), ends(), hellos.clone()).prop_map(|(from, to, qp_info)| LaneEvent::Connect {
+            from,
+            to,
+            qp_info
+        }),
         hellos.prop_map(LaneEvent::Accept),
         option::of("[ -~]{1,400}").prop_map(LaneEvent::Down),
     ];
-    (0..MAX_LANES as u8, any::<u32>(), news).prop_map(|(lane, attempt, news)| Note { lane, attempt, news })
+    (0..MAX_LANES as u8, any::<u32>(), event).prop_map(|(lane, attempt, event)| Note { lane, attempt, event })
 }
 
 proptest! {
@@ -278,7 +282,7 @@ proptest! {
     ) {
         let mut header = Header::new(Kind::Tagged, channel, Some(tag), data.as_slice());
         let bytes = frame_bytes(Head::new(Kind::Tagged, Mode::Whole, channel), header.words(), &payload);
-        let Ok(DecodedFrame::Tagged(status, FramePayload::Whole(view))) = whole(&bytes).meaning(PEER) else { panic!() };
+        let Ok(DecodedFrame::Tagged(status, FramePayload::Whole(view))) = whole(&bytes).decode(PEER) else { panic!() };
         prop_assert_eq!((status.channel, status.tag, status.data(), status.len), (channel, tag, data, payload.len()));
         prop_assert_eq!(Source::View(view).to_vec(), payload);
         prop_assert_eq!(whole(&bytes).whole_tagged(PEER), Some(status));
@@ -287,7 +291,7 @@ proptest! {
         for mode in [Mode::Pushed, Mode::Announced] {
             let bytes = frame_bytes(Head::new(Kind::Tagged, mode, channel), header.words_of_transfer(id, len), &[]);
             let Ok(DecodedFrame::Tagged(got, FramePayload::Transfer { mode: got_mode, id: got_id, .. })) =
-                whole(&bytes).meaning(PEER) else { panic!() };
+                whole(&bytes).decode(PEER) else { panic!() };
             prop_assert_eq!((got, got_mode, got_id), (crate::Status { len, ..status }, mode, id));
         }
     }
@@ -300,7 +304,7 @@ proptest! {
         let kind = if call.is_some() { Kind::Call } else { Kind::Active };
         let header = Header::new(kind, handler, call, &args);
         let bytes = frame_bytes(Head::new(kind, Mode::Whole, handler), header.words(), b"payload");
-        let Ok(DecodedFrame::Active(slow, _)) = whole(&bytes).meaning(PEER) else { panic!() };
+        let Ok(DecodedFrame::Active(slow, _)) = whole(&bytes).decode(PEER) else { panic!() };
         for got in [slow, quick_invocation(whole(&bytes)).unwrap()] {
             prop_assert_eq!((got.handler, got.call, got.args.as_slice()), (handler, call, &args[..]));
         }
@@ -316,7 +320,7 @@ proptest! {
         for bits in 0..256 {
             let bytes = frame_bytes(Head(u64::from(aux) << 32 | bits << 24), &words, &payload);
             let frame = whole(&bytes);
-            let (tagged, handler) = match frame.meaning(PEER) {
+            let (tagged, handler) = match frame.decode(PEER) {
                 Ok(DecodedFrame::Tagged(status, FramePayload::Whole(_))) => (Some(status), None),
                 Ok(DecodedFrame::Active(invocation, FramePayload::Whole(_))) => (None, Some(invocation.handler)),
                 _ => (None, None),

@@ -88,7 +88,7 @@ pub struct End {
 
 /// What the other end needs to connect to a queue pair.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Hello {
+pub struct QueuePairInfo {
     pub pair: u32,
     /// The first packet sequence number (PSN).
     pub first_packet: u32,
@@ -109,7 +109,7 @@ pub struct Note {
     pub lane: u8,
     /// Counts the dialler's tries, so that a note which comes late or twice is skipped.
     pub attempt: u32,
-    pub news: LaneEvent,
+    pub event: LaneEvent,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -117,14 +117,14 @@ pub enum LaneEvent {
     Connect {
         from: End,
         to: End,
-        hello: Hello,
+        qp_info: QueuePairInfo,
     },
-    Accept(Hello),
+    Accept(QueuePairInfo),
     /// The lane is down. Without a reason, the path works, and only the queue pairs must be connected anew.
     Down(Option<String>),
 }
 
-impl Hello {
+impl QueuePairInfo {
     fn write(&self, out: &mut Writer) {
         out.put(self.pair.to_le_bytes()).put(self.first_packet.to_le_bytes()).put(self.lid.to_le_bytes());
         out.put([self.mtu, self.reads_answered, self.needs_global_route.into()]);
@@ -134,7 +134,7 @@ impl Hello {
     }
 
     fn read(input: &mut Reader<'_>) -> Result<Self, Malformed> {
-        let hello = Self {
+        let qp_info = Self {
             pair: input.u32()?,
             first_packet: input.u32()?,
             lid: input.u16()?,
@@ -145,8 +145,8 @@ impl Hello {
             flush_byte: (input.u64()?, input.u32()?),
         };
         let is_possible =
-            hello.mtu != 0 && hello.max_message >= 256 && (hello.pair | hello.first_packet) < 1 << 24;
-        is_possible.then_some(hello).ok_or(Malformed("its queue pair is impossible"))
+            qp_info.mtu != 0 && qp_info.max_message >= 256 && (qp_info.pair | qp_info.first_packet) < 1 << 24;
+        is_possible.then_some(qp_info).ok_or(Malformed("its queue pair is impossible"))
     }
 }
 
@@ -154,11 +154,11 @@ impl Note {
     pub fn encode(&self) -> Vec<u8> {
         let mut out = Writer::default();
         out.put([self.lane]).put(self.attempt.to_le_bytes());
-        match &self.news {
-            LaneEvent::Connect { from, to, hello } => {
-                hello.write(out.put([0, from.port, from.gid, to.port, to.gid]))
+        match &self.event {
+            LaneEvent::Connect { from, to, qp_info } => {
+                qp_info.write(out.put([0, from.port, from.gid, to.port, to.gid]))
             }
-            LaneEvent::Accept(hello) => hello.write(out.put([1])),
+            LaneEvent::Accept(qp_info) => qp_info.write(out.put([1])),
             LaneEvent::Down(reason) => drop(out.put([2]).text(reason.as_deref().unwrap_or_default())),
         }
         out.0
@@ -167,17 +167,17 @@ impl Note {
     pub fn decode(bytes: &[u8]) -> Result<Self, Malformed> {
         let mut input = Reader(bytes);
         let (lane, attempt) = (input.u8()?, input.u32()?);
-        let news = match input.u8()? {
+        let event = match input.u8()? {
             _ if usize::from(lane) >= MAX_LANES => return Err(Malformed("it has too many verbs lanes")),
             0 => {
                 let mut end = || input.array().map(|[port, gid]| End { port, gid });
-                LaneEvent::Connect { from: end()?, to: end()?, hello: Hello::read(&mut input)? }
+                LaneEvent::Connect { from: end()?, to: end()?, qp_info: QueuePairInfo::read(&mut input)? }
             }
-            1 => LaneEvent::Accept(Hello::read(&mut input)?),
+            1 => LaneEvent::Accept(QueuePairInfo::read(&mut input)?),
             2 => LaneEvent::Down(Some(input.text()?).filter(|reason| !reason.is_empty())),
             _ => return Err(Malformed("a note is of an unknown kind")),
         };
-        Ok(Self { lane, attempt, news })
+        Ok(Self { lane, attempt, event })
     }
 }
 

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::{
     Connection, ConnectionManager, Event, Medium, Path, Terms, Token,
-    line::{Fault, HandshakeSocket},
+    handshake_socket::{Fault, HandshakeSocket},
     listeners::ListenerKind,
     locality,
     manager::Identity,

@@ -11,7 +11,7 @@ use std::{
 use slab::Slab;
 
 use super::{
-    Candidate, DialName, Explanation, LocalResources, Terms,
+    Candidate, DialId, Explanation, LocalResources, Terms,
     dial::Dial,
     incoming::IncomingHandshake,
     listeners::{self, Listener, ListenerKind},
@@ -47,7 +47,7 @@ pub enum Token {
     Adapters,
     Listener(usize),
     IncomingHandshake(usize),
-    Dial(DialName),
+    Dial(DialId),
 }
 
 impl Token {
@@ -60,7 +60,7 @@ impl Token {
             Self::Port(key) => (4, key, 0),
             Self::Listener(key) => (5, key, 0),
             Self::IncomingHandshake(key) => (6, key, 0),
-            Self::Dial(DialName { slot, rail }) => (7, slot, rail),
+            Self::Dial(DialId { slot, rail }) => (7, slot, rail),
             Self::Adapters => (8, 0, 0),
         };
         (index as u64) << 16 | (rail as u64) << 8 | kind
@@ -76,7 +76,7 @@ impl Token {
             4 => Self::Port(index),
             5 => Self::Listener(index),
             6 => Self::IncomingHandshake(index),
-            7 => Self::Dial(DialName { slot: index, rail }),
+            7 => Self::Dial(DialId { slot: index, rail }),
             _ => Self::Adapters,
         }
     }
@@ -109,11 +109,11 @@ pub struct Connection {
 /// An outcome of a handshake, for the engine to act on.
 pub enum Event {
     Connected {
-        name: DialName,
+        name: DialId,
         connection: Box<Connection>,
     },
     Failed {
-        name: DialName,
+        name: DialId,
         kind: ErrorKind,
         /// Whether some path has shown that the worker no longer exists.
         has_gone: bool,
@@ -148,7 +148,7 @@ pub struct ConnectionManager {
     pub(super) own: Identity,
     pub(super) listeners: Slab<Listener>,
     pub(super) incoming_handshakes: Slab<IncomingHandshake>,
-    pub(super) dials: BTreeMap<DialName, Dial>,
+    pub(super) dials: BTreeMap<DialId, Dial>,
     pub ports: Slab<Arc<Port>>,
     /// A reserve descriptor. When there are no others left, it is closed so that a connection can be accepted
     /// and told why it is refused.

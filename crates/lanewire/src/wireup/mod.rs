@@ -2,8 +2,8 @@
 
 mod dial;
 mod explain;
+mod handshake_socket;
 mod incoming;
-mod line;
 mod listeners;
 mod locality;
 mod manager;
@@ -18,7 +18,7 @@ mod terms;
 #[cfg(all(test, not(loom)))]
 mod tests;
 
-pub use dial::{DialName, Goal};
+pub use dial::{DialId, Goal};
 pub use explain::{Choice, Explanation, Role};
 pub use manager::{Connection, ConnectionManager, Event, Medium, Token};
 pub use pairing::{Pairing, forecast_verbs, pair, plan_lanes};

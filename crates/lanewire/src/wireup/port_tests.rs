@@ -7,7 +7,7 @@ use crate::{
         host::Interface,
         verbs::{Fabric, FoundGid, FoundPort},
     },
-    transport::verbs::Slots,
+    transport::verbs::PortIndices,
 };
 
 fn infiniband(device: &str, gid: &str, pkeys: &[u16]) -> FoundPort {
@@ -73,7 +73,7 @@ fn the_key_is_found_by_value_in_any_slot_with_or_without_its_top_bit() {
         let tables: [&[u16]; 2] = [&[0x7fff, 0, 0x8020, 0x8010], &[0x0010, 0xffff]];
         let [here, there] = tables
             .map(|keys| choose(&[("partition", partition)], &[infiniband("mlx5_0", "fe80::1:1", keys)]));
-        assert_eq!(here.usable[0].slots(0), Slots { port: 1, gid: 0, pkey: 3 });
+        assert_eq!(here.usable[0].slots(0), PortIndices { port: 1, gid: 0, pkey: 3 });
         assert_eq!((there.usable[0].slots(0).pkey, lanes(&here, &there).len()), (0, 1));
     }
     let both = [infiniband("mlx5_0", "fe80::1:1", &[0x0010, 0x8010])];

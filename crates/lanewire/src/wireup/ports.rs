@@ -14,7 +14,7 @@ use crate::{
     },
     transport::{
         Resource, Transport,
-        verbs::{Hardware, Slots},
+        verbs::{Hardware, PortIndices},
     },
     wire::handshake::Encryption,
     wire::verbs::{Gid, GidKind, MAX_GIDS, MAX_PORTS, PortOffer},
@@ -157,13 +157,13 @@ impl Port {
         Ok(Self { resource, offer, hardware, number: found.number, gid_slots, pkey_slot })
     }
 
-    pub fn slots(&self, gid: usize) -> Slots {
-        Slots { port: self.number, gid: self.gid_slots[gid], pkey: self.pkey_slot }
+    pub fn slots(&self, gid: usize) -> PortIndices {
+        PortIndices { port: self.number, gid: self.gid_slots[gid], pkey: self.pkey_slot }
     }
 
     /// Queries the port's state, and the current indices of one of its GIDs and of its partition key. They
     /// may have changed while the link was down.
-    pub fn look(&self, config: &Config, gid: usize) -> Result<(PortState, Slots), String> {
+    pub fn query(&self, config: &Config, gid: usize) -> Result<(PortState, PortIndices), String> {
         let failed = |cause| format!("{} cannot be used: {cause}", self.offer.name);
         let (device, wanted, slots) =
             (self.hardware.device().map_err(failed)?, self.offer.gids[gid], self.slots(gid));

@@ -6,7 +6,7 @@ use std::{
     sync::Arc,
 };
 
-use super::{ConnectionManager, Token, line::Fault, pairing};
+use super::{ConnectionManager, Token, handshake_socket::Fault, pairing};
 use crate::{
     error::ErrorKind,
     os::{self, datagram::Port, poller::Interest},

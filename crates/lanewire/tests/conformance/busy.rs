@@ -2,7 +2,7 @@
 
 use lanewire::{Remote, Rights};
 
-use crate::support::{PATIENCE, Pair, Transport};
+use crate::support::{Pair, STEP_TIMEOUT, Transport};
 
 between_workers!(
     a_busy_worker_that_leaves_is_stood_in_for,
@@ -23,7 +23,7 @@ fn after_a_burst(transport: Transport) -> Pair {
 fn a_busy_worker_that_leaves_is_stood_in_for(transport: Transport) {
     let mut pair = after_a_burst(transport);
     let region = pair.receiver().context().register(vec![7u64]).unwrap();
-    let remote = Remote::at(pair.to_receiver, region.key(.., Rights::READ).unwrap(), 0).timeout(PATIENCE);
+    let remote = Remote::at(pair.to_receiver, region.key(.., Rights::READ).unwrap(), 0).timeout(STEP_TIMEOUT);
     let mut value = [0u64];
     pair.sender().get(&remote, &mut value).unwrap();
     assert_eq!(value, [7]);
@@ -32,7 +32,7 @@ fn a_busy_worker_that_leaves_is_stood_in_for(transport: Transport) {
 fn a_busy_worker_that_makes_no_progress_still_serves(transport: Transport) {
     let mut pair = after_a_burst(transport);
     let region = pair.receiver().context().register(vec![7u64]).unwrap();
-    let remote = Remote::at(pair.to_receiver, region.key(.., Rights::READ).unwrap(), 0).timeout(PATIENCE);
+    let remote = Remote::at(pair.to_receiver, region.key(.., Rights::READ).unwrap(), 0).timeout(STEP_TIMEOUT);
     let get = pair.sender().start_get(&remote, vec![0u64]);
     while !pair.sender().test(&get) {
         // A call that makes no progress of its own keeps the service thread away.

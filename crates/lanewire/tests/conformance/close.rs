@@ -10,7 +10,7 @@ use std::{
 use lanewire::{Endpoint, Envelope, ErrorKind, Filter, Flow, Level, Worker};
 
 use crate::support::{
-    KIB, MIB, PATIENCE, Pair, Settings, Side, Transport, assert_mentions, assert_pattern, eventually,
+    KIB, MIB, Pair, STEP_TIMEOUT, Settings, Side, Transport, assert_mentions, assert_pattern, eventually,
     failure, pattern, ranks, record_errors,
 };
 
@@ -237,7 +237,7 @@ fn both_sides_close_at_once(transport: Transport) {
         });
         workers.iter_mut().for_each(|worker| transport.assert_used_by(worker));
         drop(workers);
-        assert!(start.elapsed() < PATIENCE);
+        assert!(start.elapsed() < STEP_TIMEOUT);
     }
 }
 

@@ -6,7 +6,7 @@ use lanewire::{ErrorKind, Filter, Request, Worker};
 use rustix::event::epoll;
 
 use crate::support::{
-    MIB, PATIENCE, Pair, Random, SPREAD, Transport, assert_pattern, eventually, failure, pattern, ranks,
+    MIB, Pair, Random, SPREAD, STEP_TIMEOUT, Transport, assert_pattern, eventually, failure, pattern, ranks,
     ranks_with, serve_echo,
 };
 
@@ -36,7 +36,7 @@ fn is_readable_within(worker: &Worker, timeout: Duration) -> bool {
 
 fn sleep_until_ended<B: Send>(worker: &mut Worker, request: Request<B>) -> lanewire::Result<B> {
     while !worker.test(&request) {
-        assert!(!worker.arm().unwrap() || is_readable_within(worker, PATIENCE), "a wake-up was lost");
+        assert!(!worker.arm().unwrap() || is_readable_within(worker, STEP_TIMEOUT), "a wake-up was lost");
     }
     Ok(worker.wait(request)?.1)
 }
@@ -49,7 +49,7 @@ fn an_idle_descriptor_is_quiet_until_it_is_woken(transport: Transport) {
         eventually(|| worker.arm().unwrap() && !is_readable_within(worker, Duration::from_millis(50)));
         let waker = worker.waker();
         thread::spawn(move || waker.wake());
-        assert!(is_readable_within(worker, PATIENCE));
+        assert!(is_readable_within(worker, STEP_TIMEOUT));
         assert!(!worker.arm().unwrap());
     }
 }
@@ -68,7 +68,7 @@ fn a_waker_ends_a_wait_and_an_early_wake_is_kept(transport: Transport) {
                 waker.wake();
             })),
         }
-        assert!(worker.wait_for_activity(Some(PATIENCE)).unwrap());
+        assert!(worker.wait_for_activity(Some(STEP_TIMEOUT)).unwrap());
     }
 }
 

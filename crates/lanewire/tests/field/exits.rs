@@ -13,8 +13,8 @@ use lanewire::{Address, Endpoint, Envelope, ErrorKind, Filter, Flow, Level, Remo
 use crate::{
     server::{echo, serve},
     support::{
-        Child, MIB, PATIENCE, Parent, Role, Settings, Transport, assert_mentions, assert_pattern, eventually,
-        failure, pattern, usage::field_of,
+        Child, MIB, Parent, Role, STEP_TIMEOUT, Settings, Transport, assert_mentions, assert_pattern,
+        eventually, failure, pattern, usage::field_of,
     },
 };
 
@@ -59,7 +59,7 @@ fn send_all(worker: &mut Worker, to: Endpoint) {
 fn receive_all(worker: &mut Worker) -> Endpoint {
     let receive = |number| {
         let mut words = [0u64; 16];
-        let status = worker.recv(Filter::tag(TAG).timeout(PATIENCE), &mut words);
+        let status = worker.recv(Filter::tag(TAG).timeout(STEP_TIMEOUT), &mut words);
         let source = status.unwrap_or_else(|error| panic!("message {number}: {error}")).source();
         assert_eq!(words, [number; 16]);
         source
@@ -365,7 +365,7 @@ fn an_unfinished_message_is_delivered_for_a_completed_one_behind_it(transport: T
     // The sender asks meanwhile whether it may leave.
     failure(worker.probe(Filter::tag(99).timeout(Duration::from_millis(300))), ErrorKind::TimedOut);
     for (seed, len) in [(1, 4 * MIB), (2, 8)] {
-        assert_pattern(&worker.recv_payload(Filter::tag(TAG).timeout(PATIENCE)).unwrap().1, seed, len);
+        assert_pattern(&worker.recv_payload(Filter::tag(TAG).timeout(STEP_TIMEOUT)).unwrap().1, seed, len);
     }
     assert_eq!(child.finish(), "");
 }

@@ -12,7 +12,7 @@ use lanewire::{Address, ErrorKind, Filter, Worker};
 use crate::{
     server::{echo, serve},
     support::{
-        MIB, PATIENCE, Role, Transport, assert_mentions, assert_pattern, eventually, failure, pattern,
+        MIB, Role, STEP_TIMEOUT, Transport, assert_mentions, assert_pattern, eventually, failure, pattern,
         record_errors,
         usage::{is_under_valgrind, processor_time_of_thread},
         watched,
@@ -83,7 +83,7 @@ fn strangers_are_counted_and_dropped(transport: Transport) {
     let errors = record_errors(&mut server);
     let visit = |bytes: &[u8]| {
         let mut stranger = TcpStream::connect(&listener).unwrap();
-        stranger.set_read_timeout(Some(PATIENCE)).unwrap();
+        stranger.set_read_timeout(Some(STEP_TIMEOUT)).unwrap();
         stranger.write_all(bytes).unwrap();
         stranger
     };

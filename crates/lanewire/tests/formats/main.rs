@@ -11,7 +11,7 @@ const BARE: &[u8] = include_bytes!("samples/address-1-bare.bin");
 const KEY: &[u8; 8] = include_bytes!("samples/key-1.bin");
 const KEY_NUMBER: &str = include_str!("samples/key-1.txt");
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const STEP_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// The secret and the host identity show only when the address is packed again.
 #[track_caller]
@@ -71,7 +71,7 @@ fn a_key_of_format_1_opens_as_bytes_and_as_a_number() {
         Context::builder().ignore_environment().transports("shm").build().unwrap().worker().unwrap();
     let (own, mut received) = (worker.connect(&worker.address()).unwrap(), [Key::default()]);
     worker.send(own, 0, KEY).unwrap();
-    worker.recv(Filter::tag(0).timeout(PATIENCE), &mut received).unwrap();
+    worker.recv(Filter::tag(0).timeout(STEP_TIMEOUT), &mut received).unwrap();
     assert_eq!(received, [Key::from_bits(KEY_NUMBER.trim().parse().unwrap())]);
     assert_eq!(received[0].to_bits(), u64::from_le_bytes(*KEY));
     assert_eq!(received[0].to_bits() >> 60, 1);
@@ -83,7 +83,7 @@ fn a_key_of_another_format_is_carried_whole_and_reaches_nothing() {
     let (mut worker, region) = (context.worker().unwrap(), context.allocate(8).unwrap());
     let (own, bits) =
         (worker.connect(&worker.address()).unwrap(), region.key(.., Rights::ALL).unwrap().to_bits());
-    let mut put = |bits| worker.put(&Remote::at(own, Key::from_bits(bits), 0).timeout(PATIENCE), &[7u8]);
+    let mut put = |bits| worker.put(&Remote::at(own, Key::from_bits(bits), 0).timeout(STEP_TIMEOUT), &[7u8]);
     put(bits).unwrap();
 
     let newer = bits + (1 << 60);

@@ -15,7 +15,7 @@ use std::{
 use lanewire::{Driver, Endpoint, SharedWorker, Worker};
 use tokio::runtime::{Builder, Runtime};
 
-use crate::support::{PATIENCE, Settings, Transport, eventually};
+use crate::support::{STEP_TIMEOUT, Settings, Transport, eventually};
 
 /// Makes a test of each async function, which takes a [`Rig`], for each transport and way to drive.
 macro_rules! on_every_rig {
@@ -142,7 +142,7 @@ impl Rig {
     pub async fn until(self, mut condition: impl FnMut() -> bool) {
         let start = Instant::now();
         while !condition() {
-            assert!(start.elapsed() < PATIENCE, "the condition did not hold within {PATIENCE:?}");
+            assert!(start.elapsed() < STEP_TIMEOUT, "the condition did not hold within {STEP_TIMEOUT:?}");
             self.pause(Duration::from_millis(1)).await;
         }
     }

@@ -17,7 +17,7 @@ pub use process::{Child, Parent, Role, cap_memory, isolated};
 pub use ranks::{Rank, ranks, ranks_with};
 use std::sync::mpsc::{Receiver, channel};
 pub use transport::{SECRET, Settings, Transport, lane_totals};
-pub use watchdog::{PATIENCE, eventually, watched};
+pub use watchdog::{STEP_TIMEOUT, eventually, watched};
 
 /// Asserts that the result is an error of this kind, and returns the error.
 #[track_caller]

@@ -9,7 +9,7 @@ use std::{
 };
 
 /// The time-out for one step of a test. It is far longer than any step takes on a loaded machine.
-pub const PATIENCE: Duration = Duration::from_secs(30);
+pub const STEP_TIMEOUT: Duration = Duration::from_secs(30);
 const TEST_LIMIT: Duration = Duration::from_secs(300);
 
 thread_local! {
@@ -61,7 +61,7 @@ pub fn eventually(mut condition: impl FnMut() -> bool) {
     let start = Instant::now();
     while !condition() {
         let waited = start.elapsed();
-        assert!(waited < PATIENCE, "the condition did not hold within {PATIENCE:?}");
+        assert!(waited < STEP_TIMEOUT, "the condition did not hold within {STEP_TIMEOUT:?}");
         if waited > Duration::from_millis(20) {
             thread::sleep(Duration::from_micros(50));
         }

@@ -81,7 +81,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
         udp_port: 9,
         locality: 5,
     };
-    let hello = Hello {
+    let qp_info = QueuePairInfo {
         pair: 17,
         first_packet: 5,
         lid: 4,
@@ -94,9 +94,9 @@ pub fn seeds() -> Vec<Vec<u8>> {
     let (end, mut crowded) = (End { port: 0, gid: 1 }, info());
     crowded.resources = vec![Offer { ip: None, ..crowded.resources[0].clone() }; 64];
     crowded.ports = vec![crowded.ports[0].clone(); MAX_PORTS];
-    let news = [
-        LaneEvent::Connect { from: end, to: end, hello },
-        LaneEvent::Accept(hello),
+    let event = [
+        LaneEvent::Connect { from: end, to: end, qp_info },
+        LaneEvent::Accept(qp_info),
         LaneEvent::Down(Some("cut".into())),
     ];
     let mut seeds = vec![
@@ -110,6 +110,6 @@ pub fn seeds() -> Vec<Vec<u8>> {
         seed(6, CommitReply::Accepted(session_position).encode()),
         seed(8, send_head(64).repeat(2)),
     ];
-    seeds.extend(news.map(|news| seed(7, Note { lane: 1, attempt: 2, news }.encode())));
+    seeds.extend(event.map(|event| seed(7, Note { lane: 1, attempt: 2, event }.encode())));
     seeds
 }

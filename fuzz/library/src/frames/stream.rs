@@ -65,8 +65,8 @@ fn parse<'a>(reads: impl IntoIterator<Item = &'a [u8]>) -> (Vec<Owned>, bool) {
 }
 
 fn check_meaning(frame: Frame<'_>) {
-    let meaning = frame.meaning(PEER).ok();
-    let (tagged, active) = match &meaning {
+    let decode = frame.decode(PEER).ok();
+    let (tagged, active) = match &decode {
         Some(DecodedFrame::Tagged(status, FramePayload::Whole(_))) => (Some(*status), None),
         Some(DecodedFrame::Active(invocation, FramePayload::Whole(_))) => (None, Some(*invocation)),
         _ => (None, None),
@@ -76,15 +76,15 @@ fn check_meaning(frame: Frame<'_>) {
     assert_eq!(frame.whole_tagged(PEER), tagged);
     assert_eq!(frame.whole_active(&mut quick).then_some(quick).map(fields), active.map(fields));
 
-    let Some(first) = meaning.and_then(encode) else { return };
+    let Some(first) = decode.and_then(encode) else { return };
     let (head, words, payload) = &first;
-    let again = Frame { head: *head, words: words[..].into(), payload: payload[..].into() }.meaning(PEER);
+    let again = Frame { head: *head, words: words[..].into(), payload: payload[..].into() }.decode(PEER);
     assert_eq!(again.ok().and_then(encode).as_ref(), Some(&first));
 }
 
 /// Writes a message as its sender would. Control frames are only their words.
-fn encode(meaning: DecodedFrame<'_>) -> Option<Owned> {
-    let (mut header, frame_payload) = match meaning {
+fn encode(decode: DecodedFrame<'_>) -> Option<Owned> {
+    let (mut header, frame_payload) = match decode {
         DecodedFrame::Tagged(status, frame_payload) => {
             assert_eq!(status.len, frame_payload.len());
             (

@@ -29,7 +29,7 @@ impl StreamLink {
 
     #[inline]
     pub(in crate::link) fn flush_if_urgent(&mut self, len: usize, reactor: &mut Reactor) {
-        if !self.writer.is_urgent(len, reactor.turns) || self.flush(reactor) {
+        if !self.writer.should_flush(len, reactor.turns) || self.flush(reactor) {
             reactor.schedule_write(self.slot());
         }
     }

@@ -35,7 +35,7 @@ impl StreamLink {
 
     fn check_health(&mut self, now: Instant, reactor: &mut Reactor) {
         self.is_watched = false;
-        let report = self.writer.look(now, reactor.silence_limit());
+        let report = self.writer.check_health(now, reactor.silence_limit());
         if let Some((verbs, mut context)) = self.verbs(reactor) {
             verbs.probe_unsignalled(&mut context);
         }
@@ -52,7 +52,7 @@ impl StreamLink {
         if report.has_no_usable_lane {
             reactor.report(self.slot(), LinkEvent::NoUsableLane);
         }
-        if report.needs_another_look {
+        if report.needs_recheck {
             self.watch_health(reactor);
             self.flush_or_schedule(reactor);
         }
@@ -61,8 +61,8 @@ impl StreamLink {
 
 pub fn check_health(protocol: &mut impl Protocol, now: Instant) {
     let (reactor, peers) = protocol.parts();
-    let has_doubts = |&slot: &usize| peers[slot].as_mut().stream().is_some_and(|it| it.writer.has_doubts());
-    if reactor.network.watched.iter().any(has_doubts) {
+    let is_probing = |&slot: &usize| peers[slot].as_mut().stream().is_some_and(|it| it.writer.is_probing());
+    if reactor.network.watched.iter().any(is_probing) {
         drain_ports_whole(protocol);
     }
     let (reactor, peers) = protocol.parts();

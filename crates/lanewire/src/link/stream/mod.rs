@@ -34,7 +34,7 @@ use crate::{
         verbs::Adapters,
     },
     wire::{Malformed, handshake::PeerInfo},
-    wireup::{Candidate, Choice, DialName, Explanation, Terms, Token},
+    wireup::{Candidate, Choice, DialId, Explanation, Terms, Token},
 };
 
 /// What the streams of one worker share.
@@ -278,7 +278,7 @@ pub fn maintain_rails(link: &mut Link, reactor: &mut Reactor) {
 }
 
 /// A dial has ended, with these refusals if it has failed. Only those for further rails matter here.
-pub fn on_rail_dialled(protocol: &mut impl Protocol, name: DialName, refusals: Vec<Choice>) {
+pub fn on_rail_dialled(protocol: &mut impl Protocol, name: DialId, refusals: Vec<Choice>) {
     if let Some((Link { outlet: Outlet::Stream(stream), session, .. }, reactor)) = protocol.find(name.slot)
         && stream.rails.on_dialled(name, reactor)
         && let Some(refusal) = refusals.into_iter().next()

@@ -18,9 +18,7 @@ use crate::{
         address::Address,
         handshake::{PeerInfo, SessionPosition},
     },
-    wireup::{
-        Candidate, Choice, DialName, Explanation, Goal, LocalResources, Plan, Role, Terms, select_rails,
-    },
+    wireup::{Candidate, Choice, DialId, Explanation, Goal, LocalResources, Plan, Role, Terms, select_rails},
 };
 
 /// A path that has worked is dialled this often. One that never has is dialled less and less, up to the longest pause.
@@ -135,14 +133,14 @@ impl Rails {
                 adds_rail: true,
                 ..Default::default()
             };
-            let name = DialName { slot, rail: index + 1 };
+            let name = DialId { slot, rail: index + 1 };
             reactor.manager.dial(name, goal, Plan::of_rail(candidate, address.port), position);
             *dial_at = None;
         }
     }
 
     /// A dial has ended. False if it was for no kept path.
-    pub fn on_dialled(&mut self, DialName { slot, rail }: DialName, reactor: &mut Reactor) -> bool {
+    pub fn on_dialled(&mut self, DialId { slot, rail }: DialId, reactor: &mut Reactor) -> bool {
         let Some(path) = rail.checked_sub(1).and_then(|index| self.paths.get_mut(index)) else {
             return false;
         };

@@ -102,7 +102,7 @@ fn drain_connection<H, P: Protocol + Sink<H>>(
         if let Some(asks) = receiver.take_asks()
             && let Some(sender) = stream_at(protocol, slot).and_then(|(stream, _)| stream.sender(rail))
         {
-            sender.owe_report(intake.assembly.position, asks);
+            sender.queue_report(intake.assembly.position, asks);
             owes_report = true;
         }
         activity.map_err(|event| protocol.reactor().report(slot, event)).unwrap_or(ReadActivity::Nothing)
@@ -288,7 +288,7 @@ fn parse<H, P: Protocol + Sink<H>>(
                 Piece::Frame(frame) => match protocol.on_frame(source, frame, handlers, consumed, false)? {
                     FrameOutcome::Last => return Ok(true),
                     outcome => {
-                        intake.is_confirmed |= outcome == FrameOutcome::Confirmed;
+                        intake.is_ack_requested |= outcome == FrameOutcome::Confirmed;
                         protocol.reactor().has_message |= frame.head.is_whole(Kind::Tagged);
                     }
                 },

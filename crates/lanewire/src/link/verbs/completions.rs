@@ -17,19 +17,19 @@ const POLLS_PER_TURN: usize = 8;
 pub fn drain<H, P: Protocol + Sink<H>>(protocol: &mut P, handlers: &mut H) -> ReadActivity {
     let mut activity = ReadActivity::Nothing;
     for adapter in 0..protocol.reactor().network.adapters.len() {
-        let Some(mut inbox) = protocol.reactor().network.adapters.take_inbox(adapter) else { continue };
+        let Some(mut reader) = protocol.reactor().network.adapters.take_reader(adapter) else { continue };
         for _ in 0..POLLS_PER_TURN {
-            if !inbox.poll() {
+            if !reader.poll() {
                 break;
             }
-            for (completion, received) in inbox.polled() {
+            for (completion, received) in reader.polled() {
                 activity = activity.max(on_completion(protocol, adapter, completion, received, handlers));
             }
             if protocol.reactor().has_message {
                 break;
             }
         }
-        protocol.reactor().network.adapters.return_inbox(adapter, inbox);
+        protocol.reactor().network.adapters.return_reader(adapter, reader);
     }
     activity
 }
@@ -63,7 +63,7 @@ fn on_completion<H, P: Protocol + Sink<H>>(
     let adapters = &mut reactor.network.adapters;
     let booked = adapters.complete(adapter, completion, received, |(slot, lane), purpose, piece, staged| {
         if let Some(verbs) = peers[slot].as_mut().stream_mut().and_then(|stream| stream.verbs.as_mut()) {
-            verbs.ops.land(purpose, lane, piece, staged);
+            verbs.ops.complete_piece(purpose, lane, piece, staged);
             has_landed = true;
         }
     });

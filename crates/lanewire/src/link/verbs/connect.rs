@@ -10,7 +10,7 @@ use crate::{
     wire::{
         Malformed,
         handshake::PeerInfo,
-        verbs::{GidKind, Hello, LaneEvent, Note},
+        verbs::{GidKind, LaneEvent, Note, QueuePairInfo},
     },
     wireup::{Choice, Pairing, Token, pair, plan_lanes},
 };
@@ -55,8 +55,8 @@ pub fn on_note(protocol: &mut impl Protocol, slot: usize, bytes: &[u8]) -> Resul
 }
 
 impl Context<'_> {
-    pub(super) fn tell(&mut self, lane: u8, attempt: u32, news: LaneEvent) {
-        self.writer.tell(lane, Note { lane, attempt, news }.encode());
+    pub(super) fn send_note(&mut self, lane: u8, attempt: u32, event: LaneEvent) {
+        self.writer.send_note(lane, Note { lane, attempt, event }.encode());
         self.schedule_write();
     }
 }
@@ -72,18 +72,18 @@ impl Verbs {
             lane.attempt += 1;
             let (attempt, from, to) = (lane.attempt, lane.path.own, lane.path.theirs);
             match self.propose(number, context) {
-                Ok(hello) => context.tell(number, attempt, LaneEvent::Connect { from, to, hello }),
+                Ok(qp_info) => context.send_note(number, attempt, LaneEvent::Connect { from, to, qp_info }),
                 Err(reason) => self.lose_lane(number, Some(reason), None, context),
             }
         }
     }
 
     /// Gives a lane a new queue pair.
-    fn propose(&mut self, number: u8, context: &mut Context<'_>) -> Result<Hello, String> {
+    fn propose(&mut self, number: u8, context: &mut Context<'_>) -> Result<QueuePairInfo, String> {
         let lane = self.lane(number).ok_or("it has ended")?;
         let Reactor { local, poller, network, .. } = context.reactor;
         let port = &local.ports.usable[usize::from(lane.path.own.port)];
-        let (state, slots) = port.look(&local.config, lane.path.own.gid.into())?;
+        let (state, slots) = port.query(&local.config, lane.path.own.gid.into())?;
         let proposal = port.hardware.device().and_then(|device| {
             let watch =
                 |descriptor: BorrowedFd<'_>| poller.add(descriptor, Token::Adapters.bits(), Interest::Read);
@@ -93,15 +93,15 @@ impl Verbs {
             format!("cannot make a connection on {}: {}", port.offer.name, os::describe(&cause))
         };
         let proposal = proposal.map_err(failed)?;
-        let hello = proposal.hello;
+        let qp_info = proposal.qp_info;
         lane.state = State::Proposed(proposal, slots.gid);
-        Ok(hello)
+        Ok(qp_info)
     }
 
     /// Connects a lane's new queue pair to the peer's.
-    fn join(&mut self, number: u8, theirs: &Hello, context: &mut Context<'_>) -> Result<(), String> {
+    fn join(&mut self, number: u8, theirs: &QueuePairInfo, context: &mut Context<'_>) -> Result<(), String> {
         let lane = self.lanes.iter_mut().find(|lane| lane.number == number).ok_or("it has ended")?;
-        let State::Proposed(proposal @ Proposal { hello: own, .. }, gid_slot) = &lane.state else {
+        let State::Proposed(proposal @ Proposal { qp_info: own, .. }, gid_slot) = &lane.state else {
             return Ok(());
         };
         let Reactor { local, network, .. } = context.reactor;
@@ -133,17 +133,17 @@ impl Verbs {
     }
 
     fn on_note(&mut self, note: Note, context: &mut Context<'_>) -> Result<(), Malformed> {
-        let (Note { lane: number, attempt, news }, is_dialler) = (note, self.is_dialler);
+        let (Note { lane: number, attempt, event }, is_dialler) = (note, self.is_dialler);
         let known = self.lane(number).map_or(0, |lane| lane.attempt);
-        match news {
+        match event {
             LaneEvent::Connect { .. } if is_dialler => return Err(UNEXPECTED),
-            LaneEvent::Connect { from, to, hello } if attempt > known => {
+            LaneEvent::Connect { from, to, qp_info } if attempt > known => {
                 let own = &context.reactor.manager.info().ports;
                 let path = pair(own, to, &self.theirs, from).map_err(|_| UNEXPECTED)?;
-                self.answer(number, attempt, path, &hello, context);
+                self.answer(number, attempt, path, &qp_info, context);
             }
-            LaneEvent::Accept(hello) if attempt == known && is_dialler => {
-                match self.join(number, &hello, context) {
+            LaneEvent::Accept(qp_info) if attempt == known && is_dialler => {
+                match self.join(number, &qp_info, context) {
                     Ok(()) => self.probe_lane(number, context),
                     Err(reason) => self.lose_lane(number, Some(reason), None, context),
                 }
@@ -161,7 +161,14 @@ impl Verbs {
         Ok(())
     }
 
-    fn answer(&mut self, number: u8, attempt: u32, path: Pairing, theirs: &Hello, context: &mut Context<'_>) {
+    fn answer(
+        &mut self,
+        number: u8,
+        attempt: u32,
+        path: Pairing,
+        theirs: &QueuePairInfo,
+        context: &mut Context<'_>,
+    ) {
         if self.lane(number).is_some_and(|lane| lane.connection().is_some()) {
             self.drop_connection(number, None, None, context);
         }
@@ -172,9 +179,9 @@ impl Verbs {
         self.lane(number).into_iter().for_each(|lane| (lane.attempt, lane.path) = (attempt, path.clone()));
         match self
             .propose(number, context)
-            .and_then(|hello| self.join(number, theirs, context).map(|()| hello))
+            .and_then(|qp_info| self.join(number, theirs, context).map(|()| qp_info))
         {
-            Ok(hello) => context.tell(number, attempt, LaneEvent::Accept(hello)),
+            Ok(qp_info) => context.send_note(number, attempt, LaneEvent::Accept(qp_info)),
             Err(reason) => self.lose_lane(number, Some(reason), None, context),
         }
     }

@@ -154,7 +154,7 @@ impl Verbs {
         context: &mut Context<'_>,
     ) {
         if let Some(lane) = self.lane(number) {
-            context.tell(number, lane.attempt, LaneEvent::Down(reason.clone()));
+            context.send_note(number, lane.attempt, LaneEvent::Down(reason.clone()));
             self.drop_connection(number, reason, culprit, context);
         }
     }

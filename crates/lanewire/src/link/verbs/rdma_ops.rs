@@ -62,9 +62,15 @@ impl RdmaOps {
         None
     }
 
-    pub(super) fn land(&mut self, purpose: Purpose, lane: u8, piece: &Piece, staged: Option<&[u8]>) {
+    pub(super) fn complete_piece(
+        &mut self,
+        purpose: Purpose,
+        lane: u8,
+        piece: &Piece,
+        staged: Option<&[u8]>,
+    ) {
         if let Some(op) = self.running.get_mut(&purpose) {
-            op.land(lane, piece, staged);
+            op.complete_piece(lane, piece, staged);
             self.touched.extend(op.has_ended().then_some(purpose));
         }
     }

@@ -9,6 +9,6 @@ mod queues;
 
 pub use device::{Access, Device, Keys, PortState, Registration, locked_memory_limit};
 pub use library::device_names;
-pub use pair::{Pair, Request, Route, Verb};
+pub use pair::{QueuePair, Request, Route, Verb};
 pub use ports::{Fabric, FoundGid, FoundPort, ports};
 pub use queues::{Completion, Failure, Queues};

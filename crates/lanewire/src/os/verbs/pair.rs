@@ -20,7 +20,7 @@ const RETRIES: u8 = 6;
 const RNR_TIMER: u8 = 12;
 const RNR_FOR_EVER: u8 = 7;
 
-pub struct Pair {
+pub struct QueuePair {
     /// How many work requests may be outstanding.
     pub depth: usize,
     /// The most bytes that one can carry inline.
@@ -85,7 +85,7 @@ impl Request {
     }
 }
 
-impl Pair {
+impl QueuePair {
     pub fn new(queues: &Arc<Queues>, depth: usize, port: u8, pkey_slot: u16) -> io::Result<Self> {
         let (device, library) = (&queues.device, queues.device.library);
         let depth = depth.min(device.limits.max_qp_wr as usize);

@@ -50,7 +50,7 @@ impl Engine {
                 Phase::Receiving => {
                     self.stop_rdma_read(slot, transfer);
                     if let Some(incoming) = self.peers[slot].incoming.get_mut(&transfer) {
-                        incoming.receive_buffer.discard();
+                        incoming.buffer.discard();
                         incoming.owner = Owner::Nobody;
                     }
                 }
@@ -92,7 +92,7 @@ impl Engine {
                 behind.push(message.id);
             }
         }
-        if !behind.is_empty() || (has_read_offer && self.owes_peer(slot)) {
+        if !behind.is_empty() || (has_read_offer && self.has_undelivered(slot)) {
             let what = "cannot get what was sent behind an unfinished send, whose buffer may be gone";
             exit.losses.push(self.peers[slot].error(ErrorKind::Closed, what));
         }

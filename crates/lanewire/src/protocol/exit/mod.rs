@@ -64,10 +64,10 @@ impl Engine {
     }
 
     /// Whether a completed send would be lost if the process ended now.
-    pub fn owes_sends(&mut self, exit: &mut Exit) -> bool {
+    pub fn has_undelivered_sends(&mut self, exit: &mut Exit) -> bool {
         let mut owes = false;
         for slot in self.slots() {
-            if !exit.local.contains(&self.peers[slot].link.session.worker) && self.owes_peer(slot) {
+            if !exit.local.contains(&self.peers[slot].link.session.worker) && self.has_undelivered(slot) {
                 exit.awaited_peers.insert(self.peers[slot].endpoint);
                 owes = true;
             }
@@ -75,7 +75,7 @@ impl Engine {
         owes
     }
 
-    fn owes_peer(&mut self, slot: usize) -> bool {
+    fn has_undelivered(&mut self, slot: usize) -> bool {
         self.peers[slot].outbound.holds_completed_sends()
             || self.may_lose_written(slot)
             || self.may_leave_gap(slot)
@@ -112,7 +112,7 @@ impl Engine {
                 self.decline_announcements(slot);
             }
         }
-        self.progress(&mut NoHandlers) | self.attend()
+        self.progress(&mut NoHandlers) | self.progress_without_handlers()
     }
 
     /// Nothing will receive them, and their sender may be waiting for that before it receives.
@@ -128,7 +128,7 @@ impl Engine {
         let late =
             format!("did not take all that was sent to it within {timeout:?} (LANEWIRE_CLOSE_TIMEOUT)");
         for slot in self.slots() {
-            let is_owed = self.owes_peer(slot);
+            let is_undelivered = self.has_undelivered(slot);
             let peer = &mut self.peers[slot];
             let is_of_interest = peer.is_pinned || exit.awaited_peers.contains(&peer.endpoint);
             match &peer.link.session.state {
@@ -137,7 +137,7 @@ impl Engine {
                 State::Ended(error) if is_of_interest && error.kind() != ErrorKind::Closed => {
                     exit.losses.extend(std::mem::take(&mut peer.fell_short).then(|| error.clone()));
                 }
-                _ if is_owed => exit.losses.push(peer.error(ErrorKind::TimedOut, &late)),
+                _ if is_undelivered => exit.losses.push(peer.error(ErrorKind::TimedOut, &late)),
                 _ => {}
             }
         }

@@ -31,9 +31,9 @@ impl Engine {
         slot: usize,
         id: OpId,
         refusal: Option<Reason>,
-        frame_payload: FramePayload<'_>,
+        payload: FramePayload<'_>,
     ) -> Result<(), Malformed> {
-        let (source, len) = (self.peers[slot].endpoint, frame_payload.len());
+        let (source, len) = (self.peers[slot].endpoint, payload.len());
         // A get that timed out or was abandoned is still answered.
         let op = self
             .ops
@@ -42,7 +42,7 @@ impl Engine {
         if op.as_ref().is_some_and(|op| len != if refusal.is_some() { 0 } else { op.sink.len() }) {
             return Err(Malformed("an answer has the wrong length"));
         }
-        match (frame_payload, op) {
+        match (payload, op) {
             (FramePayload::Transfer { id: transfer, .. }, op) => {
                 let sink = op.as_ref().map(|op| op.sink.clone());
                 self.expect(
@@ -54,7 +54,7 @@ impl Engine {
                     false,
                 )?;
                 if let (Some(sink), Some(incoming)) = (sink, self.peers[slot].incoming.get_mut(&transfer)) {
-                    incoming.receive_buffer = ReceiveBuffer::in_span(sink);
+                    incoming.buffer = ReceiveBuffer::in_span(sink);
                     let op = &mut self.ops[id.index()];
                     let request = std::mem::replace(&mut op.transfer, transfer);
                     op.arrival = 1;
@@ -106,7 +106,7 @@ impl Engine {
             return self.withdraw_send(index);
         }
         if let Some(incoming) = self.peers[op.status.source.slot()].incoming.get_mut(&op.transfer) {
-            incoming.receive_buffer.discard();
+            incoming.buffer.discard();
             incoming.owner = Owner::Fetch(None);
         }
     }

@@ -12,7 +12,7 @@ use crate::{
     message::Endpoint,
     os,
     protocol::{Engine, peer::Peer},
-    region::{self, Key, Mappings, Remote, Rights, Table, add_to_counter},
+    region::{self, Key, KeyTable, Mappings, Remote, Rights, add_to_counter},
     wire::{access::Action, frame::Reason},
 };
 
@@ -24,11 +24,11 @@ pub struct LongCopy {
     pub remote: Remote,
     pub local: Span,
     pub is_put: bool,
-    pub course: DirectOutcome,
+    pub progress: CopyProgress,
 }
 
 #[derive(Clone, Copy, Default)]
-pub struct DirectOutcome {
+pub struct CopyProgress {
     part: usize,
     /// The bytes of the parts before that one.
     before: usize,
@@ -38,7 +38,7 @@ pub struct DirectOutcome {
 #[derive(Clone, Copy)]
 enum Memory<'a> {
     Mapped(&'a Mappings),
-    Own(&'a Table),
+    Own(&'a KeyTable),
 }
 
 impl Memory<'_> {
@@ -80,28 +80,28 @@ impl RmaOp<'_> {
         self,
         memory: Memory<'_>,
         parts: &[(u64, Layout)],
-        course: &mut DirectOutcome,
+        progress: &mut CopyProgress,
         limit: usize,
         scratch: &mut Vec<u8>,
     ) -> Option<()> {
         let right = self.action.right(self.is_put);
         let size = self.action.number().map_or(1, |number| number.size());
         let usable = |part| memory.span(part, right).filter(|span| size == 1 || span.is_aligned(size));
-        if course.done == 0 && !parts.iter().skip(1).all(|part| usable(part).is_some()) {
+        if progress.done == 0 && !parts.iter().skip(1).all(|part| usable(part).is_some()) {
             return None;
         }
-        let end = self.local.len().min(course.done.saturating_add(limit));
-        while let Some(part) = parts.get(course.part) {
-            let (far, at) = (usable(part)?, course.done - course.before);
-            let len = (far.len() - at).min(end - course.done);
+        let end = self.local.len().min(progress.done.saturating_add(limit));
+        while let Some(part) = parts.get(progress.part) {
+            let (far, at) = (usable(part)?, progress.done - progress.before);
+            let len = (far.len() - at).min(end - progress.done);
             match (self.action, self.is_put) {
-                (Action::Copy, true) => self.local.copy_into(course.done, len, &far, at),
-                (Action::Copy, false) => far.copy_into(at, len, self.local, course.done),
+                (Action::Copy, true) => self.local.copy_into(progress.done, len, &far, at),
+                (Action::Copy, false) => far.copy_into(at, len, self.local, progress.done),
                 (Action::Combine(operation, number), true) => {
                     for done in (0..len).step_by(region::MAX_FETCH) {
                         let len = region::MAX_FETCH.min(len - done);
                         scratch.clear();
-                        Source::Part { span: self.local, from: course.done + done, len }.append_to(scratch);
+                        Source::Part { span: self.local, from: progress.done + done, len }.append_to(scratch);
                         // SAFETY: the span is shared and aligned, and all positions are multiples of the size.
                         unsafe { region::combine(&far, at + done, operation, number, scratch) };
                     }
@@ -118,11 +118,11 @@ impl RmaOp<'_> {
                 fence(Ordering::Acquire);
                 memory.locate(Key::from_bits(part.0), 0, 0, right)?;
             }
-            course.done += len;
+            progress.done += len;
             if at + len < far.len() {
                 break;
             }
-            (course.part, course.before) = (course.part + 1, course.done);
+            (progress.part, progress.before) = (progress.part + 1, progress.done);
         }
         Some(())
     }
@@ -179,7 +179,7 @@ impl Engine {
         &mut self,
         remote: &Remote,
         rma_op: RmaOp<'_>,
-        course: &mut DirectOutcome,
+        progress: &mut CopyProgress,
         limit: usize,
     ) -> bool {
         let peer = &mut self.peers[remote.peer.slot()];
@@ -191,12 +191,12 @@ impl Engine {
         };
         let plain = [(remote.key.to_bits(), Layout::contiguous(remote.offset, rma_op.local.len()))];
         let (parts, before) =
-            (remote.spread.as_ref().map_or(&plain[..], |spread| &spread.parts), course.done);
-        if rma_op.run(memory, parts, course, limit, &mut self.scratch).is_none() {
+            (remote.spread.as_ref().map_or(&plain[..], |spread| &spread.parts), progress.done);
+        if rma_op.run(memory, parts, progress, limit, &mut self.scratch).is_none() {
             return false;
         }
         fence(Ordering::AcqRel);
-        let moved = (course.done - before) as u64;
+        let moved = (progress.done - before) as u64;
         // SAFETY: the counter was located and is aligned.
         if counter.is_some_and(|at| unsafe { add_to_counter(at, moved) }) {
             if peer.rma_initiator.is_own {
@@ -219,8 +219,8 @@ impl Engine {
         self.reactor.expect_events();
         let rma_op =
             RmaOp { action: Action::Copy, is_put: copy.is_put, local: &copy.local, operands: &Span::EMPTY };
-        if self.go_directly(&copy.remote, rma_op, &mut copy.course, SLICE) {
-            return Ok(copy.course.done == copy.local.len());
+        if self.go_directly(&copy.remote, rma_op, &mut copy.progress, SLICE) {
+            return Ok(copy.progress.done == copy.local.len());
         }
         Err(self.revoked_midway(copy.remote.peer))
     }

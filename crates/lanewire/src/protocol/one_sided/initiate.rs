@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use super::direct::{DirectOutcome, LongCopy, RmaOp, SLICE};
+use super::direct::{CopyProgress, LongCopy, RmaOp, SLICE};
 use crate::{
     error::{Error, Result},
     link::rdma::RdmaDirection,
@@ -20,7 +20,7 @@ use crate::{
     },
     region::{LocalCounter, MAX_FETCH, Remote},
     wire::{
-        access::{Action, Spread},
+        access::{Action, TargetLayout},
         frame::{Header, Kind},
     },
 };
@@ -76,7 +76,7 @@ fn put_header(remote: &Remote, action: Action) -> Header {
     Header::new(Kind::Put, action.aux(remote.spread.is_some()), Some(0), &words[..count])
 }
 
-pub fn shape_message(spread: Arc<Spread>) -> Outgoing {
+pub fn shape_message(spread: Arc<TargetLayout>) -> Outgoing {
     // SAFETY: the message holds the spread, which never changes.
     let encoded = unsafe { Span::new(spread.encoded.as_ptr(), spread.encoded.len()) };
     let mut shape = Outgoing::new(Header::new(Kind::Shape, 0, None, &[]), encoded, Level::Local, None);
@@ -97,7 +97,7 @@ impl Engine {
             peer.rma_initiator.issued += 1;
             peer.rma_initiator.expect_no_answer();
             if peer.link.is_unbuffered() {
-                self.schedule_nudge(remote.peer.slot());
+                self.schedule_wakeup(remote.peer.slot());
             }
         }
         is_sent
@@ -155,7 +155,7 @@ impl Engine {
         }
         let rma_op = RmaOp { action, is_put: true, local: &local, operands: &Span::EMPTY };
         if self.may_go_directly(slot)
-            && self.go_directly(remote, rma_op, &mut DirectOutcome::default(), usize::MAX)
+            && self.go_directly(remote, rma_op, &mut CopyProgress::default(), usize::MAX)
         {
             let notify = |notice: Envelope| self.send_or_copy(remote.peer, notice.header(), Source::of(&[]));
             return remote.notice.map_or(Ok(Flow::Accepted), notify);
@@ -251,9 +251,9 @@ impl Engine {
         may_linger: bool,
     ) -> bool {
         let lingers = may_linger && rma_op.action == Action::Copy && rma_op.local.len() > SLICE;
-        let mut course = DirectOutcome::default();
+        let mut progress = CopyProgress::default();
         if !self.may_go_directly(slot)
-            || !self.go_directly(remote, rma_op, &mut course, if lingers { SLICE } else { usize::MAX })
+            || !self.go_directly(remote, rma_op, &mut progress, if lingers { SLICE } else { usize::MAX })
         {
             return false;
         }
@@ -266,7 +266,7 @@ impl Engine {
                 remote: remote.clone(),
                 local: rma_op.local.clone(),
                 is_put: rma_op.is_put,
-                course,
+                progress,
             };
             self.add_task(id, TaskBody::Copy(copy));
         } else {

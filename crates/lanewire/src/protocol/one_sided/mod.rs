@@ -19,7 +19,7 @@ use crate::{
     error::Error,
     memory::Span,
     region::{Key, Mappings},
-    wire::{access::Spread, frame::Kind},
+    wire::{access::TargetLayout, frame::Kind},
 };
 
 /// The most gets and chunked puts that may be under way to one peer. Later ones wait in order.
@@ -42,7 +42,7 @@ pub struct RmaInitiator {
     /// What `issued` was when the last put left that gets no answer if it lands.
     unanswered: u64,
     /// Whether such a put may lie unread in a ring, whose reader has not been rung since.
-    pub needs_nudge: bool,
+    pub needs_wakeup: bool,
     /// The first refusal that no operation was left to report.
     failure: Option<Error>,
 }
@@ -51,7 +51,7 @@ impl RmaInitiator {
     /// Notes that a put has left that gets no answer if it lands.
     #[inline]
     pub fn expect_no_answer(&mut self) {
-        (self.unanswered, self.needs_nudge) = (self.issued, true);
+        (self.unanswered, self.needs_wakeup) = (self.issued, true);
     }
 
     /// What is not known to have landed may be lost, which the next flush must tell.
@@ -74,14 +74,14 @@ pub struct RmaTarget {
     /// The keys whose regions it has been given to map.
     offered: HashSet<Key>,
     /// For its next shaped access.
-    shape: Option<Arc<Spread>>,
+    shape: Option<Arc<TargetLayout>>,
     /// The transfer of its last long shape.
     shape_transfer: u64,
     /// Plans send the same few shapes again and again.
-    known_shapes: Vec<Arc<Spread>>,
+    known_shapes: Vec<Arc<TargetLayout>>,
     /// The addresses of the last few shapes with several keys. A key leads to one place for as long as it stands.
-    joined: Vec<(Arc<Spread>, Span)>,
-    placings: HashMap<u64, IncomingPut>,
+    joined: Vec<(Arc<TargetLayout>, Span)>,
+    incoming_puts: HashMap<u64, IncomingPut>,
     /// Each lease holds a clone of one, so they count the ordinary leases and the bulky ones.
     tokens: [Option<Arc<()>>; 2],
 }

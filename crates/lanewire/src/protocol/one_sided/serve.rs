@@ -15,10 +15,10 @@ use crate::{
         peer::Peer,
         receive::OUT_OF_MEMORY,
     },
-    region::{self, Key, LocalCounter, Registry, Rights, Table, add_to_counter},
+    region::{self, Key, KeyTable, LocalCounter, Registry, Rights, add_to_counter},
     wire::{
         Malformed,
-        access::{Access, Action, Spread},
+        access::{Access, Action, TargetLayout},
         frame::{FramePayload, Header, Kind, Mode, Reason},
     },
 };
@@ -29,23 +29,23 @@ const TOO_MANY: Malformed = Malformed("it has too many accesses under way");
 /// The keys on which an access that takes several turns depends.
 pub struct Lease {
     key: Key,
-    spread: Option<Arc<Spread>>,
+    spread: Option<Arc<TargetLayout>>,
     epoch: u64,
     _token: Arc<()>,
 }
 
 impl Lease {
     /// Whether its memory may be touched, for as long as the table stays locked.
-    pub fn stands(&mut self, table: &Table) -> bool {
-        let stands = self.epoch == table.epoch
+    pub fn is_valid(&mut self, table: &KeyTable) -> bool {
+        let is_valid = self.epoch == table.epoch
             || match &self.spread {
-                Some(spread) => spread.parts.iter().all(|&(key, _)| table.stands(Key::from_bits(key))),
-                None => table.stands(self.key),
+                Some(spread) => spread.parts.iter().all(|&(key, _)| table.is_valid(Key::from_bits(key))),
+                None => table.is_valid(self.key),
             };
-        if stands {
+        if is_valid {
             self.epoch = table.epoch;
         }
-        stands
+        is_valid
     }
 }
 
@@ -60,7 +60,12 @@ pub struct IncomingPut {
 }
 
 impl RmaTarget {
-    fn lease(&mut self, key: u64, spread: Option<Arc<Spread>>, table: &Table) -> Result<Lease, Malformed> {
+    fn lease(
+        &mut self,
+        key: u64,
+        spread: Option<Arc<TargetLayout>>,
+        table: &KeyTable,
+    ) -> Result<Lease, Malformed> {
         let is_bulky = spread.as_ref().is_some_and(|spread| spread.is_bulky());
         let token = self.tokens[usize::from(is_bulky)].get_or_insert_default();
         if Arc::strong_count(token) > 2 * if is_bulky { MAX_OPEN_BULKY } else { MAX_OPEN } {
@@ -70,11 +75,11 @@ impl RmaTarget {
     }
 
     /// Whether a put's chunks may land, for as long as the table stays locked.
-    pub fn may_land(&mut self, id: u64, table: &Table) -> bool {
-        self.placings.get_mut(&id).is_some_and(|incoming_put| incoming_put.lease.stands(table))
+    pub fn may_land(&mut self, id: u64, table: &KeyTable) -> bool {
+        self.incoming_puts.get_mut(&id).is_some_and(|incoming_put| incoming_put.lease.is_valid(table))
     }
 
-    fn take_shape(&mut self, access: &Access) -> Result<Option<Arc<Spread>>, Malformed> {
+    fn take_shape(&mut self, access: &Access) -> Result<Option<Arc<TargetLayout>>, Malformed> {
         if !access.is_shaped {
             return Ok(None);
         }
@@ -85,9 +90,9 @@ impl RmaTarget {
     /// The bytes that an access reaches. The span may be used only while their keys stand.
     fn resolve(
         &mut self,
-        table: &Table,
+        table: &KeyTable,
         access: &Access,
-        spread: Option<&Arc<Spread>>,
+        spread: Option<&Arc<TargetLayout>>,
         is_put: bool,
     ) -> Result<Span, Reason> {
         let right = access.action.right(is_put);
@@ -107,7 +112,7 @@ impl RmaTarget {
         Ok(span.shared())
     }
 
-    fn join(&mut self, table: &Table, spread: &Arc<Spread>, right: Rights) -> Result<Span, Reason> {
+    fn join(&mut self, table: &KeyTable, spread: &Arc<TargetLayout>, right: Rights) -> Result<Span, Reason> {
         let mut parts = spread.parts.iter().map(|part| locate_part(table, part, right));
         if let Some((_, span)) = self.joined.iter().find(|(known, _)| Arc::ptr_eq(known, spread)) {
             return parts.try_for_each(|part| part.map(drop)).map(|()| span.clone());
@@ -131,20 +136,20 @@ fn remember<T>(recent: &mut Vec<T>, item: T) {
     recent.insert(0, item);
 }
 
-fn locate_part(table: &Table, (key, layout): &(u64, Layout), right: Rights) -> Result<Span, Reason> {
+fn locate_part(table: &KeyTable, (key, layout): &(u64, Layout), right: Rights) -> Result<Span, Reason> {
     let base = table.locate(Key::from_bits(*key), 0, layout.extent(), right)?;
     // SAFETY: the layout was located in a region.
     Ok(unsafe { Span::laid_out(base, layout) })
 }
 
-fn locate_counter(table: &Table, (key, offset): (u64, usize)) -> Result<*mut u8, Reason> {
+fn locate_counter(table: &KeyTable, (key, offset): (u64, usize)) -> Result<*mut u8, Reason> {
     let at = table.locate(Key::from_bits(key), offset, LocalCounter::LEN, Rights::ATOMIC)?;
     if at.addr().is_multiple_of(8) { Ok(at) } else { Err(Reason::Misaligned) }
 }
 
 fn move_counter(
     regions: &Registry,
-    table: &Table,
+    table: &KeyTable,
     counter: Option<(u64, usize)>,
     len: usize,
 ) -> Result<(), Reason> {
@@ -158,7 +163,7 @@ fn move_counter(
 
 impl Peer {
     /// Gives a peer on this host the regions of an access that it may map, so that its next needs no frames.
-    fn offer_regions(&mut self, table: &Table, access: &Access, spread: Option<&Spread>) {
+    fn offer_regions(&mut self, table: &KeyTable, access: &Access, spread: Option<&TargetLayout>) {
         if !self.link.maps_regions() {
             return;
         }
@@ -174,7 +179,7 @@ impl Peer {
                 && self.link.offer_region(file)
             {
                 if offered.len() == offered.capacity() {
-                    offered.retain(|&key| table.stands(key));
+                    offered.retain(|&key| table.is_valid(key));
                 }
                 offered.insert(key);
             }
@@ -196,7 +201,7 @@ impl Engine {
                 service.shape =
                     service.known_shapes.iter().find(|known| known.encoded == self.scratch).cloned();
                 if service.shape.is_none() {
-                    let spread = Arc::new(Spread::decode(self.scratch.clone())?);
+                    let spread = Arc::new(TargetLayout::decode(self.scratch.clone())?);
                     if !spread.is_bulky() {
                         remember(&mut service.known_shapes, spread.clone());
                     }
@@ -210,7 +215,7 @@ impl Engine {
                     .incoming
                     .get(&peer.rma_target.shape_transfer)
                     .is_some_and(|other| other.owner == Owner::Shape);
-                if len > Spread::MAX_ENCODED || is_second {
+                if len > TargetLayout::MAX_ENCODED || is_second {
                     return Err(Malformed("its shapes are too long"));
                 }
                 (peer.rma_target.shape, peer.rma_target.shape_transfer) = (None, id);
@@ -221,7 +226,7 @@ impl Engine {
 
     /// One that cannot be read leaves no shape, so the access that follows it is a violation.
     pub(in crate::protocol) fn on_long_shape(&mut self, slot: usize, encoded: &[u8]) {
-        self.peers[slot].rma_target.shape = Spread::decode(encoded.to_vec()).ok().map(Arc::new);
+        self.peers[slot].rma_target.shape = TargetLayout::decode(encoded.to_vec()).ok().map(Arc::new);
     }
 
     pub(in crate::protocol) fn on_put(
@@ -257,11 +262,10 @@ impl Engine {
                         let lease = peer.rma_target.lease(access.key, spread, &table)?;
                         if let Some(incoming) = peer.incoming.get_mut(&id) {
                             let target = if combining.is_some() { Span::EMPTY } else { span.clone() };
-                            (incoming.owner, incoming.receive_buffer) =
-                                (Owner::Put, ReceiveBuffer::in_span(target));
+                            (incoming.owner, incoming.buffer) = (Owner::Put, ReceiveBuffer::in_span(target));
                         }
                         let combining = combining.map(|(operation, number)| (operation, number, span));
-                        peer.rma_target.placings.insert(
+                        peer.rma_target.incoming_puts.insert(
                             id,
                             IncomingPut { lease, counter: access.counter, combining, carry: Vec::new() },
                         );
@@ -288,33 +292,34 @@ impl Engine {
     pub(in crate::protocol) fn on_put_chunk(&mut self, slot: usize, id: u64, bytes: View<'_>) {
         let (peer, table) = (&mut self.peers[slot], self.regions.read());
         let (Some(incoming), Some(incoming_put)) =
-            (peer.incoming.get_mut(&id), peer.rma_target.placings.get_mut(&id))
+            (peer.incoming.get_mut(&id), peer.rma_target.incoming_puts.get_mut(&id))
         else {
             return;
         };
-        if !incoming_put.lease.stands(&table) {
-            incoming.receive_buffer.discard();
-            incoming.receive_buffer.append(bytes);
+        if !incoming_put.lease.is_valid(&table) {
+            incoming.buffer.discard();
+            incoming.buffer.append(bytes);
             incoming.owner = Owner::Nobody;
-            peer.rma_target.placings.remove(&id);
+            peer.rma_target.incoming_puts.remove(&id);
             drop(table);
             return self.report_put(slot, id, Err(Reason::StaleKey));
         }
         if let Some((operation, number, target)) = &incoming_put.combining {
-            let (at, carry) =
-                (incoming.receive_buffer.filled() - incoming_put.carry.len(), &mut incoming_put.carry);
+            let (at, carry) = (incoming.buffer.filled() - incoming_put.carry.len(), &mut incoming_put.carry);
             Source::View(bytes).append_to(carry);
             let whole = carry.len() - carry.len() % number.size();
             // SAFETY: the span is shared and aligned, and only whole elements came before.
             unsafe { region::combine(target, at, *operation, *number, &carry[..whole]) };
             carry.drain(..whole);
         }
-        incoming.receive_buffer.append(bytes);
+        incoming.buffer.append(bytes);
     }
 
     /// `landed` is the put's length, or `None` if its sender gave up.
     pub(in crate::protocol) fn on_put_end(&mut self, slot: usize, id: u64, landed: Option<usize>) {
-        if let (Some(incoming_put), Some(len)) = (self.peers[slot].rma_target.placings.remove(&id), landed) {
+        if let (Some(incoming_put), Some(len)) =
+            (self.peers[slot].rma_target.incoming_puts.remove(&id), landed)
+        {
             let outcome = move_counter(&self.regions, &self.regions.read(), incoming_put.counter, len);
             self.report_put(slot, id, outcome);
         }

@@ -19,17 +19,17 @@ use crate::{
     region::{Key, LocalCounter, Remote, Rights},
     wire::{
         Malformed,
-        access::{Action, Spread},
+        access::{Action, TargetLayout},
         frame::{Header, Kind, Mode},
     },
 };
 
 /// Those that come back as frames stay open, and must leave room for the access at the head of the queue.
-const MAX_MOVING: usize = MAX_OPEN / 2;
+const MAX_RDMA_OPS: usize = MAX_OPEN / 2;
 
 /// Marks an access that may become a move.
 pub struct Direct {
-    spread: Option<Arc<Spread>>,
+    spread: Option<Arc<TargetLayout>>,
     /// It may start once so many accesses are known to have taken effect.
     fence: u64,
     has_asked: bool,
@@ -37,15 +37,15 @@ pub struct Direct {
 
 /// What became of the access at the head of the queue.
 pub enum RdmaOutcome {
-    Went,
-    Waits,
+    Started,
+    Blocked,
     Frames,
 }
 
 /// The far side of an access, as its header and its spread give it.
 struct Target<'a> {
     plain: [(u64, Layout); 1],
-    spread: Option<&'a Spread>,
+    spread: Option<&'a TargetLayout>,
     counter: Option<(u64, usize)>,
 }
 
@@ -134,13 +134,13 @@ impl Engine {
 
     /// Decides on the access at the head of the queue, which has a [`Direct`].
     pub(in crate::protocol) fn start_access(&mut self, slot: usize) -> RdmaOutcome {
-        let course = self.try_rdma(slot).unwrap_or(RdmaOutcome::Frames);
-        if let RdmaOutcome::Frames = course
+        let outcome = self.try_rdma(slot).unwrap_or(RdmaOutcome::Frames);
+        if let RdmaOutcome::Frames = outcome
             && let Some(message) = self.peers[slot].outbound.queue.pop_front()
         {
             self.peers[slot].outbound.requeue(message);
         }
-        course
+        outcome
     }
 
     fn try_rdma(&mut self, slot: usize) -> Option<RdmaOutcome> {
@@ -155,8 +155,8 @@ impl Engine {
         // A short get loses less by going as a frame than by waiting.
         let (is_long, is_fenced) = (local.len() > WHOLE_LIMIT, peer.rma_initiator.flushed < direct.fence);
         let is_asking = direct.has_asked && rdma.windows().awaits_answers();
-        if rdma.is_connecting() || is_fenced || is_asking || outbound.open >= MAX_MOVING {
-            return is_long.then_some(RdmaOutcome::Waits);
+        if rdma.is_connecting() || is_fenced || is_asking || outbound.open >= MAX_RDMA_OPS {
+            return is_long.then_some(RdmaOutcome::Blocked);
         } else if !rdma.is_up() {
             return None;
         }
@@ -172,14 +172,14 @@ impl Engine {
             message.has_begun |= is_long;
             let ask = |key: Key| outbound.control.push_back((Kind::Open, [key.to_bits(), 0]));
             return (may_ask && rdma.windows().request(keys, is_long, ask) && is_long)
-                .then_some(RdmaOutcome::Went);
+                .then_some(RdmaOutcome::Started);
         }
         rdma.start_access(Purpose::Access(message.id), (direction, local), target.parts(), &self.regions);
         let mut message = outbound.queue.pop_front()?;
-        (message.stage, message.has_begun, outbound.is_stalled) = (Stage::Moving, true, false);
+        (message.stage, message.has_begun, outbound.is_stalled) = (Stage::InRdma, true, false);
         outbound.transfers.insert(message.id, message);
         outbound.open += 1;
-        Some(RdmaOutcome::Went)
+        Some(RdmaOutcome::Started)
     }
 
     pub(super) fn on_access_rdma_done(&mut self, slot: usize, id: u64, has_landed: bool) {

@@ -40,7 +40,7 @@ impl Engine {
             return false;
         }
         if let Some(message) = peer.outbound.transfers.get_mut(&id) {
-            (message.stage, message.hold) = (Stage::Lent, Some(SourceGuard::Pin(Box::new(pin))));
+            (message.stage, message.hold) = (Stage::OfferedForRead, Some(SourceGuard::Pin(Box::new(pin))));
         }
         peer.outbound.streaming.pop_front();
         true
@@ -49,7 +49,8 @@ impl Engine {
     /// The receiver could not read what was lent.
     pub(in crate::protocol) fn on_resend(&mut self, slot: usize, id: u64) {
         let outbound = &mut self.peers[slot].outbound;
-        if let Some(message) = outbound.transfers.get_mut(&id).filter(|message| message.stage == Stage::Lent)
+        if let Some(message) =
+            outbound.transfers.get_mut(&id).filter(|message| message.stage == Stage::OfferedForRead)
         {
             (message.stage, message.hold) = (Stage::Flowing, None);
             outbound.streaming.push_back(id);
@@ -72,28 +73,29 @@ impl Engine {
             peer.incoming.get_mut(&id).filter(|incoming| is_private(incoming.owner)).ok_or(MISPLACED)?;
         let len = incoming.wanted;
         incoming.prepare(0, len)?;
-        if !rdma.is_up() || incoming.receive_buffer.span().len() < len || window.len != len as u64 {
+        if !rdma.is_up() || incoming.buffer.span().len() < len || window.len != len as u64 {
             self.send_control(slot, Kind::Resend, [id, 0]);
             return Ok(());
         }
-        incoming.is_borrowed = true;
-        let local = incoming.receive_buffer.span().clone().prefix(len);
+        incoming.is_read_by_rdma = true;
+        let local = incoming.buffer.span().clone().prefix(len);
         rdma.start_read(Purpose::ReadOffer(id), local, window, &self.regions);
         self.reactor.schedule_write(slot);
         Ok(())
     }
 
     pub(super) fn on_rendezvous_read(&mut self, slot: usize, id: u64, has_landed: bool) {
-        let Some(incoming) = self.peers[slot].incoming.get_mut(&id).filter(|incoming| incoming.is_borrowed)
+        let Some(incoming) =
+            self.peers[slot].incoming.get_mut(&id).filter(|incoming| incoming.is_read_by_rdma)
         else {
             return;
         };
-        incoming.is_borrowed = false;
+        incoming.is_read_by_rdma = false;
         if !has_landed {
             return self.send_control(slot, Kind::Resend, [id, 0]);
         }
         // SAFETY: this side's own adapter has reported every byte as written.
-        unsafe { incoming.receive_buffer.advance(incoming.wanted) };
+        unsafe { incoming.buffer.advance(incoming.wanted) };
         self.send_control(slot, Kind::Done, [id, 0]);
         self.on_landed(slot, id);
     }
@@ -105,7 +107,7 @@ impl Engine {
             && self.peers[slot]
                 .incoming
                 .get_mut(&id)
-                .is_some_and(|incoming| std::mem::take(&mut incoming.is_borrowed))
+                .is_some_and(|incoming| std::mem::take(&mut incoming.is_read_by_rdma))
         {
             self.abandon_rdma(slot, Purpose::ReadOffer(id));
             self.send_control(slot, Kind::Resend, [id, 0]);

@@ -89,7 +89,7 @@ pub fn open(mapping: Mapping, socket: Option<Socket>, is_dialler: bool, is_fence
         outgoing,
         incoming,
         link: link.clone(),
-        nudged_at: 0,
+        woken_at: 0,
         router,
         ownership_limit,
     };
@@ -102,8 +102,8 @@ pub struct Writer {
     outgoing: Half,
     incoming: Half,
     link: Arc<Link>,
-    /// The number of frames written at the last [`nudge`](Self::nudge).
-    nudged_at: u64,
+    /// The number of frames written at the last [`force_wake`](Self::nudge).
+    woken_at: u64,
     router: Option<Box<Router>>,
     ownership_limit: usize,
 }
@@ -217,8 +217,8 @@ impl Writer {
 
     /// Signals the peer's socket although the peer did not ask to be woken, so that its service thread reads
     /// the ring while its program computes. Does nothing if no frame was written since the last call.
-    pub fn nudge(&mut self) {
-        if std::mem::replace(&mut self.nudged_at, self.producer.frames()) != self.producer.frames() {
+    pub fn force_wake(&mut self) {
+        if std::mem::replace(&mut self.woken_at, self.producer.frames()) != self.producer.frames() {
             self.link.ring();
         }
     }

@@ -25,7 +25,7 @@ pub struct Intake {
     /// Set by a goodbye, and by a frame that violates the protocol. Nothing after either is read.
     pub is_over: bool,
     /// Whether the sender waits for an acknowledgement.
-    pub is_confirmed: bool,
+    pub is_ack_requested: bool,
     /// The position last acknowledged, plus the zero-copy bytes since then that do not count.
     acknowledged: u64,
 }
@@ -44,7 +44,7 @@ impl Intake {
     /// The position to acknowledge, if an acknowledgement is due.
     #[inline]
     pub fn acknowledgement(&mut self) -> Option<u64> {
-        self.acknowledge_after(if self.is_confirmed { 0 } else { ACKNOWLEDGE_AFTER })
+        self.acknowledge_after(if self.is_ack_requested { 0 } else { ACKNOWLEDGE_AFTER })
     }
 
     /// The position to acknowledge, if an acknowledgement will soon be due and can be piggybacked on a write.
@@ -56,7 +56,7 @@ impl Intake {
     fn acknowledge_after(&mut self, bytes: u64) -> Option<u64> {
         let position = self.assembly.position;
         (position - self.acknowledged >= bytes).then(|| {
-            (self.acknowledged, self.is_confirmed) = (position, false);
+            (self.acknowledged, self.is_ack_requested) = (position, false);
             position
         })
     }

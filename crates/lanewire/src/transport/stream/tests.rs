@@ -135,7 +135,7 @@ fn a_burst_is_packed_into_writes_by_the_length_of_its_frames() {
         let (mut writer, payload, mut writes) = (Writer::default(), vec![0; len - 8], Vec::new());
         for _ in 0..=2 * batch / len {
             assert!(writer.write(Head::new(Kind::Tagged, Mode::Whole, 0), &[], Source::of(&payload)));
-            if writer.is_urgent(len, 1) {
+            if writer.should_flush(len, 1) {
                 writes.push(writer.outbox.unsent());
                 writer.outbox.mark_sent(writer.outbox.unsent());
             }

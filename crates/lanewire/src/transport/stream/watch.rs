@@ -34,7 +34,7 @@ pub struct UdpOutage {
 
 #[derive(Default)]
 pub struct HealthReport {
-    pub needs_another_look: bool,
+    pub needs_recheck: bool,
     pub gone_down: Vec<LaneId>,
     /// Connections whose other end's kernel has stopped answering.
     pub timed_out: Vec<LaneId>,
@@ -44,7 +44,7 @@ pub struct HealthReport {
 
 impl Writer {
     /// Checks the health of every lane. A flush must follow, as probes may have been queued.
-    pub fn look(&mut self, now: Instant, silence_limit: Duration) -> HealthReport {
+    pub fn check_health(&mut self, now: Instant, silence_limit: Duration) -> HealthReport {
         let (mut report, mut quiet) = (HealthReport::default(), [Duration::ZERO; 2 * MAX_RAILS]);
         for (index, lane) in self.lanes.iter_mut().enumerate() {
             let (is_busy, quiet_for) = match &mut lane.carrier {
@@ -56,20 +56,20 @@ impl Writer {
                 Carrier::Udp(link) => (link.flow.recovery.is_waiting(), link.flow.recovery.quiet_for(now)),
                 Carrier::None => (false, Duration::ZERO),
             };
-            report.needs_another_look |= is_busy;
+            report.needs_recheck |= is_busy;
             quiet[index] = quiet_for;
         }
-        if !report.needs_another_look {
+        if !report.needs_recheck {
             self.outbox.shed_spares();
         }
         report.gone_down = self.advance_probe_round(now, &quiet);
-        report.needs_another_look |= self.probe_round.is_some() || !report.gone_down.is_empty();
+        report.needs_recheck |= self.probe_round.is_some() || !report.gone_down.is_empty();
         for index in 0..self.lanes.len() {
             let is_needed = !LaneId(index).is_udp() || self.is_wanted(LaneId(index));
             let lane = &mut self.lanes[index];
             if is_needed && lane.exists() && !lane.is_up() {
                 lane.probe(if let Condition::Down(since) = lane.condition { since } else { now }, now);
-                report.needs_another_look = true;
+                report.needs_recheck = true;
             }
         }
         report.has_no_usable_lane = self.check_udp_outage(now, silence_limit);
@@ -77,7 +77,7 @@ impl Writer {
     }
 
     /// Whether probing is under way, so that the next check may declare a lane down.
-    pub fn has_doubts(&self) -> bool {
+    pub fn is_probing(&self) -> bool {
         self.probe_round.is_some() || self.udp_outage.is_some()
     }
 

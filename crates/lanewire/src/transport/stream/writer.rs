@@ -109,7 +109,7 @@ impl Writer {
     /// those that follow. The first send after a poll is flushed, as its sender may be waiting for a reply.
     /// Later ones are flushed when they fill a batch.
     #[inline]
-    pub fn is_urgent(&mut self, len: usize, poll: u64) -> bool {
+    pub fn should_flush(&mut self, len: usize, poll: u64) -> bool {
         let unsent = self.outbox.unsent();
         if mem::replace(&mut self.poll_of_last_send, poll) != poll {
             return true;
@@ -229,14 +229,14 @@ impl Writer {
 
     /// Sends a note about a verbs lane on every TCP connection, as any of them may share the fault that it
     /// reports.
-    pub fn tell(&mut self, lane: u8, note: Vec<u8>) {
-        self.lanes.iter_mut().filter_map(Lane::sender).for_each(|sender| sender.owe_note(lane, &note));
+    pub fn send_note(&mut self, lane: u8, note: Vec<u8>) {
+        self.lanes.iter_mut().filter_map(Lane::sender).for_each(|sender| sender.queue_note(lane, &note));
         self.notes.retain(|&(of, _)| of != lane);
         self.notes.push((lane, note));
     }
 
     pub fn repeat_notes(&mut self) {
-        mem::take(&mut self.notes).into_iter().for_each(|(lane, note)| self.tell(lane, note));
+        mem::take(&mut self.notes).into_iter().for_each(|(lane, note)| self.send_note(lane, note));
     }
 
     /// The lane that a small message takes while nothing is in flight.

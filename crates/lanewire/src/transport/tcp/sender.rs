@@ -134,11 +134,11 @@ impl Sender {
         len
     }
 
-    pub fn owe_report(&mut self, position: u64, asks: u32) {
+    pub fn queue_report(&mut self, position: u64, asks: u32) {
         self.pending_report = Some(Record::Report { position, asks });
     }
 
-    pub fn owe_note(&mut self, lane: u8, note: &[u8]) {
+    pub fn queue_note(&mut self, lane: u8, note: &[u8]) {
         self.pending_notes.retain(|&(of, _)| of != lane);
         self.pending_notes.push((lane, note.into()));
     }

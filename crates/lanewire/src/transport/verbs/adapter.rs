@@ -12,16 +12,16 @@ use foldhash::HashMap;
 use slab::Slab;
 
 use super::{
-    Inbox, Piece, Purpose, RdmaWork, Slots,
+    CompletionReader, Piece, PortIndices, Purpose, RdmaWork,
     connection::{Connection, Outcome, SharedResources, WorkRequestBuilder},
     slots::{Buffers, SLOT},
 };
 use crate::{
     os::{
         self,
-        verbs::{Access, Completion, Device, Pair, PortState, Queues, Route},
+        verbs::{Access, Completion, Device, PortState, QueuePair, Queues, Route},
     },
-    wire::verbs::Hello,
+    wire::verbs::QueuePairInfo,
 };
 
 const RECEIVE_SLOTS: usize = 256;
@@ -52,7 +52,7 @@ pub struct Adapters {
 struct Adapter {
     queues: Arc<Queues>,
     /// `None` while the engine has taken it to process its completions.
-    inbox: Option<Box<Inbox>>,
+    reader: Option<Box<CompletionReader>>,
     shared: SharedResources,
     by_number: HashMap<u32, usize>,
 }
@@ -60,17 +60,17 @@ struct Adapter {
 /// A new connection, and the parameters that the peer needs to connect to it.
 pub struct Proposal {
     pub id: ConnectionId,
-    pub hello: Hello,
+    pub qp_info: QueuePairInfo,
 }
 
 impl Adapter {
     fn open(device: &Arc<Device>) -> io::Result<Self> {
         let queues = Arc::new(Queues::new(device.clone(), COMPLETIONS, RECEIVE_SLOTS)?);
-        let inbox = Some(Box::new(Inbox::new(queues.clone())?));
+        let reader = Some(Box::new(CompletionReader::new(queues.clone())?));
         let buffers = Buffers::new(device, (SEND_SLOTS + 1) * SLOT, Access::TARGET)?;
         let flush_byte = Buffers::new(device, 1, Access::SOURCE.read_by_peers(true))?;
         let shared = SharedResources::new(buffers, SEND_SLOTS, flush_byte, queues.capacity - queues.receives);
-        Ok(Self { queues, inbox, shared, by_number: HashMap::default() })
+        Ok(Self { queues, reader, shared, by_number: HashMap::default() })
     }
 }
 
@@ -85,7 +85,7 @@ impl Adapters {
     pub fn propose(
         &mut self,
         device: &Arc<Device>,
-        (link, slots): (&PortState, Slots),
+        (link, slots): (&PortState, PortIndices),
         owner: (usize, u8),
         watch: impl FnOnce(BorrowedFd<'_>) -> io::Result<()>,
     ) -> io::Result<Proposal> {
@@ -97,9 +97,11 @@ impl Adapters {
         }
         let index = known.unwrap_or(self.adapters.len() - 1);
         let adapter = &mut self.adapters[index];
-        let (pair, flush_byte) =
-            (Pair::new(&adapter.queues, SEND_DEPTH, slots.port, slots.pkey)?, adapter.shared.flush_byte());
-        let hello = Hello {
+        let (pair, flush_byte) = (
+            QueuePair::new(&adapter.queues, SEND_DEPTH, slots.port, slots.pkey)?,
+            adapter.shared.flush_byte(),
+        );
+        let qp_info = QueuePairInfo {
             pair: pair.number(),
             first_packet: os::random_id()? as u32 >> 8,
             lid: link.lid,
@@ -110,14 +112,14 @@ impl Adapters {
             flush_byte: (flush_byte.address, flush_byte.remote),
         };
         let key = self.connections.insert(Connection::new(pair, index, owner));
-        adapter.by_number.insert(hello.pair, key);
-        Ok(Proposal { id: ConnectionId(key), hello })
+        adapter.by_number.insert(qp_info.pair, key);
+        Ok(Proposal { id: ConnectionId(key), qp_info })
     }
 
     pub fn connect(
         &mut self,
-        Proposal { id, hello: own }: &Proposal,
-        theirs: &Hello,
+        Proposal { id, qp_info: own }: &Proposal,
+        theirs: &QueuePairInfo,
         route: &Route,
     ) -> io::Result<()> {
         let connection = &mut self.connections[id.0];
@@ -170,13 +172,13 @@ impl Adapters {
     }
 
     #[inline]
-    pub fn take_inbox(&mut self, adapter: usize) -> Option<Box<Inbox>> {
-        self.adapters[adapter].inbox.take()
+    pub fn take_reader(&mut self, adapter: usize) -> Option<Box<CompletionReader>> {
+        self.adapters[adapter].reader.take()
     }
 
     #[inline]
-    pub fn return_inbox(&mut self, adapter: usize, inbox: Box<Inbox>) {
-        self.adapters[adapter].inbox = Some(inbox);
+    pub fn return_reader(&mut self, adapter: usize, reader: Box<CompletionReader>) {
+        self.adapters[adapter].reader = Some(reader);
     }
 
     /// Processes a completion. Returns its outcome with the connection's peer and lane, unless the connection

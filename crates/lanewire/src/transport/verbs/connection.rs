@@ -8,7 +8,7 @@ use super::{
     slots::{Buffers, SLOT},
 };
 use crate::{
-    os::verbs::{Completion, Device, Failure, Keys, Pair, Request, Verb},
+    os::verbs::{Completion, Device, Failure, Keys, QueuePair, Request, Verb},
     transport::stream::Outbox,
     wire::verbs::{SEND_HEAD_LEN, send_head},
 };
@@ -112,7 +112,7 @@ impl SharedResources {
 }
 
 pub struct Connection {
-    pub(super) pair: Pair,
+    pub(super) pair: QueuePair,
     pub(super) adapter: usize,
     /// The peer's slot and the lane's number, until it is stopped.
     pub(super) owner: Option<(usize, u8)>,
@@ -143,7 +143,7 @@ pub enum Outcome {
 }
 
 impl Connection {
-    pub(super) fn new(pair: Pair, adapter: usize, owner: (usize, u8)) -> Self {
+    pub(super) fn new(pair: QueuePair, adapter: usize, owner: (usize, u8)) -> Self {
         Self {
             pair,
             adapter,
@@ -274,7 +274,7 @@ impl WorkRequestBuilder<'_> {
     /// Posts the chain, and says whether there was one.
     ///
     /// # Safety
-    /// As for [`Pair::post`].
+    /// As for [`QueuePair::post`].
     #[inline]
     pub(super) unsafe fn post_chain(&mut self) -> io::Result<bool> {
         if self.shared.chain.is_empty() {

@@ -17,7 +17,7 @@ pub struct Hardware {
 
 /// A port's number, and the indices of a GID and a partition key in its tables.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Slots {
+pub struct PortIndices {
     pub port: u8,
     pub gid: u8,
     pub pkey: u16,

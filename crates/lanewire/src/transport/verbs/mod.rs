@@ -8,17 +8,17 @@
 mod adapter;
 mod connection;
 mod hardware;
-mod inbox;
 mod pin;
 mod rdma_ops;
+mod reader;
 mod slots;
 
 pub use adapter::{Adapters, ConnectionId, MAX_BACKLOG, Proposal};
 pub use connection::{Outcome, RdmaWork};
-pub use hardware::{Hardware, Slots};
-pub use inbox::Inbox;
+pub use hardware::{Hardware, PortIndices};
 pub use pin::Pin;
 pub use rdma_ops::{Issue, Piece, Purpose, RdmaDirection, RdmaOp, Regions, Spare};
+pub use reader::CompletionReader;
 
 /// The longest message that travels in one frame, which then fits one receive buffer.
 pub const WHOLE_LIMIT: usize = 8 << 10;

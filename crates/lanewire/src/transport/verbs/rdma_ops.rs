@@ -260,7 +260,7 @@ impl RdmaOp {
     }
 
     /// Accounts for a piece that has completed. `staged` is its send slot, if it had one.
-    pub fn land(&mut self, lane: u8, piece: &Piece, staged: Option<&[u8]>) {
+    pub fn complete_piece(&mut self, lane: u8, piece: &Piece, staged: Option<&[u8]>) {
         self.forget(lane, piece);
         if let Some(bytes) = staged.filter(|_| self.direction == RdmaDirection::Read) {
             self.local.write(piece.at, bytes.into());

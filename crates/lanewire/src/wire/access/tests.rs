@@ -3,7 +3,7 @@
 
 use proptest::{collection::vec, prelude::*, sample::select};
 
-use super::{Access, Action, STRIDED, Spread};
+use super::{Access, Action, STRIDED, TargetLayout};
 use crate::{
     memory::{Layout, NumberType, Operation},
     os::seeded,
@@ -38,8 +38,8 @@ proptest! {
 
     #[test]
     fn a_shape_comes_back(parts in spreads()) {
-        let sent = Spread::new(parts).unwrap();
-        let got = Spread::decode(sent.encoded.clone()).unwrap();
+        let sent = TargetLayout::new(parts).unwrap();
+        let got = TargetLayout::decode(sent.encoded.clone()).unwrap();
         prop_assert_eq!((got.parts, got.len), (sent.parts, sent.len));
     }
 
@@ -47,7 +47,7 @@ proptest! {
     fn a_shape_that_is_accepted_stays_within_its_extents(words in vec(words(), 0..12), cut in 0..12usize) {
         let mut bytes = bytes_of(&words);
         bytes.truncate(bytes.len().saturating_sub(cut.saturating_sub(9)));
-        for (_, layout) in Spread::decode(bytes).map_or(Vec::new(), |spread| spread.parts) {
+        for (_, layout) in TargetLayout::decode(bytes).map_or(Vec::new(), |spread| spread.parts) {
             let Some(shape) = &layout.shape else { continue };
             let len = layout.len().min(64);
             for from in [0, (layout.len() - len) / 2, layout.len() - len] {
@@ -85,6 +85,6 @@ fn only_operations_that_apply_are_decoded() {
 
 #[test]
 fn a_shape_with_too_many_parts_is_refused() {
-    assert!(Spread::decode(vec![0; 16 * Spread::MAX_BLOCKS]).is_ok());
-    assert!(Spread::decode(vec![0; 16 * (Spread::MAX_BLOCKS + 1)]).is_err());
+    assert!(TargetLayout::decode(vec![0; 16 * TargetLayout::MAX_BLOCKS]).is_ok());
+    assert!(TargetLayout::decode(vec![0; 16 * (TargetLayout::MAX_BLOCKS + 1)]).is_err());
 }

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use super::{DialName, backoff::Backoff};
+use super::{DialId, backoff::Backoff};
 use crate::{
     error::ErrorKind,
     os::{mapping::Mapping, poller::Interest, socket::Socket},
@@ -10,7 +10,7 @@ use crate::{
     wire::handshake::{Commit, HandshakeStep, PeerInfo, Request, SessionPosition},
     wireup::{
         Candidate, Path, Token,
-        line::{Fault, HandshakeSocket},
+        handshake_socket::{Fault, HandshakeSocket},
         listeners::unix_name,
         locality,
         manager::Identity,
@@ -44,7 +44,7 @@ pub struct Attempt {
 }
 
 impl Attempt {
-    pub fn start(&self, own: &Identity, name: DialName, now: Instant) -> Result<Stage, Fault> {
+    pub fn start(&self, own: &Identity, name: DialId, now: Instant) -> Result<Stage, Fault> {
         let (worker, key) = self.credentials;
         let socket = match self.candidate.path {
             Path::Tcp { from, to } => Socket::dial_tcp(from, to)?,

@@ -7,7 +7,7 @@ use crate::{
     error::ErrorKind,
     os,
     wireup::{
-        line::{Fault, RetryOutlook},
+        handshake_socket::{Fault, RetryOutlook},
         manager::Identity,
     },
 };

@@ -13,7 +13,8 @@ use attempt::{Attempt, Stage};
 use backoff::Backoff;
 
 use super::{
-    Choice, ConnectionManager, Event, Explanation, Medium, Path, Plan, line::Fault, noise::SharedKey,
+    Choice, ConnectionManager, Event, Explanation, Medium, Path, Plan, handshake_socket::Fault,
+    noise::SharedKey,
 };
 use crate::{
     os,
@@ -23,12 +24,12 @@ use crate::{
 /// Identifies a dial. `rail` is 0 for the dial that gives a peer its first connection, and numbers each
 /// further rail.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct DialName {
+pub struct DialId {
     pub slot: usize,
     pub rail: usize,
 }
 
-impl DialName {
+impl DialId {
     pub fn first(slot: usize) -> Self {
         Self { slot, rail: 0 }
     }
@@ -67,7 +68,7 @@ pub struct Dial {
 
 impl ConnectionManager {
     /// Starts a dial. Unless it is stopped, it ends in [`Event::Connected`] or [`Event::Failed`].
-    pub fn dial(&mut self, name: DialName, goal: Goal<'_>, plan: Plan, session_position: SessionPosition) {
+    pub fn dial(&mut self, name: DialId, goal: Goal<'_>, plan: Plan, session_position: SessionPosition) {
         let of_worker = |address: &Address| (address.worker, SharedKey::from_secret(&address.secret));
         let of_listener = |secret: &str| (0, SharedKey::from_secret(secret.as_bytes()));
         let expected = match goal {
@@ -105,8 +106,7 @@ impl ConnectionManager {
 
     /// Stops every dial to a peer.
     pub fn stop_dialling(&mut self, slot: usize) {
-        while let Some((&name, _)) = self.dials.range(DialName::first(slot)..DialName::first(slot + 1)).next()
-        {
+        while let Some((&name, _)) = self.dials.range(DialId::first(slot)..DialId::first(slot + 1)).next() {
             self.dials.remove(&name);
         }
         self.events.retain(|event| !matches!(event, Event::Connected { name, .. } | Event::Failed { name, .. } if name.slot == slot));
@@ -115,7 +115,7 @@ impl ConnectionManager {
     /// Whether a dial has an established connection to the peer's host. That shows the host to be reachable,
     /// as the connection would time out otherwise.
     pub fn is_in_handshake(&self, slot: usize) -> bool {
-        let attempts = self.dials.get(&DialName::first(slot)).map_or(&[][..], |dial| &dial.attempts);
+        let attempts = self.dials.get(&DialId::first(slot)).map_or(&[][..], |dial| &dial.attempts);
         attempts.iter().any(|attempt| match &attempt.stage {
             Stage::Asking(handshake, _) => !handshake.is_connecting(),
             Stage::Answered(..) | Stage::Committing(..) | Stage::Committed(..) => true,
@@ -125,10 +125,10 @@ impl ConnectionManager {
 
     /// Whether the peer may already have accepted this side's connection.
     pub fn has_committed(&self, slot: usize) -> bool {
-        self.dials.get(&DialName::first(slot)).is_some_and(Dial::has_committed)
+        self.dials.get(&DialId::first(slot)).is_some_and(Dial::has_committed)
     }
 
-    pub(super) fn advance_dial(&mut self, name: DialName) {
+    pub(super) fn advance_dial(&mut self, name: DialId) {
         let Some(dial) = self.dials.get_mut(&name) else { return };
         let Some(mut event) = dial.advance(&self.own, name) else {
             let deadline = dial.deadline();

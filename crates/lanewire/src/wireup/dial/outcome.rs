@@ -3,14 +3,14 @@
 use std::mem;
 
 use super::{
-    Dial, DialName,
+    Dial, DialId,
     attempt::{Accepted, Stage},
 };
 use crate::{
     error::ErrorKind,
     os,
     wireup::{
-        Connection, Event, Explanation, Medium, Path, Terms, line::HandshakeSocket, locality,
+        Connection, Event, Explanation, Medium, Path, Terms, handshake_socket::HandshakeSocket, locality,
         manager::Identity,
     },
 };
@@ -67,7 +67,7 @@ impl Dial {
         winner.explanation(&own.local, is_encrypted, others.chain(mem::take(&mut self.refusals)).collect())
     }
 
-    pub(super) fn failure(&mut self, name: DialName) -> Event {
+    pub(super) fn failure(&mut self, name: DialId) -> Event {
         let by_priority = [ErrorKind::Closed, ErrorKind::Incompatible, ErrorKind::Limit, ErrorKind::TimedOut];
         let kind = by_priority.into_iter().find(|&kind| self.faults().any(|(_, fault)| fault.kind == kind));
         let mut refusals: Vec<_> =

@@ -6,7 +6,7 @@ use std::{
 };
 
 use super::{
-    Dial, DialName,
+    Dial, DialId,
     attempt::{Accepted, Attempt, Stage, commit_on_network, commit_on_shm, stalled},
 };
 use crate::{
@@ -15,7 +15,7 @@ use crate::{
     wire::handshake::{Commit, CommitReply, HandshakeStep, PeerInfo, Reply},
     wireup::{
         Candidate, Event, Path, Token,
-        line::{Fault, RetryOutlook},
+        handshake_socket::{Fault, RetryOutlook},
         manager::Identity,
         noise::SharedKey,
         select, terms,
@@ -56,7 +56,7 @@ impl Dial {
         !self.has_committed() && !self.attempts.iter().any(holds_off)
     }
 
-    pub(super) fn advance(&mut self, own: &Identity, name: DialName) -> Option<Event> {
+    pub(super) fn advance(&mut self, own: &Identity, name: DialId) -> Option<Event> {
         let now = os::now();
         for index in 0..self.attempts.len() {
             let stage = mem::replace(&mut self.attempts[index].stage, Stage::Untried);
@@ -101,7 +101,7 @@ impl Dial {
     fn poll_attempt(
         &mut self,
         own: &Identity,
-        name: DialName,
+        name: DialId,
         stage: Stage,
         now: Instant,
     ) -> Result<Result<Stage, Accepted>, Fault> {
@@ -202,7 +202,7 @@ impl Dial {
     }
 
     /// Commits to an answer or starts the next path. True if something changed.
-    fn commit_or_start(&mut self, own: &Identity, name: DialName, now: Instant) -> bool {
+    fn commit_or_start(&mut self, own: &Identity, name: DialId, now: Instant) -> bool {
         if !self.may_start_more() {
             return false;
         }

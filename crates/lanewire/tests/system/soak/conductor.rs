@@ -14,7 +14,7 @@ use std::{
 use rustix::process::{Pid, Signal, kill_process};
 
 use super::{
-    LONGEST_ACT, PATIENCE, TEST,
+    LONGEST_ACT, STEP_TIMEOUT, TEST,
     cast::{Cast, Part},
     data::Random,
     faults::{self, HARMLESS, Step},
@@ -202,7 +202,7 @@ impl Conductor {
     }
 
     fn await_all(&mut self, what: &str, is_done: fn(&Player) -> bool) {
-        let deadline = Instant::now() + PATIENCE + SETTLING;
+        let deadline = Instant::now() + STEP_TIMEOUT + SETTLING;
         while let Some(late) = self.players.iter().find(|player| !is_done(player)) {
             assert!(Instant::now() < deadline, "member {} hangs, and does not {what}", late.name);
             self.listen(deadline);
@@ -222,7 +222,7 @@ impl Conductor {
     /// Takes one line, if one comes in time.
     fn listen(&mut self, deadline: Instant) {
         // A member's own watchdog can say more, so it goes first.
-        let is_stuck = |player: &&Player| player.progressed_at.elapsed() > PATIENCE + SETTLING;
+        let is_stuck = |player: &&Player| player.progressed_at.elapsed() > STEP_TIMEOUT + SETTLING;
         if let Some(stuck) = self.players.iter().find(is_stuck).filter(|_| self.is_talking) {
             panic!("member {} makes no progress", stuck.name);
         }

@@ -9,7 +9,7 @@ use lanewire::{Endpoint, Envelope, Filter, Result, Status};
 use tokio::time::{sleep, timeout};
 
 use super::{
-    PATIENCE,
+    STEP_TIMEOUT,
     data::{MIB, Random, SIZES},
     handle::{Handle, Started},
     member::{Member, say},
@@ -94,7 +94,7 @@ impl Conversation {
     pub async fn end<T>(&mut self, what: &str, operation: impl IntoFuture<Output = Result<T>>) -> Result<T> {
         let start = Instant::now();
         // The timeout's last poll would hide a wake-up that was lost.
-        let outcome = timeout(PATIENCE, operation).await.ok().filter(|_| start.elapsed() < PATIENCE);
+        let outcome = timeout(STEP_TIMEOUT, operation).await.ok().filter(|_| start.elapsed() < STEP_TIMEOUT);
         outcome.unwrap_or_else(|| {
             let state = self.handle.with(|worker| Ok((worker.explain(self.peer)?, worker.stats()?)));
             panic!("{what} hangs, in conversation {} with member {}: {state:?}", self.seed, self.peer_name)

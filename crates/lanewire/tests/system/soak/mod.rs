@@ -26,7 +26,7 @@ use conductor::Conductor;
 
 const TEST: &str = "soak::nothing_is_lost_repeated_or_leaked";
 /// Anything that takes this long hangs. Faults hold an operation up for a third of it.
-const PATIENCE: Duration = Duration::from_secs(60);
+const STEP_TIMEOUT: Duration = Duration::from_secs(60);
 const LONGEST_ACT: Duration = Duration::from_secs(30);
 
 fn setting<T: FromStr>(name: &str) -> Option<T> {

@@ -11,7 +11,7 @@ const RECEIVE: u64 = 1 << 63;
 /// Receive buffers are reposted once this many have been consumed.
 const REFILL: usize = 16;
 
-pub struct Inbox {
+pub struct CompletionReader {
     completions: [Completion; Queues::BATCH],
     count: usize,
     spent: Vec<u16>,
@@ -19,12 +19,12 @@ pub struct Inbox {
     buffers: Buffers,
 }
 
-impl Inbox {
+impl CompletionReader {
     pub(super) fn new(queues: Arc<Queues>) -> io::Result<Self> {
         let buffers = Buffers::new(&queues.device, queues.receives * SLOT, Access::TARGET)?;
         let spent = (0..queues.receives as u16).collect();
-        let mut inbox = Self { completions: Default::default(), count: 0, spent, queues, buffers };
-        inbox.refill().map(|()| inbox)
+        let mut reader = Self { completions: Default::default(), count: 0, spent, queues, buffers };
+        reader.refill().map(|()| reader)
     }
 
     #[inline]
