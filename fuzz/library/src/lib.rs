@@ -10,16 +10,20 @@
 mod source {
     pub mod config;
     pub mod error;
+    pub mod handover;
     pub mod job {
         pub mod launcher;
     }
+    pub mod link;
     pub mod memory;
     pub mod message;
     pub mod os;
+    pub mod protocol;
     pub mod redaction;
     pub mod region;
     pub mod transport;
     pub mod wire;
+    pub mod wireup;
 }
 #[path = "../../../crates/lanewire-cli/src/run/pmi.rs"]
 mod pmi_server;
@@ -33,3 +37,4 @@ pub mod keys;
 pub mod launchers;
 pub mod packets;
 pub mod settings;
+pub use source::protocol::fuzzing::check as check_protocol;

@@ -173,7 +173,7 @@ impl Region {
     ) -> Result<()> {
         let from = self.backing.locate(offset, layout.len())?;
         // SAFETY: the bytes were located in the region, and neither span is kept.
-        let (source, target) = unsafe { (Span::new(from, layout.len()).shared(), target_of(&mut values)) };
+        let (source, target) = unsafe { (Span::new(from, layout.len()).in_region(), target_of(&mut values)) };
         source.copy_into(0, layout.len(), &target.select(layout)?, 0);
         fence(Ordering::Acquire);
         Ok(())
@@ -292,7 +292,7 @@ impl Part {
             }
         }
         // SAFETY: the pieces were located in backings that the part holds.
-        Ok(Self { span: unsafe { Span::of_pieces(pieces) }?.shared(), backings: backings.into() })
+        Ok(Self { span: unsafe { Span::of_pieces(pieces) }?.in_region(), backings: backings.into() })
     }
 
     /// Its length in bytes.

@@ -112,7 +112,8 @@ impl Exchange {
         for &FaceTransfer { number, ref remote, ref landed, due, slot, len } in &self.transfers {
             let (source, sink) = spans[number].clone();
             // SAFETY: the bytes were located in the region, which the task keeps.
-            self.copies.push((unsafe { Span::new(region.backing.locate(slot, len)?, len) }.shared(), sink));
+            self.copies
+                .push((unsafe { Span::new(region.backing.locate(slot, len)?, len) }.in_region(), sink));
             let wait = PlanStep::Wait {
                 view: landed.view(),
                 value: due,

@@ -3,21 +3,12 @@
 use std::mem;
 
 use super::{Consumed, FrameOutcome, Link, Protocol, Sink, State};
-use crate::{
-    memory::Source,
-    wire::frame::{Frame, Head},
-};
-
-/// A frame that the protocol has written.
-pub struct Written {
-    pub head: Head,
-    pub words: Vec<u64>,
-    pub len: usize,
-}
+use crate::wire::frame::Frame;
 
 #[derive(Default)]
 pub struct Outlet {
-    unread: Vec<Written>,
+    /// The first word of each frame that the peer has not read.
+    unread: Vec<u64>,
     position: u64,
 }
 
@@ -29,11 +20,10 @@ impl Outlet {
         self.position
     }
 
-    pub(super) fn write(&mut self, head: Head, words: &[u64], payload: Source<'_>) -> bool {
+    pub(super) fn write(&mut self, words: &[u64]) -> bool {
         let has_room = self.unread.len() < Self::CAPACITY;
         if has_room {
-            // The copy makes a sanitizer check the payload's memory.
-            self.unread.push(Written { head, words: words.into(), len: payload.to_vec().len() });
+            self.unread.push(words.first().copied().unwrap_or(0));
             self.position += 1;
         }
         has_room
@@ -64,8 +54,8 @@ pub fn deliver<H, P: Protocol + Sink<H>>(
 }
 
 impl Link {
-    /// Reads a fake link as its peer would.
-    pub fn take_written(&mut self) -> Vec<Written> {
+    /// Reads a fake link as its peer would, and gives the first word of each frame.
+    pub fn take_written(&mut self) -> Vec<u64> {
         if let super::Outlet::Fake(fake) = &mut self.outlet {
             mem::take(&mut fake.unread)
         } else {

@@ -11,7 +11,7 @@
 mod accept;
 mod close;
 mod connect;
-#[cfg(test)]
+#[cfg(any(test, feature = "fake-link"))]
 pub mod fake;
 mod mapping;
 mod poll;
@@ -80,7 +80,7 @@ enum Outlet {
     Absent,
     Ring(shm::Writer),
     Stream(Box<StreamLink>),
-    #[cfg(test)]
+    #[cfg(any(test, feature = "fake-link"))]
     Fake(Box<fake::Outlet>),
 }
 
@@ -164,7 +164,7 @@ impl Link {
             Outlet::Ring(ring) => ring.frames(),
             Outlet::Stream(stream) => stream.writer.outbox.end(),
             Outlet::Absent => 0,
-            #[cfg(test)]
+            #[cfg(any(test, feature = "fake-link"))]
             Outlet::Fake(fake) => fake.position(),
         }
     }
@@ -184,8 +184,8 @@ impl Link {
             Outlet::Ring(ring) => ring.write(head, words, payload),
             Outlet::Stream(stream) => stream.writer.write(head, words, payload),
             Outlet::Absent => false,
-            #[cfg(test)]
-            Outlet::Fake(fake) => fake.write(head, words, payload),
+            #[cfg(any(test, feature = "fake-link"))]
+            Outlet::Fake(fake) => fake.write(words),
         }
     }
 

@@ -1,4 +1,29 @@
 //! Buffers: what may be sent, where its bytes lie, and the unchecked views through which the engine copies.
+//!
+//! # Who owns a buffer
+//!
+//! The engine knows a buffer only as a [`Span`], which has no lifetime. These rules keep every span valid.
+//!
+//! The code that starts an operation keeps its buffer alive and in place until the operation is done:
+//!
+//! 1. A blocking call borrows the buffer. It does not return, or unwind, while the operation is pending.
+//! 2. A request owns the buffer, in a `StableBox`. If the request is dropped early, the box passes to the engine, which
+//!    hands it to the worker's owner to drop once the operation has ended. If it is leaked, so is the buffer.
+//! 3. The caller of a raw call promises the same. That promise ends as the process begins to exit, so the exit neither
+//!    reads nor writes such a buffer.
+//! 4. A region's memory lives as long as its `Backing`, which every key, part and plan on it keeps alive.
+//!
+//! The engine, in turn, lets go of the buffer before it ends the operation:
+//!
+//! 5. A link may keep the span of a long send, and an RDMA operation that of either side. The engine takes it back first,
+//!    by `Link::give_back`, by `Rdma::abandon`, or by closing the link.
+//! 6. A send that completes before it has left goes on from a copy, which its `Outgoing` owns.
+//! 7. A receive that is withdrawn in the middle of a message moves what has come to a buffer of the library's.
+//! 8. A panic inside the engine stops the worker for good, and drops all that could reach a buffer.
+//!
+//! Memory that a peer can write, a ring or a span of the [kind](MemoryKind) `Region`, is never lent as a slice. A
+//! peer's access touches a region only under the lock on the context's keys, so none does once a revocation has returned.
+//! For the same reason, a link may not borrow a region that it reads for a peer.
 
 mod element;
 mod held;
@@ -25,5 +50,5 @@ pub use payload::Payload;
 pub(crate) use racy::{prefetch, prefetch_to_write, racy_copy};
 pub(crate) use receive_buffer::ReceiveBuffer;
 pub(crate) use source::Source;
-pub(crate) use span::{Span, copy_within};
+pub(crate) use span::{MemoryKind, Span, copy_within};
 pub(crate) use view::{View, copy};

@@ -19,29 +19,40 @@ const FETCHED_AHEAD: usize = 1024;
 /// A transfer this long fits no cache, so its runs are written past them.
 const BEYOND_CACHES: usize = 32 << 20;
 
-/// The bytes of one transfer, in order. Making a span is the unsafe step; every access is then kept within it.
+/// What kind of memory a span lies in, which decides how it may be copied and lent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum MemoryKind {
+    /// Host memory that nothing else uses meanwhile. It is copied plainly.
+    Private,
+    /// Host memory in a region, which peers and other threads may use at any time. It is copied only in ways that allow
+    /// a race, and may be registered with an RDMA device already.
+    Region,
+}
+
+/// The bytes of one transfer, in order. Making a span is the unsafe step; every access is then kept within it. The
+/// [module](super) states who keeps those bytes alive, and for how long.
 #[derive(Clone)]
 pub struct Span {
     base: *mut u8,
     len: usize,
     shape: Option<Arc<Shape>>,
-    /// Whether it lies in a region, which others may use at any time.
-    is_shared: bool,
+    kind: MemoryKind,
 }
 
 // SAFETY: whoever makes a span vouches for its memory on any thread.
 unsafe impl Send for Span {}
 
 impl Span {
-    pub const EMPTY: Self = Self { base: ptr::dangling_mut(), len: 0, shape: None, is_shared: false };
+    pub const EMPTY: Self =
+        Self { base: ptr::dangling_mut(), len: 0, shape: None, kind: MemoryKind::Private };
 
     /// # Safety
     /// While the span or a clone is in use, on whichever thread, the bytes must stay allocated. If it is used
-    /// as a source they must be initialised; if as a target, writable. Unless it is made
-    /// [`shared`](Self::shared), nothing may change a source or use a target.
+    /// as a source they must be initialised; if as a target, writable. Unless it is marked
+    /// [`in_region`](Self::in_region), nothing may change a source or use a target.
     #[inline(always)]
     pub unsafe fn new(base: *const u8, len: usize) -> Self {
-        Self { base: base.cast_mut(), len, shape: None, is_shared: false }
+        Self { base: base.cast_mut(), len, shape: None, kind: MemoryKind::Private }
     }
 
     /// # Safety
@@ -49,7 +60,7 @@ impl Span {
     #[inline]
     pub unsafe fn laid_out(base: *const u8, layout: &Layout) -> Self {
         let base = base.cast_mut().wrapping_add(layout.offset);
-        Self { base, len: layout.len(), shape: layout.shape.clone(), is_shared: false }
+        Self { base, len: layout.len(), shape: layout.shape.clone(), kind: MemoryKind::Private }
     }
 
     /// # Safety
@@ -58,13 +69,13 @@ impl Span {
         let layout = Layout::blocks(pieces.into_iter().map(|(start, len)| (start.expose_provenance(), len)))?;
         // The offsets are the pieces' addresses. A pointer derived from null could reach none of them.
         let base = ptr::with_exposed_provenance_mut(layout.offset);
-        Ok(Self { base, len: layout.len(), shape: layout.shape, is_shared: false })
+        Ok(Self { base, len: layout.len(), shape: layout.shape, kind: MemoryKind::Private })
     }
 
-    /// Makes every copy one that may race.
+    /// Marks it as lying in a region.
     #[inline(always)]
-    pub fn shared(self) -> Self {
-        Self { is_shared: true, ..self }
+    pub fn in_region(self) -> Self {
+        Self { kind: MemoryKind::Region, ..self }
     }
 
     /// The bytes that a layout picks from a contiguous span.
@@ -75,7 +86,7 @@ impl Span {
         }
         layout.check_fit(self.len)?;
         // SAFETY: the layout lies within this span.
-        Ok(Self { is_shared: self.is_shared, ..unsafe { Self::laid_out(self.base, layout) } })
+        Ok(Self { kind: self.kind, ..unsafe { Self::laid_out(self.base, layout) } })
     }
 
     #[inline(always)]
@@ -83,8 +94,8 @@ impl Span {
         self.len
     }
 
-    pub fn is_shared(&self) -> bool {
-        self.is_shared
+    pub fn kind(&self) -> MemoryKind {
+        self.kind
     }
 
     /// Its start, if it is contiguous.
@@ -133,7 +144,10 @@ impl Span {
     /// Where the bytes from `from` on lie, if they are one run that nobody else uses.
     #[inline(always)]
     pub fn private_run(&self, from: usize, len: usize) -> Option<*const u8> {
-        let is_one = self.shape.is_none() && !self.is_shared && from <= self.len && len <= self.len - from;
+        let is_one = self.shape.is_none()
+            && self.kind == MemoryKind::Private
+            && from <= self.len
+            && len <= self.len - from;
         is_one.then(|| self.base.wrapping_add(from).cast_const())
     }
 
@@ -142,7 +156,11 @@ impl Span {
     pub fn write(&self, at: usize, bytes: View<'_>) {
         // SAFETY: the view is readable, and the span's maker vouched that nothing else uses a private target.
         unsafe {
-            if self.shape.is_none() && !self.is_shared && at <= self.len && bytes.len() <= self.len - at {
+            if self.shape.is_none()
+                && self.kind == MemoryKind::Private
+                && at <= self.len
+                && bytes.len() <= self.len - at
+            {
                 bytes.copy_to(self.base.add(at))
             } else {
                 self.scatter(at, bytes.start(), bytes.len());
@@ -177,7 +195,7 @@ impl Span {
         assert!(from <= self.len && len <= self.len - from);
         // SAFETY: the bytes lie within the span, and the caller vouches for `to`.
         unsafe {
-            if self.shape.is_none() && !self.is_shared {
+            if self.shape.is_none() && self.kind == MemoryKind::Private {
                 copy(self.base.add(from), to, len);
             } else {
                 self.gather(from, len, to);
@@ -272,8 +290,8 @@ impl Span {
 
 /// Copies the bytes of one layout to those of another in the same buffer.
 pub fn copy_within(bytes: &mut [u8], from: &Layout, to: &Layout) -> Result<()> {
-    // SAFETY: the span is not kept, and as it is shared its copies may overlap.
-    let all = unsafe { Span::new(bytes.as_mut_ptr(), bytes.len()) }.shared();
+    // SAFETY: the span is not kept, and the copies of a region may overlap.
+    let all = unsafe { Span::new(bytes.as_mut_ptr(), bytes.len()) }.in_region();
     all.clone().select(from)?.copy_into(0, from.len(), &all.select(to)?, 0);
     Ok(())
 }

@@ -11,6 +11,8 @@ mod close;
 mod credit;
 mod dispatch;
 mod exit;
+#[cfg(any(test, feature = "fake-link"))]
+pub mod fuzzing;
 mod gaps;
 mod incoming;
 mod matching;

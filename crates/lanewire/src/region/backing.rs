@@ -148,7 +148,7 @@ impl Backing {
     /// The backing must outlive the span's use.
     pub unsafe fn span(&self) -> Result<Span> {
         // SAFETY: the caller keeps the bytes alive.
-        self.check_process().map(|()| unsafe { Span::new(self.base, self.len) }.shared())
+        self.check_process().map(|()| unsafe { Span::new(self.base, self.len) }.in_region())
     }
 
     /// The key directory and the file through which a peer can map the bytes, if the library allocated them.

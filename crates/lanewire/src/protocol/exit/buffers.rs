@@ -7,7 +7,7 @@
 use super::Exit;
 use crate::{
     error::{Error, ErrorKind},
-    memory::Span,
+    memory::{MemoryKind, Span},
     message::Level,
     protocol::{
         Engine,
@@ -39,7 +39,11 @@ impl Engine {
             let has_sink =
                 matches!(op.phase, Phase::Posted | Phase::Receiving | Phase::Fetching | Phase::Done);
             match op.phase {
-                _ if !(op.is_raw() || has_raw_regions && has_sink && op.sink.is_shared()) => continue,
+                _ if !(op.is_raw()
+                    || has_raw_regions && has_sink && op.sink.kind() == MemoryKind::Region) =>
+                {
+                    continue;
+                }
                 Phase::Free => continue,
                 // Giving its message back would copy that.
                 Phase::Done => {
@@ -69,9 +73,11 @@ impl Engine {
     fn let_go_of_raw_sends(&mut self, slot: usize, exit: &mut Exit, has_raw_regions: bool) {
         let (ops, outbound) = (&self.ops, &self.peers[slot].outbound);
         let is_raw = |message: &&Outgoing| {
-            message.op.is_some_and(|op| ops[op].is_raw() || has_raw_regions && message.source.is_shared())
+            message.op.is_some_and(|op| {
+                ops[op].is_raw() || has_raw_regions && message.source.kind() == MemoryKind::Region
+            })
         };
-        let has_read_offer = outbound.transfers.values().filter(is_raw).any(|message| message.is_lent);
+        let is_lent = outbound.transfers.values().filter(is_raw).any(|message| message.is_lent);
         let is_message = |message: &&Outgoing| message.series().is_some();
         let begun: Vec<_> =
             outbound.transfers.values().filter(is_raw).filter(is_message).map(|message| message.id).collect();
@@ -92,12 +98,12 @@ impl Engine {
                 behind.push(message.id);
             }
         }
-        if !behind.is_empty() || (has_read_offer && self.has_undelivered(slot)) {
+        if !behind.is_empty() || (is_lent && self.has_undelivered(slot)) {
             let what = "cannot get what was sent behind an unfinished send, whose buffer may be gone";
             exit.losses.push(self.peers[slot].error(ErrorKind::Closed, what));
         }
         // The stream refers to the buffer, and no other bytes may take its place.
-        if has_read_offer {
+        if is_lent {
             return self.end(slot, exiting());
         }
         behind.into_iter().for_each(|id| drop(self.retire(slot, id)));

@@ -54,7 +54,7 @@ impl Memory<'_> {
     fn span(self, (key, layout): &(u64, Layout), right: Rights) -> Option<Span> {
         let base = self.locate(Key::from_bits(*key), 0, layout.extent(), right)?;
         // SAFETY: the layout lies in a region, and the span is used only while `self` keeps that in reach.
-        Some(unsafe { Span::laid_out(base, layout) }.shared())
+        Some(unsafe { Span::laid_out(base, layout) }.in_region())
     }
 
     #[inline]

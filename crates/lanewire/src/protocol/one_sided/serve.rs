@@ -109,7 +109,7 @@ impl RmaTarget {
             return Err(Reason::Misaligned);
         }
         access.counter.map(|counter| locate_counter(table, counter)).transpose()?;
-        Ok(span.shared())
+        Ok(span.in_region())
     }
 
     fn join(&mut self, table: &KeyTable, spread: &Arc<TargetLayout>, right: Rights) -> Result<Span, Reason> {

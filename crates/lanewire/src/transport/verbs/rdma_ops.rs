@@ -5,7 +5,7 @@ use std::{collections::VecDeque, io, sync::Arc};
 
 use super::{LONG_RUN, MAX_RUNS, Pin, WHOLE_LIMIT, connection::WorkRequestBuilder};
 use crate::{
-    memory::Span,
+    memory::{MemoryKind, Span},
     os::verbs::{Access, Verb},
     wire::verbs::{MAX_LANES, Window},
 };
@@ -101,7 +101,7 @@ impl RdmaOp {
     ) -> Self {
         let Spare(mut pins, windows, waiting) = spare;
         if let Some(start) = local.as_run().filter(|_| local.len() >= register_from)
-            && !(local.is_shared()
+            && !(local.kind() == MemoryKind::Region
                 && region_at(start.addr()).is_some_and(|pin| pin.covers(start.addr(), local.len())))
         {
             let access = if direction == RdmaDirection::Read { Access::TARGET } else { Access::SOURCE };
@@ -140,7 +140,7 @@ impl RdmaOp {
         local.for_each_run(rest.at, len, |start, len| {
             let address = start.expose_provenance();
             let covers = |pin: &Arc<Pin>| pin.covers(address, len);
-            if local.is_shared() && !pins.last().is_some_and(covers) {
+            if local.kind() == MemoryKind::Region && !pins.last().is_some_and(covers) {
                 pins.extend(region_at(address).filter(covers));
             }
             let pinned = pins.last().filter(|pin| covers(pin)).map(|_| (pins.len() - 1, address));
