@@ -145,7 +145,7 @@ impl Layout {
         self.extent
     }
 
-    /// Only a contiguous layout can have been made with an end that overflows.
+    /// Calls `visit(offset, len)` for each contiguous run, in the layout's order.
     pub(crate) fn for_each_run(&self, mut visit: impl FnMut(usize, usize)) {
         match &self.shape {
             _ if self.len == 0 => {}
@@ -154,6 +154,7 @@ impl Layout {
         }
     }
 
+    /// Only a contiguous layout can have been made with an end that overflows.
     pub(crate) fn check_end(&self) -> Result<()> {
         if self.shape.is_none() && self.offset.checked_add(self.len).is_none() {
             Err(overflow())
@@ -200,7 +201,7 @@ impl Shape {
     pub fn for_each_run(&self, from: usize, mut len: usize, mut visit: impl FnMut(usize, usize)) {
         match self {
             Self::Blocks(blocks) => {
-                // Pages are usually alike, which finds the place without a search.
+                // Pages usually have equal lengths, so a division finds the block without a search.
                 let holds = |&at: &usize| {
                     blocks.get(at).is_some_and(|block| from.wrapping_sub(block.before) < block.len)
                 };

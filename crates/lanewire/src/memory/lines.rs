@@ -20,10 +20,10 @@ pub fn can_bypass_caches() -> bool {
     false
 }
 
-/// The longest payload whose reader does well to take its lines from the writer, or 0 if it should leave all alone.
-/// AMD's cores fetch many missing lines at once, but few shared ones. Zen 5 streams long runs of either as quickly.
+/// The longest payload that a reader should copy with [`copy_and_take`], or 0 for none. AMD's cores fetch many missing
+/// cache lines at once, but few shared ones. Zen 5 streams long runs of either equally fast.
 pub fn longest_worth_taking() -> usize {
-    // A hypervisor takes microseconds to answer.
+    // Cached, as `cpuid` takes microseconds under a hypervisor.
     static LONGEST: LazyLock<usize> = LazyLock::new(|| match amd_family().filter(|_| can_bypass_caches()) {
         Some(ZEN_3_AND_4) => usize::MAX,
         Some(ZEN_5) => 4096,
@@ -117,7 +117,8 @@ pub unsafe fn copy_and_take(from: *mut u8, to: *mut u8, len: usize) {
     }
 }
 
-/// Takes the lines of bytes that hold nothing away from all other cores. A prefetch would leave shared ones alone.
+/// Takes exclusive ownership of the cache lines of unused bytes, by storing to each. A prefetch would leave shared
+/// lines shared.
 ///
 /// # Safety
 /// The bytes must be writable.

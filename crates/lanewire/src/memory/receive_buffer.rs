@@ -19,7 +19,8 @@ impl ReceiveBuffer {
     /// `None` if the memory cannot be had.
     pub fn allocate(len: usize) -> Option<Self> {
         let buffer = Unfilled::new(len)?;
-        // SAFETY: the span and the buffer stay together, and a clone of the span is given up before the landing.
+        // SAFETY: the span and the buffer stay together, and a clone of the span is given up before this value is
+        // dropped.
         Some(Self { span: unsafe { buffer.span() }, buffer: Some(buffer), filled: 0 })
     }
 
@@ -47,7 +48,7 @@ impl ReceiveBuffer {
         self.filled += count;
     }
 
-    /// Goes on in another buffer, which gets what has come so far. If bytes that it has room for were
+    /// Switches to another buffer, and copies the bytes received so far into it. If bytes that it has room for were
     /// dropped here, it gets nothing more and never becomes a payload.
     pub fn move_to(&mut self, other: Self) {
         let old = std::mem::replace(self, other);

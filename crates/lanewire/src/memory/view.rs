@@ -1,4 +1,4 @@
-//! Read access to bytes that may lie in a peer's reach, and the copy that all small messages take.
+//! Read access to bytes that may be writable by a peer, and the copy routine for small messages.
 #![allow(unsafe_code)]
 
 use std::{hint, marker::PhantomData, ptr};
@@ -17,7 +17,7 @@ pub struct View<'a> {
 
 const UNCACHED: usize = 1 << (usize::BITS - 1);
 const TAKEN: usize = UNCACHED >> 1;
-/// How the bytes are best copied, if not plainly.
+/// The flag bits that select a copy routine other than the plain one.
 const WAYS: usize = UNCACHED | TAKEN;
 
 #[derive(Clone, Copy)]
@@ -32,7 +32,7 @@ impl<'a> View<'a> {
         Self { start, extent: len, borrow: PhantomData }
     }
 
-    /// The same bytes, to be copied as those that lie in main memory alone.
+    /// The same bytes, marked as being in no cache, which selects another copy routine.
     #[inline(always)]
     pub fn uncached(self) -> Self {
         Self { extent: self.extent | UNCACHED, ..self }
@@ -113,7 +113,7 @@ impl<'a> View<'a> {
 impl<'a> From<&'a [u8]> for View<'a> {
     #[inline(always)]
     fn from(bytes: &'a [u8]) -> Self {
-        // SAFETY: no address space holds so long a slice. Saying so spares its copy the look at the way.
+        // SAFETY: no address space holds so long a slice. Saying so lets the compiler drop the test of the flag bits.
         unsafe { hint::assert_unchecked(bytes.len() < TAKEN) };
         Self { start: bytes.as_ptr(), extent: bytes.len(), borrow: PhantomData }
     }

@@ -19,7 +19,7 @@ use crate::{
 
 /// A longer payload is announced, so that its handler can choose a buffer or refuse it.
 pub const LARGE: usize = 64 << 10;
-/// The room that an empty inbox keeps.
+/// The capacity that an empty inbox keeps.
 const KEPT_QUEUE_CAPACITY: usize = 1024;
 
 /// The user's handlers.
@@ -63,12 +63,14 @@ impl Host for NoHandlers {
     }
 }
 
+/// An active message, as it is passed to its handler.
 pub struct Delivery<'a> {
     pub source: Endpoint,
     pub invocation: &'a Invocation,
     pub payload: ActivePayload<'a>,
 }
 
+/// Where an active message's payload is while its handler runs. `InLane` is still in the link.
 pub enum ActivePayload<'a> {
     InLane(View<'a>),
     Held(Held),
@@ -76,6 +78,7 @@ pub enum ActivePayload<'a> {
     Placed(BufferOwner, usize),
 }
 
+/// An entry of a peer's inbox: an active message, or a reply that must not overtake earlier ones.
 pub enum QueuedMessage {
     Active {
         invocation: Invocation,
@@ -208,7 +211,7 @@ impl Engine {
         );
     }
 
-    /// Gives a letter the payload that it waited for, or takes that hope away.
+    /// Gives a queued message its payload, or `Body::Gone` if that will never arrive.
     pub(super) fn complete_queued(&mut self, slot: usize, number: usize, outcome: Body) {
         let peer = &mut self.peers[slot];
         if let Some(QueuedMessage::Active { body, .. }) =
@@ -219,7 +222,7 @@ impl Engine {
         self.schedule_inbox(slot);
     }
 
-    /// Peers take turns, with one message each, until none has any or something else is due.
+    /// Runs handlers round robin, one message per peer, until the inboxes are empty or the host interrupts.
     #[inline(never)]
     pub(super) fn run_inboxes(&mut self, host: &mut impl Host) {
         self.review_permits();
@@ -304,7 +307,8 @@ impl Engine {
     fn place(&mut self, slot: usize, id: u64, invocation: &Invocation, len: usize, host: &mut impl Host) {
         self.reactor.activity += 1;
         self.stop_rdma_read(slot, id);
-        // An exit from the user's function goes on with the engine, so no store to it may be left until afterwards.
+        // If the user's function calls `exit`, the exit hook uses the engine. So the compiler must not delay any store
+        // to the engine past that call.
         std::hint::black_box(&raw mut *self);
         let (peer, limit) = (&mut self.peers[slot], self.local.config.max_allocation.0);
         let receive_buffer = match host.place(peer.endpoint, invocation, len) {

@@ -14,9 +14,9 @@ use crate::{
     },
 };
 
-/// So many may be open without asking.
+/// How many announcements a sender may have open without asking.
 const FREE: usize = 128;
-/// About the memory that one takes at its receiver, with the spare room of its tables.
+/// About the memory that one announcement takes at its receiver, with the spare room of its tables.
 const COST: usize = 400;
 /// The pool is as large as the unmatched budget, and at least this large. A small budget causes more announcements.
 const LEAST_POOL: usize = 16 << 20;
@@ -65,6 +65,7 @@ impl Announcements {
     }
 }
 
+/// The receiver's quota of announcements that is not granted to any sender.
 pub struct AnnouncementPool {
     free: usize,
     /// The slots of the senders that were refused.
@@ -88,7 +89,7 @@ impl Engine {
         }
     }
 
-    /// Books an announcement that has come.
+    /// Counts an incoming announcement against its sender's quota.
     pub(super) fn admit_announcement(&mut self, slot: usize) -> Result<(), Malformed> {
         let announced = &mut self.peers[slot].announced;
         if announced.is_full() {

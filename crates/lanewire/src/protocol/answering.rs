@@ -1,7 +1,7 @@
-//! Shortens the way of a long message on a stream that answers one: its receiver is likely to be waiting for it.
+//! The low-latency path for a long message that answers one on a buffered link. Its receiver is probably waiting.
 //!
-//! It goes to the kernel from where it lies, and into the replay log only afterwards, while the peer reads it. What
-//! would soon take a write of its own, an acknowledgement or credit, goes with it.
+//! The link sends it straight from the user's buffer, and copies it for retransmission only afterwards, while the peer
+//! reads it. An acknowledgement or credit that would soon be due is piggybacked.
 #![allow(unsafe_code)]
 
 use super::Engine;
@@ -49,7 +49,7 @@ impl Engine {
         is_written
     }
 
-    /// Flushes an answer, and then copies what the stream was lent of it.
+    /// Flushes an answer, and then copies the part that the link has borrowed.
     pub(super) fn flush_answer(&mut self, slot: usize, kind: Kind, transfer: u64) {
         self.peers[slot].link.mark_completed(kind);
         if self.peers[slot].outbound.control.is_empty() {
@@ -59,7 +59,8 @@ impl Engine {
         self.peers[slot].link.give_back(transfer);
     }
 
-    /// They skip the queue, which would summon the service thread. An answer leaves them room in the stream.
+    /// Piggybacks an acknowledgement and credit. They bypass the control queue, which would request the service thread.
+    /// An answer leaves room for them in the link.
     fn write_pending_control(&mut self, slot: usize) {
         let credit = if self.peers[slot].grant.is_soon_low() { self.renewal(slot) } else { None };
         let peer = &mut self.peers[slot];

@@ -49,7 +49,7 @@ impl Engine {
     }
 
     pub(super) fn end_in_loss(&mut self, slot: usize, Loss { error, peer_may_live }: Loss) {
-        // A peer that lives on also drops what it has acknowledged, if that lies behind an unfinished message.
+        // A peer that is still alive also drops acknowledged messages that follow an unfinished one.
         let peer = &self.peers[slot];
         let is_in_doubt = !peer.outbound.transfers.is_empty() || peer.link.has_unacknowledged_sends();
         self.end(slot, error);
@@ -66,9 +66,9 @@ impl Engine {
         let peer = &mut self.peers[slot];
         let (endpoint, session) = (peer.endpoint, &peer.link.session);
         let is_expected = session.close_state != CloseState::Open;
-        // An operation starts its peer's session, so none names one of a large job's many unused endpoints.
+        // An idle session has no operations, so a large job's many unused endpoints skip the scan.
         let suspects = if matches!(session.state, State::Idle) { 0..0 } else { self.ops.indexes() };
-        // Nobody else would tell that a send whose request was dropped never found its peer.
+        // If a send's request was dropped, only the close can report that the peer was never reached.
         let is_disowned = |message: &Outgoing| message.op.is_some_and(|op| self.ops[op].is_disowned());
         let is_unreported = !session.is_established() && peer.outbound.queue.iter().any(is_disowned);
         peer.fell_short = peer.outbound.copied != 0
@@ -85,7 +85,7 @@ impl Engine {
         peer.rma_target = RmaTarget::default();
         peer.rma_initiator.end(&error, &outbound);
         drop(outbound);
-        // The peer may have moved a counter, and its word of that is lost with the lane.
+        // The peer may have updated a counter, and its notification may be lost with the link.
         self.regions.wake_sleepers();
         self.pool += mem::take(&mut peer.grant).left;
         if matches!(peer.link.session.route, Route::Client) {

@@ -1,8 +1,8 @@
 //! Credits keep the data that a receiver has not asked for within its budget.
 //!
-//! A receiver promises parts of its budget to senders, and renews a promise as it is spent. A sender that runs
-//! short says so and waits. It gets either more, with a larger window from then on, or nothing; it then
-//! announces its messages and keeps their payloads until credit comes again.
+//! A receiver grants parts of its budget to senders as credit, and renews a grant as it is spent. A sender that runs
+//! short requests more and waits. It gets either more, with a larger window from then on, or nothing; it then announces
+//! its messages and keeps their payloads until credit comes again.
 //!
 //! Large windows come only out of the first three quarters of the budget, so that senders which are stopped cannot
 //! starve a new one. `recall` takes credit back from those that are idle.
@@ -21,7 +21,8 @@ const STEADY_WINDOW: usize = 1 << 20;
 const MAX_WINDOW: usize = 8 << 20;
 /// The largest window that the last quarter of the budget is used for.
 const SMALL_WINDOW: usize = 128 << 10;
-/// A sender with more active messages than this waiting for their handlers gets nothing of that quarter.
+/// A sender with more active messages than this waiting for their handlers gets no credit from the last quarter of the
+/// budget.
 pub const LONG_INBOX: usize = 64;
 
 #[inline(always)]
@@ -29,13 +30,14 @@ pub fn cost(len: usize) -> usize {
     len.wrapping_add(OVERHEAD)
 }
 
-/// The sender's side.
+/// The credit that this worker may spend on one peer.
 #[derive(Default)]
 pub struct SendCredits {
     pub credit: usize,
     pub credit_request: CreditRequest,
 }
 
+/// The state of the sender's request for more credit.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub enum CreditRequest {
     #[default]
@@ -44,13 +46,13 @@ pub enum CreditRequest {
     Denied,
 }
 
-/// The receiver's side.
+/// The credit that this worker has granted to one peer.
 #[derive(Default)]
 pub struct Grant {
-    /// Promised and not yet seen to be spent.
+    /// Granted and not yet seen to be spent.
     pub left: usize,
     window: usize,
-    /// What the sender asked for in vain, or 0.
+    /// The amount of the sender's denied request, or 0.
     denied: usize,
     pub recall: Recall,
 }
@@ -123,7 +125,7 @@ impl Engine {
         }
     }
 
-    /// The part of the pool that this sender may be promised.
+    /// The part of the pool that this sender may be granted.
     pub(super) fn pool_for(&self, slot: usize) -> usize {
         let is_ahead = self.peers[slot].inbox.len() > LONG_INBOX;
         self.pool.saturating_sub(if is_ahead { self.reserve() } else { 0 })
@@ -133,7 +135,7 @@ impl Engine {
         self.local.config.unmatched_budget.0 / 4
     }
 
-    /// Books more credit, of which the sender must then be told.
+    /// Grants more credit. The caller must send the amount to the peer.
     pub(super) fn renewal(&mut self, slot: usize) -> Option<u64> {
         let (pool, reserve) = (self.pool_for(slot), self.reserve());
         let grant = &mut self.peers[slot].grant;

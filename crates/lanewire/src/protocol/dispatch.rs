@@ -47,7 +47,7 @@ impl<H: Host> Sink<H> for Engine {
             }
             Some(_) => FrameOutcome::Left,
             None => {
-                // It may ask for more credit.
+                // This frame may be a request for credit, so the accounts must be up to date.
                 self.book_consumed(source.slot(), mem::take(consumed));
                 self.on_other_frame(source, frame, host, may_wait)?
             }

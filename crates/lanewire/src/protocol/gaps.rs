@@ -1,4 +1,5 @@
-//! A peer that is lost may leave a message unfinished, and later ones whole. Those must not pass for it.
+//! A lost peer may leave one message unfinished and later ones complete. A receive must not get a later one in place of
+//! the unfinished one.
 
 use foldhash::HashMap;
 

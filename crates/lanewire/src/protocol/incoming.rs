@@ -1,4 +1,4 @@
-//! Payloads that come in chunks: from their announcement until they have landed or been given up.
+//! Payloads that come in chunks: from their announcement until they are complete or abandoned.
 
 use super::{Engine, OpId, matching::Body, outgoing::MAX_TRANSFERS, receive::OUT_OF_MEMORY};
 use crate::{
@@ -10,6 +10,7 @@ use crate::{
     },
 };
 
+/// The receiver's state of one chunked or rendezvous transfer.
 pub struct Incoming {
     pub len: usize,
     /// How many bytes will come.
@@ -18,11 +19,11 @@ pub struct Incoming {
     pub is_flowing: bool,
     /// Whether the sender asked to cancel it while it was claimed.
     pub is_cancel_requested: bool,
-    /// Whether an adapter is reading the payload into the landing.
+    /// Whether an RDMA read is writing the payload into `buffer`.
     pub is_read_by_rdma: bool,
-    /// Its place among all the messages of its sender.
+    /// Its sequence number among all the messages of its sender.
     pub number: u64,
-    /// How much had come on the lane when a receive last looked whether the sender has stalled.
+    /// The link's read position at the last check for a stalled sender.
     pub checked_at: Option<u64>,
     pub buffer: ReceiveBuffer,
     pub owner: Owner,
@@ -35,10 +36,10 @@ pub enum Owner {
     Unmatched(u64),
     Claim(usize),
     Receive(usize),
-    /// In the inbox, after so many letters in all.
+    /// In the inbox, with this sequence number.
     Inbox(usize),
     Reply(OpId),
-    /// Among the peer's placings.
+    /// A put, in the peer's `incoming_puts`.
     Put,
     Shape,
     /// The answer to a get, which may have been withdrawn.
@@ -81,7 +82,7 @@ impl Incoming {
 }
 
 impl Engine {
-    /// Books a transfer. False if it was declined, as the endpoint is closing.
+    /// Registers an incoming transfer. False if it was declined, as the endpoint is closing.
     pub(super) fn expect(
         &mut self,
         slot: usize,
@@ -129,7 +130,7 @@ impl Engine {
         Ok(true)
     }
 
-    /// Asks for as much of an announced payload as its landing has room for.
+    /// Asks for as much of an announced payload as its receive buffer has room for.
     pub(super) fn accept(&mut self, slot: usize, id: u64) {
         let Some(incoming) = self.peers[slot].incoming.get_mut(&id).filter(|incoming| !incoming.is_flowing)
         else {

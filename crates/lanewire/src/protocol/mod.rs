@@ -80,7 +80,7 @@ use crate::{
 /// A user's value that the engine keeps alive. Only the worker's owner drops one, as that runs user code.
 pub type BufferOwner = Box<dyn Any + Send>;
 
-/// What the engine leaves for the worker's owner.
+/// An event that the engine queues for the worker's owner.
 pub enum Notice {
     Failed(Error),
     Closed(Endpoint),
@@ -88,6 +88,7 @@ pub enum Notice {
     DeferredDrop(#[expect(dead_code, reason = "it is here to be dropped")] BufferOwner),
 }
 
+/// One worker's protocol state: its peers, operations, matching queues and credit.
 pub struct Engine {
     local: Arc<LocalResources>,
     regions: Arc<Registry>,
@@ -109,14 +110,14 @@ pub struct Engine {
 
     ops: Ops,
     tasks: Tasks,
-    /// For bytes on their way between two places, within one call.
+    /// A temporary buffer, used within one call.
     scratch: Vec<u8>,
     posted: Posted,
     unmatched: Unmatched,
     reserved: Reserved,
-    /// Ranks receives and messages by age.
+    /// A logical clock that orders receives and messages.
     clock: u64,
-    /// The part of the unmatched budget that is neither promised to a sender nor in use.
+    /// The part of the unmatched budget that is neither granted to a sender nor in use.
     pool: usize,
     recalls: Recalls,
     announcements: AnnouncementPool,

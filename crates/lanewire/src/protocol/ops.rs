@@ -16,7 +16,7 @@ use crate::{
     wire::frame::Args,
 };
 
-/// A slot in the table, with a stamp that tells its uses apart.
+/// A slot in the table, with a generation stamp that detects reuse.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct OpId(pub u64);
 
@@ -27,6 +27,7 @@ impl OpId {
     }
 }
 
+/// The state of an operation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Phase {
     Free,
@@ -52,14 +53,14 @@ pub enum Phase {
     Done,
 }
 
-/// Who learns of the end.
+/// Who is told when an operation completes.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum CompletionTarget {
     Caller,
     Token(u64),
     /// The caller, who finds it in the list of ended operations.
     Listener,
-    /// The task of the operation with this index, which rests until then.
+    /// The task of the operation with this index, which is suspended until then.
     Task(usize),
     Nobody,
 }
@@ -67,9 +68,10 @@ pub enum CompletionTarget {
 /// An operation that is done and has a token. It stays in the table until that is taken.
 pub struct Finished(u32);
 
+/// One operation in the table.
 pub struct Op {
     pub phase: Phase,
-    /// Whether it uses its `extra`, has a listener, or has no heir.
+    /// Whether completion takes the slow path: it uses `extra`, or its target is a listener, a task or nobody.
     is_special: bool,
     /// A receive for which the library allocates.
     pub allocates: bool,
@@ -88,7 +90,7 @@ pub struct Op {
     extra: Option<Box<Extra>>,
 }
 
-/// What few operations need. It stays allocated for the slot's next use.
+/// The rarely used fields of an operation. It stays allocated for the slot's next use.
 #[derive(Default)]
 pub struct Extra {
     pub error: Option<Error>,
@@ -113,7 +115,7 @@ impl Op {
         self.extra.as_ref()?.on_complete.as_ref()
     }
 
-    /// Makes it free itself as it ends.
+    /// Detaches the operation, so that it is freed when it completes.
     pub fn disown(&mut self) {
         (self.completion_target, self.is_special) = (CompletionTarget::Nobody, true);
     }

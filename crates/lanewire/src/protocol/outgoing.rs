@@ -19,21 +19,23 @@ use crate::{
 
 /// Past this many unfinished messages to one peer, later ones wait in order.
 pub const MAX_TRANSFERS: usize = 1 << 20;
-/// So many replies may wait for one peer whatever their length. It is twice the first window of calls.
+/// This many replies may wait for one peer, whatever their length. It is twice the first window of calls.
 const UNREAD_REPLIES: usize = 256;
 /// Refusing a reply up to this length would save little memory.
 const SHORT_REPLY: usize = 1 << 10;
 
+/// The send queues and the unfinished transfers for one peer.
 #[derive(Default)]
 pub struct Outbound {
     /// Frames that need no credit, and go before everything else.
     pub control: VecDeque<(Kind, [u64; 2])>,
     /// Whether the peer must be woken once those have been written.
     pub must_wake: bool,
-    /// The lane's positions before and after the last unbroken run of control frames.
+    /// The link's positions before and after the last unbroken run of control frames.
     pub control_run: (u64, u64),
     pub queue: Backlog,
-    /// Answers to gets. They pass the queue, whose head may be waiting for the peer's answers.
+    /// Answers to gets. They bypass `queue`, whose head may be a flush that waits for the peer's answers. Otherwise two
+    /// peers that flush each other would deadlock.
     pub answers: Backlog,
     /// Gets without their answer, and puts that are under way in chunks or slices.
     pub open: usize,
@@ -54,19 +56,20 @@ pub struct Outbound {
     /// The replies that have not left, copied or not, and their memory.
     pub replies: usize,
     reply_bytes: usize,
-    /// Whether the lane was full when it was last tried.
+    /// Whether the link was full when it was last tried.
     pub is_blocked: bool,
     /// Whether a send gave up waiting and was copied, and none has started since.
     pub is_stalled: bool,
 }
 
+/// One message or access, from when it is queued until its buffer is released.
 pub struct Outgoing {
     pub id: u64,
-    /// How many messages had started when it had.
+    /// Its sequence number among the messages sent to the peer.
     pub number: u64,
     pub header: Header,
     pub source: Span,
-    /// It is dropped before the copy, as it may open that to an adapter.
+    /// Declared before `copy`, so that it is dropped first: it may have registered the copy for RDMA.
     pub hold: Option<SourceGuard>,
     /// What `source` points into, once the user's buffer has been let go.
     copy: Option<Payload>,
@@ -76,13 +79,13 @@ pub struct Outgoing {
     pub sent: usize,
     /// How much of it the peer wants.
     pub wanted: usize,
-    /// The lane's position after its last byte, once it waits to be confirmed.
+    /// The link's position after its last byte, once it waits to be confirmed.
     pub ends_at: u64,
-    /// Whether the lane may still read `source`.
+    /// Whether the link may still read `source`.
     pub is_lent: bool,
     /// Whether it counts as an open access.
     pub is_open: bool,
-    /// Whether its payload may yet be lent to the peer's adapter.
+    /// Whether its payload may yet be offered to the peer for an RDMA read.
     pub may_go_directly: bool,
     /// Whether it is on its way by RDMA, and so can no longer be cancelled.
     pub has_begun: bool,
@@ -96,17 +99,18 @@ pub enum SourceGuard {
     Pin(#[expect(dead_code, reason = "it is here to be dropped")] Box<Pin>),
 }
 
+/// How far an outgoing message has come.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Stage {
     Queued,
     Announced,
     Flowing,
     Unconfirmed,
-    /// The peer's adapter is reading it.
+    /// The peer may be reading it by RDMA.
     OfferedForRead,
-    /// This side's adapter is doing the access.
+    /// The access is in progress as an RDMA operation.
     InRdma,
-    /// No message, but the place in a backlog that one has left.
+    /// A tombstone for a message that was removed from a backlog.
     Gap,
 }
 
@@ -149,7 +153,7 @@ impl Outgoing {
     }
 
     fn keep(&mut self, copy: Payload) {
-        // SAFETY: the copy lives as long as this message, and a lane gives the span back before that ends.
+        // SAFETY: the copy lives as long as this message, and a link gives the span back before that ends.
         self.source = unsafe { Span::new(copy.as_ptr(), copy.len()) };
         self.copy = Some(copy);
     }
@@ -197,7 +201,7 @@ impl Outbound {
         len > SHORT_REPLY && self.replies >= UNREAD_REPLIES && self.reply_bytes > budget
     }
 
-    /// The lane's position after the last frame that was no control frame, given its present one.
+    /// The link's position after the last frame that was no control frame, given its present one.
     pub fn end_of_messages(&self, position: u64) -> u64 {
         if position == self.control_run.1 { self.control_run.0 } else { position }
     }
@@ -230,7 +234,7 @@ impl Outbound {
             self.replies += 1;
             self.reply_bytes += weight(message.source.len());
         }
-        // An access that may become a move keeps an id for its shape, in case it does not.
+        // An access that may use RDMA reserves an id for its shape, in case it falls back to frames.
         self.last_id += 1 + u64::from(matches!(message.hold, Some(SourceGuard::Direct(_))));
         message.id = self.last_id;
         self.queue.push_back(message);

@@ -51,7 +51,7 @@ pub struct Peer {
     pub announced: Announcements,
     /// The last transfer from it that a receive stopped waiting for, or 0.
     pub stalled_on: u64,
-    /// How much had come from it when it was last asked for a sign of life.
+    /// The link's read position when the peer was last pinged.
     pub pinged_at: Option<u64>,
     /// The user asked for this endpoint and has not closed it, so it is kept even once it has ended.
     pub is_pinned: bool,
@@ -122,7 +122,7 @@ impl Peer {
         is_written
     }
 
-    /// Opens or shuts the way for messages that skip the queue.
+    /// Enables or disables the fast path, for messages that skip the queue.
     pub fn update_fast_path(&mut self) {
         let is_open = self.link.is_open() && self.link.session.close_state == CloseState::Open;
         self.clear_below = if is_open && self.outbound.is_in_step() {

@@ -36,7 +36,7 @@ pub struct Permit {
     is_call: bool,
 }
 
-/// What one sender's permits stand for.
+/// The bytes and the calls that one sender's permits count.
 struct Account {
     bytes: AtomicUsize,
     calls: AtomicUsize,
@@ -44,6 +44,7 @@ struct Account {
     totals: Arc<Totals>,
 }
 
+/// The state that all permits of a worker share.
 struct Totals {
     bytes: AtomicUsize,
     has_fallen: AtomicBool,
@@ -95,7 +96,7 @@ impl fmt::Debug for Permit {
     }
 }
 
-/// One sender's part, from its first permit on.
+/// The back-pressure state of one sender, created with its first permit.
 pub struct Admission {
     account: Arc<Account>,
     call_window: usize,
@@ -153,7 +154,7 @@ impl Engine {
             && peer.admission.as_ref().is_none_or(|admission| {
                 let (own, total) =
                     (admission.account.bytes.load(SeqCst), self.permits.totals.bytes.load(SeqCst));
-                // Past the budget, half as much again is for the senders that have little.
+                // Senders that hold little may together exceed the budget by half.
                 let excess = total.saturating_sub(config.unmatched_budget.0);
                 let has_room = own == 0 || excess == 0 || 4 * own + excess < config.unmatched_budget.0 / 2;
                 has_room && !admission.is_window_full()

@@ -42,6 +42,7 @@ pub enum PlanStep {
     },
 }
 
+/// Steps that run one after another.
 #[derive(Default)]
 pub struct Sequence {
     pub steps: Vec<PlanStep>,
@@ -49,6 +50,7 @@ pub struct Sequence {
     pending: Option<OpId>,
 }
 
+/// A plan as the engine runs it: sequences that advance independently.
 #[derive(Default)]
 pub struct Program {
     pub queues: Vec<Sequence>,

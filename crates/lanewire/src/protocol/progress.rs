@@ -11,16 +11,16 @@ use crate::{
     os,
 };
 
-/// How long a turn runs handlers, and how long waits may end without running any. The service thread passes the
-/// timer's end on as a signal, so neither reads the clock.
+/// How long a turn runs handlers, and how long waits may end without running any. The service thread signals the
+/// timer's expiry, so neither path reads the clock.
 const TIME_SLICE: Duration = Duration::from_millis(5);
 
 /// Lists of peers, by slot, which keep the cost of a turn independent of the number of idle ones.
 pub struct Schedule {
-    /// Those whose engine must run before something here can go on, and when they were last checked.
+    /// The peers whose progress this worker waits for, and when they were last checked.
     pub awaited: Vec<usize>,
     pub woken_at: Instant,
-    /// Those whose active messages are ready for their handlers, and those whose must wait.
+    /// The peers whose active messages are ready for their handlers, and the peers whose handlers are paused.
     pub inboxes: VecDeque<usize>,
     pub paused: Vec<usize>,
     /// Whether the next wait must take a turn, even if it could end without one.
@@ -85,7 +85,7 @@ impl Engine {
     }
 
     /// A turn that polls every descriptor and runs no handler: for the service thread, and for an owner that it has
-    /// warned.
+    /// signalled.
     pub fn progress_without_handlers(&mut self) -> bool {
         self.guarded(Self::take_thorough_turn)
     }
@@ -135,7 +135,7 @@ impl Engine {
         self.schedule.owes_turn
     }
 
-    /// For a wait that is about to take the turn that it owes.
+    /// For a wait that is about to take its mandatory turn.
     pub fn begin_owed_turn(&mut self) {
         self.schedule.owes_turn = false;
         if self.schedule.has_handlers {
@@ -143,7 +143,7 @@ impl Engine {
         }
     }
 
-    /// After each handler. A turn that runs more than one gets a time slice.
+    /// Called after each handler. A turn that runs more than one gets a time slice.
     #[inline(always)]
     pub(super) fn limit_turn(&mut self) {
         let (schedule, turn) = (&mut self.schedule, self.reactor.turns);
@@ -170,7 +170,7 @@ impl Engine {
         self.reactor.may_skip_turn(self.schedule.inboxes.len())
     }
 
-    /// Watches the polled links for a moment, more closely than whole turns could, if nothing else needs doing.
+    /// Spins briefly on a polled link if there is no other work. That sees a frame sooner than whole turns would.
     #[inline(always)]
     pub fn poll_briefly(&mut self, spins: u32) {
         if self.tasks.is_empty()

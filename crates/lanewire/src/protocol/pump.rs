@@ -1,4 +1,4 @@
-//! Moves what waits for a peer into its lane: control frames first, then messages, then bulk.
+//! Moves what waits for a peer into its link: control frames first, then messages, then bulk.
 
 use super::{
     Engine, LARGE,
@@ -25,6 +25,7 @@ const CHUNKS_PER_TURN: usize = 32;
 /// A transfer gives way to the next after this many bytes.
 const QUANTUM: usize = 4 << 20;
 
+/// The result of one attempt to write a frame.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum PumpStep {
     Wrote,
@@ -34,7 +35,8 @@ enum PumpStep {
 }
 
 impl Outgoing {
-    /// It starts only while fewer accesses than this are open.
+    /// The message starts only while fewer accesses than this are open. So a flush waits at the head of the queue until
+    /// all earlier gets and chunked puts have ended.
     fn open_limit(&self, mode: Mode) -> usize {
         match (self.header.kind, &self.hold) {
             (Kind::Get, _) if self.header.aux == Action::Flush.aux(false) => 1,
@@ -92,7 +94,7 @@ impl Engine {
         }
     }
 
-    /// True if more waits for room in the lane.
+    /// True if more waits for room in the link.
     fn pump(&mut self, slot: usize) -> bool {
         if !self.peers[slot].link.is_open() {
             return false;
@@ -161,9 +163,9 @@ impl Engine {
         let eager_limit =
             if kind == Kind::Tagged { peer.link.eager_limit() } else { peer.link.eager_limit().min(LARGE) };
         let is_short = len <= eager_limit && message.level != Level::Matched;
-        // Only the writing of chunks looks whether a region may still be read.
+        // An answer that reads a region goes in chunks, as only `write_chunk` checks that its key is still valid.
         let reads_region = kind == Kind::Answer && !message.is_copied();
-        // Operands never travel in chunks, and are few enough for any lane.
+        // Operands never travel in chunks, and are few enough for any link.
         let eager = if (len <= peer.link.frame_limit() && !reads_region) || kind == Kind::Get {
             Mode::Whole
         } else {
@@ -272,7 +274,7 @@ impl Engine {
                 outbound.control.push_back((Kind::Abort, [id, 0]));
                 return PumpStep::Wrote;
             }
-            // A lane reads what it was lent at any time, which a key's revocation could not stop.
+            // A region is never lent: the link could read it at any time, even after its key was revoked.
             let lends = table.is_none() && link.borrows(&message.source);
             let is_written = if lends {
                 link.lend(head, &words, &message.source, from..from + len, id)

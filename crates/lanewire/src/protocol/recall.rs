@@ -1,6 +1,6 @@
 //! Takes unspent credit back, so that idle senders do not use up the budget.
 //!
-//! While over half of the budget is promised or in use, a sweep asks each idle sender to return what it has above its
+//! While over half of the budget is granted or in use, a sweep asks each idle sender to return what it has above its
 //! share. A request for credit that the pool cannot meet recalls from all senders at once, and waits a moment for that.
 
 use std::{
@@ -20,7 +20,7 @@ const SWEEP_INTERVAL: Duration = Duration::from_millis(50);
 /// How long a request waits for recalled credit. A sender that is stopped returns none.
 const LONGEST_WAIT: Duration = Duration::from_millis(250);
 
-/// One sender's part.
+/// The state of credit recall for one sender.
 #[derive(Default)]
 pub struct Recall {
     /// What it was last told to keep, if it has been given no credit since.
@@ -39,6 +39,7 @@ impl Recall {
     }
 }
 
+/// The state of credit recall for the whole worker.
 #[derive(Default)]
 pub struct Recalls {
     is_sweep_due: bool,

@@ -32,7 +32,8 @@ impl Engine {
     /// Starts a receive that may write to `sink` until the operation is done.
     #[inline(always)]
     pub fn start_receive(&mut self, pattern: &Pattern, sink: Sink, timeout: Option<Duration>) -> OpId {
-        // Nothing here unwinds, and saying so keeps the sink in registers. So do copies for what is not inlined.
+        // Nothing here unwinds, and `ManuallyDrop` lets the sink stay in registers. For the same reason, calls that are
+        // not inlined get copies of their arguments.
         let sink = mem::ManuallyDrop::new(sink);
         let waiting = if self.unmatched.is_empty() { None } else { self.unmatched.find(&{ *pattern }) };
         // Connecting may fail at once, which ends the peer's operations. This one must not exist by then.
@@ -145,7 +146,7 @@ impl Engine {
         self.complete(index);
     }
 
-    /// False if the message is to stay in its lane for now.
+    /// False if the message is to stay in its link for now.
     #[inline(always)]
     pub(super) fn on_whole_tagged(
         &mut self,
@@ -183,7 +184,7 @@ impl Engine {
         Ok(())
     }
 
-    /// Books a message that was sent on credit.
+    /// Charges an eager message to its sender's credit.
     #[inline(always)]
     pub(super) fn charge(&mut self, slot: usize, len: usize) -> Result<(), Malformed> {
         let peer = &mut self.peers[slot];
@@ -342,7 +343,7 @@ impl Engine {
         };
         match body {
             Some(body) => {
-                // It takes the budget's room like any other, though it may not be lost for want of that.
+                // The message is charged to the budget if there is room, but it is kept either way.
                 let is_charged =
                     self.pool.checked_sub(cost(status.len)).map(|left| self.pool = left).is_some();
                 self.readmit(Arrival { order, status, body, is_charged });

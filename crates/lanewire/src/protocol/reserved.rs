@@ -1,5 +1,5 @@
-//! The channels that users cannot name, one for each group. Alarms on them go to the group's listener, also while
-//! the program computes, and messages that nobody will ever receive are dropped.
+//! The channels that users cannot name, one for each group. Control messages on them go to the group's listener, also
+//! while the program computes, and messages that nobody will ever receive are dropped.
 
 use std::{mem, sync::Arc};
 
@@ -20,12 +20,12 @@ use crate::{
 
 /// The channels from here on are the library's. The first is that of the whole job's group.
 pub const FIRST_RESERVED: u32 = 1 << 16;
-/// So many groups that the program has dropped still answer slower members.
+/// This many groups that the program has dropped are kept, to answer slower members.
 const LINGERING: usize = 64;
 
 /// A group, as the engine sees it.
 pub trait GroupListener: Send + Sync {
-    /// Takes an alarm. It runs no user's code.
+    /// Takes a control message. It runs no user's code.
     fn on_control(&self, engine: &mut Engine, status: Status, bytes: &[u8]);
 }
 
@@ -34,7 +34,7 @@ pub type Topic = (u32, u64);
 
 struct Group {
     listener: Arc<dyn GroupListener>,
-    /// Where news comes that the split which made it failed at another member.
+    /// Where another member reports that the split which made this group has failed.
     split_topic: Option<Topic>,
     /// The first of its collectives whose data is dropped.
     failed_from: Option<u64>,
@@ -48,11 +48,12 @@ impl Group {
     }
 }
 
+/// The groups that own the reserved channels, and their pending control messages.
 #[derive(Default)]
 pub struct Reserved {
     /// By channel.
     groups: HashMap<u32, Group>,
-    /// The channels of the groups, by their births.
+    /// The channels of the groups, by their `split_topic`.
     split_topics: HashMap<Topic, u32>,
     /// Dropped groups are forgotten when there are this many in all.
     sweep_at: usize,
@@ -60,10 +61,10 @@ pub struct Reserved {
     splits: usize,
     /// Whether a message may wait for a group that is not known.
     has_orphans: bool,
-    /// Alarms among the unmatched messages, and the receives that take them.
+    /// Control messages among the unmatched messages, and the receives that take them.
     unread: Vec<Status>,
     reading: Vec<(OpId, Arc<dyn GroupListener>)>,
-    /// Whether there is any of either. They then count as one piece of work.
+    /// Whether `unread` or `reading` has entries. Together they count as one task.
     is_busy: bool,
 }
 
@@ -81,7 +82,7 @@ impl Reserved {
             Some(group) if group.is_dropped() => false,
             Some(group) => group.failed_from.is_none_or(|from| from != 0 && distance(status.tag, from) < 0),
             None if self.splits != 0 => true,
-            // Until the parent's own news has been read, its split may yet be started here.
+            // Until the parent's own failure report has been read, its split may yet be started here.
             None if status.tag > CONTROL => is_whole(&status.channel),
             None => status.channel == FIRST_RESERVED,
         }
@@ -139,7 +140,7 @@ impl Engine {
         }
     }
 
-    /// Gives a group the alarms on its channel and on its birth, those that wait included.
+    /// Gives a group the control messages on its channel and its `split_topic`, those that wait included.
     pub fn add_group(&mut self, channel: u32, split_topic: Option<Topic>, listener: Arc<dyn GroupListener>) {
         if self.reserved.groups.len() >= self.reserved.sweep_at {
             self.reserved.forget_dropped_groups();
@@ -194,7 +195,7 @@ impl Engine {
         all.filter(move |status| status.channel == channel && status.tag < CONTROL)
     }
 
-    /// Gives the listeners the alarms that have come.
+    /// Gives the listeners the control messages that have come.
     #[inline]
     pub fn read_group_control(&mut self) {
         if self.reserved.is_busy {
@@ -229,8 +230,8 @@ impl Engine {
         }
     }
 
-    /// Sends an alarm, so that the peer's service thread sees it if its program computes. A peer that has gone needs
-    /// none, so errors are ignored.
+    /// Sends a control message, so that the peer's service thread sees it if its program computes. A peer that has gone
+    /// needs none, so errors are ignored.
     #[allow(unsafe_code)]
     pub fn send_group_control(&mut self, to: Endpoint, (channel, tag): Topic, bytes: &Arc<[u8]>) {
         let envelope = Envelope { channel, ..Envelope::tag(tag) };
@@ -245,11 +246,12 @@ impl Engine {
         }
     }
 
-    /// An announcement stays until its sender takes it back. Any answer would hide why the send is in vain.
+    /// Whether to drop a message. An unwanted announcement stays until its sender withdraws it, as declining it would
+    /// hide the real cause of the send's failure.
     fn is_refuse(&self, Arrival { status, body, .. }: &Arrival) -> bool {
         let is_flowing =
             |id| self.peers[status.source.slot()].incoming.get(id).is_some_and(|it| it.is_flowing);
-        // Nobody takes an alarm back, so one that is announced is declined.
+        // No sender withdraws a control message, so one that is announced is declined.
         let may_go = |id| is_flowing(id) || status.tag >= CONTROL;
         !self.reserved.is_wanted(status) && if let Body::Transfer(id) = body { may_go(id) } else { true }
     }

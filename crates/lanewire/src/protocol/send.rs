@@ -22,7 +22,7 @@ impl Envelope {
         Header::new(Kind::Tagged, self.channel, Some(self.tag), self.data.as_slice())
     }
 
-    /// True if the message is in its lane, and the send is complete.
+    /// True if the message is in its link, and the send is complete.
     #[cfg_attr(not(debug_assertions), inline(always))]
     pub(crate) fn send_now(&self, engine: &mut Engine, to: Endpoint, payload: Source<'_>) -> bool {
         self.level == Level::Local
@@ -53,7 +53,7 @@ impl Engine {
         envelope.start_send(self, to, source)
     }
 
-    /// Writes a whole message into its lane, if nothing at all stands in the way.
+    /// Writes a whole message into its link, if nothing at all stands in the way.
     #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn send_now(
         &mut self,
@@ -215,7 +215,7 @@ impl Engine {
         }
     }
 
-    /// Takes a message off the books. Nothing reads its buffer after this.
+    /// Removes a message from the send queues and their counts. Nothing reads its buffer after this.
     pub(super) fn retire(&mut self, slot: usize, id: u64) -> Option<Outgoing> {
         let peer = &mut self.peers[slot];
         let message = peer.outbound.remove(id)?;
@@ -232,7 +232,7 @@ impl Engine {
             self.close_announcement(slot);
         }
         self.review_replies(slot);
-        // This may have freed the way for others, or for the farewell.
+        // This may have unblocked other messages, or the goodbye.
         let peer = &self.peers[slot];
         if !peer.outbound.queue.is_empty() || peer.clear_below == 0 {
             self.reactor.schedule_write(slot);
@@ -312,7 +312,7 @@ impl Engine {
             return self.defer_failure(slot, self.refusal(slot, reason, 0));
         }
         let Some(mut message) = self.retire(slot, id) else { return };
-        // A loan must end before its operation does.
+        // The peer's RDMA access to the buffer must end before the operation completes.
         message.hold = None;
         let error = self.refusal(slot, reason, message.header.aux);
         if matches!(message.stage, Stage::Flowing | Stage::OfferedForRead) {

@@ -34,7 +34,7 @@ impl Engine {
     }
 
     /// The endpoint for an address, which connects on first use. One that was closed starts afresh, and one that has
-    /// failed gets a successor.
+    /// failed is replaced by a new endpoint.
     pub fn connect(&mut self, address: &Address, rank: Option<u32>) -> Endpoint {
         let failed =
             self.by_worker.get(&address.worker).copied().filter(|&slot| self.peers[slot].has_failed());

@@ -13,9 +13,9 @@ use crate::{
 };
 
 impl Engine {
-    /// Receives a whole message that has come or is about to, without an operation. It checks its link up to
-    /// `spins` times, and gives up at the first thing that is out of the ordinary. With `SHORT`, a message must
-    /// also be very short, which makes for much less code.
+    /// Receives a whole message that has come or is about to, without an operation. It checks its link up to `spins`
+    /// times, and gives up as soon as the general path is needed. With `SHORT`, a message must also be very short,
+    /// which makes for much less code.
     #[inline(always)]
     pub fn receive_now<const SHORT: bool>(
         &mut self,

@@ -1,4 +1,4 @@
-//! Leaving the engine alone: going to sleep, waking a peer that has, and calling the service thread.
+//! Going to sleep, waking sleeping peers, and handing progress over to the service thread.
 
 use std::{
     mem,
@@ -100,7 +100,7 @@ impl Engine {
         self.reactor.service.needs_review &= !is_armed;
     }
 
-    /// Whether an owner on its way out must call [`review_pending_work`](Self::review_pending_work).
+    /// Whether an owner that leaves the library must call [`review_pending_work`](Self::review_pending_work).
     #[inline(always)]
     pub fn needs_review(&self) -> bool {
         self.reactor.service.needs_review

@@ -14,7 +14,7 @@ use crate::{
     wire::frame::Kind,
 };
 
-/// A sender from which nothing comes between two such looks counts as stalled.
+/// A sender from which nothing comes between two checks counts as stalled.
 const CHECK_INTERVAL: Duration = Duration::from_millis(250);
 
 impl Peer {
@@ -64,7 +64,7 @@ impl Engine {
 
     #[cold]
     fn find_unstalled(&mut self, pattern: &Pattern) -> Option<usize> {
-        // That also puts the messages that were given back in order.
+        // This search also puts the messages that were given back in order.
         self.unmatched.find(pattern)?;
         let is_ready = |it: &&super::matching::Arrival| {
             pattern.matches(&it.status) && !self.is_stalled(it.status.source)
@@ -99,7 +99,8 @@ impl Engine {
             if self.may_change_sender(index)
                 && let Some(is_new_stall) = self.note_stall(index)
             {
-                // Senders that have answered since the last look must stay eligible, so they are asked once for each stall.
+                // Senders that have answered since the last check must stay eligible, so they are asked once for each
+                // stall.
                 if is_new_stall && !mem::replace(&mut has_pinged, true) {
                     self.ping_unfinished_senders();
                 }
@@ -109,7 +110,7 @@ impl Engine {
         }
     }
 
-    /// If the receive's sender has stalled, says whether that is news.
+    /// If the receive's sender has stalled, says whether the stall is new.
     fn note_stall(&mut self, index: usize) -> Option<bool> {
         let (op, peers) = (&self.ops[index], &mut self.peers);
         let peer = &mut peers[op.status.source.slot()];

@@ -1,4 +1,4 @@
-//! Counters.
+//! Message counters per peer, and the statistics that a worker reports.
 
 use super::{Engine, peer::Peer};
 use crate::link::{Drops, LaneStats, Reactor};
@@ -27,7 +27,7 @@ impl Counters {
         self.messages_received
     }
 
-    /// Counts the bytes of a message that is yet to be counted without them.
+    /// Counts the bytes of a put by RDMA. The frame that updates its counter is counted as the message.
     pub fn count_moved(&mut self, len: usize) {
         self.bytes_sent = self.bytes_sent.wrapping_add(len as u64);
     }

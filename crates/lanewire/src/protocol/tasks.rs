@@ -1,6 +1,6 @@
 //! Operations that need the engine's turns, not a peer's frames: long copies, plans and collectives.
 //!
-//! While there are few, each turn advances them all. Further tasks rest until an operation of theirs ends.
+//! While there are few, each turn advances them all. Further tasks are suspended until an operation of theirs ends.
 #![allow(unsafe_code)]
 
 use std::{collections::VecDeque, mem, ptr::NonNull, time::Duration};
@@ -15,9 +15,9 @@ use crate::{
     os,
 };
 
-/// So few are cheaper to advance in each turn than to put to rest.
+/// Up to this many tasks, advancing each in every turn is cheaper than suspending it.
 const ALWAYS_AWAKE: usize = 16;
-/// The time until a review. A review advances every task, so each that rests adds to it.
+/// The time until a review, a timer tick that advances every task. Each suspended task lengthens it.
 const REVIEW_DELAY: Duration = Duration::from_millis(25);
 const REVIEW_DELAY_PER_TASK: Duration = Duration::from_micros(5);
 
@@ -30,17 +30,18 @@ pub trait Task: Send {
     /// Abandons the operations that it has under way.
     fn withdraw(&mut self, engine: &mut Engine);
 
-    /// Hears that its time has run out. If it says true, it ends by itself soon, with an error of its own. Otherwise
-    /// it is withdrawn.
+    /// Called when its timeout expires. If this returns true, it ends by itself soon, with an error of its own.
+    /// Otherwise it is withdrawn.
     fn expire(&mut self, _engine: &mut Engine, _timeout: Duration) -> bool {
         false
     }
 
     /// Names the operations that it has under way, if it cannot go on before one of them ends or the tasks are
-    /// [roused](Engine::rouse_tasks).
+    /// [resumed](Engine::resume_tasks).
     fn awaited(&self, _visit: &mut dyn FnMut(OpId)) {}
 }
 
+/// A task as the engine stores it.
 #[expect(clippy::large_enum_variant, reason = "a box would make each run of a plan allocate")]
 pub enum TaskBody {
     Copy(LongCopy),
@@ -48,6 +49,7 @@ pub enum TaskBody {
     Owned(Box<dyn Task>),
 }
 
+/// A task that its caller owns and keeps in place.
 pub struct LentTask(NonNull<dyn Task>);
 
 // SAFETY: a task is `Send`, and its lender leaves it alone.
@@ -65,7 +67,7 @@ impl TaskBody {
 
     fn task(&mut self) -> Option<&mut dyn Task> {
         match self {
-            // SAFETY: work is dropped before its operation is done.
+            // SAFETY: a `TaskBody` is dropped before its operation is done.
             Self::Lent(task) => Some(unsafe { task.0.as_mut() }),
             Self::Owned(task) => Some(&mut **task),
             Self::Copy(_) => None,
@@ -75,9 +77,9 @@ impl TaskBody {
 
 #[derive(Default)]
 pub struct Tasks {
-    /// Of all kinds, the waits included.
+    /// The number of tasks of all kinds, counter waits included.
     pub(super) len: usize,
-    /// Each with its operation.
+    /// The tasks that each turn advances, with the indexes of their operations.
     awake: VecDeque<(usize, TaskBody)>,
     resting: HashMap<usize, TaskBody>,
     is_resumed: bool,
@@ -168,7 +170,7 @@ impl Engine {
         }
     }
 
-    /// Makes work an operation, which goes on with the engine's next turn.
+    /// Starts a task as an operation. It advances in the engine's next turn.
     pub fn start_task(&mut self, work: TaskBody, timeout: Option<Duration>) -> OpId {
         let (op, _) = self.ops.open(Phase::Running, Status::of(Endpoint::ANY, 0));
         self.add_task(op, work);

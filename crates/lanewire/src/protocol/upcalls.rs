@@ -46,7 +46,7 @@ impl Protocol for Engine {
 
     fn acknowledge(&mut self, slot: usize, position: u64) {
         self.send_control(slot, Kind::Ack, [position, 0]);
-        // It goes first, as it frees the buffers that the frames queued before it speak of.
+        // The acknowledgement goes first, as it releases the buffers that earlier queued frames refer to.
         let control = &mut self.peers[slot].outbound.control;
         control.rotate_right(control.len().min(1));
     }

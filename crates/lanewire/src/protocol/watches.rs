@@ -1,5 +1,5 @@
-//! Waits for counters. A peer moves a mapped counter without a word, so each turn looks at every counter that is
-//! awaited, but only at the least value that is awaited of it.
+//! Waits for counters. A peer updates a mapped counter without sending a frame, so each turn polls every awaited
+//! counter. A counter's waits are in a heap, so only the least value is compared.
 
 use std::{cmp::Reverse, collections::BinaryHeap, sync::Arc, time::Duration};
 
@@ -23,10 +23,11 @@ struct CounterWaits {
     live: usize,
 }
 
+/// All counter waits of a worker.
 #[derive(Default)]
 pub struct Watches {
     lines: Vec<CounterWaits>,
-    /// The place of each line, by its counter's address and its peer.
+    /// The index of each entry of `lines`, by its counter's address and its peer.
     places: HashMap<(u64, Endpoint), usize>,
     /// Emptied, and kept for their memory.
     spares: Vec<Waits>,
@@ -42,7 +43,7 @@ impl Watches {
         &mut self.lines[place]
     }
 
-    /// The last line takes its place.
+    /// The last entry of `lines` takes its index.
     fn remove(&mut self, place: usize) {
         let CounterWaits { view, from, mut waits, .. } = self.lines.swap_remove(place);
         self.places.remove(&(view.address(), from));
@@ -90,7 +91,7 @@ impl Engine {
         }
     }
 
-    /// Ends the waits up to a value, and without hope all the others too.
+    /// Ends the waits up to a value, and fails all others if `may_continue` is an error.
     fn end_waits(&mut self, place: usize, reached: u64, may_continue: &Result<()>) {
         while let line = &mut self.tasks.watches.lines[place]
             && let Some(&Reverse((value, id))) = line.waits.peek()
@@ -124,8 +125,8 @@ impl Engine {
         }
     }
 
-    /// Arranges for the worker's descriptor to become readable when an awaited counter moves. The works must
-    /// be run once more after this.
+    /// Arranges for the worker's descriptor to become readable when an awaited counter moves. The tasks must be run
+    /// once more after this.
     pub(super) fn wake_on_counters(&mut self) {
         self.tasks.watches.lines.iter().for_each(|line| line.view.ask_to_wake(self.reactor.wake_fd()));
     }

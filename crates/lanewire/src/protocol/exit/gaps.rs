@@ -1,8 +1,8 @@
 //! Unfinished messages at an exit.
 //!
-//! A receiver drops what could pass for a message that its lost sender left unfinished: later messages with that
-//! channel and tag, or later active messages. Only the receiver knows whether there are any. So an exiting sender
-//! asks, the receiver declines the unfinished messages that hold nothing back, and the sender goes on with the others.
+//! A receiver drops what could be mistaken for a message that its lost sender left unfinished: later messages with that
+//! channel and tag, or later active messages. Only the receiver knows whether there are any. So an exiting sender asks,
+//! the receiver declines the unfinished messages that hold nothing back, and the sender goes on with the others.
 
 use foldhash::HashMap;
 
@@ -11,7 +11,7 @@ use crate::{
     wire::frame::{Kind, Reason},
 };
 
-/// A cancel that names no transfer asks the question.
+/// A `Cancel` frame for transfer 0 asks the receiver which unfinished messages it can decline.
 const QUESTION: [u64; 2] = [0, 0];
 
 impl Outgoing {
@@ -43,7 +43,7 @@ impl Engine {
         }
     }
 
-    /// The receiver's answer.
+    /// Answers an exiting sender: declines its unfinished messages that hold no complete one back.
     #[cold]
     pub(in crate::protocol) fn on_sender_exiting(&mut self, slot: usize) {
         let (source, mut last_whole) = (self.peers[slot].endpoint, HashMap::default());
@@ -78,7 +78,7 @@ impl Engine {
             {
                 continue;
             }
-            // Chunks of one that flows may be on their way. It ends by the sender's abort, or with the session.
+            // Chunks of an accepted transfer may be in flight. It ends by the sender's abort, or with the session.
             if !is_flowing {
                 self.give_up(slot, id);
             }

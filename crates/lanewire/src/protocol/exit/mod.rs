@@ -1,7 +1,7 @@
 //! Delivering completed sends as the process exits.
 //!
 //! Unlike closing, this says no goodbye, so peers find the process lost, and it waits for no operation that has not
-//! completed. An engine that owes nothing is not changed at all.
+//! completed. An engine with no undelivered sends is not changed at all.
 
 mod buffers;
 mod gaps;
@@ -30,9 +30,9 @@ const ASKING_INTERVAL: Duration = Duration::from_millis(100);
 /// What one engine keeps between the turns of an exit.
 #[derive(Default)]
 pub struct Exit {
-    /// The workers of this process, to which nothing is owed, as they end with it.
+    /// The workers of this process, which need no delivery, as they end with it.
     local: Arc<BTreeSet<u64>>,
-    /// The peers to which something has been owed.
+    /// The peers that have had undelivered sends during this exit.
     awaited_peers: foldhash::HashSet<Endpoint>,
     asked_at: Option<Instant>,
     has_turned: bool,
@@ -115,7 +115,7 @@ impl Engine {
         self.progress(&mut NoHandlers) | self.progress_without_handlers()
     }
 
-    /// Nothing will receive them, and their sender may be waiting for that before it receives.
+    /// No receive will match these announcements, and their sender may be blocked on them before it receives.
     fn decline_announcements(&mut self, slot: usize) {
         for id in self.peers[slot].incoming.keys().copied().collect::<BTreeSet<_>>() {
             self.decline(slot, id, Reason::Exiting);

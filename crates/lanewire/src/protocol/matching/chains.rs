@@ -21,6 +21,7 @@ pub struct ChainEntry {
     sibling: u32,
 }
 
+/// The hash table for one class of receives.
 pub struct Chains {
     pub class: Class,
     buckets: Vec<u32>,
@@ -28,7 +29,7 @@ pub struct Chains {
     hasher: Nearby,
 }
 
-/// Where the chain of a key is, or would go. Any change to the table voids it.
+/// Where the chain of a key is, or would go. Any change to the table invalidates it.
 #[derive(Clone, Copy)]
 pub struct ChainPosition {
     pub first: u32,
@@ -66,7 +67,7 @@ impl Chains {
         place
     }
 
-    /// Adds a receive whose link is [new](Link::new).
+    /// Adds a receive whose entry is [new](ChainEntry::new).
     #[inline(always)]
     pub fn insert(&mut self, links: &mut [ChainEntry], receive: u32) {
         let place = self.find(links, self.class.key_of(&links[receive as usize].pattern));

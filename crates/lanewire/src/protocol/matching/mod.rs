@@ -18,7 +18,7 @@ use crate::message::{Endpoint, Pattern, Status};
 /// How many entries are compared one by one before an index is worth its cost.
 const SCAN: usize = 8;
 
-/// What receives have in common when one hash table can serve them all.
+/// The wildcards of a receive: its tag mask, and whether it takes any source. One hash table serves one class.
 #[derive(Clone, Copy, PartialEq, Eq)]
 struct Class {
     mask: u64,
@@ -74,12 +74,12 @@ impl Class {
 /// Programs number their tags in runs, so this many in a row get neighbouring buckets and share cache lines.
 const NEIGHBOURS: u64 = 8;
 
-/// Hashes a [`Key`].
+/// Hashes a [`Key`], so that consecutive tags get neighbouring buckets.
 #[derive(Default)]
 struct Nearby(RandomState);
 
 impl Nearby {
-    /// One of so many buckets, which are a power of two.
+    /// The key's bucket. `buckets` must be a power of two.
     #[inline(always)]
     fn bucket(&self, key: Key, buckets: usize) -> usize {
         // One 128-bit word hashes in a single multiplication.

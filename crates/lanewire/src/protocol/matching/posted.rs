@@ -1,7 +1,7 @@
 //! Receives that wait for a message.
 //!
-//! Masks usually agree on the bits that tell receives apart, so one table on their common bits holds them all.
-//! Only once that has led a message along a long chain does each class get its own.
+//! Masks usually agree on the bits that tell receives apart, so one table on their common bits holds them all. Each
+//! class gets its own table only after a lookup has walked a long chain.
 
 use std::collections::VecDeque;
 
@@ -21,7 +21,7 @@ pub struct Posted {
     is_split: bool,
     /// Emptied tables, kept for their memory.
     spare_tables: Vec<Chains>,
-    /// By receive.
+    /// The chain entries, indexed by receive.
     links: Vec<ChainEntry>,
     len: usize,
 }
@@ -34,7 +34,7 @@ struct Found {
     receive: u32,
 }
 
-/// A message was led past many receives that it does not match.
+/// A lookup passed many receives that the message does not match.
 struct LongChain;
 
 impl Posted {
@@ -43,7 +43,7 @@ impl Posted {
         self.len == 0
     }
 
-    /// Whether there is one receive, which is at hand.
+    /// Whether there is exactly one receive, and it is not indexed.
     #[inline(always)]
     pub fn is_sole(&self) -> bool {
         self.len == 1 && self.recent.len() == 1
@@ -66,7 +66,7 @@ impl Posted {
         self.len += 1;
     }
 
-    /// The oldest receive of all, if it is at hand and the message matches it.
+    /// The oldest receive of all, if none is indexed and the message matches it.
     #[inline(always)]
     pub fn oldest_if_it_matches(&self, status: &Status) -> Option<usize> {
         let (pattern, receive, _) = self.recent.front()?;

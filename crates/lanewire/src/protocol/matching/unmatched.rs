@@ -3,8 +3,8 @@
 //! They lie in one vector in the order of arrival, and a message that is taken leaves a hole. So an index is
 //! only ever appended to: it learns of new messages when it is asked, and of holes when it meets them.
 //!
-//! Masks usually agree on the bits that tell messages apart, so one index on their common bits serves them
-//! all. A class gets its own only once that has led it along a long chain.
+//! Masks usually agree on the bits that tell messages apart, so one index on their common bits serves them all. A class
+//! gets its own only after a lookup has walked a long chain.
 
 use std::mem;
 
@@ -20,6 +20,7 @@ const MAX_INDEXES: usize = 16;
 /// A vector this short is not worth compacting or shrinking.
 const MODEST: usize = 1 << 16;
 
+/// A tagged message that has arrived, with or without its payload.
 pub struct Arrival {
     /// Grows with each message that a worker gets.
     pub order: u64,
@@ -29,6 +30,7 @@ pub struct Arrival {
     pub is_charged: bool,
 }
 
+/// Where a message's payload is. `Gone` if it was taken or will never arrive.
 pub enum Body {
     Held(Held),
     /// The id of the source's transfer that is to bring the payload.
@@ -46,7 +48,8 @@ impl Arrival {
 #[derive(Default)]
 pub struct Unmatched {
     entries: Vec<Arrival>,
-    /// Put back after their holes had closed. They join the entries together, before the next search.
+    /// Messages that were put back after compaction had removed their holes. They join the entries together, before the
+    /// next search.
     returned: Vec<Arrival>,
     /// There are only holes before this position.
     first: usize,
@@ -176,7 +179,7 @@ impl Unmatched {
         &mut self.entries[position]
     }
 
-    /// Takes a message out. Other positions are void after this.
+    /// Takes a message out. Other positions are invalid after this.
     #[inline]
     pub fn take(&mut self, position: usize) -> Arrival {
         let entry = &mut self.entries[position];
@@ -191,7 +194,7 @@ impl Unmatched {
         while self.entries.get(self.first).is_some_and(Arrival::is_hole) {
             self.first += 1;
         }
-        // Compacting voids the indexes, so it waits until holes cost real memory or time.
+        // Compacting invalidates the indexes, so it waits until holes cost real memory or time.
         let tolerated = if self.entries.len() < MODEST { 16 * self.len + 256 } else { 2 * self.len };
         if self.len == 0 || self.entries.len() > tolerated {
             self.compact();
@@ -273,7 +276,7 @@ impl Index {
         Ok(None)
     }
 
-    /// Sees to it that a hole which is filled again is in its chain. Far down a chain, starting afresh is no slower.
+    /// Links a refilled hole into its chain. If it lies far down the chain, rebuilding the index is no slower.
     fn relink(&mut self, position: usize, status: &Status, hasher: &Nearby) {
         if position >= self.next.len() {
             return;

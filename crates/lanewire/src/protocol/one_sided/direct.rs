@@ -1,6 +1,6 @@
 //! Accesses that this processor makes itself: in a peer's mapped region, or in a region of its own.
 //!
-//! Whatever is out of the ordinary is left to the frames, so that the target alone words refusals.
+//! Any access that fails a check here is sent as frames, so that only the target decides on refusals.
 #![allow(unsafe_code)]
 
 use std::sync::atomic::{Ordering, fence};
@@ -27,6 +27,7 @@ pub struct LongCopy {
     pub progress: CopyProgress,
 }
 
+/// How far a direct access has come, across the parts of its target layout.
 #[derive(Clone, Copy, Default)]
 pub struct CopyProgress {
     part: usize,
@@ -35,6 +36,7 @@ pub struct CopyProgress {
     done: usize,
 }
 
+/// Where a direct access looks up its keys.
 #[derive(Clone, Copy)]
 enum Memory<'a> {
     Mapped(&'a Mappings),
@@ -174,7 +176,7 @@ impl Engine {
         peer.rma_initiator.fenced <= peer.rma_initiator.flushed && peer.link.is_unbuffered()
     }
 
-    /// Does up to `limit` more bytes of an access, and moves its counters. False if it cannot be done here.
+    /// Does up to `limit` more bytes of an access, and updates its counters. False if it cannot be done here.
     pub(super) fn go_directly(
         &mut self,
         remote: &Remote,
@@ -215,7 +217,7 @@ impl Engine {
     /// Copies one more slice. True if that was the last.
     pub(in crate::protocol) fn continue_copy(&mut self, copy: &mut LongCopy) -> Result<bool> {
         self.reactor.activity += 1;
-        // A slice lasts thousands of ordinary turns, so deadlines and deaths are looked for after each.
+        // A slice lasts thousands of ordinary turns, so deadlines and lost peers are checked after each.
         self.reactor.expect_events();
         let rma_op =
             RmaOp { action: Action::Copy, is_put: copy.is_put, local: &copy.local, operands: &Span::EMPTY };

@@ -25,7 +25,7 @@ use crate::{
     },
 };
 
-/// What follows from an access that succeeds.
+/// The action to take when an access succeeds.
 pub enum OnComplete {
     Notice(Envelope),
     /// The notice is on its way, so the put can no longer be cancelled.
@@ -67,7 +67,7 @@ fn order_direct_accesses() {
     atomic::fence(atomic::Ordering::SeqCst);
 }
 
-/// The id in its first word is filled in as it leaves.
+/// The header of a put. The transfer id in its first word is filled in when it is sent.
 #[inline]
 fn put_header(remote: &Remote, action: Action) -> Header {
     let (counter, at) = remote.counter.unwrap_or_default();
@@ -76,8 +76,9 @@ fn put_header(remote: &Remote, action: Action) -> Header {
     Header::new(Kind::Put, action.aux(remote.spread.is_some()), Some(0), &words[..count])
 }
 
+/// The message that carries an access's target layout (its shape), just before the access.
 pub fn shape_message(spread: Arc<TargetLayout>) -> Outgoing {
-    // SAFETY: the message holds the spread, which never changes.
+    // SAFETY: the message holds the target layout, which never changes.
     let encoded = unsafe { Span::new(spread.encoded.as_ptr(), spread.encoded.len()) };
     let mut shape = Outgoing::new(Header::new(Kind::Shape, 0, None, &[]), encoded, Level::Local, None);
     shape.hold = Some(SourceGuard::Shape(spread));
@@ -85,7 +86,7 @@ pub fn shape_message(spread: Arc<TargetLayout>) -> Outgoing {
 }
 
 impl Engine {
-    /// Writes a put that nothing waits for into its lane, if nothing stands in the way.
+    /// Writes a put that nothing waits for into its link, if nothing stands in the way.
     #[inline]
     fn put_now(&mut self, remote: &Remote, action: Action, source: &Span) -> bool {
         let header = put_header(remote, action);
@@ -275,7 +276,7 @@ impl Engine {
         true
     }
 
-    /// Books an access that is about to be queued, and gives what it needs if an adapter may do it.
+    /// Counts an access that is about to be queued. Returns its RDMA state if it may use RDMA.
     fn prepare(
         &mut self,
         slot: usize,
@@ -292,7 +293,7 @@ impl Engine {
         direct.map(SourceGuard::Direct)
     }
 
-    /// Books an access that goes as frames, and queues its shape.
+    /// Counts an access that goes as frames, and queues its shape (the encoded target layout).
     fn prepare_frames(&mut self, slot: usize, remote: &Remote) {
         let peer = &mut self.peers[slot];
         peer.rma_initiator.issued += 1;
@@ -301,7 +302,7 @@ impl Engine {
         }
     }
 
-    /// Lets a put that has landed go on as its notice, if it has one.
+    /// Sends the notice of a completed put, under the same operation. False if it has none.
     pub(in crate::protocol) fn start_notice(&mut self, index: usize) -> bool {
         let op = &mut self.ops[index];
         let Some(&OnComplete::Notice(notice)) = op.on_complete() else { return false };

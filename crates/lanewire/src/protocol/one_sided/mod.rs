@@ -24,7 +24,7 @@ use crate::{
 
 /// The most gets and chunked puts that may be under way to one peer. Later ones wait in order.
 pub const MAX_OPEN: usize = 256;
-/// A bulky shape waits until fewer than this many are.
+/// An access with a bulky target layout waits until fewer than this many are under way.
 pub const MAX_OPEN_BULKY: usize = 4;
 
 /// One peer, as the target of this worker.
@@ -39,22 +39,22 @@ pub struct RmaInitiator {
     pub flushed: u64,
     /// How many came before the last fence. Nothing goes directly until they have taken effect.
     pub fenced: u64,
-    /// What `issued` was when the last put left that gets no answer if it lands.
+    /// The value of `issued` at the last put that the target answers only if it refuses it.
     unanswered: u64,
-    /// Whether such a put may lie unread in a ring, whose reader has not been rung since.
+    /// Whether such a put may lie unread in an unbuffered link, whose peer has not been woken since.
     pub needs_wakeup: bool,
     /// The first refusal that no operation was left to report.
     failure: Option<Error>,
 }
 
 impl RmaInitiator {
-    /// Notes that a put has left that gets no answer if it lands.
+    /// Notes that a put was sent that the target answers only if it refuses it.
     #[inline]
     pub fn expect_no_answer(&mut self) {
         (self.unanswered, self.needs_wakeup) = (self.issued, true);
     }
 
-    /// What is not known to have landed may be lost, which the next flush must tell.
+    /// Resets the state as the session ends. If an access may have been lost, the next flush reports `cause`.
     pub fn end(&mut self, cause: &Error, left: &Outbound) {
         let is_in_doubt = self.unanswered > self.flushed
             || left.open != 0
@@ -73,13 +73,13 @@ impl RmaInitiator {
 pub struct RmaTarget {
     /// The keys whose regions it has been given to map.
     offered: HashSet<Key>,
-    /// For its next shaped access.
+    /// The target layout (shape) of its next access that has one.
     shape: Option<Arc<TargetLayout>>,
     /// The transfer of its last long shape.
     shape_transfer: u64,
     /// Plans send the same few shapes again and again.
     known_shapes: Vec<Arc<TargetLayout>>,
-    /// The addresses of the last few shapes with several keys. A key leads to one place for as long as it stands.
+    /// The addresses of the last few shapes with several keys. A key leads to one place until it is revoked.
     joined: Vec<(Arc<TargetLayout>, Span)>,
     incoming_puts: HashMap<u64, IncomingPut>,
     /// Each lease holds a clone of one, so they count the ordinary leases and the bulky ones.

@@ -1,4 +1,5 @@
-//! How the target executes accesses that come as frames. Each is checked whole before a byte is touched.
+//! How the target executes accesses that come as frames. Each is checked whole before a byte is touched. The key table
+//! stays locked while memory is touched, so no access touches it once a revocation has returned.
 #![allow(unsafe_code)]
 
 use std::sync::Arc;
@@ -53,7 +54,7 @@ impl Lease {
 pub struct IncomingPut {
     lease: Lease,
     counter: Option<(u64, usize)>,
-    /// An accumulate does not use its landing, but this target.
+    /// For an accumulate: its operation, its type and its target. It does not use the receive buffer.
     combining: Option<(Operation, NumberType, Span)>,
     /// The start of an element that a read cut in two.
     carry: Vec<u8>,
@@ -87,7 +88,7 @@ impl RmaTarget {
         spread.map(Some).ok_or(Malformed("an access does not fit its shape"))
     }
 
-    /// The bytes that an access reaches. The span may be used only while their keys stand.
+    /// The bytes that an access reaches. The span may be used only while their keys are valid.
     fn resolve(
         &mut self,
         table: &KeyTable,
@@ -162,7 +163,7 @@ fn move_counter(
 }
 
 impl Peer {
-    /// Gives a peer on this host the regions of an access that it may map, so that its next needs no frames.
+    /// Gives a peer on this host the regions of an access that it may map, so that its next access needs no frames.
     fn offer_regions(&mut self, table: &KeyTable, access: &Access, spread: Option<&TargetLayout>) {
         if !self.link.maps_regions() {
             return;
@@ -224,7 +225,7 @@ impl Engine {
         }
     }
 
-    /// One that cannot be read leaves no shape, so the access that follows it is a violation.
+    /// Stores a shape that came in chunks. If it is malformed, the access that follows is a protocol violation.
     pub(in crate::protocol) fn on_long_shape(&mut self, slot: usize, encoded: &[u8]) {
         self.peers[slot].rma_target.shape = TargetLayout::decode(encoded.to_vec()).ok().map(Arc::new);
     }
@@ -288,7 +289,7 @@ impl Engine {
         }
     }
 
-    /// Lands the next bytes of a put, unless its key has been revoked meanwhile.
+    /// Writes the next bytes of a put, unless its key has been revoked meanwhile.
     pub(in crate::protocol) fn on_put_chunk(&mut self, slot: usize, id: u64, bytes: View<'_>) {
         let (peer, table) = (&mut self.peers[slot], self.regions.read());
         let (Some(incoming), Some(incoming_put)) =
@@ -356,7 +357,7 @@ impl Engine {
             Source::whole(&span)
         };
         peer.counters.count_received(operands.len());
-        // A flush must not end before the refusals of the puts that it covers have been heard.
+        // A flush must not end before the refusals of the puts that it covers have reached the initiator.
         let may_overtake = access.action != Action::Flush || peer.outbound.control.is_empty();
         if may_overtake
             && payload.len() <= peer.link.frame_limit()

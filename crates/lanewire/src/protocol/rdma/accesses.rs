@@ -1,7 +1,7 @@
 //! Puts by RDMA write and gets by RDMA read, in which the target's processor takes no part.
 //!
-//! The initiator asks once for each key's window. An access that it finds fault with, or whose move fails, goes as
-//! frames, and so gets the target's own verdict.
+//! The initiator asks once for each key's window. An access that fails the initiator's checks, or whose RDMA operation
+//! fails, is sent as frames, so that the target decides whether to refuse it.
 
 use std::sync::Arc;
 
@@ -24,10 +24,10 @@ use crate::{
     },
 };
 
-/// Those that come back as frames stay open, and must leave room for the access at the head of the queue.
+/// Accesses that fall back to frames stay open, and must leave room for the access at the head of the queue.
 const MAX_RDMA_OPS: usize = MAX_OPEN / 2;
 
-/// Marks an access that may become a move.
+/// The state of a queued access that may use RDMA.
 pub struct Direct {
     spread: Option<Arc<TargetLayout>>,
     /// It may start once so many accesses are known to have taken effect.
@@ -42,7 +42,7 @@ pub enum RdmaOutcome {
     Frames,
 }
 
-/// The far side of an access, as its header and its spread give it.
+/// The remote side of an access, as its header and its target layout give it.
 struct Target<'a> {
     plain: [(u64, Layout); 1],
     spread: Option<&'a TargetLayout>,
@@ -93,8 +93,8 @@ impl Outbound {
         }
     }
 
-    /// Queues the accesses that have come back, before any flush that waits for them. Nothing may come between a shape
-    /// and its access.
+    /// Queues the accesses that fell back to frames, before any flush that waits for them. Nothing may come between a
+    /// shape and its access.
     #[inline]
     pub(in crate::protocol) fn requeue_returned(&mut self) {
         if self.returned.is_empty() || self.queue.front().is_some_and(Outgoing::follows_shape) {
@@ -110,7 +110,7 @@ impl Outbound {
 }
 
 impl Engine {
-    /// What an access needs to become a move, if it is worth one. A short put is not: as a frame, it is batched.
+    /// The RDMA state for an access, if RDMA is worthwhile. For a short put it is not, as frames are batched.
     #[inline]
     pub(in crate::protocol) fn plan_rdma(
         &self,
@@ -191,7 +191,7 @@ impl Engine {
         let (op, level, len) = (message.op, message.level, message.source.len());
         let target = Target::new(&message.header, direct, len);
         if let (true, Some((counter, at))) = (has_landed, target.counter) {
-            // The target's processor moves the counter, now that the bytes are in its memory.
+            // The target's processor updates the counter, now that the bytes are in its memory.
             let words = [target.parts()[0].0, 0, counter, at as u64, len as u64];
             let mut count = Outgoing::new(Header::new(Kind::Put, 0, Some(0), &words), Span::EMPTY, level, op);
             (count.id, count.has_begun) = (id, true);
@@ -218,12 +218,12 @@ impl Engine {
         peer.clear_below = 0;
     }
 
-    /// For an access that is withdrawn. It stays open until the pieces that have left are accounted for.
+    /// For an access that is withdrawn. It stays open until its posted RDMA operations have completed.
     pub(in crate::protocol) fn abandon_access(&mut self, slot: usize, id: u64) {
         self.abandon_rdma(slot, Purpose::Access(id));
     }
 
-    /// The peer asks for a key's window. The adapter then checks its range and its rights, until it is revoked.
+    /// The peer asks for a key's window. The RDMA hardware then checks its range and its rights, until it is revoked.
     pub(in crate::protocol) fn on_window_request(&mut self, slot: usize, key: u64) -> Result<(), Malformed> {
         let (peer, table) = (&mut self.peers[slot], self.regions.read());
         let mut rdma =

@@ -1,5 +1,5 @@
-//! Long payloads by RDMA read. The sender lends its buffer in place of chunks, and the receiver's adapter fetches it, so
-//! no peer ever writes private memory.
+//! Long payloads by RDMA read. The sender offers its buffer in place of chunks, and the receiver reads it, so no peer
+//! ever writes private memory.
 #![allow(unsafe_code)]
 
 use crate::{
@@ -17,7 +17,7 @@ use crate::{
 };
 
 impl Engine {
-    /// Lends the payload of the transfer whose turn it is, if registering it costs less than copying it.
+    /// Offers the next transfer's payload for an RDMA read, if registering it costs less than copying it.
     pub(in crate::protocol) fn offer_read(&mut self, slot: usize, id: u64) -> bool {
         let peer = &mut self.peers[slot];
         let eager_limit = peer.link.eager_limit();
@@ -46,7 +46,7 @@ impl Engine {
         true
     }
 
-    /// The receiver could not read what was lent.
+    /// The receiver could not read the offered buffer, so the payload goes in chunks.
     pub(in crate::protocol) fn on_resend(&mut self, slot: usize, id: u64) {
         let outbound = &mut self.peers[slot].outbound;
         if let Some(message) =
@@ -94,13 +94,13 @@ impl Engine {
         if !has_landed {
             return self.send_control(slot, Kind::Resend, [id, 0]);
         }
-        // SAFETY: this side's own adapter has reported every byte as written.
+        // SAFETY: the local RDMA completion has reported every byte as written.
         unsafe { incoming.buffer.advance(incoming.wanted) };
         self.send_control(slot, Kind::Done, [id, 0]);
         self.on_landed(slot, id);
     }
 
-    /// Must come before a transfer's landing changes or goes. The payload then comes in chunks.
+    /// Must be called before a transfer's receive buffer is replaced or released. The payload then comes in chunks.
     #[inline]
     pub(in crate::protocol) fn stop_rdma_read(&mut self, slot: usize, id: u64) {
         if self.peers[slot].link.has_rdma()
