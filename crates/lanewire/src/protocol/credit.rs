@@ -2,7 +2,8 @@
 //!
 //! A receiver grants parts of its budget to senders as credit, and renews a grant as it is spent. A sender that runs
 //! short requests more and waits. It gets either more, with a larger window from then on, or nothing; it then announces
-//! its messages and keeps their payloads until credit comes again.
+//! its messages and keeps their payloads until credit comes again. So a receive for a later tag still completes while
+//! the budget is used up.
 //!
 //! Large windows come only out of the first three quarters of the budget, so that senders which are stopped cannot
 //! starve a new one. `recall` takes credit back from those that are idle.

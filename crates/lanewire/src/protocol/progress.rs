@@ -12,7 +12,7 @@ use crate::{
 };
 
 /// How long a turn runs handlers, and how long waits may end without running any. The service thread signals the
-/// timer's expiry, so neither path reads the clock.
+/// timer's expiry, so the check costs each handler one load, and neither path reads the clock.
 const TIME_SLICE: Duration = Duration::from_millis(5);
 
 /// Lists of peers, by slot, which keep the cost of a turn independent of the number of idle ones.

@@ -1,7 +1,8 @@
 //! Receives that wait for a message.
 //!
 //! Masks usually agree on the bits that tell receives apart, so one table on their common bits holds them all. Each
-//! class gets its own table only after a lookup has walked a long chain.
+//! class gets its own table only after a lookup has walked a long chain. Sequence numbers then keep the order between
+//! the tables.
 
 use std::collections::VecDeque;
 

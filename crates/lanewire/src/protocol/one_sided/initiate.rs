@@ -326,7 +326,8 @@ impl Engine {
         id
     }
 
-    /// Makes whatever is started to a peer from now on take effect after its earlier accesses.
+    /// Makes whatever is started to a peer from now on take effect after its earlier accesses. A fence is a flush that
+    /// nobody waits for.
     pub fn fence(&mut self, to: Endpoint) -> Result<()> {
         order_direct_accesses();
         let slot = self.open_slot(to)?;
