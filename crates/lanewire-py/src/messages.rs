@@ -29,7 +29,7 @@ pub fn send(
     if mode == CallMode::Block
         && level == Level::Local
         && let Some(bytes) = export.contiguous_bytes()
-        && send_or_copy(worker, options, bytes)?
+        && send_or_copy(worker, options, bytes, || export.move_guard(buffer))?
     {
         return Ok(py.None());
     }
@@ -42,9 +42,10 @@ fn send_or_copy(
     worker: &Bound<'_, Worker>,
     &SendOptions { peer, envelope, .. }: &SendOptions,
     bytes: &[u8],
+    move_guard: impl FnOnce() -> PyResult<Option<Py<PyAny>>>,
 ) -> Result<bool> {
     let shared = &worker.get().shared;
-    shared.with_state(worker.py(), |state| {
+    shared.with_state_guarded(worker.py(), move_guard, |state| {
         let worker = state.worker()?;
         if worker.raw().send_now(peer, envelope, bytes) {
             return Ok(true);

@@ -40,7 +40,13 @@ def guard_owner(owner: Any, address: int) -> object:
     """What keeps the memory at `address` in place. `owner` ends a chain of views, and is no NumPy array."""
     torch: Any = sys.modules.get("torch")
     if torch is not None and isinstance(owner, torch.Tensor):
-        return guard_tensor(torch, owner)
+        guard = guard_tensor(torch, owner)
+        offset = address - guard.storage.data_ptr()
+        if owner.numel() and not 0 <= offset <= guard.storage.nbytes():
+            raise BufferError(
+                "this array's tensor has moved to other memory; call its numpy() again"
+            )
+        return guard
     try:
         # `numpy.ndarray(buffer=owner)` keeps no export, so the owner could be resized or closed.
         export = memoryview(owner)

@@ -1,13 +1,19 @@
 """Tells a view of some fields of a record array from an array of whole records."""
 
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 from math import gcd, prod
 from pickle import PickleBuffer
-from typing import Any
+from typing import Any, TypeVar, cast
 
 Runs = tuple[tuple[int, int], ...]
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def cached(function: Function) -> Function:
+    """`lru_cache`, with the function's own signature for type checkers."""
+    return cast(Function, lru_cache(maxsize=256)(function))
 
 
 def fields_of(exporter: Any) -> Runs | None:
@@ -81,7 +87,7 @@ def gaps_are_padding(view: Any, base: Any) -> bool:
     return gaps_miss_fields(view.dtype, offset, view.shape, view.strides, base.dtype)
 
 
-@lru_cache(maxsize=256)
+@cached
 def gaps_miss_fields(
     dtype: Any,
     offset: int,
@@ -118,7 +124,7 @@ def gaps_miss_fields(
     )
 
 
-@lru_cache(maxsize=256)
+@cached
 def runs_of(dtype: Any) -> Runs:
     """In the order of their offsets, with neighbours joined."""
     if getattr(dtype, "subdtype", None) is not None:

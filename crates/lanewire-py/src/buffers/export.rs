@@ -68,13 +68,19 @@ impl Export {
     pub fn contiguous_bytes(&self) -> Option<&[u8]> {
         self.strides.is_none().then(|| match self.len {
             0 => &[][..],
-            // SAFETY: the handle keeps that many bytes in place.
+            // SAFETY: the handle keeps that many bytes in place while this thread holds the GIL. A caller that releases
+            // it takes a move guard first.
             len => unsafe { slice::from_raw_parts(self.start, len) },
         })
     }
 
-    pub(super) fn is_tensor(&self) -> bool {
-        matches!(self._handle, ExportHandle::Tensor(..))
+    /// Keeps the owner of the exported `object` from moving its memory. A tensor's export has done so already.
+    #[inline]
+    pub fn move_guard(&self, object: &Bound<'_, PyAny>) -> PyResult<Option<Py<PyAny>>> {
+        match self._handle {
+            ExportHandle::Tensor(..) => Ok(None),
+            _ => super::owner::move_guard(object, self.start.addr()),
+        }
     }
 
     /// For an object without the buffer protocol, or whose export failed. A device array may refuse to export, and

@@ -13,9 +13,7 @@ use pyo3::{
     prelude::*,
 };
 
-use super::{
-    export::Export, owner, protocol::why_not_whole_records, strided::StridedBuffer, strides::Strides,
-};
+use super::{export::Export, protocol::why_not_whole_records, strided::StridedBuffer, strides::Strides};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum BufferAccess {
@@ -121,8 +119,7 @@ impl HeldBuffer {
     #[inline]
     fn of(object: &Bound<'_, PyAny>, export: Export, access: BufferAccess) -> PyResult<Self> {
         // Blocking calls need the guard too, as handlers and other threads run while they wait.
-        let move_guard =
-            if export.is_tensor() { None } else { owner::move_guard(object, export.start.addr())? };
+        let move_guard = export.move_guard(object)?;
         let mut held = Self::empty();
         if let Some(start) = NonNull::new(export.start).filter(|_| export.len != 0) {
             (held.start, held.len) = (start, if export.strides.is_none() { export.len } else { 0 });

@@ -121,7 +121,7 @@ impl Host for Handlers {
         // The message only borrows the payload, so that it needs no drop code.
         let mut owned;
         let payload = match payload {
-            ActivePayload::InLane(bytes) => {
+            ActivePayload::InLink(bytes) => {
                 self.scratch.clear();
                 Source::View(bytes).append_to(&mut self.scratch);
                 PayloadRef::Lent(&self.scratch)

@@ -70,9 +70,9 @@ pub struct Delivery<'a> {
     pub payload: ActivePayload<'a>,
 }
 
-/// Where an active message's payload is while its handler runs. `InLane` is still in the link.
+/// Where an active message's payload is while its handler runs. `InLink` is still in the link.
 pub enum ActivePayload<'a> {
-    InLane(View<'a>),
+    InLink(View<'a>),
     Held(Held),
     /// In the user's buffer, with its length.
     Placed(BufferOwner, usize),
@@ -93,7 +93,7 @@ pub enum QueuedMessage {
 impl Engine {
     /// Runs a message's handler now, unless others must run first or handlers may not run.
     #[inline(always)]
-    pub(super) fn run_in_lane<H: Host>(
+    pub(super) fn run_in_place<H: Host>(
         &mut self,
         source: Endpoint,
         invocation: &Invocation,
@@ -104,7 +104,7 @@ impl Engine {
         let ahead = peer.inbox.len() | peer.outbound.replies | self.schedule.inboxes.len();
         let is_next = H::RUNS && ahead == 0 && !peer.listed.paused && !host.is_interrupted();
         if is_next {
-            self.run(source, invocation, ActivePayload::InLane(payload), host);
+            self.run(source, invocation, ActivePayload::InLink(payload), host);
         }
         is_next
     }
@@ -117,7 +117,7 @@ impl Engine {
         host: &mut impl Host,
     ) -> Result<(), Malformed> {
         let (slot, len) = (source.slot(), payload.len());
-        if self.run_in_lane(source, invocation, payload, host) {
+        if self.run_in_place(source, invocation, payload, host) {
             self.refund(len, true);
         } else {
             let body = Body::Held(Held::copy_of(payload).ok_or(OUT_OF_MEMORY)?);

@@ -82,7 +82,7 @@ impl Engine {
         let outbound = mem::take(&mut peer.outbound);
         peer.outbound.last_id = outbound.last_id;
         (peer.clear_below, peer.credits) = (0, SendCredits::default());
-        peer.rma_target = RmaTarget::default();
+        (peer.rma_target, peer.pinged_at) = (RmaTarget::default(), None);
         peer.rma_initiator.end(&error, &outbound);
         drop(outbound);
         // The peer may have updated a counter, and its notification may be lost with the link.

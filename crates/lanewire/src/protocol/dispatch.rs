@@ -23,7 +23,7 @@ impl<H: Host> Sink<H> for Engine {
                 None => {
                     invocation = Invocation::default();
                     frame.whole_active(&mut invocation)
-                        && self.run_in_lane(source, &invocation, frame.payload, host)
+                        && self.run_in_place(source, &invocation, frame.payload, host)
                 }
             }
     }

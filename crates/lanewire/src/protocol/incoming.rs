@@ -141,7 +141,7 @@ impl Engine {
         self.peers[slot].announced.close();
         self.send_control(slot, Kind::Accept, [id, wanted as u64]);
         if wanted == 0 {
-            self.on_landed(slot, id);
+            self.on_payload_complete(slot, id);
         }
     }
 
@@ -163,7 +163,7 @@ impl Engine {
             incoming.buffer.append(bytes);
         }
         if is_last {
-            self.on_landed(slot, id);
+            self.on_payload_complete(slot, id);
         }
         Ok(())
     }
@@ -183,16 +183,16 @@ impl Engine {
         let (buffer, wanted) = (&mut incoming.buffer, incoming.wanted);
         let fits = buffer.filled() + len <= buffer.span().len()
             && buffer.span().has_long_runs()
-            && table.as_ref().is_none_or(|table| peer.rma_target.may_land(id, table));
+            && table.as_ref().is_none_or(|table| peer.rma_target.may_write_put(id, table));
         let result = read(fits.then_some(&mut *buffer), wanted);
         drop(table);
         if buffer.filled() == wanted {
-            self.on_landed(slot, id);
+            self.on_payload_complete(slot, id);
         }
         Ok(result)
     }
 
-    pub(super) fn on_landed(&mut self, slot: usize, id: u64) {
+    pub(super) fn on_payload_complete(&mut self, slot: usize, id: u64) {
         let Some(Incoming { buffer, owner, len, .. }) = self.peers[slot].incoming.remove(&id) else {
             return;
         };

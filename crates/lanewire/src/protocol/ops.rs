@@ -339,7 +339,7 @@ impl Engine {
         let CompletionTarget::Token(token) =
             mem::replace(&mut self.ops[index].completion_target, CompletionTarget::Caller)
         else {
-            unreachable!("only the holder of a handle changes the heir, and a token leaves none")
+            unreachable!("only the holder of a handle changes the completion target, and a token leaves none")
         };
         Some((token, self.ops.free(index)))
     }

@@ -29,7 +29,7 @@ const QUANTUM: usize = 4 << 20;
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum PumpStep {
     Wrote,
-    LaneIsFull,
+    LinkIsFull,
     /// Nothing can go until the peer or the user does something.
     Idle,
 }
@@ -109,7 +109,7 @@ impl Engine {
         self.reactor.activity += u64::from(last == PumpStep::Wrote);
         self.review_replies(slot);
         let peer = &mut self.peers[slot];
-        peer.outbound.is_blocked = last == PumpStep::LaneIsFull;
+        peer.outbound.is_blocked = last == PumpStep::LinkIsFull;
         peer.update_fast_path();
         if peer.outbound.control.is_empty() && std::mem::take(&mut peer.outbound.must_wake) {
             peer.link.wake_peer();
@@ -126,7 +126,7 @@ impl Engine {
         if let Some(&(kind, words)) = peer.outbound.control.front() {
             let start = peer.outbound.end_of_messages(peer.link.write_position());
             if !peer.write(kind, Mode::Whole, 0, &words, Source::of(&[])) {
-                return PumpStep::LaneIsFull;
+                return PumpStep::LinkIsFull;
             }
             peer.outbound.control_run = (start, peer.link.write_position());
             peer.outbound.control.pop_front();
@@ -200,7 +200,7 @@ impl Engine {
             _ => (message.header.words_of_transfer(message.id, len), Source::of(&[])),
         };
         if !peer.link.write(head, words, payload) {
-            return PumpStep::LaneIsFull;
+            return PumpStep::LinkIsFull;
         }
         trace::sent(peer.endpoint, head, words, payload);
         peer.credits.credit -= cost;
@@ -282,7 +282,7 @@ impl Engine {
                 link.write(head, &words, payload)
             };
             if !is_written {
-                return PumpStep::LaneIsFull;
+                return PumpStep::LinkIsFull;
             }
             trace::sent(peer.endpoint, head, &words, payload);
             (message.sent, message.is_lent) = (from + len, message.is_lent || lends);
@@ -332,7 +332,7 @@ impl Engine {
         }
         let taken = peer.link.read_position().unwrap_or(0);
         if !peer.write(Kind::Goodbye, Mode::Whole, 0, &[taken], Source::of(&[])) {
-            return PumpStep::LaneIsFull;
+            return PumpStep::LinkIsFull;
         }
         peer.link.on_goodbye_sent(&mut self.reactor);
         PumpStep::Wrote

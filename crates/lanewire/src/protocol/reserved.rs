@@ -121,7 +121,7 @@ impl Engine {
 
     #[inline(never)]
     fn screen_reserved(&mut self, arrival: Arrival) -> Option<Arrival> {
-        if self.is_refuse(&arrival) {
+        if self.is_unwanted(&arrival) {
             self.throw_away(arrival);
             return None;
         }
@@ -178,9 +178,9 @@ impl Engine {
         self.reserved.unread.clear();
         let reserved = self.unmatched.iter().filter(|arrival| arrival.status.channel >= FIRST_RESERVED);
         let found: Vec<_> =
-            reserved.map(|arrival| (arrival.order, arrival.status, self.is_refuse(arrival))).collect();
-        for (order, status, is_refuse) in found {
-            if !is_refuse {
+            reserved.map(|arrival| (arrival.order, arrival.status, self.is_unwanted(arrival))).collect();
+        for (order, status, is_unwanted) in found {
+            if !is_unwanted {
                 self.note_reserved(status);
             } else if let Some(position) = self.unmatched.position_of(order) {
                 let arrival = self.unmatched.take(position);
@@ -248,7 +248,7 @@ impl Engine {
 
     /// Whether to drop a message. An unwanted announcement stays until its sender withdraws it, as declining it would
     /// hide the real cause of the send's failure.
-    fn is_refuse(&self, Arrival { status, body, .. }: &Arrival) -> bool {
+    fn is_unwanted(&self, Arrival { status, body, .. }: &Arrival) -> bool {
         let is_flowing =
             |id| self.peers[status.source.slot()].incoming.get(id).is_some_and(|it| it.is_flowing);
         // No sender withdraws a control message, so one that is announced is declined.

@@ -18,6 +18,15 @@ use crate::{
 const CHECK_INTERVAL: Duration = Duration::from_millis(250);
 
 impl Peer {
+    /// Whether a receive has given up waiting for one of its messages, which is still unfinished.
+    fn has_stalled(&self) -> bool {
+        self.incoming.contains_key(&self.stalled_on)
+    }
+
+    fn may_have_stalled(&self) -> bool {
+        self.has_stalled() || self.owes_sign_of_life()
+    }
+
     fn owes_sign_of_life(&self) -> bool {
         self.pinged_at.is_some() && self.pinged_at == self.link.read_position() && !self.incoming.is_empty()
     }
@@ -46,9 +55,8 @@ impl Engine {
         }
     }
 
-    fn is_stalled(&self, source: Endpoint) -> bool {
-        let peer = self.peers.get(source.slot()).filter(|peer| peer.endpoint == source);
-        peer.is_some_and(|peer| peer.incoming.contains_key(&peer.stalled_on) || peer.owes_sign_of_life())
+    fn is_sender(&self, source: Endpoint, test: fn(&Peer) -> bool) -> bool {
+        self.peers.get(source.slot()).is_some_and(|peer| peer.endpoint == source && test(peer))
     }
 
     /// The position of the message to take, given that of the oldest that matches.
@@ -56,18 +64,21 @@ impl Engine {
     pub(super) fn pass_over_stalled(&mut self, pattern: &Pattern, oldest: usize) -> usize {
         let arrival = self.unmatched.at(oldest);
         let (source, is_unfinished) = (arrival.status.source, matches!(arrival.body, Body::Transfer(_)));
-        if is_unfinished && pattern.source == Endpoint::ANY && self.is_stalled(source) {
-            return self.find_unstalled(pattern).unwrap_or(oldest);
+        if is_unfinished && pattern.source == Endpoint::ANY && self.is_sender(source, Peer::may_have_stalled)
+        {
+            // The answer of a sender that was pinged may just not have been read yet.
+            let answered = self.find_except(pattern, Peer::may_have_stalled);
+            return answered.or_else(|| self.find_except(pattern, Peer::has_stalled)).unwrap_or(oldest);
         }
         oldest
     }
 
     #[cold]
-    fn find_unstalled(&mut self, pattern: &Pattern) -> Option<usize> {
+    fn find_except(&mut self, pattern: &Pattern, is_passed_over: fn(&Peer) -> bool) -> Option<usize> {
         // This search also puts the messages that were given back in order.
         self.unmatched.find(pattern)?;
         let is_ready = |it: &&super::matching::Arrival| {
-            pattern.matches(&it.status) && !self.is_stalled(it.status.source)
+            pattern.matches(&it.status) && !self.is_sender(it.status.source, is_passed_over)
         };
         let order = self.unmatched.iter().find(is_ready)?.order;
         self.unmatched.position_of(order)
@@ -125,7 +136,7 @@ impl Engine {
         let op = &self.ops[index];
         let (pattern, status, id) = (op.pattern, op.status, op.transfer);
         let room = if op.allocates { usize::MAX } else { op.sink.len() };
-        let Some(other) = self.find_unstalled(&pattern) else { return };
+        let Some(other) = self.find_except(&pattern, Peer::may_have_stalled) else { return };
         if status.len.max(self.unmatched.at(other).status.len) > room || !self.keeps_order(index) {
             return;
         }

@@ -28,7 +28,7 @@ impl Counters {
     }
 
     /// Counts the bytes of a put by RDMA. The frame that updates its counter is counted as the message.
-    pub fn count_moved(&mut self, len: usize) {
+    pub fn count_rdma_bytes(&mut self, len: usize) {
         self.bytes_sent = self.bytes_sent.wrapping_add(len as u64);
     }
 

@@ -34,7 +34,7 @@ pub struct Watches {
 }
 
 impl Watches {
-    fn line_for(&mut self, view: &CounterView, from: Endpoint) -> &mut CounterWaits {
+    fn waits_for(&mut self, view: &CounterView, from: Endpoint) -> &mut CounterWaits {
         let place = *self.places.entry((view.address(), from)).or_insert(self.lines.len());
         if place == self.lines.len() {
             let waits = self.spares.pop().unwrap_or_default();
@@ -74,7 +74,7 @@ impl Engine {
         }
         let (id, op) = self.ops.open(Phase::Watching, Status::of(from, 0));
         op.transfer = view.address();
-        let line = self.tasks.watches.line_for(view, from);
+        let line = self.tasks.watches.waits_for(view, from);
         line.waits.push(Reverse((value, id.0)));
         line.live += 1;
         self.count_task();

@@ -102,7 +102,7 @@ impl Engine {
             let what = "cannot get what was sent behind an unfinished send, whose buffer may be gone";
             exit.losses.push(self.peers[slot].error(ErrorKind::Closed, what));
         }
-        // The stream refers to the buffer, and no other bytes may take its place.
+        // The link refers to the buffer, and no other bytes may take its place.
         if is_lent {
             return self.end(slot, exiting());
         }

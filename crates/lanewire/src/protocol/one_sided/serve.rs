@@ -76,7 +76,7 @@ impl RmaTarget {
     }
 
     /// Whether a put's chunks may land, for as long as the table stays locked.
-    pub fn may_land(&mut self, id: u64, table: &KeyTable) -> bool {
+    pub fn may_write_put(&mut self, id: u64, table: &KeyTable) -> bool {
         self.incoming_puts.get_mut(&id).is_some_and(|incoming_put| incoming_put.lease.is_valid(table))
     }
 

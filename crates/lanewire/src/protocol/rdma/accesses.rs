@@ -197,7 +197,7 @@ impl Engine {
             (count.id, count.has_begun) = (id, true);
             let moved = std::mem::replace(message, count);
             peer.outbound.discount(&moved);
-            peer.counters.count_moved(len);
+            peer.counters.count_rdma_bytes(len);
         } else if has_landed {
             let is_put = message.header.kind == Kind::Put;
             message.stage = Stage::Unconfirmed;

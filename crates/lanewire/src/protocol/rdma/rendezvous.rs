@@ -97,7 +97,7 @@ impl Engine {
         // SAFETY: the local RDMA completion has reported every byte as written.
         unsafe { incoming.buffer.advance(incoming.wanted) };
         self.send_control(slot, Kind::Done, [id, 0]);
-        self.on_landed(slot, id);
+        self.on_payload_complete(slot, id);
     }
 
     /// Must be called before a transfer's receive buffer is replaced or released. The payload then comes in chunks.
