@@ -8,6 +8,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 SOURCE = ROOT / "crates/lanewire/src"
+# The protocol reaches transports only through `link`.
+HIDDEN = {"protocol": {"transport", "wireup"}}
 
 
 def layers() -> list[str]:
@@ -36,7 +38,7 @@ def faults(order: list[str]) -> Iterator[str]:
         if layer not in order:
             yield f"{place} is in no layer"
             continue
-        below = order[order.index(layer) :]
+        below = set(order[order.index(layer) :]) - HIDDEN.get(layer, set())
         yield from (
             f"{place} imports {name}"
             for name in imports(file.read_text())
