@@ -1,4 +1,4 @@
-//! The checks of the library's parsers. Those are private, so this crate compiles their source, as the simulator does.
+//! The checks of the library's parsers and protocol. Those are private, so this crate compiles their source, as the simulator does.
 #![allow(
     dead_code,
     unused_imports,
@@ -14,19 +14,23 @@ mod source {
     pub mod job {
         pub mod launcher;
     }
-    pub mod link;
     pub mod memory;
     pub mod message;
     pub mod os;
-    pub mod protocol;
     pub mod redaction;
     pub mod region;
     pub mod transport;
     pub mod wire;
-    pub mod wireup;
 }
+// These name their own paths from the crate's root.
+#[path = "../../../crates/lanewire/src/link/mod.rs"]
+mod link;
 #[path = "../../../crates/lanewire-cli/src/run/pmi.rs"]
 mod pmi_server;
+#[path = "../../../crates/lanewire/src/protocol/mod.rs"]
+mod protocol;
+#[path = "../../../crates/lanewire/src/wireup/mod.rs"]
+mod wireup;
 
 use source::{error::*, memory::Element, *};
 
@@ -37,4 +41,4 @@ pub mod keys;
 pub mod launchers;
 pub mod packets;
 pub mod settings;
-pub use source::protocol::fuzzing::check as check_protocol;
+pub use protocol::fuzzing::check as check_protocol;

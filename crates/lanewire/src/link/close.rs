@@ -81,7 +81,7 @@ fn handle(protocol: &mut impl Protocol, slot: usize, event: LinkEvent) {
     let Some((link, reactor)) = protocol.find(slot) else { return };
     let loss = match event {
         LinkEvent::Goodbye => return protocol.on_goodbye(slot),
-        LinkEvent::Lane(change) => return protocol.on_lane_change(change),
+        LinkEvent::Lane(change) => return protocol.on_lane_change(*change),
         LinkEvent::Violation(Malformed(why)) => {
             Loss::certain(link.error(ErrorKind::Protocol, &format!("was cut off: {why}")))
         }

@@ -296,12 +296,14 @@ pub fn on_timer(protocol: &mut impl Protocol, timer: LinkTimer, now: Instant) {
             }
         }
         LinkTimer::Flows(slot) => {
-            protocol
-                .find(slot)
-                .and_then(|(link, reactor)| link.stream_mut().map(|it| it.on_flow_timer(reactor)));
+            if let Some((stream, reactor)) = stream::stream_at(protocol, slot) {
+                stream.on_flow_timer(reactor);
+            }
         }
         LinkTimer::Rails(slot) => {
-            protocol.find(slot).map(|(link, reactor)| stream::maintain_rails(link, reactor));
+            if let Some((link, reactor)) = protocol.find(slot) {
+                stream::maintain_rails(link, reactor);
+            }
         }
         LinkTimer::Health => stream::check_health(protocol, now),
         LinkTimer::Verbs(slot) => verbs::maintain(protocol, slot, now),

@@ -142,11 +142,11 @@ impl Reactor {
     }
 
     /// Forgets the events of a session that ends, and gives the changes of its lanes that were yet to be told.
-    pub fn take_events(&mut self, slot: usize) -> Vec<Box<LaneChange>> {
+    pub fn take_events(&mut self, slot: usize) -> Vec<LaneChange> {
         let mut changes = Vec::new();
         for (of, event) in mem::take(&mut self.events) {
             match event {
-                LinkEvent::Lane(change) if of == slot => changes.push(change),
+                LinkEvent::Lane(change) if of == slot => changes.push(*change),
                 _ if of == slot => {}
                 _ => self.events.push_back((of, event)),
             }

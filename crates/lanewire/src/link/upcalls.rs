@@ -86,7 +86,7 @@ pub trait Protocol: Sink<NoHandlers> {
     /// A peer has dialled and proved the secret, and must be admitted or refused.
     fn on_incoming(&mut self, incoming: Incoming);
 
-    fn on_lane_change(&mut self, change: Box<LaneChange>);
+    fn on_lane_change(&mut self, change: LaneChange);
 
     /// The session has closed in good order.
     fn on_goodbye(&mut self, slot: usize);

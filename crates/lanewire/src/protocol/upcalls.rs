@@ -78,9 +78,9 @@ impl Protocol for Engine {
         self.admit_connection(incoming);
     }
 
-    fn on_lane_change(&mut self, change: Box<LaneChange>) {
+    fn on_lane_change(&mut self, change: LaneChange) {
         os::log!(info, peer = self.peers[change.peer.slot()].label(), "{change}");
-        self.notify(Notice::Lane(change));
+        self.notify(Notice::Lane(Box::new(change)));
     }
 
     fn on_goodbye(&mut self, slot: usize) {

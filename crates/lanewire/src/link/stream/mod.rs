@@ -14,7 +14,7 @@ use foldhash::HashMap;
 pub use health::check_health;
 use rails::Rails;
 pub use read::{
-    ReadActivity, ReceiveSource, drain_connection_whole, drain_source, parse_buffered, take_part,
+    ReadActivity, ReceiveSource, drain_connection_whole, drain_source, parse_buffered, stream_at, take_part,
     take_sent_part,
 };
 pub use resume::{Outage, loss_in_silence, on_broken, review_outage};
