@@ -1,19 +1,14 @@
 """Tells a view of some fields of a record array from an array of whole records."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Iterator
-from functools import lru_cache
+from collections.abc import Iterator
 from math import gcd, prod
 from pickle import PickleBuffer
-from typing import Any, TypeVar, cast
+from typing import Any
+
+from ._cache import cached
 
 Runs = tuple[tuple[int, int], ...]
-Function = TypeVar("Function", bound=Callable[..., Any])
-
-
-def cached(function: Function) -> Function:
-    """`lru_cache`, with the function's own signature for type checkers."""
-    return cast(Function, lru_cache(maxsize=256)(function))
 
 
 def fields_of(exporter: Any) -> Runs | None:
