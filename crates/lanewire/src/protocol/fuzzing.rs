@@ -308,6 +308,8 @@ impl Run {
             self.engine.abandon(op);
             self.buffers[buffer].fill(RETURNED);
         }
+        // The key and its region keep each other alive.
+        self.engine.regions.revoke([self.key]);
         drop(self.engine);
         assert!(
             self.buffers.iter().flatten().all(|&byte| byte == RETURNED),
