@@ -22,7 +22,7 @@
 //! | way to call | buffers | start at |
 //! |---|---|---|
 //! | blocking | borrowed slices | [`Worker::send`], [`Worker::recv`], [`Worker::call`] |
-//! | non-blocking | owned by the [`Request`], and handed back | [`Worker::start_send`], [`Worker::wait`] |
+//! | non-blocking | owned by the [`Request`], and handed back | [`Worker::start_send`], [`Worker::wait`], [`CompletionQueue`] |
 //! | shared between threads and tasks | owned by the future, and handed back | [`Worker::share`], [`SharedWorker`] |
 //! | [`raw`] | pointers, tokens and a completion queue | [`Worker::raw`] |
 //!
@@ -67,4 +67,5 @@ mod wire;
 mod wireup;
 
 include!("exports.rs");
+pub use os::{fork::Generation as ForkGeneration, poller::EventFd};
 pub use shared::{Driver, Inbox, Incoming, Pending, SharedWorker};

@@ -5,17 +5,23 @@ use std::{
     time::Duration,
 };
 
-use super::Worker;
+use super::{Request, Worker};
 use crate::{
     error::{Error, ErrorKind, Result},
     link::{LaneChange, Route},
     message::Endpoint,
+    protocol::{Condition, Engine},
     redaction::redact,
     wire::address::Address,
     wireup::Explanation,
 };
 
-pub fn resolve(host_and_port: &str) -> Result<Vec<SocketAddr>> {
+/// Resolves a listener's name, which may block.
+pub fn route_to_listener(host_and_port: &str) -> Result<Route> {
+    Ok(Route::Host(host_and_port.trim().into(), resolve(host_and_port)?))
+}
+
+fn resolve(host_and_port: &str) -> Result<Vec<SocketAddr>> {
     let text = host_and_port.trim();
     // The resolver would leak a credential to a name server.
     if redact(text) != text {
@@ -88,16 +94,27 @@ impl Worker {
     /// # Ok::<(), lanewire::Error>(())
     /// ```
     pub fn dial(&mut self, host_and_port: &str) -> Result<Endpoint> {
-        let endpoint = self.dial_lazily(host_and_port)?;
-        self.wait_connected(endpoint).inspect_err(|_| drop(self.disconnect(endpoint)))?;
-        Ok(endpoint)
+        let request = self.start_dial(host_and_port, None);
+        Ok(self.wait(request)?.0.source())
+    }
+
+    /// Starts a [`dial`](Self::dial), which may have a time limit. It waits only for name resolution. The new
+    /// endpoint is the [source](crate::Status::source) of the request's status.
+    ///
+    /// If the request fails, or is dropped or abandoned, the connection is closed.
+    pub fn start_dial(&mut self, host_and_port: &str, timeout: Option<Duration>) -> Request<()> {
+        self.start_dial_by(route_to_listener(host_and_port), timeout)
+    }
+
+    pub(crate) fn start_dial_by(&mut self, route: Result<Route>, timeout: Option<Duration>) -> Request<()> {
+        Request::start_condition(self, timeout, |engine| engine.dial(route?).map(Condition::Dialled))
     }
 
     /// As [`dial`](Self::dial), but waits only for name resolution. No send completes before wireup is
     /// complete.
     pub fn dial_lazily(&mut self, host_and_port: &str) -> Result<Endpoint> {
-        let addresses = resolve(host_and_port)?;
-        self.enter()?.engine.dial(Route::Host(host_and_port.trim().into(), addresses))
+        let route = route_to_listener(host_and_port)?;
+        self.enter()?.engine.dial(route)
     }
 
     /// Returns whether an endpoint's wireup is complete, and starts it if necessary. It never waits.
@@ -107,10 +124,15 @@ impl Worker {
 
     /// Connects an endpoint now, and waits until wireup is complete.
     pub fn wait_connected(&mut self, endpoint: Endpoint) -> Result<()> {
-        let connected = |engine: &mut crate::protocol::Engine, _| {
-            engine.is_connected(endpoint).map(|is| is.then_some(())).transpose()
-        };
+        let connected =
+            |engine: &mut Engine, _| engine.is_connected(endpoint).map(|is| is.then_some(())).transpose();
         self.enter()?.wait_until(None, connected).unwrap_or(Ok(()))
+    }
+
+    /// Connects an endpoint now. The request completes when wireup does. Wireup continues if the request
+    /// times out, or is cancelled or dropped.
+    pub fn start_wait_connected(&mut self, endpoint: Endpoint, timeout: Option<Duration>) -> Request<()> {
+        Request::start_condition(self, timeout, |_| Ok(Condition::Connected(endpoint)))
     }
 
     /// Listens for clients, and returns the bound address. Port 0 picks a free port, and `[::]` listens on
@@ -128,7 +150,9 @@ impl Worker {
     /// Closes a port that [`listen`](Self::listen) opened. Its clients stay connected, but cannot reconnect
     /// after a connection reset.
     pub fn stop_listening(&mut self, address: SocketAddr) -> Result<()> {
-        let was_open = self.enter()?.engine.reactor.stop_listening(address);
+        let mut guard = self.enter()?;
+        let was_open = guard.engine.reactor.stop_listening(address);
+        guard.engine.check_accepts();
         was_open
             .then_some(())
             .ok_or_else(|| Error::invalid(format!("this worker does not listen on {address}")))
@@ -144,6 +168,15 @@ impl Worker {
         self.enter()?.wait_until(Some(timeout), |engine, _| engine.next_client().transpose()).transpose()
     }
 
+    /// Starts an [`accept`](Self::accept), which may have a time limit. The client is the
+    /// [source](crate::Status::source) of the request's status. Pending accepts get clients in the order in
+    /// which they were started, and fail with `InvalidInput` when the last listener is closed.
+    ///
+    /// If the request is dropped or abandoned, a client that it had taken goes to the next accept.
+    pub fn start_accept(&mut self, timeout: Option<Duration>) -> Request<()> {
+        Request::start_condition(self, timeout, |_| Ok(Condition::Client))
+    }
+
     /// The lanes to a peer, the paths that were refused, and the reasons for both.
     pub fn explain(&mut self, endpoint: Endpoint) -> Result<Explanation> {
         self.enter()?.engine.explain(endpoint)
@@ -154,11 +187,14 @@ impl Worker {
     /// It waits for at most `LANEWIRE_CLOSE_TIMEOUT`, and fails as [`close`](Self::close) does.
     /// Receives and calls that still wait for this peer fail with `Closed`.
     pub fn disconnect(&mut self, endpoint: Endpoint) -> Result<()> {
-        let timeout = self.context().local.config.close_timeout;
-        let mut guard = self.enter()?;
-        guard.engine.begin_close(endpoint);
-        guard.wait_until(Some(timeout), |engine, _| engine.has_ended(endpoint).then_some(()));
-        guard.engine.finish_close(endpoint)
+        let request = self.start_disconnect(endpoint);
+        Ok(self.wait(request).map(drop)?)
+    }
+
+    /// Starts a [`disconnect`](Self::disconnect). Closing continues if the request is cancelled, abandoned or
+    /// dropped, and the close timeout then starts again.
+    pub fn start_disconnect(&mut self, endpoint: Endpoint) -> Request<()> {
+        Request::start(self.enter(), (), None, |guard, ()| guard.engine.start_disconnect(endpoint))
     }
 
     /// Sets the callback for errors: a peer that is lost or unreachable, or a one-way message that had no

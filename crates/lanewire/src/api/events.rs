@@ -19,8 +19,9 @@ use crate::{
     },
 };
 
-/// Wakes a worker from another thread: it ends [`Worker::wait_for_activity`], and makes the worker's
-/// descriptor readable. A wake that comes before the wait is not lost.
+/// Wakes a worker from another thread: it ends [`Worker::wait_for_activity`] or
+/// [`CompletionQueue::wait`](super::CompletionQueue::wait), and makes the worker's descriptor readable. A
+/// wake that comes before the wait is not lost.
 #[derive(Clone)]
 pub struct Waker(Arc<WakerState>);
 
@@ -42,12 +43,11 @@ impl Waker {
             self.0.wake_fd.notify();
         }
     }
-}
 
-impl WakerState {
+    /// Whether there has been a wake since the last call.
     #[inline]
-    fn take(&self) -> bool {
-        self.is_woken.load(Ordering::Relaxed) && self.is_woken.swap(false, Ordering::Acquire)
+    pub(super) fn take(&self) -> bool {
+        self.0.is_woken.load(Ordering::Relaxed) && self.0.is_woken.swap(false, Ordering::Acquire)
     }
 }
 
@@ -73,7 +73,7 @@ impl Worker {
     /// timeout. A server that only runs handlers calls this in a loop.
     #[inline]
     pub fn wait_for_activity(&mut self, timeout: Option<Duration>) -> Result<bool> {
-        let (mut guard, wake) = (enter(&mut self.key, &mut self.owner_state)?, &self.waker.0);
+        let (mut guard, wake) = (enter(&mut self.key, &mut self.owner_state)?, &self.waker);
         let seen_activity = guard.owner_state.seen_activity;
         guard.progress();
         let has_happened = guard.take_turns_until(timeout, |engine, _| {
@@ -131,7 +131,7 @@ impl Worker {
         guard.progress();
         let is_quiet = std::mem::replace(&mut guard.owner_state.seen_activity, guard.engine.reactor.activity)
             == guard.engine.reactor.activity;
-        let is_armed = !self.waker.0.take() && is_quiet && guard.engine.arm(true);
+        let is_armed = !self.waker.take() && is_quiet && guard.engine.arm(true);
         guard.engine.set_armed(is_armed);
         Ok(is_armed)
     }

@@ -6,7 +6,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::worker::{OwnerState, Worker};
+use super::{
+    WaitStep,
+    worker::{OwnerState, Worker},
+};
 use crate::{
     error::{Error, Result},
     handover::{DUE, Inside, Key, MAIL},
@@ -22,20 +25,6 @@ const TURNS_PER_CLOCK_READ: u32 = 32;
 const BUSY_TURNS_PER_POLL: u32 = 256;
 /// How many times the rings are polled between two idle turns.
 const RING_POLLS_PER_IDLE_TURN: u32 = 8;
-/// After this much idle time a wait starts to yield: a prompt reply from another core would have come by
-/// then, and other threads may want this core.
-const YIELD_AFTER: Duration = Duration::from_micros(40);
-/// A yield that takes longer has let another thread run.
-const SLOW_YIELD: Duration = Duration::from_micros(3);
-/// A yield that takes longer has lost a whole time slice to a compute-bound thread.
-const LOST_SLICE: Duration = Duration::from_micros(700);
-/// For this long after a lost time slice, waits sleep instead of yielding, because the scheduler gives a
-/// woken thread its core back at once.
-const NO_YIELD_PERIOD: Duration = Duration::from_millis(100);
-/// While sleeps keep ending quickly, the spin time doubles, up to this multiple of its setting.
-const MAX_SPIN_FACTOR: u32 = 16;
-/// After this many quick yields in a row, the core no longer counts as contended.
-const CONTENTION_YIELDS: u32 = 16;
 
 /// The owner's exclusive access to the engine, for the length of one call on the worker.
 pub struct EngineGuard<'a> {
@@ -137,8 +126,8 @@ impl EngineGuard<'_> {
     #[inline(never)]
     fn take_extra_turn(&mut self) {
         self.engine.begin_owed_turn();
-        // A shared worker, which collects deferred drops, has a driver to take its turns.
-        if self.owner_state.handlers.deferred_drops.is_none() {
+        // A shared worker has a driver to take its turns.
+        if !self.owner_state.is_shared() {
             self.progress();
         }
     }
@@ -168,7 +157,7 @@ impl EngineGuard<'_> {
     /// How many times the fast receive path may poll the rings. Zero while the core is contended.
     #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn spins(&self) -> u32 {
-        if self.owner_state.contention == 0 { self.owner_state.spins } else { 0 }
+        self.owner_state.wait_policy.ring_polls()
     }
 
     /// Makes progress until `check` returns a value. Returns `None` on timeout.
@@ -200,10 +189,7 @@ impl EngineGuard<'_> {
             let mut phase = WaitPhase::AfterProgress;
             if has_moved {
                 idle_since = None;
-            } else if self.owner_state.contention != 0
-                || self.owner_state.spins == 0
-                || turns.is_multiple_of(TURNS_PER_CLOCK_READ)
-            {
+            } else if self.spins() == 0 || turns.is_multiple_of(TURNS_PER_CLOCK_READ) {
                 phase = self.pause(&mut idle_since);
             } else {
                 self.engine.poll_briefly(RING_POLLS_PER_IDLE_TURN);
@@ -238,38 +224,23 @@ impl EngineGuard<'_> {
             return WaitPhase::AfterProgress;
         }
         let now = os::now();
-        let idle = now - *idle_since.get_or_insert(now);
-        if idle >= self.owner_state.spin * self.owner_state.spin_factor {
-            return WaitPhase::BeforeSleep;
-        }
-        if self.owner_state.no_yield_until > now {
-            self.owner_state.contention = 0;
-            return if idle >= YIELD_AFTER / 2 { WaitPhase::BeforeSleep } else { WaitPhase::Pause };
-        }
-        if self.owner_state.contention != 0 || idle >= YIELD_AFTER {
-            self.yield_core(now);
+        match self.owner_state.wait_policy.step(now - *idle_since.get_or_insert(now)) {
+            WaitStep::Spin => {}
+            WaitStep::Yield => self.yield_core(),
+            WaitStep::Sleep => return WaitPhase::BeforeSleep,
         }
         WaitPhase::Pause
     }
 
-    /// Yields the core, and records whether another thread ran, which means that the core is contended.
-    pub fn yield_core(&mut self, now: Instant) {
-        let before = os::thread::preemptions();
-        os::thread::yield_now();
-        let elapsed = os::now() - now;
-        let was_slow = elapsed > SLOW_YIELD && os::thread::preemptions() != before;
-        if was_slow && elapsed > LOST_SLICE {
-            self.owner_state.no_yield_until = now + elapsed + NO_YIELD_PERIOD;
-        }
-        self.owner_state.contention =
-            if was_slow { CONTENTION_YIELDS } else { self.owner_state.contention.saturating_sub(1) };
-        if was_slow {
+    /// Yields the core. If another thread ran, it may have been a peer, so the next turn polls the sockets.
+    pub fn yield_core(&mut self) {
+        if self.owner_state.wait_policy.yield_core() {
             self.engine.reactor.expect_events();
         }
     }
 
     #[inline(never)]
-    fn sleep(&mut self, deadline: Option<Instant>) {
+    pub fn sleep(&mut self, deadline: Option<Instant>) {
         if !self.engine.notices.is_empty() || !self.engine.arm(true) {
             return;
         }
@@ -279,25 +250,22 @@ impl EngineGuard<'_> {
         if sleep_on([shared.wake_fd.as_fd(), shared.poller.as_fd()], timeout)[0] {
             shared.wake_fd.clear();
         }
-        // Spin longer after a short sleep. If waking takes longer than the spin time, two peers in a
-        // ping-pong would otherwise sleep on every message.
-        let (now, owner_state) = (os::now(), &mut *self.owner_state);
-        let was_short = now - start < owner_state.spin * MAX_SPIN_FACTOR
-            && owner_state.contention == 0
-            && deadline.is_none_or(|deadline| now < deadline);
-        owner_state.spin_factor =
-            if was_short { MAX_SPIN_FACTOR.min(owner_state.spin_factor * 2) } else { 1 };
+        let now = os::now();
+        self.owner_state
+            .wait_policy
+            .record_sleep(now - start, deadline.is_some_and(|deadline| now >= deadline));
     }
 
-    /// Waits until an operation is done, without collecting its result.
+    /// Waits until an operation is done, without collecting its result. Returns false on timeout.
     #[cfg_attr(not(debug_assertions), inline(always))]
-    pub fn wait_for(&mut self, op: OpId) {
-        self.wait_until(None, |engine, phase| {
+    pub fn wait_for(&mut self, op: OpId, timeout: Option<Duration>) -> bool {
+        let done = self.wait_until(timeout, |engine, phase| {
             if phase == WaitPhase::BeforeSleep {
                 engine.copy_if_short(op);
             }
             engine.is_done(op).then_some(())
         });
+        done.is_some()
     }
 
     /// Waits for an operation on a borrowed buffer. If a callback panics, the operation is abandoned before
@@ -311,7 +279,7 @@ impl EngineGuard<'_> {
             }
         }
         let borrow = Borrow(self, op);
-        borrow.0.wait_for(op);
+        borrow.0.wait_for(op, None);
         std::mem::forget(borrow);
     }
 

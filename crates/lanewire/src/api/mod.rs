@@ -4,6 +4,7 @@
 mod active;
 mod atomics;
 mod blocking;
+mod completions;
 mod connections;
 mod context;
 mod counter;
@@ -23,9 +24,11 @@ mod request;
 mod shared;
 mod stable_box;
 mod tasks;
+mod wait_policy;
 mod worker;
 
 pub use active::{Active, Call, Reply};
+pub use completions::CompletionQueue;
 pub use context::Context;
 pub use counter::{Counter, Until};
 pub use events::Waker;
@@ -34,8 +37,9 @@ pub use message_queue::MessageQueue;
 pub use plan::{Plan, Queue};
 pub use region::{Part, Region};
 pub use request::{Claim, Failed, Request};
+pub use wait_policy::{WaitPolicy, WaitStep};
 pub use worker::Worker;
 pub(crate) use {
-    active::check_args, connections::resolve, guard::EngineGuard, nonblocking::target_of,
+    active::check_args, connections::route_to_listener, guard::EngineGuard, nonblocking::target_of,
     request::ClosedResults,
 };

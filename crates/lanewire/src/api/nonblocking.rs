@@ -5,7 +5,7 @@ use super::{Claim, Request, Worker};
 use crate::{
     memory::{Element, Payload, Source, Span, bytes_of, bytes_of_mut},
     message::{Endpoint, Envelope, Filter, Status},
-    protocol::{Engine, OpId, Sink},
+    protocol::{Condition, Engine, OpId, Sink},
 };
 
 /// # Safety
@@ -133,6 +133,29 @@ impl Worker {
         let filter = filter.into();
         Request::start(self.enter(), Payload::default(), Some(finish_payload), |guard, _| {
             guard.engine.start_receive(&filter.pattern, Sink::Allocate, filter.timeout)
+        })
+    }
+
+    /// Starts a [probe](Self::probe). The request's status describes the message, which stays unreceived.
+    ///
+    /// Posted receives come first, whenever they were started: a probe sees only the messages that they leave.
+    pub fn start_probe(&mut self, filter: impl Into<Filter>) -> Request<()> {
+        let filter = filter.into();
+        Request::start_condition(self, filter.timeout, |_| Ok(Condition::Message(filter.pattern)))
+    }
+
+    /// Starts a [matched probe](Self::claim). If it succeeds, the request's buffer holds the claim. Pending
+    /// claims take messages in the order in which they were started.
+    ///
+    /// If the request is dropped or abandoned, a message that it had claimed returns to its place in the queue.
+    pub fn start_claim(&mut self, filter: impl Into<Filter>) -> Request<Option<Claim>> {
+        fn take_claim(claim: &mut Option<Claim>, engine: &mut Engine, op: OpId) {
+            *claim =
+                engine.keep_outcome(op).map(|(op, status)| Claim::new(engine.address().worker, op, status));
+        }
+        let filter = filter.into();
+        Request::start(self.enter(), None, Some(take_claim), |guard, _| {
+            guard.engine.start_condition(Condition::Claim(filter.pattern), filter.timeout)
         })
     }
 

@@ -31,7 +31,6 @@ use crate::{
     error::Result,
     memory::{Source, Span},
     message::{Endpoint, Envelope, Filter, Status},
-    os,
     protocol::{OpId, Sink},
 };
 
@@ -280,10 +279,10 @@ impl Raw<'_> {
         /// Some tens of microseconds, which is longer than a prompt reply from another core takes.
         const POLLS_PER_YIELD: u32 = 512;
         std::hint::spin_loop();
-        if (self.0.owner_state.contention != 0 || idle_polls.is_multiple_of(POLLS_PER_YIELD))
+        if (self.0.owner_state.wait_policy.is_contended() || idle_polls.is_multiple_of(POLLS_PER_YIELD))
             && let Ok(mut guard) = self.0.enter()
         {
-            guard.yield_core(os::now());
+            guard.yield_core();
         }
     }
 }

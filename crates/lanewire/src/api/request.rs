@@ -13,7 +13,7 @@ use crate::{
     handover::Gate,
     message::Status,
     os::fork,
-    protocol::{BufferOwner, Engine, OpId, Sink},
+    protocol::{BufferOwner, Condition, Engine, OpId, Sink},
 };
 
 /// An operation that owns its buffer, and hands it back at [`Worker::wait`].
@@ -137,6 +137,21 @@ impl<B: Send + 'static> Request<B> {
             Ok(status) => Ok((status, buffer)),
             Err(error) => Err(Failed { error, buffer }),
         }
+    }
+}
+
+impl Request<()> {
+    /// Starts a wait for the condition that `prepare` returns.
+    pub(super) fn start_condition(
+        worker: &mut Worker,
+        timeout: Option<Duration>,
+        prepare: impl FnOnce(&mut Engine) -> Result<Condition>,
+    ) -> Self {
+        let finish: Finish<()> = |(), engine, op| _ = engine.keep_outcome(op);
+        Self::start(worker.enter(), (), Some(finish), |guard, ()| match prepare(&mut guard.engine) {
+            Ok(condition) => guard.engine.start_condition(condition, timeout),
+            Err(error) => guard.engine.failed_op(error),
+        })
     }
 }
 
@@ -279,6 +294,21 @@ impl Worker {
         })
     }
 
+    /// As [`test`](Self::test), but makes progress for long enough to see a prompt reply: 50 µs, or
+    /// `LANEWIRE_SPIN` if that is less. It is for a caller that should not block, as it holds a lock.
+    ///
+    /// # Panics
+    /// If the request was started on another worker.
+    #[inline]
+    #[track_caller]
+    pub fn test_briefly<B: Send + 'static>(&mut self, request: &Request<B>) -> bool {
+        let Some(op) = request.op(self.owner_state.id) else { return true };
+        self.enter().map_or(true, |mut guard| {
+            guard.take_owed_turn();
+            guard.engine.is_done(op) || guard.spin_briefly(op)
+        })
+    }
+
     /// Waits until one of the requests has completed, and returns the lowest such index. Returns `None` if
     /// `requests` is empty or on timeout, which leaves the requests pending.
     ///
@@ -353,7 +383,13 @@ impl EngineGuard<'_> {
     }
 
     #[inline(never)]
+    fn spin_briefly(&mut self, op: OpId) -> bool {
+        let (spins, time) = (self.spins(), self.owner_state.wait_policy.brief_spin());
+        self.engine.fill_sole_receive(op, spins) || self.wait_for(op, Some(time))
+    }
+
+    #[inline(never)]
     fn wait_in_turns(&mut self, op: OpId) {
-        self.wait_for(op);
+        self.wait_for(op, None);
     }
 }

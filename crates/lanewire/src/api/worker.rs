@@ -7,11 +7,11 @@ use std::{
     mem,
     panic::{AssertUnwindSafe, catch_unwind, resume_unwind},
     sync::{Arc, Mutex, OnceLock},
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use super::{
-    Context, Waker, exit::deliver_completed_sends, handlers::Handlers, shared::Shared,
+    Context, WaitPolicy, Waker, exit::deliver_completed_sends, handlers::Handlers, shared::Shared,
     stable_box::StableBoxPool,
 };
 use crate::{
@@ -65,18 +65,17 @@ pub struct OwnerState {
     /// The status of a receive on the slow path. Returning it instead would force the fast path's status
     /// through memory too.
     pub status: Status,
-    /// How long a wait spins before it sleeps, as configured.
-    pub spin: Duration,
-    /// The current multiplier of `spin`. It grows while sleeps are short.
-    pub spin_factor: u32,
-    /// How many times the fast receive path polls its ring. A poll takes about 30 ns.
-    pub spins: u32,
-    /// Non-zero while other threads seem to want this core. Each quick yield counts it down.
-    pub contention: u32,
-    /// Until this time, waits sleep instead of yielding, as a compute-bound thread seems to share the core.
-    pub no_yield_until: Instant,
+    pub wait_policy: WaitPolicy,
     /// The state that blocking collectives reuse between calls.
     pub workspace: Option<BufferOwner>,
+}
+
+impl OwnerState {
+    /// Whether a shared handle owns the worker. Only such an owner collects deferred drops while it is open.
+    #[inline]
+    pub fn is_shared(&self) -> bool {
+        self.handlers.deferred_drops.is_some()
+    }
 }
 
 impl Worker {
@@ -98,8 +97,7 @@ impl Worker {
             rank,
         )?;
         let (address, key) = (engine.address().clone(), Key::new(engine, local.has_heavy_barrier));
-        let (id, spin, waker) =
-            (address.worker, local.config.spin, Waker::new(wake_fd.clone(), Generation::current()));
+        let (id, waker) = (address.worker, Waker::new(wake_fd.clone(), Generation::current()));
         let shared = Arc::new(Shared {
             id,
             process: std::process::id(),
@@ -121,11 +119,7 @@ impl Worker {
             descriptor: OnceLock::new(),
             seen_activity: 0,
             status: Status::of(Endpoint::ANY, 0),
-            spin,
-            spin_factor: 1,
-            spins: (spin.as_nanos().min(2000) / 32) as u32,
-            contention: 0,
-            no_yield_until: crate::os::now(),
+            wait_policy: context.wait_policy(),
             workspace: None,
         };
         Ok(Self {

@@ -69,16 +69,19 @@ extern "C" fn in_child() {
     mem::forget(mem::take(&mut registry.registered));
 }
 
-/// Distinguishes the process that made a value from its forked children.
+/// Distinguishes the process that made a value from its forked children. In a child, the value's locks may
+/// stay locked for ever, and its threads are gone.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Generation(u64);
 
 impl Generation {
+    /// The generation of this process.
     pub fn current() -> Self {
         drop(registry());
         Self(FORKS.load(Ordering::Relaxed))
     }
 
+    /// Whether this was made before a fork, and is now used in the child. It takes no lock.
     #[inline]
     pub fn is_inherited(self) -> bool {
         self.0 != FORKS.load(Ordering::Relaxed)

@@ -105,20 +105,24 @@ pub fn sleep_on<const N: usize>(fds: [BorrowedFd<'_>; N], timeout: Option<Durati
     fds.map(|fd| !fd.revents().is_empty())
 }
 
-/// Readable from [`notify`](Self::notify), which any thread may call, until [`clear`](Self::clear).
+/// A descriptor that wakes a sleeping thread. It is readable from [`notify`](Self::notify), which any thread
+/// may call, until [`clear`](Self::clear).
 #[derive(Debug)]
 pub struct EventFd(OwnedFd);
 
 impl EventFd {
+    /// A descriptor that is not readable yet.
     pub fn new() -> io::Result<Self> {
         Ok(Self(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?))
     }
 
+    /// Makes the descriptor readable.
     pub fn notify(&self) {
         // The write fails only if the counter is full, and then the descriptor is readable already.
         let _ = rustix::io::write(&self.0, &1u64.to_ne_bytes());
     }
 
+    /// Makes the descriptor unreadable.
     pub fn clear(&self) {
         let _ = rustix::io::read(&self.0, &mut [0; 8]);
     }

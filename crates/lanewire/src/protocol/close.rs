@@ -230,7 +230,10 @@ impl Engine {
     pub fn shut(&mut self) {
         self.reactor.stop_connecting();
         for index in self.ops.indexes() {
-            if matches!(self.ops[index].phase, Phase::Copying | Phase::Watching | Phase::Running) {
+            if matches!(
+                self.ops[index].phase,
+                Phase::Copying | Phase::Watching | Phase::Waiting | Phase::Running
+            ) {
                 self.withdraw(index);
                 self.fail(index, Error::new(ErrorKind::Closed, "the worker was closed"));
             }

@@ -8,6 +8,7 @@ mod announcements;
 mod answering;
 mod backlog;
 mod close;
+mod conditions;
 mod credit;
 mod dispatch;
 mod exit;
@@ -48,6 +49,7 @@ use std::{
 
 pub use active::{ActivePayload, Delivery, Host, LARGE};
 use announcements::AnnouncementPool;
+pub use conditions::Condition;
 pub use exit::Exit;
 use foldhash::HashMap;
 use matching::{Posted, Unmatched};

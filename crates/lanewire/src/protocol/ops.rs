@@ -1,12 +1,13 @@
 //! The table of operations, and how each of them ends.
 
 use std::{
+    collections::VecDeque,
     mem,
     ops::{Index, IndexMut},
     time::{Duration, Instant},
 };
 
-use super::{BufferOwner, Engine, Notice, matching::Arrival, one_sided::OnComplete};
+use super::{BufferOwner, Condition, Engine, Notice, matching::Arrival, one_sided::OnComplete};
 use crate::{
     error::{Error, ErrorKind, Result},
     link::Timer,
@@ -48,6 +49,8 @@ pub enum Phase {
     Copying,
     /// A wait for a counter.
     Watching,
+    /// A wait for a [`Condition`].
+    Waiting,
     /// A plan or a collective.
     Running,
     Done,
@@ -58,8 +61,8 @@ pub enum Phase {
 pub enum CompletionTarget {
     Caller,
     Token(u64),
-    /// The caller, who finds it in the list of ended operations.
-    Listener,
+    /// The caller, who finds this token in the queue of ended operations, and still collects the operation.
+    Listener(u64),
     /// The task of the operation with this index, which is suspended until then.
     Task(usize),
     Nobody,
@@ -98,6 +101,7 @@ pub struct Extra {
     pub args: Args,
     pub claim: Option<Arrival>,
     pub on_complete: Option<OnComplete>,
+    pub condition: Option<Condition>,
     /// Whether it has a raw call's buffer, though it has no token.
     is_raw: bool,
     buffer_owner: Option<BufferOwner>,
@@ -143,8 +147,8 @@ impl Op {
 pub struct Ops {
     slots: Vec<Op>,
     free: Vec<u32>,
-    /// Those with a listener that have ended since it last looked.
-    ended: Vec<usize>,
+    /// The operations with a listener that have ended, and their tokens. Some may have been freed since.
+    ended: VecDeque<(OpId, u64)>,
     /// The tasks of which an operation has ended.
     woken: Vec<usize>,
 }
@@ -185,6 +189,12 @@ impl Ops {
 
     pub fn is_watching(&self, id: OpId) -> bool {
         self.id(id.index()) == id && self.slots[id.index()].phase == Phase::Watching
+    }
+
+    /// Bounds the queue of a caller who collects operations without ever taking their tokens.
+    #[cold]
+    fn prune_ended(&mut self) {
+        self.ended.retain(|&(id, _)| self.slots[id.index()].stamp == (id.0 >> 32) as u32);
     }
 
     pub fn take_woken(&mut self) -> impl Iterator<Item = usize> {
@@ -299,7 +309,7 @@ impl Engine {
         match completion_target {
             CompletionTarget::Caller => {}
             CompletionTarget::Token(_) => self.finished.push_back(Finished(index as u32)),
-            CompletionTarget::Listener => self.ops.ended.push(index),
+            CompletionTarget::Listener(token) => self.ops.ended.push_back((self.ops.id(index), token)),
             CompletionTarget::Task(task) => self.ops.woken.push(task),
             CompletionTarget::Nobody => drop(self.ops.free(index)),
         }
@@ -344,26 +354,47 @@ impl Engine {
         Some((token, self.ops.free(index)))
     }
 
-    /// Makes [`take_ended`](Self::take_ended) tell of the operation's end. The caller still collects it.
-    pub fn listen_for_end(&mut self, id: OpId) {
+    /// Makes [`take_ended`](Self::take_ended) return the token when the operation ends. False if it has ended already.
+    #[inline]
+    pub fn listen_for_end(&mut self, id: OpId, token: u64) -> bool {
+        if self.ops.ended.len() > 2 * self.ops.slots.len() {
+            self.ops.prune_ended();
+        }
         let op = &mut self.ops[id.index()];
-        if op.phase == Phase::Done {
-            self.ops.ended.push(id.index());
-        } else {
-            (op.completion_target, op.is_special) = (CompletionTarget::Listener, true);
+        let is_pending = op.phase != Phase::Done;
+        if is_pending {
+            (op.completion_target, op.is_special) = (CompletionTarget::Listener(token), true);
+        }
+        is_pending
+    }
+
+    /// The token of the operation with a listener that ended first, among those that have not been freed.
+    #[inline]
+    pub fn take_ended(&mut self) -> Option<u64> {
+        loop {
+            let (id, token) = self.ops.ended.pop_front()?;
+            if self.ops.id(id.index()) == id {
+                return Some(token);
+            }
         }
     }
 
-    /// The indexes of the operations with a listener that have ended. One may have been collected since.
-    pub fn take_ended(&mut self) -> impl Iterator<Item = usize> {
-        self.ops.ended.drain(..)
+    /// Calls [`copy_if_short`](Self::copy_if_short) for every operation with a listener.
+    pub fn copy_listened_sends(&mut self) {
+        for index in self.ops.indexes() {
+            if let CompletionTarget::Listener(_) = self.ops[index].completion_target {
+                self.copy_if_short(self.ops.id(index));
+            }
+        }
     }
 
     pub(super) fn expire(&mut self, index: usize) {
         let op = &mut self.ops[index];
         let Some((_, timeout)) = op.extra().deadline else { return };
         let (phase, peer) = (op.phase, op.status.source);
-        if phase == Phase::Running && self.expire_task(index, timeout) {
+        if let Some(condition) = op.extra().condition {
+            return self.expire_condition(index, condition, timeout);
+        } else if phase == Phase::Running && self.expire_task(index, timeout) {
             return;
         }
         self.before_timeout(index);
@@ -382,13 +413,16 @@ impl Engine {
 
     /// Makes the engine let go of an operation's buffer at once. No message that it matched is lost.
     pub(super) fn withdraw(&mut self, index: usize) {
+        if let Some(condition) = self.ops[index].extra.as_mut().and_then(|extra| extra.condition.take()) {
+            return self.withdraw_condition(index, condition);
+        }
         match self.ops[index].phase {
             Phase::Sending | Phase::Calling | Phase::Answered => self.withdraw_send(index),
             Phase::Posted | Phase::Receiving | Phase::Claimed | Phase::Done => self.withdraw_receive(index),
             Phase::Fetching => self.withdraw_fetch(index),
             Phase::Copying | Phase::Running => self.withdraw_task(index),
             Phase::Watching => self.withdraw_watch(index),
-            Phase::Free => {}
+            Phase::Waiting | Phase::Free => {}
         }
     }
 
@@ -416,6 +450,7 @@ impl Engine {
                 | Phase::Claimed
                 | Phase::Answered
                 | Phase::Watching
+                | Phase::Waiting
                 | Phase::Done
         ) {
             self.abandon(id);
@@ -425,11 +460,11 @@ impl Engine {
     /// Asks for an operation to end without effect. It ends either so, or as it would have.
     pub fn cancel(&mut self, id: OpId) {
         match self.ops.get(id).map(|op| op.phase) {
-            Some(phase @ (Phase::Posted | Phase::Watching | Phase::Running)) => {
+            Some(phase @ (Phase::Posted | Phase::Watching | Phase::Waiting | Phase::Running)) => {
                 self.guarded(|engine| engine.withdraw(id.index()));
                 let text = match phase {
                     Phase::Posted => "the receive was cancelled",
-                    Phase::Watching => "the wait was cancelled",
+                    Phase::Watching | Phase::Waiting => "the wait was cancelled",
                     _ => "the plan or collective was cancelled; the steps that it had taken stand",
                 };
                 self.fail(id.index(), Error::new(ErrorKind::Cancelled, text));

@@ -153,6 +153,7 @@ impl Engine {
             self.clients.push_back(self.peers[slot].endpoint);
         }
         link::attach(self, slot, connection, joins_others);
+        self.check_accepts();
     }
 
     /// The peer's link has opened.

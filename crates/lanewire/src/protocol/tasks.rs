@@ -7,7 +7,9 @@ use std::{collections::VecDeque, mem, ptr::NonNull, time::Duration};
 
 use foldhash::HashMap;
 
-use super::{Engine, Notice, OpId, one_sided::LongCopy, ops::Phase, watches::Watches};
+use super::{
+    Engine, Notice, OpId, conditions::Conditions, one_sided::LongCopy, ops::Phase, watches::Watches,
+};
 use crate::{
     error::Result,
     link::Timer,
@@ -86,6 +88,7 @@ pub struct Tasks {
     reviews: u64,
     is_review_due: bool,
     pub(super) watches: Watches,
+    pub(super) conditions: Conditions,
 }
 
 impl Tasks {
@@ -199,6 +202,7 @@ impl Engine {
     pub(super) fn run_tasks(&mut self, is_owner: bool) {
         self.read_group_control();
         self.run_watches();
+        self.check_conditions();
         self.wake_tasks();
         for _ in 0..self.tasks.awake.len() {
             let Some((index, mut work)) = self.tasks.awake.pop_front() else { return };

@@ -5,7 +5,6 @@ use std::{
     pin::Pin,
     sync::Arc,
     task::{Context, Poll, Waker},
-    thread,
     time::{Duration, Instant},
 };
 
@@ -16,6 +15,7 @@ use super::{
     waker_thread::WakerThread,
 };
 use crate::{
+    api::{WaitPolicy, WaitStep},
     error::{Error, Result},
     os,
 };
@@ -24,14 +24,6 @@ use crate::{
 const TURNS_PER_STEP: u32 = 16;
 /// It also yields after this time, as each turn is long when handlers are busy.
 const LONGEST_STEP: Duration = Duration::from_millis(1);
-/// After this much idle time it starts to yield the core: a prompt reply from another core would have come by
-/// then, and other threads may want this core.
-const YIELD_AFTER: Duration = Duration::from_micros(40);
-/// A yield that takes longer has lost a whole time slice to a compute-bound thread.
-const LOST_SLICE: Duration = Duration::from_micros(700);
-/// For this long after a lost time slice, the driver sleeps instead of yielding, because the scheduler gives
-/// a woken thread its core back at once.
-const NO_YIELD_PERIOD: Duration = Duration::from_millis(100);
 /// When this many futures in a row have completed by making progress themselves, the driver would only
 /// contend with them for the lock. It then runs only once in each `POLL_INTERVAL`.
 const STREAK_FOR_POLLING: u32 = 16;
@@ -53,7 +45,7 @@ pub struct Driver {
     pub(super) driver_fd: Arc<DriverFd>,
     waker_thread: Option<WakerThread>,
     busy_at: Instant,
-    no_yield_until: Instant,
+    wait_policy: WaitPolicy,
 }
 
 /// What the driver's runner must do after one step.
@@ -67,13 +59,8 @@ pub enum DriverStep {
 
 impl Driver {
     pub(super) fn new(core: Arc<Core>, driver_fd: DriverFd) -> Self {
-        Self {
-            core,
-            driver_fd: Arc::new(driver_fd),
-            waker_thread: None,
-            busy_at: os::now(),
-            no_yield_until: os::now(),
-        }
+        let wait_policy = core.context.wait_policy();
+        Self { core, driver_fd: Arc::new(driver_fd), waker_thread: None, busy_at: os::now(), wait_policy }
     }
 
     /// Runs the driver on a thread of its own, which ends when the worker has closed. Transfers then proceed
@@ -105,15 +92,15 @@ impl Driver {
         state.driver_state = DriverState::Awake;
         let is_busy = mem::take(&mut state.is_driver_woken) | take_turns(&mut state);
         state.close_if_due();
-        let now = os::now();
-        if is_busy {
-            self.busy_at = now;
-        }
-        let (idle, spin) = (now - self.busy_at, self.core.context.local.config.spin);
-        let spin = if now < self.no_yield_until { spin.min(YIELD_AFTER / 2) } else { spin };
-        if state.spin_policy.streak >= STREAK_FOR_POLLING && state.lifecycle.is_open() {
+        let wait_step = if is_busy {
+            self.busy_at = os::now();
+            WaitStep::Spin
+        } else {
+            self.wait_policy.step(os::now() - self.busy_at)
+        };
+        if state.streak >= STREAK_FOR_POLLING && state.lifecycle.is_open() {
             self.poll_later(&mut state, waker);
-        } else if !is_busy && idle >= spin {
+        } else if wait_step == WaitStep::Sleep {
             self.sleep(&mut state, waker);
         }
         state.run_deferred_drops();
@@ -123,15 +110,15 @@ impl Driver {
             (None, _) => DriverStep::Sleep,
         };
         drop(state);
-        if matches!(step, DriverStep::Yield) && idle >= YIELD_AFTER {
-            self.yield_core();
+        if matches!(step, DriverStep::Yield) && wait_step == WaitStep::Yield {
+            self.wait_policy.yield_core();
         }
         step
     }
 
     fn poll_later(&self, state: &mut Guard<'_>, waker: &Waker) {
         self.driver_fd.reset(Some(POLL_INTERVAL));
-        (state.spin_policy.streak, state.driver_state) = (0, DriverState::Polling(waker.clone()));
+        (state.streak, state.driver_state) = (0, DriverState::Polling(waker.clone()));
     }
 
     /// Arms the worker for sleep. The driver stays awake if that finds more work.
@@ -148,15 +135,6 @@ impl Driver {
                 Ok(()) => state.driver_state = DriverState::Asleep(waker.clone()),
                 Err(cause) => state.close_for(Error::system("watch the worker's descriptor", &cause)),
             }
-        }
-    }
-
-    fn yield_core(&mut self) {
-        let before = os::now();
-        thread::yield_now();
-        let now = os::now();
-        if now - before > LOST_SLICE {
-            self.no_yield_until = now + NO_YIELD_PERIOD;
         }
     }
 

@@ -11,10 +11,10 @@ use super::{
     driver_fd::DriverState,
     inbox::Inboxes,
     lifecycle::{Lifecycle, OwnedWorker},
-    waiting::{SpinPolicy, WaitKey, WaitQueues},
+    waiting::{WaitKey, WaitQueues},
 };
 use crate::{
-    api::{Context, EngineGuard, Request},
+    api::{Context, EngineGuard, Request, WaitPolicy},
     message::Endpoint,
     protocol::{BufferOwner, OpId},
 };
@@ -25,7 +25,8 @@ const RING_POLLS_PER_IDLE_TURN: u32 = 8;
 pub struct LockedState {
     pub id: u64,
     pub lifecycle: Lifecycle,
-    /// The waker of each operation's future, by the operation's index.
+    /// The waker of each operation's future, by its token in the completion queue, which is the operation's
+    /// index.
     pub waiters: Vec<Option<Waker>>,
     pub wait_queues: WaitQueues,
     pub inboxes: Inboxes,
@@ -36,7 +37,11 @@ pub struct LockedState {
     /// Roughly how many results are ready but not yet taken. While there are any, futures do not spin, so
     /// that those tasks can run.
     pub backlog: usize,
-    pub spin_policy: SpinPolicy,
+    /// The policy of the futures' brief spins. Only one future spins at a time.
+    pub wait_policy: WaitPolicy,
+    pub is_spinning: bool,
+    /// How many futures in a row have completed by making progress themselves.
+    pub streak: u32,
     pub driver_state: DriverState,
     /// Whether a user has taken the lock since the driver's last step.
     pub is_driver_woken: bool,
@@ -47,17 +52,18 @@ pub struct LockedState {
 
 impl LockedState {
     pub fn new(owner: OwnedWorker, id: u64, context: &Context) -> Self {
-        let config = &context.local.config;
         Self {
             id,
-            lifecycle: Lifecycle::new(owner, config.close_timeout),
+            lifecycle: Lifecycle::new(owner, context.local.config.close_timeout),
             waiters: Vec::new(),
             wait_queues: WaitQueues::default(),
             inboxes: Inboxes::new(),
             clients: VecDeque::new(),
             seen_activity: 0,
             backlog: 0,
-            spin_policy: SpinPolicy::new(config.spin),
+            wait_policy: context.wait_policy(),
+            is_spinning: false,
+            streak: 0,
             driver_state: DriverState::Awake,
             is_driver_woken: false,
             wakes: Vec::new(),
@@ -118,9 +124,9 @@ impl LockedState {
     pub fn dispatch_events(&mut self) {
         let Some(mut guard) = self.lifecycle.enter() else { return };
         self.seen_activity = guard.engine.reactor.activity;
-        for index in guard.engine.take_ended() {
+        while let Some(index) = guard.engine.take_ended() {
             self.backlog += 1;
-            self.wakes.extend(self.waiters.get_mut(index).and_then(Option::take));
+            self.wakes.extend(self.waiters.get_mut(index as usize).and_then(Option::take));
         }
         self.inboxes.enqueue_arrivals(|id| {
             self.backlog += 1;
@@ -135,14 +141,14 @@ impl LockedState {
         }
     }
 
-    /// Registers an operation, so that its completion wakes its future.
+    /// Adds an operation to the completion queue, so that its completion wakes its future.
     pub fn listen_for(&mut self, op: OpId) {
         if self.waiters.len() <= op.index() {
             self.waiters.resize(op.index() + 1, None);
         }
         let Some(mut guard) = self.lifecycle.enter() else { return };
-        guard.engine.listen_for_end(op);
-        let has_events = guard.engine.reactor.activity != self.seen_activity || guard.engine.is_done(op);
+        self.backlog += usize::from(!guard.engine.listen_for_end(op, op.index() as u64));
+        let has_events = guard.engine.reactor.activity != self.seen_activity;
         drop(guard);
         if has_events {
             self.dispatch_events();

@@ -6,7 +6,6 @@ use std::{
     future::poll_fn,
     mem,
     task::{Context, Poll, Waker},
-    time::Duration,
 };
 
 use super::{
@@ -16,11 +15,6 @@ use super::{
 };
 use crate::{error::Result, os};
 
-/// The longest that one poll spins. It covers a round trip on a local network, and is short enough for
-/// executors.
-const LONGEST_SPIN: Duration = Duration::from_micros(50);
-/// After unsuccessful spins, up to this many waits skip spinning.
-const MAX_SKIPPED_SPINS: u32 = 63;
 /// The clock is read once in this many turns.
 const TURNS_PER_CLOCK_READ: u32 = 4;
 /// A thread's futures yield once in this many polls and turns. Otherwise a task whose results are always
@@ -43,35 +37,6 @@ pub fn spend_budget(task: &Context<'_>) -> Poll<()> {
     Poll::Pending
 }
 
-/// Decides whether a poll spins, with exponential back-off after unsuccessful spins.
-pub struct SpinPolicy {
-    spin: Duration,
-    /// How many waits will skip spinning if the next spin is unsuccessful.
-    penalty: u32,
-    /// How many more waits skip spinning.
-    skips: u32,
-    is_spinning: bool,
-    /// How many futures in a row have completed by making progress themselves.
-    pub streak: u32,
-}
-
-impl SpinPolicy {
-    pub fn new(spin: Duration) -> Self {
-        Self { spin: spin.min(LONGEST_SPIN), penalty: 0, skips: 0, is_spinning: false, streak: 0 }
-    }
-
-    fn allows_spin(&mut self) -> bool {
-        let is_skipped = self.skips != 0;
-        self.skips -= u32::from(is_skipped);
-        !is_skipped && !self.spin.is_zero()
-    }
-
-    fn learn(&mut self, has_succeeded: bool) {
-        self.skips = if has_succeeded { 0 } else { self.penalty };
-        self.penalty = if has_succeeded { 0 } else { MAX_SKIPPED_SPINS.min(2 * self.penalty + 1) };
-    }
-}
-
 impl Core {
     /// Takes the lock for a future's poll, and panics if this thread already holds one.
     pub fn lock_to_poll(&self) -> Result<Guard<'_>> {
@@ -91,11 +56,11 @@ impl Guard<'_> {
         let mut found = find(&mut self);
         // Do not spin while other tasks have results to take. They run first, and their sends are then
         // batched in a later turn.
-        if found.is_none() && self.backlog == 0 && !self.spin_policy.is_spinning {
+        if found.is_none() && self.backlog == 0 && !self.is_spinning {
             (self, found) = self.spin(may_spin, find);
         }
         if found.is_none() {
-            self.spin_policy.streak = 0;
+            self.streak = 0;
             self.wake_driver();
         }
         (self, found)
@@ -106,15 +71,15 @@ impl Guard<'_> {
         may_spin: bool,
         find: &mut dyn FnMut(&mut LockedState) -> Option<T>,
     ) -> (Self, Option<T>) {
-        let (spins, mut turns, mut start) = (may_spin && self.spin_policy.allows_spin(), 0, None);
-        self.spin_policy.is_spinning = true;
+        let (spins, mut turns, mut start) = (may_spin && self.wait_policy.allows_brief_spin(), 0, None);
+        self.is_spinning = true;
         let found = loop {
             self.turn(turns != 0);
             turns += 1;
             let found = find(&mut self);
             let mut is_late = || {
                 let now = os::now();
-                now - *start.get_or_insert(now) >= self.spin_policy.spin
+                now - *start.get_or_insert(now) >= self.wait_policy.brief_spin()
             };
             if found.is_some()
                 || !spins
@@ -129,10 +94,9 @@ impl Guard<'_> {
         };
         SPENT.set(SPENT.get().saturating_add(turns).min(BUDGET));
         let has_succeeded = found.is_some() || self.backlog != 0;
-        let spin_policy = &mut self.spin_policy;
-        (spin_policy.is_spinning, spin_policy.streak) = (false, spin_policy.streak.saturating_add(1));
+        (self.is_spinning, self.streak) = (false, self.streak.saturating_add(1));
         if spins {
-            spin_policy.learn(has_succeeded);
+            self.wait_policy.record_brief_spin(has_succeeded);
         }
         (self, found)
     }

@@ -1,0 +1,110 @@
+//! The completion queue for requests.
+
+use std::time::Duration;
+
+use super::{
+    Request, Worker,
+    guard::{EngineGuard, WaitPhase, enter},
+    worker::OwnerState,
+};
+use crate::error::{Error, Result};
+
+/// A worker's completion queue, which says which requests have ended. Each completion costs the same, however
+/// many requests are pending.
+///
+/// The queue holds only tokens, which the caller chooses. The caller keeps the requests, whose buffer types
+/// may differ, and gets each result from [`Worker::wait`], which then returns at once.
+///
+/// ```
+/// # let mut worker = lanewire::Context::builder().transports("shm").build()?.worker()?;
+/// # let peer = worker.connect(&worker.address())?;
+/// let mut receives = std::collections::HashMap::new();
+/// for tag in 0..100 {
+///     let receive = worker.start_recv(tag, [0u8; 5]);
+///     assert!(worker.completions().add(&receive, tag));
+///     receives.insert(tag, receive);
+/// }
+/// worker.send(peer, 42, b"hello")?;
+///
+/// let token = worker.completions().wait(None)?.unwrap();
+/// let (status, buffer) = worker.wait(receives.remove(&token).unwrap())?;
+/// assert_eq!((status.tag(), &buffer), (42, b"hello"));
+/// # Ok::<(), lanewire::Error>(())
+/// ```
+///
+/// A token comes out once, and only while its request still exists. So a token may be reused as soon as its
+/// request has been waited for, abandoned or dropped. The tokens of [raw](super::raw) operations do not
+/// appear here.
+///
+/// A worker that has been [shared](Worker::share) uses the queue for its futures. Taking a token from it
+/// fails with `InvalidInput`.
+#[derive(Debug)]
+pub struct CompletionQueue<'w>(&'w mut Worker);
+
+impl Worker {
+    /// The completion queue for this worker's requests.
+    #[inline]
+    pub fn completions(&mut self) -> CompletionQueue<'_> {
+        CompletionQueue(self)
+    }
+}
+
+impl CompletionQueue<'_> {
+    /// Has `token` queued when the request ends, whether or not it succeeds. Returns false if the request has
+    /// ended already, and then no token is queued. Adding a pending request again replaces its token.
+    ///
+    /// # Panics
+    /// If the request was started on another worker.
+    #[inline]
+    #[track_caller]
+    #[must_use = "false means that the request has ended, and that its token will not come"]
+    pub fn add<B: Send + 'static>(&mut self, request: &Request<B>, token: u64) -> bool {
+        let Some(op) = request.op(self.0.owner_state.id) else { return false };
+        self.0.enter().is_ok_and(|mut guard| guard.engine.listen_for_end(op, token))
+    }
+
+    /// Takes the token of the request that ended first. It makes no progress.
+    #[inline]
+    pub fn pop(&mut self) -> Result<Option<u64>> {
+        Ok(self.enter()?.engine.take_ended())
+    }
+
+    /// As [`pop`](Self::pop), but if the queue is empty, it first makes progress once.
+    #[inline]
+    pub fn poll(&mut self) -> Result<Option<u64>> {
+        let mut guard = self.enter()?;
+        guard.take_owed_turn();
+        Ok(guard.engine.take_ended().or_else(|| {
+            guard.poll();
+            guard.engine.take_ended()
+        }))
+    }
+
+    /// Waits for a token. Returns `None` on timeout, or when the worker's [`Waker`](super::Waker) is used.
+    #[inline]
+    pub fn wait(&mut self, timeout: Option<Duration>) -> Result<Option<u64>> {
+        let Worker { key, owner_state, waker, .. } = self.0;
+        check_not_shared(owner_state)?;
+        let found = enter(key, owner_state)?.wait_until(timeout, |engine, phase| {
+            if phase == WaitPhase::BeforeSleep {
+                engine.copy_listened_sends();
+            }
+            engine.take_ended().map(Some).or_else(|| waker.take().then_some(None))
+        });
+        Ok(found.flatten())
+    }
+
+    #[inline]
+    fn enter(&mut self) -> Result<EngineGuard<'_>> {
+        check_not_shared(&self.0.owner_state)?;
+        self.0.enter()
+    }
+}
+
+#[inline]
+fn check_not_shared(owner_state: &OwnerState) -> Result<()> {
+    if owner_state.is_shared() {
+        return Err(Error::invalid("a shared worker's completion queue belongs to its futures"));
+    }
+    Ok(())
+}
