@@ -32,12 +32,14 @@ impl Collective<'_, '_> {
     }
 
     pub fn broadcast(self, values: &Bound<'_, PyAny>, root: usize) -> CallResult {
-        let held = HeldBuffer::contiguous(
-            values,
-            if root == self.group.rank() { BufferAccess::ReadAsMutable } else { BufferAccess::Write },
-        )?;
+        let is_root = root == self.group.rank();
+        let held =
+            HeldBuffer::contiguous(values, if is_root { BufferAccess::Read } else { BufferAccess::Write })?;
         let group = self.group.with_element_type(element_type(values)?);
-        self.call.start(|worker| group.start_broadcast::<u8, _>(worker, root, held))
+        self.call.start(|worker| match is_root {
+            true => group.start_broadcast_from::<u8, _>(worker, held),
+            false => group.start_broadcast::<u8, _>(worker, root, held),
+        })
     }
 
     /// Without a root, it is an allreduce.

@@ -5,10 +5,11 @@ use pyo3::prelude::*;
 
 use crate::{
     arguments::{self, SendOptions},
-    buffers::{BufferAccess, Export, HeldBuffer},
+    buffers::{BufferAccess, Export, HeldBuffer, release_dropped},
     claim::Claim,
     error::Result,
     request::{CallMode, CallResult, ResultKind, run, start_condition_wait},
+    shared_worker::State,
     table::Condition,
     values::Endpoint,
     worker::Worker,
@@ -29,7 +30,7 @@ pub fn send(
     if mode == CallMode::Block
         && level == Level::Local
         && let Some(bytes) = export.contiguous_bytes()
-        && send_or_copy(worker, options, bytes, || export.move_guard(buffer))?
+        && send_or_copy(worker, options, bytes)?
     {
         return Ok(py.None());
     }
@@ -42,10 +43,9 @@ fn send_or_copy(
     worker: &Bound<'_, Worker>,
     &SendOptions { peer, envelope, .. }: &SendOptions,
     bytes: &[u8],
-    move_guard: impl FnOnce() -> PyResult<Option<Py<PyAny>>>,
 ) -> Result<bool> {
     let shared = &worker.get().shared;
-    shared.with_state_guarded(worker.py(), move_guard, |state| {
+    let send = |state: &mut State, bytes: &[u8]| {
         let worker = state.worker()?;
         if worker.raw().send_now(peer, envelope, bytes) {
             return Ok(true);
@@ -57,7 +57,18 @@ fn send_or_copy(
         // Credit may have arrived. A program that only sends makes no other progress, and would never see it.
         worker.progress()?;
         Ok(worker.try_send(peer, envelope, bytes)? == Flow::Accepted)
-    })
+    };
+    let is_sent = match shared.try_state()? {
+        Some(mut state) => send(&mut state, bytes),
+        None if bytes.len() > MAX_COPIED_SEND => Ok(false),
+        None => {
+            // Waiting for the lock releases the GIL, and another thread could then free the bytes.
+            let copy = bytes.to_vec();
+            shared.with_state(worker.py(), |state| send(state, &copy))
+        }
+    };
+    release_dropped(worker.py());
+    is_sent
 }
 
 #[inline]

@@ -168,7 +168,7 @@ impl Queue {
         }
         if held.is_copy() {
             let text = "a plan cannot use this buffer where it lies: an axis runs backwards, or its \
-                        numbers are strided or not aligned";
+                        numbers are strided or not aligned, or it is Arrow's ResizableBuffer";
             return Err(PyBufferError::new_err(text).into());
         }
         let layout = layout.unwrap_or(Layout::contiguous(0, held.len()));

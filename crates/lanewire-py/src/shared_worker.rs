@@ -125,27 +125,21 @@ impl SharedWorker {
         py: Python<'_>,
         work: impl FnOnce(&mut State) -> Result<T> + Send,
     ) -> Result<T> {
-        self.with_state_guarded(py, || Ok(()), work)
-    }
-
-    /// The same. If it must release the GIL, it first calls `guard`, and keeps the result until `work` has run.
-    #[cfg_attr(not(debug_assertions), inline(always))]
-    pub fn with_state_guarded<T: Send, G>(
-        &self,
-        py: Python<'_>,
-        guard: impl FnOnce() -> PyResult<G>,
-        work: impl FnOnce(&mut State) -> Result<T> + Send,
-    ) -> Result<T> {
-        self.check()?;
-        let result = match self.try_lock() {
-            Some(mut state) => work(state.wake_event_loop()),
-            None => {
-                let _guard = guard()?;
-                self.with_state_contended(py, work)
-            }
+        let result = match self.try_state()? {
+            Some(mut state) => work(&mut state),
+            None => self.with_state_contended(py, work),
         };
         release_dropped(py);
         result
+    }
+
+    /// Takes the lock if it is free. The caller must call [`release_dropped`] once it has released the lock.
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    pub fn try_state(&self) -> Result<Option<MutexGuard<'_, State>>> {
+        self.check()?;
+        let mut state = self.try_lock();
+        state.as_deref_mut().map(State::wake_event_loop);
+        Ok(state)
     }
 
     #[cold]

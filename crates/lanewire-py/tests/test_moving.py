@@ -1,8 +1,10 @@
 """Memory that its owner would move or free while Lanewire, or a forked child, still uses it."""
 
+import ctypes
 import mmap
 import multiprocessing
 import pickle
+import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +17,7 @@ import pyarrow
 import pytest
 import torch
 import torch.multiprocessing
-from support import LARGE, output_of, python
+from support import LARGE, output_of, python, ranks
 
 ONES = numpy.ones(1024, "f4")
 
@@ -148,9 +150,10 @@ def test_an_array_is_resized_only_once_it_is_released(pair, holder):
         lambda tensor: tensor.untyped_storage().resize_(0),
     ],
 )
-def test_a_tensor_behind_a_dlpack_capsule_is_not_resized(pair, resize):
+@pytest.mark.parametrize("view", [numpy.from_dlpack, torch.from_dlpack])
+def test_a_tensor_behind_a_dlpack_capsule_is_not_resized(pair, view, resize):
     tensor = torch.zeros(1024)
-    with in_region(pair, numpy.from_dlpack(tensor)):
+    with in_region(pair, view(tensor)):
         resize(torch.zeros(8))
         with pytest.raises(RuntimeError, match="not resizable"):
             resize(tensor)
@@ -167,6 +170,127 @@ def test_the_buffer_under_an_array_is_freed_only_once_it_is_released(pair, make,
         free(owner)
     assert owner[:] == ONES.tobytes()
     free(owner)
+
+
+def test_resizing_is_wrapped_only_for_a_tensor_that_may_be_a_view():
+    program = """
+        import torch
+        context, tensor, resize = lanewire.Context(), torch.zeros(8), torch.Tensor.resize_
+        context.register(tensor), context.register(tensor)
+        print(torch.Tensor.resize_ is resize)
+        with context.register(torch.from_dlpack(owner := torch.zeros(8))):
+            try:
+                owner.resize_(1 << 20)
+            except RuntimeError as error:
+                print("not resizable" in str(error))
+    """
+    with python(program) as process:
+        assert output_of(process) == "True\nTrue\n"
+
+
+@pytest.mark.parametrize("view", [lambda values: values, numpy.ctypeslib.as_array])
+@pytest.mark.parametrize("holder", [in_region, in_receive])
+def test_a_ctypes_object_is_resized_only_once_it_is_released(pair, holder, view):
+    values = (ctypes.c_float * 1024)()
+    with holder(pair, view(values)):
+        ctypes.resize((ctypes.c_float * 8)(), LARGE)
+        with pytest.raises(BufferError, match="cannot be resized"):
+            ctypes.resize(values, LARGE)
+    ctypes.resize(values, LARGE)
+    assert sum(values) == 1024
+
+
+@pytest.mark.parametrize("step", [1, 2])
+def test_a_resizable_arrow_buffer_is_sent_from_a_copy(pair, step):
+    buffer = pyarrow.allocate_buffer(LARGE, resizable=True)
+    values = numpy.frombuffer(buffer, "u1")[::step]
+    values[:] = 7
+    send = pair.alice.start_send(pair.to_bob, 1, values)
+    values[:] = 0
+    buffer.resize(0, shrink_to_fit=True)
+    assert pair.bob.recv_payload(1)[1] == b"\7" * (LARGE // step)
+    send.wait()
+
+
+@pytest.mark.parametrize("holder", [in_region, in_receive, in_get, in_plan])
+def test_a_resizable_arrow_buffer_is_never_held(pair, holder):
+    buffer = pyarrow.allocate_buffer(4096, resizable=True)
+    with (
+        pytest.raises(BufferError, match="without resizable=True"),
+        holder(pair, buffer),
+    ):
+        pytest.fail("it was held")
+
+
+@pytest.mark.parametrize("holder", [in_region, in_receive, in_plan])
+def test_an_array_whose_tensor_has_moved_is_refused(pair, holder):
+    tensor = torch.zeros(1024)
+    stale = tensor.numpy()
+    tensor.share_memory_()
+    with pytest.raises(BufferError, match="tensor has moved"), holder(pair, stale):
+        pytest.fail("it was held")
+    with holder(pair, tensor.numpy()):
+        pass
+    assert tensor.sum() == 1024
+
+
+@pytest.mark.parametrize("size", [8, LARGE])
+def test_a_send_that_waits_for_the_workers_lock_never_reads_freed_memory(pair, size):
+    """A short send has copied its bytes by then, and a long one has guarded them."""
+    values = numpy.full(size, 7, "u1")
+    is_locked, may_unlock = threading.Event(), threading.Event()
+
+    def hold_lock(message):
+        is_locked.set()
+        may_unlock.wait()
+
+    pair.bob.wait_connected(pair.to_alice)
+    pair.bob.on_large_message(1, hold_lock)
+    pair.bob.on_message(1, lambda message: None)
+    pair.alice.start_send_active(pair.to_bob, 1, bytes(LARGE))
+    with ThreadPoolExecutor(3) as pool, without_preemption():
+        pool.submit(pair.bob.recv_payload, 2)
+        received = pool.submit(pair.alice.recv_payload, 1)
+        is_locked.wait()
+        # `start` returns once the thread releases the GIL, which it first does to wait for the lock.
+        send = threading.Thread(target=pair.bob.send, args=(pair.to_alice, 1, values))
+        send.start()
+        try:
+            if size == LARGE:
+                with pytest.raises(ValueError, match="cannot resize"):
+                    values.resize(0, refcheck=False)
+            else:
+                values[:] = 0
+                values.resize(LARGE, refcheck=False)
+        finally:
+            may_unlock.set()
+            send.join()
+            pair.alice.send(pair.to_bob, 2, b"")
+    assert received.result()[1] == b"\7" * size
+
+
+@contextmanager
+def without_preemption():
+    before = sys.getswitchinterval()
+    sys.setswitchinterval(60)
+    try:
+        yield
+    finally:
+        sys.setswitchinterval(before)
+
+
+def test_a_root_broadcasts_from_read_only_memory(context):
+    def program(job):
+        values = (
+            bytearray(LARGE) if job.rank else mmap.mmap(-1, LARGE, prot=mmap.PROT_READ)
+        )
+        if job.rank:
+            values[-1] = 1
+        for _ in range(2):
+            job.world().broadcast(values, 0)
+        return values[-1]
+
+    assert ranks(context, 3, program) == [0, 0, 0]
 
 
 def test_replies_and_large_messages_guard_their_arrays(pair):

@@ -21,6 +21,10 @@ VIEWS = {
     "reversed": lambda records: records[::-1][["x", "z"]],
     "memoryview": lambda records: memoryview(records[["x", "z"]]),
     "pickle": lambda records: pickle.PickleBuffer(records[["x", "z"]]),
+    "raw": lambda records: pickle.PickleBuffer(records[["x", "z"]]).raw(),
+    "cast": lambda records: pickle.PickleBuffer(
+        memoryview(records[["x", "z"]]).cast("B")
+    ),
     "dated": lambda records: records[[n for n in records.dtype.names if n != "y"]],
 }
 
@@ -163,3 +167,15 @@ def test_a_pickle_buffer_that_hides_objects_is_refused(pair):
     view = numpy.zeros(2, [("x", "i8"), ("y", "O"), ("z", "i8")])[["x", "z"]]
     with pytest.raises(TypeError, match="Python objects"):
         pair.alice.send(pair.to_bob, 1, pickle.PickleBuffer(view))
+    with pytest.raises(TypeError, match="Python objects"):
+        pair.bob.recv(1, pickle.PickleBuffer(view).raw())
+
+
+def test_raw_bytes_are_sliced_only_if_they_hide_no_field(pair):
+    values = records(PACKED, 1, SECRET)
+    raw = pickle.PickleBuffer(values[["x", "z"]]).raw()
+    for part in (raw[4:], raw[::-1]):
+        with pytest.raises(BufferError, match="would carry the other fields"):
+            pair.alice.send(pair.to_bob, 1, part)
+    pair.alice.send(pair.to_bob, 1, pickle.PickleBuffer(values).raw()[4:])
+    assert pair.bob.recv_payload(1)[1] == values.tobytes()[4:]

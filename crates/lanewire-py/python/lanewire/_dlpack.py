@@ -5,7 +5,8 @@ import mmap
 import sys
 from typing import Any
 
-from ._storage import MoveGuard, guard_tensor, wrap_resizing_methods
+from . import _storage
+from ._storage import MoveGuard, guard_tensor
 
 # DLPack's device types for host memory: the CPU's, and what CUDA or ROCm has pinned.
 HOST_DEVICES = {1, 3, 11}
@@ -37,7 +38,10 @@ def capsule_of(tensor: Any) -> tuple[object, MoveGuard | None]:
 
 
 def guard_owner(owner: Any, address: int) -> object:
-    """What keeps the memory at `address` in place. `owner` ends a chain of views, and is no NumPy array."""
+    """What keeps the memory at `address` in place, or False if nothing can.
+
+    `owner` ends a chain of views, and is no NumPy array.
+    """
     torch: Any = sys.modules.get("torch")
     if torch is not None and isinstance(owner, torch.Tensor):
         guard = guard_tensor(torch, owner)
@@ -47,14 +51,22 @@ def guard_owner(owner: Any, address: int) -> object:
                 "this array's tensor has moved to other memory; call its numpy() again"
             )
         return guard
+    if isinstance(owner, getattr(sys.modules.get("pyarrow"), "ResizableBuffer", ())):
+        return False
     try:
         # `numpy.ndarray(buffer=owner)` keeps no export, so the owner could be resized or closed.
         export = memoryview(owner)
     except (TypeError, ValueError, BufferError):
         export = None
-    if torch is None or isinstance(owner, SELF_OWNING):
+    ctypes: Any = sys.modules.get("ctypes")
+    # The common base class of ctypes objects has no public name.
+    if ctypes is not None and isinstance(owner, ctypes.Array.__base__):
+        _storage.wrap_ctypes_resize(ctypes)
+    elif torch is None or isinstance(owner, SELF_OWNING):
         return export
     # The owner may wrap a tensor, as a DLPack capsule or an Arrow buffer can.
-    if export is None:
-        wrap_resizing_methods(torch)
-    return export, MoveGuard(torch, address)
+    if torch is not None:
+        _storage.wrap_moving_methods(torch)
+        if export is None:
+            _storage.wrap_resizing_methods(torch)
+    return export, MoveGuard(address)

@@ -11,8 +11,8 @@ from ._cache import cached
 Runs = tuple[tuple[int, int], ...]
 
 
-def fields_of(exporter: Any) -> Runs | None:
-    """The `(offset, length)` runs that each record owns, or `None` if it owns all its bytes.
+def fields_of(exporter: Any) -> tuple[int, Runs] | None:
+    """A record's size and the `(offset, length)` runs that it owns, or `None` if it owns all its bytes.
 
     NumPy describes the fields that a view leaves out as padding. So the gaps between fields count
     as padding only if they are gaps also in every array whose memory this one views.
@@ -24,7 +24,17 @@ def fields_of(exporter: Any) -> Runs | None:
     size, runs = view.dtype.itemsize, runs_of(view.dtype)
     if runs == ((0, size),) or size == 0:
         return None
-    return None if all(gaps_are_padding(view, base) for base in bases) else runs
+    if all(gaps_are_padding(view, base) for base in bases):
+        return None
+    given = view if exporter is view else memoryview(exporter)
+    if given.itemsize != size and not (
+        given.contiguous and given.nbytes == view.nbytes
+    ):
+        raise BufferError(
+            "this is a slice of the raw bytes of a view of some fields, and would carry the other"
+            " fields; slice the array instead, or use numpy.lib.recfunctions.repack_fields"
+        )
+    return size, runs
 
 
 def has_hidden_objects(exporter: Any) -> bool:

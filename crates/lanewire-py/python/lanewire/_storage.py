@@ -1,6 +1,6 @@
-"""Keeps PyTorch from moving memory that Lanewire uses.
+"""Keeps PyTorch and ctypes from moving memory that Lanewire uses.
 
-PyTorch has no way to keep a storage in place, so the methods that move one are wrapped. The wrappers compare
+Neither has a way to keep memory in place, so the functions that move it are wrapped. The wrappers compare
 addresses, as a view such as `numpy.from_dlpack(tensor)` does not lead back to its tensor.
 """
 
@@ -17,15 +17,14 @@ MOVING_METHODS = ("_share_fd_cpu_", "_share_filename_cpu_", "_swap_data_ptr_")
 
 
 class MoveGuard:
-    """While this lives, a storage that contains `address` refuses to move."""
+    """While this lives, a storage or a ctypes object that contains `address` refuses to move."""
 
     __slots__ = ("storage",)
     # The process and the address of each guard, by its `id`.
     live: ClassVar[dict[int, tuple[int, int]]] = {}
 
-    def __init__(self, torch: Any, address: int, storage: Any = None) -> None:
+    def __init__(self, address: int, storage: Any = None) -> None:
         self.storage = storage
-        wrap_moving_methods(torch)
         self.live[id(self)] = (os.getpid(), address)
 
     def __del__(self) -> None:
@@ -34,15 +33,23 @@ class MoveGuard:
 
 def guard_tensor(torch: Any, tensor: Any) -> MoveGuard:
     storage = tensor.untyped_storage()
+    wrap_moving_methods(torch)
     forbid_resizing(torch, storage)
-    return MoveGuard(torch, storage.data_ptr(), storage)
+    if not hasattr(storage, "_lanewire_owns_memory"):
+        # The memory may be another tensor's, as after `torch.from_dlpack(tensor)`.
+        wrap_resizing_methods(torch)
+    return MoveGuard(storage.data_ptr(), storage)
 
 
 def is_guarded(storage: Any) -> bool:
-    if not MoveGuard.live or storage.device.type != "cpu":
-        return False
+    return storage.device.type == "cpu" and has_guard(
+        storage.data_ptr(), storage.nbytes()
+    )
+
+
+def has_guard(start: int, size: int) -> bool:
     # A forked child has its own copy of the memory, which no transfer uses.
-    start, size, own = storage.data_ptr(), storage.nbytes(), os.getpid()
+    own = os.getpid()
     return any(
         pid == own and start <= address < start + size
         for pid, address in MoveGuard.live.copy().values()
@@ -53,6 +60,7 @@ def forbid_resizing(torch: Any, storage: Any) -> None:
     """`numpy()` is PyTorch's only way to forbid resizing, and it cannot be undone."""
     if storage.resizable():
         torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).numpy()
+        storage._lanewire_owns_memory = True
 
 
 def wrap(owner: type, name: str, check: Callable[[Any], None]) -> None:
@@ -70,7 +78,11 @@ def wrap(owner: type, name: str, check: Callable[[Any], None]) -> None:
 @cached
 def wrap_moving_methods(torch: Any) -> None:
     def check(name: str, storage: Any) -> None:
-        if is_guarded(storage) and name != current_sharing_method(storage):
+        if (
+            MoveGuard.live
+            and is_guarded(storage)
+            and name != current_sharing_method(storage)
+        ):
             raise BufferError(
                 "this tensor's memory cannot move, as a Lanewire region, plan or request holds it;"
                 " call share_memory_() before giving it to Lanewire, or share a clone()"
@@ -86,7 +98,7 @@ def wrap_resizing_methods(torch: Any) -> None:
     """For guards whose storage is unknown: it is made unresizable once somebody tries to resize it."""
 
     def check_storage(storage: Any) -> None:
-        if is_guarded(storage):
+        if MoveGuard.live and is_guarded(storage):
             forbid_resizing(torch, storage)
 
     def check_tensor(tensor: Any) -> None:
@@ -101,6 +113,17 @@ def wrap_resizing_methods(torch: Any) -> None:
     wrap(torch.UntypedStorage, "resize_", check_storage)
     wrap(torch.Tensor, "resize_", check_tensor)
     wrap(torch.Tensor, "resize_as_", check_tensor)
+
+
+@cached
+def wrap_ctypes_resize(ctypes: Any) -> None:
+    def check(value: Any) -> None:
+        if has_guard(ctypes.addressof(value), ctypes.sizeof(value)):
+            raise BufferError(
+                "this object cannot be resized, as a Lanewire region, plan or request holds it"
+            )
+
+    wrap(ctypes, "resize", check)
 
 
 def current_sharing_method(storage: Any) -> str | None:

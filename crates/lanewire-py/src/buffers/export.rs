@@ -69,14 +69,14 @@ impl Export {
         self.strides.is_none().then(|| match self.len {
             0 => &[][..],
             // SAFETY: the handle keeps that many bytes in place while this thread holds the GIL. A caller that releases
-            // it takes a move guard first.
+            // it copies them first.
             len => unsafe { slice::from_raw_parts(self.start, len) },
         })
     }
 
     /// Keeps the owner of the exported `object` from moving its memory. A tensor's export has done so already.
     #[inline]
-    pub fn move_guard(&self, object: &Bound<'_, PyAny>) -> PyResult<Option<Py<PyAny>>> {
+    pub(super) fn move_guard(&self, object: &Bound<'_, PyAny>) -> PyResult<Option<Py<PyAny>>> {
         match self._handle {
             ExportHandle::Tensor(..) => Ok(None),
             _ => super::owner::move_guard(object, self.start.addr()),

@@ -11,6 +11,7 @@ use lanewire::{Element, NumberType};
 use pyo3::{
     exceptions::{PyBufferError, PyMemoryError, PyTypeError},
     prelude::*,
+    types::PyBool,
 };
 
 use super::{export::Export, protocol::why_not_whole_records, strided::StridedBuffer, strides::Strides};
@@ -19,8 +20,6 @@ use super::{export::Export, protocol::why_not_whole_records, strided::StridedBuf
 pub enum BufferAccess {
     Read,
     Write,
-    /// For a call that takes a mutable buffer, but is known only to read it.
-    ReadAsMutable,
 }
 
 /// Keeps an object's memory in place. It may be dropped on any thread and under any lock, as the object is released
@@ -40,7 +39,7 @@ struct Resources {
     copy: Vec<u64>,
     /// Set only by [`HeldBuffer::in_place`].
     object: Option<Py<PyAny>>,
-    /// Keeps the owner of a view's memory from moving it. See [`owner`].
+    /// Keeps the owner of a view's memory from moving it. See [`super::owner`].
     move_guard: Option<Py<PyAny>>,
     /// Whether the copy is written back to the object even if the buffer is dropped without [`HeldBuffer::release`].
     always_writes_back: bool,
@@ -120,12 +119,18 @@ impl HeldBuffer {
     fn of(object: &Bound<'_, PyAny>, export: Export, access: BufferAccess) -> PyResult<Self> {
         // Blocking calls need the guard too, as handlers and other threads run while they wait.
         let move_guard = export.move_guard(object)?;
+        let may_move = move_guard.as_ref().is_some_and(|guard| guard.is(PyBool::new(object.py(), false)));
         let mut held = Self::empty();
         if let Some(start) = NonNull::new(export.start).filter(|_| export.len != 0) {
             (held.start, held.len) = (start, if export.strides.is_none() { export.len } else { 0 });
         }
         held.access = access;
         held.resources.insert(Resources::new(Some(export), Vec::new())).move_guard = move_guard;
+        match access {
+            _ if !may_move => {}
+            BufferAccess::Read => held.use_copy()?,
+            BufferAccess::Write => return Err(resizable()),
+        }
         Ok(held)
     }
 
@@ -152,7 +157,7 @@ impl HeldBuffer {
 
     #[inline]
     fn with_layout(mut self) -> PyResult<StridedBuffer> {
-        let layout = self.export().and_then(|export| export.strides.as_ref()).map(Strides::layout);
+        let layout = self.strides().filter(|_| !self.is_copy()).map(Strides::layout);
         if let Some(None) = layout {
             self.use_copy()?;
         }
@@ -166,7 +171,7 @@ impl HeldBuffer {
     /// The object's memory, or a copy if it is strided.
     pub fn contiguous(object: &Bound<'_, PyAny>, access: BufferAccess) -> PyResult<Self> {
         let mut held = Self::new(object, access)?;
-        if held.is_strided() {
+        if held.strides().is_some() {
             held.use_copy()?;
         }
         Ok(held)
@@ -195,12 +200,15 @@ impl HeldBuffer {
     /// The object's own memory, never a copy. `what` names the user of the buffer in errors.
     pub fn in_place(what: &str, object: &Bound<'_, PyAny>, access: BufferAccess) -> PyResult<Self> {
         let mut held = Self::new(object, access)?;
-        if let Some(strides) = held.export().and_then(|export| export.strides.as_ref()) {
+        if let Some(strides) = held.strides() {
             let need = match strides.has_fields() {
                 true => format!("whole records, and {}", why_not_whole_records(object)?),
                 false => "a buffer that is contiguous, in C order".into(),
             };
             return Err(PyBufferError::new_err(format!("{what} needs {need}")));
+        }
+        if held.is_copy() {
+            return Err(resizable());
         }
         held.resources.iter_mut().for_each(|resources| resources.object = Some(object.clone().unbind()));
         Ok(held)
@@ -242,11 +250,12 @@ impl HeldBuffer {
 
     /// Whether the object is, or may be, a view of some fields of a record array.
     pub fn has_fields(&self) -> bool {
-        self.export().and_then(|export| export.strides.as_ref()).is_some_and(Strides::has_fields)
+        self.strides().is_some_and(Strides::has_fields)
     }
 
-    fn is_strided(&self) -> bool {
-        self.export().is_some_and(|export| export.strides.is_some())
+    #[inline]
+    fn strides(&self) -> Option<&Strides> {
+        self.export()?.strides.as_ref()
     }
 
     /// Gives the library a contiguous copy in place of the object's memory. Fields that a view leaves out are zeros.
@@ -320,6 +329,14 @@ fn for_each_run(export: &Export, mut visit: impl FnMut(*mut u8, usize, usize)) {
 }
 
 #[cold]
+fn resizable() -> PyErr {
+    PyBufferError::new_err(
+        "Arrow may free a ResizableBuffer's memory at any time, so it can only be sent; pass a buffer from \
+         pyarrow.allocate_buffer(size) without resizable=True",
+    )
+}
+
+#[cold]
 fn unwritable(object: &Bound<'_, PyAny>, export: &Export) -> PyErr {
     let name = object.get_type().name().map_or("buffer".into(), |name| name.to_string());
     let why =
@@ -341,8 +358,8 @@ impl<T: Element> AsRef<[T]> for HeldBuffer {
 impl<T: Element> AsMut<[T]> for HeldBuffer {
     #[inline]
     fn as_mut(&mut self) -> &mut [T] {
-        assert!(self.start.cast::<T>().is_aligned() && self.access != BufferAccess::Read);
-        // SAFETY: as above, and either the object lets them be written or nothing will write them.
+        assert!(self.start.cast::<T>().is_aligned() && self.may_write());
+        // SAFETY: as above, and the object lets them be written.
         unsafe { slice::from_raw_parts_mut(self.start.as_ptr().cast(), self.len / size_of::<T>()) }
     }
 }

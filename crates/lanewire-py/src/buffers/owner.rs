@@ -13,7 +13,8 @@ use pyo3::{
 /// The longest chain of views that is followed.
 const MAX_VIEWS: usize = 64;
 
-/// An object that keeps the memory at `address` in place while it lives. `None` if an export of `object` is enough.
+/// An object that keeps the memory at `address` in place while it lives. `None` if an export of `object` is enough,
+/// and Python's `False` if nothing can keep the memory in place.
 #[inline]
 pub fn move_guard(object: &Bound<'_, PyAny>, address: usize) -> PyResult<Option<Py<PyAny>>> {
     if object.is_exact_instance_of::<PyBytes>() || object.is_exact_instance_of::<PyByteArray>() {
@@ -30,7 +31,7 @@ fn guard_base(mut object: Bound<'_, PyAny>, address: usize) -> PyResult<Option<P
         if object.is_instance_of::<PyBytes>() {
             break;
         }
-        if object.is_instance_of::<PyByteArray>() {
+        if object.is_instance_of::<PyByteArray>() || object.is_exact_instance_of::<super::Memory>() {
             return Ok(Some(PyMemoryView::from(&object)?.into_any().unbind()));
         }
         let name =

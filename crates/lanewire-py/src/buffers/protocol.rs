@@ -10,9 +10,10 @@ use lanewire::NumberType;
 use pyo3::{
     conversion::FromPyObjectOwned,
     exceptions::{PyBufferError, PyTypeError},
-    ffi,
+    ffi, intern,
     prelude::*,
     sync::PyOnceLock,
+    types::PyMemoryView,
 };
 
 use super::{
@@ -88,20 +89,33 @@ fn get_buffer(object: &Bound<'_, PyAny>, flags: c_int) -> PyResult<Export> {
     let number = format.and_then(|format| number_of(format, item_size));
     let has_pointers = number.is_none() && format.is_some_and(format_has_objects);
     let is_record = number.is_none() && format.is_some_and(|format| format.starts_with(b"T{"));
+    // SAFETY: the view keeps its exporter alive. For a `PickleBuffer`, that is the object inside it.
+    let exporter = unsafe { Borrowed::from_ptr_or_opt(object.py(), view.obj) };
     let (is_read_only, _handle) = (view.readonly != 0, ExportHandle::View(View(view)));
     if has_pointers || is_record && call_records_module::<bool>("has_hidden_objects", object)? {
         return Err(holds_objects());
     }
     let export = Export { start, len, item_size, strides, number, is_read_only, _handle };
-    if is_record { narrow_to_fields(object, export) } else { Ok(export) }
+    let memoryview = exporter.filter(|exporter| exporter.is_exact_instance_of::<PyMemoryView>());
+    if is_record || memoryview.map_or(Ok(false), |view| is_cast_of_fields(&view))? {
+        return narrow_to_fields(object, export);
+    }
+    Ok(export)
+}
+
+/// `memoryview.cast` and `PickleBuffer.raw` hide the format of the array behind them, so this exports that array too.
+#[inline(never)]
+fn is_cast_of_fields(memoryview: &Bound<'_, PyAny>) -> PyResult<bool> {
+    let original = export(&memoryview.getattr(intern!(memoryview.py(), "obj"))?).transpose()?;
+    Ok(original.and_then(|original| original.strides).is_some_and(|strides| strides.has_fields()))
 }
 
 /// A NumPy view of some fields exports whole records, though the other fields are not its own.
 #[cold]
 fn narrow_to_fields(object: &Bound<'_, PyAny>, mut export: Export) -> PyResult<Export> {
-    let fields: Option<Vec<(usize, usize)>> = call_records_module("fields_of", object)?;
-    if let Some(fields) = fields.filter(|_| export.len != 0) {
-        let strides = Strides::of_fields(export.strides.take(), export.len, export.item_size, fields);
+    let fields: Option<(usize, Vec<(usize, usize)>)> = call_records_module("fields_of", object)?;
+    if let Some((record, runs)) = fields.filter(|_| export.len != 0) {
+        let strides = Strides::of_fields(export.strides.take(), export.len, record, runs);
         export.strides = Some(
             strides.ok_or_else(|| PyBufferError::new_err("this array's dtype does not fit its buffer"))?,
         );

@@ -13,6 +13,11 @@ fn in_place<T, B: AsMut<[T]>>(values: &mut B) -> Buffers<'_, T> {
     Buffers { input: &[], output: ptr::from_mut(values.as_mut()) }
 }
 
+/// For a broadcast's root, whose script sends from the output and never writes to it.
+fn only_sent<T, B: AsRef<[T]>>(values: &mut B) -> Buffers<'_, T> {
+    Buffers { input: &[], output: ptr::from_ref(B::as_ref(values)).cast_mut() }
+}
+
 fn apart<T, I: AsRef<[T]>, O: AsMut<[T]>>((input, output): &mut (I, O)) -> Buffers<'_, T> {
     Buffers { input: I::as_ref(input), output: ptr::from_mut(output.as_mut()) }
 }
@@ -109,6 +114,14 @@ impl Group {
         B: AsMut<[T]> + Send + 'static,
     {
         self.start(worker, Collective::Broadcast(root), values, in_place, Nothing)
+    }
+
+    /// Starts a [`broadcast`](Self::broadcast) whose root is this rank, from values that may be read-only.
+    pub fn start_broadcast_from<T: Element, B>(&self, worker: &mut Worker, values: B) -> Request<B>
+    where
+        B: AsRef<[T]> + Send + 'static,
+    {
+        self.start(worker, Collective::Broadcast(self.rank()), values, only_sent, Nothing)
     }
 
     /// Starts a [`reduce`](Self::reduce).
