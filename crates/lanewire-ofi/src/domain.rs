@@ -5,7 +5,7 @@ use std::{
     sync::{Arc, Mutex, MutexGuard, PoisonError},
 };
 
-use lanewire::Context;
+use lanewire::{Context, EventFd};
 
 use crate::{
     abi::*,
@@ -16,7 +16,6 @@ use crate::{
     fabric::Fabric,
     memory,
     object::{Handle, Object, parent},
-    poller::EventFd,
 };
 
 #[repr(C)]
@@ -114,7 +113,7 @@ impl DomainGuard<'_> {
 
     pub fn wake_sleepers(&mut self) {
         if let Some(sleepers) = self.0.as_mut().filter(|sleepers| !sleepers.is_empty()) {
-            sleepers.drain(..).for_each(|wake_fd| wake_fd.set());
+            sleepers.drain(..).for_each(|wake_fd| wake_fd.notify());
         }
     }
 

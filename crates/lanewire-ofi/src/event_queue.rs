@@ -8,13 +8,15 @@ use std::{
     time::Instant,
 };
 
+use lanewire::EventFd;
+
 use crate::{
     abi::*,
     boundary::{Out, Outcome, copy_out, count, describe_error, list, require, status, table},
     domain::lock,
     fabric::Fabric,
     object::{Handle, Object, parent},
-    poller::{EventFd, can_wait, deadline_after, describe_wait_object, sleep_on},
+    poller::{can_wait, deadline_after, describe_wait_object, new_event_fd, sleep_on},
 };
 
 #[repr(C)]
@@ -56,7 +58,7 @@ pub unsafe extern "C" fn open(
         let queue = EventQueue {
             handle: Handle::new(fid_eq { fid: EventQueue::fid(context), ops: TABLE }),
             events: Mutex::default(),
-            wake_fd: can_wait(attributes.wait_obj)?.then(EventFd::new).transpose()?,
+            wake_fd: can_wait(attributes.wait_obj)?.then(new_event_fd).transpose()?,
             // SAFETY: the crate's contract.
             _fabric: unsafe { parent(fabric)? },
         };
@@ -82,7 +84,7 @@ unsafe extern "C" fn write(
         let mut events = lock(&queue.events);
         // SAFETY: the crate's contract.
         events.push_back((kind, unsafe { list(bytes, len, isize::MAX as usize)? }.to_vec()));
-        queue.wake_fd.iter().for_each(EventFd::set);
+        queue.wake_fd.iter().for_each(EventFd::notify);
         Ok(len)
     })
 }

@@ -10,7 +10,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, epoll, eventfd, poll};
+use lanewire::{EventFd, WaitStep};
+use rustix::event::{PollFd, PollFlags, Timespec, epoll, poll};
 
 use crate::{
     abi::*,
@@ -18,9 +19,6 @@ use crate::{
     domain::{Domain, DomainGuard},
     endpoint::Endpoint,
 };
-
-/// A wait polls for this long before it sleeps.
-const SPIN: Duration = Duration::from_micros(100);
 
 /// The endpoints that are bound to a completion queue or a counter, and its wait object.
 pub struct Poller {
@@ -36,9 +34,6 @@ struct WaitObject {
     /// An epoll descriptor over `wake_fd` and the descriptors of the endpoints' workers.
     descriptor: OwnedFd,
 }
-
-/// A descriptor that any thread can make readable.
-pub struct EventFd(OwnedFd);
 
 impl Poller {
     pub fn new(domain: Arc<Domain>, kind: u32) -> Outcome<Self> {
@@ -87,7 +82,7 @@ impl Poller {
     pub fn wait<T>(&self, timeout: c_int, mut check: impl FnMut() -> Option<T>) -> Outcome<Option<T>> {
         let wait_object = self.wait_object.as_ref().ok_or(FI_EINVAL)?;
         let (deadline, mut busy_at) = (deadline_after(timeout), Instant::now());
-        let mut own_wake_fd = None;
+        let (mut policy, mut own_wake_fd) = (self.domain.context.wait_policy(), None);
         loop {
             let mut guard = self.domain.lock_quietly();
             let (mut found, mut has_progressed) = (check(), false);
@@ -103,7 +98,10 @@ impl Poller {
             if has_progressed {
                 busy_at = now;
                 guard.wake_sleepers();
-            } else if now - busy_at >= SPIN && self.arm(&mut guard)? {
+                continue;
+            }
+            // Each idle poll of an endpoint has yielded already, if other threads want the core.
+            if policy.step(now - busy_at) == WaitStep::Sleep && self.arm(&mut guard)? {
                 // Arming cleared `wake_fd`, which may have been set since the last check.
                 if let Some(found) = check() {
                     return Ok(Some(found));
@@ -116,7 +114,7 @@ impl Poller {
                 // waiter also sleeps on an eventfd of its own.
                 let wake_fd = match &mut own_wake_fd {
                     Some(wake_fd) => wake_fd,
-                    none => none.insert(Arc::new(EventFd::new()?)),
+                    none => none.insert(Arc::new(new_event_fd()?)),
                 };
                 wake_fd.clear();
                 guard.add_sleeper(wake_fd);
@@ -141,7 +139,7 @@ impl Poller {
 
     /// Wakes whoever sleeps here. Any thread may call it at any time.
     pub fn wake(&self) -> Outcome {
-        self.wait_object.as_ref().map(|wait_object| wait_object.wake_fd.set()).ok_or(FI_EINVAL)
+        self.wait_object.as_ref().map(|wait_object| wait_object.wake_fd.notify()).ok_or(FI_EINVAL)
     }
 
     /// # Safety
@@ -161,7 +159,7 @@ impl Poller {
 impl WaitObject {
     fn new() -> Outcome<Self> {
         let descriptor = epoll::create(epoll::CreateFlags::CLOEXEC).map_err(system_code)?;
-        let wait_object = Self { wake_fd: Arc::new(EventFd::new()?), descriptor };
+        let wait_object = Self { wake_fd: Arc::new(new_event_fd()?), descriptor };
         wait_object.add(wait_object.wake_fd.as_fd())?;
         Ok(wait_object)
     }
@@ -172,26 +170,8 @@ impl WaitObject {
     }
 }
 
-impl EventFd {
-    pub fn new() -> Outcome<Self> {
-        eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).map(Self).map_err(system_code)
-    }
-
-    pub fn set(&self) {
-        // This fails only if the eventfd is readable already.
-        let _ = rustix::io::write(&self.0, &1u64.to_ne_bytes());
-    }
-
-    pub fn clear(&self) {
-        // This fails only if the eventfd is clear already.
-        let _ = rustix::io::read(&self.0, &mut [0u8; 8]);
-    }
-}
-
-impl AsFd for EventFd {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
-    }
+pub fn new_event_fd() -> Outcome<EventFd> {
+    EventFd::new().map_err(|cause| cause.raw_os_error().unwrap_or(FI_EIO))
 }
 
 /// Whether an object with this kind of wait object can be waited on. Every kind is served by a descriptor.

@@ -1,7 +1,6 @@
 //! An endpoint: one worker, what it is bound to, and how it is opened, set up and closed.
 
 mod atomic;
-mod backoff;
 mod calls;
 mod peers;
 mod pending;
@@ -19,7 +18,6 @@ use std::{
 };
 
 pub use atomic::query as query_atomic;
-use backoff::PollBackoff;
 use lanewire::{Address, Claim, Worker, raw::MultiReceive};
 use peers::Peers;
 use pending::Pending;
@@ -78,7 +76,6 @@ struct State {
     /// Messages claimed with `FI_PEEK | FI_CLAIM`, by the address of the program's context.
     claims: HashMap<usize, Claim>,
     idle_polls: u32,
-    backoff: PollBackoff,
 }
 
 const TABLE: &fi_ops_ep = table!(fi_ops_ep {
@@ -114,7 +111,6 @@ pub unsafe extern "C" fn open(
             min_multi_receive: 64,
             claims: HashMap::new(),
             idle_polls: 0,
-            backoff: PollBackoff::new(),
         };
         let handle = Handle::new(fid_ep {
             fid: Endpoint::fid(context),

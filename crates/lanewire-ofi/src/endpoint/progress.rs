@@ -42,7 +42,7 @@ impl State {
         }
         let has_progressed = self.progress()?;
         if !has_progressed {
-            self.backoff.on_idle_poll(&mut self.worker, idle_polls);
+            self.worker.back_off(idle_polls);
         }
         Ok(has_progressed)
     }

@@ -120,4 +120,9 @@ pub mod thread {
     pub fn preemptions() -> i64 {
         0
     }
+
+    /// A simulated thread is never preempted, so it has run for all of the time.
+    pub fn cpu_usage() -> (std::time::Duration, i64) {
+        (crate::elapsed(), 0)
+    }
 }

@@ -17,6 +17,7 @@ mod message_queue;
 mod nonblocking;
 mod one_sided;
 mod plan;
+mod polling;
 pub mod raw;
 mod raw_one_sided;
 mod region;

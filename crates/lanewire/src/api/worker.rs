@@ -11,8 +11,8 @@ use std::{
 };
 
 use super::{
-    Context, WaitPolicy, Waker, exit::deliver_completed_sends, handlers::Handlers, shared::Shared,
-    stable_box::StableBoxPool,
+    Context, WaitPolicy, Waker, exit::deliver_completed_sends, handlers::Handlers, polling::Preemption,
+    shared::Shared, stable_box::StableBoxPool,
 };
 use crate::{
     error::{Error, ErrorKind, Result},
@@ -66,6 +66,7 @@ pub struct OwnerState {
     /// through memory too.
     pub status: Status,
     pub wait_policy: WaitPolicy,
+    pub preemption: Preemption,
     /// The state that blocking collectives reuse between calls.
     pub workspace: Option<BufferOwner>,
 }
@@ -120,6 +121,7 @@ impl Worker {
             seen_activity: 0,
             status: Status::of(Endpoint::ANY, 0),
             wait_policy: context.wait_policy(),
+            preemption: Preemption::default(),
             workspace: None,
         };
         Ok(Self {

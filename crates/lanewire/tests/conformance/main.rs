@@ -10,6 +10,8 @@ mod busy;
 mod calls;
 mod cancel;
 mod close;
+mod completions;
+mod conditions;
 mod credits;
 mod dropped;
 mod events;

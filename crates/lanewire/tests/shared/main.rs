@@ -8,6 +8,7 @@ mod support;
 mod rig;
 
 mod back_pressure;
+mod documented;
 mod dropping;
 mod endings;
 mod groups;

@@ -1,20 +1,18 @@
-//! How a polling loop gives up its core when the host is oversubscribed.
+//! The wait policy for a caller's polling loop, which must regain control soon: how it gives up its core
+//! when the host is oversubscribed.
 //!
 //! `sched_yield` is enough among ranks in one process session. But Linux divides CPU time among sessions and
 //! control groups first, and MPICH's launcher gives each rank its own session. A yield there changes little,
-//! so each message would wait for the scheduler. An endpoint whose thread keeps being preempted therefore
+//! so each message would wait for the scheduler. A worker whose thread keeps being preempted therefore
 //! sleeps briefly instead.
 
 use std::{
     mem,
-    sync::atomic::{AtomicUsize, Ordering},
-    thread,
     time::{Duration, Instant},
 };
 
-use lanewire::Worker;
-
-use crate::poller::sleep_on;
+use super::{WaitStep, Worker, shared::Shared};
+use crate::os::{self, fork};
 
 const POLLS_PER_CHECK: u32 = 32;
 /// Reading the thread's CPU usage costs system calls, so it is sampled at most this often.
@@ -35,97 +33,81 @@ const POLLS_PER_BATCH: u32 = 8;
 /// allows for MPICH, which makes a system call in each poll.
 const TIGHT_POLL: Duration = Duration::from_micros(8);
 
-/// The number of endpoints in the process. Sleeping needs exactly one, as it would delay any other endpoint
-/// that the same loop polls.
-static ENDPOINTS: AtomicUsize = AtomicUsize::new(0);
-
-/// Decides whether an endpoint spins, yields or sleeps after an idle poll.
-pub struct PollBackoff {
-    usage: CpuUsage,
+/// Detects that a polling thread keeps being preempted.
+#[derive(Default)]
+pub struct Preemption {
+    usage: Option<CpuUsage>,
     preempted_at: Option<Instant>,
     sleep_phase: Option<SleepPhase>,
 }
 
-impl PollBackoff {
-    pub fn new() -> Self {
-        ENDPOINTS.fetch_add(1, Ordering::Relaxed);
-        Self { usage: CpuUsage::read(), preempted_at: None, sleep_phase: None }
-    }
-
-    /// Called after a poll that found nothing. `idle_polls` counts such polls in a row.
+impl Worker {
+    /// Backs off in a polling loop, such as MPI's. Call it after each idle poll, with the number of idle polls
+    /// in a row. It costs almost nothing while the thread has a core to itself.
+    ///
+    /// It yields as [`Raw::relax`](super::raw::Raw::relax) does. If the thread keeps being preempted all the
+    /// same, it sleeps until the worker has an event, for at most 250 µs. It never sleeps if the loop computes
+    /// between polls, or if the process has other workers, which the same loop may be polling.
     #[inline(always)]
-    pub fn on_idle_poll(&mut self, worker: &mut Worker, idle_polls: u32) {
-        if self.sleep_phase.is_some() {
-            return self.sleep_if_due(worker, idle_polls);
+    pub fn back_off(&mut self, idle_polls: u32) {
+        if self.owner_state.preemption.sleep_phase.is_some() {
+            return self.sleep_if_due(idle_polls);
         }
-        worker.raw().relax(idle_polls);
+        self.raw().relax(idle_polls);
         if idle_polls.is_multiple_of(POLLS_PER_CHECK) {
-            self.check_preemption();
+            self.owner_state.preemption.check();
         }
     }
 
+    #[cold]
+    fn sleep_if_due(&mut self, idle_polls: u32) {
+        let is_timed = idle_polls == 1 || idle_polls.is_multiple_of(POLLS_PER_BATCH);
+        let sleep_phase = &mut self.owner_state.preemption.sleep_phase;
+        let Some(phase) = sleep_phase.as_mut().filter(|_| is_timed) else { return };
+        let now = os::now();
+        let step = phase.step(now, idle_polls);
+        sleep_phase.take_if(|phase| now > phase.until);
+        match step {
+            WaitStep::Spin => {}
+            WaitStep::Yield => os::thread::yield_now(),
+            WaitStep::Sleep => {
+                self.enter().into_iter().for_each(|mut guard| guard.sleep(Some(now + MAX_SLEEP)))
+            }
+        }
+    }
+}
+
+impl Preemption {
     /// Starts a sleep phase if the thread keeps being preempted. It measures whole periods, since preemption
     /// may happen anywhere in the program's loop, and a little in each of many short waits.
     #[cold]
-    fn check_preemption(&mut self) {
-        if self.usage.at.elapsed() < SAMPLE_PERIOD {
+    fn check(&mut self) {
+        let now = os::now();
+        if self.usage.is_some_and(|usage| now - usage.at < SAMPLE_PERIOD) {
             return;
         }
-        let before = mem::replace(&mut self.usage, CpuUsage::read());
-        let now = self.usage.at;
-        if self.usage.was_preempted_since(&before)
+        let usage = CpuUsage::read();
+        if self.usage.replace(usage).is_some_and(|before| usage.was_preempted_since(&before))
             && self.preempted_at.replace(now).is_some_and(|then| now - then < 2 * SLEEP_PHASE)
-            && ENDPOINTS.load(Ordering::Relaxed) == 1
+            && fork::registered::<Shared>().is_some_and(|workers| workers.len() == 1)
         {
             self.sleep_phase = Some(SleepPhase::new(now));
         }
     }
-
-    #[cold]
-    fn sleep_if_due(&mut self, worker: &mut Worker, idle_polls: u32) {
-        let is_timed = idle_polls == 1 || idle_polls.is_multiple_of(POLLS_PER_BATCH);
-        let Some(sleep_phase) = self.sleep_phase.as_mut().filter(|_| is_timed) else { return };
-        let now = Instant::now();
-        match sleep_phase.action(now, idle_polls) {
-            IdleAction::Poll => {}
-            IdleAction::Yield => thread::yield_now(),
-            IdleAction::Sleep => {
-                if worker.arm().is_ok_and(|is_armed| is_armed)
-                    && let Ok(descriptor) = worker.descriptor()
-                {
-                    sleep_on([descriptor], Some(now + MAX_SLEEP));
-                }
-            }
-        }
-        self.sleep_phase.take_if(|sleep_phase| now > sleep_phase.until);
-    }
-}
-
-impl Drop for PollBackoff {
-    fn drop(&mut self) {
-        ENDPOINTS.fetch_sub(1, Ordering::Relaxed);
-    }
 }
 
 /// A sample of the calling thread's CPU time and voluntary context switches.
+#[derive(Clone, Copy)]
 struct CpuUsage {
     at: Instant,
     cpu_time: Duration,
-    voluntary_switches: libc::c_long,
+    voluntary_switches: i64,
 }
 
 impl CpuUsage {
-    /// Uses libc, because rustix looks for the vDSO itself and crashes under valgrind, which unmaps it.
     fn read() -> Self {
-        // SAFETY: zeros are valid for both structures, and each call writes only its own.
-        let (time, usage) = unsafe {
-            let (mut time, mut usage): (libc::timespec, libc::rusage) = mem::zeroed();
-            libc::clock_gettime(libc::CLOCK_THREAD_CPUTIME_ID, &mut time);
-            libc::getrusage(libc::RUSAGE_THREAD, &mut usage);
-            (time, usage)
-        };
-        let cpu_time = Duration::new(time.tv_sec as u64, time.tv_nsec as u32);
-        Self { at: Instant::now(), cpu_time, voluntary_switches: usage.ru_nvcsw }
+        let (cpu_time, voluntary_switches) = os::thread::cpu_usage();
+        Self { at: os::now(), cpu_time, voluntary_switches }
     }
 
     /// Whether the thread was runnable all the time, but ran for less than three quarters of it.
@@ -144,31 +126,24 @@ struct SleepPhase {
     due: u32,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum IdleAction {
-    Poll,
-    Yield,
-    Sleep,
-}
-
 impl SleepPhase {
     fn new(now: Instant) -> Self {
         Self { until: now + SLEEP_PHASE, wait_began: now, batch_began: now, due: 0 }
     }
 
     /// Called at the first poll of a wait, and at the end of each batch.
-    fn action(&mut self, now: Instant, idle_polls: u32) -> IdleAction {
+    fn step(&mut self, now: Instant, idle_polls: u32) -> WaitStep {
         let batch_time = now - mem::replace(&mut self.batch_began, now);
         if idle_polls == 1 {
             (self.wait_began, self.due) = (now, 0);
         }
         if now - self.wait_began < SPIN || idle_polls < self.due {
-            IdleAction::Poll
+            WaitStep::Spin
         } else if batch_time >= TIGHT_POLL * POLLS_PER_BATCH {
-            IdleAction::Yield
+            WaitStep::Yield
         } else {
             self.due = idle_polls.wrapping_add(POLLS_PER_SLEEP);
-            IdleAction::Sleep
+            WaitStep::Sleep
         }
     }
 }
@@ -184,7 +159,7 @@ mod tests {
         let is_sleep = |&poll: &u32| {
             now += Duration::from_nanos(nanoseconds(poll));
             let is_sleep = (poll == 1 || poll.is_multiple_of(POLLS_PER_BATCH))
-                && sleep_phase.action(now, poll) == IdleAction::Sleep;
+                && sleep_phase.step(now, poll) == WaitStep::Sleep;
             now += MAX_SLEEP * u32::from(is_sleep);
             is_sleep
         };
@@ -206,7 +181,7 @@ mod tests {
     #[test]
     fn a_thread_that_slept_was_not_preempted() {
         let before = CpuUsage::read();
-        thread::sleep(SAMPLE_PERIOD);
+        std::thread::sleep(SAMPLE_PERIOD);
         let after = CpuUsage::read();
         assert!(!after.was_preempted_since(&before));
         let starved = CpuUsage {
