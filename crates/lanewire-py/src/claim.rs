@@ -1,11 +1,12 @@
 //! The class `Claim`.
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
 use pyo3::{PyTraverseError, PyVisit, prelude::*};
 
 use crate::{
     error::{CallError, Result},
+    lock,
     values::Status,
     worker::Worker,
 };
@@ -27,7 +28,7 @@ impl Claim {
     }
 
     pub fn take(&self) -> Result<lanewire::Claim> {
-        let claim = self.claim.lock().unwrap_or_else(PoisonError::into_inner).take();
+        let claim = lock(&self.claim).take();
         claim.ok_or_else(|| CallError::invalid("this claim has been received or released already"))
     }
 }

@@ -18,8 +18,8 @@ use pyo3::{
 use crate::{
     arguments,
     error::Result,
-    outcome::IntoOutput,
-    request::{CallMode, CallResult, ResultKind, run},
+    outcome::Finish,
+    request::{CallMode, CallResult, run},
     worker::Worker,
 };
 
@@ -53,12 +53,13 @@ impl<'a, 'py> CollectiveCall<'a, 'py> {
     }
 
     #[inline]
-    pub fn start<B: IntoOutput>(
+    pub fn start<B: Send + 'static>(
         &self,
+        finish: impl Finish<B>,
         start: impl FnOnce(&mut lanewire::Worker) -> lanewire::Request<B> + Send,
     ) -> CallResult {
         let has_started = &self.has_started;
-        run(self.worker, self.mode, ResultKind::Plain, |worker| {
+        run(self.worker, self.mode, finish, |worker| {
             has_started.store(true, Relaxed);
             start(worker)
         })

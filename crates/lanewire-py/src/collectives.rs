@@ -9,6 +9,7 @@ use crate::{
     collective_call::CollectiveCall,
     element_types::element_type,
     error::{CallError, Result},
+    outcome,
     request::CallResult,
 };
 
@@ -20,15 +21,15 @@ pub struct Collective<'a, 'py> {
 
 impl Collective<'_, '_> {
     pub fn split(self, colour: u64, order: u64) -> CallResult {
-        self.call.start(|worker| self.group.start_split(worker, colour, order))
+        self.call.start(outcome::group, |worker| self.group.start_split(worker, colour, order))
     }
 
     pub fn torus(self, grid: &Grid) -> CallResult {
-        self.call.start(|worker| self.group.start_torus(worker, grid))
+        self.call.start(outcome::torus, |worker| self.group.start_torus(worker, grid))
     }
 
     pub fn barrier(self) -> CallResult {
-        self.call.start(|worker| self.group.start_barrier(worker))
+        self.call.start(outcome::nothing, |worker| self.group.start_barrier(worker))
     }
 
     pub fn broadcast(self, values: &Bound<'_, PyAny>, root: usize) -> CallResult {
@@ -36,7 +37,7 @@ impl Collective<'_, '_> {
         let held =
             HeldBuffer::contiguous(values, if is_root { BufferAccess::Read } else { BufferAccess::Write })?;
         let group = self.group.with_element_type(element_type(values)?);
-        self.call.start(|worker| match is_root {
+        self.call.start(outcome::released, |worker| match is_root {
             true => group.start_broadcast_from::<u8, _>(worker, held),
             false => group.start_broadcast::<u8, _>(worker, root, held),
         })
@@ -46,7 +47,7 @@ impl Collective<'_, '_> {
     pub fn reduce(self, values: &Bound<'_, PyAny>, operation: &str, root: Option<usize>) -> CallResult {
         let (operation, (held, number)) =
             (arguments::operation(operation)?, HeldBuffer::numbers(values, BufferAccess::Write)?);
-        self.call.start(|worker| {
+        self.call.start(outcome::released, |worker| {
             with_number!(number, T => match root {
                 Some(root) => self.group.start_reduce::<T, _>(worker, root, held, operation),
                 None => self.group.start_allreduce::<T, _>(worker, held, operation),
@@ -63,7 +64,9 @@ impl Collective<'_, '_> {
         let (own, output, element) = disjoint_buffers(own, output)?;
         let group = self.group.with_element_type(element);
         let blocks = self.blocks("output", &output, counts)?;
-        self.call.start(|worker| group.start_allgather_varying::<u8, _, _>(worker, own, output, &blocks))
+        self.call.start(outcome::gathered, |worker| {
+            group.start_allgather_varying::<u8, _, _>(worker, own, output, &blocks)
+        })
     }
 
     pub fn all_to_all(
@@ -75,7 +78,7 @@ impl Collective<'_, '_> {
         let group = self.group.with_element_type(element);
         let (sent, received) =
             (self.blocks("input", &input, input_counts)?, self.blocks("output", &output, output_counts)?);
-        self.call.start(|worker| {
+        self.call.start(outcome::gathered, |worker| {
             group.start_all_to_all_varying::<u8, _, _>(worker, input, &sent, output, &received)
         })
     }

@@ -1,6 +1,6 @@
 //! The type of a buffer's elements, as the members of a collective compare it.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::Mutex;
 
 use lanewire::ElementType;
 use pyo3::{
@@ -13,16 +13,14 @@ use pyo3::{
 use crate::{
     arguments::with_number,
     buffers::{BufferAccess, HeldBuffer},
+    lock,
 };
 
 /// Naming a dtype takes microseconds, so this many are cached.
 const CACHE_SIZE: usize = 32;
 
 /// The newest entry is last. Locked only with the GIL, and no Python code runs under the lock.
-fn cache() -> MutexGuard<'static, Vec<(Py<PyAny>, ElementType)>> {
-    static TYPES: Mutex<Vec<(Py<PyAny>, ElementType)>> = Mutex::new(Vec::new());
-    TYPES.lock().unwrap_or_else(PoisonError::into_inner)
-}
+static CACHE: Mutex<Vec<(Py<PyAny>, ElementType)>> = Mutex::new(Vec::new());
 
 /// The object's dtype, or else its format. Bytes without a dtype agree with every type.
 pub fn element_type(object: &Bound<'_, PyAny>) -> PyResult<ElementType> {
@@ -30,12 +28,12 @@ pub fn element_type(object: &Bound<'_, PyAny>) -> PyResult<ElementType> {
         return Ok(ElementType::BYTES);
     }
     let Some(dtype) = object.getattr_opt(intern!(object.py(), "dtype"))? else { return of_format(object) };
-    if let Some((_, known)) = cache().iter().rev().find(|(other, _)| other.is(&dtype)) {
+    if let Some((_, known)) = lock(&CACHE).iter().rev().find(|(other, _)| other.is(&dtype)) {
         return Ok(known.clone());
     }
     let name: String =
         object.py().import("lanewire._dtypes")?.call_method1("name_of_dtype", (&dtype,))?.extract()?;
-    let (element, mut types) = (ElementType::named(&name), cache());
+    let (element, mut types) = (ElementType::named(&name), lock(&CACHE));
     let oldest = (types.len() == CACHE_SIZE).then(|| types.remove(0));
     types.push((dtype.unbind(), element.clone()));
     // Dropping a dtype may run Python.

@@ -1,6 +1,6 @@
 //! The errors of calls, and their conversion to Python's exceptions.
 
-use lanewire::ErrorKind;
+use lanewire::{ErrorKind, Failed};
 use pyo3::{exceptions::PySystemExit, prelude::*};
 
 use crate::{
@@ -31,15 +31,6 @@ impl CallError {
         Self::new(ErrorKind::InvalidInput, text.into())
     }
 
-    pub fn forked() -> Self {
-        let text = "this handle was inherited across a fork; make a new context in the child";
-        Self::new(ErrorKind::Forked, text.into())
-    }
-
-    pub fn withdrawn() -> Self {
-        Self::new(ErrorKind::Cancelled, "the request was withdrawn, as its task was cancelled".into())
-    }
-
     pub fn clone_ref(&self, py: Python<'_>) -> Self {
         match self {
             Self::Library(error) => Self::Library(error.clone()),
@@ -53,6 +44,12 @@ impl CallError {
 impl From<lanewire::Error> for CallError {
     fn from(error: lanewire::Error) -> Self {
         Self::Library(error)
+    }
+}
+
+impl<B> From<Failed<B>> for CallError {
+    fn from(failed: Failed<B>) -> Self {
+        Self::Library(failed.error)
     }
 }
 

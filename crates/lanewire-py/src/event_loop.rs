@@ -15,7 +15,7 @@ pub fn descriptors(py: Python<'_>, worker: &Worker) -> Result<[RawFd; 2]> {
 /// Has `turn` report the request when it ends. Returns false if it has ended already.
 #[pyfunction]
 pub fn watch(py: Python<'_>, worker: &Worker, request: OperationId) -> Result<bool> {
-    worker.shared.with_state(py, |state| Ok(state.watch(request)))
+    worker.shared.with_state(py, |state| Ok(state.table.watch(request)))
 }
 
 /// Makes progress for the event loop. Returns the awaited requests that have ended, and whether the worker is closed.

@@ -5,13 +5,13 @@
 //! its task has ended, which applies back-pressure to a sender that is too far ahead.
 
 use std::sync::{
-    Mutex, MutexGuard, PoisonError,
+    Mutex,
     atomic::{AtomicBool, Ordering},
 };
 
 use lanewire::{Endpoint, Error, LaneChange, MessageQueue, Payload, Permit, ReplyToken};
 
-use crate::{buffers::HeldBuffer, table::OperationId};
+use crate::{buffers::HeldBuffer, lock, table::OperationId};
 
 pub enum Event {
     Message {
@@ -56,24 +56,20 @@ struct State {
 pub struct Dispatcher<'a>(&'a EventQueue);
 
 impl EventQueue {
-    fn lock(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     /// Whether no event is ready to run.
     #[inline]
     pub fn is_empty(&self) -> bool {
-        !self.has_events.load(Ordering::Relaxed) || !self.lock().events.is_ready()
+        !self.has_events.load(Ordering::Relaxed) || !lock(&self.state).events.is_ready()
     }
 
     pub fn push_message(&self, permit: Permit, message: Event) {
-        let mut state = self.lock();
+        let mut state = lock(&self.state);
         state.events.push(permit, message);
         self.has_events.store(true, Ordering::Relaxed);
     }
 
     pub fn push(&self, event: Event) {
-        let mut state = self.lock();
+        let mut state = lock(&self.state);
         let peer = match &event {
             Event::Closed(peer) => Some(*peer),
             Event::Failed(error) if state.events.len() < SHORT_QUEUE => error.peer(),
@@ -85,17 +81,17 @@ impl EventQueue {
 
     /// Whether events are ready and no thread is dispatching them.
     pub fn needs_dispatch(&self) -> bool {
-        !self.is_empty() && !self.lock().is_running
+        !self.is_empty() && !lock(&self.state).is_running
     }
 
     /// Returns the dispatcher and the number of queued events. `None` while a handler is running.
     pub fn try_dispatch(&self) -> Option<(Dispatcher<'_>, usize)> {
-        let mut state = self.lock();
+        let mut state = lock(&self.state);
         (!std::mem::replace(&mut state.is_running, true)).then(|| (Dispatcher(self), state.events.len()))
     }
 
     pub fn clear(&self) {
-        let mut state = self.lock();
+        let mut state = lock(&self.state);
         state.events = MessageQueue::new();
         self.has_events.store(false, Ordering::Relaxed);
     }
@@ -103,7 +99,7 @@ impl EventQueue {
 
 impl Dispatcher<'_> {
     pub fn next(&self) -> Option<(Option<Permit>, Event)> {
-        let mut state = self.0.lock();
+        let mut state = lock(&self.0.state);
         let event = state.events.pop()?;
         self.0.has_events.store(!state.events.is_empty(), Ordering::Relaxed);
         Some(event)
@@ -112,6 +108,6 @@ impl Dispatcher<'_> {
 
 impl Drop for Dispatcher<'_> {
     fn drop(&mut self) {
-        self.0.lock().is_running = false;
+        lock(&self.0.state).is_running = false;
     }
 }

@@ -2,7 +2,7 @@
 
 use std::{
     sync::{
-        Mutex, MutexGuard, PoisonError,
+        Mutex,
         atomic::{AtomicBool, Ordering},
     },
     time::{Duration, Instant},
@@ -23,7 +23,8 @@ use crate::{
     error::{CallError, Result, exception_of},
     events::{Event, PayloadLocation},
     large_messages::{PlacementCallback, place},
-    request::{CallMode, CallResult, ResultKind, run},
+    lock, outcome,
+    request::{CallMode, CallResult, run},
     values::{Endpoint, LaneChange},
     worker::Worker,
 };
@@ -155,11 +156,11 @@ fn run_event(worker: &Bound<'_, Worker>, permit: Option<Permit>, event: Event) -
         Event::Raised(handler) => {
             let callback = worker.get().callbacks.bind(py).get_item(placement_key(handler))?;
             let raised = callback
-                .and_then(|callback| callback.cast::<PlacementCallback>().ok()?.get().raised().take());
+                .and_then(|callback| lock(&callback.cast::<PlacementCallback>().ok()?.get().raised).take());
             return raised.map_or(Ok(()), |error| Err(error.into()));
         }
         Event::Dropped(id) => {
-            return worker.get().shared.with_state(py, |state| Ok(state.discard(id))).map(drop);
+            return worker.get().shared.with_state(py, |state| Ok(state.discard(id, false))).map(drop);
         }
     };
     let Some(function) = worker.get().callbacks.bind(py).get_item(which.key())? else { return Ok(()) };
@@ -199,10 +200,6 @@ pub struct Message {
 }
 
 impl Message {
-    fn token(&self) -> MutexGuard<'_, Option<ReplyToken>> {
-        self.token.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     fn take_token(&self, args: &[u64]) -> Result<ReplyToken> {
         // `reply` does not wait for its request, so it could not report this error later.
         if args.len() > Active::MAX_ARGS {
@@ -212,7 +209,7 @@ impl Message {
                 args.len()
             )));
         }
-        self.token().take().ok_or_else(no_reply_expected)
+        lock(&self.token).take().ok_or_else(no_reply_expected)
     }
 }
 
@@ -233,7 +230,7 @@ impl Message {
     /// Whether the sender waits for a reply that has not been given.
     #[getter]
     fn expects_reply(&self) -> bool {
-        self.token().is_some()
+        lock(&self.token).is_some()
     }
 
     /// Answers the call, and never waits. The payload is copied, unless it is `bytes`.
@@ -260,7 +257,7 @@ impl Message {
     #[pyo3(signature = (payload=None, *, args=Vec::new()), text_signature = "($self, payload=None, *, args=())")]
     fn start_reply(&self, py: Python<'_>, payload: Option<&Bound<'_, PyAny>>, args: Vec<u64>) -> CallResult {
         let (held, token) = (HeldBuffer::payload(payload)?, self.take_token(&args)?);
-        run(self.worker.bind(py), CallMode::Start, ResultKind::Plain, |worker| {
+        run(self.worker.bind(py), CallMode::Start, outcome::released, |worker| {
             worker.start_reply::<u8, _>(token, &args, held)
         })
     }
@@ -280,8 +277,8 @@ impl Message {
 /// deferred the reply and raised nothing.
 #[pyfunction]
 pub fn finish(message: &Message, has_raised: bool) {
-    drop(message.permit.lock().unwrap_or_else(PoisonError::into_inner).take());
+    drop(lock(&message.permit).take());
     if has_raised || !message.is_deferred.load(Ordering::Relaxed) {
-        drop(message.token().take());
+        drop(lock(&message.token).take());
     }
 }

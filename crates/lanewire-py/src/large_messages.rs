@@ -7,7 +7,7 @@
 use std::{
     cell::Cell,
     sync::{
-        Mutex, MutexGuard, PoisonError,
+        Mutex,
         atomic::{AtomicBool, Ordering},
     },
 };
@@ -23,6 +23,7 @@ use crate::{
     buffers::{BufferAccess, HeldBuffer},
     error::{CallError, Result},
     events::{Event, EventQueue},
+    lock,
     values::Endpoint,
 };
 
@@ -56,16 +57,12 @@ pub struct PlacementCallback {
     function: Py<PyAny>,
     /// The exception that the function raised, until it is dispatched as a handler's would be. Locked only with the
     /// GIL.
-    raised: Mutex<Option<PyErr>>,
+    pub raised: Mutex<Option<PyErr>>,
 }
 
 impl PlacementCallback {
     pub fn new(function: &Bound<'_, PyAny>) -> Self {
         Self { function: function.clone().unbind(), raised: Mutex::default() }
-    }
-
-    pub fn raised(&self) -> MutexGuard<'_, Option<PyErr>> {
-        self.raised.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn call(&self, py: Python<'_>, message: &lanewire::LargeMessage<'_>) -> Result<Placement> {
@@ -110,10 +107,10 @@ pub fn place(
         let callback = callback.bind(py).upgrade_as::<PlacementCallback>().ok()??;
         let report = |error: CallError| {
             let error = PyErr::from(error);
-            if callback.get().raised().is_some() {
+            if lock(&callback.get().raised).is_some() {
                 return error.write_unraisable(py, Some(callback.get().function.bind(py)));
             }
-            *callback.get().raised() = Some(error);
+            *lock(&callback.get().raised) = Some(error);
             events.push(Event::Raised(handler));
         };
         callback.get().call(py, message).map_err(report).ok()

@@ -6,6 +6,7 @@
 #![allow(clippy::too_many_arguments, reason = "most are keywords with defaults")]
 
 mod arguments;
+mod atomics;
 mod buffers;
 mod claim;
 mod collective_call;
@@ -19,14 +20,13 @@ mod group;
 mod handlers;
 mod job;
 mod large_messages;
-mod messages;
 mod methods;
-mod one_sided;
 mod outcome;
 mod plan;
 mod process;
 mod region;
 mod request;
+mod send;
 mod shared_worker;
 mod stats;
 mod table;
@@ -34,7 +34,15 @@ mod torus;
 mod values;
 mod worker;
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
 use pyo3::prelude::*;
+
+/// Ignores poisoning: a panic reaches Python as an exception, after which the program may still close its objects.
+#[inline]
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 /// The native part of the package. Import `lanewire`, which has all of it.
 #[pymodule(gil_used = true)]
@@ -51,7 +59,7 @@ mod _native {
         job::Job,
         large_messages::LargeMessage,
         plan::{Plan, Queue},
-        process::{close_all, command, note_fork},
+        process::{close_all, command},
         region::{Counter, Region, Remote},
         request::Request,
         torus::{Grid, Halo, Torus},

@@ -1,128 +1,94 @@
-//! The results of operations, before they are converted to Python objects.
+//! Converts the results of the library's requests to Python objects.
 
-use lanewire::{
-    Call, Claim, Element, Endpoint, Group, Halo, Made, Payload, Reply, Request, Status, Torus, Worker,
-};
+use lanewire::{Call, Failed, Made, NumberType, Payload};
+use pyo3::{IntoPyObjectExt, prelude::*};
 
 use crate::{
-    buffers::HeldBuffer,
-    error::{CallError, Result},
+    arguments::with_number,
+    buffers::{HeldBuffer, Memory},
+    claim::Claim,
+    group::Group,
+    request::CallResult,
+    torus::{Halo, Torus},
+    values::{Endpoint, Reply, Status},
+    worker::Worker,
 };
 
-/// How an operation ended.
-pub struct Outcome {
-    pub result: Result<Option<Status>>,
-    pub output: Output,
+/// How a request ended, with its buffer.
+pub type Ended<B> = Result<(lanewire::Status, B), Failed<B>>;
+
+/// Makes a call's result. It runs with the GIL, and without the worker's lock.
+pub trait Finish<B>: FnOnce(&Bound<'_, Worker>, Ended<B>) -> CallResult + Send + 'static {}
+
+impl<B, F: FnOnce(&Bound<'_, Worker>, Ended<B>) -> CallResult + Send + 'static> Finish<B> for F {}
+
+pub fn nothing<B>(worker: &Bound<'_, Worker>, ended: Ended<B>) -> CallResult {
+    Ok(ended.map(|_| worker.py().None())?)
 }
 
-/// What an operation returns beside its status.
-pub enum Output {
-    Nothing,
-    HeldBuffer(HeldBuffer),
-    Payload(Payload),
-    Reply(Box<Reply>),
-    Accepted(Endpoint),
-    Dialled(Endpoint),
-    Claim(Box<Claim>),
-    Group(Group),
-    Torus(Box<Torus>),
-    Halo(Box<Halo<u8>>),
+/// Releases the buffer also after a failure, as a truncated message has filled it.
+#[cfg_attr(not(debug_assertions), inline(always))]
+fn release(py: Python<'_>, ended: Ended<HeldBuffer>) -> lanewire::Result<lanewire::Status> {
+    let (result, held) = match ended {
+        Ok((status, held)) => (Ok(status), held),
+        Err(failed) => (Err(failed.error), failed.buffer),
+    };
+    held.release(py);
+    result
 }
 
-/// The buffer types of the library's requests.
-pub trait IntoOutput: Sized + Send + 'static {
-    fn into_output(self) -> Output;
-
-    fn into_output_after_failure(self) -> Output {
-        self.into_output()
-    }
+/// Gives `None`, once the buffer has been written back and released.
+#[inline]
+pub fn released(worker: &Bound<'_, Worker>, ended: Ended<HeldBuffer>) -> CallResult {
+    Ok(release(worker.py(), ended).map(|_| worker.py().None())?)
 }
 
-impl IntoOutput for () {
-    fn into_output(self) -> Output {
-        Output::Nothing
-    }
+/// As [`released`], for a collective's input and output.
+pub fn gathered(worker: &Bound<'_, Worker>, ended: Ended<(HeldBuffer, HeldBuffer)>) -> CallResult {
+    let (status, (_, output)) = ended?;
+    released(worker, Ok((status, output)))
 }
 
-impl IntoOutput for HeldBuffer {
-    #[inline]
-    fn into_output(self) -> Output {
-        Output::HeldBuffer(self)
-    }
+#[cfg_attr(not(debug_assertions), inline(always))]
+pub fn received(worker: &Bound<'_, Worker>, ended: Ended<HeldBuffer>) -> CallResult {
+    let status = release(worker.py(), ended)?;
+    Ok(worker.get().last_status.for_message(worker.py(), status)?.into_any())
 }
 
-/// A collective's input and output.
-impl IntoOutput for (HeldBuffer, HeldBuffer) {
-    fn into_output(self) -> Output {
-        Output::HeldBuffer(self.1)
-    }
+pub fn status(worker: &Bound<'_, Worker>, ended: Ended<()>) -> CallResult {
+    Ok(Status(ended?.0).into_py_any(worker.py())?)
 }
 
-impl IntoOutput for Payload {
-    fn into_output(self) -> Output {
-        Output::Payload(self)
-    }
+pub fn endpoint(worker: &Bound<'_, Worker>, ended: Ended<()>) -> CallResult {
+    Ok(Endpoint(ended?.0.source()).into_py_any(worker.py())?)
 }
 
-impl IntoOutput for Call<HeldBuffer> {
-    fn into_output(self) -> Output {
-        Output::Reply(Box::new(self.reply))
-    }
+pub fn claim(worker: &Bound<'_, Worker>, ended: Ended<Option<lanewire::Claim>>) -> CallResult {
+    Ok(ended?.1.map(|claim| Claim::new(worker, claim)).into_py_any(worker.py())?)
 }
 
-impl<T: IntoOutput> IntoOutput for Made<T> {
-    fn into_output(self) -> Output {
-        self.into_inner().into_output()
-    }
-
-    fn into_output_after_failure(self) -> Output {
-        Output::Nothing
-    }
+pub fn payload(worker: &Bound<'_, Worker>, ended: Ended<Payload>) -> CallResult {
+    let (status, payload) = ended?;
+    Ok((Status(status), Memory::of_payload(worker.py(), payload)?).into_py_any(worker.py())?)
 }
 
-impl IntoOutput for Group {
-    fn into_output(self) -> Output {
-        Output::Group(self)
-    }
+pub fn reply(worker: &Bound<'_, Worker>, ended: Ended<Call<HeldBuffer>>) -> CallResult {
+    Ok(Reply::new(worker.py(), ended?.1.reply)?.into_py_any(worker.py())?)
 }
 
-impl IntoOutput for Torus {
-    fn into_output(self) -> Output {
-        Output::Torus(Box::new(self))
-    }
+pub fn group(worker: &Bound<'_, Worker>, ended: Ended<Made<lanewire::Group>>) -> CallResult {
+    Ok(Group::new(worker, &ended?.1.into_inner()).into_py_any(worker.py())?)
 }
 
-impl IntoOutput for Halo<u8> {
-    fn into_output(self) -> Output {
-        Output::Halo(Box::new(self))
-    }
+pub fn torus(worker: &Bound<'_, Worker>, ended: Ended<Made<lanewire::Torus>>) -> CallResult {
+    Ok(Torus::create(worker, ended?.1.into_inner())?.into_any())
 }
 
-/// A compare-and-swap's old and new value.
-impl<T: Element + Into<u64>> IntoOutput for [T; 2] {
-    fn into_output(self) -> Output {
-        let (bytes, size) = (self[0].into().to_ne_bytes(), size_of::<T>());
-        Output::HeldBuffer(HeldBuffer::number(if cfg!(target_endian = "little") {
-            &bytes[..size]
-        } else {
-            &bytes[8 - size..]
-        }))
-    }
+pub fn halo(worker: &Bound<'_, Worker>, ended: Ended<Made<lanewire::Halo<u8>>>) -> CallResult {
+    Ok(Halo::new(worker, ended?.1.into_inner()).into_py_any(worker.py())?)
 }
 
-impl Outcome {
-    /// The request must have ended, or this waits for it.
-    #[cfg_attr(not(debug_assertions), inline(always))]
-    pub fn of<B: IntoOutput>(worker: &mut Worker, request: Request<B>) -> Self {
-        match worker.wait(request) {
-            Ok((status, buffer)) => Self { result: Ok(Some(status)), output: buffer.into_output() },
-            Err(failed) => {
-                Self { result: Err(failed.error.into()), output: failed.buffer.into_output_after_failure() }
-            }
-        }
-    }
-
-    pub fn failed(error: CallError) -> Self {
-        Self { result: Err(error), output: Output::Nothing }
-    }
+/// The number that an atomic has fetched.
+pub fn number(py: Python<'_>, number: NumberType, bytes: &[u8]) -> CallResult {
+    with_number!(number, T => Ok(T::from_ne_bytes(bytes.try_into().expect("it is one number")).into_py_any(py)?))
 }

@@ -4,7 +4,7 @@
 use std::{
     borrow::{Borrow, BorrowMut},
     mem,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex},
 };
 
 use lanewire::{Layout, NumberType, Part};
@@ -14,10 +14,12 @@ use crate::{
     arguments::{self, SendOptions, filter, with_number},
     buffers::{BufferAccess, HeldBuffer, release_dropped, why_not_whole_records},
     error::{CallError, Result},
+    lock,
     methods::methods,
-    outcome::{IntoOutput, Output},
+    outcome,
+    process::check_not_inherited,
     region::{Counter, Remote},
-    request::{ResultKind, run},
+    request::run,
     values::Endpoint,
     worker::Worker,
 };
@@ -36,14 +38,7 @@ struct PlanState {
 }
 
 /// Holds the plan's state, except while a run owns it.
-#[derive(Clone)]
-struct Slot(Arc<Mutex<Option<PlanState>>>);
-
-impl Slot {
-    fn lock(&self) -> MutexGuard<'_, Option<PlanState>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
+type Slot = Arc<Mutex<Option<PlanState>>>;
 
 /// A plan's state while a request owns it. Dropping this returns the state to its slot, however the run ended.
 struct RunningPlan(PlanState, Slot);
@@ -62,13 +57,7 @@ impl BorrowMut<lanewire::Plan> for RunningPlan {
 
 impl Drop for RunningPlan {
     fn drop(&mut self) {
-        *self.1.lock() = Some(mem::take(&mut self.0));
-    }
-}
-
-impl IntoOutput for RunningPlan {
-    fn into_output(self) -> Output {
-        Output::Nothing
+        *lock(&self.1) = Some(mem::take(&mut self.0));
     }
 }
 
@@ -84,25 +73,25 @@ pub struct Plan {
 
 impl Plan {
     pub fn new(worker: Py<Worker>) -> Self {
-        Self { worker, slot: Slot(Arc::new(Mutex::new(Some(PlanState::default())))) }
+        Self { worker, slot: Arc::new(Mutex::new(Some(PlanState::default()))) }
     }
 
     fn modify<T>(&self, change: impl FnOnce(&mut PlanState) -> T) -> Result<T> {
-        self.worker.get().shared.generation.check()?;
-        let mut slot = self.slot.lock();
+        check_not_inherited(self.worker.get().shared.generation)?;
+        let mut slot = lock(&self.slot);
         let state = slot.as_mut().filter(|state| !state.has_run);
         state.map(change).ok_or_else(|| CallError::invalid("a plan cannot be changed once it has run"))
     }
 
     fn take_for_run(&self, py: Python<'_>) -> Result<RunningPlan> {
         let shared = &self.worker.get().shared;
-        shared.generation.check()?;
-        if self.slot.lock().is_none() {
+        check_not_inherited(shared.generation)?;
+        if lock(&self.slot).is_none() {
             // A run whose request was dropped may have ended by now.
             shared.progress(py)?;
         }
         let busy = || CallError::invalid("this plan has been started; wait for it before starting it again");
-        let mut state = self.slot.lock().take().ok_or_else(busy)?;
+        let mut state = lock(&self.slot).take().ok_or_else(busy)?;
         for steps in mem::take(&mut state.queues) {
             let mut queue = state.plan.queue();
             steps.into_iter().for_each(|step| step(&mut queue));
@@ -133,13 +122,13 @@ methods! {
     #[pyo3(signature = ())]
     fn run, start_run(&self, py: Python<'_>) = |mode| {
         let running = self.take_for_run(py)?;
-        run(self.worker.bind(py), mode, ResultKind::Plain, |worker| worker.start_plan(running))
+        run(self.worker.bind(py), mode, outcome::nothing, |worker| worker.start_plan(running))
     }
 }
 
 impl Drop for Plan {
     fn drop(&mut self) {
-        if let Some(slot) = Arc::get_mut(&mut self.slot.0) {
+        if let Some(slot) = Arc::get_mut(&mut self.slot) {
             *slot = Mutex::default();
         }
         Python::try_attach(release_dropped);

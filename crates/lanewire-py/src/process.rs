@@ -3,66 +3,49 @@
 use std::{
     ffi::OsString,
     sync::{
-        Arc, Mutex, OnceLock, PoisonError, Weak,
-        atomic::{AtomicU64, Ordering},
+        Arc, Mutex, OnceLock, Weak,
         mpsc::{self, RecvTimeoutError},
     },
     thread::{self, ThreadId},
     time::Duration,
 };
 
+use lanewire::{ErrorKind, ForkGeneration};
 use pyo3::prelude::*;
 
 use crate::{
     buffers::release_dropped,
     error::{CallError, Result},
-    large_messages,
+    large_messages, lock,
     shared_worker::{SharedWorker, WorkerOrJob},
 };
 
 /// A wait returns to Python this often, so that signal handlers run.
 pub const SIGNAL_INTERVAL: Duration = Duration::from_millis(100);
 
-static FORKS: AtomicU64 = AtomicU64::new(0);
 /// Locked only with the GIL, so it is never locked at a fork.
 static SHARED_WORKERS: Mutex<Vec<Weak<SharedWorker>>> = Mutex::new(Vec::new());
-/// The fork generation for which `_exit.prepare` has run.
-static EXIT_PREPARED_FOR: AtomicU64 = AtomicU64::new(u64::MAX);
+/// The fork generation for which `_exit.prepare` has run. Locked only with the GIL.
+static EXIT_PREPARED_FOR: Mutex<Option<ForkGeneration>> = Mutex::new(None);
 static EXITING_THREAD: OnceLock<ThreadId> = OnceLock::new();
 
-/// The number of forks before a value was made. It differs in a child that inherited the value, where the value's
-/// locks may stay locked for ever.
-#[derive(Clone, Copy)]
-pub struct ForkGeneration(u64);
-
-impl ForkGeneration {
-    pub fn current() -> Self {
-        Self(FORKS.load(Ordering::Relaxed))
+/// Fails in a forked child that inherited a value, as the value's locks may stay locked there for ever.
+#[inline]
+pub fn check_not_inherited(generation: ForkGeneration) -> Result<()> {
+    if generation.is_inherited() {
+        let text = "this handle was inherited across a fork; make a new context in the child";
+        return Err(CallError::new(ErrorKind::Forked, text.into()));
     }
-
-    #[inline]
-    pub fn is_inherited(self) -> bool {
-        self.0 != FORKS.load(Ordering::Relaxed)
-    }
-
-    #[inline]
-    pub fn check(self) -> Result<()> {
-        if self.is_inherited() { Err(CallError::forked()) } else { Ok(()) }
-    }
-}
-
-/// Runs in the child of each fork.
-#[pyfunction]
-pub fn note_fork() {
-    FORKS.fetch_add(1, Ordering::Relaxed);
+    Ok(())
 }
 
 pub fn close_at_exit(py: Python<'_>, shared: &Arc<SharedWorker>) {
-    let mut workers = SHARED_WORKERS.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut workers = lock(&SHARED_WORKERS);
     workers.retain(|shared| shared.strong_count() != 0);
     workers.push(Arc::downgrade(shared));
     drop(workers);
-    if EXIT_PREPARED_FOR.swap(shared.generation.0, Ordering::Relaxed) != shared.generation.0
+    let prepared_for = lock(&EXIT_PREPARED_FOR).replace(shared.generation);
+    if prepared_for != Some(shared.generation)
         && let Err(error) = py.import("lanewire._exit").and_then(|module| module.call_method0("prepare"))
     {
         error.write_unraisable(py, None);
@@ -73,12 +56,7 @@ pub fn close_at_exit(py: Python<'_>, shared: &Arc<SharedWorker>) {
 #[pyfunction]
 pub fn close_all(py: Python<'_>) -> Result<()> {
     EXITING_THREAD.get_or_init(|| thread::current().id());
-    let workers: Vec<_> = SHARED_WORKERS
-        .lock()
-        .unwrap_or_else(PoisonError::into_inner)
-        .iter()
-        .filter_map(Weak::upgrade)
-        .collect();
+    let workers: Vec<_> = lock(&SHARED_WORKERS).iter().filter_map(Weak::upgrade).collect();
     let mut closing = Vec::new();
     for shared in workers.iter().filter(|shared| !shared.generation.is_inherited()) {
         match shared.begin_close(py) {

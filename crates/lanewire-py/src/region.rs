@@ -3,10 +3,10 @@
 
 use std::{
     mem,
-    sync::{Arc, Mutex, PoisonError},
+    sync::{Arc, Mutex},
 };
 
-use lanewire::{ErrorKind, Layout, Rights};
+use lanewire::{ErrorKind, ForkGeneration, Layout, Rights};
 use pyo3::{
     exceptions::{PyBufferError, PyValueError},
     prelude::*,
@@ -17,7 +17,8 @@ use crate::{
     arguments,
     buffers::{BufferAccess, HeldBuffer, Memory, release_dropped},
     error::{CallError, Result},
-    process::ForkGeneration,
+    lock,
+    process::check_not_inherited,
     values::{Endpoint, Key},
 };
 
@@ -61,8 +62,8 @@ impl Region {
     }
 
     fn with<T>(&self, work: impl FnOnce(&OpenRegion) -> lanewire::Result<T>) -> Result<T> {
-        self.generation.check()?;
-        let open = self.open.lock().unwrap_or_else(PoisonError::into_inner);
+        check_not_inherited(self.generation)?;
+        let open = lock(&self.open);
         Ok(work(
             open.as_ref().ok_or_else(|| CallError::new(ErrorKind::Closed, "the region was closed".into()))?,
         )?)
@@ -123,7 +124,7 @@ impl Region {
 
     /// Revokes every key, and releases a registered buffer. A view of its memory stays valid.
     fn close(&self, py: Python<'_>) {
-        let open = self.open.lock().unwrap_or_else(PoisonError::into_inner).take();
+        let open = lock(&self.open).take();
         if self.generation.is_inherited() {
             return mem::forget(open);
         }

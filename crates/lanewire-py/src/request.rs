@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use lanewire::{ErrorKind, NumberType};
+use lanewire::ErrorKind;
 use pyo3::{
     IntoPyObjectExt, PyTraverseError, PyVisit,
     exceptions::PyStopIteration,
@@ -16,19 +16,15 @@ use pyo3::{
 };
 
 use crate::{
-    arguments::{self, with_number},
-    buffers::{Memory, release_dropped},
-    claim::Claim,
+    arguments,
+    buffers::release_dropped,
     error::{CallError, Result},
     events::Event,
-    group::Group,
     large_messages,
-    outcome::{IntoOutput, Outcome, Output},
+    outcome::Finish,
     process::SIGNAL_INTERVAL,
     shared_worker::State,
-    table::{self, Condition, OperationId},
-    torus::{Halo, Torus},
-    values::{Endpoint, Reply, Status},
+    table::{self, OperationId},
     worker::Worker,
 };
 
@@ -42,109 +38,59 @@ pub enum CallMode {
     Start,
 }
 
-/// Which parts of an outcome make up the Python result.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum ResultKind {
-    /// The operation's output, such as a reply or an endpoint, or else `None`.
-    Plain,
-    /// The status, and the payload if there is one.
-    Receive,
-    /// The number in the operation's buffer.
-    Number(NumberType),
-    /// `None`, also if the worker was closed.
-    Serve,
-}
-
-impl Outcome {
-    #[cfg_attr(not(debug_assertions), inline(always))]
-    fn into_python(self, worker: &Bound<'_, Worker>, kind: ResultKind) -> CallResult {
-        match (self, kind) {
-            (Self { result: Ok(Some(status)), output: Output::HeldBuffer(held) }, ResultKind::Receive) => {
-                held.release(worker.py());
-                Ok(worker.get().last_status.for_message(worker.py(), status)?.into_any())
-            }
-            (other, _) => other.into_python_slowly(worker, kind),
-        }
-    }
-
-    #[inline(never)]
-    fn into_python_slowly(self, worker: &Bound<'_, Worker>, kind: ResultKind) -> CallResult {
-        let py = worker.py();
-        let status = match self.result {
-            Ok(status) => status.map(Status),
-            Err(CallError::Closed) if kind == ResultKind::Serve => None,
-            Err(error) => {
-                // A truncated message has filled its buffer.
-                if let Output::HeldBuffer(held) = self.output {
-                    held.release(py);
-                }
-                return Err(error);
-            }
-        };
-        let status = status.filter(|_| kind == ResultKind::Receive);
-        Ok(match self.output {
-            Output::Nothing => status.into_py_any(py),
-            Output::HeldBuffer(held) => {
-                let value = match kind {
-                    ResultKind::Number(number) => {
-                        with_number!(number, T => AsRef::<[T]>::as_ref(&held)[0].into_py_any(py))
-                    }
-                    _ => status.into_py_any(py),
-                };
-                held.release(py);
-                value
-            }
-            Output::Payload(payload) => (status, Memory::of_payload(py, payload)?).into_py_any(py),
-            Output::Reply(reply) => Reply::new(py, *reply)?.into_py_any(py),
-            Output::Accepted(peer) | Output::Dialled(peer) => Endpoint(peer).into_py_any(py),
-            Output::Claim(claim) => Claim::new(worker, *claim).into_py_any(py),
-            Output::Group(group) => Group::new(worker, &group).into_py_any(py),
-            Output::Torus(torus) => Torus::create(worker, *torus).map(Py::into_any),
-            Output::Halo(halo) => Halo::new(worker, *halo).into_py_any(py),
-        }?)
-    }
-}
-
 /// Starts an operation. A blocking one that ends at once gets no table entry, and keeps the GIL.
 #[inline]
-pub fn run<B: IntoOutput>(
+pub fn run<B: Send + 'static>(
     worker: &Bound<'_, Worker>,
     mode: CallMode,
-    kind: ResultKind,
+    finish: impl Finish<B>,
     start: impl FnOnce(&mut lanewire::Worker) -> lanewire::Request<B> + Send,
 ) -> CallResult {
     let (py, shared) = (worker.py(), &worker.get().shared);
     let begun = shared.with_state(py, |state| {
-        let (spin_time, (worker, table)) = (state.spin_time(), state.parts()?);
+        let (spins, (worker, table)) = (state.may_spin(), state.parts()?);
         let request = start(worker);
         // Queued handlers must run before this call returns, so the fast path needs an empty queue.
         let has_ended = mode == CallMode::Block
             && shared.events.is_empty()
-            && table::wait(worker, &request, spin_time)
+            && table::test(worker, &request, spins)
             && shared.events.is_empty();
-        Ok(if has_ended { Ok(Outcome::of(worker, request)) } else { Err(table.add(request)) })
+        Ok(if has_ended {
+            Ok((worker.wait(request), finish))
+        } else {
+            Err(table.add(worker, request, finish))
+        })
     })?;
     match begun {
-        Ok(outcome) => outcome.into_python(worker, kind),
-        Err(id) => Request::new(worker, id, kind).finish_call(py, mode, None),
+        Ok((ended, finish)) => finish(worker, ended).inspect(|_| release_dropped(py)),
+        Err(id) => Request::new(worker, id).finish_call(py, mode),
     }
 }
 
-/// Starts a wait for a condition. `limit` is a blocking call's timeout, with the text of its error.
-pub fn start_condition_wait(
+/// As [`run`], for a wait until `peer` is connected. It starts without the GIL, as resolving a name may block.
+pub fn run_connecting(
     worker: &Bound<'_, Worker>,
     mode: CallMode,
-    condition: Condition,
-    limit: Option<(Duration, &str)>,
+    (peer, timeout): (&str, Option<f64>),
+    finish: impl Finish<()>,
+    start: impl FnOnce(&mut lanewire::Worker) -> lanewire::Request<()> + Send,
 ) -> CallResult {
-    let kind = match condition {
-        Condition::Message(_) | Condition::Claim(_) => ResultKind::Receive,
-        Condition::Forever => ResultKind::Serve,
-        _ => ResultKind::Plain,
+    let (py, shared, timeout) = (worker.py(), &worker.get().shared, arguments::timeout(timeout)?);
+    let add = |state: &mut State| {
+        let (worker, table) = state.parts()?;
+        let request = start(worker);
+        let id = table.add(worker, request, finish);
+        Ok((id, table.has_ended(id)))
     };
-    let id =
-        worker.get().shared.with_state(worker.py(), |state| Ok(state.parts()?.1.add_condition(condition)))?;
-    Request::new(worker, id, kind).finish_call(worker.py(), mode, limit)
+    let (id, has_ended) = py.detach(|| shared.with_state_detached(add))?;
+    let request = Request::new(worker, id);
+    // A bad name or a missing secret is an error of the call itself, also in its `start_` form.
+    if has_ended && matches!(request.resolve(py)?, Err(CallError::Library(error)) if error.peer().is_none()) {
+        return request.result(py);
+    }
+    let Some(time) = timeout else { return request.finish_call(py, mode) };
+    let text = || format!("{peer} did not answer within {time:?}");
+    request.block(py, timeout)?.ok_or_else(|| CallError::new(ErrorKind::TimedOut, text()))
 }
 
 /// Waits until one of the operations has ended, and returns its index. Message and signal handlers run meanwhile.
@@ -183,7 +129,6 @@ pub fn wait_any(
 pub struct Request {
     pub worker: Py<Worker>,
     pub id: OperationId,
-    kind: ResultKind,
     /// Set by the thread that removes the operation from the table.
     result: OnceLock<CallResult>,
     /// The thread that took the outcome. Releasing the buffer may run finalisers on it before it has set `result`.
@@ -191,14 +136,19 @@ pub struct Request {
 }
 
 impl Request {
-    fn new(worker: &Bound<'_, Worker>, id: OperationId, kind: ResultKind) -> Self {
+    fn new(worker: &Bound<'_, Worker>, id: OperationId) -> Self {
         Self {
             worker: worker.clone().unbind(),
             id,
-            kind,
             result: OnceLock::new(),
             resolving_thread: OnceLock::new(),
         }
+    }
+
+    /// A request that ends when the worker closes.
+    pub fn serving(worker: &Bound<'_, Worker>) -> Result<Self> {
+        let id = worker.get().shared.with_state(worker.py(), |state| Ok(state.parts()?.1.add_serving()))?;
+        Ok(Self::new(worker, id))
     }
 
     fn shared(&self) -> &Arc<crate::shared_worker::SharedWorker> {
@@ -206,20 +156,22 @@ impl Request {
     }
 
     #[inline(never)]
-    fn finish_call(self, py: Python<'_>, mode: CallMode, limit: Option<(Duration, &str)>) -> CallResult {
-        if mode == CallMode::Start {
-            return Ok(self.into_py_any(py)?);
+    fn finish_call(self, py: Python<'_>, mode: CallMode) -> CallResult {
+        Ok(match mode {
+            CallMode::Start => self.into_py_any(py)?,
+            CallMode::Block => self.block(py, None)?.expect("a wait without a timeout has a result"),
+        })
+    }
+
+    /// Waits on behalf of a blocking call. The operation ends now if the wait is interrupted, or on timeout, which
+    /// gives `None`.
+    pub fn block(self, py: Python<'_>, timeout: Option<Duration>) -> Result<Option<Py<PyAny>>> {
+        let found = wait_any(self.worker.bind(py), &[self.id], timeout);
+        if let Ok(Some(_)) = found {
+            return self.result(py).map(Some);
         }
-        let error = match (wait_any(self.worker.bind(py), &[self.id], limit.map(|limit| limit.0)), limit) {
-            (Err(error), _) => error,
-            (Ok(None), Some(_)) if self.kind == ResultKind::Serve => return Ok(py.None()),
-            (Ok(None), Some((time, what))) => {
-                CallError::new(ErrorKind::TimedOut, format!("{what} within {time:?}"))
-            }
-            (Ok(_), _) => return self.result(py),
-        };
         self.withdraw(py, true);
-        Err(error)
+        found.map(|_| None)
     }
 
     /// The result of an operation that has ended. The first call releases the buffer and stores the result.
@@ -233,9 +185,12 @@ impl Request {
                     "a finaliser cannot wait for the request that is letting go of its object; it has ended",
                 ));
             }
-            let note_thread = |_: &Outcome| _ = self.resolving_thread.set(thread::current().id());
-            match self.shared().with_state(py, |state| Ok(state.take(self.id).inspect(note_thread)))? {
-                Some(outcome) => drop(self.result.set(outcome.into_python(self.worker.bind(py), self.kind))),
+            let note_thread = || _ = self.resolving_thread.set(thread::current().id());
+            match self.shared().with_state(py, |state| Ok(state.take(self.id).inspect(|_| note_thread())))? {
+                Some(operation) => {
+                    drop(self.result.set(operation.finish(self.worker.bind(py))));
+                    release_dropped(py);
+                }
                 // Another thread has the outcome, and needs the GIL to set the result.
                 None => py.detach(thread::yield_now),
             }
@@ -252,12 +207,12 @@ impl Request {
         self.resolve(py)?.as_ref().map(|value| value.clone_ref(py)).map_err(|error| error.clone_ref(py))
     }
 
-    /// Makes progress for as long as `time` returns, and says whether the operation has ended.
-    fn poll(&self, py: Python<'_>, time: fn(&State) -> Option<Duration>) -> Result<bool> {
+    /// Makes progress, with `spins` for a moment, and says whether the operation has ended.
+    fn poll(&self, py: Python<'_>, spins: bool) -> Result<bool> {
         if self.result.get().is_some() {
             return Ok(true);
         }
-        let has_ended = self.shared().with_state(py, |state| Ok(state.poll(self.id, time(state))))?;
+        let has_ended = self.shared().with_state(py, |state| Ok(state.poll(self.id, spins)))?;
         Worker::run_handlers(self.worker.bind(py)).map(|()| has_ended)
     }
 
@@ -267,13 +222,11 @@ impl Request {
             return;
         }
         let _ = self.shared().with_state(py, |state| {
-            if let Some((worker, table)) = state.parts().ok().filter(|_| abandons) {
-                table.abandon(worker, self.id);
-            }
             // The result is set under the lock, as the buffer's finalisers run right after it and may ask for the
             // result.
-            if state.discard(self.id) {
-                let _ = self.result.set(Err(CallError::withdrawn()));
+            if state.discard(self.id, abandons) {
+                let text = "the request was withdrawn, as its task was cancelled";
+                let _ = self.result.set(Err(CallError::new(ErrorKind::Cancelled, text.into())));
             }
             // The worker releases the buffer in its next call, which must come before control returns to the user.
             let _ = state.worker().map(lanewire::Worker::progress);
@@ -290,7 +243,7 @@ impl Request {
     #[pyo3(signature = (timeout=None))]
     fn wait(&self, py: Python<'_>, timeout: Option<f64>) -> CallResult {
         let timeout = arguments::timeout(timeout)?;
-        if !(self.shared().events.is_empty() && self.poll(py, State::spin_time)?)
+        if !(self.shared().events.is_empty() && self.poll(py, true)?)
             && wait_any(self.worker.bind(py), &[self.id], timeout)?.is_none()
         {
             let text =
@@ -302,7 +255,7 @@ impl Request {
 
     /// Makes progress, and says whether the operation has ended. `wait` then returns at once.
     fn test(&self, py: Python<'_>) -> Result<bool> {
-        Ok(self.is_being_resolved_here() || self.poll(py, |_| None)? && self.resolve(py).map(|_| true)?)
+        Ok(self.is_being_resolved_here() || self.poll(py, false)? && self.resolve(py).map(|_| true)?)
     }
 
     /// Asks for the operation to end without effect, which works until a message has matched.
@@ -330,7 +283,7 @@ impl Request {
     fn __next__(&self, py: Python<'_>) -> CallResult {
         static FUTURE_FOR: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
         if self.result.get().is_none()
-            && !self.shared().with_state(py, |state| Ok(state.poll(self.id, None)))?
+            && !self.shared().with_state(py, |state| Ok(state.poll(self.id, false)))?
         {
             let future = (FUTURE_FOR.import(py, "lanewire._asyncio", "future_for"))
                 .and_then(|future_for| future_for.call1((&self.worker, self.id)));

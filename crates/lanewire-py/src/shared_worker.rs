@@ -1,36 +1,30 @@
 //! Shares one worker among Python's threads and an event loop.
 //!
 //! Blocked threads use the leader/followers pattern. The leader holds the worker's lock, sleeps in the library, and
-//! checks every operation for completion. Followers are parked until the leader wakes them. A thread that needs the
+//! drains its completion queue. Followers are parked until the leader wakes them. A thread that needs the
 //! lock only briefly counts itself in `lock_waiters` and wakes the leader, which then releases the lock.
 
 use std::{
     io, mem,
-    os::fd::OwnedFd,
+    os::fd::{AsFd, OwnedFd},
     sync::{
         Arc, Condvar, Mutex, MutexGuard, PoisonError, TryLockError,
         atomic::{AtomicUsize, Ordering},
     },
     thread::{self, Thread},
-    time::{Duration, Instant},
+    time::Instant,
 };
 
-use lanewire::{Job, Waker, Worker};
+use lanewire::{EventFd, ForkGeneration, Job, Waker, Worker};
 use pyo3::prelude::*;
-use rustix::event::{EventfdFlags, eventfd};
 
 use crate::{
     buffers::release_dropped,
     error::{CallError, Result},
     events::EventQueue,
-    large_messages,
-    outcome::Outcome,
-    process::{self, ForkGeneration},
-    table::{OperationId, OperationTable},
+    large_messages, lock, process,
+    table::{Operation, OperationId, OperationTable},
 };
-
-/// How long a wait spins before it releases the GIL. Getting the GIL back from a busy thread can take milliseconds.
-const SPIN_WITH_GIL: Duration = Duration::from_micros(30);
 
 pub struct SharedWorker {
     state: Mutex<State>,
@@ -49,7 +43,7 @@ pub enum WorkerOrJob {
 pub struct State {
     /// `None` once the worker is closed.
     inner: Option<WorkerOrJob>,
-    table: OperationTable,
+    pub table: OperationTable,
     has_leader: bool,
     followers: Vec<(Thread, Vec<OperationId>)>,
     loop_wakeup: Option<LoopWakeup>,
@@ -58,7 +52,7 @@ pub struct State {
 /// An eventfd that the event loop watches beside the worker's descriptor. It is unreadable only while the worker is
 /// armed. Any other call disarms the worker, and so must make the loop run again.
 struct LoopWakeup {
-    descriptor: OwnedFd,
+    descriptor: EventFd,
     is_readable: bool,
 }
 
@@ -92,7 +86,7 @@ impl SharedWorker {
     /// Fails if this thread must not take the lock: in a forked child, or in a placement callback.
     #[inline]
     fn check(&self) -> Result<()> {
-        self.generation.check().and_then(|()| large_messages::check_not_in_callback())
+        process::check_not_inherited(self.generation).and_then(|()| large_messages::check_not_in_callback())
     }
 
     #[inline]
@@ -110,7 +104,7 @@ impl SharedWorker {
             // The leader reads this count under the lock, so it either sees the increment or is woken.
             self.lock_waiters.fetch_add(1, Ordering::SeqCst);
             self.waker.wake();
-            let state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
+            let state = lock(&self.state);
             if self.lock_waiters.fetch_sub(1, Ordering::SeqCst) == 1 {
                 self.no_lock_waiters.notify_one();
             }
@@ -166,7 +160,9 @@ impl SharedWorker {
         let result = loop {
             if leads || !state.has_leader {
                 (leads, state.has_leader) = (true, true);
-                state.scan();
+                if let Err(error) = state.take_completions() {
+                    break Err(error);
+                }
             }
             if let Some(index) = ids.iter().position(|&id| state.table.has_ended(id)) {
                 break Ok(Some(index));
@@ -225,8 +221,7 @@ impl State {
         if let Some(loop_wakeup) = &mut self.loop_wakeup
             && !mem::replace(&mut loop_wakeup.is_readable, true)
         {
-            // The write fails only if the eventfd is readable already.
-            let _ = rustix::io::write(&loop_wakeup.descriptor, &1u64.to_ne_bytes());
+            loop_wakeup.descriptor.notify();
         }
         self
     }
@@ -275,18 +270,17 @@ impl State {
         self.inner.is_none()
     }
 
-    /// How long a thread may spin with the GIL. `None` while there is a leader, as spinning would only keep the lock
-    /// from it.
+    /// Whether a thread may spin before it releases the GIL, which can take milliseconds to get back from a busy
+    /// thread. While there is a leader, spinning would only keep the lock from it.
     #[inline]
-    pub fn spin_time(&self) -> Option<Duration> {
-        (!self.has_leader).then_some(SPIN_WITH_GIL)
+    pub fn may_spin(&self) -> bool {
+        !self.has_leader
     }
 
-    pub fn scan(&mut self) {
-        if let Ok((worker, table)) = self.parts() {
-            table.scan(worker);
-        }
+    fn take_completions(&mut self) -> Result<()> {
+        let result = self.parts().map_or(Ok(()), |(worker, table)| table.take_completions(worker));
         self.wake_waiters();
+        Ok(result?)
     }
 
     fn wake_waiters(&mut self) {
@@ -300,24 +294,32 @@ impl State {
         }
     }
 
-    /// Makes progress for up to `time`, or for one turn if that is `None`. Returns whether the operation has ended.
-    pub fn poll(&mut self, id: OperationId, time: Option<Duration>) -> bool {
+    /// Makes progress, with `spins` for a moment. Returns whether the operation has ended.
+    pub fn poll(&mut self, id: OperationId, spins: bool) -> bool {
+        let spins = spins && self.may_spin();
         if let Ok((worker, table)) = self.parts() {
-            table.poll(worker, id, time);
+            table.test(worker, id, spins);
         }
         self.table.has_ended(id)
     }
 
-    pub fn take(&mut self, id: OperationId) -> Option<Outcome> {
-        self.table.take(self.inner.as_mut().map(WorkerOrJob::worker), id)
+    /// Removes an operation that has ended, and collects its result. `None` if it has been removed already.
+    pub fn take(&mut self, id: OperationId) -> Option<Box<dyn Operation>> {
+        let mut operation = self.table.remove(id)?;
+        if let Ok(worker) = self.worker() {
+            operation.collect(worker);
+        }
+        Some(operation)
     }
 
-    pub fn discard(&mut self, id: OperationId) -> bool {
-        self.table.discard(self.inner.as_mut().map(WorkerOrJob::worker), id)
-    }
-
-    pub fn watch(&mut self, id: OperationId) -> bool {
-        self.table.watch(id)
+    /// Removes an operation whose result nobody wants, and with `abandons` ends it now. Returns false if it had been
+    /// removed already.
+    pub fn discard(&mut self, id: OperationId, abandons: bool) -> bool {
+        let Some(mut operation) = self.table.remove(id) else { return false };
+        if abandons && let Ok(worker) = self.worker() {
+            operation.abandon(worker);
+        }
+        true
     }
 
     /// Duplicates of the descriptors that an event loop must watch. Any thread may close the originals, and the loop
@@ -333,14 +335,12 @@ impl State {
         let loop_wakeup = match &mut self.loop_wakeup {
             Some(loop_wakeup) => loop_wakeup,
             absent => {
-                let descriptor = eventfd(1, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
-                absent.insert(LoopWakeup {
-                    descriptor: descriptor.map_err(|cause| failed(cause.into()))?,
-                    is_readable: true,
-                })
+                absent.insert(LoopWakeup { descriptor: EventFd::new().map_err(failed)?, is_readable: false })
             }
         };
-        Ok([own, loop_wakeup.descriptor.try_clone().map_err(failed)?])
+        let wakeup = loop_wakeup.descriptor.as_fd().try_clone_to_owned().map_err(failed)?;
+        self.wake_event_loop();
+        Ok([own, wakeup])
     }
 
     /// Makes progress for the event loop, and returns the awaited operations that have ended. If there are none, the
@@ -348,14 +348,14 @@ impl State {
     pub fn turn(&mut self, events: &EventQueue) -> Result<Vec<OperationId>> {
         if !self.is_closed() {
             self.worker()?.progress()?;
-            self.scan();
+            self.take_completions()?;
             let may_sleep = |state: &Self| state.table.to_wake.is_empty() && !events.needs_dispatch();
             if may_sleep(self)
                 && self.worker()?.arm()?
                 && may_sleep(self)
                 && let Some(loop_wakeup) = &mut self.loop_wakeup
             {
-                let _ = rustix::io::read(&loop_wakeup.descriptor, &mut [0; 8]);
+                loop_wakeup.descriptor.clear();
                 loop_wakeup.is_readable = false;
             }
         }

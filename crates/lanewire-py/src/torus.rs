@@ -1,9 +1,6 @@
 //! The classes `Grid`, `Torus` and `Halo`.
 
-use std::{
-    sync::{Mutex, PoisonError},
-    time::Duration,
-};
+use std::{sync::Mutex, time::Duration};
 
 use lanewire::ElementType;
 use pyo3::{PyTraverseError, PyVisit, exceptions::PyTypeError, intern, prelude::*, types::PyTuple};
@@ -15,7 +12,9 @@ use crate::{
     element_types::element_type,
     error::{CallError, Result},
     group::Group,
+    lock,
     methods::methods,
+    outcome,
     request::CallResult,
     worker::Worker,
 };
@@ -167,7 +166,9 @@ impl Torus {
         // Plain bytes agree with every type, and so their last axis says nothing about a site's shape.
         let site_shape = (!element.is_bytes()).then(|| shape[dimensions..].to_vec());
         let torus = torus.with_element_type(element);
-        call.start(|worker| torus.start_shaped_halo::<u8>(worker, &sites, depth, width, site_shape))
+        call.start(outcome::halo, |worker| {
+            torus.start_shaped_halo::<u8>(worker, &sites, depth, width, site_shape)
+        })
     }
 }
 
@@ -233,7 +234,7 @@ impl Halo {
         array: HeldBuffer,
         limit: Duration,
     ) -> lanewire::Request<HeldBuffer> {
-        let mut halo = self.halo.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut halo = lock(&self.halo);
         halo.set_timeout(limit);
         halo.start_exchange(worker, array)
     }
@@ -255,7 +256,7 @@ methods! {
         CollectiveCall::make(self.worker.bind(args.py()), &self.group, mode, |call| {
             let [array, timeout] = bind(args, keywords, 1, ["array", "timeout"])?;
             let (held, limit) = (self.held(array.object()?)?, timeout.limit()?);
-            call.start(|worker| self.start(worker, held, limit))
+            call.start(outcome::released, |worker| self.start(worker, held, limit))
         })
     }
 }

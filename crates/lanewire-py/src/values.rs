@@ -1,6 +1,6 @@
 //! The small value classes that calls take and return.
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
 use pyo3::{
     exceptions::PyTypeError,
@@ -8,7 +8,7 @@ use pyo3::{
     types::{PyBytes, PyString, PyTuple, PyType},
 };
 
-use crate::{buffers::Memory, error::Result};
+use crate::{buffers::Memory, error::Result, lock};
 
 /// A worker's name for one peer. Use it with the worker that gave it out.
 #[pyclass(module = "lanewire", frozen, eq, hash)]
@@ -153,12 +153,11 @@ pub struct LastStatus(Mutex<Option<Py<Status>>>);
 impl LastStatus {
     #[inline]
     pub fn for_message(&self, py: Python<'_>, status: lanewire::Status) -> PyResult<Py<Status>> {
-        let lock = || self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(last) = lock().as_ref().filter(|last| last.get().0 == status) {
+        if let Some(last) = lock(&self.0).as_ref().filter(|last| last.get().0 == status) {
             return Ok(last.clone_ref(py));
         }
         let new = Py::new(py, Status(status))?;
-        *lock() = Some(new.clone_ref(py));
+        *lock(&self.0) = Some(new.clone_ref(py));
         Ok(new)
     }
 }

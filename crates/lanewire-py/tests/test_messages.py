@@ -2,6 +2,7 @@
 
 import doctest
 import pickle
+import socket
 
 import lanewire
 import numpy
@@ -216,3 +217,38 @@ def test_wait_connected_connects_or_says_why_not(context):
         alice.wait_connected(alice.connect(alice.address))
         with pytest.raises(lanewire.UnreachableError):
             alice.wait_connected(to_gone)
+
+
+def test_start_dial_raises_for_its_argument_and_its_request_for_the_peer(context):
+    with context.worker() as client, context.worker() as server:
+        with pytest.raises(lanewire.InvalidInputError, match="HOST:PORT"):
+            client.start_dial("127.0.0.1")
+        server.stop_listening(port := server.listen("127.0.0.1:0"))
+        dial = client.start_dial(f"127.0.0.1:{port}")
+        with pytest.raises(lanewire.UnreachableError):
+            dial.wait()
+
+
+def test_a_dial_that_is_not_answered_times_out(context):
+    with socket.create_server(("127.0.0.1", 0)) as silent, context.worker() as client:
+        where = f"127.0.0.1:{silent.getsockname()[1]}"
+        with pytest.raises(TimeoutError, match=f"{where} did not answer within 20ms"):
+            client.dial(where, timeout=0.02)
+
+
+def test_every_kind_of_wait_is_cancelled_or_ends_with_its_worker(pair):
+    bob = pair.bob
+    bob.listen("127.0.0.1:0")
+    starts = [bob.start_accept, lambda: bob.start_probe(1), lambda: bob.start_claim(1)]
+    for start in (*starts, bob.start_serve):
+        request = start()
+        assert not request.test()
+        request.cancel()
+        with pytest.raises(lanewire.CancelledError):
+            request.wait()
+    requests, serving = [start() for start in starts], bob.start_serve()
+    bob.close()
+    assert serving.wait() is None
+    for request in requests:
+        with pytest.raises(lanewire.ClosedError):
+            request.wait()

@@ -14,7 +14,6 @@ With asyncio, await the `start_` form of any call: `await bob.start_recv(7, buff
 """
 
 import atexit as _atexit
-import os as _os
 
 from . import _native
 from ._errors import (
@@ -103,4 +102,3 @@ __all__ = [
 __version__: str = _native.__version__
 
 _atexit.register(_native.close_all)
-_os.register_at_fork(after_in_child=_native.note_fork)

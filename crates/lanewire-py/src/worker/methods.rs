@@ -1,4 +1,4 @@
-//! The signatures and docstrings of `Worker`. The operations are in the modules that it calls.
+//! The Python methods of `Worker`.
 
 use pyo3::{
     PyTraverseError, PyVisit,
@@ -8,20 +8,19 @@ use pyo3::{
 
 use super::Worker;
 use crate::{
-    arguments::{self, SendOptions, active, filter},
+    arguments::{self, SendOptions, active, filter, with_number},
+    atomics,
+    buffers::{BufferAccess, HeldBuffer},
     claim::Claim,
     context::Context,
     error::{CallError, Result},
     handlers::Callback,
-    messages,
     methods::methods,
-    one_sided,
+    outcome,
     plan::Plan,
-    process,
     region::{Counter, Remote},
-    request::{self, CallMode, CallResult, Request, start_condition_wait},
-    stats,
-    table::Condition,
+    request::{self, CallMode, CallResult, Request, run, run_connecting},
+    send, stats,
     values::{Address, Endpoint, Status},
 };
 
@@ -50,13 +49,13 @@ methods! {
         /// Connects an endpoint now, and waits until wireup has ended.
         #[pyo3(signature = (peer, *, timeout=None))]
         fn wait_connected(slf: &Bound<'_, Self>, peer: &Endpoint, timeout: Option<f64>) -> CallResult {
-            let limit = arguments::timeout(timeout)?.map(|time| (time, "the peer did not answer"));
-            start_condition_wait(slf, CallMode::Block, Condition::Connected(peer.0), limit)
+            let start = |worker: &mut lanewire::Worker| worker.start_wait_connected(peer.0, None);
+            run_connecting(slf, CallMode::Block, ("the peer", timeout), outcome::nothing, start)
         }
 
         /// Starts a `wait_connected`, and gives its request.
         fn start_wait_connected(slf: &Bound<'_, Self>, peer: &Endpoint) -> CallResult {
-            start_condition_wait(slf, CallMode::Start, Condition::Connected(peer.0), None)
+            run(slf, CallMode::Start, outcome::nothing, |worker| worker.start_wait_connected(peer.0, None))
         }
 
         /// Opens a port for clients at "host:port", and gives the port. Port 0 takes any free one. It needs a secret.
@@ -72,32 +71,31 @@ methods! {
         /// Connects to a listener at "host:port", and gives its endpoint. Both sides need the same secret.
         #[pyo3(signature = (host_and_port, *, timeout=None))]
         fn dial(slf: &Bound<'_, Self>, host_and_port: &str, timeout: Option<f64>) -> CallResult {
-            Self::dial_with_mode(slf, CallMode::Block, host_and_port, timeout)
+            let start = |worker: &mut lanewire::Worker| worker.start_dial(host_and_port, None);
+            run_connecting(slf, CallMode::Block, (host_and_port, timeout), outcome::endpoint, start)
         }
 
         /// Resolves the name, starts a `dial`, and gives its request.
         fn start_dial(slf: &Bound<'_, Self>, host_and_port: &str) -> CallResult {
-            Self::dial_with_mode(slf, CallMode::Start, host_and_port, None)
+            let start = |worker: &mut lanewire::Worker| worker.start_dial(host_and_port, None);
+            run_connecting(slf, CallMode::Start, (host_and_port, None), outcome::endpoint, start)
         }
 
         /// Waits for the next client, and gives its endpoint. Clients' messages also arrive without this.
         #[pyo3(signature = (*, timeout=None))]
         fn accept(slf: &Bound<'_, Self>, timeout: Option<f64>) -> CallResult {
-            let limit = arguments::timeout(timeout)?.map(|time| (time, "no client came"));
-            start_condition_wait(slf, CallMode::Block, Condition::Accepted, limit)
+            let timeout = arguments::timeout(timeout)?;
+            run(slf, CallMode::Block, outcome::endpoint, |worker| worker.start_accept(timeout))
         }
 
         /// Starts an `accept`, and gives its request.
         fn start_accept(slf: &Bound<'_, Self>) -> CallResult {
-            start_condition_wait(slf, CallMode::Start, Condition::Accepted, None)
+            run(slf, CallMode::Start, outcome::endpoint, |worker| worker.start_accept(None))
         }
 
         /// Delivers what was sent to a peer, closes the connection and releases the endpoint.
-        fn disconnect(&self, py: Python<'_>, peer: &Endpoint) -> Result<()> {
-            let (shared, peer) = (self.shared.clone(), peer.0);
-            process::interruptibly(py, move || {
-                shared.with_state_detached(|state| Ok(state.worker()?.disconnect(peer)?))
-            })?
+        fn disconnect(slf: &Bound<'_, Self>, peer: &Endpoint) -> CallResult {
+            run(slf, CallMode::Block, outcome::nothing, |worker| worker.start_disconnect(peer.0))
         }
 
         /// Waits until a matching message has come, and gives its status without receiving it.
@@ -106,7 +104,8 @@ methods! {
             slf: &Bound<'_, Self>, tag: Option<u64>, source: Option<&Endpoint>, mask: Option<u64>,
             channel: u16, timeout: Option<f64>,
         ) -> CallResult {
-            messages::wait_for(slf, Condition::Message(filter(tag, source, mask, channel, None)?), timeout)
+            let filter = filter(tag, source, mask, channel, timeout)?;
+            run(slf, CallMode::Block, outcome::status, |worker| worker.start_probe(filter))
         }
 
         /// Starts a `probe`, and gives its request.
@@ -116,7 +115,7 @@ methods! {
             channel: u16,
         ) -> CallResult {
             let filter = filter(tag, source, mask, channel, None)?;
-            start_condition_wait(slf, CallMode::Start, Condition::Message(filter), None)
+            run(slf, CallMode::Start, outcome::status, |worker| worker.start_probe(filter))
         }
 
         /// As `probe`, but gives None instead of waiting.
@@ -136,7 +135,8 @@ methods! {
             slf: &Bound<'_, Self>, tag: Option<u64>, source: Option<&Endpoint>, mask: Option<u64>,
             channel: u16, timeout: Option<f64>,
         ) -> CallResult {
-            messages::wait_for(slf, Condition::Claim(filter(tag, source, mask, channel, None)?), timeout)
+            let filter = filter(tag, source, mask, channel, timeout)?;
+            run(slf, CallMode::Block, outcome::claim, |worker| worker.start_claim(filter))
         }
 
         /// Starts a `claim`, and gives its request.
@@ -146,7 +146,7 @@ methods! {
             channel: u16,
         ) -> CallResult {
             let filter = filter(tag, source, mask, channel, None)?;
-            start_condition_wait(slf, CallMode::Start, Condition::Claim(filter), None)
+            run(slf, CallMode::Start, outcome::claim, |worker| worker.start_claim(filter))
         }
 
         /// As `claim`, but gives None instead of waiting.
@@ -228,14 +228,13 @@ methods! {
 
         /// Runs handlers until the worker is closed, or for `timeout` seconds.
         #[pyo3(signature = (timeout=None))]
-        fn serve(slf: &Bound<'_, Self>, timeout: Option<f64>) -> CallResult {
-            let limit = arguments::timeout(timeout)?.map(|time| (time, ""));
-            start_condition_wait(slf, CallMode::Block, Condition::Forever, limit)
+        fn serve(slf: &Bound<'_, Self>, timeout: Option<f64>) -> Result<()> {
+            Request::serving(slf)?.block(slf.py(), arguments::timeout(timeout)?).map(drop)
         }
 
         /// Gives a request that ends when the worker is closed. Await it, so that the event loop runs the handlers.
-        fn start_serve(slf: &Bound<'_, Self>) -> CallResult {
-            start_condition_wait(slf, CallMode::Start, Condition::Forever, None)
+        fn start_serve(slf: &Bound<'_, Self>) -> Result<Request> {
+            Request::serving(slf)
         }
 
         /// The lanes to a peer, the paths that were refused, and the reasons for both, as text.
@@ -280,7 +279,7 @@ methods! {
         slf: &Bound<'_, Self>, peer: &Endpoint, tag: u64, buffer: &Bound<'_, PyAny>, channel: u16,
         data: Option<u64>, level: &str, timeout: Option<f64>,
     ) = |mode| {
-        messages::send(slf, mode, &SendOptions::new(peer, tag, channel, data, level, timeout)?, buffer)
+        send::send(slf, mode, &SendOptions::new(peer, tag, channel, data, level, timeout)?, buffer)
     }
 
     /// Waits for a message, puts it at the start of `buffer`, and gives its status.
@@ -292,7 +291,9 @@ methods! {
         slf: &Bound<'_, Self>, tag: Option<u64>, buffer: &Bound<'_, PyAny>, source: Option<&Endpoint>,
         mask: Option<u64>, channel: u16, timeout: Option<f64>,
     ) = |mode| {
-        messages::recv(slf, mode, filter(tag, source, mask, channel, timeout)?, buffer)
+        let filter = filter(tag, source, mask, channel, timeout)?;
+        let target = HeldBuffer::strided(buffer, BufferAccess::Write)?;
+        run(slf, mode, outcome::received, |worker| target.start_recv(worker, filter))
     }
 
     /// As `recv`, for a message of any length. It gives the status, and the bytes as a memoryview.
@@ -301,13 +302,15 @@ methods! {
         slf: &Bound<'_, Self>, tag: Option<u64>, source: Option<&Endpoint>, mask: Option<u64>, channel: u16,
         timeout: Option<f64>,
     ) = |mode| {
-        messages::recv_payload(slf, mode, filter(tag, source, mask, channel, timeout)?)
+        let filter = filter(tag, source, mask, channel, timeout)?;
+        run(slf, mode, outcome::payload, |worker| worker.start_recv_payload(filter))
     }
 
     /// Receives a message that was claimed, and gives its status. `claim.status.nbytes` is the room that it needs.
     #[pyo3(signature = (claim, buffer))]
     fn recv_claimed, start_recv_claimed(slf: &Bound<'_, Self>, claim: &Claim, buffer: &Bound<'_, PyAny>) = |mode| {
-        messages::recv_claimed(slf, mode, claim, buffer)
+        let (held, claim) = (HeldBuffer::contiguous(buffer, BufferAccess::Write)?, claim.take()?);
+        run(slf, mode, outcome::received, |worker| worker.start_recv_claimed::<u8, _>(claim, held))
     }
 
     /// Sends a one-way active message, with up to eight arguments of 64 bits, and returns when `payload` may be
@@ -318,7 +321,8 @@ methods! {
         slf: &Bound<'_, Self>, peer: &Endpoint, handler: u16, payload: Option<&Bound<'_, PyAny>>,
         args: Vec<u64>, level: &str, timeout: Option<f64>,
     ) = |mode| {
-        messages::send_active(slf, mode, peer, active(handler, &args, level, timeout)?, payload)
+        let (active, held) = (active(handler, &args, level, timeout)?, HeldBuffer::payload(payload)?);
+        run(slf, mode, outcome::released, |worker| worker.start_send_active::<u8, _>(peer.0, active, held))
     }
 
     /// Runs a handler at the peer, and gives its reply. It raises `RejectedError` if there is none.
@@ -328,7 +332,8 @@ methods! {
         slf: &Bound<'_, Self>, peer: &Endpoint, handler: u16, payload: Option<&Bound<'_, PyAny>>,
         args: Vec<u64>, timeout: Option<f64>,
     ) = |mode| {
-        messages::call(slf, mode, peer, active(handler, &args, "local", timeout)?, payload)
+        let (active, held) = (active(handler, &args, "local", timeout)?, HeldBuffer::payload(payload)?);
+        run(slf, mode, outcome::reply, |worker| worker.start_call::<u8, _>(peer.0, active, held))
     }
 
     /// Writes `buffer` into a peer's region. The peer's program takes no part.
@@ -336,7 +341,8 @@ methods! {
     fn put, start_put(
         slf: &Bound<'_, Self>, remote: &Remote, buffer: &Bound<'_, PyAny>, timeout: Option<f64>,
     ) = |mode| {
-        one_sided::put(slf, mode, remote.with_timeout(timeout)?, buffer)
+        let (remote, source) = (remote.with_timeout(timeout)?, HeldBuffer::strided(buffer, BufferAccess::Read)?);
+        run(slf, mode, outcome::released, |worker| source.start_put(worker, &remote))
     }
 
     /// Fills `buffer` from a peer's region.
@@ -344,7 +350,8 @@ methods! {
     fn get, start_get(
         slf: &Bound<'_, Self>, remote: &Remote, buffer: &Bound<'_, PyAny>, timeout: Option<f64>,
     ) = |mode| {
-        one_sided::get(slf, mode, remote.with_timeout(timeout)?, buffer)
+        let (remote, target) = (remote.with_timeout(timeout)?, HeldBuffer::strided(buffer, BufferAccess::Write)?);
+        run(slf, mode, outcome::released, |worker| target.start_get(worker, &remote))
     }
 
     /// Atomically combines `operand` into a number of a peer's region, and gives the number that was there.
@@ -355,7 +362,7 @@ methods! {
         slf: &Bound<'_, Self>, remote: &Remote, operation: &str, operand: &Bound<'_, PyAny>,
         dtype: Option<&Bound<'_, PyAny>>, timeout: Option<f64>,
     ) = |mode| {
-        one_sided::fetch(slf, mode, &remote.with_timeout(timeout)?, operation, operand, dtype)
+        atomics::fetch(slf, mode, &remote.with_timeout(timeout)?, operation, operand, dtype)
     }
 
     /// Atomically stores `new` if the number has the bits of `expected`, and gives the number that was there.
@@ -364,7 +371,7 @@ methods! {
         slf: &Bound<'_, Self>, remote: &Remote, expected: &Bound<'_, PyAny>, new: &Bound<'_, PyAny>,
         dtype: Option<&Bound<'_, PyAny>>, timeout: Option<f64>,
     ) = |mode| {
-        one_sided::compare_swap(slf, mode, &remote.with_timeout(timeout)?, [expected, new], dtype)
+        atomics::compare_swap(slf, mode, &remote.with_timeout(timeout)?, [expected, new], dtype)
     }
 
     /// Combines an array into a peer's array of the same dtype, each element atomically.
@@ -373,13 +380,18 @@ methods! {
         slf: &Bound<'_, Self>, remote: &Remote, operation: &str, operands: &Bound<'_, PyAny>,
         timeout: Option<f64>,
     ) = |mode| {
-        one_sided::accumulate(slf, mode, &remote.with_timeout(timeout)?, operation, operands)
+        let (remote, operation) = (remote.with_timeout(timeout)?, arguments::operation(operation)?);
+        let (held, number) = HeldBuffer::numbers(operands, BufferAccess::Read)?;
+        run(slf, mode, outcome::released, |worker| {
+            with_number!(number, T => worker.start_accumulate::<T, _>(&remote, operation, held))
+        })
     }
 
     /// Waits until the puts, gets and atomics that were started to a peer have taken effect.
     #[pyo3(signature = (peer, *, timeout=None))]
     fn flush, start_flush(slf: &Bound<'_, Self>, peer: &Endpoint, timeout: Option<f64>) = |mode| {
-        one_sided::flush(slf, mode, peer, timeout)
+        let timeout = arguments::timeout(timeout)?;
+        run(slf, mode, outcome::nothing, |worker| worker.start_flush(peer.0, timeout))
     }
 
     /// Waits until a counter is at least `value`. With a `source`, it fails if that peer does.
@@ -388,6 +400,7 @@ methods! {
         slf: &Bound<'_, Self>, counter: &Counter, value: u64, source: Option<&Endpoint>,
         timeout: Option<f64>,
     ) = |mode| {
-        one_sided::wait_counter(slf, mode, counter, value, source, timeout)
+        let until = arguments::until(value, source, timeout)?;
+        run(slf, mode, outcome::nothing, |worker| worker.start_wait_counter(&counter.0, until))
     }
 }

@@ -5,22 +5,19 @@ mod methods;
 use std::{
     mem,
     net::SocketAddr,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex},
     thread,
 };
 
 use pyo3::{prelude::*, types::PyDict};
 
 use crate::{
-    arguments,
     buffers::release_dropped,
     context::Context,
     error::{CallError, Result},
     events::EventQueue,
-    large_messages, process,
-    request::{CallMode, CallResult, start_condition_wait},
+    large_messages, lock, process,
     shared_worker::{SharedWorker, WorkerOrJob},
-    table::Condition,
     values::LastStatus,
 };
 
@@ -63,12 +60,8 @@ impl Worker {
 
     /// Takes over the ports and callbacks of the Python object that wrapped this worker before.
     pub fn take_over_from(&self, py: Python<'_>, old: &Self) -> PyResult<()> {
-        *self.ports() = mem::take(&mut old.ports());
+        *lock(&self.ports) = mem::take(&mut lock(&old.ports));
         self.callbacks.bind(py).update(old.callbacks.bind(py).as_mapping())
-    }
-
-    fn ports(&self) -> MutexGuard<'_, Vec<SocketAddr>> {
-        self.ports.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn open_port(&self, py: Python<'_>, host_and_port: &str) -> Result<u16> {
@@ -76,17 +69,17 @@ impl Worker {
         let bound = py.detach(|| {
             self.shared.with_state_detached(|state| Ok(state.worker()?.listen(host_and_port)?))
         })?;
-        self.ports().push(bound);
+        lock(&self.ports).push(bound);
         Ok(bound.port())
     }
 
     fn close_port(&self, py: Python<'_>, port: u16) -> Result<()> {
-        let bound: Vec<_> = self.ports().iter().copied().filter(|bound| bound.port() == port).collect();
+        let bound: Vec<_> = lock(&self.ports).iter().copied().filter(|bound| bound.port() == port).collect();
         if bound.is_empty() {
             return Err(CallError::invalid(format!("this worker does not listen on port {port}")));
         }
         self.with(py, |worker| bound.iter().try_for_each(|&bound| worker.stop_listening(bound)))?;
-        self.ports().retain(|open| !bound.contains(open));
+        lock(&self.ports).retain(|open| !bound.contains(open));
         Ok(())
     }
 
@@ -97,21 +90,6 @@ impl Worker {
         call: impl FnOnce(&mut lanewire::Worker) -> lanewire::Result<T> + Send,
     ) -> Result<T> {
         self.shared.with_state(py, |state| Ok(call(state.worker()?)?))
-    }
-
-    fn dial_with_mode(
-        slf: &Bound<'_, Self>,
-        mode: CallMode,
-        host_and_port: &str,
-        timeout: Option<f64>,
-    ) -> CallResult {
-        let (shared, what) = (&slf.get().shared, format!("{host_and_port} did not answer"));
-        let limit = arguments::timeout(timeout)?.map(|time| (time, what.as_str()));
-        // Resolving the name may block, so the GIL is released.
-        let peer = slf.py().detach(|| {
-            shared.with_state_detached(|state| Ok(state.worker()?.dial_lazily(host_and_port)?))
-        })?;
-        start_condition_wait(slf, mode, Condition::Dialled(peer), limit)
     }
 }
 
