@@ -63,11 +63,11 @@ impl<'a> Active<'a> {
         Self { timeout: Some(timeout), ..self }
     }
 
-    /// Splits off the borrowed arguments, so that the rest of the message is `'static`.
+    /// Splits off a copy of the borrowed arguments, so that the rest of the message is `'static`.
     #[inline]
-    pub(crate) fn split(self) -> (Active<'static>, &'a [u64]) {
+    pub(crate) fn detach(self) -> Result<(Active<'static>, Args)> {
         let Self { handler, args, level, timeout } = self;
-        (Active { handler, args: &[], level, timeout }, args)
+        check_args(args).map(|()| (Active { handler, args: &[], level, timeout }, Args::copy_of(args)))
     }
 
     #[cfg_attr(not(debug_assertions), inline(always))]
@@ -311,13 +311,8 @@ impl Worker {
 }
 
 fn start_reply(guard: &mut EngineGuard<'_>, token: ReplyToken, args: &[u64], source: Span) -> OpId {
-    let admitted = check_args(args).and_then(|()| {
-        let (caller, call) = token.into_call(guard.owner_state.id)?;
-        guard.engine.admit_late_reply(caller, call, source.len()).map(|()| (caller, call))
-    });
-    match admitted {
-        Ok((caller, call)) => {
-            let header = Header::new(Kind::Reply, 0, Some(call), args);
+    match token.into_header(guard, args, source.len()) {
+        Ok((caller, header)) => {
             guard.engine.start_send(Status::of(caller, source.len()), header, source, Level::Local, None)
         }
         Err(error) => guard.engine.failed_op(error),

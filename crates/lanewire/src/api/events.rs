@@ -1,7 +1,7 @@
 //! Making progress without an operation to wait for, and joining an event loop.
 
 use std::{
-    fmt, io,
+    io,
     os::fd::{AsFd, BorrowedFd},
     sync::{
         Arc,
@@ -22,9 +22,10 @@ use crate::{
 /// Wakes a worker from another thread: it ends [`Worker::wait_for_activity`] or
 /// [`CompletionQueue::wait`](super::CompletionQueue::wait), and makes the worker's descriptor readable. A
 /// wake that comes before the wait is not lost.
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub struct Waker(Arc<WakerState>);
 
+#[derive(Debug)]
 struct WakerState {
     is_woken: AtomicBool,
     wake_fd: Arc<EventFd>,
@@ -51,12 +52,6 @@ impl Waker {
     }
 }
 
-impl fmt::Debug for Waker {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.debug_struct("Waker").finish_non_exhaustive()
-    }
-}
-
 impl Worker {
     /// Makes progress without blocking: sends batched messages, moves data and runs handlers. Returns true if
     /// there has been any activity since the last call.
@@ -65,8 +60,7 @@ impl Worker {
         let mut guard = self.enter()?;
         guard.engine.set_armed(false);
         guard.poll();
-        Ok(std::mem::replace(&mut guard.owner_state.seen_activity, guard.engine.reactor.activity)
-            != guard.engine.reactor.activity)
+        Ok(guard.take_activity())
     }
 
     /// Makes progress until there is activity or a [`Waker`] is used, and sleeps while idle. Returns false on
@@ -129,8 +123,7 @@ impl Worker {
         let mut guard = enter(&mut self.key, &mut self.owner_state)?;
         guard.engine.reactor.expect_events();
         guard.progress();
-        let is_quiet = std::mem::replace(&mut guard.owner_state.seen_activity, guard.engine.reactor.activity)
-            == guard.engine.reactor.activity;
+        let is_quiet = !guard.take_activity();
         let is_armed = !self.waker.take() && is_quiet && guard.engine.arm(true);
         guard.engine.set_armed(is_armed);
         Ok(is_armed)

@@ -1,6 +1,7 @@
 //! The owner's guard on the engine, and its wait loop: spin, then yield, then sleep.
 
 use std::{
+    mem,
     os::fd::AsFd,
     panic,
     time::{Duration, Instant},
@@ -154,6 +155,13 @@ impl EngineGuard<'_> {
         }
     }
 
+    /// Whether there has been any activity since this was last called.
+    #[inline(always)]
+    pub fn take_activity(&mut self) -> bool {
+        mem::replace(&mut self.owner_state.seen_activity, self.engine.reactor.activity)
+            != self.engine.reactor.activity
+    }
+
     /// How many times the fast receive path may poll the rings. Zero while the core is contended.
     #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn spins(&self) -> u32 {
@@ -280,7 +288,18 @@ impl EngineGuard<'_> {
         }
         let borrow = Borrow(self, op);
         borrow.0.wait_for(op, None);
-        std::mem::forget(borrow);
+        mem::forget(borrow);
+    }
+
+    /// Starts a task as an operation, and drops earlier tasks that the service thread has finished. Those
+    /// would otherwise pile up if every request completes before the owner waits, as the owner then takes no
+    /// turn.
+    pub fn start_owned(&mut self, task: Box<dyn Task>, timeout: Option<Duration>) -> OpId {
+        // Start the task first: dropping a buffer may panic, and must not drop this task while its operations
+        // point into it.
+        let op = self.engine.start_task(TaskBody::Owned(task), timeout);
+        self.owner_state.handlers.run_deferred_drops(&mut self.engine);
+        op
     }
 
     /// Runs a task to completion.

@@ -2,6 +2,7 @@
 //! them.
 
 mod active;
+mod active_message;
 mod atomics;
 mod blocking;
 mod completions;
@@ -19,21 +20,19 @@ mod one_sided;
 mod plan;
 mod polling;
 pub mod raw;
-mod raw_one_sided;
 mod region;
 mod request;
 mod shared;
 mod stable_box;
-mod tasks;
 mod wait_policy;
 mod worker;
 
 pub use active::{Active, Call, Reply};
+pub use active_message::{ActiveMessage, LargeMessage, Placement, ReplyToken};
 pub use completions::CompletionQueue;
 pub use context::Context;
 pub use counter::{Counter, Until};
 pub use events::Waker;
-pub use handlers::{ActiveMessage, LargeMessage, Placement, ReplyToken};
 pub use message_queue::MessageQueue;
 pub use plan::{Plan, Queue};
 pub use region::{Part, Region};
@@ -42,5 +41,4 @@ pub use wait_policy::{WaitPolicy, WaitStep};
 pub use worker::Worker;
 pub(crate) use {
     active::check_args, connections::route_to_listener, guard::EngineGuard, nonblocking::target_of,
-    request::ClosedResults,
 };

@@ -23,6 +23,7 @@
 #![allow(unsafe_code)]
 
 mod multi_receive;
+mod one_sided;
 
 pub use multi_receive::{MultiReceive, Packed};
 
@@ -39,7 +40,7 @@ use crate::{
 /// An operation has ended when its call returns an error or [`Started::Done`], when [`poll`](Self::poll) has
 /// returned its token, or when its worker has closed.
 #[derive(Debug)]
-pub struct Raw<'w>(pub(super) &'w mut Worker);
+pub struct Raw<'w>(&'w mut Worker);
 
 /// Whether an operation completed at once or is pending. No variant will be added, so a `match` needs no
 /// wildcard.
@@ -79,12 +80,25 @@ impl Worker {
 
 impl EngineGuard<'_> {
     #[inline(always)]
-    pub(super) fn started(&mut self, op: OpId, token: u64) -> Result<Started> {
+    fn started(&mut self, op: OpId, token: u64) -> Result<Started> {
         if self.engine.is_done(op) {
             return self.engine.collect(op).map(Started::Done);
         }
         self.engine.complete_to_token(op, token);
         Ok(Started::Pending(Ticket { worker: self.owner_state.id, op }))
+    }
+}
+
+/// # Safety
+/// As for [`Span::new`], for each piece.
+#[inline]
+unsafe fn source_of(pieces: &[(*const u8, usize)]) -> Result<Span> {
+    // SAFETY: the caller vouches for the bytes.
+    unsafe {
+        match *pieces {
+            [(start, len)] => Ok(Span::new(start, len)),
+            _ => Span::of_pieces(pieces.iter().copied()),
+        }
     }
 }
 
@@ -268,8 +282,7 @@ impl Raw<'_> {
         while let Some((token, result)) = guard.engine.take_finished() {
             each(Completion { token, result });
         }
-        Ok(std::mem::replace(&mut guard.owner_state.seen_activity, guard.engine.reactor.activity)
-            != guard.engine.reactor.activity)
+        Ok(guard.take_activity())
     }
 
     /// Backs off in a polling loop that cannot sleep. Call it after each idle poll, with the number of idle

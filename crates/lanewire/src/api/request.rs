@@ -1,6 +1,6 @@
 //! Handles for pending operations, and waiting for them.
 
-use std::{fmt, io, mem, sync::Arc, time::Duration};
+use std::{fmt, io, mem, time::Duration};
 
 use super::{
     Worker,
@@ -10,7 +10,6 @@ use super::{
 };
 use crate::{
     error::{Error, Result},
-    handover::Gate,
     message::Status,
     os::fork,
     protocol::{BufferOwner, Condition, Engine, OpId, Sink},
@@ -37,6 +36,14 @@ struct PendingOp<B: Send + 'static> {
     op: OpId,
     stable_box: Option<StableBox<B>>,
     finish: Option<Finish<B>>,
+}
+
+impl<B: Send + 'static> PendingOp<B> {
+    /// The engine must have let go of the buffer.
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    fn into_buffer(mut self, pool: &mut StableBoxPool) -> B {
+        self.stable_box.take().expect("a pending request has its buffer").take(pool)
+    }
 }
 
 impl<B: Send + 'static> Drop for PendingOp<B> {
@@ -106,37 +113,26 @@ impl<B: Send + 'static> Request<B> {
         has_ended.then(|| Box::new(guard.engine.notices.pop_back()) as BufferOwner)
     }
 
-    /// Returns the result and buffer of a request that never became an operation, or whose worker has closed.
-    /// A request that was still pending then fails with `cause`.
-    ///
-    /// # Panics
-    /// If its worker may still touch the buffer.
-    pub(crate) fn recover_buffer(
-        self,
-        closed_results: &ClosedResults,
-        cause: impl FnOnce() -> Error,
-    ) -> Result<(Status, B), Failed<B>> {
-        let (result, buffer) = match self.0 {
-            RequestState::Ready(result, buffer) => (result, buffer),
-            RequestState::Pending(mut pending) => {
-                let op = pending.op;
-                let collect = |engine: &mut Engine| {
-                    if let (true, Some(finish), Some(stable_box)) =
-                        (engine.is_done(op), pending.finish, &mut pending.stable_box)
-                    {
-                        finish(stable_box.get(), engine, op);
-                    }
-                    engine.is_done(op).then(|| engine.collect(op))
-                };
-                let result = closed_results.engine_of(pending.worker).and_then(|gate| gate.visit(collect)?);
-                let stable_box = pending.stable_box.take().expect("a pending request has its buffer");
-                (result.unwrap_or_else(|| Err(cause())), stable_box.take(&mut StableBoxPool::default()))
+    /// Ends a request in a forked child, where no engine touches its buffer.
+    pub(crate) fn end_in_child(self) -> Result<(Status, B), Failed<B>> {
+        match self.0 {
+            RequestState::Ready(result, buffer) => with_buffer(result, buffer),
+            RequestState::Pending(pending) => {
+                assert!(
+                    fork::find::<Shared>(pending.worker).is_none(),
+                    "this request's worker is still open"
+                );
+                with_buffer(Err(Error::forked()), pending.into_buffer(&mut StableBoxPool::default()))
             }
-        };
-        match result {
-            Ok(status) => Ok((status, buffer)),
-            Err(error) => Err(Failed { error, buffer }),
         }
+    }
+}
+
+#[cfg_attr(not(debug_assertions), inline(always))]
+fn with_buffer<B>(result: Result<Status>, buffer: B) -> Result<(Status, B), Failed<B>> {
+    match result {
+        Ok(status) => Ok((status, buffer)),
+        Err(error) => Err(Failed { error, buffer }),
     }
 }
 
@@ -152,17 +148,6 @@ impl Request<()> {
             Ok(condition) => guard.engine.start_condition(condition, timeout),
             Err(error) => guard.engine.failed_op(error),
         })
-    }
-}
-
-/// The uncollected results of a worker that has closed. The default value has none.
-#[derive(Default)]
-pub struct ClosedResults(Option<(u64, Arc<Gate<Engine>>)>);
-
-impl ClosedResults {
-    fn engine_of(&self, worker: u64) -> Option<&Gate<Engine>> {
-        assert!(fork::find::<Shared>(worker).is_none(), "this request's worker is still open");
-        self.0.as_ref().filter(|(id, _)| *id == worker).map(|(_, gate)| &**gate)
     }
 }
 
@@ -254,10 +239,7 @@ impl Worker {
             RequestState::Ready(result, buffer) => (result, buffer),
             RequestState::Pending(pending) => self.wait_pending(pending),
         };
-        match result {
-            Ok(status) => Ok((status, buffer)),
-            Err(error) => Err(Failed { error, buffer }),
-        }
+        with_buffer(result, buffer)
     }
 
     #[cfg_attr(not(debug_assertions), inline(always))]
@@ -273,8 +255,7 @@ impl Worker {
             }
             guard.engine.collect(op)
         });
-        let stable_box = pending.stable_box.take().expect("a pending request has its buffer");
-        (result, stable_box.take(&mut self.owner_state.box_pool))
+        (result, pending.into_buffer(&mut self.owner_state.box_pool))
     }
 
     /// Returns whether a request has completed. If it has not yet, this first makes progress once. After
@@ -331,11 +312,6 @@ impl Worker {
         })
     }
 
-    /// Closes the worker, and keeps the results of its requests.
-    pub(crate) fn shut_keeping_results(&mut self) -> (Result<()>, ClosedResults) {
-        (self.shut(), ClosedResults(Some((self.owner_state.id, self.key.gate().clone()))))
-    }
-
     /// Tries to cancel a request. That succeeds for a receive that has not matched, and for a send that no
     /// receive has matched. [`wait`](Self::wait) then returns either `Cancelled` or the operation's normal
     /// result.
@@ -364,11 +340,7 @@ impl Worker {
         }
         match request.0 {
             RequestState::Ready(_, buffer) => buffer,
-            RequestState::Pending(mut pending) => pending
-                .stable_box
-                .take()
-                .expect("a pending request has its buffer")
-                .take(&mut self.owner_state.box_pool),
+            RequestState::Pending(pending) => pending.into_buffer(&mut self.owner_state.box_pool),
         }
     }
 }

@@ -10,19 +10,16 @@ use std::{
 use super::Worker;
 use crate::{
     handover::{DUE, FORKED, Gate, HALT, MAIL, ProgressTarget, ServiceRequest},
-    message::Endpoint,
     os::{
         fork::{self, ForkAware},
         poller::{EventFd, Poller},
     },
     protocol::{BufferOwner, Engine, OpId},
-    wire::frame::Reason,
 };
 
-/// A message to the engine from any thread: a handle was dropped, or a closure is to run on the engine.
+/// A message to the engine from any thread: a request was dropped, or a closure is to run on the engine.
 pub enum Mail {
     Request(OpId, BufferOwner),
-    ReplyToken { caller: Endpoint, call: u64 },
     DeferredCall(DeferredCall),
 }
 
@@ -53,7 +50,6 @@ impl Shared {
         for mail in all {
             match mail {
                 Mail::Request(op, buffer_owner) => engine.adopt(op, Some(buffer_owner)),
-                Mail::ReplyToken { caller, call } => engine.refuse_call(caller, call, Reason::Unanswered),
                 Mail::DeferredCall(deferred_call) => deferred_call(engine),
             }
         }

@@ -7,12 +7,12 @@ use std::{
     mem,
     panic::{AssertUnwindSafe, catch_unwind, resume_unwind},
     sync::{Arc, Mutex, OnceLock},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use super::{
-    Context, WaitPolicy, Waker, exit::deliver_completed_sends, handlers::Handlers, polling::Preemption,
-    shared::Shared, stable_box::StableBoxPool,
+    Context, WaitPolicy, Waker, exit::deliver_completed_sends, guard::enter, handlers::Handlers,
+    polling::Preemption, shared::Shared, stable_box::StableBoxPool,
 };
 use crate::{
     error::{Error, ErrorKind, Result},
@@ -24,7 +24,7 @@ use crate::{
         fork::{self, Generation},
         poller::{EventFd, Poller},
     },
-    protocol::{BufferOwner, Engine, Notice, Stats},
+    protocol::{BufferOwner, Engine, Stats},
     wire::address::Address,
 };
 
@@ -48,6 +48,8 @@ pub struct Worker {
     pub(super) waker: Waker,
     address: Address,
     context: Context,
+    /// When closing began, and the endpoints that it concerns.
+    closing: Option<(Instant, Vec<Endpoint>)>,
     is_closed: bool,
     expects_exit: bool,
 }
@@ -130,6 +132,7 @@ impl Worker {
             waker,
             address,
             context: context.clone(),
+            closing: None,
             is_closed: false,
             expects_exit: false,
         })
@@ -145,9 +148,10 @@ impl Worker {
         &self.context
     }
 
-    /// The buffers of abandoned requests, if the owner collects them to drop later.
-    pub(crate) fn deferred_drops(&mut self) -> Option<&mut Vec<Notice>> {
-        self.owner_state.handlers.deferred_drops.as_mut()
+    /// Takes the buffers of abandoned requests, if the owner collects them to drop later.
+    pub(crate) fn take_deferred_drops(&mut self) -> Option<BufferOwner> {
+        let kept = self.owner_state.handlers.deferred_drops.as_mut().filter(|kept| !kept.is_empty())?;
+        Some(Box::new(mem::take(kept)))
     }
 
     /// The counters of each lane, and the depths of the queues.
@@ -179,7 +183,30 @@ impl Worker {
         self.expects_exit = true;
     }
 
-    pub(super) fn shut(&mut self) -> Result<()> {
+    /// Starts to close every session, unless that has begun. [`shut`](Self::shut) finishes.
+    pub(crate) fn begin_close(&mut self) -> Result<()> {
+        if self.closing.is_none() {
+            let mut guard = enter(&mut self.key, &mut self.owner_state)?;
+            let endpoints = guard.engine.endpoints_to_close();
+            endpoints.iter().for_each(|&endpoint| guard.engine.begin_close(endpoint));
+            self.closing = Some((os::now(), endpoints));
+        }
+        Ok(())
+    }
+
+    /// How much longer closing may take, once it has begun.
+    pub(crate) fn close_time_left(&self) -> Option<Duration> {
+        let (start, _) = self.closing.as_ref()?;
+        Some(self.context.local.config.close_timeout.saturating_sub(os::now() - *start))
+    }
+
+    #[inline]
+    pub(crate) fn is_closed(&self) -> bool {
+        self.is_closed
+    }
+
+    /// Closes the worker. The results of its requests can still be collected.
+    pub(crate) fn shut(&mut self) -> Result<()> {
         if mem::replace(&mut self.is_closed, true) {
             return Ok(());
         }
@@ -212,11 +239,11 @@ impl Worker {
     }
 
     fn deliver_last_messages(&mut self) -> Result<()> {
+        self.begin_close()?;
         let (timeout, expects_exit, start) =
-            (self.context.local.config.close_timeout, self.expects_exit, os::now());
+            (self.close_time_left().unwrap_or_default(), self.expects_exit, os::now());
+        let (_, endpoints) = self.closing.take().expect("closing has begun");
         let mut guard = self.enter()?;
-        let endpoints = guard.engine.endpoints_to_close();
-        endpoints.iter().for_each(|&endpoint| guard.engine.begin_close(endpoint));
         let mut wait = if expects_exit { timeout.min(GOODBYE_GRACE) } else { timeout };
         while guard.wait_until(Some(wait), |engine, _| engine.is_all_closed().then_some(())).is_none()
             && expects_exit

@@ -103,7 +103,10 @@ impl Driver {
         } else if wait_step == WaitStep::Sleep {
             self.sleep(&mut state, waker);
         }
-        state.run_deferred_drops();
+        // Only the driver drops the buffers of abandoned operations, as a user's thread may hold a lock that
+        // their `Drop` takes.
+        let buffers = state.lifecycle.worker.take_deferred_drops();
+        state.to_drop.extend(buffers);
         let step = match (state.lifecycle.outcome(), &state.driver_state) {
             (Some(outcome), _) => DriverStep::End(outcome),
             (None, DriverState::Awake) => DriverStep::Yield,
@@ -123,7 +126,7 @@ impl Driver {
 
     /// Arms the worker for sleep. The driver stays awake if that finds more work.
     fn sleep(&self, state: &mut Guard<'_>, waker: &Waker) {
-        self.driver_fd.reset(state.lifecycle.time_left());
+        self.driver_fd.reset(state.lifecycle.worker.close_time_left());
         state.lifecycle.enter().into_iter().for_each(|mut guard| guard.engine.reactor.expect_events());
         let is_armed = state.turn_then(false, |guard| {
             let is_armed = guard.engine.arm(true);

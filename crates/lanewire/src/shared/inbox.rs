@@ -7,36 +7,26 @@ use std::{
 
 use foldhash::HashMap;
 
-use super::{Pending, SharedWorker, lock::lock, state::LockedState, transfers::OwnedArgs, waiting::WaitKey};
+use super::{Pending, SharedWorker, lock::lock, state::LockedState, waiting::WaitKey};
 use crate::{
-    api::{ActiveMessage, MessageQueue, ReplyToken},
+    api::{MessageQueue, ReplyToken},
     error::{Error, Result},
-    memory::{Element, Held, Payload, bytes_of},
+    memory::{Element, Held, Payload, Source, bytes_of},
     message::Endpoint,
     protocol::{BufferOwner, Permit},
+    wire::frame::Args,
 };
 
 /// An active message that is queued for a task.
 struct InboxMessage {
     source: Endpoint,
-    args: OwnedArgs,
+    args: Args,
     payload: Held,
     token: Option<ReplyToken>,
 }
 
-impl InboxMessage {
-    fn new(message: ActiveMessage<'_>) -> Self {
-        let token = message.expects_reply().then(|| message.defer().ok()).flatten();
-        Self {
-            source: message.source(),
-            args: OwnedArgs::new(message.args()),
-            token,
-            payload: message.into_held(),
-        }
-    }
-}
-
 /// The queues behind all of a worker's [`Inbox`]es.
+#[derive(Default)]
 pub struct Inboxes {
     /// The messages that handlers queued during a turn. Handlers cannot reach the worker's state, so this has
     /// its own lock.
@@ -47,10 +37,6 @@ pub struct Inboxes {
 }
 
 impl Inboxes {
-    pub fn new() -> Self {
-        Self { arrivals: Arc::default(), queues: HashMap::default(), blocked: Vec::new() }
-    }
-
     /// Moves new messages into their queues, and calls `notify` with the inbox id for each message that a
     /// task may now take.
     #[inline]
@@ -99,7 +85,13 @@ impl LockedState {
         self.inboxes.queues.insert(id, MessageQueue::new());
         worker.on_message(id, move |message| {
             let permit = message.permit(2 * size_of::<InboxMessage>());
-            lock(&arrivals).push((id, permit, InboxMessage::new(message)));
+            let token = message.expects_reply().then(|| message.defer().ok()).flatten();
+            let (source, args) = (message.source(), Args::copy_of(message.args()));
+            lock(&arrivals).push((
+                id,
+                permit,
+                InboxMessage { source, args, token, payload: message.into_held() },
+            ));
         });
         Ok(())
     }
@@ -147,6 +139,7 @@ impl SharedWorker {
 /// While a worker's inboxes hold more than `LANEWIRE_UNMATCHED_BUDGET`, the senders that filled them are held
 /// back, and other senders continue. A caller that does not read its replies is held back too. Dropping an
 /// inbox drops its messages: those calls, and later ones, fail with `Rejected`.
+#[derive(Debug)]
 #[must_use = "dropping the inbox rejects its messages"]
 pub struct Inbox {
     shared: SharedWorker,
@@ -180,16 +173,10 @@ impl Drop for Inbox {
     }
 }
 
-impl fmt::Debug for Inbox {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.debug_struct("Inbox").field("id", &self.id).finish_non_exhaustive()
-    }
-}
-
 /// An active message from an [`Inbox`]. If a call is dropped without a reply, it fails with `Rejected`.
 pub struct Incoming {
     source: Endpoint,
-    args: OwnedArgs,
+    args: Args,
     payload: Held,
     /// Behind a lock, so that a reply can borrow from the message.
     call: Mutex<Option<(ReplyToken, Permit)>>,
@@ -206,7 +193,7 @@ impl Incoming {
     /// The arguments.
     #[inline]
     pub fn args(&self) -> &[u64] {
-        &self.args
+        self.args.as_slice()
     }
 
     /// The payload.
@@ -237,7 +224,8 @@ impl Incoming {
     pub fn reply<T: Element>(&self, args: &[u64], payload: &[T]) -> Result<()> {
         let mut state = self.shared.core().lock()?;
         let mut guard = state.lifecycle.open_worker()?.enter()?;
-        self.take_token(args)?.answer(&mut guard, args, bytes_of(payload))
+        let (caller, header) = self.take_token(args)?.into_header(&mut guard, args, size_of_val(payload))?;
+        guard.engine.send_or_copy(caller, header, Source::of(bytes_of(payload))).map(drop)
     }
 
     /// Answers the call from a buffer that the future owns, so that a large payload is not copied.
@@ -247,8 +235,10 @@ impl Incoming {
     {
         match self.take_token(args) {
             Ok(token) => {
-                let args = OwnedArgs::new(args);
-                self.shared.start(payload, move |worker, payload| worker.start_reply(token, &args, payload))
+                let args = Args::copy_of(args);
+                self.shared.start(payload, move |worker, payload| {
+                    worker.start_reply(token, args.as_slice(), payload)
+                })
             }
             Err(error) => Pending::failed(error, payload, |outcome| outcome),
         }

@@ -17,7 +17,7 @@ use std::{
     thread,
 };
 
-use super::{lifecycle::OwnedWorker, state::LockedState};
+use super::{lifecycle::Lifecycle, state::LockedState};
 use crate::{
     api::Context,
     error::{Error, Result},
@@ -59,10 +59,10 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 impl Core {
-    pub fn new(owner: OwnedWorker, wake_fd: Arc<EventFd>) -> Self {
-        let (address, context) = (owner.worker.address(), owner.worker.context().clone());
+    pub fn new(lifecycle: Lifecycle, wake_fd: Arc<EventFd>) -> Self {
+        let (address, context) = (lifecycle.worker.address(), lifecycle.worker.context().clone());
         Self {
-            state: Mutex::new(LockedState::new(owner, address.worker, &context)),
+            state: Mutex::new(LockedState::new(lifecycle, address.worker)),
             contenders: AtomicUsize::new(0),
             deferred_calls: Mutex::default(),
             has_deferred_calls: AtomicBool::new(false),

@@ -24,7 +24,7 @@ use std::{fmt, sync::Arc};
 
 pub use driver::Driver;
 pub use inbox::{Inbox, Incoming};
-use lifecycle::OwnedWorker;
+use lifecycle::Lifecycle;
 use lock::Core;
 pub use pending::Pending;
 use state::LockedState;
@@ -81,7 +81,7 @@ impl Worker {
     ///
     /// Handlers and callbacks that are already set are kept, and run as [`SharedWorker::with`] describes.
     pub fn share(self) -> Result<(SharedWorker, Driver)> {
-        SharedWorker::new(OwnedWorker { worker: self, membership: None })
+        SharedWorker::new(Lifecycle::new(self, None))
     }
 }
 
@@ -106,19 +106,19 @@ impl Job {
     /// ```
     pub fn share(self) -> Result<(SharedWorker, Driver)> {
         let (worker, membership) = self.into_parts();
-        SharedWorker::new(OwnedWorker { worker, membership: Some(membership) })
+        SharedWorker::new(Lifecycle::new(worker, Some(membership)))
     }
 }
 
 impl SharedWorker {
-    fn new(mut owner: OwnedWorker) -> Result<(Self, Driver)> {
-        let guard = owner.worker.enter()?;
+    fn new(mut lifecycle: Lifecycle) -> Result<(Self, Driver)> {
+        let guard = lifecycle.worker.enter()?;
         guard.owner_state.handlers.deferred_drops = Some(Vec::new());
         let shared = guard.owner_state.shared.clone();
         drop(guard);
         let driver_fd = driver_fd::DriverFd::new(shared.poller.clone(), shared.wake_fd.clone())
             .map_err(|cause| Error::system("share the worker", &cause))?;
-        let core = Arc::new(Core::new(owner, shared.wake_fd.clone()));
+        let core = Arc::new(Core::new(lifecycle, shared.wake_fd.clone()));
         Ok((Self(Arc::new(Handle(core.clone()))), Driver::new(core, driver_fd)))
     }
 

@@ -14,7 +14,7 @@ use super::{
     waiting::spend_budget,
 };
 use crate::{
-    api::{ClosedResults, Failed, Request, Worker},
+    api::{Failed, Request, Worker},
     error::{Error, Result},
     message::Status,
     protocol::OpId,
@@ -103,7 +103,7 @@ impl<B: Send + 'static, T> Pending<B, T> {
                     let request = state.start(buffer, start);
                     match request.op(state.id) {
                         Some(_) => Stage::Started(shared.clone(), request),
-                        None => Stage::Ended(state.lifecycle.collect(request)),
+                        None => Stage::Ended(state.collect(request)),
                     }
                 }
                 Err(error) => Stage::Ended(Err(Failed { error, buffer })),
@@ -178,16 +178,13 @@ impl<B: Send + 'static, T> Pending<B, T> {
             _ => panic!("this future has given its result already"),
         };
         let may_spin = !mem::replace(&mut self.was_polled, true);
-        let state = match shared.core().lock_to_poll() {
-            Ok(state) => state,
-            Err(forked) => return Poll::Ready(request.recover_buffer(&ClosedResults::default(), || forked)),
-        };
+        let Ok(state) = shared.core().lock_to_poll() else { return Poll::Ready(request.end_in_child()) };
         let polled = match request.op(state.id) {
             Some(op) => state.poll_op(op, task, may_spin),
             None => Poll::Ready(state),
         };
         if let Poll::Ready(mut state) = polled {
-            return Poll::Ready(state.lifecycle.collect(request));
+            return Poll::Ready(state.collect(request));
         }
         drop(polled);
         self.stage = Stage::Started(shared, request);

@@ -10,11 +10,11 @@ use std::{
 use super::{
     driver_fd::DriverState,
     inbox::Inboxes,
-    lifecycle::{Lifecycle, OwnedWorker},
+    lifecycle::Lifecycle,
     waiting::{WaitKey, WaitQueues},
 };
 use crate::{
-    api::{Context, EngineGuard, Request, WaitPolicy},
+    api::{EngineGuard, Request, WaitPolicy},
     message::Endpoint,
     protocol::{BufferOwner, OpId},
 };
@@ -30,7 +30,8 @@ pub struct LockedState {
     pub waiters: Vec<Option<Waker>>,
     pub wait_queues: WaitQueues,
     pub inboxes: Inboxes,
-    /// Clients that were taken from the engine for an `accept` future that has not been polled since.
+    /// Clients that were taken from the engine for an `accept` future that has not been polled since. Those
+    /// futures are not requests, so that one that is leaked takes no client.
     pub clients: VecDeque<Endpoint>,
     /// The engine's activity count when completions were last dispatched.
     seen_activity: u64,
@@ -51,17 +52,17 @@ pub struct LockedState {
 }
 
 impl LockedState {
-    pub fn new(owner: OwnedWorker, id: u64, context: &Context) -> Self {
+    pub fn new(lifecycle: Lifecycle, id: u64) -> Self {
         Self {
             id,
-            lifecycle: Lifecycle::new(owner, context.local.config.close_timeout),
+            wait_policy: lifecycle.worker.context().wait_policy(),
+            lifecycle,
             waiters: Vec::new(),
             wait_queues: WaitQueues::default(),
-            inboxes: Inboxes::new(),
+            inboxes: Inboxes::default(),
             clients: VecDeque::new(),
             seen_activity: 0,
             backlog: 0,
-            wait_policy: context.wait_policy(),
             is_spinning: false,
             streak: 0,
             driver_state: DriverState::Awake,
@@ -99,7 +100,7 @@ impl LockedState {
     /// service thread cannot intervene.
     pub fn turn_then<R>(&mut self, lingers: bool, then: impl FnOnce(&mut EngineGuard<'_>) -> R) -> Option<R> {
         let Some(mut guard) = self.lifecycle.enter() else {
-            let poisoned = self.lifecycle.worker()?.enter().err()?;
+            let poisoned = self.lifecycle.worker.enter().err()?;
             self.close_for(poisoned);
             return None;
         };
@@ -180,15 +181,5 @@ impl LockedState {
         }
         // A message that the request gave back may have completed another receive.
         self.dispatch_events();
-    }
-
-    /// Queues the buffers of abandoned operations to be dropped once the lock is released. Only the driver
-    /// does this, as a user's thread may hold a lock that their `Drop` takes.
-    pub fn run_deferred_drops(&mut self) {
-        if let Some(deferred_drops) =
-            self.lifecycle.deferred_drops().filter(|deferred_drops| !deferred_drops.is_empty())
-        {
-            self.to_drop.push(Box::new(mem::take(deferred_drops)));
-        }
     }
 }

@@ -1,46 +1,16 @@
 //! Messages, calls and one-sided transfers, as futures.
 
-use std::ops::Deref;
-
 use super::{
     Pending, SharedWorker,
     pending::{Outcome, without_result},
 };
 use crate::{
-    api::{Active, Call, Counter, Reply, Until, Worker, check_args},
+    api::{Active, Call, Counter, Reply, Until, Worker},
     error::Result,
     memory::{Element, Number, Operation, Payload},
     message::{Endpoint, Envelope, Filter, Status},
     region::Remote,
 };
-
-/// A copy of an active message's arguments.
-pub struct OwnedArgs([u64; Active::MAX_ARGS], usize);
-
-impl OwnedArgs {
-    /// The caller must have checked the number of arguments.
-    #[inline]
-    pub fn new(args: &[u64]) -> Self {
-        let mut words = [0; Active::MAX_ARGS];
-        words[..args.len()].copy_from_slice(args);
-        Self(words, args.len())
-    }
-}
-
-impl Deref for OwnedArgs {
-    type Target = [u64];
-
-    #[inline]
-    fn deref(&self) -> &[u64] {
-        &self.0[..self.1]
-    }
-}
-
-#[inline]
-fn copy_of(active: Active<'_>) -> Result<(Active<'static>, OwnedArgs)> {
-    let (active, args) = active.split();
-    check_args(args).map(|()| (active, OwnedArgs::new(args)))
-}
 
 /// Messages. Each call starts the same operation as the [`Worker`]'s `start_` call of that name.
 impl SharedWorker {
@@ -79,9 +49,9 @@ impl SharedWorker {
     where
         B: AsRef<[T]> + Send + 'static,
     {
-        match copy_of(active.into()) {
+        match active.into().detach() {
             Ok((active, args)) => self.start(payload, move |worker, payload| {
-                worker.start_send_active(to, active.args(&args), payload)
+                worker.start_send_active(to, active.args(args.as_slice()), payload)
             }),
             Err(error) => Pending::failed(error, payload, |outcome| outcome),
         }
@@ -100,10 +70,10 @@ impl SharedWorker {
     {
         let call = Call { buffer: payload, reply: Reply::default() };
         let into_output = |outcome: Outcome<Call<B>>| Ok(outcome?.1.reply);
-        match copy_of(active.into()) {
+        match active.into().detach() {
             Ok((active, args)) => {
                 let start = move |worker: &mut Worker, call: Call<B>| {
-                    worker.start_call(to, active.args(&args), call.buffer)
+                    worker.start_call(to, active.args(args.as_slice()), call.buffer)
                 };
                 Pending::start(self, call, start, into_output)
             }

@@ -325,6 +325,14 @@ pub struct Args {
 }
 
 impl Args {
+    /// The caller must have checked the number of arguments.
+    #[inline]
+    pub fn copy_of(args: &[u64]) -> Self {
+        let mut values = [0; MAX_ARGS];
+        values[..args.len()].copy_from_slice(args);
+        Self { values, count: args.len() }
+    }
+
     #[inline(always)]
     fn fill(&mut self, words: View<'_>) -> Result<(), Malformed> {
         let values =

@@ -8,6 +8,7 @@ use std::{
 
 use lanewire::{Envelope, ErrorKind, Filter, Request, WaitStep, Worker, raw::Started};
 
+use crate::buffers::ALLOCATIONS;
 use crate::support::{
     MIB, Pair, Role, SPREAD, STEP_TIMEOUT, Side, Transport, assert_pattern, eventually, failure, pattern,
 };
@@ -261,6 +262,27 @@ fn a_polling_loop_that_backs_off_gets_its_messages(transport: Transport) {
         assert_eq!(worker.wait(receive).unwrap().0.tag(), round);
     }
     peer.finish();
+}
+
+#[test]
+fn a_completion_makes_no_allocation() {
+    crate::support::watched(|| {
+        let mut pair = Pair::new(Transport::SHM);
+        let to = pair.to_receiver;
+        let mut allocations_in_20_rounds = || {
+            let before = ALLOCATIONS.get();
+            for tag in 0..20 {
+                let receive = added(pair.receiver(), tag, |worker| worker.start_recv(tag, [0u8; 8]));
+                pair.sender().send(to, tag, &[0u8; 8]).unwrap();
+                assert_eq!(pair.receiver().completions().wait(None).unwrap(), Some(tag));
+                pair.receiver().wait(receive).unwrap();
+            }
+            ALLOCATIONS.get() - before
+        };
+        // Tables grow at first.
+        let counts = [(); 5].map(|()| allocations_in_20_rounds());
+        assert!(counts.contains(&0), "{counts:?}");
+    });
 }
 
 #[test]

@@ -1,11 +1,9 @@
 //! The raw interface to puts, gets and atomics.
 #![allow(unsafe_code)]
 
-use super::{
-    Context, Region, Worker,
-    raw::{Raw, Started},
-};
+use super::{Raw, Started, source_of, target_of};
 use crate::{
+    api::{Context, Region},
     error::Result,
     memory::{NumberType, Operation, Span},
     message::Endpoint,
@@ -25,45 +23,21 @@ impl Context {
     }
 }
 
-/// # Safety
-/// As for [`Span::new`], for each piece.
-#[inline]
-unsafe fn span_of(pieces: impl ExactSizeIterator<Item = (*const u8, usize)> + Clone) -> Result<Span> {
-    // SAFETY: the caller vouches for the pieces.
-    unsafe {
-        match pieces.clone().next().filter(|_| pieces.len() == 1) {
-            Some((start, len)) => Ok(Span::new(start, len)),
-            None => Span::of_pieces(pieces),
-        }
-    }
-}
-
-impl Worker {
-    unsafe fn put_pieces(
-        &mut self,
-        remote: &Remote,
-        action: Action,
-        pieces: &[(*const u8, usize)],
-        token: u64,
-    ) -> Result<Started> {
-        let mut guard = self.enter()?;
-        // SAFETY: the caller vouches for the pieces.
-        let op = guard.engine.start_put(remote, action, unsafe { span_of(pieces.iter().copied()) }?, true);
+impl Raw<'_> {
+    fn put_span(&mut self, remote: &Remote, action: Action, source: Span, token: u64) -> Result<Started> {
+        let mut guard = self.0.enter()?;
+        let op = guard.engine.start_put(remote, action, source, true);
         guard.started(op, token)
     }
 
-    unsafe fn get_pieces(
+    fn get_span(
         &mut self,
         remote: &Remote,
         action: Action,
-        operands: &[(*const u8, usize)],
-        pieces: &[(*mut u8, usize)],
+        spans: (Span, Span),
         token: u64,
     ) -> Result<Started> {
-        let pieces = pieces.iter().map(|&(start, len)| (start.cast_const(), len));
-        // SAFETY: the caller vouches for the pieces.
-        let (operands, sink) = unsafe { (span_of(operands.iter().copied())?, span_of(pieces)?) };
-        let mut guard = self.enter()?;
+        let ((operands, sink), mut guard) = (spans, self.0.enter()?);
         let op = guard.engine.start_get(remote, action, operands, sink, true);
         guard.started(op, token)
     }
@@ -82,7 +56,7 @@ impl Raw<'_> {
         token: u64,
     ) -> Result<Started> {
         // SAFETY: the caller vouches for the pieces.
-        unsafe { self.0.put_pieces(remote, Action::Copy, pieces, token) }
+        self.put_span(remote, Action::Copy, unsafe { source_of(pieces) }?, token)
     }
 
     /// Starts a get.
@@ -96,7 +70,7 @@ impl Raw<'_> {
         token: u64,
     ) -> Result<Started> {
         // SAFETY: the caller vouches for the pieces.
-        unsafe { self.0.get_pieces(remote, Action::Copy, &[], pieces, token) }
+        self.get_span(remote, Action::Copy, (Span::EMPTY, unsafe { target_of(pieces) }?), token)
     }
 
     /// Starts an accumulate.
@@ -111,7 +85,7 @@ impl Raw<'_> {
         token: u64,
     ) -> Result<Started> {
         // SAFETY: the caller vouches for the pieces.
-        unsafe { self.0.put_pieces(remote, Action::Combine(operation, number), operands, token) }
+        self.put_span(remote, Action::Combine(operation, number), unsafe { source_of(operands) }?, token)
     }
 
     /// Starts a fetching atomic on up to 8 KiB of numbers. `Keep` also needs operands, for which the result
@@ -128,7 +102,8 @@ impl Raw<'_> {
         token: u64,
     ) -> Result<Started> {
         // SAFETY: the caller vouches for the pieces.
-        unsafe { self.0.get_pieces(remote, Action::Combine(operation, number), operands, results, token) }
+        let spans = unsafe { (source_of(operands)?, target_of(results)?) };
+        self.get_span(remote, Action::Combine(operation, number), spans, token)
     }
 
     /// Starts a compare-and-swap on up to 8 KiB of numbers. The operands are all the expected values, and
@@ -145,10 +120,11 @@ impl Raw<'_> {
         token: u64,
     ) -> Result<Started> {
         // SAFETY: the caller vouches for the pieces.
-        unsafe { self.0.get_pieces(remote, Action::CompareSwap(number), operands, results, token) }
+        let spans = unsafe { (source_of(operands)?, target_of(results)?) };
+        self.get_span(remote, Action::CompareSwap(number), spans, token)
     }
 
-    /// Starts a [flush](Worker::flush).
+    /// Starts a [flush](crate::Worker::flush).
     pub fn flush(&mut self, peer: Endpoint, token: u64) -> Result<Started> {
         let mut guard = self.0.enter()?;
         let op = guard.engine.start_flush(peer, None);
