@@ -31,9 +31,15 @@ impl Members {
     /// Records the start of a collective, and answers the inquiries that arrived before this rank had made
     /// the call.
     #[inline(always)]
-    pub fn begin(&self, engine: &mut Engine, kind: CollectiveKind, call: Call) -> CollectiveId {
+    pub fn begin(
+        &self,
+        engine: &mut Engine,
+        kind: CollectiveKind,
+        call: Call,
+        is_checked: bool,
+    ) -> CollectiveId {
         let ledger = self.ledger.get(engine);
-        let id = ledger.begin(kind, call);
+        let id = ledger.begin(kind, call, is_checked);
         if !ledger.early_inquiries.is_empty() {
             self.answer_early_inquiries(engine);
         }

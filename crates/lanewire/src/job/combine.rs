@@ -10,7 +10,8 @@ use crate::{
 /// The operator of a reduction: an [`Operation`], or a user-defined function `Fn(T, T) -> T`.
 ///
 /// A function must be associative, and the same at every rank. It need not be commutative: its left operand
-/// comes from the lower ranks.
+/// comes from the lower ranks. Functions cannot be compared, so one rank computes each element of the result
+/// and sends it to the others. Even ranks whose functions differ thus get the same values.
 pub trait Combine<T: Element>: Fold<T> {}
 
 impl<T: Element, C: Fold<T>> Combine<T> for C {}

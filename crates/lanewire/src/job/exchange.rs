@@ -8,6 +8,8 @@ use super::{
     Group,
     call::CollectiveKind,
     group::Members,
+    halo_barrier::ExchangeId,
+    ledger::HaloId,
     supervised::{CollectiveBody, Supervised},
 };
 use crate::{
@@ -32,10 +34,8 @@ pub struct FaceTransfer {
 
 pub struct Exchange {
     group: Group,
-    /// The number of the collective that created the halo.
-    halo: u64,
-    /// The exchange completes only once all members have agreed on this many collectives.
-    agreed: u64,
+    halo: HaloId,
+    id: ExchangeId,
     /// Releasing this reference frees the halo for its next exchange.
     region: Option<Arc<Region>>,
     /// These keep their counters alive, even if the halo is dropped.
@@ -46,11 +46,11 @@ pub struct Exchange {
 }
 
 impl Exchange {
-    pub fn new(group: Group, halo: u64, region: Arc<Region>, transfers: Vec<FaceTransfer>) -> Self {
+    pub fn new(group: Group, halo: HaloId, region: Arc<Region>, transfers: Vec<FaceTransfer>) -> Self {
         Self {
             group,
             halo,
-            agreed: 0,
+            id: ExchangeId::default(),
             region: Some(region),
             transfers,
             program: Program::default(),
@@ -99,9 +99,9 @@ impl Exchange {
             let (members, timeout) = (self.group.members.clone(), self.group.timeout);
             let described = spans(buffer).and_then(|spans| self.describe(&spans));
             described.inspect_err(|error| members.refuse(&mut guard.engine, &error.to_string()))?;
-            let (number, is_checked) = self.group.begin_exchange(guard, self.halo);
-            self.agreed = if is_checked { number + 1 } else { 0 };
-            let op = guard.launch(Supervised::new(members, CollectiveKind::Exchange, number, self), timeout);
+            self.id = members.begin_exchange(&mut guard.engine, self.halo);
+            let op = guard
+                .launch(Supervised::new(members, CollectiveKind::Exchange, self.id.number, self), timeout);
             guard.engine.pump_all();
             Ok(op)
         })
@@ -134,8 +134,10 @@ impl Exchange {
 
 impl CollectiveBody for Exchange {
     fn advance(&mut self, members: &Members, engine: &mut Engine, is_owner: bool) -> Result<Option<usize>> {
-        let has_landed = self.program.advance(engine, is_owner).transpose()?.is_some();
-        if !has_landed || members.ledger.get(engine).agreed < self.agreed {
+        let agreed = members.ledger.get(engine).agreed;
+        let has_landed =
+            agreed >= self.id.agreed_to_send && self.program.advance(engine, is_owner).transpose()?.is_some();
+        if !has_landed || agreed < self.id.agreed_to_complete {
             return Ok(None);
         }
         self.copies.iter().for_each(|(slot, sink)| slot.copy_into(0, slot.len(), sink, 0));

@@ -16,6 +16,8 @@ use super::{
     exchange::{Exchange, FaceTransfer},
     fit::{Outline, check_fit},
     group::{Members, WRONG_WORKER},
+    halo_barrier::ExchangeId,
+    ledger::HaloId,
     making::Make,
     supervised::{CollectiveBody, Supervised},
 };
@@ -44,20 +46,16 @@ pub struct Faces {
     /// An [`Exchange`] holds a reference for as long as it is in progress.
     region: Arc<Region>,
     faces: Vec<Face>,
-    /// The number of the collective that created the halo.
-    number: u64,
+    id: HaloId,
     started: Option<StartedExchange>,
 }
 
 /// An exchange that has been started, and not yet waited for.
 #[derive(Clone, Copy)]
 struct StartedExchange {
-    /// Its number among the group's collectives.
-    number: u64,
+    id: ExchangeId,
     /// How many faces take part.
     count: usize,
-    /// Whether it completes only once all members have agreed on it.
-    is_checked: bool,
 }
 
 struct Face {
@@ -158,7 +156,12 @@ impl Faces {
         // Faces that wrap onto this rank come last. So those for other ranks are sent first and, as the wait
         // goes in reverse, awaited last.
         faces.sort_by_key(|face| face.peer == torus.peers()[torus.rank()]);
-        Ok(Self { group: Group::clone(torus), region: Arc::new(region), faces, number, started: None })
+        let (grid, size) = (torus.grid(), torus.size());
+        let connects_all = |at: usize| {
+            grid.extents()[at] == size && lens[at] != 0 && size <= 2 + usize::from(grid.periodic()[at])
+        };
+        let id = HaloId { number, is_fully_connected: size == 1 || (0..lens.len()).any(connects_all) };
+        Ok(Self { group: Group::clone(torus), region: Arc::new(region), faces, id, started: None })
     }
 
     pub fn set_timeout(&mut self, timeout: Option<Duration>) {
@@ -195,7 +198,7 @@ impl Faces {
             let (remote, landed) = (face.remotes[parity].clone(), face.landed[parity].clone());
             FaceTransfer { number: face.number, remote, landed, due, slot: face.slots[parity], len: face.len }
         });
-        Ok(Exchange::new(self.group.clone(), self.number, self.region.clone(), transfers.collect()))
+        Ok(Exchange::new(self.group.clone(), self.id, self.region.clone(), transfers.collect()))
     }
 
     /// The numbers of the faces that wrap onto this rank itself.
@@ -215,9 +218,9 @@ impl Faces {
         self.check_idle().map_err(|error| self.group.refused(worker, error))?;
         let (members, mut guard) = (&self.group.members, worker.enter()?);
         members.check_worker(guard.owner_state.id)?;
-        let (number, is_checked) = self.group.begin_exchange(&mut guard, self.number);
-        if members.has_failed(&mut guard.engine, number) {
-            return self.check(&mut guard, number);
+        let id @ ExchangeId { number, .. } = members.begin_exchange(&mut guard.engine, self.id);
+        if id.agreed_to_send != 0 || members.has_failed(&mut guard.engine, number) {
+            self.await_agreement(&mut guard, number, id.agreed_to_send)?;
         }
         drop(guard);
         let count = self.faces.len() - if with_own { 0 } else { self.own().count() };
@@ -236,7 +239,7 @@ impl Faces {
             Ok(Ok(())) => {}
             Ok(Err(error)) => {
                 members.fail(&mut guard.engine, number, error);
-                return self.check(&mut guard, number);
+                return self.await_agreement(&mut guard, number, u64::MAX);
             }
             Err(panic) => {
                 members.cancel(&mut guard.engine, number);
@@ -244,14 +247,15 @@ impl Faces {
             }
         }
         guard.engine.pump_all();
-        self.started = Some(StartedExchange { number, count, is_checked });
+        self.started = Some(StartedExchange { id, count });
         Ok(())
     }
 
-    /// Waits until all members have agreed on an exchange. If the group has failed, it returns that error.
-    fn check(&self, guard: &mut EngineGuard<'_>, number: u64) -> Result<()> {
+    /// Makes the exchange with this number wait until all members have agreed on `count` collectives. If the
+    /// group has failed, it returns that error.
+    fn await_agreement(&self, guard: &mut EngineGuard<'_>, number: u64, count: u64) -> Result<()> {
         let mut check =
-            Supervised::new(&*self.group.members, CollectiveKind::Exchange, number, AgreementWait(number));
+            Supervised::new(&*self.group.members, CollectiveKind::Exchange, number, AgreementWait(count));
         guard.run_task(&mut check, self.group.timeout)
     }
 
@@ -274,12 +278,12 @@ impl Faces {
     fn finish(
         &mut self,
         guard: &mut EngineGuard<'_>,
-        StartedExchange { number, count, is_checked }: StartedExchange,
+        StartedExchange { id: ExchangeId { number, agreed_to_complete, .. }, count }: StartedExchange,
         mut take: impl FnMut(usize, &Region, usize) -> Result<()>,
     ) -> Result<()> {
         let members = &*self.group.members;
-        if is_checked {
-            self.check(guard, number)?;
+        if agreed_to_complete != 0 {
+            self.await_agreement(guard, number, agreed_to_complete)?;
         }
         for face in self.faces[..count].iter().rev() {
             let (parity, due) = face.next_step();
@@ -322,12 +326,12 @@ impl CollectiveBody for FaceWait {
     }
 }
 
-/// The wait until all members have agreed on the collective with this number.
+/// The wait until all members have agreed on this many collectives.
 struct AgreementWait(u64);
 
 impl CollectiveBody for AgreementWait {
     fn advance(&mut self, members: &Members, engine: &mut Engine, _: bool) -> Result<Option<usize>> {
-        Ok((members.ledger.get(engine).agreed > self.0).then_some(0))
+        Ok((members.ledger.get(engine).agreed >= self.0).then_some(0))
     }
 
     fn awaited(&self, _: &mut dyn FnMut(OpId)) {}

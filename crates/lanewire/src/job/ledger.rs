@@ -6,16 +6,22 @@
 //! a reduction and a halo exchange are not of that kind. If one of them follows a collective that is still
 //! unchecked, empty messages are added to make it so. A disagreement therefore fails every member by the next
 //! collective at the latest.
+//!
+//! One case needs no such messages: consecutive exchanges of a halo in which all ranks are neighbours. A
+//! rank's faces then show that it has completed the halo's previous exchange. That bound cannot be widened
+//! to the neighbours' neighbours, because faces carry no digest: a rank that makes an extra call before an
+//! exchange sends the same faces as one that does not.
 
 use std::collections::VecDeque;
 
 use super::{
     call::{CollectiveKind, mix},
     failure::Failure,
+    halo_barrier::HaloBarrier,
 };
 use crate::wire::collective::{Call, MAX_RECORDS, Record, Signature, data_tag};
 
-/// Consecutive halo exchanges never prove agreement, so the log keeps only this many of them.
+/// A series of halo exchanges may have no barrier, so the log keeps only this many of them.
 const LOGGED_EXCHANGES: usize = 256;
 
 pub struct Ledger {
@@ -35,14 +41,25 @@ pub struct Ledger {
     /// The inquiries about calls that this rank has not made yet, at most one from each rank.
     pub early_inquiries: Vec<(usize, Vec<Record>)>,
     pub failure: Option<Box<Failure>>,
+    #[expect(clippy::vec_box, reason = "a barrier must stay in place while it runs")]
+    pub idle_barriers: Vec<Box<HaloBarrier>>,
+}
+
+/// What agreement needs to know of a halo.
+#[derive(Clone, Copy)]
+pub struct HaloId {
+    /// The number of the collective that created it.
+    pub number: u64,
+    /// Whether every rank gets a face from every other.
+    pub is_fully_connected: bool,
 }
 
 /// What is still unchecked after the latest collective.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Previous {
     Checked,
-    /// It was a halo exchange, which only each rank's neighbours have checked.
-    Exchange,
+    /// It was an exchange of the halo with this number, without a barrier.
+    Exchange(u64),
     /// Some ranks may have completed it although others disagree. This holds its element type.
     Unchecked(u32),
 }
@@ -78,23 +95,47 @@ impl Ledger {
             inquirer: None,
             early_inquiries: Vec::new(),
             failure: None,
+            idle_barriers: Vec::new(),
         }
     }
 
     /// Whether the next collective needs empty messages added, so that each rank depends on every other.
     #[inline(always)]
     pub fn must_check(&self, kind: CollectiveKind) -> bool {
-        match kind {
-            CollectiveKind::Broadcast | CollectiveKind::Reduce => self.previous != Previous::Checked,
-            CollectiveKind::Exchange => matches!(self.previous, Previous::Unchecked(_)),
-            _ => false,
+        matches!(kind, CollectiveKind::Broadcast | CollectiveKind::Reduce)
+            && self.previous != Previous::Checked
+    }
+
+    /// Whether the next collective, an exchange of this halo, needs a barrier.
+    #[inline(always)]
+    pub fn must_check_exchange(&self, halo: HaloId) -> bool {
+        match self.previous {
+            Previous::Checked => false,
+            Previous::Exchange(number) => number != halo.number || !halo.is_fully_connected,
+            Previous::Unchecked(_) => true,
         }
     }
 
-    /// Records a call, unless the group has already failed.
+    /// How many collectives must be agreed on before this halo's next faces are sent.
+    ///
+    /// Where exchanges have no barrier, these faces tell a neighbour that the halo's previous exchange had the
+    /// same place at both ranks. That holds only once the calls before that exchange are agreed on, and one
+    /// of those may be a request that is still in progress.
     #[inline(always)]
-    pub fn begin(&mut self, kind: CollectiveKind, call: Call) -> CollectiveId {
-        let (number, is_checked) = (self.started, self.must_check(kind));
+    pub fn agreed_to_send(&self, halo: HaloId) -> u64 {
+        if self.waiting == 0 || !halo.is_fully_connected {
+            return 0;
+        }
+        let is_other = |&&Record { call, .. }: &&Record| {
+            call.signature.kind() != CollectiveKind::Exchange as u8 || call.detail != halo.number
+        };
+        self.log.iter().rev().skip_while(is_other).find(is_other).map_or(0, |record| record.number + 1)
+    }
+
+    /// Records a call, unless the group has already failed. `is_checked` says that empty messages are added.
+    #[inline(always)]
+    pub fn begin(&mut self, kind: CollectiveKind, call: Call, is_checked: bool) -> CollectiveId {
+        let number = self.started;
         // Plain bytes agree with any type, so types stay out of the digest.
         let digest = mix(mix(mix(self.digest, call.signature.without_types()), call.len), call.detail);
         let signature = match self.previous {
@@ -108,7 +149,7 @@ impl Ledger {
                 // Only its receiver sees that a block has the wrong length.
                 CollectiveKind::AllToAll => Previous::Unchecked(0),
                 _ if proves_agreement => Previous::Checked,
-                CollectiveKind::Exchange => Previous::Exchange,
+                CollectiveKind::Exchange => Previous::Exchange(call.detail),
                 _ => Previous::Unchecked(call.signature.element()),
             };
             if kind == CollectiveKind::Exchange && self.log.len() >= LOGGED_EXCHANGES {

@@ -123,7 +123,7 @@ impl Group {
             let (mut all, mut workspace) = (vec![0; own.len() * self.size()], Box::<Workspace>::default());
             workspace.script.reset(self.rank(), self.size());
             workspace.script.allgather(|rank| rank * size_of_val(&*own));
-            let ticket = self.members.begin(engine, kind, kind.call(&element, 0, 0));
+            let ticket = self.members.begin(engine, kind, kind.call(&element, 0, 0), false);
             let split =
                 (kind != CollectiveKind::Halo && !self.members.has_failed(engine, number)).then_some(number);
             if split.is_some() {

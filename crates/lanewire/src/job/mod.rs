@@ -13,6 +13,7 @@ mod fit;
 mod grid;
 mod group;
 mod halo;
+mod halo_barrier;
 mod launcher;
 mod ledger;
 mod making;

@@ -187,8 +187,12 @@ impl Script {
 
     /// Recursive doubling, or for long arrays recursive halving and then doubling. If the size is not a power
     /// of two, the first ranks form pairs, and only one of each pair takes part in the rounds.
+    ///
+    /// In recursive doubling every rank computes the result itself, so ranks whose functions differ would get
+    /// different results. A user-defined function therefore always takes the second algorithm, in which one
+    /// rank computes each element.
     #[inline]
-    pub fn allreduce(&mut self, count: usize, element: usize) {
+    pub fn allreduce(&mut self, count: usize, element: usize, is_user_defined: bool) {
         let (rank, all) = (self.rank, Area::Output.slice(0..count * element));
         let participants = 1 << self.size.ilog2();
         let pairs = self.size - participants;
@@ -207,7 +211,7 @@ impl Script {
             Some(participant ^ 1 << round)
                 .map_or(0, |other| if other < pairs { 2 * other + 1 } else { other + pairs })
         };
-        if all.len < LONG_ALLREDUCE {
+        if all.len < LONG_ALLREDUCE && !is_user_defined {
             for peer in (0..participants.ilog2()).map(partner) {
                 self.steps.push(ScriptStep::Send(peer, all));
                 self.receive_and_combine(peer, 0, all);

@@ -6,14 +6,14 @@ use std::ptr;
 use super::{
     ElementType, Group,
     call::{CollectiveKind, mix},
-    combine::{Fold, Nothing},
+    combine::Fold,
     ledger::CollectiveId,
     runner::{Buffers, Runner, Workspace},
     script::Script,
     supervised::Supervised,
 };
 use crate::{
-    api::{EngineGuard, Request, Worker},
+    api::{Request, Worker},
     error::{Error, Result},
     memory::Element,
     protocol::Engine,
@@ -106,6 +106,7 @@ impl Collective<'_> {
         group: &Group,
         buffers: Buffers<'_, T>,
         must_check: bool,
+        is_user_defined: bool,
     ) -> Result<(usize, usize, u64)> {
         let (rank, size, count) = (group.rank(), group.size(), buffers.output.len());
         let own_block = |given: usize, due: usize| {
@@ -137,7 +138,7 @@ impl Collective<'_> {
                 (root, len, (root as u64) << 32 ^ element)
             }
             Self::Allreduce => {
-                script.allreduce(count, size_of::<T>());
+                script.allreduce(count, size_of::<T>(), is_user_defined);
                 (0, len, element)
             }
             Self::Allgather(counts) => {
@@ -162,17 +163,17 @@ impl Collective<'_> {
 impl Group {
     /// Checks the arguments, builds the script and records the call. Invalid arguments fail the group.
     #[cfg_attr(not(debug_assertions), inline(always))]
-    fn begin<T: Element>(
+    fn begin<T: Element, C: Fold<T>>(
         &self,
         engine: &mut Engine,
         collective: Collective<'_>,
         buffers: Buffers<'_, T>,
-        combiner: &impl Fold<T>,
+        combiner: &C,
         workspace: &mut Workspace,
     ) -> Result<(CollectiveId, ElementType)> {
         let kind = collective.kind();
         let must_check = self.members.ledger.get(engine).must_check(kind);
-        let written = collective.write(&mut workspace.script, self, buffers, must_check);
+        let written = collective.write(&mut workspace.script, self, buffers, must_check, C::IS_USER_DEFINED);
         let (root, len, detail) = match combiner.check().and_then(|()| workspace.reserve()).and(written) {
             Ok(written) => written,
             Err(error) => {
@@ -186,7 +187,10 @@ impl Group {
             _ => self.element_type::<T>(),
         };
         let signature = Signature::new(kind as u8, combiner.code(), root, element.code());
-        Ok((self.members.begin(engine, kind, Call { signature, len: len as u64, detail }), element))
+        Ok((
+            self.members.begin(engine, kind, Call { signature, len: len as u64, detail }, must_check),
+            element,
+        ))
     }
 
     #[cfg_attr(not(debug_assertions), inline(always))]
@@ -236,30 +240,5 @@ impl Group {
             let task = Supervised::new(self.members.clone(), collective.kind(), number, runner);
             Ok(guard.launch(task, self.timeout))
         })
-    }
-
-    /// Records a halo exchange, and returns its number and whether it is checked. If the previous collective
-    /// is still unchecked, this also starts a barrier, and the exchange must wait until all members have
-    /// agreed on it.
-    #[inline]
-    pub(super) fn begin_exchange(&self, guard: &mut EngineGuard<'_>, halo: u64) -> (u64, bool) {
-        let call = CollectiveKind::Exchange.call(&ElementType::BYTES, 0, halo);
-        let id = self.members.begin(&mut guard.engine, CollectiveKind::Exchange, call);
-        if id.proves_agreement {
-            self.start_check(guard, id);
-        }
-        (id.number, id.proves_agreement)
-    }
-
-    fn start_check(&self, guard: &mut EngineGuard<'_>, id: CollectiveId) {
-        let mut workspace = Box::<Workspace>::default();
-        workspace.script.reset(self.rank(), self.size());
-        workspace.script.barrier();
-        let buffers = Buffers::<u8> { input: &[], output: ptr::from_mut(&mut []) };
-        // SAFETY: the buffers are empty.
-        let runner = unsafe { Runner::new((id, ElementType::BYTES), Nothing, workspace, buffers, None) };
-        let op = guard
-            .launch(Supervised::new(self.members.clone(), CollectiveKind::Exchange, id.number, runner), None);
-        guard.engine.adopt(op, None);
     }
 }

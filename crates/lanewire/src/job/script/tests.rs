@@ -199,8 +199,11 @@ fn a_checked_broadcast_or_reduce_hears_of_all_and_gives_the_same() {
 
 #[test]
 fn a_short_allreduce_works_for_every_size() {
-    for size in 1..=70 {
-        assert_eq!(in_place(size, 6, |script| script.allreduce(2, 3)), vec![combined(size, 6); size]);
+    for (size, is_user_defined) in (1..=70).flat_map(|size| [(size, false), (size, true)]) {
+        assert_eq!(
+            in_place(size, 6, |script| script.allreduce(2, 3, is_user_defined)),
+            vec![combined(size, 6); size]
+        );
     }
 }
 
@@ -214,7 +217,7 @@ proptest! {
     #[test]
     fn a_long_allreduce_splits_no_element(size in 1..=70usize, count in 1..80usize) {
         let write = |script: &mut Script| {
-            script.allreduce(count, LONG_ALLREDUCE);
+            script.allreduce(count, LONG_ALLREDUCE, false);
             let scale = |slice: &mut Slice| {
                 assert!((slice.start | slice.len).is_multiple_of(LONG_ALLREDUCE));
                 (slice.start, slice.len) = (slice.start / LONG_ALLREDUCE, slice.len / LONG_ALLREDUCE);

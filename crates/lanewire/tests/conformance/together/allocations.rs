@@ -34,6 +34,7 @@ fn small_collectives_make_no_allocation(transport: Transport) {
 #[test]
 fn a_halo_on_shm_makes_no_allocation() {
     crate::support::watched(|| {
+        // Every second exchange includes a barrier, as the halos alternate.
         job(Transport::SHM, 2, |job, world| {
             let torus = world.torus(job, &Grid::balanced(2, &[true; 4]).unwrap()).unwrap();
             let mut halo = torus.halo(job, &[4; 4], 1).unwrap();

@@ -61,15 +61,15 @@ fn a_timeout_names_the_ranks_that_did_not_come(transport: Transport) {
     });
 }
 
-/// Rank 3 gets two steps further than the absent rank 0, and waits for ranks that have not started its step.
+/// Ranks 2 to 4 complete the first step, and wait in the second for the absent rank 0 and for its neighbours.
 fn a_timeout_spares_the_ranks_that_wait_in_an_earlier_step(transport: Transport) {
     let meeting = Barrier::new(6);
     job(transport, 6, |job, _| {
         let (torus, mut halo) = ring(job, 6);
         meeting.wait();
         if torus.rank() != 0 {
-            let result = (0..3).try_for_each(|step| {
-                halo.set_timeout((step == 2).then_some(20 * SHORTLY));
+            let result = (0..2).try_for_each(|step| {
+                halo.set_timeout((step == 1).then_some(20 * SHORTLY));
                 let request = halo.start_exchange(job, [0; 3]);
                 job.wait(request).map(drop)
             });

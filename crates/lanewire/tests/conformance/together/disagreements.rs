@@ -19,6 +19,9 @@ between_workers!(
     halos_must_agree_on_type_and_shape,
     a_halo_exchange_has_its_place_among_the_collectives,
     a_halo_exchange_checks_the_broadcast_before_it,
+    a_series_of_exchanges_fails_every_rank_by_the_next,
+    exchanges_in_another_order_fail_every_rank,
+    ranks_whose_functions_differ_get_the_same_result,
 );
 
 type Wait = Box<dyn FnOnce(&mut Job) -> Result<()>>;
@@ -345,4 +348,64 @@ fn a_halo_exchange_checks_the_broadcast_before_it(transport: Transport) {
             assert_disagreement(&step(torus.rank()).unwrap_err(), &["root of collective 4"]);
         }
     });
+}
+
+/// Rank 0 makes one extra call that need not wait, and then exchanges like the others.
+fn a_series_of_exchanges_fails_every_rank_by_the_next(transport: Transport) {
+    for (size, wraps) in [(2, true), (3, true), (3, false), (4, true), (9, true)] {
+        job(transport, size, |job, world| {
+            let cases = ["broadcast", "barrier", "exchange"]
+                .into_iter()
+                .flat_map(|extra| (0..4).map(move |case| (extra, case)));
+            for (extra, case) in cases {
+                let (earlier, blocks) = (case / 2, case % 2 == 0);
+                let torus = world.torus(job, &Grid::new(&[size], &[wraps]).unwrap()).unwrap();
+                let [mut halo, mut other] = [(); 2].map(|()| torus.halo::<u8>(job, &[1], 1).unwrap());
+                let mut exchange = |job: &mut Job| {
+                    if blocks {
+                        halo.exchange(job, &mut [0; 3])
+                    } else {
+                        later(halo.start_exchange(job, [0; 3]))(job)
+                    }
+                };
+                (0..earlier).for_each(|_| exchange(job).unwrap());
+                let odd = (torus.rank() == 0).then(|| match extra {
+                    "broadcast" => later(torus.start_broadcast(job, 0, [0u8])),
+                    "barrier" => later(torus.start_barrier(job)),
+                    _ => later(other.start_exchange(job, [0; 3])),
+                });
+                let result = exchange(job).and_then(|()| exchange(job));
+                let Err(error) = result.and(odd.map_or(Ok(()), |wait| wait(job))) else {
+                    panic!("{torus:?} missed an extra {extra} in case {case}")
+                };
+                assert_disagreement(&error, &[&format!("of collective {}:", 3 + earlier), "halo exchange"]);
+            }
+        });
+    }
+}
+
+fn exchanges_in_another_order_fail_every_rank(transport: Transport) {
+    for size in [2, 8] {
+        job(transport, size, |job, world| {
+            let torus = world.torus(job, &Grid::new(&[size], &[true]).unwrap()).unwrap();
+            let mut halos = [(); 2].map(|()| torus.halo::<u8>(job, &[1], 1).unwrap());
+            halos.rotate_left(usize::from(torus.rank() == 0));
+            let [first, second] = halos.each_mut().map(|halo| later(halo.start_exchange(job, [0; 3])));
+            assert_disagreement(&first(job).and(second(job)).unwrap_err(), &["halo of collective 3"]);
+        });
+    }
+}
+
+fn ranks_whose_functions_differ_get_the_same_result(transport: Transport) {
+    for size in [2, 3, 4, 7] {
+        let results = job(transport, size, |job, world| {
+            let rank = world.rank() as u64;
+            [1, 5, 4 * KIB].map(|count| {
+                let mut values = vec![rank + 1; count];
+                world.allreduce(job, &mut values, |a: u64, b: u64| a + b + rank).unwrap();
+                values
+            })
+        });
+        assert!(results.iter().all(|result| *result == results[0]), "{size} ranks got different results");
+    }
 }

@@ -90,7 +90,8 @@ fn a_function_that_panics_fails_every_rank(transport: Transport) {
         let is_faulty = world.rank() == 2;
         let result = world.allreduce(
             job,
-            &mut [1u8],
+            // Each rank computes one element.
+            &mut [1u8; 4],
             |a: u8, b: u8| if is_faulty { panic!("as planned") } else { a + b },
         );
         assert_mentions(error_of(job, world, result), &[if is_faulty { "panicked" } else { "rank 2" }]);
