@@ -17,7 +17,10 @@ use crate::{
     error::Error,
     message::{Endpoint, Status},
     protocol::Engine,
-    wire::collective::{CONTROL, Call, ControlMessage, Record, Signature, data_tag, distance},
+    wire::{
+        collective::{CONTROL, Call, ControlMessage, Record, Signature, data_tag, distance},
+        encode,
+    },
 };
 
 /// A difference between this rank's calls and a peer's.
@@ -60,7 +63,7 @@ impl Members {
         if let Some(found) = self.find_stray_data(engine) {
             self.disagree(engine, found);
         } else if !records.is_empty() {
-            let bytes = ControlMessage::Inquiry(records).to_bytes().into();
+            let bytes = encode(&ControlMessage::Inquiry(records)).into();
             peers.iter().for_each(|&peer| engine.send_group_control(peer, (self.channel, CONTROL), &bytes));
             engine.pump_all();
         }

@@ -13,7 +13,10 @@ use crate::{
     message::{Endpoint, Status},
     os,
     protocol::{Engine, GroupListener},
-    wire::collective::{CONTROL, Cause, ControlMessage, FailureReport, Position, split_failure_tag},
+    wire::{
+        collective::{CONTROL, Cause, ControlMessage, FailureReport, Position, split_failure_tag},
+        decode, encode,
+    },
 };
 
 /// Why a group has failed, as this member knows it.
@@ -209,7 +212,7 @@ impl Members {
     }
 
     fn send_report(&self, engine: &mut Engine, tag: u64, report: FailureReport, position: Position) {
-        let bytes = ControlMessage::Failure(report, position).to_bytes().into();
+        let bytes = encode(&ControlMessage::Failure(report, position)).into();
         for (_, &peer) in self.endpoints.iter().enumerate().filter(|&(rank, _)| rank != self.rank) {
             engine.send_group_control(peer, (self.channel, tag), &bytes);
         }
@@ -219,7 +222,7 @@ impl Members {
 
 impl GroupListener for Members {
     fn on_control(&self, engine: &mut Engine, status: Status, bytes: &[u8]) {
-        match (ControlMessage::from_bytes(bytes), self.rank_of(status.source)) {
+        match (decode(bytes), self.rank_of(status.source)) {
             (Ok(ControlMessage::Inquiry(records)), Some(rank)) => self.answer_inquiry(engine, rank, records),
             (Ok(ControlMessage::Failure(report, position)), Some(rank)) => {
                 let (error, fails_all) = (self.error_from_report(&report), report.from == 0);
@@ -231,7 +234,7 @@ impl GroupListener for Members {
             // A failed split is reported to all members of the parent group. A report from a rank of another
             // colour does not concern this group.
             (Ok(_), None) => {}
-            (Err(fault), _) => os::log!(warn, "an alarm of a group was ignored: {}", fault.0),
+            (Err(fault), _) => os::log!(warn, "a group's control message was ignored: {}", fault.0),
         }
     }
 }

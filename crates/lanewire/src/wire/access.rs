@@ -160,7 +160,7 @@ impl TargetLayout {
         const IMPOSSIBLE: Malformed = Malformed("a shape is impossible");
         let (mut reader, mut parts, mut blocks) = (Reader(&encoded), Vec::new(), 0);
         while !reader.0.is_empty() {
-            let (key, count) = (reader.u64()?, reader.u64()?);
+            let (key, count) = (reader.get()?, reader.get::<u64>()?);
             let (words, _) = reader.take(((count & !STRIDED) as usize).saturating_mul(16))?.as_chunks::<8>();
             let word = |bytes| u64::from_le_bytes(bytes) as usize;
             let mut pairs = words.chunks_exact(2).map(|pair| (word(pair[0]), word(pair[1])));

@@ -10,7 +10,7 @@ use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
 
 use super::{
     Malformed,
-    codec::{Reader, Writer},
+    codec::{Field, Reader, Writer},
 };
 use crate::error::{Error, Result};
 
@@ -85,8 +85,8 @@ impl Address {
 
     fn pack(&self, limit: usize) -> Vec<u8> {
         let mut out = Writer::default();
-        out.put([FORMAT]).put(self.worker.to_le_bytes()).put(self.secret).put(self.host.to_le_bytes());
-        out.put([if self.offers_shm { OFFERS_SHM } else { 0 }]).put(self.port.to_le_bytes()).put([0]);
+        out.put(&FORMAT).put(&self.worker).put(&self.secret).put(&self.host);
+        out.put(&if self.offers_shm { OFFERS_SHM } else { 0 }).put(&self.port).put(&0u8);
         let count_at = out.0.len() - 1;
         for ip in &self.ips {
             let (kind, bytes) = match *ip {
@@ -96,28 +96,28 @@ impl Address {
                 IpAddr::V6(ip) => (IP, ip.octets().to_vec()),
             };
             if out.0.len() + 1 + bytes.len() <= limit && out.0[count_at] < u8::MAX {
-                out.put([kind << 5 | bytes.len() as u8]).put(bytes);
+                out.put(&(kind << 5 | bytes.len() as u8)).0.extend(bytes);
                 out.0[count_at] += 1;
             }
         }
         out.0
     }
 
-    pub(super) fn unpack(bytes: &[u8]) -> Result<Self, Malformed> {
+    fn unpack(bytes: &[u8]) -> Result<Self, Malformed> {
         let mut input = Reader(bytes);
-        if input.u8()? != FORMAT {
+        if input.get::<u8>()? != FORMAT {
             return Err(Malformed("its address has a format that this release does not read"));
         }
-        let (worker, secret, host) = (input.u64()?, input.array()?, input.u32()?);
-        let (offers_shm, port, mut ips) = (input.u8()? & OFFERS_SHM != 0, input.u16()?, Vec::new());
-        for _ in 0..input.u8()? {
-            let entry = input.u8()?;
+        let (worker, secret, host) = (input.get()?, input.get()?, input.get()?);
+        let (offers_shm, port, mut ips) = (input.get::<u8>()? & OFFERS_SHM != 0, input.get()?, Vec::new());
+        for _ in 0..input.get::<u8>()? {
+            let entry = input.get::<u8>()?;
             let mut body = Reader(input.take(usize::from(entry & 31))?);
             match (entry >> 5, body.0.len()) {
                 (LOOPBACK_V4, 0) => ips.push(Ipv4Addr::LOCALHOST.into()),
                 (LOOPBACK_V6, 0) => ips.push(Ipv6Addr::LOCALHOST.into()),
-                (IP, 4) => ips.push(body.array::<4>()?.into()),
-                (IP, 16) => ips.push(body.array::<16>()?.into()),
+                (IP, 4) => ips.push(body.get::<[u8; 4]>()?.into()),
+                (IP, 16) => ips.push(body.get::<[u8; 16]>()?.into()),
                 // A newer peer's entry.
                 _ => {}
             }
@@ -129,6 +129,16 @@ impl Address {
             return Err(Malformed("it is damaged"));
         }
         Ok(Self { worker, secret, host, offers_shm, port, ips })
+    }
+}
+
+impl Field for Address {
+    fn write(&self, out: &mut Writer) {
+        out.sized(&self.to_bytes());
+    }
+
+    fn read(input: &mut Reader<'_>) -> Result<Self, Malformed> {
+        Self::unpack(input.sized()?)
     }
 }
 

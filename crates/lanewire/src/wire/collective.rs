@@ -3,7 +3,7 @@
 
 use super::{
     Malformed,
-    codec::{Reader, Writer},
+    codec::{Field, Reader, Writer, wire_enum, wire_struct},
 };
 
 /// The tag of a group's control messages. No tag of a collective's data has this bit.
@@ -159,60 +159,20 @@ pub enum ControlMessage {
     Failure(FailureReport, Position),
 }
 
-impl ControlMessage {
-    pub fn to_bytes(&self) -> Vec<u8> {
-        let mut out = Writer::default();
-        match self {
-            Self::Inquiry(records) => {
-                out.put([0, records.len() as u8]);
-                for &Record { number, digest, call } in records {
-                    out.put(
-                        [number, digest, call.signature.0, call.len, call.detail]
-                            .map(u64::to_le_bytes)
-                            .concat(),
-                    );
-                }
-            }
-            Self::Failure(report, position) => {
-                out.put([1, report.cause as u8, position.is_waiting.into()])
-                    .put(report.culprit.to_le_bytes());
-                out.put([report.number, report.from, position.started].map(u64::to_le_bytes).concat())
-                    .text(&report.text);
-            }
-        }
-        out.0
-    }
+wire_struct!(Signature: 0);
+wire_struct!(Call: signature, len, detail);
+wire_struct!(Record: number, digest, call; at most MAX_RECORDS);
+wire_struct!(Position: started, is_waiting);
+wire_struct!(FailureReport: cause, number, from, culprit, text);
+wire_enum!(Cause: 0 => Rejected, 1 => Lost, 2 => Cancelled, 3 => TimedOut, else _ => Err(UNKNOWN));
+wire_enum!(ControlMessage: 0 => Inquiry(records), 1 => Failure(report, position), else _ => Err(UNKNOWN));
 
-    pub fn from_bytes(bytes: &[u8]) -> Result<Self, Malformed> {
-        let mut fields = Reader(bytes);
-        match (fields.u8()?, usize::from(fields.u8()?)) {
-            (0, count @ 1..=MAX_RECORDS) => {
-                let record = |_| {
-                    let (number, digest, signature) =
-                        (fields.u64()?, fields.u64()?, Signature(fields.u64()?));
-                    Ok(Record {
-                        number,
-                        digest,
-                        call: Call { signature, len: fields.u64()?, detail: fields.u64()? },
-                    })
-                };
-                (0..count).map(record).collect::<Result<_, _>>().map(Self::Inquiry)
-            }
-            (1, cause @ 0..4) => {
-                let cause = [Cause::Rejected, Cause::Lost, Cause::Cancelled, Cause::TimedOut][cause];
-                let (is_waiting, culprit) = (fields.u8()? != 0, fields.u32()?);
-                let (number, from, started) = (fields.u64()?, fields.u64()?, fields.u64()?);
-                let report = FailureReport { cause, number, from, culprit, text: fields.text()? };
-                Ok(Self::Failure(report, Position { started, is_waiting }))
-            }
-            _ => Err(Malformed("it is no known alarm")),
-        }
-    }
-}
+const UNKNOWN: Malformed = Malformed("it is of an unknown kind");
 
 #[cfg(all(test, not(loom)))]
 mod tests {
     use super::*;
+    use crate::wire::{decode, encode};
 
     #[test]
     fn control_messages_round_trip_and_are_refused_when_cut_short() {
@@ -222,9 +182,9 @@ mod tests {
             FailureReport { cause: Cause::TimedOut, number: 6, from: 7, culprit: 8, text: "late".into() };
         let failure = ControlMessage::Failure(report, Position { started: 9, is_waiting: true });
         for control in [ControlMessage::Inquiry(vec![record; MAX_RECORDS]), failure] {
-            let bytes = control.to_bytes();
-            assert!((0..bytes.len()).all(|len| ControlMessage::from_bytes(&bytes[..len]).is_err()));
-            assert_eq!(ControlMessage::from_bytes(&bytes), Ok(control));
+            let bytes = encode(&control);
+            assert!((0..bytes.len()).all(|len| decode::<ControlMessage>(&bytes[..len]).is_err()));
+            assert_eq!(decode(&bytes), Ok(control));
         }
     }
 

@@ -11,34 +11,50 @@ pub const MAX_PAYLOAD: usize = 256 << 10;
 /// The most arguments that an active message or its reply can have.
 pub const MAX_ARGS: usize = 8;
 
-/// A frame's type. The kinds before `Chunk` are messages, which have a [`Mode`]. `docs/wire-format.md` lists
-/// the fields of each.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
-    Tagged = 1,
-    Active = 2,
-    Call = 3,
-    Reply = 4,
-    Put = 5,
-    Get = 6,
-    Answer = 7,
-    Shape = 8,
-    Chunk = 16,
-    Accept = 17,
-    Decline = 18,
-    Cancel = 19,
-    Abort = 20,
-    Confirm = 21,
-    Done = 22,
-    Credit = 23,
-    Ack = 24,
-    Goodbye = 25,
-    CreditRequest = 26,
-    Open = 27,
-    Window = 28,
-    ReadOffer = 29,
-    Resend = 30,
-    Quota = 31,
+/// Declares an enum whose discriminants are its codes on the wire, with `from_code` to decode them.
+macro_rules! codes {
+    ($(#[$doc:meta])* pub enum $name:ident { $($(#[$variant_doc:meta])* $variant:ident = $code:literal,)* }) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum $name { $($(#[$variant_doc])* $variant = $code,)* }
+
+        impl $name {
+            const fn from_code(code: u64) -> Option<Self> {
+                match code { $($code => Some(Self::$variant),)* _ => None }
+            }
+        }
+    };
+}
+
+codes! {
+    /// A frame's type. The kinds before `Chunk` are messages, which have a [`Mode`]. `docs/wire-format.md` lists
+    /// the fields of each.
+    pub enum Kind {
+        Tagged = 1,
+        Active = 2,
+        Call = 3,
+        Reply = 4,
+        Put = 5,
+        Get = 6,
+        Answer = 7,
+        Shape = 8,
+        Chunk = 16,
+        Accept = 17,
+        Decline = 18,
+        Cancel = 19,
+        Abort = 20,
+        Confirm = 21,
+        Done = 22,
+        Credit = 23,
+        Ack = 24,
+        Goodbye = 25,
+        CreditRequest = 26,
+        Open = 27,
+        Window = 28,
+        ReadOffer = 29,
+        Resend = 30,
+        Quota = 31,
+    }
 }
 
 impl Kind {
@@ -67,64 +83,40 @@ pub enum Mode {
     Announced = 2,
 }
 
-/// Why a transfer was declined, or a call was not answered.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Reason {
-    Cancelled = 1,
-    Refused = 2,
-    NoHandler = 3,
-    TooLong = 4,
-    Closing = 5,
-    Unanswered = 6,
-    StaleKey = 7,
-    NoRight = 8,
-    OutOfRange = 9,
-    Misaligned = 10,
-    Exiting = 11,
-    UnreadReplies = 12,
+codes! {
+    /// Why a transfer was declined, or a call was not answered.
+    pub enum Reason {
+        Cancelled = 1,
+        Refused = 2,
+        NoHandler = 3,
+        TooLong = 4,
+        Closing = 5,
+        Unanswered = 6,
+        StaleKey = 7,
+        NoRight = 8,
+        OutOfRange = 9,
+        Misaligned = 10,
+        Exiting = 11,
+        UnreadReplies = 12,
+    }
 }
 
 impl Reason {
     fn decode(code: u64) -> Self {
-        use Reason::*;
-        [
-            Cancelled,
-            NoHandler,
-            TooLong,
-            Closing,
-            Unanswered,
-            StaleKey,
-            NoRight,
-            OutOfRange,
-            Misaligned,
-            Exiting,
-            UnreadReplies,
-        ]
-        .into_iter()
-        .find(|&known| known as u64 == code)
-        .unwrap_or(Refused)
+        Self::from_code(code).unwrap_or(Self::Refused)
     }
 }
 
-/// How a `Quota` frame changes a sender's credit, or the number of announcements that it may have open.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Quota {
-    /// Asks the sender to give back all its credit above the amount.
-    RecallCredit = 1,
-    ReturnCredit = 2,
-    RequestAnnouncements = 3,
-    /// An amount of 0 refuses the request for now. A grant follows when there is room.
-    GrantAnnouncements = 4,
-    ReturnAnnouncements = 5,
-}
-
-impl Quota {
-    fn decode(code: u64) -> Result<Self, Malformed> {
-        use Quota::*;
-        [RecallCredit, ReturnCredit, RequestAnnouncements, GrantAnnouncements, ReturnAnnouncements]
-            .into_iter()
-            .find(|&known| known as u64 == code)
-            .ok_or(Malformed("a change of quota is unknown"))
+codes! {
+    /// How a `Quota` frame changes a sender's credit, or the number of announcements that it may have open.
+    pub enum Quota {
+        /// Asks the sender to give back all its credit above the amount.
+        RecallCredit = 1,
+        ReturnCredit = 2,
+        RequestAnnouncements = 3,
+        /// An amount of 0 refuses the request for now. A grant follows when there is room.
+        GrantAnnouncements = 4,
+        ReturnAnnouncements = 5,
     }
 }
 
@@ -180,38 +172,10 @@ impl Head {
     }
 
     pub fn kind(self) -> Option<Kind> {
-        use Kind::*;
         const KINDS: [Option<Kind>; 32] = {
-            let known = [
-                Tagged,
-                Active,
-                Call,
-                Reply,
-                Put,
-                Get,
-                Answer,
-                Shape,
-                Chunk,
-                Accept,
-                Decline,
-                Cancel,
-                Abort,
-                Confirm,
-                Done,
-                Credit,
-                Ack,
-                Goodbye,
-                CreditRequest,
-                Open,
-                Window,
-                ReadOffer,
-                Resend,
-                Quota,
-            ];
-            let (mut table, mut index) = ([None; 32], 0);
-            while index < known.len() {
-                table[known[index] as usize] = Some(known[index]);
-                index += 1;
+            let (mut table, mut code) = ([None; 32], 0);
+            while code < table.len() {
+                (table[code], code) = (Kind::from_code(code as u64), code + 1);
             }
             table
         };
@@ -455,7 +419,10 @@ impl<'a> Frame<'a> {
             Kind::Window => DecodedFrame::Window { key: first, window: self.payload },
             Kind::ReadOffer => DecodedFrame::ReadOffer { id: first, window: self.payload },
             Kind::Resend => DecodedFrame::Resend { id: first },
-            Kind::Quota => DecodedFrame::Quota { change: Quota::decode(first)?, amount: second },
+            Kind::Quota => DecodedFrame::Quota {
+                change: Quota::from_code(first).ok_or(Malformed("a change of quota is unknown"))?,
+                amount: second,
+            },
         })
     }
 }

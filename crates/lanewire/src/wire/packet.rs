@@ -12,7 +12,7 @@ const HAS_DATA: u8 = 2;
 /// The token of the flow that a datagram claims to belong to.
 #[inline]
 pub fn token(datagram: &[u8]) -> Option<u64> {
-    Reader(datagram).u64().ok()
+    Reader(datagram).get().ok()
 }
 
 /// Splits the bytes of one read, which GRO may have coalesced, into packets. Each packet states its length,
@@ -38,7 +38,7 @@ pub fn set_len(packet: &mut [u8], len: usize) {
 #[inline]
 pub fn split(datagram: &mut [u8]) -> Option<(u64, &[u8], &mut [u8])> {
     let (head, body) = datagram.split_first_chunk_mut::<HEAD_LEN>()?;
-    Some((Reader(&head[8..]).u64().ok()?, head, body))
+    Some((Reader(&head[8..]).get().ok()?, head, body))
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -74,15 +74,15 @@ impl<'a> Body<'a> {
     #[inline]
     pub fn decode(bytes: &'a [u8]) -> Result<Self, Malformed> {
         let mut input = Reader(bytes);
-        let (flags, words) = (input.u8()?, usize::from(input.u8()?));
+        let (flags, words) = (input.get::<u8>()?, usize::from(input.get::<u8>()?));
         let mut body = Self { is_urgent: flags & IS_URGENT != 0, ack: None, data: None };
         if words != 0 {
-            let (largest, delay_micros, position) = (input.u64()?, input.u32()?, input.u64()?);
+            let (largest, delay_micros, position) = (input.get()?, input.get()?, input.get()?);
             body.ack =
                 Some(Ack { largest, delay_micros, position, bitmap: input.take(8 * words)?.as_chunks().0 });
         }
         if flags & HAS_DATA != 0 {
-            body.data = Some((input.u64()?, input.0));
+            body.data = Some((input.get()?, input.0));
         }
         Ok(body)
     }

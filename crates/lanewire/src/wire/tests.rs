@@ -2,20 +2,27 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-use proptest::{collection::vec, option, prelude::*, sample::Index};
+use proptest::{
+    collection::vec,
+    option,
+    prelude::*,
+    sample::{Index, select},
+};
 
 use super::{
     VERSION,
     address::Address,
+    decode, encode,
     frame::{self, Cut, DecodedFrame, Frame, FramePayload, Head, Header, Kind, Mode},
     handshake::{
-        self, Commit, CommitReply, Encryption, HandshakeStep, Offer, PeerInfo, Refusal, Reply, Request,
+        self, Commit, CommitReply, DeviceOffer, Encryption, HandshakeStep, PeerInfo, Refusal, Reply, Request,
         SessionPosition,
     },
     verbs::*,
 };
 use crate::{memory::Source, message::Endpoint, os::seeded, wire::Partition};
 
+const GID_KINDS: &[GidKind] = &[GidKind::InfiniBand, GidKind::RoceV1, GidKind::RoceV2, GidKind::Unknown];
 const PEER: Endpoint = Endpoint::new(0, 0);
 
 fn ips() -> impl Strategy<Value = IpAddr> {
@@ -27,114 +34,60 @@ fn ips() -> impl Strategy<Value = IpAddr> {
     ]
 }
 
-fn addresses() -> impl Strategy<Value = Address> {
-    (1..u64::MAX, any::<([u8; 16], u32, bool, u16)>(), vec(ips(), 0..12)).prop_map(
-        |(worker, (secret, host, offers_shm, port), ips)| Address {
-            worker,
-            secret,
-            host,
-            offers_shm,
-            port,
-            ips,
-        },
-    )
+prop_compose! {
+    fn addresses()(
+        (worker, ips) in (1..u64::MAX, vec(ips(), 0..12)),
+        (secret, host, offers_shm, port) in any::<([u8; 16], u32, bool, u16)>(),
+    ) -> Address {
+        Address { worker, secret, host, offers_shm, port, ips }
+    }
 }
 
-const ENCRYPTIONS: [Encryption; 3] = [Encryption::Never, Encryption::BetweenHosts, Encryption::Always];
-
-fn infos() -> impl Strategy<Value = PeerInfo> {
-    let offers = ("[a-z]{0,6}", "[a-z0-9]{0,15}", option::of(ips()), any::<(u32, u32)>()).prop_map(
-        |(transport, device, ip, (latency_nanos, megabytes_per_second))| Offer {
-            transport,
-            device,
-            ip,
-            latency_nanos,
-            megabytes_per_second,
-        },
-    );
-    (
-        addresses(),
-        "[ -~é]{0,40}",
-        option::of(0..u32::MAX),
-        (any::<[bool; 3]>(), proptest::sample::select(&ENCRYPTIONS[..]), any::<u16>()),
-        vec(offers, 0..5),
-        vec(port_offers(), 0..3),
-    )
-        .prop_map(
-            |(
-                address,
-                name,
-                rank,
-                ([has_heavy_barrier, allows_tcp, allows_udp], encryption, key),
-                resources,
-                ports,
-            )| PeerInfo {
-                address,
-                name,
-                release: "1.2.3".into(),
-                rank,
-                has_heavy_barrier,
-                allows_tcp,
-                allows_udp,
-                encryption,
-                partition: Partition(key),
-                resources,
-                ports,
-                verbs_refusal: "none".into(),
-            },
-        )
+prop_compose! {
+    fn infos()(
+        address in addresses(),
+        (name, verbs_refusal) in ("[ -~é]{0,40}", "[a-z]{0,9}"),
+        (rank, [has_heavy_barrier, allows_tcp, allows_udp]) in any::<(Option<u32>, [bool; 3])>(),
+        encryption in select(&[Encryption::Never, Encryption::BetweenHosts, Encryption::Always][..]),
+        partition in any::<u16>().prop_map(Partition),
+        devices in vec(("[a-z0-9]{0,15}", ips()).prop_map(|(name, ip)| DeviceOffer { name, ip }), 0..5),
+        ports in vec(port_offers(), 0..3),
+    ) -> PeerInfo {
+        PeerInfo {
+            address, name, rank, has_heavy_barrier, allows_tcp, allows_udp, encryption, partition, devices, ports,
+            verbs_refusal,
+        }
+    }
 }
 
-fn port_offers() -> impl Strategy<Value = PortOffer> {
-    let kinds = proptest::sample::select(
-        &[GidKind::InfiniBand, GidKind::RoceV1, GidKind::RoceV2, GidKind::Unknown][..],
-    );
-    let gids = (any::<u128>(), kinds, 0..=128u8).prop_map(|(bits, kind, prefix)| Gid {
-        value: bits.into(),
-        kind,
-        prefix,
-    });
-    ("[a-z0-9_:]{0,20}", any::<(u16, u32, u32)>(), vec(gids, 0..=MAX_GIDS)).prop_map(
-        |(name, (pkey, latency_nanos, megabytes_per_second), gids)| PortOffer {
-            name,
-            pkey,
-            latency_nanos,
-            megabytes_per_second,
-            gids,
-        },
-    )
+prop_compose! {
+    fn port_offers()(
+        name in "[a-z0-9_:]{0,20}",
+        (pkey, latency_nanos, megabytes_per_second) in any::<(u16, u32, u32)>(),
+        gids in vec((any::<u128>(), select(GID_KINDS), 0..=128u8), 0..=MAX_GIDS),
+    ) -> PortOffer {
+        let gids = gids.into_iter().map(|(bits, kind, prefix)| Gid { value: bits.into(), kind, prefix }).collect();
+        PortOffer { name, pkey, latency_nanos, megabytes_per_second, gids }
+    }
+}
+
+prop_compose! {
+    fn queue_pairs()(
+        (pair, first_packet, mtu, max_message) in (0..1u32 << 24, 0..1u32 << 24, 1..=5u8, 256..u32::MAX),
+        (lid, reads_answered, needs_global_route, flush_address, flush_key) in any::<(u16, u8, bool, u64, u32)>(),
+    ) -> QueuePairInfo {
+        QueuePairInfo {
+            pair, first_packet, lid, mtu, reads_answered, needs_global_route, max_message, flush_address, flush_key,
+        }
+    }
 }
 
 fn notes() -> impl Strategy<Value = Note> {
-    let hellos = (0..1u32 << 24, 0..1u32 << 24, 1..=5u8, 256..u32::MAX, any::<(u16, u8, bool, (u64, u32))>())
-        .prop_map(
-            |(
-                pair,
-                first_packet,
-                mtu,
-                max_message,
-                (lid, reads_answered, needs_global_route, flush_byte),
-            )| {
-                QueuePairInfo {
-                    pair,
-                    first_packet,
-                    lid,
-                    mtu,
-                    reads_answered,
-                    needs_global_route,
-                    max_message,
-                    flush_byte,
-                }
-            },
-        );
     let ends = || any::<(u8, u8)>().prop_map(|(port, gid)| End { port, gid });
+    let connect = |(from, to, qp_info)| LaneEvent::Connect { from, to, qp_info };
     let event = prop_oneof![
-        (ends(), ends(), hellos.clone()).prop_map(|(from, to, qp_info)| LaneEvent::Connect {
-            from,
-            to,
-            qp_info
-        }),
-        hellos.prop_map(LaneEvent::Accept),
+        (ends(), ends(), queue_pairs()).prop_map(connect),
+        queue_pairs().prop_map(LaneEvent::Accept),
         option::of("[ -~]{1,400}").prop_map(LaneEvent::Down),
     ];
     (0..MAX_LANES as u8, any::<u32>(), event).prop_map(|(lane, attempt, event)| Note { lane, attempt, event })
@@ -164,22 +117,15 @@ proptest! {
     }
 }
 
-fn commits() -> impl Strategy<Value = Commit> {
-    (any::<(u64, u32, u64, u64, bool, u16, u128)>(), option::of(1..=u16::MAX), infos()).prop_map(
-        |((session, epoch, received, credit, adds_rail, udp_port, locality), listener_port, info)| Commit {
-            session_position: SessionPosition {
-                session,
-                epoch,
-                received,
-                credit,
-                adds_rail,
-                udp_port,
-                locality,
-            },
-            listener_port,
-            info,
-        },
-    )
+prop_compose! {
+    fn commits()(
+        (session, epoch, received, credit, adds_rail, udp_port, locality) in any::<(u64, u32, u64, u64, bool, u16, u128)>(),
+        listener_port in any::<Option<u16>>(),
+        info in infos(),
+    ) -> Commit {
+        let session_position = SessionPosition { session, epoch, received, credit, adds_rail, udp_port, locality };
+        Commit { session_position, listener_port, info }
+    }
 }
 
 fn frame_bytes(head: Head, words: &[u64], payload: &[u8]) -> Vec<u8> {
@@ -203,18 +149,18 @@ fn decode_as_everything(bytes: &[u8]) {
         assert_eq!(Address::from_bytes(&address.to_bytes()).unwrap().worker, address.worker);
     }
     let infos = [
-        PeerInfo::decode(bytes),
-        Commit::decode(bytes).map(|commit| commit.info),
-        Reply::decode(bytes).map(|reply| reply.info),
+        decode::<PeerInfo>(bytes),
+        decode::<Commit>(bytes).map(|commit| commit.info),
+        decode::<Reply>(bytes).map(|reply| reply.info),
     ];
     for info in infos.into_iter().flatten() {
         assert!(!info.name.contains(char::is_control));
-        assert_eq!(PeerInfo::decode(&info.encode()).unwrap().rank, info.rank);
+        assert_eq!(decode::<PeerInfo>(&encode(&info)).unwrap().rank, info.rank);
     }
     if let Ok(Some(handshake::Head::Ours { len, .. })) = handshake::read_head(bytes) {
         assert!(len <= handshake::MAX_BODY);
     }
-    let _ = (Request::decode(bytes), Refusal::decode(bytes), CommitReply::decode(bytes));
+    let _ = (Request::decode(bytes), decode::<Refusal>(bytes), decode::<CommitReply>(bytes));
 }
 
 proptest! {
@@ -243,18 +189,19 @@ proptest! {
 
     #[test]
     fn handshake_messages_come_back(commit in commits(), text in "[ -~]{0,80}", cut in any::<Index>()) {
-        let bytes = commit.encode();
-        prop_assert_eq!(&Commit::decode(&bytes).unwrap(), &commit);
-        prop_assert!(Commit::decode(&bytes[..cut.index(bytes.len())]).is_err());
+        let bytes = encode(&commit);
+        prop_assert_eq!(&decode::<Commit>(&bytes).unwrap(), &commit);
+        prop_assert!(decode::<Commit>(&bytes[..cut.index(bytes.len())]).is_err());
         let Commit { session_position, listener_port, info } = commit;
-        prop_assert_eq!(&PeerInfo::decode(&[info.encode(), b"a newer field".into()].concat()).unwrap(), &info);
-        prop_assert_eq!(Reply::decode(&Reply::encode(listener_port, &info)), Ok(Reply { listener_port, info }));
+        prop_assert_eq!(&decode::<PeerInfo>(&[encode(&info), b"a newer field".into()].concat()).unwrap(), &info);
+        let reply = Reply { listener_port, info };
+        prop_assert_eq!(decode(&encode(&reply)), Ok(reply));
         for verdict in [CommitReply::Accepted(session_position), CommitReply::Crossed, CommitReply::Forgotten, CommitReply::ClosedInOrder] {
-            prop_assert_eq!(CommitReply::decode(&verdict.encode()), Ok(verdict));
+            prop_assert_eq!(decode::<CommitReply>(&encode(&verdict)), Ok(verdict));
         }
         use Refusal::*;
         for refusal in [Version, Secret, OtherWorker, Limit(text.clone()), Other(text)] {
-            prop_assert_eq!(Refusal::decode(&refusal.encode()), Ok(refusal));
+            prop_assert_eq!(decode::<Refusal>(&encode(&refusal)), Ok(refusal));
         }
     }
 
@@ -262,7 +209,8 @@ proptest! {
     fn damaged_messages_never_panic(commit in commits(), damage in vec(any::<(Index, u8)>(), 1..4)) {
         let info = &commit.info;
         let envelope = handshake::envelope(HandshakeStep::Commit, &[]);
-        for mut bytes in [commit.encode(), info.encode(), info.address.to_bytes(), Reply::encode(None, info), envelope] {
+        let reply = encode(&Reply { listener_port: None, info: info.clone() });
+        for mut bytes in [encode(&commit), encode(info), info.address.to_bytes(), reply, envelope] {
             damage.iter().for_each(|&(at, byte)| *at.get_mut(&mut bytes) = byte);
             decode_as_everything(&bytes);
         }
@@ -359,8 +307,7 @@ fn an_envelope_names_its_version_and_a_stranger_is_known_by_its_first_byte() {
 #[test]
 fn the_largest_peer_info_fits_an_envelope() {
     let ip = IpAddr::from([0xff; 16]);
-    let (transport, device) = ("verbs".into(), "x".repeat(15));
-    let offer = Offer { transport, device, ip: Some(ip), latency_nanos: 0, megabytes_per_second: 0 };
+    let device = DeviceOffer { name: "x".repeat(15), ip };
     let gids = vec![Gid { value: 1.into(), kind: GidKind::RoceV2, prefix: 64 }; MAX_GIDS];
     let port = PortOffer { name: "p".repeat(68), pkey: 1, latency_nanos: 0, megabytes_per_second: 0, gids };
     let info = PeerInfo {
@@ -373,39 +320,33 @@ fn the_largest_peer_info_fits_an_envelope() {
             ips: vec![ip; 1000],
         },
         name: "n".repeat(1000),
-        release: "r".repeat(1000),
         rank: None,
         has_heavy_barrier: true,
         allows_tcp: true,
         allows_udp: true,
         encryption: Encryption::Always,
         partition: Partition(1),
-        resources: vec![offer; 1000],
+        devices: vec![device; 1000],
         ports: vec![port; MAX_PORTS],
         verbs_refusal: "e".repeat(1000),
     };
-    let bytes = Commit { session_position: SessionPosition::default(), listener_port: None, info }.encode();
-    assert!(bytes.len() + 64 <= handshake::MAX_BODY && Commit::decode(&bytes).is_ok());
+    let bytes =
+        encode(&Commit { session_position: SessionPosition::default(), listener_port: Some(1), info });
+    assert!(bytes.len() + 64 <= handshake::MAX_BODY && decode::<Commit>(&bytes).is_ok());
 }
 
 #[test]
 fn a_text_is_cut_between_characters_by_its_writer_and_by_its_reader() {
-    let read = |bytes: &[u8]| Refusal::decode(bytes).unwrap();
-    assert_eq!(read(&Refusal::Other("€".repeat(200)).encode()), Refusal::Other("€".repeat(133)));
+    let read = |bytes: &[u8]| decode::<Refusal>(bytes).unwrap();
+    assert_eq!(read(&encode(&Refusal::Other("€".repeat(200)))), Refusal::Other("€".repeat(133)));
     // Each control character grows to three bytes.
-    let grown = read(&Refusal::Other("\n".repeat(400)).encode());
+    let grown = read(&encode(&Refusal::Other("\n".repeat(400))));
     assert_eq!(grown, Refusal::Other("\u{fffd}".repeat(133)));
 }
 
-proptest! {
-    #![proptest_config(seeded(4))]
-
-    #[test]
-    fn peer_info_keeps_no_more_resources_than_can_be_written(info in infos()) {
-        let bare = PeerInfo { resources: vec![], ports: vec![], verbs_refusal: String::new(), ..info }.encode();
-        // Three empty texts and two numbers, in place of the count, the verbs refusal and the ports.
-        let offer = [&[14, 0][..], &[0; 14]].concat();
-        let info = PeerInfo::decode(&[&bare[..bare.len() - 4], &[255], &offer.repeat(255), &[0; 3]].concat()).unwrap();
-        prop_assert_eq!(info.resources.len(), 48);
-    }
+#[test]
+fn a_list_keeps_no_more_entries_than_can_be_written() {
+    // An entry's length, an empty name and an address.
+    let device = [&[18, 0][..], &[0; 18]].concat();
+    assert_eq!(decode::<Vec<DeviceOffer>>(&[&[255], &device.repeat(255)[..]].concat()).unwrap().len(), 48);
 }

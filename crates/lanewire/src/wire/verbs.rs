@@ -4,7 +4,7 @@ use std::net::Ipv6Addr;
 
 use super::{
     Malformed,
-    codec::{Reader, Writer},
+    codec::{Field, Reader, Writer, decode, encode, wire_enum, wire_struct},
 };
 
 pub const MAX_PORTS: usize = 8;
@@ -47,37 +47,16 @@ pub struct Gid {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum GidKind {
-    InfiniBand = 0,
-    RoceV1 = 1,
-    RoceV2 = 2,
+    InfiniBand,
+    RoceV1,
+    RoceV2,
     /// A kind from a newer release. It pairs with nothing.
-    Unknown = 255,
+    Unknown,
 }
 
-impl PortOffer {
-    pub(super) fn encode(&self) -> Vec<u8> {
-        let mut out = Writer::default();
-        out.text(&self.name).put(self.pkey.to_le_bytes()).put(self.latency_nanos.to_le_bytes());
-        out.put(self.megabytes_per_second.to_le_bytes()).put([self.gids.len() as u8]);
-        for gid in &self.gids {
-            out.put(gid.value.octets()).put([gid.kind as u8, gid.prefix]);
-        }
-        out.0
-    }
-
-    pub(super) fn decode(bytes: &[u8]) -> Result<Self, Malformed> {
-        let mut input = Reader(bytes);
-        let (name, pkey) = (input.text()?, input.u16()?);
-        let (latency_nanos, megabytes_per_second) = (input.u32()?, input.u32()?);
-        let gids = (0..usize::from(input.u8()?).min(MAX_GIDS)).map(|_| {
-            let (value, [kind, prefix]) = (input.array::<16>()?.into(), input.array()?);
-            let kinds = [GidKind::InfiniBand, GidKind::RoceV1, GidKind::RoceV2];
-            let kind = kinds.get(usize::from(kind)).copied().unwrap_or(GidKind::Unknown);
-            Ok(Gid { value, kind, prefix: prefix.min(128) })
-        });
-        Ok(Self { name, pkey, latency_nanos, megabytes_per_second, gids: gids.collect::<Result<_, _>>()? })
-    }
-}
+wire_struct!(PortOffer: name, pkey, latency_nanos, megabytes_per_second, gids; at most MAX_PORTS);
+wire_struct!(Gid: value, kind, prefix; at most MAX_GIDS);
+wire_enum!(GidKind: 0 => InfiniBand, 1 => RoceV1, 2 => RoceV2, 255 => Unknown, else _ => Ok(Self::Unknown));
 
 /// One end of a path: a port and one of its GIDs, as indices into the offered lists.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -99,7 +78,8 @@ pub struct QueuePairInfo {
     pub needs_global_route: bool,
     pub max_message: u32,
     /// The address and remote key of the byte that is read to flush RDMA writes.
-    pub flush_byte: (u64, u32),
+    pub flush_address: u64,
+    pub flush_key: u32,
 }
 
 /// A control message about a verbs lane. It travels in a TCP record outside the stream, as the stream may
@@ -124,60 +104,29 @@ pub enum LaneEvent {
     Down(Option<String>),
 }
 
-impl QueuePairInfo {
-    fn write(&self, out: &mut Writer) {
-        out.put(self.pair.to_le_bytes()).put(self.first_packet.to_le_bytes()).put(self.lid.to_le_bytes());
-        out.put([self.mtu, self.reads_answered, self.needs_global_route.into()]);
-        out.put(self.max_message.to_le_bytes())
-            .put(self.flush_byte.0.to_le_bytes())
-            .put(self.flush_byte.1.to_le_bytes());
-    }
-
-    fn read(input: &mut Reader<'_>) -> Result<Self, Malformed> {
-        let qp_info = Self {
-            pair: input.u32()?,
-            first_packet: input.u32()?,
-            lid: input.u16()?,
-            mtu: input.u8()?,
-            reads_answered: input.u8()?,
-            needs_global_route: input.u8()? != 0,
-            max_message: input.u32()?,
-            flush_byte: (input.u64()?, input.u32()?),
-        };
-        let is_possible =
-            qp_info.mtu != 0 && qp_info.max_message >= 256 && (qp_info.pair | qp_info.first_packet) < 1 << 24;
-        is_possible.then_some(qp_info).ok_or(Malformed("its queue pair is impossible"))
-    }
-}
+wire_struct!(End: port, gid);
+wire_struct!(QueuePairInfo: pair, first_packet, lid, mtu, reads_answered, needs_global_route, max_message,
+    flush_address, flush_key);
+wire_struct!(Note: lane, attempt, event);
+wire_enum!(LaneEvent: 0 => Connect { from, to, qp_info }, 1 => Accept(qp_info), 2 => Down(reason),
+    else _ => Err(Malformed("a note is of an unknown kind")));
 
 impl Note {
     pub fn encode(&self) -> Vec<u8> {
-        let mut out = Writer::default();
-        out.put([self.lane]).put(self.attempt.to_le_bytes());
-        match &self.event {
-            LaneEvent::Connect { from, to, qp_info } => {
-                qp_info.write(out.put([0, from.port, from.gid, to.port, to.gid]))
-            }
-            LaneEvent::Accept(qp_info) => qp_info.write(out.put([1])),
-            LaneEvent::Down(reason) => drop(out.put([2]).text(reason.as_deref().unwrap_or_default())),
-        }
-        out.0
+        encode(self)
     }
 
     pub fn decode(bytes: &[u8]) -> Result<Self, Malformed> {
-        let mut input = Reader(bytes);
-        let (lane, attempt) = (input.u8()?, input.u32()?);
-        let event = match input.u8()? {
-            _ if usize::from(lane) >= MAX_LANES => return Err(Malformed("it has too many verbs lanes")),
-            0 => {
-                let mut end = || input.array().map(|[port, gid]| End { port, gid });
-                LaneEvent::Connect { from: end()?, to: end()?, qp_info: QueuePairInfo::read(&mut input)? }
+        let note: Self = decode(bytes)?;
+        match note.event {
+            _ if usize::from(note.lane) >= MAX_LANES => Err(Malformed("it has too many verbs lanes")),
+            LaneEvent::Connect { qp_info: info, .. } | LaneEvent::Accept(info)
+                if info.mtu == 0 || info.max_message < 256 || (info.pair | info.first_packet) >= 1 << 24 =>
+            {
+                Err(Malformed("its queue pair is impossible"))
             }
-            1 => LaneEvent::Accept(QueuePairInfo::read(&mut input)?),
-            2 => LaneEvent::Down(Some(input.text()?).filter(|reason| !reason.is_empty())),
-            _ => return Err(Malformed("a note is of an unknown kind")),
-        };
-        Ok(Self { lane, attempt, event })
+            _ => Ok(note),
+        }
     }
 }
 
@@ -194,22 +143,13 @@ pub struct Window {
 
 impl Window {
     pub fn remote_key(&self, port: u8) -> Option<(u64, u32)> {
-        self.remote_keys
-            .iter()
-            .find(|remote_key| remote_key.0 == port)
-            .map(|&(_, address, key)| (address, key))
+        self.remote_keys.iter().find_map(|&(of, address, key)| (of == port).then_some((address, key)))
     }
 
     pub fn encode(&self) -> Vec<u8> {
         let mut out = Writer::default();
-        out.put(self.len.to_le_bytes()).put([
-            self.rights,
-            self.address_low_byte,
-            self.remote_keys.len() as u8,
-        ]);
-        for (port, address, key) in &self.remote_keys {
-            out.put([*port]).put(address.to_le_bytes()).put(key.to_le_bytes());
-        }
+        out.put(&self.len).put(&[self.rights, self.address_low_byte, self.remote_keys.len() as u8]);
+        self.remote_keys.iter().for_each(|(port, address, key)| _ = out.put(port).put(address).put(key));
         out.0
     }
 
@@ -219,9 +159,9 @@ impl Window {
             return Ok(Self::default());
         }
         let mut input = Reader(bytes);
-        let (len, [rights, address_low_byte, count]) = (input.u64()?, input.array()?);
+        let (len, [rights, address_low_byte, count]) = (input.get()?, input.get()?);
         let remote_keys =
-            (0..usize::from(count).min(MAX_PORTS)).map(|_| Ok((input.u8()?, input.u64()?, input.u32()?)));
+            (0..usize::from(count).min(MAX_PORTS)).map(|_| Ok((input.get()?, input.get()?, input.get()?)));
         Ok(Self { len, rights, address_low_byte, remote_keys: remote_keys.collect::<Result<_, _>>()? })
     }
 }

@@ -15,7 +15,7 @@ use crate::{
         socket::{Socket, is_congested, would_block},
     },
     wire::{
-        Malformed, VERSION,
+        Field, Malformed, VERSION, decode, encode,
         handshake::{self, HEAD_LEN, HandshakeStep, Head, Refusal},
     },
 };
@@ -48,7 +48,7 @@ impl Fault {
         Self { kind, text: text.into(), outlook: RetryOutlook::Refused, is_transient: false }
     }
 
-    pub fn conclusive(kind: ErrorKind, text: String) -> Self {
+    pub fn conclusive(kind: ErrorKind, text: impl Into<String>) -> Self {
         Self { outlook: RetryOutlook::Final, ..Self::new(kind, text) }
     }
 
@@ -154,9 +154,11 @@ impl HandshakeSocket {
     }
 
     /// Encrypts the next message. It must be sent before another is sealed, as nonces are implicit.
-    pub fn seal(&mut self, step: HandshakeStep, clear: &[u8]) -> Result<Vec<u8>, Fault> {
-        let sealed =
-            self.noise.seal(clear).ok_or(Fault::new(ErrorKind::System, "cannot encrypt the handshake"))?;
+    pub fn seal(&mut self, step: HandshakeStep, message: &impl Field) -> Result<Vec<u8>, Fault> {
+        let sealed = self
+            .noise
+            .seal(&encode(message))
+            .ok_or(Fault::new(ErrorKind::System, "cannot encrypt the handshake"))?;
         Ok(handshake::envelope(step, &sealed))
     }
 
@@ -169,13 +171,13 @@ impl HandshakeSocket {
         if written == bytes.len() { Ok(()) } else { Err(io::Error::from(io::ErrorKind::WriteZero).into()) }
     }
 
-    pub fn send_sealed(&mut self, step: HandshakeStep, clear: &[u8]) -> Result<(), Fault> {
-        let bytes = self.seal(step, clear)?;
+    pub fn send_sealed(&mut self, step: HandshakeStep, message: &impl Field) -> Result<(), Fault> {
+        let bytes = self.seal(step, message)?;
         self.send(&bytes, None)
     }
 
     pub fn refuse(&self, refusal: &Refusal) {
-        let _ = self.socket.write(&handshake::envelope(HandshakeStep::Refusal, &refusal.encode()));
+        let _ = self.socket.write(&handshake::envelope(HandshakeStep::Refusal, &encode(refusal)));
     }
 
     /// The body of the next message, once it is complete. It reads no further, as frames may follow.
@@ -194,7 +196,7 @@ impl HandshakeSocket {
                 Some(Head::Ours { step, .. }) => {
                     let body = std::mem::take(&mut self.inbound).split_off(HEAD_LEN);
                     return match step {
-                        HandshakeStep::Refusal => Err(Refusal::decode(&body)?.into()),
+                        HandshakeStep::Refusal => Err(decode::<Refusal>(&body)?.into()),
                         _ if step == expected => Ok(Some(body)),
                         _ => Err(Malformed("its handshake is out of order").into()),
                     };
@@ -213,8 +215,8 @@ impl HandshakeSocket {
         }
     }
 
-    pub fn receive_sealed(&mut self, expected: HandshakeStep) -> Result<Option<Vec<u8>>, Fault> {
+    pub fn receive_sealed<T: Field>(&mut self, expected: HandshakeStep) -> Result<Option<T>, Fault> {
         let Some(sealed) = self.receive(expected)? else { return Ok(None) };
-        self.noise.open(&sealed).map(Some).ok_or_else(|| Refusal::Secret.into())
+        Ok(Some(decode(&self.noise.open(&sealed).ok_or(Refusal::Secret)?)?))
     }
 }

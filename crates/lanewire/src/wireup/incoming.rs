@@ -58,13 +58,14 @@ impl IncomingHandshake {
         self.handshake.noise = Noise::new(SharedKey::from_secret(secret), request.worker, false);
         self.handshake.noise.open(request.noise).ok_or_else(|| self.refuse(Refusal::Secret))?;
         self.is_answered = true;
-        let port = if let ListenerKind::Public(bound) = self.kind { Some(bound.port()) } else { None };
-        self.handshake.send_sealed(HandshakeStep::Reply, &Reply::encode(port, &own.info))
+        let reply = Reply { listener_port: self.kind.public_port(), info: own.info.clone() };
+        self.handshake.send_sealed(HandshakeStep::Reply, &reply)
     }
 
     fn receive_commit(&mut self, own: &Identity) -> Result<Option<Commit>, Fault> {
-        let Some(body) = self.handshake.receive_sealed(HandshakeStep::Commit)? else { return Ok(None) };
-        let commit = Commit::decode(&body)?;
+        let Some(commit) = self.handshake.receive_sealed::<Commit>(HandshakeStep::Commit)? else {
+            return Ok(None);
+        };
         terms::check_partition(&own.info, &commit.info)?;
         if self.kind == ListenerKind::Shm {
             let file = self
@@ -201,7 +202,7 @@ impl ConnectionManager {
         let _ = self
             .incoming_handshakes
             .try_remove(key)
-            .map(|mut incoming| incoming.handshake.send_sealed(HandshakeStep::CommitReply, &reply.encode()));
+            .map(|mut incoming| incoming.handshake.send_sealed(HandshakeStep::CommitReply, &reply));
     }
 
     /// Whether the peer of an incoming handshake has hung up since its commit, as it does when it has
@@ -250,9 +251,7 @@ impl ConnectionManager {
             let refusals = select::shared_memory(&local, &commit.info.address).err().into_iter().collect();
             (Medium::Network(Box::new(terms)), candidate, refusals)
         };
-        handshake
-            .send_sealed(HandshakeStep::CommitReply, &CommitReply::Accepted(session_position).encode())
-            .ok()?;
+        handshake.send_sealed(HandshakeStep::CommitReply, &CommitReply::Accepted(session_position)).ok()?;
         let explanation = candidate.explanation(&local, medium.is_encrypted(), refusals);
         let Commit { info, session_position, .. } = commit;
         Some(Connection {

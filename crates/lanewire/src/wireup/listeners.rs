@@ -24,6 +24,12 @@ pub enum ListenerKind {
     Public(SocketAddr),
 }
 
+impl ListenerKind {
+    pub fn public_port(self) -> Option<u16> {
+        if let Self::Public(bound) = self { Some(bound.port()) } else { None }
+    }
+}
+
 pub fn unix_name(worker: u64) -> String {
     format!("lanewire/{worker:016x}")
 }

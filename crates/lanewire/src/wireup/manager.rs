@@ -28,7 +28,7 @@ use crate::{
     transport::{Resource, Transport},
     wire::{
         address::Address,
-        handshake::{Commit, Offer, PeerInfo, SessionPosition},
+        handshake::{Commit, DeviceOffer, PeerInfo, SessionPosition},
     },
 };
 
@@ -166,29 +166,17 @@ impl ConnectionManager {
         let worker = os::random_id()?;
         let (listeners, port, ips) = listeners::open(&local, worker)?;
         let offers_shm = listeners.iter().any(|listener| listener.kind == ListenerKind::Shm);
-        let offer = |resource: &Resource| Offer {
-            transport: resource.transport.into(),
-            device: resource.device.clone(),
-            ip: resource.ip,
-            latency_nanos: resource.latency.as_nanos() as u32,
-            megabytes_per_second: (resource.bandwidth / 1_000_000) as u32,
-        };
+        let device = |found: &Resource| Some(DeviceOffer { name: found.device.clone(), ip: found.ip? });
         let info = PeerInfo {
             address: Address { worker, secret: os::random()?, host: local.host, offers_shm, port, ips },
             name: local.name.clone(),
-            release: env!("CARGO_PKG_VERSION").into(),
             rank,
             has_heavy_barrier: local.has_heavy_barrier,
             allows_tcp: local.allows(Transport::Tcp),
             allows_udp: local.allows(Transport::Udp),
             encryption: local.config.encrypt,
             partition: local.config.partition,
-            resources: local
-                .resources
-                .iter()
-                .filter(|found| found.kind != Transport::Verbs)
-                .map(offer)
-                .collect(),
+            devices: local.resources.iter().filter_map(device).collect(),
             ports: local.ports.offers(),
             verbs_refusal: local.ports.why_unusable(),
         };

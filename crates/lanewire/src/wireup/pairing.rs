@@ -60,7 +60,7 @@ fn proximity(own: &Gid, theirs: &Gid) -> Result<(Proximity, &'static str), &'sta
         }
         (GidKind::RoceV1, _) => Ok((Proximity::Unroutable, "both ports speak RoCE v1")),
         _ if is_link_local(own) => Ok((Proximity::LinkLocal, "both ports have link-local RoCE v2 addresses")),
-        _ if common >= own.prefix.max(theirs.prefix).into() => {
+        _ if common >= own.prefix.max(theirs.prefix).min(128).into() => {
             Ok((Proximity::SameSubnet, "both ports speak RoCE v2 in one subnet"))
         }
         _ => Ok((Proximity::Routed, "both ports speak RoCE v2, which routers pass")),

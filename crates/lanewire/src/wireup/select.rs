@@ -217,7 +217,7 @@ pub fn select_rails(
     let others: Vec<_> =
         info.address.ips.iter().filter(is_other).map(|&ip| SocketAddr::new(ip, to.port())).collect();
     let device_at =
-        |ip| info.resources.iter().find(|offer| offer.ip == Some(ip)).map(|offer| offer.device.as_str());
+        |ip| info.devices.iter().find(|device| device.ip == ip).map(|device| device.name.as_str());
     pair_devices(local, first, &select_host(local, &others, routes).candidates, device_at)
 }
 

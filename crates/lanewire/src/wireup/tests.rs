@@ -19,7 +19,7 @@ use crate::{
     wire::{
         Partition,
         address::Address,
-        handshake::{Encryption, Offer, PeerInfo},
+        handshake::{DeviceOffer, Encryption, PeerInfo},
     },
 };
 
@@ -120,24 +120,17 @@ fn a_worker_reaches_itself_unless_self_is_named_as_unwanted() {
 /// The rails to a peer that has these devices and addresses, each as its local device and remote address.
 fn rails(present: &[(&str, &str, u32)], host: u32, remote: &[(&str, &str)]) -> Vec<String> {
     let (local, ips) = (local("tcp", "all", present), remote.iter().map(|(_, ip)| *ip).collect::<Vec<_>>());
-    let offer = |&(device, ip): &(&str, &str)| Offer {
-        transport: "tcp".into(),
-        device: device.into(),
-        ip: ip.parse().ok(),
-        latency_nanos: 0,
-        megabytes_per_second: 0,
-    };
+    let device = |&(name, ip): &(&str, &str)| DeviceOffer { name: name.into(), ip: ip.parse().unwrap() };
     let info = PeerInfo {
         address: peer(host, false, &ips),
         name: String::new(),
-        release: String::new(),
         rank: None,
         has_heavy_barrier: false,
         allows_tcp: true,
         allows_udp: false,
         encryption: Encryption::BetweenHosts,
         partition: Partition(0xffff),
-        resources: remote.iter().map(offer).collect(),
+        devices: remote.iter().map(device).collect(),
         ports: Vec::new(),
         verbs_refusal: String::new(),
     };

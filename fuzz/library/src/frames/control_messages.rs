@@ -1,10 +1,13 @@
 //! The control messages that a group's members send each other.
 
-use crate::wire::collective::{Call, Cause, ControlMessage, FailureReport, Position, Record, Signature};
+use crate::wire::{
+    collective::{Call, Cause, ControlMessage, FailureReport, Position, Record, Signature},
+    decode, encode,
+};
 
 pub fn check(bytes: &[u8]) {
-    if let Ok(control) = ControlMessage::from_bytes(bytes) {
-        assert_eq!(ControlMessage::from_bytes(&control.to_bytes()), Ok(control));
+    if let Ok(control) = decode::<ControlMessage>(bytes) {
+        assert_eq!(decode(&encode(&control)), Ok(control));
     }
 }
 
@@ -13,8 +16,5 @@ pub fn seeds() -> Vec<Vec<u8>> {
     let report =
         FailureReport { cause: Cause::Lost, number: 4, from: 4, culprit: 2, text: "rank 2 is lost".into() };
     let failure = ControlMessage::Failure(report, Position { started: 5, is_waiting: true });
-    vec![
-        ControlMessage::Inquiry(vec![Record { number: 4, digest: 9, call }; 2]).to_bytes(),
-        failure.to_bytes(),
-    ]
+    vec![encode(&ControlMessage::Inquiry(vec![Record { number: 4, digest: 9, call }; 2])), encode(&failure)]
 }

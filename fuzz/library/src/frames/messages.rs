@@ -5,7 +5,7 @@ use std::fmt::Debug;
 use crate::{
     addresses,
     input::{Input, seed},
-    wire::{Malformed, Partition, handshake::*, verbs::*},
+    wire::{Malformed, Partition, decode, encode, handshake::*, verbs::*},
 };
 
 pub fn check(mut input: Input<'_>) {
@@ -18,11 +18,11 @@ pub fn check(mut input: Input<'_>) {
             }
         }
         1 => assert!(Request::decode(bytes).ok().is_none_or(|request| request.encode() == bytes)),
-        2 => round_trips(bytes, Refusal::decode, Refusal::encode),
-        3 => round_trips(bytes, PeerInfo::decode, PeerInfo::encode),
-        4 => round_trips(bytes, Commit::decode, Commit::encode),
-        5 => round_trips(bytes, Reply::decode, |reply| Reply::encode(reply.listener_port, &reply.info)),
-        6 => round_trips(bytes, CommitReply::decode, CommitReply::encode),
+        2 => round_trips(bytes, decode::<Refusal>, encode),
+        3 => round_trips(bytes, decode::<PeerInfo>, encode),
+        4 => round_trips(bytes, decode::<Commit>, encode),
+        5 => round_trips(bytes, decode::<Reply>, encode),
+        6 => round_trips(bytes, decode::<CommitReply>, encode),
         7 => round_trips(bytes, Note::decode, Note::encode),
         _ => assert!(cut_send(bytes).ok().is_none_or(|(at, rest)| [&send_head(at), rest].concat() == bytes)),
     }
@@ -40,13 +40,7 @@ fn round_trips<T: Debug + PartialEq>(
 
 fn info() -> PeerInfo {
     let address = addresses::example();
-    let offer = Offer {
-        transport: "tcp".into(),
-        device: "eth0".into(),
-        ip: address.ips.last().copied(),
-        latency_nanos: 9000,
-        megabytes_per_second: 1250,
-    };
+    let device = DeviceOffer { name: "eth0".into(), ip: [10, 0, 0, 1].into() };
     let gids = vec![Gid { value: 1.into(), kind: GidKind::RoceV2, prefix: 64 }];
     let port = PortOffer {
         name: "mlx5_0:1".into(),
@@ -58,14 +52,13 @@ fn info() -> PeerInfo {
     PeerInfo {
         address,
         name: "node1:4711".into(),
-        release: "0.1.0".into(),
         rank: Some(3),
         has_heavy_barrier: true,
         allows_tcp: true,
         allows_udp: false,
         encryption: Encryption::Always,
         partition: Partition(0xffff),
-        resources: vec![offer; 2],
+        devices: vec![device; 2],
         ports: vec![port],
         verbs_refusal: "é".repeat(200),
     }
@@ -89,10 +82,11 @@ pub fn seeds() -> Vec<Vec<u8>> {
         reads_answered: 16,
         needs_global_route: true,
         max_message: 1 << 30,
-        flush_byte: (4096, 3),
+        flush_address: 4096,
+        flush_key: 3,
     };
     let (end, mut crowded) = (End { port: 0, gid: 1 }, info());
-    crowded.resources = vec![Offer { ip: None, ..crowded.resources[0].clone() }; 64];
+    crowded.devices = vec![crowded.devices[0].clone(); 64];
     crowded.ports = vec![crowded.ports[0].clone(); MAX_PORTS];
     let event = [
         LaneEvent::Connect { from: end, to: end, qp_info },
@@ -102,12 +96,12 @@ pub fn seeds() -> Vec<Vec<u8>> {
     let mut seeds = vec![
         seed(0, envelope(HandshakeStep::Request, b"body")),
         seed(1, Request { worker: 7, noise: &[1; 48] }.encode()),
-        seed(2, Refusal::Limit("too many peers".into()).encode()),
-        seed(3, info().encode()),
-        seed(3, crowded.encode()),
-        seed(4, Commit { session_position, listener_port: Some(80), info: info() }.encode()),
-        seed(5, Reply::encode(None, &info())),
-        seed(6, CommitReply::Accepted(session_position).encode()),
+        seed(2, encode(&Refusal::Limit("too many peers".into()))),
+        seed(3, encode(&info())),
+        seed(3, encode(&crowded)),
+        seed(4, encode(&Commit { session_position, listener_port: Some(80), info: info() })),
+        seed(5, encode(&Reply { listener_port: None, info: info() })),
+        seed(6, encode(&CommitReply::Accepted(session_position))),
         seed(8, send_head(64).repeat(2)),
     ];
     seeds.extend(event.map(|event| seed(7, Note { lane: 1, attempt: 2, event }.encode())));

@@ -109,7 +109,8 @@ impl Adapters {
             reads_answered: device.reads().1,
             needs_global_route: link.needs_global_route,
             max_message: link.max_message,
-            flush_byte: (flush_byte.address, flush_byte.remote),
+            flush_address: flush_byte.address,
+            flush_key: flush_byte.remote,
         };
         let key = self.connections.insert(Connection::new(pair, index, owner));
         adapter.by_number.insert(qp_info.pair, key);
@@ -123,8 +124,8 @@ impl Adapters {
         route: &Route,
     ) -> io::Result<()> {
         let connection = &mut self.connections[id.0];
-        (connection.max_message, connection.flush_byte) =
-            (own.max_message.min(theirs.max_message) as usize, theirs.flush_byte);
+        connection.max_message = own.max_message.min(theirs.max_message) as usize;
+        connection.flush_byte = (theirs.flush_address, theirs.flush_key);
         connection.pair.connect(route)
     }
 

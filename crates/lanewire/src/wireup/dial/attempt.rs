@@ -91,7 +91,7 @@ pub fn commit_on_network(
 ) -> Result<Stage, Fault> {
     terms::check_network(&own.info, &info)?;
     commit.session_position.locality = locality::describe(own.local.host, &handshake.socket, true);
-    handshake.send_sealed(HandshakeStep::Commit, &commit.encode())?;
+    handshake.send_sealed(HandshakeStep::Commit, &commit)?;
     Ok(Stage::Committed(handshake, info, None, now + own.local.config.connect_timeout))
 }
 

@@ -122,7 +122,7 @@ impl Dial {
                 }
             }
             Stage::Asking(mut handshake, deadline) => match handshake.receive_sealed(HandshakeStep::Reply)? {
-                Some(body) => Stage::Answered(handshake, self.check_reply(own, Reply::decode(&body)?)?),
+                Some(reply) => Stage::Answered(handshake, self.check_reply(own, reply)?),
                 None if now < deadline => Stage::Asking(handshake, deadline),
                 None => return Err(stalled(own)),
             },
@@ -136,40 +136,34 @@ impl Dial {
             }
             Stage::Committed(mut handshake, info, mapping, deadline) => {
                 match handshake.receive_sealed(HandshakeStep::CommitReply)? {
-                    Some(body) => match CommitReply::decode(&body)? {
-                        CommitReply::Accepted(session_position) => {
-                            return Ok(Err((handshake, info, mapping, session_position)));
-                        }
-                        CommitReply::Forgotten => {
-                            return Err(Fault::new(ErrorKind::PeerLost, "the peer has ended this session"));
-                        }
-                        CommitReply::ClosedInOrder => {
-                            return Err(Fault::conclusive(
-                                ErrorKind::Closed,
-                                "the peer has closed this session".into(),
-                            ));
-                        }
-                        CommitReply::Crossed if self.session_position.adds_rail => {
-                            return Err(Fault::new(ErrorKind::Unreachable, "the peer is connecting afresh"));
-                        }
-                        // The peer's own connection should arrive before the next try.
-                        CommitReply::Crossed if now < self.started + own.local.config.connect_timeout => {
-                            self.next_start = now + 5 * RETRY;
-                            Stage::Untried
-                        }
-                        CommitReply::Crossed => {
-                            return Err(Fault::new(
-                                ErrorKind::TimedOut,
-                                "the peer holds on to an older connection",
-                            ));
-                        }
-                    },
+                    Some(CommitReply::Accepted(position)) => {
+                        return Ok(Err((handshake, info, mapping, position)));
+                    }
+                    Some(rejection) => self.on_rejection(own, rejection, now)?,
                     None if now < deadline => Stage::Committed(handshake, info, mapping, deadline),
                     None => return Err(stalled(own)),
                 }
             }
             unchanged => unchanged,
         }))
+    }
+
+    fn on_rejection(&mut self, own: &Identity, rejection: CommitReply, now: Instant) -> Result<Stage, Fault> {
+        Err(match rejection {
+            CommitReply::Forgotten => Fault::new(ErrorKind::PeerLost, "the peer has ended this session"),
+            CommitReply::ClosedInOrder => {
+                Fault::conclusive(ErrorKind::Closed, "the peer has closed this session")
+            }
+            _ if self.session_position.adds_rail => {
+                Fault::new(ErrorKind::Unreachable, "the peer is connecting afresh")
+            }
+            // Both sides dialled. The peer's own connection should arrive before the next try.
+            _ if now < self.started + own.local.config.connect_timeout => {
+                self.next_start = now + 5 * RETRY;
+                return Ok(Stage::Untried);
+            }
+            _ => Fault::new(ErrorKind::TimedOut, "the peer holds on to an older connection"),
+        })
     }
 
     fn check_reply(&mut self, own: &Identity, reply: Reply) -> Result<PeerInfo, Fault> {
@@ -219,7 +213,7 @@ impl Dial {
                 self.session_position.epoch =
                     self.session_position.epoch.saturating_add(u32::from(self.session_position.epoch != 0));
                 match attempt.candidate.path {
-                    Path::Shm => handshake.seal(HandshakeStep::Commit, &commit.encode()).and_then(|sealed| {
+                    Path::Shm => handshake.seal(HandshakeStep::Commit, &commit).and_then(|sealed| {
                         commit_on_shm(own, handshake, info, sealed, &mut self.backoff, now)
                     }),
                     _ => commit_on_network(own, handshake, info, commit, now),
