@@ -23,6 +23,7 @@ CEILINGS = {
     ("shm", "send", 64): 125,
     ("shm", "recv", 64): 170,
     ("shm", "start_recv", 64): 605,
+    ("shm", "completions", 64): 680,
     ("shm", "handle", 64): 200,
     ("tcp", "send", 1): None,
     ("tcp", "recv", 1): None,

@@ -4,6 +4,7 @@
 //! without finding a message.
 
 use std::{
+    collections::VecDeque,
     env,
     hint::black_box,
     sync::{
@@ -12,12 +13,13 @@ use std::{
     },
 };
 
-use lanewire::{Context, Endpoint, Filter, Result, Worker};
+use lanewire::{Context, Endpoint, Filter, Request, Result, Worker};
 
 struct Side {
     worker: Worker,
     peer: Endpoint,
     handled: Arc<AtomicU64>,
+    posted: VecDeque<Request<[u64; 1]>>,
 }
 
 /// Sends or receives the given number of messages.
@@ -40,6 +42,20 @@ fn start_recv(side: &mut Side, count: u64) -> Result<()> {
     for expected in 0..count {
         let request = side.worker.start_recv(Filter::tag(0).source(side.peer), [0u64]);
         assert_eq!(side.worker.wait(request)?.1, [expected]);
+    }
+    Ok(())
+}
+
+/// Posts all the receives first, and then takes them from the completion queue.
+fn completions(side: &mut Side, count: u64) -> Result<()> {
+    for token in 0..count {
+        let request = side.worker.start_recv(Filter::tag(0).source(side.peer), [0u64]);
+        assert!(side.worker.completions().add(&request, token));
+        side.posted.push_back(request);
+    }
+    while let Some(request) = side.posted.pop_front() {
+        let token = side.worker.completions().wait(None)?;
+        assert_eq!(Some(side.worker.wait(request)?.1[0]), token);
     }
     Ok(())
 }
@@ -69,7 +85,7 @@ fn connect() -> Result<[Side; 2]> {
         worker.on_message(0, move |message| {
             count.store(count.load(Relaxed) + message.payload().len() as u64 / 8, Relaxed)
         });
-        Ok(Side { worker, peer, handled })
+        Ok(Side { worker, peer, handled, posted: VecDeque::new() })
     };
     let workers = [context.worker()?, context.worker()?];
     let (addresses, [one, other]) = (workers.each_ref().map(Worker::address), workers);
@@ -83,6 +99,7 @@ fn main() -> Result<()> {
     let (sending, receiving): (Step, Step) = match call.as_str() {
         "send" | "recv" => (send, recv),
         "start_recv" => (send, start_recv),
+        "completions" => (send, completions),
         "send_active" | "handle" => (send_active, handle),
         _ => panic!("no such call: {call}"),
     };

@@ -96,14 +96,17 @@ impl Worker {
         B: AsMut<[T]> + Send + 'static,
     {
         let filter = filter.into();
-        Request::start(self.enter(), buffer, None, |guard, buffer| {
-            // SAFETY: the request keeps the buffer in place.
-            guard.engine.start_receive(
-                &filter.pattern,
-                Sink::Span(unsafe { target_of(buffer) }),
-                filter.timeout,
-            )
-        })
+        Request::start(
+            self.enter(),
+            buffer,
+            None,
+            #[cfg_attr(not(debug_assertions), inline(always))]
+            |guard, buffer| {
+                // SAFETY: the request keeps the buffer in place.
+                let sink = Sink::Span(unsafe { target_of(buffer) });
+                guard.engine.start_receive(&filter.pattern, sink, filter.timeout)
+            },
+        )
     }
 
     /// Starts to receive into a vector's spare capacity, which need not be initialised. On success, the

@@ -41,7 +41,7 @@ struct PendingOp<B: Send + 'static> {
 impl<B: Send + 'static> PendingOp<B> {
     /// The engine must have let go of the buffer.
     #[cfg_attr(not(debug_assertions), inline(always))]
-    fn into_buffer(mut self, pool: &mut StableBoxPool) -> B {
+    fn take_buffer(&mut self, pool: &mut StableBoxPool) -> B {
         self.stable_box.take().expect("a pending request has its buffer").take(pool)
     }
 }
@@ -117,12 +117,12 @@ impl<B: Send + 'static> Request<B> {
     pub(crate) fn end_in_child(self) -> Result<(Status, B), Failed<B>> {
         match self.0 {
             RequestState::Ready(result, buffer) => with_buffer(result, buffer),
-            RequestState::Pending(pending) => {
+            RequestState::Pending(mut pending) => {
                 assert!(
                     fork::find::<Shared>(pending.worker).is_none(),
                     "this request's worker is still open"
                 );
-                with_buffer(Err(Error::forked()), pending.into_buffer(&mut StableBoxPool::default()))
+                with_buffer(Err(Error::forked()), pending.take_buffer(&mut StableBoxPool::default()))
             }
         }
     }
@@ -235,27 +235,26 @@ impl Worker {
     #[track_caller]
     pub fn wait<B: Send + 'static>(&mut self, request: Request<B>) -> Result<(Status, B), Failed<B>> {
         request.op(self.owner_state.id);
-        let (result, buffer) = match request.0 {
-            RequestState::Ready(result, buffer) => (result, buffer),
-            RequestState::Pending(pending) => self.wait_pending(pending),
-        };
-        with_buffer(result, buffer)
+        match request.0 {
+            RequestState::Ready(result, buffer) => with_buffer(result, buffer),
+            RequestState::Pending(mut pending) => {
+                let result = self.wait_pending(&mut pending);
+                with_buffer(result, pending.take_buffer(&mut self.owner_state.box_pool))
+            }
+        }
     }
 
     #[cfg_attr(not(debug_assertions), inline(always))]
-    fn wait_pending<B: Send + 'static>(&mut self, mut pending: PendingOp<B>) -> (Result<Status>, B) {
-        let op = pending.op;
-        let result = self.enter().and_then(|mut guard| {
-            guard.take_owed_turn();
-            if !guard.engine.is_done(op) {
-                guard.wait_out_of_line(op);
-            }
-            if let (Some(finish), Some(stable_box)) = (pending.finish, &mut pending.stable_box) {
-                finish(stable_box.get(), &mut guard.engine, op);
-            }
-            guard.engine.collect(op)
-        });
-        (result, pending.into_buffer(&mut self.owner_state.box_pool))
+    fn wait_pending<B: Send + 'static>(&mut self, pending: &mut PendingOp<B>) -> Result<Status> {
+        let (op, mut guard) = (pending.op, self.enter()?);
+        guard.take_owed_turn();
+        if !guard.engine.is_done(op) {
+            guard.wait_out_of_line(op);
+        }
+        if let (Some(finish), Some(stable_box)) = (pending.finish, &mut pending.stable_box) {
+            finish(stable_box.get(), &mut guard.engine, op);
+        }
+        guard.engine.collect(op)
     }
 
     /// Returns whether a request has completed. If it has not yet, this first makes progress once. After
@@ -340,7 +339,7 @@ impl Worker {
         }
         match request.0 {
             RequestState::Ready(_, buffer) => buffer,
-            RequestState::Pending(pending) => pending.into_buffer(&mut self.owner_state.box_pool),
+            RequestState::Pending(mut pending) => pending.take_buffer(&mut self.owner_state.box_pool),
         }
     }
 }

@@ -7,10 +7,14 @@ use std::{
 };
 
 use lanewire::{Envelope, ErrorKind, Filter, Request, WaitStep, Worker, raw::Started};
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
-use crate::buffers::ALLOCATIONS;
-use crate::support::{
-    MIB, Pair, Role, SPREAD, STEP_TIMEOUT, Side, Transport, assert_pattern, eventually, failure, pattern,
+use crate::{
+    buffers::ALLOCATIONS,
+    support::{
+        MIB, Pair, Role, SPREAD, STEP_TIMEOUT, Side, Transport, assert_pattern, eventually, failure, pattern,
+        usage::field_of,
+    },
 };
 
 on_every_transport!(
@@ -26,7 +30,7 @@ between_workers!(
     a_sleeping_wait_gets_a_late_completion,
     short_sends_complete_without_their_receiver,
     a_lost_peer_ends_every_request_that_names_it,
-    a_polling_loop_that_backs_off_gets_its_messages,
+    a_preempted_polling_loop_sleeps_and_gets_its_messages,
 );
 
 const SOON: Duration = Duration::from_millis(20);
@@ -240,28 +244,45 @@ fn a_lost_peer_ends_every_request_that_names_it(transport: Transport) {
     assert_eq!(worker.completions().poll().unwrap(), None);
 }
 
-fn a_polling_loop_that_backs_off_gets_its_messages(transport: Transport) {
+fn a_preempted_polling_loop_sleeps_and_gets_its_messages(transport: Transport) {
     const ROUNDS: u64 = 20;
-    let peer = Role::new("peer", |parent| {
+    let poller = Role::new("poller", |parent| {
         let mut worker = transport.worker();
-        let to = worker.connect(&parent.hear()).unwrap();
+        let mut core = CpuSet::new();
+        let allowed = sched_getaffinity(None).unwrap();
+        core.set((0..CpuSet::MAX_CPU).find(|&cpu| allowed.is_set(cpu)).unwrap());
+        sched_setaffinity(None, &core).unwrap();
+        thread::spawn(|| {
+            loop {
+                std::hint::spin_loop();
+            }
+        });
+        let sleeps =
+            || field_of("/proc/thread-self/status", "voluntary_ctxt_switches").parse::<u64>().unwrap();
+        let before = sleeps();
+        while sleeps() < before + 10 {
+            worker.progress().unwrap();
+            (1..=64).for_each(|idle_polls| worker.back_off(idle_polls));
+        }
+        parent.say(worker.address());
         for round in 0..ROUNDS {
-            thread::sleep(Duration::from_millis(5));
-            worker.send(to, Envelope::tag(round).synchronous(), b"").unwrap();
+            let (receive, mut idle_polls) = (worker.start_recv(Filter::any(), [0u8; 0]), 0);
+            while !worker.test(&receive) {
+                idle_polls += 1;
+                worker.back_off(idle_polls);
+            }
+            assert_eq!(worker.wait(receive).unwrap().0.tag(), round);
         }
+        parent.wait();
     });
-    let (mut peer, mut worker) = (peer.spawn(), transport.worker());
-    peer.say(worker.address());
+    let (mut poller, mut worker) = (poller.spawn(), transport.worker());
+    let to = worker.connect(&poller.hear()).unwrap();
     for round in 0..ROUNDS {
-        let receive = worker.start_recv(Filter::any(), [0u8; 0]);
-        let mut idle_polls = 0;
-        while !worker.test(&receive) {
-            idle_polls += 1;
-            worker.back_off(idle_polls);
-        }
-        assert_eq!(worker.wait(receive).unwrap().0.tag(), round);
+        thread::sleep(Duration::from_millis(2));
+        worker.send(to, Envelope::tag(round).synchronous(), b"").unwrap();
     }
-    peer.finish();
+    poller.say("all sent");
+    poller.finish();
 }
 
 #[test]
