@@ -108,29 +108,17 @@ macro_rules! with_number {
 }
 pub(crate) use with_number;
 
-/// The checked arguments of a tagged send.
-pub struct SendOptions {
-    pub peer: lanewire::Endpoint,
-    pub envelope: Envelope,
-    pub level: Level,
-}
-
-impl SendOptions {
-    #[inline]
-    pub fn new(
-        peer: &Endpoint,
-        tag: u64,
-        channel: u16,
-        data: Option<u64>,
-        level_name: &str,
-        seconds: Option<f64>,
-    ) -> Result<Self> {
-        let level = level(level_name)?;
-        let envelope = Envelope::tag(tag).channel(channel).level(level);
-        let envelope = data.map_or(envelope, |data| envelope.data(data));
-        let envelope = timeout(seconds)?.map_or(envelope, |timeout| envelope.timeout(timeout));
-        Ok(Self { peer: peer.0, envelope, level })
-    }
+#[inline]
+pub fn envelope(
+    tag: u64,
+    channel: u16,
+    data: Option<u64>,
+    level: Level,
+    seconds: Option<f64>,
+) -> Result<Envelope> {
+    let envelope = Envelope::tag(tag).channel(channel).level(level);
+    let envelope = data.map_or(envelope, |data| envelope.data(data));
+    Ok(timeout(seconds)?.map_or(envelope, |timeout| envelope.timeout(timeout)))
 }
 
 #[inline]

@@ -1,6 +1,6 @@
 //! Starts collectives.
 
-use lanewire::{ElementType, Grid, Group};
+use lanewire::{ElementType, Group};
 use pyo3::prelude::*;
 
 use crate::{
@@ -13,25 +13,13 @@ use crate::{
     request::CallResult,
 };
 
-/// What all collectives share: the call, and the group with its timeout.
+/// What the collectives on buffers share: the call, and the group with its timeout.
 pub struct Collective<'a, 'py> {
     pub call: &'a CollectiveCall<'a, 'py>,
     pub group: Group,
 }
 
 impl Collective<'_, '_> {
-    pub fn split(self, colour: u64, order: u64) -> CallResult {
-        self.call.start(outcome::group, |worker| self.group.start_split(worker, colour, order))
-    }
-
-    pub fn torus(self, grid: &Grid) -> CallResult {
-        self.call.start(outcome::torus, |worker| self.group.start_torus(worker, grid))
-    }
-
-    pub fn barrier(self) -> CallResult {
-        self.call.start(outcome::nothing, |worker| self.group.start_barrier(worker))
-    }
-
     pub fn broadcast(self, values: &Bound<'_, PyAny>, root: usize) -> CallResult {
         let is_root = root == self.group.rank();
         let held =

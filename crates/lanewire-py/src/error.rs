@@ -87,23 +87,8 @@ pub fn exception_of<'py>(py: Python<'py>, error: &lanewire::Error) -> PyResult<B
 }
 
 fn exception<'py>(py: Python<'py>, kind: ErrorKind, text: &str) -> PyResult<Bound<'py, PyAny>> {
-    let class = match kind {
-        ErrorKind::InvalidInput => "InvalidInputError",
-        ErrorKind::Config => "ConfigError",
-        ErrorKind::Truncated => "TruncatedError",
-        ErrorKind::Cancelled => "CancelledError",
-        ErrorKind::TimedOut => "TimedOutError",
-        ErrorKind::Unreachable => "UnreachableError",
-        ErrorKind::Incompatible => "IncompatibleError",
-        ErrorKind::PeerLost => "PeerLostError",
-        ErrorKind::Closed => "ClosedError",
-        ErrorKind::Rejected => "RejectedError",
-        ErrorKind::Denied => "DeniedError",
-        ErrorKind::Protocol => "ProtocolError",
-        ErrorKind::Limit => "LimitError",
-        ErrorKind::Forked => "ForkedError",
-        ErrorKind::System => "SystemCallError",
-        _ => "Error",
-    };
-    py.import("lanewire._errors")?.getattr(class)?.call1((text,))
+    // Each class is named after its kind. `SystemError` is a built-in exception's name.
+    let class = if kind == ErrorKind::System { "SystemCallError".into() } else { format!("{kind:?}Error") };
+    let module = py.import("lanewire._errors")?;
+    module.getattr(class).or_else(|_| module.getattr("Error"))?.call1((text,))
 }

@@ -7,6 +7,7 @@ use crate::{
     collectives::Collective,
     error::Result,
     methods::methods,
+    outcome,
     request::{CallMode, CallResult},
     torus::Grid,
     values::Endpoint,
@@ -81,7 +82,8 @@ methods! {
     fn split, start_split(&self, args: Args<'_, '_>, keywords: Option<Keywords<'_, '_>>) = |mode| {
         self.call(args.py(), mode, |call| {
             let [colour, order, timeout] = bind(args, keywords, 2, ["colour", "order", "timeout"])?;
-            self.collective(call, &timeout)?.split(colour.required()?, order.or(0)?)
+            let (group, colour, order) = (self.group.with_timeout(timeout.limit()?), colour.required()?, order.or(0)?);
+            call.start(outcome::group, |worker| group.start_split(worker, colour, order))
         })
     }
 
@@ -91,7 +93,8 @@ methods! {
     fn torus, start_torus(&self, args: Args<'_, '_>, keywords: Option<Keywords<'_, '_>>) = |mode| {
         self.call(args.py(), mode, |call| {
             let [grid, timeout] = bind(args, keywords, 1, ["grid", "timeout"])?;
-            self.collective(call, &timeout)?.torus(&grid.required::<Py<Grid>>()?.get().0)
+            let (group, grid) = (self.group.with_timeout(timeout.limit()?), grid.required::<Py<Grid>>()?);
+            call.start(outcome::torus, |worker| group.start_torus(worker, &grid.get().0))
         })
     }
 
@@ -100,7 +103,8 @@ methods! {
     fn barrier, start_barrier(&self, args: Args<'_, '_>, keywords: Option<Keywords<'_, '_>>) = |mode| {
         self.call(args.py(), mode, |call| {
             let [timeout] = bind(args, keywords, 0, ["timeout"])?;
-            self.collective(call, &timeout)?.barrier()
+            let group = self.group.with_timeout(timeout.limit()?);
+            call.start(outcome::nothing, |worker| group.start_barrier(worker))
         })
     }
 

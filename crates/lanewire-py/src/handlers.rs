@@ -2,13 +2,13 @@
 
 use std::{
     sync::{
-        Mutex,
+        Arc, Mutex,
         atomic::{AtomicBool, Ordering},
     },
     time::{Duration, Instant},
 };
 
-use lanewire::{Active, Permit, ReplyToken};
+use lanewire::{Active, ActiveMessage, Permit, ReplyToken};
 use pyo3::{
     PyTraverseError, PyVisit,
     exceptions::PyTypeError,
@@ -21,7 +21,7 @@ use pyo3::{
 use crate::{
     buffers::{HeldBuffer, Memory},
     error::{CallError, Result, exception_of},
-    events::{Event, PayloadLocation},
+    events::{Event, EventQueue, PayloadLocation},
     large_messages::{PlacementCallback, place},
     lock, outcome,
     request::{CallMode, CallResult, run},
@@ -34,25 +34,10 @@ const MESSAGE_OVERHEAD: usize = 2048;
 /// How long a wait runs handlers before it checks its own operation and deadline again.
 const TIME_SLICE: Duration = Duration::from_millis(5);
 
-/// Identifies one of the user's functions.
-#[derive(Clone, Copy)]
-pub enum Callback {
-    Message(u16),
-    Error,
-    Close,
-    LaneChange,
-}
-
-impl Callback {
-    fn key(self) -> i32 {
-        match self {
-            Self::Message(handler) => handler.into(),
-            Self::Error => -1,
-            Self::Close => -2,
-            Self::LaneChange => -3,
-        }
-    }
-}
+// The keys of callbacks in `Worker::callbacks`. A handler's key is its id.
+pub const ON_ERROR: i32 = -1;
+pub const ON_CLOSE: i32 = -2;
+pub const ON_LANE_CHANGE: i32 = -3;
 
 /// The key of a handler's placement callback in `Worker::callbacks`.
 fn placement_key(handler: u16) -> i32 {
@@ -79,34 +64,17 @@ impl Worker {
         Ok(self.callbacks.bind(py).set_item(placement_key(handler), callback)?)
     }
 
-    pub fn set_callback(&self, which: Callback, function: &Bound<'_, PyAny>) -> Result<()> {
+    /// Stores the user's function. `install` gives the library the callback that queues that function's events.
+    pub fn set_callback(
+        &self,
+        key: i32,
+        function: &Bound<'_, PyAny>,
+        install: impl FnOnce(&mut lanewire::Worker, Arc<EventQueue>) + Send,
+    ) -> Result<()> {
         check_callable(function)?;
-        self.callbacks.bind(function.py()).set_item(which.key(), function)?;
+        self.callbacks.bind(function.py()).set_item(key, function)?;
         let events = self.shared.events.clone();
-        self.shared.with_state(function.py(), |state| {
-            let worker = state.worker()?;
-            match which {
-                Callback::Message(handler) => worker.on_message(handler, move |message| {
-                    let (source, args) = (message.source(), message.args().to_vec());
-                    let permit = message.permit(MESSAGE_OVERHEAD);
-                    let token = message.expects_reply().then(|| message.defer().ok()).flatten();
-                    let location = match (message.is_placed(), message.payload().len()) {
-                        (true, len) => PayloadLocation::Placed(
-                            message.into_buffer().expect("a placement callback gives a HeldBuffer"),
-                            len,
-                        ),
-                        (false, _) => PayloadLocation::Allocated(message.into_payload()),
-                    };
-                    events.push_message(permit, Event::Message { handler, source, args, location, token });
-                }),
-                Callback::Error => worker.on_error(move |error| events.push(Event::Failed(error.clone()))),
-                Callback::Close => worker.on_close(move |peer| events.push(Event::Closed(peer))),
-                Callback::LaneChange => {
-                    worker.on_lane_change(move |change| events.push(Event::Lane(change.clone())))
-                }
-            }
-            Ok(())
-        })
+        self.shared.with_state(function.py(), |state| state.worker().map(|worker| install(worker, events)))
     }
 
     /// Dispatches the events that are queued now, for at most one time slice. Does nothing while a handler is
@@ -129,10 +97,24 @@ impl Worker {
     }
 }
 
+pub fn queue_message(events: &EventQueue, handler: u16, message: ActiveMessage<'_>) {
+    let (source, args) = (message.source(), message.args().to_vec());
+    let permit = message.permit(MESSAGE_OVERHEAD);
+    let token = message.expects_reply().then(|| message.defer().ok()).flatten();
+    let location = match (message.is_placed(), message.payload().len()) {
+        (true, len) => PayloadLocation::Placed(
+            message.into_buffer().expect("a placement callback gives a HeldBuffer"),
+            len,
+        ),
+        (false, _) => PayloadLocation::Allocated(message.into_payload()),
+    };
+    events.push_message(permit, Event::Message { handler, source, args, location, token });
+}
+
 fn run_event(worker: &Bound<'_, Worker>, permit: Option<Permit>, event: Event) -> Result<()> {
     static SPAWN: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
     let py = worker.py();
-    let (which, argument) = match event {
+    let (key, argument) = match event {
         Event::Message { handler, source, args, location, token } => {
             let (buffer, payload) = match location {
                 PayloadLocation::Allocated(payload) => (None, Memory::of_payload(py, payload)?),
@@ -148,11 +130,11 @@ fn run_event(worker: &Bound<'_, Worker>, permit: Option<Permit>, event: Event) -
                 is_deferred: AtomicBool::new(false),
                 permit: Mutex::new(permit),
             };
-            (Callback::Message(handler), Bound::new(py, message)?.into_any())
+            (handler.into(), Bound::new(py, message)?.into_any())
         }
-        Event::Failed(error) => (Callback::Error, exception_of(py, &error)?),
-        Event::Closed(peer) => (Callback::Close, Bound::new(py, Endpoint(peer))?.into_any()),
-        Event::Lane(change) => (Callback::LaneChange, Bound::new(py, LaneChange(change))?.into_any()),
+        Event::Failed(error) => (ON_ERROR, exception_of(py, &error)?),
+        Event::Closed(peer) => (ON_CLOSE, Bound::new(py, Endpoint(peer))?.into_any()),
+        Event::Lane(change) => (ON_LANE_CHANGE, Bound::new(py, LaneChange(change))?.into_any()),
         Event::Raised(handler) => {
             let callback = worker.get().callbacks.bind(py).get_item(placement_key(handler))?;
             let raised = callback
@@ -163,7 +145,7 @@ fn run_event(worker: &Bound<'_, Worker>, permit: Option<Permit>, event: Event) -
             return worker.get().shared.with_state(py, |state| Ok(state.discard(id, false))).map(drop);
         }
     };
-    let Some(function) = worker.get().callbacks.bind(py).get_item(which.key())? else { return Ok(()) };
+    let Some(function) = worker.get().callbacks.bind(py).get_item(key)? else { return Ok(()) };
     let is_running = function.call1((&argument,)).and_then(|returned| {
         // The coroutine of an `async def` becomes a task. A returned `Request` has no frame, and needs no task.
         let is_coroutine = !returned.is_none() && returned.hasattr(intern!(py, "cr_frame"))?;

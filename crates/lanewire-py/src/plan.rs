@@ -11,7 +11,7 @@ use lanewire::{Layout, NumberType, Part};
 use pyo3::{PyTraverseError, PyVisit, exceptions::PyBufferError, prelude::*};
 
 use crate::{
-    arguments::{self, SendOptions, filter, with_number},
+    arguments::{self, envelope, filter, with_number},
     buffers::{BufferAccess, HeldBuffer, release_dropped, why_not_whole_records},
     error::{CallError, Result},
     lock,
@@ -261,7 +261,7 @@ impl Queue {
         level: &str,
         timeout: Option<f64>,
     ) -> Result<()> {
-        let SendOptions { peer, envelope, .. } = SendOptions::new(peer, tag, channel, data, level, timeout)?;
+        let (peer, envelope) = (peer.0, envelope(tag, channel, data, arguments::level(level)?, timeout)?);
         let part = self.part(buffer, BufferAccess::Read)?;
         self.add(move |queue| _ = queue.send(peer, envelope, part))
     }

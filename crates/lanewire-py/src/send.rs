@@ -1,10 +1,9 @@
 //! Starts a tagged send, which for a short message usually needs no request.
 
-use lanewire::{Flow, Level};
+use lanewire::{Endpoint, Envelope, Flow, Level};
 use pyo3::prelude::*;
 
 use crate::{
-    arguments::SendOptions,
     buffers::{Export, HeldBuffer, release_dropped},
     error::Result,
     outcome,
@@ -20,17 +19,17 @@ const MAX_COPIED_SEND: usize = 16 << 10;
 pub fn send(
     worker: &Bound<'_, Worker>,
     mode: CallMode,
-    options: &SendOptions,
+    peer: Endpoint,
+    (envelope, level): (Envelope, Level),
     buffer: &Bound<'_, PyAny>,
 ) -> CallResult {
-    let (&SendOptions { peer, envelope, level }, py) = (options, worker.py());
     let export = Export::of(buffer)?;
     if mode == CallMode::Block
         && level == Level::Local
         && let Some(bytes) = export.contiguous_bytes()
-        && send_or_copy(worker, options, bytes)?
+        && send_or_copy(worker, peer, envelope, bytes)?
     {
-        return Ok(py.None());
+        return Ok(worker.py().None());
     }
     let source = HeldBuffer::of_source(buffer, export)?;
     run(worker, mode, outcome::released, |worker| source.start_send(worker, peer, envelope))
@@ -39,7 +38,8 @@ pub fn send(
 #[inline]
 fn send_or_copy(
     worker: &Bound<'_, Worker>,
-    &SendOptions { peer, envelope, .. }: &SendOptions,
+    peer: Endpoint,
+    envelope: Envelope,
     bytes: &[u8],
 ) -> Result<bool> {
     let shared = &worker.get().shared;

@@ -8,13 +8,14 @@ use pyo3::{
 
 use super::Worker;
 use crate::{
-    arguments::{self, SendOptions, active, filter, with_number},
+    arguments::{self, active, envelope, filter, with_number},
     atomics,
     buffers::{BufferAccess, HeldBuffer},
     claim::Claim,
     context::Context,
     error::{CallError, Result},
-    handlers::Callback,
+    events::Event,
+    handlers::{ON_CLOSE, ON_ERROR, ON_LANE_CHANGE, queue_message},
     methods::methods,
     outcome,
     plan::Plan,
@@ -193,7 +194,9 @@ methods! {
         /// Handlers run one at a time, each sender's in order, inside calls that wait or in the event loop. One that
         /// raises fails its call, and the exception propagates. An `async def` becomes a task for each message.
         fn on_message(&self, handler: u16, function: &Bound<'_, PyAny>) -> Result<()> {
-            self.set_callback(Callback::Message(handler), function)
+            self.set_callback(handler.into(), function, |worker, events| {
+                worker.on_message(handler, move |message| queue_message(&events, handler, message));
+            })
         }
 
         /// Sets the function that chooses where each payload of more than 64 KiB for this handler goes.
@@ -207,17 +210,23 @@ methods! {
 
         /// Sets the function that gets an `Error` for each peer that is lost or cannot be reached.
         fn on_error(&self, function: &Bound<'_, PyAny>) -> Result<()> {
-            self.set_callback(Callback::Error, function)
+            self.set_callback(ON_ERROR, function, |worker, events| {
+                worker.on_error(move |error| events.push(Event::Failed(error.clone())));
+            })
         }
 
         /// Sets the function that gets the endpoint of each peer that closes gracefully.
         fn on_close(&self, function: &Bound<'_, PyAny>) -> Result<()> {
-            self.set_callback(Callback::Close, function)
+            self.set_callback(ON_CLOSE, function, |worker, events| {
+                worker.on_close(move |peer| events.push(Event::Closed(peer)));
+            })
         }
 
         /// Sets the function that gets a `LaneChange` for each network lane that goes down or comes back.
         fn on_lane_change(&self, function: &Bound<'_, PyAny>) -> Result<()> {
-            self.set_callback(Callback::LaneChange, function)
+            self.set_callback(ON_LANE_CHANGE, function, |worker, events| {
+                worker.on_lane_change(move |change| events.push(Event::Lane(change.clone())));
+            })
         }
 
         /// Does what can be done without waiting: sends what is batched, moves data and runs handlers.
@@ -279,7 +288,8 @@ methods! {
         slf: &Bound<'_, Self>, peer: &Endpoint, tag: u64, buffer: &Bound<'_, PyAny>, channel: u16,
         data: Option<u64>, level: &str, timeout: Option<f64>,
     ) = |mode| {
-        send::send(slf, mode, &SendOptions::new(peer, tag, channel, data, level, timeout)?, buffer)
+        let level = arguments::level(level)?;
+        send::send(slf, mode, peer.0, (envelope(tag, channel, data, level, timeout)?, level), buffer)
     }
 
     /// Waits for a message, puts it at the start of `buffer`, and gives its status.
