@@ -13,7 +13,7 @@ use pyo3::{
     ffi, intern,
     prelude::*,
     sync::PyOnceLock,
-    types::PyMemoryView,
+    types::{PyByteArray, PyBytes, PyMemoryView},
 };
 
 use super::{
@@ -96,17 +96,23 @@ fn get_buffer(object: &Bound<'_, PyAny>, flags: c_int) -> PyResult<Export> {
         return Err(holds_objects());
     }
     let export = Export { start, len, item_size, strides, number, is_read_only, _handle };
-    let memoryview = exporter.filter(|exporter| exporter.is_exact_instance_of::<PyMemoryView>());
+    let memoryview =
+        exporter.filter(|exporter| item_size == 1 && exporter.is_exact_instance_of::<PyMemoryView>());
     if is_record || memoryview.map_or(Ok(false), |view| is_cast_of_fields(&view))? {
         return narrow_to_fields(object, export);
     }
     Ok(export)
 }
 
-/// `memoryview.cast` and `PickleBuffer.raw` hide the format of the array behind them, so this exports that array too.
+/// For a memoryview of bytes. `cast("B")` and `PickleBuffer.raw` hide the format of the array behind it, so this
+/// exports that array too.
 #[inline(never)]
 fn is_cast_of_fields(memoryview: &Bound<'_, PyAny>) -> PyResult<bool> {
-    let original = export(&memoryview.getattr(intern!(memoryview.py(), "obj"))?).transpose()?;
+    let object = memoryview.getattr(intern!(memoryview.py(), "obj"))?;
+    if object.is_exact_instance_of::<PyBytes>() || object.is_exact_instance_of::<PyByteArray>() {
+        return Ok(false);
+    }
+    let original = export(&object).transpose()?;
     Ok(original.and_then(|original| original.strides).is_some_and(|strides| strides.has_fields()))
 }
 
