@@ -8,7 +8,7 @@
 use std::mem;
 
 use super::{
-    call::{CollectiveKind, describe, difference},
+    call::{describe, difference},
     element_type::{ElementType, name_of},
     group::Members,
     ledger::CollectiveId,
@@ -18,17 +18,10 @@ use crate::{
     message::{Endpoint, Status},
     protocol::Engine,
     wire::{
-        collective::{CONTROL, Call, ControlMessage, Record, Signature, data_tag, distance},
+        collective::{CONTROL, Call, CollectiveKind, ControlMessage, Record, Signature, data_tag, distance},
         encode,
     },
 };
-
-/// A difference between this rank's calls and a peer's.
-pub struct Disagreement {
-    /// The number of the collective in which it was found.
-    pub number: u64,
-    pub error: Error,
-}
 
 impl Members {
     /// Records the start of a collective, and answers the inquiries that arrived before this rank had made
@@ -60,9 +53,7 @@ impl Members {
     #[cold]
     pub fn inquire(&self, engine: &mut Engine, number: u64, peers: &[Endpoint]) {
         let records = self.ledger.get(engine).records_up_to(number);
-        if let Some(found) = self.find_stray_data(engine) {
-            self.disagree(engine, found);
-        } else if !records.is_empty() {
+        if !self.check_unmatched_data(engine, u64::MAX) && !records.is_empty() {
             let bytes = encode(&ControlMessage::Inquiry(records)).into();
             peers.iter().for_each(|&peer| engine.send_group_control(peer, (self.channel, CONTROL), &bytes));
             engine.pump_all();
@@ -76,8 +67,11 @@ impl Members {
         let differing = pairs
             .find(|(own, other)| own.digest != other.digest || difference(&own.call, &other.call).is_some());
         if let Some((own, other)) = differing {
-            let found = self.compare(own.number, &own.call, (rank, &other.call), None);
-            return self.disagree(engine, found);
+            return self.disagree(
+                engine,
+                own.number,
+                self.compare(own.number, &own.call, (rank, &other.call), None),
+            );
         }
         theirs.retain(|other| other.number >= ledger.started);
         ledger.early_inquiries.retain(|(other, _)| *other != rank);
@@ -86,9 +80,10 @@ impl Members {
         }
     }
 
-    /// Looks among the unmatched messages for one that a peer sent from a different call than this rank's.
-    /// Unlike an inquiry, this works even if that peer has exited.
-    pub fn find_stray_data(&self, engine: &mut Engine) -> Option<Disagreement> {
+    /// Looks among the unmatched messages for one that a peer sent from a different call than this rank's,
+    /// up to the collective with the number `last`. If there is one, it fails the group and returns true. Unlike
+    /// an inquiry, this works even if that peer has exited.
+    pub fn check_unmatched_data(&self, engine: &mut Engine, last: u64) -> bool {
         let waiting: Vec<_> = engine.unmatched_data(self.channel).collect();
         let ledger = self.ledger.get(engine);
         let differing = waiting.iter().filter_map(|status| {
@@ -97,19 +92,18 @@ impl Members {
             let mut other = Call { signature: Signature(status.data), ..own.call };
             // A message of these collectives carries the whole array, unless it is an empty one that was
             // added to check agreement.
-            if matches!(
-                CollectiveKind::of(other.signature),
-                Some(CollectiveKind::Broadcast | CollectiveKind::Reduce)
-            ) && status.len != 0
-            {
+            let is_tree =
+                matches!(other.signature.kind(), Some(CollectiveKind::Broadcast | CollectiveKind::Reduce));
+            if is_tree && status.len != 0 {
                 other.len = status.len as u64;
             }
             let differs =
                 status.tag != data_tag(own.number, own.digest) && difference(&own.call, &other).is_some();
-            differs.then_some((own, status.source, other))
+            (differs && own.number <= last).then_some((own, self.rank_of(status.source)?, other))
         });
-        let (own, peer, other) = differing.min_by_key(|(own, ..)| own.number)?;
-        Some(self.compare(own.number, &own.call, (self.rank_of(peer)?, &other), None))
+        let Some((own, rank, other)) = differing.min_by_key(|(own, ..)| own.number) else { return false };
+        self.disagree(engine, own.number, self.compare(own.number, &own.call, (rank, &other), None));
+        true
     }
 
     /// Checks a message whose signature or length is not exactly as expected. If they are compatible, it
@@ -136,7 +130,7 @@ impl Members {
                 let sent = format!("{them} sent {} bytes where {us} expected {expected}", status.len);
                 format!("length of collective {}: {sent}", id.number + 1)
             }
-            Some(_) => return Err(self.compare(id.number, &ours, (rank, &theirs), Some(element)).error),
+            Some(_) => return Err(self.compare(id.number, &ours, (rank, &theirs), Some(element))),
             None => {
                 let [ours, theirs] =
                     [own, other].map(|it| name_of(it.previous_element().into(), 0xffff, None));
@@ -152,22 +146,15 @@ impl Members {
         ours: &Call,
         (rank, theirs): (usize, &Call),
         own_type: Option<&ElementType>,
-    ) -> Disagreement {
-        let [us, them] = [self.rank, rank].map(|rank| self.name(&[rank]));
+    ) -> Error {
+        let ([us, them], number) = ([self.rank, rank].map(|rank| self.name(&[rank])), number + 1);
         let text = match difference(ours, theirs) {
             Some(what) => {
                 let [ours, theirs] = [ours, theirs].map(|call| describe(call, what, own_type));
-                format!(
-                    "the {what} of collective {}: {us} called {ours}, but {them} called {theirs}",
-                    number + 1
-                )
+                format!("{what} of collective {number}: {us} called {ours}, but {them} called {theirs}")
             }
-            None => format!(
-                "the order of the halo exchanges before collective {}, at {us} and {them}",
-                number + 1
-            ),
+            None => format!("order of the halo exchanges before collective {number}, at {us} and {them}"),
         };
-        let error = Error::invalid(format!("the ranks disagree on {text}")).with_peer(self.endpoints[rank]);
-        Disagreement { number, error }
+        Error::invalid(format!("the ranks disagree on the {text}")).with_peer(self.endpoints[rank])
     }
 }

@@ -99,13 +99,7 @@ impl Group {
 impl Group {
     /// Starts a [`barrier`](Self::barrier).
     pub fn start_barrier(&self, worker: &mut Worker) -> Request<()> {
-        self.start::<u8, _>(
-            worker,
-            Collective::Barrier,
-            (),
-            |()| Buffers { input: &[], output: ptr::from_mut(&mut []) },
-            Nothing,
-        )
+        self.start::<u8, _>(worker, Collective::Barrier, (), |()| Buffers::NONE, Nothing)
     }
 
     /// Starts a [`broadcast`](Self::broadcast).

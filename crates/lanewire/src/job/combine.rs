@@ -1,7 +1,6 @@
 //! How a reduction combines two arrays.
 #![allow(unsafe_code)]
 
-use super::call::FUNCTION;
 use crate::{
     error::Result,
     memory::{Element, Number, Operation},
@@ -83,7 +82,8 @@ impl<T: Element, F: Fn(T, T) -> T + Send> Fold<T> for F {
     const IS_USER_DEFINED: bool = true;
 
     fn code(&self) -> u8 {
-        FUNCTION
+        // It follows the codes of the operations.
+        Operation::ALL.len() as u8
     }
 
     #[inline(never)]

@@ -7,27 +7,14 @@ use std::{
 
 use crate::{memory::Element, wire::collective::Signature};
 
-/// The type names that every rank can recover from their codes, also with the prefix [`SWAPPED`].
-const KNOWN: [&str; 19] = [
-    "int8",
-    "int16",
-    "int32",
-    "int64",
-    "int128",
-    "uint8",
-    "uint16",
-    "uint32",
-    "uint64",
-    "uint128",
-    "float16",
-    "float32",
-    "float64",
-    "float128",
-    "bfloat16",
-    "complex64",
-    "complex128",
-    "complex256",
-    "bool",
+/// The types whose names every rank can recover from their codes, also with the prefix [`SWAPPED`]: each
+/// family of numbers with its widths in bits, and `bool`.
+const KNOWN: [(&str, &[u32]); 5] = [
+    ("int", &[8, 16, 32, 64, 128]),
+    ("uint", &[8, 16, 32, 64, 128]),
+    ("float", &[16, 32, 64, 128]),
+    ("bfloat", &[16]),
+    ("complex", &[64, 128, 256]),
 ];
 const SWAPPED: &str = if cfg!(target_endian = "little") { "big-endian " } else { "little-endian " };
 
@@ -132,7 +119,9 @@ fn without_paths(name: &str) -> String {
 }
 
 fn known_names() -> impl Iterator<Item = String> {
-    ["", SWAPPED].into_iter().flat_map(|order| KNOWN.map(|name| format!("{order}{name}")))
+    let numbers =
+        KNOWN.iter().flat_map(|(family, widths)| widths.iter().map(move |bits| format!("{family}{bits}")));
+    numbers.chain(["bool".into()]).flat_map(|name| [format!("{SWAPPED}{name}"), name])
 }
 
 /// The name of the type whose code, under `mask`, equals `code`. `own` is this rank's type, if the caller

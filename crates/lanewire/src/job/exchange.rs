@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::{
     Group,
-    call::CollectiveKind,
+    faces::Slot,
     group::Members,
     halo_barrier::ExchangeId,
     ledger::HaloId,
@@ -17,18 +17,15 @@ use crate::{
     error::Result,
     memory::{Element, Layout, Span},
     protocol::{Engine, OpId, PlanStep, Program, Sequence, Task},
-    region::{LocalCounter, Remote},
-    wire::access::Action,
+    wire::{access::Action, collective::CollectiveKind},
 };
 
 /// The put and the wait for one face, in one exchange.
 pub struct FaceTransfer {
     pub number: usize,
-    pub remote: Remote,
-    /// The neighbour's face has arrived once this counter has reached `due`.
-    pub landed: LocalCounter,
+    pub slot: Slot,
+    /// The neighbour's face has arrived once the slot's counter has reached this.
     pub due: u64,
-    pub slot: usize,
     pub len: usize,
 }
 
@@ -47,15 +44,8 @@ pub struct Exchange {
 
 impl Exchange {
     pub fn new(group: Group, halo: HaloId, region: Arc<Region>, transfers: Vec<FaceTransfer>) -> Self {
-        Self {
-            group,
-            halo,
-            id: ExchangeId::default(),
-            region: Some(region),
-            transfers,
-            program: Program::default(),
-            copies: Vec::new(),
-        }
+        let (id, program, copies) = Default::default();
+        Self { group, halo, id, region: Some(region), transfers, program, copies }
     }
 
     /// Starts the exchange on an array. `ghosts` is indexed by face.
@@ -109,18 +99,15 @@ impl Exchange {
 
     fn describe(&mut self, spans: &[(Span, Span)]) -> Result<()> {
         let region = self.region.as_ref().expect("it is let go once the task has ended");
-        for &FaceTransfer { number, ref remote, ref landed, due, slot, len } in &self.transfers {
+        for &FaceTransfer { number, slot: Slot { ref remote, offset, ref landed }, due, len } in
+            &self.transfers
+        {
             let (source, sink) = spans[number].clone();
             // SAFETY: the bytes were located in the region, which the task keeps.
             self.copies
-                .push((unsafe { Span::new(region.backing.locate(slot, len)?, len) }.in_region(), sink));
-            let wait = PlanStep::Wait {
-                view: landed.view(),
-                value: due,
-                grows: false,
-                from: remote.peer,
-                timeout: None,
-            };
+                .push((unsafe { Span::new(region.backing.locate(offset, len)?, len) }.in_region(), sink));
+            let (view, from) = (landed.view(), remote.peer);
+            let wait = PlanStep::Wait { view, value: due, grows: false, from, timeout: None };
             for step in [PlanStep::Put { remote: remote.clone(), action: Action::Copy, source }, wait] {
                 let mut queue = Sequence::default();
                 queue.steps.push(step);

@@ -12,7 +12,6 @@ use std::{
 
 use super::{
     Group, Made, Side, Torus,
-    call::CollectiveKind,
     exchange::{Exchange, FaceTransfer},
     fit::{Outline, check_fit},
     group::{Members, WRONG_WORKER},
@@ -28,6 +27,7 @@ use crate::{
     message::{Endpoint, Flow, Level},
     protocol::{Engine, OpId},
     region::{Key, LocalCounter, Remote, Rights},
+    wire::collective::CollectiveKind,
 };
 
 /// Counters and slots each start a pair of cache lines, which processors fetch together.
@@ -47,15 +47,8 @@ pub struct Faces {
     region: Arc<Region>,
     faces: Vec<Face>,
     id: HaloId,
-    started: Option<StartedExchange>,
-}
-
-/// An exchange that has been started, and not yet waited for.
-#[derive(Clone, Copy)]
-struct StartedExchange {
-    id: ExchangeId,
-    /// How many faces take part.
-    count: usize,
+    /// The exchange that has been started and not yet waited for, and how many faces take part in it.
+    started: Option<(ExchangeId, usize)>,
 }
 
 struct Face {
@@ -63,17 +56,25 @@ struct Face {
     peer: Endpoint,
     len: usize,
     steps: u64,
-    /// These three arrays are indexed by the parity of the step.
-    remotes: [Remote; 2],
-    slots: [usize; 2],
-    landed: [LocalCounter; 2],
+    /// By the parity of the step.
+    slots: [Slot; 2],
+}
+
+/// A face's slot at the neighbour, and the slot here in which the neighbour's face arrives.
+#[derive(Clone)]
+pub struct Slot {
+    pub remote: Remote,
+    /// Its place in this rank's region.
+    pub offset: usize,
+    /// Counts the bytes that have arrived in it.
+    pub landed: LocalCounter,
 }
 
 impl Face {
-    /// The parity of the next step, and the value that its counter has once the face has arrived.
+    /// The slot of the next step, and the value that its counter has once the face has arrived.
     #[inline]
-    fn next_step(&self) -> (usize, u64) {
-        (self.steps as usize % 2, (self.steps / 2 + 1) * self.len as u64)
+    fn next_step(&self) -> (&Slot, u64) {
+        (&self.slots[self.steps as usize % 2], (self.steps / 2 + 1) * self.len as u64)
     }
 }
 
@@ -124,34 +125,20 @@ impl Faces {
     ) -> Result<Self> {
         let lens = &outlines[torus.rank()].lens;
         let mut faces = Vec::new();
-        for (dimension, side) in
-            (0..lens.len()).flat_map(|dimension| [(dimension, Side::Low), (dimension, Side::High)])
-        {
-            let Some(rank) = torus.neighbour(dimension, side).filter(|_| lens[dimension] != 0) else {
-                continue;
+        for number in 0..2 * lens.len() {
+            let (len, side) = (lens[number / 2], [Side::Low, Side::High][number % 2]);
+            let Some(rank) = torus.neighbour(number / 2, side).filter(|_| len != 0) else { continue };
+            let (peer, key) = (torus.peers()[rank], Key::from_bits(contributions[rank][0]));
+            let slot = |parity| -> Result<Slot> {
+                let (counter, offset) = offsets(&outlines[rank].lens, number ^ 1, parity);
+                let (local, remote) =
+                    (picks.get(number).cloned(), Remote::at(peer, key, offset).level(Level::Local));
+                let remote =
+                    Remote { counter: Some((key, counter)), local, timeout: torus.timeout, ..remote };
+                let (counter, offset) = offsets(lens, number, parity);
+                Ok(Slot { remote, offset, landed: LocalCounter::new(region.backing.clone(), counter)? })
             };
-            let (number, peer) = (face_number(dimension, side), torus.peers()[rank]);
-            let (key, their_lens) = (Key::from_bits(contributions[rank][0]), &outlines[rank].lens);
-            let remotes = [0, 1].map(|parity| {
-                let (counter, slot) = offsets(their_lens, number ^ 1, parity);
-                let remote = Remote::at(peer, key, slot).level(Level::Local);
-                let local = picks.get(number).cloned();
-                Remote { counter: Some((key, counter)), local, timeout: torus.timeout, ..remote }
-            });
-            let [even, odd] = [0, 1].map(|parity| offsets(lens, number, parity));
-            let landed = [
-                LocalCounter::new(region.backing.clone(), even.0)?,
-                LocalCounter::new(region.backing.clone(), odd.0)?,
-            ];
-            faces.push(Face {
-                number,
-                peer,
-                len: lens[dimension],
-                steps: 0,
-                remotes,
-                slots: [even.1, odd.1],
-                landed,
-            });
+            faces.push(Face { number, peer, len, steps: 0, slots: [slot(0)?, slot(1)?] });
         }
         // Faces that wrap onto this rank come last. So those for other ranks are sent first and, as the wait
         // goes in reverse, awaited last.
@@ -166,8 +153,7 @@ impl Faces {
 
     pub fn set_timeout(&mut self, timeout: Option<Duration>) {
         self.group.timeout = timeout;
-        let remotes = self.faces.iter_mut().flat_map(|face| &mut face.remotes);
-        remotes.for_each(|remote| remote.timeout = timeout);
+        self.faces.iter_mut().flat_map(|face| &mut face.slots).for_each(|slot| slot.remote.timeout = timeout);
     }
 
     pub fn group(&self) -> &Group {
@@ -193,10 +179,10 @@ impl Faces {
         self.check_worker(worker)?;
         self.check_idle()?;
         let transfers = self.faces.iter_mut().map(|face| {
-            let (parity, due) = face.next_step();
+            let (slot, due) = face.next_step();
+            let transfer = FaceTransfer { number: face.number, slot: slot.clone(), due, len: face.len };
             face.steps += 1;
-            let (remote, landed) = (face.remotes[parity].clone(), face.landed[parity].clone());
-            FaceTransfer { number: face.number, remote, landed, due, slot: face.slots[parity], len: face.len }
+            transfer
         });
         Ok(Exchange::new(self.group.clone(), self.id, self.region.clone(), transfers.collect()))
     }
@@ -220,12 +206,12 @@ impl Faces {
         members.check_worker(guard.owner_state.id)?;
         let id @ ExchangeId { number, .. } = members.begin_exchange(&mut guard.engine, self.id);
         if id.agreed_to_send != 0 || members.has_failed(&mut guard.engine, number) {
-            self.await_agreement(&mut guard, number, id.agreed_to_send)?;
+            self.run_wait(&mut guard, number, ExchangeWait { arrival: None, agreed: id.agreed_to_send })?;
         }
         drop(guard);
         let count = self.faces.len() - if with_own { 0 } else { self.own().count() };
         let send = |face: &Face| {
-            let (remote, values) = (&face.remotes[face.steps as usize % 2], source(face.number));
+            let (remote, values) = (&face.next_step().0.remote, source(face.number));
             match worker.try_put(remote, values)? {
                 Flow::Accepted => Ok(()),
                 Flow::Full => worker.put(remote, values),
@@ -239,7 +225,7 @@ impl Faces {
             Ok(Ok(())) => {}
             Ok(Err(error)) => {
                 members.fail(&mut guard.engine, number, error);
-                return self.await_agreement(&mut guard, number, u64::MAX);
+                return self.run_wait(&mut guard, number, ExchangeWait { arrival: None, agreed: u64::MAX });
             }
             Err(panic) => {
                 members.cancel(&mut guard.engine, number);
@@ -247,16 +233,14 @@ impl Faces {
             }
         }
         guard.engine.pump_all();
-        self.started = Some(StartedExchange { id, count });
+        self.started = Some((id, count));
         Ok(())
     }
 
-    /// Makes the exchange with this number wait until all members have agreed on `count` collectives. If the
-    /// group has failed, it returns that error.
-    fn await_agreement(&self, guard: &mut EngineGuard<'_>, number: u64, count: u64) -> Result<()> {
-        let mut check =
-            Supervised::new(&*self.group.members, CollectiveKind::Exchange, number, AgreementWait(count));
-        guard.run_task(&mut check, self.group.timeout)
+    /// Blocks the exchange with this number. If the group has failed, it returns that error.
+    fn run_wait(&self, guard: &mut EngineGuard<'_>, number: u64, wait: ExchangeWait) -> Result<()> {
+        let mut task = Supervised::new(&*self.group.members, CollectiveKind::Exchange, number, wait);
+        guard.run_task(&mut task, self.group.timeout)
     }
 
     /// Calls `take(number, region, offset)` for each face, once it has arrived.
@@ -278,30 +262,27 @@ impl Faces {
     fn finish(
         &mut self,
         guard: &mut EngineGuard<'_>,
-        StartedExchange { id: ExchangeId { number, agreed_to_complete, .. }, count }: StartedExchange,
+        (ExchangeId { number, agreed_to_complete, .. }, count): (ExchangeId, usize),
         mut take: impl FnMut(usize, &Region, usize) -> Result<()>,
     ) -> Result<()> {
         let members = &*self.group.members;
         if agreed_to_complete != 0 {
-            self.await_agreement(guard, number, agreed_to_complete)?;
+            self.run_wait(guard, number, ExchangeWait { arrival: None, agreed: agreed_to_complete })?;
         }
         for face in self.faces[..count].iter().rev() {
-            let (parity, due) = face.next_step();
-            let counter = &face.landed[parity];
+            let (Slot { offset, landed: counter, .. }, due) = face.next_step();
             let turns = if guard.spins() == 0 { 0 } else { QUICK_TURNS };
             if !(0..=turns).any(|_| counter.value() >= due || guard.poll() && counter.value() >= due) {
-                let op = guard.engine.start_watch(counter, due, face.peer, None);
-                let mut arrival =
-                    Supervised::new(members, CollectiveKind::Exchange, number, FaceWait(Some(op)));
-                guard.run_task(&mut arrival, self.group.timeout)?;
+                let arrival = Some(guard.engine.start_watch(counter, due, face.peer, None));
+                self.run_wait(guard, number, ExchangeWait { arrival, agreed: 0 })?;
             }
-            let taken = take(face.number, &self.region, face.slots[parity]);
+            let taken = take(face.number, &self.region, *offset);
             taken.inspect_err(|error| members.fail(&mut guard.engine, number, error.clone()))?;
         }
         let own = self.group.peers()[self.group.rank()];
         for face in &mut self.faces[..count] {
             if face.peer != own {
-                self.region.recycle(face.slots[face.next_step().0], face.len);
+                self.region.recycle(face.next_step().0.offset, face.len);
             }
             face.steps += 1;
         }
@@ -309,32 +290,25 @@ impl Faces {
     }
 }
 
-/// The wait for one face.
-struct FaceWait(Option<OpId>);
+/// A wait of a blocking exchange: for a face to arrive, or until all members have agreed on so many collectives.
+struct ExchangeWait {
+    arrival: Option<OpId>,
+    agreed: u64,
+}
 
-impl CollectiveBody for FaceWait {
-    fn advance(&mut self, _: &Members, engine: &mut Engine, _: bool) -> Result<Option<usize>> {
-        self.0.take_if(|op| engine.is_done(*op)).map(|op| engine.collect(op).map(|_| 0)).transpose()
+impl CollectiveBody for ExchangeWait {
+    fn advance(&mut self, members: &Members, engine: &mut Engine, _: bool) -> Result<Option<usize>> {
+        if self.arrival.is_none() {
+            return Ok((members.ledger.get(engine).agreed >= self.agreed).then_some(0));
+        }
+        self.arrival.take_if(|op| engine.is_done(*op)).map(|op| engine.collect(op).map(|_| 0)).transpose()
     }
 
     fn awaited(&self, visit: &mut dyn FnMut(OpId)) {
-        self.0.into_iter().for_each(visit);
+        self.arrival.into_iter().for_each(visit);
     }
 
     fn abandon(&mut self, engine: &mut Engine) {
-        self.0.take().into_iter().for_each(|op| engine.abandon(op));
+        self.arrival.take().into_iter().for_each(|op| engine.abandon(op));
     }
-}
-
-/// The wait until all members have agreed on this many collectives.
-struct AgreementWait(u64);
-
-impl CollectiveBody for AgreementWait {
-    fn advance(&mut self, members: &Members, engine: &mut Engine, _: bool) -> Result<Option<usize>> {
-        Ok((members.ledger.get(engine).agreed >= self.0).then_some(0))
-    }
-
-    fn awaited(&self, _: &mut dyn FnMut(OpId)) {}
-
-    fn abandon(&mut self, _: &mut Engine) {}
 }

@@ -4,9 +4,9 @@
 //! Earlier ones continue, so that a slow rank does not fail a collective that others have completed. A
 //! timeout or a cancellation fails all collectives in progress, as they may be waiting for the same rank.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
-use super::{agreement::Disagreement, call::CollectiveKind, group::Members, roll_call::RollCall};
+use super::{group::Members, roll_call::RollCall};
 use crate::{
     api::Worker,
     error::{Error, ErrorKind},
@@ -28,23 +28,23 @@ pub struct Failure {
     roll_call: RollCall,
 }
 
+impl Failure {
+    /// The group's error, with what is known so far.
+    fn error(&self, members: &Members) -> Error {
+        match self.report.cause {
+            Cause::TimedOut => self.roll_call.name_absentees(members, self.report.number, &self.error),
+            _ => self.error.clone(),
+        }
+    }
+}
+
 impl Members {
     #[inline(always)]
     pub fn has_failed(&self, engine: &mut Engine, number: u64) -> bool {
         number >= self.ledger.get(engine).failed_from
     }
 
-    /// The error of a failed group, with what is known so far.
-    fn error(&self, engine: &mut Engine) -> Error {
-        let Failure { report, error, roll_call } = self.failure(engine);
-        if report.cause != Cause::TimedOut {
-            return error.clone();
-        }
-        let (error, absentees) = (error.clone(), roll_call.absentees(report.number));
-        self.name_absentees(&error, &absentees)
-    }
-
-    /// As [`error`](Self::error), but `None` while answers to a timeout's roll call are awaited.
+    /// The error of a failed group, or `None` while answers to a timeout's roll call are awaited.
     #[cold]
     pub fn final_error(&self, engine: &mut Engine) -> Option<Error> {
         let failure = self.failure(engine);
@@ -52,7 +52,7 @@ impl Members {
             engine.request_review();
             return None;
         }
-        Some(self.error(engine))
+        Some(failure.error(self))
     }
 
     fn failure<'a>(&'a self, engine: &'a mut Engine) -> &'a Failure {
@@ -68,50 +68,30 @@ impl Members {
         if self.has_failed(engine, number) {
             return;
         }
+        use ErrorKind::*;
         let (cause, culprit, text) = match (error.kind(), error.peer()) {
-            (ErrorKind::TimedOut, peer) => (Cause::TimedOut, peer, error.to_string()),
-            (
-                ErrorKind::PeerLost
-                | ErrorKind::Closed
-                | ErrorKind::Unreachable
-                | ErrorKind::Incompatible
-                | ErrorKind::Protocol,
-                peer @ Some(_),
-            ) => (Cause::Lost, peer, error.to_string()),
+            (TimedOut, peer) => (Cause::TimedOut, peer, error.to_string()),
+            (PeerLost | Closed | Unreachable | Incompatible | Protocol, peer @ Some(_)) => {
+                (Cause::Lost, peer, error.to_string())
+            }
             // It names both ranks already.
-            (ErrorKind::InvalidInput, Some(_)) => (Cause::Rejected, None, error.to_string()),
+            (InvalidInput, Some(_)) => (Cause::Rejected, None, error.to_string()),
             _ => (Cause::Rejected, None, format!("one failed at {}: {error}", self.name(&[self.rank]))),
         };
-        match self.find_stray_data(engine).filter(|found| found.number <= number) {
-            Some(found) => self.disagree(engine, found),
-            None => self.raise(engine, self.new_report(cause, number, culprit, text), error),
+        if !self.check_unmatched_data(engine, number) {
+            self.raise(engine, self.report_of(cause, number, culprit, text), error);
         }
     }
 
-    pub fn disagree(&self, engine: &mut Engine, Disagreement { number, error }: Disagreement) {
-        self.raise(engine, self.new_report(Cause::Rejected, number, None, error.to_string()), error);
-    }
-
-    /// Fails the group because this collective has timed out waiting for a peer.
-    pub fn time_out(
-        &self,
-        engine: &mut Engine,
-        number: u64,
-        kind: CollectiveKind,
-        timeout: Duration,
-        peer: Option<Endpoint>,
-    ) {
-        let error = Error::new(
-            ErrorKind::TimedOut,
-            format!("the {} did not complete within {timeout:?}", kind.name()),
-        );
-        self.fail(engine, number, peer.into_iter().fold(error, Error::with_peer));
+    /// Fails the group because the members' calls of this collective differ.
+    pub fn disagree(&self, engine: &mut Engine, number: u64, error: Error) {
+        self.raise(engine, self.report_of(Cause::Rejected, number, None, error.to_string()), error);
     }
 
     /// Fails the group because this collective is cancelled.
     pub fn cancel(&self, engine: &mut Engine, number: u64) {
         let text = format!("one was cancelled at {}", self.name(&[self.rank]));
-        let report = self.new_report(Cause::Cancelled, number, None, text);
+        let report = self.report_of(Cause::Cancelled, number, None, text);
         if !self.has_failed(engine, number) {
             self.raise(engine, report.clone(), self.error_from_report(&report));
         }
@@ -120,7 +100,7 @@ impl Members {
     /// Fails the group from the next collective on, because this rank will not take part in it.
     pub fn refuse(&self, engine: &mut Engine, reason: &str) {
         let text = format!("{} refused one: {reason}", self.name(&[self.rank]));
-        let report = self.new_report(Cause::Rejected, self.ledger.get(engine).started, None, text);
+        let report = self.report_of(Cause::Rejected, self.ledger.get(engine).started, None, text);
         self.raise(engine, report.clone(), self.error_from_report(&report));
     }
 
@@ -135,31 +115,20 @@ impl Members {
     /// Reports that a split has failed at this rank to the new groups that it may have created at other
     /// members, so that they do not wait for this rank.
     pub fn report_failed_split(&self, engine: &mut Engine, number: u64) {
-        let error = self.error(engine);
-        let report = &self.failure(engine).report;
+        let failure = self.failure(engine);
+        let (report, error) = (&failure.report, failure.error(self));
         let text = |why: &str| format!("the split that made it failed at another member: {why}");
         let report = match report.cause {
             // The roll call was held in this group, so the new group gets its result as text and holds none
             // itself.
-            Cause::TimedOut => self.new_report(Cause::Cancelled, 0, error.peer(), text(&error.to_string())),
+            Cause::TimedOut => self.report_of(Cause::Cancelled, 0, error.peer(), text(&error.to_string())),
             _ => FailureReport { number: 0, from: 0, text: text(&report.text), ..*report },
         };
-        self.send_report(
-            engine,
-            split_failure_tag(number),
-            report,
-            Position { started: 0, is_waiting: false },
-        );
+        self.send_report(engine, split_failure_tag(number), report, Position::default());
     }
 
-    fn new_report(
-        &self,
-        cause: Cause,
-        number: u64,
-        culprit: Option<Endpoint>,
-        text: String,
-    ) -> FailureReport {
-        let culprit = culprit.and_then(|peer| self.job.rank_of(peer)).unwrap_or(self.job.rank) as u32;
+    fn report_of(&self, cause: Cause, number: u64, peer: Option<Endpoint>, text: String) -> FailureReport {
+        let culprit = peer.and_then(|peer| self.job.rank_of(peer)).unwrap_or(self.job.rank) as u32;
         let from = if matches!(cause, Cause::TimedOut | Cause::Cancelled) { 0 } else { number };
         FailureReport { cause, number, from, culprit, text }
     }

@@ -1,6 +1,6 @@
 //! Checks that the faces of a halo match those of the neighbours.
 
-use super::{Side, Torus, call::mix};
+use super::{Torus, call::mix};
 use crate::error::{Error, Result};
 
 /// The shape of a rank's faces, which it sends to the other ranks when a halo is created.
@@ -50,11 +50,7 @@ impl Outline {
 
 /// Every rank checks every pair of neighbours, so that all ranks fail with the same error.
 pub fn check_fit(torus: &Torus, outlines: &[Outline]) -> Result<()> {
-    let grid = torus.grid();
-    let faces =
-        (0..grid.size()).flat_map(|rank| (0..grid.extents().len()).map(move |dimension| (rank, dimension)));
-    for (rank, dimension) in faces {
-        let Some(next) = grid.neighbour(rank, dimension, Side::High) else { continue };
+    for (rank, dimension, next) in torus.grid().links() {
         let (ours, theirs) = (&outlines[rank], &outlines[next]);
         let sizes = if ours.lens[dimension] != theirs.lens[dimension] {
             format!("{} and {} bytes", ours.lens[dimension], theirs.lens[dimension])

@@ -165,11 +165,7 @@ impl Grid {
         let placements = volumes.filter_map(|volume| self.best_block(0, volume)).map(|(_, block)| {
             let mut cells: Vec<_> = (0..self.size()).collect();
             cells.sort_by_cached_key(|&cell| {
-                block
-                    .iter()
-                    .enumerate()
-                    .map(|(dimension, edge)| self.coordinate(cell, dimension) / edge)
-                    .collect::<Vec<_>>()
+                (0..block.len()).map(|at| self.coordinate(cell, at) / block[at]).collect::<Vec<_>>()
             });
             let mut ranks = vec![0; hosts.len()];
             processes.iter().zip(cells).for_each(|(&process, cell)| ranks[process] = cell);
@@ -197,12 +193,12 @@ impl Grid {
     fn links_between_hosts(&self, ranks: &[usize], hosts: &[u64]) -> usize {
         let mut host_at = vec![0; ranks.len()];
         ranks.iter().zip(hosts).for_each(|(&rank, &host)| host_at[rank] = host);
-        let links =
-            (0..ranks.len()).flat_map(|rank| (0..self.extents.len()).map(move |dimension| (rank, dimension)));
-        links
-            .filter(|&(rank, dimension)| {
-                self.neighbour(rank, dimension, Side::High).is_some_and(|next| host_at[next] != host_at[rank])
-            })
-            .count()
+        self.links().filter(|&(rank, _, next)| host_at[next] != host_at[rank]).count()
+    }
+
+    /// Each pair of neighbours: a rank, the dimension, and the rank on its high side.
+    pub(super) fn links(&self) -> impl Iterator<Item = (usize, usize, usize)> {
+        let link = |rank, dimension| Some((rank, dimension, self.neighbour(rank, dimension, Side::High)?));
+        (0..self.size()).flat_map(move |rank| (0..self.extents.len()).filter_map(move |at| link(rank, at)))
     }
 }

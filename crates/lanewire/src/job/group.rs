@@ -82,17 +82,11 @@ impl Group {
         Self::new(engine, job, endpoints, rank, WORLD_CHANNEL, None)
     }
 
-    /// The subgroup of these ranks, which must include this one.
-    pub(super) fn child(
-        &self,
-        engine: &mut Engine,
-        ranks: &[usize],
-        channel: u32,
-        split_topic: Topic,
-    ) -> Self {
+    /// The subgroup of these ranks, which must include this one. A failure of its split is reported on `topic`.
+    pub(super) fn child(&self, engine: &mut Engine, ranks: &[usize], channel: u32, topic: Topic) -> Self {
         let rank = ranks.iter().position(|&rank| rank == self.rank()).unwrap_or_default();
         let endpoints = ranks.iter().map(|&rank| self.peers()[rank]).collect();
-        let child = Self::new(engine, self.members.job.clone(), endpoints, rank, channel, Some(split_topic));
+        let child = Self::new(engine, self.members.job.clone(), endpoints, rank, channel, Some(topic));
         Self { timeout: self.timeout, ..child }
     }
 

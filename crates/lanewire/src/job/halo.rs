@@ -143,15 +143,11 @@ impl Torus {
         let (total, strides) = (strides[0], &strides[1..]);
         // The layers of a dimension from `first` on, without the other dimensions' ghosts.
         let layers = |dimension: usize, first: usize| {
-            let start = |other: usize| if other == dimension { first } else { depth };
+            let start = |other: usize| strides[other] * if other == dimension { first } else { depth };
             let count = |other: usize| if other == dimension { depth } else { sites[other] };
             let dimensions: Vec<_> =
                 (0..sites.len()).rev().map(|other| (count(other), strides[other])).collect();
-            Layout::strided(
-                (0..sites.len()).map(|other| start(other) * strides[other]).sum(),
-                site,
-                &dimensions,
-            )
+            Layout::strided((0..sites.len()).map(start).sum(), site, &dimensions)
         };
         let by_face = |firsts: fn(usize, usize) -> [usize; 2]| -> Result<Vec<Layout>> {
             let faces = (0..sites.len())
@@ -183,15 +179,9 @@ impl Torus {
             return Request::ready(Err(self.refused(worker, error)), Made::empty());
         }
         // Allocate the slices after the region, so that the limit on the region's size bounds them too.
-        let (counts, blank) = (counts.to_vec(), T::default());
+        let (counts, blank) = (counts.iter().flat_map(|&count| [count; 2]).collect::<Vec<_>>(), T::default());
         Faces::start_making::<T, _>(self, worker, Outline::staged(lens), Vec::new(), move |faces| {
-            let slices = || {
-                counts
-                    .iter()
-                    .flat_map(|&count| [count; 2])
-                    .map(|count| filled(blank, count))
-                    .collect::<Result<_>>()
-            };
+            let slices = || counts.iter().map(|&count| filled(blank, count)).collect::<Result<_>>();
             Ok(StagedHalo { faces, outgoing: slices()?, incoming: slices()? })
         })
     }
@@ -292,11 +282,8 @@ impl<T: Element> Halo<T> {
     where
         B: AsMut<[T]> + Send + 'static,
     {
-        match worker
-            .enter()
-            .map(|guard| guard.owner_state.id)
-            .and_then(|id| self.next_exchange(id, &mut array))
-        {
+        let id = worker.enter().map(|guard| guard.owner_state.id);
+        match id.and_then(|id| self.next_exchange(id, &mut array)) {
             Ok(start) => start(worker, array),
             Err(error) => Request::ready(Err(self.group().refused(worker, error)), array),
         }

@@ -1,11 +1,10 @@
 //! Records a halo exchange among the group's collectives, and runs the barrier that it may need beside it.
 #![allow(unsafe_code)]
 
-use std::{ptr, sync::Arc};
+use std::sync::Arc;
 
 use super::{
     ElementType,
-    call::CollectiveKind,
     combine::Nothing,
     group::Members,
     ledger::{CollectiveId, HaloId},
@@ -15,6 +14,7 @@ use super::{
 use crate::{
     error::Result,
     protocol::{Engine, OpId, Task, TaskBody},
+    wire::collective::CollectiveKind,
 };
 
 /// An exchange's place among the group's collectives.
@@ -40,7 +40,7 @@ impl Members {
     pub fn begin_exchange(self: &Arc<Self>, engine: &mut Engine, halo: HaloId) -> ExchangeId {
         let ledger = self.ledger.get(engine);
         let (must_check, agreed_to_send) = (ledger.must_check_exchange(halo), ledger.agreed_to_send(halo));
-        let call = CollectiveKind::Exchange.call(&ElementType::BYTES, 0, halo.number);
+        let call = CollectiveKind::Exchange.call(ElementType::BYTES.code(), halo.number);
         let id = self.begin(engine, CollectiveKind::Exchange, call, must_check);
         if must_check {
             self.start_barrier(engine, id);
@@ -54,9 +54,9 @@ impl Members {
         let mut workspace = barrier.workspace.take().unwrap_or_default();
         workspace.script.reset(self.rank, self.endpoints.len());
         workspace.script.barrier();
-        let buffers = Buffers { input: &[], output: ptr::from_mut(&mut []) };
         // SAFETY: the buffers are empty.
-        let runner = unsafe { Runner::new((id, ElementType::BYTES), Nothing, workspace, buffers, None) };
+        let runner =
+            unsafe { Runner::new((id, ElementType::BYTES), Nothing, workspace, Buffers::NONE, None) };
         barrier.running = Some(Supervised::new(self.clone(), CollectiveKind::Exchange, id.number, runner));
         if engine.guarded(|engine| barrier.advance(engine, true)).is_none() {
             // SAFETY: the barrier is leaked, so nothing else reaches or frees it until it has ended.

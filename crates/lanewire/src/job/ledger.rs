@@ -14,16 +14,13 @@
 
 use std::collections::VecDeque;
 
-use super::{
-    call::{CollectiveKind, mix},
-    failure::Failure,
-    halo_barrier::HaloBarrier,
-};
-use crate::wire::collective::{Call, MAX_RECORDS, Record, Signature, data_tag};
+use super::{call::mix, failure::Failure, halo_barrier::HaloBarrier};
+use crate::wire::collective::{Call, CollectiveKind, MAX_RECORDS, Record, Signature, data_tag};
 
 /// A series of halo exchanges may have no barrier, so the log keeps only this many of them.
 const LOGGED_EXCHANGES: usize = 256;
 
+#[derive(Default)]
 pub struct Ledger {
     /// How many collectives have been started.
     pub started: u64,
@@ -37,7 +34,10 @@ pub struct Ledger {
     log: VecDeque<Record>,
     /// How many collectives wait for a peer.
     pub waiting: usize,
-    inquirer: Option<Inquirer>,
+    /// The number and the step of the one collective that may send inquiries, which is the oldest that waits.
+    /// One is enough: a peer keeps only each rank's latest inquiry, and agreement on a call implies agreement
+    /// on all earlier ones.
+    inquirer: Option<(u64, usize)>,
     /// The inquiries about calls that this rank has not made yet, at most one from each rank.
     pub early_inquiries: Vec<(usize, Vec<Record>)>,
     pub failure: Option<Box<Failure>>,
@@ -55,21 +55,14 @@ pub struct HaloId {
 }
 
 /// What is still unchecked after the latest collective.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
 enum Previous {
+    #[default]
     Checked,
     /// It was an exchange of the halo with this number, without a barrier.
     Exchange(u64),
     /// Some ranks may have completed it although others disagree. This holds its element type.
     Unchecked(u32),
-}
-
-/// The one collective of a group that may send inquiries, which is the oldest that waits. One is enough: a
-/// peer keeps only each rank's latest inquiry, and agreement on a call implies agreement on all earlier ones.
-#[derive(Clone, Copy)]
-struct Inquirer {
-    number: u64,
-    step: usize,
 }
 
 /// The identity of a collective that has been started: its number, and the tag and signature of its messages.
@@ -84,19 +77,7 @@ pub struct CollectiveId {
 
 impl Ledger {
     pub fn new() -> Self {
-        Self {
-            started: 0,
-            agreed: 0,
-            failed_from: u64::MAX,
-            digest: 1,
-            previous: Previous::Checked,
-            log: VecDeque::new(),
-            waiting: 0,
-            inquirer: None,
-            early_inquiries: Vec::new(),
-            failure: None,
-            idle_barriers: Vec::new(),
-        }
+        Self { failed_from: u64::MAX, digest: 1, ..Self::default() }
     }
 
     /// Whether the next collective needs empty messages added, so that each rank depends on every other.
@@ -126,9 +107,7 @@ impl Ledger {
         if self.waiting == 0 || !halo.is_fully_connected {
             return 0;
         }
-        let is_other = |&&Record { call, .. }: &&Record| {
-            call.signature.kind() != CollectiveKind::Exchange as u8 || call.detail != halo.number
-        };
+        let is_other = |record: &&Record| record.exchanged_halo() != Some(halo.number);
         self.log.iter().rev().skip_while(is_other).find(is_other).map_or(0, |record| record.number + 1)
     }
 
@@ -153,10 +132,7 @@ impl Ledger {
                 _ => Previous::Unchecked(call.signature.element()),
             };
             if kind == CollectiveKind::Exchange && self.log.len() >= LOGGED_EXCHANGES {
-                let oldest = self
-                    .log
-                    .iter()
-                    .position(|old| old.call.signature.kind() == CollectiveKind::Exchange as u8);
+                let oldest = self.log.iter().position(|old| old.exchanged_halo().is_some());
                 oldest.and_then(|oldest| self.log.remove(oldest));
             }
             self.log.push_back(Record { number, digest, call });
@@ -176,11 +152,9 @@ impl Ledger {
 
     /// Whether a collective that has waited long at this step should send an inquiry now.
     pub fn may_inquire(&mut self, number: u64, step: usize) -> bool {
-        let may = self
-            .inquirer
-            .is_none_or(|last| number < last.number || number == last.number && step > last.step);
+        let may = self.inquirer.is_none_or(|(last, at)| number < last || number == last && step > at);
         if may {
-            self.inquirer = Some(Inquirer { number, step });
+            self.inquirer = Some((number, step));
         }
         may
     }
@@ -188,7 +162,7 @@ impl Ledger {
     /// Called when a collective stops waiting. Returns whether it was the inquirer.
     #[inline(always)]
     pub fn retire_inquirer(&mut self, number: u64) -> bool {
-        self.inquirer.take_if(|last| last.number == number).is_some()
+        self.inquirer.take_if(|(last, _)| *last == number).is_some()
     }
 
     pub fn record(&self, number: u64) -> Option<Record> {

@@ -6,7 +6,6 @@ use std::{ptr, sync::Arc, time::Duration};
 
 use super::{
     ElementType, Group,
-    call::CollectiveKind,
     combine::Nothing,
     group::Members,
     runner::{Buffers, Runner, Workspace},
@@ -17,6 +16,7 @@ use crate::{
     error::Result,
     message::Status,
     protocol::{Engine, OpId, Task},
+    wire::collective::CollectiveKind,
 };
 
 /// Builds the object from every member's contribution, in rank order. It may run on any thread.
@@ -123,7 +123,7 @@ impl Group {
             let (mut all, mut workspace) = (vec![0; own.len() * self.size()], Box::<Workspace>::default());
             workspace.script.reset(self.rank(), self.size());
             workspace.script.allgather(|rank| rank * size_of_val(&*own));
-            let ticket = self.members.begin(engine, kind, kind.call(&element, 0, 0), false);
+            let ticket = self.members.begin(engine, kind, kind.call(element.code(), 0), false);
             let split =
                 (kind != CollectiveKind::Halo && !self.members.has_failed(engine, number)).then_some(number);
             if split.is_some() {

@@ -28,7 +28,7 @@ mod torus;
 use std::{
     fmt,
     ops::{Deref, DerefMut},
-    sync::{Arc, Mutex, PoisonError},
+    sync::Arc,
 };
 
 pub use combine::Combine;
@@ -45,6 +45,7 @@ use crate::{
     api::{Context, Worker},
     error::{Error, ErrorKind, Result},
     message::Endpoint,
+    os::sync::{Mutex, lock},
     protocol::BufferOwner,
     wire::address::Address,
 };
@@ -241,10 +242,6 @@ impl Job {
 fn shortened(mut address: Address) -> Address {
     while address.to_bytes().len() > MAX_ADDRESS_LEN && address.ips.pop().is_some() {}
     address
-}
-
-fn lock(launcher: &Mutex<Launcher>) -> std::sync::MutexGuard<'_, Launcher> {
-    launcher.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Deref for Job {

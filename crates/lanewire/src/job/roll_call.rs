@@ -25,13 +25,6 @@ pub struct RollCall {
     last_answer: Instant,
 }
 
-pub struct Absentees {
-    /// The ranks that answered that they had not started the collective.
-    late: Vec<usize>,
-    /// The ranks that did not answer.
-    silent: Vec<usize>,
-}
-
 impl RollCall {
     pub fn new(size: usize) -> Self {
         let now = os::now();
@@ -52,7 +45,9 @@ impl RollCall {
         self.missing == 0 || os::now() >= (self.last_answer + SILENCE_LIMIT).min(self.began + MAX_DURATION)
     }
 
-    pub fn absentees(&self, number: u64) -> Absentees {
+    /// Adds the ranks that did not start a collective to its timeout's error. The error's own peer is the one
+    /// that the collective waited for.
+    pub fn name_absentees(&self, members: &Members, number: u64, error: &Error) -> Error {
         let ranks = |is_absent: &dyn Fn(Option<Position>) -> bool| -> Vec<usize> {
             (0..self.positions.len()).filter(|&rank| is_absent(self.positions[rank])).collect()
         };
@@ -63,23 +58,15 @@ impl RollCall {
         if late.is_empty() && silent.is_empty() {
             late = ranks(&|position| position.is_some_and(|at| at.started <= number));
         }
-        Absentees { late, silent }
-    }
-}
-
-impl Members {
-    /// Adds the missing ranks to a timeout's error. The error's own peer is the one that the collective
-    /// waited for.
-    pub fn name_absentees(&self, error: &Error, Absentees { late, silent }: &Absentees) -> Error {
-        let findings = [(late, "did not come"), (silent, "did not answer, and may be stopped or cut off")];
+        let findings = [(&late, "did not come"), (&silent, "did not answer, and may be stopped or cut off")];
         let findings = findings.iter().filter(|(ranks, _)| !ranks.is_empty());
         let mut findings: Vec<_> =
-            findings.map(|(ranks, what)| format!("{} {what}", self.name(ranks))).collect();
-        let culprit = late.iter().chain(silent).next().map(|&rank| self.endpoints[rank]).or(error.peer());
+            findings.map(|(ranks, what)| format!("{} {what}", members.name(ranks))).collect();
+        let culprit = late.iter().chain(&silent).next().map(|&rank| members.endpoints[rank]).or(error.peer());
         if findings.is_empty() {
             findings.push("every rank had come".into());
-            let awaited = culprit.and_then(|peer| self.rank_of(peer));
-            findings.extend(awaited.map(|rank| format!("the wait was for {}", self.name(&[rank]))));
+            let awaited = culprit.and_then(|peer| members.rank_of(peer));
+            findings.extend(awaited.map(|rank| format!("the wait was for {}", members.name(&[rank]))));
         }
         let error = Error::new(ErrorKind::TimedOut, format!("{error}: {}", findings.join("; ")));
         culprit.into_iter().fold(error, Error::with_peer)

@@ -4,7 +4,7 @@
 use std::{
     marker::PhantomData,
     panic::{AssertUnwindSafe, catch_unwind},
-    slice,
+    ptr, slice,
 };
 
 use super::{
@@ -54,6 +54,10 @@ impl Workspace {
 pub struct Buffers<'a, T> {
     pub input: &'a [T],
     pub output: *mut [T],
+}
+
+impl Buffers<'_, u8> {
+    pub const NONE: Self = Self { input: &[], output: ptr::slice_from_raw_parts_mut(ptr::dangling_mut(), 0) };
 }
 
 /// Executes one collective's script on the user's buffers.

@@ -4,14 +4,13 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::{
     ElementType, Group, Made,
-    call::CollectiveKind,
     group::{JobMembers, WORLD_CHANNEL},
     making::{Make, wait_until_made},
 };
 use crate::{
     api::{Request, Worker},
     error::{Error, ErrorKind, Result},
-    wire::collective::split_failure_tag,
+    wire::collective::{CollectiveKind, split_failure_tag},
 };
 
 /// Each rank has a share of the job's channels. One member allocates a split's channel from its own share, so

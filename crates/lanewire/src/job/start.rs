@@ -5,7 +5,7 @@ use std::ptr;
 
 use super::{
     ElementType, Group,
-    call::{CollectiveKind, mix},
+    call::mix,
     combine::Fold,
     ledger::CollectiveId,
     runner::{Buffers, Runner, Workspace},
@@ -17,7 +17,7 @@ use crate::{
     error::{Error, Result},
     memory::Element,
     protocol::Engine,
-    wire::collective::{Call, Signature},
+    wire::collective::{Call, CollectiveKind, Signature},
 };
 
 /// A collective and its arguments, other than its buffers. Counts are in elements, and indexed by rank.
@@ -186,7 +186,7 @@ impl Group {
             CollectiveKind::Reduce | CollectiveKind::Allreduce => ElementType::of::<T>(),
             _ => self.element_type::<T>(),
         };
-        let signature = Signature::new(kind as u8, combiner.code(), root, element.code());
+        let signature = Signature::new(kind, combiner.code(), root, element.code());
         Ok((
             self.members.begin(engine, kind, Call { signature, len: len as u64, detail }, must_check),
             element,

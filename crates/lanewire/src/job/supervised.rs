@@ -3,12 +3,13 @@
 
 use std::{mem, ops::Deref, time::Duration};
 
-use super::{call::CollectiveKind, group::Members};
+use super::group::Members;
 use crate::{
     api::EngineGuard,
-    error::Result,
+    error::{Error, ErrorKind, Result},
     message::Endpoint,
     protocol::{Engine, OpId, Task},
+    wire::collective::CollectiveKind,
 };
 
 /// The data movement of one collective at one rank.
@@ -141,7 +142,9 @@ impl<M: Deref<Target = Members> + Send, P: CollectiveBody> Task for Supervised<M
 
     fn expire(&mut self, engine: &mut Engine, timeout: Duration) -> bool {
         let peer = self.awaited_peers(engine).first().copied();
-        self.members.time_out(engine, self.number, self.kind, timeout, peer);
+        let text = format!("the {} did not complete within {timeout:?}", self.kind.name());
+        let error = peer.into_iter().fold(Error::new(ErrorKind::TimedOut, text), Error::with_peer);
+        self.members.fail(engine, self.number, error);
         self.abandon(engine);
         true
     }

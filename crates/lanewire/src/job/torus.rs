@@ -2,10 +2,11 @@
 
 use std::{ops::Deref, time::Duration};
 
-use super::{ElementType, Grid, Group, Made, Side, call::CollectiveKind, making::wait_until_made};
+use super::{ElementType, Grid, Group, Made, Side, making::wait_until_made};
 use crate::{
     api::{Request, Worker},
     error::{Error, Result},
+    wire::collective::CollectiveKind,
 };
 
 /// A group whose ranks are those of a [`Grid`]. It dereferences to that [`Group`].

@@ -70,7 +70,22 @@ macro_rules! wire_enum {
         }
     };
 }
-pub(super) use {wire_enum, wire_struct};
+
+/// Declares an enum whose discriminants are its codes on the wire, with `from_code` to decode them.
+macro_rules! codes {
+    ($(#[$doc:meta])* pub enum $name:ident { $($(#[$variant_doc:meta])* $variant:ident = $code:literal,)* }) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum $name { $($(#[$variant_doc])* $variant = $code,)* }
+
+        impl $name {
+            const fn from_code(code: u64) -> Option<Self> {
+                match code { $($code => Some(Self::$variant),)* _ => None }
+            }
+        }
+    };
+}
+pub(super) use {codes, wire_enum, wire_struct};
 
 pub struct Reader<'a>(pub &'a [u8]);
 

@@ -3,7 +3,7 @@
 
 use super::{
     Malformed,
-    codec::{Field, Reader, Writer, wire_enum, wire_struct},
+    codec::{Field, Reader, Writer, codes, wire_enum, wire_struct},
 };
 
 /// The tag of a group's control messages. No tag of a collective's data has this bit.
@@ -33,6 +33,37 @@ pub fn split_failure_tag(split: u64) -> u64 {
     CONTROL | (split + 1)
 }
 
+codes! {
+    pub enum CollectiveKind {
+        Barrier = 0,
+        Broadcast = 1,
+        Reduce = 2,
+        Allreduce = 3,
+        Allgather = 4,
+        AllToAll = 5,
+        Split = 6,
+        Torus = 7,
+        Halo = 8,
+        Exchange = 9,
+    }
+}
+
+impl CollectiveKind {
+    /// A call that has no operation, root or length.
+    #[inline(always)]
+    pub fn call(self, element: u32, detail: u64) -> Call {
+        Call { signature: Signature::new(self, 0, 0, element), len: 0, detail }
+    }
+
+    pub fn name(self) -> String {
+        match self {
+            Self::AllToAll => "all_to_all".into(),
+            Self::Exchange => "halo exchange".into(),
+            _ => format!("{self:?}").to_lowercase(),
+        }
+    }
+}
+
 /// What a rank called. It is the `data` word of each of the collective's messages.
 ///
 /// Bits 0–3: kind. 4–7: operation. 8–22: root. 23: the sender gave plain bytes, and passes on another
@@ -50,9 +81,9 @@ impl Signature {
     const PREVIOUS_TYPE: u64 = 0xffff << 48;
 
     #[inline(always)]
-    pub fn new(kind: u8, operation: u8, root: usize, element: u32) -> Self {
+    pub fn new(kind: CollectiveKind, operation: u8, root: usize, element: u32) -> Self {
         let root = root.min(Self::LAST_ROOT) as u64;
-        Self(u64::from(kind) | u64::from(operation) << 4 | root << 8 | u64::from(element) << 24)
+        Self(kind as u64 | u64::from(operation) << 4 | root << 8 | u64::from(element) << 24)
     }
 
     #[inline(always)]
@@ -61,8 +92,8 @@ impl Signature {
     }
 
     #[inline(always)]
-    pub fn kind(self) -> u8 {
-        self.0 as u8 & 15
+    pub fn kind(self) -> Option<CollectiveKind> {
+        CollectiveKind::from_code(self.0 & 15)
     }
 
     pub fn operation(self) -> u8 {
@@ -120,6 +151,13 @@ pub struct Record {
     pub call: Call,
 }
 
+impl Record {
+    /// For a halo exchange, the number of the collective that created its halo.
+    pub fn exchanged_halo(&self) -> Option<u64> {
+        (self.call.signature.kind() == Some(CollectiveKind::Exchange)).then_some(self.call.detail)
+    }
+}
+
 /// Why a collective failed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Cause {
@@ -130,7 +168,7 @@ pub enum Cause {
 }
 
 /// How far a member had come when it learnt of its group's failure.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Position {
     /// How many collectives it had started.
     pub started: u64,

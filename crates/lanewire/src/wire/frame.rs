@@ -1,6 +1,6 @@
 //! Frames: an 8-byte head, up to 15 words and a payload. They are the same on every transport.
 
-use super::{Malformed, access::Access};
+use super::{Malformed, access::Access, codec::codes};
 use crate::{
     memory::View,
     message::{Endpoint, Status},
@@ -10,21 +10,6 @@ pub const HEAD_LEN: usize = 8;
 pub const MAX_PAYLOAD: usize = 256 << 10;
 /// The most arguments that an active message or its reply can have.
 pub const MAX_ARGS: usize = 8;
-
-/// Declares an enum whose discriminants are its codes on the wire, with `from_code` to decode them.
-macro_rules! codes {
-    ($(#[$doc:meta])* pub enum $name:ident { $($(#[$variant_doc:meta])* $variant:ident = $code:literal,)* }) => {
-        $(#[$doc])*
-        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-        pub enum $name { $($(#[$variant_doc])* $variant = $code,)* }
-
-        impl $name {
-            const fn from_code(code: u64) -> Option<Self> {
-                match code { $($code => Some(Self::$variant),)* _ => None }
-            }
-        }
-    };
-}
 
 codes! {
     /// A frame's type. The kinds before `Chunk` are messages, which have a [`Mode`]. `docs/wire-format.md` lists

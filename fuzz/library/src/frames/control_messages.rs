@@ -1,7 +1,7 @@
 //! The control messages that a group's members send each other.
 
 use crate::wire::{
-    collective::{Call, Cause, ControlMessage, FailureReport, Position, Record, Signature},
+    collective::{Call, Cause, CollectiveKind, ControlMessage, FailureReport, Position, Record, Signature},
     decode, encode,
 };
 
@@ -12,7 +12,7 @@ pub fn check(bytes: &[u8]) {
 }
 
 pub fn seeds() -> Vec<Vec<u8>> {
-    let call = Call { signature: Signature::new(3, 0, 0, 77), len: 8, detail: 8 };
+    let call = Call { signature: Signature::new(CollectiveKind::Allreduce, 0, 0, 77), len: 8, detail: 8 };
     let report =
         FailureReport { cause: Cause::Lost, number: 4, from: 4, culprit: 2, text: "rank 2 is lost".into() };
     let failure = ControlMessage::Failure(report, Position { started: 5, is_waiting: true });

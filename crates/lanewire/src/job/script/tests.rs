@@ -123,17 +123,8 @@ fn starts(lens: impl Iterator<Item = usize>) -> Vec<usize> {
 #[test]
 fn no_rank_leaves_a_barrier_before_it_has_heard_of_all() {
     for size in 1..=70 {
-        let mut ranks: Vec<_> =
-            (0..size).map(|rank| Rank::new(rank, size, [0, 0], Script::barrier)).collect();
-        let mut heard: Vec<u128> = (0..size).map(|rank| 1 << rank).collect();
-        for round in (0..ranks[0].script.steps.len()).step_by(3) {
-            let on_control = |(own, rank): (&u128, &mut Rank)| match rank.script.steps[round..round + 3] {
-                [ScriptStep::Send(..), ScriptStep::Receive(peer, _), ScriptStep::Join] => own | heard[peer],
-                ref steps => panic!("{steps:?} is no exchange"),
-            };
-            heard = heard.iter().zip(&mut ranks).map(on_control).collect();
-        }
-        assert_eq!(heard, vec![(1 << size) - 1; size]);
+        let ranks: Vec<_> = (0..size).map(|rank| Rank::new(rank, size, [0, 0], Script::barrier)).collect();
+        assert!(all_hear_of_all(&ranks));
         simulate(ranks);
     }
 }
