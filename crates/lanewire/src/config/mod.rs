@@ -2,7 +2,6 @@
 //! from it.
 
 mod names;
-mod partition;
 mod selection;
 mod values;
 

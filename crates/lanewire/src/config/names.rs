@@ -2,6 +2,8 @@
 
 use std::env;
 
+use strsim::osa_distance as distance;
+
 use super::{ContextBuilder, NAMES, PREFIX, Secret, variable};
 use crate::{
     error::{Error, ErrorKind, Result},
@@ -31,29 +33,22 @@ impl ContextBuilder {
 
     /// Rejects misspelt settings, which would otherwise be ignored without the user knowing.
     pub(super) fn check_names(&self, secret: &Secret) -> Result<()> {
-        let text = if let Some((name, _)) =
-            self.overrides.iter().find(|(name, _)| !NAMES.contains(&name.as_str()))
-        {
+        let unknown = self.overrides.iter().map(|(name, _)| name.as_str()).find(|name| !NAMES.contains(name));
+        let misspelt = |name: String| Some((variable(variable_meant_by(&name)?), name));
+        let text = if let Some(name) = unknown {
             // The name may be a credential that was passed by mistake. Its case has been changed, so `redact`
             // may no longer recognise it.
             let name = if name.len() > LONGEST_NAME || secret.is_shown_by(name) { HIDDEN } else { name };
             match setting_meant_by(name) {
-                Some(meant) => {
-                    format!("there is no setting {name:?}; did you mean {meant:?} ({})?", variable(meant))
-                }
-                None => format!("there is no setting {name:?}; the settings are {}", NAMES.join(", ")),
+                Some(meant) => format!("{name:?}; did you mean {meant:?} ({})?", variable(meant)),
+                None => format!("{name:?}; the settings are {}", NAMES.join(", ")),
             }
-        } else if let Some((name, meant)) =
-            self.foreign_variables().find_map(|name| variable_meant_by(&name).map(|meant| (name, meant)))
-        {
-            format!(
-                "there is no setting {name:?}; did you mean {}? Rename that variable, or unset it",
-                variable(meant)
-            )
+        } else if let Some((meant, name)) = self.foreign_variables().find_map(misspelt) {
+            format!("{name:?}; did you mean {meant}? Rename that variable, or unset it")
         } else {
             return Ok(());
         };
-        Err(Error::new(ErrorKind::Config, text))
+        Err(Error::new(ErrorKind::Config, format!("there is no setting {text}")))
     }
 
     /// The names of the non-empty environment variables that Lanewire does not read.
@@ -103,27 +98,6 @@ fn setting_meant_by(name: &str) -> Option<&'static str> {
         (has_like_words || edits <= if setting.len() < 8 { 1 } else { 2 }).then_some((edits, setting))
     };
     NAMES.iter().filter_map(closeness).min().map(|(_, setting)| setting)
-}
-
-/// The restricted Damerau-Levenshtein distance: the fewest insertions, deletions, substitutions and swaps of
-/// adjacent bytes.
-fn distance(one: &str, other: &str) -> usize {
-    let (one, other) = (one.as_bytes(), other.as_bytes());
-    let (mut older, mut last): (Vec<_>, Vec<_>) = (Vec::new(), (0..=other.len()).collect());
-    for (row, &letter) in one.iter().enumerate() {
-        let mut next = vec![row + 1];
-        for (column, &theirs) in other.iter().enumerate() {
-            let mut least = (last[column] + usize::from(letter != theirs))
-                .min(last[column + 1] + 1)
-                .min(next[column] + 1);
-            if row > 0 && column > 0 && (letter, one[row - 1]) == (other[column - 1], theirs) {
-                least = least.min(older[column - 1] + 1);
-            }
-            next.push(least);
-        }
-        older = std::mem::replace(&mut last, next);
-    }
-    last[other.len()]
 }
 
 #[cfg(test)]

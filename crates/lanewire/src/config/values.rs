@@ -3,7 +3,11 @@
 use std::{fmt, time::Duration};
 
 use super::Selection;
-use crate::{redaction::HIDDEN, transport::Transport, wire::handshake::Encryption};
+use crate::{
+    redaction::HIDDEN,
+    transport::Transport,
+    wire::{Partition, handshake::Encryption},
+};
 
 /// The type of a setting's value.
 pub trait Value: Sized {
@@ -46,6 +50,11 @@ fn scaled(text: &str, units: &[(&[&str], f64)]) -> Option<f64> {
     let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
     let (_, factor) = units.iter().find(|(names, _)| names.contains(&unit.to_lowercase().as_str()))?;
     Some(number.trim().replace('_', "").parse::<f64>().ok().filter(|number| *number >= 0.0)? * factor)
+}
+
+/// Reads a number in decimal, or in hexadecimal after `0x`.
+fn integer(text: &str) -> Option<u16> {
+    text.strip_prefix("0x").map_or_else(|| text.parse(), |hex| u16::from_str_radix(hex, 16)).ok()
 }
 
 impl Value for bool {
@@ -124,17 +133,33 @@ pub struct UpTo<const MOST: u8>(pub u8);
 
 impl<const MOST: u8> Value for UpTo<MOST> {
     fn parse(text: &str) -> Result<Self, String> {
-        let text = text.to_lowercase();
-        let number = text.strip_prefix("0x").map_or_else(|| text.parse(), |hex| u8::from_str_radix(hex, 16));
-        number
-            .ok()
-            .filter(|&number| number <= MOST)
-            .map(Self)
-            .ok_or(format!("write a number from 0 to {MOST}"))
+        let number = integer(&text.to_lowercase()).filter(|&number| number <= MOST.into());
+        number.map(|number| Self(number as u8)).ok_or(format!("write a number from 0 to {MOST}"))
     }
 
     fn show(&self) -> String {
         self.0.to_string()
+    }
+}
+
+impl Value for Partition {
+    fn parse(text: &str) -> Result<Self, String> {
+        let text = text.to_lowercase();
+        let (number, membership) = text.split_once([':', '=']).unwrap_or((&text, "full"));
+        let membership = match membership.trim() {
+            "full" => Self::FULL,
+            "limited" => 0,
+            other => return Err(format!("the membership is `full` or `limited`, not {other:?}")),
+        };
+        match Self(integer(number.trim()).ok_or("write a 16-bit key, such as 0x8010 or 0x10:limited")?).key()
+        {
+            0 => Err("0 is no key; the default partition is 0x7fff".into()),
+            key => Ok(Self(key | membership)),
+        }
+    }
+
+    fn show(&self) -> String {
+        self.to_string()
     }
 }
 

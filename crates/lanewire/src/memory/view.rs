@@ -10,7 +10,7 @@ use super::lines::{LINE, copy_and_take, copy_by_lines};
 #[derive(Clone, Copy)]
 pub struct View<'a> {
     start: *const u8,
-    /// The length, and [`WAYS`]. A third word would keep every small message's view out of registers.
+    /// The length, and [`FLAGS`]. A third word would keep every small message's view out of registers.
     extent: usize,
     borrow: PhantomData<&'a [u8]>,
 }
@@ -18,7 +18,7 @@ pub struct View<'a> {
 const UNCACHED: usize = 1 << (usize::BITS - 1);
 const TAKEN: usize = UNCACHED >> 1;
 /// The flag bits that select a copy routine other than the plain one.
-const WAYS: usize = UNCACHED | TAKEN;
+const FLAGS: usize = UNCACHED | TAKEN;
 
 #[derive(Clone, Copy)]
 #[repr(C, packed)]
@@ -49,7 +49,7 @@ impl<'a> View<'a> {
 
     #[inline(always)]
     pub fn len(self) -> usize {
-        self.extent & !WAYS
+        self.extent & !FLAGS
     }
 
     #[inline(always)]
@@ -62,7 +62,7 @@ impl<'a> View<'a> {
     pub fn split(self, count: usize) -> (Self, Self) {
         let count = count.min(self.len());
         (
-            Self { extent: self.extent & WAYS | count, ..self },
+            Self { extent: self.extent & FLAGS | count, ..self },
             Self { start: self.start.wrapping_add(count), extent: self.extent - count, ..self },
         )
     }
@@ -101,7 +101,7 @@ impl<'a> View<'a> {
     pub unsafe fn copy_to(self, to: *mut u8) {
         // SAFETY: the view is readable, and writable if it is to be taken. The caller vouches for the rest.
         unsafe {
-            match self.extent & WAYS {
+            match self.extent & FLAGS {
                 0 => copy(self.start, to, self.len()),
                 TAKEN => copy_and_take(self.start.cast_mut(), to, self.len()),
                 _ => copy_by_lines(self.start, to, self.len()),

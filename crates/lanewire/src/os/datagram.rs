@@ -5,7 +5,6 @@
 use std::{
     io::{self, IoSlice},
     net::SocketAddr,
-    os::fd::{AsFd, BorrowedFd},
     sync::atomic::{AtomicBool, Ordering},
 };
 
@@ -91,9 +90,4 @@ impl Port {
     }
 }
 
-impl AsFd for Port {
-    #[inline]
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.descriptor.as_fd()
-    }
-}
+super::as_fd!(Port: descriptor);

@@ -10,7 +10,7 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     io,
     mem::{self, ManuallyDrop},
-    os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd},
+    os::fd::{AsRawFd, OwnedFd, RawFd},
     sync::{
         Arc, Mutex, MutexGuard, Once, PoisonError, TryLockError,
         atomic::{AtomicU64, Ordering},
@@ -139,12 +139,7 @@ impl Descriptor {
     }
 }
 
-impl AsFd for Descriptor {
-    #[inline]
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.fd.as_fd()
-    }
-}
+super::as_fd!(Descriptor: fd);
 
 impl Drop for Descriptor {
     fn drop(&mut self) {

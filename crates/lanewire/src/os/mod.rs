@@ -8,6 +8,7 @@ pub mod datagram;
 pub mod exit;
 pub mod fork;
 pub mod host;
+pub mod library;
 mod log;
 pub mod mapping;
 pub mod poller;
@@ -22,6 +23,19 @@ use rustix::{
     process::{Resource, getrlimit},
     rand::{GetRandomFlags, getrandom},
 };
+
+/// Implements `AsFd` for each type, by the field that holds its descriptor.
+macro_rules! as_fd {
+    ($($name:ty: $field:tt),*) => {$(
+        impl std::os::fd::AsFd for $name {
+            #[inline]
+            fn as_fd(&self) -> std::os::fd::BorrowedFd<'_> {
+                self.$field.as_fd()
+            }
+        }
+    )*};
+}
+use as_fd;
 
 /// The atomics of code that loom checks.
 pub mod sync {

@@ -92,11 +92,7 @@ impl Poller {
     }
 }
 
-impl AsFd for Poller {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
-    }
-}
+super::as_fd!(Poller: 0, EventFd: 0, TimerFd: 0);
 
 /// Sleeps until one of `fds` is readable, the time is up or a signal arrives, and says which are readable.
 pub fn sleep_on<const N: usize>(fds: [BorrowedFd<'_>; N], timeout: Option<Duration>) -> [bool; N] {
@@ -128,12 +124,6 @@ impl EventFd {
     }
 }
 
-impl AsFd for EventFd {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
-    }
-}
-
 /// Readable from its expiry until it is set again.
 #[derive(Debug)]
 pub struct TimerFd(OwnedFd);
@@ -148,11 +138,5 @@ impl TimerFd {
         let it_value = after.map_or(ZERO, |after| timespec(after.max(Duration::from_nanos(1))));
         let _ =
             timerfd_settime(&self.0, TimerfdTimerFlags::empty(), &Itimerspec { it_interval: ZERO, it_value });
-    }
-}
-
-impl AsFd for TimerFd {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
     }
 }

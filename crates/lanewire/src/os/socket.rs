@@ -41,12 +41,6 @@ pub struct Health {
     pub mtu: usize,
 }
 
-/// TCP keepalive: the seconds of silence that end a connection, and the seconds between probes.
-struct Keepalive {
-    seconds: u64,
-    interval: u64,
-}
-
 impl Socket {
     fn new(family: AddressFamily) -> io::Result<Self> {
         Descriptor::open(|| Ok(net::socket_with(family, SocketType::STREAM, FLAGS, None)?)).map(Self)
@@ -190,8 +184,9 @@ impl Socket {
         Ok((got.bytes, file.map(Ok).or(lost)))
     }
 
-    /// Makes an idle TCP connection fail within `timeout` if it is cut off.
-    fn keep_alive(&self, timeout: Duration) -> io::Result<Keepalive> {
+    /// Makes an idle TCP connection fail within `timeout` if it is cut off. Returns the seconds of silence
+    /// that end the connection, and the seconds between probes.
+    fn keep_alive(&self, timeout: Duration) -> io::Result<(u64, u64)> {
         // The kernel counts whole seconds, and its timers may run an eighth late.
         let seconds = (timeout.as_secs() * 4 / 5).clamp(2, 32_767);
         let interval = (seconds / 8).max(1);
@@ -200,21 +195,21 @@ impl Socket {
         sockopt::set_tcp_keepintvl(self, Duration::from_secs(interval))?;
         sockopt::set_tcp_keepcnt(self, probes as u32)?;
         sockopt::set_socket_keepalive(self, true)?;
-        Ok(Keepalive { seconds, interval })
+        Ok((seconds, interval))
     }
 
     /// Makes a TCP connection fail within `timeout` if it is cut off, idle or not. This uses
     /// `TCP_USER_TIMEOUT`, which also fires on the closed window of a stopped peer. It is safe only for a
     /// handshake, which sends too little to close the window.
     pub fn watch_handshake(&self, timeout: Duration) -> io::Result<()> {
-        let Keepalive { seconds, .. } = self.keep_alive(timeout)?;
+        let (seconds, _) = self.keep_alive(timeout)?;
         Ok(sockopt::set_tcp_user_timeout(self, seconds as u32 * 1000)?)
     }
 
     /// Prepares a TCP connection for small messages, and to fail within `timeout` if it is idle and cut off.
     pub fn tune(&self, timeout: Duration, unsent_limit: usize) -> io::Result<()> {
         const TCP_RTO_MAX_MS: i32 = 44;
-        let Keepalive { interval, .. } = self.keep_alive(timeout)?;
+        let (_, interval) = self.keep_alive(timeout)?;
         // Clear the handshake's `TCP_USER_TIMEOUT`, which would also fire on the closed window of a stopped
         // peer.
         sockopt::set_tcp_user_timeout(self, 0)?;
@@ -230,20 +225,18 @@ impl Socket {
     }
 
     pub fn health(&self) -> io::Result<Health> {
-        let fd = self.as_fd().as_raw_fd();
         // SAFETY: `tcp_info` is plain data, for which zeros are valid.
         let mut info: libc::tcp_info = unsafe { mem::zeroed() };
-        let (mut size, mut queued) = (size_of_val(&info) as libc::socklen_t, 0 as libc::c_int);
-        // SAFETY: each call writes at most the size of the variable that it is given.
-        let failed = unsafe {
-            libc::getsockopt(fd, libc::IPPROTO_TCP, libc::TCP_INFO, (&raw mut info).cast(), &mut size) != 0
-                || libc::ioctl(fd, libc::TIOCOUTQ, &raw mut queued) != 0
+        let (fd, mut size) = (self.as_fd().as_raw_fd(), size_of_val(&info) as libc::socklen_t);
+        // SAFETY: the call writes at most `size` bytes.
+        let code = unsafe {
+            libc::getsockopt(fd, libc::IPPROTO_TCP, libc::TCP_INFO, (&raw mut info).cast(), &mut size)
         };
-        if failed {
-            return Err(io::Error::last_os_error());
-        }
+        counted(code as isize)?;
         Ok(Health {
-            outstanding: queued > 0,
+            outstanding: super::exit::unacknowledged_bytes(self.as_fd())
+                .ok_or_else(io::Error::last_os_error)?
+                > 0,
             is_unanswered: info.tcpi_retransmits > 0 || info.tcpi_probes > 1,
             unheard_for: Duration::from_millis(info.tcpi_last_ack_recv.into()),
             round_trip: Duration::from_micros(info.tcpi_rtt.into()),
@@ -258,12 +251,7 @@ pub(super) fn set_option(socket: impl AsFd, level: i32, name: i32, value: i32) -
     counted(unsafe { libc::setsockopt(fd, level, name, (&raw const value).cast(), size) } as isize).map(drop)
 }
 
-impl AsFd for Socket {
-    #[inline]
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
-    }
-}
+super::as_fd!(Socket: 0);
 
 /// The most pieces that one vectored call takes.
 pub const MAX_PIECES: usize = 1024;

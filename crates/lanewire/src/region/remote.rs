@@ -61,7 +61,7 @@ impl Remote {
 
     /// A target whose bytes a layout selects. The local side must have the same length.
     pub fn laid_out(peer: Endpoint, key: Key, layout: Layout) -> Result<Self> {
-        Self::spread(peer, vec![(key, layout)])
+        Self::of_parts(peer, vec![(key, layout)])
     }
 
     /// A table of `(key, offset, length)` pages, in one or several of the peer's regions.
@@ -73,10 +73,10 @@ impl Remote {
         let part = |run: &[(Key, usize, usize)]| {
             Ok((run[0].0, Layout::blocks(run.iter().map(|page| (page.1, page.2)))?))
         };
-        Self::spread(peer, pages.chunk_by(|a, b| a.0 == b.0).map(part).collect::<Result<_>>()?)
+        Self::of_parts(peer, pages.chunk_by(|a, b| a.0 == b.0).map(part).collect::<Result<_>>()?)
     }
 
-    fn spread(peer: Endpoint, parts: Vec<(Key, Layout)>) -> Result<Self> {
+    fn of_parts(peer: Endpoint, parts: Vec<(Key, Layout)>) -> Result<Self> {
         let parts = parts.into_iter().map(|(key, layout)| (key.to_bits(), layout)).collect();
         Ok(Self { spread: Some(Arc::new(TargetLayout::new(parts)?)), ..Self::at(peer, Key::default(), 0) })
     }

@@ -76,69 +76,58 @@ pub struct Resource {
     pub(crate) network: Option<IpNet>,
 }
 
+const SOCKETS: &[&str] = &["messages", "bulk", "wake-up", "batching", "rails", "failover", "encryption"];
+const RDMA: &[&str] = &["messages", "bulk", "put", "get", "wake-up", "batching", "rails", "failover"];
+
 impl Resource {
-    pub(crate) fn memory(kind: Transport) -> Self {
+    /// A resource with the limits of its transport.
+    fn new(kind: Transport, device: &str, nanos: u64, bandwidth: u64) -> Self {
+        let (capabilities, inline_limit, frame_limit): (&[_], _, _) = match kind {
+            Transport::Local | Transport::Shm => {
+                (&["messages", "bulk", "wake-up"], shm::INLINE - 8, shm::MAX_PAYLOAD)
+            }
+            Transport::Tcp | Transport::Udp => (SOCKETS, stream::WHOLE_LIMIT, stream::WHOLE_LIMIT),
+            Transport::Verbs => (RDMA, verbs::WHOLE_LIMIT, verbs::WHOLE_LIMIT),
+        };
         Self {
-            name: format!("{}/memory", kind.name()),
+            name: format!("{}/{device}", kind.name()),
             transport: kind.name(),
-            device: "memory".into(),
+            device: device.into(),
             ip: None,
-            capabilities: &["messages", "bulk", "wake-up"],
-            inline_limit: shm::INLINE - 8,
-            frame_limit: shm::MAX_PAYLOAD,
-            latency: Duration::from_nanos(if kind == Transport::Local { 30 } else { 150 }),
-            bandwidth: 16_000_000_000,
+            capabilities,
+            inline_limit,
+            frame_limit,
+            latency: Duration::from_nanos(nanos),
+            bandwidth,
             kind,
             network: None,
         }
     }
 
-    pub(crate) fn tcp(interface: &Interface) -> Self {
-        let is_loopback = interface.network.addr().is_loopback();
-        let megabits = if is_loopback { 40_000 } else { interface.megabits.unwrap_or(1000) };
-        Self {
-            name: format!("tcp/{}", interface.name),
-            transport: Transport::Tcp.name(),
-            device: interface.name.clone(),
-            ip: Some(interface.network.addr()),
-            capabilities: &["messages", "bulk", "wake-up", "batching", "rails", "failover", "encryption"],
-            inline_limit: stream::WHOLE_LIMIT,
-            frame_limit: stream::WHOLE_LIMIT,
-            latency: Duration::from_micros(if is_loopback { 6 } else { 25 }),
-            bandwidth: u64::from(megabits) * 125_000,
-            kind: Transport::Tcp,
-            network: Some(interface.network),
-        }
+    pub(crate) fn memory(kind: Transport) -> Self {
+        Self::new(kind, "memory", if kind == Transport::Local { 30 } else { 150 }, 16_000_000_000)
+    }
+
+    pub(crate) fn tcp(&Interface { ref name, network, megabits }: &Interface) -> Self {
+        let (nanos, megabits) =
+            if network.addr().is_loopback() { (6000, 40_000) } else { (25_000, megabits.unwrap_or(1000)) };
+        let resource = Self::new(Transport::Tcp, name, nanos, u64::from(megabits) * 125_000);
+        Self { ip: Some(network.addr()), network: Some(network), ..resource }
     }
 
     /// A port on another NUMA node is rated slower, as its traffic crosses the link between the CPU sockets.
     pub(crate) fn verbs(name: String, port: &FoundPort) -> Self {
-        let (far, kind) = (u64::from(port.distance) - 10, Transport::Verbs);
+        let far = u64::from(port.distance) - 10;
         let nanos = if port.fabric == Fabric::InfiniBand { 1000 } else { 1500 };
-        Self {
-            name: format!("{}/{name}", kind.name()),
-            transport: kind.name(),
-            device: name,
-            ip: None,
-            capabilities: &["messages", "bulk", "put", "get", "wake-up", "batching", "rails", "failover"],
-            inline_limit: verbs::WHOLE_LIMIT,
-            frame_limit: verbs::WHOLE_LIMIT,
-            latency: Duration::from_nanos(nanos + 20 * far),
-            bandwidth: (port.gigabits.unwrap_or(10.0) * 125e6) as u64 * 20 / (20 + far),
-            kind,
-            network: None,
-        }
+        let bandwidth = (port.gigabits.unwrap_or(10.0) * 125e6) as u64 * 20 / (20 + far);
+        Self::new(Transport::Verbs, &name, nanos + 20 * far, bandwidth)
     }
 
     /// The same device under UDP.
     pub(crate) fn as_udp(&self) -> Self {
-        let kind = Transport::Udp;
-        Self {
-            name: format!("{}/{}", kind.name(), self.device),
-            transport: kind.name(),
-            kind,
-            ..self.clone()
-        }
+        let resource =
+            Self::new(Transport::Udp, &self.device, self.latency.as_nanos() as u64, self.bandwidth);
+        Self { ip: self.ip, network: self.network, ..resource }
     }
 
     /// Nanoseconds for a message of 64 KiB, which weighs latency and bandwidth alike.

@@ -29,6 +29,12 @@ pub fn decode<T: Field>(bytes: &[u8]) -> Result<T, Malformed> {
     Reader(bytes).get()
 }
 
+/// Decodes values that follow each other up to the end.
+pub fn decode_all<T: Field>(bytes: &[u8]) -> Result<Vec<T>, Malformed> {
+    let mut input = Reader(bytes);
+    std::iter::from_fn(|| (!input.0.is_empty()).then(|| input.get())).collect()
+}
+
 /// Encodes a struct as its fields, in the order given. `at most` limits a list of such structs.
 macro_rules! wire_struct {
     ($name:ident: $($field:tt),* $(; at most $most:expr)?) => {

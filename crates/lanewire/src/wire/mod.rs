@@ -16,7 +16,7 @@ mod tests;
 pub mod trace;
 pub mod verbs;
 
-pub use codec::{Field, decode, encode};
+pub use codec::{Field, decode, decode_all, encode};
 pub use partition::Partition;
 
 /// Peers must agree on this number. It covers the handshake, the frames and the layout of shared memory.

@@ -52,6 +52,10 @@ impl Fault {
         Self { outlook: RetryOutlook::Final, ..Self::new(kind, text) }
     }
 
+    pub fn hung_up() -> Self {
+        io::Error::from(io::ErrorKind::UnexpectedEof).into()
+    }
+
     /// Whether nothing listens at the path's end, or something other than the worker.
     pub fn shows_absence(&self) -> bool {
         (self.kind, self.outlook) == (ErrorKind::Unreachable, RetryOutlook::Refused)
@@ -119,14 +123,8 @@ pub struct HandshakeSocket {
 
 impl HandshakeSocket {
     pub fn new(own: &Identity, socket: Socket, noise: Noise) -> Self {
-        Self {
-            socket,
-            noise,
-            file: None,
-            inbound: Vec::new(),
-            outbound: Vec::new(),
-            _counted: own.handshakes.clone(),
-        }
+        let (file, inbound, outbound) = Default::default();
+        Self { socket, noise, file, inbound, outbound, _counted: own.handshakes.clone() }
     }
 
     /// Holds the first message back until the socket has connected.
@@ -204,7 +202,7 @@ impl HandshakeSocket {
             };
             let mut bytes = vec![0; wanted - self.inbound.len()];
             match self.socket.read_with_file(&mut bytes) {
-                Ok((0, _)) => return Err(io::Error::from(io::ErrorKind::UnexpectedEof).into()),
+                Ok((0, _)) => return Err(Fault::hung_up()),
                 Ok((count, file)) => {
                     self.inbound.extend_from_slice(&bytes[..count]);
                     self.file = file.or(self.file.take());

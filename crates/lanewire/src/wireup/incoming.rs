@@ -1,6 +1,9 @@
 //! The accepting side of the handshake.
 
-use std::time::{Duration, Instant};
+use std::{
+    io,
+    time::{Duration, Instant},
+};
 
 use super::{
     Connection, ConnectionManager, Event, Medium, Path, Terms, Token,
@@ -68,12 +71,9 @@ impl IncomingHandshake {
         };
         terms::check_partition(&own.info, &commit.info)?;
         if self.kind == ListenerKind::Shm {
-            let file = self
-                .handshake
-                .file
-                .take()
-                .unwrap_or(Err(std::io::Error::other("no shared memory came with it")));
-            let mapping = file.and_then(|file| Mapping::attach(file, shm::PAIR_LEN));
+            let file =
+                self.handshake.file.take().ok_or_else(|| io::Error::other("no shared memory came with it"));
+            let mapping = file.and_then(|file| Mapping::attach(file?, shm::PAIR_LEN));
             self.mapping = Some(mapping.map_err(|cause| self.refuse(refusal_for(own, &cause)))?);
         } else {
             terms::check_network(&own.info, &commit.info)?;
@@ -98,7 +98,7 @@ impl ConnectionManager {
 
     /// Handles a lack of descriptors in `accept`. Evicts an unauthenticated handshake, or else closes the
     /// spare descriptor in order to accept the connection and tell the peer why it is refused.
-    fn on_descriptor_limit(&mut self, key: usize, cause: &std::io::Error) {
+    fn on_descriptor_limit(&mut self, key: usize, cause: &io::Error) {
         if self.drop_oldest_unauthenticated() {
             return;
         }
@@ -191,18 +191,15 @@ impl ConnectionManager {
             }
         }
         for key in std::mem::take(&mut self.paused) {
-            let resume = |listener: &super::listeners::Listener| {
-                self.own.poller.add(&listener.socket, Token::Listener(key).bits(), Interest::Read)
-            };
-            let _ = self.listeners.get(key).map(resume);
+            let Some(listener) = self.listeners.get(key) else { continue };
+            let _ = self.own.poller.add(&listener.socket, Token::Listener(key).bits(), Interest::Read);
         }
     }
 
     pub fn reject(&mut self, key: usize, reply: CommitReply) {
-        let _ = self
-            .incoming_handshakes
-            .try_remove(key)
-            .map(|mut incoming| incoming.handshake.send_sealed(HandshakeStep::CommitReply, &reply));
+        if let Some(mut incoming) = self.incoming_handshakes.try_remove(key) {
+            let _ = incoming.handshake.send_sealed(HandshakeStep::CommitReply, &reply);
+        }
     }
 
     /// Whether the peer of an incoming handshake has hung up since its commit, as it does when it has
@@ -226,47 +223,27 @@ impl ConnectionManager {
             let candidate = Candidate::arrived(Path::Shm, &Resource::memory(Transport::Shm), "shm/memory");
             (Medium::Memory(mapping), candidate, Vec::new())
         } else {
-            let (local_address, to) =
-                (handshake.socket.local_address()?.ip(), handshake.socket.peer_address()?);
+            let to = handshake.socket.peer_address()?;
             session_position.locality = locality::describe(local.host, &handshake.socket, false);
-            let stays_on_host =
-                locality::stays_on_host(session_position.locality, commit.session_position.locality);
-            let mut terms = Terms::new(
-                &self.own.info,
-                &commit.info,
-                (local_address, to),
-                handshake.noise.secrets()?,
-                stays_on_host,
-            );
-            let wanted = if let ListenerKind::Public(bound) = kind { bound.port() } else { 0 };
-            self.open_flow(&mut terms, wanted, None)
+            let localities = [session_position.locality, commit.session_position.locality];
+            let mut terms = Terms::new(&self.own.info, &commit.info, &handshake, to, localities)?;
+            self.open_flow(&mut terms, kind.public_port().unwrap_or(0), None)
                 .map_err(|cause| handshake.refuse(&refusal_for(&self.own, &cause)))
                 .ok()?;
             session_position.udp_port = terms.flow.as_ref().map_or(0, |(port, _)| port.address().port());
-            let candidate = Candidate::arrived(
-                Path::Tcp { from: None, to },
-                &local.carrier(&local.resource_at(local_address)),
-                to,
-            );
+            let resource = local.carrier(&local.resource_at(terms.local));
+            let candidate = Candidate::arrived(Path::Tcp { from: None, to }, &resource, to);
             let refusals = select::shared_memory(&local, &commit.info.address).err().into_iter().collect();
             (Medium::Network(Box::new(terms)), candidate, refusals)
         };
         handshake.send_sealed(HandshakeStep::CommitReply, &CommitReply::Accepted(session_position)).ok()?;
         let explanation = candidate.explanation(&local, medium.is_encrypted(), refusals);
-        let Commit { info, session_position, .. } = commit;
-        Some(Connection {
-            socket: handshake.socket,
-            medium,
-            is_dialler: false,
-            candidate,
-            info,
-            session_position,
-            explanation,
-        })
+        let (socket, Commit { info, session_position, .. }) = (handshake.socket, commit);
+        Some(Connection { socket, medium, is_dialler: false, candidate, info, session_position, explanation })
     }
 }
 
-fn refusal_for(own: &Identity, cause: &std::io::Error) -> Refusal {
+fn refusal_for(own: &Identity, cause: &io::Error) -> Refusal {
     let refusal = match os::is_descriptor_limit(cause) {
         true if own.has_many_handshakes() => Refusal::Busy,
         true => Refusal::Limit,

@@ -37,10 +37,18 @@ pub fn unix_name(worker: u64) -> String {
 /// Opens the listeners that a worker's address names. Also returns the TCP port, and the IP addresses on
 /// which it is open.
 pub fn open(local: &LocalResources, worker: u64) -> io::Result<(Vec<Listener>, u16, Vec<IpAddr>)> {
-    let (sockets, mut ips) = open_tcp(local)?;
-    let port = sockets.first().and_then(Socket::local_address).map_or(0, |address| address.port());
-    let mut listeners: Vec<_> =
-        sockets.into_iter().map(|socket| Listener { socket, kind: ListenerKind::Tcp }).collect();
+    let mut ips: Vec<_> = local.ips().collect();
+    let any: IpAddr = if ips.iter().any(IpAddr::is_ipv6) {
+        Ipv6Addr::UNSPECIFIED.into()
+    } else {
+        Ipv4Addr::UNSPECIFIED.into()
+    };
+    let bound = if local.config.devices.is_all() && !ips.is_empty() { &[any] } else { &ips[..] };
+    // The port that the first address got may be taken on another.
+    let is_taken =
+        |opened: &io::Result<_>| opened.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::AddrInUse);
+    let opened = (0..32).map(|_| open_tcp(bound)).find(|opened| !is_taken(opened));
+    let (mut listeners, port) = opened.unwrap_or_else(|| open_tcp(bound))?;
     if local.resource(Transport::Shm).is_some() {
         listeners
             .push(Listener { socket: Socket::listen_unix(&unix_name(worker))?, kind: ListenerKind::Shm });
@@ -50,33 +58,13 @@ pub fn open(local: &LocalResources, worker: u64) -> io::Result<(Vec<Listener>, u
     Ok((listeners, port, ips))
 }
 
-fn open_tcp(local: &LocalResources) -> io::Result<(Vec<Socket>, Vec<IpAddr>)> {
-    let ips: Vec<_> = local.ips().collect();
-    if local.config.devices.is_all() && !ips.is_empty() {
-        let any: IpAddr = if ips.iter().any(IpAddr::is_ipv6) {
-            Ipv6Addr::UNSPECIFIED.into()
-        } else {
-            Ipv4Addr::UNSPECIFIED.into()
-        };
-        return Ok((vec![Socket::listen_tcp(SocketAddr::new(any, 0))?], ips));
+/// Listens on the same port at each address, and returns that port.
+fn open_tcp(ips: &[IpAddr]) -> io::Result<(Vec<Listener>, u16)> {
+    let (mut listeners, mut port) = (Vec::new(), 0);
+    for (_, &ip) in ips.iter().enumerate().filter(|&(index, ip)| !ips[..index].contains(ip)) {
+        let socket = Socket::listen_tcp(SocketAddr::new(ip, port))?;
+        port = socket.local_address().map_or(0, |address| address.port());
+        listeners.push(Listener { socket, kind: ListenerKind::Tcp });
     }
-    // The port that the first address got may be taken on another.
-    let mut tries_left = 32;
-    loop {
-        match open_each(&ips) {
-            Err(error) if error.kind() == io::ErrorKind::AddrInUse && tries_left > 0 => tries_left -= 1,
-            outcome => return outcome.map(|sockets| (sockets, ips)),
-        }
-    }
-}
-
-fn open_each(ips: &[IpAddr]) -> io::Result<Vec<Socket>> {
-    let mut sockets: Vec<Socket> = Vec::new();
-    for (index, &ip) in ips.iter().enumerate() {
-        if !ips[..index].contains(&ip) {
-            let port = sockets.first().and_then(Socket::local_address).map_or(0, |address| address.port());
-            sockets.push(Socket::listen_tcp(SocketAddr::new(ip, port))?);
-        }
-    }
-    Ok(sockets)
+    Ok((listeners, port))
 }

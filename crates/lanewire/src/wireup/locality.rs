@@ -22,7 +22,7 @@ pub fn describe(host: u32, socket: &Socket, is_dialler: bool) -> u128 {
     }
 }
 
-pub fn stays_on_host(own: u128, theirs: u128) -> bool {
+pub fn stays_on_host([own, theirs]: [u128; 2]) -> bool {
     own != ELSEWHERE && own == theirs
 }
 
@@ -46,7 +46,7 @@ mod tests {
 
     fn agree(dialler: View, other: View) -> bool {
         let describe = |(host, from, to): View| of_ends(host, from.parse().unwrap(), to.parse().unwrap());
-        stays_on_host(describe(dialler), describe(other))
+        stays_on_host([dialler, other].map(describe))
     }
 
     #[test]

@@ -5,7 +5,7 @@ use std::{
     sync::Arc,
 };
 
-use super::{Choice, resources::range};
+use super::{Choice, resources::names_device};
 use crate::{
     config::Config,
     os::{
@@ -16,11 +16,14 @@ use crate::{
         Resource, Transport,
         verbs::{Hardware, PortIndices},
     },
-    wire::handshake::Encryption,
-    wire::verbs::{Gid, GidKind, MAX_GIDS, MAX_PORTS, PortOffer},
+    wire::{
+        Partition,
+        handshake::Encryption,
+        verbs::{Gid, GidKind, MAX_GIDS, MAX_PORTS, PortOffer},
+    },
 };
 
-const FULL: u16 = 0x8000;
+const NO_PROVIDER: &str = "libibverbs cannot drive it; install its provider (ibverbs-providers), and in a container pass /dev/infiniband in";
 
 #[derive(Default)]
 pub struct Ports {
@@ -79,11 +82,11 @@ impl Ports {
             }
         }
         ports.usable.sort_by_key(|port| port.resource.cost());
-        let mut rank = 0;
-        ports.refuse(|_| {
-            rank += 1;
-            (rank > MAX_PORTS).then(|| format!("{MAX_PORTS} other ports cost no more"))
-        });
+        for port in ports.usable.split_off(MAX_PORTS.min(ports.usable.len())) {
+            ports
+                .refusals
+                .push(refusal(&port.resource.name, format!("{MAX_PORTS} other ports cost no more")));
+        }
         ports
     }
 
@@ -96,21 +99,14 @@ impl Ports {
             Ok(names) => names,
             Err(cause) => return Self::refused(cause.to_string()),
         };
-        self.refuse(|port| match driven.contains(&port.hardware.name) {
-            true => port.hardware.check_locked_memory().err().map(|cause| cause.to_string()),
-            false => Some(
-                "libibverbs cannot drive it; install its provider (ibverbs-providers), and in a container pass /dev/infiniband in"
-                    .into(),
-            ),
+        self.usable.retain(|port| {
+            let reason = match driven.contains(&port.hardware.name) {
+                true => port.hardware.check_locked_memory().err().map(|cause| cause.to_string()),
+                false => Some(NO_PROVIDER.into()),
+            };
+            reason.map(|reason| self.refusals.push(refusal(&port.resource.name, reason))).is_none()
         });
         self
-    }
-
-    fn refuse(&mut self, mut why_not: impl FnMut(&Port) -> Option<String>) {
-        let refusals = &mut self.refusals;
-        self.usable.retain(|port| {
-            why_not(port).map(|reason| refusals.push(refusal(&port.resource.name, reason))).is_none()
-        });
     }
 
     pub fn offers(&self) -> Vec<PortOffer> {
@@ -133,13 +129,12 @@ impl Ports {
 
 impl Port {
     fn new(config: &Config, found: &FoundPort, interfaces: &[Interface]) -> Result<Self, String> {
-        let is_allowed = |gid: Option<&FoundGid>| {
-            config
-                .devices
-                .allows(|name| names_port(name, found) || gid.is_some_and(|gid| names_gid(name, gid)))
-        };
-        let allowed: Vec<_> = found.gids.iter().filter(|gid| is_allowed(Some(gid))).collect();
-        if allowed.is_empty() && !(found.gids.is_empty() && is_allowed(None)) {
+        let is_allowed =
+            |gid: &&FoundGid| config.devices.allows(|name| names_port(name, found) || names_gid(name, gid));
+        let allowed: Vec<_> = found.gids.iter().filter(is_allowed).collect();
+        if allowed.is_empty()
+            && !(found.gids.is_empty() && config.devices.allows(|name| names_port(name, found)))
+        {
             return Err(format!("LANEWIRE_DEVICES={} leaves it out", config.devices));
         }
         check_state(found)?;
@@ -186,10 +181,7 @@ impl Port {
 
 /// Whether a name in `LANEWIRE_DEVICES` selects a RoCE GID, by its network device or its IP address.
 fn names_gid(name: &str, gid: &FoundGid) -> bool {
-    gid.interface.as_ref().is_some_and(|interface| {
-        interface.eq_ignore_ascii_case(name)
-            || range(name).is_some_and(|range| range.contains(&gid.gid.to_canonical()))
-    })
+    gid.interface.as_ref().is_some_and(|interface| names_device(name, interface, gid.gid.to_canonical()))
 }
 
 fn check_state(found: &FoundPort) -> Result<(), String> {
@@ -215,8 +207,8 @@ fn check_state(found: &FoundPort) -> Result<(), String> {
 fn find_key(config: &Config, found: &FoundPort) -> Result<(u16, u16), String> {
     let wanted = config.partition.0;
     let slots = (0..).zip(found.pkeys.iter().copied());
-    slots.filter(|(_, key)| key | FULL == wanted | FULL).min_by_key(|&(_, key)| key != wanted).ok_or_else(|| {
-        let keys: Vec<_> = found.pkeys.iter().filter(|&key| key & !FULL != 0).map(|key| format!("{key:#06x}")).collect();
+    slots.filter(|(_, key)| Partition(*key).key() == config.partition.key()).min_by_key(|&(_, key)| key != wanted).ok_or_else(|| {
+        let keys: Vec<_> = found.pkeys.iter().filter(|&&key| Partition(key).key() != 0).map(|key| format!("{key:#06x}")).collect();
         format!(
             "its key table lacks LANEWIRE_PARTITION={}; set that to one of its keys ({}), or have the subnet manager add the port",
             config.partition,
@@ -238,10 +230,8 @@ fn find_gids(
             Fabric::Roce => GidKind::RoceV1,
             _ => GidKind::InfiniBand,
         };
-        Some((
-            u8::try_from(entry.slot).ok()?,
-            Gid { value: entry.gid, kind, prefix: prefix(entry.gid, interfaces) },
-        ))
+        let gid = Gid { value: entry.gid, kind, prefix: prefix(entry.gid, interfaces) };
+        Some((u8::try_from(entry.slot).ok()?, gid))
     };
     let mut gids: Vec<_> = allowed.iter().filter_map(|entry| describe(entry)).collect();
     if let Some(wanted) = config.gid_index {

@@ -51,14 +51,8 @@ impl LocalResources {
         // Register for `membarrier` first: that is slow once there are other threads, and libibverbs may
         // start some.
         let has_heavy_barrier = barrier::register();
-        let local = Self::new(
-            config,
-            host::process_name(),
-            host::identity(),
-            interfaces,
-            &found,
-            ports.check_drivers(),
-        );
+        let (name, ports) = (host::process_name(), ports.check_drivers());
+        let local = Self::new(config, name, host::identity(), interfaces, &found, ports);
         local.check_reach().map(|()| Self { has_heavy_barrier, ..local })
     }
 
@@ -95,16 +89,18 @@ impl LocalResources {
         let is_link_local =
             |found: &Interface| matches!(found.network.addr(), IpAddr::V6(ip) if ip.is_unicast_link_local());
         let is_allowed = |found: &&Interface| {
-            !is_link_local(found) && (names_only_ports || config.devices.allows(|name| names(name, found)))
+            !is_link_local(found)
+                && (names_only_ports
+                    || config.devices.allows(|name| names_device(name, &found.name, found.network.addr())))
         };
         let mut devices: Vec<_> = interfaces.iter().filter(is_allowed).map(Resource::tcp).collect();
         devices.sort_by_key(|resource| (resource.cost(), resource.ip.is_some_and(|ip| ip.is_ipv6())));
-        let resources = Vec::new();
+        let (has_heavy_barrier, resources) = Default::default();
         let mut local = Self {
             config,
             name,
             host,
-            has_heavy_barrier: false,
+            has_heavy_barrier,
             resources,
             devices,
             interfaces,
@@ -172,22 +168,22 @@ impl LocalResources {
     /// The resource that a connection with this local address runs on.
     pub fn resource_at(&self, ip: IpAddr) -> Resource {
         let exact = self.interfaces.iter().find(|found| found.network.addr() == ip);
-        let unknown = Interface { name: ip.to_string(), network: ip.into(), megabits: None };
-        Resource::tcp(
-            exact
-                .or_else(|| self.interfaces.iter().find(|found| found.network.contains(&ip)))
-                .unwrap_or(&unknown),
-        )
+        let nearest = exact.or_else(|| self.interfaces.iter().find(|found| found.network.contains(&ip)));
+        Resource::tcp(nearest.unwrap_or(&Interface {
+            name: ip.to_string(),
+            network: ip.into(),
+            megabits: None,
+        }))
     }
 }
 
-pub(super) fn range(name: &str) -> Option<IpNet> {
+fn range(name: &str) -> Option<IpNet> {
     name.parse().ok().or_else(|| name.parse::<IpAddr>().ok().map(IpNet::from))
 }
 
-fn names(name: &str, interface: &Interface) -> bool {
-    interface.name.eq_ignore_ascii_case(name)
-        || range(name).is_some_and(|range| range.contains(&interface.network.addr()))
+/// Whether a name in `LANEWIRE_DEVICES` selects an address of a network device: by the device, or by a range.
+pub(super) fn names_device(name: &str, device: &str, ip: IpAddr) -> bool {
+    device.eq_ignore_ascii_case(name) || range(name).is_some_and(|range| range.contains(&ip))
 }
 
 fn check_device_names(

@@ -24,15 +24,14 @@ pub enum Path {
     },
 }
 
-/// A path that is worth dialling, with its rank and the reason for it.
+/// A path that is worth dialling, with the reason for it.
 #[derive(Clone, Debug)]
 pub struct Candidate {
     pub path: Path,
     pub resource: Resource,
     pub remote: String,
     pub reason: String,
-    /// Whether the path is routed, and its cost. Lower is better.
-    rank: (bool, u64),
+    is_routed: bool,
 }
 
 /// The paths worth dialling, the best first, and those that are not.
@@ -49,15 +48,14 @@ pub trait Routes: Fn(IpAddr) -> std::io::Result<IpAddr> {}
 impl<F: Fn(IpAddr) -> std::io::Result<IpAddr>> Routes for F {}
 
 impl Candidate {
-    fn new(
-        path: Path,
-        resource: &Resource,
-        remote: impl ToString,
-        reason: impl Into<String>,
-        is_routed: bool,
-    ) -> Self {
-        let (remote, reason, rank) = (remote.to_string(), reason.into(), (is_routed, resource.cost()));
-        Self { path, resource: resource.clone(), remote, reason, rank }
+    fn new(path: Path, resource: &Resource, remote: impl ToString, reason: impl Into<String>) -> Self {
+        Self {
+            path,
+            resource: resource.clone(),
+            remote: remote.to_string(),
+            reason: reason.into(),
+            is_routed: false,
+        }
     }
 
     pub fn remote_ip(&self) -> Option<IpAddr> {
@@ -88,7 +86,7 @@ impl Candidate {
 
     /// Describes the path of an accepted connection.
     pub fn arrived(path: Path, resource: &Resource, remote: impl ToString) -> Self {
-        Self::new(path, resource, remote, "the peer dialled, and this was its best path that answered", false)
+        Self::new(path, resource, remote, "the peer dialled, and this was its best path that answered")
     }
 }
 
@@ -98,7 +96,7 @@ impl Plan {
             Ok(candidate) => self.candidates.push(candidate),
             Err(refusal) => self.refusals.push(refusal),
         }
-        self.candidates.sort_by_key(|candidate| candidate.rank);
+        self.candidates.sort_by_key(|candidate| (candidate.is_routed, candidate.resource.cost()));
     }
 
     fn route(&mut self, to: SocketAddr, routes: &impl Routes) -> std::io::Result<IpAddr> {
@@ -138,11 +136,8 @@ impl Plan {
         let rails = pair_devices(local, best, others, |_| None);
         let others = others.iter().filter(|other| rails.iter().all(|rail| rail.remote != other.remote));
         let outranked = others.map(|other| other.refused(format!("{} ranks higher", best.resource.name)));
-        let mut explanation = best.explanation(
-            local,
-            best.expects_encryption(local),
-            outranked.chain(self.refusals.iter().cloned()).collect(),
-        );
+        let refusals = outranked.chain(self.refusals.iter().cloned()).collect();
+        let mut explanation = best.explanation(local, best.expects_encryption(local), refusals);
         let further = |rail: &Candidate| Choice {
             roles: vec![Role::Bulk, Role::Rma],
             is_encrypted: rail.expects_encryption(local),
@@ -163,7 +158,7 @@ pub fn select(local: &LocalResources, own_id: u64, remote: &Address, routes: imp
     if remote.worker == own_id {
         plan.consider(match local.resource(Transport::Local) {
             Some(resource) => {
-                Ok(Candidate::new(Path::Local, resource, "self/memory", "the peer is this worker", false))
+                Ok(Candidate::new(Path::Local, resource, "self/memory", "the peer is this worker"))
             }
             None => Err(Choice::refusal("self", "self", switched_off(local, Transport::Local))),
         });
@@ -180,13 +175,10 @@ pub fn select(local: &LocalResources, own_id: u64, remote: &Address, routes: imp
     } else {
         for &ip in &remote.ips {
             let to = SocketAddr::new(ip, remote.port);
+            let refused = |reason| Err(Choice::refusal("tcp", to, reason));
             let outcome = match local.may_share_host(remote.host) {
-                false if ip.is_loopback() => {
-                    Err(Choice::refusal("tcp", to, "loopback does not lead to another host"))
-                }
-                false if local.is_own(ip) => {
-                    Err(Choice::refusal("tcp", to, "this host has the same address, so it leads back here"))
-                }
+                false if ip.is_loopback() => refused("loopback does not lead to another host"),
+                false if local.is_own(ip) => refused("this host has the same address, so it leads back here"),
                 _ => tcp(local, to, plan.route(to, &routes)),
             };
             plan.consider(outcome);
@@ -242,7 +234,7 @@ fn pair_devices<'a>(
             is_free(device) && device.network.is_some_and(|network| network.contains(&to.ip()))
         });
         let rail = match (is_free(&other.resource), is_remote_free, same_subnet) {
-            (true, false, _) | (false, true, _) if other.rank.0 => continue,
+            (true, false, _) | (false, true, _) if other.is_routed => continue,
             (false, false, _) => continue,
             // Two devices in one subnet: the routing table alone would send both rails through the first.
             (false, true, Some(same_subnet)) => Candidate {
@@ -266,9 +258,7 @@ pub fn shared_memory(local: &LocalResources, remote: &Address) -> Result<Candida
             refused("the peer is on another host, or in another network namespace")
         }
         Some(_) if !remote.offers_shm => refused("the peer offers no shm; see LANEWIRE_TRANSPORTS there"),
-        Some(resource) => {
-            Ok(Candidate::new(Path::Shm, resource, "shm/memory", "the peer is on this host", false))
-        }
+        Some(resource) => Ok(Candidate::new(Path::Shm, resource, "shm/memory", "the peer is on this host")),
     }
 }
 
@@ -297,5 +287,8 @@ fn tcp(local: &LocalResources, to: SocketAddr, route: std::io::Result<IpAddr>) -
         Some(network) if !is_routed => format!("both ends are in the subnet {}", network.trunc()),
         _ => "the routing table leads to the peer through this device".into(),
     };
-    Ok(Candidate::new(Path::Tcp { from, to }, &local.carrier(&resource), to, reason, is_routed))
+    Ok(Candidate {
+        is_routed,
+        ..Candidate::new(Path::Tcp { from, to }, &local.carrier(&resource), to, reason)
+    })
 }

@@ -6,7 +6,11 @@ use std::{
     sync::Arc,
 };
 
-use super::{ConnectionManager, Token, handshake_socket::Fault, pairing};
+use super::{
+    ConnectionManager, Token,
+    handshake_socket::{Fault, HandshakeSocket},
+    locality, pairing,
+};
 use crate::{
     error::ErrorKind,
     os::{self, datagram::Port, poller::Interest},
@@ -27,29 +31,29 @@ pub struct Terms {
 }
 
 impl Terms {
-    pub fn new(
+    /// `localities` are the two sides' descriptions of the connection. `None` if the connection has failed.
+    pub(super) fn new(
         own: &PeerInfo,
         theirs: &PeerInfo,
-        (local, remote): (IpAddr, SocketAddr),
-        secrets: Secrets,
-        stays_on_host: bool,
-    ) -> Self {
-        Self {
-            local,
+        handshake: &HandshakeSocket,
+        remote: SocketAddr,
+        localities: [u128; 2],
+    ) -> Option<Self> {
+        Some(Self {
+            local: handshake.socket.local_address()?.ip(),
             remote,
-            secrets,
-            is_encrypted: own.encryption.max(theirs.encryption).applies(stays_on_host),
+            secrets: handshake.noise.secrets()?,
+            is_encrypted: own.encryption.max(theirs.encryption).applies(locality::stays_on_host(localities)),
             allows_tcp: own.allows_tcp && theirs.allows_tcp,
             allows_udp: own.allows_udp && theirs.allows_udp,
             flow: None,
-        }
+        })
     }
 }
 
 pub fn check_partition(own: &PeerInfo, theirs: &PeerInfo) -> Result<(), Fault> {
-    own.partition
-        .why_not(theirs.partition)
-        .map_or(Ok(()), |why| Err(Fault::conclusive(ErrorKind::Incompatible, why)))
+    let refusal = own.partition.why_not(theirs.partition);
+    refusal.map_or(Ok(()), |why| Err(Fault::conclusive(ErrorKind::Incompatible, why)))
 }
 
 pub fn check_network(own: &PeerInfo, theirs: &PeerInfo) -> Result<(), Fault> {
@@ -63,12 +67,11 @@ pub fn check_network(own: &PeerInfo, theirs: &PeerInfo) -> Result<(), Fault> {
         (false, true) => "only udp",
         (false, false) => "neither tcp nor udp",
     };
-    let mut text =
-        format!("LANEWIRE_TRANSPORTS allows {} here, and {} at the peer", allowed(own), allowed(theirs));
-    if !own.ports.is_empty() || !theirs.ports.is_empty() {
-        text = text.replace("LANEWIRE_TRANSPORTS allows", "the settings allow")
-            + &format!(", and verbs is refused: {no_verbs}");
-    }
+    let sockets = format!("{} here, and {} at the peer", allowed(own), allowed(theirs));
+    let text = match own.ports.is_empty() && theirs.ports.is_empty() {
+        true => format!("LANEWIRE_TRANSPORTS allows {sockets}"),
+        false => format!("the settings allow {sockets}, and verbs is refused: {no_verbs}"),
+    };
     Err(Fault::new(ErrorKind::Unreachable, text))
 }
 

@@ -1,7 +1,6 @@
 //! The exchange of addresses through the launcher that started this process.
 
 mod detect;
-mod libraries;
 pub mod pmi;
 mod pmix;
 pub mod torch;

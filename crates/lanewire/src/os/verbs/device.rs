@@ -13,7 +13,7 @@ use rustix::process::{Resource, getrlimit};
 
 use super::{
     abi::*,
-    library::{Library, checked, library, made},
+    library::{Verbs, checked, library, made},
 };
 use crate::os::{self, fork::Foreign};
 
@@ -52,7 +52,7 @@ impl<T> Drop for Owned<T> {
 }
 
 pub struct Device {
-    pub(super) library: &'static Library,
+    pub(super) library: &'static Verbs,
     pub(super) limits: ibv_device_attr,
     _descriptors: [Foreign; 2],
     pub(super) domain: Owned<c_void>,
@@ -141,7 +141,7 @@ impl Device {
         access: Access,
     ) -> io::Result<Registration> {
         let address = access.address_of(start.expose_provenance() as u64, os::random_id()?);
-        let Library { ibv_reg_mr_iova: register, ibv_dereg_mr: release, .. } = self.library;
+        let Verbs { ibv_reg_mr_iova: register, ibv_dereg_mr: release, .. } = self.library;
         // SAFETY: the caller keeps the bytes allocated, and the registration holds the device.
         unsafe {
             let region = register(self.domain.get(), start, len, address, access.0 as c_int);

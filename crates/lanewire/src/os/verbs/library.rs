@@ -10,27 +10,11 @@ use std::{
 };
 
 use super::abi::*;
+use crate::os::library::{Library, functions};
 
 const FILE: &str = "libibverbs.so.1";
 
-macro_rules! functions {
-    ($($name:ident($($argument:ty),*) $(-> $result:ty)?;)*) => {
-        pub struct Library {
-            $(pub $name: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*
-            _loaded: libloading::Library,
-        }
-
-        fn load() -> Result<Library, libloading::Error> {
-            // SAFETY: these are the header's signatures, and the library is never unloaded.
-            unsafe {
-                let loaded = libloading::Library::new(FILE)?;
-                Ok(Library { $($name: *loaded.get(stringify!($name).as_bytes())?,)* _loaded: loaded })
-            }
-        }
-    };
-}
-
-functions! {
+functions!(Verbs {
     ibv_get_device_list(*mut c_int) -> *mut *mut c_void;
     ibv_free_device_list(*mut *mut c_void);
     ibv_get_device_name(*mut c_void) -> *const c_char;
@@ -56,17 +40,19 @@ functions! {
     ibv_modify_qp(*mut ibv_qp, *mut ibv_qp_attr, c_int) -> c_int;
     ibv_destroy_qp(*mut ibv_qp) -> c_int;
     ibv_wc_status_str(u32) -> *const c_char;
-}
+});
 
-pub fn library() -> io::Result<&'static Library> {
-    static LOADED: OnceLock<Result<Library, String>> = OnceLock::new();
+pub fn library() -> io::Result<&'static Verbs> {
+    static LOADED: OnceLock<Result<Verbs, String>> = OnceLock::new();
     let explain = |cause| {
         format!("libibverbs cannot be loaded ({cause}); install rdma-core 25 or later, with its providers")
     };
+    // SAFETY: it is the system's libibverbs.
+    let load = || Verbs::of(&unsafe { Library::load(FILE) }?);
     LOADED.get_or_init(|| load().map_err(explain)).as_ref().map_err(|text| io::Error::other(text.clone()))
 }
 
-impl Library {
+impl Verbs {
     /// Calls `visit` with each device that has a driver, and its name.
     pub fn for_each_device(&self, mut visit: impl FnMut(*mut c_void, &str)) -> io::Result<()> {
         let mut count = 0;

@@ -66,7 +66,7 @@ pub struct Lane {
     pub(super) condition: Condition,
     pub(super) meter: Meter,
     /// The send time of the newest record or packet that was acknowledged.
-    pub(super) proven_at: Option<Instant>,
+    pub(super) acked_sent_at: Option<Instant>,
     /// The bytes sent over TCP since the last record that requested a report.
     unmetered: usize,
     pub totals: LaneCounters,
@@ -75,7 +75,7 @@ pub struct Lane {
 impl Lane {
     pub(super) fn new(carrier: Carrier, may_carry: bool, meter: Meter, totals: LaneCounters) -> Self {
         let condition = if let Carrier::Tcp(_) = carrier { Condition::Up } else { Condition::Untried };
-        Self { carrier, may_carry, condition, meter, proven_at: None, unmetered: 0, totals }
+        Self { carrier, may_carry, condition, meter, acked_sent_at: None, unmetered: 0, totals }
     }
 
     pub fn is_up(&self) -> bool {
@@ -145,7 +145,7 @@ impl Lane {
     /// Requests an acknowledgement of something sent at `since` or later, unless there has been one.
     pub(super) fn probe(&mut self, since: Instant, now: Instant) {
         match &mut self.carrier {
-            _ if self.proven_at >= Some(since) => {}
+            _ if self.acked_sent_at >= Some(since) => {}
             Carrier::Tcp(sender) => sender.probe(since, now),
             Carrier::Udp(link) => link.flow.probe(),
             Carrier::None => {}

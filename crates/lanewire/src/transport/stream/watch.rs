@@ -94,7 +94,7 @@ impl Writer {
         }
         let answers = match self.udp_outage {
             None => 0,
-            Some(outage) if self.lanes.iter().any(|lane| lane.proven_at >= Some(outage.asked_at)) => {
+            Some(outage) if self.lanes.iter().any(|lane| lane.acked_sent_at >= Some(outage.asked_at)) => {
                 outage.answers + 1
             }
             Some(_) => return false,
@@ -126,14 +126,14 @@ impl Writer {
             self.probe_round.unwrap_or(ProbeRound { since: now, has_answer: false });
         if !has_answer {
             self.lanes.iter_mut().for_each(|lane| lane.probe(since, now));
-            let has_answer = self.lanes.iter().any(|lane| lane.exists() && lane.proven_at >= Some(since));
+            let has_answer = self.lanes.iter().any(|lane| lane.exists() && lane.acked_sent_at >= Some(since));
             self.probe_round = Some(ProbeRound { since, has_answer });
             return Vec::new();
         }
         self.probe_round = None;
         let mut gone_down = Vec::new();
         for (index, lane) in self.lanes.iter_mut().enumerate() {
-            let was_heard = lane.proven_at >= Some(since) || 2 * quiet[index] < QUIET.min(now - since);
+            let was_heard = lane.acked_sent_at >= Some(since) || 2 * quiet[index] < QUIET.min(now - since);
             if lane.exists() && !lane.is_down() && !was_heard {
                 lane.condition = Condition::Down(now);
                 gone_down.push(LaneId(index));
@@ -152,7 +152,7 @@ impl Writer {
             Condition::Up => false,
             Condition::Untried => true,
             // Only an acknowledgement shows that the outbound direction works too.
-            Condition::Down(since) => lane.proven_at >= Some(since),
+            Condition::Down(since) => lane.acked_sent_at >= Some(since),
         };
         if is_back {
             lane.condition = Condition::Up;
@@ -171,6 +171,6 @@ impl Writer {
 
     /// The send time of the newest packet that was acknowledged on any flow.
     pub fn flows_proven_at(&self) -> Option<Instant> {
-        self.lanes.iter().filter(|lane| lane.link().is_some()).filter_map(|lane| lane.proven_at).max()
+        self.lanes.iter().filter(|lane| lane.link().is_some()).filter_map(|lane| lane.acked_sent_at).max()
     }
 }

@@ -135,7 +135,8 @@ impl Writer {
         }
         for (index, lane) in self.lanes.iter_mut().enumerate() {
             if let Some(sender) = lane.sender().filter(|sender| sender.has_control_to_send()) {
-                has_written |= sender.catch_up(&self.outbox).map_err(|cause| (Some(LaneId(index)), cause))?;
+                has_written |=
+                    sender.flush_pending(&self.outbox).map_err(|cause| (Some(LaneId(index)), cause))?;
             }
         }
         while let Some((index, len)) = self.pick() {
@@ -150,7 +151,7 @@ impl Writer {
                 && !link.flow.is_idle()
             {
                 let now = self.last_write_at.filter(|_| has_written).unwrap_or_else(os::now);
-                has_written |= link.catch_up(now, &self.outbox, batch);
+                has_written |= link.flush_pending(now, &self.outbox, batch);
             }
         }
         Ok(has_written)
@@ -314,7 +315,7 @@ impl Writer {
         let lane = &mut self.lanes[LaneId::tcp(rail).0];
         if let Some((sent_at, len)) = lane.sender().and_then(|sender| sender.on_report(asks)) {
             lane.meter.on_delivered(os::now(), len, sent_at);
-            lane.proven_at = Some(sent_at);
+            lane.acked_sent_at = Some(sent_at);
         }
         self.outbox
             .acknowledge(position)
@@ -352,12 +353,12 @@ impl Writer {
         let lane = &mut self.lanes[LaneId::udp(rail).0];
         let Carrier::Udp(link) = &mut lane.carrier else { return false };
         link.flow.received = received;
-        if let Some(sent_at) = link.flow.recovery.proven_at {
+        if let Some(sent_at) = link.flow.recovery.acked_sent_at {
             let delivered = lane.meter.in_flight().saturating_sub(link.flow.recovery.outstanding());
             if delivered != 0 {
                 lane.meter.on_delivered(now, delivered, sent_at);
             }
-            lane.proven_at = Some(sent_at);
+            lane.acked_sent_at = Some(sent_at);
         }
         link.flow.has_control_to_send()
     }

@@ -151,7 +151,7 @@ impl Sender {
 
     /// Writes the backlog, and then any pending report, notes and ping. Returns whether the kernel took any
     /// bytes.
-    pub fn catch_up(&mut self, outbox: &Outbox) -> io::Result<bool> {
+    pub fn flush_pending(&mut self, outbox: &Outbox) -> io::Result<bool> {
         let has_written = self.has_backlog() && self.push(outbox)?;
         if self.has_backlog() || !self.has_control_to_send() {
             return Ok(has_written);

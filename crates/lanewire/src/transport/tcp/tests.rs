@@ -21,7 +21,7 @@ fn sent(secret: Option<&Secret>) -> Vec<u8> {
     let ((near, far), mut bytes) = (sockets(), vec![0; 1000]);
     let mut sender = Sender::new(near, secret.map(|secret| secret.cipher(PURPOSE)));
     (0..).zip(NOTES).for_each(|(lane, note)| sender.queue_note(lane, note));
-    sender.catch_up(&Outbox::default()).unwrap();
+    sender.flush_pending(&Outbox::default()).unwrap();
     let len = far.read(&mut bytes).unwrap();
     bytes[..len].to_vec()
 }

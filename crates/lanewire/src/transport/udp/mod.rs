@@ -53,7 +53,7 @@ impl Link {
 
     /// Sends the retransmissions, acknowledgement and ping that are due. Returns whether any of it elicits an
     /// acknowledgement.
-    pub fn catch_up(&mut self, now: Instant, outbox: &Outbox, batch: &mut Batch) -> bool {
+    pub fn flush_pending(&mut self, now: Instant, outbox: &Outbox, batch: &mut Batch) -> bool {
         let mut has_sent = false;
         while self.send(now, outbox, 0..0, batch).is_some() {
             has_sent = true;

@@ -64,7 +64,7 @@ pub struct Recovery {
     /// shows that the path works.
     given_up: Option<Sent>,
     /// The send time of the newest packet that was acknowledged.
-    pub proven_at: Option<Instant>,
+    pub acked_sent_at: Option<Instant>,
     pub losses: u64,
 }
 
@@ -88,7 +88,7 @@ impl Recovery {
             last_sent: (now, false),
             quiet_since: now,
             given_up: None,
-            proven_at: None,
+            acked_sent_at: None,
             losses: 0,
         }
     }
@@ -158,7 +158,7 @@ impl Recovery {
     /// `next_number` is that of the next packet to be sent.
     pub fn on_ack(&mut self, now: Instant, ack: &Ack<'_>, next_number: u64) {
         if let Some(sent) = self.given_up.take_if(|sent| sent.number <= ack.largest) {
-            self.on_proof(now, sent);
+            self.on_acked(now, sent);
         }
         let count = self.in_flight.partition_point(|sent| sent.number <= ack.largest);
         let Some(&newest) = count.checked_sub(1).map(|last| &self.in_flight[last]) else { return };
@@ -179,7 +179,7 @@ impl Recovery {
                 continue;
             }
             if has_arrived {
-                self.on_proof(now, sent);
+                self.on_acked(now, sent);
             }
             match sent.content {
                 PacketContent::Data { position, len }
@@ -215,8 +215,9 @@ impl Recovery {
 
     /// Records that this packet or a later one was acknowledged, which shows that the path works.
     #[inline]
-    fn on_proof(&mut self, now: Instant, sent: Sent) {
-        (self.proven_at, self.quiet_since, self.timeouts) = (self.proven_at.max(Some(sent.at)), now, 0);
+    fn on_acked(&mut self, now: Instant, sent: Sent) {
+        (self.acked_sent_at, self.quiet_since, self.timeouts) =
+            (self.acked_sent_at.max(Some(sent.at)), now, 0);
     }
 
     fn sample(&mut self, elapsed: Duration, delay: Duration) {
@@ -233,9 +234,9 @@ impl Recovery {
     #[inline]
     pub fn deadline(&self) -> Option<Instant> {
         self.is_waiting().then(|| {
-            let (at, may_be_held) = self.last_sent;
-            let held = if may_be_held { 2 * ACK_DELAY } else { Duration::ZERO };
-            let timeout = self.smoothed + LEAST_VARIANCE.max(4 * self.variance) + held;
+            let (at, may_be_delayed) = self.last_sent;
+            let ack_delay = if may_be_delayed { 2 * ACK_DELAY } else { Duration::ZERO };
+            let timeout = self.smoothed + LEAST_VARIANCE.max(4 * self.variance) + ack_delay;
             at + (timeout * (1 << self.timeouts.min(16))).min(LONGEST_TIMEOUT)
         })
     }

@@ -9,7 +9,7 @@ use crate::{
     os::seeded,
 };
 
-fn spreads() -> impl Strategy<Value = Vec<(u64, Layout)>> {
+fn target_layouts() -> impl Strategy<Value = Vec<(u64, Layout)>> {
     let pairs = || vec((0..100usize, 0..9usize), 0..6);
     let blocks = pairs().prop_map(|list| Layout::blocks(list).unwrap());
     let strided = (0..99usize, 0..9usize, pairs())
@@ -37,7 +37,7 @@ proptest! {
     #![proptest_config(seeded(4000))]
 
     #[test]
-    fn a_shape_comes_back(parts in spreads()) {
+    fn a_shape_comes_back(parts in target_layouts()) {
         let sent = TargetLayout::new(parts).unwrap();
         let got = TargetLayout::decode(sent.encoded.clone()).unwrap();
         prop_assert_eq!((got.parts, got.len), (sent.parts, sent.len));
@@ -47,7 +47,7 @@ proptest! {
     fn a_shape_that_is_accepted_stays_within_its_extents(words in vec(words(), 0..12), cut in 0..12usize) {
         let mut bytes = bytes_of(&words);
         bytes.truncate(bytes.len().saturating_sub(cut.saturating_sub(9)));
-        for (_, layout) in TargetLayout::decode(bytes).map_or(Vec::new(), |spread| spread.parts) {
+        for (_, layout) in TargetLayout::decode(bytes).map_or(Vec::new(), |target| target.parts) {
             let Some(shape) = &layout.shape else { continue };
             let len = layout.len().min(64);
             for from in [0, (layout.len() - len) / 2, layout.len() - len] {

@@ -4,19 +4,19 @@
 
 mod attempt;
 mod backoff;
-mod outcome;
 mod race;
 
-use std::{net::SocketAddr, time::Instant};
+use std::{mem, net::SocketAddr, time::Instant};
 
-use attempt::{Attempt, Stage};
+use attempt::{Accepted, Attempt, Stage};
 use backoff::Backoff;
 
 use super::{
-    Choice, ConnectionManager, Event, Explanation, Medium, Path, Plan, handshake_socket::Fault,
-    noise::SharedKey,
+    Choice, Connection, ConnectionManager, Event, Explanation, Medium, Path, Plan, Terms,
+    handshake_socket::Fault, locality, manager::Identity, noise::SharedKey,
 };
 use crate::{
+    error::ErrorKind,
     os,
     wire::{address::Address, handshake::SessionPosition},
 };
@@ -146,14 +146,59 @@ impl ConnectionManager {
             if let Err(cause) = self.open_flow(terms, 0, Some(SocketAddr::new(terms.remote.ip(), port))) {
                 let Fault { kind, text, .. } = cause.into();
                 let refusals = vec![connection.candidate.refused(text)];
-                event = Event::Failed {
-                    name,
-                    kind,
-                    has_gone: false,
-                    explanation: Explanation { refusals, ..Explanation::default() },
-                };
+                event = failed(name, kind, false, refusals);
             }
         }
         self.events.push_back(event);
+    }
+}
+
+fn failed(name: DialId, kind: ErrorKind, has_gone: bool, refusals: Vec<Choice>) -> Event {
+    Event::Failed { name, kind, has_gone, explanation: Explanation { refusals, ..Explanation::default() } }
+}
+
+/// What a dial ends in: a connection or a failure, and the reason for each path that was not taken.
+impl Dial {
+    fn connection(&mut self, own: &Identity, chosen: usize, accepted: Accepted) -> Option<Connection> {
+        let (handshake, info, mapping, session_position) = accepted;
+        let candidate = self.attempts[chosen].candidate.clone();
+        let medium = match candidate.path {
+            Path::Tcp { to, .. } => {
+                // UDP packets will come from the connected address, which differs from a dialled wildcard or
+                // IPv4-mapped one.
+                let to = handshake.socket.peer_address().unwrap_or(to);
+                let localities =
+                    [locality::describe(own.local.host, &handshake.socket, true), session_position.locality];
+                Medium::Network(Box::new(Terms::new(&own.info, &info, &handshake, to, localities)?))
+            }
+            _ => Medium::Memory(mapping?),
+        };
+        let (local, remote) = (&candidate.resource.name, &candidate.remote);
+        // No warning if the peer turned out to be on another host, where shm is expected to fail.
+        let lost_shm = self.faults().find(|(tried, fault)| tried.path == Path::Shm && !fault.shows_absence());
+        if let Some((_, fault)) = lost_shm {
+            os::log!(warn, peer = info.name, "{local} takes the place of shm: {}", fault.text);
+        }
+        let others = self.attempts.iter().enumerate().filter(|&(index, _)| index != chosen);
+        let others = others.map(|(index, attempt)| match &attempt.stage {
+            Stage::Failed(fault) => attempt.candidate.refused(&fault.text),
+            _ if index < chosen => {
+                attempt.candidate.refused(format!("it had not answered when {remote} did"))
+            }
+            _ => attempt.candidate.refused(format!("{local} to {remote} ranks higher")),
+        });
+        let (socket, refusals) = (handshake.socket, others.chain(mem::take(&mut self.refusals)).collect());
+        let explanation = candidate.explanation(&own.local, medium.is_encrypted(), refusals);
+        Some(Connection { socket, medium, is_dialler: true, candidate, info, session_position, explanation })
+    }
+
+    fn failure(&mut self, name: DialId) -> Event {
+        let by_priority = [ErrorKind::Closed, ErrorKind::Incompatible, ErrorKind::Limit, ErrorKind::TimedOut];
+        let kind = by_priority.into_iter().find(|&kind| self.faults().any(|(_, fault)| fault.kind == kind));
+        let kind = kind.unwrap_or(if self.met_limit { ErrorKind::Limit } else { ErrorKind::Unreachable });
+        let mut refusals: Vec<_> =
+            self.faults().map(|(candidate, fault)| candidate.refused(&fault.text)).collect();
+        refusals.append(&mut self.refusals);
+        failed(name, kind, self.faults().any(|(_, fault)| fault.shows_absence()), refusals)
     }
 }

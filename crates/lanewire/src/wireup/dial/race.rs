@@ -66,12 +66,7 @@ impl Dial {
                     Some(connection) => {
                         return Some(Event::Connected { name, connection: Box::new(connection) });
                     }
-                    None => self.after_fault(
-                        own,
-                        index,
-                        io::Error::from(io::ErrorKind::UnexpectedEof).into(),
-                        now,
-                    ),
+                    None => self.after_fault(own, index, Fault::hung_up(), now),
                 },
                 Err(fault) => self.after_fault(own, index, fault, now),
             };
@@ -115,10 +110,8 @@ impl Dial {
                 } else if now < deadline {
                     Stage::Asking(handshake, deadline)
                 } else {
-                    return Err(io::Error::other(
-                        "nothing answered in time; a firewall may drop the packets",
-                    )
-                    .into());
+                    let text = "nothing answered in time; a firewall may drop the packets";
+                    return Err(io::Error::other(text).into());
                 }
             }
             Stage::Asking(mut handshake, deadline) => match handshake.receive_sealed(HandshakeStep::Reply)? {
@@ -129,7 +122,7 @@ impl Dial {
             Stage::Answered(handshake, _) | Stage::Committing(handshake, ..)
                 if handshake.socket.has_hung_up() =>
             {
-                return Err(io::Error::from(io::ErrorKind::UnexpectedEof).into());
+                return Err(Fault::hung_up());
             }
             Stage::Committing(handshake, info, sealed, at) if now >= at => {
                 commit_on_shm(own, handshake, info, sealed, &mut self.backoff, now)?

@@ -9,11 +9,12 @@ use std::{
 
 use answers::{Lines, field, is_success, refusal};
 
-use super::{ROLL_CALL, RankInfo, libraries::has_started_mpi, not_joined, number, roll_call, timed_out};
+use super::{ROLL_CALL, RankInfo, not_joined, number, roll_call, timed_out};
 use crate::{
     error::{Error, ErrorKind, Result},
     os::{
         self,
+        library::has_started_mpi,
         poller::sleep_on,
         socket::{Socket, would_block},
     },

@@ -1,6 +1,9 @@
 //! The few types, constants and functions of `libpmix.so.2` that the client needs.
+#![allow(unsafe_code)]
 
 use std::ffi::{CStr, c_char, c_int, c_void};
+
+use crate::os::library::{Library, functions};
 
 pub type Status = c_int;
 
@@ -51,23 +54,15 @@ pub struct Info {
 pub type OnEnd = unsafe extern "C" fn(Status, *mut c_void);
 pub type OnValue = unsafe extern "C" fn(Status, *const Value, *mut c_void);
 
-pub struct Functions {
-    pub init: unsafe extern "C" fn(*mut Process, *const Info, usize) -> Status,
-    pub finalize: unsafe extern "C" fn(*const Info, usize) -> Status,
-    pub put: unsafe extern "C" fn(u8, *const c_char, *mut Value) -> Status,
-    pub commit: unsafe extern "C" fn() -> Status,
-    pub fence_nb:
-        unsafe extern "C" fn(*const Process, usize, *const Info, usize, OnEnd, *mut c_void) -> Status,
-    pub get_nb: unsafe extern "C" fn(
-        *const Process,
-        *const c_char,
-        *const Info,
-        usize,
-        OnValue,
-        *mut c_void,
-    ) -> Status,
-    pub error_string: unsafe extern "C" fn(Status) -> *const c_char,
-}
+functions!(Functions {
+    PMIx_Init(*mut Process, *const Info, usize) -> Status;
+    PMIx_Finalize(*const Info, usize) -> Status;
+    PMIx_Put(u8, *const c_char, *mut Value) -> Status;
+    PMIx_Commit() -> Status;
+    PMIx_Fence_nb(*const Process, usize, *const Info, usize, OnEnd, *mut c_void) -> Status;
+    PMIx_Get_nb(*const Process, *const c_char, *const Info, usize, OnValue, *mut c_void) -> Status;
+    PMIx_Error_string(Status) -> *const c_char;
+});
 
 #[cfg(target_pointer_width = "64")]
 const _: () = assert!(size_of::<Process>() == 260 && size_of::<Value>() == 32 && size_of::<Info>() == 552);

@@ -7,17 +7,13 @@ use std::{
     ffi::{CStr, c_void},
     ptr,
     sync::mpsc::{Receiver, SyncSender, sync_channel},
-    time::Duration,
 };
 
 use super::abi::{self, Data, Functions, Info, Process, Status, Value};
 use crate::{
     error::{Error, ErrorKind, Result},
-    job::launcher::{
-        detect::ancestors,
-        libraries::{Library, mapped},
-        misconfigured,
-    },
+    job::launcher::{detect::ancestors, misconfigured},
+    os::library::{Library, mapped},
 };
 
 const LIBRARY: &str = "libpmix.so.2";
@@ -34,6 +30,7 @@ pub enum Datum {
     Other,
 }
 
+/// The result of a non-blocking call.
 type Answer = Result<Datum, Status>;
 
 /// The arguments that must stay alive until the library calls back, which it may never do.
@@ -41,16 +38,6 @@ struct CallState {
     process: Process,
     collect: Info,
     sender: SyncSender<Answer>,
-}
-
-/// Receives the result of a non-blocking PMIx call.
-pub struct PendingAnswer(Receiver<Answer>);
-
-impl PendingAnswer {
-    /// `None` on timeout.
-    pub fn wait(&self, timeout: Duration) -> Option<Answer> {
-        self.0.recv_timeout(timeout).ok()
-    }
 }
 
 /// A process can load only one library of this name. So prefer the launcher's copy to the system's: it is the
@@ -72,30 +59,15 @@ fn load() -> Result<Library> {
     })
 }
 
-fn functions(library: &Library) -> Option<Functions> {
-    // SAFETY: the fields have the signatures that the PMIx standard gives these names.
-    unsafe {
-        Some(Functions {
-            init: library.function(c"PMIx_Init")?,
-            finalize: library.function(c"PMIx_Finalize")?,
-            put: library.function(c"PMIx_Put")?,
-            commit: library.function(c"PMIx_Commit")?,
-            fence_nb: library.function(c"PMIx_Fence_nb")?,
-            get_nb: library.function(c"PMIx_Get_nb")?,
-            error_string: library.function(c"PMIx_Error_string")?,
-        })
-    }
-}
-
 impl Pmix {
     /// The library counts its initialisations, so an MPI library in this process may start and finish before
     /// or after this.
     pub fn start() -> Result<Self> {
         let functions =
-            functions(&load()?).ok_or_else(|| misconfigured(format!("{LIBRARY} lacks a function")))?;
+            Functions::of(&load()?).map_err(|_| misconfigured(format!("{LIBRARY} lacks a function")))?;
         let mut pmix = Self { functions, own: Process { namespace: [0; 256], rank: 0 } };
         // SAFETY: the call fills in the process, and takes an empty list.
-        let status = unsafe { (pmix.functions.init)(&raw mut pmix.own, ptr::null(), 0) };
+        let status = unsafe { (pmix.functions.PMIx_Init)(&raw mut pmix.own, ptr::null(), 0) };
         pmix.check("reach the launcher that PMIX_NAMESPACE belongs to", status)?;
         Ok(pmix)
     }
@@ -108,30 +80,30 @@ impl Pmix {
         let mut value = Value { kind: abi::STRING, data: Data { words: [0; 3] } };
         value.data.string = text.as_ptr();
         // SAFETY: the call copies the key and the value.
-        let status = unsafe { (self.functions.put)(abi::SCOPE_GLOBAL, key.as_ptr(), &raw mut value) };
+        let status = unsafe { (self.functions.PMIx_Put)(abi::SCOPE_GLOBAL, key.as_ptr(), &raw mut value) };
         self.check("give the launcher this rank's address", status)?;
         // SAFETY: it takes nothing.
-        self.check("give the launcher this rank's address", unsafe { (self.functions.commit)() })
+        self.check("give the launcher this rank's address", unsafe { (self.functions.PMIx_Commit)() })
     }
 
     /// Starts a barrier of all ranks, which also collects their values on each host.
-    pub fn start_fence(&self) -> PendingAnswer {
+    pub fn start_fence(&self) -> Receiver<Answer> {
         // SAFETY: the process and the directive live until the callback, which takes this request.
         self.request(abi::RANK_WILDCARD, |request| unsafe {
             let (all, collect) = (&raw const (*request).process, &raw const (*request).collect);
-            (self.functions.fence_nb)(all, 1, collect, 1, on_end, request.cast())
+            (self.functions.PMIx_Fence_nb)(all, 1, collect, 1, on_end, request.cast())
         })
     }
 
-    pub fn start_get(&self, rank: u32, key: &'static CStr) -> PendingAnswer {
+    pub fn start_get(&self, rank: u32, key: &'static CStr) -> Receiver<Answer> {
         // SAFETY: the process and the key live until the callback, which takes this request.
         self.request(rank, |request| unsafe {
             let process = &raw const (*request).process;
-            (self.functions.get_nb)(process, key.as_ptr(), ptr::null(), 0, on_value, request.cast())
+            (self.functions.PMIx_Get_nb)(process, key.as_ptr(), ptr::null(), 0, on_value, request.cast())
         })
     }
 
-    fn request(&self, rank: u32, start: impl FnOnce(*mut CallState) -> Status) -> PendingAnswer {
+    fn request(&self, rank: u32, start: impl FnOnce(*mut CallState) -> Status) -> Receiver<Answer> {
         let mut collect =
             Info { key: [0; 512], flags: 0, value: Value { kind: abi::BOOL, data: Data { words: [0; 3] } } };
         collect.key[..abi::COLLECT_DATA.count_bytes()].copy_from_slice(abi::COLLECT_DATA.to_bytes());
@@ -139,22 +111,18 @@ impl Pmix {
         let (sender, receiver) = sync_channel(1);
         let request =
             Box::into_raw(Box::new(CallState { process: Process { rank, ..self.own }, collect, sender }));
-        match start(request) {
-            abi::SUCCESS => {}
-            // SAFETY: with any other status the library does not call back.
-            status => unsafe {
-                on_end(
-                    if status == abi::OPERATION_SUCCEEDED { abi::SUCCESS } else { status },
-                    request.cast(),
-                );
-            },
+        let status = start(request);
+        if status != abi::SUCCESS {
+            let status = if status == abi::OPERATION_SUCCEEDED { abi::SUCCESS } else { status };
+            // SAFETY: the library calls back only after `SUCCESS`, so the request is still unused.
+            unsafe { on_end(status, request.cast()) };
         }
-        PendingAnswer(receiver)
+        receiver
     }
 
     pub fn finalize(&self) {
         // SAFETY: it takes an empty list. Later calls would fail cleanly.
-        unsafe { (self.functions.finalize)(ptr::null(), 0) };
+        unsafe { (self.functions.PMIx_Finalize)(ptr::null(), 0) };
     }
 
     fn check(&self, doing: &str, status: Status) -> Result<()> {
@@ -163,7 +131,7 @@ impl Pmix {
 
     pub fn failure(&self, doing: &str, status: Status) -> Error {
         // SAFETY: the call gives a constant C string for any number.
-        let name = unsafe { CStr::from_ptr((self.functions.error_string)(status)) }.to_string_lossy();
+        let name = unsafe { CStr::from_ptr((self.functions.PMIx_Error_string)(status)) }.to_string_lossy();
         let kind = if status == abi::TIMEOUT { ErrorKind::TimedOut } else { ErrorKind::Rejected };
         Error::new(kind, format!("cannot {doing}: PMIx says {name}"))
     }

@@ -59,11 +59,11 @@ impl Client {
         let text = |text: String| CString::new(text).expect("it holds no NUL");
         self.keys.push(Box::leak(text(format!("lanewire-{round}")).into_boxed_c_str()));
         self.pmix.put(self.keys[round], &text(address.to_string()))?;
-        match self.pmix.start_fence().wait(self.timeout) {
-            Some(Ok(_)) => self.is_broken = false,
-            None => return Err(not_joined(&self.missing(round), self.timeout)),
+        match self.pmix.start_fence().recv_timeout(self.timeout) {
+            Ok(Ok(_)) => self.is_broken = false,
+            Err(_) => return Err(not_joined(&self.missing(round), self.timeout)),
             // The launcher has a time limit of its own, and fails the fence when a rank exits.
-            Some(Err(status)) => {
+            Ok(Err(status)) => {
                 let whom =
                     self.missing(round).first().map_or("all ranks".into(), |rank| format!("rank {rank}"));
                 return Err(self.pmix.failure(&format!("wait for {whom} to join the job"), status));
@@ -86,8 +86,8 @@ impl Client {
     }
 
     fn get(&self, rank: u32, key: &'static CStr) -> Result<Datum> {
-        let answer = self.pmix.start_get(rank, key).wait(self.timeout);
-        let answer = answer.ok_or_else(|| timed_out("the launcher did not answer", self.timeout))?;
+        let answer = self.pmix.start_get(rank, key).recv_timeout(self.timeout);
+        let answer = answer.map_err(|_| timed_out("the launcher did not answer", self.timeout))?;
         answer.map_err(|status| self.pmix.failure(&format!("get {key:?} from the launcher"), status))
     }
 
@@ -101,8 +101,8 @@ impl Client {
                 batch = ranks.map(|rank| self.pmix.start_get(rank as u32, self.keys[round])).collect();
                 end = os::now() + ROLL_CALL.min(self.timeout);
             }
-            let answer = batch[rank % ROLL_CALL_BATCH].wait(end.saturating_duration_since(os::now()));
-            Some(matches!(answer, Some(Ok(_))))
+            let answer = batch[rank % ROLL_CALL_BATCH].recv_timeout(end.saturating_duration_since(os::now()));
+            Some(matches!(answer, Ok(Ok(_))))
         })
     }
 }

@@ -110,11 +110,8 @@ impl Client {
     pub fn publish(&mut self, round: usize, own: &Address) -> Result<()> {
         let backoff = PollBackoff::new(self.timeout);
         let store = &mut *self.open_store(&backoff)?;
-        let all = if self.rank_info.rank == 0 {
-            self.lead(store, own, &backoff)
-        } else {
-            self.follow(store, own, &backoff)
-        }?;
+        let exchange = if self.rank_info.rank == 0 { Self::lead } else { Self::follow };
+        let all = exchange(self, store, own, &backoff)?;
         self.addresses.resize(round, Vec::new());
         self.addresses.push(all);
         Ok(())
@@ -191,7 +188,10 @@ impl Client {
             let (theirs, sealed) =
                 value.split_first_chunk_mut().ok_or_else(|| damaged("a rank's public key"))?;
             let Seals { to_rank_0, from_rank_0 } = keys.agree(theirs, rank, self.secret.0.as_deref());
-            all.push(Address::from_bytes(to_rank_0.open(sealed).ok_or_else(|| seal::mismatch(rank))?)?);
+            let mismatch = format!("rank {rank} and rank 0 do not have the same LANEWIRE_SECRET");
+            let address =
+                to_rank_0.open(sealed).ok_or_else(|| Error::new(ErrorKind::Incompatible, mismatch))?;
+            all.push(Address::from_bytes(address)?);
             seals.push(from_rank_0);
         }
         Ok((all, seals))

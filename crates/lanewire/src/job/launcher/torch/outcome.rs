@@ -11,7 +11,7 @@ use super::{
 use crate::{
     error::{Error, ErrorKind, Result},
     job::launcher::{RankInfo, misconfigured},
-    wire::address::Address,
+    wire::{address::Address, decode_all, encode},
 };
 
 /// The last byte of a success. A failure instead ends with the index of its kind in `FAILURES`, after its
@@ -23,11 +23,7 @@ const SEALED_KEY_LEN: usize = KEY_LEN + TAG_LEN;
 
 /// `seals` has the key for each rank from 1 on.
 pub fn pack(all: &[Address], seals: Vec<Seal>) -> Result<Vec<u8>> {
-    let (key, mut list) = (seal::random_key()?, Vec::new());
-    for address in all.iter().map(Address::to_bytes) {
-        list.extend((address.len() as u16).to_le_bytes());
-        list.extend(address);
-    }
+    let (key, list) = (seal::random_key()?, all.iter().flat_map(encode).collect());
     let mut bytes = Vec::from((all.len() as u32).to_le_bytes());
     bytes.extend(seals.into_iter().flat_map(|seal| seal.close(Vec::from(key))));
     bytes.extend(Seal::new(&key).close(list));
@@ -44,19 +40,13 @@ pub fn pack_failure(error: &Error) -> Vec<u8> {
 
 /// Decodes the outcome at a rank other than 0. `seal` is the key that rank 0 used for this rank.
 pub fn unpack(mut bytes: Vec<u8>, rank_info: RankInfo, seal: &Seal) -> Result<Vec<Address>> {
-    match bytes.pop() {
-        Some(SUCCESS) => unpack_success(&mut bytes, rank_info, seal),
-        last => {
-            let kind = last
-                .and_then(|last| FAILURES.get(usize::from(last)))
-                .ok_or_else(|| damaged("the outcome"))?;
-            let text = String::from_utf8_lossy(&bytes);
-            Err(Error::new(
-                *kind,
-                text.chars().filter(|one| !one.is_control()).take(MAX_TEXT).collect::<String>(),
-            ))
-        }
+    let last = bytes.pop();
+    if last == Some(SUCCESS) {
+        return unpack_success(&mut bytes, rank_info, seal);
     }
+    let kind = last.and_then(|last| FAILURES.get(usize::from(last))).ok_or_else(|| damaged("the outcome"))?;
+    let text = String::from_utf8_lossy(&bytes);
+    Err(Error::new(*kind, text.chars().filter(|one| !one.is_control()).take(MAX_TEXT).collect::<String>()))
 }
 
 fn unpack_success(bytes: &mut [u8], RankInfo { rank, size }: RankInfo, seal: &Seal) -> Result<Vec<Address>> {
@@ -73,17 +63,8 @@ fn unpack_success(bytes: &mut [u8], RankInfo { rank, size }: RankInfo, seal: &Se
         .open(&mut keys[(rank - 1) * SEALED_KEY_LEN..][..SEALED_KEY_LEN])
         .and_then(<[u8]>::first_chunk)
         .ok_or_else(|| misconfigured(format!("another process has joined with RANK={rank}")))?;
-    let all = Seal::new(key).open(list).and_then(read_list);
+    let all = Seal::new(key).open(list).and_then(|list| decode_all(list).ok());
     all.filter(|all| all.len() == size).ok_or_else(|| damaged("the list of addresses"))
-}
-
-fn read_list(mut list: &[u8]) -> Option<Vec<Address>> {
-    let mut all = Vec::new();
-    while !list.is_empty() {
-        let len = u16::from_le_bytes(list.split_off(..size_of::<u16>())?.try_into().ok()?);
-        all.push(Address::from_bytes(list.split_off(..len.into())?).ok()?);
-    }
-    Some(all)
 }
 
 #[cfg(test)]

@@ -18,43 +18,26 @@ pub enum Served {
 /// Executes the first request in `unread`, and removes it.
 pub fn serve(unread: &mut Vec<u8>, values: &mut Values, most_values: usize) -> Served {
     let mut rest = &unread[..];
-    let answer = match parse(&mut rest) {
-        None => return Served::Incomplete,
-        Some(Request::Validate) => None,
-        Some(Request::Set(key, value)) if values.len() < most_values => {
-            values.insert(key.into(), with_length(value).into());
-            None
-        }
-        Some(Request::Get(key)) if values.contains_key(key) => values.get(key).cloned(),
-        Some(Request::Check(key)) => Some([if values.contains_key(key) { READY } else { NOT_READY }].into()),
-        Some(Request::Set(..) | Request::Get(_) | Request::Unknown) => return Served::Refused,
-    };
-    let used = unread.len() - rest.len();
-    unread.drain(..used);
-    Served::Done(answer)
+    let Some(served) = execute(&mut rest, values, most_values) else { return Served::Incomplete };
+    unread.drain(..unread.len() - rest.len());
+    served
 }
 
-enum Request<'a> {
-    Validate,
-    Set(&'a [u8], &'a [u8]),
-    Get(&'a [u8]),
-    Check(&'a [u8]),
-    Unknown,
-}
-
-/// Takes one request off the front. `None` if it is incomplete.
-fn parse<'a>(rest: &mut &'a [u8]) -> Option<Request<'a>> {
+/// Takes one request off the front, and executes it. `None` if it is incomplete.
+fn execute<'a>(rest: &mut &'a [u8], values: &mut Values, most_values: usize) -> Option<Served> {
     let number =
         |rest: &mut &[u8]| Some(u64::from_ne_bytes(rest.split_off(..size_of::<u64>())?.try_into().ok()?));
-    let argument = |rest: &mut &'a [u8]| {
-        let len = usize::try_from(number(rest)?).ok()?;
-        rest.split_off(..len)
-    };
+    let argument = |rest: &mut &'a [u8]| number(rest).and_then(|len| rest.split_off(..len as usize));
     Some(match *rest.split_off_first()? {
-        VALIDATE if rest.split_off(..MAGIC.len())? == MAGIC => Request::Validate,
-        SET => Request::Set(argument(rest)?, argument(rest)?),
-        GET => Request::Get(argument(rest)?),
-        CHECK if number(rest)? == 1 => Request::Check(argument(rest)?),
-        _ => Request::Unknown,
+        VALIDATE if rest.split_off(..MAGIC.len())? == MAGIC => Served::Done(None),
+        SET if values.len() < most_values => {
+            values.insert(argument(rest)?.into(), with_length(argument(rest)?).into());
+            Served::Done(None)
+        }
+        GET => values.get(argument(rest)?).map_or(Served::Refused, |value| Served::Done(Some(value.clone()))),
+        CHECK if number(rest)? == 1 => {
+            Served::Done(Some([if values.contains_key(argument(rest)?) { READY } else { NOT_READY }].into()))
+        }
+        _ => Served::Refused,
     })
 }

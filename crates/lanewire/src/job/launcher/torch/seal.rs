@@ -15,7 +15,7 @@ use snow::{
 };
 
 use crate::{
-    error::{Error, ErrorKind, Result},
+    error::{Error, Result},
     os,
 };
 
@@ -90,13 +90,6 @@ fn nonce() -> Nonce {
 
 pub fn random_key<const N: usize>() -> Result<[u8; N]> {
     os::random().map_err(|cause| Error::system("make a key", &cause))
-}
-
-pub fn mismatch(rank: usize) -> Error {
-    Error::new(
-        ErrorKind::Incompatible,
-        format!("rank {rank} and rank 0 do not have the same LANEWIRE_SECRET"),
-    )
 }
 
 #[cfg(test)]

@@ -27,6 +27,7 @@ const MAX_REQUEST: usize = 2048;
 /// How many connections and values are allowed beyond those that the ranks need.
 const SPARE: usize = 256;
 
+#[derive(Default)]
 pub struct Server {
     listener: Option<Socket>,
     clients: Vec<AcceptedClient>,
@@ -47,23 +48,12 @@ impl Server {
     pub fn listen(master: &Master, ranks: usize) -> Result<Option<Self>> {
         // A host name may resolve to loopback here and to another address on other hosts, so for a name,
         // listen on all addresses.
-        let given = if master.host == "localhost" {
-            Some(Ipv4Addr::LOCALHOST.into())
-        } else {
-            master.host.parse().ok()
-        };
+        let given = if master.host == "localhost" { "127.0.0.1" } else { &master.host };
         let all = [IpAddr::from(Ipv6Addr::UNSPECIFIED), Ipv4Addr::UNSPECIFIED.into()];
         let mut failure = io::ErrorKind::AddrNotAvailable.into();
-        for ip in given.into_iter().chain(all) {
+        for ip in given.parse().into_iter().chain(all) {
             match Socket::listen_tcp(SocketAddr::new(ip, master.port)) {
-                Ok(socket) => {
-                    return Ok(Some(Self {
-                        listener: Some(socket),
-                        clients: Vec::new(),
-                        values: Values::new(),
-                        ranks,
-                    }));
-                }
+                Ok(socket) => return Ok(Some(Self { listener: Some(socket), ranks, ..Self::default() })),
                 Err(cause) if cause.kind() == io::ErrorKind::AddrInUse => return Ok(None),
                 Err(cause) => failure = cause,
             }
