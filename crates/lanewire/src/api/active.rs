@@ -80,7 +80,7 @@ impl<'a> Active<'a> {
     #[inline(never)]
     pub(super) fn start_send(&self, engine: &mut Engine, to: Endpoint, source: Span) -> OpId {
         if let Err(error) = check_args(self.args) {
-            return engine.failed_op(error);
+            return engine.core.failed_op(error);
         }
         let header = Header::new(Kind::Active, self.handler, None, self.args);
         engine.start_send(Status::of(to, source.len()), header, source, self.level, self.timeout)
@@ -99,7 +99,7 @@ impl<'a> Active<'a> {
     fn start_call(&self, engine: &mut Engine, to: Endpoint, source: Span) -> OpId {
         match check_args(self.args) {
             Ok(()) => engine.start_call(to, self.handler, self.args, source, self.timeout),
-            Err(error) => engine.failed_op(error),
+            Err(error) => engine.core.failed_op(error),
         }
     }
 }
@@ -132,7 +132,7 @@ pub struct Reply {
 impl Reply {
     #[inline]
     fn take(engine: &mut Engine, op: OpId) -> Self {
-        let (args, payload) = engine.take_output(op);
+        let (args, payload) = engine.core.ops.take_output(op);
         Self { args, payload }
     }
 
@@ -315,6 +315,6 @@ fn start_reply(guard: &mut EngineGuard<'_>, token: ReplyToken, args: &[u64], sou
         Ok((caller, header)) => {
             guard.engine.start_send(Status::of(caller, source.len()), header, source, Level::Local, None)
         }
-        Err(error) => guard.engine.failed_op(error),
+        Err(error) => guard.engine.core.failed_op(error),
     }
 }

@@ -12,6 +12,7 @@ use crate::{
     error::Result,
     memory::{Number, Operation, bytes_of, bytes_of_mut},
     message::Flow,
+    protocol,
     region::Remote,
     wire::access::Action,
 };
@@ -24,7 +25,7 @@ impl EngineGuard<'_> {
         // A mapped region starts on a page boundary, so an aligned offset gives an aligned address.
         let is_valid = remote.offset.is_multiple_of(size_of::<T>()) && operation.applies_to(T::TYPE);
         if is_valid {
-            self.engine.locate_now(remote, size_of::<T>(), true).map(<*mut u8>::cast)
+            protocol::locate_mapped(&mut self.engine.core, remote, size_of::<T>(), true).map(<*mut u8>::cast)
         } else {
             None
         }

@@ -35,7 +35,7 @@ impl EngineGuard<'_> {
 
     fn finish_payload(&mut self, op: OpId) -> Result<(Status, Payload)> {
         self.wait_borrowed(op);
-        let (_, bytes) = self.engine.take_output(op);
+        let (_, bytes) = self.engine.core.ops.take_output(op);
         Ok((self.engine.collect(op)?, bytes.into_payload()))
     }
 
@@ -48,7 +48,7 @@ impl EngineGuard<'_> {
         found.unwrap_or_else(|| {
             let what =
                 format!("no matching message came within {:?}", filter.timeout.unwrap_or(Duration::MAX));
-            Err(self.engine.timed_out(filter.pattern.source, &what))
+            Err(self.engine.core.timed_out(filter.pattern.source, &what))
         })
     }
 

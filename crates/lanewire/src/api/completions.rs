@@ -60,13 +60,13 @@ impl CompletionQueue<'_> {
     #[must_use = "false means that the request has ended, and that its token will not come"]
     pub fn add<B: Send + 'static>(&mut self, request: &Request<B>, token: u64) -> bool {
         let Some(op) = request.op(self.0.owner_state.id) else { return false };
-        self.0.enter().is_ok_and(|mut guard| guard.engine.listen_for_end(op, token))
+        self.0.enter().is_ok_and(|mut guard| guard.engine.core.ops.listen_for_end(op, token))
     }
 
     /// Takes the token of the request that ended first. It makes no progress.
     #[inline]
     pub fn pop(&mut self) -> Result<Option<u64>> {
-        Ok(self.enter()?.engine.take_ended())
+        Ok(self.enter()?.engine.core.ops.take_ended())
     }
 
     /// As [`pop`](Self::pop), but if the queue is empty, it first makes progress once.
@@ -74,9 +74,9 @@ impl CompletionQueue<'_> {
     pub fn poll(&mut self) -> Result<Option<u64>> {
         let mut guard = self.enter()?;
         guard.take_owed_turn();
-        Ok(guard.engine.take_ended().or_else(|| {
+        Ok(guard.engine.core.ops.take_ended().or_else(|| {
             guard.poll();
-            guard.engine.take_ended()
+            guard.engine.core.ops.take_ended()
         }))
     }
 
@@ -89,7 +89,7 @@ impl CompletionQueue<'_> {
             if phase == WaitPhase::BeforeSleep {
                 engine.copy_listened_sends();
             }
-            engine.take_ended().map(Some).or_else(|| waker.take().then_some(None))
+            engine.core.ops.take_ended().map(Some).or_else(|| waker.take().then_some(None))
         });
         Ok(found.flatten())
     }

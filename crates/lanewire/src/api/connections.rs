@@ -61,11 +61,11 @@ impl Worker {
 
     /// The [`worker_id`](Address::worker_id) of an endpoint's peer, as reported by that peer.
     pub fn worker_id_of(&mut self, endpoint: Endpoint) -> Option<u64> {
-        self.enter().ok()?.engine.worker_id_of(endpoint)
+        self.enter().ok()?.engine.core.worker_id_of(endpoint)
     }
 
     pub(crate) fn rank_at(&mut self, endpoint: Endpoint) -> Option<u32> {
-        self.enter().ok()?.engine.rank_of(endpoint)
+        self.enter().ok()?.engine.core.rank_of(endpoint)
     }
 
     /// Connects to a listener at `host:port`, and waits until wireup is complete. Each call makes a new
@@ -142,7 +142,7 @@ impl Worker {
         let mut guard = self.enter()?;
         let mut outcome = Err(Error::invalid(format!("{host_and_port:?} has no address")));
         for address in addresses {
-            outcome = outcome.or_else(|_| guard.engine.reactor.listen(address));
+            outcome = outcome.or_else(|_| guard.engine.core.reactor.listen(address));
         }
         outcome
     }
@@ -151,7 +151,7 @@ impl Worker {
     /// after a connection reset.
     pub fn stop_listening(&mut self, address: SocketAddr) -> Result<()> {
         let mut guard = self.enter()?;
-        let was_open = guard.engine.reactor.stop_listening(address);
+        let was_open = guard.engine.core.reactor.stop_listening(address);
         guard.engine.check_accepts();
         was_open
             .then_some(())
@@ -179,7 +179,7 @@ impl Worker {
 
     /// The lanes to a peer, the paths that were refused, and the reasons for both.
     pub fn explain(&mut self, endpoint: Endpoint) -> Result<Explanation> {
-        self.enter()?.engine.explain(endpoint)
+        self.enter()?.engine.core.explain(endpoint)
     }
 
     /// Delivers what was sent to a peer, closes the session in good order and releases the endpoint.

@@ -71,9 +71,9 @@ impl Worker {
         let seen_activity = guard.owner_state.seen_activity;
         guard.progress();
         let has_happened = guard.take_turns_until(timeout, |engine, _| {
-            (engine.reactor.activity != seen_activity || wake.take()).then_some(())
+            (engine.core.reactor.activity() != seen_activity || wake.take()).then_some(())
         });
-        guard.owner_state.seen_activity = guard.engine.reactor.activity;
+        guard.owner_state.seen_activity = guard.engine.core.reactor.activity();
         Ok(has_happened.is_some())
     }
 
@@ -121,7 +121,7 @@ impl Worker {
         self.enter()?.owner_state.shared.wake_fd.clear();
         // Enter again, to take any mail whose wake-up was just cleared.
         let mut guard = enter(&mut self.key, &mut self.owner_state)?;
-        guard.engine.reactor.expect_events();
+        guard.engine.core.reactor.expect_events();
         guard.progress();
         let is_quiet = !guard.take_activity();
         let is_armed = !self.waker.take() && is_quiet && guard.engine.arm(true);

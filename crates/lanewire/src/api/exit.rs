@@ -56,14 +56,14 @@ fn deliver(known: &mut BTreeSet<u64>, exiting_workers: &mut Vec<ExitingWorker>) 
     for exiting in exiting_workers.iter().filter(|exiting| exiting.is_entered_here) {
         // SAFETY: this thread's call on the worker has called `exit`, and not from the middle of the engine's
         // work.
-        unsafe { exiting.shared.gate.take_over(|engine| engine.take_back_inlets()) };
+        unsafe { exiting.shared.gate.take_over(|engine| Exit::take_back_inlets(engine)) };
     }
     loop {
         exit::hold_others(hold);
         add_new_workers(known, exiting_workers);
         let (mut any_has_unsent, mut any_is_busy) = (false, false);
         exiting_workers.retain_mut(|exiting| {
-            let has_unsent = exiting.visit(Engine::has_undelivered_sends);
+            let has_unsent = exiting.visit(Exit::has_undelivered_sends);
             if has_unsent != Some(false) && os::now() - start >= exiting.shared.close_timeout {
                 exiting.print_losses();
                 return false;
@@ -80,7 +80,7 @@ fn deliver(known: &mut BTreeSet<u64>, exiting_workers: &mut Vec<ExitingWorker>) 
         let turned = exiting_workers
             .iter_mut()
             .filter(|_| any_has_unsent)
-            .filter_map(|exiting| exiting.visit(Engine::turn_at_exit));
+            .filter_map(|exiting| exiting.visit(Exit::take_turn));
         if turned.fold(false, |any, has_moved| any | has_moved) {
             pause = PAUSES.0;
         } else {
@@ -103,11 +103,11 @@ impl ExitingWorker {
 
     /// Runs `work` on the engine. Returns `None` if another thread is inside the gate, and signals that
     /// thread to leave.
-    fn visit<T>(&mut self, work: impl FnOnce(&mut Engine, &mut Exit) -> T) -> Option<T> {
+    fn visit<T>(&mut self, work: impl FnOnce(&mut Exit, &mut Engine) -> T) -> Option<T> {
         let Self { shared, exit, is_entered_here } = self;
         let work = |engine: &mut Engine| {
             shared.deliver_mail(engine);
-            work(engine, exit)
+            work(exit, engine)
         };
         shared.gate.signal(HALT | DUE);
         if *is_entered_here {
@@ -123,7 +123,7 @@ impl ExitingWorker {
 
     fn print_losses(&mut self) {
         let timeout = self.shared.close_timeout;
-        match self.visit(Engine::losses) {
+        match self.visit(Exit::losses) {
             Some(losses) => losses.iter().for_each(|loss| exit::print_loss(WHEN, loss)),
             None => exit::print_loss(
                 WHEN,

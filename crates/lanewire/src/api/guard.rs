@@ -73,7 +73,7 @@ fn handle_signals(engine: &mut Engine, owner_state: &mut OwnerState, signals: u3
 impl Drop for EngineGuard<'_> {
     #[cfg_attr(not(debug_assertions), inline(always))]
     fn drop(&mut self) {
-        if self.engine.needs_review() {
+        if self.engine.core.reactor.service.needs_review() {
             leave_slowly(&mut self.engine, self.owner_state);
         }
     }
@@ -104,7 +104,7 @@ impl EngineGuard<'_> {
     #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn progress(&mut self) -> bool {
         let has_moved = self.engine.progress(&mut self.owner_state.handlers);
-        if !self.engine.notices.is_empty() || self.owner_state.handlers.panic.is_some() {
+        if !self.engine.core.notices.is_empty() || self.owner_state.handlers.panic.is_some() {
             self.owner_state.handlers.deliver_notices(&mut self.engine);
             if let Some(payload) = self.owner_state.handlers.panic.take() {
                 panic::resume_unwind(payload);
@@ -141,7 +141,7 @@ impl EngineGuard<'_> {
             handle_signals(&mut self.engine, self.owner_state, MAIL);
         }
         if signals != 0 || turns.is_multiple_of(BUSY_TURNS_PER_POLL) {
-            self.engine.reactor.expect_events();
+            self.engine.core.reactor.expect_events();
         }
     }
 
@@ -158,8 +158,8 @@ impl EngineGuard<'_> {
     /// Whether there has been any activity since this was last called.
     #[inline(always)]
     pub fn take_activity(&mut self) -> bool {
-        mem::replace(&mut self.owner_state.seen_activity, self.engine.reactor.activity)
-            != self.engine.reactor.activity
+        mem::replace(&mut self.owner_state.seen_activity, self.engine.core.reactor.activity())
+            != self.engine.core.reactor.activity()
     }
 
     /// How many times the fast receive path may poll the rings. Zero while the core is contended.
@@ -243,13 +243,13 @@ impl EngineGuard<'_> {
     /// Yields the core. If another thread ran, it may have been a peer, so the next turn polls the sockets.
     pub fn yield_core(&mut self) {
         if self.owner_state.wait_policy.yield_core() {
-            self.engine.reactor.expect_events();
+            self.engine.core.reactor.expect_events();
         }
     }
 
     #[inline(never)]
     pub fn sleep(&mut self, deadline: Option<Instant>) {
-        if !self.engine.notices.is_empty() || !self.engine.arm(true) {
+        if !self.engine.core.notices.is_empty() || !self.engine.arm(true) {
             return;
         }
         let shared = &self.owner_state.shared;

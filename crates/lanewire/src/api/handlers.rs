@@ -72,7 +72,7 @@ impl Handlers {
 
     #[cold]
     pub fn deliver_notices(&mut self, engine: &mut Engine) {
-        while let Some(notice) = engine.notices.pop_front() {
+        while let Some(notice) = engine.core.notices.pop_front() {
             match (notice, &mut self.on_error, &mut self.on_close, &mut self.on_lane_change) {
                 (Notice::Failed(error), Some(callback), ..) => callback(&error),
                 (Notice::Closed(endpoint), _, Some(callback), _) => callback(endpoint),
@@ -85,10 +85,10 @@ impl Handlers {
 
     /// Drops the buffers of abandoned requests, and runs no callback.
     pub fn run_deferred_drops(&mut self, engine: &mut Engine) {
-        for _ in 0..engine.notices.len() {
-            match engine.notices.pop_front() {
+        for _ in 0..engine.core.notices.len() {
+            match engine.core.notices.pop_front() {
                 Some(notice @ Notice::DeferredDrop(_)) => self.discard(notice),
-                other => engine.notices.extend(other),
+                other => engine.core.notices.extend(other),
             }
         }
     }

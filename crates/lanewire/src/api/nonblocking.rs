@@ -27,7 +27,7 @@ pub(crate) unsafe fn target_of<T: Element>(buffer: &mut impl AsMut<[T]>) -> Span
 }
 
 fn finish_payload(payload: &mut Payload, engine: &mut Engine, op: OpId) {
-    *payload = engine.take_output(op).1.into_payload();
+    *payload = engine.core.ops.take_output(op).1.into_payload();
 }
 
 impl Worker {
@@ -84,7 +84,7 @@ impl Worker {
             // SAFETY: the request keeps the buffers in place.
             match unsafe { Span::of_pieces(pieces) } {
                 Ok(source) => envelope.start_send(&mut guard.engine, to, source),
-                Err(error) => guard.engine.failed_op(error),
+                Err(error) => guard.engine.core.failed_op(error),
             }
         })
     }
@@ -117,7 +117,7 @@ impl Worker {
         buffer: Vec<T>,
     ) -> Request<Vec<T>> {
         fn grow<T>(buffer: &mut Vec<T>, engine: &mut Engine, op: OpId) {
-            let count = engine.received_len(op).checked_div(size_of::<T>()).unwrap_or(0);
+            let count = engine.core.ops.received_len(op).checked_div(size_of::<T>()).unwrap_or(0);
             // SAFETY: a receive that succeeded has written that many bytes at the start of the spare
             // capacity.
             unsafe { buffer.set_len(buffer.len() + count) };
@@ -153,8 +153,11 @@ impl Worker {
     /// If the request is dropped or abandoned, a message that it had claimed returns to its place in the queue.
     pub fn start_claim(&mut self, filter: impl Into<Filter>) -> Request<Option<Claim>> {
         fn take_claim(claim: &mut Option<Claim>, engine: &mut Engine, op: OpId) {
-            *claim =
-                engine.keep_outcome(op).map(|(op, status)| Claim::new(engine.address().worker, op, status));
+            *claim = engine
+                .core
+                .ops
+                .keep_outcome(op)
+                .map(|(op, status)| Claim::new(engine.core.reactor.address().worker, op, status));
         }
         let filter = filter.into();
         Request::start(self.enter(), None, Some(take_claim), |guard, _| {

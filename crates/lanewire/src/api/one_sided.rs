@@ -12,6 +12,7 @@ use crate::{
     error::Result,
     memory::{Element, Span, bytes_of, bytes_of_mut},
     message::{Endpoint, Flow},
+    protocol,
     region::Remote,
     wire::access::Action,
 };
@@ -49,7 +50,7 @@ impl Worker {
     #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn put<T: Element>(&mut self, remote: &Remote, data: &[T]) -> Result<()> {
         let (bytes, mut guard) = (bytes_of(data), self.enter()?);
-        if guard.engine.put_mapped(remote, bytes) {
+        if protocol::put_mapped(&mut guard.engine.core, remote, bytes) {
             Ok(())
         } else {
             guard.put_slowly(remote, Action::Copy, bytes)
@@ -70,7 +71,7 @@ impl Worker {
     #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn get<T: Element>(&mut self, remote: &Remote, buffer: &mut [T]) -> Result<()> {
         let (bytes, mut guard) = (bytes_of_mut(buffer), self.enter()?);
-        if guard.engine.get_mapped(remote, bytes) {
+        if protocol::get_mapped(&mut guard.engine.core, remote, bytes) {
             Ok(())
         } else {
             guard.get_slowly(remote, Action::Copy, &[], bytes)
@@ -136,7 +137,7 @@ impl Worker {
 
     /// Flushes every peer, and returns the first error.
     pub fn flush_all(&mut self) -> Result<()> {
-        let peers = self.enter()?.engine.unflushed_peers();
+        let peers = self.enter()?.engine.core.unflushed_peers();
         let flushes: Vec<_> = peers.into_iter().map(|peer| self.start_flush(peer, None)).collect();
         let results: Vec<_> = flushes.into_iter().map(|flush| self.wait(flush)).collect();
         results.into_iter().try_for_each(|result| result.map(drop).map_err(Into::into))

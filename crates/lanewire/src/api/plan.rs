@@ -182,7 +182,7 @@ impl Worker {
         Request::try_start(self.enter(), plan, |guard, plan| {
             let program = P::borrow_mut(plan).rewind()?;
             Ok(match guard.engine.guarded(|engine| program.advance(engine, true)) {
-                Some(result) => guard.engine.task_ended(result),
+                Some(result) => guard.engine.core.task_ended(result),
                 // SAFETY: the request keeps the plan in place.
                 None => guard.engine.start_task(unsafe { TaskBody::lent(program) }, None),
             })

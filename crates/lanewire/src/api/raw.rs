@@ -84,7 +84,7 @@ impl EngineGuard<'_> {
         if self.engine.is_done(op) {
             return self.engine.collect(op).map(Started::Done);
         }
-        self.engine.complete_to_token(op, token);
+        self.engine.core.ops.complete_to_token(op, token);
         Ok(Started::Pending(Ticket { worker: self.owner_state.id, op }))
     }
 }
@@ -264,12 +264,12 @@ impl Raw<'_> {
     #[inline]
     pub fn poll(&mut self) -> Result<Option<Completion>> {
         let mut guard = self.0.enter()?;
-        if guard.engine.finished.is_empty() {
+        if !guard.engine.core.ops.has_finished() {
             guard.progress();
         } else {
             guard.take_owed_turn();
         }
-        Ok(guard.engine.take_finished().map(|(token, result)| Completion { token, result }))
+        Ok(guard.engine.core.ops.take_finished().map(|(token, result)| Completion { token, result }))
     }
 
     /// Makes progress once, and passes every completion to `each`, oldest first. Returns true if there has
@@ -279,7 +279,7 @@ impl Raw<'_> {
         let mut guard = self.0.enter()?;
         guard.engine.set_armed(false);
         guard.progress();
-        while let Some((token, result)) = guard.engine.take_finished() {
+        while let Some((token, result)) = guard.engine.core.ops.take_finished() {
             each(Completion { token, result });
         }
         Ok(guard.take_activity())

@@ -89,7 +89,7 @@ impl<B: Send + 'static> Request<B> {
         start: impl FnOnce(&mut EngineGuard<'_>, &mut B) -> Result<OpId>,
     ) -> Self {
         Self::start(guard, buffer, None, |guard, buffer| {
-            start(guard, buffer).unwrap_or_else(|error| guard.engine.failed_op(error))
+            start(guard, buffer).unwrap_or_else(|error| guard.engine.core.failed_op(error))
         })
     }
 
@@ -107,10 +107,10 @@ impl<B: Send + 'static> Request<B> {
         let (Some(op), RequestState::Pending(pending)) = (self.op(guard.owner_state.id), &mut self.0) else {
             return Some(Box::new(self));
         };
-        let notices = guard.engine.notices.len();
+        let notices = guard.engine.core.notices.len();
         guard.engine.adopt(op, Some(Box::new(pending.stable_box.take())));
-        let has_ended = guard.engine.notices.len() > notices;
-        has_ended.then(|| Box::new(guard.engine.notices.pop_back()) as BufferOwner)
+        let has_ended = guard.engine.core.notices.len() > notices;
+        has_ended.then(|| Box::new(guard.engine.core.notices.pop_back()) as BufferOwner)
     }
 
     /// Ends a request in a forked child, where no engine touches its buffer.
@@ -143,10 +143,10 @@ impl Request<()> {
         timeout: Option<Duration>,
         prepare: impl FnOnce(&mut Engine) -> Result<Condition>,
     ) -> Self {
-        let finish: Finish<()> = |(), engine, op| _ = engine.keep_outcome(op);
+        let finish: Finish<()> = |(), engine, op| _ = engine.core.ops.keep_outcome(op);
         Self::start(worker.enter(), (), Some(finish), |guard, ()| match prepare(&mut guard.engine) {
             Ok(condition) => guard.engine.start_condition(condition, timeout),
-            Err(error) => guard.engine.failed_op(error),
+            Err(error) => guard.engine.core.failed_op(error),
         })
     }
 }
@@ -214,7 +214,7 @@ impl Claim {
 
     pub(super) fn receive(self, guard: &mut EngineGuard<'_>, sink: Sink) -> OpId {
         if self.worker != guard.owner_state.id || !guard.engine.receive_claimed(self.op, sink) {
-            return guard.engine.failed_op(Error::invalid("this message was claimed on another worker"));
+            return guard.engine.core.failed_op(Error::invalid("this message was claimed on another worker"));
         }
         mem::ManuallyDrop::new(self).op
     }

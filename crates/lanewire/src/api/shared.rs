@@ -46,7 +46,7 @@ impl Shared {
         let mut all = std::mem::take(&mut *self.mail.lock().unwrap_or_else(PoisonError::into_inner));
         // Withdraw the unmatched receives first. Otherwise one of them could match, and truncate, a message
         // that another dropped receive gives back.
-        all.sort_by_key(|mail| !matches!(mail, Mail::Request(op, _) if engine.is_posted(*op)));
+        all.sort_by_key(|mail| !matches!(mail, Mail::Request(op, _) if engine.core.ops.is_posted(*op)));
         for mail in all {
             match mail {
                 Mail::Request(op, buffer_owner) => engine.adopt(op, Some(buffer_owner)),

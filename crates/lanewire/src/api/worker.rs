@@ -99,7 +99,8 @@ impl Worker {
             service_request.clone(),
             rank,
         )?;
-        let (address, key) = (engine.address().clone(), Key::new(engine, local.has_heavy_barrier));
+        let (address, key) =
+            (engine.core.reactor.address().clone(), Key::new(engine, local.has_heavy_barrier));
         let (id, waker) = (address.worker, Waker::new(wake_fd.clone(), Generation::current()));
         let shared = Arc::new(Shared {
             id,

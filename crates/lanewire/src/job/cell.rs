@@ -29,7 +29,7 @@ impl<T> EngineCell<T> {
     /// If the engine is another worker's.
     #[inline(always)]
     pub fn get<'a>(&'a self, engine: &'a mut Engine) -> &'a mut T {
-        assert!(engine.address().worker == self.worker);
+        assert!(engine.core.reactor.address().worker == self.worker);
         // SAFETY: a worker has one engine, which stays borrowed for as long as the value is.
         unsafe { &mut *self.value.get() }
     }

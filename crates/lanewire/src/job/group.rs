@@ -98,7 +98,7 @@ impl Group {
         channel: u32,
         split_topic: Option<Topic>,
     ) -> Self {
-        let worker = engine.address().worker;
+        let worker = engine.core.reactor.address().worker;
         let (ledger, ranks) = (EngineCell::new(worker, Ledger::new()), OnceLock::new());
         let members = Arc::new(Members { worker, endpoints, rank, channel, job, ledger, ranks });
         engine.add_group(channel, split_topic, members.clone());

@@ -58,7 +58,7 @@ impl<M: Deref<Target = Members>, P: CollectiveBody> Supervised<M, P> {
 
     fn awaited_peers(&self, engine: &Engine) -> Vec<Endpoint> {
         let mut peers = Vec::new();
-        self.body.awaited(&mut |op| peers.extend(engine.awaited_peer(op)));
+        self.body.awaited(&mut |op| peers.extend(engine.core.ops.awaited_peer(op)));
         peers.sort_unstable();
         peers.dedup();
         peers
@@ -105,7 +105,7 @@ impl EngineGuard<'_> {
     /// Advances a task at once, and hands it to the engine unless it has already completed.
     pub(super) fn launch(&mut self, mut task: impl Task + 'static, timeout: Option<Duration>) -> OpId {
         match self.engine.guarded(|engine| task.advance(engine, true)) {
-            Some(result) => self.engine.task_ended(result),
+            Some(result) => self.engine.core.task_ended(result),
             None => self.start_owned(Box::new(task), timeout),
         }
     }

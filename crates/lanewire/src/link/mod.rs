@@ -35,10 +35,11 @@ pub use mapping::MappingEvents;
 pub use poll::{drain, drain_before_timers, on_timer, poll, poll_all, prepare_to_sleep, wake_on_input};
 pub use reactor::Reactor;
 pub use ring::drain as drain_polled;
-pub use session::{CloseState, Route, Session, State};
+pub use session::Route;
+use session::{CloseState, Session, State};
 pub use stats::{Drops, LaneChange, LaneStats};
 pub use takeover::{leave_interrupted_lanes, take_back_inlet};
-pub use timers::Timer;
+pub use timers::{Review, Timer, Timers};
 pub use upcalls::{Backlog, Consumed, FrameOutcome, NoHandlers, Protocol, Sink};
 
 use self::stream::StreamLink;
@@ -71,7 +72,7 @@ pub struct Link {
     eager_limit: usize,
     /// Set while the link is polled in every turn, to its count of frames at the last sweep for idle links.
     polled: Option<u64>,
-    pub session: Box<Session>,
+    session: Box<Session>,
 }
 
 /// The writing half of a link.

@@ -15,13 +15,11 @@ use crate::{
 };
 
 pub struct Reactor {
-    /// Grows whenever anything happens.
-    pub activity: u64,
-    /// Counts the turns of the engine.
-    pub turns: u64,
+    pub(super) activity: u64,
+    pub(super) turns: u64,
     /// Whether the current read has brought a whole tagged message or completed a receive. Reading then stops, as the
     /// caller may be about to post the receive for the next message, which saves a copy.
-    pub has_message: bool,
+    pub(super) has_message: bool,
     pub timers: Timers,
     pub service: Service,
     /// The peers with something that waits for room or for a flush.
@@ -68,6 +66,39 @@ impl Reactor {
 
     pub fn address(&self) -> &Address {
         self.manager.address()
+    }
+
+    /// A number that grows whenever anything happens.
+    #[inline(always)]
+    pub fn activity(&self) -> u64 {
+        self.activity
+    }
+
+    #[inline(always)]
+    pub fn add_activity(&mut self, count: u64) {
+        self.activity += count;
+    }
+
+    #[inline(always)]
+    pub fn note_activity(&mut self) {
+        self.add_activity(1);
+    }
+
+    /// Counts a turn of the engine, and gives the activity so far.
+    #[inline(always)]
+    pub fn begin_turn(&mut self) -> u64 {
+        self.turns += 1;
+        self.activity
+    }
+
+    #[inline(always)]
+    pub fn turns(&self) -> u64 {
+        self.turns
+    }
+
+    /// Ends the current read early, as it has completed a receive.
+    pub fn stop_reading(&mut self) {
+        self.has_message = true;
     }
 
     /// Notifying it wakes the worker.
@@ -186,11 +217,20 @@ impl Reactor {
 pub struct Service {
     request: Arc<ServiceRequest>,
     is_requested: bool,
-    /// Whether the owner must check, as it leaves the engine, if the service thread is needed.
-    pub needs_review: bool,
+    needs_review: bool,
 }
 
 impl Service {
+    /// Whether the owner must check, as it leaves the engine, if the service thread is needed.
+    #[inline(always)]
+    pub fn needs_review(&self) -> bool {
+        self.needs_review
+    }
+
+    pub fn set_review(&mut self, is_needed: bool) {
+        self.needs_review = is_needed;
+    }
+
     /// Notes that there is work which must be done even if the owner never calls again.
     #[inline]
     pub fn note_work(&mut self) {

@@ -2,10 +2,10 @@
 
 use std::net::SocketAddr;
 
-use super::stream::Outage;
+use super::{Link, stream::Outage};
 use crate::{error::Error, wire::address::Address, wireup::Explanation};
 
-pub struct Session {
+pub(super) struct Session {
     pub state: State,
     pub route: Route,
     pub worker: u64,
@@ -13,22 +13,22 @@ pub struct Session {
     pub close_state: CloseState,
     /// The credit that this side grants in the handshake.
     pub first_grant: Option<usize>,
-    pub(super) id: u64,
+    pub id: u64,
     /// `host:pid`, once the peer has said it.
-    pub(super) name: Option<String>,
+    pub name: Option<String>,
     /// Counts how often the session was connected afresh. 0 until the first time.
-    pub(super) epoch: u32,
-    pub(super) is_dialler: bool,
+    pub epoch: u32,
+    pub is_dialler: bool,
     /// The port of a client on this host, which shows whether its process lives.
-    pub(super) local_port: Option<SocketAddr>,
+    pub local_port: Option<SocketAddr>,
     /// The name of the resource that the link was opened on.
-    pub(super) lane: String,
+    pub lane: String,
     /// Where the link's inlet lies, for an exit that begins while the inlet is taken out.
-    pub(super) inlet_address: usize,
-    pub(super) explanation: Explanation,
+    pub inlet_address: usize,
+    pub explanation: Explanation,
 }
 
-pub enum State {
+pub(super) enum State {
     Idle,
     Dialling,
     Connected,
@@ -47,7 +47,7 @@ pub enum Route {
 
 /// How far this side has come in closing the session.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum CloseState {
+pub(super) enum CloseState {
     Open,
     /// Accepted messages still go out, and no new ones are taken.
     Delivering,
@@ -55,7 +55,7 @@ pub enum CloseState {
 }
 
 impl Session {
-    pub(super) fn new(route: Route, worker: u64) -> Self {
+    pub fn new(route: Route, worker: u64) -> Self {
         Self {
             state: State::Idle,
             route,
@@ -74,17 +74,9 @@ impl Session {
         }
     }
 
-    pub fn id(&self) -> u64 {
-        self.id
-    }
-
     /// Whether the peer has been reached, and the session has not ended since.
     pub fn is_established(&self) -> bool {
         self.epoch != 0
-    }
-
-    pub fn has_ended(&self) -> bool {
-        matches!(self.state, State::Ended(_))
     }
 
     /// Names the peer in errors and logs.
@@ -97,5 +89,85 @@ impl Session {
             (None, _) => format!("worker {worker:016x}"),
         };
         name.as_ref().map_or(who.clone(), |name| format!("{who} ({name})"))
+    }
+}
+
+impl Link {
+    pub fn label(&self) -> String {
+        self.session.label()
+    }
+
+    /// The peer's worker id, or 0 for a listener that has not answered yet.
+    pub fn worker(&self) -> u64 {
+        self.session.worker
+    }
+
+    pub fn rank(&self) -> Option<u32> {
+        self.session.rank
+    }
+
+    /// `None` keeps the rank that is known.
+    pub fn set_rank(&mut self, rank: Option<u32>) {
+        self.session.rank = rank.or(self.session.rank);
+    }
+
+    /// The id of the session, if the peer is a client of a listener here.
+    pub fn client_session(&self) -> Option<u64> {
+        matches!(self.session.route, Route::Client).then_some(self.session.id)
+    }
+
+    /// Lets a link without a session connect to this address on first use.
+    pub fn set_address(&mut self, address: &Address) {
+        if self.is_idle() || self.has_ended() {
+            (self.session.state, self.session.route) = (State::Idle, Route::Address(address.clone()));
+        }
+    }
+
+    pub fn has_first_grant(&self) -> bool {
+        self.session.first_grant.is_some()
+    }
+
+    /// Sets the credit that this side grants in the handshake.
+    pub fn set_first_grant(&mut self, credit: usize) {
+        self.session.first_grant = Some(credit);
+    }
+
+    /// Whether its connection has not been started.
+    pub fn is_idle(&self) -> bool {
+        matches!(self.session.state, State::Idle)
+    }
+
+    pub fn is_established(&self) -> bool {
+        self.session.is_established()
+    }
+
+    pub fn cause_of_end(&self) -> Option<&Error> {
+        if let State::Ended(error) = &self.session.state { Some(error) } else { None }
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.cause_of_end().is_some()
+    }
+
+    /// What the peer is doing instead, if it is not connected.
+    pub fn describe_outage(&self) -> Option<&'static str> {
+        match self.session.state {
+            State::Connected => None,
+            State::Resuming(_) => Some("is being dialled again"),
+            State::Ended(_) => Some("is no longer connected"),
+            State::Idle | State::Dialling => Some("has not answered the handshake yet"),
+        }
+    }
+
+    pub fn begin_close(&mut self) {
+        self.session.close_state = CloseState::Delivering;
+    }
+
+    pub fn is_closing(&self) -> bool {
+        self.session.close_state != CloseState::Open
+    }
+
+    pub fn has_said_goodbye(&self) -> bool {
+        self.session.close_state == CloseState::GoodbyeSent
     }
 }

@@ -1,6 +1,10 @@
 //! A worker's deadlines, behind one timerfd in its poller.
 
-use std::{collections::BTreeSet, io, time::Instant};
+use std::{
+    collections::BTreeSet,
+    io, mem,
+    time::{Duration, Instant},
+};
 
 use crate::{
     os::{
@@ -15,8 +19,14 @@ pub enum Timer {
     /// The timeout of the operation with this index.
     Op(usize),
     Link(LinkTimer),
+    Review(Review),
+}
+
+/// The protocol's timers, of which at most one of each kind is set.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Review {
     /// Tasks check whether they have waited long.
-    Review,
+    Tasks,
     /// The credit of idle senders is recalled.
     Credit,
     CallWindows,
@@ -47,6 +57,8 @@ impl From<LinkTimer> for Timer {
 
 pub struct Timers {
     pending: BTreeSet<(Instant, Timer)>,
+    /// Which reviews are among them.
+    reviews: [bool; Review::Slice as usize + 1],
     timer_fd: TimerFd,
     set_for: Option<Instant>,
 }
@@ -55,12 +67,25 @@ impl Timers {
     pub(super) fn new(poller: &Poller) -> io::Result<Self> {
         let timer_fd = TimerFd::new()?;
         poller.add(&timer_fd, Token::Timer.bits(), Interest::Read)?;
-        Ok(Self { pending: BTreeSet::new(), timer_fd, set_for: None })
+        Ok(Self { pending: BTreeSet::new(), reviews: Default::default(), timer_fd, set_for: None })
     }
 
     pub fn add(&mut self, at: Instant, timer: impl Into<Timer>) {
         self.pending.insert((at, timer.into()));
         self.fire_by(at);
+    }
+
+    #[inline(always)]
+    pub fn is_set(&self, review: Review) -> bool {
+        self.reviews[review as usize]
+    }
+
+    /// Sets a review's timer, unless it is set already.
+    #[inline]
+    pub fn review_after(&mut self, review: Review, delay: impl FnOnce() -> Duration) {
+        if !mem::replace(&mut self.reviews[review as usize], true) {
+            self.add(os::now() + delay(), Timer::Review(review));
+        }
     }
 
     /// The timerfd is left as it is: firing once in vain costs less than a system call for each operation.
@@ -78,7 +103,11 @@ impl Timers {
     }
 
     pub fn pop_due(&mut self, now: Instant) -> Option<Timer> {
-        self.is_due(now).then(|| self.pending.pop_first())?.map(|(_, timer)| timer)
+        let (_, timer) = self.is_due(now).then(|| self.pending.pop_first())??;
+        if let Timer::Review(review) = timer {
+            self.reviews[review as usize] = false;
+        }
+        Some(timer)
     }
 
     /// For a reactor that reads the clock itself for now. [`arm_for_first`](Self::arm_for_first) ends that.

@@ -1,21 +1,33 @@
-//! The table of operations, and how each of them ends.
+//! The table of operations, and who is told when one ends.
 
 use std::{
+    any::Any,
     collections::VecDeque,
     mem,
     ops::{Index, IndexMut},
     time::{Duration, Instant},
 };
 
-use super::{BufferOwner, Condition, Engine, Notice, matching::Arrival, one_sided::OnComplete};
 use crate::{
-    error::{Error, ErrorKind, Result},
-    link::Timer,
+    error::{Error, Result},
+    link::{LaneChange, Timer, Timers},
     memory::{Held, Span},
-    message::{Endpoint, Filter, Pattern, Status},
+    message::{Endpoint, Envelope, Filter, Pattern, Status},
     os,
+    region::LocalCounter,
     wire::frame::Args,
 };
+
+/// A user's value that the engine keeps alive. Only the worker's owner drops one, as that runs user code.
+pub type BufferOwner = Box<dyn Any + Send>;
+
+/// An event that the engine queues for the worker's owner.
+pub enum Notice {
+    Failed(Error),
+    Closed(Endpoint),
+    Lane(Box<LaneChange>),
+    DeferredDrop(#[expect(dead_code, reason = "it is here to be dropped")] BufferOwner),
+}
 
 /// A slot in the table, with a generation stamp that detects reuse.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -58,7 +70,7 @@ pub enum Phase {
 
 /// Who is told when an operation completes.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum CompletionTarget {
+enum CompletionTarget {
     Caller,
     Token(u64),
     /// The caller, who finds this token in the queue of ended operations, and still collects the operation.
@@ -68,10 +80,7 @@ pub enum CompletionTarget {
     Nobody,
 }
 
-/// An operation that is done and has a token. It stays in the table until that is taken.
-pub struct Finished(u32);
-
-/// One operation in the table.
+/// One operation in the table. Its public fields belong to the part of the protocol that its phase names.
 pub struct Op {
     pub phase: Phase,
     /// Whether completion takes the slow path: it uses `extra`, or its target is a listener, a task or nobody.
@@ -99,7 +108,6 @@ pub struct Extra {
     pub error: Option<Error>,
     pub payload: Held,
     pub args: Args,
-    pub claim: Option<Arrival>,
     pub on_complete: Option<OnComplete>,
     pub condition: Option<Condition>,
     /// Whether it has a raw call's buffer, though it has no token.
@@ -122,6 +130,24 @@ impl Op {
     /// Detaches the operation, so that it is freed when it completes.
     pub fn disown(&mut self) {
         (self.completion_target, self.is_special) = (CompletionTarget::Nobody, true);
+    }
+
+    /// As [`disown`](Self::disown), for an operation whose buffer must live until then.
+    pub fn detach(&mut self, buffer_owner: Option<BufferOwner>) {
+        self.extra().buffer_owner = buffer_owner;
+        self.disown();
+    }
+
+    pub fn take_condition(&mut self) -> Option<Condition> {
+        self.extra.as_mut()?.condition.take()
+    }
+
+    pub fn has_listener(&self) -> bool {
+        matches!(self.completion_target, CompletionTarget::Listener(_))
+    }
+
+    pub fn timeout(&self) -> Option<Duration> {
+        Some(self.extra.as_ref()?.deadline?.1)
     }
 
     pub fn wake_at_end(&mut self, task: usize) {
@@ -147,7 +173,9 @@ impl Op {
 pub struct Ops {
     slots: Vec<Op>,
     free: Vec<u32>,
-    /// The operations with a listener that have ended, and their tokens. Some may have been freed since.
+    /// Those with a token that are done. Each stays in the table until its token is taken.
+    finished: VecDeque<u32>,
+    /// Those with a listener that have ended, and their tokens. Some may have been freed since.
     ended: VecDeque<(OpId, u64)>,
     /// The tasks of which an operation has ended.
     woken: Vec<usize>,
@@ -187,14 +215,20 @@ impl Ops {
         self.slots.get_mut(id.index()).filter(|op| op.stamp == (id.0 >> 32) as u32 && op.phase != Phase::Free)
     }
 
-    pub fn is_watching(&self, id: OpId) -> bool {
-        self.id(id.index()) == id && self.slots[id.index()].phase == Phase::Watching
+    /// The operation's phase, which is `Free` also if its slot has been used again.
+    pub fn phase(&self, id: OpId) -> Phase {
+        let op = self.slots.get(id.index()).filter(|op| op.stamp == (id.0 >> 32) as u32);
+        op.map_or(Phase::Free, |op| op.phase)
     }
 
-    /// Bounds the queue of a caller who collects operations without ever taking their tokens.
-    #[cold]
-    fn prune_ended(&mut self) {
-        self.ended.retain(|&(id, _)| self.slots[id.index()].stamp == (id.0 >> 32) as u32);
+    #[inline(always)]
+    pub fn is_done(&self, op: OpId) -> bool {
+        self.slots[op.index()].phase == Phase::Done
+    }
+
+    /// Whether an operation is a receive without a message.
+    pub fn is_posted(&self, id: OpId) -> bool {
+        self.phase(id) == Phase::Posted
     }
 
     pub fn take_woken(&mut self) -> impl Iterator<Item = usize> {
@@ -209,8 +243,127 @@ impl Ops {
         0..self.slots.len()
     }
 
+    /// How many bytes a receive that is done has written, or 0 if it failed.
+    pub fn received_len(&self, op: OpId) -> usize {
+        let op = &self.slots[op.index()];
+        if op.has_failed() { 0 } else { op.status.len.min(op.sink.len()) }
+    }
+
+    /// What a call or an allocating receive brought. Take it before the operation is collected.
+    pub fn take_output(&mut self, op: OpId) -> (Args, Held) {
+        let extra = self.slots[op.index()].extra();
+        (extra.args, mem::take(&mut extra.payload))
+    }
+
     #[inline(always)]
-    fn free(&mut self, index: usize) -> Result<Status> {
+    pub fn complete(&mut self, index: usize, timers: &mut Timers, notices: &mut VecDeque<Notice>) {
+        let op = &mut self.slots[index];
+        op.phase = Phase::Done;
+        if op.is_special {
+            self.report_end(index, timers, notices);
+        } else if let CompletionTarget::Token(_) = op.completion_target {
+            self.finished.push_back(index as u32);
+        }
+    }
+
+    fn report_end(&mut self, index: usize, timers: &mut Timers, notices: &mut VecDeque<Notice>) {
+        let op = &mut self.slots[index];
+        if let Some(extra) = &mut op.extra {
+            extra.deadline.take().inspect(|&(at, _)| timers.remove(at, Timer::Op(index)));
+            notices.extend(extra.buffer_owner.take().map(Notice::DeferredDrop));
+        }
+        match op.completion_target {
+            CompletionTarget::Caller => {}
+            CompletionTarget::Token(_) => self.finished.push_back(index as u32),
+            CompletionTarget::Listener(token) => self.ended.push_back((self.id(index), token)),
+            CompletionTarget::Task(task) => self.woken.push(task),
+            CompletionTarget::Nobody => drop(self.free(index)),
+        }
+    }
+
+    #[inline(never)]
+    pub fn set_deadline(&mut self, op: OpId, timeout: Duration, timers: &mut Timers) {
+        if let Some(at) = os::now().checked_add(timeout).filter(|_| !self.is_done(op)) {
+            self.slots[op.index()].extra().deadline = Some((at, timeout));
+            timers.add(at, Timer::Op(op.index()));
+        }
+    }
+
+    #[inline(always)]
+    pub fn has_finished(&self) -> bool {
+        !self.finished.is_empty()
+    }
+
+    /// For a raw call that collects its operation itself.
+    pub fn mark_raw(&mut self, op: OpId) {
+        if !self.is_done(op) {
+            self.slots[op.index()].extra().is_raw = true;
+        }
+    }
+
+    /// Sends the operation's end to the queue of finished tokens.
+    #[inline]
+    pub fn complete_to_token(&mut self, op: OpId, token: u64) {
+        self.slots[op.index()].completion_target = CompletionTarget::Token(token);
+    }
+
+    /// Frees the operation with a token that ended first, and gives its token and its result.
+    #[inline(always)]
+    pub fn take_finished(&mut self) -> Option<(u64, Result<Status>)> {
+        let index = self.finished.pop_front()? as usize;
+        let CompletionTarget::Token(token) =
+            mem::replace(&mut self.slots[index].completion_target, CompletionTarget::Caller)
+        else {
+            unreachable!("only the holder of a handle changes the completion target, and a token leaves none")
+        };
+        Some((token, self.free(index)))
+    }
+
+    /// Makes [`take_ended`](Self::take_ended) return the token when the operation ends. False if it has ended already.
+    #[inline]
+    pub fn listen_for_end(&mut self, id: OpId, token: u64) -> bool {
+        if self.ended.len() > 2 * self.slots.len() {
+            self.prune_ended();
+        }
+        let op = &mut self.slots[id.index()];
+        let is_pending = op.phase != Phase::Done;
+        if is_pending {
+            (op.completion_target, op.is_special) = (CompletionTarget::Listener(token), true);
+        }
+        is_pending
+    }
+
+    /// The token of the operation with a listener that ended first, among those that have not been freed.
+    #[inline]
+    pub fn take_ended(&mut self) -> Option<u64> {
+        loop {
+            let (id, token) = self.ended.pop_front()?;
+            if self.id(id.index()) == id {
+                return Some(token);
+            }
+        }
+    }
+
+    /// Bounds the queue of a caller who collects operations without ever taking their tokens.
+    #[cold]
+    fn prune_ended(&mut self) {
+        self.ended.retain(|&(id, _)| self.slots[id.index()].stamp == (id.0 >> 32) as u32);
+    }
+
+    /// Passes what a finished operation has obtained to the caller, so that it is no longer given back. Returns the
+    /// claim, if the operation made one.
+    pub fn keep_outcome(&mut self, id: OpId) -> Option<(OpId, Status)> {
+        let op = &mut self.slots[id.index()];
+        matches!(op.take_condition(), Some(Condition::Claim(_))).then_some((OpId(op.transfer), op.status))
+    }
+
+    /// The peer that an operation still waits for.
+    pub fn awaited_peer(&self, op: OpId) -> Option<Endpoint> {
+        Some(self.slots[op.index()].status.source).filter(|&peer| peer != Endpoint::ANY && !self.is_done(op))
+    }
+
+    #[inline(always)]
+    pub(super) fn free(&mut self, index: usize) -> Result<Status> {
         let op = &mut self.slots[index];
         (op.phase, op.stamp) = (Phase::Free, op.stamp.wrapping_add(1));
         self.free.push(index as u32);
@@ -218,7 +371,7 @@ impl Ops {
             (op.is_special, op.completion_target) = (false, CompletionTarget::Caller);
             if let Some(extra) = &mut op.extra {
                 (extra.payload, extra.args) = (Held::EMPTY, Args::default());
-                (extra.claim, extra.on_complete, extra.is_raw) = (None, None, false);
+                (extra.on_complete, extra.is_raw) = (None, false);
                 return extra.error.take().map_or(Ok(op.status), Err);
             }
         }
@@ -242,239 +395,27 @@ impl IndexMut<usize> for Ops {
     }
 }
 
-impl Engine {
-    #[inline(always)]
-    pub fn is_done(&self, op: OpId) -> bool {
-        self.ops[op.index()].phase == Phase::Done
-    }
+/// The action to take when an access succeeds.
+pub enum OnComplete {
+    Notice(Envelope),
+    /// The notice is on its way, so the put can no longer be cancelled.
+    Noticed,
+    Count(LocalCounter),
+    Flush {
+        issued: u64,
+        reports: bool,
+    },
+}
 
-    /// Whether an operation is a receive without a message.
-    pub fn is_posted(&mut self, op: OpId) -> bool {
-        self.ops.get(op).is_some_and(|op| op.phase == Phase::Posted)
-    }
-
-    /// Frees an operation that is done, and gives its result.
-    #[inline(always)]
-    pub fn collect(&mut self, op: OpId) -> Result<Status> {
-        self.ops.free(op.index())
-    }
-
-    /// How many bytes a receive that is done has written, or 0 if it failed.
-    pub fn received_len(&self, op: OpId) -> usize {
-        let op = &self.ops[op.index()];
-        if op.has_failed() { 0 } else { op.status.len.min(op.sink.len()) }
-    }
-
-    /// What a call or an allocating receive brought. Take it before the operation is collected.
-    pub fn take_output(&mut self, op: OpId) -> (Args, Held) {
-        let extra = self.ops[op.index()].extra();
-        (extra.args, mem::take(&mut extra.payload))
-    }
-
-    #[inline(always)]
-    pub(super) fn complete(&mut self, index: usize) {
-        self.reactor.activity += 1;
-        let op = &mut self.ops[index];
-        op.phase = Phase::Done;
-        if op.is_special {
-            self.announce_end(index);
-        } else if let CompletionTarget::Token(_) = op.completion_target {
-            self.finished.push_back(Finished(index as u32));
-        }
-    }
-
-    #[cold]
-    pub(super) fn fail(&mut self, index: usize, error: Error) {
-        self.ops[index].extra().error = Some(error);
-        self.complete(index);
-    }
-
-    /// An operation that has failed before it began.
-    #[cold]
-    pub fn failed_op(&mut self, error: Error) -> OpId {
-        let (op, _) = self.ops.open(Phase::Sending, Status::of(Endpoint::ANY, 0));
-        self.fail(op.index(), error);
-        op
-    }
-
-    fn announce_end(&mut self, index: usize) {
-        let op = &mut self.ops[index];
-        let completion_target = op.completion_target;
-        if let Some((deadline, buffer_owner)) =
-            op.extra.as_mut().map(|extra| (extra.deadline.take(), extra.buffer_owner.take()))
-        {
-            deadline.inspect(|&(at, _)| self.reactor.timers.remove(at, Timer::Op(index)));
-            buffer_owner.into_iter().for_each(|buffer_owner| self.notify(Notice::DeferredDrop(buffer_owner)));
-        }
-        match completion_target {
-            CompletionTarget::Caller => {}
-            CompletionTarget::Token(_) => self.finished.push_back(Finished(index as u32)),
-            CompletionTarget::Listener(token) => self.ops.ended.push_back((self.ops.id(index), token)),
-            CompletionTarget::Task(task) => self.ops.woken.push(task),
-            CompletionTarget::Nobody => drop(self.ops.free(index)),
-        }
-    }
-
-    #[inline(always)]
-    pub(super) fn set_timeout(&mut self, op: OpId, timeout: Option<Duration>) {
-        if let Some(timeout) = timeout {
-            self.guarded(|engine| engine.set_deadline(op.index(), timeout));
-        }
-    }
-
-    fn set_deadline(&mut self, index: usize, timeout: Duration) {
-        if let Some(at) = os::now().checked_add(timeout).filter(|_| self.ops[index].phase != Phase::Done) {
-            self.ops[index].extra().deadline = Some((at, timeout));
-            self.reactor.timers.add(at, Timer::Op(index));
-        }
-    }
-
-    /// For a raw call that collects its operation itself.
-    pub fn mark_raw(&mut self, op: OpId) {
-        if !self.is_done(op) {
-            self.ops[op.index()].extra().is_raw = true;
-        }
-    }
-
-    /// Sends the operation's end to the queue of finished tokens.
-    #[inline]
-    pub fn complete_to_token(&mut self, op: OpId, token: u64) {
-        self.ops[op.index()].completion_target = CompletionTarget::Token(token);
-    }
-
-    /// Frees the operation with a token that ended first, and gives its token and its result.
-    #[inline(always)]
-    pub fn take_finished(&mut self) -> Option<(u64, Result<Status>)> {
-        let index = self.finished.pop_front()?.0 as usize;
-        let CompletionTarget::Token(token) =
-            mem::replace(&mut self.ops[index].completion_target, CompletionTarget::Caller)
-        else {
-            unreachable!("only the holder of a handle changes the completion target, and a token leaves none")
-        };
-        Some((token, self.ops.free(index)))
-    }
-
-    /// Makes [`take_ended`](Self::take_ended) return the token when the operation ends. False if it has ended already.
-    #[inline]
-    pub fn listen_for_end(&mut self, id: OpId, token: u64) -> bool {
-        if self.ops.ended.len() > 2 * self.ops.slots.len() {
-            self.ops.prune_ended();
-        }
-        let op = &mut self.ops[id.index()];
-        let is_pending = op.phase != Phase::Done;
-        if is_pending {
-            (op.completion_target, op.is_special) = (CompletionTarget::Listener(token), true);
-        }
-        is_pending
-    }
-
-    /// The token of the operation with a listener that ended first, among those that have not been freed.
-    #[inline]
-    pub fn take_ended(&mut self) -> Option<u64> {
-        loop {
-            let (id, token) = self.ops.ended.pop_front()?;
-            if self.ops.id(id.index()) == id {
-                return Some(token);
-            }
-        }
-    }
-
-    /// Calls [`copy_if_short`](Self::copy_if_short) for every operation with a listener.
-    pub fn copy_listened_sends(&mut self) {
-        for index in self.ops.indexes() {
-            if let CompletionTarget::Listener(_) = self.ops[index].completion_target {
-                self.copy_if_short(self.ops.id(index));
-            }
-        }
-    }
-
-    pub(super) fn expire(&mut self, index: usize) {
-        let op = &mut self.ops[index];
-        let Some((_, timeout)) = op.extra().deadline else { return };
-        let (phase, peer) = (op.phase, op.status.source);
-        if let Some(condition) = op.extra().condition {
-            return self.expire_condition(index, condition, timeout);
-        } else if phase == Phase::Running && self.expire_task(index, timeout) {
-            return;
-        }
-        self.before_timeout(index);
-        self.withdraw(index);
-        let what = match phase {
-            Phase::Sending => "the send did not complete",
-            Phase::Posted => "no matching message came",
-            Phase::Receiving => "the message matched, but its payload did not all come",
-            Phase::Fetching | Phase::Copying => "the access did not complete",
-            Phase::Watching => "the counter did not reach its value",
-            Phase::Running => "the collective did not complete",
-            _ => "no reply came",
-        };
-        self.fail(index, self.timed_out(peer, &format!("{what} within {timeout:?}")));
-    }
-
-    /// Makes the engine let go of an operation's buffer at once. No message that it matched is lost.
-    pub(super) fn withdraw(&mut self, index: usize) {
-        if let Some(condition) = self.ops[index].extra.as_mut().and_then(|extra| extra.condition.take()) {
-            return self.withdraw_condition(index, condition);
-        }
-        match self.ops[index].phase {
-            Phase::Sending | Phase::Calling | Phase::Answered => self.withdraw_send(index),
-            Phase::Posted | Phase::Receiving | Phase::Claimed | Phase::Done => self.withdraw_receive(index),
-            Phase::Fetching => self.withdraw_fetch(index),
-            Phase::Copying | Phase::Running => self.withdraw_task(index),
-            Phase::Watching => self.withdraw_watch(index),
-            Phase::Waiting | Phase::Free => {}
-        }
-    }
-
-    /// Ends an operation whose result nobody wants, at once.
-    pub fn abandon(&mut self, op: OpId) {
-        if self.ops.get(op).is_some() {
-            self.guarded(|engine| engine.withdraw(op.index()));
-            self.ops[op.index()].disown();
-            self.complete(op.index());
-        }
-    }
-
-    /// Takes over an operation whose handle was dropped. A receive or a wait does not go on; all else does.
-    pub fn adopt(&mut self, id: OpId, buffer_owner: Option<BufferOwner>) {
-        let Some(op) = self.ops.get(id) else {
-            return buffer_owner
-                .into_iter()
-                .for_each(|buffer_owner| self.notify(Notice::DeferredDrop(buffer_owner)));
-        };
-        (op.extra().buffer_owner, op.completion_target) = (buffer_owner, CompletionTarget::Nobody);
-        if matches!(
-            op.phase,
-            Phase::Posted
-                | Phase::Receiving
-                | Phase::Claimed
-                | Phase::Answered
-                | Phase::Watching
-                | Phase::Waiting
-                | Phase::Done
-        ) {
-            self.abandon(id);
-        }
-    }
-
-    /// Asks for an operation to end without effect. It ends either so, or as it would have.
-    pub fn cancel(&mut self, id: OpId) {
-        match self.ops.get(id).map(|op| op.phase) {
-            Some(phase @ (Phase::Posted | Phase::Watching | Phase::Waiting | Phase::Running)) => {
-                self.guarded(|engine| engine.withdraw(id.index()));
-                let text = match phase {
-                    Phase::Posted => "the receive was cancelled",
-                    Phase::Watching | Phase::Waiting => "the wait was cancelled",
-                    _ => "the plan or collective was cancelled; the steps that it had taken stand",
-                };
-                self.fail(id.index(), Error::new(ErrorKind::Cancelled, text));
-            }
-            Some(Phase::Sending | Phase::Calling)
-                if !matches!(self.ops[id.index()].on_complete(), Some(OnComplete::Noticed)) =>
-            {
-                self.guarded(|engine| engine.cancel_send(id.index()))
-            }
-            _ => {}
-        }
-    }
+/// What an operation in [`Phase::Waiting`] waits for.
+#[derive(Clone, Copy)]
+pub enum Condition {
+    Connected(Endpoint),
+    /// As `Connected`, for an endpoint that the user does not know yet. It is closed unless the user gets it.
+    Dialled(Endpoint),
+    Closed(Endpoint),
+    Client,
+    Message(Pattern),
+    /// As `Message`, and the message is claimed.
+    Claim(Pattern),
 }

@@ -1,385 +1,303 @@
-//! Tagged receives and probes: posting, matching, and giving a message back.
+//! Payloads that come in chunks or by an RDMA read: from their announcement until they are complete or abandoned.
+#![allow(unsafe_code)]
 
-use std::{mem, time::Duration};
+use std::mem;
+
+use foldhash::HashMap;
 
 use super::{
-    Engine, OpId,
-    credit::{OVERDRAWN, cost},
-    incoming::Owner,
-    matching::{Arrival, Body},
-    ops::{Op, Phase},
+    budget::OVERDRAWN,
+    core::Core,
+    ops::OpId,
+    peer::{MAX_TRANSFERS, cost},
 };
 use crate::{
-    error::{Error, ErrorKind, Result},
-    memory::{Held, Payload, ReceiveBuffer, Source, Span, View},
-    message::{Endpoint, Pattern, Status},
-    os,
+    link::rdma::{Purpose, Window},
+    memory::{Held, ReceiveBuffer, Source, Span, View},
     wire::{
         Malformed,
-        frame::{Mode, Reason},
+        frame::{Kind, Mode, Reason},
     },
 };
 
-/// Where a receive puts its message.
-pub enum Sink {
-    Span(Span),
-    Allocate,
-}
-
 pub const OUT_OF_MEMORY: Malformed = Malformed("its message could not be kept, as memory has run out here");
 
-impl Engine {
-    /// Starts a receive that may write to `sink` until the operation is done.
-    #[inline(always)]
-    pub fn start_receive(&mut self, pattern: &Pattern, sink: Sink, timeout: Option<Duration>) -> OpId {
-        // Nothing here unwinds, and `ManuallyDrop` lets the sink stay in registers. For the same reason, calls that are
-        // not inlined get copies of their arguments.
-        let sink = mem::ManuallyDrop::new(sink);
-        let waiting = if self.unmatched.is_empty() { None } else { self.unmatched.find(&{ *pattern }) };
-        // Connecting may fail at once, which ends the peer's operations. This one must not exist by then.
-        if waiting.is_none()
-            && let Err(error) = self.check_source(pattern.source)
+/// Where a message's payload is. `Gone` if it was taken or will never arrive.
+pub enum Body {
+    Held(Held),
+    /// The id of the source's transfer that is to bring the payload.
+    Transfer(u64),
+    Gone,
+}
+
+/// Where the message is that a payload belongs to.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Owner {
+    /// Among the unmatched, at this order.
+    Unmatched(u64),
+    Claim(usize),
+    Receive(usize),
+    /// In the inbox, with this sequence number.
+    Inbox(usize),
+    Reply(OpId),
+    Put,
+    Shape,
+    /// The answer to a get, which may have been withdrawn.
+    Fetch(Option<OpId>),
+    Nobody,
+}
+
+/// The receiver's state of one transfer. Its owner chooses the buffer.
+pub struct Transfer {
+    pub owner: Owner,
+    pub buffer: ReceiveBuffer,
+    len: usize,
+    /// How many bytes will come.
+    wanted: usize,
+    /// Whether the sender has been told to send them, or needs no telling.
+    is_flowing: bool,
+    /// Whether the sender asked to cancel it while it was claimed.
+    is_cancel_requested: bool,
+    /// Whether an RDMA read is writing the payload into `buffer`.
+    is_read_by_rdma: bool,
+    /// Its sequence number among all the messages of its sender.
+    number: u64,
+    /// The link's read position at the last check for a stalled sender.
+    checked_at: Option<u64>,
+}
+
+/// A transfer that is over, for its owner to act on.
+pub struct Ended {
+    pub id: u64,
+    pub owner: Owner,
+    pub len: usize,
+    /// `None` if the payload will never come. It is empty if it went to the owner's own memory.
+    pub payload: Option<Held>,
+}
+
+impl Transfer {
+    pub fn is_flowing(&self) -> bool {
+        self.is_flowing
+    }
+
+    pub fn is_cancel_requested(&self) -> bool {
+        self.is_cancel_requested
+    }
+
+    pub fn number(&self) -> u64 {
+        self.number
+    }
+
+    pub fn wanted(&self) -> usize {
+        self.wanted
+    }
+
+    pub fn is_complete(&self) -> bool {
+        self.buffer.filled() == self.wanted
+    }
+
+    /// Goes on into a buffer of the library's. False if that cannot be had.
+    pub fn allocate(&mut self) -> bool {
+        self.buffer.is_allocated()
+            || ReceiveBuffer::allocate(self.len).map(|it| self.buffer.move_to(it)).is_some()
+    }
+
+    /// Lets go of the buffer. The rest of the payload is only counted.
+    pub fn discard(&mut self, owner: Owner) {
+        self.buffer.discard();
+        self.owner = owner;
+    }
+
+    /// Whether the link's read position is the same as when this was last asked.
+    pub fn has_stalled_at(&mut self, position: Option<u64>) -> bool {
+        mem::replace(&mut self.checked_at, position) == position && !self.is_read_by_rdma
+    }
+
+    /// Checks that a chunk is the one that is due. A pushed message gets its memory only now, as its
+    /// receive may have been posted meanwhile.
+    #[inline]
+    fn prepare(&mut self, offset: u64, len: usize) -> Result<(), Malformed> {
+        let filled = self.buffer.filled();
+        if !self.is_flowing || self.is_read_by_rdma || offset != filled as u64 || len > self.wanted - filled {
+            return Err(Malformed("a chunk is out of place"));
+        }
+        if offset == 0
+            && self.buffer.span().len() == 0
+            && matches!(self.owner, Owner::Unmatched(_) | Owner::Claim(_) | Owner::Inbox(_) | Owner::Shape)
         {
-            drop(mem::ManuallyDrop::into_inner(sink));
-            return self.failed_op(error);
-        }
-        let order = self.tick();
-        let (id, op) = self.ops.open(Phase::Posted, Status::of(pattern.source, 0));
-        (op.pattern, op.order, self.last_receive) = (*pattern, order, order);
-        op.set_sink(mem::ManuallyDrop::into_inner(sink));
-        match waiting {
-            Some(position) => self.deliver_waiting(id.index(), position),
-            None => self.posted.push(*pattern, id.index(), order),
-        }
-        self.set_timeout(id, timeout);
-        id
-    }
-
-    #[inline(never)]
-    fn deliver_waiting(&mut self, index: usize, position: usize) {
-        self.guarded(|engine| {
-            let position = engine.pass_over_stalled(&{ engine.ops[index].pattern }, position);
-            let arrival = engine.unmatched.take(position);
-            engine.deliver(index, arrival);
-        });
-    }
-
-    /// Waiting for one peer connects to it, or its death could never be noticed.
-    #[inline(always)]
-    pub(super) fn check_source(&mut self, source: Endpoint) -> Result<()> {
-        let is_clear = self
-            .peers
-            .get(source.slot())
-            .is_some_and(|peer| peer.endpoint == source && peer.clear_below != 0);
-        if is_clear || source == Endpoint::ANY { Ok(()) } else { self.open_slot(source).map(drop) }
-    }
-
-    pub fn probe(&mut self, pattern: &Pattern) -> Result<Option<Status>> {
-        match self.unmatched.find(pattern) {
-            Some(oldest) => {
-                let position = self.pass_over_stalled(pattern, oldest);
-                Ok(Some(self.unmatched.at(position).status))
-            }
-            None => self.check_source(pattern.source).map(|()| None),
-        }
-    }
-
-    /// Takes a message out of matching, for [`receive_claimed`](Self::receive_claimed).
-    pub fn claim(&mut self, pattern: &Pattern) -> Result<Option<(OpId, Status)>> {
-        let Some(position) = self.unmatched.find(pattern) else {
-            return self.check_source(pattern.source).map(|()| None);
-        };
-        let position = self.pass_over_stalled(pattern, position);
-        let arrival = self.unmatched.take(position);
-        let status = arrival.status;
-        self.last_receive = 0;
-        let (id, op) = self.ops.open(Phase::Claimed, status);
-        if let Body::Transfer(transfer) = arrival.body
-            && let Some(incoming) = self.peers[status.source.slot()].incoming.get_mut(&transfer)
-        {
-            incoming.owner = Owner::Claim(id.index());
-        }
-        op.extra().claim = Some(arrival);
-        Ok(Some((id, status)))
-    }
-
-    /// False if the operation is no claim.
-    pub fn receive_claimed(&mut self, id: OpId, sink: Sink) -> bool {
-        let Some(op) = self.ops.get(id).filter(|op| op.phase == Phase::Claimed) else { return false };
-        // It has no pattern to go back to, should its sender give up.
-        op.order = 0;
-        op.set_sink(sink);
-        let claim = op.extra().claim.take();
-        claim.map(|arrival| self.guarded(|engine| engine.deliver(id.index(), arrival))).is_some()
-    }
-
-    /// Completes the oldest receive that the message matches, if that is quick to find and the message fits.
-    #[inline(always)]
-    pub(super) fn fill_oldest_receive(&mut self, status: Status, payload: View<'_>) -> bool {
-        let Some(index) = self.posted.oldest_if_it_matches(&status) else {
-            return self.posted.is_indexed() && self.fill_indexed_receive(&{ status }, payload);
-        };
-        if !self.ops[index].has_room_for(&status) {
-            return false;
-        }
-        self.posted.take_oldest();
-        self.fill_receive(index, status, payload);
-        true
-    }
-
-    #[inline(never)]
-    fn fill_indexed_receive(&mut self, status: &Status, payload: View<'_>) -> bool {
-        let receive = self.posted.take_indexed_if(status, |index| self.ops[index].has_room_for(status));
-        receive.map(|index| self.fill_receive(index, *status, payload)).is_some()
-    }
-
-    #[inline(always)]
-    fn fill_receive(&mut self, index: usize, status: Status, payload: View<'_>) {
-        self.ops[index].sink.write(0, payload);
-        self.finish_receive(index, status);
-    }
-
-    #[inline(always)]
-    pub(super) fn finish_receive(&mut self, index: usize, status: Status) {
-        let (order, op) = (self.tick(), &mut self.ops[index]);
-        (op.status, op.arrival) = (status, order);
-        self.complete(index);
-    }
-
-    /// False if the message is to stay in its link for now.
-    #[inline(always)]
-    pub(super) fn on_whole_tagged(
-        &mut self,
-        slot: usize,
-        status: Status,
-        payload: View<'_>,
-        may_wait: bool,
-    ) -> Result<bool, Malformed> {
-        let receive = self.posted.take(&status);
-        if receive.is_none() && may_wait {
-            return Ok(false);
-        }
-        match receive {
-            Some(index) if self.ops[index].has_room_for(&status) => {
-                self.fill_receive(index, status, payload);
-                self.refund(status.len, true);
-            }
-            _ => self.hold(receive, status, payload)?,
-        }
-        self.charge(slot, status.len).map(|()| true)
-    }
-
-    #[inline(never)]
-    fn hold(&mut self, receive: Option<usize>, status: Status, payload: View<'_>) -> Result<(), Malformed> {
-        let Some(bytes) = Held::copy_of(payload) else {
-            receive
-                .inspect(|&index| self.posted.restore(self.ops[index].pattern, index, self.ops[index].order));
-            return Err(OUT_OF_MEMORY);
-        };
-        let arrival = Arrival { order: self.tick(), status, body: Body::Held(bytes), is_charged: true };
-        match receive {
-            Some(index) => self.deliver(index, arrival),
-            None => self.keep_unmatched(arrival),
+            self.buffer = ReceiveBuffer::allocate(self.len).ok_or(OUT_OF_MEMORY)?;
         }
         Ok(())
-    }
-
-    /// Charges an eager message to its sender's credit.
-    #[inline(always)]
-    pub(super) fn charge(&mut self, slot: usize, len: usize) -> Result<(), Malformed> {
-        let peer = &mut self.peers[slot];
-        peer.counters.count_received(len);
-        if !peer.grant.spend(len) {
-            // It will be refunded like any other.
-            self.pool = self.pool.saturating_sub(cost(len));
-            return Err(OVERDRAWN);
-        }
-        if peer.grant.is_low() {
-            self.renew_grant(slot);
-        }
-        Ok(())
-    }
-
-    pub(super) fn on_tagged_transfer(
-        &mut self,
-        slot: usize,
-        status: Status,
-        mode: Mode,
-        id: u64,
-        may_wait: bool,
-    ) -> Result<bool, Malformed> {
-        let receive = self.posted.take(&status);
-        if receive.is_none() && may_wait {
-            return Ok(false);
-        }
-        let order = self.tick();
-        match self.expect(slot, id, status.len, mode, Owner::Unmatched(order), true) {
-            Ok(true) => {
-                let arrival =
-                    Arrival { order, status, body: Body::Transfer(id), is_charged: mode == Mode::Pushed };
-                match receive {
-                    Some(index) => self.deliver(index, arrival),
-                    None => self.keep_unmatched(arrival),
-                }
-                Ok(true)
-            }
-            not_taken => {
-                receive.inspect(|&index| {
-                    self.posted.restore(self.ops[index].pattern, index, self.ops[index].order)
-                });
-                not_taken.map(|_| true)
-            }
-        }
-    }
-
-    fn deliver(&mut self, index: usize, arrival: Arrival) {
-        let (op, status) = (&mut self.ops[index], arrival.status);
-        (op.status, op.arrival) = (status, arrival.order);
-        match arrival.body {
-            Body::Held(bytes) if op.allocates => op.extra().payload = bytes,
-            Body::Held(bytes) => op.sink.write(0, (&*bytes).into()),
-            Body::Transfer(id) => return self.start_transfer(index, id, arrival),
-            Body::Gone => {
-                op.arrival = 0;
-                return self.fail(index, self.loss_of_claim(status.source));
-            }
-        }
-        self.refund(status.len, arrival.is_charged);
-        self.complete_receive(index);
-    }
-
-    fn start_transfer(&mut self, index: usize, id: u64, arrival: Arrival) {
-        self.stop_rdma_read(arrival.status.source.slot(), id);
-        let (op, Status { source, len, .. }) = (&mut self.ops[index], arrival.status);
-        let limit = self.local.config.max_allocation.0;
-        let Some(incoming) = self.peers[source.slot()].incoming.get_mut(&id) else { return };
-        if !op.allocates {
-            incoming.buffer.move_to(ReceiveBuffer::in_span(op.sink.clone()));
-        } else if !incoming.buffer.is_allocated() {
-            let Some(buffer) = Some(len).filter(|&len| len <= limit).and_then(ReceiveBuffer::allocate) else {
-                op.arrival = 0;
-                let text = format!(
-                    "cannot allocate {len} bytes for a message (LANEWIRE_MAX_ALLOCATION is {limit}); it still waits, for a receive with a buffer"
-                );
-                self.fail(
-                    index,
-                    Error::new(ErrorKind::Limit, text).with_peer(source).with_status(arrival.status),
-                );
-                return self.readmit(arrival);
-            };
-            incoming.buffer.move_to(buffer);
-        }
-        (op.phase, op.transfer, incoming.owner) = (Phase::Receiving, id, Owner::Receive(index));
-        self.refund(len, arrival.is_charged);
-        self.accept(source.slot(), id);
-        self.watch_transfer(index);
-    }
-
-    pub(super) fn complete_receive(&mut self, index: usize) {
-        let op = &self.ops[index];
-        let (status, room) = (op.status, op.sink.len());
-        if op.allocates || status.len <= room {
-            return self.complete(index);
-        }
-        let from = self
-            .slot_of(status.source)
-            .map_or(String::new(), |slot| format!(" from {}", self.peers[slot].label()));
-        let text = format!(
-            "a message of {} bytes with tag {}{from} did not fit a buffer of {room} bytes",
-            status.len, status.tag
-        );
-        self.fail(index, Error::new(ErrorKind::Truncated, text).with_peer(status.source).with_status(status));
-    }
-
-    pub(super) fn loss_of_claim(&self, source: Endpoint) -> Error {
-        match self.slot_of(source).map(|slot| &self.peers[slot]) {
-            Ok(peer) => match &peer.link.session.state {
-                crate::link::State::Ended(error) => error.clone(),
-                _ => peer.error(ErrorKind::Rejected, "gave the message up before it was received"),
-            },
-            Err(error) => error,
-        }
-    }
-
-    /// Lets a receive whose sender gave up midway wait for another message.
-    pub(super) fn repost(&mut self, index: usize) {
-        let op = &mut self.ops[index];
-        let (pattern, order, source) = (op.pattern, op.order, op.status.source);
-        (op.phase, op.arrival, op.status.source) = (Phase::Posted, 0, pattern.source);
-        if order == 0 {
-            self.fail(index, self.loss_of_claim(source));
-        } else if let Some(position) = self.unmatched.find(&pattern) {
-            self.deliver_waiting(index, position);
-        } else {
-            self.posted.restore(pattern, index, order);
-        }
-    }
-
-    pub(super) fn withdraw_receive(&mut self, index: usize) {
-        if let Op { phase: Phase::Receiving, status, transfer, .. } = self.ops[index] {
-            self.stop_rdma_read(status.source.slot(), transfer);
-            self.peers[status.source.slot()].stalled_on = transfer;
-        }
-        let op = &mut self.ops[index];
-        let (status, order) = (op.status, mem::take(&mut op.arrival));
-        let body = match op.phase {
-            Phase::Posted => return self.posted.remove(&op.pattern, index),
-            Phase::Claimed => {
-                let claim = op.extra().claim.take().filter(|arrival| !matches!(arrival.body, Body::Gone));
-                return claim.into_iter().for_each(|arrival| self.readmit(arrival));
-            }
-            Phase::Receiving => {
-                let Some(incoming) = self.peers[status.source.slot()].incoming.get_mut(&op.transfer) else {
-                    return;
-                };
-                // A receive that truncates has used its message up.
-                let fits = op.allocates || status.len <= op.sink.len();
-                incoming.leave_buffer(fits).then_some(Body::Transfer(op.transfer))
-            }
-            _ if order == 0 || op.has_failed() => return,
-            _ if op.allocates => Some(Body::Held(mem::take(&mut op.extra().payload))),
-            _ => Payload::copy_of(Source::whole(&op.sink).prefix(status.len))
-                .map(|copy| Body::Held(Held::Heap(copy))),
-        };
-        match body {
-            Some(body) => {
-                // The message is charged to the budget if there is room, but it is kept either way.
-                let is_charged =
-                    self.pool.checked_sub(cost(status.len)).map(|left| self.pool = left).is_some();
-                self.readmit(Arrival { order, status, body, is_charged });
-            }
-            None => os::log!(warn, ?status, "a withdrawn receive could not give its message back"),
-        }
-    }
-
-    /// Lets a message that had matched be matched again, in its old place.
-    fn readmit(&mut self, arrival: Arrival) {
-        self.reactor.activity += 1;
-        if let Some(index) = self.posted.take(&arrival.status) {
-            return self.deliver(index, arrival);
-        }
-        let Some(arrival) = self.screen(arrival) else { return };
-        let (slot, mut cancel_requested) = (arrival.status.source.slot(), None);
-        if let Body::Transfer(id) = arrival.body
-            && let Some(incoming) = self.peers[slot].incoming.get_mut(&id)
-        {
-            (incoming.owner, cancel_requested) =
-                (Owner::Unmatched(arrival.order), incoming.is_cancel_requested.then_some(id));
-        }
-        self.unmatched.restore(arrival);
-        cancel_requested.inspect(|&id| self.decline(slot, id, Reason::Cancelled));
     }
 }
 
-impl Op {
-    #[inline(always)]
-    fn has_room_for(&self, status: &Status) -> bool {
-        status.len <= self.sink.len() && !self.allocates
+/// The unfinished transfers from one peer, by id.
+pub struct Inbound {
+    slot: usize,
+    transfers: HashMap<u64, Transfer>,
+}
+
+impl Inbound {
+    pub fn new(slot: usize) -> Self {
+        Self { slot, transfers: HashMap::default() }
     }
 
-    #[inline(always)]
-    fn set_sink(&mut self, sink: Sink) {
-        self.allocates = matches!(sink, Sink::Allocate);
-        drop(mem::replace(&mut self.sink, if let Sink::Span(span) = sink { span } else { Span::EMPTY }));
+    pub fn get(&self, id: u64) -> Option<&Transfer> {
+        self.transfers.get(&id)
+    }
+
+    /// The caller must leave the buffer in place. To replace it, use [`redirect`](Self::redirect).
+    pub fn get_mut(&mut self, id: u64) -> Option<&mut Transfer> {
+        self.transfers.get_mut(&id)
+    }
+
+    /// In the order sent.
+    pub fn ids(&self) -> Vec<u64> {
+        let mut ids: Vec<_> = self.transfers.keys().copied().collect();
+        ids.sort_unstable();
+        ids
+    }
+
+    /// Registers a transfer. `None` if it was declined, as the endpoint is closing.
+    pub fn expect(
+        &mut self,
+        core: &mut Core,
+        id: u64,
+        len: usize,
+        mode: Mode,
+        owner: Owner,
+    ) -> Result<Option<&mut Transfer>, Malformed> {
+        let (peer, is_flowing) = (&mut core.peers[self.slot], mode == Mode::Pushed);
+        if self.transfers.len() >= 2 * MAX_TRANSFERS
+            || self.transfers.contains_key(&id)
+            || (is_flowing && len == 0)
+        {
+            return Err(Malformed("its transfers are not in order"));
+        }
+        if is_flowing && matches!(owner, Owner::Unmatched(_) | Owner::Inbox(_)) {
+            if peer.grant.left() < cost(len) {
+                return Err(OVERDRAWN);
+            }
+            core.budget.charge(peer, &mut core.reactor, len)?;
+        } else if !is_flowing && peer.link.is_closing() {
+            core.send_control(self.slot, Kind::Decline, [id, Reason::Closing as u64]);
+            return Ok(None);
+        } else {
+            peer.counters.count_received(1, len);
+            core.budget.review(peer, &mut core.reactor);
+        }
+        if !is_flowing {
+            if peer.announced_from.is_full() {
+                return Err(Malformed("it announced more messages than it may"));
+            }
+            peer.announced_from.open();
+        }
+        peer.has_incoming = true;
+        Ok(Some(self.transfers.entry(id).or_insert(Transfer {
+            owner,
+            buffer: ReceiveBuffer::in_span(Span::EMPTY),
+            len,
+            wanted: len,
+            is_flowing,
+            is_cancel_requested: false,
+            is_read_by_rdma: false,
+            number: peer.counters.messages_received(),
+            checked_at: None,
+        })))
+    }
+
+    /// The transfer, with a buffer that may be replaced or released. An RDMA read stops, and chunks come in its place.
+    #[inline]
+    pub fn redirect(&mut self, core: &mut Core, id: u64) -> Option<&mut Transfer> {
+        let transfer = self.transfers.get_mut(&id)?;
+        if mem::take(&mut transfer.is_read_by_rdma) && core.peers[self.slot].link.has_rdma() {
+            core.rdma(self.slot).into_iter().for_each(|mut rdma| rdma.abandon(Purpose::ReadOffer(id)));
+            core.send_control(self.slot, Kind::Resend, [id, 0]);
+        }
+        Some(transfer)
+    }
+
+    /// Asks for as much of an announced payload as its buffer has room for. If that is nothing, the transfer ends.
+    pub fn accept(&mut self, core: &mut Core, id: u64) -> Option<Ended> {
+        let transfer = self.transfers.get_mut(&id).filter(|transfer| !transfer.is_flowing)?;
+        (transfer.wanted, transfer.is_flowing) = (transfer.len.min(transfer.buffer.span().len()), true);
+        core.peers[self.slot].announced_from.close();
+        core.send_control(self.slot, Kind::Accept, [id, transfer.wanted as u64]);
+        transfer.is_complete().then(|| self.finish(core, id))?
+    }
+
+    /// The transfer that a chunk belongs to, if that chunk is due.
+    #[inline]
+    pub fn prepare(&mut self, id: u64, offset: u64, len: usize) -> Result<&mut Transfer, Malformed> {
+        let transfer = self.transfers.get_mut(&id).ok_or(Malformed("a chunk belongs to no transfer"))?;
+        transfer.prepare(offset, len).map(|()| transfer)
+    }
+
+    fn remove(&mut self, core: &mut Core, id: u64) -> Option<Transfer> {
+        let transfer = self.transfers.remove(&id);
+        core.peers[self.slot].has_incoming = !self.transfers.is_empty();
+        transfer
+    }
+
+    /// Ends a transfer that is complete.
+    pub fn finish(&mut self, core: &mut Core, id: u64) -> Option<Ended> {
+        let Transfer { owner, len, buffer, .. } = self.remove(core, id)?;
+        Some(Ended { id, owner, len, payload: Some(buffer.into_payload().map_or(Held::EMPTY, Held::Heap)) })
+    }
+
+    /// Ends a transfer whose payload will never come.
+    pub fn give_up(&mut self, core: &mut Core, id: u64) -> Option<Ended> {
+        self.redirect(core, id)?;
+        let Transfer { owner, len, is_flowing, .. } = self.remove(core, id)?;
+        if !is_flowing {
+            core.peers[self.slot].announced_from.close();
+        }
+        Some(Ended { id, owner, len, payload: None })
+    }
+
+    /// Declines a transfer, unless it has been accepted, or is claimed and its sender only asks to cancel it.
+    pub fn decline(&mut self, core: &mut Core, id: u64, reason: Reason) -> Option<Ended> {
+        let transfer = self.transfers.get_mut(&id)?;
+        transfer.is_cancel_requested =
+            reason == Reason::Cancelled && matches!(transfer.owner, Owner::Claim(_));
+        (!transfer.is_flowing && !transfer.is_cancel_requested).then_some(())?;
+        core.send_control(self.slot, Kind::Decline, [id, reason as u64]);
+        self.give_up(core, id)
+    }
+
+    /// The sender offers its buffer for an RDMA read, in place of chunks.
+    pub fn on_read_offer(&mut self, core: &mut Core, id: u64, window: View<'_>) -> Result<(), Malformed> {
+        const MISPLACED: Malformed = Malformed("an offer to read is out of place");
+        let window = Window::decode(&Source::View(window).to_vec())?;
+        let rdma = core.peers[self.slot].link.rdma(&mut core.reactor);
+        let mut rdma = rdma.filter(|rdma| !rdma.is_running(Purpose::ReadOffer(id))).ok_or(MISPLACED)?;
+        let is_private =
+            |it: &&mut Transfer| !matches!(it.owner, Owner::Put | Owner::Shape | Owner::Fetch(_));
+        let transfer = self.transfers.get_mut(&id).filter(is_private).ok_or(MISPLACED)?;
+        let len = transfer.wanted;
+        transfer.prepare(0, len)?;
+        if !rdma.is_up() || transfer.buffer.span().len() < len || window.len != len as u64 {
+            core.send_control(self.slot, Kind::Resend, [id, 0]);
+            return Ok(());
+        }
+        transfer.is_read_by_rdma = true;
+        rdma.start_read(
+            Purpose::ReadOffer(id),
+            transfer.buffer.span().clone().prefix(len),
+            window,
+            &core.regions,
+        );
+        core.reactor.schedule_write(self.slot);
+        Ok(())
+    }
+
+    pub fn on_rdma_read_end(&mut self, core: &mut Core, id: u64, has_landed: bool) -> Option<Ended> {
+        let transfer = self.transfers.get_mut(&id).filter(|transfer| transfer.is_read_by_rdma)?;
+        transfer.is_read_by_rdma = false;
+        core.send_control(self.slot, if has_landed { Kind::Done } else { Kind::Resend }, [id, 0]);
+        has_landed.then_some(())?;
+        // SAFETY: the local RDMA completion has reported every byte as written.
+        unsafe { transfer.buffer.advance(transfer.wanted) };
+        self.finish(core, id)
     }
 }

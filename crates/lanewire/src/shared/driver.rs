@@ -127,7 +127,7 @@ impl Driver {
     /// Arms the worker for sleep. The driver stays awake if that finds more work.
     fn sleep(&self, state: &mut Guard<'_>, waker: &Waker) {
         self.driver_fd.reset(state.lifecycle.worker.close_time_left());
-        state.lifecycle.enter().into_iter().for_each(|mut guard| guard.engine.reactor.expect_events());
+        state.lifecycle.enter().into_iter().for_each(|mut guard| guard.engine.core.reactor.expect_events());
         let is_armed = state.turn_then(false, |guard| {
             let is_armed = guard.engine.arm(true);
             guard.engine.set_armed(is_armed);

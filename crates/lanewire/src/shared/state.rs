@@ -109,7 +109,7 @@ impl LockedState {
             guard.engine.poll_briefly(RING_POLLS_PER_IDLE_TURN);
         }
         let outcome = catch_unwind(AssertUnwindSafe(|| guard.progress()));
-        if outcome.is_ok() && guard.engine.reactor.activity == self.seen_activity {
+        if outcome.is_ok() && guard.engine.core.reactor.activity() == self.seen_activity {
             return Some(then(&mut guard));
         }
         drop(guard);
@@ -124,8 +124,8 @@ impl LockedState {
     /// for them.
     pub fn dispatch_events(&mut self) {
         let Some(mut guard) = self.lifecycle.enter() else { return };
-        self.seen_activity = guard.engine.reactor.activity;
-        while let Some(index) = guard.engine.take_ended() {
+        self.seen_activity = guard.engine.core.reactor.activity();
+        while let Some(index) = guard.engine.core.ops.take_ended() {
             self.backlog += 1;
             self.wakes.extend(self.waiters.get_mut(index as usize).and_then(Option::take));
         }
@@ -148,8 +148,8 @@ impl LockedState {
             self.waiters.resize(op.index() + 1, None);
         }
         let Some(mut guard) = self.lifecycle.enter() else { return };
-        self.backlog += usize::from(!guard.engine.listen_for_end(op, op.index() as u64));
-        let has_events = guard.engine.reactor.activity != self.seen_activity;
+        self.backlog += usize::from(!guard.engine.core.ops.listen_for_end(op, op.index() as u64));
+        let has_events = guard.engine.core.reactor.activity() != self.seen_activity;
         drop(guard);
         if has_events {
             self.dispatch_events();

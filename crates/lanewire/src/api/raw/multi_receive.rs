@@ -147,7 +147,7 @@ impl MultiReceive {
         if *self.worker.get_or_insert(guard.owner_state.id) != guard.owner_state.id {
             return Err(Error::invalid("these buffers belong to another worker"));
         }
-        Ok(if self.idle_at == Some(guard.engine.reactor.activity) {
+        Ok(if self.idle_at == Some(guard.engine.core.reactor.activity()) {
             None
         } else {
             self.advance(&mut guard.engine)
@@ -160,7 +160,7 @@ impl MultiReceive {
                 return Some(packed);
             }
             if !self.take_message(engine) {
-                self.idle_at = Some(engine.reactor.activity);
+                self.idle_at = Some(engine.core.reactor.activity());
                 return None;
             }
         }
@@ -203,7 +203,7 @@ impl MultiReceive {
         // unknown.
         let Ok(Some((op, _))) = engine.claim(&pattern) else { return };
         engine.receive_claimed(op, Sink::Span(target));
-        engine.mark_raw(op);
+        engine.core.ops.mark_raw(op);
         self.events.push_back(Event { token, offset, op: Some(op), error: None });
         if is_full {
             self.open.remove(at);

@@ -1,0 +1,285 @@
+//! Active messages and replies. They are handled in the order sent: at once where that is possible, and otherwise from
+//! the peer's inbox.
+
+mod pause;
+mod permit;
+mod replies;
+
+use std::{collections::VecDeque, mem, sync::Arc};
+
+pub use permit::Permit;
+use permit::Totals;
+
+use self::pause::Admission;
+use super::{
+    core::Core,
+    ops::{BufferOwner, OpId, Phase},
+    peer::{Peer, PerPeer},
+    receive::{Body, Ended, Inbound, OUT_OF_MEMORY, Owner},
+};
+use crate::{
+    memory::{Held, ReceiveBuffer, Span, View},
+    wire::{
+        Malformed,
+        frame::{FramePayload, Invocation, Mode, Reason},
+    },
+};
+
+/// The capacity that an empty inbox keeps.
+const KEPT_QUEUE_CAPACITY: usize = 1024;
+
+/// Where an active message's payload is while its handler runs. `InLink` is still in the link.
+pub enum ActivePayload<'a> {
+    InLink(View<'a>),
+    Held(Held),
+    /// In the user's buffer, with its length.
+    Placed(BufferOwner, usize),
+}
+
+/// What the head of an inbox needs next.
+pub enum InboxStep {
+    /// Nothing can be done. Whatever changes that makes the inbox ready again.
+    Wait,
+    /// An entry that needed no handler has left it.
+    Skip,
+    /// The user must choose a buffer for an announced payload of this length, and then [`Active::place`] follows.
+    Place(Invocation, usize),
+    Run(Invocation, ActivePayload<'static>),
+}
+
+/// An entry of an inbox: an active message, or a reply that must not overtake earlier ones.
+enum Entry {
+    Active {
+        invocation: Invocation,
+        len: usize,
+        body: Body,
+        is_charged: bool,
+        buffer_owner: Option<BufferOwner>,
+    },
+    Reply(OpId),
+}
+
+/// One peer's active messages and replies that could not be handled as they came.
+#[derive(Default)]
+struct Inbox {
+    entries: VecDeque<Entry>,
+    /// How many have left it, which is the sequence number of the first.
+    taken: usize,
+    /// Whether a reply has joined it since its handlers were last paused.
+    has_new_replies: bool,
+    is_ready: bool,
+    is_paused: bool,
+    admission: Option<Box<Admission>>,
+}
+
+impl Inbox {
+    fn push(&mut self, peer: &mut Peer, entry: Entry) {
+        self.entries.push_back(entry);
+        peer.queued_messages = self.entries.len();
+    }
+
+    fn bodies(&mut self) -> impl Iterator<Item = (usize, &mut Body)> {
+        let numbered = (self.taken..).zip(&mut self.entries);
+        numbered.filter_map(
+            |(number, it)| if let Entry::Active { body, .. } = it { Some((number, body)) } else { None },
+        )
+    }
+}
+
+/// The inboxes of all peers.
+pub struct Active {
+    inboxes: PerPeer<Inbox>,
+    /// The slots whose messages are ready for their handlers, and those whose handlers are paused.
+    ready: VecDeque<usize>,
+    paused: Vec<usize>,
+    totals: Arc<Totals>,
+}
+
+impl Active {
+    pub fn new(core: &Core) -> Self {
+        let (inboxes, ready, paused) = Default::default();
+        Self { inboxes, ready, paused, totals: Totals::new(core.reactor.wake_fd().clone()) }
+    }
+
+    pub fn add_peer(&mut self, slot: usize) {
+        self.inboxes.set(slot, Inbox::default());
+    }
+
+    /// How many inboxes are ready.
+    #[inline(always)]
+    pub fn ready(&self) -> usize {
+        self.ready.len()
+    }
+
+    #[inline(always)]
+    pub fn has_work(&self) -> bool {
+        self.ready.len() | self.paused.len() != 0
+    }
+
+    #[inline(always)]
+    pub fn is_ready(&self, slot: usize) -> bool {
+        !self.ready.is_empty() && self.inboxes[slot].is_ready
+    }
+
+    /// Whether nothing here refers to the peer.
+    pub fn is_idle(&self, slot: usize) -> bool {
+        let inbox = &self.inboxes[slot];
+        !inbox.is_ready && !inbox.is_paused && inbox.entries.is_empty()
+    }
+
+    /// Whether the handler of a message that arrives now may run at once.
+    #[inline(always)]
+    pub fn is_next(&self, core: &Core, slot: usize) -> bool {
+        let peer = &core.peers[slot];
+        let ahead = peer.queued_messages | peer.replies.count() | self.ready.len();
+        ahead | self.paused.len() == 0 || (ahead == 0 && !self.inboxes[slot].is_paused)
+    }
+
+    /// Keeps a message whose handler cannot run now.
+    pub fn queue(
+        &mut self,
+        core: &mut Core,
+        inbound: &mut Inbound,
+        slot: usize,
+        invocation: Invocation,
+        payload: FramePayload<'_>,
+    ) -> Result<(), Malformed> {
+        let inbox = &mut self.inboxes[slot];
+        let (body, is_charged) = match payload {
+            FramePayload::Whole(bytes) => (Body::Held(Held::copy_of(bytes).ok_or(OUT_OF_MEMORY)?), true),
+            FramePayload::Transfer { mode, id, len } => {
+                let owner = Owner::Inbox(inbox.taken + inbox.entries.len());
+                let Some(_) = inbound.expect(core, id, len, mode, owner)? else { return Ok(()) };
+                (Body::Transfer(id), mode == Mode::Pushed)
+            }
+        };
+        let entry = Entry::Active { invocation, len: payload.len(), body, is_charged, buffer_owner: None };
+        inbox.push(&mut core.peers[slot], entry);
+        if !inbox.is_paused {
+            self.make_ready(core, slot);
+        }
+        Ok(())
+    }
+
+    fn make_ready(&mut self, core: &mut Core, slot: usize) {
+        core.reactor.note_activity();
+        if !mem::replace(&mut self.inboxes[slot].is_ready, true) {
+            self.ready.push_back(slot);
+        }
+    }
+
+    pub fn on_transfer_end(&mut self, core: &mut Core, slot: usize, Ended { owner, payload, .. }: Ended) {
+        let inbox = &mut self.inboxes[slot];
+        if let Owner::Inbox(number) = owner {
+            if let Some(Entry::Active { body, .. }) = inbox.entries.get_mut(number.wrapping_sub(inbox.taken))
+            {
+                *body = payload.map_or(Body::Gone, Body::Held);
+            }
+            self.make_ready(core, slot);
+        } else if let Owner::Reply(call) = owner {
+            let result = payload.ok_or_else(|| core.loss_of_message(core.peers[slot].endpoint));
+            self.settle_reply(core, slot, call, result);
+        }
+    }
+
+    /// The inbox whose turn it is. It stays marked as ready until [`end_turn`](Self::end_turn).
+    pub fn next_ready(&mut self) -> Option<usize> {
+        self.ready.pop_front()
+    }
+
+    pub fn end_turn(&mut self, slot: usize, may_have_more: bool) {
+        self.inboxes[slot].is_ready = may_have_more;
+        if may_have_more {
+            self.ready.push_back(slot);
+        }
+    }
+
+    pub fn step(&mut self, core: &mut Core, inbound: &Inbound, slot: usize) -> InboxStep {
+        let inbox = &self.inboxes[slot];
+        match inbox.entries.front() {
+            None => return InboxStep::Wait,
+            Some(Entry::Active { .. }) if inbox.is_paused || !self.may_run_handlers(core, slot) => {
+                self.pause(core, slot);
+                return InboxStep::Wait;
+            }
+            Some(&Entry::Active { body: Body::Transfer(id), invocation, len, .. }) => {
+                let needs_place = inbound.get(id).is_some_and(|transfer| !transfer.is_flowing());
+                return if needs_place { InboxStep::Place(invocation, len) } else { InboxStep::Wait };
+            }
+            Some(&Entry::Reply(call)) if core.ops.phase(call) == Phase::Calling => return InboxStep::Wait,
+            Some(_) => core.reactor.note_activity(),
+        }
+        let inbox = &mut self.inboxes[slot];
+        let entry = inbox.entries.pop_front();
+        (inbox.taken, core.peers[slot].queued_messages) = (inbox.taken + 1, inbox.entries.len());
+        if inbox.entries.is_empty() {
+            inbox.entries.shrink_to(KEPT_QUEUE_CAPACITY);
+        }
+        match entry {
+            Some(Entry::Active { invocation, len, body, is_charged, buffer_owner }) => {
+                core.budget.refund(len, is_charged);
+                let Body::Held(bytes) = body else {
+                    core.drop_later(buffer_owner);
+                    return InboxStep::Skip;
+                };
+                let placed = buffer_owner.map(|buffer_owner| ActivePayload::Placed(buffer_owner, len));
+                return InboxStep::Run(invocation, placed.unwrap_or(ActivePayload::Held(bytes)));
+            }
+            Some(Entry::Reply(call)) if core.ops.phase(call) == Phase::Answered => {
+                core.complete(call.index())
+            }
+            _ => {}
+        }
+        InboxStep::Skip
+    }
+
+    /// Accepts the payload at the head of an inbox, into the user's buffer or else one of the library's, or declines it.
+    pub fn place(
+        &mut self,
+        core: &mut Core,
+        inbound: &mut Inbound,
+        slot: usize,
+        choice: Result<Option<(Span, BufferOwner)>, Reason>,
+    ) {
+        let Some(&mut Entry::Active { body: Body::Transfer(id), len, ref mut buffer_owner, .. }) =
+            self.inboxes[slot].entries.front_mut()
+        else {
+            return;
+        };
+        core.reactor.note_activity();
+        let buffer = choice.and_then(|choice| {
+            let buffer = match choice {
+                Some((span, owner)) => {
+                    *buffer_owner = Some(owner);
+                    (span.len() >= len).then(|| ReceiveBuffer::in_span(span))
+                }
+                None => {
+                    (len <= core.config().max_allocation.0).then(|| ReceiveBuffer::allocate(len)).flatten()
+                }
+            };
+            buffer.ok_or(Reason::TooLong)
+        });
+        let ended = match buffer {
+            Ok(buffer) => inbound
+                .redirect(core, id)
+                .map(|it| it.buffer = buffer)
+                .and_then(|()| inbound.accept(core, id)),
+            Err(reason) => inbound.decline(core, id, reason),
+        };
+        ended.into_iter().for_each(|ended| self.on_transfer_end(core, slot, ended));
+    }
+
+    /// The sequence numbers and the payloads of the complete messages in an inbox.
+    pub fn complete_messages(&mut self, slot: usize) -> impl Iterator<Item = (usize, &Held)> {
+        self.inboxes[slot]
+            .bodies()
+            .filter_map(|(number, body)| if let Body::Held(it) = body { Some((number, &*it)) } else { None })
+    }
+
+    /// For a lost peer: no message may be handled in place of an earlier one whose payload will never come.
+    pub fn drop_behind_gap(&mut self, slot: usize) {
+        let bodies = self.inboxes[slot].bodies().map(|(_, body)| body);
+        let behind = bodies.skip_while(|body| !matches!(body, Body::Transfer(_)));
+        behind.filter(|body| matches!(body, Body::Held(_))).for_each(|body| *body = Body::Gone);
+    }
+}

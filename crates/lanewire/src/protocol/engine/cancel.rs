@@ -1,0 +1,108 @@
+//! Ends an operation early: as it times out, is cancelled, or loses its handle.
+
+use super::{Engine, conditions, tasks};
+use crate::{
+    error::{Error, ErrorKind},
+    protocol::{
+        ops::{BufferOwner, OnComplete, Op, OpId, Phase},
+        rma::Initiator,
+    },
+};
+
+impl Engine {
+    pub(super) fn expire(&mut self, index: usize) {
+        let op = &mut self.core.ops[index];
+        let Some(timeout) = op.timeout() else { return };
+        let (phase, peer) = (op.phase, op.status.source);
+        if let Some(condition) = op.extra().condition {
+            return conditions::expire(self, index, condition, timeout);
+        } else if phase == Phase::Running && tasks::expire(self, index, timeout) {
+            return;
+        }
+        self.tagged.before_timeout(&mut self.core, index);
+        let what = match phase {
+            Phase::Sending => "the send did not complete",
+            Phase::Posted => "no matching message came",
+            Phase::Receiving => "the message matched, but its payload did not all come",
+            Phase::Fetching | Phase::Copying => "the access did not complete",
+            Phase::Watching => "the counter did not reach its value",
+            Phase::Running => "the collective did not complete",
+            _ => "no reply came",
+        };
+        self.withdraw(index);
+        self.core.fail(index, self.core.timed_out(peer, &format!("{what} within {timeout:?}")));
+    }
+
+    /// Makes the engine let go of an operation's buffer at once. No message that it matched is lost.
+    fn withdraw(&mut self, index: usize) {
+        let Self { core, outbound, inbound, .. } = self;
+        let op = &mut core.ops[index];
+        let (phase, peer, transfer) = (op.phase, op.status.source, op.transfer);
+        if let Some(condition) = op.take_condition() {
+            return conditions::withdraw(self, index, condition);
+        }
+        let slot = peer.slot();
+        match phase {
+            Phase::Posted | Phase::Receiving | Phase::Claimed | Phase::Done => {
+                self.tagged.withdraw(core, inbound, index)
+            }
+            Phase::Running => tasks::withdraw(self, index),
+            Phase::Watching => self.watches.withdraw(core, index),
+            _ if core.peer(peer).is_none() => {}
+            Phase::Sending | Phase::Calling | Phase::Answered => outbound[slot].withdraw(core, transfer),
+            Phase::Fetching => {
+                Initiator::new(core, &mut outbound[slot], slot).withdraw_fetch(&mut inbound[slot], index)
+            }
+            Phase::Copying => self.copies.withdraw(core, &mut outbound[slot], index),
+            Phase::Waiting | Phase::Free => {}
+        }
+    }
+
+    /// Withdraws and fails the operations that `is_chosen` picks.
+    pub(super) fn fail_all(&mut self, error: &Error, is_chosen: impl Fn(&Op) -> bool) {
+        for index in self.core.ops.indexes() {
+            if is_chosen(&self.core.ops[index]) {
+                self.guarded(|engine| engine.withdraw(index));
+                self.core.fail(index, error.clone());
+            }
+        }
+    }
+
+    /// Ends an operation whose result nobody wants, at once.
+    pub fn abandon(&mut self, op: OpId) {
+        if self.core.ops.phase(op) != Phase::Free {
+            self.guarded(|engine| engine.withdraw(op.index()));
+            self.core.ops[op.index()].disown();
+            self.core.complete(op.index());
+        }
+    }
+
+    /// Takes over an operation whose handle was dropped. A receive or a wait does not go on; all else does.
+    pub fn adopt(&mut self, id: OpId, buffer_owner: Option<BufferOwner>) {
+        let Some(op) = self.core.ops.get(id) else { return self.core.drop_later(buffer_owner) };
+        op.detach(buffer_owner);
+        if !matches!(
+            op.phase,
+            Phase::Sending | Phase::Calling | Phase::Fetching | Phase::Copying | Phase::Running
+        ) {
+            self.abandon(id);
+        }
+    }
+
+    /// Asks for an operation to end without effect. It ends either so, or as it would have.
+    pub fn cancel(&mut self, id: OpId) {
+        let Some(op) = self.core.ops.get(id) else { return };
+        let text = match op.phase {
+            Phase::Posted => "the receive was cancelled",
+            Phase::Watching | Phase::Waiting => "the wait was cancelled",
+            Phase::Running => "the plan or collective was cancelled; the steps that it had taken stand",
+            Phase::Sending | Phase::Calling if !matches!(op.on_complete(), Some(OnComplete::Noticed)) => {
+                let (slot, transfer) = (op.status.source.slot(), op.transfer);
+                return self.guarded(|engine| engine.outbound[slot].cancel(&mut engine.core, transfer));
+            }
+            _ => return,
+        };
+        self.guarded(|engine| engine.withdraw(id.index()));
+        self.core.fail(id.index(), Error::new(ErrorKind::Cancelled, text));
+    }
+}

@@ -1,0 +1,280 @@
+//! How sessions begin and end, in good order or not, and what becomes of the operations that they leave.
+
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use super::Engine;
+use crate::{
+    error::{Error, ErrorKind, Result},
+    link::{self, Incoming, Protocol, Route},
+    message::Endpoint,
+    os,
+    protocol::{
+        core::Core,
+        ops::{Notice, Phase},
+        peer::{Accesses, Peer},
+        receive::Inbound,
+        rma::Target,
+        send::Outbound,
+    },
+    wire::{address::Address, frame::Reason},
+};
+
+const CLOSED_HERE: &str = "was closed from this side";
+
+impl Engine {
+    fn add_peer(&mut self, route: Route, worker: u64) -> usize {
+        static STAMPS: AtomicU32 = AtomicU32::new(0);
+        let slot = self.core.peers.vacant_key();
+        self.core.budget.add_peer(slot);
+        self.sessions.add_peer(slot);
+        self.outbound.set(slot, Outbound::new(slot));
+        self.inbound.set(slot, Inbound::new(slot));
+        self.targets.set(slot, Target::new(slot));
+        self.tagged.reset_peer(slot);
+        self.active.add_peer(slot);
+        self.core.peers.insert(Peer::new(
+            Endpoint::new(slot, STAMPS.fetch_add(1, Ordering::Relaxed)),
+            route,
+            worker,
+        ))
+    }
+
+    fn slot_for(&mut self, address: &Address) -> usize {
+        let slot = match self.sessions.find(address.worker) {
+            Some((slot, false)) => slot,
+            _ => self.add_peer(Route::Client, address.worker),
+        };
+        self.sessions.assign(&mut self.core, slot, address);
+        slot
+    }
+
+    /// The endpoint for an address, which connects on first use. One that was closed starts afresh, and one that has
+    /// failed is replaced by a new endpoint.
+    pub fn connect(&mut self, address: &Address, rank: Option<u32>) -> Endpoint {
+        let failed = self.sessions.find(address.worker).filter(|&(_, has_failed)| has_failed);
+        let failed = failed.map(|(slot, _)| self.core.peers[slot].endpoint);
+        // A rank keeps its endpoint, and so do the messages of a peer that failed before it was asked for.
+        let is_kept = |it: &Endpoint| {
+            rank.is_some() || !self.sessions.was_asked_for(it.slot()) && self.tagged.has_messages_from(*it)
+        };
+        let slot = failed.filter(is_kept).map_or_else(|| self.slot_for(address), Endpoint::slot);
+        if let Some(replaced) = failed.filter(|failed| failed.slot() != slot) {
+            self.sessions.release_failed(replaced);
+            self.forget_departed();
+        }
+        self.sessions.pin(slot);
+        self.core.peers[slot].link.set_rank(rank);
+        self.core.peers[slot].endpoint
+    }
+
+    /// Starts to connect to a listener.
+    pub fn dial(&mut self, listener: Route) -> Result<Endpoint> {
+        self.core.reactor.require_secret("connecting by host:port")?;
+        let slot = self.add_peer(listener, 0);
+        self.sessions.pin(slot);
+        self.start_session(slot);
+        Ok(self.core.peers[slot].endpoint)
+    }
+
+    pub fn next_client(&mut self) -> Result<Option<Endpoint>> {
+        self.sessions.next_client(&self.core)
+    }
+
+    /// Starts wireup if it has not started, and says whether it has ended.
+    pub fn is_connected(&mut self, endpoint: Endpoint) -> Result<bool> {
+        self.open_slot(endpoint).map(|slot| self.core.peers[slot].link.is_connected())
+    }
+
+    /// The slot of a peer that takes new operations. This is what starts a lazy connection.
+    pub(super) fn open_slot(&mut self, endpoint: Endpoint) -> Result<usize> {
+        match self.core.peer(endpoint) {
+            Some(peer) if peer.is_clear_for(0) => return Ok(endpoint.slot()),
+            Some(peer) if peer.link.is_idle() => self.start_session(endpoint.slot()),
+            _ => {}
+        }
+        self.core.open_slot(endpoint)
+    }
+
+    #[cold]
+    fn start_session(&mut self, slot: usize) {
+        self.sessions.begin(slot);
+        self.core.budget.make_first_grant(&mut self.core.peers[slot], &mut self.core.reactor);
+        link::start_session(self, slot);
+    }
+
+    pub(super) fn admit_connection(&mut self, incoming: Incoming) {
+        if let Some(slot) = self.sessions.dialler_of(&incoming) {
+            // The end of its last session may be waiting to be read.
+            link::drain(self, slot);
+            self.handle_link_events();
+        }
+        let known = self.sessions.dialler_of(&incoming);
+        let link = known.map(|slot| &self.core.peers[slot].link);
+        let Some(incoming) = incoming.screen(link, &mut self.core.reactor) else { return };
+        let resumed = known.filter(|_| link.is_some_and(|link| incoming.resumes(link)));
+        if let Some(slot) =
+            known.filter(|_| resumed.is_none() && link.is_some_and(|link| link.is_established()))
+        {
+            self.end_because(slot, ErrorKind::PeerLost, "gave up the session, and has started another");
+        }
+        let (is_new_client, session_id) = (incoming.is_client() && resumed.is_none(), incoming.session_id());
+        let slot = match resumed {
+            Some(slot) => slot,
+            None if is_new_client => self.add_peer(Route::Client, incoming.address().worker),
+            None => self.slot_for(incoming.address()),
+        };
+        let Core { peers, reactor, budget, .. } = &mut self.core;
+        budget.make_first_grant(&mut peers[slot], reactor);
+        if let Some((connection, joins_others)) = incoming.admit(&mut peers[slot].link, reactor) {
+            if is_new_client {
+                self.sessions.add_client(peers[slot].endpoint, session_id);
+            }
+            link::attach(self, slot, connection, joins_others);
+            self.check_accepts();
+        } else if is_new_client {
+            budget.end_grant(&mut peers.remove(slot));
+        }
+    }
+
+    #[cold]
+    pub(super) fn handle_link_events(&mut self) {
+        link::handle_events(self);
+        self.forget_departed();
+    }
+
+    fn forget_departed(&mut self) {
+        // A peer's messages must keep their source, which `connect` may yet be asked for.
+        self.sessions.forget_departed(&mut self.core, |endpoint, has_address| {
+            !self.active.is_idle(endpoint.slot()) || has_address && self.tagged.has_messages_from(endpoint)
+        });
+    }
+
+    pub(super) fn end_because(&mut self, slot: usize, kind: ErrorKind, what: &str) {
+        self.end(slot, self.core.peers[slot].link.error(kind, what), false);
+    }
+
+    /// Ends a session at once. Every operation that depends on it fails with `error`.
+    pub(super) fn end(&mut self, slot: usize, error: Error, peer_may_live: bool) {
+        self.guarded(|engine| engine.end_session(slot, error, peer_may_live));
+    }
+
+    fn end_session(&mut self, slot: usize, error: Error, peer_may_live: bool) {
+        let (core, outbound) = (&mut self.core, &mut self.outbound[slot]);
+        let Peer { endpoint, ref link, .. } = core.peers[slot];
+        let (is_expected, was_idle, is_orderly) =
+            (link.is_closing(), link.is_idle(), error.kind() == ErrorKind::Closed);
+        // A peer that is still alive also drops acknowledged messages that follow an unfinished one.
+        let has_lost_sends = outbound.would_lose_sends(core)
+            || (is_expected && error.kind() == ErrorKind::TimedOut)
+            || (peer_may_live && (outbound.has_transfers() || link.has_unacknowledged_sends()));
+        self.sessions.end(core, slot, !is_orderly || outbound.has_dropped_sends(), has_lost_sends);
+        core.peers[slot].link.close(error.clone(), &mut core.reactor);
+        outbound.end(core, &error);
+        core.wakeups.retain(&mut core.peers, |peer| peer.endpoint != endpoint);
+        core.budget.end_grant(&mut core.peers[slot]);
+        self.targets.set(slot, Target::new(slot));
+        self.tagged.reset_peer(slot);
+        // The peer may have updated a counter, and its notification may be lost with the link.
+        core.regions.wake_sleepers();
+        core.reactor.take_events(slot).into_iter().for_each(|change| self.on_lane_change(change));
+        if !is_orderly {
+            self.active.drop_behind_gap(slot);
+            self.tagged.drop_behind_gaps(&mut self.core, &self.inbound[slot], endpoint);
+        }
+        self.inbound[slot].ids().into_iter().for_each(|id| self.give_up(slot, id));
+        self.inbound.set(slot, Inbound::new(slot));
+        self.core.budget.announcements.end(&mut self.core.peers, &mut self.core.reactor, slot);
+        // An idle session has no operations, so a large job's many unused endpoints skip the scan.
+        if !was_idle {
+            let phases = [Phase::Sending, Phase::Calling, Phase::Posted, Phase::Fetching, Phase::Copying];
+            self.fail_all(&error, |op| op.status.source == endpoint && phases.contains(&op.phase));
+        }
+        self.core.reactor.note_activity();
+        if is_expected || is_orderly {
+            os::log!(debug, "{error}")
+        } else {
+            os::log!(warn, "{error}")
+        }
+        if !is_expected {
+            self.core.notify(if is_orderly { Notice::Closed(endpoint) } else { Notice::Failed(error) });
+        }
+    }
+
+    /// Starts to close an endpoint: what was accepted is delivered, and nothing new is taken.
+    pub fn begin_close(&mut self, endpoint: Endpoint) {
+        let Ok(slot) = self.core.open_slot(endpoint) else { return };
+        let peer = &mut self.core.peers[slot];
+        peer.link.begin_close();
+        peer.set_clear(false);
+        if !peer.link.is_established()
+            && !peer.link.has_committed(&self.core.reactor)
+            && !self.outbound[slot].has_messages()
+        {
+            return self.end_because(slot, ErrorKind::Closed, CLOSED_HERE);
+        }
+        self.guarded(|engine| {
+            engine.inbound[slot].ids().into_iter().for_each(|id| engine.decline(slot, id, Reason::Closing))
+        });
+        self.core.reactor.schedule_write(slot);
+    }
+
+    /// Whether an endpoint's close is over.
+    pub fn has_ended(&self, endpoint: Endpoint) -> bool {
+        self.core.peer(endpoint).is_none_or(|peer| !peer.link.is_closing())
+    }
+
+    pub fn is_all_closed(&self) -> bool {
+        self.core.peers.iter().all(|(_, peer)| !peer.link.is_closing())
+    }
+
+    /// Ends a closing endpoint now, and says whether all that was accepted for it was delivered.
+    pub fn finish_close(&mut self, endpoint: Endpoint) -> Result<()> {
+        let Ok(slot) = self.core.slot_of(endpoint) else { return Ok(()) };
+        if !self.has_ended(endpoint) {
+            self.end(slot, self.core.close_timed_out(slot), false);
+        }
+        if !self.core.peers[slot].link.has_ended() {
+            // Another session has begun since, and nothing here is the old one's any more.
+            return Ok(());
+        }
+        // No flush is to come for this session, and one in the next must not fail for it.
+        self.core.peers[slot].accesses = Accesses::default();
+        self.sessions.unpin(endpoint);
+        let loss = self.sessions.take_loss(&self.core, slot);
+        self.forget_departed();
+        loss.map_or(Ok(()), Err)
+    }
+
+    /// The endpoints that closing the worker concerns. From now on, new sessions are closed as they begin.
+    pub fn endpoints_to_close(&mut self) -> Vec<Endpoint> {
+        self.sessions.begin_closing(&self.core)
+    }
+
+    /// For a close just before the exit: ends the sessions that wait only for the peer to answer their goodbye.
+    pub fn stop_awaiting_goodbyes(&mut self) {
+        for slot in self.core.slots() {
+            let link = &mut self.core.peers[slot].link;
+            if link.is_closing()
+                && !self.outbound[slot].has_messages()
+                && link.has_handed_over(&mut self.core.reactor)
+            {
+                self.end_because(slot, ErrorKind::Closed, CLOSED_HERE);
+            }
+        }
+    }
+
+    /// Stops everything. No user's buffer is touched after this.
+    pub fn shut(&mut self) {
+        self.core.reactor.stop_connecting();
+        let phases = [Phase::Copying, Phase::Watching, Phase::Waiting, Phase::Running];
+        self.fail_all(&Error::new(ErrorKind::Closed, "the worker was closed"), |op| {
+            phases.contains(&op.phase)
+        });
+        for slot in self.core.slots() {
+            if !self.core.peers[slot].link.has_ended() {
+                self.end_because(slot, ErrorKind::Closed, CLOSED_HERE);
+            }
+        }
+        self.core.reactor.stop_devices();
+    }
+}

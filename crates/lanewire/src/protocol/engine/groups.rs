@@ -1,0 +1,97 @@
+//! A group's control messages go to its listener, also while the program computes.
+
+use std::{mem, sync::Arc};
+
+use super::Engine;
+use crate::{
+    memory::{Source, Span},
+    message::{Endpoint, Envelope, Level, Pattern, Status},
+    protocol::{
+        ops::OpId,
+        tagged::{Sink, Topic},
+    },
+    wire::collective::CONTROL,
+};
+
+/// A group, as the engine sees it.
+pub trait GroupListener: Send + Sync {
+    /// Takes a control message. It runs no user's code.
+    fn on_control(&self, engine: &mut Engine, status: Status, bytes: &[u8]);
+}
+
+/// The receives of control messages that are under way. Each counts as a task.
+#[derive(Default)]
+pub struct ControlReceives(Vec<(OpId, Arc<dyn GroupListener>)>);
+
+impl Engine {
+    /// Gives a group the control messages on its channel and its `split_topic`, those that wait included.
+    pub fn add_group(&mut self, channel: u32, split_topic: Option<Topic>, listener: Arc<dyn GroupListener>) {
+        self.tagged.add_group(&mut self.core, &mut self.inbound, channel, split_topic, listener);
+    }
+
+    /// Keeps the messages of unknown groups until [`end_split`](Self::end_split).
+    pub fn begin_split(&mut self) {
+        self.tagged.begin_split();
+    }
+
+    pub fn end_split(&mut self) {
+        self.tagged.end_split(&mut self.core, &mut self.inbound);
+    }
+
+    /// Drops the data of a group's collectives from this number on, now and whenever more comes.
+    pub fn discard_collectives(&mut self, channel: u32, from: u64) {
+        self.tagged.discard_collectives(&mut self.core, &mut self.inbound, channel, from);
+    }
+
+    /// The data that waits on a group's channel.
+    pub fn unmatched_data(&self, channel: u32) -> impl Iterator<Item = Status> {
+        let all = self.tagged.unmatched().iter().map(|arrival| arrival.status);
+        all.filter(move |status| status.channel == channel && status.tag < CONTROL)
+    }
+
+    /// Gives the listeners the control messages that have come.
+    #[inline]
+    pub fn read_group_control(&mut self) {
+        if self.tagged.has_control() || !self.control_receives.0.is_empty() {
+            read_control(self);
+        }
+    }
+
+    /// Sends a control message, so that the peer's service thread sees it if its program computes. A peer that has gone
+    /// needs none, so errors are ignored.
+    #[allow(unsafe_code)]
+    pub fn send_group_control(&mut self, to: Endpoint, (channel, tag): Topic, bytes: &Arc<[u8]>) {
+        let envelope = Envelope { channel, ..Envelope::tag(tag) };
+        if envelope.send_now(self, to, Source::of(bytes)) {
+            self.core.peers[to.slot()].link.wake_peer();
+        } else if !self.sessions.is_closing() {
+            // SAFETY: the operation keeps the bytes until it has ended, and a send only reads them.
+            let source = unsafe { Span::new(bytes.as_ptr().cast_mut(), bytes.len()) };
+            // A peer whose confirmation is awaited gets woken.
+            let op = envelope.level(Level::Delivered).start_send(self, to, source);
+            self.adopt(op, Some(Box::new(bytes.clone())));
+        }
+    }
+}
+
+#[cold]
+fn read_control(engine: &mut Engine) {
+    for (Status { tag, source, channel, .. }, listener) in engine.tagged.take_control(&mut engine.core) {
+        let pattern = Pattern { tag, mask: u64::MAX, source, channel };
+        if engine.tagged.find(&pattern).is_some() {
+            let op = engine.start_receive(&pattern, Sink::Allocate, None);
+            engine.control_receives.0.push((op, listener));
+            engine.core.add_task();
+        }
+    }
+    let done;
+    (done, engine.control_receives.0) =
+        mem::take(&mut engine.control_receives.0).into_iter().partition(|&(op, _)| engine.is_done(op));
+    for (op, listener) in done {
+        engine.core.remove_task();
+        let (_, bytes) = engine.core.ops.take_output(op);
+        if let Ok(status) = engine.collect(op) {
+            listener.on_control(engine, status, &bytes);
+        }
+    }
+}

@@ -1,0 +1,344 @@
+//! The sending side of messages and accesses.
+//!
+//! [`Outbound`] holds what one peer has yet to take. This file says how a send begins and how it ends, and `pump` does
+//! what lies between.
+
+mod close;
+mod direct;
+mod lease;
+mod outgoing;
+mod pump;
+mod queue;
+mod rdma;
+
+use std::{collections::VecDeque, mem};
+
+pub use direct::{send_buffered, send_unbuffered};
+use foldhash::HashMap;
+pub use lease::Lease;
+use outgoing::Stage;
+pub use outgoing::{Outgoing, SourceGuard};
+use queue::SendQueue;
+pub use rdma::RdmaAccess;
+
+use super::{
+    core::Core,
+    ops::{Notice, OnComplete, Phase},
+    peer::{Peer, cost},
+};
+use crate::{
+    error::{Error, ErrorKind, Result},
+    memory::{Source, Span},
+    message::{Flow, Level},
+    os,
+    wire::frame::{Header, Kind, Quota, Reason},
+};
+
+/// An active message with a longer payload is announced, so that its handler can choose a buffer or refuse it.
+pub const LARGE: usize = 64 << 10;
+/// The most gets and chunked puts that may be under way to one peer. Later ones wait in order.
+pub const MAX_OPEN: usize = 256;
+/// An access with a bulky target layout waits until fewer than this many are under way.
+pub const MAX_OPEN_BULKY: usize = 4;
+
+/// The send queues and the unfinished transfers for one peer.
+#[derive(Default)]
+pub struct Outbound {
+    slot: usize,
+    queue: SendQueue,
+    /// Answers to gets. They bypass `queue`, whose head may be a flush that waits for the peer's answers. Otherwise two
+    /// peers that flush each other would deadlock.
+    answers: SendQueue,
+    /// Gets without their answer, and puts that are under way in chunks or slices.
+    open: usize,
+    /// Messages that have started, by id.
+    transfers: HashMap<u64, Outgoing>,
+    /// The eager message whose chunks must go before the next message starts.
+    pushing: Option<u64>,
+    /// Transfers that take turns to send chunks. One that has ended is skipped.
+    streaming: VecDeque<u64>,
+    /// Accesses whose RDMA operation has ended, and that go on as frames at the head of the queue.
+    returned: Vec<u64>,
+    last_id: u64,
+    /// The id up to which the queue has been searched for replies that may pass it.
+    searched_id: u64,
+    /// The memory that copies take.
+    copied: usize,
+    /// Whether the link was full when it was last tried.
+    is_blocked: bool,
+    /// Whether a send gave up waiting and was copied, and none has started since.
+    is_stalled: bool,
+    /// The link's position up to which the peer had read when it said goodbye.
+    taken: u64,
+    /// Whether the peer closed without taking a send that had completed.
+    has_dropped_sends: bool,
+}
+
+impl Outbound {
+    pub fn new(slot: usize) -> Self {
+        Self { slot, ..Self::default() }
+    }
+
+    pub fn has_messages(&self) -> bool {
+        !self.queue.is_empty() || !self.transfers.is_empty() || !self.answers.is_empty() || self.open != 0
+    }
+
+    /// Whether a new message would overtake nothing.
+    pub fn is_in_step(&self) -> bool {
+        self.queue.is_empty() && self.pushing.is_none()
+    }
+
+    #[cfg(any(test, feature = "fake-link"))]
+    pub fn copied(&self) -> usize {
+        self.copied
+    }
+
+    pub fn has_transfers(&self) -> bool {
+        !self.transfers.is_empty()
+    }
+
+    /// Whether a payload of this length may be copied. An empty queue takes a copy of any length.
+    pub fn has_room(&self, core: &Core, len: usize) -> bool {
+        self.copied == 0 || self.copied + Outgoing::weight(len) <= core.config().send_queue.0
+    }
+
+    /// For a send or a put that never waits, and so may have to be copied whole.
+    pub fn check_copy(core: &Core, len: usize) -> Result<()> {
+        let limit = core.config().max_allocation.0;
+        if len <= limit.max(core.config().send_queue.0) {
+            return Ok(());
+        }
+        let text = format!(
+            "cannot copy {len} bytes (LANEWIRE_MAX_ALLOCATION is {limit}); use a call that waits, or a request"
+        );
+        Err(Error::new(ErrorKind::Limit, text))
+    }
+
+    /// Gives a message its id and its place in a queue, and sends nothing yet.
+    pub fn enqueue(&mut self, core: &mut Core, mut message: Outgoing) {
+        let weight = Outgoing::weight(message.source.len());
+        self.copied += if message.is_copied() { weight } else { 0 };
+        // An access that may use RDMA reserves an id for its shape, in case it falls back to frames.
+        self.last_id += 1 + u64::from(matches!(message.guard, Some(SourceGuard::Rdma(_))));
+        message.id = self.last_id;
+        message.op.inspect(|&op| core.ops[op].transfer = message.id);
+        match message.header.kind {
+            Kind::Answer => return self.answers.push_back(message),
+            Kind::Reply => core.peers[self.slot].replies.add(weight),
+            _ => {}
+        }
+        self.queue.push_back(message);
+    }
+
+    /// Queues a message, and sends what can go.
+    #[inline]
+    pub fn start(&mut self, core: &mut Core, message: Outgoing) {
+        let op = message.op.filter(|_| !message.is_copied()).map(|op| core.ops.id(op));
+        self.enqueue(core, message);
+        self.pump_new(core);
+        // Waiting for room is cheaper than a copy, unless the wait is known to be long.
+        if let Some(op) = op.filter(|&op| self.is_stalled && core.ops.phase(op) == Phase::Sending) {
+            self.copy_if_short(core, op.index());
+        }
+    }
+
+    fn pump_new(&mut self, core: &mut Core) {
+        core.peers[self.slot].set_clear(false);
+        if self.pump(core) {
+            core.reactor.schedule_write(self.slot);
+        }
+    }
+
+    /// Starts a copy of a message. Only a reply is taken when the queue is full: handlers are held back instead.
+    pub fn start_copy(&mut self, core: &mut Core, header: Header, payload: Source<'_>) -> Result<Flow> {
+        if header.kind != Kind::Reply {
+            Self::check_copy(core, payload.len())?;
+            if !self.has_room(core, payload.len()) {
+                return Ok(Flow::Full);
+            }
+        }
+        self.start(core, Outgoing::copied(header, payload)?);
+        Ok(Flow::Accepted)
+    }
+
+    /// Completes a short send that cannot leave yet, by copying it, if the queue of copies has room.
+    pub fn copy_if_short(&mut self, core: &mut Core, op: usize) {
+        let (id, slot) = (core.ops[op].transfer, self.slot);
+        let Some(len) = self.find(id).map(|message| message.source.len()) else { return };
+        let (has_room, link) = (self.has_room(core, len), &mut core.peers[slot].link);
+        // A send to a peer that has never been reached must be there to report it if the peer cannot be.
+        let may_copy = has_room && link.is_open() && len <= link.eager_limit();
+        let is_local =
+            |message: &&mut Outgoing| message.level == Level::Local && message.stage != Stage::InRdma;
+        let Some(message) = self.find(id).filter(is_local).filter(|_| may_copy) else { return };
+        if mem::take(&mut message.is_lent) {
+            link.give_back(id);
+        }
+        if message.copy() {
+            message.op = None;
+            self.is_stalled |= message.stage == Stage::Queued;
+            self.copied += Outgoing::weight(len);
+            core.complete(op);
+        }
+    }
+
+    fn find(&mut self, id: u64) -> Option<&mut Outgoing> {
+        self.queue.find(id).or_else(|| self.transfers.get_mut(&id)).or_else(|| self.answers.find_reply(id))
+    }
+
+    /// Takes a message that has left the queues out of their counts.
+    fn discount(&mut self, peer: &mut Peer, message: &Outgoing) {
+        let weight = Outgoing::weight(message.source.len());
+        self.copied -= if message.is_copied() { weight } else { 0 };
+        if message.header.kind == Kind::Reply {
+            peer.replies.remove(weight);
+        }
+    }
+
+    /// Removes a message from the send queues and their counts. Nothing reads its buffer after this.
+    pub fn retire(&mut self, core: &mut Core, id: u64) -> Option<Outgoing> {
+        self.pushing.take_if(|pushing| *pushing == id);
+        let message = (self.transfers.remove(&id).or_else(|| self.queue.remove(id)))
+            .or_else(|| self.answers.find_reply(id).is_some().then(|| self.answers.remove(id))?)?;
+        let peer = &mut core.peers[self.slot];
+        self.discount(peer, &message);
+        // A peer that answers what was never asked has lowered the count already.
+        self.open = self.open.saturating_sub(usize::from(message.is_open));
+        if message.is_lent {
+            peer.link.give_back(id);
+        }
+        // This may have unblocked other messages, or the goodbye.
+        if !self.queue.is_empty() || !peer.is_clear_for(0) {
+            core.reactor.schedule_write(self.slot);
+        }
+        match message.stage {
+            Stage::InRdma => self.abandon_rdma(core, id),
+            Stage::Announced => self.close_announcement(core),
+            _ => {}
+        }
+        core.check_replies(self.slot);
+        Some(message)
+    }
+
+    /// The send of a call or a get is only its first half. A put's notice follows it, under the same operation.
+    pub fn complete_send(&mut self, core: &mut Core, op: Option<usize>) {
+        let Some(op) = op.filter(|&op| core.ops[op].phase == Phase::Sending) else { return };
+        let Some(&OnComplete::Notice(notice)) = core.ops[op].on_complete() else { return core.complete(op) };
+        core.ops[op].extra().on_complete = Some(OnComplete::Noticed);
+        self.enqueue(core, Outgoing::new(notice.header(), Span::EMPTY, notice.level, Some(op)));
+        self.pump_new(core);
+    }
+
+    pub fn withdraw(&mut self, core: &mut Core, id: u64) {
+        let stage = self.retire(core, id).map(|message| message.stage);
+        if matches!(stage, Some(Stage::Announced | Stage::Flowing | Stage::OfferedForRead)) {
+            core.send_control(self.slot, Kind::Abort, [id, 0]);
+        }
+    }
+
+    pub fn cancel(&mut self, core: &mut Core, id: u64) {
+        let Some(message) = self.find(id) else { return };
+        match message.stage {
+            Stage::Queued if !message.has_begun => self.on_decline(core, id, Reason::Cancelled),
+            // Only the receiver knows whether it has matched, so it decides. A copy must not complete it first.
+            Stage::Announced => {
+                message.level = message.level.max(Level::Delivered);
+                core.send_control(self.slot, Kind::Cancel, [id, 0]);
+            }
+            _ => {}
+        }
+    }
+
+    pub fn on_accept(&mut self, core: &mut Core, id: u64, len: u64) {
+        if let Some(message) = self.transfers.get_mut(&id).filter(|message| message.stage == Stage::Announced)
+        {
+            (message.stage, message.wanted) = (Stage::Flowing, message.wanted.min(len as usize));
+            self.streaming.push_back(id);
+            self.close_announcement(core);
+            core.reactor.schedule_write(self.slot);
+        }
+    }
+
+    pub fn on_done(&mut self, core: &mut Core, id: u64) {
+        let stage = self.transfers.get(&id).map(|message| message.stage);
+        if matches!(stage, Some(Stage::Unconfirmed | Stage::OfferedForRead)) {
+            let op = self.retire(core, id).and_then(|message| message.op);
+            self.complete_send(core, op);
+        }
+    }
+
+    pub fn on_decline(&mut self, core: &mut Core, id: u64, reason: Reason) {
+        // A put that had completed names no transfer.
+        if id == 0 {
+            return self.defer_failure(core, core.refusal(self.slot, reason, 0));
+        }
+        let Some(mut message) = self.retire(core, id) else { return };
+        // The peer's RDMA access to the buffer must end before the operation completes.
+        message.guard = None;
+        let (error, is_put) =
+            (core.refusal(self.slot, reason, message.header.aux), message.header.kind == Kind::Put);
+        if matches!(message.stage, Stage::Flowing | Stage::OfferedForRead) {
+            core.send_control(self.slot, Kind::Abort, [id, 0]);
+        }
+        if is_put && message.op.is_none_or(|op| core.ops[op].is_disowned()) {
+            self.defer_failure(core, error.clone());
+        }
+        if let Some(op) = message.op {
+            core.fail(op, error);
+        } else if !is_put {
+            os::log!(warn, "a message was not delivered: {error}");
+            match reason {
+                Reason::Closing => self.has_dropped_sends = true,
+                _ => core.notify(Notice::Failed(error)),
+            }
+        }
+    }
+
+    /// Reports the refusal of a put that no operation waits for, now and again by the next flush.
+    fn defer_failure(&self, core: &mut Core, error: Error) {
+        core.peers[self.slot].accesses.keep_failure(error.clone());
+        core.notify(Notice::Failed(error));
+    }
+
+    /// Counts an access that is made outside these queues, so that a flush waits for it.
+    pub fn open_access(&mut self) {
+        self.open += 1;
+    }
+
+    /// Counts one open access fewer, which may let a later one start.
+    pub fn close_access(&mut self, core: &mut Core) {
+        self.open = self.open.saturating_sub(1);
+        let peer = &core.peers[self.slot];
+        if !peer.is_clear_for(0) && !peer.link.has_ended() {
+            core.reactor.schedule_write(self.slot);
+        }
+    }
+
+    pub fn on_credit_recall(&mut self, core: &mut Core, kept: usize) {
+        let Peer { credits, link, .. } = &mut core.peers[self.slot];
+        // Two senders would otherwise take the same credit from each other for ever, each before it is spent.
+        let next =
+            self.queue.front().map(|message| message.source.len()).filter(|&len| len <= link.eager_limit());
+        let amount = credits.release_above(kept.max(next.map_or(0, cost)));
+        core.send_quota(self.slot, Quota::ReturnCredit, amount);
+    }
+
+    pub fn on_granted_announcements(&mut self, core: &mut Core, amount: usize) {
+        core.peers[self.slot].announced_to.grant(amount);
+        self.return_unused_announcements(core);
+        core.reactor.schedule_write(self.slot);
+    }
+
+    fn close_announcement(&mut self, core: &mut Core) {
+        core.peers[self.slot].announced_to.close();
+        self.return_unused_announcements(core);
+    }
+
+    /// True if there were any to return.
+    #[inline]
+    fn return_unused_announcements(&self, core: &mut Core) -> bool {
+        let unused =
+            self.queue.is_empty().then(|| core.peers[self.slot].announced_to.take_unused()).flatten();
+        unused.map(|amount| core.send_quota(self.slot, Quota::ReturnAnnouncements, amount)).is_some()
+    }
+}

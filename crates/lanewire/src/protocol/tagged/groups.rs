@@ -1,0 +1,235 @@
+//! The channels that users cannot name, one for each group. Control messages on them go to the group's listener, also
+//! while the program computes, and messages that nobody will ever receive are dropped.
+
+use std::{mem, sync::Arc};
+
+use foldhash::HashMap;
+
+use super::{Inbounds, Tagged, matching::Arrival};
+use crate::{
+    message::Status,
+    protocol::{
+        core::Core,
+        receive::{Body, Owner},
+    },
+    wire::{
+        collective::{CONTROL, MAX_CONTROL_LEN, distance},
+        frame::Reason,
+    },
+};
+
+/// The channels from here on are the library's. The first is that of the whole job's group.
+pub const FIRST_RESERVED: u32 = 1 << 16;
+/// This many groups that the program has dropped are kept, to answer slower members.
+const LINGERING: usize = 64;
+
+/// A channel and a tag.
+pub type Topic = (u32, u64);
+
+struct Group<L: ?Sized> {
+    listener: Arc<L>,
+    /// Where another member reports that the split which made this group has failed.
+    split_topic: Option<Topic>,
+    /// The first of its collectives whose data is dropped.
+    failed_from: Option<u64>,
+    order: u64,
+}
+
+impl<L: ?Sized> Group<L> {
+    /// Whether the program holds no handle of it, and no collective is under way.
+    fn is_dropped(&self) -> bool {
+        Arc::strong_count(&self.listener) == 1
+    }
+}
+
+/// The groups that own the reserved channels, and their pending control messages.
+pub struct Groups<L: ?Sized> {
+    /// By channel.
+    groups: HashMap<u32, Group<L>>,
+    /// The channels of the groups, by their `split_topic`.
+    split_topics: HashMap<Topic, u32>,
+    /// Dropped groups are forgotten when there are this many in all.
+    sweep_at: usize,
+    /// How many splits are under way. The groups that they make may get messages before they are known here.
+    splits: usize,
+    /// Whether a message may wait for a group that is not known.
+    has_orphans: bool,
+    /// The control messages among the unmatched messages. Together they count as one task.
+    unread: Vec<Status>,
+}
+
+impl<L: ?Sized> Groups<L> {
+    pub fn new() -> Self {
+        let (groups, split_topics, unread) = Default::default();
+        Self { groups, split_topics, sweep_at: 0, splits: 0, has_orphans: false, unread }
+    }
+
+    fn note(&mut self, core: &mut Core, status: Status) {
+        if self.group_of(&status).is_none() {
+            self.has_orphans = true;
+        } else if status.tag >= CONTROL && self.is_wanted(&status) {
+            if self.unread.is_empty() {
+                core.add_task();
+            }
+            self.unread.push(status);
+        }
+    }
+
+    fn take_unread(&mut self, core: &mut Core) -> Vec<Status> {
+        if !self.unread.is_empty() {
+            core.remove_task();
+        }
+        mem::take(&mut self.unread)
+    }
+
+    fn group_of(&self, &Status { channel, tag, .. }: &Status) -> Option<&Group<L>> {
+        let is_split_failure = tag > CONTROL;
+        self.groups.get(if is_split_failure { self.split_topics.get(&(channel, tag))? } else { &channel })
+    }
+
+    fn is_wanted(&self, status: &Status) -> bool {
+        let is_whole = |channel| self.groups.get(channel).is_some_and(|group| group.failed_from.is_none());
+        match self.group_of(status) {
+            _ if status.tag >= CONTROL && status.len > MAX_CONTROL_LEN => false,
+            Some(_) if status.tag >= CONTROL => true,
+            Some(group) if group.is_dropped() => false,
+            Some(group) => group.failed_from.is_none_or(|from| from != 0 && distance(status.tag, from) < 0),
+            None if self.splits != 0 => true,
+            // Until the parent's own failure report has been read, its split may yet be started here.
+            None if status.tag > CONTROL => is_whole(&status.channel),
+            None => status.channel == FIRST_RESERVED,
+        }
+    }
+
+    fn forget_dropped_groups(&mut self) {
+        let mut dropped: Vec<_> = self
+            .groups
+            .iter()
+            .filter(|(_, group)| group.is_dropped())
+            .map(|(&id, group)| (group.order, id))
+            .collect();
+        dropped.sort_unstable();
+        for (_, channel) in dropped.iter().rev().skip(LINGERING) {
+            if let Some(split_topic) = self.groups.remove(channel).and_then(|group| group.split_topic) {
+                self.split_topics.remove(&split_topic);
+            }
+        }
+        (self.sweep_at, self.has_orphans) = (2 * self.groups.len().max(LINGERING), true);
+    }
+}
+
+impl<L: ?Sized> Tagged<L> {
+    /// Gives the message back, unless it is to be dropped.
+    #[inline(always)]
+    pub(super) fn screen(
+        &mut self,
+        core: &mut Core,
+        inbound: &mut Inbounds,
+        arrival: Arrival,
+    ) -> Option<Arrival> {
+        if arrival.status.channel < FIRST_RESERVED {
+            Some(arrival)
+        } else {
+            self.screen_reserved(core, inbound, arrival)
+        }
+    }
+
+    #[inline(never)]
+    fn screen_reserved(
+        &mut self,
+        core: &mut Core,
+        inbound: &mut Inbounds,
+        arrival: Arrival,
+    ) -> Option<Arrival> {
+        if self.is_unwanted(inbound, &arrival) {
+            throw_away(core, inbound, arrival);
+            return None;
+        }
+        self.groups.note(core, arrival.status);
+        Some(arrival)
+    }
+
+    /// Whether to drop a message. An unwanted announcement stays until its sender withdraws it, as declining it would
+    /// hide the real cause of the send's failure.
+    fn is_unwanted(&self, inbound: &Inbounds, Arrival { status, body, .. }: &Arrival) -> bool {
+        // No sender withdraws a control message, so one that is announced is declined.
+        let may_go = |id| {
+            status.tag >= CONTROL || inbound[status.source.slot()].get(id).is_some_and(|it| it.is_flowing())
+        };
+        !self.groups.is_wanted(status) && if let &Body::Transfer(id) = body { may_go(id) } else { true }
+    }
+
+    /// Gives a group the control messages on its channel and its `split_topic`, those that wait included.
+    pub fn add_group(
+        &mut self,
+        core: &mut Core,
+        inbound: &mut Inbounds,
+        channel: u32,
+        split_topic: Option<Topic>,
+        listener: Arc<L>,
+    ) {
+        let (order, groups) = (self.tick(), &mut self.groups);
+        if groups.groups.len() >= groups.sweep_at {
+            groups.forget_dropped_groups();
+        }
+        groups.groups.insert(channel, Group { listener, split_topic, failed_from: None, order });
+        groups.split_topics.extend(split_topic.map(|split_topic| (split_topic, channel)));
+        if groups.has_orphans {
+            self.screen_again(core, inbound);
+        }
+    }
+
+    /// Keeps the messages of unknown groups until [`end_split`](Self::end_split).
+    pub fn begin_split(&mut self) {
+        self.groups.splits += 1;
+    }
+
+    pub fn end_split(&mut self, core: &mut Core, inbound: &mut Inbounds) {
+        self.groups.splits -= 1;
+        if self.groups.splits == 0 && self.groups.has_orphans {
+            self.screen_again(core, inbound);
+        }
+    }
+
+    /// Drops the data of a group's collectives from this number on, now and whenever more comes.
+    pub fn discard_collectives(&mut self, core: &mut Core, inbound: &mut Inbounds, channel: u32, from: u64) {
+        if let Some(group) = self.groups.groups.get_mut(&channel) {
+            group.failed_from = Some(from);
+        }
+        self.screen_again(core, inbound);
+    }
+
+    fn screen_again(&mut self, core: &mut Core, inbound: &mut Inbounds) {
+        self.groups.has_orphans = false;
+        self.groups.take_unread(core);
+        let reserved = self.unmatched.iter().filter(|arrival| arrival.status.channel >= FIRST_RESERVED);
+        let found: Vec<_> = reserved.map(|it| (it.order, it.status, self.is_unwanted(inbound, it))).collect();
+        for (order, status, is_unwanted) in found {
+            if !is_unwanted {
+                self.groups.note(core, status);
+            } else if let Some(position) = self.unmatched.position_of(order) {
+                throw_away(core, inbound, self.unmatched.take(position));
+            }
+        }
+    }
+
+    #[inline]
+    pub fn has_control(&self) -> bool {
+        !self.groups.unread.is_empty()
+    }
+
+    /// The control messages that have come since this was last asked, with their listeners.
+    pub fn take_control(&mut self, core: &mut Core) -> Vec<(Status, Arc<L>)> {
+        let unread = self.groups.take_unread(core).into_iter();
+        unread.filter_map(|status| Some((status, self.groups.group_of(&status)?.listener.clone()))).collect()
+    }
+}
+
+fn throw_away(core: &mut Core, inbound: &mut Inbounds, Arrival { status, body, is_charged, .. }: Arrival) {
+    core.budget.refund(status.len, is_charged);
+    if let Body::Transfer(id) = body {
+        let inbound = &mut inbound[status.source.slot()];
+        inbound.redirect(core, id).into_iter().for_each(|transfer| transfer.discard(Owner::Nobody));
+        inbound.decline(core, id, Reason::Refused);
+    }
+}

@@ -1,0 +1,166 @@
+//! Keeps a sender that stops in the middle of a long message from blocking the receives that take any source.
+//!
+//! Such a receive gives the message back and takes another sender's. Later ones pass the stalled sender over while
+//! others have a message for them. Each sender's own messages still match in order.
+
+use std::{mem, time::Duration};
+
+use super::{FIRST_RESERVED, Inbounds, Tagged};
+use crate::{
+    link::Review,
+    message::{Endpoint, Pattern},
+    protocol::{
+        core::Core,
+        ops::{Op, Phase},
+        peer::Peer,
+        receive::Body,
+    },
+    wire::frame::Kind,
+};
+
+/// A sender from which nothing comes between two checks counts as stalled.
+const CHECK_INTERVAL: Duration = Duration::from_millis(250);
+
+/// What is known of one sender's progress.
+#[derive(Default)]
+pub struct Sender {
+    /// The last of its transfers that a receive stopped waiting for, or 0.
+    stalled_on: u64,
+    /// The link's read position when it was last pinged.
+    pinged_at: Option<u64>,
+}
+
+impl Sender {
+    /// True if the stall is new.
+    pub fn note_stall(&mut self, transfer: u64) -> bool {
+        mem::replace(&mut self.stalled_on, transfer) != transfer
+    }
+
+    fn has_ignored_ping(&self, peer: &Peer) -> bool {
+        self.pinged_at.is_some() && self.pinged_at == peer.link.read_position() && peer.has_incoming
+    }
+}
+
+/// Raw receives keep their match, as MPI's rules have no way to undo one.
+fn may_change_sender(op: &Op) -> bool {
+    let is_claim = op.order == 0;
+    op.phase == Phase::Receiving
+        && op.pattern.source == Endpoint::ANY
+        && op.pattern.channel < FIRST_RESERVED
+        && !is_claim
+        && !op.is_raw()
+}
+
+/// For a receive whose payload has been asked for.
+#[inline]
+pub fn watch(core: &mut Core, index: usize) {
+    if may_change_sender(&core.ops[index]) {
+        core.reactor.timers.review_after(Review::StalledTransfers, || CHECK_INTERVAL);
+    }
+}
+
+impl<L: ?Sized> Tagged<L> {
+    /// Whether a receive has given up waiting for one of a sender's messages, which is still unfinished. With
+    /// `or_pinged`, a ping without an answer counts too.
+    fn is_stalled(&self, core: &Core, inbound: &Inbounds, source: Endpoint, or_pinged: bool) -> bool {
+        core.peer(source).is_some_and(|peer| {
+            let sender = &self.senders[source.slot()];
+            inbound[source.slot()].get(sender.stalled_on).is_some()
+                || (or_pinged && sender.has_ignored_ping(peer))
+        })
+    }
+
+    /// Senders often stop together, as when their host does. All with an unfinished message count as stalled until they
+    /// answer, or a receive would wait for each in turn.
+    fn ping_unfinished_senders(&mut self, core: &mut Core) {
+        for (slot, peer) in &mut core.peers {
+            if peer.has_incoming && !self.senders[slot].has_ignored_ping(peer) {
+                self.senders[slot].pinged_at = peer.link.read_position();
+                // No transfer has the id 0, so the answer completes nothing.
+                peer.send_control(&mut core.reactor, Kind::Confirm, [0, 0]);
+                peer.wake_after_control(&mut core.reactor);
+            }
+        }
+    }
+
+    /// A receive that times out in the middle of a message counts as a stall of its sender.
+    pub fn before_timeout(&mut self, core: &mut Core, index: usize) {
+        let op = &core.ops[index];
+        if may_change_sender(op) && self.senders[op.status.source.slot()].note_stall(op.transfer) {
+            self.ping_unfinished_senders(core);
+        }
+    }
+
+    /// The position of the message to take, given that of the oldest that matches.
+    #[inline]
+    pub(super) fn pass_over_stalled(
+        &mut self,
+        core: &Core,
+        inbound: &Inbounds,
+        pattern: &Pattern,
+        oldest: usize,
+    ) -> usize {
+        let arrival = self.unmatched.at(oldest);
+        let (source, is_unfinished) = (arrival.status.source, matches!(arrival.body, Body::Transfer(_)));
+        if is_unfinished && pattern.source == Endpoint::ANY && self.is_stalled(core, inbound, source, true) {
+            // The answer of a sender that was pinged may just not have been read yet.
+            let mut find = |or_pinged| self.find_unstalled(core, inbound, pattern, or_pinged);
+            return find(true).or_else(|| find(false)).unwrap_or(oldest);
+        }
+        oldest
+    }
+
+    #[cold]
+    fn find_unstalled(
+        &mut self,
+        core: &Core,
+        inbound: &Inbounds,
+        pattern: &Pattern,
+        or_pinged: bool,
+    ) -> Option<usize> {
+        // This search also puts the messages that were given back in order.
+        self.unmatched.find(pattern)?;
+        let mut matching = self.unmatched.iter().filter(|it| pattern.matches(&it.status));
+        let order = matching.find(|it| !self.is_stalled(core, inbound, it.status.source, or_pinged))?.order;
+        drop(matching);
+        self.unmatched.position_of(order)
+    }
+
+    pub fn check_stalled_transfers(&mut self, core: &mut Core, inbound: &mut Inbounds) {
+        let mut has_pinged = false;
+        for index in core.ops.indexes() {
+            let op = &core.ops[index];
+            let (slot, id) = (op.status.source.slot(), op.transfer);
+            if may_change_sender(op)
+                && inbound[slot]
+                    .get_mut(id)
+                    .is_some_and(|it| it.has_stalled_at(core.peers[slot].link.read_position()))
+            {
+                // Senders that have answered since the last check must stay eligible, so they are asked once for each
+                // stall.
+                if self.senders[slot].note_stall(id) && !mem::replace(&mut has_pinged, true) {
+                    self.ping_unfinished_senders(core);
+                }
+                self.change_sender(core, inbound, index);
+            }
+            watch(core, index);
+        }
+    }
+
+    fn change_sender(&mut self, core: &mut Core, inbound: &mut Inbounds, index: usize) {
+        let op = &core.ops[index];
+        let (status, room) = (op.status, if op.allocates { usize::MAX } else { op.sink.len() });
+        let Some(other) = self.find_unstalled(core, inbound, &op.pattern, true) else { return };
+        let Some(transfer) = inbound[status.source.slot()].get_mut(op.transfer) else { return };
+        // No other receive may have taken a later message of the sender, which would then have overtaken this one.
+        let later = core.peers[status.source.slot()].counters.messages_received() - transfer.number();
+        let waiting =
+            self.unmatched.sent_by(status.source).filter(|arrival| arrival.order > op.arrival).count();
+        let keeps_order = op.order == self.last_receive || later == waiting as u64;
+        // A transfer that has stalled is not being read by RDMA, so its buffer may be replaced.
+        if keeps_order && status.len.max(self.unmatched.at(other).status.len) <= room && transfer.allocate() {
+            self.withdraw(core, inbound, index);
+            self.repost(core, inbound, index);
+        }
+    }
+}
