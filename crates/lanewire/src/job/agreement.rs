@@ -8,17 +8,21 @@
 use std::mem;
 
 use super::{
-    call::{describe, difference},
     element_type::{ElementType, name_of},
     group::Members,
     ledger::CollectiveId,
 };
 use crate::{
     error::Error,
+    memory::Operation,
     message::{Endpoint, Status},
     protocol::Engine,
     wire::{
-        collective::{CONTROL, Call, CollectiveKind, ControlMessage, Record, Signature, data_tag, distance},
+        collective::{
+            CONTROL, Call,
+            CollectiveKind::{self, *},
+            ControlMessage, Record, Signature, data_tag, distance,
+        },
         encode,
     },
 };
@@ -92,8 +96,7 @@ impl Members {
             let mut other = Call { signature: Signature(status.data), ..own.call };
             // A message of these collectives carries the whole array, unless it is an empty one that was
             // added to check agreement.
-            let is_tree =
-                matches!(other.signature.kind(), Some(CollectiveKind::Broadcast | CollectiveKind::Reduce));
+            let is_tree = matches!(other.signature.kind(), Some(Broadcast | Reduce));
             if is_tree && status.len != 0 {
                 other.len = status.len as u64;
             }
@@ -157,4 +160,52 @@ impl Members {
         };
         Error::invalid(format!("the ranks disagree on the {text}")).with_peer(self.endpoints[rank])
     }
+}
+
+/// The name of the first argument on which two calls disagree, if any.
+fn difference(ours: &Call, theirs: &Call) -> Option<&'static str> {
+    let (own, other) = (ours.signature, theirs.signature);
+    Some(match own.kind() {
+        _ if own.kind() != other.kind() => "kind",
+        _ if own.operation() != other.operation() => "operation",
+        _ if own.root() != other.root() => "root",
+        _ if own.element() != other.element() && own.element() != 0 && other.element() != 0 => "element type",
+        _ if ours.len != theirs.len => "length",
+        _ if ours.detail == theirs.detail => return None,
+        Some(Allgather) => "counts",
+        Some(Exchange) => "halo",
+        _ if ours.detail >> 32 != theirs.detail >> 32 => "root",
+        _ => "size of an element",
+    })
+}
+
+/// Describes a call for an error. Its length and its detail are shown only if they are `what` differs, as a
+/// call that was rebuilt from a signature lacks them.
+fn describe(call: &Call, what: &str, own_type: Option<&ElementType>) -> String {
+    let Some(kind) = call.signature.kind() else { return "an unknown collective".into() };
+    let (signature, mut arguments) = (call.signature, Vec::new());
+    if matches!(kind, Reduce | Allreduce) {
+        let operation = Operation::ALL.get(usize::from(signature.operation()));
+        arguments.push(operation.map_or("a function".into(), |it| {
+            format!("{it:?}").to_lowercase().replace("logical", "logical_")
+        }));
+    }
+    if matches!(kind, Broadcast | Reduce) {
+        let is_cut = signature.root() == Signature::LAST_ROOT;
+        let root = signature.root().max(if is_cut { (call.detail >> 32) as usize } else { 0 });
+        arguments.push(format!("root {root}"));
+    }
+    if !matches!(kind, Barrier | Split | Torus | Exchange) {
+        let before =
+            if signature.is_type_passed_on() { "plain bytes that another rank gives as " } else { "" };
+        arguments.push(format!("{before}{:.80}", name_of(signature.element(), u32::MAX, own_type)));
+    }
+    arguments.extend(match what {
+        "length" => Some(format!("{} bytes", call.len)),
+        "counts" => Some(format!("counts with the digest {:x}", call.detail)),
+        "halo" => Some(format!("the halo that collective {} made", call.detail.wrapping_add(1))),
+        "size of an element" => Some(format!("elements of {} bytes", call.detail as u32)),
+        _ => None,
+    });
+    if arguments.is_empty() { kind.name() } else { format!("{}({})", kind.name(), arguments.join(", ")) }
 }

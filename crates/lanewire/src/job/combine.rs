@@ -18,7 +18,7 @@ impl<T: Element, C: Fold<T>> Combine<T> for C {}
 /// The implementation of [`Combine`]. It cannot be named outside the crate, which seals that trait.
 pub trait Fold<T>: Send {
     #[doc(hidden)]
-    const IS_USER_DEFINED: bool;
+    const IS_USER_DEFINED: bool = false;
 
     #[doc(hidden)]
     fn check(&self) -> Result<()> {
@@ -52,8 +52,6 @@ unsafe fn zip<T>(left: *mut T, right: *const T, count: usize, combine: impl Fn(T
 }
 
 impl<T: Number> Fold<T> for Operation {
-    const IS_USER_DEFINED: bool = false;
-
     #[inline]
     fn check(&self) -> Result<()> {
         Operation::check(*self, T::TYPE)
@@ -97,8 +95,6 @@ impl<T: Element, F: Fn(T, T) -> T + Send> Fold<T> for F {
 pub struct Nothing;
 
 impl<T> Fold<T> for Nothing {
-    const IS_USER_DEFINED: bool = false;
-
     fn code(&self) -> u8 {
         0
     }

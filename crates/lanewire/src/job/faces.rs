@@ -144,6 +144,7 @@ impl Faces {
         // goes in reverse, awaited last.
         faces.sort_by_key(|face| face.peer == torus.peers()[torus.rank()]);
         let (grid, size) = (torus.grid(), torus.size());
+        // Every rank must decide alike, and the middle of a line of three sees both others.
         let connects_all = |at: usize| {
             grid.extents()[at] == size && lens[at] != 0 && size <= 2 + usize::from(grid.periodic()[at])
         };

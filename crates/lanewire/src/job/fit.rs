@@ -1,6 +1,6 @@
 //! Checks that the faces of a halo match those of the neighbours.
 
-use super::{Torus, call::mix};
+use super::{Torus, ledger::mix};
 use crate::error::{Error, Result};
 
 /// The shape of a rank's faces, which it sends to the other ranks when a halo is created.

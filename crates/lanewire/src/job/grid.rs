@@ -148,10 +148,9 @@ impl Grid {
         }
         // By host: its first process, and how many it has.
         let mut by_host = HashMap::<u64, (usize, usize)>::default();
-        hosts
-            .iter()
-            .enumerate()
-            .for_each(|(process, &host)| by_host.entry(host).or_insert((process, 0)).1 += 1);
+        for (process, &host) in hosts.iter().enumerate() {
+            by_host.entry(host).or_insert((process, 0)).1 += 1;
+        }
         let mut processes: Vec<_> = (0..hosts.len()).collect();
         if by_host.len() == hosts.len() {
             return Ok(processes);
@@ -159,8 +158,7 @@ impl Grid {
         processes.sort_by_key(|&process| by_host[&hosts[process]].0);
         // The hosts get consecutive blocks of the grid. If they have different numbers of processes, no block
         // size fits all, so several are tried.
-        let shares: Vec<_> = by_host.values().map(|&(_, count)| count).collect();
-        let largest = shares.iter().copied().max().unwrap_or(1);
+        let largest = by_host.values().map(|&(_, count)| count).max().unwrap_or(1);
         let volumes = divisors(self.size()).into_iter().filter(|&volume| volume <= largest);
         let placements = volumes.filter_map(|volume| self.best_block(0, volume)).map(|(_, block)| {
             let mut cells: Vec<_> = (0..self.size()).collect();

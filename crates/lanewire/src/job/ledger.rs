@@ -14,7 +14,7 @@
 
 use std::collections::VecDeque;
 
-use super::{call::mix, failure::Failure, halo_barrier::HaloBarrier};
+use super::{failure::Failure, halo_barrier::HaloBarrier};
 use crate::wire::collective::{Call, CollectiveKind, MAX_RECORDS, Record, Signature, data_tag};
 
 /// A series of halo exchanges may have no barrier, so the log keeps only this many of them.
@@ -174,4 +174,12 @@ impl Ledger {
         let end = self.log.partition_point(|record| record.number <= number);
         self.log.range(end.saturating_sub(MAX_RECORDS)..end).copied().collect()
     }
+}
+
+/// One step of a digest. It is a bijection of either argument, so calls that differ in one word get different
+/// digests.
+#[inline(always)]
+pub fn mix(digest: u64, word: u64) -> u64 {
+    let product = (digest ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    product ^ product >> 32
 }

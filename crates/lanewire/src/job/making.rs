@@ -123,7 +123,7 @@ impl Group {
             let (mut all, mut workspace) = (vec![0; own.len() * self.size()], Box::<Workspace>::default());
             workspace.script.reset(self.rank(), self.size());
             workspace.script.allgather(|rank| rank * size_of_val(&*own));
-            let ticket = self.members.begin(engine, kind, kind.call(element.code(), 0), false);
+            let id = self.members.begin(engine, kind, kind.call(element.code(), 0), false);
             let split =
                 (kind != CollectiveKind::Halo && !self.members.has_failed(engine, number)).then_some(number);
             if split.is_some() {
@@ -131,7 +131,7 @@ impl Group {
             }
             let buffers = Buffers { input: &own, output: ptr::from_mut(&mut *all) };
             // SAFETY: the task keeps both vectors, and reads them only once the runner has ended.
-            let runner = unsafe { Runner::new((ticket, element), Nothing, workspace, buffers, None) };
+            let runner = unsafe { Runner::new((id, element), Nothing, workspace, buffers, None) };
             let gather = Supervised::new(self.members.clone(), kind, number, runner);
             Ok(guard.launch(Making { gather, split, own, all, make: Some(make), made }, self.timeout))
         })

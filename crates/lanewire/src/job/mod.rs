@@ -1,7 +1,6 @@
 //! Jobs of ranks that were started together, their groups, and the collectives on those.
 
 mod agreement;
-mod call;
 mod cell;
 mod collectives;
 mod combine;
@@ -17,7 +16,6 @@ mod halo_barrier;
 mod launcher;
 mod ledger;
 mod making;
-mod roll_call;
 mod runner;
 mod script;
 mod split;

@@ -5,9 +5,8 @@ use std::ptr;
 
 use super::{
     ElementType, Group,
-    call::mix,
     combine::Fold,
-    ledger::CollectiveId,
+    ledger::{CollectiveId, mix},
     runner::{Buffers, Runner, Workspace},
     script::Script,
     supervised::Supervised,
@@ -40,13 +39,12 @@ enum Blocks {
 impl Blocks {
     fn new<T>(what: &str, len: usize, size: usize, counts: Option<&[usize]>) -> Result<Self> {
         let Some(counts) = counts else {
-            let uneven = || {
-                Error::invalid(format!("the {what} has {len} elements, which is no multiple of {size} ranks"))
-            };
-            return len
-                .is_multiple_of(size)
-                .then_some(Self::Equal(len / size * size_of::<T>()))
-                .ok_or_else(uneven);
+            if !len.is_multiple_of(size) {
+                return Err(Error::invalid(format!(
+                    "the {what} has {len} elements, which is no multiple of {size} ranks"
+                )));
+            }
+            return Ok(Self::Equal(len / size * size_of::<T>()));
         };
         let total = counts.iter().fold(0usize, |sum, &count| sum.saturating_add(count));
         if counts.len() != size || total != len {
@@ -204,12 +202,8 @@ impl Group {
     ) -> Result<()> {
         let (mut guard, buffers) = (worker.enter()?, Buffers { input, output: ptr::from_mut(output) });
         self.members.check_worker(guard.owner_state.id)?;
-        let mut workspace = guard
-            .owner_state
-            .workspace
-            .take()
-            .and_then(|kept| kept.downcast::<Workspace>().ok())
-            .unwrap_or_default();
+        let kept = guard.owner_state.workspace.take().and_then(|kept| kept.downcast::<Workspace>().ok());
+        let mut workspace = kept.unwrap_or_default();
         let begun = self.begin(&mut guard.engine, collective, buffers, &combiner, &mut workspace)?;
         let number = begun.0.number;
         // SAFETY: the task ends before the borrows do.

@@ -34,18 +34,13 @@ impl Group {
         }
         let (members, to_place, grid) = (self.members.clone(), grid.clone(), grid.clone());
         let pick = move |contributions: &[&[u64]]| {
-            if let Some(other) =
-                contributions.iter().position(|contribution| contribution[1..] != contributions[0][1..])
-            {
-                let [first, other] = [0, other].map(|rank| {
-                    format!("{} gives {}", members.name(&[rank]), describe(&contributions[rank][1..]))
-                });
-                return Err(Error::invalid(format!(
-                    "the ranks give different grids for a torus: {first}, but {other}"
-                )));
+            if let Some(other) = contributions.iter().position(|words| words[1..] != contributions[0][1..]) {
+                let gives =
+                    |rank| format!("{} gives {}", members.name(&[rank]), describe(&contributions[rank][1..]));
+                let grids = format!("{}, but {}", gives(0), gives(other));
+                return Err(Error::invalid(format!("the ranks give different grids for a torus: {grids}")));
             }
-            let places = to_place
-                .place(&contributions.iter().map(|contribution| contribution[0]).collect::<Vec<_>>())?;
+            let places = to_place.place(&contributions.iter().map(|words| words[0]).collect::<Vec<_>>())?;
             let mut ranks: Vec<_> = (0..places.len()).collect();
             ranks.sort_by_key(|&rank| places[rank]);
             Ok(ranks)

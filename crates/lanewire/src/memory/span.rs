@@ -42,6 +42,12 @@ pub struct Span {
 // SAFETY: whoever makes a span vouches for its memory on any thread.
 unsafe impl Send for Span {}
 
+impl Default for Span {
+    fn default() -> Self {
+        Self::EMPTY
+    }
+}
+
 impl Span {
     pub const EMPTY: Self =
         Self { base: ptr::dangling_mut(), len: 0, shape: None, kind: MemoryKind::Private };
@@ -141,14 +147,15 @@ impl Span {
         }
     }
 
+    #[inline(always)]
+    fn is_private_run(&self, from: usize, len: usize) -> bool {
+        self.shape.is_none() && self.kind == MemoryKind::Private && from <= self.len && len <= self.len - from
+    }
+
     /// Where the bytes from `from` on lie, if they are one run that nobody else uses.
     #[inline(always)]
     pub fn private_run(&self, from: usize, len: usize) -> Option<*const u8> {
-        let is_one = self.shape.is_none()
-            && self.kind == MemoryKind::Private
-            && from <= self.len
-            && len <= self.len - from;
-        is_one.then(|| self.base.wrapping_add(from).cast_const())
+        self.is_private_run(from, len).then(|| self.base.wrapping_add(from).cast_const())
     }
 
     /// Writes `bytes` from position `at` on. What does not fit is left out.
@@ -156,11 +163,7 @@ impl Span {
     pub fn write(&self, at: usize, bytes: View<'_>) {
         // SAFETY: the view is readable, and the span's maker vouched that nothing else uses a private target.
         unsafe {
-            if self.shape.is_none()
-                && self.kind == MemoryKind::Private
-                && at <= self.len
-                && bytes.len() <= self.len - at
-            {
+            if self.is_private_run(at, bytes.len()) {
                 bytes.copy_to(self.base.add(at))
             } else {
                 self.scatter(at, bytes.start(), bytes.len());

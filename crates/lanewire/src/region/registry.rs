@@ -6,7 +6,7 @@ use std::{
     collections::BTreeMap,
     ops::Range,
     sync::{
-        Arc, Mutex, PoisonError, RwLock, RwLockReadGuard,
+        Arc, PoisonError, RwLock, RwLockReadGuard,
         atomic::{AtomicBool, Ordering, fence},
     },
 };
@@ -19,6 +19,7 @@ use crate::{
     os::{
         fork::{Descriptor, Generation},
         poller::EventFd,
+        sync::{Mutex, lock},
         verbs::Access,
     },
     transport::verbs::Pin,
@@ -124,22 +125,21 @@ impl Registry {
     pub(super) unsafe fn pin(&self, start: *mut u8, len: usize) {
         // SAFETY: the caller vouches for the bytes.
         let pin = Arc::new(unsafe { Pin::new(start, len, Access::TARGET) });
-        self.pins.lock().unwrap_or_else(PoisonError::into_inner).insert(start.addr(), pin);
+        lock(&self.pins).insert(start.addr(), pin);
     }
 
     pub(super) fn unpin(&self, start: *mut u8) {
-        let pin = self.pins.lock().unwrap_or_else(PoisonError::into_inner).remove(&start.addr());
+        let pin = lock(&self.pins).remove(&start.addr());
         pin.inspect(|pin| pin.release());
     }
 
     /// The pin that starts nearest below or at an address. It is the only one that can contain the address.
     pub fn pin_at(&self, address: usize) -> Option<Arc<Pin>> {
-        let pins = self.pins.lock().unwrap_or_else(PoisonError::into_inner);
-        pins.range(..=address).next_back().map(|(_, pin)| pin.clone())
+        lock(&self.pins).range(..=address).next_back().map(|(_, pin)| pin.clone())
     }
 
     pub fn add_sleeper(&self, wake_fd: &Arc<EventFd>) {
-        let mut sleepers = self.sleepers.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut sleepers = lock(&self.sleepers);
         // An eventfd that only this list holds belonged to a worker that has closed.
         sleepers.retain(|other| !Arc::ptr_eq(other, wake_fd) && Arc::strong_count(other) > 1);
         sleepers.push(wake_fd.clone());
@@ -147,11 +147,7 @@ impl Registry {
 
     #[cold]
     pub fn wake_sleepers(&self) {
-        self.sleepers
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .drain(..)
-            .for_each(|wake_fd| wake_fd.notify());
+        lock(&self.sleepers).drain(..).for_each(|wake_fd| wake_fd.notify());
     }
 }
 

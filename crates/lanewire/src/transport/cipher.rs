@@ -2,7 +2,7 @@
 
 use ring::{
     aead::{AES_128_GCM, Aad, LessSafeKey, Nonce, UnboundKey},
-    hkdf::{HKDF_SHA256, KeyType, Prk, Salt},
+    hkdf::{HKDF_SHA256, Prk, Salt},
 };
 
 pub const TAG_LEN: usize = 16;
@@ -21,14 +21,6 @@ pub struct Secrets {
 #[derive(Clone)]
 pub struct Secret(Prk);
 
-struct TokenLen;
-
-impl KeyType for TokenLen {
-    fn len(&self) -> usize {
-        size_of::<u64>()
-    }
-}
-
 impl Secret {
     pub fn new(key: &[u8]) -> Self {
         Self(Salt::new(HKDF_SHA256, b"lanewire rail").extract(key))
@@ -37,9 +29,9 @@ impl Secret {
     /// The token that identifies this direction's UDP flow in its packets. An off-path attacker cannot guess
     /// it.
     pub fn token(&self) -> u64 {
-        let mut token = [0; 8];
-        self.0.expand(&[b"token"], TokenLen).and_then(|output| output.fill(&mut token)).expect(SHORT_OUTPUT);
-        u64::from_le_bytes(token)
+        let mut output = [0; 16];
+        self.0.expand(&[b"token"], &AES_128_GCM).and_then(|keys| keys.fill(&mut output)).expect(SHORT_OUTPUT);
+        u128::from_le_bytes(output) as u64
     }
 
     /// Derives the cipher for a purpose. Only one cipher per purpose may encrypt, or nonces would repeat, as

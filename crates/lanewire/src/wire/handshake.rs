@@ -58,21 +58,16 @@ pub fn read_head(bytes: &[u8]) -> Result<Option<Head>, Malformed> {
 }
 
 /// The first message. `worker` is the one that the dialler wants, or 0 for whichever owns the listener.
-pub struct Request<'a> {
+#[derive(Debug, PartialEq, Eq)]
+pub struct Request {
     pub worker: u64,
-    pub noise: &'a [u8],
+    /// Noise's first message: a public key and a tag.
+    pub noise: [u8; 48],
 }
 
-impl<'a> Request<'a> {
-    pub fn encode(&self) -> Vec<u8> {
-        [&self.worker.to_le_bytes()[..], self.noise].concat()
-    }
+wire_struct!(Request: worker, noise);
 
-    pub fn decode(bytes: &'a [u8]) -> Result<Self, Malformed> {
-        let mut input = Reader(bytes);
-        Ok(Self { worker: input.get()?, noise: input.0 })
-    }
-
+impl Request {
     /// What the handshake's keys are bound to.
     pub fn prologue(worker: u64) -> Vec<u8> {
         [&MAGIC[..], &VERSION.to_le_bytes(), &worker.to_le_bytes()].concat()

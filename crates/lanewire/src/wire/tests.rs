@@ -160,7 +160,7 @@ fn decode_as_everything(bytes: &[u8]) {
     if let Ok(Some(handshake::Head::Ours { len, .. })) = handshake::read_head(bytes) {
         assert!(len <= handshake::MAX_BODY);
     }
-    let _ = (Request::decode(bytes), decode::<Refusal>(bytes), decode::<CommitReply>(bytes));
+    let _ = (decode::<Request>(bytes), decode::<Refusal>(bytes), decode::<CommitReply>(bytes));
 }
 
 proptest! {

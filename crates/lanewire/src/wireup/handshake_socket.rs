@@ -16,7 +16,7 @@ use crate::{
     },
     wire::{
         Field, Malformed, VERSION, decode, encode,
-        handshake::{self, HEAD_LEN, HandshakeStep, Head, Refusal},
+        handshake::{self, HEAD_LEN, HandshakeStep, Head, Refusal, Request},
     },
 };
 
@@ -128,8 +128,11 @@ impl HandshakeSocket {
     }
 
     /// Holds the first message back until the socket has connected.
-    pub fn prepare(&mut self, step: HandshakeStep, body: &[u8]) {
-        self.outbound = handshake::envelope(step, body);
+    pub fn prepare_request(&mut self, worker: u64) -> Result<(), Fault> {
+        let noise = self.noise.seal(&[]).and_then(|sealed| sealed.try_into().ok());
+        let noise = noise.ok_or(Fault::new(ErrorKind::System, "cannot start the handshake"))?;
+        self.outbound = handshake::envelope(HandshakeStep::Request, &encode(&Request { worker, noise }));
+        Ok(())
     }
 
     pub fn is_connecting(&self) -> bool {

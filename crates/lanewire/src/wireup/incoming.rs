@@ -19,7 +19,10 @@ use crate::{
     error::ErrorKind,
     os::{self, mapping::Mapping, poller::Interest, socket::Socket},
     transport::{Resource, Transport, shm},
-    wire::handshake::{Commit, CommitReply, HandshakeStep, Refusal, Reply, Request, SessionPosition},
+    wire::{
+        decode,
+        handshake::{Commit, CommitReply, HandshakeStep, Refusal, Reply, Request, SessionPosition},
+    },
 };
 
 /// With this many handshakes in progress, each new one evicts the oldest that has not authenticated.
@@ -52,14 +55,14 @@ impl IncomingHandshake {
         // for the commit's.
         self.handshake.file = None;
         let Some(body) = body else { return Ok(()) };
-        let (request, address) = (Request::decode(&body)?, &own.info.address);
+        let (request, address) = (decode::<Request>(&body)?, &own.info.address);
         let secret = match (self.kind, &own.local.config.secret.0) {
             _ if request.worker == address.worker => &address.secret[..],
             (ListenerKind::Public(_), Some(secret)) if request.worker == 0 => secret.as_bytes(),
             _ => return Err(self.refuse(Refusal::OtherWorker)),
         };
         self.handshake.noise = Noise::new(SharedKey::from_secret(secret), request.worker, false);
-        self.handshake.noise.open(request.noise).ok_or_else(|| self.refuse(Refusal::Secret))?;
+        self.handshake.noise.open(&request.noise).ok_or_else(|| self.refuse(Refusal::Secret))?;
         self.is_answered = true;
         let reply = Reply { listener_port: self.kind.public_port(), info: own.info.clone() };
         self.handshake.send_sealed(HandshakeStep::Reply, &reply)

@@ -18,6 +18,9 @@ const PATTERN: &str = "Noise_NNpsk0_25519_ChaChaPoly_BLAKE2s";
 /// An upper bound on what Noise adds to a message: a public key and a tag.
 const OVERHEAD: usize = 64;
 
+/// Writes or reads one message, before or after the key exchange, and returns the length of the output.
+type Step<State> = fn(&mut State, &[u8], &mut [u8]) -> Result<usize, snow::Error>;
+
 #[derive(Clone, Copy)]
 pub struct SharedKey([u8; 32]);
 
@@ -49,30 +52,29 @@ impl Noise {
     }
 
     pub fn seal(&mut self, clear: &[u8]) -> Option<Vec<u8>> {
-        let mut sealed = vec![0; clear.len() + OVERHEAD];
-        let len = match self {
-            Self::Handshaking(state) => state.write_message(clear, &mut sealed),
-            Self::Keyed(keyed) => keyed.0.write_message(clear, &mut sealed),
-            Self::Failed => return None,
-        };
-        self.finish(sealed, len.ok()?)
+        self.process(clear, HandshakeState::write_message, TransportState::write_message)
     }
 
     pub fn open(&mut self, sealed: &[u8]) -> Option<Vec<u8>> {
-        let mut clear = vec![0; sealed.len()];
-        let len = match self {
-            Self::Handshaking(state) => state.read_message(sealed, &mut clear),
-            Self::Keyed(keyed) => keyed.0.read_message(sealed, &mut clear),
-            Self::Failed => return None,
-        };
-        self.finish(clear, len.ok()?)
+        self.process(sealed, HandshakeState::read_message, TransportState::read_message)
     }
 
     pub fn secrets(&self) -> Option<Secrets> {
         if let Self::Keyed(keyed) = self { Some(keyed.1.clone()) } else { None }
     }
 
-    fn finish(&mut self, mut bytes: Vec<u8>, len: usize) -> Option<Vec<u8>> {
+    fn process(
+        &mut self,
+        input: &[u8],
+        before: Step<HandshakeState>,
+        after: Step<TransportState>,
+    ) -> Option<Vec<u8>> {
+        let mut bytes = vec![0; input.len() + OVERHEAD];
+        let len = match self {
+            Self::Handshaking(state) => before(state, input, &mut bytes).ok()?,
+            Self::Keyed(keyed) => after(&mut keyed.0, input, &mut bytes).ok()?,
+            Self::Failed => return None,
+        };
         *self = match std::mem::replace(self, Self::Failed) {
             Self::Handshaking(mut state) if state.is_handshake_finished() => {
                 let (first, second) = state.dangerously_get_raw_split();

@@ -17,7 +17,7 @@ pub fn check(mut input: Input<'_>) {
                 assert_eq!(envelope(step, &vec![0; len])[..HEAD_LEN], bytes[..HEAD_LEN]);
             }
         }
-        1 => assert!(Request::decode(bytes).ok().is_none_or(|request| request.encode() == bytes)),
+        1 => round_trips(bytes, decode::<Request>, encode),
         2 => round_trips(bytes, decode::<Refusal>, encode),
         3 => round_trips(bytes, decode::<PeerInfo>, encode),
         4 => round_trips(bytes, decode::<Commit>, encode),
@@ -95,7 +95,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
     ];
     let mut seeds = vec![
         seed(0, envelope(HandshakeStep::Request, b"body")),
-        seed(1, Request { worker: 7, noise: &[1; 48] }.encode()),
+        seed(1, encode(&Request { worker: 7, noise: [1; 48] })),
         seed(2, encode(&Refusal::Limit("too many peers".into()))),
         seed(3, encode(&info())),
         seed(3, encode(&crowded)),

@@ -172,16 +172,11 @@ impl Flow {
             return false;
         };
         batch.bytes.clear();
-        Body { is_urgent: true, ack: None, data: None }.encode(
-            self.outbound_token,
-            self.next_number,
-            &mut batch.bytes,
-        );
+        let body = Body { is_urgent: true, ack: None, data: None };
+        body.encode(self.outbound_token, self.next_number, &mut batch.bytes);
         batch.bytes.resize(size - self.tag_len(), 0);
         batch.stride = size;
-        let number = self.finish(0, batch);
-        self.recovery
-            .on_sent(Sent { number, at: now, size: size as u32, content: PacketContent::Probe }, true);
+        self.finish(now, 0, batch, Some(PacketContent::Probe), true);
         true
     }
 
@@ -232,12 +227,7 @@ impl Flow {
                 is_last && (has_lost || 2 * load >= window || (from + len >= BULK && !next_is_held));
             self.write_fields(now, is_urgent, Some(position), batch);
             outbox.copy(position..position + len as u64, &mut batch.bytes);
-            let (number, content) =
-                (self.finish(from, batch), PacketContent::Data { position, len: len as u32 });
-            self.recovery.on_sent(
-                Sent { number, at: now, size: (batch.bytes.len() - from) as u32, content },
-                is_urgent,
-            );
+            self.finish(now, from, batch, Some(PacketContent::Data { position, len: len as u32 }), is_urgent);
             if is_last {
                 return Some((rest.start - fresh.start) as usize);
             }
@@ -254,14 +244,8 @@ impl Flow {
         }
         batch.bytes.clear();
         self.write_fields(now, is_ping, None, batch);
-        let number = self.finish(0, batch);
+        self.finish(now, 0, batch, is_ping.then_some(PacketContent::Ping), true);
         batch.stride = batch.bytes.len();
-        if is_ping {
-            self.recovery.on_sent(
-                Sent { number, at: now, size: batch.stride as u32, content: PacketContent::Ping },
-                true,
-            );
-        }
         Some(is_ping)
     }
 
@@ -279,16 +263,26 @@ impl Flow {
         body.encode(self.outbound_token, self.next_number, &mut batch.bytes);
     }
 
-    /// Ends the packet that starts at `from`, and gives its number.
-    #[inline]
-    fn finish(&mut self, from: usize, batch: &mut Batch) -> u64 {
+    /// Ends the packet that starts at `from`, and records it as in flight unless it is a bare acknowledgement.
+    #[inline(always)]
+    fn finish(
+        &mut self,
+        at: Instant,
+        from: usize,
+        batch: &mut Batch,
+        content: Option<PacketContent>,
+        is_urgent: bool,
+    ) {
         let len = batch.bytes.len() - from + self.tag_len();
         packet::set_len(&mut batch.bytes[from..], len);
         if let Some((cipher, _)) = &mut self.ciphers {
             cipher.seal(self.next_number, &mut batch.bytes, from + HEAD_LEN, HEAD_LEN);
         }
+        if let Some(content) = content {
+            self.recovery
+                .on_sent(Sent { number: self.next_number, at, size: len as u32, content }, is_urgent);
+        }
         self.next_number += 1;
-        self.next_number - 1
     }
 
     #[inline]

@@ -101,30 +101,24 @@ impl Pair {
     /// Carries each packet that `passes`, until all has arrived and the sender knows it.
     fn run(&mut self, mut passes: impl FnMut(&[u8]) -> bool) {
         for _ in 0..200_000 {
-            let (mut sent, now) = (0, self.now);
-            for packet in self.sender.send(now).iter().inspect(|_| sent += 1).filter(|packet| passes(packet))
-            {
-                self.receiver.receive(now, packet).unwrap();
-            }
+            let mut carry = |from: &mut Side, to: &mut Side, now| {
+                let packets = from.send(now);
+                packets
+                    .iter()
+                    .filter(|packet| passes(packet))
+                    .for_each(|packet| to.receive(now, packet).unwrap());
+                packets.len()
+            };
+            let mut sent = carry(&mut self.sender, &mut self.receiver, self.now);
             self.now += STEP;
-            for packet in
-                self.receiver.send(self.now).iter().inspect(|_| sent += 1).filter(|packet| passes(packet))
-            {
-                self.sender.receive(self.now, packet).unwrap();
-            }
+            sent += carry(&mut self.receiver, &mut self.sender, self.now);
             if self.sender.outbox.unacknowledged() == 0 {
                 assert!(self.receiver.taken == self.sender.written);
                 return;
             }
             if sent == 0 {
-                self.now = self
-                    .sender
-                    .flow
-                    .deadline()
-                    .into_iter()
-                    .chain(self.receiver.flow.deadline())
-                    .min()
-                    .expect("it hangs");
+                let deadlines = [&self.sender, &self.receiver].map(|side| side.flow.deadline());
+                self.now = deadlines.into_iter().flatten().min().expect("it hangs");
             }
         }
         panic!("it never ends");

@@ -1,12 +1,12 @@
 //! An RDMA device, as all workers of a context share it.
 
-use std::{
-    io,
-    sync::{Arc, Mutex, PoisonError},
-};
+use std::{io, sync::Arc};
 
 use super::{adapter::LOCKED_MEMORY, slots::Buffers};
-use crate::os::verbs::{Access, Device, locked_memory_limit};
+use crate::os::{
+    sync::{Mutex, lock},
+    verbs::{Access, Device, locked_memory_limit},
+};
 
 /// An RDMA device that is opened on first use, as most processes of a large host need few of its devices, or
 /// none.
@@ -29,7 +29,7 @@ impl Hardware {
     }
 
     pub fn device(&self) -> io::Result<Arc<Device>> {
-        let mut device = self.device.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut device = lock(&self.device);
         Ok(match &*device {
             Some(open) => open.clone(),
             None => device.insert(Arc::new(Device::open(&self.name)?)).clone(),

@@ -1,10 +1,13 @@
 //! Memory that is registered with each device when that first needs it.
 #![allow(unsafe_code)]
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use super::RdmaWork;
-use crate::os::verbs::{Access, Device, Keys, Registration};
+use crate::os::{
+    sync::{Mutex, lock},
+    verbs::{Access, Device, Keys, Registration},
+};
 
 /// A device, and its registration unless it refused.
 type DeviceRegistration = (Arc<Device>, Option<Registration>);
@@ -33,7 +36,7 @@ impl Pin {
 
     /// `None` if the memory cannot be registered, so that it must be copied.
     pub fn keys(&self, device: &Arc<Device>, work: &mut RdmaWork) -> Option<Keys> {
-        let mut guard = self.registrations.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut guard = lock(&self.registrations);
         let all = guard.as_mut().filter(|_| self.len != 0)?;
         let known = all.iter().position(|(of, _)| Arc::ptr_eq(of, device)).unwrap_or_else(|| {
             let start = std::ptr::with_exposed_provenance_mut(self.start);
@@ -55,10 +58,10 @@ impl Pin {
 
     /// Deregisters the memory, so that work requests with the old keys fail. The next use registers it again.
     pub fn renew(&self) {
-        self.registrations.lock().unwrap_or_else(PoisonError::into_inner).iter_mut().for_each(Vec::clear);
+        lock(&self.registrations).iter_mut().for_each(Vec::clear);
     }
 
     pub fn release(&self) {
-        *self.registrations.lock().unwrap_or_else(PoisonError::into_inner) = None;
+        *lock(&self.registrations) = None;
     }
 }

@@ -30,8 +30,9 @@ pub enum Purpose {
     ReadOffer(u64),
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub enum RdmaDirection {
+    #[default]
     Write,
     Read,
 }
@@ -62,6 +63,7 @@ impl Piece {
 /// One transfer by RDMA write or read. The local span must stay valid until the operation ends or is
 /// abandoned. If it is abandoned, each lane that [still uses the buffer](Self::touches_buffer) must be
 /// stopped.
+#[derive(Default)]
 pub struct RdmaOp {
     direction: RdmaDirection,
     local: Span,
@@ -109,20 +111,7 @@ impl RdmaOp {
             // valid.
             pins.push(Arc::new(unsafe { Pin::new(start, local.len(), access) }));
         }
-        let (placed, outstanding, direct, retries, issued) = Default::default();
-        Self {
-            direction,
-            local,
-            placed,
-            pins,
-            windows,
-            waiting,
-            outstanding,
-            direct,
-            retries,
-            has_failed: false,
-            issued,
-        }
+        Self { direction, local, pins, windows, waiting, ..Self::default() }
     }
 
     /// Maps the next `len` local bytes to `offset` in a remote window.

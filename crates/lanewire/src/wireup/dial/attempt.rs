@@ -7,7 +7,7 @@ use crate::{
     error::ErrorKind,
     os::{mapping::Mapping, poller::Interest, socket::Socket},
     transport::shm,
-    wire::handshake::{Commit, HandshakeStep, PeerInfo, Request, SessionPosition},
+    wire::handshake::{Commit, HandshakeStep, PeerInfo, SessionPosition},
     wireup::{
         Candidate, Path, Token,
         handshake_socket::{Fault, HandshakeSocket},
@@ -51,9 +51,7 @@ impl Attempt {
             _ => Socket::dial_unix(&unix_name(worker))?,
         };
         let mut handshake = HandshakeSocket::new(own, socket, Noise::new(key, worker, true));
-        let noise =
-            handshake.noise.seal(&[]).ok_or(Fault::new(ErrorKind::System, "cannot start the handshake"))?;
-        handshake.prepare(HandshakeStep::Request, &Request { worker, noise: &noise }.encode());
+        handshake.prepare_request(worker)?;
         handshake.send_prepared()?;
         let interest = if handshake.is_connecting() { Interest::ReadWrite } else { Interest::Read };
         own.poller.add(&handshake.socket, Token::Dial(name).bits(), interest)?;

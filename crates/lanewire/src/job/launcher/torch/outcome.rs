@@ -6,11 +6,12 @@
 
 use super::{
     damaged,
-    seal::{self, KEY_LEN, Seal, TAG_LEN},
+    seal::{self, KEY_LEN, Seal},
 };
 use crate::{
     error::{Error, ErrorKind, Result},
     job::launcher::{RankInfo, misconfigured},
+    transport::cipher::TAG_LEN,
     wire::{address::Address, decode_all, encode},
 };
 
@@ -23,7 +24,7 @@ const SEALED_KEY_LEN: usize = KEY_LEN + TAG_LEN;
 
 /// `seals` has the key for each rank from 1 on.
 pub fn pack(all: &[Address], seals: Vec<Seal>) -> Result<Vec<u8>> {
-    let (key, list) = (seal::random_key()?, all.iter().flat_map(encode).collect());
+    let (key, list) = (seal::random_key::<KEY_LEN>()?, all.iter().flat_map(encode).collect());
     let mut bytes = Vec::from((all.len() as u32).to_le_bytes());
     bytes.extend(seals.into_iter().flat_map(|seal| seal.close(Vec::from(key))));
     bytes.extend(Seal::new(&key).close(list));
@@ -61,7 +62,6 @@ fn unpack_success(bytes: &mut [u8], RankInfo { rank, size }: RankInfo, seal: &Se
     // came from another process.
     let key = seal
         .open(&mut keys[(rank - 1) * SEALED_KEY_LEN..][..SEALED_KEY_LEN])
-        .and_then(<[u8]>::first_chunk)
         .ok_or_else(|| misconfigured(format!("another process has joined with RANK={rank}")))?;
     let all = Seal::new(key).open(list).and_then(|list| decode_all(list).ok());
     all.filter(|all| all.len() == size).ok_or_else(|| damaged("the list of addresses"))

@@ -4,10 +4,6 @@
 //! the job has a secret, it is mixed into the keys too, so a writer to the store who lacks it cannot pose as
 //! a rank.
 
-use ring::{
-    aead::{AES_128_GCM, Aad, LessSafeKey, NONCE_LEN, Nonce, UnboundKey},
-    hkdf::{HKDF_SHA256, Salt},
-};
 use snow::{
     params::DHChoice,
     resolvers::{CryptoResolver, DefaultResolver},
@@ -17,11 +13,12 @@ use snow::{
 use crate::{
     error::{Error, Result},
     os,
+    transport::cipher::Secret,
 };
 
 pub type PublicKey = [u8; 32];
 pub const KEY_LEN: usize = 16;
-pub const TAG_LEN: usize = 16;
+const PURPOSE: &[u8] = b"store";
 
 pub struct KeyPair(Box<dyn Dh>);
 
@@ -32,7 +29,7 @@ pub struct Seals {
 }
 
 /// An AES-128-GCM key for one value. Sealing consumes the key, so its nonce can be fixed.
-pub struct Seal(LessSafeKey);
+pub struct Seal(Secret);
 
 impl KeyPair {
     pub fn fresh() -> Result<Self> {
@@ -55,37 +52,25 @@ impl KeyPair {
     pub fn agree(&self, theirs: &PublicKey, rank: usize, secret: Option<&str>) -> Seals {
         let mut shared = [0; 32];
         self.0.dh(theirs, &mut shared).expect("X25519 takes any 32 bytes");
-        let material = [&shared, secret.unwrap_or_default().as_bytes()].concat();
-        let root = Salt::new(HKDF_SHA256, b"lanewire store").extract(&material);
-        let seal = |direction: &[u8]| {
-            let info = [direction, &(rank as u64).to_le_bytes()];
-            Seal(LessSafeKey::new(
-                root.expand(&info, &AES_128_GCM).expect("HKDF gives far more than a key").into(),
-            ))
-        };
-        Seals { to_rank_0: seal(b"to"), from_rank_0: seal(b"from") }
+        let (rank, secret) = ((rank as u64).to_le_bytes(), secret.unwrap_or_default().as_bytes());
+        let seal = |direction| Seal::new(&[&shared[..], &rank, &[direction], secret].concat());
+        Seals { to_rank_0: seal(0), from_rank_0: seal(1) }
     }
 }
 
 impl Seal {
-    pub fn new(key: &[u8; KEY_LEN]) -> Self {
-        Self(LessSafeKey::new(UnboundKey::new(&AES_128_GCM, key).expect("the key has the cipher's length")))
+    pub fn new(key: &[u8]) -> Self {
+        Self(Secret::new(key))
     }
 
     pub fn close(self, mut bytes: Vec<u8>) -> Vec<u8> {
-        self.0
-            .seal_in_place_append_tag(nonce(), Aad::empty(), &mut bytes)
-            .expect("addresses are far shorter than AES-GCM allows");
+        self.0.cipher(PURPOSE).seal(0, &mut bytes, 0, 0);
         bytes
     }
 
     pub fn open<'a>(&self, sealed: &'a mut [u8]) -> Option<&'a [u8]> {
-        self.0.open_in_place(nonce(), Aad::empty(), sealed).ok().map(|clear| &*clear)
+        self.0.cipher(PURPOSE).open(0, &[], sealed)
     }
-}
-
-fn nonce() -> Nonce {
-    Nonce::assume_unique_for_key([0; NONCE_LEN])
 }
 
 pub fn random_key<const N: usize>() -> Result<[u8; N]> {
