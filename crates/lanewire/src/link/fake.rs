@@ -10,6 +10,8 @@ pub struct Outlet {
     /// The first word of each frame that the peer has not read.
     unread: Vec<u64>,
     position: u64,
+    /// How many frames the peer has sent.
+    pub(super) delivered: u64,
 }
 
 impl Outlet {
@@ -45,6 +47,9 @@ pub fn deliver<H, P: Protocol + Sink<H>>(
     frame: Frame<'_>,
     handlers: &mut H,
 ) -> bool {
+    if let super::Outlet::Fake(fake) = &mut protocol.link(slot).outlet {
+        fake.delivered += 1;
+    }
     let (source, mut consumed) = (protocol.link(slot).endpoint, Consumed::default());
     let outcome = protocol.on_frame(source, frame, handlers, &mut consumed, false);
     protocol.book(slot, consumed);

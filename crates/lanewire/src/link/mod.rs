@@ -172,6 +172,10 @@ impl Link {
 
     /// How much has been read, in the unit of the peer's [`write_position`](Self::write_position).
     pub fn read_position(&self) -> Option<u64> {
+        #[cfg(any(test, feature = "fake-link"))]
+        if let Outlet::Fake(fake) = &self.outlet {
+            return Some(fake.delivered);
+        }
         self.inlet.as_deref().map(|inlet| match inlet {
             Inlet::Ring(ring) => ring.frames(),
             Inlet::Stream(stream) => stream.intake.assembly.position,

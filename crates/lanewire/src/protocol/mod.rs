@@ -6,7 +6,7 @@
 //! - `engine` composes the others: it takes the user's calls, passes each frame to its part, and runs the turn.
 //! - `sessions` names peers. `tagged`, `active` and `rma` are the three kinds of communication.
 //! - `send` and `receive` move payloads of any kind.
-//! - `core` is what all of those work on: the table of `ops`, the `budget`, and each `peer` with its link.
+//! - `core` is what all of those work on: the `budget`, the table of `ops`, and each `peer` with its link.
 
 mod active;
 mod budget;

@@ -327,11 +327,4 @@ impl Run {
 }
 
 #[cfg(all(test, not(loom)))]
-proptest::proptest! {
-    #![proptest_config(crate::os::seeded(300))]
-
-    #[test]
-    fn no_sequence_of_frames_breaks_the_engine(script in proptest::collection::vec(proptest::num::u8::ANY, 0..3000)) {
-        check(&script);
-    }
-}
+mod tests;

@@ -250,20 +250,29 @@ impl Outbound {
     }
 
     pub fn on_accept(&mut self, core: &mut Core, id: u64, len: u64) {
-        if let Some(message) = self.transfers.get_mut(&id).filter(|message| message.stage == Stage::Announced)
-        {
-            (message.stage, message.wanted) = (Stage::Flowing, message.wanted.min(len as usize));
-            self.streaming.push_back(id);
-            self.close_announcement(core);
-            core.reactor.schedule_write(self.slot);
+        let Some(message) = self.transfers.get_mut(&id).filter(|it| it.stage == Stage::Announced) else {
+            return;
+        };
+        message.wanted = message.wanted.min(len as usize);
+        // A receiver that wants no bytes has finished, and may close before it would see a request to confirm that.
+        if message.wanted == 0 {
+            return self.finish(core, id);
         }
+        message.stage = Stage::Flowing;
+        self.streaming.push_back(id);
+        self.close_announcement(core);
+        core.reactor.schedule_write(self.slot);
+    }
+
+    fn finish(&mut self, core: &mut Core, id: u64) {
+        let op = self.retire(core, id).and_then(|message| message.op);
+        self.complete_send(core, op);
     }
 
     pub fn on_done(&mut self, core: &mut Core, id: u64) {
         let stage = self.transfers.get(&id).map(|message| message.stage);
         if matches!(stage, Some(Stage::Unconfirmed | Stage::OfferedForRead)) {
-            let op = self.retire(core, id).and_then(|message| message.op);
-            self.complete_send(core, op);
+            self.finish(core, id);
         }
     }
 
