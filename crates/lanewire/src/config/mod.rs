@@ -117,7 +117,7 @@ settings! {
     max_allocation: Bytes, from usize, default "16G",
         "The longest payload for which the library itself allocates a buffer, and the largest region that it allocates.";
     spin: Duration, from Duration, default "200us",
-        "How long a blocking call polls without result before it sleeps. While sleeps keep ending soon, this grows up to 16-fold. A shared worker's driver polls as long, without the growth.";
+        "How long a blocking call polls without result before it sleeps. While sleeps keep ending soon, this grows up to 16-fold. A shared worker's driver and the provider's blocking reads poll as long, without the growth.";
 }
 
 fn variable(name: &str) -> String {
