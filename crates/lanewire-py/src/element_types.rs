@@ -13,6 +13,7 @@ use pyo3::{
 use crate::{
     arguments::with_number,
     buffers::{BufferAccess, HeldBuffer},
+    calls::call_package,
     lock,
 };
 
@@ -31,8 +32,7 @@ pub fn element_type(object: &Bound<'_, PyAny>) -> PyResult<ElementType> {
     if let Some((_, known)) = lock(&CACHE).iter().rev().find(|(other, _)| other.is(&dtype)) {
         return Ok(known.clone());
     }
-    let name: String =
-        object.py().import("lanewire._dtypes")?.call_method1("name_of_dtype", (&dtype,))?.extract()?;
+    let name: String = call_package!(object.py(), _dtypes.name_of_dtype(&dtype))?.extract()?;
     let (element, mut types) = (ElementType::named(&name), lock(&CACHE));
     let oldest = (types.len() == CACHE_SIZE).then(|| types.remove(0));
     types.push((dtype.unbind(), element.clone()));
@@ -45,7 +45,7 @@ pub fn element_type(object: &Bound<'_, PyAny>) -> PyResult<ElementType> {
 #[cold]
 fn of_format(object: &Bound<'_, PyAny>) -> PyResult<ElementType> {
     let py = object.py();
-    match py.import("lanewire._dtypes")?.call_method1("name_of_format", (object,)) {
+    match call_package!(py, _dtypes.name_of_format(object)) {
         Ok(name) => {
             Ok(name.extract::<Option<String>>()?.map_or(ElementType::BYTES, |name| ElementType::named(&name)))
         }

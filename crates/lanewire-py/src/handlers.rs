@@ -14,12 +14,12 @@ use pyo3::{
     exceptions::PyTypeError,
     intern,
     prelude::*,
-    sync::PyOnceLock,
     types::{PyBytes, PyTuple, PyWeakrefReference},
 };
 
 use crate::{
     buffers::{HeldBuffer, Memory},
+    calls::{call, call_package},
     error::{CallError, Result, exception_of},
     events::{Event, EventQueue, PayloadLocation},
     large_messages::{PlacementCallback, place},
@@ -112,7 +112,6 @@ pub fn queue_message(events: &EventQueue, handler: u16, message: ActiveMessage<'
 }
 
 fn run_event(worker: &Bound<'_, Worker>, permit: Option<Permit>, event: Event) -> Result<()> {
-    static SPAWN: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
     let py = worker.py();
     let (key, argument) = match event {
         Event::Message { handler, source, args, location, token } => {
@@ -146,11 +145,11 @@ fn run_event(worker: &Bound<'_, Worker>, permit: Option<Permit>, event: Event) -
         }
     };
     let Some(function) = worker.get().callbacks.bind(py).get_item(key)? else { return Ok(()) };
-    let is_running = function.call1((&argument,)).and_then(|returned| {
+    let is_running = call(&function, (&argument,)).and_then(|returned| {
         // The coroutine of an `async def` becomes a task. A returned `Request` has no frame, and needs no task.
         let is_coroutine = !returned.is_none() && returned.hasattr(intern!(py, "cr_frame"))?;
         if is_coroutine {
-            SPAWN.import(py, "lanewire._asyncio", "spawn")?.call1((worker, returned, &argument))?;
+            call_package!(py, _asyncio.spawn(worker, returned, &argument))?;
         }
         Ok(is_coroutine)
     });

@@ -7,6 +7,7 @@ use pyo3::{prelude::*, types::PyBytes};
 use crate::{
     arguments::parts_of,
     buffers::{BufferAccess, HeldBuffer},
+    calls::call,
     context::Context,
     error::Result,
     events::EventQueue,
@@ -81,7 +82,7 @@ impl Job {
     ) -> Result<Py<Self>> {
         let (context, mut raised) = (Context::or_default(py, context)?, None);
         let exchange = |own: &[u8]| {
-            Python::attach(|py| concatenate(&allgather.bind(py).call1((PyBytes::new(py, own),))?)).map_err(
+            Python::attach(|py| concatenate(&call(allgather.bind(py), (PyBytes::new(py, own),))?)).map_err(
                 |error| {
                     raised = Some(error);
                     "it raised an exception".into()

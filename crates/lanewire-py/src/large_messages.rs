@@ -21,6 +21,7 @@ use pyo3::{
 
 use crate::{
     buffers::{BufferAccess, HeldBuffer},
+    calls::call,
     error::{CallError, Result},
     events::{Event, EventQueue},
     lock,
@@ -69,7 +70,7 @@ impl PlacementCallback {
         let (source, nbytes) = (message.source(), message.payload_len());
         let (args, is_refused) = (PyTuple::new(py, message.args())?.unbind(), AtomicBool::new(false));
         let message_object = Bound::new(py, LargeMessage { source, args, nbytes, is_refused })?;
-        let buffer = self.function.bind(py).call1((&message_object,))?;
+        let buffer = call(self.function.bind(py), (&message_object,))?;
         if message_object.get().is_refused.load(Ordering::Relaxed) {
             return Ok(Placement::refuse());
         }

@@ -8,6 +8,7 @@
 mod arguments;
 mod atomics;
 mod buffers;
+mod calls;
 mod claim;
 mod collective_call;
 mod collectives;

@@ -15,6 +15,7 @@ use pyo3::prelude::*;
 
 use crate::{
     buffers::release_dropped,
+    calls::call_package,
     error::{CallError, Result},
     large_messages, lock,
     shared_worker::{SharedWorker, WorkerOrJob},
@@ -46,7 +47,7 @@ pub fn close_at_exit(py: Python<'_>, shared: &Arc<SharedWorker>) {
     drop(workers);
     let prepared_for = lock(&EXIT_PREPARED_FOR).replace(shared.generation);
     if prepared_for != Some(shared.generation)
-        && let Err(error) = py.import("lanewire._exit").and_then(|module| module.call_method0("prepare"))
+        && let Err(error) = call_package!(py, _exit.prepare())
     {
         error.write_unraisable(py, None);
     }

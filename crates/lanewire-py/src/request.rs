@@ -11,13 +11,13 @@ use pyo3::{
     IntoPyObjectExt, PyTraverseError, PyVisit,
     exceptions::PyStopIteration,
     prelude::*,
-    sync::PyOnceLock,
     types::{PyGenericAlias, PyType},
 };
 
 use crate::{
     arguments,
     buffers::release_dropped,
+    calls::call_package,
     error::{CallError, Result},
     events::Event,
     large_messages,
@@ -281,12 +281,10 @@ impl Request {
     /// The task sleeps on a future that only tells it when to poll again. The result stays with the worker until the
     /// task runs, so a task that is cancelled in between has consumed no message.
     fn __next__(&self, py: Python<'_>) -> CallResult {
-        static FUTURE_FOR: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
         if self.result.get().is_none()
             && !self.shared().with_state(py, |state| Ok(state.poll(self.id, false)))?
         {
-            let future = (FUTURE_FOR.import(py, "lanewire._asyncio", "future_for"))
-                .and_then(|future_for| future_for.call1((&self.worker, self.id)));
+            let future = call_package!(py, _asyncio.future_for(&self.worker, self.id));
             return Ok(future.inspect_err(|_| self.withdraw(py, true))?.unbind());
         }
         Err(PyStopIteration::new_err((self.result(py)?,)).into())

@@ -120,3 +120,33 @@ def test_an_idle_peer_that_is_stopped_does_not_delay_the_exit():
         server.send_signal(signal.SIGSTOP)
         until(lambda: is_stopped(server))
         assert client.communicate("\n") == ("", "")
+
+
+@pytest.mark.parametrize(
+    "enter",
+    [
+        "worker.on_message(1, stay); worker.call(peer, 1)",
+        "worker.send(peer, 1, SimpleNamespace(__dlpack__=0, __dlpack_device__=stay))",
+    ],
+    ids=["handler", "DLPack"],
+)
+def test_a_daemon_thread_may_be_in_python_code_that_lanewire_called(enter):
+    """CPython ends such a thread by unwinding its stack, which would abort the process in a Rust frame."""
+    program = """
+        import threading
+        from types import SimpleNamespace
+        class SlowToFinalise:
+            def __del__(self, sleep=time.sleep):
+                sleep(0.2)
+        def stay(*_):
+            is_inside.set()
+            while True:
+                time.sleep(0.001)
+        worker, is_inside = lanewire.Context().worker(), threading.Event()
+        peer = worker.connect(worker.address)
+        threading.Thread(target=exec, args=(sys.argv[1], globals()), daemon=True).start()
+        is_inside.wait()
+        sys.modules["slow"] = SlowToFinalise()
+    """
+    with python(program, enter) as process:
+        assert output_of(process) == ""

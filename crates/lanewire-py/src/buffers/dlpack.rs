@@ -7,12 +7,13 @@ use std::{
     slice,
 };
 
-use pyo3::{exceptions::PyBufferError, ffi, prelude::*, sync::PyOnceLock, types::PyCapsule};
+use pyo3::{exceptions::PyBufferError, ffi, prelude::*, types::PyCapsule};
 
 use super::{
     export::{Export, ExportHandle, NumberKind},
     strides::Strides,
 };
+use crate::calls::call_package;
 
 const VERSIONED: &CStr = c"dltensor_versioned";
 const UNVERSIONED: &CStr = c"dltensor";
@@ -84,9 +85,8 @@ impl Drop for ManagedTensor {
 }
 
 pub fn export(object: &Bound<'_, PyAny>) -> PyResult<Export> {
-    static CAPSULE_OF: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
     let (capsule, move_guard): (Bound<'_, PyCapsule>, Option<Py<PyAny>>) =
-        CAPSULE_OF.import(object.py(), "lanewire._dlpack", "capsule_of")?.call1((object,))?.extract()?;
+        call_package!(object.py(), _dlpack.capsule_of(object))?.extract()?;
     let (tensor, is_read_only, managed_tensor) = if capsule.is_valid_checked(Some(VERSIONED)) {
         let pointer = capsule.pointer_checked(Some(VERSIONED))?;
         // SAFETY: every version starts with its number.

@@ -3,12 +3,15 @@
 //! An export of a NumPy array keeps the array's base alive, but does not stop `resize(refcheck=False)`, the sharing
 //! of a tensor behind it, or the closing of an `mmap`.
 
+use std::sync::OnceLock;
+
 use pyo3::{
     intern,
     prelude::*,
-    sync::PyOnceLock,
-    types::{PyByteArray, PyBytes, PyMemoryView, PyType, PyWeakrefReference},
+    types::{PyByteArray, PyBytes, PyMemoryView, PyWeakrefReference},
 };
+
+use crate::calls::{call_package, import};
 
 /// The longest chain of views that is followed.
 const MAX_VIEWS: usize = 64;
@@ -24,8 +27,7 @@ pub fn move_guard(object: &Bound<'_, PyAny>, address: usize) -> PyResult<Option<
 }
 
 fn guard_base(mut object: Bound<'_, PyAny>, address: usize) -> PyResult<Option<Py<PyAny>>> {
-    static PICKLE_BUFFER: PyOnceLock<Py<PyType>> = PyOnceLock::new();
-    static GUARD_OWNER: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    static PICKLE_BUFFER: OnceLock<Py<PyAny>> = OnceLock::new();
     let py = object.py();
     for _ in 0..MAX_VIEWS {
         if object.is_instance_of::<PyBytes>() {
@@ -42,13 +44,10 @@ fn guard_base(mut object: Bound<'_, PyAny>, address: usize) -> PyResult<Option<P
                 return Ok(PyWeakrefReference::new(&object).ok().map(|weak| weak.into_any().unbind()));
             }
             Some(base) => base,
-            None if object.is_exact_instance(PICKLE_BUFFER.import(py, "pickle", "PickleBuffer")?) => {
+            None if object.is_exact_instance(import(py, &PICKLE_BUFFER, "pickle", "PickleBuffer")?) => {
                 PyMemoryView::from(&object)?.into_any()
             }
-            None => {
-                let guard_owner = GUARD_OWNER.import(py, "lanewire._dlpack", "guard_owner")?;
-                return Ok(Some(guard_owner.call1((&object, address))?.unbind()));
-            }
+            None => return Ok(Some(call_package!(py, _dlpack.guard_owner(&object, address))?.unbind())),
         };
     }
     Ok(None)

@@ -8,11 +8,9 @@ use std::{
 
 use lanewire::NumberType;
 use pyo3::{
-    conversion::FromPyObjectOwned,
     exceptions::{PyBufferError, PyTypeError},
     ffi, intern,
     prelude::*,
-    sync::PyOnceLock,
     types::{PyByteArray, PyBytes, PyMemoryView},
 };
 
@@ -20,6 +18,7 @@ use super::{
     export::{Export, ExportHandle, NumberKind},
     strides::Strides,
 };
+use crate::calls::call_package;
 
 /// Keeps its object from being freed or resized. Dropping it needs the GIL.
 pub struct View(ffi::Py_buffer);
@@ -92,7 +91,9 @@ fn get_buffer(object: &Bound<'_, PyAny>, flags: c_int) -> PyResult<Export> {
     // SAFETY: the view keeps its exporter alive. For a `PickleBuffer`, that is the object inside it.
     let exporter = unsafe { Borrowed::from_ptr_or_opt(object.py(), view.obj) };
     let (is_read_only, _handle) = (view.readonly != 0, ExportHandle::View(View(view)));
-    if has_pointers || is_record && call_records_module::<bool>("has_hidden_objects", object)? {
+    if has_pointers
+        || is_record && call_package!(object.py(), _records.has_hidden_objects(object))?.is_truthy()?
+    {
         return Err(holds_objects());
     }
     let export = Export { start, len, item_size, strides, number, is_read_only, _handle };
@@ -119,7 +120,8 @@ fn is_cast_of_fields(memoryview: &Bound<'_, PyAny>) -> PyResult<bool> {
 /// A NumPy view of some fields exports whole records, though the other fields are not its own.
 #[cold]
 fn narrow_to_fields(object: &Bound<'_, PyAny>, mut export: Export) -> PyResult<Export> {
-    let fields: Option<(usize, Vec<(usize, usize)>)> = call_records_module("fields_of", object)?;
+    let fields: Option<(usize, Vec<(usize, usize)>)> =
+        call_package!(object.py(), _records.fields_of(object))?.extract()?;
     if let Some((record, runs)) = fields.filter(|_| export.len != 0) {
         let strides = Strides::of_fields(export.strides.take(), export.len, record, runs);
         export.strides = Some(
@@ -149,16 +151,5 @@ fn format_has_objects(format: &[u8]) -> bool {
 /// Why an array does not count as whole records, and what to give in its place.
 #[cold]
 pub fn why_not_whole_records(object: &Bound<'_, PyAny>) -> PyResult<String> {
-    call_records_module("why_not_whole", object)
-}
-
-#[cold]
-fn call_records_module<'py, T: FromPyObjectOwned<'py>>(
-    function: &str,
-    object: &Bound<'py, PyAny>,
-) -> PyResult<T> {
-    static RECORDS: PyOnceLock<Py<PyModule>> = PyOnceLock::new();
-    let py = object.py();
-    let module = RECORDS.get_or_try_init(py, || py.import("lanewire._records").map(Bound::unbind))?;
-    module.bind(py).call_method1(function, (object,))?.extract().map_err(Into::into)
+    call_package!(object.py(), _records.why_not_whole(object))?.extract()
 }
