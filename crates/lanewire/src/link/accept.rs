@@ -12,15 +12,11 @@ use crate::{
 
 /// A connection whose dialler has proved the secret and committed to it.
 pub struct Incoming {
-    handshake: usize,
-    commit: Box<Commit>,
+    pub(super) handshake: usize,
+    pub(super) commit: Box<Commit>,
 }
 
 impl Incoming {
-    pub(super) fn new(handshake: usize, commit: Box<Commit>) -> Self {
-        Self { handshake, commit }
-    }
-
     pub fn address(&self) -> &Address {
         &self.commit.info.address
     }
@@ -41,7 +37,7 @@ impl Incoming {
 
     /// Whether it belongs to the link's present session.
     pub fn resumes(&self, link: &Link) -> bool {
-        link.session.is_established() && link.session.id == self.session_id()
+        link.is_established() && link.session.id == self.session_id()
     }
 
     /// Refuses the connection if it is stale, or loses against one that this side is making. `known` is the link to

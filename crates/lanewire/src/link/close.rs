@@ -55,7 +55,7 @@ impl Loss {
 #[cold]
 pub fn handle_events(protocol: &mut impl Protocol) {
     while let Some((slot, event)) = protocol.reactor().events.pop_front() {
-        if protocol.find(slot).is_some_and(|(link, _)| link.session.is_established()) {
+        if protocol.find(slot).is_some_and(|(link, _)| link.is_established()) {
             protocol.reactor().activity += 1;
             handle(protocol, slot, event);
         }
@@ -151,9 +151,7 @@ impl Link {
     pub fn close(&mut self, error: Error, reactor: &mut Reactor) {
         reactor.manager.stop_dialling(self.slot());
         reactor.polled.remove(self);
-        if let Some(mut stream) = stream::Halves::of(self) {
-            stream.close(reactor);
-        }
+        self.close_lanes(reactor);
         if let Outlet::Ring(ring) = mem::replace(&mut self.outlet, Outlet::Absent) {
             let _ = ring.socket().map(|socket| reactor.poller.remove(socket));
         }

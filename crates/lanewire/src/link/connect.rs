@@ -4,6 +4,7 @@ use super::{
     CloseState, Incoming, Inlet, Link, Loss, Outlet, Protocol, Reactor, Route, State,
     close::LinkEvent,
     stream::{self, StreamLink},
+    verbs,
 };
 use crate::{
     error::{Error, ErrorKind},
@@ -21,9 +22,9 @@ pub fn start_session(protocol: &mut impl Protocol, slot: usize) {
     let started = match &plan.candidates[..] {
         [own] if own.path == Path::Local => Mapping::create(shm::PAIR_LEN).map(|(mapping, _)| {
             let (writer, reader) = shm::open(mapping, None, true, false);
-            let halves = (Outlet::Ring(writer), Inlet::Ring(reader));
+            let explanation = plan.forecast(&reactor.local);
             link.session.epoch = 1;
-            link.open(halves, &own.resource, plan.forecast(&reactor.local), reactor);
+            link.open(Outlet::Ring(writer), Inlet::Ring(reader), &own.resource, explanation, reactor);
             link.session.first_grant
         }),
         _ => os::random_id().map(|id| {
@@ -45,19 +46,21 @@ pub fn settle_wireup(protocol: &mut impl Protocol) {
         protocol.reactor().activity += 1;
         match event {
             Event::Connected { name, connection } => {
-                stream::on_rail_dialled(protocol, name, Vec::new());
+                let Some((link, reactor)) = protocol.find(name.slot) else { continue };
+                link.on_rail_dialled(name.rail, Vec::new(), reactor);
                 attach(protocol, name.slot, *connection, name.rail != 0);
             }
-            Event::Failed { name, kind, has_gone, explanation } if name.rail == 0 => {
+            Event::Failed { name, kind, has_gone, explanation } => {
                 let Some((link, reactor)) = protocol.find(name.slot) else { continue };
-                if let Some(loss) = link.on_dial_failed(kind, has_gone, explanation, reactor) {
+                if name.rail != 0 {
+                    link.on_rail_dialled(name.rail, explanation.refusals, reactor);
+                } else if let Some(loss) = link.on_dial_failed(kind, has_gone, explanation, reactor) {
                     protocol.on_loss(name.slot, loss);
                 }
             }
-            Event::Failed { name, explanation, .. } => {
-                stream::on_rail_dialled(protocol, name, explanation.refusals)
+            Event::Incoming { incoming, commit } => {
+                protocol.on_incoming(Incoming { handshake: incoming, commit })
             }
-            Event::Incoming { incoming, commit } => protocol.on_incoming(Incoming::new(incoming, commit)),
         }
     }
     let reactor = protocol.reactor();
@@ -69,17 +72,60 @@ pub fn settle_wireup(protocol: &mut impl Protocol) {
 /// Gives a link a connection: its first, one that resumes its session, or a further rail.
 pub fn attach(protocol: &mut impl Protocol, slot: usize, connection: Connection, adds_rail: bool) {
     let Some((link, reactor)) = protocol.find(slot) else { return };
-    let (is_new, credit) = (!link.session.is_established(), connection.session_position.credit);
-    link.attach(connection, adds_rail, reactor);
+    let Connection { socket, medium, is_dialler, candidate, info, session_position, explanation } =
+        connection;
+    let (is_new, session, resource) = (!link.is_established(), &mut link.session, &candidate.resource);
     if is_new {
-        protocol.on_open(slot, credit);
+        (session.id, session.is_dialler, session.worker) =
+            (session_position.session, is_dialler, info.address.worker);
+        (session.rank, session.name) = (session.rank.or(info.rank), Some(info.name.clone()));
+        let Address { host, port, ref ips, .. } = info.address;
+        let is_local = host == reactor.local.host && host != os::host::UNKNOWN && port != 0;
+        session.local_port = ips.first().filter(|_| is_local).map(|&ip| (ip, port).into());
+    }
+    if !adds_rail {
+        session.epoch = session_position.epoch.max(1);
+    }
+    match medium {
+        Medium::Memory(_) if !is_new => reactor.report(slot, Malformed("it resumed on shared memory")),
+        Medium::Memory(mapping) => {
+            let _ = reactor.poller.change(&socket, Token::Ring(slot).bits(), Interest::Read);
+            let is_fenced = !(info.has_heavy_barrier && reactor.local.has_heavy_barrier);
+            let (writer, reader) = shm::open(mapping, Some(socket), is_dialler, is_fenced);
+            link.open(Outlet::Ring(writer), Inlet::Ring(reader), resource, explanation, reactor);
+        }
+        Medium::Network(terms) => {
+            if is_new {
+                let mut stream = Box::new(StreamLink::new(link.endpoint));
+                if is_dialler {
+                    stream.rails.plan(&candidate, &info, &reactor.local);
+                }
+                let inlet = Inlet::Stream(Default::default());
+                link.open(Outlet::Stream(stream), inlet, resource, explanation, reactor);
+            } else if !adds_rail {
+                link.session.state = State::Connected;
+                link.drop_connections(reactor);
+            }
+            link.add_rail(socket, *terms, &candidate, reactor);
+            if !link.stream_mut().is_some_and(|stream| stream.writer.resume(session_position.received)) {
+                reactor.report(slot, Malformed("it resumed at an impossible position"));
+            }
+            if is_new {
+                verbs::start(link, &info, reactor);
+            }
+            link.maintain_rails(reactor);
+        }
+    }
+    if is_new {
+        protocol.on_open(slot, session_position.credit);
     }
 }
 
 impl Link {
     /// Whether wireup has ended, for all lanes that are worth waiting for.
     pub fn is_connected(&self) -> bool {
-        self.session.is_established() && !self.stream().is_some_and(StreamLink::awaits_verbs)
+        self.is_established()
+            && !self.stream().and_then(|it| it.verbs.as_ref()).is_some_and(|verbs| verbs.is_awaited)
     }
 
     /// Whether a dial has committed to a path, so that the peer may know of the session.
@@ -95,7 +141,7 @@ impl Link {
         if let Some(stream) = self.stream() {
             stream.explain(&mut explanation, reactor);
         }
-        Explanation { peer: self.session.label(), ..explanation }
+        Explanation { peer: self.label(), ..explanation }
     }
 
     pub(super) fn plan(&self, reactor: &Reactor) -> Plan {
@@ -152,50 +198,10 @@ impl Link {
         Some(Loss::certain(self.error(kind, &format!("{what}:{reasons}"))))
     }
 
-    fn attach(&mut self, connection: Connection, adds_rail: bool, reactor: &mut Reactor) {
-        let Connection { socket, medium, is_dialler, candidate, info, session_position, explanation } =
-            connection;
-        let (slot, session) = (self.slot(), &mut self.session);
-        let is_new = session.epoch == 0;
-        if is_new {
-            (session.id, session.is_dialler, session.worker) =
-                (session_position.session, is_dialler, info.address.worker);
-            (session.rank, session.name) = (session.rank.or(info.rank), Some(info.name.clone()));
-            let Address { host, port, ref ips, .. } = info.address;
-            let is_local = host == reactor.local.host && host != os::host::UNKNOWN && port != 0;
-            session.local_port = ips.first().filter(|_| is_local).map(|&ip| (ip, port).into());
-        }
-        if !adds_rail {
-            session.epoch = session_position.epoch.max(1);
-        }
-        match medium {
-            Medium::Memory(_) if !is_new => reactor.report(slot, Malformed("it resumed on shared memory")),
-            Medium::Memory(mapping) => {
-                let _ = reactor.poller.change(&socket, Token::Ring(slot).bits(), Interest::Read);
-                let is_fenced = !(info.has_heavy_barrier && reactor.local.has_heavy_barrier);
-                let (writer, reader) = shm::open(mapping, Some(socket), is_dialler, is_fenced);
-                self.open(
-                    (Outlet::Ring(writer), Inlet::Ring(reader)),
-                    &candidate.resource,
-                    explanation,
-                    reactor,
-                );
-            }
-            Medium::Network(terms) => {
-                if is_new {
-                    let stream = Box::new(StreamLink::new(self.endpoint));
-                    let halves = (Outlet::Stream(stream), Inlet::Stream(Default::default()));
-                    self.open(halves, &candidate.resource, explanation, reactor);
-                }
-                let joining = stream::Joining { is_new, adds_rail, received: session_position.received };
-                stream::attach(self, (socket, *terms), &candidate, &info, joining, reactor);
-            }
-        }
-    }
-
-    pub(super) fn open(
+    fn open(
         &mut self,
-        (outlet, inlet): (Outlet, Inlet),
+        outlet: Outlet,
+        inlet: Inlet,
         resource: &Resource,
         explanation: Explanation,
         reactor: &mut Reactor,
@@ -206,7 +212,7 @@ impl Link {
             (outlet, resource.frame_limit, explanation.eager_limit);
         (session.state, session.lane, session.explanation) =
             (State::Connected, resource.name.clone(), explanation);
-        os::log!(info, peer = session.label(), lane = resource.name, "connected");
+        os::log!(info, peer = self.label(), lane = resource.name, "connected");
         reactor.polled.add(self);
     }
 }

@@ -93,7 +93,7 @@ enum Inlet {
 
 impl Link {
     pub fn new(endpoint: Endpoint, route: Route, worker: u64) -> Self {
-        let session = Box::new(Session::new(route, worker));
+        let session = Box::new(Session { route, worker, ..Session::default() });
         Self {
             outlet: Outlet::Absent,
             inlet: None,
@@ -125,10 +125,16 @@ impl Link {
         if let Outlet::Stream(stream) = &mut self.outlet { Some(stream) } else { None }
     }
 
+    /// A stream's reading half, unless it is being read.
+    #[inline(always)]
+    fn reader(&mut self) -> Option<&mut transport::stream::Reader> {
+        if let Inlet::Stream(reader) = self.inlet.as_deref_mut()? { Some(reader) } else { None }
+    }
+
     /// An error whose text is the peer's label and then `what`.
     #[cold]
     pub fn error(&self, kind: ErrorKind, what: &str) -> Error {
-        Error::new(kind, format!("{} {what}", self.session.label())).with_peer(self.endpoint)
+        Error::new(kind, format!("{} {what}", self.label())).with_peer(self.endpoint)
     }
 
     /// Whether frames can be written: wireup has ended, and the session has not.
@@ -200,7 +206,7 @@ impl Link {
     }
 
     /// Writes a frame whose payload is part of a span that the link [borrows](Self::borrows). The link may read the span
-    /// until the peer has confirmed the transfer, or until [`give_back`](Self::give_back).
+    /// until the peer has confirmed the transfer, or until [`stop_borrowing`](Self::stop_borrowing).
     pub fn lend(
         &mut self,
         head: Head,
@@ -213,9 +219,9 @@ impl Link {
     }
 
     /// Makes the link let go of a transfer's buffer. It copies what it may still need.
-    pub fn give_back(&mut self, transfer: u64) {
+    pub fn stop_borrowing(&mut self, transfer: u64) {
         if let Some(stream) = self.stream_mut() {
-            stream.writer.outbox.give_back(transfer);
+            stream.writer.outbox.stop_borrowing(transfer);
         }
     }
 
@@ -231,7 +237,12 @@ impl Link {
     /// wait to be written. True if the link must be written to or flushed again.
     #[inline]
     pub fn push(&mut self, is_blocked: bool, has_more: bool, reactor: &mut Reactor) -> bool {
-        self.stream_mut().map_or(has_more, |stream| stream.push(is_blocked, has_more, reactor))
+        let Some(stream) = self.stream_mut() else { return has_more };
+        let can_carry = stream.writer.is_open();
+        stream.is_blocked = is_blocked;
+        let is_behind = stream.flush(reactor);
+        let has_rdma_ops = stream.rdma(reactor).is_some_and(|mut rdma| rdma.issue());
+        is_behind || has_rdma_ops || (can_carry && has_more)
     }
 
     /// Sends what has been written, and schedules the link for whatever cannot go now.
@@ -244,8 +255,10 @@ impl Link {
     /// Sends the frame of `len` bytes that was just written, unless it is better batched with those that follow.
     #[inline]
     pub fn flush_if_urgent(&mut self, len: usize, reactor: &mut Reactor) {
-        if let Some(stream) = self.stream_mut() {
-            stream.flush_if_urgent(len, reactor);
+        if let Some(stream) = self.stream_mut()
+            && (!stream.writer.should_flush(len, reactor.turns) || stream.flush(reactor))
+        {
+            reactor.schedule_write(stream.endpoint.slot());
         }
     }
 
@@ -257,13 +270,20 @@ impl Link {
 
     /// The position to acknowledge with a write that goes anyway, if an acknowledgement would soon be due.
     pub fn early_acknowledgement(&mut self) -> Option<u64> {
-        let Inlet::Stream(reader) = self.inlet.as_deref_mut()? else { return None };
-        reader.intake.early_acknowledgement()
+        self.reader()?.intake.early_acknowledgement()
     }
 
     /// The peer has acknowledged all that was written before `position`.
     pub fn on_ack(&mut self, position: u64, reactor: &mut Reactor) -> Result<(), Malformed> {
-        self.stream_mut().map_or(Ok(()), |stream| stream.on_ack(position, reactor))
+        let Some(stream) = self.stream_mut() else { return Ok(()) };
+        if !stream.writer.outbox.acknowledge(position) {
+            return Err(Malformed("it acknowledged bytes that were never sent"));
+        }
+        // Only a health check frees the outbox's spare blocks, and the last one may have been long ago.
+        if stream.writer.outbox.has_spares_to_shed() {
+            stream.watch_health(reactor);
+        }
+        Ok(())
     }
 
     /// Makes the peer look at an [unbuffered](Self::is_unbuffered) link, though it did not ask to be woken.

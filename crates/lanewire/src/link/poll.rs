@@ -37,6 +37,7 @@ const ALWAYS_POLLED: usize = 2;
 const BUSY_READS: u32 = 64;
 
 /// What is read in every turn, without asking the poller.
+#[derive(Default)]
 pub struct Polled {
     /// The slots of the rings.
     rings: Vec<usize>,
@@ -54,26 +55,10 @@ pub struct Polled {
     countdown: u32,
     /// For this many polls, data is expected on other sockets too.
     mixed: u32,
-    swept_at: Instant,
+    swept_at: Option<Instant>,
 }
 
 impl Polled {
-    pub(super) fn new() -> Self {
-        Self {
-            rings: Vec::new(),
-            next_ring: 0,
-            source: None,
-            reads: 0,
-            has_flowed: false,
-            is_unwatched: false,
-            unwatched_socket: None,
-            streams: 0,
-            countdown: 0,
-            mixed: 0,
-            swept_at: os::now(),
-        }
-    }
-
     /// For a link that has opened.
     pub(super) fn add(&mut self, link: &mut Link) {
         self.streams += usize::from(link.stream().is_some());
@@ -273,7 +258,7 @@ pub fn poll_all(protocol: &mut impl Protocol) {
 /// Reads what has arrived on one link, and runs no handler.
 pub fn drain(protocol: &mut impl Protocol, slot: usize) {
     ring::on_ready(protocol, slot, &mut NoHandlers);
-    for rail in 0..protocol.link(slot).stream().map_or(0, |stream| stream.rails.len()) {
+    for rail in 0..protocol.link(slot).rails() {
         on_source_ready(protocol, ReceiveSource::Connection { slot, rail }, &mut NoHandlers);
     }
 }
@@ -302,7 +287,7 @@ pub fn on_timer(protocol: &mut impl Protocol, timer: LinkTimer, now: Instant) {
         }
         LinkTimer::Rails(slot) => {
             if let Some((link, reactor)) = protocol.find(slot) {
-                stream::maintain_rails(link, reactor);
+                link.maintain_rails(reactor);
             }
         }
         LinkTimer::Health => stream::check_health(protocol, now),
@@ -350,8 +335,8 @@ fn ask_poller<H, P: Protocol + Sink<H>>(protocol: &mut P, handlers: &mut H) {
     let polled = &mut reactor.polled;
     if polled.rings.len() > ALWAYS_POLLED || (polled.source.is_some() && !polled.rings.is_empty()) {
         let now = os::now();
-        if now - polled.swept_at >= PARK_AFTER {
-            polled.swept_at = now;
+        if now - *polled.swept_at.get_or_insert(now) >= PARK_AFTER {
+            polled.swept_at = Some(now);
             Polled::sweep(reactor, peers);
         }
     }

@@ -8,15 +8,11 @@ use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
 
-use super::{
-    Link, Reactor,
-    verbs::{Context, Verbs},
-};
+pub use super::verbs::Rdma;
+use super::{Link, Reactor};
 use crate::{
-    memory::{Layout, Span},
     os::verbs::Access,
-    region::{Key, Registry, Rights},
-    transport::verbs::{RdmaOp, Regions},
+    region::{Key, Rights},
 };
 pub use crate::{
     transport::verbs::{LONG_RUN, MAX_RUNS, Pin, Purpose, RdmaDirection, WHOLE_LIMIT},
@@ -41,90 +37,7 @@ impl Link {
 
     #[inline]
     pub fn rdma<'a>(&'a mut self, reactor: &'a mut Reactor) -> Option<Rdma<'a>> {
-        self.verbs(reactor).map(|(verbs, context)| Rdma { verbs, context })
-    }
-}
-
-/// A link's RDMA operations.
-pub struct Rdma<'a> {
-    verbs: &'a mut Verbs,
-    context: Context<'a>,
-}
-
-impl Rdma<'_> {
-    /// Whether operations can be started now.
-    pub fn is_up(&self) -> bool {
-        self.verbs.is_up()
-    }
-
-    /// Whether the first attempt to connect is still under way.
-    pub fn is_connecting(&self) -> bool {
-        self.verbs.is_awaited()
-    }
-
-    pub fn windows(&mut self) -> &mut Windows {
-        &mut self.verbs.windows
-    }
-
-    /// Starts a write from `local`, or a read into it. The far side is each layout in the window of its key, in order,
-    /// and all those windows must be known.
-    ///
-    /// The span must stay valid until the operation has [ended](Self::take_ended) or been [abandoned](Self::abandon).
-    pub fn start_access(
-        &mut self,
-        purpose: Purpose,
-        (direction, local): (RdmaDirection, Span),
-        parts: &[(u64, Layout)],
-        regions: &Registry,
-    ) {
-        let pin_at = |address| regions.pin_at(address);
-        let mut op = self.new_op(direction, local, &pin_at);
-        for (key, layout) in parts {
-            let window = self.verbs.windows.known(*key).expect("the caller has checked the windows");
-            layout.for_each_run(|offset, len| op.place(window, offset, len, &pin_at));
-        }
-        self.verbs.ops.start(purpose, op);
-    }
-
-    /// Starts to read the start of a window into `local`, which must stay valid as for an access.
-    pub fn start_read(&mut self, purpose: Purpose, local: Span, window: Window, regions: &Registry) {
-        let (pin_at, len) = (|address| regions.pin_at(address), local.len());
-        let mut op = self.new_op(RdmaDirection::Read, local, &pin_at);
-        op.place(&Arc::new(window), 0, len, &pin_at);
-        self.verbs.ops.start(purpose, op);
-    }
-
-    fn new_op(&mut self, direction: RdmaDirection, local: Span, pin_at: &impl Regions) -> RdmaOp {
-        let register_from = self.context.reactor.local.config.register_from.0;
-        RdmaOp::new(direction, local, register_from, pin_at, self.verbs.ops.take_spare())
-    }
-
-    pub fn is_running(&self, purpose: Purpose) -> bool {
-        self.verbs.ops.contains(purpose)
-    }
-
-    /// Takes an operation that has ended, with whether it has succeeded.
-    pub fn take_ended(&mut self) -> Option<(Purpose, bool)> {
-        self.verbs.ops.take_ended()
-    }
-
-    /// Makes an operation let go of its buffer at once. It ends later, as a failure.
-    pub fn abandon(&mut self, purpose: Purpose) {
-        self.verbs.abandon(purpose, &mut self.context);
-    }
-
-    /// Opens pinned memory to the peer. A window without `is_reachable` only tells the length and the rights.
-    pub fn open_window(&mut self, pin: &Pin, rights: u8, is_reachable: bool) -> Window {
-        let mut window = Window {
-            len: pin.len as u64,
-            rights,
-            address_low_byte: pin.start as u8,
-            remote_keys: Vec::new(),
-        };
-        if is_reachable {
-            self.verbs.open_window(&mut window, pin, &self.context.reactor.local.ports.usable);
-        }
-        window
+        self.stream_mut()?.rdma(reactor)
     }
 }
 
@@ -153,12 +66,9 @@ enum WindowState {
 }
 
 impl Windows {
-    fn known(&self, key: u64) -> Option<&Arc<Window>> {
-        if let WindowState::Known(window) = self.by_key.get(&Key::from_bits(key))? {
-            Some(window)
-        } else {
-            None
-        }
+    pub(super) fn known(&self, key: u64) -> Option<&Arc<Window>> {
+        let WindowState::Known(window) = self.by_key.get(&Key::from_bits(key))? else { return None };
+        Some(window)
     }
 
     /// A key's window, if it gives a right for all bytes up to `extent`.

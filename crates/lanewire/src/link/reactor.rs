@@ -6,6 +6,7 @@ use super::{Drops, LaneChange, close::LinkEvent, poll::Polled, stream::Network, 
 use crate::{
     error::{Error, ErrorKind, Result},
     handover::ServiceRequest,
+    message::Endpoint,
     os::{
         barrier,
         poller::{EventFd, Interest, Poller},
@@ -55,7 +56,7 @@ impl Reactor {
             writers: Vec::new(),
             is_writer: Vec::new(),
             events: VecDeque::new(),
-            polled: Polled::new(),
+            polled: Polled::default(),
             manager: ConnectionManager::new(local.clone(), poller.clone(), rank)?,
             local,
             poller,
@@ -172,6 +173,13 @@ impl Reactor {
         self.service.note_work();
     }
 
+    /// Tells the user that a lane has gone down, and why, or that it is back.
+    pub(super) fn report_lane(&mut self, peer: Endpoint, lane: String, remote: &str, fault: Option<String>) {
+        let (is_up, reason) = (fault.is_none(), fault.unwrap_or_else(|| "it answers again".into()));
+        let change = LaneChange { peer, lane, remote: remote.into(), is_up, reason };
+        self.report(peer.slot(), LinkEvent::Lane(Box::new(change)));
+    }
+
     /// Forgets the events of a session that ends, and gives the changes of its lanes that were yet to be told.
     pub fn take_events(&mut self, slot: usize) -> Vec<LaneChange> {
         let mut changes = Vec::new();
@@ -206,7 +214,7 @@ impl Reactor {
         self.stop_connecting();
         self.network = Network::default();
         (self.writers, self.is_writer, self.events) = Default::default();
-        self.polled = Polled::new();
+        self.polled = Polled::default();
         self.service.withdraw();
         self.timers.clear();
         self.wake_fd.clear();

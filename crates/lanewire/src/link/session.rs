@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use super::{Link, stream::Outage};
 use crate::{error::Error, wire::address::Address, wireup::Explanation};
 
+#[derive(Default)]
 pub(super) struct Session {
     pub state: State,
     pub route: Route,
@@ -28,7 +29,9 @@ pub(super) struct Session {
     pub explanation: Explanation,
 }
 
+#[derive(Default)]
 pub(super) enum State {
+    #[default]
     Idle,
     Dialling,
     Connected,
@@ -37,51 +40,35 @@ pub(super) enum State {
     Ended(Error),
 }
 
+#[derive(Default)]
 pub enum Route {
     Address(Address),
     /// A listener, by the name that the user gave and the addresses that this has.
     Host(String, Vec<SocketAddr>),
     /// A client of a listener here, which only it can dial.
+    #[default]
     Client,
 }
 
 /// How far this side has come in closing the session.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(super) enum CloseState {
+    #[default]
     Open,
     /// Accepted messages still go out, and no new ones are taken.
     Delivering,
     GoodbyeSent,
 }
 
-impl Session {
-    pub fn new(route: Route, worker: u64) -> Self {
-        Self {
-            state: State::Idle,
-            route,
-            worker,
-            rank: None,
-            close_state: CloseState::Open,
-            first_grant: None,
-            id: 0,
-            name: None,
-            epoch: 0,
-            is_dialler: false,
-            local_port: None,
-            lane: String::new(),
-            inlet_address: 0,
-            explanation: Explanation::default(),
-        }
-    }
-
+impl Link {
     /// Whether the peer has been reached, and the session has not ended since.
     pub fn is_established(&self) -> bool {
-        self.epoch != 0
+        self.session.epoch != 0
     }
 
     /// Names the peer in errors and logs.
     pub fn label(&self) -> String {
-        let Self { route, worker, rank, name, .. } = self;
+        let Session { route, worker, rank, name, .. } = &*self.session;
         let who = match (rank, route) {
             (_, Route::Host(host, _)) => format!("the server at {host}"),
             (_, Route::Client) => format!("client {worker:016x}"),
@@ -89,12 +76,6 @@ impl Session {
             (None, _) => format!("worker {worker:016x}"),
         };
         name.as_ref().map_or(who.clone(), |name| format!("{who} ({name})"))
-    }
-}
-
-impl Link {
-    pub fn label(&self) -> String {
-        self.session.label()
     }
 
     /// The peer's worker id, or 0 for a listener that has not answered yet.
@@ -135,10 +116,6 @@ impl Link {
     /// Whether its connection has not been started.
     pub fn is_idle(&self) -> bool {
         matches!(self.session.state, State::Idle)
-    }
-
-    pub fn is_established(&self) -> bool {
-        self.session.is_established()
     }
 
     pub fn cause_of_end(&self) -> Option<&Error> {

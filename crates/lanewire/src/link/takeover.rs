@@ -6,8 +6,10 @@
 
 use std::ptr;
 
-use super::{Consumed, Inlet, NoHandlers, Protocol, stream};
-use crate::transport::stream::Reader;
+use super::{
+    NoHandlers, Protocol,
+    stream::{ReadActivity, with_reader},
+};
 
 /// # Safety
 /// The calls that are reading links must be in user code, and must never go on.
@@ -17,43 +19,32 @@ pub unsafe fn take_back_inlet(protocol: &mut impl Protocol, slot: usize) {
         return;
     }
     // SAFETY: the session is open, so the box lives, in a call that will neither use nor drop it.
-    let mut inlet: Box<Inlet> =
-        unsafe { Box::from_raw(ptr::with_exposed_provenance_mut(link.session.inlet_address)) };
-    // A ring gives the handler's frame once more, which then only waits in the inbox.
-    if let Inlet::Stream(Reader { intake, .. }) = &mut *inlet {
+    link.inlet = Some(unsafe { Box::from_raw(ptr::with_exposed_provenance_mut(link.session.inlet_address)) });
+    // A ring gives the handler's frame once more, which then only waits in the inbox. A stream goes on with the rest of
+    // the interrupted part, and then with the records that were read behind it.
+    with_reader(protocol, slot, &mut NoHandlers, |reading, receivers| {
         // SAFETY: handlers run from a stream only while it is parsed.
-        let (rest, mut consumed) = (unsafe { intake.unparsed.to_vec() }, Consumed::default());
-        intake.assembly.position -= rest.len() as u64;
-        stream::take_part(
-            protocol,
-            slot,
-            intake,
-            intake.assembly.position,
-            &rest,
-            &mut NoHandlers,
-            &mut consumed,
-        );
-        protocol.book(slot, consumed);
-    }
-    protocol.link(slot).inlet = Some(inlet);
-    stream::parse_buffered(protocol, slot);
+        let rest = unsafe { reading.intake.unparsed.to_vec() };
+        reading.intake.assembly.position -= rest.len() as u64;
+        reading.take_part(reading.intake.assembly.position, &rest);
+        for (rail, receiver) in receivers.iter_mut().enumerate() {
+            if let Some(Err(event)) = receiver.as_mut().map(|receiver| reading.take_records(rail, receiver)) {
+                reading.protocol.reactor().report(slot, event);
+            }
+        }
+        ReadActivity::Nothing
+    });
 }
 
 /// A handler that runs from a verbs completion leaves its completion queue half read for good. The sessions then go on
 /// over their other lanes.
 pub fn leave_interrupted_lanes(protocol: &mut impl Protocol) {
     let (reactor, peers) = protocol.parts();
-    let adapters = &mut reactor.network.adapters;
-    let count = adapters.len();
-    let is_readable = |adapter| {
-        adapters.take_reader(adapter).map(|reader| adapters.return_reader(adapter, reader)).is_some()
-    };
-    if (0..count).all(is_readable) {
-        return;
-    }
-    for (_, peer) in peers.iter_mut() {
-        if let Some((verbs, mut context)) = peer.as_mut().verbs(reactor) {
-            verbs.lose_all_lanes("the process exits", &mut context);
+    if reactor.network.adapters.is_being_read() {
+        for (_, peer) in peers.iter_mut() {
+            if let Some(mut rdma) = peer.as_mut().rdma(reactor) {
+                rdma.lose_all_lanes("the process exits");
+            }
         }
     }
 }

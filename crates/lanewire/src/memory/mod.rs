@@ -16,7 +16,7 @@
 //! The engine, in turn, lets go of the buffer before it ends the operation:
 //!
 //! 5. A link may keep the span of a long send, and an RDMA operation that of either side. The engine takes it back first,
-//!    by `Link::give_back`, by `Rdma::abandon`, or by closing the link.
+//!    by `Link::stop_borrowing`, by `Rdma::abandon`, or by closing the link.
 //! 6. A send that completes before it has left goes on from a copy, which its `Outgoing` owns.
 //! 7. A receive that is withdrawn in the middle of a message moves what has come to a buffer of the library's.
 //! 8. A panic inside the engine stops the worker for good, and drops all that could reach a buffer.

@@ -59,7 +59,7 @@ wire_struct!(Gid: value, kind, prefix; at most MAX_GIDS);
 wire_enum!(GidKind: 0 => InfiniBand, 1 => RoceV1, 2 => RoceV2, 255 => Unknown, else _ => Ok(Self::Unknown));
 
 /// One end of a path: a port and one of its GIDs, as indices into the offered lists.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct End {
     pub port: u8,
     pub gid: u8,

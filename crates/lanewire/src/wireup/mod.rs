@@ -22,7 +22,6 @@ pub use dial::{DialId, Goal};
 pub use explain::{Choice, Explanation, Role};
 pub use manager::{Connection, ConnectionManager, Event, Medium, Token};
 pub use pairing::{Pairing, forecast_verbs, pair, plan_lanes};
-pub use ports::Port;
 pub use resources::LocalResources;
 pub use select::{Candidate, Path, Plan, select, select_host, select_rails};
 pub use terms::Terms;

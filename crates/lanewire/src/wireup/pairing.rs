@@ -17,8 +17,9 @@ use crate::{
 const MAX_CHOICES: usize = 8;
 
 /// How likely two GIDs are to reach each other, the best first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 enum Proximity {
+    #[default]
     SameSubnet,
     Routed,
     /// Every link has the link-local subnet, so sharing it says nothing about reachability.
@@ -28,7 +29,7 @@ enum Proximity {
 }
 
 /// A path from a local port and GID to one of the peer's.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Pairing {
     pub own: End,
     pub theirs: End,

@@ -10,7 +10,6 @@ use crate::{
         poller::{Interest, Poller},
     },
     transport::stream::LaneId,
-    wire::Malformed,
     wireup::Token,
 };
 
@@ -18,22 +17,6 @@ use crate::{
 const SLACK: Duration = Duration::from_millis(1);
 
 impl StreamLink {
-    #[inline]
-    pub(in crate::link) fn push(&mut self, is_blocked: bool, has_more: bool, reactor: &mut Reactor) -> bool {
-        let can_carry = self.writer.is_open();
-        self.is_blocked = is_blocked;
-        let is_behind = self.flush(reactor);
-        let has_rdma_ops = self.verbs(reactor).is_some_and(|(verbs, mut context)| verbs.issue(&mut context));
-        is_behind || has_rdma_ops || (can_carry && has_more)
-    }
-
-    #[inline]
-    pub(in crate::link) fn flush_if_urgent(&mut self, len: usize, reactor: &mut Reactor) {
-        if !self.writer.should_flush(len, reactor.turns) || self.flush(reactor) {
-            reactor.schedule_write(self.slot());
-        }
-    }
-
     pub(in crate::link) fn flush_or_schedule(&mut self, reactor: &mut Reactor) {
         if self.flush(reactor) {
             reactor.schedule_write(self.slot());
@@ -58,23 +41,12 @@ impl StreamLink {
                 false
             }
             Err((None, cause)) => {
-                if let Some((verbs, mut context)) = self.verbs(reactor) {
-                    verbs.on_carrier_failed(&cause, &mut context);
+                if let Some(mut rdma) = self.rdma(reactor) {
+                    rdma.on_carrier_failed(&cause);
                 }
                 true
             }
         }
-    }
-
-    pub(in crate::link) fn on_ack(&mut self, position: u64, reactor: &mut Reactor) -> Result<(), Malformed> {
-        if !self.writer.outbox.acknowledge(position) {
-            return Err(Malformed("it acknowledged bytes that were never sent"));
-        }
-        // Only a health check frees the outbox's spare blocks, and the last one may have been long ago.
-        if self.writer.outbox.has_spares_to_shed() {
-            self.watch_health(reactor);
-        }
-        Ok(())
     }
 
     /// Something valid has arrived on a lane.

@@ -23,7 +23,7 @@ impl Reactor {
 
 impl StreamLink {
     #[cold]
-    pub(super) fn watch_health(&mut self, reactor: &mut Reactor) {
+    pub(in crate::link) fn watch_health(&mut self, reactor: &mut Reactor) {
         if !mem::replace(&mut self.is_watched, true) {
             reactor.network.watched.push(self.slot());
         }
@@ -36,18 +36,15 @@ impl StreamLink {
     fn check_health(&mut self, now: Instant, reactor: &mut Reactor) {
         self.is_watched = false;
         let report = self.writer.check_health(now, reactor.silence_limit());
-        if let Some((verbs, mut context)) = self.verbs(reactor) {
-            verbs.probe_unsignalled(&mut context);
+        if let Some(mut rdma) = self.rdma(reactor) {
+            rdma.probe_unsignalled();
         }
         for lane in report.timed_out {
             reactor.report(self.slot(), LinkEvent::Broken(lane, io::ErrorKind::TimedOut.into()));
         }
         for lane in report.gone_down {
-            self.announce(
-                lane,
-                Some("it has gone silent, while the peer answers on another".into()),
-                reactor,
-            );
+            let fault = "it has gone silent, while the peer answers on another";
+            self.announce(lane, Some(fault.into()), reactor);
         }
         if report.has_no_usable_lane {
             reactor.report(self.slot(), LinkEvent::NoUsableLane);

@@ -2,14 +2,11 @@
 
 use std::{mem, net::SocketAddr, time::Instant};
 
-use super::read::{BYTES_PER_TURN, ReadActivity, stream_at, take_part, with_reader};
+use super::read::{BYTES_PER_TURN, ReadActivity, stream_at, with_reader};
 use crate::{
     link::{NoHandlers, Protocol, Reactor, Sink},
     os::{self, datagram::MAX_ARRIVAL},
-    transport::{
-        stream::{LaneId, Reader},
-        udp::Dropped,
-    },
+    transport::{stream::LaneId, udp::Dropped},
     wire::packet,
 };
 
@@ -100,23 +97,24 @@ fn take_packets<'a, H, P: Protocol + Sink<H>>(
     handlers: &mut H,
 ) -> ReadActivity {
     let mut has_control_to_send = false;
-    let activity = with_reader(protocol, slot, |protocol, Reader { intake, .. }, consumed| {
+    let activity = with_reader(protocol, slot, handlers, |reading, _| {
         let mut activity = ReadActivity::Nothing;
         for datagram in run.by_ref() {
-            let received = intake.assembly.position;
-            match stream_at(protocol, slot).map_or(Err(Dropped::Stray), |(stream, _)| {
+            let received = reading.intake.assembly.position;
+            match stream_at(reading.protocol, slot).map_or(Err(Dropped::Stray), |(stream, _)| {
                 stream.writer.on_packet(rail, now, from, datagram, received)
             }) {
                 Ok(Some((position, bytes))) => {
                     activity = ReadActivity::Data;
-                    take_part(protocol, slot, intake, position, bytes, handlers, consumed);
+                    reading.take_part(position, bytes);
                 }
                 Ok(None) => activity = activity.max(ReadActivity::Control),
-                Err(why) => protocol.reactor().network.drops.count(why),
+                Err(why) => reading.protocol.reactor().network.drops.count(why),
             }
         }
-        has_control_to_send = stream_at(protocol, slot)
-            .is_some_and(|(stream, _)| stream.writer.after_packets(rail, now, intake.assembly.position));
+        has_control_to_send = stream_at(reading.protocol, slot).is_some_and(|(stream, _)| {
+            stream.writer.after_packets(rail, now, reading.intake.assembly.position)
+        });
         activity
     });
     run.for_each(|_| protocol.reactor().network.drops.count(Dropped::Stray));

@@ -6,9 +6,9 @@ use std::{
     time::{Duration, Instant},
 };
 
+use super::StreamLink;
 use crate::{
-    link::{LaneChange, LaneStats, Reactor, Route, Session, timers::LinkTimer},
-    message::Endpoint,
+    link::{LaneStats, Link, Outlet, Reactor, Route, State, timers::LinkTimer},
     os::{self, host::route_to},
     transport::{
         stream::{LaneId, MAX_RAILS, Writer},
@@ -112,13 +112,24 @@ impl Rails {
         (rail, true)
     }
 
+    /// For when the dials that were under way have been stopped.
+    pub fn forget_dials(&mut self) {
+        for path in &mut self.paths {
+            path.dial_at.get_or_insert_with(os::now);
+        }
+    }
+}
+
+impl Link {
     /// Dials the kept paths that have no connection.
-    pub fn dial(&mut self, slot: usize, session: &Session, writer: &Writer, reactor: &mut Reactor) {
-        let Some(address) = &self.address else { return };
-        for (index, KeptPath { candidate, dial_at, .. }) in self.paths.iter_mut().enumerate() {
-            let leads_there = |rail: usize| candidate.remote_ip() == Some(self.known[rail].ends.1);
+    pub(in crate::link) fn maintain_rails(&mut self, reactor: &mut Reactor) {
+        let (slot, session) = (self.slot(), &self.session);
+        let (Outlet::Stream(stream), State::Connected) = (&mut self.outlet, &session.state) else { return };
+        let Rails { known, paths, address: Some(address) } = &mut stream.rails else { return };
+        for (index, KeptPath { candidate, dial_at, .. }) in paths.iter_mut().enumerate() {
+            let leads_there = |rail: usize| candidate.remote_ip() == Some(known[rail].ends.1);
             let has_connection =
-                (0..self.known.len()).any(|rail| leads_there(rail) && is_connected(writer, rail));
+                (0..known.len()).any(|rail| leads_there(rail) && is_connected(&stream.writer, rail));
             let Some(at) = dial_at.filter(|_| !has_connection) else { continue };
             if at > os::now() {
                 reactor.timers.add(at, LinkTimer::Rails(slot));
@@ -139,52 +150,49 @@ impl Rails {
         }
     }
 
-    /// A dial has ended. False if it was for no kept path.
-    pub fn on_dialled(&mut self, DialId { slot, rail }: DialId, reactor: &mut Reactor) -> bool {
-        let Some(path) = rail.checked_sub(1).and_then(|index| self.paths.get_mut(index)) else {
-            return false;
-        };
+    /// A dial has ended, with these refusals if it has failed. Only those for kept paths matter here.
+    pub(in crate::link) fn on_rail_dialled(
+        &mut self,
+        rail: usize,
+        refusals: Vec<Choice>,
+        reactor: &mut Reactor,
+    ) {
+        let (Some(stream), Some(index)) = (self.stream_mut(), rail.checked_sub(1)) else { return };
+        let Some(path) = stream.rails.paths.get_mut(index) else { return };
         let at = os::now() + PAUSE.max(path.pause);
         (path.dial_at, path.pause) = (Some(at), LONGEST_PAUSE.min(path.pause * 2));
-        reactor.timers.add(at, LinkTimer::Rails(slot));
-        true
-    }
-
-    /// For when the dials that were under way have been stopped.
-    pub fn forget_dials(&mut self) {
-        for path in &mut self.paths {
-            path.dial_at.get_or_insert_with(os::now);
+        reactor.timers.add(at, LinkTimer::Rails(self.slot()));
+        if let Some(refusal) = refusals.into_iter().next() {
+            self.session.explanation.refusals.retain(|old| old.remote != refusal.remote);
+            self.session.explanation.refusals.push(refusal);
         }
     }
+}
 
-    /// Notes that a lane has gone down, and why, or that it is back. Gives the change if the user should hear of it.
-    pub fn note_change(
-        &mut self,
-        peer: Endpoint,
-        writer: &mut Writer,
-        id: LaneId,
-        fault: Option<String>,
-    ) -> Option<LaneChange> {
-        let stands_by = stands_by(writer, id);
-        let (lane, rail) = (&mut writer.lanes[id.0], &mut self.known[id.rail()]);
+impl StreamLink {
+    /// Tells the user that a lane has gone down, and why, or that it is back.
+    #[cold]
+    pub(super) fn announce(&mut self, id: LaneId, fault: Option<String>, reactor: &mut Reactor) {
+        let stands_by = stands_by(&self.writer, id);
+        let (lane, rail) = (&mut self.writer.lanes[id.0], &mut self.rails.known[id.rail()]);
         let (told, is_up) = (&mut rail.faults[usize::from(id.is_udp())], fault.is_none());
         // The loss of a standby lane that has never carried anything is not worth telling.
         if !lane.may_carry || told.is_none() == is_up || (stands_by && lane.totals.sent == 0 && !is_up) {
-            return None;
+            return;
         }
         told.clone_from(&fault);
         lane.totals.failures += u64::from(!is_up);
-        let reason = fault.unwrap_or_else(|| "it answers again".into());
-        Some(LaneChange { peer, lane: rail.lane_name(id), remote: rail.remote.clone(), is_up, reason })
+        reactor.report_lane(self.endpoint, rail.lane_name(id), &rail.remote, fault);
     }
 
-    pub fn explain(&self, writer: &Writer, explanation: &mut Explanation) {
-        let Explanation { lanes, refusals, .. } = explanation;
-        refusals.retain(|refusal| self.known.iter().all(|rail| rail.remote != refusal.remote));
+    /// Brings wireup's record up to date with the lanes as they are now.
+    pub(in crate::link) fn explain(&self, explanation: &mut Explanation, reactor: &Reactor) {
+        let (writer, Explanation { lanes, refusals, .. }) = (&self.writer, &mut *explanation);
+        refusals.retain(|refusal| self.rails.known.iter().all(|rail| rail.remote != refusal.remote));
         lanes.clear();
         let (mut keepalives, quickest) = (Vec::new(), writer.quickest());
         for (index, lane) in writer.lanes.iter().enumerate() {
-            let (id, rail) = (LaneId(index), &self.known[LaneId(index).rail()]);
+            let (id, rail) = (LaneId(index), &self.rails.known[LaneId(index).rail()]);
             let choice = |roles: &[Role], reason: &str| Choice {
                 roles: roles.into(),
                 is_encrypted: rail.is_encrypted,
@@ -211,16 +219,22 @@ impl Rails {
             }
         }
         lanes.append(&mut keepalives);
+        let (lanes, faults) =
+            self.verbs.as_ref().map(|verbs| verbs.explain(&reactor.local)).unwrap_or_default();
+        refusals.extend(faults);
+        if !lanes.is_empty() {
+            explanation.put_verbs_first(lanes, writer.lanes[0].may_carry);
+        }
     }
 
     /// A flow that has only ever stood by is left out.
-    pub fn lane_stats(&self, writer: &Writer, blank: &LaneStats) -> impl Iterator<Item = LaneStats> {
-        let lanes = writer.lanes.iter().enumerate().map(|(index, lane)| (LaneId(index), lane));
+    pub(in crate::link) fn lane_stats(&self, blank: &LaneStats, reactor: &Reactor) -> Vec<LaneStats> {
+        let lanes = self.writer.lanes.iter().enumerate().map(|(index, lane)| (LaneId(index), lane));
         let used = lanes.filter(|&(id, lane)| {
-            lane.may_carry && (!stands_by(writer, id) || lane.totals.sent + lane.totals.received != 0)
+            lane.may_carry && (!stands_by(&self.writer, id) || lane.totals.sent + lane.totals.received != 0)
         });
-        used.map(|(id, lane)| LaneStats {
-            name: self.known[id.rail()].lane_name(id),
+        let sockets = used.map(|(id, lane)| LaneStats {
+            name: self.rails.known[id.rail()].lane_name(id),
             is_up: !lane.is_down(),
             reconnects: lane.totals.reconnects,
             wire_sent: lane.totals.sent,
@@ -229,6 +243,7 @@ impl Rails {
             failures: lane.totals.failures,
             mtu: lane.link().map(udp::Link::mtu),
             ..blank.clone()
-        })
+        });
+        self.verbs.iter().flat_map(|verbs| verbs.lane_stats(blank, reactor)).chain(sockets).collect()
     }
 }

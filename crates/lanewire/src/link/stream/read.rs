@@ -4,10 +4,7 @@ use std::io;
 
 use super::{StreamLink, packets};
 use crate::{
-    link::{
-        CloseState, Consumed, FrameOutcome, Inlet, NoHandlers, Protocol, Reactor, Sink, close::LinkEvent,
-        verbs,
-    },
+    link::{Consumed, FrameOutcome, Inlet, NoHandlers, Protocol, Reactor, Sink, close::LinkEvent, verbs},
     transport::{
         stream::{Intake, LaneId, Piece, Reader},
         tcp::{Item, Receiver},
@@ -62,20 +59,32 @@ pub fn stream_at(protocol: &mut impl Protocol, slot: usize) -> Option<(&mut Stre
     Some((link.stream_mut()?, reactor))
 }
 
-/// Takes a stream's reader out of its link for a while, so that frames can be answered as they are read.
+/// A stream that is being read, and where its frames go.
+pub struct Reading<'a, H, P> {
+    pub protocol: &'a mut P,
+    pub intake: &'a mut Intake,
+    slot: usize,
+    handlers: &'a mut H,
+    consumed: &'a mut Consumed,
+}
+
+/// Takes a stream's reader out of its link for a while, so that frames can be answered as they are read. `read` also
+/// gets the receiver of each rail's connection.
 #[cfg_attr(not(debug_assertions), inline(always))]
-pub fn with_reader<P: Protocol>(
+pub fn with_reader<H, P: Protocol>(
     protocol: &mut P,
     slot: usize,
-    read: impl FnOnce(&mut P, &mut Reader, &mut Consumed) -> ReadActivity,
+    handlers: &mut H,
+    read: impl FnOnce(&mut Reading<'_, H, P>, &mut [Option<Receiver>]) -> ReadActivity,
 ) -> ReadActivity {
     let Some(mut inlet) = protocol.find(slot).and_then(|(link, _)| link.inlet.take()) else {
         return ReadActivity::Nothing;
     };
     let (mut consumed, mut activity) = (Consumed::default(), ReadActivity::Nothing);
-    if let Inlet::Stream(reader) = &mut *inlet {
-        activity = read(protocol, reader, &mut consumed);
-        if let Some(position) = reader.intake.acknowledgement() {
+    if let Inlet::Stream(Reader { receivers, intake }) = &mut *inlet {
+        activity =
+            read(&mut Reading { protocol, intake, slot, handlers, consumed: &mut consumed }, receivers);
+        if let Some(position) = intake.acknowledgement() {
             protocol.acknowledge(slot, position);
         }
     }
@@ -96,11 +105,12 @@ fn drain_connection<H, P: Protocol + Sink<H>>(
     handlers: &mut H,
 ) -> ReadActivity {
     let mut owes_report = false;
-    let activity = with_reader(protocol, slot, |protocol, Reader { receivers, intake }, consumed| {
+    let activity = with_reader(protocol, slot, handlers, |reading, receivers| {
         let Some(Some(receiver)) = receivers.get_mut(rail) else { return ReadActivity::Nothing };
-        let activity = read_connection(protocol, (slot, rail), receiver, intake, handlers, consumed);
+        let activity = reading.read_connection(rail, receiver);
+        let Reading { protocol, intake, .. } = reading;
         if let Some(asks) = receiver.take_asks()
-            && let Some(sender) = stream_at(protocol, slot).and_then(|(stream, _)| stream.sender(rail))
+            && let Some(sender) = stream_at(*protocol, slot).and_then(|(stream, _)| stream.sender(rail))
         {
             sender.queue_report(intake.assembly.position, asks);
             owes_report = true;
@@ -118,85 +128,87 @@ fn drain_connection<H, P: Protocol + Sink<H>>(
     activity
 }
 
-#[cfg_attr(not(debug_assertions), inline(always))]
-fn read_connection<H, P: Protocol + Sink<H>>(
-    protocol: &mut P,
-    (slot, rail): (usize, usize),
-    receiver: &mut Receiver,
-    intake: &mut Intake,
-    handlers: &mut H,
-    consumed: &mut Consumed,
-) -> Result<ReadActivity, LinkEvent> {
-    let (lane, mut read, mut data) = (LaneId::tcp(rail), 0, 0);
-    while !intake.is_over {
-        let (direct, count) =
-            fill(protocol, slot, receiver, intake)?.map_err(|cause| LinkEvent::Broken(lane, cause))?;
-        if count == 0 {
-            break;
+impl<H, P: Protocol + Sink<H>> Reading<'_, H, P> {
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    fn read_connection(&mut self, rail: usize, receiver: &mut Receiver) -> Result<ReadActivity, LinkEvent> {
+        let (lane, mut read, mut data) = (LaneId::tcp(rail), 0, 0);
+        while !self.intake.is_over {
+            let (direct, count) = self.fill(receiver)?.map_err(|cause| LinkEvent::Broken(lane, cause))?;
+            if count == 0 {
+                break;
+            }
+            let before = data;
+            (read, data) = (read + count, data + direct);
+            data += self.take_records(rail, receiver)?;
+            if let Some((stream, _)) = stream_at(self.protocol, self.slot) {
+                stream.writer.lanes[lane.0].totals.received += (data - before) as u64;
+            }
+            let has_more = (self.intake.parser.chunk().is_some() || receiver.is_within_record())
+                && !self.protocol.reactor().has_message;
+            // Behind a long backlog, each turn is long. One read in each would take seconds to reach the connection's end.
+            if read >= BYTES_PER_TURN || !(has_more || self.protocol.backlog(self.slot).is_long) {
+                break;
+            }
         }
-        let before = data;
-        (read, data) = (read + count, data + direct);
-        data += take_records(protocol, (slot, rail), receiver, intake, handlers, consumed)?;
-        if let Some((stream, _)) = stream_at(protocol, slot) {
-            stream.writer.lanes[lane.0].totals.received += (data - before) as u64;
+        Ok(match (read, data) {
+            (0, _) => ReadActivity::Nothing,
+            (_, 0) => ReadActivity::Control,
+            _ => ReadActivity::Data,
+        })
+    }
+
+    /// Reads once. The bytes of a chunk in progress go straight to their place, where they can. Gives how many did, and
+    /// how many were read in all.
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    fn fill(&mut self, receiver: &mut Receiver) -> Result<io::Result<(usize, usize)>, Malformed> {
+        let (slot, intake) = (self.slot, &mut *self.intake);
+        let bare = receiver.bare_bytes_at(intake.assembly.position);
+        let Some(rest) = intake.parser.chunk().filter(|_| bare != 0 && intake.assembly.is_in_order()) else {
+            return Ok(receiver.fill().map(|count| (0, count)));
+        };
+        self.protocol.receive_in_place(
+            slot,
+            (rest.transfer, rest.offset, rest.len),
+            |buffer, transfer_len| {
+                let read = match buffer {
+                    Some(buffer) => receiver.fill_into(buffer, rest.len.min(bare)),
+                    None => receiver.fill().map(|count| (0, count)),
+                };
+                intake.skip(read.as_ref().map_or(0, |&(direct, _)| direct), transfer_len);
+                read
+            },
+        )
+    }
+
+    /// Takes the records that have been read, and gives the bytes of data in them.
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    pub fn take_records(&mut self, rail: usize, receiver: &mut Receiver) -> Result<usize, LinkEvent> {
+        let (slot, mut data) = (self.slot, 0);
+        while let Some(item) = receiver.next()? {
+            match item {
+                Item::Data { position, bytes } => {
+                    data += bytes.len();
+                    self.take_part(position, bytes);
+                }
+                Item::Report { position, asks } => stream_at(self.protocol, slot)
+                    .map_or(Ok(()), |(it, _)| it.writer.on_report(rail, position, asks))?,
+                Item::End if self.protocol.link(slot).has_said_goodbye() => return Err(LinkEvent::Goodbye),
+                Item::End => {}
+                Item::Note(note) => verbs::on_note(self.protocol, slot, note)?,
+                Item::Forgery => return Err(reject_forgery(rail, receiver, self.protocol.reactor())),
+            }
         }
-        let has_more = (intake.parser.chunk().is_some() || receiver.is_within_record())
-            && !protocol.reactor().has_message;
-        // Behind a long backlog, each turn is long. One read in each would take seconds to reach the connection's end.
-        if read >= BYTES_PER_TURN || !(has_more || protocol.backlog(slot).is_long) {
-            break;
+        Ok(data)
+    }
+
+    /// Dispatches the frames that a part of the stream completes.
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    pub fn take_part(&mut self, position: u64, bytes: &[u8]) {
+        parse(self.protocol, self.slot, self.intake, position, bytes, self.handlers, self.consumed);
+        while let Some((position, block)) = self.intake.assembly.take_due() {
+            parse(self.protocol, self.slot, self.intake, position, &block, self.handlers, self.consumed);
         }
     }
-    Ok(match (read, data) {
-        (0, _) => ReadActivity::Nothing,
-        (_, 0) => ReadActivity::Control,
-        _ => ReadActivity::Data,
-    })
-}
-
-/// Takes the records that have been read, and gives the bytes of data in them.
-#[cfg_attr(not(debug_assertions), inline(always))]
-fn take_records<H, P: Protocol + Sink<H>>(
-    protocol: &mut P,
-    (slot, rail): (usize, usize),
-    receiver: &mut Receiver,
-    intake: &mut Intake,
-    handlers: &mut H,
-    consumed: &mut Consumed,
-) -> Result<usize, LinkEvent> {
-    let mut data = 0;
-    while let Some(item) = receiver.next()? {
-        match item {
-            Item::Data { position, bytes } => {
-                data += bytes.len();
-                take_part(protocol, slot, intake, position, bytes, handlers, consumed);
-            }
-            Item::Report { position, asks } => stream_at(protocol, slot)
-                .map_or(Ok(()), |(it, _)| it.writer.on_report(rail, position, asks))?,
-            Item::End if protocol.link(slot).session.close_state == CloseState::GoodbyeSent => {
-                return Err(LinkEvent::Goodbye);
-            }
-            Item::End => {}
-            Item::Note(note) => verbs::on_note(protocol, slot, note)?,
-            Item::Forgery => return Err(reject_forgery(rail, receiver, protocol.reactor())),
-        }
-    }
-    Ok(data)
-}
-
-/// Takes the records that were read by a call which never went on.
-pub fn parse_buffered(protocol: &mut impl Protocol, slot: usize) {
-    with_reader(protocol, slot, |protocol, Reader { receivers, intake }, consumed| {
-        for (rail, receiver) in receivers.iter_mut().enumerate() {
-            if let Some(receiver) = receiver
-                && let Err(event) =
-                    take_records(protocol, (slot, rail), receiver, intake, &mut NoHandlers, consumed)
-            {
-                protocol.reactor().report(slot, event);
-            }
-        }
-        ReadActivity::Nothing
-    });
 }
 
 #[cold]
@@ -207,61 +219,7 @@ fn reject_forgery(rail: usize, receiver: &mut Receiver, reactor: &mut Reactor) -
     LinkEvent::Broken(LaneId::tcp(rail), cause)
 }
 
-/// Reads once. The bytes of a chunk in progress go straight to their place, where they can. Gives how many did, and how
-/// many were read in all.
-#[cfg_attr(not(debug_assertions), inline(always))]
-fn fill(
-    protocol: &mut impl Protocol,
-    slot: usize,
-    receiver: &mut Receiver,
-    intake: &mut Intake,
-) -> Result<io::Result<(usize, usize)>, Malformed> {
-    let bare = receiver.bare_bytes_at(intake.assembly.position);
-    let Some(rest) = intake.parser.chunk().filter(|_| bare != 0 && intake.assembly.is_in_order()) else {
-        return Ok(receiver.fill().map(|count| (0, count)));
-    };
-    protocol.receive_in_place(slot, (rest.transfer, rest.offset, rest.len), |buffer, transfer_len| {
-        let read = match buffer {
-            Some(buffer) => receiver.fill_into(buffer, rest.len.min(bare)),
-            None => receiver.fill().map(|count| (0, count)),
-        };
-        intake.skip(read.as_ref().map_or(0, |&(direct, _)| direct), transfer_len);
-        read
-    })
-}
-
-/// Takes a part of the stream that a verbs lane has received.
-#[cfg_attr(not(debug_assertions), inline(always))]
-pub fn take_sent_part<H, P: Protocol + Sink<H>>(
-    protocol: &mut P,
-    slot: usize,
-    position: u64,
-    bytes: &[u8],
-    handlers: &mut H,
-) -> ReadActivity {
-    with_reader(protocol, slot, |protocol, Reader { intake, .. }, consumed| {
-        take_part(protocol, slot, intake, position, bytes, handlers, consumed);
-        ReadActivity::Data
-    })
-}
-
-/// Dispatches the frames that a part of the stream completes.
-#[cfg_attr(not(debug_assertions), inline(always))]
-pub fn take_part<H, P: Protocol + Sink<H>>(
-    protocol: &mut P,
-    slot: usize,
-    intake: &mut Intake,
-    position: u64,
-    bytes: &[u8],
-    handlers: &mut H,
-    consumed: &mut Consumed,
-) {
-    parse(protocol, slot, intake, position, bytes, handlers, consumed);
-    while let Some((position, block)) = intake.assembly.take_due() {
-        parse(protocol, slot, intake, position, &block, handlers, consumed);
-    }
-}
-
+/// It takes the parts of a [`Reading`] one by one, so that the compiler knows that they do not alias.
 #[inline(never)]
 fn parse<H, P: Protocol + Sink<H>>(
     protocol: &mut P,

@@ -7,7 +7,6 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{Halves, maintain_rails};
 use crate::{
     error::ErrorKind,
     link::{Link, Loss, Outlet, Reactor, Route, Session, State, timers::LinkTimer},
@@ -85,7 +84,7 @@ impl Outage {
 pub fn on_broken(link: &mut Link, lane: LaneId, cause: &io::Error, reactor: &mut Reactor) -> Option<Loss> {
     use io::ErrorKind::{BrokenPipe, HostUnreachable, NetworkUnreachable, TimedOut, UnexpectedEof};
     let slot = link.slot();
-    let mut halves = Halves::of(link).filter(|halves| halves.stream.writer.lanes[lane.0].exists())?;
+    link.stream().filter(|stream| stream.writer.lanes[lane.0].exists())?;
     let is_silence = matches!(cause.kind(), TimedOut | HostUnreachable | NetworkUnreachable);
     // A write fails with a broken pipe only if the peer had closed its end in good order before.
     let is_reset = !is_silence && !matches!(cause.kind(), UnexpectedEof | BrokenPipe);
@@ -93,17 +92,17 @@ pub fn on_broken(link: &mut Link, lane: LaneId, cause: &io::Error, reactor: &mut
         UnexpectedEof => "its connection closed without a goodbye".into(),
         _ => format!("its connection broke ({cause})"),
     };
-    halves.drop_carrier(lane, reactor);
-    let (stream, now) = (&mut *halves.stream, os::now());
+    link.drop_carrier(lane, reactor);
+    let (stream, now) = (link.stream_mut()?, os::now());
     stream.announce(lane, Some(cause.clone()), reactor);
     reactor.schedule_write(slot);
     stream.watch_health(reactor);
     if stream.writer.lanes.iter().step_by(2).any(|connection| connection.is_up()) {
-        maintain_rails(link, reactor);
+        link.maintain_rails(reactor);
         return None;
     }
     let has_flows = stream.probe_other_lanes(is_silence, now, reactor);
-    halves.drop_connections(reactor);
+    link.drop_connections(reactor);
     link.stop_dialling(reactor);
     let session = &mut link.session;
     let (is_in_doubt, is_client) = (is_reset && !session.is_dialler, matches!(session.route, Route::Client));
@@ -140,8 +139,7 @@ impl super::StreamLink {
     fn probe_other_lanes(&mut self, is_silence: bool, now: Instant, reactor: &mut Reactor) -> bool {
         // A closed connection may be a death, and a dying process's adapter answers for a while longer.
         self.writer.probe_flows(now)
-            | (is_silence
-                && self.verbs(reactor).is_some_and(|(verbs, mut context)| verbs.probe(now, &mut context)))
+            | (is_silence && self.rdma(reactor).is_some_and(|mut rdma| rdma.probe(now)))
     }
 }
 
@@ -165,7 +163,7 @@ pub fn review_outage(link: &mut Link, now: Instant, reactor: &mut Reactor) -> Op
     };
     // A stopped peer's flows are silent, but its kernel takes the dial.
     let (is_in_touch, is_silence) = (reactor.manager.is_in_handshake(slot), outage.is_silence);
-    let verbs_proof = stream.verbs.as_ref().and_then(|verbs| verbs.proven_at()).filter(|_| is_silence);
+    let verbs_proof = stream.verbs.as_ref().and_then(|verbs| verbs.proven_at).filter(|_| is_silence);
     let proof = stream.writer.flows_proven_at().max(verbs_proof);
     if now < outage.review_at {
         return None;

@@ -1,13 +1,12 @@
 //! Reads the adapters' completion queues.
 
-use super::{Context, Verbs};
 use crate::{
     link::{
         Protocol, Sink,
-        stream::{ReadActivity, take_sent_part},
+        stream::{ReadActivity, with_reader},
     },
     os::verbs::{Completion, Failure},
-    transport::verbs::{MAX_BACKLOG, Outcome, Purpose},
+    transport::verbs::{MAX_BACKLOG, Outcome},
     wire::verbs::cut_send,
 };
 
@@ -68,22 +67,26 @@ fn on_completion<H, P: Protocol + Sink<H>>(
         }
     });
     let Some(((slot, lane), outcome)) = booked else { return ReadActivity::Control };
-    let Some((verbs, mut context)) = peers.get_mut(slot).and_then(|peer| peer.as_mut().verbs(reactor)) else {
+    let Some(mut rdma) = peers.get_mut(slot).and_then(|peer| peer.as_mut().rdma(reactor)) else {
         return ReadActivity::Control;
     };
     if let Outcome::Failed(failure, purpose) = outcome {
-        let status = context.adapters().describe(adapter, completion);
-        verbs.on_failure(lane, failure, purpose, &status, &mut context);
+        let status = rdma.reactor.network.adapters.describe(adapter, completion);
+        let reason = explain_failure(failure, purpose.is_some(), &status);
+        rdma.lose_lane(lane, reason, purpose.filter(|_| failure == Failure::Refused));
         return ReadActivity::Control;
     }
-    context.reactor.activity += u64::from(has_landed);
-    if verbs.confirm_lane(lane, &mut context) | has_landed {
+    rdma.reactor.activity += u64::from(has_landed);
+    if rdma.confirm_lane(lane) | has_landed {
         protocol.on_rdma_progress(slot);
     }
     match received.map(cut_send) {
         _ if has_landed => ReadActivity::Data,
         Some(Ok((position, bytes))) if !bytes.is_empty() => {
-            take_sent_part(protocol, slot, position, bytes, handlers)
+            with_reader(protocol, slot, handlers, |reading, _| {
+                reading.take_part(position, bytes);
+                ReadActivity::Data
+            })
         }
         Some(Err(violation)) => {
             protocol.reactor().report(slot, violation);
@@ -93,25 +96,16 @@ fn on_completion<H, P: Protocol + Sink<H>>(
     }
 }
 
-impl Verbs {
-    #[cold]
-    fn on_failure(
-        &mut self,
-        lane: u8,
-        failure: Failure,
-        purpose: Option<Purpose>,
-        status: &str,
-        context: &mut Context<'_>,
-    ) {
-        let reason = match failure {
-            // A key was revoked or a send withdrawn, which costs both ends their connection.
-            Failure::Refused if purpose.is_some() => None,
-            Failure::Flushed => None,
-            Failure::Unanswered => Some(format!(
-                "the other port does not answer ({status}); check the cables, and that both sides have the right LANEWIRE_GID_INDEX and LANEWIRE_PARTITION"
-            )),
-            Failure::Refused | Failure::Other => Some(format!("a request failed ({status})")),
-        };
-        self.lose_lane(lane, reason, purpose.filter(|_| failure == Failure::Refused), context);
+/// `None` if the path is sound.
+#[cold]
+fn explain_failure(failure: Failure, is_rdma_op: bool, status: &str) -> Option<String> {
+    match failure {
+        // A key was revoked or a send withdrawn, which costs both ends their connection.
+        Failure::Refused if is_rdma_op => None,
+        Failure::Flushed => None,
+        Failure::Unanswered => Some(format!(
+            "the other port does not answer ({status}); check the cables, and that both sides have the right LANEWIRE_GID_INDEX and LANEWIRE_PARTITION"
+        )),
+        Failure::Refused | Failure::Other => Some(format!("a request failed ({status})")),
     }
 }

@@ -2,9 +2,9 @@
 
 use std::{io, os::fd::BorrowedFd, time::Instant};
 
-use super::{Context, Lane, State, Verbs};
+use super::{Lane, Rdma, State, Verbs};
 use crate::{
-    link::{Link, Outlet, Protocol, Reactor},
+    link::{Link, Protocol, Reactor},
     os::{self, poller::Interest, verbs::Route},
     transport::verbs::Proposal,
     wire::{
@@ -19,7 +19,7 @@ const UNEXPECTED: Malformed = Malformed("its note on a verbs lane is out of plac
 
 /// Gives a new session its verbs lanes, or the reasons why it has none.
 pub fn start(link: &mut Link, info: &PeerInfo, reactor: &mut Reactor) {
-    let (ports, Outlet::Stream(stream)) = (&reactor.local.ports, &mut link.outlet) else { return };
+    let ports = &reactor.local.ports;
     let (planned, mut refusals) = plan_lanes(&reactor.manager.info().ports, &info.ports);
     if info.ports.is_empty() && !ports.usable.is_empty() {
         let reason = format!("the peer offers no RDMA port: {}", info.verbs_refusal);
@@ -33,61 +33,63 @@ pub fn start(link: &mut Link, info: &PeerInfo, reactor: &mut Reactor) {
     (link.frame_limit, link.eager_limit) = (resource.frame_limit, reactor.local.eager_limit(resource));
     (explanation.inline_limit, explanation.eager_limit) =
         (link.frame_limit.min(link.eager_limit), link.eager_limit);
-    let lane = |(number, choices): (u8, Vec<Pairing>)| {
-        Lane::new(number, choices[0].clone(), choices, State::Down(Some(os::now())))
+    let lane = |(number, choices): (u8, Vec<Pairing>)| Lane {
+        number,
+        path: choices[0].clone(),
+        choices,
+        state: State::Down(Some(os::now())),
+        ..Lane::default()
     };
-    let (label, is_dialler, theirs) = (link.session.label(), link.session.is_dialler, info.ports.clone());
+    let (label, is_dialler, theirs) = (link.label(), link.session.is_dialler, info.ports.clone());
+    let Some(stream) = link.stream_mut() else { return };
     let lanes = (0..).zip(planned).filter(|_| is_dialler).map(lane).collect();
     stream.verbs =
         Some(Box::new(Verbs { label, is_dialler, theirs, lanes, is_awaited: true, ..Verbs::default() }));
-    if let Some((verbs, mut context)) = stream.verbs(reactor) {
-        verbs.dial_lanes(os::now(), &mut context);
+    if let Some(mut rdma) = stream.rdma(reactor) {
+        rdma.dial_lanes(os::now());
     }
 }
 
 #[cold]
 pub fn on_note(protocol: &mut impl Protocol, slot: usize, bytes: &[u8]) -> Result<(), Malformed> {
     let note = Note::decode(bytes)?;
-    let (verbs, mut context) =
-        protocol.find(slot).and_then(|(link, reactor)| link.verbs(reactor)).ok_or(UNEXPECTED)?;
-    context.reactor.activity += 1;
-    verbs.on_note(note, &mut context)
+    let mut rdma = protocol.find(slot).and_then(|(link, reactor)| link.rdma(reactor)).ok_or(UNEXPECTED)?;
+    rdma.reactor.activity += 1;
+    rdma.on_note(note)
 }
 
-impl Context<'_> {
+impl Rdma<'_> {
     pub(super) fn send_note(&mut self, lane: u8, attempt: u32, event: LaneEvent) {
         self.writer.send_note(lane, Note { lane, attempt, event }.encode());
-        self.schedule_write();
+        self.reactor.schedule_write(self.peer.slot());
     }
-}
 
-impl Verbs {
-    pub(super) fn dial_lanes(&mut self, now: Instant, context: &mut Context<'_>) {
-        for number in 0..self.lanes.len() as u8 {
+    pub(super) fn dial_lanes(&mut self, now: Instant) {
+        for number in 0..self.verbs.lanes.len() as u8 {
             let is_due = |lane: &&mut Lane| matches!(lane.state, State::Down(Some(at)) if at <= now);
-            let Some(lane) = self.lane(number).filter(is_due) else { continue };
+            let Some(lane) = self.verbs.lane(number).filter(is_due) else { continue };
             if !lane.has_worked {
                 lane.path = lane.choices[lane.failed_attempts as usize % lane.choices.len()].clone();
             }
             lane.attempt += 1;
             let (attempt, from, to) = (lane.attempt, lane.path.own, lane.path.theirs);
-            match self.propose(number, context) {
-                Ok(qp_info) => context.send_note(number, attempt, LaneEvent::Connect { from, to, qp_info }),
-                Err(reason) => self.lose_lane(number, Some(reason), None, context),
+            match self.propose(number) {
+                Ok(qp_info) => self.send_note(number, attempt, LaneEvent::Connect { from, to, qp_info }),
+                Err(reason) => self.lose_lane(number, Some(reason), None),
             }
         }
     }
 
     /// Gives a lane a new queue pair.
-    fn propose(&mut self, number: u8, context: &mut Context<'_>) -> Result<QueuePairInfo, String> {
-        let lane = self.lane(number).ok_or("it has ended")?;
-        let Reactor { local, poller, network, .. } = context.reactor;
+    fn propose(&mut self, number: u8) -> Result<QueuePairInfo, String> {
+        let lane = self.verbs.lane(number).ok_or("it has ended")?;
+        let Reactor { local, poller, network, .. } = self.reactor;
         let port = &local.ports.usable[usize::from(lane.path.own.port)];
         let (state, slots) = port.query(&local.config, lane.path.own.gid.into())?;
         let proposal = port.hardware.device().and_then(|device| {
             let watch =
                 |descriptor: BorrowedFd<'_>| poller.add(descriptor, Token::Adapters.bits(), Interest::Read);
-            network.adapters.propose(&device, (&state, slots), (context.peer.slot(), number), watch)
+            network.adapters.propose(&device, (&state, slots), (self.peer.slot(), number), watch)
         });
         let failed = |cause: io::Error| {
             format!("cannot make a connection on {}: {}", port.offer.name, os::describe(&cause))
@@ -99,14 +101,14 @@ impl Verbs {
     }
 
     /// Connects a lane's new queue pair to the peer's.
-    fn join(&mut self, number: u8, theirs: &QueuePairInfo, context: &mut Context<'_>) -> Result<(), String> {
-        let lane = self.lanes.iter_mut().find(|lane| lane.number == number).ok_or("it has ended")?;
+    fn join(&mut self, number: u8, theirs: &QueuePairInfo) -> Result<(), String> {
+        let lane = self.verbs.lanes.iter_mut().find(|lane| lane.number == number).ok_or("it has ended")?;
         let State::Proposed(proposal @ Proposal { qp_info: own, .. }, gid_slot) = &lane.state else {
             return Ok(());
         };
-        let Reactor { local, network, .. } = context.reactor;
+        let Reactor { local, network, .. } = self.reactor;
         let port = &local.ports.usable[usize::from(lane.path.own.port)];
-        let offer = &self.theirs[usize::from(lane.path.theirs.port)];
+        let offer = &self.verbs.theirs[usize::from(lane.path.theirs.port)];
         let (config, gid) = (&local.config, offer.gids[usize::from(lane.path.theirs.gid)]);
         let is_global =
             gid.kind != GidKind::InfiniBand || own.needs_global_route || theirs.needs_global_route;
@@ -132,28 +134,28 @@ impl Verbs {
         Ok(())
     }
 
-    fn on_note(&mut self, note: Note, context: &mut Context<'_>) -> Result<(), Malformed> {
-        let (Note { lane: number, attempt, event }, is_dialler) = (note, self.is_dialler);
-        let known = self.lane(number).map_or(0, |lane| lane.attempt);
+    fn on_note(&mut self, note: Note) -> Result<(), Malformed> {
+        let (Note { lane: number, attempt, event }, is_dialler) = (note, self.verbs.is_dialler);
+        let known = self.verbs.lane(number).map_or(0, |lane| lane.attempt);
         match event {
             LaneEvent::Connect { .. } if is_dialler => return Err(UNEXPECTED),
             LaneEvent::Connect { from, to, qp_info } if attempt > known => {
-                let own = &context.reactor.manager.info().ports;
-                let path = pair(own, to, &self.theirs, from).map_err(|_| UNEXPECTED)?;
-                self.answer(number, attempt, path, &qp_info, context);
+                let own = &self.reactor.manager.info().ports;
+                let path = pair(own, to, &self.verbs.theirs, from).map_err(|_| UNEXPECTED)?;
+                self.answer(number, attempt, path, &qp_info);
             }
             LaneEvent::Accept(qp_info) if attempt == known && is_dialler => {
-                match self.join(number, &qp_info, context) {
-                    Ok(()) => self.probe_lane(number, context),
-                    Err(reason) => self.lose_lane(number, Some(reason), None, context),
+                match self.join(number, &qp_info) {
+                    Ok(()) => self.probe_lane(number),
+                    Err(reason) => self.lose_lane(number, Some(reason), None),
                 }
             }
             LaneEvent::Down(reason) if attempt >= known => {
                 let reason = reason.map(|reason| format!("at the peer, {reason}"));
-                if self.lane(number).is_some_and(|lane| lane.connection().is_some() || !is_dialler) {
-                    self.drop_connection(number, reason, None, context);
+                if self.verbs.lane(number).is_some_and(|lane| lane.connection().is_some() || !is_dialler) {
+                    self.drop_connection(number, reason, None);
                 } else if !is_dialler {
-                    self.stop_awaiting(context);
+                    self.stop_awaiting();
                 }
             }
             _ => {}
@@ -161,28 +163,19 @@ impl Verbs {
         Ok(())
     }
 
-    fn answer(
-        &mut self,
-        number: u8,
-        attempt: u32,
-        path: Pairing,
-        theirs: &QueuePairInfo,
-        context: &mut Context<'_>,
-    ) {
-        if self.lane(number).is_some_and(|lane| lane.connection().is_some()) {
-            self.drop_connection(number, None, None, context);
+    fn answer(&mut self, number: u8, attempt: u32, path: Pairing, theirs: &QueuePairInfo) {
+        if self.verbs.lane(number).is_some_and(|lane| lane.connection().is_some()) {
+            self.drop_connection(number, None, None);
         }
-        if self.lane(number).is_none() {
-            self.lanes.push(Lane::new(number, path.clone(), Vec::new(), State::Down(None)));
-            self.lanes.sort_by_key(|lane| lane.number);
+        if self.verbs.lane(number).is_none() {
+            self.verbs.lanes.push(Lane { number, ..Lane::default() });
+            self.verbs.lanes.sort_by_key(|lane| lane.number);
         }
-        self.lane(number).into_iter().for_each(|lane| (lane.attempt, lane.path) = (attempt, path.clone()));
-        match self
-            .propose(number, context)
-            .and_then(|qp_info| self.join(number, theirs, context).map(|()| qp_info))
-        {
-            Ok(qp_info) => context.send_note(number, attempt, LaneEvent::Accept(qp_info)),
-            Err(reason) => self.lose_lane(number, Some(reason), None, context),
+        let Some(lane) = self.verbs.lane(number) else { return };
+        (lane.attempt, lane.path) = (attempt, path);
+        match self.propose(number).and_then(|qp_info| self.join(number, theirs).map(|()| qp_info)) {
+            Ok(qp_info) => self.send_note(number, attempt, LaneEvent::Accept(qp_info)),
+            Err(reason) => self.lose_lane(number, Some(reason), None),
         }
     }
 }

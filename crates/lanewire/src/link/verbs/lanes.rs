@@ -2,21 +2,19 @@
 
 use std::{io, mem, time::Instant};
 
-use super::{Context, Lane, State, Verbs, rdma_ops::LATE_PACKET_TIME};
+use super::{Lane, Rdma, State, Verbs, rdma_ops::LATE_PACKET_TIME};
 use crate::{
     error::ErrorKind,
     link::{Link, Loss, Protocol, Reactor, timers::LinkTimer},
     os,
-    transport::verbs::Purpose,
+    transport::verbs::{Purpose, RdmaOp},
     wire::verbs::LaneEvent,
 };
 
 /// Does what a session's lanes were waiting for a time to do.
 pub fn maintain(protocol: &mut impl Protocol, slot: usize, now: Instant) {
-    let Some((verbs, _)) = protocol.find(slot).and_then(|(link, reactor)| link.verbs(reactor)) else {
-        return;
-    };
-    verbs.ops.release_held(|_, until| until <= now);
+    let Some(rdma) = protocol.find(slot).and_then(|(link, reactor)| link.rdma(reactor)) else { return };
+    rdma.verbs.ops.release_held(|_, until| until <= now);
     protocol.on_rdma_progress(slot);
     if let Some(loss) = protocol.find(slot).and_then(|(link, reactor)| redial_or_give_up(link, now, reactor))
     {
@@ -25,23 +23,21 @@ pub fn maintain(protocol: &mut impl Protocol, slot: usize, now: Instant) {
 }
 
 fn redial_or_give_up(link: &mut Link, now: Instant, reactor: &mut Reactor) -> Option<Loss> {
-    let (verbs, mut context) = link.verbs(reactor)?;
-    verbs.dial_lanes(now, &mut context);
+    let mut rdma = link.rdma(reactor)?;
+    rdma.dial_lanes(now);
+    let verbs = &*rdma.verbs;
     let has_worked = verbs.lanes.iter().any(|lane| lane.has_worked);
-    let is_overdue = verbs.down_since.is_some_and(|since| now - since >= context.reactor.silence_limit());
+    let is_overdue = verbs.down_since.is_some_and(|since| now - since >= rdma.reactor.silence_limit());
     let is_given_up = |lane: &Lane| match has_worked {
         true => is_overdue && lane.fault.is_some() && !matches!(lane.state, State::Proposed(..)),
         false => lane.failed_attempts as usize >= lane.choices.len(),
     };
     // Only the dialler gives up. To the other side, the dialler may just be stopped.
-    if !verbs.is_dialler
-        || context.writer.has_carriers()
-        || verbs.is_up()
-        || !verbs.lanes.iter().all(is_given_up)
+    if !verbs.is_dialler || rdma.writer.has_carriers() || rdma.is_up() || !verbs.lanes.iter().all(is_given_up)
     {
         return None;
     }
-    let faults = verbs.explain(&context.reactor.local).1;
+    let faults = verbs.explain(&rdma.reactor.local).1;
     link.stream_mut()?.flush(reactor);
     let reasons: String = faults.iter().map(|fault| format!("\n  {fault}")).collect();
     let (kind, what) = match has_worked {
@@ -52,93 +48,97 @@ fn redial_or_give_up(link: &mut Link, now: Instant, reactor: &mut Reactor) -> Op
     Some(Loss::cut_off(link.error(kind, &format!("{what}, and the settings allow no tcp or udp:{reasons}"))))
 }
 
-impl Verbs {
-    pub(super) fn probe_lane(&mut self, number: u8, context: &mut Context<'_>) {
-        if let Some(&mut Lane { state: State::Untried(id) | State::Up(id), .. }) = self.lane(number)
-            && let Err(cause) = context.adapters().builder(id).probe()
+impl Rdma<'_> {
+    pub(super) fn probe_lane(&mut self, number: u8) {
+        if let Some(&mut Lane { state: State::Untried(id) | State::Up(id), .. }) = self.verbs.lane(number)
+            && let Err(cause) = self.reactor.network.adapters.builder(id).probe()
         {
-            self.on_post_failed(number, &cause, context);
+            self.on_post_failed(number, &cause);
         }
     }
 
     /// Asks the peer's adapter for an answer. False if no lane is up.
-    pub fn probe(&mut self, now: Instant, context: &mut Context<'_>) -> bool {
-        self.probed_at = Some(now);
-        self.best_lane().map(|number| self.probe_lane(number, context)).is_some()
+    pub(in crate::link) fn probe(&mut self, now: Instant) -> bool {
+        self.verbs.probed_at = Some(now);
+        self.best_lane().map(|number| self.probe_lane(number)).is_some()
     }
 
     /// Unsignalled sends would hold their buffers, and hide a failure, for as long as their lane is idle.
-    pub fn probe_unsignalled(&mut self, context: &mut Context<'_>) {
-        for at in 0..self.lanes.len() {
-            if self.lanes[at].if_up().is_some_and(|id| context.adapters().builder(id).has_unsignalled()) {
-                self.probe_lane(self.lanes[at].number, context);
+    pub(in crate::link) fn probe_unsignalled(&mut self) {
+        for at in 0..self.verbs.lanes.len() {
+            if self.verbs.lanes[at]
+                .if_up()
+                .is_some_and(|id| self.reactor.network.adapters.builder(id).has_unsignalled())
+            {
+                self.probe_lane(self.verbs.lanes[at].number);
             }
         }
     }
 
     /// A work request has completed on a lane. True if the lane has come up by that.
     #[inline]
-    pub(super) fn confirm_lane(&mut self, number: u8, context: &mut Context<'_>) -> bool {
-        if let Some(at) = self.probed_at.take() {
-            self.proven_at = Some(at);
+    pub(super) fn confirm_lane(&mut self, number: u8) -> bool {
+        if let Some(at) = self.verbs.probed_at.take() {
+            self.verbs.proven_at = Some(at);
         }
-        let Some(lane) = self.lane(number) else { return false };
+        let Some(lane) = self.verbs.lane(number) else { return false };
         let State::Untried(id) = lane.state else { return false };
         lane.state = State::Up(id);
-        self.on_lane_up(number, context);
+        self.on_lane_up(number);
         true
     }
 
     #[cold]
-    fn on_lane_up(&mut self, number: u8, context: &mut Context<'_>) {
-        self.down_since = None;
-        self.ops.release_held(|lane, _| lane == number);
-        let Some(lane) = self.lanes.iter_mut().find(|lane| lane.number == number) else { return };
+    fn on_lane_up(&mut self, number: u8) {
+        self.verbs.down_since = None;
+        self.verbs.ops.release_held(|lane, _| lane == number);
+        let Some(lane) = self.verbs.lanes.iter_mut().find(|lane| lane.number == number) else { return };
         let had_worked = mem::replace(&mut lane.has_worked, true);
         (lane.failed_attempts, lane.fault, lane.reconnects) =
             (0, None, lane.reconnects + u64::from(had_worked));
         if !had_worked {
             // The peer opened them only to the ports that had lanes then.
-            self.windows.forget();
-            os::log!(info, peer = self.label, lane = lane.name(&context.reactor.local), "connected");
+            self.verbs.windows.forget();
+            os::log!(info, peer = self.verbs.label, lane = lane.name(&self.reactor.local), "connected");
         }
-        lane.announce(context);
-        self.elect_lane(context);
-        self.stop_awaiting(context);
+        self.announce(number);
+        self.elect_lane();
+        self.stop_awaiting();
     }
 
     /// The best lane carries the stream. Where there is none, the stream's other lanes do.
-    fn elect_lane(&mut self, context: &mut Context<'_>) {
-        context.writer.set_verbs_carrier(self.lanes.iter().find_map(Lane::if_up));
-        context.reactor.activity += 1;
-        context.schedule_write();
+    fn elect_lane(&mut self) {
+        self.writer.set_verbs_carrier(self.verbs.lanes.iter().find_map(Lane::if_up));
+        self.reactor.activity += 1;
+        self.reactor.schedule_write(self.peer.slot());
     }
 
     /// Wireup has ended once no lane is on its first try. Without tcp or udp, one lane must also be up.
-    pub(super) fn stop_awaiting(&mut self, context: &mut Context<'_>) {
-        if context.writer.has_carriers() || self.is_up() {
-            self.is_awaited &= self.lanes.iter().any(|lane| !lane.has_worked && lane.failed_attempts == 0);
-            context.schedule_write();
+    pub(super) fn stop_awaiting(&mut self) {
+        if self.writer.has_carriers() || self.is_up() {
+            self.verbs.is_awaited &=
+                self.verbs.lanes.iter().any(|lane| !lane.has_worked && lane.failed_attempts == 0);
+            self.reactor.schedule_write(self.peer.slot());
         }
     }
 
     /// The lane that carries the stream has refused a send.
     #[cold]
-    pub fn on_carrier_failed(&mut self, cause: &io::Error, context: &mut Context<'_>) {
+    pub(in crate::link) fn on_carrier_failed(&mut self, cause: &io::Error) {
         if let Some(number) = self.best_lane() {
-            self.on_post_failed(number, cause, context);
+            self.on_post_failed(number, cause);
         }
     }
 
     #[cold]
-    pub(super) fn on_post_failed(&mut self, number: u8, cause: &io::Error, context: &mut Context<'_>) {
-        self.lose_lane(number, Some(format!("the adapter refused a request: {cause}")), None, context);
+    pub(super) fn on_post_failed(&mut self, number: u8, cause: &io::Error) {
+        self.lose_lane(number, Some(format!("the adapter refused a request: {cause}")), None);
     }
 
-    pub fn lose_all_lanes(&mut self, reason: &str, context: &mut Context<'_>) {
-        for at in 0..self.lanes.len() {
-            if self.lanes[at].connection().is_some() {
-                self.lose_lane(self.lanes[at].number, Some(reason.into()), None, context);
+    pub(in crate::link) fn lose_all_lanes(&mut self, reason: &str) {
+        for at in 0..self.verbs.lanes.len() {
+            if self.verbs.lanes[at].connection().is_some() {
+                self.lose_lane(self.verbs.lanes[at].number, Some(reason.into()), None);
             }
         }
     }
@@ -146,58 +146,49 @@ impl Verbs {
     /// Gives up a lane's connection, and tells the peer. Without a reason, the path is sound. `culprit` is the RDMA
     /// operation that made the connection fail.
     #[cold]
-    pub(super) fn lose_lane(
-        &mut self,
-        number: u8,
-        reason: Option<String>,
-        culprit: Option<Purpose>,
-        context: &mut Context<'_>,
-    ) {
-        if let Some(lane) = self.lane(number) {
-            context.send_note(number, lane.attempt, LaneEvent::Down(reason.clone()));
-            self.drop_connection(number, reason, culprit, context);
+    pub(super) fn lose_lane(&mut self, number: u8, reason: Option<String>, culprit: Option<Purpose>) {
+        if let Some(&mut Lane { attempt, .. }) = self.verbs.lane(number) {
+            self.send_note(number, attempt, LaneEvent::Down(reason.clone()));
+            self.drop_connection(number, reason, culprit);
         }
     }
 
-    pub(super) fn drop_connection(
-        &mut self,
-        number: u8,
-        reason: Option<String>,
-        culprit: Option<Purpose>,
-        context: &mut Context<'_>,
-    ) {
-        let Some(lane) = self.lanes.iter_mut().find(|lane| lane.number == number) else { return };
-        let (now, connection) = (os::now(), lane.connection());
+    pub(super) fn drop_connection(&mut self, number: u8, reason: Option<String>, culprit: Option<Purpose>) {
+        let (now, is_dialler) = (os::now(), self.verbs.is_dialler);
+        let Some(lane) = self.verbs.lane(number) else { return };
+        let connection = lane.connection();
         lane.failed_attempts += u32::from(lane.if_up().is_none());
         lane.fault = reason.or(lane.fault.take());
-        let retry_at = self.is_dialler.then(|| now + lane.pause());
+        let retry_at = is_dialler.then(|| now + lane.pause());
         lane.state = State::Down(retry_at);
         if let Some(id) = connection {
-            lane.work = lane.work.plus(context.adapters().work(id));
-            if self.ops.take_back(number, context.adapters().stop(id), culprit) {
-                context.maintain_at(os::now() + LATE_PACKET_TIME);
+            lane.work = lane.work.plus(self.reactor.network.adapters.work(id));
+            if self.verbs.ops.take_back(number, self.reactor.network.adapters.stop(id), culprit) {
+                self.maintain_at(os::now() + LATE_PACKET_TIME);
             }
             if culprit.is_some() {
-                self.windows.forget();
+                self.verbs.windows.forget();
             }
-            context.reactor.timers.add(now, LinkTimer::Adapters);
+            self.reactor.timers.add(now, LinkTimer::Adapters);
         }
-        lane.announce(context);
-        if !self.is_up() && self.down_since.is_none() {
-            self.down_since = Some(now);
-            context.maintain_at(now + context.reactor.silence_limit());
+        self.announce(number);
+        if !self.is_up() && self.verbs.down_since.is_none() {
+            self.verbs.down_since = Some(now);
+            self.maintain_at(now + self.reactor.silence_limit());
         }
         // The operations that this has ended must wait for the end of the turn.
-        context.maintain_at(now);
-        retry_at.inspect(|&at| context.maintain_at(at));
-        self.elect_lane(context);
-        self.stop_awaiting(context);
+        self.maintain_at(now);
+        retry_at.inspect(|&at| self.maintain_at(at));
+        self.elect_lane();
+        self.stop_awaiting();
     }
+}
 
+impl Verbs {
     /// For a session that ends. No adapter touches a buffer of its transfers after this.
     pub fn close(&self, reactor: &mut Reactor) {
         self.lanes.iter().filter_map(Lane::connection).for_each(|id| drop(reactor.network.adapters.stop(id)));
-        self.ops.revoke_all();
+        self.ops.running.values().for_each(RdmaOp::revoke);
         reactor.timers.add(os::now(), LinkTimer::Adapters);
     }
 }

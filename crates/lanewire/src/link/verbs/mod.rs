@@ -14,12 +14,12 @@ pub use connect::{on_note, start};
 pub use lanes::maintain;
 use rdma_ops::RdmaOps;
 
-use super::{Link, Reactor, rdma::Windows, timers::LinkTimer};
+use super::{Reactor, rdma::Windows, stream::StreamLink, timers::LinkTimer};
 use crate::{
     message::Endpoint,
     transport::{
         stream::Writer,
-        verbs::{Adapters, ConnectionId, Proposal, RdmaWork},
+        verbs::{ConnectionId, Proposal, RdmaWork},
     },
     wire::verbs::PortOffer,
     wireup::Pairing,
@@ -34,30 +34,54 @@ pub struct Verbs {
     /// The best first.
     lanes: Vec<Lane>,
     /// Whether the first lanes are still being connected.
-    is_awaited: bool,
+    pub(super) is_awaited: bool,
     /// Since when no lane has been up.
     down_since: Option<Instant>,
     /// When the peer's adapter was last asked for an answer, and when the newest request that it has answered was made.
     probed_at: Option<Instant>,
-    proven_at: Option<Instant>,
-    pub(super) ops: RdmaOps,
-    pub(super) windows: Windows,
+    pub(super) proven_at: Option<Instant>,
+    ops: RdmaOps,
+    windows: Windows,
 }
 
-/// What verbs lanes use of their stream and their worker.
-pub struct Context<'a> {
-    pub peer: Endpoint,
-    pub writer: &'a mut Writer,
-    pub reactor: &'a mut Reactor,
+/// A link's verbs lanes, with what they use of their stream and their worker.
+pub struct Rdma<'a> {
+    verbs: &'a mut Verbs,
+    peer: Endpoint,
+    writer: &'a mut Writer,
+    reactor: &'a mut Reactor,
 }
 
-impl Context<'_> {
-    fn adapters(&mut self) -> &mut Adapters {
-        &mut self.reactor.network.adapters
+impl StreamLink {
+    #[inline]
+    pub(super) fn rdma<'a>(&'a mut self, reactor: &'a mut Reactor) -> Option<Rdma<'a>> {
+        Some(Rdma {
+            verbs: self.verbs.as_deref_mut()?,
+            peer: self.endpoint,
+            writer: &mut self.writer,
+            reactor,
+        })
+    }
+}
+
+impl Rdma<'_> {
+    /// Whether operations can be started now.
+    pub fn is_up(&self) -> bool {
+        self.best_lane().is_some()
     }
 
-    fn schedule_write(&mut self) {
-        self.reactor.schedule_write(self.peer.slot());
+    /// Whether the first attempt to connect is still under way.
+    pub fn is_connecting(&self) -> bool {
+        self.verbs.is_awaited
+    }
+
+    pub fn windows(&mut self) -> &mut Windows {
+        &mut self.verbs.windows
+    }
+
+    /// The number of the best lane that is up.
+    fn best_lane(&self) -> Option<u8> {
+        self.verbs.lanes.iter().find(|lane| lane.if_up().is_some()).map(|lane| lane.number)
     }
 
     /// Has [`maintain`] called at a time.
@@ -66,13 +90,7 @@ impl Context<'_> {
     }
 }
 
-impl Link {
-    #[inline]
-    pub(super) fn verbs<'a>(&'a mut self, reactor: &'a mut Reactor) -> Option<(&'a mut Verbs, Context<'a>)> {
-        self.stream_mut()?.verbs(reactor)
-    }
-}
-
+#[derive(Default)]
 struct Lane {
     number: u8,
     path: Pairing,
@@ -86,7 +104,7 @@ struct Lane {
     has_worked: bool,
     /// Since it was last up.
     failed_attempts: u32,
-    /// The slower end's bytes per microsecond.
+    /// The slower end's bytes per microsecond, once the lane is connected.
     speed: usize,
     /// The work of its earlier connections.
     work: RdmaWork,
@@ -104,25 +122,13 @@ enum State {
     Up(ConnectionId),
 }
 
-impl Lane {
-    fn new(number: u8, path: Pairing, choices: Vec<Pairing>, state: State) -> Self {
-        Self {
-            number,
-            path,
-            choices,
-            attempt: 0,
-            state,
-            fault: None,
-            is_announced: false,
-            has_worked: false,
-            failed_attempts: 0,
-            speed: 1,
-            work: Default::default(),
-            failures: 0,
-            reconnects: 0,
-        }
+impl Default for State {
+    fn default() -> Self {
+        Self::Down(None)
     }
+}
 
+impl Lane {
     fn connection(&self) -> Option<ConnectionId> {
         match self.state {
             State::Down(_) => None,
@@ -149,22 +155,5 @@ impl Lane {
 impl Verbs {
     fn lane(&mut self, number: u8) -> Option<&mut Lane> {
         self.lanes.iter_mut().find(|lane| lane.number == number)
-    }
-
-    /// The number of the best lane that is up.
-    fn best_lane(&self) -> Option<u8> {
-        self.lanes.iter().find(|lane| lane.if_up().is_some()).map(|lane| lane.number)
-    }
-
-    pub fn is_up(&self) -> bool {
-        self.best_lane().is_some()
-    }
-
-    pub fn is_awaited(&self) -> bool {
-        self.is_awaited
-    }
-
-    pub fn proven_at(&self) -> Option<Instant> {
-        self.proven_at
     }
 }

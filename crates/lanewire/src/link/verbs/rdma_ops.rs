@@ -2,17 +2,19 @@
 
 use std::{
     collections::VecDeque,
+    sync::Arc,
     time::{Duration, Instant},
 };
 
 use foldhash::HashMap;
 
-use super::{Context, Verbs};
+use super::Rdma;
 use crate::{
+    memory::{Layout, Span},
     os,
-    transport::verbs::{Issue, Piece, Pin, Purpose, RdmaOp, Spare},
+    region::Registry,
+    transport::verbs::{Issue, Piece, Pin, Purpose, RdmaDirection, RdmaOp, Regions, Spare},
     wire::verbs::{MAX_LANES, Window},
-    wireup::Port,
 };
 
 /// A lane gets work for so many microseconds, within these bounds, so that messages do not wait long behind it.
@@ -26,7 +28,7 @@ const MAX_SPARES: usize = 32;
 
 #[derive(Default)]
 pub struct RdmaOps {
-    running: HashMap<Purpose, RdmaOp>,
+    pub(super) running: HashMap<Purpose, RdmaOp>,
     /// The operations with pieces to post, in turn, and those that may have ended.
     waiting: VecDeque<Purpose>,
     touched: Vec<Purpose>,
@@ -36,39 +38,7 @@ pub struct RdmaOps {
 }
 
 impl RdmaOps {
-    pub fn take_spare(&mut self) -> Spare {
-        self.spares.pop().unwrap_or_default()
-    }
-
-    pub fn start(&mut self, purpose: Purpose, op: RdmaOp) {
-        self.running.insert(purpose, op);
-        self.waiting.push_back(purpose);
-    }
-
-    pub fn contains(&self, purpose: Purpose) -> bool {
-        self.running.contains_key(&purpose)
-    }
-
-    /// Takes an operation that has ended, with whether it has succeeded.
-    pub fn take_ended(&mut self) -> Option<(Purpose, bool)> {
-        while let Some(purpose) = self.touched.pop() {
-            if self.running.get(&purpose).is_some_and(RdmaOp::has_ended) {
-                let op = self.running.remove(&purpose)?;
-                let (has_landed, spare) = (!op.has_failed, op.end());
-                self.spares.extend((self.spares.len() < MAX_SPARES).then_some(spare));
-                return Some((purpose, has_landed));
-            }
-        }
-        None
-    }
-
-    pub(super) fn complete_piece(
-        &mut self,
-        purpose: Purpose,
-        lane: u8,
-        piece: &Piece,
-        staged: Option<&[u8]>,
-    ) {
+    pub fn complete_piece(&mut self, purpose: Purpose, lane: u8, piece: &Piece, staged: Option<&[u8]>) {
         if let Some(op) = self.running.get_mut(&purpose) {
             op.complete_piece(lane, piece, staged);
             self.touched.extend(op.has_ended().then_some(purpose));
@@ -76,7 +46,7 @@ impl RdmaOps {
     }
 
     /// Lets the writes end that can no longer be overtaken by their own old packets.
-    pub(super) fn release_held(&mut self, is_safe: impl Fn(u8, Instant) -> bool) {
+    pub fn release_held(&mut self, is_safe: impl Fn(u8, Instant) -> bool) {
         for (.., purpose) in self.held.extract_if(.., |&mut (lane, until, _)| is_safe(lane, until)) {
             self.running.get_mut(&purpose).into_iter().for_each(RdmaOp::release);
             self.touched.push(purpose);
@@ -85,12 +55,7 @@ impl RdmaOps {
 
     /// Gives the pieces of a lane that has stopped to the others, except those of the operation that stopped it. True
     /// if any write is held.
-    pub(super) fn take_back(
-        &mut self,
-        lane: u8,
-        pieces: Vec<(Purpose, Piece)>,
-        culprit: Option<Purpose>,
-    ) -> bool {
+    pub fn take_back(&mut self, lane: u8, pieces: Vec<(Purpose, Piece)>, culprit: Option<Purpose>) -> bool {
         let mut by_op = HashMap::<_, Vec<_>>::default();
         pieces.into_iter().for_each(|(purpose, piece)| by_op.entry(purpose).or_default().push(piece));
         for (purpose, pieces) in by_op {
@@ -107,24 +72,77 @@ impl RdmaOps {
         }
         !self.held.is_empty()
     }
-
-    pub(super) fn revoke_all(&self) {
-        self.running.values().for_each(RdmaOp::revoke);
-    }
 }
 
-impl Verbs {
+impl Rdma<'_> {
+    /// Starts a write from `local`, or a read into it. The far side is each layout in the window of its key, in order,
+    /// and all those windows must be known.
+    ///
+    /// The span must stay valid until the operation has [ended](Self::take_ended) or been [abandoned](Self::abandon).
+    pub fn start_access(
+        &mut self,
+        purpose: Purpose,
+        (direction, local): (RdmaDirection, Span),
+        parts: &[(u64, Layout)],
+        regions: &Registry,
+    ) {
+        let pin_at = |address| regions.pin_at(address);
+        let mut op = self.new_op(direction, local, &pin_at);
+        for (key, layout) in parts {
+            let window = self.verbs.windows.known(*key).expect("the caller has checked the windows");
+            layout.for_each_run(|offset, len| op.place(window, offset, len, &pin_at));
+        }
+        self.start(purpose, op);
+    }
+
+    /// Starts to read the start of a window into `local`, which must stay valid as for an access.
+    pub fn start_read(&mut self, purpose: Purpose, local: Span, window: Window, regions: &Registry) {
+        let (pin_at, len) = (|address| regions.pin_at(address), local.len());
+        let mut op = self.new_op(RdmaDirection::Read, local, &pin_at);
+        op.place(&Arc::new(window), 0, len, &pin_at);
+        self.start(purpose, op);
+    }
+
+    fn new_op(&mut self, direction: RdmaDirection, local: Span, pin_at: &impl Regions) -> RdmaOp {
+        let spare = self.verbs.ops.spares.pop().unwrap_or_default();
+        RdmaOp::new(direction, local, self.reactor.local.config.register_from.0, pin_at, spare)
+    }
+
+    fn start(&mut self, purpose: Purpose, op: RdmaOp) {
+        self.verbs.ops.running.insert(purpose, op);
+        self.verbs.ops.waiting.push_back(purpose);
+    }
+
+    pub fn is_running(&self, purpose: Purpose) -> bool {
+        self.verbs.ops.running.contains_key(&purpose)
+    }
+
+    /// Takes an operation that has ended, with whether it has succeeded.
+    pub fn take_ended(&mut self) -> Option<(Purpose, bool)> {
+        let RdmaOps { running, touched, spares, .. } = &mut self.verbs.ops;
+        while let Some(purpose) = touched.pop() {
+            if running.get(&purpose).is_some_and(RdmaOp::has_ended) {
+                let op = running.remove(&purpose)?;
+                let (has_landed, spare) = (!op.has_failed, op.end());
+                spares.extend((spares.len() < MAX_SPARES).then_some(spare));
+                return Some((purpose, has_landed));
+            }
+        }
+        None
+    }
+
     /// Posts what the lanes have room for. True if more waits.
-    pub fn issue(&mut self, context: &mut Context<'_>) -> bool {
-        while let Some(&purpose) = self.ops.waiting.front() {
-            let RdmaOps { running, waiting, touched, .. } = &mut self.ops;
+    pub(in crate::link) fn issue(&mut self) -> bool {
+        while let Some(&purpose) = self.verbs.ops.waiting.front() {
+            let RdmaOps { running, waiting, touched, .. } = &mut self.verbs.ops;
             let Some(op) = running.get_mut(&purpose).filter(|op| op.is_waiting()) else {
                 waiting.pop_front();
                 continue;
             };
-            let usable = self.lanes.iter().filter(|lane| op.is_open_to(lane.path.theirs.port));
-            let loads = usable
-                .filter_map(|lane| lane.if_up().map(|id| (lane, id, context.adapters().builder(id).load())));
+            let usable = self.verbs.lanes.iter().filter(|lane| op.is_open_to(lane.path.theirs.port));
+            let loads = usable.filter_map(|lane| {
+                lane.if_up().map(|id| (lane, id, self.reactor.network.adapters.builder(id).load()))
+            });
             let (least, most) = QUEUED_BYTES;
             // The lane on which a stripe would arrive first. Waiting for it beats taking a slower one.
             let issued = match loads.min_by_key(|&(lane, _, load)| (load + least) * 1024 / lane.speed) {
@@ -133,8 +151,12 @@ impl Verbs {
                 }
                 Some((lane, id, _)) => {
                     let before = op.issued / QUANTUM;
-                    let issued =
-                        op.issue(purpose, lane.number, lane.path.theirs.port, context.adapters().builder(id));
+                    let issued = op.issue(
+                        purpose,
+                        lane.number,
+                        lane.path.theirs.port,
+                        self.reactor.network.adapters.builder(id),
+                    );
                     waiting.rotate_left(usize::from(op.issued / QUANTUM != before));
                     issued.map_err(|cause| (lane.number, cause))
                 }
@@ -144,43 +166,50 @@ impl Verbs {
                 }
             };
             match issued {
-                Ok(Issue::Posted) => context.reactor.activity += 1,
+                Ok(Issue::Posted) => self.reactor.activity += 1,
                 Ok(Issue::LaneIsFull) if !op.has_failed => return true,
                 Ok(Issue::LaneIsFull) => {
                     touched.push(purpose);
-                    context.maintain_at(os::now());
+                    self.maintain_at(os::now());
                 }
-                Err((number, cause)) => self.on_post_failed(number, &cause, context),
+                Err((number, cause)) => self.on_post_failed(number, &cause),
             }
         }
         false
     }
 
-    /// Makes the adapters let go of an operation's buffer at once. That takes stopping the connections that use it.
-    pub fn abandon(&mut self, purpose: Purpose, context: &mut Context<'_>) {
-        self.ops.running.get(&purpose).inspect(|op| op.revoke());
+    /// Makes the adapters let go of an operation's buffer at once, by stopping the connections that use it. The operation
+    /// ends later, as a failure.
+    pub fn abandon(&mut self, purpose: Purpose) {
+        self.verbs.ops.running.get(&purpose).inspect(|op| op.revoke());
         for lane in 0..MAX_LANES as u8 {
-            if self.ops.running.get(&purpose).is_some_and(|op| op.touches_buffer(lane)) {
-                self.lose_lane(lane, None, None, context);
+            if self.verbs.ops.running.get(&purpose).is_some_and(|op| op.touches_buffer(lane)) {
+                self.lose_lane(lane, None, None);
             }
         }
-        if let Some(op) = self.ops.running.get_mut(&purpose) {
+        if let Some(op) = self.verbs.ops.running.get_mut(&purpose) {
             op.abandon();
-            self.ops.touched.push(purpose);
-            context.maintain_at(os::now());
+            self.verbs.ops.touched.push(purpose);
+            self.maintain_at(os::now());
         }
     }
 
-    /// Registers memory with the device of each lane, and adds the remote keys by which the peer reaches it there.
-    pub fn open_window(&mut self, window: &mut Window, pin: &Pin, ports: &[Port]) {
-        for lane in self.lanes.iter_mut().filter(|lane| lane.has_worked || lane.connection().is_some()) {
+    /// Opens pinned memory to the peer, by registering it with the device of each lane. A window without `is_reachable`
+    /// only tells the length and the rights.
+    pub fn open_window(&mut self, pin: &Pin, rights: u8, is_reachable: bool) -> Window {
+        let (len, address_low_byte) = (pin.len as u64, pin.start as u8);
+        let mut window = Window { len, rights, address_low_byte, remote_keys: Vec::new() };
+        for lane in self.verbs.lanes.iter_mut().filter(|lane| lane.has_worked || lane.connection().is_some())
+        {
             let port = lane.path.own.port;
-            if window.remote_key(port).is_none()
-                && let Ok(device) = ports[usize::from(port)].hardware.device()
+            if is_reachable
+                && window.remote_key(port).is_none()
+                && let Ok(device) = self.reactor.local.ports.usable[usize::from(port)].hardware.device()
                 && let Some(keys) = pin.keys(&device, &mut lane.work)
             {
                 window.remote_keys.push((port, keys.address, keys.remote));
             }
         }
+        window
     }
 }

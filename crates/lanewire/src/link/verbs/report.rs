@@ -1,8 +1,8 @@
 //! What the user learns of a session's verbs lanes: explanations, counters and changes.
 
-use super::{Context, Lane, Verbs};
+use super::{Lane, Rdma, Verbs};
 use crate::{
-    link::{LaneChange, LaneStats, Reactor, close::LinkEvent},
+    link::{LaneStats, Reactor},
     transport::verbs::RdmaWork,
     wireup::{Choice, LocalResources, Role},
 };
@@ -11,22 +11,17 @@ impl Lane {
     pub(super) fn name<'a>(&self, local: &'a LocalResources) -> &'a str {
         &local.ports.usable[usize::from(self.path.own.port)].resource.name
     }
+}
 
+impl Rdma<'_> {
     /// Tells the user if a lane that has worked is now down, or back.
-    pub(super) fn announce(&mut self, context: &mut Context<'_>) {
-        let is_up = self.fault.is_none();
-        if !self.has_worked || self.is_announced != is_up {
-            return;
-        }
-        (self.is_announced, self.failures) = (!is_up, self.failures + u64::from(!is_up));
-        let change = LaneChange {
-            peer: context.peer,
-            lane: self.name(&context.reactor.local).into(),
-            remote: self.path.remote.clone(),
-            is_up,
-            reason: self.fault.clone().unwrap_or_else(|| "it answers again".into()),
-        };
-        context.reactor.report(context.peer.slot(), LinkEvent::Lane(Box::new(change)));
+    pub(super) fn announce(&mut self, number: u8) {
+        let is_news = |lane: &&mut Lane| lane.has_worked && lane.is_announced == lane.fault.is_none();
+        let Some(lane) = self.verbs.lane(number).filter(is_news) else { return };
+        lane.is_announced = lane.fault.is_some();
+        lane.failures += u64::from(lane.is_announced);
+        let name = lane.name(&self.reactor.local).into();
+        self.reactor.report_lane(self.peer, name, &lane.path.remote, lane.fault.clone());
     }
 }
 

@@ -117,5 +117,5 @@ pub(super) fn flush_answer(core: &mut Core, slot: usize, kind: Kind, transfer: u
         }
     }
     peer.link.flush(&mut core.reactor);
-    peer.link.give_back(transfer);
+    peer.link.stop_borrowing(transfer);
 }

@@ -172,7 +172,7 @@ impl Outbound {
             |message: &&mut Outgoing| message.level == Level::Local && message.stage != Stage::InRdma;
         let Some(message) = self.find(id).filter(is_local).filter(|_| may_copy) else { return };
         if mem::take(&mut message.is_lent) {
-            link.give_back(id);
+            link.stop_borrowing(id);
         }
         if message.copy() {
             message.op = None;
@@ -205,7 +205,7 @@ impl Outbound {
         // A peer that answers what was never asked has lowered the count already.
         self.open = self.open.saturating_sub(usize::from(message.is_open));
         if message.is_lent {
-            peer.link.give_back(id);
+            peer.link.stop_borrowing(id);
         }
         // This may have unblocked other messages, or the goodbye.
         if !self.queue.is_empty() || !peer.is_clear_for(0) {

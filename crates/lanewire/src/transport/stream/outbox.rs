@@ -93,7 +93,7 @@ impl Outbox {
     }
 
     /// Appends bytes without copying them. They must stay valid until they are acknowledged, or until
-    /// [`give_back`](Self::give_back) is called for their transfer.
+    /// [`stop_borrowing`](Self::stop_borrowing) is called for their transfer.
     pub fn lend(&mut self, span: &Span, from: usize, len: usize, transfer: u64) {
         self.seal();
         self.segments.push_back((self.tail_at, Segment::Lent { span: span.clone(), from, len, transfer }));
@@ -116,7 +116,7 @@ impl Outbox {
     }
 
     /// Replaces a transfer's lent segments with copies, so that its buffer can be reused.
-    pub fn give_back(&mut self, wanted: u64) {
+    pub fn stop_borrowing(&mut self, wanted: u64) {
         for (_, segment) in &mut self.segments {
             if let &mut Segment::Lent { ref span, from, len, transfer } = segment
                 && transfer == wanted

@@ -62,7 +62,7 @@ proptest! {
                 _ if lent.is_empty() => {}
                 _ => {
                     let transfer = count % lent.len();
-                    outbox.give_back(transfer as u64);
+                    outbox.stop_borrowing(transfer as u64);
                     lent[transfer].fill(0xff);
                 }
             }

@@ -76,7 +76,7 @@ impl Writer {
     }
 
     /// Writes a frame without copying its payload, which must stay valid until it is acknowledged or
-    /// [`Outbox::give_back`] is called for its transfer.
+    /// [`Outbox::stop_borrowing`] is called for its transfer.
     pub fn lend(
         &mut self,
         head: Head,
@@ -236,8 +236,11 @@ impl Writer {
         self.notes.push((lane, note));
     }
 
-    pub fn repeat_notes(&mut self) {
+    /// Goes on after a handshake in which the peer has `received` so many bytes. False if they were never sent.
+    pub fn resume(&mut self, received: u64) -> bool {
+        // Notes on verbs lanes may have been lost with a connection.
         mem::take(&mut self.notes).into_iter().for_each(|(lane, note)| self.send_note(lane, note));
+        self.outbox.acknowledge(received)
     }
 
     /// The lane that a small message takes while nothing is in flight.

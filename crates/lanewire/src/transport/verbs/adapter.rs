@@ -182,6 +182,10 @@ impl Adapters {
         self.adapters[adapter].reader = Some(reader);
     }
 
+    pub fn is_being_read(&self) -> bool {
+        self.adapters.iter().any(|adapter| adapter.reader.is_none())
+    }
+
     /// Processes a completion. Returns its outcome with the connection's peer and lane, unless the connection
     /// was stopped. `on_piece` is called for each piece that it completes.
     #[inline]
