@@ -1,17 +1,15 @@
 //! Dials peers, and turns the connections that wireup makes into links.
 
 use super::{
-    CloseState, Incoming, Inlet, Link, Loss, Outlet, Protocol, Reactor, Route, State,
-    close::LinkEvent,
-    stream::{self, StreamLink},
-    verbs,
+    CloseState, Incoming, Inlet, Link, Loss, Outlet, Protocol, Reactor, Route, State, close::LinkEvent,
+    stream,
 };
 use crate::{
     error::{Error, ErrorKind},
-    os::{self, host::route_to, mapping::Mapping, poller::Interest},
+    os::{self, host::route_to, mapping::Mapping},
     transport::{Resource, shm},
-    wire::{Malformed, address::Address, handshake::SessionPosition},
-    wireup::{Connection, DialId, Event, Explanation, Goal, Medium, Path, Plan, Token, select, select_host},
+    wire::{address::Address, handshake::SessionPosition},
+    wireup::{Connection, DialId, Event, Explanation, Goal, Path, Plan, select, select_host},
 };
 
 /// Starts to connect a link. Its session must have its first grant.
@@ -72,9 +70,8 @@ pub fn settle_wireup(protocol: &mut impl Protocol) {
 /// Gives a link a connection: its first, one that resumes its session, or a further rail.
 pub fn attach(protocol: &mut impl Protocol, slot: usize, connection: Connection, adds_rail: bool) {
     let Some((link, reactor)) = protocol.find(slot) else { return };
-    let Connection { socket, medium, is_dialler, candidate, info, session_position, explanation } =
-        connection;
-    let (is_new, session, resource) = (!link.is_established(), &mut link.session, &candidate.resource);
+    let Connection { is_dialler, ref info, session_position, .. } = connection;
+    let (is_new, session) = (!link.is_established(), &mut link.session);
     if is_new {
         (session.id, session.is_dialler, session.worker) =
             (session_position.session, is_dialler, info.address.worker);
@@ -86,36 +83,7 @@ pub fn attach(protocol: &mut impl Protocol, slot: usize, connection: Connection,
     if !adds_rail {
         session.epoch = session_position.epoch.max(1);
     }
-    match medium {
-        Medium::Memory(_) if !is_new => reactor.report(slot, Malformed("it resumed on shared memory")),
-        Medium::Memory(mapping) => {
-            let _ = reactor.poller.change(&socket, Token::Ring(slot).bits(), Interest::Read);
-            let is_fenced = !(info.has_heavy_barrier && reactor.local.has_heavy_barrier);
-            let (writer, reader) = shm::open(mapping, Some(socket), is_dialler, is_fenced);
-            link.open(Outlet::Ring(writer), Inlet::Ring(reader), resource, explanation, reactor);
-        }
-        Medium::Network(terms) => {
-            if is_new {
-                let mut stream = Box::new(StreamLink::new(link.endpoint));
-                if is_dialler {
-                    stream.rails.plan(&candidate, &info, &reactor.local);
-                }
-                let inlet = Inlet::Stream(Default::default());
-                link.open(Outlet::Stream(stream), inlet, resource, explanation, reactor);
-            } else if !adds_rail {
-                link.session.state = State::Connected;
-                link.drop_connections(reactor);
-            }
-            link.add_rail(socket, *terms, &candidate, reactor);
-            if !link.stream_mut().is_some_and(|stream| stream.writer.resume(session_position.received)) {
-                reactor.report(slot, Malformed("it resumed at an impossible position"));
-            }
-            if is_new {
-                verbs::start(link, &info, reactor);
-            }
-            link.maintain_rails(reactor);
-        }
-    }
+    link.take_connection(connection, is_new, adds_rail, reactor);
     if is_new {
         protocol.on_open(slot, session_position.credit);
     }
@@ -198,7 +166,7 @@ impl Link {
         Some(Loss::certain(self.error(kind, &format!("{what}:{reasons}"))))
     }
 
-    fn open(
+    pub(super) fn open(
         &mut self,
         outlet: Outlet,
         inlet: Inlet,

@@ -5,6 +5,8 @@
 //! `upcalls`. A link is a shared-memory `ring`, or a `stream` over network lanes. Either may offer direct access to the
 //! peer's memory as a capability: by `mapping`, or by `rdma`.
 //!
+//! This file has every choice between the kinds of link: opening one, writing to it, and reading it when it is ready.
+//!
 //! A handler may send while the frame that started it is being read. So the functions that read take the whole
 //! protocol, and take the link's reading half out of the link for as long as they run.
 
@@ -47,6 +49,7 @@ use crate::{
     error::{Error, ErrorKind},
     memory::{Source, Span},
     message::Endpoint,
+    os::poller::Interest,
     transport::{
         self, shm,
         stream::{CHUNK, WORTH_LENDING},
@@ -55,6 +58,7 @@ use crate::{
         Malformed,
         frame::{Head, Kind},
     },
+    wireup::{Connection, Medium, Token},
 };
 pub use crate::{
     transport::stream::{LONG_FRAME, WORTH_COPYING_BACK},
@@ -91,6 +95,18 @@ enum Inlet {
     Stream(transport::stream::Reader),
 }
 
+/// Reads whatever a ready descriptor belongs to: a link, or a handshake.
+#[inline]
+fn on_ready<H, P: Protocol + Sink<H>>(protocol: &mut P, token: Token, handlers: &mut H) {
+    match token {
+        Token::Ring(slot) => ring::on_ready(protocol, slot, handlers),
+        Token::Connection(..) | Token::Port(_) | Token::Adapters => {
+            poll::on_source_ready(protocol, token, handlers)
+        }
+        _ => protocol.reactor().manager.on_ready(token),
+    }
+}
+
 impl Link {
     pub fn new(endpoint: Endpoint, route: Route, worker: u64) -> Self {
         let session = Box::new(Session { route, worker, ..Session::default() });
@@ -102,6 +118,49 @@ impl Link {
             eager_limit: 0,
             polled: None,
             session,
+        }
+    }
+
+    /// Opens the kind of link that a new session's handshake has agreed on, or gives a stream another connection.
+    fn take_connection(
+        &mut self,
+        connection: Connection,
+        is_new: bool,
+        adds_rail: bool,
+        reactor: &mut Reactor,
+    ) {
+        let Connection { socket, medium, is_dialler, candidate, info, session_position, explanation } =
+            connection;
+        let (slot, resource) = (self.slot(), &candidate.resource);
+        match medium {
+            Medium::Memory(_) if !is_new => reactor.report(slot, Malformed("it resumed on shared memory")),
+            Medium::Memory(mapping) => {
+                let _ = reactor.poller.change(&socket, Token::Ring(slot).bits(), Interest::Read);
+                let is_fenced = !(info.has_heavy_barrier && reactor.local.has_heavy_barrier);
+                let (writer, reader) = shm::open(mapping, Some(socket), is_dialler, is_fenced);
+                self.open(Outlet::Ring(writer), Inlet::Ring(reader), resource, explanation, reactor);
+            }
+            Medium::Network(terms) => {
+                if is_new {
+                    let mut stream = Box::new(StreamLink::new(self.endpoint));
+                    if is_dialler {
+                        stream.rails.plan(&candidate, &info, &reactor.local);
+                    }
+                    let inlet = Inlet::Stream(Default::default());
+                    self.open(Outlet::Stream(stream), inlet, resource, explanation, reactor);
+                } else if !adds_rail {
+                    self.session.state = State::Connected;
+                    self.drop_connections(reactor);
+                }
+                self.add_rail(socket, *terms, &candidate, reactor);
+                if !self.stream_mut().is_some_and(|stream| stream.writer.resume(session_position.received)) {
+                    reactor.report(slot, Malformed("it resumed at an impossible position"));
+                }
+                if is_new {
+                    verbs::start(self, &info, reactor);
+                }
+                self.maintain_rails(reactor);
+            }
         }
     }
 
@@ -215,7 +274,12 @@ impl Link {
         part: Range<usize>,
         transfer: u64,
     ) -> bool {
-        self.stream_mut().is_some_and(|stream| stream.writer.lend(head, words, span, part, transfer))
+        let Some(stream) = self.stream_mut().filter(|stream| stream.writer.has_room(head)) else {
+            return false;
+        };
+        stream.writer.outbox.append(head.sized(words.len(), part.len()).0, words, Source::of(&[]));
+        stream.writer.outbox.lend(span, part.start, part.len(), transfer);
+        true
     }
 
     /// Makes the link let go of a transfer's buffer. It copies what it may still need.

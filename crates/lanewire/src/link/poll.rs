@@ -14,8 +14,8 @@ use slab::Slab;
 use super::{
     Link, NoHandlers, Outlet, Protocol, Reactor, Sink, Timer,
     close::LinkEvent,
-    ring, settle_wireup,
-    stream::{self, ReadActivity, ReceiveSource},
+    on_ready, ring, settle_wireup,
+    stream::{self, ReadActivity},
     timers::LinkTimer,
     verbs,
 };
@@ -43,7 +43,7 @@ pub struct Polled {
     rings: Vec<usize>,
     next_ring: usize,
     /// The socket that last had data.
-    source: Option<ReceiveSource>,
+    source: Option<Token>,
     /// How many reads in a row have found data there, and whether any has since the last sweep.
     reads: u32,
     has_flowed: bool,
@@ -88,7 +88,7 @@ impl Polled {
         self.is_unwatched
     }
 
-    pub(super) fn forget_source_if(&mut self, has_gone: impl FnOnce(ReceiveSource) -> bool) {
+    pub(super) fn forget_source_if(&mut self, has_gone: impl FnOnce(Token) -> bool) {
         self.source.take_if(|source| has_gone(*source));
     }
 
@@ -96,7 +96,7 @@ impl Polled {
     #[inline(always)]
     fn weight(&self, is_idle: bool) -> u32 {
         match self.source {
-            Some(ReceiveSource::Adapters) if self.mixed == 0 => IDLE_TURN,
+            Some(Token::Adapters) if self.mixed == 0 => IDLE_TURN,
             Some(_) if self.mixed != 0 => INTERVAL,
             Some(_) => INTERVAL / if self.streams > 1 && is_idle { 64 } else { 128 },
             None if self.rings.is_empty() => INTERVAL,
@@ -196,28 +196,22 @@ impl Reactor {
     pub(super) fn watch_source(&mut self) {
         self.polled.reads = 0;
         let Some(source) = self.polled.source.filter(|_| self.polled.is_unwatched) else { return };
+        let bits = source.bits();
         let added = match source {
-            ReceiveSource::Connection { slot, rail } => {
-                let socket = self.polled.unwatched_socket.take();
-                socket.map(|socket| {
-                    self.poller.add(&*socket, Token::Connection(slot, rail).bits(), Interest::Read)
-                })
+            Token::Port(key) => {
+                self.manager.ports.get(key).map(|it| self.poller.add(&**it, bits, Interest::Read))
             }
-            ReceiveSource::Port(key) => {
-                let port = self.manager.ports.get(key);
-                port.map(|port| self.poller.add(&**port, Token::Port(key).bits(), Interest::Read))
-            }
-            ReceiveSource::Adapters => None,
+            _ => self.polled.unwatched_socket.take().map(|it| self.poller.add(&*it, bits, Interest::Read)),
         };
         self.polled.is_unwatched = false;
         self.wake_fd.clear();
         self.timers.arm_for_first(|_| true);
         match (added, source) {
-            (Some(Err(cause)), ReceiveSource::Connection { slot, rail }) => {
+            (Some(Err(cause)), Token::Connection(slot, rail)) => {
                 self.report(slot, LinkEvent::Broken(LaneId::tcp(rail), cause))
             }
             // Its peers then find their flows down, and move on or fail.
-            (Some(Err(cause)), ReceiveSource::Port(_)) => os::log!(warn, "cannot watch a UDP port: {cause}"),
+            (Some(Err(cause)), Token::Port(_)) => os::log!(warn, "cannot watch a UDP port: {cause}"),
             _ => {}
         }
     }
@@ -247,9 +241,7 @@ pub fn poll<H, P: Protocol + Sink<H>>(protocol: &mut P, handlers: &mut H, since:
 /// Reads all that a descriptor announces, and runs no handler.
 pub fn poll_all(protocol: &mut impl Protocol) {
     let polled = &protocol.reactor().polled;
-    if let Some(source) =
-        polled.source.filter(|&source| polled.is_unwatched || source == ReceiveSource::Adapters)
-    {
+    if let Some(source) = polled.source.filter(|&source| polled.is_unwatched || source == Token::Adapters) {
         stream::drain_source(protocol, source, &mut NoHandlers);
     }
     ask_poller(protocol, &mut NoHandlers);
@@ -259,7 +251,7 @@ pub fn poll_all(protocol: &mut impl Protocol) {
 pub fn drain(protocol: &mut impl Protocol, slot: usize) {
     ring::on_ready(protocol, slot, &mut NoHandlers);
     for rail in 0..protocol.link(slot).rails() {
-        on_source_ready(protocol, ReceiveSource::Connection { slot, rail }, &mut NoHandlers);
+        on_source_ready(protocol, Token::Connection(slot, rail), &mut NoHandlers);
     }
 }
 
@@ -306,21 +298,10 @@ fn ask_poller<H, P: Protocol + Sink<H>>(protocol: &mut P, handlers: &mut H) {
     let ready = poller.ready();
     for token in ready.tokens().iter().map(|&bits| Token::from_bits(bits)) {
         match token {
-            Token::Ring(slot) => ring::on_ready(protocol, slot, handlers),
-            Token::Connection(slot, rail) => {
-                on_source_ready(protocol, ReceiveSource::Connection { slot, rail }, handlers)
-            }
-            Token::Port(key) => on_source_ready(protocol, ReceiveSource::Port(key), handlers),
-            Token::Adapters => {
-                on_source_ready(protocol, ReceiveSource::Adapters, handlers);
-                if protocol.reactor().polled.source != Some(ReceiveSource::Adapters) {
-                    verbs::arm(protocol, handlers);
-                }
-            }
             Token::Timer => on_timer_fd(protocol),
             Token::Wake if protocol.reactor().polled.is_unwatched => {}
             Token::Wake => protocol.reactor().wake_fd.clear(),
-            _ => protocol.reactor().manager.on_ready(token),
+            _ => on_ready(protocol, token, handlers),
         }
         settle_wireup(protocol);
     }
@@ -351,7 +332,8 @@ fn on_timer_fd(protocol: &mut impl Protocol) {
     timers.arm_for_first(|timer| !(polled.is_unwatched && matches!(timer, Timer::Link(LinkTimer::Flows(_)))));
 }
 
-fn on_source_ready<H, P: Protocol + Sink<H>>(protocol: &mut P, source: ReceiveSource, handlers: &mut H) {
+/// Reads a socket or the RDMA devices, which are then polled in every turn if they had data.
+pub(super) fn on_source_ready<H, P: Protocol + Sink<H>>(protocol: &mut P, source: Token, handlers: &mut H) {
     let activity = stream::drain_source(protocol, source, handlers);
     let reactor = protocol.reactor();
     if activity == ReadActivity::Data && reactor.polled.source != Some(source) {
@@ -361,32 +343,34 @@ fn on_source_ready<H, P: Protocol + Sink<H>>(protocol: &mut P, source: ReceiveSo
             reactor.polled.mixed = 256;
         }
     }
-    if let ReceiveSource::Connection { slot, rail } = source
+    if let Token::Connection(slot, rail) = source
         && let Some((link, reactor)) = protocol.find(slot)
         && let Some(stream) = link.stream_mut()
     {
         stream.stop_awaiting_room(rail, reactor);
+    } else if source == Token::Adapters && protocol.reactor().polled.source != Some(source) {
+        verbs::arm(protocol, handlers);
     }
 }
 
 /// Takes a socket that stays busy out of the poller, which would otherwise cost each packet 0.3 µs. The eventfd is kept
 /// readable in its place, so that the service thread still comes if the owner leaves.
 #[inline]
-fn count_busy_read(protocol: &mut impl Protocol, source: ReceiveSource) {
+fn count_busy_read(protocol: &mut impl Protocol, source: Token) {
     let (Reactor { polled, poller, manager, wake_fd, .. }, peers) = protocol.parts();
     (polled.reads, polled.has_flowed) = (polled.reads.saturating_add(1), true);
     if polled.is_unwatched || polled.reads < BUSY_READS {
         return;
     }
     let removed = match source {
-        ReceiveSource::Connection { slot, rail } => {
+        Token::Connection(slot, rail) => {
             peers.get_mut(slot).and_then(|peer| peer.as_mut().stream_mut()?.sender(rail)).map(|sender| {
                 sender.awaits_room = false;
                 poller.remove(&*sender.socket).map(|()| polled.unwatched_socket = Some(sender.socket.clone()))
             })
         }
-        ReceiveSource::Port(key) => manager.ports.get(key).map(|port| poller.remove(&**port)),
-        ReceiveSource::Adapters => None,
+        Token::Port(key) => manager.ports.get(key).map(|port| poller.remove(&**port)),
+        _ => None,
     };
     if let Some(Ok(())) = removed {
         polled.is_unwatched = true;

@@ -104,6 +104,12 @@ impl Resource {
         }
     }
 
+    /// What all transports offer on this host, the cheapest first, given its RDMA ports and its devices under TCP.
+    pub(crate) fn all(ports: impl Iterator<Item = Self>, devices: &[Self]) -> impl Iterator<Item = Self> {
+        let sockets = devices.iter().flat_map(|device| [device.clone(), device.as_udp()]);
+        [Transport::Local, Transport::Shm].map(Self::memory).into_iter().chain(ports).chain(sockets)
+    }
+
     pub(crate) fn memory(kind: Transport) -> Self {
         Self::new(kind, "memory", if kind == Transport::Local { 30 } else { 150 }, 16_000_000_000)
     }

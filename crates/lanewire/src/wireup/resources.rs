@@ -107,13 +107,8 @@ impl LocalResources {
             ports,
             names_only_ports,
         };
-        let memory = [Transport::Local, Transport::Shm].map(Resource::memory);
-        local.resources = memory
-            .into_iter()
-            .chain(local.ports.usable.iter().map(|port| port.resource.clone()))
-            .chain(local.devices.iter().flat_map(|device| [device.clone(), device.as_udp()]))
-            .filter(|found| local.allows(found.kind))
-            .collect();
+        let ports = local.ports.usable.iter().map(|port| port.resource.clone());
+        local.resources = Resource::all(ports, &local.devices).filter(|it| local.allows(it.kind)).collect();
         local
     }
 

@@ -13,7 +13,7 @@ use std::{sync::Arc, time::Instant};
 use foldhash::HashMap;
 pub use health::check_health;
 use rails::Rails;
-pub use read::{ReadActivity, ReceiveSource, drain_connection_whole, drain_source, stream_at, with_reader};
+pub use read::{ReadActivity, drain_connection_whole, drain_source, stream_at, with_reader};
 pub use resume::{Outage, loss_in_silence, on_broken, review_outage};
 
 use super::{Drops, Link, Reactor, close::LinkEvent, verbs::Verbs};
@@ -153,8 +153,8 @@ impl Link {
             .retain(|(of, event)| !matches!(event, LinkEvent::Broken(it, _) if (*of, *it) == (slot, lane)));
         reactor.manager.close_unused_ports();
         reactor.polled.forget_source_if(|source| match source {
-            ReceiveSource::Port(key) => !reactor.manager.ports.contains(key),
-            connection => connection == ReceiveSource::Connection { slot, rail: lane.rail() },
+            Token::Port(key) => !reactor.manager.ports.contains(key),
+            connection => connection == Token::Connection(slot, lane.rail()),
         });
     }
 

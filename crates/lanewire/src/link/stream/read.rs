@@ -11,18 +11,11 @@ use crate::{
         udp::Dropped,
     },
     wire::{Malformed, frame::Kind},
+    wireup::Token,
 };
 
 /// About the most that one turn takes from a socket.
 pub const BYTES_PER_TURN: usize = 1 << 20;
-
-/// What brings parts of streams: a socket, or all RDMA devices together.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum ReceiveSource {
-    Connection { slot: usize, rail: usize },
-    Port(usize),
-    Adapters,
-}
 
 /// What a read has brought.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -33,23 +26,24 @@ pub enum ReadActivity {
     Data,
 }
 
+/// Reads what brings parts of streams: a connection, a port, or else all RDMA devices together.
 #[inline(never)]
 pub fn drain_source<H, P: Protocol + Sink<H>>(
     protocol: &mut P,
-    source: ReceiveSource,
+    source: Token,
     handlers: &mut H,
 ) -> ReadActivity {
     protocol.reactor().has_message = false;
     match source {
-        ReceiveSource::Connection { slot, rail } => drain_connection(protocol, slot, rail, handlers),
-        ReceiveSource::Port(key) => packets::drain_port(protocol, key, handlers),
-        ReceiveSource::Adapters => verbs::drain(protocol, handlers),
+        Token::Connection(slot, rail) => drain_connection(protocol, slot, rail, handlers),
+        Token::Port(key) => packets::drain_port(protocol, key, handlers),
+        _ => verbs::drain(protocol, handlers),
     }
 }
 
 /// Reads a connection that has broken up to its end.
 pub fn drain_connection_whole(protocol: &mut impl Protocol, slot: usize, rail: usize) {
-    let source = ReceiveSource::Connection { slot, rail };
+    let source = Token::Connection(slot, rail);
     while drain_source(protocol, source, &mut NoHandlers) != ReadActivity::Nothing {}
 }
 

@@ -6,7 +6,7 @@ use crate::{
         stream::{ReadActivity, with_reader},
     },
     os::verbs::{Completion, Failure},
-    transport::verbs::{MAX_BACKLOG, Outcome},
+    transport::verbs::MAX_BACKLOG,
     wire::verbs::cut_send,
 };
 
@@ -66,11 +66,11 @@ fn on_completion<H, P: Protocol + Sink<H>>(
             has_landed = true;
         }
     });
-    let Some(((slot, lane), outcome)) = booked else { return ReadActivity::Control };
+    let Some(((slot, lane), fault)) = booked else { return ReadActivity::Control };
     let Some(mut rdma) = peers.get_mut(slot).and_then(|peer| peer.as_mut().rdma(reactor)) else {
         return ReadActivity::Control;
     };
-    if let Outcome::Failed(failure, purpose) = outcome {
+    if let Some((failure, purpose)) = fault {
         let status = rdma.reactor.network.adapters.describe(adapter, completion);
         let reason = explain_failure(failure, purpose.is_some(), &status);
         rdma.lose_lane(lane, reason, purpose.filter(|_| failure == Failure::Refused));

@@ -66,11 +66,9 @@ impl Rdma<'_> {
     /// Unsignalled sends would hold their buffers, and hide a failure, for as long as their lane is idle.
     pub(in crate::link) fn probe_unsignalled(&mut self) {
         for at in 0..self.verbs.lanes.len() {
-            if self.verbs.lanes[at]
-                .if_up()
-                .is_some_and(|id| self.reactor.network.adapters.builder(id).has_unsignalled())
-            {
-                self.probe_lane(self.verbs.lanes[at].number);
+            let (lane, adapters) = (&self.verbs.lanes[at], &mut self.reactor.network.adapters);
+            if lane.if_up().is_some_and(|id| adapters.builder(id).has_unsignalled()) {
+                self.probe_lane(lane.number);
             }
         }
     }

@@ -151,12 +151,8 @@ impl Rdma<'_> {
                 }
                 Some((lane, id, _)) => {
                     let before = op.issued / QUANTUM;
-                    let issued = op.issue(
-                        purpose,
-                        lane.number,
-                        lane.path.theirs.port,
-                        self.reactor.network.adapters.builder(id),
-                    );
+                    let builder = self.reactor.network.adapters.builder(id);
+                    let issued = op.issue(purpose, lane.number, lane.path.theirs.port, builder);
                     waiting.rotate_left(usize::from(op.issued / QUANTUM != before));
                     issued.map_err(|cause| (lane.number, cause))
                 }

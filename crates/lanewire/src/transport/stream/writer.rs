@@ -3,7 +3,6 @@
 use std::{
     io, mem,
     net::SocketAddr,
-    ops::Range,
     time::{Duration, Instant},
 };
 
@@ -14,7 +13,7 @@ use super::{
     watch::{ProbeRound, UdpOutage},
 };
 use crate::{
-    memory::{Source, Span},
+    memory::Source,
     os,
     transport::{
         udp::{Batch, Dropped},
@@ -58,7 +57,7 @@ pub struct Writer {
 
 impl Writer {
     #[inline(always)]
-    fn has_room(&self, head: Head) -> bool {
+    pub fn has_room(&self, head: Head) -> bool {
         if head.is_control() {
             self.outbox.unsent() < CONTROL_UNSENT_LIMIT
         } else {
@@ -71,24 +70,6 @@ impl Writer {
         let has_room = self.has_room(head);
         if has_room {
             self.outbox.append(head.sized(words.len(), payload.len()).0, words, payload);
-        }
-        has_room
-    }
-
-    /// Writes a frame without copying its payload, which must stay valid until it is acknowledged or
-    /// [`Outbox::stop_borrowing`] is called for its transfer.
-    pub fn lend(
-        &mut self,
-        head: Head,
-        words: &[u64],
-        span: &Span,
-        part: Range<usize>,
-        transfer: u64,
-    ) -> bool {
-        let has_room = self.has_room(head);
-        if has_room {
-            self.outbox.append(head.sized(words.len(), part.len()).0, words, Source::of(&[]));
-            self.outbox.lend(span, part.start, part.len(), transfer);
         }
         has_room
     }

@@ -13,7 +13,7 @@ use slab::Slab;
 
 use super::{
     CompletionReader, Piece, PortIndices, Purpose, RdmaWork,
-    connection::{Connection, Outcome, SharedResources, WorkRequestBuilder},
+    connection::{Connection, Fault, SharedResources, WorkRequestBuilder},
     slots::{Buffers, SLOT},
 };
 use crate::{
@@ -186,7 +186,7 @@ impl Adapters {
         self.adapters.iter().any(|adapter| adapter.reader.is_none())
     }
 
-    /// Processes a completion. Returns its outcome with the connection's peer and lane, unless the connection
+    /// Processes a completion. Returns the connection's peer and lane with any fault, unless the connection
     /// was stopped. `on_piece` is called for each piece that it completes.
     #[inline]
     pub fn complete(
@@ -195,11 +195,11 @@ impl Adapters {
         completion: &Completion,
         received: Option<&[u8]>,
         on_piece: impl FnMut((usize, u8), Purpose, &Piece, Option<&[u8]>),
-    ) -> Option<((usize, u8), Outcome)> {
+    ) -> Option<((usize, u8), Option<Fault>)> {
         let Adapter { shared, by_number, .. } = &mut self.adapters[adapter];
         let connection = &mut self.connections[*by_number.get(&completion.pair())?];
-        let outcome = connection.complete(shared, completion, received, on_piece);
-        connection.owner.zip(Some(outcome))
+        let fault = connection.complete(shared, completion, received, on_piece);
+        connection.owner.zip(Some(fault))
     }
 
     pub fn describe(&self, adapter: usize, completion: &Completion) -> String {

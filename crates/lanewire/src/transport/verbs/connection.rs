@@ -134,13 +134,8 @@ struct Pending {
     piece: Option<(Purpose, Piece)>,
 }
 
-/// What a completion reports.
-pub enum Outcome {
-    Arrived,
-    Sent,
-    /// The cause, and the transfer that the failed work request belonged to, if any.
-    Failed(Failure, Option<Purpose>),
-}
+/// Why a work request failed, and the transfer that it belonged to, if any.
+pub type Fault = (Failure, Option<Purpose>);
 
 impl Connection {
     pub(super) fn new(pair: QueuePair, adapter: usize, owner: (usize, u8)) -> Self {
@@ -178,16 +173,16 @@ impl Connection {
         completion: &Completion,
         received: Option<&[u8]>,
         mut on_piece: impl FnMut((usize, u8), Purpose, &Piece, Option<&[u8]>),
-    ) -> Outcome {
+    ) -> Option<Fault> {
         if let Some(bytes) = received {
             let len = bytes.len().saturating_sub(SEND_HEAD_LEN) as u64;
             (self.work.received, self.work.copied) = (self.work.received + len, self.work.copied + len);
-            return completion.failure().map_or(Outcome::Arrived, |failure| Outcome::Failed(failure, None));
+            return completion.failure().map(|failure| (failure, None));
         }
         let count = (completion.id() + 1 + self.pending.len() as u64).saturating_sub(self.next_id) as usize;
         if let (Some(failure), Some(_)) = (completion.failure(), self.owner) {
             let failed = count.checked_sub(1).and_then(|at| self.pending.get(at)?.piece.as_ref());
-            return Outcome::Failed(failure, failed.map(|(purpose, _)| *purpose));
+            return Some((failure, failed.map(|(purpose, _)| *purpose)));
         }
         for Pending { slot, piece } in self.pending.drain(..count.min(self.pending.len())) {
             if let (Some((purpose, piece)), Some(owner)) = (piece, self.owner) {
@@ -202,7 +197,7 @@ impl Connection {
             self.slots_held -= usize::from(slot.is_some());
         }
         self.work.completions += 1;
-        Outcome::Sent
+        None
     }
 }
 

@@ -14,7 +14,7 @@ mod reader;
 mod slots;
 
 pub use adapter::{Adapters, ConnectionId, MAX_BACKLOG, Proposal};
-pub use connection::{Outcome, RdmaWork};
+pub use connection::RdmaWork;
 pub use hardware::{Hardware, PortIndices};
 pub use pin::Pin;
 pub use rdma_ops::{Issue, Piece, Purpose, RdmaDirection, RdmaOp, Regions, Spare};
