@@ -3,7 +3,7 @@
 
 use std::{fmt, time::Duration};
 
-use crate::redaction::Redacted;
+use crate::redaction::{Redacted, impl_debug};
 
 /// A worker's connection to one peer worker. It is a plain identifier: copy it freely, and use it only with
 /// the worker that returned it.
@@ -66,13 +66,7 @@ pub struct Envelope {
     pub(crate) timeout: Option<Duration>,
 }
 
-impl fmt::Debug for Envelope {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut fields = out.debug_struct("Envelope");
-        fields.field("tag", &self.tag).field("data", &Redacted(self.data)).field("channel", &self.channel);
-        fields.field("level", &self.level).field("timeout", &self.timeout).finish()
-    }
-}
+impl_debug!(Envelope, |self| { tag, data: Redacted(self.data), channel, level, timeout });
 
 impl Envelope {
     /// A message with this tag, on channel 0.
@@ -210,13 +204,7 @@ pub struct Status {
     pub(crate) has_data: bool,
 }
 
-impl fmt::Debug for Status {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut fields = out.debug_struct("Status");
-        fields.field("source", &self.source).field("tag", &self.tag).field("len", &self.len);
-        fields.field("data", &Redacted(self.data())).field("channel", &self.channel).finish()
-    }
-}
+impl_debug!(Status, |self| { source, tag, len, data: Redacted(self.data()), channel });
 
 impl Status {
     #[inline(always)]

@@ -48,6 +48,29 @@ impl<T: fmt::Debug> fmt::Debug for Redacted<T> {
     }
 }
 
+/// Implements `Debug` with only the listed fields, so that a handle shows neither its internals nor a credential.
+///
+/// The list reads as a struct expression: `len` is that field, `len: self.len()` is any value, and a last `..`
+/// marks the output as incomplete. Generic parameters go in brackets before the type.
+macro_rules! impl_debug {
+    ($([$($generics:tt)*])? $Name:ident $(<$($argument:tt),+>)?, |$this:ident| { $($fields:tt)* }) => {
+        impl<$($($generics)*)?> std::fmt::Debug for $Name<$($($argument),+)?> {
+            fn fmt(&$this, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                impl_debug!(@ out.debug_struct(stringify!($Name)), $this, $($fields)*)
+            }
+        }
+    };
+    (@ $out:expr, $this:ident,) => { $out.finish() };
+    (@ $out:expr, $this:ident, ..) => { $out.finish_non_exhaustive() };
+    (@ $out:expr, $this:ident, $name:ident $(, $($rest:tt)*)?) => {
+        impl_debug!(@ $out, $this, $name: $this.$name, $($($rest)*)?)
+    };
+    (@ $out:expr, $this:ident, $name:ident: $value:expr $(, $($rest:tt)*)?) => {
+        impl_debug!(@ $out.field(stringify!($name), &$value), $this, $($($rest)*)?)
+    };
+}
+pub(crate) use impl_debug;
+
 /// The text that replaces a credential.
 pub(crate) const HIDDEN: &str = "(hidden)";
 

@@ -1,7 +1,7 @@
 //! Sending active messages: one-way messages, calls, and deferred replies.
 #![allow(unsafe_code)]
 
-use std::{fmt, time::Duration};
+use std::time::Duration;
 
 use super::{
     ReplyToken, Request, Worker, blocking::require_local, guard::EngineGuard, nonblocking::source_of,
@@ -11,7 +11,7 @@ use crate::{
     memory::{Element, Held, Payload, Source, Span, bytes_of},
     message::{Endpoint, Flow, Level, Status},
     protocol::{Engine, OpId},
-    redaction::Redacted,
+    redaction::{Redacted, impl_debug},
     wire::frame::{Args, Header, Kind, MAX_ARGS},
 };
 
@@ -26,13 +26,7 @@ pub struct Active<'a> {
     timeout: Option<Duration>,
 }
 
-impl fmt::Debug for Active<'_> {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut fields = out.debug_struct("Active");
-        fields.field("handler", &self.handler).field("args", &Redacted(self.args));
-        fields.field("level", &self.level).field("timeout", &self.timeout).finish()
-    }
-}
+impl_debug!(Active<'_>, |self| { handler, args: Redacted(self.args), level, timeout });
 
 impl<'a> Active<'a> {
     /// The most arguments that a message or a reply can have.
@@ -155,14 +149,7 @@ impl Reply {
     }
 }
 
-impl fmt::Debug for Reply {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.debug_struct("Reply")
-            .field("args", &Redacted(self.args()))
-            .field("len", &self.payload.len())
-            .finish()
-    }
-}
+impl_debug!(Reply, |self| { args: Redacted(self.args()), len: self.payload.len() });
 
 /// The result of [`Worker::start_call`]: the buffer that was sent, and the reply.
 #[derive(Debug)]

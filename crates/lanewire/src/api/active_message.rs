@@ -3,7 +3,7 @@
 
 use std::{
     cell::{Cell, RefCell},
-    fmt, mem, slice,
+    mem, slice,
 };
 
 use super::{
@@ -19,6 +19,7 @@ use crate::{
     memory::{Element, Held, Payload, Source, Span, bytes_of},
     message::{Endpoint, Envelope, Flow},
     protocol::{BufferOwner, Engine, Permit},
+    redaction::{Redacted, impl_debug},
     wire::frame::{Header, Invocation, Kind, Reason},
 };
 
@@ -176,16 +177,7 @@ impl ActiveMessage<'_> {
     }
 }
 
-impl fmt::Debug for ActiveMessage<'_> {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut fields = out.debug_struct("ActiveMessage");
-        fields
-            .field("source", &self.source)
-            .field("args", &crate::redaction::Redacted(self.args()))
-            .field("len", &self.payload().len())
-            .finish()
-    }
-}
+impl_debug!(ActiveMessage<'_>, |self| { source, args: Redacted(self.args()), len: self.payload().len() });
 
 /// The right to answer one call. If it is dropped, the call fails with `Rejected`.
 #[derive(Debug)]
@@ -259,11 +251,7 @@ impl LargeMessage<'_> {
     }
 }
 
-impl fmt::Debug for LargeMessage<'_> {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.debug_struct("LargeMessage").field("source", &self.source).field("len", &self.len).finish()
-    }
-}
+impl_debug!(LargeMessage<'_>, |self| { source, len });
 
 /// Where a large payload goes.
 #[must_use]
@@ -297,8 +285,4 @@ impl Placement {
     }
 }
 
-impl fmt::Debug for Placement {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.debug_struct("Placement").finish_non_exhaustive()
-    }
-}
+impl_debug!(Placement, |self| { .. });

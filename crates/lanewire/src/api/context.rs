@@ -1,12 +1,13 @@
 //! A process's configuration and resources.
 
-use std::{fmt, io, net::IpAddr, sync::Arc};
+use std::{io, net::IpAddr, sync::Arc};
 
 use super::Worker;
 use crate::{
     config::{ContextBuilder, Setting},
     error::{Error, Result},
     handover::Service,
+    redaction::impl_debug,
     region::Registry,
     transport::{Resource, Transport},
     wire::address::Address,
@@ -114,8 +115,4 @@ impl Context {
     }
 }
 
-impl fmt::Debug for Context {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.debug_struct("Context").field("config", &self.local.config).finish_non_exhaustive()
-    }
-}
+impl_debug!(Context, |self| { config: self.local.config, .. });

@@ -1,8 +1,8 @@
 //! A queue for active messages that are handled after their handler has returned.
 
-use std::{collections::VecDeque, fmt};
+use std::collections::VecDeque;
 
-use crate::{message::Endpoint, protocol::Permit};
+use crate::{message::Endpoint, protocol::Permit, redaction::impl_debug};
 
 /// The capacity that a sender's queue keeps when it becomes empty.
 const KEPT_CAPACITY: usize = 256;
@@ -91,8 +91,4 @@ impl<T> Default for MessageQueue<T> {
     }
 }
 
-impl<T> fmt::Debug for MessageQueue<T> {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.debug_struct("MessageQueue").field("len", &self.len).finish_non_exhaustive()
-    }
-}
+impl_debug!([T] MessageQueue<T>, |self| { len, .. });

@@ -1,7 +1,7 @@
 //! Transfers that are described once and started many times.
 #![allow(unsafe_code)]
 
-use std::{borrow::BorrowMut, fmt};
+use std::borrow::BorrowMut;
 
 use super::{Counter, Part, Request, Until, Worker};
 use crate::{
@@ -9,6 +9,7 @@ use crate::{
     memory::{Number, Operation, Span},
     message::{Endpoint, Envelope, Filter},
     protocol::{PlanStep, Program, Sequence, Task, TaskBody},
+    redaction::impl_debug,
     region::Remote,
     wire::access::Action,
 };
@@ -158,17 +159,9 @@ impl Queue<'_> {
     }
 }
 
-impl fmt::Debug for Plan {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.debug_struct("Plan").field("queues", &self.0.program.queues.len()).finish_non_exhaustive()
-    }
-}
+impl_debug!(Plan, |self| { queues: self.0.program.queues.len(), .. });
 
-impl fmt::Debug for Queue<'_> {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.debug_struct("Queue").finish_non_exhaustive()
-    }
-}
+impl_debug!(Queue<'_>, |self| { .. });
 
 impl Worker {
     /// Runs a plan to completion.

@@ -2,7 +2,6 @@
 #![allow(unsafe_code)]
 
 use std::{
-    fmt,
     ops::{Bound, RangeBounds},
     slice,
     sync::{
@@ -21,6 +20,7 @@ use super::{
 use crate::{
     error::{Error, Result},
     memory::{Element, Layout, Span, bytes_of, bytes_of_mut, longest_worth_taking, racy_copy, take_lines},
+    redaction::impl_debug,
     region::{Backing, Key, Rights},
 };
 
@@ -263,11 +263,7 @@ impl Region {
     }
 }
 
-impl fmt::Debug for Region {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.debug_struct("Region").field("len", &self.len()).finish_non_exhaustive()
-    }
-}
+impl_debug!(Region, |self| { len: self.len(), .. });
 
 /// Bytes of this process's regions, as the local side of a transfer. It keeps their memory alive. Cloning is
 /// cheap.
@@ -316,8 +312,4 @@ impl Part {
     }
 }
 
-impl fmt::Debug for Part {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.debug_struct("Part").field("len", &self.len()).finish_non_exhaustive()
-    }
-}
+impl_debug!(Part, |self| { len: self.len(), .. });

@@ -13,6 +13,7 @@ use crate::{
     message::Status,
     os::fork,
     protocol::{BufferOwner, Condition, Engine, OpId, Sink},
+    redaction::impl_debug,
 };
 
 /// An operation that owns its buffer, and hands it back at [`Worker::wait`].
@@ -151,11 +152,7 @@ impl Request<()> {
     }
 }
 
-impl<B: Send + 'static> fmt::Debug for Request<B> {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.debug_struct("Request").finish_non_exhaustive()
-    }
-}
+impl_debug!([B: Send + 'static] Request<B>, |self| { .. });
 
 /// A request's error, with its buffer. `?` turns it into the [`Error`] alone, or into an [`io::Error`].
 #[non_exhaustive]

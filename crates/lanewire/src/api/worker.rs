@@ -2,7 +2,6 @@
 
 use std::{
     collections::BTreeMap,
-    fmt,
     io::{self, Write},
     mem,
     panic::{AssertUnwindSafe, catch_unwind, resume_unwind},
@@ -25,6 +24,7 @@ use crate::{
         poller::{EventFd, Poller},
     },
     protocol::{BufferOwner, Engine, Stats},
+    redaction::impl_debug,
     wire::address::Address,
 };
 
@@ -284,8 +284,4 @@ impl Drop for Worker {
     }
 }
 
-impl fmt::Debug for Worker {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.debug_struct("Worker").field("address", &self.address).finish_non_exhaustive()
-    }
-}
+impl_debug!(Worker, |self| { address, .. });

@@ -13,7 +13,7 @@ pub(crate) use values::{Bytes, Secret, Transports, UpTo};
 
 use crate::{
     error::{Error, ErrorKind, Result},
-    redaction::{HIDDEN, redact},
+    redaction::{HIDDEN, impl_debug, redact},
     wire::{Partition, handshake::Encryption},
 };
 
@@ -176,9 +176,4 @@ impl ContextBuilder {
     }
 }
 
-impl std::fmt::Debug for ContextBuilder {
-    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let set: Vec<_> = self.overrides.iter().map(|(name, _)| name).collect();
-        out.debug_struct("ContextBuilder").field("set", &set).finish_non_exhaustive()
-    }
-}
+impl_debug!(ContextBuilder, |self| { set: Vec::from_iter(self.overrides.iter().map(|(name, _)| name)), .. });

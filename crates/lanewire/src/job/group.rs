@@ -13,6 +13,7 @@ use crate::{
     memory::Element,
     message::{Endpoint, Pattern},
     protocol::{Engine, FIRST_RESERVED, Topic},
+    redaction::impl_debug,
 };
 
 /// The world group uses the first of the reserved channels.
@@ -163,14 +164,7 @@ impl Group {
     }
 }
 
-impl fmt::Debug for Group {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.debug_struct("Group")
-            .field("rank", &self.rank())
-            .field("size", &self.size())
-            .finish_non_exhaustive()
-    }
-}
+impl_debug!(Group, |self| { rank: self.rank(), size: self.size(), .. });
 
 impl Members {
     /// Refuses a collective that is called with a worker other than the group's.

@@ -1,6 +1,6 @@
 //! Halo exchanges: directly on the user's array, or through staging slices.
 
-use std::{fmt, marker::PhantomData, sync::Arc, time::Duration};
+use std::{marker::PhantomData, sync::Arc, time::Duration};
 
 use super::{
     ElementType, Group, Made, Side, Torus,
@@ -12,6 +12,7 @@ use crate::{
     api::{Request, Worker},
     error::{Error, ErrorKind, Result},
     memory::{Element, Layout, bytes_of_mut, copy_within},
+    redaction::impl_debug,
 };
 
 /// Fills the ghost layers of an array from the neighbours' faces.
@@ -345,14 +346,6 @@ impl<T: Element> StagedHalo<T> {
     }
 }
 
-impl<T> fmt::Debug for Halo<T> {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.debug_struct("Halo").field("array_len", &self.len).finish_non_exhaustive()
-    }
-}
+impl_debug!([T] Halo<T>, |self| { array_len: self.len, .. });
 
-impl<T> fmt::Debug for StagedHalo<T> {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.debug_struct("StagedHalo").finish_non_exhaustive()
-    }
-}
+impl_debug!([T] StagedHalo<T>, |self| { .. });

@@ -24,7 +24,6 @@ mod supervised;
 mod torus;
 
 use std::{
-    fmt,
     ops::{Deref, DerefMut},
     sync::Arc,
 };
@@ -45,6 +44,7 @@ use crate::{
     message::Endpoint,
     os::sync::{Mutex, lock},
     protocol::BufferOwner,
+    redaction::impl_debug,
     wire::address::Address,
 };
 
@@ -258,8 +258,4 @@ impl DerefMut for Job {
     }
 }
 
-impl fmt::Debug for Job {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.debug_struct("Job").field("rank", &self.rank).field("size", &self.size).finish_non_exhaustive()
-    }
-}
+impl_debug!(Job, |self| { rank, size, .. });

@@ -1,12 +1,13 @@
 //! The remote side of a put, a get or an atomic, and how the operation completes.
 
-use std::{fmt, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use super::{Key, LocalCounter};
 use crate::{
     error::{Error, Result},
     memory::{Layout, Span},
     message::{Endpoint, Envelope, Level},
+    redaction::impl_debug,
     wire::access::TargetLayout,
 };
 
@@ -147,11 +148,4 @@ impl Remote {
     }
 }
 
-impl fmt::Debug for Remote {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.debug_struct("Remote")
-            .field("peer", &self.peer)
-            .field("level", &self.level)
-            .finish_non_exhaustive()
-    }
-}
+impl_debug!(Remote, |self| { peer, level, .. });

@@ -1,7 +1,7 @@
 //! The driver, which makes progress for the futures that wait: spin, then yield, then sleep.
 
 use std::{
-    fmt, mem,
+    mem,
     pin::Pin,
     sync::Arc,
     task::{Context, Poll, Waker},
@@ -18,6 +18,7 @@ use crate::{
     api::{WaitPolicy, WaitStep},
     error::{Error, Result},
     os,
+    redaction::impl_debug,
 };
 
 /// The most turns that the driver takes before it yields to the executor's other tasks.
@@ -201,8 +202,4 @@ impl Drop for Driver {
     }
 }
 
-impl fmt::Debug for Driver {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.debug_struct("Driver").finish_non_exhaustive()
-    }
-}
+impl_debug!(Driver, |self| { .. });

@@ -1,7 +1,7 @@
 //! Serving active messages from async code.
 
 use std::{
-    fmt, mem,
+    mem,
     sync::{Arc, Mutex},
 };
 
@@ -14,6 +14,7 @@ use crate::{
     memory::{Element, Held, Payload, Source, bytes_of},
     message::Endpoint,
     protocol::{BufferOwner, Permit},
+    redaction::{Redacted, impl_debug},
     wire::frame::Args,
 };
 
@@ -245,13 +246,4 @@ impl Incoming {
     }
 }
 
-impl fmt::Debug for Incoming {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut fields = out.debug_struct("Incoming");
-        fields
-            .field("source", &self.source)
-            .field("args", &crate::redaction::Redacted(self.args()))
-            .field("len", &self.payload.len())
-            .finish()
-    }
-}
+impl_debug!(Incoming, |self| { source, args: Redacted(self.args()), len: self.payload.len() });

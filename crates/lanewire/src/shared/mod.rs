@@ -20,7 +20,7 @@ mod transfers;
 mod waiting;
 mod waker_thread;
 
-use std::{fmt, sync::Arc};
+use std::sync::Arc;
 
 pub use driver::Driver;
 pub use inbox::{Inbox, Incoming};
@@ -34,6 +34,7 @@ use crate::{
     api::{Context, Request, Worker},
     error::{Error, Result},
     job::Job,
+    redaction::impl_debug,
     wire::address::Address,
 };
 
@@ -177,8 +178,4 @@ impl SharedWorker {
     }
 }
 
-impl fmt::Debug for SharedWorker {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.debug_struct("SharedWorker").field("address", &self.core().address).finish_non_exhaustive()
-    }
-}
+impl_debug!(SharedWorker, |self| { address: self.core().address, .. });

@@ -1,7 +1,7 @@
 //! The future of an operation.
 
 use std::{
-    fmt, mem,
+    mem,
     pin::Pin,
     sync::{Arc, Mutex},
     task::{Context, Poll, ready},
@@ -18,6 +18,7 @@ use crate::{
     error::{Error, Result},
     message::Status,
     protocol::OpId,
+    redaction::impl_debug,
 };
 
 pub type Outcome<B> = Result<(Status, B), Failed<B>>;
@@ -210,11 +211,7 @@ impl<B: Send + 'static, T> Drop for Pending<B, T> {
     }
 }
 
-impl<B: Send + 'static, T> fmt::Debug for Pending<B, T> {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.debug_struct("Pending").finish_non_exhaustive()
-    }
-}
+impl_debug!([B: Send + 'static, T] Pending<B, T>, |self| { .. });
 
 /// The output conversion for an operation that returns no value.
 pub fn without_result<B>(outcome: Outcome<B>) -> Result<()> {

@@ -12,7 +12,10 @@ use super::{
     Malformed,
     codec::{Field, Reader, Writer},
 };
-use crate::error::{Error, Result};
+use crate::{
+    error::{Error, Result},
+    redaction::impl_debug,
+};
 
 /// Addresses are stored, so every earlier format must stay readable.
 const FORMAT: u8 = 1;
@@ -164,10 +167,6 @@ impl FromStr for Address {
     }
 }
 
-impl fmt::Debug for Address {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut fields = out.debug_struct("Address");
-        fields.field("worker", &format_args!("{:016x}", self.worker)).field("shm", &self.offers_shm);
-        fields.field("port", &self.port).field("ips", &self.ips).finish_non_exhaustive()
-    }
-}
+impl_debug!(Address, |self| {
+    worker: format_args!("{:016x}", self.worker), shm: self.offers_shm, port, ips, ..
+});

@@ -1,6 +1,6 @@
 //! Buffers that each take many messages, packed end to end.
 
-use std::{collections::VecDeque, fmt};
+use std::collections::VecDeque;
 
 use super::{Raw, target_of};
 use crate::{
@@ -8,6 +8,7 @@ use crate::{
     memory::Span,
     message::{Filter, Pattern, Status},
     protocol::{Engine, OpId, Sink},
+    redaction::impl_debug,
 };
 
 /// A queue of receive buffers for one worker. Each takes messages until it is nearly full.
@@ -225,8 +226,4 @@ impl MultiReceive {
     }
 }
 
-impl fmt::Debug for MultiReceive {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.debug_struct("MultiReceive").field("buffers", &self.open.len()).finish_non_exhaustive()
-    }
-}
+impl_debug!(MultiReceive, |self| { buffers: self.open.len(), .. });

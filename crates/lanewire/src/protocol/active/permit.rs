@@ -1,7 +1,7 @@
 //! Counts the active messages that are handled after their handler has returned, as by a task.
 
 use std::{
-    fmt, mem,
+    mem,
     sync::{
         Arc,
         atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst},
@@ -11,6 +11,7 @@ use std::{
 use crate::{
     message::Endpoint,
     os::{fork::Generation, poller::EventFd},
+    redaction::impl_debug,
 };
 
 /// Counts an active message against its sender until it is dropped, which any thread may do.
@@ -79,11 +80,7 @@ impl Drop for Permit {
     }
 }
 
-impl fmt::Debug for Permit {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.debug_struct("Permit").field("source", &self.source).field("bytes", &self.bytes).finish()
-    }
-}
+impl_debug!(Permit, |self| { source, bytes });
 
 impl Totals {
     pub fn new(wake_fd: Arc<EventFd>) -> Arc<Self> {
