@@ -62,18 +62,22 @@ pub struct Script {
     size: usize,
 }
 
-/// A neighbour in the tree of a broadcast or a reduction.
-#[derive(Clone, Copy)]
-enum TreeNeighbour {
-    Parent(usize),
-    Child(usize),
-}
-
 impl Script {
     #[inline]
     pub fn reset(&mut self, rank: usize, size: usize) {
         self.steps.clear();
         (self.scratch_len, self.rank, self.size) = (0, rank, size);
+    }
+
+    #[inline]
+    fn send(&mut self, to: usize, out: Slice) {
+        self.steps.push(ScriptStep::Send(to, out));
+    }
+
+    /// Also waits for this receive, and for all steps before it.
+    #[inline]
+    fn receive(&mut self, from: usize, into: Slice) {
+        self.steps.extend([ScriptStep::Receive(from, into), ScriptStep::Join]);
     }
 
     #[inline]
@@ -86,7 +90,7 @@ impl Script {
     fn receive_and_combine(&mut self, peer: usize, at: usize, into: Slice) {
         let from = Area::Scratch.slice(at..at + into.len);
         self.scratch_len = self.scratch_len.max(at + into.len);
-        self.steps.extend([ScriptStep::Receive(peer, from), ScriptStep::Join]);
+        self.receive(peer, from);
         if peer < self.rank {
             self.steps
                 .extend([ScriptStep::Combine { left: from, right: into }, ScriptStep::Copy { from, into }]);
@@ -116,50 +120,41 @@ impl Script {
         }
     }
 
-    /// This rank's neighbours in a tree rooted at `leader`, with the parent first. The tree halves the range
-    /// of ranks until this rank is alone, so each subtree is a contiguous range.
-    fn tree(&self, mut leader: usize) -> impl DoubleEndedIterator<Item = TreeNeighbour> + Clone + use<> {
-        let (mut links, mut ranks) = ([None; 32], 0..self.size);
-        for link in &mut links {
+    /// This rank's parent and children in a tree rooted at `leader`. The tree halves the range of ranks until this
+    /// rank is alone, so each subtree is a contiguous range.
+    fn tree(
+        &self,
+        mut leader: usize,
+    ) -> (Option<usize>, impl DoubleEndedIterator<Item = usize> + Clone + use<>) {
+        let (mut parent, mut children, mut ranks) = (None, [None; 32], 0..self.size);
+        for child in &mut children {
             if ranks.len() == 1 {
                 break;
             }
             let middle = ranks.start.midpoint(ranks.end);
             let other = if leader < middle { middle } else { ranks.start };
-            *link = if self.rank == leader {
-                Some(TreeNeighbour::Child(other))
-            } else {
-                (self.rank == other).then_some(TreeNeighbour::Parent(leader))
-            };
+            if self.rank == leader {
+                *child = Some(other);
+            } else if self.rank == other {
+                parent = Some(leader);
+            }
             ranks = if self.rank < middle { ranks.start..middle } else { middle..ranks.end };
             leader = if ranks.contains(&leader) { leader } else { other };
         }
-        links.into_iter().flatten()
+        (parent, children.into_iter().flatten())
     }
 
     pub fn broadcast(&mut self, root: usize, len: usize) {
-        let all = Area::Output.slice(0..len);
-        for link in self.tree(root) {
-            match link {
-                TreeNeighbour::Parent(parent) => {
-                    self.steps.extend([ScriptStep::Receive(parent, all), ScriptStep::Join])
-                }
-                TreeNeighbour::Child(child) => self.steps.push(ScriptStep::Send(child, all)),
-            }
-        }
+        let ((parent, children), all) = (self.tree(root), Area::Output.slice(0..len));
+        parent.into_iter().for_each(|parent| self.receive(parent, all));
+        children.for_each(|child| self.send(child, all));
     }
 
     /// Sends empty messages up the tree. Before a broadcast, they make every rank depend on every other.
     pub fn fan_in(&mut self, root: usize) {
-        let nothing = Area::Output.slice(0..0);
-        for link in self.tree(root).rev() {
-            match link {
-                TreeNeighbour::Child(child) => {
-                    self.steps.extend([ScriptStep::Receive(child, nothing), ScriptStep::Join])
-                }
-                TreeNeighbour::Parent(parent) => self.steps.push(ScriptStep::Send(parent, nothing)),
-            }
-        }
+        let ((parent, children), nothing) = (self.tree(root), Area::Output.slice(0..0));
+        children.rev().for_each(|child| self.receive(child, nothing));
+        parent.into_iter().for_each(|parent| self.send(parent, nothing));
     }
 
     /// Sends empty messages down the tree. After a reduction, they make every rank depend on every other.
@@ -169,20 +164,16 @@ impl Script {
 
     /// Only the root's output changes.
     pub fn reduce(&mut self, root: usize, len: usize) {
-        let (links, mut sum) = (self.tree(root), Area::Output.slice(0..len));
-        let is_between = self.rank != root && links.clone().count() > 1;
+        let ((parent, children), mut sum) = (self.tree(root), Area::Output.slice(0..len));
+        let is_between = parent.is_some() && children.clone().next().is_some();
         if is_between {
             self.steps.push(ScriptStep::Copy { from: sum, into: Area::Scratch.slice(0..len) });
             sum = Area::Scratch.slice(0..len);
         }
-        for link in links.rev() {
-            match link {
-                TreeNeighbour::Child(child) => {
-                    self.receive_and_combine(child, if is_between { len } else { 0 }, sum)
-                }
-                TreeNeighbour::Parent(parent) => self.steps.push(ScriptStep::Send(parent, sum)),
-            }
+        for child in children.rev() {
+            self.receive_and_combine(child, if is_between { len } else { 0 }, sum);
         }
+        parent.into_iter().for_each(|parent| self.send(parent, sum));
     }
 
     /// Recursive doubling, or for long arrays recursive halving and then doubling. If the size is not a power
@@ -213,14 +204,14 @@ impl Script {
         };
         if all.len < LONG_ALLREDUCE && !is_user_defined {
             for peer in (0..participants.ilog2()).map(partner) {
-                self.steps.push(ScriptStep::Send(peer, all));
+                self.send(peer, all);
                 self.receive_and_combine(peer, 0, all);
             }
         } else {
             self.halve_and_double(0..count, element, (0..participants.ilog2()).map(partner));
         }
         if rank < 2 * pairs {
-            self.steps.push(ScriptStep::Send(rank - 1, all));
+            self.send(rank - 1, all);
         }
     }
 
@@ -236,7 +227,7 @@ impl Script {
         let (own, other) = if self.rank < peer { (low, high) } else { (high, low) };
         let [kept, given] =
             [&own, &other].map(|half| Area::Output.slice(half.start * element..half.end * element));
-        self.steps.push(ScriptStep::Send(peer, given));
+        self.send(peer, given);
         self.receive_and_combine(peer, 0, kept);
         self.halve_and_double(own, element, partners);
         self.exchange(peer, kept, peer, given);
