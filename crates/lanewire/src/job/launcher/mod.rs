@@ -29,38 +29,42 @@ pub struct RankInfo {
 
 /// The connection to the launcher. Each worker's address is exchanged in a round of its own.
 pub struct Launcher {
-    client: Backend,
+    client: Box<dyn Backend>,
     pub rank_info: RankInfo,
     /// How many workers this rank has published.
     rounds: usize,
     generation: Generation,
 }
 
-enum Backend {
-    Pmi(pmi::Client),
-    Pmix(Box<pmix::Client>),
-    Torch(torch::Client),
+/// A client of one launcher's protocol.
+trait Backend: Send {
+    /// Publishes this rank's address for a round, and waits until all ranks have.
+    fn publish(&mut self, round: usize, address: &Address) -> Result<()>;
+
+    fn look_up(&mut self, round: usize, rank: usize) -> Result<Address>;
+
+    /// Tells the launcher that this rank has finished.
+    fn leave(&mut self) {}
 }
 
 impl Launcher {
     /// `None` if this process is a job of one.
     pub fn from_env(config: &Config) -> Result<Option<Self>> {
         let timeout = config.connect_timeout;
-        let (client, rank_info) = match detect::innermost() {
+        let (rank_info, client): (_, Box<dyn Backend>) = match detect::innermost() {
             None => return Ok(None),
             Some(LauncherKind::Pmi) => {
                 let rank_info = RankInfo::from_env("PMI_RANK", "PMI_SIZE")?;
-                (Backend::Pmi(pmi::Client::connect(rank_info, timeout)?), rank_info)
+                (rank_info, Box::new(pmi::Client::connect(rank_info, timeout)?))
             }
             Some(LauncherKind::Pmix) => {
                 let client = pmix::Client::connect(timeout)?;
-                let rank_info = client.rank_info;
-                (Backend::Pmix(Box::new(client)), rank_info)
+                (client.rank_info, Box::new(client))
             }
             Some(LauncherKind::Torchrun | LauncherKind::TorchVariables) => {
                 match RankInfo::from_env("RANK", "WORLD_SIZE")? {
                     RankInfo { size: 1, .. } => return Ok(None),
-                    rank_info => (Backend::Torch(torch::Client::from_env(rank_info, config)?), rank_info),
+                    rank_info => (rank_info, Box::new(torch::Client::from_env(rank_info, config)?)),
                 }
             }
             Some(LauncherKind::PmiPort) => {
@@ -86,24 +90,16 @@ impl Launcher {
     pub fn publish(&mut self, address: &Address) -> Result<usize> {
         let round = self.rounds;
         self.rounds += 1;
-        match self.client()? {
-            Backend::Pmi(client) => client.publish(round, address)?,
-            Backend::Pmix(client) => client.publish(round, address)?,
-            Backend::Torch(client) => client.publish(round, address)?,
-        }
+        self.client()?.publish(round, address)?;
         Ok(round)
     }
 
     pub fn look_up(&mut self, round: usize, rank: usize) -> Result<Address> {
-        match self.client()? {
-            Backend::Pmi(client) => client.look_up(round, rank),
-            Backend::Pmix(client) => client.look_up(round, rank),
-            Backend::Torch(client) => Ok(client.look_up(round, rank)),
-        }
+        self.client()?.look_up(round, rank)
     }
 
-    fn client(&mut self) -> Result<&mut Backend> {
-        if self.generation.is_inherited() { Err(Error::forked()) } else { Ok(&mut self.client) }
+    fn client(&mut self) -> Result<&mut dyn Backend> {
+        if self.generation.is_inherited() { Err(Error::forked()) } else { Ok(&mut *self.client) }
     }
 }
 
@@ -111,13 +107,8 @@ impl Drop for Launcher {
     fn drop(&mut self) {
         // A panicking rank does not finalise, because MPICH's `mpiexec` aborts the job only for a rank that
         // exits without doing so.
-        if std::thread::panicking() {
-            return;
-        }
-        match self.client() {
-            Ok(Backend::Pmi(client)) => client.leave(),
-            Ok(Backend::Pmix(client)) => client.leave(),
-            Ok(Backend::Torch(_)) | Err(_) => {}
+        if !std::thread::panicking() && !self.generation.is_inherited() {
+            self.client.leave();
         }
     }
 }

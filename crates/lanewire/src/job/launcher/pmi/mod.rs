@@ -9,7 +9,7 @@ use std::{
 
 use answers::{Lines, field, is_success, refusal};
 
-use super::{ROLL_CALL, RankInfo, not_joined, number, roll_call, timed_out};
+use super::{Backend, ROLL_CALL, RankInfo, not_joined, number, roll_call, timed_out};
 use crate::{
     error::{Error, ErrorKind, Result},
     os::{
@@ -48,28 +48,6 @@ impl Client {
         client.kvs_name =
             field(&client.ask("get_my_kvsname", "my_kvsname")?, "kvsname").unwrap_or_default().into();
         Ok(client)
-    }
-
-    pub fn publish(&mut self, round: usize, address: &Address) -> Result<()> {
-        let key = self.key(round, self.rank_info.rank);
-        self.ask(&format!("put {key} value={address}"), "put_result")?;
-        self.send("barrier_in")?;
-        let answer = self.await_barrier(round)?;
-        self.is_broken = false;
-        if is_success(&answer) { Ok(()) } else { Err(refusal("barrier_in", &answer)) }
-    }
-
-    pub fn look_up(&mut self, round: usize, rank: usize) -> Result<Address> {
-        let answer = self.ask(&format!("get {}", self.key(round, rank)), "get_result")?;
-        field(&answer, "value").unwrap_or_default().parse()
-    }
-
-    pub fn leave(&mut self) {
-        // After `finalize` the launcher closes the socket, which `MPI_Finalize` still needs for its own
-        // `finalize`.
-        if !has_started_mpi() {
-            let _ = self.ask("finalize", "finalize_ack");
-        }
     }
 
     fn key(&self, round: usize, rank: usize) -> String {
@@ -153,6 +131,30 @@ impl Client {
                     Err(cause) => return Err(Error::system("read from the launcher", &cause)),
                 }
             }
+        }
+    }
+}
+
+impl Backend for Client {
+    fn publish(&mut self, round: usize, address: &Address) -> Result<()> {
+        let key = self.key(round, self.rank_info.rank);
+        self.ask(&format!("put {key} value={address}"), "put_result")?;
+        self.send("barrier_in")?;
+        let answer = self.await_barrier(round)?;
+        self.is_broken = false;
+        if is_success(&answer) { Ok(()) } else { Err(refusal("barrier_in", &answer)) }
+    }
+
+    fn look_up(&mut self, round: usize, rank: usize) -> Result<Address> {
+        let answer = self.ask(&format!("get {}", self.key(round, rank)), "get_result")?;
+        field(&answer, "value").unwrap_or_default().parse()
+    }
+
+    fn leave(&mut self) {
+        // After `finalize` the launcher closes the socket, which `MPI_Finalize` still needs for its own
+        // `finalize`.
+        if !has_started_mpi() {
+            let _ = self.ask("finalize", "finalize_ack");
         }
     }
 }

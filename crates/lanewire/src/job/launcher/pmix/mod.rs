@@ -11,7 +11,7 @@ use std::{
 
 use calls::{Datum, Pmix};
 
-use super::{ROLL_CALL, RankInfo, not_joined, roll_call, timed_out};
+use super::{Backend, ROLL_CALL, RankInfo, not_joined, roll_call, timed_out};
 use crate::{
     error::{Error, ErrorKind, Result},
     os,
@@ -49,7 +49,30 @@ impl Client {
         Ok(client)
     }
 
-    pub fn publish(&mut self, round: usize, address: &Address) -> Result<()> {
+    fn get(&self, rank: u32, key: &'static CStr) -> Result<Datum> {
+        let answer = self.pmix.start_get(rank, key).recv_timeout(self.timeout);
+        let answer = answer.map_err(|_| timed_out("the launcher did not answer", self.timeout))?;
+        answer.map_err(|status| self.pmix.failure(&format!("get {key:?} from the launcher"), status))
+    }
+
+    /// Finds the ranks that have not published. A value can be fetched without a fence once its rank has
+    /// committed it, and until then the request waits.
+    fn missing(&self, round: usize) -> Vec<usize> {
+        let (mut batch, mut end) = (Vec::new(), os::now());
+        roll_call(self.rank_info.size, |rank| {
+            if rank % ROLL_CALL_BATCH == 0 {
+                let ranks = (rank..self.rank_info.size).take(ROLL_CALL_BATCH);
+                batch = ranks.map(|rank| self.pmix.start_get(rank as u32, self.keys[round])).collect();
+                end = os::now() + ROLL_CALL.min(self.timeout);
+            }
+            let answer = batch[rank % ROLL_CALL_BATCH].recv_timeout(end.saturating_duration_since(os::now()));
+            Some(matches!(answer, Ok(Ok(_))))
+        })
+    }
+}
+
+impl Backend for Client {
+    fn publish(&mut self, round: usize, address: &Address) -> Result<()> {
         if std::mem::replace(&mut self.is_broken, true) {
             return Err(Error::new(
                 ErrorKind::PeerLost,
@@ -72,37 +95,16 @@ impl Client {
         Ok(())
     }
 
-    pub fn look_up(&self, round: usize, rank: usize) -> Result<Address> {
+    fn look_up(&mut self, round: usize, rank: usize) -> Result<Address> {
         match self.get(rank as u32, self.keys[round])? {
             Datum::Text(text) => text.parse(),
             _ => Err(Error::new(ErrorKind::Protocol, format!("rank {rank} published no address"))),
         }
     }
 
-    pub fn leave(&mut self) {
+    fn leave(&mut self) {
         if !self.is_broken {
             self.pmix.finalize();
         }
-    }
-
-    fn get(&self, rank: u32, key: &'static CStr) -> Result<Datum> {
-        let answer = self.pmix.start_get(rank, key).recv_timeout(self.timeout);
-        let answer = answer.map_err(|_| timed_out("the launcher did not answer", self.timeout))?;
-        answer.map_err(|status| self.pmix.failure(&format!("get {key:?} from the launcher"), status))
-    }
-
-    /// Finds the ranks that have not published. A value can be fetched without a fence once its rank has
-    /// committed it, and until then the request waits.
-    fn missing(&self, round: usize) -> Vec<usize> {
-        let (mut batch, mut end) = (Vec::new(), os::now());
-        roll_call(self.rank_info.size, |rank| {
-            if rank % ROLL_CALL_BATCH == 0 {
-                let ranks = (rank..self.rank_info.size).take(ROLL_CALL_BATCH);
-                batch = ranks.map(|rank| self.pmix.start_get(rank as u32, self.keys[round])).collect();
-                end = os::now() + ROLL_CALL.min(self.timeout);
-            }
-            let answer = batch[rank % ROLL_CALL_BATCH].recv_timeout(end.saturating_duration_since(os::now()));
-            Some(matches!(answer, Ok(Ok(_))))
-        })
     }
 }

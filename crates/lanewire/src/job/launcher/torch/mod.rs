@@ -28,7 +28,7 @@ use seal::{KeyPair, PublicKey, Seal, Seals};
 use server::Server;
 use store::{Connection, Master, Store};
 
-use super::{RankInfo, misconfigured, not_joined, number, roll_call};
+use super::{Backend, RankInfo, misconfigured, not_joined, number, roll_call};
 use crate::{
     config::{Config, Secret},
     error::{Error, ErrorKind, Result},
@@ -105,20 +105,6 @@ impl Client {
             timeout: config.connect_timeout,
             addresses: Vec::new(),
         })
-    }
-
-    pub fn publish(&mut self, round: usize, own: &Address) -> Result<()> {
-        let backoff = PollBackoff::new(self.timeout);
-        let store = &mut *self.open_store(&backoff)?;
-        let exchange = if self.rank_info.rank == 0 { Self::lead } else { Self::follow };
-        let all = exchange(self, store, own, &backoff)?;
-        self.addresses.resize(round, Vec::new());
-        self.addresses.push(all);
-        Ok(())
-    }
-
-    pub fn look_up(&self, round: usize, rank: usize) -> Address {
-        self.addresses[round][rank].clone()
     }
 
     fn open_store(&self, backoff: &PollBackoff) -> Result<Box<dyn Store>> {
@@ -253,6 +239,22 @@ impl Client {
             is_present
         });
         if missing.is_empty() && is_complete && self.rank_info.rank != 0 { vec![0] } else { missing }
+    }
+}
+
+impl Backend for Client {
+    fn publish(&mut self, round: usize, own: &Address) -> Result<()> {
+        let backoff = PollBackoff::new(self.timeout);
+        let store = &mut *self.open_store(&backoff)?;
+        let exchange = if self.rank_info.rank == 0 { Self::lead } else { Self::follow };
+        let all = exchange(self, store, own, &backoff)?;
+        self.addresses.resize(round, Vec::new());
+        self.addresses.push(all);
+        Ok(())
+    }
+
+    fn look_up(&mut self, round: usize, rank: usize) -> Result<Address> {
+        Ok(self.addresses[round][rank].clone())
     }
 }
 
