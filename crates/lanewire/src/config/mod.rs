@@ -2,14 +2,12 @@
 //! from it.
 
 mod names;
-mod selection;
 mod values;
 
 use std::{env, time::Duration};
 
-pub(crate) use selection::Selection;
 use values::Value;
-pub(crate) use values::{Bytes, Secret, Transports, UpTo};
+pub(crate) use values::{Bytes, Secret, Selection, Transports, UpTo};
 
 use crate::{
     error::{Error, ErrorKind, Result},
@@ -46,8 +44,9 @@ pub struct ContextBuilder {
     ignore_environment: bool,
 }
 
+/// The builder converts each typed argument to text, so that it is parsed as an environment variable is.
 macro_rules! settings {
-    ($($name:ident: $kind:ty, from $argument:ty, default $default:literal, $help:literal;)*) => {
+    ($($name:ident: $kind:ty, from $argument:ty $(as $to_text:ident)?, default $default:literal, $help:literal;)*) => {
         #[derive(Clone, Debug)]
         pub(crate) struct Config {
             $(pub $name: $kind,)*
@@ -74,7 +73,7 @@ macro_rules! settings {
             $(
                 #[doc = concat!($help, "\n\nDefault: `", $default, "`.")]
                 pub fn $name(self, value: $argument) -> Self {
-                    self.set(stringify!($name), &values::Argument::text(value))
+                    self.set(stringify!($name), &$(values::$to_text)?(value).to_string())
                 }
             )*
         }
@@ -102,11 +101,11 @@ settings! {
         "The size from which verbs registers a buffer for one transfer. A shorter one is copied, unless it lies in a region.";
     stats: bool, from bool, default "0",
         "Print each lane's counters on standard error when a worker closes.";
-    peer_timeout: Duration, from Duration, default "10s",
+    peer_timeout: Duration, from Duration as nanoseconds, default "10s",
         "The time within which a silent network makes a peer count as lost. A peer that only computes is never lost.";
-    connect_timeout: Duration, from Duration, default "60s",
+    connect_timeout: Duration, from Duration as nanoseconds, default "60s",
         "How long wireup waits for a peer whose host took the connection but whose process does not answer, and how long a job waits for all its ranks.";
-    close_timeout: Duration, from Duration, default "10s",
+    close_timeout: Duration, from Duration as nanoseconds, default "10s",
         "How long closing waits for accepted sends to be delivered.";
     unmatched_budget: Bytes, from usize, default "256M",
         "The most memory that a worker spends on payloads that nothing has asked for yet. A shared worker's inboxes may hold as much again.";
@@ -116,7 +115,7 @@ settings! {
         "The longest message that is sent before its receive is posted. `auto` derives it from the lane's costs.";
     max_allocation: Bytes, from usize, default "16G",
         "The longest payload for which the library itself allocates a buffer, and the largest region that it allocates.";
-    spin: Duration, from Duration, default "200us",
+    spin: Duration, from Duration as nanoseconds, default "200us",
         "How long a blocking call polls without result before it sleeps. While sleeps keep ending soon, this grows up to 16-fold. A shared worker's driver and the provider's blocking reads poll as long, without the growth.";
 }
 
