@@ -70,167 +70,153 @@ pub struct ibv_qp {
     pub qp_num: u32,
 }
 
-#[derive(Default)]
-#[repr(C)]
-pub struct ibv_device_attr {
-    _first: [u64; 13],
-    _hw_ver: u32,
-    _max_qp: c_int,
-    pub max_qp_wr: c_int,
-    _second: [c_int; 4],
-    pub max_cqe: c_int,
-    _third: [c_int; 2],
-    pub max_qp_rd_atom: c_int,
-    _fourth: [c_int; 2],
-    pub max_qp_init_rd_atom: c_int,
-    _fifth: [c_int; 14],
-    pub max_srq_wr: c_int,
-    _last: [c_int; 2],
+/// Declares C structures that this side allocates. Each starts as zeros, as libibverbs expects.
+macro_rules! plain_data {
+    ($($structure:item)*) => {$(
+        #[derive(Clone, Copy, Default)]
+        #[repr(C)]
+        $structure
+    )*};
 }
 
-#[derive(Default)]
-#[repr(C)]
-pub struct ibv_port_attr {
-    pub state: u32,
-    _max_mtu: u32,
-    pub active_mtu: u32,
-    _first: [u32; 2],
-    pub max_msg_sz: u32,
-    _second: [u32; 2],
-    _pkey_tbl_len: u16,
-    pub lid: u16,
-    _third: [u8; 11],
-    pub flags: u8,
-    /// Later releases have added fields.
-    _room: [u32; 8],
-}
+plain_data! {
+    pub struct ibv_device_attr {
+        _first: [u64; 13],
+        _hw_ver: u32,
+        _max_qp: c_int,
+        pub max_qp_wr: c_int,
+        _second: [c_int; 4],
+        pub max_cqe: c_int,
+        _third: [c_int; 2],
+        pub max_qp_rd_atom: c_int,
+        _fourth: [c_int; 2],
+        pub max_qp_init_rd_atom: c_int,
+        _fifth: [c_int; 14],
+        pub max_srq_wr: c_int,
+        _last: [c_int; 2],
+    }
 
-#[derive(Clone, Copy, Default)]
-#[repr(C)]
-pub struct ibv_wc {
-    pub wr_id: u64,
-    pub status: u32,
-    _opcode: u32,
-    pub vendor_err: u32,
-    pub byte_len: u32,
-    _imm_data: u32,
-    pub qp_num: u32,
-    _last: [u32; 4],
-}
+    pub struct ibv_port_attr {
+        pub state: u32,
+        _max_mtu: u32,
+        pub active_mtu: u32,
+        _first: [u32; 2],
+        pub max_msg_sz: u32,
+        _second: [u32; 2],
+        _pkey_tbl_len: u16,
+        pub lid: u16,
+        _third: [u8; 11],
+        pub flags: u8,
+        /// Later releases have added fields.
+        _room: [u32; 8],
+    }
 
-#[derive(Default)]
-#[repr(C)]
-pub struct ibv_srq_init_attr {
-    _srq_context: usize,
-    pub attr: ibv_srq_attr,
-}
+    pub struct ibv_wc {
+        pub wr_id: u64,
+        pub status: u32,
+        _opcode: u32,
+        pub vendor_err: u32,
+        pub byte_len: u32,
+        _imm_data: u32,
+        pub qp_num: u32,
+        _last: [u32; 4],
+    }
 
-#[derive(Default)]
-#[repr(C)]
-pub struct ibv_srq_attr {
-    pub max_wr: u32,
-    pub max_sge: u32,
-    _srq_limit: u32,
-}
+    pub struct ibv_srq_init_attr {
+        _srq_context: usize,
+        pub attr: ibv_srq_attr,
+    }
 
-#[derive(Default)]
-#[repr(C)]
-pub struct ibv_qp_cap {
-    pub max_send_wr: u32,
-    _max_recv_wr: u32,
-    pub max_send_sge: u32,
-    _max_recv_sge: u32,
-    pub max_inline_data: u32,
-}
+    pub struct ibv_srq_attr {
+        pub max_wr: u32,
+        pub max_sge: u32,
+        _srq_limit: u32,
+    }
 
-#[derive(Default)]
-#[repr(C)]
-pub struct ibv_qp_init_attr {
-    _qp_context: usize,
-    pub send_cq: *mut c_void,
-    pub recv_cq: *mut c_void,
-    pub srq: *mut c_void,
-    pub cap: ibv_qp_cap,
-    pub qp_type: u32,
-    _sq_sig_all: c_int,
-}
+    pub struct ibv_qp_cap {
+        pub max_send_wr: u32,
+        _max_recv_wr: u32,
+        pub max_send_sge: u32,
+        _max_recv_sge: u32,
+        pub max_inline_data: u32,
+    }
 
-#[derive(Default)]
-#[repr(C, align(8))]
-pub struct ibv_global_route {
-    pub dgid: [u8; 16],
-    _flow_label: u32,
-    pub sgid_index: u8,
-    pub hop_limit: u8,
-    pub traffic_class: u8,
-}
+    pub struct ibv_qp_init_attr {
+        _qp_context: usize,
+        pub send_cq: *mut c_void,
+        pub recv_cq: *mut c_void,
+        pub srq: *mut c_void,
+        pub cap: ibv_qp_cap,
+        pub qp_type: u32,
+        _sq_sig_all: c_int,
+    }
 
-#[derive(Default)]
-#[repr(C)]
-pub struct ibv_ah_attr {
-    pub grh: ibv_global_route,
-    pub dlid: u16,
-    pub sl: u8,
-    _first: [u8; 2],
-    pub is_global: u8,
-    pub port_num: u8,
-}
+    #[repr(align(8))]
+    pub struct ibv_global_route {
+        pub dgid: [u8; 16],
+        _flow_label: u32,
+        pub sgid_index: u8,
+        pub hop_limit: u8,
+        pub traffic_class: u8,
+    }
 
-#[derive(Default)]
-#[repr(C)]
-pub struct ibv_qp_attr {
-    pub qp_state: u32,
-    _cur_qp_state: u32,
-    pub path_mtu: u32,
-    _first: [u32; 2],
-    pub rq_psn: u32,
-    pub sq_psn: u32,
-    pub dest_qp_num: u32,
-    pub qp_access_flags: u32,
-    _cap: ibv_qp_cap,
-    pub ah_attr: ibv_ah_attr,
-    _alt_ah_attr: ibv_ah_attr,
-    pub pkey_index: u16,
-    _second: [u8; 4],
-    pub max_rd_atomic: u8,
-    pub max_dest_rd_atomic: u8,
-    pub min_rnr_timer: u8,
-    pub port_num: u8,
-    pub timeout: u8,
-    pub retry_cnt: u8,
-    pub rnr_retry: u8,
-    _last: [u8; 7],
-}
+    pub struct ibv_ah_attr {
+        pub grh: ibv_global_route,
+        pub dlid: u16,
+        pub sl: u8,
+        _first: [u8; 2],
+        pub is_global: u8,
+        pub port_num: u8,
+    }
 
-#[derive(Clone, Copy, Default)]
-#[repr(C)]
-pub struct ibv_sge {
-    pub addr: u64,
-    pub length: u32,
-    pub lkey: u32,
-}
+    pub struct ibv_qp_attr {
+        pub qp_state: u32,
+        _cur_qp_state: u32,
+        pub path_mtu: u32,
+        _first: [u32; 2],
+        pub rq_psn: u32,
+        pub sq_psn: u32,
+        pub dest_qp_num: u32,
+        pub qp_access_flags: u32,
+        _cap: ibv_qp_cap,
+        pub ah_attr: ibv_ah_attr,
+        _alt_ah_attr: ibv_ah_attr,
+        pub pkey_index: u16,
+        _second: [u8; 4],
+        pub max_rd_atomic: u8,
+        pub max_dest_rd_atomic: u8,
+        pub min_rnr_timer: u8,
+        pub port_num: u8,
+        pub timeout: u8,
+        pub retry_cnt: u8,
+        pub rnr_retry: u8,
+        _last: [u8; 7],
+    }
 
-/// `remote_addr` and `rkey` are those of `wr.rdma`.
-#[derive(Default)]
-#[repr(C)]
-pub struct ibv_send_wr {
-    pub wr_id: u64,
-    pub next: *mut ibv_send_wr,
-    pub sg_list: *mut ibv_sge,
-    pub num_sge: c_int,
-    pub opcode: u32,
-    pub send_flags: u32,
-    _imm_data: u32,
-    pub remote_addr: u64,
-    pub rkey: u32,
-    _last: [u64; 9],
-}
+    pub struct ibv_sge {
+        pub addr: u64,
+        pub length: u32,
+        pub lkey: u32,
+    }
 
-#[derive(Clone, Copy, Default)]
-#[repr(C)]
-pub struct ibv_recv_wr {
-    pub wr_id: u64,
-    pub next: *mut ibv_recv_wr,
-    pub sg_list: *mut ibv_sge,
-    pub num_sge: c_int,
+    /// `remote_addr` and `rkey` are those of `wr.rdma`.
+    pub struct ibv_send_wr {
+        pub wr_id: u64,
+        pub next: *mut ibv_send_wr,
+        pub sg_list: *mut ibv_sge,
+        pub num_sge: c_int,
+        pub opcode: u32,
+        pub send_flags: u32,
+        _imm_data: u32,
+        pub remote_addr: u64,
+        pub rkey: u32,
+        _last: [u64; 9],
+    }
+
+    pub struct ibv_recv_wr {
+        pub wr_id: u64,
+        pub next: *mut ibv_recv_wr,
+        pub sg_list: *mut ibv_sge,
+        pub num_sge: c_int,
+    }
 }
