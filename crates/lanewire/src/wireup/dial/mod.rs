@@ -3,13 +3,11 @@
 //! commits to that path and drops the others.
 
 mod attempt;
-mod backoff;
 mod race;
 
 use std::{mem, net::SocketAddr, time::Instant};
 
-use attempt::{Accepted, Attempt, Stage};
-use backoff::Backoff;
+use attempt::{Accepted, Attempt, Backoff, Stage};
 
 use super::{
     Choice, Connection, ConnectionManager, Event, Explanation, Medium, Path, Plan, Terms,
