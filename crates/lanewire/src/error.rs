@@ -113,6 +113,17 @@ impl Error {
     }
 }
 
+/// Checks a caller's argument. Unless the condition holds, it returns an [`InvalidInput`](ErrorKind::InvalidInput)
+/// error, whose text is formatted as by `format!`.
+macro_rules! ensure {
+    ($condition:expr, $($text:tt)+) => {
+        if !$condition {
+            return Err($crate::error::Error::invalid(format!($($text)+)));
+        }
+    };
+}
+pub(crate) use ensure;
+
 impl fmt::Display for Error {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         out.write_str(&self.0.text)

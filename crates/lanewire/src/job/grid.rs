@@ -5,7 +5,7 @@ mod tests;
 
 use foldhash::HashMap;
 
-use crate::error::{Error, Result};
+use crate::error::{Result, ensure};
 
 /// One of the two directions along a dimension.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -60,13 +60,8 @@ impl Grid {
     /// A grid with this many ranks along each dimension, and whether each wraps around.
     pub fn new(extents: &[usize], periodic: &[bool]) -> Result<Self> {
         Self::check_dimensions(extents.len())?;
-        if periodic.len() != extents.len() {
-            return Err(Error::invalid(format!(
-                "{} extents need as many periodic flags, not {}",
-                extents.len(),
-                periodic.len()
-            )));
-        }
+        let (dimensions, flags) = (extents.len(), periodic.len());
+        ensure!(flags == dimensions, "{dimensions} extents need as many periodic flags, not {flags}");
         Self::check_size(extents.iter().fold(1, |size, &extent| size.saturating_mul(extent)))?;
         Ok(Self { extents: extents.into(), periodic: periodic.into() })
     }
@@ -78,13 +73,14 @@ impl Grid {
     }
 
     fn check_dimensions(count: usize) -> Result<()> {
-        let text = || format!("a grid has 1 to {} dimensions, not {count}", Self::MAX_DIMENSIONS);
-        (1..=Self::MAX_DIMENSIONS).contains(&count).then_some(()).ok_or_else(|| Error::invalid(text()))
+        let most = Self::MAX_DIMENSIONS;
+        ensure!((1..=most).contains(&count), "a grid has 1 to {most} dimensions, not {count}");
+        Ok(())
     }
 
     fn check_size(size: usize) -> Result<()> {
-        let text = || format!("a grid has 1 to {} ranks, not {size}", i32::MAX);
-        (1..=i32::MAX as usize).contains(&size).then_some(()).ok_or_else(|| Error::invalid(text()))
+        ensure!((1..=i32::MAX as usize).contains(&size), "a grid has 1 to {} ranks, not {size}", i32::MAX);
+        Ok(())
     }
 
     /// The number of ranks along each dimension.
@@ -138,14 +134,8 @@ impl Grid {
     /// Assigns each process a rank of the grid, so that few neighbours are on different hosts. `hosts` has
     /// each process's host, and must have the grid's size.
     pub(crate) fn place(&self, hosts: &[u64]) -> Result<Vec<usize>> {
-        if hosts.len() != self.size() {
-            return Err(Error::invalid(format!(
-                "a grid of {:?} needs {} ranks, not {}",
-                self.extents,
-                self.size(),
-                hosts.len()
-            )));
-        }
+        let (size, given) = (self.size(), hosts.len());
+        ensure!(given == size, "a grid of {:?} needs {size} ranks, not {given}", self.extents);
         // By host: its first process, and how many it has.
         let mut by_host = HashMap::<u64, (usize, usize)>::default();
         for (process, &host) in hosts.iter().enumerate() {

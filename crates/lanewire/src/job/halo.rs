@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     api::{Request, Worker},
-    error::{Error, ErrorKind, Result},
+    error::{Error, ErrorKind, Result, ensure},
     memory::{Element, Layout, bytes_of_mut, copy_within},
     redaction::impl_debug,
 };
@@ -130,11 +130,8 @@ impl Torus {
         site: usize,
     ) -> Result<(usize, Vec<Layout>, Vec<Layout>)> {
         self.check_dimensions(sites.len())?;
-        if sites.iter().any(|&extent| extent < depth) {
-            return Err(Error::invalid(format!(
-                "a halo {depth} deep needs as many sites in each dimension, not {sites:?}"
-            )));
-        }
+        let is_deep_enough = sites.iter().all(|&extent| extent >= depth);
+        ensure!(is_deep_enough, "a halo {depth} deep needs as many sites in each dimension, not {sites:?}");
         let mut strides = vec![site; sites.len() + 1];
         for (dimension, extent) in sites.iter().enumerate().rev() {
             strides[dimension] =
@@ -189,11 +186,8 @@ impl Torus {
 
     fn check_dimensions(&self, count: usize) -> Result<()> {
         let due = self.grid().extents().len();
-        if count == due {
-            Ok(())
-        } else {
-            Err(Error::invalid(format!("the torus has {due} dimensions, not {count}")))
-        }
+        ensure!(count == due, "the torus has {due} dimensions, not {count}");
+        Ok(())
     }
 }
 
@@ -209,8 +203,8 @@ fn filled<T: Element>(blank: T, count: usize) -> Result<Vec<T>> {
 /// Keeps the sums of lengths from overflowing.
 fn check_bytes(len: usize) -> Result<()> {
     const MOST: usize = 1 << 56;
-    let text = || format!("the halo's array is larger than any memory; it has at most {MOST} bytes");
-    if len <= MOST { Ok(()) } else { Err(Error::invalid(text())) }
+    ensure!(len <= MOST, "the halo's array is larger than any memory; it has at most {MOST} bytes");
+    Ok(())
 }
 
 impl<T: Element> Halo<T> {

@@ -40,7 +40,7 @@ pub use torus::Torus;
 
 use crate::{
     api::{Context, Worker},
-    error::{Error, ErrorKind, Result},
+    error::{Error, ErrorKind, Result, ensure},
     message::Endpoint,
     os::sync::{Mutex, lock},
     protocol::BufferOwner,
@@ -125,12 +125,11 @@ impl Job {
             let kind = cause.downcast_ref().map_or(ErrorKind::System, Error::kind);
             Error::new(kind, format!("the allgather failed: {cause}"))
         })?;
-        if !all.len().is_multiple_of(MAX_ADDRESS_LEN) {
-            return Err(Error::invalid(format!(
-                "the allgather gave {} bytes, which is no multiple of the {MAX_ADDRESS_LEN} of each rank",
-                all.len()
-            )));
-        }
+        ensure!(
+            all.len().is_multiple_of(MAX_ADDRESS_LEN),
+            "the allgather gave {} bytes, which is no multiple of the {MAX_ADDRESS_LEN} of each rank",
+            all.len()
+        );
         let read = |(rank, bytes)| {
             Address::from_bytes(bytes)
                 .map_err(|error| Error::invalid(format!("the allgather's part for rank {rank} is {error}")))
@@ -147,20 +146,18 @@ impl Job {
         let rank = rank.ok_or_else(|| Error::invalid("the list lacks this worker's own address"))?;
         let connect = |(rank, address)| Ok((rank, worker.connect_rank(address, Some(rank as u32))?));
         let peers: HashMap<_, _> = addresses.iter().enumerate().map(connect).collect::<Result<_>>()?;
-        if peers.values().collect::<foldhash::HashSet<_>>().len() != peers.len() {
-            return Err(Error::invalid("the list holds one worker's address twice"));
-        }
+        let distinct: foldhash::HashSet<_> = peers.values().collect();
+        ensure!(distinct.len() == peers.len(), "the list holds one worker's address twice");
         Ok(Self { worker, launcher: None, rank, size: addresses.len(), number: 0, peers, world: None })
     }
 
     /// Creates another worker for this rank, as a separate job whose peers are the other ranks' new workers.
     /// Every rank must call it, in the same order.
     pub fn add_worker(&self) -> Result<Self> {
-        if self.launcher.is_none() && self.size > 1 {
-            return Err(Error::invalid(
-                "this job was made from addresses; make the next one from its workers' addresses too",
-            ));
-        }
+        ensure!(
+            self.launcher.is_some() || self.size == 1,
+            "this job was made from addresses; make the next one from its workers' addresses too"
+        );
         Self::join(self.context(), self.launcher.clone(), self.rank, self.size)
     }
 
@@ -191,10 +188,8 @@ impl Job {
         if let Some(&endpoint) = self.peers.get(&rank) {
             return Ok(endpoint);
         }
+        ensure!(rank < self.size, "there is no rank {rank} in a job of {}", self.size);
         let address = match &self.launcher {
-            _ if rank >= self.size => {
-                return Err(Error::invalid(format!("there is no rank {rank} in a job of {}", self.size)));
-            }
             Some(launcher) if rank != self.rank => lock(launcher).look_up(self.number, rank)?,
             _ => self.worker.address(),
         };

@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     api::{Request, Worker},
-    error::{Error, Result},
+    error::{Error, Result, ensure},
     memory::Element,
     protocol::Engine,
     wire::collective::{Call, CollectiveKind, Signature},
@@ -39,11 +39,8 @@ enum Blocks {
 impl Blocks {
     fn new<T>(what: &str, len: usize, size: usize, counts: Option<&[usize]>) -> Result<Self> {
         let Some(counts) = counts else {
-            if !len.is_multiple_of(size) {
-                return Err(Error::invalid(format!(
-                    "the {what} has {len} elements, which is no multiple of {size} ranks"
-                )));
-            }
+            let is_whole = len.is_multiple_of(size);
+            ensure!(is_whole, "the {what} has {len} elements, which is no multiple of {size} ranks");
             return Ok(Self::Equal(len / size * size_of::<T>()));
         };
         let total = counts.iter().fold(0usize, |sum, &count| sum.saturating_add(count));
@@ -185,10 +182,8 @@ impl Group {
             _ => self.element_type::<T>(),
         };
         let signature = Signature::new(kind, combiner.code(), root, element.code());
-        Ok((
-            self.members.begin(engine, kind, Call { signature, len: len as u64, detail }, must_check),
-            element,
-        ))
+        let call = Call { signature, len: len as u64, detail };
+        Ok((self.members.begin(engine, kind, call, must_check), element))
     }
 
     #[cfg_attr(not(debug_assertions), inline(always))]

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, ensure};
 
 /// Where the bytes of a transfer lie in a buffer: contiguous, a list of blocks, or strided in N dimensions.
 ///
@@ -103,9 +103,8 @@ impl Layout {
     /// Blocks of `block` bytes, the first at `offset`, repeated along each `(count, stride)` dimension. The
     /// first dimension is the one that varies fastest.
     pub fn strided(offset: usize, mut block: usize, dimensions: &[(usize, usize)]) -> Result<Self> {
-        if dimensions.len() > Self::MAX_DIMENSIONS {
-            return Err(Error::invalid(format!("a layout has at most {} dimensions", Self::MAX_DIMENSIONS)));
-        }
+        let most = Self::MAX_DIMENSIONS;
+        ensure!(dimensions.len() <= most, "a layout has at most {most} dimensions");
         if block == 0 || dimensions.iter().any(|&(count, _)| count == 0) {
             return Ok(Self::contiguous(0, 0));
         }
