@@ -102,7 +102,7 @@ pub struct Writer {
     outgoing: Half,
     incoming: Half,
     link: Arc<Link>,
-    /// The number of frames written at the last [`force_wake`](Self::nudge).
+    /// The number of frames written at the last [`force_wake`](Self::force_wake).
     woken_at: u64,
     router: Option<Box<Router>>,
     ownership_limit: usize,
