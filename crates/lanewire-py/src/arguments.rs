@@ -4,11 +4,14 @@ use std::time::Duration;
 
 use lanewire::{Active, Envelope, Filter, Level, NumberType, Operation, Side, Until};
 use pyo3::{
+    conversion::FromPyObjectOwned,
+    exceptions::PyTypeError,
     prelude::*,
-    types::{PyList, PyTuple, PyType},
+    types::{PyDict, PyList, PyString, PyTuple, PyType},
 };
 
 use crate::{
+    buffers::HeldBuffer,
     error::{CallError, Result},
     values::Endpoint,
 };
@@ -108,6 +111,11 @@ macro_rules! with_number {
 }
 pub(crate) use with_number;
 
+/// An atomic's operand.
+pub fn operand(value: &Bound<'_, PyAny>, number: NumberType) -> PyResult<HeldBuffer> {
+    with_number!(number, T => Ok(HeldBuffer::number(&value.extract::<T>()?.to_ne_bytes())))
+}
+
 #[inline]
 pub fn envelope(
     tag: u64,
@@ -160,4 +168,82 @@ pub fn is_list(value: &Bound<'_, PyAny>) -> bool {
 /// The items of a list or a tuple, or else the value alone. It does not recurse, as a list may contain itself.
 pub fn parts_of<'py>(value: &Bound<'py, PyAny>) -> PyResult<Vec<Bound<'py, PyAny>>> {
     if is_list(value) { value.try_iter()?.collect() } else { Ok(vec![value.clone()]) }
+}
+
+pub type Args<'a, 'py> = &'a Bound<'py, PyTuple>;
+pub type Keywords<'a, 'py> = &'a Bound<'py, PyDict>;
+
+/// A parameter, and the value that the caller gave it.
+pub struct Argument<'py> {
+    name: &'static str,
+    value: Option<Bound<'py, PyAny>>,
+}
+
+/// Binds arguments to parameters, as Python would. The first `positional` may be given without their names.
+#[inline]
+pub fn bind<'py, const N: usize>(
+    args: Args<'_, 'py>,
+    keywords: Option<Keywords<'_, 'py>>,
+    positional: usize,
+    names: [&'static str; N],
+) -> PyResult<[Argument<'py>; N]> {
+    if args.len() > positional {
+        let text = format!("this call takes at most {positional} positional arguments, not {}", args.len());
+        return Err(PyTypeError::new_err(text));
+    }
+    let mut given = args.iter();
+    let mut bound = names.map(|name| Argument { name, value: given.next() });
+    for (name, value) in keywords.into_iter().flatten() {
+        let name = name.cast::<PyString>()?.to_str()?;
+        let Some(argument) = bound.iter_mut().find(|argument| argument.name == name) else {
+            return Err(PyTypeError::new_err(format!("unexpected keyword argument '{name}'")));
+        };
+        if argument.value.replace(value).is_some() {
+            return Err(PyTypeError::new_err(format!("multiple values for argument '{name}'")));
+        }
+    }
+    Ok(bound)
+}
+
+impl<'py> Argument<'py> {
+    #[inline]
+    pub fn object(&self) -> PyResult<&Bound<'py, PyAny>> {
+        self.value
+            .as_ref()
+            .ok_or_else(|| PyTypeError::new_err(format!("missing required argument '{}'", self.name)))
+    }
+
+    #[inline]
+    pub fn required<T: FromPyObjectOwned<'py>>(&self) -> PyResult<T> {
+        self.object()?.extract().map_err(|error: T::Error| self.named(error.into()))
+    }
+
+    #[inline]
+    pub fn or<T: FromPyObjectOwned<'py>>(&self, default: T) -> PyResult<T> {
+        if self.value.is_some() { self.required() } else { Ok(default) }
+    }
+
+    #[inline]
+    pub fn text_or(&self, default: &'static str) -> PyResult<&str> {
+        let Some(value) = &self.value else { return Ok(default) };
+        value.cast::<PyString>().map_err(|error| self.named(error.into()))?.to_str()
+    }
+
+    /// As a timeout in seconds.
+    #[inline]
+    pub fn limit(&self) -> Result<Duration> {
+        limit(self.or(None)?)
+    }
+
+    #[cold]
+    fn named(&self, error: PyErr) -> PyErr {
+        Python::attach(|py| {
+            let text = format!("argument '{}': {}", self.name, error.value(py));
+            if error.get_type(py).is(py.get_type::<PyTypeError>()) {
+                PyTypeError::new_err(text)
+            } else {
+                error
+            }
+        })
+    }
 }

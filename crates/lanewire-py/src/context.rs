@@ -30,21 +30,13 @@ impl Context {
 }
 
 fn text_of(name: &str, value: &Bound<'_, PyAny>) -> Result<String> {
-    let parts: Result<Vec<_>> = parts_of(value)?.iter().map(|part| text_of_part(name, part)).collect();
-    Ok(parts?.join(","))
-}
-
-fn text_of_part(name: &str, value: &Bound<'_, PyAny>) -> Result<String> {
-    if is_list(value) {
-        return Err(CallError::new(
-            lanewire::ErrorKind::Config,
-            format!("{name} takes no list within a list"),
-        ));
-    }
-    if value.is_instance_of::<PyBytes>() {
-        return Err(CallError::new(lanewire::ErrorKind::Config, format!("{name} takes text, not bytes")));
-    }
-    Ok(value.str()?.to_str()?.into())
+    let refuse = |what| Err(CallError::new(lanewire::ErrorKind::Config, format!("{name} takes {what}")));
+    let text_of_part = |part: &Bound<'_, PyAny>| match part {
+        _ if is_list(part) => refuse("no list within a list"),
+        _ if part.is_instance_of::<PyBytes>() => refuse("text, not bytes"),
+        _ => Ok(part.str()?.to_str()?.to_owned()),
+    };
+    Ok(parts_of(value)?.iter().map(text_of_part).collect::<Result<Vec<_>>>()?.join(","))
 }
 
 #[pymethods]

@@ -1,5 +1,7 @@
 //! The errors of calls, and their conversion to Python's exceptions.
 
+use std::sync::Arc;
+
 use lanewire::{ErrorKind, Failed};
 use pyo3::{exceptions::PySystemExit, prelude::*};
 
@@ -12,13 +14,14 @@ use crate::{
 pub type Result<T> = std::result::Result<T, CallError>;
 
 /// Every variant but `Python` can be made without the GIL. The boxes keep `Result` small on the fast path.
+#[derive(Clone)]
 pub enum CallError {
     Library(lanewire::Error),
     /// An error that these bindings detect themselves, with one of the library's kinds.
     Binding(Box<(ErrorKind, String)>),
     /// The worker was closed.
     Closed,
-    Python(Box<PyErr>),
+    Python(Arc<PyErr>),
 }
 
 impl CallError {
@@ -30,16 +33,17 @@ impl CallError {
     pub fn invalid(text: impl Into<String>) -> Self {
         Self::new(ErrorKind::InvalidInput, text.into())
     }
-
-    pub fn clone_ref(&self, py: Python<'_>) -> Self {
-        match self {
-            Self::Library(error) => Self::Library(error.clone()),
-            Self::Binding(binding) => Self::Binding(binding.clone()),
-            Self::Closed => Self::Closed,
-            Self::Python(error) => error.clone_ref(py).into(),
-        }
-    }
 }
+
+/// Returns an `InvalidInput` error with the formatted text, unless the condition holds.
+macro_rules! ensure {
+    ($condition:expr, $($text:tt)+) => {
+        if !$condition {
+            return Err($crate::error::CallError::invalid(format!($($text)+)));
+        }
+    };
+}
+pub(crate) use ensure;
 
 impl From<lanewire::Error> for CallError {
     fn from(error: lanewire::Error) -> Self {
@@ -56,7 +60,7 @@ impl<B> From<Failed<B>> for CallError {
 impl From<PyErr> for CallError {
     #[cold]
     fn from(error: PyErr) -> Self {
-        Self::Python(Box::new(error))
+        Self::Python(Arc::new(error))
     }
 }
 
@@ -72,7 +76,9 @@ impl From<CallError> for PyErr {
                 // `SystemExit` ends a daemon thread without a traceback.
                 CallError::Closed if process::is_daemon_at_exit() => return PySystemExit::new_err(()),
                 CallError::Closed => exception(py, ErrorKind::Closed, "the worker was closed"),
-                CallError::Python(error) => return *error,
+                CallError::Python(error) => {
+                    return Arc::try_unwrap(error).unwrap_or_else(|kept| kept.clone_ref(py));
+                }
             };
             made.map_or_else(|error| error, Self::from_value)
         })

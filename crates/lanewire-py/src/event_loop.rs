@@ -23,9 +23,3 @@ pub fn watch(py: Python<'_>, worker: &Worker, request: OperationId) -> Result<bo
 pub fn turn(py: Python<'_>, worker: &Worker) -> Result<(Vec<OperationId>, bool)> {
     worker.shared.with_state(py, |state| Ok((state.turn(&worker.shared.events)?, state.is_closed())))
 }
-
-/// Runs the handlers of the messages that have arrived.
-#[pyfunction]
-pub fn run_handlers(worker: &Bound<'_, Worker>) -> Result<()> {
-    Worker::run_handlers(worker)
-}

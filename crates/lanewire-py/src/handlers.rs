@@ -20,7 +20,7 @@ use pyo3::{
 use crate::{
     buffers::{HeldBuffer, Memory},
     calls::{call, call_package},
-    error::{CallError, Result, exception_of},
+    error::{CallError, Result, ensure, exception_of},
     events::{Event, EventQueue, PayloadLocation},
     large_messages::{PlacementCallback, place},
     lock, outcome,
@@ -76,25 +76,26 @@ impl Worker {
         let events = self.shared.events.clone();
         self.shared.with_state(function.py(), |state| state.worker().map(|worker| install(worker, events)))
     }
+}
 
-    /// Dispatches the events that are queued now, for at most one time slice. Does nothing while a handler is
-    /// running, and stops at the first handler that raises.
-    pub fn run_handlers(worker: &Bound<'_, Self>) -> Result<()> {
-        let shared = &worker.get().shared;
-        if shared.events.is_empty() || shared.generation.is_inherited() {
-            return Ok(());
-        }
-        let Some((dispatcher, count)) = shared.events.try_dispatch() else { return Ok(()) };
-        let end = (count > 1).then(|| Instant::now() + TIME_SLICE);
-        let in_time = (0..count).take_while(|&done| done == 0 || Some(Instant::now()) < end);
-        let result = in_time
-            .map_while(|_| dispatcher.next())
-            .try_for_each(|(permit, event)| run_event(worker, permit, event));
-        drop(dispatcher);
-        // This rejects the calls that got no reply, and wakes other waiters for the events that are left.
-        shared.progress(worker.py())?;
-        result
+/// Dispatches the events that are queued now, for at most one time slice. Does nothing while a handler is
+/// running, and stops at the first handler that raises.
+#[pyfunction]
+pub fn run_handlers(worker: &Bound<'_, Worker>) -> Result<()> {
+    let shared = &worker.get().shared;
+    if shared.events.is_empty() || shared.generation.is_inherited() {
+        return Ok(());
     }
+    let Some((dispatcher, count)) = shared.events.try_dispatch() else { return Ok(()) };
+    let end = (count > 1).then(|| Instant::now() + TIME_SLICE);
+    let in_time = (0..count).take_while(|&done| done == 0 || Some(Instant::now()) < end);
+    let result = in_time
+        .map_while(|_| dispatcher.next())
+        .try_for_each(|(permit, event)| run_event(worker, permit, event));
+    drop(dispatcher);
+    // This rejects the calls that got no reply, and wakes other waiters for the events that are left.
+    shared.progress(worker.py())?;
+    result
 }
 
 pub fn queue_message(events: &EventQueue, handler: u16, message: ActiveMessage<'_>) {
@@ -121,7 +122,7 @@ fn run_event(worker: &Bound<'_, Worker>, permit: Option<Permit>, event: Event) -
             };
             let message = Message {
                 worker: worker.clone().unbind(),
-                source,
+                source: Endpoint(source),
                 args: PyTuple::new(py, args)?.unbind(),
                 payload,
                 buffer,
@@ -163,7 +164,9 @@ fn run_event(worker: &Bound<'_, Worker>, permit: Option<Permit>, event: Event) -
 #[pyclass(module = "lanewire", frozen)]
 pub struct Message {
     worker: Py<Worker>,
-    source: lanewire::Endpoint,
+    /// The sender.
+    #[pyo3(get)]
+    source: Endpoint,
     /// The arguments.
     #[pyo3(get)]
     args: Py<PyTuple>,
@@ -183,13 +186,12 @@ pub struct Message {
 impl Message {
     fn take_token(&self, args: &[u64]) -> Result<ReplyToken> {
         // `reply` does not wait for its request, so it could not report this error later.
-        if args.len() > Active::MAX_ARGS {
-            return Err(CallError::invalid(format!(
-                "a reply takes at most {} arguments, not {}",
-                Active::MAX_ARGS,
-                args.len()
-            )));
-        }
+        ensure!(
+            args.len() <= Active::MAX_ARGS,
+            "a reply takes at most {} arguments, not {}",
+            Active::MAX_ARGS,
+            args.len()
+        );
         lock(&self.token).take().ok_or_else(no_reply_expected)
     }
 }
@@ -202,12 +204,6 @@ fn no_reply_expected() -> CallError {
 
 #[pymethods]
 impl Message {
-    /// The sender.
-    #[getter]
-    fn source(&self) -> Endpoint {
-        Endpoint(self.source)
-    }
-
     /// Whether the sender waits for a reply that has not been given.
     #[getter]
     fn expects_reply(&self) -> bool {

@@ -22,7 +22,7 @@ use pyo3::{
 use crate::{
     buffers::{BufferAccess, HeldBuffer},
     calls::call,
-    error::{CallError, Result},
+    error::{CallError, Result, ensure},
     events::{Event, EventQueue},
     lock,
     values::Endpoint,
@@ -67,7 +67,7 @@ impl PlacementCallback {
     }
 
     fn call(&self, py: Python<'_>, message: &lanewire::LargeMessage<'_>) -> Result<Placement> {
-        let (source, nbytes) = (message.source(), message.payload_len());
+        let (source, nbytes) = (Endpoint(message.source()), message.payload_len());
         let (args, is_refused) = (PyTuple::new(py, message.args())?.unbind(), AtomicBool::new(false));
         let message_object = Bound::new(py, LargeMessage { source, args, nbytes, is_refused })?;
         let buffer = call(self.function.bind(py), (&message_object,))?;
@@ -78,12 +78,11 @@ impl PlacementCallback {
             return Ok(Placement::allocate());
         }
         let held = HeldBuffer::in_place("a large message", &buffer, BufferAccess::Write)?;
-        if held.len() < nbytes {
-            return Err(CallError::invalid(format!(
-                "a message of {nbytes} bytes was given a buffer of {}, and so was refused",
-                held.len()
-            )));
-        }
+        ensure!(
+            held.len() >= nbytes,
+            "a message of {nbytes} bytes was given a buffer of {}, and so was refused",
+            held.len()
+        );
         Ok(Placement::buffer::<u8, _>(held))
     }
 }
@@ -123,7 +122,9 @@ pub fn place(
 /// An active message of more than 64 KiB, whose payload has not been sent yet.
 #[pyclass(module = "lanewire", frozen)]
 pub struct LargeMessage {
-    source: lanewire::Endpoint,
+    /// The sender.
+    #[pyo3(get)]
+    source: Endpoint,
     /// The arguments.
     #[pyo3(get)]
     args: Py<PyTuple>,
@@ -135,12 +136,6 @@ pub struct LargeMessage {
 
 #[pymethods]
 impl LargeMessage {
-    /// The sender.
-    #[getter]
-    fn source(&self) -> Endpoint {
-        Endpoint(self.source)
-    }
-
     /// Declines it: the payload is never sent, the handler does not run, and the sender gets `RejectedError`.
     fn refuse(&self) {
         self.is_refused.store(true, Ordering::Relaxed);

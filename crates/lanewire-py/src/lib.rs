@@ -6,12 +6,9 @@
 #![allow(clippy::too_many_arguments, reason = "most are keywords with defaults")]
 
 mod arguments;
-mod atomics;
 mod buffers;
 mod calls;
 mod claim;
-mod collective_call;
-mod collectives;
 mod context;
 mod element_types;
 mod error;
@@ -27,7 +24,6 @@ mod plan;
 mod process;
 mod region;
 mod request;
-mod send;
 mod shared_worker;
 mod stats;
 mod table;
@@ -54,9 +50,9 @@ mod _native {
     use crate::{
         claim::Claim,
         context::Context,
-        event_loop::{descriptors, run_handlers, turn, watch},
+        event_loop::{descriptors, turn, watch},
         group::Group,
-        handlers::{Message, finish},
+        handlers::{Message, finish, run_handlers},
         job::Job,
         large_messages::LargeMessage,
         plan::{Plan, Queue},

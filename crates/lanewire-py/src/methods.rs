@@ -1,12 +1,16 @@
 //! Generates an operation's blocking form and its `start_` form from one definition.
 
-/// The `#[pymethods]` of a class: its plain methods, and then its operations. An operation has two names and one
-/// signature, and its body gets the [`CallMode`](crate::request::CallMode) of the form that was called.
+/// The `#[pymethods]` of a class: its plain methods, its getters, and then its operations. An operation has two names
+/// and one signature, and its body gets the [`CallMode`](crate::request::CallMode) of the form that was called.
 ///
 /// PyO3 allows one such block for a class, as several would need load-time constructors.
 macro_rules! methods {
     (
         impl $Class:ident { $($plain:tt)* }
+        $(getters {$(
+            $(#[doc = $getter_doc:tt])+
+            fn $getter:ident $(<$py:lifetime>)? ($($receiver:tt)+) -> $Type:ty = $value:expr;
+        )+})?
         $(
             $(#[doc = $doc:tt])+
             $(#[pyo3 $options:tt])+
@@ -16,6 +20,11 @@ macro_rules! methods {
         #[pymethods]
         impl $Class {
             $($plain)*
+            $($(
+                $(#[doc = $getter_doc])+
+                #[getter]
+                fn $getter $(<$py>)? ($($receiver)+) -> $Type { $value }
+            )+)?
             $(
                 $(#[doc = $doc])+
                 $(#[pyo3 $options])+

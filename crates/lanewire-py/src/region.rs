@@ -16,8 +16,9 @@ use pyo3::{
 use crate::{
     arguments,
     buffers::{BufferAccess, HeldBuffer, Memory, release_dropped},
-    error::{CallError, Result},
+    error::{CallError, Result, ensure},
     lock,
+    methods::methods,
     process::check_not_inherited,
     values::{Endpoint, Key},
 };
@@ -152,23 +153,19 @@ impl Drop for Region {
 #[pyclass(module = "lanewire", frozen)]
 pub struct Counter(pub lanewire::Counter);
 
-#[pymethods]
-impl Counter {
-    /// What a peer gives to `Remote` as its `counter`.
-    #[getter]
-    fn key(&self) -> Key {
-        Key(self.0.key())
+methods! {
+    impl Counter {
+        /// Moves it, and wakes whoever waits for that. A negative amount sets it back.
+        fn add(&self, amount: i64) -> Result<()> {
+            Ok(self.0.add(amount.cast_unsigned())?)
+        }
     }
 
-    /// Its value now.
-    #[getter]
-    fn value(&self) -> Result<u64> {
-        Ok(self.0.value()?)
-    }
-
-    /// Moves it, and wakes whoever waits for that. A negative amount sets it back.
-    fn add(&self, amount: i64) -> Result<()> {
-        Ok(self.0.add(amount.cast_unsigned())?)
+    getters {
+        /// What a peer gives to `Remote` as its `counter`.
+        fn key(&self) -> Key = Key(self.0.key());
+        /// Its value now.
+        fn value(&self) -> Result<u64> = Ok(self.0.value()?);
     }
 }
 
@@ -182,13 +179,13 @@ pub struct Remote(lanewire::Remote);
 
 impl Remote {
     fn with_completion(
-        remote: lanewire::Remote,
+        self,
         counter: Option<&Key>,
         local_counter: Option<&Counter>,
         notice: Option<u64>,
         level: &str,
     ) -> Result<Self> {
-        let mut remote = remote.level(arguments::level(level)?);
+        let mut remote = self.0.level(arguments::level(level)?);
         if let Some(counter) = counter {
             remote = remote.counter(counter.0);
         }
@@ -219,8 +216,7 @@ impl Remote {
         notice: Option<u64>,
         level: &str,
     ) -> Result<Self> {
-        Self::with_completion(
-            lanewire::Remote::at(peer.0, key.0, offset),
+        Self(lanewire::Remote::at(peer.0, key.0, offset)).with_completion(
             counter,
             local_counter,
             notice,
@@ -246,17 +242,15 @@ impl Remote {
         notice: Option<u64>,
         level: &str,
     ) -> Result<Self> {
-        if shape.len() != strides.len() {
-            return Err(CallError::invalid(format!(
-                "{} axes need as many strides, not {}",
-                shape.len(),
-                strides.len()
-            )));
-        }
+        ensure!(
+            shape.len() == strides.len(),
+            "{} axes need as many strides, not {}",
+            shape.len(),
+            strides.len()
+        );
         let layout =
             Layout::strided(offset, itemsize, &shape.into_iter().zip(strides).rev().collect::<Vec<_>>())?;
-        Self::with_completion(
-            lanewire::Remote::laid_out(peer.0, key.0, layout)?,
+        Self(lanewire::Remote::laid_out(peer.0, key.0, layout)?).with_completion(
             counter,
             local_counter,
             notice,
@@ -276,6 +270,6 @@ impl Remote {
         level: &str,
     ) -> Result<Self> {
         let pages = pages.iter().map(|(key, offset, len)| (key.get().0, *offset, *len));
-        Self::with_completion(lanewire::Remote::pages(peer.0, pages)?, counter, local_counter, notice, level)
+        Self(lanewire::Remote::pages(peer.0, pages)?).with_completion(counter, local_counter, notice, level)
     }
 }

@@ -20,6 +20,7 @@ use crate::{
     calls::call_package,
     error::{CallError, Result},
     events::Event,
+    handlers::run_handlers,
     large_messages,
     outcome::Finish,
     process::SIGNAL_INTERVAL,
@@ -107,7 +108,7 @@ pub fn wait_any(
         let found = py.detach(|| shared.wait(ids, until));
         release_dropped(py);
         let found = found?;
-        Worker::run_handlers(worker)?;
+        run_handlers(worker)?;
         // If a signal handler raises here, the receive can still be withdrawn. After this call its message would be
         // lost.
         py.check_signals()?;
@@ -204,7 +205,7 @@ impl Request {
     }
 
     fn result(&self, py: Python<'_>) -> CallResult {
-        self.resolve(py)?.as_ref().map(|value| value.clone_ref(py)).map_err(|error| error.clone_ref(py))
+        self.resolve(py)?.as_ref().map(|value| value.clone_ref(py)).map_err(CallError::clone)
     }
 
     /// Makes progress, with `spins` for a moment, and says whether the operation has ended.
@@ -213,7 +214,7 @@ impl Request {
             return Ok(true);
         }
         let has_ended = self.shared().with_state(py, |state| Ok(state.poll(self.id, spins)))?;
-        Worker::run_handlers(self.worker.bind(py)).map(|()| has_ended)
+        run_handlers(self.worker.bind(py)).map(|()| has_ended)
     }
 
     /// Removes the operation from the table. With `abandons`, it ends now; without, a send continues.

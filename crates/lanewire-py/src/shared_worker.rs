@@ -20,7 +20,7 @@ use pyo3::prelude::*;
 
 use crate::{
     buffers::release_dropped,
-    error::{CallError, Result},
+    error::{CallError, Result, ensure},
     events::EventQueue,
     large_messages, lock, process,
     table::{Operation, OperationId, OperationTable},
@@ -40,6 +40,7 @@ pub enum WorkerOrJob {
     Job(Job),
 }
 
+#[derive(Default)]
 pub struct State {
     /// `None` once the worker is closed.
     inner: Option<WorkerOrJob>,
@@ -76,9 +77,7 @@ impl WorkerOrJob {
 impl SharedWorker {
     pub fn new(mut inner: WorkerOrJob, events: Arc<EventQueue>) -> Arc<Self> {
         let waker = inner.worker().waker();
-        let (table, followers) = (OperationTable::default(), Vec::new());
-        let state =
-            Mutex::new(State { inner: Some(inner), table, has_leader: false, followers, loop_wakeup: None });
+        let state = Mutex::new(State { inner: Some(inner), ..State::default() });
         let (lock_waiters, generation) = (AtomicUsize::new(0), ForkGeneration::current());
         Arc::new(Self { state, lock_waiters, no_lock_waiters: Condvar::new(), waker, events, generation })
     }
@@ -252,13 +251,8 @@ impl State {
 
     /// Takes the worker out, so that a job can be made of it.
     pub fn take_worker_for_job(&mut self) -> Result<Worker> {
-        match &self.inner {
-            Some(WorkerOrJob::Job(_)) => return Err(CallError::invalid("this worker is a job already")),
-            Some(_) if !self.table.is_empty() => {
-                return Err(CallError::invalid("this worker still has requests"));
-            }
-            _ => {}
-        }
+        ensure!(self.job().is_err(), "this worker is a job already");
+        ensure!(self.is_closed() || self.table.is_empty(), "this worker still has requests");
         if let Some(WorkerOrJob::Worker(worker)) = self.take_inner() {
             Ok(worker)
         } else {

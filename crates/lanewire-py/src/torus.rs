@@ -6,12 +6,11 @@ use lanewire::ElementType;
 use pyo3::{PyTraverseError, PyVisit, exceptions::PyTypeError, intern, prelude::*, types::PyTuple};
 
 use crate::{
-    arguments,
+    arguments::{self, Args, Keywords, bind},
     buffers::{BufferAccess, HeldBuffer},
-    collective_call::{Args, CollectiveCall, Keywords, bind},
     element_types::element_type,
-    error::{CallError, Result},
-    group::Group,
+    error::{CallError, Result, ensure},
+    group::{CollectiveCall, Group},
     lock,
     methods::methods,
     outcome,
@@ -26,61 +25,49 @@ type Tuple<'py> = PyResult<Bound<'py, PyTuple>>;
 #[derive(PartialEq)]
 pub struct Grid(pub lanewire::Grid);
 
-#[pymethods]
-impl Grid {
-    #[new]
-    fn new(extents: Vec<usize>, periodic: Vec<bool>) -> Result<Self> {
-        Ok(Self(lanewire::Grid::new(&extents, &periodic)?))
-    }
-
-    /// The most even grid of `size` ranks, with a dimension for each entry of `periodic`, and the largest first.
-    #[staticmethod]
-    fn balanced(size: usize, periodic: Vec<bool>) -> Result<Self> {
-        Ok(Self(lanewire::Grid::balanced(size, &periodic)?))
-    }
-
-    /// The ranks along each dimension.
-    #[getter]
-    fn extents<'py>(&self, py: Python<'py>) -> Tuple<'py> {
-        PyTuple::new(py, self.0.extents())
-    }
-
-    /// Whether each dimension wraps around.
-    #[getter]
-    fn periodic<'py>(&self, py: Python<'py>) -> Tuple<'py> {
-        PyTuple::new(py, self.0.periodic())
-    }
-
-    /// The number of ranks.
-    #[getter]
-    fn size(&self) -> usize {
-        self.0.size()
-    }
-
-    /// Where a rank lies.
-    fn coordinates<'py>(&self, py: Python<'py>, rank: usize) -> Tuple<'py> {
-        let absent = || CallError::invalid(format!("there is no rank {rank} in a grid of {}", self.0.size()));
-        PyTuple::new(py, self.0.coordinates(rank).ok_or_else(absent)?)
-    }
-
-    /// The rank at these coordinates. None if they lie outside.
-    fn rank_at(&self, coordinates: Vec<isize>) -> Option<usize> {
-        self.0.rank_at(&coordinates.into_iter().map(isize::cast_unsigned).collect::<Vec<_>>())
-    }
-
-    /// The rank on the side "low" or "high" of this one. None past an edge that does not wrap around.
-    fn neighbour(&self, py: Python<'_>, rank: usize, dimension: usize, side: &str) -> Result<Option<usize>> {
-        let dimensions = self.coordinates(py, rank)?.len();
-        if dimension >= dimensions {
-            return Err(CallError::invalid(format!(
-                "there is no dimension {dimension} in a grid of {dimensions}"
-            )));
+methods! {
+    impl Grid {
+        #[new]
+        fn new(extents: Vec<usize>, periodic: Vec<bool>) -> Result<Self> {
+            Ok(Self(lanewire::Grid::new(&extents, &periodic)?))
         }
-        Ok(self.0.neighbour(rank, dimension, arguments::side(side)?))
+
+        /// The most even grid of `size` ranks, with a dimension for each entry of `periodic`, and the largest first.
+        #[staticmethod]
+        fn balanced(size: usize, periodic: Vec<bool>) -> Result<Self> {
+            Ok(Self(lanewire::Grid::balanced(size, &periodic)?))
+        }
+
+        /// Where a rank lies.
+        fn coordinates<'py>(&self, py: Python<'py>, rank: usize) -> Tuple<'py> {
+            let absent = || CallError::invalid(format!("there is no rank {rank} in a grid of {}", self.0.size()));
+            PyTuple::new(py, self.0.coordinates(rank).ok_or_else(absent)?)
+        }
+
+        /// The rank at these coordinates. None if they lie outside.
+        fn rank_at(&self, coordinates: Vec<isize>) -> Option<usize> {
+            self.0.rank_at(&coordinates.into_iter().map(isize::cast_unsigned).collect::<Vec<_>>())
+        }
+
+        /// The rank on the side "low" or "high" of this one. None past an edge that does not wrap around.
+        fn neighbour(&self, py: Python<'_>, rank: usize, dimension: usize, side: &str) -> Result<Option<usize>> {
+            let dimensions = self.coordinates(py, rank)?.len();
+            ensure!(dimension < dimensions, "there is no dimension {dimension} in a grid of {dimensions}");
+            Ok(self.0.neighbour(rank, dimension, arguments::side(side)?))
+        }
+
+        fn __repr__(&self, py: Python<'_>) -> PyResult<String> {
+            Ok(format!("Grid({}, periodic={})", self.extents(py)?, self.periodic(py)?))
+        }
     }
 
-    fn __repr__(&self, py: Python<'_>) -> PyResult<String> {
-        Ok(format!("Grid({}, periodic={})", self.extents(py)?, self.periodic(py)?))
+    getters {
+        /// The ranks along each dimension.
+        fn extents<'py>(&self, py: Python<'py>) -> Tuple<'py> = PyTuple::new(py, self.0.extents());
+        /// Whether each dimension wraps around.
+        fn periodic<'py>(&self, py: Python<'py>) -> Tuple<'py> = PyTuple::new(py, self.0.periodic());
+        /// The number of ranks.
+        fn size(&self) -> usize = self.0.size();
     }
 }
 
@@ -106,22 +93,17 @@ fn shape_of(array: &Bound<'_, PyAny>) -> PyResult<Vec<usize>> {
 
 methods! {
     impl Torus {
-        /// Its grid.
-        #[getter]
-        fn grid(&self) -> Grid {
-            Grid(self.0.grid().clone())
-        }
-
-        /// Where this rank lies.
-        #[getter]
-        fn coordinates<'py>(&self, py: Python<'py>) -> Tuple<'py> {
-            PyTuple::new(py, self.0.coordinates())
-        }
-
         /// The rank on the side "low" or "high" of this one. None past an edge that does not wrap around.
         fn neighbour(&self, py: Python<'_>, dimension: usize, side: &str) -> Result<Option<usize>> {
             self.grid().neighbour(py, self.0.rank(), dimension, side)
         }
+    }
+
+    getters {
+        /// Its grid.
+        fn grid(&self) -> Grid = Grid(self.0.grid().clone());
+        /// Where this rank lies.
+        fn coordinates<'py>(&self, py: Python<'py>) -> Tuple<'py> = PyTuple::new(py, self.0.coordinates());
     }
 
     /// A collective that gives a `Halo` for arrays of the shape and dtype of `like`.
@@ -175,13 +157,12 @@ impl Torus {
 /// Fills the ghost layers of arrays of one shape from the neighbours' faces. `Torus.halo` makes one.
 #[pyclass(module = "lanewire", frozen)]
 pub struct Halo {
-    worker: Py<Worker>,
+    group: Group,
     /// The grid's axes, and then those of a site unless the halo is for plain bytes.
     shape: Vec<usize>,
     dimensions: usize,
     nbytes: usize,
     element: ElementType,
-    group: lanewire::Group,
     /// Locked only under the worker's lock.
     halo: Mutex<lanewire::Halo<u8>>,
 }
@@ -190,16 +171,8 @@ impl Halo {
     pub fn new(worker: &Bound<'_, Worker>, halo: lanewire::Halo<u8>) -> Self {
         let shape = [halo.shape(), halo.site_shape().unwrap_or_default()].concat();
         let (dimensions, nbytes) = (halo.shape().len(), halo.array_len());
-        let (element, group) = (halo.element_type(), halo.group().clone());
-        Self {
-            worker: worker.clone().unbind(),
-            shape,
-            dimensions,
-            nbytes,
-            element,
-            group,
-            halo: Mutex::new(halo),
-        }
+        let (element, group) = (halo.element_type(), Group::new(worker, halo.group()));
+        Self { group, shape, dimensions, nbytes, element, halo: Mutex::new(halo) }
     }
 
     fn held(&self, array: &Bound<'_, PyAny>) -> Result<HeldBuffer> {
@@ -208,42 +181,23 @@ impl Halo {
             true => shape.starts_with(&self.shape[..self.dimensions]),
             false => shape == self.shape,
         };
-        if !fits {
-            return Err(CallError::invalid(format!(
-                "this halo is for the shape {:?}, not {shape:?}",
-                self.shape
-            )));
-        }
+        ensure!(fits, "this halo is for the shape {:?}, not {shape:?}", self.shape);
         let held = HeldBuffer::in_place("a halo", array, BufferAccess::Write)?;
-        if !element.agrees_with(&self.element) {
-            return Err(CallError::invalid(format!("this halo is for {}, not {element}", self.element)));
-        }
-        if held.len() != self.nbytes {
-            return Err(CallError::invalid(format!(
-                "this halo is for an array of {} bytes, not {}",
-                self.nbytes,
-                held.len()
-            )));
-        }
+        ensure!(element.agrees_with(&self.element), "this halo is for {}, not {element}", self.element);
+        ensure!(
+            held.len() == self.nbytes,
+            "this halo is for an array of {} bytes, not {}",
+            self.nbytes,
+            held.len()
+        );
         Ok(held)
-    }
-
-    fn start(
-        &self,
-        worker: &mut lanewire::Worker,
-        array: HeldBuffer,
-        limit: Duration,
-    ) -> lanewire::Request<HeldBuffer> {
-        let mut halo = lock(&self.halo);
-        halo.set_timeout(limit);
-        halo.start_exchange(worker, array)
     }
 }
 
 methods! {
     impl Halo {
         fn __traverse__(&self, visit: PyVisit<'_>) -> std::result::Result<(), PyTraverseError> {
-            visit.call(&self.worker)
+            visit.call(&self.group.worker)
         }
     }
 
@@ -253,10 +207,14 @@ methods! {
     /// exchange under way at a time. Meanwhile, write no face and touch no ghost.
     #[pyo3(signature = (*args, **keywords), text_signature = "($self, array, *, timeout=None)")]
     fn exchange, start_exchange(&self, args: Args<'_, '_>, keywords: Option<Keywords<'_, '_>>) = |mode| {
-        CollectiveCall::make(self.worker.bind(args.py()), &self.group, mode, |call| {
+        self.group.call(args.py(), mode, |call| {
             let [array, timeout] = bind(args, keywords, 1, ["array", "timeout"])?;
             let (held, limit) = (self.held(array.object()?)?, timeout.limit()?);
-            call.start(outcome::released, |worker| self.start(worker, held, limit))
+            call.start(outcome::released, |worker| {
+                let mut halo = lock(&self.halo);
+                halo.set_timeout(limit);
+                halo.start_exchange(worker, held)
+            })
         })
     }
 }

@@ -8,11 +8,11 @@ use pyo3::{
     types::{PyBytes, PyString, PyTuple, PyType},
 };
 
-use crate::{buffers::Memory, error::Result, lock};
+use crate::{buffers::Memory, error::Result, lock, methods::methods};
 
 /// A worker's name for one peer. Use it with the worker that gave it out.
 #[pyclass(module = "lanewire", frozen, eq, hash)]
-#[derive(PartialEq, Hash)]
+#[derive(Clone, PartialEq, Hash)]
 pub struct Endpoint(pub lanewire::Endpoint);
 
 #[pymethods]
@@ -106,42 +106,26 @@ impl Key {
 #[pyclass(module = "lanewire", frozen)]
 pub struct Status(pub lanewire::Status);
 
-#[pymethods]
-impl Status {
-    /// The sender.
-    #[getter]
-    fn source(&self) -> Endpoint {
-        Endpoint(self.0.source())
+methods! {
+    impl Status {
+        fn __repr__(&self) -> String {
+            let data = self.0.data().map_or("None".into(), |data| lanewire::redact(&data.to_string()));
+            let (source, tag, channel, nbytes) = (self.0.source(), self.0.tag(), self.0.channel(), self.0.len());
+            format!("Status(source={source:?}, tag={tag}, channel={channel}, data={data}, nbytes={nbytes})")
+        }
     }
 
-    /// The message's whole tag.
-    #[getter]
-    fn tag(&self) -> u64 {
-        self.0.tag()
-    }
-
-    /// The message's channel.
-    #[getter]
-    fn channel(&self) -> u16 {
-        self.0.channel()
-    }
-
-    /// The 64 bits of user data, if the sender gave any.
-    #[getter]
-    fn data(&self) -> Option<u64> {
-        self.0.data()
-    }
-
-    /// The message's length in bytes.
-    #[getter]
-    fn nbytes(&self) -> usize {
-        self.0.len()
-    }
-
-    fn __repr__(&self) -> String {
-        let data = self.0.data().map_or("None".into(), |data| lanewire::redact(&data.to_string()));
-        let (source, tag, channel, nbytes) = (self.0.source(), self.0.tag(), self.0.channel(), self.0.len());
-        format!("Status(source={source:?}, tag={tag}, channel={channel}, data={data}, nbytes={nbytes})")
+    getters {
+        /// The sender.
+        fn source(&self) -> Endpoint = Endpoint(self.0.source());
+        /// The message's whole tag.
+        fn tag(&self) -> u64 = self.0.tag();
+        /// The message's channel.
+        fn channel(&self) -> u16 = self.0.channel();
+        /// The 64 bits of user data, if the sender gave any.
+        fn data(&self) -> Option<u64> = self.0.data();
+        /// The message's length in bytes.
+        fn nbytes(&self) -> usize = self.0.len();
     }
 }
 
@@ -182,27 +166,19 @@ impl Reply {
 #[pyclass(module = "lanewire", frozen)]
 pub struct LaneChange(pub lanewire::LaneChange);
 
-#[pymethods]
-impl LaneChange {
-    /// The peer that the lane leads to.
-    #[getter]
-    fn peer(&self) -> Endpoint {
-        Endpoint(self.0.peer)
+methods! {
+    impl LaneChange {
+        fn __str__(&self) -> String {
+            self.0.to_string()
+        }
     }
 
-    /// The local resource, such as `tcp/eth0`.
-    #[getter]
-    fn lane(&self) -> &str {
-        &self.0.lane
-    }
-
-    /// Whether the lane is in use again.
-    #[getter]
-    fn is_up(&self) -> bool {
-        self.0.is_up
-    }
-
-    fn __str__(&self) -> String {
-        self.0.to_string()
+    getters {
+        /// The peer that the lane leads to.
+        fn peer(&self) -> Endpoint = Endpoint(self.0.peer);
+        /// The local resource, such as `tcp/eth0`.
+        fn lane(&self) -> &str = &self.0.lane;
+        /// Whether the lane is in use again.
+        fn is_up(&self) -> bool = self.0.is_up;
     }
 }

@@ -33,6 +33,7 @@ pub struct HeldBuffer {
     resources: Option<Box<Resources>>,
 }
 
+#[derive(Default)]
 struct Resources {
     export: Option<Export>,
     /// A bounce buffer, for memory that an operation cannot use in place. `u64` aligns it for any number.
@@ -74,14 +75,7 @@ pub fn release_dropped(_: Python<'_>) {
 impl Resources {
     #[inline]
     fn new(export: Option<Export>, copy: Vec<u64>) -> Box<Self> {
-        Box::new(Self {
-            export,
-            copy,
-            object: None,
-            move_guard: None,
-            always_writes_back: false,
-            next_dropped: ptr::null_mut(),
-        })
+        Box::new(Self { export, copy, ..Self::default() })
     }
 
     /// Writes the copy back to the object, which must be writable.

@@ -1,5 +1,6 @@
 //! The Python methods of `Worker`.
 
+use lanewire::Level;
 use pyo3::{
     PyTraverseError, PyVisit,
     prelude::*,
@@ -9,36 +10,24 @@ use pyo3::{
 use super::Worker;
 use crate::{
     arguments::{self, active, envelope, filter, with_number},
-    atomics,
-    buffers::{BufferAccess, HeldBuffer},
+    buffers::{BufferAccess, Export, HeldBuffer},
     claim::Claim,
     context::Context,
-    error::{CallError, Result},
+    error::{Result, ensure},
     events::Event,
-    handlers::{ON_CLOSE, ON_ERROR, ON_LANE_CHANGE, queue_message},
+    handlers::{ON_CLOSE, ON_ERROR, ON_LANE_CHANGE, queue_message, run_handlers},
+    lock,
     methods::methods,
-    outcome,
+    outcome::{self, Ended},
     plan::Plan,
     region::{Counter, Remote},
     request::{self, CallMode, CallResult, Request, run, run_connecting},
-    send, stats,
+    stats,
     values::{Address, Endpoint, Status},
 };
 
 methods! {
     impl Worker {
-        /// What a peer needs to connect to this worker. It is a credential.
-        #[getter]
-        fn address(&self) -> Address {
-            Address(self.address.clone())
-        }
-
-        /// The context that made this worker.
-        #[getter]
-        fn context(&self) -> &Py<Context> {
-            &self.context
-        }
-
         /// The endpoint for the worker at an address. It connects on first use, and no send completes before that.
         ///
         /// An endpoint that has failed stays failed. This then gives a new one.
@@ -61,12 +50,21 @@ methods! {
 
         /// Opens a port for clients at "host:port", and gives the port. Port 0 takes any free one. It needs a secret.
         fn listen(&self, py: Python<'_>, host_and_port: &str) -> Result<u16> {
-            self.open_port(py, host_and_port)
+            // Resolving the name may block, so the GIL is released.
+            let bound = py.detach(|| {
+                self.shared.with_state_detached(|state| Ok(state.worker()?.listen(host_and_port)?))
+            })?;
+            lock(&self.ports).push(bound);
+            Ok(bound.port())
         }
 
         /// Closes a port that `listen` gave. Its clients stay, but cannot dial again after a reset.
         fn stop_listening(&self, py: Python<'_>, port: u16) -> Result<()> {
-            self.close_port(py, port)
+            let bound: Vec<_> = lock(&self.ports).iter().copied().filter(|bound| bound.port() == port).collect();
+            ensure!(!bound.is_empty(), "this worker does not listen on port {port}");
+            self.with(py, |worker| bound.iter().try_for_each(|&bound| worker.stop_listening(bound)))?;
+            lock(&self.ports).retain(|open| !bound.contains(open));
+            Ok(())
         }
 
         /// Connects to a listener at "host:port", and gives its endpoint. Both sides need the same secret.
@@ -127,7 +125,7 @@ methods! {
         ) -> Result<Option<Status>> {
             let filter = filter(tag, source, mask, channel, None)?;
             let status = slf.get().with(slf.py(), |worker| worker.try_probe(filter))?;
-            Self::run_handlers(slf).map(|()| status.map(Status))
+            run_handlers(slf).map(|()| status.map(Status))
         }
 
         /// As `probe`, but sets the message aside and gives its `Claim`, so that no other thread or task receives it.
@@ -158,7 +156,7 @@ methods! {
         ) -> Result<Option<Claim>> {
             let filter = filter(tag, source, mask, channel, None)?;
             let claim = slf.get().with(slf.py(), |worker| worker.try_claim(filter))?;
-            Self::run_handlers(slf).map(|()| claim.map(|claim| Claim::new(slf, claim)))
+            run_handlers(slf).map(|()| claim.map(|claim| Claim::new(slf, claim)))
         }
 
         /// Makes whatever is started to a peer from now on take effect after the puts, gets and atomics so far.
@@ -180,9 +178,10 @@ methods! {
             requests: Vec<Bound<'_, Request>>,
             timeout: Option<f64>,
         ) -> Result<Option<usize>> {
-            if requests.iter().any(|request| !request.get().worker.is(slf)) {
-                return Err(CallError::invalid("one of these requests was started on another worker"));
-            }
+            ensure!(
+                requests.iter().all(|request| request.get().worker.is(slf)),
+                "one of these requests was started on another worker"
+            );
             let (ids, timeout): (Vec<_>, _) =
                 (requests.iter().map(|request| request.get().id).collect(), arguments::timeout(timeout)?);
             let found = if ids.is_empty() { None } else { request::wait_any(slf, &ids, timeout)? };
@@ -232,7 +231,7 @@ methods! {
         /// Does what can be done without waiting: sends what is batched, moves data and runs handlers.
         fn progress(slf: &Bound<'_, Self>) -> Result<()> {
             slf.get().with(slf.py(), lanewire::Worker::progress)?;
-            Self::run_handlers(slf)
+            run_handlers(slf)
         }
 
         /// Runs handlers until the worker is closed, or for `timeout` seconds.
@@ -278,6 +277,13 @@ methods! {
         }
     }
 
+    getters {
+        /// What a peer needs to connect to this worker. It is a credential.
+        fn address(&self) -> Address = Address(self.address.clone());
+        /// The context that made this worker.
+        fn context(&self) -> &Py<Context> = &self.context;
+    }
+
     /// Sends a tagged message, and returns when `buffer` may be changed again.
     ///
     /// `data` is 64 more bits for the receiver's status. At the level "delivered" it returns once the peer's
@@ -289,7 +295,17 @@ methods! {
         data: Option<u64>, level: &str, timeout: Option<f64>,
     ) = |mode| {
         let level = arguments::level(level)?;
-        send::send(slf, mode, peer.0, (envelope(tag, channel, data, level, timeout)?, level), buffer)
+        let (peer, envelope) = (peer.0, envelope(tag, channel, data, level, timeout)?);
+        let export = Export::of(buffer)?;
+        if mode == CallMode::Block
+            && level == Level::Local
+            && let Some(bytes) = export.contiguous_bytes()
+            && slf.get().send_or_copy(slf.py(), peer, envelope, bytes)?
+        {
+            return Ok(slf.py().None());
+        }
+        let source = HeldBuffer::of_source(buffer, export)?;
+        run(slf, mode, outcome::released, |worker| source.start_send(worker, peer, envelope))
     }
 
     /// Waits for a message, puts it at the start of `buffer`, and gives its status.
@@ -372,7 +388,15 @@ methods! {
         slf: &Bound<'_, Self>, remote: &Remote, operation: &str, operand: &Bound<'_, PyAny>,
         dtype: Option<&Bound<'_, PyAny>>, timeout: Option<f64>,
     ) = |mode| {
-        atomics::fetch(slf, mode, &remote.with_timeout(timeout)?, operation, operand, dtype)
+        let remote = remote.with_timeout(timeout)?;
+        let (operation, number) = (arguments::operation(operation)?, arguments::number_type(dtype)?);
+        let held = arguments::operand(operand, number)?;
+        let fetched = move |worker: &Bound<'_, Worker>, ended: Ended<HeldBuffer>| {
+            outcome::number(worker.py(), number, ended?.1.bytes())
+        };
+        run(slf, mode, fetched, |worker| {
+            with_number!(number, T => worker.start_fetch::<T, _>(&remote, operation, held))
+        })
     }
 
     /// Atomically stores `new` if the number has the bits of `expected`, and gives the number that was there.
@@ -381,7 +405,24 @@ methods! {
         slf: &Bound<'_, Self>, remote: &Remote, expected: &Bound<'_, PyAny>, new: &Bound<'_, PyAny>,
         dtype: Option<&Bound<'_, PyAny>>, timeout: Option<f64>,
     ) = |mode| {
-        atomics::compare_swap(slf, mode, &remote.with_timeout(timeout)?, [expected, new], dtype)
+        let (remote, number) = (remote.with_timeout(timeout)?, arguments::number_type(dtype)?);
+        let (expected, new) = (arguments::operand(expected, number)?, arguments::operand(new, number)?);
+        // Only bits are compared, so one type of each size will do.
+        macro_rules! swap {
+            ($T:ident) => {{
+                let [expected, new] = [expected, new].map(|held| AsRef::<[$T]>::as_ref(&held)[0]);
+                let fetched = move |worker: &Bound<'_, Worker>, ended: Ended<[$T; 2]>| {
+                    outcome::number(worker.py(), number, &ended?.1[0].to_ne_bytes())
+                };
+                run(slf, mode, fetched, |worker| worker.start_compare_swap(&remote, expected, new))
+            }};
+        }
+        match number.size() {
+            1 => swap!(u8),
+            2 => swap!(u16),
+            4 => swap!(u32),
+            _ => swap!(u64),
+        }
     }
 
     /// Combines an array into a peer's array of the same dtype, each element atomically.

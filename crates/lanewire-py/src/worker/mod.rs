@@ -1,4 +1,4 @@
-//! The class `Worker`: its creation, its listening ports and its drop.
+//! The class `Worker`: its creation, its short sends and its drop.
 
 mod methods;
 
@@ -9,17 +9,21 @@ use std::{
     thread,
 };
 
+use lanewire::{Endpoint, Envelope, Flow};
 use pyo3::{prelude::*, types::PyDict};
 
 use crate::{
     buffers::release_dropped,
     context::Context,
-    error::{CallError, Result},
+    error::Result,
     events::EventQueue,
     large_messages, lock, process,
-    shared_worker::{SharedWorker, WorkerOrJob},
+    shared_worker::{SharedWorker, State, WorkerOrJob},
     values::LastStatus,
 };
+
+/// A blocking send of up to this many bytes is copied if it cannot leave at once, so it never waits for its receive.
+const MAX_COPIED_SEND: usize = 16 << 10;
 
 /// Exchanges messages with other workers. `Context.worker` makes one, and any threads may use it at once.
 ///
@@ -64,23 +68,33 @@ impl Worker {
         self.callbacks.bind(py).update(old.callbacks.bind(py).as_mapping())
     }
 
-    fn open_port(&self, py: Python<'_>, host_and_port: &str) -> Result<u16> {
-        // Resolving the name may block, so the GIL is released.
-        let bound = py.detach(|| {
-            self.shared.with_state_detached(|state| Ok(state.worker()?.listen(host_and_port)?))
-        })?;
-        lock(&self.ports).push(bound);
-        Ok(bound.port())
-    }
-
-    fn close_port(&self, py: Python<'_>, port: u16) -> Result<()> {
-        let bound: Vec<_> = lock(&self.ports).iter().copied().filter(|bound| bound.port() == port).collect();
-        if bound.is_empty() {
-            return Err(CallError::invalid(format!("this worker does not listen on port {port}")));
-        }
-        self.with(py, |worker| bound.iter().try_for_each(|&bound| worker.stop_listening(bound)))?;
-        lock(&self.ports).retain(|open| !bound.contains(open));
-        Ok(())
+    /// Sends a short message without a request, which is usually possible. Returns false if it needs one.
+    #[inline]
+    fn send_or_copy(&self, py: Python<'_>, peer: Endpoint, envelope: Envelope, bytes: &[u8]) -> Result<bool> {
+        let send = |state: &mut State, bytes: &[u8]| {
+            let worker = state.worker()?;
+            if worker.raw().send_now(peer, envelope, bytes) {
+                return Ok(true);
+            }
+            // Until the peer has been reached, a copy would report a success that may never come.
+            if bytes.len() > MAX_COPIED_SEND || !worker.is_connected(peer)? {
+                return Ok(false);
+            }
+            // Credit may have arrived. A program that only sends makes no other progress, and would never see it.
+            worker.progress()?;
+            Ok(worker.try_send(peer, envelope, bytes)? == Flow::Accepted)
+        };
+        let is_sent = match self.shared.try_state()? {
+            Some(mut state) => send(&mut state, bytes),
+            None if bytes.len() > MAX_COPIED_SEND => Ok(false),
+            None => {
+                // Waiting for the lock releases the GIL, and another thread could then free the bytes.
+                let copy = bytes.to_vec();
+                self.shared.with_state(py, |state| send(state, &copy))
+            }
+        };
+        release_dropped(py);
+        is_sent
     }
 
     /// Makes a library call that does not block.
