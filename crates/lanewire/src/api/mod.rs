@@ -3,7 +3,6 @@
 
 mod active;
 mod active_message;
-mod atomics;
 mod blocking;
 mod completions;
 mod connections;

@@ -76,16 +76,13 @@ impl Worker {
         B: AsRef<[T]> + Send + 'static,
     {
         let envelope = envelope.into();
-        Request::start(self.enter(), buffers, None, |guard, buffers| {
+        Request::try_start(self.enter(), buffers, |guard, buffers| {
             let pieces = buffers
                 .iter()
                 .map(|buffer| bytes_of(buffer.as_ref()))
                 .map(|bytes| (bytes.as_ptr(), bytes.len()));
             // SAFETY: the request keeps the buffers in place.
-            match unsafe { Span::of_pieces(pieces) } {
-                Ok(source) => envelope.start_send(&mut guard.engine, to, source),
-                Err(error) => guard.engine.core.failed_op(error),
-            }
+            Ok(envelope.start_send(&mut guard.engine, to, unsafe { Span::of_pieces(pieces) }?))
         })
     }
 

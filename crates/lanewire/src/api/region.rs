@@ -45,24 +45,13 @@ use crate::{
 #[must_use = "dropping the region revokes its keys"]
 pub struct Region {
     pub(crate) backing: Arc<Backing>,
-    keys: Keys,
+    /// The keys that have not been revoked.
+    keys: Mutex<HashSet<Key>>,
 }
 
-/// A region's live keys. Dropping this revokes them.
-struct Keys {
-    backing: Arc<Backing>,
-    live: Mutex<HashSet<Key>>,
-}
-
-impl Keys {
-    fn lock(&self) -> Result<MutexGuard<'_, HashSet<Key>>> {
-        self.backing.check_process().map(|()| self.live.lock().unwrap_or_else(PoisonError::into_inner))
-    }
-}
-
-impl Drop for Keys {
+impl Drop for Region {
     fn drop(&mut self) {
-        if let Ok(mut keys) = self.lock() {
+        if let Ok(mut keys) = self.lock_keys() {
             self.backing.registry.revoke(keys.drain());
         }
     }
@@ -94,15 +83,29 @@ impl Context {
         // SAFETY: the box keeps the buffer in place, and is not accessed until the backing is released.
         Region::new(unsafe { Backing::register(self.regions.clone(), base, len, Some(Box::new(stable_box))) })
     }
+
+    /// Makes a region of memory that the caller keeps alive.
+    ///
+    /// # Safety
+    /// The bytes must stay allocated until the region and its parts have been dropped, and writable if a key
+    /// lets peers write. While a peer may reach them, they must not be used through references.
+    pub unsafe fn register_raw(&self, start: *mut u8, len: usize) -> Result<Region> {
+        // SAFETY: the caller vouches for the bytes.
+        Region::new(unsafe { Backing::register(self.regions.clone(), start, len, None) })
+    }
 }
 
 impl Region {
-    pub(super) fn new(backing: Backing) -> Result<Self> {
+    fn new(backing: Backing) -> Result<Self> {
         backing.check_process().map(|()| Self::around(Arc::new(backing)))
     }
 
     fn around(backing: Arc<Backing>) -> Self {
-        Self { keys: Keys { backing: backing.clone(), live: Mutex::default() }, backing }
+        Self { backing, keys: Mutex::default() }
+    }
+
+    fn lock_keys(&self) -> Result<MutexGuard<'_, HashSet<Key>>> {
+        self.backing.check_process().map(|()| self.keys.lock().unwrap_or_else(PoisonError::into_inner))
     }
 
     /// Its length in bytes.
@@ -119,7 +122,7 @@ impl Region {
     /// A new key for a range of bytes. Its holders count offsets from the start of that range.
     pub fn key(&self, range: impl RangeBounds<usize>, rights: Rights) -> Result<Key> {
         let (offset, len) = self.bounds(range)?;
-        let mut keys = self.keys.lock()?;
+        let mut keys = self.lock_keys()?;
         self.backing.registry.open(&self.backing, offset..offset + len, rights).inspect(|&key| {
             keys.insert(key);
         })
@@ -128,7 +131,7 @@ impl Region {
     /// Revokes a key. Once this returns, no access through the key touches the region, except one that a peer
     /// with a mapping has already begun.
     pub fn revoke(&self, key: Key) -> Result<()> {
-        if !self.keys.lock()?.remove(&key) {
+        if !self.lock_keys()?.remove(&key) {
             return Err(Error::invalid("this key is not one of the region's, or has been revoked already"));
         }
         self.backing.registry.revoke([key]);
@@ -243,8 +246,8 @@ impl Region {
     /// It fails if the buffer's type is not `B`, or if a [`Part`] of the region is still alive. The keys are
     /// revoked even then.
     pub fn into_buffer<B: Send + 'static>(self) -> Result<B, Failed<Self>> {
-        let Self { mut backing, keys } = self;
-        drop(keys);
+        let mut backing = self.backing.clone();
+        drop(self);
         let error = match backing.check_process().map(|()| Arc::get_mut(&mut backing).map(Backing::owner)) {
             Ok(Some(Some(owner))) => match owner
                 .take_if(|owner| owner.is::<StableBox<B>>())

@@ -9,10 +9,9 @@ use std::{
 };
 
 use super::{
-    driver_fd::{DriverFd, DriverState},
+    driver_fd::{DriverFd, DriverState, WakerThread},
     lifecycle::closed,
     lock::{Core, Guard},
-    waker_thread::WakerThread,
 };
 use crate::{
     api::{WaitPolicy, WaitStep},

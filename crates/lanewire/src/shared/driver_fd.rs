@@ -3,12 +3,19 @@
 use std::{
     io,
     os::fd::{AsFd, BorrowedFd},
-    sync::Arc,
+    sync::{
+        Arc, Mutex,
+        mpsc::{self, SyncSender},
+    },
     task::{Wake, Waker},
     time::Duration,
 };
 
-use crate::os::poller::{EventFd, Interest, Poller, TimerFd, sleep_on};
+use super::lock::lock;
+use crate::os::{
+    self,
+    poller::{EventFd, Interest, Poller, TimerFd, sleep_on},
+};
 
 /// Whether the driver is running or idle. Each idle state holds the waker that ends it.
 pub enum DriverState {
@@ -56,10 +63,6 @@ impl DriverFd {
     pub fn wait(&self) {
         sleep_on([self.as_fd()], None);
     }
-
-    pub fn notify(&self) {
-        self.wake_fd.notify();
-    }
 }
 
 impl AsFd for DriverFd {
@@ -70,6 +73,45 @@ impl AsFd for DriverFd {
 
 impl Wake for DriverFd {
     fn wake(self: Arc<Self>) {
-        self.notify();
+        self.wake_fd.notify();
+    }
+}
+
+/// A thread that sleeps on the [`DriverFd`], for executors that cannot wait on descriptors.
+pub struct WakerThread {
+    driver_fd: Arc<DriverFd>,
+    sleeper: Arc<Mutex<Option<Waker>>>,
+    /// Tells the thread that there is a sleeper. The thread ends when this is dropped.
+    requests: SyncSender<()>,
+}
+
+impl WakerThread {
+    pub fn start(driver_fd: &Arc<DriverFd>) -> io::Result<Self> {
+        let (requests, received) = mpsc::sync_channel(1);
+        let handle = Self { driver_fd: driver_fd.clone(), sleeper: Arc::default(), requests };
+        let (driver_fd, sleeper) = (driver_fd.clone(), handle.sleeper.clone());
+        os::thread::spawn_quiet("lanewire-waker", move || {
+            for () in received.iter().filter(|()| lock(&sleeper).is_some()) {
+                driver_fd.wait();
+                let waker = lock(&sleeper).take();
+                waker.into_iter().for_each(Waker::wake);
+            }
+        })?;
+        Ok(handle)
+    }
+
+    /// Calls the waker once, when the driver's descriptor is readable.
+    pub fn watch_for(&self, waker: &Waker) {
+        let earlier = lock(&self.sleeper).replace(waker.clone());
+        drop(earlier);
+        // If the channel is full, the thread has yet to look at the sleeper.
+        let _ = self.requests.try_send(());
+    }
+}
+
+impl Drop for WakerThread {
+    /// The thread is not joined, because this drop may be running on it, inside a waker.
+    fn drop(&mut self) {
+        self.driver_fd.wake_fd.notify();
     }
 }
