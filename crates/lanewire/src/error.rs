@@ -4,7 +4,7 @@ use std::{fmt, io, sync::Arc};
 
 use crate::{
     message::{Endpoint, Status},
-    redaction::redact,
+    redaction::{impl_format, redact},
 };
 
 /// The result of a Lanewire call.
@@ -124,11 +124,7 @@ macro_rules! ensure {
 }
 pub(crate) use ensure;
 
-impl fmt::Display for Error {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.write_str(&self.0.text)
-    }
-}
+impl_format!(Display for Error, |self| "{}", self.0.text);
 
 // `main` prints its error with `Debug`, so that form must read well too.
 impl fmt::Debug for Error {

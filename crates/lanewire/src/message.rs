@@ -1,9 +1,9 @@
 //! Endpoints, envelopes, filters and statuses: where a message goes, which one a receive takes, and what
 //! arrived.
 
-use std::{fmt, time::Duration};
+use std::time::Duration;
 
-use crate::redaction::{Redacted, impl_debug};
+use crate::redaction::{Redacted, impl_debug, impl_format};
 
 /// A worker's connection to one peer worker. It is a plain identifier: copy it freely, and use it only with
 /// the worker that returned it.
@@ -31,11 +31,7 @@ impl Endpoint {
     }
 }
 
-impl fmt::Debug for Endpoint {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(out, "Endpoint({})", self.0 >> 32)
-    }
-}
+impl_format!(Debug for Endpoint, |self| "Endpoint({})", self.0 >> 32);
 
 /// When a send counts as complete.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]

@@ -1,6 +1,4 @@
-//! Keeps credentials out of the text of errors, logs and `Debug`.
-
-use std::fmt;
+//! Keeps credentials out of the text of errors, logs and `Debug`, and has the macros that implement formatting.
 
 /// Returns `text` with all recognisable credentials hidden: the text form of an [`Address`](crate::Address),
 /// a [`Key`](crate::Key) as a decimal number, and the value after `SECRET=`. The text of every
@@ -39,14 +37,22 @@ pub fn redact(text: &str) -> String {
     shown + rest
 }
 
+/// Implements `Debug` or `Display` with a format string and its arguments. Generic parameters go in brackets first.
+macro_rules! impl_format {
+    ($([$($generics:tt)*])? $Trait:ident for $Type:ty, |$this:ident| $($format:tt)+) => {
+        impl<$($($generics)*)?> std::fmt::$Trait for $Type {
+            fn fmt(&$this, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                write!(out, $($format)+)
+            }
+        }
+    };
+}
+pub(crate) use impl_format;
+
 /// Redacts the `Debug` output of a message's arguments and user data, in which programs send keys.
 pub(crate) struct Redacted<T>(pub T);
 
-impl<T: fmt::Debug> fmt::Debug for Redacted<T> {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.write_str(&redact(&format!("{:?}", self.0)))
-    }
-}
+impl_format!([T: std::fmt::Debug] Debug for Redacted<T>, |self| "{}", redact(&format!("{:?}", self.0)));
 
 /// Implements `Debug` with only the listed fields, so that a handle shows neither its internals nor a credential.
 ///

@@ -1,6 +1,6 @@
 //! Handles for pending operations, and waiting for them.
 
-use std::{fmt, io, mem, time::Duration};
+use std::{io, mem, time::Duration};
 
 use super::{
     Worker,
@@ -13,7 +13,7 @@ use crate::{
     message::Status,
     os::fork,
     protocol::{BufferOwner, Condition, Engine, OpId, Sink},
-    redaction::impl_debug,
+    redaction::{impl_debug, impl_format},
 };
 
 /// An operation that owns its buffer, and hands it back at [`Worker::wait`].
@@ -175,17 +175,9 @@ impl<B> From<Failed<B>> for io::Error {
     }
 }
 
-impl<B> fmt::Debug for Failed<B> {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.error.fmt(out)
-    }
-}
+impl_format!([B] Debug for Failed<B>, |self| "{:?}", self.error);
 
-impl<B> fmt::Display for Failed<B> {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(&self.error, out)
-    }
-}
+impl_format!([B] Display for Failed<B>, |self| "{}", self.error);
 
 impl<B> std::error::Error for Failed<B> {}
 

@@ -1,9 +1,9 @@
 //! Parsing and printing of each type of setting.
 
-use std::{fmt, time::Duration};
+use std::time::Duration;
 
 use crate::{
-    redaction::{HIDDEN, redact},
+    redaction::{HIDDEN, impl_format, redact},
     transport::Transport,
     wire::{Partition, handshake::Encryption},
 };
@@ -178,11 +178,7 @@ impl Value for Secret {
     }
 }
 
-impl fmt::Debug for Secret {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.write_str(&self.show())
-    }
-}
+impl_format!(Debug for Secret, |self| "{}", self.show());
 
 /// A setting of the form `all`, `a,b` or `^a,b`. Its lower-case names are either an allow list or, with
 /// `excludes`, a deny list.
@@ -235,11 +231,7 @@ impl Value for Selection {
     }
 }
 
-impl fmt::Display for Selection {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.write_str(&self.show())
-    }
-}
+impl_format!(Display for Selection, |self| "{}", self.show());
 
 /// A selection in which every name is that of a transport.
 #[derive(Clone, Debug)]

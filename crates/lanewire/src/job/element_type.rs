@@ -5,7 +5,7 @@ use std::{
     sync::{Arc, OnceLock},
 };
 
-use crate::{memory::Element, wire::collective::Signature};
+use crate::{memory::Element, redaction::impl_format, wire::collective::Signature};
 
 /// The types whose names every rank can recover from their codes, also with the prefix [`SWAPPED`]: each
 /// family of numbers with its widths in bits, and `bool`.
@@ -167,11 +167,7 @@ impl fmt::Display for ElementType {
     }
 }
 
-impl fmt::Debug for ElementType {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(out, "ElementType({self})")
-    }
-}
+impl_format!(Debug for ElementType, |self| "ElementType({})", self);
 
 #[cfg(all(test, not(loom)))]
 mod tests {

@@ -3,13 +3,13 @@
 
 use std::{
     alloc::{self, Layout},
-    fmt,
     ops::{Deref, DerefMut},
     ptr::{self, NonNull},
     slice,
 };
 
 use super::{Element, Source, Span};
+use crate::redaction::impl_format;
 
 const ALIGNMENT: usize = 64;
 
@@ -90,11 +90,7 @@ impl AsMut<[u8]> for Payload {
     }
 }
 
-impl fmt::Debug for Payload {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(out, "Payload({} bytes)", self.len())
-    }
-}
+impl_format!(Debug for Payload, |self| "Payload({} bytes)", self.len());
 
 /// An allocation whose bytes are still arriving.
 pub struct Unfilled {

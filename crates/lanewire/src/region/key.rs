@@ -3,7 +3,7 @@
 
 use std::{fmt, io, ops::BitOr};
 
-use crate::{memory::Element, os};
+use crate::{memory::Element, os, redaction::impl_format};
 
 /// The format version in the top four bits of every key. Only the process that made a key interprets it, so
 /// any release can pass on any key.
@@ -38,11 +38,7 @@ impl Key {
     }
 }
 
-impl fmt::Debug for Key {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.write_str("Key(..)")
-    }
-}
+impl_format!(Debug for Key, |self| "Key(..)");
 
 /// The accesses that a key allows. Combine rights with `|`.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]

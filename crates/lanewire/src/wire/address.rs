@@ -1,7 +1,6 @@
 //! A worker's address, as bytes and as text.
 
 use std::{
-    fmt,
     net::{IpAddr, Ipv4Addr, Ipv6Addr},
     str::FromStr,
 };
@@ -14,7 +13,7 @@ use super::{
 };
 use crate::{
     error::{Error, Result},
-    redaction::impl_debug,
+    redaction::{impl_debug, impl_format},
 };
 
 /// Addresses are stored, so every earlier format must stay readable.
@@ -145,11 +144,7 @@ impl Field for Address {
     }
 }
 
-impl fmt::Display for Address {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(out, "{TEXT_PREFIX}{}", URL_SAFE_NO_PAD.encode(self.to_bytes()))
-    }
-}
+impl_format!(Display for Address, |self| "{TEXT_PREFIX}{}", URL_SAFE_NO_PAD.encode(self.to_bytes()));
 
 impl FromStr for Address {
     type Err = Error;

@@ -1,6 +1,6 @@
 //! Partitions: a 15-bit key, with full or limited membership in the top bit, as on InfiniBand.
 
-use std::fmt;
+use crate::redaction::impl_format;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Partition(pub u16);
@@ -27,8 +27,6 @@ impl Partition {
     }
 }
 
-impl fmt::Display for Partition {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(out, "{:#06x}:{}", self.key(), if self.is_full() { "full" } else { "limited" })
-    }
-}
+impl_format!(
+    Display for Partition, |self| "{:#06x}:{}", self.key(), if self.is_full() { "full" } else { "limited" }
+);

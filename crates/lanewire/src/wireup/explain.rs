@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use crate::redaction::impl_format;
+
 /// What a lane is used for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -31,11 +33,7 @@ impl Role {
     }
 }
 
-impl fmt::Display for Role {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.write_str(&format!("{self:?}").to_lowercase())
-    }
-}
+impl_format!(Display for Role, |self| "{}", format!("{self:?}").to_lowercase());
 
 /// One path to a peer, and why it was or was not taken.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -2,7 +2,6 @@
 //! the bytes.
 
 use std::{
-    fmt,
     io::{self, Read, Write},
     net::{TcpStream, ToSocketAddrs},
     thread,
@@ -13,7 +12,7 @@ use super::damaged;
 use crate::{
     error::{Error, ErrorKind, Result},
     job::launcher::timed_out,
-    redaction::redact,
+    redaction::{impl_format, redact},
 };
 
 pub const VALIDATE: u8 = 0;
@@ -37,11 +36,9 @@ pub struct Master {
     pub port: u16,
 }
 
-impl fmt::Display for Master {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(out, "the store at MASTER_ADDR={} MASTER_PORT={}", redact(&self.host), self.port)
-    }
-}
+impl_format!(
+    Display for Master, |self| "the store at MASTER_ADDR={} MASTER_PORT={}", redact(&self.host), self.port
+);
 
 pub trait Store {
     fn set(&mut self, key: &str, value: &[u8]) -> Result<()>;
