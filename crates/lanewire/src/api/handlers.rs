@@ -13,12 +13,12 @@ use super::{
     active_message::{Choice, OwnedPayload, PayloadRef},
 };
 use crate::{
-    error::{Error, Result},
+    error::Error,
     handover::{DUE, Gate},
     link::LaneChange,
-    memory::{Held, Source, Span},
+    memory::{Held, Source},
     message::Endpoint,
-    protocol::{ActivePayload, BufferOwner, Delivery, Engine, Host, Notice},
+    protocol::{ActivePayload, BufferChoice, Delivery, Engine, Host, Notice},
     wire::frame::{Invocation, Reason},
 };
 
@@ -149,12 +149,7 @@ impl Host for Handlers {
         true
     }
 
-    fn place(
-        &mut self,
-        source: Endpoint,
-        invocation: &Invocation,
-        len: usize,
-    ) -> Result<Option<(Span, BufferOwner)>, Reason> {
+    fn place(&mut self, source: Endpoint, invocation: &Invocation, len: usize) -> BufferChoice {
         match self.table.get_mut(invocation.handler as usize) {
             Some((Some(_), Some(choose))) if len > LargeMessage::THRESHOLD => {
                 let choice =

@@ -20,7 +20,7 @@ mod send;
 mod sessions;
 mod tagged;
 
-pub use active::{ActivePayload, Permit};
+pub use active::{ActivePayload, BufferChoice, Permit};
 #[cfg(feature = "fake-link")]
 pub use engine::fuzzing;
 pub use engine::{

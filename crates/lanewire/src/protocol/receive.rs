@@ -9,7 +9,7 @@ use super::{
     budget::OVERDRAWN,
     core::Core,
     ops::OpId,
-    peer::{MAX_TRANSFERS, cost},
+    peer::{MAX_TRANSFERS, Peer, cost},
 };
 use crate::{
     link::rdma::{Purpose, Window},
@@ -135,11 +135,44 @@ impl Transfer {
 pub struct Inbound {
     slot: usize,
     transfers: HashMap<u64, Transfer>,
+    /// The last transfer that a receive stopped waiting for, or 0.
+    stalled_on: u64,
+    /// The link's read position when the peer was last pinged.
+    pinged_at: Option<u64>,
 }
 
 impl Inbound {
     pub fn new(slot: usize) -> Self {
-        Self { slot, transfers: HashMap::default() }
+        Self { slot, transfers: HashMap::default(), stalled_on: 0, pinged_at: None }
+    }
+
+    pub fn slot(&self) -> usize {
+        self.slot
+    }
+
+    /// Notes that a receive stops waiting for a transfer. True if that is new.
+    pub fn note_stall(&mut self, id: u64) -> bool {
+        mem::replace(&mut self.stalled_on, id) != id
+    }
+
+    /// Whether such a transfer is still unfinished. With `or_pinged`, a ping without an answer counts too.
+    pub fn is_stalled(&self, peer: &Peer, or_pinged: bool) -> bool {
+        self.transfers.contains_key(&self.stalled_on) || (or_pinged && self.has_ignored_ping(peer))
+    }
+
+    fn has_ignored_ping(&self, peer: &Peer) -> bool {
+        self.pinged_at.is_some() && self.pinged_at == peer.link.read_position() && peer.has_incoming
+    }
+
+    /// Asks a peer with unfinished transfers for a sign of life.
+    pub fn ping(&mut self, core: &mut Core) {
+        let peer = &mut core.peers[self.slot];
+        if peer.has_incoming && !self.has_ignored_ping(peer) {
+            self.pinged_at = peer.link.read_position();
+            // No transfer has the id 0, so the answer completes nothing.
+            peer.send_control(&mut core.reactor, Kind::Confirm, [0, 0]);
+            peer.wake_after_control(&mut core.reactor);
+        }
     }
 
     pub fn get(&self, id: u64) -> Option<&Transfer> {

@@ -36,6 +36,9 @@ pub enum ActivePayload<'a> {
     Placed(BufferOwner, usize),
 }
 
+/// The user's buffer for an announced payload, `None` for one of the library's, or the reason to decline it.
+pub type BufferChoice = Result<Option<(Span, BufferOwner)>, Reason>;
+
 /// What the head of an inbox needs next.
 pub enum InboxStep {
     /// Nothing can be done. Whatever changes that makes the inbox ready again.
@@ -140,11 +143,10 @@ impl Active {
         &mut self,
         core: &mut Core,
         inbound: &mut Inbound,
-        slot: usize,
         invocation: Invocation,
         payload: FramePayload<'_>,
     ) -> Result<(), Malformed> {
-        let inbox = &mut self.inboxes[slot];
+        let (slot, inbox) = (inbound.slot(), &mut self.inboxes[inbound.slot()]);
         let (body, is_charged) = match payload {
             FramePayload::Whole(bytes) => (Body::Held(Held::copy_of(bytes).ok_or(OUT_OF_MEMORY)?), true),
             FramePayload::Transfer { mode, id, len } => {
@@ -194,8 +196,8 @@ impl Active {
         }
     }
 
-    pub fn step(&mut self, core: &mut Core, inbound: &Inbound, slot: usize) -> InboxStep {
-        let inbox = &self.inboxes[slot];
+    pub fn step(&mut self, core: &mut Core, inbound: &Inbound) -> InboxStep {
+        let (slot, inbox) = (inbound.slot(), &self.inboxes[inbound.slot()]);
         match inbox.entries.front() {
             None => return InboxStep::Wait,
             Some(Entry::Active { .. }) if inbox.is_paused || !self.may_run_handlers(core, slot) => {
@@ -234,13 +236,8 @@ impl Active {
     }
 
     /// Accepts the payload at the head of an inbox, into the user's buffer or else one of the library's, or declines it.
-    pub fn place(
-        &mut self,
-        core: &mut Core,
-        inbound: &mut Inbound,
-        slot: usize,
-        choice: Result<Option<(Span, BufferOwner)>, Reason>,
-    ) {
+    pub fn place(&mut self, core: &mut Core, inbound: &mut Inbound, choice: BufferChoice) {
+        let slot = inbound.slot();
         let Some(&mut Entry::Active { body: Body::Transfer(id), len, ref mut buffer_owner, .. }) =
             self.inboxes[slot].entries.front_mut()
         else {

@@ -21,11 +21,11 @@ impl Active {
         &mut self,
         core: &mut Core,
         (inbound, outbound): (&mut Inbound, &mut Outbound),
-        slot: usize,
         call: OpId,
         outcome: Result<Args, Reason>,
         payload: FramePayload<'_>,
     ) -> Result<(), Malformed> {
+        let slot = inbound.slot();
         let (source, len, limit) = (core.peers[slot].endpoint, payload.len(), core.config().max_allocation.0);
         // A call that timed out or was abandoned may still be answered.
         let op = core

@@ -234,12 +234,8 @@ impl Engine {
     /// copy is left to later turns.
     pub fn start_put(&mut self, remote: &Remote, action: Action, buffer: Span, may_linger: bool) -> OpId {
         self.start(remote.peer, remote.timeout, |Self { core, outbound, copies, .. }, slot| {
-            Initiator::new(core, &mut outbound[slot], slot).put(
-                remote,
-                action,
-                buffer,
-                may_linger.then_some(copies),
-            )
+            let initiator = Initiator::new(core, &mut outbound[slot], slot);
+            initiator.leaving_copies_to(may_linger.then_some(copies)).put(remote, action, buffer)
         })
     }
 
@@ -259,13 +255,8 @@ impl Engine {
         may_linger: bool,
     ) -> OpId {
         self.start(remote.peer, remote.timeout, |Self { core, outbound, copies, .. }, slot| {
-            Initiator::new(core, &mut outbound[slot], slot).get(
-                remote,
-                action,
-                operands,
-                buffer,
-                may_linger.then_some(copies),
-            )
+            let initiator = Initiator::new(core, &mut outbound[slot], slot);
+            initiator.leaving_copies_to(may_linger.then_some(copies)).get(remote, action, operands, buffer)
         })
     }
 

@@ -6,6 +6,7 @@ use crate::{
     protocol::{
         ops::{BufferOwner, OnComplete, Op, OpId, Phase},
         rma::Initiator,
+        tagged::before_timeout,
     },
 };
 
@@ -19,7 +20,7 @@ impl Engine {
         } else if phase == Phase::Running && tasks::expire(self, index, timeout) {
             return;
         }
-        self.tagged.before_timeout(&mut self.core, index);
+        before_timeout(&mut self.core, &mut self.inbound, index);
         let what = match phase {
             Phase::Sending => "the send did not complete",
             Phase::Posted => "no matching message came",

@@ -30,7 +30,6 @@ impl Engine {
         self.outbound.set(slot, Outbound::new(slot));
         self.inbound.set(slot, Inbound::new(slot));
         self.targets.set(slot, Target::new(slot));
-        self.tagged.reset_peer(slot);
         self.active.add_peer(slot);
         self.core.peers.insert(Peer::new(
             Endpoint::new(slot, STAMPS.fetch_add(1, Ordering::Relaxed)),
@@ -173,7 +172,6 @@ impl Engine {
         core.wakeups.retain(&mut core.peers, |peer| peer.endpoint != endpoint);
         core.budget.end_grant(&mut core.peers[slot]);
         self.targets.set(slot, Target::new(slot));
-        self.tagged.reset_peer(slot);
         // The peer may have updated a counter, and its notification may be lost with the link.
         core.regions.wake_sleepers();
         core.reactor.take_events(slot).into_iter().for_each(|change| self.on_lane_change(change));

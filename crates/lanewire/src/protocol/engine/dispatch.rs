@@ -104,7 +104,7 @@ impl Engine {
                 handlers::on_message(self, source, invocation, payload, host)?
             }
             DecodedFrame::Reply { call, outcome, frame_payload } => {
-                self.active.on_reply(core, (inbound, outbound), slot, OpId(call), outcome, frame_payload)?
+                self.active.on_reply(core, (inbound, outbound), OpId(call), outcome, frame_payload)?
             }
             DecodedFrame::Put(access, payload) => target.on_put(core, inbound, &access, payload)?,
             DecodedFrame::Get(access, operands) => target.on_get(core, outbound, &access, operands)?,

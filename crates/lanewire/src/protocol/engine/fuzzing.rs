@@ -16,7 +16,8 @@ use crate::{
     message::{Endpoint, Envelope, Filter, Level},
     os::poller::Poller,
     protocol::{
-        ops::{BufferOwner, OpId, Phase},
+        active::BufferChoice,
+        ops::{OpId, Phase},
         receive::Body,
         tagged::Sink,
     },
@@ -24,7 +25,7 @@ use crate::{
     wire::{
         access::Action,
         address::Address,
-        frame::{Frame, Head, Header, Invocation, Kind, Mode, Reason},
+        frame::{Frame, Head, Header, Invocation, Kind, Mode},
     },
 };
 
@@ -79,12 +80,7 @@ impl Host for Handlers {
         invocation.handler < 2
     }
 
-    fn place(
-        &mut self,
-        _: Endpoint,
-        _: &Invocation,
-        _: usize,
-    ) -> Result<Option<(Span, BufferOwner)>, Reason> {
+    fn place(&mut self, _: Endpoint, _: &Invocation, _: usize) -> BufferChoice {
         Ok(None)
     }
 }

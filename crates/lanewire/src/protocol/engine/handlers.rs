@@ -6,11 +6,11 @@ use super::Engine;
 use crate::{
     error::ErrorKind,
     link::{NoHandlers, Reactor, Review},
-    memory::{Span, View},
+    memory::View,
     message::Endpoint,
     protocol::{
-        active::{ActivePayload, InboxStep, Permit},
-        ops::{BufferOwner, Notice},
+        active::{ActivePayload, BufferChoice, InboxStep, Permit},
+        ops::Notice,
     },
     wire::{
         Malformed,
@@ -33,13 +33,8 @@ pub trait Host {
     /// False if there is no such handler.
     fn run(&mut self, engine: &mut Engine, delivery: Delivery<'_>) -> bool;
 
-    /// The user's buffer for an announced payload, or `None` for one of the library's.
-    fn place(
-        &mut self,
-        source: Endpoint,
-        invocation: &Invocation,
-        len: usize,
-    ) -> Result<Option<(Span, BufferOwner)>, Reason>;
+    /// Chooses where an announced payload goes.
+    fn place(&mut self, source: Endpoint, invocation: &Invocation, len: usize) -> BufferChoice;
 }
 
 impl Host for NoHandlers {
@@ -53,12 +48,7 @@ impl Host for NoHandlers {
         false
     }
 
-    fn place(
-        &mut self,
-        _: Endpoint,
-        _: &Invocation,
-        _: usize,
-    ) -> Result<Option<(Span, BufferOwner)>, Reason> {
+    fn place(&mut self, _: Endpoint, _: &Invocation, _: usize) -> BufferChoice {
         Err(Reason::NoHandler)
     }
 }
@@ -158,7 +148,7 @@ pub fn on_message(
         FramePayload::Whole(bytes) if run_in_place(engine, source, &invocation, bytes, host) => {
             engine.core.budget.refund(bytes.len(), true)
         }
-        _ => engine.active.queue(&mut engine.core, &mut engine.inbound[slot], slot, invocation, payload)?,
+        _ => engine.active.queue(&mut engine.core, &mut engine.inbound[slot], invocation, payload)?,
     }
     if let FramePayload::Whole(bytes) = payload { engine.core.charge(slot, bytes.len()) } else { Ok(()) }
 }
@@ -188,7 +178,7 @@ pub fn run_inboxes(engine: &mut Engine, host: &mut impl Host) {
     engine.active.review_paused(&mut engine.core);
     while let Some(slot) = engine.active.next_ready() {
         let source = engine.core.peers[slot].endpoint;
-        let step = engine.active.step(&mut engine.core, &engine.inbound[slot], slot);
+        let step = engine.active.step(&mut engine.core, &engine.inbound[slot]);
         let has_moved = !matches!(step, InboxStep::Wait);
         match step {
             InboxStep::Wait | InboxStep::Skip => {}
@@ -200,7 +190,7 @@ pub fn run_inboxes(engine: &mut Engine, host: &mut impl Host) {
                 // store to the engine past that call.
                 std::hint::black_box(&raw mut *engine);
                 let choice = host.place(source, &invocation, len);
-                engine.active.place(&mut engine.core, &mut engine.inbound[slot], slot, choice);
+                engine.active.place(&mut engine.core, &mut engine.inbound[slot], choice);
             }
         }
         engine.active.end_turn(slot, has_moved);

@@ -72,9 +72,10 @@ impl Memory<'_> {
     }
 }
 
-/// What an access asks for, apart from where it goes.
+/// An access, with its local bytes.
 #[derive(Clone, Copy)]
 pub struct RmaOp<'a> {
+    pub remote: &'a Remote,
     pub action: Action,
     pub is_put: bool,
     pub local: &'a Span,
@@ -179,8 +180,8 @@ fn is_possible(core: &Core, remote: &Remote) -> bool {
 }
 
 /// False if the access cannot be made here.
-pub(super) fn run_whole(core: &mut Core, remote: &Remote, rma_op: RmaOp<'_>) -> bool {
-    is_possible(core, remote) && advance(core, remote, rma_op, &mut CopyProgress::default(), usize::MAX)
+pub(super) fn run_whole(core: &mut Core, rma_op: RmaOp<'_>) -> bool {
+    is_possible(core, rma_op.remote) && advance(core, rma_op, &mut CopyProgress::default(), usize::MAX)
 }
 
 /// Starts an operation's access, unless it cannot be made here. With `copies`, the rest of a long copy is left to them.
@@ -188,17 +189,14 @@ pub(super) fn start(
     core: &mut Core,
     outbound: &mut Outbound,
     id: OpId,
-    remote: &Remote,
     rma_op: RmaOp<'_>,
     copies: Option<&mut LongCopies>,
 ) -> bool {
     let Some(copies) = copies.filter(|_| rma_op.action == Action::Copy && rma_op.local.len() > SLICE) else {
-        return run_whole(core, remote, rma_op)
-            .then(|| outbound.complete_send(core, Some(id.index())))
-            .is_some();
+        return run_whole(core, rma_op).then(|| outbound.complete_send(core, Some(id.index()))).is_some();
     };
-    let (op, mut progress) = (id.index(), CopyProgress::default());
-    let has_started = is_possible(core, remote) && advance(core, remote, rma_op, &mut progress, SLICE);
+    let (op, remote, mut progress) = (id.index(), rma_op.remote, CopyProgress::default());
+    let has_started = is_possible(core, rma_op.remote) && advance(core, rma_op, &mut progress, SLICE);
     if has_started {
         core.peers[remote.peer.slot()].accesses.issue();
         outbound.open_access();
@@ -211,14 +209,8 @@ pub(super) fn start(
 }
 
 /// Does up to `limit` more bytes of an access, and updates its counters. False if it cannot be done here.
-fn advance(
-    core: &mut Core,
-    remote: &Remote,
-    rma_op: RmaOp<'_>,
-    progress: &mut CopyProgress,
-    limit: usize,
-) -> bool {
-    let peer = &mut core.peers[remote.peer.slot()];
+fn advance(core: &mut Core, rma_op: RmaOp<'_>, progress: &mut CopyProgress, limit: usize) -> bool {
+    let (remote, peer) = (rma_op.remote, &mut core.peers[rma_op.remote.peer.slot()]);
     let table = peer.link.is_loopback().then(|| core.regions.read());
     let memory = table.as_deref().map_or(Memory::Mapped(&peer.accesses.mappings), Memory::Own);
     let counter = match remote.counter.map(|counter| memory.counter(counter)) {
@@ -258,8 +250,9 @@ impl LongCopies {
             core.reactor.note_activity();
             // A slice lasts thousands of ordinary turns, so deadlines and lost peers are checked after each.
             core.reactor.expect_events();
-            let rma_op = RmaOp { action: Action::Copy, is_put: *is_put, local, operands: &Span::EMPTY };
-            let (is_valid, slot) = (advance(core, remote, rma_op, progress, SLICE), remote.peer.slot());
+            let rma_op =
+                RmaOp { remote, action: Action::Copy, is_put: *is_put, local, operands: &Span::EMPTY };
+            let (is_valid, slot) = (advance(core, rma_op, progress, SLICE), remote.peer.slot());
             if is_valid && progress.done != local.len() {
                 return true;
             }

@@ -21,7 +21,11 @@ use crate::{
     },
 };
 
-fn check(remote: &Remote, action: Action, is_put: bool, len: usize) -> Result<()> {
+/// Checks an access, and gives its local bytes.
+#[inline]
+fn select(remote: &Remote, action: Action, is_put: bool, buffer: Span) -> Result<Span> {
+    let local = remote.select(buffer)?;
+    let len = local.len();
     if let Action::Combine(operation, number) = action {
         operation.check(number)?;
     }
@@ -37,10 +41,7 @@ fn check(remote: &Remote, action: Action, is_put: bool, len: usize) -> Result<()
         }
         _ if is_put && remote.local_counter.is_some() => "only a get can have a local counter".into(),
         _ => {
-            return remote
-                .local_counter
-                .as_ref()
-                .map_or(Ok(()), |local_counter| local_counter.backing.check_process());
+            return remote.local_counter.iter().try_for_each(|it| it.backing.check_process()).map(|()| local);
         }
     };
     Err(Error::invalid(why))
@@ -65,12 +66,19 @@ pub struct Initiator<'a> {
     core: &'a mut Core,
     outbound: &'a mut Outbound,
     slot: usize,
+    /// Where the rest of a long copy is left, if it need not end within its call.
+    copies: Option<&'a mut LongCopies>,
 }
 
 impl<'a> Initiator<'a> {
     #[inline]
     pub fn new(core: &'a mut Core, outbound: &'a mut Outbound, slot: usize) -> Self {
-        Self { core, outbound, slot }
+        Self { core, outbound, slot, copies: None }
+    }
+
+    #[inline]
+    pub fn leaving_copies_to(self, copies: Option<&'a mut LongCopies>) -> Self {
+        Self { copies, ..self }
     }
 
     /// Writes a put that nothing waits for into its link, if nothing stands in the way.
@@ -94,28 +102,20 @@ impl<'a> Initiator<'a> {
         is_sent
     }
 
-    /// Starts a put or an accumulate that reads `buffer` until the operation is done. With `copies`, a long copy is left
-    /// to later turns.
-    pub fn put(
-        &mut self,
-        remote: &Remote,
-        action: Action,
-        buffer: Span,
-        copies: Option<&mut LongCopies>,
-    ) -> Result<OpId> {
-        let local = remote.select(buffer)?;
-        check(remote, action, true, local.len())?;
+    /// Starts a put or an accumulate that reads `buffer` until the operation is done.
+    pub fn put(&mut self, remote: &Remote, action: Action, buffer: Span) -> Result<OpId> {
+        let local = select(remote, action, true, buffer)?;
         let (id, op) = self.core.ops.open(Phase::Sending, Status::of(remote.peer, local.len()));
         if let Some(notice) = remote.notice {
             op.extra().on_complete = Some(OnComplete::Notice(notice));
         }
-        let rma_op = RmaOp { action, is_put: true, local: &local, operands: &Span::EMPTY };
-        if direct::start(self.core, self.outbound, id, remote, rma_op, copies) {
+        let rma_op = RmaOp { remote, action, is_put: true, local: &local, operands: &Span::EMPTY };
+        if direct::start(self.core, self.outbound, id, rma_op, self.copies.take()) {
         } else if remote.level == Level::Local && self.put_now(remote, action, &local) {
             self.core.complete(id.index());
         } else {
             let level = if remote.notice.is_some() { Level::Delivered } else { remote.level };
-            let guard = self.issue(remote, rma_op, true);
+            let guard = self.issue(rma_op, true);
             let message = Outgoing::new(put_header(remote, action), local, level, Some(id.index()));
             self.outbound.start(self.core, message.guarded_by(guard));
         }
@@ -124,15 +124,14 @@ impl<'a> Initiator<'a> {
 
     /// Does, sends or copies a put, and never waits.
     pub fn put_or_copy(&mut self, remote: &Remote, action: Action, buffer: Span) -> Result<Flow> {
-        let local = remote.select(buffer)?;
-        check(remote, action, true, local.len())?;
+        let local = select(remote, action, true, buffer)?;
         Outbound::check_copy(self.core, local.len())?;
         let has_room = self.outbound.has_room(self.core, local.len());
         if remote.notice.is_some() && !has_room {
             return Ok(Flow::Full);
         }
-        let rma_op = RmaOp { action, is_put: true, local: &local, operands: &Span::EMPTY };
-        if direct::run_whole(self.core, remote, rma_op) {
+        let rma_op = RmaOp { remote, action, is_put: true, local: &local, operands: &Span::EMPTY };
+        if direct::run_whole(self.core, rma_op) {
             let notify =
                 |notice: Envelope| self.outbound.start_copy(self.core, notice.header(), Source::of(&[]));
             return remote.notice.map_or(Ok(Flow::Accepted), notify);
@@ -148,33 +147,25 @@ impl<'a> Initiator<'a> {
             op.disown();
             message = message.confirming(id.index());
         }
-        self.issue(remote, rma_op, false);
+        self.issue(rma_op, false);
         self.outbound.start(self.core, message);
         Ok(Flow::Accepted)
     }
 
     /// Starts a get or a fetching atomic that reads `operands` and writes `buffer` until the operation is done.
-    pub fn get(
-        &mut self,
-        remote: &Remote,
-        action: Action,
-        operands: Span,
-        buffer: Span,
-        copies: Option<&mut LongCopies>,
-    ) -> Result<OpId> {
-        let local = remote.select(buffer)?;
-        check(remote, action, false, local.len())?;
+    pub fn get(&mut self, remote: &Remote, action: Action, operands: Span, buffer: Span) -> Result<OpId> {
+        let local = select(remote, action, false, buffer)?;
         if operands.len() != action.operand_len(local.len()) {
             return Err(Error::invalid("the operands and the results differ in number"));
         }
         let (id, _) = self.core.ops.open(Phase::Sending, Status::of(remote.peer, local.len()));
-        let rma_op = RmaOp { action, is_put: false, local: &local, operands: &operands };
-        if !direct::start(self.core, self.outbound, id, remote, rma_op, copies) {
+        let rma_op = RmaOp { remote, action, is_put: false, local: &local, operands: &operands };
+        if !direct::start(self.core, self.outbound, id, rma_op, self.copies.take()) {
             if let Some(local_counter) = &remote.local_counter {
                 self.core.ops[id.index()].extra().on_complete =
                     Some(OnComplete::Count(local_counter.clone()));
             }
-            let guard = self.issue(remote, rma_op, true);
+            let guard = self.issue(rma_op, true);
             let words = [remote.key.to_bits(), remote.offset as u64, local.len() as u64];
             self.request(id, action.aux(remote.spread.is_some()), &words, (operands, local), guard);
         }
@@ -200,12 +191,11 @@ impl<'a> Initiator<'a> {
 
     /// Counts an access that is about to be queued. Gives its RDMA state if it is to use RDMA, and otherwise queues its
     /// shape (the encoded target layout).
-    fn issue(&mut self, remote: &Remote, rma_op: RmaOp<'_>, may_use_rdma: bool) -> Option<SourceGuard> {
+    fn issue(&mut self, rma_op: RmaOp<'_>, may_use_rdma: bool) -> Option<SourceGuard> {
+        let RmaOp { remote, action, is_put, local, .. } = rma_op;
         self.core.peers[self.slot].accesses.issue();
-        let may_use_rdma = may_use_rdma && rma_op.action == Action::Copy;
-        let rdma = may_use_rdma
-            .then(|| RdmaAccess::plan(self.core, remote, rma_op.is_put, rma_op.local.len()))
-            .flatten();
+        let may_use_rdma = may_use_rdma && action == Action::Copy;
+        let rdma = may_use_rdma.then(|| RdmaAccess::plan(self.core, remote, is_put, local.len())).flatten();
         if let (None, Some(spread)) = (&rdma, &remote.spread) {
             self.outbound.enqueue(self.core, Outgoing::shape(spread.clone()));
         }

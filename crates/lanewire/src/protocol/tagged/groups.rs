@@ -64,15 +64,31 @@ impl<L: ?Sized> Groups<L> {
         Self { groups, split_topics, sweep_at: 0, splits: 0, has_orphans: false, unread }
     }
 
-    fn note(&mut self, core: &mut Core, status: Status) {
+    #[inline(never)]
+    fn admits(&mut self, core: &mut Core, inbound: &mut Inbounds, arrival: &Arrival) -> bool {
+        let (status, is_wanted) = (arrival.status, self.is_wanted(&arrival.status));
+        let id = if let Body::Transfer(id) = arrival.body { Some(id) } else { None };
+        // An unwanted announcement stays until its sender withdraws it, as declining it would hide the real cause of the
+        // send's failure. No sender withdraws a control message, though.
+        let is_flowing = |id| inbound[status.source.slot()].get(id).is_some_and(|it| it.is_flowing());
+        if !is_wanted && (status.tag >= CONTROL || id.is_none_or(is_flowing)) {
+            core.budget.refund(status.len, arrival.is_charged);
+            if let Some(id) = id {
+                let inbound = &mut inbound[status.source.slot()];
+                inbound.redirect(core, id).into_iter().for_each(|transfer| transfer.discard(Owner::Nobody));
+                inbound.decline(core, id, Reason::Refused);
+            }
+            return false;
+        }
         if self.group_of(&status).is_none() {
             self.has_orphans = true;
-        } else if status.tag >= CONTROL && self.is_wanted(&status) {
+        } else if status.tag >= CONTROL {
             if self.unread.is_empty() {
                 core.add_task();
             }
             self.unread.push(status);
         }
+        true
     }
 
     fn take_unread(&mut self, core: &mut Core) -> Vec<Status> {
@@ -119,44 +135,10 @@ impl<L: ?Sized> Groups<L> {
 }
 
 impl<L: ?Sized> Tagged<L> {
-    /// Gives the message back, unless it is to be dropped.
+    /// False if the message is unwanted, and must be dropped. Its credit and its transfer are then released.
     #[inline(always)]
-    pub(super) fn screen(
-        &mut self,
-        core: &mut Core,
-        inbound: &mut Inbounds,
-        arrival: Arrival,
-    ) -> Option<Arrival> {
-        if arrival.status.channel < FIRST_RESERVED {
-            Some(arrival)
-        } else {
-            self.screen_reserved(core, inbound, arrival)
-        }
-    }
-
-    #[inline(never)]
-    fn screen_reserved(
-        &mut self,
-        core: &mut Core,
-        inbound: &mut Inbounds,
-        arrival: Arrival,
-    ) -> Option<Arrival> {
-        if self.is_unwanted(inbound, &arrival) {
-            throw_away(core, inbound, arrival);
-            return None;
-        }
-        self.groups.note(core, arrival.status);
-        Some(arrival)
-    }
-
-    /// Whether to drop a message. An unwanted announcement stays until its sender withdraws it, as declining it would
-    /// hide the real cause of the send's failure.
-    fn is_unwanted(&self, inbound: &Inbounds, Arrival { status, body, .. }: &Arrival) -> bool {
-        // No sender withdraws a control message, so one that is announced is declined.
-        let may_go = |id| {
-            status.tag >= CONTROL || inbound[status.source.slot()].get(id).is_some_and(|it| it.is_flowing())
-        };
-        !self.groups.is_wanted(status) && if let &Body::Transfer(id) = body { may_go(id) } else { true }
+    pub(super) fn admits(&mut self, core: &mut Core, inbound: &mut Inbounds, arrival: &Arrival) -> bool {
+        arrival.status.channel < FIRST_RESERVED || self.groups.admits(core, inbound, arrival)
     }
 
     /// Gives a group the control messages on its channel and its `split_topic`, those that wait included.
@@ -203,13 +185,9 @@ impl<L: ?Sized> Tagged<L> {
         self.groups.has_orphans = false;
         self.groups.take_unread(core);
         let reserved = self.unmatched.iter().filter(|arrival| arrival.status.channel >= FIRST_RESERVED);
-        let found: Vec<_> = reserved.map(|it| (it.order, it.status, self.is_unwanted(inbound, it))).collect();
-        for (order, status, is_unwanted) in found {
-            if !is_unwanted {
-                self.groups.note(core, status);
-            } else if let Some(position) = self.unmatched.position_of(order) {
-                throw_away(core, inbound, self.unmatched.take(position));
-            }
+        let unwanted = reserved.filter(|arrival| !self.groups.admits(core, inbound, arrival));
+        for order in unwanted.map(|arrival| arrival.order).collect::<Vec<_>>() {
+            self.unmatched.position_of(order).map(|position| self.unmatched.take(position));
         }
     }
 
@@ -222,14 +200,5 @@ impl<L: ?Sized> Tagged<L> {
     pub fn take_control(&mut self, core: &mut Core) -> Vec<(Status, Arc<L>)> {
         let unread = self.groups.take_unread(core).into_iter();
         unread.filter_map(|status| Some((status, self.groups.group_of(&status)?.listener.clone()))).collect()
-    }
-}
-
-fn throw_away(core: &mut Core, inbound: &mut Inbounds, Arrival { status, body, is_charged, .. }: Arrival) {
-    core.budget.refund(status.len, is_charged);
-    if let Body::Transfer(id) = body {
-        let inbound = &mut inbound[status.source.slot()];
-        inbound.redirect(core, id).into_iter().for_each(|transfer| transfer.discard(Owner::Nobody));
-        inbound.decline(core, id, Reason::Refused);
     }
 }

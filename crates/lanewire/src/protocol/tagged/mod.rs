@@ -10,8 +10,9 @@ use std::mem;
 use foldhash::HashMap;
 pub use groups::{FIRST_RESERVED, Topic};
 use matching::{Arrival, Posted, Unmatched};
+pub use stalled::before_timeout;
 
-use self::{groups::Groups, stalled::Sender};
+use self::groups::Groups;
 use super::{
     core::Core,
     ops::{Op, OpId, Phase},
@@ -47,19 +48,13 @@ pub struct Tagged<L: ?Sized> {
     last_receive: u64,
     /// The messages that probes have taken out of matching, by the index of their operation.
     claims: HashMap<usize, Arrival>,
-    senders: PerPeer<Sender>,
     groups: Groups<L>,
 }
 
 impl<L: ?Sized> Tagged<L> {
     pub fn new() -> Self {
-        let (posted, unmatched, claims, senders) = Default::default();
-        Self { posted, unmatched, clock: 0, last_receive: 0, claims, senders, groups: Groups::new() }
-    }
-
-    /// For a new peer, and for one whose session has ended.
-    pub fn reset_peer(&mut self, slot: usize) {
-        self.senders.set(slot, Sender::default());
+        let (posted, unmatched, claims) = Default::default();
+        Self { posted, unmatched, clock: 0, last_receive: 0, claims, groups: Groups::new() }
     }
 
     pub fn clear(&mut self) {
@@ -110,7 +105,7 @@ impl<L: ?Sized> Tagged<L> {
     }
 
     pub fn deliver_waiting(&mut self, core: &mut Core, inbound: &mut Inbounds, index: usize, oldest: usize) {
-        let position = self.pass_over_stalled(core, inbound, &core.ops[index].pattern, oldest);
+        let position = self.choose(core, inbound, &core.ops[index].pattern, oldest);
         let arrival = self.unmatched.take(position);
         self.deliver(core, inbound, index, arrival);
     }
@@ -129,7 +124,7 @@ impl<L: ?Sized> Tagged<L> {
 
     pub fn probe(&mut self, core: &Core, inbound: &Inbounds, pattern: &Pattern) -> Option<Status> {
         let oldest = self.find(pattern)?;
-        let position = self.pass_over_stalled(core, inbound, pattern, oldest);
+        let position = self.choose(core, inbound, pattern, oldest);
         Some(self.unmatched.at(position).status)
     }
 
@@ -141,7 +136,7 @@ impl<L: ?Sized> Tagged<L> {
         pattern: &Pattern,
     ) -> Option<(OpId, Status)> {
         let oldest = self.find(pattern)?;
-        let position = self.pass_over_stalled(core, inbound, pattern, oldest);
+        let position = self.choose(core, inbound, pattern, oldest);
         let arrival = self.unmatched.take(position);
         let status = arrival.status;
         self.last_receive = 0;
@@ -258,7 +253,7 @@ impl<L: ?Sized> Tagged<L> {
         let arrival = Arrival { order, status, body, is_charged };
         if let Some(index) = receive {
             self.deliver(core, inbound, index, arrival);
-        } else if let Some(arrival) = self.screen(core, inbound, arrival) {
+        } else if self.admits(core, inbound, &arrival) {
             self.unmatched.push(arrival);
         }
         Ok(())
@@ -270,21 +265,15 @@ impl<L: ?Sized> Tagged<L> {
         match arrival.body {
             Body::Held(bytes) if op.allocates => op.extra().payload = bytes,
             Body::Held(bytes) => op.sink.write(0, (&*bytes).into()),
-            Body::Transfer(id) => return self.start_transfer(core, inbound, index, id, arrival),
+            Body::Transfer(_) => return self.start_transfer(core, inbound, index, arrival),
             Body::Gone => return fail(core, index, core.loss_of_message(status.source)),
         }
         core.budget.refund(status.len, arrival.is_charged);
         complete(core, index);
     }
 
-    fn start_transfer(
-        &mut self,
-        core: &mut Core,
-        inbound: &mut Inbounds,
-        index: usize,
-        id: u64,
-        arrival: Arrival,
-    ) {
+    fn start_transfer(&mut self, core: &mut Core, inbound: &mut Inbounds, index: usize, arrival: Arrival) {
+        let Body::Transfer(id) = arrival.body else { return };
         let (status @ Status { source, len, .. }, limit) = (arrival.status, core.config().max_allocation.0);
         let Some(transfer) = inbound[source.slot()].redirect(core, id) else { return };
         let op = &mut core.ops[index];
@@ -365,7 +354,7 @@ impl<L: ?Sized> Tagged<L> {
             Phase::Receiving => {
                 // A receive that truncates has used its message up.
                 let (id, fits) = (op.transfer, op.allocates || status.len <= op.sink.len());
-                self.senders[status.source.slot()].note_stall(id);
+                inbound[status.source.slot()].note_stall(id);
                 let Some(transfer) = inbound[status.source.slot()].redirect(core, id) else { return };
                 let is_kept = fits && transfer.allocate();
                 if !is_kept {
@@ -392,7 +381,9 @@ impl<L: ?Sized> Tagged<L> {
         if let Some(index) = self.posted.take(&arrival.status) {
             return self.deliver(core, inbound, index, arrival);
         }
-        let Some(arrival) = self.screen(core, inbound, arrival) else { return };
+        if !self.admits(core, inbound, &arrival) {
+            return;
+        }
         let (order, slot) = (arrival.order, arrival.status.source.slot());
         let id = if let Body::Transfer(id) = arrival.body { Some(id) } else { None };
         self.unmatched.restore(arrival);

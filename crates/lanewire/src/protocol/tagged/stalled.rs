@@ -12,34 +12,12 @@ use crate::{
     protocol::{
         core::Core,
         ops::{Op, Phase},
-        peer::Peer,
         receive::Body,
     },
-    wire::frame::Kind,
 };
 
 /// A sender from which nothing comes between two checks counts as stalled.
 const CHECK_INTERVAL: Duration = Duration::from_millis(250);
-
-/// What is known of one sender's progress.
-#[derive(Default)]
-pub struct Sender {
-    /// The last of its transfers that a receive stopped waiting for, or 0.
-    stalled_on: u64,
-    /// The link's read position when it was last pinged.
-    pinged_at: Option<u64>,
-}
-
-impl Sender {
-    /// True if the stall is new.
-    pub fn note_stall(&mut self, transfer: u64) -> bool {
-        mem::replace(&mut self.stalled_on, transfer) != transfer
-    }
-
-    fn has_ignored_ping(&self, peer: &Peer) -> bool {
-        self.pinged_at.is_some() && self.pinged_at == peer.link.read_position() && peer.has_incoming
-    }
-}
 
 /// Raw receives keep their match, as MPI's rules have no way to undo one.
 fn may_change_sender(op: &Op) -> bool {
@@ -59,41 +37,28 @@ pub fn watch(core: &mut Core, index: usize) {
     }
 }
 
+fn is_stalled(core: &Core, inbound: &Inbounds, source: Endpoint, or_pinged: bool) -> bool {
+    core.peer(source).is_some_and(|peer| inbound[source.slot()].is_stalled(peer, or_pinged))
+}
+
+/// Senders often stop together, as when their host does. All with an unfinished message count as stalled until they
+/// answer, or a receive would wait for each in turn.
+fn ping_all(core: &mut Core, inbound: &mut Inbounds) {
+    core.slots().into_iter().for_each(|slot| inbound[slot].ping(core));
+}
+
+/// A receive that times out in the middle of a message counts as a stall of its sender.
+pub fn before_timeout(core: &mut Core, inbound: &mut Inbounds, index: usize) {
+    let op = &core.ops[index];
+    if may_change_sender(op) && inbound[op.status.source.slot()].note_stall(op.transfer) {
+        ping_all(core, inbound);
+    }
+}
+
 impl<L: ?Sized> Tagged<L> {
-    /// Whether a receive has given up waiting for one of a sender's messages, which is still unfinished. With
-    /// `or_pinged`, a ping without an answer counts too.
-    fn is_stalled(&self, core: &Core, inbound: &Inbounds, source: Endpoint, or_pinged: bool) -> bool {
-        core.peer(source).is_some_and(|peer| {
-            let sender = &self.senders[source.slot()];
-            inbound[source.slot()].get(sender.stalled_on).is_some()
-                || (or_pinged && sender.has_ignored_ping(peer))
-        })
-    }
-
-    /// Senders often stop together, as when their host does. All with an unfinished message count as stalled until they
-    /// answer, or a receive would wait for each in turn.
-    fn ping_unfinished_senders(&mut self, core: &mut Core) {
-        for (slot, peer) in &mut core.peers {
-            if peer.has_incoming && !self.senders[slot].has_ignored_ping(peer) {
-                self.senders[slot].pinged_at = peer.link.read_position();
-                // No transfer has the id 0, so the answer completes nothing.
-                peer.send_control(&mut core.reactor, Kind::Confirm, [0, 0]);
-                peer.wake_after_control(&mut core.reactor);
-            }
-        }
-    }
-
-    /// A receive that times out in the middle of a message counts as a stall of its sender.
-    pub fn before_timeout(&mut self, core: &mut Core, index: usize) {
-        let op = &core.ops[index];
-        if may_change_sender(op) && self.senders[op.status.source.slot()].note_stall(op.transfer) {
-            self.ping_unfinished_senders(core);
-        }
-    }
-
     /// The position of the message to take, given that of the oldest that matches.
     #[inline]
-    pub(super) fn pass_over_stalled(
+    pub(super) fn choose(
         &mut self,
         core: &Core,
         inbound: &Inbounds,
@@ -102,27 +67,20 @@ impl<L: ?Sized> Tagged<L> {
     ) -> usize {
         let arrival = self.unmatched.at(oldest);
         let (source, is_unfinished) = (arrival.status.source, matches!(arrival.body, Body::Transfer(_)));
-        if is_unfinished && pattern.source == Endpoint::ANY && self.is_stalled(core, inbound, source, true) {
+        if is_unfinished && pattern.source == Endpoint::ANY && is_stalled(core, inbound, source, true) {
             // The answer of a sender that was pinged may just not have been read yet.
-            let mut find = |or_pinged| self.find_unstalled(core, inbound, pattern, or_pinged);
+            let mut find = |pinged| self.find_except(pattern, |it| is_stalled(core, inbound, it, pinged));
             return find(true).or_else(|| find(false)).unwrap_or(oldest);
         }
         oldest
     }
 
     #[cold]
-    fn find_unstalled(
-        &mut self,
-        core: &Core,
-        inbound: &Inbounds,
-        pattern: &Pattern,
-        or_pinged: bool,
-    ) -> Option<usize> {
+    fn find_except(&mut self, pattern: &Pattern, is_passed_over: impl Fn(Endpoint) -> bool) -> Option<usize> {
         // This search also puts the messages that were given back in order.
         self.unmatched.find(pattern)?;
-        let mut matching = self.unmatched.iter().filter(|it| pattern.matches(&it.status));
-        let order = matching.find(|it| !self.is_stalled(core, inbound, it.status.source, or_pinged))?.order;
-        drop(matching);
+        let is_ready = |status| pattern.matches(status) && !is_passed_over(status.source);
+        let order = self.unmatched.iter().find(|arrival| is_ready(&arrival.status))?.order;
         self.unmatched.position_of(order)
     }
 
@@ -138,8 +96,8 @@ impl<L: ?Sized> Tagged<L> {
             {
                 // Senders that have answered since the last check must stay eligible, so they are asked once for each
                 // stall.
-                if self.senders[slot].note_stall(id) && !mem::replace(&mut has_pinged, true) {
-                    self.ping_unfinished_senders(core);
+                if inbound[slot].note_stall(id) && !mem::replace(&mut has_pinged, true) {
+                    ping_all(core, inbound);
                 }
                 self.change_sender(core, inbound, index);
             }
@@ -150,7 +108,9 @@ impl<L: ?Sized> Tagged<L> {
     fn change_sender(&mut self, core: &mut Core, inbound: &mut Inbounds, index: usize) {
         let op = &core.ops[index];
         let (status, room) = (op.status, if op.allocates { usize::MAX } else { op.sink.len() });
-        let Some(other) = self.find_unstalled(core, inbound, &op.pattern, true) else { return };
+        let Some(other) = self.find_except(&op.pattern, |it| is_stalled(core, inbound, it, true)) else {
+            return;
+        };
         let Some(transfer) = inbound[status.source.slot()].get_mut(op.transfer) else { return };
         // No other receive may have taken a later message of the sender, which would then have overtaken this one.
         let later = core.peers[status.source.slot()].counters.messages_received() - transfer.number();
