@@ -186,6 +186,8 @@ impl Engine {
         if !was_idle {
             let phases = [Phase::Sending, Phase::Calling, Phase::Posted, Phase::Fetching, Phase::Copying];
             self.fail_all(&error, |op| op.status.source == endpoint && phases.contains(&op.phase));
+            // The endpoint may be given a new session before the next turn.
+            self.watches.poll(&mut self.core);
         }
         self.core.reactor.note_activity();
         if is_expected || is_orderly {

@@ -127,11 +127,9 @@ impl Exit {
                 _ => {}
             }
         }
-        engine.fail_all(&cause, |op| match op.phase {
-            Phase::Free | Phase::Done => false,
-            Phase::Running | Phase::Copying if has_raw_regions => true,
-            _ => is_raw(op),
-        });
+        engine.fail_all(&cause, |op| is_raw(op) && !matches!(op.phase, Phase::Free | Phase::Done));
+        // These come last, as a plan that is withdrawn gives its messages back, and a raw receive must not get one.
+        engine.fail_all(&cause, |op| has_raw_regions && matches!(op.phase, Phase::Running | Phase::Copying));
     }
 
     /// Why completed sends have not arrived, once the exit waits no longer.

@@ -55,7 +55,7 @@ pub struct Groups<L: ?Sized> {
     /// Whether a message may wait for a group that is not known.
     has_orphans: bool,
     /// The control messages among the unmatched messages. Together they count as one task.
-    unread: Vec<Status>,
+    pub(super) unread: Vec<Status>,
 }
 
 impl<L: ?Sized> Groups<L> {

@@ -59,6 +59,7 @@ impl<L: ?Sized> Tagged<L> {
 
     pub fn clear(&mut self) {
         (self.posted, self.unmatched, self.claims) = Default::default();
+        self.groups.unread.clear();
     }
 
     #[inline(always)]

@@ -5,7 +5,7 @@ use std::time::Duration;
 use proptest::{collection::vec, num::u8::ANY};
 
 use super::*;
-use crate::link::Protocol;
+use crate::{link::Protocol, region::LocalCounter};
 
 proptest::proptest! {
     #![proptest_config(crate::os::seeded(300))]
@@ -64,4 +64,15 @@ fn a_send_is_complete_once_its_receiver_accepts_no_bytes() {
     // The receiver has its message, and may close without reading any further.
     run.engine.on_goodbye(run.peers[0].slot());
     run.engine.collect(op).unwrap();
+}
+
+#[test]
+fn a_wait_for_a_counter_ends_with_its_peers_session() {
+    let mut run = Run::new();
+    let backing = Backing::allocate(run.engine.core.regions.clone(), 64).unwrap();
+    let counter = LocalCounter::new(Arc::new(backing), 0).unwrap();
+    let op = run.engine.start_watch(&counter, 1, run.peers[0], None);
+    assert!(!run.engine.is_done(op));
+    run.engine.on_goodbye(run.peers[0].slot());
+    assert!(run.engine.is_done(op));
 }
