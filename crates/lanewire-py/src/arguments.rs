@@ -28,11 +28,6 @@ pub fn timeout(seconds: Option<f64>) -> Result<Option<Duration>> {
     }
 }
 
-/// As [`timeout`], for library calls that take no `Option`.
-pub fn limit(seconds: Option<f64>) -> Result<Duration> {
-    Ok(timeout(seconds)?.unwrap_or(Duration::MAX))
-}
-
 fn choose<T: Copy>(what: &str, name: &str, choices: &[(&str, T)]) -> Result<T> {
     choices.iter().find(|choice| choice.0 == name).map(|choice| choice.1).ok_or_else(|| {
         let names: Vec<_> = choices.iter().map(|choice| choice.0).collect();
@@ -229,10 +224,10 @@ impl<'py> Argument<'py> {
         value.cast::<PyString>().map_err(|error| self.named(error.into()))?.to_str()
     }
 
-    /// As a timeout in seconds.
+    /// As a [`timeout`], for library calls that take no `Option`.
     #[inline]
     pub fn limit(&self) -> Result<Duration> {
-        limit(self.or(None)?)
+        Ok(timeout(self.or(None)?)?.unwrap_or(Duration::MAX))
     }
 
     #[cold]

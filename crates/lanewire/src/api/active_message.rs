@@ -15,7 +15,7 @@ use super::{
     stable_box::{StableBox, StableBoxPool},
 };
 use crate::{
-    error::{Error, Result},
+    error::{Error, Result, ensure},
     memory::{Element, Held, Payload, Source, Span, bytes_of},
     message::{Endpoint, Envelope, Flow},
     protocol::{BufferOwner, Engine, Permit},
@@ -202,9 +202,7 @@ impl ReplyToken {
         len: usize,
     ) -> Result<(Endpoint, Header)> {
         check_args(args)?;
-        if self.worker != guard.owner_state.id {
-            return Err(Error::invalid("this call came to another worker"));
-        }
+        ensure!(self.worker == guard.owner_state.id, "this call came to another worker");
         let Self { caller, call, .. } = *mem::ManuallyDrop::new(self);
         guard.engine.admit_late_reply(caller, call, len)?;
         Ok((caller, Header::new(Kind::Reply, 0, Some(call), args)))

@@ -7,7 +7,7 @@ use std::{
 
 use super::{Request, Worker};
 use crate::{
-    error::{Error, ErrorKind, Result},
+    error::{Error, ErrorKind, Result, ensure},
     link::{LaneChange, Route},
     message::Endpoint,
     protocol::{Condition, Engine},
@@ -24,11 +24,10 @@ pub fn route_to_listener(host_and_port: &str) -> Result<Route> {
 fn resolve(host_and_port: &str) -> Result<Vec<SocketAddr>> {
     let text = host_and_port.trim();
     // The resolver would leak a credential to a name server.
-    if redact(text) != text {
-        return Err(Error::invalid(
-            "a credential was given where HOST:PORT belongs; a worker's address goes to `connect`",
-        ));
-    }
+    ensure!(
+        redact(text) == text,
+        "a credential was given where HOST:PORT belongs; a worker's address goes to `connect`"
+    );
     let addresses = text.to_socket_addrs().map_err(|cause| match cause.kind() {
         std::io::ErrorKind::InvalidInput => {
             let port = text.rsplit(':').next().unwrap_or_default();
@@ -153,9 +152,8 @@ impl Worker {
         let mut guard = self.enter()?;
         let was_open = guard.engine.core.reactor.stop_listening(address);
         guard.engine.check_accepts();
-        was_open
-            .then_some(())
-            .ok_or_else(|| Error::invalid(format!("this worker does not listen on {address}")))
+        ensure!(was_open, "this worker does not listen on {address}");
+        Ok(())
     }
 
     /// Waits for the next client. Calling this is optional: clients' messages arrive without it.

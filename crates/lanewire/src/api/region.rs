@@ -18,7 +18,7 @@ use super::{
     stable_box::{StableBox, StableBoxPool},
 };
 use crate::{
-    error::{Error, Result},
+    error::{Error, Result, ensure},
     memory::{Element, Layout, Span, bytes_of, bytes_of_mut, longest_worth_taking, racy_copy, take_lines},
     redaction::impl_debug,
     region::{Backing, Key, Rights},
@@ -131,9 +131,10 @@ impl Region {
     /// Revokes a key. Once this returns, no access through the key touches the region, except one that a peer
     /// with a mapping has already begun.
     pub fn revoke(&self, key: Key) -> Result<()> {
-        if !self.lock_keys()?.remove(&key) {
-            return Err(Error::invalid("this key is not one of the region's, or has been revoked already"));
-        }
+        ensure!(
+            self.lock_keys()?.remove(&key),
+            "this key is not one of the region's, or has been revoked already"
+        );
         self.backing.registry.revoke([key]);
         Ok(())
     }
@@ -149,10 +150,8 @@ impl Region {
             Bound::Excluded(&end) => end,
             Bound::Unbounded => self.len().max(start),
         };
-        let len = end
-            .checked_sub(start)
-            .ok_or_else(|| Error::invalid(format!("the range {start}..{end} ends before it starts")))?;
-        self.backing.locate(start, len).map(|_| (start, len))
+        ensure!(start <= end, "the range {start}..{end} ends before it starts");
+        self.backing.locate(start, end - start).map(|_| (start, end - start))
     }
 
     /// Copies the bytes from `offset` on into `values`.

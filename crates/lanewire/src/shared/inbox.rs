@@ -10,7 +10,7 @@ use foldhash::HashMap;
 use super::{Pending, SharedWorker, lock::lock, state::LockedState, waiting::WaitKey};
 use crate::{
     api::{MessageQueue, ReplyToken},
-    error::{Error, Result},
+    error::{Error, Result, ensure},
     memory::{Element, Held, Payload, Source, bytes_of},
     message::Endpoint,
     protocol::{BufferOwner, Permit},
@@ -78,11 +78,10 @@ impl Inboxes {
 impl LockedState {
     fn open_inbox(&mut self, id: u16) -> Result<()> {
         let (worker, arrivals) = (self.lifecycle.open_worker()?, self.inboxes.arrivals.clone());
-        if self.inboxes.queues.contains_key(&id) {
-            return Err(Error::invalid(format!(
-                "handler {id} has an inbox already; tasks can share that one"
-            )));
-        }
+        ensure!(
+            !self.inboxes.queues.contains_key(&id),
+            "handler {id} has an inbox already; tasks can share that one"
+        );
         self.inboxes.queues.insert(id, MessageQueue::new());
         worker.on_message(id, move |message| {
             let permit = message.permit(2 * size_of::<InboxMessage>());
