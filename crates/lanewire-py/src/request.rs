@@ -68,19 +68,13 @@ pub fn run<B: Send + 'static>(
     }
 }
 
-/// As [`run`], for a wait until `peer` is connected. It starts without the GIL, as resolving a name may block.
-pub fn run_connecting(
-    worker: &Bound<'_, Worker>,
-    mode: CallMode,
-    (peer, timeout): (&str, Option<f64>),
-    finish: impl Finish<()>,
-    start: impl FnOnce(&mut lanewire::Worker) -> lanewire::Request<()> + Send,
-) -> CallResult {
-    let (py, shared, timeout) = (worker.py(), &worker.get().shared, arguments::timeout(timeout)?);
+/// As [`run`], for a dial. It starts without the GIL, as resolving a name may block.
+pub fn dial(worker: &Bound<'_, Worker>, mode: CallMode, host: &str, timeout: Option<Duration>) -> CallResult {
+    let (py, shared) = (worker.py(), &worker.get().shared);
     let add = |state: &mut State| {
         let (worker, table) = state.parts()?;
-        let request = start(worker);
-        let id = table.add(worker, request, finish);
+        let request = worker.start_dial(host, timeout);
+        let id = table.add(worker, request, crate::outcome::endpoint);
         Ok((id, table.has_ended(id)))
     };
     let (id, has_ended) = py.detach(|| shared.with_state_detached(add))?;
@@ -89,9 +83,7 @@ pub fn run_connecting(
     if has_ended && matches!(request.resolve(py)?, Err(CallError::Library(error)) if error.peer().is_none()) {
         return request.result(py);
     }
-    let Some(time) = timeout else { return request.finish_call(py, mode) };
-    let text = || format!("{peer} did not answer within {time:?}");
-    request.block(py, timeout)?.ok_or_else(|| CallError::new(ErrorKind::TimedOut, text()))
+    request.finish_call(py, mode)
 }
 
 /// Waits until one of the operations has ended, and returns its index. Message and signal handlers run meanwhile.

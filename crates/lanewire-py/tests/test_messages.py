@@ -232,7 +232,7 @@ def test_start_dial_raises_for_its_argument_and_its_request_for_the_peer(context
 def test_a_dial_that_is_not_answered_times_out(context):
     with socket.create_server(("127.0.0.1", 0)) as silent, context.worker() as client:
         where = f"127.0.0.1:{silent.getsockname()[1]}"
-        with pytest.raises(TimeoutError, match=f"{where} did not answer within 20ms"):
+        with pytest.raises(TimeoutError, match=f"within 20ms; the server at {where}"):
             client.dial(where, timeout=0.02)
 
 

@@ -32,11 +32,11 @@ fn check_bits(bytes: [u8; 8]) {
 
 /// A target checks only a part's extent against its key, so no run may lie beyond that.
 pub(crate) fn check_shape(bytes: &[u8]) {
-    let Ok(spread) = TargetLayout::decode(bytes.into()) else { return };
-    let again = TargetLayout::decode(TargetLayout::new(spread.parts.clone()).unwrap().encoded).unwrap();
-    assert_eq!((&again.parts, again.len), (&spread.parts, spread.len));
-    assert!(spread.runs() <= spread.len + spread.parts.len().min(usize::MAX - spread.len));
-    for (_, layout) in &spread.parts {
+    let Ok(shape) = TargetLayout::decode(bytes.into()) else { return };
+    let again = TargetLayout::decode(TargetLayout::new(shape.parts.clone()).unwrap().encoded).unwrap();
+    assert_eq!((&again.parts, again.len), (&shape.parts, shape.len));
+    assert!(shape.runs() <= shape.len + shape.parts.len().min(usize::MAX - shape.len));
+    for (_, layout) in &shape.parts {
         let (Some(shape), len) = (&layout.shape, layout.len().min(64)) else { continue };
         for from in [0, (layout.len() - len) / 2, layout.len() - len] {
             let mut visited = 0;

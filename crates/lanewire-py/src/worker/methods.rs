@@ -21,7 +21,7 @@ use crate::{
     outcome::{self, Ended},
     plan::Plan,
     region::{Counter, Remote},
-    request::{self, CallMode, CallResult, Request, run, run_connecting},
+    request::{self, CallMode, CallResult, Request, run},
     stats,
     values::{Address, Endpoint, Status},
 };
@@ -34,18 +34,6 @@ methods! {
         fn connect(&self, address: &Bound<'_, PyAny>) -> Result<Endpoint> {
             let read = Address::read(address)?;
             self.with(address.py(), |worker| worker.connect(&read)).map(Endpoint)
-        }
-
-        /// Connects an endpoint now, and waits until wireup has ended.
-        #[pyo3(signature = (peer, *, timeout=None))]
-        fn wait_connected(slf: &Bound<'_, Self>, peer: &Endpoint, timeout: Option<f64>) -> CallResult {
-            let start = |worker: &mut lanewire::Worker| worker.start_wait_connected(peer.0, None);
-            run_connecting(slf, CallMode::Block, ("the peer", timeout), outcome::nothing, start)
-        }
-
-        /// Starts a `wait_connected`, and gives its request.
-        fn start_wait_connected(slf: &Bound<'_, Self>, peer: &Endpoint) -> CallResult {
-            run(slf, CallMode::Start, outcome::nothing, |worker| worker.start_wait_connected(peer.0, None))
         }
 
         /// Opens a port for clients at "host:port", and gives the port. Port 0 takes any free one. It needs a secret.
@@ -67,54 +55,9 @@ methods! {
             Ok(())
         }
 
-        /// Connects to a listener at "host:port", and gives its endpoint. Both sides need the same secret.
-        #[pyo3(signature = (host_and_port, *, timeout=None))]
-        fn dial(slf: &Bound<'_, Self>, host_and_port: &str, timeout: Option<f64>) -> CallResult {
-            let start = |worker: &mut lanewire::Worker| worker.start_dial(host_and_port, None);
-            run_connecting(slf, CallMode::Block, (host_and_port, timeout), outcome::endpoint, start)
-        }
-
-        /// Resolves the name, starts a `dial`, and gives its request.
-        fn start_dial(slf: &Bound<'_, Self>, host_and_port: &str) -> CallResult {
-            let start = |worker: &mut lanewire::Worker| worker.start_dial(host_and_port, None);
-            run_connecting(slf, CallMode::Start, (host_and_port, None), outcome::endpoint, start)
-        }
-
-        /// Waits for the next client, and gives its endpoint. Clients' messages also arrive without this.
-        #[pyo3(signature = (*, timeout=None))]
-        fn accept(slf: &Bound<'_, Self>, timeout: Option<f64>) -> CallResult {
-            let timeout = arguments::timeout(timeout)?;
-            run(slf, CallMode::Block, outcome::endpoint, |worker| worker.start_accept(timeout))
-        }
-
-        /// Starts an `accept`, and gives its request.
-        fn start_accept(slf: &Bound<'_, Self>) -> CallResult {
-            run(slf, CallMode::Start, outcome::endpoint, |worker| worker.start_accept(None))
-        }
-
         /// Delivers what was sent to a peer, closes the connection and releases the endpoint.
         fn disconnect(slf: &Bound<'_, Self>, peer: &Endpoint) -> CallResult {
             run(slf, CallMode::Block, outcome::nothing, |worker| worker.start_disconnect(peer.0))
-        }
-
-        /// Waits until a matching message has come, and gives its status without receiving it.
-        #[pyo3(signature = (tag, *, source=None, mask=None, channel=0, timeout=None))]
-        fn probe(
-            slf: &Bound<'_, Self>, tag: Option<u64>, source: Option<&Endpoint>, mask: Option<u64>,
-            channel: u16, timeout: Option<f64>,
-        ) -> CallResult {
-            let filter = filter(tag, source, mask, channel, timeout)?;
-            run(slf, CallMode::Block, outcome::status, |worker| worker.start_probe(filter))
-        }
-
-        /// Starts a `probe`, and gives its request.
-        #[pyo3(signature = (tag, *, source=None, mask=None, channel=0))]
-        fn start_probe(
-            slf: &Bound<'_, Self>, tag: Option<u64>, source: Option<&Endpoint>, mask: Option<u64>,
-            channel: u16,
-        ) -> CallResult {
-            let filter = filter(tag, source, mask, channel, None)?;
-            run(slf, CallMode::Start, outcome::status, |worker| worker.start_probe(filter))
         }
 
         /// As `probe`, but gives None instead of waiting.
@@ -126,26 +69,6 @@ methods! {
             let filter = filter(tag, source, mask, channel, None)?;
             let status = slf.get().with(slf.py(), |worker| worker.try_probe(filter))?;
             run_handlers(slf).map(|()| status.map(Status))
-        }
-
-        /// As `probe`, but sets the message aside and gives its `Claim`, so that no other thread or task receives it.
-        #[pyo3(signature = (tag, *, source=None, mask=None, channel=0, timeout=None))]
-        fn claim(
-            slf: &Bound<'_, Self>, tag: Option<u64>, source: Option<&Endpoint>, mask: Option<u64>,
-            channel: u16, timeout: Option<f64>,
-        ) -> CallResult {
-            let filter = filter(tag, source, mask, channel, timeout)?;
-            run(slf, CallMode::Block, outcome::claim, |worker| worker.start_claim(filter))
-        }
-
-        /// Starts a `claim`, and gives its request.
-        #[pyo3(signature = (tag, *, source=None, mask=None, channel=0))]
-        fn start_claim(
-            slf: &Bound<'_, Self>, tag: Option<u64>, source: Option<&Endpoint>, mask: Option<u64>,
-            channel: u16,
-        ) -> CallResult {
-            let filter = filter(tag, source, mask, channel, None)?;
-            run(slf, CallMode::Start, outcome::claim, |worker| worker.start_claim(filter))
         }
 
         /// As `claim`, but gives None instead of waiting.
@@ -282,6 +205,46 @@ methods! {
         fn address(&self) -> Address = Address(self.address.clone());
         /// The context that made this worker.
         fn context(&self) -> &Py<Context> = &self.context;
+    }
+
+    /// Connects an endpoint now, and waits until wireup has ended.
+    #[pyo3(signature = (peer, *, timeout=None))]
+    fn wait_connected, start_wait_connected(slf: &Bound<'_, Self>, peer: &Endpoint, timeout: Option<f64>) = |mode| {
+        let timeout = arguments::timeout(timeout)?;
+        run(slf, mode, outcome::nothing, |worker| worker.start_wait_connected(peer.0, timeout))
+    }
+
+    /// Connects to a listener at "host:port", and gives its endpoint. Both sides need the same secret.
+    #[pyo3(signature = (host_and_port, *, timeout=None))]
+    fn dial, start_dial(slf: &Bound<'_, Self>, host_and_port: &str, timeout: Option<f64>) = |mode| {
+        request::dial(slf, mode, host_and_port, arguments::timeout(timeout)?)
+    }
+
+    /// Waits for the next client, and gives its endpoint. Clients' messages also arrive without this.
+    #[pyo3(signature = (*, timeout=None))]
+    fn accept, start_accept(slf: &Bound<'_, Self>, timeout: Option<f64>) = |mode| {
+        let timeout = arguments::timeout(timeout)?;
+        run(slf, mode, outcome::endpoint, |worker| worker.start_accept(timeout))
+    }
+
+    /// Waits until a matching message has come, and gives its status without receiving it.
+    #[pyo3(signature = (tag, *, source=None, mask=None, channel=0, timeout=None))]
+    fn probe, start_probe(
+        slf: &Bound<'_, Self>, tag: Option<u64>, source: Option<&Endpoint>, mask: Option<u64>, channel: u16,
+        timeout: Option<f64>,
+    ) = |mode| {
+        let filter = filter(tag, source, mask, channel, timeout)?;
+        run(slf, mode, outcome::status, |worker| worker.start_probe(filter))
+    }
+
+    /// As `probe`, but sets the message aside and gives its `Claim`, so that no other thread or task receives it.
+    #[pyo3(signature = (tag, *, source=None, mask=None, channel=0, timeout=None))]
+    fn claim, start_claim(
+        slf: &Bound<'_, Self>, tag: Option<u64>, source: Option<&Endpoint>, mask: Option<u64>, channel: u16,
+        timeout: Option<f64>,
+    ) = |mode| {
+        let filter = filter(tag, source, mask, channel, timeout)?;
+        run(slf, mode, outcome::claim, |worker| worker.start_claim(filter))
     }
 
     /// Sends a tagged message, and returns when `buffer` may be changed again.

@@ -71,28 +71,18 @@ impl Worker {
     /// Sends a short message without a request, which is usually possible. Returns false if it needs one.
     #[inline]
     fn send_or_copy(&self, py: Python<'_>, peer: Endpoint, envelope: Envelope, bytes: &[u8]) -> Result<bool> {
-        let send = |state: &mut State, bytes: &[u8]| {
-            let worker = state.worker()?;
-            if worker.raw().send_now(peer, envelope, bytes) {
-                return Ok(true);
-            }
-            // Until the peer has been reached, a copy would report a success that may never come.
-            if bytes.len() > MAX_COPIED_SEND || !worker.is_connected(peer)? {
-                return Ok(false);
-            }
-            // Credit may have arrived. A program that only sends makes no other progress, and would never see it.
-            worker.progress()?;
-            Ok(worker.try_send(peer, envelope, bytes)? == Flow::Accepted)
-        };
-        let is_sent = match self.shared.try_state()? {
-            Some(mut state) => send(&mut state, bytes),
-            None if bytes.len() > MAX_COPIED_SEND => Ok(false),
-            None => {
-                // Waiting for the lock releases the GIL, and another thread could then free the bytes.
-                let copy = bytes.to_vec();
-                self.shared.with_state(py, |state| send(state, &copy))
-            }
-        };
+        let send_now = |state: &mut State| state.worker().map(|it| it.raw().send_now(peer, envelope, bytes));
+        let mut is_sent = self.shared.try_state()?.map_or(Ok(false), |mut state| send_now(&mut state));
+        if matches!(is_sent, Ok(false)) && bytes.len() <= MAX_COPIED_SEND {
+            // Waiting for the lock releases the GIL, and progress may run Python code. Either could free the bytes.
+            let copy = bytes.to_vec();
+            is_sent = self.with(py, |worker| {
+                // Credit may have arrived. A program that only sends makes no other progress, and would never see it.
+                worker.progress()?;
+                // Until the peer has been reached, a copy would report a success that may never come.
+                Ok(worker.is_connected(peer)? && worker.try_send(peer, envelope, &copy)? == Flow::Accepted)
+            });
+        }
         release_dropped(py);
         is_sent
     }

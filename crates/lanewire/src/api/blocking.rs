@@ -22,14 +22,14 @@ impl EngineGuard<'_> {
 
     #[inline(never)]
     fn recv_slowly(&mut self, filter: &Filter, bytes: &mut [u8]) -> Result<()> {
-        self.take_owed_turn();
+        self.take_due_turn();
         if let Some(status) = self.engine.receive_now::<false>(&filter.pattern, bytes, 0) {
             self.owner_state.status = status;
             return Ok(());
         }
         // SAFETY: the operation ends before the borrow does.
         let sink = Sink::Span(unsafe { Span::new(bytes.as_mut_ptr(), bytes.len()) });
-        let op = self.engine.start_receive(&filter.pattern, sink, filter.timeout);
+        let op = self.engine.start_receive(&filter, sink);
         self.finish_borrowed(op).map(|status| self.owner_state.status = status)
     }
 
@@ -61,7 +61,7 @@ impl EngineGuard<'_> {
     ) -> Result<Option<T>> {
         /// A limit on turns is not enough: when handlers are busy, each turn takes a whole time slice.
         const MAX_PROBE_TIME: Duration = Duration::from_millis(5);
-        self.take_owed_turn();
+        self.take_due_turn();
         let mut start = None;
         for turns in 0..1024 {
             match probe(&mut self.engine, &filter.pattern)? {
@@ -141,7 +141,7 @@ impl Worker {
     /// Waits for a message of any length, and returns it in a buffer that the library allocates.
     pub fn recv_payload(&mut self, filter: impl Into<Filter>) -> Result<(Status, Payload)> {
         let (filter, mut guard) = (filter.into(), self.enter()?);
-        let op = guard.engine.start_receive(&filter.pattern, Sink::Allocate, filter.timeout);
+        let op = guard.engine.start_receive(&filter, Sink::Allocate);
         guard.finish_payload(op)
     }
 

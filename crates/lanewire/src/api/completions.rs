@@ -73,7 +73,7 @@ impl CompletionQueue<'_> {
     #[inline]
     pub fn poll(&mut self) -> Result<Option<u64>> {
         let mut guard = self.enter()?;
-        guard.take_owed_turn();
+        guard.take_due_turn();
         Ok(guard.engine.core.ops.take_ended().or_else(|| {
             guard.poll();
             guard.engine.core.ops.take_ended()

@@ -117,8 +117,8 @@ impl EngineGuard<'_> {
     /// At the start of a wait, takes a turn if the engine asks for one. A program whose waits all complete at
     /// once would otherwise never run its handlers.
     #[cfg_attr(not(debug_assertions), inline(always))]
-    pub fn take_owed_turn(&mut self) {
-        if self.engine.owes_turn() {
+    pub fn take_due_turn(&mut self) {
+        if self.engine.is_turn_due() {
             self.take_extra_turn();
         }
     }
@@ -126,7 +126,7 @@ impl EngineGuard<'_> {
     #[cold]
     #[inline(never)]
     fn take_extra_turn(&mut self) {
-        self.engine.begin_owed_turn();
+        self.engine.begin_due_turn();
         // A shared worker has a driver to take its turns.
         if !self.owner_state.is_shared() {
             self.progress();
@@ -175,7 +175,7 @@ impl EngineGuard<'_> {
         timeout: Option<Duration>,
         check: impl FnMut(&mut Engine, WaitPhase) -> Option<T>,
     ) -> Option<T> {
-        self.take_owed_turn();
+        self.take_due_turn();
         self.take_turns_until(timeout, check)
     }
 
@@ -306,9 +306,9 @@ impl EngineGuard<'_> {
     #[cfg_attr(not(debug_assertions), inline(always))]
     #[allow(unsafe_code)]
     pub fn run_task(&mut self, task: &mut impl Task, timeout: Option<Duration>) -> Result<()> {
-        // The owed turn comes second, as a callback that panics in it must not leave the task unstarted.
+        // The due turn comes second, as a callback that panics in it must not leave the task unstarted.
         if let Some(result) = self.engine.guarded(|engine| task.advance(engine, true)) {
-            self.take_owed_turn();
+            self.take_due_turn();
             return result.map(drop);
         }
         // SAFETY: the operation ends before the borrow does.

@@ -54,7 +54,7 @@ impl Worker {
         // SAFETY: the operation ends before the borrow does.
         let (filter, sink) = (filter.into(), unsafe { target_of(&mut buffer) }.select(layout)?);
         let mut guard = self.enter()?;
-        let op = guard.engine.start_receive(&filter.pattern, Sink::Span(sink), filter.timeout);
+        let op = guard.engine.start_receive(&filter, Sink::Span(sink));
         guard.finish_borrowed(op)
     }
 
@@ -90,7 +90,7 @@ impl Worker {
         Request::try_start(self.enter(), buffer, |guard, buffer| {
             // SAFETY: the request keeps the buffer in place.
             let sink = Sink::Span(unsafe { target_of(buffer) }.select(layout)?);
-            Ok(guard.engine.start_receive(&filter.pattern, sink, filter.timeout))
+            Ok(guard.engine.start_receive(&filter, sink))
         })
     }
 }
@@ -132,9 +132,7 @@ impl Worker {
     ) -> Request<B> {
         // SAFETY: the request keeps the owner, and the caller vouches for the rest.
         let (filter, sink) = (filter.into(), Sink::Span(unsafe { Span::laid_out(base, layout) }));
-        Request::start(self.enter(), owner, None, |guard, _| {
-            guard.engine.start_receive(&filter.pattern, sink, filter.timeout)
-        })
+        Request::start(self.enter(), owner, None, |guard, _| guard.engine.start_receive(&filter, sink))
     }
 
     /// As [`start_put`](Self::start_put), from a layout whose offsets are relative to `base`. `remote` must

@@ -101,7 +101,7 @@ impl Worker {
             |guard, buffer| {
                 // SAFETY: the request keeps the buffer in place.
                 let sink = Sink::Span(unsafe { target_of(buffer) });
-                guard.engine.start_receive(&filter.pattern, sink, filter.timeout)
+                guard.engine.start_receive(&filter, sink)
             },
         )
     }
@@ -124,7 +124,7 @@ impl Worker {
             let spare = buffer.spare_capacity_mut();
             // SAFETY: the request keeps the buffer in place, and a target need not be initialised.
             let sink = Sink::Span(unsafe { Span::new(spare.as_mut_ptr().cast(), size_of_val(spare)) });
-            guard.engine.start_receive(&filter.pattern, sink, filter.timeout)
+            guard.engine.start_receive(&filter, sink)
         })
     }
 
@@ -132,7 +132,7 @@ impl Worker {
     pub fn start_recv_payload(&mut self, filter: impl Into<Filter>) -> Request<Payload> {
         let filter = filter.into();
         Request::start(self.enter(), Payload::default(), Some(finish_payload), |guard, _| {
-            guard.engine.start_receive(&filter.pattern, Sink::Allocate, filter.timeout)
+            guard.engine.start_receive(&filter, Sink::Allocate)
         })
     }
 

@@ -8,7 +8,7 @@ use crate::{
     error::{Error, Result},
     memory::{Number, Operation, Span},
     message::{Endpoint, Envelope, Filter},
-    protocol::{PlanStep, Program, Sequence, Task, TaskBody},
+    protocol::{Engine, OpId, Program, Sink, Task, TaskBody},
     redaction::impl_debug,
     region::Remote,
     wire::access::Action,
@@ -60,7 +60,7 @@ impl Plan {
 
     /// Adds a queue.
     pub fn queue(&mut self) -> Queue<'_> {
-        self.0.program.queues.push(Sequence::default());
+        self.0.program.add_queue();
         Queue(&mut self.0)
     }
 
@@ -80,21 +80,29 @@ impl Queue<'_> {
         span.unwrap_or(Span::EMPTY)
     }
 
-    fn add(&mut self, step: PlanStep) -> &mut Self {
-        self.0.program.queues.last_mut().expect("a queue was added with this handle").steps.push(step);
+    fn add(&mut self, step: impl Fn(&mut Engine, u64) -> OpId + Send + 'static) -> &mut Self {
+        self.0.program.add_step(step);
         self
+    }
+
+    fn add_put(&mut self, remote: Remote, action: Action, from: Part) -> &mut Self {
+        let source = self.keep(from);
+        self.add(move |engine, _| engine.start_put(&remote, action, source.clone(), true))
+    }
+
+    fn add_get(&mut self, remote: Remote, action: Action, operands: Option<Part>, into: Part) -> &mut Self {
+        let (operands, sink) = (operands.map_or(Span::EMPTY, |part| self.keep(part)), self.keep(into));
+        self.add(move |engine, _| engine.start_get(&remote, action, operands.clone(), sink.clone(), true))
     }
 
     /// Adds a put.
     pub fn put(&mut self, remote: Remote, from: Part) -> &mut Self {
-        let source = self.keep(from);
-        self.add(PlanStep::Put { remote, action: Action::Copy, source })
+        self.add_put(remote, Action::Copy, from)
     }
 
     /// Adds a get.
     pub fn get(&mut self, remote: Remote, into: Part) -> &mut Self {
-        let sink = self.keep(into);
-        self.add(PlanStep::Get { remote, action: Action::Copy, operands: Span::EMPTY, sink })
+        self.add_get(remote, Action::Copy, None, into)
     }
 
     /// Adds an accumulate of numbers of type `T`.
@@ -104,8 +112,7 @@ impl Queue<'_> {
         operation: Operation,
         operands: Part,
     ) -> &mut Self {
-        let source = self.keep(operands);
-        self.add(PlanStep::Put { remote, action: Action::Combine(operation, T::TYPE), source })
+        self.add_put(remote, Action::Combine(operation, T::TYPE), operands)
     }
 
     /// Adds a fetching atomic on up to 8 KiB of numbers of type `T`.
@@ -116,26 +123,24 @@ impl Queue<'_> {
         operands: Part,
         results: Part,
     ) -> &mut Self {
-        let (operands, sink) = (self.keep(operands), self.keep(results));
-        self.add(PlanStep::Get { remote, action: Action::Combine(operation, T::TYPE), operands, sink })
+        self.add_get(remote, Action::Combine(operation, T::TYPE), Some(operands), results)
     }
 
     /// Adds a compare-and-swap. The operands are all the expected values, and then all the new ones.
     pub fn compare_swap<T: Number>(&mut self, remote: Remote, operands: Part, results: Part) -> &mut Self {
-        let (operands, sink) = (self.keep(operands), self.keep(results));
-        self.add(PlanStep::Get { remote, action: Action::CompareSwap(T::TYPE), operands, sink })
+        self.add_get(remote, Action::CompareSwap(T::TYPE), Some(operands), results)
     }
 
     /// Adds a tagged send.
     pub fn send(&mut self, to: Endpoint, envelope: impl Into<Envelope>, from: Part) -> &mut Self {
-        let source = self.keep(from);
-        self.add(PlanStep::Send { to, envelope: envelope.into(), source })
+        let (envelope, source) = (envelope.into(), self.keep(from));
+        self.add(move |engine, _| engine.start_tagged(to, &envelope, source.clone()))
     }
 
     /// Adds a tagged receive.
     pub fn recv(&mut self, filter: impl Into<Filter>, into: Part) -> &mut Self {
-        let sink = self.keep(into);
-        self.add(PlanStep::Receive { filter: filter.into(), sink })
+        let (filter, sink) = (filter.into(), self.keep(into));
+        self.add(move |engine, _| engine.start_receive(&filter, Sink::Span(sink.clone())))
     }
 
     /// Adds a wait until a counter has reached a value.
@@ -149,17 +154,16 @@ impl Queue<'_> {
         self.add_wait(counter, until.into(), true)
     }
 
-    fn add_wait(
-        &mut self,
-        counter: &Counter,
-        Until { value, from, timeout }: Until,
-        grows: bool,
-    ) -> &mut Self {
-        self.add(PlanStep::Wait { view: counter.local_counter.view(), value, grows, from, timeout })
+    /// With `grows`, the n-th run waits for n times the value.
+    fn add_wait(&mut self, counter: &Counter, until: Until, grows: bool) -> &mut Self {
+        let (view, Until { value, from, timeout }) = (counter.local_counter.view(), until);
+        self.add(move |engine, run| {
+            engine.start_watch(&view, value.saturating_mul(if grows { run } else { 1 }), from, timeout)
+        })
     }
 }
 
-impl_debug!(Plan, |self| { queues: self.0.program.queues.len(), .. });
+impl_debug!(Plan, |self| { .. });
 
 impl_debug!(Queue<'_>, |self| { .. });
 

@@ -91,28 +91,11 @@ impl EngineGuard<'_> {
 }
 
 /// # Safety
-/// As for [`Span::new`], for each piece.
-#[inline]
-unsafe fn source_of(pieces: &[(*const u8, usize)]) -> Result<Span> {
-    // SAFETY: the caller vouches for the bytes.
-    unsafe {
-        match *pieces {
-            [(start, len)] => Ok(Span::new(start, len)),
-            _ => Span::of_pieces(pieces.iter().copied()),
-        }
-    }
-}
-
-/// # Safety
 /// As for [`Raw::recv`], for each piece.
+#[inline]
 unsafe fn target_of(pieces: &[(*mut u8, usize)]) -> Result<Span> {
     // SAFETY: the caller vouches for the bytes.
-    unsafe {
-        match *pieces {
-            [(start, len)] => Ok(Span::new(start, len)),
-            _ => Span::of_pieces(pieces.iter().map(|&(start, len)| (start.cast_const(), len))),
-        }
-    }
+    unsafe { Span::of_pieces(pieces.iter().map(|&(start, len)| (start.cast_const(), len))) }
 }
 
 impl Raw<'_> {
@@ -129,7 +112,7 @@ impl Raw<'_> {
     #[inline(always)]
     fn recv_span(&mut self, filter: &Filter, target: Span, token: u64) -> Result<Started> {
         let mut guard = self.0.enter()?;
-        let op = guard.engine.start_receive(&filter.pattern, Sink::Span(target), filter.timeout);
+        let op = guard.engine.start_receive(&filter, Sink::Span(target));
         guard.started(op, token)
     }
 
@@ -268,7 +251,7 @@ impl Raw<'_> {
         if !guard.engine.core.ops.has_finished() {
             guard.progress();
         } else {
-            guard.take_owed_turn();
+            guard.take_due_turn();
         }
         Ok(guard.engine.core.ops.take_finished().map(|(token, result)| Completion { token, result }))
     }
@@ -334,7 +317,7 @@ impl Raw<'_> {
         token: u64,
     ) -> Result<Started> {
         // SAFETY: the caller vouches for the pieces.
-        self.put_span(remote, Action::Copy, unsafe { source_of(pieces) }?, token)
+        self.put_span(remote, Action::Copy, unsafe { Span::of_pieces(pieces.iter().copied()) }?, token)
     }
 
     /// Starts a get.
@@ -363,7 +346,12 @@ impl Raw<'_> {
         token: u64,
     ) -> Result<Started> {
         // SAFETY: the caller vouches for the pieces.
-        self.put_span(remote, Action::Combine(operation, number), unsafe { source_of(operands) }?, token)
+        self.put_span(
+            remote,
+            Action::Combine(operation, number),
+            unsafe { Span::of_pieces(operands.iter().copied()) }?,
+            token,
+        )
     }
 
     /// Starts a fetching atomic on up to 8 KiB of numbers. `Keep` also needs operands, for which the result
@@ -380,7 +368,7 @@ impl Raw<'_> {
         token: u64,
     ) -> Result<Started> {
         // SAFETY: the caller vouches for the pieces.
-        let spans = unsafe { (source_of(operands)?, target_of(results)?) };
+        let spans = unsafe { (Span::of_pieces(operands.iter().copied())?, target_of(results)?) };
         self.get_span(remote, Action::Combine(operation, number), spans, token)
     }
 
@@ -398,7 +386,7 @@ impl Raw<'_> {
         token: u64,
     ) -> Result<Started> {
         // SAFETY: the caller vouches for the pieces.
-        let spans = unsafe { (source_of(operands)?, target_of(results)?) };
+        let spans = unsafe { (Span::of_pieces(operands.iter().copied())?, target_of(results)?) };
         self.get_span(remote, Action::CompareSwap(number), spans, token)
     }
 

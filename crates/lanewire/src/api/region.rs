@@ -290,7 +290,10 @@ impl Part {
             }
         }
         // SAFETY: the pieces were located in backings that the part holds.
-        Ok(Self { span: unsafe { Span::of_pieces(pieces) }?.in_region(), backings: backings.into() })
+        Ok(Self {
+            span: unsafe { Span::of_pieces(pieces.into_iter()) }?.in_region(),
+            backings: backings.into(),
+        })
     }
 
     /// Its length in bytes.

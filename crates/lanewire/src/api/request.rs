@@ -109,7 +109,7 @@ impl<B: Send + 'static> Request<B> {
             return Some(Box::new(self));
         };
         let notices = guard.engine.core.notices.len();
-        guard.engine.adopt(op, Some(Box::new(pending.stable_box.take())));
+        guard.engine.detach(op, Some(Box::new(pending.stable_box.take())));
         let has_ended = guard.engine.core.notices.len() > notices;
         has_ended.then(|| Box::new(guard.engine.core.notices.pop_back()) as BufferOwner)
     }
@@ -236,7 +236,7 @@ impl Worker {
     #[cfg_attr(not(debug_assertions), inline(always))]
     fn wait_pending<B: Send + 'static>(&mut self, pending: &mut PendingOp<B>) -> Result<Status> {
         let (op, mut guard) = (pending.op, self.enter()?);
-        guard.take_owed_turn();
+        guard.take_due_turn();
         if !guard.engine.is_done(op) {
             guard.wait_out_of_line(op);
         }
@@ -273,7 +273,7 @@ impl Worker {
     pub fn test_briefly<B: Send + 'static>(&mut self, request: &Request<B>) -> bool {
         let Some(op) = request.op(self.owner_state.id) else { return true };
         self.enter().map_or(true, |mut guard| {
-            guard.take_owed_turn();
+            guard.take_due_turn();
             guard.engine.is_done(op) || guard.spin_briefly(op)
         })
     }

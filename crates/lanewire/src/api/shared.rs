@@ -49,7 +49,7 @@ impl Shared {
         all.sort_by_key(|mail| !matches!(mail, Mail::Request(op, _) if engine.core.ops.is_posted(*op)));
         for mail in all {
             match mail {
-                Mail::Request(op, buffer_owner) => engine.adopt(op, Some(buffer_owner)),
+                Mail::Request(op, buffer_owner) => engine.detach(op, Some(buffer_owner)),
                 Mail::DeferredCall(deferred_call) => deferred_call(engine),
             }
         }

@@ -112,7 +112,7 @@ impl Worker {
             wake_fd,
             mail: Mutex::default(),
         });
-        context.service.adopt(id, shared.clone())?;
+        context.service.register(id, shared.clone())?;
         fork::register_object(id, shared.clone());
         os::exit::on_exit(deliver_completed_sends);
         let owner_state = OwnerState {

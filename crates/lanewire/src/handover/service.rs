@@ -90,7 +90,7 @@ impl Service {
         Arc::new(ServiceRequest { is_raised: AtomicBool::new(false), wake_fd: self.state.wake_fd.clone() })
     }
 
-    pub fn adopt(&self, id: u64, target: Arc<dyn ProgressTarget>) -> io::Result<()> {
+    pub fn register(&self, id: u64, target: Arc<dyn ProgressTarget>) -> io::Result<()> {
         let mut targets = self.state.targets();
         self.state.poller.add(target.descriptor(), id, Interest::ReadOnce)?;
         targets.insert(id, (target, Watch::new()));

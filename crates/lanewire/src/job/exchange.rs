@@ -16,7 +16,7 @@ use crate::{
     api::{Region, Request, Worker, target_of},
     error::Result,
     memory::{Element, Layout, Span},
-    protocol::{Engine, OpId, PlanStep, Program, Sequence, Task},
+    protocol::{Engine, OpId, Program, Task},
     wire::{access::Action, collective::CollectiveKind},
 };
 
@@ -106,13 +106,12 @@ impl Exchange {
             // SAFETY: the bytes were located in the region, which the task keeps.
             self.copies
                 .push((unsafe { Span::new(region.backing.locate(offset, len)?, len) }.in_region(), sink));
-            let (view, from) = (landed.view(), remote.peer);
-            let wait = PlanStep::Wait { view, value: due, grows: false, from, timeout: None };
-            for step in [PlanStep::Put { remote: remote.clone(), action: Action::Copy, source }, wait] {
-                let mut queue = Sequence::default();
-                queue.steps.push(step);
-                self.program.queues.push(queue);
-            }
+            let (view, from, remote) = (landed.view(), remote.peer, remote.clone());
+            self.program.add_queue();
+            self.program
+                .add_step(move |engine, _| engine.start_put(&remote, Action::Copy, source.clone(), true));
+            self.program.add_queue();
+            self.program.add_step(move |engine, _| engine.start_watch(&view, due, from, None));
         }
         self.program.rewind();
         Ok(())
@@ -122,9 +121,9 @@ impl Exchange {
 impl CollectiveBody for Exchange {
     fn advance(&mut self, members: &Members, engine: &mut Engine, is_owner: bool) -> Result<Option<usize>> {
         let agreed = members.ledger.get(engine).agreed;
-        let has_landed =
+        let succeeded =
             agreed >= self.id.agreed_to_send && self.program.advance(engine, is_owner).transpose()?.is_some();
-        if !has_landed || agreed < self.id.agreed_to_complete {
+        if !succeeded || agreed < self.id.agreed_to_complete {
             return Ok(None);
         }
         self.copies.iter().for_each(|(slot, sink)| slot.copy_into(0, slot.len(), sink, 0));

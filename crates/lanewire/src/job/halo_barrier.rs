@@ -61,7 +61,7 @@ impl Members {
         if engine.guarded(|engine| barrier.advance(engine, true)).is_none() {
             // SAFETY: the barrier is leaked, so nothing else reaches or frees it until it has ended.
             let op = engine.start_task(unsafe { TaskBody::lent(barrier) }, None);
-            engine.adopt(op, None);
+            engine.detach(op, None);
         }
     }
 }

@@ -18,7 +18,7 @@ use super::{
 use crate::{
     error::{Error, ErrorKind, Result},
     memory::{Source, Span, copy},
-    message::{Envelope, Status},
+    message::{Envelope, Filter, Status},
     protocol::{Engine, OpId, Sink},
 };
 
@@ -194,7 +194,9 @@ impl<C: Fold<T>, T> Runner<C, T> {
         }
         // SAFETY: the slice lies in a buffer, and a script leaves it alone until the next join.
         let sink = Sink::Span(unsafe { Span::new(at, slice.len) });
-        self.workspace.pending.push((engine.start_receive(&pattern, sink, None), slice.len));
+        self.workspace
+            .pending
+            .push((engine.start_receive(&Filter { pattern, timeout: None }, sink), slice.len));
         Ok(())
     }
 }

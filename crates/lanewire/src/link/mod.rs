@@ -42,7 +42,7 @@ use session::{CloseState, Session, State};
 pub use stats::{Drops, LaneChange, LaneStats};
 pub use takeover::{leave_interrupted_lanes, take_back_inlet};
 pub use timers::{Review, Timer, Timers};
-pub use upcalls::{Backlog, Consumed, FrameOutcome, NoHandlers, Protocol, Sink};
+pub use upcalls::{Consumed, FrameOutcome, NoHandlers, Protocol, Sink};
 
 use self::stream::StreamLink;
 use crate::{
@@ -259,27 +259,25 @@ impl Link {
         }
     }
 
-    /// Whether the link would rather send this span from where it lies than copy it.
-    pub fn borrows(&self, span: &Span) -> bool {
-        self.stream().is_some() && span.len() >= WORTH_LENDING && span.has_long_runs()
-    }
-
-    /// Writes a frame whose payload is part of a span that the link [borrows](Self::borrows). The link may read the span
-    /// until the peer has confirmed the transfer, or until [`stop_borrowing`](Self::stop_borrowing).
+    /// Writes a frame whose payload is part of a span, and says whether there was room. The link may read the span until
+    /// the peer has confirmed the transfer, or until [`stop_borrowing`](Self::stop_borrowing). `None` if it would rather
+    /// copy the payload.
     pub fn lend(
         &mut self,
         head: Head,
         words: &[u64],
         span: &Span,
         part: Range<usize>,
-        transfer: u64,
-    ) -> bool {
-        let Some(stream) = self.stream_mut().filter(|stream| stream.writer.has_room(head)) else {
-            return false;
-        };
-        stream.writer.outbox.append(head.sized(words.len(), part.len()).0, words, Source::of(&[]));
-        stream.writer.outbox.lend(span, part.start, part.len(), transfer);
-        true
+        id: u64,
+    ) -> Option<bool> {
+        let writer =
+            &mut self.stream_mut().filter(|_| span.len() >= WORTH_LENDING && span.has_long_runs())?.writer;
+        let has_room = writer.has_room(head);
+        if has_room {
+            writer.outbox.append(head.sized(words.len(), part.len()).0, words, Source::of(&[]));
+            writer.outbox.lend(span, part.start, part.len(), id);
+        }
+        Some(has_room)
     }
 
     /// Makes the link let go of a transfer's buffer. It copies what it may still need.

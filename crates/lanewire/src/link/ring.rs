@@ -83,7 +83,7 @@ fn read<H, P: Protocol + Sink<H>>(protocol: &mut P, slot: usize, handlers: &mut 
         }
         // While the peer has messages whose handlers are about to run, the ring is the better place for more.
         if !take_frame(protocol, source, ring, oldest, handlers, may_wait)
-            || (lazy_since.is_some() && protocol.backlog(slot).is_due)
+            || (lazy_since.is_some() && protocol.is_inbox_ready(slot))
         {
             break;
         }

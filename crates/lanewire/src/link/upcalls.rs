@@ -68,8 +68,11 @@ pub trait Protocol: Sink<NoHandlers> {
     /// Tells the peer that all before `position` has been read.
     fn acknowledge(&mut self, slot: usize, position: u64);
 
-    /// How many of a peer's active messages wait for their handlers. Links read less, or more, accordingly.
-    fn backlog(&self, slot: usize) -> Backlog;
+    /// Whether some of a peer's active messages are ready for their handlers. Its ring is then left unread.
+    fn is_inbox_ready(&self, slot: usize) -> bool;
+
+    /// Whether many of a peer's active messages wait for their handlers. Its connection is then read to the end.
+    fn is_inbox_long(&self, slot: usize) -> bool;
 
     /// Whether any peer's active messages are ready for their handlers.
     fn has_handlers_due(&self) -> bool;
@@ -112,13 +115,6 @@ pub enum FrameOutcome {
     Left,
     /// Taken, and nothing may follow it.
     Last,
-}
-
-#[derive(Clone, Copy)]
-pub struct Backlog {
-    /// Whether some are ready to run.
-    pub is_due: bool,
-    pub is_long: bool,
 }
 
 /// Messages that were consumed as they arrived. They never took memory, so they are accounted for together.

@@ -71,8 +71,13 @@ impl Span {
 
     /// # Safety
     /// As for [`Span::new`], for each piece.
-    pub unsafe fn of_pieces(pieces: impl IntoIterator<Item = (*const u8, usize)>) -> Result<Self> {
-        let layout = Layout::blocks(pieces.into_iter().map(|(start, len)| (start.expose_provenance(), len)))?;
+    #[inline]
+    pub unsafe fn of_pieces(mut pieces: impl ExactSizeIterator<Item = (*const u8, usize)>) -> Result<Self> {
+        if let Some((start, len)) = (pieces.len() == 1).then(|| pieces.next()).flatten() {
+            // SAFETY: the caller promises the same.
+            return Ok(unsafe { Self::new(start, len) });
+        }
+        let layout = Layout::blocks(pieces.map(|(start, len)| (start.expose_provenance(), len)))?;
         // The offsets are the pieces' addresses. A pointer derived from null could reach none of them.
         let base = ptr::with_exposed_provenance_mut(layout.offset);
         Ok(Self { base, len: layout.len(), shape: layout.shape, kind: MemoryKind::Private })

@@ -23,9 +23,7 @@ mod tagged;
 pub use active::{ActivePayload, BufferChoice, Permit};
 #[cfg(feature = "fake-link")]
 pub use engine::fuzzing;
-pub use engine::{
-    Delivery, Engine, Exit, GroupListener, Host, PlanStep, Program, Sequence, Stats, Task, TaskBody,
-};
+pub use engine::{Delivery, Engine, Exit, GroupListener, Host, Program, Stats, Task, TaskBody};
 pub use ops::{BufferOwner, Condition, Notice, OpId};
 pub use rma::{get_mapped, locate_mapped, put_mapped};
 pub use send::LARGE;

@@ -324,11 +324,11 @@ impl Inbound {
         Ok(())
     }
 
-    pub fn on_rdma_read_end(&mut self, core: &mut Core, id: u64, has_landed: bool) -> Option<Ended> {
+    pub fn on_rdma_read_end(&mut self, core: &mut Core, id: u64, succeeded: bool) -> Option<Ended> {
         let transfer = self.transfers.get_mut(&id).filter(|transfer| transfer.is_read_by_rdma)?;
         transfer.is_read_by_rdma = false;
-        core.send_control(self.slot, if has_landed { Kind::Done } else { Kind::Resend }, [id, 0]);
-        has_landed.then_some(())?;
+        core.send_control(self.slot, if succeeded { Kind::Done } else { Kind::Resend }, [id, 0]);
+        succeeded.then_some(())?;
         // SAFETY: the local RDMA completion has reported every byte as written.
         unsafe { transfer.buffer.advance(transfer.wanted) };
         self.finish(core, id)

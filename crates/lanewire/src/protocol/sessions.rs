@@ -7,7 +7,10 @@ use std::{
 
 use foldhash::HashMap;
 
-use super::{core::Core, peer::PerPeer};
+use super::{
+    core::Core,
+    peer::{PerPeer, set_slot},
+};
 use crate::{
     error::{Error, ErrorKind, Result},
     link::{Incoming, LaneStats},
@@ -48,7 +51,7 @@ struct Record {
 
 impl Sessions {
     pub fn add_peer(&mut self, slot: usize) {
-        self.records.set(slot, Record::default());
+        set_slot(&mut self.records, slot, Record::default());
     }
 
     pub fn add_client(&mut self, endpoint: Endpoint, session_id: u64) {

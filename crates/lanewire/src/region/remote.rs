@@ -30,7 +30,7 @@ pub struct Remote {
     pub(crate) key: Key,
     pub(crate) offset: usize,
     /// A non-contiguous target. If set, it replaces `key` and `offset`.
-    pub(crate) spread: Option<Arc<TargetLayout>>,
+    pub(crate) shape: Option<Arc<TargetLayout>>,
     pub(crate) local: Option<Layout>,
     pub(crate) counter: Option<(Key, usize)>,
     pub(crate) local_counter: Option<LocalCounter>,
@@ -50,7 +50,7 @@ impl Remote {
             peer,
             key,
             offset,
-            spread: None,
+            shape: None,
             local: None,
             counter: None,
             local_counter: None,
@@ -79,7 +79,7 @@ impl Remote {
 
     fn of_parts(peer: Endpoint, parts: Vec<(Key, Layout)>) -> Result<Self> {
         let parts = parts.into_iter().map(|(key, layout)| (key.to_bits(), layout)).collect();
-        Ok(Self { spread: Some(Arc::new(TargetLayout::new(parts)?)), ..Self::at(peer, Key::default(), 0) })
+        Ok(Self { shape: Some(Arc::new(TargetLayout::new(parts)?)), ..Self::at(peer, Key::default(), 0) })
     }
 
     /// Uses only the bytes of the local buffer that this layout selects.
@@ -123,7 +123,7 @@ impl Remote {
     /// Whether both sides are contiguous, and there is no counter or notice.
     #[inline(always)]
     pub(crate) fn is_plain(&self) -> bool {
-        self.spread.is_none()
+        self.shape.is_none()
             && self.local.is_none()
             && self.counter.is_none()
             && self.local_counter.is_none()
@@ -137,11 +137,11 @@ impl Remote {
             Some(layout) => buffer.select(layout)?,
             None => buffer,
         };
-        match &self.spread {
-            Some(spread) if spread.len != local.len() => Err(Error::invalid(format!(
+        match &self.shape {
+            Some(shape) if shape.len != local.len() => Err(Error::invalid(format!(
                 "the local side has {} bytes, and the remote side {}",
                 local.len(),
-                spread.len
+                shape.len
             ))),
             _ => Ok(local),
         }

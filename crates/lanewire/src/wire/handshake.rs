@@ -193,4 +193,4 @@ pub enum CommitReply {
 }
 
 wire_enum!(CommitReply: 0 => Accepted(position), 1 => Crossed, 2 => Forgotten, 3 => ClosedInOrder,
-    else _ => Err(Malformed("its verdict is unknown")));
+    else _ => Err(Malformed("its answer is unknown")));

@@ -120,7 +120,7 @@ impl Link {
                 round_trip: health.round_trip,
                 largest_datagram,
             };
-            let mut carrier = Box::new(udp::Link { flow: Flow::new(os::now(), &start), port, remote });
+            let mut carrier = Box::new(udp::Connection { flow: Flow::new(os::now(), &start), port, remote });
             if remote.is_some() {
                 carrier.flow.probe();
             }

@@ -239,9 +239,9 @@ impl StreamLink {
             reconnects: lane.totals.reconnects,
             wire_sent: lane.totals.sent,
             wire_received: lane.totals.received,
-            lost_packets: lane.totals.losses + lane.link().map_or(0, |link| link.flow.recovery.losses),
+            lost_packets: lane.totals.losses + lane.udp().map_or(0, |link| link.flow.recovery.losses),
             failures: lane.totals.failures,
-            mtu: lane.link().map(udp::Link::mtu),
+            mtu: lane.udp().map(udp::Connection::mtu),
             ..blank.clone()
         });
         self.verbs.iter().flat_map(|verbs| verbs.lane_stats(blank, reactor)).chain(sockets).collect()

@@ -98,7 +98,7 @@ fn drain_connection<H, P: Protocol + Sink<H>>(
     rail: usize,
     handlers: &mut H,
 ) -> ReadActivity {
-    let mut owes_report = false;
+    let mut must_report = false;
     let activity = with_reader(protocol, slot, handlers, |reading, receivers| {
         let Some(Some(receiver)) = receivers.get_mut(rail) else { return ReadActivity::Nothing };
         let activity = reading.read_connection(rail, receiver);
@@ -107,17 +107,17 @@ fn drain_connection<H, P: Protocol + Sink<H>>(
             && let Some(sender) = stream_at(*protocol, slot).and_then(|(stream, _)| stream.sender(rail))
         {
             sender.queue_report(intake.assembly.position, asks);
-            owes_report = true;
+            must_report = true;
         }
         activity.map_err(|event| protocol.reactor().report(slot, event)).unwrap_or(ReadActivity::Nothing)
     });
-    if owes_report && activity == ReadActivity::Control {
+    if must_report && activity == ReadActivity::Control {
         packets::drain_ports_whole(protocol);
     }
     if activity != ReadActivity::Nothing
         && let Some((stream, reactor)) = stream_at(protocol, slot)
     {
-        stream.after_input(LaneId::tcp(rail), owes_report, reactor);
+        stream.after_input(LaneId::tcp(rail), must_report, reactor);
     }
     activity
 }
@@ -140,7 +140,7 @@ impl<H, P: Protocol + Sink<H>> Reading<'_, H, P> {
             let has_more = (self.intake.parser.chunk().is_some() || receiver.is_within_record())
                 && !self.protocol.reactor().has_message;
             // Behind a long backlog, each turn is long. One read in each would take seconds to reach the connection's end.
-            if read >= BYTES_PER_TURN || !(has_more || self.protocol.backlog(self.slot).is_long) {
+            if read >= BYTES_PER_TURN || !(has_more || self.protocol.is_inbox_long(self.slot)) {
                 break;
             }
         }

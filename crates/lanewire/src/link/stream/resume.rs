@@ -164,7 +164,7 @@ pub fn review_outage(link: &mut Link, now: Instant, reactor: &mut Reactor) -> Op
     // A stopped peer's flows are silent, but its kernel takes the dial.
     let (is_in_touch, is_silence) = (reactor.manager.is_in_handshake(slot), outage.is_silence);
     let verbs_proof = stream.verbs.as_ref().and_then(|verbs| verbs.proven_at).filter(|_| is_silence);
-    let proof = stream.writer.flows_proven_at().max(verbs_proof);
+    let proof = stream.writer.flows_confirmed_at().max(verbs_proof);
     if now < outage.review_at {
         return None;
     }

@@ -58,12 +58,12 @@ fn on_completion<H, P: Protocol + Sink<H>>(
     received: Option<&[u8]>,
     handlers: &mut H,
 ) -> ReadActivity {
-    let ((reactor, peers), mut has_landed) = (protocol.parts(), false);
+    let ((reactor, peers), mut succeeded) = (protocol.parts(), false);
     let adapters = &mut reactor.network.adapters;
     let booked = adapters.complete(adapter, completion, received, |(slot, lane), purpose, piece, staged| {
         if let Some(verbs) = peers[slot].as_mut().stream_mut().and_then(|stream| stream.verbs.as_mut()) {
             verbs.ops.complete_piece(purpose, lane, piece, staged);
-            has_landed = true;
+            succeeded = true;
         }
     });
     let Some(((slot, lane), fault)) = booked else { return ReadActivity::Control };
@@ -76,12 +76,12 @@ fn on_completion<H, P: Protocol + Sink<H>>(
         rdma.lose_lane(lane, reason, purpose.filter(|_| failure == Failure::Refused));
         return ReadActivity::Control;
     }
-    rdma.reactor.activity += u64::from(has_landed);
-    if rdma.confirm_lane(lane) | has_landed {
+    rdma.reactor.activity += u64::from(succeeded);
+    if rdma.confirm_lane(lane) | succeeded {
         protocol.on_rdma_progress(slot);
     }
     match received.map(cut_send) {
-        _ if has_landed => ReadActivity::Data,
+        _ if succeeded => ReadActivity::Data,
         Some(Ok((position, bytes))) if !bytes.is_empty() => {
             with_reader(protocol, slot, handlers, |reading, _| {
                 reading.take_part(position, bytes);

@@ -123,9 +123,9 @@ impl Rdma<'_> {
         while let Some(purpose) = touched.pop() {
             if running.get(&purpose).is_some_and(RdmaOp::has_ended) {
                 let op = running.remove(&purpose)?;
-                let (has_landed, spare) = (!op.has_failed, op.end());
+                let (succeeded, spare) = (!op.has_failed, op.end());
                 spares.extend((spares.len() < MAX_SPARES).then_some(spare));
-                return Some((purpose, has_landed));
+                return Some((purpose, succeeded));
             }
         }
         None

@@ -14,7 +14,7 @@ use self::pause::Admission;
 use super::{
     core::Core,
     ops::{BufferOwner, OpId, Phase},
-    peer::{Peer, PerPeer},
+    peer::{Peer, PerPeer, set_slot},
     receive::{Body, Ended, Inbound, OUT_OF_MEMORY, Owner},
 };
 use crate::{
@@ -105,7 +105,7 @@ impl Active {
     }
 
     pub fn add_peer(&mut self, slot: usize) {
-        self.inboxes.set(slot, Inbox::default());
+        set_slot(&mut self.inboxes, slot, Inbox::default());
     }
 
     /// How many inboxes are ready.

@@ -16,7 +16,7 @@ use std::{collections::VecDeque, mem, time::Instant};
 pub use announcements::AnnouncementPool;
 use slab::Slab;
 
-use super::peer::{FIRST_WINDOW, Peer, PerPeer, cost, cost_of_all};
+use super::peer::{FIRST_WINDOW, Peer, PerPeer, cost, cost_of_all, set_slot};
 use crate::{
     link::{Consumed, Reactor},
     wire::{Malformed, frame::Kind},
@@ -68,7 +68,7 @@ impl Budget {
     }
 
     pub fn add_peer(&mut self, slot: usize) {
-        self.senders.set(slot, Sender::default());
+        set_slot(&mut self.senders, slot, Sender::default());
     }
 
     /// The bytes that waiting messages take.

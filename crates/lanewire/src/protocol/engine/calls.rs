@@ -6,11 +6,11 @@ use super::Engine;
 use crate::{
     error::{ErrorKind, Result},
     memory::{Source, Span},
-    message::{Endpoint, Envelope, Flow, Level, Pattern, Status},
+    message::{Endpoint, Envelope, Filter, Flow, Level, Pattern, Status},
     protocol::{
         ops::{OpId, Phase},
         rma::{Initiator, order_direct_accesses},
-        send::{self, Outgoing},
+        send::{self, Outgoing, Whole},
         tagged::Sink,
     },
     region::{CounterView, Remote},
@@ -68,22 +68,15 @@ impl Engine {
         words: &[u64],
         payload: Source<'_>,
     ) -> bool {
-        match send::send_unbuffered(&mut self.core, to, kind, aux, words, payload) {
+        match send::send_unbuffered(&mut self.core, to, Whole { kind, aux, words, payload }) {
             Some(is_sent) => is_sent,
-            None => self.send_buffered(to.slot(), kind, aux, words, payload),
+            None => self.send_buffered(to.slot(), Whole { kind, aux, words, payload }),
         }
     }
 
     #[inline(never)]
-    fn send_buffered(
-        &mut self,
-        slot: usize,
-        kind: Kind,
-        aux: u32,
-        words: &[u64],
-        payload: Source<'_>,
-    ) -> bool {
-        self.guarded(|engine| send::send_buffered(&mut engine.core, slot, kind, aux, words, payload))
+    fn send_buffered(&mut self, slot: usize, message: Whole<'_>) -> bool {
+        self.guarded(|engine| send::send_buffered(&mut engine.core, slot, message))
     }
 
     /// Starts a tagged send, which may be done at once.
@@ -183,7 +176,7 @@ impl Engine {
 
     /// Starts a receive that may write to `sink` until the operation is done.
     #[inline(always)]
-    pub fn start_receive(&mut self, pattern: &Pattern, sink: Sink, timeout: Option<Duration>) -> OpId {
+    pub fn start_receive(&mut self, &Filter { ref pattern, timeout }: &Filter, sink: Sink) -> OpId {
         // Nothing here unwinds, and `ManuallyDrop` lets the sink stay in registers.
         let (sink, waiting) = (ManuallyDrop::new(sink), self.tagged.find(pattern));
         // Connecting may fail at once, which ends the peer's operations. This one must not exist by then.
@@ -279,7 +272,7 @@ impl Engine {
         let slot = self.open_slot(to)?;
         if self.core.peers[slot].accesses.fence() {
             let id = self.guarded(|engine| engine.initiator(slot).flush(false));
-            self.adopt(id, None);
+            self.detach(id, None);
         }
         Ok(())
     }

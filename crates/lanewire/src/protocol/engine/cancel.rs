@@ -79,7 +79,7 @@ impl Engine {
     }
 
     /// Takes over an operation whose handle was dropped. A receive or a wait does not go on; all else does.
-    pub fn adopt(&mut self, id: OpId, buffer_owner: Option<BufferOwner>) {
+    pub fn detach(&mut self, id: OpId, buffer_owner: Option<BufferOwner>) {
         let Some(op) = self.core.ops.get(id) else { return self.core.drop_later(buffer_owner) };
         op.detach(buffer_owner);
         if !matches!(

@@ -11,7 +11,7 @@ use crate::{
     protocol::{
         core::Core,
         ops::{Notice, Phase},
-        peer::{Accesses, Peer},
+        peer::{Accesses, Peer, set_slot},
         receive::Inbound,
         rma::Target,
         send::Outbound,
@@ -27,9 +27,9 @@ impl Engine {
         let slot = self.core.peers.vacant_key();
         self.core.budget.add_peer(slot);
         self.sessions.add_peer(slot);
-        self.outbound.set(slot, Outbound::new(slot));
-        self.inbound.set(slot, Inbound::new(slot));
-        self.targets.set(slot, Target::new(slot));
+        set_slot(&mut self.outbound, slot, Outbound::new(slot));
+        set_slot(&mut self.inbound, slot, Inbound::new(slot));
+        set_slot(&mut self.targets, slot, Target::new(slot));
         self.active.add_peer(slot);
         self.core.peers.insert(Peer::new(
             Endpoint::new(slot, STAMPS.fetch_add(1, Ordering::Relaxed)),
@@ -171,7 +171,7 @@ impl Engine {
         outbound.end(core, &error);
         core.wakeups.retain(&mut core.peers, |peer| peer.endpoint != endpoint);
         core.budget.end_grant(&mut core.peers[slot]);
-        self.targets.set(slot, Target::new(slot));
+        set_slot(&mut self.targets, slot, Target::new(slot));
         // The peer may have updated a counter, and its notification may be lost with the link.
         core.regions.wake_sleepers();
         core.reactor.take_events(slot).into_iter().for_each(|change| self.on_lane_change(change));
@@ -180,7 +180,7 @@ impl Engine {
             self.tagged.drop_behind_gaps(&mut self.core, &self.inbound[slot], endpoint);
         }
         self.inbound[slot].ids().into_iter().for_each(|id| self.give_up(slot, id));
-        self.inbound.set(slot, Inbound::new(slot));
+        set_slot(&mut self.inbound, slot, Inbound::new(slot));
         self.core.budget.announcements.end(&mut self.core.peers, &mut self.core.reactor, slot);
         // An idle session has no operations, so a large job's many unused endpoints skip the scan.
         if !was_idle {

@@ -8,7 +8,7 @@ use super::{Engine, Host, handlers};
 use crate::{
     error::ErrorKind,
     link::{
-        Backlog, Consumed, FrameOutcome, Incoming, LaneChange, Loss, MappingEvents, Protocol, Reactor, Sink,
+        Consumed, FrameOutcome, Incoming, LaneChange, Loss, MappingEvents, Protocol, Reactor, Sink,
         rdma::{Purpose, Window},
     },
     memory::{ReceiveBuffer, Source, View},
@@ -275,11 +275,13 @@ impl Protocol for Engine {
     }
 
     #[inline(always)]
-    fn backlog(&self, slot: usize) -> Backlog {
-        Backlog {
-            is_due: self.active.is_ready(slot),
-            is_long: self.core.peers[slot].queued_messages > LONG_INBOX,
-        }
+    fn is_inbox_ready(&self, slot: usize) -> bool {
+        self.active.is_ready(slot)
+    }
+
+    #[inline(always)]
+    fn is_inbox_long(&self, slot: usize) -> bool {
+        self.core.peers[slot].queued_messages > LONG_INBOX
     }
 
     #[inline(always)]
@@ -288,16 +290,16 @@ impl Protocol for Engine {
     }
 
     fn on_rdma_progress(&mut self, slot: usize) {
-        while let Some((purpose, has_landed)) = self.core.rdma(slot).and_then(|mut rdma| rdma.take_ended()) {
+        while let Some((purpose, succeeded)) = self.core.rdma(slot).and_then(|mut rdma| rdma.take_ended()) {
             self.core.reactor.note_activity();
             self.core.reactor.schedule_write(slot);
             match purpose {
                 Purpose::Access(id) => {
-                    let get = self.outbound[slot].on_rdma_access_end(&mut self.core, id, has_landed);
+                    let get = self.outbound[slot].on_rdma_access_end(&mut self.core, id, succeeded);
                     get.into_iter().for_each(|get| self.initiator(slot).finish_fetch(get));
                 }
                 Purpose::ReadOffer(id) => {
-                    let ended = self.inbound[slot].on_rdma_read_end(&mut self.core, id, has_landed);
+                    let ended = self.inbound[slot].on_rdma_read_end(&mut self.core, id, succeeded);
                     self.end_transfer(slot, ended);
                 }
             }

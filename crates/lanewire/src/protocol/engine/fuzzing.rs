@@ -250,8 +250,8 @@ impl Run {
         let (engine, remote) = (&mut self.engine, Remote::at(to, self.key, 0));
         let op = match script.below(12) {
             0..=2 => engine.start_tagged(to, &Envelope::tag(tag).level(level), span),
-            3..=5 => engine.start_receive(&filter.pattern, Sink::Span(span), None),
-            6 => engine.start_receive(&filter.pattern, Sink::Allocate, None),
+            3..=5 => engine.start_receive(&filter, Sink::Span(span)),
+            6 => engine.start_receive(&filter, Sink::Allocate),
             7 => {
                 let Ok(Some((claim, _))) = engine.claim(&filter.pattern) else { return };
                 if script.below(2) == 0 {

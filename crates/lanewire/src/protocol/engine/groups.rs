@@ -5,7 +5,7 @@ use std::{mem, sync::Arc};
 use super::Engine;
 use crate::{
     memory::{Source, Span},
-    message::{Endpoint, Envelope, Level, Pattern, Status},
+    message::{Endpoint, Envelope, Filter, Level, Pattern, Status},
     protocol::{
         ops::OpId,
         tagged::{Sink, Topic},
@@ -69,7 +69,7 @@ impl Engine {
             let source = unsafe { Span::new(bytes.as_ptr().cast_mut(), bytes.len()) };
             // A peer whose confirmation is awaited gets woken.
             let op = envelope.level(Level::Delivered).start_send(self, to, source);
-            self.adopt(op, Some(Box::new(bytes.clone())));
+            self.detach(op, Some(Box::new(bytes.clone())));
         }
     }
 }
@@ -79,7 +79,7 @@ fn read_control(engine: &mut Engine) {
     for (Status { tag, source, channel, .. }, listener) in engine.tagged.take_control(&mut engine.core) {
         let pattern = Pattern { tag, mask: u64::MAX, source, channel };
         if engine.tagged.find(&pattern).is_some() {
-            let op = engine.start_receive(&pattern, Sink::Allocate, None);
+            let op = engine.start_receive(&Filter { pattern, timeout: None }, Sink::Allocate);
             engine.control_receives.0.push((op, listener));
             engine.core.add_task();
         }

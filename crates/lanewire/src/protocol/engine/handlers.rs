@@ -102,12 +102,12 @@ impl Engine {
     }
 
     #[inline(always)]
-    pub fn owes_turn(&self) -> bool {
+    pub fn is_turn_due(&self) -> bool {
         self.slice.is_turn_due
     }
 
     /// For a wait that is about to take its mandatory turn.
-    pub fn begin_owed_turn(&mut self) {
+    pub fn begin_due_turn(&mut self) {
         self.slice.is_turn_due = false;
         if self.slice.has_handlers {
             begin_slice(&mut self.core.reactor);

@@ -27,7 +27,7 @@ use groups::ControlReceives;
 pub use groups::GroupListener;
 use handlers::TimeSlice;
 pub use handlers::{Delivery, Host};
-pub use program::{PlanStep, Program, Sequence};
+pub use program::Program;
 use tasks::Tasks;
 pub use tasks::{Task, TaskBody};
 

@@ -1,52 +1,15 @@
 //! A plan's steps, and how the engine walks through them.
 
-use std::time::Duration;
-
 use super::{Engine, Task};
-use crate::{
-    error::Result,
-    memory::Span,
-    message::{Endpoint, Envelope, Filter},
-    protocol::{ops::OpId, tagged::Sink},
-    region::{CounterView, Remote},
-    wire::access::Action,
-};
+use crate::{error::Result, protocol::ops::OpId};
 
-pub enum PlanStep {
-    Put {
-        remote: Remote,
-        action: Action,
-        source: Span,
-    },
-    Get {
-        remote: Remote,
-        action: Action,
-        operands: Span,
-        sink: Span,
-    },
-    Send {
-        to: Endpoint,
-        envelope: Envelope,
-        source: Span,
-    },
-    Receive {
-        filter: Filter,
-        sink: Span,
-    },
-    /// With `grows`, the n-th run waits for n times the value.
-    Wait {
-        view: CounterView,
-        value: u64,
-        grows: bool,
-        from: Endpoint,
-        timeout: Option<Duration>,
-    },
-}
+/// Starts a step's operation. It gets the number of the run, which counts from 1.
+type PlanStep = Box<dyn Fn(&mut Engine, u64) -> OpId + Send>;
 
 /// Steps that run one after another.
 #[derive(Default)]
-pub struct Sequence {
-    pub steps: Vec<PlanStep>,
+struct Sequence {
+    steps: Vec<PlanStep>,
     next: usize,
     pending: Option<OpId>,
 }
@@ -54,33 +17,24 @@ pub struct Sequence {
 /// A plan as the engine runs it: sequences that advance independently.
 #[derive(Default)]
 pub struct Program {
-    pub queues: Vec<Sequence>,
+    queues: Vec<Sequence>,
     runs: u64,
     moved: usize,
 }
 
 impl Program {
+    pub fn add_queue(&mut self) {
+        self.queues.push(Sequence::default());
+    }
+
+    /// Appends a step to the last queue.
+    pub fn add_step(&mut self, step: impl Fn(&mut Engine, u64) -> OpId + Send + 'static) {
+        self.queues.last_mut().expect("a queue is added before its steps").steps.push(Box::new(step));
+    }
+
     pub fn rewind(&mut self) {
         (self.runs, self.moved) = (self.runs + 1, 0);
         self.queues.iter_mut().for_each(|queue| (queue.next, queue.pending) = (0, None));
-    }
-}
-
-impl PlanStep {
-    fn start(&self, engine: &mut Engine, run: u64) -> OpId {
-        match self {
-            Self::Put { remote, action, source } => engine.start_put(remote, *action, source.clone(), true),
-            Self::Get { remote, action, operands, sink } => {
-                engine.start_get(remote, *action, operands.clone(), sink.clone(), true)
-            }
-            Self::Send { to, envelope, source } => engine.start_tagged(*to, envelope, source.clone()),
-            Self::Receive { filter, sink } => {
-                engine.start_receive(&filter.pattern, Sink::Span(sink.clone()), filter.timeout)
-            }
-            &Self::Wait { ref view, value, grows, from, timeout } => {
-                engine.start_watch(view, if grows { value.saturating_mul(run) } else { value }, from, timeout)
-            }
-        }
     }
 }
 
@@ -95,7 +49,7 @@ impl Sequence {
             let Some(step) = self.steps.get(self.next).filter(|_| self.pending.is_none()) else {
                 return Ok(moved);
             };
-            (self.next, self.pending) = (self.next + 1, Some(step.start(engine, run)));
+            (self.next, self.pending) = (self.next + 1, Some(step(engine, run)));
         }
     }
 }

@@ -7,11 +7,7 @@ mod quota;
 mod replies;
 mod wakeups;
 
-use std::{
-    collections::VecDeque,
-    mem,
-    ops::{Index, IndexMut},
-};
+use std::{collections::VecDeque, mem};
 
 pub use accesses::Accesses;
 pub use counters::Counters;
@@ -188,36 +184,12 @@ impl Peer {
 }
 
 /// One part's state for each peer, by slot.
-pub struct PerPeer<T>(Vec<T>);
+pub type PerPeer<T> = Vec<T>;
 
-impl<T> Default for PerPeer<T> {
-    fn default() -> Self {
-        Self(Vec::new())
-    }
-}
-
-impl<T> PerPeer<T> {
-    /// Slots are handed out in order, so a new peer's is either reused or the next.
-    pub fn set(&mut self, slot: usize, state: T) {
-        match self.0.get_mut(slot) {
-            Some(old) => *old = state,
-            None => self.0.push(state),
-        }
-    }
-}
-
-impl<T> Index<usize> for PerPeer<T> {
-    type Output = T;
-
-    #[inline(always)]
-    fn index(&self, slot: usize) -> &T {
-        &self.0[slot]
-    }
-}
-
-impl<T> IndexMut<usize> for PerPeer<T> {
-    #[inline(always)]
-    fn index_mut(&mut self, slot: usize) -> &mut T {
-        &mut self.0[slot]
+/// Slots are handed out in order, so a new peer's is either reused or the next.
+pub fn set_slot<T>(states: &mut PerPeer<T>, slot: usize, state: T) {
+    match states.get_mut(slot) {
+        Some(old) => *old = state,
+        None => states.push(state),
     }
 }

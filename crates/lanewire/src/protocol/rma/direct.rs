@@ -167,11 +167,11 @@ pub fn put_mapped(core: &mut Core, remote: &Remote, bytes: &[u8]) -> bool {
 #[inline(always)]
 pub fn get_mapped(core: &mut Core, remote: &Remote, bytes: &mut [u8]) -> bool {
     let Some(peer) = plain_peer(core, remote) else { return false };
-    let has_landed = peer.accesses.mappings.read(remote.key, remote.offset, bytes);
-    if has_landed {
+    let succeeded = peer.accesses.mappings.read(remote.key, remote.offset, bytes);
+    if succeeded {
         peer.counters.count_access(false, bytes.len());
     }
-    has_landed
+    succeeded
 }
 
 fn is_possible(core: &Core, remote: &Remote) -> bool {
@@ -218,7 +218,7 @@ fn advance(core: &mut Core, rma_op: RmaOp<'_>, progress: &mut CopyProgress, limi
         counter => counter.flatten(),
     };
     let plain = [(remote.key.to_bits(), Layout::contiguous(remote.offset, rma_op.local.len()))];
-    let (parts, before) = (remote.spread.as_ref().map_or(&plain[..], |spread| &spread.parts), progress.done);
+    let (parts, before) = (remote.shape.as_ref().map_or(&plain[..], |shape| &shape.parts), progress.done);
     if rma_op.run(memory, parts, progress, limit, &mut core.scratch).is_none() {
         return false;
     }

@@ -11,7 +11,7 @@ use crate::{
         core::Core,
         ops::{OnComplete, OpId, Phase},
         receive::{Ended, Inbound, Owner},
-        send::{self, Outbound, Outgoing, RdmaAccess, SourceGuard},
+        send::{self, Outbound, Outgoing, RdmaAccess, SourceGuard, Whole},
     },
     region::{MAX_FETCH, Remote},
     wire::{
@@ -58,7 +58,7 @@ fn put_header(remote: &Remote, action: Action) -> Header {
     let (counter, at) = remote.counter.unwrap_or_default();
     let words = [remote.key.to_bits(), remote.offset as u64, counter.to_bits(), at as u64];
     let count = if remote.counter.is_some() { 4 } else { 2 };
-    Header::new(Kind::Put, action.aux(remote.spread.is_some()), Some(0), &words[..count])
+    Header::new(Kind::Put, action.aux(remote.shape.is_some()), Some(0), &words[..count])
 }
 
 /// The accesses to one peer, and what they work on.
@@ -84,13 +84,13 @@ impl<'a> Initiator<'a> {
     /// Writes a put that nothing waits for into its link, if nothing stands in the way.
     #[inline]
     fn put_now(&mut self, remote: &Remote, action: Action, source: &Span) -> bool {
-        let (core, header, source) = (&mut *self.core, put_header(remote, action), Source::whole(source));
-        let is_sent = remote.spread.is_none()
+        let (core, header) = (&mut *self.core, put_header(remote, action));
+        let put =
+            Whole { kind: Kind::Put, aux: header.aux, words: header.words(), payload: Source::whole(source) };
+        let is_sent = remote.shape.is_none()
             && remote.notice.is_none()
-            && send::send_unbuffered(core, remote.peer, Kind::Put, header.aux, header.words(), source)
-                .unwrap_or_else(|| {
-                    send::send_buffered(core, self.slot, Kind::Put, header.aux, header.words(), source)
-                });
+            && send::send_unbuffered(core, remote.peer, put)
+                .unwrap_or_else(|| send::send_buffered(core, self.slot, put));
         if is_sent {
             let peer = &mut core.peers[self.slot];
             peer.accesses.issue();
@@ -167,7 +167,7 @@ impl<'a> Initiator<'a> {
             }
             let guard = self.issue(rma_op, true);
             let words = [remote.key.to_bits(), remote.offset as u64, local.len() as u64];
-            self.request(id, action.aux(remote.spread.is_some()), &words, (operands, local), guard);
+            self.request(id, action.aux(remote.shape.is_some()), &words, (operands, local), guard);
         }
         Ok(id)
     }
@@ -196,8 +196,8 @@ impl<'a> Initiator<'a> {
         self.core.peers[self.slot].accesses.issue();
         let may_use_rdma = may_use_rdma && action == Action::Copy;
         let rdma = may_use_rdma.then(|| RdmaAccess::plan(self.core, remote, is_put, local.len())).flatten();
-        if let (None, Some(spread)) = (&rdma, &remote.spread) {
-            self.outbound.enqueue(self.core, Outgoing::shape(spread.clone()));
+        if let (None, Some(shape)) = (&rdma, &remote.shape) {
+            self.outbound.enqueue(self.core, Outgoing::shape(shape.clone()));
         }
         rdma.map(SourceGuard::Rdma)
     }

@@ -64,15 +64,15 @@ impl Target {
     fn lease(
         &mut self,
         key: u64,
-        spread: Option<Arc<TargetLayout>>,
+        shape: Option<Arc<TargetLayout>>,
         table: &KeyTable,
     ) -> Result<Lease, Malformed> {
-        let is_bulky = spread.as_ref().is_some_and(|spread| spread.is_bulky());
+        let is_bulky = shape.as_ref().is_some_and(|shape| shape.is_bulky());
         let token = self.tokens[usize::from(is_bulky)].get_or_insert_default();
         if Arc::strong_count(token) > 2 * if is_bulky { MAX_OPEN_BULKY } else { MAX_OPEN } {
             return Err(TOO_MANY);
         }
-        Ok(Lease::new(Key::from_bits(key), spread, table, token.clone()))
+        Ok(Lease::new(Key::from_bits(key), shape, table, token.clone()))
     }
 
     /// Whether a put's chunks may land, for as long as the table stays locked.
@@ -84,8 +84,8 @@ impl Target {
         if !access.is_shaped {
             return Ok(None);
         }
-        let spread = self.shape.take().filter(|spread| spread.len == access.len);
-        spread.map(Some).ok_or(Malformed("an access does not fit its shape"))
+        let shape = self.shape.take().filter(|shape| shape.len == access.len);
+        shape.map(Some).ok_or(Malformed("an access does not fit its shape"))
     }
 
     /// The bytes that an access reaches. The span may be used only while their keys are valid.
@@ -93,18 +93,18 @@ impl Target {
         &mut self,
         table: &KeyTable,
         access: &Access,
-        spread: Option<&Arc<TargetLayout>>,
+        shape: Option<&Arc<TargetLayout>>,
         is_put: bool,
     ) -> Result<Span, Reason> {
         let right = access.action.right(is_put);
-        let span = match spread {
+        let span = match shape {
             None => {
                 let start = table.locate(Key::from_bits(access.key), access.offset, access.len, right)?;
                 // SAFETY: the bytes were located in a region.
                 unsafe { Span::new(start, access.len) }
             }
-            Some(spread) if spread.parts.len() == 1 => locate_part(table, &spread.parts[0], right)?,
-            Some(spread) => self.join(table, spread, right)?,
+            Some(shape) if shape.parts.len() == 1 => locate_part(table, &shape.parts[0], right)?,
+            Some(shape) => self.join(table, shape, right)?,
         };
         if access.action.number().is_some_and(|number| !span.is_aligned(number.size())) {
             return Err(Reason::Misaligned);
@@ -113,9 +113,9 @@ impl Target {
         Ok(span.in_region())
     }
 
-    fn join(&mut self, table: &KeyTable, spread: &Arc<TargetLayout>, right: Rights) -> Result<Span, Reason> {
-        let mut parts = spread.parts.iter().map(|part| locate_part(table, part, right));
-        if let Some((_, span)) = self.joined.iter().find(|(known, _)| Arc::ptr_eq(known, spread)) {
+    fn join(&mut self, table: &KeyTable, shape: &Arc<TargetLayout>, right: Rights) -> Result<Span, Reason> {
+        let mut parts = shape.parts.iter().map(|part| locate_part(table, part, right));
+        if let Some((_, span)) = self.joined.iter().find(|(known, _)| Arc::ptr_eq(known, shape)) {
             return parts.try_for_each(|part| part.map(drop)).map(|()| span.clone());
         }
         let mut pieces = Vec::with_capacity(parts.len());
@@ -124,9 +124,9 @@ impl Target {
             part.for_each_run(0, part.len(), |start, len| pieces.push((start.cast_const(), len)));
         }
         // SAFETY: the pieces were located in regions.
-        let span = unsafe { Span::of_pieces(pieces) }.map_err(|_| Reason::OutOfRange)?;
-        if !spread.is_bulky() {
-            remember(&mut self.joined, (spread.clone(), span.clone()));
+        let span = unsafe { Span::of_pieces(pieces.into_iter()) }.map_err(|_| Reason::OutOfRange)?;
+        if !shape.is_bulky() {
+            remember(&mut self.joined, (shape.clone(), span.clone()));
         }
         Ok(span)
     }
@@ -137,12 +137,12 @@ impl Target {
         link: &Link,
         table: &KeyTable,
         access: &Access,
-        spread: Option<&TargetLayout>,
+        shape: Option<&TargetLayout>,
     ) {
         if !link.maps_regions() {
             return;
         }
-        let of_parts = spread.iter().flat_map(|spread| &spread.parts).map(|part| part.0);
+        let of_parts = shape.iter().flat_map(|shape| &shape.parts).map(|part| part.0);
         let keys = [access.key].into_iter().chain(access.counter.map(|counter| counter.0)).chain(of_parts);
         for key in keys.map(Key::from_bits) {
             if table.file(key).is_some_and(|file| !self.offered.contains(&key) && link.offer_region(file)) {
@@ -232,11 +232,11 @@ impl Target {
             }
             FramePayload::Whole(_) => (access.id, None),
         };
-        let (peer, table, spread) =
+        let (peer, table, shape) =
             (&mut core.peers[self.slot], core.regions.read(), self.take_shape(access)?);
-        let outcome = match self.resolve(&table, access, spread.as_ref(), true) {
+        let outcome = match self.resolve(&table, access, shape.as_ref(), true) {
             Ok(span) => {
-                self.offer_regions(&peer.link, &table, access, spread.as_deref());
+                self.offer_regions(&peer.link, &table, access, shape.as_deref());
                 let combining = if let Action::Combine(operation, number) = access.action {
                     Some((operation, number))
                 } else {
@@ -251,7 +251,7 @@ impl Target {
                         unsafe { region::combine(&span, 0, operation, number, &core.scratch) };
                     }
                     (FramePayload::Transfer { .. }, _) => {
-                        let lease = self.lease(access.key, spread, &table)?;
+                        let lease = self.lease(access.key, shape, &table)?;
                         if let Some(transfer) = transfer {
                             let target = if combining.is_some() { Span::EMPTY } else { span.clone() };
                             (transfer.owner, transfer.buffer) = (Owner::Put, ReceiveBuffer::in_span(target));
@@ -319,7 +319,7 @@ impl Target {
         access: &Access,
         operands: View<'_>,
     ) -> Result<(), Malformed> {
-        let (peer, table, spread) =
+        let (peer, table, shape) =
             (&mut core.peers[self.slot], core.regions.read(), self.take_shape(access)?);
         if peer.link.has_said_goodbye() {
             return Ok(());
@@ -329,12 +329,12 @@ impl Target {
             action if action != Action::Copy && access.len > region::MAX_FETCH => {
                 return Err(Malformed("a fetching atomic is too long"));
             }
-            _ => self.resolve(&table, access, spread.as_ref(), false),
+            _ => self.resolve(&table, access, shape.as_ref(), false),
         };
         let (code, span) = outcome.map_or_else(|reason| (reason as u32, Span::EMPTY), |span| (0, span));
         let is_fetch = code == 0 && access.action.number().is_some();
         if code == 0 {
-            self.offer_regions(&peer.link, &table, access, spread.as_deref());
+            self.offer_regions(&peer.link, &table, access, shape.as_deref());
         }
         let payload = if is_fetch {
             // SAFETY: the span is shared and aligned, and the operands' length was checked as they were read.
@@ -354,7 +354,7 @@ impl Target {
             return Ok(());
         }
         let (header, lease) =
-            (Header::new(Kind::Answer, code, Some(access.id), &[]), self.lease(access.key, spread, &table)?);
+            (Header::new(Kind::Answer, code, Some(access.id), &[]), self.lease(access.key, shape, &table)?);
         let answer = if is_fetch || span.len() == 0 {
             Outgoing::copied(header, payload).map_err(|_| OUT_OF_MEMORY)?
         } else {

@@ -21,17 +21,20 @@ use crate::{
 /// No transfer has this id.
 const NO_TRANSFER: u64 = 0;
 
+/// A message that is to travel in one frame.
+#[derive(Clone, Copy)]
+pub struct Whole<'a> {
+    pub kind: Kind,
+    pub aux: u32,
+    pub words: &'a [u64],
+    pub payload: Source<'a>,
+}
+
 /// Writes a whole message into its link, if nothing at all stands in the way. `None` if nothing does but the link is
 /// buffered: [`send_buffered`] must then follow.
 #[cfg_attr(not(debug_assertions), inline(always))]
-pub fn send_unbuffered(
-    core: &mut Core,
-    to: Endpoint,
-    kind: Kind,
-    aux: u32,
-    words: &[u64],
-    payload: Source<'_>,
-) -> Option<bool> {
+pub fn send_unbuffered(core: &mut Core, to: Endpoint, message: Whole<'_>) -> Option<bool> {
+    let Whole { kind, aux, words, payload } = message;
     let Some(peer) = core.peers.get_mut(to.slot()) else { return Some(false) };
     let (len, cost) = (payload.len(), if kind.needs_credit() { cost(payload.len()) } else { 0 });
     if peer.endpoint != to || !peer.is_clear_for(len) || !peer.credits.covers(cost) {
@@ -47,16 +50,9 @@ pub fn send_unbuffered(
 }
 
 #[inline(always)]
-pub fn send_buffered(
-    core: &mut Core,
-    slot: usize,
-    kind: Kind,
-    aux: u32,
-    words: &[u64],
-    payload: Source<'_>,
-) -> bool {
-    let len = payload.len();
-    let is_answer = len >= LONG_FRAME && send_answer(core, slot, kind, aux, words, payload);
+pub fn send_buffered(core: &mut Core, slot: usize, message: Whole<'_>) -> bool {
+    let (Whole { kind, aux, words, payload }, len) = (message, message.payload.len());
+    let is_answer = len >= LONG_FRAME && send_answer(core, slot, message);
     let peer = &mut core.peers[slot];
     if !is_answer && !peer.write(kind, Mode::Whole, aux, words, payload) {
         return false;
@@ -77,23 +73,13 @@ pub(super) fn is_answering(peer: &mut Peer, reactor: &Reactor, own: usize) -> bo
 
 /// Writes a whole message and flushes it, if it is an answer.
 #[inline(never)]
-fn send_answer(
-    core: &mut Core,
-    slot: usize,
-    kind: Kind,
-    aux: u32,
-    words: &[u64],
-    payload: Source<'_>,
-) -> bool {
+fn send_answer(core: &mut Core, slot: usize, Whole { kind, aux, words, payload }: Whole<'_>) -> bool {
     let (peer, head, len) = (&mut core.peers[slot], Head::new(kind, Mode::Whole, aux), payload.len());
     let Some(start) = payload.run().filter(|_| is_answering(peer, &core.reactor, 0)) else { return false };
     // SAFETY: the payload outlives this call, which takes it back. A panic before that stops the engine.
     let span = unsafe { Span::new(start, len) };
-    let is_written = if peer.link.borrows(&span) {
-        peer.link.lend(head, words, &span, 0..len, NO_TRANSFER)
-    } else {
-        peer.link.write(head, words, payload)
-    };
+    let lent = peer.link.lend(head, words, &span, 0..len, NO_TRANSFER);
+    let is_written = lent.unwrap_or_else(|| peer.link.write(head, words, payload));
     if is_written {
         trace::sent(peer.endpoint, head, words, payload);
         flush_answer(core, slot, kind, NO_TRANSFER);

@@ -13,7 +13,7 @@ mod rdma;
 
 use std::{collections::VecDeque, mem};
 
-pub use direct::{send_buffered, send_unbuffered};
+pub use direct::{Whole, send_buffered, send_unbuffered};
 use foldhash::HashMap;
 pub use lease::Lease;
 use outgoing::Stage;

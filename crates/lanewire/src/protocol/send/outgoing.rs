@@ -111,11 +111,11 @@ impl Outgoing {
     }
 
     /// The message that carries an access's target layout (its shape), just before the access.
-    pub fn shape(spread: Arc<TargetLayout>) -> Self {
+    pub fn shape(shape: Arc<TargetLayout>) -> Self {
         // SAFETY: the message holds the target layout, which never changes.
-        let encoded = unsafe { Span::new(spread.encoded.as_ptr(), spread.encoded.len()) };
-        let shape = Self::new(Header::new(Kind::Shape, 0, None, &[]), encoded, Level::Local, None);
-        shape.guarded_by(Some(SourceGuard::Shape(spread)))
+        let encoded = unsafe { Span::new(shape.encoded.as_ptr(), shape.encoded.len()) };
+        let message = Self::new(Header::new(Kind::Shape, 0, None, &[]), encoded, Level::Local, None);
+        message.guarded_by(Some(SourceGuard::Shape(shape)))
     }
 
     #[inline]

@@ -43,7 +43,7 @@ impl Outgoing {
             (Kind::Get, _) if self.header.aux == Action::Flush.aux(false) => 1,
             (Kind::Get, _) => MAX_OPEN,
             (Kind::Put, _) if mode == Mode::Pushed => MAX_OPEN,
-            (_, Some(SourceGuard::Shape(spread))) if spread.is_bulky() => MAX_OPEN_BULKY,
+            (_, Some(SourceGuard::Shape(shape))) if shape.is_bulky() => MAX_OPEN_BULKY,
             _ => usize::MAX,
         }
     }
@@ -232,17 +232,15 @@ impl Outbound {
                 return PumpStep::Wrote;
             }
             // A region is never lent: the link could read it at any time, even after its key was revoked.
-            let lends = table.is_none() && peer.link.borrows(&message.source);
-            let is_written = if lends {
-                peer.link.lend(head, &words, &message.source, from..from + len, id)
-            } else {
-                peer.link.write(head, &words, payload)
-            };
-            if !is_written {
+            let lent = table
+                .is_none()
+                .then(|| peer.link.lend(head, &words, &message.source, from..from + len, id))
+                .flatten();
+            if !lent.unwrap_or_else(|| peer.link.write(head, &words, payload)) {
                 return PumpStep::LinkIsFull;
             }
             trace::sent(peer.endpoint, head, &words, payload);
-            (message.sent, message.is_lent) = (from + len, message.is_lent || lends);
+            (message.sent, message.is_lent) = (from + len, message.is_lent || lent.is_some());
             message.may_offer_read = false;
         }
         let is_streaming = self.pushing != Some(id);

@@ -31,7 +31,7 @@ const MAX_RDMA_OPS: usize = MAX_OPEN / 2;
 
 /// The state of a queued access that may use RDMA.
 pub struct RdmaAccess {
-    spread: Option<Arc<TargetLayout>>,
+    shape: Option<Arc<TargetLayout>>,
     /// It may start once so many accesses are known to have taken effect.
     fence: u64,
     has_asked: bool,
@@ -44,9 +44,9 @@ impl RdmaAccess {
         let peer = &core.peers[remote.peer.slot()];
         let is_worthwhile = peer.link.may_get_rdma(&core.reactor)
             && len > if is_put { WHOLE_LIMIT } else { 0 }
-            && remote.spread.as_ref().is_none_or(|spread| spread.runs() <= MAX_RUNS.min(len / LONG_RUN));
+            && remote.shape.as_ref().is_none_or(|shape| shape.runs() <= MAX_RUNS.min(len / LONG_RUN));
         is_worthwhile.then(|| Self {
-            spread: remote.spread.clone(),
+            shape: remote.shape.clone(),
             fence: peer.accesses.fenced(),
             has_asked: false,
         })
@@ -56,7 +56,7 @@ impl RdmaAccess {
 /// The remote side of an access, as its header and its target layout give it.
 struct RemoteSide<'a> {
     plain: [(u64, Layout); 1],
-    spread: Option<&'a TargetLayout>,
+    shape: Option<&'a TargetLayout>,
     counter: Option<(u64, usize)>,
 }
 
@@ -66,13 +66,13 @@ impl<'a> RemoteSide<'a> {
         let counter = (header.kind == Kind::Put && words.len() > 3).then(|| (words[3], words[4] as usize));
         Self {
             plain: [(words[1], Layout::contiguous(words[2] as usize, len))],
-            spread: access.spread.as_deref(),
+            shape: access.shape.as_deref(),
             counter,
         }
     }
 
     fn parts(&self) -> &[(u64, Layout)] {
-        self.spread.map_or(&self.plain, |spread| &spread.parts)
+        self.shape.map_or(&self.plain, |shape| &shape.parts)
     }
 
     /// Whether the target would allow an access, and has opened all of it.
@@ -91,10 +91,10 @@ impl<'a> RemoteSide<'a> {
 impl Outbound {
     /// Puts an access into the queue as frames, in its old place. The id before its own was kept for its shape.
     fn requeue(&mut self, mut message: Outgoing) {
-        if let Some(SourceGuard::Rdma(RdmaAccess { spread: Some(spread), .. })) = message.guard.take() {
-            let mut shape = Outgoing::shape(spread);
-            shape.id = message.id - 1;
-            self.queue.insert(shape);
+        if let Some(SourceGuard::Rdma(RdmaAccess { shape: Some(shape), .. })) = message.guard.take() {
+            let mut frame = Outgoing::shape(shape);
+            frame.id = message.id - 1;
+            self.queue.insert(frame);
         }
         message.stage = Stage::Queued;
         self.queue.insert(message);
@@ -163,7 +163,7 @@ impl Outbound {
     }
 
     /// Ends an access whose RDMA operation has ended, or lets it go on as frames. Gives a get that has landed.
-    pub fn on_rdma_access_end(&mut self, core: &mut Core, id: u64, has_landed: bool) -> Option<OpId> {
+    pub fn on_rdma_access_end(&mut self, core: &mut Core, id: u64, succeeded: bool) -> Option<OpId> {
         let Some(message) = self.transfers.get_mut(&id) else {
             self.close_access(core);
             return None;
@@ -171,7 +171,7 @@ impl Outbound {
         let Some(SourceGuard::Rdma(access)) = &message.guard else { return None };
         let (peer, op, len) = (&mut core.peers[self.slot], message.op, message.source.len());
         let target = RemoteSide::new(&message.header, access, len);
-        if let (true, Some((counter, at))) = (has_landed, target.counter) {
+        if let (true, Some((counter, at))) = (succeeded, target.counter) {
             // The target's processor updates the counter, now that the bytes are in its memory.
             let header =
                 Header::new(Kind::Put, 0, Some(0), &[target.parts()[0].0, 0, counter, at as u64, len as u64]);
@@ -179,7 +179,7 @@ impl Outbound {
             *message = Outgoing::new(header, Span::EMPTY, message.level, op);
             (message.id, message.has_begun) = (id, true);
             peer.counters.count_sent(0, len);
-        } else if has_landed {
+        } else if succeeded {
             let get = op.filter(|_| message.header.kind != Kind::Put);
             message.stage = Stage::Unconfirmed;
             peer.counters.count_sent(1, len);

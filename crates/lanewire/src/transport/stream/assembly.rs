@@ -63,11 +63,9 @@ impl Assembly {
     }
 
     /// Removes a buffered block whose gap has been filled. The caller passes it to [`admit`](Self::admit).
-    #[inline]
+    #[inline(always)]
     pub fn take_due(&mut self) -> Option<(u64, Vec<u8>)> {
-        self.early
-            .first_entry()
-            .filter(|first| *first.key() <= self.position)
-            .map(|first| first.remove_entry())
+        let first = (!self.is_in_order()).then(|| self.early.first_entry())??;
+        (*first.key() <= self.position).then(|| first.remove_entry())
     }
 }

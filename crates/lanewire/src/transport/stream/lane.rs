@@ -37,7 +37,7 @@ impl LaneId {
 pub enum Carrier {
     None,
     Tcp(Box<tcp::Sender>),
-    Udp(Box<udp::Link>),
+    Udp(Box<udp::Connection>),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -94,7 +94,7 @@ impl Lane {
         if let Carrier::Tcp(sender) = &mut self.carrier { Some(sender) } else { None }
     }
 
-    pub fn link(&self) -> Option<&udp::Link> {
+    pub fn udp(&self) -> Option<&udp::Connection> {
         if let Carrier::Udp(link) = &self.carrier { Some(link) } else { None }
     }
 

@@ -164,13 +164,12 @@ impl Writer {
 
     /// Probes every UDP flow. False if there is none.
     pub fn probe_flows(&mut self, now: Instant) -> bool {
-        let flows =
-            self.lanes.iter_mut().filter(|lane| lane.link().is_some_and(|link| link.remote.is_some()));
+        let flows = self.lanes.iter_mut().filter(|lane| lane.udp().is_some_and(|link| link.remote.is_some()));
         flows.map(|lane| lane.probe(now, now)).count() != 0
     }
 
     /// The send time of the newest packet that was acknowledged on any flow.
-    pub fn flows_proven_at(&self) -> Option<Instant> {
-        self.lanes.iter().filter(|lane| lane.link().is_some()).filter_map(|lane| lane.acked_sent_at).max()
+    pub fn flows_confirmed_at(&self) -> Option<Instant> {
+        self.lanes.iter().filter(|lane| lane.udp().is_some()).filter_map(|lane| lane.acked_sent_at).max()
     }
 }

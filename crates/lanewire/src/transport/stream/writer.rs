@@ -235,7 +235,7 @@ impl Writer {
     /// The earliest deadline of the UDP flows, by which a flush must run.
     #[inline]
     pub fn deadline(&self) -> Option<Instant> {
-        self.lanes.iter().filter_map(|lane| lane.link()?.flow.deadline()).min()
+        self.lanes.iter().filter_map(|lane| lane.udp()?.flow.deadline()).min()
     }
 
     /// Puts a new carrier in a lane, whose old one must have been taken.
@@ -259,7 +259,7 @@ impl Writer {
     /// Removes a lane's carrier. The other lanes send the unacknowledged bytes again.
     pub fn take(&mut self, id: LaneId) -> Carrier {
         let Some(lane) = self.lanes.get_mut(id.0) else { return Carrier::None };
-        lane.totals.losses += lane.link().map_or(0, |link| link.flow.recovery.losses);
+        lane.totals.losses += lane.udp().map_or(0, |link| link.flow.recovery.losses);
         lane.condition = Condition::Down(os::now());
         let carrier = mem::replace(&mut lane.carrier, Carrier::None);
         self.update_active();

@@ -144,7 +144,9 @@ impl Receiver {
 
     #[inline]
     fn make_room(&mut self) {
-        if self.start != 0 {
+        if self.start == self.end {
+            (self.start, self.end) = (0, 0);
+        } else if self.start != 0 {
             self.buffer.copy_within(self.start..self.end, 0);
             (self.start, self.end) = (0, self.end - self.start);
         }

@@ -1,4 +1,4 @@
-//! Reliable UDP. A [`Flow`] is the protocol, with no socket and no clock; a [`Link`] joins one to a port.
+//! Reliable UDP. A [`Flow`] is the protocol, with no socket and no clock; a [`Connection`] joins one to a port.
 
 mod congestion;
 mod flow;
@@ -21,14 +21,14 @@ pub fn headers(is_ipv4: bool) -> usize {
 }
 
 /// A flow, with the socket and the address that it sends to.
-pub struct Link {
+pub struct Connection {
     pub flow: Flow,
     pub port: Arc<Port>,
     /// The accepting side learns it from the first packet, as there may be a NAT on the path.
     pub remote: Option<SocketAddr>,
 }
 
-impl Link {
+impl Connection {
     pub fn mtu(&self) -> usize {
         self.flow.recovery.mtu.size() + headers(self.port.address().is_ipv4())
     }

@@ -23,8 +23,7 @@ impl Run {
 
     /// Starts a receive from any source, and gives the peer whose message it matches.
     fn receive(&mut self) -> (OpId, Endpoint) {
-        let op =
-            self.engine.start_receive(&Filter::any().pattern, Sink::Allocate, Some(Duration::from_secs(60)));
+        let op = self.engine.start_receive(&Filter::any().timeout(Duration::from_secs(60)), Sink::Allocate);
         (op, self.engine.core.ops[op.index()].status.source)
     }
 
