@@ -29,10 +29,10 @@ cd "$work"
 
 step "pip install of the git URL"
 "$tools/bin/python" -m venv --without-pip --system-site-packages from-git
-# Dependencies that `cargo test` has compiled are reused. A new clone rebuilds this project, so that is not optimised.
+# Dependencies that `cargo test` has compiled are reused. A new clone rebuilds this project, without debug information.
 options="--profile dev --locked"
 for package in lanewire{,-cli,-fabric,-py} pyo3{,-ffi}; do
-    for setting in opt-level=0 debug=0 incremental=false; do
+    for setting in debug=0 incremental=false; do
         options+=" --config profile.dev.package.$package.$setting"
     done
 done
