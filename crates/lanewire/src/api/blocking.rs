@@ -9,7 +9,7 @@ use crate::{
     memory::{Element, Payload, Source, Span, bytes_of, bytes_of_mut},
     message::{Endpoint, Envelope, Filter, Flow, Level, Pattern, Status},
     os,
-    protocol::{Engine, OpId, Sink},
+    protocol::{Destination, Engine, OpId},
 };
 
 impl EngineGuard<'_> {
@@ -28,7 +28,7 @@ impl EngineGuard<'_> {
             return Ok(());
         }
         // SAFETY: the operation ends before the borrow does.
-        let sink = Sink::Span(unsafe { Span::new(bytes.as_mut_ptr(), bytes.len()) });
+        let sink = Destination::Span(unsafe { Span::new(bytes.as_mut_ptr(), bytes.len()) });
         let op = self.engine.start_receive(&filter, sink);
         self.finish_borrowed(op).map(|status| self.owner_state.status = status)
     }
@@ -141,7 +141,7 @@ impl Worker {
     /// Waits for a message of any length, and returns it in a buffer that the library allocates.
     pub fn recv_payload(&mut self, filter: impl Into<Filter>) -> Result<(Status, Payload)> {
         let (filter, mut guard) = (filter.into(), self.enter()?);
-        let op = guard.engine.start_receive(&filter, Sink::Allocate);
+        let op = guard.engine.start_receive(&filter, Destination::Allocate);
         guard.finish_payload(op)
     }
 
@@ -188,14 +188,15 @@ impl Worker {
     pub fn recv_claimed<T: Element>(&mut self, claim: Claim, buffer: &mut [T]) -> Result<Status> {
         let (bytes, mut guard) = (bytes_of_mut(buffer), self.enter()?);
         // SAFETY: the operation ends before the borrow does.
-        let op = claim.receive(&mut guard, Sink::Span(unsafe { Span::new(bytes.as_mut_ptr(), bytes.len()) }));
+        let op = claim
+            .receive(&mut guard, Destination::Span(unsafe { Span::new(bytes.as_mut_ptr(), bytes.len()) }));
         guard.finish_borrowed(op)
     }
 
     /// Receives a message that was claimed, in a buffer that the library allocates.
     pub fn recv_claimed_payload(&mut self, claim: Claim) -> Result<(Status, Payload)> {
         let mut guard = self.enter()?;
-        let op = claim.receive(&mut guard, Sink::Allocate);
+        let op = claim.receive(&mut guard, Destination::Allocate);
         guard.finish_payload(op)
     }
 }

@@ -5,12 +5,12 @@ use std::{
     time::Duration,
 };
 
-use super::{Request, Worker};
+use super::{Request, Worker, request::Finish};
 use crate::{
     error::{Error, ErrorKind, Result, ensure},
     link::{LaneChange, Route},
     message::Endpoint,
-    protocol::{Condition, Engine},
+    protocol::Condition,
     redaction::redact,
     wire::address::Address,
     wireup::Explanation,
@@ -123,9 +123,8 @@ impl Worker {
 
     /// Connects an endpoint now, and waits until wireup is complete.
     pub fn wait_connected(&mut self, endpoint: Endpoint) -> Result<()> {
-        let connected =
-            |engine: &mut Engine, _| engine.is_connected(endpoint).map(|is| is.then_some(())).transpose();
-        self.enter()?.wait_until(None, connected).unwrap_or(Ok(()))
+        let request = self.start_wait_connected(endpoint, None);
+        Ok(self.wait(request).map(drop)?)
     }
 
     /// Connects an endpoint now. The request completes when wireup does. Wireup continues if the request
@@ -190,9 +189,12 @@ impl Worker {
     }
 
     /// Starts a [`disconnect`](Self::disconnect). Closing continues if the request is cancelled, abandoned or
-    /// dropped, and the close timeout then starts again.
+    /// dropped, and the close timeout then starts again. The next disconnect or [`close`](Self::close) reports a loss
+    /// that no request has returned. Until closing has ended, the endpoint refuses every call with `Closed`, also after a
+    /// [`connect`](Self::connect).
     pub fn start_disconnect(&mut self, endpoint: Endpoint) -> Request<()> {
-        Request::start(self.enter(), (), None, |guard, ()| guard.engine.start_disconnect(endpoint))
+        let finish: Finish<()> = |(), engine, op| _ = engine.keep_outcome(op);
+        Request::start(self.enter(), (), Some(finish), |guard, ()| guard.engine.start_disconnect(endpoint))
     }
 
     /// Sets the callback for errors: a peer that is lost or unreachable, or a one-way message that had no

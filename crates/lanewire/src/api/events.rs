@@ -123,7 +123,9 @@ impl Worker {
         let mut guard = enter(&mut self.key, &mut self.owner_state)?;
         guard.engine.core.reactor.expect_events();
         guard.progress();
-        let is_quiet = !guard.take_activity();
+        let is_quiet = !(guard.take_activity()
+            || guard.engine.core.ops.has_ended()
+            || guard.engine.core.ops.has_finished());
         let is_armed = !self.waker.take() && is_quiet && guard.engine.arm(true);
         guard.engine.set_armed(is_armed);
         Ok(is_armed)

@@ -9,7 +9,7 @@ use crate::{
     error::Result,
     memory::{Element, Layout, Span},
     message::{Endpoint, Envelope, Filter, Status},
-    protocol::Sink,
+    protocol::Destination,
     region::Remote,
     wire::access::Action,
 };
@@ -54,7 +54,7 @@ impl Worker {
         // SAFETY: the operation ends before the borrow does.
         let (filter, sink) = (filter.into(), unsafe { target_of(&mut buffer) }.select(layout)?);
         let mut guard = self.enter()?;
-        let op = guard.engine.start_receive(&filter, Sink::Span(sink));
+        let op = guard.engine.start_receive(&filter, Destination::Span(sink));
         guard.finish_borrowed(op)
     }
 
@@ -89,7 +89,7 @@ impl Worker {
         let filter = filter.into();
         Request::try_start(self.enter(), buffer, |guard, buffer| {
             // SAFETY: the request keeps the buffer in place.
-            let sink = Sink::Span(unsafe { target_of(buffer) }.select(layout)?);
+            let sink = Destination::Span(unsafe { target_of(buffer) }.select(layout)?);
             Ok(guard.engine.start_receive(&filter, sink))
         })
     }
@@ -131,7 +131,7 @@ impl Worker {
         owner: B,
     ) -> Request<B> {
         // SAFETY: the request keeps the owner, and the caller vouches for the rest.
-        let (filter, sink) = (filter.into(), Sink::Span(unsafe { Span::laid_out(base, layout) }));
+        let (filter, sink) = (filter.into(), Destination::Span(unsafe { Span::laid_out(base, layout) }));
         Request::start(self.enter(), owner, None, |guard, _| guard.engine.start_receive(&filter, sink))
     }
 

@@ -5,7 +5,7 @@ use super::{Claim, Request, Worker};
 use crate::{
     memory::{Element, Payload, Source, Span, bytes_of, bytes_of_mut},
     message::{Endpoint, Envelope, Filter, Status},
-    protocol::{Condition, Engine, OpId, Sink},
+    protocol::{Condition, Destination, Engine, OpId},
 };
 
 /// # Safety
@@ -100,7 +100,7 @@ impl Worker {
             #[cfg_attr(not(debug_assertions), inline(always))]
             |guard, buffer| {
                 // SAFETY: the request keeps the buffer in place.
-                let sink = Sink::Span(unsafe { target_of(buffer) });
+                let sink = Destination::Span(unsafe { target_of(buffer) });
                 guard.engine.start_receive(&filter, sink)
             },
         )
@@ -123,7 +123,7 @@ impl Worker {
         Request::start(self.enter(), buffer, Some(grow), |guard, buffer| {
             let spare = buffer.spare_capacity_mut();
             // SAFETY: the request keeps the buffer in place, and a target need not be initialised.
-            let sink = Sink::Span(unsafe { Span::new(spare.as_mut_ptr().cast(), size_of_val(spare)) });
+            let sink = Destination::Span(unsafe { Span::new(spare.as_mut_ptr().cast(), size_of_val(spare)) });
             guard.engine.start_receive(&filter, sink)
         })
     }
@@ -132,7 +132,7 @@ impl Worker {
     pub fn start_recv_payload(&mut self, filter: impl Into<Filter>) -> Request<Payload> {
         let filter = filter.into();
         Request::start(self.enter(), Payload::default(), Some(finish_payload), |guard, _| {
-            guard.engine.start_receive(&filter, Sink::Allocate)
+            guard.engine.start_receive(&filter, Destination::Allocate)
         })
     }
 
@@ -150,11 +150,8 @@ impl Worker {
     /// If the request is dropped or abandoned, a message that it had claimed returns to its place in the queue.
     pub fn start_claim(&mut self, filter: impl Into<Filter>) -> Request<Option<Claim>> {
         fn take_claim(claim: &mut Option<Claim>, engine: &mut Engine, op: OpId) {
-            *claim = engine
-                .core
-                .ops
-                .keep_outcome(op)
-                .map(|(op, status)| Claim::new(engine.core.reactor.address().worker, op, status));
+            let worker = engine.core.reactor.address().worker;
+            *claim = engine.keep_outcome(op).map(|(op, status)| Claim::new(worker, op, status));
         }
         let filter = filter.into();
         Request::start(self.enter(), None, Some(take_claim), |guard, _| {
@@ -169,7 +166,7 @@ impl Worker {
     {
         Request::start(self.enter(), buffer, None, |guard, buffer| {
             // SAFETY: the request keeps the buffer in place.
-            claim.receive(guard, Sink::Span(unsafe { target_of(buffer) }))
+            claim.receive(guard, Destination::Span(unsafe { target_of(buffer) }))
         })
     }
 }

@@ -8,7 +8,7 @@ use crate::{
     error::{Error, Result},
     memory::{Number, Operation, Span},
     message::{Endpoint, Envelope, Filter},
-    protocol::{Engine, OpId, Program, Sink, Task, TaskBody},
+    protocol::{Destination, Engine, OpId, Program, Task, TaskBody},
     redaction::impl_debug,
     region::Remote,
     wire::access::Action,
@@ -140,7 +140,7 @@ impl Queue<'_> {
     /// Adds a tagged receive.
     pub fn recv(&mut self, filter: impl Into<Filter>, into: Part) -> &mut Self {
         let (filter, sink) = (filter.into(), self.keep(into));
-        self.add(move |engine, _| engine.start_receive(&filter, Sink::Span(sink.clone())))
+        self.add(move |engine, _| engine.start_receive(&filter, Destination::Span(sink.clone())))
     }
 
     /// Adds a wait until a counter has reached a value.

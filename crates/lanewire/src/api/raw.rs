@@ -31,7 +31,7 @@ use crate::{
     error::Result,
     memory::{NumberType, Operation, Source, Span},
     message::{Endpoint, Envelope, Filter, Status},
-    protocol::{OpId, Sink},
+    protocol::{Destination, OpId},
     region::Remote,
     wire::access::Action,
 };
@@ -112,7 +112,7 @@ impl Raw<'_> {
     #[inline(always)]
     fn recv_span(&mut self, filter: &Filter, target: Span, token: u64) -> Result<Started> {
         let mut guard = self.0.enter()?;
-        let op = guard.engine.start_receive(&filter, Sink::Span(target));
+        let op = guard.engine.start_receive(&filter, Destination::Span(target));
         guard.started(op, token)
     }
 
@@ -217,7 +217,7 @@ impl Raw<'_> {
     ) -> Result<Started> {
         // SAFETY: the caller vouches for the bytes.
         let (target, mut guard) = (unsafe { target_of(pieces)? }, self.0.enter()?);
-        let op = claim.receive(&mut guard, Sink::Span(target));
+        let op = claim.receive(&mut guard, Destination::Span(target));
         guard.started(op, token)
     }
 

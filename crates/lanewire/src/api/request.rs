@@ -12,7 +12,7 @@ use crate::{
     error::{Error, Result},
     message::Status,
     os::fork,
-    protocol::{BufferOwner, Condition, Engine, OpId, Sink},
+    protocol::{BufferOwner, Condition, Destination, Engine, OpId},
     redaction::{impl_debug, impl_format},
 };
 
@@ -144,7 +144,7 @@ impl Request<()> {
         timeout: Option<Duration>,
         prepare: impl FnOnce(&mut Engine) -> Result<Condition>,
     ) -> Self {
-        let finish: Finish<()> = |(), engine, op| _ = engine.core.ops.keep_outcome(op);
+        let finish: Finish<()> = |(), engine, op| _ = engine.keep_outcome(op);
         Self::start(worker.enter(), (), Some(finish), |guard, ()| match prepare(&mut guard.engine) {
             Ok(condition) => guard.engine.start_condition(condition, timeout),
             Err(error) => guard.engine.core.failed_op(error),
@@ -201,7 +201,7 @@ impl Claim {
         self.status
     }
 
-    pub(super) fn receive(self, guard: &mut EngineGuard<'_>, sink: Sink) -> OpId {
+    pub(super) fn receive(self, guard: &mut EngineGuard<'_>, sink: Destination) -> OpId {
         if self.worker != guard.owner_state.id || !guard.engine.receive_claimed(self.op, sink) {
             return guard.engine.core.failed_op(Error::invalid("this message was claimed on another worker"));
         }

@@ -121,8 +121,7 @@ impl Ledger {
             Previous::Unchecked(element) => call.signature.after(element),
             _ => call.signature,
         };
-        let proves_agreement = is_checked
-            || !matches!(kind, CollectiveKind::Broadcast | CollectiveKind::Reduce | CollectiveKind::Exchange);
+        let proves_agreement = is_checked || kind.involves_all();
         if number < self.failed_from {
             self.previous = match kind {
                 // Only its receiver sees that a block has the wrong length.

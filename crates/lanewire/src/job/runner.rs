@@ -19,7 +19,7 @@ use crate::{
     error::{Error, ErrorKind, Result},
     memory::{Source, Span, copy},
     message::{Envelope, Filter, Status},
-    protocol::{Engine, OpId, Sink},
+    protocol::{Destination, Engine, OpId},
 };
 
 /// The allocations that consecutive collectives reuse.
@@ -193,7 +193,7 @@ impl<C: Fold<T>, T> Runner<C, T> {
             }
         }
         // SAFETY: the slice lies in a buffer, and a script leaves it alone until the next join.
-        let sink = Sink::Span(unsafe { Span::new(at, slice.len) });
+        let sink = Destination::Span(unsafe { Span::new(at, slice.len) });
         self.workspace
             .pending
             .push((engine.start_receive(&Filter { pattern, timeout: None }, sink), slice.len));

@@ -9,7 +9,7 @@ use crate::{
     os::{self, host::route_to, mapping::Mapping},
     transport::{Resource, shm},
     wire::{address::Address, handshake::SessionPosition},
-    wireup::{Connection, DialId, Event, Explanation, Goal, Path, Plan, select, select_host},
+    wireup::{Connection, DialId, DialPlan, Event, Explanation, Goal, Path, select, select_host},
 };
 
 /// Starts to connect a link. Its session must have its first grant.
@@ -112,11 +112,11 @@ impl Link {
         Explanation { peer: self.label(), ..explanation }
     }
 
-    pub(super) fn plan(&self, reactor: &Reactor) -> Plan {
+    pub(super) fn plan(&self, reactor: &Reactor) -> DialPlan {
         match &self.session.route {
             Route::Address(address) => select(&reactor.local, reactor.address().worker, address, route_to),
             Route::Host(_, addresses) => select_host(&reactor.local, addresses, route_to),
-            Route::Client => Plan::default(),
+            Route::Client => DialPlan::default(),
         }
     }
 
@@ -127,7 +127,7 @@ impl Link {
     }
 
     /// [`settle_wireup`] must follow, as a dial may end at once.
-    pub(super) fn dial(&self, plan: Plan, epoch: u32, reactor: &mut Reactor) {
+    pub(super) fn dial(&self, plan: DialPlan, epoch: u32, reactor: &mut Reactor) {
         let secret = reactor.local.config.secret.0.as_deref().unwrap_or_default();
         let goal = match &self.session.route {
             Route::Address(address) => Goal::Worker(address),

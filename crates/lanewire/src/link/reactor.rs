@@ -22,7 +22,7 @@ pub struct Reactor {
     /// caller may be about to post the receive for the next message, which saves a copy.
     pub(super) has_message: bool,
     pub timers: Timers,
-    pub service: Service,
+    pub service: ServiceNeed,
     /// The peers with something that waits for room or for a flush.
     writers: Vec<usize>,
     /// By slot, whether a peer is among those.
@@ -52,7 +52,7 @@ impl Reactor {
             turns: 1,
             has_message: false,
             timers,
-            service: Service { request, is_requested: false, needs_review: false },
+            service: ServiceNeed { request, is_requested: false, needs_review: false },
             writers: Vec::new(),
             is_writer: Vec::new(),
             events: VecDeque::new(),
@@ -222,13 +222,13 @@ impl Reactor {
 }
 
 /// Whether the service thread has been asked to come if the worker's owner stays away.
-pub struct Service {
+pub struct ServiceNeed {
     request: Arc<ServiceRequest>,
     is_requested: bool,
     needs_review: bool,
 }
 
-impl Service {
+impl ServiceNeed {
     /// Whether the owner must check, as it leaves the engine, if the service thread is needed.
     #[inline(always)]
     pub fn needs_review(&self) -> bool {

@@ -104,13 +104,9 @@ impl Link {
         }
     }
 
-    pub fn has_first_grant(&self) -> bool {
-        self.session.first_grant.is_some()
-    }
-
-    /// Sets the credit that this side grants in the handshake.
-    pub fn set_first_grant(&mut self, credit: usize) {
-        self.session.first_grant = Some(credit);
+    /// Sets the credit that this side grants in the handshake, unless the session has its grant already.
+    pub fn grant_once(&mut self, credit: impl FnOnce() -> usize) {
+        self.session.first_grant.get_or_insert_with(credit);
     }
 
     /// Whether its connection has not been started.

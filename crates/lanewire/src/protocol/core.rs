@@ -17,7 +17,7 @@ use crate::{
     region::Registry,
     wire::{
         Malformed,
-        frame::{Kind, Quota, Reason},
+        frame::{Kind, Reason},
     },
 };
 
@@ -43,8 +43,8 @@ pub struct Core {
 
 impl Core {
     pub(super) fn new(local: Arc<LocalResources>, regions: Arc<Registry>, reactor: Reactor) -> Self {
-        let (peers, ops, notices, scratch) = Default::default();
-        let (budget, wakeups) = (Budget::new(local.config.unmatched_budget.0), Wakeups::new());
+        let (peers, ops, notices, wakeups, scratch) = Default::default();
+        let budget = Budget::new(local.config.unmatched_budget.0);
         Self {
             reactor,
             peers,
@@ -112,10 +112,6 @@ impl Core {
 
     pub(super) fn send_control(&mut self, slot: usize, kind: Kind, words: [u64; 2]) {
         self.peers[slot].send_control(&mut self.reactor, kind, words);
-    }
-
-    pub(super) fn send_quota(&mut self, slot: usize, change: Quota, amount: usize) {
-        self.peers[slot].send_quota(&mut self.reactor, change, amount);
     }
 
     pub(super) fn rdma(&mut self, slot: usize) -> Option<Rdma<'_>> {
@@ -216,7 +212,7 @@ impl Core {
     pub(super) fn abort(&mut self) {
         self.reactor.abort();
         self.peers.clear();
-        (self.wakeups, self.tasks) = (Wakeups::new(), 0);
+        (self.wakeups, self.tasks) = Default::default();
     }
 
     #[cold]

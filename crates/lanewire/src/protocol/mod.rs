@@ -27,4 +27,4 @@ pub use engine::{Delivery, Engine, Exit, GroupListener, Host, Program, Stats, Ta
 pub use ops::{BufferOwner, Condition, Notice, OpId};
 pub use rma::{get_mapped, locate_mapped, put_mapped};
 pub use send::LARGE;
-pub use tagged::{FIRST_RESERVED, Sink, Topic};
+pub use tagged::{Destination, FIRST_RESERVED, Topic};

@@ -323,7 +323,8 @@ impl Ops {
     #[inline]
     pub fn listen_for_end(&mut self, id: OpId, token: u64) -> bool {
         if self.ended.len() > 2 * self.slots.len() {
-            self.prune_ended();
+            // This bounds the queue of a caller who collects operations without ever taking their tokens.
+            self.ended.retain(|&(id, _)| self.slots[id.index()].stamp == (id.0 >> 32) as u32);
         }
         let op = &mut self.slots[id.index()];
         let is_pending = op.phase != Phase::Done;
@@ -333,28 +334,19 @@ impl Ops {
         is_pending
     }
 
-    /// The token of the operation with a listener that ended first, among those that have not been freed.
+    /// Whether [`take_ended`](Self::take_ended) has a token. Those of operations that have been freed are dropped.
+    #[inline]
+    pub fn has_ended(&mut self) -> bool {
+        while self.ended.front().is_some_and(|&(id, _)| self.id(id.index()) != id) {
+            self.ended.pop_front();
+        }
+        !self.ended.is_empty()
+    }
+
+    /// The token of the operation with a listener that ended first.
     #[inline]
     pub fn take_ended(&mut self) -> Option<u64> {
-        loop {
-            let (id, token) = self.ended.pop_front()?;
-            if self.id(id.index()) == id {
-                return Some(token);
-            }
-        }
-    }
-
-    /// Bounds the queue of a caller who collects operations without ever taking their tokens.
-    #[cold]
-    fn prune_ended(&mut self) {
-        self.ended.retain(|&(id, _)| self.slots[id.index()].stamp == (id.0 >> 32) as u32);
-    }
-
-    /// Passes what a finished operation has obtained to the caller, so that it is no longer given back. Returns the
-    /// claim, if the operation made one.
-    pub fn keep_outcome(&mut self, id: OpId) -> Option<(OpId, Status)> {
-        let op = &mut self.slots[id.index()];
-        matches!(op.take_condition(), Some(Condition::Claim(_))).then_some((OpId(op.transfer), op.status))
+        self.has_ended().then(|| self.ended.pop_front())?.map(|(_, token)| token)
     }
 
     /// The peer that an operation still waits for.
@@ -371,7 +363,7 @@ impl Ops {
             (op.is_special, op.completion_target) = (false, CompletionTarget::Caller);
             if let Some(extra) = &mut op.extra {
                 (extra.payload, extra.args) = (Held::EMPTY, Args::default());
-                (extra.on_complete, extra.is_raw) = (None, false);
+                (extra.on_complete, extra.condition, extra.is_raw) = (None, None, false);
                 return extra.error.take().map_or(Ok(op.status), Err);
             }
         }

@@ -23,7 +23,7 @@ const REMEMBERED: usize = 64;
 
 #[derive(Default)]
 pub struct Sessions {
-    records: PerPeer<Record>,
+    records: PerPeer<EndpointState>,
     /// Slots of the peers that are known by address, by worker id.
     by_worker: HashMap<u64, usize>,
     /// Slots of the clients of listeners, by session id.
@@ -38,7 +38,7 @@ pub struct Sessions {
 }
 
 #[derive(Default)]
-struct Record {
+struct EndpointState {
     /// The user asked for this endpoint and has not closed it, so it is kept even once it has ended.
     is_pinned: bool,
     /// Whether `connect` has ever given this endpoint.
@@ -51,7 +51,7 @@ struct Record {
 
 impl Sessions {
     pub fn add_peer(&mut self, slot: usize) {
-        set_slot(&mut self.records, slot, Record::default());
+        set_slot(&mut self.records, slot, EndpointState::default());
     }
 
     pub fn add_client(&mut self, endpoint: Endpoint, session_id: u64) {
@@ -105,16 +105,9 @@ impl Sessions {
     }
 
     /// Lets an endpoint be forgotten once its session has ended.
-    pub fn unpin(&mut self, endpoint: Endpoint) {
-        if mem::take(&mut self.records[endpoint.slot()].is_pinned) {
+    pub fn unpin(&mut self, core: &Core, endpoint: Endpoint) {
+        if core.peer(endpoint).is_some() && mem::take(&mut self.records[endpoint.slot()].is_pinned) {
             self.note_departure(endpoint);
-        }
-    }
-
-    /// Keeps a program that connects again and again from piling up failed endpoints, unless `close` must report them.
-    pub fn release_failed(&mut self, endpoint: Endpoint) {
-        if !self.records[endpoint.slot()].has_lost_sends {
-            self.unpin(endpoint);
         }
     }
 
@@ -126,7 +119,7 @@ impl Sessions {
 
     /// For a session that begins. True if the worker is closing, so that it must close at once.
     pub fn begin(&mut self, slot: usize) -> bool {
-        self.records[slot].has_lost_sends = false;
+        self.forget_loss(slot);
         self.is_closing
     }
 
@@ -143,14 +136,14 @@ impl Sessions {
         }
     }
 
-    /// The error to report, once, if an ended session has lost sends. A peer that has closed wanted nothing more.
-    pub fn take_loss(&mut self, core: &Core, slot: usize) -> Option<Error> {
-        let has_lost_sends = mem::take(&mut self.records[slot].has_lost_sends);
-        core.peers[slot]
-            .link
-            .cause_of_end()
-            .filter(|error| has_lost_sends && error.kind() != ErrorKind::Closed)
-            .cloned()
+    /// The error to report if an ended session has lost sends. A peer that has closed wanted nothing more.
+    pub fn loss(&self, core: &Core, slot: usize) -> Option<Error> {
+        let cause = core.peers[slot].link.cause_of_end().filter(|error| error.kind() != ErrorKind::Closed);
+        cause.filter(|_| self.records[slot].has_lost_sends).cloned()
+    }
+
+    pub fn forget_loss(&mut self, slot: usize) {
+        self.records[slot].has_lost_sends = false;
     }
 
     /// Removes the oldest departed peers. `is_in_use` gets an endpoint, and whether `connect` could still give it.

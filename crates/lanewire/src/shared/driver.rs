@@ -11,7 +11,7 @@ use std::{
 use super::{
     driver_fd::{DriverFd, DriverState, WakerThread},
     lifecycle::closed,
-    lock::{Core, Guard},
+    lock::{Guard, WorkerLock},
 };
 use crate::{
     api::{WaitPolicy, WaitStep},
@@ -41,7 +41,7 @@ const POLL_INTERVAL: Duration = Duration::from_millis(1);
 /// It completes when the worker has closed, with the result of the close. Dropping it closes the worker.
 #[must_use = "dropping the driver closes the worker"]
 pub struct Driver {
-    pub(super) core: Arc<Core>,
+    pub(super) core: Arc<WorkerLock>,
     pub(super) driver_fd: Arc<DriverFd>,
     waker_thread: Option<WakerThread>,
     busy_at: Instant,
@@ -58,7 +58,7 @@ pub enum DriverStep {
 }
 
 impl Driver {
-    pub(super) fn new(core: Arc<Core>, driver_fd: DriverFd) -> Self {
+    pub(super) fn new(core: Arc<WorkerLock>, driver_fd: DriverFd) -> Self {
         let wait_policy = core.context.wait_policy();
         Self { core, driver_fd: Arc::new(driver_fd), waker_thread: None, busy_at: os::now(), wait_policy }
     }

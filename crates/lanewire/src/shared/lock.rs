@@ -33,13 +33,13 @@ thread_local! {
     static HOLDS_A_LOCK: Cell<bool> = const { Cell::new(false) };
     /// Workers that have deferred calls but no driver. This thread locks each of them after it has released
     /// its current lock, which runs those calls.
-    static DRIVERLESS: RefCell<Vec<Arc<Core>>> = const { RefCell::new(Vec::new()) };
+    static DRIVERLESS: RefCell<Vec<Arc<WorkerLock>>> = const { RefCell::new(Vec::new()) };
 }
 
 type DeferredCall = Box<dyn FnOnce(&mut LockedState) + Send>;
 
 /// What a shared worker's handles and its driver have in common: the locked state, and what needs no lock.
-pub struct Core {
+pub struct WorkerLock {
     state: Mutex<LockedState>,
     /// How many threads wait for the lock. The mutex is not fair, so threads that spin check this and give
     /// way.
@@ -58,7 +58,7 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-impl Core {
+impl WorkerLock {
     pub fn new(lifecycle: Lifecycle, wake_fd: Arc<EventFd>) -> Self {
         let (address, context) = (lifecycle.worker.address(), lifecycle.worker.context().clone());
         Self {
@@ -173,7 +173,7 @@ impl Core {
 
 /// The held lock. Dropping it runs the deferred calls, unlocks, and then wakes tasks and drops buffers.
 pub struct Guard<'a> {
-    core: &'a Core,
+    core: &'a WorkerLock,
     /// `None` only while the guard is being dropped.
     state: Option<MutexGuard<'a, LockedState>>,
 }

@@ -22,7 +22,7 @@ use std::{net::SocketAddr, sync::Arc};
 pub use driver::Driver;
 pub use inbox::{Inbox, Incoming};
 use lifecycle::Lifecycle;
-use lock::Core;
+use lock::WorkerLock;
 pub use pending::Pending;
 use pending::without_result;
 use state::LockedState;
@@ -67,7 +67,7 @@ pub struct SharedWorker(Arc<Handle>);
 
 /// The users' reference to the core, which closes the worker when dropped. The driver has none, so that it
 /// does not keep the worker open.
-struct Handle(Arc<Core>);
+struct Handle(Arc<WorkerLock>);
 
 impl Drop for Handle {
     fn drop(&mut self) {
@@ -118,11 +118,11 @@ impl SharedWorker {
         drop(guard);
         let driver_fd = driver_fd::DriverFd::new(shared.poller.clone(), shared.wake_fd.clone())
             .map_err(|cause| Error::system("share the worker", &cause))?;
-        let core = Arc::new(Core::new(lifecycle, shared.wake_fd.clone()));
+        let core = Arc::new(WorkerLock::new(lifecycle, shared.wake_fd.clone()));
         Ok((Self(Arc::new(Handle(core.clone()))), Driver::new(core, driver_fd)))
     }
 
-    fn core(&self) -> &Core {
+    fn core(&self) -> &WorkerLock {
         &self.0.0
     }
 

@@ -10,7 +10,7 @@ use std::{
 
 use super::{
     SharedWorker,
-    lock::{Core, Guard},
+    lock::{Guard, WorkerLock},
     state::LockedState,
 };
 use crate::{error::Result, os};
@@ -37,7 +37,7 @@ pub fn spend_budget(task: &Context<'_>) -> Poll<()> {
     Poll::Pending
 }
 
-impl Core {
+impl WorkerLock {
     /// Takes the lock for a future's poll, and panics if this thread already holds one.
     pub fn lock_to_poll(&self) -> Result<Guard<'_>> {
         assert!(!self.must_defer(), "a handler or a callback cannot wait for a shared worker");
@@ -138,7 +138,7 @@ impl WaitQueues {
 
 /// A future's registration in the [`WaitQueues`].
 struct QueuePosition<'a> {
-    core: &'a Core,
+    core: &'a WorkerLock,
     key: WaitKey,
     waiter_id: Option<u64>,
 }

@@ -55,6 +55,13 @@ impl CollectiveKind {
         Call { signature: Signature::new(self, 0, 0, element), len: 0, detail }
     }
 
+    /// Whether each rank's result depends on a message from every other, directly or not.
+    #[inline(always)]
+    pub fn involves_all(self) -> bool {
+        use CollectiveKind::*;
+        matches!(self, Barrier | Allreduce | Allgather | AllToAll | Split | Torus | Halo)
+    }
+
     pub fn name(self) -> String {
         match self {
             Self::AllToAll => "all_to_all".into(),

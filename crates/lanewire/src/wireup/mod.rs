@@ -23,5 +23,5 @@ pub use explain::{Choice, Explanation, Role};
 pub use manager::{Connection, ConnectionManager, Event, Medium, Token};
 pub use pairing::{Pairing, forecast_verbs, pair, plan_lanes};
 pub use resources::LocalResources;
-pub use select::{Candidate, Path, Plan, select, select_host, select_rails};
+pub use select::{Candidate, DialPlan, Path, select, select_host, select_rails};
 pub use terms::Terms;

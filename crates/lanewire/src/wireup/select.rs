@@ -36,7 +36,7 @@ pub struct Candidate {
 
 /// The paths worth dialling, the best first, and those that are not.
 #[derive(Clone, Debug, Default)]
-pub struct Plan {
+pub struct DialPlan {
     pub candidates: Vec<Candidate>,
     pub refusals: Vec<Choice>,
     /// Whether a route could not be looked up for lack of descriptors.
@@ -90,7 +90,7 @@ impl Candidate {
     }
 }
 
-impl Plan {
+impl DialPlan {
     fn consider(&mut self, outcome: Result<Candidate, Choice>) {
         match outcome {
             Ok(candidate) => self.candidates.push(candidate),
@@ -153,8 +153,8 @@ fn switched_off(local: &LocalResources, transport: Transport) -> String {
 }
 
 /// Ranks the paths from worker `own_id` to the worker at an address.
-pub fn select(local: &LocalResources, own_id: u64, remote: &Address, routes: impl Routes) -> Plan {
-    let mut plan = Plan::default();
+pub fn select(local: &LocalResources, own_id: u64, remote: &Address, routes: impl Routes) -> DialPlan {
+    let mut plan = DialPlan::default();
     if remote.worker == own_id {
         plan.consider(match local.resource(Transport::Local) {
             Some(resource) => {
@@ -188,8 +188,8 @@ pub fn select(local: &LocalResources, own_id: u64, remote: &Address, routes: imp
 }
 
 /// Ranks the paths to a listener with these addresses.
-pub fn select_host(local: &LocalResources, addresses: &[SocketAddr], routes: impl Routes) -> Plan {
-    let mut plan = Plan::default();
+pub fn select_host(local: &LocalResources, addresses: &[SocketAddr], routes: impl Routes) -> DialPlan {
+    let mut plan = DialPlan::default();
     for &to in addresses {
         let route = plan.route(to, &routes);
         plan.consider(tcp(local, to, route));

@@ -5,7 +5,7 @@ use std::{io, net::IpAddr};
 use proptest::{prelude::*, sample::subsequence};
 
 use super::{
-    LocalResources, Path, Plan,
+    DialPlan, LocalResources, Path,
     noise::{Noise, SharedKey},
     select, select_rails,
 };
@@ -53,7 +53,7 @@ fn peer(host: u32, offers_shm: bool, ips: &[&str]) -> Address {
     Address { worker: OWN_ID + 1, secret: [0; 16], host, offers_shm, port: 7, ips }
 }
 
-fn plan(local: &LocalResources, remote: &Address) -> Plan {
+fn plan(local: &LocalResources, remote: &Address) -> DialPlan {
     select(local, OWN_ID, remote, routes(local))
 }
 
@@ -67,7 +67,7 @@ fn routes(local: &LocalResources) -> impl Fn(IpAddr) -> io::Result<IpAddr> {
     }
 }
 
-fn remotes(plan: &Plan) -> Vec<&str> {
+fn remotes(plan: &DialPlan) -> Vec<&str> {
     plan.candidates.iter().map(|candidate| candidate.remote.as_str()).collect()
 }
 

@@ -22,6 +22,7 @@ on_every_transport!(
     a_request_that_has_ended_is_not_added,
     a_request_that_is_gone_leaves_no_token,
     a_failure_queues_its_token,
+    a_worker_is_not_armed_while_a_token_waits,
     a_wait_ends_at_its_timeout_or_by_the_waker,
     raw_operations_keep_their_own_tokens,
     a_brief_test_returns_without_a_message,
@@ -322,4 +323,15 @@ fn a_shared_worker_keeps_its_queue_for_its_futures() {
     failure(shared.with(|worker| worker.completions().pop()), ErrorKind::InvalidInput);
     failure(shared.with(|worker| worker.completions().poll()), ErrorKind::InvalidInput);
     failure(shared.with(|worker| worker.completions().wait(Some(SOON))), ErrorKind::InvalidInput);
+}
+
+fn a_worker_is_not_armed_while_a_token_waits(transport: Transport) {
+    let mut pair = Pair::new(transport);
+    let worker = pair.receiver();
+    let receive = worker.start_recv(1, [0u8]);
+    assert!(worker.completions().add(&receive, 7));
+    worker.cancel(&receive);
+    assert!((0..100).all(|_| !worker.arm().unwrap()));
+    assert_eq!(worker.completions().pop().unwrap(), Some(7));
+    pair.until(|pair| pair.receiver().arm().unwrap());
 }

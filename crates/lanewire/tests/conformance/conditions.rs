@@ -26,6 +26,7 @@ between_workers!(
     a_dial_that_is_given_up_closes_its_connection,
     a_dial_fails_times_out_or_is_cancelled,
     a_disconnect_delivers_even_if_it_is_given_up,
+    a_loss_is_reported_though_its_disconnect_was_given_up,
     a_stopped_peer_delays_requests_only_until_their_deadlines,
     a_worker_closes_with_requests_pending,
 );
@@ -249,6 +250,24 @@ fn a_disconnect_delivers_even_if_it_is_given_up(transport: Transport) {
         pair.expect_next(1, 1, MIB);
         pair.expect_sent([send]);
         failure(pair.receiver().recv_payload(from), ErrorKind::Closed);
+    }
+}
+
+fn a_loss_is_reported_though_its_disconnect_was_given_up(transport: Transport) {
+    for (give_up, closes) in ways_to_give_up().into_iter().flat_map(|way| [(way, false), (way, true)]) {
+        let [mut worker, receiver] = [(); 2].map(|()| transport.worker_with(&[("close_timeout", "50ms")]));
+        let to = worker.connect(&receiver.address()).unwrap();
+        assert_eq!(worker.try_send(to, 1, &pattern(1, MIB)).unwrap(), lanewire::Flow::Accepted);
+        let [given_up, ended] = [(); 2].map(|()| worker.start_disconnect(to));
+        give_up(&mut worker, given_up);
+        assert_eq!(worker.wait_any(std::slice::from_ref(&ended), None), Some(0));
+        give_up(&mut worker, ended);
+        if closes {
+            failure(worker.close(), ErrorKind::TimedOut);
+        } else {
+            failure(worker.disconnect(to), ErrorKind::TimedOut);
+            worker.close().unwrap();
+        }
     }
 }
 

@@ -7,7 +7,7 @@ use crate::{
     error::{Error, ErrorKind, Result},
     memory::Span,
     message::{Filter, Pattern, Status},
-    protocol::{Engine, OpId, Sink},
+    protocol::{Destination, Engine, OpId},
     redaction::impl_debug,
 };
 
@@ -203,7 +203,7 @@ impl MultiReceive {
         // Claim first: if this message is withdrawn, a plain receive would match another one, whose length is
         // unknown.
         let Ok(Some((op, _))) = engine.claim(&pattern) else { return };
-        engine.receive_claimed(op, Sink::Span(target));
+        engine.receive_claimed(op, Destination::Span(target));
         engine.core.ops.mark_raw(op);
         self.events.push_back(Event { token, offset, op: Some(op), error: None });
         if is_full {

@@ -18,7 +18,9 @@ use crate::{
         address::Address,
         handshake::{PeerInfo, SessionPosition},
     },
-    wireup::{Candidate, Choice, DialId, Explanation, Goal, LocalResources, Plan, Role, Terms, select_rails},
+    wireup::{
+        Candidate, Choice, DialId, DialPlan, Explanation, Goal, LocalResources, Role, Terms, select_rails,
+    },
 };
 
 /// A path that has worked is dialled this often. One that never has is dialled less and less, up to the longest pause.
@@ -145,7 +147,7 @@ impl Link {
                 ..Default::default()
             };
             let name = DialId { slot, rail: index + 1 };
-            reactor.manager.dial(name, goal, Plan::of_rail(candidate, address.port), position);
+            reactor.manager.dial(name, goal, DialPlan::of_rail(candidate, address.port), position);
             *dial_at = None;
         }
     }

@@ -45,7 +45,7 @@ pub enum InboxStep {
     Wait,
     /// An entry that needed no handler has left it.
     Skip,
-    /// The user must choose a buffer for an announced payload of this length, and then [`Active::place`] follows.
+    /// The user must choose a buffer for an announced payload of this length, and then [`PeerInboxes::place`] follows.
     Place(Invocation, usize),
     Run(Invocation, ActivePayload<'static>),
 }
@@ -64,7 +64,7 @@ enum Entry {
 
 /// One peer's active messages and replies that could not be handled as they came.
 #[derive(Default)]
-struct Inbox {
+struct PeerInbox {
     entries: VecDeque<Entry>,
     /// How many have left it, which is the sequence number of the first.
     taken: usize,
@@ -75,7 +75,7 @@ struct Inbox {
     admission: Option<Box<Admission>>,
 }
 
-impl Inbox {
+impl PeerInbox {
     fn push(&mut self, peer: &mut Peer, entry: Entry) {
         self.entries.push_back(entry);
         peer.queued_messages = self.entries.len();
@@ -90,22 +90,22 @@ impl Inbox {
 }
 
 /// The inboxes of all peers.
-pub struct Active {
-    inboxes: PerPeer<Inbox>,
+pub struct PeerInboxes {
+    inboxes: PerPeer<PeerInbox>,
     /// The slots whose messages are ready for their handlers, and those whose handlers are paused.
     ready: VecDeque<usize>,
     paused: Vec<usize>,
     totals: Arc<Totals>,
 }
 
-impl Active {
+impl PeerInboxes {
     pub fn new(core: &Core) -> Self {
         let (inboxes, ready, paused) = Default::default();
         Self { inboxes, ready, paused, totals: Totals::new(core.reactor.wake_fd().clone()) }
     }
 
     pub fn add_peer(&mut self, slot: usize) {
-        set_slot(&mut self.inboxes, slot, Inbox::default());
+        set_slot(&mut self.inboxes, slot, PeerInbox::default());
     }
 
     /// How many inboxes are ready.

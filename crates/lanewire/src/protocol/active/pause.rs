@@ -4,7 +4,7 @@
 use std::{mem, sync::Arc, time::Duration};
 
 use super::{
-    Active, Entry,
+    Entry, PeerInboxes,
     permit::{Account, Permit},
 };
 use crate::{
@@ -38,7 +38,7 @@ impl Admission {
     }
 }
 
-impl Active {
+impl PeerInboxes {
     /// A permit for the message whose handler is running.
     pub fn permit(&mut self, core: &mut Core, source: Endpoint, bytes: usize, is_call: bool) -> Permit {
         let slot = source.slot();

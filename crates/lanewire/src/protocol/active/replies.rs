@@ -1,6 +1,6 @@
 //! How a call gets its reply. It ends only after the handlers of the peer's earlier messages, unless those are paused.
 
-use super::{Active, Entry};
+use super::{Entry, PeerInboxes};
 use crate::{
     error::{Error, ErrorKind, Result},
     memory::Held,
@@ -16,7 +16,7 @@ use crate::{
     },
 };
 
-impl Active {
+impl PeerInboxes {
     pub fn on_reply(
         &mut self,
         core: &mut Core,

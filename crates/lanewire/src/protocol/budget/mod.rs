@@ -38,7 +38,7 @@ pub struct Budget {
     limit: usize,
     /// The part that is neither granted to a sender nor in use.
     pool: usize,
-    senders: PerPeer<Sender>,
+    senders: PerPeer<CreditState>,
     /// The slots whose requests wait for recalled credit.
     waiting: Vec<usize>,
     /// The slots that were asked to return credit, the earliest first. Some may have answered.
@@ -48,7 +48,7 @@ pub struct Budget {
 
 /// What one sender has asked for, and has been asked for.
 #[derive(Default)]
-struct Sender {
+struct CreditState {
     /// The amount of its denied request, or 0.
     denied: usize,
     /// The amount of its request, while that waits for recalled credit.
@@ -68,7 +68,7 @@ impl Budget {
     }
 
     pub fn add_peer(&mut self, slot: usize) {
-        set_slot(&mut self.senders, slot, Sender::default());
+        set_slot(&mut self.senders, slot, CreditState::default());
     }
 
     /// The bytes that waiting messages take.
@@ -79,11 +79,11 @@ impl Budget {
     /// Sets aside the credit that a session starts with. It is small, as most peers of a large job stay quiet.
     pub fn make_first_grant(&mut self, peer: &mut Peer, reactor: &mut Reactor) {
         self.sweep_if_short(reactor);
-        if !peer.link.has_first_grant() {
+        peer.link.grant_once(|| {
             peer.grant.set_window(FIRST_WINDOW.min(self.pool / 64));
             self.pool -= peer.grant.top_up(self.pool);
-            peer.link.set_first_grant(peer.grant.left());
-        }
+            peer.grant.left()
+        });
     }
 
     /// Takes back all that a peer holds, as its session ends.

@@ -9,9 +9,9 @@ use crate::{
     message::{Endpoint, Envelope, Filter, Flow, Level, Pattern, Status},
     protocol::{
         ops::{OpId, Phase},
-        rma::{Initiator, order_direct_accesses},
+        rma::order_direct_accesses,
         send::{self, Outgoing, Whole},
-        tagged::Sink,
+        tagged::Destination,
     },
     region::{CounterView, Remote},
     wire::{
@@ -176,7 +176,7 @@ impl Engine {
 
     /// Starts a receive that may write to `sink` until the operation is done.
     #[inline(always)]
-    pub fn start_receive(&mut self, &Filter { ref pattern, timeout }: &Filter, sink: Sink) -> OpId {
+    pub fn start_receive(&mut self, &Filter { ref pattern, timeout }: &Filter, sink: Destination) -> OpId {
         // Nothing here unwinds, and `ManuallyDrop` lets the sink stay in registers.
         let (sink, waiting) = (ManuallyDrop::new(sink), self.tagged.find(pattern));
         // Connecting may fail at once, which ends the peer's operations. This one must not exist by then.
@@ -219,16 +219,15 @@ impl Engine {
     }
 
     /// False if the operation is no claim.
-    pub fn receive_claimed(&mut self, id: OpId, sink: Sink) -> bool {
+    pub fn receive_claimed(&mut self, id: OpId, sink: Destination) -> bool {
         self.guarded(|Self { core, inbound, tagged, .. }| tagged.receive_claimed(core, inbound, id, sink))
     }
 
     /// Starts a put or an accumulate that reads `buffer` until the operation is done. With `may_linger`, a long
     /// copy is left to later turns.
     pub fn start_put(&mut self, remote: &Remote, action: Action, buffer: Span, may_linger: bool) -> OpId {
-        self.start(remote.peer, remote.timeout, |Self { core, outbound, copies, .. }, slot| {
-            let initiator = Initiator::new(core, &mut outbound[slot], slot);
-            initiator.leaving_copies_to(may_linger.then_some(copies)).put(remote, action, buffer)
+        self.start(remote.peer, remote.timeout, |engine, slot| {
+            engine.initiator(slot).lingering_if(may_linger).put(remote, action, buffer)
         })
     }
 
@@ -247,9 +246,8 @@ impl Engine {
         buffer: Span,
         may_linger: bool,
     ) -> OpId {
-        self.start(remote.peer, remote.timeout, |Self { core, outbound, copies, .. }, slot| {
-            let initiator = Initiator::new(core, &mut outbound[slot], slot);
-            initiator.leaving_copies_to(may_linger.then_some(copies)).get(remote, action, operands, buffer)
+        self.start(remote.peer, remote.timeout, |engine, slot| {
+            engine.initiator(slot).lingering_if(may_linger).get(remote, action, operands, buffer)
         })
     }
 

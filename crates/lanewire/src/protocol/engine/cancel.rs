@@ -5,7 +5,6 @@ use crate::{
     error::{Error, ErrorKind},
     protocol::{
         ops::{BufferOwner, OnComplete, Op, OpId, Phase},
-        rma::Initiator,
         tagged::before_timeout,
     },
 };
@@ -51,9 +50,7 @@ impl Engine {
             Phase::Watching => self.watches.withdraw(core, index),
             _ if core.peer(peer).is_none() => {}
             Phase::Sending | Phase::Calling | Phase::Answered => outbound[slot].withdraw(core, transfer),
-            Phase::Fetching => {
-                Initiator::new(core, &mut outbound[slot], slot).withdraw_fetch(&mut inbound[slot], index)
-            }
+            Phase::Fetching => self.initiator(slot).withdraw_fetch(index),
             Phase::Copying => self.copies.withdraw(core, &mut outbound[slot], index),
             Phase::Waiting | Phase::Free => {}
         }

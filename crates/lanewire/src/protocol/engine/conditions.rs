@@ -40,7 +40,7 @@ impl Condition {
 }
 
 impl Engine {
-    /// Starts an operation that is done when the condition holds. Call `Ops::keep_outcome` before it
+    /// Starts an operation that is done when the condition holds. Call [`keep_outcome`](Self::keep_outcome) before it
     /// is collected.
     pub fn start_condition(&mut self, condition: Condition, timeout: Option<Duration>) -> OpId {
         // Earlier claims come first.
@@ -62,6 +62,18 @@ impl Engine {
     pub fn start_disconnect(&mut self, endpoint: Endpoint) -> OpId {
         self.begin_close(endpoint);
         self.start_condition(Condition::Closed(endpoint), Some(self.core.config().close_timeout))
+    }
+
+    /// Passes a finished operation's outcome to the caller: what it has obtained is no longer given back, and a loss
+    /// counts as reported. Returns the claim, if the operation made one.
+    pub fn keep_outcome(&mut self, id: OpId) -> Option<(OpId, Status)> {
+        let op = &mut self.core.ops[id.index()];
+        match op.take_condition()? {
+            Condition::Claim(_) => return Some((OpId(op.transfer), op.status)),
+            Condition::Closed(peer) => self.release_endpoint(peer),
+            _ => {}
+        }
+        None
     }
 
     /// Call this when a client has arrived, or a listener has closed.
@@ -120,10 +132,14 @@ fn end_if_met(engine: &mut Engine, index: usize) -> bool {
 }
 
 fn end_condition(engine: &mut Engine, index: usize, condition: Condition, result: Result<Status>) {
-    // The condition stays with the operation only if there is something to give back, should it be withdrawn.
-    let holds_something =
-        matches!(condition, Condition::Dialled(_) | Condition::Client | Condition::Claim(_));
-    engine.core.ops[index].extra().condition.take_if(|_| !holds_something || result.is_err());
+    // The condition stays with the operation if there is something to give back should it be withdrawn, or a loss that
+    // only its caller can take.
+    let stays = match condition {
+        Condition::Dialled(_) | Condition::Client | Condition::Claim(_) => result.is_ok(),
+        Condition::Closed(_) => result.is_err(),
+        _ => false,
+    };
+    engine.core.ops[index].extra().condition.take_if(|_| !stays);
     match result {
         Ok(status) => {
             engine.core.ops[index].status = status;
@@ -132,10 +148,16 @@ fn end_condition(engine: &mut Engine, index: usize, condition: Condition, result
         Err(error) => {
             engine.core.fail(index, error);
             if let Condition::Dialled(peer) = condition {
-                disconnect_in_background(engine, peer);
+                close_unknown_endpoint(engine, peer);
             }
         }
     }
+}
+
+/// The user never got the endpoint, so it has no loss to report.
+fn close_unknown_endpoint(engine: &mut Engine, endpoint: Endpoint) {
+    engine.sessions.unpin(&engine.core, endpoint);
+    disconnect_in_background(engine, endpoint);
 }
 
 fn disconnect_in_background(engine: &mut Engine, endpoint: Endpoint) {
@@ -174,7 +196,8 @@ pub fn withdraw(engine: &mut Engine, index: usize, condition: Condition) {
         unlist(engine, index, condition);
     }
     match condition {
-        Condition::Dialled(peer) | Condition::Closed(peer) => disconnect_in_background(engine, peer),
+        Condition::Dialled(peer) => close_unknown_endpoint(engine, peer),
+        Condition::Closed(peer) if !is_met => disconnect_in_background(engine, peer),
         Condition::Client if is_met && engine.core.slot_of(client).is_ok() => {
             engine.sessions.return_client(client);
             engine.core.reactor.note_activity();

@@ -57,8 +57,11 @@ impl Engine {
             rank.is_some() || !self.sessions.was_asked_for(it.slot()) && self.tagged.has_messages_from(*it)
         };
         let slot = failed.filter(is_kept).map_or_else(|| self.slot_for(address), Endpoint::slot);
-        if let Some(replaced) = failed.filter(|failed| failed.slot() != slot) {
-            self.sessions.release_failed(replaced);
+        // A program that connects again and again must not pile up failed endpoints, unless `close` must report them.
+        if let Some(replaced) =
+            failed.filter(|it| it.slot() != slot && self.sessions.loss(&self.core, it.slot()).is_none())
+        {
+            self.sessions.unpin(&self.core, replaced);
             self.forget_departed();
         }
         self.sessions.pin(slot);
@@ -233,16 +236,19 @@ impl Engine {
         if !self.has_ended(endpoint) {
             self.end(slot, self.core.close_timed_out(slot), false);
         }
-        if !self.core.peers[slot].link.has_ended() {
-            // Another session has begun since, and nothing here is the old one's any more.
-            return Ok(());
+        // A loss stays with the endpoint until a caller has been told of it.
+        self.sessions.loss(&self.core, slot).map_or(Ok(()), Err).inspect(|()| self.release_endpoint(endpoint))
+    }
+
+    /// Lets a closed endpoint be forgotten, unless another session has begun on it.
+    pub(super) fn release_endpoint(&mut self, endpoint: Endpoint) {
+        if self.core.peer(endpoint).is_some_and(|peer| peer.link.has_ended()) {
+            // No flush is to come for this session, and one in the next must not fail for it.
+            self.core.peers[endpoint.slot()].accesses = Accesses::default();
+            self.sessions.forget_loss(endpoint.slot());
+            self.sessions.unpin(&self.core, endpoint);
+            self.forget_departed();
         }
-        // No flush is to come for this session, and one in the next must not fail for it.
-        self.core.peers[slot].accesses = Accesses::default();
-        self.sessions.unpin(endpoint);
-        let loss = self.sessions.take_loss(&self.core, slot);
-        self.forget_departed();
-        loss.map_or(Ok(()), Err)
     }
 
     /// The endpoints that closing the worker concerns. From now on, new sessions are closed as they begin.

@@ -20,7 +20,6 @@ use crate::{
         ops::{Notice, OpId},
         peer::{Peer, SendCredits},
         receive::{Ended, Owner},
-        rma::Initiator,
     },
     region::Key,
     wire::{
@@ -110,7 +109,7 @@ impl Engine {
             DecodedFrame::Get(access, operands) => target.on_get(core, outbound, &access, operands)?,
             DecodedFrame::Shape(payload) => target.on_shape(core, inbound, payload)?,
             DecodedFrame::Answer { get, refusal, frame_payload } => {
-                Initiator::new(core, outbound, slot).on_answer(inbound, OpId(get), refusal, frame_payload)?
+                self.initiator(slot).on_answer(OpId(get), refusal, frame_payload)?
             }
             DecodedFrame::Accept { id, len } => outbound.on_accept(core, id, len),
             DecodedFrame::Decline { id, reason } => outbound.on_decline(core, id, reason),
@@ -212,13 +211,13 @@ impl Engine {
                 (Owner::Inbox(number), _) => last_queued > Some(number),
                 _ => matches!(owner, Owner::Reply(_) | Owner::Put | Owner::Shape | Owner::Fetch(_)),
             };
-            // Chunks of an accepted transfer may be in flight. It ends by the sender's abort, or with the session.
-            if !must_stay && !is_flowing {
+            if must_stay {
+                continue;
+            } else if !is_flowing {
+                // An accepted transfer may have chunks in flight. It ends by the sender's abort, or with the session.
                 self.give_up(slot, id);
             }
-            if !must_stay {
-                self.core.send_control(slot, Kind::Decline, [id, Reason::Cancelled as u64]);
-            }
+            self.core.send_control(slot, Kind::Decline, [id, Reason::Cancelled as u64]);
         }
     }
 }

@@ -62,10 +62,8 @@ impl Exit {
     /// The calls of this engine that are under way must be in user code, and must never go on.
     #[allow(unsafe_code)]
     pub unsafe fn take_back_inlets(engine: &mut Engine) {
-        for slot in engine.core.slots() {
-            // SAFETY: the caller promises the same.
-            unsafe { link::take_back_inlet(engine, slot) };
-        }
+        // SAFETY: the caller promises the same.
+        engine.core.slots().into_iter().for_each(|slot| unsafe { link::take_back_inlet(engine, slot) });
     }
 
     /// A turn that runs no user code. True if anything happened.
@@ -141,7 +139,8 @@ impl Exit {
             } else if engine.sessions.is_pinned(slot)
                 || self.awaited_peers.contains(&core.peers[slot].endpoint)
             {
-                self.losses.extend(engine.sessions.take_loss(core, slot));
+                self.losses.extend(engine.sessions.loss(core, slot));
+                engine.sessions.forget_loss(slot);
             }
         }
         mem::take(&mut self.losses)

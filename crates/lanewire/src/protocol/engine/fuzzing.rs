@@ -19,7 +19,7 @@ use crate::{
         active::BufferChoice,
         ops::{OpId, Phase},
         receive::Body,
-        tagged::Sink,
+        tagged::Destination,
     },
     region::{Backing, Key, Registry, Remote, Rights},
     wire::{
@@ -250,12 +250,12 @@ impl Run {
         let (engine, remote) = (&mut self.engine, Remote::at(to, self.key, 0));
         let op = match script.below(12) {
             0..=2 => engine.start_tagged(to, &Envelope::tag(tag).level(level), span),
-            3..=5 => engine.start_receive(&filter, Sink::Span(span)),
-            6 => engine.start_receive(&filter, Sink::Allocate),
+            3..=5 => engine.start_receive(&filter, Destination::Span(span)),
+            6 => engine.start_receive(&filter, Destination::Allocate),
             7 => {
                 let Ok(Some((claim, _))) = engine.claim(&filter.pattern) else { return };
                 if script.below(2) == 0 {
-                    engine.receive_claimed(claim, Sink::Span(span));
+                    engine.receive_claimed(claim, Destination::Span(span));
                 }
                 claim
             }

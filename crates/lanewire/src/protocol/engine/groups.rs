@@ -8,7 +8,7 @@ use crate::{
     message::{Endpoint, Envelope, Filter, Level, Pattern, Status},
     protocol::{
         ops::OpId,
-        tagged::{Sink, Topic},
+        tagged::{Destination, Topic},
     },
     wire::collective::CONTROL,
 };
@@ -79,7 +79,7 @@ fn read_control(engine: &mut Engine) {
     for (Status { tag, source, channel, .. }, listener) in engine.tagged.take_control(&mut engine.core) {
         let pattern = Pattern { tag, mask: u64::MAX, source, channel };
         if engine.tagged.find(&pattern).is_some() {
-            let op = engine.start_receive(&Filter { pattern, timeout: None }, Sink::Allocate);
+            let op = engine.start_receive(&Filter { pattern, timeout: None }, Destination::Allocate);
             engine.control_receives.0.push((op, listener));
             engine.core.add_task();
         }

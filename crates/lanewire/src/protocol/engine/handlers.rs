@@ -71,11 +71,6 @@ pub struct TimeSlice {
 }
 
 impl TimeSlice {
-    #[inline(always)]
-    pub fn is_turn_due(&self) -> bool {
-        self.is_turn_due
-    }
-
     pub fn require_turn(&mut self) {
         self.is_turn_due = true;
     }

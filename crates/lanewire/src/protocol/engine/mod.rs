@@ -32,7 +32,7 @@ use tasks::Tasks;
 pub use tasks::{Task, TaskBody};
 
 use super::{
-    active::Active,
+    active::PeerInboxes,
     core::Core,
     ops::{OpId, Phase},
     peer::PerPeer,
@@ -59,7 +59,7 @@ pub struct Engine {
     outbound: PerPeer<Outbound>,
     inbound: PerPeer<Inbound>,
     tagged: Tagged<dyn GroupListener>,
-    active: Active,
+    active: PeerInboxes,
     targets: PerPeer<Target>,
     copies: LongCopies,
     watches: Watches,
@@ -100,7 +100,7 @@ impl Engine {
     ) -> io::Result<Self> {
         let core = Core::new(local.clone(), regions, Reactor::new(local, poller, service_request, rank)?);
         Ok(Self {
-            active: Active::new(&core),
+            active: PeerInboxes::new(&core),
             core,
             sessions: Sessions::default(),
             outbound: PerPeer::default(),
@@ -142,7 +142,8 @@ impl Engine {
 
     #[inline]
     fn initiator(&mut self, slot: usize) -> Initiator<'_> {
-        Initiator::new(&mut self.core, &mut self.outbound[slot], slot)
+        let (outbound, inbound) = (&mut self.outbound[slot], &mut self.inbound[slot]);
+        Initiator { core: &mut self.core, outbound, inbound, slot, copies: Some(&mut self.copies) }
     }
 
     /// Runs `work`, and stops the worker for good if it panics. That costs nothing otherwise.
@@ -179,7 +180,10 @@ impl Engine {
         self.core.abort();
         (self.outbound, self.inbound, self.targets, self.sessions, self.slice) = Default::default();
         (self.copies, self.watches, self.conditions, self.control_receives) = Default::default();
-        mem::forget((mem::replace(&mut self.active, Active::new(&self.core)), mem::take(&mut self.tasks)));
+        mem::forget((
+            mem::replace(&mut self.active, PeerInboxes::new(&self.core)),
+            mem::take(&mut self.tasks),
+        ));
         self.tagged.clear();
         for index in self.core.ops.indexes() {
             let op = &mut self.core.ops[index];

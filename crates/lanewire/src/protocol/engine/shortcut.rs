@@ -22,7 +22,7 @@ impl Engine {
         if !SHORT && !self.tagged.unmatched().is_empty() {
             return self.tagged.receive_held(&mut self.core, pattern, buffer);
         }
-        if !(self.tagged.unmatched().is_empty() & self.tagged.posted().is_empty() & !self.slice.is_turn_due()
+        if !(self.tagged.unmatched().is_empty() & self.tagged.posted().is_empty() & !self.is_turn_due()
             && self.may_skip_turn())
         {
             return None;

@@ -15,11 +15,11 @@ pub struct Announcements {
     open: usize,
     /// How many more than the free ones may be open.
     granted: usize,
-    request: Request,
+    request: QuotaRequest,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-enum Request {
+enum QuotaRequest {
     #[default]
     None,
     Sent,
@@ -33,7 +33,7 @@ impl Announcements {
     }
 
     pub fn awaits_grant(&self) -> bool {
-        self.request == Request::Refused
+        self.request == QuotaRequest::Refused
     }
 
     pub fn is_blocked(&self) -> bool {
@@ -50,9 +50,9 @@ impl Announcements {
 
     /// False if the sender has asked for more already.
     pub fn note_request(&mut self) -> bool {
-        let is_new = self.request == Request::None;
+        let is_new = self.request == QuotaRequest::None;
         if is_new {
-            self.request = Request::Sent;
+            self.request = QuotaRequest::Sent;
         }
         is_new
     }
@@ -66,7 +66,7 @@ impl Announcements {
     /// An amount of 0 refuses the request.
     pub fn grant(&mut self, amount: usize) {
         self.granted = self.granted.saturating_add(amount).min(isize::MAX as usize);
-        self.request = if amount == 0 { Request::Refused } else { Request::None };
+        self.request = if amount == 0 { QuotaRequest::Refused } else { QuotaRequest::None };
     }
 
     /// Takes up to `amount` out of the grant, and says how much that was.

@@ -14,17 +14,14 @@ use crate::{link::Reactor, os};
 /// A worker checks at most this often for peers that have stopped answering.
 const INTERVAL: Duration = Duration::from_micros(100);
 
+#[derive(Default)]
 pub struct Wakeups {
     /// Slots, each with its link's count of frames at the last check.
     awaited: Vec<(usize, u64)>,
-    checked_at: Instant,
+    next_check: Option<Instant>,
 }
 
 impl Wakeups {
-    pub fn new() -> Self {
-        Self { awaited: Vec::new(), checked_at: os::now() }
-    }
-
     pub fn is_empty(&self) -> bool {
         self.awaited.is_empty()
     }
@@ -48,8 +45,8 @@ impl Wakeups {
     /// Whether it is time for a check. The interval then starts again.
     #[inline]
     pub fn is_due(&mut self) -> bool {
-        let now = (!self.is_empty()).then(os::now).filter(|&now| now - self.checked_at >= INTERVAL);
-        now.map(|now| self.checked_at = now).is_some()
+        let now = (!self.is_empty()).then(os::now).filter(|&now| Some(now) >= self.next_check);
+        now.map(|now| self.next_check = Some(now + INTERVAL)).is_some()
     }
 
     /// The last check before a sleep wakes all that are awaited.

@@ -63,22 +63,18 @@ fn put_header(remote: &Remote, action: Action) -> Header {
 
 /// The accesses to one peer, and what they work on.
 pub struct Initiator<'a> {
-    core: &'a mut Core,
-    outbound: &'a mut Outbound,
-    slot: usize,
+    pub core: &'a mut Core,
+    pub outbound: &'a mut Outbound,
+    pub inbound: &'a mut Inbound,
+    pub slot: usize,
     /// Where the rest of a long copy is left, if it need not end within its call.
-    copies: Option<&'a mut LongCopies>,
+    pub copies: Option<&'a mut LongCopies>,
 }
 
-impl<'a> Initiator<'a> {
+impl Initiator<'_> {
     #[inline]
-    pub fn new(core: &'a mut Core, outbound: &'a mut Outbound, slot: usize) -> Self {
-        Self { core, outbound, slot, copies: None }
-    }
-
-    #[inline]
-    pub fn leaving_copies_to(self, copies: Option<&'a mut LongCopies>) -> Self {
-        Self { copies, ..self }
+    pub fn lingering_if(self, may_linger: bool) -> Self {
+        Self { copies: self.copies.filter(|_| may_linger), ..self }
     }
 
     /// Writes a put that nothing waits for into its link, if nothing stands in the way.
@@ -219,7 +215,6 @@ impl<'a> Initiator<'a> {
 
     pub fn on_answer(
         &mut self,
-        inbound: &mut Inbound,
         id: OpId,
         refusal: Option<Reason>,
         payload: FramePayload<'_>,
@@ -238,7 +233,7 @@ impl<'a> Initiator<'a> {
             (FramePayload::Transfer { id: answer, .. }, op) => {
                 let get = op.map(|_| id);
                 if let (Some(transfer), Some(_)) =
-                    (inbound.expect(core, answer, len, Mode::Pushed, Owner::Fetch(get))?, get)
+                    (self.inbound.expect(core, answer, len, Mode::Pushed, Owner::Fetch(get))?, get)
                 {
                     let op = &mut core.ops[id.index()];
                     (transfer.buffer, op.arrival) = (ReceiveBuffer::in_span(op.sink.clone()), 1);
@@ -289,11 +284,13 @@ impl<'a> Initiator<'a> {
         self.core.complete(id.index());
     }
 
-    pub fn withdraw_fetch(&mut self, inbound: &mut Inbound, index: usize) {
+    pub fn withdraw_fetch(&mut self, index: usize) {
         let op = &mut self.core.ops[index];
         match (mem::take(&mut op.arrival), op.transfer) {
             (0, request) => self.outbound.withdraw(self.core, request),
-            (_, answer) => inbound.get_mut(answer).into_iter().for_each(|it| it.discard(Owner::Fetch(None))),
+            (_, answer) => {
+                self.inbound.get_mut(answer).into_iter().for_each(|it| it.discard(Owner::Fetch(None)))
+            }
         }
     }
 }

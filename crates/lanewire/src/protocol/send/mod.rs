@@ -329,7 +329,7 @@ impl Outbound {
         let next =
             self.queue.front().map(|message| message.source.len()).filter(|&len| len <= link.eager_limit());
         let amount = credits.release_above(kept.max(next.map_or(0, cost)));
-        core.send_quota(self.slot, Quota::ReturnCredit, amount);
+        core.peers[self.slot].send_quota(&mut core.reactor, Quota::ReturnCredit, amount);
     }
 
     pub fn on_granted_announcements(&mut self, core: &mut Core, amount: usize) {
@@ -348,6 +348,10 @@ impl Outbound {
     fn return_unused_announcements(&self, core: &mut Core) -> bool {
         let unused =
             self.queue.is_empty().then(|| core.peers[self.slot].announced_to.take_unused()).flatten();
-        unused.map(|amount| core.send_quota(self.slot, Quota::ReturnAnnouncements, amount)).is_some()
+        unused
+            .map(|amount| {
+                core.peers[self.slot].send_quota(&mut core.reactor, Quota::ReturnAnnouncements, amount)
+            })
+            .is_some()
     }
 }

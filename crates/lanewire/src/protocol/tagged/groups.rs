@@ -26,7 +26,7 @@ const LINGERING: usize = 64;
 /// A channel and a tag.
 pub type Topic = (u32, u64);
 
-struct Group<L: ?Sized> {
+struct GroupChannel<L: ?Sized> {
     listener: Arc<L>,
     /// Where another member reports that the split which made this group has failed.
     split_topic: Option<Topic>,
@@ -35,7 +35,7 @@ struct Group<L: ?Sized> {
     order: u64,
 }
 
-impl<L: ?Sized> Group<L> {
+impl<L: ?Sized> GroupChannel<L> {
     /// Whether the program holds no handle of it, and no collective is under way.
     fn is_dropped(&self) -> bool {
         Arc::strong_count(&self.listener) == 1
@@ -45,7 +45,7 @@ impl<L: ?Sized> Group<L> {
 /// The groups that own the reserved channels, and their pending control messages.
 pub struct Groups<L: ?Sized> {
     /// By channel.
-    groups: HashMap<u32, Group<L>>,
+    groups: HashMap<u32, GroupChannel<L>>,
     /// The channels of the groups, by their `split_topic`.
     split_topics: HashMap<Topic, u32>,
     /// Dropped groups are forgotten when there are this many in all.
@@ -98,7 +98,7 @@ impl<L: ?Sized> Groups<L> {
         mem::take(&mut self.unread)
     }
 
-    fn group_of(&self, &Status { channel, tag, .. }: &Status) -> Option<&Group<L>> {
+    fn group_of(&self, &Status { channel, tag, .. }: &Status) -> Option<&GroupChannel<L>> {
         let is_split_failure = tag > CONTROL;
         self.groups.get(if is_split_failure { self.split_topics.get(&(channel, tag))? } else { &channel })
     }
@@ -154,7 +154,7 @@ impl<L: ?Sized> Tagged<L> {
         if groups.groups.len() >= groups.sweep_at {
             groups.forget_dropped_groups();
         }
-        groups.groups.insert(channel, Group { listener, split_topic, failed_from: None, order });
+        groups.groups.insert(channel, GroupChannel { listener, split_topic, failed_from: None, order });
         groups.split_topics.extend(split_topic.map(|split_topic| (split_topic, channel)));
         if groups.has_orphans {
             self.screen_again(core, inbound);

@@ -8,11 +8,11 @@ mod stalled;
 use std::mem;
 
 use foldhash::HashMap;
+use groups::Groups;
 pub use groups::{FIRST_RESERVED, Topic};
 use matching::{Arrival, Posted, Unmatched};
 pub use stalled::before_timeout;
 
-use self::groups::Groups;
 use super::{
     core::Core,
     ops::{Op, OpId, Phase},
@@ -33,7 +33,7 @@ use crate::{
 type Inbounds = PerPeer<Inbound>;
 
 /// Where a receive puts its message.
-pub enum Sink {
+pub enum Destination {
     Span(Span),
     Allocate,
 }
@@ -93,7 +93,7 @@ impl<L: ?Sized> Tagged<L> {
 
     /// Opens a receive. Unless it is posted, [`deliver_waiting`](Self::deliver_waiting) must follow.
     #[inline(always)]
-    pub fn open(&mut self, core: &mut Core, pattern: &Pattern, sink: Sink, posts: bool) -> OpId {
+    pub fn open(&mut self, core: &mut Core, pattern: &Pattern, sink: Destination, posts: bool) -> OpId {
         // Nothing here unwinds, and `ManuallyDrop` lets the sink stay in registers.
         let (sink, order) = (mem::ManuallyDrop::new(sink), self.tick());
         let (id, op) = core.ops.open(Phase::Posted, Status::of(pattern.source, 0));
@@ -152,7 +152,13 @@ impl<L: ?Sized> Tagged<L> {
     }
 
     /// False if the operation is no claim.
-    pub fn receive_claimed(&mut self, core: &mut Core, inbound: &mut Inbounds, id: OpId, sink: Sink) -> bool {
+    pub fn receive_claimed(
+        &mut self,
+        core: &mut Core,
+        inbound: &mut Inbounds,
+        id: OpId,
+        sink: Destination,
+    ) -> bool {
         let Some(op) = core.ops.get(id).filter(|op| op.phase == Phase::Claimed) else { return false };
         // It has no pattern to go back to, should its sender give up.
         op.order = 0;
@@ -402,9 +408,9 @@ fn has_room(op: &Op, status: &Status) -> bool {
 }
 
 #[inline(always)]
-fn set_sink(op: &mut Op, sink: Sink) {
-    op.allocates = matches!(sink, Sink::Allocate);
-    drop(mem::replace(&mut op.sink, if let Sink::Span(span) = sink { span } else { Span::EMPTY }));
+fn set_sink(op: &mut Op, sink: Destination) {
+    op.allocates = matches!(sink, Destination::Allocate);
+    drop(mem::replace(&mut op.sink, if let Destination::Span(span) = sink { span } else { Span::EMPTY }));
 }
 
 /// Fails a receive that holds no message.

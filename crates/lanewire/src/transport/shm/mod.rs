@@ -56,12 +56,12 @@ const LONG: usize = 192;
 const PREPARE_NEXT_BELOW: usize = 4096;
 
 /// What the writer and the reader of a lane share.
-struct Segment {
+struct RingPair {
     _mapping: Mapping,
     socket: Option<Socket>,
 }
 
-impl Segment {
+impl RingPair {
     #[cold]
     #[inline(never)]
     fn ring(&self) {
@@ -83,17 +83,17 @@ pub fn open(mapping: Mapping, socket: Option<Socket>, is_dialler: bool, is_fence
     let ownership_limit = if socket.is_some() { longest_worth_taking() } else { 0 };
     let router =
         (socket.is_some() && ownership_limit < MAX_PAYLOAD && can_bypass_caches()).then(Box::default);
-    let segment = Arc::new(Segment { _mapping: mapping, socket });
+    let pair = Arc::new(RingPair { _mapping: mapping, socket });
     let writer = Writer {
         producer: Producer::default(),
         outgoing,
         incoming,
-        segment: segment.clone(),
+        pair: pair.clone(),
         woken_at: 0,
         router,
         ownership_limit,
     };
-    (writer, Reader { consumer: Consumer::default(), incoming, outgoing, segment, ownership_limit })
+    (writer, Reader { consumer: Consumer::default(), incoming, outgoing, pair, ownership_limit })
 }
 
 /// The writing half of a shared-memory lane.
@@ -101,7 +101,7 @@ pub struct Writer {
     producer: Producer,
     outgoing: Half,
     incoming: Half,
-    segment: Arc<Segment>,
+    pair: Arc<RingPair>,
     /// The number of frames written at the last [`force_wake`](Self::force_wake).
     woken_at: u64,
     router: Option<Box<Router>>,
@@ -170,7 +170,7 @@ impl Writer {
         fill(self, payload_at);
         self.producer.commit(&self.outgoing, head, place);
         if self.outgoing.doorbell().must_ring(FRAMES) {
-            self.segment.ring();
+            self.pair.ring();
         }
         true
     }
@@ -206,7 +206,7 @@ impl Writer {
     /// Asks to be woken when space is freed. If true, the caller must pass a heavy barrier and check the
     /// ring again before it sleeps.
     pub fn wake_on_space(&self) -> bool {
-        self.segment.socket.is_some() && self.incoming.doorbell().ask(SPACE)
+        self.pair.socket.is_some() && self.incoming.doorbell().ask(SPACE)
     }
 
     /// Prefetches the next slot for writing, as a reply is likely to follow.
@@ -219,7 +219,7 @@ impl Writer {
     /// the ring while its program computes. Does nothing if no frame was written since the last call.
     pub fn force_wake(&mut self) {
         if std::mem::replace(&mut self.woken_at, self.producer.frames()) != self.producer.frames() {
-            self.segment.ring();
+            self.pair.ring();
         }
     }
 
@@ -228,7 +228,7 @@ impl Writer {
     }
 
     pub fn socket(&self) -> Option<&Socket> {
-        self.segment.socket.as_ref()
+        self.pair.socket.as_ref()
     }
 }
 
@@ -237,7 +237,7 @@ pub struct Reader {
     consumer: Consumer,
     incoming: Half,
     outgoing: Half,
-    segment: Arc<Segment>,
+    pair: Arc<RingPair>,
     /// The reader takes ownership of the cache lines of slots, and of payloads up to this length, so that the
     /// writer does not find them shared. 0 turns that off.
     ownership_limit: usize,
@@ -295,7 +295,7 @@ impl Reader {
     /// Asks to be woken when a frame is written. If true, the caller must pass a heavy barrier and check the
     /// ring again before it sleeps.
     pub fn wake_on_frames(&self) -> bool {
-        self.segment.socket.is_some() && self.incoming.doorbell().ask(FRAMES)
+        self.pair.socket.is_some() && self.incoming.doorbell().ask(FRAMES)
     }
 
     pub fn frames(&self) -> u64 {
@@ -325,13 +325,13 @@ impl Unread<'_> {
 
     #[inline(always)]
     pub fn release(self) {
-        let Reader { consumer, incoming, outgoing, segment, ownership_limit } = self.reader;
+        let Reader { consumer, incoming, outgoing, pair, ownership_limit } = self.reader;
         if *ownership_limit != 0 {
             // SAFETY: the slot is still this reader's, and no view of it outlives `self`. The head is not touched.
             unsafe { take_lines(incoming.behind_head(self.place), 1) };
         }
         if consumer.release(incoming, self.place) && outgoing.doorbell().must_ring(SPACE) {
-            segment.ring();
+            pair.ring();
         }
     }
 }

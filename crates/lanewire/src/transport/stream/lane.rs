@@ -41,7 +41,7 @@ pub enum Carrier {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Condition {
+pub enum LaneState {
     /// Nothing has been received on it yet.
     Untried,
     Up,
@@ -63,7 +63,7 @@ pub struct Lane {
     pub carrier: Carrier,
     /// False for a TCP connection that carries no data, and is kept only to detect the peer's death.
     pub may_carry: bool,
-    pub(super) condition: Condition,
+    pub(super) condition: LaneState,
     pub(super) meter: Meter,
     /// The send time of the newest record or packet that was acknowledged.
     pub(super) acked_sent_at: Option<Instant>,
@@ -74,16 +74,16 @@ pub struct Lane {
 
 impl Lane {
     pub(super) fn new(carrier: Carrier, may_carry: bool, meter: Meter, totals: LaneCounters) -> Self {
-        let condition = if let Carrier::Tcp(_) = carrier { Condition::Up } else { Condition::Untried };
+        let condition = if let Carrier::Tcp(_) = carrier { LaneState::Up } else { LaneState::Untried };
         Self { carrier, may_carry, condition, meter, acked_sent_at: None, unmetered: 0, totals }
     }
 
     pub fn is_up(&self) -> bool {
-        self.condition == Condition::Up
+        self.condition == LaneState::Up
     }
 
     pub fn is_down(&self) -> bool {
-        matches!(self.condition, Condition::Down(_))
+        matches!(self.condition, LaneState::Down(_))
     }
 
     pub fn exists(&self) -> bool {

@@ -21,7 +21,7 @@ enum Segment {
 }
 
 /// A borrowed part of a segment.
-enum Part<'a> {
+enum Extent<'a> {
     Copied(&'a [u8]),
     Lent { span: &'a Span, from: usize, len: usize },
 }
@@ -183,7 +183,7 @@ impl Outbox {
 
     /// Calls `visit` for each part of a range, none of which may be acknowledged.
     #[inline]
-    fn for_each_part(&self, range: Range<u64>, mut visit: impl FnMut(Part<'_>)) {
+    fn for_each_part(&self, range: Range<u64>, mut visit: impl FnMut(Extent<'_>)) {
         debug_assert!(range.is_empty() || range.start >= self.acknowledged);
         let within = |at: u64, len: usize| {
             range.start.saturating_sub(at).min(len as u64) as usize
@@ -195,31 +195,31 @@ impl Outbox {
             for (at, segment) in self.segments.range(first..).take_while(|(at, _)| *at < range.end) {
                 let part = within(*at, segment.len());
                 visit(match segment {
-                    Segment::Copied(bytes) => Part::Copied(&bytes[part]),
+                    Segment::Copied(bytes) => Extent::Copied(&bytes[part]),
                     Segment::Lent { span, from, .. } => {
-                        Part::Lent { span, from: from + part.start, len: part.len() }
+                        Extent::Lent { span, from: from + part.start, len: part.len() }
                     }
                 });
             }
         }
         if range.end > self.tail_at {
-            visit(Part::Copied(&self.tail[within(self.tail_at, self.tail.len())]));
+            visit(Extent::Copied(&self.tail[within(self.tail_at, self.tail.len())]));
         }
     }
 
     /// Calls `visit(start, len)` for each contiguous run of a range, in order.
     pub fn for_each_run(&self, range: Range<u64>, mut visit: impl FnMut(*const u8, usize)) {
         self.for_each_part(range, |part| match part {
-            Part::Copied(bytes) => visit(bytes.as_ptr(), bytes.len()),
-            Part::Lent { span, from, len } => span.for_each_run(from, len, |start, len| visit(start, len)),
+            Extent::Copied(bytes) => visit(bytes.as_ptr(), bytes.len()),
+            Extent::Lent { span, from, len } => span.for_each_run(from, len, |start, len| visit(start, len)),
         });
     }
 
     #[inline]
     pub fn copy(&self, range: Range<u64>, to: &mut Vec<u8>) {
         self.for_each_part(range, |part| match part {
-            Part::Copied(bytes) => to.extend_from_slice(bytes),
-            Part::Lent { span, from, len } => Source::Part { span, from, len }.append_to(to),
+            Extent::Copied(bytes) => to.extend_from_slice(bytes),
+            Extent::Lent { span, from, len } => Source::Part { span, from, len }.append_to(to),
         });
     }
 
@@ -229,8 +229,8 @@ impl Outbox {
     pub unsafe fn copy_to(&self, range: Range<u64>, mut to: *mut u8) {
         self.for_each_part(range, |part| {
             let source = match part {
-                Part::Copied(bytes) => Source::of(bytes),
-                Part::Lent { span, from, len } => Source::Part { span, from, len },
+                Extent::Copied(bytes) => Source::of(bytes),
+                Extent::Lent { span, from, len } => Source::Part { span, from, len },
             };
             // SAFETY: the parts add up to the range.
             unsafe {

@@ -5,7 +5,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::{Carrier, Lane, LaneId, MAX_RAILS, Writer, lane::Condition};
+use super::{Carrier, Lane, LaneId, MAX_RAILS, Writer, lane::LaneState};
 
 /// All lanes are probed once one has waited this long, plus four round trips, for an acknowledgement.
 const QUIET: Duration = Duration::from_millis(200);
@@ -68,7 +68,7 @@ impl Writer {
             let is_needed = !LaneId(index).is_udp() || self.is_wanted(LaneId(index));
             let lane = &mut self.lanes[index];
             if is_needed && lane.exists() && !lane.is_up() {
-                lane.probe(if let Condition::Down(since) = lane.condition { since } else { now }, now);
+                lane.probe(if let LaneState::Down(since) = lane.condition { since } else { now }, now);
                 report.needs_recheck = true;
             }
         }
@@ -85,7 +85,7 @@ impl Writer {
     fn check_udp_outage(&mut self, now: Instant, silence_limit: Duration) -> bool {
         let is_long_down = |(index, lane): (usize, &Lane)| {
             LaneId(index).is_udp()
-                && matches!(lane.condition, Condition::Down(since) if now - since + OUTAGE_PROBE_TIME >= silence_limit)
+                && matches!(lane.condition, LaneState::Down(since) if now - since + OUTAGE_PROBE_TIME >= silence_limit)
         };
         let mut carriers = self.lanes.iter().enumerate().filter(|(_, lane)| lane.may_carry);
         if !(self.has_carriers() && self.verbs_carrier.is_none() && carriers.all(is_long_down)) {
@@ -135,7 +135,7 @@ impl Writer {
         for (index, lane) in self.lanes.iter_mut().enumerate() {
             let was_heard = lane.acked_sent_at >= Some(since) || 2 * quiet[index] < QUIET.min(now - since);
             if lane.exists() && !lane.is_down() && !was_heard {
-                lane.condition = Condition::Down(now);
+                lane.condition = LaneState::Down(now);
                 gone_down.push(LaneId(index));
             }
         }
@@ -149,13 +149,13 @@ impl Writer {
     pub fn revive(&mut self, id: LaneId) -> bool {
         let lane = &mut self.lanes[id.0];
         let is_back = match lane.condition {
-            Condition::Up => false,
-            Condition::Untried => true,
+            LaneState::Up => false,
+            LaneState::Untried => true,
             // Only an acknowledgement shows that the outbound direction works too.
-            Condition::Down(since) => lane.acked_sent_at >= Some(since),
+            LaneState::Down(since) => lane.acked_sent_at >= Some(since),
         };
         if is_back {
-            lane.condition = Condition::Up;
+            lane.condition = LaneState::Up;
             lane.meter.restart();
             self.update_active();
         }

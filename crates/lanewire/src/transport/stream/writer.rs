@@ -8,7 +8,7 @@ use std::{
 
 use super::{
     Carrier, Lane, LaneId, Outbox, WINDOW,
-    lane::Condition,
+    lane::LaneState,
     meter::Meter,
     watch::{ProbeRound, UdpOutage},
 };
@@ -260,7 +260,7 @@ impl Writer {
     pub fn take(&mut self, id: LaneId) -> Carrier {
         let Some(lane) = self.lanes.get_mut(id.0) else { return Carrier::None };
         lane.totals.losses += lane.udp().map_or(0, |link| link.flow.recovery.losses);
-        lane.condition = Condition::Down(os::now());
+        lane.condition = LaneState::Down(os::now());
         let carrier = mem::replace(&mut lane.carrier, Carrier::None);
         self.update_active();
         carrier

@@ -10,7 +10,7 @@ use std::{mem, net::SocketAddr, time::Instant};
 use attempt::{Accepted, Attempt, Backoff, Stage};
 
 use super::{
-    Choice, Connection, ConnectionManager, Event, Explanation, Medium, Path, Plan, Terms,
+    Choice, Connection, ConnectionManager, DialPlan, Event, Explanation, Medium, Path, Terms,
     handshake_socket::Fault, locality, manager::Identity, noise::SharedKey,
 };
 use crate::{
@@ -66,7 +66,7 @@ pub struct Dial {
 
 impl ConnectionManager {
     /// Starts a dial. Unless it is stopped, it ends in [`Event::Connected`] or [`Event::Failed`].
-    pub fn dial(&mut self, name: DialId, goal: Goal<'_>, plan: Plan, session_position: SessionPosition) {
+    pub fn dial(&mut self, name: DialId, goal: Goal<'_>, plan: DialPlan, session_position: SessionPosition) {
         let of_worker = |address: &Address| (address.worker, SharedKey::from_secret(&address.secret));
         let of_listener = |secret: &str| (0, SharedKey::from_secret(secret.as_bytes()));
         let expected = match goal {

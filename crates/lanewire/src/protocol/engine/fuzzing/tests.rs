@@ -23,7 +23,8 @@ impl Run {
 
     /// Starts a receive from any source, and gives the peer whose message it matches.
     fn receive(&mut self) -> (OpId, Endpoint) {
-        let op = self.engine.start_receive(&Filter::any().timeout(Duration::from_secs(60)), Sink::Allocate);
+        let op =
+            self.engine.start_receive(&Filter::any().timeout(Duration::from_secs(60)), Destination::Allocate);
         (op, self.engine.core.ops[op.index()].status.source)
     }
 

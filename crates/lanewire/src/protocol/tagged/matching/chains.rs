@@ -3,7 +3,7 @@
 //! Receives with the same key form a chain, the oldest first. A bucket lists only the first of each chain, so a
 //! long chain never slows the search for another key.
 
-use super::{Class, Key, Nearby};
+use super::{Class, MatchKey, Nearby};
 use crate::message::Pattern;
 
 const NONE: u32 = u32::MAX;
@@ -56,7 +56,7 @@ impl Chains {
     }
 
     #[inline(always)]
-    pub fn find(&self, entries: &[ChainEntry], key: Key) -> ChainPosition {
+    pub fn find(&self, entries: &[ChainEntry], key: MatchKey) -> ChainPosition {
         let bucket = self.hasher.bucket(key, self.buckets.len());
         let mut place = ChainPosition { first: self.buckets[bucket], bucket, elder: NONE };
         while let Some(entry) = entries.get(place.first as usize)

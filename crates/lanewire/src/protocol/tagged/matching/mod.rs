@@ -28,7 +28,7 @@ struct Class {
 
 /// What a message and a receive of one class have in common exactly when they match.
 #[derive(Clone, Copy, PartialEq, Eq)]
-struct Key {
+struct MatchKey {
     tag: u64,
     source: u64,
     channel: u32,
@@ -53,8 +53,8 @@ impl Class {
     }
 
     #[inline]
-    fn key_of(self, pattern: &Pattern) -> Key {
-        Key {
+    fn key_of(self, pattern: &Pattern) -> MatchKey {
+        MatchKey {
             tag: pattern.tag & self.mask,
             source: pattern.source.bits() | self.any_source,
             channel: pattern.channel,
@@ -62,8 +62,8 @@ impl Class {
     }
 
     #[inline]
-    fn key(self, status: &Status) -> Key {
-        Key {
+    fn key(self, status: &Status) -> MatchKey {
+        MatchKey {
             tag: status.tag & self.mask,
             source: status.source.bits() | self.any_source,
             channel: status.channel,
@@ -74,14 +74,14 @@ impl Class {
 /// Programs number their tags in runs, so this many in a row get neighbouring buckets and share cache lines.
 const NEIGHBOURS: u64 = 8;
 
-/// Hashes a [`Key`], so that consecutive tags get neighbouring buckets.
+/// Hashes a [`MatchKey`], so that consecutive tags get neighbouring buckets.
 #[derive(Default)]
 struct Nearby(RandomState);
 
 impl Nearby {
     /// The key's bucket. `buckets` must be a power of two.
     #[inline(always)]
-    fn bucket(&self, key: Key, buckets: usize) -> usize {
+    fn bucket(&self, key: MatchKey, buckets: usize) -> usize {
         // One 128-bit word hashes in a single multiplication.
         let word =
             u128::from(key.tag / NEIGHBOURS) << 64 | u128::from(key.source ^ u64::from(key.channel) << 12);

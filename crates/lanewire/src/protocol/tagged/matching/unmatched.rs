@@ -8,7 +8,7 @@
 
 use std::mem;
 
-use super::{Class, Key, Nearby, SCAN};
+use super::{Class, MatchKey, Nearby, SCAN};
 use crate::{
     message::{Endpoint, Pattern, Status},
     protocol::receive::Body,
@@ -297,7 +297,7 @@ impl Index {
     }
 
     #[inline]
-    fn bucket(&self, key: Key, hasher: &Nearby) -> usize {
+    fn bucket(&self, key: MatchKey, hasher: &Nearby) -> usize {
         hasher.bucket(key, self.buckets.len())
     }
 
