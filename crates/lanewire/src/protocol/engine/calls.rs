@@ -70,12 +70,14 @@ impl Engine {
     ) -> bool {
         match send::send_unbuffered(&mut self.core, to, Whole { kind, aux, words, payload }) {
             Some(is_sent) => is_sent,
-            None => self.send_buffered(to.slot(), Whole { kind, aux, words, payload }),
+            None => self.send_buffered(to.slot(), (kind, aux), words, payload),
         }
     }
 
+    /// It takes the message in parts, so that the caller's fast path need not store it in memory.
     #[inline(never)]
-    fn send_buffered(&mut self, slot: usize, message: Whole<'_>) -> bool {
+    fn send_buffered(&mut self, slot: usize, head: (Kind, u32), words: &[u64], payload: Source<'_>) -> bool {
+        let message = Whole { kind: head.0, aux: head.1, words, payload };
         self.guarded(|engine| send::send_buffered(&mut engine.core, slot, message))
     }
 
