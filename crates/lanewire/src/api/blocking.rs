@@ -29,7 +29,7 @@ impl EngineGuard<'_> {
         }
         // SAFETY: the operation ends before the borrow does.
         let sink = Destination::Span(unsafe { Span::new(bytes.as_mut_ptr(), bytes.len()) });
-        let op = self.engine.start_receive(&filter, sink);
+        let op = self.engine.start_receive(filter, sink);
         self.finish_borrowed(op).map(|status| self.owner_state.status = status)
     }
 

@@ -112,7 +112,7 @@ impl Raw<'_> {
     #[inline(always)]
     fn recv_span(&mut self, filter: &Filter, target: Span, token: u64) -> Result<Started> {
         let mut guard = self.0.enter()?;
-        let op = guard.engine.start_receive(&filter, Destination::Span(target));
+        let op = guard.engine.start_receive(filter, Destination::Span(target));
         guard.started(op, token)
     }
 

@@ -290,10 +290,8 @@ impl Part {
             }
         }
         // SAFETY: the pieces were located in backings that the part holds.
-        Ok(Self {
-            span: unsafe { Span::of_pieces(pieces.into_iter()) }?.in_region(),
-            backings: backings.into(),
-        })
+        let span = unsafe { Span::of_pieces(pieces.into_iter()) }?.in_region();
+        Ok(Self { span, backings: backings.into() })
     }
 
     /// Its length in bytes.
