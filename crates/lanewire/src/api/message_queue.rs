@@ -1,6 +1,6 @@
 //! A queue for active messages that are handled after their handler has returned.
 
-use std::collections::VecDeque;
+use std::{collections::VecDeque, mem};
 
 use crate::{message::Endpoint, protocol::Permit, redaction::impl_debug};
 
@@ -16,13 +16,15 @@ pub struct MessageQueue<T> {
     queues: Vec<VecDeque<(Option<Permit>, T)>>,
     /// The indexes of the non-empty queues, in round-robin order.
     round_robin: VecDeque<usize>,
+    /// The last queue that was emptied, kept for its memory. Senders that are idle or gone hold none.
+    spare: VecDeque<(Option<Permit>, T)>,
     len: usize,
 }
 
 impl<T> MessageQueue<T> {
     /// An empty queue.
     pub const fn new() -> Self {
-        Self { queues: Vec::new(), round_robin: VecDeque::new(), len: 0 }
+        Self { queues: Vec::new(), round_robin: VecDeque::new(), spare: VecDeque::new(), len: 0 }
     }
 
     /// Adds a message.
@@ -42,6 +44,7 @@ impl<T> MessageQueue<T> {
             self.queues.resize_with(index + 1, VecDeque::new);
         }
         if self.queues[index].is_empty() {
+            self.queues[index] = mem::take(&mut self.spare);
             self.round_robin.push_back(index);
         }
         self.queues[index].push_back(item);
@@ -62,6 +65,7 @@ impl<T> MessageQueue<T> {
         let item = queue.pop_front();
         if queue.is_empty() {
             queue.shrink_to(KEPT_CAPACITY);
+            self.spare = mem::take(queue);
         } else {
             self.round_robin.push_back(index);
         }

@@ -146,15 +146,16 @@ impl Sessions {
         self.records[slot].has_lost_sends = false;
     }
 
-    /// Removes the oldest departed peers. `is_in_use` gets an endpoint, and whether `connect` could still give it.
-    pub fn forget_departed(&mut self, core: &mut Core, is_in_use: impl Fn(Endpoint, bool) -> bool) {
+    /// Removes the oldest departed peers. `release` gets an endpoint, and whether `connect` could still give it. It
+    /// returns false if the peer is still in use.
+    pub fn forget_departed(&mut self, core: &mut Core, mut release: impl FnMut(Endpoint, bool) -> bool) {
         for _ in REMEMBERED..self.departed.len() {
             let Some(endpoint) = self.departed.pop_front() else { return };
             let peer =
                 core.peer(endpoint).filter(|peer| peer.link.has_ended() && !self.is_pinned(endpoint.slot()));
             let Some(worker) = peer.map(|peer| peer.link.worker()) else { continue };
             let has_address = self.by_worker.get(&worker) == Some(&endpoint.slot());
-            if is_in_use(endpoint, has_address) {
+            if !release(endpoint, has_address) {
                 return self.departed.push_back(endpoint);
             } else if has_address {
                 self.by_worker.remove(&worker);

@@ -124,10 +124,12 @@ impl PeerInboxes {
         !self.ready.is_empty() && self.inboxes[slot].is_ready
     }
 
-    /// Whether nothing here refers to the peer.
-    pub fn is_idle(&self, slot: usize) -> bool {
+    /// Frees the inbox of a peer that is to be forgotten. False if it is still in use.
+    pub fn release(&mut self, slot: usize) -> bool {
         let inbox = &self.inboxes[slot];
-        !inbox.is_ready && !inbox.is_paused && inbox.entries.is_empty()
+        (!inbox.is_ready && !inbox.is_paused && inbox.entries.is_empty())
+            .then(|| self.add_peer(slot))
+            .is_some()
     }
 
     /// Whether the handler of a message that arrives now may run at once.

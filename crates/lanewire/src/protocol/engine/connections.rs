@@ -147,7 +147,7 @@ impl Engine {
     fn forget_departed(&mut self) {
         // A peer's messages must keep their source, which `connect` may yet be asked for.
         self.sessions.forget_departed(&mut self.core, |endpoint, has_address| {
-            !self.active.is_idle(endpoint.slot()) || has_address && self.tagged.has_messages_from(endpoint)
+            !(has_address && self.tagged.has_messages_from(endpoint)) && self.active.release(endpoint.slot())
         });
     }
 
