@@ -41,9 +41,6 @@ const BUSY_READS: u32 = 64;
 pub struct Polled {
     /// The slots of the rings.
     rings: Vec<usize>,
-    /// The link to this worker itself. It is read before all others, and no message is left in it, so a message to
-    /// oneself is not overtaken by a peer's answer to a later one. mpi4py's locks count on that.
-    pub(super) loopback: Option<usize>,
     next_ring: usize,
     /// The socket that last had data.
     source: Option<Token>,
@@ -68,16 +65,11 @@ impl Polled {
         if link.is_unbuffered() {
             self.poll_ring(link);
         }
-        if link.is_loopback() {
-            self.loopback = Some(link.slot());
-            self.rings.rotate_right(1);
-        }
     }
 
     /// For a link that closes.
     pub(super) fn remove(&mut self, link: &mut Link) {
         self.streams -= usize::from(link.stream().is_some());
-        self.loopback.take_if(|slot| *slot == link.slot());
         if link.polled.take().is_some() {
             self.rings.retain(|&other| other != link.slot());
         }
@@ -171,8 +163,8 @@ impl Reactor {
 
     /// Lets another polled link be read first, as the first gets most of a time slice.
     pub fn rotate_polled(&mut self) {
-        let others = &mut self.polled.rings[usize::from(self.polled.loopback.is_some())..];
-        others.rotate_left(others.len().min(1));
+        let first = self.polled.rings.len().min(1);
+        self.polled.rings.rotate_left(first);
     }
 
     /// Whether only the polled links need reading, given that the protocol has `other_work` things to do. Each call
@@ -248,7 +240,6 @@ pub fn poll<H, P: Protocol + Sink<H>>(protocol: &mut P, handlers: &mut H, since:
 
 /// Reads all that a descriptor announces, and runs no handler.
 pub fn poll_all(protocol: &mut impl Protocol) {
-    protocol.reactor().polled.loopback.inspect(|&slot| ring::drain(protocol, slot, &mut NoHandlers, None));
     let polled = &protocol.reactor().polled;
     if let Some(source) = polled.source.filter(|&source| polled.is_unwatched || source == Token::Adapters) {
         stream::drain_source(protocol, source, &mut NoHandlers);

@@ -76,9 +76,8 @@ fn read<H, P: Protocol + Sink<H>>(protocol: &mut P, slot: usize, handlers: &mut 
             unread.release();
             continue;
         }
-        let may_wait = lazy_since
-            .is_some_and(|since| since != protocol.reactor().activity || !consumed.is_empty())
-            && protocol.reactor().polled.loopback != Some(slot);
+        let may_wait =
+            lazy_since.is_some_and(|since| since != protocol.reactor().activity || !consumed.is_empty());
         if !consumed.is_empty() {
             protocol.book(slot, mem::take(&mut consumed));
         }

@@ -14,7 +14,7 @@ on_every_transport!(
     a_receive_of_unknown_length_allocates,
     a_message_past_the_allocation_limit_waits_for_a_buffer,
 );
-between_workers!(a_claim_belongs_to_its_worker, messages_to_oneself_arrive_before_later_ones_of_a_peer);
+between_workers!(a_claim_belongs_to_its_worker);
 
 fn a_probe_describes_a_message_and_leaves_it(transport: Transport) {
     let mut pair = Pair::new(transport);
@@ -119,16 +119,4 @@ fn a_claim_belongs_to_its_worker(transport: Transport) {
     failure(pair.sender().recv_claimed_payload(claim), ErrorKind::InvalidInput);
     pair.expect_next(1, 1, 8);
     pair.expect_sent([send]);
-}
-
-fn messages_to_oneself_arrive_before_later_ones_of_a_peer(transport: Transport) {
-    let mut pair = Pair::new(transport);
-    let (address, to) = (pair.receiver().address(), pair.to_receiver);
-    let own = pair.receiver().connect(&address).unwrap();
-    (0..20).for_each(|tag| pair.receiver().send(own, tag, b"").unwrap());
-    pair.sender().send(to, 20, b"").unwrap();
-    pair.until(|pair| pair.receiver().try_probe(20).unwrap().is_some());
-    for tag in 0..=20 {
-        assert_eq!(pair.receiver().recv_payload(Filter::any()).unwrap().0.tag(), tag);
-    }
 }
