@@ -2,7 +2,7 @@
 //!
 //! A new test is a file in `workloads/` and an entry in [`TESTS`].
 
-use std::time::Duration;
+use std::{ops::Not, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
@@ -63,8 +63,16 @@ static TESTS: &[Test] = &[
         prepare: select_verify!(tagged::stream),
     },
     Test {
+        name: "window-rate",
+        about: "A window of non-blocking tagged sends and receives, in messages",
+        unit: Unit::Rate,
+        sizes: Sizes::Default(&[8]),
+        variants: windowed,
+        prepare: select_verify!(bandwidth::prepare),
+    },
+    Test {
         name: "tag-bw",
-        about: "A window of non-blocking tagged sends",
+        about: "A window of non-blocking tagged sends and receives, in bytes",
         unit: Unit::Bandwidth,
         sizes: Sizes::Default(&[64 * KIB, MIB, 64 * MIB]),
         variants: windowed,
@@ -203,6 +211,8 @@ pub struct Case {
     pub test: String,
     pub size: usize,
     pub verify: bool,
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub rewrite: bool,
     #[serde(flatten)]
     pub window: Option<Window>,
     #[serde(flatten)]
@@ -221,7 +231,7 @@ pub enum Memory {
     Registered,
 }
 
-/// How a bandwidth test keeps several operations in flight.
+/// How a test keeps several operations in flight.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Window {
     #[serde(rename = "window")]
@@ -263,7 +273,8 @@ impl Case {
             )
         });
         let region = if self.region == Some(Memory::Registered) { ", registered" } else { "" };
-        output::size(self.size) + &shape.or(block_list).unwrap_or_default() + region
+        let rewrite = if self.rewrite { ", rewritten" } else { "" };
+        output::size(self.size) + &shape.or(block_list).unwrap_or_default() + region + rewrite
     }
 
     /// The bytes that one step transfers.
@@ -320,14 +331,16 @@ fn single_case(case: Case, _: &Options) -> Result<Vec<Case>> {
 }
 
 fn windowed(case: Case, options: &Options) -> Result<Vec<Case>> {
+    let case = Case { rewrite: options.rewrite, ..case };
     Ok(vec![Case { window: Some(window_for(&case, options)?), ..case }])
 }
 
 fn window_for(case: &Case, options: &Options) -> Result<Window> {
-    let buffers = options.buffers.unwrap_or(if case.verify { Buffers::PerSlot } else { Buffers::One });
+    let has_own_bytes = case.verify || case.rewrite;
+    let buffers = options.buffers.unwrap_or(if has_own_bytes { Buffers::PerSlot } else { Buffers::One });
     ensure!(
-        !case.verify || buffers == Buffers::PerSlot,
-        "--verify gives each message its own bytes, so it needs --buffers per-slot"
+        !has_own_bytes || buffers == Buffers::PerSlot,
+        "--verify and --rewrite give each message its own bytes, so they need --buffers per-slot"
     );
     let affordable = if buffers == Buffers::One { usize::MAX } else { 256 * MIB / case.size.max(1) };
     let slots = options.window.unwrap_or(affordable.clamp(1, 32));

@@ -46,12 +46,20 @@ impl<'a> Trial<'a> {
 }
 
 /// Measures a case for about `length`, and tells `advance` what share of that has passed.
-pub fn measure(pair: &mut Pair, case: &Case, length: Duration, advance: impl Fn(f64)) -> Result<Row> {
+pub fn measure(
+    pair: &mut Pair,
+    case: &Case,
+    warm_up: Duration,
+    length: Duration,
+    advance: impl Fn(f64),
+) -> Result<Row> {
     let before = traffic_by_lane(pair)?;
     let mut trial = Trial::prepare(pair, case)?;
 
     // Doubling batches warm up the caches and the lanes, and show how many steps fill the time.
-    let (granularity, enough) = (trial.workload.granularity(), (length / 10).min(LONGEST_BATCH));
+    let (granularity, enough) = (trial.workload.granularity(), warm_up.min(LONGEST_BATCH));
+    // The first batch pays for what is set up on first use, so its time says nothing.
+    trial.batch(granularity)?;
     let (mut count, mut took) = (granularity, trial.batch(granularity)?);
     while took < enough {
         count *= 2;
@@ -72,7 +80,8 @@ pub fn measure(pair: &mut Pair, case: &Case, length: Duration, advance: impl Fn(
     let unit = catalogue::find(&case.test)?.unit;
     let row = Row::new(case.clone(), &pair.transport, unit.value(steps, case.bytes(), time), unit.name());
     let lane = Some(lanes_used(pair, &before)?);
-    Ok(Row { lane, iterations: Some(steps), seconds: Some(time.as_secs_f64()), ..row })
+    let encrypted = Some(pair.is_encrypted);
+    Ok(Row { lane, encrypted, iterations: Some(steps), seconds: Some(time.as_secs_f64()), ..row })
 }
 
 fn traffic_by_lane(pair: &mut Pair) -> Result<BTreeMap<String, u64>> {

@@ -47,16 +47,22 @@ pub struct Options {
     /// How long each figure is measured, after its warm-up
     #[arg(long, default_value = "0.5", value_parser = parse_seconds, allow_negative_numbers = true)]
     seconds: Duration,
+    /// The least time of the last untimed batch [default: a tenth of --seconds]
+    #[arg(long, value_name = "SECONDS", value_parser = parse_seconds, allow_negative_numbers = true)]
+    warm_up: Option<Duration>,
     /// Give each message its own bytes, and check them all. The figures include that work
     #[arg(long)]
     verify: bool,
-    /// The messages in flight in a bandwidth test [default: 32, or fewer if their buffers would pass 256 MiB]
+    /// In tag-bw and window-rate, write each message before its send and read it after its receive
+    #[arg(long, conflicts_with = "verify")]
+    rewrite: bool,
+    /// The messages in flight in a test with a window [default: 32, or fewer if their buffers would pass 256 MiB]
     #[arg(long, value_name = "N", value_parser = RangedU64ValueParser::<usize>::new().range(1..=MAX_WINDOW))]
     window: Option<usize>,
-    /// The buffers of each side in a bandwidth test [default: one; with --verify, per-slot]
+    /// The buffers of each side in a test with a window [default: one; with --verify or --rewrite, per-slot]
     #[arg(long)]
     buffers: Option<Buffers>,
-    /// In a bandwidth test, wait for the receiver's answer after each window, as MPI benchmarks do
+    /// Wait for the receiver's answer after each window, as MPI benchmarks do
     #[arg(long)]
     lockstep: bool,
     /// In a one-sided test, register heap buffers as the regions, which no peer maps [default: allocate them]
@@ -176,8 +182,9 @@ fn measure_speed(options: &Options, cores: Cores, report: &mut Report) -> Result
 fn measure_case(pair: &mut pair::Pair, case: &Case, options: &Options, report: &mut Report) -> Result<()> {
     let name = format!("{} over {}", case.title(), pair.transport);
     report.begin(&name);
+    let warm_up = options.warm_up.unwrap_or(options.seconds / 10);
     let mut row =
-        leader::measure(pair, case, options.seconds, |share| report.advance(share)).context(name)?;
+        leader::measure(pair, case, warm_up, options.seconds, |share| report.advance(share)).context(name)?;
     row.idle = options.idle;
     report.add(row)
 }

@@ -35,6 +35,7 @@ pub struct Pair {
     pub is_leader: bool,
     /// The transport that wireup chose.
     pub transport: String,
+    pub is_encrypted: bool,
     /// Set when the connection ends, with the error if it failed. A wait for active messages needs this,
     /// because it has no operation that would fail.
     end: Arc<OnceLock<Option<lanewire::Error>>>,
@@ -60,8 +61,9 @@ impl Pair {
         });
         worker.wait_connected(peer)?;
         let lanes = worker.explain(peer)?.lanes;
-        let transport = transport_of(&lanes.first().context("no lane leads to the other side")?.local).into();
-        Ok(Self { worker, peer, is_leader, transport, end })
+        let lane = lanes.first().context("no lane leads to the other side")?;
+        let (transport, is_encrypted) = (transport_of(&lane.local).into(), lane.is_encrypted);
+        Ok(Self { worker, peer, is_leader, transport, is_encrypted, end })
     }
 
     /// A filter for the other side's messages. Unlike one for any source, it fails if that side dies.

@@ -26,6 +26,8 @@ pub struct Row {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub lane: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    pub encrypted: Option<bool>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub iterations: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub seconds: Option<f64>,
@@ -36,7 +38,17 @@ pub struct Row {
 impl Row {
     pub fn new(case: Case, transport: &str, value: f64, unit: &'static str) -> Self {
         let transport = transport.into();
-        Self { case, transport, value, unit, lane: None, iterations: None, seconds: None, idle: None }
+        Self {
+            case,
+            transport,
+            value,
+            unit,
+            lane: None,
+            encrypted: None,
+            iterations: None,
+            seconds: None,
+            idle: None,
+        }
     }
 }
 

@@ -1,4 +1,5 @@
-//! Filling and checking messages for `--verify`. Without `VERIFY` both compile to nothing.
+//! Filling and checking messages, for `--verify` and `--rewrite`. Without `VERIFY`, `fill` and `check` compile
+//! to nothing.
 
 use anyhow::{Result, bail, ensure};
 
@@ -35,9 +36,72 @@ pub fn check<const VERIFY: bool>(buffer: &[u8], len: usize, size: usize, number:
     Ok(())
 }
 
+/// What the sender writes before each message, and the receiver checks after it.
+pub trait Contents: 'static {
+    fn fill(buffer: &mut [u8], number: u64);
+
+    /// `len` bytes were received, which should fill the buffer.
+    fn check(buffer: &[u8], len: usize, number: u64) -> Result<()>;
+}
+
+/// The pattern of `--verify`, or nothing.
+pub struct Pattern<const VERIFY: bool>;
+
+impl<const VERIFY: bool> Contents for Pattern<VERIFY> {
+    #[inline(always)]
+    fn fill(buffer: &mut [u8], number: u64) {
+        fill::<VERIFY>(buffer, number);
+    }
+
+    #[inline(always)]
+    fn check(buffer: &[u8], len: usize, number: u64) -> Result<()> {
+        check::<VERIFY>(buffer, len, buffer.len(), number)
+    }
+}
+
+/// The work of `--rewrite`: every byte is written and read, as cheaply as possible. `benches/mpi_bench.c` makes
+/// the same calls of `memset` and `memcmp`, so that neither compiler's loops affect the comparison.
+pub struct Rewritten;
+
+impl Rewritten {
+    const BLOCK: usize = 4096;
+
+    /// The modulus is prime, so that a buffer's next message differs whenever the window is a power of two.
+    fn byte(number: u64) -> u8 {
+        (number % 251) as u8
+    }
+}
+
+impl Contents for Rewritten {
+    fn fill(buffer: &mut [u8], number: u64) {
+        buffer.fill(Self::byte(number));
+    }
+
+    fn check(buffer: &[u8], len: usize, number: u64) -> Result<()> {
+        let expected = [Self::byte(number); Self::BLOCK];
+        let is_right = |block: &[u8]| block == &expected[..block.len()];
+        ensure!(
+            len == buffer.len() && buffer.chunks(Self::BLOCK).all(is_right),
+            "verification failed: message {number} is not what was sent"
+        );
+        Ok(())
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_rewritten_message_is_read_to_its_last_byte() {
+        let mut buffer = vec![0; 10_000];
+        Rewritten::fill(&mut buffer, 5);
+        Rewritten::check(&buffer, 10_000, 5).unwrap();
+        assert!(Rewritten::check(&buffer, 10_000, 5 + 256).is_err());
+        assert!(Rewritten::check(&buffer, 9_999, 5).is_err());
+        buffer[9_999] ^= 1;
+        assert!(Rewritten::check(&buffer, 10_000, 5).is_err());
+    }
 
     #[test]
     fn any_wrong_byte_a_stale_message_and_a_short_one_are_caught() {

@@ -14,9 +14,10 @@ use serde_json::Value;
 
 use crate::support::{Running, SECRET, finish, json_lines, lanewire, start};
 
-const TESTS: [(&str, &str); 6] = [
+const TESTS: [(&str, &str); 7] = [
     ("tag-lat", "us"),
     ("tag-rate", "Mmsg/s"),
+    ("window-rate", "Mmsg/s"),
     ("tag-bw", "MiB/s"),
     ("am-lat", "us"),
     ("am-rate", "Mmsg/s"),
@@ -65,7 +66,7 @@ fn the_default_is_a_table_of_every_test_on_both_transports() {
 
 #[test]
 fn every_test_verifies_at_every_kind_of_size() {
-    for (test, unit) in &TESTS[..5] {
+    for (test, unit) in &TESTS[..6] {
         let rows = rows(&format!("{test} --verify --size 0,13,64k --size 1MiB"));
         assert_eq!(column(&rows, "size"), [0, 13, 65536, 1 << 20].repeat(2));
         assert_eq!(column(&rows, "lane"), [["shm/memory"; 4], ["tcp/lo"; 4]].concat());
@@ -133,6 +134,24 @@ fn match_covers_both_queues_at_both_depths() {
 fn a_lockstep_window_moves_whole_windows() {
     for row in rows("tag-bw --size 100K --window 5 --buffers per-slot --lockstep --verify") {
         assert!(row["window"] == 5 && row["iterations"].as_u64().unwrap() % 5 == 0, "{row}");
+    }
+}
+
+#[test]
+fn a_window_from_one_buffer_and_a_rewritten_one_move_every_kind_of_size() {
+    for (flags, buffers) in [("", "one"), ("--lockstep --window 3", "one"), ("--rewrite", "per-slot")] {
+        let rows = rows(&format!("tag-bw --size 0,13,64K,1M --warm-up 0.002 {flags}"));
+        assert_eq!(column(&rows, "buffers"), [buffers; 8]);
+        assert!(rows.iter().all(|row| (row["rewrite"] == true) == (flags == "--rewrite")));
+    }
+}
+
+#[test]
+fn a_row_says_whether_its_lane_was_encrypted() {
+    for (setting, is_encrypted) in [("auto", false), ("1", true)] {
+        let mut command = lanewire("bench tag-bw --size 1M --json --seconds 0.005 --transports tcp");
+        let rows = json_lines(&finish(command.env("LANEWIRE_ENCRYPT", setting)).success());
+        assert_eq!(column(&rows, "encrypted"), [is_encrypted]);
     }
 }
 
@@ -231,6 +250,7 @@ fn under_way(arguments: &str) -> Running {
 fn when_either_process_dies_the_other_says_so() {
     for arguments in [
         "tag-lat --transports shm",
+        "window-rate --transports shm",
         "am-lat --transports shm",
         "am-rate --transports tcp",
         "put-lat --transports tcp",
@@ -287,6 +307,8 @@ fn bad_arguments_are_refused_with_their_cause() {
         ("put-lat --size 1000T", "half of this host's memory"),
         ("halo --size 1000T", "half of this host's memory"),
         ("--verify --buffers one", "per-slot"),
+        ("--rewrite --buffers one", "per-slot"),
+        ("--warm-up 0", "above 0"),
         ("--idle 4000000000", "file descriptors"),
         ("--plot /no/such/folder/plot.svg", "cannot write the plot"),
         ("--listen 127.0.0.1:0", "LANEWIRE_SECRET"),

@@ -1,48 +1,96 @@
-//! `tag-bw`: a window of non-blocking sends that own their heap buffers.
+//! `tag-bw` and `window-rate`: a window of non-blocking sends, and as many receives posted ahead.
 
-use std::{collections::VecDeque, ops::Range, sync::Arc};
+use std::{collections::VecDeque, marker::PhantomData, ops::Range};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use lanewire::Request;
 
-use super::Workload;
+use super::{Workload, one_buffer};
 use crate::{
     arguments::buffer,
     bench::{
         catalogue::{Buffers, Case, Window},
         pair::Pair,
-        verify::{check, fill},
+        verify::{Contents, Pattern, Rewritten},
     },
 };
 
-const DATA: u64 = 0;
+pub const DATA: u64 = 0;
 const WINDOW_DONE: u64 = 1;
 
-pub fn prepare<const VERIFY: bool>(pair: &mut Pair, case: &Case) -> Result<Box<dyn Workload>> {
-    let window = case.window()?;
-    let count = if window.buffers == Buffers::One { 1 } else { window.slots };
-    let buffers = (0..count).map(|_| buffer(case.size, case.size.saturating_mul(count)));
-    let mut buffers = buffers.collect::<Result<Vec<_>>>()?;
-    let (mut outgoing, mut incoming) = (Vec::new(), Vec::new());
-    if pair.is_leader {
-        outgoing.extend(buffers.into_iter().map(|buffer| Outgoing(Arc::new(buffer))));
-        outgoing.resize(window.slots, outgoing[0].clone());
-    } else {
-        // Safe code cannot give one buffer to several receives, so with one buffer only one is posted at a
-        // time.
-        incoming.append(&mut buffers);
+pub fn prepare<const VERIFY: bool>(_: &mut Pair, case: &Case) -> Result<Box<dyn Workload>> {
+    match case.window()?.buffers {
+        Buffers::One => one_buffer::prepare(case),
+        Buffers::PerSlot if case.rewrite => PerSlot::<Rewritten>::prepare(case),
+        Buffers::PerSlot => PerSlot::<Pattern<VERIFY>>::prepare(case),
     }
-    let (sends, receives) = (Slots::new(outgoing), Slots::new(incoming));
-    Ok(Box::new(Bandwidth::<VERIFY> { window, sends, receives }))
 }
 
-/// A send buffer that several requests may hold at once.
-#[derive(Clone)]
-struct Outgoing(Arc<Vec<u8>>);
+/// Sends or receives the messages of some steps, with the window kept full, and returns when all have ended.
+pub trait Windows {
+    fn send(&mut self, pair: &mut Pair, steps: Range<u64>) -> Result<()>;
 
-impl AsRef<[u8]> for Outgoing {
-    fn as_ref(&self) -> &[u8] {
-        &self.0
+    fn receive(&mut self, pair: &mut Pair, steps: Range<u64>) -> Result<()>;
+}
+
+/// The leader sends and the follower receives. In lockstep, the follower answers each window.
+pub struct Windowed<W>(pub Window, pub W);
+
+impl<W: Windows> Workload for Windowed<W> {
+    fn lead(&mut self, pair: &mut Pair, steps: Range<u64>) -> Result<()> {
+        for range in lockstep_ranges(steps, self.0) {
+            self.1.send(pair, range)?;
+            if self.0.lockstep {
+                pair.worker.recv::<u8>(pair.filter(WINDOW_DONE), &mut [])?;
+            }
+        }
+        Ok(())
+    }
+
+    fn follow(&mut self, pair: &mut Pair, steps: Range<u64>) -> Result<()> {
+        for range in lockstep_ranges(steps, self.0) {
+            self.1.receive(pair, range)?;
+            if self.0.lockstep {
+                pair.worker.send::<u8>(pair.peer, WINDOW_DONE, &[])?;
+            }
+        }
+        Ok(())
+    }
+
+    fn granularity(&self) -> u64 {
+        self.0.granularity()
+    }
+}
+
+/// Splits the steps at each point where the sender waits for the receiver.
+pub fn lockstep_ranges(steps: Range<u64>, window: Window) -> impl Iterator<Item = Range<u64>> {
+    let (end, len) = (steps.end, if window.lockstep { window.slots } else { usize::MAX });
+    steps.step_by(len).map(move |start| start..start.saturating_add(len as u64).min(end))
+}
+
+/// Requests that each own a buffer.
+struct PerSlot<C>(Slots<Vec<u8>>, PhantomData<C>);
+
+impl<C: Contents> PerSlot<C> {
+    fn prepare(case: &Case) -> Result<Box<dyn Workload>> {
+        let window = case.window()?;
+        let buffers = (0..window.slots).map(|_| buffer(case.size, case.size.saturating_mul(window.slots)));
+        Ok(Box::new(Windowed(window, Self(Slots::new(buffers.collect::<Result<_>>()?), PhantomData))))
+    }
+}
+
+impl<C: Contents> Windows for PerSlot<C> {
+    fn send(&mut self, pair: &mut Pair, steps: Range<u64>) -> Result<()> {
+        let start = |pair: &mut Pair, number, mut buffer: Vec<u8>| {
+            C::fill(&mut buffer, number);
+            Ok(pair.worker.start_send(pair.peer, DATA, buffer))
+        };
+        self.0.run(pair, steps, start, |_, _, _| Ok(()))
+    }
+
+    fn receive(&mut self, pair: &mut Pair, steps: Range<u64>) -> Result<()> {
+        let start = |pair: &mut Pair, _, buffer| Ok(pair.worker.start_recv(pair.filter(DATA), buffer));
+        self.0.run(pair, steps, start, |number, buffer, len| C::check(buffer, len, number))
     }
 }
 
@@ -76,54 +124,5 @@ impl<B: Send + 'static> Slots<B> {
             inspect(number, &buffer, status.len())?;
             self.free.push(buffer);
         }
-    }
-}
-
-struct Bandwidth<const VERIFY: bool> {
-    window: Window,
-    sends: Slots<Outgoing>,
-    receives: Slots<Vec<u8>>,
-}
-
-/// Splits the steps at each point where the sender waits for the receiver.
-pub fn lockstep_ranges(steps: Range<u64>, window: Window) -> impl Iterator<Item = Range<u64>> {
-    let (end, len) = (steps.end, if window.lockstep { window.slots } else { usize::MAX });
-    steps.step_by(len).map(move |start| start..start.saturating_add(len as u64).min(end))
-}
-
-impl<const VERIFY: bool> Workload for Bandwidth<VERIFY> {
-    fn lead(&mut self, pair: &mut Pair, steps: Range<u64>) -> Result<()> {
-        let start = |pair: &mut Pair, number, mut buffer: Outgoing| {
-            if VERIFY {
-                fill::<VERIFY>(
-                    Arc::get_mut(&mut buffer.0).context("a shared buffer cannot be verified")?,
-                    number,
-                );
-            }
-            Ok(pair.worker.start_send(pair.peer, DATA, buffer))
-        };
-        for range in lockstep_ranges(steps, self.window) {
-            self.sends.run(pair, range, start, |_, _, _| Ok(()))?;
-            if self.window.lockstep {
-                pair.worker.recv::<u8>(pair.filter(WINDOW_DONE), &mut [])?;
-            }
-        }
-        Ok(())
-    }
-
-    fn follow(&mut self, pair: &mut Pair, steps: Range<u64>) -> Result<()> {
-        let start = |pair: &mut Pair, _, buffer| Ok(pair.worker.start_recv(pair.filter(DATA), buffer));
-        let inspect = |number, buffer: &Vec<u8>, len| check::<VERIFY>(buffer, len, buffer.len(), number);
-        for range in lockstep_ranges(steps, self.window) {
-            self.receives.run(pair, range, start, inspect)?;
-            if self.window.lockstep {
-                pair.worker.send::<u8>(pair.peer, WINDOW_DONE, &[])?;
-            }
-        }
-        Ok(())
-    }
-
-    fn granularity(&self) -> u64 {
-        self.window.granularity()
     }
 }

@@ -4,6 +4,7 @@ pub mod active;
 pub mod bandwidth;
 pub mod collective;
 pub mod matching;
+mod one_buffer;
 pub mod one_sided;
 pub mod tagged;
 pub mod transfers;
