@@ -179,6 +179,7 @@ impl Raw<'_> {
     ///
     /// # Safety
     /// The bytes must stay writable from any thread, and otherwise unused, until the operation has ended.
+    /// Only other receives of this worker may share them, which leaves their contents unspecified.
     #[inline(always)]
     pub unsafe fn recv(
         &mut self,
