@@ -9,6 +9,7 @@ use pyo3::{
 
 use crate::{
     arguments::{is_list, parts_of},
+    buffers::Memory,
     error::{CallError, Result},
     region::{Counter, Region},
     shared_worker::WorkerOrJob,
@@ -66,6 +67,14 @@ impl Context {
     /// A region of a contiguous buffer's own memory, which stays in place until the region is closed.
     fn register(&self, buffer: &Bound<'_, PyAny>) -> Result<Region> {
         Region::registered(&self.0, buffer)
+    }
+
+    /// A memoryview of `nbytes` zero bytes, for `numpy.frombuffer` and the like. Between two processes on one host, a long
+    /// message from or into it, or any contiguous view of it, takes one copy and no system call.
+    ///
+    /// A peer maps all of it with the first such message, and can read and write it from then on.
+    fn message_buffer(&self, py: Python<'_>, nbytes: usize) -> Result<Py<PyAny>> {
+        Ok(Memory::of_message_buffer(py, self.0.message_buffer(nbytes)?)?)
     }
 
     /// A new counter, at 0.

@@ -3,12 +3,12 @@
 
 use std::ffi::c_int;
 
-use lanewire::Payload;
+use lanewire::{MessageBuffer, Payload};
 use pyo3::{ffi, prelude::*, types::PyMemoryView};
 
 use super::{HeldBuffer, release_dropped};
 
-/// The exporter behind the memoryview of a payload or a region.
+/// The exporter behind the memoryview of a payload, a message buffer or a region.
 #[pyclass(module = "lanewire._native", frozen)]
 pub struct Memory {
     start: *mut u8,
@@ -38,6 +38,11 @@ impl Memory {
     pub fn of_payload(py: Python<'_>, mut payload: Payload) -> PyResult<Py<PyAny>> {
         // SAFETY: a payload's bytes lie on the heap, and do not move with it.
         unsafe { Self::view(py, (payload.as_mut_ptr(), payload.len()), true, payload) }
+    }
+
+    pub fn of_message_buffer(py: Python<'_>, buffer: MessageBuffer) -> PyResult<Py<PyAny>> {
+        // SAFETY: a message buffer keeps its bytes in place, also in a forked child.
+        unsafe { Self::view(py, (buffer.as_ptr(), buffer.len()), true, buffer) }
     }
 
     /// A view of the first `len` bytes of a buffer.

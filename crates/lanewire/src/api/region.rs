@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::{
+    io,
     ops::{Bound, RangeBounds},
     slice,
     sync::{
@@ -63,16 +64,24 @@ impl Context {
     /// A peer on this host maps the region and accesses it at memory speed, if its key covers the whole
     /// region with [`Rights::ALL`].
     pub fn allocate(&self, len: usize) -> Result<Region> {
+        Region::new(self.allocate_shared("a region", len, || Backing::allocate(self.regions.clone(), len))?)
+    }
+
+    /// Allocates memory that peers can map, within the limit.
+    pub(super) fn allocate_shared<T>(
+        &self,
+        what: &str,
+        len: usize,
+        allocate: impl FnOnce() -> io::Result<T>,
+    ) -> Result<T> {
         let limit = self.local.config.max_allocation.0;
-        if len > limit {
-            let text =
-                format!("cannot allocate a region of {len} bytes (LANEWIRE_MAX_ALLOCATION is {limit})");
+        if self.regions.is_inherited() {
+            return Err(Error::forked());
+        } else if len > limit {
+            let text = format!("cannot allocate {what} of {len} bytes (LANEWIRE_MAX_ALLOCATION is {limit})");
             return Err(Error::new(crate::error::ErrorKind::Limit, text));
         }
-        let backing = Backing::allocate(self.regions.clone(), len);
-        Region::new(
-            backing.map_err(|cause| Error::system(&format!("allocate a region of {len} bytes"), &cause))?,
-        )
+        allocate().map_err(|cause| Error::system(&format!("allocate {what} of {len} bytes"), &cause))
     }
 
     /// Makes a region of any owner of a mutable slice. [`Region::into_buffer`] gives it back.
@@ -140,18 +149,8 @@ impl Region {
     }
 
     fn bounds(&self, range: impl RangeBounds<usize>) -> Result<(usize, usize)> {
-        let start = match range.start_bound() {
-            Bound::Included(&start) => start,
-            Bound::Excluded(&start) => start.saturating_add(1),
-            Bound::Unbounded => 0,
-        };
-        let end = match range.end_bound() {
-            Bound::Included(&end) => end.saturating_add(1),
-            Bound::Excluded(&end) => end,
-            Bound::Unbounded => self.len().max(start),
-        };
-        ensure!(start <= end, "the range {start}..{end} ends before it starts");
-        self.backing.locate(start, end - start).map(|_| (start, end - start))
+        let (offset, len) = bounds_within(range, self.len())?;
+        self.backing.locate(offset, len).map(|_| (offset, len))
     }
 
     /// Copies the bytes from `offset` on into `values`.
@@ -263,6 +262,22 @@ impl Region {
         };
         Err(Failed { error, buffer: Self::around(backing) })
     }
+}
+
+/// The offset and the length of a range, which ends at `len` if it has no end of its own.
+pub(super) fn bounds_within(range: impl RangeBounds<usize>, len: usize) -> Result<(usize, usize)> {
+    let start = match range.start_bound() {
+        Bound::Included(&start) => start,
+        Bound::Excluded(&start) => start.saturating_add(1),
+        Bound::Unbounded => 0,
+    };
+    let end = match range.end_bound() {
+        Bound::Included(&end) => end.saturating_add(1),
+        Bound::Excluded(&end) => end,
+        Bound::Unbounded => len.max(start),
+    };
+    ensure!(start <= end, "the range {start}..{end} ends before it starts");
+    Ok((start, end - start))
 }
 
 impl_debug!(Region, |self| { len: self.len(), .. });

@@ -12,6 +12,7 @@ pub(crate) use values::{Bytes, Secret, Selection, Transports, UpTo};
 use crate::{
     error::{Error, ErrorKind, Result},
     redaction::{HIDDEN, impl_debug, redact},
+    transport::shm::single_copy::SingleCopyMode,
     wire::{Partition, handshake::Encryption},
 };
 
@@ -113,8 +114,10 @@ settings! {
         "The copied data that may wait for one peer before senders meet back-pressure.";
     eager_limit: Option<Bytes>, from usize, default "auto",
         "The longest message that is sent before its receive is posted. `auto` derives it from the lane's costs.";
+    single_copy: SingleCopyMode, from &str, default "auto",
+        "How messages of over 32 KiB in ordinary memory move within a host: `off` through the ring, `receiver` by one cross-process copy, and `both` by one that the sender shares. `auto` measures whether `both` or `off` is faster. The ring is used where the kernel denies such copies.";
     max_allocation: Bytes, from usize, default "16G",
-        "The longest payload for which the library itself allocates a buffer, and the largest region that it allocates.";
+        "The longest payload for which the library itself allocates a buffer, and the largest region or message buffer that it allocates.";
     spin: Duration, from Duration as nanoseconds, default "200us",
         "How long a blocking call polls without result before it sleeps. While sleeps keep ending soon, this grows up to 16-fold. A shared worker's driver and the provider's blocking reads poll as long, without the growth.";
 }

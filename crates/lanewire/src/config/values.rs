@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::{
     redaction::{HIDDEN, impl_format, redact},
-    transport::Transport,
+    transport::{Transport, shm::single_copy::SingleCopyMode},
     wire::{Partition, handshake::Encryption},
 };
 
@@ -60,6 +60,22 @@ impl Value for Encryption {
 
     fn show(&self) -> String {
         (*self != Self::BetweenHosts).then_some(*self == Self::Always).show()
+    }
+}
+
+impl Value for SingleCopyMode {
+    fn parse(text: &str) -> Result<Self, String> {
+        match (text.to_lowercase().as_str(), Option::<bool>::parse(text)) {
+            ("receiver", _) => Ok(Self::Receiver),
+            ("both", _) | (_, Ok(Some(true))) => Ok(Self::Both),
+            (_, Ok(Some(false))) => Ok(Self::Off),
+            (_, Ok(None)) => Ok(Self::Auto),
+            _ => Err("write auto, off, receiver or both".into()),
+        }
+    }
+
+    fn show(&self) -> String {
+        format!("{self:?}").to_lowercase()
     }
 }
 

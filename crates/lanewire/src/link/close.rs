@@ -152,6 +152,7 @@ impl Link {
         reactor.manager.stop_dialling(self.slot());
         reactor.polled.remove(self);
         self.close_lanes(reactor);
+        self.session.single_copy = None;
         if let Outlet::Ring(ring) = mem::replace(&mut self.outlet, Outlet::Absent) {
             let _ = ring.socket().map(|socket| reactor.poller.remove(socket));
         }

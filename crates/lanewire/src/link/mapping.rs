@@ -22,6 +22,8 @@ pub struct MappingEvents {
     pub has_lost_region: bool,
     /// Whether the peer may have moved a counter on which somebody here sleeps.
     pub has_moved_counter: bool,
+    /// Whether the socket had anything, so that more may wait.
+    pub(super) has_bytes: bool,
 }
 
 impl Link {
@@ -61,13 +63,19 @@ impl Link {
     }
 
     /// Takes the wake-ups and the regions off a ring's socket. False if the peer has closed it.
-    pub(super) fn read_socket(&self) -> (bool, MappingEvents) {
+    pub(super) fn read_socket(&mut self) -> (bool, MappingEvents) {
         let mut bytes = [0; 256];
         match self.socket().map(|socket| socket.read_with_file(&mut bytes)) {
             Some(Ok((count, region))) => {
                 let has = |byte| count == bytes.len() || bytes[..count].contains(&byte);
                 let (has_lost_region, has_moved_counter) = (has(REGION_LOST), has(COUNTER_MOVED));
-                (count != 0, MappingEvents { region, has_lost_region, has_moved_counter })
+                if has_lost_region {
+                    self.forget_passed_buffers();
+                }
+                (
+                    count != 0,
+                    MappingEvents { region, has_lost_region, has_moved_counter, has_bytes: count != 0 },
+                )
             }
             Some(Err(error)) => (would_block(&error), MappingEvents::default()),
             None => (true, MappingEvents::default()),

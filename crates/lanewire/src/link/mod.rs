@@ -3,7 +3,7 @@
 //! A [`Link`] carries frames to and from one peer, in order and without loss. The protocol writes to it through its
 //! methods. The [`Reactor`] polls all links of a worker, and passes what arrives to the protocol through the traits in
 //! `upcalls`. A link is a shared-memory `ring`, or a `stream` over network lanes. Either may offer direct access to the
-//! peer's memory as a capability: by `mapping`, or by `rdma`.
+//! peer's memory as a capability: by `mapping`, by `single_copy` or by `rdma`.
 //!
 //! This file has every choice between the kinds of link: opening one, writing to it, and reading it when it is ready.
 //!
@@ -21,6 +21,7 @@ pub mod rdma;
 mod reactor;
 mod ring;
 mod session;
+pub mod single_copy;
 mod stats;
 mod stream;
 mod takeover;

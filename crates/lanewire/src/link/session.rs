@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use super::{Link, stream::Outage};
+use super::{Link, single_copy::SingleCopy, stream::Outage};
 use crate::{error::Error, wire::address::Address, wireup::Explanation};
 
 #[derive(Default)]
@@ -27,6 +27,7 @@ pub(super) struct Session {
     /// Where the link's inlet lies, for an exit that begins while the inlet is taken out.
     pub inlet_address: usize,
     pub explanation: Explanation,
+    pub single_copy: Option<Box<SingleCopy>>,
 }
 
 #[derive(Default)]

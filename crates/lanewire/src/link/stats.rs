@@ -43,6 +43,8 @@ pub struct LaneStats {
     pub bytes_received: u64,
     /// Messages that were announced, and whose payload waited for the receiver.
     pub rendezvous: u64,
+    /// Messages that were received with one copy, straight from the sender's buffer.
+    pub single_copies: u64,
     /// How often a broken connection was replaced.
     pub reconnects: u64,
     /// The bytes of frames and RDMA writes that this network lane was given, also those that it took over from another.
@@ -72,13 +74,14 @@ impl LaneStats {
     }
 
     /// The counters that add up, with their names.
-    fn sums(&mut self) -> [(&'static str, &mut u64); 10] {
+    fn sums(&mut self) -> [(&'static str, &mut u64); 11] {
         [
             ("messages_sent", &mut self.messages_sent),
             ("bytes_sent", &mut self.bytes_sent),
             ("messages_received", &mut self.messages_received),
             ("bytes_received", &mut self.bytes_received),
             ("rendezvous", &mut self.rendezvous),
+            ("single_copies", &mut self.single_copies),
             ("reconnects", &mut self.reconnects),
             ("wire_sent", &mut self.wire_sent),
             ("wire_received", &mut self.wire_received),

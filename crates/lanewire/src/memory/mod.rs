@@ -16,7 +16,8 @@
 //! The engine, in turn, lets go of the buffer before it ends the operation:
 //!
 //! 5. A link may keep the span of a long send, and an RDMA operation that of either side. The engine takes it back first,
-//!    by `Link::stop_borrowing`, by `Rdma::abandon`, or by closing the link.
+//!    by `Link::stop_borrowing`, by `Rdma::abandon`, or by closing the link. In a single copy, the peer reads the sender's
+//!    buffer and may write the receiver's. The engine recalls the offer, or closes the share, or closes the link.
 //! 6. A send that completes before it has left goes on from a copy, which its `Outgoing` owns.
 //! 7. A receive that is withdrawn in the middle of a message moves what has come to a buffer of the library's.
 //! 8. A panic inside the engine stops the worker for good, and drops all that could reach a buffer.
@@ -32,6 +33,7 @@ mod lines;
 mod narrow;
 mod number;
 mod payload;
+mod piece;
 mod racy;
 mod receive_buffer;
 mod source;
@@ -47,6 +49,7 @@ pub(crate) use lines::{can_bypass_caches, copy_by_lines, copy_to_memory, longest
 pub(crate) use number::{Arithmetic, with_number};
 pub use number::{Number, NumberType, Operation};
 pub use payload::Payload;
+pub(crate) use piece::{Replaceable, copy_piece};
 pub(crate) use racy::{prefetch, prefetch_to_write, racy_copy};
 pub(crate) use receive_buffer::ReceiveBuffer;
 pub(crate) use source::Source;

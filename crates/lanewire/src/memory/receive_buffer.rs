@@ -48,6 +48,11 @@ impl ReceiveBuffer {
         self.filled += count;
     }
 
+    /// Starts again at the first byte.
+    pub fn rewind(&mut self) {
+        self.filled = 0;
+    }
+
     /// Switches to another buffer, and copies the bytes received so far into it. If bytes that it has room for were
     /// dropped here, it gets nothing more and never becomes a payload.
     pub fn move_to(&mut self, other: Self) {

@@ -17,7 +17,7 @@ const LONG_RUN: usize = 2048;
 /// So much of the next run is fetched while one is copied.
 const FETCHED_AHEAD: usize = 1024;
 /// A transfer this long fits no cache, so its runs are written past them.
-const BEYOND_CACHES: usize = 32 << 20;
+pub(super) const BEYOND_CACHES: usize = 32 << 20;
 
 /// What kind of memory a span lies in, which decides how it may be copied and lent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -7,9 +7,10 @@ use std::{
     ptr::{self, NonNull},
 };
 
+pub use rustix::param::page_size;
 use rustix::{
     fs::{MemfdFlags, SealFlags, fcntl_add_seals, fcntl_get_seals, fstat, ftruncate, memfd_create},
-    mm::{Advice, MapFlags, ProtFlags, madvise, mmap, munmap},
+    mm::{Advice, MapFlags, MremapFlags, ProtFlags, madvise, mmap, mmap_anonymous, mremap_fixed, munmap},
 };
 
 use super::fork::{Descriptor, Generation};
@@ -77,4 +78,28 @@ impl Drop for Mapping {
             let _ = unsafe { munmap(self.base.as_ptr().cast(), self.len) };
         }
     }
+}
+
+/// Replaces the pages that some bytes lie in by private copies, at the same address. Other processes keep the old pages.
+/// What this process writes to them meanwhile may be lost.
+///
+/// # Safety
+/// The bytes must lie in a [`Mapping`]. `copy_bytes` must copy as `memcpy` does, and allow that a peer writes its source.
+pub unsafe fn make_private(
+    start: *mut u8,
+    len: usize,
+    copy_bytes: unsafe fn(*const u8, *mut u8, usize),
+) -> io::Result<()> {
+    let first = start.map_addr(|address| address / page_size() * page_size());
+    let len = (start.addr() + len).next_multiple_of(page_size()) - first.addr();
+    // SAFETY: the kernel picks a free address for the copy. Moving that over the old pages is one step, so their
+    // addresses are valid throughout, and the mapping unmaps them as before.
+    unsafe {
+        let copy =
+            mmap_anonymous(ptr::null_mut(), len, ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE)?;
+        copy_bytes(first, copy.cast(), len);
+        mremap_fixed(copy, len, len, MremapFlags::MAYMOVE, first.cast())
+            .inspect_err(|_| _ = munmap(copy, len))?;
+    }
+    Ok(())
 }

@@ -4,6 +4,7 @@
 //! this module with a virtual network.
 
 pub mod barrier;
+pub mod cross_memory;
 pub mod datagram;
 pub mod exit;
 pub mod fork;

@@ -33,6 +33,8 @@ pub struct Core {
     pub(super) budget: Budget,
     pub(super) wakeups: Wakeups,
     pub(super) regions: Arc<Registry>,
+    /// The slots of the peers whose payloads are being copied straight from their memory. Each counts as a task.
+    pub(super) copying: Vec<usize>,
     /// A temporary buffer, used within one call.
     pub(super) scratch: Vec<u8>,
     local: Arc<LocalResources>,
@@ -53,6 +55,7 @@ impl Core {
             budget,
             wakeups,
             regions,
+            copying: Vec::new(),
             scratch,
             local,
             tasks: 0,
@@ -148,6 +151,13 @@ impl Core {
         self.reactor.service.note_work();
     }
 
+    pub(super) fn add_copying(&mut self, slot: usize) {
+        if !self.copying.contains(&slot) {
+            self.copying.push(slot);
+            self.add_task();
+        }
+    }
+
     pub(super) fn remove_task(&mut self) {
         self.tasks -= 1;
     }
@@ -212,7 +222,7 @@ impl Core {
     pub(super) fn abort(&mut self) {
         self.reactor.abort();
         self.peers.clear();
-        (self.wakeups, self.tasks) = Default::default();
+        (self.wakeups, self.copying, self.tasks) = Default::default();
     }
 
     #[cold]

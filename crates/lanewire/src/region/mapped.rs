@@ -115,6 +115,13 @@ impl Mappings {
         self.0.get(&key)?.locate(key, offset, len)
     }
 
+    /// As [`locate`](Self::locate), in a message buffer. No buffer has the key 0.
+    #[inline]
+    pub fn locate_buffer(&self, key: u64, offset: usize, len: usize) -> Option<*mut u8> {
+        let key = (key != 0).then(|| Key::from_bits(key))?;
+        self.0.get(&key)?.locate(key, offset, len)
+    }
+
     /// Copies from a mapped region. Returns true only if the key was valid throughout the copy, because the
     /// peer may reuse the memory once it has revoked the key.
     #[inline(always)]

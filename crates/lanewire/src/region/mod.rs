@@ -2,6 +2,7 @@
 
 mod action;
 mod backing;
+mod buffer;
 mod key;
 mod local_counter;
 mod mapped;
@@ -10,6 +11,7 @@ mod remote;
 
 pub(crate) use action::{MAX_FETCH, combine, fetch};
 pub(crate) use backing::Backing;
+pub(crate) use buffer::BufferMemory;
 pub use key::{Key, Rights};
 pub(crate) use local_counter::{CounterView, LocalCounter, add_to_counter};
 pub(crate) use mapped::Mappings;

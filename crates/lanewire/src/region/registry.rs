@@ -6,14 +6,14 @@ use std::{
     collections::BTreeMap,
     ops::Range,
     sync::{
-        Arc, PoisonError, RwLock, RwLockReadGuard,
+        Arc, PoisonError, RwLock, RwLockReadGuard, Weak,
         atomic::{AtomicBool, Ordering, fence},
     },
 };
 
 use foldhash::HashMap;
 
-use super::{Backing, Key, Rights};
+use super::{Backing, BufferMemory, Key, Rights};
 use crate::{
     error::{Error, Result},
     os::{
@@ -32,6 +32,9 @@ pub struct Registry {
     sleepers: Mutex<Vec<Arc<EventFd>>>,
     /// The regions whose memory the library owns, by address, for their use as the local side of a transfer.
     pins: Mutex<BTreeMap<usize, Arc<Pin>>>,
+    /// The message buffers, by address, and whether there has ever been one.
+    buffers: Mutex<BTreeMap<usize, Weak<BufferMemory>>>,
+    has_buffers: AtomicBool,
     has_raw: AtomicBool,
     generation: Generation,
 }
@@ -58,6 +61,8 @@ impl Registry {
             table: RwLock::default(),
             sleepers: Mutex::default(),
             pins: Mutex::default(),
+            buffers: Mutex::default(),
+            has_buffers: AtomicBool::new(false),
             has_raw: AtomicBool::new(false),
             generation: Generation::current(),
         }
@@ -136,6 +141,24 @@ impl Registry {
     /// The pin that starts nearest below or at an address. It is the only one that can contain the address.
     pub fn pin_at(&self, address: usize) -> Option<Arc<Pin>> {
         lock(&self.pins).range(..=address).next_back().map(|(_, pin)| pin.clone())
+    }
+
+    pub(super) fn add_buffer(&self, buffer: &Arc<BufferMemory>) {
+        self.has_buffers.store(true, Ordering::Relaxed);
+        lock(&self.buffers).insert(buffer.backing.base().addr(), Arc::downgrade(buffer));
+    }
+
+    pub(super) fn remove_buffer(&self, start: *mut u8) {
+        lock(&self.buffers).remove(&start.addr());
+    }
+
+    /// The message buffer that some bytes lie in, and their offset there.
+    #[inline]
+    pub fn buffer_at(&self, start: *mut u8, len: usize) -> Option<(Arc<BufferMemory>, usize)> {
+        self.has_buffers.load(Ordering::Relaxed).then_some(())?;
+        let buffer = lock(&self.buffers).range(..=start.addr()).next_back()?.1.upgrade()?;
+        let offset = start.addr() - buffer.backing.base().addr();
+        (offset + len <= buffer.backing.len()).then_some((buffer, offset))
     }
 
     pub fn add_sleeper(&self, wake_fd: &Arc<EventFd>) {

@@ -23,7 +23,9 @@ codes! {
         Get = 6,
         Answer = 7,
         Shape = 8,
-        Chunk = 16,
+        Chunk = 14,
+        Share = 15,
+        Recall = 16,
         Accept = 17,
         Decline = 18,
         Cancel = 19,
@@ -239,6 +241,8 @@ pub enum DecodedFrame<'a> {
     Window { key: u64, window: View<'a> },
     ReadOffer { id: u64, window: View<'a> },
     Resend { id: u64 },
+    Share { id: u64, ticket: u64 },
+    Recall { id: u64, pushed: u64 },
     Quota { change: Quota, amount: u64 },
 }
 
@@ -255,6 +259,24 @@ impl FramePayload<'_> {
             Self::Whole(bytes) => bytes.len(),
             Self::Transfer { len, .. } => len,
         }
+    }
+}
+
+/// Where the payload of a transfer lies in its sender, which offers it for a single copy.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Location {
+    /// 0 if the receiver is not to read the sender's memory by system calls.
+    pub address: u64,
+    /// The message buffer that it lies in, or 0, and its offset there.
+    pub key: u64,
+    pub offset: u64,
+}
+
+impl Location {
+    const LEN: usize = 24;
+
+    pub fn encode(self) -> [[u8; 8]; 3] {
+        [self.address, self.key, self.offset].map(u64::to_le_bytes)
     }
 }
 
@@ -303,6 +325,15 @@ impl<'a> Frame<'a> {
         (self.words.word(0), self.words.word(1))
     }
 
+    /// The transfer's id and its offer, if this frame begins a message that has one.
+    #[inline]
+    pub fn offer(&self) -> Option<(u64, Location)> {
+        let has_offer = self.head.mode() != Mode::Whole && self.payload.len() == Location::LEN;
+        let word = |index| self.payload.word(index);
+        (has_offer && self.head.kind()?.needs_credit())
+            .then(|| (self.words.word(0), Location { address: word(0), key: word(1), offset: word(2) }))
+    }
+
     /// The envelope of a whole tagged message. Any other frame gives `None`.
     #[inline(always)]
     pub fn whole_tagged(&self, source: Endpoint) -> Option<Status> {
@@ -344,12 +375,15 @@ impl<'a> Frame<'a> {
             Kind::Active | Kind::Shape | Kind::Goodbye => 0,
             Kind::Put => 3,
             Kind::Get => 4,
-            Kind::Chunk | Kind::Accept | Kind::Decline | Kind::Quota => 2,
+            Kind::Chunk | Kind::Accept | Kind::Decline | Kind::Quota | Kind::Share | Kind::Recall => 2,
             _ => 1,
         };
         let (frame_payload, words) = match mode {
             Mode::Whole => (FramePayload::Whole(self.payload), self.words),
-            _ if kind as u8 >= Kind::Chunk as u8 || self.words.len() < 16 || self.payload.len() != 0 => {
+            _ if kind as u8 >= Kind::Chunk as u8
+                || self.words.len() < 16
+                || ![0, Location::LEN].contains(&self.payload.len()) =>
+            {
                 return Err(Malformed("an announcement is malformed"));
             }
             _ if kind == Kind::Get || (mode == Mode::Announced && !kind.needs_credit()) => {
@@ -404,6 +438,8 @@ impl<'a> Frame<'a> {
             Kind::Window => DecodedFrame::Window { key: first, window: self.payload },
             Kind::ReadOffer => DecodedFrame::ReadOffer { id: first, window: self.payload },
             Kind::Resend => DecodedFrame::Resend { id: first },
+            Kind::Share => DecodedFrame::Share { id: first, ticket: second },
+            Kind::Recall => DecodedFrame::Recall { id: first, pushed: second },
             Kind::Quota => DecodedFrame::Quota {
                 change: Quota::from_code(first).ok_or(Malformed("a change of quota is unknown"))?,
                 amount: second,

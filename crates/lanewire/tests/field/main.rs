@@ -18,6 +18,7 @@ mod refusals;
 mod relay;
 mod resets;
 mod server;
+mod single_copy;
 mod stopped;
 mod tampering;
 mod wireup;

@@ -10,6 +10,7 @@ use crate::{
     link::{
         Consumed, FrameOutcome, Incoming, LaneChange, Loss, MappingEvents, Protocol, Reactor, Sink,
         rdma::{Purpose, Window},
+        single_copy::receive_files,
     },
     memory::{ReceiveBuffer, Source, View},
     message::Endpoint,
@@ -19,7 +20,7 @@ use crate::{
         core::Core,
         ops::{Notice, OpId},
         peer::{Peer, SendCredits},
-        receive::{Ended, Owner},
+        receive::{COPIED_PER_TURN, Ended, Owner},
     },
     region::Key,
     wire::{
@@ -86,6 +87,10 @@ impl Engine {
         host: &mut impl Host,
         may_wait: bool,
     ) -> Result<FrameOutcome, Malformed> {
+        if let Some((id, offer)) = frame.offer() {
+            self.map_buffer(source.slot(), offer.key);
+            self.inbound[source.slot()].on_offer(&mut self.core, id, offer);
+        }
         let (slot, core) = (source.slot(), &mut self.core);
         let (inbound, outbound, target) =
             (&mut self.inbound[slot], &mut self.outbound[slot], &mut self.targets[slot]);
@@ -115,6 +120,12 @@ impl Engine {
             DecodedFrame::Decline { id, reason } => outbound.on_decline(core, id, reason),
             DecodedFrame::Done { id } => outbound.on_done(core, id),
             DecodedFrame::Resend { id } => outbound.on_resend(core, id),
+            DecodedFrame::Recall { id, pushed } => inbound.on_recall(core, id, pushed as usize)?,
+            DecodedFrame::Share { id, ticket } => {
+                outbound.on_share(core, id, ticket);
+                let key = core.peers[slot].link.single_copy().map_or(0, |it| it.sender.target_key(ticket));
+                self.map_buffer(slot, key);
+            }
             DecodedFrame::Cancel { id: 0 } => self.on_sender_exiting(source),
             DecodedFrame::Cancel { id } => self.decline(slot, id, Reason::Cancelled),
             DecodedFrame::Abort { id } => self.give_up(slot, id),
@@ -149,6 +160,30 @@ impl Engine {
             }
         }
         Ok(FrameOutcome::Taken)
+    }
+
+    /// Maps the message buffer that a peer has named, unless the key is 0.
+    fn map_buffer(&mut self, slot: usize, key: u64) {
+        if key != 0 && self.core.peers[slot].accesses.mappings.locate_buffer(key, 0, 0).is_none() {
+            receive_files(self, slot);
+        }
+    }
+
+    #[inline]
+    pub(super) fn advance_single_copies(&mut self) {
+        let mut at = 0;
+        while let Some(&slot) = self.core.copying.get(at) {
+            let mut budget = COPIED_PER_TURN;
+            while let Some(ended) = self.inbound[slot].advance_copies(&mut self.core, &mut budget) {
+                self.end_transfer(slot, Some(ended));
+            }
+            if self.inbound[slot].has_copies() {
+                at += 1;
+            } else {
+                self.core.copying.swap_remove(at);
+                self.core.remove_task();
+            }
+        }
     }
 
     fn on_quota(&mut self, slot: usize, change: Quota, amount: usize) {

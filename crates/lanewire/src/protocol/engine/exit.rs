@@ -1,7 +1,7 @@
 //! Delivering completed sends as the process exits.
 //!
 //! Unlike closing, this says no goodbye, so peers find the process lost, and it waits for no operation that has not
-//! completed. An engine with no undelivered sends is not changed at all.
+//! completed. An engine with no undelivered sends only keeps its peers from reaching its buffers.
 
 use std::{
     collections::BTreeSet,
@@ -50,6 +50,10 @@ impl Exit {
 
     /// Whether a completed send would be lost if the process ended now.
     pub fn has_undelivered_sends(&mut self, engine: &mut Engine) -> bool {
+        for slot in engine.core.slots() {
+            engine.outbound[slot].recall_offers(&mut engine.core);
+            engine.inbound[slot].stop_all_sharing(&mut engine.core);
+        }
         let mut slots = self.remote_slots(engine);
         slots.retain(|&slot| engine.outbound[slot].has_undelivered(&mut engine.core));
         self.awaited_peers.extend(slots.iter().map(|&slot| engine.core.peers[slot].endpoint));

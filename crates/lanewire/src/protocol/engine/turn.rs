@@ -79,6 +79,7 @@ impl Engine {
 
     #[inline(never)]
     fn run_tasks(&mut self, is_owner: bool) {
+        self.advance_single_copies();
         self.read_group_control();
         self.watches.poll(&mut self.core);
         conditions::check(self);
@@ -136,7 +137,16 @@ impl Engine {
         }
     }
 
+    fn review_offers(&mut self, is_last_check: bool) {
+        let mut at = 0;
+        while let Some(slot) = self.core.wakeups.slot_at(at) {
+            self.outbound[slot].review_offers(&mut self.core, is_last_check);
+            at += 1;
+        }
+    }
+
     pub(super) fn wake_awaited_peers(&mut self, is_last_check: bool) {
+        self.review_offers(is_last_check);
         let Core { wakeups, peers, .. } = &mut self.core;
         wakeups.check(peers, is_last_check, |peer| self.outbound[peer.endpoint.slot()].awaits(peer));
     }
@@ -154,6 +164,7 @@ impl Engine {
             if !link::prepare_to_sleep(engine, for_frames) {
                 return false;
             }
+            engine.review_offers(true);
             engine.pump_all();
             if engine.core.reactor.activity() != before || engine.core.reactor.has_events() {
                 return false;

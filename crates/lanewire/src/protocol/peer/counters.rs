@@ -9,6 +9,7 @@ pub struct Counters {
     messages_received: u64,
     bytes_received: u64,
     rendezvous: u64,
+    single_copies: u64,
 }
 
 impl Counters {
@@ -41,12 +42,16 @@ impl Counters {
         self.rendezvous += 1;
     }
 
+    pub fn count_single_copy(&mut self) {
+        self.single_copies += 1;
+    }
+
     /// Messages belong to no one lane, so a peer's first lane shows them.
     pub fn add_to(self, mut lanes: Vec<LaneStats>) -> Vec<LaneStats> {
         if let Some(first) = lanes.first_mut() {
             (first.messages_sent, first.bytes_sent) = (self.messages_sent, self.bytes_sent);
             (first.messages_received, first.bytes_received) = (self.messages_received, self.bytes_received);
-            first.rendezvous = self.rendezvous;
+            (first.rendezvous, first.single_copies) = (self.rendezvous, self.single_copies);
         }
         lanes
     }

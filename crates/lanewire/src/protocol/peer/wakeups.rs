@@ -26,6 +26,11 @@ impl Wakeups {
         self.awaited.is_empty()
     }
 
+    /// The slot of the awaited peer at an index.
+    pub fn slot_at(&self, index: usize) -> Option<usize> {
+        self.awaited.get(index).map(|&(slot, _)| slot)
+    }
+
     #[inline]
     pub fn add(&mut self, peer: &mut Peer, reactor: &mut Reactor) {
         if !mem::replace(&mut peer.is_awaited, true) {

@@ -6,6 +6,7 @@
 mod close;
 mod direct;
 mod lease;
+mod offer;
 mod outgoing;
 mod pump;
 mod queue;
@@ -16,7 +17,8 @@ use std::{collections::VecDeque, mem};
 pub use direct::{Whole, send_buffered, send_unbuffered};
 use foldhash::HashMap;
 pub use lease::Lease;
-use outgoing::Stage;
+use offer::Offers;
+use outgoing::{OfferState, Stage};
 pub use outgoing::{Outgoing, SourceGuard};
 use queue::SendQueue;
 pub use rdma::RdmaAccess;
@@ -59,6 +61,7 @@ pub struct Outbound {
     streaming: VecDeque<u64>,
     /// Accesses whose RDMA operation has ended, and that go on as frames at the head of the queue.
     returned: Vec<u64>,
+    offers: Offers,
     last_id: u64,
     /// The id up to which the queue has been searched for replies that may pass it.
     searched_id: u64,
@@ -164,6 +167,11 @@ impl Outbound {
     /// Completes a short send that cannot leave yet, by copying it, if the queue of copies has room.
     pub fn copy_if_short(&mut self, core: &mut Core, op: usize) {
         let (id, slot) = (core.ops[op].transfer, self.slot);
+        // The link may have room for all of it.
+        if self.find(id).is_some_and(|it| it.stage == Stage::OfferedForRead) && self.recall_eager_offers(core)
+        {
+            self.pump_new(core);
+        }
         let Some(len) = self.find(id).map(|message| message.source.len()) else { return };
         let (has_room, link) = (self.has_room(core, len), &mut core.peers[slot].link);
         // A send to a peer that has never been reached must be there to report it if the peer cannot be.
@@ -198,10 +206,11 @@ impl Outbound {
     /// Removes a message from the send queues and their counts. Nothing reads its buffer after this.
     pub fn retire(&mut self, core: &mut Core, id: u64) -> Option<Outgoing> {
         self.pushing.take_if(|pushing| *pushing == id);
-        let message = (self.transfers.remove(&id).or_else(|| self.queue.remove(id)))
+        let mut message = (self.transfers.remove(&id).or_else(|| self.queue.remove(id)))
             .or_else(|| self.answers.find_reply(id).is_some().then(|| self.answers.remove(id))?)?;
         let peer = &mut core.peers[self.slot];
         self.discount(peer, &message);
+        message.recall(peer, &mut core.reactor, false);
         // A peer that answers what was never asked has lowered the count already.
         self.open = self.open.saturating_sub(usize::from(message.is_open));
         if message.is_lent {
@@ -250,6 +259,7 @@ impl Outbound {
     }
 
     pub fn on_accept(&mut self, core: &mut Core, id: u64, len: u64) {
+        self.on_offer_answered(id, false);
         let Some(message) = self.transfers.get_mut(&id).filter(|it| it.stage == Stage::Announced) else {
             return;
         };
@@ -270,8 +280,13 @@ impl Outbound {
     }
 
     pub fn on_done(&mut self, core: &mut Core, id: u64) {
-        let stage = self.transfers.get(&id).map(|message| message.stage);
-        if matches!(stage, Some(Stage::Unconfirmed | Stage::OfferedForRead)) {
+        let Some(&Outgoing { stage, offer, .. }) = self.transfers.get(&id) else { return };
+        if offer != OfferState::None || matches!(stage, Stage::Unconfirmed | Stage::OfferedForRead) {
+            self.on_offer_answered(id, true);
+            if stage == Stage::Flowing {
+                // The payload was copied before its recall, which has promised chunks.
+                core.send_control(self.slot, Kind::Abort, [id, 0]);
+            }
             self.finish(core, id);
         }
     }

@@ -41,6 +41,17 @@ pub struct Outgoing {
     pub(super) may_offer_read: bool,
     /// Whether it is on its way by RDMA, and so can no longer be cancelled.
     pub(super) has_begun: bool,
+    pub(super) offer: OfferState,
+}
+
+/// Whether a message's payload is offered for a single copy.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum OfferState {
+    #[default]
+    None,
+    Open,
+    /// The receiver may have finished its copy before it saw the recall.
+    Recalled,
 }
 
 /// What a message's source depends on.
@@ -58,7 +69,7 @@ pub enum Stage {
     Announced,
     Flowing,
     Unconfirmed,
-    /// The peer may be reading it by RDMA.
+    /// The peer may be reading it by RDMA, or copying it as an eager message that is offered.
     OfferedForRead,
     /// The access is in progress as an RDMA operation.
     InRdma,
@@ -85,6 +96,7 @@ impl Outgoing {
             is_open: false,
             may_offer_read: true,
             has_begun: false,
+            offer: OfferState::None,
             guard: None,
         }
     }

@@ -3,10 +3,10 @@
 use super::{
     LARGE, MAX_OPEN, MAX_OPEN_BULKY, Outbound,
     direct::{flush_answer, is_answering},
-    outgoing::{Outgoing, SourceGuard, Stage},
+    outgoing::{OfferState, Outgoing, SourceGuard, Stage},
 };
 use crate::{
-    link::WORTH_COPYING_BACK,
+    link::{WORTH_COPYING_BACK, single_copy::PIECE},
     memory::Source,
     message::Level,
     protocol::{
@@ -16,13 +16,16 @@ use crate::{
     },
     wire::{
         access::Action,
-        frame::{Head, Kind, Mode, Quota},
+        frame::{Head, Kind, Location, Mode, Quota},
         trace,
     },
 };
 
 /// The most chunks that one turn writes, so that one transfer cannot keep the worker from reading.
 const CHUNKS_PER_TURN: usize = 32;
+/// So many bytes of a shared copy count as one chunk. The receiver's answers should be read soon, so that the program can
+/// send more.
+const SHARED_PER_CHUNK: usize = 8 << 10;
 /// A transfer gives way to the next after this many bytes.
 const QUANTUM: usize = 4 << 20;
 
@@ -93,6 +96,7 @@ impl Outbound {
         let id = match self.pushing {
             Some(id) => id,
             None => match (self.start_message(core), self.streaming.front().copied()) {
+                (PumpStep::Idle, _) if self.spend_on_shares(core, chunks_left) => return PumpStep::Wrote,
                 (PumpStep::Idle, Some(id)) if self.offer_read(core, id) => return PumpStep::Wrote,
                 (PumpStep::Idle, Some(id)) => id,
                 (PumpStep::Idle, None) if self.return_unused_announcements(core) => return PumpStep::Wrote,
@@ -102,6 +106,16 @@ impl Outbound {
         };
         *chunks_left -= 1;
         self.write_chunk(core, id)
+    }
+
+    /// Writes a piece of a shared copy, which counts as the chunks that it stands for. False if there is none.
+    #[inline]
+    fn spend_on_shares(&mut self, core: &mut Core, chunks_left: &mut usize) -> bool {
+        let Some(len) = self.help(core) else {
+            return self.report_finished_shares(&mut core.peers[self.slot]);
+        };
+        *chunks_left = chunks_left.saturating_sub(len.min(PIECE) / SHARED_PER_CHUNK);
+        true
     }
 
     fn start_message(&mut self, core: &mut Core) -> PumpStep {
@@ -148,9 +162,14 @@ impl Outbound {
             message.level = Level::Delivered;
         }
         let head = Head::new(kind, mode, message.header.aux);
+        let offer =
+            self.offers.locate(message, mode, peer, (&core.reactor, &core.regions)).map(Location::encode);
         let (words, payload) = match mode {
             Mode::Whole => (message.header.words(), Source::whole(&message.source)),
-            _ => (message.header.words_of_transfer(message.id, len), Source::of(&[])),
+            _ => (
+                message.header.words_of_transfer(message.id, len),
+                Source::of(offer.as_ref().map_or(&[], |it| it.as_flattened())),
+            ),
         };
         if !peer.link.write(head, words, payload) {
             return PumpStep::LinkIsFull;
@@ -177,6 +196,7 @@ impl Outbound {
                 message.ends_at = peer.link.write_position();
                 peer.queue_control(Kind::Confirm, [id, 0]);
             }
+            Mode::Pushed if offer.is_some() => self.note_eager_offer(id),
             Mode::Pushed if kind.needs_credit() || kind == Kind::Shape => self.pushing = Some(id),
             Mode::Pushed => self.streaming.push_back(id),
             Mode::Announced => {
@@ -185,6 +205,10 @@ impl Outbound {
             }
         }
         message.stage = [Stage::Unconfirmed, Stage::Flowing, Stage::Announced][mode as usize];
+        if offer.is_some() {
+            message.offer = OfferState::Open;
+            message.stage = if mode == Mode::Pushed { Stage::OfferedForRead } else { Stage::Announced };
+        }
         message.number = peer.counters.messages_sent();
         self.transfers.insert(id, message);
         if let Some(op) =

@@ -226,6 +226,7 @@ impl Outbound {
 
     /// The receiver could not read the offered buffer, so the payload goes in chunks.
     pub fn on_resend(&mut self, core: &mut Core, id: u64) {
+        self.on_offer_answered(id, false);
         if let Some(message) = self.transfers.get_mut(&id).filter(|it| it.stage == Stage::OfferedForRead) {
             (message.stage, message.guard) = (Stage::Flowing, None);
             self.streaming.push_back(id);

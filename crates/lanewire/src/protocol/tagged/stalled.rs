@@ -111,14 +111,17 @@ impl<L: ?Sized> Tagged<L> {
         let Some(other) = self.find_except(&op.pattern, |it| is_stalled(core, inbound, it, true)) else {
             return;
         };
-        let Some(transfer) = inbound[status.source.slot()].get_mut(op.transfer) else { return };
+        let id = op.transfer;
+        let Some(transfer) = inbound[status.source.slot()].get(id) else { return };
         // No other receive may have taken a later message of the sender, which would then have overtaken this one.
         let later = core.peers[status.source.slot()].counters.messages_received() - transfer.number();
         let waiting =
             self.unmatched.sent_by(status.source).filter(|arrival| arrival.order > op.arrival).count();
         let keeps_order = op.order == self.last_receive || later == waiting as u64;
-        // A transfer that has stalled is not being read by RDMA, so its buffer may be replaced.
-        if keeps_order && status.len.max(self.unmatched.at(other).status.len) <= room && transfer.allocate() {
+        if keeps_order
+            && status.len.max(self.unmatched.at(other).status.len) <= room
+            && inbound[status.source.slot()].redirect(core, id).is_some_and(|it| it.allocate())
+        {
             self.withdraw(core, inbound, index);
             self.repost(core, inbound, index);
         }

@@ -2,9 +2,8 @@
 //! The Unix socket that passed the `memfd` carries wake-ups, and its closing reports the peer's death. The
 //! `self` transport is one such ring, read by its writer.
 //!
-//! Large messages go through the ring too, so that both cores copy at once and the data stays in cache.
-//! Cross-memory attach (`process_vm_readv`) is not used: one core then copies alone, at a quarter of the
-//! speed, and containers often deny it.
+//! Long messages go through the ring too, so that both cores copy at once and the data stays in cache, unless a
+//! [single copy](single_copy) is faster.
 //!
 //! # Cache-line ownership
 //!
@@ -22,6 +21,7 @@ mod half;
 mod models;
 mod ring;
 mod route;
+pub mod single_copy;
 #[cfg(all(test, not(loom)))]
 mod tests;
 
@@ -32,6 +32,7 @@ use half::Half;
 pub use ring::INLINE;
 use ring::{Consumer, FrameLocation, Memory, Producer, fits_slot};
 use route::{Route, Router};
+use single_copy::{Control, SingleCopyMode};
 
 use crate::{
     memory::{
@@ -225,6 +226,13 @@ impl Writer {
 
     pub fn frames(&self) -> u64 {
         self.producer.frames()
+    }
+
+    /// This side's parts in single copies to the peer and from it.
+    pub fn single_copy(&self, mode: SingleCopyMode) -> (single_copy::Sender, single_copy::Receiver) {
+        let [outgoing, incoming] =
+            [self.outgoing, self.incoming].map(|half| Control::new(half, self.pair.clone()));
+        (single_copy::Sender::new(outgoing, mode), single_copy::Receiver::new(incoming, mode))
     }
 
     pub fn socket(&self) -> Option<&Socket> {

@@ -1,9 +1,13 @@
-//! Payloads that come in chunks or by an RDMA read: from their announcement until they are complete or abandoned.
+//! Payloads that come in chunks, by a single copy or by an RDMA read: from their announcement until they are complete or abandoned.
 #![allow(unsafe_code)]
 
-use std::mem;
+mod single_copy;
+mod timing;
+
+use std::{collections::VecDeque, mem};
 
 use foldhash::HashMap;
+use timing::Timing;
 
 use super::{
     budget::OVERDRAWN,
@@ -16,11 +20,16 @@ use crate::{
     memory::{Held, ReceiveBuffer, Source, Span, View},
     wire::{
         Malformed,
-        frame::{Kind, Mode, Reason},
+        frame::{Kind, Location, Mode, Reason},
     },
 };
 
 pub const OUT_OF_MEMORY: Malformed = Malformed("its message could not be kept, as memory has run out here");
+const DISORDER: Malformed = Malformed("its transfers are not in order");
+
+/// How much one turn copies straight from one peer, or one piece if that is longer. The ends of the copies are reported
+/// only after the turn, so with more the sender would run out of work.
+pub const COPIED_PER_TURN: usize = 128 << 10;
 
 /// Where a message's payload is. `Gone` if it was taken or will never arrive.
 pub enum Body {
@@ -56,14 +65,22 @@ pub struct Transfer {
     wanted: usize,
     /// Whether the sender has been told to send them, or needs no telling.
     is_flowing: bool,
+    /// Whether it is an eager message, whose sender needs no telling.
+    is_pushed: bool,
+    /// Where its payload may be copied from. No chunk comes while it has that.
+    offer: Option<Location>,
+    /// Whether that copy has begun, and whether either side of it lies in a message buffer.
+    is_copied: bool,
+    is_mapped: bool,
+    is_timed: bool,
     /// Whether the sender asked to cancel it while it was claimed.
     is_cancel_requested: bool,
     /// Whether an RDMA read is writing the payload into `buffer`.
     is_read_by_rdma: bool,
     /// Its sequence number among all the messages of its sender.
     number: u64,
-    /// The link's read position at the last check for a stalled sender.
-    checked_at: Option<u64>,
+    /// The link's read position, and the bytes that had come, at the last check for a stalled sender.
+    checked_at: Option<(u64, usize)>,
 }
 
 /// A transfer that is over, for its owner to act on.
@@ -76,6 +93,25 @@ pub struct Ended {
 }
 
 impl Transfer {
+    fn new(owner: Owner, len: usize, mode: Mode, number: u64) -> Self {
+        Self {
+            owner,
+            buffer: ReceiveBuffer::in_span(Span::EMPTY),
+            len,
+            wanted: len,
+            is_flowing: mode == Mode::Pushed,
+            is_pushed: mode == Mode::Pushed,
+            offer: None,
+            is_copied: false,
+            is_mapped: false,
+            is_timed: false,
+            is_cancel_requested: false,
+            is_read_by_rdma: false,
+            number,
+            checked_at: None,
+        }
+    }
+
     pub fn is_flowing(&self) -> bool {
         self.is_flowing
     }
@@ -108,8 +144,9 @@ impl Transfer {
         self.owner = owner;
     }
 
-    /// Whether the link's read position is the same as when this was last asked.
+    /// Whether nothing has come since this was last asked, given the link's read position.
     pub fn has_stalled_at(&mut self, position: Option<u64>) -> bool {
+        let position = position.map(|position| (position, self.buffer.filled()));
         mem::replace(&mut self.checked_at, position) == position && !self.is_read_by_rdma
     }
 
@@ -118,7 +155,12 @@ impl Transfer {
     #[inline]
     fn prepare(&mut self, offset: u64, len: usize) -> Result<(), Malformed> {
         let filled = self.buffer.filled();
-        if !self.is_flowing || self.is_read_by_rdma || offset != filled as u64 || len > self.wanted - filled {
+        if !self.is_flowing
+            || self.is_read_by_rdma
+            || self.offer.is_some()
+            || offset != filled as u64
+            || len > self.wanted - filled
+        {
             return Err(Malformed("a chunk is out of place"));
         }
         if offset == 0
@@ -132,6 +174,7 @@ impl Transfer {
 }
 
 /// The unfinished transfers from one peer, by id.
+#[derive(Default)]
 pub struct Inbound {
     slot: usize,
     transfers: HashMap<u64, Transfer>,
@@ -139,11 +182,15 @@ pub struct Inbound {
     stalled_on: u64,
     /// The link's read position when the peer was last pinged.
     pinged_at: Option<u64>,
+    /// The offer in the frame that is being dispatched, with its transfer's id.
+    next_offer: Option<(u64, Location)>,
+    copies: VecDeque<single_copy::Copy>,
+    timing: Timing,
 }
 
 impl Inbound {
     pub fn new(slot: usize) -> Self {
-        Self { slot, transfers: HashMap::default(), stalled_on: 0, pinged_at: None }
+        Self { slot, ..Self::default() }
     }
 
     pub fn slot(&self) -> usize {
@@ -205,7 +252,7 @@ impl Inbound {
             || self.transfers.contains_key(&id)
             || (is_flowing && len == 0)
         {
-            return Err(Malformed("its transfers are not in order"));
+            return Err(DISORDER);
         }
         if is_flowing && matches!(owner, Owner::Unmatched(_) | Owner::Inbox(_)) {
             if peer.grant.left() < cost(len) {
@@ -225,23 +272,35 @@ impl Inbound {
             }
             peer.announced_from.open();
         }
+        let (number, offer) =
+            (peer.counters.messages_received(), self.next_offer.take_if(|offer| offer.0 == id));
         peer.has_incoming = true;
-        Ok(Some(self.transfers.entry(id).or_insert(Transfer {
-            owner,
-            buffer: ReceiveBuffer::in_span(Span::EMPTY),
-            len,
-            wanted: len,
-            is_flowing,
-            is_cancel_requested: false,
-            is_read_by_rdma: false,
-            number: peer.counters.messages_received(),
-            checked_at: None,
-        })))
+        let transfer =
+            Transfer { offer: offer.map(|offer| offer.1), ..Transfer::new(owner, len, mode, number) };
+        let transfer = self.transfers.entry(id).or_insert(transfer);
+        if is_flowing && transfer.offer.is_none() && matches!(owner, Owner::Unmatched(_)) {
+            self.timing.begin(core, self.slot, transfer);
+        }
+        Ok(Some(transfer))
     }
 
-    /// The transfer, with a buffer that may be replaced or released. An RDMA read stops, and chunks come in its place.
+    /// Registers a transfer whose chunks are only to be counted.
+    fn expect_unwanted(&mut self, core: &mut Core, id: u64, len: usize) -> Result<(), Malformed> {
+        if self.transfers.len() >= 2 * MAX_TRANSFERS {
+            return Err(DISORDER);
+        }
+        core.peers[self.slot].has_incoming = true;
+        self.transfers.insert(id, Transfer::new(Owner::Nobody, len, Mode::Pushed, 0));
+        Ok(())
+    }
+
+    /// The transfer, with a buffer that may be replaced or released. The sender stops writing it. An RDMA read stops
+    /// too, and chunks come in its place.
     #[inline]
     pub fn redirect(&mut self, core: &mut Core, id: u64) -> Option<&mut Transfer> {
+        if self.has_copies() {
+            self.stop_sharing(core, id);
+        }
         let transfer = self.transfers.get_mut(&id)?;
         if mem::take(&mut transfer.is_read_by_rdma) && core.peers[self.slot].link.has_rdma() {
             core.rdma(self.slot).into_iter().for_each(|mut rdma| rdma.abandon(Purpose::ReadOffer(id)));
@@ -250,25 +309,36 @@ impl Inbound {
         Some(transfer)
     }
 
-    /// Asks for as much of an announced payload as its buffer has room for. If that is nothing, the transfer ends.
+    /// Asks for as much of an announced or offered payload as its buffer has room for. If that is nothing, the transfer ends.
     pub fn accept(&mut self, core: &mut Core, id: u64) -> Option<Ended> {
-        let transfer = self.transfers.get_mut(&id).filter(|transfer| !transfer.is_flowing)?;
-        (transfer.wanted, transfer.is_flowing) = (transfer.len.min(transfer.buffer.span().len()), true);
-        core.peers[self.slot].announced_from.close();
-        core.send_control(self.slot, Kind::Accept, [id, transfer.wanted as u64]);
-        transfer.is_complete().then(|| self.finish(core, id))?
+        let transfer = self
+            .transfers
+            .get_mut(&id)
+            .filter(|it| !it.is_flowing || (it.offer.is_some() && !it.is_copied))?;
+        if !mem::replace(&mut transfer.is_flowing, true) {
+            transfer.wanted = transfer.len.min(transfer.buffer.span().len());
+            core.peers[self.slot].announced_from.close();
+        }
+        self.timing.begin(core, self.slot, transfer);
+        let is_empty = transfer.is_complete();
+        if is_empty || !self.start_copy(core, id) {
+            self.ask_for_chunks(core, id);
+        }
+        is_empty.then(|| self.finish(core, id))?
     }
 
     /// The transfer that a chunk belongs to, if that chunk is due.
     #[inline]
     pub fn prepare(&mut self, id: u64, offset: u64, len: usize) -> Result<&mut Transfer, Malformed> {
         let transfer = self.transfers.get_mut(&id).ok_or(Malformed("a chunk belongs to no transfer"))?;
+        self.timing.count_chunk(len);
         transfer.prepare(offset, len).map(|()| transfer)
     }
 
     fn remove(&mut self, core: &mut Core, id: u64) -> Option<Transfer> {
         let transfer = self.transfers.remove(&id);
         core.peers[self.slot].has_incoming = !self.transfers.is_empty();
+        transfer.as_ref().inspect(|it| self.timing.end(core, self.slot, it, !self.copies.is_empty()));
         transfer
     }
 
@@ -280,6 +350,7 @@ impl Inbound {
 
     /// Ends a transfer whose payload will never come.
     pub fn give_up(&mut self, core: &mut Core, id: u64) -> Option<Ended> {
+        self.drop_offer(core, id);
         self.redirect(core, id)?;
         let Transfer { owner, len, is_flowing, .. } = self.remove(core, id)?;
         if !is_flowing {

@@ -1,0 +1,109 @@
+//! Chooses between the ring and a single copy for messages in ordinary memory, by timing both.
+//!
+//! Which is faster depends on the processor, the kernel, the size of the pages, and on whether the sender has a core to
+//! itself. On AMD's Zen 5 the ring wins at most sizes, and on Intel's Ice Lake the single copy does. So for each size
+//! class (a power of two), the receiver now and then times some messages on the present way and some on the other.
+
+/// The lengths from 32 KiB on. All from 64 MiB on are one class.
+const CLASSES: usize = 12;
+/// The messages before the first trial, by when the ring's pages have been faulted in.
+const WARM_UP: u16 = 8;
+/// The messages between two trials. The number doubles while the choice stands, so that trials cost under 1%.
+const FIRST_PERIOD: u16 = 256;
+const LAST_PERIOD: u16 = 8192;
+/// A trial is given up after this many messages, as when the sender's buffers cannot be offered.
+const TRIAL_LIMIT: u16 = 256;
+/// The times taken of each way. The first two are dropped, as they include moving the buffers between the caches.
+const SAMPLES: usize = 9;
+/// From this length on, half as many are taken.
+const LONG: usize = 4 << 20;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Way {
+    #[default]
+    Ring,
+    SingleCopy,
+}
+
+#[derive(Default)]
+pub struct Chooser([Class; CLASSES]);
+
+struct Class {
+    best: Way,
+    phase: Phase,
+    /// The messages until the phase ends.
+    left: u16,
+    period: u16,
+    times: [u32; SAMPLES],
+    timed: u8,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Phase {
+    Settled,
+    TimingBest,
+    /// With the time of the best way.
+    TimingOther(u32),
+}
+
+impl Default for Class {
+    fn default() -> Self {
+        let (best, phase) = (Way::Ring, Phase::Settled);
+        Self { best, phase, left: WARM_UP, period: FIRST_PERIOD / 2, times: [0; SAMPLES], timed: 0 }
+    }
+}
+
+impl Class {
+    fn way(&self) -> Way {
+        match (self.phase, self.best) {
+            (Phase::TimingOther(_), Way::Ring) => Way::SingleCopy,
+            (Phase::TimingOther(_), Way::SingleCopy) => Way::Ring,
+            _ => self.best,
+        }
+    }
+
+    fn begin(&mut self, phase: Phase) {
+        (self.phase, self.left, self.timed) = (phase, TRIAL_LIMIT, 0);
+    }
+
+    fn settle(&mut self, best: Way) {
+        self.period = if best == self.best { LAST_PERIOD.min(2 * self.period) } else { FIRST_PERIOD };
+        (self.best, self.phase, self.left) = (best, Phase::Settled, self.period);
+    }
+}
+
+fn class_of(len: usize) -> usize {
+    ((len >> 15).max(1).ilog2() as usize).min(CLASSES - 1)
+}
+
+impl Chooser {
+    pub fn way(&self, len: usize) -> Way {
+        self.0[class_of(len)].way()
+    }
+
+    pub fn is_timing(&self, len: usize) -> bool {
+        self.0[class_of(len)].phase != Phase::Settled
+    }
+
+    /// Counts a message that has arrived. `time` is in nanoseconds for each MiB, if its way had the link to itself.
+    pub fn record(&mut self, len: usize, way: Way, time: Option<u32>) {
+        let class = &mut self.0[class_of(len)];
+        class.left -= 1;
+        if let Some(time) = time.filter(|_| class.phase != Phase::Settled && way == class.way()) {
+            class.times[usize::from(class.timed)] = time;
+            class.timed += 1;
+        }
+        let (dropped, needed) = if len < LONG { (2, SAMPLES) } else { (1, SAMPLES / 2) };
+        let median = (usize::from(class.timed) == needed)
+            .then(|| *class.times[dropped..needed].select_nth_unstable((needed - dropped) / 2).1);
+        match (class.phase, median) {
+            (Phase::TimingBest, Some(time)) => class.begin(Phase::TimingOther(time)),
+            // The other way must win by a sixteenth, so that noise does not shorten the period.
+            (Phase::TimingOther(best), Some(time)) if time < best - best / 16 => class.settle(way),
+            (Phase::TimingOther(_), Some(_)) => class.settle(class.best),
+            _ if class.left != 0 => {}
+            (Phase::Settled, _) => class.begin(Phase::TimingBest),
+            _ => class.settle(class.best),
+        }
+    }
+}
