@@ -83,7 +83,7 @@ impl Port {
     }
 
     /// Reads one datagram, or several from one sender that GRO has coalesced. `None` if there is none.
-    #[inline]
+    #[inline(always)]
     pub fn receive(&self, buffer: &mut [u8]) -> Option<(SocketAddr, usize)> {
         let (len, _, from) = net::recvfrom(self, buffer, RecvFlags::empty()).ok()?;
         Some((from?.try_into().ok()?, len))

@@ -260,8 +260,11 @@ pub fn piece(start: *const u8, len: usize) -> libc::iovec {
     libc::iovec { iov_base: start.cast_mut().cast(), iov_len: len }
 }
 
+#[inline]
 pub fn would_block(error: &io::Error) -> bool {
-    matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted)
+    // Every idle poll comes here, and finding an error's kind takes a call and a jump table.
+    error.raw_os_error() == Some(libc::EAGAIN)
+        || matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted)
 }
 
 /// Whether the error is a shortage that ends as other sockets are read: of a listener's backlog, of socket

@@ -5,6 +5,8 @@ use super::{Malformed, verbs::MAX_NOTE};
 pub const HEAD_LEN: usize = 16;
 /// The longest encrypted record. It must be buffered whole before it can be decrypted.
 pub const MAX_SEALED: usize = 128 << 10;
+/// An encrypted head has room for this much data, so that a small message takes one pass of the cipher and not two.
+pub const INLINE: usize = 48;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Record {

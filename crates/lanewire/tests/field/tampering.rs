@@ -39,8 +39,8 @@ fn relay(target: String, connections: usize) -> (String, mpsc::Sender<Change>) {
 #[test]
 fn altered_and_replayed_data_is_rejected_and_sent_again() {
     watched(|| {
-        // The bytes of a record's kind, length and position, its head's tag, its data and its last tag.
-        let flips = [0, 5, 9, 20, 100, usize::MAX].map(|at| -> Change {
+        // The bytes of a record's kind, length and position, its head's padding and tag, its data and its last tag.
+        let flips = [0, 5, 9, 20, 70, 100, usize::MAX].map(|at| -> Change {
             Box::new(move |bytes| {
                 let at = at.min(bytes.len() - 1);
                 bytes[at] ^= 1;

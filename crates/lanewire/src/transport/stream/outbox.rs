@@ -215,28 +215,37 @@ impl Outbox {
         });
     }
 
+    /// Calls `visit` for each part of a range, in order.
+    #[inline]
+    pub fn for_each_source(&self, range: Range<u64>, mut visit: impl FnMut(Source<'_>)) {
+        self.for_each_part(range, |part| {
+            visit(match part {
+                Extent::Copied(bytes) => Source::of(bytes),
+                Extent::Lent { span, from, len } => Source::Part { span, from, len },
+            })
+        });
+    }
+
     #[inline]
     pub fn copy(&self, range: Range<u64>, to: &mut Vec<u8>) {
-        self.for_each_part(range, |part| match part {
-            Extent::Copied(bytes) => to.extend_from_slice(bytes),
-            Extent::Lent { span, from, len } => Source::Part { span, from, len }.append_to(to),
-        });
+        self.for_each_source(range, |source| source.append_to(to));
+    }
+
+    /// Fills `to` with the bytes from `position` on.
+    #[inline]
+    pub fn copy_into(&self, position: u64, to: &mut [u8]) {
+        // SAFETY: the range has the slice's length, and an exclusive slice overlaps nothing.
+        unsafe { self.copy_to(position..position + to.len() as u64, to.as_mut_ptr()) }
     }
 
     /// # Safety
     /// `to` must be writable for the range's length, and lie outside the outbox and what it was lent.
     #[inline]
     pub unsafe fn copy_to(&self, range: Range<u64>, mut to: *mut u8) {
-        self.for_each_part(range, |part| {
-            let source = match part {
-                Extent::Copied(bytes) => Source::of(bytes),
-                Extent::Lent { span, from, len } => Source::Part { span, from, len },
-            };
-            // SAFETY: the parts add up to the range.
-            unsafe {
-                source.copy_to(to);
-                to = to.add(source.len());
-            }
+        // SAFETY: the parts add up to the range.
+        self.for_each_source(range, |source| unsafe {
+            source.copy_to(to);
+            to = to.add(source.len());
         });
     }
 

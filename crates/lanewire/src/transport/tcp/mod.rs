@@ -1,7 +1,9 @@
 //! A TCP connection that carries parts of a session's stream, as records.
 
 mod receiver;
+mod sealer;
 mod sender;
+mod staged;
 #[cfg(all(test, not(loom)))]
 mod tests;
 

@@ -10,7 +10,7 @@ use crate::{
     transport::cipher::{Cipher, TAG_LEN},
     wire::{
         Malformed,
-        record::{HEAD_LEN, MAX_SEALED, Record},
+        record::{HEAD_LEN, INLINE, MAX_SEALED, Record},
     },
 };
 
@@ -101,7 +101,9 @@ impl Receiver {
     }
 
     /// Reads once into the buffer, and returns the number of bytes.
-    #[inline]
+    ///
+    /// It is inlined because the processor mispredicts each return that follows a system call.
+    #[inline(always)]
     pub fn fill(&mut self) -> io::Result<usize> {
         if self.has_stopped_reading {
             return Ok(0);
@@ -169,7 +171,7 @@ impl Receiver {
     #[inline(always)]
     pub fn next(&mut self) -> Result<Option<Item<'_>>, Malformed> {
         while self.body.len == 0 {
-            let len = HEAD_LEN + if self.cipher.is_some() { TAG_LEN } else { 0 };
+            let len = HEAD_LEN + if self.cipher.is_some() { INLINE + TAG_LEN } else { 0 };
             if self.end - self.start < len {
                 return Ok(None);
             }
@@ -179,6 +181,13 @@ impl Receiver {
             match Record::decode(head)? {
                 Record::Data { len, .. } if self.cipher.is_some() && len as usize > MAX_SEALED => {
                     return Err(Malformed("an encrypted record is too long"));
+                }
+                Record::Data { position, len, asks }
+                    if self.cipher.is_some() && (1..=INLINE).contains(&(len as usize)) =>
+                {
+                    self.asks = self.asks.wrapping_add(asks.into());
+                    let bytes = &self.buffer[self.start - TAG_LEN - INLINE..][..len as usize];
+                    return Ok(Some(Item::Data { position, bytes }));
                 }
                 Record::Data { position, len, asks } => {
                     self.body = Body { position, len: len as usize, asks, is_note: false };

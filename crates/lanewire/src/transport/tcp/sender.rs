@@ -10,13 +10,14 @@ use std::{
     time::{Duration, Instant},
 };
 
+use super::{sealer::Sealer, staged::Staged};
 use crate::{
     os::{
         self,
         socket::{MAX_PIECES, Socket, piece, would_block},
     },
     transport::{cipher::Cipher, stream::Outbox},
-    wire::record::{MAX_SEALED, Record},
+    wire::record::{HEAD_LEN, Record},
 };
 
 /// Data up to this length is copied after its record's head, as a plain write costs less than a vectored one.
@@ -29,12 +30,9 @@ pub struct Sender {
     pub socket: Arc<Socket>,
     /// Whether the poller also reports room to write.
     pub awaits_room: bool,
-    cipher: Option<Box<Cipher>>,
-    /// How many items have been encrypted, which is the nonce of the last.
-    sealed: u64,
-    /// What is written next: `prefix[written..]`, and then the stream's range `body`.
-    prefix: Vec<u8>,
-    written: usize,
+    sealer: Option<Sealer>,
+    /// What is written next: `staged`, and then the stream's range `body`.
+    staged: Staged,
     body: Range<u64>,
     pieces: Vec<libc::iovec>,
     pending_report: Option<Record>,
@@ -62,10 +60,8 @@ impl Sender {
         Self {
             socket,
             awaits_room: false,
-            cipher,
-            sealed: 0,
-            prefix: Vec::new(),
-            written: 0,
+            sealer: cipher.map(Sealer::new),
+            staged: Staged::default(),
             body: 0..0,
             pieces: Vec::new(),
             pending_report: None,
@@ -80,12 +76,12 @@ impl Sender {
     /// Whether part of a started record has yet to be written to the socket.
     #[inline]
     pub fn has_backlog(&self) -> bool {
-        !self.prefix.is_empty() || !self.body.is_empty()
+        !self.staged.is_empty() || !self.body.is_empty()
     }
 
     /// An upper bound on the started bytes that have not reached the peer's kernel.
     pub fn undelivered(&self) -> Option<usize> {
-        let backlog = self.prefix.len() - self.written + (self.body.end - self.body.start) as usize;
+        let backlog = self.staged.len() + (self.body.end - self.body.start) as usize;
         os::exit::unacknowledged_bytes(self.socket.as_fd()).map(|count| count + backlog)
     }
 
@@ -97,40 +93,42 @@ impl Sender {
             || !self.pending_notes.is_empty()
     }
 
-    #[inline]
     fn put(&mut self, record: Record) {
-        let from = self.prefix.len();
-        self.prefix.extend_from_slice(&record.encode());
-        // The head has its own authentication tag, so that an altered length is detected before the receiver
-        // waits for that many bytes.
-        self.seal(from);
-    }
-
-    #[inline]
-    fn seal(&mut self, from: usize) {
-        if let Some(cipher) = &mut self.cipher {
-            self.sealed += 1;
-            cipher.seal(self.sealed, &mut self.prefix, from, 0);
+        match &mut self.sealer {
+            Some(sealer) => sealer.head(record, &mut self.staged, |_| ()),
+            None => self.staged.append(HEAD_LEN).copy_from_slice(&record.encode()),
         }
     }
 
-    /// Starts a record with up to `len` bytes from `position` on, and returns their number. With `asks`, the
-    /// record requests a report. There must be no backlog.
+    fn put_note(&mut self, note: &[u8]) {
+        self.put(Record::Note { len: note.len() as u32 });
+        match &mut self.sealer {
+            Some(sealer) => sealer.message(note.len(), &mut self.staged, |body| body.copy_from_slice(note)),
+            None => self.staged.append(note.len()).copy_from_slice(note),
+        }
+    }
+
+    /// Starts to send up to `len` bytes from `position` on, and returns their number. With `asks`, they request a
+    /// report. There must be no backlog.
     #[inline]
     pub fn start(&mut self, outbox: &Outbox, position: u64, len: usize, asks: bool) -> usize {
-        let len = len.min(if self.cipher.is_some() { MAX_SEALED } else { 1 << 30 });
+        let len = match &mut self.sealer {
+            Some(sealer) => sealer.data(outbox, position, len, asks, &mut self.staged),
+            None => self.start_in_clear(outbox, position, len.min(1 << 30), asks),
+        };
         if asks {
             self.asks.push_back((os::now(), len));
         }
-        self.put(Record::Data { position, len: len as u32, asks });
-        let range = position..position + len as u64;
-        if len <= WORTH_COPYING || self.cipher.is_some() {
-            let from = self.prefix.len();
-            outbox.copy(range, &mut self.prefix);
-            self.seal(from);
-        } else {
-            self.body = range;
-        }
+        len
+    }
+
+    #[inline]
+    fn start_in_clear(&mut self, outbox: &Outbox, position: u64, len: usize, asks: bool) -> usize {
+        let copied = if len <= WORTH_COPYING { len } else { 0 };
+        let (head, body) = self.staged.append(HEAD_LEN + copied).split_at_mut(HEAD_LEN);
+        head.copy_from_slice(&Record::Data { position, len: len as u32, asks }.encode());
+        outbox.copy_into(position, body);
+        self.body = position + copied as u64..position + len as u64;
         len
     }
 
@@ -160,10 +158,7 @@ impl Sender {
             self.put(report);
         }
         for (_, note) in mem::take(&mut self.pending_notes) {
-            self.put(Record::Note { len: note.len() as u32 });
-            let from = self.prefix.len();
-            self.prefix.extend(note);
-            self.seal(from);
+            self.put_note(&note);
         }
         if mem::take(&mut self.has_pending_ping) {
             self.asks.push_back((os::now(), 0));
@@ -184,7 +179,7 @@ impl Sender {
     #[inline]
     pub fn push(&mut self, outbox: &Outbox) -> io::Result<bool> {
         let written = if self.body.is_empty() {
-            self.socket.write(&self.prefix[self.written..])
+            self.socket.write(self.staged.bytes())
         } else {
             self.write_pieces(outbox)
         };
@@ -193,13 +188,7 @@ impl Sender {
             Err(error) if would_block(&error) => return Ok(false),
             Err(error) => return Err(error),
         };
-        let of_prefix = count.min(self.prefix.len() - self.written);
-        self.written += of_prefix;
-        self.body.start += (count - of_prefix) as u64;
-        if self.written == self.prefix.len() {
-            self.prefix.clear();
-            self.written = 0;
-        }
+        self.body.start += (count - self.staged.consume(count)) as u64;
         Ok(true)
     }
 
@@ -209,7 +198,7 @@ impl Sender {
                 self.pieces.push(piece(start, len));
             }
         };
-        add(self.prefix[self.written..].as_ptr(), self.prefix.len() - self.written);
+        add(self.staged.bytes().as_ptr(), self.staged.len());
         let held = outbox.acknowledged().clamp(self.body.start, self.body.end);
         for at in (self.body.start..held).step_by(FILLER.len()) {
             add(FILLER.as_ptr(), FILLER.len().min((held - at) as usize));
@@ -231,6 +220,7 @@ impl Sender {
     pub fn health(&mut self, now: Instant) -> ConnectionHealth {
         let Some(health) = self.socket.health().ok().filter(|health| health.outstanding) else {
             self.busy_since = None;
+            self.staged.shed();
             return ConnectionHealth::default();
         };
         let quiet_for = health.unheard_for.min(now - *self.busy_since.get_or_insert(now));

@@ -1,11 +1,17 @@
-//! Notes on verbs lanes, from a sender to a receiver.
+//! Data and notes on verbs lanes, from a sender to a receiver.
+#![allow(unsafe_code)]
 
 use std::sync::Arc;
 
 use super::{Item, PURPOSE, Receiver, Sender};
 use crate::{
+    memory::{Source, Span},
     os::{self, socket::Socket},
-    transport::{cipher::Secret, stream::Outbox},
+    transport::{
+        cipher::Secret,
+        stream::{CHUNK, Outbox},
+    },
+    wire::record::{INLINE, MAX_SEALED},
 };
 
 const NOTES: [&[u8]; 2] = [b"the note of one lane", b"the note of another"];
@@ -61,5 +67,44 @@ fn no_change_to_an_encrypted_note_passes() {
         let mut changed = bytes.clone();
         changed[at] ^= 1;
         assert_eq!(received(Some(&secret), &changed, 7), None);
+    }
+}
+
+/// Sends all of an outbox with requests for reports, and returns what arrives.
+fn carried(secret: Option<&Secret>, outbox: &Outbox) -> Vec<u8> {
+    let ((near, far), cipher) = (sockets(), || secret.map(|secret| secret.cipher(PURPOSE)));
+    let (mut sender, mut receiver) = (Sender::new(near, cipher()), Receiver::new(far, cipher()));
+    let (mut sent, mut starts, mut arrived) = (0, 0, Vec::new());
+    while arrived.len() < outbox.unsent() {
+        if !sender.has_backlog() && sent < outbox.unsent() {
+            sent += sender.start(outbox, sent as u64, outbox.unsent() - sent, true);
+            starts += 1;
+        }
+        sender.flush_pending(outbox).unwrap();
+        assert_ne!(receiver.fill().unwrap(), 0);
+        while let Some(item) = receiver.next().unwrap() {
+            let Item::Data { position, bytes } = item else { panic!("only data was sent") };
+            assert_eq!(position, arrived.len() as u64);
+            arrived.extend(bytes);
+        }
+    }
+    assert_eq!(receiver.take_asks(), Some(starts));
+    arrived
+}
+
+#[test]
+fn data_of_any_length_arrives_from_the_outbox_and_from_lent_memory() {
+    let bytes: Vec<u8> = (0..3 * CHUNK).map(|at| (at % 251) as u8).collect();
+    // SAFETY: the bytes outlive the outboxes, and do not change.
+    let private = unsafe { Span::new(bytes.as_ptr(), bytes.len()) };
+    for len in [9, INLINE, INLINE + 1, 511, 512, 20_000, MAX_SEALED, MAX_SEALED + 1, CHUNK + 24, 3 * CHUNK] {
+        for secret in [None, Some(&Secret::new(b"a key"))] {
+            for span in [private.clone(), private.clone().in_region()] {
+                let (mut outbox, half) = (Outbox::default(), (len - 8) / 2);
+                outbox.append(0, &[], Source::of(&bytes[..half]));
+                outbox.lend(&span, half, len - 8 - half, 1);
+                assert!(carried(secret, &outbox) == [&[0; 8], &bytes[..len - 8]].concat(), "{len} bytes");
+            }
+        }
     }
 }

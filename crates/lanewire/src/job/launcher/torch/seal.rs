@@ -28,7 +28,7 @@ pub struct Seals {
     pub from_rank_0: Seal,
 }
 
-/// An AES-128-GCM key for one value. Sealing consumes the key, so its nonce can be fixed.
+/// A key for one value. Sealing consumes the key, so its nonce can be fixed.
 pub struct Seal(Secret);
 
 impl KeyPair {

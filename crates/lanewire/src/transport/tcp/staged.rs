@@ -1,0 +1,58 @@
+//! Bytes that are ready for a socket, and that it has yet to take.
+
+/// The most memory that an idle connection keeps.
+const IDLE_LEN: usize = 16 << 10;
+
+/// Its memory stays initialised once it has grown, so that a cipher can write to it without clearing it first.
+#[derive(Default)]
+pub struct Staged {
+    bytes: Vec<u8>,
+    start: usize,
+    end: usize,
+}
+
+impl Staged {
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.end - self.start
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.end == 0
+    }
+
+    #[inline]
+    pub fn bytes(&self) -> &[u8] {
+        &self.bytes[self.start..self.end]
+    }
+
+    /// Adds `len` bytes, all of which the caller must overwrite.
+    #[inline]
+    pub fn append(&mut self, len: usize) -> &mut [u8] {
+        let from = self.end;
+        self.end += len;
+        if self.bytes.len() < self.end {
+            self.bytes.resize(self.end, 0);
+        }
+        &mut self.bytes[from..self.end]
+    }
+
+    /// Removes up to `count` bytes from the front, and returns how many.
+    #[inline]
+    pub fn consume(&mut self, count: usize) -> usize {
+        let count = count.min(self.len());
+        self.start += count;
+        if self.start == self.end {
+            (self.start, self.end) = (0, 0);
+        }
+        count
+    }
+
+    /// Frees the memory that bulk data took, unless it is in use.
+    pub fn shed(&mut self) {
+        if self.is_empty() && self.bytes.len() > IDLE_LEN {
+            self.bytes = Vec::new();
+        }
+    }
+}
