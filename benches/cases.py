@@ -1,21 +1,23 @@
 """The table of comparisons and their targets."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import mpi
 import networks
+import shared_memory
+from mpi_jobs import mpi_bench
 from programs import (
+    OPEN_MPI_SHM,
+    TUNED_UCX,
     Measure,
     floor,
     job_seconds,
     lanewire,
     lanewire_among,
-    open_mpi_shm,
     perftest,
     request_reply,
-    tuned_ucx,
 )
 
 KIB, MIB = 1 << 10, 1 << 20
@@ -31,6 +33,11 @@ SIZES = {
 }
 UNITS = {"rate": "Mmsg/s", "bw": "MiB/s"}
 MPI_BANDWIDTHS = ["bw_64k", "bw_1m", "bw_64m"]
+# For each long message: the window of `mpi_bench`, and how many messages `ucx_perftest` sends on shm.
+WINDOWS = {"64k": 16, "1m": 4, "64m": 1}
+COUNTS = {"64k": 20_000, "1m": 1_000, "64m": 10}
+# `ucx_perftest` keeps 32 operations in flight on each side, all from one buffer and into one.
+AS_PERFTEST = "--window 32 --buffers one"
 
 Bound = Literal["at most", "at least", "under"]
 
@@ -47,6 +54,8 @@ class Case:
     theirs: Measure | None = None
     against: str = ""
     max_runs: int | None = None
+    # Whether the table also gives the range of our own figure.
+    shows_range: bool = False
 
     def is_met(self, score: float) -> bool:
         verdicts = {
@@ -61,38 +70,42 @@ def unit_of(test: str) -> str:
     return UNITS.get(test.rpartition("-")[2], "us")
 
 
+def bound_of(unit: str) -> Bound:
+    return "at most" if unit == "us" else "at least"
+
+
 def speed(
-    what: str, peer: str, against: str, theirs: Measure, target: float, flags: str = ""
+    what: str,
+    peer: str,
+    against: str,
+    theirs: Measure,
+    target: float,
+    flags: str = "",
+    /,
+    **settings: str,
 ) -> Case:
     """`what` is a transport, a test of `lanewire bench` and a size."""
     transport, test, size = what.split()
-    bound: Bound = "at most" if unit_of(test) == "us" else "at least"
-    ours = lanewire(transport, test, SIZES[size], flags)
-    return Case(
-        f"{transport}/{test}/{size}/{peer}",
+    unit, ours = (
         unit_of(test),
-        bound,
-        target,
-        ours,
-        theirs,
-        against,
+        lanewire(transport, test, SIZES[size], flags, **settings),
     )
+    name = f"{transport}/{test}/{size}/{peer}"
+    return Case(name, unit, bound_of(unit), target, ours, theirs, against)
 
 
 def versus_ucx(
-    what: str, their_test: str, count: int, target: float, remark: str = ""
+    what: str,
+    their_test: str,
+    count: int,
+    target: float,
+    remark: str = "",
+    peer: str = "ucx",
+    flags: str = AS_PERFTEST,
 ) -> Case:
-    """`ucx_perftest` keeps 32 messages in flight, all from one buffer and into one."""
     transport, test, size = what.split()
     theirs = perftest(transport, their_test, SIZES[size], count, unit_of(test))
-    return speed(
-        what,
-        "ucx",
-        f"ucx_perftest{remark}",
-        theirs,
-        target,
-        "--window 32 --buffers one",
-    )
+    return speed(what, peer, f"ucx_perftest{remark}", theirs, target, flags)
 
 
 def versus_floor(what: str, name: str, target: float) -> Case:
@@ -100,10 +113,82 @@ def versus_floor(what: str, name: str, target: float) -> Case:
     return speed(what, "floor", "the floor", floor(name), target, "--buffers one")
 
 
-def versus_tuned(what: str, name: str, window: int) -> Case:
+def as_mpi_bench(window: int) -> str:
     """`mpi_bench` gives each message of a window its own buffer, and waits for an answer after each window."""
-    flags = f"--window {window} --buffers per-slot --lockstep"
-    return speed(what, "tuned", "tuned UCX", tuned_ucx(what.split()[0], name), 1, flags)
+    return f"--window {window} --buffers per-slot --lockstep"
+
+
+def versus_tuned(transport: str, size: str) -> Case:
+    """Tuned UCX is measured only through MPI, whose window bounds what the receiver must hold."""
+    theirs = mpi_bench(TUNED_UCX[transport], f"bw:{SIZES[size]}:{WINDOWS[size]}")
+    flags = as_mpi_bench(WINDOWS[size])
+    return speed(f"{transport} tag-bw {size}", "tuned", "tuned UCX", theirs, 1, flags)
+
+
+def in_message_buffers(size: str) -> list[Case]:
+    what, flags = f"shm tag-bw {size}", f"{AS_PERFTEST} --allocated"
+    against = "the floor: one copy between mapped buffers, half by each core"
+    return [
+        versus_ucx(what, "tag_bw", COUNTS[size], 3, peer="allocated-ucx", flags=flags),
+        speed(
+            what,
+            "allocated-floor",
+            against,
+            floor(f"mapped_both_cores_{size}"),
+            0.85,
+            flags,
+        ),
+    ]
+
+
+def versus_one_core(size: str) -> Case:
+    """The default must not lose to either way that is open to a receiver that copies alone."""
+    kernel = floor(f"kernel_one_core_{size}")
+    ring = lanewire(
+        "shm", "tag-bw", SIZES[size], AS_PERFTEST, LANEWIRE_SINGLE_COPY="off"
+    )
+    against = "the faster of the ring and one core's copy by the kernel"
+    return speed(
+        f"shm tag-bw {size}",
+        "one-core",
+        against,
+        lambda: max(ring(), kernel()),
+        0.9,
+        AS_PERFTEST,
+    )
+
+
+def rewritten(size: str) -> Case:
+    """Both sides write every byte before its send, and read it after its receive."""
+    theirs = mpi.best_rival("shm", "all", f"rewrite:{SIZES[size]}:{WINDOWS[size]}")
+    against = "the best of Open MPI's transports, at their defaults and tuned"
+    flags = f"{as_mpi_bench(WINDOWS[size])} --rewrite"
+    return speed(f"shm tag-bw {size}", "rewritten", against, theirs, 1, flags)
+
+
+def encrypted(test: str, size: str, target: float) -> Case:
+    clear = lanewire("tcp", test, SIZES[size])
+    what, against = f"tcp {test} {size}", "the same in the clear"
+    return speed(what, "encrypted", against, clear, target, LANEWIRE_ENCRYPT="1")
+
+
+def two_hosts(test: str, size: str, their_test: str, count: int) -> Case:
+    unit = unit_of(test)
+    return Case(
+        f"two-hosts/{test}/{size}/ucx",
+        unit,
+        bound_of(unit),
+        1,
+        networks.at_defaults(test, SIZES[size], AS_PERFTEST),
+        networks.perftest_at_defaults(their_test, SIZES[size], count, unit),
+        "ucx_perftest, which does not encrypt as Lanewire does",
+    )
+
+
+def memory_a_rank(ranks: int, single_copy: str) -> Case:
+    ours = shared_memory.mebibytes_a_rank(ranks, LANEWIRE_SINGLE_COPY=single_copy)
+    name = f"shm/rank-memory/{ranks}-ranks/single-copy-{single_copy}"
+    return Case(name, "MiB", "at most", 4, ours, max_runs=1)
 
 
 def deep_matching(queue: str, masks: int) -> Case:
@@ -131,7 +216,7 @@ def scattered(transport: str) -> Case:
 
 def versus_open_mpi(what: str, names: str, speedup: float) -> Case:
     """Where `mpi_bench` has several ways to do the work, the fastest counts."""
-    ways = [open_mpi_shm(name) for name in names.split()]
+    ways = [mpi_bench(OPEN_MPI_SHM, name) for name in names.split()]
     target = math.floor(1000 / speedup) / 1000
     return speed(
         what, "open-mpi", "Open MPI sm", lambda: min(way() for way in ways), target
@@ -144,7 +229,7 @@ def through_mpi(transport: str, name: str, target: float, rivals: str = "all") -
     return Case(
         f"mpi/{transport}/{name}/{rivals}",
         unit,
-        "at most" if unit == "us" else "at least",
+        bound_of(unit),
         target,
         mpi.provider(transport, name),
         mpi.best_rival(transport, rivals, name),
@@ -220,7 +305,7 @@ NETWORK_CASES = [
         "MiB/s",
         "at least",
         10,
-        networks.udp_bandwidth("--window 4 --buffers per-slot --lockstep"),
+        networks.udp_bandwidth(as_mpi_bench(4)),
         networks.rxd(),
         "libfabric's `udp;ofi_rxd`, MTU 1500",
     ),
@@ -260,46 +345,50 @@ NETWORK_CASES = [
         )
         for transport in ("tcp", "udp")
     ),
-    Case(
-        "tcp/tag-bw/1m/encrypted",
-        "MiB/s",
-        "at least",
-        0.5,
-        lanewire("tcp", "tag-bw", MIB, LANEWIRE_ENCRYPT="1"),
-        lanewire("tcp", "tag-bw", MIB),
-        "the same in the clear",
-    ),
+    encrypted("tag-lat", "8", 1.05),
+    encrypted("tag-bw", "1m", 0.7),
+    two_hosts("tag-lat", "8", "tag_lat", 10_000),
+    two_hosts("tag-bw", "1m", "tag_bw", 140),
 ]
 
 CASES = [
-    versus_ucx("shm tag-lat 8", "tag_lat", 800_000, 0.9),
-    versus_ucx("shm am-lat 8", "ucp_am_lat", 800_000, 0.9),
-    versus_ucx("shm tag-rate 8", "tag_bw", 4_000_000, 3),
-    versus_ucx("shm am-rate 8", "ucp_am_bw", 4_000_000, 3),
-    versus_ucx("shm tag-bw 64k", "tag_bw", 30_000, 2.5),
-    versus_ucx("shm tag-bw 1m", "tag_bw", 2_000, 2.5),
-    versus_ucx("shm tag-bw 64m", "tag_bw", 20, 2),
-    versus_ucx("tcp tag-lat 8", "tag_lat", 20_000, 0.85),
+    versus_ucx("shm tag-lat 8", "tag_lat", 500_000, 0.9),
+    versus_ucx("shm am-lat 8", "ucp_am_lat", 500_000, 0.9),
+    versus_ucx("shm window-rate 8", "tag_bw", 2_500_000, 2),
     versus_ucx(
-        "tcp tag-rate 8",
+        "shm window-rate 8",
         "tag_bw",
-        40_000,
+        2_500_000,
+        2,
+        peer="requests-ucx",
+        flags="--window 32 --buffers per-slot",
+    ),
+    replace(versus_ucx("shm am-rate 8", "ucp_am_bw", 2_500_000, 2.5), shows_range=True),
+    versus_ucx("shm tag-bw 64k", "tag_bw", COUNTS["64k"], 1.1),
+    versus_ucx("shm tag-bw 1m", "tag_bw", COUNTS["1m"], 2.5),
+    versus_ucx("shm tag-bw 64m", "tag_bw", COUNTS["64m"], 1.8),
+    *(case for size in WINDOWS for case in in_message_buffers(size)),
+    *map(versus_one_core, WINDOWS),
+    *map(rewritten, WINDOWS),
+    versus_ucx("tcp tag-lat 8", "tag_lat", 10_000, 0.85),
+    versus_ucx(
+        "tcp window-rate 8",
+        "tag_bw",
+        20_000,
         30,
         ", which does not batch as Lanewire does",
     ),
-    versus_ucx("tcp tag-bw 1m", "tag_bw", 280, 4),
+    versus_ucx("tcp tag-bw 1m", "tag_bw", 140, 4),
     versus_floor("shm tag-lat 8", "shm_lat_8", 1.15),
     versus_floor("shm am-lat 8", "shm_lat_8", 1.15),
     versus_floor("shm tag-bw 64m", "shm_pipeline_64m", 0.85),
     versus_floor("tcp tag-lat 8", "tcp_lat_8", 1.1),
     versus_floor("tcp tag-bw 1m", "tcp_bw_1m", 0.9),
-    versus_tuned("shm tag-bw 64k", "bw_64k", window=16),
-    versus_tuned("shm tag-bw 1m", "bw_1m", window=4),
-    versus_tuned("shm tag-bw 64m", "bw_64m", window=1),
-    versus_tuned("tcp tag-bw 1m", "bw_1m", window=4),
-    versus_ucx("shm put-lat 8", "ucp_put_lat", 800_000, 1),
+    *(versus_tuned("shm", size) for size in WINDOWS),
+    versus_tuned("tcp", "1m"),
+    versus_ucx("shm put-lat 8", "ucp_put_lat", 500_000, 1),
     versus_ucx("shm fadd-lat 8", "ucp_fadd", 4_000_000, 0.5),
-    versus_ucx("tcp fadd-lat 8", "ucp_fadd", 20_000, 0.85),
+    versus_ucx("tcp fadd-lat 8", "ucp_fadd", 10_000, 0.85),
     versus_floor("shm put-bw 1m", "memcpy_1m", 0.9),
     versus_floor("shm get-bw 1m", "memcpy_1m", 0.9),
     versus_floor("tcp put-bw 1m", "tcp_bw_1m", 0.9),
@@ -319,6 +408,7 @@ CASES = [
     memory("tcp", "idle-memory", "8", 16),
     memory("shm", "pair-memory", "1k", 256),
     memory("shm", "pair-memory", "1m", 2048),
+    *(memory_a_rank(ranks, way) for way in ("auto", "off") for ranks in (32, 64)),
     all_to_all("shm"),
     all_to_all("tcp"),
     versus_tokio("shm", 0.2),

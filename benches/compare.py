@@ -7,16 +7,16 @@ namespaces of its own; that takes root, or a kernel that allows user namespaces,
 """
 
 import argparse
-import os
 import sys
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+import mpi_jobs
 import networks
 import programs
 import python_cases
 from cases import CASES, Case
-from results import Result, keep, plot, table
+from results import Result, figure, kept, plot, store, table
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -36,24 +36,11 @@ def parse_arguments() -> argparse.Namespace:
         help="pairs of runs for each case (default: 15)",
     )
     parser.add_argument(
-        "--plot", type=Path, metavar="FILE.svg", help="also draw the ratios"
-    )
-    parser.add_argument(
-        "--keep",
-        type=Path,
-        metavar="FILE.json",
-        help="add the figures to this file, and report on all that it holds",
-    )
-    parser.add_argument(
         "--list", action="store_true", help="print the names of the cases and exit"
     )
-    parser.add_argument("--isolated", action="store_true", help=argparse.SUPPRESS)
-    arguments = parser.parse_intermixed_args()
+    arguments = programs.parse_arguments(parser)
     if arguments.pairs < 1:
         parser.error("--pairs must be at least 1")
-    for path in filter(None, [arguments.plot, arguments.keep]):
-        if path.is_dir() or not os.access(path.parent, os.W_OK):
-            parser.error(f"cannot write to {path}")
     for pattern in arguments.patterns:
         if not select([pattern]):
             parser.error(f"no case matches {pattern!r}; --list shows them")
@@ -68,25 +55,49 @@ def select(patterns: list[str]) -> list[Case]:
     ]
 
 
-def measure(cases: list[Case], pairs: int) -> list[Result]:
-    """Each round runs all cases, so a slow period of the machine spoils one pair of each, not one case."""
+def measure_pair(result: Result) -> None:
+    """The sides take turns to go first."""
+    case = result.case
+    if case.theirs is None:
+        ours = case.ours()
+    elif len(result.ours) % 2:
+        theirs, ours = case.theirs(), case.ours()
+    else:
+        ours, theirs = case.ours(), case.theirs()
+    result.ours.append(ours)
+    line = f"  {case.name}: {figure(ours)} {case.unit}"
+    if case.theirs:
+        result.theirs.append(theirs)
+        line += f", against {figure(theirs)}"
+    print(line, file=sys.stderr)
+
+
+def measure(
+    cases: list[Case], pairs: int, keep: Path | None
+) -> tuple[list[Result], list[str]]:
+    """Return the results, and the names of the cases that failed. Those are left out of later rounds.
+
+    Each round runs all cases, so a slow period of the machine spoils one pair of each, not one case.
+    """
     results = [Result(case) for case in cases]
+    failed: list[str] = []
     for number in range(pairs):
         print(f"round {number + 1} of {pairs}", file=sys.stderr)
         programs.shared_bench_rows.cache_clear()
         networks.incast.cache_clear()
-        for result in results:
-            if number >= (result.case.max_runs or pairs):
-                continue
-            sides = [
-                (result.case.ours, result.ours),
-                (result.case.theirs, result.theirs),
-            ]
-            # The sides take turns to go first.
-            for run, figures in reversed(sides) if number % 2 else sides:
-                if run:
-                    figures.append(run())
-    return results
+        with mpi_jobs.kept_alive():
+            for result in results:
+                name = result.case.name
+                if name in failed or number >= (result.case.max_runs or pairs):
+                    continue
+                try:
+                    measure_pair(result)
+                except programs.Failure as failure:
+                    print(f"  {name}: {failure}", file=sys.stderr)
+                    failed.append(name)
+                if keep and result.ours:
+                    store(keep, {name: [result.ours, result.theirs]})
+    return [result for result in results if result.ours], failed
 
 
 def main() -> None:
@@ -95,17 +106,22 @@ def main() -> None:
     if arguments.list:
         print("\n".join(case.name for case in cases))
         return
-    if not arguments.isolated:
-        programs.prepare()
-        if any(case in python_cases.CASES for case in cases):
-            python_cases.prepare()
-    programs.isolate(arguments.isolated)
-    results = measure(cases, arguments.pairs)
+    failed: list[str] = []
+    if not arguments.report:
+        if not arguments.isolated:
+            programs.prepare()
+            needs_python = any(case in python_cases.CASES for case in cases)
+            if needs_python and not arguments.programs:
+                python_cases.prepare()
+        programs.isolate(arguments.isolated)
+        results, failed = measure(cases, arguments.pairs, arguments.keep)
     if arguments.keep:
-        results = keep(arguments.keep, results)
+        results = kept(arguments.keep)
     print(table(results))
     if arguments.plot:
         arguments.plot.write_text(plot(results), encoding="utf-8")
+    if failed:
+        raise programs.Failure(f"these cases failed: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass, field
-from itertools import pairwise
 from statistics import median
 
 from results import BLUE, ORANGE, drawing, figure, label
@@ -10,7 +9,7 @@ from results import BLUE, ORANGE, drawing, figure, label
 SIZES = [1 << power for power in range(27)]
 OURS = "Lanewire"
 # The largest size whose buffers still fit in the caches.
-LAST_IN_CACHE = SIZES.index(1 << 20)
+LAST_IN_CACHE = 1 << 20
 
 
 def size_name(size: int) -> str:
@@ -20,54 +19,62 @@ def size_name(size: int) -> str:
 
 @dataclass
 class Curves:
-    """One shape of traffic on one transport. Each side has a list of figures, by size, for each round."""
+    """One shape of traffic on one transport. At each size, each side has a figure for each round."""
 
     transport: str
     shape: str
     unit: str
-    runs: dict[str, list[list[float]]] = field(default_factory=dict)
+    runs: dict[int, dict[str, list[float]]] = field(default_factory=dict)
 
     @property
     def name(self) -> str:
         return f"{self.transport}/{self.shape}"
 
-    def peers(self) -> list[str]:
-        return [side for side in self.runs if side != OURS]
-
-    def medians(self, side: str) -> list[float]:
-        return [median(figures) for figures in zip(*self.runs[side], strict=True)]
-
-    def speeds(self, side: str, at: int) -> list[float]:
+    def speeds(self, side: str, size: int) -> list[float]:
         """The speed in each round, in a unit that is proportional to bytes per second."""
-        figures = [run[at] for run in self.runs[side]]
-        return [SIZES[at] / time for time in figures] if self.unit == "us" else figures
+        figures = self.runs[size][side]
+        return [size / time for time in figures] if self.unit == "us" else figures
 
-    def best_peer(self, at: int) -> str:
+    def best_peer(self, size: int) -> str | None:
         """The peer with the best median. The best of each round would favour the noisiest peer."""
-        return max(self.peers(), key=lambda peer: median(self.speeds(peer, at)))
-
-    def lead(self, at: int) -> float:
-        """How many times as fast as the best peer Lanewire is."""
-        pairs = zip(
-            self.speeds(OURS, at), self.speeds(self.best_peer(at), at), strict=True
+        peers = (side for side in self.runs.get(size, {}) if side != OURS)
+        return max(
+            peers, key=lambda peer: median(self.speeds(peer, size)), default=None
         )
-        return median(ours / theirs for ours, theirs in pairs)
 
-    def worst_doubling(self) -> tuple[float, int]:
+    def lead(self, size: int) -> str:
+        """How many times as fast as the best peer Lanewire is, as the median over the rounds."""
+        peer = self.best_peer(size)
+        if not peer:
+            return ""
+        pairs = zip(self.speeds(OURS, size), self.speeds(peer, size), strict=True)
+        ratio = median(ours / theirs for ours, theirs in pairs)
+        return figure(ratio) if ratio >= 1 else f"**{figure(ratio)}**"
+
+    def worst_doubling(self) -> str:
         """The lowest ratio of Lanewire's speed at a size to its speed at half that size, and the size."""
-        speeds = [self.speeds(OURS, at) for at in range(LAST_IN_CACHE + 1)]
-        return min(
-            (median(new / old for old, new in zip(*pair, strict=True)), size)
-            for pair, size in zip(pairwise(speeds), SIZES[1:], strict=False)
-        )
+        steps = []
+        for size in self.runs:
+            if size <= LAST_IN_CACHE and size // 2 in self.runs:
+                pairs = zip(
+                    self.speeds(OURS, size // 2), self.speeds(OURS, size), strict=False
+                )
+                steps.append((median(new / old for old, new in pairs), size))
+        if not steps:
+            return ""
+        kept, size = min(steps)
+        return f"{kept:.2f} at {size_name(size)}"
 
     def figures(self) -> str:
-        columns = [self.medians(side) for side in self.runs]
+        sides = sorted({side for runs in self.runs.values() for side in runs})
         rows = [
-            [size_name(size), *(figure(column[at]) for column in columns)]
-            for at, size in enumerate(SIZES)
+            [
+                size_name(size),
+                *(figure(median(runs[side])) if side in runs else "" for side in sides),
+            ]
+            for size, runs in sorted(self.runs.items())
         ]
-        return markdown([f"{self.name}, {self.unit}", *self.runs], rows)
+        return markdown([f"{self.name}, {self.unit}", *sides], rows)
 
 
 def markdown(heads: list[str], rows: list[list[str]]) -> str:
@@ -76,23 +83,12 @@ def markdown(heads: list[str], rows: list[list[str]]) -> str:
 
 
 def table(panels: list[Curves]) -> str:
-    def lead(panel: Curves, at: int) -> str:
-        if not panel.peers():
-            return ""
-        ratio = panel.lead(at)
-        return figure(ratio) if ratio >= 1 else f"**{figure(ratio)}**"
-
     rows = [
-        [size_name(size), *(lead(panel, at) for panel in panels)]
-        for at, size in enumerate(SIZES)
+        [size_name(size), *(panel.lead(size) for panel in panels)]
+        for size in SIZES
+        if any(size in panel.runs for panel in panels)
     ]
-    doublings = (panel.worst_doubling() for panel in panels)
-    rows.append(
-        [
-            "worst doubling",
-            *(f"{kept:.2f} at {size_name(size)}" for kept, size in doublings),
-        ]
-    )
+    rows.append(["worst doubling", *(panel.worst_doubling() for panel in panels)])
     return markdown(["size", *(panel.name for panel in panels)], rows)
 
 
@@ -100,13 +96,14 @@ WIDTH, HEIGHT, COLUMNS = 350, 250, 3
 
 
 def plot_panel(panel: Curves, left: int, top: int) -> list[str]:
-    lines = {BLUE: panel.medians(OURS)}
-    if panel.peers():
-        lines[ORANGE] = [
-            panel.medians(panel.best_peer(at))[at] for at in range(len(SIZES))
-        ]
-    powers = [math.log10(value) for line in lines.values() for value in line]
-    low, high = math.floor(min(powers)), math.ceil(max(powers))
+    lines: dict[str, dict[int, float]] = {BLUE: {}}
+    for size, runs in sorted(panel.runs.items()):
+        at = SIZES.index(size)
+        lines[BLUE][at] = median(runs[OURS])
+        if peer := panel.best_peer(size):
+            lines.setdefault(ORANGE, {})[at] = median(runs[peer])
+    powers = [math.log10(value) for line in lines.values() for value in line.values()]
+    low, high = math.floor(min(powers)), math.floor(max(powers)) + 1
     left, top, right, bottom = left + 76, top + 28, left + WIDTH - 24, top + HEIGHT - 30
 
     def x(at: int) -> int:
@@ -123,7 +120,7 @@ def plot_panel(panel: Curves, left: int, top: int) -> list[str]:
         parts.append(f'<path d="M{x(at)} {top}V{bottom}" stroke="#ddd"/>')
         parts.append(label(x(at), bottom + 16, size_name(SIZES[at]), "middle"))
     for colour, line in reversed(lines.items()):
-        points = " ".join(f"{x(at)},{y(value)}" for at, value in enumerate(line))
+        points = " ".join(f"{x(at)},{y(value)}" for at, value in line.items())
         parts.append(
             f'<polyline points="{points}" fill="none" stroke="{colour}" stroke-width="2"/>'
         )

@@ -20,14 +20,15 @@
 #include <time.h>
 #include <unistd.h>
 
-enum { SLOTS = 1024, CHUNK = 32 << 10, CHUNKS = 16, MB = 1 << 20, DATAGRAM = 1472, SEGMENTS = 44 };
+enum { SLOTS = 1024, CHUNK = 32 << 10, CHUNKS = 16, MB = 1 << 20, LARGEST = 64 * MB, DATAGRAM = 1472, SEGMENTS = 44 };
 
 typedef struct { _Alignas(64) atomic_long seq; long payload; } Slot;
 typedef struct { _Alignas(128) atomic_long n; } Count;
-static struct { Slot ring[2][SLOTS]; Count sent, taken, ready; _Alignas(4096) char chunk[CHUNKS][CHUNK]; } *shm;
+static struct { Slot ring[2][SLOTS]; Count sent, taken, ready, steps[2]; _Alignas(4096) char chunk[CHUNKS][CHUNK]; } *shm;
 static int sock[2], cores[2];
-static char *buffer;
+static char *buffer, *mapped;
 static pid_t child;
+static double start;
 
 #define LOAD(x) atomic_load_explicit(&(x), memory_order_acquire)
 #define STORE(x, v) atomic_store_explicit(&(x), (v), memory_order_release)
@@ -79,11 +80,38 @@ static void shm_pipeline(int me, long n, long size) {
     while (LOAD(shm->taken.n) != total) {}
 }
 
-static void cross_memory(int me, long n, long size) {
+static void meet(int me, long step) {
+    STORE(shm->steps[me].n, step);
+    while (LOAD(shm->steps[!me].n) < step) {}
+}
+
+/* One copy of each message. As in ucx_perftest, the source is not rewritten. A quarter as many come first, untimed. */
+static void single_copy(int me, long n, long size, void (*copy)(int, long)) {
+    long warm_up = n / 4 + 1;
+    for (long step = 1; step <= warm_up + n; step++) {
+        meet(me, step);
+        if (step == warm_up + 1) start = now();
+        copy(me, size);
+    }
+    meet(me, warm_up + n + 1);
+}
+
+/* The parent receives, as Yama lets a process read its child and not the reverse. */
+static void copy_by_kernel(int me, long size) {
     struct iovec io = { buffer, size };
-    if (me) { while (!LOAD(shm->taken.n)) {} return; }
-    for (long i = 0; i < n; i++) must(process_vm_readv(child, &io, 1, &io, 1, 0) == size, "process_vm_readv");
-    STORE(shm->taken.n, 1);
+    if (!me) must(process_vm_readv(child, &io, 1, &io, 1, 0) == size, "process_vm_readv");
+}
+
+static void copy_mapped_half(int me, long size) {
+    char *source = mapped + me * size / 2;
+    memcpy(source + size, source, size / 2);
+}
+
+static void kernel_one_core(int me, long n, long size) { single_copy(me, n, size, copy_by_kernel); }
+
+static void mapped_both_cores(int me, long n, long size) {
+    memset(mapped + me * size, 1 + me, size);
+    single_copy(me, n, size, copy_mapped_half);
 }
 
 static void one_copy(int me, long n, long size) {
@@ -146,8 +174,12 @@ static const struct Floor { const char *name; void (*run)(int, long, long); long
     { "tcp_bw_1m", tcp_stream, 2000, MB, SOCK_STREAM, "MB/s" },
     { "udp_lat_8", socket_lat, 50000, 8, SOCK_DGRAM, "us" },
     { "udp_bw_mtu1500", udp_stream, 40000, DATAGRAM * SEGMENTS, SOCK_DGRAM, "MB/s" },
-    { "cma_1m", cross_memory, 3000, MB, 0, "MB/s" },
-    { "cma_64m", cross_memory, 30, 64 * MB, 0, "MB/s" },
+    { "mapped_both_cores_64k", mapped_both_cores, 80000, 64 << 10, 0, "MB/s" },
+    { "mapped_both_cores_1m", mapped_both_cores, 6000, MB, 0, "MB/s" },
+    { "mapped_both_cores_64m", mapped_both_cores, 32, 64 * MB, 0, "MB/s" },
+    { "kernel_one_core_64k", kernel_one_core, 20000, 64 << 10, 0, "MB/s" },
+    { "kernel_one_core_1m", kernel_one_core, 1200, MB, 0, "MB/s" },
+    { "kernel_one_core_64m", kernel_one_core, 12, 64 * MB, 0, "MB/s" },
 };
 
 static void measure(const struct Floor *f) {
@@ -164,7 +196,7 @@ static void measure(const struct Floor *f) {
     memset(buffer, 1 + me, 2 * f->size);
     atomic_fetch_add(&shm->ready.n, 1);
     while (LOAD(shm->ready.n) < 2) {}
-    double start = now();
+    start = now();
     f->run(me, f->n, f->size);
     double each = (now() - start) / f->n;
     if (me) _exit(0);
@@ -177,7 +209,8 @@ static void measure(const struct Floor *f) {
 
 int main(int argc, char **argv) {
     shm = mmap(0, sizeof *shm, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    must(shm != MAP_FAILED, "mmap");
+    mapped = mmap(0, 2 * LARGEST, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    must(shm != MAP_FAILED && mapped != MAP_FAILED, "mmap");
     cpu_set_t allowed;
     must(!sched_getaffinity(0, sizeof allowed, &allowed), "read the allowed cores");
     if (CPU_COUNT(&allowed) < 2) { fprintf(stderr, "needs two cores\n"); return 1; }

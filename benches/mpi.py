@@ -1,6 +1,7 @@
 """One MPI program, `mpi_bench.c`, on the libfabric provider and on each of Open MPI's other transports."""
 
-from programs import OPEN_MPI_SHM, TUNED_UCX, UCX, Measure, built, mpi_bench
+from mpi_jobs import mpi_bench
+from programs import OPEN_MPI_SHM, TUNED_UCX, UCX, Measure, built
 
 LIBFABRIC = (
     "--mca pml cm --mca mtl ofi --mca btl self --mca opal_common_ofi_provider_include"

@@ -11,20 +11,25 @@ import mpi
 from programs import (
     LIMITS,
     PEERS,
-    Failure,
     Measure,
+    Route,
     Words,
     built,
     environment,
     named_figure,
+    next_line,
+    perftest,
     pick,
     run,
+    timing,
 )
 
 PORT = 7000
 RAILS = [200, 400]
 SHARED_LINK = 400
 SENDERS = 8
+# Only what any two hosts need.
+DEFAULTS = {"LANEWIRE_DEVICES": "all", "LANEWIRE_SECRET": "comparison"}
 
 
 class Host:
@@ -69,13 +74,6 @@ class Host:
             )
 
 
-def next_line(process: subprocess.Popen[str]) -> str:
-    line = process.stdout.readline() if process.stdout else ""
-    if not line:
-        raise Failure(f"{process.args!r} ended early")
-    return line.strip()
-
-
 @contextmanager
 def hosts(count: int) -> Iterator[list[Host]]:
     with ExitStack() as stack:
@@ -84,12 +82,7 @@ def hosts(count: int) -> Iterator[list[Host]]:
 
 def settings(transport: str) -> dict[str, str]:
     """These cases measure recovery, congestion control and striping, so the cipher's cost is kept out of them."""
-    return {
-        "LANEWIRE_ENCRYPT": "0",
-        "LANEWIRE_TRANSPORTS": transport,
-        "LANEWIRE_DEVICES": "all",
-        "LANEWIRE_SECRET": "comparison",
-    }
+    return DEFAULTS | {"LANEWIRE_ENCRYPT": "0", "LANEWIRE_TRANSPORTS": transport}
 
 
 def bench(flags: str) -> Words:
@@ -101,11 +94,53 @@ def bandwidth(host: Host, flags: str, transport: str) -> float:
     return pick(list(map(json.loads, output.splitlines())), {"transport": transport})
 
 
-def bandwidth_between(near: Host, far: Host, transport: str, flags: str) -> float:
-    server = far.start(bench(f"--listen 0.0.0.0:{PORT}"), **settings(transport))
+def listen(far: Host, **settings: str) -> str:
+    """Start a listener, and return the flag that reaches it."""
+    server = far.start(bench(f"--listen 0.0.0.0:{PORT}"), **settings)
     while server.poll() is None and not far.shell(f"ss -Htl sport = {PORT}"):
         time.sleep(0.005)
-    return bandwidth(near, f"--connect 10.0.0.2:{PORT} {flags}", transport)
+    return f"--connect 10.0.0.2:{PORT}"
+
+
+def bandwidth_between(near: Host, far: Host, transport: str, flags: str) -> float:
+    return bandwidth(near, f"{listen(far, **settings(transport))} {flags}", transport)
+
+
+def between_hosts(measure: Callable[[Host, Host], float]) -> Measure:
+    def on_one_link() -> float:
+        with hosts(2) as (near, far):
+            near.link(far, 0)
+            return measure(near, far)
+
+    return on_one_link
+
+
+def at_defaults(test: str, size: int, flags: str) -> Measure:
+    """The figure counts only if Lanewire chose tcp, and encrypted it."""
+
+    def measure(near: Host, far: Host) -> float:
+        words = (
+            f"{test} --size {size} --json {timing()} {flags} {listen(far, **DEFAULTS)}"
+        )
+        rows = list(map(json.loads, near.run(bench(words), **DEFAULTS).splitlines()))
+        return pick(rows, {"transport": "tcp", "encrypted": True})
+
+    return between_hosts(measure)
+
+
+def perftest_at_defaults(test: str, size: int, count: int, unit: str) -> Measure:
+    """UCX is held to tcp, which it takes between real hosts. It would see that these two share their memory."""
+    # UCX finds its devices in /sys, which shows those of the namespace that mounted it.
+    script = 'mount -t sysfs sysfs /sys; exec "$@"'
+    own_sys = ["unshare", "--mount", "sh", "-ec", script, "sh"]
+
+    def measure(near: Host, far: Host) -> float:
+        route = Route(
+            [*near.entry, *own_sys], [*far.entry, *own_sys], "link0", "10.0.0.2"
+        )
+        return perftest("tcp", test, size, count, unit, route)()
+
+    return between_hosts(measure)
 
 
 def at_mtu_1500(measure: Callable[[Host], float]) -> Measure:
@@ -131,8 +166,13 @@ def gso_floor() -> Measure:
 def rxd() -> Measure:
     """libfabric's reliable layer over its UDP provider, through Open MPI."""
     flags = f"--allow-run-as-root -n 2 --bind-to core {mpi.DEFAULTS['udp']['libfabric rxd']}"
-    command: Words = [PEERS / "mpirun", *flags.split(), built() / "mpi_bench", "bw_1m"]
-    return at_mtu_1500(lambda host: named_figure(host.run(command), "bw_1m"))
+
+    def measure(host: Host) -> float:
+        program: Words = [built() / "mpi_bench", "bw_1m"]
+        output = host.run([PEERS / "mpirun", *flags.split(), *program])
+        return named_figure(output, "bw_1m")
+
+    return at_mtu_1500(measure)
 
 
 def lossy(percent: int, megabits: int | None) -> Measure:

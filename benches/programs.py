@@ -1,12 +1,13 @@
 """The programs that are compared: how each is installed, built and asked for one figure."""
 
+import argparse
 import json
 import os
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -16,11 +17,13 @@ CACHE = (
     Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lanewire-peers"
 )
 PEERS = CACHE / "env" / "bin"
-SECONDS = 0.2
+SECONDS = 0.1
+TIME_LIMIT = 60
 # UCX puts no cap on unmatched data, so every program runs with its memory limited.
-LIMITS = ["prlimit", f"--as={4 << 30}", "timeout", "--kill-after=2", "60"]
+MEMORY_LIMIT = ["prlimit", f"--as={4 << 30}"]
+LIMITS = [*MEMORY_LIMIT, "timeout", "--kill-after=2", str(TIME_LIMIT)]
 PERFTEST_PORT = 13337
-EXAMPLES = ["all_to_all", "flood", "request_reply"]
+EXAMPLES = ["all_to_all", "blocks", "flood", "request_reply"]
 # Flags for mpirun.
 OPEN_MPI_SHM = "--mca pml ob1 --mca btl self,sm"
 UCX = "--mca pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any --mca btl self -x UCX_NET_DEVICES"
@@ -41,17 +44,54 @@ def cargo(*arguments: str) -> bytes:
     return subprocess.check_output(["cargo", *arguments], cwd=HERE.parent)
 
 
+# The folder that `--programs` names.
+prebuilt: Path | None = None
+
+
 @cache
+def release_folder() -> Path:
+    metadata = json.loads(cargo("metadata", "--no-deps", "--format-version=1"))
+    return Path(metadata["target_directory"]) / "release"
+
+
 def built() -> Path:
-    """Where Cargo puts the release build."""
-    return (
-        Path(
-            json.loads(cargo("metadata", "--no-deps", "--format-version=1"))[
-                "target_directory"
-            ]
-        )
-        / "release"
+    """Where the programs are. It is known only once the command line has been parsed."""
+    return prebuilt or release_folder()
+
+
+def parse_arguments(parser: argparse.ArgumentParser) -> argparse.Namespace:
+    """Add the flags that the comparison and the sweep share, and parse the command line."""
+    global prebuilt
+    parser.add_argument("--plot", type=Path, metavar="FILE.svg", help="also draw it")
+    parser.add_argument(
+        "--keep",
+        type=Path,
+        metavar="FILE.json",
+        help="add the figures to this file as they come, and report on all that it holds",
     )
+    parser.add_argument(
+        "--report",
+        action="store_true",
+        help="measure nothing, and only report on the file of --keep",
+    )
+    parser.add_argument(
+        "--programs",
+        type=Path,
+        metavar="FOLDER",
+        help="use Lanewire's programs in this folder, such as target/release, and the Python package as last installed",
+    )
+    parser.add_argument("--isolated", action="store_true", help=argparse.SUPPRESS)
+    arguments = parser.parse_intermixed_args()
+    for path in filter(None, [arguments.plot, arguments.keep]):
+        if path.is_dir() or not os.access(path.parent, os.W_OK):
+            parser.error(f"cannot write to {path}")
+    if arguments.report and not (arguments.keep and arguments.keep.exists()):
+        parser.error("--report needs --keep with a file that exists")
+    if arguments.programs:
+        prebuilt = arguments.programs.resolve()
+        if not (built() / "lanewire").is_file():
+            parser.error(f"{arguments.programs} holds no `lanewire`")
+    return arguments
 
 
 def prepare() -> None:
@@ -72,8 +112,9 @@ def prepare() -> None:
             "openmpi",
         ]
         subprocess.run(install, check=True, stdout=sys.stderr)
-    examples = (f"--example={name}" for name in EXAMPLES)
-    cargo("build", "--release", "--lib", "--bins", *examples)
+    if not prebuilt:
+        examples = (f"--example={name}" for name in EXAMPLES)
+        cargo("build", "--release", "--lib", "--bins", *examples)
     for compiler, name in (("cc", "floors"), (str(PEERS / "mpicc"), "mpi_bench")):
         command: Words = [compiler, "-O2", "-o", built() / name, HERE / f"{name}.c"]
         subprocess.run(command, check=True, env={**os.environ, "OMPI_CC": "cc"})
@@ -125,6 +166,18 @@ def run(command: Words, **settings: str) -> str:
     return ended.stdout
 
 
+def next_line(process: subprocess.Popen[str]) -> str:
+    line = process.stdout.readline() if process.stdout else ""
+    if not line:
+        raise Failure(f"{process.args!r} ended early")
+    return line.strip()
+
+
+def timing(seconds: float = SECONDS) -> str:
+    """The flags that give `lanewire bench` the same warm-up as the other programs."""
+    return f"--seconds {seconds} --warm-up {seconds / 3:.3g}"
+
+
 def bench_rows(arguments: str, **settings: str) -> list[dict[str, Any]]:
     command: Words = [built() / "lanewire", "bench", "--json", *arguments.split()]
     output = run(command, **settings)
@@ -143,10 +196,16 @@ def pick(rows: list[dict[str, Any]], fields: dict[str, object]) -> float:
 
 
 def lanewire(
-    transport: str, test: str, size: int, flags: str = "", **settings: str
+    transport: str,
+    test: str,
+    size: int,
+    flags: str = "",
+    seconds: float = SECONDS,
+    /,
+    **settings: str,
 ) -> Measure:
     arguments = (
-        f"{test} --transports {transport} --size {size} --seconds {SECONDS} {flags}"
+        f"{test} --transports {transport} --size {size} {timing(seconds)} {flags}"
     )
     return lambda: pick(
         bench_rows(arguments, **settings),
@@ -198,77 +257,63 @@ def floor(name: str) -> Measure:
     return lambda: named_figure(run([built() / "floors", name]), name)
 
 
-def mpi_figures(flags: str, names: Sequence[str], **settings: str) -> list[float]:
-    words = f"--allow-run-as-root -n 2 --bind-to core {flags}".split()
-    output = run([PEERS / "mpirun", *words, built() / "mpi_bench", *names], **settings)
-    return [named_figure(output, name) for name in names]
+def is_listening(process: int, port: int) -> bool:
+    """Whether anything listens on the port, in that process's network namespace."""
+    sockets = Path(f"/proc/{process}/net/tcp").read_text()
+    return f":{port:04X} 00000000:0000 0A" in sockets
 
 
-def mpi_bench(flags: str, name: str, **settings: str) -> Measure:
-    return lambda: mpi_figures(flags, [name], **settings)[0]
+@dataclass(frozen=True)
+class Route:
+    """The commands that enter each side's host, the device that joins them, and the server's address."""
+
+    client: Words = ()
+    server: Words = ()
+    device: str = "lo"
+    address: str = "127.0.0.1"
 
 
-def tuned_ucx(transport: str, name: str) -> Measure:
-    """Tuned UCX is measured only through MPI, whose window bounds what the receiver must hold."""
-    return mpi_bench(TUNED_UCX[transport], name)
+LOOPBACK = Route()
 
 
-def open_mpi_shm(name: str) -> Measure:
-    """Open MPI on its own shared memory, at its defaults."""
-    return mpi_bench(OPEN_MPI_SHM, name)
-
-
-def is_listening(port: int) -> bool:
-    return f":{port:04X} 00000000:0000 0A" in Path("/proc/net/tcp").read_text()
-
-
-def perftest_figures(
-    transport: str, test: str, counts: dict[int, int], unit: str
-) -> list[float]:
-    """`ucx_perftest` at its defaults, on the cores that `lanewire bench` takes. `counts` has the messages of each size."""
+def perftest(
+    transport: str, test: str, size: int, count: int, unit: str, route: Route = LOOPBACK
+) -> Measure:
+    """`ucx_perftest` at its defaults, for `count` messages, on the cores that `lanewire bench` takes."""
     allowed = {"shm": "sm,self", "tcp": "tcp"}[transport]
-    sender, receiver = map(str, sorted(os.sched_getaffinity(0))[:2])
-    with tempfile.NamedTemporaryFile("w") as batch:
-        for size, count in counts.items():
-            print(
-                f"{size}B -t {test} -s {size} -n {count} -w {count // 10 + 1}",
-                file=batch,
-                flush=True,
-            )
-        program: Words = [
-            PEERS / "ucx_perftest",
-            "-p",
-            str(PERFTEST_PORT),
-            "-b",
-            batch.name,
-            "-c",
-        ]
+    settings = {"UCX_TLS": allowed, "UCX_NET_DEVICES": route.device}
+    flags = f"-p {PERFTEST_PORT} -t {test} -s {size} -n {count} -w {count // 3 + 1} -f"
+    program: Words = [PEERS / "ucx_perftest", *flags.split(), "-c"]
+
+    def measure() -> float:
+        sender, receiver = map(str, sorted(os.sched_getaffinity(0))[:2])
         with subprocess.Popen(
-            [*LIMITS, *program, receiver],
-            env=environment(UCX_TLS=allowed),
+            [*route.server, *LIMITS, *program, receiver],
+            env=environment(**settings),
             stdout=subprocess.DEVNULL,
         ) as server:
             try:
-                while server.poll() is None and not is_listening(PERFTEST_PORT):
-                    time.sleep(0.005)
-                output = run([*program, sender, "127.0.0.1", "-f"], UCX_TLS=allowed)
+                while server.poll() is None and not is_listening(
+                    server.pid, PERFTEST_PORT
+                ):
+                    time.sleep(0.002)
+                output = run(
+                    [*route.client, *program, sender, route.address], **settings
+                )
                 server.wait()
             finally:
                 server.terminate()
-    rates = [float(line.split()[-1]) for line in output.splitlines()[-len(counts) :]]
-    bandwidths = [
-        float(line.split()[-3]) for line in output.splitlines()[-len(counts) :]
-    ]
-    # Each column is rounded, so each figure comes from the one with the most digits.
-    rates = [
-        rate if rate > 100 * bandwidth else bandwidth * (1 << 20) / size
-        for size, rate, bandwidth in zip(counts, rates, bandwidths, strict=True)
-    ]
-    return [
-        {"us": 1e6 / rate, "MiB/s": rate * size / (1 << 20), "Mmsg/s": rate / 1e6}[unit]
-        for size, rate in zip(counts, rates, strict=True)
-    ]
+        try:
+            bandwidth, _, rate = map(float, output.split()[-3:])
+        except ValueError:
+            raise Failure(f"`ucx_perftest {flags}` gave no figure:\n{output}") from None
+        # Each column is rounded, so the figure comes from the one with the most digits.
+        if rate < 100 * bandwidth:
+            rate = bandwidth * (1 << 20) / size
+        return {
+            "us": 1e6 / rate,
+            "MiB/s": rate * size / (1 << 20),
+            "Mmsg/s": rate / 1e6,
+        }[unit]
 
-
-def perftest(transport: str, test: str, size: int, count: int, unit: str) -> Measure:
-    return lambda: perftest_figures(transport, test, {size: count}, unit)[0]
+    return measure

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from html import escape
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import python_cases
 from cases import CASES, Case
@@ -31,20 +32,32 @@ class Result:
         return self.case.is_met(self.score())
 
 
-def keep(path: Path, results: list[Result]) -> list[Result]:
-    """Replace these cases' figures in the file, and give all of its cases."""
-    kept = json.loads(path.read_bytes()) if path.exists() else {}
-    kept |= {result.case.name: [result.ours, result.theirs] for result in results}
-    path.write_text(json.dumps(kept), encoding="utf-8")
+def load(path: Path | None) -> dict[str, Any]:
+    return dict(json.loads(path.read_bytes())) if path and path.exists() else {}
+
+
+def store(path: Path, entries: dict[str, Any]) -> None:
+    """Replace these entries in the file. An interrupt leaves the old file or the new one."""
+    partial = path.with_name(f"{path.name}.partial")
+    partial.write_text(json.dumps(load(path) | entries), encoding="utf-8")
+    partial.replace(path)
+
+
+def kept(path: Path) -> list[Result]:
+    entries = load(path)
     return [
-        Result(case, *kept[case.name])
+        Result(case, *entries[case.name])
         for case in [*CASES, *python_cases.CASES]
-        if case.name in kept
+        if case.name in entries
     ]
 
 
 def figure(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:#.3g}"
+
+
+def spread(values: list[float]) -> str:
+    return f" ({figure(min(values))} to {figure(max(values))})"
 
 
 def table(results: list[Result]) -> str:
@@ -57,11 +70,10 @@ def table(results: list[Result]) -> str:
         cells = [
             case.name,
             case.against,
-            f"{figure(median(result.ours))} {case.unit}",
+            f"{figure(median(result.ours))} {case.unit}"
+            + (spread(result.ours) if case.shows_range else ""),
             f"{figure(median(result.theirs))} {case.unit}" if ratios else "",
-            f"{figure(result.score())} ({figure(min(ratios))} to {figure(max(ratios))})"
-            if ratios
-            else "",
+            figure(result.score()) + spread(ratios) if ratios else "",
             f"{case.bound} {case.target:g}{'×' if ratios else ' ' + case.unit}",
             "yes" if result.is_met() else "**no**",
         ]
