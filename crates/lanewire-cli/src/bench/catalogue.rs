@@ -51,7 +51,7 @@ static TESTS: &[Test] = &[
         about: "Half a round trip of blocking tagged messages",
         unit: Unit::HalfRoundTrip,
         sizes: Sizes::Default(&[8, 4 * KIB]),
-        variants: single_case,
+        variants: tagged_case,
         prepare: select_verify!(tagged::ping_pong),
     },
     Test {
@@ -59,7 +59,7 @@ static TESTS: &[Test] = &[
         about: "A one-way stream of blocking tagged sends",
         unit: Unit::Rate,
         sizes: Sizes::Default(&[8]),
-        variants: single_case,
+        variants: tagged_case,
         prepare: select_verify!(tagged::stream),
     },
     Test {
@@ -213,6 +213,8 @@ pub struct Case {
     pub verify: bool,
     #[serde(default, skip_serializing_if = "Not::not")]
     pub rewrite: bool,
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub allocated: bool,
     #[serde(flatten)]
     pub window: Option<Window>,
     #[serde(flatten)]
@@ -274,7 +276,8 @@ impl Case {
         });
         let region = if self.region == Some(Memory::Registered) { ", registered" } else { "" };
         let rewrite = if self.rewrite { ", rewritten" } else { "" };
-        output::size(self.size) + &shape.or(block_list).unwrap_or_default() + region + rewrite
+        let allocated = if self.allocated { ", allocated" } else { "" };
+        output::size(self.size) + &shape.or(block_list).unwrap_or_default() + region + allocated + rewrite
     }
 
     /// The bytes that one step transfers.
@@ -330,9 +333,13 @@ fn single_case(case: Case, _: &Options) -> Result<Vec<Case>> {
     Ok(vec![case])
 }
 
+fn tagged_case(case: Case, options: &Options) -> Result<Vec<Case>> {
+    Ok(vec![Case { allocated: options.allocated, ..case }])
+}
+
 fn windowed(case: Case, options: &Options) -> Result<Vec<Case>> {
     let case = Case { rewrite: options.rewrite, ..case };
-    Ok(vec![Case { window: Some(window_for(&case, options)?), ..case }])
+    tagged_case(Case { window: Some(window_for(&case, options)?), ..case }, options)
 }
 
 fn window_for(case: &Case, options: &Options) -> Result<Window> {

@@ -65,6 +65,9 @@ pub struct Options {
     /// Wait for the receiver's answer after each window, as MPI benchmarks do
     #[arg(long)]
     lockstep: bool,
+    /// In the tag- tests and window-rate, use the library's message buffers, which peers map [default: the heap]
+    #[arg(long)]
+    allocated: bool,
     /// In a one-sided test, register heap buffers as the regions, which no peer maps [default: allocate them]
     #[arg(long)]
     registered: bool,

@@ -38,6 +38,9 @@ pub fn check<const VERIFY: bool>(buffer: &[u8], len: usize, size: usize, number:
 
 /// What the sender writes before each message, and the receiver checks after it.
 pub trait Contents: 'static {
+    /// False if both functions do nothing.
+    const TOUCHES_BYTES: bool;
+
     fn fill(buffer: &mut [u8], number: u64);
 
     /// `len` bytes were received, which should fill the buffer.
@@ -48,6 +51,8 @@ pub trait Contents: 'static {
 pub struct Pattern<const VERIFY: bool>;
 
 impl<const VERIFY: bool> Contents for Pattern<VERIFY> {
+    const TOUCHES_BYTES: bool = VERIFY;
+
     #[inline(always)]
     fn fill(buffer: &mut [u8], number: u64) {
         fill::<VERIFY>(buffer, number);
@@ -73,6 +78,8 @@ impl Rewritten {
 }
 
 impl Contents for Rewritten {
+    const TOUCHES_BYTES: bool = true;
+
     fn fill(buffer: &mut [u8], number: u64) {
         buffer.fill(Self::byte(number));
     }

@@ -147,6 +147,15 @@ fn a_window_from_one_buffer_and_a_rewritten_one_move_every_kind_of_size() {
 }
 
 #[test]
+fn tagged_tests_run_in_message_buffers() {
+    for tests in ["tag-lat tag-rate tag-bw --verify --window 3", "window-rate", "tag-bw --rewrite --window 3"]
+    {
+        let rows = rows(&format!("{tests} --allocated --size 0,13,1M"));
+        assert!(rows.len() >= 6 && rows.iter().all(|row| row["allocated"] == true), "{rows:?}");
+    }
+}
+
+#[test]
 fn a_row_says_whether_its_lane_was_encrypted() {
     for (setting, is_encrypted) in [("auto", false), ("1", true)] {
         let mut command = lanewire("bench tag-bw --size 1M --json --seconds 0.005 --transports tcp");
@@ -304,6 +313,7 @@ fn bad_arguments_are_refused_with_their_cause() {
         ("--transports pigeon", "the transports are"),
         ("--transports self", "second process"),
         ("tag-bw --size 1000T", "half of this host's memory"),
+        ("tag-bw --allocated --size 1000T", "half of this host's memory"),
         ("put-lat --size 1000T", "half of this host's memory"),
         ("halo --size 1000T", "half of this host's memory"),
         ("--verify --buffers one", "per-slot"),

@@ -3,26 +3,30 @@
 use std::{collections::VecDeque, marker::PhantomData, ops::Range};
 
 use anyhow::Result;
-use lanewire::Request;
+use lanewire::{MessageBuffer, Request};
 
-use super::{Workload, one_buffer};
-use crate::{
-    arguments::buffer,
-    bench::{
-        catalogue::{Buffers, Case, Window},
-        pair::Pair,
-        verify::{Contents, Pattern, Rewritten},
-    },
+use super::{Workload, one_buffer, tagged_buffer::TaggedBuffer};
+use crate::bench::{
+    catalogue::{Buffers, Case, Window},
+    pair::Pair,
+    verify::{Contents, Pattern, Rewritten},
 };
 
-pub const DATA: u64 = 0;
 const WINDOW_DONE: u64 = 1;
 
-pub fn prepare<const VERIFY: bool>(_: &mut Pair, case: &Case) -> Result<Box<dyn Workload>> {
+pub fn prepare<const VERIFY: bool>(pair: &mut Pair, case: &Case) -> Result<Box<dyn Workload>> {
     match case.window()?.buffers {
-        Buffers::One => one_buffer::prepare(case),
-        Buffers::PerSlot if case.rewrite => PerSlot::<Rewritten>::prepare(case),
-        Buffers::PerSlot => PerSlot::<Pattern<VERIFY>>::prepare(case),
+        Buffers::One => one_buffer::prepare(pair, case),
+        Buffers::PerSlot if case.rewrite => per_slot::<Rewritten>(pair, case),
+        Buffers::PerSlot => per_slot::<Pattern<VERIFY>>(pair, case),
+    }
+}
+
+fn per_slot<C: Contents>(pair: &Pair, case: &Case) -> Result<Box<dyn Workload>> {
+    if case.allocated {
+        PerSlot::<MessageBuffer, C>::prepare(pair, case)
+    } else {
+        PerSlot::<Vec<u8>, C>::prepare(pair, case)
     }
 }
 
@@ -69,28 +73,33 @@ pub fn lockstep_ranges(steps: Range<u64>, window: Window) -> impl Iterator<Item 
 }
 
 /// Requests that each own a buffer.
-struct PerSlot<C>(Slots<Vec<u8>>, PhantomData<C>);
+struct PerSlot<B: TaggedBuffer, C> {
+    slots: Slots<B>,
+    scratch: Vec<u8>,
+    contents: PhantomData<C>,
+}
 
-impl<C: Contents> PerSlot<C> {
-    fn prepare(case: &Case) -> Result<Box<dyn Workload>> {
+impl<B: TaggedBuffer, C: Contents> PerSlot<B, C> {
+    fn prepare(pair: &Pair, case: &Case) -> Result<Box<dyn Workload>> {
         let window = case.window()?;
-        let buffers = (0..window.slots).map(|_| buffer(case.size, case.size.saturating_mul(window.slots)));
-        Ok(Box::new(Windowed(window, Self(Slots::new(buffers.collect::<Result<_>>()?), PhantomData))))
+        let slots = Slots::new(B::several(pair, case.size, window.slots)?);
+        Ok(Box::new(Windowed(window, Self { slots, scratch: Vec::new(), contents: PhantomData })))
     }
 }
 
-impl<C: Contents> Windows for PerSlot<C> {
+impl<B: TaggedBuffer, C: Contents> Windows for PerSlot<B, C> {
     fn send(&mut self, pair: &mut Pair, steps: Range<u64>) -> Result<()> {
-        let start = |pair: &mut Pair, number, mut buffer: Vec<u8>| {
-            C::fill(&mut buffer, number);
-            Ok(pair.worker.start_send(pair.peer, DATA, buffer))
+        let start = |pair: &mut Pair, number, mut buffer: B| {
+            buffer.fill::<C>(number, &mut self.scratch)?;
+            Ok(buffer.start_send(pair))
         };
-        self.0.run(pair, steps, start, |_, _, _| Ok(()))
+        self.slots.run(pair, steps, start, |_, _, _| Ok(()))
     }
 
     fn receive(&mut self, pair: &mut Pair, steps: Range<u64>) -> Result<()> {
-        let start = |pair: &mut Pair, _, buffer| Ok(pair.worker.start_recv(pair.filter(DATA), buffer));
-        self.0.run(pair, steps, start, |number, buffer, len| C::check(buffer, len, number))
+        let start = |pair: &mut Pair, _, buffer: B| Ok(buffer.start_recv(pair));
+        let inspect = |number, buffer: &B, len| buffer.check::<C>(len, number, &mut self.scratch);
+        self.slots.run(pair, steps, start, inspect)
     }
 }
 
@@ -111,8 +120,8 @@ impl<B: Send + 'static> Slots<B> {
         &mut self,
         pair: &mut Pair,
         mut steps: Range<u64>,
-        start: impl Fn(&mut Pair, u64, B) -> Result<Request<B>>,
-        inspect: impl Fn(u64, &B, usize) -> Result<()>,
+        mut start: impl FnMut(&mut Pair, u64, B) -> Result<Request<B>>,
+        mut inspect: impl FnMut(u64, &B, usize) -> Result<()>,
     ) -> Result<()> {
         loop {
             while let Some(buffer) = self.free.pop_if(|_| !steps.is_empty()) {

@@ -7,6 +7,7 @@ pub mod matching;
 mod one_buffer;
 pub mod one_sided;
 pub mod tagged;
+mod tagged_buffer;
 pub mod transfers;
 
 use std::ops::Range;

@@ -1,31 +1,39 @@
 //! A window of tagged messages that all leave from one buffer and land in one, as in `ucx_perftest`.
 //!
 //! Each side starts operations until the window is full, and then polls for completions. A request owns its
-//! buffer, so only the raw calls can post several receives into one.
+//! heap buffer, so only the raw calls can post several receives into one.
 #![allow(unsafe_code)]
 
 use std::{mem, ops::Range};
 
 use anyhow::Result;
-use lanewire::raw::{Raw, Started};
+use lanewire::{
+    MessageBuffer,
+    raw::{Raw, Started},
+};
 
 use super::{
     Workload,
-    bandwidth::{DATA, Windowed, Windows},
+    bandwidth::{Windowed, Windows},
+    tagged_buffer::{DATA, TaggedBuffer},
 };
 use crate::{
     arguments::buffer,
     bench::{catalogue::Case, pair::Pair},
 };
 
-pub fn prepare(case: &Case) -> Result<Box<dyn Workload>> {
+pub fn prepare(pair: &Pair, case: &Case) -> Result<Box<dyn Workload>> {
     let (window, size) = (case.window()?, case.size);
-    // The buffers of `ucx_perftest` start at a page boundary.
-    let page = rustix::param::page_size();
-    let mut owner = buffer(size.saturating_add(page), size)?;
-    let offset = owner.as_ptr().align_offset(page);
-    let start = owner[offset..].as_mut_ptr();
-    let owner = Box::new(owner);
+    let (start, owner): (_, Box<dyn Send>) = if case.allocated {
+        let buffers = MessageBuffer::several(pair, size, 1)?;
+        (buffers[0].as_ptr(), Box::new(buffers))
+    } else {
+        // The buffers of `ucx_perftest` start at a page boundary.
+        let page = rustix::param::page_size();
+        let mut bytes = buffer(size.saturating_add(page), size)?;
+        let offset = bytes.as_ptr().align_offset(page);
+        (bytes.as_mut_ptr().wrapping_add(offset), Box::new(bytes))
+    };
     Ok(Box::new(Windowed(window, OneBuffer { owner, start, size, slots: window.slots, in_flight: 0 })))
 }
 
