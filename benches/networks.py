@@ -119,9 +119,7 @@ def at_defaults(test: str, size: int, flags: str) -> Measure:
     """The figure counts only if Lanewire chose tcp, and encrypted it."""
 
     def measure(near: Host, far: Host) -> float:
-        words = (
-            f"{test} --size {size} --json {timing()} {flags} {listen(far, **DEFAULTS)}"
-        )
+        words = f"{test} --size {size} --json {timing(size)} {flags} {listen(far, **DEFAULTS)}"
         rows = list(map(json.loads, near.run(bench(words), **DEFAULTS).splitlines()))
         return pick(rows, {"transport": "tcp", "encrypted": True})
 

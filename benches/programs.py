@@ -173,9 +173,13 @@ def next_line(process: subprocess.Popen[str]) -> str:
     return line.strip()
 
 
-def timing(seconds: float = SECONDS) -> str:
-    """The flags that give `lanewire bench` the same warm-up as the other programs."""
-    return f"--seconds {seconds} --warm-up {seconds / 3:.3g}"
+def timing(size: int, seconds: float = SECONDS) -> str:
+    """The flags for the times of `lanewire bench`.
+
+    Every program warms up for a third of its time. Lanewire also needs some tens of long messages to choose how to
+    move them.
+    """
+    return f"--seconds {seconds} --warm-up {max(seconds / 3, size * 4e-9):.3g}"
 
 
 def bench_rows(arguments: str, **settings: str) -> list[dict[str, Any]]:
@@ -205,7 +209,7 @@ def lanewire(
     **settings: str,
 ) -> Measure:
     arguments = (
-        f"{test} --transports {transport} --size {size} {timing(seconds)} {flags}"
+        f"{test} --transports {transport} --size {size} {timing(size, seconds)} {flags}"
     )
     return lambda: pick(
         bench_rows(arguments, **settings),
