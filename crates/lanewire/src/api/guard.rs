@@ -258,6 +258,7 @@ impl EngineGuard<'_> {
         if sleep_on([shared.wake_fd.as_fd(), shared.poller.as_fd()], timeout)[0] {
             shared.wake_fd.clear();
         }
+        self.engine.stay_awake();
         let now = os::now();
         self.owner_state
             .wait_policy

@@ -19,7 +19,7 @@ pub fn start_session(protocol: &mut impl Protocol, slot: usize) {
     link.session.state = State::Dialling;
     let started = match &plan.candidates[..] {
         [own] if own.path == Path::Local => Mapping::create(shm::PAIR_LEN).map(|(mapping, _)| {
-            let (writer, reader) = shm::open(mapping, None, true, false);
+            let (writer, reader) = shm::open(mapping, None, true, reactor.rings.budget());
             let explanation = plan.forecast(&reactor.local);
             link.session.epoch = 1;
             link.open(Outlet::Ring(writer), Inlet::Ring(reader), &own.resource, explanation, reactor);

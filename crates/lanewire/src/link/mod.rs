@@ -20,6 +20,7 @@ mod poll;
 pub mod rdma;
 mod reactor;
 mod ring;
+mod ring_upkeep;
 mod session;
 pub mod single_copy;
 mod stats;
@@ -137,8 +138,7 @@ impl Link {
             Medium::Memory(_) if !is_new => reactor.report(slot, Malformed("it resumed on shared memory")),
             Medium::Memory(mapping) => {
                 let _ = reactor.poller.change(&socket, Token::Ring(slot).bits(), Interest::Read);
-                let is_fenced = !(info.has_heavy_barrier && reactor.local.has_heavy_barrier);
-                let (writer, reader) = shm::open(mapping, Some(socket), is_dialler, is_fenced);
+                let (writer, reader) = shm::open(mapping, Some(socket), is_dialler, reactor.rings.budget());
                 self.open(Outlet::Ring(writer), Inlet::Ring(reader), resource, explanation, reactor);
             }
             Medium::Network(terms) => {
@@ -220,9 +220,9 @@ impl Link {
         self.eager_limit
     }
 
-    /// The longest payload of a chunk.
+    /// The longest payload of the next chunk.
     pub fn chunk_len(&self) -> usize {
-        if self.is_unbuffered() { shm::MAX_PAYLOAD } else { CHUNK }
+        if let Outlet::Ring(ring) = &self.outlet { ring.chunk_len() } else { CHUNK }
     }
 
     /// How much has been written, in the link's own unit.

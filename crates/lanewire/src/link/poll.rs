@@ -21,7 +21,7 @@ use super::{
 };
 use crate::{
     os::{self, poller::Interest, socket::Socket},
-    transport::stream::LaneId,
+    transport::{shm::WakeRequest, stream::LaneId},
     wireup::Token,
 };
 
@@ -119,15 +119,11 @@ impl Polled {
             reactor.watch_source();
             reactor.polled.source = None;
         }
-        for &slot in &idle {
-            peers[slot].as_mut().ring().map(|ring| ring.wake_on_frames());
-        }
-        if idle.is_empty() || !reactor.pass_barrier() {
-            return;
-        }
         for slot in idle {
             let link = peers[slot].as_mut();
-            if link.ring().is_some_and(|ring| !ring.has_frame()) {
+            let Some(ring) = link.ring() else { continue };
+            reactor.secure(ring.wake_on_frames());
+            if ring.may_park() {
                 link.polled = None;
             }
         }
@@ -205,6 +201,7 @@ impl Reactor {
         };
         self.polled.is_unwatched = false;
         self.wake_fd.clear();
+        self.review_rings_if_short();
         self.timers.arm_for_first(|_| true);
         match (added, source) {
             (Some(Err(cause)), Token::Connection(slot, rail)) => {
@@ -282,6 +279,11 @@ pub fn on_timer(protocol: &mut impl Protocol, timer: LinkTimer, now: Instant) {
                 link.maintain_rails(reactor);
             }
         }
+        LinkTimer::RecheckRings => {}
+        LinkTimer::ReviewRings => {
+            let (reactor, peers) = protocol.parts();
+            reactor.review_rings(peers);
+        }
         LinkTimer::Health => stream::check_health(protocol, now),
         LinkTimer::Verbs(slot) => verbs::maintain(protocol, slot, now),
         LinkTimer::Adapters => {
@@ -299,8 +301,13 @@ fn ask_poller<H, P: Protocol + Sink<H>>(protocol: &mut P, handlers: &mut H) {
     for token in ready.tokens().iter().map(|&bits| Token::from_bits(bits)) {
         match token {
             Token::Timer => on_timer_fd(protocol),
-            Token::Wake if protocol.reactor().polled.is_unwatched => {}
-            Token::Wake => protocol.reactor().wake_fd.clear(),
+            Token::Wake => {
+                let reactor = protocol.reactor();
+                if !reactor.polled.is_unwatched {
+                    reactor.wake_fd.clear();
+                }
+                reactor.review_rings_if_short();
+            }
             _ => on_ready(protocol, token, handlers),
         }
         settle_wireup(protocol);
@@ -389,22 +396,35 @@ pub fn wake_on_input(protocol: &mut impl Protocol) {
 /// [`Reactor::wake_on_room`] follows.
 pub fn prepare_to_sleep(protocol: &mut impl Protocol, for_frames: bool) -> bool {
     let (reactor, peers) = protocol.parts();
-    let (mut needs_barrier, is_wanted) = (false, |link: &&mut Link| for_frames || link.is_loopback());
+    let (mut request, is_wanted) =
+        (WakeRequest::Standing, |link: &&mut Link| for_frames || link.is_loopback());
     for &slot in reactor.writers() {
         if let Outlet::Ring(ring) = &peers[slot].as_mut().outlet {
-            needs_barrier |= ring.wake_on_space();
+            request = request.max(ring.wake_on_space());
         }
     }
     for &slot in &reactor.polled.rings {
-        let link = Some(peers[slot].as_mut()).filter(is_wanted);
-        needs_barrier |= link.is_some_and(|link| link.ring().is_some_and(|ring| ring.wake_on_frames()));
+        if let Some(ring) = Some(peers[slot].as_mut()).filter(is_wanted).and_then(|link| link.ring()) {
+            request = request.max(ring.wake_on_frames());
+        }
     }
+    reactor.secure(request);
     let has_frame =
         |&slot: &usize| Some(peers[slot].as_mut()).filter(is_wanted).is_some_and(|link| link.has_frame());
-    (!needs_barrier || reactor.pass_barrier()) && !reactor.polled.rings.iter().any(has_frame)
+    !reactor.polled.rings.iter().any(has_frame)
 }
 
 impl Reactor {
+    /// After a sleep, takes back the requests to the polled links. Each of many peers would otherwise make a system
+    /// call to wake a worker that the first has woken already.
+    pub fn stay_awake<P: AsMut<Link>>(&mut self, peers: &mut Slab<P>) {
+        if self.polled.rings.len() > ALWAYS_POLLED {
+            for &slot in &self.polled.rings {
+                peers[slot].as_mut().ring().inspect(|ring| ring.stay_awake());
+            }
+        }
+    }
+
     /// The last step towards sleep: room in a full connection makes the poller readable. A flow that is blocked is
     /// woken by its next acknowledgement.
     pub fn wake_on_room<P: AsMut<Link>>(&mut self, peers: &mut Slab<P>) {

@@ -2,15 +2,15 @@
 
 use std::{collections::VecDeque, io, mem, net::SocketAddr, sync::Arc};
 
-use super::{Drops, LaneChange, close::LinkEvent, poll::Polled, stream::Network, timers::Timers};
+use super::{
+    Drops, LaneChange, close::LinkEvent, poll::Polled, ring_upkeep::RingUpkeep, stream::Network,
+    timers::Timers,
+};
 use crate::{
     error::{Error, ErrorKind, Result},
     handover::ServiceRequest,
     message::Endpoint,
-    os::{
-        barrier,
-        poller::{EventFd, Interest, Poller},
-    },
+    os::poller::{EventFd, Interest, Poller},
     wire::address::Address,
     wireup::{ConnectionManager, LocalResources, Token},
 };
@@ -30,9 +30,11 @@ pub struct Reactor {
     /// Sessions end only between turns, when no link is being read.
     pub(super) events: VecDeque<(usize, LinkEvent)>,
     pub(super) polled: Polled,
+    pub(super) rings: RingUpkeep,
     pub(super) local: Arc<LocalResources>,
     pub(super) poller: Arc<Poller>,
-    /// Notified when a counter moves on which the worker sleeps, and while a socket is out of the poller.
+    /// Notified when a counter moves on which the worker sleeps, when the rings run short of memory, and while a
+    /// socket is out of the poller.
     pub(super) wake_fd: Arc<EventFd>,
     pub(super) manager: ConnectionManager,
     pub(super) network: Network,
@@ -57,6 +59,7 @@ impl Reactor {
             is_writer: Vec::new(),
             events: VecDeque::new(),
             polled: Polled::default(),
+            rings: RingUpkeep::new(wake_fd.clone()),
             manager: ConnectionManager::new(local.clone(), poller.clone(), rank)?,
             local,
             poller,
@@ -191,12 +194,6 @@ impl Reactor {
             }
         }
         changes
-    }
-
-    /// Orders requests to be woken before the last check of the rings. False if that could not be done.
-    pub(super) fn pass_barrier(&self) -> bool {
-        barrier::full();
-        !self.local.has_heavy_barrier || barrier::heavy_on_host()
     }
 
     /// Closes the listeners and the unfinished handshakes.

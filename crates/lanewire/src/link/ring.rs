@@ -131,6 +131,7 @@ pub(super) fn on_ready<H, P: Protocol + Sink<H>>(protocol: &mut P, slot: usize, 
     let Some((link, reactor)) = protocol.find(slot).filter(|(link, _)| link.ring().is_some()) else { return };
     let (is_open, events) = link.read_socket();
     reactor.polled.poll_ring(link);
+    reactor.review_rings_if_awaited();
     protocol.on_mapping_events(slot, events);
     drain(protocol, slot, handlers, None);
     if !is_open {

@@ -47,6 +47,10 @@ pub enum LinkTimer {
     Verbs(usize),
     /// Stopped queue pairs may be due to be destroyed.
     Adapters,
+    /// Only wakes the worker, which then checks its rings before it sleeps again.
+    RecheckRings,
+    /// The budget for the rings' memory is divided anew.
+    ReviewRings,
 }
 
 impl From<LinkTimer> for Timer {

@@ -71,6 +71,21 @@ impl Mapping {
     }
 }
 
+/// Frees the memory of the whole pages among these bytes, in every process that maps them. They then read as
+/// zeros. Where the kernel refuses, as it does for locked memory, they stay as they are.
+///
+/// # Safety
+/// The bytes must lie in a [`Mapping`], and nothing may rely on their contents.
+pub unsafe fn discard(start: *mut u8, len: usize) {
+    // SAFETY: the call has no preconditions.
+    let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
+    let (first, end) = (start.addr().next_multiple_of(page), (start.addr() + len) / page * page);
+    if first < end {
+        // SAFETY: the pages lie within the caller's bytes, and stay mapped.
+        let _ = unsafe { madvise(start.with_addr(first).cast(), end - first, Advice::LinuxRemove) };
+    }
+}
+
 impl Drop for Mapping {
     fn drop(&mut self) {
         if !self.generation.is_inherited() {

@@ -8,6 +8,7 @@ mod crowds;
 mod deaths;
 mod exits;
 mod fork;
+mod full_host;
 mod guest;
 mod huge;
 mod limits;

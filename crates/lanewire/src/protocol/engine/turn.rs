@@ -176,6 +176,11 @@ impl Engine {
         })
     }
 
+    /// For an owner that has slept inside the library, and now polls again.
+    pub fn stay_awake(&mut self) {
+        self.core.reactor.stay_awake(&mut self.core.peers);
+    }
+
     /// Says that the owner, having armed the worker, now sleeps outside the library, or no longer does.
     pub fn set_armed(&mut self, is_armed: bool) {
         self.is_armed = is_armed;

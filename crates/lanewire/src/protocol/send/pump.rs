@@ -269,7 +269,7 @@ impl Outbound {
         }
         let is_streaming = self.pushing != Some(id);
         if message.sent < message.wanted {
-            if is_streaming && message.sent.is_multiple_of(QUANTUM) {
+            if is_streaming && message.sent / QUANTUM != from / QUANTUM {
                 self.streaming.rotate_left(1);
             }
             return PumpStep::Wrote;

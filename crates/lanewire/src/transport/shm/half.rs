@@ -1,14 +1,17 @@
 //! Where the parts of a ring lie in a pair's mapping.
 #![allow(unsafe_code)]
 
-use std::ptr::NonNull;
+use std::{ops::Range, ptr::NonNull};
 
 use super::{
     doorbell::Doorbell,
     ring::{BULK, FrameLocation, INLINE, Memory, SLOTS, SMALL, SPILLED_WORDS},
 };
 use crate::{
-    os::sync::{AtomicU32, AtomicU64},
+    os::{
+        mapping,
+        sync::{AtomicU32, AtomicU64},
+    },
     wire::frame::Head,
 };
 
@@ -20,10 +23,14 @@ pub struct Half(pub NonNull<u8>);
 unsafe impl Send for Half {}
 
 impl Half {
+    /// The unit in which memory is counted and given back, whatever the size of the system's pages.
+    pub const PAGE: usize = 4096;
+    pub const CONTROL_PAGES: usize = Self::SLOTS_AT / Self::PAGE;
     pub const FREED_AT: usize = 0;
     /// Two cache lines away from the cursors, as processors prefetch lines in pairs.
     const DOORBELL_AT: usize = 128;
     const ROUTES_AT: usize = 256;
+    const SHORT_LAPS_AT: usize = 260;
     pub const SLOTS_AT: usize = 4096;
     const SMALL_AT: usize = Self::SLOTS_AT + Self::SIZES[SLOTS] as usize * 64;
     const BULK_AT: usize = Self::SMALL_AT + Self::SIZES[SMALL] as usize;
@@ -72,6 +79,7 @@ impl Half {
 impl Memory for Half {
     // The bulk area is as large as it can be while it stays in a core's own cache.
     const SIZES: [u64; 3] = [512, 64 << 10, 512 << 10];
+    const PER_PAGE: [u64; 3] = [Self::PAGE as u64 / 64, Self::PAGE as u64, Self::PAGE as u64];
 
     #[inline(always)]
     fn head(&self, slot: usize) -> &AtomicU64 {
@@ -83,5 +91,18 @@ impl Memory for Half {
     fn freed(&self, which: usize) -> &AtomicU64 {
         // SAFETY: as above.
         unsafe { &*self.at(Self::FREED_AT + which % 3 * 8).cast() }
+    }
+
+    fn short_laps(&self) -> &AtomicU32 {
+        // SAFETY: as above.
+        unsafe { &*self.at(Self::SHORT_LAPS_AT).cast() }
+    }
+
+    fn discard(&self, which: usize, pages: Range<usize>) {
+        let bounds = [Self::SLOTS_AT, Self::SMALL_AT, Self::BULK_AT, Self::LEN];
+        let (start, len) = (bounds[which] + pages.start * Self::PAGE, pages.len() * Self::PAGE);
+        assert!(start + len <= bounds[which + 1]);
+        // SAFETY: the pages lie in the mapping, which is reached only through atomics and raw pointers.
+        unsafe { mapping::discard(self.at(start), len) }
     }
 }

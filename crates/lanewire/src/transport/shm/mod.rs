@@ -15,22 +15,29 @@
 //! KiB there. For all other payloads, `route.rs` chooses between plain and non-temporal stores.
 #![allow(unsafe_code)]
 
+mod area;
+mod budget;
 mod doorbell;
 mod half;
 #[cfg(all(test, loom))]
 mod models;
+mod producer;
 mod ring;
 mod route;
 pub mod single_copy;
 #[cfg(all(test, not(loom)))]
 mod tests;
 
-use std::{hint, ptr, sync::Arc};
+use std::{cell::Cell, hint, ptr, sync::Arc};
 
-use doorbell::{FENCED, FRAMES, SPACE};
+pub use budget::PageBudget;
+use budget::{Demand, Share};
+pub use doorbell::WakeRequest;
+use doorbell::{FRAMES, SPACE};
 use half::Half;
+use producer::Producer;
 pub use ring::INLINE;
-use ring::{Consumer, FrameLocation, Memory, Producer, fits_slot};
+use ring::{Consumer, FrameLocation, Memory, fits_slot};
 use route::{Route, Router};
 use single_copy::{Control, SingleCopyMode};
 
@@ -47,8 +54,13 @@ use crate::{
 };
 
 pub const MAX_PAYLOAD: usize = Half::BULK_LIMIT;
-/// The size of a pair's mapping. Only the pages that have carried frames take memory.
+/// The size of a pair's mapping. Only the pages that the [`PageBudget`] has granted take memory.
 pub const PAIR_LEN: usize = 2 * Half::LEN;
+
+/// The chunk of a ring whose share of the budget would not hold two of the longest frames.
+const SHORT_CHUNK: usize = area::LEAST_BULK_PAGES * Half::PAGE;
+/// Half of the bulk area keeps both sides copying as steadily as all of it.
+const FULL_SPEED_PAGES: usize = area::MAX_PAGES / 2;
 
 /// Cache-line ownership is managed only for payloads of at least this length.
 const LONG: usize = 192;
@@ -69,32 +81,44 @@ impl RingPair {
         // A full socket holds a wake-up already, and a broken one is reported by its reader.
         let _ = self.socket.as_ref().map(|socket| socket.write(&[1]));
     }
+
+    /// A lane that leads back to its writer needs no wake-ups.
+    fn ask(&self, incoming: Half, event: u32) -> WakeRequest {
+        if self.socket.is_some() { incoming.doorbell().ask(event) } else { WakeRequest::Standing }
+    }
 }
 
 /// Opens a mapping of [`PAIR_LEN`] bytes as a lane. Without a socket, the lane leads back to its writer.
-pub fn open(mapping: Mapping, socket: Option<Socket>, is_dialler: bool, is_fenced: bool) -> (Writer, Reader) {
+pub fn open(
+    mapping: Mapping,
+    socket: Option<Socket>,
+    is_dialler: bool,
+    budget: Arc<PageBudget>,
+) -> (Writer, Reader) {
     assert_eq!(mapping.len(), PAIR_LEN);
     // SAFETY: the second half starts within the mapping.
     let halves = [Half(mapping.base()), Half(unsafe { mapping.base().add(Half::LEN) })];
     let outgoing = halves[usize::from(is_dialler)];
     let incoming = if socket.is_some() { halves[usize::from(!is_dialler)] } else { outgoing };
-    if is_fenced {
-        outgoing.doorbell().ask(FENCED);
+    if socket.is_some() {
+        outgoing.doorbell().start_fenced();
     }
     let ownership_limit = if socket.is_some() { longest_worth_taking() } else { 0 };
     let router =
         (socket.is_some() && ownership_limit < MAX_PAYLOAD && can_bypass_caches()).then(Box::default);
     let pair = Arc::new(RingPair { _mapping: mapping, socket });
     let writer = Writer {
-        producer: Producer::default(),
+        producer: Producer::new::<Half>(budget),
         outgoing,
         incoming,
         pair: pair.clone(),
         woken_at: 0,
+        idle_fences: 0,
         router,
         ownership_limit,
     };
-    (writer, Reader { consumer: Consumer::default(), incoming, outgoing, pair, ownership_limit })
+    let (consumer, was_unfenced) = (Consumer::new::<Half>(), Cell::new(false));
+    (writer, Reader { consumer, incoming, outgoing, pair, ownership_limit, idle_fences: 0, was_unfenced })
 }
 
 /// The writing half of a shared-memory lane.
@@ -105,6 +129,7 @@ pub struct Writer {
     pair: Arc<RingPair>,
     /// The number of frames written at the last [`force_wake`](Self::force_wake).
     woken_at: u64,
+    idle_fences: u8,
     router: Option<Box<Router>>,
     ownership_limit: usize,
 }
@@ -170,7 +195,7 @@ impl Writer {
         }
         fill(self, payload_at);
         self.producer.commit(&self.outgoing, head, place);
-        if self.outgoing.doorbell().must_ring(FRAMES) {
+        if self.outgoing.doorbell().must_ring(FRAMES, &mut self.idle_fences) {
             self.pair.ring();
         }
         true
@@ -204,16 +229,40 @@ impl Writer {
         }
     }
 
-    /// Asks to be woken when space is freed. If true, the caller must pass a heavy barrier and check the
-    /// ring again before it sleeps.
-    pub fn wake_on_space(&self) -> bool {
-        self.pair.socket.is_some() && self.incoming.doorbell().ask(SPACE)
+    /// Asks to be woken when space is freed. The caller must check the ring again before it sleeps.
+    pub fn wake_on_space(&self) -> WakeRequest {
+        self.pair.ask(self.incoming, SPACE)
+    }
+
+    /// The longest payload that a chunk should have now.
+    pub fn chunk_len(&self) -> usize {
+        let holds_two = self.producer.bulk_pages_in_reach() * Half::PAGE >= 2 * MAX_PAYLOAD;
+        if holds_two { MAX_PAYLOAD } else { SHORT_CHUNK }
+    }
+
+    /// Whether the ring has, or can take now, enough pages to carry bulk at its full speed.
+    pub fn has_full_speed(&self) -> bool {
+        self.producer.bulk_pages_in_reach() >= FULL_SPEED_PAGES
+    }
+
+    pub fn pages_written(&self) -> u64 {
+        self.producer.pages_written()
+    }
+
+    /// What the ring asks of a [review](PageBudget::review). With `ages`, its earlier traffic counts half.
+    pub fn demands(&mut self, ages: bool) -> [Demand; 3] {
+        self.producer.demands(&self.outgoing, ages)
+    }
+
+    /// Gives back the pages beyond a review's shares. True if the peer has yet to read some of them.
+    pub fn shrink_to(&mut self, shares: [Share; 3]) -> bool {
+        self.producer.shrink_to(&self.outgoing, shares)
     }
 
     /// Prefetches the next slot for writing, as a reply is likely to follow.
     #[inline(always)]
     pub fn prepare(&self) {
-        prefetch_to_write(ptr::from_ref(self.outgoing.head(self.producer.frames() as usize)).cast());
+        prefetch_to_write(ptr::from_ref(self.outgoing.head(self.producer.next_slot::<Half>())).cast());
     }
 
     /// Signals the peer's socket although the peer did not ask to be woken, so that its service thread reads
@@ -249,6 +298,9 @@ pub struct Reader {
     /// The reader takes ownership of the cache lines of slots, and of payloads up to this length, so that the
     /// writer does not find them shared. 0 turns that off.
     ownership_limit: usize,
+    idle_fences: u8,
+    /// Whether a request for frames was unfenced since the last call of [`may_park`](Self::may_park).
+    was_unfenced: Cell<bool>,
 }
 
 /// The head of a ring's oldest frame.
@@ -297,13 +349,25 @@ impl Reader {
 
     #[inline(always)]
     pub fn open(&mut self, Oldest(head): Oldest) -> Result<Unread<'_>, Malformed> {
-        self.consumer.locate::<Half>(head).map(|place| Unread { reader: self, head, place })
+        self.consumer.locate::<Half>(head).map(|(head, place)| Unread { reader: self, head, place })
     }
 
-    /// Asks to be woken when a frame is written. If true, the caller must pass a heavy barrier and check the
-    /// ring again before it sleeps.
-    pub fn wake_on_frames(&self) -> bool {
-        self.pair.socket.is_some() && self.incoming.doorbell().ask(FRAMES)
+    /// Asks to be woken when a frame is written. The caller must check the ring again before it sleeps.
+    pub fn wake_on_frames(&self) -> WakeRequest {
+        let request = self.pair.ask(self.incoming, FRAMES);
+        self.was_unfenced.set(self.was_unfenced.get() || request == WakeRequest::Unfenced);
+        request
+    }
+
+    /// Withdraws that request, for a caller that polls the ring.
+    pub fn stay_awake(&self) {
+        self.incoming.doorbell().withdraw(FRAMES);
+    }
+
+    /// Whether the ring needs no more polling, given that a request for frames stands. After an unfenced request,
+    /// the first call says no. So calls must lie far enough apart for a store to become visible.
+    pub fn may_park(&self) -> bool {
+        !self.was_unfenced.take() && !self.has_frame()
     }
 
     pub fn frames(&self) -> u64 {
@@ -333,12 +397,12 @@ impl Unread<'_> {
 
     #[inline(always)]
     pub fn release(self) {
-        let Reader { consumer, incoming, outgoing, pair, ownership_limit } = self.reader;
+        let Reader { consumer, incoming, outgoing, pair, ownership_limit, idle_fences, .. } = self.reader;
         if *ownership_limit != 0 {
             // SAFETY: the slot is still this reader's, and no view of it outlives `self`. The head is not touched.
             unsafe { take_lines(incoming.behind_head(self.place), 1) };
         }
-        if consumer.release(incoming, self.place) && outgoing.doorbell().must_ring(SPACE) {
+        if consumer.release(incoming, self.place) && outgoing.doorbell().must_ring(SPACE, idle_fences) {
             pair.ring();
         }
     }
