@@ -95,8 +95,9 @@ impl Members {
                 ledger.record(ledger.started.checked_add_signed(distance(status.tag, ledger.started))?)?;
             let mut other = Call { signature: Signature(status.data), ..own.call };
             // A message of these collectives carries the whole array, unless it is an empty one that was
-            // added to check agreement.
-            let is_tree = matches!(other.signature.kind(), Some(Broadcast | Reduce));
+            // added to check agreement. A reduction by a user's function sends samples too.
+            let is_tree = matches!(other.signature.kind(), Some(Broadcast | Reduce))
+                && usize::from(other.signature.operation()) < Operation::ALL.len();
             if is_tree && status.len != 0 {
                 other.len = status.len as u64;
             }
@@ -141,6 +142,14 @@ impl Members {
             }
         };
         Err(Error::invalid(format!("the ranks disagree on the {text}")).with_peer(status.source))
+    }
+
+    #[cold]
+    pub fn functions_differ(&self, number: u64, rank: usize) -> Error {
+        let (ranks, number) = (self.name(&[self.rank.min(rank), self.rank.max(rank)]), number + 1);
+        let why = format!("the functions of {ranks} give different results for the same values");
+        Error::invalid(format!("the ranks disagree on the operation of collective {number}: {why}"))
+            .with_peer(self.endpoints[rank])
     }
 
     fn compare(

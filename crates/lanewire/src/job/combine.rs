@@ -9,8 +9,8 @@ use crate::{
 /// The operator of a reduction: an [`Operation`], or a user-defined function `Fn(T, T) -> T`.
 ///
 /// A function must be associative, and the same at every rank. It need not be commutative: its left operand
-/// comes from the lower ranks. Functions cannot be compared, so one rank computes each element of the result
-/// and sends it to the others. Even ranks whose functions differ thus get the same values.
+/// comes from the lower ranks. Every member applies its function to the same operands: all of a short array, and a
+/// sample of a long one. If the results differ, the reduction fails at every member.
 pub trait Combine<T: Element>: Fold<T> {}
 
 impl<T: Element, C: Fold<T>> Combine<T> for C {}
@@ -88,6 +88,23 @@ impl<T: Element, F: Fn(T, T) -> T + Send> Fold<T> for F {
     unsafe fn fold(&self, left: *mut T, right: *const T, count: usize) {
         // SAFETY: the caller vouches for the arrays.
         unsafe { zip(left, right, count, self) }
+    }
+}
+
+/// Whether two ranks' functions have given the same elements. Floats may differ in what a compiler or a maths library
+/// is free to choose: the bits of a NaN, the sign of a zero and the rounding.
+pub fn are_same_results<T: Element>(ours: &[u8], theirs: &[u8]) -> bool {
+    fn are_close<const N: usize>([ours, theirs]: [&[u8]; 2], read: fn([u8; N]) -> f64, epsilon: f64) -> bool {
+        let mut pairs =
+            ours.as_chunks().0.iter().zip(theirs.as_chunks().0).map(|(a, b)| (read(*a), read(*b)));
+        pairs.all(|(a, b)| a == b || a.is_nan() && b.is_nan() || (a / b - 1.0).abs() <= 16.0 * epsilon)
+    }
+    match T::NUMBER {
+        Some("float32") => {
+            are_close([ours, theirs], |bytes| f32::from_ne_bytes(bytes).into(), f32::EPSILON.into())
+        }
+        Some("float64") => are_close([ours, theirs], f64::from_ne_bytes, f64::EPSILON),
+        _ => ours == theirs,
     }
 }
 

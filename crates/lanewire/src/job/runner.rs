@@ -9,7 +9,7 @@ use std::{
 
 use super::{
     ElementType,
-    combine::Fold,
+    combine::{Fold, are_same_results},
     group::Members,
     ledger::CollectiveId,
     script::{Area, Script, ScriptStep, Slice},
@@ -17,7 +17,7 @@ use super::{
 };
 use crate::{
     error::{Error, ErrorKind, Result},
-    memory::{Source, Span, copy},
+    memory::{Element, Source, Span, copy},
     message::{Envelope, Filter, Status},
     protocol::{Destination, Engine, OpId},
 };
@@ -77,7 +77,7 @@ pub struct Runner<C, T> {
 // SAFETY: the pointers lead to buffers of elements, which any thread may use.
 unsafe impl<C: Send, T> Send for Runner<C, T> {}
 
-impl<C: Fold<T>, T> Runner<C, T> {
+impl<C: Fold<T>, T: Element> Runner<C, T> {
     /// # Safety
     /// The buffers must stay in place, and otherwise unused, until the runner has ended or been withdrawn.
     #[cfg_attr(not(debug_assertions), inline(always))]
@@ -158,6 +158,14 @@ impl<C: Fold<T>, T> Runner<C, T> {
                     let fold = AssertUnwindSafe(|| unsafe { self.combiner.fold(left, right, count) });
                     catch_unwind(fold).map_err(|_| Error::invalid("the reduction's function panicked"))?;
                 }
+                ScriptStep::Compare { peer, left, right } => {
+                    // SAFETY: the slices have been written, and no operation is using them.
+                    let bytes =
+                        |slice| unsafe { slice::from_raw_parts(self.locate(slice), left.len.min(right.len)) };
+                    if C::IS_USER_DEFINED && !are_same_results::<T>(bytes(left), bytes(right)) {
+                        return Err(members.functions_differ(self.id.number, peer as usize));
+                    }
+                }
             }
             self.next += 1;
         }
@@ -201,7 +209,7 @@ impl<C: Fold<T>, T> Runner<C, T> {
     }
 }
 
-impl<C: Fold<T>, T> CollectiveBody for Runner<C, T> {
+impl<C: Fold<T>, T: Element> CollectiveBody for Runner<C, T> {
     #[cfg_attr(not(debug_assertions), inline(always))]
     fn advance(&mut self, members: &Members, engine: &mut Engine, is_owner: bool) -> Result<Option<usize>> {
         if !self.run_steps(members, engine, is_owner)? {

@@ -10,6 +10,10 @@ use std::ops::Range;
 
 /// From this length on, an allreduce splits the work among the ranks, at the cost of twice as many rounds.
 const LONG_ALLREDUCE: usize = 16 << 10;
+/// With a user's function, each rank gathers at most this many bytes of operands, or one element of every rank.
+const MAX_GATHERED: usize = 16 << 10;
+/// The most elements that stand for an array that is too long to be gathered.
+const MAX_SAMPLES: usize = 64;
 /// An all-to-all exchanges with at most this many peers at a time.
 const ALL_TO_ALL_WINDOW: usize = 64;
 
@@ -51,6 +55,22 @@ pub enum ScriptStep {
         left: Slice,
         right: Slice,
     },
+    /// Fails unless this rank's function and that of `peer` have given the same results.
+    Compare {
+        peer: u32,
+        left: Slice,
+        right: Slice,
+    },
+}
+
+/// Makes the step that merges a peer's values with this rank's, from the peer and the left and right operands.
+trait Merge: Fn(usize, Slice, Slice) -> ScriptStep + Copy {}
+
+impl<F: Fn(usize, Slice, Slice) -> ScriptStep + Copy> Merge for F {}
+
+#[inline]
+fn combine(_: usize, left: Slice, right: Slice) -> ScriptStep {
+    ScriptStep::Combine { left, right }
 }
 
 /// The steps that one rank takes in one collective.
@@ -85,17 +105,16 @@ impl Script {
         self.steps.extend([ScriptStep::Send(to, out), ScriptStep::Receive(from, into), ScriptStep::Join]);
     }
 
-    /// Receives a peer's operands at offset `at` of the scratch area, and combines them into this rank's.
+    /// Receives a peer's values at offset `at` of the scratch area, and merges them into this rank's.
     #[inline]
-    fn receive_and_combine(&mut self, peer: usize, at: usize, into: Slice) {
+    fn receive_and_merge(&mut self, peer: usize, at: usize, into: Slice, merge: impl Merge) {
         let from = Area::Scratch.slice(at..at + into.len);
         self.scratch_len = self.scratch_len.max(at + into.len);
         self.receive(peer, from);
         if peer < self.rank {
-            self.steps
-                .extend([ScriptStep::Combine { left: from, right: into }, ScriptStep::Copy { from, into }]);
+            self.steps.extend([merge(peer, from, into), ScriptStep::Copy { from, into }]);
         } else {
-            self.steps.push(ScriptStep::Combine { left: into, right: from });
+            self.steps.push(merge(peer, into, from));
         }
     }
 
@@ -171,21 +190,56 @@ impl Script {
             sum = Area::Scratch.slice(0..len);
         }
         for child in children.rev() {
-            self.receive_and_combine(child, if is_between { len } else { 0 }, sum);
+            self.receive_and_merge(child, if is_between { len } else { 0 }, sum, combine);
         }
         parent.into_iter().for_each(|parent| self.send(parent, sum));
     }
 
-    /// Recursive doubling, or for long arrays recursive halving and then doubling. If the size is not a power
-    /// of two, the first ranks form pairs, and only one of each pair takes part in the rounds.
-    ///
-    /// In recursive doubling every rank computes the result itself, so ranks whose functions differ would get
-    /// different results. A user-defined function therefore always takes the second algorithm, in which one
-    /// rank computes each element.
+    /// Recursive doubling, or for long arrays recursive halving and then doubling.
     #[inline]
-    pub fn allreduce(&mut self, count: usize, element: usize, is_user_defined: bool) {
-        let (rank, all) = (self.rank, Area::Output.slice(0..count * element));
-        let participants = 1 << self.size.ilog2();
+    pub fn allreduce(&mut self, count: usize, element: usize) {
+        let all = Area::Output.slice(0..count * element);
+        self.merge_all(all, 0, (all.len >= LONG_ALLREDUCE).then_some((count, element)), combine);
+    }
+
+    /// A reduction by a user's function, for `root` or for all ranks.
+    ///
+    /// Functions can be compared only by their results. So each rank gathers the same elements of every rank and
+    /// reduces them itself, and the ranks compare what they got. For a short array that is the whole reduction.
+    pub fn reduce_by_function(&mut self, root: Option<usize>, count: usize, element: usize) {
+        let (size, all) = (self.size, Area::Output.slice(0..count * element));
+        let is_short = all.len <= MAX_GATHERED / size;
+        let samples = if is_short { count } else { (MAX_GATHERED / size / element).clamp(1, MAX_SAMPLES) };
+        let len = samples * element;
+        let block = |rank: usize| Area::Scratch.slice(rank * len..(rank + 1) * len);
+        let (runs, own) = (if is_short { 1 } else { samples }, block(self.rank));
+        // The samples are evenly spaced, from the first element to the last.
+        self.steps.extend((0..runs).map(|run| {
+            let (start, len) = (run * count.saturating_sub(1) / (runs - 1).max(1) * element, len / runs);
+            let into = Slice { start: own.start + run * len, len, ..own };
+            ScriptStep::Copy { from: Slice { start, len, ..all }, into }
+        }));
+        self.scratch_len = size * len;
+        self.gather(Area::Scratch, |rank| rank * len);
+        self.steps.extend((1..size).filter(|_| len != 0).map(|rank| combine(rank, block(0), block(rank))));
+        let compare = |peer, left, right| ScriptStep::Compare { peer: peer as u32, left, right };
+        self.merge_all(block(0), len, None, compare);
+        self.steps.push(ScriptStep::Join);
+        match root {
+            Some(root) if is_short && root != self.rank => {}
+            _ if is_short => self.steps.push(ScriptStep::Copy { from: block(0), into: all }),
+            Some(root) => self.reduce(root, all.len),
+            // One rank computes each element, so all get the same bits even if functions differ outside the sample.
+            None => self.merge_all(all, 0, Some((count, element)), combine),
+        }
+    }
+
+    /// Merges every rank's `all` by recursive doubling, which receives at offset `at` of the scratch area. With `halved`,
+    /// the number and the size of the output's elements, it halves first. If the size is not a power of two, the first
+    /// ranks form pairs, and only one of each pair takes part in the rounds.
+    #[inline]
+    fn merge_all(&mut self, all: Slice, at: usize, halved: Option<(usize, usize)>, merge: impl Merge) {
+        let (rank, participants) = (self.rank, 1 << self.size.ilog2());
         let pairs = self.size - participants;
         if rank < 2 * pairs && rank.is_multiple_of(2) {
             return self.steps.extend([
@@ -195,20 +249,18 @@ impl Script {
             ]);
         }
         if rank < 2 * pairs {
-            self.receive_and_combine(rank - 1, 0, all);
+            self.receive_and_merge(rank - 1, at, all, merge);
         }
         let participant = if rank < 2 * pairs { rank / 2 } else { rank - pairs };
-        let partner = |round: u32| {
-            Some(participant ^ 1 << round)
-                .map_or(0, |other| if other < pairs { 2 * other + 1 } else { other + pairs })
-        };
-        if all.len < LONG_ALLREDUCE && !is_user_defined {
-            for peer in (0..participants.ilog2()).map(partner) {
-                self.send(peer, all);
-                self.receive_and_combine(peer, 0, all);
-            }
+        let others = (0..participants.ilog2()).map(|round| participant ^ 1 << round);
+        let partners = others.map(|other| if other < pairs { 2 * other + 1 } else { other + pairs });
+        if let Some((count, element)) = halved {
+            self.halve_and_double(0..count, element, partners);
         } else {
-            self.halve_and_double(0..count, element, (0..participants.ilog2()).map(partner));
+            for peer in partners {
+                self.send(peer, all);
+                self.receive_and_merge(peer, at, all, merge);
+            }
         }
         if rank < 2 * pairs {
             self.send(rank - 1, all);
@@ -228,23 +280,28 @@ impl Script {
         let [kept, given] =
             [&own, &other].map(|half| Area::Output.slice(half.start * element..half.end * element));
         self.send(peer, given);
-        self.receive_and_combine(peer, 0, kept);
+        self.receive_and_merge(peer, 0, kept, combine);
         self.halve_and_double(own, element, partners);
         self.exchange(peer, kept, peer, given);
     }
 
-    /// Bruck's algorithm, in place. Rank `r`'s block starts at `start(r)`, and the last ends at
-    /// `start(size)`.
+    /// Rank `r`'s block starts at `start(r)`, and the last ends at `start(size)`.
     pub fn allgather(&mut self, start: impl Fn(usize) -> usize) {
-        let (size, own) = (self.size, Area::Output.slice(start(self.rank)..start(self.rank + 1)));
+        let own = Area::Output.slice(start(self.rank)..start(self.rank + 1));
         self.steps.push(ScriptStep::Copy { from: Area::Input.slice(0..own.len), into: own });
+        self.gather(Area::Output, start);
+    }
+
+    /// Bruck's algorithm, in place. This rank's own block must be in the area already.
+    fn gather(&mut self, area: Area, start: impl Fn(usize) -> usize) {
+        let size = self.size;
         // Blocks that wrap around go as two messages.
         let blocks = |first: usize, count: usize| {
             let ranks = [first..size.min(first + count), 0..(first + count).saturating_sub(size)];
             ranks
                 .into_iter()
                 .filter(|ranks| !ranks.is_empty())
-                .map(|ranks| Area::Output.slice(start(ranks.start)..start(ranks.end)))
+                .map(|ranks| area.slice(start(ranks.start)..start(ranks.end)))
         };
         for distance in self.distances() {
             let (count, to, from) =

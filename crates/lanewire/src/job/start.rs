@@ -125,6 +125,14 @@ impl Collective<'_> {
                 script.broadcast(root, len);
                 (root, len, (root as u64) << 32)
             }
+            Self::Reduce(root) if is_user_defined => {
+                script.reduce_by_function(Some(root), count, size_of::<T>());
+                (root, len, (root as u64) << 32 ^ element)
+            }
+            Self::Allreduce if is_user_defined => {
+                script.reduce_by_function(None, count, size_of::<T>());
+                (0, len, element)
+            }
             Self::Reduce(root) => {
                 script.reduce(root, len);
                 if must_check {
@@ -133,7 +141,7 @@ impl Collective<'_> {
                 (root, len, (root as u64) << 32 ^ element)
             }
             Self::Allreduce => {
-                script.allreduce(count, size_of::<T>(), is_user_defined);
+                script.allreduce(count, size_of::<T>());
                 (0, len, element)
             }
             Self::Allgather(counts) => {
@@ -167,7 +175,7 @@ impl Group {
         workspace: &mut Workspace,
     ) -> Result<(CollectiveId, ElementType)> {
         let kind = collective.kind();
-        let must_check = self.members.ledger.get(engine).must_check(kind);
+        let must_check = C::IS_USER_DEFINED || self.members.ledger.get(engine).must_check(kind);
         let written = collective.write(&mut workspace.script, self, buffers, must_check, C::IS_USER_DEFINED);
         let (root, len, detail) = match combiner.check().and_then(|()| workspace.reserve()).and(written) {
             Ok(written) => written,

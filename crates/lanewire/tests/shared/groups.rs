@@ -6,7 +6,7 @@ use lanewire::{ErrorKind, Grid, Group, Job, Operation, SharedWorker, Side, Worke
 
 use crate::{
     rig::{Rig, Test},
-    support::{MIB, Transport, assert_mentions, failure, watched},
+    support::{Transport, assert_mentions, failure, watched},
 };
 
 on_every_rig!(
@@ -159,12 +159,11 @@ fn collectives_that_end_before_their_wait_do_not_pile_up() {
         let [mut root, mut leaf] = workers.map(|worker| Job::from_addresses(worker, &addresses).unwrap());
         let (root_world, leaf_world, witness) = (root.world().unwrap(), leaf.world().unwrap(), Arc::new(0));
         for _ in 0..5 {
-            // A leaf never calls its function, so the service thread can end its part.
+            // Without elements the function is never called, so the service thread can end the leaf's part.
             let zero = witness.clone();
             let request =
-                leaf_world
-                    .start_reduce(&mut leaf, 0, vec![1u64; MIB / 8], move |a: u64, b: u64| a + b + *zero);
-            root_world.reduce(&mut root, 0, &mut vec![1u64; MIB / 8], |a: u64, b: u64| a + b).unwrap();
+                leaf_world.start_reduce(&mut leaf, 0, Vec::new(), move |a: u64, b: u64| a + b + *zero);
+            root_world.reduce(&mut root, 0, &mut [], |a: u64, b: u64| a + b).unwrap();
             thread::sleep(Duration::from_millis(50));
             leaf.wait(request).unwrap();
             assert!(Arc::strong_count(&witness) <= 2, "more than the last collective is kept");

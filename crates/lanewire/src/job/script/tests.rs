@@ -81,6 +81,10 @@ fn simulate(mut ranks: Vec<Rank>) -> Vec<Vec<Byte>> {
                         let bytes = rank.read_apart(from, into);
                         rank.at(into).clone_from_slice(&bytes);
                     }
+                    ScriptStep::Compare { left, right, .. } => {
+                        rank.touch(left, false);
+                        assert_eq!(rank.read_apart(right, left), rank.at(left));
+                    }
                     ScriptStep::Combine { left, right } => {
                         rank.touch(left, false);
                         let bytes = rank.read_apart(right, left);
@@ -190,11 +194,32 @@ fn a_checked_broadcast_or_reduce_hears_of_all_and_gives_the_same() {
 
 #[test]
 fn a_short_allreduce_works_for_every_size() {
-    for (size, is_user_defined) in (1..=70).flat_map(|size| [(size, false), (size, true)]) {
-        assert_eq!(
-            in_place(size, 6, |script| script.allreduce(2, 3, is_user_defined)),
-            vec![combined(size, 6); size]
-        );
+    for size in 1..=70 {
+        assert_eq!(in_place(size, 6, |script| script.allreduce(2, 3)), vec![combined(size, 6); size]);
+    }
+}
+
+#[test]
+fn a_reduction_by_a_function_hears_of_all_and_works_for_every_size() {
+    for size in 1..=18 {
+        for (count, element) in
+            [(0, 3), (2, 3), (2, 0), (MAX_GATHERED / size / 3 + 1, 3), (1, MAX_GATHERED / size + 1)]
+        {
+            for root in [None, Some(size / 2)] {
+                let (len, write) =
+                    (count * element, |script: &mut Script| script.reduce_by_function(root, count, element));
+                let due = |rank| {
+                    if root.is_none_or(|root| root == rank) {
+                        combined(size, len)
+                    } else {
+                        bytes(rank, 0..len)
+                    }
+                };
+                let ranks: Vec<_> = (0..size).map(|rank| Rank::new(rank, size, [0, len], write)).collect();
+                assert!(all_hear_of_all(&ranks));
+                assert_eq!(simulate(ranks), (0..size).map(due).collect::<Vec<_>>());
+            }
+        }
     }
 }
 
@@ -208,7 +233,7 @@ proptest! {
     #[test]
     fn a_long_allreduce_splits_no_element(size in 1..=70usize, count in 1..80usize) {
         let write = |script: &mut Script| {
-            script.allreduce(count, LONG_ALLREDUCE, false);
+            script.allreduce(count, LONG_ALLREDUCE);
             let scale = |slice: &mut Slice| {
                 assert!((slice.start | slice.len).is_multiple_of(LONG_ALLREDUCE));
                 (slice.start, slice.len) = (slice.start / LONG_ALLREDUCE, slice.len / LONG_ALLREDUCE);
@@ -219,7 +244,7 @@ proptest! {
                     ScriptStep::Copy { from: a, into: b } | ScriptStep::Combine { left: a, right: b } => {
                         [a, b].into_iter().for_each(scale);
                     }
-                    ScriptStep::Join => {}
+                    ScriptStep::Join | ScriptStep::Compare { .. } => {}
                 }
             }
             script.scratch_len /= LONG_ALLREDUCE;

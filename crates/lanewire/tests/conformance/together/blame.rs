@@ -80,7 +80,7 @@ fn a_timeout_spares_the_ranks_that_wait_in_an_earlier_step(transport: Transport)
     });
 }
 
-/// Rank 1 must combine for rank 0, and its function runs only in its own calls.
+/// Rank 0 compares its result with that of rank 1, whose function runs only in its own calls.
 fn a_timeout_says_so_if_all_have_come(transport: Transport) {
     let meeting = Barrier::new(3);
     job(transport, 3, |job, _| {

@@ -21,7 +21,9 @@ between_workers!(
     a_halo_exchange_checks_the_broadcast_before_it,
     a_series_of_exchanges_fails_every_rank_by_the_next,
     exchanges_in_another_order_fail_every_rank,
-    ranks_whose_functions_differ_get_the_same_result,
+    functions_that_differ_fail_every_rank,
+    equal_functions_agree_and_see_only_real_values,
+    functions_that_differ_outside_the_sample_give_the_same_bits,
 );
 
 type Wait = Box<dyn FnOnce(&mut Job) -> Result<()>>;
@@ -396,15 +398,62 @@ fn exchanges_in_another_order_fail_every_rank(transport: Transport) {
     }
 }
 
-fn ranks_whose_functions_differ_get_the_same_result(transport: Transport) {
-    for size in [2, 3, 4, 7] {
+fn functions_that_differ_fail_every_rank(transport: Transport) {
+    for size in [2, 3, 5] {
+        job(transport, size, |job, world| {
+            for (odd, count) in (0..size).flat_map(|odd| [(odd, 1), (odd, 20 * KIB)]) {
+                for root in [None, Some(0), Some(size - 1)] {
+                    let group = world.split(job, 0, 0).unwrap();
+                    let is_odd = group.rank() == odd;
+                    let function = move |a: f64, b: f64| if is_odd { a.max(b) } else { a + b };
+                    // With more than two ranks, the first two values alone do not tell a sum from a maximum.
+                    let mut values = vec![(group.rank() + usize::from(size == 2)) as f64; count];
+                    let result = match root {
+                        Some(root) => group.reduce(job, root, &mut values, function),
+                        None => group.allreduce(job, &mut values, function),
+                    };
+                    assert_disagreement(
+                        &result.unwrap_err(),
+                        &["operation of collective 1", "functions of ranks"],
+                    );
+                }
+            }
+        });
+    }
+}
+
+fn equal_functions_agree_and_see_only_real_values(transport: Transport) {
+    for size in [2, 3, 5] {
+        job(transport, size, |job, world| {
+            let rank = world.rank() as u64;
+            for count in [0, 1, 5, 20 * KIB] {
+                // Each element has its position, and a bit for each rank that it stands for.
+                let own: Vec<_> = (0..count as u64).map(|at| [at, 1 << rank]).collect();
+                let all: Vec<_> = own.iter().map(|&[at, _]| [at, (1 << size) - 1]).collect();
+                let function = |a: [u64; 2], b: [u64; 2]| {
+                    assert!(a[0] == b[0] && 0 < a[1] && a[1] < b[1] && a[1] & b[1] == 0);
+                    [a[0], a[1] | b[1]]
+                };
+                let (mut reduced, mut everywhere) = (own.clone(), own.clone());
+                world.reduce(job, 1, &mut reduced, function).unwrap();
+                world.allreduce(job, &mut everywhere, function).unwrap();
+                assert!(everywhere == all && reduced == if rank == 1 { all } else { own });
+            }
+        });
+    }
+}
+
+/// A NaN's bits and the rounding are up to the compiler, so they are no disagreement either.
+fn functions_that_differ_outside_the_sample_give_the_same_bits(transport: Transport) {
+    for size in [2, 3, 5] {
         let results = job(transport, size, |job, world| {
             let rank = world.rank() as u64;
-            [1, 5, 4 * KIB].map(|count| {
-                let mut values = vec![rank + 1; count];
-                world.allreduce(job, &mut values, |a: u64, b: u64| a + b + rank).unwrap();
-                values
-            })
+            let (mut short, mut long) = ([f64::from_bits(f64::NAN.to_bits() + rank), 1.0], vec![0; 20 * KIB]);
+            let rounded = |a: f64, b: f64| if rank == 0 { (b + a).next_up() } else { a + b };
+            world.allreduce(job, &mut short, rounded).unwrap();
+            long[1] = 1;
+            world.allreduce(job, &mut long, |a: u64, b: u64| a + b * rank).unwrap();
+            (short.map(f64::to_bits), long)
         });
         assert!(results.iter().all(|result| *result == results[0]), "{size} ranks got different results");
     }

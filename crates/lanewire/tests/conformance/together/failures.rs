@@ -88,12 +88,12 @@ fn a_cancelled_collective_fails_the_others(transport: Transport) {
 fn a_function_that_panics_fails_every_rank(transport: Transport) {
     job(transport, 4, |job, world| {
         let is_faulty = world.rank() == 2;
-        let result = world.allreduce(
-            job,
-            // Each rank computes one element.
-            &mut [1u8; 4],
-            |a: u8, b: u8| if is_faulty { panic!("as planned") } else { a + b },
-        );
+        let result =
+            world.allreduce(
+                job,
+                &mut [1u8; 4],
+                |a: u8, b: u8| if is_faulty { panic!("as planned") } else { a + b },
+            );
         assert_mentions(error_of(job, world, result), &[if is_faulty { "panicked" } else { "rank 2" }]);
     });
 }
