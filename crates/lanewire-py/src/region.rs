@@ -107,7 +107,10 @@ impl Region {
         .map(Key)
     }
 
-    /// Makes a key useless.
+    /// Makes a key useless. Once this has returned, nothing is written through it.
+    ///
+    /// It raises `TimedOutError` if a peer that maps the region stays stopped in the middle of a write for a second.
+    /// The key is revoked all the same. Call this again before you reuse the memory.
     fn revoke(&self, key: &Key) -> Result<()> {
         self.with(|open| open.region.revoke(key.0))
     }

@@ -39,17 +39,20 @@ impl EngineGuard<'_> {
         self.finish_borrowed(op).map(drop)
     }
 
-    /// The local address of the target number, if its region is mapped in this process and the atomic is
+    /// Calls `update` with the address of the target number, if its region is mapped in this process and the atomic is
     /// valid.
     #[cfg_attr(not(debug_assertions), inline(always))]
-    fn locate_number<T: Number>(&mut self, remote: &Remote, operation: Operation) -> Option<*mut T> {
+    fn update_mapped<T: Number>(
+        &mut self,
+        remote: &Remote,
+        operation: Operation,
+        update: impl FnOnce(*mut T) -> T,
+    ) -> Option<T> {
         // A mapped region starts on a page boundary, so an aligned offset gives an aligned address.
-        let is_valid = remote.offset.is_multiple_of(size_of::<T>()) && operation.applies_to(T::TYPE);
-        if is_valid {
-            protocol::locate_mapped(&mut self.engine.core, remote, size_of::<T>(), true).map(<*mut u8>::cast)
-        } else {
-            None
+        if !(remote.offset.is_multiple_of(size_of::<T>()) && operation.applies_to(T::TYPE)) {
+            return None;
         }
+        protocol::write_mapped(&mut self.engine.core, remote, size_of::<T>(), |at| update(at.cast()))
     }
 
     #[cfg_attr(not(debug_assertions), inline(always))]
@@ -182,9 +185,9 @@ impl Worker {
     #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn fetch<T: Number>(&mut self, remote: &Remote, operation: Operation, operand: T) -> Result<T> {
         let mut guard = self.enter()?;
-        match guard.locate_number(remote, operation) {
-            // SAFETY: the number is aligned, and lies in a mapped region.
-            Some(at) => Ok(unsafe { T::update(at, operation, operand) }),
+        // SAFETY: the number is aligned, and lies in a mapped region.
+        match guard.update_mapped(remote, operation, |at| unsafe { T::update(at, operation, operand) }) {
+            Some(old) => Ok(old),
             None => guard.fetch_slowly(remote, Action::Combine(operation, T::TYPE), &[operand]),
         }
     }
@@ -193,9 +196,11 @@ impl Worker {
     #[inline]
     pub fn compare_swap<T: Number>(&mut self, remote: &Remote, expected: T, new: T) -> Result<T> {
         let mut guard = self.enter()?;
-        match guard.locate_number(remote, Operation::Replace) {
-            // SAFETY: the number is aligned, and lies in a mapped region.
-            Some(at) => Ok(unsafe { T::compare_swap(at, expected, new) }),
+        // SAFETY: the number is aligned, and lies in a mapped region.
+        match guard
+            .update_mapped(remote, Operation::Replace, |at| unsafe { T::compare_swap(at, expected, new) })
+        {
+            Some(old) => Ok(old),
             None => guard.fetch_slowly(remote, Action::CompareSwap(T::TYPE), &[expected, new]),
         }
     }
@@ -211,10 +216,9 @@ impl Worker {
     ) -> Result<()> {
         let mut guard = self.enter()?;
         if let &[operand] = operands
-            && let Some(at) = guard.locate_number(remote, operation)
-        {
             // SAFETY: the number is aligned, and lies in a mapped region.
-            unsafe { T::update(at, operation, operand) };
+            && guard.update_mapped(remote, operation, |at| unsafe { T::update(at, operation, operand) }).is_some()
+        {
             return Ok(());
         }
         guard.put_slowly(remote, Action::Combine(operation, T::TYPE), bytes_of(operands))

@@ -19,8 +19,9 @@ use super::{
     stable_box::{StableBox, StableBoxPool},
 };
 use crate::{
-    error::{Error, Result, ensure},
+    error::{Error, ErrorKind, Result, ensure},
     memory::{Element, Layout, Span, bytes_of, bytes_of_mut, longest_worth_taking, racy_copy, take_lines},
+    os,
     redaction::impl_debug,
     region::{Backing, Key, Rights},
 };
@@ -46,14 +47,19 @@ use crate::{
 #[must_use = "dropping the region revokes its keys"]
 pub struct Region {
     pub(crate) backing: Arc<Backing>,
-    /// The keys that have not been revoked.
+    /// The keys whose revocation has not completed.
     keys: Mutex<HashSet<Key>>,
 }
 
 impl Drop for Region {
     fn drop(&mut self) {
-        if let Ok(mut keys) = self.lock_keys() {
-            self.backing.registry.revoke(keys.drain());
+        if let Ok(keys) = self.lock_keys() {
+            self.backing.registry.revoke(keys.iter().copied());
+            // A part keeps the memory in use after the region has gone.
+            if Arc::strong_count(&self.backing) > 1 && !self.backing.await_writers(|key| keys.contains(&key))
+            {
+                os::log!(warn, "a region was dropped while a stopped peer was writing to it");
+            }
         }
     }
 }
@@ -79,7 +85,7 @@ impl Context {
             return Err(Error::forked());
         } else if len > limit {
             let text = format!("cannot allocate {what} of {len} bytes (LANEWIRE_MAX_ALLOCATION is {limit})");
-            return Err(Error::new(crate::error::ErrorKind::Limit, text));
+            return Err(Error::new(ErrorKind::Limit, text));
         }
         allocate().map_err(|cause| Error::system(&format!("allocate {what} of {len} bytes"), &cause))
     }
@@ -137,14 +143,22 @@ impl Region {
         })
     }
 
-    /// Revokes a key. Once this returns, no access through the key touches the region, except one that a peer
-    /// with a mapping has already begun.
+    /// Revokes a key. Once this has returned `Ok`, no access through the key changes the region, and none that succeeds
+    /// reads it. It waits for the puts and atomics that peers have begun through their mappings.
+    ///
+    /// # Errors
+    /// It fails with `TimedOut` if such a write is still unfinished after a second, as when its peer is stopped. The
+    /// key is revoked all the same, but that write may yet land. Call this again to wait for it again.
     pub fn revoke(&self, key: Key) -> Result<()> {
-        ensure!(
-            self.lock_keys()?.remove(&key),
-            "this key is not one of the region's, or has been revoked already"
-        );
+        let is_own = self.lock_keys()?.contains(&key);
+        ensure!(is_own, "this key is not one of the region's, or has been revoked already");
         self.backing.registry.revoke([key]);
+        if !self.backing.await_writers(|other| other == key) {
+            let text = "the key is revoked, but a peer on this host that may be stopped is still in the middle of a \
+                        write through it; call `revoke` again before you reuse the memory";
+            return Err(Error::new(ErrorKind::TimedOut, text));
+        }
+        self.lock_keys()?.remove(&key);
         Ok(())
     }
 

@@ -23,8 +23,9 @@
 //! 8. A panic inside the engine stops the worker for good, and drops all that could reach a buffer.
 //!
 //! Memory that a peer can write, a ring or a span of the [kind](MemoryKind) `Region`, is never lent as a slice. A
-//! peer's access touches a region only under the lock on the context's keys, so none does once a revocation has returned.
-//! For the same reason, a link may not borrow a region that it reads for a peer.
+//! worker touches a region for a peer only under the lock on the context's keys, and a peer writes through a mapping only
+//! under a mark (`region/marks.rs`). A revocation waits for both, so nothing is written once it has returned `Ok`. For the
+//! same reason, a link may not borrow a region that it reads for a peer.
 
 mod element;
 mod held;

@@ -25,6 +25,6 @@ pub use active::{ActivePayload, BufferChoice, Permit};
 pub use engine::fuzzing;
 pub use engine::{Delivery, Engine, Exit, GroupListener, Host, Program, Stats, Task, TaskBody};
 pub use ops::{BufferOwner, Condition, Notice, OpId};
-pub use rma::{get_mapped, locate_mapped, put_mapped};
+pub use rma::{get_mapped, put_mapped, write_mapped};
 pub use send::LARGE;
 pub use tagged::{Destination, FIRST_RESERVED, Topic};

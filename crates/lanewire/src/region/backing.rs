@@ -12,7 +12,7 @@ use std::{
 
 use rustix::fs::{FallocateFlags, fallocate};
 
-use super::{Registry, mapped::Directory};
+use super::{Key, Registry, mapped::Directory};
 use crate::{
     error::{Error, Result},
     memory::Span,
@@ -54,6 +54,7 @@ impl Backing {
         let total = len.checked_add(Directory::LEN).ok_or(io::ErrorKind::OutOfMemory)?;
         let (mapping, file) = Mapping::create(total)?;
         let directory = Directory::new(mapping).ok_or(io::ErrorKind::OutOfMemory)?;
+        directory.marks().initialise();
         Ok(Self::new(registry, directory.data(), len, Origin::Allocated(directory, file)))
     }
 
@@ -157,6 +158,12 @@ impl Backing {
             Origin::Allocated(directory, file) => Some((directory, file)),
             Origin::Registered(_) => None,
         }
+    }
+
+    /// Waits for the writes that peers have begun in their mappings, through the revoked keys for which `is_awaited`
+    /// holds. Returns false if one is still unfinished after a second.
+    pub fn await_writers(&self, is_awaited: impl Fn(Key) -> bool) -> bool {
+        self.shareable().is_none_or(|(directory, file)| directory.marks().await_writers(file, is_awaited))
     }
 
     pub fn owner(&mut self) -> Option<&mut Option<Box<dyn Any + Send>>> {

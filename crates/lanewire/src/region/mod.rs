@@ -6,6 +6,7 @@ mod buffer;
 mod key;
 mod local_counter;
 mod mapped;
+mod marks;
 mod registry;
 mod remote;
 
@@ -15,5 +16,6 @@ pub(crate) use buffer::BufferMemory;
 pub use key::{Key, Rights};
 pub(crate) use local_counter::{CounterView, LocalCounter, add_to_counter};
 pub(crate) use mapped::Mappings;
+pub(crate) use marks::{Mark, Written};
 pub(crate) use registry::{KeyTable, Registry};
 pub use remote::Remote;

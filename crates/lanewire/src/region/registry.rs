@@ -1,5 +1,6 @@
 //! A context's table of keys. Code that accesses memory for a peer holds the table's read lock meanwhile, so
-//! no such access continues after a key has been revoked. For RDMA, revoking a key deregisters its memory.
+//! no such access continues after a key has been revoked. For RDMA, revoking a key deregisters its memory. A peer
+//! that writes through a mapping sets a [mark](super::marks) instead.
 #![allow(unsafe_code)]
 
 use std::{

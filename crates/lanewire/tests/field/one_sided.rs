@@ -4,6 +4,7 @@
 mod fixture;
 
 use std::{
+    sync::{Arc, atomic::Ordering::SeqCst},
     thread,
     time::{Duration, Instant},
 };
@@ -17,7 +18,8 @@ use crate::{
     deaths::assert_noticed_in_time,
     relay::Relay,
     support::{
-        Child, KIB, MIB, Role, Transport, assert_pattern, eventually, failure, lane_totals, pattern, watched,
+        Child, KIB, MIB, Role, Transport, assert_mentions, assert_pattern, eventually, failure, lane_totals,
+        pattern, watched,
     },
 };
 
@@ -226,5 +228,75 @@ fn resets_apply_no_put_and_no_atomic_twice() {
         assert_eq!(landed.value().unwrap(), ROUNDS * 8 * WORDS as u64);
         assert!(lane_totals(&mut client, |lane| lane.reconnects) >= 20);
         client.close().unwrap();
+    });
+}
+
+/// The writer maps each key that it is told, and writes through it in one of several ways until it is denied.
+#[test]
+fn nothing_is_written_through_a_mapping_once_its_key_is_revoked() {
+    const LEN: usize = 4 * MIB;
+    let role = Role::new("writer", |parent| {
+        let (mut worker, ones) = (Transport::SHM.worker(), Arc::<[u64]>::from(vec![1; LEN / 8]));
+        let peer = worker.connect(&parent.hear()).unwrap();
+        for way in (0..4).cycle() {
+            let key = Key::from_bits(parent.hear());
+            await_mapping(&mut worker, peer, key);
+            let (all, last) = (Remote::at(peer, key, 0), Remote::at(peer, key, LEN - 8));
+            let mut write = || match way {
+                0 => worker.put(&all, &ones),
+                1 => worker.accumulate(&all, Operation::Sum, &ones),
+                2 => worker.fetch(&last, Operation::Sum, 1u64).map(drop),
+                _ => {
+                    let request = worker.start_put(&all, ones.clone());
+                    Ok(worker.wait(request).map(drop)?)
+                }
+            };
+            parent.say("mapped");
+            failure(std::iter::repeat_with(&mut write).find(Result::is_err).unwrap(), ErrorKind::Denied);
+            parent.say("denied");
+        }
+    });
+    watched(move || {
+        let (mut child, worker) = (role.spawn(), Transport::SHM.worker());
+        let region = worker.context().allocate(LEN).unwrap();
+        let last = &region.words().unwrap()[LEN / 8 - 1];
+        child.say(worker.address());
+        let begin = |child: &mut Child| {
+            let key = region.key(.., Rights::ALL).unwrap();
+            child.say(key.to_bits());
+            assert_eq!(child.hear::<String>(), "mapped");
+            eventually(|| last.load(SeqCst) != 0);
+            key
+        };
+        let end = |child: &mut Child| {
+            last.store(0, SeqCst);
+            assert_eq!(child.hear::<String>(), "denied");
+            assert_eq!(last.load(SeqCst), 0, "the region was written after its key was revoked");
+        };
+        for _ in 0..12 {
+            region.revoke(begin(&mut child)).unwrap();
+            end(&mut child);
+        }
+        for is_killed in [false, true] {
+            // The writer is nearly always in a write when it is stopped.
+            let (key, error) = loop {
+                let key = begin(&mut child);
+                child.stop();
+                if let result @ Err(_) = region.revoke(key) {
+                    break (key, failure(result, ErrorKind::TimedOut));
+                }
+                child.resume();
+                end(&mut child);
+            };
+            assert_mentions(error, &["is revoked", "stopped"]);
+            if is_killed {
+                child.kill();
+                region.revoke(key).unwrap();
+            } else {
+                child.resume();
+                region.revoke(key).unwrap();
+                end(&mut child);
+            }
+        }
     });
 }

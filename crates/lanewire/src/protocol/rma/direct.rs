@@ -17,12 +17,14 @@ use crate::{
         peer::{Peer, PerPeer},
         send::Outbound,
     },
-    region::{self, Key, KeyTable, Mappings, Remote, Rights, add_to_counter},
+    region::{self, Key, KeyTable, Mappings, Mark, Remote, Rights, Written, add_to_counter},
     wire::{access::Action, frame::Reason},
 };
 
 /// A longer copy is made in slices of this size, between which the engine does its other work.
 const SLICE: usize = 1 << 20;
+/// An access that ends within its call checks its keys again after this many bytes, so that a revocation waits briefly.
+const BLOCKING_SLICE: usize = 16 << 20;
 
 /// A put or a get that is made directly, and how far it has come.
 struct LongCopy {
@@ -49,26 +51,39 @@ enum Memory<'a> {
     Own(&'a KeyTable),
 }
 
-impl Memory<'_> {
-    #[inline]
-    fn locate(self, key: Key, offset: usize, len: usize, right: Rights) -> Option<*mut u8> {
+impl<'a> Memory<'a> {
+    /// The bytes may be written for as long as the mark lives.
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    fn locate(
+        self,
+        written: Written,
+        key: Key,
+        offset: usize,
+        len: usize,
+        right: Rights,
+    ) -> Option<(*mut u8, Option<Mark<'a>>)> {
         match self {
-            Self::Mapped(mappings) => mappings.locate(key, offset, len),
-            Self::Own(table) => table.locate(key, offset, len, right).ok(),
+            Self::Mapped(mappings) if right == Rights::READ => {
+                Some((mappings.locate(key, offset, len)?, None))
+            }
+            Self::Mapped(mappings) => {
+                mappings.begin_write(written, key, offset, len).map(|(at, mark)| (at, Some(mark)))
+            }
+            Self::Own(table) => Some((table.locate(key, offset, len, right).ok()?, None)),
         }
     }
 
-    #[inline]
-    fn span(self, (key, layout): &(u64, Layout), right: Rights) -> Option<Span> {
-        let base = self.locate(Key::from_bits(*key), 0, layout.extent(), right)?;
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    fn span(self, (key, layout): &(u64, Layout), right: Rights) -> Option<(Span, Option<Mark<'a>>)> {
+        let (base, mark) = self.locate(Written::Data, Key::from_bits(*key), 0, layout.extent(), right)?;
         // SAFETY: the layout lies in a region, and the span is used only while `self` keeps that in reach.
-        Some(unsafe { Span::laid_out(base, layout) }.in_region())
+        Some((unsafe { Span::laid_out(base, layout) }.in_region(), mark))
     }
 
-    #[inline]
-    fn counter(self, (key, offset): (Key, usize)) -> Option<*mut u8> {
-        self.locate(key, offset, region::LocalCounter::LEN, Rights::ATOMIC)
-            .filter(|at| at.addr().is_multiple_of(8))
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    fn counter(self, (key, offset): (Key, usize)) -> Option<(*mut u8, Option<Mark<'a>>)> {
+        self.locate(Written::Counter, key, offset, region::LocalCounter::LEN, Rights::ATOMIC)
+            .filter(|(at, _)| at.addr().is_multiple_of(8))
     }
 }
 
@@ -95,13 +110,13 @@ impl RmaOp<'_> {
     ) -> Option<()> {
         let right = self.action.right(self.is_put);
         let size = self.action.number().map_or(1, |number| number.size());
-        let usable = |part| memory.span(part, right).filter(|span| size == 1 || span.is_aligned(size));
+        let usable = |part| memory.span(part, right).filter(|(span, _)| size == 1 || span.is_aligned(size));
         if progress.done == 0 && !parts.iter().skip(1).all(|part| usable(part).is_some()) {
             return None;
         }
         let end = self.local.len().min(progress.done.saturating_add(limit));
         while let Some(part) = parts.get(progress.part) {
-            let (far, at) = (usable(part)?, progress.done - progress.before);
+            let ((far, _mark), at) = (usable(part)?, progress.done - progress.before);
             let len = (far.len() - at).min(end - progress.done);
             match (self.action, self.is_put) {
                 (Action::Copy, true) => self.local.copy_into(progress.done, len, &far, at),
@@ -122,10 +137,10 @@ impl RmaOp<'_> {
                     self.local.write(0, scratch[..].into());
                 }
             }
-            if !self.is_put {
+            if right == Rights::READ {
                 // What was read after a revocation may be anything.
                 fence(Ordering::Acquire);
-                memory.locate(Key::from_bits(part.0), 0, 0, right)?;
+                memory.locate(Written::Data, Key::from_bits(part.0), 0, 0, right)?;
             }
             progress.done += len;
             if at + len < far.len() {
@@ -144,23 +159,28 @@ fn plain_peer<'a>(core: &'a mut Core, remote: &Remote) -> Option<&'a mut Peer> {
     peer.filter(|peer| peer.endpoint == remote.peer && !peer.accesses.is_fenced() && remote.is_plain())
 }
 
-/// The address of a plain remote's bytes, if they are mapped here. It is valid until the next call.
+/// Calls `write` with the address of a plain remote's bytes, if they are mapped here.
 #[inline(always)]
-pub fn locate_mapped(core: &mut Core, remote: &Remote, len: usize, is_put: bool) -> Option<*mut u8> {
+pub fn write_mapped<R>(
+    core: &mut Core,
+    remote: &Remote,
+    len: usize,
+    write: impl FnOnce(*mut u8) -> R,
+) -> Option<R> {
     let peer = plain_peer(core, remote)?;
-    let at = peer.accesses.mappings.locate(remote.key, remote.offset, len)?;
-    peer.counters.count_access(is_put, len);
-    Some(at)
+    let (at, _mark) = peer.accesses.mappings.begin_write(Written::Data, remote.key, remote.offset, len)?;
+    peer.counters.count_access(true, len);
+    Some(write(at))
 }
 
 /// True if the put has landed.
 #[inline(always)]
 pub fn put_mapped(core: &mut Core, remote: &Remote, bytes: &[u8]) -> bool {
-    let Some(to) = locate_mapped(core, remote, bytes.len(), true) else { return false };
     // SAFETY: the bytes lie in a mapping.
-    unsafe { racy_copy(bytes.as_ptr(), to, bytes.len()) };
+    let copy = |to| unsafe { racy_copy(bytes.as_ptr(), to, bytes.len()) };
+    let has_landed = bytes.len() <= BLOCKING_SLICE && write_mapped(core, remote, bytes.len(), copy).is_some();
     fence(Ordering::Release);
-    true
+    has_landed
 }
 
 /// True if the get has landed.
@@ -179,9 +199,15 @@ fn is_possible(core: &Core, remote: &Remote) -> bool {
     !peer.accesses.is_fenced() && peer.link.is_unbuffered()
 }
 
-/// False if the access cannot be made here.
+/// False if the access cannot be made here, or a key is revoked meanwhile.
 pub(super) fn run_whole(core: &mut Core, rma_op: RmaOp<'_>) -> bool {
-    is_possible(core, rma_op.remote) && advance(core, rma_op, &mut CopyProgress::default(), usize::MAX)
+    let mut progress = CopyProgress::default();
+    while is_possible(core, rma_op.remote) && advance(core, rma_op, &mut progress, BLOCKING_SLICE) {
+        if progress.done == rma_op.local.len() {
+            return true;
+        }
+    }
+    false
 }
 
 /// Starts an operation's access, unless it cannot be made here. With `copies`, the rest of a long copy is left to them.
@@ -225,7 +251,7 @@ fn advance(core: &mut Core, rma_op: RmaOp<'_>, progress: &mut CopyProgress, limi
     fence(Ordering::AcqRel);
     let moved = (progress.done - before) as u64;
     // SAFETY: the counter was located and is aligned.
-    if counter.is_some_and(|at| unsafe { add_to_counter(at, moved) }) {
+    if counter.is_some_and(|(at, _mark)| unsafe { add_to_counter(at, moved) }) {
         if peer.link.is_loopback() { core.regions.wake_sleepers() } else { peer.link.report_moved_counter() }
     }
     remote.local_counter.as_ref().inspect(|local_counter| local_counter.add(moved));

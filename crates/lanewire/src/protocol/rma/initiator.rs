@@ -22,7 +22,7 @@ use crate::{
 };
 
 /// Checks an access, and gives its local bytes.
-#[inline]
+#[cfg_attr(not(debug_assertions), inline(always))]
 fn select(remote: &Remote, action: Action, is_put: bool, buffer: Span) -> Result<Span> {
     let local = remote.select(buffer)?;
     let len = local.len();

@@ -6,7 +6,7 @@ mod initiator;
 mod target;
 mod watches;
 
-pub use direct::{LongCopies, get_mapped, locate_mapped, put_mapped};
+pub use direct::{LongCopies, get_mapped, put_mapped, write_mapped};
 pub use initiator::{Initiator, order_direct_accesses};
 pub use target::Target;
 pub use watches::Watches;
