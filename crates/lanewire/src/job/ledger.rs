@@ -116,7 +116,8 @@ impl Ledger {
     pub fn begin(&mut self, kind: CollectiveKind, call: Call, is_checked: bool) -> CollectiveId {
         let number = self.started;
         // Plain bytes agree with any type, so types stay out of the digest.
-        let digest = mix(mix(mix(self.digest, call.signature.without_types()), call.len), call.detail);
+        let digest =
+            mix(self.digest, mix(mix(mix(1, call.signature.without_types()), call.len), call.detail));
         let signature = match self.previous {
             Previous::Unchecked(element) => call.signature.after(element),
             _ => call.signature,
@@ -143,6 +144,10 @@ impl Ledger {
     /// Notes that all members agree on this collective, and so on all before it.
     #[inline(always)]
     pub fn agree_up_to(&mut self, number: u64) {
+        if number + 1 == self.started {
+            self.agreed = self.started;
+            return self.log.clear();
+        }
         self.agreed = self.agreed.max(number + 1);
         while self.log.front().is_some_and(|oldest| oldest.number <= number) {
             self.log.pop_front();

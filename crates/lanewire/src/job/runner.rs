@@ -197,6 +197,8 @@ impl<C: Fold<T>, T: Element> Runner<C, T> {
                 slice::from_raw_parts_mut(at, slice.len)
             };
             if let Some(status) = engine.receive_now::<false>(&pattern, buffer, spins) {
+                // Nothing is pending, so the join that follows is skipped.
+                self.next += 1;
                 return self.check(members, status, slice.len);
             }
         }

@@ -80,13 +80,32 @@ pub struct Script {
     pub scratch_len: usize,
     rank: usize,
     size: usize,
+    /// The arguments that the steps were written for, if they can be used again.
+    written_for: Option<[usize; 3]>,
 }
 
 impl Script {
     #[inline]
     pub fn reset(&mut self, rank: usize, size: usize) {
         self.steps.clear();
-        (self.scratch_len, self.rank, self.size) = (0, rank, size);
+        (self.scratch_len, self.rank, self.size, self.written_for) = (0, rank, size, None);
+    }
+
+    /// Calls `write` on an empty script, unless the script has the steps for these arguments already. Programs tend to
+    /// repeat one collective.
+    #[inline(always)]
+    pub fn write_once(
+        &mut self,
+        rank: usize,
+        size: usize,
+        arguments: [usize; 3],
+        write: impl FnOnce(&mut Self),
+    ) {
+        if (self.rank, self.size, self.written_for) != (rank, size, Some(arguments)) {
+            self.reset(rank, size);
+            write(self);
+            self.written_for = Some(arguments);
+        }
     }
 
     #[inline]

@@ -108,45 +108,49 @@ impl Collective<'_> {
             let text = || format!("this rank gives {given} bytes for its own block, which has {due}");
             if given == due { Ok(()) } else { Err(Error::invalid(text())) }
         };
-        script.reset(rank, size);
-        let (len, element) = (count * size_of::<T>(), size_of::<T>() as u64);
+        let (len, element) = (count * size_of::<T>(), size_of::<T>());
+        let variant = self.kind() as usize | usize::from(must_check) << 4 | usize::from(is_user_defined) << 5;
+        let arguments = |root: usize| [variant | root << 8, len, element];
         Ok(match self {
             Self::Broadcast(root) | Self::Reduce(root) if root >= size => {
                 return Err(Error::invalid(format!("there is no rank {root} in a group of {size}")));
             }
             Self::Barrier => {
-                script.barrier();
+                script.write_once(rank, size, arguments(0), Script::barrier);
                 (0, 0, 0)
             }
             Self::Broadcast(root) => {
-                if must_check {
-                    script.fan_in(root);
-                }
-                script.broadcast(root, len);
+                script.write_once(rank, size, arguments(root), |script| {
+                    if must_check {
+                        script.fan_in(root);
+                    }
+                    script.broadcast(root, len);
+                });
                 (root, len, (root as u64) << 32)
             }
-            Self::Reduce(root) if is_user_defined => {
-                script.reduce_by_function(Some(root), count, size_of::<T>());
-                (root, len, (root as u64) << 32 ^ element)
-            }
-            Self::Allreduce if is_user_defined => {
-                script.reduce_by_function(None, count, size_of::<T>());
-                (0, len, element)
-            }
             Self::Reduce(root) => {
-                script.reduce(root, len);
-                if must_check {
-                    script.fan_out(root);
-                }
-                (root, len, (root as u64) << 32 ^ element)
+                script.write_once(rank, size, arguments(root), |script| {
+                    if is_user_defined {
+                        return script.reduce_by_function(Some(root), count, element);
+                    }
+                    script.reduce(root, len);
+                    if must_check {
+                        script.fan_out(root);
+                    }
+                });
+                (root, len, (root as u64) << 32 ^ element as u64)
             }
             Self::Allreduce => {
-                script.allreduce(count, size_of::<T>());
-                (0, len, element)
+                script.write_once(rank, size, arguments(0), |script| match is_user_defined {
+                    true => script.reduce_by_function(None, count, element),
+                    false => script.allreduce(count, element),
+                });
+                (0, len, element as u64)
             }
             Self::Allgather(counts) => {
                 let output = Blocks::new::<T>("output", count, size, counts)?;
                 own_block(size_of_val(buffers.input), output.len(rank))?;
+                script.reset(rank, size);
                 script.allgather(|rank| output.start(rank));
                 (0, len, output.digest())
             }
@@ -155,6 +159,7 @@ impl Collective<'_> {
                     Blocks::new::<T>("input", buffers.input.len(), size, counts.map(|counts| counts[0]))?;
                 let output = Blocks::new::<T>("output", count, size, counts.map(|counts| counts[1]))?;
                 own_block(input.len(rank), output.len(rank))?;
+                script.reset(rank, size);
                 script.all_to_all(|rank| input.start(rank), |rank| output.start(rank));
                 // Each pair of ranks has its own lengths.
                 (0, 0, 0)

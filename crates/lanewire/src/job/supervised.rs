@@ -112,7 +112,7 @@ impl EngineGuard<'_> {
 }
 
 impl<M: Deref<Target = Members> + Send, P: CollectiveBody> Task for Supervised<M, P> {
-    #[inline]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn advance(&mut self, engine: &mut Engine, is_owner: bool) -> Option<Result<usize>> {
         match self.phase {
             Phase::Failed => return self.members.final_error(engine).map(Err),
