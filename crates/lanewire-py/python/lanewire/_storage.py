@@ -9,8 +9,6 @@ import os
 from collections.abc import Callable
 from typing import Any, ClassVar
 
-from ._cache import cached
-
 # Each gives a storage new memory and frees the old, even if something still points there.
 # `share_memory_`, and pickling for `multiprocessing`, call one of the first two.
 MOVING_METHODS = ("_share_fd_cpu_", "_share_filename_cpu_", "_swap_data_ptr_")
@@ -75,7 +73,7 @@ def wrap(owner: type, name: str, check: Callable[[Any], None]) -> None:
     setattr(owner, name, checked)
 
 
-@cached
+@functools.cache
 def wrap_moving_methods(torch: Any) -> None:
     def check(name: str, storage: Any) -> None:
         if (
@@ -93,7 +91,7 @@ def wrap_moving_methods(torch: Any) -> None:
             wrap(torch.UntypedStorage, name, functools.partial(check, name))
 
 
-@cached
+@functools.cache
 def wrap_resizing_methods(torch: Any) -> None:
     """For guards whose storage is unknown: it is made unresizable once somebody tries to resize it."""
 
@@ -115,7 +113,7 @@ def wrap_resizing_methods(torch: Any) -> None:
     wrap(torch.Tensor, "resize_as_", check_tensor)
 
 
-@cached
+@functools.cache
 def wrap_ctypes_resize(ctypes: Any) -> None:
     def check(value: Any) -> None:
         if has_guard(ctypes.addressof(value), ctypes.sizeof(value)):
