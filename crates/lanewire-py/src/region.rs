@@ -1,12 +1,9 @@
 //! Memory that peers can reach, and how a peer names it.
 #![allow(unsafe_code)]
 
-use std::{
-    mem,
-    sync::{Arc, Mutex},
-};
+use std::sync::{Arc, Mutex};
 
-use lanewire::{ErrorKind, ForkGeneration, Layout, Rights};
+use lanewire::{ErrorKind, Layout, Rights};
 use pyo3::{
     exceptions::{PyBufferError, PyValueError},
     prelude::*,
@@ -14,12 +11,11 @@ use pyo3::{
 };
 
 use crate::{
-    arguments,
+    arguments::{self, Keywords, bind},
     buffers::{BufferAccess, HeldBuffer, Memory, release_dropped},
     error::{CallError, Result, ensure},
     lock,
     methods::methods,
-    process::check_not_inherited,
     values::{Endpoint, Key},
 };
 
@@ -28,13 +24,12 @@ use crate::{
 /// Closing or dropping it revokes its keys. It is a context manager.
 #[pyclass(module = "lanewire", frozen)]
 pub struct Region {
-    /// `None` once the region is closed. Locked only with the GIL.
+    /// `None` once the region is closed. Locked only with the GIL, so never at a fork.
     open: Mutex<Option<OpenRegion>>,
     /// Its length in bytes.
     #[pyo3(get)]
     nbytes: usize,
     is_writable: bool,
-    generation: ForkGeneration,
 }
 
 /// The buffer is declared last, so that it is dropped after the region.
@@ -45,8 +40,7 @@ struct OpenRegion {
 
 impl Region {
     fn new(open: OpenRegion, is_writable: bool) -> Self {
-        let (nbytes, generation) = (open.region.len(), ForkGeneration::current());
-        Self { open: Mutex::new(Some(open)), nbytes, is_writable, generation }
+        Self { nbytes: open.region.len(), open: Mutex::new(Some(open)), is_writable }
     }
 
     pub fn allocated(region: lanewire::Region) -> Self {
@@ -63,7 +57,6 @@ impl Region {
     }
 
     fn with<T>(&self, work: impl FnOnce(&OpenRegion) -> lanewire::Result<T>) -> Result<T> {
-        check_not_inherited(self.generation)?;
         let open = lock(&self.open);
         Ok(work(
             open.as_ref().ok_or_else(|| CallError::new(ErrorKind::Closed, "the region was closed".into()))?,
@@ -129,9 +122,6 @@ impl Region {
     /// Revokes every key, and releases a registered buffer. A view of its memory stays valid.
     fn close(&self, py: Python<'_>) {
         let open = lock(&self.open).take();
-        if self.generation.is_inherited() {
-            return mem::forget(open);
-        }
         drop(open);
         release_dropped(py);
     }
@@ -181,21 +171,22 @@ methods! {
 pub struct Remote(lanewire::Remote);
 
 impl Remote {
-    fn with_completion(
-        self,
-        counter: Option<&Key>,
-        local_counter: Option<&Counter>,
-        notice: Option<u64>,
-        level: &str,
+    /// Applies the keywords that all of the constructors take.
+    fn with_options(
+        remote: lanewire::Remote,
+        py: Python<'_>,
+        options: Option<Keywords<'_, '_>>,
     ) -> Result<Self> {
-        let mut remote = self.0.level(arguments::level(level)?);
-        if let Some(counter) = counter {
-            remote = remote.counter(counter.0);
+        let names = ["counter", "local_counter", "notice", "level"];
+        let [counter, local_counter, notice, level] = bind(&PyTuple::empty(py), options, 0, names)?;
+        let mut remote = remote.level(arguments::level(level.text_or("delivered")?)?);
+        if let Some(key) = counter.or::<Option<Py<Key>>>(None)? {
+            remote = remote.counter(key.get().0);
         }
-        if let Some(counter) = local_counter {
-            remote = remote.local_counter(&counter.0);
+        if let Some(counter) = local_counter.or::<Option<Py<Counter>>>(None)? {
+            remote = remote.local_counter(&counter.get().0);
         }
-        if let Some(tag) = notice {
+        if let Some(tag) = notice.or::<Option<u64>>(None)? {
             remote = remote.notice(tag);
         }
         Ok(Self(remote))
@@ -209,41 +200,35 @@ impl Remote {
 #[pymethods]
 impl Remote {
     #[new]
-    #[pyo3(signature = (peer, key, offset=0, *, counter=None, local_counter=None, notice=None, level="delivered"))]
+    #[pyo3(signature = (peer, key, offset=0, **options))]
+    #[pyo3(
+        text_signature = "(peer, key, offset=0, *, counter=None, local_counter=None, notice=None, level='delivered')"
+    )]
     fn new(
+        py: Python<'_>,
         peer: &Endpoint,
         key: &Key,
         offset: usize,
-        counter: Option<&Key>,
-        local_counter: Option<&Counter>,
-        notice: Option<u64>,
-        level: &str,
+        options: Option<Keywords<'_, '_>>,
     ) -> Result<Self> {
-        Self(lanewire::Remote::at(peer.0, key.0, offset)).with_completion(
-            counter,
-            local_counter,
-            notice,
-            level,
-        )
+        Self::with_options(lanewire::Remote::at(peer.0, key.0, offset), py, options)
     }
 
     /// Items of `itemsize` bytes from `offset` on, with a `shape` and `strides` in bytes as NumPy has them.
     #[staticmethod]
-    #[pyo3(signature = (
-        peer, key, offset, shape, strides, itemsize,
-        *, counter=None, local_counter=None, notice=None, level="delivered"
-    ))]
+    #[pyo3(signature = (peer, key, offset, shape, strides, itemsize, **options))]
+    #[pyo3(
+        text_signature = "(peer, key, offset, shape, strides, itemsize, *, counter=None, local_counter=None, notice=None, level='delivered')"
+    )]
     fn strided(
+        py: Python<'_>,
         peer: &Endpoint,
         key: &Key,
         offset: usize,
         shape: Vec<usize>,
         strides: Vec<usize>,
         itemsize: usize,
-        counter: Option<&Key>,
-        local_counter: Option<&Counter>,
-        notice: Option<u64>,
-        level: &str,
+        options: Option<Keywords<'_, '_>>,
     ) -> Result<Self> {
         ensure!(
             shape.len() == strides.len(),
@@ -253,26 +238,22 @@ impl Remote {
         );
         let layout =
             Layout::strided(offset, itemsize, &shape.into_iter().zip(strides).rev().collect::<Vec<_>>())?;
-        Self(lanewire::Remote::laid_out(peer.0, key.0, layout)?).with_completion(
-            counter,
-            local_counter,
-            notice,
-            level,
-        )
+        Self::with_options(lanewire::Remote::laid_out(peer.0, key.0, layout)?, py, options)
     }
 
     /// A table of `(key, offset, nbytes)` pages, in one or several of the peer's regions, as one transfer.
     #[staticmethod]
-    #[pyo3(signature = (peer, pages, *, counter=None, local_counter=None, notice=None, level="delivered"))]
+    #[pyo3(signature = (peer, pages, **options))]
+    #[pyo3(
+        text_signature = "(peer, pages, *, counter=None, local_counter=None, notice=None, level='delivered')"
+    )]
     fn pages(
+        py: Python<'_>,
         peer: &Endpoint,
         pages: Vec<(Bound<'_, Key>, usize, usize)>,
-        counter: Option<&Key>,
-        local_counter: Option<&Counter>,
-        notice: Option<u64>,
-        level: &str,
+        options: Option<Keywords<'_, '_>>,
     ) -> Result<Self> {
         let pages = pages.iter().map(|(key, offset, len)| (key.get().0, *offset, *len));
-        Self(lanewire::Remote::pages(peer.0, pages)?).with_completion(counter, local_counter, notice, level)
+        Self::with_options(lanewire::Remote::pages(peer.0, pages)?, py, options)
     }
 }
