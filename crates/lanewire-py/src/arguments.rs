@@ -11,7 +11,6 @@ use pyo3::{
 };
 
 use crate::{
-    buffers::HeldBuffer,
     error::{CallError, Result},
     values::Endpoint,
 };
@@ -105,11 +104,6 @@ macro_rules! with_number {
     };
 }
 pub(crate) use with_number;
-
-/// An atomic's operand.
-pub fn operand(value: &Bound<'_, PyAny>, number: NumberType) -> PyResult<HeldBuffer> {
-    with_number!(number, T => Ok(HeldBuffer::number(&value.extract::<T>()?.to_ne_bytes())))
-}
 
 #[inline]
 pub fn envelope(

@@ -1,10 +1,9 @@
 //! Converts the results of the library's requests to Python objects.
 
-use lanewire::{Call, Failed, Made, NumberType, Payload};
+use lanewire::{Call, Failed, Made, Payload};
 use pyo3::{IntoPyObjectExt, prelude::*};
 
 use crate::{
-    arguments::with_number,
     buffers::{HeldBuffer, Memory},
     claim::Claim,
     group::Group,
@@ -89,6 +88,9 @@ pub fn halo(worker: &Bound<'_, Worker>, ended: Ended<Made<lanewire::Halo<u8>>>) 
 }
 
 /// The number that an atomic has fetched.
-pub fn number(py: Python<'_>, number: NumberType, bytes: &[u8]) -> CallResult {
-    with_number!(number, T => Ok(T::from_ne_bytes(bytes.try_into().expect("it is one number")).into_py_any(py)?))
+pub fn fetched<T, const N: usize>(worker: &Bound<'_, Worker>, ended: Ended<[T; N]>) -> CallResult
+where
+    T: Copy + for<'py> IntoPyObject<'py>,
+{
+    Ok(ended?.1[0].into_py_any(worker.py())?)
 }

@@ -73,11 +73,6 @@ pub fn release_dropped(_: Python<'_>) {
 }
 
 impl Resources {
-    #[inline]
-    fn new(export: Option<Export>, copy: Vec<u64>) -> Box<Self> {
-        Box::new(Self { export, copy, ..Self::default() })
-    }
-
     /// Writes the copy back to the object, which must be writable.
     #[inline]
     fn write_back(&self) {
@@ -119,7 +114,8 @@ impl HeldBuffer {
             (held.start, held.len) = (start, if export.strides.is_none() { export.len } else { 0 });
         }
         held.access = access;
-        held.resources.insert(Resources::new(Some(export), Vec::new())).move_guard = move_guard;
+        held.resources =
+            Some(Box::new(Resources { export: Some(export), move_guard, ..Resources::default() }));
         match access {
             _ if !may_move => {}
             BufferAccess::Read => held.use_copy()?,
@@ -206,16 +202,6 @@ impl HeldBuffer {
         }
         held.resources.iter_mut().for_each(|resources| resources.object = Some(object.clone().unbind()));
         Ok(held)
-    }
-
-    /// One number, of at most 8 bytes, that belongs to no object.
-    pub fn number(bytes: &[u8]) -> Self {
-        let mut word = [0; 8];
-        word[..bytes.len()].copy_from_slice(bytes);
-        let mut copy = vec![u64::from_ne_bytes(word)];
-        let start = NonNull::new(copy.as_mut_ptr().cast()).expect("a vector's pointer is never null");
-        let resources = Some(Resources::new(None, copy));
-        Self { start, len: bytes.len(), access: BufferAccess::Write, resources }
     }
 
     /// For an operation that continues when its request is dropped, so that nobody may call

@@ -18,7 +18,7 @@ use crate::{
     handlers::{ON_CLOSE, ON_ERROR, ON_LANE_CHANGE, queue_message, run_handlers},
     lock,
     methods::methods,
-    outcome::{self, Ended},
+    outcome,
     plan::Plan,
     region::{Counter, Remote},
     request::{self, CallMode, CallResult, Request, run},
@@ -353,12 +353,9 @@ methods! {
     ) = |mode| {
         let remote = remote.with_timeout(timeout)?;
         let (operation, number) = (arguments::operation(operation)?, arguments::number_type(dtype)?);
-        let held = arguments::operand(operand, number)?;
-        let fetched = move |worker: &Bound<'_, Worker>, ended: Ended<HeldBuffer>| {
-            outcome::number(worker.py(), number, ended?.1.bytes())
-        };
-        run(slf, mode, fetched, |worker| {
-            with_number!(number, T => worker.start_fetch::<T, _>(&remote, operation, held))
+        with_number!(number, T => {
+            let operand = operand.extract::<T>()?;
+            run(slf, mode, outcome::fetched, |worker| worker.start_fetch(&remote, operation, [operand]))
         })
     }
 
@@ -369,23 +366,10 @@ methods! {
         dtype: Option<&Bound<'_, PyAny>>, timeout: Option<f64>,
     ) = |mode| {
         let (remote, number) = (remote.with_timeout(timeout)?, arguments::number_type(dtype)?);
-        let (expected, new) = (arguments::operand(expected, number)?, arguments::operand(new, number)?);
-        // Only bits are compared, so one type of each size will do.
-        macro_rules! swap {
-            ($T:ident) => {{
-                let [expected, new] = [expected, new].map(|held| AsRef::<[$T]>::as_ref(&held)[0]);
-                let fetched = move |worker: &Bound<'_, Worker>, ended: Ended<[$T; 2]>| {
-                    outcome::number(worker.py(), number, &ended?.1[0].to_ne_bytes())
-                };
-                run(slf, mode, fetched, |worker| worker.start_compare_swap(&remote, expected, new))
-            }};
-        }
-        match number.size() {
-            1 => swap!(u8),
-            2 => swap!(u16),
-            4 => swap!(u32),
-            _ => swap!(u64),
-        }
+        with_number!(number, T => {
+            let (expected, new) = (expected.extract::<T>()?, new.extract::<T>()?);
+            run(slf, mode, outcome::fetched, |worker| worker.start_compare_swap(&remote, expected, new))
+        })
     }
 
     /// Combines an array into a peer's array of the same dtype, each element atomically.
