@@ -8,7 +8,7 @@ use crate::{
     claim::Claim,
     group::Group,
     request::CallResult,
-    torus::{Halo, Torus},
+    torus::Torus,
     values::{Endpoint, Reply, Status},
     worker::Worker,
 };
@@ -81,10 +81,6 @@ pub fn group(worker: &Bound<'_, Worker>, ended: Ended<Made<lanewire::Group>>) ->
 
 pub fn torus(worker: &Bound<'_, Worker>, ended: Ended<Made<lanewire::Torus>>) -> CallResult {
     Ok(Torus::create(worker, ended?.1.into_inner())?.into_any())
-}
-
-pub fn halo(worker: &Bound<'_, Worker>, ended: Ended<Made<lanewire::Halo<u8>>>) -> CallResult {
-    Ok(Halo::new(worker, ended?.1.into_inner()).into_py_any(worker.py())?)
 }
 
 /// The number that an atomic has fetched.

@@ -2,7 +2,7 @@
 
 use std::{sync::Mutex, time::Duration};
 
-use lanewire::ElementType;
+use lanewire::{ElementType, Made};
 use pyo3::{PyTraverseError, PyVisit, exceptions::PyTypeError, intern, prelude::*, types::PyTuple};
 
 use crate::{
@@ -13,7 +13,7 @@ use crate::{
     group::{CollectiveCall, Group},
     lock,
     methods::methods,
-    outcome,
+    outcome::{self, Ended},
     request::CallResult,
     worker::Worker,
 };
@@ -146,11 +146,13 @@ impl Torus {
         let width = HeldBuffer::in_place("a halo", like, BufferAccess::Read)?.len() / all_sites.max(1);
         let element = element_type(like)?;
         // Plain bytes agree with every type, and so their last axis says nothing about a site's shape.
-        let site_shape = (!element.is_bytes()).then(|| shape[dimensions..].to_vec());
+        let site_shape = (!element.is_bytes()).then(|| &shape[dimensions..]);
         let torus = torus.with_element_type(element);
-        call.start(outcome::halo, |worker| {
-            torus.start_shaped_halo::<u8>(worker, &sites, depth, width, site_shape)
-        })
+        let shape = [&shape[..dimensions], site_shape.unwrap_or_default()].concat();
+        let finish = |worker: &Bound<'_, Worker>, ended: Ended<Made<_>>| {
+            Ok(Py::new(worker.py(), Halo::new(worker, ended?.1.into_inner(), shape))?.into_any())
+        };
+        call.start(finish, |worker| torus.start_shaped_halo::<u8>(worker, &sites, depth, width, site_shape))
     }
 }
 
@@ -168,8 +170,7 @@ pub struct Halo {
 }
 
 impl Halo {
-    pub fn new(worker: &Bound<'_, Worker>, halo: lanewire::Halo<u8>) -> Self {
-        let shape = [halo.shape(), halo.site_shape().unwrap_or_default()].concat();
+    fn new(worker: &Bound<'_, Worker>, halo: lanewire::Halo<u8>, shape: Vec<usize>) -> Self {
         let (dimensions, nbytes) = (halo.shape().len(), halo.array_len());
         let (element, group) = (halo.element_type(), Group::new(worker, halo.group()));
         Self { group, shape, dimensions, nbytes, element, halo: Mutex::new(halo) }

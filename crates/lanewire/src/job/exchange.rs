@@ -6,28 +6,19 @@ use std::sync::Arc;
 
 use super::{
     Group,
-    faces::Slot,
+    faces::{Face, Slot},
     group::Members,
     halo_barrier::ExchangeId,
     ledger::HaloId,
     supervised::{CollectiveBody, Supervised},
 };
 use crate::{
-    api::{Region, Request, Worker, target_of},
+    api::{Region, Request, Worker},
     error::Result,
-    memory::{Element, Layout, Span},
+    memory::Span,
     protocol::{Engine, OpId, Program, Task},
     wire::{access::Action, collective::CollectiveKind},
 };
-
-/// The put and the wait for one face, in one exchange.
-pub struct FaceTransfer {
-    pub number: usize,
-    pub slot: Slot,
-    /// The neighbour's face has arrived once the slot's counter has reached this.
-    pub due: u64,
-    pub len: usize,
-}
 
 pub struct Exchange {
     group: Group,
@@ -36,50 +27,23 @@ pub struct Exchange {
     /// Releasing this reference frees the halo for its next exchange.
     region: Option<Arc<Region>>,
     /// These keep their counters alive, even if the halo is dropped.
-    transfers: Vec<FaceTransfer>,
+    faces: Vec<Face>,
     program: Program,
     /// Each slot, and where it is copied to.
     copies: Vec<(Span, Span)>,
 }
 
 impl Exchange {
-    pub fn new(group: Group, halo: HaloId, region: Arc<Region>, transfers: Vec<FaceTransfer>) -> Self {
+    pub fn new(group: Group, halo: HaloId, region: Arc<Region>, faces: Vec<Face>) -> Self {
         let (id, program, copies) = Default::default();
-        Self { group, halo, id, region: Some(region), transfers, program, copies }
+        Self { group, halo, id, region: Some(region), faces, program, copies }
     }
 
-    /// Starts the exchange on an array. `ghosts` is indexed by face.
-    pub fn start_on_array<T: Element, B>(self, worker: &mut Worker, array: B, ghosts: &[Layout]) -> Request<B>
-    where
-        B: AsMut<[T]> + Send + 'static,
-    {
-        self.start(worker, array, |array| {
-            // SAFETY: the request keeps the array in place.
-            let all = unsafe { target_of(array) };
-            ghosts.iter().map(|ghost| Ok((all.clone(), all.clone().select(ghost)?))).collect()
-        })
-    }
-
-    /// Starts the exchange on the outgoing and incoming slices of `owner`, both indexed by face.
-    pub fn start_on_slices<T: Element, B: Send + 'static>(
-        self,
-        worker: &mut Worker,
-        owner: B,
-        slices: fn(&mut B) -> [&mut Vec<Vec<T>>; 2],
-    ) -> Request<B> {
-        self.start(worker, owner, |owner| {
-            let [outgoing, incoming] = slices(owner);
-            // SAFETY: the request keeps their owner in place.
-            Ok(outgoing
-                .iter_mut()
-                .zip(incoming)
-                .map(|(from, to)| unsafe { (target_of(from), target_of(to)) })
-                .collect())
-        })
-    }
-
-    /// `spans` gives each face's source and sink, which lie in the buffer.
-    fn start<B: Send + 'static>(
+    /// `spans` gives each face's source and sink.
+    ///
+    /// # Safety
+    /// They must lie in the buffer.
+    pub unsafe fn start<B: Send + 'static>(
         mut self,
         worker: &mut Worker,
         buffer: B,
@@ -99,9 +63,8 @@ impl Exchange {
 
     fn describe(&mut self, spans: &[(Span, Span)]) -> Result<()> {
         let region = self.region.as_ref().expect("it is let go once the task has ended");
-        for &FaceTransfer { number, slot: Slot { ref remote, offset, ref landed }, due, len } in
-            &self.transfers
-        {
+        for face @ &Face { number, len, .. } in &self.faces {
+            let (&Slot { ref remote, offset, ref landed }, due) = face.next_step();
             let (source, sink) = spans[number].clone();
             // SAFETY: the bytes were located in the region, which the task keeps.
             self.copies

@@ -5,6 +5,7 @@
 //! face to finish each step, and so cannot get two steps ahead.
 
 use std::{
+    mem,
     panic::{AssertUnwindSafe, catch_unwind, resume_unwind},
     sync::Arc,
     time::Duration,
@@ -12,7 +13,7 @@ use std::{
 
 use super::{
     Group, Made, Side, Torus,
-    exchange::{Exchange, FaceTransfer},
+    exchange::Exchange,
     fit::{Outline, check_fit},
     group::{Members, WRONG_WORKER},
     halo_barrier::ExchangeId,
@@ -51,13 +52,14 @@ pub struct Faces {
     started: Option<(ExchangeId, usize)>,
 }
 
-struct Face {
-    number: usize,
+#[derive(Clone)]
+pub struct Face {
+    pub number: usize,
     peer: Endpoint,
-    len: usize,
+    pub len: usize,
     steps: u64,
     /// By the parity of the step.
-    slots: [Slot; 2],
+    slots: Arc<[Slot; 2]>,
 }
 
 /// A face's slot at the neighbour, and the slot here in which the neighbour's face arrives.
@@ -73,7 +75,7 @@ pub struct Slot {
 impl Face {
     /// The slot of the next step, and the value that its counter has once the face has arrived.
     #[inline]
-    fn next_step(&self) -> (&Slot, u64) {
+    pub fn next_step(&self) -> (&Slot, u64) {
         (&self.slots[self.steps as usize % 2], (self.steps / 2 + 1) * self.len as u64)
     }
 }
@@ -138,7 +140,7 @@ impl Faces {
                 let (counter, offset) = offsets(lens, number, parity);
                 Ok(Slot { remote, offset, landed: LocalCounter::new(region.backing.clone(), counter)? })
             };
-            faces.push(Face { number, peer, len, steps: 0, slots: [slot(0)?, slot(1)?] });
+            faces.push(Face { number, peer, len, steps: 0, slots: Arc::new([slot(0)?, slot(1)?]) });
         }
         // Faces that wrap onto this rank come last. So those for other ranks are sent first and, as the wait
         // goes in reverse, awaited last.
@@ -153,8 +155,10 @@ impl Faces {
     }
 
     pub fn set_timeout(&mut self, timeout: Option<Duration>) {
-        self.group.timeout = timeout;
-        self.faces.iter_mut().flat_map(|face| &mut face.slots).for_each(|slot| slot.remote.timeout = timeout);
+        if mem::replace(&mut self.group.timeout, timeout) != timeout {
+            let slots = self.faces.iter_mut().flat_map(|face| Arc::make_mut(&mut face.slots));
+            slots.for_each(|slot| slot.remote.timeout = timeout);
+        }
     }
 
     pub fn group(&self) -> &Group {
@@ -179,13 +183,9 @@ impl Faces {
     pub fn next_exchange(&mut self, worker: u64) -> Result<Exchange> {
         self.check_worker(worker)?;
         self.check_idle()?;
-        let transfers = self.faces.iter_mut().map(|face| {
-            let (slot, due) = face.next_step();
-            let transfer = FaceTransfer { number: face.number, slot: slot.clone(), due, len: face.len };
-            face.steps += 1;
-            transfer
-        });
-        Ok(Exchange::new(self.group.clone(), self.id, self.region.clone(), transfers.collect()))
+        let exchange = Exchange::new(self.group.clone(), self.id, self.region.clone(), self.faces.clone());
+        self.faces.iter_mut().for_each(|face| face.steps += 1);
+        Ok(exchange)
     }
 
     /// The numbers of the faces that wrap onto this rank itself.

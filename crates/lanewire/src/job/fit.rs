@@ -19,14 +19,17 @@ impl Outline {
         Self { array: vec![0; 2 + lens.len()], lens, site_shape: 0 }
     }
 
-    pub fn of_array(lens: Vec<usize>, depth: usize, site: usize, sites: &[usize]) -> Self {
-        Self { lens, array: [&[depth, site], sites].concat(), site_shape: 0 }
-    }
-
-    pub fn with_site_shape(self, shape: Option<&[usize]>) -> Self {
+    pub fn of_array(
+        lens: Vec<usize>,
+        depth: usize,
+        site: usize,
+        sites: &[usize],
+        shape: Option<&[usize]>,
+    ) -> Self {
         let digest =
             |shape: &[usize]| shape.iter().fold(1, |digest, &extent| mix(mix(digest, 0), extent as u64));
-        Self { site_shape: shape.map_or(0, |shape| digest(shape).max(1)), ..self }
+        let site_shape = shape.map_or(0, |shape| digest(shape).max(1));
+        Self { lens, array: [&[depth, site], sites].concat(), site_shape }
     }
 
     pub fn words(&self) -> impl Iterator<Item = u64> {

@@ -1,4 +1,5 @@
 //! Halo exchanges: directly on the user's array, or through staging slices.
+#![allow(unsafe_code)]
 
 use std::{marker::PhantomData, sync::Arc, time::Duration};
 
@@ -9,7 +10,7 @@ use super::{
     making::wait_until_made,
 };
 use crate::{
-    api::{Request, Worker},
+    api::{Request, Worker, target_of},
     error::{Error, ErrorKind, Result, ensure},
     memory::{Element, Layout, bytes_of_mut, copy_within},
     redaction::impl_debug,
@@ -42,7 +43,6 @@ pub struct Halo<T> {
     picks: Vec<Layout>,
     ghosts: Arc<[Layout]>,
     shape: Vec<usize>,
-    site_shape: Option<Vec<usize>>,
     len: usize,
     element: PhantomData<T>,
 }
@@ -104,20 +104,19 @@ impl Torus {
         sites: &[usize],
         depth: usize,
         width: usize,
-        site_shape: Option<Vec<usize>>,
+        site_shape: Option<&[usize]>,
     ) -> Request<Made<Halo<T>>> {
         let site = size_of::<T>().saturating_mul(width);
         let (total, picks, ghosts) = match self.lay_out(sites, depth, site) {
             Ok(laid_out) => laid_out,
             Err(error) => return Request::ready(Err(self.refused(worker, error)), Made::empty()),
         };
-        let outline =
-            Outline::of_array(picks.iter().step_by(2).map(Layout::len).collect(), depth, site, sites)
-                .with_site_shape(site_shape.as_deref());
+        let lens = picks.iter().step_by(2).map(Layout::len).collect();
+        let outline = Outline::of_array(lens, depth, site, sites, site_shape);
         let shape = sites.iter().map(|extent| extent.saturating_add(depth.saturating_mul(2))).collect();
         let (len, ghosts) = (total.checked_div(size_of::<T>()).unwrap_or(0), ghosts.into());
         Faces::start_making::<T, _>(self, worker, outline, picks.clone(), move |faces| {
-            Ok(Halo { faces, picks, ghosts, shape, site_shape, len, element: PhantomData })
+            Ok(Halo { faces, picks, ghosts, shape, len, element: PhantomData })
         })
     }
 
@@ -219,12 +218,6 @@ impl<T: Element> Halo<T> {
         &self.shape
     }
 
-    /// The shape that [`Torus::start_shaped_halo`] was given.
-    #[doc(hidden)]
-    pub fn site_shape(&self) -> Option<&[usize]> {
-        self.site_shape.as_deref()
-    }
-
     /// Makes each later exchange fail with `TimedOut` if it takes longer than this. `None` removes the limit.
     /// A new halo has the timeout of its torus.
     pub fn set_timeout(&mut self, timeout: impl Into<Option<Duration>>) {
@@ -296,7 +289,13 @@ impl<T: Element> Halo<T> {
     {
         self.check(array.as_mut())?;
         let (exchange, ghosts) = (self.faces.next_exchange(worker)?, self.ghosts.clone());
-        Ok(move |worker: &mut Worker, array: B| exchange.start_on_array::<T, B>(worker, array, &ghosts))
+        // SAFETY: the spans lie in the array, which the request keeps in place.
+        Ok(move |worker: &mut Worker, array: B| unsafe {
+            exchange.start(worker, array, |array| {
+                let all = target_of(array);
+                ghosts.iter().map(|ghost| Ok((all.clone(), all.clone().select(ghost)?))).collect()
+            })
+        })
     }
 }
 
@@ -332,9 +331,13 @@ impl<T: Element> StagedHalo<T> {
     /// Does [`start`](Self::start) and [`wait`](Self::wait), as a request that owns the halo and its slices.
     pub fn start_exchange(mut self, worker: &mut Worker) -> Request<Self> {
         match worker.enter().map(|guard| guard.owner_state.id).and_then(|id| self.faces.next_exchange(id)) {
-            Ok(exchange) => {
-                exchange.start_on_slices(worker, self, |halo| [&mut halo.outgoing, &mut halo.incoming])
-            }
+            // SAFETY: the spans lie in the halo, which the request keeps in place.
+            Ok(exchange) => unsafe {
+                exchange.start(worker, self, |halo| {
+                    let faces = halo.outgoing.iter_mut().zip(&mut halo.incoming);
+                    Ok(faces.map(|(from, to)| (target_of(from), target_of(to))).collect())
+                })
+            },
             Err(error) => Request::ready(Err(self.faces.group().refused(worker, error)), self),
         }
     }
