@@ -5,7 +5,7 @@ use std::borrow::BorrowMut;
 
 use super::{Counter, Part, Request, Until, Worker};
 use crate::{
-    error::{Error, Result},
+    error::Result,
     memory::{Number, Operation, Span},
     message::{Endpoint, Envelope, Filter},
     protocol::{Destination, Engine, OpId, Program, Task, TaskBody},
@@ -45,8 +45,6 @@ struct Contents {
     program: Program,
     /// Keeps alive the memory that the program's spans point into.
     parts: Vec<Part>,
-    /// The error of an invalid step. It is reported when the plan is started.
-    error: Option<Error>,
 }
 
 /// One queue of a [`Plan`], to which steps are added.
@@ -65,7 +63,6 @@ impl Plan {
     }
 
     fn rewind(&mut self) -> Result<&mut Program> {
-        self.0.error.clone().map_or(Ok(()), Err)?;
         self.0.parts.iter().try_for_each(Part::check_process)?;
         self.0.program.rewind();
         Ok(&mut self.0.program)
@@ -74,10 +71,10 @@ impl Plan {
 
 impl Queue<'_> {
     fn keep(&mut self, part: Part) -> Span {
-        // SAFETY: the plan keeps the part.
-        let span = unsafe { part.span() }.map_err(|error| self.0.error = Some(error));
+        // SAFETY: the plan keeps the part. One that was inherited across a fork has no span, and fails `rewind`.
+        let span = unsafe { part.span() }.unwrap_or(Span::EMPTY);
         self.0.parts.push(part);
-        span.unwrap_or(Span::EMPTY)
+        span
     }
 
     fn add(&mut self, step: impl Fn(&mut Engine, u64) -> OpId + Send + 'static) -> &mut Self {

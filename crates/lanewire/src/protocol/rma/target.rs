@@ -8,7 +8,7 @@ use foldhash::{HashMap, HashSet};
 
 use crate::{
     link::{Link, MappingEvents},
-    memory::{Layout, NumberType, Operation, ReceiveBuffer, Source, Span, View},
+    memory::{Layout, ReceiveBuffer, Source, Span, View},
     message::Level,
     os,
     protocol::{
@@ -50,8 +50,9 @@ pub struct Target {
 struct IncomingPut {
     lease: Lease,
     counter: Option<(u64, usize)>,
-    /// For an accumulate: its operation, its type and its target. It does not use the receive buffer.
-    combining: Option<(Operation, NumberType, Span)>,
+    action: Action,
+    /// Its target. Only an accumulate needs this, as it does not use the receive buffer.
+    span: Span,
     /// The start of an element that a read cut in two.
     carry: Vec<u8>,
 }
@@ -237,28 +238,22 @@ impl Target {
         let outcome = match self.resolve(&table, access, shape.as_ref(), true) {
             Ok(span) => {
                 self.offer_regions(&peer.link, &table, access, shape.as_deref());
-                let combining = if let Action::Combine(operation, number) = access.action {
-                    Some((operation, number))
-                } else {
-                    None
-                };
-                match (payload, combining) {
-                    (FramePayload::Whole(bytes), None) => span.write(0, bytes),
-                    (FramePayload::Whole(bytes), Some((operation, number))) => {
+                match (payload, access.action) {
+                    (FramePayload::Whole(bytes), Action::Combine(operation, number)) => {
                         core.scratch.clear();
                         Source::View(bytes).append_to(&mut core.scratch);
                         // SAFETY: the span is shared and aligned.
                         unsafe { region::combine(&span, 0, operation, number, &core.scratch) };
                     }
-                    (FramePayload::Transfer { .. }, _) => {
+                    (FramePayload::Whole(bytes), _) => span.write(0, bytes),
+                    (FramePayload::Transfer { .. }, action) => {
                         let lease = self.lease(access.key, shape, &table)?;
                         if let Some(transfer) = transfer {
-                            let target = if combining.is_some() { Span::EMPTY } else { span.clone() };
+                            let target = if action == Action::Copy { span.clone() } else { Span::EMPTY };
                             (transfer.owner, transfer.buffer) = (Owner::Put, ReceiveBuffer::in_span(target));
                         }
-                        let combining = combining.map(|(operation, number)| (operation, number, span));
                         let put =
-                            IncomingPut { lease, counter: access.counter, combining, carry: Vec::new() };
+                            IncomingPut { lease, counter: access.counter, action, span, carry: Vec::new() };
                         self.incoming_puts.insert(id, put);
                         return Ok(());
                     }
@@ -286,14 +281,14 @@ impl Target {
         if !is_valid {
             transfer.discard(Owner::Nobody);
             self.incoming_puts.remove(&id);
-        } else if let Some(IncomingPut { combining: Some((operation, number, target)), carry, .. }) =
+        } else if let Some(IncomingPut { action: Action::Combine(operation, number), span, carry, .. }) =
             self.incoming_puts.get_mut(&id)
         {
             let at = transfer.buffer.filled() - carry.len();
             Source::View(bytes).append_to(carry);
             let whole = carry.len() - carry.len() % number.size();
             // SAFETY: the span is shared and aligned, and only whole elements came before.
-            unsafe { region::combine(target, at, *operation, *number, &carry[..whole]) };
+            unsafe { region::combine(span, at, *operation, *number, &carry[..whole]) };
             carry.drain(..whole);
         }
         transfer.buffer.append(bytes);
