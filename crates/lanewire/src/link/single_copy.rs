@@ -5,7 +5,9 @@
 use foldhash::HashSet;
 
 use super::{Link, Outlet, Protocol, Reactor};
-pub use crate::transport::shm::single_copy::{Help, PIECE, Receiver, ShareState, Source, Target, Way};
+pub use crate::transport::shm::single_copy::{
+    Help, PIECE, Receiver, SHARES, ShareState, Source, Target, Way,
+};
 use crate::{region::BufferMemory, transport::shm::single_copy::Sender};
 
 /// The keys that are remembered as passed. Past that, each buffer is passed again at its next use.

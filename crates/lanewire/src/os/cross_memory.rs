@@ -1,7 +1,12 @@
 //! Copies between this process's memory and another's, where the kernel already allows them.
 #![allow(unsafe_code)]
 
-use std::{fs, io, os::fd::AsFd, ptr};
+use std::{
+    fs, io,
+    os::fd::{AsFd, AsRawFd},
+    ptr,
+    sync::{Arc, Mutex, PoisonError, Weak},
+};
 
 use rustix::{
     mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous, munmap},
@@ -9,7 +14,10 @@ use rustix::{
     process::{geteuid, getpid},
 };
 
-use super::{fork::Generation, socket::piece};
+use super::{
+    fork::Generation,
+    socket::{Socket, piece},
+};
 
 /// Bytes that one call copies: their start here, their address in the other process, and their length.
 pub type Run = (*mut u8, u64, usize);
@@ -22,7 +30,6 @@ impl Process {
     /// The process at the other end of a Unix socket. The kernel names it, so a peer cannot aim a copy at a third
     /// process. `None` if it has another user, or lies outside this PID namespace.
     pub fn behind(socket: impl AsFd) -> Option<Self> {
-        use std::os::fd::AsRawFd;
         let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
         let (fd, mut size) = (socket.as_fd().as_raw_fd(), size_of_val(&peer) as libc::socklen_t);
         // SAFETY: the call writes at most `size` bytes. If it fails, the id stays 0.
@@ -67,28 +74,52 @@ impl Process {
             Err(_) => Err(io::Error::last_os_error()),
         }
     }
+}
 
-    /// Whether [`may_be_writing`](Self::may_be_writing) can tell: `/proc` shows this PID namespace, and the process's
-    /// system calls.
-    pub fn can_be_observed(self) -> bool {
-        fs::read_link("/proc/self").is_ok_and(|own| own.as_os_str() == getpid().to_string().as_str())
-            && fs::read(format!("/proc/{}/syscall", self.0)).is_ok()
+/// Tells, through `/proc`, whether a thread of another process is inside a [`Process::write`].
+pub struct Observer {
+    process: Process,
+    /// Closed for each look, which therefore works at the limit on descriptors too. All observers share it.
+    spare: Arc<Spare>,
+}
+
+type Spare = Mutex<Option<Socket>>;
+
+impl Observer {
+    /// `None` unless `/proc` shows this PID namespace, and the process's system calls.
+    pub fn of(process: Process) -> Option<Self> {
+        static SPARE: Mutex<Option<(Weak<Spare>, Generation)>> = Mutex::new(None);
+        fs::read_link("/proc/self").ok().filter(|own| own.as_os_str() == getpid().to_string().as_str())?;
+        fs::read(format!("/proc/{}/syscall", process.0)).ok()?;
+        // A forked child may find this locked for good, and then has a spare for each observer.
+        let mut shared = SPARE.try_lock().ok();
+        let known = shared.as_ref().and_then(|it| it.as_ref().filter(|it| !it.1.is_inherited())?.0.upgrade());
+        let spare = known.or_else(|| Some(Arc::new(Mutex::new(Some(Socket::spare().ok()?)))))?;
+        shared.iter_mut().for_each(|shared| **shared = Some((Arc::downgrade(&spare), Generation::current())));
+        Some(Self { process, spare })
     }
 
-    /// False only if a thread of the process was, at some moment of this call, outside [`write`](Self::write)'s
-    /// system call. A signal, a debugger and the cgroup freezer all stop a thread only outside it.
-    pub fn may_be_writing(self, thread: u64) -> bool {
-        let read = |name| fs::read(format!("/proc/{}/task/{thread}/{name}", self.0));
+    /// False only if the thread was, at some moment of this call, outside that system call. A signal, a debugger and the
+    /// cgroup freezer all stop a thread only outside it.
+    pub fn may_be_writing(&self, thread: u64) -> bool {
+        let mut spare = self.spare.lock().unwrap_or_else(PoisonError::into_inner);
+        *spare = None;
+        let read = |name| fs::read(format!("/proc/{}/task/{thread}/{name}", self.process.0));
+        let is_writing = |call: Vec<u8>| {
+            // A thread that was frozen on its way out of the call still shows its number.
+            let is_frozen = || read("wchan").is_ok_and(|place| place.starts_with(b"do_freezer_trap"));
+            call.starts_with(b"running")
+                || call.starts_with(format!("{} ", libc::SYS_process_vm_writev).as_bytes()) && !is_frozen()
+        };
         // The state follows the thread's name, which ends with the last parenthesis.
-        let state = read("stat").map(|stat| stat.rsplit(|&byte| byte == b')').next()?.get(1).copied());
-        match state {
+        let may_be = match read("stat").map(|stat| stat.rsplit(|&byte| byte == b')').next()?.get(1).copied())
+        {
             Ok(Some(b'T' | b't' | b'Z' | b'X')) => false,
+            Ok(_) => read("syscall").ok().is_none_or(is_writing),
             Err(error) => !matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ESRCH)),
-            Ok(_) => read("syscall").ok().is_none_or(|call| {
-                call.starts_with(b"running")
-                    || call.starts_with(format!("{} ", libc::SYS_process_vm_writev).as_bytes())
-            }),
-        }
+        };
+        *spare = Socket::spare().ok();
+        may_be
     }
 }
 

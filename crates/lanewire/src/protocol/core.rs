@@ -33,7 +33,8 @@ pub struct Core {
     pub(super) budget: Budget,
     pub(super) wakeups: Wakeups,
     pub(super) regions: Arc<Registry>,
-    /// The slots of the peers whose payloads are being copied straight from their memory. Each counts as a task.
+    /// The slots of the peers whose payloads are being copied straight from their memory. Each counts in `tasks`, so that
+    /// turns go on without a frame.
     pub(super) copying: Vec<usize>,
     /// A temporary buffer, used within one call.
     pub(super) scratch: Vec<u8>,

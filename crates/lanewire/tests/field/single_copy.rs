@@ -178,6 +178,30 @@ fn an_offered_eager_send_needs_no_receive() {
 }
 
 #[test]
+fn a_share_that_only_the_sender_can_copy_outlasts_many_later_ones() {
+    watched(|| {
+        let role = Role::new("sender", |parent| {
+            let mut worker = SHM.worker_with(BOTH);
+            let to = worker.connect(&parent.hear::<Address>()).unwrap();
+            let _sends: Vec<_> =
+                (0..100).map(|seed| worker.start_send(to, 1, pattern(seed, 300_000))).collect();
+            worker.send(to, Envelope::tag(2).level(Level::Delivered), b"").unwrap();
+            parent.say("sent");
+            parent.wait();
+        });
+        let (mut child, mut worker) = (role.spawn(), SHM.worker_with(BOTH));
+        child.say(worker.address());
+        child.hear::<String>();
+        child.stop();
+        let buffer = worker.context().message_buffer(300_000).unwrap();
+        let first = worker.start_recv_into(1, buffer);
+        (1..100).for_each(|seed| assert_pattern(&worker.recv_payload(1).unwrap().1, seed, 300_000));
+        child.resume();
+        assert_pattern(&contents(&worker.wait(first).unwrap().1), 0, 300_000);
+    });
+}
+
+#[test]
 fn a_strided_receive_takes_an_offered_message_in_chunks() {
     watched(|| {
         let mut pair = Pair::with(SHM, BOTH);

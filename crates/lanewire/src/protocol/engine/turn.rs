@@ -161,10 +161,10 @@ impl Engine {
             engine.watches.wake_on_change(&engine.core);
             engine.active.wake_on_permits(&mut engine.core);
             engine.run_tasks(false);
+            engine.review_offers(true);
             if !link::prepare_to_sleep(engine, for_frames) {
                 return false;
             }
-            engine.review_offers(true);
             engine.pump_all();
             if engine.core.reactor.activity() != before || engine.core.reactor.has_events() {
                 return false;

@@ -27,8 +27,8 @@ use crate::{
 pub const OUT_OF_MEMORY: Malformed = Malformed("its message could not be kept, as memory has run out here");
 const DISORDER: Malformed = Malformed("its transfers are not in order");
 
-/// How much one turn copies straight from one peer, or one piece if that is longer. The ends of the copies are reported
-/// only after the turn, so with more the sender would run out of work.
+/// How much one turn copies straight from one peer, or one piece if that is longer. The `Done` frames leave only at the
+/// end of the turn, so after a longer one the sender would have run out of work.
 pub const COPIED_PER_TURN: usize = 128 << 10;
 
 /// Where a message's payload is. `Gone` if it was taken or will never arrive.

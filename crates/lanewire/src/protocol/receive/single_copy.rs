@@ -14,7 +14,8 @@ use crate::{
     },
 };
 
-/// How far this side's halves may get ahead of the oldest copy, before it takes that over from the sender.
+/// While the oldest copy waits for its sender, the receiver copies up to this many bytes of later ones. It then takes over
+/// the sender's half.
 const LOOKAHEAD: usize = 4 << 20;
 /// How many copies are looked at in one turn.
 const MAX_ACTIVE: usize = 32;
@@ -122,7 +123,7 @@ impl Inbound {
     pub(super) fn stop_sharing(&mut self, core: &mut Core, id: u64) -> Option<usize> {
         self.transfers.get(&id).filter(|transfer| transfer.is_copied)?;
         let at = self.copies.iter().position(|copy| copy.id == id)?;
-        // It is never shared again, as the frames for that could pile up before a stopped sender.
+        // It is never shared again, as `Share` frames could pile up before a stopped sender.
         if let Stage::Shared(ticket, _) | Stage::Waiting(ticket) =
             mem::replace(&mut self.copies[at].stage, Stage::Alone)
         {
@@ -165,7 +166,10 @@ impl Inbound {
         // This side's own halves come first. A sender that has not begun by their end is probably busy.
         for may_claim in [false, true] {
             let (mut at, mut ahead) = (0, 0);
-            while at < self.copies.len().min(MAX_ACTIVE) && (may_claim || ahead < LOOKAHEAD) {
+            while at < self.copies.len().min(MAX_ACTIVE)
+                && (may_claim || ahead < LOOKAHEAD)
+                && (at == 0 || *budget != 0)
+            {
                 // The sender works in order, so only the oldest is worth a look at its shared state.
                 let is_skipped = at != 0 && !may_claim && matches!(self.copies[at].stage, Stage::Waiting(_));
                 match if is_skipped { Step::Blocked } else { self.step(core, at, may_claim, *budget != 0) } {
@@ -218,7 +222,8 @@ impl Inbound {
         let (Some(offer), Some((start, len))) = (transfer.offer, transfer.target()) else {
             return Step::Failed;
         };
-        let (filled, source) = (transfer.buffer.filled(), source_of(offer, len, peer));
+        let (filled, source) =
+            (transfer.buffer.filled(), may_copy.then(|| source_of(offer, len, peer)).flatten());
         let Some(receiver) = peer.link.single_copy().map(|it| &mut it.receiver) else { return Step::Failed };
         let end = match copy.stage {
             Stage::New | Stage::Alone if filled >= len => return Step::Complete,
@@ -228,7 +233,7 @@ impl Inbound {
                 // A message buffer's pages are left to the sender, if this side would need a system call for them.
                 let is_cheap =
                     matches!(source, Some(Source::Mapped(_))) || (source.is_some() && !transfer.is_mapped);
-                copy.stage = match receiver.poll(ticket, filled, may_claim && may_copy && is_cheap) {
+                copy.stage = match receiver.poll(ticket, filled, may_claim && is_cheap) {
                     ShareState::Pending => Stage::Waiting(ticket),
                     ShareState::Claimed(end) => Stage::Shared(ticket, end),
                     ShareState::Refused => Stage::Alone,
@@ -245,10 +250,10 @@ impl Inbound {
                 return if copy.stage == Stage::Waiting(ticket) { Step::Blocked } else { Step::Copied(0) };
             }
         };
-        let (Some(source), bytes) = (source, filled..end.min(filled + PIECE)) else { return Step::Failed };
-        if !may_copy {
-            return Step::Blocked;
-        } else if copy.stage == Stage::New {
+        let (Some(source), bytes) = (source, filled..end.min(filled + PIECE)) else {
+            return if may_copy { Step::Failed } else { Step::Blocked };
+        };
+        if copy.stage == Stage::New {
             copy.stage = Stage::Alone;
         }
         // SAFETY: the bytes lie within the buffer's span, and within a mapped source, which was located for `len`.

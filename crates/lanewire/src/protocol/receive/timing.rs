@@ -1,6 +1,6 @@
 //! Times the long messages from one peer, for the link's choice between chunks and a single copy.
 //!
-//! Transfers overlap, so a time is that between two ends, for all the bytes that came in between.
+//! Transfers overlap, so each time is measured from one completion to the next, for all the bytes that came in between.
 
 use std::{mem, time::Instant};
 

@@ -111,6 +111,7 @@ impl Outbound {
         cause: &Error,
         losses: &mut Vec<Error>,
     ) -> bool {
+        self.recall_offers(core);
         let is_raw = |message: &Outgoing| {
             let is_in_region = has_raw_regions && message.source.kind() == MemoryKind::Region;
             message.op.is_some_and(|op| core.ops[op].is_raw() || is_in_region)

@@ -167,7 +167,7 @@ impl Outbound {
     /// Completes a short send that cannot leave yet, by copying it, if the queue of copies has room.
     pub fn copy_if_short(&mut self, core: &mut Core, op: usize) {
         let (id, slot) = (core.ops[op].transfer, self.slot);
-        // The link may have room for all of it.
+        // An offered message goes in chunks instead. If the link has room for them all, it needs no copy.
         if self.find(id).is_some_and(|it| it.stage == Stage::OfferedForRead) && self.recall_eager_offers(core)
         {
             self.pump_new(core);

@@ -11,15 +11,16 @@ use super::{
     outgoing::{OfferState, Outgoing, Stage},
 };
 use crate::{
-    link::{Reactor, single_copy::Help},
+    link::{
+        Reactor,
+        single_copy::{Help, PIECE, SHARES},
+    },
     protocol::{core::Core, peer::Peer},
     region::Registry,
     wire::frame::{Kind, Location, Mode},
 };
 
-/// Older shares than these have ended, as the receiver has only half as many at a time.
-const MAX_SHARES: usize = 64;
-/// The most eager messages that go unoffered after an offer was in vain.
+/// After an offer was recalled or refused, some eager messages go unoffered. Their number doubles each time, up to this.
 const MAX_BACKOFF: u16 = 4096;
 
 #[derive(Default)]
@@ -28,13 +29,15 @@ pub struct Offers {
     eager: VecDeque<u64>,
     /// The oldest of them at the last review.
     reviewed: u64,
-    /// How many eager messages are yet to go unoffered, and how many will after the next offer that is in vain.
+    /// How many eager messages are yet to go unoffered, and the length of that backoff.
     unoffered: u16,
     backoff: u16,
     /// The copies that the receiver has shared: each transfer's id, and its ticket.
     shares: VecDeque<(u64, u64)>,
     /// Whether a share has been finished, and the receiver has yet to be told.
     has_finished: bool,
+    /// The bytes of chunks that may go before the next piece of a share, so that neither kind starves the other.
+    chunks_due: usize,
 }
 
 impl Offers {
@@ -51,7 +54,7 @@ impl Offers {
         let is_worthwhile = match mode {
             Mode::Whole => false,
             Mode::Pushed => kind == Kind::Tagged && !message.is_copied(),
-            // One within the eager limit lacks credit, and is about to be copied.
+            // A message within the eager limit is announced for lack of credit, and then moves to the send queue's memory.
             Mode::Announced => len > peer.link.eager_limit().max(peer.link.frame_limit()),
         };
         let start = message.source.as_run().filter(|_| is_worthwhile)?;
@@ -77,7 +80,7 @@ impl Offers {
 }
 
 impl Outgoing {
-    /// Voids its offer, if it has one. With `has_chunks`, they follow unasked.
+    /// Voids its offer, if it has one. With `has_chunks`, the payload then follows in chunks without being asked for.
     pub(super) fn recall(&mut self, peer: &mut Peer, reactor: &mut Reactor, has_chunks: bool) {
         if self.offer == OfferState::Open {
             self.offer = OfferState::Recalled;
@@ -152,17 +155,42 @@ impl Outbound {
 
     /// The receiver lets this side write part of a payload.
     pub fn on_share(&mut self, core: &mut Core, id: u64, ticket: u64) {
-        if self.offers.shares.len() == MAX_SHARES {
-            self.offers.shares.pop_front();
-        }
+        // A share whose words are used again has ended. That also bounds the queue.
+        self.offers.shares.retain(|&(_, other)| other % SHARES as u64 != ticket % SHARES as u64);
         self.offers.shares.push_back((id, ticket));
         core.reactor.schedule_write(self.slot);
     }
 
-    /// Writes a piece of a shared copy. Gives that payload's length, or `None` if there is nothing to do.
+    /// Writes a piece of a shared copy, or tells the receiver of those that are finished. Gives about how many bytes that
+    /// took, or `None` if there is nothing to do or it is the turn of chunks.
     #[inline]
     pub(super) fn help(&mut self, core: &mut Core) -> Option<usize> {
-        let peer = &mut core.peers[self.slot];
+        let (peer, offers) = (&mut core.peers[self.slot], &mut self.offers);
+        if offers.has_finished {
+            // One frame stands for a run of short shares.
+            let next = offers.shares.front().and_then(|(id, _)| self.transfers.get(id));
+            if next.is_none_or(|next| next.wanted > PIECE) || !self.streaming.is_empty() {
+                // The receiver may be asleep. No transfer has the id 0, so this frame only wakes it.
+                peer.queue_control(Kind::Done, [0, 0]);
+                offers.has_finished = false;
+                return Some(0);
+            }
+        }
+        if offers.shares.is_empty() {
+            return None;
+        } else if offers.chunks_due != 0 && !self.streaming.is_empty() && !self.is_blocked {
+            offers.chunks_due = offers.chunks_due.saturating_sub(peer.link.chunk_len());
+            return None;
+        }
+        // The last share may have turned out to be empty, with a report still due.
+        let len =
+            self.write_piece(peer).map(|len| len.min(PIECE)).or(self.offers.has_finished.then_some(0))?;
+        self.offers.chunks_due = len;
+        Some(len)
+    }
+
+    /// Gives the length of the payload that the piece belongs to.
+    fn write_piece(&mut self, peer: &mut Peer) -> Option<usize> {
         while let Some(&(id, ticket)) = self.offers.shares.front() {
             let message = self.transfers.get(&id).filter(|message| message.offer == OfferState::Open);
             let payload = message.and_then(|message| Some((message.source.as_run()?, message.wanted)));
@@ -190,15 +218,5 @@ impl Outbound {
             }
         }
         None
-    }
-
-    /// Wakes a receiver that sleeps until a share is finished. No transfer has the id 0, so the frame completes nothing.
-    #[inline]
-    pub(super) fn report_finished_shares(&mut self, peer: &mut Peer) -> bool {
-        let has_finished = mem::take(&mut self.offers.has_finished);
-        if has_finished {
-            peer.queue_control(Kind::Done, [0, 0]);
-        }
-        has_finished
     }
 }

@@ -6,7 +6,7 @@ use super::{
     outgoing::{OfferState, Outgoing, SourceGuard, Stage},
 };
 use crate::{
-    link::{WORTH_COPYING_BACK, single_copy::PIECE},
+    link::WORTH_COPYING_BACK,
     memory::Source,
     message::Level,
     protocol::{
@@ -23,8 +23,8 @@ use crate::{
 
 /// The most chunks that one turn writes, so that one transfer cannot keep the worker from reading.
 const CHUNKS_PER_TURN: usize = 32;
-/// So many bytes of a shared copy count as one chunk. The receiver's answers should be read soon, so that the program can
-/// send more.
+/// So many bytes of a shared copy count as one chunk. That ends a turn after 256 KiB, so that the sender soon reads which
+/// of its sends are done.
 const SHARED_PER_CHUNK: usize = 8 << 10;
 /// A transfer gives way to the next after this many bytes.
 const QUANTUM: usize = 4 << 20;
@@ -111,10 +111,8 @@ impl Outbound {
     /// Writes a piece of a shared copy, which counts as the chunks that it stands for. False if there is none.
     #[inline]
     fn spend_on_shares(&mut self, core: &mut Core, chunks_left: &mut usize) -> bool {
-        let Some(len) = self.help(core) else {
-            return self.report_finished_shares(&mut core.peers[self.slot]);
-        };
-        *chunks_left = chunks_left.saturating_sub(len.min(PIECE) / SHARED_PER_CHUNK);
+        let Some(len) = self.help(core) else { return false };
+        *chunks_left = chunks_left.saturating_sub(len / SHARED_PER_CHUNK);
         true
     }
 

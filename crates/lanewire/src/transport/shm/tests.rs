@@ -14,7 +14,7 @@ use crate::{
 
 type Contents = (u32, Vec<u8>, Vec<u8>);
 
-fn budget() -> Arc<PageBudget> {
+pub fn budget() -> Arc<PageBudget> {
     PageBudget::new(Arc::new(EventFd::new().unwrap()))
 }
 

@@ -68,6 +68,8 @@ impl Class {
 
     fn settle(&mut self, best: Way) {
         self.period = if best == self.best { LAST_PERIOD.min(2 * self.period) } else { FIRST_PERIOD };
+        // With many messages in flight, a trial is longer, and more go on its way after it has ended.
+        self.period = self.period.max(32 * (TRIAL_LIMIT - self.left));
         (self.best, self.phase, self.left) = (best, Phase::Settled, self.period);
     }
 }

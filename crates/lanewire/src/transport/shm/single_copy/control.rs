@@ -34,7 +34,7 @@ pub struct SenderWords {
 
 #[repr(C, align(128))]
 pub struct ReceiverWords {
-    /// Bit `n` asks for offers of eager messages whose length has the highest bit `n`.
+    /// Bit `n` asks for offers of eager messages with lengths from 2^n up to 2^(n+1).
     pub wanted: AtomicU64,
     /// The addresses in the receiver of its guard page, and of `shares`.
     pub guard_address: AtomicU64,

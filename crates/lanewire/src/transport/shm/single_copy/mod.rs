@@ -20,6 +20,7 @@ mod tests;
 
 pub use chooser::Way;
 pub(super) use control::Control;
+pub use control::SHARES;
 pub use receiver::{Receiver, ShareState, Source, Target};
 pub use sender::{Help, Sender};
 

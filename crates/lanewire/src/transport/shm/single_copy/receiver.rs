@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::{
+    cell::OnceCell,
     io,
     ops::Range,
     ptr,
@@ -21,11 +22,11 @@ use crate::{
     memory::{Replaceable, copy_piece},
     os::{
         self,
-        cross_memory::{GuardPage, Process, is_denial},
+        cross_memory::{GuardPage, Observer, Process, is_denial},
     },
 };
 
-/// How long a close waits for a piece that is being written through a mapping. A piece takes a tenth of that.
+/// How long a close waits for a piece that is being written through a mapping. Writing one takes a tenth of that.
 const PATIENCE: Duration = Duration::from_millis(2);
 
 pub struct Receiver {
@@ -33,14 +34,14 @@ pub struct Receiver {
     mode: SingleCopyMode,
     /// `None` unless this process may read the sender's memory, as far as it knows.
     sender: Option<Process>,
-    /// Whether the sender may write this process's memory by system calls. `None` until that is first asked.
-    allows_writes: Option<bool>,
+    /// Set if the sender may write this process's memory by system calls. It is looked for at the first share.
+    observer: OnceCell<Option<Observer>>,
     guard: Option<GuardPage>,
-    /// How many recalls frames have explained.
+    /// How many `Recall` frames have been read.
     recalls: u64,
     shares: [Option<Share>; SHARES],
     next_ticket: u64,
-    /// The last value of the shared word of that name.
+    /// What was last stored in `ReceiverWords::wanted`.
     wanted: u64,
     pub chooser: Chooser,
 }
@@ -84,12 +85,12 @@ impl Receiver {
     pub fn new(control: Control, mode: SingleCopyMode) -> Self {
         let sender = control.socket().filter(|_| mode != SingleCopyMode::Off).and_then(Process::behind);
         let (shares, chooser) = Default::default();
-        let allows_writes = (mode == SingleCopyMode::Receiver).then_some(false);
+        let observer = if mode == SingleCopyMode::Receiver { OnceCell::from(None) } else { OnceCell::new() };
         Self {
             control,
             mode,
             sender,
-            allows_writes,
+            observer,
             guard: None,
             recalls: 0,
             shares,
@@ -125,7 +126,7 @@ impl Receiver {
         }
     }
 
-    /// A frame has said which offer the next recall was for.
+    /// Counts a `Recall` frame, which says which offer is void.
     pub fn on_recall(&mut self) {
         self.recalls += 1;
     }
@@ -197,9 +198,8 @@ impl Receiver {
     /// The address of the guard page, if the sender may write by system calls.
     fn guard_address(&mut self) -> Option<u64> {
         let sender = self.sender?;
-        if self.guard.is_none() && *self.allows_writes.get_or_insert_with(|| sender.can_be_observed()) {
+        if self.guard.is_none() && self.observer.get_or_init(|| Observer::of(sender)).is_some() {
             self.guard = GuardPage::new().ok();
-            self.allows_writes = Some(self.guard.is_some());
             let words = self.control.words();
             words.receiver.guard_address.store(self.guard.as_ref()?.address(), Ordering::Relaxed);
             words
@@ -302,16 +302,17 @@ impl Receiver {
                 None => {
                     words.written.load(Ordering::Acquire) == claims.mark()
                         || !self
-                            .control
-                            .socket()
-                            .and_then(Process::behind)
-                            .is_some_and(|sender| sender.may_be_writing(words.thread.load(Ordering::Relaxed)))
+                            .observer
+                            .get()
+                            .into_iter()
+                            .flatten()
+                            .any(|it| it.may_be_writing(words.thread.load(Ordering::Relaxed)))
                 }
             };
             if is_safe {
                 return;
             }
-            os::thread::yield_now();
+            if os::now() - start > PATIENCE { std::thread::sleep(PATIENCE) } else { os::thread::yield_now() }
         }
     }
 }

@@ -10,7 +10,7 @@ use super::{chooser::Chooser, *};
 use crate::{
     os::{self, mapping::Mapping, socket::Socket},
     region::{BufferMemory, Mappings, Registry},
-    transport::shm::{self, PAIR_LEN},
+    transport::shm::{self, PAIR_LEN, tests::budget},
 };
 
 const LEN: usize = 4 * PIECE;
@@ -21,8 +21,8 @@ fn pair() -> (Sender, Receiver) {
     let listener = Socket::listen_unix(&name).unwrap();
     let (near, far) = (Socket::dial_unix(&name).unwrap(), listener.accept().unwrap());
     let (mapping, file) = Mapping::create(PAIR_LEN).unwrap();
-    let (near, _) = shm::open(mapping, Some(near), true, false);
-    let (far, _) = shm::open(Mapping::attach(&file, PAIR_LEN).unwrap(), Some(far), false, false);
+    let (near, _) = shm::open(mapping, Some(near), true, budget());
+    let (far, _) = shm::open(Mapping::attach(&file, PAIR_LEN).unwrap(), Some(far), false, budget());
     (near.single_copy(SingleCopyMode::Both).0, far.single_copy(SingleCopyMode::Both).1)
 }
 
