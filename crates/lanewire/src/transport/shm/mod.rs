@@ -352,6 +352,16 @@ impl Reader {
         self.consumer.locate::<Half>(head).map(|(head, place)| Unread { reader: self, head, place })
     }
 
+    /// It is one cold call, so that the callers of `release` keep no registers for it.
+    #[cold]
+    #[inline(never)]
+    fn publish(&mut self) {
+        self.consumer.publish(&self.incoming);
+        if self.outgoing.doorbell().must_ring(SPACE, &mut self.idle_fences) {
+            self.pair.ring();
+        }
+    }
+
     /// Asks to be woken when a frame is written. The caller must check the ring again before it sleeps.
     pub fn wake_on_frames(&self) -> WakeRequest {
         let request = self.pair.ask(self.incoming, FRAMES);
@@ -397,13 +407,13 @@ impl Unread<'_> {
 
     #[inline(always)]
     pub fn release(self) {
-        let Reader { consumer, incoming, outgoing, pair, ownership_limit, idle_fences, .. } = self.reader;
+        let Reader { consumer, incoming, ownership_limit, .. } = self.reader;
         if *ownership_limit != 0 {
             // SAFETY: the slot is still this reader's, and no view of it outlives `self`. The head is not touched.
             unsafe { take_lines(incoming.behind_head(self.place), 1) };
         }
-        if consumer.release(incoming, self.place) && outgoing.doorbell().must_ring(SPACE, idle_fences) {
-            pair.ring();
+        if consumer.release::<Half>(self.place) {
+            self.reader.publish();
         }
     }
 }

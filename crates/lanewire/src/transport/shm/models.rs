@@ -111,7 +111,11 @@ impl<const SLOTS: usize> Tiny<SLOTS> {
         let (head, place) = consumer.locate::<Self>(head).unwrap();
         // SAFETY: loom checks that nothing writes the cell.
         assert_eq!(self.cell(place).with(|payload| unsafe { *payload }), head.aux());
-        Some((head.aux(), consumer.release(self, place)))
+        let is_due = consumer.release::<Self>(place);
+        if is_due {
+            consumer.publish(self);
+        }
+        Some((head.aux(), is_due))
     }
 }
 

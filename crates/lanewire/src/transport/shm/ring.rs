@@ -148,9 +148,9 @@ impl Consumer {
         Ok((head, FrameLocation { slot, block: Some(block) }))
     }
 
-    /// Frees a frame, and returns whether the cursors were published to the producer.
+    /// Frees a frame, and returns whether the caller must now [publish](Self::publish) the cursors.
     #[inline(always)]
-    pub fn release<M: Memory>(&mut self, memory: &M, place: FrameLocation) -> bool {
+    pub fn release<M: Memory>(&mut self, place: FrameLocation) -> bool {
         self.next[SLOTS] += 1;
         let mut is_due = self.next[SLOTS] == self.due_at;
         if let Some(block) = place.block {
@@ -158,14 +158,10 @@ impl Consumer {
             is_due |=
                 block.flags & PUBLISH != 0 || block.end - self.published[block.area] >= M::SIZES[SMALL] / 4;
         }
-        if is_due {
-            self.publish(memory);
-        }
         is_due
     }
 
-    #[inline(never)]
-    fn publish<M: Memory>(&mut self, memory: &M) {
+    pub fn publish<M: Memory>(&mut self, memory: &M) {
         if self.next[SLOTS] == self.due_at {
             self.follow_laps(memory);
         }
