@@ -96,7 +96,6 @@ pub struct PeerInfo {
     pub address: Address,
     pub name: String,
     pub rank: Option<u32>,
-    pub has_heavy_barrier: bool,
     pub allows_tcp: bool,
     pub allows_udp: bool,
     pub encryption: Encryption,
@@ -107,7 +106,7 @@ pub struct PeerInfo {
     pub verbs_refusal: String,
 }
 
-wire_struct!(PeerInfo: address, name, rank, has_heavy_barrier, allows_tcp, allows_udp, encryption, partition,
+wire_struct!(PeerInfo: address, name, rank, allows_tcp, allows_udp, encryption, partition,
     devices, ports, verbs_refusal);
 wire_struct!(Partition: 0);
 

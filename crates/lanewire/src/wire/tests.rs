@@ -47,14 +47,14 @@ prop_compose! {
     fn infos()(
         address in addresses(),
         (name, verbs_refusal) in ("[ -~é]{0,40}", "[a-z]{0,9}"),
-        (rank, [has_heavy_barrier, allows_tcp, allows_udp]) in any::<(Option<u32>, [bool; 3])>(),
+        (rank, [allows_tcp, allows_udp]) in any::<(Option<u32>, [bool; 2])>(),
         encryption in select(&[Encryption::Never, Encryption::BetweenHosts, Encryption::Always][..]),
         partition in any::<u16>().prop_map(Partition),
         devices in vec(("[a-z0-9]{0,15}", ips()).prop_map(|(name, ip)| DeviceOffer { name, ip }), 0..5),
         ports in vec(port_offers(), 0..3),
     ) -> PeerInfo {
         PeerInfo {
-            address, name, rank, has_heavy_barrier, allows_tcp, allows_udp, encryption, partition, devices, ports,
+            address, name, rank, allows_tcp, allows_udp, encryption, partition, devices, ports,
             verbs_refusal,
         }
     }
@@ -321,7 +321,6 @@ fn the_largest_peer_info_fits_an_envelope() {
         },
         name: "n".repeat(1000),
         rank: None,
-        has_heavy_barrier: true,
         allows_tcp: true,
         allows_udp: true,
         encryption: Encryption::Always,

@@ -171,7 +171,6 @@ impl ConnectionManager {
             address: Address { worker, secret: os::random()?, host: local.host, offers_shm, port, ips },
             name: local.name.clone(),
             rank,
-            has_heavy_barrier: local.has_heavy_barrier,
             allows_tcp: local.allows(Transport::Tcp),
             allows_udp: local.allows(Transport::Udp),
             encryption: local.config.encrypt,

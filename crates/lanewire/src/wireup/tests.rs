@@ -125,7 +125,6 @@ fn rails(present: &[(&str, &str, u32)], host: u32, remote: &[(&str, &str)]) -> V
         address: peer(host, false, &ips),
         name: String::new(),
         rank: None,
-        has_heavy_barrier: false,
         allows_tcp: true,
         allows_udp: false,
         encryption: Encryption::BetweenHosts,

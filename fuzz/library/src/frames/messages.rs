@@ -53,7 +53,6 @@ fn info() -> PeerInfo {
         address,
         name: "node1:4711".into(),
         rank: Some(3),
-        has_heavy_barrier: true,
         allows_tcp: true,
         allows_udp: false,
         encryption: Encryption::Always,
