@@ -13,11 +13,30 @@ as_fd!(Port);
 impl Port {
     pub fn open(address: SocketAddr) -> io::Result<Self> {
         let address = world::with(|world, host| world.assign_port(host, address));
-        Ok(Self(Descriptor::open(|| Object::Port { address, queue: Default::default() }), address))
+        Ok(Self(
+            Descriptor::open(|| Object::Port { address, peer: None, queue: Default::default() }),
+            address,
+        ))
     }
 
     pub fn address(&self) -> SocketAddr {
         self.1
+    }
+
+    pub fn connect(&self, peer: SocketAddr) {
+        self.set_peer(Some(peer));
+    }
+
+    pub fn disconnect(&self) {
+        self.set_peer(None);
+    }
+
+    fn set_peer(&self, only: Option<SocketAddr>) {
+        world::with(|world, _| {
+            if let Some(Object::Port { peer, .. }) = world.object(self.0.0) {
+                *peer = only;
+            }
+        });
     }
 
     pub fn send(&self, to: SocketAddr, bytes: &[u8], stride: usize) {

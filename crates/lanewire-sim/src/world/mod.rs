@@ -39,6 +39,8 @@ pub enum Object {
     Stream(Box<Stream>),
     Port {
         address: SocketAddr,
+        /// The only sender that a connected port hears.
+        peer: Option<SocketAddr>,
         queue: VecDeque<Packet>,
     },
     /// Never ready.

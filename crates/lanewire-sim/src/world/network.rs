@@ -125,7 +125,8 @@ impl World {
     pub(super) fn deliver(&mut self, packet: Packet) {
         let (port, host) = (self.bound_at(packet.to, false), place_of(packet.to.ip()).1);
         if !self.is_cut(packet.from, packet.to, Cut::Udp)
-            && let Some(Object::Port { queue, .. }) = port.and_then(|port| self.object(port))
+            && let Some(Object::Port { queue, peer, .. }) = port.and_then(|port| self.object(port))
+            && peer.is_none_or(|peer| peer == packet.from)
             && queue.len() < PORT_QUEUE
         {
             queue.push_back(packet);

@@ -194,9 +194,10 @@ impl Reactor {
         let Some(source) = self.polled.source.filter(|_| self.polled.is_unwatched) else { return };
         let bits = source.bits();
         let added = match source {
-            Token::Port(key) => {
-                self.manager.ports.get(key).map(|it| self.poller.add(&**it, bits, Interest::Read))
-            }
+            Token::Port(key) => self.manager.ports.get(key).map(|port| {
+                port.disconnect();
+                self.poller.add(&**port, bits, Interest::Read)
+            }),
             _ => self.polled.unwatched_socket.take().map(|it| self.poller.add(&*it, bits, Interest::Read)),
         };
         self.polled.is_unwatched = false;
@@ -364,7 +365,7 @@ pub(super) fn on_source_ready<H, P: Protocol + Sink<H>>(protocol: &mut P, source
 /// readable in its place, so that the service thread still comes if the owner leaves.
 #[inline]
 fn count_busy_read(protocol: &mut impl Protocol, source: Token) {
-    let (Reactor { polled, poller, manager, wake_fd, .. }, peers) = protocol.parts();
+    let (Reactor { polled, poller, manager, network, wake_fd, .. }, peers) = protocol.parts();
     (polled.reads, polled.has_flowed) = (polled.reads.saturating_add(1), true);
     if polled.is_unwatched || polled.reads < BUSY_READS {
         return;
@@ -376,7 +377,10 @@ fn count_busy_read(protocol: &mut impl Protocol, source: Token) {
                 poller.remove(&*sender.socket).map(|()| polled.unwatched_socket = Some(sender.socket.clone()))
             })
         }
-        Token::Port(key) => manager.ports.get(key).map(|port| poller.remove(&**port)),
+        Token::Port(key) => manager
+            .ports
+            .get(key)
+            .map(|port| poller.remove(&**port).map(|()| network.connect_if_unshared(port, peers))),
         _ => None,
     };
     if let Some(Ok(())) = removed {

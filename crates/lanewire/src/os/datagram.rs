@@ -8,7 +8,10 @@ use std::{
     sync::atomic::{AtomicBool, Ordering},
 };
 
-use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, sockopt};
+use rustix::{
+    io::Errno,
+    net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, sockopt},
+};
 use socket2::{MsgHdr, SockRef};
 
 use super::{fork::Descriptor, socket::set_option};
@@ -27,6 +30,9 @@ pub struct Port {
     descriptor: Descriptor,
     address: SocketAddr,
     can_segment: AtomicBool,
+    /// Whether the socket keeps its port number when it is disconnected.
+    can_connect: bool,
+    is_connected: AtomicBool,
 }
 
 impl Port {
@@ -36,24 +42,56 @@ impl Port {
             SocketAddr::V6(_) => (AddressFamily::INET6, libc::IPPROTO_IPV6, libc::IPV6_MTU_DISCOVER),
         };
         let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-        let descriptor = Descriptor::open(|| Ok(net::socket_with(family, SocketType::DGRAM, flags, None)?))?;
-        net::bind(&descriptor, &address)?;
+        let bound_to = |address: SocketAddr| -> io::Result<(Descriptor, SocketAddr)> {
+            let socket = Descriptor::open(|| Ok(net::socket_with(family, SocketType::DGRAM, flags, None)?))?;
+            net::bind(&socket, &address)?;
+            let address = net::getsockname(&socket)?.try_into()?;
+            Ok((socket, address))
+        };
+        // Disconnecting releases a port number that the kernel has picked, but not one that was asked for.
+        let free = if address.port() == 0 { bound_to(address)?.1 } else { address };
+        let ((descriptor, bound), can_connect) = match bound_to(free) {
+            Ok(bound) => (bound, true),
+            Err(_) => (bound_to(address)?, false),
+        };
         // Never fragment, and ignore ICMP: each flow probes its path MTU itself.
         set_option(&descriptor, level, discovery, libc::IP_PMTUDISC_PROBE)?;
         sockopt::set_socket_recv_buffer_size(&descriptor, BUFFER)?;
         sockopt::set_socket_send_buffer_size(&descriptor, BUFFER)?;
         let _ = set_option(&descriptor, libc::SOL_UDP, libc::UDP_GRO, 1);
         let can_segment = set_option(&descriptor, libc::SOL_UDP, libc::UDP_SEGMENT, 0).is_ok().into();
-        Ok(Self { address: net::getsockname(&descriptor)?.try_into()?, descriptor, can_segment })
+        Ok(Self { address: bound, descriptor, can_segment, can_connect, is_connected: false.into() })
     }
 
     pub fn address(&self) -> SocketAddr {
         self.address
     }
 
+    /// Connects the socket to the only peer that uses it, which spares each packet a route lookup. Packets from others
+    /// are refused until [`disconnect`](Self::disconnect) is called.
+    pub fn connect(&self, peer: SocketAddr) {
+        if self.can_connect && net::connect(self, &peer).is_ok() {
+            self.is_connected.store(true, Ordering::Relaxed);
+        }
+    }
+
+    pub fn disconnect(&self) {
+        if self.is_connected.swap(false, Ordering::Relaxed) {
+            // Linux cannot refuse this for a UDP socket.
+            let _ = net::connect_unspec(self);
+        }
+    }
+
     /// Sends `bytes` as datagrams of `stride` bytes each. What cannot be sent is lost.
     #[inline]
     pub fn send(&self, to: SocketAddr, bytes: &[u8], stride: usize) {
+        // A connected socket fails one call for each ICMP error that has come. The packet then goes the other way.
+        if bytes.len() <= stride
+            && self.is_connected.load(Ordering::Relaxed)
+            && net::send(self, bytes, SendFlags::empty()).is_ok()
+        {
+            return;
+        }
         if bytes.len() > stride && self.can_segment.load(Ordering::Relaxed) {
             match self.send_segmented(to, bytes, stride).map_err(|cause| cause.raw_os_error()) {
                 // The device has no checksum offload, which GSO needs.
@@ -85,9 +123,42 @@ impl Port {
     /// Reads one datagram, or several from one sender that GRO has coalesced. `None` if there is none.
     #[inline(always)]
     pub fn receive(&self, buffer: &mut [u8]) -> Option<(SocketAddr, usize)> {
-        let (len, _, from) = net::recvfrom(self, buffer, RecvFlags::empty()).ok()?;
+        let (len, _, from) = match net::recvfrom(self, &mut *buffer, RecvFlags::empty()) {
+            Err(Errno::AGAIN) => return None,
+            // An ICMP error is reported once, ahead of the packets that wait.
+            Err(_) => net::recvfrom(self, buffer, RecvFlags::empty()).ok()?,
+            Ok(received) => received,
+        };
         Some((from?.try_into().ok()?, len))
     }
 }
 
 super::as_fd!(Port: descriptor);
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+    use super::*;
+
+    fn next(port: &Port) -> (SocketAddr, u8) {
+        let (mut bytes, watchdog) = ([0; 8], Timespec { tv_sec: 60, tv_nsec: 0 });
+        assert_eq!(poll(&mut [PollFd::new(port, PollFlags::IN)], Some(&watchdog)), Ok(1));
+        (port.receive(&mut bytes).unwrap().0, bytes[0])
+    }
+
+    #[test]
+    fn a_port_hears_everybody_again_at_its_address_once_it_is_disconnected() {
+        let [port, peer, other] = [(); 3].map(|()| Port::open(([127, 0, 0, 1], 0).into()).unwrap());
+        port.connect(peer.address());
+        port.send(peer.address(), &[1], 1);
+        assert_eq!(next(&peer), (port.address(), 1));
+        peer.send(port.address(), &[2], 1);
+        assert_eq!(next(&port), (peer.address(), 2));
+        port.disconnect();
+        other.send(port.address(), &[3], 1);
+        assert_eq!(next(&port), (other.address(), 3));
+        port.send(other.address(), &[4], 1);
+        assert_eq!(next(&other), (port.address(), 4));
+    }
+}

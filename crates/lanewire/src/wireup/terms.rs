@@ -99,6 +99,7 @@ impl ConnectionManager {
     fn port_at(&mut self, ip: IpAddr, number: u16) -> io::Result<Arc<Port>> {
         let fits = |address: SocketAddr| address.ip() == ip && [0, address.port()].contains(&number);
         if let Some((_, port)) = self.ports.iter().find(|(_, port)| fits(port.address())) {
+            port.disconnect();
             return Ok(port.clone());
         }
         let port = Arc::new(Port::open(SocketAddr::new(ip, number))?);

@@ -13,7 +13,11 @@ use lanewire::{Endpoint, ErrorKind, Filter, Flow, Worker};
 
 use crate::support::{MIB, Transport, failure, pattern, serve_echo};
 
-between_workers!(a_busy_handler_delays_nothing_else, waits_that_end_at_once_still_run_handlers);
+between_workers!(
+    a_busy_handler_delays_nothing_else,
+    waits_that_end_at_once_still_run_handlers,
+    a_new_peer_is_heard_during_a_ping_pong
+);
 
 const BUSY: u16 = 1;
 const ECHO: u16 = 2;
@@ -104,4 +108,24 @@ fn waits_that_end_at_once_still_run_handlers(transport: Transport) {
         });
         assert!(has_run, "no handler ran while messages lay ready");
     }
+}
+
+/// A UDP socket that one peer keeps busy is connected to that peer, and must be opened again for the next.
+fn a_new_peer_is_heard_during_a_ping_pong(transport: Transport) {
+    let (mut server, mut newcomer) = (transport.worker(), transport.worker());
+    let (mut busy, from_busy, to_busy) = client_of(transport, &mut server);
+    let mut round_trip = |server: &mut Worker| {
+        busy.send(from_busy, 1, b"ping").unwrap();
+        server.recv(1, &mut [0u8; 4]).unwrap();
+        server.send(to_busy, 1, b"pong").unwrap();
+        busy.recv(1, &mut [0u8; 4]).unwrap();
+    };
+    (0..300).for_each(|_| round_trip(&mut server));
+    let to_server = newcomer.connect(&server.address()).unwrap();
+    assert_eq!(newcomer.try_send(to_server, 2, b"new").unwrap(), Flow::Accepted);
+    while server.try_probe(2).unwrap().is_none() {
+        round_trip(&mut server);
+        newcomer.progress().unwrap();
+    }
+    assert_eq!(*server.recv_payload(2).unwrap().1, *b"new");
 }

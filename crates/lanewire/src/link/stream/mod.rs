@@ -15,11 +15,12 @@ pub use health::check_health;
 use rails::Rails;
 pub use read::{ReadActivity, drain_connection_whole, drain_source, stream_at, with_reader};
 pub use resume::{Outage, loss_in_silence, on_broken, review_outage};
+use slab::Slab;
 
 use super::{Drops, Link, Reactor, close::LinkEvent, verbs::Verbs};
 use crate::{
     message::Endpoint,
-    os::{self, poller::Interest, socket::Socket},
+    os::{self, datagram::Port, poller::Interest, socket::Socket},
     transport::{
         stream::{Carrier, LaneId, Writer},
         tcp,
@@ -42,6 +43,21 @@ pub struct Network {
     /// The slots of the streams with something in flight or a lane that is down, and whether their timer is set.
     watched: Vec<usize>,
     is_watching: bool,
+}
+
+impl Network {
+    /// Connects a busy port if only one flow uses it. Wireup disconnects it before it adds another.
+    pub(super) fn connect_if_unshared<P: AsMut<Link>>(&self, port: &Arc<Port>, peers: &mut Slab<P>) {
+        // Wireup's list holds one reference, and each flow or unfinished handshake another.
+        if Arc::strong_count(port) != 2 {
+            return;
+        }
+        let remote = self.by_token.values().find_map(|&(slot, rail)| {
+            let flow = peers.get_mut(slot)?.as_mut().stream()?.writer.lanes[LaneId::udp(rail).0].udp()?;
+            flow.remote.filter(|_| Arc::ptr_eq(&flow.port, port))
+        });
+        remote.into_iter().for_each(|remote| port.connect(remote));
+    }
 }
 
 /// The writing half of a stream, with its lanes.
