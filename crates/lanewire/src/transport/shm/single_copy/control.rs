@@ -117,7 +117,7 @@ pub struct Control {
 }
 
 impl Control {
-    pub(in crate::transport::shm) fn new(half: Half, pair: Arc<RingPair>) -> Self {
+    pub(in super::super) fn new(half: Half, pair: Arc<RingPair>) -> Self {
         Self { half, pair, generation: Generation::current() }
     }
 
