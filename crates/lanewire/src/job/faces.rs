@@ -44,9 +44,10 @@ pub fn face_number(dimension: usize, side: Side) -> usize {
 /// The slots, counters and step counts of a halo's faces.
 pub struct Faces {
     group: Group,
+    /// They are dropped first, so that the region has no other user and need not wait for its writers.
+    faces: Vec<Face>,
     /// An [`Exchange`] holds a reference for as long as it is in progress.
     region: Arc<Region>,
-    faces: Vec<Face>,
     id: HaloId,
     /// The exchange that has been started and not yet waited for, and how many faces take part in it.
     started: Option<(ExchangeId, usize)>,
