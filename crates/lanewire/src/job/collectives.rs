@@ -2,7 +2,12 @@
 
 use std::ptr;
 
-use super::{Combine, Group, combine::Nothing, runner::Buffers, start::Collective};
+use super::{
+    Combine, Group,
+    combine::Nothing,
+    runner::{Buffers, Empty},
+    start::Collective,
+};
 use crate::{
     api::{Request, Worker},
     error::Result,
@@ -99,12 +104,12 @@ impl Group {
     /// Returns once every member has called it.
     #[inline]
     pub fn barrier(&self, worker: &mut Worker) -> Result<()> {
-        self.run::<u8>(worker, Collective::Barrier, &[], &mut [], Nothing)
+        self.run::<Empty>(worker, Collective::Barrier, &[], &mut [], Nothing)
     }
 
     /// The non-blocking form of [`Self::barrier`].
     pub fn start_barrier(&self, worker: &mut Worker) -> Request<()> {
-        self.start::<u8, _>(worker, Collective::Barrier, (), |()| Buffers::NONE, Nothing)
+        self.start(worker, Collective::Barrier, (), |()| Buffers::NONE, Nothing)
     }
 
     on_one_buffer! {

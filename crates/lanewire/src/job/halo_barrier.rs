@@ -8,7 +8,7 @@ use super::{
     combine::Nothing,
     group::Members,
     ledger::{CollectiveId, HaloId},
-    runner::{Buffers, Runner, Workspace},
+    runner::{Buffers, Empty, Runner, Workspace},
     supervised::Supervised,
 };
 use crate::{
@@ -31,7 +31,7 @@ pub struct ExchangeId {
 /// exchanges do not allocate.
 #[derive(Default)]
 pub struct HaloBarrier {
-    running: Option<Supervised<Arc<Members>, Runner<Nothing, u8>>>,
+    running: Option<Supervised<Arc<Members>, Runner<Nothing, Empty>>>,
     workspace: Option<Box<Workspace>>,
 }
 

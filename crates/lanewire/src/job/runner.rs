@@ -56,7 +56,10 @@ pub struct Buffers<'a, T> {
     pub output: *mut [T],
 }
 
-impl Buffers<'_, u8> {
+/// The element type of a barrier. As it has no bytes, the compiler leaves out the code that moves payloads.
+pub type Empty = [u8; 0];
+
+impl Buffers<'_, Empty> {
     pub const NONE: Self = Self { input: &[], output: ptr::slice_from_raw_parts_mut(ptr::dangling_mut(), 0) };
 }
 
@@ -97,10 +100,13 @@ impl<C: Fold<T>, T: Element> Runner<C, T> {
     }
 
     #[cfg_attr(not(debug_assertions), inline(always))]
-    fn locate(&self, slice: Slice) -> *mut u8 {
+    fn locate(&self, slice: Slice) -> (*mut u8, usize) {
+        if size_of::<T>() == 0 {
+            return (ptr::dangling_mut(), 0);
+        }
         let (base, len) = self.areas[slice.area as usize];
         assert!(slice.start <= len && slice.len <= len - slice.start);
-        base.wrapping_add(slice.start)
+        (base.wrapping_add(slice.start), slice.len)
     }
 
     /// Collects the operations that are done. Returns true once none is pending.
@@ -134,35 +140,37 @@ impl<C: Fold<T>, T: Element> Runner<C, T> {
         while let Some(&step) = self.workspace.script.steps.get(self.next) {
             match step {
                 ScriptStep::Send(rank, slice) => {
-                    let to = members.endpoints[rank];
+                    let (to, (from, len)) = (members.endpoints[rank], self.locate(slice));
                     let envelope = Envelope::tag(self.id.tag).data(self.id.signature.0);
                     let envelope = Envelope { channel: members.channel, ..envelope };
                     // SAFETY: the slice lies in a buffer, and a script sends only what has been written.
-                    let source = unsafe { Span::new(self.locate(slice), slice.len) };
+                    let source = unsafe { Span::new(from, len) };
                     if !envelope.send_now(engine, to, Source::whole(&source)) {
-                        self.workspace.pending.push((envelope.start_send(engine, to, source), slice.len));
+                        self.workspace.pending.push((envelope.start_send(engine, to, source), len));
                     }
                 }
                 ScriptStep::Receive(rank, slice) => self.receive(members, engine, rank, slice, spins)?,
                 ScriptStep::Join if !self.join(members, engine)? => return Ok(false),
                 ScriptStep::Join => {}
-                // SAFETY: the slices do not overlap.
-                ScriptStep::Copy { from, into } => unsafe {
-                    copy(self.locate(from), self.locate(into), from.len.min(into.len))
-                },
+                ScriptStep::Copy { from, into } => {
+                    let ((from, len), (into, room)) = (self.locate(from), self.locate(into));
+                    // SAFETY: the slices do not overlap.
+                    unsafe { copy(from, into, len.min(room)) }
+                }
                 ScriptStep::Combine { .. } if C::IS_USER_DEFINED && !is_owner => return Ok(false),
                 ScriptStep::Combine { left, right } => {
                     let count = left.len.min(right.len).checked_div(size_of::<T>()).unwrap_or(0);
-                    let (left, right) = (self.locate(left).cast::<T>(), self.locate(right).cast::<T>());
+                    let (left, right) = (self.locate(left).0.cast::<T>(), self.locate(right).0.cast::<T>());
                     // SAFETY: the slices do not overlap, have been written, and hold that many elements.
                     let fold = AssertUnwindSafe(|| unsafe { self.combiner.fold(left, right, count) });
                     catch_unwind(fold).map_err(|_| Error::invalid("the reduction's function panicked"))?;
                 }
                 ScriptStep::Compare { peer, left, right } => {
                     // SAFETY: the slices have been written, and no operation is using them.
-                    let bytes =
-                        |slice| unsafe { slice::from_raw_parts(self.locate(slice), left.len.min(right.len)) };
-                    if C::IS_USER_DEFINED && !are_same_results::<T>(bytes(left), bytes(right)) {
+                    let bytes = |(start, len): (*mut u8, usize)| unsafe { slice::from_raw_parts(start, len) };
+                    if C::IS_USER_DEFINED
+                        && !are_same_results::<T>(bytes(self.locate(left)), bytes(self.locate(right)))
+                    {
                         return Err(members.functions_differ(self.id.number, peer as usize));
                     }
                 }
@@ -184,29 +192,27 @@ impl<C: Fold<T>, T: Element> Runner<C, T> {
         /// The longest receive on the fast path. That needs a slice, so scratch memory must be zeroed first,
         /// which pays only for short messages.
         const MAX_FAST_RECEIVE: usize = 256;
-        let (pattern, at) = (members.pattern(rank, self.id.tag), self.locate(slice));
+        let (pattern, (at, len)) = (members.pattern(rank, self.id.tag), self.locate(slice));
         let is_last = matches!(self.workspace.script.steps.get(self.next + 1), Some(ScriptStep::Join) | None);
         if let Some(spins) =
-            spins.filter(|_| is_last && self.workspace.pending.is_empty() && slice.len <= MAX_FAST_RECEIVE)
+            spins.filter(|_| is_last && self.workspace.pending.is_empty() && len <= MAX_FAST_RECEIVE)
         {
             // SAFETY: the slice lies in a buffer, and no operation is using any.
             let buffer = unsafe {
                 if slice.area == Area::Scratch {
-                    copy([0; MAX_FAST_RECEIVE].as_ptr(), at, slice.len);
+                    copy([0; MAX_FAST_RECEIVE].as_ptr(), at, len);
                 }
-                slice::from_raw_parts_mut(at, slice.len)
+                slice::from_raw_parts_mut(at, len)
             };
             if let Some(status) = engine.receive_now::<false>(&pattern, buffer, spins) {
                 // Nothing is pending, so the join that follows is skipped.
                 self.next += 1;
-                return self.check(members, status, slice.len);
+                return self.check(members, status, len);
             }
         }
         // SAFETY: the slice lies in a buffer, and a script leaves it alone until the next join.
-        let sink = Destination::Span(unsafe { Span::new(at, slice.len) });
-        self.workspace
-            .pending
-            .push((engine.start_receive(&Filter { pattern, timeout: None }, sink), slice.len));
+        let sink = Destination::Span(unsafe { Span::new(at, len) });
+        self.workspace.pending.push((engine.start_receive(&Filter { pattern, timeout: None }, sink), len));
         Ok(())
     }
 }
