@@ -3,7 +3,7 @@
 
 use std::sync::{Arc, Mutex};
 
-use lanewire::{ErrorKind, Layout, Rights};
+use lanewire::{ErrorKind, ForkGeneration, Layout, Rights};
 use pyo3::{
     exceptions::{PyBufferError, PyValueError},
     prelude::*,
@@ -16,6 +16,7 @@ use crate::{
     error::{CallError, Result, ensure},
     lock,
     methods::methods,
+    process::check_not_inherited,
     values::{Endpoint, Key},
 };
 
@@ -30,6 +31,7 @@ pub struct Region {
     #[pyo3(get)]
     nbytes: usize,
     is_writable: bool,
+    generation: ForkGeneration,
 }
 
 /// The buffer is declared last, so that it is dropped after the region.
@@ -40,7 +42,8 @@ struct OpenRegion {
 
 impl Region {
     fn new(open: OpenRegion, is_writable: bool) -> Self {
-        Self { nbytes: open.region.len(), open: Mutex::new(Some(open)), is_writable }
+        let (nbytes, generation) = (open.region.len(), ForkGeneration::current());
+        Self { open: Mutex::new(Some(open)), nbytes, is_writable, generation }
     }
 
     pub fn allocated(region: lanewire::Region) -> Self {
@@ -57,6 +60,7 @@ impl Region {
     }
 
     fn with<T>(&self, work: impl FnOnce(&OpenRegion) -> lanewire::Result<T>) -> Result<T> {
+        check_not_inherited(self.generation)?;
         let open = lock(&self.open);
         Ok(work(
             open.as_ref().ok_or_else(|| CallError::new(ErrorKind::Closed, "the region was closed".into()))?,
