@@ -197,9 +197,8 @@ impl Worker {
     pub fn compare_swap<T: Number>(&mut self, remote: &Remote, expected: T, new: T) -> Result<T> {
         let mut guard = self.enter()?;
         // SAFETY: the number is aligned, and lies in a mapped region.
-        match guard
-            .update_mapped(remote, Operation::Replace, |at| unsafe { T::compare_swap(at, expected, new) })
-        {
+        let swap = |at| unsafe { T::compare_swap(at, expected, new) };
+        match guard.update_mapped(remote, Operation::Replace, swap) {
             Some(old) => Ok(old),
             None => guard.fetch_slowly(remote, Action::CompareSwap(T::TYPE), &[expected, new]),
         }
@@ -215,10 +214,9 @@ impl Worker {
         operands: &[T],
     ) -> Result<()> {
         let mut guard = self.enter()?;
-        if let &[operand] = operands
-            // SAFETY: the number is aligned, and lies in a mapped region.
-            && guard.update_mapped(remote, operation, |at| unsafe { T::update(at, operation, operand) }).is_some()
-        {
+        // SAFETY: the number is aligned, and lies in a mapped region.
+        let update = |at| unsafe { T::update(at, operation, operands[0]) };
+        if operands.len() == 1 && guard.update_mapped(remote, operation, update).is_some() {
             return Ok(());
         }
         guard.put_slowly(remote, Action::Combine(operation, T::TYPE), bytes_of(operands))
