@@ -197,7 +197,8 @@ pub struct Status {
     pub(crate) len: usize,
     pub(crate) data: u64,
     pub(crate) channel: u32,
-    pub(crate) has_data: bool,
+    /// 0 or 1. A `bool` would leave padding, which the compiler copies in several small pieces.
+    pub(crate) has_data: u32,
 }
 
 impl_debug!(Status, |self| { source, tag, len, data: Redacted(self.data()), channel });
@@ -205,12 +206,12 @@ impl_debug!(Status, |self| { source, tag, len, data: Redacted(self.data()), chan
 impl Status {
     #[inline(always)]
     pub(crate) const fn of(source: Endpoint, len: usize) -> Self {
-        Self { source, tag: 0, len, data: 0, channel: 0, has_data: false }
+        Self { source, tag: 0, len, data: 0, channel: 0, has_data: 0 }
     }
 
     #[inline(always)]
     pub(crate) fn sent(to: Endpoint, envelope: &Envelope, len: usize) -> Self {
-        let (data, has_data) = (envelope.data.unwrap_or(0), envelope.data.is_some());
+        let (data, has_data) = (envelope.data.unwrap_or(0), envelope.data.is_some().into());
         Self { source: to, tag: envelope.tag, len, data, channel: envelope.channel, has_data }
     }
 
@@ -235,7 +236,7 @@ impl Status {
     /// The 64 bits of user data, if the sender gave any.
     #[inline]
     pub fn data(&self) -> Option<u64> {
-        self.has_data.then_some(self.data)
+        (self.has_data != 0).then_some(self.data)
     }
 
     /// The message's length in bytes, not in elements.

@@ -7,7 +7,10 @@ use super::{
     guard::{EngineGuard, WaitPhase, enter},
     worker::OwnerState,
 };
-use crate::error::{Error, Result};
+use crate::{
+    error::{Error, Result},
+    protocol::{OpRef, Ops},
+};
 
 /// A worker's completion queue, which says which requests have ended. Each completion costs the same, however
 /// many requests are pending.
@@ -43,9 +46,30 @@ pub struct CompletionQueue<'w>(&'w mut Worker);
 
 impl Worker {
     /// The completion queue for this worker's requests.
-    #[inline]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn completions(&mut self) -> CompletionQueue<'_> {
         CompletionQueue(self)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn add_slowly(&mut self, record: OpRef, token: u64) -> bool {
+        self.enter().is_ok_and(|mut guard| guard.engine.core.ops[record].listen_for_end(token))
+    }
+
+    #[inline(never)]
+    fn wait_for_token(&mut self, timeout: Option<Duration>, has_turned: bool) -> Result<Option<u64>> {
+        let (mut guard, waker) = (enter(&mut self.key, &mut self.owner_state)?, &self.waker);
+        if has_turned {
+            guard.run_callbacks();
+        }
+        let found = guard.wait_until(timeout, |engine, phase| {
+            if phase == WaitPhase::BeforeSleep {
+                engine.copy_listened_sends();
+            }
+            engine.core.ops.take_ended().map(Some).or_else(|| waker.take().then_some(None))
+        });
+        Ok(found.flatten())
     }
 }
 
@@ -55,22 +79,25 @@ impl CompletionQueue<'_> {
     ///
     /// # Panics
     /// If the request was started on another worker.
-    #[inline]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     #[track_caller]
     #[must_use = "false means that the request has ended, and that its token will not come"]
     pub fn add<B: Send + 'static>(&mut self, request: &Request<B>, token: u64) -> bool {
-        let Some(op) = request.op(self.0.owner_state.id) else { return false };
-        self.0.enter().is_ok_and(|mut guard| guard.engine.core.ops.listen_for_end(op, token))
+        let Some(record) = request.record(self.0.owner_state.id) else { return false };
+        if let Some(mut engine) = self.0.key.try_enter() {
+            return engine.core.ops[record].listen_for_end(token);
+        }
+        self.0.add_slowly(record, token)
     }
 
     /// Takes the token of the request that ended first. It makes no progress.
-    #[inline]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn pop(&mut self) -> Result<Option<u64>> {
         Ok(self.enter()?.engine.core.ops.take_ended())
     }
 
     /// As [`pop`](Self::pop), but if the queue is empty, it first makes progress once.
-    #[inline]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn poll(&mut self) -> Result<Option<u64>> {
         let mut guard = self.enter()?;
         guard.take_due_turn();
@@ -81,27 +108,23 @@ impl CompletionQueue<'_> {
     }
 
     /// Waits for a token. Returns `None` on timeout, or when the worker's [`Waker`](super::Waker) is used.
-    #[inline]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn wait(&mut self, timeout: Option<Duration>) -> Result<Option<u64>> {
-        let Worker { key, owner_state, waker, .. } = self.0;
-        check_not_shared(owner_state)?;
-        let found = enter(key, owner_state)?.wait_until(timeout, |engine, phase| {
-            if phase == WaitPhase::BeforeSleep {
-                engine.copy_listened_sends();
-            }
-            engine.core.ops.take_ended().map(Some).or_else(|| waker.take().then_some(None))
-        });
-        Ok(found.flatten())
+        check_not_shared(&self.0.owner_state)?;
+        match self.0.take_promptly(timeout.is_none(), Ops::take_ended) {
+            Ok(token) => Ok(Some(token)),
+            Err(has_turned) => self.0.wait_for_token(timeout, has_turned),
+        }
     }
 
-    #[inline]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn enter(&mut self) -> Result<EngineGuard<'_>> {
         check_not_shared(&self.0.owner_state)?;
         self.0.enter()
     }
 }
 
-#[inline]
+#[cfg_attr(not(debug_assertions), inline(always))]
 fn check_not_shared(owner_state: &OwnerState) -> Result<()> {
     if owner_state.is_shared() {
         return Err(Error::invalid("a shared worker's completion queue belongs to its futures"));

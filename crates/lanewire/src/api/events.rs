@@ -10,7 +10,10 @@ use std::{
     time::Duration,
 };
 
-use super::{Worker, guard::enter};
+use super::{
+    Worker,
+    guard::{EngineGuard, enter},
+};
 use crate::{
     error::{Error, Result},
     os::{
@@ -52,6 +55,24 @@ impl Waker {
     }
 }
 
+#[inline(never)]
+fn wait_in_turns(
+    mut guard: EngineGuard<'_>,
+    waker: &Waker,
+    timeout: Option<Duration>,
+    has_turned: bool,
+) -> bool {
+    let seen_activity = guard.owner_state.seen_activity;
+    if !has_turned {
+        guard.progress();
+    }
+    let has_happened = guard.take_turns_until(timeout, |engine, _| {
+        (engine.core.reactor.activity() != seen_activity || waker.take()).then_some(())
+    });
+    guard.take_activity();
+    has_happened.is_some()
+}
+
 impl Worker {
     /// Makes progress without blocking: sends batched messages, moves data and runs handlers. Returns true if
     /// there has been any activity since the last call.
@@ -68,13 +89,9 @@ impl Worker {
     #[inline]
     pub fn wait_for_activity(&mut self, timeout: Option<Duration>) -> Result<bool> {
         let (mut guard, wake) = (enter(&mut self.key, &mut self.owner_state)?, &self.waker);
-        let seen_activity = guard.owner_state.seen_activity;
-        guard.progress();
-        let has_happened = guard.take_turns_until(timeout, |engine, _| {
-            (engine.core.reactor.activity() != seen_activity || wake.take()).then_some(())
-        });
-        guard.owner_state.seen_activity = guard.engine.core.reactor.activity();
-        Ok(has_happened.is_some())
+        let is_quiet = guard.engine.core.reactor.activity() == guard.owner_state.seen_activity;
+        let has_turned = guard.try_short_turn(is_quiet && timeout.is_none());
+        Ok(has_turned && guard.take_activity() || wait_in_turns(guard, wake, timeout, has_turned))
     }
 
     /// A handle that wakes this worker from any thread.

@@ -9,6 +9,7 @@ use std::{
 
 use super::{
     WaitStep,
+    handlers::Handlers,
     worker::{OwnerState, Worker},
 };
 use crate::{
@@ -16,7 +17,7 @@ use crate::{
     handover::{DUE, Inside, Key, MAIL},
     message::Status,
     os::{self, poller::sleep_on},
-    protocol::{Engine, OpId, Task, TaskBody},
+    protocol::{Engine, OpId, Ops, Task, TaskBody},
 };
 
 /// An idle wait reads the clock once in this many turns.
@@ -37,6 +38,33 @@ impl Worker {
     #[cfg_attr(not(debug_assertions), inline(always))]
     pub(crate) fn enter(&mut self) -> Result<EngineGuard<'_>> {
         enter(&mut self.key, &mut self.owner_state)
+    }
+
+    /// The fast path of a wait: gives what `take` finds at once, or after a short turn. With `may_spin`, that turn waits
+    /// for a prompt reply. It runs no user code but handlers, whose panics are kept for later, so it does not unwind.
+    ///
+    /// The error says whether a turn was taken. If so, the caller must [run the callbacks](EngineGuard::run_callbacks).
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    pub(super) fn take_promptly<T>(
+        &mut self,
+        may_spin: bool,
+        take: impl Fn(&mut Ops) -> Option<T>,
+    ) -> Result<T, bool> {
+        let Some(mut engine) = self.key.try_enter() else { return Err(false) };
+        if engine.is_turn_due() {
+            return Err(false);
+        }
+        if let Some(found) = take(&mut engine.core.ops) {
+            return Ok(found);
+        }
+        let Some(slot) = engine.plan_short_turn() else { return Err(false) };
+        let mut guard = EngineGuard { engine, owner_state: &mut self.owner_state };
+        let spins = if may_spin { guard.spins() } else { 0 };
+        guard.engine.take_short_turn(slot, &mut guard.owner_state.handlers, spins);
+        if has_callbacks(&guard.engine, &guard.owner_state.handlers) {
+            return Err(true);
+        }
+        take(&mut guard.engine.core.ops).ok_or(true)
     }
 }
 
@@ -70,6 +98,31 @@ fn handle_signals(engine: &mut Engine, owner_state: &mut OwnerState, signals: u3
     }
 }
 
+#[cfg_attr(not(debug_assertions), inline(always))]
+fn has_callbacks(engine: &Engine, handlers: &Handlers) -> bool {
+    !engine.core.notices.is_empty() || handlers.panic.is_some()
+}
+
+#[cold]
+#[inline(never)]
+fn run_callbacks_now(engine: &mut Engine, handlers: &mut Handlers) {
+    handlers.deliver_notices(engine);
+    if let Some(payload) = handlers.panic.take() {
+        panic::resume_unwind(payload);
+    }
+}
+
+#[cold]
+#[inline(never)]
+fn take_extra_turn(engine: &mut Engine, owner_state: &mut OwnerState) {
+    engine.begin_due_turn();
+    // A shared worker has a driver to take its turns.
+    if !owner_state.is_shared() {
+        engine.take_full_turn(&mut owner_state.handlers);
+        run_callbacks_now(engine, &mut owner_state.handlers);
+    }
+}
+
 impl Drop for EngineGuard<'_> {
     #[cfg_attr(not(debug_assertions), inline(always))]
     fn drop(&mut self) {
@@ -99,19 +152,34 @@ pub enum WaitPhase {
     BeforeSleep,
 }
 
+// A method that is not inlined forces the guard into memory, even in a caller's paths that do not call it. So the slow
+// paths of hot calls take the guard's parts, or take the guard by value.
 impl EngineGuard<'_> {
     /// One turn of the engine, with the user's callbacks. True if anything happened.
     #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn progress(&mut self) -> bool {
         let has_moved = self.engine.progress(&mut self.owner_state.handlers);
-        if !self.engine.core.notices.is_empty() || self.owner_state.handlers.panic.is_some() {
-            self.owner_state.handlers.deliver_notices(&mut self.engine);
-            if let Some(payload) = self.owner_state.handlers.panic.take() {
-                panic::resume_unwind(payload);
-            }
-            return true;
+        self.run_callbacks() || has_moved
+    }
+
+    /// Runs the callbacks that a turn has left, and resumes a handler's panic. True if there were any.
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    pub fn run_callbacks(&mut self) -> bool {
+        let is_due = has_callbacks(&self.engine, &self.owner_state.handlers);
+        if is_due {
+            run_callbacks_now(&mut self.engine, &mut self.owner_state.handlers);
         }
-        has_moved
+        is_due
+    }
+
+    /// The first turn of a wait, if a short one is enough: false if it is not. With `may_spin`, it waits for a prompt reply.
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    pub fn try_short_turn(&mut self, may_spin: bool) -> bool {
+        let Some(slot) = self.engine.plan_short_turn() else { return false };
+        let spins = if may_spin { self.spins() } else { 0 };
+        self.engine.take_short_turn(slot, &mut self.owner_state.handlers, spins);
+        self.run_callbacks();
+        true
     }
 
     /// At the start of a wait, takes a turn if the engine asks for one. A program whose waits all complete at
@@ -119,17 +187,7 @@ impl EngineGuard<'_> {
     #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn take_due_turn(&mut self) {
         if self.engine.is_turn_due() {
-            self.take_extra_turn();
-        }
-    }
-
-    #[cold]
-    #[inline(never)]
-    fn take_extra_turn(&mut self) {
-        self.engine.begin_due_turn();
-        // A shared worker has a driver to take its turns.
-        if !self.owner_state.is_shared() {
-            self.progress();
+            take_extra_turn(&mut self.engine, self.owner_state);
         }
     }
 

@@ -120,6 +120,7 @@ impl Host for Handlers {
                 Source::View(bytes).append_to(&mut self.scratch);
                 PayloadRef::Lent(&self.scratch)
             }
+            ActivePayload::Copied(bytes) => PayloadRef::Lent(bytes),
             ActivePayload::Held(bytes) => {
                 owned = OwnedPayload::Held(bytes);
                 PayloadRef::Owned(&mut owned)

@@ -1,11 +1,14 @@
 //! Non-blocking sends and receives of tagged messages, whose requests own their buffers.
 #![allow(unsafe_code)]
 
-use super::{Claim, Request, Worker};
+use std::mem::ManuallyDrop;
+
+use super::{Claim, Request, Worker, stable_box::StableBox};
 use crate::{
+    error::Result,
     memory::{Element, Payload, Source, Span, bytes_of, bytes_of_mut},
     message::{Endpoint, Envelope, Filter, Status},
-    protocol::{Condition, Destination, Engine, OpId},
+    protocol::{Condition, Destination, Engine, Op, OpId, OpRef},
 };
 
 /// # Safety
@@ -93,17 +96,57 @@ impl Worker {
         B: AsMut<[T]> + Send + 'static,
     {
         let filter = filter.into();
-        Request::start(
-            self.enter(),
-            buffer,
-            None,
-            #[cfg_attr(not(debug_assertions), inline(always))]
-            |guard, buffer| {
-                // SAFETY: the request keeps the buffer in place.
-                let sink = Destination::Span(unsafe { target_of(buffer) });
-                guard.engine.start_receive(&filter, sink)
-            },
-        )
+        // Should anything panic, the buffer is leaked: the engine may already point into it.
+        let mut stable_box = ManuallyDrop::new(StableBox::new(buffer, &mut self.owner_state.box_pool));
+        let bytes = bytes_of_mut(stable_box.get().as_mut());
+        let (start, len) = (bytes.as_mut_ptr(), bytes.len());
+        // SAFETY: the request keeps the buffer in place.
+        let started = unsafe {
+            match self.post_now(&filter, start, len, |_| {}) {
+                Some(op) => Ok(op),
+                None => self.start_recv_slowly(&{ filter }, start, len),
+            }
+        };
+        let stable_box = ManuallyDrop::into_inner(stable_box);
+        match started {
+            Ok(op) => Request::pending(self.owner_state.id, op, stable_box, None),
+            Err(error) => Request::ready(Err(error), stable_box.take(&mut self.owner_state.box_pool)),
+        }
+    }
+
+    /// Posts a receive if nothing at all stands in the way, and then lets `prepare` change it.
+    ///
+    /// # Safety
+    /// As for [`Span::new`], until the operation is done.
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    pub(super) unsafe fn post_now(
+        &mut self,
+        filter: &Filter,
+        start: *mut u8,
+        len: usize,
+        prepare: impl FnOnce(&mut Op),
+    ) -> Option<(OpId, OpRef)> {
+        let mut engine = self.key.try_enter()?;
+        // SAFETY: the caller vouches for the bytes.
+        let record = engine.post_now(filter, || unsafe { Span::new(start, len) })?;
+        let op = &mut engine.core.ops[record];
+        prepare(op);
+        Some((op.id(), record))
+    }
+
+    /// # Safety
+    /// As for [`post_now`](Self::post_now).
+    #[inline(never)]
+    unsafe fn start_recv_slowly(
+        &mut self,
+        filter: &Filter,
+        start: *mut u8,
+        len: usize,
+    ) -> Result<(OpId, OpRef)> {
+        let mut guard = self.enter()?;
+        // SAFETY: the caller vouches for the bytes.
+        let op = guard.engine.start_receive(filter, Destination::Span(unsafe { Span::new(start, len) }));
+        Ok((op, guard.engine.core.ops.locate(op)))
     }
 
     /// Starts to receive into a vector's spare capacity, which need not be initialised. On success, the

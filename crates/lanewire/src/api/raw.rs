@@ -82,10 +82,9 @@ impl Worker {
 impl EngineGuard<'_> {
     #[inline(always)]
     fn started(&mut self, op: OpId, token: u64) -> Result<Started> {
-        if self.engine.is_done(op) {
+        if !self.engine.core.ops[op.index()].complete_to_token(token) {
             return self.engine.collect(op).map(Started::Done);
         }
-        self.engine.core.ops.complete_to_token(op, token);
         Ok(Started::Pending(Ticket { worker: self.owner_state.id, op }))
     }
 }
@@ -109,7 +108,7 @@ impl Raw<'_> {
         guard.started(op, token)
     }
 
-    #[inline(always)]
+    #[inline(never)]
     fn recv_span(&mut self, filter: &Filter, target: Span, token: u64) -> Result<Started> {
         let mut guard = self.0.enter()?;
         let op = guard.engine.start_receive(filter, Destination::Span(target));
@@ -188,8 +187,14 @@ impl Raw<'_> {
         len: usize,
         token: u64,
     ) -> Result<Started> {
+        let filter = filter.into();
         // SAFETY: the caller vouches for the bytes.
-        self.recv_span(&filter.into(), unsafe { Span::new(buffer, len) }, token)
+        unsafe {
+            match self.0.post_now(&filter, buffer, len, |op| _ = op.complete_to_token(token)) {
+                Some((op, _)) => Ok(Started::Pending(Ticket { worker: self.0.owner_state.id, op })),
+                None => self.recv_span(&{ filter }, Span::new(buffer, len), token),
+            }
+        }
     }
 
     /// Starts to receive one message into `(start, length)` pieces. The list itself may be reused on return.
@@ -246,7 +251,7 @@ impl Raw<'_> {
     }
 
     /// Takes the oldest completion. If there is none, it first makes progress once.
-    #[inline]
+    #[inline(always)]
     pub fn poll(&mut self) -> Result<Option<Completion>> {
         let mut guard = self.0.enter()?;
         if !guard.engine.core.ops.has_finished() {

@@ -12,9 +12,11 @@ use crate::{
     error::{Error, Result},
     message::Status,
     os::fork,
-    protocol::{BufferOwner, Condition, Destination, Engine, OpId},
+    protocol::{BufferOwner, Condition, Destination, Engine, OpId, OpRef},
     redaction::{impl_debug, impl_format},
 };
+
+const OTHER_WORKER: &str = "this request was started on another worker";
 
 /// An operation that owns its buffer, and hands it back at [`Worker::wait`].
 ///
@@ -23,8 +25,11 @@ use crate::{
 #[must_use = "a receive that is dropped is withdrawn, and a send's error would go unseen"]
 pub struct Request<B: Send + 'static>(RequestState<B>);
 
+/// Its tag is explicit, as one that hides in the buffer takes several instructions to read.
+#[repr(u64)]
 enum RequestState<B: Send + 'static> {
-    Ready(Result<Status>, B),
+    Done(Status, B),
+    Failed(Error, B),
     Pending(PendingOp<B>),
 }
 
@@ -35,6 +40,7 @@ pub(super) type Finish<B> = fn(&mut B, &mut Engine, OpId);
 struct PendingOp<B: Send + 'static> {
     worker: u64,
     op: OpId,
+    record: OpRef,
     stable_box: Option<StableBox<B>>,
     finish: Option<Finish<B>>,
 }
@@ -43,7 +49,12 @@ impl<B: Send + 'static> PendingOp<B> {
     /// The engine must have let go of the buffer.
     #[cfg_attr(not(debug_assertions), inline(always))]
     fn take_buffer(&mut self, pool: &mut StableBoxPool) -> B {
-        self.stable_box.take().expect("a pending request has its buffer").take(pool)
+        self.take_box().take(pool)
+    }
+
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    fn take_box(&mut self) -> StableBox<B> {
+        self.stable_box.take().expect("a pending request has its buffer")
     }
 }
 
@@ -59,7 +70,10 @@ impl<B: Send + 'static> Drop for PendingOp<B> {
 impl<B: Send + 'static> Request<B> {
     #[cfg_attr(not(debug_assertions), inline(always))]
     pub(crate) fn ready(result: Result<Status>, buffer: B) -> Self {
-        Self(RequestState::Ready(result, buffer))
+        Self(match result {
+            Ok(status) => RequestState::Done(status, buffer),
+            Err(error) => RequestState::Failed(error, buffer),
+        })
     }
 
     /// Puts the buffer at a fixed address, and calls `start` to begin an operation on it. The buffer is not
@@ -78,8 +92,19 @@ impl<B: Send + 'static> Request<B> {
         // Should `start` panic, the buffer is leaked: the engine may already point into it.
         let mut stable_box = mem::ManuallyDrop::new(StableBox::new(buffer, &mut guard.owner_state.box_pool));
         let op = start(&mut guard, stable_box.get());
-        let stable_box = Some(mem::ManuallyDrop::into_inner(stable_box));
-        Self(RequestState::Pending(PendingOp { worker: guard.owner_state.id, op, stable_box, finish }))
+        let op = (op, guard.engine.core.ops.locate(op));
+        Self::pending(guard.owner_state.id, op, mem::ManuallyDrop::into_inner(stable_box), finish)
+    }
+
+    /// For an operation that this worker has started on the box's buffer.
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    pub(super) fn pending(
+        worker: u64,
+        (op, record): (OpId, OpRef),
+        stable_box: StableBox<B>,
+        finish: Option<Finish<B>>,
+    ) -> Self {
+        Self(RequestState::Pending(PendingOp { worker, op, record, stable_box: Some(stable_box), finish }))
     }
 
     /// As [`start`](Self::start), where the operation may fail before it begins.
@@ -98,8 +123,16 @@ impl<B: Send + 'static> Request<B> {
     #[track_caller]
     pub(crate) fn op(&self, worker: u64) -> Option<OpId> {
         let RequestState::Pending(pending) = &self.0 else { return None };
-        assert!(pending.worker == worker, "this request was started on another worker");
+        assert!(pending.worker == worker, "{OTHER_WORKER}");
         Some(pending.op)
+    }
+
+    /// As [`op`](Self::op), for the address of the operation's record.
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    #[track_caller]
+    pub(super) fn record(&self, worker: u64) -> Option<OpRef> {
+        let RequestState::Pending(pending) = &self.0 else { return None };
+        self.op(worker).map(|_| pending.record)
     }
 
     /// As dropping the request, but the engine learns of it at once instead of by mail. Returns the buffer
@@ -117,7 +150,8 @@ impl<B: Send + 'static> Request<B> {
     /// Ends a request in a forked child, where no engine touches its buffer.
     pub(crate) fn end_in_child(self) -> Result<(Status, B), Failed<B>> {
         match self.0 {
-            RequestState::Ready(result, buffer) => with_buffer(result, buffer),
+            RequestState::Done(status, buffer) => Ok((status, buffer)),
+            RequestState::Failed(error, buffer) => Err(Failed { error, buffer }),
             RequestState::Pending(mut pending) => {
                 assert!(
                     fork::find::<Shared>(pending.worker).is_none(),
@@ -223,22 +257,60 @@ impl Worker {
     #[cfg_attr(not(debug_assertions), inline(always))]
     #[track_caller]
     pub fn wait<B: Send + 'static>(&mut self, request: Request<B>) -> Result<(Status, B), Failed<B>> {
-        request.op(self.owner_state.id);
-        match request.0 {
-            RequestState::Ready(result, buffer) => with_buffer(result, buffer),
-            RequestState::Pending(mut pending) => {
-                let result = self.wait_pending(&mut pending);
-                with_buffer(result, pending.take_buffer(&mut self.owner_state.box_pool))
+        let mut pending = match request.0 {
+            RequestState::Done(status, buffer) => return Ok((status, buffer)),
+            RequestState::Failed(error, buffer) => return Err(Failed { error, buffer }),
+            // The fast path does not unwind. Having nothing to drop lets it keep the request in registers.
+            RequestState::Pending(pending) => mem::ManuallyDrop::new(pending),
+        };
+        let PendingOp { worker, op, record, finish, .. } = *pending;
+        let prompt = if worker == self.owner_state.id && finish.is_none() {
+            self.take_promptly(
+                true,
+                #[inline(always)]
+                |ops| ops.collect_plain(record),
+            )
+        } else {
+            Err(false)
+        };
+        match prompt {
+            Ok(status) => Ok((status, pending.take_buffer(&mut self.owner_state.box_pool))),
+            Err(has_turned) => {
+                let pending = PendingOp { worker, op, record, stable_box: pending.stable_box.take(), finish };
+                let (error, stable_box) = self.wait_slowly(pending, has_turned);
+                let buffer = stable_box.take(&mut self.owner_state.box_pool);
+                with_buffer(error.map_or(Ok(self.owner_state.status), Err), buffer)
             }
         }
     }
 
+    /// It leaves the status in the owner's state, so that all that it returns fits registers.
+    #[inline(never)]
+    #[track_caller]
+    fn wait_slowly<B: Send + 'static>(
+        &mut self,
+        mut pending: PendingOp<B>,
+        has_turned: bool,
+    ) -> (Option<Error>, StableBox<B>) {
+        assert!(pending.worker == self.owner_state.id, "{OTHER_WORKER}");
+        let error =
+            self.wait_pending(&mut pending, has_turned).map(|status| self.owner_state.status = status).err();
+        (error, pending.take_box())
+    }
+
     #[cfg_attr(not(debug_assertions), inline(always))]
-    fn wait_pending<B: Send + 'static>(&mut self, pending: &mut PendingOp<B>) -> Result<Status> {
+    fn wait_pending<B: Send + 'static>(
+        &mut self,
+        pending: &mut PendingOp<B>,
+        has_turned: bool,
+    ) -> Result<Status> {
         let (op, mut guard) = (pending.op, self.enter()?);
+        if has_turned {
+            guard.run_callbacks();
+        }
         guard.take_due_turn();
         if !guard.engine.is_done(op) {
-            guard.wait_out_of_line(op);
+            guard.wait_in_turns(op);
         }
         if let (Some(finish), Some(stable_box)) = (pending.finish, &mut pending.stable_box) {
             finish(stable_box.get(), &mut guard.engine, op);
@@ -327,7 +399,7 @@ impl Worker {
             guard.engine.abandon(op);
         }
         match request.0 {
-            RequestState::Ready(_, buffer) => buffer,
+            RequestState::Done(_, buffer) | RequestState::Failed(_, buffer) => buffer,
             RequestState::Pending(mut pending) => pending.take_buffer(&mut self.owner_state.box_pool),
         }
     }
@@ -335,17 +407,9 @@ impl Worker {
 
 impl EngineGuard<'_> {
     #[inline(never)]
-    fn wait_out_of_line(&mut self, op: OpId) {
-        let spins = self.spins();
-        if !self.engine.fill_sole_receive(op, spins) {
-            self.wait_in_turns(op);
-        }
-    }
-
-    #[inline(never)]
     fn spin_briefly(&mut self, op: OpId) -> bool {
-        let (spins, time) = (self.spins(), self.owner_state.wait_policy.brief_spin());
-        self.engine.fill_sole_receive(op, spins) || self.wait_for(op, Some(time))
+        self.try_short_turn(true);
+        self.engine.is_done(op) || self.wait_for(op, Some(self.owner_state.wait_policy.brief_spin()))
     }
 
     #[inline(never)]

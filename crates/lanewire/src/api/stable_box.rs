@@ -7,13 +7,52 @@ use std::{
 };
 
 /// Storage that fits the usual buffer types: a `Vec`, an `Arc`, a `Bytes`, a short array.
-#[repr(align(16))]
-struct Slot(#[expect(dead_code, reason = "it is reached through pointers")] MaybeUninit<[u8; 64]>);
+#[repr(C, align(16))]
+union Slot {
+    value: MaybeUninit<[u8; 64]>,
+    /// In a free slot, the rest of the pool.
+    next: Option<NonNull<Slot>>,
+}
 
-/// A worker's free slots, which are reused to avoid allocations.
+/// A worker's free slots, which are reused to avoid allocations. It never has more than the worker once had pending
+/// requests.
 #[derive(Default)]
-#[expect(clippy::vec_box, reason = "each slot is handed out with its address")]
-pub struct StableBoxPool(Vec<Box<Slot>>);
+pub struct StableBoxPool(Option<NonNull<Slot>>);
+
+// SAFETY: the pool owns its slots, which hold no values.
+unsafe impl Send for StableBoxPool {}
+// SAFETY: a shared reference to the pool gives no access to them.
+unsafe impl Sync for StableBoxPool {}
+
+impl StableBoxPool {
+    #[inline(always)]
+    fn pop(&mut self) -> Option<NonNull<Slot>> {
+        // SAFETY: the pool owns the slot, and `push` has set this field.
+        self.0.inspect(|slot| self.0 = unsafe { slot.as_ref().next })
+    }
+
+    /// # Safety
+    /// The slot must come from [`allocate`], and nothing else may refer to it.
+    #[inline(always)]
+    unsafe fn push(&mut self, mut slot: NonNull<Slot>) {
+        // SAFETY: the caller gives the slot up.
+        unsafe { slot.as_mut().next = self.0.replace(slot) };
+    }
+}
+
+impl Drop for StableBoxPool {
+    fn drop(&mut self) {
+        while let Some(slot) = self.pop() {
+            // SAFETY: the slot was made from a box, and has left the pool.
+            drop(unsafe { Box::from_raw(slot.as_ptr()) });
+        }
+    }
+}
+
+#[cold]
+fn allocate() -> NonNull<Slot> {
+    NonNull::from(Box::leak(Box::new(Slot { value: MaybeUninit::uninit() })))
+}
 
 /// Like a `Box`, but moving it does not assert unique access to the value, so the engine's pointers into the
 /// value stay valid.
@@ -32,8 +71,7 @@ impl<B> StableBox<B> {
         if !Self::FITS {
             return Self(NonNull::from(Box::leak(Box::new(value))));
         }
-        let slot = pool.0.pop().unwrap_or_else(|| Box::new(Slot(MaybeUninit::uninit())));
-        let place = NonNull::from(Box::leak(slot)).cast::<B>();
+        let place = pool.pop().unwrap_or_else(allocate).cast::<B>();
         // SAFETY: the slot is large and aligned enough, and nothing else refers to it.
         unsafe { place.write(value) };
         Self(place)
@@ -48,25 +86,22 @@ impl<B> StableBox<B> {
 
     #[inline(always)]
     pub fn take(self, pool: &mut StableBoxPool) -> B {
-        /// Limits the pool, as slots beyond a program's number of pending requests only waste memory.
-        const MAX_POOLED: usize = 1 << 16;
         // SAFETY: the box is not dropped, so this is its last use.
-        let (value, slot) = unsafe { ManuallyDrop::new(self).empty() };
-        pool.0.extend(slot.filter(|_| pool.0.len() < MAX_POOLED));
-        value
+        unsafe { ManuallyDrop::new(self).empty(pool) }
     }
 
     /// # Safety
     /// The box must not be used again.
     #[inline(always)]
-    unsafe fn empty(&mut self) -> (B, Option<Box<Slot>>) {
-        // SAFETY: `new` made the pointer from a box of the type that is chosen here, and put a value in it.
+    unsafe fn empty(&mut self, pool: &mut StableBoxPool) -> B {
+        // SAFETY: `new` made the pointer in the way that is chosen here, and put a value there.
         unsafe {
-            if Self::FITS {
-                (self.0.read(), Some(Box::from_raw(self.0.cast().as_ptr())))
-            } else {
-                (*Box::from_raw(self.0.as_ptr()), None)
+            if !Self::FITS {
+                return *Box::from_raw(self.0.as_ptr());
             }
+            let value = self.0.read();
+            pool.push(self.0.cast());
+            value
         }
     }
 }
@@ -74,6 +109,6 @@ impl<B> StableBox<B> {
 impl<B> Drop for StableBox<B> {
     fn drop(&mut self) {
         // SAFETY: this is the box's last use.
-        drop(unsafe { self.empty() });
+        drop(unsafe { self.empty(&mut StableBoxPool::default()) });
     }
 }

@@ -55,6 +55,8 @@ pub struct WaitPolicy {
     /// The current multiplier of `spin`. It grows while sleeps are short.
     spin_factor: u32,
     /// How many times the fast receive path polls its ring. A poll takes about 30 ns.
+    most_ring_polls: u32,
+    /// The same, or zero while the core is contended.
     ring_polls: u32,
     /// Non-zero while other threads seem to want this core. Each quick yield counts it down.
     contention: u32,
@@ -84,6 +86,7 @@ impl Context {
         WaitPolicy {
             spin,
             spin_factor: 1,
+            most_ring_polls: ring_polls,
             ring_polls,
             contention: 0,
             no_yield_until: None,
@@ -100,7 +103,7 @@ impl WaitPolicy {
         if idle >= self.spin * self.spin_factor {
             WaitStep::Sleep
         } else if self.no_yield_until.is_some() {
-            self.contention = 0;
+            self.set_contention(0);
             if idle >= YIELD_AFTER / 2 { WaitStep::Sleep } else { WaitStep::Spin }
         } else if self.contention != 0 || idle >= YIELD_AFTER {
             WaitStep::Yield
@@ -118,8 +121,13 @@ impl WaitPolicy {
         if was_slow && now - start > LOST_SLICE {
             self.no_yield_until = Some(now + NO_YIELD_PERIOD);
         }
-        self.contention = if was_slow { CONTENTION_YIELDS } else { self.contention.saturating_sub(1) };
+        self.set_contention(if was_slow { CONTENTION_YIELDS } else { self.contention.saturating_sub(1) });
         was_slow
+    }
+
+    fn set_contention(&mut self, contention: u32) {
+        (self.contention, self.ring_polls) =
+            (contention, if contention == 0 { self.most_ring_polls } else { 0 });
     }
 
     /// Spins longer after a short sleep. If waking takes longer than the spin time, two peers in a ping-pong
@@ -137,7 +145,7 @@ impl WaitPolicy {
     /// How many times the fast receive path may poll the rings. Zero while the core is contended.
     #[inline(always)]
     pub(super) fn ring_polls(&self) -> u32 {
-        if self.contention == 0 { self.ring_polls } else { 0 }
+        self.ring_polls
     }
 
     /// The longest spin of a caller that blocks others meanwhile.

@@ -86,6 +86,19 @@ impl<T> Key<T> {
         let signals = if gate.signals.load(Ordering::Acquire) == 0 { 0 } else { gate.enter_with_signals()? };
         Some((Inside(gate, PhantomData), signals))
     }
+
+    /// Enters the gate only if no signal at all is raised.
+    #[inline(always)]
+    pub fn try_enter(&mut self) -> Option<Inside<'_, T>> {
+        // SAFETY: the `Arc` keeps the gate alive.
+        let gate = unsafe { self.direct.as_ref() };
+        exit::store_stack_pointer(&gate.inside);
+        barrier::light();
+        // If there is a signal, dropping this leaves the gate again.
+        let inside = Inside(gate, PhantomData);
+        // Pairs with the Release that ends a visit.
+        (gate.signals.load(Ordering::Acquire) == 0).then_some(inside)
+    }
 }
 
 impl<T> Gate<T> {

@@ -16,6 +16,7 @@ mod connect;
 #[cfg(any(test, feature = "fake-link"))]
 pub mod fake;
 mod mapping;
+mod pace;
 mod poll;
 pub mod rdma;
 mod reactor;
@@ -38,7 +39,7 @@ pub use connect::{attach, settle_wireup, start_session};
 pub use mapping::MappingEvents;
 pub use poll::{drain, drain_before_timers, on_timer, poll, poll_all, prepare_to_sleep, wake_on_input};
 pub use reactor::Reactor;
-pub use ring::drain as drain_polled;
+pub use ring::{FRAMES_PER_TURN, Next, SHORT_PAYLOAD, drain as drain_polled, read as read_polled};
 pub use session::Route;
 use session::{CloseState, Session, State};
 pub use stats::{Drops, LaneChange, LaneStats};
@@ -78,6 +79,7 @@ pub struct Link {
     eager_limit: usize,
     /// Set while the link is polled in every turn, to its count of frames at the last sweep for idle links.
     polled: Option<u64>,
+    pace: pace::Pace,
     session: Box<Session>,
 }
 
@@ -119,6 +121,7 @@ impl Link {
             frame_limit: 0,
             eager_limit: 0,
             polled: None,
+            pace: pace::Pace::default(),
             session,
         }
     }

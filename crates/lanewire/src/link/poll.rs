@@ -42,6 +42,8 @@ pub struct Polled {
     /// The slots of the rings.
     rings: Vec<usize>,
     next_ring: usize,
+    /// The only ring, while reading it is all that a turn need do.
+    sole: Option<u32>,
     /// The socket that last had data.
     source: Option<Token>,
     /// How many reads in a row have found data there, and whether any has since the last sweep.
@@ -72,6 +74,7 @@ impl Polled {
         self.streams -= usize::from(link.stream().is_some());
         if link.polled.take().is_some() {
             self.rings.retain(|&other| other != link.slot());
+            self.sole = None;
         }
     }
 
@@ -79,6 +82,7 @@ impl Polled {
         if link.polled.is_none() {
             link.polled = Some(u64::MAX);
             self.rings.push(link.slot());
+            self.sole = None;
         }
     }
 
@@ -132,7 +136,7 @@ impl Polled {
 }
 
 impl Reactor {
-    /// The slots of the links that are polled in every turn, and whose frames can be [read in place](Link::take_next).
+    /// The slots of the links that are polled in every turn, and whose frames can be [read in place](Link::await_oldest).
     #[inline(always)]
     pub fn polled_links(&self) -> &[usize] {
         &self.polled.rings
@@ -169,6 +173,38 @@ impl Reactor {
     pub fn may_skip_turn(&mut self, other_work: usize) -> bool {
         let work = self.writers().len() | other_work | usize::from(self.polled.source.is_some());
         work == 0 && self.polled.countdown.checked_sub(1).map(|left| self.polled.countdown = left).is_some()
+    }
+
+    /// The slot of the only polled link, if the links have no other work.
+    #[inline(always)]
+    pub fn sole_link(&self) -> Option<usize> {
+        let [slot] = self.polled.rings[..] else { return None };
+        (self.writers().is_empty() && self.polled.source.is_none() && !self.has_events()).then_some(slot)
+    }
+
+    /// Lets turns read only the [sole link](Self::sole_link), if there is one, until a full turn is required.
+    #[inline(always)]
+    pub fn allow_short_turns(&mut self, sole: Option<usize>) {
+        self.polled.sole = sole.map(|slot| slot as u32);
+    }
+
+    #[inline(always)]
+    pub fn allows_short_turns(&self) -> bool {
+        self.polled.sole.is_some()
+    }
+
+    /// For whatever gives a turn more to do than reading the sole link.
+    #[inline(always)]
+    pub fn require_full_turn(&mut self) {
+        self.polled.sole = None;
+    }
+
+    /// The link to read, if the next turn may be short. That turn counts towards the next call to the poller.
+    #[inline(always)]
+    pub fn plan_short_turn(&mut self) -> Option<usize> {
+        let slot = self.polled.sole?;
+        self.polled.countdown = self.polled.countdown.checked_sub(1)?;
+        Some(slot as usize)
     }
 
     /// Counts spins that found nothing towards the next call to the poller.
@@ -346,6 +382,7 @@ pub(super) fn on_source_ready<H, P: Protocol + Sink<H>>(protocol: &mut P, source
     let reactor = protocol.reactor();
     if activity == ReadActivity::Data && reactor.polled.source != Some(source) {
         reactor.watch_source();
+        reactor.require_full_turn();
         reactor.polled.has_flowed = true;
         if reactor.polled.source.replace(source).is_some() {
             reactor.polled.mixed = 256;

@@ -149,6 +149,7 @@ impl Reactor {
         }
         if !mem::replace(&mut self.is_writer[slot], true) {
             self.writers.push(slot);
+            self.require_full_turn();
             self.service.note_work();
         }
     }
@@ -173,6 +174,7 @@ impl Reactor {
     #[cold]
     pub fn report(&mut self, slot: usize, event: impl Into<LinkEvent>) {
         self.events.push_back((slot, event.into()));
+        self.require_full_turn();
         self.service.note_work();
     }
 

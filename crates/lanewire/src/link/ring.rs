@@ -1,30 +1,80 @@
 //! Reads the links that are shared-memory rings. Their frames are used where they lie.
 
-use std::mem;
+use std::{hint, mem};
 
-use super::{Consumed, FrameOutcome, Inlet, Link, Outlet, Protocol, Sink, close::LinkEvent};
-use crate::{message::Endpoint, transport::shm, wire::frame::Frame};
+use super::{Consumed, FrameOutcome, Inlet, Link, Outlet, Protocol, Sink, close::LinkEvent, pace::Pace};
+use crate::{
+    message::Endpoint,
+    transport::shm,
+    wire::frame::{Frame, Head},
+};
 
 /// The most that one turn takes from a ring: frames, and those of them that do not fit their slot.
-const FRAMES_PER_TURN: usize = 512;
+pub const FRAMES_PER_TURN: usize = 512;
 const BLOCKS_PER_TURN: usize = 32;
+/// The most bytes that [`Link::take_frames`] goes on after.
+const BYTES_PER_TURN: usize = 256 << 10;
+/// No short frame has a longer payload.
+pub const SHORT_PAYLOAD: usize = shm::INLINE;
+
+/// What becomes of a frame that [`Link::take_frames`] offers, and of those behind it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Next {
+    /// It stays in the link.
+    Leave,
+    /// It is taken, and the others stay.
+    Stop,
+    /// It is taken, and the next is offered.
+    Continue,
+}
 
 impl Link {
-    /// Offers the next frame to `take`, if it can be read in place, after checking for one up to `spins` more times. The
-    /// frame leaves the link only if `take` gives a value. With `SHORT`, only the shortest frames are offered, which
-    /// makes for much less code.
+    /// The ring and its oldest frame, if that can be read in place. If there is none, it checks up to `spins` more times.
     #[inline(always)]
-    pub fn take_next<const SHORT: bool, T>(
+    pub fn await_oldest(&mut self, spins: u32) -> Option<InPlace<'_>> {
+        let Inlet::Ring(ring) = self.inlet.as_deref_mut()? else { return None };
+        let oldest = match ring.peek() {
+            None if spins != 0 => spin(ring, &self.outlet, &mut self.pace, spins),
+            oldest => oldest,
+        };
+        Some(InPlace { oldest: oldest?, ring })
+    }
+
+    /// As [`InPlace::take`], for a series of messages, which are added to `consumed` until that has a turn's worth.
+    /// True if it ends at a frame that it cannot offer, or that is left.
+    #[inline(always)]
+    pub fn take_frames<const SHORT: bool>(
         &mut self,
         spins: u32,
-        take: impl FnOnce(Frame<'_>) -> Option<T>,
-    ) -> Option<T> {
-        let Inlet::Ring(ring) = self.inlet.as_deref_mut()? else { return None };
-        let oldest = ring.await_frame(spins).filter(|oldest| !SHORT || oldest.fits_slot())?;
-        let unread = ring.open(oldest).ok()?;
-        let value = take(unread.frame())?;
-        unread.release();
-        Some(value)
+        consumed: &mut Consumed,
+        mut take: impl FnMut(Frame<'_>) -> Next,
+    ) -> bool {
+        let Some(InPlace { ring, mut oldest }) = self.await_oldest(spins) else { return false };
+        loop {
+            let taken = InPlace { ring, oldest }.take::<SHORT, _>(
+                #[inline(always)]
+                |frame| {
+                    let next = take(frame);
+                    (next != Next::Leave).then_some((next, frame.payload.len()))
+                },
+            );
+            let Some((next, len)) = taken else { return true };
+            consumed.add(len);
+            if next == Next::Stop
+                || consumed.messages == FRAMES_PER_TURN
+                || (!SHORT && consumed.bytes >= BYTES_PER_TURN)
+            {
+                return false;
+            }
+            let Some(next) = ring.peek() else { return false };
+            oldest = next;
+        }
+    }
+
+    /// The head of the oldest frame that can be read in place. Its lengths may hold the ring's flags.
+    #[inline]
+    pub fn next_head(&self) -> Option<Head> {
+        self.ring()?.peek().map(shm::Oldest::head)
     }
 
     /// Whether a frame can be read in place.
@@ -32,16 +82,36 @@ impl Link {
     pub fn has_frame(&self) -> bool {
         self.ring().is_some_and(shm::Reader::has_frame)
     }
+}
 
-    /// Checks for such a frame up to `spins` more times, and prepares for the answer if one comes.
+/// A link's oldest frame, which can be read in place.
+pub struct InPlace<'a> {
+    ring: &'a mut shm::Reader,
+    oldest: shm::Oldest,
+}
+
+impl InPlace<'_> {
+    /// Offers the frame to `take`. It leaves the link only if `take` gives a value. With `SHORT`, only the shortest frames
+    /// are offered, which makes for much less code.
     #[inline(always)]
-    pub fn await_frame(&self, spins: u32) -> bool {
-        match (self.ring().and_then(|ring| ring.await_frame(spins)), &self.outlet) {
-            (Some(_), Outlet::Ring(writer)) => writer.prepare(),
-            _ => return false,
+    pub fn take<const SHORT: bool, T>(self, take: impl FnOnce(Frame<'_>) -> Option<T>) -> Option<T> {
+        if SHORT && !self.oldest.fits_slot() {
+            return None;
         }
-        true
+        let unread = self.ring.open(self.oldest).ok()?;
+        let value = take(unread.frame())?;
+        unread.release();
+        Some(value)
     }
+}
+
+/// Waits for a frame, and prepares for the answer if one comes.
+#[cold]
+#[inline(never)]
+fn spin(ring: &shm::Reader, outlet: &Outlet, pace: &mut Pace, spins: u32) -> Option<shm::Oldest> {
+    let Outlet::Ring(writer) = outlet else { return None };
+    (0..pace.pause(ring.frames(), writer.frames())).for_each(|_| hint::spin_loop());
+    ring.await_frame(spins).inspect(|_| writer.prepare())
 }
 
 /// Reads a link that is polled in every turn.
@@ -60,8 +130,14 @@ pub fn drain<H, P: Protocol + Sink<H>>(
     }
 }
 
+/// As [`drain`], for a link that is known to have a frame.
 #[inline(never)]
-fn read<H, P: Protocol + Sink<H>>(protocol: &mut P, slot: usize, handlers: &mut H, lazy_since: Option<u64>) {
+pub fn read<H, P: Protocol + Sink<H>>(
+    protocol: &mut P,
+    slot: usize,
+    handlers: &mut H,
+    lazy_since: Option<u64>,
+) {
     let link = protocol.link(slot);
     let (source, Some(mut inlet)) = (link.endpoint, link.inlet.take()) else { return };
     let Inlet::Ring(ring) = &mut *inlet else { unreachable!("the caller found a ring") };

@@ -125,7 +125,7 @@ impl<'a> From<&'a [u8]> for View<'a> {
 /// As for [`ptr::copy_nonoverlapping`].
 #[inline(always)]
 pub unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
-    /// Copies `N` to `2 N` bytes as two blocks that may overlap.
+    /// Copies the first and the last `N` bytes, which may overlap.
     #[inline(always)]
     unsafe fn both_ends<const N: usize>(from: *const u8, to: *mut u8, len: usize) {
         // SAFETY: both blocks lie within the `len` bytes.
@@ -140,8 +140,15 @@ pub unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
             both_ends::<8>(from, to, len);
         } else if len.wrapping_sub(16) <= 16 {
             both_ends::<16>(from, to, len);
-        } else if len != 0 {
+        } else if len > 64 {
             ptr::copy_nonoverlapping(from, to, len);
+        } else if len >= 32 {
+            both_ends::<32>(from, to, len);
+        } else if len >= 4 {
+            both_ends::<4>(from, to, len);
+        } else if len != 0 {
+            both_ends::<1>(from, to, len);
+            both_ends::<1>(from, to, len / 2 + 1);
         }
     }
 }

@@ -149,6 +149,7 @@ impl Core {
 
     pub(super) fn add_task(&mut self) {
         self.tasks += 1;
+        self.reactor.require_full_turn();
         self.reactor.service.note_work();
     }
 
@@ -166,7 +167,7 @@ impl Core {
     #[inline(always)]
     pub(super) fn complete(&mut self, index: usize) {
         self.reactor.note_activity();
-        self.ops.complete(index, &mut self.reactor.timers, &mut self.notices);
+        self.ops.complete(self.ops.table.at(index), (&mut self.reactor.timers, &mut self.notices));
     }
 
     #[cold]

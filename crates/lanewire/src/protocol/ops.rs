@@ -1,5 +1,8 @@
 //! The table of operations, and who is told when one ends.
 
+mod list;
+mod table;
+
 use std::{
     any::Any,
     collections::VecDeque,
@@ -7,6 +10,9 @@ use std::{
     ops::{Index, IndexMut},
     time::{Duration, Instant},
 };
+
+pub use list::{Links, List};
+pub use table::{OpRef, Table};
 
 use crate::{
     error::{Error, Result},
@@ -38,6 +44,12 @@ impl OpId {
     pub fn index(self) -> usize {
         self.0 as u32 as usize
     }
+
+    /// The id of the slot's next operation.
+    #[inline(always)]
+    fn next(self) -> Self {
+        Self(self.0.wrapping_add(1 << 32))
+    }
 }
 
 /// The state of an operation.
@@ -68,27 +80,40 @@ pub enum Phase {
     Done,
 }
 
-/// Who is told when an operation completes.
+/// Who collects an operation.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum CompletionTarget {
+enum Collector {
     Caller,
-    Token(u64),
-    /// The caller, who finds this token in the queue of ended operations, and still collects the operation.
-    Listener(u64),
-    /// The task of the operation with this index, which is suspended until then.
-    Task(usize),
+    /// The task whose index is the operation's token. It is suspended until the operation ends.
+    Task,
     Nobody,
 }
+
+/// The queues of operations that have ended, from which the caller takes their tokens.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Queue {
+    /// Those of raw calls. Taking the token frees the operation.
+    Finished,
+    /// Those with a listener, who still collects the operation.
+    Ended,
+}
+
+/// Where the end of an operation with a deadline or a dropped buffer has its effects.
+pub type Effects<'a> = (&'a mut Timers, &'a mut VecDeque<Notice>);
 
 /// One operation in the table. Its public fields belong to the part of the protocol that its phase names.
 pub struct Op {
     pub phase: Phase,
-    /// Whether completion takes the slow path: it uses `extra`, or its target is a listener, a task or nobody.
+    /// Whether completion takes the slow path: it uses `extra`, or the caller does not collect it.
     is_special: bool,
-    /// A receive for which the library allocates.
+    /// The queue that it is in if it is done, and otherwise will join.
+    queue: Option<Queue>,
+    collector: Collector,
+    /// A receive for which the library allocates. Its sink is empty.
     pub allocates: bool,
-    stamp: u32,
-    completion_target: CompletionTarget,
+    id: OpId,
+    pub links: Links,
+    token: u64,
     /// Until a receive has matched, only its source is set.
     pub status: Status,
     pub pattern: Pattern,
@@ -101,6 +126,9 @@ pub struct Op {
     pub transfer: u64,
     extra: Option<Box<Extra>>,
 }
+
+// Deep matching is limited by the cache lines that each receive takes.
+const _: () = assert!(size_of::<Op>() <= 184);
 
 /// The rarely used fields of an operation. It stays allocated for the slot's next use.
 #[derive(Default)]
@@ -129,7 +157,7 @@ impl Op {
 
     /// Detaches the operation, so that it is freed when it completes.
     pub fn disown(&mut self) {
-        (self.completion_target, self.is_special) = (CompletionTarget::Nobody, true);
+        (self.collector, self.is_special) = (Collector::Nobody, true);
     }
 
     /// As [`disown`](Self::disown), for an operation whose buffer must live until then.
@@ -143,7 +171,7 @@ impl Op {
     }
 
     pub fn has_listener(&self) -> bool {
-        matches!(self.completion_target, CompletionTarget::Listener(_))
+        self.queue == Some(Queue::Ended) && self.collector == Collector::Caller
     }
 
     pub fn timeout(&self) -> Option<Duration> {
@@ -151,32 +179,72 @@ impl Op {
     }
 
     pub fn wake_at_end(&mut self, task: usize) {
-        (self.completion_target, self.is_special) = (CompletionTarget::Task(task), true);
+        (self.collector, self.token, self.is_special) = (Collector::Task, task as u64, true);
     }
 
     pub fn is_disowned(&self) -> bool {
-        self.completion_target == CompletionTarget::Nobody
+        self.collector == Collector::Nobody
     }
 
     /// Whether a raw call started it.
     pub fn is_raw(&self) -> bool {
-        matches!(self.completion_target, CompletionTarget::Token(_))
-            || self.extra.as_ref().is_some_and(|extra| extra.is_raw)
+        self.queue == Some(Queue::Finished) || self.extra.as_ref().is_some_and(|extra| extra.is_raw)
     }
 
     pub fn has_failed(&self) -> bool {
         self.extra.as_ref().is_some_and(|extra| extra.error.is_some())
     }
+
+    #[inline(always)]
+    pub fn id(&self) -> OpId {
+        self.id
+    }
+
+    /// Whether it takes the slow path when it completes.
+    #[inline(always)]
+    pub fn is_special(&self) -> bool {
+        self.is_special
+    }
+
+    /// Makes [`Ops::take_finished`] return the token when it ends. False if it has ended already.
+    #[inline(always)]
+    pub fn complete_to_token(&mut self, token: u64) -> bool {
+        self.queue_at_end(Queue::Finished, token)
+    }
+
+    /// Makes [`Ops::take_ended`] return the token when it ends. False if it has ended already.
+    #[inline(always)]
+    pub fn listen_for_end(&mut self, token: u64) -> bool {
+        self.queue_at_end(Queue::Ended, token)
+    }
+
+    #[inline(always)]
+    fn queue_at_end(&mut self, queue: Queue, token: u64) -> bool {
+        let is_pending = self.phase != Phase::Done;
+        if is_pending {
+            (self.queue, self.token) = (Some(queue), token);
+        }
+        is_pending
+    }
+
+    /// Makes a special operation plain again, and gives its error.
+    #[inline(never)]
+    fn reset(&mut self) -> Option<Error> {
+        (self.is_special, self.collector) = (false, Collector::Caller);
+        let extra = self.extra.as_mut()?;
+        (extra.payload, extra.args) = (Held::EMPTY, Args::default());
+        (extra.on_complete, extra.condition, extra.is_raw) = (None, None, false);
+        extra.error.take()
+    }
 }
 
 #[derive(Default)]
 pub struct Ops {
-    slots: Vec<Op>,
-    free: Vec<u32>,
-    /// Those with a token that are done. Each stays in the table until its token is taken.
-    finished: VecDeque<u32>,
-    /// Those with a listener that have ended, and their tokens. Some may have been freed since.
-    ended: VecDeque<(OpId, u64)>,
+    pub(super) table: Table,
+    /// The first of the free records, which are linked by `after`.
+    free: Option<OpRef>,
+    /// By [`Queue`].
+    queues: [List; 2],
     /// The tasks of which an operation has ended.
     woken: Vec<usize>,
 }
@@ -184,20 +252,44 @@ pub struct Ops {
 impl Ops {
     #[inline(always)]
     pub fn open(&mut self, phase: Phase, status: Status) -> (OpId, &mut Op) {
-        let index = self.free.pop().unwrap_or_else(|| self.grow());
-        let op = &mut self.slots[index as usize];
-        (op.phase, op.status, op.arrival, op.transfer) = (phase, status, 0, 0);
-        (OpId(u64::from(op.stamp) << 32 | u64::from(index)), op)
+        let at = self.reserve();
+        let op = self.open_at(at, phase);
+        op.status = status;
+        (op.id, op)
+    }
+
+    /// The record that the next operation gets, if there is a free one.
+    #[inline(always)]
+    pub fn next_free(&self) -> Option<OpRef> {
+        self.free
+    }
+
+    /// As [`next_free`](Self::next_free), but it makes one if necessary.
+    #[inline(always)]
+    pub fn reserve(&mut self) -> OpRef {
+        self.free.unwrap_or_else(|| self.grow())
+    }
+
+    /// Opens an operation in the [next free](Self::next_free) record. The caller must set its status.
+    #[inline(always)]
+    pub fn open_at(&mut self, at: OpRef, phase: Phase) -> &mut Op {
+        debug_assert_eq!(self.free, Some(at));
+        let op = &mut self.table[at];
+        (self.free, op.phase, op.arrival, op.transfer) = (op.links.after, phase, 0, 0);
+        op
     }
 
     #[cold]
-    fn grow(&mut self) -> u32 {
-        self.slots.push(Op {
+    fn grow(&mut self) -> OpRef {
+        *self.free.insert(self.table.push(Op {
             phase: Phase::Free,
             is_special: false,
+            queue: None,
+            collector: Collector::Caller,
             allocates: false,
-            stamp: 1,
-            completion_target: CompletionTarget::Caller,
+            id: OpId(self.table.len() as u64).next(),
+            links: Links::default(),
+            token: 0,
             status: Status::of(Endpoint::ANY, 0),
             pattern: Filter::any().pattern,
             sink: Span::EMPTY,
@@ -205,25 +297,31 @@ impl Ops {
             arrival: 0,
             transfer: 0,
             extra: None,
-        });
-        self.slots.len() as u32 - 1
+        }))
+    }
+
+    /// The address of an operation's record.
+    #[inline(always)]
+    pub fn locate(&self, id: OpId) -> OpRef {
+        self.table.at(id.index())
     }
 
     /// The operation, unless it has been freed.
     #[inline]
     pub fn get(&mut self, id: OpId) -> Option<&mut Op> {
-        self.slots.get_mut(id.index()).filter(|op| op.stamp == (id.0 >> 32) as u32 && op.phase != Phase::Free)
+        let at = self.table.get(id.index())?;
+        Some(&mut self.table[at]).filter(|op| op.id == id && op.phase != Phase::Free)
     }
 
     /// The operation's phase, which is `Free` also if its slot has been used again.
     pub fn phase(&self, id: OpId) -> Phase {
-        let op = self.slots.get(id.index()).filter(|op| op.stamp == (id.0 >> 32) as u32);
+        let op = self.table.get(id.index()).map(|at| &self.table[at]).filter(|op| op.id == id);
         op.map_or(Phase::Free, |op| op.phase)
     }
 
     #[inline(always)]
     pub fn is_done(&self, op: OpId) -> bool {
-        self.slots[op.index()].phase == Phase::Done
+        self[op.index()].phase == Phase::Done
     }
 
     /// Whether an operation is a receive without a message.
@@ -236,138 +334,171 @@ impl Ops {
     }
 
     pub fn id(&self, index: usize) -> OpId {
-        OpId(u64::from(self.slots[index].stamp) << 32 | index as u64)
+        self[index].id
     }
 
     pub fn indexes(&self) -> std::ops::Range<usize> {
-        0..self.slots.len()
+        0..self.table.len()
     }
 
     /// How many bytes a receive that is done has written, or 0 if it failed.
     pub fn received_len(&self, op: OpId) -> usize {
-        let op = &self.slots[op.index()];
+        let op = &self[op.index()];
         if op.has_failed() { 0 } else { op.status.len.min(op.sink.len()) }
     }
 
     /// What a call or an allocating receive brought. Take it before the operation is collected.
     pub fn take_output(&mut self, op: OpId) -> (Args, Held) {
-        let extra = self.slots[op.index()].extra();
+        let extra = self[op.index()].extra();
         (extra.args, mem::take(&mut extra.payload))
     }
 
     #[inline(always)]
-    pub fn complete(&mut self, index: usize, timers: &mut Timers, notices: &mut VecDeque<Notice>) {
-        let op = &mut self.slots[index];
+    pub fn complete(&mut self, at: OpRef, effects: Effects<'_>) {
+        if self.table[at].is_special { self.complete_special(at, effects) } else { self.complete_plain(at) }
+    }
+
+    /// For an operation that is not [special](Op::is_special).
+    #[inline(always)]
+    pub fn complete_plain(&mut self, at: OpRef) {
+        let op = &mut self.table[at];
+        debug_assert!(!op.is_special && (op.phase != Phase::Done || op.queue.is_none()));
         op.phase = Phase::Done;
-        if op.is_special {
-            self.report_end(index, timers, notices);
-        } else if let CompletionTarget::Token(_) = op.completion_target {
-            self.finished.push_back(index as u32);
+        if let Some(queue) = op.queue {
+            self.queues[queue as usize].push(&mut self.table, at);
         }
     }
 
-    fn report_end(&mut self, index: usize, timers: &mut Timers, notices: &mut VecDeque<Notice>) {
-        let op = &mut self.slots[index];
+    #[inline(never)]
+    fn complete_special(&mut self, at: OpRef, (timers, notices): Effects<'_>) {
+        let op = &mut self.table[at];
+        let was_done = mem::replace(&mut op.phase, Phase::Done) == Phase::Done;
         if let Some(extra) = &mut op.extra {
-            extra.deadline.take().inspect(|&(at, _)| timers.remove(at, Timer::Op(index)));
+            extra.deadline.take().inspect(|&(at, _)| timers.remove(at, Timer::Op(op.id.index())));
             notices.extend(extra.buffer_owner.take().map(Notice::DeferredDrop));
         }
-        match op.completion_target {
-            CompletionTarget::Caller => {}
-            CompletionTarget::Token(_) => self.finished.push_back(index as u32),
-            CompletionTarget::Listener(token) => self.ended.push_back((self.id(index), token)),
-            CompletionTarget::Task(task) => self.woken.push(task),
-            CompletionTarget::Nobody => drop(self.free(index)),
+        let (collector, token) = (op.collector, op.token);
+        if let Some(queue) = op.queue.filter(|_| !was_done) {
+            self.queues[queue as usize].push(&mut self.table, at);
+        }
+        match collector {
+            Collector::Caller => {}
+            Collector::Task => self.woken.push(token as usize),
+            Collector::Nobody => drop(self.collect(at)),
         }
     }
 
     #[inline(never)]
     pub fn set_deadline(&mut self, op: OpId, timeout: Duration, timers: &mut Timers) {
         if let Some(at) = os::now().checked_add(timeout).filter(|_| !self.is_done(op)) {
-            self.slots[op.index()].extra().deadline = Some((at, timeout));
+            self[op.index()].extra().deadline = Some((at, timeout));
             timers.add(at, Timer::Op(op.index()));
         }
-    }
-
-    #[inline(always)]
-    pub fn has_finished(&self) -> bool {
-        !self.finished.is_empty()
     }
 
     /// For a raw call that collects its operation itself.
     pub fn mark_raw(&mut self, op: OpId) {
         if !self.is_done(op) {
-            self.slots[op.index()].extra().is_raw = true;
+            self[op.index()].extra().is_raw = true;
         }
     }
 
-    /// Sends the operation's end to the queue of finished tokens.
+    /// As [`Op::listen_for_end`].
     #[inline]
-    pub fn complete_to_token(&mut self, op: OpId, token: u64) {
-        self.slots[op.index()].completion_target = CompletionTarget::Token(token);
+    pub fn listen_for_end(&mut self, op: OpId, token: u64) -> bool {
+        self[op.index()].listen_for_end(token)
+    }
+
+    /// Whether [`take_finished`](Self::take_finished) has a token.
+    #[inline(always)]
+    pub fn has_finished(&self) -> bool {
+        self.queues[Queue::Finished as usize].first().is_some()
     }
 
     /// Frees the operation with a token that ended first, and gives its token and its result.
     #[inline(always)]
     pub fn take_finished(&mut self) -> Option<(u64, Result<Status>)> {
-        let index = self.finished.pop_front()? as usize;
-        let CompletionTarget::Token(token) =
-            mem::replace(&mut self.slots[index].completion_target, CompletionTarget::Caller)
-        else {
-            unreachable!("only the holder of a handle changes the completion target, and a token leaves none")
-        };
-        Some((token, self.free(index)))
+        let (at, token) = self.pop(Queue::Finished)?;
+        Some((token, self.collect_unqueued(at)))
     }
 
-    /// Makes [`take_ended`](Self::take_ended) return the token when the operation ends. False if it has ended already.
+    /// Whether [`take_ended`](Self::take_ended) has a token.
     #[inline]
-    pub fn listen_for_end(&mut self, id: OpId, token: u64) -> bool {
-        if self.ended.len() > 2 * self.slots.len() {
-            // This bounds the queue of a caller who collects operations without ever taking their tokens.
-            self.ended.retain(|&(id, _)| self.slots[id.index()].stamp == (id.0 >> 32) as u32);
-        }
-        let op = &mut self.slots[id.index()];
-        let is_pending = op.phase != Phase::Done;
-        if is_pending {
-            (op.completion_target, op.is_special) = (CompletionTarget::Listener(token), true);
-        }
-        is_pending
+    pub fn has_ended(&self) -> bool {
+        self.queues[Queue::Ended as usize].first().is_some()
     }
 
-    /// Whether [`take_ended`](Self::take_ended) has a token. Those of operations that have been freed are dropped.
-    #[inline]
-    pub fn has_ended(&mut self) -> bool {
-        while self.ended.front().is_some_and(|&(id, _)| self.id(id.index()) != id) {
-            self.ended.pop_front();
-        }
-        !self.ended.is_empty()
-    }
-
-    /// The token of the operation with a listener that ended first.
-    #[inline]
+    /// The token of the operation with a listener that ended first, among those that have not been freed.
+    #[inline(always)]
     pub fn take_ended(&mut self) -> Option<u64> {
-        self.has_ended().then(|| self.ended.pop_front())?.map(|(_, token)| token)
+        self.pop(Queue::Ended).map(|(_, token)| token)
+    }
+
+    #[inline(always)]
+    fn pop(&mut self, queue: Queue) -> Option<(OpRef, u64)> {
+        let at = self.queues[queue as usize].pop(&self.table)?;
+        self.table[at].queue = None;
+        Some((at, self.table[at].token))
     }
 
     /// The peer that an operation still waits for.
     pub fn awaited_peer(&self, op: OpId) -> Option<Endpoint> {
-        Some(self.slots[op.index()].status.source).filter(|&peer| peer != Endpoint::ANY && !self.is_done(op))
+        Some(self[op.index()].status.source).filter(|&peer| peer != Endpoint::ANY && !self.is_done(op))
+    }
+
+    /// Frees an operation that is done, and gives its result.
+    #[inline(always)]
+    pub fn collect(&mut self, at: OpRef) -> Result<Status> {
+        debug_assert_eq!(self.table[at].phase, Phase::Done);
+        if let Some(queue) = self.table[at].queue {
+            self.queues[queue as usize].remove(&mut self.table, at);
+            self.table[at].queue = None;
+        }
+        self.collect_unqueued(at)
+    }
+
+    /// As [`collect`](Self::collect), but only if the operation has succeeded and needs nothing undone.
+    #[inline(always)]
+    pub fn collect_plain(&mut self, at: OpRef) -> Option<Status> {
+        let op = &self.table[at];
+        if op.phase != Phase::Done || op.is_special || op.queue.is_some() {
+            return None;
+        }
+        Some(self.release(at).status)
     }
 
     #[inline(always)]
-    pub(super) fn free(&mut self, index: usize) -> Result<Status> {
-        let op = &mut self.slots[index];
-        (op.phase, op.stamp) = (Phase::Free, op.stamp.wrapping_add(1));
-        self.free.push(index as u32);
-        if op.is_special {
-            (op.is_special, op.completion_target) = (false, CompletionTarget::Caller);
-            if let Some(extra) = &mut op.extra {
-                (extra.payload, extra.args) = (Held::EMPTY, Args::default());
-                (extra.on_complete, extra.condition, extra.is_raw) = (None, None, false);
-                return extra.error.take().map_or(Ok(op.status), Err);
-            }
+    fn collect_unqueued(&mut self, at: OpRef) -> Result<Status> {
+        let op = self.release(at);
+        if op.is_special
+            && let Some(error) = op.reset()
+        {
+            return Err(error);
         }
         Ok(op.status)
+    }
+
+    #[inline(always)]
+    fn release(&mut self, at: OpRef) -> &mut Op {
+        let op = &mut self.table[at];
+        (op.phase, op.id, op.links.after) = (Phase::Free, op.id.next(), self.free.replace(at));
+        op
+    }
+}
+
+impl Index<OpRef> for Ops {
+    type Output = Op;
+
+    #[inline(always)]
+    fn index(&self, at: OpRef) -> &Op {
+        &self.table[at]
+    }
+}
+
+impl IndexMut<OpRef> for Ops {
+    #[inline(always)]
+    fn index_mut(&mut self, at: OpRef) -> &mut Op {
+        &mut self.table[at]
     }
 }
 
@@ -376,14 +507,15 @@ impl Index<usize> for Ops {
 
     #[inline(always)]
     fn index(&self, index: usize) -> &Op {
-        &self.slots[index]
+        &self.table[self.table.at(index)]
     }
 }
 
 impl IndexMut<usize> for Ops {
     #[inline(always)]
     fn index_mut(&mut self, index: usize) -> &mut Op {
-        &mut self.slots[index]
+        let at = self.table.at(index);
+        &mut self.table[at]
     }
 }
 

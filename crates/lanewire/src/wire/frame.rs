@@ -281,11 +281,15 @@ impl Location {
 }
 
 /// An active message's handler and arguments, and the id to reply to if it is a call.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 pub struct Invocation {
     pub handler: u32,
     pub call: Option<u64>,
     pub args: Args,
+}
+
+impl Invocation {
+    pub const EMPTY: Self = Self { handler: 0, call: None, args: Args { values: [0; MAX_ARGS], count: 0 } };
 }
 
 /// The word arguments of an active message or a reply.
@@ -345,6 +349,10 @@ impl<'a> Frame<'a> {
     /// caller's value, as copying a new one would stall on the stores that had just written it.
     #[inline(always)]
     pub fn whole_active(&self, invocation: &mut Invocation) -> bool {
+        if self.head.is_whole(Kind::Active) && self.head.words_len() == 0 {
+            (invocation.handler, invocation.call, invocation.args.count) = (self.head.aux(), None, 0);
+            return true;
+        }
         let is_call = self.head.is_whole(Kind::Call) && self.words.len() != 0;
         (is_call || self.head.is_whole(Kind::Active))
             && self.read_invocation(is_call, self.words, invocation).is_ok()
@@ -352,7 +360,7 @@ impl<'a> Frame<'a> {
 
     #[inline(always)]
     fn status(&self, source: Endpoint, words: View<'_>, len: usize) -> Status {
-        let has_data = words.len() > 8;
+        let has_data = (words.len() > 8).into();
         Status { source, tag: words.word(0), len, data: words.word(1), channel: self.head.aux(), has_data }
     }
 
@@ -400,7 +408,7 @@ impl<'a> Frame<'a> {
                 DecodedFrame::Tagged(self.status(source, words, frame_payload.len()), frame_payload)
             }
             Kind::Active | Kind::Call => {
-                let mut invocation = Invocation::default();
+                let mut invocation = Invocation::EMPTY;
                 self.read_invocation(kind == Kind::Call, words, &mut invocation)?;
                 DecodedFrame::Active(invocation, frame_payload)
             }

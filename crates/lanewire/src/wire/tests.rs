@@ -134,7 +134,7 @@ fn frame_bytes(head: Head, words: &[u64], payload: &[u8]) -> Vec<u8> {
 }
 
 fn quick_invocation(frame: frame::Frame<'_>) -> Option<frame::Invocation> {
-    let mut invocation = frame::Invocation::default();
+    let mut invocation = frame::Invocation::EMPTY;
     frame.whole_active(&mut invocation).then_some(invocation)
 }
 

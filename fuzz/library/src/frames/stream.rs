@@ -72,7 +72,7 @@ fn check_meaning(frame: Frame<'_>) {
         _ => (None, None),
     };
     let (mut quick, fields) =
-        (Invocation::default(), |it: Invocation| (it.handler, it.call, it.args.as_slice().to_vec()));
+        (Invocation::EMPTY, |it: Invocation| (it.handler, it.call, it.args.as_slice().to_vec()));
     assert_eq!(frame.whole_tagged(PEER), tagged);
     assert_eq!(frame.whole_active(&mut quick).then_some(quick).map(fields), active.map(fields));
 

@@ -31,6 +31,7 @@ const KEPT_QUEUE_CAPACITY: usize = 1024;
 /// Where an active message's payload is while its handler runs. `InLink` is still in the link.
 pub enum ActivePayload<'a> {
     InLink(View<'a>),
+    Copied(&'a [u8]),
     Held(Held),
     /// In the user's buffer, with its length.
     Placed(BufferOwner, usize),
@@ -132,11 +133,10 @@ impl PeerInboxes {
             .is_some()
     }
 
-    /// Whether the handler of a message that arrives now may run at once.
+    /// Whether the handler of a message that arrives now is the next to run, given its sender's [backlog](Peer::backlog).
     #[inline(always)]
-    pub fn is_next(&self, core: &Core, slot: usize) -> bool {
-        let peer = &core.peers[slot];
-        let ahead = peer.queued_messages | peer.replies.count() | self.ready.len();
+    pub fn is_next(&self, slot: usize, backlog: usize) -> bool {
+        let ahead = backlog | self.ready.len();
         ahead | self.paused.len() == 0 || (ahead == 0 && !self.inboxes[slot].is_paused)
     }
 
@@ -167,6 +167,7 @@ impl PeerInboxes {
 
     fn make_ready(&mut self, core: &mut Core, slot: usize) {
         core.reactor.note_activity();
+        core.reactor.require_full_turn();
         if !mem::replace(&mut self.inboxes[slot].is_ready, true) {
             self.ready.push_back(slot);
         }

@@ -72,6 +72,7 @@ impl PeerInboxes {
             return;
         }
         self.paused.push(slot);
+        core.reactor.require_full_turn();
         let searched = if mem::take(&mut inbox.has_new_replies) { usize::MAX } else { 0 };
         for entry in inbox.entries.iter().take(searched) {
             let &Entry::Reply(call) = entry else { continue };

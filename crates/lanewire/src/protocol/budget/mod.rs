@@ -94,12 +94,18 @@ impl Budget {
 
     /// Accounts for messages that never took memory.
     #[inline(always)]
-    pub fn book(&mut self, peer: &mut Peer, reactor: &mut Reactor, Consumed { messages, bytes }: Consumed) {
+    pub fn book(&mut self, peer: &mut Peer, reactor: &mut Reactor, consumed: Consumed) {
+        self.count(peer, reactor, consumed);
+        self.renew_if_low(peer, reactor);
+    }
+
+    /// As [`book`](Self::book), for a caller that renews the grant itself.
+    #[inline(always)]
+    pub fn count(&mut self, peer: &mut Peer, reactor: &mut Reactor, Consumed { messages, bytes }: Consumed) {
         peer.counters.count_received(messages, bytes);
         // A sender that overdrew has cost no memory, and gains nothing by it.
         self.pool += peer.grant.take(cost_of_all(messages, bytes));
         reactor.add_activity(messages as u64);
-        self.renew_if_low(peer, reactor);
     }
 
     #[inline(always)]

@@ -1,6 +1,6 @@
 //! The user's calls. Each starts its peer's connection if that is still to be made, and then goes to its part.
 
-use std::{mem::ManuallyDrop, time::Duration};
+use std::time::Duration;
 
 use super::Engine;
 use crate::{
@@ -8,7 +8,7 @@ use crate::{
     memory::{Source, Span},
     message::{Endpoint, Envelope, Filter, Flow, Level, Pattern, Status},
     protocol::{
-        ops::{OpId, Phase},
+        ops::{OpId, OpRef, Phase},
         rma::order_direct_accesses,
         send::{self, Outgoing, Whole},
         tagged::Destination,
@@ -176,19 +176,29 @@ impl Engine {
         );
     }
 
-    /// Starts a receive that may write to `sink` until the operation is done.
+    /// As [`start_receive`](Self::start_receive), but only if the receive has no deadline and need only be posted.
+    /// That leaves no work for the service thread.
     #[inline(always)]
+    pub fn post_now(&mut self, filter: &Filter, sink: impl FnOnce() -> Span) -> Option<OpRef> {
+        if filter.timeout.is_some() || !self.is_source_clear(filter.pattern.source) {
+            return None;
+        }
+        let at = self.tagged.ready_record(&self.core.ops)?;
+        self.tagged.post(&mut self.core.ops, at, &filter.pattern, sink());
+        Some(at)
+    }
+
+    /// Starts a receive that may write to `sink` until the operation is done.
+    #[inline]
     pub fn start_receive(&mut self, &Filter { ref pattern, timeout }: &Filter, sink: Destination) -> OpId {
-        // Nothing here unwinds, and `ManuallyDrop` lets the sink stay in registers.
-        let (sink, waiting) = (ManuallyDrop::new(sink), self.tagged.find(pattern));
+        let waiting = self.tagged.find(pattern);
         // Connecting may fail at once, which ends the peer's operations. This one must not exist by then.
         if waiting.is_none()
             && let Err(error) = self.check_source(pattern.source)
         {
-            drop(ManuallyDrop::into_inner(sink));
             return self.core.failed_op(error);
         }
-        let id = self.tagged.open(&mut self.core, pattern, ManuallyDrop::into_inner(sink), waiting.is_none());
+        let id = self.tagged.open(&mut self.core, pattern, sink, waiting.is_none());
         if let Some(position) = waiting {
             self.deliver_waiting(id.index(), position);
         }
@@ -205,8 +215,15 @@ impl Engine {
     /// Waiting for one peer connects to it, or its death could never be noticed.
     #[inline(always)]
     fn check_source(&mut self, source: Endpoint) -> Result<()> {
-        let is_clear = self.core.peer(source).is_some_and(|peer| peer.is_clear_for(0));
-        if is_clear || source == Endpoint::ANY { Ok(()) } else { self.open_slot(source).map(drop) }
+        if self.is_source_clear(source) { Ok(()) } else { self.open_slot(source).map(drop) }
+    }
+
+    #[inline(always)]
+    fn is_source_clear(&self, source: Endpoint) -> bool {
+        match self.core.peer(source) {
+            Some(peer) => peer.is_clear_for(0),
+            None => source == Endpoint::ANY,
+        }
     }
 
     pub fn probe(&mut self, pattern: &Pattern) -> Result<Option<Status>> {

@@ -36,9 +36,12 @@ impl<H: Host> Sink<H> for Engine {
         let mut invocation;
         !trace::is_on()
             && match frame.whole_tagged(source) {
-                Some(status) => self.tagged.fill_oldest(&mut self.core, status, frame.payload),
+                Some(status) => {
+                    let Core { ops, reactor, notices, .. } = &mut self.core;
+                    self.tagged.fill(ops, (&mut reactor.timers, notices), status, frame.payload)
+                }
                 None => {
-                    invocation = Invocation::default();
+                    invocation = Invocation::EMPTY;
                     frame.whole_active(&mut invocation)
                         && handlers::run_in_place(self, source, &invocation, frame.payload, host)
                 }

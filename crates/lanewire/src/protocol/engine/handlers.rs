@@ -9,7 +9,7 @@ use crate::{
     memory::View,
     message::Endpoint,
     protocol::{
-        active::{ActivePayload, BufferChoice, InboxStep, Permit},
+        active::{ActivePayload, BufferChoice, InboxStep, PeerInboxes, Permit},
         ops::Notice,
     },
     wire::{
@@ -115,6 +115,12 @@ impl Engine {
     }
 }
 
+/// Whether the handler of a message that arrives now may run at once, given its sender's backlog.
+#[inline(always)]
+pub fn may_run<H: Host>(inboxes: &PeerInboxes, slot: usize, backlog: usize, host: &H) -> bool {
+    H::RUNS && inboxes.is_next(slot, backlog) && !host.is_interrupted()
+}
+
 /// Runs a message's handler now, unless others must run first or handlers may not run.
 #[inline(always)]
 pub fn run_in_place<H: Host>(
@@ -124,7 +130,7 @@ pub fn run_in_place<H: Host>(
     payload: View<'_>,
     host: &mut H,
 ) -> bool {
-    let is_next = H::RUNS && engine.active.is_next(&engine.core, source.slot()) && !host.is_interrupted();
+    let is_next = may_run(&engine.active, source.slot(), engine.core.peers[source.slot()].backlog(), host);
     if is_next {
         run(engine, Delivery { source, invocation, payload: ActivePayload::InLink(payload) }, host);
     }
@@ -149,7 +155,7 @@ pub fn on_message(
 }
 
 #[inline(always)]
-fn run(engine: &mut Engine, delivery: Delivery<'_>, host: &mut impl Host) {
+pub fn run(engine: &mut Engine, delivery: Delivery<'_>, host: &mut impl Host) {
     let Delivery { source, invocation, .. } = delivery;
     if !host.run(engine, delivery) {
         report_missing_handler(engine, source.slot(), invocation);

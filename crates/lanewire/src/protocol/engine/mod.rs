@@ -1,7 +1,7 @@
 //! The engine composes the parts of the protocol, and has no state of theirs.
 //!
 //! `calls` starts the user's operations and `cancel` ends them early. `dispatch` passes each frame to its part, `turn` is
-//! the progress loop, and `connections` begins and ends sessions. The other files are clients of the engine, each with
+//! the progress loop, `short_turn` its commonest case, and `connections` begins and ends sessions. The other files are clients of the engine, each with
 //! state of its own.
 
 mod calls;
@@ -15,6 +15,7 @@ pub mod fuzzing;
 mod groups;
 mod handlers;
 mod program;
+mod short_turn;
 mod shortcut;
 mod tasks;
 mod turn;
@@ -126,7 +127,7 @@ impl Engine {
     /// Frees an operation that is done, and gives its result.
     #[inline(always)]
     pub fn collect(&mut self, op: OpId) -> Result<Status> {
-        self.core.ops.free(op.index())
+        self.core.ops.collect(self.core.ops.locate(op))
     }
 
     pub fn stats(&self) -> Stats {

@@ -19,8 +19,17 @@ const VISIT: Duration = Duration::from_millis(1);
 
 impl Engine {
     /// Does what can be done without waiting, and says whether there was anything.
-    #[inline]
-    pub fn progress<H: Host>(&mut self, host: &mut H) -> bool {
+    #[inline(always)]
+    pub fn progress(&mut self, host: &mut impl Host) -> bool {
+        match self.plan_short_turn() {
+            Some(slot) => self.take_short_turn(slot, host, 0),
+            None => self.take_full_turn(host),
+        }
+    }
+
+    /// As [`progress`](Self::progress), for a caller that has found a short turn not to be enough.
+    #[inline(never)]
+    pub fn take_full_turn(&mut self, host: &mut impl Host) -> bool {
         self.guarded(
             #[inline(always)]
             |engine| {
@@ -29,21 +38,28 @@ impl Engine {
                     engine.pump_all();
                 }
                 link::poll(engine, host, before);
-                if H::RUNS && engine.active.has_work() {
-                    handlers::run_inboxes(engine, host);
-                }
-                if engine.core.has_tasks() {
-                    engine.run_tasks(H::RUNS);
-                }
-                if !engine.core.reactor.writers().is_empty() && engine.core.reactor.activity() != before {
-                    engine.pump_all();
-                }
-                if engine.core.reactor.has_events() {
-                    engine.handle_link_events();
-                }
-                engine.core.reactor.activity() != before
+                engine.end_turn(host, before)
             },
         )
+    }
+
+    /// All of a turn that comes after reading. `before` is the activity at its start. True if anything has happened.
+    #[inline(always)]
+    pub(super) fn end_turn<H: Host>(&mut self, host: &mut H, before: u64) -> bool {
+        if H::RUNS && self.active.has_work() {
+            handlers::run_inboxes(self, host);
+        }
+        if self.core.has_tasks() {
+            self.run_tasks(H::RUNS);
+        }
+        if !self.core.reactor.writers().is_empty() && self.core.reactor.activity() != before {
+            self.pump_all();
+        }
+        if self.core.reactor.has_events() {
+            self.handle_link_events();
+        }
+        self.allow_short_turns();
+        self.core.reactor.activity() != before
     }
 
     /// A turn that polls every descriptor and runs no handler: for the service thread, and for an owner that it has
@@ -129,7 +145,7 @@ impl Engine {
             && self.may_skip_turn()
             && let Some(slot) = self.core.reactor.next_polled(&mut self.core.peers, spins)
         {
-            if !self.core.peers[slot].link.await_frame(spins) {
+            if self.core.peers[slot].link.await_oldest(spins).is_none() {
                 self.core.reactor.count_idle_spins(spins);
             }
         } else if !self.core.reactor.has_slow_turns() {

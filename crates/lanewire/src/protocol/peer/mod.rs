@@ -103,6 +103,12 @@ impl Peer {
         len < self.clear_below
     }
 
+    /// It is 0 unless active messages from the peer, or replies to it, are queued.
+    #[inline(always)]
+    pub fn backlog(&self) -> usize {
+        self.queued_messages | self.replies.count()
+    }
+
     /// Says whether a new message would overtake nothing. Only then may it skip the send queue.
     #[inline]
     pub fn set_clear(&mut self, is_clear: bool) {

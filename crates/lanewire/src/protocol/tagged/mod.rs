@@ -15,7 +15,7 @@ pub use stalled::before_timeout;
 
 use super::{
     core::Core,
-    ops::{Op, OpId, Phase},
+    ops::{Effects, Op, OpId, OpRef, Ops, Phase},
     peer::PerPeer,
     receive::{Body, Ended, Inbound, OUT_OF_MEMORY, Owner},
 };
@@ -94,15 +94,37 @@ impl<L: ?Sized> Tagged<L> {
     /// Opens a receive. Unless it is posted, [`deliver_waiting`](Self::deliver_waiting) must follow.
     #[inline(always)]
     pub fn open(&mut self, core: &mut Core, pattern: &Pattern, sink: Destination, posts: bool) -> OpId {
-        // Nothing here unwinds, and `ManuallyDrop` lets the sink stay in registers.
-        let (sink, order) = (mem::ManuallyDrop::new(sink), self.tick());
-        let (id, op) = core.ops.open(Phase::Posted, Status::of(pattern.source, 0));
-        (op.pattern, op.order, self.last_receive) = (*pattern, order, order);
-        set_sink(op, mem::ManuallyDrop::into_inner(sink));
+        let at = core.ops.reserve();
+        let op = self.open_at(&mut core.ops, at, pattern);
+        set_sink(op, sink);
         if posts {
-            self.posted.push(*pattern, id.index(), order);
+            self.posted.push(&mut core.ops.table, at);
         }
-        id
+        core.ops[at].id()
+    }
+
+    /// The record in which [`post`](Self::post) can open a receive, if no message waits and the record needs no work.
+    #[inline(always)]
+    pub fn ready_record(&self, ops: &Ops) -> Option<OpRef> {
+        ops.next_free().filter(|&at| self.unmatched.is_empty() && ops[at].sink.as_run().is_some())
+    }
+
+    /// Posts a receive in the [ready record](Self::ready_record). It calls no function, and cannot panic.
+    #[inline(always)]
+    pub fn post(&mut self, ops: &mut Ops, at: OpRef, pattern: &Pattern, sink: Span) {
+        let op = self.open_at(ops, at, pattern);
+        op.allocates = false;
+        // The old span is contiguous, so it has nothing to drop.
+        mem::forget(mem::replace(&mut op.sink, sink));
+        self.posted.push(&mut ops.table, at);
+    }
+
+    #[inline(always)]
+    fn open_at<'a>(&mut self, ops: &'a mut Ops, at: OpRef, pattern: &Pattern) -> &'a mut Op {
+        let (order, op) = (self.tick(), ops.open_at(at, Phase::Posted));
+        (op.status.source, op.pattern, op.order, self.last_receive) =
+            (pattern.source, *pattern, order, order);
+        op
     }
 
     pub fn deliver_waiting(&mut self, core: &mut Core, inbound: &mut Inbounds, index: usize, oldest: usize) {
@@ -169,44 +191,64 @@ impl<L: ?Sized> Tagged<L> {
             .is_some()
     }
 
-    /// Completes the oldest receive that the message matches, if that is quick to find and the message fits.
+    /// Completes the oldest receive that the message matches, if that is quick to find and the message fits. The caller
+    /// must account for the message, and for the activity.
     #[inline(always)]
-    pub fn fill_oldest(&mut self, core: &mut Core, status: Status, payload: View<'_>) -> bool {
-        let Some(index) = self.posted.oldest_if_it_matches(&status) else {
-            return self.posted.is_indexed() && self.fill_indexed(core, &{ status }, payload);
+    pub fn fill(&mut self, ops: &mut Ops, effects: Effects<'_>, status: Status, payload: View<'_>) -> bool {
+        let receive = if self.posted.is_indexed() {
+            self.posted.take_indexed_if(&mut ops.table, &status, |op| has_room(op, &status))
+        } else {
+            self.take_oldest_if(ops, &status, |op| has_room(op, &status))
         };
-        if !has_room(&core.ops[index], &status) {
-            return false;
-        }
-        self.posted.take_oldest();
-        self.fill(core, index, status, payload);
+        let Some(at) = receive else { return false };
+        self.write(&mut ops[at], status, payload);
+        ops.complete(at, effects);
         true
     }
 
-    #[inline(never)]
-    fn fill_indexed(&mut self, core: &mut Core, status: &Status, payload: View<'_>) -> bool {
-        let receive = self.posted.take_indexed_if(status, |index| has_room(&core.ops[index], status));
-        receive.map(|index| self.fill(core, index, *status, payload)).is_some()
+    /// As [`fill`](Self::fill), for the commonest case: the receive is the oldest of all, its buffer is contiguous, and it
+    /// is not special. No receive may be indexed.
+    #[inline(always)]
+    pub fn fill_oldest(&mut self, ops: &mut Ops, status: Status, payload: View<'_>) -> bool {
+        let is_plain = |op: &Op| !op.is_special() && op.sink.private_run(0, payload.len()).is_some();
+        let Some(at) =
+            self.posted.oldest().filter(|&at| ops[at].pattern.matches(&status) && is_plain(&ops[at]))
+        else {
+            return false;
+        };
+        self.write(&mut ops[at], status, payload);
+        self.posted.take_oldest(&ops.table, at);
+        ops.complete_plain(at);
+        true
     }
 
     #[inline(always)]
-    fn fill(&mut self, core: &mut Core, index: usize, status: Status, payload: View<'_>) {
-        core.ops[index].sink.write(0, payload);
-        self.finish(core, index, status);
+    fn take_oldest_if(
+        &mut self,
+        ops: &Ops,
+        status: &Status,
+        accepts: impl FnOnce(&Op) -> bool,
+    ) -> Option<OpRef> {
+        let at = self.posted.oldest().filter(|&at| ops[at].pattern.matches(status) && accepts(&ops[at]))?;
+        self.posted.take_oldest(&ops.table, at);
+        Some(at)
     }
 
-    /// Completes the only posted receive, whose buffer the caller has filled.
+    /// Takes the oldest receive that the message matches, and gives its index.
     #[inline(always)]
-    pub fn finish_sole(&mut self, core: &mut Core, index: usize, status: Status) {
-        self.posted.take_oldest();
-        self.finish(core, index, status);
+    fn take_posted(&mut self, ops: &mut Ops, status: &Status) -> Option<usize> {
+        self.posted.take(&mut ops.table, status).map(|at| ops[at].id().index())
+    }
+
+    fn restore_posted(&mut self, ops: &mut Ops, index: usize) {
+        let at = ops.table.at(index);
+        self.posted.restore(&mut ops.table, at);
     }
 
     #[inline(always)]
-    fn finish(&mut self, core: &mut Core, index: usize, status: Status) {
-        let op = &mut core.ops[index];
+    fn write(&mut self, op: &mut Op, status: Status, payload: View<'_>) {
+        op.sink.write(0, payload);
         (op.status, op.arrival) = (status, self.tick());
-        core.complete(index);
     }
 
     /// False if the message is to stay in its link for now, which it may only with `may_wait`.
@@ -219,10 +261,11 @@ impl<L: ?Sized> Tagged<L> {
         payload: FramePayload<'_>,
         may_wait: bool,
     ) -> Result<bool, Malformed> {
-        match (self.posted.take(&status), payload) {
+        match (self.take_posted(&mut core.ops, &status), payload) {
             (None, _) if may_wait => return Ok(false),
             (Some(index), FramePayload::Whole(bytes)) if has_room(&core.ops[index], &status) => {
-                self.fill(core, index, status, bytes);
+                self.write(&mut core.ops[index], status, bytes);
+                core.complete(index);
                 core.budget.refund(status.len, true);
             }
             (receive, _) => self.keep(core, inbound, receive, status, payload)?,
@@ -253,8 +296,7 @@ impl<L: ?Sized> Tagged<L> {
                 .map(|taken| taken.map(|_| (Body::Transfer(id), mode == Mode::Pushed))),
         };
         let Ok(Some((body, is_charged))) = kept else {
-            receive
-                .inspect(|&index| self.posted.restore(core.ops[index].pattern, index, core.ops[index].order));
+            receive.inspect(|&index| self.restore_posted(&mut core.ops, index));
             return kept.map(drop);
         };
         let arrival = Arrival { order, status, body, is_charged };
@@ -344,7 +386,7 @@ impl<L: ?Sized> Tagged<L> {
         (op.phase, op.arrival, op.status.source) = (Phase::Posted, 0, pattern.source);
         match self.unmatched.find(&pattern) {
             Some(position) => self.deliver_waiting(core, inbound, index, position),
-            None => self.posted.restore(pattern, index, order),
+            None => self.restore_posted(&mut core.ops, index),
         }
     }
 
@@ -353,7 +395,10 @@ impl<L: ?Sized> Tagged<L> {
         let op = &mut core.ops[index];
         let (status, order) = (op.status, mem::take(&mut op.arrival));
         let body = match op.phase {
-            Phase::Posted => return self.posted.remove(&op.pattern, index),
+            Phase::Posted => {
+                let at = core.ops.table.at(index);
+                return self.posted.remove(&mut core.ops.table, at);
+            }
             Phase::Claimed => {
                 let claim = self.claims.remove(&index).filter(|arrival| !matches!(arrival.body, Body::Gone));
                 return claim.into_iter().for_each(|arrival| self.readmit(core, inbound, arrival));
@@ -385,7 +430,7 @@ impl<L: ?Sized> Tagged<L> {
     /// Lets a message that had matched be matched again, in its old place.
     fn readmit(&mut self, core: &mut Core, inbound: &mut Inbounds, arrival: Arrival) {
         core.reactor.note_activity();
-        if let Some(index) = self.posted.take(&arrival.status) {
+        if let Some(index) = self.take_posted(&mut core.ops, &arrival.status) {
             return self.deliver(core, inbound, index, arrival);
         }
         if !self.admits(core, inbound, &arrival) {
@@ -402,15 +447,16 @@ impl<L: ?Sized> Tagged<L> {
     }
 }
 
+/// A receive that allocates has room only for an empty message, which needs no allocation.
 #[inline(always)]
 fn has_room(op: &Op, status: &Status) -> bool {
-    status.len <= op.sink.len() && !op.allocates
+    status.len <= op.sink.len()
 }
 
 #[inline(always)]
 fn set_sink(op: &mut Op, sink: Destination) {
     op.allocates = matches!(sink, Destination::Allocate);
-    drop(mem::replace(&mut op.sink, if let Destination::Span(span) = sink { span } else { Span::EMPTY }));
+    op.sink = if let Destination::Span(span) = sink { span } else { Span::EMPTY };
 }
 
 /// Fails a receive that holds no message.

@@ -308,6 +308,11 @@ pub struct Reader {
 pub struct Oldest(Head);
 
 impl Oldest {
+    #[inline(always)]
+    pub fn head(self) -> Head {
+        self.0
+    }
+
     /// Whether the frame lies wholly in its slot. Branching on this lets the compiler specialise the inlined
     /// code for such frames.
     #[inline(always)]

@@ -1,30 +1,20 @@
 //! A hash table of posted receives, threaded through the receives themselves.
 //!
 //! Receives with the same key form a chain, the oldest first. A bucket lists only the first of each chain, so a
-//! long chain never slows the search for another key.
+//! long chain never slows the search for another key. In the [`Links`] of a chain's first receive, `before` is the last
+//! one, and `sibling` is the first of the bucket's next chain.
+
+use std::{iter, mem};
 
 use super::{Class, MatchKey, Nearby};
-use crate::message::Pattern;
+use crate::protocol::ops::{Links, OpRef, Table};
 
-const NONE: u32 = u32::MAX;
 const MIN_BUCKETS: usize = 64;
-
-/// An indexed receive. All tables share one list of these, by the receive's number.
-#[derive(Clone, Copy)]
-pub struct ChainEntry {
-    pub pattern: Pattern,
-    pub order: u64,
-    pub after: u32,
-    /// For the first of a chain, this is the last.
-    before: u32,
-    /// For the first of a chain: the first of the bucket's next chain.
-    sibling: u32,
-}
 
 /// The hash table for one class of receives.
 pub struct Chains {
     pub class: Class,
-    buckets: Vec<u32>,
+    buckets: Vec<Option<OpRef>>,
     len: usize,
     hasher: Nearby,
 }
@@ -32,22 +22,15 @@ pub struct Chains {
 /// Where the chain of a key is, or would go. Any change to the table invalidates it.
 #[derive(Clone, Copy)]
 pub struct ChainPosition {
-    pub first: u32,
+    pub first: Option<OpRef>,
     bucket: usize,
     /// The first of the chain before it in the bucket.
-    elder: u32,
-}
-
-impl ChainEntry {
-    #[inline(always)]
-    pub fn new(pattern: Pattern, order: u64) -> Self {
-        Self { pattern, order, after: NONE, before: NONE, sibling: NONE }
-    }
+    elder: Option<OpRef>,
 }
 
 impl Chains {
     pub fn new(class: Class) -> Self {
-        Self { class, buckets: vec![NONE; MIN_BUCKETS], len: 0, hasher: Nearby::default() }
+        Self { class, buckets: vec![None; MIN_BUCKETS], len: 0, hasher: Nearby::default() }
     }
 
     #[inline(always)]
@@ -56,90 +39,85 @@ impl Chains {
     }
 
     #[inline(always)]
-    pub fn find(&self, entries: &[ChainEntry], key: MatchKey) -> ChainPosition {
+    pub fn find(&self, ops: &Table, key: MatchKey) -> ChainPosition {
         let bucket = self.hasher.bucket(key, self.buckets.len());
-        let mut place = ChainPosition { first: self.buckets[bucket], bucket, elder: NONE };
-        while let Some(entry) = entries.get(place.first as usize)
-            && self.class.key_of(&entry.pattern) != key
+        let mut place = ChainPosition { first: self.buckets[bucket], bucket, elder: None };
+        while let Some(first) = place.first
+            && self.class.key_of(&ops[first].pattern) != key
         {
-            (place.elder, place.first) = (place.first, entry.sibling);
+            (place.elder, place.first) = (place.first, ops[first].links.sibling);
         }
         place
     }
 
-    /// Adds a receive whose entry is [new](ChainEntry::new).
     #[inline(always)]
-    pub fn insert(&mut self, entries: &mut [ChainEntry], receive: u32) {
-        let place = self.find(entries, self.class.key_of(&entries[receive as usize].pattern));
-        if place.first != NONE {
-            return self.join(entries, place, receive);
+    pub fn insert(&mut self, ops: &mut Table, receive: OpRef) {
+        ops[receive].links = Links { before: Some(receive), after: None, sibling: None };
+        let place = self.find(ops, self.class.key_of(&ops[receive].pattern));
+        if let Some(first) = place.first {
+            return self.join(ops, place, first, receive);
         }
-        entries[receive as usize].before = receive;
-        self.point(entries, place, receive);
+        self.point(ops, place, Some(receive));
         self.len += 1;
         if 2 * self.len > self.buckets.len() {
-            self.grow(entries);
+            self.grow(ops);
         }
     }
 
-    fn join(&mut self, entries: &mut [ChainEntry], place: ChainPosition, receive: u32) {
-        let (order, first) = (entries[receive as usize].order, entries[place.first as usize]);
-        let (mut before, mut after) = (first.before, NONE);
-        if order < first.order {
-            (after, entries[receive as usize].sibling) = (place.first, first.sibling);
-            self.point(entries, place, receive);
+    fn join(&mut self, ops: &mut Table, place: ChainPosition, first: OpRef, receive: OpRef) {
+        let (order, mut before, mut after) = (ops[receive].order, ops[first].links.before, None);
+        if order < ops[first].order {
+            (after, ops[receive].links.sibling) = (Some(first), ops[first].links.sibling);
+            self.point(ops, place, Some(receive));
         } else {
-            while entries[before as usize].order > order {
-                (after, before) = (before, entries[before as usize].before);
+            while let Some(newer) = before.filter(|&other| ops[other].order > order) {
+                (after, before) = (before, ops[newer].links.before);
             }
-            entries[before as usize].after = receive;
+            before.inspect(|&before| ops[before].links.after = Some(receive));
         }
-        entries[if after == NONE { place.first } else { after } as usize].before = receive;
-        (entries[receive as usize].before, entries[receive as usize].after) = (before, after);
+        ops[after.unwrap_or(first)].links.before = Some(receive);
+        (ops[receive].links.before, ops[receive].links.after) = (before, after);
     }
 
     /// Takes a receive out of the chain at `place`.
     #[inline(always)]
-    pub fn remove(&mut self, entries: &mut [ChainEntry], place: ChainPosition, receive: u32) {
-        let ChainEntry { before, after, sibling, .. } = entries[receive as usize];
-        if receive != place.first {
-            entries[before as usize].after = after;
-            entries[if after == NONE { place.first } else { after } as usize].before = before;
-        } else if let Some(next) = entries.get_mut(after as usize) {
-            (next.before, next.sibling) = (before, sibling);
-            self.point(entries, place, after);
+    pub fn remove(&mut self, ops: &mut Table, place: ChainPosition, receive: OpRef) {
+        let Links { before, after, sibling } = ops[receive].links;
+        if let Some(first) = place.first.filter(|&first| first != receive) {
+            before.inspect(|&before| ops[before].links.after = after);
+            ops[after.unwrap_or(first)].links.before = before;
+        } else if let Some(next) = after {
+            (ops[next].links.before, ops[next].links.sibling) = (before, sibling);
+            self.point(ops, place, after);
         } else {
-            self.point(entries, place, sibling);
+            self.point(ops, place, sibling);
             self.len -= 1;
         }
     }
 
     /// Makes what led to the chain at `place` lead to `first`.
     #[inline(always)]
-    fn point(&mut self, entries: &mut [ChainEntry], place: ChainPosition, first: u32) {
-        match entries.get_mut(place.elder as usize) {
-            Some(elder) => elder.sibling = first,
+    fn point(&mut self, ops: &mut Table, place: ChainPosition, first: Option<OpRef>) {
+        match place.elder {
+            Some(elder) => ops[elder].links.sibling = first,
             None => self.buckets[place.bucket] = first,
         }
     }
 
     #[cold]
-    fn grow(&mut self, entries: &mut [ChainEntry]) {
-        let buckets = vec![NONE; 2 * self.buckets.len()];
-        for mut first in std::mem::replace(&mut self.buckets, buckets) {
-            while let Some(entry) = entries.get_mut(first as usize) {
-                let bucket = self.hasher.bucket(self.class.key_of(&entry.pattern), self.buckets.len());
-                (self.buckets[bucket], entry.sibling, first) = (first, self.buckets[bucket], entry.sibling);
+    fn grow(&mut self, ops: &mut Table) {
+        let buckets = vec![None; 2 * self.buckets.len()];
+        for mut next in mem::replace(&mut self.buckets, buckets) {
+            while let Some(first) = next {
+                let bucket = self.hasher.bucket(self.class.key_of(&ops[first].pattern), self.buckets.len());
+                next = mem::replace(&mut ops[first].links.sibling, self.buckets[bucket].replace(first));
             }
         }
     }
 
-    pub fn receives<'a>(&'a self, entries: &'a [ChainEntry]) -> impl Iterator<Item = u32> + 'a {
-        let follow = move |start: u32, next: fn(&ChainEntry) -> u32| {
-            std::iter::successors(Some(start), move |&at| entries.get(at as usize).map(next))
-                .take_while(|&at| at != NONE)
-        };
-        let firsts = self.buckets.iter().flat_map(move |&first| follow(first, |entry| entry.sibling));
-        firsts.flat_map(move |first| follow(first, |entry| entry.after))
+    pub fn receives<'a>(&'a self, ops: &'a Table) -> impl Iterator<Item = OpRef> + 'a {
+        let firsts =
+            self.buckets.iter().flat_map(|&first| iter::successors(first, |&at| ops[at].links.sibling));
+        firsts.flat_map(|first| iter::successors(Some(first), |&at| ops[at].links.after))
     }
 }

@@ -4,26 +4,27 @@
 //! class gets its own table only after a lookup has walked a long chain. Sequence numbers then keep the order between
 //! the tables.
 
-use std::collections::VecDeque;
+use std::mem;
 
 use super::{
     Class, SCAN,
-    chains::{ChainEntry, ChainPosition, Chains},
+    chains::{ChainPosition, Chains},
 };
-use crate::message::{Pattern, Status};
+use crate::{
+    message::Status,
+    protocol::ops::{List, Op, OpRef, Table},
+};
 
-/// A receive is named by a small number, and ranked by `order`, which grows with each one posted.
+/// A receive's own record has its pattern and its links. It is ranked by its `order`, which grows with each one posted.
 #[derive(Default)]
 pub struct Posted {
     /// Not indexed yet, and all newer than those that are.
-    recent: VecDeque<(Pattern, u32, u64)>,
+    recent: List,
     tables: Vec<Chains>,
     /// Whether each class has its own table. It lasts until the tables are empty.
     is_split: bool,
     /// Emptied tables, kept for their memory.
     spare_tables: Vec<Chains>,
-    /// The chain entries, indexed by receive.
-    entries: Vec<ChainEntry>,
     len: usize,
 }
 
@@ -32,7 +33,7 @@ pub struct Posted {
 struct Found {
     table: usize,
     place: ChainPosition,
-    receive: u32,
+    receive: OpRef,
 }
 
 /// A lookup passed many receives that the message does not match.
@@ -44,52 +45,46 @@ impl Posted {
         self.len == 0
     }
 
-    /// Whether there is exactly one receive, and it is not indexed.
-    #[inline(always)]
-    pub fn is_sole(&self) -> bool {
-        self.len == 1 && self.recent.len() == 1
-    }
-
     pub fn len(&self) -> usize {
         self.len
     }
 
     #[inline(always)]
-    pub fn push(&mut self, pattern: Pattern, receive: usize, order: u64) {
-        self.recent.push_back((pattern, receive as u32, order));
+    pub fn push(&mut self, ops: &mut Table, receive: OpRef) {
+        self.recent.push(ops, receive);
         self.len += 1;
     }
 
     /// Puts back a receive that is older than others.
-    pub fn restore(&mut self, pattern: Pattern, receive: usize, order: u64) {
-        self.index_recent();
-        self.index(&pattern, receive as u32, order);
+    pub fn restore(&mut self, ops: &mut Table, receive: OpRef) {
+        self.index_recent(ops);
+        self.index(ops, receive);
         self.len += 1;
     }
 
-    /// The oldest receive of all, if none is indexed and the message matches it.
+    /// The oldest receive of all, unless any is [indexed](Self::is_indexed).
     #[inline(always)]
-    pub fn oldest_if_it_matches(&self, status: &Status) -> Option<usize> {
-        let (pattern, receive, _) = self.recent.front()?;
-        (self.tables.is_empty() && pattern.matches(status)).then_some(*receive as usize)
+    pub fn oldest(&self) -> Option<OpRef> {
+        debug_assert!(!self.is_indexed());
+        self.recent.first()
     }
 
-    /// Takes the receive that [`oldest_if_it_matches`](Self::oldest_if_it_matches) gave.
+    /// Takes the receive that [`oldest`](Self::oldest) gave.
     #[inline(always)]
-    pub fn take_oldest(&mut self) {
-        self.recent.pop_front();
+    pub fn take_oldest(&mut self, ops: &Table, receive: OpRef) {
+        self.recent.remove_first(ops, receive);
         self.len -= 1;
     }
 
     /// Takes the oldest receive that the message matches.
     #[inline(always)]
-    pub fn take(&mut self, status: &Status) -> Option<usize> {
+    pub fn take(&mut self, ops: &mut Table, status: &Status) -> Option<OpRef> {
         if self.len == 0 {
             return None;
         }
-        let receive = self.search(status)?;
+        let receive = self.search(ops, status)?;
         self.len -= 1;
-        Some(receive as usize)
+        Some(receive)
     }
 
     #[inline(always)]
@@ -99,78 +94,83 @@ impl Posted {
 
     /// Takes the oldest receive that the message matches, if that is indexed and `accepts` agrees.
     #[inline(always)]
-    pub fn take_indexed_if(&mut self, status: &Status, accepts: impl FnOnce(usize) -> bool) -> Option<usize> {
-        let found = self.find(status).ok()?.filter(|found| accepts(found.receive as usize))?;
-        self.unlink(found);
+    pub fn take_indexed_if(
+        &mut self,
+        ops: &mut Table,
+        status: &Status,
+        accepts: impl FnOnce(&Op) -> bool,
+    ) -> Option<OpRef> {
+        let found = self.find(ops, status).ok()?.filter(|found| accepts(&ops[found.receive]))?;
+        self.unlink(ops, found);
         self.len -= 1;
-        Some(found.receive as usize)
+        Some(found.receive)
     }
 
     #[inline(never)]
-    fn search(&mut self, status: &Status) -> Option<u32> {
+    fn search(&mut self, ops: &mut Table, status: &Status) -> Option<OpRef> {
         if self.is_indexed()
-            && let Some(receive) = self.take_indexed(status)
+            && let Some(receive) = self.take_indexed(ops, status)
         {
             return Some(receive);
         }
-        match self.recent.iter().take(SCAN).position(|(pattern, ..)| pattern.matches(status)) {
-            Some(at) => self.recent.remove(at).map(|(_, receive, _)| receive),
-            None if self.recent.len() <= SCAN => None,
-            None => {
-                self.index_recent();
-                self.take_indexed(status)
-            }
+        let ends_scan =
+            |&(passed, receive): &(usize, OpRef)| passed == SCAN || ops[receive].pattern.matches(status);
+        let (passed, receive) = self.recent.iter(ops).enumerate().find(ends_scan)?;
+        if passed == SCAN {
+            self.index_recent(ops);
+            return self.take_indexed(ops, status);
         }
+        self.recent.remove(ops, receive);
+        Some(receive)
     }
 
-    fn take_indexed(&mut self, status: &Status) -> Option<u32> {
-        let Ok(found) = self.find(status) else {
+    fn take_indexed(&mut self, ops: &mut Table, status: &Status) -> Option<OpRef> {
+        let Ok(found) = self.find(ops, status) else {
             // In a table of one class, the first of a chain always matches.
-            self.index_anew(None);
-            return self.take_indexed(status);
+            self.index_anew(ops, None);
+            return self.take_indexed(ops, status);
         };
-        found.inspect(|&found| self.unlink(found)).map(|found| found.receive)
+        found.inspect(|&found| self.unlink(ops, found)).map(|found| found.receive)
     }
 
     #[inline(always)]
-    fn find(&self, status: &Status) -> Result<Option<Found>, LongChain> {
+    fn find(&self, ops: &Table, status: &Status) -> Result<Option<Found>, LongChain> {
         match &self.tables[..] {
-            [_] => self.find_in(0, status),
-            _ => self.find_in_all(status),
+            [_] => self.find_in(ops, 0, status),
+            _ => self.find_in_all(ops, &{ *status }),
         }
     }
 
-    fn find_in_all(&self, status: &Status) -> Result<Option<Found>, LongChain> {
+    fn find_in_all(&self, ops: &Table, status: &Status) -> Result<Option<Found>, LongChain> {
         (0..self.tables.len()).try_fold(None, |oldest: Option<Found>, table| {
-            let both = oldest.into_iter().chain(self.find_in(table, status)?);
-            Ok(both.min_by_key(|found| self.entries[found.receive as usize].order))
+            let both = oldest.into_iter().chain(self.find_in(ops, table, status)?);
+            Ok(both.min_by_key(|found| ops[found.receive].order))
         })
     }
 
     #[inline(always)]
-    fn find_in(&self, table: usize, status: &Status) -> Result<Option<Found>, LongChain> {
+    fn find_in(&self, ops: &Table, table: usize, status: &Status) -> Result<Option<Found>, LongChain> {
         let chains = &self.tables[table];
-        let place = chains.find(&self.entries, chains.class.key(status));
-        let (mut receive, mut misses_left) = (place.first, 2 * SCAN);
-        while let Some(entry) = self.entries.get(receive as usize) {
-            if entry.pattern.matches(status) {
+        let place = chains.find(ops, chains.class.key(status));
+        let (mut next, mut misses_left) = (place.first, 2 * SCAN);
+        while let Some(receive) = next {
+            if ops[receive].pattern.matches(status) {
                 return Ok(Some(Found { table, place, receive }));
             }
-            (receive, misses_left) = (entry.after, misses_left.checked_sub(1).ok_or(LongChain)?);
+            (next, misses_left) = (ops[receive].links.after, misses_left.checked_sub(1).ok_or(LongChain)?);
         }
         Ok(None)
     }
 
     /// Moves the indexed receives to one table of a common class, or else to one for each class.
     #[cold]
-    fn index_anew(&mut self, common: Option<Class>) {
-        let tables = std::mem::take(&mut self.tables);
-        let receives = tables.iter().flat_map(|table| table.receives(&self.entries));
-        let mut all: Vec<_> = receives.map(|receive| (receive, self.entries[receive as usize])).collect();
-        all.sort_unstable_by_key(|(_, entry)| entry.order);
+    fn index_anew(&mut self, ops: &mut Table, common: Option<Class>) {
+        let tables = mem::take(&mut self.tables);
+        let mut all: Vec<_> = tables.iter().flat_map(|table| table.receives(ops)).collect();
+        all.sort_unstable_by_key(|&receive| ops[receive].order);
         self.is_split = common.is_none();
         self.tables.extend(common.map(Chains::new));
-        all.into_iter().for_each(|(receive, entry)| self.index(&entry.pattern, receive, entry.order));
+        all.into_iter().for_each(|receive| self.index(ops, receive));
     }
 
     /// The table that holds receives of this class.
@@ -184,9 +184,9 @@ impl Posted {
     }
 
     #[cold]
-    fn make_table_for(&mut self, class: Class) -> usize {
+    fn make_table_for(&mut self, ops: &mut Table, class: Class) -> usize {
         match &self.tables[..] {
-            [common] if !self.is_split => self.index_anew(Some(common.class.joined(class))),
+            [common] if !self.is_split => self.index_anew(ops, Some(common.class.joined(class))),
             _ => {
                 let mut table = self.spare_tables.pop().unwrap_or_else(|| Chains::new(class));
                 table.class = class;
@@ -196,46 +196,36 @@ impl Posted {
         self.tables.len() - 1
     }
 
-    /// Takes out a receive that is posted with this pattern.
-    pub fn remove(&mut self, pattern: &Pattern, receive: usize) {
+    /// Takes out a receive that is posted.
+    pub fn remove(&mut self, ops: &mut Table, receive: OpRef) {
         self.len -= 1;
-        let newest = self.recent.iter().rev().take(SCAN).position(|&(_, other, _)| other as usize == receive);
-        if let Some(from_end) = newest {
-            self.recent.remove(self.recent.len() - 1 - from_end);
-            return;
-        }
-        self.index_recent();
-        if let Some(table) = self.table_for(Class::of(pattern)) {
+        let Op { order, pattern, .. } = ops[receive];
+        if self.recent.first().is_some_and(|first| ops[first].order <= order) {
+            self.recent.remove(ops, receive);
+        } else if let Some(table) = self.table_for(Class::of(&pattern)) {
             let chains = &self.tables[table];
-            let place = chains.find(&self.entries, chains.class.key_of(pattern));
-            self.unlink(Found { table, place, receive: receive as u32 });
+            let place = chains.find(ops, chains.class.key_of(&pattern));
+            self.unlink(ops, Found { table, place, receive });
         }
     }
 
-    fn index_recent(&mut self) {
-        let mut recent = std::mem::take(&mut self.recent);
-        for (pattern, receive, order) in &recent {
-            self.index(pattern, *receive, *order);
+    fn index_recent(&mut self, ops: &mut Table) {
+        while let Some(receive) = self.recent.pop(ops) {
+            self.index(ops, receive);
         }
-        recent.clear();
-        self.recent = recent;
     }
 
     #[inline(always)]
-    fn index(&mut self, pattern: &Pattern, receive: u32, order: u64) {
-        let (class, entry) = (Class::of(pattern), ChainEntry::new(*pattern, order));
-        let table = self.table_for(class).unwrap_or_else(|| self.make_table_for(class));
-        match self.entries.get_mut(receive as usize) {
-            Some(known) => *known = entry,
-            None => self.entries.resize(receive as usize + 1, entry),
-        }
-        self.tables[table].insert(&mut self.entries, receive);
+    fn index(&mut self, ops: &mut Table, receive: OpRef) {
+        let class = Class::of(&ops[receive].pattern);
+        let table = self.table_for(class).unwrap_or_else(|| self.make_table_for(ops, class));
+        self.tables[table].insert(ops, receive);
     }
 
     #[inline(always)]
-    fn unlink(&mut self, Found { table, place, receive }: Found) {
+    fn unlink(&mut self, ops: &mut Table, Found { table, place, receive }: Found) {
         let chains = &mut self.tables[table];
-        chains.remove(&mut self.entries, place, receive);
+        chains.remove(ops, place, receive);
         if chains.is_empty() {
             self.retire(table);
         }

@@ -6,7 +6,10 @@ use super::{Arrival, Posted, Unmatched};
 use crate::{
     message::{Endpoint, Pattern, Status},
     os::seeded,
-    protocol::receive::Body,
+    protocol::{
+        ops::{OpRef, Ops, Phase},
+        receive::Body,
+    },
 };
 
 /// Few tags and sources, so that many entries match alike; more masks than there are indexes.
@@ -66,6 +69,14 @@ fn arrival(order: u64, status: Status) -> Arrival {
     Arrival { order, status, body: Body::Transfer(order), is_charged: false }
 }
 
+fn post(posted: &mut Posted, ops: &mut Ops, pattern: Pattern, order: u64) -> OpRef {
+    let at = ops.reserve();
+    let op = ops.open_at(at, Phase::Posted);
+    (op.pattern, op.order) = (pattern, order);
+    posted.push(&mut ops.table, at);
+    at
+}
+
 fn pick<T>(list: &mut Vec<T>, index: Index) -> Option<T> {
     (!list.is_empty()).then(|| list.remove(index.index(list.len())))
 }
@@ -75,32 +86,34 @@ proptest! {
 
     #[test]
     fn a_message_takes_the_oldest_receive_that_it_matches(script in scripts()) {
-        let (mut posted, mut names) = (Posted::default(), slab::Slab::new());
-        let (mut list, mut matched) = (Vec::<(u64, Pattern, usize)>::new(), Vec::new());
+        let (mut posted, mut ops) = (Posted::default(), Ops::default());
+        let (mut list, mut matched) = (Vec::<(u64, Pattern, OpRef)>::new(), Vec::new());
         for (order, (action, pattern, status, index)) in (0u64..).zip(script) {
             match action {
                 Action::Push => {
-                    let name = names.insert(());
-                    posted.push(pattern, name, order);
+                    let name = post(&mut posted, &mut ops, pattern, order);
                     list.push((order, pattern, name));
                 }
                 Action::Match => {
                     let oldest = list.iter().position(|(_, pattern, _)| matches(pattern, &status));
                     let oldest = oldest.map(|at| list.remove(at));
-                    let at_hand = posted.oldest_if_it_matches(&status).inspect(|_| posted.take_oldest());
-                    let at_hand = at_hand.or_else(|| posted.take_indexed_if(&status, |name| name % 2 == 0));
-                    prop_assert_eq!(at_hand.or_else(|| posted.take(&status)), oldest.map(|(.., name)| name));
+                    let (table, first) = (&mut ops.table, (!posted.is_indexed()).then(|| posted.oldest()).flatten());
+                    let at_hand = first.filter(|&first| table[first].pattern.matches(&status));
+                    at_hand.inspect(|&first| posted.take_oldest(table, first));
+                    let at_hand = at_hand.or_else(|| posted.take_indexed_if(table, &status, |op| op.order % 2 == 0));
+                    prop_assert_eq!(at_hand.or_else(|| posted.take(table, &status)), oldest.map(|(.., name)| name));
                     matched.extend(oldest);
                 }
                 Action::Remove => {
-                    if let Some((_, pattern, name)) = pick(&mut list, index) {
-                        posted.remove(&pattern, name);
-                        names.remove(name);
+                    if let Some((.., name)) = pick(&mut list, index) {
+                        posted.remove(&mut ops.table, name);
+                        ops[name].phase = Phase::Done;
+                        ops.collect(name).unwrap();
                     }
                 }
                 Action::Restore => {
                     if let Some((order, pattern, name)) = pick(&mut matched, index) {
-                        posted.restore(pattern, name, order);
+                        posted.restore(&mut ops.table, name);
                         list.insert(list.partition_point(|entry| entry.0 < order), (order, pattern, name));
                     }
                 }
@@ -166,14 +179,15 @@ fn a_deep_queue_keeps_its_order_while_it_is_compacted() {
 fn deep_receives_keep_their_order_while_their_table_grows() {
     const DEPTH: usize = 30_000;
     const TAGS: usize = 10_000;
-    let (mut posted, source) = (Posted::default(), Endpoint::new(0, 0));
+    let (mut posted, mut ops, source) = (Posted::default(), Ops::default(), Endpoint::new(0, 0));
     for receive in 0..DEPTH {
         let pattern = Pattern { tag: (receive % TAGS) as u64, mask: u64::MAX, source, channel: 0 };
-        posted.push(pattern, receive, receive as u64);
+        post(&mut posted, &mut ops, pattern, receive as u64);
     }
     for tag in (0..TAGS).rev() {
         let status = Status { tag: tag as u64, ..Status::of(source, 0) };
-        assert!(std::iter::from_fn(|| posted.take(&status)).eq((tag..DEPTH).step_by(TAGS)), "tag {tag}");
+        let take = || posted.take(&mut ops.table, &status).map(|at| ops[at].order as usize);
+        assert!(std::iter::from_fn(take).eq((tag..DEPTH).step_by(TAGS)), "tag {tag}");
     }
     assert!(posted.is_empty() && !posted.is_indexed());
 }
