@@ -50,12 +50,6 @@ impl Link {
     fn ring_writer(&mut self) -> Option<&mut shm::Writer> {
         if let Outlet::Ring(ring) = &mut self.outlet { Some(ring) } else { None }
     }
-
-    /// Whether this is a ring that has, or can take now, enough pages to carry bulk at its full speed.
-    #[allow(dead_code)]
-    pub fn has_full_ring(&self) -> bool {
-        matches!(&self.outlet, Outlet::Ring(ring) if ring.has_full_speed())
-    }
 }
 
 impl Reactor {

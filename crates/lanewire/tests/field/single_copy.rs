@@ -156,6 +156,23 @@ fn eager_messages_take_one_copy_where_either_side_has_a_message_buffer() {
 }
 
 #[test]
+fn denied_system_calls_cost_only_speed() {
+    for (call, takes_one_copy) in [(libc::SYS_process_vm_writev, true), (libc::SYS_process_vm_readv, false)] {
+        // The filter applies to this new thread, and to the service threads that it starts.
+        watched(move || {
+            crate::support::seccomp::deny(call);
+            let mut pair = Pair::with(SHM, BOTH);
+            (0..3).for_each(|_| assert_eq!(pass(&mut pair, (None, None), 4 * MIB, 4 * MIB), takes_one_copy));
+            pass(&mut pair, (None, None), EAGER, EAGER);
+            pass(&mut pair, (None, Some(7)), MIB, MIB);
+            for places in [(Some(0), None), (None, Some(0)), (Some(0), Some(0))] {
+                assert!(pass(&mut pair, places, MIB, MIB));
+            }
+        });
+    }
+}
+
+#[test]
 fn the_default_tries_both_ways() {
     watched(|| {
         let mut pair = Pair::new(SHM);

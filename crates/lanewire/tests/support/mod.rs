@@ -7,6 +7,7 @@ mod data;
 mod pair;
 mod process;
 mod ranks;
+pub mod seccomp;
 pub mod usage;
 mod watchdog;
 

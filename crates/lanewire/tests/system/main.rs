@@ -7,6 +7,8 @@ mod paths;
 mod peer;
 mod rails;
 mod sandboxes;
+#[path = "../support/seccomp.rs"]
+mod seccomp;
 mod shortages;
 mod soak;
 mod strangers;

@@ -1,16 +1,15 @@
 //! A process that echoes messages: this executable, started again on one test that then plays the peer.
-#![allow(unsafe_code)]
 
 use std::{
     env,
-    io::{self, BufRead, BufReader},
+    io::{BufRead, BufReader},
     process::{Child, Command, Stdio},
 };
 
 use lanewire::{Address, Endpoint, Filter, Worker};
 use rustix::process::{Pid, Signal, kill_process};
 
-use crate::{SIZES, defaults, hosts::Host, pattern, watched};
+use crate::{SIZES, defaults, hosts::Host, pattern, seccomp::deny, watched};
 
 /// Set for a peer, to the numbers of the system calls that it is denied.
 const DENIED_CALLS: &str = "SYSTEM_TEST_PEER_DENIED_CALLS";
@@ -71,24 +70,6 @@ impl Drop for Peer {
     fn drop(&mut self) {
         let _ = self.process.kill().and_then(|()| self.process.wait());
     }
-}
-
-/// Makes a system call fail with `EPERM` on this thread and those that it starts, as a container's profile does.
-fn deny(call: libc::c_long) {
-    let step = |code: u32, jf, k| libc::sock_filter { code: code as u16, jt: 0, jf, k };
-    let mut steps = [
-        step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0),
-        step(libc::BPF_JMP | libc::BPF_JEQ | libc::BPF_K, 1, call as u32),
-        step(libc::BPF_RET | libc::BPF_K, 0, libc::SECCOMP_RET_ERRNO | libc::EPERM as u32),
-        step(libc::BPF_RET | libc::BPF_K, 0, libc::SECCOMP_RET_ALLOW),
-    ];
-    let program = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
-    // SAFETY: the kernel copies the program, and the denied call then has no effect.
-    unsafe {
-        assert_eq!(libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &raw const program), 0);
-        assert_eq!(libc::syscall(call, 0, 0, 0, 0, 0, 0), -1);
-    }
-    assert_eq!(io::Error::last_os_error().raw_os_error(), Some(libc::EPERM));
 }
 
 fn echo(denied_calls: &str) -> lanewire::Result<()> {

@@ -59,8 +59,6 @@ pub const PAIR_LEN: usize = 2 * Half::LEN;
 
 /// The chunk of a ring whose share of the budget would not hold two of the longest frames.
 const SHORT_CHUNK: usize = area::LEAST_BULK_PAGES * Half::PAGE;
-/// Half of the bulk area keeps both sides copying as steadily as all of it.
-const FULL_SPEED_PAGES: usize = area::MAX_PAGES / 2;
 
 /// Cache-line ownership is managed only for payloads of at least this length.
 const LONG: usize = 192;
@@ -238,11 +236,6 @@ impl Writer {
     pub fn chunk_len(&self) -> usize {
         let holds_two = self.producer.bulk_pages_in_reach() * Half::PAGE >= 2 * MAX_PAYLOAD;
         if holds_two { MAX_PAYLOAD } else { SHORT_CHUNK }
-    }
-
-    /// Whether the ring has, or can take now, enough pages to carry bulk at its full speed.
-    pub fn has_full_speed(&self) -> bool {
-        self.producer.bulk_pages_in_reach() >= FULL_SPEED_PAGES
     }
 
     pub fn pages_written(&self) -> u64 {

@@ -211,12 +211,11 @@ fn idle_rings_give_their_pages_to_the_busy_ones() {
     rings.rings.rotate_left(6);
     rings.stream(63, 24, None);
     rings.rings.rotate_right(6);
-    assert!(!rings.rings[0].0.has_full_speed());
+    assert!(rings.held()[0] < 256 << 10);
     for _ in 0..12 {
         rings.stream(6, 40, None);
         rings.review();
     }
-    assert!(rings.rings[..6].iter().all(|(writer, ..)| writer.has_full_speed()));
     let held = rings.held();
     assert!(
         held[..6].iter().all(|&held| held > 448 << 10) && held.iter().sum::<usize>() <= 4 << 20,
