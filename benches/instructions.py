@@ -1,7 +1,8 @@
 #!/usr/bin/env python3
 """Count the instructions that an 8-byte message costs, with callgrind, and fail if one is above its ceiling.
 
-It needs valgrind. The ceilings are for x86-64, and leave about a tenth for differences between compilers.
+It needs valgrind. The ceilings are for x86-64, and leave about a tenth for differences between compilers, except
+where that would pass the target of 300.
 """
 
 import argparse
@@ -23,20 +24,20 @@ CEILINGS: dict[tuple[str, str, int, str], int | None] = {
     ("shm", "start_send", 1, ""): 165,
     ("shm", "recv", 1, ""): 210,
     ("shm", "start_recv", 1, ""): 415,
-    ("shm", "completions", 1, ""): 470,
+    ("shm", "completions", 1, ""): 460,
     ("shm", "raw_poll", 1, ""): 415,
     ("shm", "raw_drain", 1, ""): 400,
     ("shm", "send_active", 1, ""): 145,
-    ("shm", "handle", 1, ""): 330,
+    ("shm", "handle", 1, ""): 300,
     ("shm", "send", 64, ""): 125,
     ("shm", "start_send", 32, ""): 130,
     ("shm", "recv", 64, ""): 175,
-    ("shm", "handle", 64, ""): 165,
+    ("shm", "handle", 64, ""): 155,
     **{
         ("shm", call, 32, matching): ceiling
         for call, ceiling in [
             ("start_recv", 280),
-            ("completions", 320),
+            ("completions", 300),
             ("raw_poll", 290),
             ("raw_drain", 255),
         ]

@@ -40,6 +40,12 @@ mod steps {
         0..count.min(MAX_BURST)
     }
 
+    /// Fills an empty place. An assignment would add the code that drops an old request to the count.
+    #[inline(always)]
+    fn keep<T>(place: &mut Option<T>, request: T) {
+        std::mem::forget(place.replace(request));
+    }
+
     #[inline(always)]
     fn filter<const ANY: bool>(tag: u64, peer: Endpoint) -> Filter {
         if ANY { Filter::tag(tag) } else { Filter::tag(tag).source(peer) }
@@ -53,7 +59,7 @@ mod steps {
     #[inline(never)]
     pub fn start_send(Side { worker, peer, tags, requests, .. }: &mut Side, count: usize) -> Result<()> {
         for at in numbers(count) {
-            requests[at] = Some(worker.start_send(*peer, tags[at], [tags[at]]));
+            keep(&mut requests[at], worker.start_send(*peer, tags[at], [tags[at]]));
         }
         for at in numbers(count) {
             worker.wait(requests[at].take().unwrap())?;
@@ -77,7 +83,7 @@ mod steps {
         count: usize,
     ) -> Result<()> {
         for at in numbers(count) {
-            requests[at] = Some(worker.start_recv(filter::<ANY>(tags[at], *peer), [u64::MAX]));
+            keep(&mut requests[at], worker.start_recv(filter::<ANY>(tags[at], *peer), [u64::MAX]));
         }
         for at in numbers(count) {
             assert!(worker.wait(requests[at].take().unwrap())?.1 == [tags[at]]);
@@ -91,8 +97,8 @@ mod steps {
         count: usize,
     ) -> Result<()> {
         for at in numbers(count) {
-            let request = requests[at].insert(worker.start_recv(filter::<ANY>(tags[at], *peer), [u64::MAX]));
-            assert!(worker.completions().add(request, at as u64));
+            keep(&mut requests[at], worker.start_recv(filter::<ANY>(tags[at], *peer), [u64::MAX]));
+            assert!(worker.completions().add(requests[at].as_ref().unwrap(), at as u64));
         }
         for _ in 0..count {
             let at = worker.completions().wait(None)?.unwrap() as usize % MAX_BURST;

@@ -148,6 +148,11 @@ impl Head {
         self.0 >> 24 & 0x7f == kind as u64
     }
 
+    #[inline(always)]
+    fn is_whole_without_words(self, kind: Kind) -> bool {
+        self.0 >> 20 & 0x7ff == (kind as u64) << 4
+    }
+
     /// Whether the frame is neither a message nor a chunk. Such frames need no credit.
     #[inline(always)]
     pub fn is_control(self) -> bool {
@@ -349,7 +354,7 @@ impl<'a> Frame<'a> {
     /// caller's value, as copying a new one would stall on the stores that had just written it.
     #[inline(always)]
     pub fn whole_active(&self, invocation: &mut Invocation) -> bool {
-        if self.head.is_whole(Kind::Active) && self.head.words_len() == 0 {
+        if self.head.is_whole_without_words(Kind::Active) {
             (invocation.handler, invocation.call, invocation.args.count) = (self.head.aux(), None, 0);
             return true;
         }

@@ -139,9 +139,10 @@ impl Engine {
                 let (peer, is_left) = loop {
                     let peer = &mut engine.core.peers[slot];
                     let (source, backlog) = (peer.endpoint, peer.backlog());
-                    let oldest =
-                        peer.link.await_oldest(spins).filter(|_| consumed.messages < link::FRAMES_PER_TURN);
-                    let Some(oldest) = oldest else { break (peer, false) };
+                    if consumed.messages == link::FRAMES_PER_TURN {
+                        break (peer, false);
+                    }
+                    let Some(oldest) = peer.link.await_oldest(spins) else { break (peer, false) };
                     let len = oldest.take::<true, _>(
                         #[inline(always)]
                         |frame| {
