@@ -17,9 +17,7 @@ def test_the_package_has_the_classes_of_the_stubs_and_the_errors_of_the_manual()
     manual = (ROOT / "docs/python.md").read_text("utf-8")
     rows = re.findall(r"^\| (`\w+Error`[^|]*)", manual, re.MULTILINE)
     promised = sorted([*PUBLIC, "Error", *re.findall(r"\w+", " ".join(rows))])
-    imported = {}
-    exec("from lanewire import *", {}, imported)  # noqa: S102
-    assert sorted(imported) == promised
+    assert sorted(lanewire.__all__) == promised
     assert [name for name in dir(lanewire) if not name.startswith("_")] == promised
     assert {getattr(lanewire, name).__module__ for name in promised} == {"lanewire"}
 

@@ -16,30 +16,89 @@ With asyncio, await the `start_` form of any call: `await bob.start_recv(7, buff
 import atexit as _atexit
 
 from . import _native
-from ._errors import *
-from ._native import Address as Address
-from ._native import Claim as Claim
-from ._native import Context as Context
-from ._native import Counter as Counter
-from ._native import Endpoint as Endpoint
-from ._native import Grid as Grid
-from ._native import Group as Group
-from ._native import Halo as Halo
-from ._native import Job as Job
-from ._native import Key as Key
-from ._native import LaneChange as LaneChange
-from ._native import LargeMessage as LargeMessage
-from ._native import Message as Message
-from ._native import Plan as Plan
-from ._native import Queue as Queue
-from ._native import Region as Region
-from ._native import Remote as Remote
-from ._native import Reply as Reply
-from ._native import Request as Request
-from ._native import Status as Status
-from ._native import Torus as Torus
-from ._native import Worker as Worker
+from ._errors import (
+    CancelledError,
+    ClosedError,
+    ConfigError,
+    DeniedError,
+    Error,
+    ForkedError,
+    IncompatibleError,
+    InvalidInputError,
+    LimitError,
+    PeerLostError,
+    ProtocolError,
+    RejectedError,
+    SystemCallError,
+    TimedOutError,
+    TruncatedError,
+    UnreachableError,
+)
+from ._native import (
+    Address,
+    Claim,
+    Context,
+    Counter,
+    Endpoint,
+    Grid,
+    Group,
+    Halo,
+    Job,
+    Key,
+    LaneChange,
+    LargeMessage,
+    Message,
+    Plan,
+    Queue,
+    Region,
+    Remote,
+    Reply,
+    Request,
+    Status,
+    Torus,
+    Worker,
+)
 
+__all__ = [
+    "Address",
+    "CancelledError",
+    "Claim",
+    "ClosedError",
+    "ConfigError",
+    "Context",
+    "Counter",
+    "DeniedError",
+    "Endpoint",
+    "Error",
+    "ForkedError",
+    "Grid",
+    "Group",
+    "Halo",
+    "IncompatibleError",
+    "InvalidInputError",
+    "Job",
+    "Key",
+    "LaneChange",
+    "LargeMessage",
+    "LimitError",
+    "Message",
+    "PeerLostError",
+    "Plan",
+    "ProtocolError",
+    "Queue",
+    "Region",
+    "RejectedError",
+    "Remote",
+    "Reply",
+    "Request",
+    "Status",
+    "SystemCallError",
+    "TimedOutError",
+    "Torus",
+    "TruncatedError",
+    "UnreachableError",
+    "Worker",
+]
 __version__: str = _native.__version__
 
 _atexit.register(_native.close_all)
