@@ -361,8 +361,9 @@ fn ask_poller<H, P: Protocol + Sink<H>>(protocol: &mut P, handlers: &mut H) {
     if polled.rings.len() > ALWAYS_POLLED || (polled.source.is_some() && !polled.rings.is_empty()) {
         let now = os::now();
         if now - *polled.swept_at.get_or_insert(now) >= PARK_AFTER {
-            polled.swept_at = Some(now);
             Polled::sweep(reactor, peers);
+            // The next sweep relies on this much time having passed since this one's requests.
+            reactor.polled.swept_at = Some(os::now());
         }
     }
     protocol.after_poll();

@@ -97,6 +97,9 @@ impl Port {
                 // The device has no checksum offload, which GSO needs.
                 Err(Some(libc::EIO)) => self.can_segment.store(false, Ordering::Relaxed),
                 Err(Some(libc::EINVAL)) => {}
+                // These report an ICMP error for an earlier packet of a connected socket.
+                Err(Some(libc::EMSGSIZE | libc::ECONNREFUSED | libc::EHOSTUNREACH))
+                    if self.is_connected.load(Ordering::Relaxed) => {}
                 _ => return,
             }
         }
