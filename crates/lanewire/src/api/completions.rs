@@ -111,7 +111,7 @@ impl CompletionQueue<'_> {
     #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn wait(&mut self, timeout: Option<Duration>) -> Result<Option<u64>> {
         check_not_shared(&self.0.owner_state)?;
-        match self.0.take_promptly(timeout.is_none(), Ops::take_ended) {
+        match self.0.take_promptly(timeout.is_none(), Ops::take_ended, |_| false) {
             Ok(token) => Ok(Some(token)),
             Err(has_turned) => self.0.wait_for_token(timeout, has_turned),
         }

@@ -43,12 +43,14 @@ impl Worker {
     /// The fast path of a wait: gives what `take` finds at once, or after a short turn. With `may_spin`, that turn waits
     /// for a prompt reply. It runs no user code but handlers, whose panics are kept for later, so it does not unwind.
     ///
+    /// No turn is taken if `has_ended` holds: the wait is over, though its result is not one for `take`.
     /// The error says whether a turn was taken. If so, the caller must [run the callbacks](EngineGuard::run_callbacks).
     #[cfg_attr(not(debug_assertions), inline(always))]
     pub(super) fn take_promptly<T>(
         &mut self,
         may_spin: bool,
         take: impl Fn(&mut Ops) -> Option<T>,
+        has_ended: impl FnOnce(&Ops) -> bool,
     ) -> Result<T, bool> {
         let Some(mut engine) = self.key.try_enter() else { return Err(false) };
         if engine.is_turn_due() {
@@ -56,6 +58,8 @@ impl Worker {
         }
         if let Some(found) = take(&mut engine.core.ops) {
             return Ok(found);
+        } else if has_ended(&engine.core.ops) {
+            return Err(false);
         }
         let Some(slot) = engine.plan_short_turn() else { return Err(false) };
         let mut guard = EngineGuard { engine, owner_state: &mut self.owner_state };

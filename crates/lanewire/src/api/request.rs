@@ -269,6 +269,8 @@ impl Worker {
                 true,
                 #[inline(always)]
                 |ops| ops.collect_plain(record),
+                #[inline(always)]
+                |ops| ops.has_ended(record),
             )
         } else {
             Err(false)

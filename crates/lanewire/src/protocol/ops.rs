@@ -355,14 +355,18 @@ impl Ops {
 
     #[inline(always)]
     pub fn complete(&mut self, at: OpRef, effects: Effects<'_>) {
-        if self.table[at].is_special { self.complete_special(at, effects) } else { self.complete_plain(at) }
+        if self.table[at].is_special {
+            self.complete_special(at, effects);
+        } else if !self.has_ended(at) {
+            self.complete_plain(at);
+        }
     }
 
-    /// For an operation that is not [special](Op::is_special).
+    /// For an operation that has not ended, and is not [special](Op::is_special).
     #[inline(always)]
     pub fn complete_plain(&mut self, at: OpRef) {
         let op = &mut self.table[at];
-        debug_assert!(!op.is_special && (op.phase != Phase::Done || op.queue.is_none()));
+        debug_assert!(!op.is_special && op.phase != Phase::Done);
         op.phase = Phase::Done;
         if let Some(queue) = op.queue {
             self.queues[queue as usize].push(&mut self.table, at);
@@ -444,6 +448,11 @@ impl Ops {
     /// The peer that an operation still waits for.
     pub fn awaited_peer(&self, op: OpId) -> Option<Endpoint> {
         Some(self[op.index()].status.source).filter(|&peer| peer != Endpoint::ANY && !self.is_done(op))
+    }
+
+    #[inline(always)]
+    pub fn has_ended(&self, at: OpRef) -> bool {
+        self.table[at].phase == Phase::Done
     }
 
     /// Frees an operation that is done, and gives its result.

@@ -11,12 +11,13 @@ use std::{
 
 use lanewire::{Endpoint, ErrorKind, Filter, Flow, Worker};
 
-use crate::support::{MIB, Transport, failure, pattern, serve_echo};
+use crate::support::{MIB, Transport, eventually, failure, pattern, serve_echo};
 
 between_workers!(
     a_busy_handler_delays_nothing_else,
     waits_that_end_at_once_still_run_handlers,
-    a_new_peer_is_heard_during_a_ping_pong
+    a_new_peer_is_heard_during_a_ping_pong,
+    collecting_an_ended_request_takes_no_turn
 );
 
 const BUSY: u16 = 1;
@@ -128,4 +129,23 @@ fn a_new_peer_is_heard_during_a_ping_pong(transport: Transport) {
         newcomer.progress().unwrap();
     }
     assert_eq!(*server.recv_payload(2).unwrap().1, *b"new");
+}
+
+fn collecting_an_ended_request_takes_no_turn(transport: Transport) {
+    let (mut server, handled) = (transport.worker(), Arc::new(AtomicUsize::new(0)));
+    let count = handled.clone();
+    server.on_message(BUSY, move |_| _ = count.fetch_add(1, SeqCst));
+    let (mut client, to_server, _) = client_of(transport, &mut server);
+    // A turn that has become due by the clock runs the handler too, so one wait without it is enough.
+    eventually(|| {
+        let receive = server.start_recv(1, [0u8]);
+        server.cancel(&receive);
+        while server.progress().unwrap() {}
+        let before = handled.load(SeqCst);
+        client.send_active(to_server, BUSY, b"").unwrap();
+        failure(server.wait(receive), ErrorKind::Cancelled);
+        let has_run = handled.load(SeqCst) != before;
+        eventually(|| server.progress().is_ok() && handled.load(SeqCst) != before);
+        !has_run
+    });
 }
