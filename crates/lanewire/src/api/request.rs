@@ -270,7 +270,7 @@ impl Worker {
                 #[inline(always)]
                 |ops| ops.collect_plain(record),
                 #[inline(always)]
-                |ops| ops.has_ended(record),
+                |ops| ops.is_done_at(record),
             )
         } else {
             Err(false)

@@ -17,7 +17,7 @@ use crate::{
     region::Registry,
     wire::{
         Malformed,
-        frame::{Kind, Reason},
+        frame::{Kind, Location, Reason},
     },
 };
 
@@ -36,6 +36,8 @@ pub struct Core {
     /// The slots of the peers whose payloads are being copied straight from their memory. Each counts in `tasks`, so that
     /// turns go on without a frame.
     pub(super) copying: Vec<usize>,
+    /// The offer in the frame that is being dispatched.
+    pub(super) offer: Option<Location>,
     /// A temporary buffer, used within one call.
     pub(super) scratch: Vec<u8>,
     local: Arc<LocalResources>,
@@ -57,6 +59,7 @@ impl Core {
             wakeups,
             regions,
             copying: Vec::new(),
+            offer: None,
             scratch,
             local,
             tasks: 0,

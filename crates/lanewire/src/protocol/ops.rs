@@ -357,7 +357,7 @@ impl Ops {
     pub fn complete(&mut self, at: OpRef, effects: Effects<'_>) {
         if self.table[at].is_special {
             self.complete_special(at, effects);
-        } else if !self.has_ended(at) {
+        } else if !self.is_done_at(at) {
             self.complete_plain(at);
         }
     }
@@ -451,7 +451,7 @@ impl Ops {
     }
 
     #[inline(always)]
-    pub fn has_ended(&self, at: OpRef) -> bool {
+    pub fn is_done_at(&self, at: OpRef) -> bool {
         self.table[at].phase == Phase::Done
     }
 

@@ -334,13 +334,16 @@ impl<'a> Frame<'a> {
         (self.words.word(0), self.words.word(1))
     }
 
-    /// The transfer's id and its offer, if this frame begins a message that has one.
+    /// The offer, if this frame begins a message that has one.
     #[inline]
-    pub fn offer(&self) -> Option<(u64, Location)> {
+    pub fn offer(&self) -> Option<Location> {
         let has_offer = self.head.mode() != Mode::Whole && self.payload.len() == Location::LEN;
         let word = |index| self.payload.word(index);
-        (has_offer && self.head.kind()?.needs_credit())
-            .then(|| (self.words.word(0), Location { address: word(0), key: word(1), offset: word(2) }))
+        (has_offer && self.head.kind()?.needs_credit()).then(|| Location {
+            address: word(0),
+            key: word(1),
+            offset: word(2),
+        })
     }
 
     /// The envelope of a whole tagged message. Any other frame gives `None`.

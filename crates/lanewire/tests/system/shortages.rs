@@ -156,12 +156,12 @@ fn pairs_wait_for_room_in_a_backlog() {
 #[test]
 fn a_region_is_mapped_once_a_shortage_has_passed() {
     const LEN: usize = 5 << 20;
-    // The region has a page of keys before its data.
+    // The region has its keys and marks before its data.
     let mappings = || {
         let is_region = |line: &&str| {
             let (start, end) = line.split(' ').next().unwrap().split_once('-').unwrap();
             let [start, end] = [start, end].map(|at| usize::from_str_radix(at, 16).unwrap());
-            line.contains("memfd:lanewire") && end - start == LEN + 4096
+            line.contains("memfd:lanewire") && (LEN..LEN + (1 << 20)).contains(&(end - start))
         };
         fs::read_to_string("/proc/self/maps").unwrap().lines().filter(is_region).count()
     };

@@ -90,9 +90,10 @@ impl Engine {
         host: &mut impl Host,
         may_wait: bool,
     ) -> Result<FrameOutcome, Malformed> {
-        if let Some((id, offer)) = frame.offer() {
+        let Core { offer, peers, reactor, .. } = &mut self.core;
+        *offer = frame.offer().filter(|_| peers[source.slot()].link.start_single_copy(reactor).is_some());
+        if let Some(offer) = *offer {
             self.map_buffer(source.slot(), offer.key);
-            self.inbound[source.slot()].on_offer(&mut self.core, id, offer);
         }
         let (slot, core) = (source.slot(), &mut self.core);
         let (inbound, outbound, target) =

@@ -182,8 +182,6 @@ pub struct Inbound {
     stalled_on: u64,
     /// The link's read position when the peer was last pinged.
     pinged_at: Option<u64>,
-    /// The offer in the frame that is being dispatched, with its transfer's id.
-    next_offer: Option<(u64, Location)>,
     copies: VecDeque<single_copy::Copy>,
     timing: Timing,
 }
@@ -272,11 +270,9 @@ impl Inbound {
             }
             peer.announced_from.open();
         }
-        let (number, offer) =
-            (peer.counters.messages_received(), self.next_offer.take_if(|offer| offer.0 == id));
+        let (number, offer) = (peer.counters.messages_received(), core.offer.take());
         peer.has_incoming = true;
-        let transfer =
-            Transfer { offer: offer.map(|offer| offer.1), ..Transfer::new(owner, len, mode, number) };
+        let transfer = Transfer { offer, ..Transfer::new(owner, len, mode, number) };
         let transfer = self.transfers.entry(id).or_insert(transfer);
         if is_flowing && transfer.offer.is_none() && matches!(owner, Owner::Unmatched(_)) {
             self.timing.begin(core, self.slot, transfer);

@@ -70,11 +70,6 @@ fn in_own_pages(start: usize, Range { start: from, end: len }: Range<usize>, roo
 }
 
 impl Inbound {
-    /// Notes the offer that the next message's first frame carries.
-    pub fn on_offer(&mut self, core: &mut Core, id: u64, offer: Location) {
-        self.next_offer = core.peers[self.slot].link.start_single_copy(&core.reactor).map(|_| (id, offer));
-    }
-
     /// Starts to copy an offered payload, whose buffer has been chosen. False if it is to come in chunks.
     pub(super) fn start_copy(&mut self, core: &mut Core, id: u64) -> bool {
         let (peer, Some(transfer)) = (&mut core.peers[self.slot], self.transfers.get_mut(&id)) else {

@@ -61,7 +61,8 @@ pub struct Outbound {
     streaming: VecDeque<u64>,
     /// Accesses whose RDMA operation has ended, and that go on as frames at the head of the queue.
     returned: Vec<u64>,
-    offers: Offers,
+    /// Made at the first offer, as most peers never get one.
+    offers: Option<Box<Offers>>,
     last_id: u64,
     /// The id up to which the queue has been searched for replies that may pass it.
     searched_id: u64,

@@ -44,7 +44,7 @@ impl Offers {
     /// Where a message's payload lies, if it is to be offered.
     #[inline]
     pub(super) fn locate(
-        &mut self,
+        offers: &mut Option<Box<Self>>,
         message: &Outgoing,
         mode: Mode,
         peer: &mut Peer,
@@ -59,8 +59,9 @@ impl Offers {
         };
         let start = message.source.as_run().filter(|_| is_worthwhile)?;
         let sender = &peer.link.start_single_copy(reactor)?.sender;
-        if mode == Mode::Pushed && self.unoffered != 0 {
-            self.unoffered -= 1;
+        let offers = offers.get_or_insert_default();
+        if mode == Mode::Pushed && offers.unoffered != 0 {
+            offers.unoffered -= 1;
             return None;
         }
         let address = if sender.shows_addresses() { start.expose_provenance() as u64 } else { 0 };
@@ -95,18 +96,23 @@ impl Outgoing {
 }
 
 impl Outbound {
+    fn offers(&mut self) -> &mut Offers {
+        self.offers.get_or_insert_default()
+    }
+
     /// For an eager message whose offer has been written.
     pub(super) fn note_eager_offer(&mut self, id: u64) {
         self.oldest_eager_offer();
-        self.offers.eager.push_back(id);
+        self.offers().eager.push_back(id);
     }
 
     fn oldest_eager_offer(&mut self) -> Option<u64> {
-        while let Some(id) = self.offers.eager.front() {
+        let eager = &mut self.offers.as_mut()?.eager;
+        while let Some(id) = eager.front() {
             if self.transfers.get(id).is_some_and(|message| message.offer == OfferState::Open) {
                 return Some(*id);
             }
-            self.offers.eager.pop_front();
+            eager.pop_front();
         }
         None
     }
@@ -115,8 +121,10 @@ impl Outbound {
     pub(super) fn on_offer_answered(&mut self, id: u64, is_taken: bool) {
         let Some(message) = self.transfers.get_mut(&id) else { return };
         match (mem::take(&mut message.offer), message.stage) {
-            (OfferState::Open, Stage::OfferedForRead) if !is_taken => self.offers.back_off(),
-            (OfferState::Open, _) if is_taken => self.offers.backoff = self.offers.backoff.saturating_sub(1),
+            (OfferState::Open, Stage::OfferedForRead) if !is_taken => self.offers().back_off(),
+            (OfferState::Open, _) if is_taken => {
+                self.offers().backoff = self.offers().backoff.saturating_sub(1)
+            }
             _ => {}
         }
     }
@@ -124,7 +132,7 @@ impl Outbound {
     /// Recalls the eager offers if the oldest is the same as at the last review, or if the worker is about to sleep.
     pub fn review_offers(&mut self, core: &mut Core, is_last: bool) {
         let Some(oldest) = self.oldest_eager_offer() else { return };
-        if mem::replace(&mut self.offers.reviewed, oldest) == oldest || is_last {
+        if mem::replace(&mut self.offers().reviewed, oldest) == oldest || is_last {
             self.recall_eager_offers(core);
         }
     }
@@ -134,8 +142,8 @@ impl Outbound {
         if self.oldest_eager_offer().is_none() {
             return false;
         }
-        self.offers.back_off();
-        for id in self.offers.eager.drain(..) {
+        self.offers().back_off();
+        for id in mem::take(&mut self.offers().eager) {
             if let Some(message) = self.transfers.get_mut(&id).filter(|it| it.offer == OfferState::Open) {
                 message.recall(&mut core.peers[self.slot], &mut core.reactor, true);
                 message.stage = Stage::Flowing;
@@ -156,8 +164,8 @@ impl Outbound {
     /// The receiver lets this side write part of a payload.
     pub fn on_share(&mut self, core: &mut Core, id: u64, ticket: u64) {
         // A share whose words are used again has ended. That also bounds the queue.
-        self.offers.shares.retain(|&(_, other)| other % SHARES as u64 != ticket % SHARES as u64);
-        self.offers.shares.push_back((id, ticket));
+        self.offers().shares.retain(|&(_, other)| other % SHARES as u64 != ticket % SHARES as u64);
+        self.offers().shares.push_back((id, ticket));
         core.reactor.schedule_write(self.slot);
     }
 
@@ -165,7 +173,7 @@ impl Outbound {
     /// took, or `None` if there is nothing to do or it is the turn of chunks.
     #[inline]
     pub(super) fn help(&mut self, core: &mut Core) -> Option<usize> {
-        let (peer, offers) = (&mut core.peers[self.slot], &mut self.offers);
+        let (peer, offers) = (&mut core.peers[self.slot], self.offers.as_mut()?);
         if offers.has_finished {
             // One frame stands for a run of short shares.
             let next = offers.shares.front().and_then(|(id, _)| self.transfers.get(id));
@@ -184,34 +192,35 @@ impl Outbound {
         }
         // The last share may have turned out to be empty, with a report still due.
         let len =
-            self.write_piece(peer).map(|len| len.min(PIECE)).or(self.offers.has_finished.then_some(0))?;
-        self.offers.chunks_due = len;
+            self.write_piece(peer).map(|len| len.min(PIECE)).or(self.offers().has_finished.then_some(0))?;
+        self.offers().chunks_due = len;
         Some(len)
     }
 
     /// Gives the length of the payload that the piece belongs to.
     fn write_piece(&mut self, peer: &mut Peer) -> Option<usize> {
-        while let Some(&(id, ticket)) = self.offers.shares.front() {
+        let offers = self.offers.as_mut()?;
+        while let Some(&(id, ticket)) = offers.shares.front() {
             let message = self.transfers.get(&id).filter(|message| message.offer == OfferState::Open);
             let payload = message.and_then(|message| Some((message.source.as_run()?, message.wanted)));
             let (Some(payload), Some(single_copy)) = (payload, peer.link.single_copy()) else {
-                self.offers.shares.pop_front();
+                offers.shares.pop_front();
                 continue;
             };
             let locate = |key, offset, len| peer.accesses.mappings.locate_buffer(key, offset, len);
             // SAFETY: the message keeps its payload, and the mappings keep what they locate.
             match unsafe { single_copy.sender.help(ticket, payload, locate) } {
-                Help::NothingLeft => drop(self.offers.shares.pop_front()),
+                Help::NothingLeft => drop(offers.shares.pop_front()),
                 Help::Last => {
-                    self.offers.shares.pop_front();
-                    self.offers.has_finished = true;
+                    offers.shares.pop_front();
+                    offers.has_finished = true;
                     return Some(payload.1);
                 }
                 Help::More => {
                     // Shorter messages take turns with a long one.
-                    let next = self.offers.shares.get(1).and_then(|(id, _)| self.transfers.get(id));
+                    let next = offers.shares.get(1).and_then(|(id, _)| self.transfers.get(id));
                     if next.is_some_and(|next| next.wanted < payload.1 / 2) {
-                        self.offers.shares.swap(0, 1);
+                        offers.shares.swap(0, 1);
                     }
                     return Some(payload.1);
                 }

@@ -3,6 +3,7 @@
 use super::{
     LARGE, MAX_OPEN, MAX_OPEN_BULKY, Outbound,
     direct::{flush_answer, is_answering},
+    offer::Offers,
     outgoing::{OfferState, Outgoing, SourceGuard, Stage},
 };
 use crate::{
@@ -160,8 +161,8 @@ impl Outbound {
             message.level = Level::Delivered;
         }
         let head = Head::new(kind, mode, message.header.aux);
-        let offer =
-            self.offers.locate(message, mode, peer, (&core.reactor, &core.regions)).map(Location::encode);
+        let offer = Offers::locate(&mut self.offers, message, mode, peer, (&core.reactor, &core.regions))
+            .map(Location::encode);
         let (words, payload) = match mode {
             Mode::Whole => (message.header.words(), Source::whole(&message.source)),
             _ => (
