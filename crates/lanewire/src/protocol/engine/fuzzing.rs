@@ -171,10 +171,11 @@ impl Run {
 
     /// Sends a frame that mostly has the fields of its kind, or a flood of such frames with rising ids.
     fn send_frames(&mut self, peer: usize, count: u64, script: &mut Script<'_>) {
-        let code = if script.below(2) == 0 { 1 + script.below(8) } else { 16 + script.below(16) };
+        const CHUNK: usize = Kind::Chunk as usize;
+        let code = if script.below(2) == 0 { 1 + script.below(8) } else { CHUNK + script.below(32 - CHUNK) };
         let Some(kind) = Head((code as u64) << 24).kind() else { return };
         let modes = [Mode::Whole, Mode::Whole, Mode::Pushed, Mode::Announced];
-        let mode = if code < 16 { script.pick(&modes) } else { Mode::Whole };
+        let mode = if code < CHUNK { script.pick(&modes) } else { Mode::Whole };
         let (len, is_access) = (script.pick(&LENS), matches!(kind, Kind::Put | Kind::Get));
         let aux = if is_access {
             script.pick(&[0, 0, 0, 1, 0x302, 0x310, 1 << 16])
@@ -189,7 +190,7 @@ impl Run {
         if is_access {
             words.extend([self.key.to_bits(), script.pick(&LENS) as u64]);
             words.extend((kind == Kind::Get).then_some(len as u64));
-        } else if code >= 16 {
+        } else if code >= CHUNK {
             words.push(self.word(script));
         }
         match script.below(16) {
@@ -198,8 +199,11 @@ impl Run {
             _ => {}
         }
         let is_empty = mode != Mode::Whole || (kind == Kind::Get && aux < 2);
+        // A transfer's first frame has a payload of 24 bytes if it is an offer.
+        let offer_len = if mode != Mode::Whole && script.below(8) == 0 { 24 } else { 0 };
         for _ in 0..count {
-            if !self.deliver(peer, Head::new(kind, mode, aux), &words, if is_empty { 0 } else { len }) {
+            if !self.deliver(peer, Head::new(kind, mode, aux), &words, if is_empty { offer_len } else { len })
+            {
                 break;
             }
             words.iter_mut().take(1).for_each(|id| *id = id.wrapping_add(1));
