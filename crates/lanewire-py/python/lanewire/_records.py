@@ -2,10 +2,11 @@
 
 from bisect import bisect_right
 from collections.abc import Iterator
-from functools import lru_cache
 from math import gcd, prod
 from pickle import PickleBuffer
 from typing import Any
+
+from ._cache import cached
 
 Runs = tuple[tuple[int, int], ...]
 
@@ -91,7 +92,7 @@ def gaps_are_padding(view: Any, base: Any) -> bool:
     return gaps_miss_fields(view.dtype, offset, view.shape, view.strides, base.dtype)
 
 
-@lru_cache(maxsize=256)
+@cached
 def gaps_miss_fields(
     dtype: Any,
     offset: int,
@@ -128,7 +129,7 @@ def gaps_miss_fields(
     )
 
 
-@lru_cache(maxsize=256)
+@cached
 def runs_of(dtype: Any) -> Runs:
     """In the order of their offsets, with neighbours joined."""
     if getattr(dtype, "subdtype", None) is not None:

@@ -9,6 +9,8 @@ import os
 from collections.abc import Callable
 from typing import Any, ClassVar
 
+from ._cache import cached
+
 # Each gives a storage new memory and frees the old, even if something still points there.
 # `share_memory_`, and pickling for `multiprocessing`, call one of the first two.
 MOVING_METHODS = ("_share_fd_cpu_", "_share_filename_cpu_", "_swap_data_ptr_")
@@ -73,7 +75,7 @@ def wrap(owner: type, name: str, check: Callable[[Any], None]) -> None:
     setattr(owner, name, checked)
 
 
-@functools.cache
+@cached
 def wrap_moving_methods(torch: Any) -> None:
     def check(name: str, storage: Any) -> None:
         if (
@@ -91,7 +93,7 @@ def wrap_moving_methods(torch: Any) -> None:
             wrap(torch.UntypedStorage, name, functools.partial(check, name))
 
 
-@functools.cache
+@cached
 def wrap_resizing_methods(torch: Any) -> None:
     """For guards whose storage is unknown: it is made unresizable once somebody tries to resize it."""
 
@@ -113,7 +115,7 @@ def wrap_resizing_methods(torch: Any) -> None:
     wrap(torch.Tensor, "resize_as_", check_tensor)
 
 
-@functools.cache
+@cached
 def wrap_ctypes_resize(ctypes: Any) -> None:
     def check(value: Any) -> None:
         if has_guard(ctypes.addressof(value), ctypes.sizeof(value)):
