@@ -59,7 +59,9 @@ impl Worker {
     {
         let (envelope, bytes) = (envelope.into(), bytes_of(buffer.as_ref()));
         let mut guard = self.enter();
-        if guard.as_mut().is_ok_and(|guard| envelope.send_now(&mut guard.engine, to, Source::of(bytes))) {
+        if let Ok(guard) = &mut guard
+            && envelope.send_now(&mut guard.engine, to, Source::of(bytes))
+        {
             return Request::ready(Ok(Status::sent(to, &envelope, bytes.len())), buffer);
         }
         Request::start(guard, buffer, None, |guard, buffer| {

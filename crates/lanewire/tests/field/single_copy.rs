@@ -176,7 +176,7 @@ fn denied_system_calls_cost_only_speed() {
 fn the_default_tries_both_ways() {
     watched(|| {
         let mut pair = Pair::new(SHM);
-        let copies = (0..40).filter(|_| pass(&mut pair, (None, None), 300_000, 300_000)).count();
+        let copies = (0..40).filter(|_| pass(&mut pair, (None, None), MIB, MIB)).count();
         assert!((5..35).contains(&copies), "{copies}");
     });
 }

@@ -183,6 +183,8 @@ pub struct Inbound {
     /// The link's read position when the peer was last pinged.
     pinged_at: Option<u64>,
     copies: VecDeque<single_copy::Copy>,
+    /// The turns that those copies have waited since the sender last wrote one of its halves.
+    waited: u8,
     timing: Timing,
 }
 

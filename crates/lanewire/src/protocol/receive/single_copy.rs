@@ -17,6 +17,9 @@ use crate::{
 /// While the oldest copy waits for its sender, the receiver copies up to this many bytes of later ones. It then takes over
 /// the sender's half.
 const LOOKAHEAD: usize = 4 << 20;
+/// The turns for which the receiver leaves a half to its sender. Taking it over moves both buffers' halves into this
+/// core's cache and back, which costs more than a short wait.
+const GRACE: u8 = 24;
 /// How many copies are looked at in one turn.
 const MAX_ACTIVE: usize = 32;
 
@@ -42,6 +45,8 @@ enum Step {
     Copied(usize),
     /// It waits for the sender.
     Blocked,
+    /// The sender is at work on it, and so will get to the later ones too.
+    Busy,
     Complete,
     /// The payload must come in chunks.
     Failed,
@@ -160,6 +165,11 @@ impl Inbound {
         self.has_copies().then(|| self.share_new_copies(core))?;
         // This side's own halves come first. A sender that has not begun by their end is probably busy.
         for may_claim in [false, true] {
+            if may_claim && self.waited < GRACE {
+                self.waited += 1;
+                core.reactor.note_activity();
+                break;
+            }
             let (mut at, mut ahead) = (0, 0);
             while at < self.copies.len().min(MAX_ACTIVE)
                 && (may_claim || ahead < LOOKAHEAD)
@@ -168,7 +178,8 @@ impl Inbound {
                 // The sender works in order, so only the oldest is worth a look at its shared state.
                 let is_skipped = at != 0 && !may_claim && matches!(self.copies[at].stage, Stage::Waiting(_));
                 match if is_skipped { Step::Blocked } else { self.step(core, at, may_claim, *budget != 0) } {
-                    Step::Blocked => (at, ahead) = (at + 1, ahead + self.copies[at].len / 2),
+                    Step::Busy if may_claim => break,
+                    Step::Blocked | Step::Busy => (at, ahead) = (at + 1, ahead + self.copies[at].len / 2),
                     Step::Copied(count) => {
                         core.reactor.note_activity();
                         *budget = budget.saturating_sub(count);
@@ -230,12 +241,19 @@ impl Inbound {
                     matches!(source, Some(Source::Mapped(_))) || (source.is_some() && !transfer.is_mapped);
                 copy.stage = match receiver.poll(ticket, filled, may_claim && is_cheap) {
                     ShareState::Pending => Stage::Waiting(ticket),
+                    ShareState::Busy => {
+                        copy.stage = Stage::Waiting(ticket);
+                        return Step::Busy;
+                    }
                     ShareState::Claimed(end) => Stage::Shared(ticket, end),
                     ShareState::Refused => Stage::Alone,
                     ShareState::Written(end) => {
                         // SAFETY: the sender has written these bytes. It could write any of this process's ordinary
                         // memory anyway, and a message buffer is always initialised.
                         unsafe { transfer.buffer.advance(end - filled) };
+                        if filled < end {
+                            self.waited = 0;
+                        }
                         if end == len {
                             return Step::Complete;
                         }

@@ -13,6 +13,8 @@ pub(super) struct Timing {
     open: usize,
     /// When the last transfer ended, or the first of the open ones began, if that was timed.
     since: Option<Instant>,
+    /// For how long no transfer was open before that.
+    gap_nanos: u32,
     /// The bytes that have come in chunks since then.
     chunk_bytes: usize,
 }
@@ -31,8 +33,10 @@ impl Timing {
         }
         let Some(single_copy) = link.start_single_copy(&core.reactor) else { return };
         if self.open == 0 {
-            (self.since, self.chunk_bytes) =
-                (single_copy.receiver.chooser.is_timing(transfer.wanted).then(os::now), 0);
+            let now = single_copy.receiver.chooser.is_timing(transfer.wanted).then(os::now);
+            let gap =
+                mem::replace(&mut self.since, now).zip(now).map_or(0, |(end, now)| (now - end).as_nanos());
+            (self.gap_nanos, self.chunk_bytes) = (gap.try_into().unwrap_or(u32::MAX), 0);
         }
         (self.open, transfer.is_timed) = (self.open + 1, true);
     }
@@ -56,6 +60,8 @@ impl Timing {
                 false => (Way::Ring, if has_copies { 0 } else { chunk_bytes }),
             };
             let nanos = since.zip(self.since).map(|(start, end)| (end - start).as_nanos());
+            // A way that makes the sender wait lengthens the gaps. A long gap is the program's own.
+            let nanos = nanos.map(|nanos| nanos + (4 * nanos).min(mem::take(&mut self.gap_nanos).into()));
             let time = nanos.and_then(|nanos| (nanos << 20).checked_div(bytes as u128));
             receiver.chooser.record(len, way, time.map(|time| time.try_into().unwrap_or(u32::MAX)));
         }

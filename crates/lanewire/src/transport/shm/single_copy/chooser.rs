@@ -12,11 +12,13 @@ const WARM_UP: u16 = 8;
 const FIRST_PERIOD: u16 = 256;
 const LAST_PERIOD: u16 = 8192;
 /// A trial is given up after this many messages, as when the sender's buffers cannot be offered.
-const TRIAL_LIMIT: u16 = 256;
-/// The times taken of each way. The first two are dropped, as they include moving the buffers between the caches.
-const SAMPLES: usize = 9;
-/// From this length on, half as many are taken.
-const LONG: usize = 4 << 20;
+const TRIAL_LIMIT: u16 = 512;
+/// The batches that are timed on each way. The first is dropped, as it includes moving the buffers between the caches.
+const BATCHES: usize = 4;
+/// A batch has this many bytes, in at most this many messages. Programs send in bursts, and a few messages of one burst
+/// would not show how well the copies overlap with the program's work.
+const BATCH_LEN: usize = 4 << 20;
+const BATCH_MESSAGES: usize = 32;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Way {
@@ -34,7 +36,7 @@ struct Class {
     /// The messages until the phase ends.
     left: u16,
     period: u16,
-    times: [u32; SAMPLES],
+    times: [u32; BATCHES],
     timed: u8,
 }
 
@@ -49,7 +51,7 @@ enum Phase {
 impl Default for Class {
     fn default() -> Self {
         let (best, phase) = (Way::Ring, Phase::Settled);
-        Self { best, phase, left: WARM_UP, period: FIRST_PERIOD / 2, times: [0; SAMPLES], timed: 0 }
+        Self { best, phase, left: WARM_UP, period: FIRST_PERIOD / 2, times: [0; BATCHES], timed: 0 }
     }
 }
 
@@ -63,7 +65,7 @@ impl Class {
     }
 
     fn begin(&mut self, phase: Phase) {
-        (self.phase, self.left, self.timed) = (phase, TRIAL_LIMIT, 0);
+        (self.phase, self.left, self.times, self.timed) = (phase, TRIAL_LIMIT, [0; BATCHES], 0);
     }
 
     fn settle(&mut self, best: Way) {
@@ -91,17 +93,19 @@ impl Chooser {
     pub fn record(&mut self, len: usize, way: Way, time: Option<u32>) {
         let class = &mut self.0[class_of(len)];
         class.left -= 1;
+        let batch = (BATCH_LEN >> (15 + class_of(len))).clamp(1, BATCH_MESSAGES);
         if let Some(time) = time.filter(|_| class.phase != Phase::Settled && way == class.way()) {
-            class.times[usize::from(class.timed)] = time;
-            class.timed += 1;
+            let total = &mut class.times[usize::from(class.timed) / batch];
+            (*total, class.timed) = (total.saturating_add(time), class.timed + 1);
         }
-        let (dropped, needed) = if len < LONG { (2, SAMPLES) } else { (1, SAMPLES / 2) };
-        let median = (usize::from(class.timed) == needed)
-            .then(|| *class.times[dropped..needed].select_nth_unstable((needed - dropped) / 2).1);
-        match (class.phase, median) {
+        let median = (class.phase != Phase::Settled && usize::from(class.timed) == BATCHES * batch)
+            .then(|| *class.times[1..].select_nth_unstable(1).1);
+        // A single copy must win by an eighth, as it also keeps the sender's buffer for longer.
+        let weighed =
+            |way, time: u32| if way == Way::SingleCopy { time.saturating_add(time / 8) } else { time };
+        match (class.phase, median.map(|time| weighed(way, time))) {
             (Phase::TimingBest, Some(time)) => class.begin(Phase::TimingOther(time)),
-            // The other way must win by a sixteenth, so that noise does not shorten the period.
-            (Phase::TimingOther(best), Some(time)) if time < best - best / 16 => class.settle(way),
+            (Phase::TimingOther(best), Some(time)) if time < best => class.settle(way),
             (Phase::TimingOther(_), Some(_)) => class.settle(class.best),
             _ if class.left != 0 => {}
             (Phase::Settled, _) => class.begin(Phase::TimingBest),

@@ -73,6 +73,8 @@ unsafe impl Send for Share {}
 pub enum ShareState {
     /// The sender has pieces yet to write.
     Pending,
+    /// The sender is writing the last piece.
+    Busy,
     /// The receiver has claimed the bytes up to here.
     Claimed(usize),
     /// All that the receiver has not claimed is written, up to here. The share is closed.
@@ -263,7 +265,7 @@ impl Receiver {
                 false => ShareState::Pending,
             };
         } else if claims.has(Claims::BUSY) {
-            return ShareState::Pending;
+            return ShareState::Busy;
         }
         self.shares[ticket as usize % SHARES] = None;
         if claims.has(Claims::CLOSED) { ShareState::Refused } else { ShareState::Written(end) }

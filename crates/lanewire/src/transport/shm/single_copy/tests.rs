@@ -132,8 +132,8 @@ fn costs(ring: u32, single_copy: u32) -> impl Fn(Way) -> u32 {
 #[test]
 fn each_size_takes_its_faster_way_as_the_times_change() {
     let chooser = &mut Chooser::default();
-    assert!(single_copies(chooser, 1 << 20, 10_000, costs(100, 30)) > 9900);
-    assert!(single_copies(chooser, 64 << 10, 10_000, costs(30, 100)) < 100);
+    assert!(single_copies(chooser, 1 << 20, 10_000, costs(100, 30)) > 9800);
+    assert!(single_copies(chooser, 64 << 10, 40_000, costs(30, 100)) < 1000);
     single_copies(chooser, 1 << 20, 10_000, costs(30, 100));
     assert!(single_copies(chooser, 1 << 20, 10_000, costs(30, 100)) < 100);
 }
@@ -150,8 +150,8 @@ fn one_interrupted_message_decides_nothing() {
 #[test]
 fn a_trial_without_times_ends() {
     let chooser = &mut Chooser::default();
-    single_copies(chooser, 1 << 20, 18, costs(30, 100));
+    single_copies(chooser, 1 << 20, 25, costs(30, 100));
     assert_eq!(chooser.way(1 << 20), Way::SingleCopy);
-    (0..300).for_each(|_| chooser.record(1 << 20, Way::Ring, None));
+    (0..600).for_each(|_| chooser.record(1 << 20, Way::Ring, None));
     assert_eq!(chooser.way(1 << 20), Way::Ring);
 }
