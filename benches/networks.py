@@ -4,13 +4,14 @@ import json
 import subprocess
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 
 import mpi
 from programs import (
     LIMITS,
     PEERS,
+    Failure,
     Measure,
     Route,
     Words,
@@ -136,7 +137,12 @@ def perftest_at_defaults(test: str, size: int, count: int, unit: str) -> Measure
         route = Route(
             [*near.entry, *own_sys], [*far.entry, *own_sys], "link0", "10.0.0.2"
         )
-        return perftest("tcp", test, size, count, unit, route)()
+        run_once = perftest("tcp", test, size, count, unit, route)
+        # In about one run of four, its server closes the connection before the client has finished.
+        for _ in range(4):
+            with suppress(Failure):
+                return run_once()
+        return run_once()
 
     return between_hosts(measure)
 
