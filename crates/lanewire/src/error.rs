@@ -24,7 +24,7 @@ pub enum ErrorKind {
     Config,
     /// The message was longer than the buffer. [`Error::status`] gives its full length.
     Truncated,
-    /// The operation was cancelled and had no effect.
+    /// The operation was cancelled. It had no effect, except for the steps that a plan or a collective had taken.
     Cancelled,
     /// The deadline passed. The peer may be alive, and a send may have been delivered.
     TimedOut,

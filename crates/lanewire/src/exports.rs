@@ -8,7 +8,7 @@ pub use api::{
 pub use config::{ContextBuilder, Setting};
 pub use error::{Error, ErrorKind, Result};
 pub use redaction::redact;
-pub use job::{Combine, ElementType, Grid, Group, Halo, Job, Made, Side, StagedHalo, Torus};
+pub use job::{Combine, ElementType, Grid, Group, Halo, Job, Made, NamedFunction, Side, StagedHalo, Torus};
 pub use memory::{Element, Layout, Number, NumberType, Operation, Payload};
 pub use message::{Endpoint, Envelope, Filter, Flow, Level, Status};
 pub use link::{Drops, LaneChange, LaneStats};

@@ -37,7 +37,7 @@ impl_format!(Debug for Endpoint, |self| "Endpoint({})", self.0 >> 32);
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 #[non_exhaustive]
 pub enum Level {
-    /// The buffer may be reused. The message arrives as long as this process lives or closes its worker.
+    /// The buffer may be reused. The message arrives unless this process is killed first.
     #[default]
     Local,
     /// The peer's worker has every byte.
@@ -156,7 +156,8 @@ impl Filter {
         self
     }
 
-    /// Fails the receive with `TimedOut` if it has not completed in this time. No message is lost.
+    /// Fails the receive with `TimedOut` if it has not completed in this time. A message that it had matched stays
+    /// for the next receive, unless it was too long for the buffer.
     #[inline]
     pub const fn timeout(self, timeout: Duration) -> Self {
         Self { timeout: Some(timeout), ..self }

@@ -197,8 +197,11 @@ impl Worker {
         Request::start(self.enter(), (), Some(finish), |guard, ()| guard.engine.start_disconnect(endpoint))
     }
 
-    /// Sets the callback for errors: a peer that is lost or unreachable, or a one-way message that had no
-    /// handler. [`Error::peer`] names the endpoint.
+    /// Sets the callback for errors that no operation reports. [`Error::peer`] names the endpoint.
+    ///
+    /// It hears of a peer that is lost or unreachable, of a put or a long message that the peer refused after it had
+    /// completed, and of a one-way message for which this worker has no handler. Without a callback, the first few
+    /// dropped messages are reported on standard error.
     pub fn on_error(&mut self, callback: impl FnMut(&Error) + Send + 'static) {
         self.owner_state.handlers.on_error = Some(Box::new(callback));
     }

@@ -13,11 +13,12 @@ use super::{
     active_message::{Choice, OwnedPayload, PayloadRef},
 };
 use crate::{
-    error::Error,
+    error::{Error, ErrorKind},
     handover::{DUE, Gate},
     link::LaneChange,
     memory::{Held, Source},
     message::Endpoint,
+    os,
     protocol::{ActivePayload, BufferChoice, Delivery, Engine, Host, Notice},
     wire::frame::{Invocation, Reason},
 };
@@ -26,11 +27,15 @@ type HandlerFn = Box<dyn FnMut(ActiveMessage<'_>) + Send>;
 type PlacementFn = Box<dyn FnMut(&LargeMessage<'_>) -> Placement + Send>;
 type Callback<T> = Option<Box<T>>;
 
+/// A peer must not be able to fill the log.
+const MAX_PRINTED_REFUSALS: usize = 8;
+
 /// A worker's handlers and callbacks. The engine calls them through [`Host`].
 #[derive(Default)]
 pub struct Handlers {
     worker: u64,
     is_closing: bool,
+    printed_refusals: usize,
     /// The worker's gate, to check its signals between handlers. It is set with the first handler.
     gate: Option<Arc<Gate<Engine>>>,
     /// The handler and the placement function, indexed by handler id.
@@ -75,11 +80,26 @@ impl Handlers {
         while let Some(notice) = engine.core.notices.pop_front() {
             match (notice, &mut self.on_error, &mut self.on_close, &mut self.on_lane_change) {
                 (Notice::Failed(error), Some(callback), ..) => callback(&error),
+                (Notice::Failed(error), ..) if error.kind() == ErrorKind::Rejected => {
+                    self.print_refusal(&error)
+                }
                 (Notice::Closed(endpoint), _, Some(callback), _) => callback(endpoint),
                 (Notice::Lane(change), .., Some(callback)) => callback(&change),
                 (notice @ Notice::DeferredDrop(_), ..) => self.discard(notice),
                 _ => {}
             }
+        }
+    }
+
+    /// For a one-way message that was dropped, where no operation and no callback would tell.
+    fn print_refusal(&mut self, error: &Error) {
+        self.printed_refusals += 1;
+        match self.printed_refusals {
+            ..MAX_PRINTED_REFUSALS => os::exit::print_line(error),
+            MAX_PRINTED_REFUSALS => {
+                os::exit::print_line(format_args!("{error}; set on_error to hear of more"))
+            }
+            _ => {}
         }
     }
 
@@ -173,7 +193,7 @@ impl Worker {
     /// sent.
     ///
     /// Set handlers before the first call that waits or makes progress, as a message without a handler is
-    /// refused. If a handler panics, the panic propagates from the call that ran it, and the worker stays
+    /// dropped, which [`on_error`](Self::on_error) reports. If a handler panics, the panic propagates from the call that ran it, and the worker stays
     /// usable.
     pub fn on_message(&mut self, id: u16, handler: impl FnMut(ActiveMessage<'_>) + Send + 'static) {
         self.owner_state.handlers.entry(id).0 = Some(Box::new(handler));

@@ -64,7 +64,7 @@ impl Plan {
 
     fn rewind(&mut self) -> Result<&mut Program> {
         self.0.parts.iter().try_for_each(Part::check_process)?;
-        self.0.program.rewind();
+        self.0.program.rewind()?;
         Ok(&mut self.0.program)
     }
 }
@@ -146,8 +146,10 @@ impl Queue<'_> {
     }
 
     /// Adds a wait for a counter that grows by the same amount in each run: the plan's n-th run waits for n
-    /// times the value.
+    /// times the value. Once a run has failed or been cancelled, the count is lost, and further runs fail with
+    /// `InvalidInput`.
     pub fn wait_counter_each(&mut self, counter: &Counter, until: impl Into<Until>) -> &mut Self {
+        self.0.program.count_runs();
         self.add_wait(counter, until.into(), true)
     }
 

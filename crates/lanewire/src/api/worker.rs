@@ -164,14 +164,15 @@ impl Worker {
     ///
     /// It waits for at most `LANEWIRE_CLOSE_TIMEOUT`. No handler or callback runs.
     ///
-    /// `Ok` does not mean that a peer has received anything: a peer that dies or closes leaves its messages
-    /// unread, and that is not an error here. A sender that must know should send at
+    /// `Ok` does not mean that a peer has received anything: a peer that dies or closes its worker leaves its
+    /// messages unread, and that is not an error here. A sender that must know should send at
     /// [`Level::Matched`](crate::Level::Matched).
     ///
     /// # Errors
     /// It fails if a completed send never left this worker, or may be missing at a peer that is still alive.
-    /// The error is `TimedOut`, `PeerLost` if the network went silent, or the error from connecting. The
-    /// worker is closed in any case.
+    /// The error is `TimedOut`, `PeerLost` if the network went silent, `Closed` if the peer disconnected first, or the
+    /// error from connecting. It is `Denied` for a refused put that no flush has reported. The worker is closed in any
+    /// case.
     pub fn close(mut self) -> Result<()> {
         self.shut()
     }
@@ -223,6 +224,8 @@ impl Worker {
     fn stop_engine(&mut self) {
         let (id, prints_stats) = (self.owner_state.id, self.context.local.config.stats);
         let stats = match self.enter().map(|mut guard| {
+            // The callbacks have been dropped, so this only prints the refusals that came too late for them.
+            guard.owner_state.handlers.deliver_notices(&mut guard.engine);
             guard.engine.shut();
             prints_stats.then(|| guard.engine.stats())
         }) {

@@ -8,6 +8,7 @@
 use std::mem;
 
 use super::{
+    combine::NAMED_FUNCTION,
     element_type::{ElementType, name_of},
     group::Members,
     ledger::CollectiveId,
@@ -95,7 +96,7 @@ impl Members {
                 ledger.record(ledger.started.checked_add_signed(distance(status.tag, ledger.started))?)?;
             let mut other = Call { signature: Signature(status.data), ..own.call };
             // A message of these collectives carries the whole array, unless it is an empty one that was
-            // added to check agreement. A reduction by a user's function sends samples too.
+            // added to check agreement. A reduction by a user's function may send several arrays in one.
             let is_tree = matches!(other.signature.kind(), Some(Broadcast | Reduce))
                 && usize::from(other.signature.operation()) < Operation::ALL.len();
             if is_tree && status.len != 0 {
@@ -184,6 +185,7 @@ fn difference(ours: &Call, theirs: &Call) -> Option<&'static str> {
         Some(Allgather) => "counts",
         Some(Exchange) => "halo",
         _ if ours.detail >> 32 != theirs.detail >> 32 => "root",
+        _ if own.operation() == NAMED_FUNCTION => "name of the function",
         _ => "size of an element",
     })
 }
@@ -195,9 +197,13 @@ fn describe(call: &Call, what: &str, own_type: Option<&ElementType>) -> String {
     let (signature, mut arguments) = (call.signature, Vec::new());
     if matches!(kind, Reduce | Allreduce) {
         let operation = Operation::ALL.get(usize::from(signature.operation()));
-        arguments.push(operation.map_or("a function".into(), |it| {
-            format!("{it:?}").to_lowercase().replace("logical", "logical_")
-        }));
+        let function =
+            if signature.operation() == NAMED_FUNCTION { "a named function" } else { "a function" };
+        arguments.push(
+            operation.map_or(function.into(), |it| {
+                format!("{it:?}").to_lowercase().replace("logical", "logical_")
+            }),
+        );
     }
     if matches!(kind, Broadcast | Reduce) {
         let is_cut = signature.root() == Signature::LAST_ROOT;
@@ -213,6 +219,7 @@ fn describe(call: &Call, what: &str, own_type: Option<&ElementType>) -> String {
         "length" => Some(format!("{} bytes", call.len)),
         "counts" => Some(format!("counts with the digest {:x}", call.detail)),
         "halo" => Some(format!("the halo that collective {} made", call.detail.wrapping_add(1))),
+        "name of the function" => Some(format!("a name with the digest {:x}", call.detail as u32)),
         "size of an element" => Some(format!("elements of {} bytes", call.detail as u32)),
         _ => None,
     });

@@ -1,16 +1,17 @@
 //! How a reduction combines two arrays.
 #![allow(unsafe_code)]
 
+use super::ledger::mix;
 use crate::{
     error::Result,
     memory::{Element, Number, Operation},
 };
 
-/// The operator of a reduction: an [`Operation`], or a user-defined function `Fn(T, T) -> T`.
+/// The operator of a reduction: an [`Operation`], a user-defined function `Fn(T, T) -> T`, or a [`NamedFunction`].
 ///
 /// A function must be associative, and the same at every rank. It need not be commutative: its left operand
-/// comes from the lower ranks. Every member applies its function to the same operands: all of a short array, and a
-/// sample of a long one. If the results differ, the reduction fails at every member.
+/// comes from the lower ranks. Every member computes the whole reduction with its own function. If the results differ,
+/// the reduction fails at every member.
 pub trait Combine<T: Element>: Fold<T> {}
 
 impl<T: Element, C: Fold<T>> Combine<T> for C {}
@@ -19,6 +20,15 @@ impl<T: Element, C: Fold<T>> Combine<T> for C {}
 pub trait Fold<T>: Send {
     #[doc(hidden)]
     const IS_USER_DEFINED: bool = false;
+
+    /// Whether ranks can tell only from their results that they use the same operator.
+    #[doc(hidden)]
+    const IS_ANONYMOUS: bool = false;
+
+    #[doc(hidden)]
+    fn digest_of_name(&self) -> u32 {
+        0
+    }
 
     #[doc(hidden)]
     fn check(&self) -> Result<()> {
@@ -78,16 +88,63 @@ impl<T: Number> Fold<T> for Operation {
 
 impl<T: Element, F: Fn(T, T) -> T + Send> Fold<T> for F {
     const IS_USER_DEFINED: bool = true;
+    const IS_ANONYMOUS: bool = true;
 
     fn code(&self) -> u8 {
-        // It follows the codes of the operations.
-        Operation::ALL.len() as u8
+        ANONYMOUS_FUNCTION
     }
 
     #[inline(never)]
     unsafe fn fold(&self, left: *mut T, right: *const T, count: usize) {
         // SAFETY: the caller vouches for the arrays.
         unsafe { zip(left, right, count, self) }
+    }
+}
+
+/// The codes of users' functions follow those of the operations.
+const ANONYMOUS_FUNCTION: u8 = Operation::ALL.len() as u8;
+pub const NAMED_FUNCTION: u8 = ANONYMOUS_FUNCTION + 1;
+
+/// A reduction's function that members compare by its name, as they compare an [`Operation`].
+///
+/// They then share the work, so it is as fast as an `Operation` for long arrays and large groups. Give the same name only
+/// to the same function.
+///
+/// ```
+/// # let mut job = lanewire::Job::from_env()?;
+/// # let world = job.world()?;
+/// let complex_sum = |a: [f64; 2], b: [f64; 2]| [a[0] + b[0], a[1] + b[1]];
+/// let mut values = vec![[1.0, 2.0]; 1 << 20];
+/// world.allreduce(&mut job, &mut values, lanewire::NamedFunction::new("complex sum", complex_sum))?;
+/// # Ok::<(), lanewire::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug)]
+pub struct NamedFunction<F> {
+    digest: u32,
+    function: F,
+}
+
+impl<F> NamedFunction<F> {
+    /// Names a function `Fn(T, T) -> T`.
+    pub fn new(name: &str, function: F) -> Self {
+        Self { digest: name.bytes().fold(1, |digest, byte| mix(digest, byte.into())) as u32, function }
+    }
+}
+
+impl<T: Element, F: Fn(T, T) -> T + Send> Fold<T> for NamedFunction<F> {
+    const IS_USER_DEFINED: bool = true;
+
+    fn digest_of_name(&self) -> u32 {
+        self.digest
+    }
+
+    fn code(&self) -> u8 {
+        NAMED_FUNCTION
+    }
+
+    unsafe fn fold(&self, left: *mut T, right: *const T, count: usize) {
+        // SAFETY: the caller vouches for the arrays.
+        unsafe { self.function.fold(left, right, count) }
     }
 }
 

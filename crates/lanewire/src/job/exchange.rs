@@ -76,8 +76,7 @@ impl Exchange {
             self.program.add_queue();
             self.program.add_step(move |engine, _| engine.start_watch(&view, due, from, None));
         }
-        self.program.rewind();
-        Ok(())
+        self.program.rewind()
     }
 }
 

@@ -28,7 +28,7 @@ use std::{
     sync::Arc,
 };
 
-pub use combine::Combine;
+pub use combine::{Combine, NamedFunction};
 pub use element_type::ElementType;
 use foldhash::HashMap;
 pub use grid::{Grid, Side};

@@ -168,7 +168,7 @@ impl<C: Fold<T>, T: Element> Runner<C, T> {
                 ScriptStep::Compare { peer, left, right } => {
                     // SAFETY: the slices have been written, and no operation is using them.
                     let bytes = |(start, len): (*mut u8, usize)| unsafe { slice::from_raw_parts(start, len) };
-                    if C::IS_USER_DEFINED
+                    if C::IS_ANONYMOUS
                         && !are_same_results::<T>(bytes(self.locate(left)), bytes(self.locate(right)))
                     {
                         return Err(members.functions_differ(self.id.number, peer as usize));

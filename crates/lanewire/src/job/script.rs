@@ -10,10 +10,8 @@ use std::ops::Range;
 
 /// From this length on, an allreduce splits the work among the ranks, at the cost of twice as many rounds.
 const LONG_ALLREDUCE: usize = 16 << 10;
-/// With a user's function, each rank gathers at most this many bytes of operands, or one element of every rank.
+/// Where each rank reduces all arrays itself, it gathers them at once if they have at most this many bytes together.
 const MAX_GATHERED: usize = 16 << 10;
-/// The most elements that stand for an array that is too long to be gathered.
-const MAX_SAMPLES: usize = 64;
 /// An all-to-all exchanges with at most this many peers at a time.
 const ALL_TO_ALL_WINDOW: usize = 64;
 
@@ -183,7 +181,11 @@ impl Script {
     }
 
     pub fn broadcast(&mut self, root: usize, len: usize) {
-        let ((parent, children), all) = (self.tree(root), Area::Output.slice(0..len));
+        self.broadcast_slice(root, Area::Output.slice(0..len));
+    }
+
+    fn broadcast_slice(&mut self, root: usize, all: Slice) {
+        let (parent, children) = self.tree(root);
         parent.into_iter().for_each(|parent| self.receive(parent, all));
         children.for_each(|child| self.send(child, all));
     }
@@ -221,36 +223,32 @@ impl Script {
         self.merge_all(all, 0, (all.len >= LONG_ALLREDUCE).then_some((count, element)), combine);
     }
 
-    /// A reduction by a user's function, for `root` or for all ranks.
-    ///
-    /// Functions can be compared only by their results. So each rank gathers the same elements of every rank and
-    /// reduces them itself, and the ranks compare what they got. For a short array that is the whole reduction.
-    pub fn reduce_by_function(&mut self, root: Option<usize>, count: usize, element: usize) {
-        let (size, all) = (self.size, Area::Output.slice(0..count * element));
-        let is_short = all.len <= MAX_GATHERED / size;
-        let samples = if is_short { count } else { (MAX_GATHERED / size / element).clamp(1, MAX_SAMPLES) };
-        let len = samples * element;
-        let block = |rank: usize| Area::Scratch.slice(rank * len..(rank + 1) * len);
-        let (runs, own) = (if is_short { 1 } else { samples }, block(self.rank));
-        // The samples are evenly spaced, from the first element to the last.
-        self.steps.extend((0..runs).map(|run| {
-            let (start, len) = (run * count.saturating_sub(1) / (runs - 1).max(1) * element, len / runs);
-            let into = Slice { start: own.start + run * len, len, ..own };
-            ScriptStep::Copy { from: Slice { start, len, ..all }, into }
-        }));
-        self.scratch_len = size * len;
-        self.gather(Area::Scratch, |rank| rank * len);
-        self.steps.extend((1..size).filter(|_| len != 0).map(|rank| combine(rank, block(0), block(rank))));
+    /// A reduction for `root` or for all ranks, by functions that can be compared only by their results. So each rank
+    /// reduces all arrays itself, and the ranks compare what they got.
+    pub fn reduce_everywhere(&mut self, root: Option<usize>, len: usize) {
+        let (size, all) = (self.size, Area::Output.slice(0..len));
+        let block = |index: usize| Area::Scratch.slice(index * len..(index + 1) * len);
+        if len <= MAX_GATHERED / size {
+            self.scratch_len = size * len;
+            self.steps.push(ScriptStep::Copy { from: all, into: block(self.rank) });
+            self.gather(Area::Scratch, |rank| rank * len);
+            self.steps
+                .extend((1..size).filter(|_| len != 0).map(|rank| combine(rank, block(0), block(rank))));
+        } else {
+            self.scratch_len = 2 * len;
+            self.steps.extend((self.rank == 0).then_some(ScriptStep::Copy { from: all, into: block(0) }));
+            for rank in 0..size {
+                let operand = if rank == self.rank { all } else { block(rank.min(1)) };
+                self.broadcast_slice(rank, operand);
+                self.steps.push(ScriptStep::Join);
+                self.steps.extend((rank != 0).then(|| combine(rank, block(0), operand)));
+            }
+        }
         let compare = |peer, left, right| ScriptStep::Compare { peer: peer as u32, left, right };
         self.merge_all(block(0), len, None, compare);
         self.steps.push(ScriptStep::Join);
-        match root {
-            Some(root) if is_short && root != self.rank => {}
-            _ if is_short => self.steps.push(ScriptStep::Copy { from: block(0), into: all }),
-            Some(root) => self.reduce(root, all.len),
-            // One rank computes each element, so all get the same bits even if functions differ outside the sample.
-            None => self.merge_all(all, 0, Some((count, element)), combine),
-        }
+        let has_result = root.is_none_or(|root| root == self.rank);
+        self.steps.extend(has_result.then_some(ScriptStep::Copy { from: block(0), into: all }));
     }
 
     /// Merges every rank's `all` by recursive doubling, which receives at offset `at` of the scratch area. With `halved`,

@@ -101,7 +101,7 @@ impl Collective<'_> {
         group: &Group,
         buffers: Buffers<'_, T>,
         must_check: bool,
-        is_user_defined: bool,
+        is_anonymous: bool,
     ) -> Result<(usize, usize, u64)> {
         let (rank, size, count) = (group.rank(), group.size(), buffers.output.len());
         let own_block = |given: usize, due: usize| {
@@ -109,7 +109,7 @@ impl Collective<'_> {
             if given == due { Ok(()) } else { Err(Error::invalid(text())) }
         };
         let (len, element) = (count * size_of::<T>(), size_of::<T>());
-        let variant = self.kind() as usize | usize::from(must_check) << 4 | usize::from(is_user_defined) << 5;
+        let variant = self.kind() as usize | usize::from(must_check) << 4 | usize::from(is_anonymous) << 5;
         let arguments = |root: usize| [variant | root << 8, len, element];
         Ok(match self {
             Self::Broadcast(root) | Self::Reduce(root) if root >= size => {
@@ -130,8 +130,8 @@ impl Collective<'_> {
             }
             Self::Reduce(root) => {
                 script.write_once(rank, size, arguments(root), |script| {
-                    if is_user_defined {
-                        return script.reduce_by_function(Some(root), count, element);
+                    if is_anonymous {
+                        return script.reduce_everywhere(Some(root), len);
                     }
                     script.reduce(root, len);
                     if must_check {
@@ -141,8 +141,8 @@ impl Collective<'_> {
                 (root, len, (root as u64) << 32 ^ element as u64)
             }
             Self::Allreduce => {
-                script.write_once(rank, size, arguments(0), |script| match is_user_defined {
-                    true => script.reduce_by_function(None, count, element),
+                script.write_once(rank, size, arguments(0), |script| match is_anonymous {
+                    true => script.reduce_everywhere(None, len),
                     false => script.allreduce(count, element),
                 });
                 (0, len, element as u64)
@@ -180,8 +180,8 @@ impl Group {
         workspace: &mut Workspace,
     ) -> Result<(CollectiveId, ElementType)> {
         let kind = collective.kind();
-        let must_check = C::IS_USER_DEFINED || self.members.ledger.get(engine).must_check(kind);
-        let written = collective.write(&mut workspace.script, self, buffers, must_check, C::IS_USER_DEFINED);
+        let must_check = C::IS_ANONYMOUS || self.members.ledger.get(engine).must_check(kind);
+        let written = collective.write(&mut workspace.script, self, buffers, must_check, C::IS_ANONYMOUS);
         let (root, len, detail) = match combiner.check().and_then(|()| workspace.reserve()).and(written) {
             Ok(written) => written,
             Err(error) => {
@@ -195,7 +195,7 @@ impl Group {
             _ => self.element_type::<T>(),
         };
         let signature = Signature::new(kind, combiner.code(), root, element.code());
-        let call = Call { signature, len: len as u64, detail };
+        let call = Call { signature, len: len as u64, detail: detail ^ u64::from(combiner.digest_of_name()) };
         Ok((self.members.begin(engine, kind, call, must_check), element))
     }
 

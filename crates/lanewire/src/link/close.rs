@@ -1,10 +1,9 @@
 //! How links close, in good order or not.
 
-use std::{io, mem};
+use std::io;
 
 use super::{
-    CloseState, LaneChange, Link, NoHandlers, Outlet, Protocol, Reactor, State, ring, settle_wireup, stream,
-    verbs,
+    CloseState, LaneChange, Link, NoHandlers, Protocol, Reactor, State, ring, settle_wireup, stream, verbs,
 };
 use crate::{
     error::{Error, ErrorKind},
@@ -20,7 +19,7 @@ use crate::{
 /// Something that has happened to a link, and is handled once no link is being read.
 pub enum LinkEvent {
     Goodbye,
-    /// A ring's socket has closed.
+    /// The peer's end of a link that is no stream has closed.
     HungUp,
     Broken(LaneId, io::Error),
     /// No flow gets through to a peer that lives, and nothing else may carry.
@@ -104,8 +103,8 @@ impl Link {
     /// This side's goodbye has been written.
     pub fn on_goodbye_sent(&mut self, reactor: &mut Reactor) {
         self.session.close_state = CloseState::GoodbyeSent;
-        // The peer reads a ring even after its writer has gone. A stream needs its answer.
-        if self.is_unbuffered() {
+        // Only a stream needs an answer. The peer reads any other link even after its writer has gone.
+        if self.stream().is_none() {
             reactor.report(self.slot(), LinkEvent::Goodbye);
         }
     }
@@ -153,10 +152,7 @@ impl Link {
         reactor.polled.remove(self);
         self.close_lanes(reactor);
         self.session.single_copy = None;
-        if let Outlet::Ring(ring) = mem::replace(&mut self.outlet, Outlet::Absent) {
-            let _ = ring.socket().map(|socket| reactor.poller.remove(socket));
-        }
-        self.inlet = None;
+        self.drop_halves(reactor);
         reactor.cancel_write(self.slot());
         let session = &mut self.session;
         (session.state, session.close_state) = (State::Ended(error), CloseState::Open);

@@ -31,7 +31,7 @@ mod timers;
 mod upcalls;
 mod verbs;
 
-use std::ops::Range;
+use std::{mem, ops::Range};
 
 pub use accept::Incoming;
 pub use close::{Loss, handle_events};
@@ -103,7 +103,7 @@ enum Inlet {
 #[inline]
 fn on_ready<H, P: Protocol + Sink<H>>(protocol: &mut P, token: Token, handlers: &mut H) {
     match token {
-        Token::Ring(slot) => ring::on_ready(protocol, slot, handlers),
+        Token::Link(slot) => ring::on_ready(protocol, slot, handlers),
         Token::Connection(..) | Token::Port(_) | Token::Adapters => {
             poll::on_source_ready(protocol, token, handlers)
         }
@@ -140,7 +140,7 @@ impl Link {
         match medium {
             Medium::Memory(_) if !is_new => reactor.report(slot, Malformed("it resumed on shared memory")),
             Medium::Memory(mapping) => {
-                let _ = reactor.poller.change(&socket, Token::Ring(slot).bits(), Interest::Read);
+                let _ = reactor.poller.change(&socket, Token::Link(slot).bits(), Interest::Read);
                 let (writer, reader) = shm::open(mapping, Some(socket), is_dialler, reactor.rings.budget());
                 self.open(Outlet::Ring(writer), Inlet::Ring(reader), resource, explanation, reactor);
             }
@@ -166,6 +166,14 @@ impl Link {
                 self.maintain_rails(reactor);
             }
         }
+    }
+
+    /// Drops both halves, and takes a link's own descriptor out of the poller.
+    fn drop_halves(&mut self, reactor: &Reactor) {
+        if let Outlet::Ring(ring) = mem::replace(&mut self.outlet, Outlet::Absent) {
+            let _ = ring.socket().map(|socket| reactor.poller.remove(socket));
+        }
+        self.inlet = None;
     }
 
     #[inline(always)]

@@ -283,7 +283,7 @@ pub fn poll_all(protocol: &mut impl Protocol) {
 
 /// Reads what has arrived on one link, and runs no handler.
 pub fn drain(protocol: &mut impl Protocol, slot: usize) {
-    ring::on_ready(protocol, slot, &mut NoHandlers);
+    on_ready(protocol, Token::Link(slot), &mut NoHandlers);
     for rail in 0..protocol.link(slot).rails() {
         on_source_ready(protocol, Token::Connection(slot, rail), &mut NoHandlers);
     }

@@ -8,7 +8,7 @@ use super::{Link, Outlet, Protocol, Reactor};
 pub use crate::transport::shm::single_copy::{
     Help, PIECE, Receiver, SHARES, ShareState, Source, Target, Way,
 };
-use crate::{region::BufferMemory, transport::shm::single_copy::Sender};
+use crate::{os::cross_memory::is_same_user, region::BufferMemory, transport::shm::single_copy::Sender};
 
 /// The keys that are remembered as passed. Past that, each buffer is passed again at its next use.
 const MAX_PASSED: usize = 4096;
@@ -18,6 +18,8 @@ pub struct SingleCopy {
     pub receiver: Receiver,
     /// The keys of the message buffers whose file the peer has been given.
     passed: HashSet<u64>,
+    /// A file opens all of a buffer for good, so another user's process gets none.
+    may_pass: bool,
 }
 
 impl Link {
@@ -28,8 +30,8 @@ impl Link {
             (&self.outlet, self.maps_regions() && self.session.single_copy.is_none())
         {
             let (sender, receiver) = ring.single_copy(reactor.local.config.single_copy);
-            self.session.single_copy =
-                Some(Box::new(SingleCopy { sender, receiver, passed: HashSet::default() }));
+            let (passed, may_pass) = (HashSet::default(), ring.socket().is_some_and(is_same_user));
+            self.session.single_copy = Some(Box::new(SingleCopy { sender, receiver, passed, may_pass }));
         }
         self.single_copy()
     }
@@ -44,7 +46,7 @@ impl Link {
         if self.single_copy().is_some_and(|it| it.passed.contains(&buffer.key())) {
             return true;
         }
-        let is_passed = self.offer_region(buffer.file());
+        let is_passed = self.single_copy().is_some_and(|it| it.may_pass) && self.offer_region(buffer.file());
         if let Some(SingleCopy { passed, .. }) = self.single_copy().filter(|_| is_passed) {
             if passed.len() == MAX_PASSED {
                 passed.clear();

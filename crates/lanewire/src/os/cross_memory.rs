@@ -30,12 +30,7 @@ impl Process {
     /// The process at the other end of a Unix socket. The kernel names it, so a peer cannot aim a copy at a third
     /// process. `None` if it has another user, or lies outside this PID namespace.
     pub fn behind(socket: impl AsFd) -> Option<Self> {
-        let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
-        let (fd, mut size) = (socket.as_fd().as_raw_fd(), size_of_val(&peer) as libc::socklen_t);
-        // SAFETY: the call writes at most `size` bytes. If it fails, the id stays 0.
-        unsafe {
-            libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_PEERCRED, (&raw mut peer).cast(), &mut size)
-        };
+        let peer = credentials_behind(socket);
         (peer.pid > 0 && peer.uid == geteuid().as_raw()).then_some(Self(peer.pid))
     }
 
@@ -74,6 +69,19 @@ impl Process {
             Err(_) => Err(io::Error::last_os_error()),
         }
     }
+}
+
+/// Whether the process at the other end of a Unix socket has this user.
+pub fn is_same_user(socket: impl AsFd) -> bool {
+    credentials_behind(socket).uid == geteuid().as_raw()
+}
+
+fn credentials_behind(socket: impl AsFd) -> libc::ucred {
+    let mut peer = libc::ucred { pid: 0, uid: !0, gid: !0 };
+    let (fd, mut size) = (socket.as_fd().as_raw_fd(), size_of_val(&peer) as libc::socklen_t);
+    // SAFETY: the call writes at most `size` bytes. If it fails, they name no process and no user.
+    unsafe { libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_PEERCRED, (&raw mut peer).cast(), &mut size) };
+    peer
 }
 
 /// Tells, through `/proc`, whether a thread of another process is inside a [`Process::write`].

@@ -198,7 +198,11 @@ pub fn unacknowledged_bytes(socket: BorrowedFd<'_>) -> Option<usize> {
 /// Reports lost sends on standard error, where no caller is left to take an error. It takes no lock, as a
 /// blocked thread may hold that of `stderr`.
 pub fn print_loss(when: &str, why: impl std::fmt::Display) {
-    let line = format!("lanewire: pid={}: completed sends may be lost {when}: {why}\n", std::process::id());
+    print_line(format_args!("completed sends may be lost {when}: {why}"));
+}
+
+pub fn print_line(text: impl std::fmt::Display) {
+    let line = format!("lanewire: pid={}: {text}\n", std::process::id());
     // SAFETY: the line is readable for its length.
     unsafe { libc::write(libc::STDERR_FILENO, line.as_ptr().cast(), line.len()) };
 }

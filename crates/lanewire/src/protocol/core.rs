@@ -23,6 +23,8 @@ use crate::{
 
 /// An owner that never calls must not make the queue of notices grow for ever.
 const MAX_NOTICES: usize = 1 << 20;
+/// One peer can cause any number of refusals, which must leave room for the ends of sessions.
+const MAX_REFUSALS: usize = MAX_NOTICES / 2;
 
 pub struct Core {
     /// Declared before all that owns a buffer, so that its devices stop first.
@@ -40,6 +42,8 @@ pub struct Core {
     pub(super) offer: Option<Location>,
     /// A temporary buffer, used within one call.
     pub(super) scratch: Vec<u8>,
+    /// Whether the worker has begun to close.
+    pub(super) is_closing: bool,
     local: Arc<LocalResources>,
     /// How many things wait for the engine's turns, and not for a frame: tasks, long copies and waits for counters.
     tasks: usize,
@@ -61,6 +65,7 @@ impl Core {
             copying: Vec::new(),
             offer: None,
             scratch,
+            is_closing: false,
             local,
             tasks: 0,
             have_replies_changed: false,
@@ -213,7 +218,14 @@ impl Core {
 
     pub(super) fn notify(&mut self, notice: Notice) {
         self.reactor.note_activity();
-        if self.notices.len() < MAX_NOTICES || matches!(notice, Notice::DeferredDrop(_)) {
+        let limit = match &notice {
+            Notice::DeferredDrop(_) => usize::MAX,
+            Notice::Failed(error) if matches!(error.kind(), ErrorKind::Rejected | ErrorKind::Denied) => {
+                MAX_REFUSALS
+            }
+            _ => MAX_NOTICES,
+        };
+        if self.notices.len() < limit {
             self.notices.push_back(notice);
         }
     }

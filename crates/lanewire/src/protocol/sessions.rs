@@ -15,7 +15,7 @@ use crate::{
     error::{Error, ErrorKind, Result},
     link::{Incoming, LaneStats},
     message::Endpoint,
-    wire::address::Address,
+    wire::{address::Address, frame::Reason},
 };
 
 /// How many ended peers are remembered, so that their endpoints still give the cause.
@@ -34,7 +34,6 @@ pub struct Sessions {
     departed: VecDeque<Endpoint>,
     /// The sums of the lanes that have ended, by name.
     retired_lanes: BTreeMap<String, LaneStats>,
-    is_closing: bool,
 }
 
 #[derive(Default)]
@@ -117,12 +116,6 @@ impl Sessions {
         self.departed.push_back(endpoint);
     }
 
-    /// For a session that begins. True if the worker is closing, so that it must close at once.
-    pub fn begin(&mut self, slot: usize) -> bool {
-        self.forget_loss(slot);
-        self.is_closing
-    }
-
     /// For a session that ends, before its link closes.
     pub fn end(&mut self, core: &mut Core, slot: usize, has_failed: bool, has_lost_sends: bool) {
         let (peer, record) = (&mut core.peers[slot], &mut self.records[slot]);
@@ -136,10 +129,13 @@ impl Sessions {
         }
     }
 
-    /// The error to report if an ended session has lost sends. A peer that has closed wanted nothing more.
+    /// The error to report if an ended session has lost sends, or its peer has refused a put that had completed.
     pub fn loss(&self, core: &Core, slot: usize) -> Option<Error> {
-        let cause = core.peers[slot].link.cause_of_end().filter(|error| error.kind() != ErrorKind::Closed);
-        cause.filter(|_| self.records[slot].has_lost_sends).cloned()
+        let peer = &core.peers[slot];
+        match peer.link.cause_of_end().filter(|_| self.records[slot].has_lost_sends) {
+            Some(cause) if cause.kind() == ErrorKind::Closed => Some(core.refusal(slot, Reason::Closing, 0)),
+            cause => cause.or(peer.accesses.refusal()).cloned(),
+        }
     }
 
     pub fn forget_loss(&mut self, slot: usize) {
@@ -165,13 +161,9 @@ impl Sessions {
         }
     }
 
-    pub fn is_closing(&self) -> bool {
-        self.is_closing
-    }
-
     /// The endpoints that closing the worker concerns. From now on, new sessions are closed as they begin.
-    pub fn begin_closing(&mut self, core: &Core) -> Vec<Endpoint> {
-        self.is_closing = true;
+    pub fn begin_closing(&self, core: &mut Core) -> Vec<Endpoint> {
+        core.is_closing = true;
         let open = core.peers.iter().filter(|&(slot, peer)| !peer.link.has_ended() || self.is_pinned(slot));
         open.map(|(_, peer)| peer.endpoint).collect()
     }

@@ -12,6 +12,7 @@ use super::{
     driver_fd::{DriverFd, DriverState, WakerThread},
     lifecycle::closed,
     lock::{Guard, WorkerLock},
+    waiting::WaitKey,
 };
 use crate::{
     api::{WaitPolicy, WaitStep},
@@ -28,6 +29,8 @@ const LONGEST_STEP: Duration = Duration::from_millis(1);
 /// contend with them for the lock. It then runs only once in each `POLL_INTERVAL`.
 const STREAK_FOR_POLLING: u32 = 16;
 const POLL_INTERVAL: Duration = Duration::from_millis(1);
+/// How often an item that has not been taken wakes a further waiter.
+const REWAKE_INTERVAL: Duration = Duration::from_millis(2);
 
 /// Moves a [`SharedWorker`](super::SharedWorker)'s data and wakes its futures. It spins for `LANEWIRE_SPIN`
 /// after any activity, and then sleeps.
@@ -45,6 +48,9 @@ pub struct Driver {
     pub(super) driver_fd: Arc<DriverFd>,
     waker_thread: Option<WakerThread>,
     busy_at: Instant,
+    /// When the driver last looked for untaken items, and the keys that had some.
+    reviewed_at: Instant,
+    untaken: Vec<WaitKey>,
     wait_policy: WaitPolicy,
 }
 
@@ -60,7 +66,16 @@ pub enum DriverStep {
 impl Driver {
     pub(super) fn new(core: Arc<WorkerLock>, driver_fd: DriverFd) -> Self {
         let wait_policy = core.context.wait_policy();
-        Self { core, driver_fd: Arc::new(driver_fd), waker_thread: None, busy_at: os::now(), wait_policy }
+        let (driver_fd, now) = (Arc::new(driver_fd), os::now());
+        Self {
+            core,
+            driver_fd,
+            waker_thread: None,
+            busy_at: now,
+            reviewed_at: now,
+            untaken: Vec::new(),
+            wait_policy,
+        }
     }
 
     /// Runs the driver on a thread of its own, which ends when the worker has closed. Transfers then proceed
@@ -92,12 +107,17 @@ impl Driver {
         state.driver_state = DriverState::Awake;
         let is_busy = mem::take(&mut state.is_driver_woken) | take_turns(&mut state);
         state.close_if_due();
+        let now = os::now();
         let wait_step = if is_busy {
-            self.busy_at = os::now();
+            self.busy_at = now;
             WaitStep::Spin
         } else {
-            self.wait_policy.step(os::now() - self.busy_at)
+            self.wait_policy.step(now - self.busy_at)
         };
+        if now - self.reviewed_at >= REWAKE_INTERVAL {
+            self.reviewed_at = now;
+            state.wake_next_waiters(&mut self.untaken);
+        }
         if state.streak >= STREAK_FOR_POLLING && state.lifecycle.is_open() {
             self.poll_later(&mut state, waker);
         } else if wait_step == WaitStep::Sleep {
@@ -126,7 +146,8 @@ impl Driver {
 
     /// Arms the worker for sleep. The driver stays awake if that finds more work.
     fn sleep(&self, state: &mut Guard<'_>, waker: &Waker) {
-        self.driver_fd.reset(state.lifecycle.worker.close_time_left());
+        let rewake = (!state.untaken().is_empty()).then_some(REWAKE_INTERVAL);
+        self.driver_fd.reset(state.lifecycle.worker.close_time_left().into_iter().chain(rewake).min());
         state.lifecycle.enter().into_iter().for_each(|mut guard| guard.engine.core.reactor.expect_events());
         let is_armed = state.turn_then(false, |guard| {
             let is_armed = guard.engine.arm(true);

@@ -60,6 +60,11 @@ impl Inboxes {
         });
     }
 
+    /// The inboxes from which a task could take a message.
+    pub fn ready(&self) -> impl Iterator<Item = u16> {
+        self.queues.iter().filter(|(_, queue)| queue.is_ready()).map(|(&id, _)| id)
+    }
+
     fn take(&mut self, id: u16) -> Option<(Option<Permit>, InboxMessage)> {
         let queue = self.queues.get_mut(&id)?;
         let queued = queue.pop();

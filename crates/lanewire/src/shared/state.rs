@@ -142,6 +142,23 @@ impl LockedState {
         }
     }
 
+    /// The keys that have both an item and a waiter.
+    pub fn untaken(&self) -> Vec<WaitKey> {
+        let keys =
+            self.inboxes.ready().map(WaitKey::Inbox).chain(self.clients.front().map(|_| WaitKey::Clients));
+        keys.filter(|&key| self.wait_queues.has_any(key)).collect()
+    }
+
+    /// Wakes one more waiter for each such key that is also in `earlier`, which it then replaces. The future that was woken
+    /// first may never be polled again.
+    pub fn wake_next_waiters(&mut self, earlier: &mut Vec<WaitKey>) {
+        let untaken = self.untaken();
+        for &key in untaken.iter().filter(|key| earlier.contains(key)) {
+            self.wakes.extend(self.wait_queues.take_latest(key));
+        }
+        *earlier = untaken;
+    }
+
     /// Adds an operation to the completion queue, so that its completion wakes its future.
     pub fn listen_for(&mut self, op: OpId) {
         if self.waiters.len() <= op.index() {

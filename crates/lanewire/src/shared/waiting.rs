@@ -111,7 +111,8 @@ pub enum WaitKey {
 }
 
 /// The waiters for each key, in the order of their registration. One item wakes one waiter: the latest, as an
-/// older future may have been leaked, or may no longer be polled by its task.
+/// older future may have been leaked, or may no longer be polled by its task. If the item stays untaken, the driver wakes
+/// the next.
 #[derive(Default)]
 pub struct WaitQueues {
     waiting: BTreeMap<(WaitKey, u64), Waker>,

@@ -9,4 +9,4 @@ pub mod tcp;
 pub mod udp;
 pub mod verbs;
 
-pub use resource::{Resource, Transport};
+pub use resource::{Resource, Transport, TransportSet};

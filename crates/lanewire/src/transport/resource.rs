@@ -41,12 +41,36 @@ impl Transport {
         Self::ALL.into_iter().find(|transport| transport.names().contains(&name))
     }
 
+    /// Whether two workers set it up after a handshake over TCP, and can then use it if both allow it. Verbs must also
+    /// find ports that reach each other.
+    pub fn needs_only_a_handshake(self) -> bool {
+        !matches!(self, Self::Local | Self::Shm | Self::Verbs)
+    }
+
     pub fn catalogue() -> String {
         let entry = |transport: Self| match transport.names() {
             [name, aliases @ ..] if !aliases.is_empty() => format!("{name} (also {})", aliases.join(", ")),
             _ => transport.name().into(),
         };
         Self::ALL.map(entry).join(", ")
+    }
+}
+
+/// A set of transports. A handshake carries its bits.
+#[derive(Clone, Copy)]
+pub struct TransportSet(pub u16);
+
+impl TransportSet {
+    pub fn of(transports: impl Iterator<Item = Transport>) -> Self {
+        Self(transports.map(|transport| 1 << transport as u16).sum())
+    }
+
+    pub fn has(self, transport: Transport) -> bool {
+        self.0 >> transport as u16 & 1 != 0
+    }
+
+    pub fn iter(self) -> impl Iterator<Item = Transport> {
+        Transport::ALL.into_iter().filter(move |&transport| self.has(transport))
     }
 }
 
@@ -106,7 +130,8 @@ impl Resource {
 
     /// What all transports offer on this host, the cheapest first, given its RDMA ports and its devices under TCP.
     pub(crate) fn all(ports: impl Iterator<Item = Self>, devices: &[Self]) -> impl Iterator<Item = Self> {
-        let sockets = devices.iter().flat_map(|device| [device.clone(), device.as_udp()]);
+        let kinds = Transport::ALL.into_iter().filter(|kind| kind.needs_only_a_handshake());
+        let sockets = devices.iter().flat_map(move |device| kinds.clone().map(|kind| device.under(kind)));
         [Transport::Local, Transport::Shm].map(Self::memory).into_iter().chain(ports).chain(sockets)
     }
 
@@ -129,10 +154,9 @@ impl Resource {
         Self::new(Transport::Verbs, &name, nanos + 20 * far, bandwidth)
     }
 
-    /// The same device under UDP.
-    pub(crate) fn as_udp(&self) -> Self {
-        let resource =
-            Self::new(Transport::Udp, &self.device, self.latency.as_nanos() as u64, self.bandwidth);
+    /// The same network device under another transport.
+    pub(crate) fn under(&self, kind: Transport) -> Self {
+        let resource = Self::new(kind, &self.device, self.latency.as_nanos() as u64, self.bandwidth);
         Self { ip: self.ip, network: self.network, ..resource }
     }
 

@@ -96,8 +96,8 @@ pub struct PeerInfo {
     pub address: Address,
     pub name: String,
     pub rank: Option<u32>,
-    pub allows_tcp: bool,
-    pub allows_udp: bool,
+    /// A bit for each allowed transport that needs only a handshake.
+    pub transports: u16,
     pub encryption: Encryption,
     pub partition: Partition,
     pub devices: Vec<DeviceOffer>,
@@ -106,7 +106,7 @@ pub struct PeerInfo {
     pub verbs_refusal: String,
 }
 
-wire_struct!(PeerInfo: address, name, rank, allows_tcp, allows_udp, encryption, partition,
+wire_struct!(PeerInfo: address, name, rank, transports, encryption, partition,
     devices, ports, verbs_refusal);
 wire_struct!(Partition: 0);
 

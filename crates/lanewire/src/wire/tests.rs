@@ -47,14 +47,14 @@ prop_compose! {
     fn infos()(
         address in addresses(),
         (name, verbs_refusal) in ("[ -~é]{0,40}", "[a-z]{0,9}"),
-        (rank, [allows_tcp, allows_udp]) in any::<(Option<u32>, [bool; 2])>(),
+        (rank, transports) in any::<(Option<u32>, u16)>(),
         encryption in select(&[Encryption::Never, Encryption::BetweenHosts, Encryption::Always][..]),
         partition in any::<u16>().prop_map(Partition),
         devices in vec(("[a-z0-9]{0,15}", ips()).prop_map(|(name, ip)| DeviceOffer { name, ip }), 0..5),
         ports in vec(port_offers(), 0..3),
     ) -> PeerInfo {
         PeerInfo {
-            address, name, rank, allows_tcp, allows_udp, encryption, partition, devices, ports,
+            address, name, rank, transports, encryption, partition, devices, ports,
             verbs_refusal,
         }
     }
@@ -321,8 +321,7 @@ fn the_largest_peer_info_fits_an_envelope() {
         },
         name: "n".repeat(1000),
         rank: None,
-        allows_tcp: true,
-        allows_udp: true,
+        transports: !0,
         encryption: Encryption::Always,
         partition: Partition(1),
         devices: vec![device; 1000],

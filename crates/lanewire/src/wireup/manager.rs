@@ -25,7 +25,7 @@ use crate::{
         poller::{Interest, Poller},
         socket::Socket,
     },
-    transport::{Resource, Transport},
+    transport::Resource,
     wire::{
         address::Address,
         handshake::{Commit, DeviceOffer, PeerInfo, SessionPosition},
@@ -37,8 +37,8 @@ use crate::{
 pub enum Token {
     Timer,
     Wake,
-    /// The Unix socket of a peer's shm lane.
-    Ring(usize),
+    /// The descriptor of a peer's link that is no stream, such as the Unix socket beside a ring.
+    Link(usize),
     /// A peer's connection on one rail.
     Connection(usize, usize),
     /// A UDP socket.
@@ -55,7 +55,7 @@ impl Token {
         let (kind, index, rail) = match self {
             Self::Timer => (0, 0, 0),
             Self::Wake => (1, 0, 0),
-            Self::Ring(slot) => (2, slot, 0),
+            Self::Link(slot) => (2, slot, 0),
             Self::Connection(slot, rail) => (3, slot, rail),
             Self::Port(key) => (4, key, 0),
             Self::Listener(key) => (5, key, 0),
@@ -71,7 +71,7 @@ impl Token {
         match bits as u8 {
             0 => Self::Timer,
             1 => Self::Wake,
-            2 => Self::Ring(index),
+            2 => Self::Link(index),
             3 => Self::Connection(index, rail),
             4 => Self::Port(index),
             5 => Self::Listener(index),
@@ -171,8 +171,7 @@ impl ConnectionManager {
             address: Address { worker, secret: os::random()?, host: local.host, offers_shm, port, ips },
             name: local.name.clone(),
             rank,
-            allows_tcp: local.allows(Transport::Tcp),
-            allows_udp: local.allows(Transport::Udp),
+            transports: local.network_transports().0,
             encryption: local.config.encrypt,
             partition: local.config.partition,
             devices: local.resources.iter().filter_map(device).collect(),

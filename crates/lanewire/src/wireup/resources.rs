@@ -14,7 +14,7 @@ use crate::{
         verbs::FoundPort,
     },
     redaction::HIDDEN,
-    transport::{Resource, Transport},
+    transport::{Resource, Transport, TransportSet},
 };
 
 /// The settings, devices and identity of this process, as wireup uses them.
@@ -59,7 +59,10 @@ impl LocalResources {
     /// Fails if the settings ask for network transports, but leave no usable path to another worker.
     fn check_reach(&self) -> Result<()> {
         let allows = |transport| self.config.transports.allows(transport);
-        let text = match (allows(Transport::Verbs), allows(Transport::Tcp) || allows(Transport::Udp)) {
+        let text = match (
+            allows(Transport::Verbs),
+            Transport::ALL.into_iter().any(|it| it.needs_only_a_handshake() && allows(it)),
+        ) {
             _ if allows(Transport::Shm) || self.ips().next().is_some() => return Ok(()),
             (false, false) => return Ok(()),
             // Verbs is allowed only because it was not excluded.
@@ -114,12 +117,19 @@ impl LocalResources {
 
     pub fn allows(&self, transport: Transport) -> bool {
         self.config.transports.allows(transport)
-            && !(self.names_only_ports && matches!(transport, Transport::Tcp | Transport::Udp))
+            && !(self.names_only_ports && transport.needs_only_a_handshake())
+    }
+
+    /// The allowed transports that need only a handshake.
+    pub fn network_transports(&self) -> TransportSet {
+        TransportSet::of(
+            Transport::ALL.into_iter().filter(|&it| it.needs_only_a_handshake() && self.allows(it)),
+        )
     }
 
     /// Whether a peer on another host could be reached. Verbs too needs TCP, for its handshake.
     pub fn has_network(&self) -> bool {
-        self.allows(Transport::Tcp) || self.allows(Transport::Udp) || !self.ports.usable.is_empty()
+        self.network_transports().0 != 0 || !self.ports.usable.is_empty()
     }
 
     pub fn why_no_sockets(&self) -> String {
@@ -147,13 +157,9 @@ impl LocalResources {
         self.devices.iter().filter(|_| self.has_network()).filter_map(|device| device.ip)
     }
 
-    /// The resource for a device: UDP if that is allowed and TCP is not, and otherwise TCP.
+    /// The resource for a device under the first such transport, or else under TCP.
     pub fn carrier(&self, device: &Resource) -> Resource {
-        if self.allows(Transport::Udp) && !self.allows(Transport::Tcp) {
-            device.as_udp()
-        } else {
-            device.clone()
-        }
+        device.under(self.network_transports().iter().next().unwrap_or(Transport::Tcp))
     }
 
     pub fn eager_limit(&self, resource: &Resource) -> usize {

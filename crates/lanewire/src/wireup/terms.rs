@@ -14,7 +14,7 @@ use super::{
 use crate::{
     error::ErrorKind,
     os::{self, datagram::Port, poller::Interest},
-    transport::cipher::Secrets,
+    transport::{Transport, TransportSet, cipher::Secrets},
     wire::handshake::PeerInfo,
 };
 
@@ -24,8 +24,8 @@ pub struct Terms {
     pub remote: SocketAddr,
     pub secrets: Secrets,
     pub is_encrypted: bool,
-    pub allows_tcp: bool,
-    pub allows_udp: bool,
+    /// The transports that both sides allow.
+    pub transports: TransportSet,
     /// The UDP socket of the rail's flow. The dialler also knows the peer's address.
     pub flow: Option<(Arc<Port>, Option<SocketAddr>)>,
 }
@@ -44,8 +44,7 @@ impl Terms {
             remote,
             secrets: handshake.noise.secrets()?,
             is_encrypted: own.encryption.max(theirs.encryption).applies(locality::stays_on_host(localities)),
-            allows_tcp: own.allows_tcp && theirs.allows_tcp,
-            allows_udp: own.allows_udp && theirs.allows_udp,
+            transports: TransportSet(own.transports & theirs.transports),
             flow: None,
         })
     }
@@ -57,15 +56,18 @@ pub fn check_partition(own: &PeerInfo, theirs: &PeerInfo) -> Result<(), Fault> {
 }
 
 pub fn check_network(own: &PeerInfo, theirs: &PeerInfo) -> Result<(), Fault> {
-    if (own.allows_tcp && theirs.allows_tcp) || (own.allows_udp && theirs.allows_udp) {
+    if own.transports & theirs.transports != 0 {
         return Ok(());
     }
     let Some(no_verbs) = pairing::why_not(own, theirs) else { return Ok(()) };
-    let allowed = |info: &PeerInfo| match (info.allows_tcp, info.allows_udp) {
-        (true, true) => "tcp and udp",
-        (true, false) => "only tcp",
-        (false, true) => "only udp",
-        (false, false) => "neither tcp nor udp",
+    let allowed = |info: &PeerInfo| match &TransportSet(info.transports)
+        .iter()
+        .map(Transport::name)
+        .collect::<Vec<_>>()[..]
+    {
+        [] => "neither tcp nor udp".into(),
+        [name] => format!("only {name}"),
+        names => names.join(" and "),
     };
     let sockets = format!("{} here, and {} at the peer", allowed(own), allowed(theirs));
     let text = match own.ports.is_empty() && theirs.ports.is_empty() {
@@ -84,10 +86,12 @@ impl ConnectionManager {
         wanted: u16,
         to: Option<SocketAddr>,
     ) -> io::Result<()> {
-        if terms.allows_udp {
+        if terms.transports.has(Transport::Udp) {
             match self.port_at(terms.local, wanted).or_else(|_| self.port_at(terms.local, 0)) {
                 Ok(port) => terms.flow = Some((port, to)),
-                Err(cause) if terms.allows_tcp => os::log!(debug, "no udp beside tcp: {cause}"),
+                Err(cause) if terms.transports.has(Transport::Tcp) => {
+                    os::log!(debug, "no udp beside tcp: {cause}")
+                }
                 Err(cause) => return Err(cause),
             }
         }

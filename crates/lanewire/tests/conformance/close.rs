@@ -26,6 +26,7 @@ between_workers!(
     a_send_to_a_peer_that_cannot_be_reached_fails,
     a_failed_endpoint_stays_failed,
     an_endpoint_whose_peer_dropped_a_send_is_not_used_again,
+    close_fails_for_a_dropped_send_only_if_its_peer_lives_on,
     messages_of_a_peer_that_failed_early_are_found_by_its_address,
     reconnecting_loses_and_repeats_nothing,
     closing_an_unused_endpoint_dials_nothing,
@@ -163,6 +164,21 @@ fn an_endpoint_whose_peer_dropped_a_send_is_not_used_again(transport: Transport)
     failure(pair.sender().send(to, 1, b"after the gap"), ErrorKind::Closed);
 }
 
+fn close_fails_for_a_dropped_send_only_if_its_peer_lives_on(transport: Transport) {
+    for lives_on in [true, false] {
+        let (mut sender, to, mut receiver) = strangers(transport, &[]);
+        assert_eq!(sender.try_send(to, 1, &pattern(1, MIB)).unwrap(), Flow::Accepted);
+        let from = receiver.probe(1).unwrap().source();
+        if lives_on {
+            receiver.disconnect(from).unwrap();
+            assert_mentions(failure(sender.close(), ErrorKind::Closed), &["without receiving the message"]);
+        } else {
+            receiver.close().unwrap();
+            sender.close().unwrap();
+        }
+    }
+}
+
 fn messages_of_a_peer_that_failed_early_are_found_by_its_address(transport: Transport) {
     let (mut sender, to, mut receiver) = strangers(transport, &[("close_timeout", "200ms")]);
     let (errors, address) = (record_errors(&mut receiver), sender.address());
@@ -230,8 +246,9 @@ fn both_sides_close_at_once(transport: Transport) {
                     let to = worker.connect(peer).unwrap();
                     // Either may find that the other has closed first.
                     let sent = worker.try_send(to, 1, &pattern(1, [8, 60 * KIB, MIB][round % 3]));
-                    assert!(sent.err().is_none_or(|error| error.kind() == ErrorKind::Closed));
-                    worker.disconnect(to).unwrap();
+                    for outcome in [sent.map(drop), worker.disconnect(to)] {
+                        assert!(outcome.err().is_none_or(|error| error.kind() == ErrorKind::Closed));
+                    }
                 });
             }
         });

@@ -142,7 +142,8 @@ fn a_sender_killed_in_mid_transfer_delivers_no_part(transport: Transport) {
     sender.say(worker.address());
     let from = worker.recv_payload(2).unwrap().0.source();
     sender.stop();
-    let receive = worker.start_recv(1, vec![0u8; LONG]);
+    let receive = worker.start_recv(Filter::tag(1).source(from), vec![0u8; LONG]);
+    let from_anyone = worker.start_recv(1, vec![0u8; LONG]);
     worker.progress().unwrap();
     sender.kill();
     let killed = Instant::now();
@@ -152,6 +153,11 @@ fn a_sender_killed_in_mid_transfer_delivers_no_part(transport: Transport) {
     assert_eq!(worker.recv_payload(Filter::tag(3).source(from)).unwrap().0.len(), 8);
     failure(worker.recv_payload(Filter::tag(1).source(from)), ErrorKind::PeerLost);
     assert_eq!(worker.stats().unwrap().unmatched_bytes, 0);
+    // A receive from any source had matched the second message, and goes on to another sender's.
+    let mut other = transport.worker();
+    let to = other.connect(&worker.address()).unwrap();
+    other.send(to, 1, b"next").unwrap();
+    assert_eq!(worker.wait(from_anyone).unwrap().0.len(), 4);
     transport.assert_used_by(&mut worker);
 }
 

@@ -30,6 +30,7 @@ between_workers!(
     a_forked_child_does_not_deliver_its_parents_sends,
     all_workers_share_one_deadline_and_print_their_losses,
     a_dropped_worker_prints_its_loss,
+    messages_without_a_handler_are_printed_if_no_callback_hears,
     operations_that_never_completed_do_not_delay_it,
     an_idle_peer_that_is_stopped_does_not_delay_it,
     an_unfinished_message_is_delivered_for_a_completed_one_behind_it,
@@ -295,6 +296,22 @@ fn all_workers_share_one_deadline_and_print_their_losses(transport: Transport) {
     complaints
         .lines()
         .for_each(|line| assert_mentions(line, &["lost at exit", &peer, "LANEWIRE_CLOSE_TIMEOUT"]));
+}
+
+fn messages_without_a_handler_are_printed_if_no_callback_hears(transport: Transport) {
+    let role = Role::new("receiver", move |parent| {
+        let mut worker = transport.worker();
+        parent.say(worker.address());
+        worker.recv_payload(TAG).unwrap();
+        worker.progress().unwrap();
+    });
+    let (mut child, mut worker) = (role.spawn(), transport.worker());
+    let to = worker.connect(&child.hear()).unwrap();
+    (0..100).for_each(|_| worker.send_active(to, 77, b"").unwrap());
+    failure(worker.call(to, 77, b""), ErrorKind::Rejected);
+    worker.send(to, TAG, b"").unwrap();
+    let printed = child.finish();
+    assert_eq!(printed.matches("handler 77, which is not set here").count(), 8, "{printed}");
 }
 
 fn a_dropped_worker_prints_its_loss(transport: Transport) {

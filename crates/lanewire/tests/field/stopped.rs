@@ -10,13 +10,15 @@ use lanewire::{Address, Endpoint, Envelope, ErrorKind, Filter, Level, Worker};
 
 use crate::{
     relay::Relay,
-    support::{Child, MIB, Role, Transport, assert_pattern, failure, pattern, watched},
+    support::{Child, MIB, Role, Transport, assert_pattern, eventually, failure, pattern, watched},
 };
 
 between_workers!(
     a_stopped_sender_does_not_block_receives_from_any_source,
     many_stopped_senders_cost_a_receive_one_wait,
     a_change_of_sender_keeps_the_order,
+    a_short_buffer_does_not_wait_for_a_stopped_sender,
+    long_active_messages_share_one_limit,
     late_replies_to_a_stopped_caller_are_bounded
 );
 
@@ -68,6 +70,42 @@ fn a_stopped_sender_does_not_block_receives_from_any_source(transport: Transport
         child.resume();
         assert_pattern(&server.recv_payload(1).unwrap().1, 1, 4 * MIB);
         assert_pattern(&server.recv_payload(1).unwrap().1, 2, 8);
+    }
+}
+
+fn a_short_buffer_does_not_wait_for_a_stopped_sender(transport: Transport) {
+    let (role, mut server) = (sender(transport), transport.worker_with(&[("single_copy", "off")]));
+    let (_child, ..) = stop_a_sender(&role, transport, &mut server);
+    let error = failure(server.recv(1, &mut [0u8; 64]), ErrorKind::TimedOut);
+    assert_eq!(error.status().unwrap().len(), 4 * MIB);
+    assert_eq!(server.recv(1, &mut [0u8; 64]).unwrap().len(), 8);
+}
+
+fn long_active_messages_share_one_limit(transport: Transport) {
+    let role = Role::new("sender", move |parent| {
+        let mut worker = transport.worker();
+        let to = worker.connect(&parent.hear::<Address>()).unwrap();
+        let _long = worker.start_send_active(to, 1, pattern(1, 6 * MIB));
+        worker.send(to, Envelope::tag(1).level(Level::Delivered), b"").unwrap();
+        parent.say("sent");
+        parent.wait();
+    });
+    let mut server = transport.worker_with(&[("single_copy", "off"), ("max_allocation", "8M")]);
+    let (record, lengths) = mpsc::channel();
+    server.on_message(1, move |message| record.send(message.payload().len()).unwrap());
+    let (child, mut other, to) = stop_a_sender(&role, transport, &mut server);
+    server.progress().unwrap();
+    let _sends = [MIB, 4 * MIB].map(|len| other.start_send_active(to, 1, pattern(2, len)));
+    let mut next_length = |timeout| {
+        failure(server.recv_payload(Filter::tag(9).timeout(timeout)), ErrorKind::TimedOut);
+        lengths.try_recv().ok()
+    };
+    let pause = Duration::from_millis(10);
+    eventually(|| next_length(pause) == Some(MIB));
+    assert_eq!(next_length(30 * pause), None);
+    child.resume();
+    for len in [6 * MIB, 4 * MIB] {
+        eventually(|| next_length(pause) == Some(len));
     }
 }
 

@@ -228,10 +228,14 @@ async fn one_completion_wakes_one_future(rig: Rig) {
     receives.iter_mut().for_each(|(receive, wakes)| wakes.park(receive));
     servers.iter_mut().for_each(|(server, wakes)| wakes.park(server));
     near.send(to_far, 123, b"").await.unwrap();
+    let start = std::time::Instant::now();
     near.send_active(to_far, 1, b"").await.unwrap();
     rig.until(|| receives[123].1.count() + servers[99].1.count() == 2).await;
-    let all = receives.iter().map(|entry| &entry.1).chain(servers.iter().map(|entry| &entry.1));
-    assert_eq!(all.map(|wakes| wakes.count()).sum::<usize>(), 2);
+    servers.pop().unwrap().0.await.unwrap();
+    assert_eq!(receives.iter().map(|entry| entry.1.count()).sum::<usize>(), 1);
+    // While the message was untaken, the driver may have woken one more server every 2 ms.
+    let woken = servers.iter().map(|entry| entry.1.count()).sum::<usize>();
+    assert!(woken as u128 <= start.elapsed().as_millis() / 2, "{woken}");
 }
 
 async fn a_task_that_never_has_to_wait_still_yields(rig: Rig) {

@@ -10,13 +10,13 @@ pub type Settings<'a> = &'a [(&'a str, &'a str)];
 /// Makes a test of each function, which takes a [`Transport`], for every transport that joins two workers.
 macro_rules! between_workers {
     ($($behaviour:ident),* $(,)?) => { $(between_workers!(@module $behaviour);)* };
-    (@module $behaviour:ident $($test:ident = $transport:ident)?) => {
+    (@module $behaviour:ident $($test:ident = $lane:literal)?) => {
         mod $behaviour {
-            $(between_workers!(@test $behaviour, $test, $transport);)?
+            $(between_workers!(@test $behaviour, $test, $lane);)?
             // One line for each transport.
-            between_workers!(@test $behaviour, shm, SHM);
-            between_workers!(@test $behaviour, tcp, TCP);
-            between_workers!(@test $behaviour, udp, UDP);
+            between_workers!(@test $behaviour, shm, "shm/memory");
+            between_workers!(@test $behaviour, tcp, "tcp/lo");
+            between_workers!(@test $behaviour, udp, "udp/lo");
 
             #[test]
             #[ignore = "needs an RDMA device; scripts/rdma-tests runs it"]
@@ -25,10 +25,10 @@ macro_rules! between_workers {
             }
         }
     };
-    (@test $behaviour:ident, $test:ident, $transport:ident) => {
+    (@test $behaviour:ident, $test:ident, $lane:literal) => {
         #[test]
         fn $test() {
-            crate::support::watched(|| super::$behaviour(crate::support::Transport::$transport));
+            crate::support::watched(|| super::$behaviour(crate::support::Transport::with_lane($lane)));
         }
     };
 }
@@ -36,7 +36,7 @@ macro_rules! between_workers {
 /// As `between_workers`, and also from a worker to itself.
 #[allow(unused_macros, reason = "each test binary uses its own part")]
 macro_rules! on_every_transport {
-    ($($behaviour:ident),* $(,)?) => { $(between_workers!(@module $behaviour own = OWN);)* };
+    ($($behaviour:ident),* $(,)?) => { $(between_workers!(@module $behaviour own = "self/memory");)* };
 }
 
 /// A transport under test.
@@ -48,15 +48,23 @@ pub struct Transport {
 }
 
 impl Transport {
-    pub const OWN: Self = Self { name: "self", lane: "self/memory" };
-    pub const SHM: Self = Self { name: "shm", lane: "shm/memory" };
-    pub const TCP: Self = Self { name: "tcp", lane: "tcp/lo" };
-    pub const UDP: Self = Self { name: "udp", lane: "udp/lo" };
+    pub const OWN: Self = Self::with_lane("self/memory");
+    pub const SHM: Self = Self::with_lane("shm/memory");
+    pub const TCP: Self = Self::with_lane("tcp/lo");
+    pub const UDP: Self = Self::with_lane("udp/lo");
+
+    pub const fn with_lane(lane: &'static str) -> Self {
+        let mut len = 0;
+        while lane.as_bytes()[len] != b'/' {
+            len += 1;
+        }
+        Self { name: lane.split_at(len).0, lane }
+    }
 
     /// On the port that `RDMA_TEST_PORT` names, such as `mlx5_0:1`.
     pub fn verbs() -> Self {
         let port = std::env::var("RDMA_TEST_PORT").expect("RDMA_TEST_PORT names no port");
-        Self { name: "verbs", lane: format!("verbs/{port}").leak() }
+        Self::with_lane(format!("verbs/{port}").leak())
     }
 
     pub fn devices(self) -> String {

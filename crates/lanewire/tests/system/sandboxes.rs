@@ -3,6 +3,7 @@
 use std::{thread, time::Duration};
 
 use lanewire::{ErrorKind, Filter};
+use rustix::{process::Uid, thread::set_thread_uid};
 
 use crate::{defaults, hosts::Host, peer::Peer, watched};
 
@@ -33,6 +34,28 @@ fn shm_crosses_ipc_and_host_name_namespaces() {
 #[test]
 fn shm_crosses_user_namespaces() {
     assert_shm(&["unshare", "--user", "--map-root-user"], &[]);
+}
+
+#[test]
+fn only_a_peer_of_the_same_user_maps_a_message_buffer() {
+    for (user, single_copies) in [(0, 1), (20_000, 0)] {
+        watched(move || {
+            let _host = Host::new();
+            let mut receiver = defaults().set("single_copy", "off").build().unwrap().worker().unwrap();
+            let address = receiver.address();
+            let sender = thread::spawn(move || {
+                set_thread_uid(Uid::from_raw(user)).unwrap();
+                let mut sender = defaults().build().unwrap().worker().unwrap();
+                let to = sender.connect(&address).unwrap();
+                sender.send(to, 1, &vec![1u8; 1 << 20]).unwrap();
+            });
+            let buffer = receiver.context().message_buffer(1 << 20).unwrap();
+            assert_eq!(receiver.recv_into(1, &buffer).unwrap().len(), 1 << 20);
+            sender.join().unwrap();
+            let lanes = receiver.stats().unwrap().lanes;
+            assert_eq!((&*lanes[0].name, lanes[0].single_copies), ("shm/memory", single_copies));
+        });
+    }
 }
 
 #[test]

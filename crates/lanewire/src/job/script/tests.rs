@@ -202,12 +202,9 @@ fn a_short_allreduce_works_for_every_size() {
 #[test]
 fn a_reduction_by_a_function_hears_of_all_and_works_for_every_size() {
     for size in 1..=18 {
-        for (count, element) in
-            [(0, 3), (2, 3), (2, 0), (MAX_GATHERED / size / 3 + 1, 3), (1, MAX_GATHERED / size + 1)]
-        {
+        for len in [0, 6, MAX_GATHERED / size + 1] {
             for root in [None, Some(size / 2)] {
-                let (len, write) =
-                    (count * element, |script: &mut Script| script.reduce_by_function(root, count, element));
+                let write = |script: &mut Script| script.reduce_everywhere(root, len);
                 let due = |rank| {
                     if root.is_none_or(|root| root == rank) {
                         combined(size, len)

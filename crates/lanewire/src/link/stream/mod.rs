@@ -22,6 +22,7 @@ use crate::{
     message::Endpoint,
     os::{self, datagram::Port, poller::Interest, socket::Socket},
     transport::{
+        Transport,
         stream::{Carrier, LaneId, Writer},
         tcp,
         udp::{self, Batch, Flow},
@@ -126,8 +127,8 @@ impl Link {
         reader.receivers[rail] = Some(tcp::Receiver::new(socket.clone(), opener));
         let sender = Carrier::Tcp(Box::new(tcp::Sender::new(socket, sealer)));
         let Some(stream) = self.stream_mut() else { return };
-        let writer = &mut stream.writer;
-        writer.install(connection, sender, terms.allows_tcp, bandwidth, health.round_trip);
+        let (writer, allows_tcp) = (&mut stream.writer, terms.transports.has(Transport::Tcp));
+        writer.install(connection, sender, allows_tcp, bandwidth, health.round_trip);
         if let Some((port, remote)) = terms.flow {
             let largest_datagram = health.mtu.saturating_sub(udp::headers(terms.local.is_ipv4()));
             let start = udp::Start {
@@ -143,8 +144,7 @@ impl Link {
             reactor.network.by_token.insert(carrier.flow.inbound_token, (slot, rail));
             writer.install(flow, Carrier::Udp(carrier), true, bandwidth, health.round_trip);
         }
-        writer.lanes[if terms.allows_tcp { connection } else { flow }.0].totals.reconnects +=
-            u64::from(!is_new);
+        writer.lanes[if allows_tcp { connection } else { flow }.0].totals.reconnects += u64::from(!is_new);
         stream.announce(connection, None, reactor);
         stream.watch_health(reactor);
         reactor.schedule_write(slot);

@@ -1,6 +1,7 @@
 //! Active messages and replies. They are handled in the order sent: at once where that is possible, and otherwise from
 //! the peer's inbox.
 
+mod allocations;
 mod pause;
 mod permit;
 mod replies;
@@ -10,7 +11,7 @@ use std::{collections::VecDeque, mem, sync::Arc};
 pub use permit::Permit;
 use permit::Totals;
 
-use self::pause::Admission;
+use self::{allocations::Allocations, pause::Admission};
 use super::{
     core::Core,
     ops::{BufferOwner, OpId, Phase},
@@ -97,12 +98,13 @@ pub struct PeerInboxes {
     ready: VecDeque<usize>,
     paused: Vec<usize>,
     totals: Arc<Totals>,
+    allocations: Allocations,
 }
 
 impl PeerInboxes {
     pub fn new(core: &Core) -> Self {
-        let (inboxes, ready, paused) = Default::default();
-        Self { inboxes, ready, paused, totals: Totals::new(core.reactor.wake_fd().clone()) }
+        let (inboxes, ready, paused, allocations) = Default::default();
+        Self { inboxes, ready, paused, allocations, totals: Totals::new(core.reactor.wake_fd().clone()) }
     }
 
     pub fn add_peer(&mut self, slot: usize) {
@@ -208,11 +210,15 @@ impl PeerInboxes {
                 return InboxStep::Wait;
             }
             Some(&Entry::Active { body: Body::Transfer(id), invocation, len, .. }) => {
-                let needs_place = inbound.get(id).is_some_and(|transfer| !transfer.is_flowing());
+                let needs_place = inbound.get(id).is_some_and(|transfer| !transfer.is_flowing())
+                    && self.allocations.admit(slot, len, core.config().max_allocation.0);
                 return if needs_place { InboxStep::Place(invocation, len) } else { InboxStep::Wait };
             }
             Some(&Entry::Reply(call)) if core.ops.phase(call) == Phase::Calling => return InboxStep::Wait,
             Some(_) => core.reactor.note_activity(),
+        }
+        if !self.allocations.is_empty() {
+            self.allocations.release(slot).into_iter().for_each(|waiter| self.make_ready(core, waiter));
         }
         let inbox = &mut self.inboxes[slot];
         let entry = inbox.entries.pop_front();
@@ -254,7 +260,9 @@ impl PeerInboxes {
                     (span.len() >= len).then(|| ReceiveBuffer::in_span(span))
                 }
                 None => {
-                    (len <= core.config().max_allocation.0).then(|| ReceiveBuffer::allocate(len)).flatten()
+                    let buffer =
+                        (len <= core.config().max_allocation.0).then(|| ReceiveBuffer::allocate(len));
+                    buffer.flatten().inspect(|_| self.allocations.add(slot, len))
                 }
             };
             buffer.ok_or(Reason::TooLong)

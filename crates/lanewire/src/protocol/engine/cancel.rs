@@ -13,7 +13,8 @@ impl Engine {
     pub(super) fn expire(&mut self, index: usize) {
         let op = &mut self.core.ops[index];
         let Some(timeout) = op.timeout() else { return };
-        let (phase, peer) = (op.phase, op.status.source);
+        let (phase, peer, fits) =
+            (op.phase, op.status.source, op.allocates || op.status.len <= op.sink.len());
         if let Some(condition) = op.extra().condition {
             return conditions::expire(self, index, condition, timeout);
         } else if phase == Phase::Running && tasks::expire(self, index, timeout) {
@@ -23,7 +24,10 @@ impl Engine {
         let what = match phase {
             Phase::Sending => "the send did not complete",
             Phase::Posted => "no matching message came",
-            Phase::Receiving => "the message matched, but its payload did not all come",
+            Phase::Receiving if fits => "the message matched, but its payload did not all come",
+            Phase::Receiving => {
+                "a message that does not fit the buffer was dropped, as its start did not come"
+            }
             Phase::Fetching | Phase::Copying => "the access did not complete",
             Phase::Watching => "the counter did not reach its value",
             Phase::Running => "the collective did not complete",

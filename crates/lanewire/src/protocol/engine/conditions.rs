@@ -161,7 +161,7 @@ fn close_unknown_endpoint(engine: &mut Engine, endpoint: Endpoint) {
 }
 
 fn disconnect_in_background(engine: &mut Engine, endpoint: Endpoint) {
-    if !engine.sessions.is_closing() {
+    if !engine.core.is_closing {
         let op = engine.start_disconnect(endpoint);
         if engine.is_done(op) { drop(engine.collect(op)) } else { engine.core.ops[op.index()].disown() }
     }

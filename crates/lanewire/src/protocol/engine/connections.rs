@@ -99,7 +99,7 @@ impl Engine {
 
     #[cold]
     fn start_session(&mut self, slot: usize) {
-        self.sessions.begin(slot);
+        self.sessions.forget_loss(slot);
         self.core.budget.make_first_grant(&mut self.core.peers[slot], &mut self.core.reactor);
         link::start_session(self, slot);
     }
@@ -165,10 +165,14 @@ impl Engine {
         let Peer { endpoint, ref link, .. } = core.peers[slot];
         let (is_expected, was_idle, is_orderly) =
             (link.is_closing(), link.is_idle(), error.kind() == ErrorKind::Closed);
-        // A peer that is still alive also drops acknowledged messages that follow an unfinished one.
-        let has_lost_sends = outbound.would_lose_sends(core)
-            || (is_expected && error.kind() == ErrorKind::TimedOut)
-            || (peer_may_live && (outbound.has_transfers() || link.has_unacknowledged_sends()));
+        let has_lost_sends = if is_orderly {
+            outbound.has_dropped_sends_and_lives_on()
+        } else {
+            // A peer that is still alive also drops acknowledged messages that follow an unfinished one.
+            outbound.would_lose_sends(core)
+                || (is_expected && error.kind() == ErrorKind::TimedOut)
+                || (peer_may_live && (outbound.has_transfers() || link.has_unacknowledged_sends()))
+        };
         self.sessions.end(core, slot, !is_orderly || outbound.has_dropped_sends(), has_lost_sends);
         core.peers[slot].link.close(error.clone(), &mut core.reactor);
         outbound.end(core, &error);
@@ -253,7 +257,7 @@ impl Engine {
 
     /// The endpoints that closing the worker concerns. From now on, new sessions are closed as they begin.
     pub fn endpoints_to_close(&mut self) -> Vec<Endpoint> {
-        self.sessions.begin_closing(&self.core)
+        self.sessions.begin_closing(&mut self.core)
     }
 
     /// For a close just before the exit: ends the sessions that wait only for the peer to answer their goodbye.

@@ -157,9 +157,9 @@ impl Engine {
                     core.reactor.schedule_write(slot);
                 }
             }
-            DecodedFrame::Goodbye { taken } => {
+            DecodedFrame::Goodbye { taken, lives_on } => {
                 core.peers[slot].link.on_goodbye_received(taken, &mut core.reactor);
-                outbound.on_goodbye(core, taken);
+                outbound.on_goodbye(core, taken, lives_on);
                 return Ok(FrameOutcome::Last);
             }
         }
@@ -351,7 +351,8 @@ impl Protocol for Engine {
     fn on_open(&mut self, slot: usize, credit: u64) {
         let peer = &mut self.core.peers[slot];
         peer.credits = SendCredits::new(credit as usize);
-        if self.sessions.begin(slot) {
+        self.sessions.forget_loss(slot);
+        if self.core.is_closing {
             peer.link.begin_close();
         }
         peer.set_clear(self.outbound[slot].is_in_step());
@@ -369,7 +370,7 @@ impl Protocol for Engine {
 
     fn on_goodbye(&mut self, slot: usize) {
         let core = &mut self.core;
-        if !core.peers[slot].link.is_closing() {
+        if !core.peers[slot].link.has_said_goodbye() {
             self.outbound[slot].check_unread_sends(core);
         }
         let link = &mut core.peers[slot].link;

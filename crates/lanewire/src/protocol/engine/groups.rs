@@ -64,7 +64,7 @@ impl Engine {
         let envelope = Envelope { channel, ..Envelope::tag(tag) };
         if envelope.send_now(self, to, Source::of(bytes)) {
             self.core.peers[to.slot()].link.wake_peer();
-        } else if !self.sessions.is_closing() {
+        } else if !self.core.is_closing {
             // SAFETY: the operation keeps the bytes until it has ended, and a send only reads them.
             let source = unsafe { Span::new(bytes.as_ptr().cast_mut(), bytes.len()) };
             // A peer whose confirmation is awaited gets woken.

@@ -1,7 +1,10 @@
 //! A plan's steps, and how the engine walks through them.
 
 use super::{Engine, Task};
-use crate::{error::Result, protocol::ops::OpId};
+use crate::{
+    error::{Result, ensure},
+    protocol::ops::OpId,
+};
 
 /// Starts a step's operation. It gets the number of the run, which counts from 1.
 type PlanStep = Box<dyn Fn(&mut Engine, u64) -> OpId + Send>;
@@ -20,6 +23,9 @@ pub struct Program {
     queues: Vec<Sequence>,
     runs: u64,
     moved: usize,
+    /// Whether a step depends on the number of the run, and whether the last run has not succeeded.
+    counts_runs: bool,
+    is_unfinished: bool,
 }
 
 impl Program {
@@ -32,9 +38,19 @@ impl Program {
         self.queues.last_mut().expect("a queue is added before its steps").steps.push(Box::new(step));
     }
 
-    pub fn rewind(&mut self) {
-        (self.runs, self.moved) = (self.runs + 1, 0);
+    /// Declares that a step depends on the number of the run.
+    pub fn count_runs(&mut self) {
+        self.counts_runs = true;
+    }
+
+    pub fn rewind(&mut self) -> Result<()> {
+        ensure!(
+            !(self.counts_runs && self.is_unfinished),
+            "this plan's last run failed, so `wait_counter_each` is out of step; make a new plan with a new counter"
+        );
+        (self.runs, self.moved, self.is_unfinished) = (self.runs + 1, 0, true);
         self.queues.iter_mut().for_each(|queue| (queue.next, queue.pending) = (0, None));
+        Ok(())
     }
 }
 
@@ -63,7 +79,8 @@ impl Task for Program {
                 return Some(Err(error));
             }
         }
-        self.queues.iter().all(|queue| queue.pending.is_none()).then_some(Ok(self.moved))
+        self.is_unfinished = self.queues.iter().any(|queue| queue.pending.is_some());
+        (!self.is_unfinished).then_some(Ok(self.moved))
     }
 
     fn awaited(&self, visit: &mut dyn FnMut(OpId)) {

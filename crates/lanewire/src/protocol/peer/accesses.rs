@@ -1,6 +1,9 @@
 //! The order of a worker's accesses to one peer: which are known to have taken effect, and which a fence holds back.
 
-use crate::{error::Error, region::Mappings};
+use crate::{
+    error::{Error, ErrorKind},
+    region::Mappings,
+};
 
 #[derive(Default)]
 pub struct Accesses {
@@ -78,6 +81,11 @@ impl Accesses {
 
     pub fn keep_failure(&mut self, error: Error) {
         self.failure.get_or_insert(error);
+    }
+
+    /// That failure, if the peer has refused a put.
+    pub fn refusal(&self) -> Option<&Error> {
+        self.failure.as_ref().filter(|error| error.kind() == ErrorKind::Denied)
     }
 
     pub fn take_failure(&mut self) -> Option<Error> {

@@ -34,8 +34,8 @@ impl Outgoing {
 impl Outbound {
     /// The peer says goodbye, having read all before the position `taken`. It may have taken a message and closed before
     /// it saw the request to confirm that.
-    pub fn on_goodbye(&mut self, core: &mut Core, taken: u64) {
-        self.taken = taken;
+    pub fn on_goodbye(&mut self, core: &mut Core, taken: u64, lives_on: bool) {
+        (self.taken, self.peer_lives_on) = (taken, lives_on);
         let mut ids: Vec<_> =
             self.transfers.values().filter(|it| it.ends_at <= taken).map(|it| it.id).collect();
         ids.sort_unstable();
@@ -52,6 +52,11 @@ impl Outbound {
 
     pub fn has_dropped_sends(&self) -> bool {
         self.has_dropped_sends
+    }
+
+    /// Whether the peer could miss those sends. One that has closed its worker wanted nothing more.
+    pub fn has_dropped_sends_and_lives_on(&self) -> bool {
+        self.has_dropped_sends && self.peer_lives_on
     }
 
     /// Whether ending the session now would lose a send that no operation is left to report.

@@ -76,6 +76,8 @@ pub struct Outbound {
     taken: u64,
     /// Whether the peer closed without taking a send that had completed.
     has_dropped_sends: bool,
+    /// Whether its goodbye closed only the endpoint, and not its worker.
+    peer_lives_on: bool,
 }
 
 impl Outbound {

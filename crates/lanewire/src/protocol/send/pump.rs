@@ -301,7 +301,7 @@ impl Outbound {
             return PumpStep::Idle;
         }
         let taken = peer.link.read_position().unwrap_or(0);
-        if !peer.write(Kind::Goodbye, Mode::Whole, 0, &[taken], Source::of(&[])) {
+        if !peer.write(Kind::Goodbye, Mode::Whole, u32::from(!core.is_closing), &[taken], Source::of(&[])) {
             return PumpStep::LinkIsFull;
         }
         peer.link.on_goodbye_sent(&mut core.reactor);

@@ -376,11 +376,12 @@ impl<L: ?Sized> Tagged<L> {
         }
     }
 
-    /// Lets a receive whose sender gave up midway wait for another message. It fails if that sender is lost.
+    /// Lets a receive whose sender gave up midway wait for another message. If that sender is lost, it fails
+    /// unless it takes any source.
     fn repost(&mut self, core: &mut Core, inbound: &mut Inbounds, index: usize) {
         let op = &mut core.ops[index];
         let (pattern, order, source) = (op.pattern, op.order, op.status.source);
-        if order == 0 || core.peers[source.slot()].link.has_ended() {
+        if order == 0 || (core.peers[source.slot()].link.has_ended() && !stalled::takes_any_sender(op)) {
             return fail(core, index, core.loss_of_message(source));
         }
         (op.phase, op.arrival, op.status.source) = (Phase::Posted, 0, pattern.source);

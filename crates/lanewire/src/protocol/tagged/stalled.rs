@@ -20,13 +20,13 @@ use crate::{
 const CHECK_INTERVAL: Duration = Duration::from_millis(250);
 
 /// Raw receives keep their match, as MPI's rules have no way to undo one.
-fn may_change_sender(op: &Op) -> bool {
+pub fn takes_any_sender(op: &Op) -> bool {
     let is_claim = op.order == 0;
-    op.phase == Phase::Receiving
-        && op.pattern.source == Endpoint::ANY
-        && op.pattern.channel < FIRST_RESERVED
-        && !is_claim
-        && !op.is_raw()
+    op.pattern.source == Endpoint::ANY && op.pattern.channel < FIRST_RESERVED && !is_claim && !op.is_raw()
+}
+
+fn may_change_sender(op: &Op) -> bool {
+    op.phase == Phase::Receiving && takes_any_sender(op)
 }
 
 /// For a receive whose payload has been asked for.
@@ -108,9 +108,15 @@ impl<L: ?Sized> Tagged<L> {
     fn change_sender(&mut self, core: &mut Core, inbound: &mut Inbounds, index: usize) {
         let op = &core.ops[index];
         let (status, room) = (op.status, if op.allocates { usize::MAX } else { op.sink.len() });
-        let Some(other) = self.find_except(&op.pattern, |it| is_stalled(core, inbound, it, true)) else {
+        if self.find_except(&op.pattern, |it| is_stalled(core, inbound, it, true)).is_none() {
             return;
-        };
+        } else if status.len > room {
+            // It cannot be given back, as its sender has been asked only for the bytes that fit.
+            let error = core
+                .timed_out(status.source, "a message that does not fit the buffer stalled, and was dropped");
+            self.withdraw(core, inbound, index);
+            return core.fail(index, error.with_status(status));
+        }
         let id = op.transfer;
         let Some(transfer) = inbound[status.source.slot()].get(id) else { return };
         // No other receive may have taken a later message of the sender, which would then have overtaken this one.
@@ -118,10 +124,7 @@ impl<L: ?Sized> Tagged<L> {
         let waiting =
             self.unmatched.sent_by(status.source).filter(|arrival| arrival.order > op.arrival).count();
         let keeps_order = op.order == self.last_receive || later == waiting as u64;
-        if keeps_order
-            && status.len.max(self.unmatched.at(other).status.len) <= room
-            && inbound[status.source.slot()].redirect(core, id).is_some_and(|it| it.allocate())
-        {
+        if keeps_order && inbound[status.source.slot()].redirect(core, id).is_some_and(|it| it.allocate()) {
             self.withdraw(core, inbound, index);
             self.repost(core, inbound, index);
         }

@@ -135,12 +135,11 @@ impl ConnectionManager {
         let listener_port = self.dials.remove(&name).and_then(|dial| dial.listener_port);
         if let Event::Connected { connection, .. } = &mut event
             && let Medium::Network(terms) = &mut connection.medium
+            && let udp_port @ 1.. = connection.session_position.udp_port
         {
             // If the peer takes packets on its listener's port, send them to the port that was dialled, as
             // that may be forwarded to the listener's.
-            let udp_port = connection.session_position.udp_port;
             let port = if listener_port == Some(udp_port) { terms.remote.port() } else { udp_port };
-            terms.allows_udp &= udp_port != 0;
             if let Err(cause) = self.open_flow(terms, 0, Some(SocketAddr::new(terms.remote.ip(), port))) {
                 let Fault { kind, text, .. } = cause.into();
                 let refusals = vec![connection.candidate.refused(text)];

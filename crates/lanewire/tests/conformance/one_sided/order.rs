@@ -69,6 +69,12 @@ fn a_flush_reports_an_earlier_refusal_once(transport: Transport) {
         assert_eq!(worker.try_put(&remote, &pattern(1, MIB)).unwrap(), Flow::Accepted);
         failure(worker.flush_all(), ErrorKind::Denied);
         worker.flush_all().unwrap();
+
+        // Without a flush, the end of the session reports it.
+        errors.try_iter().for_each(drop);
+        assert_eq!(worker.try_put(&remote, &[1u64]).unwrap(), Flow::Accepted);
+        assert_eq!(target.pair.next_of(&errors).kind(), ErrorKind::Denied);
+        failure(target.worker().disconnect(peer), ErrorKind::Denied);
     });
 }
 

@@ -16,6 +16,7 @@ on_every_transport!(
     a_plan_goes_on_while_its_owner_computes,
     a_failed_step_withdraws_the_others,
     a_cancelled_plan_can_start_again,
+    a_plan_that_counts_its_runs_refuses_to_follow_a_failed_one,
 );
 between_workers!(a_worker_closes_with_plans_under_way, neighbours_keep_in_step_by_counters);
 
@@ -184,4 +185,12 @@ fn neighbours_keep_in_step_by_counters(transport: Transport) {
             rank.meet();
         });
     }
+}
+
+fn a_plan_that_counts_its_runs_refuses_to_follow_a_failed_one(transport: Transport) {
+    let (mut worker, mut plan) = (transport.worker(), Plan::new());
+    let landed = worker.context().counter().unwrap();
+    plan.queue().wait_counter_each(&landed, Until::value(8).timeout(Duration::from_millis(1)));
+    failure(worker.run_plan(&mut plan), ErrorKind::TimedOut);
+    failure(worker.run_plan(&mut plan), ErrorKind::InvalidInput);
 }

@@ -2,7 +2,9 @@
 
 use std::{sync::Barrier, thread, time::Duration};
 
-use lanewire::{Element, ElementType, Error, ErrorKind, Grid, Group, Job, Operation, Request, Result};
+use lanewire::{
+    Element, ElementType, Error, ErrorKind, Grid, Group, Job, NamedFunction, Operation, Request, Result,
+};
 
 use super::{collectives::all_of_them, error_of, job, job_by_value};
 use crate::support::{KIB, Transport, assert_mentions, failure};
@@ -23,7 +25,8 @@ between_workers!(
     exchanges_in_another_order_fail_every_rank,
     functions_that_differ_fail_every_rank,
     equal_functions_agree_and_see_only_real_values,
-    functions_that_differ_outside_the_sample_give_the_same_bits,
+    functions_that_differ_only_in_rounding_give_the_same_bits,
+    named_functions_are_compared_by_name,
 );
 
 type Wait = Box<dyn FnOnce(&mut Job) -> Result<()>>;
@@ -406,8 +409,9 @@ fn functions_that_differ_fail_every_rank(transport: Transport) {
                     let group = world.split(job, 0, 0).unwrap();
                     let is_odd = group.rank() == odd;
                     let function = move |a: f64, b: f64| if is_odd { a.max(b) } else { a + b };
-                    // With more than two ranks, the first two values alone do not tell a sum from a maximum.
-                    let mut values = vec![(group.rank() + usize::from(size == 2)) as f64; count];
+                    // Only one element tells a sum from a maximum, and only in the values of ranks 0 and 1.
+                    let mut values = vec![0.0; count];
+                    values[count / 3] = f64::from(group.rank() < 2);
                     let result = match root {
                         Some(root) => group.reduce(job, root, &mut values, function),
                         None => group.allreduce(job, &mut values, function),
@@ -437,6 +441,10 @@ fn equal_functions_agree_and_see_only_real_values(transport: Transport) {
                 let (mut reduced, mut everywhere) = (own.clone(), own.clone());
                 world.reduce(job, 1, &mut reduced, function).unwrap();
                 world.allreduce(job, &mut everywhere, function).unwrap();
+                let (mut named, mut named_everywhere) = (own.clone(), own.clone());
+                world.reduce(job, 1, &mut named, NamedFunction::new("union", function)).unwrap();
+                world.allreduce(job, &mut named_everywhere, NamedFunction::new("union", function)).unwrap();
+                assert!(named == reduced && named_everywhere == everywhere);
                 assert!(everywhere == all && reduced == if rank == 1 { all } else { own });
             }
         });
@@ -444,17 +452,23 @@ fn equal_functions_agree_and_see_only_real_values(transport: Transport) {
 }
 
 /// A NaN's bits and the rounding are up to the compiler, so they are no disagreement either.
-fn functions_that_differ_outside_the_sample_give_the_same_bits(transport: Transport) {
-    for size in [2, 3, 5] {
+fn functions_that_differ_only_in_rounding_give_the_same_bits(transport: Transport) {
+    for (size, count) in [(2, 2), (3, 20 * KIB), (5, 2)] {
         let results = job(transport, size, |job, world| {
-            let rank = world.rank() as u64;
-            let (mut short, mut long) = ([f64::from_bits(f64::NAN.to_bits() + rank), 1.0], vec![0; 20 * KIB]);
+            let (rank, mut values) = (world.rank() as u64, vec![1.0; count]);
+            values[0] = f64::from_bits(f64::NAN.to_bits() + rank);
             let rounded = |a: f64, b: f64| if rank == 0 { (b + a).next_up() } else { a + b };
-            world.allreduce(job, &mut short, rounded).unwrap();
-            long[1] = 1;
-            world.allreduce(job, &mut long, |a: u64, b: u64| a + b * rank).unwrap();
-            (short.map(f64::to_bits), long)
+            world.allreduce(job, &mut values, rounded).unwrap();
+            values.into_iter().map(f64::to_bits).collect::<Vec<_>>()
         });
         assert!(results.iter().all(|result| *result == results[0]), "{size} ranks got different results");
     }
+}
+
+fn named_functions_are_compared_by_name(transport: Transport) {
+    job(transport, 3, |job, world| {
+        let name = if world.rank() == 2 { "total" } else { "sum" };
+        let result = world.allreduce(job, &mut [1u64], NamedFunction::new(name, |a: u64, b: u64| a + b));
+        assert_disagreement(&result.unwrap_err(), &["name of the function of collective 1"]);
+    });
 }
