@@ -213,8 +213,10 @@ impl Worker {
     {
         let (active, bytes) = (active.into(), bytes_of(payload.as_ref()));
         let mut guard = self.enter();
-        if guard.as_mut().is_ok_and(|guard| active.send_now(&mut guard.engine, to, bytes)) {
-            return Request::ready(Ok(Status::of(to, bytes.len())), payload);
+        if let Ok(guard) = &mut guard
+            && active.send_now(&mut guard.engine, to, bytes)
+        {
+            return Request::done(Status::of(to, bytes.len()), payload, &mut guard.owner_state.box_pool);
         }
         Request::start(guard, payload, None, |guard, payload| {
             // SAFETY: the request keeps the buffer in place.

@@ -12,7 +12,7 @@ use super::{
     guard::EngineGuard,
     nonblocking::target_of,
     shared::{Mail, post},
-    stable_box::{StableBox, StableBoxPool},
+    stable_box::StableBox,
 };
 use crate::{
     error::{Error, Result, ensure},
@@ -118,7 +118,7 @@ impl ActiveMessage<'_> {
         let OwnedPayload::Placed(buffer, _) = mem::replace(owned, OwnedPayload::Held(Held::EMPTY)) else {
             return None;
         };
-        Some(buffer.stable_box.downcast::<StableBox<B>>().ok()?.take(&mut StableBoxPool::default()))
+        Some(buffer.stable_box.downcast::<StableBox<B>>().ok()?.into_inner())
     }
 
     /// Whether this is a call that has been neither answered nor deferred. If the handler returns in that
@@ -276,7 +276,7 @@ impl Placement {
     /// Into the start of this buffer, which [`ActiveMessage::into_buffer`] gives back. If the buffer is too
     /// short, the message is refused.
     pub fn buffer<T: Element, B: AsMut<[T]> + Send + 'static>(buffer: B) -> Self {
-        let mut stable_box = StableBox::new(buffer, &mut StableBoxPool::default());
+        let mut stable_box = StableBox::new(buffer);
         // SAFETY: the box keeps the buffer in place, and is not accessed until the payload has arrived.
         let span = unsafe { target_of(stable_box.get()) };
         Self(Choice::Buffer(Box::new(UserBuffer { stable_box: Box::new(stable_box), span })))

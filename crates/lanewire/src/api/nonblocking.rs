@@ -3,7 +3,7 @@
 
 use std::mem::ManuallyDrop;
 
-use super::{Claim, Request, Worker, stable_box::StableBox};
+use super::{Claim, Request, Worker, request::RequestBox};
 use crate::{
     error::Result,
     memory::{Element, Payload, Source, Span, bytes_of, bytes_of_mut},
@@ -58,16 +58,37 @@ impl Worker {
         B: AsRef<[T]> + Send + 'static,
     {
         let (envelope, bytes) = (envelope.into(), bytes_of(buffer.as_ref()));
-        let mut guard = self.enter();
-        if let Ok(guard) = &mut guard
+        if let Ok(mut guard) = self.enter()
             && envelope.send_now(&mut guard.engine, to, Source::of(bytes))
         {
-            return Request::ready(Ok(Status::sent(to, &envelope, bytes.len())), buffer);
+            return Request::done(
+                Status::sent(to, &envelope, bytes.len()),
+                buffer,
+                &mut guard.owner_state.box_pool,
+            );
         }
-        Request::start(guard, buffer, None, |guard, buffer| {
-            // SAFETY: the request keeps the buffer in place.
-            envelope.start_send(&mut guard.engine, to, unsafe { source_of(buffer) })
-        })
+        // A call that is not inlined gets a copy, so that the envelope can stay in registers.
+        let request_box = Request::starting(buffer, &mut self.owner_state.box_pool);
+        self.start_send_slowly(to, &{ envelope }, request_box)
+    }
+
+    #[inline(never)]
+    fn start_send_slowly<T: Element, B>(
+        &mut self,
+        to: Endpoint,
+        envelope: &Envelope,
+        mut request_box: ManuallyDrop<RequestBox<B>>,
+    ) -> Request<B>
+    where
+        B: AsRef<[T]> + Send + 'static,
+    {
+        let mut guard = match self.enter() {
+            Ok(guard) => guard,
+            Err(error) => return Request::failed(error, ManuallyDrop::into_inner(request_box).into_inner()),
+        };
+        // SAFETY: the request keeps the buffer in place.
+        let op = envelope.start_send(&mut guard.engine, to, unsafe { source_of(request_box.get()) });
+        Request::pending(guard.owner_state.id, (op, guard.engine.core.ops.locate(op)), request_box, None)
     }
 
     /// Starts to send several buffers as one message.
@@ -98,9 +119,8 @@ impl Worker {
         B: AsMut<[T]> + Send + 'static,
     {
         let filter = filter.into();
-        // Should anything panic, the buffer is leaked: the engine may already point into it.
-        let mut stable_box = ManuallyDrop::new(StableBox::new(buffer, &mut self.owner_state.box_pool));
-        let bytes = bytes_of_mut(stable_box.get().as_mut());
+        let mut request_box = Request::starting(buffer, &mut self.owner_state.box_pool);
+        let bytes = bytes_of_mut(request_box.get().as_mut());
         let (start, len) = (bytes.as_mut_ptr(), bytes.len());
         // SAFETY: the request keeps the buffer in place.
         let started = unsafe {
@@ -109,10 +129,9 @@ impl Worker {
                 None => self.start_recv_slowly(&{ filter }, start, len),
             }
         };
-        let stable_box = ManuallyDrop::into_inner(stable_box);
         match started {
-            Ok(op) => Request::pending(self.owner_state.id, op, stable_box, None),
-            Err(error) => Request::ready(Err(error), stable_box.take(&mut self.owner_state.box_pool)),
+            Ok(op) => Request::pending(self.owner_state.id, op, request_box, None),
+            Err(error) => Request::failed(error, ManuallyDrop::into_inner(request_box).into_inner()),
         }
     }
 

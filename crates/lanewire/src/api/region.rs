@@ -13,11 +13,7 @@ use std::{
 
 use foldhash::HashSet;
 
-use super::{
-    Context, Failed,
-    nonblocking::target_of,
-    stable_box::{StableBox, StableBoxPool},
-};
+use super::{Context, Failed, nonblocking::target_of, stable_box::StableBox};
 use crate::{
     error::{Error, ErrorKind, Result, ensure},
     memory::{Element, Layout, Span, bytes_of, bytes_of_mut, longest_worth_taking, racy_copy, take_lines},
@@ -92,7 +88,7 @@ impl Context {
 
     /// Makes a region of any owner of a mutable slice. [`Region::into_buffer`] gives it back.
     pub fn register<T: Element, B: AsMut<[T]> + Send + 'static>(&self, buffer: B) -> Result<Region> {
-        let mut stable_box = StableBox::new(buffer, &mut StableBoxPool::default());
+        let mut stable_box = StableBox::new(buffer);
         let bytes = bytes_of_mut(stable_box.get().as_mut());
         let (base, len) = (bytes.as_mut_ptr(), bytes.len());
         // SAFETY: the box keeps the buffer in place, and is not accessed until the backing is released.
@@ -265,7 +261,7 @@ impl Region {
                 .take_if(|owner| owner.is::<StableBox<B>>())
                 .map(|owner| owner.downcast::<StableBox<B>>())
             {
-                Some(Ok(stable_box)) => return Ok(stable_box.take(&mut StableBoxPool::default())),
+                Some(Ok(stable_box)) => return Ok(stable_box.into_inner()),
                 _ => Error::invalid(format!("this region's buffer is no {}", std::any::type_name::<B>())),
             },
             Ok(Some(None)) => Error::invalid(

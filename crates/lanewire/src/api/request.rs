@@ -1,6 +1,10 @@
 //! Handles for pending operations, and waiting for them.
 
-use std::{io, mem, time::Duration};
+use std::{
+    io,
+    mem::{self, ManuallyDrop},
+    time::Duration,
+};
 
 use super::{
     Worker,
@@ -23,13 +27,17 @@ const OTHER_WORKER: &str = "this request was started on another worker";
 /// It may be dropped or leaked on any thread, and a send then continues. A dropped receive is withdrawn. If
 /// it had matched a message, that message returns to its place in the queue, for another receive.
 #[must_use = "a receive that is dropped is withdrawn, and a send's error would go unseen"]
-pub struct Request<B: Send + 'static>(RequestState<B>);
+pub struct Request<B: Send + 'static>(Option<RequestBox<B>>);
 
-/// Its tag is explicit, as one that hides in the buffer takes several instructions to read.
+/// A request is only this pointer. A longer value would be built on the stack and copied to the caller's queue, and that
+/// copy stalls on the stores just made.
+pub(super) type RequestBox<B> = StableBox<B, State<B>>;
+
 #[repr(u64)]
-enum RequestState<B: Send + 'static> {
-    Done(Status, B),
-    Failed(Error, B),
+pub(super) enum State<B> {
+    Starting,
+    Done(Status),
+    Failed(Error),
     Pending(PendingOp<B>),
 }
 
@@ -37,43 +45,47 @@ enum RequestState<B: Send + 'static> {
 /// collected.
 pub(super) type Finish<B> = fn(&mut B, &mut Engine, OpId);
 
-struct PendingOp<B: Send + 'static> {
+pub(super) struct PendingOp<B> {
     worker: u64,
     op: OpId,
     record: OpRef,
-    stable_box: Option<StableBox<B>>,
     finish: Option<Finish<B>>,
 }
 
-impl<B: Send + 'static> PendingOp<B> {
-    /// The engine must have let go of the buffer.
-    #[cfg_attr(not(debug_assertions), inline(always))]
-    fn take_buffer(&mut self, pool: &mut StableBoxPool) -> B {
-        self.take_box().take(pool)
-    }
-
-    #[cfg_attr(not(debug_assertions), inline(always))]
-    fn take_box(&mut self) -> StableBox<B> {
-        self.stable_box.take().expect("a pending request has its buffer")
-    }
-}
-
-impl<B: Send + 'static> Drop for PendingOp<B> {
+impl<B: Send + 'static> Drop for Request<B> {
     #[cfg_attr(not(debug_assertions), inline(always))]
     fn drop(&mut self) {
-        if let Some(stable_box) = self.stable_box.take() {
-            post(self.worker, Mail::Request(self.op, Box::new(stable_box)));
+        if let Some(request_box) = self.0.take() {
+            release(request_box);
         }
     }
 }
 
+/// Passes the buffer of a pending operation to its engine, and drops any other.
+#[inline(never)]
+fn release<B: Send + 'static>(request_box: RequestBox<B>) {
+    if let &State::Pending(PendingOp { worker, op, .. }) = request_box.head() {
+        post(worker, Mail::Request(op, Box::new(request_box)));
+    }
+}
+
+/// Takes the buffer of a request that has no error. The engine must have let go of it.
+#[cfg_attr(not(debug_assertions), inline(always))]
+fn take_buffer<B>(request_box: RequestBox<B>, pool: &mut StableBoxPool) -> B {
+    let (state, buffer) = request_box.take(pool);
+    mem::forget(state);
+    buffer
+}
+
 impl<B: Send + 'static> Request<B> {
     #[cfg_attr(not(debug_assertions), inline(always))]
-    pub(crate) fn ready(result: Result<Status>, buffer: B) -> Self {
-        Self(match result {
-            Ok(status) => RequestState::Done(status, buffer),
-            Err(error) => RequestState::Failed(error, buffer),
-        })
+    pub(super) fn done(status: Status, buffer: B, pool: &mut StableBoxPool) -> Self {
+        Self(Some(StableBox::with_head(State::Done(status), buffer, pool)))
+    }
+
+    #[cold]
+    pub(crate) fn failed(error: Error, buffer: B) -> Self {
+        Self(Some(StableBox::with_head(State::Failed(error), buffer, &mut StableBoxPool::default())))
     }
 
     /// Puts the buffer at a fixed address, and calls `start` to begin an operation on it. The buffer is not
@@ -87,13 +99,17 @@ impl<B: Send + 'static> Request<B> {
     ) -> Self {
         let mut guard = match guard {
             Ok(guard) => guard,
-            Err(error) => return Self::ready(Err(error), buffer),
+            Err(error) => return Self::failed(error, buffer),
         };
-        // Should `start` panic, the buffer is leaked: the engine may already point into it.
-        let mut stable_box = mem::ManuallyDrop::new(StableBox::new(buffer, &mut guard.owner_state.box_pool));
-        let op = start(&mut guard, stable_box.get());
-        let op = (op, guard.engine.core.ops.locate(op));
-        Self::pending(guard.owner_state.id, op, mem::ManuallyDrop::into_inner(stable_box), finish)
+        let mut request_box = Self::starting(buffer, &mut guard.owner_state.box_pool);
+        let op = start(&mut guard, request_box.get());
+        Self::pending(guard.owner_state.id, (op, guard.engine.core.ops.locate(op)), request_box, finish)
+    }
+
+    /// The box for an operation that is about to start. A panic leaks it, as the engine may already point into it.
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    pub(super) fn starting(buffer: B, pool: &mut StableBoxPool) -> ManuallyDrop<RequestBox<B>> {
+        ManuallyDrop::new(StableBox::with_head(State::Starting, buffer, pool))
     }
 
     /// For an operation that this worker has started on the box's buffer.
@@ -101,10 +117,34 @@ impl<B: Send + 'static> Request<B> {
     pub(super) fn pending(
         worker: u64,
         (op, record): (OpId, OpRef),
-        stable_box: StableBox<B>,
+        mut request_box: ManuallyDrop<RequestBox<B>>,
         finish: Option<Finish<B>>,
     ) -> Self {
-        Self(RequestState::Pending(PendingOp { worker, op, record, stable_box: Some(stable_box), finish }))
+        // The state was `Starting`, which has nothing to drop.
+        mem::forget(mem::replace(
+            request_box.head_mut(),
+            State::Pending(PendingOp { worker, op, record, finish }),
+        ));
+        Self(Some(ManuallyDrop::into_inner(request_box)))
+    }
+
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    fn pending_op(&self) -> Option<&PendingOp<B>> {
+        if let State::Pending(pending) = self.0.as_ref()?.head() { Some(pending) } else { None }
+    }
+
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    fn into_box(self) -> RequestBox<B> {
+        ManuallyDrop::new(self).0.take().expect("only dropping a request takes its box")
+    }
+
+    /// The outcome of a request that ended as it was started.
+    fn outcome(&self) -> Option<Result<Status>> {
+        match self.0.as_ref()?.head() {
+            State::Done(status) => Some(Ok(*status)),
+            State::Failed(error) => Some(Err(error.clone())),
+            State::Starting | State::Pending(_) => None,
+        }
     }
 
     /// As [`start`](Self::start), where the operation may fail before it begins.
@@ -122,7 +162,7 @@ impl<B: Send + 'static> Request<B> {
     #[cfg_attr(not(debug_assertions), inline(always))]
     #[track_caller]
     pub(crate) fn op(&self, worker: u64) -> Option<OpId> {
-        let RequestState::Pending(pending) = &self.0 else { return None };
+        let pending = self.pending_op()?;
         assert!(pending.worker == worker, "{OTHER_WORKER}");
         Some(pending.op)
     }
@@ -131,43 +171,28 @@ impl<B: Send + 'static> Request<B> {
     #[cfg_attr(not(debug_assertions), inline(always))]
     #[track_caller]
     pub(super) fn record(&self, worker: u64) -> Option<OpRef> {
-        let RequestState::Pending(pending) = &self.0 else { return None };
-        self.op(worker).map(|_| pending.record)
+        self.op(worker).and(self.pending_op()).map(|pending| pending.record)
     }
 
     /// As dropping the request, but the engine learns of it at once instead of by mail. Returns the buffer
     /// for the caller to drop, unless the engine still needs it.
-    pub(crate) fn give_up(mut self, guard: &mut EngineGuard<'_>) -> Option<BufferOwner> {
-        let (Some(op), RequestState::Pending(pending)) = (self.op(guard.owner_state.id), &mut self.0) else {
-            return Some(Box::new(self));
-        };
+    pub(crate) fn give_up(self, guard: &mut EngineGuard<'_>) -> Option<BufferOwner> {
+        let Some(op) = self.op(guard.owner_state.id) else { return Some(Box::new(self)) };
         let notices = guard.engine.core.notices.len();
-        guard.engine.detach(op, Some(Box::new(pending.stable_box.take())));
+        guard.engine.detach(op, Some(Box::new(self.into_box())));
         let has_ended = guard.engine.core.notices.len() > notices;
         has_ended.then(|| Box::new(guard.engine.core.notices.pop_back()) as BufferOwner)
     }
 
     /// Ends a request in a forked child, where no engine touches its buffer.
     pub(crate) fn end_in_child(self) -> Result<(Status, B), Failed<B>> {
-        match self.0 {
-            RequestState::Done(status, buffer) => Ok((status, buffer)),
-            RequestState::Failed(error, buffer) => Err(Failed { error, buffer }),
-            RequestState::Pending(mut pending) => {
-                assert!(
-                    fork::find::<Shared>(pending.worker).is_none(),
-                    "this request's worker is still open"
-                );
-                with_buffer(Err(Error::forked()), pending.take_buffer(&mut StableBoxPool::default()))
-            }
+        let is_open = self.pending_op().is_some_and(|pending| fork::find::<Shared>(pending.worker).is_some());
+        assert!(!is_open, "this request's worker is still open");
+        let (outcome, buffer) = (self.outcome(), self.into_box().into_inner());
+        match outcome.unwrap_or_else(|| Err(Error::forked())) {
+            Ok(status) => Ok((status, buffer)),
+            Err(error) => Err(Failed { error, buffer }),
         }
-    }
-}
-
-#[cfg_attr(not(debug_assertions), inline(always))]
-fn with_buffer<B>(result: Result<Status>, buffer: B) -> Result<(Status, B), Failed<B>> {
-    match result {
-        Ok(status) => Ok((status, buffer)),
-        Err(error) => Err(Failed { error, buffer }),
     }
 }
 
@@ -257,32 +282,32 @@ impl Worker {
     #[cfg_attr(not(debug_assertions), inline(always))]
     #[track_caller]
     pub fn wait<B: Send + 'static>(&mut self, request: Request<B>) -> Result<(Status, B), Failed<B>> {
-        let mut pending = match request.0 {
-            RequestState::Done(status, buffer) => return Ok((status, buffer)),
-            RequestState::Failed(error, buffer) => return Err(Failed { error, buffer }),
-            // The fast path does not unwind. Having nothing to drop lets it keep the request in registers.
-            RequestState::Pending(pending) => mem::ManuallyDrop::new(pending),
-        };
-        let PendingOp { worker, op, record, finish, .. } = *pending;
-        let prompt = if worker == self.owner_state.id && finish.is_none() {
-            self.take_promptly(
-                true,
-                #[inline(always)]
-                |ops| ops.collect_plain(record),
-                #[inline(always)]
-                |ops| ops.is_done_at(record),
-            )
-        } else {
-            Err(false)
-        };
-        match prompt {
-            Ok(status) => Ok((status, pending.take_buffer(&mut self.owner_state.box_pool))),
-            Err(has_turned) => {
-                let pending = PendingOp { worker, op, record, stable_box: pending.stable_box.take(), finish };
-                let (error, stable_box) = self.wait_slowly(pending, has_turned);
-                let buffer = stable_box.take(&mut self.owner_state.box_pool);
-                with_buffer(error.map_or(Ok(self.owner_state.status), Err), buffer)
+        // The fast path does not unwind. Having nothing to drop lets it keep the request in a register.
+        let request_box = ManuallyDrop::new(request.into_box());
+        let prompt = match *request_box.head() {
+            State::Done(status) => Ok(status),
+            State::Pending(PendingOp { worker, record, finish: None, .. })
+                if worker == self.owner_state.id =>
+            {
+                self.take_promptly(
+                    true,
+                    #[inline(always)]
+                    |ops| ops.collect_plain(record),
+                    #[inline(always)]
+                    |ops| ops.is_done_at(record),
+                )
             }
+            _ => Err(false),
+        };
+        let request_box = ManuallyDrop::into_inner(request_box);
+        match prompt {
+            Ok(status) => Ok((status, take_buffer(request_box, &mut self.owner_state.box_pool))),
+            Err(has_turned) => match self.wait_slowly(Request(Some(request_box)), has_turned) {
+                (None, request_box) => {
+                    Ok((self.owner_state.status, take_buffer(request_box, &mut self.owner_state.box_pool)))
+                }
+                (Some(error), request_box) => Err(Failed { error, buffer: request_box.into_inner() }),
+            },
         }
     }
 
@@ -291,22 +316,24 @@ impl Worker {
     #[track_caller]
     fn wait_slowly<B: Send + 'static>(
         &mut self,
-        mut pending: PendingOp<B>,
+        mut request: Request<B>,
         has_turned: bool,
-    ) -> (Option<Error>, StableBox<B>) {
-        assert!(pending.worker == self.owner_state.id, "{OTHER_WORKER}");
-        let error =
-            self.wait_pending(&mut pending, has_turned).map(|status| self.owner_state.status = status).err();
-        (error, pending.take_box())
+    ) -> (Option<Error>, RequestBox<B>) {
+        let result = match (request.op(self.owner_state.id), request.0.as_mut()) {
+            (Some(op), Some(request_box)) => self.wait_pending(op, request_box, has_turned),
+            _ => request.outcome().expect("a request that is not pending has ended"),
+        };
+        (result.map(|status| self.owner_state.status = status).err(), request.into_box())
     }
 
     #[cfg_attr(not(debug_assertions), inline(always))]
     fn wait_pending<B: Send + 'static>(
         &mut self,
-        pending: &mut PendingOp<B>,
+        op: OpId,
+        request_box: &mut RequestBox<B>,
         has_turned: bool,
     ) -> Result<Status> {
-        let (op, mut guard) = (pending.op, self.enter()?);
+        let mut guard = self.enter()?;
         if has_turned {
             guard.run_callbacks();
         }
@@ -314,8 +341,8 @@ impl Worker {
         if !guard.engine.is_done(op) {
             guard.wait_in_turns(op);
         }
-        if let (Some(finish), Some(stable_box)) = (pending.finish, &mut pending.stable_box) {
-            finish(stable_box.get(), &mut guard.engine, op);
+        if let &State::Pending(PendingOp { finish: Some(finish), .. }) = request_box.head() {
+            finish(request_box.get(), &mut guard.engine, op);
         }
         guard.engine.collect(op)
     }
@@ -400,10 +427,7 @@ impl Worker {
         if let (Some(op), Ok(mut guard)) = (request.op(self.owner_state.id), self.enter()) {
             guard.engine.abandon(op);
         }
-        match request.0 {
-            RequestState::Done(_, buffer) | RequestState::Failed(_, buffer) => buffer,
-            RequestState::Pending(mut pending) => pending.take_buffer(&mut self.owner_state.box_pool),
-        }
+        request.into_box().into_inner()
     }
 }
 

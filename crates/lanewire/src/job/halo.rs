@@ -109,7 +109,7 @@ impl Torus {
         let site = size_of::<T>().saturating_mul(width);
         let (total, picks, ghosts) = match self.lay_out(sites, depth, site) {
             Ok(laid_out) => laid_out,
-            Err(error) => return Request::ready(Err(self.refused(worker, error)), Made::empty()),
+            Err(error) => return Request::failed(self.refused(worker, error), Made::empty()),
         };
         let lens = picks.iter().step_by(2).map(Layout::len).collect();
         let outline = Outline::of_array(lens, depth, site, sites, site_shape);
@@ -173,7 +173,7 @@ impl Torus {
         let lens: Vec<_> = counts.iter().map(|count| count.saturating_mul(size_of::<T>())).collect();
         let checked = self.check_dimensions(counts.len());
         if let Err(error) = checked.and_then(|()| lens.iter().copied().try_for_each(check_bytes)) {
-            return Request::ready(Err(self.refused(worker, error)), Made::empty());
+            return Request::failed(self.refused(worker, error), Made::empty());
         }
         // Allocate the slices after the region, so that the limit on the region's size bounds them too.
         let (counts, blank) = (counts.iter().flat_map(|&count| [count; 2]).collect::<Vec<_>>(), T::default());
@@ -273,7 +273,7 @@ impl<T: Element> Halo<T> {
         let id = worker.enter().map(|guard| guard.owner_state.id);
         match id.and_then(|id| self.next_exchange(id, &mut array)) {
             Ok(start) => start(worker, array),
-            Err(error) => Request::ready(Err(self.group().refused(worker, error)), array),
+            Err(error) => Request::failed(self.group().refused(worker, error), array),
         }
     }
 
@@ -338,7 +338,7 @@ impl<T: Element> StagedHalo<T> {
                     Ok(faces.map(|(from, to)| (target_of(from), target_of(to))).collect())
                 })
             },
-            Err(error) => Request::ready(Err(self.faces.group().refused(worker, error)), self),
+            Err(error) => Request::failed(self.faces.group().refused(worker, error), self),
         }
     }
 }

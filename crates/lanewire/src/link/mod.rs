@@ -50,7 +50,7 @@ pub use upcalls::{Consumed, FrameOutcome, NoHandlers, Protocol, Sink};
 use self::stream::StreamLink;
 use crate::{
     error::{Error, ErrorKind},
-    memory::{Source, Span},
+    memory::{LINE, Source, Span},
     message::Endpoint,
     os::poller::Interest,
     transport::{
@@ -231,9 +231,16 @@ impl Link {
         self.eager_limit
     }
 
-    /// The longest payload of the next chunk.
-    pub fn chunk_len(&self) -> usize {
-        if let Outlet::Ring(ring) = &self.outlet { ring.chunk_len() } else { CHUNK }
+    /// The longest payload of the chunk that starts at this position of a span.
+    #[inline]
+    pub fn chunk_len(&self, span: &Span, from: usize) -> usize {
+        let Outlet::Ring(ring) = &self.outlet else { return CHUNK };
+        // A ring's blocks start at a cache line, and `rep movsb` is a tenth faster if its source does too. So does
+        // the receiver's buffer then, if it comes from the same allocator.
+        match span.private_run(from, 0).map(|start| start.addr().wrapping_neg() % LINE) {
+            Some(before_line @ 1..) => before_line,
+            _ => ring.chunk_len(),
+        }
     }
 
     /// How much has been written, in the link's own unit.

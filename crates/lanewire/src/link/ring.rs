@@ -142,6 +142,7 @@ pub fn read<H, P: Protocol + Sink<H>>(
     let (source, Some(mut inlet)) = (link.endpoint, link.inlet.take()) else { return };
     let Inlet::Ring(ring) = &mut *inlet else { unreachable!("the caller found a ring") };
     let (mut room, mut consumed) = (FRAMES_PER_TURN, Consumed::default());
+    let mut bytes_left = shm::CAPACITY;
     while let Some(oldest) = ring.peek().filter(|_| room != 0) {
         room -= 1;
         if oldest.fits_slot()
@@ -166,6 +167,10 @@ pub fn read<H, P: Protocol + Sink<H>>(
         if lazy_since.is_some() && !oldest.fits_slot() {
             room = room.saturating_sub(FRAMES_PER_TURN / BLOCKS_PER_TURN);
         }
+        // All that the ring held at the start has been read then. Keeping up with a fast writer would fill the heap with
+        // unmatched messages, and receiving those is so slow that the writer would have this side do it again.
+        let Some(left) = bytes_left.checked_sub(oldest.payload_len()) else { break };
+        bytes_left = left;
     }
     // The inlet was taken out, so there is nothing to drop.
     mem::forget(protocol.link(slot).inlet.replace(inlet));

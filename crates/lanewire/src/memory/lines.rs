@@ -66,29 +66,27 @@ macro_rules! copy_lines {
     }};
 }
 
-/// Copies with non-temporal stores. They are ordered before any later store.
-///
-/// # Safety
-/// As for [`ptr::copy_nonoverlapping`], and `to` must be aligned to 64 bytes.
-pub unsafe fn copy_to_memory(from: *const u8, to: *mut u8, len: usize) {
-    // SAFETY: the processor has AVX, the stores are aligned, and both copies lie within the `len` bytes.
-    unsafe {
-        copy_lines!(from, to, len, each: "vmovntdq [rdi + rdx], ymm0", "vmovntdq [rdi + rdx + 32], ymm1"; end: "sfence")
-    }
-}
-
-/// As [`racy_copy`], and past the caches where the bytes are whole lines at their target.
+/// As [`racy_copy`], and with non-temporal stores for the whole lines of the target. They are ordered before any later
+/// store.
 ///
 /// # Safety
 /// As for [`racy_copy`].
-#[inline]
-pub unsafe fn racy_copy_to_memory(from: *const u8, to: *mut u8, len: usize) {
-    // SAFETY: whole lines are copied by assembly alone, which any race or overlap only tears.
+pub unsafe fn copy_to_memory(from: *const u8, to: *mut u8, len: usize) {
+    let start = to.addr().wrapping_neg() % LINE;
+    let lines = in_whole_lines(len.saturating_sub(start));
+    // SAFETY: the processor has AVX and the stores are aligned. All three parts lie within the `len` bytes, and are
+    // copied by assembly alone, which any race or overlap only tears.
     unsafe {
-        if to.addr().is_multiple_of(LINE) && in_whole_lines(len) == len {
-            copy_to_memory(from, to, len)
-        } else {
-            racy_copy(from, to, len)
+        if lines == 0 {
+            return racy_copy(from, to, len);
+        }
+        let (source, target, end) = (from.add(start), to.add(start), start + lines);
+        if start != 0 {
+            racy_copy(from, to, start);
+        }
+        copy_lines!(source, target, lines, each: "vmovntdq [rdi + rdx], ymm0", "vmovntdq [rdi + rdx + 32], ymm1"; end: "sfence");
+        if end != len {
+            racy_copy(from.add(end), to.add(end), len - end);
         }
     }
 }
@@ -146,13 +144,15 @@ mod tests {
         let pattern: Vec<u8> = (0..512).map(|at| (at % 251 + 1) as u8).collect();
         for (shift, len) in [0, 1, 16].into_iter().flat_map(|shift| (0..400).map(move |len| (shift, len))) {
             let (mut block, mut back, mut taken) = (Lines([0; 512]), [0; 512], [0; 512]);
+            let mut shifted = Lines([0; 512]);
             // SAFETY: all buffers are longer than the shift and the length together.
             unsafe {
-                copy_to_memory(pattern[shift..].as_ptr(), block.0.as_mut_ptr(), len);
+                copy_to_memory(pattern[shift..].as_ptr(), shifted.0[shift..].as_mut_ptr(), len);
+                copy_to_memory(shifted.0[shift..].as_ptr(), block.0.as_mut_ptr(), len);
                 copy_and_take(block.0.as_mut_ptr(), taken[shift..].as_mut_ptr(), len);
                 copy_by_lines(block.0.as_ptr(), back[shift..].as_mut_ptr(), len);
             }
-            assert!(taken == back);
+            assert!(taken == back && shifted.0 == back);
             assert!(block.0[..len] == pattern[shift..][..len] && back[shift..][..len] == block.0[..len]);
             assert!(
                 block.0[len..]

@@ -46,7 +46,9 @@ pub(crate) use element::{bytes_of, bytes_of_mut};
 pub(crate) use held::Held;
 pub use layout::Layout;
 pub(crate) use layout::Shape;
-pub(crate) use lines::{can_bypass_caches, copy_by_lines, copy_to_memory, longest_worth_taking, take_lines};
+pub(crate) use lines::{
+    LINE, can_bypass_caches, copy_by_lines, copy_to_memory, longest_worth_taking, take_lines,
+};
 pub(crate) use number::{Arithmetic, with_number};
 pub use number::{Number, NumberType, Operation};
 pub use payload::Payload;

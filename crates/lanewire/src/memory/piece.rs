@@ -3,7 +3,7 @@
 
 use std::io;
 
-use super::{lines::racy_copy_to_memory, racy_copy, span::BEYOND_CACHES};
+use super::{copy_to_memory, racy_copy, span::BEYOND_CACHES};
 
 /// Memory that a peer has mapped, and whose pages can be taken away from that peer.
 pub trait Replaceable: Send + Sync {
@@ -22,7 +22,5 @@ pub trait Replaceable: Send + Sync {
 #[inline]
 pub unsafe fn copy_piece(from: *const u8, to: *mut u8, len: usize, whole: usize) {
     // SAFETY: the caller promises the same.
-    unsafe {
-        if whole >= BEYOND_CACHES { racy_copy_to_memory(from, to, len) } else { racy_copy(from, to, len) }
-    }
+    unsafe { if whole >= BEYOND_CACHES { copy_to_memory(from, to, len) } else { racy_copy(from, to, len) } }
 }

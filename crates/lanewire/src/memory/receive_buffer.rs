@@ -36,9 +36,10 @@ impl ReceiveBuffer {
         self.buffer.is_some()
     }
 
+    /// Adds a chunk of a transfer of `whole` bytes.
     #[inline]
-    pub fn append(&mut self, bytes: View<'_>) {
-        self.span.write(self.filled, bytes);
+    pub fn append(&mut self, bytes: View<'_>, whole: usize) {
+        self.span.write_chunk(self.filled, bytes, whole);
         self.filled += bytes.len();
     }
 

@@ -7,9 +7,7 @@ use std::{
     sync::Arc,
 };
 
-use super::{
-    Layout, View, copy, layout::Shape, lines::racy_copy_to_memory, prefetch, prefetch_to_write, racy_copy,
-};
+use super::{Layout, View, copy, copy_to_memory, layout::Shape, prefetch, prefetch_to_write, racy_copy};
 use crate::error::{Error, Result};
 
 /// Runs this long are worth a system call's attention, or a look-up in another layout, one by one.
@@ -17,7 +15,7 @@ const LONG_RUN: usize = 2048;
 /// So much of the next run is fetched while one is copied.
 const FETCHED_AHEAD: usize = 1024;
 /// A transfer this long fits no cache, so its runs are written past them.
-pub(super) const BEYOND_CACHES: usize = 32 << 20;
+pub(super) const BEYOND_CACHES: usize = 16 << 20;
 
 /// What kind of memory a span lies in, which decides how it may be copied and lent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -177,6 +175,17 @@ impl Span {
         }
     }
 
+    /// As [`write`](Self::write), for a chunk of a transfer of `whole` bytes.
+    #[inline]
+    pub fn write_chunk(&self, at: usize, bytes: View<'_>, whole: usize) {
+        if whole < BEYOND_CACHES || !self.is_private_run(at, bytes.len()) {
+            return self.write(at, bytes);
+        }
+        // SAFETY: as for `write`.
+        unsafe { copy_to_memory(bytes.start(), self.base.add(at), bytes.len()) };
+        bytes.take_lines();
+    }
+
     /// # Safety
     /// `from` must be readable for `len` bytes.
     unsafe fn scatter(&self, at: usize, mut from: *const u8, len: usize) {
@@ -262,9 +271,7 @@ impl Span {
             let copy = |(from, to, len)| {
                 if len != 0 {
                     // SAFETY: each pair of runs lies within the two spans.
-                    unsafe {
-                        if bypasses { racy_copy_to_memory(from, to, len) } else { racy_copy(from, to, len) }
-                    }
+                    unsafe { if bypasses { copy_to_memory(from, to, len) } else { racy_copy(from, to, len) } }
                 }
             };
             self.for_each_run(from, len, |mut start, len| {

@@ -62,7 +62,7 @@ impl LockedState {
     ) -> Request<B> {
         let request = match self.lifecycle.open_worker() {
             Ok(worker) => start(worker, buffer),
-            Err(error) => Request::ready(Err(error), buffer),
+            Err(error) => Request::failed(error, buffer),
         };
         request.op(self.id).inspect(|&op| self.listen_for(op));
         request

@@ -106,7 +106,7 @@ impl<B: TaggedBuffer, C: Contents> Windows for PerSlot<B, C> {
 /// A pool of buffers, each either free or owned by a request in flight.
 pub struct Slots<B: Send + 'static> {
     free: Vec<B>,
-    busy: VecDeque<(u64, Request<B>)>,
+    busy: VecDeque<Request<B>>,
 }
 
 impl<B: Send + 'static> Slots<B> {
@@ -124,14 +124,19 @@ impl<B: Send + 'static> Slots<B> {
         mut inspect: impl FnMut(u64, &B, usize) -> Result<()>,
     ) -> Result<()> {
         loop {
-            while let Some(buffer) = self.free.pop_if(|_| !steps.is_empty()) {
-                self.busy.push_back((steps.start, start(pair, steps.start, buffer)?));
-                steps.start += 1;
+            let buffer = match self.free.pop_if(|_| !steps.is_empty()) {
+                Some(buffer) => buffer,
+                None => {
+                    let Some(request) = self.busy.pop_front() else { return Ok(()) };
+                    let (status, buffer) = pair.worker.wait(request).map_err(lanewire::Error::from)?;
+                    inspect(steps.start - 1 - self.busy.len() as u64, &buffer, status.len())?;
+                    buffer
+                }
+            };
+            match steps.next() {
+                Some(number) => self.busy.push_back(start(pair, number, buffer)?),
+                None => self.free.push(buffer),
             }
-            let Some((number, request)) = self.busy.pop_front() else { return Ok(()) };
-            let (status, buffer) = pair.worker.wait(request).map_err(lanewire::Error::from)?;
-            inspect(number, &buffer, status.len())?;
-            self.free.push(buffer);
         }
     }
 }

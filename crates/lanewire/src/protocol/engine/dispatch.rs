@@ -279,7 +279,7 @@ impl Protocol for Engine {
         let transfer = self.inbound[slot].prepare(id, offset, bytes.len())?;
         match transfer.owner {
             Owner::Put => self.targets[slot].on_put_chunk(&mut self.core, id, transfer, bytes),
-            _ => transfer.buffer.append(bytes),
+            _ => transfer.buffer.append(bytes, transfer.wanted()),
         }
         if transfer.is_complete() {
             self.finish_transfer(slot, id);

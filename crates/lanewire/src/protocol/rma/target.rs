@@ -291,7 +291,7 @@ impl Target {
             unsafe { region::combine(span, at, *operation, *number, &carry[..whole]) };
             carry.drain(..whole);
         }
-        transfer.buffer.append(bytes);
+        transfer.buffer.append(bytes, transfer.wanted());
         drop(table);
         self.report_put(core, id, if is_valid { Ok(()) } else { Err(Reason::StaleKey) });
     }

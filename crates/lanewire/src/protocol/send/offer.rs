@@ -187,7 +187,7 @@ impl Outbound {
         if offers.shares.is_empty() {
             return None;
         } else if offers.chunks_due != 0 && !self.streaming.is_empty() && !self.is_blocked {
-            offers.chunks_due = offers.chunks_due.saturating_sub(peer.link.chunk_len());
+            offers.chunks_due = offers.chunks_due.saturating_sub(peer.link.frame_limit());
             return None;
         }
         // The last share may have turned out to be empty, with a report still due.

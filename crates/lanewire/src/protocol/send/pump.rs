@@ -243,7 +243,7 @@ impl Outbound {
             return PumpStep::Wrote;
         };
         let (head, from) = (Head::new(Kind::Chunk, Mode::Whole, 0), message.sent);
-        let len = (message.wanted - from).min(peer.link.chunk_len());
+        let len = (message.wanted - from).min(peer.link.chunk_len(&message.source, from));
         if len != 0 {
             let (words, payload) = ([id, from as u64], Source::Part { span: &message.source, from, len });
             let table = matches!(message.guard, Some(SourceGuard::Lease(_))).then(|| core.regions.read());

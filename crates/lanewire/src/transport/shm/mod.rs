@@ -54,6 +54,8 @@ use crate::{
 };
 
 pub const MAX_PAYLOAD: usize = Half::BULK_LIMIT;
+/// The most bytes of payloads that a ring holds.
+pub const CAPACITY: usize = Half::LEN;
 /// The size of a pair's mapping. Only the pages that the [`PageBudget`] has granted take memory.
 pub const PAIR_LEN: usize = 2 * Half::LEN;
 
@@ -200,7 +202,7 @@ impl Writer {
     }
 
     /// # Safety
-    /// As for [`copy`], and `to` must be aligned to a cache line, as a block's payload is.
+    /// As for [`copy`].
     unsafe fn route_block(&mut self, from: *const u8, to: *mut u8, len: usize) {
         let (route, is_timed) = self
             .router
@@ -213,7 +215,7 @@ impl Writer {
             os::now()
         };
         let start = is_timed.then(clock);
-        // SAFETY: the caller guarantees that both ranges are valid, and that `to` is aligned.
+        // SAFETY: the caller guarantees that both ranges are valid.
         unsafe {
             match route {
                 Route::Caches => copy(from, to, len),
@@ -304,6 +306,11 @@ impl Oldest {
     #[inline(always)]
     pub fn head(self) -> Head {
         self.0
+    }
+
+    #[inline(always)]
+    pub fn payload_len(self) -> usize {
+        Head(self.0.0 & !(ring::NEW_LAP | ring::PUBLISH)).payload_len()
     }
 
     /// Whether the frame lies wholly in its slot. Branching on this lets the compiler specialise the inlined

@@ -35,7 +35,8 @@ pub trait Memory {
     const SIZES: [u64; 3];
     /// How much of each a page holds: powers of two. A short lap of the slots takes one page.
     const PER_PAGE: [u64; 3];
-    const SMALL_LIMIT: usize = Self::SIZES[SMALL] as usize / 8;
+    /// An area holds at least 16 blocks. With 8, its writer waits a tenth of the time.
+    const SMALL_LIMIT: usize = Self::SIZES[SMALL] as usize / 16;
     const BULK_LIMIT: usize = Self::SIZES[BULK] as usize / 16;
 
     fn head(&self, slot: usize) -> &AtomicU64;

@@ -71,7 +71,7 @@ impl Class {
     fn settle(&mut self, best: Way) {
         self.period = if best == self.best { LAST_PERIOD.min(2 * self.period) } else { FIRST_PERIOD };
         // With many messages in flight, a trial is longer, and more go on its way after it has ended.
-        self.period = self.period.max(32 * (TRIAL_LIMIT - self.left));
+        self.period = self.period.max(64 * (TRIAL_LIMIT - self.left));
         (self.best, self.phase, self.left) = (best, Phase::Settled, self.period);
     }
 }
@@ -103,10 +103,15 @@ impl Chooser {
         // A single copy must win by an eighth, as it also keeps the sender's buffer for longer.
         let weighed =
             |way, time: u32| if way == Way::SingleCopy { time.saturating_add(time / 8) } else { time };
+        // A way that is far behind after one batch gets no more, as its trial is what costs the most.
+        let is_hopeless = |best: u32| {
+            usize::from(class.timed) == 2 * batch && class.times[1] > best.saturating_add(best / 2)
+        };
         match (class.phase, median.map(|time| weighed(way, time))) {
             (Phase::TimingBest, Some(time)) => class.begin(Phase::TimingOther(time)),
             (Phase::TimingOther(best), Some(time)) if time < best => class.settle(way),
             (Phase::TimingOther(_), Some(_)) => class.settle(class.best),
+            (Phase::TimingOther(best), None) if is_hopeless(best) => class.settle(class.best),
             _ if class.left != 0 => {}
             (Phase::Settled, _) => class.begin(Phase::TimingBest),
             _ => class.settle(class.best),
