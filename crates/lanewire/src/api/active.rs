@@ -216,7 +216,7 @@ impl Worker {
         if let Ok(guard) = &mut guard
             && active.send_now(&mut guard.engine, to, bytes)
         {
-            return Request::done(Status::of(to, bytes.len()), payload, &mut guard.owner_state.box_pool);
+            return Request::done(Status::of(to, bytes.len()), payload, guard.owner_state);
         }
         Request::start(guard, payload, None, |guard, payload| {
             // SAFETY: the request keeps the buffer in place.

@@ -61,7 +61,11 @@ impl Handlers {
     /// Refuses all messages from now on, and returns the old handlers and callbacks.
     pub fn retire(&mut self) -> Self {
         let deferred_drops = self.deferred_drops.take();
-        mem::replace(self, Self { worker: self.worker, is_closing: true, deferred_drops, ..Self::default() })
+        let Self { worker, printed_refusals, .. } = *self;
+        mem::replace(
+            self,
+            Self { worker, printed_refusals, is_closing: true, deferred_drops, ..Self::default() },
+        )
     }
 
     pub fn remove(&mut self, id: u16) {
@@ -97,7 +101,7 @@ impl Handlers {
         match self.printed_refusals {
             ..MAX_PRINTED_REFUSALS => os::exit::print_line(error),
             MAX_PRINTED_REFUSALS => {
-                os::exit::print_line(format_args!("{error}; set on_error to hear of more"))
+                os::exit::print_line(format_args!("{error}; further ones are not printed"))
             }
             _ => {}
         }

@@ -61,11 +61,7 @@ impl Worker {
         if let Ok(mut guard) = self.enter()
             && envelope.send_now(&mut guard.engine, to, Source::of(bytes))
         {
-            return Request::done(
-                Status::sent(to, &envelope, bytes.len()),
-                buffer,
-                &mut guard.owner_state.box_pool,
-            );
+            return Request::done(Status::sent(to, &envelope, bytes.len()), buffer, guard.owner_state);
         }
         // A call that is not inlined gets a copy, so that the envelope can stay in registers.
         let request_box = Request::starting(buffer, &mut self.owner_state.box_pool);

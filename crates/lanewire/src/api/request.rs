@@ -11,6 +11,7 @@ use super::{
     guard::{EngineGuard, WaitPhase},
     shared::{Mail, Shared, post},
     stable_box::{StableBox, StableBoxPool},
+    worker::OwnerState,
 };
 use crate::{
     error::{Error, Result},
@@ -36,7 +37,8 @@ pub(super) type RequestBox<B> = StableBox<B, State<B>>;
 #[repr(u64)]
 pub(super) enum State<B> {
     Starting,
-    Done(Status),
+    /// With the id of the worker whose pool the box is from.
+    Done(u64, Status),
     Failed(Error),
     Pending(PendingOp<B>),
 }
@@ -79,8 +81,12 @@ fn take_buffer<B>(request_box: RequestBox<B>, pool: &mut StableBoxPool) -> B {
 
 impl<B: Send + 'static> Request<B> {
     #[cfg_attr(not(debug_assertions), inline(always))]
-    pub(super) fn done(status: Status, buffer: B, pool: &mut StableBoxPool) -> Self {
-        Self(Some(StableBox::with_head(State::Done(status), buffer, pool)))
+    pub(super) fn done(status: Status, buffer: B, owner_state: &mut OwnerState) -> Self {
+        Self(Some(StableBox::with_head(
+            State::Done(owner_state.id, status),
+            buffer,
+            &mut owner_state.box_pool,
+        )))
     }
 
     #[cold]
@@ -141,7 +147,7 @@ impl<B: Send + 'static> Request<B> {
     /// The outcome of a request that ended as it was started.
     fn outcome(&self) -> Option<Result<Status>> {
         match self.0.as_ref()?.head() {
-            State::Done(status) => Some(Ok(*status)),
+            State::Done(_, status) => Some(Ok(*status)),
             State::Failed(error) => Some(Err(error.clone())),
             State::Starting | State::Pending(_) => None,
         }
@@ -285,7 +291,7 @@ impl Worker {
         // The fast path does not unwind. Having nothing to drop lets it keep the request in a register.
         let request_box = ManuallyDrop::new(request.into_box());
         let prompt = match *request_box.head() {
-            State::Done(status) => Ok(status),
+            State::Done(worker, status) if worker == self.owner_state.id => Ok(status),
             State::Pending(PendingOp { worker, record, finish: None, .. })
                 if worker == self.owner_state.id =>
             {
@@ -321,7 +327,7 @@ impl Worker {
     ) -> (Option<Error>, RequestBox<B>) {
         let result = match (request.op(self.owner_state.id), request.0.as_mut()) {
             (Some(op), Some(request_box)) => self.wait_pending(op, request_box, has_turned),
-            _ => request.outcome().expect("a request that is not pending has ended"),
+            _ => request.outcome().filter(Result::is_err).expect(OTHER_WORKER),
         };
         (result.map(|status| self.owner_state.status = status).err(), request.into_box())
     }

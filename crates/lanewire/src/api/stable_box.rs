@@ -9,7 +9,7 @@ use std::{
 /// Storage that fits a request's state and the usual buffer types: a `Vec`, an `Arc`, a `Bytes`, a short array.
 #[repr(C, align(16))]
 union Slot {
-    value: MaybeUninit<[u8; 112]>,
+    value: MaybeUninit<[u8; 128]>,
     /// In a free slot, the rest of the pool.
     next: Option<NonNull<Slot>>,
 }

@@ -272,13 +272,18 @@ impl Core {
         link.cause_of_end().cloned().unwrap_or_else(gave_up)
     }
 
+    /// Why an endpoint that is being closed declines a message.
+    pub(super) fn reason_for_closing(&self) -> Reason {
+        if self.is_closing { Reason::Closing } else { Reason::Disconnecting }
+    }
+
     pub(super) fn refusal(&self, slot: usize, reason: Reason, handler: u32) -> Error {
         let denied = |why: &str| (ErrorKind::Denied, format!("refused the access: {why}"));
         let (kind, what) = match reason {
             Reason::Cancelled => {
                 (ErrorKind::Cancelled, "did not get the message, as the send was cancelled".into())
             }
-            Reason::Closing => {
+            Reason::Closing | Reason::Disconnecting => {
                 (ErrorKind::Closed, "closed the endpoint without receiving the message".into())
             }
             Reason::Exiting => {

@@ -85,6 +85,7 @@ codes! {
         Misaligned = 10,
         Exiting = 11,
         UnreadReplies = 12,
+        Disconnecting = 13,
     }
 }
 
@@ -241,7 +242,7 @@ pub enum DecodedFrame<'a> {
     Credit { bytes: u64 },
     CreditRequest { bytes: u64 },
     Ack { position: u64 },
-    Goodbye { taken: u64, lives_on: bool },
+    Goodbye { taken: u64, messages: u64, lives_on: bool },
     Open { key: u64 },
     Window { key: u64, window: View<'a> },
     ReadOffer { id: u64, window: View<'a> },
@@ -449,7 +450,9 @@ impl<'a> Frame<'a> {
             Kind::Credit => DecodedFrame::Credit { bytes: first },
             Kind::CreditRequest => DecodedFrame::CreditRequest { bytes: first },
             Kind::Ack => DecodedFrame::Ack { position: first },
-            Kind::Goodbye => DecodedFrame::Goodbye { taken: first, lives_on: self.head.aux() != 0 },
+            Kind::Goodbye => {
+                DecodedFrame::Goodbye { taken: first, messages: second, lives_on: self.head.aux() != 0 }
+            }
             Kind::Open => DecodedFrame::Open { key: first },
             Kind::Window => DecodedFrame::Window { key: first, window: self.payload },
             Kind::ReadOffer => DecodedFrame::ReadOffer { id: first, window: self.payload },

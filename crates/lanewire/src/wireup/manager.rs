@@ -171,7 +171,7 @@ impl ConnectionManager {
             address: Address { worker, secret: os::random()?, host: local.host, offers_shm, port, ips },
             name: local.name.clone(),
             rank,
-            transports: local.network_transports().0,
+            transports: local.offered_transports().0,
             encryption: local.config.encrypt,
             partition: local.config.partition,
             devices: local.resources.iter().filter_map(device).collect(),

@@ -121,7 +121,7 @@ impl LocalResources {
     }
 
     /// The allowed transports that need only a handshake.
-    pub fn network_transports(&self) -> TransportSet {
+    pub fn offered_transports(&self) -> TransportSet {
         TransportSet::of(
             Transport::ALL.into_iter().filter(|&it| it.needs_only_a_handshake() && self.allows(it)),
         )
@@ -129,7 +129,7 @@ impl LocalResources {
 
     /// Whether a peer on another host could be reached. Verbs too needs TCP, for its handshake.
     pub fn has_network(&self) -> bool {
-        self.network_transports().0 != 0 || !self.ports.usable.is_empty()
+        self.offered_transports().0 != 0 || !self.ports.usable.is_empty()
     }
 
     pub fn why_no_sockets(&self) -> String {
@@ -159,7 +159,7 @@ impl LocalResources {
 
     /// The resource for a device under the first such transport, or else under TCP.
     pub fn carrier(&self, device: &Resource) -> Resource {
-        device.under(self.network_transports().iter().next().unwrap_or(Transport::Tcp))
+        device.under(self.offered_transports().iter().next().unwrap_or(Transport::Tcp))
     }
 
     pub fn eager_limit(&self, resource: &Resource) -> usize {

@@ -27,6 +27,7 @@ between_workers!(
     a_failed_endpoint_stays_failed,
     an_endpoint_whose_peer_dropped_a_send_is_not_used_again,
     close_fails_for_a_dropped_send_only_if_its_peer_lives_on,
+    a_message_that_arrives_before_a_disconnect_is_no_loss,
     messages_of_a_peer_that_failed_early_are_found_by_its_address,
     reconnecting_loses_and_repeats_nothing,
     closing_an_unused_endpoint_dials_nothing,
@@ -177,6 +178,17 @@ fn close_fails_for_a_dropped_send_only_if_its_peer_lives_on(transport: Transport
             sender.close().unwrap();
         }
     }
+}
+
+fn a_message_that_arrives_before_a_disconnect_is_no_loss(transport: Transport) {
+    let (mut sender, to, mut receiver) = strangers(transport, &[]);
+    sender.send(to, 1, b"first").unwrap();
+    let from = receiver.recv_payload(1).unwrap().0.source();
+    sender.send(to, 1, b"last").unwrap();
+    sender.progress().unwrap();
+    receiver.disconnect(from).unwrap();
+    assert_eq!(*receiver.recv_payload(1).unwrap().1, *b"last");
+    sender.close().unwrap();
 }
 
 fn messages_of_a_peer_that_failed_early_are_found_by_its_address(transport: Transport) {

@@ -207,6 +207,9 @@ impl PeerInboxes {
             None => return InboxStep::Wait,
             Some(Entry::Active { .. }) if inbox.is_paused || !self.may_run_handlers(core, slot) => {
                 self.pause(core, slot);
+                if self.allocations.stop_waiting(slot) {
+                    self.retry_allocations(core);
+                }
                 return InboxStep::Wait;
             }
             Some(&Entry::Active { body: Body::Transfer(id), invocation, len, .. }) => {
@@ -217,8 +220,8 @@ impl PeerInboxes {
             Some(&Entry::Reply(call)) if core.ops.phase(call) == Phase::Calling => return InboxStep::Wait,
             Some(_) => core.reactor.note_activity(),
         }
-        if !self.allocations.is_empty() {
-            self.allocations.release(slot).into_iter().for_each(|waiter| self.make_ready(core, waiter));
+        if !self.allocations.is_empty() && self.allocations.remove(slot) {
+            self.retry_allocations(core);
         }
         let inbox = &mut self.inboxes[slot];
         let entry = inbox.entries.pop_front();
@@ -242,6 +245,11 @@ impl PeerInboxes {
             _ => {}
         }
         InboxStep::Skip
+    }
+
+    #[cold]
+    fn retry_allocations(&mut self, core: &mut Core) {
+        self.allocations.waiters().to_vec().into_iter().for_each(|waiter| self.make_ready(core, waiter));
     }
 
     /// Accepts the payload at the head of an inbox, into the user's buffer or else one of the library's, or declines it.

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use super::Engine;
 use crate::{
     error::{Error, ErrorKind, Result},
-    link::{self, Incoming, Protocol, Route},
+    link::{self, Incoming, NoHandlers, Protocol, Route},
     message::Endpoint,
     os,
     protocol::{
@@ -16,7 +16,7 @@ use crate::{
         rma::Target,
         send::Outbound,
     },
-    wire::{address::Address, frame::Reason},
+    wire::address::Address,
 };
 
 const CLOSED_HERE: &str = "was closed from this side";
@@ -166,7 +166,7 @@ impl Engine {
         let (is_expected, was_idle, is_orderly) =
             (link.is_closing(), link.is_idle(), error.kind() == ErrorKind::Closed);
         let has_lost_sends = if is_orderly {
-            outbound.has_dropped_sends_and_lives_on()
+            outbound.has_missed_sends()
         } else {
             // A peer that is still alive also drops acknowledged messages that follow an unfinished one.
             outbound.would_lose_sends(core)
@@ -210,7 +210,11 @@ impl Engine {
     /// Starts to close an endpoint: what was accepted is delivered, and nothing new is taken.
     pub fn begin_close(&mut self, endpoint: Endpoint) {
         let Ok(slot) = self.core.open_slot(endpoint) else { return };
-        let peer = &mut self.core.peers[slot];
+        if !self.core.is_closing {
+            // What has arrived can still be received, and its sender must not be told that it is lost.
+            self.guarded(|engine| link::drain_polled(engine, slot, &mut NoHandlers, None));
+        }
+        let (reason, peer) = (self.core.reason_for_closing(), &mut self.core.peers[slot]);
         peer.link.begin_close();
         peer.set_clear(false);
         if !peer.link.is_established()
@@ -220,7 +224,7 @@ impl Engine {
             return self.end_because(slot, ErrorKind::Closed, CLOSED_HERE);
         }
         self.guarded(|engine| {
-            engine.inbound[slot].ids().into_iter().for_each(|id| engine.decline(slot, id, Reason::Closing))
+            engine.inbound[slot].ids().into_iter().for_each(|id| engine.decline(slot, id, reason))
         });
         self.core.reactor.schedule_write(slot);
     }

@@ -157,9 +157,9 @@ impl Engine {
                     core.reactor.schedule_write(slot);
                 }
             }
-            DecodedFrame::Goodbye { taken, lives_on } => {
+            DecodedFrame::Goodbye { taken, messages, lives_on } => {
                 core.peers[slot].link.on_goodbye_received(taken, &mut core.reactor);
-                outbound.on_goodbye(core, taken, lives_on);
+                outbound.on_goodbye(core, taken, messages, lives_on);
                 return Ok(FrameOutcome::Last);
             }
         }
@@ -370,9 +370,6 @@ impl Protocol for Engine {
 
     fn on_goodbye(&mut self, slot: usize) {
         let core = &mut self.core;
-        if !core.peers[slot].link.has_said_goodbye() {
-            self.outbound[slot].check_unread_sends(core);
-        }
         let link = &mut core.peers[slot].link;
         link.answer_goodbye(&mut core.reactor);
         let what =

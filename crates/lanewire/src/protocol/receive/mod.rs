@@ -260,7 +260,7 @@ impl Inbound {
             }
             core.budget.charge(peer, &mut core.reactor, len)?;
         } else if !is_flowing && peer.link.is_closing() {
-            core.send_control(self.slot, Kind::Decline, [id, Reason::Closing as u64]);
+            core.send_control(self.slot, Kind::Decline, [id, core.reason_for_closing() as u64]);
             return Ok(None);
         } else {
             peer.counters.count_received(1, len);

@@ -32,31 +32,30 @@ impl Outgoing {
 }
 
 impl Outbound {
-    /// The peer says goodbye, having read all before the position `taken`. It may have taken a message and closed before
-    /// it saw the request to confirm that.
-    pub fn on_goodbye(&mut self, core: &mut Core, taken: u64, lives_on: bool) {
-        (self.taken, self.peer_lives_on) = (taken, lives_on);
+    /// The peer says goodbye, having read all before the position `taken`, which holds so many messages. It may have
+    /// taken one and closed before it saw the request to confirm that.
+    pub fn on_goodbye(&mut self, core: &mut Core, taken: u64, messages: u64, lives_on: bool) {
         let mut ids: Vec<_> =
             self.transfers.values().filter(|it| it.ends_at <= taken).map(|it| it.id).collect();
         ids.sort_unstable();
         ids.into_iter().for_each(|id| self.on_done(core, id));
-    }
-
-    /// Notes whether a send had completed that the peer did not read before it closed the session.
-    pub fn check_unread_sends(&mut self, core: &Core) {
         let peer = &core.peers[self.slot];
-        self.has_dropped_sends |= self.copied != 0
-            || peer.link.has_unacknowledged_sends()
-            || (peer.link.is_unbuffered() && self.taken < peer.end_of_messages());
+        if !peer.link.has_said_goodbye() {
+            // The reader of a buffered link goes on until it has the answer to its goodbye.
+            let is_unread = peer.link.is_unbuffered()
+                && taken < peer.end_of_messages()
+                && messages < peer.counters.messages_sent();
+            self.has_missed_sends |= lives_on && (is_unread || self.holds_completed_sends());
+            self.has_dropped_sends |= is_unread || self.copied != 0 || peer.link.has_unacknowledged_sends();
+        }
     }
 
     pub fn has_dropped_sends(&self) -> bool {
         self.has_dropped_sends
     }
 
-    /// Whether the peer could miss those sends. One that has closed its worker wanted nothing more.
-    pub fn has_dropped_sends_and_lives_on(&self) -> bool {
-        self.has_dropped_sends && self.peer_lives_on
+    pub fn has_missed_sends(&self) -> bool {
+        self.has_missed_sends
     }
 
     /// Whether ending the session now would lose a send that no operation is left to report.

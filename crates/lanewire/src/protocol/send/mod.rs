@@ -72,12 +72,10 @@ pub struct Outbound {
     is_blocked: bool,
     /// Whether a send gave up waiting and was copied, and none has started since.
     is_stalled: bool,
-    /// The link's position up to which the peer had read when it said goodbye.
-    taken: u64,
-    /// Whether the peer closed without taking a send that had completed.
+    /// Whether the peer may have closed without taking a send that had completed.
     has_dropped_sends: bool,
-    /// Whether its goodbye closed only the endpoint, and not its worker.
-    peer_lives_on: bool,
+    /// Whether it certainly has, and lives on. A peer that closes its worker wants nothing more.
+    has_missed_sends: bool,
 }
 
 impl Outbound {
@@ -316,6 +314,7 @@ impl Outbound {
             os::log!(warn, "a message was not delivered: {error}");
             match reason {
                 Reason::Closing => self.has_dropped_sends = true,
+                Reason::Disconnecting => (self.has_dropped_sends, self.has_missed_sends) = (true, true),
                 _ => core.notify(Notice::Failed(error)),
             }
         }

@@ -300,8 +300,8 @@ impl Outbound {
         if !peer.link.is_closing() || peer.link.has_said_goodbye() || self.has_messages() {
             return PumpStep::Idle;
         }
-        let taken = peer.link.read_position().unwrap_or(0);
-        if !peer.write(Kind::Goodbye, Mode::Whole, u32::from(!core.is_closing), &[taken], Source::of(&[])) {
+        let taken = [peer.link.read_position().unwrap_or(0), peer.counters.messages_received()];
+        if !peer.write(Kind::Goodbye, Mode::Whole, u32::from(!core.is_closing), &taken, Source::of(&[])) {
             return PumpStep::LinkIsFull;
         }
         peer.link.on_goodbye_sent(&mut core.reactor);

@@ -381,7 +381,9 @@ impl<L: ?Sized> Tagged<L> {
     fn repost(&mut self, core: &mut Core, inbound: &mut Inbounds, index: usize) {
         let op = &mut core.ops[index];
         let (pattern, order, source) = (op.pattern, op.order, op.status.source);
-        if order == 0 || (core.peers[source.slot()].link.has_ended() && !stalled::takes_any_sender(op)) {
+        // Only a loss drops the sender's later messages, which could otherwise pass for this one.
+        let must_fail = |cause: &Error| cause.kind() == ErrorKind::Closed || !stalled::takes_any_sender(op);
+        if order == 0 || core.peers[source.slot()].link.cause_of_end().is_some_and(must_fail) {
             return fail(core, index, core.loss_of_message(source));
         }
         (op.phase, op.arrival, op.status.source) = (Phase::Posted, 0, pattern.source);
