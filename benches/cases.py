@@ -223,17 +223,33 @@ def versus_open_mpi(what: str, names: str, speedup: float) -> Case:
     )
 
 
-def through_mpi(transport: str, name: str, target: float, rivals: str = "all") -> Case:
+def through_mpi(
+    transport: str, name: str, target: float, rivals: str = "all", route: str = "ofi"
+) -> Case:
     """The same MPI program on both sides. In each pair, the best of the rivals counts."""
     unit = {"lat": "us", "bw": "MiB/s"}.get(name.partition("_")[0], "Mmsg/s")
     return Case(
-        f"mpi/{transport}/{name}/{rivals}",
+        f"{'mpi' if route == 'ofi' else 'mpi-ucp'}/{transport}/{name}/{rivals}",
         unit,
         bound_of(unit),
         target,
-        mpi.provider(transport, name),
+        {"ofi": mpi.provider, "ucp": mpi.drop_in}[route](transport, name),
         mpi.best_rival(transport, rivals, name),
         f"the best of Open MPI's other transports ({rivals})",
+    )
+
+
+def through_perftest(test: str, count: int, unit: str, target: float) -> Case:
+    ours = perftest("shm", test, 8, count, unit, is_on_lanewire=True)
+    theirs = perftest("shm", test, 8, count, unit)
+    return Case(
+        f"perftest/shm/{test}/8",
+        unit,
+        bound_of(unit),
+        target,
+        ours,
+        theirs,
+        "the same program on UCX",
     )
 
 
@@ -414,6 +430,16 @@ CASES = [
     versus_tokio("shm", 0.2),
     versus_tokio("tcp", 1.1),
     *NETWORK_CASES,
+    through_mpi("shm", "lat_8", 0.9, route="ucp"),
+    through_mpi("shm", "rate_8", 1.2, route="ucp"),
+    through_mpi("shm", "bw_1m", 2, "defaults", route="ucp"),
+    through_mpi("shm", "bw_1m", 1, "tuned", route="ucp"),
+    through_mpi("shm", "match_16k_posted", 1.2, route="ucp"),
+    through_mpi("tcp", "lat_8", 0.9, route="ucp"),
+    through_mpi("tcp", "rate_8", 10, route="ucp"),
+    through_mpi("tcp", "bw_1m", 1, route="ucp"),
+    through_perftest("tag_lat", 500_000, "us", 0.85),
+    through_perftest("tag_bw", 2_500_000, "Mmsg/s", 1.5),
     through_mpi("shm", "lat_8", 1.05),
     through_mpi("shm", "rate_8", 1.2),
     *(through_mpi("shm", name, 2, "defaults") for name in MPI_BANDWIDTHS),

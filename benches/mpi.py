@@ -1,7 +1,7 @@
-"""One MPI program, `mpi_bench.c`, on the libfabric provider and on each of Open MPI's other transports."""
+"""One MPI program, `mpi_bench.c`, by each of Lanewire's routes and on each of Open MPI's other transports."""
 
 from mpi_jobs import mpi_bench
-from programs import OPEN_MPI_SHM, TUNED_UCX, UCX, Measure, built
+from programs import OPEN_MPI_SHM, TUNED_UCX, UCX, Measure, built, preloaded
 
 LIBFABRIC = (
     "--mca pml cm --mca mtl ofi --mca btl self --mca opal_common_ofi_provider_include"
@@ -32,6 +32,12 @@ def provider(transport: str, name: str) -> Measure:
         name,
         FI_PROVIDER_PATH=str(built()),
         LANEWIRE_TRANSPORTS=f"self,{transport}",
+    )()
+
+
+def drop_in(transport: str, name: str) -> Measure:
+    return lambda: mpi_bench(
+        UCX, name, **preloaded(), LANEWIRE_TRANSPORTS=f"self,{transport}"
     )()
 
 

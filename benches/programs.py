@@ -149,6 +149,11 @@ def environment(**settings: str) -> dict[str, str]:
     return {**kept, "UCX_NET_DEVICES": "lo", "LANEWIRE_DEVICES": "lo", **settings}
 
 
+def preloaded() -> dict[str, str]:
+    """Puts a UCP program on Lanewire. The loader only warns of a missing file, and would go on with UCX."""
+    return {"LD_PRELOAD": str((built() / "liblanewire_ucp.so").resolve(strict=True))}
+
+
 def run(command: Words, **settings: str) -> str:
     ended = subprocess.run(
         [*LIMITS, *command],
@@ -281,15 +286,22 @@ LOOPBACK = Route()
 
 
 def perftest(
-    transport: str, test: str, size: int, count: int, unit: str, route: Route = LOOPBACK
+    transport: str,
+    test: str,
+    size: int,
+    count: int,
+    unit: str,
+    route: Route = LOOPBACK,
+    is_on_lanewire: bool = False,
 ) -> Measure:
     """`ucx_perftest` at its defaults, for `count` messages, on the cores that `lanewire bench` takes."""
     allowed = {"shm": "sm,self", "tcp": "tcp"}[transport]
-    settings = {"UCX_TLS": allowed, "UCX_NET_DEVICES": route.device}
     flags = f"-p {PERFTEST_PORT} -t {test} -s {size} -n {count} -w {count // 3 + 1} -f"
     program: Words = [PEERS / "ucx_perftest", *flags.split(), "-c"]
 
     def measure() -> float:
+        settings = {"UCX_TLS": allowed, "UCX_NET_DEVICES": route.device}
+        settings |= preloaded() if is_on_lanewire else {}
         sender, receiver = map(str, sorted(os.sched_getaffinity(0))[:2])
         with subprocess.Popen(
             [*route.server, *LIMITS, *program, receiver],

@@ -4,26 +4,26 @@
 
 mod arguments;
 mod bench;
+mod exports;
 mod fabric;
 mod help;
 mod info;
+mod libraries;
 mod mpi_env;
 mod output;
 mod ping;
 mod process;
-mod provider;
 mod run;
+mod ucx_env;
 
 use std::{
-    env,
     ffi::OsString,
     io::{self, Write},
     iter,
 };
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use clap::{CommandFactory, Parser};
-use tracing_subscriber::{filter::Targets, prelude::*};
 
 /// Messages between the processes of HPC and AI clusters.
 ///
@@ -41,8 +41,10 @@ enum Command {
     Bench(bench::Options),
     /// Print the environment that makes the MPI on the PATH use Lanewire: eval "$(lanewire mpi-env)"
     MpiEnv(mpi_env::Options),
-    /// Build the libfabric provider with cargo, and put it where mpi-env finds it
-    InstallProvider(provider::Options),
+    /// Print the environment that makes a UCX program use Lanewire: eval "$(lanewire ucx-env)"
+    UcxEnv(ucx_env::Options),
+    /// Build the libfabric provider and the UCP library with cargo, and put them where mpi-env finds them
+    InstallProvider(libraries::Options),
     /// See an InfiniBand fabric: its ports, links and partition keys
     Fabric(fabric::Options),
     /// Print the script that completes this command in a shell
@@ -61,7 +63,10 @@ pub fn main(command: Vec<OsString>, arguments: impl IntoIterator<Item = OsString
     let status = match Command::try_parse_from(iter::once("lanewire".into()).chain(arguments)) {
         Ok(command) => {
             let failure = if matches!(command, Command::Fabric(_)) { fabric::ERROR_STATUS } else { 1 };
-            start_log().and_then(|()| execute(command)).unwrap_or_else(|error| report(&error, failure))
+            lanewire_ffi::start_logging()
+                .map_err(anyhow::Error::msg)
+                .and_then(|()| execute(command))
+                .unwrap_or_else(|error| report(&error, failure))
         }
         // clap returns `--help` and `--version` as errors too.
         Err(usage) => {
@@ -84,7 +89,8 @@ fn execute(command: Command) -> Result<u8> {
         Command::Ping(options) => ping::run(&options)?,
         Command::Bench(options) => bench::run(&options)?,
         Command::MpiEnv(options) => mpi_env::run(&options)?,
-        Command::InstallProvider(options) => provider::install(&options)?,
+        Command::UcxEnv(options) => ucx_env::run(&options)?,
+        Command::InstallProvider(options) => libraries::install(&options)?,
         Command::Completions(options) => help::completions(&options, Command::command())?,
         Command::Manual(options) => help::manual(&options, Command::command())?,
     }
@@ -97,15 +103,4 @@ fn report(error: &anyhow::Error, status: u8) -> u8 {
     }
     output::note(format_args!("{error:#}"));
     status
-}
-
-fn start_log() -> Result<()> {
-    let filter = env::var("LANEWIRE_LOG").unwrap_or_default().replace(char::is_whitespace, "");
-    if !filter.is_empty() {
-        let targets: Targets = filter.parse().with_context(|| format!("LANEWIRE_LOG={filter:?}"))?;
-        let printer = tracing_subscriber::fmt::layer().with_writer(io::stderr).log_internal_errors(false);
-        // Keep any subscriber that the calling program has installed.
-        let _ = tracing_subscriber::registry().with(printer).with(targets).try_init();
-    }
-    Ok(())
 }

@@ -76,7 +76,7 @@ use crate::tests::new_context;
 
 #[cfg(not(test))]
 fn new_context() -> lanewire::Result<Context> {
-    Context::new()
+    lanewire_ffi::builder().build()
 }
 
 /// Permits the use of the domain's endpoints, completion queues and counters. It holds the domain's lock, if

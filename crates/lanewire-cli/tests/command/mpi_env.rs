@@ -12,13 +12,15 @@ use crate::support::{Ended, LANEWIRE, finish, json_lines, program};
 const OPEN_MPI: (&str, &str) = ("mpirun", "mpirun (Open MPI) 5.0.11");
 const MPICH: (&str, &str) = ("mpiexec", "HYDRA build details:");
 
-/// A directory with the provider's file, and programs that each print a text.
+/// A directory with the libraries' files, and programs that each print a text.
 fn installation(name: &str, programs: &[(&str, &str)]) -> PathBuf {
     let scratch = Path::new(env!("CARGO_TARGET_TMPDIR")).canonicalize().unwrap();
     let directory = scratch.join("mpi-env").join(name);
     let _ = fs::remove_dir_all(&directory);
     fs::create_dir_all(&directory).unwrap();
-    fs::write(directory.join("liblanewire_fi.so"), "").unwrap();
+    for library in ["liblanewire_fi.so", "liblanewire_ucp.so"] {
+        fs::write(directory.join(library), "").unwrap();
+    }
     for (name, answer) in programs {
         // A script that this process had just written could be refused as busy, while another test forks.
         symlink(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/command/answer.sh"), directory.join(name))
@@ -52,16 +54,46 @@ fn open_mpi_gets_the_components_that_it_has() {
         let variables = &json_lines(&printed)[0];
         assert!(variables["FI_PROVIDER"] == "lanewire" && variables["OMPI_MCA_mtl"] == "ofi", "{variables}");
         assert_eq!(variables["OMPI_MCA_btl"].as_str(), btl);
+        assert_eq!(
+            variables["PMIX_MCA_pmdl_ompi_include_envars"],
+            "OMPI_*,OPAL_*,LANEWIRE_*,UCX_*,FI_PROVIDER_PATH,FI_PROVIDER"
+        );
+    }
+}
+
+#[test]
+fn the_ucp_route_preloads_the_library_where_the_mpi_has_ucx() {
+    let on_ucp = |directory: &Path| {
+        within(directory, program(LANEWIRE, &["mpi-env", "--route=ucp", "--json", "--provider"]))
+    };
+    for (programs, name) in [
+        ([OPEN_MPI, ("ompi_info", "mca:pml:ucx:")], "OMPI_MCA_pml"),
+        ([MPICH, ("mpichversion", "MPICH Device: ch4:ucx")], "MPIR_CVAR_CH4_NETMOD"),
+    ] {
+        let directory = installation("ucp", &programs);
+        let variables = &json_lines(&on_ucp(&directory).success())[0];
+        assert_eq!(variables["LD_PRELOAD"].as_str(), directory.join("liblanewire_ucp.so").to_str());
+        assert_eq!(variables[name], "ucx");
+    }
+    on_ucp(&installation("ucp", &[OPEN_MPI, ("ompi_info", "mca:mtl:ofi:")])).fails_with("without UCX");
+}
+
+#[test]
+fn a_library_that_could_not_be_preloaded_is_refused() {
+    for name in ["a b", "c:d", "$LIB"] {
+        within(&installation(name, &[]), program(LANEWIRE, &["ucx-env", "--provider"]))
+            .fails_with("LD_PRELOAD cannot name");
     }
 }
 
 #[test]
 fn an_mpi_that_would_not_use_the_provider_is_refused() {
-    let cases: [(&[_], _); 4] = [
+    let cases: [(&[_], _); 5] = [
         (&[], "no mpirun or mpiexec"),
         (&[("mpirun", "Another MPI 1.0")], "\"Another MPI 1.0\""),
         (&[OPEN_MPI, ("ompi_info", "mca:pml:ob1:")], "without libfabric"),
         (&[MPICH, ("mpichversion", "MPICH Device:    ch4:ucx")], "without libfabric"),
+        (&[MPICH, ("mpichversion", "MPICH Device:    ch4:ofi:cxi")], "provider cxi alone"),
     ];
     for (programs, reason) in cases {
         assert_eq!(mpi_env(&installation("refused", programs)).fails_with(reason).stdout, "");

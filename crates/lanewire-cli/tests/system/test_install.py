@@ -15,7 +15,14 @@ from pathlib import Path
 import readme
 from cluster import BUILD, ROOT, Case, Running, ring_lines
 
-CRATES = ["lanewire", "lanewire-cli", "lanewire-fabric", "lanewire-ofi"]
+CRATES = [
+    "lanewire",
+    "lanewire-cli",
+    "lanewire-fabric",
+    "lanewire-ffi",
+    "lanewire-ofi",
+    "lanewire-ucp",
+]
 BUILD_WATCHDOG = 1200
 PROGRAM = """
 #include <stdio.h>
@@ -155,7 +162,10 @@ class Install(Case):
             for name in ("LICENSE-APACHE", "LICENSE-MIT", "README.md"):
                 self.assertEqual((source / name).read_text(), (ROOT / name).read_text())
 
-        paths = [f'{c}.path = "{unpacked[c]}"' for c in ("lanewire", "lanewire-fabric")]
+        paths = [
+            f'{c}.path = "{unpacked[c]}"'
+            for c in ("lanewire", "lanewire-fabric", "lanewire-ffi")
+        ]
         self.configure_cargo("\n".join(["[patch.crates-io]", *paths]))
         command = unpacked["lanewire-cli"]
         self.step("cargo", "update", "--offline", "--workspace", where=command)

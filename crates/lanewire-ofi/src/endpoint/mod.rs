@@ -19,6 +19,7 @@ use std::{
 
 pub use atomic::query as query_atomic;
 use lanewire::{Address, Claim, Worker, raw::MultiReceive};
+use lanewire_ffi::IdlePolls;
 use peers::Peers;
 use pending::Pending;
 use report::Bindings;
@@ -75,7 +76,7 @@ struct State {
     min_multi_receive: usize,
     /// Messages claimed with `FI_PEEK | FI_CLAIM`, by the address of the program's context.
     claims: HashMap<usize, Claim>,
-    idle_polls: u32,
+    idle_polls: IdlePolls,
 }
 
 const TABLE: &fi_ops_ep = table!(fi_ops_ep {
@@ -110,7 +111,7 @@ pub unsafe extern "C" fn open(
             multi_receive_count: 0,
             min_multi_receive: 64,
             claims: HashMap::new(),
-            idle_polls: 0,
+            idle_polls: IdlePolls::default(),
         };
         let handle = Handle::new(fid_ep {
             fid: Endpoint::fid(context),
@@ -245,7 +246,7 @@ extern "C" fn cancel(endpoint: &Endpoint, context: *mut c_void) -> isize {
             Some((token, _, None)) => state.multi_receive.cancel(token),
             None => {}
         }
-        state.idle_polls = 0;
+        state.idle_polls.reset();
         Ok(())
     })
 }

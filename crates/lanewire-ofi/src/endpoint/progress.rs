@@ -3,12 +3,6 @@
 use super::{Endpoint, State};
 use crate::boundary::{Outcome, into_code};
 
-/// After this many idle polls, an endpoint with nothing in flight but multi-receive buffers polls its worker
-/// only once in `DORMANT_STRIDE` calls. Open MPI polls its one-sided endpoint in every wait, and each poll of
-/// a worker without busy lanes costs a system call.
-const DORMANT_AFTER: u32 = 1 << 12;
-const DORMANT_STRIDE: u32 = 32;
-
 impl Endpoint {
     /// True if anything happened.
     #[inline(always)]
@@ -20,7 +14,7 @@ impl Endpoint {
     pub fn arm_or_progress(&self) -> Outcome<bool> {
         let state = &mut *self.state.borrow_mut();
         // Whatever ends the sleep must be seen by the very next poll.
-        state.idle_polls = 0;
+        state.idle_polls.reset();
         if !state.progress()? && state.worker.arm().map_err(into_code)? {
             return Ok(false);
         }
@@ -32,17 +26,12 @@ impl State {
     /// One iteration of a program's polling loop: makes progress, and backs off if there was none.
     #[inline(always)]
     pub(super) fn poll(&mut self) -> Outcome<bool> {
-        let idle_polls = self.idle_polls.wrapping_add(1);
-        self.idle_polls = idle_polls;
-        if idle_polls > DORMANT_AFTER
-            && self.pending.len() == self.multi_receive_count
-            && !idle_polls.is_multiple_of(DORMANT_STRIDE)
-        {
+        if !self.idle_polls.is_due(|| self.pending.len() == self.multi_receive_count) {
             return Ok(false);
         }
         let has_progressed = self.progress()?;
         if !has_progressed {
-            self.worker.back_off(idle_polls);
+            self.idle_polls.back_off(&mut self.worker);
         }
         Ok(has_progressed)
     }
@@ -57,7 +46,7 @@ impl State {
         let has_progressed =
             drained.map_err(into_code)? | (!self.multi_receive.is_empty() && self.poll_multi_receive()?);
         if has_progressed {
-            self.idle_polls = 0;
+            self.idle_polls.reset();
         }
         Ok(has_progressed)
     }

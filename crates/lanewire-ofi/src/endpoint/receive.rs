@@ -105,7 +105,8 @@ impl State {
             }
         }
         self.pending.insert(operation, None);
-        (self.multi_receive_count, self.idle_polls) = (self.multi_receive_count + 1, 0);
+        self.multi_receive_count += 1;
+        self.idle_polls.reset();
         Ok(())
     }
 
@@ -139,7 +140,7 @@ impl State {
             Ok(Some((status, claim))) => {
                 self.claims.extend(claim.map(|claim| (context.addr(), claim)));
                 self.bindings.received(&operation, &status);
-                self.idle_polls = 0;
+                self.idle_polls.reset();
             }
             Ok(None) => {
                 // A program may wait by peeking alone. Each peek leaves an entry, and reading a queue that

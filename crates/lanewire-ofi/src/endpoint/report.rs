@@ -7,6 +7,7 @@ use std::{
 };
 
 use lanewire::{Error, ErrorKind, Status, Worker, raw::Started};
+use lanewire_ffi::LossPrinter;
 
 use super::{Endpoint, State};
 use crate::{
@@ -43,6 +44,7 @@ pub struct Bindings {
     /// The flags for which there is a counter.
     counted: u64,
     endpoint: Option<NonNull<Endpoint>>,
+    losses: LossPrinter,
 }
 
 /// The completion queue of one direction.
@@ -205,6 +207,7 @@ impl Bindings {
     #[cold]
     #[inline(never)]
     pub fn fail(&self, operation: Operation, error: Error) {
+        self.losses.print(&error);
         let (mut fields, mut overflow) = (operation.fields(), 0);
         if let Some(status) = error.status().filter(|_| error.kind() == ErrorKind::Truncated) {
             if operation.flags & FI_DISCARD != 0 {

@@ -1,4 +1,4 @@
-"""Compares the provider's declarations with libfabric's headers, as the two compilers see them."""
+"""Compares the libraries' declarations with libfabric's and UCX's headers, as the two compilers see them."""
 
 import re
 import subprocess
@@ -8,7 +8,6 @@ from pathlib import Path
 import install
 from sandbox import SuiteResults
 
-SOURCE = install.ROOT / "crates/lanewire-ofi/src/abi"
 HEADERS = [
     "fabric",
     "fi_atomic",
@@ -19,7 +18,7 @@ HEADERS = [
     "fi_tagged",
     "providers/fi_prov",
 ]
-# C writes these through the provider's declarations, or steps through arrays of them.
+# C writes these through the libraries' declarations, or steps through arrays of them.
 EXACT_SIZES = [
     "iovec",
     "fid",
@@ -28,17 +27,22 @@ EXACT_SIZES = [
     "fi_ioc",
     "fi_rma_iov",
     "fi_rma_ioc",
+    "ucp_dt_iov_t",
+    "ucp_generic_dt_ops_t",
+    "ucp_tag_recv_info_t",
+    "ucp_stream_poll_ep_t",
 ]
 
 
-def facts() -> list[tuple[str, str, str]]:
+def facts(source: Path) -> list[tuple[str, str, str]]:
     """Each fact is a C expression, a comparison operator and a Rust expression."""
-    text = "".join(path.read_text() for path in sorted(SOURCE.glob("*.rs")))
+    text = "".join(path.read_text() for path in sorted(source.glob("*.rs")))
     found = [(name, "==", name) for name in re.findall(r"pub const (\w+):", text)]
     for kind, body in re.findall(r"pub struct (\w+) \{(.*?)\}", text, re.DOTALL):
+        c_type = kind if kind.endswith("_t") else f"struct {kind}"
         found.append(
             (
-                f"sizeof(struct {kind})",
+                f"sizeof({c_type})",
                 "==" if kind in EXACT_SIZES else ">=",
                 f"size_of::<{kind}>()",
             )
@@ -47,14 +51,14 @@ def facts() -> list[tuple[str, str, str]]:
             in_c = member.removeprefix("r#")
             found.append(
                 (
-                    f"offsetof(struct {kind}, {in_c})",
+                    f"offsetof({c_type}, {in_c})",
                     "==",
                     f"std::mem::offset_of!({kind}, {member})",
                 )
             )
             found.append(
                 (
-                    f"sizeof(((struct {kind} *)0)->{in_c})",
+                    f"sizeof((({c_type} *)0)->{in_c})",
                     "==",
                     f"size(|it: &{kind}| &it.{member})",
                 )
@@ -62,9 +66,9 @@ def facts() -> list[tuple[str, str, str]]:
     return found
 
 
-def values_in_rust(expressions: list[str]) -> list[str]:
+def values_in_rust(source: Path, expressions: list[str]) -> list[str]:
     prints = "".join(f'println!("{{}}", {expression});' for expression in expressions)
-    program = f"""#![allow(dead_code)] #[path = "{SOURCE}/mod.rs"] mod abi; use abi::*;
+    program = f"""#![allow(dead_code)] #[path = "{source}/mod.rs"] mod abi; use abi::*;
         fn size<S, F>(_: fn(&S) -> &F) -> usize {{ size_of::<F>() }} fn main() {{ {prints} }}"""
     with tempfile.TemporaryDirectory() as scratch:
         binary = Path(scratch) / "values"
@@ -77,30 +81,59 @@ def values_in_rust(expressions: list[str]) -> list[str]:
         return subprocess.check_output([binary], text=True).split()
 
 
-def check(results: SuiteResults, _is_slice: bool) -> None:
+def assertions(crate: str) -> list[str]:
+    """Lines of C that compile only if the crate's declarations are right."""
+    source = install.ROOT / "crates" / crate / "src/abi"
+    claims = facts(source)
+    values = values_in_rust(source, [in_rust for *_, in_rust in claims])
+    return [
+        f'_Static_assert((uint64_t)({in_c}) {relation} {value}ull, "{in_c}");'
+        for (in_c, relation, _), value in zip(claims, values, strict=True)
+    ]
+
+
+def compare(
+    results: SuiteResults, include: Path, headers: list[str], lines: list[str]
+) -> None:
+    program = "\n".join([*(f"#include <{header}.h>" for header in headers), *lines])
+    compiler = ["cc", "-fsyntax-only", "-w", f"-I{include}", "-xc", "-"]
+    compiled = subprocess.run(compiler, input=program, text=True, check=False)
+    if compiled.returncode == 0 and len(lines) > 1:
+        results.passed += len(lines)
+    else:
+        results.fail(f"the declarations differ from the headers in {include}")
+
+
+def check_provider(results: SuiteResults) -> None:
     install.debian("libfabric-dev")
-    claims = facts()
-    values = values_in_rust([in_rust for *_, in_rust in claims])
-    lines = [f"#include <rdma/{header}.h>" for header in HEADERS]
-    for (in_c, relation, _), value in zip(claims, values, strict=True):
-        lines.append(
-            f'_Static_assert((uint64_t)({in_c}) {relation} {value}u, "{in_c}");'
-        )
+    lines, headers = assertions("lanewire-ofi"), [f"rdma/{name}" for name in HEADERS]
     for major, include in (
         (1, Path("/usr/include")),
         (2, install.libfabric_source() / "include"),
     ):
-        program = "\n".join(
-            [*lines, f'_Static_assert(FI_MAJOR_VERSION == {major}, "the version");']
-        )
-        compiler = ["cc", "-fsyntax-only", "-w", f"-I{include}", "-xc", "-"]
-        if (
-            subprocess.run(compiler, input=program, text=True, check=False).returncode
-            == 0
-            and claims
-        ):
-            results.passed += len(claims)
-        else:
-            results.fail(
-                f"the declarations differ from the headers of libfabric {major}"
-            )
+        version = f'_Static_assert(FI_MAJOR_VERSION == {major}, "the version");'
+        compare(results, include, headers, [*lines, version])
+
+
+def exports(library: Path) -> set[str]:
+    symbols = subprocess.check_output(
+        ["nm", "--dynamic", "--defined-only", library], text=True
+    )
+    return set(re.findall(r" T (ucp_\w+)", symbols))
+
+
+def check_ucp(results: SuiteResults) -> None:
+    """A missing function would stop some programs as they start."""
+    ucx = install.open_mpi_5()
+    compare(results, ucx / "include", ["ucp/api/ucp"], assertions("lanewire-ucp"))
+    headers = "".join(
+        path.read_text() for path in (ucx / "include/ucp/api").rglob("*.h")
+    )
+    public = exports(ucx / "lib/libucp.so.0") & set(re.findall(r"\w+", headers))
+    missing = public - exports(install.lanewire() / "liblanewire_ucp.so")
+    if missing or not public:
+        results.fail(f"these are not exported: {sorted(missing)}")
+
+
+def check(results: SuiteResults, _is_slice: bool) -> None:
+    (check_ucp if results.route == "ucp" else check_provider)(results)

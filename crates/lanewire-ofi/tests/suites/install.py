@@ -94,7 +94,7 @@ def conda(place: Path, *packages: str) -> None:
 
 @once
 def open_mpi_5(place: Path) -> None:
-    conda(place, "openmpi=5.0", "libfabric=2")
+    conda(place, "openmpi=5.0", "libfabric=2", "ucx=1.22")
 
 
 @once

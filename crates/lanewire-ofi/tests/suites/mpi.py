@@ -1,4 +1,4 @@
-"""MPI programs and suites, each in the environment that `lanewire mpi-env` gives, with all traffic on the provider."""
+"""MPI programs and suites, each in the environment that `lanewire mpi-env` gives, with all traffic on Lanewire."""
 
 import json
 import math
@@ -23,18 +23,22 @@ PERMISSIONS = {
     "OMPI_MCA_hwloc_base_binding_policy": "none",
     "PRTE_MCA_hwloc_default_binding_policy": "none",
 }
-# The suites run on one host, where MPICH would otherwise use its own shared memory and not the provider.
+# The suites run on one host, where MPICH would otherwise use its own shared memory and not Lanewire.
 NO_SHORTCUT = {"MPIR_CVAR_NOLOCAL": "1"}
 # libfabric's own tcp provider. It cannot serve Open MPI's one-sided component, so that gets Open MPI's TCP.
-STOCK = {
+STOCK_PROVIDER = {
     "FI_PROVIDER": "tcp,ofi_rxm",
     "OMPI_MCA_mtl_ofi_provider_include": "tcp;ofi_rxm",
     "OMPI_MCA_btl_ofi_provider_include": "tcp;ofi_rxm",
     "OMPI_MCA_btl": "self,tcp",
     "OMPI_MCA_btl_tcp_if_include": "lo",
 }
+STOCK = {
+    "ofi": STOCK_PROVIDER,
+    "ucp": {"LD_PRELOAD": "", "UCX_TLS": "tcp,self", "UCX_NET_DEVICES": "lo"},
+}
 SLICE_OF_MPI4PY = ["test_p2p_buf", "test_p2p_obj_matched", "test_cco_buf", "test_rma"]
-ALSO_ON_STOCK = "fails on the stock tcp provider too"
+ALSO_ON_STOCK = "fails on the tcp of libfabric or UCX too"
 
 
 @dataclass(frozen=True)
@@ -43,10 +47,15 @@ class Mpi:
     settings: Settings
 
     @staticmethod
-    def on_provider(prefix: Path, transport: str) -> "Mpi":
+    def on_lanewire(prefix: Path, results: SuiteResults) -> "Mpi":
         path = {"PATH": f"{prefix}/bin:{os.environ['PATH']}"}
         printed = subprocess.check_output(
-            [install.lanewire() / "lanewire", "mpi-env", "--json"],
+            [
+                install.lanewire() / "lanewire",
+                "mpi-env",
+                "--json",
+                f"--route={results.route}",
+            ],
             env={"HOME": str(Path.home()), **path},
         )
         return Mpi(
@@ -55,7 +64,7 @@ class Mpi:
                 **path,
                 **PERMISSIONS,
                 **NO_SHORTCUT,
-                **sandbox.provider(transport),
+                **sandbox.counted_on(results.transport),
                 **json.loads(printed),
             },
         )
@@ -76,7 +85,7 @@ class Mpi:
 
 def debian_mpi(results: SuiteResults, *packages: str) -> Mpi:
     install.debian("openmpi-bin", *packages)
-    return Mpi.on_provider(Path("/usr"), results.transport)
+    return Mpi.on_lanewire(Path("/usr"), results)
 
 
 def netpipe(results: SuiteResults, _is_slice: bool) -> None:
@@ -140,7 +149,7 @@ def mpi4py(
     Those of the slice share one run, as starting MPI takes most of their time.
     """
     mpi, tests = (
-        Mpi.on_provider(prefix, results.transport),
+        Mpi.on_lanewire(prefix, results),
         install.mpi4py() / "source/test",
     )
     mpi = mpi.changed({"LD_LIBRARY_PATH": str(prefix / "lib")})
@@ -161,9 +170,9 @@ def mpi4py(
         )
         is_whole = len(counts) == 2 and (finished.status == 0 or failed)
         if failed or not is_whole:
-            stock = mpi.changed(STOCK).run(2, command, 600)
+            stock = mpi.changed(STOCK[results.route]).run(2, command, 600)
             print(
-                f"{module}: {finished.status} {sorted(failed)}; on the stock provider: {stock.status}",
+                f"{module}: {finished.status} {sorted(failed)}; without Lanewire: {stock.status}",
                 flush=True,
             )
             if not is_whole or not failed <= failed_cases(stock):
@@ -195,7 +204,7 @@ def mpich_folder(
 ) -> None:
     folder, mpi = (
         install.mpich_tests() / "test/mpi" / name,
-        Mpi.on_provider(install.mpich(), results.transport),
+        Mpi.on_lanewire(install.mpich(), results),
     )
     lines = (
         line.partition("#")[0].split()
@@ -221,7 +230,7 @@ def mpich_folder(
         seconds = ranks_per_core * int(dict(options).get("timeLimit", 180))
         test = " ".join([program, ranks, *words])
         finished = mpi.changed(settings).run(int(ranks), command, seconds, folder)
-        stock = mpi.changed({**settings, **STOCK})
+        stock = mpi.changed({**settings, **STOCK[results.route]})
         if not is_clean(finished) and fails_alike(
             finished, stock.run(int(ranks), command, seconds, folder)
         ):
@@ -231,7 +240,7 @@ def mpich_folder(
 
 
 def fails_alike(ours: Finished, stock: Finished) -> bool:
-    """Whether the stock provider fails with the same status. Its time-out does not excuse our crash."""
+    """Whether the stock library fails with the same status. Its time-out does not excuse our crash."""
     return not is_clean(stock) and stock.status == ours.status
 
 

@@ -1,4 +1,4 @@
-"""Running one outside program, and proving from its counters that the provider carried its bytes."""
+"""Running one outside program, and proving from its counters that Lanewire carried its bytes."""
 
 import os
 import re
@@ -49,6 +49,12 @@ def provider(transport: str) -> dict[str, str]:
     return {
         "FI_PROVIDER": "lanewire",
         "FI_PROVIDER_PATH": str(install.lanewire()),
+        **counted_on(transport),
+    }
+
+
+def counted_on(transport: str) -> dict[str, str]:
+    return {
         "LANEWIRE_TRANSPORTS": f"self,{transport}",
         "LANEWIRE_DEVICES": "lo",
         "LANEWIRE_STATS": "1",
@@ -98,9 +104,10 @@ def run(
 
 @dataclass
 class SuiteResults:
-    """The results of one suite on one transport."""
+    """The results of one suite on one transport and one route."""
 
     transport: str
+    route: str
     passed: int = 0
     failures: list[str] = field(default_factory=list)
     excluded: Counter[str] = field(default_factory=Counter)
@@ -121,7 +128,7 @@ class SuiteResults:
         )
 
     def check_lanes(self, name: str, finished: Finished) -> None:
-        """The program must have closed one of the provider's endpoints, and used no other lane."""
+        """The program must have closed one of Lanewire's workers, and used no other lane."""
         lanes = finished.bytes_by_lane()
         del lanes["self/memory"]
         self.carried += sum(lanes.values())
@@ -141,7 +148,7 @@ class SuiteResults:
         self.check_lanes(name, finished)
         if self.carried - before < least_bytes:
             self.fail(
-                f"{name} sent under {least_bytes} bytes through the provider", finished
+                f"{name} sent under {least_bytes} bytes through Lanewire", finished
             )
 
     def require(self, count: int) -> None:

@@ -65,7 +65,7 @@ impl<'a> Active<'a> {
     }
 
     #[cfg_attr(not(debug_assertions), inline(always))]
-    fn send_now(&self, engine: &mut Engine, to: Endpoint, bytes: &[u8]) -> bool {
+    pub(super) fn send_now(&self, engine: &mut Engine, to: Endpoint, bytes: &[u8]) -> bool {
         self.level == Level::Local
             && self.args.len() <= MAX_ARGS
             && engine.send_now(to, Kind::Active, self.handler, self.args, Source::of(bytes))

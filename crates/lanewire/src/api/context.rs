@@ -65,6 +65,11 @@ impl Context {
         self.local.config.settings()
     }
 
+    /// The value of `LANEWIRE_CLOSE_TIMEOUT`, for runtimes that wait for their own sends as they close.
+    pub fn close_timeout(&self) -> std::time::Duration {
+        self.local.config.close_timeout
+    }
+
     /// The lanes that a peer on this host would get, if it had the same settings.
     pub fn explain_local_peer(&self) -> Explanation {
         self.forecast("a peer on this host", self.local.host, |ip, _| ip)

@@ -174,6 +174,14 @@ impl Raw<'_> {
         guard.started(op, token)
     }
 
+    /// As [`send_now`](Self::send_now), for a one-way active message.
+    #[inline(always)]
+    #[must_use = "false means that nothing was sent"]
+    pub fn send_active_now<'a>(&mut self, to: Endpoint, active: impl Into<Active<'a>>, data: &[u8]) -> bool {
+        let Ok(mut guard) = self.0.enter() else { return false };
+        active.into().send_now(&mut guard.engine, to, data)
+    }
+
     /// Starts a tagged receive.
     ///
     /// # Safety
@@ -250,6 +258,17 @@ impl Raw<'_> {
         }
     }
 
+    /// As [`Worker::abandon`]: ends a pending operation at once, and no completion follows. Returns false, and does
+    /// nothing, if the operation has ended.
+    pub fn abandon(&mut self, ticket: Ticket) -> bool {
+        let Ok(mut guard) = self.0.enter() else { return false };
+        let is_pending = guard.owner_state.id == ticket.worker && guard.engine.core.ops.is_pending(ticket.op);
+        if is_pending {
+            guard.engine.abandon(ticket.op);
+        }
+        is_pending
+    }
+
     /// Takes the oldest completion. If there is none, it first makes progress once.
     #[inline(always)]
     pub fn poll(&mut self) -> Result<Option<Completion>> {
@@ -281,7 +300,11 @@ impl Raw<'_> {
     pub fn relax(&mut self, idle_polls: u32) {
         /// Some tens of microseconds, which is longer than a prompt reply from another core takes.
         const POLLS_PER_YIELD: u32 = 512;
-        std::hint::spin_loop();
+        /// A pause would delay a prompt reply by as long as several polls take.
+        const POLLS_WITHOUT_PAUSE: u32 = 64;
+        if idle_polls > POLLS_WITHOUT_PAUSE {
+            std::hint::spin_loop();
+        }
         if (self.0.owner_state.wait_policy.is_contended() || idle_polls.is_multiple_of(POLLS_PER_YIELD))
             && let Ok(mut guard) = self.0.enter()
         {

@@ -7,7 +7,7 @@ mod values;
 use std::{env, time::Duration};
 
 use values::Value;
-pub(crate) use values::{Bytes, Secret, Selection, Transports, UpTo};
+pub(crate) use values::{Bytes, Ports, Secret, Selection, Transports, UpTo};
 
 use crate::{
     error::{Error, ErrorKind, Result},
@@ -86,6 +86,8 @@ settings! {
         "The transports to use: `all`, a list, or `^list` for all but those. `self` stays on unless `^` names it.";
     devices: Selection, from &str, default "all",
         "The network devices and RDMA ports to use: `all`, a list of names, addresses and CIDR ranges, or `^list`.";
+    ports: Option<Ports>, from &str, default "auto",
+        "The ports on which tcp and udp receive: `auto` for any, one port, or a range such as `20000-20100`. Each worker takes one TCP port, and a UDP port on each address that it uses. A listener's own port is not affected.";
     secret: Secret, from &str, default "",
         "The secret that both sides of a `host:port` connection must hold. Listening and dialling need one. Under torchrun, it also keeps others from posing as a rank.";
     partition: Partition, from &str, default "0x7fff:full",

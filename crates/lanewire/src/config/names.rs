@@ -83,7 +83,8 @@ fn variable_meant_by(name: &str) -> Option<&'static str> {
 }
 
 fn setting_meant_by(name: &str) -> Option<&'static str> {
-    let mut given = words(name);
+    // The plural of `copy`, as in the counter `single_copies`, is too many edits away otherwise.
+    let mut given = words(&name.to_lowercase().replace("copies", "copy"));
     given.retain(|word| !FILLER_WORDS.contains(&word.as_str()));
     let is_like = |one: &String, other: &String| {
         let shares_stem = one.starts_with(other.as_str()) || other.starts_with(one.as_str());
@@ -116,6 +117,7 @@ mod tests {
             ("peer_timeout", "TIMEOUT_PEER PEER_TIMEOUT_MS PEER-TIMEOUT"),
             ("max_allocation", "MAX_ALLOC"),
             ("gid_index", "GID_IDX"),
+            ("single_copy", "SINGLE_COPIES"),
         ] {
             for name in names.split(' ') {
                 assert_eq!(variable_meant_by(&format!("LANEWIRE_{name}")), Some(meant), "{name}");

@@ -1,6 +1,6 @@
 //! Parsing and printing of each type of setting.
 
-use std::time::Duration;
+use std::{io, ops::RangeInclusive, time::Duration};
 
 use crate::{
     redaction::{HIDDEN, impl_format, redact},
@@ -136,6 +136,37 @@ impl<const MOST: u8> Value for UpTo<MOST> {
 
     fn show(&self) -> String {
         self.0.to_string()
+    }
+}
+
+/// A range of ports, which is never empty.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Ports(RangeInclusive<u16>);
+
+impl Ports {
+    /// Calls `bind` with one port after the other, until one is free.
+    pub fn bind<T>(&self, mut bind: impl FnMut(u16) -> io::Result<T>) -> io::Result<T> {
+        let is_taken = |error: &io::Error| error.kind() == io::ErrorKind::AddrInUse;
+        self.0.clone().map(&mut bind).find(|bound| !bound.as_ref().is_err_and(is_taken)).unwrap_or_else(
+            || {
+                let text = format!("every port of LANEWIRE_PORTS={} is taken", self.show());
+                Err(io::Error::new(io::ErrorKind::AddrInUse, text))
+            },
+        )
+    }
+}
+
+impl Value for Ports {
+    fn parse(text: &str) -> Result<Self, String> {
+        let (first, last) = text.split_once(['-', ':']).unwrap_or((text, text));
+        match (first.trim().parse(), last.trim().parse()) {
+            (Ok(first @ 1..), Ok(last)) if first <= last => Ok(Self(first..=last)),
+            _ => Err("write auto, a port from 1 to 65535, or a range such as 20000-20100".into()),
+        }
+    }
+
+    fn show(&self) -> String {
+        format!("{}-{}", self.0.start(), self.0.end())
     }
 }
 

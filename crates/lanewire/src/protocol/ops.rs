@@ -324,6 +324,10 @@ impl Ops {
         self[op.index()].phase == Phase::Done
     }
 
+    pub fn is_pending(&self, id: OpId) -> bool {
+        !matches!(self.phase(id), Phase::Free | Phase::Done)
+    }
+
     /// Whether an operation is a receive without a message.
     pub fn is_posted(&self, id: OpId) -> bool {
         self.phase(id) == Phase::Posted

@@ -37,7 +37,7 @@ pub fn unix_name(worker: u64) -> String {
 /// Opens the listeners that a worker's address names. Also returns the TCP port, and the IP addresses on
 /// which it is open.
 pub fn open(local: &LocalResources, worker: u64) -> io::Result<(Vec<Listener>, u16, Vec<IpAddr>)> {
-    let mut ips: Vec<_> = local.ips().collect();
+    let ips = local.advertised_ips();
     let any: IpAddr = if ips.iter().any(IpAddr::is_ipv6) {
         Ipv6Addr::UNSPECIFIED.into()
     } else {
@@ -47,20 +47,23 @@ pub fn open(local: &LocalResources, worker: u64) -> io::Result<(Vec<Listener>, u
     // The port that the first address got may be taken on another.
     let is_taken =
         |opened: &io::Result<_>| opened.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::AddrInUse);
-    let opened = (0..32).map(|_| open_tcp(bound)).find(|opened| !is_taken(opened));
-    let (mut listeners, port) = opened.unwrap_or_else(|| open_tcp(bound))?;
+    let (mut listeners, port) = match &local.config.ports {
+        Some(ports) => ports.bind(|port| open_tcp(bound, port))?,
+        None => (0..32)
+            .map(|_| open_tcp(bound, 0))
+            .find(|opened| !is_taken(opened))
+            .unwrap_or_else(|| open_tcp(bound, 0))?,
+    };
     if local.resource(Transport::Shm).is_some() {
         listeners
             .push(Listener { socket: Socket::listen_unix(&unix_name(worker))?, kind: ListenerKind::Shm });
     }
-    // The short form of an address may not hold them all. Loopback goes first, as it takes a single byte.
-    ips.sort_by_key(|ip| !ip.is_loopback());
     Ok((listeners, port, ips))
 }
 
-/// Listens on the same port at each address, and returns that port.
-fn open_tcp(ips: &[IpAddr]) -> io::Result<(Vec<Listener>, u16)> {
-    let (mut listeners, mut port) = (Vec::new(), 0);
+/// Listens on the same port at each address, any if `port` is 0, and returns that port.
+fn open_tcp(ips: &[IpAddr], mut port: u16) -> io::Result<(Vec<Listener>, u16)> {
+    let mut listeners = Vec::new();
     for (_, &ip) in ips.iter().enumerate().filter(|&(index, ip)| !ips[..index].contains(ip)) {
         let socket = Socket::listen_tcp(SocketAddr::new(ip, port))?;
         port = socket.local_address().map_or(0, |address| address.port());

@@ -157,6 +157,24 @@ impl LocalResources {
         self.devices.iter().filter(|_| self.has_network()).filter_map(|device| device.ip)
     }
 
+    /// The addresses in the order in which a short [`Address`](crate::Address) keeps them: loopback, which takes a single
+    /// byte, that of the default route, which most peers can reach, and then one of each device before any second.
+    pub fn advertised_ips(&self) -> Vec<IpAddr> {
+        // These are reserved for documentation, so only a default route leads to them.
+        let elsewhere = [IpAddr::from([192, 0, 2, 1]), IpAddr::from([0x2001, 0xdb8, 0, 0, 0, 0, 0, 1])];
+        let default = elsewhere.into_iter().find_map(|ip| host::route_to(ip).ok());
+        let is_second = |ip| {
+            let own = self.devices.iter().find(|device| device.ip == Some(ip)).map(|own| &own.device);
+            self.devices
+                .iter()
+                .find(|first| Some(&first.device) == own)
+                .is_some_and(|first| first.ip != Some(ip))
+        };
+        let mut ips: Vec<_> = self.ips().collect();
+        ips.sort_by_cached_key(|&ip| (!ip.is_loopback(), Some(ip) != default, is_second(ip)));
+        ips
+    }
+
     /// The resource for a device under the first such transport, or else under TCP.
     pub fn carrier(&self, device: &Resource) -> Resource {
         device.under(self.offered_transports().iter().next().unwrap_or(Transport::Tcp))

@@ -106,7 +106,11 @@ impl ConnectionManager {
             port.disconnect();
             return Ok(port.clone());
         }
-        let port = Arc::new(Port::open(SocketAddr::new(ip, number))?);
+        let open = |number| Port::open(SocketAddr::new(ip, number));
+        let port = Arc::new(match &self.own.local.config.ports {
+            Some(ports) if number == 0 => ports.bind(open)?,
+            _ => open(number)?,
+        });
         self.own.poller.add(&*port, Token::Port(self.ports.vacant_key()).bits(), Interest::Read)?;
         self.ports.insert(port.clone());
         Ok(port)

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use lanewire::{ErrorKind, Explanation};
+use lanewire::{Address, ErrorKind, Explanation};
 
 use crate::{defaults, hosts::Host, watched};
 
@@ -33,6 +33,43 @@ fn hosts_with_bridges(near_bridge: &str, far_bridge: &str) -> (Host, Host) {
     far.bridge("containers", far_bridge);
     near.link("shared", "10.0.0.1/24", &far, "10.0.0.2/24");
     (near, far)
+}
+
+#[test]
+fn a_short_address_keeps_the_default_route_among_many_bridges() {
+    watched(|| {
+        let (near, far) = (Host::new(), Host::new());
+        (17..25).for_each(|number| far.bridge(&format!("b{number}"), &format!("172.{number}.0.1/16")));
+        near.link("shared", "10.0.0.1/24", &far, "10.0.0.2/24");
+        far.run("ip route add default via 10.0.0.254");
+        let (mut client, mut server) = (near.node(defaults()), far.node(defaults()));
+        let short = Address::from_bytes(&server.worker().address().to_short()).unwrap();
+        let endpoint = client.worker().connect(&short).unwrap();
+        assert_lane(&client.exchange(endpoint, &mut server), "tcp/shared");
+    });
+}
+
+#[test]
+fn a_range_of_ports_passes_a_firewall_until_it_is_used_up() {
+    watched(|| {
+        for transport in ["tcp", "udp"] {
+            let (near, far) = Host::pair();
+            for host in [&near, &far] {
+                host.firewall("input", "ct state established accept; th dport 20000-20001 accept; reject");
+            }
+            let settings = || defaults().transports(transport).ports("20000-20001");
+            let (mut client, _first, mut server) =
+                (near.node(settings()), far.node(settings()), far.node(settings()));
+            let endpoint = client.connect(&server);
+            client.exchange(endpoint, &mut server);
+            far.enter();
+            let error = settings().build().unwrap().worker().unwrap_err();
+            assert!(
+                error.to_string().contains("every port of LANEWIRE_PORTS=20000-20001 is taken"),
+                "{error}"
+            );
+        }
+    });
 }
 
 #[test]

@@ -1,0 +1,29 @@
+//! Environment variables, printed for a shell to evaluate.
+
+use std::env;
+
+use anyhow::Result;
+use serde_json::Value;
+
+use crate::output;
+
+pub type Variables = Vec<(&'static str, String)>;
+
+pub fn constants(pairs: &[(&'static str, &str)]) -> Variables {
+    pairs.iter().map(|&(name, value)| (name, value.into())).collect()
+}
+
+/// A variable that is a list, with `first` before its present entries.
+pub fn prepended(name: &'static str, first: &[&str], separator: &str) -> (&'static str, String) {
+    let before = env::var(name).unwrap_or_default();
+    let others = before.split(separator).filter(|other| !other.is_empty() && !first.contains(other));
+    (name, first.iter().copied().chain(others).collect::<Vec<_>>().join(separator))
+}
+
+pub fn print(variables: Variables, as_json: bool) -> Result<()> {
+    if as_json {
+        return output::print(variables.into_iter().collect::<Value>());
+    }
+    let export = |(name, value): (_, String)| format!("export {name}='{}'", value.replace('\'', r"'\''"));
+    variables.into_iter().map(export).try_for_each(output::print)
+}

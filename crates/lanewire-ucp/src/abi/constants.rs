@@ -1,0 +1,156 @@
+//! Codes, flags, and the bits of the masks that say which fields of a structure are valid.
+
+pub const UCS_OK: i8 = 0;
+pub const UCS_INPROGRESS: i8 = 1;
+pub const UCS_ERR_NO_RESOURCE: i8 = -2;
+pub const UCS_ERR_IO_ERROR: i8 = -3;
+pub const UCS_ERR_NO_MEMORY: i8 = -4;
+pub const UCS_ERR_INVALID_PARAM: i8 = -5;
+pub const UCS_ERR_UNREACHABLE: i8 = -6;
+pub const UCS_ERR_INVALID_ADDR: i8 = -7;
+pub const UCS_ERR_MESSAGE_TRUNCATED: i8 = -9;
+pub const UCS_ERR_BUSY: i8 = -15;
+pub const UCS_ERR_CANCELED: i8 = -16;
+pub const UCS_ERR_TIMED_OUT: i8 = -20;
+pub const UCS_ERR_UNSUPPORTED: i8 = -22;
+pub const UCS_ERR_REJECTED: i8 = -23;
+pub const UCS_ERR_NOT_CONNECTED: i8 = -24;
+pub const UCS_ERR_CONNECTION_RESET: i8 = -25;
+pub const UCS_ERR_ENDPOINT_TIMEOUT: i8 = -80;
+
+pub const UCS_MEMORY_TYPE_HOST: u32 = 0;
+pub const UCS_MEMORY_TYPE_UNKNOWN: u32 = 10;
+pub const UCS_THREAD_MODE_SINGLE: u32 = 0;
+pub const UCS_THREAD_MODE_MULTI: u32 = 2;
+
+pub const UCP_API_MAJOR: u32 = 1;
+pub const UCP_API_MINOR: u32 = 22;
+
+pub const UCP_FEATURE_STREAM: u64 = 1 << 5;
+pub const UCP_FEATURE_EXPORTED_MEMH: u64 = 1 << 7;
+pub const UCP_LIB_ATTR_FIELD_MAX_THREAD_LEVEL: u64 = 1;
+
+pub const UCP_PARAM_FIELD_FEATURES: u64 = 1;
+pub const UCP_PARAM_FIELD_REQUEST_SIZE: u64 = 1 << 1;
+pub const UCP_PARAM_FIELD_REQUEST_INIT: u64 = 1 << 2;
+pub const UCP_PARAM_FIELD_REQUEST_CLEANUP: u64 = 1 << 3;
+pub const UCP_PARAM_FIELD_NAME: u64 = 1 << 8;
+
+pub const UCP_ATTR_FIELD_REQUEST_SIZE: u64 = 1;
+pub const UCP_ATTR_FIELD_THREAD_MODE: u64 = 1 << 1;
+pub const UCP_ATTR_FIELD_MEMORY_TYPES: u64 = 1 << 2;
+pub const UCP_ATTR_FIELD_NAME: u64 = 1 << 3;
+pub const UCP_ATTR_FIELD_DEVICE_COUNTER_SIZE: u64 = 1 << 4;
+
+pub const UCP_WORKER_PARAM_FIELD_THREAD_MODE: u64 = 1;
+pub const UCP_WORKER_PARAM_FIELD_EVENTS: u64 = 1 << 2;
+pub const UCP_WORKER_PARAM_FIELD_USER_DATA: u64 = 1 << 3;
+pub const UCP_WORKER_PARAM_FIELD_EVENT_FD: u64 = 1 << 4;
+pub const UCP_WORKER_PARAM_FIELD_NAME: u64 = 1 << 6;
+pub const UCP_WORKER_PARAM_FIELD_AM_ALIGNMENT: u64 = 1 << 7;
+pub const UCP_WORKER_PARAM_FIELD_CLIENT_ID: u64 = 1 << 8;
+
+pub const UCP_WORKER_ATTR_FIELD_THREAD_MODE: u64 = 1;
+pub const UCP_WORKER_ATTR_FIELD_ADDRESS: u64 = 1 << 1;
+pub const UCP_WORKER_ATTR_FIELD_MAX_AM_HEADER: u64 = 1 << 3;
+pub const UCP_WORKER_ATTR_FIELD_NAME: u64 = 1 << 4;
+pub const UCP_WORKER_ATTR_FIELD_MAX_INFO_STRING: u64 = 1 << 5;
+pub const UCP_WORKER_ADDRESS_ATTR_FIELD_UID: u64 = 1;
+
+pub const UCP_WAKEUP_EDGE: u32 = 1 << 16;
+
+pub const UCP_LISTENER_PARAM_FIELD_SOCK_ADDR: u64 = 1;
+pub const UCP_LISTENER_PARAM_FIELD_ACCEPT_HANDLER: u64 = 1 << 1;
+pub const UCP_LISTENER_PARAM_FIELD_CONN_HANDLER: u64 = 1 << 2;
+pub const UCP_LISTENER_ATTR_FIELD_SOCKADDR: u64 = 1;
+
+pub const UCP_CONN_REQUEST_ATTR_FIELD_CLIENT_ADDR: u64 = 1;
+pub const UCP_CONN_REQUEST_ATTR_FIELD_CLIENT_ID: u64 = 1 << 1;
+
+pub const UCP_EP_PARAM_FIELD_REMOTE_ADDRESS: u64 = 1;
+pub const UCP_EP_PARAM_FIELD_ERR_HANDLER: u64 = 1 << 2;
+pub const UCP_EP_PARAM_FIELD_USER_DATA: u64 = 1 << 3;
+pub const UCP_EP_PARAM_FIELD_SOCK_ADDR: u64 = 1 << 4;
+pub const UCP_EP_PARAM_FIELD_FLAGS: u64 = 1 << 5;
+pub const UCP_EP_PARAM_FIELD_CONN_REQUEST: u64 = 1 << 6;
+pub const UCP_EP_PARAM_FIELD_NAME: u64 = 1 << 7;
+
+pub const UCP_EP_PARAMS_FLAGS_NO_LOOPBACK: u32 = 1 << 1;
+pub const UCP_EP_PARAMS_FLAGS_SEND_CLIENT_ID: u32 = 1 << 2;
+pub const UCP_EP_CLOSE_FLAG_FORCE: u32 = 1;
+pub const UCP_EP_CLOSE_MODE_FORCE: u32 = 0;
+
+pub const UCP_EP_ATTR_FIELD_NAME: u64 = 1;
+pub const UCP_EP_ATTR_FIELD_LOCAL_SOCKADDR: u64 = 1 << 1;
+pub const UCP_EP_ATTR_FIELD_REMOTE_SOCKADDR: u64 = 1 << 2;
+pub const UCP_EP_ATTR_FIELD_TRANSPORTS: u64 = 1 << 3;
+pub const UCP_EP_ATTR_FIELD_USER_DATA: u64 = 1 << 4;
+pub const UCP_EP_PERF_PARAM_FIELD_MESSAGE_SIZE: u64 = 1;
+pub const UCP_EP_PERF_ATTR_FIELD_ESTIMATED_TIME: u64 = 1;
+
+pub const UCP_MEM_MAP_PARAM_FIELD_ADDRESS: u64 = 1;
+pub const UCP_MEM_MAP_PARAM_FIELD_LENGTH: u64 = 1 << 1;
+pub const UCP_MEM_MAP_PARAM_FIELD_FLAGS: u64 = 1 << 2;
+pub const UCP_MEM_MAP_PARAM_FIELD_PROT: u64 = 1 << 3;
+pub const UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE: u64 = 1 << 4;
+pub const UCP_MEM_MAP_PARAM_FIELD_EXPORTED_MEMH_BUFFER: u64 = 1 << 5;
+pub const UCP_MEM_ATTR_FIELD_ADDRESS: u64 = 1;
+pub const UCP_MEM_ATTR_FIELD_LENGTH: u64 = 1 << 1;
+pub const UCP_MEM_ATTR_FIELD_MEM_TYPE: u64 = 1 << 2;
+
+pub const UCP_MEM_MAP_ALLOCATE: u32 = 1 << 1;
+pub const UCP_MEM_MAP_FIXED: u32 = 1 << 2;
+pub const UCP_MEM_MAP_PROT_REMOTE_READ: u32 = 1 << 8;
+pub const UCP_MEM_MAP_PROT_REMOTE_WRITE: u32 = 1 << 9;
+
+pub const UCP_MEMH_PACK_PARAM_FIELD_FLAGS: u64 = 1;
+pub const UCP_MEMH_PACK_FLAG_EXPORT: u64 = 1;
+
+pub const UCP_DATATYPE_CONTIG: u64 = 0;
+pub const UCP_DATATYPE_IOV: u64 = 2;
+pub const UCP_DATATYPE_GENERIC: u64 = 7;
+pub const UCP_DATATYPE_SHIFT: u64 = 3;
+pub const UCP_DATATYPE_CLASS_MASK: u64 = 7;
+pub const UCP_DATATYPE_ATTR_FIELD_PACKED_SIZE: u64 = 1;
+pub const UCP_DATATYPE_ATTR_FIELD_BUFFER: u64 = 1 << 1;
+pub const UCP_DATATYPE_ATTR_FIELD_COUNT: u64 = 1 << 2;
+
+pub const UCP_OP_ATTR_FIELD_REQUEST: u32 = 1;
+pub const UCP_OP_ATTR_FIELD_CALLBACK: u32 = 1 << 1;
+pub const UCP_OP_ATTR_FIELD_USER_DATA: u32 = 1 << 2;
+pub const UCP_OP_ATTR_FIELD_DATATYPE: u32 = 1 << 3;
+pub const UCP_OP_ATTR_FIELD_FLAGS: u32 = 1 << 4;
+pub const UCP_OP_ATTR_FIELD_REPLY_BUFFER: u32 = 1 << 5;
+pub const UCP_OP_ATTR_FIELD_RECV_INFO: u32 = 1 << 7;
+pub const UCP_OP_ATTR_FLAG_NO_IMM_CMPL: u32 = 1 << 16;
+pub const UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL: u32 = 1 << 18;
+
+pub const UCP_REQUEST_ATTR_FIELD_INFO_STRING: u64 = 1;
+pub const UCP_REQUEST_ATTR_FIELD_INFO_STRING_SIZE: u64 = 1 << 1;
+pub const UCP_REQUEST_ATTR_FIELD_STATUS: u64 = 1 << 2;
+pub const UCP_REQUEST_ATTR_FIELD_MEM_TYPE: u64 = 1 << 3;
+
+pub const UCP_AM_SEND_FLAG_REPLY: u32 = 1;
+pub const UCP_AM_SEND_FLAG_EAGER: u32 = 1 << 1;
+pub const UCP_AM_SEND_FLAG_RNDV: u32 = 1 << 2;
+pub const UCP_CB_PARAM_FLAG_DATA: u32 = 1;
+pub const UCP_STREAM_RECV_FLAG_WAITALL: u32 = 1;
+
+pub const UCP_AM_RECV_ATTR_FIELD_REPLY_EP: u64 = 1;
+pub const UCP_AM_RECV_ATTR_FLAG_DATA: u64 = 1 << 16;
+pub const UCP_AM_RECV_ATTR_FLAG_RNDV: u64 = 1 << 17;
+pub const UCP_AM_HANDLER_PARAM_FIELD_ID: u64 = 1;
+pub const UCP_AM_HANDLER_PARAM_FIELD_CB: u64 = 1 << 2;
+pub const UCP_AM_HANDLER_PARAM_FIELD_ARG: u64 = 1 << 3;
+
+pub const UCP_ATOMIC_OP_ADD: u32 = 0;
+pub const UCP_ATOMIC_OP_SWAP: u32 = 1;
+pub const UCP_ATOMIC_OP_CSWAP: u32 = 2;
+pub const UCP_ATOMIC_OP_AND: u32 = 3;
+pub const UCP_ATOMIC_OP_OR: u32 = 4;
+pub const UCP_ATOMIC_OP_XOR: u32 = 5;
+
+pub const UCP_ATOMIC_POST_OP_ADD: u32 = 0;
+pub const UCP_ATOMIC_POST_OP_AND: u32 = 1;
+pub const UCP_ATOMIC_POST_OP_OR: u32 = 2;
+pub const UCP_ATOMIC_POST_OP_XOR: u32 = 3;

@@ -1,0 +1,134 @@
+//! UCX's settings. Those that choose transports, devices and ports become Lanewire's, and the others are ignored.
+
+use std::{collections::BTreeMap, env, ffi::c_char};
+
+use lanewire::ContextBuilder;
+use lanewire_ffi::with_default;
+
+use crate::{
+    abi::*,
+    boundary::{quietly, status, text_at, write_to},
+};
+
+/// The values by name, without the prefix `UCX_`.
+#[derive(Clone)]
+pub struct Config(BTreeMap<String, String>);
+
+impl Config {
+    /// With a `prefix`, `UCX_PREFIX_NAME` and `PREFIX_UCX_NAME` override `UCX_NAME`.
+    pub fn read(prefix: Option<&str>) -> Self {
+        let mut values = BTreeMap::from([("TLS".into(), "all".into()), ("NET_DEVICES".into(), "all".into())]);
+        let own = prefix.into_iter().flat_map(|prefix| [format!("UCX_{prefix}_"), format!("{prefix}_UCX_")]);
+        for start in ["UCX_".into()].into_iter().chain(own) {
+            let variables = env::vars_os().filter_map(|(name, value)| {
+                Some((name.to_str()?.strip_prefix(&start)?.into(), value.into_string().ok()?))
+            });
+            values.extend(variables);
+        }
+        Self(values)
+    }
+
+    /// A `LANEWIRE_` variable takes the place of the UCX setting that corresponds to it.
+    pub fn builder(&self) -> ContextBuilder {
+        let value = |name: &str| self.0.get(name).map(|value| value.trim()).filter(|value| !value.is_empty());
+        let settings = [
+            ("TRANSPORTS", value("TLS").map(transports)),
+            ("DEVICES", value("NET_DEVICES").map(Into::into)),
+            ("PORTS", value("TCP_PORT_RANGE").filter(|&range| range != "0").map(Into::into)),
+        ];
+        settings.into_iter().fold(lanewire_ffi::builder(), |builder, (name, value)| match value {
+            Some(value) => with_default(builder, name, &value),
+            None => builder,
+        })
+    }
+}
+
+/// Translates a value of `UCX_TLS`. Transports that Lanewire has no counterpart for, such as those for GPUs, are left out.
+fn transports(list: &str) -> String {
+    /// Each of Lanewire's transports, the names that stand for all that UCX has of its kind, and those of its parts.
+    const KINDS: [(&str, &[&str], &[&str]); 4] = [
+        ("self", &["self"], &[]),
+        ("shm", &["sm", "shm", "mm"], &["posix", "sysv", "cma", "knem", "xpmem"]),
+        ("tcp", &["tcp"], &[]),
+        ("verbs", &["ib", "rc"], &["rc_", "ud", "dc"]),
+    ];
+    let (excludes, list) = list.strip_prefix('^').map_or((false, list), |rest| (true, rest));
+    let names: Vec<_> =
+        list.split(',').map(|name| name.trim().trim_start_matches('\\').to_lowercase()).collect();
+    let names: Vec<_> = names.iter().map(|name| name.split(':').next().unwrap_or(name)).collect();
+    let is_named = |(_, whole, parts): &&(&str, &[&str], &[&str])| {
+        names.iter().any(|name| {
+            whole.contains(name) || (!excludes && parts.iter().any(|part| name.starts_with(part)))
+        })
+    };
+    let named: Vec<_> = KINDS.iter().filter(is_named).map(|kind| kind.0).collect();
+    match (excludes, named.join(",")) {
+        (false, _) if names.contains(&"all") => "all".into(),
+        (false, named) if named.is_empty() => "self".into(),
+        (false, named) => named,
+        (true, named) if named.is_empty() => "all".into(),
+        // UCX has no udp, so whoever leaves out tcp expects no sockets to be used.
+        (true, named) => format!("^{}", named.replace("tcp", "tcp,udp")),
+    }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_config_read(
+    prefix: *const c_char,
+    _file: *const c_char,
+    out: *mut *mut Config,
+) -> i8 {
+    status(|| {
+        // SAFETY: the crate's contract.
+        unsafe { out.write(Box::into_raw(Box::new(Config::read(text_at(prefix).as_deref())))) };
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_config_release(_config: Option<Box<Config>>) {}
+
+/// Any name is accepted, as programs such as UCC give up if one of UCX's many tuning settings is refused.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_config_modify(config: &mut Config, name: *const c_char, value: *const c_char) -> i8 {
+    status(|| {
+        // SAFETY: the crate's contract.
+        let (name, value) = unsafe { text_at(name).zip(text_at(value)) }.ok_or(UCS_ERR_INVALID_PARAM)?;
+        config.0.insert(name, value);
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_config_print(
+    config: &Config,
+    stream: *mut libc::FILE,
+    _title: *const c_char,
+    _flags: u32,
+) {
+    quietly(|| {
+        let lines: String = config.0.iter().map(|(name, value)| format!("UCX_{name}={value}\n")).collect();
+        // SAFETY: the crate's contract.
+        unsafe { write_to(stream, &lines) }
+    });
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn lists_of_transports_are_translated() {
+        for (ucx, ours) in [
+            ("all", "all"),
+            ("sm,self", "self,shm"),
+            (" posix , TCP", "shm,tcp"),
+            ("rc_x,ud:aux,cuda_copy", "verbs"),
+            ("\\dc_mlx5,sysv", "shm,verbs"),
+            ("cuda", "self"),
+            ("^cma,ud,cuda_ipc", "all"),
+            ("^tcp", "^tcp,udp"),
+            ("^sm,ib", "^shm,verbs"),
+        ] {
+            assert_eq!(super::transports(ucx), ours, "{ucx}");
+        }
+    }
+}

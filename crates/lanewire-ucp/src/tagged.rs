@@ -1,0 +1,186 @@
+//! Tagged messages.
+
+use std::{ffi::c_void, ptr};
+
+use lanewire::{Claim, Envelope, Filter, Level, Status};
+
+use crate::{
+    abi::*,
+    boundary::{Outcome, caught, pointer, slice_at},
+    datatype::{Buffer, contiguous_len, pieces},
+    endpoint::Endpoint,
+    request::{Kind, Param},
+    start::report,
+    worker::Worker,
+};
+
+/// Enough for a short message that waits at its sender, if that is the receiving worker.
+const TURNS_OF_OWN_MESSAGE: u32 = 4;
+
+/// # Safety
+/// The crate's contract.
+#[inline(never)]
+unsafe fn start_send(
+    endpoint: &Endpoint,
+    (start, count): (*const u8, usize),
+    envelope: Envelope,
+    param: Param,
+) -> Outcome<*mut c_void> {
+    // SAFETY: the program keeps its buffer until the request ends, and the request keeps what is staged.
+    unsafe {
+        if let Some(pieces) = pieces(start, count, param.datatype()) {
+            let pieces: Vec<_> = pieces.map(|(start, len)| (start.cast_const(), len)).collect();
+            return endpoint.start(param, None, move |state, peer, request| {
+                state.inner.raw().send_pieces(peer, envelope, &pieces, request.token())
+            });
+        }
+        let Buffer { start, len, staging } = Buffer::to_send(start, count, param.datatype())?;
+        endpoint.start(param, staging, move |state, peer, request| {
+            state.inner.raw().send(peer, envelope, start, len, request.token())
+        })
+    }
+}
+
+/// # Safety
+/// The crate's contract.
+#[inline(always)]
+pub unsafe fn send(
+    endpoint: &Endpoint,
+    start: *const u8,
+    count: usize,
+    tag: u64,
+    param: Param,
+) -> Outcome<*mut c_void> {
+    // SAFETY: the crate's contract.
+    unsafe {
+        if let Some(len) = contiguous_len(count, param.datatype())
+            && endpoint.try_at_once(
+                param,
+                #[inline(always)]
+                |state, peer| state.inner.raw().send_now(peer, tag, slice_at(start, len)),
+            )
+        {
+            return Ok(ptr::null_mut());
+        }
+        start_send(endpoint, (start, count), Envelope::tag(tag), param)
+    }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_tag_send_nbx(
+    endpoint: &Endpoint,
+    start: *const u8,
+    count: usize,
+    tag: u64,
+    param: Param,
+) -> *mut c_void {
+    // SAFETY: the crate's contract.
+    pointer(
+        #[inline(always)]
+        || unsafe { send(endpoint, start, count, tag, param) },
+    )
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_tag_send_sync_nbx(
+    endpoint: &Endpoint,
+    start: *const u8,
+    count: usize,
+    tag: u64,
+    param: Param,
+) -> *mut c_void {
+    // SAFETY: the crate's contract.
+    pointer(|| unsafe {
+        start_send(endpoint, (start, count), Envelope::tag(tag).level(Level::Matched), param)
+    })
+}
+
+/// # Safety
+/// The crate's contract.
+#[inline(always)]
+pub unsafe fn receive(
+    worker: &Worker,
+    (start, count): (*mut u8, usize),
+    filter: Filter,
+    param: Param,
+) -> Outcome<*mut c_void> {
+    // SAFETY: the program keeps its buffer until the request ends, and the request keeps what is staged.
+    unsafe {
+        let Buffer { start, len, staging } = Buffer::to_receive(start, count, param.datatype())?;
+        worker.start(
+            param,
+            Kind::TagReceive,
+            staging,
+            #[inline(always)]
+            |state, request| state.inner.raw().recv(filter, start, len, request.token()),
+        )
+    }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_tag_recv_nbx(
+    worker: &Worker,
+    start: *mut u8,
+    count: usize,
+    tag: u64,
+    mask: u64,
+    param: Param,
+) -> *mut c_void {
+    // SAFETY: the crate's contract.
+    pointer(
+        #[inline(always)]
+        || unsafe { receive(worker, (start, count), Filter::tag(tag).mask(mask), param) },
+    )
+}
+
+/// Without `removes`, the result only says whether there is a message.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_tag_probe_nb(
+    worker: &Worker,
+    tag: u64,
+    mask: u64,
+    removes: i32,
+    info: *mut ucp_tag_recv_info_t,
+) -> *mut Claim {
+    let filter = Filter::tag(tag).mask(mask);
+    let found: Outcome<Option<(Status, _)>> = caught(|| {
+        worker.with(|state| {
+            let found = match removes {
+                0 => state
+                    .inner
+                    .try_probe(filter)
+                    .map(|found| found.map(|status| (status, ptr::dangling_mut()))),
+                _ => state
+                    .inner
+                    .try_claim(filter)
+                    .map(|found| found.map(|claim| (claim.status(), Box::into_raw(Box::new(claim))))),
+            };
+            found.map_err(|error| report(error, &state.losses))
+        })
+    });
+    let Ok(Some((status, message))) = found else { return ptr::null_mut() };
+    // SAFETY: the crate's contract.
+    unsafe { info.write(ucp_tag_recv_info_t { sender_tag: status.tag(), length: status.len() }) };
+    message
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_tag_msg_recv_nbx(
+    worker: &Worker,
+    start: *mut u8,
+    count: usize,
+    claim: Box<Claim>,
+    param: Param,
+) -> *mut c_void {
+    // SAFETY: as in `receive`.
+    pointer(|| unsafe {
+        let Buffer { start, len, staging } = Buffer::to_receive(start, count, param.datatype())?;
+        worker.start_with(param, Kind::TagReceive, staging, |state, request| {
+            let started = state.inner.raw().recv_claimed(*claim, start, len, request.token());
+            let is_pending = state.track(request, started);
+            // UCX receives a worker's message to itself within this call, and mpi4py's tests rely on that.
+            (0..TURNS_OF_OWN_MESSAGE).take_while(|_| is_pending && state.collect()).for_each(drop);
+            is_pending
+        })
+    })
+}
