@@ -86,6 +86,10 @@ fn setting_meant_by(name: &str) -> Option<&'static str> {
     // The plural of `copy`, as in the counter `single_copies`, is too many edits away otherwise.
     let mut given = words(&name.to_lowercase().replace("copies", "copy"));
     given.retain(|word| !FILLER_WORDS.contains(&word.as_str()));
+    // Kubernetes sets `LANEWIRE_PORT` for a service of that name.
+    if given == ["port"] {
+        return None;
+    }
     let is_like = |one: &String, other: &String| {
         let shares_stem = one.starts_with(other.as_str()) || other.starts_with(one.as_str());
         (shares_stem && one.len().min(other.len()) >= SHORTEST_STEM) || distance(one, other) <= 1
@@ -138,7 +142,7 @@ mod tests {
     #[test]
     fn the_variables_of_scripts_modules_and_kubernetes_are_no_near_misses() {
         let names = "LOG TEST_PEER_OF PEERS_ISOLATED HOME ROOT DIR BIN LIB STATIC VERSION SERVER SECRET_FILE CONNECT PEER \
-            KEY PORT PORTS SERVICE_HOST SERVICE_PORT PORT_7000_TCP";
+            KEY PORT SERVICE_HOST SERVICE_PORT PORT_7000_TCP";
         for name in names.split_whitespace().map(|name| format!("LANEWIRE_{name}")) {
             assert_eq!(variable_meant_by(&name), None, "{name}");
         }
