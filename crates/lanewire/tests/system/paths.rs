@@ -55,7 +55,10 @@ fn a_range_of_ports_passes_a_firewall_until_it_is_used_up() {
         for transport in ["tcp", "udp"] {
             let (near, far) = Host::pair();
             for host in [&near, &far] {
-                host.firewall("input", "ct state established accept; th dport 20000-20001 accept; reject");
+                host.firewall(
+                    "filter hook input",
+                    "ct state established accept; th dport 20000-20001 accept; reject",
+                );
             }
             let settings = || defaults().transports(transport).ports("20000-20001");
             let (mut client, _first, mut server) =
