@@ -7,7 +7,7 @@
 //! | context, worker | the same |
 //! | endpoint | a peer, and a number that tells several endpoints to it apart |
 //! | tagged messages | channel 0 |
-//! | active messages, streams and connection requests | active messages, which [`inbox`] queues |
+//! | active messages, streams and connection requests | active messages, which `inbox` queues |
 //! | the payload of a long active message | a tagged message on channel 1 |
 //! | memory handle, remote key | a region, and its key with the region's address |
 //!
