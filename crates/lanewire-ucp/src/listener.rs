@@ -153,6 +153,16 @@ pub fn accept(worker: &Worker, state: &mut State, request: ConnectionRequest) ->
     Ok(endpoint)
 }
 
+/// The clients that wait to be accepted, and have operations that wait for that.
+pub fn clients_with_deferred(state: &State) -> Vec<Rc<Endpoint>> {
+    let clients = state
+        .connections
+        .dialled
+        .iter()
+        .filter_map(|(&number, &peer)| state.endpoints.find(PairId { peer, number }));
+    clients.filter(|client| client.has_deferred()).collect()
+}
+
 /// Tells the other side that an endpoint which was made through a listener closes.
 pub fn hang_up(endpoint: &Endpoint, was_connected: bool, state: &mut State) {
     let id = endpoint.id();

@@ -279,6 +279,27 @@ impl Pool {
         }
     }
 
+    /// Opens a request that the program never sees. If there is a `parent`, that waits for it and shares its failure.
+    pub fn open_hidden(&mut self, worker: &Worker, parent: Option<Request>) -> Request {
+        unsafe extern "C" fn end_part(_handle: *mut c_void, outcome: i8, parent: Request) {
+            // SAFETY: the parent is open until its last part has ended, and callbacks run under its worker's lock.
+            unsafe { &*(*parent.header()).worker }.state().end_part(parent, outcome);
+        }
+        let request = self.open(worker, ucp_request_param_t::NONE.as_param(), Kind::Send);
+        let header = request.header();
+        // SAFETY: both requests are open, and the callback has a send's type, as a `Request` is a pointer.
+        unsafe {
+            (*header).is_released = true;
+            if let Some(parent) = parent {
+                (*parent.header()).further_parts += 1;
+                (*header).user_data = parent.header().cast();
+                (*header).callback =
+                    mem::transmute::<unsafe extern "C" fn(*mut c_void, i8, Request), Function>(end_part);
+            }
+        }
+        request
+    }
+
     /// Its header is yet to be written.
     #[cold]
     fn grow(&mut self) -> Request {

@@ -9,6 +9,7 @@ use crate::{
     boundary::{Outcome, pointer, require, slice_at, status},
     datatype::{Buffer, contiguous_len},
     endpoint::Endpoint,
+    listener::clients_with_deferred,
     memory::RemoteKey,
     request::{Kind, Param, Request, ucp_request_free},
     start::{end_part, report},
@@ -306,6 +307,9 @@ pub fn flush_worker(worker: &Worker, param: Param) -> Outcome<*mut c_void> {
             is_pending
         });
         state.endpoints.accessed = peers;
+        for client in clients_with_deferred(state) {
+            client.defer(state.requests.open_hidden(worker, Some(request)), Box::new(flush));
+        }
         // SAFETY: as above.
         unsafe { !end_part(request) }
     })
@@ -319,7 +323,15 @@ extern "C" fn ucp_worker_flush_nbx(worker: &Worker, param: Param) -> *mut c_void
 #[unsafe(no_mangle)]
 extern "C" fn ucp_worker_fence(worker: &Worker) -> i8 {
     status(|| {
-        worker.with(|State { inner, endpoints, losses, .. }| {
+        worker.with(|state| {
+            for client in clients_with_deferred(state) {
+                // A deferred operation must start something, and a flush adds no order of its own.
+                let fence = |state: &mut State, peer, request| {
+                    state.inner.fence(peer).and_then(|()| flush(state, peer, request))
+                };
+                client.defer(state.requests.open_hidden(worker, None), Box::new(fence));
+            }
+            let State { inner, endpoints, losses, .. } = state;
             // A peer that has gone takes no later access either.
             let failures = endpoints.accessed.iter().filter_map(|&peer| inner.fence(peer).err());
             failures.for_each(|error| _ = report(error, losses));

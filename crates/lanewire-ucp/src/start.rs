@@ -137,9 +137,9 @@ impl State {
         staging: Option<Box<Staging>>,
         start: impl FnOnce(&mut Self, Request) -> lanewire::Result<Started>,
     ) {
-        let request = self.requests.open(worker, ucp_request_param_t::NONE.as_param(), Kind::Send);
+        let request = self.requests.open_hidden(worker, None);
         // SAFETY: the request is open.
-        unsafe { ((*request.header()).staging, (*request.header()).is_released) = (staging, true) };
+        unsafe { (*request.header()).staging = staging };
         let started = start(self, request);
         if !self.track(request, started) {
             request.publish();

@@ -373,8 +373,15 @@ static void a_listener_accepts_or_rejects(void) {
         ucp_ep_h client = open_endpoint(sender, dialling, &client_failure);
         UNTIL(request);
         if (accepts) {
+            void *sent = ucp_tag_send_nbx(client, from, 8, 15, &PLAIN);
+            void *flushed = ucp_worker_flush_nbx(sender, &PLAIN);
+            idle();
+            CHECK(UCS_PTR_IS_PTR(flushed) && ucp_request_check_status(flushed) == UCS_INPROGRESS);
             ucp_ep_params_t accepting = {.field_mask = UCP_EP_PARAM_FIELD_CONN_REQUEST, .conn_request = request};
             ucp_ep_h server = open_endpoint(receiver, accepting, &server_failure);
+            OK(finish(flushed));
+            OK(finish(sent));
+            OK(finish(ucp_tag_recv_nbx(receiver, to, 8, 15, ALL, &PLAIN)));
             stream_between(client, server);
             stream_between(server, client);
             OK(finish(ucp_ep_close_nbx(server, &PLAIN)));

@@ -79,7 +79,7 @@ impl Closing {
     /// Waits for the operations, then flushes the accesses, and then removes the endpoint. True once that is done.
     fn advance(&self, state: &mut State) -> bool {
         let Self { endpoint, request, deadline } = self;
-        let is_busy = || !(endpoint.pending.borrow().is_empty() && endpoint.deferred.borrow().is_empty());
+        let is_busy = || !endpoint.pending.borrow().is_empty() || endpoint.has_deferred();
         if let Some(peer) = endpoint.peer().filter(|_| !is_busy() && endpoint.has_written.replace(false)) {
             // SAFETY: the request is open.
             unsafe { (*request.header()).further_parts += 1 };

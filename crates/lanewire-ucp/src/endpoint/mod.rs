@@ -120,6 +120,10 @@ impl Endpoint {
         self.deferred.borrow_mut().push((request, operation));
     }
 
+    pub fn has_deferred(&self) -> bool {
+        !self.deferred.borrow().is_empty()
+    }
+
     /// As [`State::track`], and lists an operation that is pending.
     pub fn track(&self, state: &mut State, request: Request, started: lanewire::Result<Started>) -> bool {
         if matches!(started, Ok(Started::Pending(_))) {
