@@ -2,7 +2,7 @@
 
 use std::{
     ffi::{CStr, c_char, c_int},
-    ptr,
+    fmt, ptr,
 };
 
 use lanewire::Address;
@@ -75,13 +75,17 @@ pub unsafe extern "C" fn getinfo(
 ) -> c_int {
     status(|| {
         let out = out.ok_or(FI_EINVAL)?;
+        require(flags & CORE_PROVIDERS_ONLY == 0, FI_ENODATA)?;
+        // A wrong `LANEWIRE_LOG` is reported when a domain opens.
+        let _ = lanewire_ffi::start_logging();
         // Before 1.5, the modes of memory registration meant something else.
-        require(api_version >= version(1, 5) && flags & CORE_PROVIDERS_ONLY == 0, FI_ENODATA)?;
+        demand(api_version >= version(1, 5), "version", "it must be 1.5 or later")?;
         // SAFETY: the crate's contract.
         let (wanted, peer) = unsafe {
             let wanted = hints.map_or_else(Description::of_no_hints, |hints| Description::read(hints));
             let is_ours = |name: *mut c_char| name.is_null() || CStr::from_ptr(name) == NAME;
-            require(is_ours(wanted.fabric.name) && is_ours(wanted.domain.name), FI_ENODATA)?;
+            demand(is_ours(wanted.fabric.name), "fabric_attr.name", "it must be `lanewire`")?;
+            demand(is_ours(wanted.domain.name), "domain_attr.name", "it must be `lanewire`")?;
             let peer = find_peer(node, service, flags, &wanted.info)?;
             (wanted, peer)
         };
@@ -103,8 +107,10 @@ unsafe fn find_peer(
 ) -> Outcome<Option<Address>> {
     // SAFETY: the caller guarantees that the address is valid.
     let source = unsafe { list(hints.src_addr, hints.src_addrlen, usize::MAX)? };
-    require(source.is_empty() || source == ANY_NAME, FI_ENODATA)?;
-    require(service.is_null() && (node.is_null() || flags & FI_SOURCE == 0), FI_ENODATA)?;
+    let own_name = "an endpoint chooses its own name";
+    demand(source.is_empty() || source == ANY_NAME, "src_addr", own_name)?;
+    demand(node.is_null() || flags & FI_SOURCE == 0, "node", own_name)?;
+    demand(service.is_null(), "service", "an address has no service")?;
     // SAFETY: the caller guarantees that both are valid.
     let peer = unsafe {
         match (node.is_null(), hints.dest_addr.is_null()) {
@@ -113,17 +119,31 @@ unsafe fn find_peer(
             (false, _) => address_vector::parse(node),
         }
     };
-    peer.map(Some).ok_or(FI_ENODATA)
+    demand(peer.is_some(), "node or dest_addr", "it is not an endpoint's name").map(|()| peer)
 }
 
-/// Returns `offer`, or `FI_ENODATA` if more is wanted.
-fn at_least(wanted: usize, offer: usize) -> Outcome<usize> {
-    require(wanted <= offer, FI_ENODATA).map(|()| offer)
+/// Logs why the provider does not answer, as libfabric only says that it has found no provider.
+#[cold]
+fn refuse<T>(hint: &str, why: fmt::Arguments<'_>) -> Outcome<T> {
+    tracing::info!("fi_getinfo: refused the hint {hint}: {why}");
+    Err(FI_ENODATA)
 }
 
-/// Returns `wanted`, or `FI_ENODATA` if it has bits that `offer` lacks.
-fn among(wanted: u64, offer: u64) -> Outcome<u64> {
-    require(wanted & !offer == 0, FI_ENODATA).map(|()| wanted)
+fn demand(is_met: bool, hint: &str, why: &str) -> Outcome {
+    if is_met { Ok(()) } else { refuse(hint, format_args!("{why}")) }
+}
+
+/// Returns `offer`, unless more is wanted.
+fn at_least(hint: &str, wanted: usize, offer: usize) -> Outcome<usize> {
+    if wanted <= offer { Ok(offer) } else { refuse(hint, format_args!("{wanted} is more than {offer}")) }
+}
+
+/// Returns `wanted`, unless it has bits that `offer` lacks.
+fn among(hint: &str, wanted: u64, offer: u64) -> Outcome<u64> {
+    match wanted & !offer {
+        0 => Ok(wanted),
+        lacking => refuse(hint, format_args!("the bits {lacking:#x} are not offered")),
+    }
 }
 
 fn or<T: Default + PartialEq>(wanted: T, usual: T) -> T {
@@ -153,7 +173,8 @@ impl Description {
 
     /// What the provider gives for these hints.
     pub fn answer(&self) -> Outcome<Self> {
-        require(self.info.addr_format == 0 && self.info.handle.is_null(), FI_ENODATA)?;
+        demand(self.info.addr_format == 0, "addr_format", "it must be FI_FORMAT_UNSPEC")?;
+        demand(self.info.handle.is_null(), "handle", "there are no connected endpoints")?;
         let caps = self.capabilities()?;
         Ok(Self {
             info: fi_info { caps, ..Default::default() },
@@ -169,8 +190,8 @@ impl Description {
         // Keys are random so that they cannot be guessed. RMA and atomics therefore need `FI_MR_PROV_KEY`.
         let takes_keys = self.domain.mr_mode & FI_MR_PROV_KEY != 0;
         let kinds = if takes_keys { MESSAGES | ONE_SIDED } else { MESSAGES };
-        let mut caps = or(among(self.info.caps, CAPABILITIES)?, RECEIVE_EXTRAS);
-        caps |= or(among(caps & (MESSAGES | ONE_SIDED), kinds)?, kinds);
+        let mut caps = or(among("caps", self.info.caps, CAPABILITIES)?, RECEIVE_EXTRAS);
+        caps |= or(among("caps, without FI_MR_PROV_KEY", caps & (MESSAGES | ONE_SIDED), kinds)?, kinds);
         for (kind, roles) in [(MESSAGES, MESSAGE_ROLES), (ONE_SIDED, ONE_SIDED_ROLES)] {
             if caps & kind != 0 {
                 caps |= or(caps & roles, roles);
@@ -181,51 +202,52 @@ impl Description {
 
     fn answer_transmit(&self, caps: u64) -> Outcome<fi_tx_attr> {
         let wanted = &self.transmit;
-        among(wanted.caps, CAPABILITIES)
-            .and(among(wanted.msg_order, ORDER))
-            .and(among(wanted.comp_order, 0))?;
+        among("tx_attr.caps", wanted.caps, CAPABILITIES)?;
+        among("tx_attr.msg_order", wanted.msg_order, ORDER)?;
+        among("tx_attr.comp_order", wanted.comp_order, 0)?;
         Ok(fi_tx_attr {
             caps: or(wanted.caps, caps) & TRANSMIT_CAPABILITIES,
-            op_flags: among(wanted.op_flags, TRANSMIT_FLAGS)?,
+            op_flags: among("tx_attr.op_flags", wanted.op_flags, TRANSMIT_FLAGS)?,
             msg_order: ORDER,
-            inject_size: at_least(wanted.inject_size, INJECT_SIZE)?,
-            size: or(at_least(wanted.size, NOMINAL_LIMIT).map(|_| wanted.size)?, NOMINAL_LIMIT),
-            iov_limit: at_least(wanted.iov_limit, MAX_PIECES)?,
-            rma_iov_limit: at_least(wanted.rma_iov_limit, 1)?,
+            inject_size: at_least("tx_attr.inject_size", wanted.inject_size, INJECT_SIZE)?,
+            size: or(at_least("tx_attr.size", wanted.size, NOMINAL_LIMIT).map(|_| wanted.size)?, NOMINAL_LIMIT),
+            iov_limit: at_least("tx_attr.iov_limit", wanted.iov_limit, MAX_PIECES)?,
+            rma_iov_limit: at_least("tx_attr.rma_iov_limit", wanted.rma_iov_limit, 1)?,
             ..Default::default()
         })
     }
 
     fn answer_receive(&self, caps: u64) -> Outcome<fi_rx_attr> {
         let wanted = &self.receive;
-        among(wanted.caps, CAPABILITIES)
-            .and(among(wanted.msg_order, ORDER))
-            .and(among(wanted.comp_order, 0))?;
+        among("rx_attr.caps", wanted.caps, CAPABILITIES)?;
+        among("rx_attr.msg_order", wanted.msg_order, ORDER)?;
+        among("rx_attr.comp_order", wanted.comp_order, 0)?;
         Ok(fi_rx_attr {
             caps: or(wanted.caps, caps) & RECEIVE_CAPABILITIES,
-            op_flags: among(wanted.op_flags, RECEIVE_FLAGS)?,
+            op_flags: among("rx_attr.op_flags", wanted.op_flags, RECEIVE_FLAGS)?,
             msg_order: ORDER,
-            size: or(at_least(wanted.size, NOMINAL_LIMIT).map(|_| wanted.size)?, NOMINAL_LIMIT),
-            iov_limit: at_least(wanted.iov_limit, MAX_PIECES)?,
+            size: or(at_least("rx_attr.size", wanted.size, NOMINAL_LIMIT).map(|_| wanted.size)?, NOMINAL_LIMIT),
+            iov_limit: at_least("rx_attr.iov_limit", wanted.iov_limit, MAX_PIECES)?,
             ..Default::default()
         })
     }
 
     fn answer_endpoint(&self) -> Outcome<fi_ep_attr> {
         let wanted = &self.endpoint;
-        require(or(wanted.r#type, FI_EP_RDM) == FI_EP_RDM && wanted.protocol == 0, FI_ENODATA)?;
+        demand(or(wanted.r#type, FI_EP_RDM) == FI_EP_RDM, "ep_attr.type", "it must be FI_EP_RDM")?;
+        demand(wanted.protocol == 0, "ep_attr.protocol", "it must be FI_PROTO_UNSPEC")?;
         Ok(fi_ep_attr {
             r#type: FI_EP_RDM,
             protocol_version: 1,
-            max_msg_size: at_least(wanted.max_msg_size, isize::MAX as usize)?,
-            max_order_raw_size: at_least(wanted.max_order_raw_size, MAX_ATOMIC_SIZE)?,
-            max_order_war_size: at_least(wanted.max_order_war_size, MAX_ATOMIC_SIZE)?,
-            max_order_waw_size: at_least(wanted.max_order_waw_size, MAX_ATOMIC_SIZE)?,
+            max_msg_size: at_least("ep_attr.max_msg_size", wanted.max_msg_size, isize::MAX as usize)?,
+            max_order_raw_size: at_least("ep_attr.max_order_raw_size", wanted.max_order_raw_size, MAX_ATOMIC_SIZE)?,
+            max_order_war_size: at_least("ep_attr.max_order_war_size", wanted.max_order_war_size, MAX_ATOMIC_SIZE)?,
+            max_order_waw_size: at_least("ep_attr.max_order_waw_size", wanted.max_order_waw_size, MAX_ATOMIC_SIZE)?,
             // Alternating bits say that each of the 64 can be masked on its own.
             mem_tag_format: or(wanted.mem_tag_format, 0xaaaa_aaaa_aaaa_aaaa),
-            tx_ctx_cnt: at_least(wanted.tx_ctx_cnt, 1)?,
-            rx_ctx_cnt: at_least(wanted.rx_ctx_cnt, 1)?,
-            auth_key_size: at_least(wanted.auth_key_size, 0)?,
+            tx_ctx_cnt: at_least("ep_attr.tx_ctx_cnt", wanted.tx_ctx_cnt, 1)?,
+            rx_ctx_cnt: at_least("ep_attr.rx_ctx_cnt", wanted.rx_ctx_cnt, 1)?,
+            auth_key_size: at_least("ep_attr.auth_key_size", wanted.auth_key_size, 0)?,
             ..Default::default()
         })
     }
@@ -233,8 +255,10 @@ impl Description {
     fn answer_domain(&self, caps: u64) -> Outcome<fi_domain_attr> {
         let wanted = &self.domain;
         // The service thread moves data, but only a call on a queue or a counter reports it.
-        require(wanted.data_progress != FI_PROGRESS_AUTO, FI_ENODATA)?;
-        require(wanted.threading <= FI_THREAD_ENDPOINT && wanted.av_type <= FI_AV_TABLE, FI_ENODATA)?;
+        let is_manual = wanted.data_progress != FI_PROGRESS_AUTO;
+        demand(is_manual, "domain_attr.data_progress", "FI_PROGRESS_AUTO is not offered")?;
+        demand(wanted.threading <= FI_THREAD_ENDPOINT, "domain_attr.threading", "the model is unknown")?;
+        demand(wanted.av_type <= FI_AV_TABLE, "domain_attr.av_type", "the type is unknown")?;
         let modes = if caps & ONE_SIDED == 0 { 0 } else { FI_MR_PROV_KEY | FI_MR_ALLOCATED };
         Ok(fi_domain_attr {
             domain: wanted.domain,
@@ -245,21 +269,21 @@ impl Description {
             av_type: wanted.av_type,
             mr_mode: wanted.mr_mode & modes,
             mr_key_size: size_of::<u64>(),
-            cq_data_size: at_least(wanted.cq_data_size, size_of::<u64>())?,
-            cq_cnt: at_least(wanted.cq_cnt, NOMINAL_LIMIT)?,
-            ep_cnt: at_least(wanted.ep_cnt, NOMINAL_LIMIT)?,
-            tx_ctx_cnt: at_least(wanted.tx_ctx_cnt, NOMINAL_LIMIT)?,
-            rx_ctx_cnt: at_least(wanted.rx_ctx_cnt, NOMINAL_LIMIT)?,
-            max_ep_tx_ctx: at_least(wanted.max_ep_tx_ctx, 1)?,
-            max_ep_rx_ctx: at_least(wanted.max_ep_rx_ctx, 1)?,
-            max_ep_stx_ctx: at_least(wanted.max_ep_stx_ctx, 0)?,
-            max_ep_srx_ctx: at_least(wanted.max_ep_srx_ctx, 0)?,
-            cntr_cnt: at_least(wanted.cntr_cnt, NOMINAL_LIMIT)?,
-            mr_iov_limit: at_least(wanted.mr_iov_limit, 1)?,
-            caps: among(wanted.caps, COMM_SCOPE)? | COMM_SCOPE,
-            auth_key_size: at_least(wanted.auth_key_size, 0)?,
+            cq_data_size: at_least("domain_attr.cq_data_size", wanted.cq_data_size, size_of::<u64>())?,
+            cq_cnt: at_least("domain_attr.cq_cnt", wanted.cq_cnt, NOMINAL_LIMIT)?,
+            ep_cnt: at_least("domain_attr.ep_cnt", wanted.ep_cnt, NOMINAL_LIMIT)?,
+            tx_ctx_cnt: at_least("domain_attr.tx_ctx_cnt", wanted.tx_ctx_cnt, NOMINAL_LIMIT)?,
+            rx_ctx_cnt: at_least("domain_attr.rx_ctx_cnt", wanted.rx_ctx_cnt, NOMINAL_LIMIT)?,
+            max_ep_tx_ctx: at_least("domain_attr.max_ep_tx_ctx", wanted.max_ep_tx_ctx, 1)?,
+            max_ep_rx_ctx: at_least("domain_attr.max_ep_rx_ctx", wanted.max_ep_rx_ctx, 1)?,
+            max_ep_stx_ctx: at_least("domain_attr.max_ep_stx_ctx", wanted.max_ep_stx_ctx, 0)?,
+            max_ep_srx_ctx: at_least("domain_attr.max_ep_srx_ctx", wanted.max_ep_srx_ctx, 0)?,
+            cntr_cnt: at_least("domain_attr.cntr_cnt", wanted.cntr_cnt, NOMINAL_LIMIT)?,
+            mr_iov_limit: at_least("domain_attr.mr_iov_limit", wanted.mr_iov_limit, 1)?,
+            caps: among("domain_attr.caps", wanted.caps, COMM_SCOPE)? | COMM_SCOPE,
+            auth_key_size: at_least("domain_attr.auth_key_size", wanted.auth_key_size, 0)?,
             max_err_data: MAX_ERROR_TEXT,
-            mr_cnt: at_least(wanted.mr_cnt, NOMINAL_LIMIT)?,
+            mr_cnt: at_least("domain_attr.mr_cnt", wanted.mr_cnt, NOMINAL_LIMIT)?,
             ..Default::default()
         })
     }
