@@ -210,7 +210,10 @@ impl Description {
             op_flags: among("tx_attr.op_flags", wanted.op_flags, TRANSMIT_FLAGS)?,
             msg_order: ORDER,
             inject_size: at_least("tx_attr.inject_size", wanted.inject_size, INJECT_SIZE)?,
-            size: or(at_least("tx_attr.size", wanted.size, NOMINAL_LIMIT).map(|_| wanted.size)?, NOMINAL_LIMIT),
+            size: or(
+                at_least("tx_attr.size", wanted.size, NOMINAL_LIMIT).map(|_| wanted.size)?,
+                NOMINAL_LIMIT,
+            ),
             iov_limit: at_least("tx_attr.iov_limit", wanted.iov_limit, MAX_PIECES)?,
             rma_iov_limit: at_least("tx_attr.rma_iov_limit", wanted.rma_iov_limit, 1)?,
             ..Default::default()
@@ -226,7 +229,10 @@ impl Description {
             caps: or(wanted.caps, caps) & RECEIVE_CAPABILITIES,
             op_flags: among("rx_attr.op_flags", wanted.op_flags, RECEIVE_FLAGS)?,
             msg_order: ORDER,
-            size: or(at_least("rx_attr.size", wanted.size, NOMINAL_LIMIT).map(|_| wanted.size)?, NOMINAL_LIMIT),
+            size: or(
+                at_least("rx_attr.size", wanted.size, NOMINAL_LIMIT).map(|_| wanted.size)?,
+                NOMINAL_LIMIT,
+            ),
             iov_limit: at_least("rx_attr.iov_limit", wanted.iov_limit, MAX_PIECES)?,
             ..Default::default()
         })
@@ -240,9 +246,21 @@ impl Description {
             r#type: FI_EP_RDM,
             protocol_version: 1,
             max_msg_size: at_least("ep_attr.max_msg_size", wanted.max_msg_size, isize::MAX as usize)?,
-            max_order_raw_size: at_least("ep_attr.max_order_raw_size", wanted.max_order_raw_size, MAX_ATOMIC_SIZE)?,
-            max_order_war_size: at_least("ep_attr.max_order_war_size", wanted.max_order_war_size, MAX_ATOMIC_SIZE)?,
-            max_order_waw_size: at_least("ep_attr.max_order_waw_size", wanted.max_order_waw_size, MAX_ATOMIC_SIZE)?,
+            max_order_raw_size: at_least(
+                "ep_attr.max_order_raw_size",
+                wanted.max_order_raw_size,
+                MAX_ATOMIC_SIZE,
+            )?,
+            max_order_war_size: at_least(
+                "ep_attr.max_order_war_size",
+                wanted.max_order_war_size,
+                MAX_ATOMIC_SIZE,
+            )?,
+            max_order_waw_size: at_least(
+                "ep_attr.max_order_waw_size",
+                wanted.max_order_waw_size,
+                MAX_ATOMIC_SIZE,
+            )?,
             // Alternating bits say that each of the 64 can be masked on its own.
             mem_tag_format: or(wanted.mem_tag_format, 0xaaaa_aaaa_aaaa_aaaa),
             tx_ctx_cnt: at_least("ep_attr.tx_ctx_cnt", wanted.tx_ctx_cnt, 1)?,

@@ -5,7 +5,7 @@ use std::{
     ptr,
 };
 
-use lanewire::{Claim, Filter};
+use lanewire::Claim;
 
 use crate::{
     abi::*,
@@ -113,14 +113,14 @@ calls! {
     }
 
     fn ucp_tag_recv_nb(worker: &Worker, start: *mut u8, count: usize, datatype: u64, tag: u64, mask: u64, callback: Function) -> *mut c_void {
-        let filter = Filter::tag(tag).mask(mask);
-        pointer(|| tagged::receive(worker, (start, count), filter, always_request(datatype, callback).as_param()))
+        tagged::ucp_tag_recv_nbx(worker, start, count, tag, mask, always_request(datatype, callback).as_param())
     }
 
     fn ucp_tag_recv_nbr(worker: &Worker, start: *mut u8, count: usize, datatype: u64, tag: u64, mask: u64, request: *mut c_void) -> i8 {
         let mut params = in_request(datatype, request);
         params.op_attr_mask |= UCP_OP_ATTR_FLAG_NO_IMM_CMPL;
-        status(|| tagged::receive(worker, (start, count), Filter::tag(tag).mask(mask), params.as_param()).map(drop))
+        let started = tagged::ucp_tag_recv_nbx(worker, start, count, tag, mask, params.as_param());
+        if started == request { UCS_OK } else { started as i8 }
     }
 
     fn ucp_tag_msg_recv_nb(worker: &Worker, start: *mut u8, count: usize, datatype: u64, claim: Box<Claim>, callback: Function) -> *mut c_void {

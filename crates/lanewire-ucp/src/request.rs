@@ -32,7 +32,9 @@ pub enum Kind {
     Receive,
 }
 
-/// Only the holder of the worker's lock touches it, except for `status`.
+/// Only the holder of the worker's lock touches it, except for `status`. The fields that start as zero lie together, so
+/// that opening it takes few stores.
+#[repr(C)]
 pub struct Header {
     /// `UCS_INPROGRESS` until the program may see the result.
     status: AtomicI8,
@@ -41,22 +43,24 @@ pub struct Header {
     pub kind: Kind,
     /// Whether the program has given it up, or never got it.
     pub is_released: bool,
-    /// Whether it lies in the program's memory, and not in the pool.
-    is_external: bool,
     /// How many of the library's operations it waits for besides one.
     pub further_parts: u32,
-    callback: Function,
-    user_data: *mut c_void,
-    worker: *const Worker,
-    pub info: ucp_tag_recv_info_t,
     pub staging: Option<Box<Staging>>,
-    pub ticket: Option<Ticket>,
     /// The endpoint that lists it as pending, or null, and its place in that list.
     pub endpoint: *const Endpoint,
     pub place: u32,
+    /// Whether it lies in the program's memory, and not in the pool.
+    is_external: bool,
+    pub info: ucp_tag_recv_info_t,
+    /// That of its latest operation, which may have ended.
+    pub ticket: Option<Ticket>,
+    callback: Function,
+    user_data: *mut c_void,
+    worker: *const Worker,
     /// An atomic's operands.
     pub operands: mem::MaybeUninit<[u64; 2]>,
-    next_free: Option<Request>,
+    /// Set while it is in the pool's list.
+    next_free: mem::MaybeUninit<Option<Request>>,
 }
 
 /// Points to a header that is open, or lies in a pool.
@@ -116,6 +120,17 @@ impl Request {
     pub fn unpack(self) {
         let header = self.header();
         // SAFETY: the header is open, and the library has let go of its buffers.
+        unsafe {
+            if (*header).staging.is_some() {
+                self.finish_staging();
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn finish_staging(self) {
+        let header = self.header();
+        // SAFETY: as in `unpack`.
         unsafe {
             if let Some(staging) = (*header).staging.take() {
                 (*header).outcome = staging.finish((*header).outcome, (*header).info.length);
@@ -243,39 +258,60 @@ impl Pool {
         Ok(Self { free: None, all: Vec::new(), user_area, layout })
     }
 
+    /// The request that the parameters give, or else the pool's next, if it has one. It is not open yet.
+    #[inline(always)]
+    pub fn next(&self, param: Param) -> Option<Request> {
+        match param.request() {
+            external if external.is_null() => self.free,
+            // SAFETY: the program leaves room for a header before its own request.
+            external => Some(unsafe { Request::of_handle(external) }),
+        }
+    }
+
     /// Opens the request that the parameters give, or else one of the pool's.
     #[inline(always)]
     pub fn open(&mut self, worker: &Worker, param: Param, kind: Kind) -> Request {
-        let (external, callback, user_data) = (param.request(), param.cb(), param.user_data());
-        // SAFETY: the program leaves room for a header before its own request, and the pool's are unused.
+        let request = self.next(param).unwrap_or_else(|| self.grow());
+        // SAFETY: it is the next.
+        unsafe { self.open_next(request, worker, param, kind, None) };
+        request
+    }
+
+    /// # Safety
+    /// The request must be the [next](Self::next) for these parameters.
+    #[inline(always)]
+    pub unsafe fn open_next(
+        &mut self,
+        request: Request,
+        worker: &Worker,
+        param: Param,
+        kind: Kind,
+        ticket: Option<Ticket>,
+    ) {
+        let is_external = self.free != Some(request);
+        // SAFETY: the header is unused, and one in the pool's list has its link.
         unsafe {
-            let request = match self.free {
-                _ if !external.is_null() => Request::of_handle(external),
-                Some(request) => {
-                    self.free = (*request.header()).next_free;
-                    request
-                }
-                None => self.grow(),
-            };
+            if !is_external {
+                self.free = (*request.header()).next_free.assume_init();
+            }
             request.header().write(Header {
                 status: AtomicI8::new(UCS_INPROGRESS),
                 outcome: UCS_OK,
                 kind,
                 is_released: false,
-                is_external: !external.is_null(),
                 further_parts: 0,
-                callback,
-                user_data,
-                worker,
-                info: ucp_tag_recv_info_t { sender_tag: 0, length: 0 },
                 staging: None,
-                ticket: None,
                 endpoint: ptr::null(),
                 place: 0,
+                is_external,
+                info: ucp_tag_recv_info_t { sender_tag: 0, length: 0 },
+                ticket,
+                callback: param.cb(),
+                user_data: param.user_data(),
+                worker,
                 operands: mem::MaybeUninit::uninit(),
-                next_free: None,
+                next_free: mem::MaybeUninit::uninit(),
             });
-            request
         }
     }
 
@@ -300,7 +336,7 @@ impl Pool {
         request
     }
 
-    /// Its header is yet to be written.
+    /// Adds a request to the empty list. Its header is all zeros.
     #[cold]
     fn grow(&mut self) -> Request {
         // SAFETY: the layout has a header's size at least, and `init` is for an area of this length.
@@ -311,7 +347,7 @@ impl Pool {
             );
             self.user_area.init.inspect(|init| init(request.handle()));
             self.all.push(request);
-            request
+            *self.free.insert(request)
         }
     }
 
@@ -321,7 +357,7 @@ impl Pool {
         // SAFETY: the header is open.
         unsafe {
             if !(*request.header()).is_external {
-                (*request.header()).next_free = self.free.replace(request);
+                (*request.header()).next_free.write(self.free.replace(request));
             }
         }
     }
@@ -344,6 +380,20 @@ impl Drop for Pool {
 /// As for [`Request::of_handle`].
 #[inline(always)]
 unsafe fn release<const KEEPS_CALLBACK: bool>(handle: *mut c_void) {
+    // SAFETY: the request is open, and its worker outlives it.
+    unsafe {
+        let request = Request::of_handle(handle);
+        match (*(*request.header()).worker).uncontended() {
+            Some(state) if request.status() != UCS_INPROGRESS => state.requests.free(request),
+            _ => release_slowly::<KEEPS_CALLBACK>(handle),
+        }
+    }
+}
+
+/// # Safety
+/// As for [`Request::of_handle`].
+#[inline(never)]
+unsafe extern "C" fn release_slowly<const KEEPS_CALLBACK: bool>(handle: *mut c_void) {
     // SAFETY: the request is open, and its worker outlives it.
     quietly(|| unsafe {
         let request = Request::of_handle(handle);

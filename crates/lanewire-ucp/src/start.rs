@@ -70,10 +70,7 @@ unsafe fn record_other(request: Request) {
 pub unsafe fn end_part(request: Request) -> bool {
     let header = request.header();
     // SAFETY: the caller vouches for the request.
-    unsafe {
-        (*header).ticket = None;
-        (*header).further_parts.checked_sub(1).map(|left| (*header).further_parts = left).is_none()
-    }
+    unsafe { (*header).further_parts.checked_sub(1).map(|left| (*header).further_parts = left).is_none() }
 }
 
 #[cold]
@@ -167,7 +164,7 @@ impl Worker {
             return Ok(request.handle());
         }
         drop(state);
-        self.end_at_once(request, param)
+        self.end_slowly(request, param)
     }
 
     /// Starts one of the library's operations.
@@ -193,7 +190,13 @@ impl Worker {
 
     /// For a request that has ended within the call that started it.
     #[inline(never)]
-    fn end_at_once(&self, request: Request, param: Param) -> Outcome<*mut c_void> {
+    fn end_slowly(&self, request: Request, param: Param) -> Outcome<*mut c_void> {
+        self.end_at_once(request, param)
+    }
+
+    /// The same, inline. The state must not be borrowed.
+    #[inline(always)]
+    pub fn end_at_once(&self, request: Request, param: Param) -> Outcome<*mut c_void> {
         // SAFETY: the request is open, and the program has given room for the kind's information.
         unsafe {
             let (kind, outcome, info) =

@@ -1,6 +1,6 @@
 //! Tagged messages.
 
-use std::{ffi::c_void, ptr};
+use std::{ffi::c_void, ptr, slice};
 
 use lanewire::{Claim, Envelope, Filter, Level, Status};
 
@@ -95,30 +95,10 @@ pub unsafe extern "C" fn ucp_tag_send_sync_nbx(
     })
 }
 
-/// # Safety
-/// The crate's contract.
-#[inline(always)]
-pub unsafe fn receive(
-    worker: &Worker,
-    (start, count): (*mut u8, usize),
-    filter: Filter,
-    param: Param,
-) -> Outcome<*mut c_void> {
-    // SAFETY: the program keeps its buffer until the request ends, and the request keeps what is staged.
-    unsafe {
-        let Buffer { start, len, staging } = Buffer::to_receive(start, count, param.datatype())?;
-        worker.start(
-            param,
-            Kind::TagReceive,
-            staging,
-            #[inline(always)]
-            |state, request| state.inner.raw().recv(filter, start, len, request.token()),
-        )
-    }
-}
-
+/// Most receives take one of two fast paths. With nothing pending, a short message may come straight from its ring.
+/// Otherwise the receive is only posted, which needs no call and so no stack frame.
 #[unsafe(no_mangle)]
-unsafe extern "C" fn ucp_tag_recv_nbx(
+pub unsafe extern "C" fn ucp_tag_recv_nbx(
     worker: &Worker,
     start: *mut u8,
     count: usize,
@@ -127,10 +107,88 @@ unsafe extern "C" fn ucp_tag_recv_nbx(
     param: Param,
 ) -> *mut c_void {
     // SAFETY: the crate's contract.
+    unsafe {
+        match worker.uncontended() {
+            Some(state) if state.pending == 0 => receive_now(worker, start, count, tag, mask, param),
+            _ => post(worker, start, count, tag, mask, param),
+        }
+    }
+}
+
+/// # Safety
+/// The crate's contract.
+#[inline(never)]
+unsafe extern "C" fn receive_now(
+    worker: &Worker,
+    start: *mut u8,
+    count: usize,
+    tag: u64,
+    mask: u64,
+    param: Param,
+) -> *mut c_void {
+    // SAFETY: the program lends its buffer for the call, and the state is not used once a callback may run.
     pointer(
         #[inline(always)]
-        || unsafe { receive(worker, (start, count), Filter::tag(tag).mask(mask), param) },
+        || unsafe {
+            let received = contiguous_len(count, param.datatype()).and_then(|len| {
+                let buffer = if len == 0 { &mut [] } else { slice::from_raw_parts_mut(start, len) };
+                // A caller that brings its own request is about to wait for it, as in `MPI_Recv`.
+                let may_spin = param.has(UCP_OP_ATTR_FIELD_REQUEST);
+                worker.uncontended()?.inner.raw().recv_now(Filter::tag(tag).mask(mask), buffer, may_spin)
+            });
+            let Some(status) = received else { return Ok(post(worker, start, count, tag, mask, param)) };
+            let request = worker.state().requests.open(worker, param, Kind::TagReceive);
+            (*request.header()).info = ucp_tag_recv_info_t { sender_tag: status.tag(), length: status.len() };
+            worker.end_at_once(request, param)
+        },
     )
+}
+
+/// # Safety
+/// The crate's contract.
+#[inline(never)]
+unsafe extern "C" fn post(
+    worker: &Worker,
+    start: *mut u8,
+    count: usize,
+    tag: u64,
+    mask: u64,
+    param: Param,
+) -> *mut c_void {
+    // SAFETY: the program keeps its buffer until the request ends. The request opens before any progress is made.
+    unsafe {
+        if let Some(state) = worker.uncontended()
+            && let Some(len) = contiguous_len(count, param.datatype())
+            && let Some(request) = state.requests.next(param)
+            && let Some(ticket) =
+                state.inner.raw().post_now(Filter::tag(tag).mask(mask), start, len, request.token())
+        {
+            state.requests.open_next(request, worker, param, Kind::TagReceive, Some(ticket));
+            state.pending += 1;
+            return request.handle();
+        }
+        start_receive(worker, start, count, tag, mask, param)
+    }
+}
+
+/// # Safety
+/// The crate's contract.
+#[inline(never)]
+unsafe extern "C" fn start_receive(
+    worker: &Worker,
+    start: *mut u8,
+    count: usize,
+    tag: u64,
+    mask: u64,
+    param: Param,
+) -> *mut c_void {
+    // SAFETY: the program keeps its buffer until the request ends, and the request keeps what is staged.
+    pointer(|| unsafe {
+        let Buffer { start, len, staging } = Buffer::to_receive(start, count, param.datatype())?;
+        worker.start(param, Kind::TagReceive, staging, |state, request| {
+            state.inner.raw().recv(Filter::tag(tag).mask(mask), start, len, request.token())
+        })
+    })
 }
 
 /// Without `removes`, the result only says whether there is a message.
@@ -172,7 +230,7 @@ pub unsafe extern "C" fn ucp_tag_msg_recv_nbx(
     claim: Box<Claim>,
     param: Param,
 ) -> *mut c_void {
-    // SAFETY: as in `receive`.
+    // SAFETY: as in `start_receive`.
     pointer(|| unsafe {
         let Buffer { start, len, staging } = Buffer::to_receive(start, count, param.datatype())?;
         worker.start_with(param, Kind::TagReceive, staging, |state, request| {

@@ -80,6 +80,22 @@ impl Worker {
         state
     }
 
+    /// The state, if a call needs neither the lock nor to wake a sleeper. The borrow is not recorded, as the fast paths are
+    /// limited by their stores.
+    ///
+    /// # Safety
+    /// No code of the program may run while the result is in use.
+    #[inline(always)]
+    #[expect(clippy::mut_from_ref, reason = "it is a cell")]
+    pub unsafe fn uncontended(&self) -> Option<&mut State> {
+        // SAFETY: without a lock, one thread at a time calls the worker. It has no borrow, as all borrows are mutable.
+        unsafe {
+            (self.lock.is_none() && self.state.try_borrow_unguarded().is_ok())
+                .then(|| &mut *self.state.as_ptr())
+        }
+        .filter(|state| state.armed_by.is_none())
+    }
+
     /// Locks the worker for a call that runs no callback.
     #[inline(always)]
     pub fn with<T>(&self, work: impl FnOnce(&mut State) -> T) -> T {

@@ -166,6 +166,26 @@ impl EngineGuard<'_> {
         self.run_callbacks() || has_moved
     }
 
+    /// As [`progress`](Self::progress), for a caller's polling loop. Its first turn after a receive was posted waits for a
+    /// prompt message, as a wait does: that sees the message sooner, and prepares the ring for the answer.
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    pub fn progress_for_poll(&mut self) {
+        let (engine, OwnerState { handlers, seen_receive, wait_policy, .. }) =
+            (&mut self.engine, &mut *self.owner_state);
+        match engine.plan_short_turn() {
+            Some(slot) => {
+                let is_new = engine.awaited_receive().is_some_and(|it| mem::replace(seen_receive, it) != it);
+                wait_policy.spin_in_poll(
+                    is_new,
+                    #[inline(always)]
+                    |spins| engine.take_short_turn(slot, handlers, spins).then_some(()),
+                );
+            }
+            None => _ = engine.take_full_turn(handlers),
+        }
+        self.run_callbacks();
+    }
+
     /// Runs the callbacks that a turn has left, and resumes a handler's panic. True if there were any.
     #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn run_callbacks(&mut self) -> bool {

@@ -198,11 +198,51 @@ impl Raw<'_> {
         let filter = filter.into();
         // SAFETY: the caller vouches for the bytes.
         unsafe {
-            match self.0.post_now(&filter, buffer, len, |op| _ = op.complete_to_token(token)) {
-                Some((op, _)) => Ok(Started::Pending(Ticket { worker: self.0.owner_state.id, op })),
+            match self.post_now(filter, buffer, len, token) {
+                Some(ticket) => Ok(Started::Pending(ticket)),
                 None => self.recv_span(&{ filter }, Span::new(buffer, len), token),
             }
         }
+    }
+
+    /// As [`recv`](Self::recv), but only if posting the receive is all that there is to do. It then calls no function, and
+    /// cannot panic. On `None`, nothing has happened.
+    ///
+    /// # Safety
+    /// As for [`recv`](Self::recv).
+    #[inline(always)]
+    #[must_use = "`None` means that nothing was posted"]
+    pub unsafe fn post_now(
+        &mut self,
+        filter: impl Into<Filter>,
+        buffer: *mut u8,
+        len: usize,
+        token: u64,
+    ) -> Option<Ticket> {
+        // SAFETY: the caller vouches for the bytes.
+        let (op, _) =
+            unsafe { self.0.post_now(&filter.into(), buffer, len, |op| _ = op.complete_to_token(token)) }?;
+        Some(Ticket { worker: self.0.owner_state.id, op })
+    }
+
+    /// Receives a very short message straight from shared memory, if it is the next there and no other receive is posted.
+    /// That costs much less than posting. With `may_spin`, it waits up to 2 µs for one. On `None`, nothing was received:
+    /// use another receive call.
+    #[inline(always)]
+    #[must_use = "`None` means that nothing was received"]
+    pub fn recv_now(
+        &mut self,
+        filter: impl Into<Filter>,
+        buffer: &mut [u8],
+        may_spin: bool,
+    ) -> Option<Status> {
+        let (filter, mut guard) = (filter.into(), self.0.enter().ok()?);
+        let EngineGuard { engine, owner_state } = &mut guard;
+        owner_state.wait_policy.spin_in_poll(
+            may_spin,
+            #[inline(always)]
+            |spins| engine.receive_now::<true>(&filter.pattern, buffer, spins),
+        )
     }
 
     /// Starts to receive one message into `(start, length)` pieces. The list itself may be reused on return.
@@ -283,11 +323,13 @@ impl Raw<'_> {
 
     /// Makes progress once, and passes every completion to `each`, oldest first. Returns true if there has
     /// been any activity since the last call of this or of [`Worker::progress`].
+    ///
+    /// The first call after a receive was posted may wait up to 2 µs for a message. It seldom does while none come so soon.
     #[inline(always)]
     pub fn drain(&mut self, mut each: impl FnMut(Completion)) -> Result<bool> {
         let mut guard = self.0.enter()?;
         guard.engine.set_armed(false);
-        guard.progress();
+        guard.progress_for_poll();
         while let Some((token, result)) = guard.engine.core.ops.take_finished() {
             each(Completion { token, result });
         }

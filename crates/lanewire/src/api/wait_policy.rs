@@ -148,13 +148,29 @@ impl WaitPolicy {
         self.ring_polls
     }
 
+    /// Runs an attempt of a call that must not block, with the number of times that it may poll the rings. That is zero
+    /// without `may_spin`, and mostly zero while such spins find nothing.
+    #[inline(always)]
+    pub(super) fn spin_in_poll<T>(
+        &mut self,
+        may_spin: bool,
+        attempt: impl FnOnce(u32) -> Option<T>,
+    ) -> Option<T> {
+        let spins = if may_spin && self.allows_brief_spin() { self.ring_polls } else { 0 };
+        let found = attempt(spins);
+        if spins != 0 {
+            self.record_brief_spin(found.is_some());
+        }
+        found
+    }
+
     /// The longest spin of a caller that blocks others meanwhile.
     #[inline]
     pub(crate) fn brief_spin(&self) -> Duration {
         self.spin.min(BRIEF_SPIN)
     }
 
-    /// Whether a future may spin briefly. Unsuccessful spins make it back off exponentially.
+    /// Whether a future or a poll may spin briefly. Unsuccessful spins make it back off exponentially.
     #[inline]
     pub(crate) fn allows_brief_spin(&mut self) -> bool {
         let is_skipped = self.skips != 0;

@@ -64,6 +64,8 @@ pub struct OwnerState {
     pub descriptor: OnceLock<Poller>,
     /// The engine's activity count when activity was last reported to the user.
     pub seen_activity: u64,
+    /// The newest receive that a poll has seen posted.
+    pub seen_receive: u64,
     /// The status of a receive on the slow path. Returning it instead would force the fast path's status
     /// through memory too.
     pub status: Status,
@@ -122,6 +124,7 @@ impl Worker {
             box_pool: StableBoxPool::default(),
             descriptor: OnceLock::new(),
             seen_activity: 0,
+            seen_receive: 0,
             status: Status::of(Endpoint::ANY, 0),
             wait_policy: context.wait_policy(),
             preemption: Preemption::default(),

@@ -38,6 +38,13 @@ impl Engine {
         Some(slot)
     }
 
+    /// Names the newest receive, if any is posted and no completion waits to be taken.
+    #[inline(always)]
+    pub fn awaited_receive(&self) -> Option<u64> {
+        (!self.tagged.posted().is_empty() && !self.core.ops.has_finished())
+            .then(|| self.tagged.last_receive())
+    }
+
     /// Says whether anything happened. If the link has no frame, it is checked up to `spins` more times.
     #[inline(always)]
     pub fn take_short_turn(&mut self, slot: usize, host: &mut impl Host, spins: u32) -> bool {

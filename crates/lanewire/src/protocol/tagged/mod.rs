@@ -78,6 +78,12 @@ impl<L: ?Sized> Tagged<L> {
         self.clock
     }
 
+    /// A number that changes with each receive that is opened.
+    #[inline(always)]
+    pub fn last_receive(&self) -> u64 {
+        self.last_receive
+    }
+
     /// For a receive that takes its message without an operation.
     #[inline(always)]
     pub fn note_direct_receive(&mut self) {
