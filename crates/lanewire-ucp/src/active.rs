@@ -1,5 +1,5 @@
 //! Active messages. The library's message holds the data and then the header. Long data follows as a tagged message
-//! instead, so that the handler can choose its buffer.
+//! instead, so that the handler can choose its buffer. An empty one comes back with the handler's verdict.
 
 use std::{
     collections::HashMap,
@@ -26,8 +26,32 @@ pub const MAX_HEADER: usize = 8 << 10;
 /// Longer data waits for its receiver's buffer, unless the sender asks otherwise.
 const MAX_EAGER: usize = 32 << 10;
 const DATA_CHANNEL: u16 = 1;
-/// In the tag of an empty message that takes the place of data whose send was given up.
-pub const WITHDRAWN: u64 = 1 << 63;
+const VERDICT_CHANNEL: u16 = 2;
+/// A tag on those channels has a status from this bit on. An empty message with an error takes the place of data whose
+/// send was given up.
+const STATUS_SHIFT: u32 = 56;
+
+pub fn status_in(tag: u64) -> i8 {
+    (tag >> STATUS_SHIFT) as i8
+}
+
+fn with_any_status(tag: u64, channel: u16, peer: lanewire::Endpoint) -> Filter {
+    Filter::tag(tag).mask((1 << STATUS_SHIFT) - 1).channel(channel).source(peer)
+}
+
+fn send_status(
+    worker: &Worker,
+    state: &mut State,
+    peer: lanewire::Endpoint,
+    (tag, channel): (u64, u16),
+    status: i8,
+) {
+    let envelope = Envelope::tag(tag | u64::from(status as u8) << STATUS_SHIFT).channel(channel);
+    // SAFETY: the buffer is empty.
+    state.start_hidden(worker, None, |state, hidden| unsafe {
+        state.inner.raw().send(peer, envelope, ptr::dangling(), 0, hidden.token())
+    });
+}
 
 #[derive(Clone, Copy)]
 enum Handler {
@@ -82,10 +106,11 @@ impl Message {
         })
     }
 
-    fn data_filter(&mut self) -> Option<Filter> {
-        self.tag
-            .take()
-            .map(|tag| Filter::tag(tag).mask(!WITHDRAWN).channel(DATA_CHANNEL).source(self.from.peer))
+    /// If the data follows apart, sends the verdict on it and gives the filter that receives it.
+    fn answer(&mut self, worker: &Worker, verdict: i8) -> Option<Filter> {
+        let tag = self.tag.take()?;
+        send_status(worker, &mut worker.enter(), self.from.peer, (tag, VERDICT_CHANNEL), verdict);
+        Some(with_any_status(tag, DATA_CHANNEL, self.from.peer))
     }
 }
 
@@ -204,13 +229,14 @@ unsafe fn send_apart(
     data: Buffer,
     param: Param,
 ) -> Outcome<*mut c_void> {
-    let (worker, Buffer { start, len, staging }) = (ptr::from_ref(endpoint.worker()), data);
-    // SAFETY: the operation runs in a call of its worker. Each request keeps what it sends.
+    let (sender, Buffer { start, len, staging }) = (ptr::from_ref(endpoint), data);
+    // SAFETY: an endpoint runs or drops its operations before it closes. Each request keeps what it sends.
     endpoint.start(param, staging, move |state, peer, request| unsafe {
         state.handlers.last_tag += 1;
         let (tag, header) = (state.handlers.last_tag, Buffer::owning(header));
         (*request.header()).info.sender_tag = tag;
-        state.start_hidden(&*worker, header.staging, |state, hidden| {
+        await_verdict(&*sender, state, request, with_any_status(tag, VERDICT_CHANNEL, peer));
+        state.start_hidden((*sender).worker(), header.staging, |state, hidden| {
             state.inner.raw().send_active(
                 peer,
                 Active::handler(ACTIVE).args(&[number, word, tag, len as u64]),
@@ -223,16 +249,25 @@ unsafe fn send_apart(
     })
 }
 
+/// Makes a send wait for its handler's verdict too.
+fn await_verdict(endpoint: &Endpoint, state: &mut State, send: Request, filter: Filter) {
+    let part = state.requests.open_hidden(endpoint.worker(), Some(send));
+    // SAFETY: the request is open, and the buffer is empty.
+    let started = unsafe {
+        (*part.header()).kind = Kind::Verdict;
+        state.inner.raw().recv(filter, ptr::dangling_mut(), 0, part.token())
+    };
+    if !endpoint.track(state, part, started) {
+        state.ended.push_back(part);
+    }
+}
+
 /// For a send that was given up. If its header has gone ahead, the receiver would otherwise wait for the data.
 pub fn withdraw_data(endpoint: &Endpoint, state: &mut State, request: Request) {
     // SAFETY: the request is open. Only `send_apart` sets this tag in a send that is pending.
     let tag = unsafe { (*request.header()).info.sender_tag };
     if let Some(peer) = endpoint.peer().filter(|_| tag != 0) {
-        let envelope = Envelope::tag(tag | WITHDRAWN).channel(DATA_CHANNEL);
-        // SAFETY: the buffer is empty.
-        state.start_hidden(endpoint.worker(), None, |state, hidden| unsafe {
-            state.inner.raw().send(peer, envelope, ptr::dangling(), 0, hidden.token())
-        });
+        send_status(endpoint.worker(), state, peer, (tag, DATA_CHANNEL), UCS_ERR_CONNECTION_RESET);
     }
 }
 
@@ -276,13 +311,13 @@ pub fn deliver(worker: &Worker, bytes: Bytes<Message>) {
         bytes.value_mut()._permit = None;
         mem::forget(bytes);
     } else {
-        discard_data(worker, bytes.value_mut());
+        discard_data(worker, bytes.value_mut(), status.min(UCS_OK));
     }
 }
 
 /// Ends the send of data that the program does not want.
-fn discard_data(worker: &Worker, message: &mut Message) {
-    if let Some(filter) = message.data_filter() {
+fn discard_data(worker: &Worker, message: &mut Message, verdict: i8) {
+    if let Some(filter) = message.answer(worker, verdict) {
         // SAFETY: the buffer is empty.
         worker.enter().start_hidden(worker, None, |state, hidden| unsafe {
             state.inner.raw().recv(filter, ptr::dangling_mut(), 0, hidden.token())
@@ -310,7 +345,7 @@ unsafe extern "C" fn ucp_am_data_release(worker: &Worker, data: *mut u8) {
     quietly(|| {
         let _lock = worker.lock();
         // SAFETY: the crate's contract.
-        unsafe { give_back(data, |bytes| discard_data(worker, bytes.value_mut())) }
+        unsafe { give_back(data, |bytes| discard_data(worker, bytes.value_mut(), UCS_OK)) }
     });
 }
 
@@ -329,7 +364,7 @@ unsafe extern "C" fn ucp_am_recv_data_nbx(
             Buffer::to_receive(start, count, param.datatype())
                 .inspect_err(|_| ucp_am_data_release(worker, data))?,
         );
-        give_back(data, |bytes| match bytes.value_mut().data_filter() {
+        give_back(data, |bytes| match bytes.value_mut().answer(worker, UCS_OK) {
             Some(filter) => worker.start(param, Kind::Receive, staging, |state, request| {
                 state.inner.raw().recv(filter, start, room, request.token())
             }),

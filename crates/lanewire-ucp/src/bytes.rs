@@ -20,21 +20,44 @@ struct Prefix<T> {
 // SAFETY: it owns its allocation.
 unsafe impl<T: Send> Send for Bytes<T> {}
 
+impl Bytes<()> {
+    /// `fill` gets that many zeros.
+    pub fn filled(len: usize, fill: impl FnOnce(&mut [u8])) -> Self {
+        // SAFETY: the bytes are initialised first, and have no other user.
+        unsafe {
+            let bytes = Self::uninit((), len, 1);
+            bytes.start().write_bytes(0, len);
+            fill(slice::from_raw_parts_mut(bytes.start(), len));
+            bytes
+        }
+    }
+}
+
 impl<T> Bytes<T> {
     /// `alignment` must be a power of two.
     pub fn new(value: T, bytes: &[u8], alignment: usize) -> Self {
+        // SAFETY: the copy initialises all of the new allocation's bytes.
+        unsafe {
+            let copy = Self::uninit(value, bytes.len(), alignment);
+            copy.start().copy_from_nonoverlapping(bytes.as_ptr(), bytes.len());
+            copy
+        }
+    }
+
+    /// # Safety
+    /// The caller must initialise the bytes.
+    unsafe fn uninit(value: T, len: usize, alignment: usize) -> Self {
         let alignment = alignment.max(align_of::<Prefix<T>>()).max(16);
         let offset = size_of::<Prefix<T>>().next_multiple_of(alignment);
-        let layout = Layout::from_size_align(offset + bytes.len(), alignment)
-            .expect("the bytes are in memory already");
+        let layout =
+            Layout::from_size_align(offset + len, alignment).expect("the bytes are in memory already");
         // SAFETY: the layout is not empty, and has room for an aligned prefix before the bytes.
         unsafe {
             let start = NonNull::new(alloc::alloc(layout))
                 .unwrap_or_else(|| alloc::handle_alloc_error(layout))
                 .add(offset);
-            start.as_ptr().copy_from_nonoverlapping(bytes.as_ptr(), bytes.len());
             let prefix = start.cast::<Prefix<T>>().sub(1);
-            prefix.write(Prefix { value, len: bytes.len(), layout });
+            prefix.write(Prefix { value, len, layout });
             Self(prefix)
         }
     }

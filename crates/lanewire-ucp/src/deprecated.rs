@@ -5,8 +5,6 @@ use std::{
     ptr,
 };
 
-use lanewire::Claim;
-
 use crate::{
     abi::*,
     active::ucp_am_send_nbx,
@@ -123,7 +121,7 @@ calls! {
         if started == request { UCS_OK } else { started as i8 }
     }
 
-    fn ucp_tag_msg_recv_nb(worker: &Worker, start: *mut u8, count: usize, datatype: u64, claim: Box<Claim>, callback: Function) -> *mut c_void {
+    fn ucp_tag_msg_recv_nb(worker: &Worker, start: *mut u8, count: usize, datatype: u64, claim: Box<tagged::Probed>, callback: Function) -> *mut c_void {
         ucp_tag_msg_recv_nbx(worker, start, count, claim, always_request(datatype, callback).as_param())
     }
 

@@ -9,14 +9,14 @@ use std::{
     },
 };
 
-use lanewire::{ActiveMessage, Error, Permit};
+use lanewire::{ActiveMessage, ByteStreams, Error};
 use parking_lot::Mutex;
 
 use crate::{active, bytes::Bytes, endpoint::PairId, listener::ConnectionMessage};
 
 /// The library's handlers. The first argument of each message is the number of its endpoint.
 pub const ACTIVE: u16 = 0;
-pub const STREAM: u16 = 1;
+const STREAM: u16 = 1;
 pub const CONNECTION: u16 = 2;
 
 /// Past this many events, active messages count against their sender until they are handled.
@@ -24,7 +24,7 @@ const UNCOUNTED: usize = 64;
 
 pub enum Event {
     Active(Bytes<active::Message>),
-    Stream { from: PairId, bytes: Bytes<Option<Permit>> },
+    Stream { from: PairId },
     Connection { from: PairId, message: ConnectionMessage },
     Failed(Error),
     Closed(lanewire::Endpoint),
@@ -39,7 +39,7 @@ pub struct Inbox {
 
 impl Inbox {
     /// Sets the worker's handlers and callbacks. The data of active messages gets this alignment.
-    pub fn attach(worker: &mut lanewire::Worker, alignment: usize) -> Arc<Self> {
+    pub fn attach(worker: &mut lanewire::Worker, alignment: usize) -> (Arc<Self>, ByteStreams) {
         let inbox = Arc::<Self>::default();
         let [for_active, for_streams, for_connections, for_errors, for_closes] =
             [(); 5].map(|()| inbox.clone());
@@ -56,10 +56,7 @@ impl Inbox {
                 for_active.push(Event::Active(Bytes::new(parsed, message.payload(), alignment)))
             });
         });
-        worker.on_message(STREAM, move |message| {
-            let bytes = Bytes::new(Some(message.permit(size_of::<Event>())), message.payload(), 1);
-            for_streams.push(Event::Stream { from: sender(&message), bytes });
-        });
+        let streams = ByteStreams::new(worker, STREAM, move |from| for_streams.push(Event::Stream { from }));
         worker.on_message(CONNECTION, move |message| {
             let (from, parsed) =
                 (sender(&message), ConnectionMessage::parse(message.args(), message.payload()));
@@ -67,7 +64,7 @@ impl Inbox {
         });
         worker.on_error(move |error| for_errors.push(Event::Failed(error.clone())));
         worker.on_close(move |peer| for_closes.push(Event::Closed(peer)));
-        inbox
+        (inbox, streams)
     }
 
     pub fn push(&self, event: Event) {
@@ -79,7 +76,7 @@ impl Inbox {
     pub fn has_message_from(&self, peer: lanewire::Endpoint) -> bool {
         self.events.lock().iter().any(|event| match event {
             Event::Active(message) => message.value().from.peer == peer,
-            Event::Stream { from, .. } | Event::Connection { from, .. } => from.peer == peer,
+            Event::Stream { from } | Event::Connection { from, .. } => from.peer == peer,
             Event::Failed(_) | Event::Closed(_) => false,
         })
     }

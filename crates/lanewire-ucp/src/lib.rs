@@ -7,8 +7,9 @@
 //! | context, worker | the same |
 //! | endpoint | a peer, and a number that tells several endpoints to it apart |
 //! | tagged messages | channel 0 |
-//! | active messages, streams and connection requests | active messages, which `inbox` queues |
-//! | the payload of a long active message | a tagged message on channel 1 |
+//! | active messages and connection requests | active messages, which `inbox` queues |
+//! | stream | a byte stream with the endpoint's number |
+//! | the payload of a long active message | a tagged message on channel 1, and its handler's verdict on channel 2 |
 //! | memory handle, remote key | a region, and its key with the region's address |
 //!
 //! The whole crate is a boundary with C. Its `extern "C"` functions, and the `unsafe` ones that they pass their arguments
@@ -36,6 +37,7 @@ mod rma;
 mod start;
 mod stream;
 mod tagged;
+mod ucs;
 mod unsupported;
 mod waking;
 mod worker;

@@ -7,7 +7,7 @@ use std::{
     thread,
 };
 
-use lanewire::ErrorKind;
+use lanewire::{ErrorKind, raw::Completion};
 
 use crate::{
     abi::*,
@@ -46,6 +46,28 @@ impl State {
         );
         drained.unwrap_or(false)
     }
+
+    /// Fails the tagged receives that wait. True if there were any.
+    #[cold]
+    pub fn fail_receives(&mut self) -> bool {
+        let (inner, mut failed) = (&mut self.inner, Vec::new());
+        inner.raw().cancel_receives(0);
+        let _ = inner.raw().drain(|completion| failed.push(completion));
+        for Completion { token, result, .. } in failed {
+            // SAFETY: as in `collect`.
+            let request = unsafe { Request::of_token(token) };
+            if result.as_ref().is_err_and(|error| error.kind() == ErrorKind::Cancelled) {
+                // SAFETY: the request is open.
+                unsafe { (*request.header()).outcome = UCS_ERR_ENDPOINT_TIMEOUT };
+            }
+            self.pending -= 1;
+            if record(request, result, &self.losses) {
+                request.unpack();
+                self.ended.push_back(request);
+            }
+        }
+        !self.ended.is_empty()
+    }
 }
 
 impl Worker {
@@ -64,10 +86,12 @@ impl Worker {
             endpoint::advance_closes(state);
         }
         if !(has_moved || !state.ended.is_empty() || self.inbox.has_events()) {
-            if is_due {
-                state.idle_polls.back_off(&mut state.inner);
+            if state.unhandled_losses.is_empty() || !state.fail_receives() {
+                if is_due {
+                    state.idle_polls.back_off(&mut state.inner);
+                }
+                return false;
             }
-            return false;
         }
         state.idle_polls.reset();
         let mut next = state.ended.pop_front();
@@ -96,7 +120,7 @@ impl Worker {
         for event in (0..self.inbox.len()).map_while(|_| self.inbox.pop()) {
             match event {
                 Event::Active(message) => active::deliver(self, message),
-                Event::Stream { from, bytes } => stream::deliver(self, from, bytes),
+                Event::Stream { from } => stream::deliver(self, from),
                 Event::Connection { from, message } => listener::handle(self, from, message),
                 Event::Closed(peer) => self.handle_close(peer),
                 // The next flush reports a put that was refused.

@@ -30,6 +30,8 @@ pub enum Kind {
     TagReceive,
     /// The length: a receive from a stream, or of an active message's payload.
     Receive,
+    /// Nothing: the receive of a handler's verdict on a long active message.
+    Verdict,
 }
 
 /// Only the holder of the worker's lock touches it, except for `status`. The fields that start as zero lie together, so
@@ -161,10 +163,11 @@ impl Request {
             let (outcome, handle) = (self.publish(), self.handle());
             match (callback, kind) {
                 (None, _) => {}
-                (Some(callback), Kind::Send) => mem::transmute::<
-                    unsafe extern "C" fn(),
-                    unsafe extern "C" fn(*mut c_void, i8, *mut c_void),
-                >(callback)(handle, outcome, user_data),
+                (Some(callback), Kind::Send | Kind::Verdict) => {
+                    mem::transmute::<unsafe extern "C" fn(), unsafe extern "C" fn(*mut c_void, i8, *mut c_void)>(
+                        callback,
+                    )(handle, outcome, user_data)
+                }
                 (Some(callback), Kind::TagReceive) => {
                     mem::transmute::<unsafe extern "C" fn(), Callback<&ucp_tag_recv_info_t>>(callback)(
                         handle, outcome, &info, user_data,

@@ -296,6 +296,11 @@ pub fn flush_worker(worker: &Worker, param: Param) -> Outcome<*mut c_void> {
         let mut peers = std::mem::take(&mut state.endpoints.accessed);
         // A peer stays listed until a flush finds nothing to wait for, as a later flush must wait for it too.
         peers.retain(|&peer| {
+            let has_written = state.endpoints.of_peer(peer).iter().any(|endpoint| endpoint.has_written.get());
+            if !has_written && state.inner.is_connected(peer).is_err() {
+                // An earlier flush has told what became of the writes to this peer, which has gone since.
+                return false;
+            }
             add_part();
             let started = flush(state, peer, request);
             let is_pending = matches!(started, Ok(Started::Pending(_)));

@@ -56,8 +56,8 @@ unsafe fn record_other(request: Request) {
     // SAFETY: an endpoint clears this pointer before it closes.
     unsafe {
         mem::take(&mut (*header).endpoint).as_ref().inspect(|endpoint| endpoint.unlist((*header).place));
-        if (*header).kind == Kind::Receive && (*header).info.sender_tag & active::WITHDRAWN != 0 {
-            (*header).outcome = UCS_ERR_CONNECTION_RESET;
+        if (*header).kind != Kind::Send && (*header).outcome == UCS_OK {
+            (*header).outcome = active::status_in((*header).info.sender_tag);
         }
     }
 }
@@ -209,7 +209,7 @@ impl Worker {
                 (_, out) if out.is_null() => {}
                 (Kind::TagReceive, out) => out.cast::<ucp_tag_recv_info_t>().write(info),
                 (Kind::Receive, out) => out.cast::<usize>().write(info.length),
-                (Kind::Send, _) => {}
+                (Kind::Send | Kind::Verdict, _) => {}
             }
         }
         let outcome = request.publish();

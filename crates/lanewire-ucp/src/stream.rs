@@ -1,8 +1,6 @@
-//! Streams of bytes between two endpoints. Each send is one active message.
+//! UCP's streams, on the library's. An endpoint keeps the receives that wait for bytes.
 
-use std::{collections::VecDeque, ffi::c_void, ptr, rc::Rc};
-
-use lanewire::{Active, Permit};
+use std::{collections::VecDeque, ffi::c_void, ptr, rc::Rc, slice};
 
 use crate::{
     abi::*,
@@ -10,22 +8,13 @@ use crate::{
     bytes::Bytes,
     datatype::{Buffer, contiguous_len},
     endpoint::{Endpoint, PairId},
-    inbox::STREAM,
     request::{Kind, Param, Request},
     worker::{State, Worker},
 };
 
-/// Bytes count against their sender until the program takes them.
-type Chunk = Bytes<Option<Permit>>;
-
-/// The receiving side of an endpoint's stream. It has either bytes or receives.
+/// The receives of an endpoint's stream that have not ended, the oldest first.
 #[derive(Default)]
-pub struct Stream {
-    chunks: VecDeque<Chunk>,
-    /// How much of the first chunk has been read.
-    read: usize,
-    receives: VecDeque<Receive>,
-}
+pub struct Receives(VecDeque<Receive>);
 
 struct Receive {
     request: Request,
@@ -36,41 +25,40 @@ struct Receive {
     unit: usize,
 }
 
-impl Stream {
-    /// Moves bytes into a receive. True if that has ended.
-    fn fill(&mut self, receive: &mut Receive) -> bool {
-        while let Some(chunk) = self.chunks.front().filter(|_| receive.filled < receive.room) {
-            let rest = &chunk.as_slice()[self.read..];
-            let len = rest.len().min(receive.room - receive.filled);
-            // SAFETY: the bytes lie within the receive's buffer, which stays valid until it ends.
-            unsafe { receive.start.add(receive.filled).copy_from_nonoverlapping(rest.as_ptr(), len) };
-            (receive.filled, self.read) = (receive.filled + len, self.read + len);
-            if len == rest.len() {
-                self.read = 0;
-                self.chunks.pop_front();
+impl Receive {
+    /// Reads what has arrived. True if the receive has ended.
+    fn fill(&mut self, state: &State, stream: PairId) -> bool {
+        // SAFETY: the request is open, and its buffer stays valid until it ends.
+        unsafe {
+            if self.filled < self.room {
+                let rest = slice::from_raw_parts_mut(self.start.add(self.filled), self.room - self.filled);
+                self.filled += state.streams.try_read(stream, rest).unwrap_or(0);
             }
+            (*self.request.header()).info.length = self.filled;
         }
-        // SAFETY: the request is open.
-        unsafe { (*receive.request.header()).info.length = receive.filled };
-        receive.filled == receive.room || (receive.filled != 0 && receive.filled.is_multiple_of(receive.unit))
-    }
-
-    /// Ends the receives that wait.
-    pub fn fail(&mut self, state: &mut State, status: i8) {
-        self.receives.drain(..).for_each(|receive| state.end_part(receive.request, status));
+        self.filled == self.room || (self.filled != 0 && self.filled.is_multiple_of(self.unit))
     }
 }
 
-pub fn deliver(worker: &Worker, from: PairId, chunk: Chunk) {
+impl Receives {
+    pub fn fail(&mut self, state: &mut State, status: i8) {
+        self.0.drain(..).for_each(|receive| state.end_part(receive.request, status));
+    }
+}
+
+/// For a stream that has got bytes.
+pub fn deliver(worker: &Worker, from: PairId) {
     let mut state = worker.state();
-    let Some(endpoint) = state.endpoints.unless_closed(worker, from) else { return };
-    let mut stream = endpoint.stream.borrow_mut();
-    stream.chunks.extend(Some(chunk).filter(|chunk| !chunk.as_slice().is_empty()));
-    while let Some(mut receive) = stream.receives.pop_front() {
-        if !stream.fill(&mut receive) {
-            return stream.receives.push_front(receive);
+    let Some(endpoint) = state.endpoints.unless_closed(worker, from) else {
+        return state.streams.discard(from);
+    };
+    let Receives(receives) = &mut *endpoint.receives.borrow_mut();
+    while let Some(receive) = receives.front_mut() {
+        if !receive.fill(&state, from) {
+            return;
         }
         state.end_part(receive.request, UCS_OK);
+        receives.pop_front();
     }
     state.endpoints.note_readable(&endpoint);
 }
@@ -84,21 +72,15 @@ pub unsafe extern "C" fn ucp_stream_send_nbx(
 ) -> *mut c_void {
     // SAFETY: the program keeps its buffer until the request ends, and the request keeps what is staged.
     pointer(|| unsafe {
-        let (args, Buffer { start, len, staging }) =
-            ([endpoint.remote_number()], Buffer::to_send(start, count, param.datatype())?);
+        let (number, Buffer { start, len, staging }) =
+            (endpoint.remote_number(), Buffer::to_send(start, count, param.datatype())?);
         if endpoint.try_at_once(param, |state, peer| {
-            state.inner.raw().send_active_now(peer, Active::handler(STREAM).args(&args), slice_at(start, len))
+            state.inner.raw().send_active_now(peer, state.streams.message(&number), slice_at(start, len))
         }) {
             return Ok(ptr::null_mut());
         }
         endpoint.start(param, staging, move |state, peer, request| {
-            state.inner.raw().send_active(
-                peer,
-                Active::handler(STREAM).args(&args),
-                start,
-                len,
-                request.token(),
-            )
+            state.inner.raw().send_active(peer, state.streams.message(&number), start, len, request.token())
         })
     })
 }
@@ -119,13 +101,13 @@ pub unsafe extern "C" fn ucp_stream_recv_nbx(
         } else {
             contiguous_len(1, param.datatype()).unwrap_or(1)
         };
-        endpoint.worker().start_with(param, Kind::Receive, staging, |_, request| {
-            let (mut stream, mut receive) =
-                (endpoint.stream.borrow_mut(), Receive { request, start, room, filled: 0, unit });
-            let has_ended = stream.receives.is_empty() && stream.fill(&mut receive);
+        endpoint.worker().start_with(param, Kind::Receive, staging, |state, request| {
+            let Receives(receives) = &mut *endpoint.receives.borrow_mut();
+            let mut receive = Receive { request, start, room, filled: 0, unit };
+            let has_ended = receives.is_empty() && receive.fill(state, endpoint.id());
             match (has_ended, endpoint.failure()) {
                 (true, _) => length.write(receive.filled),
-                (false, UCS_OK) => stream.receives.push_back(receive),
+                (false, UCS_OK) => receives.push_back(receive),
                 (false, failure) => (*request.header()).outcome = failure,
             }
             !has_ended && endpoint.failure() == UCS_OK
@@ -137,16 +119,14 @@ pub unsafe extern "C" fn ucp_stream_recv_nbx(
 unsafe extern "C" fn ucp_stream_recv_data_nb(endpoint: &Endpoint, length: *mut usize) -> *mut c_void {
     pointer(|| {
         let _lock = endpoint.worker().lock();
-        let mut stream = endpoint.stream.borrow_mut();
-        let Some(mut chunk) = stream.chunks.pop_front() else {
+        let (state, stream) = (endpoint.worker().state(), endpoint.id());
+        let Some(len) = state.streams.unread_len(stream).filter(|_| endpoint.receives.borrow().0.is_empty())
+        else {
             return require(endpoint.failure() == UCS_OK, endpoint.failure()).map(|()| ptr::null_mut());
         };
-        if stream.read != 0 {
-            chunk = Bytes::new(None, &chunk.as_slice()[std::mem::take(&mut stream.read)..], 1);
-        }
-        *chunk.value_mut() = None;
+        let chunk = Bytes::filled(len, |bytes| _ = state.streams.try_read(stream, bytes));
         // SAFETY: the crate's contract.
-        unsafe { length.write(chunk.as_slice().len()) };
+        unsafe { length.write(len) };
         Ok(chunk.into_raw().cast())
     })
 }
@@ -154,7 +134,7 @@ unsafe extern "C" fn ucp_stream_recv_data_nb(endpoint: &Endpoint, length: *mut u
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ucp_stream_data_release(_endpoint: *const Endpoint, data: *mut u8) {
     // SAFETY: the crate's contract.
-    quietly(|| drop(unsafe { Chunk::from_raw(data) }));
+    quietly(|| drop(unsafe { Bytes::<()>::from_raw(data) }));
 }
 
 #[unsafe(no_mangle)]
@@ -167,8 +147,9 @@ unsafe extern "C" fn ucp_stream_worker_poll(
     let listed = caught(|| {
         let _lock = worker.lock();
         let mut state = worker.state();
-        let readable = std::iter::from_fn(|| state.endpoints.next_readable())
-            .filter(|endpoint| !endpoint.stream.borrow().chunks.is_empty());
+        let State { endpoints, streams, .. } = &mut *state;
+        let readable = std::iter::from_fn(|| endpoints.next_readable())
+            .filter(|endpoint| streams.unread_len(endpoint.id()).is_some());
         let write = |(at, endpoint): (usize, Rc<Endpoint>)| {
             let entry = ucp_stream_poll_ep_t {
                 ep: Rc::as_ptr(&endpoint).cast(),

@@ -2,7 +2,7 @@
 
 use std::{ffi::c_void, ptr, slice};
 
-use lanewire::{Claim, Envelope, Filter, Level, Status};
+use lanewire::{Claim, Envelope, Filter, Level};
 
 use crate::{
     abi::*,
@@ -11,7 +11,7 @@ use crate::{
     endpoint::Endpoint,
     request::{Kind, Param},
     start::report,
-    worker::Worker,
+    worker::{State, Worker},
 };
 
 /// Enough for a short message that waits at its sender, if that is the receiving worker.
@@ -191,6 +191,10 @@ unsafe extern "C" fn start_receive(
     })
 }
 
+/// What a probe has removed. `None` stands for a message from a [lost peer](State::unhandled_losses): a probe cannot fail,
+/// so it reports an empty message whose receive does.
+pub type Probed = Option<Claim>;
+
 /// Without `removes`, the result only says whether there is a message.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ucp_tag_probe_nb(
@@ -199,27 +203,22 @@ unsafe extern "C" fn ucp_tag_probe_nb(
     mask: u64,
     removes: i32,
     info: *mut ucp_tag_recv_info_t,
-) -> *mut Claim {
+) -> *mut Probed {
     let filter = Filter::tag(tag).mask(mask);
-    let found: Outcome<Option<(Status, _)>> = caught(|| {
-        worker.with(|state| {
-            let found = match removes {
-                0 => state
-                    .inner
-                    .try_probe(filter)
-                    .map(|found| found.map(|status| (status, ptr::dangling_mut()))),
-                _ => state
-                    .inner
-                    .try_claim(filter)
-                    .map(|found| found.map(|claim| (claim.status(), Box::into_raw(Box::new(claim))))),
-            };
-            found.map_err(|error| report(error, &state.losses))
+    let probe = |state: &mut State| {
+        let found = match removes {
+            0 => state.inner.try_probe(filter).map(|found| found.map(|status| (status, None))),
+            _ => state.inner.try_claim(filter).map(|found| found.map(|claim| (claim.status(), Some(claim)))),
+        };
+        Ok(match found.map_err(|error| report(error, &state.losses))? {
+            Some((status, claim)) => Some((status.tag(), status.len(), claim)),
+            None => (!state.unhandled_losses.is_empty()).then_some((tag, 0, None)),
         })
-    });
-    let Ok(Some((status, message))) = found else { return ptr::null_mut() };
+    };
+    let Ok(Some((sender_tag, length, claim))) = caught(|| worker.with(probe)) else { return ptr::null_mut() };
     // SAFETY: the crate's contract.
-    unsafe { info.write(ucp_tag_recv_info_t { sender_tag: status.tag(), length: status.len() }) };
-    message
+    unsafe { info.write(ucp_tag_recv_info_t { sender_tag, length }) };
+    if removes == 0 { ptr::dangling_mut() } else { Box::into_raw(Box::new(claim)) }
 }
 
 #[unsafe(no_mangle)]
@@ -227,14 +226,18 @@ pub unsafe extern "C" fn ucp_tag_msg_recv_nbx(
     worker: &Worker,
     start: *mut u8,
     count: usize,
-    claim: Box<Claim>,
+    claim: Box<Probed>,
     param: Param,
 ) -> *mut c_void {
     // SAFETY: as in `start_receive`.
     pointer(|| unsafe {
         let Buffer { start, len, staging } = Buffer::to_receive(start, count, param.datatype())?;
         worker.start_with(param, Kind::TagReceive, staging, |state, request| {
-            let started = state.inner.raw().recv_claimed(*claim, start, len, request.token());
+            let Some(claim) = *claim else {
+                (*request.header()).outcome = UCS_ERR_ENDPOINT_TIMEOUT;
+                return false;
+            };
+            let started = state.inner.raw().recv_claimed(claim, start, len, request.token());
             let is_pending = state.track(request, started);
             // UCX receives a worker's message to itself within this call, and mpi4py's tests rely on that.
             (0..TURNS_OF_OWN_MESSAGE).take_while(|_| is_pending && state.collect()).for_each(drop);

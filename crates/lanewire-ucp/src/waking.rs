@@ -49,6 +49,7 @@ fn arm(worker: &Worker) -> Outcome {
     // No event would end a sleep at the deadline of a close.
     let is_armed = state.ended.is_empty()
         && state.closing.is_empty()
+        && (state.unhandled_losses.is_empty() || !state.fail_receives())
         && state.inner.arm().map_err(printed)?
         && !worker.inbox.has_events();
     state.armed_by = is_armed.then(|| thread::current().id());

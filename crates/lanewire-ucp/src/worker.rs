@@ -8,7 +8,7 @@ use std::{
     thread::ThreadId,
 };
 
-use lanewire::Waker;
+use lanewire::{ByteStreams, Waker};
 use lanewire_ffi::{IdlePolls, LossPrinter};
 use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
 
@@ -18,7 +18,7 @@ use crate::{
     address,
     boundary::{answer, given, name_field, printed, quietly, require, status, text_at, write_to},
     context::Context,
-    endpoint::{Closing, Endpoints},
+    endpoint::{Closing, Endpoints, PairId},
     inbox::Inbox,
     listener::Connections,
     request::{Pool, Request},
@@ -50,7 +50,11 @@ pub struct State {
     pub armed_by: Option<ThreadId>,
     pub endpoints: Endpoints,
     pub closing: Vec<Closing>,
+    /// The open endpoints whose peer is lost, and for which the program handles no errors, as MPI does not. UCP's receives
+    /// name no peer, so any may wait for one of these. While there is one, a receive fails instead of waiting.
+    pub unhandled_losses: Vec<PairId>,
     pub handlers: Handlers,
+    pub streams: ByteStreams,
     pub connections: Connections,
     pub losses: LossPrinter,
     /// Whether messages can arrive that no request waits for.
@@ -127,7 +131,7 @@ unsafe extern "C" fn ucp_worker_create(
             let user_data: Option<*mut c_void> = given!(params.user_data if UCP_WORKER_PARAM_FIELD_USER_DATA);
             waking::add_to_epoll(&inner, epoll, events, user_data.unwrap_or_default())?;
         }
-        let (inbox, waker, id) =
+        let ((inbox, streams), waker, id) =
             (Inbox::attach(&mut inner, alignment), inner.waker(), inner.address().worker_id());
         let state = State {
             inner,
@@ -138,7 +142,9 @@ unsafe extern "C" fn ucp_worker_create(
             armed_by: None,
             endpoints: Endpoints::default(),
             closing: Vec::new(),
+            unhandled_losses: Vec::new(),
             handlers: Handlers::default(),
+            streams,
             connections: Connections::default(),
             losses: LossPrinter::default(),
             is_served: context.has_streams,

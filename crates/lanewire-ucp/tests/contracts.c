@@ -75,6 +75,23 @@ static void tags_match_under_a_mask(void) {
     }
 }
 
+// No progress is made before the receives, so the messages are still where they arrived.
+static void messages_that_have_just_come_keep_their_order(void) {
+    struct received received;
+    for (size_t length = 0; length < 60; length++) OK(finish(send_tag(length, 0x100 + length)));
+    OK(finish(receive(60, 0x103, ALL, &received)));
+    CHECK(received.info.length == 3);
+    for (size_t length = 0; length < 60; length += length == 2 ? 2 : 1) {
+        OK(finish(receive(60, 0x100, 0x100, &received)));
+        CHECK(received.calls == 1 && received.info.sender_tag == 0x100 + length && !memcmp(from, to, length));
+    }
+    for (size_t length = 0; length < 60; length++) {
+        OK(finish(send_tag(length, 1)));
+        CHECK(finish(receive(30, 1, ALL, &received)) == (length > 30 ? UCS_ERR_MESSAGE_TRUNCATED : UCS_OK));
+        CHECK(received.calls == 1 && (length > 30 || (received.info.length == length && !memcmp(from, to, length))));
+    }
+}
+
 static void a_long_message_is_truncated(void) {
     struct received received;
     void *request = receive(10, 1, ALL, &received);
@@ -233,6 +250,20 @@ static void a_handler_may_keep_its_data(void) {
         }
         OK(finish(sent));
     }
+}
+
+static ucs_status_t refuse(void *unused, const void *header, size_t header_length, void *data, size_t length,
+                           const ucp_am_recv_param_t *param) {
+    return UCS_ERR_NO_MEMORY;
+}
+
+static void a_handlers_refusal_reaches_the_sender(void) {
+    ucp_am_handler_param_t handler = {
+        .field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_CB, .id = 10, .cb = refuse};
+    ucp_request_param_t param = {.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS, .flags = UCP_AM_SEND_FLAG_RNDV};
+    OK(ucp_worker_set_am_recv_handler(receiver, &handler));
+    CHECK(finish(ucp_am_send_nbx(forth, 10, NULL, 0, from, 100, &param)) == UCS_ERR_NO_MEMORY);
+    CHECK(finish(ucp_am_send_nbx(forth, 10, NULL, 0, from, LONGEST, &param)) == UCS_ERR_NO_MEMORY);
 }
 
 static void stream_between(ucp_ep_h source, ucp_ep_h target) {
@@ -440,7 +471,8 @@ static void a_forced_close_ends_a_send_in_the_programs_memory(void) {
 
 #define RUN(test) (test(), puts("passed: " #test), fflush(stdout))
 
-int main(void) {
+// With an argument, the workers are for one thread.
+int main(int count, char **arguments) {
     ucp_params_t params = {
         .field_mask = UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_REQUEST_SIZE | UCP_PARAM_FIELD_REQUEST_INIT,
         .features = UCP_FEATURE_TAG | UCP_FEATURE_AM | UCP_FEATURE_STREAM | UCP_FEATURE_RMA | UCP_FEATURE_AMO32 |
@@ -448,12 +480,14 @@ int main(void) {
         .request_size = sizeof(int),
         .request_init = initialise_request};
     ucp_worker_params_t threaded = {.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE, .thread_mode = UCS_THREAD_MODE_MULTI};
+    if (count > 1) threaded.thread_mode = UCS_THREAD_MODE_SINGLE;
     for (size_t at = 0; at < LONGEST; at++) from[at] = 1 + at % 251;
     OK(ucp_init(&params, NULL, &context));
     OK(ucp_worker_create(context, &threaded, &sender));
     OK(ucp_worker_create(context, &threaded, &receiver));
     forth = connect_to(sender, receiver), back = connect_to(receiver, sender);
     RUN(tags_match_under_a_mask);
+    RUN(messages_that_have_just_come_keep_their_order);
     RUN(a_long_message_is_truncated);
     RUN(a_cancelled_receive_calls_back_at_once);
     RUN(a_freed_receive_goes_on_without_its_callback);
@@ -463,10 +497,11 @@ int main(void) {
     RUN(a_probe_may_remove_its_message);
     RUN(datatypes_are_converted);
     RUN(a_handler_may_keep_its_data);
+    RUN(a_handlers_refusal_reaches_the_sender);
     RUN(a_stream_has_no_boundaries);
     RUN(memory_is_accessed_by_its_address);
     RUN(a_message_or_a_signal_wakes_an_armed_worker);
-    RUN(threads_share_a_worker);
+    if (count == 1) RUN(threads_share_a_worker);
     RUN(a_listener_accepts_or_rejects);
     RUN(a_close_delivers_what_was_sent);
     RUN(a_forced_close_ends_a_send_in_the_programs_memory);

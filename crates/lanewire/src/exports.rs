@@ -1,9 +1,9 @@
 // The public API. The simulator, which compiles the same modules, includes it too.
 
 pub use api::{
-    Active, ActiveMessage, Call, Claim, CompletionQueue, Context, Counter, Failed, LargeMessage, MessageBuffer,
-    MessageQueue, Part, Placement, Plan, Queue, Region, Reply, ReplyToken, Request, Until, WaitPolicy, WaitStep, Waker,
-    Worker, raw,
+    Active, ActiveMessage, ByteStreams, Call, Claim, CompletionQueue, Context, Counter, Failed, LargeMessage,
+    MessageBuffer, MessageQueue, Part, Placement, Plan, Queue, Region, Reply, ReplyToken, Request, StreamId, Until,
+    WaitPolicy, WaitStep, Waker, Worker, raw,
 };
 pub use config::{ContextBuilder, Setting};
 pub use error::{Error, ErrorKind, Result};

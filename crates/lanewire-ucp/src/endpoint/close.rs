@@ -2,7 +2,7 @@
 
 use std::{ffi::c_void, mem, ptr, rc::Rc, time::Instant};
 
-use super::Endpoint;
+use super::{Endpoint, Settings};
 use crate::{
     abi::*,
     active,
@@ -43,13 +43,15 @@ impl Endpoint {
         self.peer.set(None);
         self.failure.set(status);
         self.deferred.take().into_iter().for_each(|(request, _)| state.end_part(request, status));
-        self.stream.borrow_mut().fail(state, status);
+        self.receives.borrow_mut().fail(state, status);
     }
 
     fn remove(&self, state: &mut State, status: i8) {
         let peer = self.peer();
         self.stop(state, status);
         listener::hang_up(self, peer.is_some(), state);
+        state.streams.discard(self.id());
+        state.unhandled_losses.retain(|&lost| lost != self.id());
         state.endpoints.remove_closed(self);
     }
 }
@@ -62,7 +64,10 @@ pub fn fail(worker: &Worker, endpoint: &Rc<Endpoint>, status: i8) {
     let is_client = endpoint.peer().is_none();
     let status = if is_client && status != UCS_ERR_REJECTED { UCS_ERR_NOT_CONNECTED } else { status };
     endpoint.stop(&mut worker.enter(), status);
-    let handler = endpoint.settings.borrow().on_error;
+    let Settings { on_error: handler, tolerates_failure, is_created, .. } = *endpoint.settings.borrow();
+    if is_created && !tolerates_failure && matches!(status, UCS_ERR_UNREACHABLE | UCS_ERR_ENDPOINT_TIMEOUT) {
+        worker.state().unhandled_losses.push(endpoint.id());
+    }
     if let Some(ucp_err_handler_t { cb: Some(callback), arg }) = handler {
         // SAFETY: the program has given the handler for such arguments.
         unsafe { callback(arg, Rc::as_ptr(endpoint).cast(), status) }

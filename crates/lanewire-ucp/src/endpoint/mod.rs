@@ -24,16 +24,12 @@ use crate::{
     listener,
     request::Request,
     start::Operation,
-    stream::Stream,
+    stream::Receives,
     worker::{State, Worker},
 };
 
-/// Names an endpoint among its worker's.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct PairId {
-    pub peer: lanewire::Endpoint,
-    pub number: u64,
-}
+/// Names an endpoint among its worker's, and its stream too.
+pub type PairId = lanewire::StreamId;
 
 /// Only the holder of its worker's lock touches its cells. The program's handle is valid while the worker's table has it.
 pub struct Endpoint {
@@ -49,7 +45,7 @@ pub struct Endpoint {
     pub has_written: Cell<bool>,
     failure: Cell<i8>,
     pub settings: RefCell<Settings>,
-    pub stream: RefCell<Stream>,
+    pub receives: RefCell<Receives>,
     /// The requests whose operations the library has. Each knows its place here.
     pending: RefCell<Vec<Request>>,
     /// A client's operations until it is accepted.
@@ -59,6 +55,10 @@ pub struct Endpoint {
 #[derive(Default)]
 pub struct Settings {
     on_error: Option<ucp_err_handler_t>,
+    /// Whether the program has asked to go on without this peer if it fails.
+    tolerates_failure: bool,
+    /// Whether the program has made it, and has not only been sent to.
+    is_created: bool,
     user_data: *mut c_void,
     name: Option<String>,
     /// The local and the remote address, if it was made through a listener.
@@ -71,7 +71,8 @@ pub struct Settings {
 
 impl Endpoint {
     fn new(worker: &Worker, id: PairId, peer: Option<lanewire::Endpoint>) -> Rc<Self> {
-        let (is_crossed, has_accessed, has_written, settings, stream, pending, deferred) = Default::default();
+        let (is_crossed, has_accessed, has_written, settings, receives, pending, deferred) =
+            Default::default();
         Rc::new(Self {
             peer: peer.into(),
             worker,
@@ -81,7 +82,7 @@ impl Endpoint {
             has_written,
             failure: UCS_OK.into(),
             settings,
-            stream,
+            receives,
             pending,
             deferred,
         })
@@ -164,6 +165,9 @@ impl Endpoint {
         unsafe {
             settings.on_error =
                 given!(params.err_handler if UCP_EP_PARAM_FIELD_ERR_HANDLER).or(settings.on_error);
+            settings.tolerates_failure |= settings.on_error.is_some_and(|handler| handler.cb.is_some())
+                || given!(params.err_mode if UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE)
+                    .is_some_and(|mode| mode != 0);
             settings.user_data =
                 given!(params.user_data if UCP_EP_PARAM_FIELD_USER_DATA).unwrap_or(settings.user_data);
             settings.name = given!(params.name if UCP_EP_PARAM_FIELD_NAME)
@@ -221,6 +225,7 @@ unsafe extern "C" fn ucp_ep_create(
         worker.with(|state| unsafe {
             let endpoint = create(worker, state, params)?;
             endpoint.configure(params);
+            endpoint.settings.borrow_mut().is_created = true;
             out.write(Rc::as_ptr(&endpoint));
             Ok(())
         })

@@ -4,6 +4,7 @@
 mod active;
 mod active_message;
 mod blocking;
+mod byte_streams;
 mod completions;
 mod connections;
 mod context;
@@ -29,6 +30,7 @@ mod worker;
 
 pub use active::{Active, Call, Reply};
 pub use active_message::{ActiveMessage, LargeMessage, Placement, ReplyToken};
+pub use byte_streams::{ByteStreams, StreamId};
 pub use completions::CompletionQueue;
 pub use context::Context;
 pub use counter::{Counter, Until};

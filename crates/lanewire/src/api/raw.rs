@@ -298,6 +298,18 @@ impl Raw<'_> {
         }
     }
 
+    /// Cancels all raw receives on a channel that have not matched a message.
+    pub fn cancel_receives(&mut self, channel: u16) {
+        let Ok(mut guard) = self.0.enter() else { return };
+        for index in guard.engine.core.ops.indexes() {
+            let ops = &guard.engine.core.ops;
+            let (op, id) = (&ops[index], ops.id(index));
+            if ops.is_posted(id) && op.is_raw() && op.pattern.channel == u32::from(channel) {
+                guard.engine.cancel(id);
+            }
+        }
+    }
+
     /// As [`Worker::abandon`]: ends a pending operation at once, and no completion follows. Returns false, and does
     /// nothing, if the operation has ended.
     pub fn abandon(&mut self, ticket: Ticket) -> bool {

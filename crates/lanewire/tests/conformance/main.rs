@@ -7,6 +7,7 @@ mod support;
 mod active;
 mod buffers;
 mod busy;
+mod byte_streams;
 mod calls;
 mod cancel;
 mod close;

@@ -231,6 +231,11 @@ impl Engine {
         found.map_or_else(|| self.check_source(pattern.source), |_| Ok(())).map(|()| found)
     }
 
+    /// Whether the next turn runs handlers for a peer's messages.
+    pub fn has_ready_inbox(&self, peer: Endpoint) -> bool {
+        self.core.slot_of(peer).is_ok_and(|slot| self.active.is_ready(slot))
+    }
+
     /// Takes a message out of matching, for [`receive_claimed`](Self::receive_claimed).
     pub fn claim(&mut self, pattern: &Pattern) -> Result<Option<(OpId, Status)>> {
         let found = self.tagged.claim(&mut self.core, &mut self.inbound, pattern);
