@@ -7,17 +7,17 @@ use serde_json::Value;
 
 use crate::output;
 
-pub type Variables = Vec<(&'static str, String)>;
+pub type Variables = Vec<(String, String)>;
 
-pub fn constants(pairs: &[(&'static str, &str)]) -> Variables {
-    pairs.iter().map(|&(name, value)| (name, value.into())).collect()
+pub fn constants(pairs: &[(&str, &str)]) -> Variables {
+    pairs.iter().map(|&(name, value)| (name.into(), value.into())).collect()
 }
 
 /// A variable that is a list, with `first` before its present entries.
-pub fn prepended(name: &'static str, first: &[&str], separator: &str) -> (&'static str, String) {
+pub fn prepended(name: &str, first: &[&str], separator: &str) -> (String, String) {
     let before = env::var(name).unwrap_or_default();
     let others = before.split(separator).filter(|other| !other.is_empty() && !first.contains(other));
-    (name, first.iter().copied().chain(others).collect::<Vec<_>>().join(separator))
+    (name.into(), first.iter().copied().chain(others).collect::<Vec<_>>().join(separator))
 }
 
 pub fn print(variables: Variables, as_json: bool) -> Result<()> {

@@ -20,6 +20,7 @@ use std::{
     ffi::OsString,
     io::{self, Write},
     iter,
+    path::PathBuf,
 };
 
 use anyhow::Result;
@@ -57,8 +58,13 @@ enum Command {
 /// signals and reap its children.
 ///
 /// `command` is the words that start this same command again, such as `["/usr/bin/python3", "-m", "lanewire"]`.
-/// `arguments` is the words that follow them.
-pub fn main(command: Vec<OsString>, arguments: impl IntoIterator<Item = OsString>) -> u8 {
+/// `arguments` is the words that follow them. `package` is a directory that holds the shared libraries, if there is one.
+pub fn main(
+    command: Vec<OsString>,
+    package: Option<PathBuf>,
+    arguments: impl IntoIterator<Item = OsString>,
+) -> u8 {
+    package.into_iter().for_each(libraries::set_package_directory);
     process::set_own_command(command);
     let status = match Command::try_parse_from(iter::once("lanewire".into()).chain(arguments)) {
         Ok(command) => {

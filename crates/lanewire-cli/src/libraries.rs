@@ -6,6 +6,7 @@ use std::{
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     process::{Command, Stdio},
+    sync::OnceLock,
 };
 
 use anyhow::{Context, Result, ensure};
@@ -22,13 +23,20 @@ pub struct Library {
 pub const PROVIDER: Library = Library { file: "liblanewire_fi.so", package: "lanewire-ofi" };
 pub const UCP: Library = Library { file: "liblanewire_ucp.so", package: "lanewire-ucp" };
 
+/// That of the Python package, whose wheel holds the libraries.
+static PACKAGE_DIRECTORY: OnceLock<PathBuf> = OnceLock::new();
+
+pub fn set_package_directory(directory: PathBuf) {
+    PACKAGE_DIRECTORY.get_or_init(|| directory);
+}
+
 impl Library {
     /// The library's file. `given` names it, or its directory.
     pub fn find(&self, given: Option<&Path>) -> Result<PathBuf> {
         let candidates = match given {
             Some(file) if file.ends_with(self.file) => vec![Path::new(".").join(file).with_file_name("")],
             Some(directory) => vec![directory.to_owned()],
-            None => search_directories()?.into(),
+            None => PACKAGE_DIRECTORY.get().cloned().into_iter().chain(search_directories()?).collect(),
         };
         let found = candidates.iter().find(|candidate| candidate.join(self.file).is_file()).with_context(|| {
             let candidates: Vec<_> = candidates.iter().map(|candidate| candidate.display().to_string()).collect();

@@ -7,5 +7,5 @@ fn main() -> ExitCode {
     let name = words.next();
     // Without `/proc`, fall back on `argv[0]`.
     let program = env::current_exe().map(Into::into).ok().or(name);
-    lanewire_cli::main(program.into_iter().collect(), words).into()
+    lanewire_cli::main(program.into_iter().collect(), None, words).into()
 }

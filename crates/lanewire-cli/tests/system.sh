@@ -6,9 +6,9 @@ cd "$(dirname "$0")/../../.."
 root=$PWD
 
 modules=("$@")
-((${#modules[@]})) || modules=(install torchrun mpi_launchers slurm ordinary_user)
+((${#modules[@]})) || modules=(install torchrun mpi_launchers mpi_routes slurm ordinary_user)
 # The features of a test run, so that after one there is nothing to build.
-cargo build --locked --workspace --bins --examples --quiet
+cargo build --locked --workspace --lib --bins --examples --quiet
 LAUNCH_TARGET=$(realpath "${CARGO_TARGET_DIR:-target}")
 export LAUNCH_TARGET
 # With it, Python writes a line in pieces, and those of several ranks get mixed.
@@ -39,6 +39,9 @@ LAUNCH_MPICH=$(from_conda mpich)
 LAUNCH_OPEN_MPI_5=$(from_conda open_mpi_5)
 export LAUNCH_MPICH LAUNCH_OPEN_MPI_5
 start mpi_launchers ./isolated
+
+scripts/install-packages libcoarrays-openmpi-dev libopenmpi-dev nftables
+start mpi_routes ./isolated
 
 scripts/install-packages libpmix-dev slurm-client slurmctld slurmd
 start slurm ./isolated

@@ -78,8 +78,9 @@ pub unsafe extern "C" fn getinfo(
         require(flags & CORE_PROVIDERS_ONLY == 0, FI_ENODATA)?;
         // A wrong `LANEWIRE_LOG` is reported when a domain opens.
         let _ = lanewire_ffi::start_logging();
-        // Before 1.5, the modes of memory registration meant something else.
-        demand(api_version >= version(1, 5), "version", "it must be 1.5 or later")?;
+        // Before 1.5, the modes of memory registration meant something else. Intel MPI lists the providers with version 0.
+        let only_lists = api_version == 0 && hints.is_none();
+        demand(api_version >= version(1, 5) || only_lists, "version", "it must be 1.5 or later")?;
         // SAFETY: the crate's contract.
         let (wanted, peer) = unsafe {
             let wanted = hints.map_or_else(Description::of_no_hints, |hints| Description::read(hints));

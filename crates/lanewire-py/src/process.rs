@@ -112,8 +112,13 @@ pub fn interruptibly<T: Send + 'static>(
 }
 
 /// Runs the `lanewire` command, and returns its exit status. `self_command` is the command line that starts another
-/// copy of it.
+/// copy of it, and `package` is the directory that holds the shared libraries.
 #[pyfunction]
-pub fn command(py: Python<'_>, self_command: Vec<OsString>, arguments: Vec<OsString>) -> u8 {
-    py.detach(|| lanewire_cli::main(self_command, arguments))
+pub fn command(
+    py: Python<'_>,
+    self_command: Vec<OsString>,
+    package: OsString,
+    arguments: Vec<OsString>,
+) -> u8 {
+    py.detach(|| lanewire_cli::main(self_command, Some(package.into()), arguments))
 }

@@ -6,7 +6,7 @@ cd "$(dirname "$0")/../../.."
 root=$PWD
 target=$(realpath --canonicalize-missing "${CARGO_TARGET_DIR:-target}")
 
-scripts/install-packages git python3-venv
+scripts/install-packages git openmpi-bin python3-venv
 tools=$(scripts/python-env)
 work=$(mktemp --directory)
 trap 'wait; rm -rf "$work"' EXIT
@@ -31,7 +31,7 @@ step "pip install of the git URL"
 "$tools/bin/python" -m venv --without-pip --system-site-packages from-git
 # Dependencies that `cargo test` has compiled are reused. A new clone rebuilds this project, without debug information.
 options="--profile dev --locked"
-for package in lanewire{,-cli,-fabric,-py} pyo3{,-ffi}; do
+for package in lanewire{,-cli,-fabric,-ffi,-ofi,-py,-ucp} pyo3{,-ffi}; do
     for setting in debug=0 incremental=false; do
         options+=" --config profile.dev.package.$package.$setting"
     done
@@ -57,6 +57,10 @@ python3 -m venv --without-pip from-wheel
 pip=("$tools/bin/python" -m pip --python from-wheel/bin/python install --no-compile)
 "${pip[@]}" --no-index "$wheel"
 timeout 120 from-wheel/bin/lanewire bench tag-lat --transports shm --size 8 --seconds 0.05 --json | grep '"lane":"shm/memory"'
+mpi_env=(env PATH=/usr/bin "$work/from-wheel/bin/lanewire" mpi-env --route)
+"${mpi_env[@]}" ofi | grep "FI_PROVIDER_PATH='$work/from-wheel/.*/lanewire'"
+"${mpi_env[@]}" ucp | grep "LD_PRELOAD='$work/from-wheel/.*/lanewire/liblanewire_ucp.so'"
+(eval "$(from-wheel/bin/lanewire ucx-env)" && python3 -c 'import ctypes; ctypes.CDLL("libucp.so.0").ucs_log_dispatch')
 status=0
 from-wheel/bin/lanewire no-such-command 2>/dev/null || status=$?
 ((status == 2))

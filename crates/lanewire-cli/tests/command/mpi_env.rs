@@ -41,7 +41,7 @@ fn mpi_env(directory: &Path) -> Ended {
 #[test]
 fn a_shell_gets_the_directory_as_it_is_and_only_once() {
     let directory = installation("it's a `name` $HOME", &[MPICH]);
-    let script = r#"for _ in 1 2; do eval "$("$0" mpi-env --provider "$1")"; done
+    let script = r#"for _ in 1 2; do eval "$("$0" mpi-env --route ofi --provider "$1")"; done
         printf '%s\n' "$FI_PROVIDER_PATH" "$MPIR_CVAR_CH4_NETMOD ${MPIR_CVAR_NOLOCAL-unset}""#;
     let printed = within(&directory, program("/bin/sh", &["-c", script, LANEWIRE])).success();
     assert_eq!(printed, format!("{}:/elsewhere\nofi unset\n", directory.display()));
@@ -62,16 +62,16 @@ fn open_mpi_gets_the_components_that_it_has() {
 }
 
 #[test]
-fn the_ucp_route_preloads_the_library_where_the_mpi_has_ucx() {
+fn the_ucp_route_is_the_default_where_the_mpi_has_ucx() {
     let on_ucp = |directory: &Path| {
         within(directory, program(LANEWIRE, &["mpi-env", "--route=ucp", "--json", "--provider"]))
     };
     for (programs, name) in [
-        ([OPEN_MPI, ("ompi_info", "mca:pml:ucx:")], "OMPI_MCA_pml"),
-        ([MPICH, ("mpichversion", "MPICH Device: ch4:ucx")], "MPIR_CVAR_CH4_NETMOD"),
+        ([OPEN_MPI, ("ompi_info", "mca:pml:ucx: mca:mtl:ofi:")], "OMPI_MCA_pml"),
+        ([MPICH, ("mpichversion", "MPICH Device: ch4:ofi,ucx")], "MPIR_CVAR_CH4_NETMOD"),
     ] {
         let directory = installation("ucp", &programs);
-        let variables = &json_lines(&on_ucp(&directory).success())[0];
+        let variables = &json_lines(&mpi_env(&directory).success())[0];
         assert_eq!(variables["LD_PRELOAD"].as_str(), directory.join("liblanewire_ucp.so").to_str());
         assert_eq!(variables[name], "ucx");
     }
@@ -92,7 +92,7 @@ fn an_mpi_that_would_not_use_the_provider_is_refused() {
         (&[], "no mpirun or mpiexec"),
         (&[("mpirun", "Another MPI 1.0")], "\"Another MPI 1.0\""),
         (&[OPEN_MPI, ("ompi_info", "mca:pml:ob1:")], "without libfabric"),
-        (&[MPICH, ("mpichversion", "MPICH Device:    ch4:ucx")], "without libfabric"),
+        (&[MPICH, ("mpichversion", "MPICH Device:    ch3:nemesis")], "without UCX"),
         (&[MPICH, ("mpichversion", "MPICH Device:    ch4:ofi:cxi")], "provider cxi alone"),
     ];
     for (programs, reason) in cases {
@@ -102,8 +102,12 @@ fn an_mpi_that_would_not_use_the_provider_is_refused() {
 
 #[test]
 fn a_provider_that_libfabric_could_not_find_is_refused() {
-    mpi_env(&installation("a:b", &[])).fails_with("without a colon");
-    mpi_env(&installation("missing", &[]).join("below")).fails_with("lanewire install-provider");
+    mpi_env(&installation("a:b", &[MPICH])).fails_with("FI_PROVIDER_PATH cannot name");
+    let directory = installation("missing", &[MPICH]);
+    fs::remove_file(directory.join("liblanewire_ucp.so")).unwrap();
+    assert_eq!(json_lines(&mpi_env(&directory).success())[0]["FI_PROVIDER"], "lanewire");
+    fs::remove_file(directory.join("liblanewire_fi.so")).unwrap();
+    mpi_env(&directory).fails_with("lanewire install-provider");
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 import signal
 import sys
+from pathlib import Path
 
 from . import _native
 
@@ -11,7 +12,8 @@ def main() -> int:
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
     # -P keeps a folder named lanewire in the working directory from being run in its place.
-    return _native.command([sys.executable, "-P", "-m", "lanewire"], sys.argv[1:])
+    again = [sys.executable, "-P", "-m", "lanewire"]
+    return _native.command(again, str(Path(__file__).parent), sys.argv[1:])
 
 
 if __name__ == "__main__":
