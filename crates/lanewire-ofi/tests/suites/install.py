@@ -102,6 +102,35 @@ def mpich(place: Path) -> None:
     conda(place, "mpich=5.0", "libfabric=2")
 
 
+@once
+def intel_mpi(place: Path) -> None:
+    conda(place, "impi_rt")
+
+
+@once
+def debian_mpich(place: Path) -> None:
+    """A prefix with Debian's MPICH under the usual names. Debian gives those to Open MPI."""
+    debian("mpich", "libmpich-dev")
+    for folder in ("bin", "lib"):
+        (place / folder).mkdir(parents=True)
+    for name in ("mpirun", "mpiexec", "mpicc"):
+        (place / "bin" / name).symlink_to(f"/usr/bin/{name}.mpich")
+    for name in ("mpichversion", "hydra_pmi_proxy"):
+        (place / "bin" / name).symlink_to(f"/usr/bin/{name}")
+    library = next(Path("/usr/lib").glob("*/libmpich.so.12"))
+    (place / "lib/libmpi.so.12").symlink_to(library)
+
+
+@once
+def nixl_and_ucxx(place: Path) -> None:
+    """Their dependencies are gigabytes of CUDA, which transfers of host memory do not need."""
+    debian("python3-venv")
+    step(sys.executable, "-m", "venv", place)
+    step(place / "bin/pip", "install", "numpy", "cuda-core")
+    wheels = ["nixl-cu12==1.6.0", "ucxx-cu12==0.52.0", "libucxx-cu12==0.52.0"]
+    step(place / "bin/pip", "install", "--no-deps", *wheels)
+
+
 def unpack(archive: Path, place: Path) -> None:
     place.mkdir(parents=True, exist_ok=True)
     step(
@@ -196,10 +225,25 @@ def fabtests(place: Path) -> None:
 
 
 @once
+def open_mpi_source(place: Path) -> None:
+    """It has OpenSHMEM's examples."""
+    debian_source("openmpi", "bookworm", place)
+
+
+@once
 def mpich_tests(place: Path) -> None:
+    build_mpich_tests(place, mpich())
+
+
+@once
+def debian_mpich_tests(place: Path) -> None:
+    build_mpich_tests(place, debian_mpich())
+
+
+def build_mpich_tests(place: Path, mpi: Path) -> None:
     debian("make")
     debian_source("mpich", "bookworm", place)
-    mpi, tests = mpich(), place / "test/mpi"
+    tests = place / "test/mpi"
     flags = [
         f"--with-mpi={mpi}",
         f"CC={mpi}/bin/mpicc",

@@ -64,8 +64,8 @@ class Mpi:
                 **path,
                 **PERMISSIONS,
                 **NO_SHORTCUT,
-                **sandbox.counted_on(results.transport),
                 **json.loads(printed),
+                **sandbox.counted_on(results.transport),
             },
         )
 
@@ -89,15 +89,67 @@ def debian_mpi(results: SuiteResults, *packages: str) -> Mpi:
 
 
 def netpipe(results: SuiteResults, _is_slice: bool) -> None:
-    finished = debian_mpi(results, "netpipe-openmpi").run(
-        2, ["NPopenmpi", "-i", "-n", "20", "-u", "1048576"]
+    programs = {"NPopenmpi": debian_mpi(results, "netpipe-openmpi")}
+    if results.route == "ucp":
+        install.debian("netpipe-mpich2")
+        programs["NPmpich2"] = Mpi.on_lanewire(install.debian_mpich(), results)
+    for program, mpi in programs.items():
+        finished = mpi.run(2, [program, "-i", "-n", "20", "-u", "1048576"])
+        is_right = finished.output.count("Integrity check passed") == 36
+        results.judge(program, finished, is_right, 1 << 20)
+
+
+def intel(results: SuiteResults, _is_slice: bool) -> None:
+    """Intel's benchmarks, on Intel MPI with its own libfabric and without its own shared memory."""
+    prefix = install.intel_mpi()
+    mpi = Mpi.on_lanewire(prefix, results).changed(
+        {
+            "I_MPI_ROOT": str(prefix),
+            "I_MPI_FABRICS": "ofi",
+            "LD_LIBRARY_PATH": str(prefix / "lib"),
+        }
     )
-    results.judge(
-        "NetPIPE",
-        finished,
-        finished.output.count("Integrity check passed") == 36,
-        1 << 20,
-    )
+    for program in ("IMB-MPI1", "IMB-NBC", "IMB-RMA"):
+        finished = mpi.run(2, [program, "-msglog", "17:18", "-iter", "2"])
+        is_right = "All processes entering MPI_Finalize" in finished.output
+        results.judge(program, finished, is_right, 1 << 20)
+
+
+def ucc(results: SuiteResults, _is_slice: bool) -> None:
+    """Open MPI's own messages go by its tcp here, so all that Lanewire carries is UCC's."""
+    settings = {
+        "OMPI_MCA_coll_ucc_enable": "1",
+        "OMPI_MCA_coll_ucc_priority": "100",
+        "UCC_TLS": "ucp,self",
+        "OMPI_MCA_pml": "ob1",
+        "OMPI_MCA_btl": "self,tcp",
+        "OMPI_MCA_btl_tcp_if_include": "lo",
+    }
+    modules = ["test_cco_buf", "test_cco_nb_buf", "test_cco_vec", "test_cco_nb_vec"]
+    mpi4py_modules(results, install.open_mpi_5(), modules, settings=settings)
+
+
+def open_shmem(results: SuiteResults, _is_slice: bool) -> None:
+    expected = {
+        "hello_oshmem_c": "I am 1 of 2",
+        "ring_oshmem_c": "decremented value: 0",
+        "oshmem_circular_shift": "Process 1 exiting",
+        "oshmem_max_reduction": "1/2 dst = 1 2 3",
+        "oshmem_shmalloc": "",
+        "oshmem_strided_puts": "target on PE 1 is 1 3 5 7 9",
+        "oshmem_symmetric_data": "14 \t15",
+    }
+    install.debian("libopenmpi-dev", "openmpi-bin")
+    for prefix in (Path("/usr"), install.open_mpi_5()):
+        # With its hooks on memory, Debian's crashes as it exits, on UCX too.
+        mpi = Mpi.on_lanewire(prefix, results).changed({"OMPI_MCA_memory": "^patcher"})
+        for name, text in expected.items():
+            with tempfile.TemporaryDirectory() as scratch:
+                source = install.open_mpi_source() / f"examples/{name}.c"
+                flags = ["-o", f"{scratch}/{name}", f"-Wl,-rpath,{prefix}/lib"]
+                install.step(prefix / "bin/oshcc", source, *flags, OSHMEM_CC="cc")
+                finished = mpi.run(2, [f"{scratch}/{name}"], 60)
+            results.judge(f"{name} of {prefix}", finished, text in finished.output)
 
 
 def lammps(results: SuiteResults, _is_slice: bool) -> None:
@@ -148,13 +200,23 @@ def mpi4py(
 
     Those of the slice share one run, as starting MPI takes most of their time.
     """
-    mpi, tests = (
-        Mpi.on_lanewire(prefix, results),
-        install.mpi4py() / "source/test",
-    )
-    mpi = mpi.changed({"LD_LIBRARY_PATH": str(prefix / "lib")})
+    tests = install.mpi4py() / "source/test"
     modules = sorted(path.stem for path in tests.glob("test_*.py"))
-    for module in [" ".join(SLICE_OF_MPI4PY)] if is_slice else modules:
+    chosen = [" ".join(SLICE_OF_MPI4PY)] if is_slice else modules
+    mpi4py_modules(results, prefix, chosen, left_out)
+
+
+def mpi4py_modules(
+    results: SuiteResults,
+    prefix: Path,
+    modules: list[str],
+    left_out: Words = (),
+    settings: Settings | None = None,
+) -> None:
+    tests = install.mpi4py() / "source/test"
+    libraries = {"LD_LIBRARY_PATH": str(prefix / "lib")}
+    mpi = Mpi.on_lanewire(prefix, results).changed({**libraries, **(settings or {})})
+    for module in modules:
         command: Words = [
             install.mpi4py() / "bin/python",
             tests / "main.py",
@@ -199,13 +261,20 @@ def mpi4py_on_mpich(results: SuiteResults, is_slice: bool) -> None:
     mpi4py(results, install.mpich(), is_slice, ["-x", "*.testDistgraphcomm"])
 
 
+def mpi4py_on_debian_mpich(results: SuiteResults, is_slice: bool) -> None:
+    mpi4py(results, install.debian_mpich(), is_slice, ["-x", "*.testDistgraphcomm"])
+
+
 def mpich_folder(
-    results: SuiteResults, name: str, listing: str = "testlist", sample: str = ""
+    results: SuiteResults,
+    name: str,
+    listing: str = "testlist",
+    sample: str = "",
+    is_debian: bool = False,
 ) -> None:
-    folder, mpi = (
-        install.mpich_tests() / "test/mpi" / name,
-        Mpi.on_lanewire(install.mpich(), results),
-    )
+    tests = install.debian_mpich_tests() if is_debian else install.mpich_tests()
+    prefix = install.debian_mpich() if is_debian else install.mpich()
+    folder, mpi = tests / "test/mpi" / name, Mpi.on_lanewire(prefix, results)
     lines = (
         line.partition("#")[0].split()
         for line in (folder / listing).read_text().splitlines()
@@ -254,6 +323,14 @@ def mpich_pt2pt(results: SuiteResults, _is_slice: bool) -> None:
 
 def mpich_rma(results: SuiteResults, _is_slice: bool) -> None:
     mpich_folder(results, "rma")
+
+
+def debian_mpich_pt2pt(results: SuiteResults, _is_slice: bool) -> None:
+    mpich_folder(results, "pt2pt", is_debian=True)
+
+
+def debian_mpich_rma(results: SuiteResults, _is_slice: bool) -> None:
+    mpich_folder(results, "rma", is_debian=True)
 
 
 def mpich_datatypes(results: SuiteResults, _is_slice: bool) -> None:

@@ -15,9 +15,11 @@ PERFTESTS = [
     *("ucp_put_lat", "ucp_put_bw", "ucp_get", "stream_lat", "stream_bw"),
 ]
 ATOMIC_PERFTESTS = ["ucp_add", "ucp_fadd", "ucp_swap", "ucp_cswap"]
+ON_UCX = {"UCX_TLS": "tcp", "UCX_NET_DEVICES": "lo"}
 # Runs the arguments as a server, and as its client once it listens. Each has its own variable of further words.
+# `END=kill` ends a server that would go on.
 SERVER_AND_CLIENT = """"$@" $SERVER & until ss -Hltn "sport = 13337" | grep -q .; do sleep 0.02; done
-    "$@" $CLIENT && wait $!"""
+    "$@" $CLIENT && ${END:-wait} $!"""
 
 
 def on_lanewire(results: SuiteResults) -> Settings:
@@ -39,16 +41,18 @@ def compiled(source: Path, folder: str) -> Path:
 
 
 def contracts(results: SuiteResults, _is_slice: bool) -> None:
-    count = CONTRACTS.read_text().count("    RUN(")
+    """With an argument, the program's workers are for one thread, which leaves out the test of threads."""
+    count = CONTRACTS.read_text().count(" RUN(") - 1
     with tempfile.TemporaryDirectory() as scratch:
         program = compiled(CONTRACTS, scratch)
-        ours = sandbox.run([program], on_lanewire(results))
-        theirs = sandbox.run([program], {"UCX_TLS": "tcp", "UCX_NET_DEVICES": "lo"})
-    results.judge(
-        "the contracts", ours, ours.output.count("passed: ") == count, 1 << 20
-    )
-    if theirs.status != 0 or theirs.bytes_by_lane():
-        results.fail("the contracts on UCX", theirs)
+        for words in ([], ["single"]):
+            name = f"the contracts {words}"
+            ours = sandbox.run([program, *words], on_lanewire(results), 30)
+            is_whole = ours.output.count("passed: ") == count - len(words)
+            results.judge(name, ours, is_whole, 1 << 20)
+            theirs = sandbox.run([program, *words], ON_UCX, 30)
+            if theirs.status != 0 or theirs.bytes_by_lane():
+                results.fail(f"{name} on UCX", theirs)
 
 
 def server_and_client(command: Words, client: str, settings: Settings) -> Finished:
@@ -80,3 +84,26 @@ def examples(results: SuiteResults, _is_slice: bool) -> None:
                 finished,
                 "UCP TEST SUCCESS" in finished.output,
             )
+        program = compiled(source.with_stem("ucp_client_server"), scratch)
+        for kind in ("am", "tag", "stream"):
+            finished = server_and_client(
+                ["stdbuf", "-oL", program, "-c", kind, "-s", "100000"],
+                "-a 127.0.0.1",
+                {**on_lanewire(results), "END": "kill"},
+            )
+            is_right = "UCX data message was received" in finished.output
+            results.judge(f"ucp_client_server {kind}", finished, is_right)
+
+
+def python_program(results: SuiteResults, name: str) -> None:
+    python, program = install.nixl_and_ucxx() / "bin/python", CONTRACTS.with_name(name)
+    finished = sandbox.run([python, program], on_lanewire(results), 60)
+    results.judge(name, finished, "arrived" in finished.output, 1 << 20)
+
+
+def nixl(results: SuiteResults, _is_slice: bool) -> None:
+    python_program(results, "nixl_transfer.py")
+
+
+def ucxx(results: SuiteResults, _is_slice: bool) -> None:
+    python_program(results, "ucxx_transfer.py")
