@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Literal
 
+import applications
 import mpi
 import networks
 import shared_memory
@@ -71,7 +72,7 @@ def unit_of(test: str) -> str:
 
 
 def bound_of(unit: str) -> Bound:
-    return "at most" if unit == "us" else "at least"
+    return "at most" if unit in ("us", "s") else "at least"
 
 
 def speed(
@@ -223,11 +224,15 @@ def versus_open_mpi(what: str, names: str, speedup: float) -> Case:
     )
 
 
+def mpi_unit(name: str) -> str:
+    return {"lat": "us", "bw": "MiB/s"}.get(name.partition("_")[0], "Mmsg/s")
+
+
 def through_mpi(
     transport: str, name: str, target: float, rivals: str = "all", route: str = "ofi"
 ) -> Case:
     """The same MPI program on both sides. In each pair, the best of the rivals counts."""
-    unit = {"lat": "us", "bw": "MiB/s"}.get(name.partition("_")[0], "Mmsg/s")
+    unit = mpi_unit(name)
     return Case(
         f"{'mpi' if route == 'ofi' else 'mpi-ucp'}/{transport}/{name}/{rivals}",
         unit,
@@ -236,6 +241,30 @@ def through_mpi(
         {"ofi": mpi.provider, "ucp": mpi.drop_in}[route](transport, name),
         mpi.best_rival(transport, rivals, name),
         f"the best of Open MPI's other transports ({rivals})",
+    )
+
+
+def mpi_on_two_hosts(name: str) -> Case:
+    return Case(
+        f"mpi-ucp/two-hosts/{name}/all",
+        mpi_unit(name),
+        bound_of(mpi_unit(name)),
+        1,
+        networks.mpi_at_defaults(name),
+        networks.best_mpi_rival(name),
+        "the same, which do not encrypt as Lanewire does",
+    )
+
+
+def application(program: str, name: str, unit: str) -> Case:
+    return Case(
+        f"application/{program}/{name}",
+        unit,
+        bound_of(unit),
+        1,
+        applications.on_lanewire(name),
+        applications.best_rival(name, bound_of(unit) == "at most"),
+        "the best of Open MPI's other transports (all)",
     )
 
 
@@ -438,6 +467,9 @@ CASES = [
     through_mpi("tcp", "lat_8", 0.9, route="ucp"),
     through_mpi("tcp", "rate_8", 10, route="ucp"),
     through_mpi("tcp", "bw_1m", 1, route="ucp"),
+    *map(mpi_on_two_hosts, ["lat_8", "rate_8", "bw_1m"]),
+    *(application("hpcc", name, unit) for name, (_, unit) in applications.HPCC.items()),
+    application("lammps", "melt", "s"),
     through_perftest("tag_lat", 500_000, "us", 0.85),
     through_perftest("tag_bw", 2_500_000, "Mmsg/s", 1.5),
     through_mpi("shm", "lat_8", 1.05),

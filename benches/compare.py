@@ -11,6 +11,7 @@ import sys
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+import applications
 import mpi_jobs
 import networks
 import programs
@@ -85,6 +86,7 @@ def measure(
         print(f"round {number + 1} of {pairs}", file=sys.stderr)
         programs.shared_bench_rows.cache_clear()
         networks.incast.cache_clear()
+        applications.hpcc_summary.cache_clear()
         with mpi_jobs.kept_alive():
             for result in results:
                 name = result.case.name
@@ -110,6 +112,8 @@ def main() -> None:
     if not arguments.report:
         if not arguments.isolated:
             programs.prepare()
+            if any(case.name.startswith("application/") for case in cases):
+                applications.prepare()
             needs_python = any(case in python_cases.CASES for case in cases)
             if needs_python and not arguments.programs:
                 python_cases.prepare()

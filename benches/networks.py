@@ -1,6 +1,7 @@
 """Measurements between hosts, which are network namespaces joined by veths, shaped by `tc` and filtered by nftables."""
 
 import json
+import os
 import subprocess
 import time
 from collections.abc import Callable, Iterator
@@ -9,8 +10,10 @@ from functools import cache
 
 import mpi
 from programs import (
+    HERE,
     LIMITS,
     PEERS,
+    UCX,
     Failure,
     Measure,
     Route,
@@ -21,6 +24,7 @@ from programs import (
     next_line,
     perftest,
     pick,
+    preloaded,
     run,
     timing,
 )
@@ -31,6 +35,9 @@ SHARED_LINK = 400
 SENDERS = 8
 # Only what any two hosts need.
 DEFAULTS = {"LANEWIRE_DEVICES": "all", "LANEWIRE_SECRET": "comparison"}
+# UCX finds its devices in /sys, which shows those of the namespace that mounted it.
+MOUNT_SYS = 'mount -t sysfs sysfs /sys; exec "$@"'
+OWN_SYS = ["unshare", "--mount", "sh", "-ec", MOUNT_SYS, "sh"]
 
 
 class Host:
@@ -129,13 +136,10 @@ def at_defaults(test: str, size: int, flags: str) -> Measure:
 
 def perftest_at_defaults(test: str, size: int, count: int, unit: str) -> Measure:
     """UCX is held to tcp, which it takes between real hosts. It would see that these two share their memory."""
-    # UCX finds its devices in /sys, which shows those of the namespace that mounted it.
-    script = 'mount -t sysfs sysfs /sys; exec "$@"'
-    own_sys = ["unshare", "--mount", "sh", "-ec", script, "sh"]
 
     def measure(near: Host, far: Host) -> float:
         route = Route(
-            [*near.entry, *own_sys], [*far.entry, *own_sys], "link0", "10.0.0.2"
+            [*near.entry, *OWN_SYS], [*far.entry, *OWN_SYS], "link0", "10.0.0.2"
         )
         run_once = perftest("tcp", test, size, count, unit, route)
         # In about one run of four, its server closes the connection before the client has finished.
@@ -145,6 +149,41 @@ def perftest_at_defaults(test: str, size: int, count: int, unit: str) -> Measure
         return run_once()
 
     return between_hosts(measure)
+
+
+def mpi_figure(near: Host, far: Host, flags: str, name: str, **settings: str) -> float:
+    """One rank of `mpi_bench` runs on each host, and each host has one core."""
+    near_core, far_core = map(str, sorted(os.sched_getaffinity(0))[:2])
+    words = f"--allow-run-as-root -n 2 --bind-to none --host 10.0.0.1,10.0.0.2 {flags}"
+    agent: Words = ["--prtemca", "plm_ssh_agent", HERE / "remote"]
+    pinned: Words = [*OWN_SYS, "taskset", "--cpu-list", near_core, PEERS / "mpirun"]
+    output = near.run(
+        [*pinned, *words.split(), *agent, built() / "mpi_bench", name],
+        FAR_HOST=far.pid,
+        FAR_CORE=far_core,
+        UCX_NET_DEVICES="link0",
+        **settings,
+    )
+    return named_figure(output, name)
+
+
+def mpi_at_defaults(name: str) -> Measure:
+    return between_hosts(
+        lambda near, far: mpi_figure(
+            near, far, UCX, name, **preloaded(), LANEWIRE_DEVICES="all"
+        )
+    )
+
+
+def best_mpi_rival(name: str) -> Measure:
+    rivals = [
+        flags.replace("_include lo", "_include link0")
+        for flags in (mpi.DEFAULTS["tcp"] | mpi.TUNED["tcp"]).values()
+    ]
+    best = min if name.startswith("lat_") else max
+    return between_hosts(
+        lambda near, far: best(mpi_figure(near, far, flags, name) for flags in rivals)
+    )
 
 
 def at_mtu_1500(measure: Callable[[Host], float]) -> Measure:

@@ -14,7 +14,9 @@ use std::{
 use super::{WaitStep, Worker, shared::Shared};
 use crate::os::{self, fork};
 
+/// The clock is read once in this many polls while the loop yields, and otherwise more seldom, as it may be computing.
 const POLLS_PER_CHECK: u32 = 32;
+const POLLS_PER_QUIET_CHECK: u32 = 256;
 /// Reading the thread's CPU usage costs system calls, so it is sampled at most this often.
 const SAMPLE_PERIOD: Duration = Duration::from_millis(4);
 /// How long a sleep phase lasts. Two samples that show preemption start one, and a single such sample soon
@@ -54,7 +56,10 @@ impl Worker {
             return self.sleep_if_due(idle_polls);
         }
         self.raw().relax(idle_polls);
-        if idle_polls.is_multiple_of(POLLS_PER_CHECK) {
+        if idle_polls.is_multiple_of(POLLS_PER_CHECK)
+            && (idle_polls.is_multiple_of(POLLS_PER_QUIET_CHECK)
+                || self.owner_state.wait_policy.is_yield_due(idle_polls))
+        {
             self.owner_state.preemption.check();
         }
     }

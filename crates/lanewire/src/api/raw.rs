@@ -350,18 +350,17 @@ impl Raw<'_> {
 
     /// Backs off in a polling loop that cannot sleep. Call it after each idle poll, with the number of idle
     /// polls in a row. It yields the core when other threads want it, and otherwise costs almost nothing.
-    #[inline]
+    #[inline(always)]
     pub fn relax(&mut self, idle_polls: u32) {
-        /// Some tens of microseconds, which is longer than a prompt reply from another core takes.
-        const POLLS_PER_YIELD: u32 = 512;
-        /// A pause would delay a prompt reply by as long as several polls take.
-        const POLLS_WITHOUT_PAUSE: u32 = 64;
-        if idle_polls > POLLS_WITHOUT_PAUSE {
-            std::hint::spin_loop();
+        // It does not pause, as the loop may compute between its polls.
+        if self.0.owner_state.wait_policy.is_yield_due(idle_polls) {
+            self.yield_core();
         }
-        if (self.0.owner_state.wait_policy.is_contended() || idle_polls.is_multiple_of(POLLS_PER_YIELD))
-            && let Ok(mut guard) = self.0.enter()
-        {
+    }
+
+    #[cold]
+    fn yield_core(&mut self) {
+        if let Ok(mut guard) = self.0.enter() {
             guard.yield_core();
         }
     }

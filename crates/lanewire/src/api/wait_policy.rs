@@ -19,6 +19,10 @@ const NO_YIELD_PERIOD: Duration = Duration::from_millis(100);
 const MAX_SPIN_FACTOR: u32 = 16;
 /// After this many quick yields in a row, the core no longer counts as contended.
 const CONTENTION_YIELDS: u32 = 16;
+/// A polling loop yields after this many idle polls. They take longer than a prompt reply from another core.
+const POLLS_PER_YIELD: u32 = 512;
+/// That number doubles with each yield that finds the core free, up to this.
+const MAX_POLLS_PER_YIELD: u32 = 4096;
 /// The longest spin of a caller that blocks others meanwhile, such as a future's poll. It covers a round trip
 /// on a local network.
 const BRIEF_SPIN: Duration = Duration::from_micros(50);
@@ -60,6 +64,8 @@ pub struct WaitPolicy {
     ring_polls: u32,
     /// Non-zero while other threads seem to want this core. Each quick yield counts it down.
     contention: u32,
+    /// A power of two, and 1 while the core is contended.
+    polls_per_yield: u32,
     /// Until this time, waits sleep instead of yielding, as a compute-bound thread seems to share the core.
     no_yield_until: Option<Instant>,
     /// How many more waits skip their brief spin, and how many will if the next one is unsuccessful.
@@ -89,6 +95,7 @@ impl Context {
             most_ring_polls: ring_polls,
             ring_polls,
             contention: 0,
+            polls_per_yield: POLLS_PER_YIELD,
             no_yield_until: None,
             skips: 0,
             penalty: 0,
@@ -128,6 +135,10 @@ impl WaitPolicy {
     fn set_contention(&mut self, contention: u32) {
         (self.contention, self.ring_polls) =
             (contention, if contention == 0 { self.most_ring_polls } else { 0 });
+        self.polls_per_yield = match contention {
+            0 => (2 * self.polls_per_yield).clamp(POLLS_PER_YIELD, MAX_POLLS_PER_YIELD),
+            _ => 1,
+        };
     }
 
     /// Spins longer after a short sleep. If waking takes longer than the spin time, two peers in a ping-pong
@@ -137,9 +148,10 @@ impl WaitPolicy {
         self.spin_factor = if was_short { MAX_SPIN_FACTOR.min(self.spin_factor * 2) } else { 1 };
     }
 
+    /// For a caller's polling loop, after this many idle polls in a row.
     #[inline(always)]
-    pub(super) fn is_contended(&self) -> bool {
-        self.contention != 0
+    pub(super) fn is_yield_due(&self, idle_polls: u32) -> bool {
+        idle_polls & (self.polls_per_yield - 1) == 0
     }
 
     /// How many times the fast receive path may poll the rings. Zero while the core is contended.
