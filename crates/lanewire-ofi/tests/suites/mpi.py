@@ -126,7 +126,9 @@ def ucc(results: SuiteResults, _is_slice: bool) -> None:
         "OMPI_MCA_btl_tcp_if_include": "lo",
     }
     modules = ["test_cco_buf", "test_cco_nb_buf", "test_cco_vec", "test_cco_nb_vec"]
-    mpi4py_modules(results, install.open_mpi_5(), modules, settings=settings)
+    # UCC's MPI_Ireduce_scatter crashes by chance, on UCX too.
+    left_out = ["-x", "test_cco_nb_buf.*.testReduceScatter"]
+    mpi4py_modules(results, install.open_mpi_5(), modules, left_out, settings)
 
 
 def open_shmem(results: SuiteResults, _is_slice: bool) -> None:
