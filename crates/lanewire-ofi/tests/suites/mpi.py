@@ -216,7 +216,11 @@ def mpi4py_modules(
     settings: Settings | None = None,
 ) -> None:
     tests = install.mpi4py() / "source/test"
-    libraries = {"LD_LIBRARY_PATH": str(prefix / "lib")}
+    libraries = {
+        "LD_LIBRARY_PATH": str(prefix / "lib"),
+        # It would otherwise prefer the system's Open MPI to Debian's MPICH.
+        "MPI4PY_LIBMPI": str(min(prefix.glob("lib/libmpi.so.[0-9][0-9]"))),
+    }
     mpi = Mpi.on_lanewire(prefix, results).changed({**libraries, **(settings or {})})
     for module in modules:
         command: Words = [
