@@ -95,6 +95,13 @@ pub unsafe extern "C" fn ucp_tag_send_sync_nbx(
     })
 }
 
+/// Whether a receive whose message is there already leaves its callback to the next progress. UCX runs it within the call,
+/// and MPICH 5 then hangs in a receive from any source, as it links that request to its own only afterwards.
+#[inline(always)]
+fn defers_callback(mask: u64, param: Param) -> bool {
+    mask != u64::MAX && param.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL)
+}
+
 /// Most receives take one of two fast paths. With nothing pending, a short message may come straight from its ring.
 /// Otherwise the receive is only posted, which needs no call and so no stack frame.
 #[unsafe(no_mangle)]
@@ -109,7 +116,9 @@ pub unsafe extern "C" fn ucp_tag_recv_nbx(
     // SAFETY: the crate's contract.
     unsafe {
         match worker.uncontended() {
-            Some(state) if state.pending == 0 => receive_now(worker, start, count, tag, mask, param),
+            Some(state) if state.pending == 0 && !defers_callback(mask, param) => {
+                receive_now(worker, start, count, tag, mask, param)
+            }
             _ => post(worker, start, count, tag, mask, param),
         }
     }
@@ -185,8 +194,10 @@ unsafe extern "C" fn start_receive(
     // SAFETY: the program keeps its buffer until the request ends, and the request keeps what is staged.
     pointer(|| unsafe {
         let Buffer { start, len, staging } = Buffer::to_receive(start, count, param.datatype())?;
-        worker.start(param, Kind::TagReceive, staging, |state, request| {
-            state.inner.raw().recv(Filter::tag(tag).mask(mask), start, len, request.token())
+        worker.start_with(param, Kind::TagReceive, staging, |state, request| {
+            let started = state.inner.raw().recv(Filter::tag(tag).mask(mask), start, len, request.token());
+            state.track(request, started)
+                || defers_callback(mask, param).then(|| state.ended.push_back(request)).is_some()
         })
     })
 }

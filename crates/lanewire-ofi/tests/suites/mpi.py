@@ -204,6 +204,9 @@ def mpi4py(
     """
     tests = install.mpi4py() / "source/test"
     modules = sorted(path.stem for path in tests.glob("test_*.py"))
+    if prefix == install.open_mpi_5() and results.route == "ucp":
+        # Open MPI uses a freed request of partitioned sends as it finalizes, and may then crash.
+        modules.remove("test_p2p_buf_part")
     chosen = [" ".join(SLICE_OF_MPI4PY)] if is_slice else modules
     mpi4py_modules(results, prefix, chosen, left_out)
 
