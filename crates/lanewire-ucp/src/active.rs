@@ -365,8 +365,10 @@ unsafe extern "C" fn ucp_am_recv_data_nbx(
                 .inspect_err(|_| ucp_am_data_release(worker, data))?,
         );
         give_back(data, |bytes| match bytes.value_mut().answer(worker, UCS_OK) {
-            Some(filter) => worker.start(param, Kind::Receive, staging, |state, request| {
-                state.inner.raw().recv(filter, start, room, request.token())
+            // It never ends within the call. On UCX it does not either, and MPICH crashes if it does.
+            Some(filter) => worker.start_with(param, Kind::Receive, staging, |state, request| {
+                let started = state.inner.raw().recv(filter, start, room, request.token());
+                state.track(request, started) || state.defer(request)
             }),
             None => worker.start_with(param, Kind::Receive, staging, |_, request| {
                 let (len, header) = (bytes.value().len, request.header());

@@ -116,6 +116,12 @@ impl State {
         !record(request, result, &self.losses)
     }
 
+    /// Leaves a request that has ended to the next progress. True, as it is pending until then.
+    pub fn defer(&mut self, request: Request) -> bool {
+        self.ended.push_back(request);
+        true
+    }
+
     /// Ends one of the things that a request waits for. After the last, its callback runs in the next progress.
     pub fn end_part(&mut self, request: Request, outcome: i8) {
         // SAFETY: the request is open.

@@ -196,8 +196,7 @@ unsafe extern "C" fn start_receive(
         let Buffer { start, len, staging } = Buffer::to_receive(start, count, param.datatype())?;
         worker.start_with(param, Kind::TagReceive, staging, |state, request| {
             let started = state.inner.raw().recv(Filter::tag(tag).mask(mask), start, len, request.token());
-            state.track(request, started)
-                || defers_callback(mask, param).then(|| state.ended.push_back(request)).is_some()
+            state.track(request, started) || defers_callback(mask, param) && state.defer(request)
         })
     })
 }
