@@ -271,7 +271,10 @@ def mpi4py_on_mpich(results: SuiteResults, is_slice: bool) -> None:
 
 
 def mpi4py_on_debian_mpich(results: SuiteResults, is_slice: bool) -> None:
-    mpi4py(results, install.debian_mpich(), is_slice, ["-x", "*.testDistgraphcomm"])
+    # MPICH 4.0 crashes as it splits an intercommunicator by type, on UCX too.
+    left_out = ["*.testDistgraphcomm", "test_comm_inter.*.testSplitTypeShared"]
+    words = [word for pattern in left_out for word in ("-x", pattern)]
+    mpi4py(results, install.debian_mpich(), is_slice, words)
 
 
 def mpich_folder(
