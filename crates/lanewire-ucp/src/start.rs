@@ -173,27 +173,6 @@ impl Worker {
         self.end_slowly(request, param)
     }
 
-    /// Starts one of the library's operations.
-    #[inline(always)]
-    pub fn start(
-        &self,
-        param: Param,
-        kind: Kind,
-        staging: Option<Box<Staging>>,
-        start: impl FnOnce(&mut State, Request) -> lanewire::Result<Started>,
-    ) -> Outcome<*mut c_void> {
-        self.start_with(
-            param,
-            kind,
-            staging,
-            #[inline(always)]
-            |state, request| {
-                let started = start(state, request);
-                state.track(request, started)
-            },
-        )
-    }
-
     /// For a request that has ended within the call that started it.
     #[inline(never)]
     fn end_slowly(&self, request: Request, param: Param) -> Outcome<*mut c_void> {
