@@ -56,6 +56,7 @@ struct Details {
     kind: ErrorKind,
     text: String,
     peer: Option<Endpoint>,
+    rank: Option<u32>,
     status: Option<Status>,
 }
 
@@ -70,6 +71,11 @@ impl Error {
         self.0.peer
     }
 
+    /// That peer's rank in its job, if it has one.
+    pub fn rank(&self) -> Option<usize> {
+        self.0.rank.map(|rank| rank as usize)
+    }
+
     /// For a truncated receive, the message's source, tag and full length.
     pub fn status(&self) -> Option<Status> {
         self.0.status
@@ -79,7 +85,7 @@ impl Error {
     /// supplied.
     #[cold]
     pub(crate) fn new(kind: ErrorKind, text: impl Into<String>) -> Self {
-        Self(Arc::new(Details { kind, text: redact(&text.into()), peer: None, status: None }))
+        Self(Arc::new(Details { kind, text: redact(&text.into()), peer: None, rank: None, status: None }))
     }
 
     #[cold]
@@ -104,6 +110,13 @@ impl Error {
 
     pub(crate) fn with_peer(mut self, peer: Endpoint) -> Self {
         Arc::make_mut(&mut self.0).peer = Some(peer);
+        self
+    }
+
+    pub(crate) fn with_rank(mut self, rank: Option<u32>) -> Self {
+        if self.0.rank != rank {
+            Arc::make_mut(&mut self.0).rank = rank;
+        }
         self
     }
 

@@ -8,8 +8,8 @@ pub use api::{
 pub use config::{ContextBuilder, Setting};
 pub use error::{Error, ErrorKind, Result};
 pub use redaction::redact;
-pub use job::{Combine, ElementType, Grid, Group, Halo, Job, Made, NamedFunction, Side, StagedHalo, Torus};
-pub use memory::{Element, Layout, Number, NumberType, Operation, Payload};
+pub use job::{Combine, ElementType, Grid, Group, Halo, Job, KeyValueStore, Made, NamedFunction, Side, StagedHalo, Torus};
+pub use memory::{BFloat16, Bool, Complex, Element, Float16, Layout, Number, NumberType, Operation, Payload, Reducible};
 pub use message::{Endpoint, Envelope, Filter, Flow, Level, Status};
 pub use link::{Drops, LaneChange, LaneStats};
 pub use protocol::{Permit, Stats};

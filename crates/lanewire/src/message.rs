@@ -25,9 +25,15 @@ impl Endpoint {
         self.0 as u32 as usize
     }
 
+    /// The endpoint as a number, which means something only in this process.
     #[inline]
-    pub(crate) fn bits(self) -> u64 {
+    pub fn to_bits(self) -> u64 {
         self.0
+    }
+
+    /// The inverse of [`to_bits`](Self::to_bits). A worker refuses an endpoint that it has not given out.
+    pub fn from_bits(bits: u64) -> Self {
+        Self(bits.min(Self::ANY.0 - 1))
     }
 }
 

@@ -1,4 +1,4 @@
-//! `lanewire run`: starts the ranks of a job, serves their bootstrap, and ends them all if one fails.
+//! `lanewire run`: starts the ranks of a job, serves their bootstrap, and ends them all if one fails, unless told to keep going.
 
 mod pmi;
 mod termination;
@@ -39,6 +39,9 @@ pub struct Options {
     /// The number of ranks
     #[arg(short = 'n', long, value_name = "N", value_parser = parse_ranks)]
     ranks: u32,
+    /// Let the other ranks go on when one fails. The exit status is then 0 if any rank succeeds
+    #[arg(short, long)]
+    keep_going: bool,
     /// The program that every rank runs, and its arguments
     #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
@@ -55,7 +58,7 @@ pub fn run(options: &Options) -> Result<u8> {
     let needed = u64::from(options.ranks) + SPARE_DESCRIPTORS;
     process::require_descriptors(needed, &format!("{} ranks", options.ranks))?;
     let (size, secret) = (options.ranks as usize, process::fresh_secret()?);
-    let mut launcher = Launcher::new(size).context("cannot prepare the launcher")?;
+    let mut launcher = Launcher::new(size, options.keep_going).context("cannot prepare the launcher")?;
     for rank in 0..size {
         if let Err(cause) = launcher.start(rank, size, &options.command, &secret) {
             let program = options.command[0].display();
@@ -76,7 +79,7 @@ pub fn run(options: &Options) -> Result<u8> {
         launcher.serve().context("cannot wait for the ranks")?;
         launcher.take_signals();
     }
-    Ok(launcher.termination.map_or(0, |termination| termination.exit_code))
+    Ok(launcher.termination.map_or(launcher.outcome.unwrap_or(0), |termination| termination.exit_code))
 }
 
 struct Launcher {
@@ -86,6 +89,9 @@ struct Launcher {
     running: HashMap<Pid, usize>,
     signals: SignalDelivery<UnixStream, SignalOnly>,
     termination: Option<Termination>,
+    keeps_going: bool,
+    /// 0 once any rank has succeeded, and until then the code of the first that failed.
+    outcome: Option<u8>,
 }
 
 struct PmiConnection {
@@ -94,13 +100,21 @@ struct PmiConnection {
 }
 
 impl Launcher {
-    fn new(size: usize) -> io::Result<Self> {
+    fn new(size: usize, keeps_going: bool) -> io::Result<Self> {
         // A rank's orphans become the launcher's children, so that it can terminate them too.
         set_child_subreaper(Some(getpid()))?;
         let (reader, writer) = UnixStream::pair()?;
         let signals = SignalDelivery::with_pipe(reader, writer, SignalOnly, [SIGCHLD, SIGINT, SIGTERM])?;
         let server = pmi::Server::new(size);
-        Ok(Self { server, connections: Vec::new(), running: HashMap::new(), signals, termination: None })
+        Ok(Self {
+            server,
+            connections: Vec::new(),
+            running: HashMap::new(),
+            signals,
+            termination: None,
+            keeps_going,
+            outcome: None,
+        })
     }
 
     fn start(&mut self, rank: usize, size: usize, words: &[OsString], secret: &str) -> io::Result<()> {
@@ -147,13 +161,25 @@ impl Launcher {
             let Some(rank) = self.running.remove(&child) else { continue };
             self.server.rank_exited(rank);
             let status = ExitStatus::from_raw(status.as_raw());
-            failures.extend((!status.success()).then_some((rank, status)));
+            match status.success() {
+                true => self.outcome = Some(0),
+                false => failures.push((rank, status)),
+            }
         }
         // Among ranks that ended at once, one that was killed is the likelier cause.
-        if let Some((rank, status)) = failures.into_iter().min_by_key(|(_, status)| status.signal().is_none())
-        {
+        failures.sort_by_key(|(_, status)| status.signal().is_none());
+        for (rank, status) in failures {
             let exit_code = status.signal().map_or(status.code().unwrap_or(1), |signal| 128 + signal);
-            self.end(&format!("rank {rank} {}", process::describe_end(status)), exit_code, Signal::TERM);
+            let reason = format!("rank {rank} {}", process::describe_end(status));
+            if self.keeps_going && self.termination.is_none() {
+                note(format_args!(
+                    "{reason}{}",
+                    if self.running.is_empty() { "" } else { "; the others go on" }
+                ));
+                self.outcome.get_or_insert(exit_code as u8);
+            } else {
+                self.end(&reason, exit_code, Signal::TERM);
+            }
         }
     }
 

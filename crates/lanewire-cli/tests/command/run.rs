@@ -42,6 +42,19 @@ fn a_failing_rank_is_named_and_the_others_end_with_their_children() {
 }
 
 #[test]
+fn with_keep_going_the_others_outlive_a_failed_rank() {
+    let run = |script| program(LANEWIRE, &["run", "--keep-going", "-n", "3", "sh", "-c", script]);
+    let ended = finish(&mut run("[ $PMI_RANK = 1 ] && kill -9 $$; sleep 0.3; echo $PMI_RANK"));
+    assert!(
+        ended.stderr.contains("rank 1 was killed by signal 9 (SIGKILL); the others go on"),
+        "{}",
+        ended.stderr
+    );
+    assert_eq!((ended.code, sorted_lines(&ended.stdout)), (Some(0), vec!["0", "2"]));
+    assert_eq!(finish(&mut run("exit 7")).fails_with("rank 2 exited with status 7").code, Some(7));
+}
+
+#[test]
 fn a_rank_that_ignores_the_request_to_end_is_killed() {
     let script = "trap '' TERM; echo ready; [ $PMI_RANK = 0 ] && read line; [ $PMI_RANK = 1 ] && sleep 100";
     let mut running = start(job(2, script).stdin(Stdio::piped()));

@@ -51,20 +51,12 @@ impl Worker {
     /// these stay failed, and `connect` returns a new endpoint. Only the first `connect` to a peer can return
     /// its failed endpoint, and only if messages from that peer are still waiting to be received.
     pub fn connect(&mut self, address: &Address) -> Result<Endpoint> {
-        self.connect_rank(address, None)
-    }
-
-    pub(crate) fn connect_rank(&mut self, address: &Address, rank: Option<u32>) -> Result<Endpoint> {
-        Ok(self.enter()?.engine.connect(address, rank))
+        Ok(self.enter()?.engine.connect(address, None))
     }
 
     /// The [`worker_id`](Address::worker_id) of an endpoint's peer, as reported by that peer.
     pub fn worker_id_of(&mut self, endpoint: Endpoint) -> Option<u64> {
         self.enter().ok()?.engine.core.worker_id_of(endpoint)
-    }
-
-    pub(crate) fn rank_at(&mut self, endpoint: Endpoint) -> Option<u32> {
-        self.enter().ok()?.engine.core.rank_of(endpoint)
     }
 
     /// Connects to a listener at `host:port`, and waits until wireup is complete. Each call makes a new

@@ -22,7 +22,7 @@ use crate::{
         collective::{
             CONTROL, Call,
             CollectiveKind::{self, *},
-            ControlMessage, Record, Signature, data_tag, distance,
+            ControlMessage, Record, Signature, data_tag, distance, in_stage,
         },
         encode,
     },
@@ -60,7 +60,9 @@ impl Members {
         let records = self.ledger.get(engine).records_up_to(number);
         if !self.check_unmatched_data(engine, u64::MAX) && !records.is_empty() {
             let bytes = encode(&ControlMessage::Inquiry(records)).into();
-            peers.iter().for_each(|&peer| engine.send_group_control(peer, (self.channel, CONTROL), &bytes));
+            for &peer in peers {
+                self.rank_of(engine, peer).inspect(|&rank| self.send_control(engine, rank, CONTROL, &bytes));
+            }
             engine.pump_all();
         }
     }
@@ -72,11 +74,8 @@ impl Members {
         let differing = pairs
             .find(|(own, other)| own.digest != other.digest || difference(&own.call, &other.call).is_some());
         if let Some((own, other)) = differing {
-            return self.disagree(
-                engine,
-                own.number,
-                self.compare(own.number, &own.call, (rank, &other.call), None),
-            );
+            let error = self.compare(engine, own.number, &own.call, (rank, &other.call), None);
+            return self.disagree(engine, own.number, error);
         }
         theirs.retain(|other| other.number >= ledger.started);
         ledger.early_inquiries.retain(|(other, _)| *other != rank);
@@ -95,19 +94,22 @@ impl Members {
             let own =
                 ledger.record(ledger.started.checked_add_signed(distance(status.tag, ledger.started))?)?;
             let mut other = Call { signature: Signature(status.data), ..own.call };
-            // A message of these collectives carries the whole array, unless it is an empty one that was
-            // added to check agreement. A reduction by a user's function may send several arrays in one.
+            // A message of these collectives carries the whole array, unless it is an empty one that was added to check
+            // agreement, or a segment. A reduction by a user's function may send several arrays in one.
             let is_tree = matches!(other.signature.kind(), Some(Broadcast | Reduce))
+                && !other.signature.is_segmented()
                 && usize::from(other.signature.operation()) < Operation::ALL.len();
             if is_tree && status.len != 0 {
                 other.len = status.len as u64;
             }
-            let differs =
-                status.tag != data_tag(own.number, own.digest) && difference(&own.call, &other).is_some();
-            (differs && own.number <= last).then_some((own, self.rank_of(status.source)?, other))
+            let differs = in_stage(status.tag, 0) != data_tag(own.number, own.digest)
+                && difference(&own.call, &other).is_some();
+            (differs && own.number <= last).then_some((own, status.source, other))
         });
-        let Some((own, rank, other)) = differing.min_by_key(|(own, ..)| own.number) else { return false };
-        self.disagree(engine, own.number, self.compare(own.number, &own.call, (rank, &other), None));
+        let Some((own, source, other)) = differing.min_by_key(|(own, ..)| own.number) else { return false };
+        let Some(rank) = self.rank_of(engine, source) else { return false };
+        let error = self.compare(engine, own.number, &own.call, (rank, &other), None);
+        self.disagree(engine, own.number, error);
         true
     }
 
@@ -117,6 +119,7 @@ impl Members {
     #[cold]
     pub fn check_message(
         &self,
+        engine: &mut Engine,
         id: &CollectiveId,
         element: &ElementType,
         status: Status,
@@ -126,7 +129,7 @@ impl Members {
         if let Some(merged) = own.merged(other).filter(|_| status.len == expected) {
             return Ok(merged);
         }
-        let rank = self.rank_of(status.source).unwrap_or_default();
+        let rank = self.rank_of(engine, status.source).unwrap_or_default();
         let ours = Call { signature: own, len: expected as u64, detail: 0 };
         let theirs = Call { signature: other, len: status.len as u64, detail: 0 };
         let [us, them] = [self.rank, rank].map(|rank| self.name(&[rank]));
@@ -135,26 +138,34 @@ impl Members {
                 let sent = format!("{them} sent {} bytes where {us} expected {expected}", status.len);
                 format!("length of collective {}: {sent}", id.number + 1)
             }
-            Some(_) => return Err(self.compare(id.number, &ours, (rank, &theirs), Some(element))),
+            Some(_) => return Err(self.compare(engine, id.number, &ours, (rank, &theirs), Some(element))),
             None => {
                 let [ours, theirs] =
                     [own, other].map(|it| name_of(it.previous_element().into(), 0xffff, None));
                 format!("element type of collective {}: {us} has {ours}, but {them} has {theirs}", id.number)
             }
         };
-        Err(Error::invalid(format!("the ranks disagree on the {text}")).with_peer(status.source))
+        Err(self.disagreement(engine, &text, rank))
     }
 
     #[cold]
-    pub fn functions_differ(&self, number: u64, rank: usize) -> Error {
+    pub fn functions_differ(&self, engine: &mut Engine, number: u64, rank: usize) -> Error {
         let (ranks, number) = (self.name(&[self.rank.min(rank), self.rank.max(rank)]), number + 1);
         let why = format!("the functions of {ranks} give different results for the same values");
-        Error::invalid(format!("the ranks disagree on the operation of collective {number}: {why}"))
-            .with_peer(self.endpoints[rank])
+        self.disagreement(engine, &format!("operation of collective {number}: {why}"), rank)
+    }
+
+    fn disagreement(&self, engine: &mut Engine, text: &str, rank: usize) -> Error {
+        self.blame(
+            engine,
+            Error::invalid(format!("the ranks disagree on the {text}")),
+            self.roster_rank(rank),
+        )
     }
 
     fn compare(
         &self,
+        engine: &mut Engine,
         number: u64,
         ours: &Call,
         (rank, theirs): (usize, &Call),
@@ -168,7 +179,7 @@ impl Members {
             }
             None => format!("order of the halo exchanges before collective {number}, at {us} and {them}"),
         };
-        Error::invalid(format!("the ranks disagree on the {text}")).with_peer(self.endpoints[rank])
+        self.disagreement(engine, &text, rank)
     }
 }
 
@@ -182,9 +193,10 @@ fn difference(ours: &Call, theirs: &Call) -> Option<&'static str> {
         _ if own.element() != other.element() && own.element() != 0 && other.element() != 0 => "element type",
         _ if ours.len != theirs.len => "length",
         _ if ours.detail == theirs.detail => return None,
-        Some(Allgather) => "counts",
         Some(Exchange) => "halo",
         _ if ours.detail >> 32 != theirs.detail >> 32 => "root",
+        Some(ReduceScatter) if own.operation() == NAMED_FUNCTION => "counts or the name of the function",
+        Some(Allgather | Gather | Scatter | ReduceScatter) => "counts",
         _ if own.operation() == NAMED_FUNCTION => "name of the function",
         _ => "size of an element",
     })
@@ -195,7 +207,7 @@ fn difference(ours: &Call, theirs: &Call) -> Option<&'static str> {
 fn describe(call: &Call, what: &str, own_type: Option<&ElementType>) -> String {
     let Some(kind) = call.signature.kind() else { return "an unknown collective".into() };
     let (signature, mut arguments) = (call.signature, Vec::new());
-    if matches!(kind, Reduce | Allreduce) {
+    if kind.is_reduction() {
         let operation = Operation::ALL.get(usize::from(signature.operation()));
         let function =
             if signature.operation() == NAMED_FUNCTION { "a named function" } else { "a function" };
@@ -205,19 +217,19 @@ fn describe(call: &Call, what: &str, own_type: Option<&ElementType>) -> String {
             }),
         );
     }
-    if matches!(kind, Broadcast | Reduce) {
+    if kind.has_root() {
         let is_cut = signature.root() == Signature::LAST_ROOT;
         let root = signature.root().max(if is_cut { (call.detail >> 32) as usize } else { 0 });
         arguments.push(format!("root {root}"));
     }
-    if !matches!(kind, Barrier | Split | Torus | Exchange) {
+    if !matches!(kind, Barrier | Split | Torus | Exchange | Subgroup | Admit) {
         let before =
             if signature.is_type_passed_on() { "plain bytes that another rank gives as " } else { "" };
         arguments.push(format!("{before}{:.80}", name_of(signature.element(), u32::MAX, own_type)));
     }
     arguments.extend(match what {
         "length" => Some(format!("{} bytes", call.len)),
-        "counts" => Some(format!("counts with the digest {:x}", call.detail)),
+        "counts" => Some(format!("counts with the digest {:x}", call.detail as u32)),
         "halo" => Some(format!("the halo that collective {} made", call.detail.wrapping_add(1))),
         "name of the function" => Some(format!("a name with the digest {:x}", call.detail as u32)),
         "size of an element" => Some(format!("elements of {} bytes", call.detail as u32)),

@@ -1,17 +1,19 @@
 //! The collectives, blocking and not.
+#![allow(clippy::too_many_arguments, reason = "they are those that MPI has")]
 
 use std::ptr;
 
 use super::{
     Combine, Group,
+    arguments::Collective,
     combine::Nothing,
-    runner::{Buffers, Empty},
-    start::Collective,
+    executor::{Buffers, Empty},
 };
 use crate::{
     api::{Request, Worker},
     error::Result,
     memory::Element,
+    wire::collective::CollectiveKind,
 };
 
 fn in_place<T, B: AsMut<[T]>>(values: &mut B) -> Buffers<'_, T> {
@@ -27,11 +29,45 @@ fn apart<T, I: AsRef<[T]>, O: AsMut<[T]>>((input, output): &mut (I, O)) -> Buffe
     Buffers { input: I::as_ref(input), output: ptr::from_mut(output.as_mut()) }
 }
 
-/// Declares the blocking and the non-blocking form of each collective that works on one buffer, `values`. A row
-/// gives their names, whether they take a root and an operator, and what they pass to the runner.
-macro_rules! on_one_buffer {
-    ($($(#[$attribute:meta])* fn $blocking:ident, $start:ident(values $(at $root:ident)? $(by $combine:ident)?)
-        => $collective:expr, $operator:expr;)*) => {$(
+/// The first of its arguments.
+macro_rules! first {
+    ($first:expr $(, $other:expr)*) => {
+        $first
+    };
+}
+
+#[inline(always)]
+fn collective<'a>(
+    kind: CollectiveKind,
+    root: usize,
+    is_in_place: bool,
+    counts: &[&'a [usize]],
+) -> Collective<'a> {
+    Collective {
+        kind,
+        root,
+        is_in_place,
+        counts: counts.first().copied(),
+        output_counts: counts.get(1).copied(),
+    }
+}
+
+/// Declares the blocking and the non-blocking form of each collective. A row gives their names, their kind, their buffers with the
+/// counts of their blocks, and whether they take a root and an operator.
+macro_rules! collectives {
+    (
+        in place {$(
+            $(#[$attribute:meta])*
+            fn $blocking:ident, $start:ident = $kind:ident(values $(at $root:ident)? $(with $combine:ident)?);
+        )*}
+        apart {$(
+            $(#[$attribute_2:meta])*
+            fn $blocking_2:ident, $start_2:ident = $kind_2:ident(
+                $input:ident $(by $input_counts:ident)?, $output:ident $(by $output_counts:ident)?
+                $(at $root_2:ident)? $(with $combine_2:ident)?
+            );
+        )*}
+    ) => {$(
         $(#[$attribute])*
         pub fn $blocking<T: Element>(
             &self,
@@ -40,7 +76,8 @@ macro_rules! on_one_buffer {
             values: &mut [T],
             $($combine: impl Combine<T>,)?
         ) -> Result<()> {
-            self.run(worker, $collective, &[], values, $operator)
+            let collective = collective(CollectiveKind::$kind, first!($($root,)? 0), true, &[]);
+            self.run(worker, collective, &[], values, first!($($combine,)? Nothing))
         }
 
         #[doc = concat!("The non-blocking form of [`Self::", stringify!($blocking), "`].")]
@@ -54,43 +91,44 @@ macro_rules! on_one_buffer {
         where
             B: AsMut<[T]> + Send + 'static,
         {
-            self.start(worker, $collective, values, in_place, $operator)
+            let collective = collective(CollectiveKind::$kind, first!($($root,)? 0), true, &[]);
+            self.start(worker, collective, values, in_place, first!($($combine,)? Nothing))
         }
-    )*};
-}
-
-/// As `on_one_buffer`, for collectives that move data from an input to an output. Each buffer may be followed by
-/// the counts of its blocks.
-macro_rules! on_two_buffers {
-    ($($(#[$attribute:meta])* fn $blocking:ident, $start:ident(
-        $input:ident $(by $input_counts:ident)?, $output:ident $(by $output_counts:ident)?
-    ) => $collective:expr;)*) => {$(
-        $(#[$attribute])*
-        pub fn $blocking<T: Element>(
+    )* $(
+        $(#[$attribute_2])*
+        pub fn $blocking_2<T: Element>(
             &self,
             worker: &mut Worker,
+            $($root_2: usize,)?
             $input: &[T],
             $($input_counts: &[usize],)?
             $output: &mut [T],
             $($output_counts: &[usize],)?
+            $($combine_2: impl Combine<T>,)?
         ) -> Result<()> {
-            self.run(worker, $collective, $input, $output, Nothing)
+            let counts = [$($input_counts,)? $($output_counts,)?];
+            let collective = collective(CollectiveKind::$kind_2, first!($($root_2,)? 0), false, &counts);
+            self.run(worker, collective, $input, $output, first!($($combine_2,)? Nothing))
         }
 
-        #[doc = concat!("The non-blocking form of [`Self::", stringify!($blocking), "`].")]
-        pub fn $start<T: Element, I, O>(
+        #[doc = concat!("The non-blocking form of [`Self::", stringify!($blocking_2), "`].")]
+        pub fn $start_2<T: Element, I, O>(
             &self,
             worker: &mut Worker,
+            $($root_2: usize,)?
             $input: I,
             $($input_counts: &[usize],)?
             $output: O,
             $($output_counts: &[usize],)?
+            $($combine_2: impl Combine<T> + 'static,)?
         ) -> Request<(I, O)>
         where
             I: AsRef<[T]> + Send + 'static,
             O: AsMut<[T]> + Send + 'static,
         {
-            self.start(worker, $collective, ($input, $output), apart, Nothing)
+            let counts = [$($input_counts,)? $($output_counts,)?];
+            let collective = collective(CollectiveKind::$kind_2, first!($($root_2,)? 0), false, &counts);
+            self.start(worker, collective, ($input, $output), apart, first!($($combine_2,)? Nothing))
         }
     )*};
 }
@@ -104,25 +142,12 @@ impl Group {
     /// Returns once every member has called it.
     #[inline]
     pub fn barrier(&self, worker: &mut Worker) -> Result<()> {
-        self.run::<Empty>(worker, Collective::Barrier, &[], &mut [], Nothing)
+        self.run::<Empty>(worker, collective(CollectiveKind::Barrier, 0, true, &[]), &[], &mut [], Nothing)
     }
 
     /// The non-blocking form of [`Self::barrier`].
     pub fn start_barrier(&self, worker: &mut Worker) -> Request<()> {
-        self.start(worker, Collective::Barrier, (), |()| Buffers::NONE, Nothing)
-    }
-
-    on_one_buffer! {
-        /// Gives every member the values of `root`.
-        fn broadcast, start_broadcast(values at root) => Collective::Broadcast(root), Nothing;
-
-        /// Combines all members' values, element by element, into those of `root`. The other members' values are
-        /// unchanged.
-        fn reduce, start_reduce(values at root by combine) => Collective::Reduce(root), combine;
-
-        /// Combines all members' values, element by element. Every member gets the same bits.
-        #[inline]
-        fn allreduce, start_allreduce(values by combine) => Collective::Allreduce, combine;
+        self.start(worker, collective(CollectiveKind::Barrier, 0, true, &[]), (), |()| Buffers::NONE, Nothing)
     }
 
     /// Starts a [`broadcast`](Self::broadcast) whose root is this rank, from values that may be read-only.
@@ -130,22 +155,77 @@ impl Group {
     where
         B: AsRef<[T]> + Send + 'static,
     {
-        self.start(worker, Collective::Broadcast(self.rank()), values, only_sent, Nothing)
+        self.start(
+            worker,
+            collective(CollectiveKind::Broadcast, self.rank(), true, &[]),
+            values,
+            only_sent,
+            Nothing,
+        )
     }
 
-    on_two_buffers! {
-        /// Fills `all` with every member's `own`, in the order of their ranks.
-        fn allgather, start_allgather(own, all) => Collective::Allgather(None);
+    collectives! {
+        in place {
+            /// Gives every member the values of `root`.
+            fn broadcast, start_broadcast = Broadcast(values at root);
 
-        /// As [`allgather`](Self::allgather), where rank `r` contributes `counts[r]` elements.
-        fn allgather_varying, start_allgather_varying(own, all by counts) => Collective::Allgather(Some(counts));
+            /// Combines all members' values, element by element, into those of `root`. The other members' values are
+            /// unchanged.
+            fn reduce, start_reduce = Reduce(values at root with combine);
 
-        /// Splits both buffers into one equal block for each rank. Block `r` of `input` goes to rank `r`, and
-        /// block `r` of `output` comes from it.
-        fn all_to_all, start_all_to_all(input, output) => Collective::AllToAll(None);
+            /// Combines all members' values, element by element. Every member gets the same bits.
+            #[inline]
+            fn allreduce, start_allreduce = Allreduce(values with combine);
 
-        /// As [`all_to_all`](Self::all_to_all), where the counts give the number of elements in each block.
-        fn all_to_all_varying, start_all_to_all_varying(input by input_counts, output by output_counts)
-            => Collective::AllToAll(Some([input_counts, output_counts]));
+            /// Gives rank `r` the combination of the values of ranks 0 to `r`.
+            fn scan, start_scan = Scan(values with combine);
+
+            /// Gives rank `r` the combination of the values of the ranks below `r`. The values of rank 0 are unchanged.
+            fn exclusive_scan, start_exclusive_scan = ExclusiveScan(values with combine);
+        }
+        apart {
+            /// As [`reduce`](Self::reduce), into the output of `root`. The other members' outputs are not used, and may be empty.
+            fn reduce_into, start_reduce_into = Reduce(input, output at root with combine);
+
+            /// As [`allreduce`](Self::allreduce), into another buffer.
+            fn allreduce_into, start_allreduce_into = Allreduce(input, output with combine);
+
+            /// As [`scan`](Self::scan), into another buffer.
+            fn scan_into, start_scan_into = Scan(input, output with combine);
+
+            /// As [`exclusive_scan`](Self::exclusive_scan), into another buffer. The output of rank 0 is unchanged.
+            fn exclusive_scan_into, start_exclusive_scan_into = ExclusiveScan(input, output with combine);
+
+            /// Combines all members' `all`, element by element, and gives rank `r` block `r` of the result. The blocks are equal.
+            fn reduce_scatter, start_reduce_scatter = ReduceScatter(all, own with combine);
+
+            /// As [`reduce_scatter`](Self::reduce_scatter), where rank `r` gets `counts[r]` elements.
+            fn reduce_scatter_varying, start_reduce_scatter_varying = ReduceScatter(all by counts, own with combine);
+
+            /// Fills `all` with every member's `own`, in the order of their ranks.
+            fn allgather, start_allgather = Allgather(own, all);
+
+            /// As [`allgather`](Self::allgather), where rank `r` contributes `counts[r]` elements.
+            fn allgather_varying, start_allgather_varying = Allgather(own, all by counts);
+
+            /// As [`allgather`](Self::allgather), for `root` alone. The other members' `all` is not used, and may be empty.
+            fn gather, start_gather = Gather(own, all at root);
+
+            /// As [`gather`](Self::gather), where rank `r` contributes `counts[r]` elements. Every member gives the counts.
+            fn gather_varying, start_gather_varying = Gather(own, all by counts at root);
+
+            /// Gives rank `r` block `r` of the root's `all`. The blocks are equal. The other members' `all` is not used, and may be empty.
+            fn scatter, start_scatter = Scatter(all, own at root);
+
+            /// As [`scatter`](Self::scatter), where rank `r` gets `counts[r]` elements. Every member gives the counts.
+            fn scatter_varying, start_scatter_varying = Scatter(all by counts, own at root);
+
+            /// Splits both buffers into one equal block for each rank. Block `r` of `input` goes to rank `r`, and
+            /// block `r` of `output` comes from it.
+            fn all_to_all, start_all_to_all = AllToAll(input, output);
+
+            /// As [`all_to_all`](Self::all_to_all), where the counts give the number of elements in each block.
+            fn all_to_all_varying, start_all_to_all_varying = AllToAll(input by input_counts, output by output_counts);
+        }
     }
 }

@@ -3,8 +3,8 @@
 
 use super::ledger::mix;
 use crate::{
-    error::Result,
-    memory::{Element, Number, Operation},
+    error::{Error, Result},
+    memory::{Element, Operands, Operation, Reducible, zip},
 };
 
 /// The operator of a reduction: an [`Operation`], a user-defined function `Fn(T, T) -> T`, or a [`NamedFunction`].
@@ -39,32 +39,25 @@ pub trait Fold<T>: Send {
     #[doc(hidden)]
     fn code(&self) -> u8;
 
-    /// Combines into `left`. It is never inlined: two copies of the code could order the operands of a float
-    /// instruction differently, and ranks would then disagree on the sign of a zero or the bits of a NaN.
+    /// Whether operands may be combined in any order.
+    #[doc(hidden)]
+    fn is_commutative(&self) -> bool {
+        false
+    }
+
+    /// A user's function is never inlined: two copies of the code could order the operands of a float instruction
+    /// differently, and ranks would then disagree on the sign of a zero or the bits of a NaN.
     ///
     /// # Safety
-    /// The arrays must not overlap, and must hold `count` elements, at any alignment.
+    /// Each array must hold `count` elements, at any alignment. Two arrays must be the same or apart.
     #[doc(hidden)]
-    unsafe fn fold(&self, left: *mut T, right: *const T, count: usize);
+    unsafe fn fold(&self, operands: &Operands);
 }
 
-/// # Safety
-/// As for [`Fold::fold`].
-#[inline(always)]
-unsafe fn zip<T>(left: *mut T, right: *const T, count: usize, combine: impl Fn(T, T) -> T) {
-    for at in 0..count {
-        // SAFETY: the index is below `count`.
-        unsafe {
-            left.add(at)
-                .write_unaligned(combine(left.add(at).read_unaligned(), right.add(at).read_unaligned()));
-        }
-    }
-}
-
-impl<T: Number> Fold<T> for Operation {
+impl<T: Reducible> Fold<T> for Operation {
     #[inline]
     fn check(&self) -> Result<()> {
-        Operation::check(*self, T::TYPE)
+        if T::has_operation(*self) { Ok(()) } else { Err(misapplied(*self, T::type_name())) }
     }
 
     #[inline]
@@ -72,18 +65,26 @@ impl<T: Number> Fold<T> for Operation {
         *self as u8
     }
 
-    #[inline(never)]
-    unsafe fn fold(&self, left: *mut T, right: *const T, count: usize) {
-        // SAFETY: the caller vouches for the arrays.
-        unsafe {
-            match *self {
-                Self::Sum => zip(left, right, count, |a, b| a.combined(Self::Sum, b)),
-                Self::Min => zip(left, right, count, |a, b| a.combined(Self::Min, b)),
-                Self::Max => zip(left, right, count, |a, b| a.combined(Self::Max, b)),
-                other => zip(left, right, count, |a, b| a.combined(other, b)),
-            }
-        }
+    #[inline]
+    fn is_commutative(&self) -> bool {
+        !matches!(self, Self::Replace | Self::Keep)
     }
+
+    #[inline]
+    unsafe fn fold(&self, operands: &Operands) {
+        // SAFETY: the caller vouches for the arrays.
+        unsafe { T::reduce(*self, operands) }
+    }
+}
+
+#[cold]
+fn misapplied(operation: Operation, element: &str) -> Error {
+    let why = match operation {
+        Operation::Average => "is for floats and complex numbers",
+        _ if operation.is_bitwise() => "is bitwise",
+        _ => "is for real numbers",
+    };
+    Error::invalid(format!("{operation:?} {why}, and does not apply to {element}"))
 }
 
 impl<T: Element, F: Fn(T, T) -> T + Send> Fold<T> for F {
@@ -95,9 +96,9 @@ impl<T: Element, F: Fn(T, T) -> T + Send> Fold<T> for F {
     }
 
     #[inline(never)]
-    unsafe fn fold(&self, left: *mut T, right: *const T, count: usize) {
+    unsafe fn fold(&self, operands: &Operands) {
         // SAFETY: the caller vouches for the arrays.
-        unsafe { zip(left, right, count, self) }
+        unsafe { zip(operands, self) }
     }
 }
 
@@ -142,9 +143,9 @@ impl<T: Element, F: Fn(T, T) -> T + Send> Fold<T> for NamedFunction<F> {
         NAMED_FUNCTION
     }
 
-    unsafe fn fold(&self, left: *mut T, right: *const T, count: usize) {
+    unsafe fn fold(&self, operands: &Operands) {
         // SAFETY: the caller vouches for the arrays.
-        unsafe { self.function.fold(left, right, count) }
+        unsafe { self.function.fold(operands) }
     }
 }
 
@@ -157,10 +158,10 @@ pub fn are_same_results<T: Element>(ours: &[u8], theirs: &[u8]) -> bool {
         pairs.all(|(a, b)| a == b || a.is_nan() && b.is_nan() || (a / b - 1.0).abs() <= 16.0 * epsilon)
     }
     match T::NUMBER {
-        Some("float32") => {
+        Some("float32" | "complex64") => {
             are_close([ours, theirs], |bytes| f32::from_ne_bytes(bytes).into(), f32::EPSILON.into())
         }
-        Some("float64") => are_close([ours, theirs], f64::from_ne_bytes, f64::EPSILON),
+        Some("float64" | "complex128") => are_close([ours, theirs], f64::from_ne_bytes, f64::EPSILON),
         _ => ours == theirs,
     }
 }
@@ -173,5 +174,9 @@ impl<T> Fold<T> for Nothing {
         0
     }
 
-    unsafe fn fold(&self, _: *mut T, _: *const T, _: usize) {}
+    fn is_commutative(&self) -> bool {
+        true
+    }
+
+    unsafe fn fold(&self, _: &Operands) {}
 }

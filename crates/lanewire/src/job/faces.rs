@@ -57,6 +57,8 @@ pub struct Faces {
 pub struct Face {
     pub number: usize,
     peer: Endpoint,
+    /// Whether it wraps onto this rank itself.
+    is_own: bool,
     pub len: usize,
     steps: u64,
     /// By the parity of the step.
@@ -100,7 +102,7 @@ impl Faces {
         wrap: impl FnOnce(Self) -> Result<M> + Send + 'static,
     ) -> Request<Made<M>> {
         let context = worker.context().clone();
-        torus.start_making(worker, CollectiveKind::Halo, torus.element_type::<T>(), |number| {
+        let begin = |_: &mut Engine, number| {
             let region = context.allocate(offsets(&outline.lens, 2 * outline.lens.len(), 0).1)?;
             let own = [region.key(.., Rights::ALL)?.to_bits()].into_iter().chain(outline.words()).collect();
             let torus = torus.clone();
@@ -109,16 +111,20 @@ impl Faces {
                     |contribution: &&[u64]| Outline::from_words(&contribution[1..], outline.lens.len());
                 let outlines: Vec<_> = contributions.iter().map(outline_of).collect();
                 check_fit(&torus, &outlines)?;
-                let made = Self::new(&torus, number, region, &picks, contributions, &outlines).and_then(wrap);
+                let made = Self::new(engine, &torus, number, region, &picks, contributions, &outlines)
+                    .and_then(wrap);
                 // The other ranks have created their halos, and would wait for this one for ever.
                 made.inspect_err(|error| torus.members.fail(engine, number + 1, error.clone()))
             });
             Ok((own, make))
-        })
+        };
+        let element = torus.element_type::<T>();
+        torus.start_making(worker, |engine| torus.begin_making(engine, CollectiveKind::Halo, element, begin))
     }
 
     /// Each rank's contribution starts with its region's key.
     fn new(
+        engine: &mut Engine,
         torus: &Torus,
         number: u64,
         region: Region,
@@ -131,7 +137,7 @@ impl Faces {
         for number in 0..2 * lens.len() {
             let (len, side) = (lens[number / 2], [Side::Low, Side::High][number % 2]);
             let Some(rank) = torus.neighbour(number / 2, side).filter(|_| len != 0) else { continue };
-            let (peer, key) = (torus.peers()[rank], Key::from_bits(contributions[rank][0]));
+            let (peer, key) = (torus.members.route(engine, rank)?.0, Key::from_bits(contributions[rank][0]));
             let slot = |parity| -> Result<Slot> {
                 let (counter, offset) = offsets(&outlines[rank].lens, number ^ 1, parity);
                 let (local, remote) =
@@ -141,11 +147,18 @@ impl Faces {
                 let (counter, offset) = offsets(lens, number, parity);
                 Ok(Slot { remote, offset, landed: LocalCounter::new(region.backing.clone(), counter)? })
             };
-            faces.push(Face { number, peer, len, steps: 0, slots: Arc::new([slot(0)?, slot(1)?]) });
+            faces.push(Face {
+                number,
+                peer,
+                is_own: rank == torus.rank(),
+                len,
+                steps: 0,
+                slots: Arc::new([slot(0)?, slot(1)?]),
+            });
         }
         // Faces that wrap onto this rank come last. So those for other ranks are sent first and, as the wait
         // goes in reverse, awaited last.
-        faces.sort_by_key(|face| face.peer == torus.peers()[torus.rank()]);
+        faces.sort_by_key(|face| face.is_own);
         let (grid, size) = (torus.grid(), torus.size());
         // Every rank must decide alike, and the middle of a line of three sees both others.
         let connects_all = |at: usize| {
@@ -191,8 +204,7 @@ impl Faces {
 
     /// The numbers of the faces that wrap onto this rank itself.
     pub fn own(&self) -> impl Iterator<Item = usize> {
-        let own = self.group.peers()[self.group.rank()];
-        self.faces.iter().filter(move |face| face.peer == own).map(|face| face.number)
+        self.faces.iter().filter(|face| face.is_own).map(|face| face.number)
     }
 
     /// Sends each face from the array that `source` returns for its number. The arrays may be reused on
@@ -281,9 +293,8 @@ impl Faces {
             let taken = take(face.number, &self.region, *offset);
             taken.inspect_err(|error| members.fail(&mut guard.engine, number, error.clone()))?;
         }
-        let own = self.group.peers()[self.group.rank()];
         for face in &mut self.faces[..count] {
-            if face.peer != own {
+            if !face.is_own {
                 self.region.recycle(face.next_step().0.offset, face.len);
             }
             face.steps += 1;

@@ -35,16 +35,6 @@ pub struct Failure {
     roll_call: RollCall,
 }
 
-impl Failure {
-    /// The group's error, with what is known so far.
-    fn error(&self, members: &Members) -> Error {
-        match self.report.cause {
-            Cause::TimedOut => self.roll_call.name_absentees(members, self.report.number, &self.error),
-            _ => self.error.clone(),
-        }
-    }
-}
-
 impl Members {
     #[inline(always)]
     pub fn has_failed(&self, engine: &mut Engine, number: u64) -> bool {
@@ -59,7 +49,20 @@ impl Members {
             engine.request_review();
             return None;
         }
-        Some(failure.error(self))
+        Some(self.error_so_far(engine))
+    }
+
+    /// The error of a failed group, with what is known so far.
+    fn error_so_far(&self, engine: &mut Engine) -> Error {
+        let (error, cause) = (self.failure(engine).error.clone(), self.failure(engine).report.cause);
+        if cause != Cause::TimedOut {
+            return error;
+        }
+        let awaited = error.peer().and_then(|peer| self.rank_of(engine, peer));
+        let failure = self.failure(engine);
+        let (findings, culprit) = failure.roll_call.findings(self, failure.report.number, awaited);
+        let error = Error::new(ErrorKind::TimedOut, format!("{error}: {findings}"));
+        culprit.into_iter().fold(error, |error, rank| self.blame(engine, error, self.roster_rank(rank)))
     }
 
     fn failure<'a>(&'a self, engine: &'a mut Engine) -> &'a Failure {
@@ -79,36 +82,44 @@ impl Members {
         let (cause, culprit, text) = match (error.kind(), error.peer()) {
             (TimedOut, peer) => (Cause::TimedOut, peer, error.to_string()),
             (PeerLost | Closed | Unreachable | Incompatible | Protocol, peer @ Some(_)) => {
-                (Cause::Lost, peer, error.to_string())
+                // The peer's own rank may be one in another job.
+                let member = peer.filter(|_| !self.roster.is_job).and_then(|peer| self.rank_of(engine, peer));
+                let member = member.map(|rank| format!("its {} is gone: ", self.name(&[rank])));
+                (Cause::Lost, peer, format!("{}{error}", member.unwrap_or_default()))
             }
             // It names both ranks already.
             (InvalidInput, Some(_)) => (Cause::Rejected, None, error.to_string()),
             _ => (Cause::Rejected, None, format!("one failed at {}: {error}", self.name(&[self.rank]))),
         };
         if !self.check_unmatched_data(engine, number) {
-            self.raise(engine, self.report_of(cause, number, culprit, text), error);
+            let report = self.report_of(engine, cause, number, culprit, text);
+            self.raise(engine, report, error);
         }
     }
 
     /// Fails the group because the members' calls of this collective differ.
     pub fn disagree(&self, engine: &mut Engine, number: u64, error: Error) {
-        self.raise(engine, self.report_of(Cause::Rejected, number, None, error.to_string()), error);
+        let report = self.report_of(engine, Cause::Rejected, number, None, error.to_string());
+        self.raise(engine, report, error);
     }
 
     /// Fails the group because this collective is cancelled.
     pub fn cancel(&self, engine: &mut Engine, number: u64) {
         let text = format!("one was cancelled at {}", self.name(&[self.rank]));
-        let report = self.report_of(Cause::Cancelled, number, None, text);
+        let report = self.report_of(engine, Cause::Cancelled, number, None, text);
         if !self.has_failed(engine, number) {
-            self.raise(engine, report.clone(), self.error_from_report(&report));
+            let error = self.error_from_report(engine, &report);
+            self.raise(engine, report, error);
         }
     }
 
     /// Fails the group from the next collective on, because this rank will not take part in it.
     pub fn refuse(&self, engine: &mut Engine, reason: &str) {
         let text = format!("{} refused one: {reason}", self.name(&[self.rank]));
-        let report = self.report_of(Cause::Rejected, self.ledger.get(engine).started, None, text);
-        self.raise(engine, report.clone(), self.error_from_report(&report));
+        let number = self.ledger.get(engine).started;
+        let report = self.report_of(engine, Cause::Rejected, number, None, text);
+        let error = self.error_from_report(engine, &report);
+        self.raise(engine, report, error);
     }
 
     /// As [`refuse`](Self::refuse), for a caller that does not hold the engine. It takes effect at the start
@@ -122,25 +133,34 @@ impl Members {
     /// Reports that a split has failed at this rank to the new groups that it may have created at other
     /// members, so that they do not wait for this rank.
     pub fn report_failed_split(&self, engine: &mut Engine, number: u64) {
-        let failure = self.failure(engine);
-        let (report, error) = (&failure.report, failure.error(self));
+        let (error, report) = (self.error_so_far(engine), self.failure(engine).report.clone());
         let text = |why: &str| format!("the split that made it failed at another member: {why}");
         let report = match report.cause {
             // The roll call was held in this group, so the new group gets its result as text and holds none
             // itself.
-            Cause::TimedOut => self.report_of(Cause::Cancelled, 0, error.peer(), text(&error.to_string())),
-            _ => FailureReport { number: 0, from: 0, text: text(&report.text), ..*report },
+            Cause::TimedOut => {
+                self.report_of(engine, Cause::Cancelled, 0, error.peer(), text(&error.to_string()))
+            }
+            _ => FailureReport { number: 0, from: 0, text: text(&report.text), ..report },
         };
         self.send_report(engine, split_failure_tag(number), report, Position::default());
     }
 
-    fn report_of(&self, cause: Cause, number: u64, peer: Option<Endpoint>, text: String) -> FailureReport {
-        let culprit = peer.and_then(|peer| self.job.rank_of(peer)).unwrap_or(self.job.rank) as u32;
+    fn report_of(
+        &self,
+        engine: &mut Engine,
+        cause: Cause,
+        number: u64,
+        peer: Option<Endpoint>,
+        text: String,
+    ) -> FailureReport {
+        let culprit =
+            peer.and_then(|peer| self.roster.rank_of(engine, peer)).unwrap_or(self.roster.rank) as u32;
         let from = if matches!(cause, Cause::TimedOut | Cause::Cancelled) { 0 } else { number };
         FailureReport { cause, number, from, culprit, text }
     }
 
-    fn error_from_report(&self, report: &FailureReport) -> Error {
+    fn error_from_report(&self, engine: &mut Engine, report: &FailureReport) -> Error {
         let kind = match report.cause {
             Cause::Rejected => ErrorKind::Rejected,
             Cause::Lost => ErrorKind::PeerLost,
@@ -148,7 +168,7 @@ impl Members {
         };
         let text = super::element_type::with_local_names(&report.text);
         let error = Error::new(kind, format!("the group has given up its collectives, as {text}"));
-        self.job.endpoints.get(report.culprit as usize).copied().into_iter().fold(error, Error::with_peer)
+        self.blame(engine, error, report.culprit as usize)
     }
 
     /// Handles a failure that this rank has detected.
@@ -177,7 +197,7 @@ impl Members {
                 Failure { report: FailureReport { from, ..earlier.report }, ..earlier }
             }
             Some(earlier) if report.cause != Cause::TimedOut => Failure { report, error, ..earlier },
-            _ => Failure { report, error, roll_call: RollCall::new(self.endpoints.len()) },
+            _ => Failure { report, error, roll_call: RollCall::new(self.size) },
         };
         failure.roll_call.note(self.rank, position);
         let report = failure.report.clone();
@@ -189,19 +209,26 @@ impl Members {
 
     fn send_report(&self, engine: &mut Engine, tag: u64, report: FailureReport, position: Position) {
         let bytes = encode(&ControlMessage::Failure(report, position)).into();
-        for (_, &peer) in self.endpoints.iter().enumerate().filter(|&(rank, _)| rank != self.rank) {
-            engine.send_group_control(peer, (self.channel, tag), &bytes);
-        }
+        (0..self.size)
+            .filter(|&rank| rank != self.rank)
+            .for_each(|rank| self.send_control(engine, rank, tag, &bytes));
         engine.pump_all();
+    }
+
+    /// A member whose address cannot be looked up gets nothing.
+    pub fn send_control(&self, engine: &mut Engine, rank: usize, tag: u64, bytes: &Arc<[u8]>) {
+        if let Ok((peer, channel)) = self.route(engine, rank) {
+            engine.send_group_control(peer, (channel, tag), bytes);
+        }
     }
 }
 
 impl GroupListener for Members {
     fn on_control(&self, engine: &mut Engine, status: Status, bytes: &[u8]) {
-        match (decode(bytes), self.rank_of(status.source)) {
+        match (decode(bytes), self.rank_of(engine, status.source)) {
             (Ok(ControlMessage::Inquiry(records)), Some(rank)) => self.answer_inquiry(engine, rank, records),
             (Ok(ControlMessage::Failure(report, position)), Some(rank)) => {
-                let (error, fails_all) = (self.error_from_report(&report), report.from == 0);
+                let (error, fails_all) = (self.error_from_report(engine, &report), report.from == 0);
                 self.propagate(engine, report, error);
                 if let Some(failure) = self.ledger.get(engine).failure.as_mut().filter(|_| fails_all) {
                     failure.roll_call.note(rank, position);
@@ -248,9 +275,9 @@ impl RollCall {
         self.missing == 0 || os::now() >= (self.last_answer + SILENCE_LIMIT).min(self.began + MAX_DURATION)
     }
 
-    /// Adds the ranks that did not start a collective to its timeout's error. The error's own peer is the one
-    /// that the collective waited for.
-    fn name_absentees(&self, members: &Members, number: u64, error: &Error) -> Error {
+    /// Names the ranks that did not start a collective, and gives the one to blame. `awaited` is the one that the collective
+    /// waited for.
+    fn findings(&self, members: &Members, number: u64, awaited: Option<usize>) -> (String, Option<usize>) {
         let ranks = |is_absent: &dyn Fn(Option<Position>) -> bool| -> Vec<usize> {
             (0..self.positions.len()).filter(|&rank| is_absent(self.positions[rank])).collect()
         };
@@ -265,13 +292,10 @@ impl RollCall {
         let findings = findings.iter().filter(|(ranks, _)| !ranks.is_empty());
         let mut findings: Vec<_> =
             findings.map(|(ranks, what)| format!("{} {what}", members.name(ranks))).collect();
-        let culprit = late.iter().chain(&silent).next().map(|&rank| members.endpoints[rank]).or(error.peer());
         if findings.is_empty() {
             findings.push("every rank had come".into());
-            let awaited = culprit.and_then(|peer| members.rank_of(peer));
             findings.extend(awaited.map(|rank| format!("the wait was for {}", members.name(&[rank]))));
         }
-        let error = Error::new(ErrorKind::TimedOut, format!("{error}: {}", findings.join("; ")));
-        culprit.into_iter().fold(error, Error::with_peer)
+        (findings.join("; "), late.iter().chain(&silent).next().copied().or(awaited))
     }
 }

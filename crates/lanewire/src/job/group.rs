@@ -2,22 +2,22 @@
 
 use std::{
     fmt,
-    sync::{Arc, OnceLock, atomic::AtomicU64},
+    sync::{Arc, OnceLock},
     time::Duration,
 };
 
-use super::{ElementType, cell::EngineCell, ledger::Ledger};
+use foldhash::HashMap;
+
+use super::{ElementType, cell::EngineCell, ledger::Ledger, pipeline::Pipelines, roster::Roster};
 use crate::{
     api::Worker,
-    error::{Error, Result},
+    error::{Error, Result, ensure},
     memory::Element,
-    message::{Endpoint, Pattern},
+    message::Endpoint,
     protocol::{Engine, FIRST_RESERVED, Topic},
     redaction::impl_debug,
 };
 
-/// The world group uses the first of the reserved channels.
-pub const WORLD_CHANNEL: u32 = FIRST_RESERVED;
 /// The most ranks that an error names.
 const MAX_NAMED_RANKS: usize = 32;
 pub const WRONG_WORKER: &str = "this group belongs to another worker";
@@ -45,65 +45,83 @@ pub const WRONG_WORKER: &str = "this group belongs to another worker";
 #[derive(Clone)]
 pub struct Group {
     pub(super) members: Arc<Members>,
+    pub(super) pipelines: Arc<EngineCell<Pipelines>>,
     pub(super) timeout: Option<Duration>,
     element: Option<ElementType>,
+}
+
+/// A member of a group that is not the whole job.
+#[derive(Clone, Copy)]
+pub struct Member {
+    pub roster_rank: u32,
+    /// The channel on which it receives the group's messages.
+    pub channel: u32,
 }
 
 /// A group's membership and its state at this rank. All clones of the [`Group`] share it.
 pub struct Members {
     pub worker: u64,
-    pub endpoints: Arc<[Endpoint]>,
+    /// It is the same at every member, and differs between groups.
+    pub id: u64,
     pub rank: usize,
+    pub size: usize,
+    /// This member's channel.
     pub channel: u32,
-    pub job: Arc<JobMembers>,
+    pub roster: Arc<Roster>,
+    /// By rank. The whole job's group needs none.
+    list: Option<Box<[Member]>>,
     pub ledger: EngineCell<Ledger>,
-    /// The endpoints with their ranks, sorted for look-up. It is built lazily, as only control messages and
-    /// errors need it.
-    ranks: OnceLock<Vec<(Endpoint, usize)>>,
-}
-
-/// What all groups of a job share at one rank.
-pub struct JobMembers {
-    pub endpoints: Arc<[Endpoint]>,
-    pub rank: usize,
-    /// The next unused channel in this rank's share of the job's channels.
-    pub next_channel: AtomicU64,
-}
-
-impl JobMembers {
-    pub fn rank_of(&self, endpoint: Endpoint) -> Option<usize> {
-        self.endpoints.iter().position(|&other| other == endpoint)
-    }
+    /// The endpoint and the channel of each member that has been addressed.
+    routes: EngineCell<HashMap<usize, (Endpoint, u32)>>,
+    /// The ranks, sorted by their ranks in the roster. It is built lazily, as only control messages and errors need it.
+    sorted: OnceLock<Vec<u32>>,
 }
 
 impl Group {
-    pub(super) fn world(engine: &mut Engine, endpoints: Arc<[Endpoint]>, rank: usize) -> Self {
-        let next_channel = AtomicU64::new(u64::from(WORLD_CHANNEL) + 1 + rank as u64);
-        let job = Arc::new(JobMembers { endpoints: endpoints.clone(), rank, next_channel });
-        Self::new(engine, job, endpoints, rank, WORLD_CHANNEL, None)
+    pub(super) fn world(engine: &mut Engine, roster: Arc<Roster>) -> Self {
+        Self::new(engine, 1, roster, None, None)
     }
 
-    /// The subgroup of these ranks, which must include this one. A failure of its split is reported on `topic`.
-    pub(super) fn child(&self, engine: &mut Engine, ranks: &[usize], channel: u32, topic: Topic) -> Self {
-        let rank = ranks.iter().position(|&rank| rank == self.rank()).unwrap_or_default();
-        let endpoints = ranks.iter().map(|&rank| self.peers()[rank]).collect();
-        let child = Self::new(engine, self.members.job.clone(), endpoints, rank, channel, Some(topic));
-        Self { timeout: self.timeout, ..child }
-    }
-
-    fn new(
+    /// The list must include this worker. A failure of the split that made the group is reported on `split_topic`.
+    pub(super) fn new(
         engine: &mut Engine,
-        job: Arc<JobMembers>,
-        endpoints: Arc<[Endpoint]>,
-        rank: usize,
-        channel: u32,
+        id: u64,
+        roster: Arc<Roster>,
+        list: Option<Box<[Member]>>,
         split_topic: Option<Topic>,
     ) -> Self {
         let worker = engine.core.reactor.address().worker;
-        let (ledger, ranks) = (EngineCell::new(worker, Ledger::new()), OnceLock::new());
-        let members = Arc::new(Members { worker, endpoints, rank, channel, job, ledger, ranks });
+        let (rank, size, channel) =
+            list.as_ref().map_or((roster.rank, roster.size, FIRST_RESERVED), |list| {
+                let own = list.iter().position(|member| member.roster_rank as usize == roster.rank);
+                own.map(|own| (own, list.len(), list[own].channel)).expect("the list includes this worker")
+            });
+        let (ledger, routes) =
+            (EngineCell::new(worker, Ledger::new(id)), EngineCell::new(worker, HashMap::default()));
+        let sorted = OnceLock::new();
+        let members =
+            Arc::new(Members { worker, id, rank, size, channel, roster, list, ledger, routes, sorted });
         engine.add_group(channel, split_topic, members.clone());
-        Self { members, timeout: None, element: None }
+        Self {
+            members,
+            pipelines: Arc::new(EngineCell::new(worker, Pipelines::default())),
+            timeout: None,
+            element: None,
+        }
+    }
+
+    /// The group of these ranks, each with its channel. It has this group's timeout.
+    pub(super) fn child(
+        &self,
+        engine: &mut Engine,
+        id: u64,
+        ranks: impl Iterator<Item = (usize, u32)>,
+        split_topic: Option<Topic>,
+    ) -> Self {
+        let list = ranks
+            .map(|(rank, channel)| Member { roster_rank: self.members.roster_rank(rank) as u32, channel });
+        let child = Self::new(engine, id, self.members.roster.clone(), Some(list.collect()), split_topic);
+        Self { timeout: self.timeout, ..child }
     }
 
     /// This process's rank in the group, from 0.
@@ -115,12 +133,31 @@ impl Group {
     /// The number of members.
     #[inline]
     pub fn size(&self) -> usize {
-        self.members.endpoints.len()
+        self.members.size
     }
 
-    /// The members' endpoints, in order.
-    pub fn peers(&self) -> &[Endpoint] {
-        &self.members.endpoints
+    /// A number that is the same at every member, and differs from that of any other group of its job. The whole job's is 1.
+    pub fn id(&self) -> u64 {
+        self.members.id
+    }
+
+    /// The endpoint for a member, which may be this one. It connects on first use.
+    pub fn peer(&self, worker: &mut Worker, rank: usize) -> Result<Endpoint> {
+        ensure!(worker.enter()?.owner_state.id == self.members.worker, "{WRONG_WORKER}");
+        ensure!(rank < self.size(), "there is no rank {rank} in a group of {}", self.size());
+        self.members.roster.peer(worker, self.members.roster_rank(rank))
+    }
+
+    /// The members' endpoints, in order. Each takes a look-up and some memory, which a collective spends only on the members
+    /// that it addresses.
+    pub fn peers(&self, worker: &mut Worker) -> Result<Vec<Endpoint>> {
+        (0..self.size()).map(|rank| self.peer(worker, rank)).collect()
+    }
+
+    /// Each member's rank in the job. Where a group has [admitted](Self::admit) processes, the new group takes the place of the
+    /// job, for itself and the groups that are made from it.
+    pub fn ranks_in_job(&self) -> Vec<usize> {
+        (0..self.size()).map(|rank| self.members.roster_rank(rank)).collect()
     }
 
     /// The same group, whose collectives fail with `TimedOut` if they take longer than this. The error names
@@ -136,7 +173,7 @@ impl Group {
     /// compute with.
     #[must_use = "the type applies only to the group that this gives"]
     pub fn with_element_type(&self, element: ElementType) -> Self {
-        Self { members: self.members.clone(), timeout: self.timeout, element: Some(element) }
+        Self { element: Some(element), ..self.clone() }
     }
 
     /// Refuses this member's next collective. That one and all later ones fail at every member with
@@ -177,18 +214,44 @@ impl Members {
         Err(Error::invalid(WRONG_WORKER))
     }
 
-    #[inline]
-    pub fn pattern(&self, rank: usize, tag: u64) -> Pattern {
-        Pattern { tag, mask: u64::MAX, source: self.endpoints[rank], channel: self.channel }
+    pub fn roster_rank(&self, rank: usize) -> usize {
+        self.list.as_ref().map_or(rank, |list| list[rank].roster_rank as usize)
     }
 
-    pub fn rank_of(&self, endpoint: Endpoint) -> Option<usize> {
-        let ranks = self.ranks.get_or_init(|| {
-            let mut ranks: Vec<_> = self.endpoints.iter().copied().zip(0..).collect();
-            ranks.sort_unstable();
+    /// A member's endpoint and channel.
+    #[inline(always)]
+    pub fn route(&self, engine: &mut Engine, rank: usize) -> Result<(Endpoint, u32)> {
+        match self.routes.get(engine).get(&rank) {
+            Some(&route) => Ok(route),
+            None => self.add_route(engine, rank),
+        }
+    }
+
+    #[cold]
+    fn add_route(&self, engine: &mut Engine, rank: usize) -> Result<(Endpoint, u32)> {
+        let channel = self.list.as_ref().map_or(self.channel, |list| list[rank].channel);
+        let route = (self.roster.endpoint(engine, self.roster_rank(rank))?, channel);
+        self.routes.get(engine).insert(rank, route);
+        Ok(route)
+    }
+
+    pub fn rank_of(&self, engine: &mut Engine, endpoint: Endpoint) -> Option<usize> {
+        let in_roster = self.roster.rank_of(engine, endpoint)?;
+        let Some(list) = &self.list else { return Some(in_roster) };
+        let key = |&rank: &u32| list[rank as usize].roster_rank as usize;
+        let sorted = self.sorted.get_or_init(|| {
+            let mut ranks: Vec<_> = (0..self.size as u32).collect();
+            ranks.sort_unstable_by_key(key);
             ranks
         });
-        ranks.binary_search_by_key(&endpoint, |&(endpoint, _)| endpoint).ok().map(|at| ranks[at].1)
+        sorted.binary_search_by_key(&in_roster, key).ok().map(|at| sorted[at] as usize)
+    }
+
+    /// Makes the worker with this rank in the roster the error's peer.
+    pub fn blame(&self, engine: &mut Engine, error: Error, roster_rank: usize) -> Error {
+        let peer = (roster_rank < self.roster.size).then(|| self.roster.endpoint(engine, roster_rank).ok());
+        let error = peer.flatten().into_iter().fold(error, Error::with_peer);
+        engine.core.ranked(error)
     }
 
     /// Names members for an error, by their ranks in the group, and also by their ranks in the job if those
@@ -205,8 +268,7 @@ impl Members {
                 _ => format!("rank {}", words.concat()),
             }
         };
-        let in_job: Vec<_> =
-            named.iter().filter_map(|&rank| self.job.rank_of(self.endpoints[rank])).collect();
+        let in_job: Vec<_> = named.iter().map(|&rank| self.roster_rank(rank)).collect();
         if in_job == named { list(named) } else { format!("{} (the job's {})", list(named), list(&in_job)) }
     }
 }

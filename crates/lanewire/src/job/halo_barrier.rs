@@ -6,9 +6,10 @@ use std::sync::Arc;
 use super::{
     ElementType,
     combine::Nothing,
+    executor::{Buffers, Empty, Executor, Workspace},
     group::Members,
     ledger::{CollectiveId, HaloId},
-    runner::{Buffers, Empty, Runner, Workspace},
+    runner::Runner,
     supervised::Supervised,
 };
 use crate::{
@@ -52,11 +53,10 @@ impl Members {
     fn start_barrier(self: &Arc<Self>, engine: &mut Engine, id: CollectiveId) {
         let barrier = Box::leak(self.ledger.get(engine).idle_barriers.pop().unwrap_or_default());
         let mut workspace = barrier.workspace.take().unwrap_or_default();
-        workspace.script.reset(self.rank, self.endpoints.len());
-        workspace.script.barrier();
+        workspace.script.rewrite(self.rank, self.size).barrier();
         // SAFETY: the buffers are empty.
-        let runner =
-            unsafe { Runner::new((id, ElementType::BYTES), Nothing, workspace, Buffers::NONE, None) };
+        let executor = unsafe { Executor::new(id, ElementType::BYTES, Nothing, Buffers::NONE) };
+        let runner = Runner::new(executor, workspace, None);
         barrier.running = Some(Supervised::new(self.clone(), CollectiveKind::Exchange, id.number, runner));
         if engine.guarded(|engine| barrier.advance(engine, true)).is_none() {
             // SAFETY: the barrier is leaked, so nothing else reaches or frees it until it has ended.

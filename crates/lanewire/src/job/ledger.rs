@@ -2,8 +2,8 @@
 //! to agree on.
 //!
 //! Every tag contains a digest of all calls so far. So a collective in which each rank depends on a message
-//! from every other, directly or not, completes only if all agree on it and on all earlier ones. A broadcast,
-//! a reduction and a halo exchange are not of that kind. If one of them follows a collective that is still
+//! from every other, directly or not, completes only if all agree on it and on all earlier ones. A collective
+//! with a root, a scan and a halo exchange are not of that kind. If one of them follows a collective that is still
 //! unchecked, empty messages are added to make it so. A disagreement therefore fails every member by the next
 //! collective at the latest.
 //!
@@ -13,6 +13,8 @@
 //! exchange sends the same faces as one that does not.
 
 use std::collections::VecDeque;
+
+use foldhash::HashMap;
 
 use super::{failure::Failure, halo_barrier::HaloBarrier};
 use crate::wire::collective::{Call, CollectiveKind, MAX_RECORDS, Record, Signature, data_tag};
@@ -41,6 +43,9 @@ pub struct Ledger {
     /// The inquiries about calls that this rank has not made yet, at most one from each rank.
     pub early_inquiries: Vec<(usize, Vec<Record>)>,
     pub failure: Option<Box<Failure>>,
+    pub is_shrunk: bool,
+    /// How many subgroups this member has made, by the digest of their ranks.
+    pub subgroups: HashMap<u64, u64>,
     #[expect(clippy::vec_box, reason = "a barrier must stay in place while it runs")]
     pub idle_barriers: Vec<Box<HaloBarrier>>,
 }
@@ -76,15 +81,14 @@ pub struct CollectiveId {
 }
 
 impl Ledger {
-    pub fn new() -> Self {
-        Self { failed_from: u64::MAX, digest: 1, ..Self::default() }
+    pub fn new(group: u64) -> Self {
+        Self { failed_from: u64::MAX, digest: group, ..Self::default() }
     }
 
     /// Whether the next collective needs empty messages added, so that each rank depends on every other.
     #[inline(always)]
     pub fn must_check(&self, kind: CollectiveKind) -> bool {
-        matches!(kind, CollectiveKind::Broadcast | CollectiveKind::Reduce)
-            && self.previous != Previous::Checked
+        !kind.involves_all() && self.previous != Previous::Checked
     }
 
     /// Whether the next collective, an exchange of this halo, needs a barrier.

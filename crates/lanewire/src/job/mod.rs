@@ -1,11 +1,14 @@
 //! Jobs of ranks that were started together, their groups, and the collectives on those.
 
+mod admit;
 mod agreement;
+mod arguments;
 mod cell;
 mod collectives;
 mod combine;
 mod element_type;
 mod exchange;
+mod executor;
 mod faces;
 mod failure;
 mod fit;
@@ -16,8 +19,12 @@ mod halo_barrier;
 mod launcher;
 mod ledger;
 mod making;
+mod pipeline;
+mod placement;
+mod roster;
 mod runner;
 mod script;
+mod shrink;
 mod split;
 mod start;
 mod supervised;
@@ -26,6 +33,7 @@ mod torus;
 use std::{
     ops::{Deref, DerefMut},
     sync::Arc,
+    time::Duration,
 };
 
 pub use combine::{Combine, NamedFunction};
@@ -34,8 +42,10 @@ use foldhash::HashMap;
 pub use grid::{Grid, Side};
 pub use group::Group;
 pub use halo::{Halo, StagedHalo};
-use launcher::Launcher;
+pub use launcher::key_value::KeyValueStore;
+use launcher::{Launcher, RankInfo, key_value};
 pub use making::{Made, made};
+use roster::Roster;
 pub use torus::Torus;
 
 use crate::{
@@ -70,10 +80,8 @@ pub struct Job {
     // It is declared first, so that it closes before the launcher learns that this rank has finished.
     worker: Worker,
     launcher: Option<Arc<Mutex<Launcher>>>,
-    rank: usize,
-    size: usize,
-    /// Which of the rank's workers this is.
-    number: usize,
+    roster: Arc<Roster>,
+    /// The endpoints that the program has asked for, which it then gets without a lock.
     peers: HashMap<usize, Endpoint>,
     world: Option<Group>,
 }
@@ -95,7 +103,7 @@ impl Job {
     pub fn with_context(context: &Context) -> Result<Self> {
         match Launcher::from_env(&context.local.config)? {
             Some(launcher) => {
-                let launcher::RankInfo { rank, size } = launcher.rank_info;
+                let RankInfo { rank, size } = launcher.rank_info;
                 Self::join(context, Some(Arc::new(Mutex::new(launcher))), rank, size)
             }
             None => Self::join(context, None, 0, 1),
@@ -119,9 +127,7 @@ impl Job {
         allgather: impl FnOnce(&[u8]) -> Result<Vec<u8>, Box<dyn std::error::Error + Send + Sync>>,
     ) -> Result<Self> {
         let worker = context.worker()?;
-        let mut own = shortened(worker.address()).to_bytes();
-        own.resize(MAX_ADDRESS_LEN, 0);
-        let all = allgather(&own).map_err(|cause| {
+        let all = allgather(&padded_address(worker.address())).map_err(|cause| {
             let kind = cause.downcast_ref().map_or(ErrorKind::System, Error::kind);
             Error::new(kind, format!("the allgather failed: {cause}"))
         })?;
@@ -138,27 +144,57 @@ impl Job {
         Self::from_addresses(worker, &addresses)
     }
 
+    /// Joins a job through a key-value store, as [`from_env`](Self::from_env) does under `torchrun`. It returns once every rank has
+    /// called it, and after the timeout it names those that have not. Keys that an earlier job has left do no harm.
+    ///
+    /// Whoever can only read the store learns no address. Whoever can write it can pose as a rank, unless `LANEWIRE_SECRET` is set.
+    pub fn from_store(
+        context: &Context,
+        store: &mut dyn KeyValueStore,
+        rank: usize,
+        size: usize,
+        timeout: Duration,
+    ) -> Result<Self> {
+        ensure!(rank < size && u32::try_from(size).is_ok(), "there is no rank {rank} in a job of {size}");
+        let (worker, config) = (Worker::new(context, Some(rank as u32))?, &context.local.config);
+        let addresses = key_value::exchange(
+            store,
+            RankInfo { rank, size },
+            &shortened(worker.address()),
+            config,
+            timeout,
+        )?;
+        Self::from_addresses(worker, &addresses)
+    }
+
     /// Makes a job of workers that have exchanged their addresses by other means. Every rank passes the same
     /// list, in which its own address is at its rank.
     pub fn from_addresses(mut worker: Worker, addresses: &[Address]) -> Result<Self> {
-        let own = worker.address().worker;
-        let rank = addresses.iter().position(|address| address.worker == own);
-        let rank = rank.ok_or_else(|| Error::invalid("the list lacks this worker's own address"))?;
-        let connect = |(rank, address)| Ok((rank, worker.connect_rank(address, Some(rank as u32))?));
-        let peers: HashMap<_, _> = addresses.iter().enumerate().map(connect).collect::<Result<_>>()?;
-        let distinct: foldhash::HashSet<_> = peers.values().collect();
-        ensure!(distinct.len() == peers.len(), "the list holds one worker's address twice");
-        Ok(Self { worker, launcher: None, rank, size: addresses.len(), number: 0, peers, world: None })
+        let roster = Roster::of_addresses(addresses, worker.address().worker, true)?;
+        let mut guard = worker.enter()?;
+        guard.engine.core.reactor.set_rank(roster.rank as u32);
+        // A peer that is connected already has not told its rank.
+        for (rank, address) in addresses.iter().enumerate() {
+            if guard.engine.knows_worker(address.worker) {
+                roster.connect(&mut guard.engine, rank, address);
+            }
+        }
+        drop(guard);
+        Ok(Self::new(worker, None, roster))
+    }
+
+    fn new(worker: Worker, launcher: Option<Arc<Mutex<Launcher>>>, roster: Roster) -> Self {
+        Self { worker, launcher, roster: Arc::new(roster), peers: HashMap::default(), world: None }
     }
 
     /// Creates another worker for this rank, as a separate job whose peers are the other ranks' new workers.
     /// Every rank must call it, in the same order.
     pub fn add_worker(&self) -> Result<Self> {
         ensure!(
-            self.launcher.is_some() || self.size == 1,
+            self.launcher.is_some() || self.size() == 1,
             "this job was made from addresses; make the next one from its workers' addresses too"
         );
-        Self::join(self.context(), self.launcher.clone(), self.rank, self.size)
+        Self::join(self.context(), self.launcher.clone(), self.rank(), self.size())
     }
 
     fn join(
@@ -168,19 +204,23 @@ impl Job {
         size: usize,
     ) -> Result<Self> {
         let worker = Worker::new(context, Some(rank as u32))?;
-        let publish = |launcher: &Arc<Mutex<Launcher>>| lock(launcher).publish(&shortened(worker.address()));
-        let number = launcher.as_ref().map_or(Ok(0), publish)?;
-        Ok(Self { worker, launcher, rank, size, number, peers: HashMap::default(), world: None })
+        let Some(launcher) = launcher else {
+            let address = worker.address();
+            return Self::from_addresses(worker, &[address]);
+        };
+        let round = lock(&launcher).publish(&shortened(worker.address()))?;
+        let roster = Roster::of_launcher(Arc::downgrade(&launcher), round, worker.address(), rank, size);
+        Ok(Self::new(worker, Some(launcher), roster))
     }
 
     /// This process's rank, from 0.
     pub fn rank(&self) -> usize {
-        self.rank
+        self.roster.rank
     }
 
     /// The number of ranks.
     pub fn size(&self) -> usize {
-        self.size
+        self.roster.size
     }
 
     /// The endpoint for a rank, which may be this one. It connects on first use.
@@ -188,36 +228,29 @@ impl Job {
         if let Some(&endpoint) = self.peers.get(&rank) {
             return Ok(endpoint);
         }
-        ensure!(rank < self.size, "there is no rank {rank} in a job of {}", self.size);
-        let address = match &self.launcher {
-            Some(launcher) if rank != self.rank => lock(launcher).look_up(self.number, rank)?,
-            _ => self.worker.address(),
-        };
-        let endpoint = self.worker.connect_rank(&address, Some(rank as u32))?;
+        ensure!(rank < self.size(), "there is no rank {rank} in a job of {}", self.size());
+        let endpoint = self.roster.peer(&mut self.worker, rank)?;
         self.peers.insert(rank, endpoint);
         Ok(endpoint)
     }
 
     /// The endpoints of all ranks, in order.
     pub fn peers(&mut self) -> Result<Vec<Endpoint>> {
-        (0..self.size).map(|rank| self.peer(rank)).collect()
+        (0..self.size()).map(|rank| self.peer(rank)).collect()
     }
 
-    /// The group of all ranks. This call sends no messages.
+    /// The group of all ranks. This call sends no messages, and looks up no address.
     pub fn world(&mut self) -> Result<Group> {
         if let Some(world) = &self.world {
             return Ok(world.clone());
         }
-        let endpoints = self.peers()?.into();
-        let world = Group::world(&mut self.worker.enter()?.engine, endpoints, self.rank);
+        let world = Group::world(&mut self.worker.enter()?.engine, self.roster.clone());
         Ok(self.world.insert(world).clone())
     }
 
     /// The rank of an endpoint, such as a message's source. `None` for a peer outside the job.
     pub fn rank_of(&mut self, endpoint: Endpoint) -> Option<usize> {
-        let rank = self.worker.rank_at(endpoint)? as usize;
-        // The peer may have that rank in another job.
-        (self.peer(rank).ok()? == endpoint).then_some(rank)
+        self.roster.rank_of(&mut self.worker.enter().ok()?.engine, endpoint)
     }
 
     /// Closes the worker, as [`Worker::close`] does, and leaves the job.
@@ -237,6 +270,13 @@ fn shortened(mut address: Address) -> Address {
     address
 }
 
+/// The address in [`MAX_ADDRESS_LEN`] bytes.
+fn padded_address(address: Address) -> Vec<u8> {
+    let mut bytes = shortened(address).to_bytes();
+    bytes.resize(MAX_ADDRESS_LEN, 0);
+    bytes
+}
+
 impl Deref for Job {
     type Target = Worker;
 
@@ -253,4 +293,4 @@ impl DerefMut for Job {
     }
 }
 
-impl_debug!(Job, |self| { rank, size, .. });
+impl_debug!(Job, |self| { rank: self.rank(), size: self.size(), .. });

@@ -144,6 +144,7 @@ impl<M: Deref<Target = Members> + Send, P: CollectiveBody> Task for Supervised<M
         let peer = self.awaited_peers(engine).first().copied();
         let text = format!("the {} did not complete within {timeout:?}", self.kind.name());
         let error = peer.into_iter().fold(Error::new(ErrorKind::TimedOut, text), Error::with_peer);
+        let error = engine.core.ranked(error);
         self.members.fail(engine, self.number, error);
         self.abandon(engine);
         true

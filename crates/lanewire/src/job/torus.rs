@@ -45,9 +45,12 @@ impl Group {
             ranks.sort_by_key(|&rank| places[rank]);
             Ok(ranks)
         };
-        self.start_picking(worker, CollectiveKind::Torus, &own, pick, |group| {
+        let wrap = |group: Self| {
             let coordinates = grid.coordinates(group.rank()).unwrap_or_default();
             Torus { group, grid, coordinates }
+        };
+        self.start_making(worker, |engine| {
+            self.begin_picking(engine, CollectiveKind::Torus, &own, pick, wrap)
         })
     }
 }

@@ -205,7 +205,7 @@ impl Link {
     /// An error whose text is the peer's label and then `what`.
     #[cold]
     pub fn error(&self, kind: ErrorKind, what: &str) -> Error {
-        Error::new(kind, format!("{} {what}", self.label())).with_peer(self.endpoint)
+        Error::new(kind, format!("{} {what}", self.label())).with_peer(self.endpoint).with_rank(self.rank())
     }
 
     /// Whether frames can be written: wireup has ended, and the session has not.

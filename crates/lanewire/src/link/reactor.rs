@@ -68,6 +68,11 @@ impl Reactor {
         })
     }
 
+    /// Peers learn this worker's rank in later handshakes.
+    pub fn set_rank(&mut self, rank: u32) {
+        self.manager.set_rank(rank);
+    }
+
     pub fn address(&self) -> &Address {
         self.manager.address()
     }

@@ -4,7 +4,7 @@
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 use super::{
-    Element,
+    Reducible,
     narrow::{AtomicU8, AtomicU16, AtomicU32},
 };
 use crate::error::{Error, Result};
@@ -37,20 +37,27 @@ pub enum Operation {
     Replace,
     /// The value. A fetching atomic with it is an atomic read.
     Keep,
+    /// The sum of all members' values, divided by their number. It is for reductions of floats and complex numbers, and
+    /// does not overflow where the sum would.
+    Average,
 }
 
 impl Operation {
     /// In the order of their codes on the wire.
-    pub(crate) const ALL: [Self; 12] = {
+    pub(crate) const ALL: [Self; 13] = {
         use Operation::*;
-        [Sum, Product, Min, Max, And, Or, Xor, LogicalAnd, LogicalOr, LogicalXor, Replace, Keep]
+        [Sum, Product, Min, Max, And, Or, Xor, LogicalAnd, LogicalOr, LogicalXor, Replace, Keep, Average]
     };
 
-    /// Whether the operation exists for this type. The bitwise ones do not for floats.
+    /// Whether the operation exists as an atomic of this type. The bitwise ones do not for floats, and `Average` never does.
     #[inline]
     pub fn applies_to(self, number: NumberType) -> bool {
-        !(matches!(self, Self::And | Self::Or | Self::Xor)
-            && matches!(number, NumberType::F32 | NumberType::F64))
+        self != Self::Average && !(self.is_bitwise() && matches!(number, NumberType::F32 | NumberType::F64))
+    }
+
+    #[inline]
+    pub(crate) fn is_bitwise(self) -> bool {
+        matches!(self, Self::And | Self::Or | Self::Xor)
     }
 
     #[inline]
@@ -60,7 +67,10 @@ impl Operation {
 
     #[cold]
     fn misapplied(self, number: NumberType) -> Error {
-        Error::invalid(format!("{self:?} is bitwise, and does not apply to {number:?}"))
+        Error::invalid(match self {
+            Self::Average => "Average is for reductions, and is no atomic".into(),
+            _ => format!("{self:?} is bitwise, and does not apply to {number:?}"),
+        })
     }
 }
 
@@ -113,7 +123,7 @@ impl NumberType {
 }
 
 /// An integer of up to 64 bits, or a float.
-pub trait Number: Element + Default + PartialEq + Arithmetic {
+pub trait Number: Reducible + Default + PartialEq + Arithmetic {
     /// Its name at run time.
     const TYPE: NumberType;
 }

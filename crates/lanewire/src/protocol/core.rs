@@ -180,8 +180,14 @@ impl Core {
 
     #[cold]
     pub(super) fn fail(&mut self, index: usize, error: Error) {
-        self.ops[index].extra().error = Some(error);
+        self.ops[index].extra().error = Some(self.ranked(error));
         self.complete(index);
+    }
+
+    /// Adds the rank of the error's peer.
+    pub fn ranked(&self, error: Error) -> Error {
+        let rank = error.peer().and_then(|peer| self.rank_of(peer)).or(error.rank().map(|rank| rank as u32));
+        error.with_rank(rank)
     }
 
     /// An operation that has failed before it began.

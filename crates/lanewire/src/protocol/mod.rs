@@ -27,4 +27,4 @@ pub use engine::{Delivery, Engine, Exit, GroupListener, Host, Program, Stats, Ta
 pub use ops::{BufferOwner, Condition, Notice, Op, OpId, OpRef, Ops};
 pub use rma::{get_mapped, put_mapped, write_mapped};
 pub use send::LARGE;
-pub use tagged::{Destination, FIRST_RESERVED, Topic};
+pub use tagged::{Destination, FIRST_DERIVED, FIRST_RESERVED, MEETING_CHANNEL, Topic};

@@ -16,10 +16,7 @@ use super::{Key, Registry, mapped::Directory};
 use crate::{
     error::{Error, Result},
     memory::Span,
-    os::{
-        fork::{self, Descriptor},
-        mapping::Mapping,
-    },
+    os::fork::{self, Descriptor},
     transport::verbs::LONG_RUN,
 };
 
@@ -51,10 +48,7 @@ unsafe impl Sync for Backing {}
 
 impl Backing {
     pub fn allocate(registry: Arc<Registry>, len: usize) -> io::Result<Self> {
-        let total = len.checked_add(Directory::LEN).ok_or(io::ErrorKind::OutOfMemory)?;
-        let (mapping, file) = Mapping::create(total)?;
-        let directory = Directory::new(mapping).ok_or(io::ErrorKind::OutOfMemory)?;
-        directory.marks().initialise();
+        let (directory, file) = Directory::create(len)?;
         Ok(Self::new(registry, directory.data(), len, Origin::Allocated(directory, file)))
     }
 

@@ -41,12 +41,24 @@ impl Directory {
         (mapping.len() >= Self::LEN).then_some(Self(mapping))
     }
 
+    /// Makes zeroed memory for `len` bytes of data, and the file through which peers can map it.
+    pub fn create(len: usize) -> io::Result<(Self, Descriptor)> {
+        let (mapping, file) = Mapping::create(len.checked_add(Self::LEN).ok_or(io::ErrorKind::OutOfMemory)?)?;
+        let directory = Self(mapping);
+        directory.marks().initialise();
+        Ok((directory, file))
+    }
+
     pub fn mapping(&self) -> &Mapping {
         &self.0
     }
 
     pub fn data(&self) -> *mut u8 {
         self.0.base().as_ptr().wrapping_add(Self::LEN)
+    }
+
+    pub fn data_len(&self) -> usize {
+        self.0.len() - Self::LEN
     }
 
     #[inline(always)]
@@ -84,7 +96,7 @@ struct Mapped {
     /// The entry that a writer checks after a light barrier. Where that barrier is not enough, it is [`UNLISTED`].
     unfenced_entry: *const AtomicU64,
     slot: *const Slot,
-    _directory: Arc<Directory>,
+    directory: Arc<Directory>,
 }
 
 // SAFETY: the pointers point into a mapping that this value keeps alive.
@@ -132,13 +144,18 @@ impl Mappings {
         for entry in directory.entries() {
             let key = entry.load(Ordering::Acquire);
             if key != 0 && self.0.len() < MAX_MAPPED {
-                let (data, len, _directory) = (directory.data(), len - Directory::LEN, directory.clone());
+                let (data, len, directory) = (directory.data(), directory.data_len(), directory.clone());
                 let unfenced_entry = if is_fenced { &UNLISTED } else { entry };
-                let mapped = Mapped { data, len, entry, unfenced_entry, slot, _directory };
+                let mapped = Mapped { data, len, entry, unfenced_entry, slot, directory };
                 self.0.entry(Key::from_bits(key)).or_insert(mapped);
             }
         }
         Ok(())
+    }
+
+    /// Removes a key, and gives its memory.
+    pub fn take(&mut self, key: Key) -> Option<Arc<Directory>> {
+        self.0.remove(&key).map(|mapped| mapped.directory)
     }
 
     fn forget_revoked(&mut self) {

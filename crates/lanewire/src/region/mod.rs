@@ -15,7 +15,7 @@ pub(crate) use backing::Backing;
 pub(crate) use buffer::BufferMemory;
 pub use key::{Key, Rights};
 pub(crate) use local_counter::{CounterView, LocalCounter, add_to_counter};
-pub(crate) use mapped::Mappings;
+pub(crate) use mapped::{Directory, Mappings};
 pub(crate) use marks::{Mark, Written};
 pub(crate) use registry::{KeyTable, Registry};
 pub use remote::Remote;

@@ -82,6 +82,12 @@ impl Remote {
         Ok(Self { shape: Some(Arc::new(TargetLayout::new(parts)?)), ..Self::at(peer, Key::default(), 0) })
     }
 
+    /// The same target at another peer.
+    pub fn peer(mut self, peer: Endpoint) -> Self {
+        self.peer = peer;
+        self
+    }
+
     /// Uses only the bytes of the local buffer that this layout selects.
     pub fn local(mut self, layout: Layout) -> Self {
         self.local = Some(layout);

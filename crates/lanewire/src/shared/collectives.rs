@@ -1,15 +1,68 @@
 //! Collectives and halo exchanges, as futures.
 
+use std::time::Duration;
+
 use super::{Pending, SharedWorker, pending::without_result};
 use crate::{
     error::Result,
     job::{Combine, Grid, Group, Halo, Made, StagedHalo, Torus, made},
     memory::Element,
+    wire::address::Address,
 };
 
-/// Collectives. Each call starts the same operation as the [`Group`]'s `start_` call of that name. For the
-/// other collectives, use [`start`](Self::start). Every member must make its calls on a group in the same
-/// order, so use each group from one task only. A collective continues if its future is dropped.
+/// Declares the future of each collective, from the name and the parameters of the group's `start_` call.
+macro_rules! collectives {
+    (
+        in place {$(fn $name:ident = $start:ident(values $(at $root:ident)? $(with $combine:ident)?);)*}
+        apart {$(
+            fn $name_2:ident = $start_2:ident(
+                $input:ident $(by $input_counts:ident)?, $output:ident $(by $output_counts:ident)?
+                $(at $root_2:ident)? $(with $combine_2:ident)?
+            );
+        )*}
+    ) => {$(
+        #[doc = concat!("As [`Group::", stringify!($name), "`].")]
+        pub fn $name<T: Element, B>(
+            &self,
+            group: &Group,
+            $($root: usize,)?
+            values: B,
+            $($combine: impl Combine<T> + 'static,)?
+        ) -> Pending<B>
+        where
+            B: AsMut<[T]> + Send + 'static,
+        {
+            let group = group.clone();
+            self.start(values, move |worker, values| group.$start(worker, $($root,)? values, $($combine)?))
+        }
+    )* $(
+        #[doc = concat!("As [`Group::", stringify!($name_2), "`].")]
+        pub fn $name_2<T: Element, I, O>(
+            &self,
+            group: &Group,
+            $($root_2: usize,)?
+            $input: I,
+            $($input_counts: &[usize],)?
+            $output: O,
+            $($output_counts: &[usize],)?
+            $($combine_2: impl Combine<T> + 'static,)?
+        ) -> Pending<(I, O)>
+        where
+            I: AsRef<[T]> + Send + 'static,
+            O: AsMut<[T]> + Send + 'static,
+        {
+            let group = group.clone();
+            $(let $input_counts = $input_counts.to_vec();)?
+            $(let $output_counts = $output_counts.to_vec();)?
+            self.start(($input, $output), move |worker, ($input, $output)| {
+                group.$start_2(worker, $($root_2,)? $input, $(&$input_counts,)? $output, $(&$output_counts,)? $($combine_2)?)
+            })
+        }
+    )*};
+}
+
+/// Collectives. Each call starts the same operation as the [`Group`]'s `start_` call of that name. Every member must make its
+/// calls on a group in the same order, so use each group from one task only. A collective continues if its future is dropped.
 impl SharedWorker {
     /// Completes once every member has called it.
     pub fn barrier(&self, group: &Group) -> Pending<(), Result<()>> {
@@ -17,64 +70,30 @@ impl SharedWorker {
         Pending::start(self, (), move |worker, ()| group.start_barrier(worker), without_result)
     }
 
-    /// Gives every member the values of `root`.
-    pub fn broadcast<T: Element, B>(&self, group: &Group, root: usize, values: B) -> Pending<B>
-    where
-        B: AsMut<[T]> + Send + 'static,
-    {
-        let group = group.clone();
-        self.start(values, move |worker, values| group.start_broadcast(worker, root, values))
-    }
-
-    /// Combines all members' values, element by element, into those of `root`.
-    pub fn reduce<T: Element, B>(
-        &self,
-        group: &Group,
-        root: usize,
-        values: B,
-        combine: impl Combine<T> + 'static,
-    ) -> Pending<B>
-    where
-        B: AsMut<[T]> + Send + 'static,
-    {
-        let group = group.clone();
-        self.start(values, move |worker, values| group.start_reduce(worker, root, values, combine))
-    }
-
-    /// Combines all members' values, element by element. Every member gets the same bits.
-    pub fn allreduce<T: Element, B>(
-        &self,
-        group: &Group,
-        values: B,
-        combine: impl Combine<T> + 'static,
-    ) -> Pending<B>
-    where
-        B: AsMut<[T]> + Send + 'static,
-    {
-        let group = group.clone();
-        self.start(values, move |worker, values| group.start_allreduce(worker, values, combine))
-    }
-
-    /// Fills `all` with every member's `own`, in the order of their ranks.
-    pub fn allgather<T: Element, I, O>(&self, group: &Group, own: I, all: O) -> Pending<(I, O)>
-    where
-        I: AsRef<[T]> + Send + 'static,
-        O: AsMut<[T]> + Send + 'static,
-    {
-        let group = group.clone();
-        self.start((own, all), move |worker, (own, all)| group.start_allgather(worker, own, all))
-    }
-
-    /// Sends block `r` of `input` to rank `r`, and fills block `r` of `output` from it.
-    pub fn all_to_all<T: Element, I, O>(&self, group: &Group, input: I, output: O) -> Pending<(I, O)>
-    where
-        I: AsRef<[T]> + Send + 'static,
-        O: AsMut<[T]> + Send + 'static,
-    {
-        let group = group.clone();
-        self.start((input, output), move |worker, (input, output)| {
-            group.start_all_to_all(worker, input, output)
-        })
+    collectives! {
+        in place {
+            fn broadcast = start_broadcast(values at root);
+            fn reduce = start_reduce(values at root with combine);
+            fn allreduce = start_allreduce(values with combine);
+            fn scan = start_scan(values with combine);
+            fn exclusive_scan = start_exclusive_scan(values with combine);
+        }
+        apart {
+            fn reduce_into = start_reduce_into(input, output at root with combine);
+            fn allreduce_into = start_allreduce_into(input, output with combine);
+            fn scan_into = start_scan_into(input, output with combine);
+            fn exclusive_scan_into = start_exclusive_scan_into(input, output with combine);
+            fn reduce_scatter = start_reduce_scatter(all, own with combine);
+            fn reduce_scatter_varying = start_reduce_scatter_varying(all by counts, own with combine);
+            fn allgather = start_allgather(own, all);
+            fn allgather_varying = start_allgather_varying(own, all by counts);
+            fn gather = start_gather(own, all at root);
+            fn gather_varying = start_gather_varying(own, all by counts at root);
+            fn scatter = start_scatter(all, own at root);
+            fn scatter_varying = start_scatter_varying(all by counts, own at root);
+            fn all_to_all = start_all_to_all(input, output);
+            fn all_to_all_varying = start_all_to_all_varying(input by input_counts, output by output_counts);
+        }
     }
 }
 
@@ -101,6 +120,29 @@ impl SharedWorker {
     pub fn split(&self, group: &Group, colour: u64, order: u64) -> Pending<Made<Group>, Result<Group>> {
         let group = group.clone();
         Pending::start(self, Made::empty(), move |worker, _| group.start_split(worker, colour, order), made)
+    }
+
+    /// As [`Group::subgroup`].
+    pub fn subgroup(&self, group: &Group, ranks: &[usize]) -> Pending<Made<Group>, Result<Group>> {
+        let (group, ranks) = (group.clone(), ranks.to_vec());
+        Pending::start(self, Made::empty(), move |worker, _| group.start_subgroup(worker, &ranks), made)
+    }
+
+    /// As [`Group::shrink`].
+    pub fn shrink(&self, group: &Group) -> Pending<Made<Group>, Result<Group>> {
+        let group = group.clone();
+        Pending::start(self, Made::empty(), move |worker, _| group.start_shrink(worker), made)
+    }
+
+    /// As [`Group::admit`].
+    pub fn admit(&self, group: &Group, newcomers: &[Address]) -> Pending<Made<Group>, Result<Group>> {
+        let (group, newcomers) = (group.clone(), newcomers.to_vec());
+        Pending::start(self, Made::empty(), move |worker, _| group.start_admit(worker, &newcomers), made)
+    }
+
+    /// As [`Group::join`].
+    pub fn join(&self, timeout: Option<Duration>) -> Pending<Made<Group>, Result<Group>> {
+        Pending::start(self, Made::empty(), move |worker, _| Group::start_join(worker, timeout), made)
     }
 
     /// Arranges the members on a grid, whose size must equal their number.

@@ -3,7 +3,8 @@
 
 use super::{
     Malformed,
-    codec::{Field, Reader, Writer, codes, wire_enum, wire_struct},
+    address::Address,
+    codec::{Field, Reader, Writer, codes, decode_all, wire_enum, wire_struct},
 };
 
 /// The tag of a group's control messages. No tag of a collective's data has this bit.
@@ -15,11 +16,21 @@ pub const MAX_RECORDS: usize = 16;
 const NUMBER_BITS: u32 = 24;
 const NUMBER_MASK: u64 = (1 << NUMBER_BITS) - 1;
 
+/// A long collective moves up to this many segments at once, each in a *stage* of its own.
+pub const MAX_STAGES: usize = 4;
+const STAGE_SHIFT: u32 = 63 - MAX_STAGES.ilog2();
+
 /// The tag of a collective's data. Ranks whose calls have ever differed have different digests, so their data
 /// never matches.
 #[inline(always)]
 pub fn data_tag(number: u64, digest: u64) -> u64 {
-    digest >> (NUMBER_BITS + 1) << NUMBER_BITS | number & NUMBER_MASK
+    digest >> (64 - STAGE_SHIFT + NUMBER_BITS) << NUMBER_BITS | number & NUMBER_MASK
+}
+
+/// The same collective's tag for one of its stages. That of stage 0 is the [`data_tag`].
+#[inline(always)]
+pub fn in_stage(tag: u64, stage: usize) -> u64 {
+    tag & ((1 << STAGE_SHIFT) - 1) | (stage as u64) << STAGE_SHIFT
 }
 
 /// How far a tag's collective lies behind or ahead of the one with this number.
@@ -31,6 +42,14 @@ pub fn distance(tag: u64, number: u64) -> i64 {
 /// member.
 pub fn split_failure_tag(split: u64) -> u64 {
     CONTROL | (split + 1)
+}
+
+/// The tag of an [`Invitation`], on the channel for meetings.
+pub const INVITATION_TAG: u64 = 0;
+
+/// The tag of the [`Vote`]s of one round, on the same channel, from a digest of the group and the round.
+pub fn vote_tag(digest: u64) -> u64 {
+    digest >> 1 | 1
 }
 
 codes! {
@@ -45,6 +64,13 @@ codes! {
         Torus = 7,
         Halo = 8,
         Exchange = 9,
+        ReduceScatter = 10,
+        Gather = 11,
+        Scatter = 12,
+        Scan = 13,
+        ExclusiveScan = 14,
+        Subgroup = 15,
+        Admit = 16,
     }
 }
 
@@ -59,12 +85,25 @@ impl CollectiveKind {
     #[inline(always)]
     pub fn involves_all(self) -> bool {
         use CollectiveKind::*;
-        matches!(self, Barrier | Allreduce | Allgather | AllToAll | Split | Torus | Halo)
+        !(self.has_root() || matches!(self, Scan | ExclusiveScan | Exchange))
+    }
+
+    #[inline(always)]
+    pub fn has_root(self) -> bool {
+        matches!(self, Self::Broadcast | Self::Reduce | Self::Gather | Self::Scatter)
+    }
+
+    #[inline(always)]
+    pub fn is_reduction(self) -> bool {
+        use CollectiveKind::*;
+        matches!(self, Reduce | Allreduce | ReduceScatter | Scan | ExclusiveScan)
     }
 
     pub fn name(self) -> String {
         match self {
             Self::AllToAll => "all_to_all".into(),
+            Self::ReduceScatter => "reduce_scatter".into(),
+            Self::ExclusiveScan => "exclusive_scan".into(),
             Self::Exchange => "halo exchange".into(),
             _ => format!("{self:?}").to_lowercase(),
         }
@@ -73,7 +112,7 @@ impl CollectiveKind {
 
 /// What a rank called. It is the `data` word of each of the collective's messages.
 ///
-/// Bits 0–3: kind. 4–7: operation. 8–22: root. 23: the sender gave plain bytes, and passes on another
+/// Bits 0–4: kind. 5–8: operation. 9–21: root. 22: the collective is moved in segments. 23: the sender gave plain bytes, and passes on another
 /// rank's type. 24–47: element type, or 0 for plain bytes. 48–63: the low bits of the previous call's element
 /// type, if not all ranks have compared that yet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -82,7 +121,8 @@ pub struct Signature(pub u64);
 impl Signature {
     pub const TYPE_BITS: u32 = 24;
     /// Larger roots are encoded as this value.
-    pub const LAST_ROOT: usize = 0x7fff;
+    pub const LAST_ROOT: usize = 0x1fff;
+    const IS_SEGMENTED: u64 = 1 << 22;
     const IS_PASSED_ON: u64 = 1 << 23;
     const TYPE: u64 = 0xff_ffff << 24;
     const PREVIOUS_TYPE: u64 = 0xffff << 48;
@@ -90,7 +130,7 @@ impl Signature {
     #[inline(always)]
     pub fn new(kind: CollectiveKind, operation: u8, root: usize, element: u32) -> Self {
         let root = root.min(Self::LAST_ROOT) as u64;
-        Self(kind as u64 | u64::from(operation) << 4 | root << 8 | u64::from(element) << 24)
+        Self(kind as u64 | u64::from(operation) << 5 | root << 9 | u64::from(element) << 24)
     }
 
     #[inline(always)]
@@ -100,15 +140,23 @@ impl Signature {
 
     #[inline(always)]
     pub fn kind(self) -> Option<CollectiveKind> {
-        CollectiveKind::from_code(self.0 & 15)
+        CollectiveKind::from_code(self.0 & 31)
     }
 
     pub fn operation(self) -> u8 {
-        self.0 as u8 >> 4
+        (self.0 >> 5) as u8 & 15
     }
 
     pub fn root(self) -> usize {
-        (self.0 >> 8) as usize & Self::LAST_ROOT
+        (self.0 >> 9) as usize & Self::LAST_ROOT
+    }
+
+    pub fn segmented(self) -> Self {
+        Self(self.0 | Self::IS_SEGMENTED)
+    }
+
+    pub fn is_segmented(self) -> bool {
+        self.0 & Self::IS_SEGMENTED != 0
     }
 
     pub fn is_type_passed_on(self) -> bool {
@@ -190,7 +238,7 @@ pub struct FailureReport {
     pub number: u64,
     /// The first collective that fails with it.
     pub from: u64,
-    /// The rank in the job that the failure concerns.
+    /// The rank in the group's roster that the failure concerns.
     pub culprit: u32,
     pub text: String,
 }
@@ -202,6 +250,46 @@ pub enum ControlMessage {
     Inquiry(Vec<Record>),
     /// A failure, with the sender's position.
     Failure(FailureReport, Position),
+}
+
+/// One member's message in one round of a shrink.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Vote {
+    /// The sender's channel for the new group.
+    pub channel: u32,
+    /// Whether it is the sender's last. It is then the decision, unless it lists the sender.
+    pub is_final: bool,
+    /// The ranks that are left out, in order.
+    pub lost: Vec<u32>,
+}
+
+/// Tells a new process of the group that admits it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Invitation {
+    pub group: u64,
+    /// By rank.
+    pub addresses: Vec<Address>,
+}
+
+// Their lists go on to the end of the message, as a `Vec` on the wire has at most 255 entries.
+impl Field for Vote {
+    fn write(&self, out: &mut Writer) {
+        self.lost.iter().fold(out.put(&self.channel).put(&self.is_final), Writer::put);
+    }
+
+    fn read(input: &mut Reader<'_>) -> Result<Self, Malformed> {
+        Ok(Self { channel: input.get()?, is_final: input.get()?, lost: decode_all(input.0)? })
+    }
+}
+
+impl Field for Invitation {
+    fn write(&self, out: &mut Writer) {
+        self.addresses.iter().fold(out.put(&self.group), Writer::put);
+    }
+
+    fn read(input: &mut Reader<'_>) -> Result<Self, Malformed> {
+        Ok(Self { group: input.get()?, addresses: decode_all(input.0)? })
+    }
 }
 
 wire_struct!(Signature: 0);

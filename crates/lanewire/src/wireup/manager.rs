@@ -194,6 +194,10 @@ impl ConnectionManager {
         Ok(manager)
     }
 
+    pub fn set_rank(&mut self, rank: u32) {
+        self.own.info.rank = Some(rank);
+    }
+
     pub fn address(&self) -> &Address {
         &self.own.info.address
     }

@@ -66,11 +66,20 @@ fn a_killed_rank_fails_every_other_in_each_collective(transport: Transport) {
             // A rank that needs nothing from the dead one ends collectives until the news reaches it.
             let result = (0..).try_for_each(|_: u64| COLLECTIVES[collective](&mut job, &mut ring, len));
             let error = failure(result, ErrorKind::PeerLost);
-            assert_eq!(error.peer(), Some(ring.torus.peers()[VICTIM]), "collective {collective}: {error}");
+            assert_eq!(
+                error.peer(),
+                ring.torus.peer(&mut job, VICTIM).ok(),
+                "collective {collective}: {error}"
+            );
 
-            let survivors = ring.torus.peers().iter().filter(|&&peer| Some(peer) != error.peer());
+            let peers = ring.torus.peers(&mut job).unwrap();
+            let survivors = peers.iter().filter(|&&peer| Some(peer) != error.peer());
             survivors.clone().for_each(|&peer| job.send(peer, 1, &[7u8]).unwrap());
             survivors.for_each(|_| assert_eq!(*job.recv_payload(1).unwrap().1, [7]));
+            let left = ring.torus.shrink(&mut job).unwrap();
+            let mut count = vec![1u8; len];
+            left.allreduce(&mut job, &mut count, Operation::Sum).unwrap();
+            assert!(count == vec![RANKS as u8 - 1; len]);
             (job, ring)
         };
         thread::scope(|scope| {
@@ -100,7 +109,7 @@ fn a_timeout_names_a_stopped_rank(transport: Transport) {
         is_stopped.wait();
         let result = ring.torus.with_timeout(Duration::from_millis(400)).barrier(&mut job);
         let error = failure(result, ErrorKind::TimedOut);
-        assert_eq!(error.peer(), Some(ring.torus.peers()[VICTIM]));
+        assert_eq!(error.peer(), ring.torus.peer(&mut job, VICTIM).ok());
         assert_mentions(error, &[": rank 2 did not answer"]);
         job
     };

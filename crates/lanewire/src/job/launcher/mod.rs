@@ -1,6 +1,7 @@
 //! The exchange of addresses through the launcher that started this process.
 
 mod detect;
+pub mod key_value;
 pub mod pmi;
 mod pmix;
 pub mod torch;

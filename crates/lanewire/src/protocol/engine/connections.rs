@@ -69,6 +69,11 @@ impl Engine {
         self.core.peers[slot].endpoint
     }
 
+    /// Whether the worker with this id has an endpoint here.
+    pub fn knows_worker(&self, worker: u64) -> bool {
+        self.sessions.find(worker).is_some()
+    }
+
     /// Starts to connect to a listener.
     pub fn dial(&mut self, listener: Route) -> Result<Endpoint> {
         self.core.reactor.require_secret("connecting by host:port")?;

@@ -1,15 +1,18 @@
 //! A group's control messages go to its listener, also while the program computes.
 
-use std::{mem, sync::Arc};
+use std::{mem, os::fd::AsFd, sync::Arc};
 
 use super::Engine;
 use crate::{
+    error::{Error, ErrorKind, Result},
+    link::single_copy::receive_files,
     memory::{Source, Span},
     message::{Endpoint, Envelope, Filter, Level, Pattern, Status},
     protocol::{
         ops::OpId,
         tagged::{Destination, Topic},
     },
+    region::{Directory, Key},
     wire::collective::CONTROL,
 };
 
@@ -27,6 +30,25 @@ impl Engine {
     /// Gives a group the control messages on its channel and its `split_topic`, those that wait included.
     pub fn add_group(&mut self, channel: u32, split_topic: Option<Topic>, listener: Arc<dyn GroupListener>) {
         self.tagged.add_group(&mut self.core, &mut self.inbound, channel, split_topic, listener);
+    }
+
+    /// The channel on which this worker is to receive a new group's messages. Each member has its own.
+    pub fn new_channel(&mut self) -> Result<u32> {
+        let used_up =
+            || Error::new(ErrorKind::Limit, "this worker has made two billion groups, and can make no more");
+        self.tagged.new_channel().ok_or_else(used_up)
+    }
+
+    /// Passes the file of a group's shared memory to a member. Nothing happens unless a ring leads there.
+    pub fn offer_memory(&mut self, to: Endpoint, file: impl AsFd) {
+        self.core.peer(to).inspect(|peer| _ = peer.link.offer_region(file));
+    }
+
+    /// The memory that a member has [offered](Self::offer_memory) under this key, if it could be mapped.
+    pub fn take_memory(&mut self, from: Endpoint, key: Key) -> Option<Arc<Directory>> {
+        let slot = self.core.slot_of(from).ok()?;
+        receive_files(self, slot);
+        self.core.peers[slot].accesses.mappings.take(key)
     }
 
     /// Keeps the messages of unknown groups until [`end_split`](Self::end_split).

@@ -20,6 +20,10 @@ use crate::{
 
 /// The channels from here on are the library's. The first is that of the whole job's group.
 pub const FIRST_RESERVED: u32 = 1 << 16;
+/// For the messages by which members agree on a new group. No group owns it.
+pub const MEETING_CHANNEL: u32 = FIRST_RESERVED + 1;
+/// The channels from here on are derived from a group's members. Their messages wait for this worker to make that group.
+pub const FIRST_DERIVED: u32 = 1 << 31;
 /// This many groups that the program has dropped are kept, to answer slower members.
 const LINGERING: usize = 64;
 
@@ -52,6 +56,7 @@ pub struct Groups<L: ?Sized> {
     sweep_at: usize,
     /// How many splits are under way. The groups that they make may get messages before they are known here.
     splits: usize,
+    last_channel: u32,
     /// Whether a message may wait for a group that is not known.
     has_orphans: bool,
     /// The control messages among the unmatched messages. Together they count as one task.
@@ -61,7 +66,15 @@ pub struct Groups<L: ?Sized> {
 impl<L: ?Sized> Groups<L> {
     pub fn new() -> Self {
         let (groups, split_topics, unread) = Default::default();
-        Self { groups, split_topics, sweep_at: 0, splits: 0, has_orphans: false, unread }
+        Self {
+            groups,
+            split_topics,
+            sweep_at: 0,
+            splits: 0,
+            last_channel: MEETING_CHANNEL,
+            has_orphans: false,
+            unread,
+        }
     }
 
     #[inline(never)]
@@ -110,10 +123,10 @@ impl<L: ?Sized> Groups<L> {
             Some(_) if status.tag >= CONTROL => true,
             Some(group) if group.is_dropped() => false,
             Some(group) => group.failed_from.is_none_or(|from| from != 0 && distance(status.tag, from) < 0),
-            None if self.splits != 0 => true,
+            None if self.splits != 0 || status.channel >= FIRST_DERIVED => true,
             // Until the parent's own failure report has been read, its split may yet be started here.
             None if status.tag > CONTROL => is_whole(&status.channel),
-            None => status.channel == FIRST_RESERVED,
+            None => matches!(status.channel, FIRST_RESERVED | MEETING_CHANNEL),
         }
     }
 
@@ -159,6 +172,12 @@ impl<L: ?Sized> Tagged<L> {
         if groups.has_orphans {
             self.screen_again(core, inbound);
         }
+    }
+
+    /// A channel on which this worker has never received. `None` once all are used up.
+    pub fn new_channel(&mut self) -> Option<u32> {
+        self.groups.last_channel = Some(self.groups.last_channel + 1).filter(|&it| it < FIRST_DERIVED)?;
+        Some(self.groups.last_channel)
     }
 
     /// Keeps the messages of unknown groups until [`end_split`](Self::end_split).

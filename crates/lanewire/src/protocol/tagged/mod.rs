@@ -9,7 +9,7 @@ use std::mem;
 
 use foldhash::HashMap;
 use groups::Groups;
-pub use groups::{FIRST_RESERVED, Topic};
+pub use groups::{FIRST_DERIVED, FIRST_RESERVED, MEETING_CHANNEL, Topic};
 use matching::{Arrival, Posted, Unmatched};
 pub use stalled::before_timeout;
 

@@ -54,7 +54,7 @@ fn a_timeout_names_the_ranks_that_did_not_come(transport: Transport) {
                 let result = collective(job, &torus, &mut halo).and_then(|()| torus.barrier(job));
                 let error = failure(result, ErrorKind::TimedOut);
                 assert!(error.to_string().ends_with("within 400ms: ranks 3 and 5 did not come"), "{error}");
-                assert_eq!(error.peer(), Some(torus.peers()[3]));
+                assert_eq!(error.peer(), torus.peer(job, 3).ok());
             }
             meeting.wait();
         }
@@ -109,7 +109,7 @@ fn members_that_leave_after_a_loss_are_not_blamed(transport: Transport) {
             let (torus, mut halo) = ring(&mut job, 6);
             let steps = if torus.rank() == 4 { 3 } else { usize::MAX };
             if let Err(error) = (0..steps).try_for_each(|_| collective(&mut job, &torus, &mut halo)) {
-                assert_eq!(error.peer(), Some(torus.peers()[4]), "{error}");
+                assert_eq!(error.peer(), torus.peer(&mut job, 4).ok(), "{error}");
                 assert_mentions(error, &["rank 4"]);
             }
             job.close().unwrap();
@@ -129,7 +129,7 @@ fn a_split_names_the_rank_that_was_lost(transport: Transport) {
             }
             let error =
                 (0..).try_for_each(|_: u64| world.split(&mut job, 0, 0)?.barrier(&mut job)).unwrap_err();
-            assert_eq!(error.peer(), Some(world.peers()[4]), "{error}");
+            assert_eq!(error.peer(), world.peer(&mut job, 4).ok(), "{error}");
         });
     }
 }

@@ -10,16 +10,23 @@ use std::{
     time::Duration,
 };
 
-use lanewire::{Group, Job, Number, Operation, Request};
+use lanewire::{
+    BFloat16, Bool, Complex, ErrorKind, Float16, Group, Job, NamedFunction, Number, Operation, Reducible,
+    Request,
+};
 
-use super::job;
-use crate::support::{KIB, MIB, Random, SIZES, Transport, eventually, lane_totals, pattern};
+use super::{job, job_by_value};
+use crate::support::{
+    KIB, MIB, Random, SIZES, Transport, assert_mentions, eventually, failure, lane_totals, pattern,
+};
 
 between_workers!(
     every_collective_works_on_any_number_of_ranks,
     every_collective_works_at_any_length,
     no_rank_leaves_a_barrier_before_all_have_come,
     every_operation_works_on_every_number_type,
+    averages_and_the_other_types_work_short_and_long,
+    long_collectives_take_turns_and_outlive_a_rank_that_leaves,
     all_ranks_get_the_same_float_bits,
     min_and_max_keep_a_nan_and_order_zeros,
     only_a_run_of_rooted_collectives_costs_extra_messages,
@@ -138,11 +145,81 @@ fn varying(job: &mut Job, group: &Group, unit: usize) {
     );
 }
 
+/// The collectives with blocks that have a root or combine. A third of the blocks are empty, unless they are all equal.
+fn in_blocks(job: &mut Job, group: &Group, root: usize, unit: usize, are_equal: bool) {
+    let (rank, size) = (group.rank(), group.size());
+    let counts: Vec<_> =
+        (0..size).map(|rank| if are_equal { unit } else { (rank + unit) % 3 * unit }).collect();
+    let (start, total) = (counts[..rank].iter().sum::<usize>(), counts.iter().sum());
+    let numbers = |scale: usize| (0..total).map(|at| (at * scale) as u32).collect::<Vec<_>>();
+    let own = |scale| numbers(scale)[start..][..counts[rank]].to_vec();
+    let at_root = if rank == root { numbers(1) } else { Vec::new() };
+    let blanked = |due: Vec<u32>| (vec![7; due.len()], due);
+    let (input, sum) = (numbers(rank + 1), size * (size + 1) / 2);
+    macro_rules! check {
+        ($due:expr, $equal:ident($($root:expr)?; $input:expr; $($operation:expr)?), $start_varying:ident($($before:expr)?; $($after:expr)?)) => {
+            let start = |job: &mut Job, output| {
+                group.$start_varying(job, $($root,)? $input.clone(), $($before,)? output, $($after,)? $($operation)?)
+            };
+            let blocking = |job: &mut Job, output: &mut [u32]| match are_equal {
+                true => group.$equal(job, $($root,)? &$input, output, $($operation)?),
+                false => {
+                    let request = start(job, output.to_vec());
+                    output.copy_from_slice(&job.wait(request)?.1.1);
+                    Ok(())
+                }
+            };
+            both(job, blanked($due), blocking, start, |(_, output)| output);
+        };
+    }
+    check!(at_root.clone(), gather(root; own(1);), start_gather_varying(; &counts));
+    check!(own(1), scatter(root; at_root;), start_scatter_varying(&counts;));
+    check!(own(sum), reduce_scatter(; input; Operation::Sum), start_reduce_scatter_varying(&counts;));
+}
+
+/// Scans, and the reductions into another buffer.
+fn out_of_place(job: &mut Job, group: &Group, root: usize, count: usize) {
+    let (rank, size, named) = (group.rank(), group.size(), NamedFunction::new("product", product));
+    let own = matrices(rank, count);
+    both(
+        job,
+        (own.clone(), products(rank + 1, count)),
+        |job, values| group.scan(job, values, named),
+        |job, values| group.start_scan_into(job, own.clone(), values, product),
+        |(_, output)| output,
+    );
+    both(
+        job,
+        (own.clone(), products(rank.max(1), count)),
+        |job, values| group.exclusive_scan(job, values, product),
+        |job, values| group.start_exclusive_scan_into(job, own.clone(), values, named),
+        |(_, output)| output,
+    );
+    let numbers = |scale: usize| (0..count).map(|at| (at * scale) as u64).collect::<Vec<_>>();
+    let (input, sum) = (numbers(rank + 1), numbers(size * (size + 1) / 2));
+    both(
+        job,
+        (vec![7; count], sum.clone()),
+        |job, output| group.allreduce_into(job, &input, output, Operation::Sum),
+        |job, output| group.start_allreduce_into(job, input.clone(), output, Operation::Sum),
+        |(_, output)| output,
+    );
+    both(
+        job,
+        if rank == root { (vec![7; count], sum) } else { Default::default() },
+        |job, output| group.reduce_into(job, root, &input, output, Operation::Sum),
+        |job, output| group.start_reduce_into(job, root, input.clone(), output, Operation::Sum),
+        |(_, output)| output,
+    );
+}
+
 /// Each collective once, in both forms.
 pub fn all_of_them(job: &mut Job, group: &Group, root: usize, len: usize) {
     rooted(job, group, root, len);
     rootless(job, group, len);
     varying(job, group, len / size_of::<Matrix>());
+    in_blocks(job, group, root, len / size_of::<Matrix>(), len.is_multiple_of(2));
+    out_of_place(job, group, root, len / size_of::<Matrix>());
 }
 
 fn every_collective_works_on_any_number_of_ranks(transport: Transport) {
@@ -222,6 +299,66 @@ fn every_operation_works_on_every_number_type(transport: Transport) {
         world.allreduce(job, &mut least, Operation::Min).unwrap();
         assert_eq!(least, [-1]);
     });
+}
+
+fn averages_and_the_other_types_work_short_and_long(transport: Transport) {
+    fn check<T: Reducible + Debug + PartialEq>(
+        job: &mut Job,
+        world: &Group,
+        operation: Operation,
+        own: T,
+        due: T,
+    ) {
+        for count in [3, 35_000 / size_of::<T>() + 1] {
+            let (mut values, mut block) = (vec![own; count * world.size()], vec![own; count]);
+            world.reduce_scatter(job, &values, &mut block, operation).unwrap();
+            world.allreduce(job, &mut values, operation).unwrap();
+            assert!(
+                values.iter().chain(&block).all(|&value| value == due),
+                "{operation:?} gave {:?}",
+                values[0]
+            );
+        }
+    }
+    for size in [2, 3, 6] {
+        job(transport, size, |job, world| {
+            let (own, mean) = (world.rank() as f32 * 8192.0, (size - 1) as f32 * 4096.0);
+            check(job, world, Operation::Average, f64::from(own), f64::from(mean));
+            check(job, world, Operation::Average, Float16::from_f32(own), Float16::from_f32(mean));
+            check(
+                job,
+                world,
+                Operation::Sum,
+                BFloat16::from_f32(own),
+                BFloat16::from_f32(mean * size as f32),
+            );
+            check(
+                job,
+                world,
+                Operation::Average,
+                Complex { re: own, im: 1.0 },
+                Complex { re: mean, im: 1.0 },
+            );
+            check(job, world, Operation::Sum, Bool::from(world.rank() != 0), Bool(1));
+            let error = failure(world.allreduce(job, &mut [1], Operation::Average), ErrorKind::InvalidInput);
+            assert_mentions(error, &["Average", "int32"]);
+        });
+    }
+}
+
+/// The first rank made the host's shared memory, and closes as soon as its own part has ended.
+fn long_collectives_take_turns_and_outlive_a_rank_that_leaves(transport: Transport) {
+    for size in [2, 3] {
+        job_by_value(transport, size, |mut job, world| {
+            let count = |number: usize| if number % 8 == 7 { 150_000 } else { 9000 + number };
+            let start =
+                |number| world.start_allreduce(&mut job, vec![number as u32; count(number)], Operation::Sum);
+            let requests: Vec<_> = (0..24).map(start).collect();
+            for (number, request) in requests.into_iter().enumerate().rev() {
+                assert!(job.wait(request).unwrap().1 == vec![(number * size) as u32; count(number)]);
+            }
+        });
+    }
 }
 
 fn all_ranks_get_the_same_float_bits(transport: Transport) {

@@ -104,7 +104,7 @@ fn a_rank_that_leaves_fails_every_other(transport: Transport) {
             let group = if has_connected { world.split(&mut job, 0, 0).unwrap() } else { world };
             (group.rank() != 4).then(|| {
                 let error = group.barrier(&mut job).unwrap_err();
-                assert_eq!(error.peer(), Some(group.peers()[4]), "{error}");
+                assert_eq!(error.peer(), group.peer(&mut job, 4).ok(), "{error}");
                 job
             })
         });

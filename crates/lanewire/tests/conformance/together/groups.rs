@@ -18,7 +18,8 @@ fn a_split_ranks_by_order_and_then_by_old_rank(transport: Transport) {
         let group =
             world.split(job, [9, 2, 9, 9, u64::MAX, 2, 9][rank], [5, 1, 0, 5, 3, 0, 4][rank]).unwrap();
         let due = [&[2, 6, 0, 3][..], &[5, 1], &[4]].into_iter().find(|due| due.contains(&rank)).unwrap();
-        let members: Vec<_> = group.peers().iter().map(|&peer| job.rank_of(peer).unwrap()).collect();
+        let members: Vec<_> =
+            group.peers(job).unwrap().into_iter().map(|peer| job.rank_of(peer).unwrap()).collect();
         assert_eq!((&members[..], members[group.rank()]), (due, rank));
         all_of_them(job, &group, 0, 20 * KIB);
 
@@ -50,7 +51,8 @@ fn overlapping_groups_and_wildcards_do_not_meet(transport: Transport) {
         }
         assert!(wildcards.iter().all(|wildcard| !job.test(wildcard)));
         world.barrier(job).unwrap();
-        job.send(world.peers()[(rank + 1) % 6], 0, &[rank]).unwrap();
+        let next = world.peer(job, (rank + 1) % 6).unwrap();
+        job.send(next, 0, &[rank]).unwrap();
         let [first, _] = wildcards;
         assert_eq!(job.wait(first).unwrap().1, [(rank + 5) % 6]);
     });

@@ -7,6 +7,7 @@ mod disagreements;
 mod failures;
 mod groups;
 mod halos;
+mod membership;
 mod refusals;
 
 use std::{panic, thread};

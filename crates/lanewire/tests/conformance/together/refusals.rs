@@ -89,7 +89,10 @@ fn each_refusal_fails_the_group_at_every_member(transport: Transport) {
             have_failed.wait();
             let next = scene.halo.exchange(job, &mut [0; 3]).unwrap_err();
             for error in error.into_iter().chain([next]) {
-                assert_eq!((error.kind(), error.peer()), (ErrorKind::Rejected, Some(scene.torus.peers()[1])));
+                assert_eq!(
+                    (error.kind(), error.peer()),
+                    (ErrorKind::Rejected, scene.torus.peer(job, 1).ok())
+                );
                 assert_mentions(error, &["rank 1 refused", cause]);
             }
         }

@@ -1,82 +1,33 @@
 //! The exchange under `torchrun`'s variables, through the key-value store at `MASTER_ADDR:MASTER_PORT`.
-//!
-//! A store outlives restarts of the job, and the restart count differs from host to host. So each exchange
-//! has a random name, which is the start of the public key that rank 0 generates for it:
-//!
-//! | key | written by | value |
-//! |---|---|---|
-//! | `/lanewire/call` | rank 0 | its public key |
-//! | `/lanewire/NAME/RANK` | each other rank | its public key, and its address sealed for rank 0 |
-//! | `/lanewire/NAME/outcome` | rank 0 | all addresses, sealed, or why it gave up |
-//! | `/lanewire/NAME/RANK/left` | each other rank | nothing; the store may end with rank 0, which waits for this |
-//!
-//! Rank 0 opens an exchange by writing `/lanewire/call`. An exchange that already has an outcome, or this
-//! rank's address, is left over from an earlier run.
 
+pub mod exchange;
 pub mod outcome;
 pub mod requests;
 pub mod seal;
 mod server;
 pub mod store;
 
-use std::{
-    env,
-    time::{Duration, Instant},
-};
+use std::env;
 
-use seal::{KeyPair, PublicKey, Seal, Seals};
+use exchange::{Exchange, PollBackoff};
 use server::Server;
 use store::{Connection, Master, Store};
 
-use super::{Backend, RankInfo, misconfigured, not_joined, number, roll_call};
+use super::{Backend, RankInfo, misconfigured, not_joined, number};
 use crate::{
-    config::{Config, Secret},
+    config::Config,
     error::{Error, ErrorKind, Result},
     os,
     wire::address::Address,
 };
 
-const CALL: &str = "/lanewire/call";
-const LONGEST_PAUSE: Duration = Duration::from_millis(100);
-/// How long rank 0 stays after a failure, so that the others can read its cause.
-const LINGER: Duration = Duration::from_secs(2);
-
 pub struct Client {
-    rank_info: RankInfo,
+    exchange: Exchange,
     master: Master,
     /// Whether torchrun itself holds the store. Otherwise rank 0 does.
     has_agent: bool,
-    secret: Secret,
-    timeout: Duration,
     /// By round and rank.
     addresses: Vec<Vec<Address>>,
-}
-
-/// Paces a loop that polls: quickly at first, and not past a deadline.
-struct PollBackoff {
-    start: Instant,
-    limit: Duration,
-}
-
-impl PollBackoff {
-    fn new(limit: Duration) -> Self {
-        Self { start: os::now(), limit }
-    }
-
-    /// `None` on timeout.
-    fn next_pause(&self) -> Option<Duration> {
-        let waited = os::now() - self.start;
-        (waited < self.limit).then(|| (waited / 8).clamp(Duration::from_millis(1), LONGEST_PAUSE))
-    }
-
-    /// Polls for a key. Returns false on timeout.
-    fn wait_for(&self, store: &mut dyn Store, key: &str) -> Result<bool> {
-        while !store.has(key)? {
-            let Some(pause) = self.next_pause() else { return Ok(false) };
-            store.pause(pause)?;
-        }
-        Ok(true)
-    }
 }
 
 impl Client {
@@ -97,30 +48,24 @@ impl Client {
             );
         }
         let has_agent = env::var("TORCHELASTIC_USE_AGENT_STORE").is_ok_and(|value| value == "True");
-        Ok(Self {
-            rank_info,
-            master,
-            has_agent,
-            secret,
-            timeout: config.connect_timeout,
-            addresses: Vec::new(),
-        })
+        let exchange = Exchange { rank_info, secret, timeout: config.connect_timeout };
+        Ok(Self { exchange, master, has_agent, addresses: Vec::new() })
     }
 
     fn open_store(&self, backoff: &PollBackoff) -> Result<Box<dyn Store>> {
-        let is_host = self.rank_info.rank == 0 && !self.has_agent;
+        let is_host = self.exchange.rank_info.rank == 0 && !self.has_agent;
         loop {
             // If the port is taken, it belongs to `torch.distributed`, whose store works just as well.
-            if is_host && let Some(server) = Server::listen(&self.master, self.rank_info.size)? {
+            if is_host && let Some(server) = Server::listen(&self.master, self.exchange.rank_info.size)? {
                 return Ok(Box::new(server));
             }
-            let cause = match Connection::open(&self.master, self.timeout) {
+            let cause = match Connection::open(&self.master, self.exchange.timeout) {
                 Ok(connection) => return Ok(Box::new(connection)),
                 Err(cause) => cause,
             };
             let Some(pause) = backoff.next_pause() else {
                 let missing: &[usize] = if self.has_agent || is_host { &[] } else { &[0] };
-                let late = not_joined(missing, self.timeout);
+                let late = not_joined(missing, self.exchange.timeout);
                 return Err(Error::new(
                     late.kind(),
                     format!("{late}: cannot reach {}: {cause}", self.master),
@@ -129,125 +74,13 @@ impl Client {
             std::thread::sleep(pause);
         }
     }
-
-    fn lead(&self, store: &mut dyn Store, own: &Address, backoff: &PollBackoff) -> Result<Vec<Address>> {
-        let keys = KeyPair::fresh()?;
-        let call = name_of(&keys.public());
-        store.set(CALL, &keys.public())?;
-        let gathered = self.gather(store, &keys, own, backoff);
-        // Close the listener first, as a rank that has read the outcome may at once look for the next store
-        // on this port.
-        store.admit_no_more();
-        let gathered = gathered.and_then(|(all, seals)| Ok((outcome::pack(&all, seals)?, all)));
-        let key = format!("{call}/outcome");
-        let told = match &gathered {
-            Ok((packed, _)) => store.set(&key, packed),
-            Err(error) => store.set(&key, &outcome::pack_failure(error)),
-        };
-        let backoff = PollBackoff::new(if gathered.is_ok() { self.timeout } else { LINGER });
-        let parted = (1..self.rank_info.size).try_for_each(|rank| {
-            if store.has(&format!("{call}/{rank}"))? {
-                backoff.wait_for(store, &format!("{call}/{rank}/left"))?;
-            }
-            Ok(())
-        });
-        gathered.and_then(|(_, all)| told.and(parted).map(|()| all))
-    }
-
-    /// Returns all addresses, and the keys for sealing a value to each rank from 1 on.
-    fn gather(
-        &self,
-        store: &mut dyn Store,
-        keys: &KeyPair,
-        own: &Address,
-        backoff: &PollBackoff,
-    ) -> Result<(Vec<Address>, Vec<Seal>)> {
-        let call = &name_of(&keys.public());
-        for rank in 1..self.rank_info.size {
-            if !backoff.wait_for(store, &format!("{call}/{rank}"))? {
-                return Err(not_joined(&self.missing(store, call), self.timeout));
-            }
-        }
-        let (mut all, mut seals) = (vec![own.clone()], Vec::new());
-        for rank in 1..self.rank_info.size {
-            let mut value = store.get(&format!("{call}/{rank}"))?.unwrap_or_default();
-            let (theirs, sealed) =
-                value.split_first_chunk_mut().ok_or_else(|| damaged("a rank's public key"))?;
-            let Seals { to_rank_0, from_rank_0 } = keys.agree(theirs, rank, self.secret.0.as_deref());
-            let mismatch = format!("rank {rank} and rank 0 do not have the same LANEWIRE_SECRET");
-            let address =
-                to_rank_0.open(sealed).ok_or_else(|| Error::new(ErrorKind::Incompatible, mismatch))?;
-            all.push(Address::from_bytes(address)?);
-            seals.push(from_rank_0);
-        }
-        Ok((all, seals))
-    }
-
-    fn follow(&self, store: &mut dyn Store, own: &Address, backoff: &PollBackoff) -> Result<Vec<Address>> {
-        let (mut last_seen, mut answered) = (None, None::<(String, Seal)>);
-        let (call, result) = loop {
-            // Read the call before the outcome. Rank 0 ends one exchange before it opens the next, so this
-            // order misses no outcome.
-            let current = store.get(CALL)?.and_then(|value| PublicKey::try_from(value).ok());
-            if let Some((call, seal)) = &answered
-                && let Some(packed) = store.get(&format!("{call}/outcome"))?
-            {
-                break (call, outcome::unpack(packed, self.rank_info, seal));
-            }
-            if let Some(theirs) = current.filter(|_| current != last_seen) {
-                answered = self.answer(store, &theirs, own)?;
-            }
-            last_seen = current;
-            match (backoff.next_pause(), &answered) {
-                (Some(pause), _) => store.pause(pause)?,
-                (None, None) => return Err(not_joined(&[0], self.timeout)),
-                (None, Some((call, _))) => {
-                    break (call, Err(not_joined(&self.missing(store, call), self.timeout)));
-                }
-            }
-        };
-        // Rank 0 may have gone by now.
-        let _ = store.set(&format!("{call}/{}/left", self.rank_info.rank), &[]);
-        result
-    }
-
-    /// Writes this rank's address for the exchange with rank 0's key `theirs`, unless that exchange is stale.
-    /// Returns the exchange's name, and the key that opens its outcome.
-    fn answer(
-        &self,
-        store: &mut dyn Store,
-        theirs: &PublicKey,
-        own: &Address,
-    ) -> Result<Option<(String, Seal)>> {
-        let (rank, call) = (self.rank_info.rank, name_of(theirs));
-        let key = format!("{call}/{rank}");
-        if store.has(&format!("{call}/outcome"))? || store.has(&key)? {
-            return Ok(None);
-        }
-        let keys = KeyPair::fresh()?;
-        let Seals { to_rank_0, from_rank_0 } = keys.agree(theirs, rank, self.secret.0.as_deref());
-        store.set(&key, &[&keys.public()[..], &to_rank_0.close(own.to_bytes())].concat())?;
-        Ok(Some((call, from_rank_0)))
-    }
-
-    /// The ranks that have not answered. If all have, rank 0 is the missing one: it has exited or is stopped.
-    fn missing(&self, store: &mut dyn Store, call: &str) -> Vec<usize> {
-        let mut is_complete = true;
-        let missing = roll_call(self.rank_info.size, |rank| {
-            let is_present = if rank == 0 { Some(true) } else { store.has(&format!("{call}/{rank}")).ok() };
-            is_complete = is_present.is_some();
-            is_present
-        });
-        if missing.is_empty() && is_complete && self.rank_info.rank != 0 { vec![0] } else { missing }
-    }
 }
 
 impl Backend for Client {
     fn publish(&mut self, round: usize, own: &Address) -> Result<()> {
-        let backoff = PollBackoff::new(self.timeout);
+        let backoff = PollBackoff::new(self.exchange.timeout);
         let store = &mut *self.open_store(&backoff)?;
-        let exchange = if self.rank_info.rank == 0 { Self::lead } else { Self::follow };
-        let all = exchange(self, store, own, &backoff)?;
+        let all = self.exchange.run(store, own, &backoff)?;
         self.addresses.resize(round, Vec::new());
         self.addresses.push(all);
         Ok(())
@@ -258,10 +91,6 @@ impl Backend for Client {
     }
 }
 
-fn name_of(key: &PublicKey) -> String {
-    format!("/lanewire/{:032x}", u128::from_be_bytes(std::array::from_fn(|at| key[at])))
-}
-
 fn damaged(what: &str) -> Error {
-    Error::new(ErrorKind::Protocol, format!("{what} in the store at MASTER_ADDR:MASTER_PORT is damaged"))
+    Error::new(ErrorKind::Protocol, format!("{what} in the job's store is damaged"))
 }

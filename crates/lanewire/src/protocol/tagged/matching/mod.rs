@@ -56,7 +56,7 @@ impl Class {
     fn key_of(self, pattern: &Pattern) -> MatchKey {
         MatchKey {
             tag: pattern.tag & self.mask,
-            source: pattern.source.bits() | self.any_source,
+            source: pattern.source.to_bits() | self.any_source,
             channel: pattern.channel,
         }
     }
@@ -65,7 +65,7 @@ impl Class {
     fn key(self, status: &Status) -> MatchKey {
         MatchKey {
             tag: status.tag & self.mask,
-            source: status.source.bits() | self.any_source,
+            source: status.source.to_bits() | self.any_source,
             channel: status.channel,
         }
     }
