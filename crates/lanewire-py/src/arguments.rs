@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use lanewire::{Active, Envelope, Filter, Level, NumberType, Operation, Side, Until};
+use lanewire::{Active, Endpoint, Envelope, Filter, Level, NumberType, Operation, Side, Until};
 use pyo3::{
     conversion::FromPyObjectOwned,
     exceptions::PyTypeError,
@@ -10,10 +10,7 @@ use pyo3::{
     types::{PyDict, PyList, PyString, PyTuple, PyType},
 };
 
-use crate::{
-    error::{CallError, Result},
-    values::Endpoint,
-};
+use crate::error::{CallError, Result};
 
 /// `None` stands for no limit, as does infinity.
 #[inline]
@@ -50,6 +47,7 @@ pub fn side(name: &str) -> Result<Side> {
 pub fn operation(name: &str) -> Result<Operation> {
     let operations = [
         ("sum", Operation::Sum),
+        ("average", Operation::Average),
         ("product", Operation::Product),
         ("min", Operation::Min),
         ("max", Operation::Max),
@@ -121,7 +119,7 @@ pub fn envelope(
 #[inline]
 pub fn filter(
     tag: Option<u64>,
-    source: Option<&Endpoint>,
+    source: Option<Endpoint>,
     mask: Option<u64>,
     channel: u16,
     seconds: Option<f64>,
@@ -131,12 +129,12 @@ pub fn filter(
         (None, None) => Filter::any(),
         (None, Some(_)) => return Err(CallError::invalid("a mask needs a tag to compare with")),
     };
-    let filter = source.map_or(filter, |source| filter.source(source.0)).channel(channel);
+    let filter = source.map_or(filter, |source| filter.source(source)).channel(channel);
     Ok(timeout(seconds)?.map_or(filter, |timeout| filter.timeout(timeout)))
 }
 
-pub fn until(value: u64, source: Option<&Endpoint>, seconds: Option<f64>) -> Result<Until> {
-    let until = source.map_or(Until::value(value), |source| Until::value(value).source(source.0));
+pub fn until(value: u64, source: Option<Endpoint>, seconds: Option<f64>) -> Result<Until> {
+    let until = source.map_or(Until::value(value), |source| Until::value(value).source(source));
     Ok(timeout(seconds)?.map_or(until, |timeout| until.timeout(timeout)))
 }
 
@@ -200,6 +198,12 @@ impl<'py> Argument<'py> {
         self.value
             .as_ref()
             .ok_or_else(|| PyTypeError::new_err(format!("missing required argument '{}'", self.name)))
+    }
+
+    /// `None` also if the caller gave Python's.
+    #[inline]
+    pub fn optional(&self) -> Option<&Bound<'py, PyAny>> {
+        self.value.as_ref().filter(|value| !value.is_none())
     }
 
     #[inline]

@@ -5,11 +5,7 @@ use std::sync::Arc;
 use lanewire::{ErrorKind, Failed};
 use pyo3::{exceptions::PySystemExit, prelude::*};
 
-use crate::{
-    buffers::release_dropped,
-    process,
-    values::{Endpoint, Status},
-};
+use crate::{buffers::release_dropped, endpoint::Endpoint, process, values::Status};
 
 pub type Result<T> = std::result::Result<T, CallError>;
 
@@ -87,7 +83,8 @@ impl From<CallError> for PyErr {
 
 pub fn exception_of<'py>(py: Python<'py>, error: &lanewire::Error) -> PyResult<Bound<'py, PyAny>> {
     let exception = exception(py, error.kind(), &error.to_string())?;
-    exception.setattr("peer", error.peer().map(Endpoint))?;
+    exception.setattr("peer", error.peer().map(Endpoint::of))?;
+    exception.setattr("rank", error.rank())?;
     exception.setattr("status", error.status().map(Status))?;
     Ok(exception)
 }

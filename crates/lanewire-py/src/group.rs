@@ -3,21 +3,27 @@
 //! Any error before the start must fail the group, or this rank's next collective would be matched with the others'
 //! current one. PyO3 raises argument errors before a method's body runs, so collectives parse their arguments here.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::{
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    time::Duration,
+};
 
-use lanewire::ElementType;
+use lanewire::{ElementType, Made};
 use pyo3::prelude::*;
 
 use crate::{
-    arguments::{self, Args, Keywords, bind, with_number},
+    arguments::{self, Args, Keywords, bind},
     buffers::{BufferAccess, HeldBuffer},
+    calls::call_package,
     element_types::element_type,
+    endpoint::Endpoint,
     error::{Result, ensure},
     methods::methods,
     outcome::{self, Finish},
+    reductions::{self, Reduction},
     request::{CallMode, CallResult, run},
     torus::Grid,
-    values::Endpoint,
+    values::Address,
     worker::Worker,
 };
 
@@ -27,7 +33,7 @@ use crate::{
 ///
 /// If a collective is refused, fails, times out or is interrupted at any member, it fails at all of them, as does
 /// every later one.
-/// Reductions take integers, float32 and float64.
+/// Reductions take integers, floats of 16 to 64 bits, bfloat16, complex numbers and bools.
 #[pyclass(module = "lanewire", frozen, subclass)]
 pub struct Group {
     pub worker: Py<Worker>,
@@ -37,6 +43,19 @@ pub struct Group {
 impl Group {
     pub fn new(worker: &Bound<'_, Worker>, group: &lanewire::Group) -> Self {
         Self { worker: worker.clone().unbind(), group: group.clone() }
+    }
+
+    /// Makes a group in a call that is no collective of this one.
+    fn make(
+        &self,
+        py: Python<'_>,
+        mode: CallMode,
+        timeout: Option<f64>,
+        start: impl FnOnce(&lanewire::Group, &mut lanewire::Worker) -> lanewire::Request<Made<lanewire::Group>>
+        + Send,
+    ) -> CallResult {
+        let group = self.group.with_timeout(arguments::timeout(timeout)?.unwrap_or(Duration::MAX));
+        run(self.worker.bind(py), mode, outcome::group, |worker| start(&group, worker))
     }
 
     /// Runs `body`, and refuses the collective if that fails before it has [started](CollectiveCall::start) it.
@@ -117,6 +136,55 @@ collectives! {
         fn __traverse__(&self, visit: pyo3::PyVisit<'_>) -> std::result::Result<(), pyo3::PyTraverseError> {
             visit.call(&self.worker)
         }
+
+        /// The endpoint for a member, which may be this one.
+        fn peer(&self, py: Python<'_>, rank: usize) -> Result<Endpoint> {
+            let shared = &self.worker.get().shared;
+            shared.with_state(py, |state| Ok(Endpoint::of(self.group.peer(state.worker()?, rank)?)))
+        }
+
+        /// Fails this member's next collective, and so the group at every member, with this reason.
+        ///
+        /// Call it when the program cannot make a call that the other members wait for.
+        fn refuse(&self, reason: &str) {
+            self.group.refuse(reason);
+        }
+
+        /// Gives a group of the members with these ranks, in this order. Only they call it, each with the same list.
+        #[pyo3(signature = (ranks, *, timeout=None))]
+        fn subgroup(&self, py: Python<'_>, ranks: Vec<usize>, timeout: Option<f64>) -> CallResult {
+            self.make(py, CallMode::Block, timeout, |group, worker| group.start_subgroup(worker, &ranks))
+        }
+
+        /// Starts `subgroup`, and gives its request.
+        #[pyo3(signature = (ranks, *, timeout=None))]
+        fn start_subgroup(&self, py: Python<'_>, ranks: Vec<usize>, timeout: Option<f64>) -> CallResult {
+            self.make(py, CallMode::Start, timeout, |group, worker| group.start_subgroup(worker, &ranks))
+        }
+
+        /// Gives every member the object of `root`, which gets its own back. The others unpickle it, and so trust the root.
+        #[pyo3(signature = (*args, **keywords), text_signature = "($self, value=None, root=0, *, timeout=None)")]
+        fn broadcast_object(slf: &Bound<'_, Self>, args: Args<'_, '_>, keywords: Option<Keywords<'_, '_>>) -> CallResult {
+            Ok(call_package!(slf.py(), _objects.call(slf, "broadcast_object", args, keywords))?.unbind())
+        }
+
+        /// Gives `root` the list of all members' objects, and the others None. The root unpickles them, and so trusts the members.
+        #[pyo3(signature = (*args, **keywords), text_signature = "($self, value, root=0, *, timeout=None)")]
+        fn gather_objects(slf: &Bound<'_, Self>, args: Args<'_, '_>, keywords: Option<Keywords<'_, '_>>) -> CallResult {
+            Ok(call_package!(slf.py(), _objects.call(slf, "gather_objects", args, keywords))?.unbind())
+        }
+
+        /// As `gather_objects`, for every member.
+        #[pyo3(signature = (*args, **keywords), text_signature = "($self, value, *, timeout=None)")]
+        fn allgather_objects(slf: &Bound<'_, Self>, args: Args<'_, '_>, keywords: Option<Keywords<'_, '_>>) -> CallResult {
+            Ok(call_package!(slf.py(), _objects.call(slf, "allgather_objects", args, keywords))?.unbind())
+        }
+
+        /// Gives rank `r` item `r` of the root's list. The others unpickle theirs, and so trust the root.
+        #[pyo3(signature = (*args, **keywords), text_signature = "($self, values=None, root=0, *, timeout=None)")]
+        fn scatter_objects(slf: &Bound<'_, Self>, args: Args<'_, '_>, keywords: Option<Keywords<'_, '_>>) -> CallResult {
+            Ok(call_package!(slf.py(), _objects.call(slf, "scatter_objects", args, keywords))?.unbind())
+        }
     }
 
     getters {
@@ -125,7 +193,11 @@ collectives! {
         /// The number of members.
         fn size(&self) -> usize = self.group.size();
         /// The members' endpoints, in order.
-        fn peers(&self) -> Vec<Endpoint> = self.group.peers().iter().copied().map(Endpoint).collect();
+        fn peers(&self, py: Python<'_>) -> Result<Vec<Endpoint>> = (0..self.group.size()).map(|rank| self.peer(py, rank)).collect();
+        /// Each member's rank in the job, or in the group that `admit` gave if this one descends from that.
+        fn ranks_in_job(&self) -> Vec<usize> = self.group.ranks_in_job();
+        /// A number that is the same at every member, and differs from that of any other group of the job.
+        fn id(&self) -> u64 = self.group.id();
     }
 
     /// A collective that gives a new group of the members with the same `colour`, ranked by `order` and then by
@@ -134,6 +206,22 @@ collectives! {
     fn split, start_split(colour, order) = |call, group| {
         let (colour, order) = (colour.required()?, order.or(0)?);
         call.start(outcome::group, |worker| group.start_split(worker, colour, order))
+    }
+
+    /// Gives the group of the members that are left, in their old order. Every member that is alive calls it, usually after a
+    /// collective has failed, and all get the same group. With a timeout, one that does not call it in time is left out too.
+    #[pyo3(text_signature = "($self, *, timeout=None)")]
+    fn shrink, start_shrink() = |call, group| {
+        call.start(outcome::group, |worker| group.start_shrink(worker))
+    }
+
+    /// A collective that gives a group of all members and of the workers at these addresses, which get the ranks after theirs.
+    ///
+    /// Every member gives the same list, and each of those workers calls `join_group`.
+    #[pyo3(text_signature = "($self, addresses, *, timeout=None)")]
+    fn admit, start_admit(addresses) = |call, group| {
+        let addresses = arguments::parts_of(addresses.object()?)?.iter().map(Address::read).collect::<Result<Vec<_>>>()?;
+        call.start(outcome::group, |worker| group.start_admit(worker, &addresses))
     }
 
     /// A collective that lays the members out on a grid of their number, and gives that `Torus`. They get new
@@ -164,16 +252,34 @@ collectives! {
         })
     }
 
-    /// Combines all members' values, element by element, into those of `root`. The others' stay as they are.
-    #[pyo3(text_signature = "($self, values, operation='sum', root=0, *, timeout=None)")]
-    fn reduce, start_reduce(values, operation, root) = |call, group| {
-        start_reduction(call, &group, values.object()?, operation.text_or("sum")?, Some(root.or(0)?))
+    /// Combines all members' values, element by element, into those of `root` or into its `output`. The others' stay as they are.
+    #[pyo3(text_signature = "($self, values, operation='sum', root=0, *, output=None, timeout=None)")]
+    fn reduce, start_reduce(values, operation, root; output) = |call, group| {
+        let reduction = Reduction::Reduce { root: root.or(0)? };
+        reductions::start(call, &group, reduction, operation.text_or("sum")?, values.object()?, output.optional())
     }
 
-    /// Combines all members' values in place, element by element. Every member gets the same bits.
-    #[pyo3(text_signature = "($self, values, operation='sum', *, timeout=None)")]
-    fn allreduce, start_allreduce(values, operation) = |call, group| {
-        start_reduction(call, &group, values.object()?, operation.text_or("sum")?, None)
+    /// Combines all members' values element by element, in place or into `output`. Every member gets the same bits.
+    #[pyo3(text_signature = "($self, values, operation='sum', *, output=None, timeout=None)")]
+    fn allreduce, start_allreduce(values, operation; output) = |call, group| {
+        reductions::start(call, &group, Reduction::Allreduce, operation.text_or("sum")?, values.object()?, output.optional())
+    }
+
+    /// Gives rank `r` the combination of the values of ranks 0 to `r`, in place or in `output`.
+    ///
+    /// With `exclusive` it leaves out its own, and rank 0 gets nothing.
+    #[pyo3(text_signature = "($self, values, operation='sum', *, exclusive=False, output=None, timeout=None)")]
+    fn scan, start_scan(values, operation; exclusive, output) = |call, group| {
+        let reduction = Reduction::Scan { is_exclusive: exclusive.or(false)? };
+        reductions::start(call, &group, reduction, operation.text_or("sum")?, values.object()?, output.optional())
+    }
+
+    /// Combines all members' inputs, and gives rank `r` block `r` of the result. `counts` has each rank's elements, if they differ.
+    #[pyo3(text_signature = "($self, input, output, operation='sum', *, counts=None, timeout=None)")]
+    fn reduce_scatter, start_reduce_scatter(input, output, operation; counts) = |call, group| {
+        let counts: Option<Vec<usize>> = counts.or(None)?;
+        let reduction = Reduction::ReduceScatter(counts.as_deref());
+        reductions::start(call, &group, reduction, operation.text_or("sum")?, input.object()?, Some(output.object()?))
     }
 
     /// Fills `output` with every member's `own`, by rank. `counts` has each rank's elements, if they differ.
@@ -181,11 +287,37 @@ collectives! {
     fn allgather, start_allgather(own, output; counts) = |call, group| {
         let (own, output, counts) = (own.object()?, output.object()?, counts.or(None)?);
         let (own, output, element) = disjoint_buffers(own, output)?;
-        let blocks = blocks("output", &output, counts, group.size())?;
+        let blocks = bytes_of_blocks("output", &output, counts, group.size())?;
         let group = group.with_element_type(element);
         call.start(outcome::gathered, |worker| {
             group.start_allgather_varying::<u8, _, _>(worker, own, output, &blocks)
         })
+    }
+
+    /// As `allgather`, for `root` alone. The other members need no `output`, but give the same `counts`.
+    #[pyo3(text_signature = "($self, own, output=None, root=0, *, counts=None, timeout=None)")]
+    fn gather, start_gather(own, output, root; counts) = |call, group| {
+        let (own, root, counts) = (own.object()?, root.or(0)?, counts.or(None)?);
+        let (own, output, element) = match root == group.rank() {
+            true => disjoint_buffers(own, output.object()?)?,
+            false => (HeldBuffer::contiguous(own, BufferAccess::Read)?, HeldBuffer::empty_output(), element_type(own)?),
+        };
+        let blocks = blocks_with_root("output", (root == group.rank()).then_some(&output), &own, counts, group.size())?;
+        let group = group.with_element_type(element);
+        call.start(outcome::gathered, |worker| group.start_gather_varying::<u8, _, _>(worker, root, own, output, &blocks))
+    }
+
+    /// Gives rank `r` block `r` of the root's `input`. The other members give None for that, and the same `counts`.
+    #[pyo3(text_signature = "($self, input, own, root=0, *, counts=None, timeout=None)")]
+    fn scatter, start_scatter(input, own, root; counts) = |call, group| {
+        let (own, root, counts) = (own.object()?, root.or(0)?, counts.or(None)?);
+        let (input, own, element) = match root == group.rank() {
+            true => disjoint_buffers(input.object()?, own)?,
+            false => (HeldBuffer::empty(), HeldBuffer::contiguous(own, BufferAccess::Write)?, element_type(own)?),
+        };
+        let blocks = blocks_with_root("input", (root == group.rank()).then_some(&input), &own, counts, group.size())?;
+        let group = group.with_element_type(element);
+        call.start(outcome::gathered, |worker| group.start_scatter_varying::<u8, _, _>(worker, root, input, &blocks, own))
     }
 
     /// Sends block `r` of `input` to rank `r`, and fills block `r` of `output` from it.
@@ -196,8 +328,8 @@ collectives! {
         let (input, input_counts) = (input.object()?, input_counts.or(None)?);
         let (output, output_counts) = (output.object()?, output_counts.or(None)?);
         let (input, output, element) = disjoint_buffers(input, output)?;
-        let sent = blocks("input", &input, input_counts, group.size())?;
-        let received = blocks("output", &output, output_counts, group.size())?;
+        let sent = bytes_of_blocks("input", &input, input_counts, group.size())?;
+        let received = bytes_of_blocks("output", &output, output_counts, group.size())?;
         let group = group.with_element_type(element);
         call.start(outcome::gathered, |worker| {
             group.start_all_to_all_varying::<u8, _, _>(worker, input, &sent, output, &received)
@@ -205,43 +337,52 @@ collectives! {
     }
 }
 
-/// Without a root, it is an allreduce.
-fn start_reduction(
-    call: &CollectiveCall<'_, '_>,
-    group: &lanewire::Group,
-    values: &Bound<'_, PyAny>,
-    operation: &str,
-    root: Option<usize>,
-) -> CallResult {
-    let (operation, (held, number)) =
-        (arguments::operation(operation)?, HeldBuffer::numbers(values, BufferAccess::Write)?);
-    call.start(outcome::released, |worker| {
-        with_number!(number, T => match root {
-            Some(root) => group.start_reduce::<T, _>(worker, root, held, operation),
-            None => group.start_allreduce::<T, _>(worker, held, operation),
-        })
-    })
+/// The bytes of each rank's block of a buffer. Counts are in elements.
+fn bytes_of_blocks(
+    what: &str,
+    buffer: &HeldBuffer,
+    counts: Option<Vec<usize>>,
+    ranks: usize,
+) -> Result<Vec<usize>> {
+    let counts = blocks(what, buffer.len() / buffer.item_size(), counts.as_deref(), ranks)?;
+    Ok(counts.iter().map(|count| count * buffer.item_size()).collect())
 }
 
-/// The bytes of each rank's block. Counts are in elements, and without them the blocks are equal.
-fn blocks(what: &str, buffer: &HeldBuffer, counts: Option<Vec<usize>>, ranks: usize) -> Result<Vec<usize>> {
-    let len = buffer.len() / buffer.item_size();
+/// As [`bytes_of_blocks`], where only the root has that buffer.
+fn blocks_with_root(
+    what: &str,
+    all: Option<&HeldBuffer>,
+    own: &HeldBuffer,
+    counts: Option<Vec<usize>>,
+    ranks: usize,
+) -> Result<Vec<usize>> {
+    match (all, counts) {
+        (Some(all), counts) => bytes_of_blocks(what, all, counts, ranks),
+        (None, Some(counts)) => {
+            Ok(counts.iter().map(|count| count.saturating_mul(own.item_size())).collect())
+        }
+        (None, None) => Ok(vec![own.len(); ranks]),
+    }
+}
+
+/// The elements of each rank's block of a buffer of `len`. Without counts the blocks are equal.
+pub fn blocks(what: &str, len: usize, counts: Option<&[usize]>, ranks: usize) -> Result<Vec<usize>> {
     ensure!(
         counts.is_some() || len.is_multiple_of(ranks),
         "the {what} has {len} elements, which is no multiple of {ranks} ranks"
     );
-    let counts = counts.unwrap_or_else(|| vec![len / ranks; ranks]);
+    let counts = counts.map_or_else(|| vec![len / ranks; ranks], <[_]>::to_vec);
     let total = counts.iter().fold(0usize, |sum, &count| sum.saturating_add(count));
     ensure!(
         counts.len() == ranks && total == len,
         "the {what} needs {ranks} counts that add up to {len}, and has {} counts that add up to {total}",
         counts.len()
     );
-    Ok(counts.iter().map(|count| count * buffer.item_size()).collect())
+    Ok(counts)
 }
 
 /// Returns the input, the output and their common type. The input is copied if it overlaps the output.
-fn disjoint_buffers(
+pub fn disjoint_buffers(
     input: &Bound<'_, PyAny>,
     output: &Bound<'_, PyAny>,
 ) -> Result<(HeldBuffer, HeldBuffer, ElementType)> {

@@ -20,12 +20,13 @@ use pyo3::{
 use crate::{
     buffers::{HeldBuffer, Memory},
     calls::{call, call_package},
+    endpoint::Endpoint,
     error::{CallError, Result, ensure, exception_of},
     events::{Event, EventQueue, PayloadLocation},
     large_messages::{PlacementCallback, place},
     lock, outcome,
     request::{CallMode, CallResult, run},
-    values::{Endpoint, LaneChange},
+    values::LaneChange,
     worker::Worker,
 };
 
@@ -122,7 +123,7 @@ fn run_event(worker: &Bound<'_, Worker>, permit: Option<Permit>, event: Event) -
             };
             let message = Message {
                 worker: worker.clone().unbind(),
-                source: Endpoint(source),
+                source: Endpoint::of(source),
                 args: PyTuple::new(py, args)?.unbind(),
                 payload,
                 buffer,
@@ -133,7 +134,7 @@ fn run_event(worker: &Bound<'_, Worker>, permit: Option<Permit>, event: Event) -
             (handler.into(), Bound::new(py, message)?.into_any())
         }
         Event::Failed(error) => (ON_ERROR, exception_of(py, &error)?),
-        Event::Closed(peer) => (ON_CLOSE, Bound::new(py, Endpoint(peer))?.into_any()),
+        Event::Closed(peer) => (ON_CLOSE, Bound::new(py, Endpoint::of(peer))?.into_any()),
         Event::Lane(change) => (ON_LANE_CHANGE, Bound::new(py, LaneChange(change))?.into_any()),
         Event::Raised(handler) => {
             let callback = worker.get().callbacks.bind(py).get_item(placement_key(handler))?;

@@ -1,20 +1,22 @@
 //! The class `Job`.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use pyo3::{prelude::*, types::PyBytes};
 
 use crate::{
-    arguments::parts_of,
+    arguments::{self, parts_of},
     buffers::{BufferAccess, HeldBuffer},
     calls::call,
     context::Context,
-    error::Result,
+    endpoint::Endpoint,
+    error::{CallError, Result},
     events::EventQueue,
     group::Group,
     process::interruptibly,
     shared_worker::WorkerOrJob,
-    values::{Address, Endpoint},
+    store::Store,
+    values::Address,
     worker::Worker,
 };
 
@@ -94,6 +96,27 @@ impl Job {
         Self::new(py, job?, context, Arc::default())
     }
 
+    /// Joins a job through a store of `torch.distributed`, or any object with its `set`, `get` and `check`.
+    ///
+    /// Whoever can only read the store learns no address. Whoever can write it can pose as a rank, unless a secret is set.
+    #[staticmethod]
+    #[pyo3(signature = (store, rank, size, context=None, *, timeout=None))]
+    fn from_store(
+        py: Python<'_>,
+        store: Py<PyAny>,
+        rank: usize,
+        size: usize,
+        context: Option<Py<Context>>,
+        timeout: Option<f64>,
+    ) -> Result<Py<Self>> {
+        let (context, mut store) = (Context::or_default(py, context)?, Store::new(store));
+        let timeout = arguments::timeout(timeout)?.unwrap_or(Duration::MAX);
+        let job = py.detach(|| lanewire::Job::from_store(&context.get().0, &mut store, rank, size, timeout));
+        // Rank 0 may take the store with it once all have their addresses, so a late exception counts for nothing.
+        let job = job.map_err(|error| store.raised.map_or(error.into(), CallError::from))?;
+        Self::new(py, job, context, Arc::default())
+    }
+
     /// Makes a job of workers that have exchanged their addresses by other means.
     ///
     /// Each gives the same list, which holds its own address at its rank. The job takes over the worker's
@@ -122,12 +145,13 @@ impl Job {
 
     /// The endpoint for a rank, which may be this one.
     fn peer(slf: &Bound<'_, Self>, rank: usize) -> Result<Endpoint> {
-        Self::with(slf, |job| job.peer(rank)).map(Endpoint)
+        Self::with(slf, |job| job.peer(rank)).map(Endpoint::of)
     }
 
     /// The rank behind an endpoint, such as a message's source. None for a peer outside the job.
     fn rank_of(slf: &Bound<'_, Self>, peer: &Endpoint) -> Result<Option<usize>> {
-        Self::with(slf, |job| Ok(job.rank_of(peer.0)))
+        let peer = peer.inner()?;
+        Self::with(slf, |job| Ok(job.rank_of(peer)))
     }
 
     /// The group of all ranks. Getting it sends nothing.

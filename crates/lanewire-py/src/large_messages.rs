@@ -22,10 +22,10 @@ use pyo3::{
 use crate::{
     buffers::{BufferAccess, HeldBuffer},
     calls::call,
+    endpoint::Endpoint,
     error::{CallError, Result, ensure},
     events::{Event, EventQueue},
     lock,
-    values::Endpoint,
 };
 
 /// Whether any placement callback has run. Until then, calls skip the slower thread-local flag.
@@ -67,7 +67,7 @@ impl PlacementCallback {
     }
 
     fn call(&self, py: Python<'_>, message: &lanewire::LargeMessage<'_>) -> Result<Placement> {
-        let (source, nbytes) = (Endpoint(message.source()), message.payload_len());
+        let (source, nbytes) = (Endpoint::of(message.source()), message.payload_len());
         let (args, is_refused) = (PyTuple::new(py, message.args())?.unbind(), AtomicBool::new(false));
         let message_object = Bound::new(py, LargeMessage { source, args, nbytes, is_refused })?;
         let buffer = call(self.function.bind(py), (&message_object,))?;

@@ -11,6 +11,7 @@ mod calls;
 mod claim;
 mod context;
 mod element_types;
+mod endpoint;
 mod error;
 mod event_loop;
 mod events;
@@ -22,10 +23,12 @@ mod methods;
 mod outcome;
 mod plan;
 mod process;
+mod reductions;
 mod region;
 mod request;
 mod shared_worker;
 mod stats;
+mod store;
 mod table;
 mod torus;
 mod values;
@@ -48,8 +51,10 @@ mod _native {
 
     #[pymodule_export]
     use crate::{
+        buffers::{Borrowed, memory_of},
         claim::Claim,
         context::Context,
+        endpoint::{Endpoint, unpickle_endpoint},
         event_loop::{descriptors, turn, watch},
         group::Group,
         handlers::{Message, finish, run_handlers},
@@ -60,7 +65,7 @@ mod _native {
         region::{Counter, Region, Remote},
         request::Request,
         torus::{Grid, Halo, Torus},
-        values::{Address, Endpoint, Key, LaneChange, Reply, Status},
+        values::{Address, Key, LaneChange, Reply, Status},
         worker::Worker,
     };
 

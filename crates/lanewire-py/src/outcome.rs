@@ -5,11 +5,13 @@ use pyo3::{IntoPyObjectExt, prelude::*};
 
 use crate::{
     buffers::{HeldBuffer, Memory},
+    calls::call_package,
     claim::Claim,
+    endpoint::Endpoint,
     group::Group,
     request::CallResult,
     torus::Torus,
-    values::{Endpoint, Reply, Status},
+    values::{Reply, Status},
     worker::Worker,
 };
 
@@ -59,7 +61,7 @@ pub fn status(worker: &Bound<'_, Worker>, ended: Ended<()>) -> CallResult {
 }
 
 pub fn endpoint(worker: &Bound<'_, Worker>, ended: Ended<()>) -> CallResult {
-    Ok(Endpoint(ended?.0.source()).into_py_any(worker.py())?)
+    Ok(Endpoint::of(ended?.0.source()).into_py_any(worker.py())?)
 }
 
 pub fn claim(worker: &Bound<'_, Worker>, ended: Ended<Option<lanewire::Claim>>) -> CallResult {
@@ -69,6 +71,12 @@ pub fn claim(worker: &Bound<'_, Worker>, ended: Ended<Option<lanewire::Claim>>) 
 pub fn payload(worker: &Bound<'_, Worker>, ended: Ended<Payload>) -> CallResult {
     let (status, payload) = ended?;
     Ok((Status(status), Memory::of_payload(worker.py(), payload)?).into_py_any(worker.py())?)
+}
+
+pub fn object<const WITH_STATUS: bool>(worker: &Bound<'_, Worker>, ended: Ended<Payload>) -> CallResult {
+    let (py, (status, payload)) = (worker.py(), ended?);
+    let value = call_package!(py, _objects.unpack(Memory::of_payload(py, payload)?))?;
+    Ok(if WITH_STATUS { (Status(status), value).into_py_any(py)? } else { value.unbind() })
 }
 
 pub fn reply(worker: &Bound<'_, Worker>, ended: Ended<Call<HeldBuffer>>) -> CallResult {

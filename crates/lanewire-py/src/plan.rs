@@ -13,6 +13,7 @@ use pyo3::{PyTraverseError, PyVisit, exceptions::PyBufferError, prelude::*};
 use crate::{
     arguments::{self, envelope, filter, with_number},
     buffers::{BufferAccess, HeldBuffer, release_dropped, why_not_whole_records},
+    endpoint::{Peer, source_at},
     error::{CallError, Result},
     lock,
     methods::methods,
@@ -20,7 +21,6 @@ use crate::{
     process::check_not_inherited,
     region::{Counter, Remote},
     request::run,
-    values::Endpoint,
     worker::Worker,
 };
 
@@ -150,6 +150,10 @@ impl Queue {
         self.plan.get().modify(|state| state.queues[self.index].push(Box::new(step)))
     }
 
+    fn worker<'py>(&self, py: Python<'py>) -> &Bound<'py, Worker> {
+        self.plan.get().worker.bind(py)
+    }
+
     fn register(&self, buffer: &Bound<'_, PyAny>, held: HeldBuffer, layout: Option<Layout>) -> Result<Part> {
         if held.has_fields() {
             let text = format!("a plan needs whole records, and {}", why_not_whole_records(buffer)?);
@@ -194,15 +198,27 @@ impl Queue {
 impl Queue {
     /// Adds a put.
     #[pyo3(signature = (remote, buffer, *, timeout=None))]
-    fn put(&self, remote: &Remote, buffer: &Bound<'_, PyAny>, timeout: Option<f64>) -> Result<()> {
-        let (remote, part) = (remote.with_timeout(timeout)?, self.part(buffer, BufferAccess::Read)?);
+    fn put(
+        &self,
+        py: Python<'_>,
+        remote: &Remote,
+        buffer: &Bound<'_, PyAny>,
+        timeout: Option<f64>,
+    ) -> Result<()> {
+        let (remote, part) = (remote.at(self.worker(py), timeout)?, self.part(buffer, BufferAccess::Read)?);
         self.add(|queue| _ = queue.put(remote, part))
     }
 
     /// Adds a get.
     #[pyo3(signature = (remote, buffer, *, timeout=None))]
-    fn get(&self, remote: &Remote, buffer: &Bound<'_, PyAny>, timeout: Option<f64>) -> Result<()> {
-        let (remote, part) = (remote.with_timeout(timeout)?, self.part(buffer, BufferAccess::Write)?);
+    fn get(
+        &self,
+        py: Python<'_>,
+        remote: &Remote,
+        buffer: &Bound<'_, PyAny>,
+        timeout: Option<f64>,
+    ) -> Result<()> {
+        let (remote, part) = (remote.at(self.worker(py), timeout)?, self.part(buffer, BufferAccess::Write)?);
         self.add(|queue| _ = queue.get(remote, part))
     }
 
@@ -210,12 +226,13 @@ impl Queue {
     #[pyo3(signature = (remote, operation, operands, *, timeout=None))]
     fn accumulate(
         &self,
+        py: Python<'_>,
         remote: &Remote,
         operation: &str,
         operands: &Bound<'_, PyAny>,
         timeout: Option<f64>,
     ) -> Result<()> {
-        let (remote, operation) = (remote.with_timeout(timeout)?, arguments::operation(operation)?);
+        let (remote, operation) = (remote.at(self.worker(py), timeout)?, arguments::operation(operation)?);
         let (part, number) = self.numbers(operands, BufferAccess::Read)?;
         self.add(move |queue| with_number!(number, T => _ = queue.accumulate::<T>(remote, operation, part)))
     }
@@ -224,13 +241,14 @@ impl Queue {
     #[pyo3(signature = (remote, operation, operands, results, *, timeout=None))]
     fn fetch(
         &self,
+        py: Python<'_>,
         remote: &Remote,
         operation: &str,
         operands: &Bound<'_, PyAny>,
         results: &Bound<'_, PyAny>,
         timeout: Option<f64>,
     ) -> Result<()> {
-        let (remote, operation) = (remote.with_timeout(timeout)?, arguments::operation(operation)?);
+        let (remote, operation) = (remote.at(self.worker(py), timeout)?, arguments::operation(operation)?);
         let (from, into, number) = self.operands_and_results([operands, results])?;
         self.add(move |queue| with_number!(number, T => _ = queue.fetch::<T>(remote, operation, from, into)))
     }
@@ -239,13 +257,14 @@ impl Queue {
     #[pyo3(signature = (remote, operands, results, *, timeout=None))]
     fn compare_swap(
         &self,
+        py: Python<'_>,
         remote: &Remote,
         operands: &Bound<'_, PyAny>,
         results: &Bound<'_, PyAny>,
         timeout: Option<f64>,
     ) -> Result<()> {
         let (remote, (from, into, number)) =
-            (remote.with_timeout(timeout)?, self.operands_and_results([operands, results])?);
+            (remote.at(self.worker(py), timeout)?, self.operands_and_results([operands, results])?);
         self.add(move |queue| with_number!(number, T => _ = queue.compare_swap::<T>(remote, from, into)))
     }
 
@@ -253,7 +272,8 @@ impl Queue {
     #[pyo3(signature = (peer, tag, buffer, *, channel=0, data=None, level="local", timeout=None))]
     fn send(
         &self,
-        peer: &Endpoint,
+        py: Python<'_>,
+        peer: Peer,
         tag: u64,
         buffer: &Bound<'_, PyAny>,
         channel: u16,
@@ -261,7 +281,8 @@ impl Queue {
         level: &str,
         timeout: Option<f64>,
     ) -> Result<()> {
-        let (peer, envelope) = (peer.0, envelope(tag, channel, data, arguments::level(level)?, timeout)?);
+        let (peer, envelope) =
+            (peer.at(self.worker(py))?, envelope(tag, channel, data, arguments::level(level)?, timeout)?);
         let part = self.part(buffer, BufferAccess::Read)?;
         self.add(move |queue| _ = queue.send(peer, envelope, part))
     }
@@ -270,15 +291,18 @@ impl Queue {
     #[pyo3(signature = (tag, buffer, *, source=None, mask=None, channel=0, timeout=None))]
     fn recv(
         &self,
+        py: Python<'_>,
         tag: Option<u64>,
         buffer: &Bound<'_, PyAny>,
-        source: Option<&Endpoint>,
+        source: Option<Peer>,
         mask: Option<u64>,
         channel: u16,
         timeout: Option<f64>,
     ) -> Result<()> {
-        let (filter, part) =
-            (filter(tag, source, mask, channel, timeout)?, self.part(buffer, BufferAccess::Write)?);
+        let (filter, part) = (
+            filter(tag, source_at(source, self.worker(py))?, mask, channel, timeout)?,
+            self.part(buffer, BufferAccess::Write)?,
+        );
         self.add(move |queue| _ = queue.recv(filter, part))
     }
 
@@ -286,13 +310,15 @@ impl Queue {
     #[pyo3(signature = (counter, value, *, each_run=false, source=None, timeout=None))]
     fn wait_counter(
         &self,
+        py: Python<'_>,
         counter: &Counter,
         value: u64,
         each_run: bool,
-        source: Option<&Endpoint>,
+        source: Option<Peer>,
         timeout: Option<f64>,
     ) -> Result<()> {
-        let (counter, until) = (counter.0.clone(), arguments::until(value, source, timeout)?);
+        let (counter, until) =
+            (counter.0.clone(), arguments::until(value, source_at(source, self.worker(py))?, timeout)?);
         self.add(move |queue| {
             _ = if each_run {
                 queue.wait_counter_each(&counter, until)

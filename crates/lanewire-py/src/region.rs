@@ -13,11 +13,13 @@ use pyo3::{
 use crate::{
     arguments::{self, Keywords, bind},
     buffers::{BufferAccess, HeldBuffer, Memory, release_dropped},
+    endpoint::Peer,
     error::{CallError, Result, ensure},
     lock,
     methods::methods,
     process::check_not_inherited,
-    values::{Endpoint, Key},
+    values::Key,
+    worker::Worker,
 };
 
 /// Memory that is opened to peers through keys. Any worker of its context serves them.
@@ -172,11 +174,20 @@ methods! {
 /// its bytes have landed. At the level "local", it ends as soon as its buffer is free, and its error comes from
 /// the next `flush`. A get moves `local_counter`.
 #[pyclass(module = "lanewire", frozen)]
-pub struct Remote(lanewire::Remote);
+pub struct Remote {
+    /// Its own peer is a placeholder, as only the job that uses it can look up a rank.
+    target: lanewire::Remote,
+    peer: Peer,
+}
+
+fn nobody() -> lanewire::Endpoint {
+    lanewire::Endpoint::from_bits(u64::MAX)
+}
 
 impl Remote {
     /// Applies the keywords that all of the constructors take.
     fn with_options(
+        peer: Peer,
         remote: lanewire::Remote,
         py: Python<'_>,
         options: Option<Keywords<'_, '_>>,
@@ -193,11 +204,12 @@ impl Remote {
         if let Some(tag) = notice.or::<Option<u64>>(None)? {
             remote = remote.notice(tag);
         }
-        Ok(Self(remote))
+        Ok(Self { target: remote, peer })
     }
 
-    pub fn with_timeout(&self, seconds: Option<f64>) -> Result<lanewire::Remote> {
-        Ok(arguments::timeout(seconds)?.into_iter().fold(self.0.clone(), lanewire::Remote::timeout))
+    pub fn at(&self, worker: &Bound<'_, Worker>, seconds: Option<f64>) -> Result<lanewire::Remote> {
+        let target = self.target.clone().peer(self.peer.at(worker)?);
+        Ok(arguments::timeout(seconds)?.into_iter().fold(target, lanewire::Remote::timeout))
     }
 }
 
@@ -210,12 +222,12 @@ impl Remote {
     )]
     fn new(
         py: Python<'_>,
-        peer: &Endpoint,
+        peer: Peer,
         key: &Key,
         offset: usize,
         options: Option<Keywords<'_, '_>>,
     ) -> Result<Self> {
-        Self::with_options(lanewire::Remote::at(peer.0, key.0, offset), py, options)
+        Self::with_options(peer, lanewire::Remote::at(nobody(), key.0, offset), py, options)
     }
 
     /// Items of `itemsize` bytes from `offset` on, with a `shape` and `strides` in bytes as NumPy has them.
@@ -226,7 +238,7 @@ impl Remote {
     )]
     fn strided(
         py: Python<'_>,
-        peer: &Endpoint,
+        peer: Peer,
         key: &Key,
         offset: usize,
         shape: Vec<usize>,
@@ -242,7 +254,7 @@ impl Remote {
         );
         let layout =
             Layout::strided(offset, itemsize, &shape.into_iter().zip(strides).rev().collect::<Vec<_>>())?;
-        Self::with_options(lanewire::Remote::laid_out(peer.0, key.0, layout)?, py, options)
+        Self::with_options(peer, lanewire::Remote::laid_out(nobody(), key.0, layout)?, py, options)
     }
 
     /// A table of `(key, offset, nbytes)` pages, in one or several of the peer's regions, as one transfer.
@@ -253,11 +265,11 @@ impl Remote {
     )]
     fn pages(
         py: Python<'_>,
-        peer: &Endpoint,
+        peer: Peer,
         pages: Vec<(Bound<'_, Key>, usize, usize)>,
         options: Option<Keywords<'_, '_>>,
     ) -> Result<Self> {
         let pages = pages.iter().map(|(key, offset, len)| (key.get().0, *offset, *len));
-        Self::with_options(lanewire::Remote::pages(peer.0, pages)?, py, options)
+        Self::with_options(peer, lanewire::Remote::pages(nobody(), pages)?, py, options)
     }
 }

@@ -263,6 +263,13 @@ impl Request {
         })
     }
 
+    /// Has `callback(request)` called once the operation has ended, with nobody waiting for it.
+    ///
+    /// It runs on a thread of the library's, or at once if the operation has ended already. Its exceptions are logged.
+    fn add_done_callback(slf: &Bound<'_, Self>, callback: &Bound<'_, PyAny>) -> PyResult<()> {
+        call_package!(slf.py(), _callbacks.add(&slf.get().worker, slf, callback)).map(drop)
+    }
+
     fn __await__(slf: Py<Self>) -> Py<Self> {
         slf
     }

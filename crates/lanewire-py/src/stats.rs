@@ -3,7 +3,7 @@
 use lanewire::{LaneStats, RdmaWork, Stats};
 use pyo3::{prelude::*, types::PyDict};
 
-use crate::values::Endpoint;
+use crate::endpoint::Endpoint;
 
 /// A dictionary of the named fields.
 macro_rules! fields {
@@ -25,7 +25,7 @@ pub fn describe<'py>(py: Python<'py>, stats: &Stats) -> PyResult<Bound<'py, PyDi
 fn describe_lane<'py>(py: Python<'py>, lane: &LaneStats) -> PyResult<Bound<'py, PyDict>> {
     let all = fields!(py, lane, name messages_sent bytes_sent messages_received bytes_received rendezvous
         single_copies reconnects wire_sent wire_received lost_packets failures is_up mtu);
-    all.set_item("peer", lane.peer.map(Endpoint))?;
+    all.set_item("peer", lane.peer.map(Endpoint::of))?;
     all.set_item("rdma", lane.rdma.map(|work| describe_rdma(py, &work)).transpose()?)?;
     Ok(all)
 }

@@ -8,19 +8,7 @@ use pyo3::{
     types::{PyBytes, PyString, PyTuple, PyType},
 };
 
-use crate::{buffers::Memory, error::Result, lock, methods::methods};
-
-/// A worker's name for one peer. Use it with the worker that gave it out.
-#[pyclass(module = "lanewire", frozen, eq, hash)]
-#[derive(Clone, PartialEq, Hash)]
-pub struct Endpoint(pub lanewire::Endpoint);
-
-#[pymethods]
-impl Endpoint {
-    fn __repr__(&self) -> String {
-        format!("{:?}", self.0)
-    }
-}
+use crate::{buffers::Memory, endpoint::Endpoint, error::Result, lock, methods::methods};
 
 /// A worker's identity and how to reach it. It is a credential.
 ///
@@ -117,7 +105,7 @@ methods! {
 
     getters {
         /// The sender.
-        fn source(&self) -> Endpoint = Endpoint(self.0.source());
+        fn source(&self) -> Endpoint = Endpoint::of(self.0.source());
         /// The message's whole tag.
         fn tag(&self) -> u64 = self.0.tag();
         /// The message's channel.
@@ -175,7 +163,7 @@ methods! {
 
     getters {
         /// The peer that the lane leads to.
-        fn peer(&self) -> Endpoint = Endpoint(self.0.peer);
+        fn peer(&self) -> Endpoint = Endpoint::of(self.0.peer);
         /// The local resource, such as `tcp/eth0`.
         fn lane(&self) -> &str = &self.0.lane;
         /// Whether the lane is in use again.

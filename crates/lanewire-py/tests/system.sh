@@ -77,6 +77,7 @@ step "the tests, and beside them the stubs against the module, and the launchers
 } >beside.log 2>&1 &
 beside=$!
 status=0
+from-git/bin/pip install --constraint "$root/.ci/requirements.txt" expecttest
 from-git/bin/python -m pytest --quiet -p no:cacheprovider "$root/crates/lanewire-py/tests" "$@" || status=1
 wait $beside || status=1
 cat beside.log

@@ -112,7 +112,7 @@ def test_each_refusal_fails_the_group_at_every_rank(context: lanewire.Context) -
     refusals: list[tuple[Callable[[Any], object], type[Exception], str]] = [
         (lambda g: g.allreduce(b"read-only"), BufferError, "read-only"),
         (lambda g: g.start_allreduce([1.0]), TypeError, "list has neither"),
-        (lambda g: g.allreduce(torch.zeros(2).bfloat16()), TypeError, "bfloat16"),
+        (lambda g: g.allreduce(numpy.zeros(2, "S2")), TypeError, "can be combined"),
         (lambda g: g.allreduce(swapped), TypeError, "byte order"),
         (lambda g: g.allreduce(one, "mean"), ValueError, "choose from sum"),
         (lambda g: g.allreduce(one, "xor"), ValueError, "bitwise"),
@@ -153,11 +153,11 @@ def test_each_refusal_fails_the_group_at_every_rank(context: lanewire.Context) -
 def test_every_parameter_of_a_signature_is_taken_by_name(
     context: lanewire.Context,
 ) -> None:
-    values = {"colour": 0, "grid": lanewire.Grid([1], [True])}
+    values = {"colour": 0, "grid": lanewire.Grid([1], [True]), "ranks": [0]}
     with lanewire.Job.from_env(context) as job:
         torus = job.world().torus(values["grid"])
         names = [name for name in dir(torus) if f"start_{name}" in dir(torus)]
-        calls = [getattr(torus, name) for name in names]
+        calls = [getattr(job.world().torus(values["grid"]), name) for name in names]
         for call in [*calls, torus.halo(numpy.ones(3)).exchange]:
             keywords = {
                 name: values.get(name, numpy.ones(3))
@@ -166,8 +166,12 @@ def test_every_parameter_of_a_signature_is_taken_by_name(
                 for name, parameter in inspect.signature(call).parameters.items()
             }
             assert "timeout" in keywords
+            if call.__name__ == "admit":
+                keywords["addresses"] = []
+            if call.__name__ == "gather":
+                keywords["output"] = numpy.ones(3)
             call(**keywords)
-        assert len(calls) == 9
+        assert len(calls) == 16
 
 
 def test_min_and_max_keep_a_nan_as_numpy_does(context: lanewire.Context) -> None:

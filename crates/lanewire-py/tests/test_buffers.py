@@ -158,7 +158,7 @@ class OnCuda:
         (numpy.zeros(2, "M8[s],O"), TypeError, "pointers to Python objects"),
         (numpy.array(["a"], "T"), TypeError, "pointers to Python objects"),
         ("text", TypeError, "str has neither"),
-        ([1, 2], TypeError, "list has neither"),
+        ({1, 2}, TypeError, "set has neither"),
     ],
 )
 def test_what_is_no_host_buffer_is_refused(pair, buffer, error, why):

@@ -8,6 +8,8 @@ class Error(Exception):
 
     peer: Endpoint | None = None
     """The peer that the failure concerns, if there is one."""
+    rank: int | None = None
+    """That peer's rank in its job, if it has one."""
     status: Status | None = None
     """For a message that did not fit, its source, tag and true length."""
 
@@ -17,9 +19,8 @@ class Error(Exception):
         if cls.__module__ == __name__:
             cls.__module__ = "lanewire"
 
-    def __reduce__(self) -> tuple[type["Error"], tuple[object, ...]]:
-        # An endpoint means nothing in another process.
-        return type(self), self.args
+    def __reduce__(self) -> tuple[type["Error"], tuple[object, ...], dict[str, object]]:
+        return type(self), self.args, {**vars(self), "status": None}
 
 
 class InvalidInputError(Error, ValueError):

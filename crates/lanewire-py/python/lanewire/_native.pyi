@@ -18,6 +18,7 @@ from ._errors import Error
 
 __all__ = [
     "Address",
+    "Borrowed",
     "Claim",
     "Context",
     "Counter",
@@ -44,8 +45,10 @@ __all__ = [
     "command",
     "descriptors",
     "finish",
+    "memory_of",
     "run_handlers",
     "turn",
+    "unpickle_endpoint",
     "watch",
 ]
 __version__: str
@@ -53,11 +56,13 @@ __version__: str
 class _DLPack(Protocol):
     def __dlpack_device__(self) -> object: ...
 
-_Buffer: TypeAlias = Buffer | _DLPack
+_Buffer: TypeAlias = Buffer | _DLPack | Borrowed
 _AddressForm: TypeAlias = Address | str | Buffer
+_Peer: TypeAlias = Endpoint | int
 _Level: TypeAlias = Literal["local", "delivered", "matched"]
 _Operation: TypeAlias = Literal[
     "sum",
+    "average",
     "product",
     "min",
     "max",
@@ -139,18 +144,16 @@ class Worker:
     ) -> Request[Endpoint]: ...
     def accept(self, *, timeout: float | None = None) -> Endpoint: ...
     def start_accept(self, *, timeout: float | None = None) -> Request[Endpoint]: ...
-    def wait_connected(
-        self, peer: Endpoint, *, timeout: float | None = None
-    ) -> None: ...
+    def wait_connected(self, peer: _Peer, *, timeout: float | None = None) -> None: ...
     def start_wait_connected(
-        self, peer: Endpoint, *, timeout: float | None = None
+        self, peer: _Peer, *, timeout: float | None = None
     ) -> Request[None]: ...
-    def disconnect(self, peer: Endpoint) -> None: ...
+    def disconnect(self, peer: _Peer) -> None: ...
     def send(
         self,
-        peer: Endpoint,
+        peer: _Peer,
         tag: int,
-        buffer: _Buffer,
+        buffer: _Buffer | Sequence[_Buffer],
         *,
         channel: int = 0,
         data: int | None = None,
@@ -159,9 +162,9 @@ class Worker:
     ) -> None: ...
     def start_send(
         self,
-        peer: Endpoint,
+        peer: _Peer,
         tag: int,
-        buffer: _Buffer,
+        buffer: _Buffer | Sequence[_Buffer],
         *,
         channel: int = 0,
         data: int | None = None,
@@ -173,7 +176,7 @@ class Worker:
         tag: int | None,
         buffer: _Buffer,
         *,
-        source: Endpoint | None = None,
+        source: _Peer | None = None,
         mask: int | None = None,
         channel: int = 0,
         timeout: float | None = None,
@@ -183,16 +186,58 @@ class Worker:
         tag: int | None,
         buffer: _Buffer,
         *,
-        source: Endpoint | None = None,
+        source: _Peer | None = None,
         mask: int | None = None,
         channel: int = 0,
         timeout: float | None = None,
     ) -> Request[Status]: ...
+    def send_object(
+        self,
+        peer: _Peer,
+        tag: int,
+        value: object,
+        *,
+        channel: int = 0,
+        level: _Level = "local",
+        timeout: float | None = None,
+    ) -> None: ...
+    def start_send_object(
+        self,
+        peer: _Peer,
+        tag: int,
+        value: object,
+        *,
+        channel: int = 0,
+        level: _Level = "local",
+        timeout: float | None = None,
+    ) -> Request[None]: ...
+    def recv_object(
+        self,
+        tag: int | None,
+        *,
+        source: _Peer | None = None,
+        mask: int | None = None,
+        channel: int = 0,
+        with_status: bool = False,
+        timeout: float | None = None,
+    ) -> Any: ...
+    def start_recv_object(
+        self,
+        tag: int | None,
+        *,
+        source: _Peer | None = None,
+        mask: int | None = None,
+        channel: int = 0,
+        with_status: bool = False,
+        timeout: float | None = None,
+    ) -> Request[Any]: ...
+    def join_group(self, *, timeout: float | None = None) -> Group: ...
+    def start_join_group(self, *, timeout: float | None = None) -> Request[Group]: ...
     def recv_payload(
         self,
         tag: int | None,
         *,
-        source: Endpoint | None = None,
+        source: _Peer | None = None,
         mask: int | None = None,
         channel: int = 0,
         timeout: float | None = None,
@@ -201,7 +246,7 @@ class Worker:
         self,
         tag: int | None,
         *,
-        source: Endpoint | None = None,
+        source: _Peer | None = None,
         mask: int | None = None,
         channel: int = 0,
         timeout: float | None = None,
@@ -210,7 +255,7 @@ class Worker:
         self,
         tag: int | None,
         *,
-        source: Endpoint | None = None,
+        source: _Peer | None = None,
         mask: int | None = None,
         channel: int = 0,
         timeout: float | None = None,
@@ -219,7 +264,7 @@ class Worker:
         self,
         tag: int | None,
         *,
-        source: Endpoint | None = None,
+        source: _Peer | None = None,
         mask: int | None = None,
         channel: int = 0,
         timeout: float | None = None,
@@ -228,7 +273,7 @@ class Worker:
         self,
         tag: int | None,
         *,
-        source: Endpoint | None = None,
+        source: _Peer | None = None,
         mask: int | None = None,
         channel: int = 0,
     ) -> Status | None: ...
@@ -236,7 +281,7 @@ class Worker:
         self,
         tag: int | None,
         *,
-        source: Endpoint | None = None,
+        source: _Peer | None = None,
         mask: int | None = None,
         channel: int = 0,
         timeout: float | None = None,
@@ -245,7 +290,7 @@ class Worker:
         self,
         tag: int | None,
         *,
-        source: Endpoint | None = None,
+        source: _Peer | None = None,
         mask: int | None = None,
         channel: int = 0,
         timeout: float | None = None,
@@ -254,7 +299,7 @@ class Worker:
         self,
         tag: int | None,
         *,
-        source: Endpoint | None = None,
+        source: _Peer | None = None,
         mask: int | None = None,
         channel: int = 0,
     ) -> Claim | None: ...
@@ -262,7 +307,7 @@ class Worker:
     def start_recv_claimed(self, claim: Claim, buffer: _Buffer) -> Request[Status]: ...
     def send_active(
         self,
-        peer: Endpoint,
+        peer: _Peer,
         handler: int,
         payload: _Buffer | None = None,
         *,
@@ -272,7 +317,7 @@ class Worker:
     ) -> None: ...
     def start_send_active(
         self,
-        peer: Endpoint,
+        peer: _Peer,
         handler: int,
         payload: _Buffer | None = None,
         *,
@@ -282,7 +327,7 @@ class Worker:
     ) -> Request[None]: ...
     def call(
         self,
-        peer: Endpoint,
+        peer: _Peer,
         handler: int,
         payload: _Buffer | None = None,
         *,
@@ -291,7 +336,7 @@ class Worker:
     ) -> Reply: ...
     def start_call(
         self,
-        peer: Endpoint,
+        peer: _Peer,
         handler: int,
         payload: _Buffer | None = None,
         *,
@@ -362,16 +407,16 @@ class Worker:
         *,
         timeout: float | None = None,
     ) -> Request[None]: ...
-    def flush(self, peer: Endpoint, *, timeout: float | None = None) -> None: ...
+    def flush(self, peer: _Peer, *, timeout: float | None = None) -> None: ...
     def start_flush(
-        self, peer: Endpoint, *, timeout: float | None = None
+        self, peer: _Peer, *, timeout: float | None = None
     ) -> Request[None]: ...
     def wait_counter(
         self,
         counter: Counter,
         value: int,
         *,
-        source: Endpoint | None = None,
+        source: _Peer | None = None,
         timeout: float | None = None,
     ) -> None: ...
     def start_wait_counter(
@@ -379,12 +424,12 @@ class Worker:
         counter: Counter,
         value: int,
         *,
-        source: Endpoint | None = None,
+        source: _Peer | None = None,
         timeout: float | None = None,
     ) -> Request[None]: ...
     def serve(self, timeout: float | None = None) -> None: ...
     def start_serve(self) -> Request[None]: ...
-    def fence(self, peer: Endpoint) -> None: ...
+    def fence(self, peer: _Peer) -> None: ...
     def plan(self) -> Plan: ...
     def wait_any(
         self, requests: Sequence[Request[object]], timeout: float | None = None
@@ -399,7 +444,7 @@ class Worker:
     def on_close(self, function: Callable[[Endpoint], object]) -> None: ...
     def on_lane_change(self, function: Callable[[LaneChange], object]) -> None: ...
     def progress(self) -> None: ...
-    def explain(self, peer: Endpoint) -> str: ...
+    def explain(self, peer: _Peer) -> str: ...
     def stats(self) -> _Stats: ...
     def close(self) -> None: ...
     def __enter__(self) -> Self: ...
@@ -410,6 +455,7 @@ class Request(Coroutine[Any, Any, _Result_co]):
     def wait(self, timeout: float | None = None) -> _Result_co: ...
     def test(self) -> bool: ...
     def cancel(self) -> None: ...
+    def add_done_callback(self, callback: Callable[[Self], object]) -> None: ...
     def __await__(self) -> Generator[Any, None, _Result_co]: ...
     def __iter__(self) -> Self: ...
     def __next__(self) -> Any: ...
@@ -435,6 +481,15 @@ class Job(Worker):
         context: Context | None = None,
     ) -> Job: ...
     @staticmethod
+    def from_store(
+        store: Any,
+        rank: int,
+        size: int,
+        context: Context | None = None,
+        *,
+        timeout: float | None = None,
+    ) -> Job: ...
+    @staticmethod
     def from_addresses(worker: Worker, addresses: Sequence[_AddressForm]) -> Job: ...
     @property
     def rank(self) -> int: ...
@@ -453,6 +508,12 @@ class Group:
     def size(self) -> int: ...
     @property
     def peers(self) -> list[Endpoint]: ...
+    @property
+    def ranks_in_job(self) -> list[int]: ...
+    @property
+    def id(self) -> int: ...
+    def peer(self, rank: int) -> Endpoint: ...
+    def refuse(self, reason: str) -> None: ...
     def split(
         self, colour: int, order: int = 0, *, timeout: float | None = None
     ) -> Group: ...
@@ -477,6 +538,7 @@ class Group:
         operation: _Operation = "sum",
         root: int = 0,
         *,
+        output: _Buffer | None = None,
         timeout: float | None = None,
     ) -> None: ...
     def start_reduce(
@@ -485,6 +547,7 @@ class Group:
         operation: _Operation = "sum",
         root: int = 0,
         *,
+        output: _Buffer | None = None,
         timeout: float | None = None,
     ) -> Request[None]: ...
     def allreduce(
@@ -492,6 +555,7 @@ class Group:
         values: _Buffer,
         operation: _Operation = "sum",
         *,
+        output: _Buffer | None = None,
         timeout: float | None = None,
     ) -> None: ...
     def start_allreduce(
@@ -499,8 +563,111 @@ class Group:
         values: _Buffer,
         operation: _Operation = "sum",
         *,
+        output: _Buffer | None = None,
         timeout: float | None = None,
     ) -> Request[None]: ...
+    def scan(
+        self,
+        values: _Buffer,
+        operation: _Operation = "sum",
+        *,
+        exclusive: bool = False,
+        output: _Buffer | None = None,
+        timeout: float | None = None,
+    ) -> None: ...
+    def start_scan(
+        self,
+        values: _Buffer,
+        operation: _Operation = "sum",
+        *,
+        exclusive: bool = False,
+        output: _Buffer | None = None,
+        timeout: float | None = None,
+    ) -> Request[None]: ...
+    def reduce_scatter(
+        self,
+        input: _Buffer,
+        output: _Buffer,
+        operation: _Operation = "sum",
+        *,
+        counts: Sequence[int] | None = None,
+        timeout: float | None = None,
+    ) -> None: ...
+    def start_reduce_scatter(
+        self,
+        input: _Buffer,
+        output: _Buffer,
+        operation: _Operation = "sum",
+        *,
+        counts: Sequence[int] | None = None,
+        timeout: float | None = None,
+    ) -> Request[None]: ...
+    def gather(
+        self,
+        own: _Buffer,
+        output: _Buffer | None = None,
+        root: int = 0,
+        *,
+        counts: Sequence[int] | None = None,
+        timeout: float | None = None,
+    ) -> None: ...
+    def start_gather(
+        self,
+        own: _Buffer,
+        output: _Buffer | None = None,
+        root: int = 0,
+        *,
+        counts: Sequence[int] | None = None,
+        timeout: float | None = None,
+    ) -> Request[None]: ...
+    def scatter(
+        self,
+        input: _Buffer | None,
+        own: _Buffer,
+        root: int = 0,
+        *,
+        counts: Sequence[int] | None = None,
+        timeout: float | None = None,
+    ) -> None: ...
+    def start_scatter(
+        self,
+        input: _Buffer | None,
+        own: _Buffer,
+        root: int = 0,
+        *,
+        counts: Sequence[int] | None = None,
+        timeout: float | None = None,
+    ) -> Request[None]: ...
+    def subgroup(
+        self, ranks: Sequence[int], *, timeout: float | None = None
+    ) -> Group: ...
+    def start_subgroup(
+        self, ranks: Sequence[int], *, timeout: float | None = None
+    ) -> Request[Group]: ...
+    def shrink(self, *, timeout: float | None = None) -> Group: ...
+    def start_shrink(self, *, timeout: float | None = None) -> Request[Group]: ...
+    def admit(
+        self, addresses: Sequence[_AddressForm], *, timeout: float | None = None
+    ) -> Group: ...
+    def start_admit(
+        self, addresses: Sequence[_AddressForm], *, timeout: float | None = None
+    ) -> Request[Group]: ...
+    def broadcast_object(
+        self, value: object = None, root: int = 0, *, timeout: float | None = None
+    ) -> Any: ...
+    def gather_objects(
+        self, value: object, root: int = 0, *, timeout: float | None = None
+    ) -> list[Any] | None: ...
+    def allgather_objects(
+        self, value: object, *, timeout: float | None = None
+    ) -> list[Any]: ...
+    def scatter_objects(
+        self,
+        values: Sequence[object] | None = None,
+        root: int = 0,
+        *,
+        timeout: float | None = None,
+    ) -> Any: ...
     def allgather(
         self,
         own: _Buffer,
@@ -615,7 +782,7 @@ class Queue:
     ) -> None: ...
     def send(
         self,
-        peer: Endpoint,
+        peer: _Peer,
         tag: int,
         buffer: _Buffer,
         *,
@@ -629,7 +796,7 @@ class Queue:
         tag: int | None,
         buffer: _Buffer,
         *,
-        source: Endpoint | None = None,
+        source: _Peer | None = None,
         mask: int | None = None,
         channel: int = 0,
         timeout: float | None = None,
@@ -640,7 +807,7 @@ class Queue:
         value: int,
         *,
         each_run: bool = False,
-        source: Endpoint | None = None,
+        source: _Peer | None = None,
         timeout: float | None = None,
     ) -> None: ...
 
@@ -719,7 +886,7 @@ class Counter:
 class Remote:
     def __new__(
         cls,
-        peer: Endpoint,
+        peer: _Peer,
         key: Key,
         offset: int = 0,
         *,
@@ -730,7 +897,7 @@ class Remote:
     ) -> Self: ...
     @staticmethod
     def strided(
-        peer: Endpoint,
+        peer: _Peer,
         key: Key,
         offset: int,
         shape: Sequence[int],
@@ -744,7 +911,7 @@ class Remote:
     ) -> Remote: ...
     @staticmethod
     def pages(
-        peer: Endpoint,
+        peer: _Peer,
         pages: Sequence[tuple[Key, int, int]],
         *,
         counter: Key | None = None,
@@ -803,3 +970,16 @@ def watch(worker: Worker, request: int) -> bool: ...
 def turn(worker: Worker) -> tuple[list[int], bool]: ...
 def run_handlers(worker: Worker) -> None: ...
 def finish(message: Message, has_raised: bool) -> None: ...
+
+@final
+class Borrowed:
+    def __new__(
+        cls, owner: object, address: int, nbytes: int, item_size: int, dtype: object
+    ) -> Self: ...
+    @property
+    def nbytes(self) -> int: ...
+    @property
+    def dtype(self) -> Any: ...
+
+def memory_of(buffer: _Buffer) -> memoryview: ...
+def unpickle_endpoint(token: int, bits: int) -> Endpoint: ...

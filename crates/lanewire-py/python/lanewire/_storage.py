@@ -6,6 +6,7 @@ addresses, as a view such as `numpy.from_dlpack(tensor)` does not lead back to i
 
 import functools
 import os
+import weakref
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -19,12 +20,12 @@ MOVING_METHODS = ("_share_fd_cpu_", "_share_filename_cpu_", "_swap_data_ptr_")
 class MoveGuard:
     """While this lives, a storage or a ctypes object that contains `address` refuses to move."""
 
-    __slots__ = ("storage",)
+    __slots__ = ("pin", "storage")
     # The process and the address of each guard, by its `id`.
     live: ClassVar[dict[int, tuple[int, int]]] = {}
 
-    def __init__(self, address: int, storage: Any = None) -> None:
-        self.storage = storage
+    def __init__(self, address: int, storage: Any = None, pin: object = None) -> None:
+        self.storage, self.pin = storage, pin
         self.live[id(self)] = (os.getpid(), address)
 
     def __del__(self) -> None:
@@ -34,11 +35,13 @@ class MoveGuard:
 def guard_tensor(torch: Any, tensor: Any) -> MoveGuard:
     storage = tensor.untyped_storage()
     wrap_moving_methods(torch)
-    forbid_resizing(torch, storage)
-    if not hasattr(storage, "_lanewire_owns_memory"):
+    # A pin would hide that a storage is shared, and PyTorch cannot give such a one new memory.
+    is_shared = storage.is_shared()
+    pin = None if is_shared else pin_of(torch, storage)
+    if is_shared or not hasattr(storage, "_lanewire_pin"):
         # The memory may be another tensor's, as after `torch.from_dlpack(tensor)`.
         wrap_resizing_methods(torch)
-    return MoveGuard(storage.data_ptr(), storage)
+    return MoveGuard(storage.data_ptr(), storage, pin)
 
 
 def is_guarded(storage: Any) -> bool:
@@ -56,11 +59,31 @@ def has_guard(start: int, size: int) -> bool:
     )
 
 
-def forbid_resizing(torch: Any, storage: Any) -> None:
-    """`numpy()` is PyTorch's only way to forbid resizing, and it cannot be undone."""
-    if storage.resizable():
-        torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).numpy()
-        storage._lanewire_owns_memory = True
+class Pin:
+    """While this lives, a storage cannot be resized. It has swapped its memory for a view of it, and that cannot be."""
+
+    def __init__(self, torch: Any, storage: Any) -> None:
+        view = (storage.data_ptr(), storage.device, storage.nbytes())
+        self.owner = torch._C._construct_storage_from_data_pointer(*view)
+        # The subclass's method is wrapped.
+        self.swap = functools.partial(torch._C.StorageBase._swap_data_ptr_, storage)
+        self.swap(self.owner)
+
+    def __del__(self) -> None:
+        self.swap(self.owner)
+
+
+def pin_of(torch: Any, storage: Any) -> Pin | None:
+    """What keeps a storage from being resized. None if it never can be."""
+    pin: Pin | None = getattr(storage, "_lanewire_pin", lambda: None)()
+    if pin is None and storage.resizable():
+        if hasattr(storage, "_swap_data_ptr_"):
+            pin = Pin(torch, storage)
+        else:
+            # An older PyTorch has only this way, which cannot be undone.
+            torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).numpy()
+        storage._lanewire_pin = (lambda: None) if pin is None else weakref.ref(pin)
+    return pin
 
 
 def wrap(owner: type, name: str, check: Callable[[Any], None]) -> None:
@@ -95,11 +118,13 @@ def wrap_moving_methods(torch: Any) -> None:
 
 @cached
 def wrap_resizing_methods(torch: Any) -> None:
-    """For guards whose storage is unknown: it is made unresizable once somebody tries to resize it."""
+    """For guards whose storage is unknown."""
 
     def check_storage(storage: Any) -> None:
-        if MoveGuard.live and is_guarded(storage):
-            forbid_resizing(torch, storage)
+        if MoveGuard.live and is_guarded(storage) and storage.resizable():
+            raise RuntimeError(
+                "this tensor's storage is not resizable, as a Lanewire region, plan or request holds a view of it"
+            )
 
     def check_tensor(tensor: Any) -> None:
         # Sparse tensors and most subclasses have no storage to ask for.

@@ -6,7 +6,7 @@ use std::slice;
 use lanewire::NumberType;
 use pyo3::{exceptions::PyTypeError, intern, prelude::*};
 
-use super::{dlpack, protocol, strides::Strides};
+use super::{Borrowed, dlpack, protocol, strides::Strides};
 
 /// An object's memory, which stays in place until this is dropped. Dropping it needs the GIL.
 pub struct Export {
@@ -28,6 +28,7 @@ pub enum ExportHandle {
     View(protocol::View),
     /// The second field is the guard that keeps PyTorch from moving the memory.
     Tensor(dlpack::ManagedTensor, Option<Py<PyAny>>),
+    Owner(Py<PyAny>),
 }
 
 #[derive(Clone, Copy)]
@@ -78,7 +79,7 @@ impl Export {
     #[inline]
     pub(super) fn move_guard(&self, object: &Bound<'_, PyAny>) -> PyResult<Option<Py<PyAny>>> {
         match self._handle {
-            ExportHandle::Tensor(..) => Ok(None),
+            ExportHandle::Tensor(..) | ExportHandle::Owner(_) => Ok(None),
             _ => super::owner::move_guard(object, self.start.addr()),
         }
     }
@@ -87,6 +88,9 @@ impl Export {
     /// DLPack then names its device for the error.
     #[cold]
     fn of_dlpack(object: &Bound<'_, PyAny>, refusal: Option<PyErr>) -> PyResult<Self> {
+        if let Ok(borrowed) = object.cast::<Borrowed>() {
+            return Ok(borrowed.get().export(object.py()));
+        }
         let has_dlpack = object.hasattr(intern!(object.py(), "__dlpack__"))?;
         match refusal {
             Some(error) if !has_dlpack || protocol::has_objects(object) == Some(true) => Err(error),

@@ -103,6 +103,12 @@ impl HeldBuffer {
         Self { start: NonNull::<u64>::dangling().cast(), len: 0, access: BufferAccess::Read, resources: None }
     }
 
+    pub fn empty_output() -> Self {
+        let mut empty = Self::empty();
+        empty.access = BufferAccess::Write;
+        empty
+    }
+
     /// For a strided object, the result has the length 0 until it is given a copy.
     #[inline]
     fn of(object: &Bound<'_, PyAny>, export: Export, access: BufferAccess) -> PyResult<Self> {
@@ -175,16 +181,22 @@ impl HeldBuffer {
     /// The object's numbers, or a copy if they are strided or not aligned.
     pub fn numbers(object: &Bound<'_, PyAny>, access: BufferAccess) -> PyResult<(Self, NumberType)> {
         let mut held = Self::contiguous(object, access)?;
-        let Some(number) = held.export().and_then(|export| export.number) else {
+        let Some(number) = held.number() else {
             let dtype = object.getattr("dtype").map_or("these elements".into(), |dtype| dtype.to_string());
             return Err(PyTypeError::new_err(format!(
                 "only integers, float32 and float64 in this host's byte order can be combined, not {dtype}"
             )));
         };
-        if !held.start.addr().get().is_multiple_of(number.size()) {
-            held.use_copy()?;
-        }
-        Ok((held, number))
+        held.align(number.size()).map(|()| (held, number))
+    }
+
+    pub fn number(&self) -> Option<NumberType> {
+        self.export()?.number
+    }
+
+    /// Uses a copy if the memory is not aligned to this many bytes, of which there may be 8 at most.
+    pub fn align(&mut self, alignment: usize) -> PyResult<()> {
+        if self.start.addr().get().is_multiple_of(alignment) { Ok(()) } else { self.use_copy() }
     }
 
     /// The object's own memory, never a copy. `what` names the user of the buffer in errors.

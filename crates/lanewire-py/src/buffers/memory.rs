@@ -6,7 +6,7 @@ use std::ffi::c_int;
 use lanewire::{MessageBuffer, Payload};
 use pyo3::{ffi, prelude::*, types::PyMemoryView};
 
-use super::{HeldBuffer, release_dropped};
+use super::{BufferAccess, HeldBuffer, release_dropped};
 
 /// The exporter behind the memoryview of a payload, a message buffer or a region.
 #[pyclass(module = "lanewire._native", frozen)]
@@ -50,6 +50,12 @@ impl Memory {
         // SAFETY: a `HeldBuffer` keeps its bytes in place.
         unsafe { Self::view(py, (held.start(), len.min(held.len())), !held.is_read_only(), held) }
     }
+}
+
+/// A memoryview of a contiguous buffer's bytes, for one that has only DLPack.
+#[pyfunction]
+pub fn memory_of(buffer: &Bound<'_, PyAny>) -> PyResult<Py<PyAny>> {
+    Memory::of_buffer(buffer.py(), HeldBuffer::contiguous(buffer, BufferAccess::Read)?, usize::MAX)
 }
 
 #[pymethods]

@@ -1,5 +1,6 @@
 //! Passes the memory of Python objects to the library, and the library's memory to Python.
 
+mod borrowed;
 mod dlpack;
 mod export;
 mod held;
@@ -9,7 +10,8 @@ mod protocol;
 mod strided;
 mod strides;
 
+pub use borrowed::Borrowed;
 pub use export::Export;
 pub use held::{BufferAccess, HeldBuffer, release_dropped};
-pub use memory::Memory;
+pub use memory::{Memory, memory_of};
 pub use protocol::why_not_whole_records;

@@ -11,8 +11,10 @@ use super::Worker;
 use crate::{
     arguments::{self, active, envelope, filter, with_number},
     buffers::{BufferAccess, Export, HeldBuffer},
+    calls::call_package,
     claim::Claim,
     context::Context,
+    endpoint::{Endpoint, Peer, source_at},
     error::{Result, ensure},
     events::Event,
     handlers::{ON_CLOSE, ON_ERROR, ON_LANE_CHANGE, queue_message, run_handlers},
@@ -23,7 +25,7 @@ use crate::{
     region::{Counter, Remote},
     request::{self, CallMode, CallResult, Request, run},
     stats,
-    values::{Address, Endpoint, Status},
+    values::{Address, Status},
 };
 
 methods! {
@@ -33,7 +35,7 @@ methods! {
         /// An endpoint that has failed stays failed. This then gives a new one.
         fn connect(&self, address: &Bound<'_, PyAny>) -> Result<Endpoint> {
             let read = Address::read(address)?;
-            self.with(address.py(), |worker| worker.connect(&read)).map(Endpoint)
+            self.with(address.py(), |worker| worker.connect(&read)).map(Endpoint::of)
         }
 
         /// Opens a port for clients at "host:port", and gives the port. Port 0 takes any free one. It needs a secret.
@@ -56,17 +58,18 @@ methods! {
         }
 
         /// Delivers what was sent to a peer, closes the connection and releases the endpoint.
-        fn disconnect(slf: &Bound<'_, Self>, peer: &Endpoint) -> CallResult {
-            run(slf, CallMode::Block, outcome::nothing, |worker| worker.start_disconnect(peer.0))
+        fn disconnect(slf: &Bound<'_, Self>, peer: Peer) -> CallResult {
+            let peer = peer.at(slf)?;
+            run(slf, CallMode::Block, outcome::nothing, |worker| worker.start_disconnect(peer))
         }
 
         /// As `probe`, but gives None instead of waiting.
         #[pyo3(signature = (tag, *, source=None, mask=None, channel=0))]
         fn try_probe(
-            slf: &Bound<'_, Self>, tag: Option<u64>, source: Option<&Endpoint>, mask: Option<u64>,
+            slf: &Bound<'_, Self>, tag: Option<u64>, source: Option<Peer>, mask: Option<u64>,
             channel: u16,
         ) -> Result<Option<Status>> {
-            let filter = filter(tag, source, mask, channel, None)?;
+            let filter = filter(tag, source_at(source, slf)?, mask, channel, None)?;
             let status = slf.get().with(slf.py(), |worker| worker.try_probe(filter))?;
             run_handlers(slf).map(|()| status.map(Status))
         }
@@ -74,17 +77,18 @@ methods! {
         /// As `claim`, but gives None instead of waiting.
         #[pyo3(signature = (tag, *, source=None, mask=None, channel=0))]
         fn try_claim(
-            slf: &Bound<'_, Self>, tag: Option<u64>, source: Option<&Endpoint>, mask: Option<u64>,
+            slf: &Bound<'_, Self>, tag: Option<u64>, source: Option<Peer>, mask: Option<u64>,
             channel: u16,
         ) -> Result<Option<Claim>> {
-            let filter = filter(tag, source, mask, channel, None)?;
+            let filter = filter(tag, source_at(source, slf)?, mask, channel, None)?;
             let claim = slf.get().with(slf.py(), |worker| worker.try_claim(filter))?;
             run_handlers(slf).map(|()| claim.map(|claim| Claim::new(slf, claim)))
         }
 
         /// Makes whatever is started to a peer from now on take effect after the puts, gets and atomics so far.
-        fn fence(&self, py: Python<'_>, peer: &Endpoint) -> Result<()> {
-            self.with(py, |worker| worker.fence(peer.0))
+        fn fence(slf: &Bound<'_, Self>, peer: Peer) -> Result<()> {
+            let peer = peer.at(slf)?;
+            slf.get().with(slf.py(), |worker| worker.fence(peer))
         }
 
         /// A new `Plan`, without steps.
@@ -169,8 +173,9 @@ methods! {
         }
 
         /// The lanes to a peer, the paths that were refused, and the reasons for both, as text.
-        fn explain(&self, py: Python<'_>, peer: &Endpoint) -> Result<String> {
-            Ok(self.with(py, |worker| worker.explain(peer.0))?.to_string())
+        fn explain(slf: &Bound<'_, Self>, peer: Peer) -> Result<String> {
+            let peer = peer.at(slf)?;
+            Ok(slf.get().with(slf.py(), |worker| worker.explain(peer))?.to_string())
         }
 
         /// The depths of the queues, and under "lanes" the counters of each lane.
@@ -209,9 +214,10 @@ methods! {
 
     /// Connects an endpoint now, and waits until wireup has ended.
     #[pyo3(signature = (peer, *, timeout=None))]
-    fn wait_connected, start_wait_connected(slf: &Bound<'_, Self>, peer: &Endpoint, timeout: Option<f64>) = |mode| {
+    fn wait_connected, start_wait_connected(slf: &Bound<'_, Self>, peer: Peer, timeout: Option<f64>) = |mode| {
         let timeout = arguments::timeout(timeout)?;
-        run(slf, mode, outcome::nothing, |worker| worker.start_wait_connected(peer.0, timeout))
+        let peer = peer.at(slf)?;
+        run(slf, mode, outcome::nothing, |worker| worker.start_wait_connected(peer, timeout))
     }
 
     /// Connects to a listener at "host:port", and gives its endpoint. Both sides need the same secret.
@@ -230,45 +236,69 @@ methods! {
     /// Waits until a matching message has come, and gives its status without receiving it.
     #[pyo3(signature = (tag, *, source=None, mask=None, channel=0, timeout=None))]
     fn probe, start_probe(
-        slf: &Bound<'_, Self>, tag: Option<u64>, source: Option<&Endpoint>, mask: Option<u64>, channel: u16,
+        slf: &Bound<'_, Self>, tag: Option<u64>, source: Option<Peer>, mask: Option<u64>, channel: u16,
         timeout: Option<f64>,
     ) = |mode| {
-        let filter = filter(tag, source, mask, channel, timeout)?;
+        let filter = filter(tag, source_at(source, slf)?, mask, channel, timeout)?;
         run(slf, mode, outcome::status, |worker| worker.start_probe(filter))
     }
 
     /// As `probe`, but sets the message aside and gives its `Claim`, so that no other thread or task receives it.
     #[pyo3(signature = (tag, *, source=None, mask=None, channel=0, timeout=None))]
     fn claim, start_claim(
-        slf: &Bound<'_, Self>, tag: Option<u64>, source: Option<&Endpoint>, mask: Option<u64>, channel: u16,
+        slf: &Bound<'_, Self>, tag: Option<u64>, source: Option<Peer>, mask: Option<u64>, channel: u16,
         timeout: Option<f64>,
     ) = |mode| {
-        let filter = filter(tag, source, mask, channel, timeout)?;
+        let filter = filter(tag, source_at(source, slf)?, mask, channel, timeout)?;
         run(slf, mode, outcome::claim, |worker| worker.start_claim(filter))
     }
 
-    /// Sends a tagged message, and returns when `buffer` may be changed again.
+    /// Sends a tagged message, and returns when `buffer` may be changed again. A list of buffers is one message.
     ///
     /// `data` is 64 more bits for the receiver's status. At the level "delivered" it returns once the peer's
     /// worker has every byte, and at "matched" once a receive has. A message of more than 16 KiB may wait
     /// for its receive at any level.
     #[pyo3(signature = (peer, tag, buffer, *, channel=0, data=None, level="local", timeout=None))]
     fn send, start_send(
-        slf: &Bound<'_, Self>, peer: &Endpoint, tag: u64, buffer: &Bound<'_, PyAny>, channel: u16,
+        slf: &Bound<'_, Self>, peer: Peer, tag: u64, buffer: &Bound<'_, PyAny>, channel: u16,
         data: Option<u64>, level: &str, timeout: Option<f64>,
     ) = |mode| {
         let level = arguments::level(level)?;
-        let (peer, envelope) = (peer.0, envelope(tag, channel, data, level, timeout)?);
-        let export = Export::of(buffer)?;
-        if mode == CallMode::Block
-            && level == Level::Local
-            && let Some(bytes) = export.contiguous_bytes()
-            && slf.get().send_or_copy(slf.py(), peer, envelope, bytes)?
-        {
-            return Ok(slf.py().None());
-        }
-        let source = HeldBuffer::of_source(buffer, export)?;
-        run(slf, mode, outcome::released, |worker| source.start_send(worker, peer, envelope))
+        let (peer, envelope) = (peer.at(slf)?, envelope(tag, channel, data, level, timeout)?);
+        send(slf, mode, (peer, envelope), level, buffer)
+    }
+
+    /// Pickles an object and sends it as one message, in which long arrays and tensors travel without a copy.
+    ///
+    /// Leave those alone until the send has ended.
+    #[pyo3(signature = (peer, tag, value, *, channel=0, level="local", timeout=None))]
+    fn send_object, start_send_object(
+        slf: &Bound<'_, Self>, peer: Peer, tag: u64, value: &Bound<'_, PyAny>, channel: u16, level: &str,
+        timeout: Option<f64>,
+    ) = |mode| {
+        let level = arguments::level(level)?;
+        let target = (peer.at(slf)?, envelope(tag, channel, None, level, timeout)?);
+        send(slf, mode, target, level, &call_package!(slf.py(), _objects.pack(value))?)
+    }
+
+    /// Receives a message of `send_object`, and gives its object. With `with_status` it gives the status and the object.
+    ///
+    /// Unpickling can run any code, so it trusts the sender as it does this program.
+    #[pyo3(signature = (tag, *, source=None, mask=None, channel=0, with_status=false, timeout=None))]
+    fn recv_object, start_recv_object(
+        slf: &Bound<'_, Self>, tag: Option<u64>, source: Option<Peer>, mask: Option<u64>, channel: u16,
+        with_status: bool, timeout: Option<f64>,
+    ) = |mode| {
+        let filter = filter(tag, source_at(source, slf)?, mask, channel, timeout)?;
+        let finish = if with_status { outcome::object::<true> } else { outcome::object::<false> };
+        run(slf, mode, finish, |worker| worker.start_recv_payload(filter))
+    }
+
+    /// Waits until a group admits this worker's address, and gives the new group.
+    #[pyo3(signature = (*, timeout=None))]
+    fn join_group, start_join_group(slf: &Bound<'_, Self>, timeout: Option<f64>) = |mode| {
+        let timeout = arguments::timeout(timeout)?;
+        run(slf, mode, outcome::group, |worker| lanewire::Group::start_join(worker, timeout))
     }
 
     /// Waits for a message, puts it at the start of `buffer`, and gives its status.
@@ -277,10 +307,10 @@ methods! {
     /// peer does. A longer message fills the buffer, is used up, and raises `TruncatedError`.
     #[pyo3(signature = (tag, buffer, *, source=None, mask=None, channel=0, timeout=None))]
     fn recv, start_recv(
-        slf: &Bound<'_, Self>, tag: Option<u64>, buffer: &Bound<'_, PyAny>, source: Option<&Endpoint>,
+        slf: &Bound<'_, Self>, tag: Option<u64>, buffer: &Bound<'_, PyAny>, source: Option<Peer>,
         mask: Option<u64>, channel: u16, timeout: Option<f64>,
     ) = |mode| {
-        let filter = filter(tag, source, mask, channel, timeout)?;
+        let filter = filter(tag, source_at(source, slf)?, mask, channel, timeout)?;
         let target = HeldBuffer::strided(buffer, BufferAccess::Write)?;
         run(slf, mode, outcome::received, |worker| target.start_recv(worker, filter))
     }
@@ -288,10 +318,10 @@ methods! {
     /// As `recv`, for a message of any length. It gives the status, and the bytes as a memoryview.
     #[pyo3(signature = (tag, *, source=None, mask=None, channel=0, timeout=None))]
     fn recv_payload, start_recv_payload(
-        slf: &Bound<'_, Self>, tag: Option<u64>, source: Option<&Endpoint>, mask: Option<u64>, channel: u16,
+        slf: &Bound<'_, Self>, tag: Option<u64>, source: Option<Peer>, mask: Option<u64>, channel: u16,
         timeout: Option<f64>,
     ) = |mode| {
-        let filter = filter(tag, source, mask, channel, timeout)?;
+        let filter = filter(tag, source_at(source, slf)?, mask, channel, timeout)?;
         run(slf, mode, outcome::payload, |worker| worker.start_recv_payload(filter))
     }
 
@@ -307,22 +337,24 @@ methods! {
     #[pyo3(signature = (peer, handler, payload=None, *, args=Vec::new(), level="local", timeout=None))]
     #[pyo3(text_signature = "($self, peer, handler, payload=None, *, args=(), level='local', timeout=None)")]
     fn send_active, start_send_active(
-        slf: &Bound<'_, Self>, peer: &Endpoint, handler: u16, payload: Option<&Bound<'_, PyAny>>,
+        slf: &Bound<'_, Self>, peer: Peer, handler: u16, payload: Option<&Bound<'_, PyAny>>,
         args: Vec<u64>, level: &str, timeout: Option<f64>,
     ) = |mode| {
         let (active, held) = (active(handler, &args, level, timeout)?, HeldBuffer::payload(payload)?);
-        run(slf, mode, outcome::released, |worker| worker.start_send_active::<u8, _>(peer.0, active, held))
+        let peer = peer.at(slf)?;
+        run(slf, mode, outcome::released, |worker| worker.start_send_active::<u8, _>(peer, active, held))
     }
 
     /// Runs a handler at the peer, and gives its reply. It raises `RejectedError` if there is none.
     #[pyo3(signature = (peer, handler, payload=None, *, args=Vec::new(), timeout=None))]
     #[pyo3(text_signature = "($self, peer, handler, payload=None, *, args=(), timeout=None)")]
     fn call, start_call(
-        slf: &Bound<'_, Self>, peer: &Endpoint, handler: u16, payload: Option<&Bound<'_, PyAny>>,
+        slf: &Bound<'_, Self>, peer: Peer, handler: u16, payload: Option<&Bound<'_, PyAny>>,
         args: Vec<u64>, timeout: Option<f64>,
     ) = |mode| {
         let (active, held) = (active(handler, &args, "local", timeout)?, HeldBuffer::payload(payload)?);
-        run(slf, mode, outcome::reply, |worker| worker.start_call::<u8, _>(peer.0, active, held))
+        let peer = peer.at(slf)?;
+        run(slf, mode, outcome::reply, |worker| worker.start_call::<u8, _>(peer, active, held))
     }
 
     /// Writes `buffer` into a peer's region. The peer's program takes no part.
@@ -330,7 +362,7 @@ methods! {
     fn put, start_put(
         slf: &Bound<'_, Self>, remote: &Remote, buffer: &Bound<'_, PyAny>, timeout: Option<f64>,
     ) = |mode| {
-        let (remote, source) = (remote.with_timeout(timeout)?, HeldBuffer::strided(buffer, BufferAccess::Read)?);
+        let (remote, source) = (remote.at(slf, timeout)?, HeldBuffer::strided(buffer, BufferAccess::Read)?);
         run(slf, mode, outcome::released, |worker| source.start_put(worker, &remote))
     }
 
@@ -339,7 +371,7 @@ methods! {
     fn get, start_get(
         slf: &Bound<'_, Self>, remote: &Remote, buffer: &Bound<'_, PyAny>, timeout: Option<f64>,
     ) = |mode| {
-        let (remote, target) = (remote.with_timeout(timeout)?, HeldBuffer::strided(buffer, BufferAccess::Write)?);
+        let (remote, target) = (remote.at(slf, timeout)?, HeldBuffer::strided(buffer, BufferAccess::Write)?);
         run(slf, mode, outcome::released, |worker| target.start_get(worker, &remote))
     }
 
@@ -351,7 +383,7 @@ methods! {
         slf: &Bound<'_, Self>, remote: &Remote, operation: &str, operand: &Bound<'_, PyAny>,
         dtype: Option<&Bound<'_, PyAny>>, timeout: Option<f64>,
     ) = |mode| {
-        let remote = remote.with_timeout(timeout)?;
+        let remote = remote.at(slf, timeout)?;
         let (operation, number) = (arguments::operation(operation)?, arguments::number_type(dtype)?);
         with_number!(number, T => {
             let operand = operand.extract::<T>()?;
@@ -365,7 +397,7 @@ methods! {
         slf: &Bound<'_, Self>, remote: &Remote, expected: &Bound<'_, PyAny>, new: &Bound<'_, PyAny>,
         dtype: Option<&Bound<'_, PyAny>>, timeout: Option<f64>,
     ) = |mode| {
-        let (remote, number) = (remote.with_timeout(timeout)?, arguments::number_type(dtype)?);
+        let (remote, number) = (remote.at(slf, timeout)?, arguments::number_type(dtype)?);
         with_number!(number, T => {
             let (expected, new) = (expected.extract::<T>()?, new.extract::<T>()?);
             run(slf, mode, outcome::fetched, |worker| worker.start_compare_swap(&remote, expected, new))
@@ -378,7 +410,7 @@ methods! {
         slf: &Bound<'_, Self>, remote: &Remote, operation: &str, operands: &Bound<'_, PyAny>,
         timeout: Option<f64>,
     ) = |mode| {
-        let (remote, operation) = (remote.with_timeout(timeout)?, arguments::operation(operation)?);
+        let (remote, operation) = (remote.at(slf, timeout)?, arguments::operation(operation)?);
         let (held, number) = HeldBuffer::numbers(operands, BufferAccess::Read)?;
         run(slf, mode, outcome::released, |worker| {
             with_number!(number, T => worker.start_accumulate::<T, _>(&remote, operation, held))
@@ -387,18 +419,46 @@ methods! {
 
     /// Waits until the puts, gets and atomics that were started to a peer have taken effect.
     #[pyo3(signature = (peer, *, timeout=None))]
-    fn flush, start_flush(slf: &Bound<'_, Self>, peer: &Endpoint, timeout: Option<f64>) = |mode| {
+    fn flush, start_flush(slf: &Bound<'_, Self>, peer: Peer, timeout: Option<f64>) = |mode| {
         let timeout = arguments::timeout(timeout)?;
-        run(slf, mode, outcome::nothing, |worker| worker.start_flush(peer.0, timeout))
+        let peer = peer.at(slf)?;
+        run(slf, mode, outcome::nothing, |worker| worker.start_flush(peer, timeout))
     }
 
     /// Waits until a counter is at least `value`. With a `source`, it fails if that peer does.
     #[pyo3(signature = (counter, value, *, source=None, timeout=None))]
     fn wait_counter, start_wait_counter(
-        slf: &Bound<'_, Self>, counter: &Counter, value: u64, source: Option<&Endpoint>,
+        slf: &Bound<'_, Self>, counter: &Counter, value: u64, source: Option<Peer>,
         timeout: Option<f64>,
     ) = |mode| {
-        let until = arguments::until(value, source, timeout)?;
+        let until = arguments::until(value, source_at(source, slf)?, timeout)?;
         run(slf, mode, outcome::nothing, |worker| worker.start_wait_counter(&counter.0, until))
     }
+}
+
+#[cfg_attr(not(debug_assertions), inline(always))]
+fn send(
+    slf: &Bound<'_, Worker>,
+    mode: CallMode,
+    (peer, envelope): (lanewire::Endpoint, lanewire::Envelope),
+    level: Level,
+    buffer: &Bound<'_, PyAny>,
+) -> CallResult {
+    if arguments::is_list(buffer) {
+        let hold = |part| HeldBuffer::contiguous(part, BufferAccess::Read);
+        let parts = arguments::parts_of(buffer)?.iter().map(hold).collect::<PyResult<Vec<_>>>()?;
+        return run(slf, mode, outcome::nothing, |worker| {
+            worker.start_send_list::<u8, _>(peer, envelope, parts)
+        });
+    }
+    let export = Export::of(buffer)?;
+    if mode == CallMode::Block
+        && level == Level::Local
+        && let Some(bytes) = export.contiguous_bytes()
+        && slf.get().send_or_copy(slf.py(), peer, envelope, bytes)?
+    {
+        return Ok(slf.py().None());
+    }
+    let source = HeldBuffer::of_source(buffer, export)?;
+    run(slf, mode, outcome::released, |worker| source.start_send(worker, peer, envelope))
 }
