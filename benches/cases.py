@@ -29,7 +29,9 @@ SIZES = {
     "4k": 4 * KIB,
     "32k": 32 * KIB,
     "64k": 64 * KIB,
+    "256k": 256 * KIB,
     "1m": MIB,
+    "16m": 16 * MIB,
     "64m": 64 * MIB,
 }
 UNITS = {"rate": "Mmsg/s", "bw": "MiB/s"}
@@ -442,6 +444,24 @@ CASES = [
     versus_open_mpi("shm halo 4k", "typed_halo_4k packed_halo_4k", speedup=1.5),
     versus_open_mpi("shm halo 32k", "typed_halo_32k packed_halo_32k", speedup=1.5),
     versus_open_mpi("shm allreduce 8", "allreduce_8", speedup=1.2),
+    *(
+        speed(
+            f"shm allreduce {size}",
+            "open-mpi",
+            "the best of Open MPI's transports and components",
+            mpi.best_allreduce(f"allreduce_{size}"),
+            0.6,
+        )
+        for size in ("256k", "16m")
+    ),
+    Case(
+        "two-hosts/allreduce/16m/8-ranks",
+        "%",
+        "at least",
+        85,
+        networks.allreduce_share,
+        max_runs=3,
+    ),
     versus_open_mpi("shm barrier 0", "barrier", speedup=1.2),
     deep_matching("posted", masks=1),
     deep_matching("posted", masks=8),

@@ -16,6 +16,7 @@ import mpi_jobs
 import networks
 import programs
 import python_cases
+import torch_cases
 from cases import CASES, Case
 from results import Result, figure, kept, plot, store, table
 
@@ -51,7 +52,7 @@ def parse_arguments() -> argparse.Namespace:
 def select(patterns: list[str]) -> list[Case]:
     return [
         case
-        for case in [*CASES, *python_cases.CASES]
+        for case in [*CASES, *python_cases.CASES, *torch_cases.CASES]
         if any(fnmatchcase(case.name, f"*{part.lower()}*") for part in patterns or [""])
     ]
 
@@ -87,6 +88,7 @@ def measure(
         programs.shared_bench_rows.cache_clear()
         networks.incast.cache_clear()
         applications.hpcc_summary.cache_clear()
+        torch_cases.figures.cache_clear()
         with mpi_jobs.kept_alive():
             for result in results:
                 name = result.case.name
@@ -114,9 +116,9 @@ def main() -> None:
             programs.prepare()
             if any(case.name.startswith("application/") for case in cases):
                 applications.prepare()
-            needs_python = any(case in python_cases.CASES for case in cases)
-            if needs_python and not arguments.programs:
-                python_cases.prepare()
+            for package in (python_cases, torch_cases):
+                if not arguments.programs and any(c in package.CASES for c in cases):
+                    package.prepare()
         programs.isolate(arguments.isolated)
         results, failed = measure(cases, arguments.pairs, arguments.keep)
     if arguments.keep:

@@ -24,6 +24,22 @@ TUNED = {
     "udp": {},
 }
 
+FORCED = "--mca coll_tuned_use_dynamic_rules 1 --mca coll_tuned_allreduce_algorithm"
+# Beside the default choice: the ring, Rabenseifner's algorithm, and the components for shared memory and for UCC.
+ALLREDUCES = [
+    *(
+        f"{flags} {algorithm}"
+        for flags in (DEFAULTS["shm"] | TUNED["shm"]).values()
+        for algorithm in ("", f"{FORCED} 4", f"{FORCED} 6")
+    ),
+    f"{OPEN_MPI_SHM} --mca coll_sm_priority 100",
+    f"{TUNED_UCX['shm']} --mca coll_ucc_enable 1 --mca coll_ucc_priority 100",
+]
+
+
+def best_allreduce(name: str) -> Measure:
+    return lambda: min(mpi_bench(flags, name)() for flags in ALLREDUCES)
+
 
 def provider(transport: str, name: str) -> Measure:
     """Open MPI fails rather than fall back, if the provider is missing or cannot use the transport."""

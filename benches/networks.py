@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -33,6 +34,7 @@ PORT = 7000
 RAILS = [200, 400]
 SHARED_LINK = 400
 SENDERS = 8
+ALLREDUCE_LINK = 1000
 # Only what any two hosts need.
 DEFAULTS = {"LANEWIRE_DEVICES": "all", "LANEWIRE_SECRET": "comparison"}
 # UCX finds its devices in /sys, which shows those of the namespace that mounted it.
@@ -77,9 +79,12 @@ class Host:
                 f"ip address add 10.0.{number}.{end}/24 dev {device}; ip link set {device} up"
             )
         if megabits:
-            self.shell(
-                f"tc qdisc add dev {device} root tbf rate {megabits}mbit burst 128k latency 20ms"
-            )
+            self.shape(number, megabits)
+
+    def shape(self, number: int, megabits: int) -> None:
+        self.shell(
+            f"tc qdisc add dev link{number} root tbf rate {megabits}mbit burst 128k latency 20ms"
+        )
 
 
 @contextmanager
@@ -184,6 +189,22 @@ def best_mpi_rival(name: str) -> Measure:
     return between_hosts(
         lambda near, far: best(mpi_figure(near, far, flags, name) for flags in rivals)
     )
+
+
+def allreduce_share() -> float:
+    """Four ranks on each of two hosts. Each host must send the array's bytes once, so the link allows no less time than that takes."""
+    with hosts(2) as (near, far), tempfile.TemporaryDirectory() as folder:
+        near.link(far, 0, ALLREDUCE_LINK)
+        far.shape(0, ALLREDUCE_LINK)
+        program: Words = [built() / "examples" / "long_allreduce", folder]
+        ranks = [
+            host.start([*program, str(rank), "8"], **DEFAULTS)
+            for rank, host in enumerate([near, far] * 4)
+        ]
+        output = "".join(rank.communicate()[0] for rank in ranks)
+    if any(rank.returncode for rank in ranks):
+        raise Failure(f"a rank failed:\n{output}")
+    return 100 * named_figure(output, "allreduce") / ALLREDUCE_LINK
 
 
 def at_mtu_1500(measure: Callable[[Host], float]) -> Measure:

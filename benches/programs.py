@@ -23,7 +23,7 @@ TIME_LIMIT = 60
 MEMORY_LIMIT = ["prlimit", f"--as={4 << 30}"]
 LIMITS = [*MEMORY_LIMIT, "timeout", "--kill-after=2", str(TIME_LIMIT)]
 PERFTEST_PORT = 13337
-EXAMPLES = ["all_to_all", "blocks", "flood", "request_reply"]
+EXAMPLES = ["all_to_all", "blocks", "flood", "long_allreduce", "request_reply"]
 # Flags for mpirun.
 OPEN_MPI_SHM = "--mca pml ob1 --mca btl self,sm"
 UCX = "--mca pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any --mca btl self -x UCX_NET_DEVICES"
