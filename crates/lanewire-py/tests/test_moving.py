@@ -353,3 +353,35 @@ def test_a_forked_child_keeps_its_views_even_once_the_region_has_gone():
     """
     with python(program) as process:
         assert output_of(process) == "7.0 7.0 7.0\n0\n"
+
+
+def test_a_tensor_can_be_resized_once_nothing_holds_it(context):
+    tensor, viewed = torch.ones(8), torch.ones(8)
+    regions = [context.register(each) for each in (tensor, tensor[2:], viewed)]
+    array = viewed.numpy()
+    del regions[0]
+    with pytest.raises(RuntimeError, match="not resizable"):
+        torch.ones(1 << 20, out=tensor.set_(tensor.untyped_storage(), 0, [0]))
+    regions.clear()
+    assert tensor.resize_(1 << 20)[:8].sum() == 8
+    with pytest.raises(RuntimeError, match="not resizable"):
+        viewed.resize_(1 << 20)
+    assert array.sum() == 8
+
+
+def test_threads_that_hold_one_tensor_keep_it_in_place(context):
+    tensor, interval = torch.ones(8), sys.getswitchinterval()
+
+    def hold(_):
+        for _ in range(3000):
+            region = context.register(tensor)
+            assert not tensor.untyped_storage().resizable()
+            del region
+
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor(2) as pool:
+            list(pool.map(hold, range(2)))
+    finally:
+        sys.setswitchinterval(interval)
+    assert tensor.untyped_storage().resizable() and tensor.sum() == 8

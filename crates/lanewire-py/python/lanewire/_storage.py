@@ -6,7 +6,7 @@ addresses, as a view such as `numpy.from_dlpack(tensor)` does not lead back to i
 
 import functools
 import os
-import weakref
+import threading
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -36,9 +36,8 @@ def guard_tensor(torch: Any, tensor: Any) -> MoveGuard:
     storage = tensor.untyped_storage()
     wrap_moving_methods(torch)
     # A pin would hide that a storage is shared, and PyTorch cannot give such a one new memory.
-    is_shared = storage.is_shared()
-    pin = None if is_shared else pin_of(torch, storage)
-    if is_shared or not hasattr(storage, "_lanewire_pin"):
+    pin = None if storage.is_shared() else Pin(torch, storage)
+    if pin is None or pin.swap is None:
         # The memory may be another tensor's, as after `torch.from_dlpack(tensor)`.
         wrap_resizing_methods(torch)
     return MoveGuard(storage.data_ptr(), storage, pin)
@@ -59,31 +58,73 @@ def has_guard(start: int, size: int) -> bool:
     )
 
 
-class Pin:
-    """While this lives, a storage cannot be resized. It has swapped its memory for a view of it, and that cannot be."""
+def forbid_resizing(torch: Any, storage: Any) -> None:
+    """This cannot be undone, and needs NumPy."""
+    torch._C.TensorBase.numpy(
+        torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
+    )
+
+
+class Swap:
+    """A storage that has swapped its memory for a view of it, which cannot be resized."""
+
+    # By the address of the storage. `lock` guards it.
+    live: ClassVar[dict[int, "Swap"]] = {}
+    lock: ClassVar[threading.RLock] = threading.RLock()
 
     def __init__(self, torch: Any, storage: Any) -> None:
+        self.torch, self.storage = torch, storage
+        self.pins: set[int] = set()
+        # `tensor.numpy()` relies on the storage never being resized again.
+        self.has_numpy_view = False
         view = (storage.data_ptr(), storage.device, storage.nbytes())
         self.owner = torch._C._construct_storage_from_data_pointer(*view)
+        self.exchange()
+        self.live[storage._cdata] = self
+
+    def exchange(self) -> None:
         # The subclass's method is wrapped.
-        self.swap = functools.partial(torch._C.StorageBase._swap_data_ptr_, storage)
-        self.swap(self.owner)
+        self.torch._C.StorageBase._swap_data_ptr_(self.storage, self.owner)
+
+    def release(self, pin: int) -> None:
+        with self.lock:
+            self.pins.discard(pin)
+            if not self.pins and self.live.pop(self.storage._cdata, None):
+                self.exchange()
+                if self.has_numpy_view:
+                    forbid_resizing(self.torch, self.storage)
+
+
+os.register_at_fork(
+    before=Swap.lock.acquire,
+    after_in_parent=Swap.lock.release,
+    after_in_child=Swap.lock._at_fork_reinit,  # type: ignore[attr-defined]
+)
+
+
+class Pin:
+    """While this lives, a storage cannot be resized. It has no `swap` if the storage never can be."""
+
+    swap: Swap | None = None
+
+    def __init__(self, torch: Any, storage: Any) -> None:
+        if not hasattr(storage, "_swap_data_ptr_"):
+            # An older PyTorch has only this way.
+            forbid_resizing(torch, storage)
+            return
+        wrap_numpy(torch)
+        with Swap.lock:
+            # The collector may end a swap's last pin at any moment, also on this thread.
+            while self.swap is None or Swap.live.get(storage._cdata) is not self.swap:
+                self.swap = Swap.live.get(storage._cdata)
+                if self.swap is None and not storage.resizable():
+                    return
+                self.swap = self.swap or Swap(torch, storage)
+                self.swap.pins.add(id(self))
 
     def __del__(self) -> None:
-        self.swap(self.owner)
-
-
-def pin_of(torch: Any, storage: Any) -> Pin | None:
-    """What keeps a storage from being resized. None if it never can be."""
-    pin: Pin | None = getattr(storage, "_lanewire_pin", lambda: None)()
-    if pin is None and storage.resizable():
-        if hasattr(storage, "_swap_data_ptr_"):
-            pin = Pin(torch, storage)
-        else:
-            # An older PyTorch has only this way, which cannot be undone.
-            torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).numpy()
-        storage._lanewire_pin = (lambda: None) if pin is None else weakref.ref(pin)
-    return pin
+        if self.swap is not None:
+            self.swap.release(id(self))
 
 
 def wrap(owner: type, name: str, check: Callable[[Any], None]) -> None:
@@ -96,6 +137,22 @@ def wrap(owner: type, name: str, check: Callable[[Any], None]) -> None:
         return method(self, *arguments, **options)
 
     setattr(owner, name, checked)
+
+
+@cached
+def wrap_numpy(torch: Any) -> None:
+    method = torch.Tensor.numpy
+
+    @functools.wraps(method)
+    def numpy(tensor: Any, **options: Any) -> Any:
+        with Swap.lock:
+            if Swap.live and torch._C._has_storage(tensor):
+                swap = Swap.live.get(torch._C._storage_address(tensor))
+                if swap is not None:
+                    swap.has_numpy_view = True
+            return method(tensor, **options)
+
+    torch.Tensor.numpy = numpy
 
 
 @cached
