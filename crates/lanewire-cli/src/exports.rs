@@ -1,6 +1,9 @@
 //! Environment variables, printed for a shell to evaluate.
 
-use std::env;
+use std::{
+    env,
+    io::{self, IsTerminal},
+};
 
 use anyhow::Result;
 use serde_json::Value;
@@ -20,7 +23,12 @@ pub fn prepended(name: &str, first: &[&str], separator: &str) -> (String, String
     (name.into(), first.iter().copied().chain(others).collect::<Vec<_>>().join(separator))
 }
 
-pub fn print(variables: Variables, as_json: bool) -> Result<()> {
+/// After an error it prints `false`. An `eval` of nothing would succeed, and the job would run without Lanewire.
+pub fn print(variables: Result<Variables>, as_json: bool) -> Result<()> {
+    if variables.is_err() && !as_json && !io::stdout().is_terminal() {
+        output::print("false")?;
+    }
+    let variables = variables?;
     if as_json {
         return output::print(variables.into_iter().collect::<Value>());
     }

@@ -20,7 +20,7 @@ pub struct Options {
 }
 
 pub fn run(options: &Options) -> Result<()> {
-    exports::print(variables(options.provider.as_deref())?, options.json)
+    exports::print(variables(options.provider.as_deref()), options.json)
 }
 
 /// `LD_LIBRARY_PATH` would not do, as a program's RPATH comes before it.

@@ -1,4 +1,4 @@
-//! UCX's settings. Those that choose transports, devices and ports become Lanewire's, and the others are ignored.
+//! UCX's settings. Those that choose transports, devices, ports and InfiniBand's paths become Lanewire's, and the others are ignored.
 
 use std::{collections::BTreeMap, env, ffi::c_char};
 
@@ -9,6 +9,16 @@ use crate::{
     abi::*,
     boundary::{quietly, status, text_at, write_to},
 };
+
+const TRANSLATED: [(&str, &str); 7] = [
+    ("TLS", "TRANSPORTS"),
+    ("NET_DEVICES", "DEVICES"),
+    ("TCP_PORT_RANGE", "PORTS"),
+    ("IB_PKEY", "PARTITION"),
+    ("IB_SL", "SERVICE_LEVEL"),
+    ("IB_TRAFFIC_CLASS", "TRAFFIC_CLASS"),
+    ("IB_GID_INDEX", "GID_INDEX"),
+];
 
 /// The values by name, without the prefix `UCX_`.
 #[derive(Clone)]
@@ -31,15 +41,25 @@ impl Config {
     /// A `LANEWIRE_` variable takes the place of the UCX setting that corresponds to it.
     pub fn builder(&self) -> ContextBuilder {
         let value = |name: &str| self.0.get(name).map(|value| value.trim()).filter(|value| !value.is_empty());
-        let settings = [
-            ("TRANSPORTS", value("TLS").map(transports)),
-            ("DEVICES", value("NET_DEVICES").map(Into::into)),
-            ("PORTS", value("TCP_PORT_RANGE").filter(|&range| range != "0").map(Into::into)),
-        ];
-        settings.into_iter().fold(lanewire_ffi::builder(), |builder, (name, value)| match value {
-            Some(value) => with_default(builder, name, &value),
-            None => builder,
-        })
+        let mut builder = lanewire_ffi::builder();
+        for (theirs, ours) in TRANSLATED {
+            let translated = match (theirs, value(theirs)) {
+                (_, None | Some("auto")) | ("TCP_PORT_RANGE", Some("0")) => continue,
+                ("TLS", Some(list)) => transports(list),
+                (_, Some(value)) => value.into(),
+            };
+            builder = with_default(builder, ours, &translated);
+        }
+        builder
+    }
+
+    /// The translated settings that are not at their defaults, as errors name only their counterparts.
+    pub fn origins(&self) -> String {
+        let origin = |(theirs, ours): &(&str, &str)| {
+            let value = self.0.get(*theirs).filter(|value| !["", "all", "auto"].contains(&value.trim()))?;
+            Some(format!("\n  UCX_{theirs}={value} stands for LANEWIRE_{ours}, unless that is set"))
+        };
+        TRANSLATED.iter().filter_map(origin).collect()
     }
 }
 
@@ -56,6 +76,11 @@ fn transports(list: &str) -> String {
     let names: Vec<_> =
         list.split(',').map(|name| name.trim().trim_start_matches('\\').to_lowercase()).collect();
     let names: Vec<_> = names.iter().map(|name| name.split(':').next().unwrap_or(name)).collect();
+    let others = ["all", "cuda", "rocm", "gdr_copy", "ze", "gaudi", "gga", "srd", "ugni"];
+    let known = || KINDS.iter().flat_map(|kind| kind.1.iter().chain(kind.2)).chain(&others);
+    for name in names.iter().filter(|name| !name.is_empty() && !known().any(|it| name.starts_with(it))) {
+        lanewire_ffi::print(&format_args!("UCX_TLS: {name:?} is no transport; use sm, tcp, rc, self or all"));
+    }
     let is_named = |(_, whole, parts): &&(&str, &[&str], &[&str])| {
         names.iter().any(|name| {
             whole.contains(name) || (!excludes && parts.iter().any(|part| name.starts_with(part)))

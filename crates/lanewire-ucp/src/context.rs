@@ -4,7 +4,7 @@ use std::ffi::c_char;
 
 use crate::{
     abi::*,
-    boundary::{answer, given, name_field, printed, quietly, refused, status, text_at, write_to},
+    boundary::{answer, given, name_field, quietly, refused, status, status_of, text_at, write_to},
     config::Config,
     request::{HEADER_LEN, UserArea},
 };
@@ -61,8 +61,11 @@ unsafe extern "C" fn ucp_init_version(
         let name = given!(params.name if UCP_PARAM_FIELD_NAME)
             .and_then(|name| text_at(name))
             .unwrap_or("lanewire".into());
-        let inner =
-            config.cloned().unwrap_or_else(|| Config::read(None)).builder().build().map_err(printed)?;
+        let config = config.cloned().unwrap_or_else(|| Config::read(None));
+        let inner = config.builder().build().map_err(|error| {
+            lanewire_ffi::print(&format_args!("{error}{}", config.origins()));
+            status_of(&error)
+        })?;
         out.write(Box::into_raw(Box::new(Context {
             inner,
             user_area,

@@ -27,7 +27,10 @@ pub fn variables(mpi: &Mpi, own: &Variables) -> Result<Variables> {
 /// not set are exported empty, which means their default. One that the user sets later is then passed on too.
 fn by_name(own: &[&str]) -> Result<Variables> {
     let settings = Context::builder().ignore_environment().transports("self").build()?.settings();
-    let translated = ["UCX_TLS", "UCX_NET_DEVICES", "UCX_TCP_PORT_RANGE"];
+    let of_ucx: Vec<_> = env::vars_os()
+        .filter_map(|(name, _)| name.into_string().ok())
+        .filter(|name| name.starts_with("UCX_"))
+        .collect();
     // No MPI job needs the secret, and the list may end up on a command line.
     let settings =
         settings.iter().map(|setting| setting.name.as_str()).filter(|&name| name != "LANEWIRE_SECRET");
@@ -35,7 +38,7 @@ fn by_name(own: &[&str]) -> Result<Variables> {
     let is_set = |name: &&str| env::var_os(name).is_some();
     let mut variables: Variables =
         settings.iter().filter(|name| !is_set(name)).map(|&name| (name.into(), String::new())).collect();
-    let names = own.iter().copied().chain(settings).chain(translated.into_iter().filter(is_set));
+    let names = own.iter().copied().chain(settings).chain(of_ucx.iter().map(String::as_str));
     // Open MPI 4 garbles a value with an equals sign, such as a filter for the log, unless the list itself holds it.
     let entry = |name: &str| match env::var(name) {
         Ok(value) if value.contains('=') => format!("{name}={value}"),

@@ -32,10 +32,15 @@ enum Route {
     /// As a libfabric provider
     Ofi,
     /// In place of UCX
+    #[value(alias = "ucx")]
     Ucp,
 }
 
 pub fn run(options: &Options) -> Result<()> {
+    exports::print(variables(options), options.json)
+}
+
+fn variables(options: &Options) -> Result<Variables> {
     let (directory, mpi) = (options.provider.as_deref(), Mpi::on_path()?);
     let by = |route| -> Result<[Variables; 2]> {
         Ok(match route {
@@ -51,7 +56,7 @@ pub fn run(options: &Options) -> Result<()> {
         })?,
     };
     let forwarding = forwarding::variables(&mpi, &own)?;
-    exports::print([own, selection, forwarding].concat(), options.json)
+    Ok([own, selection, forwarding].concat())
 }
 
 fn provider_variables(given: Option<&Path>) -> Result<Variables> {

@@ -96,7 +96,7 @@ fn an_mpi_that_would_not_use_the_provider_is_refused() {
         (&[MPICH, ("mpichversion", "MPICH Device:    ch4:ofi:cxi")], "provider cxi alone"),
     ];
     for (programs, reason) in cases {
-        assert_eq!(mpi_env(&installation("refused", programs)).fails_with(reason).stdout, "");
+        assert_eq!(mpi_env(&installation("refused", programs)).fails_with(reason).stdout, "false\n");
     }
 }
 

@@ -200,7 +200,14 @@ unsafe fn create(
         let address = address::unpack(
             given!(params.address if UCP_EP_PARAM_FIELD_REMOTE_ADDRESS).ok_or(UCS_ERR_INVALID_PARAM)?,
         )?;
-        let endpoint = state.endpoints.create_next(worker, state.inner.connect(&address).map_err(printed)?);
+        let peer = state.inner.connect(&address).map_err(printed)?;
+        // As on UCX. A program that only receives from the peer would otherwise wait for ever.
+        let explanation = state.inner.explain(peer).map_err(printed)?;
+        if explanation.lanes.is_empty() {
+            lanewire_ffi::print(&format_args!("no lane leads to {}", explanation.to_string().trim_end()));
+            return Err(UCS_ERR_UNREACHABLE);
+        }
+        let endpoint = state.endpoints.create_next(worker, peer);
         endpoint
             .is_crossed
             .set(flags & UCP_EP_PARAMS_FLAGS_NO_LOOPBACK != 0 && address == state.inner.address());

@@ -16,7 +16,7 @@ use crate::os::{self, fork};
 
 /// The clock is read once in this many polls while the loop yields, and otherwise more seldom, as it may be computing.
 const POLLS_PER_CHECK: u32 = 32;
-const POLLS_PER_QUIET_CHECK: u32 = 256;
+const CHECKS_PER_QUIET_CHECK: u32 = 8;
 /// Reading the thread's CPU usage costs system calls, so it is sampled at most this often.
 const SAMPLE_PERIOD: Duration = Duration::from_millis(4);
 /// How long a sleep phase lasts. Two samples that show preemption start one, and a single such sample soon
@@ -38,6 +38,8 @@ const TIGHT_POLL: Duration = Duration::from_micros(8);
 /// Detects that a polling thread keeps being preempted.
 #[derive(Default)]
 pub struct Preemption {
+    /// Counts across waits, as each may be short.
+    checks_due: u32,
     usage: Option<CpuUsage>,
     preempted_at: Option<Instant>,
     sleep_phase: Option<SleepPhase>,
@@ -56,11 +58,13 @@ impl Worker {
             return self.sleep_if_due(idle_polls);
         }
         self.raw().relax(idle_polls);
-        if idle_polls.is_multiple_of(POLLS_PER_CHECK)
-            && (idle_polls.is_multiple_of(POLLS_PER_QUIET_CHECK)
-                || self.owner_state.wait_policy.is_yield_due(idle_polls))
-        {
-            self.owner_state.preemption.check();
+        if idle_polls.is_multiple_of(POLLS_PER_CHECK) {
+            let is_yielding = self.owner_state.wait_policy.is_yield_due(idle_polls);
+            let preemption = &mut self.owner_state.preemption;
+            preemption.checks_due = preemption.checks_due.wrapping_add(1);
+            if is_yielding || preemption.checks_due.is_multiple_of(CHECKS_PER_QUIET_CHECK) {
+                preemption.check();
+            }
         }
     }
 
