@@ -143,6 +143,11 @@ collectives! {
             shared.with_state(py, |state| Ok(Endpoint::of(self.group.peer(state.worker()?, rank)?)))
         }
 
+        /// Raises the group's error if this member knows that it has failed. It sends nothing and never waits.
+        fn check(&self, py: Python<'_>) -> Result<()> {
+            self.worker.get().shared.with_state(py, |state| Ok(self.group.check(state.worker()?)?))
+        }
+
         /// Fails this member's next collective, and so the group at every member, with this reason.
         ///
         /// Call it when the program cannot make a call that the other members wait for.
@@ -194,8 +199,8 @@ collectives! {
         fn size(&self) -> usize = self.group.size();
         /// The members' endpoints, in order.
         fn peers(&self, py: Python<'_>) -> Result<Vec<Endpoint>> = (0..self.group.size()).map(|rank| self.peer(py, rank)).collect();
-        /// Each member's rank in the job, or in the group that `admit` gave if this one descends from that.
-        fn ranks_in_job(&self) -> Vec<usize> = self.group.ranks_in_job();
+        /// Each member's rank in the job, or None if the group descends from one that `admit` gave.
+        fn ranks_in_job(&self) -> Option<Vec<usize>> = self.group.ranks_in_job();
         /// A number that is the same at every member, and differs from that of any other group of the job.
         fn id(&self) -> u64 = self.group.id();
     }

@@ -98,7 +98,9 @@ def test_survivors_shrink_and_admit_a_new_process(context):
         with pytest.raises(lanewire.Error) as failure:
             world.allreduce(numpy.ones(1))
         assert failure.value.rank == 1
-        return world.shrink().admit([newcomer.address]).allgather_objects(job.rank)
+        grown = world.shrink().admit([newcomer.address])
+        assert grown.ranks_in_job is None
+        return grown.allgather_objects(job.rank)
 
     thread = threading.Thread(target=join)
     thread.start()

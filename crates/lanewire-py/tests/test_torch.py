@@ -80,3 +80,17 @@ def test_tensors_need_no_numpy():
     """
     with python(program) as process:
         assert output_of(process) == "[0.0, 1.0, 2.0]\n"
+
+
+def test_an_exit_waits_for_the_callbacks_of_futures():
+    program = """
+import time, lanewire.torch, torch, torch.distributed as dist
+dist.init_process_group("lanewire", init_method="lanewire://")
+dist.barrier()
+time.sleep(0.05 * dist.get_rank())
+dist.all_reduce(torch.ones(100_000), async_op=True).get_future().then(lambda _: time.sleep(0.3))
+"""
+    status, _, errors = run(
+        "-m", "lanewire", "run", "-n", "2", sys.executable, "-c", program
+    )
+    assert status == 0, errors

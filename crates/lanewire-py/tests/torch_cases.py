@@ -2,6 +2,7 @@
 
 import copy
 import sys
+import tempfile
 import time
 from datetime import timedelta
 
@@ -11,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed import _functional_collectives as functional
+from torch.distributed import checkpoint
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
@@ -138,6 +140,44 @@ def case_a_tensor_can_be_resized_afterwards():
         work.wait()
         assert tensor.resize_(4 * length)[0] == SIZE
         tensor.untyped_storage().resize_(0)
+
+
+def case_a_barrier_ends_after_the_copies_of_earlier_collectives():
+    for _ in range(40):
+        rows = torch.zeros(SIZE, 4)
+        dist.all_gather(list(rows), torch.ones(4), async_op=True)
+        dist.barrier()
+        assert rows.all()
+
+
+def case_a_dropped_receive_goes_on():
+    heard = torch.zeros(1)
+    dist.irecv(heard, (RANK - 1) % SIZE)
+    dist.barrier()
+    dist.send(torch.ones(1), (RANK + 1) % SIZE)
+    while not heard:
+        time.sleep(0.001)
+
+
+def case_a_receive_ends_when_its_group_fails():
+    group = dist.new_group()
+    dist.barrier()
+    if RANK == 0:
+        group.abort()
+    else:
+        with pytest.raises(RuntimeError, match="aborted"):
+            dist.recv(torch.zeros(1), 0, group=group)
+    dist.barrier()
+
+
+def case_a_checkpoint_is_saved_in_the_background():
+    with tempfile.TemporaryDirectory() as folder:
+        dist.broadcast_object_list(shared := [folder])
+        saved, loaded = {"a": torch.arange(5.0)}, {"a": torch.zeros(5)}
+        checkpoint.async_save(saved, checkpoint_id=shared[0]).result()
+        checkpoint.load(loaded, checkpoint_id=shared[0])
+        assert_close(loaded, saved)
+        dist.barrier()
 
 
 def case_a_timeout_names_the_rank():

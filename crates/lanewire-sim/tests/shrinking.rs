@@ -57,10 +57,13 @@ fn run(seed: u64) -> usize {
             if death.is_some() {
                 return compute(Duration::from_secs(100));
             }
-            history.push(group.ranks_in_job());
+            history.push(group.ranks_in_job().unwrap());
             let mut present = [1u64 << host];
             if group.allreduce(&mut job, &mut present, Operation::Or).is_ok() {
-                assert_eq!(present[0], group.ranks_in_job().iter().map(|rank| 1 << rank).sum::<u64>());
+                assert_eq!(
+                    present[0],
+                    group.ranks_in_job().unwrap().iter().map(|rank| 1 << rank).sum::<u64>()
+                );
                 break;
             }
         }

@@ -85,13 +85,12 @@ impl Worker {
         if !state.closing.is_empty() {
             endpoint::advance_closes(state);
         }
-        if !(has_moved || !state.ended.is_empty() || self.inbox.has_events()) {
-            if state.unhandled_losses.is_empty() || !state.fail_receives() {
-                if is_due {
-                    state.idle_polls.back_off(&mut state.inner);
-                }
-                return false;
+        let is_idle = !has_moved && state.ended.is_empty() && !self.inbox.has_events();
+        if is_idle && (state.unhandled_losses.is_empty() || !state.fail_receives()) {
+            if is_due {
+                state.idle_polls.back_off(&mut state.inner);
             }
+            return false;
         }
         state.idle_polls.reset();
         let mut next = state.ended.pop_front();

@@ -1,16 +1,20 @@
 """Runs the callbacks of requests. A worker has a thread for that while any are outstanding."""
 
+import atexit
 import logging
 import os
 import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
+from . import _native
 from ._errors import ClosedError
 from ._native import Request, Worker
 
 Callback = Callable[[Request[Any]], object]
 LOG = logging.getLogger("lanewire")
+EXIT_TIMEOUT = 10
 
 
 class Watcher(threading.Thread):
@@ -26,8 +30,8 @@ class Watcher(threading.Thread):
         while True:
             try:
                 interruptions = [self.worker.start_serve()]
-            except ClosedError:
-                # Every request has ended.
+            except (ClosedError, SystemExit):
+                # Every request has ended, and the second says that the process exits.
                 interruptions = []
             with lock:
                 watched += self.added
@@ -71,6 +75,15 @@ def add(worker: Worker, request: Request[Any], callback: Callback) -> None:
         interruption.cancel()
 
 
+def finish() -> None:
+    """Runs at exit. Closing ends every request, so that its callback runs. PyTorch aborts if a future's callback is cut off."""
+    if remaining := list(watchers.values()):
+        _native.close_all()
+        deadline = time.monotonic() + EXIT_TIMEOUT
+        for watcher in remaining:
+            watcher.join(deadline - time.monotonic())
+
+
 def forget_watchers() -> None:
     global lock, watchers
     lock, watchers = threading.Lock(), {}
@@ -79,3 +92,4 @@ def forget_watchers() -> None:
 lock = threading.Lock()
 watchers: dict[Worker, Watcher] = {}
 os.register_at_fork(after_in_child=forget_watchers)
+atexit.register(finish)

@@ -89,7 +89,7 @@ class Swap:
     def release(self, pin: int) -> None:
         with self.lock:
             self.pins.discard(pin)
-            if not self.pins and self.live.pop(self.storage._cdata, None):
+            if not self.pins and self.live.pop(self.storage._cdata, None) is not None:
                 self.exchange()
                 if self.has_numpy_view:
                     forbid_resizing(self.torch, self.storage)

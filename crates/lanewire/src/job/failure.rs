@@ -53,7 +53,7 @@ impl Members {
     }
 
     /// The error of a failed group, with what is known so far.
-    fn error_so_far(&self, engine: &mut Engine) -> Error {
+    pub fn error_so_far(&self, engine: &mut Engine) -> Error {
         let (error, cause) = (self.failure(engine).error.clone(), self.failure(engine).report.cause);
         if cause != Cause::TimedOut {
             return error;

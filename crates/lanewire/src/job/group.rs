@@ -154,10 +154,20 @@ impl Group {
         (0..self.size()).map(|rank| self.peer(worker, rank)).collect()
     }
 
-    /// Each member's rank in the job. Where a group has [admitted](Self::admit) processes, the new group takes the place of the
-    /// job, for itself and the groups that are made from it.
-    pub fn ranks_in_job(&self) -> Vec<usize> {
-        (0..self.size()).map(|rank| self.members.roster_rank(rank)).collect()
+    /// Each member's rank in the job. A group that has [admitted](Self::admit) processes has none, nor have those made from it.
+    pub fn ranks_in_job(&self) -> Option<Vec<usize>> {
+        let ranks = (0..self.size()).map(|rank| self.members.roster_rank(rank));
+        self.members.roster.is_job.then(|| ranks.collect())
+    }
+
+    /// Gives the group's error if this member knows that it has failed. It sends nothing and never waits.
+    pub fn check(&self, worker: &mut Worker) -> Result<()> {
+        let guard = &mut worker.enter()?;
+        ensure!(guard.owner_state.id == self.members.worker, "{WRONG_WORKER}");
+        match self.members.ledger.get(&mut guard.engine).failure {
+            Some(_) => Err(self.members.error_so_far(&mut guard.engine)),
+            None => Ok(()),
+        }
     }
 
     /// The same group, whose collectives fail with `TimedOut` if they take longer than this. The error names

@@ -128,18 +128,22 @@ fn hundreds_of_collectives_end_and_fail_together(transport: Transport) {
 
 fn a_failed_group_leaves_no_message_behind(transport: Transport) {
     let [(mut near, near_world), (mut far, far_world)] = two_ranks(transport);
+    // With a function, each reduction is one message.
+    let sum = || lanewire::NamedFunction::new("sum", |a: u8, b: u8| a + b);
     let start = |near: &mut Job| {
-        [8, 40 * KIB, MIB].map(|len| near_world.start_reduce(near, 1, vec![0u8; len], Operation::Sum))
+        [8, 40 * KIB, MIB].map(|len| near_world.start_reduce(near, 1, vec![0u8; len], sum()))
     };
     let early = start(&mut near);
     eventually(|| {
         near.progress().and(far.progress()).is_ok() && far.stats().unwrap().unmatched_messages == 3
     });
 
+    let in_segments = near_world.start_reduce(&mut near, 1, vec![0u8; MIB], Operation::Sum);
+
     // It disagrees on the length of the first, and never receives any.
-    failure(far_world.reduce(&mut far, 1, &mut [0u8; 9], Operation::Sum), ErrorKind::InvalidInput);
+    failure(far_world.reduce(&mut far, 1, &mut [0u8; 9], sum()), ErrorKind::InvalidInput);
     let late = start(&mut near);
-    early.into_iter().chain(late).for_each(|request| drop(near.wait(request)));
+    early.into_iter().chain([in_segments]).chain(late).for_each(|request| drop(near.wait(request)));
     failure(near_world.barrier(&mut near), ErrorKind::Rejected);
 
     // Behind this, nothing of the group is on its way any more.

@@ -1,5 +1,6 @@
 //! Tests that need root: hosts as network namespaces, and peers in sandboxes. `scripts/system-tests` runs them.
 
+mod collectives;
 mod failures;
 mod hosts;
 mod packets;

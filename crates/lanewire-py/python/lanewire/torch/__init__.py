@@ -73,7 +73,7 @@ def shrink() -> list[int]:
         other.abort()
     with translated_errors():
         group = default.group.shrink(timeout=default.timeout)
-    old_ranks = {rank: old for old, rank in enumerate(default.group.ranks_in_job)}
+    old_ranks = {rank: old for old, rank in enumerate(default.group.ranks_in_job or [])}
     default.owns_job = False
     dist.destroy_process_group()
     with _preparing(default.job, group):
@@ -84,7 +84,7 @@ def shrink() -> list[int]:
             world_size=group.size,
             timeout=default.timeout_as_delta(),
         )
-    return [old_ranks[rank] for rank in group.ranks_in_job]
+    return [old_ranks[rank] for rank in group.ranks_in_job or []]
 
 
 def register() -> None:

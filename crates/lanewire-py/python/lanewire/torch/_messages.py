@@ -1,13 +1,17 @@
 """The sends and receives of a process group."""
 
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from .._errors import InvalidInputError, TimedOutError
-from .._native import Request
+from .._native import Group, Request
 from ._work import Work
+
+# A wait looks this often whether its group has failed, as the peer may then never come.
+CHECK_PERIOD = 0.25
 
 
 class Message(Work):
@@ -19,19 +23,31 @@ class Message(Work):
         tensor: torch.Tensor,
         finish: Sequence[Callable[[], object]],
         what: str,
+        group: Group,
         timeout: float,
+        unawaited: dict[int, Request[Any]] | None = None,
     ) -> None:
-        self.what, self.timeout, self.nbytes = what, timeout, tensor.nbytes
+        self.what, self.group, self.timeout = what, group, timeout
+        self.nbytes, self.unawaited = tensor.nbytes, unawaited
         self.source: int | None = None
         super().__init__([request], [tensor], finish)
 
     def wait_for(self, request: Request[Any], seconds: float | None) -> None:
         seconds = self.timeout if seconds is None else seconds
-        try:
-            status = request.wait(seconds)
-        except TimedOutError:
-            text = f"{self.what} did not complete within {seconds:g} s"
-            raise TimedOutError(text) from None
+        deadline = time.monotonic() + seconds
+        if self.unawaited:
+            self.unawaited.pop(id(request), None)
+        while True:
+            try:
+                status = request.wait(
+                    max(0, min(CHECK_PERIOD, deadline - time.monotonic()))
+                )
+                break
+            except TimedOutError:
+                if time.monotonic() >= deadline:
+                    text = f"{self.what} did not complete within {seconds:g} s"
+                    raise TimedOutError(text) from None
+            self.group.check()
         if status is not None:
             # A send's data word is its rank in the group.
             self.source = status.data

@@ -157,6 +157,13 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         self.names = [name, "undefined"]
         # The collectives that were left to run.
         self.unfinished: list[Sequence[Request[None]]] = []
+        # The collectives that have yet to copy their results.
+        self.copying: weakref.WeakValueDictionary[int, Work] = (
+            weakref.WeakValueDictionary()
+        )
+        # The receives that nobody has waited for. Dropping one would cancel it.
+        self.unawaited: dict[int, Request[Any]] = {}
+        self.prune_at = 0
         # Messages have the group's digest in their channel and the high half of their tag.
         digest = hashlib.blake2s(f"{name} {group.id}".encode(), digest_size=6).digest()
         self.channel, self.tag_base = (
@@ -178,6 +185,8 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         while self.unfinished and all(request.test() for request in self.unfinished[0]):
             del self.unfinished[0]
         self.unfinished.append(work.requests)
+        if work.finish:
+            self.copying[id(work)] = work
         return work
 
     def getBackendName(self) -> str:
@@ -196,6 +205,10 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     def setGroupDesc(self, description: str) -> None:
         self.names[1] = description
+
+    @property
+    def _device_types(self) -> list[torch.device]:
+        return [torch.device("cpu")]
 
     def set_timeout(self, timeout: timedelta) -> None:
         self.timeout = timeout.total_seconds()
@@ -226,6 +239,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         call.start(self.group.start_barrier)
         earlier = [request for requests in self.unfinished for request in requests]
         call.requests += [request for request in earlier if not request.test()]
+        call.finish += [work.wait for work in self.copying.values() if work.finish]
         return []
 
     @collective(1)
@@ -465,7 +479,12 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
                 peer, self.tag_of(tag), held, channel=self.channel, data=self.rank()
             )
         return Message(
-            request, tensor, [], f"a send to rank {rank} with tag {tag}", self.timeout
+            request,
+            tensor,
+            [],
+            f"a send to rank {rank} with tag {tag}",
+            self.group,
+            self.timeout,
         )
 
     def recv(self, tensors: Tensors, rank: int | None, tag: int = 0) -> Work:
@@ -480,7 +499,18 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
                 self.tag_of(tag), held, source=source, channel=self.channel
             )
         what = f"a receive from {'any rank' if rank is None else f'rank {rank}'} with tag {tag}"
-        return Message(request, tensor, finish, what, self.timeout)
+        self.keep(request)
+        return Message(
+            request, tensor, finish, what, self.group, self.timeout, self.unawaited
+        )
+
+    def keep(self, receive: Request[Any]) -> None:
+        if len(self.unawaited) > self.prune_at:
+            for key, request in list(self.unawaited.items()):
+                if request.test():
+                    self.unawaited.pop(key, None)
+            self.prune_at = 2 * len(self.unawaited)
+        self.unawaited[id(receive)] = receive
 
     def recv_anysource(self, tensors: Tensors, tag: int = 0) -> Work:
         return self.recv(tensors, None, tag)

@@ -88,6 +88,15 @@ class Work(dist.Work):  # type: ignore[misc]
         self.wait()
         return self.outputs
 
+    def value(self) -> list[torch.Tensor]:
+        """PyTorch aborts if a future's callback raises `SystemExit`, which is how a daemon thread hears of the exit."""
+        try:
+            return self.result()
+        except SystemExit:
+            raise RuntimeError(
+                "the process exited before the operation had ended"
+            ) from None
+
     def synchronize(self) -> None:
         """Tensors on the CPU have no stream."""
 
@@ -95,7 +104,7 @@ class Work(dist.Work):  # type: ignore[misc]
         if self.future is None:
             # An exception reaches C++, and so `backward`, only if a callback of `then` raises it.
             ended: Any = torch.futures.Future()
-            self.future = ended.then(lambda _: self.result())
+            self.future = ended.then(lambda _: self.value())
             if isinstance(threading.current_thread(), Watcher):
                 # A callback may wait for this future, as PowerSGD's hook does. No other thread would complete it.
                 ended.set_result(None)

@@ -43,7 +43,12 @@ impl Writer<'_> {
             Merge::Combine => {
                 self.combine(if peer < self.rank { [theirs, own] } else { [own, theirs] }, weights, into)
             }
-            Merge::Compare => self.push(ScriptStep::Compare { peer: peer as u32, left: own, right: theirs }),
+            Merge::Compare => {
+                self.push(ScriptStep::Compare { peer: peer as u32, left: own, right: theirs });
+                if peer < self.rank {
+                    self.copy(theirs, into);
+                }
+            }
         }
     }
 
@@ -175,16 +180,20 @@ impl Writer<'_> {
             }
             match rank {
                 0 => self.copy(operand, block(0)),
+                // A call of the function would wait for the worker's owner.
+                _ if len == 0 => {}
                 _ => self.combine([block(0), operand], [rank as u32, 1], block(0)),
             }
-            if rank + 1 == kept.ranks {
+            if rank + 1 == kept.ranks && kept.ranks < size {
                 self.copy(block(0).part(kept.bytes.start, result.len), result);
             }
         }
         self.merge_all(block(0), len, None, Merge::Compare);
         self.join();
         if kept.ranks != 0 {
-            self.copy(result, Area::Output.slice(0..result.len));
+            // Results may differ in their rounding, and the comparison has left rank 0's everywhere.
+            let whole = block(0).part(kept.bytes.start, result.len);
+            self.copy(if kept.ranks == size { whole } else { result }, Area::Output.slice(0..result.len));
         }
     }
 

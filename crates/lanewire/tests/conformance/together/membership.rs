@@ -33,7 +33,7 @@ fn members_alone_make_groups_in_any_order(transport: Transport) {
             groups
                 .iter()
                 .zip(lists)
-                .all(|(group, list)| group.ranks_in_job() == list && list[group.rank()] == rank)
+                .all(|(group, list)| group.ranks_in_job().unwrap() == list && list[group.rank()] == rank)
         );
         groups.sort_by_key(Group::ranks_in_job);
         groups.iter().for_each(|group| all_of_them(job, group, 0, 40 * KIB));
@@ -61,7 +61,7 @@ fn those_who_are_left_shrink_the_group_again_and_again(transport: Transport) {
     let left = job_by_value(transport, 6, |mut job, mut group| {
         for leaving in [&[0, 4][..], &[2], &[], &[5]] {
             all_of_them(&mut job, &group, 0, 40 * KIB);
-            let before = group.ranks_in_job();
+            let before = group.ranks_in_job().unwrap();
             if leaving.contains(&job.rank()) {
                 return None;
             } else if !leaving.is_empty() {
@@ -70,7 +70,7 @@ fn those_who_are_left_shrink_the_group_again_and_again(transport: Transport) {
             let old = group;
             group = old.shrink(&mut job).unwrap();
             assert_eq!(
-                group.ranks_in_job(),
+                group.ranks_in_job().unwrap(),
                 before.into_iter().filter(|rank| !leaving.contains(rank)).collect::<Vec<_>>()
             );
             assert!(old.barrier(&mut job).is_err());
@@ -111,7 +111,7 @@ fn a_shrink_leaves_out_a_member_that_comes_too_late_or_gives_up(transport: Trans
             }
             _ => {
                 let group = world.with_timeout(Duration::from_secs(2)).shrink(job).unwrap();
-                assert_eq!(group.ranks_in_job(), [0, 3]);
+                assert_eq!(group.ranks_in_job().unwrap(), [0, 3]);
                 group.barrier(job).unwrap();
                 *shrunk.lock().unwrap() += 1;
             }
@@ -133,7 +133,7 @@ fn a_new_worker_joins_and_outlives_the_first_members(transport: Transport) {
                 all_of_them(&mut job, &group, 4, 40 * KIB);
                 assert!(group.barrier(&mut job).is_err());
                 let left = group.shrink(&mut job).unwrap();
-                assert_eq!(left.ranks_in_job(), [3, 4]);
+                assert_eq!((left.size(), left.ranks_in_job()), (2, None));
                 let other = left.peer(&mut job, 4 - rank).unwrap();
                 job.send(other, 1, &[rank]).unwrap();
                 assert_eq!(job.recv(1, &mut [0usize]).unwrap().source(), other);
