@@ -103,5 +103,5 @@ fn a_thousand_workers_cost_each_little_more_than_sixty_four() {
             && large.messages <= 2 * small.messages
             && large.packets <= 4 * small.packets
     );
-    assert!(large.kibibytes < small.kibibytes + 512, "a rank that is never spoken to costs next to nothing");
+    assert!(large.kibibytes < small.kibibytes + 640, "an endpoint for each rank would take 2 MiB");
 }

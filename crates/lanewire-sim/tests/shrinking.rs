@@ -40,7 +40,8 @@ fn run(seed: u64) -> usize {
         let mut job = Job::from_addresses(worker, &addresses).unwrap();
         let (mut group, mut history) = (job.world().unwrap(), Vec::new());
         if is_connected {
-            group.all_to_all(&mut job, &vec![0u8; hosts], &mut vec![0; hosts]).unwrap();
+            // With lost packets, the first victim may die before this has ended everywhere.
+            let _ = group.all_to_all(&mut job, &vec![0u8; hosts], &mut vec![0; hosts]);
         }
         if host == deaths[0].0 {
             inject(delay * 100, Fault::Kill(host));

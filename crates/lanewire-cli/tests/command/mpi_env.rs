@@ -96,14 +96,22 @@ fn an_mpi_that_would_not_use_the_provider_is_refused() {
         (&[MPICH, ("mpichversion", "MPICH Device:    ch4:ofi:cxi")], "provider cxi alone"),
     ];
     for (programs, reason) in cases {
-        assert_eq!(mpi_env(&installation("refused", programs)).fails_with(reason).stdout, "false\n");
+        assert_eq!(mpi_env(&installation("refused", programs)).fails_with(reason).stdout, "");
     }
 }
 
 #[test]
+fn a_refusal_fails_the_shells_eval() {
+    let script = r#"eval "$("$0" mpi-env --provider "$1")""#;
+    within(&installation("eval", &[]), program("/bin/sh", &["-c", script, LANEWIRE])).fails_with("no mpirun");
+}
+
+#[test]
 fn a_provider_that_libfabric_could_not_find_is_refused() {
-    mpi_env(&installation("a:b", &[MPICH])).fails_with("FI_PROVIDER_PATH cannot name");
     let directory = installation("missing", &[MPICH]);
+    let mut with_colon = program(LANEWIRE, &["mpi-env", "--provider"]);
+    finish(with_colon.arg(installation("a:b", &[])).env("PATH", &directory))
+        .fails_with("FI_PROVIDER_PATH cannot name");
     fs::remove_file(directory.join("liblanewire_ucp.so")).unwrap();
     assert_eq!(json_lines(&mpi_env(&directory).success())[0]["FI_PROVIDER"], "lanewire");
     fs::remove_file(directory.join("liblanewire_fi.so")).unwrap();
