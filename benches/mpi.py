@@ -1,5 +1,8 @@
 """One MPI program, `mpi_bench.c`, by each of Lanewire's routes and on each of Open MPI's other transports."""
 
+from functools import cache
+from statistics import median
+
 from mpi_jobs import mpi_bench
 from programs import OPEN_MPI_SHM, TUNED_UCX, UCX, Measure, built, preloaded
 
@@ -37,8 +40,17 @@ ALLREDUCES = [
 ]
 
 
+@cache
+def fastest_allreduce(name: str) -> str:
+    """It is chosen once, by medians. The best of so many in each pair would be whichever had luck with its cores."""
+    rounds = [
+        [mpi_bench(flags, name, 0.03)() for flags in ALLREDUCES] for _ in range(5)
+    ]
+    return min(zip(map(median, zip(*rounds)), ALLREDUCES))[1]
+
+
 def best_allreduce(name: str) -> Measure:
-    return lambda: min(mpi_bench(flags, name)() for flags in ALLREDUCES)
+    return lambda: mpi_bench(fastest_allreduce(name), name)()
 
 
 def provider(transport: str, name: str) -> Measure:

@@ -9,6 +9,7 @@ from statistics import median
 from typing import Any
 
 import python_cases
+import torch_cases
 from cases import CASES, Case
 
 BLUE, ORANGE = "#0072b2", "#e69f00"
@@ -47,7 +48,7 @@ def kept(path: Path) -> list[Result]:
     entries = load(path)
     return [
         Result(case, *entries[case.name])
-        for case in [*CASES, *python_cases.CASES]
+        for case in [*CASES, *python_cases.CASES, *torch_cases.CASES]
         if case.name in entries
     ]
 

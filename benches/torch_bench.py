@@ -55,14 +55,14 @@ CASES: dict[str, Callable[[], Step]] = {
 
 
 def time_per_step(step: Step, seconds: float) -> float:
-    """Doubles the batch until one lasts `seconds`, and times that one. The others are the warm-up."""
+    """Doubles the batch until one has 8 steps and lasts `seconds`, and times that one. The others are the warm-up."""
     count = 1
     while True:
         start = time.perf_counter()
         for _ in range(count):
             step()
         dist.broadcast(took := torch.tensor(time.perf_counter() - start), 0)
-        if took >= seconds and count > 2:
+        if took >= seconds and count >= 8:
             return float(took) / count
         count *= 2
 

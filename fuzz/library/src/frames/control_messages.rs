@@ -1,13 +1,22 @@
 //! The control messages that a group's members send each other.
 
 use crate::wire::{
-    collective::{Call, Cause, CollectiveKind, ControlMessage, FailureReport, Position, Record, Signature},
+    collective::{
+        Call, Cause, CollectiveKind, ControlMessage, FailureReport, Invitation, Position, Record, Signature,
+        Vote,
+    },
     decode, encode,
 };
 
 pub fn check(bytes: &[u8]) {
     if let Ok(control) = decode::<ControlMessage>(bytes) {
         assert_eq!(decode(&encode(&control)), Ok(control));
+    }
+    if let Ok(vote) = decode::<Vote>(bytes) {
+        assert_eq!(decode(&encode(&vote)), Ok(vote));
+    }
+    if let Ok(invitation) = decode::<Invitation>(bytes) {
+        assert_eq!(decode(&encode(&invitation)), Ok(invitation));
     }
 }
 
@@ -16,5 +25,9 @@ pub fn seeds() -> Vec<Vec<u8>> {
     let report =
         FailureReport { cause: Cause::Lost, number: 4, from: 4, culprit: 2, text: "rank 2 is lost".into() };
     let failure = ControlMessage::Failure(report, Position { started: 5, is_waiting: true });
-    vec![encode(&ControlMessage::Inquiry(vec![Record { number: 4, digest: 9, call }; 2])), encode(&failure)]
+    vec![
+        encode(&ControlMessage::Inquiry(vec![Record { number: 4, digest: 9, call }; 2])),
+        encode(&failure),
+        encode(&Vote { channel: 70_000, is_final: true, lost: vec![1, 4] }),
+    ]
 }
