@@ -27,13 +27,13 @@ class Message(Work):
         timeout: float,
         unawaited: dict[int, Request[Any]] | None = None,
     ) -> None:
-        self.what, self.group, self.timeout = what, group, timeout
+        self.what, self.group, self.default_timeout = what, group, timeout
         self.nbytes, self.unawaited = tensor.nbytes, unawaited
         self.source: int | None = None
         super().__init__([request], [tensor], finish)
 
     def wait_for(self, request: Request[Any], seconds: float | None) -> None:
-        seconds = self.timeout if seconds is None else seconds
+        seconds = self.default_timeout if seconds is None else seconds
         deadline = time.monotonic() + seconds
         if self.unawaited:
             self.unawaited.pop(id(request), None)

@@ -4,15 +4,25 @@ import functools
 import hashlib
 import warnings
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from datetime import timedelta
-from typing import Any, ClassVar, NoReturn, TypeVar
+from typing import Any, ClassVar, NoReturn
 
 import torch
 import torch.distributed as dist
 
 from .._errors import Error
 from .._native import Group, Job, Request
+from ._calls import (
+    Call,
+    Tensors,
+    collective,
+    counts_of_splits,
+    listed,
+    only,
+    operation_of,
+    timeout_of,
+)
 from ._messages import Message
 from ._tensors import (
     Finish,
@@ -26,120 +36,11 @@ from ._tensors import (
 )
 from ._work import Work, translated, translated_errors
 
-Item = TypeVar("Item")
-Tensors = list[torch.Tensor]
-OPERATIONS: dict[Any, Any] = {
-    dist.ReduceOp.SUM: "sum",
-    dist.ReduceOp.AVG: "average",
-    dist.ReduceOp.PRODUCT: "product",
-    dist.ReduceOp.MIN: "min",
-    dist.ReduceOp.MAX: "max",
-    dist.ReduceOp.BAND: "and",
-    dist.ReduceOp.BOR: "or",
-    dist.ReduceOp.BXOR: "xor",
-}
-
-
-def operation_of(options: Any) -> Any:
-    kind = options.reduceOp.op
-    if operation := OPERATIONS.get(kind):
-        return operation
-    raise ValueError(f"the lanewire backend has no {kind}")
-
-
-def timeout_of(options: Any, default: float) -> float:
-    """PyTorch's value for no timeout is negative."""
-    seconds = 0.0 if options is None else options.timeout.total_seconds()
-    return seconds if seconds > 0 else default
-
-
-class Call:
-    """One call of a collective, which may take several of the group's."""
-
-    __slots__ = ("finish", "options", "requests", "timeout")
-
-    def __init__(self, options: Any, timeout: float) -> None:
-        self.options, self.timeout = options, timeout_of(options, timeout)
-        self.requests: list[Request[None]] = []
-        self.finish: Finish = []
-
-    def operation(self) -> Any:
-        return "sum" if self.options is None else operation_of(self.options)
-
-    def root(self) -> int:
-        return 0 if self.options is None else int(self.options.rootRank)
-
-    def start(
-        self, start: Callable[..., Request[None]], *args: Any, **keywords: Any
-    ) -> None:
-        self.requests.append(start(*args, **keywords, timeout=self.timeout))
-
-
-def collective(parameters: int) -> Callable[[Callable[..., Tensors]], Any]:
-    """Makes a method of the process group from one that starts a `Call` and gives its outputs.
-
-    PyTorch passes that many arguments, and then perhaps the options or, for a reduction, its operation.
-    """
-
-    def decorate(start: Callable[..., Tensors]) -> Any:
-        @functools.wraps(start)
-        def method(
-            self: "ProcessGroup", *args: Any, opts: Any = None, **named: Any
-        ) -> Work:
-            try:
-                if len(args) > parameters:
-                    *given, opts = args
-                else:
-                    given = list(args)
-                if named or not (opts is None or hasattr(opts, "timeout")):
-                    opts = options_of(opts, **named)
-                call = Call(opts, self.timeout)
-                outputs = start(self, call, *given)
-            except BaseException as error:  # noqa: BLE001
-                self.refuse(error)
-            if getattr(opts, "asyncOp", True):
-                return self.track(Work(call.requests, outputs, call.finish))
-            work = Work((), outputs, call.finish)
-            work.requests = call.requests
-            work.wait()
-            return work
-
-        return method
-
-    return decorate
-
-
-def options_of(
-    value: Any = None,
-    op: Any = None,
-    root: int | None = None,
-    timeout: timedelta | None = None,
-) -> Any:
-    """PyTorch's process groups also take a root or an operation in place of the options."""
-    options = dist.ReduceOptions()
-    root, op = (
-        (value, op) if isinstance(value, int) else (root, value if op is None else op)
-    )
-    options.rootRank = root or 0
-    options.reduceOp = dist.ReduceOp.SUM if op is None else op
-    options.timeout = timeout or options.timeout
-    return options
-
-
-def listed(tensors: Any) -> Tensors:
-    return [tensors] if isinstance(tensors, torch.Tensor) else list(tensors)
-
-
-def counts_of_splits(
-    tensor: torch.Tensor, splits: Sequence[int] | None
-) -> list[int] | None:
-    """Splits count rows of the first dimension."""
-    return [split * tensor.shape[1:].numel() for split in splits] if splits else None
-
 
 class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     """All process groups under a default group of Lanewire's share its job, and so one worker."""
 
+    supports_coalescing = supports_splitting = False
     live: ClassVar["weakref.WeakValueDictionary[int, ProcessGroup]"] = (
         weakref.WeakValueDictionary()
     )
@@ -209,6 +110,11 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     @property
     def _device_types(self) -> list[torch.device]:
         return [torch.device("cpu")]
+
+    def _get_backend(self, device: torch.device) -> "ProcessGroup":
+        if device.type != "cpu":
+            raise RuntimeError(f"the lanewire backend has no tensors on {device}")
+        return self
 
     def set_timeout(self, timeout: timedelta) -> None:
         self.timeout = timeout.total_seconds()
@@ -414,6 +320,14 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         return outputs
 
     @collective(2)
+    def gather_single(
+        self, call: Call, output: torch.Tensor, tensor: torch.Tensor
+    ) -> Tensors:
+        held = to_write(output, call.finish) if call.root() == self.rank() else None
+        call.start(self.group.start_gather, to_read(tensor), held, call.root())
+        return [output]
+
+    @collective(2)
     def scatter(self, call: Call, outputs: Tensors, lists: list[Tensors]) -> Tensors:
         (output,), tensors = only(outputs), self.list_of_root(call, lists, outputs)
         held = list_to_read(tensors) if tensors else None, to_write(output, call.finish)
@@ -467,6 +381,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         reduce_scatter_single_coalesced
     )
     alltoall_base = all_to_all_single
+    gather_into_tensor = gather_single
 
     def tag_of(self, tag: int) -> int:
         return self.tag_base | tag & 0xFFFF_FFFF
@@ -514,11 +429,3 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     def recv_anysource(self, tensors: Tensors, tag: int = 0) -> Work:
         return self.recv(tensors, None, tag)
-
-
-def only(items: list[Item]) -> list[Item]:
-    if len(items) != 1:
-        raise ValueError(
-            f"the lanewire backend takes one tensor or list for each rank, not {len(items)}"
-        )
-    return items
