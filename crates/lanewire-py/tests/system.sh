@@ -72,7 +72,7 @@ timeout 120 from-git/bin/lanewire run -n 2 from-git/bin/python "$root/benches/py
 step "the tests, and beside them the stubs against the module, and the launchers"
 {
     "${pip[@]}" --constraint "$root/.ci/requirements.txt" mypy
-    from-wheel/bin/python -m mypy.stubtest lanewire
+    from-wheel/bin/python -m mypy.stubtest lanewire._native
     LAUNCH_PYTHON=$work/from-git "$root/crates/lanewire-cli/tests/system.sh" python
 } >beside.log 2>&1 &
 beside=$!
