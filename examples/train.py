@@ -59,7 +59,8 @@ def train(name: str, model: nn.Module, steps: int) -> None:
         if step in (1, steps) or step % 20 == 0:
             dist.all_reduce(total := loss.detach().clone())
             if dist.get_rank() == 0:
-                print(f"{name} step {step}: loss {total / dist.get_world_size():.4f}")
+                mean = total / dist.get_world_size()
+                print(f"{name} step {step}: loss {mean:.4f}", flush=True)
 
 
 def main() -> None:
@@ -71,6 +72,7 @@ def main() -> None:
     for name, wrap in (("DDP", DistributedDataParallel), ("FSDP2", sharded)):
         torch.manual_seed(0)
         train(name, wrap(Transformer()), arguments.steps)
+    dist.barrier()
     dist.destroy_process_group()
 
 

@@ -26,5 +26,8 @@ def start(holding, where, **settings):
 def is_quoted_from(language, example):
     source = (ROOT / example).read_text()
     return any(
-        textwrap.indent(block(language), indent) in source for indent in ("", " " * 4)
+        textwrap.indent(text, indent) in source
+        for kind, text in BLOCKS
+        if kind == language
+        for indent in ("", " " * 4)
     )
