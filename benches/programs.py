@@ -23,7 +23,14 @@ TIME_LIMIT = 60
 MEMORY_LIMIT = ["prlimit", f"--as={4 << 30}"]
 LIMITS = [*MEMORY_LIMIT, "timeout", "--kill-after=2", str(TIME_LIMIT)]
 PERFTEST_PORT = 13337
-EXAMPLES = ["all_to_all", "blocks", "flood", "long_allreduce", "request_reply"]
+EXAMPLES = [
+    "all_to_all",
+    "blocks",
+    "collectives",
+    "flood",
+    "long_allreduce",
+    "request_reply",
+]
 # Flags for mpirun.
 OPEN_MPI_SHM = "--mca pml ob1 --mca btl self,sm"
 UCX = "--mca pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any --mca btl self -x UCX_NET_DEVICES"
@@ -115,8 +122,12 @@ def prepare() -> None:
     if not prebuilt:
         examples = (f"--example={name}" for name in EXAMPLES)
         cargo("build", "--release", "--lib", "--bins", *examples)
-    for compiler, name in (("cc", "floors"), (str(PEERS / "mpicc"), "mpi_bench")):
-        command: Words = [compiler, "-O2", "-o", built() / name, HERE / f"{name}.c"]
+    for compiler, name, source in (
+        ("cc", "floors", "floors.c"),
+        (str(PEERS / "mpicc"), "mpi_bench", "mpi_bench.c"),
+        (str(PEERS / "mpicc"), "mpi_collectives", "collectives.c"),
+    ):
+        command: Words = [compiler, "-O2", "-o", built() / name, HERE / source]
         subprocess.run(command, check=True, env={**os.environ, "OMPI_CC": "cc"})
 
 
