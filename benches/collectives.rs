@@ -9,7 +9,13 @@ use lanewire::{Group, Job, Operation};
 const SECONDS: f64 = 0.15;
 
 /// Makes one call on values whose ends are new, and checks the result's last value.
-fn call(job: &mut Job, world: &Group, kind: &str, buffers: &mut [Vec<f64>; 2], round: f64) -> lanewire::Result<()> {
+fn call(
+    job: &mut Job,
+    world: &Group,
+    kind: &str,
+    buffers: &mut [Vec<f64>; 2],
+    round: f64,
+) -> lanewire::Result<()> {
     let ([input, output], size) = (buffers, world.size() as f64);
     let (last, block) = (input.len() - 1, input.len() / world.size());
     let own = round + world.rank() as f64;

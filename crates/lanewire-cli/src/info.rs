@@ -1,7 +1,7 @@
-//! `lanewire info`: the resources, the RDMA ports, the settings, and the lanes that peers would get.
+//! `lanewire info`: the resources, the RDMA ports, the kinds of memory, the settings, and the lanes that peers would get.
 
 use anyhow::Result;
-use lanewire::{Context, Resource, Setting};
+use lanewire::{Context, MemorySupport, Resource, Setting};
 use lanewire_fabric::{LocalPort, local_ports};
 use serde_json::{Value, json};
 
@@ -55,11 +55,18 @@ fn as_text(context: &Context, ports: &[LocalPort]) -> String {
         names => format!("\nThese variables are no settings, and are ignored: {names}"),
     };
 
+    let memory = |MemorySupport { kind, devices, .. }| match devices {
+        Ok(names) if names.is_empty() => format!("{kind} memory is supported"),
+        Ok(names) => format!("{kind} memory is supported, on {}", names.join(", ")),
+        Err(why) => format!("{kind} memory is not available: {why}"),
+    };
+
     format!(
         "{}\nLatency and bandwidth are the estimates that rank lanes; `lanewire bench` measures them.\n\n\
-         {}\n\n{}{unknown}\n\n{}\n\n{}",
+         {}\n\n{}\n\n{}{unknown}\n\n{}\n\n{}",
         table(&resources, |column| (2..6).contains(&column)),
         describe_ports(ports),
+        MemorySupport::all().into_iter().map(memory).collect::<Vec<_>>().join("\n"),
         table(&settings, |_| false),
         context.explain_local_peer(),
         context.explain_remote_peer(),
@@ -81,10 +88,12 @@ fn as_json(context: &Context, ports: &[LocalPort]) -> Value {
         })
     };
     let setting = |Setting { name, value, default, help, .. }| json!({ "name": name, "value": value, "default": default, "help": help });
+    let memory = |MemorySupport { kind, devices, .. }| json!({ "kind": kind, "available": devices.is_ok(), "reason": devices.as_ref().err(), "devices": devices.unwrap_or_default() });
     json!({
         "version": env!("CARGO_PKG_VERSION"),
         "resources": context.resources().iter().map(resource).collect::<Value>(),
         "ports": ports,
+        "memory_kinds": MemorySupport::all().into_iter().map(memory).collect::<Value>(),
         "settings": context.settings().into_iter().map(setting).collect::<Value>(),
         "unknown_variables": Context::builder().unknown_variables(),
         "local_peer": explanation_json(&context.explain_local_peer()),

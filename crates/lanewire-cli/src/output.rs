@@ -84,5 +84,6 @@ pub fn explanation_json(explanation: &Explanation) -> Value {
         "refusals": explanation.refusals.iter().map(choice).collect::<Value>(),
         "inline_limit": explanation.inline_limit,
         "eager_limit": explanation.eager_limit,
+        "device_memory": explanation.device_memory,
     })
 }

@@ -5,6 +5,7 @@
 
 mod log;
 mod losses;
+pub mod memory;
 mod polling;
 
 use std::env;

@@ -32,9 +32,9 @@ const MESSAGE_ROLES: u64 = FI_SEND | FI_RECV;
 const ONE_SIDED_ROLES: u64 = FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE;
 const RECEIVE_EXTRAS: u64 = FI_DIRECTED_RECV | FI_MULTI_RECV | FI_SOURCE;
 const COMM_SCOPE: u64 = FI_LOCAL_COMM | FI_REMOTE_COMM;
-const TRANSMIT_CAPABILITIES: u64 = MESSAGES | ONE_SIDED | FI_SEND | FI_READ | FI_WRITE;
+const TRANSMIT_CAPABILITIES: u64 = MESSAGES | ONE_SIDED | FI_SEND | FI_READ | FI_WRITE | FI_HMEM;
 const RECEIVE_CAPABILITIES: u64 =
-    MESSAGES | ONE_SIDED | FI_RECV | FI_REMOTE_READ | FI_REMOTE_WRITE | RECEIVE_EXTRAS;
+    MESSAGES | ONE_SIDED | FI_RECV | FI_REMOTE_READ | FI_REMOTE_WRITE | RECEIVE_EXTRAS | FI_HMEM;
 const CAPABILITIES: u64 = TRANSMIT_CAPABILITIES | RECEIVE_CAPABILITIES | COMM_SCOPE | FI_REMOTE_CQ_DATA;
 
 const ORDER: u64 =
@@ -188,6 +188,12 @@ impl Description {
     }
 
     fn capabilities(&self) -> Outcome<u64> {
+        let wants_devices = (self.info.caps | self.transmit.caps | self.receive.caps) & FI_HMEM != 0;
+        demand(
+            !wants_devices || lanewire::raw::detect_device_memory(),
+            "caps",
+            "FI_HMEM needs NVIDIA's driver",
+        )?;
         // Keys are random so that they cannot be guessed. RMA and atomics therefore need `FI_MR_PROV_KEY`.
         let takes_keys = self.domain.mr_mode & FI_MR_PROV_KEY != 0;
         let kinds = if takes_keys { MESSAGES | ONE_SIDED } else { MESSAGES };

@@ -6,7 +6,7 @@ use std::{
     sync::Arc,
 };
 
-use lanewire::{Region, Rights};
+use lanewire::{Region, Rights, raw::detects_device_memory};
 
 use crate::{
     abi::*,
@@ -49,15 +49,21 @@ unsafe extern "C" fn register_described(
 ) -> c_int {
     status(|| {
         let attributes = attributes.ok_or(FI_EINVAL)?;
-        require(flags == 0, FI_EBADFLAGS)?;
+        require(flags & !FI_HMEM_DEVICE_ONLY == 0, FI_EBADFLAGS)?;
         require(attributes.offset == 0 && attributes.auth_key_size == 0, FI_EINVAL)?;
+        // Programs that were built for a libfabric before 1.9 have no such field, and do not ask for `FI_HMEM`.
+        require(
+            !detects_device_memory() || [FI_HMEM_SYSTEM, FI_HMEM_CUDA].contains(&attributes.iface),
+            FI_ENOSYS,
+        )?;
         // SAFETY: the crate's contract.
         let (domain, iovs) =
             unsafe { (parent::<Domain>(domain)?, list(attributes.mr_iov, attributes.iov_count, 1)?) };
         let iov = iovs.first().ok_or(FI_EINVAL)?;
         let open = |rights| {
             // SAFETY: the program keeps the bytes until it closes the region.
-            let region = unsafe { domain.context.register_raw(iov.iov_base, iov.iov_len)? };
+            let region =
+                unsafe { lanewire_ffi::memory::register(&domain.context, iov.iov_base, iov.iov_len)? };
             Ok((region.key(.., rights)?.to_bits(), region))
         };
         let (key, region) = rights_of(attributes.access).map(open).transpose().map_err(into_code)?.unzip();

@@ -65,6 +65,8 @@ impl Context {
     }
 
     /// A region of a contiguous buffer's own memory, which stays in place until the region is closed.
+    ///
+    /// While an array on a GPU is registered, peers on this host keep it mapped for messages from any view of it.
     fn register(&self, buffer: &Bound<'_, PyAny>) -> Result<Region> {
         Region::registered(&self.0, buffer)
     }

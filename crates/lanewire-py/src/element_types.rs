@@ -53,12 +53,10 @@ fn of_format(object: &Bound<'_, PyAny>) -> PyResult<ElementType> {
         Err(error)
             if error.is_instance_of::<PyTypeError>(py) || error.is_instance_of::<PyBufferError>(py) =>
         {
-            Ok(match HeldBuffer::numbers(object, BufferAccess::Read) {
-                Ok((_, number)) => with_number!(number, T => ElementType::of::<T>()),
-                Err(_) => {
-                    let size = HeldBuffer::contiguous(object, BufferAccess::Read)?.item_size();
-                    ElementType::named(&format!("DLPack elements of {size} bytes"))
-                }
+            let held = HeldBuffer::contiguous_or_on_device(object, BufferAccess::Read)?;
+            Ok(match held.number() {
+                Some(number) => with_number!(number, T => ElementType::of::<T>()),
+                None => ElementType::named(&format!("DLPack elements of {} bytes", held.item_size())),
             })
         }
         Err(error) => Err(error),

@@ -13,7 +13,7 @@ use pyo3::prelude::*;
 
 use crate::{
     arguments::{self, Args, Keywords, bind},
-    buffers::{BufferAccess, HeldBuffer},
+    buffers::{BufferAccess, HeldBuffer, Operand},
     calls::call_package,
     element_types::element_type,
     endpoint::Endpoint,
@@ -249,11 +249,11 @@ collectives! {
         let (values, root) = (values.object()?, root.or(0)?);
         let is_root = root == group.rank();
         let held =
-            HeldBuffer::contiguous(values, if is_root { BufferAccess::Read } else { BufferAccess::Write })?;
+            HeldBuffer::contiguous_or_on_device(values, if is_root { BufferAccess::Read } else { BufferAccess::Write })?;
         let group = group.with_element_type(element_type(values)?);
         call.start(outcome::released, |worker| match is_root {
-            true => group.start_broadcast_from::<u8, _>(worker, held),
-            false => group.start_broadcast::<u8, _>(worker, root, held),
+            true => group.start_broadcast_from::<u8, _>(worker, Operand(held)),
+            false => group.start_broadcast::<u8, _>(worker, root, Operand(held)),
         })
     }
 
@@ -295,7 +295,7 @@ collectives! {
         let blocks = bytes_of_blocks("output", &output, counts, group.size())?;
         let group = group.with_element_type(element);
         call.start(outcome::gathered, |worker| {
-            group.start_allgather_varying::<u8, _, _>(worker, own, output, &blocks)
+            group.start_allgather_varying::<u8, _, _>(worker, Operand(own), Operand(output), &blocks)
         })
     }
 
@@ -305,11 +305,11 @@ collectives! {
         let (own, root, counts) = (own.object()?, root.or(0)?, counts.or(None)?);
         let (own, output, element) = match root == group.rank() {
             true => disjoint_buffers(own, output.object()?)?,
-            false => (HeldBuffer::contiguous(own, BufferAccess::Read)?, HeldBuffer::empty_output(), element_type(own)?),
+            false => (HeldBuffer::contiguous_or_on_device(own, BufferAccess::Read)?, HeldBuffer::empty_output(), element_type(own)?),
         };
         let blocks = blocks_with_root("output", (root == group.rank()).then_some(&output), &own, counts, group.size())?;
         let group = group.with_element_type(element);
-        call.start(outcome::gathered, |worker| group.start_gather_varying::<u8, _, _>(worker, root, own, output, &blocks))
+        call.start(outcome::gathered, |worker| group.start_gather_varying::<u8, _, _>(worker, root, Operand(own), Operand(output), &blocks))
     }
 
     /// Gives rank `r` block `r` of the root's `input`. The other members give None for that, and the same `counts`.
@@ -318,11 +318,11 @@ collectives! {
         let (own, root, counts) = (own.object()?, root.or(0)?, counts.or(None)?);
         let (input, own, element) = match root == group.rank() {
             true => disjoint_buffers(input.object()?, own)?,
-            false => (HeldBuffer::empty(), HeldBuffer::contiguous(own, BufferAccess::Write)?, element_type(own)?),
+            false => (HeldBuffer::empty(), HeldBuffer::contiguous_or_on_device(own, BufferAccess::Write)?, element_type(own)?),
         };
         let blocks = blocks_with_root("input", (root == group.rank()).then_some(&input), &own, counts, group.size())?;
         let group = group.with_element_type(element);
-        call.start(outcome::gathered, |worker| group.start_scatter_varying::<u8, _, _>(worker, root, input, &blocks, own))
+        call.start(outcome::gathered, |worker| group.start_scatter_varying::<u8, _, _>(worker, root, Operand(input), &blocks, Operand(own)))
     }
 
     /// Sends block `r` of `input` to rank `r`, and fills block `r` of `output` from it.
@@ -337,7 +337,7 @@ collectives! {
         let received = bytes_of_blocks("output", &output, output_counts, group.size())?;
         let group = group.with_element_type(element);
         call.start(outcome::gathered, |worker| {
-            group.start_all_to_all_varying::<u8, _, _>(worker, input, &sent, output, &received)
+            group.start_all_to_all_varying::<u8, _, _>(worker, Operand(input), &sent, Operand(output), &received)
         })
     }
 }
@@ -349,7 +349,7 @@ fn bytes_of_blocks(
     counts: Option<Vec<usize>>,
     ranks: usize,
 ) -> Result<Vec<usize>> {
-    let counts = blocks(what, buffer.len() / buffer.item_size(), counts.as_deref(), ranks)?;
+    let counts = blocks(what, buffer.nbytes() / buffer.item_size(), counts.as_deref(), ranks)?;
     Ok(counts.iter().map(|count| count * buffer.item_size()).collect())
 }
 
@@ -366,7 +366,7 @@ fn blocks_with_root(
         (None, Some(counts)) => {
             Ok(counts.iter().map(|count| count.saturating_mul(own.item_size())).collect())
         }
-        (None, None) => Ok(vec![own.len(); ranks]),
+        (None, None) => Ok(vec![own.nbytes(); ranks]),
     }
 }
 
@@ -392,8 +392,8 @@ pub fn disjoint_buffers(
     output: &Bound<'_, PyAny>,
 ) -> Result<(HeldBuffer, HeldBuffer, ElementType)> {
     let (mut source, sink) = (
-        HeldBuffer::contiguous(input, BufferAccess::Read)?,
-        HeldBuffer::contiguous(output, BufferAccess::Write)?,
+        HeldBuffer::contiguous_or_on_device(input, BufferAccess::Read)?,
+        HeldBuffer::contiguous_or_on_device(output, BufferAccess::Write)?,
     );
     let (sent, received) = (element_type(input)?, element_type(output)?);
     ensure!(sent.agrees_with(&received), "the input holds {sent}, but the output holds {received}");

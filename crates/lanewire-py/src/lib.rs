@@ -51,7 +51,7 @@ mod _native {
 
     #[pymodule_export]
     use crate::{
-        buffers::{Borrowed, memory_of},
+        buffers::{Borrowed, idle_stream, memory_of},
         claim::Claim,
         context::Context,
         endpoint::{Endpoint, unpickle_endpoint},

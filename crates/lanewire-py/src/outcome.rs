@@ -4,7 +4,7 @@ use lanewire::{Call, Failed, Made, Payload};
 use pyo3::{IntoPyObjectExt, prelude::*};
 
 use crate::{
-    buffers::{HeldBuffer, Memory},
+    buffers::{HeldBuffer, Memory, Operand},
     calls::call_package,
     claim::Claim,
     endpoint::Endpoint,
@@ -29,23 +29,23 @@ pub fn nothing<B>(worker: &Bound<'_, Worker>, ended: Ended<B>) -> CallResult {
 
 /// Releases the buffer also after a failure, as a truncated message has filled it.
 #[cfg_attr(not(debug_assertions), inline(always))]
-fn release(py: Python<'_>, ended: Ended<HeldBuffer>) -> lanewire::Result<lanewire::Status> {
+fn release(py: Python<'_>, ended: Ended<impl Into<HeldBuffer>>) -> lanewire::Result<lanewire::Status> {
     let (result, held) = match ended {
         Ok((status, held)) => (Ok(status), held),
         Err(failed) => (Err(failed.error), failed.buffer),
     };
-    held.release(py);
+    held.into().release(py);
     result
 }
 
 /// Gives `None`, once the buffer has been written back and released.
 #[inline]
-pub fn released(worker: &Bound<'_, Worker>, ended: Ended<HeldBuffer>) -> CallResult {
+pub fn released<B: Into<HeldBuffer>>(worker: &Bound<'_, Worker>, ended: Ended<B>) -> CallResult {
     Ok(release(worker.py(), ended).map(|_| worker.py().None())?)
 }
 
 /// As [`released`], for a collective's input and output.
-pub fn gathered(worker: &Bound<'_, Worker>, ended: Ended<(HeldBuffer, HeldBuffer)>) -> CallResult {
+pub fn gathered(worker: &Bound<'_, Worker>, ended: Ended<(Operand, Operand)>) -> CallResult {
     let (status, (_, output)) = ended?;
     released(worker, Ok((status, output)))
 }
@@ -56,7 +56,7 @@ pub fn received(worker: &Bound<'_, Worker>, ended: Ended<HeldBuffer>) -> CallRes
     Ok(worker.get().last_status.for_message(worker.py(), status)?.into_any())
 }
 
-pub fn status(worker: &Bound<'_, Worker>, ended: Ended<()>) -> CallResult {
+pub fn status<B>(worker: &Bound<'_, Worker>, ended: Ended<B>) -> CallResult {
     Ok(Status(ended?.0).into_py_any(worker.py())?)
 }
 

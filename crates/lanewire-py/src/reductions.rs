@@ -5,7 +5,7 @@ use pyo3::{exceptions::PyTypeError, prelude::*};
 
 use crate::{
     arguments::{self, with_number},
-    buffers::{BufferAccess, HeldBuffer},
+    buffers::{BufferAccess, HeldBuffer, Operand},
     element_types::element_type,
     error::{Result, ensure},
     group::{CollectiveCall, blocks, disjoint_buffers},
@@ -39,9 +39,9 @@ type Start = fn(
     Reduction<'_>,
     Operation,
     Held,
-) -> Request<(HeldBuffer, HeldBuffer)>;
+) -> Request<(Operand, Operand)>;
 type StartInPlace =
-    fn(&mut lanewire::Worker, &lanewire::Group, Reduction<'_>, Operation, HeldBuffer) -> Request<HeldBuffer>;
+    fn(&mut lanewire::Worker, &lanewire::Group, Reduction<'_>, Operation, Operand) -> Request<Operand>;
 
 /// The calls for one element type.
 struct Typed {
@@ -65,7 +65,8 @@ impl Typed {
                 _ => group.start_allreduce::<T, _>(worker, values, operation),
             },
             apart: |worker, group, reduction, operation, Held { values, output, counts }| {
-                let output = output.unwrap_or(HeldBuffer::empty_output());
+                let (values, output) =
+                    (Operand(values), Operand(output.unwrap_or(HeldBuffer::empty_output())));
                 match reduction {
                     Reduction::Reduce { root } => {
                         group.start_reduce_into::<T, _, _>(worker, root, values, output, operation)
@@ -136,7 +137,7 @@ pub fn start(
     let (mut values, mut output) = match output.filter(|_| !is_only_read) {
         Some(output) => disjoint_buffers(object, output).map(|(values, output, _)| (values, Some(output)))?,
         None => (
-            HeldBuffer::contiguous(
+            HeldBuffer::contiguous_or_on_device(
                 object,
                 if is_only_read { BufferAccess::Read } else { BufferAccess::Write },
             )?,
@@ -147,19 +148,21 @@ pub fn start(
     values.align(typed.alignment)?;
     if output.is_none() && !is_only_read {
         return call.start(outcome::released, |worker| {
-            (typed.in_place)(worker, group, reduction, operation, values)
+            (typed.in_place)(worker, group, reduction, operation, Operand(values))
         });
     }
     if let Some(output) = &mut output {
         ensure!(
-            output.len().is_multiple_of(typed.size),
+            output.nbytes().is_multiple_of(typed.size),
             "the output has {} bytes, which are no whole elements",
-            output.len()
+            output.nbytes()
         );
         output.align(typed.alignment)?;
     }
     let counts = match reduction {
-        Reduction::ReduceScatter(counts) => blocks("input", values.len() / typed.size, counts, group.size())?,
+        Reduction::ReduceScatter(counts) => {
+            blocks("input", values.nbytes() / typed.size, counts, group.size())?
+        }
         _ => Vec::new(),
     };
     let held = Held { values, output, counts };

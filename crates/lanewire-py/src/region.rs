@@ -12,7 +12,7 @@ use pyo3::{
 
 use crate::{
     arguments::{self, Keywords, bind},
-    buffers::{BufferAccess, HeldBuffer, Memory, release_dropped},
+    buffers::{BufferAccess, HeldBuffer, Memory, keep_mapped, release_dropped},
     endpoint::Peer,
     error::{CallError, Result, ensure},
     lock,
@@ -40,6 +40,7 @@ pub struct Region {
 struct OpenRegion {
     region: lanewire::Region,
     held: Option<Arc<HeldBuffer>>,
+    device: Option<Arc<lanewire::DeviceBuffer>>,
 }
 
 impl Region {
@@ -49,16 +50,24 @@ impl Region {
     }
 
     pub fn allocated(region: lanewire::Region) -> Self {
-        Self::new(OpenRegion { region, held: None }, true)
+        Self::new(OpenRegion { region, held: None, device: None }, true)
     }
 
     pub fn registered(context: &lanewire::Context, buffer: &Bound<'_, PyAny>) -> Result<Self> {
-        let held = HeldBuffer::in_place("a region", buffer, BufferAccess::Read)?;
+        let held = HeldBuffer::in_place_or_on_device("a region", buffer, BufferAccess::Read)?;
         let is_writable = !held.is_read_only();
+        if let Some(on_device) = held.device() {
+            // It waits for the array's stream.
+            let region = buffer.py().detach(|| context.register_device(on_device.clone()))?;
+            return Ok(Self::new(
+                OpenRegion { region, held: None, device: Some(keep_mapped(on_device.clone())) },
+                is_writable,
+            ));
+        }
         // SAFETY: the region and each of its parts are dropped before their reference to the buffer, and `key` lets
         // no peer write to read-only memory.
         let region = unsafe { context.register_raw(held.start(), held.len()) }?;
-        Ok(Self::new(OpenRegion { region, held: Some(Arc::new(held)) }, is_writable))
+        Ok(Self::new(OpenRegion { region, held: Some(Arc::new(held)), device: None }, is_writable))
     }
 
     fn with<T>(&self, work: impl FnOnce(&OpenRegion) -> lanewire::Result<T>) -> Result<T> {
@@ -119,6 +128,11 @@ impl Region {
     /// A view stays valid in a forked child, which shares an allocated region's bytes with its parent.
     #[getter]
     fn memory(&self, py: Python<'_>) -> Result<Py<PyAny>> {
+        if self.with(|open| Ok(open.device.is_some()))? {
+            return Err(
+                PyBufferError::new_err("this region is on a GPU; use the array that was registered").into()
+            );
+        }
         let (start, owner) =
             self.with(|open| Ok((open.region.as_ptr(), (open.region.part(..)?, open.held.clone()))))?;
         // SAFETY: the part keeps an allocated region's bytes in place, and the `HeldBuffer` a registered one's.

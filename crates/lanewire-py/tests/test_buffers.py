@@ -133,9 +133,9 @@ def test_what_cannot_be_written_can_only_be_sent(pair, buffer, why):
 AROUND_OBJECTS = numpy.zeros(2, "i8,O,i8")[["f0", "f2"]]
 
 
-class OnCuda:
+class OnRocm:
     def __dlpack_device__(self):
-        return (2, 0)
+        return (10, 0)
 
     def __dlpack__(self, **_):
         raise AssertionError("it must not be asked")
@@ -145,9 +145,9 @@ class OnCuda:
     ("buffer", "error", "why"),
     [
         (
-            OnCuda(),
+            OnRocm(),
             BufferError,
-            "on the device 0 of DLPack's type 2.*copy it to the CPU",
+            "on the device 0 of DLPack's type 10.*copy it to the CPU",
         ),
         (torch.zeros(3, device="meta"), (BufferError, ValueError), "meta"),
         (torch.zeros(3, requires_grad=True), BufferError, "detach"),

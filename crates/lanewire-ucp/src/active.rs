@@ -9,11 +9,11 @@ use std::{
     rc::Rc,
 };
 
-use lanewire::{Active, Envelope, Filter, Permit};
+use lanewire::{Active, Envelope, Filter, Permit, raw::is_device_memory};
 
 use crate::{
     abi::*,
-    boundary::{Outcome, given, pointer, quietly, require, slice_at, status},
+    boundary::{Outcome, given, pointer, printed, quietly, require, slice_at, status},
     bytes::Bytes,
     datatype::{Buffer, contiguous_len, pack_into},
     endpoint::{Endpoint, PairId},
@@ -173,12 +173,14 @@ pub unsafe extern "C" fn ucp_am_send_nbx(
         let word =
             u64::from(id) | u64::from(flags & UCP_AM_SEND_FLAG_REPLY != 0) << 16 | (header_len as u64) << 32;
         let args = [endpoint.remote_number(), word];
+        let is_on_host = !is_device_memory(start);
         let is_eager = |len| {
             flags & UCP_AM_SEND_FLAG_EAGER != 0
-                || (len <= MAX_EAGER && flags & UCP_AM_SEND_FLAG_RNDV == 0)
+                || (len <= MAX_EAGER && is_on_host && flags & UCP_AM_SEND_FLAG_RNDV == 0)
                 || len == 0
         };
-        if let Some(len) = contiguous_len(count, datatype).filter(|&len| len <= MAX_EAGER && is_eager(len))
+        if let Some(len) =
+            contiguous_len(count, datatype).filter(|&len| len <= MAX_EAGER && is_on_host && is_eager(len))
             && endpoint.try_at_once(param, |state, peer| {
                 send_now(state, peer, &args, [slice_at(start, len), header])
             })
@@ -245,7 +247,12 @@ unsafe fn send_apart(
                 hidden.token(),
             )
         });
-        state.inner.raw().send(peer, Envelope::tag(tag).channel(DATA_CHANNEL), start, len, request.token())
+        state.inner.raw().send_pieces(
+            peer,
+            Envelope::tag(tag).channel(DATA_CHANNEL),
+            &[(start, len)],
+            request.token(),
+        )
     })
 }
 
@@ -367,16 +374,14 @@ unsafe extern "C" fn ucp_am_recv_data_nbx(
         give_back(data, |bytes| match bytes.value_mut().answer(worker, UCS_OK) {
             // It never ends within the call. On UCX it does not either, and MPICH crashes if it does.
             Some(filter) => worker.start_with(param, Kind::Receive, staging, |state, request| {
-                let started = state.inner.raw().recv(filter, start, room, request.token());
+                let started = state.inner.raw().recv_pieces(filter, &[(start, room)], request.token());
                 state.track(request, started) || state.defer(request)
             }),
             None => worker.start_with(param, Kind::Receive, staging, |_, request| {
                 let (len, header) = (bytes.value().len, request.header());
-                if len.min(room) != 0 {
-                    start.copy_from(bytes.start(), len.min(room));
-                }
-                ((*header).info.length, (*header).outcome) =
-                    (len, if len <= room { UCS_OK } else { UCS_ERR_MESSAGE_TRUNCATED });
+                let fitting = if len <= room { UCS_OK } else { UCS_ERR_MESSAGE_TRUNCATED };
+                let copied = lanewire_ffi::memory::copy_out(&bytes.as_slice()[..len.min(room)], start);
+                ((*header).info.length, (*header).outcome) = (len, copied.map_or_else(printed, |()| fitting));
                 false
             }),
         })

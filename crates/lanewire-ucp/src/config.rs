@@ -63,7 +63,7 @@ impl Config {
     }
 }
 
-/// Translates a value of `UCX_TLS`. Transports that Lanewire has no counterpart for, such as those for GPUs, are left out.
+/// Translates a value of `UCX_TLS`. Those for GPUs are left out, as every transport here carries device memory.
 fn transports(list: &str) -> String {
     /// Each of Lanewire's transports, the names that stand for all that UCX has of its kind, and those of its parts.
     const KINDS: [(&str, &[&str], &[&str]); 4] = [
@@ -140,6 +140,30 @@ unsafe extern "C" fn ucp_config_print(
 
 #[cfg(test)]
 mod tests {
+    #[test]
+    fn the_settings_of_infiniband_are_translated() {
+        let given = [
+            ("IB_PKEY", "0x8012"),
+            ("IB_SL", " 3"),
+            ("IB_TRAFFIC_CLASS", "106"),
+            ("IB_GID_INDEX", "5"),
+            ("TLS", "self"),
+        ];
+        let settings = |given: &[(&str, &str)]| {
+            let config =
+                super::Config(given.iter().map(|&(name, value)| (name.into(), value.into())).collect());
+            let all = config.builder().devices("lo").build().unwrap().settings();
+            let value =
+                |name| all.iter().find(|it| it.name == format!("LANEWIRE_{name}")).unwrap().value.clone();
+            ["PARTITION", "SERVICE_LEVEL", "TRAFFIC_CLASS", "GID_INDEX"].map(value)
+        };
+        assert_eq!(settings(&given), ["0x8012", "3", "106", "5"]);
+        assert_eq!(
+            settings(&[("IB_PKEY", "auto"), ("IB_SL", "auto"), ("TLS", "self")]),
+            settings(&given[4..])
+        );
+    }
+
     #[test]
     fn lists_of_transports_are_translated() {
         for (ucx, ours) in [

@@ -61,6 +61,7 @@ unsafe extern "C" fn ucp_init_version(
         let name = given!(params.name if UCP_PARAM_FIELD_NAME)
             .and_then(|name| text_at(name))
             .unwrap_or("lanewire".into());
+        lanewire::raw::detect_device_memory();
         let config = config.cloned().unwrap_or_else(|| Config::read(None));
         let inner = config.builder().build().map_err(|error| {
             lanewire_ffi::print(&format_args!("{error}{}", config.origins()));
@@ -83,12 +84,14 @@ extern "C" fn ucp_cleanup(context: Option<Box<Context>>) {
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ucp_context_query(context: &Context, attributes: *mut ucp_context_attr_t) -> i8 {
+    let has_driver = u64::from(lanewire::raw::detects_device_memory());
+    let on_devices = has_driver << UCS_MEMORY_TYPE_CUDA | has_driver << UCS_MEMORY_TYPE_CUDA_MANAGED;
     // SAFETY: the crate's contract.
     unsafe {
         answer!(attributes {
             request_size if UCP_ATTR_FIELD_REQUEST_SIZE: HEADER_LEN,
             thread_mode if UCP_ATTR_FIELD_THREAD_MODE: UCS_THREAD_MODE_MULTI,
-            memory_types if UCP_ATTR_FIELD_MEMORY_TYPES: 1 << UCS_MEMORY_TYPE_HOST,
+            memory_types if UCP_ATTR_FIELD_MEMORY_TYPES: 1 << UCS_MEMORY_TYPE_HOST | on_devices,
             name if UCP_ATTR_FIELD_NAME: name_field(&context.name),
             device_counter_size if UCP_ATTR_FIELD_DEVICE_COUNTER_SIZE: 0,
         });

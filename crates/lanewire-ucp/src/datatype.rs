@@ -2,9 +2,12 @@
 
 use std::{ffi::c_void, ptr};
 
+use lanewire::raw::is_device_memory;
+use lanewire_ffi::memory::{append, copy_out};
+
 use crate::{
     abi::*,
-    boundary::{Outcome, answer, given, require, slice_at, status},
+    boundary::{Outcome, answer, given, printed, require, slice_at, status},
 };
 
 /// The alignment leaves the low bits of its address for the datatype's class.
@@ -50,7 +53,9 @@ impl Staging {
                 for &(start, len) in pieces.iter().filter(|piece| piece.1 != 0) {
                     let len = len.min(left);
                     // SAFETY: the receive has written these bytes, and the program has given the piece.
-                    unsafe { start.copy_from_nonoverlapping(from, len) };
+                    if let Err(error) = unsafe { copy_out(slice_at(from, len), start) } {
+                        return printed(error);
+                    }
                     (from, left) = (from.wrapping_add(len), left - len);
                 }
                 outcome
@@ -115,10 +120,10 @@ pub unsafe fn pack_into(bytes: &mut Vec<u8>, start: *const u8, count: usize, dat
     // SAFETY: the caller vouches for the buffer, and the datatype's functions keep to the lengths that they are given.
     unsafe {
         if let Some(len) = contiguous_len(count, datatype) {
-            return reserve(bytes, len).map(|()| bytes.extend_from_slice(slice_at(start, len)));
+            return reserve(bytes, len).and_then(|()| append(bytes, start, len).map_err(printed));
         } else if let Some(mut pieces) = pieces(start, count, datatype) {
             return pieces.try_for_each(|(start, len)| {
-                reserve(bytes, len).map(|()| bytes.extend_from_slice(slice_at(start, len)))
+                reserve(bytes, len).and_then(|()| append(bytes, start, len).map_err(printed))
             });
         }
         let Generic { ops, context } = generic(datatype)?;
@@ -165,6 +170,18 @@ impl Buffer {
         }
     }
 
+    /// As [`to_receive`](Self::to_receive), for a buffer that the processor is to write.
+    ///
+    /// # Safety
+    /// The same.
+    pub unsafe fn to_receive_on_host(start: *mut u8, count: usize, datatype: u64) -> Outcome<Self> {
+        match contiguous_len(count, datatype).filter(|_| is_device_memory(start)) {
+            Some(len) => Self::staged_for(len, Destination::Pieces(vec![(start, len)])),
+            // SAFETY: the caller promises the same.
+            None => unsafe { Self::to_receive(start, count, datatype) },
+        }
+    }
+
     /// # Safety
     /// As for [`to_receive`](Self::to_receive).
     #[inline(never)]
@@ -180,6 +197,10 @@ impl Buffer {
                 ((ops.packed_size)(conversion.1), Destination::Generic(conversion))
             }
         };
+        Self::staged_for(len, destination)
+    }
+
+    fn staged_for(len: usize, destination: Destination) -> Outcome<Self> {
         let mut bytes = Vec::new();
         bytes.try_reserve_exact(len).map_err(|_| UCS_ERR_NO_MEMORY)?;
         Ok(Self { start: bytes.as_mut_ptr(), len, staging: Some(Box::new(Staging { bytes, destination })) })

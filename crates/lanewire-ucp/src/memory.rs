@@ -5,7 +5,7 @@ use std::{
     ptr,
 };
 
-use lanewire::{Key, Region, Rights};
+use lanewire::{DeviceBuffer, Key, Region, Rights, raw::is_device_memory};
 use rustix::mm::{MremapFlags, mremap_fixed, munmap};
 
 use crate::{
@@ -56,10 +56,14 @@ unsafe fn map(context: &lanewire::Context, params: *const ucp_mem_map_params_t) 
     unsafe {
         let kind =
             given!(params.memory_type if UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE).unwrap_or(UCS_MEMORY_TYPE_HOST);
-        if ![UCS_MEMORY_TYPE_HOST, UCS_MEMORY_TYPE_UNKNOWN].contains(&kind)
+        let is_cuda = [UCS_MEMORY_TYPE_CUDA, UCS_MEMORY_TYPE_CUDA_MANAGED].contains(&kind);
+        if !(is_cuda || [UCS_MEMORY_TYPE_HOST, UCS_MEMORY_TYPE_UNKNOWN].contains(&kind))
             || given!(params.exported_memh_buffer if UCP_MEM_MAP_PARAM_FIELD_EXPORTED_MEMH_BUFFER).is_some()
         {
-            return Err(refused(UCS_ERR_UNSUPPORTED, "only this process's host memory can be mapped"));
+            return Err(refused(
+                UCS_ERR_UNSUPPORTED,
+                "only this process's host and CUDA memory can be mapped",
+            ));
         }
         let len = given!(params.length if UCP_MEM_MAP_PARAM_FIELD_LENGTH).ok_or(UCS_ERR_INVALID_PARAM)?;
         let wanted = given!(params.address if UCP_MEM_MAP_PARAM_FIELD_ADDRESS).unwrap_or_default();
@@ -74,10 +78,14 @@ unsafe fn map(context: &lanewire::Context, params: *const ucp_mem_map_params_t) 
             },
             UCS_ERR_INVALID_PARAM,
         )?;
-        let region = if allocates {
+        require(!(is_cuda && is_fixed), UCS_ERR_UNSUPPORTED)?;
+        let region = if allocates && is_cuda {
+            let device = DeviceBuffer::current_device().unwrap_or(0);
+            DeviceBuffer::allocate(device, len).and_then(|buffer| context.register_device(buffer))
+        } else if allocates {
             context.allocate(len)
         } else {
-            context.register_raw(if len == 0 { ptr::dangling_mut() } else { wanted }, len)
+            lanewire_ffi::memory::register(context, if len == 0 { ptr::dangling_mut() } else { wanted }, len)
         };
         let region = region.map_err(printed)?;
         let rights = match given!(params.prot if UCP_MEM_MAP_PARAM_FIELD_PROT).unwrap_or(!0) {
@@ -128,7 +136,7 @@ unsafe extern "C" fn ucp_mem_query(memory: &Memory, attributes: *mut ucp_mem_att
         answer!(attributes {
             address if UCP_MEM_ATTR_FIELD_ADDRESS: memory.start,
             length if UCP_MEM_ATTR_FIELD_LENGTH: memory.region.len(),
-            mem_type if UCP_MEM_ATTR_FIELD_MEM_TYPE: UCS_MEMORY_TYPE_HOST,
+            mem_type if UCP_MEM_ATTR_FIELD_MEM_TYPE: if is_device_memory(memory.start) { UCS_MEMORY_TYPE_CUDA } else { UCS_MEMORY_TYPE_HOST },
         });
     }
     UCS_OK

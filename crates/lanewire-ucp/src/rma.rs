@@ -2,11 +2,14 @@
 
 use std::{ffi::c_void, ptr};
 
-use lanewire::{Flow, Level, NumberType, Operation, Remote, raw::Started};
+use lanewire::{
+    Flow, Level, NumberType, Operation, Remote,
+    raw::{Started, is_device_memory},
+};
 
 use crate::{
     abi::*,
-    boundary::{Outcome, pointer, require, slice_at, status},
+    boundary::{Outcome, pointer, refused, require, slice_at, status},
     datatype::{Buffer, contiguous_len},
     endpoint::Endpoint,
     listener::clients_with_deferred,
@@ -102,6 +105,7 @@ pub unsafe fn put(
         if len == 0 {
             return endpoint.worker().start_with(param, Kind::Send, staging, |_, _| false);
         } else if len <= MAX_COPIED
+            && !is_device_memory(start)
             && endpoint
                 .try_access(param, |worker, peer| worker.try_put(&target.at(peer), slice_at(start, len)))
         {
@@ -153,6 +157,12 @@ pub unsafe fn atomic(
             && (!reply.is_null() || !matches!(opcode, UCP_ATOMIC_OP_SWAP | UCP_ATOMIC_OP_CSWAP)),
         UCS_ERR_INVALID_PARAM,
     )?;
+    if is_device_memory(operand) || (!reply.is_null() && is_device_memory(reply)) {
+        return Err(refused(
+            UCS_ERR_UNSUPPORTED,
+            "the operand and the result of an atomic must lie in host memory",
+        ));
+    }
     let number = if len == 4 { NumberType::U32 } else { NumberType::U64 };
     let operation = match opcode {
         UCP_ATOMIC_OP_ADD => Some(Operation::Sum),

@@ -74,9 +74,11 @@ pub unsafe extern "C" fn ucp_stream_send_nbx(
     pointer(|| unsafe {
         let (number, Buffer { start, len, staging }) =
             (endpoint.remote_number(), Buffer::to_send(start, count, param.datatype())?);
-        if endpoint.try_at_once(param, |state, peer| {
-            state.inner.raw().send_active_now(peer, state.streams.message(&number), slice_at(start, len))
-        }) {
+        if !lanewire::raw::is_device_memory(start)
+            && endpoint.try_at_once(param, |state, peer| {
+                state.inner.raw().send_active_now(peer, state.streams.message(&number), slice_at(start, len))
+            })
+        {
             return Ok(ptr::null_mut());
         }
         endpoint.start(param, staging, move |state, peer, request| {
@@ -95,7 +97,8 @@ pub unsafe extern "C" fn ucp_stream_recv_nbx(
 ) -> *mut c_void {
     // SAFETY: as above.
     pointer(|| unsafe {
-        let Buffer { start, len: room, staging } = Buffer::to_receive(start, count, param.datatype())?;
+        let Buffer { start, len: room, staging } =
+            Buffer::to_receive_on_host(start, count, param.datatype())?;
         let unit = if param.flags() & UCP_STREAM_RECV_FLAG_WAITALL != 0 {
             room
         } else {

@@ -2,7 +2,10 @@
 
 use std::{ffi::c_void, ptr, slice};
 
-use lanewire::{Claim, Envelope, Filter, Level};
+use lanewire::{
+    Claim, Envelope, Filter, Level,
+    raw::{detects_device_memory, is_device_memory},
+};
 
 use crate::{
     abi::*,
@@ -36,7 +39,7 @@ unsafe fn start_send(
         }
         let Buffer { start, len, staging } = Buffer::to_send(start, count, param.datatype())?;
         endpoint.start(param, staging, move |state, peer, request| {
-            state.inner.raw().send(peer, envelope, start, len, request.token())
+            state.inner.raw().send_pieces(peer, envelope, &[(start, len)], request.token())
         })
     }
 }
@@ -54,6 +57,7 @@ pub unsafe fn send(
     // SAFETY: the crate's contract.
     unsafe {
         if let Some(len) = contiguous_len(count, param.datatype())
+            && !is_device_memory(start)
             && endpoint.try_at_once(
                 param,
                 #[inline(always)]
@@ -106,6 +110,42 @@ fn defers_callback(mask: u64, param: Param) -> bool {
 /// Otherwise the receive is only posted, which needs no call and so no stack frame.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_tag_recv_nbx(
+    worker: &Worker,
+    start: *mut u8,
+    count: usize,
+    tag: u64,
+    mask: u64,
+    param: Param,
+) -> *mut c_void {
+    // SAFETY: the crate's contract.
+    unsafe {
+        match detects_device_memory() {
+            true => receive_anywhere(worker, start, count, tag, mask, param),
+            false => receive_on_host(worker, start, count, tag, mask, param),
+        }
+    }
+}
+
+/// # Safety
+/// The crate's contract.
+#[inline(never)]
+unsafe extern "C" fn receive_anywhere(
+    worker: &Worker,
+    start: *mut u8,
+    count: usize,
+    tag: u64,
+    mask: u64,
+    param: Param,
+) -> *mut c_void {
+    let receive = if is_device_memory(start) { start_receive } else { receive_on_host };
+    // SAFETY: the crate's contract.
+    unsafe { receive(worker, start, count, tag, mask, param) }
+}
+
+/// # Safety
+/// The crate's contract.
+#[inline(always)]
+unsafe extern "C" fn receive_on_host(
     worker: &Worker,
     start: *mut u8,
     count: usize,
@@ -195,7 +235,8 @@ unsafe extern "C" fn start_receive(
     pointer(|| unsafe {
         let Buffer { start, len, staging } = Buffer::to_receive(start, count, param.datatype())?;
         worker.start_with(param, Kind::TagReceive, staging, |state, request| {
-            let started = state.inner.raw().recv(Filter::tag(tag).mask(mask), start, len, request.token());
+            let started =
+                state.inner.raw().recv_pieces(Filter::tag(tag).mask(mask), &[(start, len)], request.token());
             state.track(request, started) || defers_callback(mask, param) && state.defer(request)
         })
     })

@@ -2,40 +2,8 @@
 #include <arpa/inet.h>
 #include <poll.h>
 #include <pthread.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-#include <ucp/api/ucp.h>
-#include <unistd.h>
 
-#define CHECK(condition) \
-    ((condition) ? (void)0 : (fprintf(stderr, "line %d: %s\n", __LINE__, #condition), _exit(1)))
-#define OK(call) CHECK((call) == UCS_OK)
-#define UNTIL(condition) while (!(condition)) progress()
-#define LONGEST (4 << 20)
-#define ALL (~0ull)
-
-static const size_t LENGTHS[] = {0, 1, 8, 49, 4096, 40000, LONGEST};
-static const ucp_request_param_t PLAIN;
-static ucp_context_h context;
-static ucp_worker_h sender, receiver;
-static ucp_ep_h forth, back;
-static unsigned char from[LONGEST], to[LONGEST];
-
-static unsigned progress(void) { return ucp_worker_progress(sender) + ucp_worker_progress(receiver); }
-
-static void idle(void) {
-    for (int turn = 0; turn < 20; turn++, usleep(1000))
-        while (progress()) {}
-}
-
-static ucs_status_t finish(void *request) {
-    if (!UCS_PTR_IS_PTR(request)) return UCS_PTR_STATUS(request);
-    UNTIL(ucp_request_check_status(request) != UCS_INPROGRESS);
-    ucs_status_t status = ucp_request_check_status(request);
-    ucp_request_free(request);
-    return status;
-}
+#include "harness.h"
 
 struct received {
     int calls;
@@ -426,16 +394,6 @@ static void a_listener_accepts_or_rejects(void) {
     ucp_listener_destroy(listener);
 }
 
-static ucp_ep_h connect_to(ucp_worker_h worker, ucp_worker_h peer) {
-    ucp_address_t *address;
-    size_t length;
-    ucp_ep_h endpoint;
-    OK(ucp_worker_get_address(peer, &address, &length));
-    OK(ucp_ep_create(worker, &(ucp_ep_params_t){.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS, .address = address}, &endpoint));
-    ucp_worker_release_address(peer, address);
-    return endpoint;
-}
-
 static void a_close_delivers_what_was_sent(void) {
     static unsigned char source[LONGEST];
     struct received received;
@@ -469,9 +427,29 @@ static void a_forced_close_ends_a_send_in_the_programs_memory(void) {
     free(memory);
 }
 
-#define RUN(test) (test(), puts("passed: " #test), fflush(stdout))
-
 // With an argument, the workers are for one thread.
+static void a_peer_that_no_transport_reaches_is_refused(void) {
+    ucp_params_t params = {.field_mask = UCP_PARAM_FIELD_FEATURES, .features = UCP_FEATURE_TAG};
+    ucp_config_t *config;
+    ucp_context_h lonely;
+    ucp_worker_h worker;
+    ucp_address_t *address;
+    ucp_ep_h endpoint;
+    size_t length;
+    unsetenv("LANEWIRE_TRANSPORTS");
+    OK(ucp_config_read(NULL, NULL, &config));
+    OK(ucp_config_modify(config, "TLS", "self"));
+    OK(ucp_init(&params, config, &lonely));
+    OK(ucp_worker_create(lonely, &(ucp_worker_params_t){0}, &worker));
+    OK(ucp_worker_get_address(receiver, &address, &length));
+    ucp_ep_params_t to_receiver = {.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS, .address = address};
+    CHECK(ucp_ep_create(worker, &to_receiver, &endpoint) == UCS_ERR_UNREACHABLE);
+    ucp_worker_release_address(receiver, address);
+    ucp_worker_destroy(worker);
+    ucp_cleanup(lonely);
+    ucp_config_release(config);
+}
+
 int main(int count, char **arguments) {
     ucp_params_t params = {
         .field_mask = UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_REQUEST_SIZE | UCP_PARAM_FIELD_REQUEST_INIT,
@@ -503,6 +481,7 @@ int main(int count, char **arguments) {
     RUN(a_message_or_a_signal_wakes_an_armed_worker);
     if (count == 1) RUN(threads_share_a_worker);
     RUN(a_listener_accepts_or_rejects);
+    RUN(a_peer_that_no_transport_reaches_is_refused);
     RUN(a_close_delivers_what_was_sent);
     RUN(a_forced_close_ends_a_send_in_the_programs_memory);
     OK(finish(ucp_ep_close_nbx(forth, &PLAIN)));

@@ -47,7 +47,7 @@ pub enum ErrorKind {
     Limit,
     /// The handle belongs to the process that this one was forked from.
     Forked,
-    /// A system call failed.
+    /// A system call failed, or a call of a GPU's driver.
     System,
 }
 
@@ -106,6 +106,11 @@ impl Error {
         let is_limit = crate::os::is_descriptor_limit(cause) || cause.kind() == io::ErrorKind::OutOfMemory;
         let kind = if is_limit { ErrorKind::Limit } else { ErrorKind::System };
         Self::new(kind, format!("cannot {doing}: {}", crate::os::describe(cause)))
+    }
+
+    #[cold]
+    pub(crate) fn device(cause: &io::Error) -> Self {
+        Self::system("copy device memory", cause)
     }
 
     pub(crate) fn with_peer(mut self, peer: Endpoint) -> Self {

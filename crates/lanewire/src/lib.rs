@@ -47,7 +47,7 @@
 //!
 //! Later releases keep every item that is documented here. They may add items, and variants or fields to
 //! types that are `non_exhaustive`. The texts of errors, of `Debug` and of `Display` are for people, and may
-//! change; the text of an [`Address`] stays readable. [`Number`] and [`Combine`] are sealed.
+//! change; the text of an [`Address`] stays readable. [`Number`], [`Combine`] and [`Memory`] are sealed.
 
 mod api;
 mod config;

@@ -12,6 +12,8 @@ pub const FI_RECV: u64 = 1 << 10;
 pub const FI_SEND: u64 = 1 << 11;
 pub const FI_REMOTE_READ: u64 = 1 << 12;
 pub const FI_REMOTE_WRITE: u64 = 1 << 13;
+pub const FI_HMEM: u64 = 1 << 47;
+pub const FI_HMEM_DEVICE_ONLY: u64 = 1 << 46;
 pub const FI_MULTI_RECV: u64 = 1 << 16;
 pub const FI_REMOTE_CQ_DATA: u64 = 1 << 17;
 pub const FI_LOCAL_COMM: u64 = 1 << 51;
@@ -55,6 +57,8 @@ pub const FI_ADDR_NOTAVAIL: u64 = u64::MAX;
 
 // Modes of memory registration.
 pub const FI_MR_ALLOCATED: u32 = 32;
+pub const FI_HMEM_SYSTEM: u32 = 0;
+pub const FI_HMEM_CUDA: u32 = 1;
 pub const FI_MR_PROV_KEY: u32 = 64;
 
 // Attributes. 0 leaves each of them open.

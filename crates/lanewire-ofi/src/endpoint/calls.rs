@@ -6,7 +6,7 @@ use std::ffi::c_void;
 use super::{
     Endpoint,
     receive::TagMatch,
-    send::{Message, bytes_of, check_flags, data_if_flagged},
+    send::{Message, check_flags, data_if_flagged},
 };
 use crate::{
     abi::*,
@@ -179,7 +179,7 @@ unsafe extern "C" fn tagged_inject(
     // SAFETY: the crate's contract.
     endpoint.start(
         #[inline(always)]
-        |state| unsafe { state.inject(message, bytes_of(&iovec::new(buffer, len))) },
+        |state| unsafe { state.inject(message, &iovec::new(buffer, len)) },
     )
 }
 
@@ -195,7 +195,7 @@ unsafe extern "C" fn tagged_inject_data(
     // SAFETY: the crate's contract.
     endpoint.start(
         #[inline(always)]
-        |state| unsafe { state.inject(message, bytes_of(&iovec::new(buffer, len))) },
+        |state| unsafe { state.inject(message, &iovec::new(buffer, len)) },
     )
 }
 
@@ -299,7 +299,7 @@ unsafe extern "C" fn send_message(endpoint: &Endpoint, call: &fi_msg, flags: u64
 unsafe extern "C" fn inject(endpoint: &Endpoint, buffer: *const u8, len: usize, to: u64) -> isize {
     let message = Message { to, tag: None, data: None };
     // SAFETY: the crate's contract.
-    endpoint.start(|state| unsafe { state.inject(message, bytes_of(&iovec::new(buffer, len))) })
+    endpoint.start(|state| unsafe { state.inject(message, &iovec::new(buffer, len)) })
 }
 
 unsafe extern "C" fn inject_data(
@@ -311,5 +311,5 @@ unsafe extern "C" fn inject_data(
 ) -> isize {
     let message = Message { to, tag: None, data: Some(data) };
     // SAFETY: the crate's contract.
-    endpoint.start(|state| unsafe { state.inject(message, bytes_of(&iovec::new(buffer, len))) })
+    endpoint.start(|state| unsafe { state.inject(message, &iovec::new(buffer, len)) })
 }

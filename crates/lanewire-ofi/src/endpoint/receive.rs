@@ -2,7 +2,10 @@
 
 use std::{ffi::c_void, ptr};
 
-use lanewire::{Filter, raw::Packed};
+use lanewire::{
+    Filter,
+    raw::{Packed, detects_device_memory, is_device_memory},
+};
 
 use super::{
     NOTICE_OF_ATOMIC, NOTICES, State, TAGGED, UNTAGGED,
@@ -53,7 +56,7 @@ impl State {
         // SAFETY: the caller guarantees that the buffers are valid.
         let started = unsafe {
             match list {
-                [iov] => raw.recv(filter, iov.iov_base, iov.iov_len, token),
+                [iov] if !detects_device_memory() => raw.recv(filter, iov.iov_base, iov.iov_len, token),
                 _ => raw.recv_pieces(filter, Pieces::new(list, |start| start).as_slice(), token),
             }
         };
@@ -95,6 +98,7 @@ impl State {
         unsafe {
             if flags & FI_MULTI_RECV != 0 {
                 let [iov] = list else { return Err(FI_EINVAL) };
+                require(!is_device_memory(iov.iov_base), FI_ENOSYS)?;
                 self.multi_receive.post(filter, iov.iov_base, iov.iov_len, self.min_multi_receive, token);
             } else if self.multi_receive_count == 0 {
                 return self.post(filter, list, operation);

@@ -2,12 +2,15 @@
 
 use std::{ffi::c_void, slice};
 
-use lanewire::{Endpoint, Envelope, Flow, Level};
+use lanewire::{
+    Endpoint, Envelope, Flow, Level,
+    raw::{detects_device_memory, is_device_memory},
+};
 
 use super::{State, TAGGED, UNTAGGED, report::Operation};
 use crate::{
     abi::*,
-    boundary::{Outcome, require},
+    boundary::{Outcome, print_error, require},
     info::{INJECT_SIZE, MAX_PIECES},
 };
 
@@ -67,9 +70,18 @@ pub fn total_len(list: &[iovec]) -> usize {
 /// # Safety
 /// The buffer must be readable while the slice is in use.
 #[inline(always)]
-pub unsafe fn bytes_of<'a>(iov: &iovec) -> &'a [u8] {
+unsafe fn bytes_of<'a>(iov: &iovec) -> &'a [u8] {
     // SAFETY: the caller guarantees that the bytes are valid. Only an empty buffer may have no address.
     if iov.iov_len == 0 { &[] } else { unsafe { slice::from_raw_parts(iov.iov_base, iov.iov_len) } }
+}
+
+/// # Safety
+/// The buffers must be readable, by the processor or by their device.
+unsafe fn copy_of(list: &[iovec]) -> Outcome<Vec<u8>> {
+    let mut copy = Vec::with_capacity(total_len(list));
+    // SAFETY: the caller guarantees that the buffers are valid.
+    let append = |iov: &iovec| unsafe { lanewire_ffi::memory::append(&mut copy, iov.iov_base, iov.iov_len) };
+    list.iter().try_for_each(append).map_err(print_error).map(|()| copy)
 }
 
 impl Message {
@@ -116,9 +128,8 @@ impl State {
         if self.pending.copies() >= MAX_COPIES {
             self.progress_and_retry()?;
         }
-        let mut copy = Vec::with_capacity(total_len(list));
         // SAFETY: the caller guarantees that the buffers are valid.
-        list.iter().for_each(|iov| copy.extend_from_slice(unsafe { bytes_of(iov) }));
+        let copy = unsafe { copy_of(list) }?;
         Ok((Pieces::new(&[iovec::new(copy.as_ptr(), copy.len())], <*mut u8>::cast_const), Some(copy)))
     }
 
@@ -133,7 +144,7 @@ impl State {
         context: *mut c_void,
     ) -> Outcome {
         let operation = self.bindings.outbound(message.kind(), flags, context);
-        let ([iov], 0) = (list, flags & FI_INJECT) else {
+        let ([iov], 0, false) = (list, flags & FI_INJECT, detects_device_memory()) else {
             // SAFETY: the caller guarantees that the buffers are valid.
             return unsafe { self.send_list(message, list, flags, operation) };
         };
@@ -158,7 +169,7 @@ impl State {
         // completes.
         unsafe {
             if let ([iov], Level::Local, FI_INJECT) = (list, level_of(flags), flags & FI_INJECT) {
-                return self.send_or_copy(message, bytes_of(iov), operation);
+                return self.send_or_copy(message, iov, operation);
             }
             let (pieces, copy) = self.outgoing(list, flags, total_len(list))?;
             let (peer, token) = (self.peers.get(message.to, &mut self.worker)?, self.pending.token());
@@ -169,14 +180,40 @@ impl State {
     }
 
     /// `fi_inject`. Only a failure gets an entry. A counter counts the message as soon as it is copied.
+    ///
+    /// # Safety
+    /// The buffer must be readable.
     #[inline(always)]
-    pub(super) fn inject(&mut self, message: Message, bytes: &[u8]) -> Outcome {
-        self.send_or_copy(message, bytes, Operation::unreported(message.kind()))
+    pub(super) unsafe fn inject(&mut self, message: Message, iov: &iovec) -> Outcome {
+        // SAFETY: the caller promises the same.
+        unsafe { self.send_or_copy(message, iov, Operation::unreported(message.kind())) }
+    }
+
+    /// # Safety
+    /// The buffer must be readable.
+    #[inline(always)]
+    unsafe fn send_or_copy(&mut self, message: Message, iov: &iovec, operation: Operation) -> Outcome {
+        require(iov.iov_len <= INJECT_SIZE, FI_EMSGSIZE)?;
+        // SAFETY: the caller guarantees that the buffer is valid.
+        unsafe {
+            match is_device_memory(iov.iov_base) {
+                true => self.send_from_device(message, *iov, operation),
+                false => self.send_bytes(message, bytes_of(iov), operation),
+            }
+        }
+    }
+
+    /// # Safety
+    /// The buffer must be readable by its device.
+    #[cold]
+    #[inline(never)]
+    unsafe fn send_from_device(&mut self, message: Message, iov: iovec, operation: Operation) -> Outcome {
+        // SAFETY: the caller promises the same.
+        self.send_bytes(message, &unsafe { copy_of(&[iov]) }?, operation)
     }
 
     #[inline(always)]
-    fn send_or_copy(&mut self, message: Message, bytes: &[u8], operation: Operation) -> Outcome {
-        require(bytes.len() <= INJECT_SIZE, FI_EMSGSIZE)?;
+    fn send_bytes(&mut self, message: Message, bytes: &[u8], operation: Operation) -> Outcome {
         let peer = self.peers.get(message.to, &mut self.worker)?;
         if self.worker.raw().send_now(peer, message.envelope(), bytes) {
             self.bindings.sent(&operation);

@@ -42,7 +42,7 @@ def compiled(source: Path, folder: str) -> Path:
 
 def contracts(results: SuiteResults, _is_slice: bool) -> None:
     """With an argument, the program's workers are for one thread, which leaves out the test of threads."""
-    count = CONTRACTS.read_text().count(" RUN(") - 1
+    count = CONTRACTS.read_text().count(" RUN(")
     with tempfile.TemporaryDirectory() as scratch:
         program = compiled(CONTRACTS, scratch)
         for words in ([], ["single"]):

@@ -6,35 +6,50 @@ import sys
 from typing import Any
 
 from . import _storage
+from ._native import idle_stream
 from ._storage import MoveGuard, guard_tensor
 
 # DLPack's device types for host memory: the CPU's, and what CUDA or ROCm has pinned.
 HOST_DEVICES = {1, 3, 11}
+# A GPU's own memory, and managed memory.
+CUDA_DEVICES = {2, 13}
 # Their memory is never a tensor's.
 SELF_OWNING = (bytearray, array.array, mmap.mmap)
 
 
-def capsule_of(tensor: Any) -> tuple[object, MoveGuard | None]:
-    """The capsule, and for a PyTorch tensor the guard that keeps its memory in place."""
+def capsule_of(tensor: Any) -> tuple[object, MoveGuard | None, int | None]:
+    """The capsule, for a PyTorch tensor the guard that keeps its memory in place, and on a GPU the stream that waits for it."""
     kind, number = tensor.__dlpack_device__()
-    if kind not in HOST_DEVICES:
+    if kind not in HOST_DEVICES | CUDA_DEVICES:
         device = getattr(tensor, "device", f"{number} of DLPack's type {int(kind)}")
         raise BufferError(
             f"this {type(tensor).__name__} is on the device {device}, and Lanewire reaches"
-            " only host memory; copy it to the CPU first"
+            " only host and CUDA memory; copy it to the CPU first"
         )
     torch: Any = sys.modules.get("torch")
     is_torch = torch is not None and isinstance(tensor, torch.Tensor)
     if is_torch and not tensor.requires_grad:
         # A capsule holds only the tensor, and `set_` or `.data =` would give that another storage.
         tensor = tensor.detach()
-    try:
-        capsule = tensor.__dlpack__(max_version=(1, 0))
-    except TypeError:
-        capsule = tensor.__dlpack__()
+    stream = idle_stream(number) if kind in CUDA_DEVICES else None
+    if stream is None:
+        capsule = export(tensor)
+    elif is_torch:
+        # PyTorch exports only from the current device.
+        with torch.cuda.device(number):
+            capsule = export(tensor, stream=stream)
+    else:
+        capsule = export(tensor, stream=stream)
     if is_torch and tensor.is_neg():
         raise BufferError("this Tensor is negated lazily; call resolve_neg() first")
-    return capsule, guard_tensor(torch, tensor) if is_torch else None
+    return capsule, guard_tensor(torch, tensor) if is_torch else None, stream
+
+
+def export(tensor: Any, **options: int) -> object:
+    try:
+        return tensor.__dlpack__(max_version=(1, 0), **options)
+    except TypeError:
+        return tensor.__dlpack__(**options)
 
 
 def guard_owner(owner: Any, address: int) -> object:

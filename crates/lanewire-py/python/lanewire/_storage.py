@@ -35,7 +35,8 @@ class MoveGuard:
 def guard_tensor(torch: Any, tensor: Any) -> MoveGuard:
     storage = tensor.untyped_storage()
     wrap_moving_methods(torch)
-    # A pin would hide that a storage is shared, and PyTorch cannot give such a one new memory.
+    # A pin would hide that a storage is shared, and PyTorch cannot give such a one new memory. One on a GPU
+    # counts as shared, and must not be swapped: its allocator would not hear of the streams that use it.
     pin = None if storage.is_shared() else Pin(torch, storage)
     if pin is None or pin.swap is None:
         # The memory may be another tensor's, as after `torch.from_dlpack(tensor)`.
@@ -44,7 +45,7 @@ def guard_tensor(torch: Any, tensor: Any) -> MoveGuard:
 
 
 def is_guarded(storage: Any) -> bool:
-    return storage.device.type == "cpu" and has_guard(
+    return storage.device.type in ("cpu", "cuda") and has_guard(
         storage.data_ptr(), storage.nbytes()
     )
 

@@ -85,7 +85,7 @@ impl Drop for ManagedTensor {
 }
 
 pub fn export(object: &Bound<'_, PyAny>) -> PyResult<Export> {
-    let (capsule, move_guard): (Bound<'_, PyCapsule>, Option<Py<PyAny>>) =
+    let (capsule, move_guard, stream): (Bound<'_, PyCapsule>, Option<Py<PyAny>>, Option<usize>) =
         call_package!(object.py(), _dlpack.capsule_of(object))?.extract()?;
     let (tensor, is_read_only, managed_tensor) = if capsule.is_valid_checked(Some(VERSIONED)) {
         let pointer = capsule.pointer_checked(Some(VERSIONED))?;
@@ -134,13 +134,14 @@ pub fn export(object: &Bound<'_, PyAny>) -> PyResult<Export> {
     }
     let steps = strides.iter().map(|&stride| (stride as isize).wrapping_mul(item_size as isize));
     let kind = [NumberKind::Signed, NumberKind::Unsigned, NumberKind::Float].get(usize::from(tensor.code));
-    Ok(Export {
+    let export = Export {
         start: tensor.data.wrapping_add(tensor.byte_offset as usize),
         len,
         item_size,
         strides: Strides::new(item_size, counts.iter().map(|&count| count as usize).zip(steps)),
         number: kind.filter(|_| tensor.lanes == 1).and_then(|kind| kind.of_size(item_size)),
         is_read_only,
-        _handle: ExportHandle::Tensor(managed_tensor, move_guard),
-    })
+        handle: ExportHandle::Tensor(managed_tensor, move_guard),
+    };
+    stream.into_iter().try_fold(export, Export::on_device)
 }

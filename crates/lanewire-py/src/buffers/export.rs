@@ -20,7 +20,7 @@ pub struct Export {
     /// `None` unless the elements are numbers that reductions and atomics support.
     pub(super) number: Option<NumberType>,
     pub(super) is_read_only: bool,
-    pub(super) _handle: ExportHandle,
+    pub(super) handle: ExportHandle,
 }
 
 #[expect(dead_code, reason = "each is kept for its drop")]
@@ -29,6 +29,8 @@ pub enum ExportHandle {
     /// The second field is the guard that keeps PyTorch from moving the memory.
     Tensor(dlpack::ManagedTensor, Option<Py<PyAny>>),
     Owner(Py<PyAny>),
+    /// The export's addresses lead to a GPU.
+    Device(Box<lanewire::DeviceBuffer>),
 }
 
 #[derive(Clone, Copy)]
@@ -67,7 +69,7 @@ impl Export {
 
     #[inline]
     pub fn contiguous_bytes(&self) -> Option<&[u8]> {
-        self.strides.is_none().then(|| match self.len {
+        (self.strides.is_none() && self.device().is_none()).then(|| match self.len {
             0 => &[][..],
             // SAFETY: the handle keeps that many bytes in place while this thread holds the GIL. A caller that releases
             // it copies them first.
@@ -78,18 +80,18 @@ impl Export {
     /// Keeps the owner of the exported `object` from moving its memory. A tensor's export has done so already.
     #[inline]
     pub(super) fn move_guard(&self, object: &Bound<'_, PyAny>) -> PyResult<Option<Py<PyAny>>> {
-        match self._handle {
-            ExportHandle::Tensor(..) | ExportHandle::Owner(_) => Ok(None),
+        match self.handle {
+            ExportHandle::Tensor(..) | ExportHandle::Owner(_) | ExportHandle::Device(_) => Ok(None),
             _ => super::owner::move_guard(object, self.start.addr()),
         }
     }
 
     /// For an object without the buffer protocol, or whose export failed. A device array may refuse to export, and
-    /// DLPack then names its device for the error.
+    /// still have DLPack.
     #[cold]
     fn of_dlpack(object: &Bound<'_, PyAny>, refusal: Option<PyErr>) -> PyResult<Self> {
         if let Ok(borrowed) = object.cast::<Borrowed>() {
-            return Ok(borrowed.get().export(object.py()));
+            return borrowed.get().export(object.py());
         }
         let has_dlpack = object.hasattr(intern!(object.py(), "__dlpack__"))?;
         match refusal {

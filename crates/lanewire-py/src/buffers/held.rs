@@ -7,14 +7,20 @@ use std::{
     sync::atomic::{AtomicPtr, Ordering},
 };
 
-use lanewire::{Element, NumberType};
+use lanewire::{DeviceBuffer, Element, NumberType};
 use pyo3::{
     exceptions::{PyBufferError, PyMemoryError, PyTypeError},
     prelude::*,
     types::PyBool,
 };
 
-use super::{export::Export, protocol::why_not_whole_records, strided::StridedBuffer, strides::Strides};
+use super::{
+    device::not_on_device,
+    export::{Export, ExportHandle},
+    protocol::why_not_whole_records,
+    strided::{StridedBuffer, Transferred},
+    strides::Strides,
+};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum BufferAccess {
@@ -26,7 +32,7 @@ pub enum BufferAccess {
 /// later, by [`release_dropped`].
 pub struct HeldBuffer {
     /// The bytes that the library is given: the object's own, or a copy. `len` is 0 for a strided object without a
-    /// copy, as the bytes between its elements are not its own.
+    /// copy, as the bytes between its elements are not its own, and for one on a device.
     start: NonNull<u8>,
     len: usize,
     access: BufferAccess,
@@ -36,6 +42,8 @@ pub struct HeldBuffer {
 #[derive(Default)]
 struct Resources {
     export: Option<Export>,
+    /// Set only by [`HeldBuffer::keeping`].
+    _kept: Option<ExportHandle>,
     /// A bounce buffer, for memory that an operation cannot use in place. `u64` aligns it for any number.
     copy: Vec<u64>,
     /// Set only by [`HeldBuffer::in_place`].
@@ -109,6 +117,13 @@ impl HeldBuffer {
         empty
     }
 
+    /// No bytes, but it lets a handle be dropped on any thread.
+    pub(super) fn keeping(handle: ExportHandle) -> Self {
+        let mut held = Self::empty();
+        held.resources = Some(Box::new(Resources { _kept: Some(handle), ..Resources::default() }));
+        held
+    }
+
     /// For a strided object, the result has the length 0 until it is given a copy.
     #[inline]
     fn of(object: &Bound<'_, PyAny>, export: Export, access: BufferAccess) -> PyResult<Self> {
@@ -116,7 +131,9 @@ impl HeldBuffer {
         let move_guard = export.move_guard(object)?;
         let may_move = move_guard.as_ref().is_some_and(|guard| guard.is(PyBool::new(object.py(), false)));
         let mut held = Self::empty();
-        if let Some(start) = NonNull::new(export.start).filter(|_| export.len != 0) {
+        if let Some(start) =
+            NonNull::new(export.start).filter(|_| export.len != 0 && export.device().is_none())
+        {
             (held.start, held.len) = (start, if export.strides.is_none() { export.len } else { 0 });
         }
         held.access = access;
@@ -130,7 +147,8 @@ impl HeldBuffer {
         Ok(held)
     }
 
-    fn new(object: &Bound<'_, PyAny>, access: BufferAccess) -> PyResult<Self> {
+    /// The object may lie on a device.
+    fn anywhere(object: &Bound<'_, PyAny>, access: BufferAccess) -> PyResult<Self> {
         let export = Export::of(object)?;
         if access == BufferAccess::Write
             && (export.is_read_only || export.strides.as_ref().is_some_and(Strides::repeats))
@@ -140,15 +158,43 @@ impl HeldBuffer {
         Self::of(object, export, access)
     }
 
-    /// The object's memory, which a transfer uses in place even if it is strided.
     #[inline]
+    fn new(object: &Bound<'_, PyAny>, access: BufferAccess) -> PyResult<Self> {
+        Self::anywhere(object, access)?.on_host()
+    }
+
+    #[inline]
+    pub fn on_host(self) -> PyResult<Self> {
+        if self.device().is_some() { Err(not_on_device()) } else { Ok(self) }
+    }
+
+    #[inline]
+    pub fn device(&self) -> Option<&DeviceBuffer> {
+        self.export()?.device()
+    }
+
+    /// The object's host memory, which a transfer uses in place even if it is strided.
     pub fn strided(object: &Bound<'_, PyAny>, access: BufferAccess) -> PyResult<StridedBuffer> {
         Self::new(object, access)?.with_layout()
     }
 
-    /// As [`strided`](Self::strided), for reading an object that has been exported already.
-    pub fn of_source(object: &Bound<'_, PyAny>, export: Export) -> PyResult<StridedBuffer> {
-        Self::of(object, export, BufferAccess::Read)?.with_layout()
+    /// As [`strided`](Self::strided), for either kind of memory.
+    #[inline]
+    pub fn to_transfer(object: &Bound<'_, PyAny>, access: BufferAccess) -> PyResult<Transferred> {
+        Self::anywhere(object, access)?.transferred()
+    }
+
+    /// As [`to_transfer`](Self::to_transfer), for reading an object that has been exported already.
+    pub fn of_source(object: &Bound<'_, PyAny>, export: Export) -> PyResult<Transferred> {
+        Self::of(object, export, BufferAccess::Read)?.transferred()
+    }
+
+    #[inline]
+    fn transferred(self) -> PyResult<Transferred> {
+        match self.device() {
+            Some(buffer) => Ok(Transferred::Device(buffer.clone())),
+            None => self.with_layout().map(Transferred::Host),
+        }
     }
 
     #[inline]
@@ -164,10 +210,14 @@ impl HeldBuffer {
         self.access == BufferAccess::Write
     }
 
-    /// The object's memory, or a copy if it is strided.
+    /// The object's host memory, or a copy if it is strided.
     pub fn contiguous(object: &Bound<'_, PyAny>, access: BufferAccess) -> PyResult<Self> {
-        let mut held = Self::new(object, access)?;
-        if held.strides().is_some() {
+        Self::contiguous_or_on_device(object, access)?.on_host()
+    }
+
+    pub fn contiguous_or_on_device(object: &Bound<'_, PyAny>, access: BufferAccess) -> PyResult<Self> {
+        let mut held = Self::anywhere(object, access)?;
+        if held.strides().is_some() && held.device().is_none() {
             held.use_copy()?;
         }
         Ok(held)
@@ -201,7 +251,15 @@ impl HeldBuffer {
 
     /// The object's own memory, never a copy. `what` names the user of the buffer in errors.
     pub fn in_place(what: &str, object: &Bound<'_, PyAny>, access: BufferAccess) -> PyResult<Self> {
-        let mut held = Self::new(object, access)?;
+        Self::in_place_or_on_device(what, object, access)?.on_host()
+    }
+
+    pub fn in_place_or_on_device(
+        what: &str,
+        object: &Bound<'_, PyAny>,
+        access: BufferAccess,
+    ) -> PyResult<Self> {
+        let mut held = Self::anywhere(object, access)?;
         if let Some(strides) = held.strides() {
             let need = match strides.has_fields() {
                 true => format!("whole records, and {}", why_not_whole_records(object)?),
@@ -258,6 +316,8 @@ impl HeldBuffer {
         let (len, words) = (export.len, export.len.div_ceil(8));
         if !copy.is_empty() || len == 0 {
             return Ok(());
+        } else if export.device().is_some() {
+            return Err(not_on_device());
         }
         if copy.try_reserve_exact(words).is_err() {
             return Err(PyMemoryError::new_err(format!("cannot allocate {len} bytes for a contiguous copy")));
@@ -296,6 +356,11 @@ impl HeldBuffer {
     #[inline]
     pub fn len(&self) -> usize {
         self.len
+    }
+
+    /// As [`len`](Self::len), also for an object on a device.
+    pub fn nbytes(&self) -> usize {
+        self.device().map_or(self.len, DeviceBuffer::len)
     }
 
     pub fn item_size(&self) -> usize {

@@ -90,13 +90,13 @@ fn get_buffer(object: &Bound<'_, PyAny>, flags: c_int) -> PyResult<Export> {
     let is_record = number.is_none() && format.is_some_and(|format| format.starts_with(b"T{"));
     // SAFETY: the view keeps its exporter alive. For a `PickleBuffer`, that is the object inside it.
     let exporter = unsafe { Borrowed::from_ptr_or_opt(object.py(), view.obj) };
-    let (is_read_only, _handle) = (view.readonly != 0, ExportHandle::View(View(view)));
+    let (is_read_only, handle) = (view.readonly != 0, ExportHandle::View(View(view)));
     if has_pointers
         || is_record && call_package!(object.py(), _records.has_hidden_objects(object))?.is_truthy()?
     {
         return Err(holds_objects());
     }
-    let export = Export { start, len, item_size, strides, number, is_read_only, _handle };
+    let export = Export { start, len, item_size, strides, number, is_read_only, handle };
     let memoryview =
         exporter.filter(|exporter| item_size == 1 && exporter.is_exact_instance_of::<PyMemoryView>());
     if is_record || memoryview.map_or(Ok(false), |view| is_cast_of_fields(&view))? {

@@ -3,9 +3,15 @@
 //! Another transfer may be using the bytes between the elements, so no slice is ever made across them.
 #![allow(unsafe_code)]
 
-use lanewire::{Endpoint, Envelope, Filter, Layout, Remote, Request, Worker};
+use lanewire::{DeviceBuffer, Endpoint, Envelope, Filter, Layout, Remote, Request, Worker};
 
 use super::HeldBuffer;
+
+/// The local side of a send, a receive, a put or a get.
+pub enum Transferred {
+    Host(StridedBuffer),
+    Device(DeviceBuffer),
+}
 
 pub struct StridedBuffer {
     pub(super) held: HeldBuffer,

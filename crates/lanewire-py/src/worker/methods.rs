@@ -10,7 +10,7 @@ use pyo3::{
 use super::Worker;
 use crate::{
     arguments::{self, active, envelope, filter, with_number},
-    buffers::{BufferAccess, Export, HeldBuffer},
+    buffers::{BufferAccess, Export, HeldBuffer, Transferred},
     calls::call_package,
     claim::Claim,
     context::Context,
@@ -311,8 +311,10 @@ methods! {
         mask: Option<u64>, channel: u16, timeout: Option<f64>,
     ) = |mode| {
         let filter = filter(tag, source_at(source, slf)?, mask, channel, timeout)?;
-        let target = HeldBuffer::strided(buffer, BufferAccess::Write)?;
-        run(slf, mode, outcome::received, |worker| target.start_recv(worker, filter))
+        match HeldBuffer::to_transfer(buffer, BufferAccess::Write)? {
+            Transferred::Host(target) => run(slf, mode, outcome::received, |worker| target.start_recv(worker, filter)),
+            Transferred::Device(target) => run(slf, mode, outcome::status, |worker| worker.start_recv_into(filter, target)),
+        }
     }
 
     /// As `recv`, for a message of any length. It gives the status, and the bytes as a memoryview.
@@ -328,7 +330,10 @@ methods! {
     /// Receives a message that was claimed, and gives its status. `claim.status.nbytes` is the room that it needs.
     #[pyo3(signature = (claim, buffer))]
     fn recv_claimed, start_recv_claimed(slf: &Bound<'_, Self>, claim: &Claim, buffer: &Bound<'_, PyAny>) = |mode| {
-        let (held, claim) = (HeldBuffer::contiguous(buffer, BufferAccess::Write)?, claim.take()?);
+        let (held, claim) = (HeldBuffer::contiguous_or_on_device(buffer, BufferAccess::Write)?, claim.take()?);
+        if let Some(target) = held.device().cloned() {
+            return run(slf, mode, outcome::status, |worker| worker.start_recv_claimed_into(claim, target));
+        }
         run(slf, mode, outcome::received, |worker| worker.start_recv_claimed::<u8, _>(claim, held))
     }
 
@@ -340,8 +345,12 @@ methods! {
         slf: &Bound<'_, Self>, peer: Peer, handler: u16, payload: Option<&Bound<'_, PyAny>>,
         args: Vec<u64>, level: &str, timeout: Option<f64>,
     ) = |mode| {
-        let (active, held) = (active(handler, &args, level, timeout)?, HeldBuffer::payload(payload)?);
+        let held = payload.map(|payload| HeldBuffer::contiguous_or_on_device(payload, BufferAccess::Read));
+        let (active, held) = (active(handler, &args, level, timeout)?, held.unwrap_or(Ok(HeldBuffer::empty()))?);
         let peer = peer.at(slf)?;
+        if let Some(source) = held.device().cloned() {
+            return run(slf, mode, outcome::nothing, |worker| worker.start_send_active_from(peer, active, source));
+        }
         run(slf, mode, outcome::released, |worker| worker.start_send_active::<u8, _>(peer, active, held))
     }
 
@@ -362,8 +371,11 @@ methods! {
     fn put, start_put(
         slf: &Bound<'_, Self>, remote: &Remote, buffer: &Bound<'_, PyAny>, timeout: Option<f64>,
     ) = |mode| {
-        let (remote, source) = (remote.at(slf, timeout)?, HeldBuffer::strided(buffer, BufferAccess::Read)?);
-        run(slf, mode, outcome::released, |worker| source.start_put(worker, &remote))
+        let remote = remote.at(slf, timeout)?;
+        match HeldBuffer::to_transfer(buffer, BufferAccess::Read)? {
+            Transferred::Host(source) => run(slf, mode, outcome::released, |worker| source.start_put(worker, &remote)),
+            Transferred::Device(source) => run(slf, mode, outcome::nothing, |worker| worker.start_put_from(&remote, source)),
+        }
     }
 
     /// Fills `buffer` from a peer's region.
@@ -371,8 +383,11 @@ methods! {
     fn get, start_get(
         slf: &Bound<'_, Self>, remote: &Remote, buffer: &Bound<'_, PyAny>, timeout: Option<f64>,
     ) = |mode| {
-        let (remote, target) = (remote.at(slf, timeout)?, HeldBuffer::strided(buffer, BufferAccess::Write)?);
-        run(slf, mode, outcome::released, |worker| target.start_get(worker, &remote))
+        let remote = remote.at(slf, timeout)?;
+        match HeldBuffer::to_transfer(buffer, BufferAccess::Write)? {
+            Transferred::Host(target) => run(slf, mode, outcome::released, |worker| target.start_get(worker, &remote)),
+            Transferred::Device(target) => run(slf, mode, outcome::nothing, |worker| worker.start_get_into(&remote, target)),
+        }
     }
 
     /// Atomically combines `operand` into a number of a peer's region, and gives the number that was there.
@@ -459,6 +474,12 @@ fn send(
     {
         return Ok(slf.py().None());
     }
-    let source = HeldBuffer::of_source(buffer, export)?;
-    run(slf, mode, outcome::released, |worker| source.start_send(worker, peer, envelope))
+    match HeldBuffer::of_source(buffer, export)? {
+        Transferred::Host(source) => {
+            run(slf, mode, outcome::released, |worker| source.start_send(worker, peer, envelope))
+        }
+        Transferred::Device(source) => {
+            run(slf, mode, outcome::nothing, |worker| worker.start_send_from(peer, envelope, source))
+        }
+    }
 }

@@ -10,7 +10,9 @@ pub mod socket;
 
 use std::{io, time::Instant};
 
-pub use real::{cross_memory, describe, fork, is_descriptor_limit, library, mapping, sync, verbs};
+pub use real::{
+    cross_memory, cuda, describe, fork, is_descriptor_limit, is_socket, library, mapping, sync, verbs,
+};
 pub(crate) use real::{log, run_subscriber};
 
 use crate::world;

@@ -19,6 +19,8 @@ pub const UCS_ERR_CONNECTION_RESET: i8 = -25;
 pub const UCS_ERR_ENDPOINT_TIMEOUT: i8 = -80;
 
 pub const UCS_MEMORY_TYPE_HOST: u32 = 0;
+pub const UCS_MEMORY_TYPE_CUDA: u32 = 1;
+pub const UCS_MEMORY_TYPE_CUDA_MANAGED: u32 = 2;
 pub const UCS_MEMORY_TYPE_UNKNOWN: u32 = 10;
 pub const UCS_THREAD_MODE_SINGLE: u32 = 0;
 pub const UCS_THREAD_MODE_MULTI: u32 = 2;

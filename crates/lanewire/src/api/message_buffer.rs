@@ -3,12 +3,10 @@
 
 use std::{ops::RangeBounds, sync::Arc};
 
-use super::{Context, Request, Worker, region::bounds_within};
+use super::{Context, region::bounds_within};
 use crate::{
     error::Result,
     memory::{Element, Span, bytes_of, bytes_of_mut, racy_copy},
-    message::{Endpoint, Envelope, Filter, Status},
-    protocol::Destination,
     redaction::impl_debug,
     region::BufferMemory,
 };
@@ -114,60 +112,10 @@ impl MessageBuffer {
     /// # Safety
     /// The buffer must outlive the span's use.
     #[inline]
-    unsafe fn span(&self) -> Result<Span> {
+    pub(super) unsafe fn span(&self) -> Result<Span> {
         // SAFETY: the caller keeps the bytes alive, and they are copied only in ways that allow a race.
         self.locate(0, self.len).map(|start| unsafe { Span::new(start, self.len) }.in_region())
     }
 }
 
 impl_debug!(MessageBuffer, |self| { len: self.len, .. });
-
-impl Worker {
-    /// As [`send`](Self::send), from a message buffer.
-    pub fn send_from(
-        &mut self,
-        to: Endpoint,
-        envelope: impl Into<Envelope>,
-        buffer: &MessageBuffer,
-    ) -> Result<()> {
-        // SAFETY: the operation ends before the borrow does.
-        let (envelope, source, mut guard) = (envelope.into(), unsafe { buffer.span() }?, self.enter()?);
-        let op = guard.engine.start_tagged(to, &envelope, source);
-        guard.finish_borrowed(op).map(drop)
-    }
-
-    /// As [`recv`](Self::recv), into a message buffer.
-    pub fn recv_into(&mut self, filter: impl Into<Filter>, buffer: &MessageBuffer) -> Result<Status> {
-        // SAFETY: the operation ends before the borrow does.
-        let (filter, sink, mut guard) = (filter.into(), unsafe { buffer.span() }?, self.enter()?);
-        let op = guard.engine.start_receive(&filter, Destination::Span(sink));
-        guard.finish_borrowed(op)
-    }
-
-    /// As [`start_send`](Self::start_send), from a message buffer.
-    pub fn start_send_from(
-        &mut self,
-        to: Endpoint,
-        envelope: impl Into<Envelope>,
-        buffer: MessageBuffer,
-    ) -> Request<MessageBuffer> {
-        let envelope = envelope.into();
-        Request::try_start(self.enter(), buffer, |guard, buffer| {
-            // SAFETY: the request keeps the buffer.
-            Ok(guard.engine.start_tagged(to, &envelope, unsafe { buffer.span() }?))
-        })
-    }
-
-    /// As [`start_recv`](Self::start_recv), into a message buffer.
-    pub fn start_recv_into(
-        &mut self,
-        filter: impl Into<Filter>,
-        buffer: MessageBuffer,
-    ) -> Request<MessageBuffer> {
-        let filter = filter.into();
-        Request::try_start(self.enter(), buffer, |guard, buffer| {
-            // SAFETY: the request keeps the buffer.
-            Ok(guard.engine.start_receive(&filter, Destination::Span(unsafe { buffer.span() }?)))
-        })
-    }
-}

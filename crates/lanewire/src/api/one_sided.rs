@@ -4,7 +4,7 @@
 use std::{slice, time::Duration};
 
 use super::{
-    Part, Request, Worker,
+    Request, Worker,
     guard::EngineGuard,
     nonblocking::{source_of, target_of},
 };
@@ -120,22 +120,6 @@ impl Worker {
         Request::start(self.enter(), buffer, None, |guard, buffer| {
             // SAFETY: the request keeps the buffer in place.
             guard.engine.start_get(remote, Action::Copy, Span::EMPTY, unsafe { target_of(buffer) }, true)
-        })
-    }
-
-    /// Starts a put from this process's regions.
-    pub fn start_put_from(&mut self, remote: &Remote, part: Part) -> Request<Part> {
-        Request::try_start(self.enter(), part, |guard, part| {
-            // SAFETY: the request keeps the part.
-            Ok(guard.engine.start_put(remote, Action::Copy, unsafe { part.span() }?, true))
-        })
-    }
-
-    /// Starts a get into this process's regions.
-    pub fn start_get_into(&mut self, remote: &Remote, part: Part) -> Request<Part> {
-        Request::try_start(self.enter(), part, |guard, part| {
-            // SAFETY: the request keeps the part.
-            Ok(guard.engine.start_get(remote, Action::Copy, Span::EMPTY, unsafe { part.span() }?, true))
         })
     }
 

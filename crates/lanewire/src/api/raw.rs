@@ -29,8 +29,9 @@ pub use multi_receive::{MultiReceive, Packed};
 use super::{Active, Claim, Worker, guard::EngineGuard};
 use crate::{
     error::Result,
-    memory::{NumberType, Operation, Source, Span},
+    memory::{MemoryKind, NumberType, Operation, Source, Span},
     message::{Endpoint, Envelope, Filter, Status},
+    os::cuda,
     protocol::{Destination, OpId},
     region::Remote,
     wire::access::Action,
@@ -89,12 +90,46 @@ impl EngineGuard<'_> {
     }
 }
 
+/// From now on, [`Raw::send_active`] and the calls that take lists of pieces ask the driver whether each pointer leads to a GPU.
+/// The work on such memory must have ended when a call is made. The other calls still take host memory only.
+///
+/// It loads the driver, but does not start CUDA. It returns false if this host has no driver.
+pub fn detect_device_memory() -> bool {
+    cuda::detect_pointers()
+}
+
+/// Whether [`detect_device_memory`] has returned true.
+#[inline(always)]
+pub fn detects_device_memory() -> bool {
+    cuda::is_detecting()
+}
+
+/// Whether a pointer leads to a GPU. It is false unless [`detect_device_memory`] has returned true.
+#[inline(always)]
+pub fn is_device_memory(pointer: *const u8) -> bool {
+    cuda::is_detecting() && cuda::device_of(pointer.addr()).is_some()
+}
+
+/// # Safety
+/// As for [`Raw::send`], for each piece.
+#[inline]
+unsafe fn source_of(pieces: impl ExactSizeIterator<Item = (*const u8, usize)> + Clone) -> Result<Span> {
+    // SAFETY: the caller vouches for the bytes.
+    let span = unsafe { Span::of_pieces(pieces.clone()) }?;
+    if !cuda::is_detecting() {
+        return Ok(span);
+    }
+    let kinds = pieces.filter(|&(_, len)| len != 0).map(|(start, _)| MemoryKind::of_pointer(start));
+    // SAFETY: the driver has named the kind.
+    MemoryKind::of_all(kinds, MemoryKind::Private).map(|kind| unsafe { span.of_kind(kind) })
+}
+
 /// # Safety
 /// As for [`Raw::recv`], for each piece.
 #[inline]
 unsafe fn target_of(pieces: &[(*mut u8, usize)]) -> Result<Span> {
     // SAFETY: the caller vouches for the bytes.
-    unsafe { Span::of_pieces(pieces.iter().map(|&(start, len)| (start.cast_const(), len))) }
+    unsafe { source_of(pieces.iter().map(|&(start, len)| (start.cast_const(), len))) }
 }
 
 impl Raw<'_> {
@@ -153,7 +188,7 @@ impl Raw<'_> {
         token: u64,
     ) -> Result<Started> {
         // SAFETY: the caller vouches for the bytes.
-        self.send_span(to, &envelope.into(), unsafe { Span::of_pieces(pieces.iter().copied())? }, token)
+        self.send_span(to, &envelope.into(), unsafe { source_of(pieces.iter().copied())? }, token)
     }
 
     /// Starts to send a one-way active message.
@@ -170,7 +205,7 @@ impl Raw<'_> {
     ) -> Result<Started> {
         let (active, mut guard) = (active.into(), self.0.enter()?);
         // SAFETY: the caller vouches for the bytes.
-        let op = active.start_send(&mut guard.engine, to, unsafe { Span::new(data, len) });
+        let op = active.start_send(&mut guard.engine, to, unsafe { source_of([(data, len)].into_iter()) }?);
         guard.started(op, token)
     }
 
@@ -399,7 +434,7 @@ impl Raw<'_> {
         token: u64,
     ) -> Result<Started> {
         // SAFETY: the caller vouches for the pieces.
-        self.put_span(remote, Action::Copy, unsafe { Span::of_pieces(pieces.iter().copied()) }?, token)
+        self.put_span(remote, Action::Copy, unsafe { source_of(pieces.iter().copied()) }?, token)
     }
 
     /// Starts a get.
@@ -431,7 +466,7 @@ impl Raw<'_> {
         self.put_span(
             remote,
             Action::Combine(operation, number),
-            unsafe { Span::of_pieces(operands.iter().copied()) }?,
+            unsafe { source_of(operands.iter().copied()) }?,
             token,
         )
     }
@@ -450,7 +485,7 @@ impl Raw<'_> {
         token: u64,
     ) -> Result<Started> {
         // SAFETY: the caller vouches for the pieces.
-        let spans = unsafe { (Span::of_pieces(operands.iter().copied())?, target_of(results)?) };
+        let spans = unsafe { (source_of(operands.iter().copied())?, target_of(results)?) };
         self.get_span(remote, Action::Combine(operation, number), spans, token)
     }
 
@@ -468,7 +503,7 @@ impl Raw<'_> {
         token: u64,
     ) -> Result<Started> {
         // SAFETY: the caller vouches for the pieces.
-        let spans = unsafe { (Span::of_pieces(operands.iter().copied())?, target_of(results)?) };
+        let spans = unsafe { (source_of(operands.iter().copied())?, target_of(results)?) };
         self.get_span(remote, Action::CompareSwap(number), spans, token)
     }
 

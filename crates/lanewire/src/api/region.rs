@@ -4,7 +4,7 @@
 use std::{
     io,
     ops::{Bound, RangeBounds},
-    slice,
+    ptr, slice,
     sync::{
         Arc, Mutex, MutexGuard, PoisonError,
         atomic::{AtomicU64, Ordering, fence},
@@ -13,10 +13,17 @@ use std::{
 
 use foldhash::HashSet;
 
-use super::{Context, Failed, nonblocking::target_of, stable_box::StableBox};
+use super::{
+    Context, DeviceBuffer, Failed,
+    nonblocking::{source_of, target_of},
+    stable_box::StableBox,
+};
 use crate::{
     error::{Error, ErrorKind, Result, ensure},
-    memory::{Element, Layout, Span, bytes_of, bytes_of_mut, longest_worth_taking, racy_copy, take_lines},
+    memory::{
+        Element, Layout, MemoryKind, Span, bytes_of, bytes_of_mut, longest_worth_taking, racy_copy,
+        take_lines,
+    },
     os,
     redaction::impl_debug,
     region::{Backing, Key, Rights},
@@ -51,6 +58,7 @@ impl Drop for Region {
     fn drop(&mut self) {
         if let Ok(keys) = self.lock_keys() {
             self.backing.registry.revoke(keys.iter().copied());
+            self.backing.stop_device_copies();
             // A part keeps the memory in use after the region has gone.
             if Arc::strong_count(&self.backing) > 1 && !self.backing.await_writers(|key| keys.contains(&key))
             {
@@ -92,7 +100,9 @@ impl Context {
         let bytes = bytes_of_mut(stable_box.get().as_mut());
         let (base, len) = (bytes.as_mut_ptr(), bytes.len());
         // SAFETY: the box keeps the buffer in place, and is not accessed until the backing is released.
-        Region::new(unsafe { Backing::register(self.regions.clone(), base, len, Some(Box::new(stable_box))) })
+        Region::new(unsafe {
+            Backing::register(self.regions.clone(), base, len, Some(Box::new(stable_box)), None)
+        })
     }
 
     /// Makes a region of memory that the caller keeps alive.
@@ -102,7 +112,22 @@ impl Context {
     /// lets peers write. While a peer may reach them, they must not be used through references.
     pub unsafe fn register_raw(&self, start: *mut u8, len: usize) -> Result<Region> {
         // SAFETY: the caller vouches for the bytes.
-        Region::new(unsafe { Backing::register(self.regions.clone(), start, len, None) })
+        Region::new(unsafe { Backing::register(self.regions.clone(), start, len, None, None) })
+    }
+
+    /// Makes a region of a contiguous device buffer, once the work that it [waits for](DeviceBuffer::after) has ended.
+    ///
+    /// Peers can put and get, but not use atomics or counters there. The program itself must order its kernels with their
+    /// accesses. [`Region::into_buffer`] gives the buffer back.
+    pub fn register_device(&self, buffer: DeviceBuffer) -> Result<Region> {
+        let (span, record) = (buffer.part(0, buffer.len())?, buffer.record.clone());
+        ensure!(span.is_contiguous(), "a region needs a contiguous device buffer");
+        let (start, owner) =
+            (ptr::with_exposed_provenance_mut(buffer.address().unwrap_or(1)), StableBox::new(buffer));
+        // SAFETY: the buffer keeps its memory.
+        Region::new(unsafe {
+            Backing::register(self.regions.clone(), start, span.len(), Some(Box::new(owner)), Some(record))
+        })
     }
 }
 
@@ -149,6 +174,7 @@ impl Region {
         let is_own = self.lock_keys()?.contains(&key);
         ensure!(is_own, "this key is not one of the region's, or has been revoked already");
         self.backing.registry.revoke([key]);
+        self.backing.stop_device_copies();
         if !self.backing.await_writers(|other| other == key) {
             let text = "the key is revoked, but a peer on this host that may be stopped is still in the middle of a \
                         write through it; call `revoke` again before you reuse the memory";
@@ -168,6 +194,9 @@ impl Region {
     pub fn read<T: Element>(&self, offset: usize, values: &mut [T]) -> Result<()> {
         let bytes = bytes_of_mut(values);
         let from = self.backing.locate(offset, bytes.len())?;
+        if self.backing.is_on_device() {
+            return self.read_device(offset, bytes);
+        }
         // SAFETY: the bytes were located in the region.
         unsafe { racy_copy(from, bytes.as_mut_ptr(), bytes.len()) };
         // These bytes may be a flag for those that are read next.
@@ -204,11 +233,28 @@ impl Region {
     pub fn write<T: Element>(&self, offset: usize, values: &[T]) -> Result<()> {
         let bytes = bytes_of(values);
         let to = self.backing.locate(offset, bytes.len())?;
+        if self.backing.is_on_device() {
+            return self.write_device(offset, bytes);
+        }
         // SAFETY: the bytes were located in the region.
         unsafe { racy_copy(bytes.as_ptr(), to, bytes.len()) };
         // The next write or put may be a flag for these bytes.
         fence(Ordering::Release);
         Ok(())
+    }
+
+    #[cold]
+    fn read_device(&self, offset: usize, mut bytes: &mut [u8]) -> Result<()> {
+        // SAFETY: the span is not kept.
+        let (part, target) = (self.part(offset..)?, unsafe { target_of(&mut bytes) });
+        part.span.copy_start_into(target.len(), &target).map_err(|cause| Error::device(&cause))
+    }
+
+    #[cold]
+    fn write_device(&self, offset: usize, bytes: &[u8]) -> Result<()> {
+        // SAFETY: the span is not kept.
+        let (part, source) = (self.part(offset..)?, unsafe { source_of(&bytes) });
+        source.copy_start_into(source.len(), &part.span).map_err(|cause| Error::device(&cause))
     }
 
     /// The region's whole 64-bit words, as atomics. They are atomic with respect to peers' atomics of any
@@ -219,6 +265,10 @@ impl Region {
     #[inline]
     pub fn words(&self) -> Result<&[AtomicU64]> {
         let base = self.backing.locate(0, 0)?.cast::<AtomicU64>();
+        ensure!(
+            !self.backing.is_on_device(),
+            "this region lies on a device, where the processor cannot reach its words"
+        );
         if !base.is_aligned() {
             return Err(Error::invalid("this region's buffer is not aligned to 8 bytes"));
         }
@@ -229,7 +279,8 @@ impl Region {
     }
 
     /// The address of the first byte, for code that synchronises with peers by its own means. A pointer that
-    /// was taken before a fork stays valid in the child, as [`words`](Self::words) does.
+    /// was taken before a fork stays valid in the child, as [`words`](Self::words) does. For a region on a device it
+    /// is a device address.
     pub fn as_ptr(&self) -> *mut u8 {
         // This fails only in a forked child, where a pointer taken after the fork is not promised to be
         // valid.
@@ -306,7 +357,8 @@ unsafe impl Sync for Part {}
 impl Part {
     /// A part made of `(region, offset, length)` pages, in the order given.
     pub fn pages<'a>(pages: impl IntoIterator<Item = (&'a Region, usize, usize)>) -> Result<Self> {
-        let (mut seen, mut backings, mut pieces) = (HashSet::default(), Vec::new(), Vec::new());
+        let (mut seen, mut backings, mut pieces) =
+            (HashSet::default(), Vec::<Arc<Backing>>::new(), Vec::new());
         for page in Layout::within_limit(pages)? {
             let (region, offset, len) = page?;
             pieces.push((region.backing.locate(offset, len)?.cast_const(), len));
@@ -314,8 +366,9 @@ impl Part {
                 backings.push(region.backing.clone());
             }
         }
+        let kind = MemoryKind::of_all(backings.iter().map(|backing| backing.kind()), MemoryKind::Region)?;
         // SAFETY: the pieces were located in backings that the part holds.
-        let span = unsafe { Span::of_pieces(pieces.into_iter()) }?.in_region();
+        let span = unsafe { Span::of_pieces(pieces.into_iter())?.of_kind(kind) };
         Ok(Self { span, backings: backings.into() })
     }
 

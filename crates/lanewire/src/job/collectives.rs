@@ -4,10 +4,11 @@
 use std::ptr;
 
 use super::{
-    Combine, Group,
+    Combine, Elements, Group, Input, Output,
     arguments::Collective,
     combine::Nothing,
     executor::{Buffers, Empty},
+    staged::Operands,
 };
 use crate::{
     api::{Request, Worker},
@@ -16,17 +17,32 @@ use crate::{
     wire::collective::CollectiveKind,
 };
 
-fn in_place<T, B: AsMut<[T]>>(values: &mut B) -> Buffers<'_, T> {
-    Buffers { input: &[], output: ptr::from_mut(values.as_mut()) }
+fn output_of<T: Element>(output: &mut impl Output<T>) -> Elements<'_, *mut [T]> {
+    match output.elements_mut() {
+        Elements::Host(values) => Elements::Host(ptr::from_mut(values)),
+        Elements::Device(buffer) => Elements::Device(buffer),
+    }
+}
+
+fn in_place<T: Element, B: Output<T>>(values: &mut B) -> Operands<'_, T> {
+    (Elements::Host(&[]), output_of(values))
 }
 
 /// For a broadcast's root, whose script sends from the output and never writes to it.
-fn only_sent<T, B: AsRef<[T]>>(values: &mut B) -> Buffers<'_, T> {
-    Buffers { input: &[], output: ptr::from_ref(B::as_ref(values)).cast_mut() }
+fn only_sent<T, B: Input<T>>(values: &mut B) -> Operands<'_, T> {
+    let output = match B::elements(values) {
+        Elements::Host(values) => Elements::Host(ptr::from_ref(values).cast_mut()),
+        Elements::Device(buffer) => Elements::Device(buffer),
+    };
+    (Elements::Host(&[]), output)
 }
 
-fn apart<T, I: AsRef<[T]>, O: AsMut<[T]>>((input, output): &mut (I, O)) -> Buffers<'_, T> {
-    Buffers { input: I::as_ref(input), output: ptr::from_mut(output.as_mut()) }
+fn apart<T: Element, I: Input<T>, O: Output<T>>((input, output): &mut (I, O)) -> Operands<'_, T> {
+    (I::elements(input), output_of(output))
+}
+
+fn nothing((): &mut ()) -> Operands<'_, Empty> {
+    (Elements::Host(&[]), Elements::Host(Buffers::NONE.output))
 }
 
 /// The first of its arguments.
@@ -89,7 +105,7 @@ macro_rules! collectives {
             $($combine: impl Combine<T> + 'static,)?
         ) -> Request<B>
         where
-            B: AsMut<[T]> + Send + 'static,
+            B: Output<T>,
         {
             let collective = collective(CollectiveKind::$kind, first!($($root,)? 0), true, &[]);
             self.start(worker, collective, values, in_place, first!($($combine,)? Nothing))
@@ -123,8 +139,8 @@ macro_rules! collectives {
             $($combine_2: impl Combine<T> + 'static,)?
         ) -> Request<(I, O)>
         where
-            I: AsRef<[T]> + Send + 'static,
-            O: AsMut<[T]> + Send + 'static,
+            I: Input<T>,
+            O: Output<T>,
         {
             let counts = [$($input_counts,)? $($output_counts,)?];
             let collective = collective(CollectiveKind::$kind_2, first!($($root_2,)? 0), false, &counts);
@@ -137,7 +153,7 @@ macro_rules! collectives {
 ///
 /// Several non-blocking collectives may be in progress at once, and they make progress while the program computes.
 /// The exception is a user-defined reduction function, which runs only inside the worker's calls. A collective
-/// continues if its request is dropped.
+/// continues if its request is dropped. The non-blocking forms also take a [`DeviceArray`](super::DeviceArray).
 impl Group {
     /// Returns once every member has called it.
     #[inline]
@@ -147,13 +163,13 @@ impl Group {
 
     /// The non-blocking form of [`Self::barrier`].
     pub fn start_barrier(&self, worker: &mut Worker) -> Request<()> {
-        self.start(worker, collective(CollectiveKind::Barrier, 0, true, &[]), (), |()| Buffers::NONE, Nothing)
+        self.start(worker, collective(CollectiveKind::Barrier, 0, true, &[]), (), nothing, Nothing)
     }
 
     /// Starts a [`broadcast`](Self::broadcast) whose root is this rank, from values that may be read-only.
     pub fn start_broadcast_from<T: Element, B>(&self, worker: &mut Worker, values: B) -> Request<B>
     where
-        B: AsRef<[T]> + Send + 'static,
+        B: Input<T>,
     {
         self.start(
             worker,

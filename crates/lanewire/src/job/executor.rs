@@ -79,15 +79,15 @@ impl Workspace {
 
 /// The user's input and output.
 #[derive(Clone, Copy)]
-pub struct Buffers<'a, T> {
-    pub input: &'a [T],
+pub struct Buffers<T> {
+    pub input: *const [T],
     pub output: *mut [T],
 }
 
 /// The element type of a barrier. As it has no bytes, the compiler leaves out the code that moves payloads.
 pub type Empty = [u8; 0];
 
-impl Buffers<'_, Empty> {
+impl Buffers<Empty> {
     pub const NONE: Self = Self { input: &[], output: ptr::slice_from_raw_parts_mut(ptr::dangling_mut(), 0) };
 }
 
@@ -108,14 +108,9 @@ impl<C: Fold<T>, T: Element> Executor<C, T> {
     /// # Safety
     /// The buffers must stay in place, and otherwise unused, until every script that it runs has ended or been abandoned.
     #[cfg_attr(not(debug_assertions), inline(always))]
-    pub unsafe fn new(
-        id: CollectiveId,
-        element_type: ElementType,
-        combiner: C,
-        buffers: Buffers<'_, T>,
-    ) -> Self {
+    pub unsafe fn new(id: CollectiveId, element_type: ElementType, combiner: C, buffers: Buffers<T>) -> Self {
         let buffers = [
-            (buffers.input.as_ptr().cast_mut().cast(), size_of_val(buffers.input)),
+            (buffers.input.cast_mut().cast(), buffers.input.len() * size_of::<T>()),
             (buffers.output.cast(), buffers.output.len() * size_of::<T>()),
         ];
         Self { id, element_type, combiner, buffers, element: PhantomData }

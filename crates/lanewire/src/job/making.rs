@@ -212,7 +212,7 @@ impl Group {
         if split.is_some() {
             engine.begin_split();
         }
-        let buffers = Buffers { input: &own, output: ptr::from_mut(&mut *all) };
+        let buffers = Buffers { input: &own[..], output: ptr::from_mut(&mut *all) };
         // SAFETY: the maker keeps both vectors, and reads them only once the runner has ended.
         let runner = Runner::new(unsafe { Executor::new(id, element, Nothing, buffers) }, workspace, None);
         let gather = Supervised::new(self.members.clone(), kind, number, runner);

@@ -10,6 +10,7 @@ use super::{
     executor::{Buffers, Executor, Workspace},
     pipeline::Pipeline,
     runner::Runner,
+    staged::{HostCopies, Operands, Staged},
     supervised::Supervised,
 };
 use crate::{
@@ -60,7 +61,7 @@ impl Group {
         &self,
         engine: &mut Engine,
         collective: Collective<'_>,
-        buffers: Buffers<'_, T>,
+        buffers: Buffers<T>,
         combiner: C,
         workspace: &mut Workspace,
     ) -> Result<Begun<C, T>> {
@@ -133,24 +134,25 @@ impl Group {
         worker: &mut Worker,
         collective: Collective<'_>,
         owner: B,
-        buffers_of: fn(&mut B) -> Buffers<'_, T>,
+        buffers_of: fn(&mut B) -> Operands<'_, T>,
         combiner: impl Fold<T> + 'static,
     ) -> Request<B> {
         Request::try_start(worker.enter(), owner, |guard, owner| {
-            let (buffers, mut workspace) = (buffers_of(owner), Box::<Workspace>::default());
+            let (operands, mut workspace) = (buffers_of(owner), Box::<Workspace>::default());
             self.members.check_worker(guard.owner_state.id)?;
-            // SAFETY: the request keeps the buffers in place.
+            // SAFETY: the request keeps the buffers.
+            let (copies, buffers) = unsafe { HostCopies::of(operands, collective, self.rank()) }
+                .inspect_err(|error| self.members.refuse(&mut guard.engine, &error.to_string()))?;
+            // SAFETY: the request keeps the buffers in place, and the task their copies.
             let Begun { executor, arguments, is_long } =
                 unsafe { self.begin(&mut guard.engine, collective, buffers, combiner, &mut workspace) }?;
             let (members, kind, number) = (self.members.clone(), collective.kind, executor.id.number);
             Ok(if is_long {
-                let pipeline = Pipeline::new(&mut guard.engine, self.pipelines.clone(), executor, arguments);
-                guard.launch(Supervised::new(members, kind, number, pipeline), self.timeout)
+                let body = Pipeline::new(&mut guard.engine, self.pipelines.clone(), executor, arguments);
+                guard.launch(Supervised::new(members, kind, number, Staged { body, copies }), self.timeout)
             } else {
-                guard.launch(
-                    Supervised::new(members, kind, number, Runner::new(executor, workspace, None)),
-                    self.timeout,
-                )
+                let body = Runner::new(executor, workspace, None);
+                guard.launch(Supervised::new(members, kind, number, Staged { body, copies }), self.timeout)
             })
         })
     }

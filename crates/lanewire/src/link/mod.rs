@@ -13,6 +13,7 @@
 mod accept;
 mod close;
 mod connect;
+mod device;
 #[cfg(any(test, feature = "fake-link"))]
 pub mod fake;
 mod mapping;
@@ -304,6 +305,11 @@ impl Link {
         if let Some(stream) = self.stream_mut() {
             stream.writer.outbox.stop_borrowing(transfer);
         }
+    }
+
+    /// Whether the link has let go of all that it borrowed before a [position](Self::write_position).
+    pub fn has_let_go_before(&self, position: u64) -> bool {
+        self.stream().is_none_or(|stream| stream.writer.outbox.acknowledged() >= position)
     }
 
     /// Notes that the frame just written ends a message whose send completes without a confirmation.

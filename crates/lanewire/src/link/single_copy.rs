@@ -19,7 +19,7 @@ pub struct SingleCopy {
     /// The keys of the message buffers whose file the peer has been given.
     passed: HashSet<u64>,
     /// A file opens all of a buffer for good, so another user's process gets none.
-    may_pass: bool,
+    pub(super) may_pass: bool,
 }
 
 impl Link {

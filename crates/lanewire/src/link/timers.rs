@@ -32,6 +32,8 @@ pub enum Review {
     CallWindows,
     /// Receives from any source may have matched a sender that has stalled.
     StalledTransfers,
+    /// Only causes a turn, which polls the work on a device.
+    Device,
     /// A time slice for handlers ends.
     Slice,
 }

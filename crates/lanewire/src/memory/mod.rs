@@ -26,7 +26,11 @@
 //! worker touches a region for a peer only under the lock on the context's keys, and a peer writes through a mapping only
 //! under a mark (`region/marks.rs`). A revocation waits for both, so nothing is written once it has returned `Ok`. For the
 //! same reason, a link may not borrow a region that it reads for a peer.
+//!
+//! The processor never touches a span of the kind `Device`. Only `staging` and a copy through a mapping move its bytes. Each
+//! waits for the device when it is dropped, so rules 1 to 8 hold for it too.
 
+mod device;
 mod element;
 mod held;
 mod layout;
@@ -41,8 +45,10 @@ mod reduction;
 mod scalars;
 mod source;
 mod span;
+mod staging;
 mod view;
 
+pub(crate) use device::{DeviceRecord, OnDevice};
 pub use element::Element;
 pub(crate) use element::{bytes_of, bytes_of_mut};
 pub(crate) use held::Held;
@@ -62,4 +68,5 @@ pub(crate) use reduction::{Operands, zip};
 pub use scalars::{BFloat16, Bool, Complex, Float16};
 pub(crate) use source::Source;
 pub(crate) use span::{MemoryKind, Span, copy_within};
+pub(crate) use staging::{Reader, queue_copies};
 pub(crate) use view::{View, copy};

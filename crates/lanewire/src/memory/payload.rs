@@ -31,6 +31,13 @@ impl Payload {
         unsafe { bytes.copy_to(buffer.start.as_ptr()) };
         Some(Self(buffer))
     }
+
+    /// The first `len` bytes of a span in any kind of memory. `None` also if its device fails.
+    pub(crate) fn copy_of_span(span: &Span, len: usize) -> Option<Self> {
+        let buffer = Unfilled::new(len.min(span.len()))?;
+        // SAFETY: the span is not kept, and a copy that succeeds has filled it.
+        span.copy_start_into(len, &unsafe { buffer.span() }).ok().map(|()| Self(buffer))
+    }
 }
 
 impl From<&[u8]> for Payload {

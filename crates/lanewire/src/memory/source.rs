@@ -29,11 +29,9 @@ impl<'a> Source<'a> {
         }
     }
 
-    pub fn prefix(self, count: usize) -> Self {
-        match self {
-            Self::View(view) => Self::View(view.split(count).0),
-            Self::Part { span, from, len } => Self::Part { span, from, len: len.min(count) },
-        }
+    #[inline(always)]
+    pub fn is_on_device(self) -> bool {
+        matches!(self, Self::Part { span, .. } if span.is_on_device())
     }
 
     /// Where the bytes start, if they are one run.

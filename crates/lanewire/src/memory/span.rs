@@ -2,13 +2,19 @@
 #![allow(unsafe_code)]
 
 use std::{
+    io,
     mem::{self, MaybeUninit},
     ptr,
     sync::Arc,
 };
 
-use super::{Layout, View, copy, copy_to_memory, layout::Shape, prefetch, prefetch_to_write, racy_copy};
-use crate::error::{Error, Result};
+use super::{
+    Layout, OnDevice, View, copy, copy_to_memory, layout::Shape, prefetch, prefetch_to_write, racy_copy,
+};
+use crate::{
+    error::{Error, Result},
+    os::cuda::Device,
+};
 
 /// Runs this long are worth a system call's attention, or a look-up in another layout, one by one.
 const LONG_RUN: usize = 2048;
@@ -19,12 +25,15 @@ pub(super) const BEYOND_CACHES: usize = 16 << 20;
 
 /// What kind of memory a span lies in, which decides how it may be copied and lent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
 pub enum MemoryKind {
     /// Host memory that nothing else uses meanwhile. It is copied plainly.
     Private,
     /// Host memory in a region, which peers and other threads may use at any time. It is copied only in ways that allow
     /// a race, and may be registered with an RDMA device already.
     Region,
+    /// A GPU's memory, which only its driver copies.
+    Device(OnDevice),
 }
 
 /// The bytes of one transfer, in order. Making a span is the unsafe step; every access is then kept within it. The
@@ -36,6 +45,8 @@ pub struct Span {
     shape: Option<Arc<Shape>>,
     kind: MemoryKind,
 }
+
+const _: () = assert!(size_of::<Span>() <= 32);
 
 // SAFETY: whoever makes a span vouches for its memory on any thread.
 unsafe impl Send for Span {}
@@ -87,6 +98,13 @@ impl Span {
         Self { kind: MemoryKind::Region, ..self }
     }
 
+    /// # Safety
+    /// It must lie in memory of that kind.
+    #[inline(always)]
+    pub unsafe fn of_kind(self, kind: MemoryKind) -> Self {
+        Self { kind, ..self }
+    }
+
     /// The bytes that a layout picks from a contiguous span.
     #[inline]
     pub fn select(self, layout: &Layout) -> Result<Self> {
@@ -107,9 +125,34 @@ impl Span {
         self.kind
     }
 
-    /// Its start, if it is contiguous.
+    #[inline(always)]
+    pub fn is_on_device(&self) -> bool {
+        self.on_device().is_some()
+    }
+
+    /// An empty span counts as host memory, as nothing is ever copied for it.
+    #[inline(always)]
+    pub fn on_device(&self) -> Option<OnDevice> {
+        if let MemoryKind::Device(place) = self.kind { (self.len != 0).then_some(place) } else { None }
+    }
+
+    pub fn device(&self) -> io::Result<&'static Device> {
+        self.on_device().expect("the span lies on a device").device()
+    }
+
+    #[inline(always)]
+    pub fn is_contiguous(&self) -> bool {
+        self.shape.is_none()
+    }
+
+    /// Its start, if it is contiguous host memory.
     pub fn as_run(&self) -> Option<*mut u8> {
-        self.shape.is_none().then_some(self.base)
+        (self.is_contiguous() && !self.is_on_device()).then_some(self.base)
+    }
+
+    /// Its address, if it is contiguous device memory.
+    pub fn device_run(&self) -> Option<usize> {
+        (self.is_contiguous() && self.is_on_device()).then_some(self.base.addr())
     }
 
     pub fn prefix(self, len: usize) -> Self {
@@ -152,7 +195,10 @@ impl Span {
 
     #[inline(always)]
     fn is_private_run(&self, from: usize, len: usize) -> bool {
-        self.shape.is_none() && self.kind == MemoryKind::Private && from <= self.len && len <= self.len - from
+        self.shape.is_none()
+            && matches!(self.kind, MemoryKind::Private)
+            && from <= self.len
+            && len <= self.len - from
     }
 
     /// Where the bytes from `from` on lie, if they are one run that nobody else uses.
@@ -189,6 +235,7 @@ impl Span {
     /// # Safety
     /// `from` must be readable for `len` bytes.
     unsafe fn scatter(&self, at: usize, mut from: *const u8, len: usize) {
+        assert!(!self.is_on_device());
         self.for_each_run(
             at,
             len,
@@ -212,7 +259,7 @@ impl Span {
         assert!(from <= self.len && len <= self.len - from);
         // SAFETY: the bytes lie within the span, and the caller vouches for `to`.
         unsafe {
-            if self.shape.is_none() && self.kind == MemoryKind::Private {
+            if self.shape.is_none() && matches!(self.kind, MemoryKind::Private) {
                 copy(self.base.add(from), to, len);
             } else {
                 self.gather(from, len, to);
@@ -223,6 +270,7 @@ impl Span {
     /// # Safety
     /// `to` must be writable for `len` bytes.
     unsafe fn gather(&self, from: usize, len: usize, mut to: *mut u8) {
+        assert!(!self.is_on_device());
         self.for_each_run(
             from,
             len,
@@ -240,6 +288,7 @@ impl Span {
     /// Copies the bytes `from..from + len`, which must have been written, to `target` from position `at` on.
     /// What lies outside either span is left out.
     pub fn copy_into(&self, from: usize, len: usize, target: &Self, mut at: usize) {
+        assert!(!self.is_on_device() && !target.is_on_device());
         let len = len.min(self.len.saturating_sub(from)).min(target.len.saturating_sub(at));
         if target.shape.is_none() {
             // SAFETY: the length was cut to what the target holds.

@@ -3,8 +3,12 @@
 //! The layers above get time, randomness, devices and sockets from here alone, so the simulator can replace
 //! this module with a virtual network.
 
+#[macro_use]
+mod constants;
+
 pub mod barrier;
 pub mod cross_memory;
+pub mod cuda;
 pub mod datagram;
 pub mod exit;
 pub mod fork;
@@ -74,6 +78,10 @@ pub fn random<const N: usize>() -> io::Result<[u8; N]> {
 /// A random id that is never 0, which the wire format uses for "none".
 pub fn random_id() -> io::Result<u64> {
     Ok(u64::from_le_bytes(random()?).max(1))
+}
+
+pub fn is_socket(file: impl std::os::fd::AsFd) -> bool {
+    rustix::net::sockopt::socket_type(file).is_ok()
 }
 
 pub fn is_descriptor_limit(error: &io::Error) -> bool {

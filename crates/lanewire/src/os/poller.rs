@@ -28,6 +28,8 @@ pub enum Interest {
     ReadWrite,
     /// Reports once, and then stays quiet until the interest is set again.
     ReadOnce,
+    /// Reports only that the other end of a socket will write no more.
+    HangUp,
 }
 
 impl Interest {
@@ -36,6 +38,7 @@ impl Interest {
             Self::Read => EventFlags::IN,
             Self::ReadWrite => EventFlags::IN | EventFlags::OUT,
             Self::ReadOnce => EventFlags::IN | EventFlags::ONESHOT,
+            Self::HangUp => EventFlags::RDHUP,
         }
     }
 }

@@ -10,6 +10,7 @@ use std::{
 };
 
 use rustix::{
+    event::{PollFd, PollFlags, Timespec, poll},
     io::{FdFlags, fcntl_setfd},
     net::{
         self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags,
@@ -53,6 +54,23 @@ impl Socket {
     /// A reserve descriptor, to be closed when the process runs out of them.
     pub fn spare() -> io::Result<Self> {
         Self::new(AddressFamily::UNIX)
+    }
+
+    /// Two Unix sockets that are connected to each other.
+    pub fn pair() -> io::Result<(Self, Self)> {
+        let mut other = None;
+        let one = Descriptor::open(|| {
+            let (one, second) = net::socketpair(AddressFamily::UNIX, SocketType::STREAM, FLAGS, None)?;
+            other = Some(second);
+            Ok(one)
+        })?;
+        Ok((Self(one), Self::adopt(other.expect("the pair was made"))?))
+    }
+
+    /// Takes over a socket that a peer has passed.
+    pub fn adopt(socket: OwnedFd) -> io::Result<Self> {
+        rustix::io::ioctl_fionbio(&socket, true)?;
+        Descriptor::open(|| Ok(socket)).map(Self)
     }
 
     /// Takes over a socket that a launcher left open for this process. Only the first call in a process can
@@ -136,6 +154,16 @@ impl Socket {
             Ok((count, _)) => count == 0,
             Err(error) => error != rustix::io::Errno::AGAIN,
         }
+    }
+
+    pub fn shut_down_writing(&self) {
+        let _ = net::shutdown(self, net::Shutdown::Write);
+    }
+
+    /// Whether the other end will write no more, even if there is still something to read.
+    pub fn is_shut_down(&self) -> bool {
+        let mut asked = [PollFd::new(self, PollFlags::RDHUP)];
+        rustix::io::retry_on_intr(|| poll(&mut asked, Some(&Timespec::default()))) != Ok(0)
     }
 
     #[inline]

@@ -300,6 +300,9 @@ impl Core {
             Reason::NoRight => denied("the key lacks the right for it"),
             Reason::OutOfRange => denied("it reaches past the end of the key's range"),
             Reason::Misaligned => denied("an atomic or a counter is not aligned to its size"),
+            Reason::AtomicOnDevice => denied("atomics and counters do not work on device memory"),
+            Reason::MixedMemory => denied("its parts do not all lie in host memory, or all on one device"),
+            Reason::DeviceFailed => (ErrorKind::Rejected, "could not copy its device memory; its log says why".into()),
             Reason::NoHandler => (ErrorKind::Rejected, format!("has no handler {handler}")),
             Reason::TooLong => (ErrorKind::Rejected, "has no room for a payload of that length".into()),
             Reason::UnreadReplies => (

@@ -15,8 +15,11 @@ use rustix::fs::{FallocateFlags, fallocate};
 use super::{Key, Registry, mapped::Directory};
 use crate::{
     error::{Error, Result},
-    memory::Span,
-    os::fork::{self, Descriptor},
+    memory::{DeviceRecord, MemoryKind, Span},
+    os::{
+        cuda::Device,
+        fork::{self, Descriptor},
+    },
     transport::verbs::LONG_RUN,
 };
 
@@ -27,6 +30,7 @@ pub struct Backing {
     base: *mut u8,
     len: usize,
     origin: Origin,
+    device: Option<Arc<DeviceRecord>>,
     is_pinned: bool,
     /// The number of forks at the time when the user first got a pointer or reference to the bytes, or
     /// `NEVER`.
@@ -49,7 +53,7 @@ unsafe impl Sync for Backing {}
 impl Backing {
     pub fn allocate(registry: Arc<Registry>, len: usize) -> io::Result<Self> {
         let (directory, file) = Directory::create(len)?;
-        Ok(Self::new(registry, directory.data(), len, Origin::Allocated(directory, file)))
+        Ok(Self::new(registry, directory.data(), len, Origin::Allocated(directory, file), None))
     }
 
     /// # Safety
@@ -59,23 +63,32 @@ impl Backing {
         base: *mut u8,
         len: usize,
         owner: Option<Box<dyn Any + Send>>,
+        device: Option<Arc<DeviceRecord>>,
     ) -> Self {
         if owner.is_none() {
             registry.note_raw_region();
         }
-        Self::new(registry, base, len, Origin::Registered(owner))
+        Self::new(registry, base, len, Origin::Registered(owner), device)
     }
 
-    fn new(registry: Arc<Registry>, base: *mut u8, len: usize, origin: Origin) -> Self {
+    fn new(
+        registry: Arc<Registry>,
+        base: *mut u8,
+        len: usize,
+        origin: Origin,
+        device: Option<Arc<DeviceRecord>>,
+    ) -> Self {
         // Raw regions are not pinned. MPI keeps regions whose memory has been freed, and a pin on the old
         // pages would be mistaken for a new allocation at that address.
-        let is_pinned =
-            len >= LONG_RUN && !matches!(origin, Origin::Registered(None)) && !registry.is_inherited();
+        let is_pinned = len >= LONG_RUN
+            && device.is_none()
+            && !matches!(origin, Origin::Registered(None))
+            && !registry.is_inherited();
         if is_pinned {
             // SAFETY: the origin keeps the bytes alive, and releases them only after `unpin`.
             unsafe { registry.pin(base, len) };
         }
-        Self { registry, base, len, origin, is_pinned, viewed_at: AtomicU64::new(NEVER) }
+        Self { registry, base, len, origin, device, is_pinned, viewed_at: AtomicU64::new(NEVER) }
     }
 
     fn unpin(&mut self) {
@@ -143,7 +156,25 @@ impl Backing {
     /// The backing must outlive the span's use.
     pub unsafe fn span(&self) -> Result<Span> {
         // SAFETY: the caller keeps the bytes alive.
-        self.check_process().map(|()| unsafe { Span::new(self.base, self.len) }.in_region())
+        self.check_process().map(|()| unsafe { Span::new(self.base, self.len).of_kind(self.kind()) })
+    }
+
+    #[inline]
+    pub fn is_on_device(&self) -> bool {
+        self.device.is_some()
+    }
+
+    #[inline]
+    pub fn kind(&self) -> MemoryKind {
+        self.device.as_ref().map_or(MemoryKind::Region, |record| record.kind())
+    }
+
+    /// After a revocation: makes peers' copies from the memory fail, and waits for those that were queued here.
+    pub fn stop_device_copies(&self) {
+        if let Some(record) = self.device.as_ref().filter(|record| !record.device.is_inherited()) {
+            record.exports.end_all();
+            Device::await_copies();
+        }
     }
 
     /// The key directory and the file through which a peer can map the bytes, if the library allocated them.

@@ -17,6 +17,7 @@ use foldhash::HashMap;
 use super::{Backing, BufferMemory, Key, Rights};
 use crate::{
     error::{Error, Result},
+    memory::MemoryKind,
     os::{
         fork::{Descriptor, Generation},
         poller::EventFd,
@@ -45,6 +46,8 @@ pub struct KeyTable {
     windows: HashMap<Key, Window>,
     /// Counts revocations, so that a long transfer need not check each of its keys again for every chunk.
     pub epoch: u64,
+    /// Whether any key has ever led to a device.
+    has_device: bool,
 }
 
 /// The range and the rights that one key grants.
@@ -92,8 +95,9 @@ impl Registry {
         let withholds_nothing = rights == Rights::ALL && range == (0..backing.len());
         let is_mappable =
             withholds_nothing && backing.shareable().is_some_and(|(directory, _)| directory.list(key));
-        let window = Window { pin, backing: backing.clone(), range, rights, is_mappable };
-        self.table.write().unwrap_or_else(PoisonError::into_inner).windows.insert(key, window);
+        let mut table = self.table.write().unwrap_or_else(PoisonError::into_inner);
+        table.has_device |= backing.is_on_device();
+        table.windows.insert(key, Window { pin, backing: backing.clone(), range, rights, is_mappable });
         Ok(key)
     }
 
@@ -182,6 +186,8 @@ impl KeyTable {
         let window = self.windows.get(&key).ok_or(Reason::StaleKey)?;
         if !window.rights.contains(right) {
             return Err(Reason::NoRight);
+        } else if right == Rights::ATOMIC && window.backing.is_on_device() {
+            return Err(Reason::AtomicOnDevice);
         }
         if offset > window.range.len() || len > window.range.len() - offset {
             return Err(Reason::OutOfRange);
@@ -189,8 +195,18 @@ impl KeyTable {
         Ok(window.backing.base().wrapping_add(window.range.start + offset))
     }
 
+    #[inline]
+    pub fn kind(&self, key: Key) -> MemoryKind {
+        let window = self.has_device.then(|| self.windows.get(&key)).flatten();
+        window.map_or(MemoryKind::Region, |window| window.backing.kind())
+    }
+
+    /// `None` also for device memory, which adapters do not reach.
     pub fn pin(&self, key: Key) -> Option<(&Pin, Rights)> {
-        self.windows.get(&key).map(|window| (&window.pin, window.rights))
+        self.windows
+            .get(&key)
+            .filter(|window| !window.backing.is_on_device())
+            .map(|window| (&window.pin, window.rights))
     }
 
     pub fn is_valid(&self, key: Key) -> bool {

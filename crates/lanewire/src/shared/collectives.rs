@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::{Pending, SharedWorker, pending::without_result};
 use crate::{
     error::Result,
-    job::{Combine, Grid, Group, Halo, Made, StagedHalo, Torus, made},
+    job::{Combine, Grid, Group, Halo, Input, Made, Output, StagedHalo, Torus, made},
     memory::Element,
     wire::address::Address,
 };
@@ -30,7 +30,7 @@ macro_rules! collectives {
             $($combine: impl Combine<T> + 'static,)?
         ) -> Pending<B>
         where
-            B: AsMut<[T]> + Send + 'static,
+            B: Output<T>,
         {
             let group = group.clone();
             self.start(values, move |worker, values| group.$start(worker, $($root,)? values, $($combine)?))
@@ -48,8 +48,8 @@ macro_rules! collectives {
             $($combine_2: impl Combine<T> + 'static,)?
         ) -> Pending<(I, O)>
         where
-            I: AsRef<[T]> + Send + 'static,
-            O: AsMut<[T]> + Send + 'static,
+            I: Input<T>,
+            O: Output<T>,
         {
             let group = group.clone();
             $(let $input_counts = $input_counts.to_vec();)?

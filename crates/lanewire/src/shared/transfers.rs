@@ -5,7 +5,7 @@ use super::{
     pending::{Outcome, without_result},
 };
 use crate::{
-    api::{Active, Call, Counter, Reply, Until, Worker},
+    api::{Active, Call, Counter, Memory, Reply, Until, Worker},
     error::Result,
     memory::{Element, Number, Operation, Payload},
     message::{Endpoint, Envelope, Filter, Status},
@@ -30,6 +30,18 @@ impl SharedWorker {
     {
         let filter = filter.into();
         self.start(buffer, move |worker, buffer| worker.start_recv(filter, buffer))
+    }
+
+    /// Sends from [`Memory`], such as a device buffer.
+    pub fn send_from<M: Memory>(&self, to: Endpoint, envelope: impl Into<Envelope>, buffer: M) -> Pending<M> {
+        let envelope = envelope.into();
+        self.start(buffer, move |worker, buffer| worker.start_send_from(to, envelope, buffer))
+    }
+
+    /// Receives into [`Memory`].
+    pub fn recv_into<M: Memory>(&self, filter: impl Into<Filter>, buffer: M) -> Pending<M> {
+        let filter = filter.into();
+        self.start(buffer, move |worker, buffer| worker.start_recv_into(filter, buffer))
     }
 
     /// Receives a message of any length, into a buffer that the library allocates.
@@ -100,6 +112,18 @@ impl SharedWorker {
     {
         let remote = remote.clone();
         self.start(buffer, move |worker, buffer| worker.start_get(&remote, buffer))
+    }
+
+    /// Puts from [`Memory`].
+    pub fn put_from<M: Memory>(&self, remote: &Remote, buffer: M) -> Pending<M> {
+        let remote = remote.clone();
+        self.start(buffer, move |worker, buffer| worker.start_put_from(&remote, buffer))
+    }
+
+    /// Gets into [`Memory`].
+    pub fn get_into<M: Memory>(&self, remote: &Remote, buffer: M) -> Pending<M> {
+        let remote = remote.clone();
+        self.start(buffer, move |worker, buffer| worker.start_get_into(&remote, buffer))
     }
 
     /// Atomically combines `operand` into a number in a peer's region, and returns the old value.

@@ -1,6 +1,11 @@
 //! Frames: an 8-byte head, up to 15 words and a payload. They are the same on every transport.
 
-use super::{Malformed, access::Access, codec::codes};
+use super::{
+    Malformed,
+    access::Access,
+    codec::codes,
+    device::{DeviceOffer, MapAnswer},
+};
 use crate::{
     memory::View,
     message::{Endpoint, Status},
@@ -12,7 +17,7 @@ pub const MAX_PAYLOAD: usize = 256 << 10;
 pub const MAX_ARGS: usize = 8;
 
 codes! {
-    /// A frame's type. The kinds before `Chunk` are messages, which have a [`Mode`]. `docs/wire-format.md` lists
+    /// A frame's type. The kinds up to `Shape` are messages, which have a [`Mode`]. `docs/wire-format.md` lists
     /// the fields of each.
     pub enum Kind {
         Tagged = 1,
@@ -23,6 +28,8 @@ codes! {
         Get = 6,
         Answer = 7,
         Shape = 8,
+        DeviceOffer = 12,
+        Map = 13,
         Chunk = 14,
         Share = 15,
         Recall = 16,
@@ -86,6 +93,9 @@ codes! {
         Exiting = 11,
         UnreadReplies = 12,
         Disconnecting = 13,
+        DeviceFailed = 14,
+        AtomicOnDevice = 15,
+        MixedMemory = 16,
     }
 }
 
@@ -236,7 +246,9 @@ pub enum DecodedFrame<'a> {
     Accept { id: u64, len: u64 },
     Decline { id: u64, reason: Reason },
     Cancel { id: u64 },
-    Abort { id: u64 },
+    Abort { id: u64, reason: Option<Reason> },
+    DeviceOffer(DeviceOffer),
+    Map { id: u64, answer: MapAnswer },
     Confirm { id: u64 },
     Done { id: u64 },
     Credit { bytes: u64 },
@@ -391,13 +403,19 @@ impl<'a> Frame<'a> {
         let required_words = match kind {
             Kind::Active | Kind::Shape | Kind::Goodbye => 0,
             Kind::Put => 3,
-            Kind::Get => 4,
-            Kind::Chunk | Kind::Accept | Kind::Decline | Kind::Quota | Kind::Share | Kind::Recall => 2,
+            Kind::Get | Kind::DeviceOffer => 4,
+            Kind::Chunk
+            | Kind::Accept
+            | Kind::Decline
+            | Kind::Quota
+            | Kind::Share
+            | Kind::Recall
+            | Kind::Map => 2,
             _ => 1,
         };
         let (frame_payload, words) = match mode {
             Mode::Whole => (FramePayload::Whole(self.payload), self.words),
-            _ if kind as u8 >= Kind::Chunk as u8
+            _ if kind as u8 > Kind::Shape as u8
                 || self.words.len() < 16
                 || ![0, Location::LEN].contains(&self.payload.len()) =>
             {
@@ -444,7 +462,9 @@ impl<'a> Frame<'a> {
             Kind::Accept => DecodedFrame::Accept { id: first, len: second },
             Kind::Decline => DecodedFrame::Decline { id: first, reason: Reason::decode(second) },
             Kind::Cancel => DecodedFrame::Cancel { id: first },
-            Kind::Abort => DecodedFrame::Abort { id: first },
+            Kind::Abort => DecodedFrame::Abort { id: first, reason: Reason::from_code(second) },
+            Kind::DeviceOffer => DecodedFrame::DeviceOffer(DeviceOffer::decode(words)),
+            Kind::Map => DecodedFrame::Map { id: first, answer: MapAnswer::decode(second) },
             Kind::Confirm => DecodedFrame::Confirm { id: first },
             Kind::Done => DecodedFrame::Done { id: first },
             Kind::Credit => DecodedFrame::Credit { bytes: first },

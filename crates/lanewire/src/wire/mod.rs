@@ -6,6 +6,7 @@ pub mod access;
 pub mod address;
 mod codec;
 pub mod collective;
+pub mod device;
 pub mod frame;
 pub mod handshake;
 pub mod packet;

@@ -33,7 +33,8 @@ pub fn received(peer: Endpoint, frame: Frame<'_>) {
 fn dump(event: &str, peer: Endpoint, head: Head, words: Source<'_>) {
     let hex = |bytes: &[u8]| bytes.iter().map(|byte| format!("{byte:02x}")).collect::<String>();
     let has_arguments = matches!(head.kind(), Some(Kind::Active | Kind::Call | Kind::Reply));
-    let has_keys = matches!(head.kind(), Some(Kind::Put | Kind::Get | Kind::Open | Kind::Window));
+    let has_keys =
+        matches!(head.kind(), Some(Kind::Put | Kind::Get | Kind::Open | Kind::Window | Kind::DeviceOffer));
     // A tag or the user data may be a key too.
     let word =
         |bytes: &[u8; 8]| if may_be_key(u64::from_le_bytes(*bytes)) { "..".into() } else { hex(bytes) };

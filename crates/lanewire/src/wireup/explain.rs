@@ -89,6 +89,8 @@ pub struct Explanation {
     pub inline_limit: usize,
     /// The longest message that is sent before its receive is posted. Longer ones go by rendezvous.
     pub eager_limit: usize,
+    /// How the last long payload in a GPU's memory travelled, and why no quicker way was taken. `None` if there was none.
+    pub device_memory: Option<String>,
 }
 
 impl Explanation {
@@ -120,6 +122,7 @@ impl fmt::Display for Explanation {
             return Ok(());
         }
         let (inline, eager) = (self.inline_limit, self.eager_limit);
-        write!(out, "\n  sizes    inline up to {inline} B, eager up to {eager} B, then rendezvous")
+        write!(out, "\n  sizes    inline up to {inline} B, eager up to {eager} B, then rendezvous")?;
+        self.device_memory.iter().try_for_each(|way| write!(out, "\n  device   {way}"))
     }
 }

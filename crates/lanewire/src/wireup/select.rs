@@ -81,7 +81,7 @@ impl Candidate {
         let lane = Choice { roles: Role::ALL.into(), is_encrypted, ..self.refused(&self.reason) };
         let eager_limit = local.eager_limit(&self.resource);
         let inline_limit = self.resource.inline_limit.min(eager_limit);
-        Explanation { peer: String::new(), lanes: vec![lane], refusals, inline_limit, eager_limit }
+        Explanation { lanes: vec![lane], refusals, inline_limit, eager_limit, ..Explanation::default() }
     }
 
     /// Describes the path of an accepted connection.

@@ -109,10 +109,10 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     @property
     def _device_types(self) -> list[torch.device]:
-        return [torch.device("cpu")]
+        return [torch.device("cpu"), torch.device("cuda")]
 
     def _get_backend(self, device: torch.device) -> "ProcessGroup":
-        if device.type != "cpu":
+        if device.type not in ("cpu", "cuda"):
             raise RuntimeError(f"the lanewire backend has no tensors on {device}")
         return self
 

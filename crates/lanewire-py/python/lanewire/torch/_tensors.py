@@ -13,7 +13,7 @@ Finish = list[Callable[[], object]]
 def is_usable(tensor: torch.Tensor) -> bool:
     """A subclass that wraps another tensor has no address."""
     return bool(
-        tensor.is_cpu
+        (tensor.is_cpu or tensor.is_cuda)
         and tensor.layout is torch.strided
         and tensor.is_contiguous()
         and tensor.data_ptr()
@@ -26,13 +26,14 @@ def borrow(tensor: torch.Tensor) -> Borrowed:
     storage, nbytes, itemsize = tensor.untyped_storage(), tensor.nbytes, tensor.itemsize
     if nbytes and tensor.storage_offset() * itemsize + nbytes > storage.nbytes():
         raise ValueError("this tensor's storage has been shrunk, and cannot hold it")
-    return Borrowed(storage, tensor.data_ptr(), nbytes, itemsize, tensor.dtype)
+    stream = torch.cuda.current_stream(tensor.device).cuda_stream if tensor.is_cuda else None
+    return Borrowed(storage, tensor.data_ptr(), nbytes, itemsize, tensor.dtype, stream)
 
 
 def check(tensor: torch.Tensor) -> None:
-    if not tensor.is_cpu or tensor.layout is not torch.strided:
+    if not (tensor.is_cpu or tensor.is_cuda) or tensor.layout is not torch.strided:
         raise ValueError(
-            f"the lanewire backend takes dense tensors on the CPU, and this is {tensor.layout} on {tensor.device}"
+            f"the lanewire backend takes dense tensors on the CPU or on CUDA, and this is {tensor.layout} on {tensor.device}"
         )
     if type(tensor) is torch.Tensor and tensor.numel() and not tensor.data_ptr():
         raise ValueError("this tensor's storage has been freed")
@@ -40,7 +41,7 @@ def check(tensor: torch.Tensor) -> None:
 
 def copy_of(tensor: torch.Tensor) -> torch.Tensor:
     check(tensor)
-    copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+    copy = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
     return copy.copy_(tensor.detach())
 
 
@@ -69,7 +70,7 @@ def room_for(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     dtypes = {tensor.dtype for tensor in tensors}
     if len(dtypes) != 1:
         raise ValueError(f"a list's tensors must have one dtype, and have {dtypes}")
-    flat = torch.empty(sum(counts_of(tensors)), dtype=dtypes.pop(), device="cpu")
+    flat = torch.empty(sum(counts_of(tensors)), dtype=dtypes.pop(), device=tensors[0].device)
     parts = zip(flat.split(counts_of(tensors)), tensors, strict=True)
     return [flat, *(part.view(tensor.shape) for part, tensor in parts)]
 

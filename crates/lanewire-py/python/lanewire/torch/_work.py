@@ -60,6 +60,9 @@ class Work(dist.Work):  # type: ignore[misc]
             with self.lock, torch.inference_mode():
                 for step in self.finish:
                     step()
+                # The steps may have run on another stream than the one that reads the outputs next.
+                for device in {it.device for it in self.outputs if it.is_cuda}:
+                    torch.cuda.current_stream(device).synchronize()
                 self.finish = ()
         return True
 
@@ -98,7 +101,7 @@ class Work(dist.Work):  # type: ignore[misc]
             ) from None
 
     def synchronize(self) -> None:
-        """Tensors on the CPU have no stream."""
+        """The outputs are complete for every stream once `wait` has returned."""
 
     def get_future(self) -> Any:
         if self.future is None:

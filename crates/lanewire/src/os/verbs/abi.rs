@@ -5,15 +5,6 @@
 
 use std::ffi::{c_int, c_void};
 
-macro_rules! constants {
-    ($($name:ident = $value:expr),* $(,)?) => {
-        $(pub const $name: u32 = $value;)*
-        #[cfg(test)]
-        #[allow(dead_code, reason = "the test of the header includes this file")]
-        pub const CONSTANTS: &[(&str, u32)] = &[$((stringify!($name), $name)),*];
-    };
-}
-
 constants! {
     IBV_PORT_ACTIVE = 4, IBV_QPF_GRH_REQUIRED = 1, IBV_QPT_RC = 2,
     IBV_ACCESS_LOCAL_WRITE = 1, IBV_ACCESS_REMOTE_WRITE = 2, IBV_ACCESS_REMOTE_READ = 4,

@@ -28,6 +28,7 @@ impl Engine {
             Phase::Receiving => {
                 "a message that does not fit the buffer was dropped, as its start did not come"
             }
+            Phase::Claimed => "the message matched, but the earlier work on its buffer's device did not end",
             Phase::Fetching | Phase::Copying => "the access did not complete",
             Phase::Watching => "the counter did not reach its value",
             Phase::Running => "the collective did not complete",

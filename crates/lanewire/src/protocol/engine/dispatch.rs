@@ -14,7 +14,7 @@ use crate::{
     },
     memory::{ReceiveBuffer, Source, View},
     message::Endpoint,
-    os,
+    os::{self, cuda::Import},
     protocol::{
         budget::LONG_INBOX,
         core::Core,
@@ -25,6 +25,7 @@ use crate::{
     region::Key,
     wire::{
         Malformed,
+        device::DeviceOffer,
         frame::{DecodedFrame, Frame, FramePayload, Invocation, Kind, Quota, Reason},
         trace,
     },
@@ -132,7 +133,13 @@ impl Engine {
             }
             DecodedFrame::Cancel { id: 0 } => self.on_sender_exiting(source),
             DecodedFrame::Cancel { id } => self.decline(slot, id, Reason::Cancelled),
-            DecodedFrame::Abort { id } => self.give_up(slot, id),
+            DecodedFrame::Abort { id, reason } => {
+                let failure = reason.map(|reason| core.refusal(slot, reason, 0));
+                let ended = inbound.give_up(core, id).map(|ended| Ended { failure, ..ended });
+                self.end_transfer(slot, ended);
+            }
+            DecodedFrame::DeviceOffer(offer) => self.on_device_offer(slot, offer)?,
+            DecodedFrame::Map { id, answer } => outbound.on_map_answer(core, id, answer),
             DecodedFrame::ReadOffer { id, window } => inbound.on_read_offer(core, id, window)?,
             DecodedFrame::Confirm { id } => {
                 core.send_control(slot, Kind::Done, [id, 0]);
@@ -171,6 +178,16 @@ impl Engine {
         if key != 0 && self.core.peers[slot].accesses.mappings.locate_buffer(key, 0, 0).is_none() {
             receive_files(self, slot);
         }
+    }
+
+    fn on_device_offer(&mut self, slot: usize, offer: DeviceOffer) -> Result<(), Malformed> {
+        if offer.export != 0 && Import::find(offer.export).is_none() {
+            receive_files(self, slot);
+        }
+        let (regions, inbound) = (self.core.regions.clone(), &mut self.inbound[slot]);
+        let table = inbound.get(offer.id).filter(|it| it.owner == Owner::Put).map(|_| regions.read());
+        let may_write = table.as_ref().is_none_or(|table| self.targets[slot].may_write_put(offer.id, table));
+        inbound.on_device_offer(&mut self.core, offer, may_write)
     }
 
     #[inline]
@@ -297,10 +314,10 @@ impl Protocol for Engine {
         let transfer = self.inbound[slot].prepare(id, offset, len)?;
         let table = (transfer.owner == Owner::Put).then(|| self.core.regions.read());
         let (wanted, buffer) = (transfer.wanted(), &mut transfer.buffer);
-        let fits = buffer.filled() + len <= buffer.span().len()
-            && buffer.span().has_long_runs()
-            && table.as_ref().is_none_or(|table| self.targets[slot].may_write_put(id, table));
-        let result = read(fits.then_some(buffer), wanted);
+        let result = match table.as_ref().is_none_or(|table| self.targets[slot].may_write_put(id, table)) {
+            true => buffer.fill_in_place(len, wanted, |buffer| read(buffer, wanted)),
+            false => read(None, wanted),
+        };
         drop(table);
         if transfer.is_complete() {
             self.finish_transfer(slot, id);

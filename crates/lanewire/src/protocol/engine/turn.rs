@@ -96,6 +96,7 @@ impl Engine {
     #[inline(never)]
     fn run_tasks(&mut self, is_owner: bool) {
         self.advance_single_copies();
+        self.tagged.resume_deferred(&mut self.core, &mut self.inbound);
         self.read_group_control();
         self.watches.poll(&mut self.core);
         conditions::check(self);
@@ -124,6 +125,7 @@ impl Engine {
                 Timer::Review(Review::StalledTransfers) => {
                     self.tagged.check_stalled_transfers(core, &mut self.inbound)
                 }
+                Timer::Review(Review::Device) => {}
                 Timer::Review(Review::Slice) => {
                     self.slice.require_turn();
                     core.reactor.rotate_polled();

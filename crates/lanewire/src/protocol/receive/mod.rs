@@ -1,11 +1,13 @@
 //! Payloads that come in chunks, by a single copy or by an RDMA read: from their announcement until they are complete or abandoned.
 #![allow(unsafe_code)]
 
+mod device;
 mod single_copy;
 mod timing;
 
 use std::{collections::VecDeque, mem};
 
+use device::{DeviceCopies, DeviceCopy};
 use foldhash::HashMap;
 use timing::Timing;
 
@@ -16,10 +18,12 @@ use super::{
     peer::{MAX_TRANSFERS, Peer, cost},
 };
 use crate::{
+    error::Error,
     link::rdma::{Purpose, Window},
     memory::{Held, ReceiveBuffer, Source, Span, View},
     wire::{
         Malformed,
+        device::MapAnswer,
         frame::{Kind, Location, Mode, Reason},
     },
 };
@@ -59,6 +63,8 @@ pub enum Owner {
 /// The receiver's state of one transfer. Its owner chooses the buffer.
 pub struct Transfer {
     pub owner: Owner,
+    /// Declared before the buffer, which it may be writing.
+    device_copy: Option<Box<DeviceCopy>>,
     pub buffer: ReceiveBuffer,
     len: usize,
     /// How many bytes will come.
@@ -90,12 +96,15 @@ pub struct Ended {
     pub len: usize,
     /// `None` if the payload will never come. It is empty if it went to the owner's own memory.
     pub payload: Option<Held>,
+    /// Why it will never come, if a device has failed.
+    pub failure: Option<Error>,
 }
 
 impl Transfer {
     fn new(owner: Owner, len: usize, mode: Mode, number: u64) -> Self {
         Self {
             owner,
+            device_copy: None,
             buffer: ReceiveBuffer::in_span(Span::EMPTY),
             len,
             wanted: len,
@@ -147,7 +156,9 @@ impl Transfer {
     /// Whether nothing has come since this was last asked, given the link's read position.
     pub fn has_stalled_at(&mut self, position: Option<u64>) -> bool {
         let position = position.map(|position| (position, self.buffer.filled()));
-        mem::replace(&mut self.checked_at, position) == position && !self.is_read_by_rdma
+        mem::replace(&mut self.checked_at, position) == position
+            && !self.is_read_by_rdma
+            && self.device_copy.is_none()
     }
 
     /// Checks that a chunk is the one that is due. A pushed message gets its memory only now, as its
@@ -157,6 +168,7 @@ impl Transfer {
         let filled = self.buffer.filled();
         if !self.is_flowing
             || self.is_read_by_rdma
+            || self.device_copy.is_some()
             || self.offer.is_some()
             || offset != filled as u64
             || len > self.wanted - filled
@@ -186,6 +198,7 @@ pub struct Inbound {
     /// The turns that those copies have waited since the sender last wrote one of its halves.
     waited: u8,
     timing: Timing,
+    device: DeviceCopies,
 }
 
 impl Inbound {
@@ -292,12 +305,13 @@ impl Inbound {
         Ok(())
     }
 
-    /// The transfer, with a buffer that may be replaced or released. The sender stops writing it. An RDMA read stops
-    /// too, and chunks come in its place.
+    /// The transfer, with a buffer that may be replaced or released. The sender stops writing it. An RDMA read or a
+    /// device's copy stops too, and chunks come in its place.
     #[inline]
     pub fn redirect(&mut self, core: &mut Core, id: u64) -> Option<&mut Transfer> {
         if self.has_copies() {
             self.stop_sharing(core, id);
+            self.stop_device_copy(core, id, MapAnswer::Unsuited);
         }
         let transfer = self.transfers.get_mut(&id)?;
         if mem::take(&mut transfer.is_read_by_rdma) && core.peers[self.slot].link.has_rdma() {
@@ -342,8 +356,10 @@ impl Inbound {
 
     /// Ends a transfer that is complete.
     pub fn finish(&mut self, core: &mut Core, id: u64) -> Option<Ended> {
-        let Transfer { owner, len, buffer, .. } = self.remove(core, id)?;
-        Some(Ended { id, owner, len, payload: Some(buffer.into_payload().map_or(Held::EMPTY, Held::Heap)) })
+        let Transfer { owner, len, mut buffer, .. } = self.remove(core, id)?;
+        let failure = buffer.settle().err().map(|cause| Error::device(&cause));
+        let payload = failure.is_none().then(|| buffer.into_payload().map_or(Held::EMPTY, Held::Heap));
+        Some(Ended { id, owner, len, payload, failure })
     }
 
     /// Ends a transfer whose payload will never come.
@@ -354,7 +370,7 @@ impl Inbound {
         if !is_flowing {
             core.peers[self.slot].announced_from.close();
         }
-        Some(Ended { id, owner, len, payload: None })
+        Some(Ended { id, owner, len, payload: None, failure: None })
     }
 
     /// Declines a transfer, unless it has been accepted, or is claimed and its sender only asks to cancel it.
@@ -378,7 +394,8 @@ impl Inbound {
         let transfer = self.transfers.get_mut(&id).filter(is_private).ok_or(MISPLACED)?;
         let len = transfer.wanted;
         transfer.prepare(0, len)?;
-        if !rdma.is_up() || transfer.buffer.span().len() < len || window.len != len as u64 {
+        let span = transfer.buffer.span();
+        if !rdma.is_up() || span.is_on_device() || span.len() < len || window.len != len as u64 {
             core.send_control(self.slot, Kind::Resend, [id, 0]);
             return Ok(());
         }

@@ -157,12 +157,15 @@ impl Inbound {
     }
 
     pub fn has_copies(&self) -> bool {
-        !self.copies.is_empty()
+        !self.copies.is_empty() || !self.device.is_empty()
     }
 
     /// Copies until `budget` bytes are spent, or until a transfer ends.
     pub fn advance_copies(&mut self, core: &mut Core, budget: &mut usize) -> Option<Ended> {
-        self.has_copies().then(|| self.share_new_copies(core))?;
+        if let Some(ended) = self.advance_device_copies(core) {
+            return Some(ended);
+        }
+        (!self.copies.is_empty()).then(|| self.share_new_copies(core))?;
         // This side's own halves come first. A sender that has not begun by their end is probably busy.
         for may_claim in [false, true] {
             if may_claim && self.waited < GRACE {
@@ -290,6 +293,10 @@ impl Inbound {
 
     fn finish_copy(&mut self, core: &mut Core, at: usize) -> Option<Ended> {
         let id = self.copies.remove(at)?.id;
+        self.finish_single_copy(core, id)
+    }
+
+    pub(super) fn finish_single_copy(&mut self, core: &mut Core, id: u64) -> Option<Ended> {
         core.reactor.note_activity();
         core.peers[self.slot].counters.count_single_copy();
         core.send_control(self.slot, Kind::Done, [id, 0]);

@@ -10,7 +10,7 @@ use std::{
 
 use crate::{
     error::Error,
-    memory::{Layout, Source, Span, racy_copy},
+    memory::{Layout, MemoryKind, Source, Span, racy_copy},
     protocol::{
         core::Core,
         ops::{OpId, Phase},
@@ -69,6 +69,7 @@ impl<'a> Memory<'a> {
             Self::Mapped(mappings) => {
                 mappings.begin_write(written, key, offset, len).map(|(at, mark)| (at, Some(mark)))
             }
+            Self::Own(table) if table.kind(key) != MemoryKind::Region => None,
             Self::Own(table) => Some((table.locate(key, offset, len, right).ok()?, None)),
         }
     }
@@ -194,15 +195,15 @@ pub fn get_mapped(core: &mut Core, remote: &Remote, bytes: &mut [u8]) -> bool {
     succeeded
 }
 
-fn is_possible(core: &Core, remote: &Remote) -> bool {
-    let peer = &core.peers[remote.peer.slot()];
-    !peer.accesses.is_fenced() && peer.link.is_unbuffered()
+fn is_possible(core: &Core, rma_op: RmaOp<'_>) -> bool {
+    let peer = &core.peers[rma_op.remote.peer.slot()];
+    !peer.accesses.is_fenced() && peer.link.is_unbuffered() && !rma_op.local.is_on_device()
 }
 
 /// False if the access cannot be made here, or a key is revoked meanwhile.
 pub(super) fn run_whole(core: &mut Core, rma_op: RmaOp<'_>) -> bool {
     let mut progress = CopyProgress::default();
-    while is_possible(core, rma_op.remote) && advance(core, rma_op, &mut progress, BLOCKING_SLICE) {
+    while is_possible(core, rma_op) && advance(core, rma_op, &mut progress, BLOCKING_SLICE) {
         if progress.done == rma_op.local.len() {
             return true;
         }
@@ -222,7 +223,7 @@ pub(super) fn start(
         return run_whole(core, rma_op).then(|| outbound.complete_send(core, Some(id.index()))).is_some();
     };
     let (op, remote, mut progress) = (id.index(), rma_op.remote, CopyProgress::default());
-    let has_started = is_possible(core, rma_op.remote) && advance(core, rma_op, &mut progress, SLICE);
+    let has_started = is_possible(core, rma_op) && advance(core, rma_op, &mut progress, SLICE);
     if has_started {
         core.peers[remote.peer.slot()].accesses.issue();
         outbound.open_access();

@@ -21,6 +21,8 @@ use crate::{
     },
 };
 
+const ON_DEVICE: &str = "the operands and the results of an atomic must lie in host memory";
+
 /// Checks an access, and gives its local bytes.
 #[cfg_attr(not(debug_assertions), inline(always))]
 fn select(remote: &Remote, action: Action, is_put: bool, buffer: Span) -> Result<Span> {
@@ -30,6 +32,7 @@ fn select(remote: &Remote, action: Action, is_put: bool, buffer: Span) -> Result
         operation.check(number)?;
     }
     let why = match action.number() {
+        Some(_) if local.is_on_device() => ON_DEVICE.into(),
         Some(number) if !len.is_multiple_of(number.size()) => {
             format!("{len} bytes are no whole number of {number:?}")
         }
@@ -153,6 +156,8 @@ impl Initiator<'_> {
         let local = select(remote, action, false, buffer)?;
         if operands.len() != action.operand_len(local.len()) {
             return Err(Error::invalid("the operands and the results differ in number"));
+        } else if operands.is_on_device() {
+            return Err(Error::invalid(ON_DEVICE));
         }
         let (id, _) = self.core.ops.open(Phase::Sending, Status::of(remote.peer, local.len()));
         let rma_op = RmaOp { remote, action, is_put: false, local: &local, operands: &operands };
@@ -177,12 +182,10 @@ impl Initiator<'_> {
         guard: Option<SourceGuard>,
     ) {
         let op = &mut self.core.ops[id.index()];
-        (op.phase, op.sink) = (Phase::Fetching, sink);
         let header = Header::new(Kind::Get, aux, Some(id.0), words);
-        self.outbound.start(
-            self.core,
-            Outgoing::new(header, operands, Level::Local, Some(id.index())).guarded_by(guard),
-        );
+        let message = Outgoing::new(header, operands, Level::Local, Some(id.index())).filling(&sink);
+        (op.phase, op.sink) = (Phase::Fetching, sink);
+        self.outbound.start(self.core, message.guarded_by(guard));
     }
 
     /// Counts an access that is about to be queued. Gives its RDMA state if it is to use RDMA, and otherwise queues its
@@ -190,7 +193,7 @@ impl Initiator<'_> {
     fn issue(&mut self, rma_op: RmaOp<'_>, may_use_rdma: bool) -> Option<SourceGuard> {
         let RmaOp { remote, action, is_put, local, .. } = rma_op;
         self.core.peers[self.slot].accesses.issue();
-        let may_use_rdma = may_use_rdma && action == Action::Copy;
+        let may_use_rdma = may_use_rdma && action == Action::Copy && !local.is_on_device();
         let rdma = may_use_rdma.then(|| RdmaAccess::plan(self.core, remote, is_put, local.len())).flatten();
         if let (None, Some(shape)) = (&rdma, &remote.shape) {
             self.outbound.enqueue(self.core, Outgoing::shape(shape.clone()));
@@ -242,14 +245,14 @@ impl Initiator<'_> {
                 }
             }
             (FramePayload::Whole(bytes), Some(op)) => {
-                op.sink.write(0, bytes);
-                let request = op.transfer;
+                let (written, request) = (op.sink.fill(bytes), op.transfer);
                 self.outbound.retire(core, request);
                 self.outbound.close_access(core);
                 core.peers[self.slot].counters.count_received(1, len);
-                match refusal {
-                    Some(reason) => core.fail(id.index(), core.refusal(self.slot, reason, 0)),
-                    None => self.finish_fetch(id),
+                match (refusal, written) {
+                    (Some(reason), _) => core.fail(id.index(), core.refusal(self.slot, reason, 0)),
+                    (None, Err(cause)) => core.fail(id.index(), Error::device(&cause)),
+                    (None, Ok(())) => self.finish_fetch(id),
                 }
             }
             (FramePayload::Whole(_), None) => self.outbound.close_access(core),
@@ -258,13 +261,15 @@ impl Initiator<'_> {
     }
 
     /// For an answer that came in chunks.
-    pub fn on_transfer_end(&mut self, Ended { owner, payload, .. }: Ended) {
+    pub fn on_transfer_end(&mut self, Ended { owner, payload, failure, .. }: Ended) {
         self.outbound.close_access(self.core);
         let Owner::Fetch(Some(id)) = owner else { return };
         self.core.ops[id.index()].arrival = 0;
         match payload {
             Some(_) => self.finish_fetch(id),
-            None => self.core.fail(id.index(), direct::revoked_midway(self.core, self.slot)),
+            None => self
+                .core
+                .fail(id.index(), failure.unwrap_or_else(|| direct::revoked_midway(self.core, self.slot))),
         }
     }
 
@@ -288,9 +293,11 @@ impl Initiator<'_> {
         let op = &mut self.core.ops[index];
         match (mem::take(&mut op.arrival), op.transfer) {
             (0, request) => self.outbound.withdraw(self.core, request),
-            (_, answer) => {
-                self.inbound.get_mut(answer).into_iter().for_each(|it| it.discard(Owner::Fetch(None)))
-            }
+            (_, answer) => self
+                .inbound
+                .redirect(self.core, answer)
+                .into_iter()
+                .for_each(|it| it.discard(Owner::Fetch(None))),
         }
     }
 }

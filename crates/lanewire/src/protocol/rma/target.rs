@@ -2,13 +2,14 @@
 //! stays locked while memory is touched, so no access touches it once a revocation has returned.
 #![allow(unsafe_code)]
 
-use std::sync::Arc;
+use std::{io, os::fd::OwnedFd, sync::Arc};
 
 use foldhash::{HashMap, HashSet};
 
 use crate::{
+    error::Error,
     link::{Link, MappingEvents},
-    memory::{Layout, ReceiveBuffer, Source, Span, View},
+    memory::{Layout, MemoryKind, ReceiveBuffer, Source, Span, View},
     message::Level,
     os,
     protocol::{
@@ -102,7 +103,7 @@ impl Target {
             None => {
                 let start = table.locate(Key::from_bits(access.key), access.offset, access.len, right)?;
                 // SAFETY: the bytes were located in a region.
-                unsafe { Span::new(start, access.len) }
+                unsafe { Span::new(start, access.len).of_kind(table.kind(Key::from_bits(access.key))) }
             }
             Some(shape) if shape.parts.len() == 1 => locate_part(table, &shape.parts[0], right)?,
             Some(shape) => self.join(table, shape, right)?,
@@ -111,7 +112,7 @@ impl Target {
             return Err(Reason::Misaligned);
         }
         access.counter.map(|counter| locate_counter(table, counter)).transpose()?;
-        Ok(span.in_region())
+        Ok(span)
     }
 
     fn join(&mut self, table: &KeyTable, shape: &Arc<TargetLayout>, right: Rights) -> Result<Span, Reason> {
@@ -119,13 +120,17 @@ impl Target {
         if let Some((_, span)) = self.joined.iter().find(|(known, _)| Arc::ptr_eq(known, shape)) {
             return parts.try_for_each(|part| part.map(drop)).map(|()| span.clone());
         }
-        let mut pieces = Vec::with_capacity(parts.len());
+        let (mut pieces, mut kind) = (Vec::with_capacity(parts.len()), None);
         for part in parts {
             let part = part?;
+            kind = Some(kind.unwrap_or(part.kind()).and(part.kind()).ok_or(Reason::MixedMemory)?);
             part.for_each_run(0, part.len(), |start, len| pieces.push((start.cast_const(), len)));
         }
         // SAFETY: the pieces were located in regions.
-        let span = unsafe { Span::of_pieces(pieces.into_iter()) }.map_err(|_| Reason::OutOfRange)?;
+        let span = unsafe {
+            Span::of_pieces(pieces.into_iter()).map(|it| it.of_kind(kind.unwrap_or(MemoryKind::Region)))
+        };
+        let span = span.map_err(|_| Reason::OutOfRange)?;
         if !shape.is_bulky() {
             remember(&mut self.joined, (shape.clone(), span.clone()));
         }
@@ -157,7 +162,12 @@ impl Target {
 
     pub fn on_mapping_events(&mut self, core: &mut Core, events: MappingEvents) {
         let peer = &mut core.peers[self.slot];
-        if let Some(Err(cause)) = events.region.map(|file| peer.accesses.mappings.add(file?)) {
+        let add = |file: io::Result<OwnedFd>| match file? {
+            file if !os::is_socket(&file) => peer.accesses.mappings.add(file),
+            _ if peer.link.why_no_device_mapping(&core.reactor).is_some() => Ok(()),
+            socket => os::cuda::Import::add(socket),
+        };
+        if let Some(Err(cause)) = events.region.map(add) {
             if os::is_descriptor_limit(&cause) {
                 peer.link.report_lost_region();
             }
@@ -238,6 +248,7 @@ impl Target {
         let outcome = match self.resolve(&table, access, shape.as_ref(), true) {
             Ok(span) => {
                 self.offer_regions(&peer.link, &table, access, shape.as_deref());
+                let mut written = Ok(());
                 match (payload, access.action) {
                     (FramePayload::Whole(bytes), Action::Combine(operation, number)) => {
                         core.scratch.clear();
@@ -245,7 +256,9 @@ impl Target {
                         // SAFETY: the span is shared and aligned.
                         unsafe { region::combine(&span, 0, operation, number, &core.scratch) };
                     }
-                    (FramePayload::Whole(bytes), _) => span.write(0, bytes),
+                    (FramePayload::Whole(bytes), _) => {
+                        written = span.fill(bytes).map_err(|cause| on_device_failure(&Error::device(&cause)))
+                    }
                     (FramePayload::Transfer { .. }, action) => {
                         let lease = self.lease(access.key, shape, &table)?;
                         if let Some(transfer) = transfer {
@@ -259,7 +272,8 @@ impl Target {
                     }
                 }
                 peer.counters.count_received(1, access.len);
-                move_counter(&core.regions, &table, access.counter, access.len.wrapping_add(access.written))
+                let len = access.len.wrapping_add(access.written);
+                written.and_then(|()| move_counter(&core.regions, &table, access.counter, len))
             }
             Err(reason) => Err(reason),
         };
@@ -297,10 +311,13 @@ impl Target {
     }
 
     /// For a put or a shape that came in chunks. If a shape is malformed, the access that follows is a protocol violation.
-    pub fn on_transfer_end(&mut self, core: &mut Core, Ended { id, owner, len, payload }: Ended) {
+    pub fn on_transfer_end(&mut self, core: &mut Core, Ended { id, owner, len, payload, failure }: Ended) {
         if owner == Owner::Shape {
             self.shape =
                 payload.and_then(|encoded| TargetLayout::decode(encoded.to_vec()).ok()).map(Arc::new);
+        } else if let Some(error) = failure {
+            self.incoming_puts.remove(&id);
+            self.report_put(core, id, Err(on_device_failure(&error)));
         } else if let (Some(put), Some(_)) = (self.incoming_puts.remove(&id), payload) {
             let outcome = move_counter(&core.regions, &core.regions.read(), put.counter, len);
             self.report_put(core, id, outcome);
@@ -343,6 +360,7 @@ impl Target {
         // A flush must not end before the refusals of the puts that it covers have reached the initiator.
         if (access.action != Action::Flush || !peer.has_control())
             && payload.len() <= peer.link.frame_limit()
+            && !payload.is_on_device()
             && peer.write(Kind::Answer, Mode::Whole, code, &[access.id], payload)
         {
             peer.counters.count_sent(1, payload.len());
@@ -361,6 +379,12 @@ impl Target {
     }
 }
 
+#[cold]
+fn on_device_failure(error: &Error) -> Reason {
+    os::log!(warn, "a put has failed: {error}");
+    Reason::DeviceFailed
+}
+
 fn remember<T>(recent: &mut Vec<T>, item: T) {
     recent.truncate(KNOWN_SHAPES - 1);
     recent.insert(0, item);
@@ -369,7 +393,7 @@ fn remember<T>(recent: &mut Vec<T>, item: T) {
 fn locate_part(table: &KeyTable, (key, layout): &(u64, Layout), right: Rights) -> Result<Span, Reason> {
     let base = table.locate(Key::from_bits(*key), 0, layout.extent(), right)?;
     // SAFETY: the layout was located in a region.
-    Ok(unsafe { Span::laid_out(base, layout) })
+    Ok(unsafe { Span::laid_out(base, layout).of_kind(table.kind(Key::from_bits(*key))) })
 }
 
 fn locate_counter(table: &KeyTable, (key, offset): (u64, usize)) -> Result<*mut u8, Reason> {

@@ -143,7 +143,7 @@ impl Outbound {
             if let Some(message) = self.transfers.get_mut(&id).filter(|_| is_message) {
                 // It sends no more, and stays on the books. An abort would let a later message pass for it.
                 (message.stage, message.level, message.guard) = (Stage::Unconfirmed, Level::Matched, None);
-                (message.source, message.op) = (Span::EMPTY, None);
+                (message.source, message.op, message.device) = (Span::EMPTY, None, None);
                 self.pushing.take_if(|pushing| *pushing == id);
                 self.streaming.retain(|&other| other != id);
                 core.reactor.schedule_write(self.slot);

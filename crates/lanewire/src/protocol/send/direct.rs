@@ -37,7 +37,8 @@ pub fn send_unbuffered(core: &mut Core, to: Endpoint, message: Whole<'_>) -> Opt
     let Whole { kind, aux, words, payload } = message;
     let Some(peer) = core.peers.get_mut(to.slot()) else { return Some(false) };
     let (len, cost) = (payload.len(), if kind.needs_credit() { cost(payload.len()) } else { 0 });
-    if peer.endpoint != to || !peer.is_clear_for(len) || !peer.credits.covers(cost) {
+    if peer.endpoint != to || !peer.is_clear_for(len) || !peer.credits.covers(cost) || payload.is_on_device()
+    {
         return Some(false);
     }
     peer.link.is_unbuffered().then_some(())?;

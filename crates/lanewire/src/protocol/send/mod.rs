@@ -4,6 +4,7 @@
 //! what lies between.
 
 mod close;
+mod device;
 mod direct;
 mod lease;
 mod offer;
@@ -63,6 +64,7 @@ pub struct Outbound {
     returned: Vec<u64>,
     /// Made at the first offer, as most peers never get one.
     offers: Option<Box<Offers>>,
+    lent_chunks: device::LentChunks,
     last_id: u64,
     /// The id up to which the queue has been searched for replies that may pass it.
     searched_id: u64,
@@ -70,6 +72,8 @@ pub struct Outbound {
     copied: usize,
     /// Whether the link was full when it was last tried.
     is_blocked: bool,
+    /// Whether the next message waits for work on a device.
+    awaits_device: bool,
     /// Whether a send gave up waiting and was copied, and none has started since.
     is_stalled: bool,
     /// Whether the peer may have closed without taking a send that had completed.
@@ -216,6 +220,7 @@ impl Outbound {
         self.open = self.open.saturating_sub(usize::from(message.is_open));
         if message.is_lent {
             peer.link.stop_borrowing(id);
+            self.lent_chunks.release(&peer.link, self.transfers.is_empty());
         }
         // This may have unblocked other messages, or the goodbye.
         if !self.queue.is_empty() || !peer.is_clear_for(0) {
@@ -284,6 +289,9 @@ impl Outbound {
         let Some(&Outgoing { stage, offer, .. }) = self.transfers.get(&id) else { return };
         if offer != OfferState::None || matches!(stage, Stage::Unconfirmed | Stage::OfferedForRead) {
             self.on_offer_answered(id, true);
+            if let Some(device) = self.transfers.get_mut(&id).and_then(|it| it.device.as_mut()) {
+                device.on_done(&mut core.peers[self.slot].link);
+            }
             if stage == Stage::Flowing {
                 // The payload was copied before its recall, which has promised chunks.
                 core.send_control(self.slot, Kind::Abort, [id, 0]);
@@ -299,7 +307,7 @@ impl Outbound {
         }
         let Some(mut message) = self.retire(core, id) else { return };
         // The peer's RDMA access to the buffer must end before the operation completes.
-        message.guard = None;
+        (message.guard, message.device) = (None, None);
         let (error, is_put) =
             (core.refusal(self.slot, reason, message.header.aux), message.header.kind == Kind::Put);
         if matches!(message.stage, Stage::Flowing | Stage::OfferedForRead) {

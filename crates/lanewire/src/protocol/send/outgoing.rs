@@ -3,12 +3,13 @@
 
 use std::sync::Arc;
 
-use super::{Lease, RdmaAccess};
+use super::{Lease, RdmaAccess, device::DeviceSend};
 use crate::{
     error::{Error, ErrorKind, Result},
     link::rdma::Pin,
     memory::{Payload, Source, Span},
     message::{Envelope, Level},
+    region::KeyTable,
     wire::{
         access::TargetLayout,
         frame::{Header, Kind},
@@ -42,6 +43,7 @@ pub struct Outgoing {
     /// Whether it is on its way by RDMA, and so can no longer be cancelled.
     pub(super) has_begun: bool,
     pub(super) offer: OfferState,
+    pub(super) device: Option<Box<DeviceSend>>,
 }
 
 /// Whether a message's payload is offered for a single copy.
@@ -84,6 +86,7 @@ impl Outgoing {
             id: 0,
             number: 0,
             header,
+            device: DeviceSend::of(&source),
             source,
             copy: None,
             op,
@@ -111,15 +114,17 @@ impl Outgoing {
         Ok(message)
     }
 
-    /// Goes on from a copy of the payload. False if the memory cannot be had.
+    /// Goes on from a copy of the payload. False if the memory cannot be had, or a device is not ready.
     pub(super) fn copy(&mut self) -> bool {
-        Payload::copy_of(Source::whole(&self.source)).map(|copy| self.keep(copy)).is_some()
+        let is_ready = self.source.on_device().is_none_or(|it| matches!(it.awaited_since(), Ok(None)));
+        let copy = is_ready.then(|| Payload::copy_of_span(&self.source, usize::MAX)).flatten();
+        copy.map(|copy| self.keep(copy)).is_some()
     }
 
     fn keep(&mut self, copy: Payload) {
         // SAFETY: the copy lives as long as this message, and a link gives the span back before that ends.
         self.source = unsafe { Span::new(copy.as_ptr(), copy.len()) };
-        self.copy = Some(copy);
+        (self.copy, self.device) = (Some(copy), None);
     }
 
     /// The message that carries an access's target layout (its shape), just before the access.
@@ -138,6 +143,11 @@ impl Outgoing {
     /// Has a copied message complete an operation, once it is delivered.
     pub fn confirming(self, op: usize) -> Self {
         Self { op: Some(op), level: Level::Delivered, ..self }
+    }
+
+    /// Whether its source may be read, for as long as the table stays locked.
+    pub(super) fn is_leased(&mut self, table: &KeyTable) -> bool {
+        if let Some(SourceGuard::Lease(lease)) = &mut self.guard { lease.is_valid(table) } else { true }
     }
 
     pub(super) fn is_copied(&self) -> bool {

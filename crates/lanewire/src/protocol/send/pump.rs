@@ -1,5 +1,7 @@
 //! Moves what waits for a peer into its link: control frames first, then messages, then bulk.
 
+use std::mem;
+
 use super::{
     LARGE, MAX_OPEN, MAX_OPEN_BULKY, Outbound,
     direct::{flush_answer, is_answering},
@@ -28,7 +30,7 @@ const CHUNKS_PER_TURN: usize = 32;
 /// of its sends are done.
 const SHARED_PER_CHUNK: usize = 8 << 10;
 /// A transfer gives way to the next after this many bytes.
-const QUANTUM: usize = 4 << 20;
+pub(super) const QUANTUM: usize = 4 << 20;
 
 /// The result of one attempt to write a frame.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -54,7 +56,7 @@ impl Outgoing {
 }
 
 impl Outbound {
-    /// True if more waits for room in the link.
+    /// True if more waits for room in the link, or for a device.
     pub fn pump(&mut self, core: &mut Core) -> bool {
         if !core.peers[self.slot].link.is_open() {
             return false;
@@ -71,6 +73,7 @@ impl Outbound {
         };
         core.check_replies(self.slot);
         let peer = &mut core.peers[self.slot];
+        self.lent_chunks.release(&peer.link, self.transfers.is_empty());
         self.is_blocked = last == PumpStep::LinkIsFull;
         peer.set_clear(self.is_in_step());
         peer.wake_if_control_is_written();
@@ -78,6 +81,7 @@ impl Outbound {
             core.wakeups.add(peer, &mut core.reactor);
         }
         peer.link.push(self.is_blocked, last != PumpStep::Idle, &mut core.reactor)
+            | mem::take(&mut self.awaits_device)
     }
 
     /// Whether something here cannot go on until the peer's engine has run.
@@ -99,7 +103,10 @@ impl Outbound {
             None => match (self.start_message(core), self.streaming.front().copied()) {
                 (PumpStep::Idle, _) if self.spend_on_shares(core, chunks_left) => return PumpStep::Wrote,
                 (PumpStep::Idle, Some(id)) if self.offer_read(core, id) => return PumpStep::Wrote,
-                (PumpStep::Idle, Some(id)) => id,
+                (PumpStep::Idle, Some(id)) => match self.offer_mapping(core, id) {
+                    Some(step) => return step,
+                    None => id,
+                },
                 (PumpStep::Idle, None) if self.return_unused_announcements(core) => return PumpStep::Wrote,
                 (PumpStep::Idle, None) => return self.say_goodbye(core),
                 (step, _) => return step,
@@ -122,6 +129,15 @@ impl Outbound {
         let peer = &mut core.peers[self.slot];
         let queue = if self.answers.is_empty() { &mut self.queue } else { &mut self.answers };
         let Some(message) = queue.front_mut() else { return PumpStep::Idle };
+        let id = message.id;
+        match message.is_device_ready(&mut core.reactor) {
+            Ok(true) => {}
+            Ok(false) => {
+                self.awaits_device = true;
+                return PumpStep::Idle;
+            }
+            Err(cause) => return self.fail_on_device(core, id, &cause),
+        }
         if let Some(SourceGuard::Rdma(_)) = message.guard {
             return self.start_access(core);
         }
@@ -163,8 +179,15 @@ impl Outbound {
         let head = Head::new(kind, mode, message.header.aux);
         let offer = Offers::locate(&mut self.offers, message, mode, peer, (&core.reactor, &core.regions))
             .map(Location::encode);
+        let device = message.device.as_mut().filter(|_| mode == Mode::Whole && len != 0);
+        let staged = match device.map(|it| it.chunk_at(&message.source, 0, len)).transpose() {
+            Ok(staged) => staged,
+            Err(cause) => return self.fail_on_device(core, id, &cause),
+        };
         let (words, payload) = match mode {
-            Mode::Whole => (message.header.words(), Source::whole(&message.source)),
+            Mode::Whole => {
+                (message.header.words(), Source::whole(staged.as_ref().map_or(&message.source, |it| &it.0)))
+            }
             _ => (
                 message.header.words_of_transfer(message.id, len),
                 Source::of(offer.as_ref().map_or(&[], |it| it.as_flattened())),
@@ -177,7 +200,8 @@ impl Outbound {
         peer.credits.spend(cost);
         peer.counters.count_sent(1, len);
         let Some(mut message) = queue.pop_front() else { return PumpStep::Wrote };
-        let (id, op) = (message.id, message.op);
+        let op = message.op;
+        message.device.take_if(|_| mode == Mode::Whole);
         self.is_stalled = false;
         message.is_open = kind == Kind::Put && mode == Mode::Pushed;
         self.open += usize::from(message.is_open || kind == Kind::Get);
@@ -228,7 +252,7 @@ impl Outbound {
         } else if !peer.announced_to.is_blocked() || peer.accesses.is_fenced() {
             return PumpStep::Idle;
         }
-        let newer = self.queue.newer_than(std::mem::replace(&mut self.searched_id, self.last_id));
+        let newer = self.queue.newer_than(mem::replace(&mut self.searched_id, self.last_id));
         let ids: Vec<_> = newer.filter(|it| it.header.kind == Kind::Reply).map(|reply| reply.id).collect();
         for reply in ids.iter().rev().filter_map(|&id| self.queue.remove(id)) {
             self.answers.insert(reply);
@@ -243,27 +267,37 @@ impl Outbound {
             return PumpStep::Wrote;
         };
         let (head, from) = (Head::new(Kind::Chunk, Mode::Whole, 0), message.sent);
-        let len = (message.wanted - from).min(peer.link.chunk_len(&message.source, from));
+        let mut len = (message.wanted - from).min(peer.link.chunk_len(&message.source, from));
         if len != 0 {
-            let (words, payload) = ([id, from as u64], Source::Part { span: &message.source, from, len });
             let table = matches!(message.guard, Some(SourceGuard::Lease(_))).then(|| core.regions.read());
-            if let (Some(SourceGuard::Lease(lease)), Some(table)) = (&mut message.guard, &table)
-                && !lease.is_valid(table)
-            {
-                self.transfers.remove(&id);
-                peer.queue_control(Kind::Abort, [id, 0]);
+            if table.as_ref().is_some_and(|table| !message.is_leased(table)) {
+                drop(table);
+                self.retire(core, id);
+                core.peers[self.slot].queue_control(Kind::Abort, [id, 0]);
                 return PumpStep::Wrote;
             }
-            // A region is never lent: the link could read it at any time, even after its key was revoked.
-            let lent = table
-                .is_none()
-                .then(|| peer.link.lend(head, &words, &message.source, from..from + len, id))
-                .flatten();
+            let staged = message.device.as_mut().map(|it| it.chunk_at(&message.source, from, message.wanted));
+            let (span, at, may_lend) = match &staged {
+                // A region is never lent: the link could read it at any time, even after its key was revoked.
+                None => (&message.source, from, table.is_none()),
+                Some(Ok((chunk, at, may_lend))) => (chunk, *at, *may_lend),
+                Some(Err(cause)) => {
+                    drop(table);
+                    return self.fail_on_device(core, id, cause);
+                }
+            };
+            len = len.min(span.len() - at);
+            let (words, payload) = ([id, from as u64], Source::Part { span, from: at, len });
+            let lent = may_lend.then(|| peer.link.lend(head, &words, span, at..at + len, id)).flatten();
             if !lent.unwrap_or_else(|| peer.link.write(head, &words, payload)) {
                 return PumpStep::LinkIsFull;
             }
             trace::sent(peer.endpoint, head, &words, payload);
             (message.sent, message.is_lent) = (from + len, message.is_lent || lent.is_some());
+            message
+                .device
+                .iter_mut()
+                .for_each(|it| it.advance(from + len, message.is_lent, &peer.link, &mut self.lent_chunks));
             message.may_offer_read = false;
         }
         let is_streaming = self.pushing != Some(id);

@@ -227,7 +227,9 @@ impl Outbound {
     /// The receiver could not read the offered buffer, so the payload goes in chunks.
     pub fn on_resend(&mut self, core: &mut Core, id: u64) {
         self.on_offer_answered(id, false);
-        if let Some(message) = self.transfers.get_mut(&id).filter(|it| it.stage == Stage::OfferedForRead) {
+        if let Some(message) =
+            self.transfers.get_mut(&id).filter(|it| it.stage == Stage::OfferedForRead && it.device.is_none())
+        {
             (message.stage, message.guard) = (Stage::Flowing, None);
             self.streaming.push_back(id);
             core.reactor.schedule_write(self.slot);

@@ -1,5 +1,6 @@
 //! Tagged receives and probes: posting, matching, and giving a message back.
 
+mod deferred;
 mod gaps;
 mod groups;
 mod matching;
@@ -21,7 +22,7 @@ use super::{
 };
 use crate::{
     error::{Error, ErrorKind},
-    memory::{Held, Payload, ReceiveBuffer, Source, Span, View},
+    memory::{Held, OnDevice, Payload, ReceiveBuffer, Span, View},
     message::{Pattern, Status},
     os,
     wire::{
@@ -48,17 +49,19 @@ pub struct Tagged<L: ?Sized> {
     last_receive: u64,
     /// The messages that probes have taken out of matching, by the index of their operation.
     claims: HashMap<usize, Arrival>,
+    /// The receives that hold their message as a claim, until their device is ready.
+    deferred: Vec<OpId>,
     groups: Groups<L>,
 }
 
 impl<L: ?Sized> Tagged<L> {
     pub fn new() -> Self {
-        let (posted, unmatched, claims) = Default::default();
-        Self { posted, unmatched, clock: 0, last_receive: 0, claims, groups: Groups::new() }
+        let (posted, unmatched, claims, deferred) = Default::default();
+        Self { posted, unmatched, clock: 0, last_receive: 0, claims, deferred, groups: Groups::new() }
     }
 
     pub fn clear(&mut self) {
-        (self.posted, self.unmatched, self.claims) = Default::default();
+        (self.posted, self.unmatched, self.claims, self.deferred) = Default::default();
         self.groups.unread.clear();
     }
 
@@ -112,7 +115,7 @@ impl<L: ?Sized> Tagged<L> {
     /// The record in which [`post`](Self::post) can open a receive, if no message waits and the record needs no work.
     #[inline(always)]
     pub fn ready_record(&self, ops: &Ops) -> Option<OpRef> {
-        ops.next_free().filter(|&at| self.unmatched.is_empty() && ops[at].sink.as_run().is_some())
+        ops.next_free().filter(|&at| self.unmatched.is_empty() && ops[at].sink.is_contiguous())
     }
 
     /// Posts a receive in the [ready record](Self::ready_record). It calls no function, and cannot panic.
@@ -170,13 +173,17 @@ impl<L: ?Sized> Tagged<L> {
         let status = arrival.status;
         self.last_receive = 0;
         let (id, _) = core.ops.open(Phase::Claimed, status);
-        if let Body::Transfer(transfer) = arrival.body
-            && let Some(transfer) = inbound[status.source.slot()].get_mut(transfer)
-        {
-            transfer.owner = Owner::Claim(id.index());
-        }
-        self.claims.insert(id.index(), arrival);
+        self.add_claim(inbound, id.index(), arrival);
         Some((id, status))
+    }
+
+    fn add_claim(&mut self, inbound: &mut Inbounds, index: usize, arrival: Arrival) {
+        if let Body::Transfer(transfer) = arrival.body
+            && let Some(transfer) = inbound[arrival.status.source.slot()].get_mut(transfer)
+        {
+            transfer.owner = Owner::Claim(index);
+        }
+        self.claims.insert(index, arrival);
     }
 
     /// False if the operation is no claim.
@@ -317,9 +324,18 @@ impl<L: ?Sized> Tagged<L> {
     fn deliver(&mut self, core: &mut Core, inbound: &mut Inbounds, index: usize, arrival: Arrival) {
         let (op, status) = (&mut core.ops[index], arrival.status);
         (op.status, op.arrival) = (status, arrival.order);
+        match op.sink.on_device().map(OnDevice::awaited_since) {
+            None | Some(Ok(None)) => {}
+            Some(Ok(Some(_))) => return self.defer(core, inbound, index, arrival),
+            Some(Err(cause)) => return self.fail_on_device(core, inbound, index, arrival, &cause),
+        }
         match arrival.body {
             Body::Held(bytes) if op.allocates => op.extra().payload = bytes,
-            Body::Held(bytes) => op.sink.write(0, (&*bytes).into()),
+            Body::Held(ref bytes) => {
+                if let Err(cause) = op.sink.fill((&**bytes).into()) {
+                    return self.fail_on_device(core, inbound, index, arrival, &cause);
+                }
+            }
             Body::Transfer(_) => return self.start_transfer(core, inbound, index, arrival),
             Body::Gone => return fail(core, index, core.loss_of_message(status.source)),
         }
@@ -351,10 +367,14 @@ impl<L: ?Sized> Tagged<L> {
 
     pub fn on_transfer_end(&mut self, core: &mut Core, inbound: &mut Inbounds, ended: Ended) {
         match (ended.owner, ended.payload) {
-            (Owner::Unmatched(order), None) => self.discard(core, order),
-            (Owner::Unmatched(order), Some(bytes)) => {
+            (Owner::Unmatched(order), None) if ended.failure.is_none() => self.discard(core, order),
+            // A message that a device has lost stays, so that its receive fails and no later one passes for it.
+            (Owner::Unmatched(order), payload) => {
                 if let Some(position) = self.unmatched.position_of(order) {
-                    self.unmatched.at(position).body = Body::Held(bytes);
+                    let arrival = self.unmatched.at(position);
+                    core.budget
+                        .refund(arrival.status.len, payload.is_none() && mem::take(&mut arrival.is_charged));
+                    arrival.body = payload.map_or(Body::Gone, Body::Held);
                 }
             }
             (Owner::Claim(index), payload) => {
@@ -370,7 +390,10 @@ impl<L: ?Sized> Tagged<L> {
                 core.reactor.stop_reading();
                 complete(core, index);
             }
-            (Owner::Receive(index), None) => self.repost(core, inbound, index),
+            (Owner::Receive(index), None) => match ended.failure {
+                Some(error) => fail(core, index, error),
+                None => self.repost(core, inbound, index),
+            },
             _ => {}
         }
     }
@@ -425,8 +448,7 @@ impl<L: ?Sized> Tagged<L> {
             }
             _ if order == 0 || op.has_failed() => return,
             _ if op.allocates => Some(Body::Held(mem::take(&mut op.extra().payload))),
-            _ => Payload::copy_of(Source::whole(&op.sink).prefix(status.len))
-                .map(|it| Body::Held(Held::Heap(it))),
+            _ => Payload::copy_of_span(&op.sink, status.len).map(|it| Body::Held(Held::Heap(it))),
         };
         let Some(body) = body else {
             return os::log!(warn, ?status, "a withdrawn receive could not give its message back");
@@ -456,10 +478,10 @@ impl<L: ?Sized> Tagged<L> {
     }
 }
 
-/// A receive that allocates has room only for an empty message, which needs no allocation.
+/// Whether the processor can copy the message into the receive's buffer. One that allocates has room only for an empty message, which needs no allocation.
 #[inline(always)]
 fn has_room(op: &Op, status: &Status) -> bool {
-    status.len <= op.sink.len()
+    status.len <= op.sink.len() && !op.sink.is_on_device()
 }
 
 #[inline(always)]

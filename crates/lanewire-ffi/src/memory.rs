@@ -1,0 +1,54 @@
+//! A C program's pointers, which may lead to a GPU.
+#![allow(unsafe_code)]
+
+use std::slice;
+
+use lanewire::{Context, DeviceBuffer, Region, Result, raw::is_device_memory};
+
+/// Copies bytes of the program's to the end of a vector.
+///
+/// # Safety
+/// The bytes must be readable, by the processor or by their device.
+pub unsafe fn append(to: &mut Vec<u8>, from: *const u8, len: usize) -> Result<()> {
+    let start = to.len();
+    // SAFETY: the caller vouches for the bytes, and nothing keeps them past this call.
+    unsafe {
+        if len == 0 {
+        } else if is_device_memory(from) {
+            to.resize(start + len, 0);
+            DeviceBuffer::from_raw(from.cast_mut(), len, ())?.read(0, &mut to[start..])?;
+        } else {
+            to.extend_from_slice(slice::from_raw_parts(from, len));
+        }
+    }
+    Ok(())
+}
+
+/// Copies bytes to the program's memory.
+///
+/// # Safety
+/// So many bytes must be writable at `to`, by the processor or by their device.
+pub unsafe fn copy_out(from: &[u8], to: *mut u8) -> Result<()> {
+    // SAFETY: as above.
+    unsafe {
+        if from.is_empty() {
+        } else if is_device_memory(to) {
+            DeviceBuffer::from_raw(to, from.len(), ())?.write(0, from)?;
+        } else {
+            to.copy_from(from.as_ptr(), from.len());
+        }
+    }
+    Ok(())
+}
+
+/// # Safety
+/// As for [`Context::register_raw`].
+pub unsafe fn register(context: &Context, start: *mut u8, len: usize) -> Result<Region> {
+    // SAFETY: the caller keeps the bytes for as long as the region.
+    unsafe {
+        match len != 0 && is_device_memory(start) {
+            true => context.register_device(DeviceBuffer::from_raw(start, len, ())?),
+            false => context.register_raw(start, len),
+        }
+    }
+}

@@ -1,0 +1,156 @@
+//! Lets a peer on this host map device memory, and ends that mapping before the memory is freed.
+//!
+//! Each export has a pair of sockets, so that either side sees the other's death, and neither needs its worker:
+//!
+//! 1. The exporter writes the export's id and the memory's description, and passes the other end to the peer.
+//! 2. The importer writes one byte, and maps the memory unless the exporter has shut its end down.
+//! 3. The exporter shuts its end down. If the byte has not come, nothing is mapped and nothing will be.
+//! 4. Otherwise the importer waits for its copies, unmaps, and closes its end.
+
+use std::{
+    io,
+    ops::Range,
+    os::fd::AsFd,
+    sync::{
+        Arc, Mutex, MutexGuard, PoisonError,
+        atomic::{AtomicBool, AtomicUsize, Ordering},
+    },
+    time::{Duration, Instant},
+};
+
+use rustix::process::{Resource, getrlimit};
+
+use super::{
+    super::{log, poller::sleep_on, random_id, socket::Socket, thread::spawn_quiet},
+    Device, ipc,
+};
+
+/// How long the owner of memory waits for its peers to unmap it.
+const PATIENCE: Duration = Duration::from_secs(1);
+
+/// One of the descriptors that exports and imports may take, which are a quarter of the process's.
+pub(super) struct Allowance(());
+
+static ALLOWANCES: AtomicUsize = AtomicUsize::new(0);
+
+impl Allowance {
+    pub fn take() -> io::Result<Self> {
+        let (count, allowance) = (ALLOWANCES.fetch_add(1, Ordering::Relaxed), Self(()));
+        let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) / 4;
+        let text = || format!("{limit} mappings are open, which is a quarter of `ulimit -n`");
+        if (count as u64) < limit { Ok(allowance) } else { Err(io::Error::other(text())) }
+    }
+}
+
+impl Drop for Allowance {
+    fn drop(&mut self) {
+        ALLOWANCES.fetch_sub(1, Ordering::Relaxed);
+    }
+}
+
+pub struct Export {
+    pub id: u64,
+    pub bytes: Range<usize>,
+    socket: Socket,
+    has_ended: AtomicBool,
+    /// Whether the importer's byte has been read.
+    is_mapped: Mutex<bool>,
+    _allowance: Allowance,
+}
+
+impl Export {
+    /// Also gives the socket to pass to the peer.
+    pub fn new(device: &Device, bytes: Range<usize>) -> io::Result<(Arc<Self>, impl AsFd + use<>)> {
+        let (_allowance, id, (socket, other)) = (Allowance::take()?, random_id()?, Socket::pair()?);
+        ipc::write_all(&socket, &id.to_le_bytes())?;
+        ipc::describe(device, bytes.clone(), &socket)?;
+        let (has_ended, is_mapped) = Default::default();
+        Ok((Arc::new(Self { id, bytes, socket, has_ended, is_mapped, _allowance }), other))
+    }
+
+    /// From now on, no copy of the peer's succeeds.
+    pub fn end(&self) {
+        self.socket.shut_down_writing();
+        self.has_ended.store(true, Ordering::Release);
+    }
+
+    /// Whether the peer has no mapping, and can make none.
+    fn is_unmapped(&self) -> bool {
+        let has_ended = self.has_ended.load(Ordering::Acquire);
+        let mut is_mapped = self.is_mapped.lock().unwrap_or_else(PoisonError::into_inner);
+        *is_mapped |= self.socket.read(&mut [0; 8]).is_ok_and(|count| count != 0);
+        self.socket.has_hung_up() || (has_ended && !*is_mapped)
+    }
+
+    fn await_unmapping(&self, deadline: Option<Instant>) -> bool {
+        while !self.is_unmapped() {
+            let left = deadline.map(|at| at.saturating_duration_since(Instant::now()));
+            if left.is_some_and(|left| left.is_zero()) {
+                return false;
+            }
+            sleep_on([self.socket.as_fd()], left);
+        }
+        true
+    }
+}
+
+/// The exports of one piece of memory.
+#[derive(Default)]
+pub struct Exports(Mutex<List>);
+
+#[derive(Default)]
+struct List {
+    /// Each with its peer's worker id, or 0 if it is for one payload.
+    all: Vec<(u64, Arc<Export>)>,
+    has_been_sent: bool,
+}
+
+impl Exports {
+    fn lock(&self) -> MutexGuard<'_, List> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Notes a long payload from this memory, and says whether there has been one before.
+    pub fn note_payload(&self) -> bool {
+        std::mem::replace(&mut self.lock().has_been_sent, true)
+    }
+
+    pub fn find(&self, peer: u64) -> Option<Arc<Export>> {
+        let is_open = |export: &Export| !export.has_ended.load(Ordering::Relaxed);
+        self.lock()
+            .all
+            .iter()
+            .find(|(other, export)| *other == peer && is_open(export))
+            .map(|it| it.1.clone())
+    }
+
+    pub fn add(&self, peer: u64, export: Arc<Export>) {
+        self.forget_unmapped();
+        self.lock().all.push((peer, export));
+    }
+
+    pub fn forget_unmapped(&self) {
+        self.lock().all.retain(|(_, export)| !export.is_unmapped());
+    }
+
+    pub fn end_all(&self) {
+        self.lock().all.iter().for_each(|(_, export)| export.end());
+    }
+
+    /// Ends all exports, and drops `owner` once no peer has the memory mapped. If that takes more than a second, as when a peer is
+    /// stopped, a thread goes on waiting.
+    pub fn close(&self, owner: impl Send + 'static) {
+        self.end_all();
+        let (mut left, deadline) = (std::mem::take(&mut self.lock().all), Instant::now() + PATIENCE);
+        left.retain(|(_, export)| !export.await_unmapping(Some(deadline)));
+        if !left.is_empty() {
+            log!(warn, "a peer that may be stopped still has device memory mapped, which must outlive that");
+            // Without a thread, the owner is leaked.
+            let owner = std::mem::ManuallyDrop::new(owner);
+            let _ = spawn_quiet("lanewire-free", move || {
+                left.iter().for_each(|(_, export)| _ = export.await_unmapping(None));
+                drop(std::mem::ManuallyDrop::into_inner(owner));
+            });
+        }
+    }
+}
