@@ -37,7 +37,9 @@ def times(command: Words, **settings: str) -> list[float]:
 
 
 def through_mpi(ranks: int, flags: str, **settings: str) -> list[float]:
-    words = f"--allow-run-as-root -n {ranks} --use-hwthread-cpus --bind-to hwthread {flags}"
+    words = (
+        f"--allow-run-as-root -n {ranks} --use-hwthread-cpus --bind-to hwthread {flags}"
+    )
     program = built() / "mpi_collectives"
     return times([PEERS / "mpirun", *words.split(), program], **settings)
 

@@ -12,7 +12,9 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
-dist.init_process_group("lanewire", init_method="lanewire://", timeout=timedelta(seconds=60))
+dist.init_process_group(
+    "lanewire", init_method="lanewire://", timeout=timedelta(seconds=60)
+)
 job, RANK = dist.group.WORLD.job, dist.get_rank()
 COUNT = 16 << 20
 
@@ -40,7 +42,9 @@ def case_a_registered_tensor_stays_mapped_and_is_freed():
         for _ in range(2):
             start = time.perf_counter()
             for row in range(100):
-                job.recv(1, tensor[row % 2]) if RANK else job.send(1, 1, tensor[row % 2])
+                job.recv(1, tensor[row % 2]) if RANK else job.send(
+                    1, 1, tensor[row % 2]
+                )
         seconds = (time.perf_counter() - start) / 100
     assert tensor.eq(1).all()
     if RANK == 0:
@@ -57,7 +61,10 @@ def case_views_and_other_types_arrive():
         job.send(1, 1, matrix[:, 1])
         job.send(1, 1, matrix)
     else:
-        target, pinned = torch.zeros_like(matrix), torch.zeros_like(matrix, device="cpu").pin_memory()
+        target, pinned = (
+            torch.zeros_like(matrix),
+            torch.zeros_like(matrix, device="cpu").pin_memory(),
+        )
         job.recv(1, target.t()[2])
         job.recv(1, pinned)
         assert_close((target[:, 2], pinned), (matrix[:, 1], matrix.cpu()))
@@ -75,8 +82,14 @@ def case_a_held_tensor_is_not_resized():
 
 def case_the_backend_takes_them():
     with torch.cuda.stream(torch.cuda.Stream()):
-        tensor, parts = late(RANK + 1), [torch.zeros(3, device="cuda") for _ in range(2)]
-        works = [dist.all_reduce(tensor, async_op=True), dist.all_gather(parts, late(RANK, 3), async_op=True)]
+        tensor, parts = (
+            late(RANK + 1),
+            [torch.zeros(3, device="cuda") for _ in range(2)],
+        )
+        works = [
+            dist.all_reduce(tensor, async_op=True),
+            dist.all_gather(parts, late(RANK, 3), async_op=True),
+        ]
     for work in works:
         work.wait()
     assert tensor.eq(3).all() and [part[0].item() for part in parts] == [0, 1]
@@ -93,7 +106,10 @@ def case_ddp_trains_as_one_process():
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(24, 4000), nn.Tanh(), nn.Linear(4000, 24)).cuda()
     batches, alone = torch.randn(3, 2, 4, 24, device="cuda"), copy.deepcopy(model)
-    for trained, own in ((alone, batches), (DistributedDataParallel(model), batches[:, RANK])):
+    for trained, own in (
+        (alone, batches),
+        (DistributedDataParallel(model), batches[:, RANK]),
+    ):
         optimizer = torch.optim.SGD(trained.parameters(), lr=0.01)
         for batch in own:
             optimizer.zero_grad()

@@ -11,14 +11,19 @@ import pytest
 from support import LARGE, move, ranks
 
 STAND_IN = Path(__file__).parents[2] / "lanewire/tests/device/stand_in.c"
-capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(("PyCapsule_GetPointer", ctypes.pythonapi))
+capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
 drivers = []
 
 
 @pytest.fixture(autouse=True, scope="module")
 def driver(tmp_path_factory):
     built = tmp_path_factory.mktemp("driver") / "libcuda.so.1"
-    subprocess.run(["cc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", STAND_IN, "-o", built], check=True)
+    subprocess.run(
+        ["cc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", STAND_IN, "-o", built],
+        check=True,
+    )
     drivers.append(ctypes.CDLL(str(built)))
     assert drivers[0].cuInit(0) == 0
 
@@ -28,7 +33,9 @@ def call(name, *arguments):
     (cuda,), context, made = drivers, ctypes.c_size_t(), ctypes.c_size_t()
     cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0)
     cuda.cuCtxPushCurrent_v2(context)
-    words = [ctypes.byref(made) if it is None else ctypes.c_size_t(it) for it in arguments]
+    words = [
+        ctypes.byref(made) if it is None else ctypes.c_size_t(it) for it in arguments
+    ]
     assert getattr(cuda, name)(*words) == 0
     cuda.cuCtxPopCurrent_v2(ctypes.byref(context))
     return made.value
@@ -42,15 +49,29 @@ class OnGpu:
         self.address = address or call("cuMemAlloc_v2", None, max(values.nbytes, 1))
         self.stream = stream or call("cuStreamCreate", None, 1)
         if address is None:
-            call("cuMemcpyAsync", self.address, values.ctypes.data, values.nbytes, self.stream)
+            call(
+                "cuMemcpyAsync",
+                self.address,
+                values.ctypes.data,
+                values.nbytes,
+                self.stream,
+            )
 
     def __getitem__(self, index):
         view = self.shadow[index]
-        return OnGpu(view, self.address + view.ctypes.data - self.shadow.ctypes.data, self.stream)
+        return OnGpu(
+            view, self.address + view.ctypes.data - self.shadow.ctypes.data, self.stream
+        )
 
     def values(self):
         values = numpy.empty_like(self.shadow)
-        call("cuMemcpyAsync", values.ctypes.data, self.address, values.nbytes, self.stream)
+        call(
+            "cuMemcpyAsync",
+            values.ctypes.data,
+            self.address,
+            values.nbytes,
+            self.stream,
+        )
         call("cuStreamSynchronize", self.stream)
         return values
 
@@ -86,7 +107,10 @@ def test_a_request_holds_its_array_until_the_stream_is_ready(pair):
     source, flag = zeros(4), numpy.zeros(1, "u4")
     call("cuStreamWaitValue32_v2", source.stream, flag.ctypes.data, 1, 0)
     call("cuMemsetD8Async", source.address, 7, 32, source.stream)
-    send, is_alive = pair.alice.start_send(pair.to_bob, 1, source), weakref.ref(source.shadow)
+    send, is_alive = (
+        pair.alice.start_send(pair.to_bob, 1, source),
+        weakref.ref(source.shadow),
+    )
     del source
     with pytest.raises(lanewire.TimedOutError):
         pair.bob.recv_payload(1, timeout=0.05)
@@ -155,7 +179,9 @@ def test_collectives_take_it(context):
         world.reduce_scatter(gathered, on_host)
         return total.values().tolist(), gathered.values().tolist(), on_host[0]
 
-    assert ranks(context, 3, program) == [([[own, 6, own], [own, 6, 3]], [0, 2, 4], 6 * (own - 1)) for own in (1, 2, 3)]
+    assert ranks(context, 3, program) == [
+        ([[own, 6, own], [own, 6, 3]], [0, 2, 4], 6 * (own - 1)) for own in (1, 2, 3)
+    ]
 
 
 def test_what_cannot_take_it_says_so(pair, context):

@@ -14,6 +14,19 @@ fn shows_resources_settings_and_lanes_but_no_secret() {
 }
 
 #[test]
+fn each_kind_of_memory_has_devices_or_a_reason() {
+    let json = finish(lanewire("info --json").env("CUDA_VISIBLE_DEVICES", "")).success();
+    let kinds = &json_lines(&json)[0]["memory_kinds"];
+    assert_eq!(
+        kinds[0],
+        serde_json::json!({ "kind": "host", "available": true, "devices": [], "reason": null })
+    );
+    assert_eq!((&kinds[1]["kind"], &kinds[1]["available"]), (&"cuda".into(), &false.into()));
+    let reason = kinds[1]["reason"].as_str().unwrap();
+    assert!(reason.contains("libcuda.so.1") || reason.contains("cuInit"), "{reason}");
+}
+
+#[test]
 fn a_wrong_setting_is_named() {
     finish(lanewire("info").env("LANEWIRE_TRANSPORTS", "pigeon")).fails_with("no transport \"pigeon\"");
     finish(lanewire("info").env("LANEWIRE_LOG", "lanewire=loud")).fails_with("LANEWIRE_LOG");

@@ -975,7 +975,13 @@ def finish(message: Message, has_raised: bool) -> None: ...
 @final
 class Borrowed:
     def __new__(
-        cls, owner: object, address: int, nbytes: int, item_size: int, dtype: object, stream: int | None = None
+        cls,
+        owner: object,
+        address: int,
+        nbytes: int,
+        item_size: int,
+        dtype: object,
+        stream: int | None = None,
     ) -> Self: ...
     @property
     def nbytes(self) -> int: ...

@@ -1,6 +1,13 @@
 //! Tests that need root: hosts as network namespaces, and peers in sandboxes. `scripts/system-tests` runs them.
 
+#[macro_use]
+#[path = "../../src/os/constants.rs"]
+mod constants;
+#[macro_use]
+mod header;
+
 mod collectives;
+mod cuda_header;
 mod failures;
 mod hosts;
 mod packets;

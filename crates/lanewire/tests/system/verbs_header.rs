@@ -4,27 +4,14 @@
 #[allow(dead_code, reason = "only the layouts matter here")]
 mod abi;
 
-use std::{
-    io::Write,
-    mem::offset_of,
-    process::{Command, Stdio},
-};
+use std::mem::offset_of;
 
 use abi::*;
-
-macro_rules! facts {
-    ($($whole:ident $name:ident { $($field:ident),* })*) => {
-        [$(
-            format!("sizeof(struct {}) {} {}", stringify!($name), $whole, size_of::<$name>()),
-            $(format!("offsetof(struct {}, {}) == {}", stringify!($name), stringify!($field), offset_of!($name, $field)),)*
-        )*]
-    };
-}
 
 #[test]
 fn the_declarations_agree_with_the_header() {
     let (exact, start, roomy) = ("==", ">=", "<=");
-    let layouts = facts! {
+    let layouts = facts! { "struct";
         start ibv_context { device, ops, cmd_fd, async_fd }
         exact ibv_context_ops { poll_cq, req_notify_cq, post_srq_recv, post_send }
         start ibv_comp_channel { fd }
@@ -51,12 +38,10 @@ fn the_declarations_agree_with_the_header() {
         [("remote_addr", offset_of!(ibv_send_wr, remote_addr)), ("rkey", offset_of!(ibv_send_wr, rkey))];
     let in_union =
         in_union.map(|(field, at)| format!("offsetof(struct ibv_send_wr, wr.rdma.{field}) == {at}"));
-    let constants = CONSTANTS.iter().map(|(name, value)| format!("{name} == {value}"));
-    let facts = layouts.into_iter().chain(in_union).chain(constants);
-    let source: String = facts.map(|fact| format!("_Static_assert({fact}, \"{fact}\");\n")).collect();
-    let mut compiler =
-        Command::new("cc").args(["-fsyntax-only", "-xc", "-"]).stdin(Stdio::piped()).spawn().unwrap();
-    write!(compiler.stdin.take().unwrap(), "#include <stddef.h>\n#include <infiniband/verbs.h>\n{source}")
-        .unwrap();
-    assert!(compiler.wait().unwrap().success());
+    crate::header::check(
+        &[],
+        "#include <infiniband/verbs.h>",
+        layouts.into_iter().chain(in_union),
+        CONSTANTS,
+    );
 }

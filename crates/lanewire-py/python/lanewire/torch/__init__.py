@@ -91,7 +91,9 @@ def register() -> None:
     """Registers the backend. Importing this module has done so, and PyTorch calls it through the package's entry point."""
     if NAME not in dist.Backend.backend_list:
         dist.register_rendezvous_handler(NAME, _rendezvous)
-    dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu", "cuda"])
+    dist.Backend.register_backend(
+        NAME, _create, extended_api=True, devices=["cpu", "cuda"]
+    )
 
 
 register()

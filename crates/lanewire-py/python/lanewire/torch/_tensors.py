@@ -26,7 +26,9 @@ def borrow(tensor: torch.Tensor) -> Borrowed:
     storage, nbytes, itemsize = tensor.untyped_storage(), tensor.nbytes, tensor.itemsize
     if nbytes and tensor.storage_offset() * itemsize + nbytes > storage.nbytes():
         raise ValueError("this tensor's storage has been shrunk, and cannot hold it")
-    stream = torch.cuda.current_stream(tensor.device).cuda_stream if tensor.is_cuda else None
+    stream = (
+        torch.cuda.current_stream(tensor.device).cuda_stream if tensor.is_cuda else None
+    )
     return Borrowed(storage, tensor.data_ptr(), nbytes, itemsize, tensor.dtype, stream)
 
 
@@ -70,7 +72,9 @@ def room_for(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     dtypes = {tensor.dtype for tensor in tensors}
     if len(dtypes) != 1:
         raise ValueError(f"a list's tensors must have one dtype, and have {dtypes}")
-    flat = torch.empty(sum(counts_of(tensors)), dtype=dtypes.pop(), device=tensors[0].device)
+    flat = torch.empty(
+        sum(counts_of(tensors)), dtype=dtypes.pop(), device=tensors[0].device
+    )
     parts = zip(flat.split(counts_of(tensors)), tensors, strict=True)
     return [flat, *(part.view(tensor.shape) for part, tensor in parts)]
 
