@@ -71,6 +71,7 @@ mod _native {
 
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
+        lanewire_ffi::start_logging().unwrap_or_else(|why| eprintln!("lanewire: {why}"));
         module.add("__version__", env!("CARGO_PKG_VERSION"))
     }
 }

@@ -4,8 +4,7 @@ import copy
 import time
 from datetime import timedelta
 
-import lanewire
-import lanewire.torch
+import lanewire.torch  # noqa: F401
 import torch
 import torch.distributed as dist
 from torch import nn

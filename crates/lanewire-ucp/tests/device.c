@@ -28,6 +28,16 @@ static void exchange(void *from, void *into, size_t count, const ucp_request_par
 static void tagged(void) { exchange(source, target, length, &PLAIN); }
 static void tagged_messages(void) { for_each_length(tagged); }
 
+// The driver's synchronous calls may return before they have ended.
+static void sends_after_memset(void) {
+    unsigned char *fresh = on_device(64), got[64];
+    for (size_t value = 1; value < 3; value++) {
+        driver("cuMemsetD8_v2", fresh, (void *)value, 64);
+        exchange(fresh, got, 64, &PLAIN);
+        CHECK(got[63] == value);
+    }
+}
+
 static void listed(void) {
     ucp_request_param_t param = {.op_attr_mask = UCP_OP_ATTR_FIELD_DATATYPE, .datatype = ucp_dt_make_iov()};
     ucp_dt_iov_t picked[] = {{source, 1}, {source + 1, length - 1}}, placed[] = {{target, length - 1}, {target + length - 1, 1}};
@@ -115,6 +125,7 @@ int main(void) {
     copy(source = on_device(LONGEST), from, LONGEST);
     copy(target = on_device(LONGEST), to, LONGEST);
     RUN(tagged_messages);
+    RUN(sends_after_memset);
     RUN(lists);
     RUN(streams);
     RUN(active_messages);

@@ -55,7 +55,7 @@ fn check_table(mut input: Input<'_>) {
     let (registry, mut memory) = (Arc::new(Registry::new()), [0u8; REGION_LEN]);
     let base = memory.as_mut_ptr();
     // SAFETY: nothing else uses the memory, which stays until the keys are revoked at the end.
-    let backing = Arc::new(unsafe { Backing::register(registry.clone(), base, REGION_LEN, None) });
+    let backing = Arc::new(unsafe { Backing::register(registry.clone(), base, REGION_LEN, None, None) });
     let (mut made, mut open_keys) = (vec![Key::default()], Vec::<(Key, Range<usize>, Rights)>::new());
     while !input.is_empty() {
         let (step, key) = (input.u8(), made[usize::from(input.u8()) % made.len()]);

@@ -101,8 +101,9 @@ impl DeviceBuffer {
     /// The bytes must stay allocated for as long as `owner` lives.
     pub unsafe fn from_raw(address: *mut u8, len: usize, owner: impl Send + Sync + 'static) -> Result<Self> {
         let (first, last) = (address.addr(), address.addr().saturating_add(len.saturating_sub(1)));
-        let device = cuda::device_of(first).filter(|&device| cuda::device_of(last) == Some(device));
-        let device = device.ok_or_else(|| {
+        let device_of = |at| cuda::device_of(at).map_err(|cause| Error::system("use device memory", &cause));
+        let (first_on, last_on) = (device_of(first)?, device_of(last)?);
+        let device = first_on.filter(|_| first_on == last_on).ok_or_else(|| {
             Error::invalid(format!("these {len} bytes do not lie in a CUDA device's memory"))
         })?;
         // SAFETY: the caller vouches for the owner.
@@ -171,8 +172,16 @@ impl DeviceBuffer {
 
     /// A range of a contiguous buffer's bytes.
     pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<Self> {
-        bounds_within(range, self.len())
-            .and_then(|(offset, len)| self.select(&Layout::contiguous(offset, len)))
+        let (offset, len) = bounds_within(range, self.len())?;
+        self.check_range(offset, len)?;
+        self.select(&Layout::contiguous(offset, len))
+    }
+
+    fn check_range(&self, offset: usize, len: usize) -> Result<()> {
+        let fits = offset <= self.len() && len <= self.len() - offset;
+        ensure!(fits, "{len} bytes at offset {offset} do not lie in a device buffer of {} bytes", self.len());
+        ensure!(offset == 0 || self.span.is_contiguous(), "only a contiguous device buffer takes an offset");
+        Ok(())
     }
 
     /// The bytes that a layout picks from a contiguous buffer.
@@ -180,7 +189,7 @@ impl DeviceBuffer {
         Ok(Self { span: self.span.clone().select(layout)?, ..self.clone() })
     }
 
-    /// Copies the bytes from `offset` on into `values`.
+    /// Copies the bytes from `offset` on into `values`. Here and in `write`, only a contiguous buffer takes an offset above 0.
     pub fn read<T: Element>(&self, offset: usize, mut values: &mut [T]) -> Result<()> {
         // SAFETY: the span is not kept.
         let target = unsafe { target_of(&mut values) };
@@ -200,8 +209,7 @@ impl DeviceBuffer {
 
     /// Some bytes, once the earlier work on them has ended.
     pub(super) fn part(&self, offset: usize, len: usize) -> Result<Span> {
-        let fits = offset <= self.len() && len <= self.len() - offset;
-        ensure!(fits, "{len} bytes at offset {offset} do not lie in a device buffer of {} bytes", self.len());
+        self.check_range(offset, len)?;
         // SAFETY: callers use the span only while they borrow the buffer.
         let span = unsafe { self.span() }?;
         self.record.await_earlier_work().map_err(|cause| Error::device(&cause))?;

@@ -112,9 +112,10 @@ impl Worker {
         buffer: M,
         start: impl FnOnce(&mut Engine, Span) -> OpId,
     ) -> Request<M> {
-        // SAFETY: the request keeps the buffer.
         Request::try_start(self.enter(), buffer, |guard, buffer| {
-            Ok(start(&mut guard.engine, unsafe { buffer.to_span() }?))
+            // SAFETY: the request keeps the buffer.
+            let span = unsafe { buffer.to_span() }?;
+            Ok(start(&mut guard.engine, span))
         })
     }
 }

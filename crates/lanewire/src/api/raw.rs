@@ -107,7 +107,7 @@ pub fn detects_device_memory() -> bool {
 /// Whether a pointer leads to a GPU. It is false unless [`detect_device_memory`] has returned true.
 #[inline(always)]
 pub fn is_device_memory(pointer: *const u8) -> bool {
-    cuda::is_detecting() && cuda::device_of(pointer.addr()).is_some()
+    cuda::is_detecting() && cuda::device_of_foreign(pointer.addr()).is_some()
 }
 
 /// # Safety

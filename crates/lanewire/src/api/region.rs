@@ -108,8 +108,9 @@ impl Context {
     /// Makes a region of memory that the caller keeps alive.
     ///
     /// # Safety
-    /// The bytes must stay allocated until the region and its parts have been dropped, and writable if a key
-    /// lets peers write. While a peer may reach them, they must not be used through references.
+    /// The bytes must lie in host memory; a GPU's go to [`register_device`](Self::register_device). They must stay allocated
+    /// until the region and its parts have been dropped, and writable if a key lets peers write. While a peer may reach them,
+    /// they must not be used through references.
     pub unsafe fn register_raw(&self, start: *mut u8, len: usize) -> Result<Region> {
         // SAFETY: the caller vouches for the bytes.
         Region::new(unsafe { Backing::register(self.regions.clone(), start, len, None, None) })

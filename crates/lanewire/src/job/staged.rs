@@ -3,7 +3,13 @@
 
 use std::{io, ptr, time::Instant};
 
-use super::{Elements, arguments::Collective, executor::Buffers, group::Members, supervised::CollectiveBody};
+use super::{
+    Elements,
+    arguments::Collective,
+    executor::Buffers,
+    group::Members,
+    supervised::{CollectiveBody, DeviceWait},
+};
 use crate::{
     api::DeviceBuffer,
     error::{Error, Result, ensure},
@@ -159,6 +165,14 @@ impl<P: CollectiveBody> CollectiveBody for Staged<P> {
 
     fn step(&self) -> usize {
         self.body.step()
+    }
+
+    fn device_wait(&self) -> Option<DeviceWait> {
+        match self.copies.phase {
+            Phase::Waiting if !self.copies.copies.is_empty() => Some(DeviceWait::EarlierWork),
+            Phase::Storing(..) => Some(DeviceWait::Storing),
+            _ => None,
+        }
     }
 
     fn awaited(&self, visit: &mut dyn FnMut(OpId)) {

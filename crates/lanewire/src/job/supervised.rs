@@ -8,9 +8,17 @@ use crate::{
     api::EngineGuard,
     error::{Error, ErrorKind, Result},
     message::Endpoint,
-    protocol::{Engine, OpId, Task},
+    protocol::{Engine, HELD_BY_DEVICE, OpId, Task},
     wire::collective::CollectiveKind,
 };
+
+/// What a collective on device buffers waits for, other than its peers.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum DeviceWait {
+    EarlierWork,
+    /// It has all its data.
+    Storing,
+}
 
 /// The data movement of one collective at one rank.
 pub trait CollectiveBody: Send {
@@ -20,6 +28,10 @@ pub trait CollectiveBody: Send {
     /// A position that changes whenever it goes on to wait for other peers.
     fn step(&self) -> usize {
         0
+    }
+
+    fn device_wait(&self) -> Option<DeviceWait> {
+        None
     }
 
     /// As [`Task::awaited`].
@@ -123,6 +135,7 @@ impl<M: Deref<Target = Members> + Send, P: CollectiveBody> Task for Supervised<M
                     self.stop_waiting(engine);
                     return Some(Ok(len));
                 }
+                Ok(None) if self.body.device_wait() == Some(DeviceWait::Storing) => return None,
                 Ok(None) => {
                     self.wait(engine);
                     if !self.members.has_failed(engine, self.number) {
@@ -142,7 +155,10 @@ impl<M: Deref<Target = Members> + Send, P: CollectiveBody> Task for Supervised<M
 
     fn expire(&mut self, engine: &mut Engine, timeout: Duration) -> bool {
         let peer = self.awaited_peers(engine).first().copied();
-        let text = format!("the {} did not complete within {timeout:?}", self.kind.name());
+        let mut text = format!("the {} did not complete within {timeout:?}", self.kind.name());
+        if self.body.device_wait() == Some(DeviceWait::EarlierWork) {
+            text = format!("{text}, as {HELD_BY_DEVICE}");
+        }
         let error = peer.into_iter().fold(Error::new(ErrorKind::TimedOut, text), Error::with_peer);
         let error = engine.core.ranked(error);
         self.members.fail(engine, self.number, error);

@@ -46,7 +46,7 @@ impl MemoryKind {
     /// The kind of a raw pointer. It does not start CUDA.
     pub fn of_pointer(start: *const u8) -> Self {
         let on_device = |ordinal: usize| Self::Device(OnDevice { record: 0, ordinal: ordinal as u16 });
-        cuda::device_of(start.addr()).map_or(Self::Private, on_device)
+        cuda::device_of_foreign(start.addr()).map_or(Self::Private, on_device)
     }
 
     /// The kind of a list, from those of its pieces.

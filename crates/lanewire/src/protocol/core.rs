@@ -264,10 +264,13 @@ impl Core {
         Error::new(ErrorKind::TimedOut, format!("{what}; {} {state}", peer.link.label())).with_peer(endpoint)
     }
 
-    pub(super) fn close_timed_out(&self, slot: usize) -> Error {
+    pub(super) fn close_timed_out(&self, slot: usize, is_held_by_device: bool) -> Error {
         let timeout = self.config().close_timeout;
-        let what =
+        let mut what =
             format!("did not take all that was sent to it within {timeout:?} (LANEWIRE_CLOSE_TIMEOUT)");
+        if is_held_by_device {
+            what = format!("{what}, as {HELD_BY_DEVICE}");
+        }
         self.peers[slot].link.error(ErrorKind::TimedOut, &what)
     }
 
@@ -276,6 +279,11 @@ impl Core {
         let Some(Peer { link, .. }) = self.peer(source) else { return unknown(source) };
         let gave_up = || link.error(ErrorKind::Rejected, "gave the message up before it was received");
         link.cause_of_end().cloned().unwrap_or_else(gave_up)
+    }
+
+    pub(super) fn loss_on_device(&self, source: Endpoint) -> Error {
+        self.peer(source)
+            .map_or_else(|| unknown(source), |_| self.refusal(source.slot(), Reason::DeviceFailed, 0))
     }
 
     /// Why an endpoint that is being closed declines a message.
@@ -302,7 +310,7 @@ impl Core {
             Reason::Misaligned => denied("an atomic or a counter is not aligned to its size"),
             Reason::AtomicOnDevice => denied("atomics and counters do not work on device memory"),
             Reason::MixedMemory => denied("its parts do not all lie in host memory, or all on one device"),
-            Reason::DeviceFailed => (ErrorKind::Rejected, "could not copy its device memory; its log says why".into()),
+            Reason::DeviceFailed => (ErrorKind::Rejected, "could not copy its device memory; its own error or its log (LANEWIRE_LOG) says why".into()),
             Reason::NoHandler => (ErrorKind::Rejected, format!("has no handler {handler}")),
             Reason::TooLong => (ErrorKind::Rejected, "has no room for a payload of that length".into()),
             Reason::UnreadReplies => (
@@ -316,6 +324,8 @@ impl Core {
         self.peers[slot].link.error(kind, &what)
     }
 }
+
+pub const HELD_BY_DEVICE: &str = "this process's earlier work on a device buffer has not ended";
 
 #[cold]
 fn unknown(endpoint: Endpoint) -> Error {

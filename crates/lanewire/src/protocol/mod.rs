@@ -20,6 +20,7 @@ mod send;
 mod sessions;
 mod tagged;
 
+pub use self::core::HELD_BY_DEVICE;
 pub use active::{ActivePayload, BufferChoice, Permit};
 #[cfg(feature = "fake-link")]
 pub use engine::fuzzing;

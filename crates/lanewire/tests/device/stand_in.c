@@ -44,7 +44,7 @@ enum { DEVICES = 2, MAX_RANGES = 4096, PAGE = 4096 };
 #define ARENA (1UL << 30)
 
 enum Kind { FREE, OWN, OPENED, RESERVED, SEGMENT, PINNED };
-static struct Range { enum Kind kind; CUdeviceptr start; size_t len; char *bytes; int fd, device, opens, has_access; ino_t inode; } ranges[MAX_RANGES];
+static struct Range { enum Kind kind; CUdeviceptr start; size_t len; char *bytes; int fd, device, opens, has_access; ino_t inode; int is_synchronous; } ranges[MAX_RANGES];
 static int range_count;
 
 struct Work { struct Work *next; enum { COPY, SET, AWAIT_VALUE, AWAIT_EVENT } kind; CUdeviceptr to, from; size_t len, lines, to_pitch, from_pitch; CUstream other; };
@@ -89,6 +89,7 @@ long stand_in_count(const char *what) {
     for (struct Range *it = ranges; it < ranges + range_count; it++)
         count += !strcmp(what, "allocations") ? it->kind == OWN
                : !strcmp(what, "mappings") ? it->kind == OPENED || it->kind == RESERVED
+               : !strcmp(what, "pinned blocks") ? it->kind == PINNED
                : !strcmp(what, "pinned bytes") && it->kind == PINNED ? it->len : 0;
     return !strcmp(what, "starts") ? started_in != 0 : !strcmp(what, "events") ? events
          : !strcmp(what, "mappings made") ? mappings_made : !strcmp(what, "copies") ? copies : count;
@@ -202,10 +203,20 @@ CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute *names, void
     struct Range *it = find(address, MAPPED | 1 << PINNED);
     for (unsigned at = 0; at < count; at++) {
         if (names[at] == 2) *(unsigned *)values[at] = !it ? 0 : it->kind == PINNED ? 1 : 2;
+        else if (names[at] == 6) *(unsigned *)values[at] = it && it->is_synchronous;
         else if (names[at] == 9) *(int *)values[at] = it ? it->device : -2;
         else if (names[at] == 10) *(char *)values[at] = it && it->kind == OWN;
         else return INVALID_VALUE;
     }
+    return 0;
+}
+
+CUresult cuPointerSetAttribute(const void *value, CUpointer_attribute name, CUdeviceptr address) {
+    ENTER(2);
+    struct Range *it = find(address, 1 << OWN);
+    if (!it || name != 6) return INVALID_VALUE;
+    it->is_synchronous = *(const unsigned *)value;
+    await(named(0), named(0)->queued);
     return 0;
 }
 
@@ -250,6 +261,12 @@ CUresult cuMemFreeHost(void *start) { ENTER(2); drop(find((CUdeviceptr)start, 1 
 CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, size_t len, CUstream stream) {
     ENTER(2);
     return queue(stream, (struct Work){ .kind = SET, .to = to, .from = value, .len = len, .lines = 1 });
+}
+
+/* It returns before it has ended, unless the memory is marked. */
+CUresult cuMemsetD8_v2(CUdeviceptr to, unsigned char value, size_t len) {
+    CUresult result = cuMemsetD8Async(to, value, len, 0);
+    return result || !find(to, MAPPED)->is_synchronous ? result : cuStreamSynchronize(0);
 }
 
 CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t len, CUstream stream) {

@@ -1,11 +1,13 @@
 //! What only the stand-in can show: calls that fail, and what is held. Each test has a process of its own.
 
-use lanewire::{DeviceBuffer, ErrorKind, Layout, MemorySupport, Operation, Remote, Rights};
+use std::{sync::mpsc::channel, time::Duration};
+
+use lanewire::{DeviceBuffer, Envelope, ErrorKind, Layout, MemorySupport, Operation, Remote, Rights};
 
 use crate::{
     assert_filled, bytes_of,
     collectives::{array, job},
-    driver::{self, count, fail},
+    driver::{self, Producer, count, fail},
     filled,
     mappings::{Link, receiver},
     messages::LONG,
@@ -16,7 +18,12 @@ use crate::{
     zeroed,
 };
 
-on_every_transport!(a_failed_call_is_an_error_and_never_wrong_bytes, nothing_is_left_and_pinning_is_bounded);
+on_every_transport!(
+    a_failed_call_is_an_error_and_never_wrong_bytes,
+    no_later_message_passes_for_a_failed_one,
+    a_get_ends_when_its_targets_device_has_failed,
+    nothing_is_left_and_pinning_is_bounded
+);
 
 const CALLS: [&str; 7] = [
     "cuMemcpy",
@@ -51,8 +58,8 @@ fn a_failed_call_is_an_error_and_never_wrong_bytes(transport: Transport) {
                         match pair.finish(Side::Sender, send) {
                             Ok(_) => pair.finish(Side::Receiver, receive).map(drop).map_err(Into::into),
                             Err(failed) => {
-                                pair.receiver().cancel(&receive);
-                                assert!(pair.finish(Side::Receiver, receive).is_err());
+                                let error = pair.finish(Side::Receiver, receive).unwrap_err().error;
+                                assert_mentions(error, &["device memory"]);
                                 Err(failed.error)
                             }
                         }
@@ -78,6 +85,75 @@ fn a_failed_call_is_an_error_and_never_wrong_bytes(transport: Transport) {
     });
 }
 
+fn no_later_message_passes_for_a_failed_one(transport: Transport) {
+    isolated(|| {
+        let (mut pair, (report, errors)) = (Pair::new(transport), channel());
+        let (to, _other_tag) = (pair.to_receiver, pair.start_send(9, 9, 8));
+        pair.sender().on_error(move |error| report.send(error.to_string()).unwrap());
+        for (name, len) in ["cuMemcpy", "cuEventQuery"].into_iter().flat_map(|it| [(it, 8), (it, 100 * KIB)])
+        {
+            let (mut producer, from) = Producer::new(&zeroed(len), 5);
+            drop(pair.sender().start_send_from(to, 1, from.clone()));
+            fail(name, 0, i64::MAX);
+            producer.release();
+            let later = pair.start_send(1, 2, 8);
+            pair.settle();
+            let receive = pair.receiver().start_recv(1, vec![0u8; len]);
+            assert_mentions(pair.finish(Side::Receiver, receive).unwrap_err().error, &["device memory"]);
+            fail("", 0, 0);
+            assert!(bytes_of(&from) == vec![5; len]);
+            pair.expect_next(1, 2, 8);
+            pair.expect_sent([later]);
+            pair.settle();
+            assert_mentions(errors.try_recv().unwrap(), &[name]);
+        }
+    });
+}
+
+fn a_get_ends_when_its_targets_device_has_failed(transport: Transport) {
+    isolated(|| {
+        let (mut pair, (mut producer, buffer)) = (Pair::new(transport), Producer::new(&zeroed(64), 5));
+        producer.release();
+        let region = pair.receiver().context().register_device(buffer).unwrap();
+        let remote = Remote::at(pair.to_receiver, region.key(.., Rights::ALL).unwrap(), 0);
+        fail("cuEventQuery", 0, i64::MAX);
+        let get = pair.sender().start_get(&remote, vec![0u8; 64]);
+        assert_mentions(pair.finish(Side::Sender, get).unwrap_err().error, &["device memory"]);
+        fail("", 0, 0);
+        let get = pair.sender().start_get(&remote, vec![0u8; 64]);
+        assert_eq!(pair.finish(Side::Sender, get).unwrap().1, [5; 64]);
+    });
+}
+
+#[test]
+fn a_receive_that_waits_for_its_device_outlasts_the_record_of_its_sender() {
+    watched(|| {
+        isolated(|| {
+            let context = Transport::TCP.context(&[]);
+            let (mut receiver, (mut producer, into)) =
+                (context.worker().unwrap(), Producer::new(&zeroed(LONG), 5));
+            let (receive, address) = (receiver.start_recv_into(1, into), receiver.address());
+            let connected = || {
+                let mut worker = context.worker().unwrap();
+                (worker.connect(&address).unwrap(), worker)
+            };
+            let (peer, mut sender) = connected();
+            let soon = Envelope::tag(1).timeout(Duration::from_millis(200));
+            failure(sender.send(peer, soon, &vec![0u8; LONG]), ErrorKind::TimedOut);
+            drop(sender);
+            for _ in 0..80 {
+                let (peer, mut other) = connected();
+                other.send(peer, 2, &[1u8]).unwrap();
+                receiver.recv(2, &mut [0u8]).unwrap();
+            }
+            producer.release();
+            let (peer, mut sender) = connected();
+            sender.send(peer, 1, &[7u8]).unwrap();
+            assert_eq!(receiver.wait(receive).unwrap().0.len(), 1);
+        });
+    });
+}
+
 fn nothing_is_left_and_pinning_is_bounded(transport: Transport) {
     isolated(|| {
         let (mut pair, from, into) = (Pair::new(transport), filled(1, LONG), zeroed(LONG));
@@ -91,7 +167,7 @@ fn nothing_is_left_and_pinning_is_bounded(transport: Transport) {
         drop((from, into));
         assert_eq!((count("allocations"), count("mappings")), (0, 0));
         // A chunk in the pool keeps the event of its last copy.
-        assert!(count("events") <= count("pinned bytes") >> 19, "{}", count("events"));
+        assert!(count("events") <= count("pinned blocks"), "{}", count("events"));
     });
 }
 

@@ -4,7 +4,7 @@
 
 use std::{thread, time::Duration};
 
-use lanewire::{DeviceArray, ErrorKind, Filter, Operation, Remote, Rights};
+use lanewire::{DeviceArray, Envelope, ErrorKind, Filter, Level, Operation, Remote, Rights};
 
 use crate::{
     assert_filled, bytes_of,
@@ -33,6 +33,11 @@ fn a_send_waits_for_its_producer(transport: Transport) {
                 None
             );
             assert!(!pair.receiver().test(&receive));
+            let soon = Envelope::tag(2).level(Level::Delivered).timeout(Duration::from_millis(1));
+            assert_mentions(
+                failure(pair.sender().send(to, soon, &[0u8]), ErrorKind::TimedOut),
+                &["earlier work"],
+            );
             // The sender makes no call, and the receiver sleeps.
             thread::scope(|scope| {
                 scope.spawn(|| (thread::sleep(Duration::from_millis(10)), producer.release()));

@@ -10,7 +10,7 @@ use std::{
     },
 };
 
-use super::{super::library::Library, abi::*};
+use super::{super::library::Library, Device, abi::*};
 
 static IS_DETECTING: AtomicBool = AtomicBool::new(false);
 
@@ -100,24 +100,43 @@ pub fn current_device() -> Option<usize> {
 }
 
 /// Attributes of at most 32 bits each. They are 0 for memory that the driver does not know.
-pub(super) fn attributes<const N: usize>(address: usize, mut names: [CUpointer_attribute; N]) -> [u32; N] {
-    let mut values = [0u32; N];
+pub(super) fn attributes<const N: usize>(
+    address: usize,
+    mut names: [CUpointer_attribute; N],
+) -> io::Result<[u32; N]> {
+    let (mut values, ask) = ([0u32; N], functions()?.cuPointerGetAttributes);
     let mut places = values.each_mut().map(|value| ptr::from_mut(value).cast());
-    // It fails only where CUDA has not been started, so that there is no device memory.
-    let ask = |driver: &Functions| {
-        // SAFETY: each attribute has its place.
-        unsafe {
-            (driver.cuPointerGetAttributes)(N as u32, names.as_mut_ptr(), places.as_mut_ptr(), address as u64)
-        }
-    };
-    if functions().is_ok_and(|driver| { ask }(driver) == CUDA_SUCCESS) { values } else { [0; N] }
+    // SAFETY: each attribute has its place.
+    match unsafe { ask(N as u32, names.as_mut_ptr(), places.as_mut_ptr(), address as u64) } {
+        // There is no device memory yet.
+        CUDA_ERROR_NOT_INITIALIZED => Ok([0; N]),
+        code => checked("cuPointerGetAttributes", code).map(|()| values),
+    }
 }
 
 /// The device that an address lies on, or `None` for host memory. It does not start CUDA.
-pub fn device_of(address: usize) -> Option<usize> {
-    let [kind, ordinal] =
-        attributes(address, [CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL]);
-    (kind == CU_MEMORYTYPE_DEVICE).then_some(ordinal as usize)
+pub fn device_of(address: usize) -> io::Result<Option<usize>> {
+    attributes(address, [CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL])
+        .map(|[kind, ordinal]| (kind == CU_MEMORYTYPE_DEVICE).then_some(ordinal as usize))
+}
+
+/// As [`device_of`], for a C program's pointer. Such a program takes `cudaMemcpy` and `cudaMemset` to have ended when they
+/// return, which holds only for memory that has been marked so.
+pub fn device_of_foreign(address: usize) -> Option<usize> {
+    const SYNC: CUpointer_attribute = CU_POINTER_ATTRIBUTE_SYNC_MEMOPS;
+    static ON: u32 = 1;
+    let names = [CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, SYNC];
+    let [CU_MEMORYTYPE_DEVICE, ordinal, is_marked] = attributes(address, names).ok()? else { return None };
+    if is_marked == 0 {
+        // Memory from `cuMemMap` cannot be marked.
+        let _ = Device::get(ordinal as usize).and_then(|device| {
+            // SAFETY: the call reads only the number.
+            device.within(|| unsafe {
+                call!(cuPointerSetAttribute((&raw const ON).cast(), SYNC, address as u64))
+            })
+        });
+    }
+    Some(ordinal as usize)
 }
 
 /// Notes that raw pointers may lead to a device. False if this host has no driver, so that none can.

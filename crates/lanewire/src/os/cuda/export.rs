@@ -27,6 +27,8 @@ use super::{
 
 /// How long the owner of memory waits for its peers to unmap it.
 const PATIENCE: Duration = Duration::from_secs(1);
+/// How often a thread looks again after that.
+const OVERDUE_INTERVAL: Duration = Duration::from_millis(50);
 
 /// One of the descriptors that exports and imports may take, which are a quarter of the process's.
 pub(super) struct Allowance(());
@@ -82,13 +84,13 @@ impl Export {
         self.socket.has_hung_up() || (has_ended && !*is_mapped)
     }
 
-    fn await_unmapping(&self, deadline: Option<Instant>) -> bool {
+    fn await_unmapping(&self, deadline: Instant) -> bool {
         while !self.is_unmapped() {
-            let left = deadline.map(|at| at.saturating_duration_since(Instant::now()));
-            if left.is_some_and(|left| left.is_zero()) {
+            let left = deadline.saturating_duration_since(Instant::now());
+            if left.is_zero() {
                 return false;
             }
-            sleep_on([self.socket.as_fd()], left);
+            sleep_on([self.socket.as_fd()], Some(left));
         }
         true
     }
@@ -138,19 +140,44 @@ impl Exports {
     }
 
     /// Ends all exports, and drops `owner` once no peer has the memory mapped. If that takes more than a second, as when a peer is
-    /// stopped, a thread goes on waiting.
+    /// stopped, a thread goes on waiting. Nobody waits again for a peer that is late already.
     pub fn close(&self, owner: impl Send + 'static) {
         self.end_all();
-        let (mut left, deadline) = (std::mem::take(&mut self.lock().all), Instant::now() + PATIENCE);
-        left.retain(|(_, export)| !export.await_unmapping(Some(deadline)));
+        let (mut left, now) = (std::mem::take(&mut self.lock().all), Instant::now());
+        left.retain(|(peer, export)| {
+            let is_late = *peer != 0 && overdue().iter().flat_map(|it| &it.0).any(|it| it.0 == *peer);
+            !export.await_unmapping(if is_late { now } else { now + PATIENCE })
+        });
         if !left.is_empty() {
             log!(warn, "a peer that may be stopped still has device memory mapped, which must outlive that");
-            // Without a thread, the owner is leaked.
-            let owner = std::mem::ManuallyDrop::new(owner);
-            let _ = spawn_quiet("lanewire-free", move || {
-                left.iter().for_each(|(_, export)| _ = export.await_unmapping(None));
-                drop(std::mem::ManuallyDrop::into_inner(owner));
-            });
+            let mut overdue = overdue();
+            overdue.push((left, Box::new(owner)));
+            if overdue.len() == 1 {
+                // Without a thread, the owner is leaked.
+                let _ = spawn_quiet("lanewire-free", free_overdue);
+            }
+        }
+    }
+}
+
+/// The owner of some memory, after the exports that have yet to be unmapped.
+type Overdue = (Vec<(u64, Arc<Export>)>, Box<dyn Send>);
+
+fn overdue() -> MutexGuard<'static, Vec<Overdue>> {
+    static OVERDUE: Mutex<Vec<Overdue>> = Mutex::new(Vec::new());
+    OVERDUE.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn free_overdue() {
+    loop {
+        std::thread::sleep(OVERDUE_INTERVAL);
+        let mut all = overdue();
+        let freed: Vec<_> = all.extract_if(.., |it| it.0.iter().all(|it| it.1.is_unmapped())).collect();
+        let is_done = all.is_empty();
+        // The lock goes first, as an owner may close other exports.
+        drop((all, freed));
+        if is_done {
+            return;
         }
     }
 }

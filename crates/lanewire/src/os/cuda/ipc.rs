@@ -66,7 +66,7 @@ pub fn describe(device: &Device, bytes: Range<usize>, socket: &Socket) -> io::Re
     device.within(|| {
         let (first, mut handle) = (range_at(bytes.start)?, CUipcMemHandle { reserved: [0; 64] });
         let mut segments = Vec::new();
-        if attributes(bytes.start, [CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE]) == [0] {
+        if attributes(bytes.start, [CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE])? == [0] {
             segments.push(first.clone());
             while let Some(end) = segments.last().map(|it| it.end).filter(|&end| end < bytes.end) {
                 if segments.len() == MAX_SEGMENTS {

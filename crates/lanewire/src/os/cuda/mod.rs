@@ -10,7 +10,7 @@ mod pinned;
 
 use super::library::{Library, functions};
 pub use device::{Device, Event, Lines, Stream};
-pub use driver::{current_device, detect_pointers, device_names, device_of, is_detecting};
+pub use driver::{current_device, detect_pointers, device_names, device_of, device_of_foreign, is_detecting};
 pub use export::{Export, Exports};
 pub use import::Import;
 pub use pinned::{Block, Pinned};

@@ -11,6 +11,8 @@ use super::{Device, Event, Stream, abi::CU_MEMHOSTALLOC_PORTABLE, driver::call};
 
 /// The most that one pool pins. It never gives any back, as freeing waits for every kernel of the process.
 const LIMIT: usize = 256 << 20;
+/// Blocks longer than 1 MiB, which only collectives take, leave this much of it for the chunks of messages.
+const RESERVED: usize = 32 << 20;
 /// Blocks have lengths that are powers of two, from this one on.
 const SHORTEST: usize = 64 << 10;
 /// Rather than pin more, a taker waits for the oldest of so many blocks that the device still copies.
@@ -26,9 +28,10 @@ pub struct Pinned {
 impl Pinned {
     pub fn new(device: &'static Device, len: usize) -> io::Result<Self> {
         let mut start = ptr::null_mut();
-        // SAFETY: the call writes only the pointer.
-        device
-            .within(|| unsafe { call!(cuMemHostAlloc(&mut start, len.max(1), CU_MEMHOSTALLOC_PORTABLE)) })?;
+        device.within(|| {
+            // SAFETY: the call writes only the pointer.
+            unsafe { call!(cuMemHostAlloc(&mut start, len.max(1), CU_MEMHOSTALLOC_PORTABLE)) }
+        })?;
         Ok(Self { device, start: start.expose_provenance(), len })
     }
 
@@ -67,7 +70,7 @@ impl Pool {
             copy.as_ref().is_some_and(|it| matches!(it.is_done(), Ok(false)))
         };
         if free.len() < MAX_BUSY
-            && *pinned_bytes + len <= LIMIT
+            && *pinned_bytes + len <= if len > 1 << 20 { LIMIT - RESERVED } else { LIMIT }
             && free.front().is_none_or(is_busy)
             && let Ok(pinned) = Pinned::new(device, len)
         {

@@ -14,7 +14,7 @@ use permit::Totals;
 use self::{allocations::Allocations, pause::Admission};
 use super::{
     core::Core,
-    ops::{BufferOwner, OpId, Phase},
+    ops::{BufferOwner, Notice, OpId, Phase},
     peer::{Peer, PerPeer, set_slot},
     receive::{Body, Ended, Inbound, OUT_OF_MEMORY, Owner},
 };
@@ -175,13 +175,14 @@ impl PeerInboxes {
         }
     }
 
-    pub fn on_transfer_end(&mut self, core: &mut Core, slot: usize, Ended { owner, payload, .. }: Ended) {
-        let inbox = &mut self.inboxes[slot];
+    pub fn on_transfer_end(&mut self, core: &mut Core, slot: usize, ended: Ended) {
+        let (Ended { owner, payload, failure, .. }, inbox) = (ended, &mut self.inboxes[slot]);
         if let Owner::Inbox(number) = owner {
             if let Some(Entry::Active { body, .. }) = inbox.entries.get_mut(number.wrapping_sub(inbox.taken))
             {
                 *body = payload.map_or(Body::Gone, Body::Held);
             }
+            failure.into_iter().for_each(|error| core.notify(Notice::Failed(error)));
             self.make_ready(core, slot);
         } else if let Owner::Reply(call) = owner {
             let result = payload.ok_or_else(|| core.loss_of_message(core.peers[slot].endpoint));

@@ -4,6 +4,7 @@ use super::{Engine, conditions, tasks};
 use crate::{
     error::{Error, ErrorKind},
     protocol::{
+        HELD_BY_DEVICE,
         ops::{BufferOwner, OnComplete, Op, OpId, Phase},
         tagged::before_timeout,
     },
@@ -28,14 +29,22 @@ impl Engine {
             Phase::Receiving => {
                 "a message that does not fit the buffer was dropped, as its start did not come"
             }
-            Phase::Claimed => "the message matched, but the earlier work on its buffer's device did not end",
+            Phase::Claimed => "the message matched, but was not received",
             Phase::Fetching | Phase::Copying => "the access did not complete",
             Phase::Watching => "the counter did not reach its value",
             Phase::Running => "the collective did not complete",
             _ => "no reply came",
         };
+        let is_sent = matches!(phase, Phase::Sending | Phase::Fetching | Phase::Calling);
+        let is_held = phase == Phase::Claimed
+            || (is_sent && self.core.peer(peer).is_some() && self.outbound[peer.slot()].is_held_by_device());
         self.withdraw(index);
-        self.core.fail(index, self.core.timed_out(peer, &format!("{what} within {timeout:?}")));
+        let what = format!("{what} within {timeout:?}");
+        let error = match is_held {
+            true => Error::new(ErrorKind::TimedOut, format!("{what}; {HELD_BY_DEVICE}")).with_peer(peer),
+            false => self.core.timed_out(peer, &what),
+        };
+        self.core.fail(index, error);
     }
 
     /// Makes the engine let go of an operation's buffer at once. No message that it matched is lost.

@@ -247,7 +247,8 @@ impl Engine {
     pub fn finish_close(&mut self, endpoint: Endpoint) -> Result<()> {
         let Ok(slot) = self.core.slot_of(endpoint) else { return Ok(()) };
         if !self.has_ended(endpoint) {
-            self.end(slot, self.core.close_timed_out(slot), false);
+            let error = self.core.close_timed_out(slot, self.outbound[slot].is_held_by_device());
+            self.end(slot, error, false);
         }
         // A loss stays with the endpoint until a caller has been told of it.
         self.sessions.loss(&self.core, slot).map_or(Ok(()), Err).inspect(|()| self.release_endpoint(endpoint))

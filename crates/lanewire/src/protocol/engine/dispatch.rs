@@ -134,7 +134,10 @@ impl Engine {
             DecodedFrame::Cancel { id: 0 } => self.on_sender_exiting(source),
             DecodedFrame::Cancel { id } => self.decline(slot, id, Reason::Cancelled),
             DecodedFrame::Abort { id, reason } => {
-                let failure = reason.map(|reason| core.refusal(slot, reason, 0));
+                // An announcement that was never accepted is charged to no budget, so it cannot stay as a failed message.
+                let failure = reason
+                    .filter(|_| inbound.get(id).is_some_and(|it| it.is_flowing()))
+                    .map(|reason| core.refusal(slot, reason, 0));
                 let ended = inbound.give_up(core, id).map(|ended| Ended { failure, ..ended });
                 self.end_transfer(slot, ended);
             }

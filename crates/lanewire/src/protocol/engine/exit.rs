@@ -139,7 +139,7 @@ impl Exit {
         for slot in self.remote_slots(engine) {
             let core = &mut engine.core;
             if engine.outbound[slot].has_undelivered(core) {
-                self.losses.push(core.close_timed_out(slot));
+                self.losses.push(core.close_timed_out(slot, engine.outbound[slot].is_held_by_device()));
             } else if engine.sessions.is_pinned(slot)
                 || self.awaited_peers.contains(&core.peers[slot].endpoint)
             {

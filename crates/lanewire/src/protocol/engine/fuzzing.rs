@@ -171,11 +171,12 @@ impl Run {
 
     /// Sends a frame that mostly has the fields of its kind, or a flood of such frames with rising ids.
     fn send_frames(&mut self, peer: usize, count: u64, script: &mut Script<'_>) {
-        const CHUNK: usize = Kind::Chunk as usize;
-        let code = if script.below(2) == 0 { 1 + script.below(8) } else { CHUNK + script.below(32 - CHUNK) };
+        const CONTROL: usize = Kind::DeviceOffer as usize;
+        let code =
+            if script.below(2) == 0 { 1 + script.below(8) } else { CONTROL + script.below(32 - CONTROL) };
         let Some(kind) = Head((code as u64) << 24).kind() else { return };
         let modes = [Mode::Whole, Mode::Whole, Mode::Pushed, Mode::Announced];
-        let mode = if code < CHUNK { script.pick(&modes) } else { Mode::Whole };
+        let mode = if code < CONTROL { script.pick(&modes) } else { Mode::Whole };
         let (len, is_access) = (script.pick(&LENS), matches!(kind, Kind::Put | Kind::Get));
         let aux = if is_access {
             script.pick(&[0, 0, 0, 1, 0x302, 0x310, 1 << 16])
@@ -190,7 +191,7 @@ impl Run {
         if is_access {
             words.extend([self.key.to_bits(), script.pick(&LENS) as u64]);
             words.extend((kind == Kind::Get).then_some(len as u64));
-        } else if code >= CHUNK {
+        } else if code >= CONTROL {
             words.push(self.word(script));
         }
         match script.below(16) {

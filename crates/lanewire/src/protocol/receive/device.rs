@@ -118,7 +118,11 @@ impl Inbound {
         let has_failed = self.device.failed_at.is_some_and(|at| os::now() - at < RETRY_AFTER);
         let copier = if is_allowed && may_write { transfer.copier() } else { Err(MapAnswer::Unsuited) };
         let answer = match (copier, Import::find(offer.export)) {
-            (Err(answer), _) => answer,
+            (Err(answer), _) => {
+                let why = "this side could not use a mapping, and the peer's `explain` says why";
+                core.peers[self.slot].link.note_staging(why);
+                answer
+            }
             (Ok(device), Some(import)) => {
                 let mut copy = DeviceCopy { import, device, offer, queued: 0, event: None, since: os::now() };
                 match copy.advance(transfer.buffer.span(), transfer.wanted) {
@@ -132,7 +136,13 @@ impl Inbound {
                 }
             }
             (Ok(_), None) if offer.export == 0 && !has_failed => MapAnswer::Wanted,
-            (Ok(_), None) => MapAnswer::Failed,
+            (Ok(_), None) => {
+                if !has_failed {
+                    let why = "no descriptor was free here for its mapping, or the peer had ended that";
+                    core.peers[self.slot].link.note_staging(why);
+                }
+                MapAnswer::Failed
+            }
         };
         core.send_control(self.slot, Kind::Map, [offer.id, answer as u64]);
         Ok(())
@@ -172,7 +182,7 @@ impl Inbound {
                 unsafe { transfer.buffer.advance(transfer.wanted) };
                 self.device.ids.remove(0);
                 core.peers[self.slot].link.note_device_way(
-                    "the last long payload was copied through a mapping of the peer's memory",
+                    "the last payload that the peer offered was copied through a mapping of its memory",
                 );
                 return self.finish_single_copy(core, id);
             }

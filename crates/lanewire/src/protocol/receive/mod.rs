@@ -40,6 +40,8 @@ pub enum Body {
     Held(Held),
     /// The id of the source's transfer that is to bring the payload.
     Transfer(u64),
+    /// The sender's device has lost it. The message keeps its place, so that its receive fails and no later one passes for it.
+    Failed,
     Gone,
 }
 

@@ -18,7 +18,7 @@ use crate::{
         self,
         cuda::{Block, Export, Exports},
     },
-    protocol::{core::Core, peer::Peer},
+    protocol::{core::Core, ops::Notice, peer::Peer},
     wire::{
         device::{DeviceOffer, MapAnswer},
         frame::{Kind, Mode, Reason},
@@ -48,6 +48,9 @@ pub struct DeviceSend {
     awaited: Option<OnDevice>,
     reader: Reader,
     offer: Offer,
+    /// A failure before the message has started. It starts all the same, as a transfer whose first chunk fails, so that its
+    /// receiver learns of it and takes no later message in its place.
+    failure: Option<io::Error>,
 }
 
 enum Offer {
@@ -88,7 +91,8 @@ impl DeviceSend {
     #[inline]
     pub fn of(span: &Span) -> Option<Box<Self>> {
         span.on_device().map(|place| {
-            Box::new(Self { awaited: Some(place), reader: Reader::default(), offer: Offer::Undecided })
+            let (reader, offer) = (Reader::default(), Offer::Undecided);
+            Box::new(Self { awaited: Some(place), reader, offer, failure: None })
         })
     }
 
@@ -100,10 +104,19 @@ impl DeviceSend {
         from: usize,
         end: usize,
     ) -> io::Result<(Span, usize, bool)> {
+        self.failure.take().map_or(Ok(()), Err)?;
         // A transfer that gives way to others holds no chunks meanwhile.
         let (chunk, offset) =
             self.reader.chunk_at(source, from, end.min((from + 1).next_multiple_of(QUANTUM)))?;
         Ok((chunk, offset, self.reader.is_pinned()))
+    }
+
+    pub(super) fn fail_later(&mut self, cause: io::Error) {
+        (self.awaited, self.offer, self.failure) = (None, Offer::Staged, Some(cause));
+    }
+
+    pub(super) fn has_failed(&self) -> bool {
+        self.failure.is_some()
     }
 
     /// `is_lent` says that the link may have borrowed any of the bytes before `sent`.
@@ -119,7 +132,7 @@ impl DeviceSend {
             loan.is_kept = loan.is_lasting;
             link.note_device_way(match loan.is_lasting {
                 true => "the peer copied the last long payload through its mapping of the buffer",
-                false => "the peer mapped the last long payload for one copy; from its second send on, a device buffer stays mapped",
+                false => "the peer mapped the last long payload for one copy; a buffer stays mapped from its second send on, in Python only if it is registered",
             });
         }
     }
@@ -135,9 +148,12 @@ impl Outgoing {
     /// Whether the message may start. If not, a turn soon follows.
     pub(super) fn is_device_ready(&mut self, reactor: &mut Reactor) -> io::Result<bool> {
         let Some(device) = &mut self.device else { return Ok(true) };
-        match device.awaited.map(OnDevice::awaited_since).transpose()?.flatten() {
-            Some(since) => reactor.poll_device_again(since),
-            None => device.awaited = None,
+        match device.awaited.map(OnDevice::awaited_since).transpose().map(Option::flatten) {
+            Ok(Some(since)) => reactor.poll_device_again(since),
+            Ok(None) => device.awaited = None,
+            Err(cause) if self.header.kind == Kind::Get => return Err(cause),
+            Err(_) if self.source.len() == 0 => device.awaited = None,
+            Err(cause) => device.fail_later(cause),
         }
         Ok(device.awaited.is_none())
     }
@@ -173,7 +189,7 @@ impl Outgoing {
             (None, _) => {
                 let is_lasting = record.is_some_and(|record| record.exports.note_payload());
                 if !is_lasting && self.wanted < WORTH_MAPPING_ONCE {
-                    return Err("it is too short to be worth a mapping for one copy; from its second send on, a device buffer stays mapped".into());
+                    return Err("it is too short to be worth a mapping for one copy; a buffer stays mapped from its second send on, in Python only if it is registered".into());
                 }
                 device.offer = Offer::Asked { is_lasting, is_wanted: false };
                 return Ok(DeviceOffer { id: self.id, export: 0, offset: 0, is_lasting });
@@ -195,6 +211,11 @@ impl Outgoing {
 }
 
 impl Outbound {
+    /// Whether the next message, and so every later one, waits for the program's own work on a device.
+    pub fn is_held_by_device(&self) -> bool {
+        self.queue.front().and_then(|it| it.device.as_ref()).is_some_and(|it| it.awaited.is_some())
+    }
+
     /// Offers the next transfer's payload for a mapping. `None` if it is to go in chunks.
     pub(super) fn offer_mapping(&mut self, core: &mut Core, id: u64) -> Option<PumpStep> {
         let message = self.transfers.get_mut(&id).filter(|it| it.source.is_on_device() && it.sent == 0)?;
@@ -260,8 +281,12 @@ impl Outbound {
             core.send_control(self.slot, Kind::Abort, [id, Reason::DeviceFailed as u64]);
         }
         match message.op {
-            Some(op) if message.header.kind == Kind::Put && core.ops[op].is_disowned() => {
-                self.defer_failure(core, error.clone());
+            Some(op) if core.ops[op].is_disowned() => {
+                os::log!(warn, "an operation whose request was dropped has failed: {error}");
+                match message.header.kind {
+                    Kind::Put => self.defer_failure(core, error.clone()),
+                    _ => core.notify(Notice::Failed(error.clone())),
+                }
                 core.fail(op, error);
             }
             Some(op) => core.fail(op, error),

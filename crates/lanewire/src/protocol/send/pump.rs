@@ -147,8 +147,9 @@ impl Outbound {
         let is_short = len <= eager_limit && message.level != Level::Matched;
         // An answer that reads a region goes in chunks, as only `write_chunk` checks that its key is still valid.
         let reads_region = kind == Kind::Answer && !message.is_copied();
-        // Operands never travel in chunks, and are few enough for any peer.link.
-        let eager = if (len <= peer.link.frame_limit() && !reads_region) || kind == Kind::Get {
+        let needs_chunks = reads_region || message.device.as_ref().is_some_and(|it| it.has_failed());
+        // Operands never travel in chunks, and are few enough for any link.
+        let eager = if (len <= peer.link.frame_limit() && !needs_chunks) || kind == Kind::Get {
             Mode::Whole
         } else {
             Mode::Pushed
@@ -182,7 +183,10 @@ impl Outbound {
         let device = message.device.as_mut().filter(|_| mode == Mode::Whole && len != 0);
         let staged = match device.map(|it| it.chunk_at(&message.source, 0, len)).transpose() {
             Ok(staged) => staged,
-            Err(cause) => return self.fail_on_device(core, id, &cause),
+            Err(cause) => {
+                message.device.as_mut().expect("it has been read").fail_later(cause);
+                return PumpStep::Wrote;
+            }
         };
         let (words, payload) = match mode {
             Mode::Whole => {

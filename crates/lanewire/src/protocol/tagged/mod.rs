@@ -17,7 +17,7 @@ pub use stalled::before_timeout;
 use super::{
     core::Core,
     ops::{Effects, Op, OpId, OpRef, Ops, Phase},
-    peer::PerPeer,
+    peer::{Peer, PerPeer},
     receive::{Body, Ended, Inbound, OUT_OF_MEMORY, Owner},
 };
 use crate::{
@@ -338,6 +338,10 @@ impl<L: ?Sized> Tagged<L> {
             }
             Body::Transfer(_) => return self.start_transfer(core, inbound, index, arrival),
             Body::Gone => return fail(core, index, core.loss_of_message(status.source)),
+            Body::Failed => {
+                core.budget.refund(status.len, arrival.is_charged);
+                return fail(core, index, core.loss_on_device(status.source));
+            }
         }
         core.budget.refund(status.len, arrival.is_charged);
         complete(core, index);
@@ -368,19 +372,17 @@ impl<L: ?Sized> Tagged<L> {
     pub fn on_transfer_end(&mut self, core: &mut Core, inbound: &mut Inbounds, ended: Ended) {
         match (ended.owner, ended.payload) {
             (Owner::Unmatched(order), None) if ended.failure.is_none() => self.discard(core, order),
-            // A message that a device has lost stays, so that its receive fails and no later one passes for it.
             (Owner::Unmatched(order), payload) => {
                 if let Some(position) = self.unmatched.position_of(order) {
-                    let arrival = self.unmatched.at(position);
-                    core.budget
-                        .refund(arrival.status.len, payload.is_none() && mem::take(&mut arrival.is_charged));
-                    arrival.body = payload.map_or(Body::Gone, Body::Held);
+                    self.unmatched.at(position).body = payload.map_or(Body::Failed, Body::Held);
                 }
             }
             (Owner::Claim(index), payload) => {
                 if let Some(arrival) = self.claims.get_mut(&index) {
-                    core.budget.refund(arrival.status.len, arrival.is_charged && payload.is_none());
-                    arrival.body = payload.map_or(Body::Gone, Body::Held);
+                    let lost = if ended.failure.is_some() { Body::Failed } else { Body::Gone };
+                    arrival.body = payload.map_or(lost, Body::Held);
+                    let is_gone = matches!(arrival.body, Body::Gone);
+                    core.budget.refund(arrival.status.len, arrival.is_charged && is_gone);
                 }
             }
             (Owner::Receive(index), Some(bytes)) => {
@@ -408,13 +410,16 @@ impl<L: ?Sized> Tagged<L> {
     /// Lets a receive whose sender gave up midway wait for another message. If that sender is lost, it fails
     /// unless it takes any source.
     fn repost(&mut self, core: &mut Core, inbound: &mut Inbounds, index: usize) {
-        let op = &mut core.ops[index];
+        let op = &core.ops[index];
         let (pattern, order, source) = (op.pattern, op.order, op.status.source);
         // Only a loss drops the sender's later messages, which could otherwise pass for this one.
         let must_fail = |cause: &Error| cause.kind() == ErrorKind::Closed || !stalled::takes_any_sender(op);
-        if order == 0 || core.peers[source.slot()].link.cause_of_end().is_some_and(must_fail) {
+        let has_ended = |peer: &Peer| peer.link.cause_of_end().is_some_and(must_fail);
+        // A receive that has waited for its device may outlast the record of its sender.
+        if order == 0 || core.peer(source).map_or(!stalled::takes_any_sender(op), has_ended) {
             return fail(core, index, core.loss_of_message(source));
         }
+        let op = &mut core.ops[index];
         (op.phase, op.arrival, op.status.source) = (Phase::Posted, 0, pattern.source);
         match self.unmatched.find(&pattern) {
             Some(position) => self.deliver_waiting(core, inbound, index, position),
