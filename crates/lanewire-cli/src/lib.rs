@@ -14,6 +14,7 @@ mod output;
 mod ping;
 mod process;
 mod run;
+mod status;
 mod ucx_env;
 
 use std::{
@@ -38,6 +39,12 @@ enum Command {
     Run(run::Options),
     /// Connect to another host's `ping --listen`, and show the lanes and round-trip times
     Ping(ping::Options),
+    /// Show what this host's workers wait for, and what is wrong
+    Status(status::Options),
+    /// Watch this host's workers: rates by process, peer and lane, and who waits
+    Top(status::top::Options),
+    /// Serve this host's counters to Prometheus
+    Metrics(status::metrics::Options),
     /// Measure latency, message rate, bandwidth and matching
     Bench(bench::Options),
     /// Print the environment that makes the MPI on the PATH use Lanewire: eval "$(lanewire mpi-env)"
@@ -93,6 +100,9 @@ fn execute(command: Command) -> Result<u8> {
         Command::Fabric(options) => return fabric::run(&options),
         Command::Info(options) => info::run(&options)?,
         Command::Ping(options) => ping::run(&options)?,
+        Command::Status(options) => status::run(&options)?,
+        Command::Top(options) => status::top::run(&options)?,
+        Command::Metrics(options) => status::metrics::run(&options)?,
         Command::Bench(options) => bench::run(&options)?,
         Command::MpiEnv(options) => mpi_env::run(&options)?,
         Command::UcxEnv(options) => ucx_env::run(&options)?,

@@ -6,7 +6,7 @@ cd "$(dirname "$0")/../../.."
 root=$PWD
 
 modules=("$@")
-((${#modules[@]})) || modules=(install torchrun mpi_launchers mpi_routes slurm ordinary_user)
+((${#modules[@]})) || modules=(install torchrun mpi_launchers mpi_routes status slurm ordinary_user)
 # The features of a test run, so that after one there is nothing to build.
 cargo build --locked --workspace --lib --bins --examples --quiet
 LAUNCH_TARGET=$(realpath "${CARGO_TARGET_DIR:-target}")
@@ -42,6 +42,9 @@ start mpi_launchers ./isolated
 
 scripts/install-packages libcoarrays-openmpi-dev libopenmpi-dev nftables
 start mpi_routes ./isolated
+
+scripts/install-packages procps prometheus tmux
+start status ./isolated
 
 scripts/install-packages libpmix-dev slurm-client slurmctld slurmd
 start slurm ./isolated

@@ -5,6 +5,8 @@ pub use api::{
     LargeMessage, Memory, MemorySupport, MessageBuffer, MessageQueue, Part, PinnedBuffer, Placement, Plan, Queue, Region,
     Reply, ReplyToken, Request, StreamId, Until, WaitPolicy, WaitStep, Waker, Worker, raw,
 };
+#[doc(hidden)]
+pub use api::status;
 pub use config::{ContextBuilder, Setting};
 pub use error::{Error, ErrorKind, Result};
 pub use redaction::redact;

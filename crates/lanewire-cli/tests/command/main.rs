@@ -9,4 +9,5 @@ mod launchers;
 mod mpi_env;
 mod ping;
 mod run;
+mod status;
 mod support;

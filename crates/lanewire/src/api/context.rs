@@ -2,7 +2,7 @@
 
 use std::{io, net::IpAddr, sync::Arc};
 
-use super::Worker;
+use super::{Worker, status};
 use crate::{
     config::{ContextBuilder, Setting},
     error::{Error, Result},
@@ -34,7 +34,8 @@ impl ContextBuilder {
         // Discovery registers the process for `membarrier`. That is quick only while the process has one
         // thread, so it comes before the service thread starts.
         let local = Arc::new(LocalResources::discover(self.config()?)?);
-        let service = Service::start().map_err(|cause| Error::system("start the service thread", &cause))?;
+        let service = Service::start(status::listen())
+            .map_err(|cause| Error::system("start the service thread", &cause))?;
         Ok(Context { local, service: Arc::new(service), regions: Arc::new(Registry::new()) })
     }
 }

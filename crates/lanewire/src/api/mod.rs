@@ -27,6 +27,8 @@ mod region;
 mod request;
 mod shared;
 mod stable_box;
+#[doc(hidden)]
+pub mod status;
 mod wait_policy;
 mod worker;
 

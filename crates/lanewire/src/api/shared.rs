@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use super::Worker;
+use super::{Worker, status::Relay};
 use crate::{
     handover::{DUE, FORKED, Gate, HALT, MAIL, ProgressTarget, ServiceRequest},
     os::{
@@ -37,6 +37,7 @@ pub struct Shared {
     /// Wakes an owner that sleeps.
     pub wake_fd: Arc<EventFd>,
     pub mail: Mutex<Vec<Mail>>,
+    pub relay: Arc<Relay>,
 }
 
 impl Shared {
@@ -110,8 +111,10 @@ impl ProgressTarget for Shared {
                 return false;
             }
             // Mail comes first, so that a receive that was dropped matches no message.
+            engine.core.history.is_visited = true;
             self.deliver_mail(engine);
             let wakes_owner = engine.visit(|| self.gate.is_wanted());
+            engine.core.history.is_visited = false;
             // The next call checks for a poisoned engine only if it finds a signal.
             if engine.poison_error().is_some() {
                 self.gate.signal(DUE);

@@ -11,7 +11,7 @@ use std::{
 
 use super::{
     Context, WaitPolicy, Waker, exit::deliver_completed_sends, guard::enter, handlers::Handlers,
-    polling::Preemption, shared::Shared, stable_box::StableBoxPool,
+    polling::Preemption, shared::Shared, stable_box::StableBoxPool, status::Relay,
 };
 use crate::{
     error::{Error, ErrorKind, Result},
@@ -94,13 +94,14 @@ impl Worker {
     fn open(context: &Context, rank: Option<u32>) -> io::Result<Self> {
         let (local, service_request) = (&context.local, context.service.service_request());
         let (poller, wake_fd) = (Arc::new(Poller::new()?), Arc::new(EventFd::new()?));
-        let engine = Engine::new(
+        let mut engine = Engine::new(
             local.clone(),
             context.regions.clone(),
             poller.clone(),
             service_request.clone(),
             rank,
         )?;
+        let relay = Relay::attach(&mut engine);
         let (address, key) =
             (engine.core.reactor.address().clone(), Key::new(engine, local.has_heavy_barrier));
         let (id, waker) = (address.worker, Waker::new(wake_fd.clone(), Generation::current()));
@@ -113,6 +114,7 @@ impl Worker {
             service_request,
             wake_fd,
             mail: Mutex::default(),
+            relay,
         });
         context.service.register(id, shared.clone())?;
         fork::register_object(id, shared.clone());

@@ -9,4 +9,4 @@ mod tests;
 mod watch;
 
 pub use gate::{DUE, FORKED, Gate, HALT, Inside, Key, MAIL};
-pub use service::{ProgressTarget, Service, ServiceRequest};
+pub use service::{Acceptor, ProgressTarget, Service, ServiceRequest};

@@ -8,6 +8,7 @@ use std::{
         Arc, Mutex, MutexGuard, PoisonError,
         atomic::{AtomicBool, Ordering},
     },
+    time::Duration,
 };
 
 use super::watch::Watch;
@@ -53,12 +54,25 @@ impl ServiceRequest {
 
 type Targets = BTreeMap<u64, (Arc<dyn ProgressTarget>, Watch)>;
 
+/// A listening socket that the service thread watches too.
+pub trait Acceptor: Send + Sync {
+    fn descriptor(&self) -> BorrowedFd<'_>;
+    /// Takes a connection, without blocking. It gets the ids of the workers.
+    fn accept(&self, workers: Vec<u64>);
+}
+
+/// No worker has this id.
+const ACCEPTOR: u64 = 0;
+/// The wait after each connection, so that a flood of them, or one that cannot be taken, does not keep the thread busy.
+const ACCEPT_INTERVAL: Duration = Duration::from_millis(10);
+
 /// What the service thread shares with its handle.
 struct ServiceState {
     poller: Poller,
     wake_fd: Arc<EventFd>,
     targets: Mutex<Targets>,
     is_stopped: AtomicBool,
+    acceptor: Option<Box<dyn Acceptor>>,
 }
 
 /// The handle of a service thread. Dropping it stops the thread.
@@ -69,9 +83,11 @@ pub struct Service {
 }
 
 impl Service {
-    pub fn start() -> io::Result<Self> {
+    pub fn start(acceptor: Option<Box<dyn Acceptor>>) -> io::Result<Self> {
         let (poller, wake_fd) = (Poller::new()?, Arc::new(EventFd::new()?));
+        acceptor.iter().try_for_each(|it| poller.add(it.descriptor(), ACCEPTOR, Interest::ReadOnce))?;
         let state = Arc::new(ServiceState {
+            acceptor,
             poller,
             wake_fd,
             targets: Mutex::default(),
@@ -112,6 +128,7 @@ impl ServiceState {
     }
 
     fn serve(&self) {
+        let mut listen_at = None;
         while !self.is_stopped.load(Ordering::Acquire) {
             let ready = self.poller.ready();
             let mut targets = self.targets();
@@ -121,7 +138,15 @@ impl ServiceState {
                     let _ = self.poller.change(target.descriptor(), id, Interest::ReadOnce);
                 }
             }
-            let deadline = targets.values().filter_map(|(_, watch)| watch.deadline()).min();
+            if let Some(acceptor) = &self.acceptor {
+                if ready.tokens().contains(&ACCEPTOR) {
+                    acceptor.accept(targets.keys().copied().collect());
+                    listen_at = Some(now + ACCEPT_INTERVAL);
+                } else if listen_at.take_if(|at| *at <= now).is_some() {
+                    let _ = self.poller.change(acceptor.descriptor(), ACCEPTOR, Interest::ReadOnce);
+                }
+            }
+            let deadline = targets.values().filter_map(|(_, watch)| watch.deadline()).chain(listen_at).min();
             drop(targets);
             let timeout = deadline.map(|at| at.saturating_duration_since(os::now()));
             if sleep_on([self.wake_fd.as_fd(), self.poller.as_fd()], timeout)[0] {

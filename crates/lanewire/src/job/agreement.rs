@@ -204,7 +204,7 @@ fn difference(ours: &Call, theirs: &Call) -> Option<&'static str> {
 
 /// Describes a call for an error. Its length and its detail are shown only if they are `what` differs, as a
 /// call that was rebuilt from a signature lacks them.
-fn describe(call: &Call, what: &str, own_type: Option<&ElementType>) -> String {
+pub fn describe(call: &Call, what: &str, own_type: Option<&ElementType>) -> String {
     let Some(kind) = call.signature.kind() else { return "an unknown collective".into() };
     let (signature, mut arguments) = (call.signature, Vec::new());
     if kind.is_reduction() {

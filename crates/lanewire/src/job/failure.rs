@@ -9,7 +9,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::group::Members;
+use super::{agreement, group::Members};
 use crate::{
     api::Worker,
     error::{Error, ErrorKind},
@@ -17,8 +17,8 @@ use crate::{
     os,
     protocol::{Engine, GroupListener},
     wire::{
-        collective::{CONTROL, Cause, ControlMessage, FailureReport, Position, split_failure_tag},
-        decode, encode,
+        collective::{CONTROL, Call, Cause, ControlMessage, FailureReport, Position, split_failure_tag},
+        decode, encode, status,
     },
 };
 
@@ -224,6 +224,20 @@ impl Members {
 }
 
 impl GroupListener for Members {
+    fn report(&self, engine: &mut Engine) -> Option<status::Group> {
+        let ledger = self.ledger.get(engine);
+        let describe =
+            |call: &Call| agreement::describe(call, if call.len == 0 { "" } else { "length" }, None);
+        Some(status::Group {
+            id: self.id,
+            rank: self.rank as u32,
+            size: self.size as u32,
+            started: ledger.started,
+            has_failed: ledger.failure.is_some(),
+            recent: ledger.recent().map(describe).collect(),
+        })
+    }
+
     fn on_control(&self, engine: &mut Engine, status: Status, bytes: &[u8]) {
         match (decode(bytes), self.rank_of(engine, status.source)) {
             (Ok(ControlMessage::Inquiry(records)), Some(rank)) => self.answer_inquiry(engine, rank, records),

@@ -34,6 +34,8 @@ pub struct Ledger {
     previous: Previous,
     /// The calls that not all members are known to agree on, in order.
     log: VecDeque<Record>,
+    /// The last calls, each at its number modulo their count.
+    recent: [Option<Call>; 8],
     /// How many collectives wait for a peer.
     pub waiting: usize,
     /// The number and the step of the one collective that may send inquiries, which is the oldest that waits.
@@ -139,6 +141,7 @@ impl Ledger {
                 let oldest = self.log.iter().position(|old| old.exchanged_halo().is_some());
                 oldest.and_then(|oldest| self.log.remove(oldest));
             }
+            self.recent[number as usize % self.recent.len()] = Some(call);
             self.log.push_back(Record { number, digest, call });
             (self.started, self.digest) = (number + 1, digest);
         }
@@ -171,6 +174,12 @@ impl Ledger {
     #[inline(always)]
     pub fn retire_inquirer(&mut self, number: u64) -> bool {
         self.inquirer.take_if(|(last, _)| *last == number).is_some()
+    }
+
+    /// The last calls, the newest last.
+    pub fn recent(&self) -> impl Iterator<Item = &Call> {
+        let (newer, older) = self.recent.split_at(self.started as usize % self.recent.len());
+        older.iter().chain(newer).flatten()
     }
 
     pub fn record(&self, number: u64) -> Option<Record> {

@@ -9,7 +9,7 @@ use crate::{
     error::{Error, ErrorKind, Result},
     message::Endpoint,
     protocol::{Engine, HELD_BY_DEVICE, OpId, Task},
-    wire::collective::CollectiveKind,
+    wire::{collective::CollectiveKind, status::Wait},
 };
 
 /// What a collective on device buffers waits for, other than its peers.
@@ -151,6 +151,15 @@ impl<M: Deref<Target = Members> + Send, P: CollectiveBody> Task for Supervised<M
 
     fn awaited(&self, visit: &mut dyn FnMut(OpId)) {
         self.body.awaited(visit);
+    }
+
+    fn describe(&self) -> Wait {
+        Wait {
+            operation: self.kind.name(),
+            group: Some(self.members.id),
+            number: self.number,
+            ..Wait::default()
+        }
     }
 
     fn expire(&mut self, engine: &mut Engine, timeout: Duration) -> bool {

@@ -73,6 +73,10 @@ impl Reactor {
         self.manager.set_rank(rank);
     }
 
+    pub fn rank(&self) -> Option<u32> {
+        self.manager.rank()
+    }
+
     pub fn address(&self) -> &Address {
         self.manager.address()
     }

@@ -2,13 +2,46 @@
 
 use std::fmt;
 
-use super::{Link, Reactor};
+use super::{Explanation, Link, Reactor, session::Route};
 use crate::{
     message::Endpoint,
     transport::{udp::Dropped, verbs::RdmaWork},
+    wire::status,
 };
 
 impl Link {
+    /// Whether it leads to another worker that is connected by its address.
+    pub fn is_member(&self) -> bool {
+        self.is_open()
+            && !self.is_closing()
+            && !self.is_loopback()
+            && matches!(self.session.route, Route::Address(_))
+    }
+
+    /// For `lanewire status`.
+    pub fn report(&self, reactor: &Reactor) -> status::Peer {
+        let is_local = matches!(&self.session.route, Route::Address(it) if it.host == reactor.local.host);
+        let fallback = self.stream().and_then(|_| {
+            let Explanation { lanes, refusals, .. } = self.explain(reactor);
+            let used = &lanes.first()?.local;
+            // A refusal names a device only if the transport could have been used here.
+            let is_faster = |name: &str| {
+                (is_local && name.starts_with("shm"))
+                    || (name.starts_with("verbs/") && !used.starts_with("verbs"))
+            };
+            let faster = refusals.iter().find(|it| is_faster(&it.local))?;
+            Some(format!("{used} in place of {}: {}", faster.local, faster.reason))
+        });
+        status::Peer {
+            worker: self.worker(),
+            rank: self.rank(),
+            name: self.session.name.clone().unwrap_or_default(),
+            is_member: self.is_member(),
+            outage: self.describe_outage().map(str::to_owned),
+            fallback,
+        }
+    }
+
     /// The link's lanes, without the counts of messages, which the protocol keeps.
     pub fn lane_stats(&self, reactor: &Reactor) -> Vec<LaneStats> {
         let blank = LaneStats { peer: Some(self.endpoint), ..LaneStats::default() };
@@ -74,7 +107,7 @@ impl LaneStats {
     }
 
     /// The counters that add up, with their names.
-    fn sums(&mut self) -> [(&'static str, &mut u64); 11] {
+    pub(crate) fn sums(&mut self) -> [(&'static str, &mut u64); 11] {
         [
             ("messages_sent", &mut self.messages_sent),
             ("bytes_sent", &mut self.bytes_sent),

@@ -76,7 +76,7 @@ pub fn is_same_user(socket: impl AsFd) -> bool {
     credentials_behind(socket).uid == geteuid().as_raw()
 }
 
-fn credentials_behind(socket: impl AsFd) -> libc::ucred {
+pub fn credentials_behind(socket: impl AsFd) -> libc::ucred {
     let mut peer = libc::ucred { pid: 0, uid: !0, gid: !0 };
     let (fd, mut size) = (socket.as_fd().as_raw_fd(), size_of_val(&peer) as libc::socklen_t);
     // SAFETY: the call writes at most `size` bytes. If it fails, they name no process and no user.

@@ -6,6 +6,7 @@ use slab::Slab;
 
 use super::{
     budget::Budget,
+    history::History,
     ops::{BufferOwner, Notice, OpId, Ops, Phase},
     peer::{Peer, Wakeups},
 };
@@ -48,6 +49,7 @@ pub struct Core {
     /// How many things wait for the engine's turns, and not for a frame: tasks, long copies and waits for counters.
     tasks: usize,
     have_replies_changed: bool,
+    pub history: Box<History>,
 }
 
 impl Core {
@@ -69,6 +71,7 @@ impl Core {
             local,
             tasks: 0,
             have_replies_changed: false,
+            history: Box::default(),
         }
     }
 
@@ -180,6 +183,9 @@ impl Core {
 
     #[cold]
     pub(super) fn fail(&mut self, index: usize, error: Error) {
+        if error.kind() != ErrorKind::Cancelled {
+            self.history.record(&error);
+        }
         self.ops[index].extra().error = Some(self.ranked(error));
         self.complete(index);
     }

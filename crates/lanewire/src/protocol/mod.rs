@@ -6,12 +6,13 @@
 //! - `engine` composes the others: it takes the user's calls, passes each frame to its part, and runs the turn.
 //! - `sessions` names peers. `tagged`, `active` and `rma` are the three kinds of communication.
 //! - `send` and `receive` move payloads of any kind.
-//! - `core` is what all of those work on: the `budget`, the table of `ops`, and each `peer` with its link.
+//! - `core` is what all of those work on: the `budget`, the `history`, the table of `ops`, and each `peer` with its link.
 
 mod active;
 mod budget;
 mod core;
 mod engine;
+mod history;
 mod ops;
 mod peer;
 mod receive;
@@ -28,4 +29,4 @@ pub use engine::{Delivery, Engine, Exit, GroupListener, Host, Program, Stats, Ta
 pub use ops::{BufferOwner, Condition, Notice, Op, OpId, OpRef, Ops};
 pub use rma::{get_mapped, put_mapped, write_mapped};
 pub use send::LARGE;
-pub use tagged::{Destination, FIRST_DERIVED, FIRST_RESERVED, MEETING_CHANNEL, Topic};
+pub use tagged::{Destination, FIRST_DERIVED, FIRST_RESERVED, MEETING_CHANNEL, STATUS_CHANNEL, Topic};

@@ -166,6 +166,10 @@ impl Op {
         self.disown();
     }
 
+    pub fn condition(&self) -> Option<Condition> {
+        self.extra.as_ref()?.condition
+    }
+
     pub fn take_condition(&mut self) -> Option<Condition> {
         self.extra.as_mut()?.condition.take()
     }

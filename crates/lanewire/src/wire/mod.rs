@@ -12,6 +12,7 @@ pub mod handshake;
 pub mod packet;
 mod partition;
 pub mod record;
+pub mod status;
 #[cfg(all(test, not(loom)))]
 mod tests;
 pub mod trace;

@@ -198,6 +198,10 @@ impl ConnectionManager {
         self.own.info.rank = Some(rank);
     }
 
+    pub fn rank(&self) -> Option<u32> {
+        self.own.info.rank
+    }
+
     pub fn address(&self) -> &Address {
         &self.own.info.address
     }

@@ -228,7 +228,17 @@ impl Engine {
 
     pub fn probe(&mut self, pattern: &Pattern) -> Result<Option<Status>> {
         let found = self.tagged.probe(&self.core, &self.inbound, pattern);
-        found.map_or_else(|| self.check_source(pattern.source), |_| Ok(())).map(|()| found)
+        self.end_probe(pattern, found)
+    }
+
+    #[inline(always)]
+    fn end_probe<T>(&mut self, pattern: &Pattern, found: Option<T>) -> Result<Option<T>> {
+        if found.is_some() {
+            self.core.history.end_probe();
+            return Ok(found);
+        }
+        self.core.history.failed_probe = Some(*pattern);
+        self.check_source(pattern.source).map(|()| None)
     }
 
     /// Whether the next turn runs handlers for a peer's messages.
@@ -239,7 +249,7 @@ impl Engine {
     /// Takes a message out of matching, for [`receive_claimed`](Self::receive_claimed).
     pub fn claim(&mut self, pattern: &Pattern) -> Result<Option<(OpId, Status)>> {
         let found = self.tagged.claim(&mut self.core, &mut self.inbound, pattern);
-        found.map_or_else(|| self.check_source(pattern.source), |_| Ok(())).map(|()| found)
+        self.end_probe(pattern, found)
     }
 
     /// False if the operation is no claim.

@@ -202,6 +202,9 @@ impl Engine {
             self.watches.poll(&mut self.core);
         }
         self.core.reactor.note_activity();
+        if !was_idle {
+            self.core.history.record(&error);
+        }
         if is_expected || is_orderly {
             os::log!(debug, "{error}")
         } else {

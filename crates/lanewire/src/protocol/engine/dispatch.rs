@@ -371,6 +371,7 @@ impl Protocol for Engine {
     fn on_open(&mut self, slot: usize, credit: u64) {
         let peer = &mut self.core.peers[slot];
         peer.credits = SendCredits::new(credit as usize);
+        self.core.history.record(format_args!("{} is connected", peer.link.label()));
         self.sessions.forget_loss(slot);
         if self.core.is_closing {
             peer.link.begin_close();
@@ -385,6 +386,7 @@ impl Protocol for Engine {
 
     fn on_lane_change(&mut self, change: LaneChange) {
         os::log!(info, peer = self.core.peers[change.peer.slot()].link.label(), "{change}");
+        self.core.history.record(&change);
         self.core.notify(Notice::Lane(Box::new(change)));
     }
 
@@ -407,6 +409,7 @@ impl Protocol for Engine {
 
     #[inline]
     fn after_poll(&mut self) {
+        self.core.history.look_if_due(&self.core.ops, false);
         if self.core.wakeups.is_due() {
             self.wake_awaited_peers(false);
         }

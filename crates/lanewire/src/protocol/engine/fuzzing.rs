@@ -102,7 +102,7 @@ impl Run {
         static SHARED: LazyLock<(Arc<LocalResources>, Service)> = LazyLock::new(|| {
             let builder = ContextBuilder::default().transports("self").max_allocation(1 << 20);
             let config = builder.unmatched_budget(BUDGET).send_queue(SEND_QUEUE).config().unwrap();
-            (Arc::new(LocalResources::discover(config).unwrap()), Service::start().unwrap())
+            (Arc::new(LocalResources::discover(config).unwrap()), Service::start(None).unwrap())
         });
         let (regions, poller) = (Arc::new(Registry::new()), Arc::new(Poller::new().unwrap()));
         let backing = Arc::new(Backing::allocate(regions.clone(), REGION_LEN).unwrap());

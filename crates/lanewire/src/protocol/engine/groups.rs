@@ -13,13 +13,18 @@ use crate::{
         tagged::{Destination, Topic},
     },
     region::{Directory, Key},
-    wire::collective::CONTROL,
+    wire::{collective::CONTROL, status},
 };
 
 /// A group, as the engine sees it.
 pub trait GroupListener: Send + Sync {
     /// Takes a control message. It runs no user's code.
     fn on_control(&self, engine: &mut Engine, status: Status, bytes: &[u8]);
+
+    /// For `lanewire status`.
+    fn report(&self, _engine: &mut Engine) -> Option<status::Group> {
+        None
+    }
 }
 
 /// The receives of control messages that are under way. Each counts as a task.

@@ -15,6 +15,7 @@ pub mod fuzzing;
 mod groups;
 mod handlers;
 mod program;
+mod report;
 mod short_turn;
 mod shortcut;
 mod tasks;

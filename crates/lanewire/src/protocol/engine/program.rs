@@ -4,6 +4,7 @@ use super::{Engine, Task};
 use crate::{
     error::{Result, ensure},
     protocol::ops::OpId,
+    wire::status::Wait,
 };
 
 /// Starts a step's operation. It gets the number of the run, which counts from 1.
@@ -71,6 +72,10 @@ impl Sequence {
 }
 
 impl Task for Program {
+    fn describe(&self) -> Wait {
+        Wait { operation: "plan".into(), ..Wait::default() }
+    }
+
     fn advance(&mut self, engine: &mut Engine, _: bool) -> Option<Result<usize>> {
         match self.queues.iter_mut().map(|queue| queue.advance(engine, self.runs)).sum::<Result<usize>>() {
             Ok(moved) => self.moved += moved,

@@ -16,6 +16,7 @@ use crate::{
         core::Core,
         ops::{OpId, Phase},
     },
+    wire::status::Wait,
 };
 
 /// Up to this many tasks, advancing each in every turn is cheaper than suspending it.
@@ -42,6 +43,11 @@ pub trait Task: Send {
     /// Names the operations that it has under way, if it cannot go on before one of them ends or the tasks are
     /// [resumed](Engine::resume_tasks).
     fn awaited(&self, _visit: &mut dyn FnMut(OpId)) {}
+
+    /// What it is, for `lanewire status`.
+    fn describe(&self) -> Wait {
+        Wait { operation: "collective".into(), ..Wait::default() }
+    }
 }
 
 /// A task as the engine stores it.
@@ -122,6 +128,12 @@ impl Tasks {
     fn take(&mut self, index: usize) -> Option<TaskBody> {
         let among_awake = || self.awake.remove(self.awake.iter().position(|(other, _)| *other == index)?);
         self.suspended.remove_entry(&index).or_else(among_awake).map(|(_, work)| work)
+    }
+
+    /// Each task, with the index of its operation.
+    pub fn iter(&mut self) -> impl Iterator<Item = (usize, &mut dyn Task)> {
+        let awake = self.awake.iter_mut().map(|(index, work)| (*index, work.task()));
+        awake.chain(self.suspended.iter_mut().map(|(index, work)| (*index, work.task())))
     }
 
     pub fn review(&mut self, core: &mut Core) {

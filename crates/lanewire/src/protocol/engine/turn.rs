@@ -190,6 +190,7 @@ impl Engine {
             engine.core.reactor.wake_on_room(&mut engine.core.peers);
             engine.wake_awaited_peers(true);
             engine.core.reactor.service.withdraw();
+            engine.core.history.look_if_due(&engine.core.ops, true);
             true
         })
     }

@@ -195,6 +195,10 @@ impl Outbound {
         }
     }
 
+    pub fn header_of(&mut self, id: u64) -> Option<&Header> {
+        self.find(id).map(|message| &message.header)
+    }
+
     fn find(&mut self, id: u64) -> Option<&mut Outgoing> {
         self.queue.find(id).or_else(|| self.transfers.get_mut(&id)).or_else(|| self.answers.find_reply(id))
     }

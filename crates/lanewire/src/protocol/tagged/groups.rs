@@ -22,6 +22,8 @@ use crate::{
 pub const FIRST_RESERVED: u32 = 1 << 16;
 /// For the messages by which members agree on a new group. No group owns it.
 pub const MEETING_CHANNEL: u32 = FIRST_RESERVED + 1;
+/// For the queries of `lanewire status --job`.
+pub const STATUS_CHANNEL: u32 = MEETING_CHANNEL + 1;
 /// The channels from here on are derived from a group's members. Their messages wait for this worker to make that group.
 pub const FIRST_DERIVED: u32 = 1 << 31;
 /// This many groups that the program has dropped are kept, to answer slower members.
@@ -71,7 +73,7 @@ impl<L: ?Sized> Groups<L> {
             split_topics,
             sweep_at: 0,
             splits: 0,
-            last_channel: MEETING_CHANNEL,
+            last_channel: STATUS_CHANNEL,
             has_orphans: false,
             unread,
         }
@@ -172,6 +174,10 @@ impl<L: ?Sized> Tagged<L> {
         if groups.has_orphans {
             self.screen_again(core, inbound);
         }
+    }
+
+    pub fn live_groups(&self) -> impl Iterator<Item = &Arc<L>> {
+        self.groups.groups.values().filter(|group| !group.is_dropped()).map(|group| &group.listener)
     }
 
     /// A channel on which this worker has never received. `None` once all are used up.

@@ -10,7 +10,7 @@ use std::mem;
 
 use foldhash::HashMap;
 use groups::Groups;
-pub use groups::{FIRST_DERIVED, FIRST_RESERVED, MEETING_CHANNEL, Topic};
+pub use groups::{FIRST_DERIVED, FIRST_RESERVED, MEETING_CHANNEL, STATUS_CHANNEL, Topic};
 use matching::{Arrival, Posted, Unmatched};
 pub use stalled::before_timeout;
 
