@@ -125,8 +125,8 @@ impl Worker {
         Request::start_condition(self, timeout, |_| Ok(Condition::Connected(endpoint)))
     }
 
-    /// Listens for clients, and returns the bound address. Port 0 picks a free port, and `[::]` listens on
-    /// every IPv4 and IPv6 address. `LANEWIRE_SECRET` must be set.
+    /// Listens for clients, and returns the bound address. Port 0 picks a free port of `LANEWIRE_PORTS`, and
+    /// `[::]` listens on every IPv4 and IPv6 address. `LANEWIRE_SECRET` must be set.
     pub fn listen(&mut self, host_and_port: &str) -> Result<SocketAddr> {
         let addresses = resolve(host_and_port)?;
         let mut guard = self.enter()?;

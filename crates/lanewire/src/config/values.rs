@@ -147,18 +147,27 @@ impl Ports {
     /// Calls `bind` with one port after the other, until one is free.
     pub fn bind<T>(&self, mut bind: impl FnMut(u16) -> io::Result<T>) -> io::Result<T> {
         let is_taken = |error: &io::Error| error.kind() == io::ErrorKind::AddrInUse;
-        self.0.clone().map(&mut bind).find(|bound| !bound.as_ref().is_err_and(is_taken)).unwrap_or_else(
-            || {
-                let text = format!("every port of LANEWIRE_PORTS={} is taken", self.show());
+        let setting = || format!("LANEWIRE_PORTS={}", self.show());
+        match self.0.clone().map(&mut bind).find(|bound| !bound.as_ref().is_err_and(is_taken)) {
+            Some(Err(cause)) if cause.kind() == io::ErrorKind::PermissionDenied => {
+                let text = format!("{} has a port that this user may not open: {cause}", setting());
+                Err(io::Error::new(cause.kind(), text))
+            }
+            Some(bound) => bound,
+            None => {
+                let text = format!(
+                    "every port of {} is taken; widen it, as each worker on a host needs one",
+                    setting()
+                );
                 Err(io::Error::new(io::ErrorKind::AddrInUse, text))
-            },
-        )
+            }
+        }
     }
 }
 
 impl Value for Ports {
     fn parse(text: &str) -> Result<Self, String> {
-        let (first, last) = text.split_once(['-', ':']).unwrap_or((text, text));
+        let (first, last) = text.split_once(['-', '–', ':']).unwrap_or((text, text));
         match (first.trim().parse(), last.trim().parse()) {
             (Ok(first @ 1..), Ok(last)) if first <= last => Ok(Self(first..=last)),
             _ => Err("write auto, a port from 1 to 65535, or a range such as 20000-20100".into()),
@@ -311,6 +320,13 @@ impl Value for Transports {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_forbidden_port_names_the_setting() {
+        let refuse = |_| Err::<(), _>(io::ErrorKind::PermissionDenied.into());
+        let error = Ports::parse("80 – 90").unwrap().bind(refuse).unwrap_err();
+        assert!(error.to_string().starts_with("LANEWIRE_PORTS=80-90 has a port that"), "{error}");
+    }
 
     #[test]
     fn a_byte_order_mark_is_no_part_of_a_name() {

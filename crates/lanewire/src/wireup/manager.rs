@@ -215,7 +215,15 @@ impl ConnectionManager {
 
     /// Opens a port for `host:port` clients, and gives the address that it got.
     pub fn listen(&mut self, address: SocketAddr) -> io::Result<SocketAddr> {
-        let socket = Socket::listen_tcp(address)?;
+        let on_port = |port| {
+            let mut address = address;
+            address.set_port(port);
+            Socket::listen_tcp(address)
+        };
+        let socket = match &self.own.local.config.ports {
+            Some(ports) if address.port() == 0 => ports.bind(on_port)?,
+            _ => Socket::listen_tcp(address)?,
+        };
         let bound = socket.local_address().unwrap_or(address);
         self.add_listener(Listener { socket, kind: ListenerKind::Public(bound) }).map(|()| bound)
     }
