@@ -14,13 +14,12 @@ pub struct Options {
     /// The directory of liblanewire_ucp.so [default: beside this program, or in ../lib or ../lib/libfabric]
     #[arg(long, value_name = "DIR")]
     provider: Option<PathBuf>,
-    /// Print one JSON object instead of shell commands
-    #[arg(long)]
-    json: bool,
+    #[command(flatten)]
+    format: exports::Format,
 }
 
 pub fn run(options: &Options) -> Result<()> {
-    exports::print(variables(options.provider.as_deref()), options.json)
+    options.format.print(variables(options.provider.as_deref()))
 }
 
 /// `LD_LIBRARY_PATH` would not do, as a program's RPATH comes before it.

@@ -2,11 +2,13 @@
 # Real launchers, and installing with cargo. Arguments name the modules of system/ to run, such as `slurm`.
 # The module `python` runs only when it is named, on the environment with the package that LAUNCH_PYTHON names.
 set -euo pipefail
+# The developer's own files of settings must not reach the tests.
+export LANEWIRE_SITE_FILE=/dev/null LANEWIRE_USER_FILE=/dev/null
 cd "$(dirname "$0")/../../.."
 root=$PWD
 
 modules=("$@")
-((${#modules[@]})) || modules=(install torchrun mpi_launchers mpi_routes slurm ordinary_user)
+((${#modules[@]})) || modules=(install torchrun mpi_launchers mpi_routes slurm ordinary_user shells)
 # The features of a test run, so that after one there is nothing to build.
 cargo build --locked --workspace --lib --bins --examples --quiet
 LAUNCH_TARGET=$(realpath "${CARGO_TARGET_DIR:-target}")
@@ -31,6 +33,9 @@ start ordinary_user ./isolated
 for early in "${running[@]}"; do wait "$early" || true; done
 # Compiling goes on while the other launchers are installed, and while their tests wait for time-outs.
 start install env LANEWIRE_DEVICES=lo
+
+scripts/install-packages environment-modules fish tcsh
+start shells ./isolated
 
 from_conda() {
     PYTHONPATH=crates/lanewire-ofi/tests/suites python3 -c "import install; print(install.$1())" | tail -n 1

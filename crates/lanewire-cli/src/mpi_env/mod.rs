@@ -22,9 +22,8 @@ pub struct Options {
     /// The directory of the route's library [default: beside this program, or in ../lib or ../lib/libfabric]
     #[arg(long, value_name = "DIR")]
     provider: Option<PathBuf>,
-    /// Print one JSON object instead of shell commands
-    #[arg(long)]
-    json: bool,
+    #[command(flatten)]
+    format: exports::Format,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -37,7 +36,7 @@ enum Route {
 }
 
 pub fn run(options: &Options) -> Result<()> {
-    exports::print(variables(options), options.json)
+    options.format.print(variables(options))
 }
 
 fn variables(options: &Options) -> Result<Variables> {
@@ -55,8 +54,8 @@ fn variables(options: &Options) -> Result<Variables> {
                 .map_err(|ofi| anyhow!("no route leads to Lanewire\n  ucp: {ucp:#}\n  ofi: {ofi:#}"))
         })?,
     };
-    let forwarding = forwarding::variables(&mpi, &own)?;
-    Ok([own, selection, forwarding].concat())
+    let forwarding = forwarding::variables(&mpi, &own, options.format.is_for_here())?;
+    Ok([own, selection, forwarding].into_iter().flatten().collect())
 }
 
 fn provider_variables(given: Option<&Path>) -> Result<Variables> {
@@ -67,5 +66,7 @@ fn provider_variables(given: Option<&Path>) -> Result<Variables> {
             "FI_PROVIDER_PATH cannot name {directory:?}: use a directory whose name is text without a colon"
         )
     })?;
-    Ok(vec![exports::prepended("FI_PROVIDER_PATH", &[name], ":"), ("FI_PROVIDER".into(), "lanewire".into())])
+    let mut variables = vec![exports::prepended("FI_PROVIDER_PATH", &[name], ":")];
+    variables.extend(exports::constants(&[("FI_PROVIDER", "lanewire")]));
+    Ok(variables)
 }
