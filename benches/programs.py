@@ -157,6 +157,7 @@ def environment(**settings: str) -> dict[str, str]:
         for name, value in os.environ.items()
         if not name.startswith(("UCX_", "OMPI_", "LANEWIRE_"))
     }
+    kept |= {"LANEWIRE_SITE_FILE": os.devnull, "LANEWIRE_USER_FILE": os.devnull}
     return {**kept, "UCX_NET_DEVICES": "lo", "LANEWIRE_DEVICES": "lo", **settings}
 
 

@@ -1,7 +1,9 @@
 //! `lanewire info`: the resources, the RDMA ports, the kinds of memory, the settings, and the lanes that peers would get.
 
+use std::path::PathBuf;
+
 use anyhow::Result;
-use lanewire::{Context, MemorySupport, Resource, Setting};
+use lanewire::{Context, MemorySupport, Resource, Setting, SettingSource};
 use lanewire_fabric::{LocalPort, local_ports};
 use serde_json::{Value, json};
 
@@ -46,9 +48,15 @@ fn as_text(context: &Context, ports: &[LocalPort]) -> String {
     let mut resources = vec![heads.map(String::from).to_vec()];
     resources.extend(context.resources().iter().map(resource));
 
-    let setting = |setting: Setting| vec![setting.name, setting.value, setting.default.into()];
-    let mut settings = vec![["setting", "value", "default"].map(String::from).to_vec()];
+    let setting = |setting: Setting| {
+        vec![setting.name, setting.value, setting.default.into(), setting.source.to_string()]
+    };
+    let mut settings = vec![["setting", "value", "default", "source"].map(String::from).to_vec()];
     settings.extend(context.settings().into_iter().map(setting));
+
+    let file =
+        |path: &PathBuf| format!("{}{}", path.display(), if path.exists() { "" } else { " (not found)" });
+    let files = Context::builder().files().iter().map(file).collect::<Vec<_>>().join(", then ");
 
     let unknown = match Context::builder().unknown_variables().join(", ") {
         names if names.is_empty() => names,
@@ -63,7 +71,7 @@ fn as_text(context: &Context, ports: &[LocalPort]) -> String {
 
     format!(
         "{}\nLatency and bandwidth are the estimates that rank lanes; `lanewire bench` measures them.\n\n\
-         {}\n\n{}\n\n{}{unknown}\n\n{}\n\n{}",
+         {}\n\n{}\n\n{}\nFiles of settings: {files}{unknown}\n\n{}\n\n{}",
         table(&resources, |column| (2..6).contains(&column)),
         describe_ports(ports),
         MemorySupport::all().into_iter().map(memory).collect::<Vec<_>>().join("\n"),
@@ -71,6 +79,14 @@ fn as_text(context: &Context, ports: &[LocalPort]) -> String {
         context.explain_local_peer(),
         context.explain_remote_peer(),
     )
+}
+
+fn setting_json(Setting { name, value, source, default, help, .. }: Setting) -> Value {
+    let (source, file, line) = match &source {
+        SettingSource::File { path, line } => ("file".into(), Some(path.to_string_lossy()), Some(line)),
+        other => (other.to_string(), None, None),
+    };
+    json!({ "name": name, "value": value, "default": default, "help": help, "source": source, "file": file, "line": line })
 }
 
 fn as_json(context: &Context, ports: &[LocalPort]) -> Value {
@@ -87,14 +103,15 @@ fn as_json(context: &Context, ports: &[LocalPort]) -> Value {
             "bytes_per_second": resource.bandwidth,
         })
     };
-    let setting = |Setting { name, value, default, help, .. }| json!({ "name": name, "value": value, "default": default, "help": help });
+    let file = |path: &PathBuf| json!({ "path": path.to_string_lossy(), "found": path.exists() });
     let memory = |MemorySupport { kind, devices, .. }| json!({ "kind": kind, "available": devices.is_ok(), "reason": devices.as_ref().err(), "devices": devices.unwrap_or_default() });
     json!({
         "version": env!("CARGO_PKG_VERSION"),
         "resources": context.resources().iter().map(resource).collect::<Value>(),
         "ports": ports,
         "memory_kinds": MemorySupport::all().into_iter().map(memory).collect::<Value>(),
-        "settings": context.settings().into_iter().map(setting).collect::<Value>(),
+        "settings": context.settings().into_iter().map(setting_json).collect::<Value>(),
+        "files": Context::builder().files().iter().map(file).collect::<Value>(),
         "unknown_variables": Context::builder().unknown_variables(),
         "local_peer": explanation_json(&context.explain_local_peer()),
         "remote_peer": explanation_json(&context.explain_remote_peer()),

@@ -21,11 +21,11 @@ const PEER_TIMEOUT: &str = "2min";
 /// A builder with the defaults for C programs. It also starts logging, and prints why if it cannot.
 pub fn builder() -> ContextBuilder {
     start_logging().unwrap_or_else(|why| print(&why));
-    with_default(Context::builder(), "PEER_TIMEOUT", PEER_TIMEOUT)
+    Context::builder().set_default("peer_timeout", PEER_TIMEOUT)
 }
 
-/// Sets a setting, unless its `LANEWIRE_` variable has a value.
-pub fn with_default(builder: ContextBuilder, name: &str, value: &str) -> ContextBuilder {
+/// Sets a setting from another library's variable. That overrides the files, but not the setting's own variable.
+pub fn with_translated(builder: ContextBuilder, name: &str, value: &str) -> ContextBuilder {
     let is_set = env::var_os(format!("LANEWIRE_{name}"))
         .is_some_and(|given| !given.as_encoded_bytes().trim_ascii().is_empty());
     if is_set { builder } else { builder.set(name, value) }

@@ -1,6 +1,8 @@
 #!/bin/bash
 # The slice of the outside suites that CI runs. `suites/run.py` alone runs all of them.
 set -euo pipefail
+# The developer's own files of settings must not reach the tests.
+export LANEWIRE_SITE_FILE=/dev/null LANEWIRE_USER_FILE=/dev/null
 cd "$(dirname "$0")"
 
 # The runner would install these too, but one call to apt is much quicker than its several.

@@ -11,6 +11,7 @@ import pytest
 for name in [name for name in os.environ if name.startswith("LANEWIRE_")]:
     del os.environ[name]
 os.environ["LANEWIRE_DEVICES"] = "lo"
+os.environ["LANEWIRE_SITE_FILE"] = os.environ["LANEWIRE_USER_FILE"] = os.devnull
 # A shell starts its background jobs with Ctrl-C ignored, and those processes would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

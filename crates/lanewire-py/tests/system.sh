@@ -2,6 +2,8 @@
 # Installs the package with pip, from a git URL, by the README's line and from a wheel, and tests each from outside the checkout.
 # Arguments go to pytest.
 set -euo pipefail
+# The developer's own files of settings must not reach the tests.
+export LANEWIRE_SITE_FILE=/dev/null LANEWIRE_USER_FILE=/dev/null
 cd "$(dirname "$0")/../../.."
 root=$PWD
 target=$(realpath --canonicalize-missing "${CARGO_TARGET_DIR:-target}")

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, env, ffi::c_char};
 
 use lanewire::ContextBuilder;
-use lanewire_ffi::with_default;
+use lanewire_ffi::with_translated;
 
 use crate::{
     abi::*,
@@ -48,7 +48,10 @@ impl Config {
                 ("TLS", Some(list)) => transports(list),
                 (_, Some(value)) => value.into(),
             };
-            builder = with_default(builder, ours, &translated);
+            // `all` is UCX's default, which must not override the files of settings.
+            if translated != "all" {
+                builder = with_translated(builder, ours, &translated);
+            }
         }
         builder
     }
@@ -157,11 +160,22 @@ mod tests {
                 |name| all.iter().find(|it| it.name == format!("LANEWIRE_{name}")).unwrap().value.clone();
             ["PARTITION", "SERVICE_LEVEL", "TRAFFIC_CLASS", "GID_INDEX"].map(value)
         };
-        assert_eq!(settings(&given), ["0x8012", "3", "106", "5"]);
+        assert_eq!(settings(&given), ["0x0012:full", "3", "106", "5"]);
         assert_eq!(
             settings(&[("IB_PKEY", "auto"), ("IB_SL", "auto"), ("TLS", "self")]),
             settings(&given[4..])
         );
+    }
+
+    #[test]
+    fn only_what_the_user_gave_overrides_the_files() {
+        use lanewire::SettingSource::{Builder, Default};
+        let given = [("TLS", "self"), ("NET_DEVICES", "all")];
+        let config = super::Config(given.iter().map(|&(name, value)| (name.into(), value.into())).collect());
+        let all = config.builder().build().unwrap().settings();
+        let find = |name| all.iter().find(|it| it.name == format!("LANEWIRE_{name}")).unwrap();
+        let sources = ["TRANSPORTS", "DEVICES", "PEER_TIMEOUT"].map(|name| find(name).source.clone());
+        assert_eq!((sources, &*find("PEER_TIMEOUT").value), ([Builder, Default, Default], "120s"));
     }
 
     #[test]

@@ -5,7 +5,7 @@ pub use api::{
     LargeMessage, Memory, MemorySupport, MessageBuffer, MessageQueue, Part, PinnedBuffer, Placement, Plan, Queue, Region,
     Reply, ReplyToken, Request, StreamId, Until, WaitPolicy, WaitStep, Waker, Worker, raw,
 };
-pub use config::{ContextBuilder, Setting};
+pub use config::{ContextBuilder, Setting, SettingSource};
 pub use error::{Error, ErrorKind, Result};
 pub use redaction::redact;
 pub use job::{

@@ -1,6 +1,6 @@
 //! Settings as users type them, and the page that lists them.
 
-use std::{env, ffi::OsStr, os::unix::ffi::OsStrExt, process::Command, time::Duration};
+use std::{env, ffi::OsStr, fs, os::unix::ffi::OsStrExt, path::Path, process::Command, time::Duration};
 
 use lanewire::{Context, ContextBuilder, ErrorKind};
 
@@ -199,6 +199,7 @@ fn the_builder_overrides_the_environment() {
         let mut child = Command::new(env::current_exe().unwrap());
         child.args(["--exact", "the_builder_overrides_the_environment"]).env_clear().env(IN_CHILD, "1");
         child.env("LANEWIRE_TRANSPORTS", " SM\r").env("LANEWIRE_SPIN", "1ms").env("LANEWIRE_DEVICES", "");
+        child.env("LANEWIRE_SITE_FILE", "/dev/null");
         let output = child.env("LANEWIRE_SECRET", OsStr::from_bytes(b"\xff")).output().unwrap();
         let report = String::from_utf8_lossy(&output.stdout);
         return assert!(report.contains("1 passed"), "{report}");
@@ -207,6 +208,54 @@ fn the_builder_overrides_the_environment() {
     let context = Context::builder().secret("text").set("spin", "2ms").build().unwrap();
     assert_eq!(["transports", "spin", "devices"].map(|name| value(&context, name)), ["sm", "2ms", "all"]);
     assert_eq!(value(&defaults().build().unwrap(), "transports"), "all");
+}
+
+#[test]
+fn a_file_lies_between_a_programs_default_and_its_choice() {
+    const IN_CHILD: &str = "SETTINGS_TEST_CHILD";
+    let path = Path::new(env!("CARGO_TARGET_TMPDIR")).join("site.conf");
+    if env::var_os(IN_CHILD).is_none() {
+        fs::write(&path, "transports=shm\nspin=1ms\npeer_timeout=7s").unwrap();
+        let mut child = Command::new(env::current_exe().unwrap());
+        child.args(["--exact", "a_file_lies_between_a_programs_default_and_its_choice"]).env_clear();
+        let output = child.env(IN_CHILD, "1").env("LANEWIRE_SITE_FILE", &path).output().unwrap();
+        let report = String::from_utf8_lossy(&output.stdout);
+        return assert!(report.contains("1 passed"), "{report}");
+    }
+    let builder =
+        Context::builder().set_default("peer_timeout", "2min").set_default("stats", "1").set("spin", "2ms");
+    let read = |builder: &ContextBuilder| {
+        let settings = builder.build().unwrap().settings();
+        ["LANEWIRE_PEER_TIMEOUT", "LANEWIRE_STATS", "LANEWIRE_SPIN"].map(|name| {
+            let setting = settings.iter().find(|setting| setting.name == name).unwrap();
+            format!("{} from {}", setting.value, setting.source)
+        })
+    };
+    assert_eq!(
+        read(&builder),
+        [&format!("7s from {}:3", path.display()), "1 from default", "2ms from builder"]
+    );
+    assert_eq!(
+        read(&builder.ignore_environment()),
+        ["120s from default", "1 from default", "2ms from builder"]
+    );
+    assert_refused(defaults().set_default("spinn", "1"), &["did you mean \"spin\""]);
+}
+
+#[test]
+fn cargo_hides_the_developers_files_from_the_tests() {
+    assert_eq!(Context::builder().files(), [Path::new("/dev/null"); 2]);
+}
+
+#[test]
+fn a_listener_on_port_0_stays_in_the_range() {
+    // No other test uses this address, and the kernel hands out no port this low.
+    let settings = defaults().transports("shm").secret("text").ports("20010-20011");
+    let mut worker = settings.build().unwrap().worker().unwrap();
+    assert_eq!([(); 2].map(|()| worker.listen("127.0.77.1:0").unwrap().port()), [20010, 20011]);
+    let error = worker.listen("127.0.77.1:0").unwrap_err();
+    assert!(error.to_string().contains("every port of LANEWIRE_PORTS=20010-20011 is taken"), "{error}");
+    assert_eq!(worker.listen("127.0.77.1:20012").unwrap().port(), 20012);
 }
 
 #[test]

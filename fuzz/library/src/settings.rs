@@ -1,8 +1,10 @@
 //! Parsing of settings. The input is lines of `NAME=VALUE`, which go through the same code as environment
-//! variables.
+//! variables, and through the parser of files.
+
+use std::path::Path;
 
 use crate::{
-    config::{ContextBuilder, Setting},
+    config::{ContextBuilder, Setting, files},
     error::{ErrorKind, Result},
 };
 
@@ -20,6 +22,10 @@ fn pairs(settings: &[Setting]) -> Vec<(&str, &str)> {
 
 pub fn check(bytes: &[u8]) {
     let text = String::from_utf8_lossy(bytes);
+    match files::parse(Path::new("file"), &text) {
+        Ok(settings) => assert!(settings.iter().all(|given| text.contains(&given.value))),
+        Err(error) => assert!(error.to_string().starts_with("file:"), "{error}"),
+    }
     match read(text.lines().filter_map(|line| line.split_once('='))) {
         Ok(settings) => {
             let shown = pairs(&settings);

@@ -3,6 +3,7 @@
 mod bench;
 mod credentials;
 mod examples;
+mod files;
 mod help;
 mod info;
 mod launchers;

@@ -26,6 +26,7 @@ pub fn program(path: impl AsRef<Path>, arguments: &[&str]) -> Command {
         command.env_remove(name);
     }
     command.args(arguments).env("LANEWIRE_DEVICES", "lo").env("LANEWIRE_SECRET", SECRET);
+    command.env("LANEWIRE_SITE_FILE", "/dev/null").env("LANEWIRE_USER_FILE", "/dev/null");
     command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
     command
 }

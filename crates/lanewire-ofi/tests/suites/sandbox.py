@@ -80,6 +80,8 @@ def run(
             ],
             env={
                 "PATH": os.environ["PATH"],
+                "LANEWIRE_SITE_FILE": os.devnull,
+                "LANEWIRE_USER_FILE": os.devnull,
                 "HOME": scratch,
                 "TMPDIR": scratch,
                 **settings,

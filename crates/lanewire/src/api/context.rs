@@ -31,16 +31,18 @@ pub struct Context {
 impl ContextBuilder {
     /// Checks the settings, finds the resources and starts the service thread.
     pub fn build(&self) -> Result<Context> {
+        let config = self.config()?;
+        let sources = config.sources.clone();
         // Discovery registers the process for `membarrier`. That is quick only while the process has one
         // thread, so it comes before the service thread starts.
-        let local = Arc::new(LocalResources::discover(self.config()?)?);
+        let local = Arc::new(LocalResources::discover(config).map_err(|error| sources.locate(error))?);
         let service = Service::start().map_err(|cause| Error::system("start the service thread", &cause))?;
         Ok(Context { local, service: Arc::new(service), regions: Arc::new(Registry::new()) })
     }
 }
 
 impl Context {
-    /// A context with the settings of the environment.
+    /// A context with the settings of the environment and of the [files](ContextBuilder::files).
     pub fn new() -> Result<Self> {
         Self::builder().build()
     }

@@ -4,14 +4,14 @@ use std::env;
 
 use strsim::osa_distance as distance;
 
-use super::{ContextBuilder, NAMES, PREFIX, Secret, variable};
+use super::{ContextBuilder, NAMES, PREFIX, Secret, files, variable};
 use crate::{
     error::{Error, ErrorKind, Result},
     redaction::HIDDEN,
 };
 
-/// Not a setting, but the `lanewire` command reads it.
-const LOG: &str = "LANEWIRE_LOG";
+/// Not settings, but Lanewire or its command reads them.
+pub const OTHER_VARIABLES: [&str; 3] = ["LANEWIRE_LOG", files::SITE_VARIABLE, files::USER_VARIABLE];
 /// Words that people add to a name, as in `ENABLE_STATS`, `NET_DEVICES` or `PEER_TIMEOUT_MS`.
 const FILLER_WORDS: &[&str] = &[
     "bytes", "disable", "enable", "enabled", "key", "mode", "ms", "net", "no", "sec", "seconds", "secs",
@@ -32,13 +32,19 @@ impl ContextBuilder {
     }
 
     /// Rejects misspelt settings, which would otherwise be ignored without the user knowing.
-    pub(super) fn check_names(&self, secret: &Secret) -> Result<()> {
-        let unknown = self.overrides.iter().map(|(name, _)| name.as_str()).find(|name| !NAMES.contains(name));
+    pub(super) fn check_names(&self, secrets: &[Secret]) -> Result<()> {
+        let unknown = self
+            .overrides
+            .iter()
+            .chain(&self.defaults)
+            .map(|(name, _)| name.as_str())
+            .find(|name| !NAMES.contains(name));
         let misspelt = |name: String| Some((variable(variable_meant_by(&name)?), name));
         let text = if let Some(name) = unknown {
             // The name may be a credential that was passed by mistake. Its case has been changed, so `redact`
             // may no longer recognise it.
-            let name = if name.len() > LONGEST_NAME || secret.is_shown_by(name) { HIDDEN } else { name };
+            let is_secret = secrets.iter().any(|secret| secret.is_shown_by(name));
+            let name = if name.len() > LONGEST_NAME || is_secret { HIDDEN } else { name };
             match setting_meant_by(name) {
                 Some(meant) => format!("{name:?}; did you mean {meant:?} ({})?", variable(meant)),
                 None => format!("{name:?}; the settings are {}", NAMES.join(", ")),
@@ -57,7 +63,8 @@ impl ContextBuilder {
         let names = variables
             .filter(|(_, value)| !value.is_empty())
             .map(|(name, _)| name.to_string_lossy().into_owned());
-        let known: Vec<_> = NAMES.iter().map(|name| variable(name)).chain([LOG.into()]).collect();
+        let known: Vec<_> =
+            NAMES.iter().map(|name| variable(name)).chain(OTHER_VARIABLES.map(Into::into)).collect();
         names.filter(move |name| !known.contains(name))
     }
 }
@@ -82,7 +89,7 @@ fn variable_meant_by(name: &str) -> Option<&'static str> {
     }
 }
 
-fn setting_meant_by(name: &str) -> Option<&'static str> {
+pub fn setting_meant_by(name: &str) -> Option<&'static str> {
     // The plural of `copy`, as in the counter `single_copies`, is too many edits away otherwise.
     let mut given = words(&name.to_lowercase().replace("copies", "copy"));
     given.retain(|word| !FILLER_WORDS.contains(&word.as_str()));
