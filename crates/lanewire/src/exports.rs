@@ -7,7 +7,7 @@ pub use api::{
 };
 #[doc(hidden)]
 pub use api::status;
-pub use config::{ContextBuilder, Setting};
+pub use config::{ContextBuilder, Setting, SettingSource};
 pub use error::{Error, ErrorKind, Result};
 pub use redaction::redact;
 pub use job::{
