@@ -249,7 +249,10 @@ fn raw_pointers_are_looked_up(transport: Transport) {
         pair.until(|pair| {
             let completions =
                 [Side::Sender, Side::Receiver].map(|side| pair.side(side).raw().poll().unwrap());
-            pending -= completions.into_iter().flatten().map(|it| it.result.unwrap()).count();
+            for completion in completions.into_iter().flatten() {
+                completion.result.unwrap();
+                pending -= 1;
+            }
             pending == 0
         });
         assert_filled(&into.slice(..len).unwrap(), 1);

@@ -4,7 +4,7 @@ use super::{Engine, conditions, tasks};
 use crate::{
     error::{Error, ErrorKind},
     protocol::{
-        HELD_BY_DEVICE,
+        core::HELD_BY_DEVICE,
         ops::{BufferOwner, OnComplete, Op, OpId, Phase},
         tagged::before_timeout,
     },
