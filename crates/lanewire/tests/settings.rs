@@ -84,7 +84,7 @@ fn an_unknown_name_lists_what_exists() {
         &["LANEWIRE_TRANSPORTS", "\"tpc\"", "self", "posix", "tcp"],
     );
     assert_refused(defaults().transports("^dc"), &["\"dc\"", "tcp", "verbs (also rc, ib, rdma)"]);
-    for devices in ["nosuch0", "^nosuch0", "10.0.0.0/33"] {
+    for devices in ["nosuch0", "10.0.0.0/33", "^10.0.0.0/33"] {
         let name = devices.trim_start_matches('^');
         assert_refused(defaults().devices(devices), &["LANEWIRE_DEVICES", name, "lo (127.0.0.1/8"]);
     }

@@ -86,7 +86,7 @@ pub mod host {
         let interface = |(index, name)| Interface {
             name,
             network: IpNet::new_assert(ip_of(index, host), 16),
-            megabits: None,
+            ..Interface::default()
         };
         Ok(device_names().into_iter().enumerate().map(interface).collect())
     }

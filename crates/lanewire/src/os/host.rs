@@ -18,9 +18,13 @@ pub use super::verbs::ports as rdma_ports;
 pub const UNKNOWN: u32 = 0;
 
 /// One address of a network device that is up.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Interface {
     pub name: String,
+    /// The address's label, such as `eth0:1`, if it has one.
+    pub label: Option<String>,
+    /// The device's index, which is the scope of its link-local addresses.
+    pub index: u32,
     pub network: IpNet,
     pub megabits: Option<u32>,
 }
@@ -46,9 +50,15 @@ pub fn interfaces() -> io::Result<Vec<Interface>> {
             IfAddr::V4(address) => address.prefixlen,
             IfAddr::V6(address) => address.prefixlen,
         };
-        let speed = fs::read_to_string(format!("/sys/class/net/{}/speed", found.name)).unwrap_or_default();
+        // The C library gives an address's label in place of its device's name, which never holds a colon.
+        let (name, label) = match found.name.split_once(':') {
+            Some((device, _)) => (device.to_owned(), Some(found.name.clone())),
+            None => (found.name.clone(), None),
+        };
+        let network = IpNet::new(found.ip(), prefix).ok()?;
+        let speed = fs::read_to_string(format!("/sys/class/net/{name}/speed")).unwrap_or_default();
         let megabits = speed.trim().parse().ok().filter(|&speed| speed > 0);
-        Some(Interface { network: IpNet::new(found.ip(), prefix).ok()?, name: found.name, megabits })
+        Some(Interface { name, label, index: found.index.unwrap_or(0), network, megabits })
     });
     Ok(interfaces.collect())
 }

@@ -139,7 +139,7 @@ impl Resource {
         Self::new(kind, "memory", if kind == Transport::Local { 30 } else { 150 }, 16_000_000_000)
     }
 
-    pub(crate) fn tcp(&Interface { ref name, network, megabits }: &Interface) -> Self {
+    pub(crate) fn tcp(&Interface { ref name, network, megabits, .. }: &Interface) -> Self {
         let (nanos, megabits) =
             if network.addr().is_loopback() { (6000, 40_000) } else { (25_000, megabits.unwrap_or(1000)) };
         let resource = Self::new(Transport::Tcp, name, nanos, u64::from(megabits) * 125_000);

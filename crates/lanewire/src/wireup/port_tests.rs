@@ -45,8 +45,11 @@ fn choose(settings: &[(&str, &str)], found: &[FoundPort]) -> Ports {
         });
     let ips =
         found.iter().flat_map(|port| &port.gids).map(|gid| gid.gid.to_canonical()).filter(|ip| ip.is_ipv4());
-    let interface =
-        |ip| Interface { name: "any".into(), network: ipnet::IpNet::new_assert(ip, 24), megabits: None };
+    let interface = |ip| Interface {
+        name: "any".into(),
+        network: ipnet::IpNet::new_assert(ip, 24),
+        ..Interface::default()
+    };
     Ports::choose(&builder.config().unwrap(), found, &ips.map(interface).collect::<Vec<_>>())
 }
 

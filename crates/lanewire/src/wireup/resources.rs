@@ -93,8 +93,7 @@ impl LocalResources {
             |found: &Interface| matches!(found.network.addr(), IpAddr::V6(ip) if ip.is_unicast_link_local());
         let is_allowed = |found: &&Interface| {
             !is_link_local(found)
-                && (names_only_ports
-                    || config.devices.allows(|name| names_device(name, &found.name, found.network.addr())))
+                && (names_only_ports || config.devices.allows(|name| names_interface(name, found)))
         };
         let mut devices: Vec<_> = interfaces.iter().filter(is_allowed).map(Resource::tcp).collect();
         devices.sort_by_key(|resource| (resource.cost(), resource.ip.is_some_and(|ip| ip.is_ipv6())));
@@ -191,7 +190,7 @@ impl LocalResources {
         Resource::tcp(nearest.unwrap_or(&Interface {
             name: ip.to_string(),
             network: ip.into(),
-            megabits: None,
+            ..Interface::default()
         }))
     }
 }
@@ -205,19 +204,26 @@ pub(super) fn names_device(name: &str, device: &str, ip: IpAddr) -> bool {
     device.eq_ignore_ascii_case(name) || range(name).is_some_and(|range| range.contains(&ip))
 }
 
+fn names_interface(name: &str, found: &Interface) -> bool {
+    names_device(name, &found.name, found.network.addr())
+        || found.label.as_ref().is_some_and(|label| label.eq_ignore_ascii_case(name))
+}
+
 fn check_device_names(
     config: &Config,
     interfaces: &[Interface],
     devices: &[String],
     ports: &[FoundPort],
 ) -> Result<()> {
-    let exists = |name: &&String| {
-        let mut known = devices.iter().chain(interfaces.iter().map(|found| &found.name));
-        range(name).is_some()
-            || known.any(|device| device.eq_ignore_ascii_case(name))
+    let is_valid = |name: &&String| {
+        // A site excludes a device for all its hosts, also those that lack it. No device's name holds a slash.
+        (config.devices.excludes && !name.contains('/') && !config.secret.is_shown_by(name))
+            || range(name).is_some()
+            || devices.iter().any(|device| device.eq_ignore_ascii_case(name))
+            || interfaces.iter().any(|found| names_interface(name, found))
             || ports.iter().any(|port| names_port(name, port))
     };
-    let Some(name) = config.devices.names.iter().find(|name| !exists(name)) else { return Ok(()) };
+    let Some(name) = config.devices.names.iter().find(|name| !is_valid(name)) else { return Ok(()) };
     let name = if config.secret.is_shown_by(name) { HIDDEN } else { name };
     let described = devices.iter().map(|device| {
         let networks =

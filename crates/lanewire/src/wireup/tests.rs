@@ -44,6 +44,7 @@ fn local(transports: &str, devices: &str, present: &[(&str, &str, u32)]) -> Loca
         name: name.into(),
         network: network.parse().unwrap(),
         megabits: Some(megabits),
+        ..Interface::default()
     });
     LocalResources::new(config.unwrap(), "here".into(), HERE, interfaces.collect(), &[], Default::default())
 }

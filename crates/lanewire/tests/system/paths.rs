@@ -210,3 +210,24 @@ fn one_error_names_every_path_that_failed() {
         }
     });
 }
+
+#[test]
+fn a_label_belongs_to_its_device_and_an_absent_device_may_be_excluded() {
+    watched(|| {
+        let (near, far) = Host::pair();
+        near.link("second", "10.0.1.1/24", &far, "10.0.1.2/24");
+        near.run("ip address add 192.168.9.1/24 dev shared label shared:1");
+        far.run("ip address add 192.168.9.2/24 dev shared label shared:1");
+        let mut server = far.node(defaults());
+        for (devices, lane, remote) in
+            [("^shared,docker0", "tcp/second", "10.0.1.2:"), ("shared:1", "tcp/shared", "192.168.9.2:")]
+        {
+            let mut client = near.node(defaults().devices(devices));
+            assert!(client.worker().context().resources().iter().all(|it| !it.name.contains(':')));
+            let endpoint = client.connect(&server);
+            let explanation = client.exchange(endpoint, &mut server);
+            assert_lane(&explanation, lane);
+            assert!(explanation.lanes[0].remote.starts_with(remote), "{explanation}");
+        }
+    });
+}
