@@ -11,7 +11,8 @@ pub mod socket;
 use std::{io, time::Instant};
 
 pub use real::{
-    cross_memory, cuda, describe, fork, is_descriptor_limit, is_socket, library, mapping, sync, verbs,
+    cross_memory, cuda, describe, fork, has_memory_for, is_descriptor_limit, is_socket, library, mapping,
+    sync, verbs,
 };
 pub(crate) use real::{log, run_subscriber};
 

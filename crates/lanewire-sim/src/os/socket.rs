@@ -111,29 +111,26 @@ impl Socket {
     }
 
     /// `TCP_USER_TIMEOUT` is not modelled, so only its own deadline ends a handshake.
-    pub fn watch_handshake(&self, _: Duration) -> io::Result<()> {
-        Ok(())
-    }
+    pub fn watch_handshake(&self, _: Duration) {}
 
-    pub fn tune(&self, timeout: Duration, _: usize) -> io::Result<()> {
+    pub fn tune(&self, timeout: Duration, _: usize) {
         world::with(|world, _| world.set_keepalive(self.0.0, timeout * 4 / 5));
-        Ok(())
     }
 
-    pub fn health(&self) -> io::Result<Health> {
+    pub fn health(&self) -> Health {
         world::with(|world, _| {
-            let (now, stream) = (world.now, world.stream(self.0.0).ok_or(ErrorKind::NotConnected)?);
+            let (now, Some(stream)) = (world.now, world.stream(self.0.0)) else { return Health::default() };
             let (outstanding, is_unanswered, unheard_for) =
                 (stream.is_outstanding(), stream.retries != 0, now - stream.heard_at);
             let network = place_of(stream.local.ip()).0;
             let network = world.networks[network];
-            Ok(Health {
+            Health {
                 outstanding,
                 is_unanswered,
                 unheard_for,
                 round_trip: 2 * network.delay,
                 mtu: network.device_mtu,
-            })
+            }
         })
     }
 }

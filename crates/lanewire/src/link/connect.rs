@@ -18,13 +18,15 @@ pub fn start_session(protocol: &mut impl Protocol, slot: usize) {
     let plan = link.plan(reactor);
     link.session.state = State::Dialling;
     let started = match &plan.candidates[..] {
-        [own] if own.path == Path::Local => Mapping::create(shm::PAIR_LEN).map(|(mapping, _)| {
-            let (writer, reader) = shm::open(mapping, None, true, reactor.rings.budget());
-            let explanation = plan.forecast(&reactor.local);
-            link.session.epoch = 1;
-            link.open(Outlet::Ring(writer), Inlet::Ring(reader), &own.resource, explanation, reactor);
-            link.session.first_grant
-        }),
+        [own] if own.path == Path::Local => {
+            Mapping::create_with_fallback(shm::PAIR_LEN).map(|(mapping, _)| {
+                let (writer, reader) = shm::open(mapping, None, true, reactor.rings.budget());
+                let explanation = plan.forecast(&reactor.local);
+                link.session.epoch = 1;
+                link.open(Outlet::Ring(writer), Inlet::Ring(reader), &own.resource, explanation, reactor);
+                link.session.first_grant
+            })
+        }
         _ => os::random_id().map(|id| {
             link.session.id = id;
             link.dial(plan.clone(), 0, reactor);

@@ -14,7 +14,10 @@ use rustix::{
 };
 use socket2::{MsgHdr, SockRef};
 
-use super::{fork::Descriptor, socket::set_option};
+use super::{
+    fork::Descriptor,
+    socket::{bind_error, set_option},
+};
 
 /// The most bytes, and the most packets, in one batch.
 pub const MAX_BATCH: usize = 65_000;
@@ -44,7 +47,7 @@ impl Port {
         let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
         let bound_to = |address: SocketAddr| -> io::Result<(Descriptor, SocketAddr)> {
             let socket = Descriptor::open(|| Ok(net::socket_with(family, SocketType::DGRAM, flags, None)?))?;
-            net::bind(&socket, &address)?;
+            net::bind(&socket, &address).map_err(|cause| bind_error(address, cause.into()))?;
             let address = net::getsockname(&socket)?.try_into()?;
             Ok((socket, address))
         };
@@ -55,9 +58,9 @@ impl Port {
             Err(_) => (bound_to(address)?, false),
         };
         // Never fragment, and ignore ICMP: each flow probes its path MTU itself.
-        set_option(&descriptor, level, discovery, libc::IP_PMTUDISC_PROBE)?;
-        sockopt::set_socket_recv_buffer_size(&descriptor, BUFFER)?;
-        sockopt::set_socket_send_buffer_size(&descriptor, BUFFER)?;
+        let _ = set_option(&descriptor, level, discovery, libc::IP_PMTUDISC_PROBE);
+        let _ = sockopt::set_socket_recv_buffer_size(&descriptor, BUFFER);
+        let _ = sockopt::set_socket_send_buffer_size(&descriptor, BUFFER);
         let _ = set_option(&descriptor, libc::SOL_UDP, libc::UDP_GRO, 1);
         let can_segment = set_option(&descriptor, libc::SOL_UDP, libc::UDP_SEGMENT, 0).is_ok().into();
         Ok(Self { address: bound, descriptor, can_segment, can_connect, is_connected: false.into() })

@@ -100,7 +100,8 @@ pub fn device_names() -> Vec<String> {
 pub fn route_to(remote: IpAddr) -> io::Result<IpAddr> {
     let any: IpAddr =
         if remote.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
-    let probe = UdpSocket::bind((any, 0))?;
+    let probe =
+        UdpSocket::bind((any, 0)).map_err(|cause| super::socket::bind_error((any, 0).into(), cause))?;
     probe.connect((remote, 9))?;
     Ok(probe.local_addr()?.ip())
 }

@@ -9,8 +9,11 @@ use std::{
 
 pub use rustix::param::page_size;
 use rustix::{
+    event::{EventfdFlags, eventfd},
     fs::{MemfdFlags, SealFlags, fcntl_add_seals, fcntl_get_seals, fstat, ftruncate, memfd_create},
+    io::Errno,
     mm::{Advice, MapFlags, MremapFlags, ProtFlags, madvise, mmap, mmap_anonymous, mremap_fixed, munmap},
+    process::{Resource, getrlimit},
 };
 
 use super::fork::{Descriptor, Generation};
@@ -31,12 +34,36 @@ unsafe impl Sync for Mapping {}
 impl Mapping {
     /// Makes the memory, and the file through which a peer can map it.
     pub fn create(len: usize) -> io::Result<(Self, Descriptor)> {
+        // `ftruncate` would raise `SIGXFSZ`, which kills the process.
+        if getrlimit(Resource::Fsize).current.is_some_and(|limit| len as u64 > limit) {
+            return Err(Errno::FBIG.into());
+        }
         let file = Descriptor::open(|| {
             Ok(memfd_create("lanewire", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?)
         })?;
         ftruncate(&file, len as u64)?;
         fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
         Ok((Self::attach(&file, len)?, file))
+    }
+
+    /// Like [`create`](Self::create), for memory that is of use even if no peer maps it. Where a limit on file size or a
+    /// sandbox forbids the file, the descriptor is a stand-in that [`attach`](Self::attach) refuses.
+    pub fn create_with_fallback(len: usize) -> io::Result<(Self, Descriptor)> {
+        let is_forbidden = |cause: &io::Error| {
+            matches!(
+                Errno::from_io_error(cause),
+                Some(Errno::FBIG | Errno::PERM | Errno::ACCESS | Errno::NOSYS)
+            )
+        };
+        match Self::create(len) {
+            Err(cause) if is_forbidden(&cause) => {}
+            outcome => return outcome,
+        }
+        let stand_in = Descriptor::open(|| Ok(eventfd(0, EventfdFlags::CLOEXEC)?))?;
+        let (access, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED | MapFlags::NORESERVE);
+        // SAFETY: the kernel picks a free address, so no existing memory changes.
+        let base = unsafe { mmap_anonymous(ptr::null_mut(), len, access, flags)? };
+        Ok((Self::adopt(base.cast(), len)?, stand_in))
     }
 
     /// Maps a peer's file. One that could shrink is refused, as touching its lost pages would raise `SIGBUS`.
@@ -48,10 +75,16 @@ impl Mapping {
         let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: the kernel picks a free address, so no existing memory changes.
         let base = unsafe { mmap(ptr::null_mut(), len, access, MapFlags::SHARED, file, 0)? };
-        let base = NonNull::new(base.cast()).ok_or(io::ErrorKind::OutOfMemory)?;
+        Self::adopt(base.cast(), len)
+    }
+
+    /// Takes over what `mmap` has just returned.
+    fn adopt(base: *mut u8, len: usize) -> io::Result<Self> {
+        let base = NonNull::new(base).ok_or(io::ErrorKind::OutOfMemory)?;
         let mapping = Self { base, len, generation: Generation::current() };
+        // Where this is refused, a forked child only keeps the memory alive.
         // SAFETY: the advice concerns this mapping alone, and only what a forked child sees.
-        unsafe { madvise(base.as_ptr().cast(), len, Advice::LinuxDontFork)? };
+        let _ = unsafe { madvise(base.as_ptr().cast(), len, Advice::LinuxDontFork) };
         Ok(mapping)
     }
 

@@ -88,6 +88,20 @@ pub fn is_descriptor_limit(error: &io::Error) -> bool {
     matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE))
 }
 
+/// Whether `len` more bytes can be allocated, with enough to spare for the small allocations whose failure aborts.
+#[cold]
+pub fn has_memory_for(len: usize) -> bool {
+    const SPARE: usize = 1 << 20;
+    if cfg!(miri) || getrlimit(Resource::As).current.is_none() {
+        return true;
+    }
+    let mut trial = Vec::<u8>::new();
+    let fits = trial.try_reserve_exact(len.saturating_add(SPARE)).is_ok();
+    // The compiler may otherwise remove the allocation, and assume that it succeeds.
+    std::hint::black_box(&mut trial);
+    fits
+}
+
 /// An error's text, with the limit and its remedy where a limit caused it.
 pub fn describe(error: &io::Error) -> String {
     match (error.raw_os_error(), getrlimit(Resource::Nofile).current) {
@@ -95,6 +109,9 @@ pub fn describe(error: &io::Error) -> String {
             format!(
                 "the limit of {limit} open descriptors (RLIMIT_NOFILE) is reached; raise it with `ulimit -n`"
             )
+        }
+        (Some(libc::EFBIG), _) => {
+            format!("{error}; shared memory counts as a file (RLIMIT_FSIZE, `ulimit -f`)")
         }
         (Some(libc::ENOMEM), _) => match getrlimit(Resource::As).current {
             Some(limit) => {

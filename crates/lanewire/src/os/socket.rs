@@ -24,6 +24,9 @@ use super::fork::Descriptor;
 
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 const BACKLOG: i32 = 4096;
+const NO_FREE_PORT: &str = "the local ports are used up (net.ipv4.ip_local_port_range)";
+/// The path MTU that is assumed where the kernel does not tell it.
+const USUAL_MTU: usize = 1500;
 
 #[derive(Debug)]
 pub struct Socket(Descriptor);
@@ -98,14 +101,15 @@ impl Socket {
     /// Listens on an address. The unspecified IPv6 address takes IPv4 too.
     pub fn listen_tcp(address: SocketAddr) -> io::Result<Self> {
         let socket = Self::for_ip(address.ip())?;
-        sockopt::set_socket_reuseaddr(&socket, true)?;
+        let _ = sockopt::set_socket_reuseaddr(&socket, true);
         if address.is_ipv6() {
-            sockopt::set_ipv6_v6only(&socket, !address.ip().is_unspecified())?;
+            let _ = sockopt::set_ipv6_v6only(&socket, !address.ip().is_unspecified());
             // A new IPv6 address cannot be bound during its first second or two otherwise.
             let _ = sockopt::set_ipv6_freebind(&socket, true);
         }
-        net::bind(&socket, &address)?;
-        net::listen(&socket, BACKLOG)?;
+        net::bind(&socket, &address)
+            .and_then(|()| net::listen(&socket, BACKLOG))
+            .map_err(|cause| bind_error(address, cause.into()))?;
         Ok(socket)
     }
 
@@ -123,10 +127,15 @@ impl Socket {
         if let Some(from) = from {
             // Choosing the port at `connect` lets connections to different peers share it.
             let _ = set_option(&socket, libc::IPPROTO_IP, libc::IP_BIND_ADDRESS_NO_PORT, 1);
-            net::bind(&socket, &SocketAddr::new(from, 0))?;
+            let from = SocketAddr::new(from, 0);
+            net::bind(&socket, &from).map_err(|cause| bind_error(from, cause.into()))?;
         }
         match net::connect(&socket, &to) {
             Ok(()) | Err(rustix::io::Errno::INPROGRESS) => Ok(socket),
+            Err(rustix::io::Errno::ADDRNOTAVAIL) => Err(io::Error::new(
+                io::ErrorKind::AddrNotAvailable,
+                format!("{NO_FREE_PORT}, or the local address is not ready yet"),
+            )),
             Err(error) => Err(error.into()),
         }
     }
@@ -214,62 +223,71 @@ impl Socket {
 
     /// Makes an idle TCP connection fail within `timeout` if it is cut off. Returns the seconds of silence
     /// that end the connection, and the seconds between probes.
-    fn keep_alive(&self, timeout: Duration) -> io::Result<(u64, u64)> {
+    fn keep_alive(&self, timeout: Duration) -> (u64, u64) {
         // The kernel counts whole seconds, and its timers may run an eighth late.
         let seconds = (timeout.as_secs() * 4 / 5).clamp(2, 32_767);
         let interval = (seconds / 8).max(1);
         let probes = seconds / 2 / interval;
-        sockopt::set_tcp_keepidle(self, Duration::from_secs(seconds - probes * interval))?;
-        sockopt::set_tcp_keepintvl(self, Duration::from_secs(interval))?;
-        sockopt::set_tcp_keepcnt(self, probes as u32)?;
-        sockopt::set_socket_keepalive(self, true)?;
-        Ok((seconds, interval))
+        let _ = sockopt::set_tcp_keepidle(self, Duration::from_secs(seconds - probes * interval));
+        let _ = sockopt::set_tcp_keepintvl(self, Duration::from_secs(interval));
+        let _ = sockopt::set_tcp_keepcnt(self, probes as u32);
+        if let Err(cause) = sockopt::set_socket_keepalive(self, true) {
+            super::log!(
+                warn,
+                "an idle peer that is cut off will go unnoticed, as keepalive is refused: {cause}"
+            );
+        }
+        (seconds, interval)
     }
 
     /// Makes a TCP connection fail within `timeout` if it is cut off, idle or not. This uses
     /// `TCP_USER_TIMEOUT`, which also fires on the closed window of a stopped peer. It is safe only for a
     /// handshake, which sends too little to close the window.
-    pub fn watch_handshake(&self, timeout: Duration) -> io::Result<()> {
-        let (seconds, _) = self.keep_alive(timeout)?;
-        Ok(sockopt::set_tcp_user_timeout(self, seconds as u32 * 1000)?)
+    pub fn watch_handshake(&self, timeout: Duration) {
+        let (seconds, _) = self.keep_alive(timeout);
+        let _ = sockopt::set_tcp_user_timeout(self, seconds as u32 * 1000);
     }
 
     /// Prepares a TCP connection for small messages, and to fail within `timeout` if it is idle and cut off.
-    pub fn tune(&self, timeout: Duration, unsent_limit: usize) -> io::Result<()> {
+    /// It does without each option that a sandbox or an old kernel refuses.
+    pub fn tune(&self, timeout: Duration, unsent_limit: usize) {
         const TCP_RTO_MAX_MS: i32 = 44;
-        let (_, interval) = self.keep_alive(timeout)?;
+        let (_, interval) = self.keep_alive(timeout);
         // Clear the handshake's `TCP_USER_TIMEOUT`, which would also fire on the closed window of a stopped
         // peer.
-        sockopt::set_tcp_user_timeout(self, 0)?;
-        sockopt::set_tcp_nodelay(self, true)?;
+        let _ = sockopt::set_tcp_user_timeout(self, 0);
+        let _ = sockopt::set_tcp_nodelay(self, true);
         // Use Reno on loopback: nothing is congested there, and an algorithm that paces only costs timers.
         if self.peer_address().is_some_and(|peer| peer.ip().is_loopback()) {
             let _ = sockopt::set_tcp_congestion(self, "reno");
         }
-        // Both options are optimisations that older kernels lack, so errors are ignored.
         let _ = set_option(self, libc::IPPROTO_TCP, libc::TCP_NOTSENT_LOWAT, unsent_limit as i32);
         let _ = set_option(self, libc::IPPROTO_TCP, TCP_RTO_MAX_MS, (interval.min(120) * 1000) as i32);
-        Ok(())
     }
 
-    pub fn health(&self) -> io::Result<Health> {
+    /// What the kernel does not tell, as gVisor does not, reads as healthy.
+    pub fn health(&self) -> Health {
         // SAFETY: `tcp_info` is plain data, for which zeros are valid.
         let mut info: libc::tcp_info = unsafe { mem::zeroed() };
         let (fd, mut size) = (self.as_fd().as_raw_fd(), size_of_val(&info) as libc::socklen_t);
         // SAFETY: the call writes at most `size` bytes.
-        let code = unsafe {
-            libc::getsockopt(fd, libc::IPPROTO_TCP, libc::TCP_INFO, (&raw mut info).cast(), &mut size)
-        };
-        counted(code as isize)?;
-        Ok(Health {
+        unsafe { libc::getsockopt(fd, libc::IPPROTO_TCP, libc::TCP_INFO, (&raw mut info).cast(), &mut size) };
+        Health {
             outstanding: super::exit::unacknowledged_bytes(self.as_fd())
-                .ok_or_else(io::Error::last_os_error)?
-                > 0,
+                .map_or(info.tcpi_unacked != 0 || info.tcpi_probes != 0, |count| count != 0),
             is_unanswered: info.tcpi_retransmits > 0 || info.tcpi_probes > 1,
             unheard_for: Duration::from_millis(info.tcpi_last_ack_recv.into()),
             round_trip: Duration::from_micros(info.tcpi_rtt.into()),
-            mtu: info.tcpi_pmtu as usize,
-        })
+            mtu: if info.tcpi_pmtu == 0 { USUAL_MTU } else { info.tcpi_pmtu as usize },
+        }
+    }
+}
+
+/// Names the cause if the kernel was to pick a port, and had none left.
+pub(super) fn bind_error(address: SocketAddr, cause: io::Error) -> io::Error {
+    match cause.kind() {
+        kind @ io::ErrorKind::AddrInUse if address.port() == 0 => io::Error::new(kind, NO_FREE_PORT),
+        _ => cause,
     }
 }
 

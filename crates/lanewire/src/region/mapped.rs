@@ -43,7 +43,8 @@ impl Directory {
 
     /// Makes zeroed memory for `len` bytes of data, and the file through which peers can map it.
     pub fn create(len: usize) -> io::Result<(Self, Descriptor)> {
-        let (mapping, file) = Mapping::create(len.checked_add(Self::LEN).ok_or(io::ErrorKind::OutOfMemory)?)?;
+        let (mapping, file) =
+            Mapping::create_with_fallback(len.checked_add(Self::LEN).ok_or(io::ErrorKind::OutOfMemory)?)?;
         let directory = Self(mapping);
         directory.marks().initialise();
         Ok((directory, file))

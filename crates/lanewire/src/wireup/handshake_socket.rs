@@ -28,6 +28,8 @@ pub struct Fault {
     pub outlook: RetryOutlook,
     /// Whether the cause is expected to clear by itself, as other connections make progress.
     pub is_transient: bool,
+    /// The kind of the system's error behind it, if there is one.
+    pub cause: Option<io::ErrorKind>,
 }
 
 /// Whether dialling again could succeed.
@@ -45,7 +47,7 @@ pub enum RetryOutlook {
 
 impl Fault {
     pub fn new(kind: ErrorKind, text: impl Into<String>) -> Self {
-        Self { kind, text: text.into(), outlook: RetryOutlook::Refused, is_transient: false }
+        Self { kind, text: text.into(), outlook: RetryOutlook::Refused, is_transient: false, cause: None }
     }
 
     pub fn conclusive(kind: ErrorKind, text: impl Into<String>) -> Self {
@@ -54,6 +56,20 @@ impl Fault {
 
     pub fn hung_up() -> Self {
         io::Error::from(io::ErrorKind::UnexpectedEof).into()
+    }
+
+    /// Adds the cause that only a network path can have. A firewall's answer looks like that of a closed port or of a router.
+    pub fn on_network(mut self) -> Self {
+        use io::ErrorKind::*;
+        self.text += match self.cause {
+            Some(ConnectionRefused) => ", or a firewall rejects the connection",
+            Some(HostUnreachable | NetworkUnreachable) => {
+                "; the host is down, or a firewall rejects the connection"
+            }
+            Some(PermissionDenied) => "; a firewall or a sandbox forbids the connection",
+            _ => "",
+        };
+        self
     }
 
     /// Whether nothing listens at the path's end, or something other than the worker.
@@ -67,10 +83,7 @@ impl From<io::Error> for Fault {
         use io::ErrorKind::*;
         let is_in_flight_limit = cause.raw_os_error() == Some(libc::ETOOMANYREFS);
         let (text, outlook) = match cause.kind() {
-            ConnectionRefused => (
-                "nothing listens there; the worker has closed or its process has ended".into(),
-                RetryOutlook::Refused,
-            ),
+            ConnectionRefused => ("nothing listens there".into(), RetryOutlook::Refused),
             UnexpectedEof | ConnectionReset | BrokenPipe => {
                 ("the other side hung up during the handshake".into(), RetryOutlook::Doubtful)
             }
@@ -83,9 +96,11 @@ impl From<io::Error> for Fault {
             ),
             _ => (os::describe(&cause), RetryOutlook::Open),
         };
-        let is_limit = is_in_flight_limit || os::is_descriptor_limit(&cause);
+        let is_limit = is_in_flight_limit
+            || os::is_descriptor_limit(&cause)
+            || matches!(cause.kind(), FileTooLarge | OutOfMemory);
         let kind = if is_limit { ErrorKind::Limit } else { ErrorKind::Unreachable };
-        Self { kind, text, outlook, is_transient: is_congested(&cause) }
+        Self { kind, text, outlook, is_transient: is_congested(&cause), cause: Some(cause.kind()) }
     }
 }
 

@@ -231,3 +231,31 @@ fn a_label_belongs_to_its_device_and_an_absent_device_may_be_excluded() {
         }
     });
 }
+
+#[test]
+fn a_firewall_that_rejects_is_named_and_the_peer_is_not_called_ended() {
+    for rule in ["reject", "reject with tcp reset", "reject with icmp type admin-prohibited"] {
+        watched(move || {
+            let (near, far) = Host::pair();
+            far.firewall("filter hook input", &format!("ip protocol tcp {rule}"));
+            let (mut client, server) = (near.node(defaults()), far.node(defaults()));
+            let endpoint = client.connect(&server);
+            let error = client.worker().wait_connected(endpoint).unwrap_err().to_string();
+            assert!(error.contains("firewall") && !error.contains("ended"), "{error}");
+        });
+    }
+}
+
+#[test]
+fn used_up_local_ports_are_named() {
+    watched(|| {
+        let (near, far) = Host::pair();
+        near.run("echo 40000 40000 > /proc/sys/net/ipv4/ip_local_port_range");
+        let (mut client, server) = (near.node(defaults()), far.node(defaults()));
+        let endpoint = client.connect(&server);
+        let worker = client.worker();
+        for error in [worker.wait_connected(endpoint).unwrap_err(), worker.context().worker().unwrap_err()] {
+            assert!(error.to_string().contains("ip_local_port_range"), "{error}");
+        }
+    });
+}

@@ -100,3 +100,28 @@ fn sleepers_wake_when_one_side_has_no_membarrier() {
         }
     });
 }
+
+#[test]
+fn the_network_works_where_socket_options_and_queries_are_denied() {
+    for (transport, call) in [
+        ("tcp", libc::SYS_ioctl),
+        ("tcp", libc::SYS_getsockopt),
+        ("tcp", libc::SYS_setsockopt),
+        ("udp", libc::SYS_getsockopt),
+        ("udp", libc::SYS_setsockopt),
+    ] {
+        watched(move || {
+            let (near, far) = Host::pair();
+            let (peer, mut node) =
+                (Peer::start(&far, &[], &[call]), near.node(defaults().transports(transport)));
+            peer.exchange(node.worker());
+            let lane = node.worker().stats().unwrap().lanes.remove(0);
+            assert_eq!((lane.name, lane.reconnects), (format!("{transport}/shared"), 0));
+        });
+    }
+}
+
+#[test]
+fn shm_needs_no_madvise() {
+    assert_shm(&[], &[libc::SYS_madvise]);
+}

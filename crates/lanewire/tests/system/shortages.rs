@@ -11,7 +11,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use lanewire::{ContextBuilder, Endpoint, ErrorKind, Remote, Rights, Worker};
+use lanewire::{ContextBuilder, Endpoint, ErrorKind, Filter, Remote, Rights, Worker};
 use rustix::{
     io::Errno,
     net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg},
@@ -186,5 +186,59 @@ fn a_region_is_mapped_once_a_shortage_has_passed() {
                 mappings() == 2
             }));
         }
+    });
+}
+
+fn limit(resource: Resource, bytes: u64) {
+    setrlimit(resource, Rlimit { current: Some(bytes), maximum: Some(bytes) }).unwrap();
+}
+
+#[test]
+fn messages_and_regions_work_under_a_limit_on_file_size() {
+    as_ordinary_user(|| {
+        // The first limit allows a pair's rings, but not the region.
+        for (bytes, lane) in [(2 << 20, "shm/memory"), (0, "tcp/lo")] {
+            limit(Resource::Fsize, bytes);
+            let [server, mut client] = workers(defaults());
+            let [to, own] = [server.address(), client.address()].map(|it| client.connect(&it).unwrap());
+            assert_lane(&mut client, to, lane);
+            assert_lane(&mut client, own, "self/memory");
+            let region = server.context().allocate(4 << 20).unwrap();
+            let remote = Remote::at(to, region.key(.., Rights::ALL).unwrap(), 0);
+            for value in 1..100u64 {
+                let mut read = [0u64];
+                client.put(&remote, &[value]).unwrap();
+                client.get(&remote, &mut read).unwrap();
+                assert_eq!(read, [value]);
+            }
+        }
+        let [server, mut client] = workers(defaults().transports("shm"));
+        let to = client.connect(&server.address()).unwrap();
+        let error = client.wait_connected(to).unwrap_err();
+        assert!(error.kind() == ErrorKind::Limit && error.to_string().contains("ulimit -f"), "{error}");
+    });
+}
+
+#[test]
+fn a_send_without_memory_for_its_lanes_buffer_gives_limit() {
+    as_ordinary_user(|| {
+        let [mut server, mut client] = workers(defaults().transports("tcp"));
+        let to = client.connect(&server.address()).unwrap();
+        client.send(to, 1, b"hello").unwrap();
+        server.recv_payload(Filter::any()).unwrap();
+        // The process has a cap on its address space, of which this leaves less than two pieces.
+        let (mut pieces, spare) = (Vec::with_capacity(1 << 16), Vec::<u8>::with_capacity(256 << 10));
+        loop {
+            let mut piece = Vec::<u8>::new();
+            if piece.try_reserve_exact(256 << 10).is_err() {
+                break;
+            }
+            pieces.push(piece);
+        }
+        drop(std::hint::black_box(spare));
+        let outcome = (0..1000).try_for_each(|_| client.send(to, 1, &[0u8; 8000]));
+        drop(std::hint::black_box(pieces));
+        let error = outcome.unwrap_err();
+        assert!(error.kind() == ErrorKind::Limit && error.to_string().contains("ulimit -v"), "{error}");
     });
 }

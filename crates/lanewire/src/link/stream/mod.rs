@@ -113,11 +113,8 @@ impl Link {
         let (slot, connection, flow) = (self.slot(), LaneId::tcp(rail), LaneId::udp(rail));
         self.drop_carrier(connection, reactor);
         self.drop_carrier(flow, reactor);
-        let tuned =
-            socket.tune(reactor.local.config.peer_timeout, tcp::KERNEL_UNSENT).and_then(|()| socket.health());
-        let health = tuned
-            .map_err(|cause| reactor.report(slot, LinkEvent::Broken(connection, cause)))
-            .unwrap_or_default();
+        socket.tune(reactor.local.config.peer_timeout, tcp::KERNEL_UNSENT);
+        let health = socket.health();
         let _ = reactor.poller.change(&socket, Token::Connection(slot, rail).bits(), Interest::Read);
         let Some(reader) = self.reader() else { return };
         let (socket, secrets, bandwidth) = (Arc::new(socket), &terms.secrets, candidate.resource.bandwidth);

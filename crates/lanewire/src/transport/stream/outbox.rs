@@ -3,7 +3,10 @@
 
 use std::{collections::VecDeque, mem, ops::Range};
 
-use crate::memory::{Source, Span};
+use crate::{
+    memory::{Source, Span},
+    os,
+};
 
 /// Copied bytes are kept in blocks of about this size, so that acknowledged ones can be freed.
 const BLOCK: usize = 64 << 10;
@@ -54,6 +57,8 @@ pub struct Outbox {
     furthest: u64,
     /// The end of the last send that completed locally, without an acknowledgement.
     completed_until: u64,
+    /// Whether it has run out of memory, which ends its session.
+    is_starved: bool,
 }
 
 impl Outbox {
@@ -92,6 +97,43 @@ impl Outbox {
         payload.append_to(&mut self.tail);
     }
 
+    /// Like [`append`](Self::append), but returns false if there is no memory for the payload.
+    #[inline(always)]
+    pub fn try_append(&mut self, head: u64, words: &[u64], payload: Source<'_>) -> bool {
+        if self.tail.len() >= BLOCK {
+            self.seal();
+        }
+        let (start, len) = (self.tail.len(), 8 + size_of_val(words) + payload.len());
+        if self.tail.capacity() - start < len && !self.grow(len, payload.len() != 0) {
+            return false;
+        }
+        // SAFETY: the tail has room for `len` more bytes, all of which are written before they count.
+        unsafe {
+            let to = self.tail.as_mut_ptr().add(start).cast::<u64>();
+            to.write_unaligned(head.to_le());
+            words.iter().enumerate().for_each(|(at, word)| to.add(1 + at).write_unaligned(word.to_le()));
+            payload.copy_to(to.add(1 + words.len()).cast());
+            self.tail.set_len(start + len);
+        }
+        true
+    }
+
+    /// Makes room for `len` more bytes in the tail. A frame without a payload always gets it, as the protocol counts on that.
+    #[cold]
+    fn grow(&mut self, len: usize, has_payload: bool) -> bool {
+        self.is_starved |= !os::has_memory_for(2 * (self.tail.len() + len));
+        let may_grow = !(self.is_starved && has_payload);
+        if may_grow {
+            self.tail.reserve(len);
+        }
+        may_grow
+    }
+
+    #[inline]
+    pub fn is_starved(&self) -> bool {
+        self.is_starved
+    }
+
     /// Appends bytes without copying them. They must stay valid until they are acknowledged, or until
     /// [`stop_borrowing`](Self::stop_borrowing) is called for their transfer.
     pub fn lend(&mut self, span: &Span, from: usize, len: usize, transfer: u64) {
@@ -122,6 +164,7 @@ impl Outbox {
                 && transfer == wanted
             {
                 let mut bytes = self.spares[usize::from(is_long(len))].pop().unwrap_or_default();
+                self.is_starved |= bytes.capacity() < len && !os::has_memory_for(len);
                 Source::Part { span, from, len }.append_to(&mut bytes);
                 *segment = Segment::Copied(bytes);
             }

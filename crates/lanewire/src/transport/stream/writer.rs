@@ -67,11 +67,8 @@ impl Writer {
 
     #[inline(never)]
     pub fn write(&mut self, head: Head, words: &[u64], payload: Source<'_>) -> bool {
-        let has_room = self.has_room(head);
-        if has_room {
-            self.outbox.append(head.sized(words.len(), payload.len()).0, words, payload);
-        }
-        has_room
+        self.has_room(head)
+            && self.outbox.try_append(head.sized(words.len(), payload.len()).0, words, payload)
     }
 
     /// Whether a long message is likely to be a reply: the count of `received` messages has changed since the
@@ -134,6 +131,9 @@ impl Writer {
                 let now = self.last_write_at.filter(|_| has_written).unwrap_or_else(os::now);
                 has_written |= link.flush_pending(now, &self.outbox, batch);
             }
+        }
+        if self.outbox.is_starved() {
+            return Err((Some(LaneId::tcp(0)), io::ErrorKind::OutOfMemory.into()));
         }
         Ok(has_written)
     }

@@ -6,7 +6,10 @@ use std::{io, sync::Arc};
 
 use crate::{
     memory::ReceiveBuffer,
-    os::socket::{MAX_PIECES, Socket, piece, would_block},
+    os::{
+        self,
+        socket::{MAX_PIECES, Socket, piece, would_block},
+    },
     transport::cipher::{Cipher, TAG_LEN},
     wire::{
         Malformed,
@@ -108,7 +111,7 @@ impl Receiver {
         if self.has_stopped_reading {
             return Ok(0);
         }
-        self.make_room();
+        self.make_room()?;
         let is_long = self.cipher.is_some() && self.body.len >= LONG_RECORD;
         let limit = if is_long { self.body.len + TAG_LEN + LOOK_AHEAD } else { usize::MAX };
         let limit = limit.min(self.buffer.len());
@@ -121,7 +124,7 @@ impl Receiver {
     /// Reads once, with up to `len` bytes of stream data going straight to `target`. Returns the number of
     /// bytes that went there, and the total read.
     pub fn fill_into(&mut self, target: &mut ReceiveBuffer, len: usize) -> io::Result<(usize, usize)> {
-        self.make_room();
+        self.make_room()?;
         let mut direct = 0;
         target.span().for_each_run(target.filled(), len, |start, len| {
             if self.pieces.len() < MAX_PIECES - 1 {
@@ -145,7 +148,7 @@ impl Receiver {
     }
 
     #[inline]
-    fn make_room(&mut self) {
+    fn make_room(&mut self) -> io::Result<()> {
         if self.start == self.end {
             (self.start, self.end) = (0, 0);
         } else if self.start != 0 {
@@ -153,9 +156,22 @@ impl Receiver {
             (self.start, self.end) = (0, self.end - self.start);
         }
         if self.end == self.buffer.len() || (self.was_filled && self.buffer.len() < GROWN_BUFFER) {
-            self.buffer.resize((self.buffer.len() * 2).max(FIRST_BUFFER), 0);
-            self.was_filled = false;
+            return self.grow();
         }
+        Ok(())
+    }
+
+    /// Without memory it fails only if the buffer is full, as growing is otherwise just for speed.
+    #[cold]
+    fn grow(&mut self) -> io::Result<()> {
+        let len = (self.buffer.len() * 2).max(FIRST_BUFFER);
+        self.was_filled = false;
+        if os::has_memory_for(len) {
+            self.buffer.resize(len, 0);
+        } else if self.end == self.buffer.len() {
+            return Err(io::ErrorKind::OutOfMemory.into());
+        }
+        Ok(())
     }
 
     #[inline]

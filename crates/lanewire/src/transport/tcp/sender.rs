@@ -218,11 +218,12 @@ impl Sender {
     }
 
     pub fn health(&mut self, now: Instant) -> ConnectionHealth {
-        let Some(health) = self.socket.health().ok().filter(|health| health.outstanding) else {
+        let health = self.socket.health();
+        if !health.outstanding {
             self.busy_since = None;
             self.staged.shed();
             return ConnectionHealth::default();
-        };
+        }
         let quiet_for = health.unheard_for.min(now - *self.busy_since.get_or_insert(now));
         let silent_for = if health.is_unanswered { health.unheard_for } else { Duration::ZERO };
         ConnectionHealth { is_busy: true, quiet_for, silent_for }

@@ -21,7 +21,7 @@ pub struct Buffers {
 
 impl Buffers {
     pub fn new(device: &Arc<Device>, len: usize, access: Access) -> io::Result<Self> {
-        let (mapping, _) = Mapping::create(len)?;
+        let (mapping, _) = Mapping::create_with_fallback(len)?;
         // SAFETY: the registration is dropped before the mapping, which is reached through pointers alone.
         let registration = unsafe { device.register(mapping.base().as_ptr(), len, access) }?;
         Ok(Self { registration, mapping })

@@ -1,6 +1,9 @@
 //! The handshake on one path, as its dialler sees it.
 
-use std::time::{Duration, Instant};
+use std::{
+    io,
+    time::{Duration, Instant},
+};
 
 use super::DialId;
 use crate::{
@@ -65,7 +68,7 @@ impl Attempt {
             config.peer_timeout.min(config.connect_timeout).mul_f32(0.9)
         } else {
             if let Path::Tcp { .. } = self.candidate.path {
-                handshake.socket.watch_handshake(config.peer_timeout)?;
+                handshake.socket.watch_handshake(config.peer_timeout);
             }
             config.connect_timeout
         };
@@ -139,7 +142,8 @@ impl Backoff {
 
     /// `None` if the path is to be given up.
     pub fn next_try(&mut self, own: &Identity, fault: &Fault, now: Instant) -> Option<Instant> {
-        let is_limit = fault.kind == ErrorKind::Limit;
+        // The limit on file size does not pass, unlike a shortage of descriptors.
+        let is_limit = fault.kind == ErrorKind::Limit && fault.cause != Some(io::ErrorKind::FileTooLarge);
         let may_retry = if fault.is_transient || (is_limit && own.has_many_handshakes()) {
             true
         } else {

@@ -88,7 +88,11 @@ impl Dial {
         let is_shm = self.attempts[index].candidate.path == Path::Shm;
         let again = is_shm.then(|| self.backoff.next_try(own, &fault, now)).flatten();
         self.next_start = again.unwrap_or(now);
-        if again.is_some() { Stage::Untried } else { Stage::Failed(fault) }
+        if again.is_some() {
+            Stage::Untried
+        } else {
+            Stage::Failed(if is_shm { fault } else { fault.on_network() })
+        }
     }
 
     /// Advances one attempt by what its socket has received. The inner `Err` is a handshake that has
@@ -105,7 +109,7 @@ impl Dial {
                 handshake.send_prepared()?;
                 if !handshake.is_connecting() {
                     own.poller.change(&handshake.socket, Token::Dial(name).bits(), Interest::Read)?;
-                    handshake.socket.watch_handshake(own.local.config.peer_timeout)?;
+                    handshake.socket.watch_handshake(own.local.config.peer_timeout);
                     Stage::Asking(handshake, now + own.local.config.connect_timeout)
                 } else if now < deadline {
                     Stage::Asking(handshake, deadline)
