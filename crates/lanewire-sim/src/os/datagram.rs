@@ -39,18 +39,27 @@ impl Port {
         });
     }
 
-    pub fn send(&self, to: SocketAddr, bytes: &[u8], stride: usize) {
-        let packet = |bytes: &[u8]| Packet { from: self.1, to, bytes: bytes.into() };
-        world::with(|world, _| bytes.chunks(stride).for_each(|bytes| world.send_packet(packet(bytes))));
+    pub fn send(&self, to: SocketAddr, bytes: &[u8], stride: usize, is_markable: bool) {
+        let is_markable = is_markable && bytes.len() > stride;
+        let packet = |bytes: &[u8]| Packet { from: self.1, to, bytes: bytes.into(), is_marked: false };
+        world::with(|world, _| {
+            bytes.chunks(stride).for_each(|bytes| world.send_packet(packet(bytes), is_markable))
+        });
     }
 
-    /// Joins packets of one sender and size, as receive offload does.
     pub fn receive(&self, buffer: &mut [u8]) -> Option<(SocketAddr, usize)> {
+        self.receive_with_mark(buffer).map(|(from, len, _)| (from, len))
+    }
+
+    /// Joins packets of one sender, size and mark, as receive offload does.
+    pub fn receive_with_mark(&self, buffer: &mut [u8]) -> Option<(SocketAddr, usize, bool)> {
         world::with(|world, _| {
             let Object::Port { queue, .. } = world.object(self.0.0)? else { return None };
             let (from, stride, mut len) = (queue.front()?.from, queue.front()?.bytes.len(), 0);
-            while let Some(Packet { bytes, .. }) =
-                queue.front().filter(|next| next.from == from && next.bytes.len() <= stride)
+            let is_marked = queue.front()?.is_marked;
+            while let Some(Packet { bytes, .. }) = queue
+                .front()
+                .filter(|next| (next.from, next.is_marked) == (from, is_marked) && next.bytes.len() <= stride)
                 && len % stride == 0
                 && let Some(place) = buffer.get_mut(len..len + bytes.len())
             {
@@ -58,7 +67,7 @@ impl Port {
                 len += bytes.len();
                 queue.pop_front();
             }
-            Some((from, len))
+            Some((from, len, is_marked))
         })
     }
 }

@@ -10,6 +10,8 @@ use super::{Event, Object, World};
 
 /// A device drops packets that would wait in its queue for longer than this.
 const LONGEST_QUEUE: Duration = Duration::from_millis(3);
+/// It marks those that allow it (ECN) from this wait on.
+const MARKING_QUEUE: Duration = Duration::from_millis(1);
 /// A UDP socket drops packets once it holds this many.
 const PORT_QUEUE: usize = 256;
 
@@ -72,6 +74,7 @@ pub struct Packet {
     pub from: SocketAddr,
     pub to: SocketAddr,
     pub bytes: Vec<u8>,
+    pub is_marked: bool,
 }
 
 pub fn ip_of(network: usize, host: usize) -> IpAddr {
@@ -103,7 +106,7 @@ impl World {
         *busy_until - self.now
     }
 
-    pub fn send_packet(&mut self, packet: Packet) {
+    pub fn send_packet(&mut self, mut packet: Packet, is_markable: bool) {
         self.record(packet.to, &packet.bytes);
         self.report.packets += 1;
         let ((index, host), len) = (place_of(packet.from.ip()), packet.bytes.len() + 28);
@@ -111,6 +114,7 @@ impl World {
         if self.hosts[host].is_dead || self.hosts[host].busy_until[index] > self.now + LONGEST_QUEUE {
             return;
         }
+        packet.is_marked = is_markable && self.hosts[host].busy_until[index] > self.now + MARKING_QUEUE;
         let delay = self.occupy(packet.from, len) + network.delay + self.rng.within(network.jitter);
         if len > network.path_mtu || self.rng.chance(network.loss) {
             return;

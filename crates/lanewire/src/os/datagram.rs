@@ -1,10 +1,12 @@
 //! A non-blocking UDP socket that sends and receives whole batches (GSO and GRO), where the kernel can.
 //!
 //! It makes its own system calls, as those of `quinn-udp` attach control messages to every packet.
+#![allow(unsafe_code)]
 
 use std::{
     io::{self, IoSlice},
     net::SocketAddr,
+    os::fd::{AsFd, AsRawFd},
     sync::atomic::{AtomicBool, Ordering},
 };
 
@@ -12,11 +14,11 @@ use rustix::{
     io::Errno,
     net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, sockopt},
 };
-use socket2::{MsgHdr, SockRef};
+use socket2::{MsgHdr, SockAddr, SockRef};
 
 use super::{
     fork::Descriptor,
-    socket::{bind_error, set_option},
+    socket::{bind_error, message_header, piece, set_option},
 };
 
 /// The most bytes, and the most packets, in one batch.
@@ -26,6 +28,11 @@ pub const MAX_SEGMENTS: usize = 64;
 pub const MAX_ARRIVAL: usize = 64 << 10;
 /// The kernel grants at most `net.core.rmem_max` and `wmem_max`.
 const BUFFER: usize = 16 << 20;
+/// The values of an IP header's ECN field (RFC 3168): ECT(0), and CE.
+const MARKABLE: i32 = 0b10;
+const MARKED: i32 = 0b11;
+/// The room for a control message with a value of at most an `int`.
+const CONTROL_LEN: usize = size_of::<libc::cmsghdr>() + size_of::<usize>();
 
 /// A bound UDP socket, which all flows through its address share.
 #[derive(Debug)]
@@ -33,6 +40,7 @@ pub struct Port {
     descriptor: Descriptor,
     address: SocketAddr,
     can_segment: AtomicBool,
+    has_ecn: bool,
     /// Whether the socket keeps its port number when it is disconnected.
     can_connect: bool,
     is_connected: AtomicBool,
@@ -63,7 +71,9 @@ impl Port {
         let _ = sockopt::set_socket_send_buffer_size(&descriptor, BUFFER);
         let _ = set_option(&descriptor, libc::SOL_UDP, libc::UDP_GRO, 1);
         let can_segment = set_option(&descriptor, libc::SOL_UDP, libc::UDP_SEGMENT, 0).is_ok().into();
-        Ok(Self { address: bound, descriptor, can_segment, can_connect, is_connected: false.into() })
+        let reports_marks = if address.is_ipv4() { libc::IP_RECVTOS } else { libc::IPV6_RECVTCLASS };
+        let has_ecn = set_option(&descriptor, level, reports_marks, 1).is_ok();
+        Ok(Self { address: bound, descriptor, can_segment, has_ecn, can_connect, is_connected: false.into() })
     }
 
     pub fn address(&self) -> SocketAddr {
@@ -85,9 +95,10 @@ impl Port {
         }
     }
 
-    /// Sends `bytes` as datagrams of `stride` bytes each. What cannot be sent is lost.
+    /// Sends `bytes` as datagrams of `stride` bytes each. What cannot be sent is lost. With `is_markable`, routers may mark
+    /// the packets of a segmented batch in place of dropping them.
     #[inline]
-    pub fn send(&self, to: SocketAddr, bytes: &[u8], stride: usize) {
+    pub fn send(&self, to: SocketAddr, bytes: &[u8], stride: usize, is_markable: bool) {
         // A connected socket fails one call for each ICMP error that has come. The packet then goes the other way.
         if bytes.len() <= stride
             && self.is_connected.load(Ordering::Relaxed)
@@ -96,7 +107,7 @@ impl Port {
             return;
         }
         if bytes.len() > stride && self.can_segment.load(Ordering::Relaxed) {
-            match self.send_segmented(to, bytes, stride).map_err(|cause| cause.raw_os_error()) {
+            match self.send_segmented(to, bytes, stride, is_markable).map_err(|cause| cause.raw_os_error()) {
                 // The device has no checksum offload, which GSO needs.
                 Err(Some(libc::EIO)) => self.can_segment.store(false, Ordering::Relaxed),
                 Err(Some(libc::EINVAL)) => {}
@@ -111,19 +122,70 @@ impl Port {
         }
     }
 
-    fn send_segmented(&self, to: SocketAddr, bytes: &[u8], stride: usize) -> io::Result<usize> {
-        let len = size_of::<libc::cmsghdr>() + size_of::<u16>();
-        let mut control = [0; size_of::<libc::cmsghdr>() + size_of::<usize>()];
-        let fields: [&[u8]; 4] = [
-            &len.to_ne_bytes(),
-            &libc::SOL_UDP.to_ne_bytes(),
-            &libc::UDP_SEGMENT.to_ne_bytes(),
-            &(stride as u16).to_ne_bytes(),
+    fn send_segmented(
+        &self,
+        to: SocketAddr,
+        bytes: &[u8],
+        stride: usize,
+        is_markable: bool,
+    ) -> io::Result<usize> {
+        let (level, name) = self.traffic_class();
+        let control = [
+            control_message(libc::SOL_UDP, libc::UDP_SEGMENT, &(stride as u16).to_ne_bytes()),
+            control_message(level, name, &MARKABLE.to_ne_bytes()),
         ];
-        control.iter_mut().zip(fields.into_iter().flatten()).for_each(|(place, &byte)| *place = byte);
+        let control = control[..1 + usize::from(is_markable && self.has_ecn)].as_flattened();
         let (to, pieces) = (to.into(), [IoSlice::new(bytes)]);
         SockRef::from(self)
-            .sendmsg(&MsgHdr::new().with_addr(&to).with_buffers(&pieces).with_control(&control), 0)
+            .sendmsg(&MsgHdr::new().with_addr(&to).with_buffers(&pieces).with_control(control), 0)
+    }
+
+    /// The level and the type of the control message that holds the ECN field.
+    fn traffic_class(&self) -> (i32, i32) {
+        match self.address {
+            SocketAddr::V4(_) => (libc::IPPROTO_IP, libc::IP_TOS),
+            SocketAddr::V6(_) => (libc::IPPROTO_IPV6, libc::IPV6_TCLASS),
+        }
+    }
+
+    /// Like [`receive`](Self::receive), and also says whether a router has marked the packets as having met congestion.
+    pub fn receive_with_mark(&self, buffer: &mut [u8]) -> Option<(SocketAddr, usize, bool)> {
+        // The kernel reports the stride of coalesced packets too.
+        let (pieces, mut control) =
+            ([piece(buffer.as_mut_ptr(), buffer.len())], [0usize; 2 * CONTROL_LEN / size_of::<usize>()]);
+        let mut header = message_header(&pieces);
+        (header.msg_control, header.msg_controllen) =
+            (control.as_mut_ptr().cast(), size_of_val(&control) as _);
+        // SAFETY: the header names only the buffer, `control` and the address's storage, each with its length. The call
+        // gives the length of the address that it has written.
+        let mut read = || unsafe {
+            SockAddr::try_init(|address, address_len| {
+                (header.msg_name, header.msg_namelen) = (address.cast(), *address_len);
+                let len = libc::recvmsg(self.as_fd().as_raw_fd(), &mut header, 0);
+                *address_len = header.msg_namelen;
+                usize::try_from(len).map_err(|_| io::Error::last_os_error())
+            })
+        };
+        let (len, from) = match read() {
+            Err(cause) if cause.raw_os_error() != Some(libc::EAGAIN) => read(),
+            outcome => outcome,
+        }
+        .ok()?;
+        let mut class = 0;
+        // SAFETY: the kernel has written whole control messages, which lie aligned in `control`. IPv4's class is a byte,
+        // and IPv6's an `int`.
+        unsafe {
+            let mut next = libc::CMSG_FIRSTHDR(&header);
+            while !next.is_null() {
+                if ((*next).cmsg_level, (*next).cmsg_type) == self.traffic_class() {
+                    let value = libc::CMSG_DATA(next);
+                    class =
+                        if self.address.is_ipv4() { value.read().into() } else { value.cast::<i32>().read() };
+                }
+                next = libc::CMSG_NXTHDR(&header, next);
+            }
+        }
+        Some((from.as_socket()?, len, class & MARKED == MARKED))
     }
 
     /// Reads one datagram, or several from one sender that GRO has coalesced. `None` if there is none.
@@ -137,6 +199,17 @@ impl Port {
         };
         Some((from?.try_into().ok()?, len))
     }
+}
+
+#[inline(always)]
+fn control_message(level: i32, name: i32, value: &[u8]) -> [u8; CONTROL_LEN] {
+    let (mut message, mut at) = ([0; CONTROL_LEN], 0);
+    let len = size_of::<libc::cmsghdr>() + value.len();
+    for field in [&len.to_ne_bytes()[..], &level.to_ne_bytes(), &name.to_ne_bytes(), value] {
+        message[at..][..field.len()].copy_from_slice(field);
+        at += field.len();
+    }
+    message
 }
 
 super::as_fd!(Port: descriptor);
@@ -157,14 +230,14 @@ mod tests {
     fn a_port_hears_everybody_again_at_its_address_once_it_is_disconnected() {
         let [port, peer, other] = [(); 3].map(|()| Port::open(([127, 0, 0, 1], 0).into()).unwrap());
         port.connect(peer.address());
-        port.send(peer.address(), &[1], 1);
+        port.send(peer.address(), &[1], 1, false);
         assert_eq!(next(&peer), (port.address(), 1));
-        peer.send(port.address(), &[2], 1);
+        peer.send(port.address(), &[2], 1, false);
         assert_eq!(next(&port), (peer.address(), 2));
         port.disconnect();
-        other.send(port.address(), &[3], 1);
+        other.send(port.address(), &[3], 1, false);
         assert_eq!(next(&port), (other.address(), 3));
-        port.send(other.address(), &[4], 1);
+        port.send(other.address(), &[4], 1, false);
         assert_eq!(next(&other), (port.address(), 4));
     }
 }

@@ -324,7 +324,7 @@ fn canonical(mut address: SocketAddr) -> SocketAddr {
     address
 }
 
-fn message_header(pieces: &[libc::iovec]) -> libc::msghdr {
+pub(super) fn message_header(pieces: &[libc::iovec]) -> libc::msghdr {
     // SAFETY: `msghdr` is plain data, for which zeros are valid.
     let mut header: libc::msghdr = unsafe { mem::zeroed() };
     header.msg_iov = pieces.as_ptr().cast_mut();

@@ -8,6 +8,7 @@ pub const HEAD_LEN: usize = 18;
 pub const MAX_WORDS: usize = 33;
 const IS_URGENT: u8 = 1;
 const HAS_DATA: u8 = 2;
+const IS_CONGESTED: u8 = 4;
 
 /// The token of the flow that a datagram claims to belong to.
 #[inline]
@@ -49,6 +50,8 @@ pub struct Ack<'a> {
     pub delay_micros: u32,
     /// The position up to which the stream has been received, on any lane.
     pub position: u64,
+    /// Whether a router has marked a packet (ECN) since the last acknowledgement.
+    pub is_congested: bool,
     /// Bit `n % 64` of word `largest / 64 - n / 64` is set if packet `n` was received.
     pub bitmap: &'a [[u8; 8]],
 }
@@ -78,8 +81,14 @@ impl<'a> Body<'a> {
         let mut body = Self { is_urgent: flags & IS_URGENT != 0, ack: None, data: None };
         if words != 0 {
             let (largest, delay_micros, position) = (input.get()?, input.get()?, input.get()?);
-            body.ack =
-                Some(Ack { largest, delay_micros, position, bitmap: input.take(8 * words)?.as_chunks().0 });
+            let is_congested = flags & IS_CONGESTED != 0;
+            body.ack = Some(Ack {
+                largest,
+                delay_micros,
+                position,
+                is_congested,
+                bitmap: input.take(8 * words)?.as_chunks().0,
+            });
         }
         if flags & HAS_DATA != 0 {
             body.data = Some((input.get()?, input.0));
@@ -97,6 +106,7 @@ impl<'a> Body<'a> {
     pub fn encode(&self, token: u64, number: u64, out: &mut Vec<u8>) {
         let flags =
             if self.is_urgent { IS_URGENT } else { 0 } | if self.data.is_some() { HAS_DATA } else { 0 };
+        let flags = flags | if self.ack.is_some_and(|ack| ack.is_congested) { IS_CONGESTED } else { 0 };
         out.extend_from_slice(&(u128::from(token) | u128::from(number) << 64).to_le_bytes());
         out.extend_from_slice(&[0, 0, flags, self.ack.map_or(0, |ack| ack.bitmap.len() as u8)]);
         if let Some(ack) = &self.ack {

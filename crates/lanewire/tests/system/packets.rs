@@ -279,3 +279,31 @@ fn stray_repeated_stale_and_forged_packets_are_counted_and_dropped() {
         assert_eq!(server.worker().stats().unwrap().unmatched_messages, 0);
     });
 }
+
+#[test]
+fn bulk_is_sent_as_markable_and_marks_are_echoed() {
+    // Some releases of nft ignore `ip6 ecn set`, so that rule writes the header's first bits itself.
+    for (mark, near_ip, far_ip) in [
+        ("ip ecn ect0 ip ecn set ce", "10.0.0.1/24", "10.0.0.2/24"),
+        ("ip6 ecn ect0 @nh,0,16 set 0x6030", "fd00::1/64", "fd00::2/64"),
+    ] {
+        watched(move || {
+            let (near, far) = (Host::new(), Host::new());
+            near.link("shared", near_ip, &far, far_ip);
+            let filter = |rule: &str| {
+                format!(
+                    "nft 'table inet marks {{ chain c {{ type filter hook input priority 0; {rule}; }}; }}'"
+                )
+            };
+            far.run(&filter(mark));
+            // The flags follow UDP's header and the packet's head, and this bit of them echoes a mark.
+            near.run(&filter("meta l4proto udp @th,208,8 & 4 == 4 counter"));
+            let settings = || udp().set("encrypt", "0");
+            let (mut client, mut server) = (near.node(settings()), far.node(settings()));
+            let endpoint = client.connect(&server);
+            client.exchange(endpoint, &mut server);
+            let rules = near.run("nft list ruleset");
+            assert!(rules.contains("counter packets") && !rules.contains("packets 0 "), "{rules}");
+        });
+    }
+}

@@ -82,6 +82,7 @@ impl StreamLink {
 
     pub(in crate::link) fn on_flow_timer(&mut self, reactor: &mut Reactor) {
         if self.flow_timer.take().is_some() {
+            self.writer.release_paced(os::now());
             self.flush_or_schedule(reactor);
         }
     }

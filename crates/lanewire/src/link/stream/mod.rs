@@ -39,6 +39,8 @@ pub struct Network {
     /// Packets on their way out, and in.
     batch: Batch,
     datagrams: Vec<u8>,
+    /// Whether the last arrival was long, so that the next is read with its ECN mark.
+    expects_bulk: bool,
     /// The slots and rails of the UDP flows, by the token that their packets start with.
     by_token: HashMap<u64, (usize, usize)>,
     /// The slots of the streams with something in flight or a lane that is down, and whether their timer is set.

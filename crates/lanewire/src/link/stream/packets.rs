@@ -58,11 +58,32 @@ fn take_arrival<H, P: Protocol + Sink<H>>(
     if network.datagrams.is_empty() {
         network.datagrams = vec![0; MAX_ARRIVAL];
     }
-    let (from, len) = manager.ports.get(key)?.receive(&mut network.datagrams)?;
+    let (from, len) = match network.expects_bulk {
+        true => receive_bulk(protocol, key)?,
+        false => manager.ports.get(key)?.receive(&mut network.datagrams)?,
+    };
+    let network = &mut protocol.reactor().network;
+    network.expects_bulk = len >= BULK_ARRIVAL;
     let mut buffer = mem::take(&mut network.datagrams);
     let activity = take_datagrams(protocol, from, &mut buffer[..len], handlers);
     protocol.reactor().network.datagrams = buffer;
     Some((len, activity))
+}
+
+/// Reads once, and tells a flow if a router has marked its packets. Only bulk is sent as markable, so short messages
+/// keep the cheaper system call, and the mark on the first arrival after one is missed.
+#[inline(never)]
+fn receive_bulk(protocol: &mut impl Protocol, key: usize) -> Option<(SocketAddr, usize)> {
+    let Reactor { network, manager, .. } = protocol.reactor();
+    let (from, len, is_marked) = manager.ports.get(key)?.receive_with_mark(&mut network.datagrams)?;
+    if is_marked
+        && let Some(token) = packet::token(&network.datagrams[..len])
+        && let Some(&(slot, rail)) = network.by_token.get(&token)
+        && let Some((stream, _)) = stream_at(protocol, slot)
+    {
+        stream.writer.on_mark(rail, from);
+    }
+    Some((from, len))
 }
 
 fn take_datagrams<H, P: Protocol + Sink<H>>(

@@ -238,6 +238,24 @@ impl Writer {
         self.lanes.iter().filter_map(|lane| lane.udp()?.flow.deadline()).min()
     }
 
+    /// Lets the flows send what pacing has held back until now.
+    pub fn release_paced(&mut self, now: Instant) {
+        for lane in &mut self.lanes {
+            if let Carrier::Udp(link) = &mut lane.carrier {
+                link.flow.recovery.release_paced(now);
+            }
+        }
+    }
+
+    /// A packet with the token of a rail's flow has come with a mark of congestion.
+    pub fn on_mark(&mut self, rail: usize, from: SocketAddr) {
+        if let Carrier::Udp(link) = &mut self.lanes[LaneId::udp(rail).0].carrier
+            && link.remote == Some(from)
+        {
+            link.flow.on_mark(os::now());
+        }
+    }
+
     /// Puts a new carrier in a lane, whose old one must have been taken.
     pub fn install(
         &mut self,

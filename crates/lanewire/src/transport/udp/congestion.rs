@@ -10,6 +10,7 @@ const BETA: f64 = 0.7;
 const C: f64 = 0.4;
 const ALPHA: f64 = 3.0 * (1.0 - BETA) / (1.0 + BETA);
 
+#[derive(Clone)]
 pub struct Cubic {
     window: f64,
     threshold: f64,
@@ -31,6 +32,16 @@ impl Cubic {
     #[inline]
     pub fn window(&self) -> f64 {
         self.window
+    }
+
+    /// Packets per second. It exceeds a window in each round trip, so that pacing never keeps the window from growing.
+    pub fn pacing_rate(&self, round_trip: Duration) -> f64 {
+        (if self.window < self.threshold { 2.0 } else { 1.25 }) * self.window / round_trip.as_secs_f64()
+    }
+
+    /// Whether a cut would shrink the window in full.
+    pub fn can_yield(&self) -> bool {
+        self.window * BETA >= LEAST
     }
 
     pub fn on_acknowledged(&mut self, now: Instant, packets: f64, round_trip: Duration) {

@@ -45,6 +45,8 @@ pub enum Dropped {
 pub struct Batch {
     pub bytes: Vec<u8>,
     pub stride: usize,
+    /// Whether routers may mark the packets (ECN). It applies only to a batch of several.
+    pub is_markable: bool,
 }
 
 /// The parameters that a flow gets from the handshake.
@@ -70,6 +72,8 @@ pub struct Flow {
     unacknowledged: u32,
     ack_at: Option<Instant>,
     is_ack_due: bool,
+    /// Whether a marked packet has come since the last acknowledgement.
+    has_seen_mark: bool,
 }
 
 impl Flow {
@@ -92,6 +96,7 @@ impl Flow {
             unacknowledged: 0,
             ack_at: None,
             is_ack_due: false,
+            has_seen_mark: false,
         }
     }
 
@@ -122,6 +127,8 @@ impl Flow {
         let is_next = number == self.seen.largest() + 1;
         if number > self.seen.largest() {
             self.largest_received_at = now;
+        } else {
+            self.seen.report_late(number);
         }
         self.seen.insert(number);
         if is_urgent || data.is_some() {
@@ -130,6 +137,12 @@ impl Flow {
             self.ack_at.get_or_insert_with(|| now + ACK_DELAY);
         }
         Ok(data)
+    }
+
+    /// A router has marked a packet of this flow as having met congestion. The sender is told at once.
+    pub fn on_mark(&mut self, now: Instant) {
+        (self.has_seen_mark, self.is_ack_due) = (true, true);
+        self.ack_at.get_or_insert(now);
     }
 
     /// Whether no packet is in flight and none is to be sent.
@@ -158,10 +171,11 @@ impl Flow {
         self.has_pending_ping = true;
     }
 
-    /// When [`write_control`](Self::write_control) will next have something to write.
+    /// When [`write_control`](Self::write_control) will next have something to write, or pacing lets more data leave.
     #[inline]
     pub fn deadline(&self) -> Option<Instant> {
-        self.recovery.deadline().into_iter().chain(self.ack_at).min()
+        let due = self.recovery.deadline().into_iter().chain(self.ack_at).min();
+        self.recovery.pacing_deadline().map_or(due, |paced| Some(due.map_or(paced, |due| due.min(paced))))
     }
 
     /// Writes a path MTU probe, if one is due and the `wanted` bytes need more than one packet.
@@ -229,6 +243,9 @@ impl Flow {
             outbox.copy(position..position + len as u64, &mut batch.bytes);
             self.finish(now, from, batch, Some(PacketContent::Data { position, len: len as u32 }), is_urgent);
             if is_last {
+                if from != 0 {
+                    batch.is_markable = !has_lost && self.recovery.heeds_marks();
+                }
                 return Some((rest.start - fresh.start) as usize);
             }
         }
@@ -259,7 +276,14 @@ impl Flow {
         let mut room = [[0; 8]; MAX_WORDS];
         let delay_micros = (now - self.largest_received_at).as_micros().try_into().unwrap_or(u32::MAX);
         let (largest, position) = (self.seen.largest(), self.received);
-        body.ack = Some(Ack { largest, delay_micros, position, bitmap: self.seen.write_bitmap(&mut room) });
+        let is_congested = mem::take(&mut self.has_seen_mark);
+        body.ack = Some(Ack {
+            largest,
+            delay_micros,
+            position,
+            is_congested,
+            bitmap: self.seen.write_bitmap(&mut room),
+        });
         body.encode(self.outbound_token, self.next_number, &mut batch.bytes);
     }
 

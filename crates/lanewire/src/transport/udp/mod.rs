@@ -3,7 +3,9 @@
 mod congestion;
 mod flow;
 mod mtu;
+mod pacer;
 mod recovery;
+mod reordering;
 mod seen;
 #[cfg(all(test, not(loom)))]
 mod tests;
@@ -69,7 +71,7 @@ impl Connection {
     #[inline]
     fn transmit(&self, batch: &Batch) {
         if let Some(remote) = self.remote {
-            self.port.send(remote, &batch.bytes, batch.stride);
+            self.port.send(remote, &batch.bytes, batch.stride, batch.is_markable);
         }
     }
 }

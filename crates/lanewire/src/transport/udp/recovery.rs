@@ -6,14 +6,15 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{congestion::Cubic, mtu::Mtu};
+use super::{congestion::Cubic, mtu::Mtu, pacer::Pacer, reordering::Reordering};
 use crate::wire::packet::Ack;
 
 /// The longest that a receiver delays an acknowledgement, in order to piggyback it on data.
 pub const ACK_DELAY: Duration = Duration::from_millis(1);
 /// The most packets in flight, which is as many as one acknowledgement's bitmap covers.
 const MAX_IN_FLIGHT: usize = 2048;
-/// The packet threshold: a packet is lost once one with a number this much higher is acknowledged.
+/// The packet threshold: a packet is lost once one with a number this much higher is acknowledged. On a path that
+/// is known to reorder, only time decides.
 const REORDERING: u64 = 3;
 const LEAST_VARIANCE: Duration = Duration::from_micros(50);
 const LONGEST_TIMEOUT: Duration = Duration::from_millis(500);
@@ -50,6 +51,9 @@ pub struct Recovery {
     outstanding: usize,
     pub mtu: Mtu,
     congestion: Cubic,
+    reordering: Reordering,
+    /// Only a long path has one.
+    pacer: Option<Box<Pacer>>,
     /// The first packet number after the last congestion event. Losses below it do not shrink the window
     /// again.
     recovered_from: u64,
@@ -73,13 +77,17 @@ impl Recovery {
         // The initial sample was measured by TCP, and the peer's process may answer more slowly than its
         // kernel.
         let smoothed = round_trip.max(ACK_DELAY);
+        let congestion = Cubic::new();
+        let pacer = Pacer::suits(round_trip).then(|| Box::new(Pacer::new(now, &congestion, round_trip)));
         Self {
             in_flight: VecDeque::new(),
             load: 0,
             lost: VecDeque::new(),
             outstanding: 0,
             mtu: Mtu::new(largest_datagram),
-            congestion: Cubic::new(),
+            congestion,
+            reordering: Reordering::default(),
+            pacer,
             recovered_from: 0,
             smoothed,
             variance: smoothed / 2,
@@ -105,7 +113,24 @@ impl Recovery {
 
     #[inline]
     pub fn free_places(&self) -> usize {
-        MAX_IN_FLIGHT.saturating_sub(self.in_flight.len())
+        let places = MAX_IN_FLIGHT.saturating_sub(self.in_flight.len());
+        self.pacer.as_ref().map_or(places, |pacer| places.min(pacer.allowance()))
+    }
+
+    /// When [`release_paced`](Self::release_paced) is due, if pacing holds packets back.
+    #[inline]
+    pub fn pacing_deadline(&self) -> Option<Instant> {
+        self.pacer.as_ref()?.deadline()
+    }
+
+    pub fn release_paced(&mut self, now: Instant) {
+        self.pacer.iter_mut().for_each(|pacer| pacer.refill(now));
+    }
+
+    /// Whether routers may mark packets in place of dropping them. They may not at the least window, where a mark would
+    /// change nothing. That also keeps a path usable that drops all such packets.
+    pub fn heeds_marks(&self) -> bool {
+        self.congestion.can_yield()
     }
 
     #[inline]
@@ -130,6 +155,9 @@ impl Recovery {
             PacketContent::Data { len, .. } => {
                 self.load += sent.size as usize;
                 self.outstanding += len as usize;
+                if let Some(pacer) = &mut self.pacer {
+                    pacer.on_sent(sent.at);
+                }
             }
             // A stopped peer may be pinged for days, so a new ping replaces the last one to bound the queue.
             _ if self.timeouts > 2 * IDLE_TRIES
@@ -160,20 +188,31 @@ impl Recovery {
         if let Some(sent) = self.given_up.take_if(|sent| sent.number <= ack.largest) {
             self.on_acked(now, sent);
         }
+        if self.reordering.has_suspects()
+            && let Some(before) = self.reordering.review(now, ack, self.smoothed.max(LEAST_VARIANCE))
+            && before.window() > self.congestion.window()
+        {
+            self.congestion = *before;
+        }
+        if ack.is_congested {
+            self.on_mark(ack.largest, next_number);
+        }
         let count = self.in_flight.partition_point(|sent| sent.number <= ack.largest);
         let Some(&newest) = count.checked_sub(1).map(|last| &self.in_flight[last]) else { return };
         if newest.number == ack.largest {
             self.sample(now - newest.at, Duration::from_micros(ack.delay_micros.into()));
         }
-        let (was_limited, loss_delay) =
-            (2 * self.load >= self.window(), self.smoothed * 9 / 8 + LEAST_VARIANCE);
+        let (was_limited, mut overdue_at) = (2 * self.load >= self.window(), None);
         let (mut grown, mut longest_arrived, mut longest_lost, mut is_congested) = (0, 0, 0, false);
         let mut undecided = 0;
         for index in 0..count {
             let sent = self.in_flight[index];
             let (size, is_current) = (sent.size as usize, sent.number >= self.recovered_from);
             let has_arrived = ack.covers(sent.number);
-            if !has_arrived && sent.number + REORDERING > ack.largest && now - sent.at < loss_delay {
+            if !has_arrived
+                && (sent.number + REORDERING > ack.largest || self.reordering.window.is_some())
+                && Some(sent.at) > *overdue_at.get_or_insert_with(|| now.checked_sub(self.loss_delay()))
+            {
                 self.in_flight[undecided] = sent;
                 undecided += 1;
                 continue;
@@ -186,6 +225,7 @@ impl Recovery {
                     if !has_arrived && position + u64::from(len) > ack.position =>
                 {
                     (self.load, self.losses) = (self.load - size, self.losses + 1);
+                    self.reordering.on_lost(sent.number, sent.at);
                     (longest_lost, is_congested) = (longest_lost.max(size), is_congested || is_current);
                     match self.lost.back_mut().filter(|range| range.end == position) {
                         Some(range) => range.end += u64::from(len),
@@ -204,12 +244,41 @@ impl Recovery {
         self.in_flight.drain(undecided..count);
         self.mtu.observe(longest_arrived, longest_lost);
         if is_congested {
+            self.reordering.on_cut(&self.congestion);
             self.congestion.on_loss();
             self.recovered_from = next_number;
         } else if was_limited {
             self.congestion.on_acknowledged(now, grown as f64 / self.mtu.size() as f64, self.smoothed);
         } else {
             self.congestion.on_underuse();
+        }
+        if self.pacer.is_some() {
+            self.update_pacer(now);
+        }
+    }
+
+    /// The time threshold: how long a packet is awaited once a later one is acknowledged.
+    #[cold]
+    fn loss_delay(&self) -> Duration {
+        self.smoothed + (self.smoothed / 8).max(self.reordering.window.unwrap_or_default()) + LEAST_VARIANCE
+    }
+
+    /// A router has marked a packet (ECN). That cuts the window as a loss does, once in a round trip.
+    #[cold]
+    fn on_mark(&mut self, largest: u64, next_number: u64) {
+        self.reordering.confirm_congestion();
+        if largest >= self.recovered_from {
+            self.congestion.on_loss();
+            self.recovered_from = next_number;
+        }
+    }
+
+    #[inline(never)]
+    fn update_pacer(&mut self, now: Instant) {
+        // A slow handshake may have made a short path look long.
+        self.pacer.take_if(|_| !Pacer::suits(2 * self.smoothed));
+        if let Some(pacer) = &mut self.pacer {
+            pacer.set_rate(now, &self.congestion, self.smoothed);
         }
     }
 
@@ -256,6 +325,6 @@ impl Recovery {
     pub fn abandon(&mut self) {
         (self.in_flight, self.lost, self.load, self.outstanding) = Default::default();
         self.mtu.forget_probe();
-        self.congestion = Cubic::new();
+        (self.congestion, self.reordering) = (Cubic::new(), Reordering::default());
     }
 }

@@ -51,6 +51,12 @@ impl Seen {
         self.largest = self.largest.max(number);
     }
 
+    /// Makes the next acknowledgements reach back to a packet that later ones have overtaken.
+    #[cold]
+    pub fn report_late(&mut self, number: u64) {
+        self.reported = self.reported.map(|reported| reported.min(number));
+    }
+
     /// How many words the next acknowledgement has.
     #[inline]
     pub fn bitmap_len(&self) -> usize {

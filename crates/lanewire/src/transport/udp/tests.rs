@@ -205,6 +205,34 @@ fn the_window_grows_while_all_arrives_and_shrinks_once_for_each_loss_event() {
 }
 
 #[test]
+fn a_spurious_loss_is_undone_and_not_repeated() {
+    let Pair { now, mut sender, mut receiver } = Pair::plain();
+    for _ in 0..2 {
+        let window = sender.flow.recovery.window();
+        sender.write(10_000);
+        let packets = sender.send(now);
+        for part in [&packets[1..], &packets[..1]] {
+            part.iter().for_each(|packet| receiver.receive(now, packet).unwrap());
+            sender.receive(now, &receiver.send(now)[0]).unwrap();
+        }
+        assert_eq!((sender.flow.recovery.window(), sender.flow.recovery.losses), (window, 1));
+    }
+}
+
+#[test]
+fn marks_cut_the_window_once_in_a_round_trip() {
+    let Pair { now, mut sender, mut receiver } = Pair::plain();
+    let window = sender.flow.recovery.window();
+    sender.write(10_000);
+    for packet in sender.send(now) {
+        receiver.flow.on_mark(now);
+        receiver.receive(now, &packet).unwrap();
+        sender.receive(now, &receiver.send(now)[0]).unwrap();
+    }
+    assert_eq!((sender.flow.recovery.window(), sender.flow.recovery.losses), (window * 7 / 10, 0));
+}
+
+#[test]
 fn numbers_pass_every_boundary() {
     for (is_encrypted, boundary) in
         [(false, 1 << 16), (true, 1 << 16), (false, 1 << 32), (true, 1 << 32), (true, 1 << 63)]
