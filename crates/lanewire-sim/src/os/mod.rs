@@ -67,7 +67,7 @@ pub mod host {
 
     use ipnet::IpNet;
 
-    pub use super::real::host::{Interface, UNKNOWN};
+    pub use super::real::host::{Interface, UNKNOWN, is_link_local};
     use crate::world::{self, ip_of, place_of};
 
     pub fn process_name() -> String {

@@ -15,6 +15,7 @@ use crate::{
 /// Starts to connect a link. Its session must have its first grant.
 pub fn start_session(protocol: &mut impl Protocol, slot: usize) {
     let Some((link, reactor)) = protocol.find(slot) else { return };
+    reactor.local = reactor.manager.refresh_devices().clone();
     let plan = link.plan(reactor);
     link.session.state = State::Dialling;
     let started = match &plan.candidates[..] {

@@ -29,6 +29,11 @@ pub struct Interface {
     pub megabits: Option<u32>,
 }
 
+/// Whether an address means something only together with a device, its scope.
+pub fn is_link_local(ip: IpAddr) -> bool {
+    matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local())
+}
+
 /// `host:pid`.
 pub fn process_name() -> String {
     format!("{}:{}", rustix::system::uname().nodename().to_string_lossy(), std::process::id())
@@ -56,6 +61,10 @@ pub fn interfaces() -> io::Result<Vec<Interface>> {
             None => (found.name.clone(), None),
         };
         let network = IpNet::new(found.ip(), prefix).ok()?;
+        // A port of a bridge or a bond has a link-local address too, but its master takes the packets.
+        if is_link_local(found.ip()) && fs::exists(format!("/sys/class/net/{name}/master")).unwrap_or(false) {
+            return None;
+        }
         let speed = fs::read_to_string(format!("/sys/class/net/{name}/speed")).unwrap_or_default();
         let megabits = speed.trim().parse().ok().filter(|&speed| speed > 0);
         Some(Interface { name, label, index: found.index.unwrap_or(0), network, megabits })

@@ -138,6 +138,9 @@ impl ConnectionManager {
     }
 
     fn accept_socket(&mut self, socket: Socket, kind: ListenerKind) {
+        if kind != ListenerKind::Shm {
+            self.refresh_devices();
+        }
         if self.incoming_handshakes.len() >= MAX_HANDSHAKES {
             self.drop_oldest_unauthenticated();
         }

@@ -48,11 +48,11 @@ pub fn open(local: &LocalResources, worker: u64) -> io::Result<(Vec<Listener>, u
     let is_taken =
         |opened: &io::Result<_>| opened.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::AddrInUse);
     let (mut listeners, port) = match &local.config.ports {
-        Some(ports) => ports.bind(|port| open_tcp(bound, port))?,
+        Some(ports) => ports.bind(|port| open_tcp(local, bound, port))?,
         None => (0..32)
-            .map(|_| open_tcp(bound, 0))
+            .map(|_| open_tcp(local, bound, 0))
             .find(|opened| !is_taken(opened))
-            .unwrap_or_else(|| open_tcp(bound, 0))?,
+            .unwrap_or_else(|| open_tcp(local, bound, 0))?,
     };
     if local.resource(Transport::Shm).is_some() {
         listeners
@@ -62,10 +62,10 @@ pub fn open(local: &LocalResources, worker: u64) -> io::Result<(Vec<Listener>, u
 }
 
 /// Listens on the same port at each address, any if `port` is 0, and returns that port.
-fn open_tcp(ips: &[IpAddr], mut port: u16) -> io::Result<(Vec<Listener>, u16)> {
+fn open_tcp(local: &LocalResources, ips: &[IpAddr], mut port: u16) -> io::Result<(Vec<Listener>, u16)> {
     let mut listeners = Vec::new();
     for (_, &ip) in ips.iter().enumerate().filter(|&(index, ip)| !ips[..index].contains(ip)) {
-        let socket = Socket::listen_tcp(SocketAddr::new(ip, port))?;
+        let socket = Socket::listen_tcp(local.own_address(ip, port))?;
         port = socket.local_address().map_or(0, |address| address.port());
         listeners.push(Listener { socket, kind: ListenerKind::Tcp });
     }

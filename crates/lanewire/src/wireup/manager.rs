@@ -5,7 +5,7 @@ use std::{
     io,
     net::SocketAddr,
     sync::Arc,
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use slab::Slab;
@@ -31,6 +31,9 @@ use crate::{
         handshake::{Commit, DeviceOffer, PeerInfo, SessionPosition},
     },
 };
+
+/// New connections look for new devices at most this often, as listing them takes many system calls.
+const RELIST_AFTER: Duration = Duration::from_secs(1);
 
 /// What a descriptor in the worker's poller belongs to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -146,6 +149,9 @@ impl Identity {
 /// Accepts and dials a worker's connections, and runs their handshakes.
 pub struct ConnectionManager {
     pub(super) own: Identity,
+    /// The address as it was at first. Users compare it, so only the handshake's copy gains new devices.
+    address: Address,
+    listed_at: Instant,
     pub(super) listeners: Slab<Listener>,
     pub(super) incoming_handshakes: Slab<IncomingHandshake>,
     pub(super) dials: BTreeMap<DialId, Dial>,
@@ -163,10 +169,9 @@ pub struct ConnectionManager {
 
 impl ConnectionManager {
     pub fn new(local: Arc<LocalResources>, poller: Arc<Poller>, rank: Option<u32>) -> io::Result<Self> {
-        let worker = os::random_id()?;
+        let (worker, local) = (os::random_id()?, local.with_new_devices().unwrap_or(local));
         let (listeners, port, ips) = listeners::open(&local, worker)?;
         let offers_shm = listeners.iter().any(|listener| listener.kind == ListenerKind::Shm);
-        let device = |found: &Resource| Some(DeviceOffer { name: found.device.clone(), ip: found.ip? });
         let info = PeerInfo {
             address: Address { worker, secret: os::random()?, host: local.host, offers_shm, port, ips },
             name: local.name.clone(),
@@ -174,11 +179,13 @@ impl ConnectionManager {
             transports: local.offered_transports().0,
             encryption: local.config.encrypt,
             partition: local.config.partition,
-            devices: local.resources.iter().filter_map(device).collect(),
+            devices: device_offers(&local),
             ports: local.ports.offers(),
             verbs_refusal: local.ports.why_unusable(),
         };
         let mut manager = Self {
+            address: info.address.clone(),
+            listed_at: os::now(),
             own: Identity { local, info, poller, handshakes: Arc::default() },
             listeners: Slab::new(),
             incoming_handshakes: Slab::new(),
@@ -199,7 +206,24 @@ impl ConnectionManager {
     }
 
     pub fn address(&self) -> &Address {
-        &self.own.info.address
+        &self.address
+    }
+
+    /// Adds the devices that have come up, and returns the resources as they are now.
+    pub fn refresh_devices(&mut self) -> &Arc<LocalResources> {
+        let now = os::now();
+        if now - self.listed_at >= RELIST_AFTER {
+            self.listed_at = now;
+            if let Some(local) = self.own.local.with_new_devices() {
+                // Otherwise the worker listens only at the addresses that it started with.
+                if local.config.devices.is_all() {
+                    (self.own.info.address.ips, self.own.info.devices) =
+                        (local.advertised_ips(), device_offers(&local));
+                }
+                self.own.local = local;
+            }
+        }
+        &self.own.local
     }
 
     pub fn info(&self) -> &PeerInfo {
@@ -264,4 +288,9 @@ impl ConnectionManager {
         later.into_iter().for_each(|(_, at)| self.wake_at(at));
         due.into_iter().for_each(|(name, _)| self.advance_dial(name));
     }
+}
+
+fn device_offers(local: &LocalResources) -> Vec<DeviceOffer> {
+    let offer = |found: &Resource| Some(DeviceOffer { name: found.device.clone(), ip: found.ip? });
+    local.resources.iter().filter_map(offer).collect()
 }

@@ -25,13 +25,14 @@ use crate::{
 
 const NO_PROVIDER: &str = "libibverbs cannot drive it; install its provider (ibverbs-providers), and in a container pass /dev/infiniband in";
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Ports {
     /// The cheapest first.
     pub usable: Vec<Port>,
     pub refusals: Vec<Choice>,
 }
 
+#[derive(Clone)]
 pub struct Port {
     pub resource: Resource,
     pub offer: PortOffer,

@@ -1,6 +1,9 @@
 //! What this process offers: its resources after the settings have filtered them.
 
-use std::net::IpAddr;
+use std::{
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+};
 
 use ipnet::IpNet;
 
@@ -17,7 +20,11 @@ use crate::{
     transport::{Resource, Transport, TransportSet},
 };
 
+/// A dial tries each of the peer's link-local addresses on each device that has one, so their number is limited.
+pub(super) const MAX_LINK_LOCAL: usize = 4;
+
 /// The settings, devices and identity of this process, as wireup uses them.
+#[derive(Clone)]
 pub struct LocalResources {
     pub config: Config,
     /// `host:pid`, for messages.
@@ -28,6 +35,8 @@ pub struct LocalResources {
     pub resources: Vec<Resource>,
     /// The allowed devices as TCP resources, which carry handshakes even where TCP is off.
     pub devices: Vec<Resource>,
+    /// The allowed link-local IPv6 addresses, which are not among the `devices`, as they are only a last resort.
+    pub link_local: Vec<Interface>,
     /// Every address of this host, allowed or not.
     pub interfaces: Vec<Interface>,
     pub ports: Ports,
@@ -63,7 +72,9 @@ impl LocalResources {
             allows(Transport::Verbs),
             Transport::ALL.into_iter().any(|it| it.needs_only_a_handshake() && allows(it)),
         ) {
-            _ if allows(Transport::Shm) || self.ips().next().is_some() => return Ok(()),
+            _ if allows(Transport::Shm) || self.ips().chain(self.link_local_ips()).next().is_some() => {
+                return Ok(());
+            }
             (false, false) => return Ok(()),
             // Verbs is allowed only because it was not excluded.
             (true, false) if self.config.transports.0.excludes => return Ok(()),
@@ -88,16 +99,7 @@ impl LocalResources {
     ) -> Self {
         let is_port = |name: &String| found.iter().any(|port| names_port(name, port));
         let names_only_ports = !config.devices.excludes && config.devices.names.iter().all(is_port);
-        // A link-local IPv6 address means nothing without its device, which the peer cannot know.
-        let is_link_local =
-            |found: &Interface| matches!(found.network.addr(), IpAddr::V6(ip) if ip.is_unicast_link_local());
-        let is_allowed = |found: &&Interface| {
-            !is_link_local(found)
-                && (names_only_ports || config.devices.allows(|name| names_interface(name, found)))
-        };
-        let mut devices: Vec<_> = interfaces.iter().filter(is_allowed).map(Resource::tcp).collect();
-        devices.sort_by_key(|resource| (resource.cost(), resource.ip.is_some_and(|ip| ip.is_ipv6())));
-        let (has_heavy_barrier, resources) = Default::default();
+        let (has_heavy_barrier, resources, devices, link_local) = Default::default();
         let mut local = Self {
             config,
             name,
@@ -105,13 +107,68 @@ impl LocalResources {
             has_heavy_barrier,
             resources,
             devices,
+            link_local,
             interfaces,
             ports,
             names_only_ports,
         };
-        let ports = local.ports.usable.iter().map(|port| port.resource.clone());
-        local.resources = Resource::all(ports, &local.devices).filter(|it| local.allows(it.kind)).collect();
+        local.choose_devices();
         local
+    }
+
+    fn choose_devices(&mut self) {
+        let is_allowed = |found: &&Interface| {
+            self.names_only_ports || self.config.devices.allows(|name| names_interface(name, found))
+        };
+        let mut allowed: Vec<_> = self.interfaces.iter().filter(is_allowed).collect();
+        allowed.sort_by_cached_key(|found| (Resource::tcp(found).cost(), found.network.addr().is_ipv6()));
+        let (link_local, others): (Vec<_>, Vec<_>) =
+            allowed.into_iter().partition(|found| host::is_link_local(found.network.addr()));
+        // Excluding a range must not leave its device open by another address that the user never gave it.
+        let is_whole = |found: &&Interface| {
+            !self.config.devices.excludes
+                || self
+                    .interfaces
+                    .iter()
+                    .filter(|other| other.name == found.name)
+                    .all(|other| is_allowed(&other))
+        };
+        self.link_local = link_local.into_iter().filter(is_whole).take(MAX_LINK_LOCAL).cloned().collect();
+        self.devices = others.into_iter().map(Resource::tcp).collect();
+        let ports = self.ports.usable.iter().map(|port| port.resource.clone());
+        self.resources = Resource::all(ports, &self.devices).filter(|it| self.allows(it.kind)).collect();
+    }
+
+    /// These resources and the addresses that have come up since they were listed. `None` if there are none. Addresses
+    /// that have gone are kept, as they may be back by the time that a lane is dialled again.
+    pub fn with_new_devices(&self) -> Option<Arc<Self>> {
+        let mut new = host::interfaces().ok()?;
+        new.retain(|found| {
+            !self.interfaces.iter().any(|old| (old.index, old.network) == (found.index, found.network))
+        });
+        // A thread that has moved to another network namespace sees devices that are not this context's.
+        if new.is_empty() || host::identity() != self.host {
+            return None;
+        }
+        let mut local = self.clone();
+        local.interfaces.append(&mut new);
+        local.choose_devices();
+        Some(Arc::new(local))
+    }
+
+    fn link_local_ips(&self) -> impl Iterator<Item = IpAddr> {
+        self.link_local.iter().filter(|_| self.has_network()).map(|found| found.network.addr())
+    }
+
+    /// What a socket binds in order to listen at one of this host's addresses.
+    pub fn own_address(&self, ip: IpAddr, port: u16) -> SocketAddr {
+        let mut address = SocketAddr::new(ip, port);
+        if let SocketAddr::V6(address) = &mut address
+            && let Some(found) = self.link_local.iter().find(|found| found.network.addr() == ip)
+        {
+            address.set_scope_id(found.index);
+        }
+        address
     }
 
     pub fn allows(&self, transport: Transport) -> bool {
@@ -158,6 +215,7 @@ impl LocalResources {
 
     /// The addresses in the order in which a short [`Address`](crate::Address) keeps them: loopback, which takes a single
     /// byte, that of the default route, which most peers can reach, and then one of each device before any second.
+    /// Link-local addresses come last.
     pub fn advertised_ips(&self) -> Vec<IpAddr> {
         // These are reserved for documentation, so only a default route leads to them.
         let elsewhere = [IpAddr::from([192, 0, 2, 1]), IpAddr::from([0x2001, 0xdb8, 0, 0, 0, 0, 0, 1])];
@@ -171,6 +229,7 @@ impl LocalResources {
         };
         let mut ips: Vec<_> = self.ips().collect();
         ips.sort_by_cached_key(|&ip| (!ip.is_loopback(), Some(ip) != default, is_second(ip)));
+        ips.extend(self.link_local_ips());
         ips
     }
 

@@ -1,12 +1,12 @@
 //! Ranks the paths to a peer. A pure function of the two sides' resources and the routing table.
 //!
-//! shm comes first, then TCP paths within a subnet, then routed ones. Among equals, the estimated time for 64
+//! shm comes first, then TCP paths within a subnet, then routed ones, and link-local ones last. Among equals, the estimated time for 64
 //! KiB decides. Each path gets a rank or a reason for its refusal, and that one record feeds `explain()`,
 //! `lanewire info` and the "unreachable" error.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 
-use super::{Choice, Explanation, LocalResources, Role};
+use super::{Choice, Explanation, LocalResources, Role, resources::MAX_LINK_LOCAL};
 use crate::{
     os::host,
     transport::{Resource, Transport, stream::MAX_RAILS},
@@ -62,6 +62,10 @@ impl Candidate {
         if let Path::Tcp { to, .. } = self.path { Some(to.ip()) } else { None }
     }
 
+    pub fn is_link_local(&self) -> bool {
+        self.remote_ip().is_some_and(host::is_link_local)
+    }
+
     pub fn refused(&self, reason: impl Into<String>) -> Choice {
         Choice::refusal(&self.resource.name, &self.remote, reason)
     }
@@ -96,7 +100,27 @@ impl DialPlan {
             Ok(candidate) => self.candidates.push(candidate),
             Err(refusal) => self.refusals.push(refusal),
         }
-        self.candidates.sort_by_key(|candidate| (candidate.is_routed, candidate.resource.cost()));
+        self.candidates.sort_by_key(|candidate| {
+            (candidate.is_link_local(), candidate.is_routed, candidate.resource.cost())
+        });
+    }
+
+    /// Adds a path to a link-local address on each device that may lead there, unless its scope names one.
+    fn consider_link_local(&mut self, local: &LocalResources, to: SocketAddr) {
+        let SocketAddr::V6(given) = to else { return };
+        let before = self.candidates.len();
+        for found in local.link_local.iter().filter(|found| [0, found.index].contains(&given.scope_id())) {
+            let to = SocketAddrV6::new(*given.ip(), given.port(), 0, found.index).into();
+            let (path, resource) = (Path::Tcp { from: None, to }, local.carrier(&Resource::tcp(found)));
+            self.consider(Ok(Candidate::new(path, &resource, to, "both ends have a link-local address")));
+        }
+        if self.candidates.len() == before {
+            self.consider(Err(Choice::refusal(
+                "tcp",
+                to,
+                "no allowed device here has a link-local address that leads there",
+            )));
+        }
     }
 
     fn route(&mut self, to: SocketAddr, routes: &impl Routes) -> std::io::Result<IpAddr> {
@@ -107,10 +131,10 @@ impl DialPlan {
     /// address.
     pub fn of_rail(candidate: &Candidate, own_port: u16) -> Self {
         let mut candidates = vec![candidate.clone()];
-        if let Path::Tcp { from, to } = candidate.path
+        if let Path::Tcp { from, mut to } = candidate.path
             && to.port() != own_port
         {
-            let to = SocketAddr::new(to.ip(), own_port);
+            to.set_port(own_port);
             candidates.push(Candidate { path: Path::Tcp { from, to }, ..candidate.clone() });
         }
         Self { candidates, ..Self::default() }
@@ -173,7 +197,9 @@ pub fn select(local: &LocalResources, own_id: u64, remote: &Address, routes: imp
             "the peer offers no tcp, udp or verbs; see LANEWIRE_TRANSPORTS and LANEWIRE_DEVICES there";
         plan.refusals.push(Choice::refusal("tcp", "tcp", reason));
     } else {
-        for &ip in &remote.ips {
+        let (link_local, others): (Vec<IpAddr>, Vec<IpAddr>) =
+            remote.ips.iter().partition(|&&ip| host::is_link_local(ip));
+        for ip in others {
             let to = SocketAddr::new(ip, remote.port);
             let refused = |reason| Err(Choice::refusal("tcp", to, reason));
             let outcome = match local.may_share_host(remote.host) {
@@ -183,6 +209,12 @@ pub fn select(local: &LocalResources, own_id: u64, remote: &Address, routes: imp
             };
             plan.consider(outcome);
         }
+        // Most guesses at a link-local address's device are wrong, and take seconds to fail.
+        if plan.candidates.iter().all(|candidate| candidate.is_routed || candidate.remote_ip().is_none()) {
+            for ip in link_local.into_iter().take(MAX_LINK_LOCAL) {
+                plan.consider_link_local(local, SocketAddr::new(ip, remote.port));
+            }
+        }
     }
     plan
 }
@@ -191,6 +223,10 @@ pub fn select(local: &LocalResources, own_id: u64, remote: &Address, routes: imp
 pub fn select_host(local: &LocalResources, addresses: &[SocketAddr], routes: impl Routes) -> DialPlan {
     let mut plan = DialPlan::default();
     for &to in addresses {
+        if host::is_link_local(to.ip()) {
+            plan.consider_link_local(local, to);
+            continue;
+        }
         let route = plan.route(to, &routes);
         plan.consider(tcp(local, to, route));
     }
@@ -224,7 +260,9 @@ fn pair_devices<'a>(
     let mut rails = vec![first.clone()];
     // Within one host all paths go through loopback, so more rails gain nothing.
     let leaves_host = |candidate: &Candidate| candidate.remote_ip().is_some_and(|ip| !local.is_own(ip));
-    for other in others.iter().filter(|other| leaves_host(first) && leaves_host(other)) {
+    for other in
+        others.iter().filter(|other| leaves_host(first) && leaves_host(other) && !other.is_link_local())
+    {
         let Path::Tcp { to, .. } = other.path else { continue };
         let is_free = |device: &Resource| rails.iter().all(|rail| rail.resource.device != device.device);
         let remote_device = |rail: &Candidate| rail.remote_ip().and_then(&remote_device_at);

@@ -2,7 +2,7 @@
 
 use std::{
     io,
-    net::{IpAddr, SocketAddr},
+    net::{IpAddr, SocketAddr, SocketAddrV6},
     sync::Arc,
 };
 
@@ -87,7 +87,14 @@ impl ConnectionManager {
         to: Option<SocketAddr>,
     ) -> io::Result<()> {
         if terms.transports.has(Transport::Udp) {
-            match self.port_at(terms.local, wanted).or_else(|_| self.port_at(terms.local, 0)) {
+            // Both ends of a link-local connection have the same scope.
+            let at = |port| match (terms.local, terms.remote) {
+                (IpAddr::V6(ip), SocketAddr::V6(remote)) if ip.is_unicast_link_local() => {
+                    SocketAddrV6::new(ip, port, 0, remote.scope_id()).into()
+                }
+                (ip, _) => SocketAddr::new(ip, port),
+            };
+            match self.port_at(at(wanted)).or_else(|_| self.port_at(at(0))) {
                 Ok(port) => terms.flow = Some((port, to)),
                 Err(cause) if terms.transports.has(Transport::Tcp) => {
                     os::log!(debug, "no udp beside tcp: {cause}")
@@ -98,15 +105,23 @@ impl ConnectionManager {
         Ok(())
     }
 
-    /// The UDP socket on an address, with any port if `number` is 0. All flows through one address share a
+    /// The UDP socket on an address, with any port if its own is 0. All flows through one address share a
     /// socket, except that a listener's clients get the listener's port, which is known to be reachable.
-    fn port_at(&mut self, ip: IpAddr, number: u16) -> io::Result<Arc<Port>> {
-        let fits = |address: SocketAddr| address.ip() == ip && [0, address.port()].contains(&number);
+    fn port_at(&mut self, wanted: SocketAddr) -> io::Result<Arc<Port>> {
+        let number = wanted.port();
+        let with_port = |port| {
+            let mut address = wanted;
+            address.set_port(port);
+            address
+        };
+        let fits = |address: SocketAddr| {
+            address == with_port(address.port()) && [0, address.port()].contains(&number)
+        };
         if let Some((_, port)) = self.ports.iter().find(|(_, port)| fits(port.address())) {
             port.disconnect();
             return Ok(port.clone());
         }
-        let open = |number| Port::open(SocketAddr::new(ip, number));
+        let open = |number| Port::open(with_port(number));
         let port = Arc::new(match &self.own.local.config.ports {
             Some(ports) if number == 0 => ports.bind(open)?,
             _ => open(number)?,

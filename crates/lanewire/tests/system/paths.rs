@@ -259,3 +259,45 @@ fn used_up_local_ports_are_named() {
         }
     });
 }
+
+#[test]
+fn hosts_that_share_only_link_local_addresses_connect() {
+    watched(|| {
+        let (near, far, third) = (Host::new(), Host::new(), Host::new());
+        for host in [&near, &far] {
+            host.run("echo 1 > /proc/sys/net/ipv6/conf/default/addr_gen_mode");
+        }
+        near.link("wrong", "fe80::11/64", &third, "fe80::3/64");
+        near.link("shared", "fe80::1/64", &far, "fe80::2/64");
+        for (transport, devices) in [("tcp", "all"), ("udp", "all"), ("udp", "shared")] {
+            let settings = || defaults().transports(transport).devices(devices).secret("one link");
+            let (mut client, mut server) = (near.node(settings()), far.node(settings()));
+            let short = Address::from_bytes(&server.worker().address().to_short()).unwrap();
+            server.worker().listen("[::]:7000").unwrap();
+            let by_address = client.worker().connect(&short).unwrap();
+            let mut other = near.node(settings());
+            let by_port = other.worker().dial("[fe80::2]:7000").unwrap();
+            for (node, endpoint) in [(&mut client, by_address), (&mut other, by_port)] {
+                let explanation = node.exchange(endpoint, &mut server);
+                assert_eq!(explanation.lanes[0].local, format!("{transport}/shared"), "{explanation}");
+            }
+            near.run("ss --kill --tcp state established");
+            client.exchange(by_address, &mut server);
+        }
+    });
+}
+
+#[test]
+fn a_device_that_comes_up_later_is_used_by_new_workers_and_new_connections() {
+    watched(|| {
+        let (near, far) = Host::pair();
+        let (mut client, mut server) = (near.node(defaults()), far.node(defaults()));
+        near.link("late", "10.0.1.1/24", &far, "10.0.1.2/24");
+        let address = server.worker().context().worker().unwrap().address();
+        assert!(format!("{address:?}").contains("10.0.1.2"), "{address:?}");
+        // A worker lists its devices at most once a second.
+        std::thread::sleep(Duration::from_secs(1));
+        let endpoint = client.connect(&server);
+        while client.exchange(endpoint, &mut server).lanes.iter().all(|lane| lane.local != "tcp/late") {}
+    });
+}

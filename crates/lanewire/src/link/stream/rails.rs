@@ -77,6 +77,11 @@ impl Rails {
         self.paths.iter().map(|path| &path.candidate)
     }
 
+    /// Whether a rail has led to this address.
+    pub fn has_reached(&self, ip: Option<IpAddr>) -> bool {
+        self.known.iter().any(|rail| Some(rail.ends.1) == ip)
+    }
+
     /// Picks the further paths of a session that this side has just dialled.
     pub fn plan(&mut self, first: &Candidate, info: &PeerInfo, local: &LocalResources) {
         let candidates = select_rails(local, first, info, route_to);

@@ -155,6 +155,11 @@ fn redial(link: &mut Link, reactor: &mut Reactor) {
         return;
     }
     let (epoch, mut plan) = (epoch.saturating_add(1), link.plan(reactor));
+    // A wrong guess at a link-local path would delay the news of a death by seconds.
+    plan.candidates.retain(|path| {
+        !path.is_link_local()
+            || link.stream().is_some_and(|stream| stream.rails.has_reached(path.remote_ip()))
+    });
     plan.keep_to_the_network(link.stream().into_iter().flat_map(|stream| stream.rails.candidates()));
     link.dial(plan, epoch, reactor);
 }

@@ -5,7 +5,7 @@
 mod attempt;
 mod race;
 
-use std::{mem, net::SocketAddr, time::Instant};
+use std::{mem, time::Instant};
 
 use attempt::{Accepted, Attempt, Backoff, Stage};
 
@@ -139,8 +139,11 @@ impl ConnectionManager {
         {
             // If the peer takes packets on its listener's port, send them to the port that was dialled, as
             // that may be forwarded to the listener's.
-            let port = if listener_port == Some(udp_port) { terms.remote.port() } else { udp_port };
-            if let Err(cause) = self.open_flow(terms, 0, Some(SocketAddr::new(terms.remote.ip(), port))) {
+            let mut to = terms.remote;
+            if listener_port != Some(udp_port) {
+                to.set_port(udp_port);
+            }
+            if let Err(cause) = self.open_flow(terms, 0, Some(to)) {
                 let Fault { kind, text, .. } = cause.into();
                 let refusals = vec![connection.candidate.refused(text)];
                 event = failed(name, kind, false, refusals);
