@@ -121,14 +121,15 @@ impl Writer {
             let carried = self.lanes[index].carry(&mut self.outbox, len, self.active.len() > 1, batch);
             has_written |= carried.map_err(|cause| (Some(LaneId(index)), cause))?;
         }
-        if has_written {
-            self.last_write_at = Some(os::now());
+        let written_at = has_written.then(os::now);
+        if written_at.is_some() {
+            self.last_write_at = written_at;
         }
         for lane in &mut self.lanes {
             if let Carrier::Udp(link) = &mut lane.carrier
                 && !link.flow.is_idle()
             {
-                let now = self.last_write_at.filter(|_| has_written).unwrap_or_else(os::now);
+                let now = written_at.unwrap_or_else(os::now);
                 has_written |= link.flush_pending(now, &self.outbox, batch);
             }
         }
