@@ -11,7 +11,8 @@ pub mod socket;
 use std::{io, time::Instant};
 
 pub use real::{
-    cross_memory, cuda, describe, fork, is_descriptor_limit, is_socket, library, mapping, sync, verbs,
+    cross_memory, cuda, describe, fork, has_memory_for, is_descriptor_limit, is_socket, library, mapping,
+    sync, verbs,
 };
 pub(crate) use real::{log, run_subscriber};
 
@@ -66,7 +67,7 @@ pub mod host {
 
     use ipnet::IpNet;
 
-    pub use super::real::host::{Interface, UNKNOWN};
+    pub use super::real::host::{Interface, UNKNOWN, is_link_local};
     use crate::world::{self, ip_of, place_of};
 
     pub fn process_name() -> String {
@@ -86,7 +87,7 @@ pub mod host {
         let interface = |(index, name)| Interface {
             name,
             network: IpNet::new_assert(ip_of(index, host), 16),
-            megabits: None,
+            ..Interface::default()
         };
         Ok(device_names().into_iter().enumerate().map(interface).collect())
     }

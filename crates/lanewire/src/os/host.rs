@@ -18,11 +18,20 @@ pub use super::verbs::ports as rdma_ports;
 pub const UNKNOWN: u32 = 0;
 
 /// One address of a network device that is up.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Interface {
     pub name: String,
+    /// The address's label, such as `eth0:1`, if it has one.
+    pub label: Option<String>,
+    /// The device's index, which is the scope of its link-local addresses.
+    pub index: u32,
     pub network: IpNet,
     pub megabits: Option<u32>,
+}
+
+/// Whether an address means something only together with a device, its scope.
+pub fn is_link_local(ip: IpAddr) -> bool {
+    matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local())
 }
 
 /// `host:pid`.
@@ -46,9 +55,19 @@ pub fn interfaces() -> io::Result<Vec<Interface>> {
             IfAddr::V4(address) => address.prefixlen,
             IfAddr::V6(address) => address.prefixlen,
         };
-        let speed = fs::read_to_string(format!("/sys/class/net/{}/speed", found.name)).unwrap_or_default();
+        // The C library gives an address's label in place of its device's name, which never holds a colon.
+        let (name, label) = match found.name.split_once(':') {
+            Some((device, _)) => (device.to_owned(), Some(found.name.clone())),
+            None => (found.name.clone(), None),
+        };
+        let network = IpNet::new(found.ip(), prefix).ok()?;
+        // A port of a bridge or a bond has a link-local address too, but its master takes the packets.
+        if is_link_local(found.ip()) && fs::exists(format!("/sys/class/net/{name}/master")).unwrap_or(false) {
+            return None;
+        }
+        let speed = fs::read_to_string(format!("/sys/class/net/{name}/speed")).unwrap_or_default();
         let megabits = speed.trim().parse().ok().filter(|&speed| speed > 0);
-        Some(Interface { network: IpNet::new(found.ip(), prefix).ok()?, name: found.name, megabits })
+        Some(Interface { name, label, index: found.index.unwrap_or(0), network, megabits })
     });
     Ok(interfaces.collect())
 }
@@ -90,7 +109,8 @@ pub fn device_names() -> Vec<String> {
 pub fn route_to(remote: IpAddr) -> io::Result<IpAddr> {
     let any: IpAddr =
         if remote.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
-    let probe = UdpSocket::bind((any, 0))?;
+    let probe =
+        UdpSocket::bind((any, 0)).map_err(|cause| super::socket::bind_error((any, 0).into(), cause))?;
     probe.connect((remote, 9))?;
     Ok(probe.local_addr()?.ip())
 }

@@ -210,3 +210,94 @@ fn one_error_names_every_path_that_failed() {
         }
     });
 }
+
+#[test]
+fn a_label_belongs_to_its_device_and_an_absent_device_may_be_excluded() {
+    watched(|| {
+        let (near, far) = Host::pair();
+        near.link("second", "10.0.1.1/24", &far, "10.0.1.2/24");
+        near.run("ip address add 192.168.9.1/24 dev shared label shared:1");
+        far.run("ip address add 192.168.9.2/24 dev shared label shared:1");
+        let mut server = far.node(defaults());
+        for (devices, lane, remote) in
+            [("^shared,docker0", "tcp/second", "10.0.1.2:"), ("shared:1", "tcp/shared", "192.168.9.2:")]
+        {
+            let mut client = near.node(defaults().devices(devices));
+            assert!(client.worker().context().resources().iter().all(|it| !it.name.contains(':')));
+            let endpoint = client.connect(&server);
+            let explanation = client.exchange(endpoint, &mut server);
+            assert_lane(&explanation, lane);
+            assert!(explanation.lanes[0].remote.starts_with(remote), "{explanation}");
+        }
+    });
+}
+
+#[test]
+fn a_firewall_that_rejects_is_named_and_the_peer_is_not_called_ended() {
+    for rule in ["reject", "reject with tcp reset", "reject with icmp type admin-prohibited"] {
+        watched(move || {
+            let (near, far) = Host::pair();
+            far.firewall("filter hook input", &format!("ip protocol tcp {rule}"));
+            let (mut client, server) = (near.node(defaults()), far.node(defaults()));
+            let endpoint = client.connect(&server);
+            let error = client.worker().wait_connected(endpoint).unwrap_err().to_string();
+            assert!(error.contains("firewall") && !error.contains("ended"), "{error}");
+        });
+    }
+}
+
+#[test]
+fn used_up_local_ports_are_named() {
+    watched(|| {
+        let (near, far) = Host::pair();
+        near.run("echo 40000 40000 > /proc/sys/net/ipv4/ip_local_port_range");
+        let (mut client, server) = (near.node(defaults()), far.node(defaults()));
+        let endpoint = client.connect(&server);
+        let worker = client.worker();
+        for error in [worker.wait_connected(endpoint).unwrap_err(), worker.context().worker().unwrap_err()] {
+            assert!(error.to_string().contains("ip_local_port_range"), "{error}");
+        }
+    });
+}
+
+#[test]
+fn hosts_that_share_only_link_local_addresses_connect() {
+    watched(|| {
+        let (near, far, third) = (Host::new(), Host::new(), Host::new());
+        for host in [&near, &far] {
+            host.run("echo 1 > /proc/sys/net/ipv6/conf/default/addr_gen_mode");
+        }
+        near.link("wrong", "fe80::11/64", &third, "fe80::3/64");
+        near.link("shared", "fe80::1/64", &far, "fe80::2/64");
+        for (transport, devices) in [("tcp", "all"), ("udp", "all"), ("udp", "shared")] {
+            let settings = || defaults().transports(transport).devices(devices).secret("one link");
+            let (mut client, mut server) = (near.node(settings()), far.node(settings()));
+            let short = Address::from_bytes(&server.worker().address().to_short()).unwrap();
+            server.worker().listen("[::]:7000").unwrap();
+            let by_address = client.worker().connect(&short).unwrap();
+            let mut other = near.node(settings());
+            let by_port = other.worker().dial("[fe80::2]:7000").unwrap();
+            for (node, endpoint) in [(&mut client, by_address), (&mut other, by_port)] {
+                let explanation = node.exchange(endpoint, &mut server);
+                assert_eq!(explanation.lanes[0].local, format!("{transport}/shared"), "{explanation}");
+            }
+            near.run("ss --kill --tcp state established");
+            client.exchange(by_address, &mut server);
+        }
+    });
+}
+
+#[test]
+fn a_device_that_comes_up_later_is_used_by_new_workers_and_new_connections() {
+    watched(|| {
+        let (near, far) = Host::pair();
+        let (mut client, mut server) = (near.node(defaults()), far.node(defaults()));
+        near.link("late", "10.0.1.1/24", &far, "10.0.1.2/24");
+        let address = server.worker().context().worker().unwrap().address();
+        assert!(format!("{address:?}").contains("10.0.1.2"), "{address:?}");
+        // A worker lists its devices at most once a second.
+        std::thread::sleep(Duration::from_secs(1));
+        let endpoint = client.connect(&server);
+        while client.exchange(endpoint, &mut server).lanes.iter().all(|lane| lane.local != "tcp/late") {}
+    });
+}

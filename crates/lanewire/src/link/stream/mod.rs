@@ -39,6 +39,8 @@ pub struct Network {
     /// Packets on their way out, and in.
     batch: Batch,
     datagrams: Vec<u8>,
+    /// Whether the last arrival was long, so that the next is read with its ECN mark.
+    expects_bulk: bool,
     /// The slots and rails of the UDP flows, by the token that their packets start with.
     by_token: HashMap<u64, (usize, usize)>,
     /// The slots of the streams with something in flight or a lane that is down, and whether their timer is set.
@@ -113,11 +115,8 @@ impl Link {
         let (slot, connection, flow) = (self.slot(), LaneId::tcp(rail), LaneId::udp(rail));
         self.drop_carrier(connection, reactor);
         self.drop_carrier(flow, reactor);
-        let tuned =
-            socket.tune(reactor.local.config.peer_timeout, tcp::KERNEL_UNSENT).and_then(|()| socket.health());
-        let health = tuned
-            .map_err(|cause| reactor.report(slot, LinkEvent::Broken(connection, cause)))
-            .unwrap_or_default();
+        socket.tune(reactor.local.config.peer_timeout, tcp::KERNEL_UNSENT);
+        let health = socket.health();
         let _ = reactor.poller.change(&socket, Token::Connection(slot, rail).bits(), Interest::Read);
         let Some(reader) = self.reader() else { return };
         let (socket, secrets, bandwidth) = (Arc::new(socket), &terms.secrets, candidate.resource.bandwidth);

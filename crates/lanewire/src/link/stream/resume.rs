@@ -83,6 +83,12 @@ impl Outage {
 /// A lane's connection has broken. Unless that ends the session, wireup must be settled afterwards.
 pub fn on_broken(link: &mut Link, lane: LaneId, cause: &io::Error, reactor: &mut Reactor) -> Option<Loss> {
     use io::ErrorKind::{BrokenPipe, HostUnreachable, NetworkUnreachable, TimedOut, UnexpectedEof};
+    // This side's own buffers could not grow, which a new connection would not cure.
+    if cause.kind() == io::ErrorKind::OutOfMemory && cause.raw_os_error().is_none() {
+        let why = os::describe(&io::Error::from_raw_os_error(libc::ENOMEM));
+        let what = format!("was cut off, as there is no memory for its buffers: {why}");
+        return Some(Loss::cut_off(link.error(ErrorKind::Limit, &what)));
+    }
     let slot = link.slot();
     link.stream().filter(|stream| stream.writer.lanes[lane.0].exists())?;
     let is_silence = matches!(cause.kind(), TimedOut | HostUnreachable | NetworkUnreachable);
@@ -149,6 +155,11 @@ fn redial(link: &mut Link, reactor: &mut Reactor) {
         return;
     }
     let (epoch, mut plan) = (epoch.saturating_add(1), link.plan(reactor));
+    // A wrong guess at a link-local path would delay the news of a death by seconds.
+    plan.candidates.retain(|path| {
+        !path.is_link_local()
+            || link.stream().is_some_and(|stream| stream.rails.has_reached(path.remote_ip()))
+    });
     plan.keep_to_the_network(link.stream().into_iter().flat_map(|stream| stream.rails.candidates()));
     link.dial(plan, epoch, reactor);
 }

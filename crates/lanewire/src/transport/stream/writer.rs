@@ -67,11 +67,8 @@ impl Writer {
 
     #[inline(never)]
     pub fn write(&mut self, head: Head, words: &[u64], payload: Source<'_>) -> bool {
-        let has_room = self.has_room(head);
-        if has_room {
-            self.outbox.append(head.sized(words.len(), payload.len()).0, words, payload);
-        }
-        has_room
+        self.has_room(head)
+            && self.outbox.try_append(head.sized(words.len(), payload.len()).0, words, payload)
     }
 
     /// Whether a long message is likely to be a reply: the count of `received` messages has changed since the
@@ -124,16 +121,20 @@ impl Writer {
             let carried = self.lanes[index].carry(&mut self.outbox, len, self.active.len() > 1, batch);
             has_written |= carried.map_err(|cause| (Some(LaneId(index)), cause))?;
         }
-        if has_written {
-            self.last_write_at = Some(os::now());
+        let written_at = has_written.then(os::now);
+        if written_at.is_some() {
+            self.last_write_at = written_at;
         }
         for lane in &mut self.lanes {
             if let Carrier::Udp(link) = &mut lane.carrier
                 && !link.flow.is_idle()
             {
-                let now = self.last_write_at.filter(|_| has_written).unwrap_or_else(os::now);
+                let now = written_at.unwrap_or_else(os::now);
                 has_written |= link.flush_pending(now, &self.outbox, batch);
             }
+        }
+        if self.outbox.is_starved() {
+            return Err((Some(LaneId::tcp(0)), io::ErrorKind::OutOfMemory.into()));
         }
         Ok(has_written)
     }
@@ -236,6 +237,24 @@ impl Writer {
     #[inline]
     pub fn deadline(&self) -> Option<Instant> {
         self.lanes.iter().filter_map(|lane| lane.udp()?.flow.deadline()).min()
+    }
+
+    /// Lets the flows send what pacing has held back until now.
+    pub fn release_paced(&mut self, now: Instant) {
+        for lane in &mut self.lanes {
+            if let Carrier::Udp(link) = &mut lane.carrier {
+                link.flow.recovery.release_paced(now);
+            }
+        }
+    }
+
+    /// A packet with the token of a rail's flow has come with a mark of congestion.
+    pub fn on_mark(&mut self, rail: usize, from: SocketAddr) {
+        if let Carrier::Udp(link) = &mut self.lanes[LaneId::udp(rail).0].carrier
+            && link.remote == Some(from)
+        {
+            link.flow.on_mark(os::now());
+        }
     }
 
     /// Puts a new carrier in a lane, whose old one must have been taken.
