@@ -14,10 +14,11 @@ use crate::{
         RankInfo,
         pmi::answers::{Lines, MAX_LINE, field, is_success, refusal},
         torch::{
+            exchange::PollBackoff,
             outcome,
             requests::{Served, Values, serve},
             seal::{KeyPair, Seal},
-            store::{Connection, MAGIC, Master, READY, Store, VALIDATE, with_length},
+            store::{Connection, MAGIC, Master, READY, STOP_WAITING, Store, Stream, VALIDATE, with_length},
         },
     },
     pmi_server::Server,
@@ -108,11 +109,24 @@ impl Write for Scripted<'_> {
     }
 }
 
+impl Stream for &mut Scripted<'_> {
+    fn limit_reads(&self, _: Duration) -> io::Result<()> {
+        Ok(())
+    }
+}
+
 fn client(stream: &mut Scripted<'_>) -> impl Store {
     Connection::over(stream, &Master { host: "192.0.2.1".into(), port: 29_500 }, Duration::ZERO)
 }
 
 fn check_store_answers(answers: &[u8]) {
+    for limit in [Duration::ZERO, Duration::from_secs(60)] {
+        let mut stream = Scripted { answers, requests: vec![] };
+        match client(&mut stream).wait(&[KEY.into()], &PollBackoff::new(limit)) {
+            Ok(is_ready) => assert_eq!(is_ready, answers[0] == STOP_WAITING),
+            Err(error) => assert!(matches!(error.kind(), ErrorKind::Protocol | ErrorKind::PeerLost)),
+        }
+    }
     let mut stream = Scripted { answers, requests: vec![] };
     let value = client(&mut stream).get(KEY);
     match value {
@@ -130,7 +144,7 @@ fn check_store_requests(mut input: Input<'_>) {
             for read in requests.chunks(step) {
                 unread.extend(read);
                 loop {
-                    match serve(&mut unread, &mut values, MOST_VALUES) {
+                    match serve(&mut unread, &mut values, MOST_VALUES, KEY) {
                         Served::Done(answer) => answers.extend(answer),
                         Served::Incomplete => break,
                         Served::Refused => return (answers, values, true),
@@ -179,6 +193,9 @@ pub fn seeds() -> Vec<Vec<u8>> {
     let mut stream = Scripted { answers: &stored, requests: seed(VALIDATE, MAGIC) };
     client(&mut stream).set(KEY, b"a name").unwrap();
     client(&mut stream).get(KEY).unwrap();
+    client(&mut stream).append(KEY, b"rank").unwrap();
+    stream.answers = &[STOP_WAITING];
+    client(&mut stream).wait(&[KEY.into()], &PollBackoff::new(Duration::from_secs(60))).unwrap();
 
     let packed = |secret| outcome::pack(&vec![address.clone(); RANKS], vec![seal(secret)]).unwrap();
     vec![

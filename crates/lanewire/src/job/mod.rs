@@ -16,7 +16,9 @@ mod grid;
 mod group;
 mod halo;
 mod halo_barrier;
-mod launcher;
+#[cfg(all(test, not(loom)))]
+mod large_job_tests;
+pub(crate) mod launcher;
 mod ledger;
 mod making;
 mod operand;
@@ -105,12 +107,14 @@ impl Job {
     /// As [`from_env`](Self::from_env), with the caller's context.
     pub fn with_context(context: &Context) -> Result<Self> {
         match Launcher::from_env(&context.local.config)? {
-            Some(launcher) => {
-                let RankInfo { rank, size } = launcher.rank_info;
-                Self::join(context, Some(Arc::new(Mutex::new(launcher))), rank, size)
-            }
+            Some(launcher) => Self::with_launcher(context, launcher),
             None => Self::join(context, None, 0, 1),
         }
+    }
+
+    pub(crate) fn with_launcher(context: &Context, launcher: Launcher) -> Result<Self> {
+        let RankInfo { rank, size } = launcher.rank_info;
+        Self::join(context, Some(Arc::new(Mutex::new(launcher))), rank, size)
     }
 
     /// Joins a job through an allgather that the caller supplies, such as MPI's or `torch.distributed`'s.

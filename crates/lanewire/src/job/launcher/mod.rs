@@ -38,7 +38,7 @@ pub struct Launcher {
 }
 
 /// A client of one launcher's protocol.
-trait Backend: Send {
+pub trait Backend: Send {
     /// Publishes this rank's address for a round, and waits until all ranks have.
     fn publish(&mut self, round: usize, address: &Address) -> Result<()>;
 
@@ -84,7 +84,11 @@ impl Launcher {
                 );
             }
         };
-        Ok(Some(Self { client, rank_info, rounds: 0, generation: Generation::current() }))
+        Ok(Some(Self::new(client, rank_info)))
+    }
+
+    pub fn new(client: Box<dyn Backend>, rank_info: RankInfo) -> Self {
+        Self { client, rank_info, rounds: 0, generation: Generation::current() }
     }
 
     /// Publishes the address of this rank's next worker, waits for all ranks, and returns the round's number.

@@ -21,6 +21,16 @@ use crate::{
     wire::address::Address,
 };
 
+/// Slurm serves all names from one process, one at a time. So the ranks publish theirs this far apart.
+const PUBLISH_SPACING: Duration = Duration::from_millis(1);
+/// How long the answer about a name may still take once the barrier has ended. Slurm drops a request that it reads together
+/// with another, so the answer may never come, and the next request should not follow at once.
+const NAME_GRACE: Duration = Duration::from_secs(1);
+/// In a larger job, one rank calls the roll for all.
+const SMALL_JOB: usize = 32;
+/// How often the other ranks ask for its result.
+const RESULT_POLLS: u32 = 12;
+
 pub struct Client {
     socket: Socket,
     rank_info: RankInfo,
@@ -38,6 +48,10 @@ impl Client {
         let fd = number("PMI_FD")?;
         let socket = Socket::inherited(fd as i32)
             .map_err(|cause| Error::system(&format!("use the launcher's PMI_FD={fd}"), &cause))?;
+        Self::over(socket, rank_info, timeout)
+    }
+
+    pub fn over(socket: Socket, rank_info: RankInfo, timeout: Duration) -> Result<Self> {
         let (kvs_name, unread) = (String::new(), Lines::default());
         let mut client =
             Self { socket, rank_info, timeout, kvs_name, unread, barrier_out: None, is_broken: false };
@@ -60,27 +74,82 @@ impl Client {
     fn await_barrier(&mut self, round: usize) -> Result<String> {
         let (start, RankInfo { rank, size }) = (os::now(), self.rank_info);
         let service = format!("service=lanewire-{}-{round}", self.kvs_name);
-        if let Some(answer) = self.barrier_end(start + self.timeout / 10)? {
+        let delay = self.timeout / 10
+            + (PUBLISH_SPACING * size as u32).min(self.timeout / 4).mul_f64(rank as f64 / size as f64);
+        if let Some(answer) = self.barrier_end(start + delay)? {
             return Ok(answer);
         }
         let deadline = start + self.timeout;
-        self.write(&format!("publish_name {service}-{rank} port=waiting"))?;
-        let is_named = self.answer(deadline + ROLL_CALL)?.is_some_and(|answer| is_success(&answer));
+        let is_named = self.publish_name(&format!("{service}-{rank}"), "waiting", deadline + ROLL_CALL);
         if let Some(answer) = self.barrier_end(deadline)? {
             return Ok(answer);
         }
-        let (end, mut is_in_step) = (os::now() + ROLL_CALL, true);
-        let missing = roll_call(if is_named { size } else { 0 }, |rank| {
-            let asked = self.write(&format!("lookup_name {service}-{rank}"));
-            let answer = asked.and_then(|()| self.answer(end)).ok().flatten();
-            is_in_step = answer.is_some();
-            answer.map(|answer| is_success(&answer) && field(&answer, "port").is_some())
-        });
-        self.barrier_out.take().filter(|_| is_in_step).ok_or_else(|| not_joined(&missing, self.timeout))
+        let end = os::now() + ROLL_CALL;
+        let missing = match is_named {
+            false => None,
+            true if size <= SMALL_JOB => Some(self.call_roll(&service, end)),
+            true => self.share_roll_call(&service, end),
+        };
+        self.barrier_out.take().ok_or_else(|| not_joined(&missing.unwrap_or_default(), self.timeout))
+    }
+
+    fn call_roll(&mut self, service: &str, end: Instant) -> Vec<usize> {
+        roll_call(self.rank_info.size, |rank| {
+            Some(self.look_up_name(&format!("{service}-{rank}"), end)?.is_some())
+        })
+    }
+
+    /// The first rank to time out calls the roll and publishes the result, as each rank's own would take a request for each pair of
+    /// ranks. If some time out together, a few may call it.
+    fn share_roll_call(&mut self, service: &str, end: Instant) -> Option<Vec<usize>> {
+        let (caller, result) = (format!("{service}-caller"), format!("{service}-missing"));
+        let own = self.rank_info.rank.to_string();
+        if self.look_up_name(&caller, end)?.is_none()
+            && self.publish_name(&caller, &own, end)
+            && self.look_up_name(&caller, end)? == Some(own)
+        {
+            let missing = self.call_roll(service, end);
+            let list: String = missing.iter().map(|rank| format!("-{rank}")).collect();
+            self.publish_name(&result, &format!("ranks{list}"), end + NAME_GRACE);
+            return Some(missing);
+        }
+        for _ in 0..RESULT_POLLS {
+            if let Some(list) = self.look_up_name(&result, end)? {
+                return Some(list.split('-').filter_map(|rank| rank.parse().ok()).collect());
+            }
+            self.barrier_out = self.barrier_end(end.min(os::now() + ROLL_CALL / RESULT_POLLS)).ok()?;
+        }
+        None
+    }
+
+    fn publish_name(&mut self, service: &str, port: &str, deadline: Instant) -> bool {
+        let answer = self.ask_in_barrier(&format!("publish_name {service} port={port}"), deadline);
+        answer.is_some_and(|answer| is_success(&answer))
+    }
+
+    /// The name's port, if it has one. `None` without an answer.
+    fn look_up_name(&mut self, service: &str, deadline: Instant) -> Option<Option<String>> {
+        let answer = self.ask_in_barrier(&format!("lookup_name {service}"), deadline)?;
+        Some(field(&answer, "port").filter(|_| is_success(&answer)).map(String::from))
+    }
+
+    /// Makes a request about a name, unless the barrier has ended. `None` if no answer comes in time.
+    fn ask_in_barrier(&mut self, request: &str, mut deadline: Instant) -> Option<String> {
+        if self.barrier_out.is_some() || os::now() >= deadline {
+            return None;
+        }
+        self.write(request).ok()?;
+        loop {
+            let line = self.read_line(deadline).ok()??;
+            if field(&line, "cmd") != Some("barrier_out") {
+                return Some(line);
+            }
+            (self.barrier_out, deadline) = (Some(line), deadline.min(os::now() + NAME_GRACE));
+        }
     }
 
     fn barrier_end(&mut self, deadline: Instant) -> Result<Option<String>> {
-        self.barrier_out.take().map_or_else(|| self.read_line(deadline), |answer| Ok(Some(answer)))
+        self.barrier_out.take().map_or_else(|| self.answer(deadline), |answer| Ok(Some(answer)))
     }
 
     fn ask(&mut self, request: &str, expected: &str) -> Result<String> {
@@ -106,10 +175,11 @@ impl Client {
         written.map(drop).map_err(|cause| Error::system("write to the launcher", &cause))
     }
 
+    /// The next line, but for late answers about names.
     fn answer(&mut self, deadline: Instant) -> Result<Option<String>> {
         loop {
             match self.read_line(deadline)? {
-                Some(line) if field(&line, "cmd") == Some("barrier_out") => self.barrier_out = Some(line),
+                Some(line) if matches!(field(&line, "cmd"), Some("publish_result" | "lookup_result")) => {}
                 answer => return Ok(answer),
             }
         }

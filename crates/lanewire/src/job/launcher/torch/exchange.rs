@@ -7,18 +7,23 @@
 //! |---|---|---|
 //! | `/lanewire/call` | rank 0 | its public key |
 //! | `/lanewire/NAME/RANK` | each other rank | its public key, and its address sealed for rank 0 |
-//! | `/lanewire/NAME/outcome` | rank 0 | all addresses, sealed, or why it gave up |
+//! | `/lanewire/NAME/roll` | every rank | the ranks that have answered, each appended as a `u32` |
+//! | `/lanewire/NAME/outcome` | rank 0 | all addresses, sealed, or why it gave up. A long one goes on in `outcome/1` and so on |
 //! | `/lanewire/NAME/RANK/left` | each other rank | nothing; the store may end with rank 0, which waits for this |
+//! | `/lanewire/NAME/next` | the next exchange's rank 0 | nothing |
 //!
 //! Rank 0 opens an exchange by writing `/lanewire/call`. An exchange that already has an outcome, or this
 //! rank's address, is left over from an earlier run.
+//!
+//! Ranks wait for keys and do not poll, but a store cannot wait for a value to change. So rank 0 wakes those that wait in the
+//! previous exchange, by its `next` and, if it has no outcome, by an empty one.
 
 use std::time::{Duration, Instant};
 
 use super::{
     damaged, outcome,
     seal::{KeyPair, PublicKey, Seal, Seals},
-    store::Store,
+    store::{MAX_VALUE, Store},
 };
 use crate::{
     config::Secret,
@@ -32,6 +37,8 @@ const CALL: &str = "/lanewire/call";
 const LONGEST_PAUSE: Duration = Duration::from_millis(100);
 /// How long rank 0 stays after a failure, so that the others can read its cause.
 const LINGER: Duration = Duration::from_secs(2);
+/// More than a rank's address and its sealed key take.
+const MAX_OUTCOME_PER_RANK: usize = 1024;
 
 pub struct Exchange {
     pub rank_info: RankInfo,
@@ -56,13 +63,9 @@ impl PollBackoff {
         (waited < self.limit).then(|| (waited / 8).clamp(Duration::from_millis(1), LONGEST_PAUSE))
     }
 
-    /// Polls for a key. Returns false on timeout.
-    fn wait_for(&self, store: &mut dyn Store, key: &str) -> Result<bool> {
-        while !store.has(key)? {
-            let Some(pause) = self.next_pause() else { return Ok(false) };
-            store.pause(pause)?;
-        }
-        Ok(true)
+    /// `None` on timeout.
+    pub fn time_left(&self) -> Option<Duration> {
+        self.limit.checked_sub(os::now() - self.start).filter(|left| !left.is_zero())
     }
 }
 
@@ -79,25 +82,44 @@ impl Exchange {
     fn lead(&self, store: &mut dyn Store, own: &Address, backoff: &PollBackoff) -> Result<Vec<Address>> {
         let keys = KeyPair::fresh()?;
         let call = name_of(&keys.public());
+        let previous = store.get(CALL)?;
+        store.append(&format!("{call}/roll"), &0u32.to_le_bytes())?;
         store.set(CALL, &keys.public())?;
+        if let Some(previous) = previous.as_deref().map(name_of) {
+            if !store.has(&format!("{previous}/outcome"))? {
+                store.set(&format!("{previous}/outcome"), &[])?;
+            }
+            store.set(&format!("{previous}/next"), &[])?;
+        }
         let gathered = self.gather(store, &keys, own, backoff);
         // Close the listener first, as a rank that has read the outcome may at once look for the next store
         // on this port.
         store.admit_no_more();
-        let gathered = gathered.and_then(|(all, seals)| Ok((outcome::pack(&all, seals)?, all)));
-        let key = format!("{call}/outcome");
-        let told = match &gathered {
-            Ok((packed, _)) => store.set(&key, packed),
-            Err(error) => store.set(&key, &outcome::pack_failure(error)),
-        };
-        let backoff = PollBackoff::new(if gathered.is_ok() { self.timeout } else { LINGER });
-        let parted = (1..self.rank_info.size).try_for_each(|rank| {
-            if store.has(&format!("{call}/{rank}"))? {
-                backoff.wait_for(store, &format!("{call}/{rank}/left"))?;
+        let gathered =
+            gathered.and_then(|(all, seals)| outcome::pack(&all, seals).map(|packed| (all, packed)));
+        let (all, packed) = match gathered {
+            Ok(gathered) => gathered,
+            Err(error) => {
+                // The cause matters more than whether the others could be told.
+                let _ = self.tell_failure(store, &call, &error);
+                return Err(error);
             }
-            Ok(())
-        });
-        gathered.and_then(|(_, all)| told.and(parted).map(|()| all))
+        };
+        write_outcome(store, &call, &packed)?;
+        let left: Vec<_> = (1..self.rank_info.size).map(|rank| format!("{call}/{rank}/left")).collect();
+        store.wait(&left, &PollBackoff::new(self.timeout))?;
+        Ok(all)
+    }
+
+    fn tell_failure(&self, store: &mut dyn Store, call: &str, error: &Error) -> Result<()> {
+        write_outcome(store, call, &outcome::pack_failure(error))?;
+        let (roll, mut left) = (self.roll(store, call)?, Vec::new());
+        for rank in 1..self.rank_info.size {
+            if has_answered(store, call, roll.as_deref(), rank)? {
+                left.push(format!("{call}/{rank}/left"));
+            }
+        }
+        store.wait(&left, &PollBackoff::new(LINGER)).map(drop)
     }
 
     /// Returns all addresses, and the keys for sealing a value to each rank from 1 on.
@@ -109,14 +131,12 @@ impl Exchange {
         backoff: &PollBackoff,
     ) -> Result<(Vec<Address>, Vec<Seal>)> {
         let call = &name_of(&keys.public());
-        for rank in 1..self.rank_info.size {
-            if !backoff.wait_for(store, &format!("{call}/{rank}"))? {
-                return Err(not_joined(&self.missing(store, call), self.timeout));
-            }
+        let answers: Vec<_> = (1..self.rank_info.size).map(|rank| format!("{call}/{rank}")).collect();
+        if !store.wait(&answers, backoff)? {
+            return Err(not_joined(&self.missing(store, call), self.timeout));
         }
         let (mut all, mut seals) = (vec![own.clone()], Vec::new());
-        for rank in 1..self.rank_info.size {
-            let mut value = store.get(&format!("{call}/{rank}"))?.unwrap_or_default();
+        for (rank, mut value) in (1..).zip(store.get_all(&answers)?) {
             let (theirs, sealed) =
                 value.split_first_chunk_mut().ok_or_else(|| damaged("a rank's public key"))?;
             let Seals { to_rank_0, from_rank_0 } = keys.agree(theirs, rank, self.secret.0.as_deref());
@@ -130,41 +150,49 @@ impl Exchange {
     }
 
     fn follow(&self, store: &mut dyn Store, own: &Address, backoff: &PollBackoff) -> Result<Vec<Address>> {
-        let (mut last_seen, mut answered) = (None, None::<(String, Seal)>);
-        let (call, result) = loop {
-            // Read the call before the outcome. Rank 0 ends one exchange before it opens the next, so this
-            // order misses no outcome.
-            let current = store.get(CALL)?.and_then(|value| PublicKey::try_from(value).ok());
-            if let Some((call, seal)) = &answered
-                && let Some(packed) = store.get(&format!("{call}/outcome"))?
+        let (mut awaited, mut last_seen) = (CALL.to_owned(), None);
+        while store.wait(&[awaited], backoff)? {
+            let current = store.get(CALL)?.unwrap_or_default();
+            let call = name_of(&current);
+            awaited = format!("{call}/next");
+            let is_new = last_seen.as_ref() != Some(&current);
+            if is_new
+                && let Ok(theirs) = PublicKey::try_from(&current[..])
+                && let Some(seal) = self.answer(store, &theirs, own)?
+                && let Some(result) = self.await_outcome(store, &call, &seal, backoff).transpose()
             {
-                break (call, outcome::unpack(packed, self.rank_info, seal));
+                // Rank 0 may have gone by now.
+                let _ = store.set(&format!("{call}/{}/left", self.rank_info.rank), &[]);
+                return result;
             }
-            if let Some(theirs) = current.filter(|_| current != last_seen) {
-                answered = self.answer(store, &theirs, own)?;
+            let Some(pause) = backoff.next_pause() else { break };
+            // Only a damaged store says that an exchange has a successor, and still names that exchange.
+            if !is_new {
+                store.pause(pause)?;
             }
-            last_seen = current;
-            match (backoff.next_pause(), &answered) {
-                (Some(pause), _) => store.pause(pause)?,
-                (None, None) => return Err(not_joined(&[0], self.timeout)),
-                (None, Some((call, _))) => {
-                    break (call, Err(not_joined(&self.missing(store, call), self.timeout)));
-                }
-            }
-        };
-        // Rank 0 may have gone by now.
-        let _ = store.set(&format!("{call}/{}/left", self.rank_info.rank), &[]);
-        result
+            last_seen = Some(current);
+        }
+        Err(not_joined(&[0], self.timeout))
+    }
+
+    /// `None` if a later exchange has replaced this one.
+    fn await_outcome(
+        &self,
+        store: &mut dyn Store,
+        call: &str,
+        seal: &Seal,
+        backoff: &PollBackoff,
+    ) -> Result<Option<Vec<Address>>> {
+        if !store.wait(&[outcome_key(call, 0)], backoff)? {
+            return Err(not_joined(&self.missing(store, call), self.timeout));
+        }
+        let packed = read_outcome(store, call, self.rank_info.size)?;
+        (!packed.is_empty()).then(|| outcome::unpack(packed, self.rank_info, seal)).transpose()
     }
 
     /// Writes this rank's address for the exchange with rank 0's key `theirs`, unless that exchange is stale.
-    /// Returns the exchange's name, and the key that opens its outcome.
-    fn answer(
-        &self,
-        store: &mut dyn Store,
-        theirs: &PublicKey,
-        own: &Address,
-    ) -> Result<Option<(String, Seal)>> {
+    /// Returns the key that opens its outcome.
+    fn answer(&self, store: &mut dyn Store, theirs: &PublicKey, own: &Address) -> Result<Option<Seal>> {
         let (rank, call) = (self.rank_info.rank, name_of(theirs));
         let key = format!("{call}/{rank}");
         if store.has(&format!("{call}/outcome"))? || store.has(&key)? {
@@ -172,15 +200,28 @@ impl Exchange {
         }
         let keys = KeyPair::fresh()?;
         let Seals { to_rank_0, from_rank_0 } = keys.agree(theirs, rank, self.secret.0.as_deref());
+        store.append(&format!("{call}/roll"), &(rank as u32).to_le_bytes())?;
         store.set(&key, &[&keys.public()[..], &to_rank_0.close(own.to_bytes())].concat())?;
-        Ok(Some((call, from_rank_0)))
+        Ok(Some(from_rank_0))
+    }
+
+    /// Whether each rank has answered. `None` if the store keeps no roll.
+    fn roll(&self, store: &mut dyn Store, call: &str) -> Result<Option<Vec<bool>>> {
+        let Some(bytes) = store.get(&format!("{call}/roll"))? else { return Ok(None) };
+        let mut roll = vec![false; self.rank_info.size];
+        for &rank in bytes.as_chunks().0 {
+            roll.get_mut(u32::from_le_bytes(rank) as usize).into_iter().for_each(|entry| *entry = true);
+        }
+        Ok(Some(roll))
     }
 
     /// The ranks that have not answered. If all have, rank 0 is the missing one: it has exited or is stopped.
     fn missing(&self, store: &mut dyn Store, call: &str) -> Vec<usize> {
+        let Ok(roll) = self.roll(store, call) else { return Vec::new() };
         let mut is_complete = true;
         let missing = roll_call(self.rank_info.size, |rank| {
-            let is_present = if rank == 0 { Some(true) } else { store.has(&format!("{call}/{rank}")).ok() };
+            let is_present =
+                if rank == 0 { Some(true) } else { has_answered(store, call, roll.as_deref(), rank).ok() };
             is_complete = is_present.is_some();
             is_present
         });
@@ -188,6 +229,36 @@ impl Exchange {
     }
 }
 
-fn name_of(key: &PublicKey) -> String {
-    format!("/lanewire/{:032x}", u128::from_be_bytes(std::array::from_fn(|at| key[at])))
+fn has_answered(store: &mut dyn Store, call: &str, roll: Option<&[bool]>, rank: usize) -> Result<bool> {
+    roll.map_or_else(|| store.has(&format!("{call}/{rank}")), |roll| Ok(roll[rank]))
+}
+
+fn outcome_key(call: &str, part: usize) -> String {
+    if part == 0 { format!("{call}/outcome") } else { format!("{call}/outcome/{part}") }
+}
+
+/// Every part but the last is as long as a value can be. The first is written last, as the ranks wait for that one.
+pub fn write_outcome(store: &mut dyn Store, call: &str, packed: &[u8]) -> Result<()> {
+    (0..=packed.len() / MAX_VALUE).rev().try_for_each(|part| {
+        let rest = &packed[part * MAX_VALUE..];
+        store.set(&outcome_key(call, part), &rest[..rest.len().min(MAX_VALUE)])
+    })
+}
+
+pub fn read_outcome(store: &mut dyn Store, call: &str, size: usize) -> Result<Vec<u8>> {
+    let mut packed = Vec::new();
+    for part in 0..=size * MAX_OUTCOME_PER_RANK / MAX_VALUE {
+        let bytes = store.get(&outcome_key(call, part))?.ok_or_else(|| damaged("the outcome"))?;
+        packed.extend_from_slice(&bytes);
+        if bytes.len() < MAX_VALUE {
+            return Ok(packed);
+        }
+    }
+    Err(damaged("the outcome"))
+}
+
+/// The name of the exchange that has this value in `/lanewire/call`.
+pub fn name_of(key: &[u8]) -> String {
+    let start = std::array::from_fn(|at| key.get(at).copied().unwrap_or(0));
+    format!("/lanewire/{:032x}", u128::from_be_bytes(start))
 }

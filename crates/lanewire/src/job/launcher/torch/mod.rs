@@ -49,7 +49,11 @@ impl Client {
         }
         let has_agent = env::var("TORCHELASTIC_USE_AGENT_STORE").is_ok_and(|value| value == "True");
         let exchange = Exchange { rank_info, secret, timeout: config.connect_timeout };
-        Ok(Self { exchange, master, has_agent, addresses: Vec::new() })
+        Ok(Self::new(exchange, master, has_agent))
+    }
+
+    pub fn new(exchange: Exchange, master: Master, has_agent: bool) -> Self {
+        Self { exchange, master, has_agent, addresses: Vec::new() }
     }
 
     fn open_store(&self, backoff: &PollBackoff) -> Result<Box<dyn Store>> {

@@ -33,6 +33,8 @@ pub struct Server {
     clients: Vec<AcceptedClient>,
     values: Values,
     ranks: usize,
+    /// The one key that clients may append to.
+    roll: String,
 }
 
 struct AcceptedClient {
@@ -99,7 +101,18 @@ impl Store for Server {
         Ok(self.values.get(key.as_bytes()).map(|value| value[size_of::<u64>()..].to_vec()))
     }
 
+    fn append(&mut self, key: &str, bytes: &[u8]) -> Result<()> {
+        self.roll = key.into();
+        let old = self.get(key)?.unwrap_or_default();
+        self.set(key, &[&old, bytes].concat())
+    }
+
     fn pause(&mut self, time: Duration) -> Result<()> {
+        let (values, most_values, roll) = (&mut self.values, 2 * self.ranks + SPARE, &self.roll);
+        // Clients may be waiting for keys that have been set since the last pause.
+        self.clients.retain_mut(|client| {
+            client.unread.is_empty() || client.execute(values, most_values, roll).is_some()
+        });
         let wanted =
             |client: &AcceptedClient| if client.answer.is_some() { PollFlags::OUT } else { PollFlags::IN };
         let clients = self.clients.iter().map(|client| PollFd::new(&client.socket, wanted(client)));
@@ -108,9 +121,9 @@ impl Store for Server {
         // A signal only makes the pause shorter.
         let _ = poll(&mut polled, Timespec::try_from(time).ok().as_ref());
         let ready: Vec<_> = polled.iter().map(|polled| !polled.revents().is_empty()).collect();
-        let (mut ready, most_values) = (ready.into_iter(), 2 * self.ranks + SPARE);
+        let mut ready = ready.into_iter();
         self.clients.retain_mut(|client| {
-            ready.next() == Some(false) || client.serve(&mut self.values, most_values).is_some()
+            ready.next() == Some(false) || client.serve(values, most_values, roll).is_some()
         });
         self.accept()
     }
@@ -122,7 +135,7 @@ impl Store for Server {
 
 impl AcceptedClient {
     /// `None` if the client has disconnected, or does not behave as a rank.
-    fn serve(&mut self, values: &mut Values, most_values: usize) -> Option<()> {
+    fn serve(&mut self, values: &mut Values, most_values: usize, roll: &str) -> Option<()> {
         if self.answer.is_none() {
             let mut bytes = [0; MAX_REQUEST];
             match self.socket.read(&mut bytes[self.unread.len()..]) {
@@ -132,8 +145,13 @@ impl AcceptedClient {
                 Err(cause) => return would_block(&cause).then_some(()),
             }
         }
+        self.execute(values, most_values, roll)
+    }
+
+    /// Executes the requests that have been read, as far as their answers can be written.
+    fn execute(&mut self, values: &mut Values, most_values: usize, roll: &str) -> Option<()> {
         while self.write_answer()? {
-            let answer = match requests::serve(&mut self.unread, values, most_values) {
+            let answer = match requests::serve(&mut self.unread, values, most_values, roll) {
                 Served::Done(answer) => answer,
                 Served::Incomplete => break,
                 Served::Refused => return None,
