@@ -44,5 +44,5 @@ mod simulation;
 mod world;
 
 include!("../../lanewire/src/exports.rs");
-pub use simulation::{Report, Simulation, compute, elapsed, exchange_addresses, inject};
+pub use simulation::{Report, Simulation, compute, elapsed, exchange_addresses, inject, join};
 pub use world::{Cut, Fault, Network, Rng, is_simulator};

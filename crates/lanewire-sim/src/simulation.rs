@@ -6,7 +6,8 @@ use std::{
 };
 
 use crate::{
-    Address, Worker,
+    Address, Context, Job, Worker, error,
+    job::launcher::{Backend, Launcher, RankInfo},
     world::{self, Fault, Network, World},
 };
 
@@ -65,13 +66,41 @@ pub fn inject(after: Duration, fault: Fault) {
 
 /// Waits for every host's worker, as a launcher would, and gives their addresses in the order of the hosts.
 pub fn exchange_addresses(worker: &Worker) -> Vec<Address> {
-    let address = worker.address();
+    (0..publish(&worker.address())).map(address_of).collect()
+}
+
+/// Joins a job of all hosts through a launcher that, like PMI and PMIx, keeps the addresses and gives each on request.
+pub fn join(context: &Context) -> error::Result<Job> {
+    let rank_info = world::with(|world, host| RankInfo { rank: host, size: world.hosts.len() });
+    Job::with_launcher(context, Launcher::new(Box::new(SimulatedLauncher), rank_info))
+}
+
+struct SimulatedLauncher;
+
+impl Backend for SimulatedLauncher {
+    fn publish(&mut self, round: usize, address: &Address) -> error::Result<()> {
+        assert_eq!(round, 0, "a simulated host publishes one worker");
+        publish(address);
+        Ok(())
+    }
+
+    fn look_up(&mut self, _: usize, rank: usize) -> error::Result<Address> {
+        Ok(address_of(rank))
+    }
+}
+
+/// Waits until every host has published its address, and gives the number of hosts.
+fn publish(address: &Address) -> usize {
     let count = world::with(|world, host| {
-        world.addresses.insert(host, address);
+        world.addresses.insert(host, address.clone());
         world.hosts.len()
     });
     while world::with(|world, _| world.addresses.len()) < count {
         compute(Duration::from_millis(10));
     }
-    (0..count).map(|host| world::lock(|world, _| world.addresses[&host].clone())).collect()
+    count
+}
+
+fn address_of(host: usize) -> Address {
+    world::lock(|world, _| world.addresses[&host].clone())
 }

@@ -1,28 +1,35 @@
-//! 1,024 workers go through wireup, a halo exchange and an allreduce. `--nocapture` shows what each one costs.
+//! Many workers join through a launcher, build a torus, exchange a halo and run an allreduce. `--nocapture` shows what each costs.
+//!
+//! The memory is a worker's whole heap while it rests after that work. It leaves out stacks, and what the simulator holds in place of
+//! the kernel and the launcher. The peak is shown but not limited: it comes while the torus and the halo are made, and grows with the job.
 #![allow(unsafe_code)]
 
 use std::{
     alloc::{GlobalAlloc, Layout, System},
     sync::{
-        Arc,
+        Arc, Mutex, PoisonError,
         atomic::{AtomicUsize, Ordering::Relaxed},
     },
     time::Duration,
 };
 
-use lanewire_sim::{
-    Context, Grid, Job, Network, Operation, Side, Simulation, compute, exchange_addresses, is_simulator,
-};
+use lanewire_sim::{Context, Grid, Job, Network, Operation, Side, Simulation, compute, is_simulator, join};
 
-/// The bytes that the simulated programs hold.
-static HELD: AtomicUsize = AtomicUsize::new(0);
+/// The bytes that the simulated programs hold. It starts above 0, as they free a few that the simulator has allocated.
+static HELD: AtomicUsize = AtomicUsize::new(1 << 30);
+
+static PEAK: AtomicUsize = AtomicUsize::new(0);
+/// The counts are the process's, so only one simulation may run at a time.
+static ALONE: Mutex<()> = Mutex::new(());
 
 struct Counting;
 
 // SAFETY: every call is passed on to the system's allocator as it is.
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        HELD.fetch_add(if is_simulator() { 0 } else { layout.size() }, Relaxed);
+        if !is_simulator() {
+            PEAK.fetch_max(HELD.fetch_add(layout.size(), Relaxed) + layout.size(), Relaxed);
+        }
         // SAFETY: as above.
         unsafe { System.alloc(layout) }
     }
@@ -41,6 +48,7 @@ static ALLOCATOR: Counting = Counting;
 #[derive(Debug)]
 struct Cost {
     kibibytes: usize,
+    peak_kibibytes: usize,
     connections: u64,
     messages: usize,
     packets: u64,
@@ -61,47 +69,68 @@ fn work(job: &mut Job) {
     assert_eq!(sum, [size * (size - 1) / 2]);
 }
 
-fn cost(hosts: usize) -> Cost {
+fn cost(hosts: usize, transport: &'static str) -> Cost {
     const PAUSE: Duration = Duration::from_millis(900);
+    let _alone = ALONE.lock().unwrap_or_else(PoisonError::into_inner);
     let (before, totals) = (HELD.load(Relaxed), Arc::new([0, 0].map(AtomicUsize::new)));
+    PEAK.store(before, Relaxed);
     let (networks, counted) = (vec![Network { loss: 0.001, ..Network::default() }], totals.clone());
     let simulation = Simulation { seed: hosts as u64, hosts, networks, limit: Duration::from_secs(60) };
     let report = simulation.run(move |host| {
-        let settings = Context::builder().ignore_environment().transports("udp").spin(Duration::ZERO);
-        let worker = settings.build().unwrap().worker().unwrap();
-        let addresses = exchange_addresses(&worker);
-        let mut job = Job::from_addresses(worker, &addresses).unwrap();
-        drop(addresses);
+        let settings = Context::builder().ignore_environment().transports(transport).spin(Duration::ZERO);
+        let mut job = join(&settings.build().unwrap()).unwrap();
         work(&mut job);
         let sent: u64 = job.stats().unwrap().lanes.iter().map(|lane| lane.messages_sent).sum();
         counted[0].fetch_add(sent as usize, Relaxed);
         // The pauses keep every worker open while host 0 measures the memory.
         compute(PAUSE);
         if host == 0 {
-            counted[1].store(HELD.load(Relaxed).wrapping_sub(before), Relaxed);
+            counted[1].store(HELD.load(Relaxed) - before, Relaxed);
         }
         compute(PAUSE);
         job.close().unwrap();
     });
+    let after = HELD.load(Relaxed);
+    assert!(after.abs_diff(before) < hosts << 10, "the count has drifted from {before} to {after}");
     let (report, [messages, held]) =
         (report.unwrap(), [0, 1].map(|index| totals[index].load(Relaxed) / hosts));
     let cost = Cost {
         kibibytes: held >> 10,
+        peak_kibibytes: ((PEAK.load(Relaxed) - before) / hosts) >> 10,
         connections: 2 * report.connections / hosts as u64,
         messages,
         packets: report.packets / hosts as u64,
     };
-    println!("{hosts} workers: {cost:?}");
+    println!("{hosts} workers on {transport}: {cost:?}");
     cost
 }
 
+/// Compares a job with one of 64, whose workers may hold less by this factor.
+fn compare(hosts: usize, transport: &'static str, factor: f64) {
+    let (small, large) = (cost(64, transport), cost(hosts, transport));
+    assert!(large.kibibytes as f64 <= factor * small.kibibytes as f64, "{large:?} beside {small:?}");
+    assert!(small.kibibytes <= small.peak_kibibytes && small.kibibytes < 200, "{small:?}");
+    let doublings = u64::from((hosts / 64).ilog2());
+    assert!(large.connections <= small.connections + 4 * doublings, "{large:?} beside {small:?}");
+    assert!(large.messages <= 2 * small.messages, "{large:?} beside {small:?}");
+    assert!(large.packets <= small.packets * (hosts as u64 / 64).isqrt() * 2, "{large:?} beside {small:?}");
+}
+
+/// Two of the six doublings from 64 to 4,096 may take a third of the growth that is allowed for all.
 #[test]
-fn a_thousand_workers_cost_each_little_more_than_sixty_four() {
-    let (small, large) = (cost(64), cost(1024));
-    assert!(
-        large.connections <= 2 * small.connections
-            && large.messages <= 2 * small.messages
-            && large.packets <= 4 * small.packets
-    );
-    assert!(large.kibibytes < small.kibibytes + 640, "an endpoint for each rank would take 2 MiB");
+fn a_worker_among_256_holds_at_most_a_third_more_than_one_among_64() {
+    compare(256, "udp", 1.33);
+    compare(256, "tcp", 1.33);
+}
+
+#[test]
+#[ignore = "takes minutes; docs/testing.md has its command"]
+fn on_udp_a_worker_among_4096_holds_at_most_twice_as_much_as_one_among_64() {
+    compare(4096, "udp", 2.0);
+}
+
+#[test]
+#[ignore = "takes minutes; docs/testing.md has its command"]
+fn on_tcp_a_worker_among_4096_holds_at_most_twice_as_much_as_one_among_64() {
+    compare(4096, "tcp", 2.0);
 }

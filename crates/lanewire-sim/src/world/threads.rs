@@ -77,6 +77,8 @@ pub fn spawn(shared: &Shared, host: usize, run: Box<dyn FnOnce() + Send>) -> Raw
         await_turn();
         IS_SIMULATOR.set(false);
         let outcome = panic::catch_unwind(AssertUnwindSafe(run));
+        // The last thread to end may free the world, which no program has allocated.
+        IS_SIMULATOR.set(true);
         with(|world, host| {
             if let Err(cause) = outcome {
                 let text =

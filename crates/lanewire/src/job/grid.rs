@@ -98,6 +98,27 @@ impl Grid {
         self.extents.iter().product()
     }
 
+    /// The grid in at most 79 bits. From the lowest bit up, each dimension has one that says whether it wraps, five for its extent's
+    /// logarithm, and the extent without its leading 1. The logarithms add up to at most 30. A 1 marks the end.
+    pub(super) fn pack(&self) -> u128 {
+        self.extents.iter().zip(&self.periodic).rev().fold(1, |rest, (&extent, &wraps)| {
+            let log = extent.ilog2();
+            (rest << log | (extent as u128 - (1 << log))) << 6 | u128::from(log) << 1 | u128::from(wraps)
+        })
+    }
+
+    /// The extents of a [packed](Self::pack) grid, and whether each wraps.
+    pub(super) fn unpack(mut packed: u128) -> (Vec<usize>, Vec<bool>) {
+        let (mut extents, mut periodic) = (Vec::new(), Vec::new());
+        while packed > 1 {
+            let log = packed >> 1 & 31;
+            extents.push(1 << log | (packed >> 6) as usize & ((1 << log) - 1));
+            periodic.push(packed & 1 == 1);
+            packed >>= 6 + log;
+        }
+        (extents, periodic)
+    }
+
     fn stride(&self, dimension: usize) -> usize {
         self.extents[dimension + 1..].iter().product()
     }

@@ -245,6 +245,15 @@ impl Members {
         Ok(route)
     }
 
+    /// Frees the buffers of the links to the members that have been addressed.
+    pub fn trim_links(&self, engine: &mut Engine) {
+        let mut routes: Vec<_> =
+            self.routes.get(engine).iter().map(|(&rank, route)| (rank, route.0)).collect();
+        // A simulation repeats only if the order does not depend on the table's hashes.
+        routes.sort_unstable_by_key(|route| route.0);
+        routes.into_iter().for_each(|(_, endpoint)| engine.trim_link(endpoint));
+    }
+
     pub fn rank_of(&self, engine: &mut Engine, endpoint: Endpoint) -> Option<usize> {
         let in_roster = self.roster.rank_of(engine, endpoint)?;
         let Some(list) = &self.list else { return Some(in_roster) };

@@ -20,6 +20,9 @@ use crate::{
     wire::collective::CollectiveKind,
 };
 
+/// A gather of this many bytes grows the links' buffers noticeably. Programs seldom repeat it, so those are then freed.
+const LONG_GATHER: usize = 4 << 10;
+
 /// Builds the object from every member's contribution, in rank order. It may run on any thread.
 pub type Make<M> = Box<dyn FnOnce(&mut Engine, &[&[u64]]) -> Result<M> + Send>;
 
@@ -172,6 +175,9 @@ impl<M> Maker<M> for Gathering<M> {
         let (gathered, make) = (self.gather.advance(engine, false)?, self.make.take()?);
         let has_failed = gathered.is_err();
         let made = gathered.and_then(|_| make(engine, &self.all.chunks(self.own.len()).collect::<Vec<_>>()));
+        if size_of_val(&*self.all) >= LONG_GATHER {
+            self.gather.members.trim_links(engine);
+        }
         self.end(engine, has_failed);
         Some(made)
     }

@@ -26,21 +26,23 @@ impl Group {
 
     /// Starts a [`torus`](Self::torus), as [`start_split`](Self::start_split) does a split.
     pub fn start_torus(&self, worker: &mut Worker, grid: &Grid) -> Request<Made<Torus>> {
-        // The host, and then each dimension's extent and whether it wraps.
-        let mut own = [0; 1 + Grid::MAX_DIMENSIONS];
-        own[0] = u64::from(worker.context().local.host);
-        for (word, (&extent, &wraps)) in own[1..].iter_mut().zip(grid.extents().iter().zip(grid.periodic())) {
-            *word = (extent as u64) << 1 | u64::from(wraps);
-        }
+        // Every member gathers this from all others, so it is kept short.
+        let own = grid.pack() << u32::BITS | u128::from(worker.context().local.host);
+        let own = [own as u64, (own >> u64::BITS) as u64];
         let (members, to_place, grid) = (self.members.clone(), grid.clone(), grid.clone());
         let pick = move |contributions: &[&[u64]]| {
-            if let Some(other) = contributions.iter().position(|words| words[1..] != contributions[0][1..]) {
-                let gives =
-                    |rank| format!("{} gives {}", members.name(&[rank]), describe(&contributions[rank][1..]));
+            let grid_of =
+                |words: &[u64]| (u128::from(words[1]) << u64::BITS | u128::from(words[0])) >> u32::BITS;
+            let first = grid_of(contributions[0]);
+            if let Some(other) = contributions.iter().position(|words| grid_of(words) != first) {
+                let gives = |rank| {
+                    format!("{} gives {}", members.name(&[rank]), describe(grid_of(contributions[rank])))
+                };
                 let grids = format!("{}, but {}", gives(0), gives(other));
                 return Err(Error::invalid(format!("the ranks give different grids for a torus: {grids}")));
             }
-            let places = to_place.place(&contributions.iter().map(|words| words[0]).collect::<Vec<_>>())?;
+            let hosts: Vec<_> = contributions.iter().map(|words| u64::from(words[0] as u32)).collect();
+            let places = to_place.place(&hosts)?;
             let mut ranks: Vec<_> = (0..places.len()).collect();
             ranks.sort_by_key(|&rank| places[rank]);
             Ok(ranks)
@@ -56,9 +58,8 @@ impl Group {
 }
 
 /// Describes the grid in a member's contribution, for an error.
-fn describe(words: &[u64]) -> String {
-    let (extents, periodic): (Vec<_>, Vec<_>) =
-        words.iter().take_while(|&&word| word != 0).map(|word| (word >> 1, word & 1 == 1)).unzip();
+fn describe(packed: u128) -> String {
+    let (extents, periodic) = Grid::unpack(packed);
     format!("the extents {extents:?}, periodic {periodic:?}")
 }
 

@@ -373,6 +373,16 @@ impl Link {
         Ok(())
     }
 
+    /// Frees the buffers that a burst of traffic has grown, now or once the link is idle. Gives the position to acknowledge, if
+    /// that lets the peer do the same.
+    #[cold]
+    pub fn trim(&mut self, reactor: &mut Reactor) -> Option<u64> {
+        let stream = self.stream_mut()?;
+        stream.writer.trim();
+        stream.watch_health(reactor);
+        self.reader()?.trim()
+    }
+
     /// Makes the peer look at an [unbuffered](Self::is_unbuffered) link, though it did not ask to be woken.
     pub fn wake_peer(&mut self) {
         if let Outlet::Ring(ring) = &mut self.outlet {

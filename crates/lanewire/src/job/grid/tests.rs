@@ -15,6 +15,19 @@ fn factorings(number: usize, count: usize) -> Vec<Vec<usize>> {
 }
 
 #[test]
+fn a_packed_grid_keeps_its_shape_in_79_bits() {
+    let largest =
+        [&[i32::MAX as usize][..], &[16, 16, 16, 16, 16, 16, 16, 7], &[1, 1, 1 << 30, 1, 1, 1, 1, 1]];
+    for extents in factorings(360, 3).iter().map(Vec::as_slice).chain(largest).chain([&[1][..]]) {
+        for flags in [0, 0b0110_1001, 0xff] {
+            let periodic: Vec<_> = (0..extents.len()).map(|at| flags >> at & 1 == 1).collect();
+            let packed = Grid::new(extents, &periodic).unwrap().pack();
+            assert_eq!((packed >> 79, Grid::unpack(packed)), (0, (extents.to_vec(), periodic)));
+        }
+    }
+}
+
+#[test]
 fn a_balanced_split_is_the_most_even_of_all() {
     for (size, count) in (1..=300).flat_map(|size| (1..=5).map(move |count| (size, count))) {
         let grid = Grid::balanced(size, &vec![true; count]).unwrap();

@@ -51,6 +51,15 @@ impl Engine {
         self.core.peers[slot].accesses.mappings.take(key)
     }
 
+    /// Frees the buffers that traffic with a member has grown.
+    pub fn trim_link(&mut self, member: Endpoint) {
+        let Ok(slot) = self.core.open_slot(member) else { return };
+        let (peer, reactor) = (&mut self.core.peers[slot], &mut self.core.reactor);
+        if let Some(position) = peer.link.trim(reactor) {
+            peer.acknowledge(reactor, position);
+        }
+    }
+
     /// Keeps the messages of unknown groups until [`end_split`](Self::end_split).
     pub fn begin_split(&mut self) {
         self.tagged.begin_split();

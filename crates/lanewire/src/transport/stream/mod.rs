@@ -33,6 +33,8 @@ pub const WORTH_LENDING: usize = 16 << 10;
 /// A reply up to this length is written from the user's buffer, and then copied into the replay log while the
 /// peer reads it. That costs less than the peer's write of an acknowledgement.
 pub const WORTH_COPYING_BACK: usize = 128 << 10;
+/// A stream that is trimmed may leave fewer bytes than this unacknowledged, as they are not worth a frame.
+const WORTH_TRIMMING: usize = 2 << 10;
 /// The reordering window: no range may end further than this past the first byte that the reader lacks.
 pub const WINDOW: u64 = 16 << 20;
 pub const MAX_RAILS: usize = 16;

@@ -3,6 +3,7 @@
 
 use std::{collections::VecDeque, mem, ops::Range};
 
+use super::WORTH_TRIMMING;
 use crate::memory::{Source, Span};
 
 /// Copied bytes are kept in blocks of about this size, so that acknowledged ones can be freed.
@@ -54,6 +55,8 @@ pub struct Outbox {
     furthest: u64,
     /// The end of the last send that completed locally, without an acknowledgement.
     completed_until: u64,
+    /// Whether all spare room is to be freed once the stream is idle.
+    wants_trim: bool,
 }
 
 impl Outbox {
@@ -168,12 +171,28 @@ impl Outbox {
         self.completed_until + count as u64 <= self.sent
     }
 
+    /// Makes [`shed_spares`](Self::shed_spares) free all spare room once, when the peer has acknowledged nearly everything.
+    pub fn trim_when_idle(&mut self) {
+        self.wants_trim = true;
+    }
+
+    fn is_trim_due(&self) -> bool {
+        self.wants_trim && self.unacknowledged() < WORTH_TRIMMING
+    }
+
     pub fn has_spares_to_shed(&self) -> bool {
-        self.spares[1].len() > IDLE_SPARES
+        self.spares[1].len() > IDLE_SPARES || self.is_trim_due()
     }
 
     pub fn shed_spares(&mut self) {
         self.spares[1].truncate(IDLE_SPARES);
+        if self.is_trim_due() {
+            let done = self.acknowledged.saturating_sub(self.tail_at);
+            self.tail.drain(..done as usize);
+            self.tail.shrink_to_fit();
+            self.segments.shrink_to_fit();
+            (self.tail_at, self.spares, self.wants_trim) = (self.tail_at + done, Default::default(), false);
+        }
     }
 
     /// Counts all that is not acknowledged as unsent again.
@@ -276,5 +295,23 @@ mod tests {
         assert_eq!(spares_after(outbox, 200), SPARES[1]);
         outbox.shed_spares();
         assert_eq!(spares_after(outbox, 0), IDLE_SPARES);
+    }
+
+    #[test]
+    fn a_trim_waits_for_the_acknowledgement_and_keeps_the_bytes_after_it() {
+        let (outbox, mut last) = (&mut Outbox::default(), [0; 8]);
+        spares_after(outbox, 3);
+        outbox.append(0, &[], Source::of(&[0; 10_000]));
+        outbox.append(7, &[], Source::of(&[]));
+        outbox.mark_sent(outbox.unsent());
+        let end = outbox.end();
+        outbox.trim_when_idle();
+        outbox.shed_spares();
+        assert!(!outbox.has_spares_to_shed() && outbox.tail.len() > 10_000);
+        assert!(outbox.acknowledge(end - 8) && outbox.has_spares_to_shed());
+        outbox.shed_spares();
+        outbox.copy_into(end - 8, &mut last);
+        assert_eq!((outbox.end(), last, outbox.tail.capacity()), (end, 7u64.to_le_bytes(), 8));
+        assert!(!outbox.has_spares_to_shed() && outbox.spares[1].is_empty());
     }
 }

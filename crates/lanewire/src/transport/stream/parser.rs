@@ -49,6 +49,14 @@ impl Parser {
         self.chunk = self.chunk.map(advanced).filter(|rest| rest.len != 0);
     }
 
+    /// Frees the room that earlier split frames took.
+    pub fn trim(&mut self) {
+        if !self.has_partial {
+            self.partial.clear();
+        }
+        self.partial.shrink_to_fit();
+    }
+
     /// Takes the next frame, or part of a chunk, off `input`. `None` once that is used up.
     #[inline(always)]
     pub fn next<'a, 'i: 'a>(&'a mut self, input: &mut &'i [u8]) -> Result<Option<Piece<'a>>, Malformed> {

@@ -1,6 +1,6 @@
 //! The reading half of a stream.
 
-use super::{Assembly, Parser, WORTH_COPYING_BACK, unparsed::Unparsed};
+use super::{Assembly, Parser, WORTH_COPYING_BACK, WORTH_TRIMMING, unparsed::Unparsed};
 use crate::transport::tcp;
 
 /// The reader acknowledges after this many bytes, so that the sender can free its copies of them.
@@ -14,6 +14,15 @@ pub struct Reader {
     /// The TCP receiver of each rail. UDP lanes have none, as one socket is read for all peers.
     pub receivers: Vec<Option<tcp::Receiver>>,
     pub intake: Intake,
+}
+
+impl Reader {
+    /// Frees spare room. Gives the position to acknowledge, if that lets the sender free some too.
+    pub fn trim(&mut self) -> Option<u64> {
+        self.receivers.iter_mut().flatten().for_each(tcp::Receiver::trim);
+        self.intake.parser.trim();
+        self.intake.acknowledge_after(WORTH_TRIMMING as u64)
+    }
 }
 
 /// The receive state that all lanes of a stream share: reordering, parsing and acknowledgement.

@@ -197,6 +197,12 @@ impl Writer {
         !self.active.is_empty() || self.verbs_carrier.is_some()
     }
 
+    /// Frees spare room, now or at a later health check.
+    pub fn trim(&mut self) {
+        self.outbox.trim_when_idle();
+        self.lanes.iter_mut().filter_map(Lane::sender).for_each(|sender| sender.trim());
+    }
+
     /// Whether a TCP or UDP lane is allowed to carry data.
     pub fn has_carriers(&self) -> bool {
         self.lanes.iter().any(|lane| lane.may_carry)

@@ -88,6 +88,15 @@ impl Receiver {
         (self.has_stopped_reading, self.start) = (true, self.end);
     }
 
+    /// Gives the buffer its first size again, unless it is in use.
+    pub fn trim(&mut self) {
+        if self.start == self.end {
+            (self.start, self.end, self.was_filled) = (0, 0, false);
+            self.buffer.truncate(FIRST_BUFFER);
+            self.buffer.shrink_to_fit();
+        }
+    }
+
     pub fn is_within_record(&self) -> bool {
         self.body.len != 0
     }

@@ -73,6 +73,11 @@ impl Sender {
         }
     }
 
+    /// Frees the memory that long writes took, unless it is in use.
+    pub fn trim(&mut self) {
+        self.staged.free_above(WORTH_COPYING);
+    }
+
     /// Whether part of a started record has yet to be written to the socket.
     #[inline]
     pub fn has_backlog(&self) -> bool {

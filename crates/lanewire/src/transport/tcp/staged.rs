@@ -51,7 +51,12 @@ impl Staged {
 
     /// Frees the memory that bulk data took, unless it is in use.
     pub fn shed(&mut self) {
-        if self.is_empty() && self.bytes.len() > IDLE_LEN {
+        self.free_above(IDLE_LEN);
+    }
+
+    /// Frees the memory if it is not in use, and longer than this.
+    pub fn free_above(&mut self, len: usize) {
+        if self.is_empty() && self.bytes.len() > len {
             self.bytes = Vec::new();
         }
     }
