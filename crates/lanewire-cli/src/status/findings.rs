@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{
+    mpi::Envelope,
     text::{awaited, list, operation},
     view::{Finding, State, Wait, Worker},
 };
@@ -15,7 +16,7 @@ type Findings = Vec<(Vec<usize>, Finding)>;
 pub fn add(workers: &mut [Worker]) {
     let mut findings = Findings::new();
     let mut found = |kind, concerned: Vec<usize>, text| findings.push((concerned, Finding { kind, text }));
-    let stuck = stuck_waits(workers);
+    let (stuck, mut fallbacks) = (stuck_waits(workers), BTreeMap::<_, Vec<usize>>::new());
     for (index, worker @ Worker { label, .. }) in workers.iter().enumerate() {
         let is_for_it = |wait: &Wait| wait.peers.iter().any(|peer| peer.process == Some(worker.process));
         let with_waiters =
@@ -43,12 +44,14 @@ pub fn add(workers: &mut [Worker]) {
                 format!("the lane {} from {label} to {} is down", lane.name, peer.label),
             );
         }
-        for peer in &worker.peers {
-            let other = &peer.peer.label;
-            peer.fallback
-                .iter()
-                .for_each(|how| found("fallback", vec![index], format!("{label} reaches {other} by {how}")));
+        for how in worker.peers.iter().filter_map(|peer| peer.fallback.as_ref()) {
+            fallbacks.entry((worker.job, how)).or_default().push(index);
         }
+    }
+    for ((_, how), mut concerned) in fallbacks {
+        concerned.dedup();
+        let labels: Vec<_> = concerned.iter().map(|&index| workers[index].label.clone()).collect();
+        found("fallback", concerned, format!("peers of {} are reached by {how}", list(&labels, ", ")));
     }
     for &(index, wait) in &stuck {
         let worker = &workers[index];
@@ -82,7 +85,7 @@ pub fn add(workers: &mut [Worker]) {
 }
 
 /// Each with the index of its worker.
-fn stuck_waits(workers: &[Worker]) -> Vec<(usize, &Wait)> {
+pub fn stuck_waits(workers: &[Worker]) -> Vec<(usize, &Wait)> {
     let is_stuck = |worker: &Worker| worker.state == State::Waiting && worker.quiet_seconds >= STUCK_AFTER;
     let stuck = workers.iter().enumerate().filter(|it| is_stuck(it.1));
     stuck
@@ -97,7 +100,11 @@ fn other_tags(worker: &Worker, wait: &Wait) -> Option<String> {
     let wanted = wait.tag.filter(|_| matches!(&*wait.operation, "receive" | "probe"))?;
     let arrived = worker.unmatched.iter().filter_map(|message| {
         let is_awaited = wait.peers.first().is_none_or(|peer| {
-            peer.label == message.peer.label || (peer.rank.is_some() && peer.rank == message.rank)
+            let place =
+                |envelope: Option<Envelope>| envelope.and_then(|it| Some((it.communicator, it.source?)));
+            peer.label == message.peer.label
+                || (peer.rank.is_some() && peer.rank == message.rank)
+                || place(wait.envelope).is_some_and(|it| Some(it) == place(message.envelope))
         });
         let tag = message.tag.filter(|tag| {
             is_awaited && ((tag ^ wanted) & wait.mask != 0 || message.channel != wait.channel)
@@ -128,8 +135,9 @@ fn has_entered(workers: &[Worker], process: usize, wait: &Wait) -> Option<bool> 
     let is_awaited = wait.peers.iter().any(|peer| peer.process == Some(process));
     workers[process].state.has_answered().then_some(())?;
     let Some(number) = wait.number else {
+        let kind = |wait: &Wait| (wait.group, wait.envelope.map(|it| it.kind));
         return is_awaited
-            .then(|| of_process(workers, process).flat_map(|it| &it.waits).any(|it| it.group == wait.group));
+            .then(|| of_process(workers, process).flat_map(|it| &it.waits).any(|it| kind(it) == kind(wait)));
     };
     let groups =
         of_process(workers, process).flat_map(|it| &it.groups).filter(|it| Some(it.id) == wait.group);
@@ -153,8 +161,9 @@ fn absences(workers: &[Worker], stuck: &[(usize, &Wait)]) -> Vec<(Vec<usize>, St
             .collect();
         let doing = |&process: &usize| {
             let instead = stuck.iter().find(|it| workers[it.0].process == process);
-            let doing =
-                instead.map_or("is busy elsewhere".into(), |it| format!("waits in {}", operation(it.1)));
+            let doing = instead.map_or("is busy elsewhere".into(), |it| {
+                format!("waits in {}", operation(it.1).replace("an MPI", "another MPI"))
+            });
             format!("{}, which {doing},", workers[process].label)
         };
         let (names, verb) =

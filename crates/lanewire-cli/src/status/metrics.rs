@@ -60,16 +60,11 @@ fn label(name: &str, value: &str) -> String {
 
 fn exposition() -> Result<String> {
     let (workers, mut text) = (look(gather::host()?), String::new());
-    let labels = |it: &Worker| {
+    let of_process = |it: &Worker| {
         let rank = it.rank.map(|rank| rank.to_string()).unwrap_or_default();
-        [
-            label("pid", &it.pid.to_string()),
-            label("program", &it.program),
-            label("rank", &rank),
-            label("worker", &it.worker),
-        ]
-        .join(",")
+        [label("pid", &it.pid.to_string()), label("program", &it.program), label("rank", &rank)].join(",")
     };
+    let labels = |it: &Worker| format!("{},{}", of_process(it), label("worker", &it.worker));
     let mut metric = |name: &str, help: &str, samples: &mut dyn Iterator<Item = (String, f64)>| {
         // Peers are summed, as a series for each would swamp the server in a large job.
         let mut sums = BTreeMap::<_, f64>::new();
@@ -81,8 +76,11 @@ fn exposition() -> Result<String> {
     let answered = || workers.iter().filter(|it| it.state.has_answered());
     metric(
         "up",
-        "Whether the worker has answered.",
-        &mut workers.iter().map(|it| (labels(it), it.state.has_answered().into())),
+        "Whether all workers of the process have answered.",
+        &mut workers.iter().enumerate().filter(|(index, it)| it.process == *index).map(|(_, first)| {
+            let is_up = workers.iter().all(|it| it.process != first.process || it.state.has_answered());
+            (of_process(first), is_up.into())
+        }),
     )?;
     let findings = workers.iter().flat_map(|it| it.findings.iter().map(move |finding| (it, finding.kind)));
     let mut findings = findings.map(|(it, kind)| (format!("{},{}", labels(it), label("kind", kind)), 1.0));

@@ -28,7 +28,8 @@ pub struct Options {
 pub fn run(options: &Options) -> Result<()> {
     let mut gathered = gather::host()?;
     let is_named = |pid: &u32| options.pids.is_empty() || options.pids.contains(pid);
-    for pid in options.pids.iter().filter(|&&pid| gathered.workers.iter().all(|it| it.local_pid != Some(pid)))
+    if let Some(pid) =
+        options.pids.iter().find(|&&pid| gathered.workers.iter().all(|it| it.local_pid != Some(pid)))
     {
         match gathered.foreign.contains(pid) {
             true => bail!("process {pid} belongs to another user; only that user and root may look at it"),

@@ -20,6 +20,8 @@ pub struct Layout {
 pub struct Envelope {
     /// `None` for any, and for a collective's.
     pub tag: Option<u64>,
+    /// A collective's own tag, which differs between kinds.
+    pub kind: Option<u64>,
     /// Its rank in the communicator.
     pub source: Option<u32>,
     /// 0 for `MPI_COMM_WORLD`.
@@ -54,6 +56,7 @@ impl Layout {
         let is_collective = field((self.collective, 1)) == Some(1);
         Envelope {
             tag: field(self.tag).filter(|_| !is_collective),
+            kind: field(self.tag).filter(|_| is_collective),
             source: self.source.and_then(field).map(|rank| rank as u32),
             communicator: field(self.context).unwrap_or(0),
             is_collective,

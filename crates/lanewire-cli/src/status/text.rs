@@ -1,6 +1,11 @@
 //! The workers in words.
 
-use super::view::{State, Wait, Worker};
+use std::collections::BTreeSet;
+
+use super::{
+    findings::stuck_waits,
+    view::{State, Wait, Worker},
+};
 use crate::output::table;
 
 /// The most rows of one kind for a worker, and the most names in a sentence. The JSON has more.
@@ -12,6 +17,10 @@ pub fn list(items: &[String], separator: &str) -> String {
     items.iter().take(MAX_ROWS).cloned().chain(more).collect::<Vec<_>>().join(separator)
 }
 
+fn on_channel(channel: u64) -> String {
+    if channel == 0 { String::new() } else { format!(" on channel {channel}") }
+}
+
 pub fn operation(wait: &Wait) -> String {
     let (name, group) = (
         &wait.operation,
@@ -19,7 +28,7 @@ pub fn operation(wait: &Wait) -> String {
     );
     let mask =
         if wait.mask == u64::MAX { String::new() } else { format!(" under the mask {:#x}", wait.mask) };
-    let channel = if wait.channel == 0 { String::new() } else { format!(" on channel {}", wait.channel) };
+    let channel = on_channel(wait.channel);
     match (wait.number, wait.tag) {
         (Some(number), _) => format!("{name} (collective {number}{group})"),
         (_, Some(tag)) => format!("{name} (tag {tag}{mask}{channel})"),
@@ -58,13 +67,15 @@ fn section(title: &str, count: u64, rows: impl Iterator<Item = String>) -> impl 
 }
 
 fn describe_worker(worker: &Worker) -> String {
-    let waits = worker
-        .waits
-        .iter()
+    // Receives from any source tell the least.
+    let (open, directed): (Vec<_>, Vec<_>) = worker.waits.iter().partition(|wait| wait.peers.is_empty());
+    let waits = directed
+        .into_iter()
+        .chain(open)
         .map(|wait| format!("{} for {}, since {:.1} s", operation(wait), awaited(wait), wait.seconds));
     let unmatched = worker.unmatched.iter().map(|it| {
         let what = it.tag.map_or("a collective's message".into(), |tag| format!("tag {tag}"));
-        format!("{what} from {}, {} bytes", it.peer.label, it.bytes)
+        format!("{what}{} from {}, {} bytes", on_channel(it.channel), it.peer.label, it.bytes)
     });
     let lanes = worker.lanes.iter().map(|lane| {
         let to = lane.peer.as_ref().map_or("peers that have gone", |peer| &peer.label);
@@ -91,15 +102,28 @@ fn describe_worker(worker: &Worker) -> String {
         .chain(section("lanes", worker.lanes.len() as u64, lanes))
         .chain(section("groups", groups.clone().count() as u64, groups))
         .chain(section("events", 0, events));
-    let head = format!("{} {}: {}", worker.label, worker.program, state(worker));
+    let head = format!("{}: {}", format!("{} {}", worker.label, worker.program).trim_end(), state(worker));
     format!("{head}\n{}", table(&rows.collect::<Vec<_>>(), |_| false)).trim_end().into()
 }
 
 pub fn describe(workers: &[Worker]) -> String {
     let verdict = match &findings(workers)[..] {
         _ if workers.is_empty() => "No process of this user has a worker of Lanewire here.".into(),
-        [] => "No fault was found.".into(),
-        found => format!("What is wrong:\n  {}", found.join("\n  ")),
+        [] => "Nothing here shows a fault.".into(),
+        found => format!("What looks wrong:\n  {}", found.join("\n  ")),
     };
-    workers.iter().map(describe_worker).chain([verdict]).collect::<Vec<_>>().join("\n\n")
+    let unseen =
+        stuck_waits(workers).into_iter().flat_map(|it| &it.1.peers).filter(|peer| peer.process.is_none());
+    let unseen = Vec::from_iter(unseen.map(|peer| peer.label.clone()).collect::<BTreeSet<_>>());
+    let hint = format!(
+        "Awaited, but not examined: {}. `--job` reaches the ranks on other hosts.",
+        list(&unseen, ", ")
+    );
+    workers
+        .iter()
+        .map(describe_worker)
+        .chain([verdict])
+        .chain((!unseen.is_empty()).then_some(hint))
+        .collect::<Vec<_>>()
+        .join("\n\n")
 }

@@ -127,7 +127,11 @@ fn fit(head: &[&str], rows: Vec<Vec<String>>, height: usize, numbers: std::ops::
     [""].into_iter().chain(table.lines()).map(str::to_owned).chain(more).collect()
 }
 
-fn view(workers: &[Worker], rates: &[(&Worker, &Lane, Counts)], height: usize) -> Vec<String> {
+fn view(
+    workers: &[Worker],
+    rates: &[(&Worker, &Lane, Counts)],
+    (height, width): (usize, usize),
+) -> Vec<String> {
     let cells = |rates: Counts| rates.map(|rate| if rate < 0.0005 { "0".into() } else { figure(rate) });
     let rank = |rank: Option<u32>| rank.map_or("-".into(), |rank| rank.to_string());
     let firsts: Vec<_> =
@@ -163,7 +167,15 @@ fn view(workers: &[Worker], rates: &[(&Worker, &Lane, Counts)], height: usize) -
     });
     let mut lines =
         vec![format!("lanewire top: {} processes, {} workers. q quits.", firsts.len(), workers.len())];
-    lines.extend(text::findings(workers).into_iter().take(height / 6).map(|text| format!("! {text}")));
+    for text in text::findings(workers) {
+        let letters: Vec<_> = text.chars().collect();
+        let parts = letters.chunks(width.max(3) - 2).enumerate();
+        lines
+            .extend(parts.map(|(at, part)| {
+                format!("{} {}", if at == 0 { '!' } else { ' ' }, String::from_iter(part))
+            }));
+    }
+    lines.truncate(1 + height / 5);
     let left = |lines: &Vec<String>| height.saturating_sub(lines.len());
     lines.extend(fit(
         &[["PROGRAM", "STATE", "PID", "RANK"], RATES].concat(),
@@ -203,7 +215,7 @@ pub fn run(options: &Options) -> Result<()> {
         let (now, workers) = (Instant::now(), look(gather::host()?));
         let rates =
             rates(&workers, &mut totals, (now - std::mem::replace(&mut last, now)).as_secs_f64().max(1e-3));
-        screen.show(&view(&workers, &rates, screen.size().0))?;
+        screen.show(&view(&workers, &rates, screen.size()))?;
         if must_end.load(Ordering::Relaxed) || screen.wait(Duration::from_secs_f64(options.interval)) {
             break;
         }

@@ -5,7 +5,10 @@ use std::collections::{BTreeMap, HashMap};
 use lanewire::status::{self, Report};
 use serde::Serialize;
 
-use super::{gather::Found, mpi::Layout};
+use super::{
+    gather::Found,
+    mpi::{Envelope, Layout},
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -83,6 +86,8 @@ pub struct Wait {
     pub number: Option<u64>,
     #[serde(skip)]
     pub mask: u64,
+    #[serde(skip)]
+    pub envelope: Option<Envelope>,
 }
 
 #[derive(Serialize)]
@@ -93,6 +98,8 @@ pub struct Unmatched {
     pub tag: Option<u64>,
     pub channel: u64,
     pub bytes: u64,
+    #[serde(skip)]
+    pub envelope: Option<Envelope>,
 }
 
 #[derive(Serialize)]
@@ -169,7 +176,7 @@ impl Directory {
         let (mut by_process, mut parties) = (HashMap::new(), Vec::new());
         for (index, Found { report, local_pid, .. }) in found.iter().enumerate() {
             let (host, rank) = (&report.process.host, report.rank.or(report.process.rank));
-            let pid = local_pid.unwrap_or(report.process.pid);
+            let pid = local_pid.filter(|&pid| pid != 0).unwrap_or(report.process.pid);
             let process = *by_process.entry((host, pid)).or_insert(index);
             by_name.insert(format!("{host}:{}", report.process.pid), index);
             by_worker.extend((report.worker != 0).then_some((report.worker, index)));
@@ -241,8 +248,9 @@ impl Directory {
                 group: wait.group,
                 number: wait.group.map(|_| wait.number + 1),
                 mask: wait.mask,
+                envelope: layout.zip(wait.tag).map(|(layout, tag)| layout.read(tag, wait.mask)),
             };
-            if let Some(envelope) = layout.zip(wait.tag).map(|(layout, tag)| layout.read(tag, wait.mask)) {
+            if let Some(envelope) = view.envelope {
                 (view.tag, view.mask, view.channel) = (envelope.tag, u64::MAX, envelope.communicator);
                 view.peers.extend(envelope.source.filter(|_| wait.peers.is_empty()).map(|rank| {
                     match envelope.communicator {
@@ -265,7 +273,7 @@ impl Directory {
             let (tag, channel) =
                 envelope.map_or((Some(it.tag), it.channel.into()), |it| (it.tag, it.communicator));
             let in_world = envelope.filter(|it| it.communicator == 0).and_then(|it| it.source);
-            Unmatched { rank: peer.rank.or(in_world), peer, tag, channel, bytes: it.len }
+            Unmatched { rank: peer.rank.or(in_world), peer, tag, channel, bytes: it.len, envelope }
         };
         let lane = |lane: &status::Lane| Lane {
             name: lane.name.clone(),
@@ -294,7 +302,7 @@ impl Directory {
             .collect();
         Worker {
             host: process.host.clone(),
-            pid: local_pid.unwrap_or(process.pid),
+            pid: local_pid.filter(|&pid| pid != 0).unwrap_or(process.pid),
             program: process.program.clone(),
             worker: format!("{:016x}", report.worker),
             rank: own.rank,

@@ -112,7 +112,7 @@ fn a_rank_that_has_not_entered_a_collective_is_named() {
         json!(["allreduce(sum, float32, 4 bytes)", "barrier"])
     );
     let all = job.status("");
-    assert!(all.contains("What is wrong") && !all.contains("cycle"), "{all}");
+    assert!(all.contains("What looks wrong") && !all.contains("cycle"), "{all}");
 }
 
 #[test]

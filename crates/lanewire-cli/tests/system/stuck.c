@@ -12,6 +12,8 @@ int main(int count, char **arguments) {
     fclose(fopen(arguments[2], "w"));
     if (!strcmp(arguments[1], "absent")) {
         if (!rank) MPI_Barrier(MPI_COMM_WORLD);
+    } else if (!strcmp(arguments[1], "mixed")) {
+        rank ? MPI_Barrier(MPI_COMM_WORLD) : MPI_Allreduce(MPI_IN_PLACE, &value, 1, MPI_INT, MPI_SUM, MPI_COMM_WORLD);
     } else {
         if (rank && !strcmp(arguments[1], "tag")) MPI_Send(&value, 1, MPI_INT, 0, 8, MPI_COMM_WORLD);
         MPI_Recv(&value, 1, MPI_INT, !rank, 7, MPI_COMM_WORLD, MPI_STATUS_IGNORE);

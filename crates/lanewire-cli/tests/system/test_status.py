@@ -56,7 +56,9 @@ class Status(Case):
             ["pidof", "stuck"], capture_output=True, text=True, check=False
         ).stdout
         for pid in [job.process.pid, *map(int, ranks.split())]:
-            subprocess.run(["kill", "-KILL", str(pid)], capture_output=True, check=False)
+            subprocess.run(
+                ["kill", "-KILL", str(pid)], capture_output=True, check=False
+            )
         job.finish()
         until(lambda: not status())
 
@@ -102,6 +104,16 @@ class Status(Case):
                         text, "^rank 1 .* has not entered an MPI collective"
                     )
                     self.doCleanups()
+
+    def test_ranks_in_different_collectives_are_named(self):
+        self.hang(routes.OPEN_MPI_5, "ucp", "mixed")
+        text = text_of("not_entered", until(lambda: finding("not_entered"))[0])
+        self.assertIn("which waits in another MPI collective", text)
+
+    def test_a_cycle_is_seen_from_another_pid_namespace(self):
+        self.native("cycle")
+        look = ["unshare", "--pid", "--fork", "--mount-proc", LANEWIRE, "status"]
+        until(lambda: "a cycle of waits" in Running(look).success())
 
     def test_a_stopped_rank_and_a_lane_that_is_down_are_named(self):
         self.hang(routes.OPEN_MPI_5, "ucp", "cycle")
@@ -199,7 +211,7 @@ with socket.socket(socket.AF_UNIX) as it:
             r"^stuck +\w+ +\d+ +0 +[1-9]",
             r"^shm/memory +rank 1 +\d+ +0 +[1-9]",
             r"receive \(tag 7\) +rank 1",
-            "^! .* has tag 8",
+            "^! rank 0 .* waits in receive",
         ]
         until(lambda: shows("4 processes", *rows))
         tmux("resize-window", "-x", "30", "-y", "6")

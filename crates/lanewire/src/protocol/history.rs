@@ -57,6 +57,8 @@ impl History {
     #[inline(never)]
     pub fn look_if_due(&mut self, ops: &Ops, will_sleep: bool) {
         let (now, len) = (os::now(), ops.indexes().len());
+        // Only a loop that polls without a break comes here often.
+        self.owner_seen_at = if self.is_visited { self.owner_seen_at } else { Some(now) };
         let is_due = |last| now - last >= INTERVAL_PER_OP * len.max(FEW_OPS) as u32;
         if (will_sleep && len <= FEW_OPS) || self.looked_at.is_none_or(is_due) {
             self.look(ops, now, true);
@@ -85,7 +87,6 @@ impl History {
             self.probing = Some((pattern, same.map_or(now, |it| it.1), now));
         }
         self.looked_at = Some(now);
-        self.owner_seen_at = if self.is_visited { self.owner_seen_at } else { Some(now) };
     }
 
     /// For a probe that has found its message.

@@ -21,7 +21,7 @@ pub struct Report {
     pub quiet_millis: u64,
     pub peers: Box<[Peer]>,
     pub lanes: Box<[Lane]>,
-    /// The oldest of `wait_count`.
+    /// The oldest and the newest of `wait_count`.
     pub waits: Box<[Wait]>,
     pub wait_count: u64,
     /// The oldest of `unmatched_count`.

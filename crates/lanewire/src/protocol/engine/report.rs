@@ -33,7 +33,10 @@ impl Engine {
         let (millis, stats) = (|since: Instant| (now - since).as_millis() as u64, self.stats());
         let mut waits = self.waits(now);
         let wait_count = waits.len() as u64;
-        waits.truncate(MAX_WAITS);
+        // The newest include the one that the program blocks in.
+        if waits.len() > MAX_WAITS {
+            waits.drain(MAX_WAITS / 2..waits.len() - MAX_WAITS / 2);
+        }
         let listeners: Vec<Arc<dyn GroupListener>> = self.tagged.live_groups().cloned().collect();
         let mut groups: Vec<_> = listeners.iter().filter_map(|it| it.report(self)).collect();
         // Those that a collective waits in come first.
