@@ -205,7 +205,13 @@ pub fn seeds() -> Vec<Vec<u8>> {
         (CARRY | OTHER, 9),
         (PROBE, 0),
     ]);
-    let ack = Ack { largest: 3, delay_micros: 10, position: 100, is_congested: true, bitmap: &[[0b1010, 0, 0, 0, 0, 0, 0, 0]] };
+    let ack = Ack {
+        largest: 3,
+        delay_micros: 10,
+        position: 100,
+        is_congested: true,
+        bitmap: &[[0b1010, 0, 0, 0, 0, 0, 0, 0]],
+    };
     let mut packet = vec![];
     Body { is_urgent: true, ack: Some(ack), data: Some((0, b"data")) }.encode(0, 9, &mut packet);
     let invented = [steps(&[(INVENT | OTHER, packet.len() as u16)]), packet].concat();
