@@ -172,8 +172,12 @@ impl Port {
         }
         .ok()?;
         let mut class = 0;
-        // SAFETY: the kernel has written whole control messages, which lie aligned in `control`. IPv4's class is a byte,
-        // and IPv6's an `int`.
+        // The value of a truncated control message may lie past the end of `control`.
+        if header.msg_flags & libc::MSG_CTRUNC != 0 {
+            header.msg_controllen = 0;
+        }
+        // SAFETY: the header covers only whole control messages, which the kernel has written aligned into `control`.
+        // IPv4's class is a byte, and IPv6's an `int`.
         unsafe {
             let mut next = libc::CMSG_FIRSTHDR(&header);
             while !next.is_null() {

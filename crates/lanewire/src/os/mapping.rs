@@ -61,9 +61,10 @@ impl Mapping {
         }
         let stand_in = Descriptor::open(|| Ok(eventfd(0, EventfdFlags::CLOEXEC)?))?;
         let (access, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED | MapFlags::NORESERVE);
-        // SAFETY: the kernel picks a free address, so no existing memory changes.
-        let base = unsafe { mmap_anonymous(ptr::null_mut(), len, access, flags)? };
-        Ok((Self::adopt(base.cast(), len)?, stand_in))
+        // SAFETY: the kernel picks a free address, so no existing memory changes and nothing else owns the new.
+        let mapping =
+            unsafe { Self::adopt(mmap_anonymous(ptr::null_mut(), len, access, flags)?.cast(), len)? };
+        Ok((mapping, stand_in))
     }
 
     /// Maps a peer's file. One that could shrink is refused, as touching its lost pages would raise `SIGBUS`.
@@ -73,13 +74,13 @@ impl Mapping {
             return Err(io::Error::other("the shared memory is not sealed at the agreed size"));
         }
         let access = ProtFlags::READ | ProtFlags::WRITE;
-        // SAFETY: the kernel picks a free address, so no existing memory changes.
-        let base = unsafe { mmap(ptr::null_mut(), len, access, MapFlags::SHARED, file, 0)? };
-        Self::adopt(base.cast(), len)
+        // SAFETY: the kernel picks a free address, so no existing memory changes and nothing else owns the new.
+        unsafe { Self::adopt(mmap(ptr::null_mut(), len, access, MapFlags::SHARED, file, 0)?.cast(), len) }
     }
 
-    /// Takes over what `mmap` has just returned.
-    fn adopt(base: *mut u8, len: usize) -> io::Result<Self> {
+    /// # Safety
+    /// The range must be one that `mmap` has returned and that nothing else owns, as it is unmapped on drop.
+    unsafe fn adopt(base: *mut u8, len: usize) -> io::Result<Self> {
         let base = NonNull::new(base).ok_or(io::ErrorKind::OutOfMemory)?;
         let mapping = Self { base, len, generation: Generation::current() };
         // Where this is refused, a forked child only keeps the memory alive.
