@@ -8,7 +8,7 @@ use super::{
 use crate::{
     error::{Error, ErrorKind},
     memory::Source,
-    transport::stream::LaneId,
+    transport::stream::{LaneId, Refusal},
     wire::{
         Malformed,
         frame::{Head, Kind, Mode},
@@ -25,12 +25,23 @@ pub enum LinkEvent {
     /// No flow gets through to a peer that lives, and nothing else may carry.
     NoUsableLane,
     Violation(Malformed),
+    /// Bytes of a stream, in either direction, were dropped for lack of memory.
+    NoMemory,
     Lane(Box<LaneChange>),
 }
 
 impl From<Malformed> for LinkEvent {
     fn from(violation: Malformed) -> Self {
         Self::Violation(violation)
+    }
+}
+
+impl From<Refusal> for LinkEvent {
+    fn from(refusal: Refusal) -> Self {
+        match refusal {
+            Refusal::Malformed(violation) => Self::Violation(violation),
+            Refusal::NoMemory => Self::NoMemory,
+        }
     }
 }
 
@@ -71,7 +82,7 @@ fn handle(protocol: &mut impl Protocol, slot: usize, event: LinkEvent) {
         }
         let events = &mut protocol.reactor().events;
         let is_final = |(of, event): &(usize, LinkEvent)| {
-            *of == slot && matches!(event, LinkEvent::Goodbye | LinkEvent::Violation(_))
+            *of == slot && matches!(event, LinkEvent::Goodbye | LinkEvent::Violation(_) | LinkEvent::NoMemory)
         };
         if let Some((_, last)) = events.iter().position(is_final).and_then(|at| events.remove(at)) {
             return handle(protocol, slot, last);
@@ -84,6 +95,7 @@ fn handle(protocol: &mut impl Protocol, slot: usize, event: LinkEvent) {
         LinkEvent::Violation(Malformed(why)) => {
             Loss::certain(link.error(ErrorKind::Protocol, &format!("was cut off: {why}")))
         }
+        LinkEvent::NoMemory => stream::loss_without_memory(link),
         LinkEvent::HungUp => Loss::certain(
             link.error(ErrorKind::PeerLost, "is lost: its process ended without closing its worker"),
         ),

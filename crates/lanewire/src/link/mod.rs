@@ -300,11 +300,16 @@ impl Link {
         Some(has_room)
     }
 
-    /// Makes the link let go of a transfer's buffer. It copies what it may still need.
-    pub fn stop_borrowing(&mut self, transfer: u64) {
-        if let Some(stream) = self.stream_mut() {
-            stream.writer.outbox.stop_borrowing(transfer);
+    /// Makes the link let go of a transfer's buffer. It copies what it may still need. False if there was no memory
+    /// for that, which ends the session.
+    pub fn stop_borrowing(&mut self, transfer: u64, reactor: &mut Reactor) -> bool {
+        let Some(stream) = self.stream_mut() else { return true };
+        stream.writer.outbox.stop_borrowing(transfer);
+        let has_gap = stream.writer.outbox.has_gap();
+        if has_gap {
+            reactor.report(self.slot(), close::LinkEvent::NoMemory);
         }
+        !has_gap
     }
 
     /// Whether the link has let go of all that it borrowed before a [position](Self::write_position).

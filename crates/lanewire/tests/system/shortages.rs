@@ -4,6 +4,7 @@
 use std::{
     env,
     fs::{self, File},
+    hint::black_box,
     io::IoSlice,
     mem::MaybeUninit,
     os::{fd::AsFd, unix::net::UnixStream},
@@ -11,7 +12,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use lanewire::{ContextBuilder, Endpoint, ErrorKind, Filter, Remote, Rights, Worker};
+use lanewire::{ContextBuilder, Endpoint, Error, ErrorKind, Filter, Remote, Rights, Worker};
 use rustix::{
     io::Errno,
     net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg},
@@ -22,6 +23,7 @@ use rustix::{
 use crate::{
     defaults,
     hosts::Host,
+    pattern,
     peer::{Peer, run_again},
     watched,
 };
@@ -32,6 +34,10 @@ const LIMIT: u64 = 64;
 const SHORTAGE: Duration = Duration::from_millis(300);
 
 fn as_ordinary_user(test: impl FnOnce() + Send + 'static) {
+    as_ordinary_user_on(|_| (), test);
+}
+
+fn as_ordinary_user_on(prepare: fn(&Host), test: impl FnOnce() + Send + 'static) {
     let name = thread::current().name().unwrap().to_owned();
     watched(move || {
         if env::var_os(IN_CHILD).is_some() {
@@ -40,8 +46,10 @@ fn as_ordinary_user(test: impl FnOnce() + Send + 'static) {
             set_thread_uid(Uid::from_raw(20_000 + process::id() % 40_000)).unwrap();
             return test();
         }
-        let _host = Host::new();
-        let output = run_again(&name, &[]).env(IN_CHILD, "1").output().unwrap();
+        let host = Host::new();
+        prepare(&host);
+        // With an arena of its own, a service thread would still have memory when the test has used up the rest.
+        let output = run_again(&name, &[]).env(IN_CHILD, "1").env("MALLOC_ARENA_MAX", "1").output().unwrap();
         let [report, errors] = [output.stdout, output.stderr].map(|text| String::from_utf8(text).unwrap());
         assert!(report.contains("1 passed"), "{report}{errors}");
     });
@@ -226,19 +234,86 @@ fn a_send_without_memory_for_its_lanes_buffer_gives_limit() {
         let to = client.connect(&server.address()).unwrap();
         client.send(to, 1, b"hello").unwrap();
         server.recv_payload(Filter::any()).unwrap();
-        // The process has a cap on its address space, of which this leaves less than two pieces.
-        let (mut pieces, spare) = (Vec::with_capacity(1 << 16), Vec::<u8>::with_capacity(256 << 10));
-        loop {
-            let mut piece = Vec::<u8>::new();
-            if piece.try_reserve_exact(256 << 10).is_err() {
-                break;
-            }
-            pieces.push(piece);
+        let outcome = without_memory(|| (0..1000).try_for_each(|_| client.send(to, 1, &[0u8; 8000])));
+        assert_names_the_limit(&outcome.unwrap_err());
+    });
+}
+
+/// Runs `work` while less than two pieces are left of the address space, on which the process has a cap.
+fn without_memory<T>(work: impl FnOnce() -> T) -> T {
+    const PIECE: usize = 64 << 10;
+    let (mut pieces, spare) = (Vec::with_capacity(1 << 16), Vec::<u8>::with_capacity(PIECE));
+    loop {
+        let mut piece = Vec::<u8>::new();
+        if piece.try_reserve_exact(PIECE).is_err() {
+            break;
         }
-        drop(std::hint::black_box(spare));
-        let outcome = (0..1000).try_for_each(|_| client.send(to, 1, &[0u8; 8000]));
-        drop(std::hint::black_box(pieces));
-        let error = outcome.unwrap_err();
-        assert!(error.kind() == ErrorKind::Limit && error.to_string().contains("ulimit -v"), "{error}");
+        pieces.push(piece);
+    }
+    drop(black_box(spare));
+    let outcome = work();
+    drop(black_box(pieces));
+    outcome
+}
+
+#[track_caller]
+fn assert_names_the_limit(error: &Error) {
+    let text = error.to_string();
+    let is_named = text.contains("no memory for its buffers") && text.contains("ulimit -v");
+    assert!(error.kind() == ErrorKind::Limit && is_named, "{error}");
+}
+
+/// A server and its client, which has sent it one message of this length.
+fn warm_pair(settings: ContextBuilder, len: usize) -> (Worker, Worker, Endpoint) {
+    let [mut server, mut client] = workers(settings);
+    let (to, receive) = (client.connect(&server.address()).unwrap(), server.start_recv(1, vec![0u8; len]));
+    client.send(to, 1, &pattern(len, 0)).unwrap();
+    server.wait(receive).unwrap();
+    (server, client, to)
+}
+
+/// A message of this length is sent from the user's buffer.
+const LENT: usize = 250 << 10;
+
+#[test]
+fn a_send_without_memory_to_encrypt_it_gives_limit() {
+    as_ordinary_user(|| {
+        let (_server, mut client, to) =
+            warm_pair(defaults().transports("tcp").eager_limit(LENT).encrypt(true), 100);
+        let message = pattern(LENT, 0);
+        assert_names_the_limit(&without_memory(|| client.send(to, 1, &message)).unwrap_err());
+    });
+}
+
+#[test]
+fn an_abandoned_send_without_memory_for_its_copy_gives_limit_and_no_wrong_bytes() {
+    as_ordinary_user(|| {
+        let (mut server, mut client, to) = warm_pair(defaults().transports("tcp").eager_limit(LENT), 100);
+        let (message, receive) = (pattern(LENT, 0), server.start_recv(1, vec![0u8; LENT]));
+        let mut message = without_memory(|| {
+            let send = client.start_send(to, 1, message);
+            client.abandon(send)
+        });
+        message.fill(0xff);
+        assert_names_the_limit(&client.recv_payload(Filter::any().source(to)).unwrap_err());
+        server.cancel(&receive);
+        if let Ok((_, received)) = server.wait(receive) {
+            assert!(received == pattern(LENT, 0));
+        }
+    });
+}
+
+#[test]
+fn a_receive_without_memory_to_reorder_its_packets_gives_limit() {
+    const LEN: usize = 4 << 20;
+    let lose_packets =
+        |host: &Host| host.firewall("filter hook input", "meta l4proto udp numgen random mod 100 < 20 drop");
+    as_ordinary_user_on(lose_packets, || {
+        let (mut server, mut client, to) = warm_pair(defaults().transports("udp"), LEN);
+        let from = server.connect(&client.address()).unwrap();
+        let (message, receive) =
+            (pattern(LEN, 0), server.start_recv(Filter::tag(1).source(from), vec![0u8; LEN]));
+        let (_send, outcome) = without_memory(|| (client.start_send(to, 1, message), server.wait(receive)));
+        assert_names_the_limit(&outcome.map(drop).unwrap_err().error);
     });
 }

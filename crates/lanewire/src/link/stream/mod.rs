@@ -14,7 +14,7 @@ use foldhash::HashMap;
 pub use health::check_health;
 use rails::Rails;
 pub use read::{ReadActivity, drain_connection_whole, drain_source, stream_at, with_reader};
-pub use resume::{Outage, loss_in_silence, on_broken, review_outage};
+pub use resume::{Outage, loss_in_silence, loss_without_memory, on_broken, review_outage};
 use slab::Slab;
 
 use super::{Drops, Link, Reactor, close::LinkEvent, verbs::Verbs};

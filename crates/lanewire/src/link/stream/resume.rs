@@ -80,14 +80,18 @@ impl Outage {
     }
 }
 
+pub fn loss_without_memory(link: &Link) -> Loss {
+    let why = os::describe(&io::Error::from_raw_os_error(libc::ENOMEM));
+    let what = format!("was cut off, as there is no memory for its buffers: {why}");
+    Loss::cut_off(link.error(ErrorKind::Limit, &what))
+}
+
 /// A lane's connection has broken. Unless that ends the session, wireup must be settled afterwards.
 pub fn on_broken(link: &mut Link, lane: LaneId, cause: &io::Error, reactor: &mut Reactor) -> Option<Loss> {
     use io::ErrorKind::{BrokenPipe, HostUnreachable, NetworkUnreachable, TimedOut, UnexpectedEof};
     // This side's own buffers could not grow, which a new connection would not cure.
     if cause.kind() == io::ErrorKind::OutOfMemory && cause.raw_os_error().is_none() {
-        let why = os::describe(&io::Error::from_raw_os_error(libc::ENOMEM));
-        let what = format!("was cut off, as there is no memory for its buffers: {why}");
-        return Some(Loss::cut_off(link.error(ErrorKind::Limit, &what)));
+        return Some(loss_without_memory(link));
     }
     let slot = link.slot();
     link.stream().filter(|stream| stream.writer.lanes[lane.0].exists())?;

@@ -104,5 +104,5 @@ pub(super) fn flush_answer(core: &mut Core, slot: usize, kind: Kind, transfer: u
         }
     }
     peer.link.flush(&mut core.reactor);
-    peer.link.stop_borrowing(transfer);
+    peer.link.stop_borrowing(transfer, &mut core.reactor);
 }

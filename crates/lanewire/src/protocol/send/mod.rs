@@ -184,8 +184,8 @@ impl Outbound {
         let is_local =
             |message: &&mut Outgoing| message.level == Level::Local && message.stage != Stage::InRdma;
         let Some(message) = self.find(id).filter(is_local).filter(|_| may_copy) else { return };
-        if mem::take(&mut message.is_lent) {
-            link.stop_borrowing(id);
+        if mem::take(&mut message.is_lent) && !link.stop_borrowing(id, &mut core.reactor) {
+            return;
         }
         if message.copy() {
             message.op = None;
@@ -219,7 +219,7 @@ impl Outbound {
         // A peer that answers what was never asked has lowered the count already.
         self.open = self.open.saturating_sub(usize::from(message.is_open));
         if message.is_lent {
-            peer.link.stop_borrowing(id);
+            peer.link.stop_borrowing(id, &mut core.reactor);
             self.lent_chunks.release(&peer.link, self.transfers.is_empty());
         }
         // This may have unblocked other messages, or the goodbye.

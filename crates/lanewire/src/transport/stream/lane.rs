@@ -122,7 +122,7 @@ impl Lane {
             Carrier::Tcp(sender) => {
                 self.unmetered = if is_metered { self.unmetered + len } else { 0 };
                 let asks = self.unmetered >= BULK;
-                let taken = sender.start(outbox, position, len, asks);
+                let taken = sender.start(outbox, position, len, asks).ok_or(io::ErrorKind::OutOfMemory)?;
                 if asks {
                     self.meter.on_sent(os::now(), taken);
                     self.unmetered = 0;

@@ -21,7 +21,7 @@ pub use assembly::Assembly;
 pub use lane::{Carrier, Lane, LaneId};
 pub use outbox::Outbox;
 pub use parser::{Parser, Piece};
-pub use reader::{Intake, Reader};
+pub use reader::{Intake, Reader, Refusal};
 pub use writer::{LONG_FRAME, Writer};
 
 /// The longest message that travels in one frame.

@@ -20,7 +20,14 @@ const LEAST_BLOCK: usize = 512;
 /// A range of the stream: bytes that the outbox owns, or part of a user's buffer (zero-copy).
 enum Segment {
     Copied(Vec<u8>),
-    Lent { span: Span, from: usize, len: usize, transfer: u64 },
+    Lent {
+        span: Span,
+        from: usize,
+        len: usize,
+        transfer: u64,
+    },
+    /// So many lent bytes, which had to be given back when there was no memory to copy them.
+    Gap(usize),
 }
 
 /// A borrowed part of a segment.
@@ -33,7 +40,7 @@ impl Segment {
     fn len(&self) -> usize {
         match self {
             Self::Copied(bytes) => bytes.len(),
-            Self::Lent { len, .. } => *len,
+            Self::Lent { len, .. } | Self::Gap(len) => *len,
         }
     }
 }
@@ -59,6 +66,7 @@ pub struct Outbox {
     completed_until: u64,
     /// Whether it has run out of memory, which ends its session.
     is_starved: bool,
+    has_gap: bool,
 }
 
 impl Outbox {
@@ -134,6 +142,11 @@ impl Outbox {
         self.is_starved
     }
 
+    /// Whether it has lost bytes for lack of memory. No lane may read from it then.
+    pub fn has_gap(&self) -> bool {
+        self.has_gap
+    }
+
     /// Appends bytes without copying them. They must stay valid until they are acknowledged, or until
     /// [`stop_borrowing`](Self::stop_borrowing) is called for their transfer.
     pub fn lend(&mut self, span: &Span, from: usize, len: usize, transfer: u64) {
@@ -149,7 +162,7 @@ impl Outbox {
         let is_long = is_long(self.tail.len());
         let mut bytes =
             self.spares[usize::from(is_long)].pop().unwrap_or_else(|| Vec::with_capacity(LEAST_BLOCK));
-        if is_long {
+        if is_long || bytes.try_reserve(self.tail.len()).is_err() {
             mem::swap(&mut self.tail, &mut bytes);
         } else {
             bytes.append(&mut self.tail);
@@ -157,14 +170,18 @@ impl Outbox {
         self.segments.push_back((at, Segment::Copied(bytes)));
     }
 
-    /// Replaces a transfer's lent segments with copies, so that its buffer can be reused.
+    /// Replaces a transfer's lent segments with copies, so that its buffer can be reused. Without memory it leaves
+    /// a [gap](Self::has_gap) in their place.
     pub fn stop_borrowing(&mut self, wanted: u64) {
         for (_, segment) in &mut self.segments {
             if let &mut Segment::Lent { ref span, from, len, transfer } = segment
                 && transfer == wanted
             {
                 let mut bytes = self.spares[usize::from(is_long(len))].pop().unwrap_or_default();
-                self.is_starved |= bytes.capacity() < len && !os::has_memory_for(len);
+                if bytes.capacity() < len && !(os::has_memory_for(len) && bytes.try_reserve(len).is_ok()) {
+                    (*segment, self.is_starved, self.has_gap) = (Segment::Gap(len), true, true);
+                    continue;
+                }
                 Source::Part { span, from, len }.append_to(&mut bytes);
                 *segment = Segment::Copied(bytes);
             }
@@ -242,6 +259,7 @@ impl Outbox {
                     Segment::Lent { span, from, .. } => {
                         Extent::Lent { span, from: from + part.start, len: part.len() }
                     }
+                    Segment::Gap(_) => unreachable!("an outbox with a gap is not flushed"),
                 });
             }
         }

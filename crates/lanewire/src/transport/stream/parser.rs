@@ -2,12 +2,11 @@
 
 use std::mem;
 
+use super::Refusal;
 use crate::{
     memory::View,
-    wire::{
-        Malformed,
-        frame::{self, Cut, Frame},
-    },
+    os,
+    wire::frame::{self, Cut, Frame},
 };
 
 #[derive(Default)]
@@ -51,7 +50,7 @@ impl Parser {
 
     /// Takes the next frame, or part of a chunk, off `input`. `None` once that is used up.
     #[inline(always)]
-    pub fn next<'a, 'i: 'a>(&'a mut self, input: &mut &'i [u8]) -> Result<Option<Piece<'a>>, Malformed> {
+    pub fn next<'a, 'i: 'a>(&'a mut self, input: &mut &'i [u8]) -> Result<Option<Piece<'a>>, Refusal> {
         if input.is_empty() {
             return Ok(None);
         }
@@ -74,7 +73,7 @@ impl Parser {
             }
             Cut::Incomplete => {
                 self.partial.clear();
-                self.partial.extend_from_slice(mem::take(input));
+                self.keep(mem::take(input))?;
                 self.has_partial = true;
                 None
             }
@@ -82,12 +81,24 @@ impl Parser {
     }
 
     #[inline(never)]
-    fn complete(&mut self, input: &mut &[u8]) -> Result<Option<Piece<'_>>, Malformed> {
+    fn keep(&mut self, bytes: &[u8]) -> Result<(), Refusal> {
+        let len = self.partial.len() + bytes.len();
+        if len > self.partial.capacity()
+            && !(os::has_memory_for(2 * len) && self.partial.try_reserve(bytes.len()).is_ok())
+        {
+            return Err(Refusal::NoMemory);
+        }
+        self.partial.extend_from_slice(bytes);
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn complete(&mut self, input: &mut &[u8]) -> Result<Option<Piece<'_>>, Refusal> {
         while let missing @ 1.. = frame::missing(&self.partial)? {
             if input.is_empty() {
                 return Ok(None);
             }
-            self.partial.extend_from_slice(split(input, missing));
+            self.keep(split(input, missing))?;
         }
         self.has_partial = false;
         Ok(match frame::cut(&self.partial)? {

@@ -1,13 +1,27 @@
 //! The reading half of a stream.
 
 use super::{Assembly, Parser, WORTH_COPYING_BACK, unparsed::Unparsed};
-use crate::transport::tcp;
+use crate::{transport::tcp, wire::Malformed};
 
 /// The reader acknowledges after this many bytes, so that the sender can free its copies of them.
 const ACKNOWLEDGE_AFTER: u64 = 256 << 10;
 /// Zero-copy bytes take none of the sender's memory, so only one in this many counts towards
 /// [`ACKNOWLEDGE_AFTER`].
 const LENT_DISCOUNT: u64 = 32;
+
+/// Why a stream cannot be read any further.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Refusal {
+    Malformed(Malformed),
+    /// Bytes could not be buffered. Their lane has taken them, so the peer does not send them again.
+    NoMemory,
+}
+
+impl From<Malformed> for Refusal {
+    fn from(violation: Malformed) -> Self {
+        Self::Malformed(violation)
+    }
+}
 
 #[derive(Default)]
 pub struct Reader {
@@ -22,7 +36,7 @@ pub struct Intake {
     pub assembly: Assembly,
     pub parser: Parser,
     pub unparsed: Unparsed,
-    /// Set by a goodbye, and by a frame that violates the protocol. Nothing after either is read.
+    /// Set by a goodbye, and by a [`Refusal`]. Nothing after either is read.
     pub is_over: bool,
     /// Whether the sender waits for an acknowledgement.
     pub is_ack_requested: bool,

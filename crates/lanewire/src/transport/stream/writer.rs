@@ -101,7 +101,28 @@ impl Writer {
 
     /// Hands the lanes as many bytes as they have room for, and returns whether they took any. An error
     /// without a lane comes from the verbs connection.
+    #[inline(always)]
     pub fn flush(
+        &mut self,
+        batch: &mut Batch,
+        adapters: &mut Adapters,
+    ) -> Result<bool, (Option<LaneId>, io::Error)> {
+        if self.outbox.is_starved() {
+            return Err(self.flush_starved(batch, adapters));
+        }
+        self.flush_lanes(batch, adapters)
+    }
+
+    /// Gives completed sends a last chance to leave, and returns the error that ends the session.
+    #[cold]
+    fn flush_starved(&mut self, batch: &mut Batch, adapters: &mut Adapters) -> (Option<LaneId>, io::Error) {
+        if !self.outbox.has_gap() {
+            let _ = self.flush_lanes(batch, adapters);
+        }
+        (Some(LaneId::tcp(0)), io::ErrorKind::OutOfMemory.into())
+    }
+
+    fn flush_lanes(
         &mut self,
         batch: &mut Batch,
         adapters: &mut Adapters,
@@ -132,9 +153,6 @@ impl Writer {
                 let now = written_at.unwrap_or_else(os::now);
                 has_written |= link.flush_pending(now, &self.outbox, batch);
             }
-        }
-        if self.outbox.is_starved() {
-            return Err((Some(LaneId::tcp(0)), io::ErrorKind::OutOfMemory.into()));
         }
         Ok(has_written)
     }

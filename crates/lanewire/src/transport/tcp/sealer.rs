@@ -15,6 +15,8 @@ use crate::{
 /// The most data that is encrypted for one write: a chunk, and the few frames around it. Shorter writes cost the
 /// kernel more for each byte, and longer ones have left the core's cache by the time that it copies them.
 const LONGEST_WRITE: usize = CHUNK + 4096;
+/// A record's head, and the tags of its head and its body.
+const RECORD_OVERHEAD: usize = HEAD_LEN + INLINE + 2 * TAG_LEN;
 
 pub struct Sealer {
     cipher: Box<Cipher>,
@@ -49,7 +51,7 @@ impl Sealer {
     }
 
     /// Stages the records for up to `len` bytes of the stream from `position` on, and returns their number. With
-    /// `asks`, the last record requests a report.
+    /// `asks`, the last record requests a report. Without memory for them all, it stages none.
     #[inline]
     pub fn data(
         &mut self,
@@ -58,13 +60,14 @@ impl Sealer {
         len: usize,
         asks: bool,
         staged: &mut Staged,
-    ) -> usize {
+    ) -> Option<usize> {
         if len <= INLINE {
             let record = Record::Data { position, len: len as u32, asks };
             self.head(record, staged, |room| outbox.copy_into(position, &mut room[..len]));
-            return len;
+            return Some(len);
         }
         let taken = equal_part(len, LONGEST_WRITE);
+        staged.make_room(taken + taken.div_ceil(MAX_SEALED) * RECORD_OVERHEAD).then_some(())?;
         let (mut position, end) = (position, position + taken as u64);
         while position < end {
             let len = equal_part((end - position) as usize, MAX_SEALED);
@@ -77,7 +80,7 @@ impl Sealer {
             position = range.end;
             self.body(outbox, range, staged);
         }
-        taken
+        Some(taken)
     }
 
     fn body(&mut self, outbox: &Outbox, range: Range<u64>, staged: &mut Staged) {

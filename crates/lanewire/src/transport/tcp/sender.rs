@@ -109,27 +109,28 @@ impl Sender {
     }
 
     /// Starts to send up to `len` bytes from `position` on, and returns their number. With `asks`, they request a
-    /// report. There must be no backlog.
+    /// report. There must be no backlog. `None` if there is no memory to stage them.
     #[inline]
-    pub fn start(&mut self, outbox: &Outbox, position: u64, len: usize, asks: bool) -> usize {
+    pub fn start(&mut self, outbox: &Outbox, position: u64, len: usize, asks: bool) -> Option<usize> {
         let len = match &mut self.sealer {
             Some(sealer) => sealer.data(outbox, position, len, asks, &mut self.staged),
             None => self.start_in_clear(outbox, position, len.min(1 << 30), asks),
-        };
+        }?;
         if asks {
             self.asks.push_back((os::now(), len));
         }
-        len
+        Some(len)
     }
 
     #[inline]
-    fn start_in_clear(&mut self, outbox: &Outbox, position: u64, len: usize, asks: bool) -> usize {
+    fn start_in_clear(&mut self, outbox: &Outbox, position: u64, len: usize, asks: bool) -> Option<usize> {
         let copied = if len <= WORTH_COPYING { len } else { 0 };
+        self.staged.make_room(HEAD_LEN + copied).then_some(())?;
         let (head, body) = self.staged.append(HEAD_LEN + copied).split_at_mut(HEAD_LEN);
         head.copy_from_slice(&Record::Data { position, len: len as u32, asks }.encode());
         outbox.copy_into(position, body);
         self.body = position + copied as u64..position + len as u64;
-        len
+        Some(len)
     }
 
     pub fn queue_report(&mut self, position: u64, asks: u32) {

@@ -1,5 +1,7 @@
 //! Bytes that are ready for a socket, and that it has yet to take.
 
+use crate::os;
+
 /// The most memory that an idle connection keeps.
 const IDLE_LEN: usize = 16 << 10;
 
@@ -27,7 +29,25 @@ impl Staged {
         &self.bytes[self.start..self.end]
     }
 
-    /// Adds `len` bytes, all of which the caller must overwrite.
+    /// Whether `len` more bytes fit, after growing if need be.
+    #[inline]
+    pub fn make_room(&mut self, len: usize) -> bool {
+        self.end + len <= self.bytes.len() || self.grow(self.end + len)
+    }
+
+    #[cold]
+    fn grow(&mut self, len: usize) -> bool {
+        let (capacity, more) = (self.bytes.capacity(), len - self.bytes.len());
+        let may_grow = len <= capacity || os::has_memory_for(len.max(2 * capacity));
+        let has_room = may_grow && self.bytes.try_reserve(more).is_ok();
+        if has_room {
+            self.bytes.resize(len, 0);
+        }
+        has_room
+    }
+
+    /// Adds `len` bytes, all of which the caller must overwrite. For more than a record's head or a note,
+    /// [`make_room`](Self::make_room) comes first, as this aborts without memory.
     #[inline]
     pub fn append(&mut self, len: usize) -> &mut [u8] {
         let from = self.end;

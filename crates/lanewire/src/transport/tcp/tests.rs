@@ -77,7 +77,7 @@ fn carried(secret: Option<&Secret>, outbox: &Outbox) -> Vec<u8> {
     let (mut sent, mut starts, mut arrived) = (0, 0, Vec::new());
     while arrived.len() < outbox.unsent() {
         if !sender.has_backlog() && sent < outbox.unsent() {
-            sent += sender.start(outbox, sent as u64, outbox.unsent() - sent, true);
+            sent += sender.start(outbox, sent as u64, outbox.unsent() - sent, true).unwrap();
             starts += 1;
         }
         sender.flush_pending(outbox).unwrap();
