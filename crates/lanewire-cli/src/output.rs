@@ -30,13 +30,16 @@ pub fn note(text: impl Display) {
 
 /// Removes the credentials that a message may quote from the command line.
 pub fn redact(text: &str) -> String {
-    let secret = env::var("LANEWIRE_SECRET").unwrap_or_default();
-    // The secret is hidden only between quotes, because a short one could match any word of the message.
-    let hide = |text: String, quote: char| {
-        text.replace(&format!("{quote}{secret}{quote}"), &format!("{quote}(hidden){quote}"))
-    };
-    let quotes = if secret.is_empty() { "" } else { "\"'`" };
-    lanewire::redact(&quotes.chars().fold(text.into(), hide))
+    let secrets =
+        lanewire::Context::builder().secrets_to_hide().into_iter().chain(env::var("LANEWIRE_SECRET"));
+    let mut text = text.to_owned();
+    for secret in secrets.filter(|secret| !secret.is_empty()) {
+        // It is hidden only between quotes, because a short one could match any word of the message.
+        for quote in ['"', '\'', '`'] {
+            text = text.replace(&format!("{quote}{secret}{quote}"), &format!("{quote}(hidden){quote}"));
+        }
+    }
+    lanewire::redact(&text)
 }
 
 /// Prints a line on standard output.

@@ -32,3 +32,11 @@ fn no_argument_that_is_a_credential_is_repeated() {
         }
     }
 }
+
+#[test]
+fn a_secret_from_a_file_is_hidden_too() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, "secret = barleycorn").unwrap();
+    let ended = finish(program(LANEWIRE, &["info", "barleycorn"]).env("LANEWIRE_USER_FILE", file.path()));
+    assert!(!ended.fails_with("(hidden)").stderr.contains("barleycorn"));
+}

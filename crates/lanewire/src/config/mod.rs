@@ -220,6 +220,16 @@ impl ContextBuilder {
         Ok(layers)
     }
 
+    /// The secrets of all sources that can be read, so that the command can hide them. It is not API.
+    #[doc(hidden)]
+    pub fn secrets_to_hide(&self) -> Vec<String> {
+        let given = self.layers().into_iter().flatten().flatten();
+        given
+            .filter(|given| given.name == "secret")
+            .map(|given| values::unquote(&given.value).into())
+            .collect()
+    }
+
     pub(crate) fn config(&self) -> Result<Config> {
         let layers = self.layers()?;
         // An empty value leaves the choice to the weaker sources.
