@@ -45,6 +45,7 @@ __all__ = [
     "command",
     "descriptors",
     "finish",
+    "idle_stream",
     "memory_of",
     "run_handlers",
     "turn",
