@@ -123,10 +123,20 @@ fn a_worker_among_256_holds_at_most_a_third_more_than_one_among_64() {
     compare(256, "tcp", 1.33);
 }
 
-/// The target is twice as much, which is missed. This limit only keeps the present 2.3 times from growing.
+#[test]
+fn a_thousand_workers_cost_each_little_more_than_sixty_four() {
+    let (small, large) = (cost(64, "udp"), cost(1024, "udp"));
+    assert!(
+        large.connections <= 2 * small.connections
+            && large.messages <= 2 * small.messages
+            && large.packets <= 4 * small.packets
+    );
+    assert!(large.kibibytes < small.kibibytes + 640, "an endpoint for each rank would take 2 MiB");
+}
+
 #[test]
 #[ignore = "takes minutes; docs/testing.md has its command"]
-fn a_worker_among_4096_holds_at_most_two_and_a_half_times_as_much_as_one_among_64() {
-    compare(4096, "udp", 2.5);
-    compare(4096, "tcp", 2.5);
+fn a_worker_among_4096_holds_at_most_twice_as_much_as_one_among_64() {
+    compare(4096, "udp", 2.0);
+    compare(4096, "tcp", 2.0);
 }
