@@ -1,0 +1,12 @@
+//! Tests of the verbs transport on a stand-in for libibverbs, for what Soft-RoCE cannot show. They need root and
+//! libibverbs' header. `system.sh` runs them.
+
+#[macro_use]
+#[path = "../support/mod.rs"]
+#[allow(unused_macros, reason = "these tests run on one transport")]
+mod support;
+
+mod adapter;
+mod host;
+mod library;
+mod traffic;
