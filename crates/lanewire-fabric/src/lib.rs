@@ -12,7 +12,7 @@ mod text;
 mod values;
 
 pub use error::{Error, Result};
-pub use local::{Gid, LocalPort, Technology, local_ports, local_ports_in_brief};
+pub use local::{Gid, LocalPort, Technology, local_ports, local_ports_in_brief, local_ports_up_to_key};
 pub use text::Text;
 pub use values::{Guid, Pkey, PortState};
 

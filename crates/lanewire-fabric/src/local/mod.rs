@@ -18,7 +18,8 @@ use crate::{
 
 string_enum! {
     /// The kind of network that a port belongs to.
-    Technology, "a technology" { InfiniBand = "InfiniBand", OmniPath = "Omni-Path", Roce = "RoCE", Iwarp = "iWARP" }
+    Technology, "a technology" { InfiniBand = "InfiniBand", OmniPath = "Omni-Path", Roce = "RoCE", Iwarp = "iWARP",
+        Efa = "EFA", Usnic = "usNIC" }
 }
 
 /// A port of this host. A field that its driver does not report is `None` or empty.
@@ -84,16 +85,28 @@ pub struct Gid {
 /// # Ok::<(), lanewire_fabric::Error>(())
 /// ```
 pub fn local_ports(sysfs: impl AsRef<Path>) -> Result<Vec<LocalPort>> {
-    read_ports(sysfs.as_ref(), false)
+    read_ports(sysfs.as_ref(), None)
 }
 
 /// A quicker [`local_ports`], for a program's start-up. It leaves out the error counters, each of which is a
-/// query to the adapter's firmware, and GIDs past slot 255 or behind a gap of 32 unused slots.
+/// query to the adapter's firmware, and GIDs past slot 255, which no queue pair can use.
 pub fn local_ports_in_brief(sysfs: impl AsRef<Path>) -> Result<Vec<LocalPort>> {
-    read_ports(sysfs.as_ref(), true)
+    read_ports(sysfs.as_ref(), Some(&|_| false))
 }
 
-fn read_ports(sysfs: &Path, is_brief: bool) -> Result<Vec<LocalPort>> {
+/// As [`local_ports_in_brief`], but it reads a key table only until `is_enough` accepts the slots so far, and not at
+/// all for a port that is not active. Each slot is a query to the driver.
+pub fn local_ports_up_to_key(
+    sysfs: impl AsRef<Path>,
+    is_enough: impl Fn(&[Pkey]) -> bool,
+) -> Result<Vec<LocalPort>> {
+    read_ports(sysfs.as_ref(), Some(&|port| port.state != Some(PortState::Active) || is_enough(&port.pkeys)))
+}
+
+/// A brief listing has a test for whether enough of a port's keys have been read.
+type Brief<'a> = Option<&'a dyn Fn(&LocalPort) -> bool>;
+
+fn read_ports(sysfs: &Path, brief: Brief<'_>) -> Result<Vec<LocalPort>> {
     let class = sysfs.join("class");
     // A host without adapters has no `class/infiniband`, but a folder without `class` is a mistake.
     fs::metadata(&class).map_err(Error::io(&class))?;
@@ -104,18 +117,24 @@ fn read_ports(sysfs: &Path, is_brief: bool) -> Result<Vec<LocalPort>> {
     let mut ports = Vec::new();
     for (name, device) in devices {
         for (number, folder) in numbered(&device.join("ports"))? {
-            ports.push(read_port(&name, &device, number, &folder, is_brief)?);
+            ports.push(read_port(&name, &device, number, &folder, brief)?);
         }
     }
     Ok(ports)
 }
 
-fn read_port(name: &str, device: &Path, port: u8, folder: &Path, is_brief: bool) -> Result<LocalPort> {
+fn read_port(name: &str, device: &Path, port: u8, folder: &Path, brief: Brief<'_>) -> Result<LocalPort> {
     let file = |name| folder.join(name);
+    let (is_brief, node_type) = (brief.is_some(), read(&device.join("node_type"))?.unwrap_or_default());
+    let has_driver = |line| {
+        Ok::<_, Error>(
+            read(&device.join("device/uevent"))?.is_some_and(|text| text.lines().any(|it| it == line)),
+        )
+    };
     let technology = match read(&file("link_layer"))?.as_deref() {
-        Some("Ethernet") if read(&device.join("node_type"))?.is_some_and(|kind| kind.ends_with("RNIC")) => {
-            Technology::Iwarp
-        }
+        _ if node_type.contains("usNIC") => Technology::Usnic,
+        _ if !node_type.ends_with("CA") && has_driver("DRIVER=efa")? => Technology::Efa,
+        Some("Ethernet") if node_type.ends_with("RNIC") => Technology::Iwarp,
         Some("Ethernet") => Technology::Roce,
         _ if is_omni_path(name) => Technology::OmniPath,
         _ => Technology::InfiniBand,
@@ -133,7 +152,7 @@ fn read_port(name: &str, device: &Path, port: u8, folder: &Path, is_brief: bool)
     };
     let lid = parse(&file("lid"), "a LID", number)?.filter(is_unicast);
     let rate = read(&file("rate"))?;
-    Ok(LocalPort {
+    let mut found = LocalPort {
         device: name.into(),
         port,
         technology,
@@ -148,9 +167,11 @@ fn read_port(name: &str, device: &Path, port: u8, folder: &Path, is_brief: bool)
         gigabits: rate.as_ref().and_then(|rate| rate.split(' ').next()?.parse().ok()),
         rate: rate.as_deref().map(Text::from),
         gids: read_gids(folder, is_brief)?,
-        pkeys: read_pkeys(folder)?,
+        pkeys: Vec::new(),
         error_counters: if is_brief { BTreeMap::new() } else { read_error_counters(folder)? },
-    })
+    };
+    read_pkeys(folder, &mut found, brief)?;
+    Ok(found)
 }
 
 /// Omni-Path reports its link layer as InfiniBand, so it is recognised by the device's name: the kernel's or
@@ -160,16 +181,10 @@ pub(crate) fn is_omni_path(device: &str) -> bool {
 }
 
 fn read_gids(port: &Path, is_brief: bool) -> Result<Vec<Gid>> {
-    const GAP: u16 = 32;
-    let mut gids = Vec::<Gid>::new();
-    let slots = if is_brief {
-        (0..=255).collect()
-    } else {
-        numbered::<u16>(&port.join("gids"))?.into_keys().collect::<Vec<_>>()
-    };
-    for (index, file) in slots.into_iter().map(|index| (index, port.join(format!("gids/{index}")))) {
-        // A table has up to 1,024 slots, and the kernel fills the lowest.
-        if is_brief && index - gids.last().map_or(0, |last| last.index) > GAP {
+    let mut gids = Vec::new();
+    // In a container, the slots of other containers read as unused, so a gap of any length may come first.
+    for (index, file) in numbered::<u16>(&port.join("gids"))? {
+        if is_brief && index > 255 {
             break;
         }
         // An unused slot holds zeros, or the subnet's prefix alone.
@@ -185,14 +200,16 @@ fn read_gids(port: &Path, is_brief: bool) -> Result<Vec<Gid>> {
     Ok(gids)
 }
 
-fn read_pkeys(port: &Path) -> Result<Vec<Pkey>> {
-    let mut table = Vec::new();
-    for (slot, file) in numbered::<u16>(&port.join("pkeys"))? {
-        table.resize(slot.into(), Pkey(0));
-        table.extend(parse(&file, "a partition key", |text| text.parse::<Pkey>().ok())?);
+fn read_pkeys(folder: &Path, port: &mut LocalPort, brief: Brief<'_>) -> Result<()> {
+    for (slot, file) in numbered::<u16>(&folder.join("pkeys"))? {
+        if brief.is_some_and(|is_enough| is_enough(port)) {
+            break;
+        }
+        port.pkeys.resize(slot.into(), Pkey(0));
+        port.pkeys.extend(parse(&file, "a partition key", |text| text.parse::<Pkey>().ok())?);
     }
-    trim_table(&mut table);
-    Ok(table)
+    trim_table(&mut port.pkeys);
+    Ok(())
 }
 
 fn read_error_counters(port: &Path) -> Result<BTreeMap<Text, u64>> {

@@ -85,13 +85,28 @@ fn the_brief_listing_lacks_only_the_counters_and_far_slots() {
     let tree = sysfs(
         "mlx5_0/1/state 4: ACTIVE
          mlx5_0/1/gids/0 fe80::1
-         mlx5_0/1/gids/32 fe80::2
-         mlx5_0/1/gids/65 fe80::3
+         mlx5_0/1/gids/255 fe80::2
+         mlx5_0/1/gids/256 fe80::3
          mlx5_0/1/pkeys/100 0x8010
          mlx5_0/1/counters/symbol_error 7",
     );
     let mut whole = local_ports(&tree).unwrap();
-    assert_eq!((whole[0].gids.pop().map(|gid| gid.index), whole[0].error_counters.len()), (Some(65), 1));
+    assert_eq!((whole[0].gids.pop().map(|gid| gid.index), whole[0].error_counters.len()), (Some(256), 1));
     whole[0].error_counters.clear();
     assert_eq!(local_ports_in_brief(&tree).unwrap(), whole);
+}
+
+#[test]
+fn keys_are_read_only_as_far_as_they_are_needed() {
+    let tree = sysfs(
+        "mlx5_0/1/state 4: ACTIVE
+         mlx5_0/1/pkeys/0 0x7fff
+         mlx5_0/1/pkeys/1 0x8010
+         mlx5_0/1/pkeys/2 banana
+         mlx5_1/1/state 1: DOWN
+         mlx5_1/1/pkeys/0 banana",
+    );
+    let ports = local_ports_up_to_key(&tree, |keys| keys.contains(&Pkey(0x8010))).unwrap();
+    assert_eq!([&ports[0].pkeys[..], &ports[1].pkeys], [&[Pkey(0x7fff), Pkey(0x8010)][..], &[]]);
+    assert!(local_ports_up_to_key(&tree, |_| false).is_err());
 }

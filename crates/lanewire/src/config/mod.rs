@@ -106,7 +106,7 @@ settings! {
     secret: Secret, from &str, default "",
         "The secret that both sides of a `host:port` connection must hold. Listening and dialling need one. Under torchrun, it also keeps others from posing as a rank.";
     partition: Partition, from &str, default "0x7fff:full",
-        "The partition key, with or without its top bit, and `:limited` for limited membership. Peers need the same key, and one of them full membership.";
+        "The partition key, with or without its top bit, and `:limited` for limited membership. Peers need the same key, and one of them full membership. If it is not set, an InfiniBand port uses the first key of which it is a full member.";
     encrypt: Encryption, from bool, default "auto",
         "What is encrypted and authenticated on tcp and udp: with `auto` all that leaves the host, with `1` everything, and with `0` nothing. `1` also refuses verbs. The stricter of two peers' settings applies.";
     service_level: UpTo<15>, from u8, default "0",
@@ -137,6 +137,13 @@ settings! {
         "The longest payload for which the library itself allocates a buffer, and the largest region or message buffer that it allocates.";
     spin: Duration, from Duration as nanoseconds, default "200us",
         "How long a blocking call polls without result before it sleeps. While sleeps keep ending soon, this grows up to 16-fold. A shared worker's driver and the provider's blocking reads poll as long, without the growth.";
+}
+
+impl Config {
+    /// Whether any source gives this setting a value.
+    pub fn is_set(&self, name: &str) -> bool {
+        self.sources.0.iter().any(|(given, _)| given == name)
+    }
 }
 
 fn variable(name: &str) -> String {

@@ -2,7 +2,7 @@
 
 use super::{
     Choice, Explanation, LocalResources, Role,
-    ports::{is_link_local, name_gid},
+    ports::{is_link_local, name_gid, name_order},
 };
 use crate::{
     transport::Transport,
@@ -28,6 +28,17 @@ enum Proximity {
     Unroutable,
 }
 
+/// How likely two ports are to be on one rail, the best first. Paths between rails may be slow or missing, and
+/// separate InfiniBand fabrics usually share one subnet prefix, so only the names tell.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+enum Rail {
+    #[default]
+    SameName,
+    /// The sides have equally many ports, and these have the same place in the order of names.
+    SamePlace,
+    Other,
+}
+
 /// A path from a local port and GID to one of the peer's.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Pairing {
@@ -36,9 +47,24 @@ pub struct Pairing {
     /// The peer's port and GID, in words.
     pub remote: String,
     pub reason: &'static str,
-    /// Proximity, cost, and whether the ports' names differ; lower is better. Ports with the same name are
-    /// likely to be on one switch.
-    rank: (Proximity, u64, bool),
+    proximity: Proximity,
+    rail: Rail,
+    cost: u64,
+    /// That of the slower end.
+    megabytes_per_second: u64,
+}
+
+fn rail(own: &[PortOffer], from: &PortOffer, theirs: &[PortOffer], to: &PortOffer) -> Rail {
+    let place = |ports: &[PortOffer], port: &PortOffer| {
+        (ports.iter().filter(|other| name_order(&other.name) < name_order(&port.name)).count(), ports.len())
+    };
+    if from.name == to.name {
+        Rail::SameName
+    } else if place(own, from) == place(theirs, to) {
+        Rail::SamePlace
+    } else {
+        Rail::Other
+    }
 }
 
 fn cost(port: &PortOffer) -> u64 {
@@ -70,23 +96,35 @@ fn proximity(own: &Gid, theirs: &Gid) -> Result<(Proximity, &'static str), &'sta
 
 /// The path between two ends, or why there is none.
 pub fn pair(own: &[PortOffer], from: End, theirs: &[PortOffer], to: End) -> Result<Pairing, String> {
-    let find = |ports: &[PortOffer], end: End| {
+    fn find(ports: &[PortOffer], end: End) -> Option<(&PortOffer, &Gid)> {
         let port = ports.get(usize::from(end.port))?;
-        Some((*port.gids.get(usize::from(end.gid))?, port.pkey, cost(port), port.name.clone()))
-    };
-    let ((gid, key, own_cost, name), (their_gid, their_key, their_cost, their_name)) =
-        find(own, from).zip(find(theirs, to)).ok_or("there is no such port or GID")?;
-    let (proximity, reason) = proximity(&gid, &their_gid)?;
-    if Partition(key).why_not(Partition(their_key)).is_some() {
-        return Err(format!(
-            "the ports have the keys {key:#06x} and {their_key:#06x}, and two limited members cannot talk; have the subnet manager make one a full member, or set LANEWIRE_PARTITION to another key"
-        ));
+        Some((port, port.gids.get(usize::from(end.gid))?))
     }
-    let (remote, rank) = (
-        format!("{their_name} ({})", name_gid(&their_gid)),
-        (proximity, own_cost + their_cost, name != their_name),
-    );
-    Ok(Pairing { own: from, theirs: to, remote, reason, rank })
+    let ((port, gid), (their_port, their_gid)) =
+        find(own, from).zip(find(theirs, to)).ok_or("there is no such port or GID")?;
+    let (proximity, reason) = proximity(gid, their_gid)?;
+    check_keys(port.pkey, their_port.pkey)?;
+    Ok(Pairing {
+        own: from,
+        theirs: to,
+        remote: format!("{} ({})", their_port.name, name_gid(their_gid)),
+        reason,
+        proximity,
+        rail: rail(own, port, theirs, their_port),
+        cost: cost(port) + cost(their_port),
+        megabytes_per_second: port.megabytes_per_second.min(their_port.megabytes_per_second).into(),
+    })
+}
+
+fn check_keys(own: u16, theirs: u16) -> Result<(), String> {
+    let why = if Partition(own).why_not(Partition(theirs)).is_none() {
+        return Ok(());
+    } else if Partition(own).key() == Partition(theirs).key() {
+        "and two limited members cannot talk; have the subnet manager make one a full member, or set LANEWIRE_PARTITION to another key"
+    } else {
+        "which are different partitions; set LANEWIRE_PARTITION on both sides to a key that both ports have"
+    };
+    Err(format!("the ports have the keys {own:#06x} and {theirs:#06x}, {why}"))
 }
 
 /// The lanes to try, each with its paths, the best first; and refusals for the ports that reach none of the
@@ -110,11 +148,14 @@ pub fn plan_lanes(own: &[PortOffer], theirs: &[PortOffer]) -> (Vec<Vec<Pairing>>
         }
         paths.extend(good.into_iter().filter_map(|(_, path)| path.ok()));
     }
-    paths.sort_by_key(|path| path.rank);
+    // The rail outranks the NUMA distance, which costs a port up to about half its bandwidth, but not a far slower link.
+    // The sort is stable, so equal paths keep the order of this side's ports, which differs between processes.
+    let fastest = paths.iter().map(|path| path.megabytes_per_second).max().unwrap_or(0);
+    paths.sort_by_key(|path| (path.proximity, 3 * path.megabytes_per_second < fastest, path.rail, path.cost));
     // Resolving a neighbour that is not on the link blocks the worker for a second, so link-local and RoCE v1
     // paths are used only if there are no others.
-    let best = paths.first().map_or(Proximity::Routed, |path| path.rank.0);
-    paths.retain(|path| path.rank.0 <= best.max(Proximity::Routed));
+    let best = paths.first().map_or(Proximity::Routed, |path| path.proximity);
+    paths.retain(|path| path.proximity <= best.max(Proximity::Routed));
     // First choose the paths whose ports are unused at both ends, and then those with an unused port at one
     // end.
     let mut chosen = Vec::<&Pairing>::new();

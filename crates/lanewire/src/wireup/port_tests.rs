@@ -2,7 +2,7 @@
 
 use super::{pairing::plan_lanes, ports::Ports};
 use crate::{
-    config::ContextBuilder,
+    config::{Config, ContextBuilder},
     os::{
         host::Interface,
         verbs::{Fabric, FoundGid, FoundPort},
@@ -18,6 +18,9 @@ fn infiniband(device: &str, gid: &str, pkeys: &[u16]) -> FoundPort {
         inactive: None,
         lid: 7,
         gigabits: Some(200.0),
+        links: 1,
+        traffic_class: None,
+        numa_node: None,
         distance: 10,
         gids: vec![FoundGid { slot: 0, gid: gid.parse().unwrap(), is_roce_v2: false, interface: None }],
         pkeys: pkeys.into(),
@@ -38,11 +41,12 @@ fn roce(device: &str, addresses: &[&str]) -> FoundPort {
     FoundPort { fabric: Fabric::Roce, lid: 0, gids: (0..).zip(all).map(gid).collect(), ..plain(device) }
 }
 
+fn config(settings: &[(&str, &str)]) -> Config {
+    let builder = ContextBuilder::default().ignore_environment();
+    settings.iter().fold(builder, |builder, (name, value)| builder.set(name, value)).config().unwrap()
+}
+
 fn choose(settings: &[(&str, &str)], found: &[FoundPort]) -> Ports {
-    let builder =
-        settings.iter().fold(ContextBuilder::default().ignore_environment(), |builder, (name, value)| {
-            builder.set(name, value)
-        });
     let ips =
         found.iter().flat_map(|port| &port.gids).map(|gid| gid.gid.to_canonical()).filter(|ip| ip.is_ipv4());
     let interface = |ip| Interface {
@@ -50,7 +54,7 @@ fn choose(settings: &[(&str, &str)], found: &[FoundPort]) -> Ports {
         network: ipnet::IpNet::new_assert(ip, 24),
         ..Interface::default()
     };
-    Ports::choose(&builder.config().unwrap(), found, &ips.map(interface).collect::<Vec<_>>())
+    Ports::choose(&config(settings), found, &ips.map(interface).collect::<Vec<_>>())
 }
 
 /// Each lane's first path, as the local port with the slot of its GID, and the remote end.
@@ -87,10 +91,30 @@ fn the_key_is_found_by_value_in_any_slot_with_or_without_its_top_bit() {
 
 #[test]
 fn two_limited_members_are_refused_with_both_keys() {
-    let [full, limited] =
-        [0xffff, 0x7fff].map(|key| choose(&[], &[infiniband("mlx5_0", "fe80::1:1", &[0x8003, key])]));
+    let [full, limited] = [0xffff, 0x7fff]
+        .map(|key| choose(&[("partition", "0x7fff")], &[infiniband("mlx5_0", "fe80::1:1", &[0x8003, key])]));
     assert_eq!([lanes(&full, &full).len(), lanes(&full, &limited).len()], [1, 1]);
     assert!(why_not(&limited, &limited).contains("0x7fff and 0x7fff, and two limited members"));
+}
+
+#[test]
+fn without_a_setting_the_key_is_the_first_with_full_membership() {
+    let host = |keys: &[u16]| choose(&[], &[infiniband("mlx5_0", "fe80::1:1", keys)]);
+    let tables: [&[u16]; 4] =
+        [&[0xffff, 0x8010], &[0x7fff, 0x8000, 0x8010, 0x8020], &[0x8010, 0xffff], &[0, 0x0010, 0x7fff]];
+    assert_eq!(tables.map(|keys| host(keys).usable[0].slots(0).pkey), [0, 2, 0, 1]);
+    assert!(why_not(&host(&[0x8010]), &host(&[0x8020])).contains("0x8010 and 0x8020, which are different"));
+}
+
+#[test]
+fn only_roce_v2_has_a_traffic_class_by_default() {
+    let class = |settings: &[(&str, &str)], port: FoundPort| {
+        choose(settings, &[port]).usable[0].traffic_class(&config(settings), 0)
+    };
+    let (unset, set) =
+        (|| roce("a", &["10.0.0.1"]), || FoundPort { traffic_class: Some(162), ..roce("a", &[]) });
+    assert_eq!([class(&[], unset()), class(&[], set()), class(&[], plain("a"))], [106, 162, 0]);
+    assert_eq!([class(&[("traffic_class", "0")], set()), class(&[("gid_index", "2")], unset())], [0, 0]);
 }
 
 #[test]
@@ -106,7 +130,12 @@ fn a_port_that_cannot_be_used_says_why() {
         (FoundPort { lid: 0x1_0000, ..plain("a") }, &[], "no 16-bit LID"),
         (FoundPort { fabric: Fabric::Iwarp, ..plain("a") }, &[], "iWARP"),
         (FoundPort { gids: Vec::new(), ..roce("a", &[]) }, &[], "no GID"),
-        (infiniband("a", "fe80::1", &[0x8003, 0, 0x0004]), &[], "its keys (0x8003, 0x0004)"),
+        (
+            infiniband("a", "fe80::1", &[0x8003, 0, 0x0004]),
+            &[("partition", "0x7fff")],
+            "its keys (0x8003, 0x0004)",
+        ),
+        (infiniband("a", "fe80::1", &[0, 0x8000]), &[], "its key table is empty"),
         (roce("a", &["10.0.0.1"]), &[("gid_index", "4")], "3 (RoCE v2, 10.0.0.1)"),
         (plain("a"), &[("devices", "a:2,eth0")], "LANEWIRE_DEVICES=a:2,eth0"),
         (plain("a"), &[("encrypt", "1")], "LANEWIRE_ENCRYPT=1"),
@@ -169,10 +198,40 @@ fn rails_are_the_fastest_and_nearest_ports_each_used_once() {
     let many = ["a", "b", "c", "d", "e", "f", "g", "h", "i"].map(plain);
     assert_eq!(ends(&many, &many), ["aa", "bb", "cc", "dd"]);
     assert_eq!(ends(&many[..1], &many[..2]), ["aa", "ab"]);
+    // A name counts for less than a far faster link, and without equal names, the order of the names stands for them.
+    let slow = FoundPort { gigabits: Some(25.0), ..plain("a") };
+    assert_eq!(ends(&[slow.clone(), plain("b")], &[slow, plain("c")]), ["bc", "aa"]);
+    let far = |name| FoundPort { distance: 32, ..plain(name) };
+    assert_eq!(ends(&[plain("a"), far("b")], &[far("c"), plain("d")]), ["ac", "bd"]);
     // Two fabrics may share the default prefix, so a lane that does not connect tries the peer's other port.
     let offers = choose(&[], &many[..2]).offers();
     assert_eq!(
         plan_lanes(&offers, &offers).0[1].iter().map(|path| path.theirs.port).collect::<Vec<_>>(),
         [1, 0]
     );
+}
+
+#[test]
+fn processes_on_either_socket_keep_the_same_eight_of_sixteen_ports() {
+    let kept = |own_node| {
+        let port = |at: usize| FoundPort {
+            numa_node: Some(at / 8),
+            distance: if at / 8 == own_node { 10 } else { 32 },
+            ..plain(&at.to_string())
+        };
+        let mut ports = choose(&[], &(0..16).map(port).collect::<Vec<_>>());
+        ports.keep_best(|_| Ok(()));
+        ports.usable.iter().map(|port| port.hardware.name.clone()).collect::<Vec<_>>().join(" ")
+    };
+    assert_eq!([0, 1].map(kept), ["0 1 2 3 8 9 10 11", "8 9 10 11 0 1 2 3"]);
+}
+
+#[test]
+fn ranks_at_any_usual_stride_start_on_different_ports() {
+    let ports = choose(&[], &["a", "b", "c", "d"].map(plain));
+    for places in [[0, 1, 2, 3], [4, 5, 6, 7], [0, 2, 4, 6], [1, 3, 5, 7], [0, 4, 8, 12], [3, 19, 35, 51]] {
+        let mut firsts = places.map(|place| ports.clone().rotate_ties(place).usable[0].hardware.name.clone());
+        firsts.sort();
+        assert_eq!(firsts, ["a", "b", "c", "d"], "{places:?}");
+    }
 }

@@ -1,6 +1,8 @@
 //! Which RDMA ports this process may use, with which GIDs and partition key, and why not the others.
 
 use std::{
+    cmp::Reverse,
+    io,
     net::{IpAddr, Ipv6Addr},
     sync::Arc,
 };
@@ -25,6 +27,9 @@ use crate::{
 
 const NO_PROVIDER: &str = "libibverbs cannot drive it; install its provider (ibverbs-providers), and in a container pass /dev/infiniband in";
 
+/// DSCP 26 with ECN, which UCX uses, and for which RoCE fabrics are commonly made lossless.
+const ROCE_V2_CLASS: u8 = 106;
+
 #[derive(Clone, Default)]
 pub struct Ports {
     /// The cheapest first.
@@ -38,6 +43,13 @@ pub struct Port {
     pub offer: PortOffer,
     pub hardware: Arc<Hardware>,
     pub number: u8,
+    /// The link's rate in Gb/s, whatever its NUMA distance.
+    pub gigabits: u32,
+    /// How many links its bond (LAG) has. Without a bond, 1. One queue pair uses only one of them.
+    pub links: u32,
+    numa_node: Option<usize>,
+    /// The traffic class of its RoCE v2 packets, unless the settings name one.
+    roce_class: u8,
     /// The indices of the offer's GIDs and partition key in the port's tables.
     gid_slots: Vec<u8>,
     pkey_slot: u16,
@@ -45,6 +57,17 @@ pub struct Port {
 
 pub fn port_name(found: &FoundPort) -> String {
     format!("{}:{}", found.device, found.number)
+}
+
+/// Sorts `mlx5_9:1` before `mlx5_10:1`.
+pub fn name_order(name: &str) -> (usize, &str) {
+    (name.len(), name)
+}
+
+/// This host's ports, with as much of their key tables as the choice of a key needs.
+pub fn find_ports(config: &Config) -> io::Result<Vec<FoundPort>> {
+    let wanted = wanted_key(config);
+    host::rdma_ports(|key| is_best_key(wanted, key))
 }
 
 /// Whether a name in `LANEWIRE_DEVICES` is that of a port or of its device.
@@ -61,7 +84,7 @@ impl Ports {
         Self { usable: Vec::new(), refusals: vec![refusal("verbs", reason)] }
     }
 
-    /// A pure function of the settings and the ports' tables.
+    /// A pure function of the settings and the ports' tables. It may give more ports than a handshake can offer.
     pub fn choose(config: &Config, found: &[FoundPort], interfaces: &[Interface]) -> Self {
         if !config.transports.allows(Transport::Verbs) {
             return Self::default();
@@ -72,7 +95,7 @@ impl Ports {
         }
         let mut ports = Self::default();
         for found in found {
-            match Port::new(config, found, interfaces) {
+            match Port::new(config, wanted_key(config), found, interfaces) {
                 Ok(mut port) => {
                     let same_device = ports.usable.iter().find(|other| other.hardware.name == found.device);
                     port.hardware =
@@ -83,30 +106,57 @@ impl Ports {
             }
         }
         ports.usable.sort_by_key(|port| port.resource.cost());
-        for port in ports.usable.split_off(MAX_PORTS.min(ports.usable.len())) {
-            ports
-                .refusals
-                .push(refusal(&port.resource.name, format!("{MAX_PORTS} other ports cost no more")));
-        }
         ports
     }
 
-    /// Refuses the ports that this process could not open.
+    /// Refuses the ports that this process could not open, and then those that a handshake has no room for.
     pub fn check_drivers(mut self) -> Self {
         if self.usable.is_empty() {
             return self;
         }
-        let driven = match verbs::device_names() {
-            Ok(names) => names,
+        match verbs::device_names() {
+            Ok(driven) => self.keep_best(|port| match driven.contains(&port.hardware.name) {
+                true => port.hardware.check_locked_memory().map_err(|cause| cause.to_string()),
+                false => Err(NO_PROVIDER.into()),
+            }),
             Err(cause) => return Self::refused(cause.to_string()),
+        }
+        self
+    }
+
+    /// Keeps the fastest ports that pass the check, taking them from the NUMA nodes in turn. The process's own node
+    /// plays no part, so that processes on different sockets keep the same rails.
+    pub(super) fn keep_best(&mut self, check: impl Fn(&Port) -> Result<(), String>) {
+        let mut ports = std::mem::take(&mut self.usable);
+        let kind = |port: &Port| (Reverse(port.gigabits), port.offer.gids[0].kind != GidKind::InfiniBand);
+        ports.sort_by(|a, b| name_order(&a.offer.name).cmp(&name_order(&b.offer.name)));
+        let turn = |at: usize| {
+            let is_alike =
+                |other: &&Port| (kind(other), other.numa_node) == (kind(&ports[at]), ports[at].numa_node);
+            ports[..at].iter().filter(is_alike).count()
         };
-        self.usable.retain(|port| {
-            let reason = match driven.contains(&port.hardware.name) {
-                true => port.hardware.check_locked_memory().err().map(|cause| cause.to_string()),
-                false => Some(NO_PROVIDER.into()),
-            };
-            reason.map(|reason| self.refusals.push(refusal(&port.resource.name, reason))).is_none()
-        });
+        let mut order: Vec<_> = (0..ports.len()).collect();
+        order.sort_by_cached_key(|&at| (kind(&ports[at]), turn(at)));
+        for port in order.into_iter().map(|at| &ports[at]) {
+            let has_room = self.usable.len() < MAX_PORTS;
+            match if has_room { check(port) } else { Err(format!("{MAX_PORTS} other ports are no slower")) } {
+                Ok(()) => self.usable.push(port.clone()),
+                Err(reason) => self.refusals.push(refusal(&port.resource.name, reason)),
+            }
+        }
+        self.usable.sort_by_key(|port| port.resource.cost());
+    }
+
+    /// Rotates each run of ports with equal cost, so that the processes of a host put different ports first.
+    pub fn rotate_ties(mut self, place: usize) -> Self {
+        let ties = self.usable.chunk_by_mut(|a, b| a.resource.cost() == b.resource.cost());
+        for tie in ties.filter(|tie| tie.len() > 1) {
+            // The sum of the digits in this base also spreads places such as 0, 2, 4 and 6, which one socket gets
+            // from a launcher that alternates between two.
+            let base = tie.len();
+            let digits = std::iter::successors(Some(place), |&rest| (rest >= base).then_some(rest / base));
+            tie.rotate_left(digits.map(|rest| rest % base).sum::<usize>() % base);
+        }
         self
     }
 
@@ -129,7 +179,12 @@ impl Ports {
 }
 
 impl Port {
-    fn new(config: &Config, found: &FoundPort, interfaces: &[Interface]) -> Result<Self, String> {
+    fn new(
+        config: &Config,
+        key: Option<Partition>,
+        found: &FoundPort,
+        interfaces: &[Interface],
+    ) -> Result<Self, String> {
         let is_allowed =
             |gid: &&FoundGid| config.devices.allows(|name| names_port(name, found) || names_gid(name, gid));
         let allowed: Vec<_> = found.gids.iter().filter(is_allowed).collect();
@@ -138,8 +193,9 @@ impl Port {
         {
             return Err(format!("LANEWIRE_DEVICES={} leaves it out", config.devices));
         }
+        check_fabric(found.fabric)?;
         check_state(found)?;
-        let (pkey_slot, pkey) = find_key(config, found)?;
+        let (pkey_slot, pkey) = find_key(key, found)?;
         let (gid_slots, gids) = find_gids(config, found, &allowed, interfaces)?.into_iter().unzip();
         let resource = Resource::verbs(port_name(found), found);
         let offer = PortOffer {
@@ -150,7 +206,26 @@ impl Port {
             gids,
         };
         let hardware = Arc::new(Hardware::new(found.device.clone()));
-        Ok(Self { resource, offer, hardware, number: found.number, gid_slots, pkey_slot })
+        Ok(Self {
+            resource,
+            offer,
+            hardware,
+            number: found.number,
+            gigabits: found.gigabits.unwrap_or(10.0) as u32,
+            links: found.links,
+            numa_node: found.numa_node,
+            roce_class: found.traffic_class.unwrap_or(ROCE_V2_CLASS),
+            gid_slots,
+            pkey_slot,
+        })
+    }
+
+    /// The traffic class of packets from one of its GIDs.
+    pub fn traffic_class(&self, config: &Config, gid: usize) -> u8 {
+        match self.offer.gids[gid].kind {
+            GidKind::RoceV2 if !config.is_set("traffic_class") => self.roce_class,
+            _ => config.traffic_class.0,
+        }
     }
 
     pub fn slots(&self, gid: usize) -> PortIndices {
@@ -170,10 +245,15 @@ impl Port {
         {
             return Ok((link, slots));
         }
-        let (found, interfaces) = (host::rdma_ports().map_err(failed)?, host::interfaces().map_err(failed)?);
+        // The peer knows the offered key, so the port keeps it even if its table has gained a better one.
+        let key = Some(Partition(self.offer.pkey));
+        let (found, interfaces) = (
+            host::rdma_ports(|it| is_best_key(key, it)).map_err(failed)?,
+            host::interfaces().map_err(failed)?,
+        );
         let name = &self.offer.name;
         let found = found.iter().find(|found| port_name(found) == *name).ok_or(format!("{name} has gone"))?;
-        let now = Self::new(config, found, &interfaces).map_err(|reason| format!("{name}: {reason}"))?;
+        let now = Self::new(config, key, found, &interfaces).map_err(|reason| format!("{name}: {reason}"))?;
         let gid = now.offer.gids.iter().position(|gid| (gid.value, gid.kind) == (wanted.value, wanted.kind));
         let gid = gid.ok_or(format!("{name} no longer has the GID {}", wanted.value.to_canonical()))?;
         Ok((device.link(self.number).map_err(failed)?, now.slots(gid)))
@@ -183,6 +263,18 @@ impl Port {
 /// Whether a name in `LANEWIRE_DEVICES` selects a RoCE GID, by its network device or its IP address.
 fn names_gid(name: &str, gid: &FoundGid) -> bool {
     gid.interface.as_ref().is_some_and(|interface| names_device(name, interface, gid.gid.to_canonical()))
+}
+
+fn check_fabric(fabric: Fabric) -> Result<(), &'static str> {
+    Err(match fabric {
+        Fabric::InfiniBand | Fabric::Roce => return Ok(()),
+        Fabric::Iwarp => "iWARP needs a connection manager, which this transport does not use",
+        Fabric::Efa => "it is an EFA adapter, which lacks the reliable connections that this transport needs",
+        Fabric::Usnic => {
+            "it is a usNIC adapter, which lacks the reliable connections that this transport needs"
+        }
+        Fabric::Management => "it is a subnet management (SMI) device, which carries no data",
+    })
 }
 
 fn check_state(found: &FoundPort) -> Result<(), String> {
@@ -195,7 +287,6 @@ fn check_state(found: &FoundPort) -> Result<(), String> {
         return Err(format!("the port is {logical} (physically {physical}); {remedy}"));
     }
     match found.fabric {
-        Fabric::Iwarp => Err("iWARP needs a connection manager, which this transport does not use".into()),
         Fabric::InfiniBand if !(1..0xc000).contains(&found.lid) => {
             Err("the port has no 16-bit LID; check the subnet manager".into())
         }
@@ -203,18 +294,30 @@ fn check_state(found: &FoundPort) -> Result<(), String> {
     }
 }
 
-/// The index and the value of the partition key. If the table has both memberships, the configured one is
-/// chosen.
-fn find_key(config: &Config, found: &FoundPort) -> Result<(u16, u16), String> {
-    let wanted = config.partition.0;
-    let slots = (0..).zip(found.pkeys.iter().copied());
-    slots.filter(|(_, key)| Partition(*key).key() == config.partition.key()).min_by_key(|&(_, key)| key != wanted).ok_or_else(|| {
-        let keys: Vec<_> = found.pkeys.iter().filter(|&&key| Partition(key).key() != 0).map(|key| format!("{key:#06x}")).collect();
-        format!(
-            "its key table lacks LANEWIRE_PARTITION={}; set that to one of its keys ({}), or have the subnet manager add the port",
-            config.partition,
-            keys.join(", ")
-        )
+fn wanted_key(config: &Config) -> Option<Partition> {
+    config.is_set("partition").then_some(config.partition)
+}
+
+/// Whether no later slot can hold a better key.
+fn is_best_key(wanted: Option<Partition>, key: u16) -> bool {
+    wanted.map_or(key > Partition::FULL, |wanted| key == wanted.0)
+}
+
+/// The index and the value of the partition key. If the table has both memberships, the wanted one is chosen. If
+/// no key is wanted, it is the first with full membership, or else the first, as in UCX.
+fn find_key(wanted: Option<Partition>, found: &FoundPort) -> Result<(u16, u16), String> {
+    let slots = || (0..).zip(found.pkeys.iter().copied()).filter(|&(_, key)| Partition(key).key() != 0);
+    let fitting =
+        slots().filter(|&(_, key)| wanted.is_none_or(|wanted| Partition(key).key() == wanted.key()));
+    fitting.min_by_key(|&(_, key)| !is_best_key(wanted, key)).ok_or_else(|| {
+        let keys: Vec<_> = slots().map(|(_, key)| format!("{key:#06x}")).collect();
+        match wanted {
+            Some(wanted) if !keys.is_empty() => format!(
+                "its key table lacks LANEWIRE_PARTITION={wanted}; set that to one of its keys ({}), or have the subnet manager add the port",
+                keys.join(", ")
+            ),
+            _ => "its key table is empty; have the subnet manager add the port to a partition".into(),
+        }
     })
 }
 

@@ -7,14 +7,14 @@ use std::{
 
 use ipnet::IpNet;
 
-use super::ports::{Ports, names_port, port_name};
+use super::ports::{Ports, find_ports, name_order, names_port, port_name};
 use crate::{
     config::Config,
     error::{Error, ErrorKind, Result},
     os::{
         barrier,
         host::{self, Interface},
-        verbs::FoundPort,
+        verbs::{FoundPort, place_on_host},
     },
     redaction::HIDDEN,
     transport::{Resource, Transport, TransportSet},
@@ -49,7 +49,7 @@ impl LocalResources {
         let interfaces =
             host::interfaces().map_err(|cause| Error::system("list the network devices", &cause))?;
         let needs_ports = config.transports.allows(Transport::Verbs) || !config.devices.is_all();
-        let (found, ports) = match if needs_ports { host::rdma_ports() } else { Ok(Vec::new()) } {
+        let (found, ports) = match if needs_ports { find_ports(&config) } else { Ok(Vec::new()) } {
             Ok(found) => {
                 let ports = Ports::choose(&config, &found, &interfaces);
                 (found, ports)
@@ -60,7 +60,7 @@ impl LocalResources {
         // Register for `membarrier` first: that is slow once there are other threads, and libibverbs may
         // start some.
         let has_heavy_barrier = barrier::register();
-        let (name, ports) = (host::process_name(), ports.check_drivers());
+        let (name, ports) = (host::process_name(), ports.check_drivers().rotate_ties(place_on_host()));
         let local = Self::new(config, name, host::identity(), interfaces, &found, ports);
         local.check_reach().map(|()| Self { has_heavy_barrier, ..local })
     }
@@ -135,7 +135,9 @@ impl LocalResources {
         };
         self.link_local = link_local.into_iter().filter(is_whole).take(MAX_LINK_LOCAL).cloned().collect();
         self.devices = others.into_iter().map(Resource::tcp).collect();
-        let ports = self.ports.usable.iter().map(|port| port.resource.clone());
+        let mut ports: Vec<_> = self.ports.usable.iter().map(|port| &port.resource).collect();
+        ports.sort_by_key(|port| (port.cost(), name_order(&port.device)));
+        let ports = ports.into_iter().cloned();
         self.resources = Resource::all(ports, &self.devices).filter(|it| self.allows(it.kind)).collect();
     }
 

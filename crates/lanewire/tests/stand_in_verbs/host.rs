@@ -9,7 +9,7 @@ use rustix::thread::{UnshareFlags, unshare_unsafe};
 use crate::{
     adapter::{Adapter, write},
     library::{self, Device},
-    support::{Role, Settings, Transport, watched},
+    support::{Role, Settings, Transport, assert_pattern, eventually, pattern, watched},
 };
 
 const SET_UP: &str = "mount --make-rprivate /; ip link set lo up
@@ -25,6 +25,7 @@ pub fn with_adapters<const N: usize>(
         let role = Role::new("host", |_| {
             library::load();
             run_on_node(0);
+            run_as_rank(0);
             let devices = adapters.map(Device::plug_in);
             case(&devices);
             devices.iter().for_each(|device| assert_eq!(device.count("misuses"), 0, "{}", device.name()));
@@ -44,6 +45,12 @@ pub fn run_on_node(node: usize) {
     }
 }
 
+/// Contexts that are built from now on find that a launcher gave them this rank on their host.
+pub fn run_as_rank(rank: usize) {
+    // SAFETY: the other threads of a case read the environment only through `std`, which locks it.
+    unsafe { std::env::set_var("LOCAL_RANK", rank.to_string()) };
+}
+
 /// The transport on a device's port, for `Pair`.
 pub fn verbs(device: &Device) -> Transport {
     Transport::with_lane(format!("verbs/{}:1", device.name()).leak())
@@ -52,6 +59,19 @@ pub fn verbs(device: &Device) -> Transport {
 /// A worker with a context of its own. It may use every device, and only verbs, unless the settings say otherwise.
 pub fn worker(settings: Settings<'_>) -> Worker {
     Transport::TCP.worker_with(&[&[("transports", "verbs"), ("devices", "all")], settings].concat())
+}
+
+/// Sends a message, and checks that it arrives whole.
+pub fn exchange(from: &mut Worker, to: &mut Worker, len: usize) {
+    let peer = connect(from, to);
+    let (send, receive) = (from.start_send(peer, 1, pattern(1, len)), to.start_recv(1, vec![0u8; len]));
+    eventually(|| {
+        from.progress().unwrap();
+        to.progress().unwrap();
+        from.test(&send) && to.test(&receive)
+    });
+    from.wait(send).unwrap();
+    assert_pattern(&to.wait(receive).unwrap().1, 1, len);
 }
 
 pub fn connect(from: &mut Worker, to: &Worker) -> Endpoint {

@@ -7,6 +7,7 @@
 mod support;
 
 mod adapter;
+mod discovery;
 mod host;
 mod library;
 mod traffic;

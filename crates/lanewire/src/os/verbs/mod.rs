@@ -10,5 +10,5 @@ mod queues;
 pub use device::{Access, Device, Keys, PortState, Registration, locked_memory_limit};
 pub use library::device_names;
 pub use pair::{QueuePair, Request, Route, Verb};
-pub use ports::{Fabric, FoundGid, FoundPort, ports};
+pub use ports::{Fabric, FoundGid, FoundPort, place_on_host, ports};
 pub use queues::{Completion, Failure, Queues};
