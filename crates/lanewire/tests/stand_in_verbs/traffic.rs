@@ -1,6 +1,6 @@
-//! Ordinary traffic, which also shows that the stand-in works.
+//! Ordinary traffic, and the check of the stand-in itself.
 
-use std::{env, process::Command};
+use std::{env, io, process::Command};
 
 use crate::{
     adapter::Adapter,
@@ -27,16 +27,32 @@ fn messages_cross_infiniband_and_roce_and_leave_nothing_behind() {
     });
 }
 
-/// Runs the shell command in `STAND_IN_COMMAND`, such as the conformance suite. Each of its processes has a fabric of
-/// its own.
+/// Each process of the command has a fabric of its own.
+fn run_on_stand_in(command: &str) {
+    cap_memory(16 << 30);
+    let mut shell = Command::new("bash");
+    shell.args(["-ec", command]).env_remove("TEST_CHILD_ROLE").env("LD_LIBRARY_PATH", library::build());
+    assert!(shell.env("RDMA_TEST_PORT", "mlx5_0:1").stdout(io::stderr()).status().unwrap().success());
+}
+
 #[test]
-#[ignore = "system.sh gives it a command"]
-fn a_command() {
-    with_adapters([Adapter::infiniband("mlx5_0", 1)], |_| {
-        cap_memory(16 << 30);
-        let mut shell = Command::new("sh");
-        shell.args(["-c", &env::var("STAND_IN_COMMAND").unwrap()]).env_remove("TEST_CHILD_ROLE");
-        shell.env("LD_LIBRARY_PATH", library::build()).env("RDMA_TEST_PORT", "mlx5_0:1");
-        assert!(shell.stdout(std::io::stderr()).status().unwrap().success());
+fn the_stand_in_is_as_strict_as_an_adapter() {
+    with_adapters([Adapter::infiniband("a", 1), Adapter::infiniband("b", 2)], |_| {
+        run_on_stand_in(
+            r#"cc tests/stand_in_verbs/self_check.c "$LD_LIBRARY_PATH/libibverbs.so.1" -o "$LD_LIBRARY_PATH/self_check"
+            timeout 60 "$LD_LIBRARY_PATH/self_check""#,
+        );
     });
+}
+
+/// `STAND_IN_SETTINGS` changes the adapter, as in `srq=0 windows=0`.
+#[test]
+#[ignore = "scripts/stand-in-conformance gives it a command"]
+fn a_command() {
+    let settings = env::var("STAND_IN_SETTINGS").unwrap_or_default();
+    let adapter = settings.split_whitespace().fold(Adapter::infiniband("mlx5_0", 1), |adapter, setting| {
+        let (name, value) = setting.split_once('=').expect("a setting is name=value");
+        adapter.with(name, value.parse().unwrap())
+    });
+    with_adapters([adapter], |_| run_on_stand_in(&env::var("STAND_IN_COMMAND").unwrap()));
 }
