@@ -1,7 +1,7 @@
 //! A C program's pointers, which may lead to a GPU.
 #![allow(unsafe_code)]
 
-use std::slice;
+use std::{ops::Deref, slice};
 
 use lanewire::{Context, DeviceBuffer, Region, Result, raw::is_device_memory};
 
@@ -41,14 +41,47 @@ pub unsafe fn copy_out(from: &[u8], to: *mut u8) -> Result<()> {
     Ok(())
 }
 
+/// A region whose memory the program may free as soon as this is dropped. If it lies on a device, dropping therefore waits until
+/// every peer has unmapped it or died.
+pub struct Registration {
+    /// Declared first, so that its keys are revoked, and no new mapping begins, before the wait.
+    region: Region,
+    _on_device: Option<DeviceMemory>,
+}
+
+struct DeviceMemory(DeviceBuffer);
+
+impl Drop for DeviceMemory {
+    fn drop(&mut self) {
+        self.0.end_mappings();
+    }
+}
+
+/// For a region that holds its memory by itself.
+impl From<Region> for Registration {
+    fn from(region: Region) -> Self {
+        Self { region, _on_device: None }
+    }
+}
+
+impl Deref for Registration {
+    type Target = Region;
+
+    fn deref(&self) -> &Region {
+        &self.region
+    }
+}
+
 /// # Safety
 /// As for [`Context::register_raw`].
-pub unsafe fn register(context: &Context, start: *mut u8, len: usize) -> Result<Region> {
-    // SAFETY: the caller keeps the bytes for as long as the region.
+pub unsafe fn register(context: &Context, start: *mut u8, len: usize) -> Result<Registration> {
+    // SAFETY: the caller keeps the bytes for as long as the registration, which outlives the region and its mappings.
     unsafe {
-        match len != 0 && is_device_memory(start) {
-            true => context.register_device(DeviceBuffer::from_raw(start, len, ())?),
-            false => context.register_raw(start, len),
+        if len == 0 || !is_device_memory(start) {
+            return context.register_raw(start, len).map(Registration::from);
         }
+        let buffer = DeviceBuffer::from_raw(start, len, ())?;
+        let region = context.register_device(buffer.clone())?;
+        Ok(Registration { region, _on_device: Some(DeviceMemory(buffer)) })
     }
 }

@@ -25,6 +25,8 @@ pub struct Domain {
     /// which sleep on them. `None` under `FI_THREAD_DOMAIN` and `FI_THREAD_COMPLETION`.
     lock: Option<Mutex<Vec<Arc<EventFd>>>>,
     pub context: Context,
+    /// Whether the program has asked for `FI_HMEM`.
+    pub has_hmem: bool,
     _fabric: Arc<Fabric>,
 }
 
@@ -61,10 +63,13 @@ pub unsafe extern "C" fn open(
             unsafe { (parent(fabric)?, info.and_then(|info| info.domain_attr.as_ref())) };
         let is_serialised =
             matches!(attributes.ok_or(FI_EINVAL)?.threading, FI_THREAD_DOMAIN | FI_THREAD_COMPLETION);
+        // Open MPI 4 passes device pointers without asking for `FI_HMEM`.
+        lanewire::raw::detect_device_memory();
         let domain = Domain {
             handle: Handle::new(fid_domain { fid: Domain::fid(context), ops: TABLE, mr: memory::TABLE }),
             lock: (!is_serialised).then(Mutex::default),
             context: new_context().map_err(print_error)?,
+            has_hmem: info.is_some_and(|info| info.caps & FI_HMEM != 0),
             _fabric: fabric,
         };
         domain.publish(out)

@@ -6,7 +6,8 @@ use std::{
     sync::Arc,
 };
 
-use lanewire::{Region, Rights, raw::detects_device_memory};
+use lanewire::Rights;
+use lanewire_ffi::memory::Registration;
 
 use crate::{
     abi::*,
@@ -19,7 +20,7 @@ use crate::{
 pub struct MemoryRegion {
     handle: Handle<fid_mr>,
     /// Dropping it revokes the key.
-    _region: Option<Region>,
+    _region: Option<Registration>,
     _domain: Arc<Domain>,
 }
 
@@ -51,14 +52,11 @@ unsafe extern "C" fn register_described(
         let attributes = attributes.ok_or(FI_EINVAL)?;
         require(flags & !FI_HMEM_DEVICE_ONLY == 0, FI_EBADFLAGS)?;
         require(attributes.offset == 0 && attributes.auth_key_size == 0, FI_EINVAL)?;
-        // Programs that were built for a libfabric before 1.9 have no such field, and do not ask for `FI_HMEM`.
-        require(
-            !detects_device_memory() || [FI_HMEM_SYSTEM, FI_HMEM_CUDA].contains(&attributes.iface),
-            FI_ENOSYS,
-        )?;
         // SAFETY: the crate's contract.
         let (domain, iovs) =
             unsafe { (parent::<Domain>(domain)?, list(attributes.mr_iov, attributes.iov_count, 1)?) };
+        // Programs that were built for a libfabric before 1.9 have no such field, and do not ask for `FI_HMEM`.
+        require(!domain.has_hmem || [FI_HMEM_SYSTEM, FI_HMEM_CUDA].contains(&attributes.iface), FI_ENOSYS)?;
         let iov = iovs.first().ok_or(FI_EINVAL)?;
         let open = |rights| {
             // SAFETY: the program keeps the bytes until it closes the region.

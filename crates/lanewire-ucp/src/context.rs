@@ -84,7 +84,7 @@ extern "C" fn ucp_cleanup(context: Option<Box<Context>>) {
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ucp_context_query(context: &Context, attributes: *mut ucp_context_attr_t) -> i8 {
-    let has_driver = u64::from(lanewire::raw::detects_device_memory());
+    let has_driver = u64::from(lanewire::raw::detect_device_memory());
     let on_devices = has_driver << UCS_MEMORY_TYPE_CUDA | has_driver << UCS_MEMORY_TYPE_CUDA_MANAGED;
     // SAFETY: the crate's contract.
     unsafe {

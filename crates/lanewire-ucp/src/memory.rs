@@ -5,7 +5,8 @@ use std::{
     ptr,
 };
 
-use lanewire::{DeviceBuffer, Key, Region, Rights, raw::is_device_memory};
+use lanewire::{DeviceBuffer, Key, Rights, raw::is_device_memory};
+use lanewire_ffi::memory::Registration;
 use rustix::mm::{MremapFlags, mremap_fixed, munmap};
 
 use crate::{
@@ -18,7 +19,7 @@ use crate::{
 const MARK: [u8; 4] = *b"OLwk";
 
 pub struct Memory {
-    region: Region,
+    region: Registration,
     key: RemoteKey,
     start: *mut u8,
     /// Whether `start` is a second mapping of the region's pages, at the address that the program has chosen.
@@ -81,9 +82,11 @@ unsafe fn map(context: &lanewire::Context, params: *const ucp_mem_map_params_t) 
         require(!(is_cuda && is_fixed), UCS_ERR_UNSUPPORTED)?;
         let region = if allocates && is_cuda {
             let device = DeviceBuffer::current_device().unwrap_or(0);
-            DeviceBuffer::allocate(device, len).and_then(|buffer| context.register_device(buffer))
+            DeviceBuffer::allocate(device, len)
+                .and_then(|buffer| context.register_device(buffer))
+                .map(Registration::from)
         } else if allocates {
-            context.allocate(len)
+            context.allocate(len).map(Registration::from)
         } else {
             lanewire_ffi::memory::register(context, if len == 0 { ptr::dangling_mut() } else { wanted }, len)
         };

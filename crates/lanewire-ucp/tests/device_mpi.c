@@ -1,4 +1,5 @@
 // Two ranks of MPI exchange a GPU's memory, which each frees at once and allocates again.
+// With an argument, they load the driver only after their first messages.
 #include <mpi.h>
 #include <string.h>
 
@@ -9,8 +10,10 @@ int main(int count, char **arguments) {
     static unsigned char own[LONGEST], theirs[LONGEST];
     const int lengths[] = {1, 100, 5000, 200000, LONGEST, LONGEST};
     int rank;
-    on_device(1);
+    if (count == 1) on_device(1);
     MPI_Init(&count, &arguments);
+    MPI_Barrier(MPI_COMM_WORLD);
+    if (count > 1 && dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD)) puts("the driver was loaded unasked"), MPI_Abort(MPI_COMM_WORLD, 1);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     for (int round = 0; round < 6; round++) {
         int length = lengths[round];

@@ -20,24 +20,32 @@ def programs(results: SuiteResults, _is_slice: bool) -> None:
         )
         driver = {"LD_LIBRARY_PATH": scratch}
         if results.route == "ucp":
-            source = PROGRAMS / "device.c"
-            finished = sandbox.run(
-                [ucx.compiled(source, scratch)],
-                {**ucx.on_lanewire(results), **driver},
-                30,
-            )
-            is_whole = finished.output.count("passed: ") == source.read_text().count(
-                " RUN("
-            )
-            results.judge(source.name, finished, is_whole, 1 << 20)
+            ucp_program(results, "device.c", scratch)
+        # Only a peer that is reached by shared memory maps anything.
+        if results.route == "ucp" and results.transport == "shm":
+            ucp_program(results, "device_stopped.c", scratch)
         # Open MPI's own support for CUDA needs more of the driver. Without it, the program's pointers reach Lanewire as they are.
-        prefix, program = install.open_mpi_5(), Path(scratch) / "device_mpi"
-        flags = ["-o", str(program), f"-Wl,-rpath,{prefix}/lib"]
-        install.step(
-            prefix / "bin/mpicc", PROGRAMS / "device_mpi.c", *flags, OMPI_CC="cc"
-        )
         settings = {**driver, "OMPI_MCA_accelerator": "null"}
-        finished = (
-            mpi.Mpi.on_lanewire(prefix, results).changed(settings).run(2, [program], 60)
-        )
-        results.judge(program.name, finished, "all arrived" in finished.output, 1 << 20)
+        versions = {
+            4: mpi.debian_mpi(results, "libopenmpi-dev"),
+            5: mpi.Mpi.on_lanewire(install.open_mpi_5(), results),
+        }
+        for version, open_mpi in versions.items():
+            prefix, program = open_mpi.prefix, Path(scratch) / f"device_mpi_{version}"
+            flags = ["-o", str(program), f"-Wl,-rpath,{prefix}/lib"]
+            install.step(
+                prefix / "bin/mpicc", PROGRAMS / "device_mpi.c", *flags, OMPI_CC="cc"
+            )
+            # Open MPI 5's libraries may load the driver by themselves.
+            for words in ([], ["late"]) if version == 4 else ([],):
+                finished = open_mpi.changed(settings).run(2, [program, *words], 60)
+                is_right = "all arrived" in finished.output
+                results.judge(f"{program.name} {words}", finished, is_right, 1 << 20)
+
+
+def ucp_program(results: SuiteResults, name: str, scratch: str) -> None:
+    source = PROGRAMS / name
+    settings = {**ucx.on_lanewire(results), "LD_LIBRARY_PATH": scratch}
+    finished = sandbox.run([ucx.compiled(source, scratch)], settings, 30)
+    is_whole = finished.output.count("passed: ") == source.read_text().count(" RUN(")
+    results.judge(name, finished, is_whole, 1 << 20)

@@ -33,9 +33,11 @@ impl Endpoint {
                 (*header).endpoint = ptr::null();
                 (*header).ticket
             };
-            // One that has ended meanwhile is collected as usual.
-            if ticket.is_some_and(|ticket| state.inner.raw().abandon(ticket)) {
-                active::withdraw_data(self, state, request);
+            let Some(ticket) = ticket else { continue };
+            let is_abandoned = state.inner.raw().abandon(ticket);
+            active::withdraw_data(self, state, request);
+            // One that has ended meanwhile, or whose device memory a peer has yet to unmap, is collected as usual.
+            if is_abandoned {
                 state.pending -= 1;
                 state.end_part(request, status);
             }

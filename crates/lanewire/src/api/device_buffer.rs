@@ -98,7 +98,8 @@ impl DeviceBuffer {
     /// `InvalidInput` unless the driver knows the first and the last byte as memory of one device.
     ///
     /// # Safety
-    /// The bytes must stay allocated for as long as `owner` lives.
+    /// The bytes must stay allocated for as long as `owner` lives, or else until their last use and a call of
+    /// [`end_mappings`](Self::end_mappings) after it.
     pub unsafe fn from_raw(address: *mut u8, len: usize, owner: impl Send + Sync + 'static) -> Result<Self> {
         let (first, last) = (address.addr(), address.addr().saturating_add(len.saturating_sub(1)));
         let device_of = |at| cuda::device_of(at).map_err(|cause| Error::system("use device memory", &cause));
@@ -148,6 +149,15 @@ impl DeviceBuffer {
     /// The device of the CUDA context that the program has made current on this thread, if any.
     pub fn current_device() -> Option<usize> {
         cuda::current_device()
+    }
+
+    /// Ends the peers' mappings of the whole buffer, and waits until each has unmapped it or died. A stopped peer makes it wait for as
+    /// long as that lasts. Only memory that its owner in [`from_raw`](Self::from_raw) cannot keep allocated needs this, after its last
+    /// operation and region and before it is freed.
+    pub fn end_mappings(&self) {
+        if !self.memory.device.is_inherited() {
+            self.memory.exports.end_and_await();
+        }
     }
 
     /// Its length in bytes.

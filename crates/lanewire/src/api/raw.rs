@@ -93,12 +93,17 @@ impl EngineGuard<'_> {
 /// From now on, [`Raw::send_active`] and the calls that take lists of pieces ask the driver whether each pointer leads to a GPU.
 /// The work on such memory must have ended when a call is made. The other calls still take host memory only.
 ///
-/// It loads the driver, but does not start CUDA. It returns false if this host has no driver.
+/// It neither loads the driver nor starts CUDA, and the driver is asked only once the program has loaded it. It returns false if
+/// this host has no driver.
+///
+/// A peer on this host may map the source of a long send or put. That operation then ends only once the peer has unmapped it or died,
+/// even if it has failed or timed out, and closing the worker waits for that too.
 pub fn detect_device_memory() -> bool {
     cuda::detect_pointers()
 }
 
-/// Whether [`detect_device_memory`] has returned true.
+/// Whether a pointer may lead to a GPU. It is false unless [`detect_device_memory`] has returned true. While the program has not loaded
+/// the driver, it is true only from the loading of another library until the next pointer is checked.
 #[inline(always)]
 pub fn detects_device_memory() -> bool {
     cuda::is_detecting()
@@ -346,14 +351,12 @@ impl Raw<'_> {
     }
 
     /// As [`Worker::abandon`]: ends a pending operation at once, and no completion follows. Returns false, and does
-    /// nothing, if the operation has ended.
+    /// nothing, if the operation has ended. It also returns false if a peer has the operation's device memory mapped: that
+    /// operation is given up, and its completion follows once the memory is unmapped.
     pub fn abandon(&mut self, ticket: Ticket) -> bool {
         let Ok(mut guard) = self.0.enter() else { return false };
         let is_pending = guard.owner_state.id == ticket.worker && guard.engine.core.ops.is_pending(ticket.op);
-        if is_pending {
-            guard.engine.abandon(ticket.op);
-        }
-        is_pending
+        is_pending && guard.engine.abandon_unless_mapped(ticket.op)
     }
 
     /// Takes the oldest completion. If there is none, it first makes progress once.

@@ -19,7 +19,7 @@ use crate::{
     link::{LaneChange, Timer, Timers},
     memory::{Held, Span},
     message::{Endpoint, Envelope, Filter, Pattern, Status},
-    os,
+    os::{self, cuda::RawExport},
     region::LocalCounter,
     wire::frame::Args,
 };
@@ -77,6 +77,8 @@ pub enum Phase {
     Waiting,
     /// A plan or a collective.
     Running,
+    /// A raw send or put that has its result, while a peer has yet to unmap its device memory.
+    Unmapping,
     Done,
 }
 
@@ -138,6 +140,8 @@ pub struct Extra {
     pub args: Args,
     pub on_complete: Option<OnComplete>,
     pub condition: Option<Condition>,
+    /// The caller may free its memory once the operation is done, so this must be unmapped first.
+    pub export: Option<RawExport>,
     /// Whether it has a raw call's buffer, though it has no token.
     is_raw: bool,
     buffer_owner: Option<BufferOwner>,
@@ -172,6 +176,13 @@ impl Op {
 
     pub fn take_condition(&mut self) -> Option<Condition> {
         self.extra.as_mut()?.condition.take()
+    }
+
+    /// Ends its export, and says whether a peer still has its memory mapped.
+    pub fn end_export(&mut self) -> bool {
+        let Some(extra) = &mut self.extra else { return false };
+        extra.export.take_if(|export| !export.end());
+        extra.export.is_some()
     }
 
     pub fn has_listener(&self) -> bool {
@@ -229,6 +240,18 @@ impl Op {
             (self.queue, self.token) = (Some(queue), token);
         }
         is_pending
+    }
+
+    /// Replaces its deadline with a timer that completes it again, at intervals that grow.
+    #[cold]
+    fn poll_unmapping_later(&mut self, timers: &mut Timers) {
+        const FIRST: Duration = Duration::from_micros(20);
+        const LONGEST: Duration = Duration::from_millis(10);
+        let (timer, is_again) =
+            (Timer::Op(self.id.index()), mem::replace(&mut self.phase, Phase::Unmapping) == Phase::Unmapping);
+        let last = self.extra().deadline.take().inspect(|&(at, _)| timers.remove(at, timer));
+        let interval = last.filter(|_| is_again).map_or(FIRST, |(_, last)| LONGEST.min(last * 5 / 4));
+        timers.add(self.extra().deadline.insert((os::now() + interval, interval)).0, timer);
     }
 
     /// Makes a special operation plain again, and gives its error.
@@ -384,6 +407,9 @@ impl Ops {
     #[inline(never)]
     fn complete_special(&mut self, at: OpRef, (timers, notices): Effects<'_>) {
         let op = &mut self.table[at];
+        if op.extra.as_ref().is_some_and(|extra| extra.export.is_some()) && op.end_export() {
+            return op.poll_unmapping_later(timers);
+        }
         let was_done = mem::replace(&mut op.phase, Phase::Done) == Phase::Done;
         if let Some(extra) = &mut op.extra {
             extra.deadline.take().inspect(|&(at, _)| timers.remove(at, Timer::Op(op.id.index())));

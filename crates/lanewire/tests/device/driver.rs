@@ -136,6 +136,13 @@ pub fn fail(name: &str, spared: c_long, count: c_long) {
     }
 }
 
+/// Gives the name of a call to `stand_in_hold` or `stand_in_stop_at`.
+pub fn control(function: &str, name: &str) {
+    let name = CString::new(name).unwrap();
+    // SAFETY: it is the stand-in's signature.
+    unsafe { load().get::<unsafe extern "C" fn(*const c_char)>(function.as_bytes()).unwrap()(name.as_ptr()) }
+}
+
 pub fn count(what: &str) -> c_long {
     let what = CString::new(what).unwrap();
     // SAFETY: it is the stand-in's signature.

@@ -12,6 +12,8 @@ mod mappings;
 mod messages;
 mod one_sided;
 mod stand_in;
+mod stand_in_detection;
+mod stand_in_unmapping;
 mod streams;
 
 use lanewire::DeviceBuffer;

@@ -33,6 +33,14 @@ pub fn receiver() -> Role {
                     driver::fail(words[1], 0, 1);
                     parent.say("it will");
                 }
+                "hold" | "stop_at" => {
+                    driver::control(&format!("stand_in_{}", words[0]), words[1]);
+                    parent.say("it will");
+                }
+                "length" => {
+                    let into = zeroed(LONG);
+                    parent.say(worker.recv_into(1, &into).map_or(0, |status| status.len()));
+                }
                 "explain" => {
                     let source = worker.recv::<u8>(0, &mut []).unwrap().source();
                     parent.say(worker.explain(source).unwrap().device_memory.unwrap());

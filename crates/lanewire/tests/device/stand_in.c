@@ -4,13 +4,15 @@
  * - A stream does its work only when it is waited for, or at the third query.
  * - The allocator gives out the lowest free address, and new memory is not zeroed.
  * - What the manual calls undefined aborts the process: a copy outside an allocation, or freeing what a peer has mapped.
- * - stand_in_fail makes any call fail, and stand_in_count tells what is held.
+ * - stand_in_fail makes any call fail, stand_in_hold makes it wait, and stand_in_stop_at stops the process there.
+ * - stand_in_count tells what is held.
  *
  * With -DWITH_HEADER it is compiled against <cuda.h>, which checks its declarations.
  */
 #define _GNU_SOURCE
 #include <fcntl.h>
 #include <pthread.h>
+#include <signal.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -56,8 +58,8 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct CUctx_st contexts[DEVICES];
 static __thread CUcontext stack[8];
 static __thread int depth;
-static char *arena, failing[64];
-static long calls_to_spare, calls_to_fail, events, mappings_made, copies;
+static char *arena, failing[64], holding[64], stopping[64];
+static long calls_to_spare, calls_to_fail, events, mappings_made, copies, calls_held;
 static pid_t started_in;
 
 static void undefined(const char *what) { fprintf(stderr, "the stand-in driver: %s\n", what); abort(); }
@@ -67,6 +69,8 @@ static void unlock(int *unused) { pthread_mutex_unlock(&lock); }
 static CUresult enter(const char *name, int needs) {
     if (needs && started_in != getpid()) return NOT_INITIALIZED;
     if (needs == 2 && !depth) return INVALID_CONTEXT;
+    if (!strcmp(name, stopping)) *stopping = 0, raise(SIGSTOP);
+    for (; !strcmp(name, holding); calls_held--) calls_held++, pthread_mutex_unlock(&lock), usleep(100), pthread_mutex_lock(&lock);
     if (calls_to_fail && !strncmp(name, failing, strlen(failing)) && calls_to_spare-- <= 0) {
         calls_to_fail--;
         return strstr(name, "Alloc") ? OUT_OF_MEMORY : UNKNOWN;
@@ -83,6 +87,12 @@ void stand_in_fail(const char *name, long spared, long count) {
     calls_to_spare = spared, calls_to_fail = count;
 }
 
+/* Calls of this name wait, as behind a long kernel, until another name is given. */
+void stand_in_hold(const char *name) { LOCKED; snprintf(holding, sizeof holding, "%s", name); }
+
+/* The next call of this name stops the process, as a breakpoint would. */
+void stand_in_stop_at(const char *name) { LOCKED; snprintf(stopping, sizeof stopping, "%s", name); }
+
 long stand_in_count(const char *what) {
     LOCKED;
     long count = 0;
@@ -91,7 +101,7 @@ long stand_in_count(const char *what) {
                : !strcmp(what, "mappings") ? it->kind == OPENED || it->kind == RESERVED
                : !strcmp(what, "pinned blocks") ? it->kind == PINNED
                : !strcmp(what, "pinned bytes") && it->kind == PINNED ? it->len : 0;
-    return !strcmp(what, "starts") ? started_in != 0 : !strcmp(what, "events") ? events
+    return !strcmp(what, "starts") ? started_in != 0 : !strcmp(what, "events") ? events : !strcmp(what, "calls held") ? calls_held
          : !strcmp(what, "mappings made") ? mappings_made : !strcmp(what, "copies") ? copies : count;
 }
 

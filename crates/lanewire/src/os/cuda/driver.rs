@@ -4,22 +4,19 @@
 use std::{
     ffi::{CStr, c_int},
     io, ptr,
-    sync::{
-        OnceLock,
-        atomic::{AtomicBool, Ordering},
-    },
+    sync::OnceLock,
 };
 
-use super::{super::library::Library, Device, abi::*};
+use super::{super::library::Library, abi::*};
 
-static IS_DETECTING: AtomicBool = AtomicBool::new(false);
+pub(super) const NAME: &str = "libcuda.so.1";
 
 /// Loading starts nothing: the driver stays idle until somebody calls `cuInit`.
 pub(super) fn functions() -> io::Result<&'static Functions> {
     static LOADED: OnceLock<Result<Functions, String>> = OnceLock::new();
     let loaded = LOADED.get_or_init(|| {
         // SAFETY: a library of this name is NVIDIA's driver.
-        let library = unsafe { Library::load("libcuda.so.1") }
+        let library = unsafe { Library::load(NAME) }
             .map_err(|cause| format!("NVIDIA's driver is not installed ({cause})"))?;
         Functions::of(&library).map_err(|cause| format!("NVIDIA's driver is older than CUDA 11.1 ({cause})"))
     });
@@ -79,7 +76,7 @@ pub fn device_names() -> io::Result<Vec<String>> {
 
 /// The first device on which the program has started CUDA by itself. It loads and starts nothing.
 pub(super) fn active_device() -> Option<usize> {
-    Library::if_loaded("libcuda.so.1")?;
+    Library::if_loaded(NAME)?;
     let (mut count, mut device, mut flags, mut is_active) = (0, 0, 0, 0);
     // SAFETY: the calls write only these numbers, and fail before `cuInit`.
     unsafe {
@@ -118,35 +115,4 @@ pub(super) fn attributes<const N: usize>(
 pub fn device_of(address: usize) -> io::Result<Option<usize>> {
     attributes(address, [CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL])
         .map(|[kind, ordinal]| (kind == CU_MEMORYTYPE_DEVICE).then_some(ordinal as usize))
-}
-
-/// As [`device_of`], for a C program's pointer. Such a program takes `cudaMemcpy` and `cudaMemset` to have ended when they
-/// return, which holds only for memory that has been marked so.
-pub fn device_of_foreign(address: usize) -> Option<usize> {
-    const SYNC: CUpointer_attribute = CU_POINTER_ATTRIBUTE_SYNC_MEMOPS;
-    static ON: u32 = 1;
-    let names = [CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, SYNC];
-    let [CU_MEMORYTYPE_DEVICE, ordinal, is_marked] = attributes(address, names).ok()? else { return None };
-    if is_marked == 0 {
-        // Memory from `cuMemMap` cannot be marked.
-        let _ = Device::get(ordinal as usize).and_then(|device| {
-            // SAFETY: the call reads only the number.
-            device.within(|| unsafe {
-                call!(cuPointerSetAttribute((&raw const ON).cast(), SYNC, address as u64))
-            })
-        });
-    }
-    Some(ordinal as usize)
-}
-
-/// Notes that raw pointers may lead to a device. False if this host has no driver, so that none can.
-pub fn detect_pointers() -> bool {
-    let has_driver = functions().is_ok();
-    IS_DETECTING.store(has_driver, Ordering::Relaxed);
-    has_driver
-}
-
-#[inline(always)]
-pub fn is_detecting() -> bool {
-    IS_DETECTING.load(Ordering::Relaxed)
 }

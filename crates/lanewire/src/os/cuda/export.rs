@@ -12,7 +12,7 @@ use std::{
     ops::Range,
     os::fd::AsFd,
     sync::{
-        Arc, Mutex, MutexGuard, PoisonError,
+        Arc, Mutex, MutexGuard, PoisonError, Weak,
         atomic::{AtomicBool, AtomicUsize, Ordering},
     },
     time::{Duration, Instant},
@@ -25,7 +25,7 @@ use super::{
     Device, ipc,
 };
 
-/// How long the owner of memory waits for its peers to unmap it.
+/// How long a caller waits for its peers to unmap before a thread takes over, or before the log tells of the wait.
 const PATIENCE: Duration = Duration::from_secs(1);
 /// How often a thread looks again after that.
 const OVERDUE_INTERVAL: Duration = Duration::from_millis(50);
@@ -37,6 +37,7 @@ static ALLOWANCES: AtomicUsize = AtomicUsize::new(0);
 
 impl Allowance {
     pub fn take() -> io::Result<Self> {
+        Exports::forget_ended();
         let (count, allowance) = (ALLOWANCES.fetch_add(1, Ordering::Relaxed), Self(()));
         let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) / 4;
         let text = || format!("{limit} mappings are open, which is a quarter of `ulimit -n`");
@@ -94,6 +95,32 @@ impl Export {
         }
         true
     }
+
+    /// Waits for as long as the peer lives and has the memory mapped.
+    fn end_and_await(&self) {
+        self.end();
+        if !self.await_unmapping(Instant::now() + PATIENCE) {
+            log!(warn, "waiting for a peer on this host, which may be stopped, to unmap device memory");
+            while !self.await_unmapping(Instant::now() + PATIENCE) {}
+        }
+    }
+}
+
+/// An export of memory that nothing here keeps allocated. Dropping it waits until the peer has unmapped it or died.
+pub struct RawExport(pub Arc<Export>);
+
+impl RawExport {
+    /// Ends it, and says whether the peer has yet to unmap. It does not wait.
+    pub fn end(&self) -> bool {
+        self.0.end();
+        !self.0.is_unmapped()
+    }
+}
+
+impl Drop for RawExport {
+    fn drop(&mut self) {
+        self.0.end_and_await();
+    }
 }
 
 /// The exports of one piece of memory.
@@ -131,8 +158,30 @@ impl Exports {
         self.lock().all.push((peer, export));
     }
 
-    pub fn forget_unmapped(&self) {
-        self.lock().all.retain(|(_, export)| !export.is_unmapped());
+    /// True if one that has ended is still mapped.
+    fn forget_unmapped(&self) -> bool {
+        let mut list = self.lock();
+        list.all.retain(|(_, export)| !export.is_unmapped());
+        list.all.iter().any(|(_, export)| export.has_ended.load(Ordering::Relaxed))
+    }
+
+    /// Ends one of them without waiting. If it is still mapped, its descriptor is closed when another is needed.
+    pub fn end(self: &Arc<Self>, export: &Export) {
+        export.end();
+        if self.forget_unmapped() {
+            ending().push(Arc::downgrade(self));
+        }
+    }
+
+    fn forget_ended() {
+        ending().retain(|exports| exports.upgrade().is_some_and(|exports| exports.forget_unmapped()));
+    }
+
+    /// Ends all exports, and waits until no living peer has the memory mapped.
+    pub fn end_and_await(&self) {
+        self.end_all();
+        let all = self.lock().all.clone();
+        all.iter().for_each(|(_, export)| export.end_and_await());
     }
 
     pub fn end_all(&self) {
@@ -149,7 +198,7 @@ impl Exports {
             !export.await_unmapping(if is_late { now } else { now + PATIENCE })
         });
         if !left.is_empty() {
-            log!(warn, "a peer that may be stopped still has device memory mapped, which must outlive that");
+            log!(info, "device memory is held until a peer, which may be stopped, has unmapped it");
             let mut overdue = overdue();
             overdue.push((left, Box::new(owner)));
             if overdue.len() == 1 {
@@ -158,6 +207,12 @@ impl Exports {
             }
         }
     }
+}
+
+/// The lists that have an export which has ended, and was still mapped then.
+fn ending() -> MutexGuard<'static, Vec<Weak<Exports>>> {
+    static ENDING: Mutex<Vec<Weak<Exports>>> = Mutex::new(Vec::new());
+    ENDING.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// The owner of some memory, after the exports that have yet to be unmapped.

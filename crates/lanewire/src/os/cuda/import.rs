@@ -1,6 +1,7 @@
 //! The device memory of peers that this process has mapped, by the protocol in [`export`](super::export).
 //!
-//! One thread, which the first import starts, ends each mapping when its exporter asks for that or dies.
+//! One thread, which the first import starts, ends each mapping when its exporter asks for that or dies, or when it is released here.
+//! Nothing else unmaps, as the driver may wait there for the program's kernels.
 
 use std::{
     collections::BTreeMap,
@@ -9,6 +10,8 @@ use std::{
     os::fd::{AsFd, OwnedFd},
     sync::{Arc, Mutex, MutexGuard, PoisonError},
 };
+
+use rustix::net::{Shutdown, shutdown};
 
 use super::{
     super::{
@@ -56,7 +59,7 @@ impl Table {
                     .tokens()
                     .iter()
                     .filter_map(|&id| Import::find(id))
-                    .for_each(|it| it.end());
+                    .for_each(|it| it.end(&watched));
             }
         })?;
         fork::register_object(TABLE, table.clone());
@@ -73,6 +76,8 @@ pub struct Import {
 /// The mapping is declared first, so that it has ended when the exporter sees the socket close.
 struct Open {
     mapping: Option<Mapping>,
+    /// Whether mapping it has failed, perhaps halfway.
+    has_failed: bool,
     socket: Socket,
     _allowance: Allowance,
 }
@@ -88,7 +93,10 @@ impl Import {
         table.poller.add(&socket, id, Interest::HangUp)?;
         imports.insert(
             id,
-            Arc::new(Self { id, open: Mutex::new(Some(Open { mapping: None, socket, _allowance })) }),
+            Arc::new(Self {
+                id,
+                open: Mutex::new(Some(Open { mapping: None, has_failed: false, socket, _allowance })),
+            }),
         );
         Ok(())
     }
@@ -106,17 +114,16 @@ impl Import {
         queue: impl FnOnce(&'static Device, usize) -> io::Result<R>,
     ) -> io::Result<R> {
         let (mut open, ended) = (lock(&self.open), || io::Error::other("the peer has ended the mapping"));
-        let Open { mapping, socket, .. } = open.as_mut().ok_or_else(ended)?;
-        let mapping = match mapping {
-            Some(mapping) => mapping,
-            None => {
-                ipc::write_all(socket, &[1])?;
-                if socket.is_shut_down() {
-                    return Err(ended());
-                }
-                mapping.insert(Mapping::open(device, socket)?)
+        let Open { mapping, has_failed, socket, .. } = open.as_mut().ok_or_else(ended)?;
+        if mapping.is_none() && !*has_failed {
+            ipc::write_all(socket, &[1])?;
+            if socket.is_shut_down() {
+                return Err(ended());
             }
-        };
+            Mapping::open(device, socket, mapping).inspect_err(|_| *has_failed = true)?;
+        }
+        let mapping = mapping.as_ref().filter(|_| !*has_failed);
+        let mapping = mapping.ok_or_else(|| io::Error::other("an earlier attempt to map it has failed"))?;
         if bytes.end > mapping.bytes.len() {
             return Err(io::Error::other("the payload does not lie in the mapping"));
         }
@@ -128,15 +135,16 @@ impl Import {
         lock(&self.open).as_ref().is_some_and(|open| !open.socket.is_shut_down())
     }
 
-    /// Waits for the copies, and unmaps.
-    pub fn end(&self) {
-        let Some(table) = fork::find::<Table>(TABLE) else { return };
-        let mut open = lock(&self.open);
-        if let Some(Open { mapping, socket, .. }) = &*open {
-            let _ = table.poller.remove(socket);
-            let _ = mapping.as_ref().map(|mapping| mapping.device.synchronize(Stream::FromPeer));
-            lock(&table.imports).remove(&self.id);
-        }
-        *open = None;
+    /// Has the thread end it, as if the exporter had asked for that.
+    pub fn release(&self) {
+        let _ = lock(&self.open).as_ref().map(|open| shutdown(&open.socket, Shutdown::Read));
+    }
+
+    /// Waits for the copies, and unmaps. It holds no lock meanwhile, as a worker would wait for that.
+    fn end(&self, table: &Table) {
+        let Some(open) = lock(&self.open).take() else { return };
+        let _ = table.poller.remove(&open.socket);
+        lock(&table.imports).remove(&self.id);
+        let _ = open.mapping.as_ref().map(|mapping| mapping.device.synchronize(Stream::FromPeer));
     }
 }

@@ -109,7 +109,8 @@ enum Origin {
 }
 
 impl Mapping {
-    pub fn open(device: &'static Device, socket: &Socket) -> io::Result<Self> {
+    /// After a failure, `place` has what was mapped until then, so that the caller chooses which thread unmaps it.
+    pub fn open(device: &'static Device, socket: &Socket, place: &mut Option<Self>) -> io::Result<()> {
         let word = || read_array(socket).map(|(bytes, file)| (u64::from_le_bytes(bytes), file));
         let number = || word().map(|(word, _)| word as usize);
         let (process, mut base) = (word()?.0, word()?.0);
@@ -129,7 +130,8 @@ impl Mapping {
                     .map(|()| Origin::Segments(total, vec![]))?,
             };
             let start = (base as usize).saturating_add(offset);
-            let mut mapping = Self { device, bytes: start..start.saturating_add(len), base, origin };
+            let mapping =
+                place.insert(Self { device, bytes: start..start.saturating_add(len), base, origin });
             let mut done = 0;
             for _ in 0..segments {
                 // Each file is read even for this process, as one that waits in the socket keeps its segment allocated.
@@ -156,7 +158,7 @@ impl Mapping {
                     1
                 ))?;
             }
-            Ok(mapping)
+            Ok(())
         })
     }
 }

@@ -1,6 +1,7 @@
 //! NVIDIA's driver, which is loaded at run time and started only for a device buffer.
 
 mod abi;
+mod detect;
 mod device;
 mod driver;
 mod export;
@@ -9,8 +10,9 @@ mod ipc;
 mod pinned;
 
 use super::library::{Library, functions};
+pub use detect::{detect_pointers, device_of_foreign, is_detecting};
 pub use device::{Device, Event, Lines, Stream};
-pub use driver::{current_device, detect_pointers, device_names, device_of, device_of_foreign, is_detecting};
-pub use export::{Export, Exports};
+pub use driver::{current_device, device_names, device_of};
+pub use export::{Export, Exports, RawExport};
 pub use import::Import;
 pub use pinned::{Block, Pinned};

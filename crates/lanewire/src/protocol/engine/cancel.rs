@@ -16,7 +16,9 @@ impl Engine {
         let Some(timeout) = op.timeout() else { return };
         let (phase, peer, fits) =
             (op.phase, op.status.source, op.allocates || op.status.len <= op.sink.len());
-        if let Some(condition) = op.extra().condition {
+        if phase == Phase::Unmapping {
+            return self.core.complete(index);
+        } else if let Some(condition) = op.extra().condition {
             return conditions::expire(self, index, condition, timeout);
         } else if phase == Phase::Running && tasks::expire(self, index, timeout) {
             return;
@@ -66,7 +68,7 @@ impl Engine {
             Phase::Sending | Phase::Calling | Phase::Answered => outbound[slot].withdraw(core, transfer),
             Phase::Fetching => self.initiator(slot).withdraw_fetch(index),
             Phase::Copying => self.copies.withdraw(core, &mut outbound[slot], index),
-            Phase::Waiting | Phase::Free => {}
+            Phase::Waiting | Phase::Unmapping | Phase::Free => {}
         }
     }
 
@@ -86,6 +88,28 @@ impl Engine {
             self.guarded(|engine| engine.withdraw(op.index()));
             self.core.ops[op.index()].disown();
             self.core.complete(op.index());
+        }
+    }
+
+    /// As [`abandon`](Self::abandon), for a raw call. False if a peer has its memory mapped, so that it ends later.
+    pub fn abandon_unless_mapped(&mut self, id: OpId) -> bool {
+        let is_mapped = self.core.ops[id.index()].end_export();
+        if !is_mapped {
+            self.abandon(id);
+        } else if self.core.ops.phase(id) != Phase::Unmapping {
+            self.guarded(|engine| engine.withdraw(id.index()));
+            self.core.fail(id.index(), Error::new(ErrorKind::Cancelled, "the operation was abandoned"));
+        }
+        !is_mapped
+    }
+
+    /// Ends the operations that wait for a peer to unmap their memory, however long that takes.
+    pub(super) fn await_unmappings(&mut self) {
+        for index in self.core.ops.indexes() {
+            if self.core.ops[index].phase == Phase::Unmapping {
+                self.core.ops[index].extra().export = None;
+                self.core.complete(index);
+            }
         }
     }
 

@@ -299,5 +299,6 @@ impl Engine {
             }
         }
         self.core.reactor.stop_devices();
+        self.await_unmappings();
     }
 }

@@ -130,6 +130,7 @@ impl Engine {
                         _ => plain("send"),
                     }
                 }
+                (Phase::Unmapping, _) => plain("send"),
                 (Phase::Calling | Phase::Answered, _) => plain("call"),
                 (Phase::Fetching, _) => plain("get or flush"),
                 (Phase::Copying, _) => plain("put or get"),

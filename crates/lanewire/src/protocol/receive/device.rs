@@ -56,7 +56,7 @@ impl Drop for DeviceCopy {
     fn drop(&mut self) {
         let _ = self.event.as_ref().map(Event::wait);
         if !self.offer.is_lasting {
-            self.import.end();
+            self.import.release();
         }
     }
 }

@@ -16,9 +16,13 @@ use crate::{
     memory::{OnDevice, Reader, Source, Span},
     os::{
         self,
-        cuda::{Block, Export, Exports},
+        cuda::{Block, Export, Exports, RawExport},
     },
-    protocol::{core::Core, ops::Notice, peer::Peer},
+    protocol::{
+        core::Core,
+        ops::{Notice, Ops},
+        peer::Peer,
+    },
     wire::{
         device::{DeviceOffer, MapAnswer},
         frame::{Kind, Mode, Reason},
@@ -67,9 +71,8 @@ enum Offer {
 /// An export that the peer may be copying a payload from.
 struct Loan {
     export: Arc<Export>,
-    /// Where the export is listed: with its buffer, or alone for a raw pointer.
-    exports: Arc<Exports>,
-    is_raw: bool,
+    /// Where its buffer lists it. A raw pointer has no buffer, and its operation has a [`RawExport`].
+    exports: Option<Arc<Exports>>,
     /// Whether the export outlives the payload.
     is_kept: bool,
     is_lasting: bool,
@@ -77,12 +80,10 @@ struct Loan {
 
 impl Drop for Loan {
     fn drop(&mut self) {
-        if self.is_raw {
-            // The program may free the memory as soon as the send has ended.
-            self.exports.close(());
-        } else if !self.is_kept {
-            self.export.end();
-            self.exports.forget_unmapped();
+        match &self.exports {
+            _ if self.is_kept => {}
+            Some(exports) => exports.end(&self.export),
+            None => self.export.end(),
         }
     }
 }
@@ -159,13 +160,14 @@ impl Outgoing {
     }
 
     /// The frame that offers the payload, or why it is to be staged.
-    fn next_offer(&mut self, peer: &mut Peer) -> Result<DeviceOffer, String> {
+    fn next_offer(&mut self, peer: &mut Peer, ops: &mut Ops) -> Result<DeviceOffer, String> {
         let (Some(device), Some(place)) = (&mut self.device, self.source.on_device()) else { unreachable!() };
         let start = self.source.device_run().ok_or("it is not contiguous")?;
         let (record, worker, bytes) = (place.record(), peer.link.worker(), start..start + self.wanted);
-        if record.is_none() && self.header.kind == Kind::Answer {
-            // Revoking a key could not end the mapping.
-            return Err("it lies in several regions".into());
+        let raw_op = self.op.filter(|&op| record.is_none() && ops[op].is_raw());
+        if record.is_none() && raw_op.is_none() {
+            // Neither dropping a buffer nor revoking a key could end the mapping.
+            return Err("it lies in several buffers or regions".into());
         }
         let known = record.as_ref().and_then(|record| record.exports.find(worker));
         let (export, is_lasting) = match (known, &device.offer) {
@@ -201,11 +203,11 @@ impl Outgoing {
             offset: (start - export.bytes.start) as u64,
             is_lasting,
         };
-        let (is_raw, exports) = (record.is_none(), record.map_or_else(Arc::default, |it| it.exports.clone()));
-        if is_raw {
-            exports.add(0, export.clone());
+        if let Some(op) = raw_op {
+            ops[op].extra().export = Some(RawExport(export.clone()));
         }
-        device.offer = Offer::Made(Loan { export, exports, is_raw, is_kept: false, is_lasting });
+        let exports = record.map(|it| it.exports.clone());
+        device.offer = Offer::Made(Loan { export, exports, is_kept: false, is_lasting });
         Ok(offer)
     }
 }
@@ -236,7 +238,7 @@ impl Outbound {
                 Ok(DeviceOffer { id, export: 0, offset: 0, is_lasting })
             }
             (_, Some(why)) => Err(why.into()),
-            (_, None) => message.next_offer(peer),
+            (_, None) => message.next_offer(peer, &mut core.ops),
         };
         match offer {
             Ok(offer) if peer.write(Kind::DeviceOffer, Mode::Whole, 0, &offer.words(), Source::of(&[])) => {
