@@ -2,6 +2,7 @@
 
 mod list;
 mod table;
+mod unmapping;
 
 use std::{
     any::Any,
@@ -77,7 +78,7 @@ pub enum Phase {
     Waiting,
     /// A plan or a collective.
     Running,
-    /// A raw send or put that has its result, while a peer has yet to unmap its device memory.
+    /// A raw send or put that has its result, while a peer has yet to unmap its device memory. Or a flush behind one.
     Unmapping,
     Done,
 }
@@ -178,13 +179,6 @@ impl Op {
         self.extra.as_mut()?.condition.take()
     }
 
-    /// Ends its export, and says whether a peer still has its memory mapped.
-    pub fn end_export(&mut self) -> bool {
-        let Some(extra) = &mut self.extra else { return false };
-        extra.export.take_if(|export| !export.end());
-        extra.export.is_some()
-    }
-
     pub fn has_listener(&self) -> bool {
         self.queue == Some(Queue::Ended) && self.collector == Collector::Caller
     }
@@ -242,18 +236,6 @@ impl Op {
         is_pending
     }
 
-    /// Replaces its deadline with a timer that completes it again, at intervals that grow.
-    #[cold]
-    fn poll_unmapping_later(&mut self, timers: &mut Timers) {
-        const FIRST: Duration = Duration::from_micros(20);
-        const LONGEST: Duration = Duration::from_millis(10);
-        let (timer, is_again) =
-            (Timer::Op(self.id.index()), mem::replace(&mut self.phase, Phase::Unmapping) == Phase::Unmapping);
-        let last = self.extra().deadline.take().inspect(|&(at, _)| timers.remove(at, timer));
-        let interval = last.filter(|_| is_again).map_or(FIRST, |(_, last)| LONGEST.min(last * 5 / 4));
-        timers.add(self.extra().deadline.insert((os::now() + interval, interval)).0, timer);
-    }
-
     /// Makes a special operation plain again, and gives its error.
     #[inline(never)]
     fn reset(&mut self) -> Option<Error> {
@@ -274,6 +256,8 @@ pub struct Ops {
     queues: [List; 2],
     /// The tasks of which an operation has ended.
     woken: Vec<usize>,
+    /// Those in [`Phase::Unmapping`], oldest first.
+    unmapping: Vec<OpId>,
 }
 
 impl Ops {
@@ -406,10 +390,10 @@ impl Ops {
 
     #[inline(never)]
     fn complete_special(&mut self, at: OpRef, (timers, notices): Effects<'_>) {
-        let op = &mut self.table[at];
-        if op.extra.as_ref().is_some_and(|extra| extra.export.is_some()) && op.end_export() {
-            return op.poll_unmapping_later(timers);
+        if self.awaits_unmapping(at, timers) {
+            return;
         }
+        let op = &mut self.table[at];
         let was_done = mem::replace(&mut op.phase, Phase::Done) == Phase::Done;
         if let Some(extra) = &mut op.extra {
             extra.deadline.take().inspect(|&(at, _)| timers.remove(at, Timer::Op(op.id.index())));

@@ -7,16 +7,17 @@ use std::{
 };
 
 use lanewire::{
-    DeviceBuffer, Envelope, ErrorKind, Result, Status,
+    DeviceBuffer, Envelope, ErrorKind, Key, Remote, Result, Rights, Status,
     raw::{Started, Ticket, detect_device_memory},
 };
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::{
-    driver, filled,
+    assert_filled, driver, filled,
     mappings::{Link, receiver},
     messages::LONG,
-    support::{eventually, failure, isolated, pattern, watched},
+    support::{Role, Transport, eventually, failure, isolated, pattern, watched},
+    zeroed,
 };
 
 /// Longer than a buffer's last handle waits.
@@ -155,6 +156,42 @@ fn a_raw_send_that_is_given_up_waits_too_and_delivers_nothing() {
             drop(buffer);
             link.worker.send(link.peer, 1, &[1u8]).unwrap();
             assert_eq!(link.child.hear::<usize>(), 1);
+        });
+    });
+}
+
+#[test]
+fn a_flush_ends_after_the_raw_put_whose_source_is_still_mapped() {
+    watched(|| {
+        let target = Role::new("target", |parent| {
+            let (worker, buffer) = (Transport::SHM.worker(), zeroed(LONG));
+            let region = worker.context().register_device(buffer.clone()).unwrap();
+            driver::control("stand_in_hold", "cuIpcCloseMemHandle");
+            parent.say(worker.address());
+            parent.say(region.key(.., Rights::ALL).unwrap().to_bits());
+            eventually(|| driver::count("calls held") == 1);
+            assert_filled(&buffer, 1);
+            parent.say("it has landed");
+            parent.wait();
+            driver::control("stand_in_hold", "nothing");
+            parent.wait();
+        });
+        isolated(|| {
+            let (mut link, buffer) = (Link::new(&target, &[]), filled(1, LONG));
+            let remote = Remote::at(link.peer, Key::from_bits(link.child.hear()), 0);
+            assert!(detect_device_memory());
+            let piece = (ptr::with_exposed_provenance(buffer.address().unwrap()), LONG);
+            // SAFETY: the buffer outlives the put.
+            let put = unsafe { link.worker.raw().put(&remote, &[piece], 1) };
+            assert!(matches!(
+                (put, link.worker.raw().flush(link.peer, 2)),
+                (Ok(Started::Pending(_)), Ok(Started::Pending(_)))
+            ));
+            link.child.hear::<String>();
+            link.assert_pending_for(LONG_STOP / 4);
+            assert!(matches!(link.worker.raw().flush(link.peer, 3), Ok(Started::Pending(_))));
+            link.child.say("go on");
+            assert_eq!([(); 3].map(|()| link.result().unwrap().len()), [LONG, 0, 0]);
         });
     });
 }

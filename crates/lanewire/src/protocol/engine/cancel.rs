@@ -103,16 +103,6 @@ impl Engine {
         !is_mapped
     }
 
-    /// Ends the operations that wait for a peer to unmap their memory, however long that takes.
-    pub(super) fn await_unmappings(&mut self) {
-        for index in self.core.ops.indexes() {
-            if self.core.ops[index].phase == Phase::Unmapping {
-                self.core.ops[index].extra().export = None;
-                self.core.complete(index);
-            }
-        }
-    }
-
     /// Takes over an operation whose handle was dropped. A receive or a wait does not go on; all else does.
     pub fn detach(&mut self, id: OpId, buffer_owner: Option<BufferOwner>) {
         let Some(op) = self.core.ops.get(id) else { return self.core.drop_later(buffer_owner) };

@@ -299,6 +299,8 @@ impl Engine {
             }
         }
         self.core.reactor.stop_devices();
-        self.await_unmappings();
+        while let Some(op) = self.core.ops.await_unmapping() {
+            self.core.complete(op.index());
+        }
     }
 }
