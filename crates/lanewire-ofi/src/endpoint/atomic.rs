@@ -2,7 +2,7 @@
 
 use std::ffi::c_int;
 
-use lanewire::{NumberType, Operation};
+use lanewire::{NumberType, Operation, raw::is_device_memory};
 
 use super::{
     Endpoint, State,
@@ -169,6 +169,13 @@ impl State {
                 FI_FETCH_ATOMIC => raw.fetch(&remote, (operation, number), inputs, results.as_slice(), token),
                 _ => raw.compare_swap(&remote, number, inputs, results.as_slice(), token),
             };
+            let mut all = [&operand_iovs, &result_iovs, &expected_iovs].into_iter().flatten();
+            // An invalid call gets only a code, which would not name this cause.
+            if let Err(error) = &started
+                && all.any(|iov| is_device_memory(iov.iov_base))
+            {
+                lanewire_ffi::print(error);
+            }
             self.track(report, started, copy)
         }
     }

@@ -98,7 +98,10 @@ impl State {
         unsafe {
             if flags & FI_MULTI_RECV != 0 {
                 let [iov] = list else { return Err(FI_EINVAL) };
-                require(!is_device_memory(iov.iov_base), FI_ENOSYS)?;
+                if is_device_memory(iov.iov_base) {
+                    lanewire_ffi::print(&"a buffer for FI_MULTI_RECV must lie in host memory");
+                    return Err(FI_ENOSYS);
+                }
                 self.multi_receive.post(filter, iov.iov_base, iov.iov_len, self.min_multi_receive, token);
             } else if self.multi_receive_count == 0 {
                 return self.post(filter, list, operation);

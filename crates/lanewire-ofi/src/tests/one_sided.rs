@@ -5,17 +5,21 @@ use std::ptr;
 use super::harness::*;
 use crate::abi::*;
 
-struct Window(*mut fid_mr);
+pub struct Window(*mut fid_mr);
 
 impl Window {
     fn new<T>(node: &Node, memory: &mut [T], access: u64) -> Self {
-        let (mut region, len) = (ptr::null_mut(), size_of_val(memory));
-        let code = invoke!(node.domain, mr => reg(memory.as_mut_ptr(), len, access, 0u64, 0u64, 0u64, &raw mut region, NULL) as i32);
+        Self::at(node, memory.as_mut_ptr().cast(), size_of_val(memory), access)
+    }
+
+    pub fn at(node: &Node, start: *mut u8, len: usize, access: u64) -> Self {
+        let mut region = ptr::null_mut();
+        let code = invoke!(node.domain, mr => reg(start, len, access, 0u64, 0u64, 0u64, &raw mut region, NULL) as i32);
         assert_eq!(code, 0);
         Self(region)
     }
 
-    fn key(&self) -> u64 {
+    pub fn key(&self) -> u64 {
         unsafe { (*self.0).key }
     }
 }
@@ -26,7 +30,7 @@ impl Drop for Window {
     }
 }
 
-const BOTH: u64 = FI_REMOTE_READ | FI_REMOTE_WRITE;
+pub const BOTH: u64 = FI_REMOTE_READ | FI_REMOTE_WRITE;
 
 #[test]
 fn writes_land_before_they_complete_and_reads_bring_them_back() {

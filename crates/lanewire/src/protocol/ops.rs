@@ -142,7 +142,7 @@ pub struct Extra {
     pub on_complete: Option<OnComplete>,
     pub condition: Option<Condition>,
     /// The caller may free its memory once the operation is done, so this must be unmapped first.
-    pub export: Option<RawExport>,
+    export: Option<RawExport>,
     /// Whether it has a raw call's buffer, though it has no token.
     is_raw: bool,
     buffer_owner: Option<BufferOwner>,
@@ -258,6 +258,8 @@ pub struct Ops {
     woken: Vec<usize>,
     /// Those in [`Phase::Unmapping`], oldest first.
     unmapping: Vec<OpId>,
+    /// Whether any operation has had an export. Until then, a completion tests nothing else for them.
+    has_exported: bool,
 }
 
 impl Ops {
@@ -390,7 +392,7 @@ impl Ops {
 
     #[inline(never)]
     fn complete_special(&mut self, at: OpRef, (timers, notices): Effects<'_>) {
-        if self.awaits_unmapping(at, timers) {
+        if self.has_exported && self.hold_if_mapped(at, timers) {
             return;
         }
         let op = &mut self.table[at];

@@ -7,13 +7,18 @@
 
 use std::{
     ffi::{CStr, CString, c_int, c_void},
+    io,
     ptr::{self, NonNull},
-    sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize, Ordering},
+    sync::{
+        Once,
+        atomic::{AtomicBool, AtomicPtr, AtomicUsize, Ordering},
+    },
 };
 
 use libloading::os::unix;
 
 use super::{
+    super::log,
     Device, Library,
     abi::*,
     driver::{self, attributes, call},
@@ -83,6 +88,13 @@ fn is_driver_loaded() -> bool {
     is_loaded
 }
 
+/// A driver that cannot answer must not stop a program that sends only host memory.
+#[cold]
+fn warn_once(cause: &io::Error) {
+    static ONCE: Once = Once::new();
+    ONCE.call_once(|| log!(warn, "a pointer is taken for host memory, as the driver cannot tell: {cause}"));
+}
+
 /// As [`device_of`](super::device_of), for a C program's pointer. Such a program takes `cudaMemcpy` and `cudaMemset` to have ended
 /// when they return, which holds only for memory that has been marked so.
 pub fn device_of_foreign(address: usize) -> Option<usize> {
@@ -92,7 +104,11 @@ pub fn device_of_foreign(address: usize) -> Option<usize> {
         return None;
     }
     let names = [CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, SYNC];
-    let [CU_MEMORYTYPE_DEVICE, ordinal, is_marked] = attributes(address, names).ok()? else { return None };
+    let [CU_MEMORYTYPE_DEVICE, ordinal, is_marked] =
+        attributes(address, names).inspect_err(warn_once).ok()?
+    else {
+        return None;
+    };
     if is_marked == 0 {
         // Memory from `cuMemMap` cannot be marked.
         let _ = Device::get(ordinal as usize).and_then(|device| {

@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::{OnComplete, Op, OpId, OpRef, Ops, Phase};
 use crate::{
     link::{Timer, Timers},
-    os,
+    os::{self, cuda::RawExport},
 };
 
 /// The timer's interval grows from the first to the longest, as a peer that is slow may be stopped.
@@ -25,15 +25,13 @@ impl Op {
 }
 
 impl Ops {
-    /// For an operation that is to complete. True if it must not yet.
-    #[inline(always)]
-    pub(super) fn awaits_unmapping(&mut self, at: OpRef, timers: &mut Timers) -> bool {
-        let has_export = self.table[at].extra.as_ref().is_some_and(|extra| extra.export.is_some());
-        (has_export || !self.unmapping.is_empty()) && self.hold_if_mapped(at, timers)
+    pub fn set_export(&mut self, index: usize, export: RawExport) {
+        (self[index].extra().export, self.has_exported) = (Some(export), true);
     }
 
+    /// For an operation that is to complete. True if it must not yet.
     #[cold]
-    fn hold_if_mapped(&mut self, at: OpRef, timers: &mut Timers) -> bool {
+    pub(super) fn hold_if_mapped(&mut self, at: OpRef, timers: &mut Timers) -> bool {
         let Op { id, status, phase, .. } = self.table[at];
         let is_flush = matches!(self.table[at].on_complete(), Some(OnComplete::Flush { reports: true, .. }));
         let mut earlier = self.unmapping.iter().take_while(|&&other| other != id);

@@ -204,7 +204,7 @@ impl Outgoing {
             is_lasting,
         };
         if let Some(op) = raw_op {
-            ops[op].extra().export = Some(RawExport(export.clone()));
+            ops.set_export(op, RawExport(export.clone()));
         }
         let exports = record.map(|it| it.exports.clone());
         device.offer = Offer::Made(Loan { export, exports, is_kept: false, is_lasting });
