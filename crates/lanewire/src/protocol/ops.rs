@@ -2,6 +2,7 @@
 
 mod list;
 mod table;
+mod unmapping;
 
 use std::{
     any::Any,
@@ -19,7 +20,7 @@ use crate::{
     link::{LaneChange, Timer, Timers},
     memory::{Held, Span},
     message::{Endpoint, Envelope, Filter, Pattern, Status},
-    os,
+    os::{self, cuda::RawExport},
     region::LocalCounter,
     wire::frame::Args,
 };
@@ -77,6 +78,8 @@ pub enum Phase {
     Waiting,
     /// A plan or a collective.
     Running,
+    /// A raw send or put that has its result, while a peer has yet to unmap its device memory. Or a flush behind one.
+    Unmapping,
     Done,
 }
 
@@ -138,6 +141,8 @@ pub struct Extra {
     pub args: Args,
     pub on_complete: Option<OnComplete>,
     pub condition: Option<Condition>,
+    /// The caller may free its memory once the operation is done, so this must be unmapped first.
+    export: Option<RawExport>,
     /// Whether it has a raw call's buffer, though it has no token.
     is_raw: bool,
     buffer_owner: Option<BufferOwner>,
@@ -251,6 +256,10 @@ pub struct Ops {
     queues: [List; 2],
     /// The tasks of which an operation has ended.
     woken: Vec<usize>,
+    /// Those in [`Phase::Unmapping`], oldest first.
+    unmapping: Vec<OpId>,
+    /// Whether any operation has had an export. Until then, a completion tests nothing else for them.
+    has_exported: bool,
 }
 
 impl Ops {
@@ -383,6 +392,9 @@ impl Ops {
 
     #[inline(never)]
     fn complete_special(&mut self, at: OpRef, (timers, notices): Effects<'_>) {
+        if self.has_exported && self.hold_if_mapped(at, timers) {
+            return;
+        }
         let op = &mut self.table[at];
         let was_done = mem::replace(&mut op.phase, Phase::Done) == Phase::Done;
         if let Some(extra) = &mut op.extra {
