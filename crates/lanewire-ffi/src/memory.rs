@@ -73,12 +73,12 @@ impl Deref for Registration {
 }
 
 /// # Safety
-/// As for [`Context::register_raw`].
+/// As for [`Context::register_by_id`].
 pub unsafe fn register(context: &Context, start: *mut u8, len: usize) -> Result<Registration> {
     // SAFETY: the caller keeps the bytes for as long as the registration, which outlives the region and its mappings.
     unsafe {
         if len == 0 || !is_device_memory(start) {
-            return context.register_raw(start, len).map(Registration::from);
+            return context.register_by_id(start, len).map(Registration::from);
         }
         let buffer = DeviceBuffer::from_raw(start, len, ())?;
         let region = context.register_device(buffer.clone())?;

@@ -1,4 +1,5 @@
-//! Memory regions. Local buffers need no registration, so a region only provides the key for remote access.
+//! Memory regions. A region provides the key for remote access. Local buffers need none, but a long message is faster on
+//! verbs if its call passes the descriptor of one.
 
 use std::{
     ffi::{c_int, c_void},
@@ -6,7 +7,7 @@ use std::{
     sync::Arc,
 };
 
-use lanewire::Rights;
+use lanewire::{Key, Rights};
 use lanewire_ffi::memory::Registration;
 
 use crate::{
@@ -20,7 +21,7 @@ use crate::{
 pub struct MemoryRegion {
     handle: Handle<fid_mr>,
     /// Dropping it revokes the key.
-    _region: Option<Registration>,
+    _region: Registration,
     _domain: Arc<Domain>,
 }
 
@@ -31,6 +32,15 @@ unsafe impl Object for MemoryRegion {
 
 pub const TABLE: &fi_ops_mr =
     table!(fi_ops_mr { reg: register, regv: register_list, regattr: register_described });
+
+/// The upper half of a descriptor, whose lower half is the region's id. A program may pass anything in place of one.
+const DESCRIPTOR: usize = 0x4c57_6d72 << 32;
+
+/// The id of the region that a descriptor names, or 0.
+#[inline(always)]
+pub fn region_of(descriptor: *mut c_void) -> u32 {
+    u32::try_from(descriptor.addr() ^ DESCRIPTOR).unwrap_or(0)
+}
 
 /// An atomic can both read and write, so it needs both rights.
 fn rights_of(access: u64) -> Option<Rights> {
@@ -58,15 +68,16 @@ unsafe extern "C" fn register_described(
         // Programs that were built for a libfabric before 1.9 have no such field, and do not ask for `FI_HMEM`.
         require(!domain.has_hmem || [FI_HMEM_SYSTEM, FI_HMEM_CUDA].contains(&attributes.iface), FI_ENOSYS)?;
         let iov = iovs.first().ok_or(FI_EINVAL)?;
-        let open = |rights| {
-            // SAFETY: the program keeps the bytes until it closes the region.
-            let region =
-                unsafe { lanewire_ffi::memory::register(&domain.context, iov.iov_base, iov.iov_len)? };
-            Ok((region.key(.., rights)?.to_bits(), region))
-        };
-        let (key, region) = rights_of(attributes.access).map(open).transpose().map_err(into_code)?.unzip();
-        let (fid, key) = (MemoryRegion::fid(attributes.context), key.unwrap_or(0));
-        let handle = Handle::new(fid_mr { fid, mem_desc: ptr::null_mut(), key });
+        // SAFETY: the program keeps the bytes for as long as it uses the region.
+        let region = unsafe { lanewire_ffi::memory::register(&domain.context, iov.iov_base, iov.iov_len) };
+        let region = region.map_err(into_code)?;
+        let key = rights_of(attributes.access)
+            .map(|rights| region.key(.., rights))
+            .transpose()
+            .map_err(into_code)?;
+        let (fid, key) = (MemoryRegion::fid(attributes.context), key.map_or(0, Key::to_bits));
+        let mem_desc = ptr::without_provenance_mut(DESCRIPTOR | region.id() as usize);
+        let handle = Handle::new(fid_mr { fid, mem_desc, key });
         MemoryRegion { handle, _region: region, _domain: domain }.publish(out)
     })
 }

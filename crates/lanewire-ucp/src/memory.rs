@@ -41,6 +41,12 @@ impl RemoteKey {
     }
 }
 
+impl Memory {
+    pub fn id(&self) -> u32 {
+        self.region.id()
+    }
+}
+
 impl Drop for Memory {
     fn drop(&mut self) {
         if self.is_remapped {

@@ -210,6 +210,7 @@ impl ucp_request_param_t {
         reply_buffer: ptr::null_mut(),
         memory_type: 0,
         recv_info: ptr::null_mut(),
+        memh: ptr::null(),
     };
 
     /// The result must not outlive `self`.
@@ -235,6 +236,14 @@ impl Param {
         user_data: *mut c_void = ptr::null_mut(), if UCP_OP_ATTR_FIELD_USER_DATA;
         reply_buffer: *mut u8 = ptr::null_mut(), if UCP_OP_ATTR_FIELD_REPLY_BUFFER;
         recv_info: *mut c_void = ptr::null_mut(), if UCP_OP_ATTR_FIELD_RECV_INFO;
+        memh: *const c_void = ptr::null(), if UCP_OP_ATTR_FIELD_MEMH;
+    }
+
+    /// The id of the region that the program has named for its buffer, or 0.
+    #[inline(always)]
+    pub fn region(self) -> u32 {
+        // SAFETY: a handle is one that `ucp_mem_map` gave, and that has not been unmapped.
+        unsafe { self.memh().cast::<crate::memory::Memory>().as_ref() }.map_or(0, |memory| memory.id())
     }
 }
 

@@ -111,8 +111,9 @@ pub unsafe fn put(
         {
             return Ok(ptr::null_mut());
         }
+        let region = if staging.is_none() { param.region() } else { 0 };
         endpoint.start_access(param, true, staging, move |state, peer, request| {
-            state.inner.raw().put(&target.at(peer), &[(start, len)], request.token())
+            state.inner.raw().within(region).put(&target.at(peer), &[(start, len)], request.token())
         })
     }
 }
@@ -134,8 +135,9 @@ pub unsafe fn get(
         if len == 0 {
             return endpoint.worker().start_with(param, Kind::Send, staging, |_, _| false);
         }
+        let region = if staging.is_none() { param.region() } else { 0 };
         endpoint.start_access(param, false, staging, move |state, peer, request| {
-            state.inner.raw().get(&target.at(peer), &[(start, len)], request.token())
+            state.inner.raw().within(region).get(&target.at(peer), &[(start, len)], request.token())
         })
     }
 }

@@ -29,17 +29,19 @@ unsafe fn start_send(
     envelope: Envelope,
     param: Param,
 ) -> Outcome<*mut c_void> {
+    let region = param.region();
     // SAFETY: the program keeps its buffer until the request ends, and the request keeps what is staged.
     unsafe {
         if let Some(pieces) = pieces(start, count, param.datatype()) {
             let pieces: Vec<_> = pieces.map(|(start, len)| (start.cast_const(), len)).collect();
             return endpoint.start(param, None, move |state, peer, request| {
-                state.inner.raw().send_pieces(peer, envelope, &pieces, request.token())
+                state.inner.raw().within(region).send_pieces(peer, envelope, &pieces, request.token())
             });
         }
         let Buffer { start, len, staging } = Buffer::to_send(start, count, param.datatype())?;
+        let region = if staging.is_none() { region } else { 0 };
         endpoint.start(param, staging, move |state, peer, request| {
-            state.inner.raw().send_pieces(peer, envelope, &[(start, len)], request.token())
+            state.inner.raw().within(region).send_pieces(peer, envelope, &[(start, len)], request.token())
         })
     }
 }
@@ -207,6 +209,7 @@ unsafe extern "C" fn post(
     // SAFETY: the program keeps its buffer until the request ends. The request opens before any progress is made.
     unsafe {
         if let Some(state) = worker.uncontended()
+            && !param.has(UCP_OP_ATTR_FIELD_MEMH)
             && let Some(len) = contiguous_len(count, param.datatype())
             && let Some(request) = state.requests.next(param)
             && let Some(ticket) =
@@ -234,9 +237,13 @@ unsafe extern "C" fn start_receive(
     // SAFETY: the program keeps its buffer until the request ends, and the request keeps what is staged.
     pointer(|| unsafe {
         let Buffer { start, len, staging } = Buffer::to_receive(start, count, param.datatype())?;
+        let region = if staging.is_none() { param.region() } else { 0 };
         worker.start_with(param, Kind::TagReceive, staging, |state, request| {
-            let started =
-                state.inner.raw().recv_pieces(Filter::tag(tag).mask(mask), &[(start, len)], request.token());
+            let started = state.inner.raw().within(region).recv_pieces(
+                Filter::tag(tag).mask(mask),
+                &[(start, len)],
+                request.token(),
+            );
             state.track(request, started) || defers_callback(mask, param) && state.defer(request)
         })
     })

@@ -7,7 +7,7 @@ use crate::{
     input::{Input, seed, words},
     memory::{Layout, bytes_of, bytes_of_mut},
     region::{Backing, Key, Registry, Rights},
-    wire::{access::TargetLayout, frame::Reason, verbs::Window},
+    wire::{access::TargetLayout, frame::Reason, verbs::{RemoteKey, Scope, Window}},
 };
 
 const REGION_LEN: usize = 200;
@@ -97,8 +97,9 @@ pub(crate) fn shapes() -> [Vec<u8>; 2] {
 }
 
 pub fn seeds() -> Vec<Vec<u8>> {
-    let window =
-        Window { len: 4096, rights: 7, address_low_byte: 8, remote_keys: vec![(0, 1 << 40, 77), (1, 0, 78)] };
+    let scopes = [Scope::Port(0), Scope::Pair { number: 5, attempt: 2 }];
+    let remote_keys = scopes.map(|scope| RemoteKey { scope, address: 1 << 40, key: 77 }).into();
+    let window = Window { len: 4096, rights: 7, address_low_byte: 8, atomic_port: Some(0), remote_keys };
     let (open, revoke, ask) =
         ([3 << 2, 0, 8, 64], [1, 1], [&[1 << 2 | 2, 1], &words(&[0, 8, 56])[..]].concat());
     let mut seeds = vec![

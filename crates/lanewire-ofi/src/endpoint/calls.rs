@@ -12,9 +12,10 @@ use crate::{
     abi::*,
     boundary::{list, require, table},
     info::MAX_PIECES,
+    memory::region_of,
 };
 
-/// Local buffers need no registration, so their descriptors are ignored.
+/// That of a region, which is optional. Only the calls that take one buffer use it.
 pub type Descriptor = *mut c_void;
 /// The program's context of an operation, which its completion returns.
 pub type Context = *mut c_void;
@@ -47,7 +48,7 @@ unsafe extern "C" fn tagged_receive(
     endpoint: &Endpoint,
     buffer: *mut u8,
     len: usize,
-    _: Descriptor,
+    descriptor: Descriptor,
     from: u64,
     tag: u64,
     ignore: u64,
@@ -59,7 +60,7 @@ unsafe extern "C" fn tagged_receive(
         |state| unsafe {
             state.receive_tagged(
                 TagMatch { from, tag, ignore },
-                &[iovec::new(buffer, len)],
+                (&[iovec::new(buffer, len)], region_of(descriptor)),
                 state.receive_flags,
                 context,
             )
@@ -81,7 +82,7 @@ unsafe extern "C" fn tagged_receive_list(
     endpoint.start(|state| unsafe {
         state.receive_tagged(
             TagMatch { from, tag, ignore },
-            list(iovs, count, MAX_PIECES)?,
+            (list(iovs, count, MAX_PIECES)?, 0),
             state.receive_flags,
             context,
         )
@@ -104,7 +105,7 @@ unsafe extern "C" fn tagged_receive_message(endpoint: &Endpoint, call: &fi_msg_t
         if flags & FI_CLAIM != 0 {
             return state.receive_claimed(iovs, flags, call.context);
         }
-        state.receive_tagged(wanted, iovs, flags, call.context)
+        state.receive_tagged(wanted, (iovs, 0), flags, call.context)
     })
 }
 
@@ -112,7 +113,7 @@ unsafe extern "C" fn tagged_send(
     endpoint: &Endpoint,
     buffer: *const u8,
     len: usize,
-    _: Descriptor,
+    descriptor: Descriptor,
     to: u64,
     tag: u64,
     context: Context,
@@ -121,7 +122,14 @@ unsafe extern "C" fn tagged_send(
     // SAFETY: the crate's contract.
     endpoint.start(
         #[inline(always)]
-        |state| unsafe { state.send(message, &[iovec::new(buffer, len)], state.transmit_flags, context) },
+        |state| unsafe {
+            state.send(
+                message,
+                (&[iovec::new(buffer, len)], region_of(descriptor)),
+                state.transmit_flags,
+                context,
+            )
+        },
     )
 }
 
@@ -129,7 +137,7 @@ unsafe extern "C" fn tagged_send_data(
     endpoint: &Endpoint,
     buffer: *const u8,
     len: usize,
-    _: Descriptor,
+    descriptor: Descriptor,
     data: u64,
     to: u64,
     tag: u64,
@@ -139,7 +147,14 @@ unsafe extern "C" fn tagged_send_data(
     // SAFETY: the crate's contract.
     endpoint.start(
         #[inline(always)]
-        |state| unsafe { state.send(message, &[iovec::new(buffer, len)], state.transmit_flags, context) },
+        |state| unsafe {
+            state.send(
+                message,
+                (&[iovec::new(buffer, len)], region_of(descriptor)),
+                state.transmit_flags,
+                context,
+            )
+        },
     )
 }
 
@@ -155,7 +170,7 @@ unsafe extern "C" fn tagged_send_list(
     let message = Message { to, tag: Some(tag), data: None };
     // SAFETY: the crate's contract.
     endpoint.start(|state| unsafe {
-        state.send(message, list(iovs, count, MAX_PIECES)?, state.transmit_flags, context)
+        state.send(message, (list(iovs, count, MAX_PIECES)?, 0), state.transmit_flags, context)
     })
 }
 
@@ -164,7 +179,7 @@ unsafe extern "C" fn tagged_send_message(endpoint: &Endpoint, call: &fi_msg_tagg
     // SAFETY: the crate's contract.
     endpoint.start(|state| unsafe {
         check_flags(flags)?;
-        state.send(message, list(call.msg_iov, call.iov_count, MAX_PIECES)?, flags, call.context)
+        state.send(message, (list(call.msg_iov, call.iov_count, MAX_PIECES)?, 0), flags, call.context)
     })
 }
 
@@ -203,13 +218,18 @@ unsafe extern "C" fn receive(
     endpoint: &Endpoint,
     buffer: *mut u8,
     len: usize,
-    _: Descriptor,
+    descriptor: Descriptor,
     from: u64,
     context: Context,
 ) -> isize {
     // SAFETY: the crate's contract.
     endpoint.start(|state| unsafe {
-        state.receive_untagged(from, &[iovec::new(buffer, len)], state.receive_flags, context)
+        state.receive_untagged(
+            from,
+            (&[iovec::new(buffer, len)], region_of(descriptor)),
+            state.receive_flags,
+            context,
+        )
     })
 }
 
@@ -223,7 +243,7 @@ unsafe extern "C" fn receive_list(
 ) -> isize {
     // SAFETY: the crate's contract.
     endpoint.start(|state| unsafe {
-        state.receive_untagged(from, list(iovs, count, MAX_PIECES)?, state.receive_flags, context)
+        state.receive_untagged(from, (list(iovs, count, MAX_PIECES)?, 0), state.receive_flags, context)
     })
 }
 
@@ -234,7 +254,7 @@ unsafe extern "C" fn receive_message(endpoint: &Endpoint, call: &fi_msg, flags: 
         require(flags & (FI_PEEK | FI_CLAIM | FI_DISCARD) == 0, FI_EBADFLAGS)?;
         state.receive_untagged(
             call.addr,
-            list(call.msg_iov, call.iov_count, MAX_PIECES)?,
+            (list(call.msg_iov, call.iov_count, MAX_PIECES)?, 0),
             flags,
             call.context,
         )
@@ -245,14 +265,19 @@ unsafe extern "C" fn send(
     endpoint: &Endpoint,
     buffer: *const u8,
     len: usize,
-    _: Descriptor,
+    descriptor: Descriptor,
     to: u64,
     context: Context,
 ) -> isize {
     let message = Message { to, tag: None, data: None };
     // SAFETY: the crate's contract.
     endpoint.start(|state| unsafe {
-        state.send(message, &[iovec::new(buffer, len)], state.transmit_flags, context)
+        state.send(
+            message,
+            (&[iovec::new(buffer, len)], region_of(descriptor)),
+            state.transmit_flags,
+            context,
+        )
     })
 }
 
@@ -260,7 +285,7 @@ unsafe extern "C" fn send_data(
     endpoint: &Endpoint,
     buffer: *const u8,
     len: usize,
-    _: Descriptor,
+    descriptor: Descriptor,
     data: u64,
     to: u64,
     context: Context,
@@ -268,7 +293,12 @@ unsafe extern "C" fn send_data(
     let message = Message { to, tag: None, data: Some(data) };
     // SAFETY: the crate's contract.
     endpoint.start(|state| unsafe {
-        state.send(message, &[iovec::new(buffer, len)], state.transmit_flags, context)
+        state.send(
+            message,
+            (&[iovec::new(buffer, len)], region_of(descriptor)),
+            state.transmit_flags,
+            context,
+        )
     })
 }
 
@@ -283,7 +313,7 @@ unsafe extern "C" fn send_list(
     let message = Message { to, tag: None, data: None };
     // SAFETY: the crate's contract.
     endpoint.start(|state| unsafe {
-        state.send(message, list(iovs, count, MAX_PIECES)?, state.transmit_flags, context)
+        state.send(message, (list(iovs, count, MAX_PIECES)?, 0), state.transmit_flags, context)
     })
 }
 
@@ -292,7 +322,7 @@ unsafe extern "C" fn send_message(endpoint: &Endpoint, call: &fi_msg, flags: u64
     // SAFETY: the crate's contract.
     endpoint.start(|state| unsafe {
         check_flags(flags)?;
-        state.send(message, list(call.msg_iov, call.iov_count, MAX_PIECES)?, flags, call.context)
+        state.send(message, (list(call.msg_iov, call.iov_count, MAX_PIECES)?, 0), flags, call.context)
     })
 }
 

@@ -51,13 +51,22 @@ impl State {
     /// # Safety
     /// The buffers must stay writable until the receive completes.
     #[inline(always)]
-    unsafe fn post(&mut self, filter: Filter, list: &[iovec], operation: Operation) -> Outcome {
+    unsafe fn post(
+        &mut self,
+        filter: Filter,
+        (list, region): (&[iovec], u32),
+        operation: Operation,
+    ) -> Outcome {
         let (token, mut raw) = (self.pending.token(), self.worker.raw());
         // SAFETY: the caller guarantees that the buffers are valid.
         let started = unsafe {
             match list {
-                [iov] if !detects_device_memory() => raw.recv(filter, iov.iov_base, iov.iov_len, token),
-                _ => raw.recv_pieces(filter, Pieces::new(list, |start| start).as_slice(), token),
+                [iov] if region == 0 && !detects_device_memory() => {
+                    raw.recv(filter, iov.iov_base, iov.iov_len, token)
+                }
+                _ => {
+                    raw.within(region).recv_pieces(filter, Pieces::new(list, |start| start).as_slice(), token)
+                }
             }
         };
         self.track(operation, started, None)
@@ -69,13 +78,13 @@ impl State {
     pub(super) unsafe fn receive_tagged(
         &mut self,
         wanted: TagMatch,
-        list: &[iovec],
+        (list, region): (&[iovec], u32),
         flags: u64,
         context: *mut c_void,
     ) -> Outcome {
         let filter = self.tagged_filter(wanted)?;
         // SAFETY: the caller guarantees that the buffers are valid.
-        unsafe { self.post(filter, list, self.receive_operation(FI_TAGGED, list, flags, context)) }
+        unsafe { self.post(filter, (list, region), self.receive_operation(FI_TAGGED, list, flags, context)) }
     }
 
     /// # Safety
@@ -84,7 +93,7 @@ impl State {
     pub(super) unsafe fn receive_untagged(
         &mut self,
         from: u64,
-        list: &[iovec],
+        (list, region): (&[iovec], u32),
         flags: u64,
         context: *mut c_void,
     ) -> Outcome {
@@ -104,7 +113,7 @@ impl State {
                 }
                 self.multi_receive.post(filter, iov.iov_base, iov.iov_len, self.min_multi_receive, token);
             } else if self.multi_receive_count == 0 {
-                return self.post(filter, list, operation);
+                return self.post(filter, (list, region), operation);
             } else {
                 // This receive must not overtake the multi-receive buffers that were posted before it.
                 let pieces = Pieces::new(list, |start| start);

@@ -139,14 +139,14 @@ impl State {
     pub(super) unsafe fn send(
         &mut self,
         message: Message,
-        list: &[iovec],
+        (list, region): (&[iovec], u32),
         flags: u64,
         context: *mut c_void,
     ) -> Outcome {
         let operation = self.bindings.outbound(message.kind(), flags, context);
-        let ([iov], 0, false) = (list, flags & FI_INJECT, detects_device_memory()) else {
+        let ([iov], 0, 0, false) = (list, region, flags & FI_INJECT, detects_device_memory()) else {
             // SAFETY: the caller guarantees that the buffers are valid.
-            return unsafe { self.send_list(message, list, flags, operation) };
+            return unsafe { self.send_list(message, (list, region), flags, operation) };
         };
         let (peer, token) = (self.peers.get(message.to, &mut self.worker)?, self.pending.token());
         let envelope = message.envelope().level(level_of(flags));
@@ -161,7 +161,7 @@ impl State {
     unsafe fn send_list(
         &mut self,
         message: Message,
-        list: &[iovec],
+        (list, region): (&[iovec], u32),
         flags: u64,
         operation: Operation,
     ) -> Outcome {
@@ -174,7 +174,9 @@ impl State {
             let (pieces, copy) = self.outgoing(list, flags, total_len(list))?;
             let (peer, token) = (self.peers.get(message.to, &mut self.worker)?, self.pending.token());
             let envelope = message.envelope().level(level_of(flags));
-            let started = self.worker.raw().send_pieces(peer, envelope, pieces.as_slice(), token);
+            let region = if copy.is_none() { region } else { 0 };
+            let started =
+                self.worker.raw().within(region).send_pieces(peer, envelope, pieces.as_slice(), token);
             self.track(operation, started, copy)
         }
     }

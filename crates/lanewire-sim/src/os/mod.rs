@@ -92,7 +92,7 @@ pub mod host {
         Ok(device_names().into_iter().enumerate().map(interface).collect())
     }
 
-    pub fn rdma_ports(_: impl Fn(u16) -> bool) -> io::Result<Vec<super::verbs::FoundPort>> {
+    pub fn rdma_ports(_: impl Fn(&[u16]) -> bool) -> io::Result<Vec<super::verbs::FoundPort>> {
         Ok(Vec::new())
     }
 

@@ -231,6 +231,7 @@ pub struct ucp_request_param_t {
     pub reply_buffer: *mut u8,
     pub memory_type: u32,
     pub recv_info: *mut c_void,
+    pub memh: *const c_void,
 }
 
 #[repr(C)]

@@ -23,8 +23,10 @@
 #![allow(unsafe_code)]
 
 mod multi_receive;
+mod within;
 
 pub use multi_receive::{MultiReceive, Packed};
+pub use within::Within;
 
 use super::{Active, Claim, Worker, guard::EngineGuard};
 use crate::{

@@ -116,6 +116,16 @@ impl Context {
         Region::new(unsafe { Backing::register(self.regions.clone(), start, len, None, None) })
     }
 
+    /// As [`register_raw`](Self::register_raw), for a caller that may free the memory before it drops the region, as MPI
+    /// libraries do. Only a transfer that [names the region](crate::raw::Raw::within) uses its RDMA registration.
+    ///
+    /// # Safety
+    /// As for `register_raw`, but the bytes may be freed once no transfer, part or key of the region will be used again.
+    pub unsafe fn register_by_id(&self, start: *mut u8, len: usize) -> Result<Region> {
+        // SAFETY: the caller vouches for the bytes.
+        Region::new(unsafe { Backing::register_numbered(self.regions.clone(), start, len) })
+    }
+
     /// Makes a region of a contiguous device buffer, once the work that it [waits for](DeviceBuffer::after) has ended.
     ///
     /// Peers can put and get, but not use atomics or counters there. The program itself must order its kernels with their
@@ -154,6 +164,11 @@ impl Region {
     /// Whether it has no bytes.
     pub fn is_empty(&self) -> bool {
         self.len() == 0
+    }
+
+    /// What names it in [`Raw::within`](crate::raw::Raw::within). It is 0 if its transfers need not name it.
+    pub fn id(&self) -> u32 {
+        self.backing.number
     }
 
     /// A new key for a range of bytes. Its holders count offsets from the start of that range.
@@ -367,7 +382,7 @@ impl Part {
                 backings.push(region.backing.clone());
             }
         }
-        let kind = MemoryKind::of_all(backings.iter().map(|backing| backing.kind()), MemoryKind::Region)?;
+        let kind = MemoryKind::of_all(backings.iter().map(|backing| backing.kind()), MemoryKind::Region(0))?;
         // SAFETY: the pieces were located in backings that the part holds.
         let span = unsafe { Span::of_pieces(pieces.into_iter())?.of_kind(kind) };
         Ok(Self { span, backings: backings.into() })

@@ -106,15 +106,17 @@ settings! {
     secret: Secret, from &str, default "",
         "The secret that both sides of a `host:port` connection must hold. Listening and dialling need one. Under torchrun, it also keeps others from posing as a rank.";
     partition: Partition, from &str, default "0x7fff:full",
-        "The partition key, with or without its top bit, and `:limited` for limited membership. Peers need the same key, and one of them full membership. If it is not set, an InfiniBand port uses the first key of which it is a full member.";
+        "The partition key, with or without its top bit, and `:limited` for limited membership. Peers need the same key, and one of them full membership. If it is not set, an InfiniBand port uses the first key of which it is a full member, or the default key with a peer that lacks that one.";
     encrypt: Encryption, from bool, default "auto",
         "What is encrypted and authenticated on tcp and udp: with `auto` all that leaves the host, with `1` everything, and with `0` nothing. `1` also refuses verbs. The stricter of two peers' settings applies.";
     service_level: UpTo<15>, from u8, default "0",
         "The service level of verbs packets.";
-    traffic_class: UpTo<255>, from u8, default "0",
-        "The traffic class of verbs packets. On RoCE v2 it is four times the DSCP, plus the two ECN bits.";
+    traffic_class: Option<UpTo<255>>, from u8, default "auto",
+        "The traffic class of verbs packets. On RoCE v2 it is four times the DSCP, plus the two ECN bits. `auto` is the port's own class there, or else 106, and 0 on other fabrics.";
     gid_index: Option<UpTo<255>>, from u8, default "auto",
         "The slot of the GID to use on each RDMA port. `auto` prefers RoCE v2, and an address in the peer's subnet.";
+    relaxed_ordering: Option<bool>, from bool, default "auto",
+        "Whether an RDMA adapter's writes may pass each other on the PCIe bus. `auto` allows it on AMD's processors from Zen on, which need it for their full bandwidth.";
     register_from: Bytes, from usize, default "256K",
         "The size from which verbs registers a buffer for one transfer. A shorter one is copied, unless it lies in a region.";
     stats: bool, from bool, default "0",

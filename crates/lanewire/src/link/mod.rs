@@ -108,6 +108,7 @@ fn on_ready<H, P: Protocol + Sink<H>>(protocol: &mut P, token: Token, handlers: 
         Token::Connection(..) | Token::Port(_) | Token::Adapters => {
             poll::on_source_ready(protocol, token, handlers)
         }
+        Token::AdapterEvents => verbs::on_device_events(protocol),
         _ => protocol.reactor().manager.on_ready(token),
     }
 }

@@ -2,20 +2,17 @@
 //!
 //! An RDMA operation is only ever a shortcut. If it fails, its transfer goes on as frames, so errors and failover need
 //! no second mechanism.
-#![allow(unsafe_code)]
 
 use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
 
-pub use super::verbs::Rdma;
+pub use super::verbs::{Flush, OfferTiming, Rdma};
 use super::{Link, Reactor};
-use crate::{
-    os::verbs::Access,
-    region::{Key, Rights},
-};
+use crate::region::{Key, Rights};
 pub use crate::{
-    transport::verbs::{LONG_RUN, MAX_RUNS, Pin, Purpose, RdmaDirection, WHOLE_LIMIT},
+    os::verbs::Atomic,
+    transport::verbs::{Ending, LONG_RUN, MAX_RUNS, Purpose, RdmaDirection, WHOLE_LIMIT},
     wire::verbs::Window,
 };
 
@@ -41,15 +38,6 @@ impl Link {
     }
 }
 
-/// Pins a message's payload, so that a window lets the peer read it.
-///
-/// # Safety
-/// The bytes must stay allocated until the pin is dropped.
-pub unsafe fn pin_for_reading(start: *mut u8, len: usize) -> Pin {
-    // SAFETY: the caller keeps the bytes allocated.
-    unsafe { Pin::new(start, len, Access::SOURCE.read_by_peers(true)) }
-}
-
 /// What is known of the windows of a peer's keys.
 #[derive(Default)]
 pub struct Windows {
@@ -59,7 +47,7 @@ pub struct Windows {
 }
 
 enum WindowState {
-    /// One short get has used the key, which is not yet worth a registration.
+    /// One short access has used the key, which is not yet worth a registration.
     Seen,
     Asked,
     Known(Arc<Window>),
@@ -75,6 +63,11 @@ impl Windows {
     pub fn get(&self, key: u64, right: Rights, extent: usize) -> Option<&Arc<Window>> {
         let window = self.known(key)?;
         (Rights::from_bits(window.rights).contains(right) && extent as u64 <= window.len).then_some(window)
+    }
+
+    /// Whether the peer has answered that its adapter cannot reach a key's memory.
+    pub fn is_closed(&self, key: Key) -> bool {
+        self.known(key.to_bits()).is_some_and(|window| window.remote_keys.is_empty())
     }
 
     pub fn awaits_answers(&self) -> bool {

@@ -43,6 +43,11 @@ impl OnDevice {
 }
 
 impl MemoryKind {
+    #[inline]
+    pub fn is_region(self) -> bool {
+        matches!(self, Self::Region(_))
+    }
+
     /// The kind of a raw pointer. It does not start CUDA.
     pub fn of_pointer(start: *const u8) -> Self {
         let on_device = |ordinal: usize| Self::Device(OnDevice { record: 0, ordinal: ordinal as u16 });
@@ -60,6 +65,7 @@ impl MemoryKind {
     pub fn and(self, other: Self) -> Option<Self> {
         match (self, other) {
             _ if self == other => Some(self),
+            (Self::Region(_), Self::Region(_)) => Some(Self::Region(0)),
             (Self::Device(one), Self::Device(other)) if one.ordinal == other.ordinal => {
                 Some(Self::Device(OnDevice { record: 0, ..one }))
             }

@@ -30,8 +30,9 @@ pub enum MemoryKind {
     /// Host memory that nothing else uses meanwhile. It is copied plainly.
     Private,
     /// Host memory in a region, which peers and other threads may use at any time. It is copied only in ways that allow
-    /// a race, and may be registered with an RDMA device already.
-    Region,
+    /// a race, and may be registered with an RDMA device already. The number names a region whose registration
+    /// must not be found by its address, and is 0 for any other.
+    Region(u32),
     /// A GPU's memory, which only its driver copies.
     Device(OnDevice),
 }
@@ -95,7 +96,7 @@ impl Span {
     /// Marks it as lying in a region.
     #[inline(always)]
     pub fn in_region(self) -> Self {
-        Self { kind: MemoryKind::Region, ..self }
+        Self { kind: MemoryKind::Region(0), ..self }
     }
 
     /// # Safety

@@ -7,7 +7,7 @@ use slab::Slab;
 use super::{
     budget::Budget,
     history::History,
-    ops::{BufferOwner, Notice, OpId, Ops, Phase},
+    ops::{BufferOwner, Notice, OnComplete, OpId, Ops, Phase},
     peer::{Peer, Wakeups},
 };
 use crate::{
@@ -131,6 +131,22 @@ impl Core {
 
     pub(super) fn rdma(&mut self, slot: usize) -> Option<Rdma<'_>> {
         self.peers[slot].link.rdma(&mut self.reactor)
+    }
+
+    /// Ends a get or a flush that has succeeded.
+    pub fn finish_fetch(&mut self, slot: usize, id: OpId) {
+        let (op, accesses) = (&self.ops[id.index()], &mut self.peers[slot].accesses);
+        match op.on_complete() {
+            Some(OnComplete::Count(local_counter)) => local_counter.add(op.status.len as u64),
+            Some(&OnComplete::Flush { issued, reports }) => {
+                accesses.note_flushed(issued);
+                if let Some(error) = reports.then(|| accesses.take_failure()).flatten() {
+                    return self.fail(id.index(), error);
+                }
+            }
+            _ => {}
+        }
+        self.complete(id.index());
     }
 
     /// Charges an eager message to its sender's credit.
@@ -315,6 +331,7 @@ impl Core {
             Reason::OutOfRange => denied("it reaches past the end of the key's range"),
             Reason::Misaligned => denied("an atomic or a counter is not aligned to its size"),
             Reason::AtomicOnDevice => denied("atomics and counters do not work on device memory"),
+            Reason::AdapterFailed => (ErrorKind::Rejected, "could not have its adapter execute an atomic, which may or may not have taken effect; its log (LANEWIRE_LOG) says why".into()),
             Reason::MixedMemory => denied("its parts do not all lie in host memory, or all on one device"),
             Reason::DeviceFailed => (ErrorKind::Rejected, "could not copy its device memory; its own error or its log (LANEWIRE_LOG) says why".into()),
             Reason::NoHandler => (ErrorKind::Rejected, format!("has no handler {handler}")),

@@ -4,6 +4,7 @@
 use super::Rights;
 use crate::{
     memory::{Arithmetic, NumberType, Operation, Source, Span, with_number},
+    os::verbs::Atomic,
     wire::access::Action,
 };
 
@@ -61,6 +62,20 @@ pub unsafe fn fetch(target: &Span, action: Action, operands: Source<'_>, values:
         values[position..][..size_of::<T>()].copy_from_slice(&old.to_ne_bytes());
     }));
     values.truncate(len);
+}
+
+/// The adapter's form of an atomic on `len` bytes, if it has one.
+pub fn adapter_atomic(action: Action, len: usize, operands: Source<'_>) -> Option<Atomic> {
+    let is_one_word = matches!(action.number()?, NumberType::I64 | NumberType::U64) && len == 8;
+    let mut words = [0u64; 2];
+    (is_one_word && operands.len() == action.operand_len(len)).then_some(())?;
+    // SAFETY: one atomic on a word has at most two words of operands.
+    unsafe { operands.copy_to(words.as_mut_ptr().cast()) };
+    match action {
+        Action::Combine(Operation::Sum, _) => Some(Atomic::Add(words[0])),
+        Action::CompareSwap(_) => Some(Atomic::CompareSwap { expected: words[0], new: words[1] }),
+        _ => None,
+    }
 }
 
 impl Action {

@@ -32,6 +32,8 @@ pub struct Backing {
     origin: Origin,
     device: Option<Arc<DeviceRecord>>,
     is_pinned: bool,
+    /// That of its pin, if the pin is found by number and not by address.
+    pub number: u32,
     /// The number of forks at the time when the user first got a pointer or reference to the bytes, or
     /// `NEVER`.
     viewed_at: AtomicU64,
@@ -53,7 +55,7 @@ unsafe impl Sync for Backing {}
 impl Backing {
     pub fn allocate(registry: Arc<Registry>, len: usize) -> io::Result<Self> {
         let (directory, file) = Directory::create(len)?;
-        Ok(Self::new(registry, directory.data(), len, Origin::Allocated(directory, file), None))
+        Ok(Self::new(registry, directory.data(), len, Origin::Allocated(directory, file), None, false))
     }
 
     /// # Safety
@@ -68,7 +70,16 @@ impl Backing {
         if owner.is_none() {
             registry.note_raw_region();
         }
-        Self::new(registry, base, len, Origin::Registered(owner), device)
+        Self::new(registry, base, len, Origin::Registered(owner), device, false)
+    }
+
+    /// A raw region whose memory may be freed while no transfer names it.
+    ///
+    /// # Safety
+    /// As for [`register`](Self::register), during those transfers.
+    pub unsafe fn register_numbered(registry: Arc<Registry>, base: *mut u8, len: usize) -> Self {
+        registry.note_raw_region();
+        Self::new(registry, base, len, Origin::Registered(None), None, true)
     }
 
     fn new(
@@ -77,23 +88,17 @@ impl Backing {
         len: usize,
         origin: Origin,
         device: Option<Arc<DeviceRecord>>,
+        is_numbered: bool,
     ) -> Self {
-        // Raw regions are not pinned. MPI keeps regions whose memory has been freed, and a pin on the old
-        // pages would be mistaken for a new allocation at that address.
-        let is_pinned = len >= LONG_RUN
-            && device.is_none()
-            && !matches!(origin, Origin::Registered(None))
-            && !registry.is_inherited();
-        if is_pinned {
-            // SAFETY: the origin keeps the bytes alive, and releases them only after `unpin`.
-            unsafe { registry.pin(base, len) };
-        }
-        Self { registry, base, len, origin, device, is_pinned, viewed_at: AtomicU64::new(NEVER) }
+        let is_pinned = len >= LONG_RUN && device.is_none() && !registry.is_inherited();
+        // SAFETY: the origin, or the user of a raw region, keeps the bytes alive until after `unpin`.
+        let number = if is_pinned { unsafe { registry.pin(base, len, is_numbered) } } else { 0 };
+        Self { registry, base, len, origin, device, is_pinned, number, viewed_at: AtomicU64::new(NEVER) }
     }
 
     fn unpin(&mut self) {
         if std::mem::take(&mut self.is_pinned) && !self.registry.is_inherited() {
-            self.registry.unpin(self.base);
+            self.registry.unpin(self.base, self.number);
         }
     }
 
@@ -166,7 +171,7 @@ impl Backing {
 
     #[inline]
     pub fn kind(&self) -> MemoryKind {
-        self.device.as_ref().map_or(MemoryKind::Region, |record| record.kind())
+        self.device.as_ref().map_or(MemoryKind::Region(self.number), |record| record.kind())
     }
 
     /// After a revocation: makes peers' copies from the memory fail, and waits for those that were queued here.

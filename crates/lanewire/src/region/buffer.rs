@@ -41,7 +41,7 @@ impl Replaceable for BufferMemory {
         // The file no longer has all of the bytes, so the buffer counts as ordinary memory from now on.
         self.backing.registry.remove_buffer(self.backing.base());
         // An RDMA registration would go on naming the old pages.
-        self.backing.registry.unpin(self.backing.base());
+        self.backing.registry.unpin(self.backing.base(), 0);
         // SAFETY: the caller vouches that the bytes lie in the backing's mapping.
         unsafe { os::mapping::make_private(start, len, racy_copy) }
     }

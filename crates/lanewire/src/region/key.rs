@@ -8,6 +8,8 @@ use crate::{memory::Element, os, redaction::impl_format};
 /// The format version in the top four bits of every key. Only the process that made a key interprets it, so
 /// any release can pass on any key.
 const FORMAT: u64 = 1;
+/// Tells initiators that a key has [`Rights::ADAPTER_ATOMIC`]. It is only a hint, as the target checks the rights.
+const FOR_ADAPTER: u64 = 1 << 59;
 
 /// Grants its holder access to part of a [`Region`](crate::Region), until it is revoked.
 ///
@@ -22,7 +24,16 @@ unsafe impl Element for Key {}
 
 impl Key {
     pub(crate) fn fresh() -> io::Result<Self> {
-        Ok(Self(FORMAT << 60 | os::random_id()? >> 4))
+        Ok(Self(FORMAT << 60 | os::random_id()? >> 5))
+    }
+
+    pub(crate) fn for_adapter_if(self, is_so: bool) -> Self {
+        Self(self.0 | if is_so { FOR_ADAPTER } else { 0 })
+    }
+
+    #[inline]
+    pub(crate) fn is_for_adapter(self) -> bool {
+        self.0 & FOR_ADAPTER != 0
     }
 
     /// The key as a number.
@@ -55,9 +66,13 @@ impl Rights {
     pub const ATOMIC: Self = Self(4);
     /// Gets, puts and atomics.
     pub const ALL: Self = Self(7);
+    /// In place of [`ATOMIC`](Self::ATOMIC): sums and compare-and-swaps of one 64-bit integer, which the target's RDMA
+    /// adapter executes without its processor. They work on every transport. They are atomic with each other, but not with
+    /// any other access, [`Region::words`](crate::Region::words) included.
+    pub const ADAPTER_ATOMIC: Self = Self(8);
 
     pub(crate) fn from_bits(bits: u8) -> Self {
-        Self(bits & Self::ALL.0)
+        Self(bits & (Self::ALL.0 | Self::ADAPTER_ATOMIC.0))
     }
 
     pub(crate) fn to_bits(self) -> u8 {
@@ -81,7 +96,12 @@ impl BitOr for Rights {
 
 impl fmt::Debug for Rights {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let names = [(Self::READ, "read"), (Self::WRITE, "write"), (Self::ATOMIC, "atomic")];
+        let names = [
+            (Self::READ, "read"),
+            (Self::WRITE, "write"),
+            (Self::ATOMIC, "atomic"),
+            (Self::ADAPTER_ATOMIC, "adapter atomic"),
+        ];
         out.debug_set()
             .entries(names.iter().filter(|(right, _)| self.contains(*right)).map(|pair| pair.1))
             .finish()

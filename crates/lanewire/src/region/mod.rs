@@ -10,7 +10,7 @@ mod marks;
 mod registry;
 mod remote;
 
-pub(crate) use action::{MAX_FETCH, combine, fetch};
+pub(crate) use action::{MAX_FETCH, adapter_atomic, combine, fetch};
 pub(crate) use backing::Backing;
 pub(crate) use buffer::BufferMemory;
 pub use key::{Key, Rights};

@@ -8,7 +8,7 @@ use std::{
     ops::Range,
     sync::{
         Arc, PoisonError, RwLock, RwLockReadGuard, Weak,
-        atomic::{AtomicBool, Ordering, fence},
+        atomic::{AtomicBool, AtomicU32, Ordering, fence},
     },
 };
 
@@ -16,7 +16,7 @@ use foldhash::HashMap;
 
 use super::{Backing, BufferMemory, Key, Rights};
 use crate::{
-    error::{Error, Result},
+    error::{Error, Result, ensure},
     memory::MemoryKind,
     os::{
         fork::{Descriptor, Generation},
@@ -32,8 +32,11 @@ pub struct Registry {
     table: RwLock<KeyTable>,
     /// The eventfds of the workers that sleep until a counter changes.
     sleepers: Mutex<Vec<Arc<EventFd>>>,
-    /// The regions whose memory the library owns, by address, for their use as the local side of a transfer.
+    /// The regions whose memory stays while they live, by address, for their use as the local side of a transfer.
     pins: Mutex<BTreeMap<usize, Arc<Pin>>>,
+    /// The others, by number. MPI keeps regions whose memory has been freed, so a lookup by address would take
+    /// the old pages for a new allocation.
+    numbered_pins: Mutex<HashMap<u32, Arc<Pin>>>,
     /// The message buffers, by address, and whether there has ever been one.
     buffers: Mutex<BTreeMap<usize, Weak<BufferMemory>>>,
     has_buffers: AtomicBool,
@@ -65,6 +68,7 @@ impl Registry {
             table: RwLock::default(),
             sleepers: Mutex::default(),
             pins: Mutex::default(),
+            numbered_pins: Mutex::default(),
             buffers: Mutex::default(),
             has_buffers: AtomicBool::new(false),
             has_raw: AtomicBool::new(false),
@@ -84,12 +88,19 @@ impl Registry {
 
     pub fn open(&self, backing: &Arc<Backing>, range: Range<usize>, rights: Rights) -> Result<Key> {
         let start = backing.locate(range.start, range.len())?;
+        let is_for_adapter = rights.contains(Rights::ADAPTER_ATOMIC);
+        ensure!(
+            !(is_for_adapter && rights.contains(Rights::ATOMIC)),
+            "a key cannot have both ATOMIC and ADAPTER_ATOMIC, as the two kinds are not atomic with each other"
+        );
         let access = Access::SOURCE
+            .updated_by_peers(is_for_adapter)
             .read_by_peers(rights.contains(Rights::READ))
             .written_by_peers(rights.contains(Rights::WRITE));
         // SAFETY: the window drops its pin before its backing, whose bytes peers may use at any time.
         let pin = unsafe { Pin::new(start, range.len(), access) };
-        let key = Key::fresh().map_err(|cause| Error::system("make a key", &cause))?;
+        let key =
+            Key::fresh().map_err(|cause| Error::system("make a key", &cause))?.for_adapter_if(is_for_adapter);
         // Accesses through a mapping cannot be checked, so only a key for the whole region with all rights is
         // mappable.
         let withholds_nothing = rights == Rights::ALL && range == (0..backing.len());
@@ -130,22 +141,43 @@ impl Registry {
         has_raw
     }
 
+    /// Returns the pin's number, or 0 if it is found by its address.
+    ///
     /// # Safety
-    /// The bytes must be writable and stay allocated until [`unpin`](Self::unpin).
-    pub(super) unsafe fn pin(&self, start: *mut u8, len: usize) {
+    /// The bytes must stay allocated until [`unpin`](Self::unpin), and be writable if they are received into.
+    pub(super) unsafe fn pin(&self, start: *mut u8, len: usize, is_numbered: bool) -> u32 {
+        // All contexts share the numbers, as a region's part may be used by another context's worker.
+        static NUMBERS: AtomicU32 = AtomicU32::new(1);
         // SAFETY: the caller vouches for the bytes.
-        let pin = Arc::new(unsafe { Pin::new(start, len, Access::TARGET) });
-        lock(&self.pins).insert(start.addr(), pin);
+        let pin = Arc::new(unsafe { Pin::new(start, len, Access::REGION) });
+        if !is_numbered {
+            lock(&self.pins).insert(start.addr(), pin);
+            return 0;
+        }
+        let (mut pins, mut number) = (lock(&self.numbered_pins), 0);
+        while number == 0 || pins.contains_key(&number) {
+            number = NUMBERS.fetch_add(1, Ordering::Relaxed);
+        }
+        pins.insert(number, pin);
+        number
     }
 
-    pub(super) fn unpin(&self, start: *mut u8) {
-        let pin = lock(&self.pins).remove(&start.addr());
+    pub(super) fn unpin(&self, start: *mut u8, number: u32) {
+        // Of two raw regions with one start, either may remove the other's pin. Its transfers then only copy more.
+        let pin = if number == 0 {
+            lock(&self.pins).remove(&start.addr())
+        } else {
+            lock(&self.numbered_pins).remove(&number)
+        };
         pin.inspect(|pin| pin.release());
     }
 
-    /// The pin that starts nearest below or at an address. It is the only one that can contain the address.
-    pub fn pin_at(&self, address: usize) -> Option<Arc<Pin>> {
-        lock(&self.pins).range(..=address).next_back().map(|(_, pin)| pin.clone())
+    /// The only pin that can contain an address: that which its kind names, or the one that starts nearest below or at it.
+    pub fn pin_at(&self, kind: MemoryKind, address: usize) -> Option<Arc<Pin>> {
+        match kind {
+            MemoryKind::Region(number @ 1..) => lock(&self.numbered_pins).get(&number).cloned(),
+            _ => lock(&self.pins).range(..=address).next_back().map(|(_, pin)| pin.clone()),
+        }
     }
 
     pub(super) fn add_buffer(&self, buffer: &Arc<BufferMemory>) {
@@ -198,7 +230,7 @@ impl KeyTable {
     #[inline]
     pub fn kind(&self, key: Key) -> MemoryKind {
         let window = self.has_device.then(|| self.windows.get(&key)).flatten();
-        window.map_or(MemoryKind::Region, |window| window.backing.kind())
+        window.map_or(MemoryKind::Region(0), |window| window.backing.kind())
     }
 
     /// `None` also for device memory, which adapters do not reach.

@@ -96,6 +96,7 @@ codes! {
         DeviceFailed = 14,
         AtomicOnDevice = 15,
         MixedMemory = 16,
+        AdapterFailed = 24,
     }
 }
 
@@ -257,7 +258,7 @@ pub enum DecodedFrame<'a> {
     Goodbye { taken: u64, messages: u64, lives_on: bool },
     Open { key: u64 },
     Window { key: u64, window: View<'a> },
-    ReadOffer { id: u64, window: View<'a> },
+    ReadOffer { id: u64, window: View<'a>, is_early: bool },
     Resend { id: u64 },
     Share { id: u64, ticket: u64 },
     Recall { id: u64, pushed: u64 },
@@ -475,7 +476,9 @@ impl<'a> Frame<'a> {
             }
             Kind::Open => DecodedFrame::Open { key: first },
             Kind::Window => DecodedFrame::Window { key: first, window: self.payload },
-            Kind::ReadOffer => DecodedFrame::ReadOffer { id: first, window: self.payload },
+            Kind::ReadOffer => {
+                DecodedFrame::ReadOffer { id: first, window: self.payload, is_early: self.head.aux() != 0 }
+            }
             Kind::Resend => DecodedFrame::Resend { id: first },
             Kind::Share => DecodedFrame::Share { id: first, ticket: second },
             Kind::Recall => DecodedFrame::Recall { id: first, pushed: second },

@@ -66,18 +66,19 @@ prop_compose! {
         (pkey, latency_nanos, megabytes_per_second) in any::<(u16, u32, u32)>(),
         gids in vec((any::<u128>(), select(GID_KINDS), 0..=128u8), 0..=MAX_GIDS),
     ) -> PortOffer {
-        let gids = gids.into_iter().map(|(bits, kind, prefix)| Gid { value: bits.into(), kind, prefix }).collect();
-        PortOffer { name, pkey, latency_nanos, megabytes_per_second, gids }
+        let gids = gids.into_iter().map(|(bits, kind, prefix)| Gid { value: bits.into(), kind, prefix, pkey }).collect();
+        PortOffer { name, latency_nanos, megabytes_per_second, gids }
     }
 }
 
 prop_compose! {
     fn queue_pairs()(
         (pair, first_packet, mtu, max_message) in (0..1u32 << 24, 0..1u32 << 24, 1..=5u8, 256..u32::MAX),
+        credit in LEAST_CREDIT as u16..,
         (lid, reads_answered, needs_global_route, flush_address, flush_key) in any::<(u16, u8, bool, u64, u32)>(),
     ) -> QueuePairInfo {
         QueuePairInfo {
-            pair, first_packet, lid, mtu, reads_answered, needs_global_route, max_message, flush_address, flush_key,
+            pair, first_packet, lid, mtu, reads_answered, needs_global_route, max_message, credit, flush_address, flush_key,
         }
     }
 }
@@ -90,7 +91,7 @@ fn notes() -> impl Strategy<Value = Note> {
         queue_pairs().prop_map(LaneEvent::Accept),
         option::of("[ -~]{1,400}").prop_map(LaneEvent::Down),
     ];
-    (0..MAX_LANES as u8, any::<u32>(), event).prop_map(|(lane, attempt, event)| Note { lane, attempt, event })
+    (0..MAX_PAIRS as u8, any::<u32>(), event).prop_map(|(lane, attempt, event)| Note { lane, attempt, event })
 }
 
 proptest! {
@@ -99,11 +100,15 @@ proptest! {
     #[test]
     fn notes_and_windows_come_back_whole_and_damaged_ones_do_not_panic(
         note in notes(),
-        (len, rights, address_low_byte) in any::<(u64, u8, u8)>(),
-        remote_keys in vec(any::<(u8, u64, u32)>(), 0..=MAX_PORTS),
+        (len, rights, address_low_byte, atomic_port) in any::<(u64, u8, u8, Option<u8>)>(),
+        keys in vec(any::<(u8, Option<u32>, u64, u32)>(), 0..=MAX_PAIRS),
         (at, flip) in any::<(usize, u8)>(),
     ) {
-        let window = Window { len, rights, address_low_byte, remote_keys };
+        let remote_keys = keys.into_iter().map(|(number, attempt, address, key)| {
+            let scope = attempt.map_or(Scope::Port(number), |attempt| Scope::Pair { number, attempt });
+            RemoteKey { scope, address, key }
+        });
+        let window = Window { len, rights, address_low_byte, atomic_port, remote_keys: remote_keys.collect() };
         prop_assert!(note.encode().len() <= MAX_NOTE);
         prop_assert_eq!(Note::decode(&note.encode()), Ok(note.clone()));
         prop_assert_eq!(Window::decode(&window.encode()), Ok(window.clone()));
@@ -308,8 +313,8 @@ fn an_envelope_names_its_version_and_a_stranger_is_known_by_its_first_byte() {
 fn the_largest_peer_info_fits_an_envelope() {
     let ip = IpAddr::from([0xff; 16]);
     let device = DeviceOffer { name: "x".repeat(15), ip };
-    let gids = vec![Gid { value: 1.into(), kind: GidKind::RoceV2, prefix: 64 }; MAX_GIDS];
-    let port = PortOffer { name: "p".repeat(68), pkey: 1, latency_nanos: 0, megabytes_per_second: 0, gids };
+    let gids = vec![Gid { value: 1.into(), kind: GidKind::RoceV2, prefix: 64, pkey: 1 }; MAX_GIDS];
+    let port = PortOffer { name: "p".repeat(68), latency_nanos: 0, megabytes_per_second: 0, gids };
     let info = PeerInfo {
         address: Address {
             worker: 1,

@@ -48,6 +48,8 @@ pub enum Token {
     Port(usize),
     /// The completion channel of any RDMA device.
     Adapters,
+    /// The asynchronous events of any RDMA device.
+    AdapterEvents,
     Listener(usize),
     IncomingHandshake(usize),
     Dial(DialId),
@@ -65,6 +67,7 @@ impl Token {
             Self::IncomingHandshake(key) => (6, key, 0),
             Self::Dial(DialId { slot, rail }) => (7, slot, rail),
             Self::Adapters => (8, 0, 0),
+            Self::AdapterEvents => (8, 1, 0),
         };
         (index as u64) << 16 | (rail as u64) << 8 | kind
     }
@@ -80,7 +83,8 @@ impl Token {
             5 => Self::Listener(index),
             6 => Self::IncomingHandshake(index),
             7 => Self::Dial(DialId { slot: index, rail }),
-            _ => Self::Adapters,
+            _ if index == 0 => Self::Adapters,
+            _ => Self::AdapterEvents,
         }
     }
 }

@@ -103,7 +103,7 @@ pub fn pair(own: &[PortOffer], from: End, theirs: &[PortOffer], to: End) -> Resu
     let ((port, gid), (their_port, their_gid)) =
         find(own, from).zip(find(theirs, to)).ok_or("there is no such port or GID")?;
     let (proximity, reason) = proximity(gid, their_gid)?;
-    check_keys(port.pkey, their_port.pkey)?;
+    check_keys(gid.pkey, their_gid.pkey)?;
     Ok(Pairing {
         own: from,
         theirs: to,

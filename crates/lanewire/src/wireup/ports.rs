@@ -30,6 +30,8 @@ const NO_PROVIDER: &str = "libibverbs cannot drive it; install its provider (ibv
 /// DSCP 26 with ECN, which UCX uses, and for which RoCE fabrics are commonly made lossless.
 const ROCE_V2_CLASS: u8 = 106;
 
+const DEFAULT_KEY: u16 = 0x7fff;
+
 #[derive(Clone, Default)]
 pub struct Ports {
     /// The cheapest first.
@@ -50,9 +52,8 @@ pub struct Port {
     numa_node: Option<usize>,
     /// The traffic class of its RoCE v2 packets, unless the settings name one.
     roce_class: u8,
-    /// The indices of the offer's GIDs and partition key in the port's tables.
-    gid_slots: Vec<u8>,
-    pkey_slot: u16,
+    /// For each of the offer's GIDs, its index and that of its partition key in the port's tables.
+    slots: Vec<(u8, u16)>,
 }
 
 pub fn port_name(found: &FoundPort) -> String {
@@ -67,7 +68,10 @@ pub fn name_order(name: &str) -> (usize, &str) {
 /// This host's ports, with as much of their key tables as the choice of a key needs.
 pub fn find_ports(config: &Config) -> io::Result<Vec<FoundPort>> {
     let wanted = wanted_key(config);
-    host::rdma_ports(|key| is_best_key(wanted, key))
+    host::rdma_ports(|keys| {
+        let has_default = || keys.iter().any(|&key| Partition(key).key() == DEFAULT_KEY);
+        keys.iter().any(|&key| is_best_key(wanted, key)) && (wanted.is_some() || has_default())
+    })
 }
 
 /// Whether a name in `LANEWIRE_DEVICES` is that of a port or of its device.
@@ -195,17 +199,27 @@ impl Port {
         }
         check_fabric(found.fabric)?;
         check_state(found)?;
-        let (pkey_slot, pkey) = find_key(key, found)?;
-        let (gid_slots, gids) = find_gids(config, found, &allowed, interfaces)?.into_iter().unzip();
+        let best = find_key(key, found)?;
+        // A peer outside the port's own partition may still share the default one.
+        let has_choice = key.is_none() && Partition(best.1).key() != DEFAULT_KEY;
+        let default =
+            find_key(Some(Partition(DEFAULT_KEY | Partition::FULL)), found).ok().filter(|_| has_choice);
+        let (mut slots, mut gids) = (Vec::new(), Vec::new());
+        for (pkey_slot, pkey) in [best].into_iter().chain(default) {
+            for (gid_slot, gid) in find_gids(config, found, &allowed, interfaces, pkey)? {
+                slots.push((gid_slot, pkey_slot));
+                gids.push(gid);
+            }
+        }
+        gids.truncate(MAX_GIDS);
         let resource = Resource::verbs(port_name(found), found);
         let offer = PortOffer {
             name: resource.device.clone(),
-            pkey,
             latency_nanos: resource.latency.as_nanos() as u32,
             megabytes_per_second: (resource.bandwidth / 1_000_000) as u32,
             gids,
         };
-        let hardware = Arc::new(Hardware::new(found.device.clone()));
+        let hardware = Arc::new(Hardware::new(found.device.clone(), config.relaxed_ordering));
         Ok(Self {
             resource,
             offer,
@@ -215,21 +229,19 @@ impl Port {
             links: found.links,
             numa_node: found.numa_node,
             roce_class: found.traffic_class.unwrap_or(ROCE_V2_CLASS),
-            gid_slots,
-            pkey_slot,
+            slots,
         })
     }
 
     /// The traffic class of packets from one of its GIDs.
     pub fn traffic_class(&self, config: &Config, gid: usize) -> u8 {
-        match self.offer.gids[gid].kind {
-            GidKind::RoceV2 if !config.is_set("traffic_class") => self.roce_class,
-            _ => config.traffic_class.0,
-        }
+        let default = if self.offer.gids[gid].kind == GidKind::RoceV2 { self.roce_class } else { 0 };
+        config.traffic_class.map_or(default, |class| class.0)
     }
 
     pub fn slots(&self, gid: usize) -> PortIndices {
-        PortIndices { port: self.number, gid: self.gid_slots[gid], pkey: self.pkey_slot }
+        let (gid, pkey) = self.slots[gid];
+        PortIndices { port: self.number, gid, pkey }
     }
 
     /// Queries the port's state, and the current indices of one of its GIDs and of its partition key. They
@@ -241,14 +253,14 @@ impl Port {
         let link = device.link(self.number).map_err(failed)?;
         if link.is_active
             && device.gid(self.number, slots.gid) == Some(wanted.value)
-            && device.pkey(self.number, slots.pkey) == Some(self.offer.pkey)
+            && device.pkey(self.number, slots.pkey) == Some(wanted.pkey)
         {
             return Ok((link, slots));
         }
         // The peer knows the offered key, so the port keeps it even if its table has gained a better one.
-        let key = Some(Partition(self.offer.pkey));
+        let key = Some(Partition(wanted.pkey));
         let (found, interfaces) = (
-            host::rdma_ports(|it| is_best_key(key, it)).map_err(failed)?,
+            host::rdma_ports(|keys| keys.contains(&wanted.pkey)).map_err(failed)?,
             host::interfaces().map_err(failed)?,
         );
         let name = &self.offer.name;
@@ -327,6 +339,7 @@ fn find_gids(
     found: &FoundPort,
     allowed: &[&FoundGid],
     interfaces: &[Interface],
+    pkey: u16,
 ) -> Result<Vec<(u8, Gid)>, String> {
     let describe = |entry: &FoundGid| {
         let kind = match found.fabric {
@@ -334,7 +347,7 @@ fn find_gids(
             Fabric::Roce => GidKind::RoceV1,
             _ => GidKind::InfiniBand,
         };
-        let gid = Gid { value: entry.gid, kind, prefix: prefix(entry.gid, interfaces) };
+        let gid = Gid { value: entry.gid, kind, prefix: prefix(entry.gid, interfaces), pkey };
         Some((u8::try_from(entry.slot).ok()?, gid))
     };
     let mut gids: Vec<_> = allowed.iter().filter_map(|entry| describe(entry)).collect();

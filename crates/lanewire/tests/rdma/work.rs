@@ -2,7 +2,7 @@
 
 use std::{fs, time::Instant};
 
-use lanewire::{Address, ErrorKind, Key, RdmaWork, Remote, Rights, Worker};
+use lanewire::{Address, ErrorKind, Key, Level, Operation, RdmaWork, Remote, Rights, Worker};
 
 use crate::support::{KIB, MIB, Pair, Role, Side, Transport, assert_pattern, failure, pattern, watched};
 
@@ -17,6 +17,8 @@ struct Work {
     written: usize,
     read: usize,
     registrations: u64,
+    windows: u64,
+    atomics: u64,
 }
 
 fn work_of(worker: &mut Worker) -> RdmaWork {
@@ -38,6 +40,8 @@ fn measure(pair: &mut Pair, operation: impl FnOnce(&mut Pair)) -> (Work, Work, u
         written: (after[side].written - before[side].written) as usize,
         read: (after[side].read - before[side].read) as usize,
         registrations: after[side].registrations - before[side].registrations,
+        windows: after[side].windows - before[side].windows,
+        atomics: after[side].atomics - before[side].atomics,
     });
     (sender, receiver, start.elapsed().as_millis() as u64 / 100 + 1)
 }
@@ -61,11 +65,70 @@ fn warm_pair() -> Pair {
 #[test]
 fn a_small_message_is_one_inline_post_and_one_in_sixteen_completes() {
     watched(|| {
-        let (sender, receiver, probes) =
-            measure(&mut warm_pair(), |pair| (0..320).for_each(|_| transfer(pair, 8)));
-        assert!((320..=321 + probes).contains(&sender.posts) && sender.inline == sender.posts, "{sender:?}");
+        let mut pair = warm_pair();
+        // This lets the window of receive buffers grow to its full size.
+        (0..320).for_each(|_| transfer(&mut pair, 8));
+        let (sender, receiver, probes) = measure(&mut pair, |pair| (0..320).for_each(|_| transfer(pair, 8)));
+        assert!(sender.copied < CHATTER, "{sender:?}");
+        assert!((320..=321 + probes).contains(&sender.posts) && sender.inline >= 320, "{sender:?}");
         assert!(sender.completions <= 321 / 16 + 1 + probes && sender.registrations == 0, "{sender:?}");
         assert!(receiver.posts <= 4 + probes, "{receiver:?}");
+    });
+}
+
+#[test]
+fn a_message_between_regions_is_read_through_a_window_that_comes_with_its_announcement() {
+    watched(|| {
+        let mut pair = warm_pair();
+        let (from, peer) = (pair.sender().context().allocate(MIB).unwrap(), pair.to_receiver);
+        let to = pair.receiver().context().message_buffer(MIB).unwrap();
+        for (round, len) in [MIB, 32 * KIB, 60 * KIB, 300 * KIB, MIB].into_iter().enumerate() {
+            from.write(0, &pattern(round as u64, len)).unwrap();
+            let (sender, receiver, probes) = measure(&mut pair, |pair| {
+                let receive = pair.receiver().start_recv_into(1, to.clone());
+                let send = pair.sender().start_send_from(peer, 1, from.part(..len).unwrap());
+                pair.finish(Side::Sender, send).unwrap();
+                pair.finish(Side::Receiver, receive).unwrap();
+            });
+            let (first, mut bytes) = (u64::from(round == 0), vec![0u8; len]);
+            to.read(0, &mut bytes).unwrap();
+            assert_pattern(&bytes, round as u64, len);
+            assert_eq!((sender.registrations, receiver.registrations, receiver.read), (first, first, len));
+            assert!(
+                sender.windows >= 1 && sender.copied + receiver.copied < CHATTER,
+                "{sender:?} {receiver:?}"
+            );
+            // The sender binds, announces and invalidates. The receiver reads and says that it is done.
+            assert!(sender.posts <= 1 + 2 * sender.windows + probes, "{sender:?}");
+            assert!(receiver.posts <= len.div_ceil(256 * KIB) as u64 + 1 + probes, "{receiver:?}");
+        }
+    });
+}
+
+#[test]
+fn a_short_put_is_one_inline_write_and_an_atomic_is_the_adapters() {
+    watched(|| {
+        let mut pair = warm_pair();
+        let (far, peer) = (pair.receiver().context().allocate(4 * KIB).unwrap(), pair.to_receiver);
+        let word = Remote::at(peer, far.key(..8, Rights::WRITE).unwrap(), 0);
+        let sum = Remote::at(peer, far.key(8..16, Rights::ADAPTER_ATOMIC).unwrap(), 0);
+        for round in 0..3u64 {
+            pair.sender().put(&word, &[round]).unwrap();
+            assert_eq!(pair.sender().fetch(&sum, Operation::Sum, 1u64).unwrap(), round);
+        }
+        pair.sender().flush(peer).unwrap();
+        let (sender, receiver, probes) = measure(&mut pair, |pair| {
+            let local = word.clone().level(Level::Local);
+            (0..20u64).for_each(|value| pair.sender().put(&local, &[value]).unwrap());
+            pair.sender().flush(peer).unwrap();
+            assert_eq!(pair.sender().fetch(&sum, Operation::Sum, 4u64).unwrap(), 3);
+            assert_eq!(pair.sender().compare_swap(&sum, 7u64, 9).unwrap(), 7);
+        });
+        let mut words = [0u64; 2];
+        far.read(0, &mut words).unwrap();
+        assert_eq!((words, sender.inline, sender.written, sender.atomics), ([19, 9], 20, 160, 2));
+        // The flush is one read.
+        assert!(sender.posts <= 23 + probes && receiver.copied == 0, "{sender:?} {receiver:?}");
     });
 }
 

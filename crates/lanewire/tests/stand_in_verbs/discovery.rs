@@ -118,6 +118,31 @@ fn a_tenant_uses_its_full_key_wherever_that_lies() {
 }
 
 #[test]
+fn a_tenant_reaches_a_server_outside_its_partition_by_the_default_key() {
+    let tenant = Adapter::infiniband("mlx5_0", 1).key(0, 0x8010).key(70, 0x7fff);
+    with_adapters([tenant, Adapter::infiniband("mlx5_1", 2)], |[tenant, _]| {
+        let [inside, outside] = ["mlx5_0", "mlx5_1"].map(|name| [("devices", name)]);
+        for (near, far, slot) in [(inside, inside, 0), (inside, outside, 70), (outside, inside, 70)] {
+            talk(&near, &far);
+            assert_eq!(last_key_slot(tenant), slot);
+        }
+    });
+}
+
+#[test]
+fn roce_v2_takes_the_ports_traffic_class_or_else_106() {
+    let set_up = Adapter::roce("mlx5_1", "10.0.0.2").file("tc/1/traffic_class", "Global tclass=162");
+    with_adapters([Adapter::roce("mlx5_0", "10.0.0.1"), set_up], |devices| {
+        for (setting, wanted) in [("auto", [106, 162]), ("0", [0, 0]), ("96", [96, 96])] {
+            let [near, far] =
+                ["mlx5_0", "mlx5_1"].map(|name| [("devices", name), ("traffic_class", setting)]);
+            talk(&near, &far);
+            assert_eq!(devices.each_ref().map(|device| device.pairs().last().unwrap().traffic_class), wanted);
+        }
+    });
+}
+
+#[test]
 fn a_port_keeps_its_offered_key_when_the_table_changes() {
     with_adapters([Adapter::infiniband("mlx5_0", 1).key(0, 0x8010)], |[device]| {
         let [mut near, mut far] = [(); 2].map(|()| worker(&[]));

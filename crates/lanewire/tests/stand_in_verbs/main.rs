@@ -8,6 +8,9 @@ mod support;
 
 mod adapter;
 mod discovery;
+mod failures;
+mod flow_control;
 mod host;
 mod library;
+mod requests;
 mod traffic;

@@ -24,7 +24,7 @@ pub fn check(mut input: Input<'_>) {
         5 => round_trips(bytes, decode::<Reply>, encode),
         6 => round_trips(bytes, decode::<CommitReply>, encode),
         7 => round_trips(bytes, Note::decode, Note::encode),
-        _ => assert!(cut_send(bytes).ok().is_none_or(|(at, rest)| [&send_head(at), rest].concat() == bytes)),
+        _ => assert!(cut_send(bytes).ok().is_none_or(|(at, rest, credit)| bytes.starts_with(&[&send_head(at, rest.len() as u16, credit), rest].concat()))),
     }
 }
 
@@ -41,14 +41,8 @@ fn round_trips<T: Debug + PartialEq>(
 fn info() -> PeerInfo {
     let address = addresses::example();
     let device = DeviceOffer { name: "eth0".into(), ip: [10, 0, 0, 1].into() };
-    let gids = vec![Gid { value: 1.into(), kind: GidKind::RoceV2, prefix: 64 }];
-    let port = PortOffer {
-        name: "mlx5_0:1".into(),
-        pkey: 0xffff,
-        latency_nanos: 900,
-        megabytes_per_second: 1,
-        gids,
-    };
+    let gids = vec![Gid { value: 1.into(), kind: GidKind::RoceV2, prefix: 64, pkey: 0xffff }];
+    let port = PortOffer { name: "mlx5_0:1".into(), latency_nanos: 900, megabytes_per_second: 1, gids };
     PeerInfo {
         address,
         name: "node1:4711".into(),
@@ -80,6 +74,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
         reads_answered: 16,
         needs_global_route: true,
         max_message: 1 << 30,
+        credit: 16,
         flush_address: 4096,
         flush_key: 3,
     };
@@ -100,7 +95,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
         seed(4, encode(&Commit { session_position, listener_port: Some(80), info: info() })),
         seed(5, encode(&Reply { listener_port: None, info: info() })),
         seed(6, encode(&CommitReply::Accepted(session_position))),
-        seed(8, send_head(64).repeat(2)),
+        seed(8, send_head(64, 8, 4).repeat(2)),
     ];
     seeds.extend(event.map(|event| seed(7, Note { lane: 1, attempt: 2, event }.encode())));
     seeds

@@ -1,20 +1,26 @@
 //! Connects a session's verbs lanes. The dialler leads, through notes on the session's TCP connections.
 
-use std::{io, os::fd::BorrowedFd, time::Instant};
+use std::{io, mem, time::Instant};
 
-use super::{Lane, Rdma, State, Verbs};
+use super::{Lane, Rdma, State, Verbs, trials::PATIENCE};
 use crate::{
+    config::Config,
     link::{Link, Protocol, Reactor},
-    os::{self, poller::Interest, verbs::Route},
+    os::{
+        self,
+        verbs::{Device, Route},
+    },
     transport::verbs::Proposal,
     wire::{
         Malformed,
         handshake::PeerInfo,
-        verbs::{GidKind, LaneEvent, Note, QueuePairInfo},
+        verbs::{Gid, GidKind, LaneEvent, MAX_LANES, Note, PAIRS_PER_LANE, QueuePairInfo},
     },
     wireup::{Choice, Pairing, Token, pair, plan_lanes},
 };
 
+/// The reads of one queue pair reach about 300 Gb/s, and one link of a bond.
+const GIGABITS_PER_PAIR: u32 = 200;
 const UNEXPECTED: Malformed = Malformed("its note on a verbs lane is out of place");
 
 /// Gives a new session its verbs lanes, or the reasons why it has none.
@@ -37,7 +43,7 @@ pub fn start(link: &mut Link, info: &PeerInfo, reactor: &mut Reactor) {
         number,
         path: choices[0].clone(),
         choices,
-        state: State::Down(Some(os::now())),
+        state: if number == 0 { State::Down(Some(os::now())) } else { State::Idle },
         ..Lane::default()
     };
     let (label, is_dialler, theirs) = (link.label(), link.session.is_dialler, info.ports.clone());
@@ -58,18 +64,91 @@ pub fn on_note(protocol: &mut impl Protocol, slot: usize, bytes: &[u8]) -> Resul
     rdma.on_note(note)
 }
 
+/// The route between two queue pairs, given the index of this end's GID and the other end's GID.
+pub(super) fn route(
+    (config, device, traffic_class): (&Config, &Device, u8),
+    (own, gid_slot): (&QueuePairInfo, u8),
+    (theirs, gid): (&QueuePairInfo, Gid),
+) -> Route {
+    let is_global = gid.kind != GidKind::InfiniBand || own.needs_global_route || theirs.needs_global_route;
+    Route {
+        pair: theirs.pair,
+        lid: theirs.lid,
+        gids: is_global.then_some((gid_slot, gid.value)),
+        service_level: config.service_level.0,
+        traffic_class,
+        mtu: own.mtu.min(theirs.mtu),
+        first_sent: own.first_packet,
+        first_received: theirs.first_packet,
+        reads_issued: device.reads().0.min(theirs.reads_answered),
+        reads_answered: own.reads_answered,
+        silence_limit: config.peer_timeout / 5,
+    }
+}
+
 impl Rdma<'_> {
+    /// Has the lanes connected that were not needed so far.
+    pub(super) fn wake_lanes(&mut self) {
+        let now = os::now();
+        let idle = self.verbs.lanes.iter_mut().filter(|lane| matches!(lane.state, State::Idle));
+        if idle.map(|lane| lane.state = State::Down(Some(now))).count() != 0 {
+            self.maintain_at(now);
+        }
+    }
+
+    /// The dialler calls this for all bulk in either direction: it makes the transfer, or opens its window.
+    #[inline]
+    pub(super) fn note_bulk(&mut self) {
+        if self.verbs.is_dialler && !mem::replace(&mut self.verbs.has_bulk, true) {
+            self.add_pairs();
+        }
+    }
+
+    /// Gives each path that is up all the queue pairs that its port needs to reach its rate.
+    #[cold]
+    pub(super) fn add_pairs(&mut self) {
+        let lanes = &mut self.verbs.lanes;
+        for at in 0..lanes.len() {
+            let Lane { number, mtu_limit, .. } = lanes[at];
+            let port = &self.reactor.local.ports.usable[usize::from(lanes[at].path.own.port)];
+            let wanted =
+                (port.gigabits / GIGABITS_PER_PAIR).max(port.links).min(PAIRS_PER_LANE as u32) as usize;
+            for number in (1..wanted).map(|pair| number + (pair * MAX_LANES) as u8) {
+                if lanes[at].is_first()
+                    && lanes[at].if_up().is_some()
+                    && lanes.iter().all(|it| it.number != number)
+                {
+                    let (path, choices) = (lanes[at].path.clone(), vec![lanes[at].path.clone()]);
+                    lanes.push(Lane {
+                        number,
+                        path,
+                        choices,
+                        mtu_limit,
+                        state: State::Idle,
+                        ..Lane::default()
+                    });
+                }
+            }
+        }
+        lanes.sort_by_key(|lane| lane.number);
+        self.wake_lanes();
+    }
+
     pub(super) fn send_note(&mut self, lane: u8, attempt: u32, event: LaneEvent) {
         self.writer.send_note(lane, Note { lane, attempt, event }.encode());
         self.reactor.schedule_write(self.peer.slot());
     }
 
     pub(super) fn dial_lanes(&mut self, now: Instant) {
-        for number in 0..self.verbs.lanes.len() as u8 {
-            let is_due = |lane: &&mut Lane| matches!(lane.state, State::Down(Some(at)) if at <= now);
-            let Some(lane) = self.verbs.lane(number).filter(is_due) else { continue };
-            if !lane.has_worked {
-                lane.path = lane.choices[lane.failed_attempts as usize % lane.choices.len()].clone();
+        for at in 0..self.verbs.lanes.len() {
+            let lane = &mut self.verbs.lanes[at];
+            let (number, State::Down(Some(due))) = (lane.number, &lane.state) else { continue };
+            if *due > now {
+                continue;
+            }
+            let choice = &lane.choices[lane.failed_attempts as usize % lane.choices.len()];
+            if !lane.has_worked && *choice != lane.path {
+                (lane.path, lane.mtu_limit) = (choice.clone(), None);
             }
             lane.attempt += 1;
             let (attempt, from, to) = (lane.attempt, lane.path.own, lane.path.theirs);
@@ -85,11 +164,12 @@ impl Rdma<'_> {
         let lane = self.verbs.lane(number).ok_or("it has ended")?;
         let Reactor { local, poller, network, .. } = self.reactor;
         let port = &local.ports.usable[usize::from(lane.path.own.port)];
-        let (state, slots) = port.query(&local.config, lane.path.own.gid.into())?;
+        let (mut state, slots) = port.query(&local.config, lane.path.own.gid.into())?;
+        state.mtu = state.mtu.min(lane.mtu_limit.unwrap_or(u8::MAX));
         let proposal = port.hardware.device().and_then(|device| {
-            let watch =
-                |descriptor: BorrowedFd<'_>| poller.add(descriptor, Token::Adapters.bits(), Interest::Read);
-            network.adapters.propose(&device, (&state, slots), (self.peer.slot(), number), watch)
+            let tokens = [Token::Adapters, Token::AdapterEvents].map(Token::bits);
+            let adapter = network.adapters.find_or_open(&device, poller, tokens)?;
+            network.adapters.propose(adapter, (&state, slots), (self.peer.slot(), number))
         });
         let failed = |cause: io::Error| {
             format!("cannot make a connection on {}: {}", port.offer.name, os::describe(&cause))
@@ -109,28 +189,22 @@ impl Rdma<'_> {
         let Reactor { local, network, .. } = self.reactor;
         let port = &local.ports.usable[usize::from(lane.path.own.port)];
         let offer = &self.verbs.theirs[usize::from(lane.path.theirs.port)];
-        let (config, gid) = (&local.config, offer.gids[usize::from(lane.path.theirs.gid)]);
-        let is_global =
-            gid.kind != GidKind::InfiniBand || own.needs_global_route || theirs.needs_global_route;
-        let route = Route {
-            pair: theirs.pair,
-            lid: theirs.lid,
-            gids: is_global.then_some((*gid_slot, gid.value)),
-            service_level: config.service_level.0,
-            traffic_class: config.traffic_class.0,
-            mtu: own.mtu.min(theirs.mtu),
-            first_sent: own.first_packet,
-            first_received: theirs.first_packet,
-            reads_issued: network.adapters.builder(proposal.id).device.reads().0.min(theirs.reads_answered),
-            reads_answered: own.reads_answered,
-            silence_limit: config.peer_timeout / 5,
-        };
+        let (gid, device) =
+            (offer.gids[usize::from(lane.path.theirs.gid)], network.adapters.builder(proposal.id).device);
+        let class = port.traffic_class(&local.config, lane.path.own.gid.into());
+        let route = route((&local.config, device, class), (own, *gid_slot), (theirs, gid));
+        (lane.mtu, lane.has_atomics) = (route.mtu, device.has_atomics());
         network.adapters.connect(proposal, theirs, &route).map_err(|cause| {
             let (name, remote) = (&port.offer.name, &lane.path.remote);
             format!("{name} finds no way to {remote}: {cause}; check the routes, and LANEWIRE_GID_INDEX")
         })?;
         lane.speed = port.offer.megabytes_per_second.min(offer.megabytes_per_second).max(1) as usize;
-        lane.state = State::Untried(proposal.id);
+        let since = os::now();
+        lane.state = State::Untried { id: proposal.id, since, has_answered: false };
+        if self.verbs.awaited_until.is_none() {
+            self.verbs.awaited_until = Some(since + PATIENCE);
+            self.maintain_at(since + PATIENCE);
+        }
         Ok(())
     }
 
@@ -146,7 +220,7 @@ impl Rdma<'_> {
             }
             LaneEvent::Accept(qp_info) if attempt == known && is_dialler => {
                 match self.join(number, &qp_info) {
-                    Ok(()) => self.probe_lane(number),
+                    Ok(()) => self.start_trial(number),
                     Err(reason) => self.lose_lane(number, Some(reason), None),
                 }
             }
@@ -155,6 +229,7 @@ impl Rdma<'_> {
                 if self.verbs.lane(number).is_some_and(|lane| lane.connection().is_some() || !is_dialler) {
                     self.drop_connection(number, reason, None);
                 } else if !is_dialler {
+                    self.verbs.awaited_until = Some(os::now());
                     self.stop_awaiting();
                 }
             }

@@ -1,20 +1,34 @@
 //! Keeps a session's verbs lanes: probes them, elects the one that carries the stream, and gives up those that fail.
 
-use std::{io, mem, time::Instant};
+use std::{
+    io, mem,
+    time::{Duration, Instant},
+};
 
 use super::{Lane, Rdma, State, Verbs, rdma_ops::LATE_PACKET_TIME};
 use crate::{
     error::ErrorKind,
-    link::{Link, Loss, Protocol, Reactor, timers::LinkTimer},
+    link::{Link, Loss, NoHandlers, Protocol, Reactor, timers::LinkTimer},
     os,
     transport::verbs::{Purpose, RdmaOp},
     wire::verbs::LaneEvent,
 };
 
+/// A lane that fails sooner than this after it has come up may be flapping.
+const SETTLING_TIME: Duration = Duration::from_secs(10);
+/// An adapter may need this long to report a failure, however short the peer timeout is.
+const LEAST_STALL: Duration = Duration::from_secs(2);
+
 /// Does what a session's lanes were waiting for a time to do.
 pub fn maintain(protocol: &mut impl Protocol, slot: usize, now: Instant) {
-    let Some(rdma) = protocol.find(slot).and_then(|(link, reactor)| link.rdma(reactor)) else { return };
+    // A request must not count as late while its completion lies ready.
+    super::drain_whole(protocol, &mut NoHandlers);
+    let Some(mut rdma) = protocol.find(slot).and_then(|(link, reactor)| link.rdma(reactor)) else { return };
     rdma.verbs.ops.release_held(|_, until| until <= now);
+    rdma.verbs.offers.expire(now).inspect(|&at| rdma.maintain_at(at));
+    rdma.review_trials(now);
+    rdma.review_stalls(now);
+    rdma.stop_awaiting();
     protocol.on_rdma_progress(slot);
     if let Some(loss) = protocol.find(slot).and_then(|(link, reactor)| redial_or_give_up(link, now, reactor))
     {
@@ -30,10 +44,13 @@ fn redial_or_give_up(link: &mut Link, now: Instant, reactor: &mut Reactor) -> Op
     let is_overdue = verbs.down_since.is_some_and(|since| now - since >= rdma.reactor.silence_limit());
     let is_given_up = |lane: &Lane| match has_worked {
         true => is_overdue && lane.fault.is_some() && !matches!(lane.state, State::Proposed(..)),
-        false => lane.failed_attempts as usize >= lane.choices.len(),
+        false => lane.failed_attempts >= lane.quick_attempts() + lane.choices.len() as u32,
     };
     // Only the dialler gives up. To the other side, the dialler may just be stopped.
-    if !verbs.is_dialler || rdma.writer.has_carriers() || rdma.is_up() || !verbs.lanes.iter().all(is_given_up)
+    if !verbs.is_dialler
+        || rdma.writer.has_carriers()
+        || rdma.is_up()
+        || !verbs.lanes.iter().filter(|lane| lane.is_first()).all(is_given_up)
     {
         return None;
     }
@@ -49,11 +66,53 @@ fn redial_or_give_up(link: &mut Link, now: Instant, reactor: &mut Reactor) -> Op
 }
 
 impl Rdma<'_> {
-    pub(super) fn probe_lane(&mut self, number: u8) {
-        if let Some(&mut Lane { state: State::Untried(id) | State::Up(id), .. }) = self.verbs.lane(number)
+    fn probe_lane(&mut self, number: u8) {
+        if let Some(id) = self.verbs.lane(number).and_then(|lane| lane.if_up())
             && let Err(cause) = self.reactor.network.adapters.builder(id).probe()
         {
             self.on_post_failed(number, &cause);
+        }
+        self.watch();
+    }
+
+    /// An adapter that has been reset may complete nothing, and report nothing. So a timer watches what is outstanding.
+    #[inline]
+    pub(super) fn watch(&mut self) {
+        if self.verbs.watched_until.is_none() {
+            let at = os::now() + self.stall_limit() / 4;
+            self.verbs.watched_until = Some(at);
+            self.maintain_at(at);
+        }
+    }
+
+    /// Longer than the adapter's own retries, which the specification lets take four times their nominal time.
+    fn stall_limit(&self) -> Duration {
+        self.reactor.silence_limit().max(LEAST_STALL)
+    }
+
+    fn review_stalls(&mut self, now: Instant) {
+        if self.verbs.watched_until.take_if(|at| *at <= now).is_none() {
+            return;
+        }
+        let limit = self.stall_limit();
+        for at in 0..self.verbs.lanes.len() {
+            let (lane, adapters) = (&mut self.verbs.lanes[at], &mut self.reactor.network.adapters);
+            let Some(id) = lane.connection().filter(|&id| adapters.builder(id).awaits_completion()) else {
+                lane.stall = None;
+                continue;
+            };
+            let (number, activity, builder) = (lane.number, adapters.activity(id), adapters.builder(id));
+            lane.stall.take_if(|(_, completed, _)| *completed != builder.completed());
+            let (since, _, activity_then) = *lane.stall.get_or_insert((now, builder.completed(), activity));
+            if now - since < limit {
+                self.watch();
+                continue;
+            }
+            let reason = format!("a request has not completed for {:.1} s", limit.as_secs_f32());
+            if activity == activity_then {
+                builder.device.fail(reason.clone());
+            }
+            self.lose_lane(number, Some(reason), None);
         }
     }
 
@@ -71,16 +130,21 @@ impl Rdma<'_> {
                 self.probe_lane(lane.number);
             }
         }
+        self.watch();
     }
 
-    /// A work request has completed on a lane. True if the lane has come up by that.
+    /// A work request has completed on a lane, or a send `has_come`. True if the lane has come up by that.
     #[inline]
-    pub(super) fn confirm_lane(&mut self, number: u8) -> bool {
+    pub(super) fn confirm_lane(&mut self, number: u8, has_come: bool) -> bool {
         if let Some(at) = self.verbs.probed_at.take() {
             self.verbs.proven_at = Some(at);
         }
         let Some(lane) = self.verbs.lane(number) else { return false };
-        let State::Untried(id) = lane.state else { return false };
+        let State::Untried { id, ref mut has_answered, .. } = lane.state else { return false };
+        if !has_come && !self.reactor.network.adapters.builder(id).is_idle() {
+            *has_answered = true;
+            return false;
+        }
         lane.state = State::Up(id);
         self.on_lane_up(number);
         true
@@ -94,10 +158,16 @@ impl Rdma<'_> {
         let had_worked = mem::replace(&mut lane.has_worked, true);
         (lane.failed_attempts, lane.fault, lane.reconnects) =
             (0, None, lane.reconnects + u64::from(had_worked));
-        if !had_worked {
-            // The peer opened them only to the ports that had lanes then.
+        lane.up_since = Some(os::now());
+        if lane.is_first() {
+            // The peer opened them only to the ports that had lanes then, and its device may have been reset.
             self.verbs.windows.forget();
-            os::log!(info, peer = self.verbs.label, lane = lane.name(&self.reactor.local), "connected");
+            if !had_worked {
+                os::log!(info, peer = self.verbs.label, lane = lane.name(&self.reactor.local), "connected");
+            }
+        }
+        if self.verbs.has_bulk {
+            self.add_pairs();
         }
         self.announce(number);
         self.elect_lane();
@@ -111,11 +181,15 @@ impl Rdma<'_> {
         self.reactor.schedule_write(self.peer.slot());
     }
 
-    /// Wireup has ended once no lane is on its first try. Without tcp or udp, one lane must also be up.
+    /// Wireup has ended once a lane is up. With tcp or udp, it also has once every path has been tried, or has had its time.
     pub(super) fn stop_awaiting(&mut self) {
-        if self.writer.has_carriers() || self.is_up() {
-            self.verbs.is_awaited &=
-                self.verbs.lanes.iter().any(|lane| !lane.has_worked && lane.failed_attempts == 0);
+        let is_hopeful = |lane: &Lane| (lane.failed_attempts as usize) < lane.choices.len().max(1);
+        let is_late = self.verbs.awaited_until.is_some_and(|at| at <= os::now());
+        let has_failed = !self.verbs.lanes.is_empty() && !self.verbs.lanes.iter().any(is_hopeful);
+        if self.verbs.is_awaited && (self.is_up() || (self.writer.has_carriers() && (is_late || has_failed)))
+        {
+            self.verbs.is_awaited = false;
+            self.reactor.activity += 1;
             self.reactor.schedule_write(self.peer.slot());
         }
     }
@@ -156,20 +230,30 @@ impl Rdma<'_> {
         let Some(lane) = self.verbs.lane(number) else { return };
         let connection = lane.connection();
         lane.failed_attempts += u32::from(lane.if_up().is_none());
-        lane.fault = reason.or(lane.fault.take());
-        let retry_at = is_dialler.then(|| now + lane.pause());
+        let is_fault = reason.is_some();
+        if let Some(since) = lane.up_since.take().filter(|_| is_fault) {
+            lane.early_failures = if now - since < SETTLING_TIME { lane.early_failures + 1 } else { 0 };
+        }
+        (lane.fault, lane.stall) = (reason.or(lane.fault.take()), None);
+        let pause = if is_fault || lane.failed_attempts != 0 { lane.pause() } else { Duration::ZERO };
+        let retry_at = is_dialler.then(|| now + pause);
         lane.state = State::Down(retry_at);
         if let Some(id) = connection {
             lane.work = lane.work.plus(self.reactor.network.adapters.work(id));
+            self.verbs.ops.has_lost_writes |= !self.reactor.network.adapters.builder(id).is_flushed();
             if self.verbs.ops.take_back(number, self.reactor.network.adapters.stop(id), culprit) {
                 self.maintain_at(os::now() + LATE_PACKET_TIME);
             }
-            if culprit.is_some() {
+            self.verbs.offers.on_lane_lost(number, culprit);
+            if let Some(Purpose::Access(_)) = culprit {
                 self.verbs.windows.forget();
             }
             self.reactor.timers.add(now, LinkTimer::Adapters);
         }
         self.announce(number);
+        if is_fault {
+            self.wake_lanes();
+        }
         if !self.is_up() && self.verbs.down_since.is_none() {
             self.verbs.down_since = Some(now);
             self.maintain_at(now + self.reactor.silence_limit());

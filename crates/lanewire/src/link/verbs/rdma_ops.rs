@@ -2,19 +2,20 @@
 
 use std::{
     collections::VecDeque,
+    mem,
     sync::Arc,
     time::{Duration, Instant},
 };
 
 use foldhash::HashMap;
 
-use super::Rdma;
+use super::{Rdma, WORTH_A_WINDOW, atomics::ATOMIC_PORT};
 use crate::{
     memory::{Layout, Span},
     os,
-    region::Registry,
-    transport::verbs::{Issue, Piece, Pin, Purpose, RdmaDirection, RdmaOp, Regions, Spare},
-    wire::verbs::{MAX_LANES, Window},
+    region::{Registry, Rights},
+    transport::verbs::{Ending, Issue, Piece, Pin, Purpose, RdmaDirection, RdmaOp, Regions, Spare},
+    wire::verbs::{MAX_PAIRS, RemoteKey, Scope, Window},
 };
 
 /// A lane gets work for so many microseconds, within these bounds, so that messages do not wait long behind it.
@@ -26,6 +27,14 @@ const QUANTUM: usize = 4 << 20;
 pub const LATE_PACKET_TIME: Duration = Duration::from_millis(500);
 const MAX_SPARES: usize = 32;
 
+/// Whether the writes that no flush read has followed are in the peer's memory.
+pub enum Flush {
+    Done,
+    Pending,
+    /// Their connection has gone, so only the peer can tell.
+    Unknown,
+}
+
 #[derive(Default)]
 pub struct RdmaOps {
     pub(super) running: HashMap<Purpose, RdmaOp>,
@@ -35,6 +44,8 @@ pub struct RdmaOps {
     spares: Vec<Spare>,
     /// Writes that a lane had in flight as it was stopped, with that lane and the time at which they may end.
     held: Vec<(u8, Instant, Purpose)>,
+    /// Whether a connection has ended with writes that were not flushed.
+    pub(super) has_lost_writes: bool,
 }
 
 impl RdmaOps {
@@ -60,10 +71,7 @@ impl RdmaOps {
         pieces.into_iter().for_each(|(purpose, piece)| by_op.entry(purpose).or_default().push(piece));
         for (purpose, pieces) in by_op {
             let Some(op) = self.running.get_mut(&purpose) else { continue };
-            op.take_back(lane, &pieces);
-            if culprit == Some(purpose) {
-                op.fail();
-            }
+            op.take_back(lane, &pieces, culprit == Some(purpose));
             if op.hold() {
                 self.held.push((lane, os::now() + LATE_PACKET_TIME, purpose));
             }
@@ -86,7 +94,7 @@ impl Rdma<'_> {
         parts: &[(u64, Layout)],
         regions: &Registry,
     ) {
-        let pin_at = |address| regions.pin_at(address);
+        let pin_at = |kind, address| regions.pin_at(kind, address);
         let mut op = self.new_op(direction, local, &pin_at);
         for (key, layout) in parts {
             let window = self.verbs.windows.known(*key).expect("the caller has checked the windows");
@@ -97,13 +105,16 @@ impl Rdma<'_> {
 
     /// Starts to read the start of a window into `local`, which must stay valid as for an access.
     pub fn start_read(&mut self, purpose: Purpose, local: Span, window: Window, regions: &Registry) {
-        let (pin_at, len) = (|address| regions.pin_at(address), local.len());
+        let (pin_at, len) = (|kind, address| regions.pin_at(kind, address), local.len());
         let mut op = self.new_op(RdmaDirection::Read, local, &pin_at);
         op.place(&Arc::new(window), 0, len, &pin_at);
         self.start(purpose, op);
     }
 
     fn new_op(&mut self, direction: RdmaDirection, local: Span, pin_at: &impl Regions) -> RdmaOp {
+        if local.len() >= WORTH_A_WINDOW {
+            self.note_bulk();
+        }
         let spare = self.verbs.ops.spares.pop().unwrap_or_default();
         RdmaOp::new(direction, local, self.reactor.local.config.register_from.0, pin_at, spare)
     }
@@ -117,18 +128,48 @@ impl Rdma<'_> {
         self.verbs.ops.running.contains_key(&purpose)
     }
 
-    /// Takes an operation that has ended, with whether it has succeeded.
-    pub fn take_ended(&mut self) -> Option<(Purpose, bool)> {
+    /// Takes an operation that has ended, or an [offer](Self::close_offer) that has closed or expired.
+    pub fn take_ended(&mut self) -> Option<(Purpose, Ending)> {
         let RdmaOps { running, touched, spares, .. } = &mut self.verbs.ops;
         while let Some(purpose) = touched.pop() {
             if running.get(&purpose).is_some_and(RdmaOp::has_ended) {
                 let op = running.remove(&purpose)?;
-                let (succeeded, spare) = (!op.has_failed, op.end());
+                let (ending, spare) = (op.ending, op.end());
                 spares.extend((spares.len() < MAX_SPARES).then_some(spare));
-                return Some((purpose, succeeded));
+                return Some((purpose, ending));
             }
         }
-        None
+        self.verbs.offers.take_ended()
+    }
+
+    /// Posts the reads that flush the writes so far. The caller asks again while they are pending.
+    pub fn flush_writes(&mut self) -> Flush {
+        let mut is_done = true;
+        for at in 0..self.verbs.lanes.len() {
+            let (number, Some(id)) = (self.verbs.lanes[at].number, self.verbs.lanes[at].if_up()) else {
+                continue;
+            };
+            match self.reactor.network.adapters.builder(id).flush_writes() {
+                Ok(is_flushed) => is_done &= is_flushed,
+                Err(cause) => self.on_post_failed(number, &cause),
+            }
+        }
+        if !is_done {
+            self.await_adapter();
+            return Flush::Pending;
+        }
+        if self.verbs.ops.has_lost_writes { Flush::Unknown } else { Flush::Done }
+    }
+
+    /// A flush has gone to the peer's processor, which covers the writes of lost connections.
+    pub fn note_flush_sent(&mut self) {
+        self.verbs.ops.has_lost_writes = false;
+    }
+
+    /// Has the link written again after the next completion.
+    pub(super) fn await_adapter(&mut self) {
+        self.verbs.awaits_adapter = true;
+        self.watch();
     }
 
     /// Posts what the lanes have room for. True if more waits.
@@ -139,7 +180,8 @@ impl Rdma<'_> {
                 waiting.pop_front();
                 continue;
             };
-            let usable = self.verbs.lanes.iter().filter(|lane| op.is_open_to(lane.path.theirs.port));
+            let usable =
+                self.verbs.lanes.iter().filter(|lane| op.is_open_to(&lane.scopes(), lane.has_atomics));
             let loads = usable.filter_map(|lane| {
                 lane.if_up().map(|id| (lane, id, self.reactor.network.adapters.builder(id).load()))
             });
@@ -152,7 +194,7 @@ impl Rdma<'_> {
                 Some((lane, id, _)) => {
                     let before = op.issued / QUANTUM;
                     let builder = self.reactor.network.adapters.builder(id);
-                    let issued = op.issue(purpose, lane.number, lane.path.theirs.port, builder);
+                    let issued = op.issue(purpose, lane.number, &lane.scopes(), builder);
                     waiting.rotate_left(usize::from(op.issued / QUANTUM != before));
                     issued.map_err(|cause| (lane.number, cause))
                 }
@@ -162,8 +204,11 @@ impl Rdma<'_> {
                 }
             };
             match issued {
-                Ok(Issue::Posted) => self.reactor.activity += 1,
-                Ok(Issue::LaneIsFull) if !op.has_failed => return true,
+                Ok(Issue::Posted) => {
+                    self.reactor.activity += 1;
+                    self.watch();
+                }
+                Ok(Issue::LaneIsFull) if op.ending == Ending::Succeeded => return true,
                 Ok(Issue::LaneIsFull) => {
                     touched.push(purpose);
                     self.maintain_at(os::now());
@@ -171,14 +216,14 @@ impl Rdma<'_> {
                 Err((number, cause)) => self.on_post_failed(number, &cause),
             }
         }
-        false
+        mem::take(&mut self.verbs.awaits_adapter)
     }
 
     /// Makes the adapters let go of an operation's buffer at once, by stopping the connections that use it. The operation
     /// ends later, as a failure.
     pub fn abandon(&mut self, purpose: Purpose) {
         self.verbs.ops.running.get(&purpose).inspect(|op| op.revoke());
-        for lane in 0..MAX_LANES as u8 {
+        for lane in 0..MAX_PAIRS as u8 {
             if self.verbs.ops.running.get(&purpose).is_some_and(|op| op.touches_buffer(lane)) {
                 self.lose_lane(lane, None, None);
             }
@@ -190,21 +235,34 @@ impl Rdma<'_> {
         }
     }
 
-    /// Opens pinned memory to the peer, by registering it with the device of each lane. A window without `is_reachable`
-    /// only tells the length and the rights.
-    pub fn open_window(&mut self, pin: &Pin, rights: u8, is_reachable: bool) -> Window {
+    /// Opens pinned memory to the peer, by registering it with the device of each lane. If the rights need no adapter, the
+    /// window only tells them and the length.
+    pub fn open_window(&mut self, pin: &Pin, rights: Rights) -> Window {
         let (len, address_low_byte) = (pin.len as u64, pin.start as u8);
-        let mut window = Window { len, rights, address_low_byte, remote_keys: Vec::new() };
+        let mut window = Window { len, rights: rights.to_bits(), address_low_byte, ..Window::default() };
+        let needs_adapter =
+            [Rights::READ, Rights::WRITE, Rights::ADAPTER_ATOMIC].iter().any(|&it| rights.contains(it));
         for lane in self.verbs.lanes.iter_mut().filter(|lane| lane.has_worked || lane.connection().is_some())
         {
             let port = lane.path.own.port;
-            if is_reachable
-                && window.remote_key(port).is_none()
+            if needs_adapter
+                && window.remote_key(&[Scope::Port(port)]).is_none()
                 && let Ok(device) = self.reactor.local.ports.usable[usize::from(port)].hardware.device()
+                && device.honours_addresses()
                 && let Some(keys) = pin.keys(&device, &mut lane.work)
             {
-                window.remote_keys.push((port, keys.address, keys.remote));
+                window.remote_keys.push(RemoteKey {
+                    scope: Scope::Port(port),
+                    address: keys.address,
+                    key: keys.remote,
+                });
+                if port == ATOMIC_PORT && device.has_atomics() && rights.contains(Rights::ADAPTER_ATOMIC) {
+                    window.atomic_port = Some(port);
+                }
             }
+        }
+        if needs_adapter && pin.len >= WORTH_A_WINDOW {
+            self.note_bulk();
         }
         window
     }

@@ -1,9 +1,10 @@
 //! What the user learns of a session's verbs lanes: explanations, counters and changes.
 
-use super::{Lane, Rdma, Verbs};
+use super::{Lane, Rdma, State, Verbs, trials::ADVICE};
 use crate::{
     link::{LaneStats, Reactor},
     transport::verbs::RdmaWork,
+    wire::verbs::MAX_LANES,
     wireup::{Choice, LocalResources, Role},
 };
 
@@ -16,7 +17,9 @@ impl Lane {
 impl Rdma<'_> {
     /// Tells the user if a lane that has worked is now down, or back.
     pub(super) fn announce(&mut self, number: u8) {
-        let is_news = |lane: &&mut Lane| lane.has_worked && lane.is_announced == lane.fault.is_none();
+        let is_news = |lane: &&mut Lane| {
+            lane.is_first() && lane.has_worked && lane.is_announced == lane.fault.is_none()
+        };
         let Some(lane) = self.verbs.lane(number).filter(is_news) else { return };
         lane.is_announced = lane.fault.is_some();
         lane.failures += u64::from(lane.is_announced);
@@ -29,15 +32,27 @@ impl Verbs {
     /// The lanes that are in use or about to be, and those that are down.
     pub fn explain(&self, local: &LocalResources) -> (Vec<Choice>, Vec<Choice>) {
         let (mut lanes, mut faults) = (Vec::new(), Vec::new());
-        for lane in &self.lanes {
+        for lane in self.lanes.iter().filter(|lane| lane.is_first()) {
             let choice = |reason: &str| Choice::refusal(lane.name(local), &lane.path.remote, reason);
             match &lane.fault {
                 Some(fault) if lane.has_worked => {
                     faults.push(choice(&format!("it is down, and is being probed: {fault}")))
                 }
                 Some(fault) => faults.push(choice(fault)),
+                None if !self.is_awaited && self.lanes.iter().all(|lane| !lane.has_worked) => {
+                    faults.push(choice(&format!(
+                        "the other port does not answer yet, and is still being tried; {ADVICE}"
+                    )))
+                }
                 None => {
-                    lanes.push(Choice { roles: Role::of_verbs(lanes.is_empty()), ..choice(lane.path.reason) })
+                    let mut reason = lane.path.reason.to_owned();
+                    if let Some(code) = lane.mtu_limit {
+                        reason += &format!(
+                            "; the path drops packets above {} bytes, so check the switches' MTU",
+                            128 << code
+                        );
+                    }
+                    lanes.push(Choice { roles: Role::of_verbs(lanes.is_empty()), ..choice(&reason) })
                 }
             }
         }
@@ -46,9 +61,14 @@ impl Verbs {
 
     /// The lanes that have carried something, or may.
     pub fn lane_stats(&self, blank: &LaneStats, reactor: &Reactor) -> impl Iterator<Item = LaneStats> {
-        self.lanes.iter().filter(|lane| lane.has_worked || lane.fault.is_none()).map(|lane| {
-            let work =
-                lane.connection().map_or(lane.work, |id| lane.work.plus(reactor.network.adapters.work(id)));
+        let is_used =
+            |lane: &&Lane| lane.has_worked || (lane.fault.is_none() && !matches!(lane.state, State::Idle));
+        self.lanes.iter().filter(|lane| lane.is_first()).filter(is_used).map(|lane| {
+            let pairs = self.lanes.iter().filter(|pair| pair.number % MAX_LANES as u8 == lane.number);
+            let work = pairs.fold(RdmaWork::default(), |sum, pair| {
+                let current = pair.connection().map(|id| reactor.network.adapters.work(id));
+                sum.plus(pair.work).plus(current.unwrap_or_default())
+            });
             LaneStats {
                 name: lane.name(&reactor.local).into(),
                 reconnects: lane.reconnects,

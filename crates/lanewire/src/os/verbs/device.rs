@@ -1,17 +1,19 @@
-//! An open device with its protection domain, and the memory that is registered with it.
+//! An open device, with its protection domain and its asynchronous events.
 #![allow(unsafe_code)]
 
 use std::{
-    ffi::{c_int, c_void},
+    ffi::{CStr, c_int, c_void},
     io,
     net::Ipv6Addr,
+    os::fd::{AsFd, BorrowedFd},
     ptr::{self, NonNull},
-    sync::Arc,
+    sync::OnceLock,
 };
 
 use rustix::process::{Resource, getrlimit};
 
 use super::{
+    super::poller::EventFd,
     abi::*,
     library::{Verbs, checked, library, made},
 };
@@ -51,9 +53,18 @@ impl<T> Drop for Owned<T> {
     }
 }
 
+/// The most events that one call reads.
+const EVENTS: usize = 1024;
+
 pub struct Device {
     pub(super) library: &'static Verbs,
     pub(super) limits: ibv_device_attr,
+    /// vmw_pvrdma ignores the address under which memory is to be registered.
+    honours_addresses: bool,
+    pub(super) is_relaxed: bool,
+    /// Why it can no longer be used, and a descriptor that is readable from then on.
+    failure: OnceLock<String>,
+    on_failure: EventFd,
     _descriptors: [Foreign; 2],
     pub(super) domain: Owned<c_void>,
     pub(super) context: Owned<ibv_context>,
@@ -71,7 +82,8 @@ pub struct PortState {
 }
 
 impl Device {
-    pub fn open(name: &str) -> io::Result<Self> {
+    /// With `is_relaxed`, its writes to memory may pass each other on the PCIe bus.
+    pub fn open(name: &str, is_relaxed: bool) -> io::Result<Self> {
         let (library, mut context) = (library()?, Err(io::ErrorKind::NotFound.into()));
         library.for_each_device(|device, found| {
             if found == name {
@@ -80,14 +92,87 @@ impl Device {
             }
         })?;
         let (context, mut limits) = (context?, ibv_device_attr::default());
+        let (honours_addresses, failure, on_failure) =
+            (!name.starts_with("vmw_pvrdma"), OnceLock::new(), EventFd::new()?);
         // SAFETY: the context is open, and is declared after the objects made from it, so it is dropped last.
-        unsafe {
+        let device = unsafe {
             checked((library.ibv_query_device)(context.get(), &mut limits))?;
             let domain = Owned::new((library.ibv_alloc_pd)(context.get()), library.ibv_dealloc_pd)?;
             let _descriptors =
                 [(*context.get()).cmd_fd, (*context.get()).async_fd].map(|fd| Foreign::new(fd));
-            Ok(Self { library, limits, _descriptors, domain, context })
+            Self {
+                library,
+                limits,
+                honours_addresses,
+                is_relaxed,
+                failure,
+                on_failure,
+                _descriptors,
+                domain,
+                context,
+            }
+        };
+        rustix::fs::fcntl_setfl(device.event_descriptors()[0], rustix::fs::OFlags::NONBLOCK)?;
+        Ok(device)
+    }
+
+    /// Call [`read_events`](Self::read_events) when either is readable. Only one of the device's workers gets each
+    /// event, so the second descriptor tells the others of a failure.
+    pub fn event_descriptors(&self) -> [BorrowedFd<'_>; 2] {
+        // SAFETY: the context keeps its descriptor open.
+        [unsafe { BorrowedFd::borrow_raw((*self.context.get()).async_fd) }, self.on_failure.as_fd()]
+    }
+
+    /// Reads the asynchronous events. Those of a port or a queue pair need no action, as work requests fail if they matter.
+    pub fn read_events(&self) {
+        for _ in 0..EVENTS {
+            let mut event = ibv_async_event::default();
+            // SAFETY: the context is open.
+            if unsafe { (self.library.ibv_get_async_event)(self.context.get(), &mut event) } != 0 {
+                let cause = io::Error::last_os_error();
+                if !matches!(cause.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted) {
+                    self.fail(format!("its events cannot be read: {cause}"));
+                }
+                return;
+            }
+            // SAFETY: the event has just been read, and any number has a static C string for its name.
+            let name = unsafe {
+                (self.library.ibv_ack_async_event)(&mut event);
+                CStr::from_ptr((self.library.ibv_event_type_str)(event.event_type)).to_string_lossy()
+            };
+            match event.event_type {
+                IBV_EVENT_DEVICE_FATAL | IBV_EVENT_CQ_ERR | IBV_EVENT_SRQ_ERR => {
+                    self.fail(format!("it has reported \"{name}\""))
+                }
+                _ => os::log!(debug, "an RDMA device reports: {name}"),
+            }
         }
+    }
+
+    /// Gives it up. Its workers drop their connections, and the next connection opens the device anew.
+    #[cold]
+    pub fn fail(&self, reason: String) {
+        if self.failure.set(reason).is_ok() {
+            self.on_failure.notify();
+        }
+    }
+
+    pub fn failure(&self) -> Option<&str> {
+        self.failure.get().map(String::as_str)
+    }
+
+    /// Whether peers may be given keys for the program's memory. That needs a random address, as only that makes a
+    /// revoked key useless.
+    pub fn honours_addresses(&self) -> bool {
+        self.honours_addresses
+    }
+
+    pub fn has_atomics(&self) -> bool {
+        self.limits.atomic_cap != IBV_ATOMIC_NONE && self.honours_addresses
+    }
+
+    pub fn has_windows(&self) -> bool {
+        self.limits.device_cap_flags & (IBV_DEVICE_MEM_WINDOW_TYPE_2A | IBV_DEVICE_MEM_WINDOW_TYPE_2B) != 0
     }
 
     #[inline]
@@ -106,7 +191,13 @@ impl Device {
     pub fn link(&self, port: u8) -> io::Result<PortState> {
         let mut found = ibv_port_attr::default();
         // SAFETY: the context is open, and the structure has room for every release's fields.
-        checked(unsafe { (self.library.ibv_query_port)(self.context.get(), port, &mut found) })?;
+        let queried = checked(unsafe { (self.library.ibv_query_port)(self.context.get(), port, &mut found) });
+        queried.inspect_err(|cause| {
+            // So the kernel answers for a device that has been removed.
+            if let Some(libc::EIO | libc::ENODEV) = cause.raw_os_error() {
+                self.fail(format!("it cannot be queried: {cause}"));
+            }
+        })?;
         Ok(PortState {
             is_active: found.state == IBV_PORT_ACTIVE,
             lid: found.lid,
@@ -130,70 +221,17 @@ impl Device {
         let code = unsafe { (self.library.ibv_query_pkey)(self.context.get(), port, slot.into(), &mut key) };
         (code == 0).then_some(u16::from_be(key))
     }
-
-    /// # Safety
-    /// The bytes must stay allocated while the registration lives. Whatever `access` allows may happen to them at
-    /// any time.
-    pub unsafe fn register(
-        self: &Arc<Self>,
-        start: *mut u8,
-        len: usize,
-        access: Access,
-    ) -> io::Result<Registration> {
-        let address = access.address_of(start.expose_provenance() as u64, os::random_id()?);
-        let Verbs { ibv_reg_mr_iova: register, ibv_dereg_mr: release, .. } = self.library;
-        // SAFETY: the caller keeps the bytes allocated, and the registration holds the device.
-        unsafe {
-            let region = register(self.domain.get(), start, len, address, access.0 as c_int);
-            let region = Owned::new(region, *release).map_err(name_the_limit)?;
-            let keys = Keys { address, local: (*region.get()).lkey, remote: (*region.get()).rkey };
-            Ok(Registration { keys, _region: region, _device: self.clone() })
-        }
-    }
 }
 
-/// What an adapter may do to registered memory, beyond reading it for this process.
-#[derive(Clone, Copy)]
-pub struct Access(u32);
-
-impl Access {
-    pub const SOURCE: Self = Self(0);
-    pub const TARGET: Self = Self(IBV_ACCESS_LOCAL_WRITE);
-
-    /// The I/O virtual address (IOVA) under which the memory is registered.
-    ///
-    /// Memory that peers can access gets a random one. Drivers soon reuse keys, so only the address makes an
-    /// old key useless and a valid one hard to guess. The low bits are kept, as the adapter maps huge pages
-    /// only if they match. Local memory must keep its virtual address, as mlx5's driver copies short receives
-    /// to it in software.
-    fn address_of(self, start: u64, random: u64) -> u64 {
-        const KEPT: u64 = (1 << 30) - 1;
-        let is_for_peers = self.0 & (IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE) != 0;
-        if is_for_peers { random >> 2 & !KEPT | start & KEPT } else { start }
-    }
-
-    pub fn read_by_peers(self, is_allowed: bool) -> Self {
-        Self(self.0 | if is_allowed { IBV_ACCESS_REMOTE_READ } else { 0 })
-    }
-
-    pub fn written_by_peers(self, is_allowed: bool) -> Self {
-        Self(self.0 | if is_allowed { IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_LOCAL_WRITE } else { 0 })
-    }
-}
-
-/// A memory region. Once it is dropped, the adapter no longer accesses the memory.
-pub struct Registration {
-    pub keys: Keys,
-    _region: Owned<ibv_mr>,
-    _device: Arc<Device>,
-}
-
-#[derive(Clone, Copy)]
-pub struct Keys {
-    /// The I/O virtual address of the first byte.
-    pub address: u64,
-    pub local: u32,
-    pub remote: u32,
+/// Whether strict ordering on the PCIe bus costs this processor bandwidth, as it does AMD's from Zen on.
+pub fn prefers_relaxed_ordering() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    #[allow(unused_unsafe, reason = "newer compilers count `__cpuid` as safe")]
+    // SAFETY: every x86-64 processor has these two leaves.
+    let (vendor, version) = unsafe { (std::arch::x86_64::__cpuid(0).ebx, std::arch::x86_64::__cpuid(1).eax) };
+    #[cfg(not(target_arch = "x86_64"))]
+    let (vendor, version) = (0u32, 0u32);
+    vendor.to_le_bytes() == *b"Auth" && (version >> 8 & 15) + (version >> 20 & 255) >= 0x17
 }
 
 pub fn locked_memory_limit() -> Option<u64> {
@@ -213,12 +251,3 @@ pub(super) fn name_the_limit(cause: io::Error) -> io::Error {
 }
 
 pub(super) const NULL: *mut c_void = ptr::null_mut();
-
-#[cfg(all(test, not(loom)))]
-#[test]
-fn only_memory_that_peers_reach_has_a_random_address() {
-    let address = |access: Access| access.address_of(0x7f00_1234_5678, u64::MAX);
-    assert_eq!([Access::SOURCE, Access::TARGET].map(address), [0x7f00_1234_5678; 2]);
-    let open = [Access::SOURCE.read_by_peers(true), Access::SOURCE.written_by_peers(true)];
-    assert_eq!(open.map(address), [0x3fff_ffff_d234_5678; 2]);
-}

@@ -15,6 +15,7 @@ use crate::os::library::{Library, functions};
 const FILE: &str = "libibverbs.so.1";
 
 functions!(Verbs {
+    ibv_fork_init() -> c_int;
     ibv_get_device_list(*mut c_int) -> *mut *mut c_void;
     ibv_free_device_list(*mut *mut c_void);
     ibv_get_device_name(*mut c_void) -> *const c_char;
@@ -24,6 +25,9 @@ functions!(Verbs {
     ibv_query_port(*mut ibv_context, u8, *mut ibv_port_attr) -> c_int;
     ibv_query_gid(*mut ibv_context, u8, c_int, *mut [u64; 2]) -> c_int;
     ibv_query_pkey(*mut ibv_context, u8, c_int, *mut u16) -> c_int;
+    ibv_get_async_event(*mut ibv_context, *mut ibv_async_event) -> c_int;
+    ibv_ack_async_event(*mut ibv_async_event);
+    ibv_event_type_str(u32) -> *const c_char;
     ibv_alloc_pd(*mut ibv_context) -> *mut c_void;
     ibv_dealloc_pd(*mut c_void) -> c_int;
     ibv_reg_mr_iova(*mut c_void, *mut u8, usize, u64, c_int) -> *mut ibv_mr;
@@ -42,13 +46,30 @@ functions!(Verbs {
     ibv_wc_status_str(u32) -> *const c_char;
 });
 
+// It came with rdma-core 28, and takes the optional access flags.
+functions!(OptionalAccess {
+    ibv_reg_mr_iova2(*mut c_void, *mut u8, usize, u64, c_uint) -> *mut ibv_mr;
+});
+
+pub fn optional_access() -> Option<&'static OptionalAccess> {
+    static LOADED: OnceLock<Option<OptionalAccess>> = OnceLock::new();
+    LOADED.get_or_init(|| OptionalAccess::of(&Library::if_loaded(FILE)?).ok()).as_ref()
+}
+
 pub fn library() -> io::Result<&'static Verbs> {
     static LOADED: OnceLock<Result<Verbs, String>> = OnceLock::new();
     let explain = |cause| {
         format!("libibverbs cannot be loaded ({cause}); install rdma-core 25 or later, with its providers")
     };
-    // SAFETY: it is the system's libibverbs.
-    let load = || Verbs::of(&unsafe { Library::load(FILE) }?);
+    let load = || {
+        // SAFETY: it is the system's libibverbs.
+        let verbs = Verbs::of(&unsafe { Library::load(FILE) }?)?;
+        // Before Linux 5.12, a fork would otherwise take the queues' pages away from the adapter. It fails if another
+        // library has registered memory already, and then that library's choice stands.
+        // SAFETY: it has no preconditions.
+        unsafe { (verbs.ibv_fork_init)() };
+        Ok::<_, libloading::Error>(verbs)
+    };
     LOADED.get_or_init(|| load().map_err(explain)).as_ref().map_err(|text| io::Error::other(text.clone()))
 }
 

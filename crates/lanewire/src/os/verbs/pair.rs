@@ -4,20 +4,22 @@
 use std::{ffi::c_int, io, net::Ipv6Addr, ptr, sync::Arc, time::Duration};
 
 use super::{
+    Request,
     abi::*,
     device::{Owned, name_the_limit},
     library::checked,
-    queues::Queues,
+    queues::{Queues, with_receives},
 };
 
 /// Verbs has no query for the inline limit, so these are tried in turn. The first fills four cache lines of a send
 /// queue on common adapters.
 const INLINE_SIZES: [u32; 4] = [220, 92, 44, 0];
+/// mlx5 grants more than it is asked for, but a longer request would not fit its BlueFlame buffer of 256 bytes.
+pub const MAX_INLINE: usize = 236;
 /// The transport's retry count. It is not the maximum of 7, which Soft-RoCE treats as infinite.
 const RETRIES: u8 = 6;
-/// The receiver-not-ready (RNR) timer, 0.64 ms. A peer without receive buffers is busy or stopped, so the
-/// adapter retries without limit.
-const RNR_TIMER: u8 = 12;
+/// The receiver-not-ready (RNR) timer, 0.04 ms. Flow control keeps a buffer for every send, so it should never run.
+const RNR_TIMER: u8 = 4;
 const RNR_FOR_EVER: u8 = 7;
 
 pub struct QueuePair {
@@ -25,6 +27,8 @@ pub struct QueuePair {
     pub depth: usize,
     /// The most bytes that one can carry inline.
     pub inline_limit: usize,
+    /// Whether inline bytes may come from two runs.
+    pub can_gather: bool,
     port: u8,
     object: Owned<ibv_qp>,
     queues: Arc<Queues>,
@@ -48,67 +52,37 @@ pub struct Route {
     pub silence_limit: Duration,
 }
 
-/// The opcode of a work request.
-#[derive(Clone, Copy)]
-pub enum Verb {
-    /// The bytes are copied into the queue as it is posted, so they need no key.
-    SendInline,
-    Send,
-    /// With the remote address and key.
-    Write(u64, u32),
-    Read(u64, u32),
-}
-
-/// A send work request with its one scatter/gather entry.
-pub struct Request(ibv_send_wr, ibv_sge);
-
-// SAFETY: its pointers are set and used within `post`.
-unsafe impl Send for Request {}
-
-impl Request {
-    #[inline]
-    pub fn new(id: u64, verb: Verb, (addr, lkey): (u64, u32), len: usize, is_signalled: bool) -> Self {
-        let mut request = ibv_send_wr::default();
-        (request.opcode, request.send_flags, request.remote_addr, request.rkey) = match verb {
-            Verb::SendInline => (IBV_WR_SEND, IBV_SEND_INLINE, 0, 0),
-            Verb::Send => (IBV_WR_SEND, 0, 0, 0),
-            Verb::Write(address, key) => (IBV_WR_RDMA_WRITE, 0, address, key),
-            Verb::Read(address, key) => (IBV_WR_RDMA_READ, 0, address, key),
-        };
-        (request.wr_id, request.num_sge) = (id, 1);
-        request.send_flags |= if is_signalled { IBV_SEND_SIGNALED } else { 0 };
-        Self(request, ibv_sge { addr, length: len as u32, lkey })
-    }
-
-    pub fn signal(&mut self) {
-        self.0.send_flags |= IBV_SEND_SIGNALED;
-    }
-}
-
 impl QueuePair {
     pub fn new(queues: &Arc<Queues>, depth: usize, port: u8, pkey_slot: u16) -> io::Result<Self> {
         let (device, library) = (&queues.device, queues.device.library);
         let depth = depth.min(device.limits.max_qp_wr as usize);
+        let can_gather = device.limits.max_sge >= 2;
         let create = |inline| {
             let mut wanted = ibv_qp_init_attr::default();
             (wanted.send_cq, wanted.recv_cq) = (queues.completions.get(), queues.completions.get());
-            (wanted.srq, wanted.qp_type) = (queues.shared.get(), IBV_QPT_RC);
-            (wanted.cap.max_send_wr, wanted.cap.max_send_sge) = (depth as u32, 1);
+            match &queues.shared {
+                Some(shared) => wanted.srq = shared.get(),
+                None => (wanted.cap.max_recv_wr, wanted.cap.max_recv_sge) = (queues.own_receives() as u32, 1),
+            }
+            (wanted.qp_type, wanted.cap.max_send_wr) = (IBV_QPT_RC, depth as u32);
+            wanted.cap.max_send_sge = 1 + u32::from(can_gather);
             wanted.cap.max_inline_data = inline;
             // SAFETY: the pair holds the queues, which hold the device.
             let object = unsafe {
                 Owned::new((library.ibv_create_qp)(device.domain.get(), &mut wanted), library.ibv_destroy_qp)
             };
-            object.map(|object| (object, wanted.cap.max_inline_data as usize))
+            object.map(|object| (object, MAX_INLINE.min(wanted.cap.max_inline_data as usize)))
         };
         let [largest, others @ ..] = INLINE_SIZES;
         let created =
             others.into_iter().fold(create(largest), |made, inline| made.or_else(|_| create(inline)));
         let (object, inline_limit) = created.map_err(name_the_limit)?;
-        let pair = Self { depth, inline_limit, port, object, queues: queues.clone() };
+        let pair = Self { depth, inline_limit, can_gather, port, object, queues: queues.clone() };
         pair.enter(IBV_QPS_INIT, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS, |wanted| {
             (wanted.pkey_index, wanted.port_num) = (pkey_slot, port);
-            wanted.qp_access_flags = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE;
+            wanted.qp_access_flags = IBV_ACCESS_REMOTE_READ
+                | IBV_ACCESS_REMOTE_WRITE
+                | if device.has_atomics() { IBV_ACCESS_REMOTE_ATOMIC } else { 0 };
         })?;
         Ok(pair)
     }
@@ -163,13 +137,22 @@ impl QueuePair {
     /// stopped or their registration is dropped.
     #[inline]
     pub unsafe fn post(&self, chain: &mut [Request]) -> io::Result<()> {
-        let mut first = ptr::null_mut();
-        for Request(request, entry) in chain.iter_mut().rev() {
-            (request.next, request.sg_list) = (first, entry);
-            first = request;
-        }
         let post = self.queues.device.operations().post_send;
         // SAFETY: the chain lives through the call, and the caller keeps the requests' memory valid.
-        checked(unsafe { post(self.object.get(), first, &mut ptr::null_mut()) })
+        checked(unsafe { post(self.object.get(), Request::link(chain), &mut ptr::null_mut()) })
+    }
+
+    /// As [`Queues::receive`], for a pair that has a receive queue of its own.
+    ///
+    /// # Safety
+    /// Nothing else may use a buffer until its completion has been polled, or the pair is gone.
+    pub unsafe fn receive(
+        &self,
+        buffers: impl Iterator<Item = (u64, (u64, u32))>,
+        len: u32,
+    ) -> io::Result<()> {
+        let post = self.queues.device.operations().post_recv;
+        // SAFETY: the chain lives through the call, and the caller leaves the buffers to the adapter.
+        with_receives(buffers, len, |first| unsafe { post(self.object.get(), first, &mut ptr::null_mut()) })
     }
 }

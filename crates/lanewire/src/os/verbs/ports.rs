@@ -51,9 +51,10 @@ pub struct FoundGid {
     pub interface: Option<String>,
 }
 
-/// Each key table is read up to the first key that `is_last` accepts.
-pub fn ports(is_last: impl Fn(u16) -> bool) -> io::Result<Vec<FoundPort>> {
-    let found = local_ports_up_to_key("/sys", |keys| keys.last().is_some_and(|key| is_last(key.0)));
+/// Each key table is read only until `is_enough` accepts the keys so far.
+pub fn ports(is_enough: impl Fn(&[u16]) -> bool) -> io::Result<Vec<FoundPort>> {
+    let found =
+        local_ports_up_to_key("/sys", |keys| is_enough(&keys.iter().map(|key| key.0).collect::<Vec<_>>()));
     Ok(found.map_err(io::Error::other)?.into_iter().map(convert).collect())
 }
 

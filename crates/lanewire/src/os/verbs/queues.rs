@@ -1,4 +1,4 @@
-//! A completion queue with its channel, and a shared receive queue.
+//! A completion queue with its channel, and a shared receive queue if the device has those.
 #![allow(unsafe_code)]
 
 use std::{
@@ -16,12 +16,17 @@ use super::{
 };
 use crate::os::fork::Foreign;
 
+/// A shared receive queue that is smaller than this is not used.
+const LEAST_SHARED: usize = 256;
+/// The size of each queue pair's own receive queue, where there is no shared one.
+const OWN_RECEIVES: usize = 64;
+
 pub struct Queues {
-    /// The sizes of the completion queue and of the shared receive queue.
+    /// The size of the completion queue, and how many receives may be posted.
     pub capacity: usize,
     pub receives: usize,
     _descriptor: Foreign,
-    pub(super) shared: Owned<c_void>,
+    pub(super) shared: Option<Owned<c_void>>,
     pub(super) completions: Owned<c_void>,
     channel: Owned<ibv_comp_channel>,
     pub device: Arc<Device>,
@@ -65,9 +70,11 @@ impl Completion {
         Some(match self.0.status {
             IBV_WC_SUCCESS => return None,
             IBV_WC_RETRY_EXC_ERR => Failure::Unanswered,
-            IBV_WC_LOC_PROT_ERR | IBV_WC_REM_INV_REQ_ERR | IBV_WC_REM_ACCESS_ERR | IBV_WC_REM_OP_ERR => {
-                Failure::Refused
-            }
+            IBV_WC_LOC_PROT_ERR
+            | IBV_WC_MW_BIND_ERR
+            | IBV_WC_REM_INV_REQ_ERR
+            | IBV_WC_REM_ACCESS_ERR
+            | IBV_WC_REM_OP_ERR => Failure::Refused,
             IBV_WC_WR_FLUSH_ERR => Failure::Flushed,
             _ => Failure::Other,
         })
@@ -82,10 +89,9 @@ impl Queues {
     pub fn new(device: Arc<Device>, capacity: usize, receives: usize) -> io::Result<Self> {
         let (library, context) = (device.library, device.context.get());
         let capacity = capacity.min(device.limits.max_cqe as usize);
-        let receives = receives.min(device.limits.max_srq_wr as usize).min(capacity / 2);
-        if receives < Self::BATCH {
-            return Err(io::Error::other("the device has no shared receive queues"));
-        }
+        let most_shared = if device.limits.max_srq > 0 { device.limits.max_srq_wr as usize } else { 0 };
+        let is_shared = receives.min(most_shared) >= LEAST_SHARED;
+        let receives = receives.min(capacity / 2).min(if is_shared { most_shared } else { usize::MAX });
         let mut wanted = ibv_srq_init_attr::default();
         (wanted.attr.max_wr, wanted.attr.max_sge) = (receives as u32, 1);
         // SAFETY: each object is declared, and so dropped, before what it is made from.
@@ -94,8 +100,13 @@ impl Queues {
                 Owned::new((library.ibv_create_comp_channel)(context), library.ibv_destroy_comp_channel)?;
             let completions = (library.ibv_create_cq)(context, capacity as c_int, NULL, channel.get(), 0);
             let completions = Owned::new(completions, library.ibv_destroy_cq).map_err(name_the_limit)?;
-            let shared = (library.ibv_create_srq)(device.domain.get(), &mut wanted);
-            let shared = Owned::new(shared, library.ibv_destroy_srq).map_err(name_the_limit)?;
+            let create = || {
+                Owned::new(
+                    (library.ibv_create_srq)(device.domain.get(), &mut wanted),
+                    library.ibv_destroy_srq,
+                )
+            };
+            let shared = is_shared.then(create).transpose().map_err(name_the_limit)?;
             let _descriptor = Foreign::new((*channel.get()).fd);
             Self { capacity, receives, _descriptor, shared, completions, channel, device }
         };
@@ -103,12 +114,26 @@ impl Queues {
         queues.ask_for_event().map(|()| queues)
     }
 
+    #[inline]
+    pub fn has_shared_receives(&self) -> bool {
+        self.shared.is_some()
+    }
+
+    /// How many receives a queue pair can hold if there is no shared queue.
+    pub fn own_receives(&self) -> usize {
+        OWN_RECEIVES.min(self.device.limits.max_qp_wr as usize)
+    }
+
     /// Polls the completion queue, and returns the number of completions written.
     #[inline]
     pub fn poll(&self, into: &mut [Completion]) -> usize {
         let poll = self.device.operations().poll_cq;
         // SAFETY: the queue exists, and a completion is an `ibv_wc`.
-        unsafe { poll(self.completions.get(), into.len() as c_int, into.as_mut_ptr().cast()) }.max(0) as usize
+        let count = unsafe { poll(self.completions.get(), into.len() as c_int, into.as_mut_ptr().cast()) };
+        if count < 0 {
+            self.device.fail("its completion queue cannot be polled".into());
+        }
+        count.max(0) as usize
     }
 
     /// Consumes the channel's event, if there is one, and requests the next. The caller must then poll for
@@ -129,26 +154,19 @@ impl Queues {
         checked(unsafe { (self.device.operations().req_notify_cq)(self.completions.get(), 0) })
     }
 
-    /// Posts up to [`BATCH`](Self::BATCH) buffers of `len` bytes, each an id and an address under `key`.
+    /// Posts up to [`BATCH`](Self::BATCH) buffers of `len` bytes to the shared queue. Each is an id, and an address with its key.
     ///
     /// # Safety
     /// Nothing else may use a buffer until its completion has been polled, or the queues are gone.
     pub unsafe fn receive(
         &self,
-        buffers: impl Iterator<Item = (u64, u64)>,
+        buffers: impl Iterator<Item = (u64, (u64, u32))>,
         len: u32,
-        key: u32,
     ) -> io::Result<()> {
-        let mut chain = [(ibv_recv_wr::default(), ibv_sge::default()); Self::BATCH];
-        let mut first = ptr::null_mut();
-        for ((request, entry), (wr_id, addr)) in chain.iter_mut().zip(buffers) {
-            *entry = ibv_sge { addr, length: len, lkey: key };
-            *request = ibv_recv_wr { wr_id, next: first, sg_list: entry, num_sge: 1 };
-            first = request;
-        }
+        let shared = self.shared.as_ref().ok_or(io::ErrorKind::Unsupported)?;
         let post = self.device.operations().post_srq_recv;
         // SAFETY: the chain lives through the call, and the caller leaves the buffers to the adapter.
-        checked(unsafe { post(self.shared.get(), first, &mut ptr::null_mut()) })
+        with_receives(buffers, len, |first| unsafe { post(shared.get(), first, &mut ptr::null_mut()) })
     }
 
     pub fn describe(&self, completion: &Completion) -> String {
@@ -156,6 +174,22 @@ impl Queues {
         let status = unsafe { CStr::from_ptr((self.device.library.ibv_wc_status_str)(completion.0.status)) };
         format!("{}, vendor code {:#x}", status.to_string_lossy(), completion.0.vendor_err)
     }
+}
+
+/// Gives `post` a chain of receive work requests.
+pub(super) fn with_receives(
+    buffers: impl Iterator<Item = (u64, (u64, u32))>,
+    length: u32,
+    post: impl FnOnce(*mut ibv_recv_wr) -> c_int,
+) -> io::Result<()> {
+    let mut chain = [(ibv_recv_wr::default(), ibv_sge::default()); Queues::BATCH];
+    let mut first = ptr::null_mut();
+    for ((request, entry), (wr_id, (addr, lkey))) in chain.iter_mut().zip(buffers) {
+        *entry = ibv_sge { addr, length, lkey };
+        *request = ibv_recv_wr { wr_id, next: first, sg_list: entry, num_sge: 1 };
+        first = request;
+    }
+    checked(post(first))
 }
 
 impl AsFd for Queues {

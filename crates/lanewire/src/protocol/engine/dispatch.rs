@@ -26,7 +26,7 @@ use crate::{
     wire::{
         Malformed,
         device::DeviceOffer,
-        frame::{DecodedFrame, Frame, FramePayload, Invocation, Kind, Quota, Reason},
+        frame::{DecodedFrame, Frame, FramePayload, Invocation, Kind, Mode, Quota, Reason},
         trace,
     },
 };
@@ -107,6 +107,8 @@ impl Engine {
             DecodedFrame::Tagged(status, transfer) => {
                 if !self.tagged.on_message(core, &mut self.inbound, status, transfer, may_wait)? {
                     return Ok(FrameOutcome::Left);
+                } else if let FramePayload::Transfer { mode: Mode::Pushed, id, .. } = transfer {
+                    self.inbound[slot].refuse_read(core, id);
                 }
             }
             DecodedFrame::Active(invocation, payload) => {
@@ -143,7 +145,9 @@ impl Engine {
             }
             DecodedFrame::DeviceOffer(offer) => self.on_device_offer(slot, offer)?,
             DecodedFrame::Map { id, answer } => outbound.on_map_answer(core, id, answer),
-            DecodedFrame::ReadOffer { id, window } => inbound.on_read_offer(core, id, window)?,
+            DecodedFrame::ReadOffer { id, window, is_early } => {
+                inbound.on_read_offer(core, id, window, is_early)?
+            }
             DecodedFrame::Confirm { id } => {
                 core.send_control(slot, Kind::Done, [id, 0]);
                 return Ok(FrameOutcome::Confirmed);
@@ -348,16 +352,17 @@ impl Protocol for Engine {
     }
 
     fn on_rdma_progress(&mut self, slot: usize) {
-        while let Some((purpose, succeeded)) = self.core.rdma(slot).and_then(|mut rdma| rdma.take_ended()) {
+        while let Some((purpose, ending)) = self.core.rdma(slot).and_then(|mut rdma| rdma.take_ended()) {
             self.core.reactor.note_activity();
             self.core.reactor.schedule_write(slot);
             match purpose {
                 Purpose::Access(id) => {
-                    let get = self.outbound[slot].on_rdma_access_end(&mut self.core, id, succeeded);
-                    get.into_iter().for_each(|get| self.initiator(slot).finish_fetch(get));
+                    let get = self.outbound[slot].on_rdma_access_end(&mut self.core, id, ending);
+                    get.into_iter().for_each(|get| self.core.finish_fetch(slot, get));
                 }
+                Purpose::OwnOffer(id) => self.outbound[slot].on_read_offer_end(&mut self.core, id, ending),
                 Purpose::ReadOffer(id) => {
-                    let ended = self.inbound[slot].on_rdma_read_end(&mut self.core, id, succeeded);
+                    let ended = self.inbound[slot].on_rdma_read_end(&mut self.core, id, ending);
                     self.end_transfer(slot, ended);
                 }
             }

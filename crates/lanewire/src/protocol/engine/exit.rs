@@ -14,7 +14,6 @@ use super::Engine;
 use crate::{
     error::{Error, ErrorKind},
     link::{self, NoHandlers},
-    memory::MemoryKind,
     message::Endpoint,
     os,
     protocol::{
@@ -110,7 +109,7 @@ impl Exit {
         let is_raw = |op: &Op| {
             let has_sink =
                 matches!(op.phase, Phase::Posted | Phase::Receiving | Phase::Fetching | Phase::Done);
-            op.is_raw() || has_raw_regions && has_sink && op.sink.kind() == MemoryKind::Region
+            op.is_raw() || has_raw_regions && has_sink && op.sink.kind().is_region()
         };
         for index in engine.core.ops.indexes() {
             let op = &mut engine.core.ops[index];

@@ -34,6 +34,11 @@ impl Accesses {
         (self.unanswered, self.needs_wakeup) = (self.issued, true);
     }
 
+    /// Whether such a put is not known to have taken effect.
+    pub fn has_unanswered(&self) -> bool {
+        self.unanswered > self.flushed
+    }
+
     pub fn needs_wakeup(&self) -> bool {
         self.needs_wakeup
     }
@@ -94,7 +99,7 @@ impl Accesses {
 
     /// Starts afresh as the session ends. If an access may have been lost, the next flush reports `cause`.
     pub fn end(&mut self, cause: &Error, has_unfinished: bool) {
-        let is_in_doubt = has_unfinished || self.unanswered > self.flushed;
+        let is_in_doubt = has_unfinished || self.has_unanswered();
         let failure = self.failure.take().or_else(|| is_in_doubt.then(|| cause.clone()));
         *self = Self { failure, ..Self::default() };
     }

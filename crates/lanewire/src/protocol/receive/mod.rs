@@ -1,7 +1,7 @@
 //! Payloads that come in chunks, by a single copy or by an RDMA read: from their announcement until they are complete or abandoned.
-#![allow(unsafe_code)]
 
 mod device;
+mod read_offer;
 mod single_copy;
 mod timing;
 
@@ -20,7 +20,7 @@ use super::{
 use crate::{
     error::Error,
     link::rdma::{Purpose, Window},
-    memory::{Held, ReceiveBuffer, Source, Span, View},
+    memory::{Held, ReceiveBuffer, Span},
     wire::{
         Malformed,
         device::MapAnswer,
@@ -85,6 +85,8 @@ pub struct Transfer {
     is_cancel_requested: bool,
     /// Whether an RDMA read is writing the payload into `buffer`.
     is_read_by_rdma: bool,
+    /// Where its sender has offered it for an RDMA read, until that begins.
+    window: Option<Box<Window>>,
     /// Its sequence number among all the messages of its sender.
     number: u64,
     /// The link's read position, and the bytes that had come, at the last check for a stalled sender.
@@ -118,6 +120,7 @@ impl Transfer {
             is_timed: false,
             is_cancel_requested: false,
             is_read_by_rdma: false,
+            window: None,
             number,
             checked_at: None,
         }
@@ -201,6 +204,8 @@ pub struct Inbound {
     waited: u8,
     timing: Timing,
     device: DeviceCopies,
+    /// The offer for an RDMA read of the transfer that is about to begin.
+    early_offer: Option<(u64, Box<Window>)>,
 }
 
 impl Inbound {
@@ -289,7 +294,10 @@ impl Inbound {
         }
         let (number, offer) = (peer.counters.messages_received(), core.offer.take());
         peer.has_incoming = true;
-        let transfer = Transfer { offer, ..Transfer::new(owner, len, mode, number) };
+        let may_read = !is_flowing || matches!(owner, Owner::Unmatched(_));
+        let window =
+            self.early_offer.take_if(|(of, _)| *of == id).filter(|_| may_read).map(|(_, window)| window);
+        let transfer = Transfer { offer, window, ..Transfer::new(owner, len, mode, number) };
         let transfer = self.transfers.entry(id).or_insert(transfer);
         if is_flowing && transfer.offer.is_none() && matches!(owner, Owner::Unmatched(_)) {
             self.timing.begin(core, self.slot, transfer);
@@ -315,12 +323,13 @@ impl Inbound {
             self.stop_sharing(core, id);
             self.stop_device_copy(core, id, MapAnswer::Unsuited);
         }
-        let transfer = self.transfers.get_mut(&id)?;
-        if mem::take(&mut transfer.is_read_by_rdma) && core.peers[self.slot].link.has_rdma() {
+        if mem::take(&mut self.transfers.get_mut(&id)?.is_read_by_rdma)
+            && core.peers[self.slot].link.has_rdma()
+        {
             core.rdma(self.slot).into_iter().for_each(|mut rdma| rdma.abandon(Purpose::ReadOffer(id)));
-            core.send_control(self.slot, Kind::Resend, [id, 0]);
+            self.ask_for_chunks(core, id);
         }
-        Some(transfer)
+        self.transfers.get_mut(&id)
     }
 
     /// Asks for as much of an announced or offered payload as its buffer has room for. If that is nothing, the transfer ends.
@@ -328,14 +337,15 @@ impl Inbound {
         let transfer = self
             .transfers
             .get_mut(&id)
-            .filter(|it| !it.is_flowing || (it.offer.is_some() && !it.is_copied))?;
+            .filter(|it| !it.is_flowing || (it.offer.is_some() && !it.is_copied) || it.window.is_some())?;
         if !mem::replace(&mut transfer.is_flowing, true) {
             transfer.wanted = transfer.len.min(transfer.buffer.span().len());
             core.peers[self.slot].announced_from.close();
         }
         self.timing.begin(core, self.slot, transfer);
-        let is_empty = transfer.is_complete();
-        if is_empty || !self.start_copy(core, id) {
+        let (is_empty, window) = (transfer.is_complete(), transfer.window.take());
+        if is_empty || !(self.start_copy(core, id) || window.is_some_and(|it| self.start_read(core, id, *it)))
+        {
             self.ask_for_chunks(core, id);
         }
         is_empty.then(|| self.finish(core, id))?
@@ -383,42 +393,5 @@ impl Inbound {
         (!transfer.is_flowing && !transfer.is_cancel_requested).then_some(())?;
         core.send_control(self.slot, Kind::Decline, [id, reason as u64]);
         self.give_up(core, id)
-    }
-
-    /// The sender offers its buffer for an RDMA read, in place of chunks.
-    pub fn on_read_offer(&mut self, core: &mut Core, id: u64, window: View<'_>) -> Result<(), Malformed> {
-        const MISPLACED: Malformed = Malformed("an offer to read is out of place");
-        let window = Window::decode(&Source::View(window).to_vec())?;
-        let rdma = core.peers[self.slot].link.rdma(&mut core.reactor);
-        let mut rdma = rdma.filter(|rdma| !rdma.is_running(Purpose::ReadOffer(id))).ok_or(MISPLACED)?;
-        let is_private =
-            |it: &&mut Transfer| !matches!(it.owner, Owner::Put | Owner::Shape | Owner::Fetch(_));
-        let transfer = self.transfers.get_mut(&id).filter(is_private).ok_or(MISPLACED)?;
-        let len = transfer.wanted;
-        transfer.prepare(0, len)?;
-        let span = transfer.buffer.span();
-        if !rdma.is_up() || span.is_on_device() || span.len() < len || window.len != len as u64 {
-            core.send_control(self.slot, Kind::Resend, [id, 0]);
-            return Ok(());
-        }
-        transfer.is_read_by_rdma = true;
-        rdma.start_read(
-            Purpose::ReadOffer(id),
-            transfer.buffer.span().clone().prefix(len),
-            window,
-            &core.regions,
-        );
-        core.reactor.schedule_write(self.slot);
-        Ok(())
-    }
-
-    pub fn on_rdma_read_end(&mut self, core: &mut Core, id: u64, succeeded: bool) -> Option<Ended> {
-        let transfer = self.transfers.get_mut(&id).filter(|transfer| transfer.is_read_by_rdma)?;
-        transfer.is_read_by_rdma = false;
-        core.send_control(self.slot, if succeeded { Kind::Done } else { Kind::Resend }, [id, 0]);
-        succeeded.then_some(())?;
-        // SAFETY: the local RDMA completion has reported every byte as written.
-        unsafe { transfer.buffer.advance(transfer.wanted) };
-        self.finish(core, id)
     }
 }

@@ -10,7 +10,7 @@ use std::{
 
 use crate::{
     error::Error,
-    memory::{Layout, MemoryKind, Source, Span, racy_copy},
+    memory::{Layout, Source, Span, racy_copy},
     protocol::{
         core::Core,
         ops::{OpId, Phase},
@@ -69,7 +69,7 @@ impl<'a> Memory<'a> {
             Self::Mapped(mappings) => {
                 mappings.begin_write(written, key, offset, len).map(|(at, mark)| (at, Some(mark)))
             }
-            Self::Own(table) if table.kind(key) != MemoryKind::Region => None,
+            Self::Own(table) if !table.kind(key).is_region() => None,
             Self::Own(table) => Some((table.locate(key, offset, len, right).ok()?, None)),
         }
     }

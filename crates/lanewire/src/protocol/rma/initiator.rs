@@ -5,6 +5,7 @@ use std::{mem, sync::atomic};
 use super::direct::{self, LongCopies, RmaOp};
 use crate::{
     error::{Error, Result},
+    link::rdma::WHOLE_LIMIT,
     memory::{ReceiveBuffer, Source, Span},
     message::{Envelope, Flow, Level, Status},
     protocol::{
@@ -88,8 +89,10 @@ impl Initiator<'_> {
             Whole { kind: Kind::Put, aux: header.aux, words: header.words(), payload: Source::whole(source) };
         let is_sent = remote.shape.is_none()
             && remote.notice.is_none()
-            && send::send_unbuffered(core, remote.peer, put)
-                .unwrap_or_else(|| send::send_buffered(core, self.slot, put));
+            && send::send_unbuffered(core, remote.peer, put).unwrap_or_else(|| {
+                RdmaAccess::plan(core, remote, action, source).is_none()
+                    && send::send_buffered(core, self.slot, put)
+            });
         if is_sent {
             let peer = &mut core.peers[self.slot];
             peer.accesses.issue();
@@ -146,8 +149,8 @@ impl Initiator<'_> {
             op.disown();
             message = message.confirming(id.index());
         }
-        self.issue(rma_op, false);
-        self.outbound.start(self.core, message);
+        let guard = self.issue(rma_op, local.len() <= WHOLE_LIMIT);
+        self.outbound.start(self.core, message.guarded_by(guard));
         Ok(Flow::Accepted)
     }
 
@@ -191,10 +194,9 @@ impl Initiator<'_> {
     /// Counts an access that is about to be queued. Gives its RDMA state if it is to use RDMA, and otherwise queues its
     /// shape (the encoded target layout).
     fn issue(&mut self, rma_op: RmaOp<'_>, may_use_rdma: bool) -> Option<SourceGuard> {
-        let RmaOp { remote, action, is_put, local, .. } = rma_op;
+        let RmaOp { remote, action, local, .. } = rma_op;
         self.core.peers[self.slot].accesses.issue();
-        let may_use_rdma = may_use_rdma && action == Action::Copy && !local.is_on_device();
-        let rdma = may_use_rdma.then(|| RdmaAccess::plan(self.core, remote, is_put, local.len())).flatten();
+        let rdma = may_use_rdma.then(|| RdmaAccess::plan(self.core, remote, action, local)).flatten();
         if let (None, Some(shape)) = (&rdma, &remote.shape) {
             self.outbound.enqueue(self.core, Outgoing::shape(shape.clone()));
         }
@@ -209,7 +211,7 @@ impl Initiator<'_> {
             (self.core.ops.open(Phase::Fetching, Status::of(peer.endpoint, 0)), peer.accesses.issued());
         op.extra().on_complete = Some(OnComplete::Flush { issued, reports });
         if peer.accesses.has_flushed(issued) {
-            self.finish_fetch(id);
+            self.core.finish_fetch(self.slot, id);
         } else {
             self.request(id, Action::Flush.aux(false), &[0; 3], (Span::EMPTY, Span::EMPTY), None);
         }
@@ -252,7 +254,7 @@ impl Initiator<'_> {
                 match (refusal, written) {
                     (Some(reason), _) => core.fail(id.index(), core.refusal(self.slot, reason, 0)),
                     (None, Err(cause)) => core.fail(id.index(), Error::device(&cause)),
-                    (None, Ok(())) => self.finish_fetch(id),
+                    (None, Ok(())) => self.core.finish_fetch(self.slot, id),
                 }
             }
             (FramePayload::Whole(_), None) => self.outbound.close_access(core),
@@ -266,27 +268,11 @@ impl Initiator<'_> {
         let Owner::Fetch(Some(id)) = owner else { return };
         self.core.ops[id.index()].arrival = 0;
         match payload {
-            Some(_) => self.finish_fetch(id),
+            Some(_) => self.core.finish_fetch(self.slot, id),
             None => self
                 .core
                 .fail(id.index(), failure.unwrap_or_else(|| direct::revoked_midway(self.core, self.slot))),
         }
-    }
-
-    /// Ends a get or a flush that has succeeded.
-    pub fn finish_fetch(&mut self, id: OpId) {
-        let (op, accesses) = (&self.core.ops[id.index()], &mut self.core.peers[self.slot].accesses);
-        match op.on_complete() {
-            Some(OnComplete::Count(local_counter)) => local_counter.add(op.status.len as u64),
-            Some(&OnComplete::Flush { issued, reports }) => {
-                accesses.note_flushed(issued);
-                if let Some(error) = reports.then(|| accesses.take_failure()).flatten() {
-                    return self.core.fail(id.index(), error);
-                }
-            }
-            _ => {}
-        }
-        self.core.complete(id.index());
     }
 
     pub fn withdraw_fetch(&mut self, index: usize) {

@@ -1,6 +1,7 @@
 //! Puts, gets and atomics. `direct` does them in a peer's mapped memory. Otherwise the `initiator` sends them, and the
 //! `target` executes those that come as frames. `watches` are the waits for their counters.
 
+mod adapter_atomic;
 mod direct;
 mod initiator;
 mod target;

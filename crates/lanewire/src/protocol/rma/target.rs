@@ -6,6 +6,7 @@ use std::{io, os::fd::OwnedFd, sync::Arc};
 
 use foldhash::{HashMap, HashSet};
 
+use super::adapter_atomic;
 use crate::{
     error::Error,
     link::{Link, MappingEvents},
@@ -128,7 +129,7 @@ impl Target {
         }
         // SAFETY: the pieces were located in regions.
         let span = unsafe {
-            Span::of_pieces(pieces.into_iter()).map(|it| it.of_kind(kind.unwrap_or(MemoryKind::Region)))
+            Span::of_pieces(pieces.into_iter()).map(|it| it.of_kind(kind.unwrap_or(MemoryKind::Region(0))))
         };
         let span = span.map_err(|_| Reason::OutOfRange)?;
         if !shape.is_bulky() {
@@ -186,10 +187,10 @@ impl Target {
         let peer = &mut core.peers[self.slot];
         let mut rdma =
             peer.link.rdma(&mut core.reactor).ok_or(Malformed("it asked for a window without RDMA"))?;
-        let window = core.regions.read().pin(Key::from_bits(key)).map(|(pin, rights)| {
-            let is_reachable = rights.contains(Rights::READ) || rights.contains(Rights::WRITE);
-            rdma.open_window(pin, rights.to_bits(), is_reachable).encode()
-        });
+        let table = core.regions.read();
+        let window =
+            table.pin(Key::from_bits(key)).map(|(pin, rights)| rdma.open_window(pin, rights).encode());
+        drop(table);
         let window = window.filter(|_| !peer.link.has_said_goodbye());
         if !window.is_some_and(|window| peer.write(Kind::Window, Mode::Whole, 0, &[key], Source::of(&window)))
         {
@@ -245,6 +246,14 @@ impl Target {
         };
         let (peer, table, shape) =
             (&mut core.peers[self.slot], core.regions.read(), self.take_shape(access)?);
+        if let FramePayload::Whole(operands) = payload
+            && let Some(outcome) = adapter_atomic::execute(&mut core.reactor, &table, access, operands)
+        {
+            peer.counters.count_received(1, access.len);
+            drop(table);
+            self.report_put(core, id, outcome.map(drop));
+            return Ok(());
+        }
         let outcome = match self.resolve(&table, access, shape.as_ref(), true) {
             Ok(span) => {
                 self.offer_regions(&peer.link, &table, access, shape.as_deref());
@@ -336,7 +345,9 @@ impl Target {
         if peer.link.has_said_goodbye() {
             return Ok(());
         }
+        let fetched = adapter_atomic::execute(&mut core.reactor, &table, access, operands);
         let outcome = match access.action {
+            _ if fetched.is_some() => fetched.transpose().map(|_| Span::EMPTY),
             Action::Flush => Ok(Span::EMPTY),
             action if action != Action::Copy && access.len > region::MAX_FETCH => {
                 return Err(Malformed("a fetching atomic is too long"));
@@ -348,7 +359,10 @@ impl Target {
         if code == 0 {
             self.offer_regions(&peer.link, &table, access, shape.as_deref());
         }
-        let payload = if is_fetch {
+        let old = fetched.and_then(Result::ok).map(u64::to_ne_bytes);
+        let payload = if let Some(old) = &old {
+            Source::of(old)
+        } else if is_fetch {
             // SAFETY: the span is shared and aligned, and the operands' length was checked as they were read.
             unsafe { region::fetch(&span, access.action, Source::View(operands), &mut core.scratch) };
             Source::of(&core.scratch)

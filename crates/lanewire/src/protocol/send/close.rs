@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     error::{Error, ErrorKind},
-    memory::{MemoryKind, Span},
+    memory::Span,
     message::Level,
     protocol::{core::Core, ops::Phase},
     wire::frame::Kind,
@@ -117,7 +117,7 @@ impl Outbound {
     ) -> bool {
         self.recall_offers(core);
         let is_raw = |message: &Outgoing| {
-            let is_in_region = has_raw_regions && message.source.kind() == MemoryKind::Region;
+            let is_in_region = has_raw_regions && message.source.kind().is_region();
             message.op.is_some_and(|op| core.ops[op].is_raw() || is_in_region)
         };
         let is_lent = self.transfers.values().any(|message| is_raw(message) && message.is_lent);
@@ -141,6 +141,7 @@ impl Outbound {
         behind.into_iter().for_each(|id| drop(self.retire(core, id)));
         for (id, op, is_message) in raw {
             if let Some(message) = self.transfers.get_mut(&id).filter(|_| is_message) {
+                message.revoke_read(core, self.slot, false);
                 // It sends no more, and stays on the books. An abort would let a later message pass for it.
                 (message.stage, message.level, message.guard) = (Stage::Unconfirmed, Level::Matched, None);
                 (message.source, message.op, message.device) = (Span::EMPTY, None, None);

@@ -12,6 +12,7 @@ mod outgoing;
 mod pump;
 mod queue;
 mod rdma;
+mod read_offer;
 
 use std::{collections::VecDeque, mem};
 
@@ -23,6 +24,7 @@ use outgoing::{OfferState, Stage};
 pub use outgoing::{Outgoing, SourceGuard};
 use queue::SendQueue;
 pub use rdma::RdmaAccess;
+use read_offer::ReadOffer;
 
 use super::{
     core::Core,
@@ -142,8 +144,12 @@ impl Outbound {
     #[inline]
     pub fn start(&mut self, core: &mut Core, message: Outgoing) {
         let op = message.op.filter(|_| !message.is_copied()).map(|op| core.ops.id(op));
+        let may_use_rdma = matches!(message.guard, Some(SourceGuard::Rdma(_)));
         self.enqueue(core, message);
         self.pump_new(core);
+        if may_use_rdma && !self.queue.is_empty() {
+            self.pass_messages(core);
+        }
         // Waiting for room is cheaper than a copy, unless the wait is known to be long.
         if let Some(op) = op.filter(|&op| self.is_stalled && core.ops.phase(op) == Phase::Sending) {
             self.copy_if_short(core, op.index());
@@ -181,8 +187,10 @@ impl Outbound {
         let (has_room, link) = (self.has_room(core, len), &mut core.peers[slot].link);
         // A send to a peer that has never been reached must be there to report it if the peer cannot be.
         let may_copy = has_room && link.is_open() && len <= link.eager_limit();
-        let is_local =
-            |message: &&mut Outgoing| message.level == Level::Local && message.stage != Stage::InRdma;
+        let is_local = |message: &&mut Outgoing| {
+            let is_read = !matches!(message.read_offer, ReadOffer::None | ReadOffer::Expired);
+            message.level == Level::Local && message.stage != Stage::InRdma && !is_read
+        };
         let Some(message) = self.find(id).filter(is_local).filter(|_| may_copy) else { return };
         if mem::take(&mut message.is_lent) && !link.stop_borrowing(id, &mut core.reactor) {
             return;
@@ -217,6 +225,7 @@ impl Outbound {
         self.pushing.take_if(|pushing| *pushing == id);
         let mut message = (self.transfers.remove(&id).or_else(|| self.queue.remove(id)))
             .or_else(|| self.answers.find_reply(id).is_some().then(|| self.answers.remove(id))?)?;
+        message.revoke_read(core, self.slot, true);
         let peer = &mut core.peers[self.slot];
         self.discount(peer, &message);
         message.recall(peer, &mut core.reactor, false);
@@ -249,8 +258,16 @@ impl Outbound {
     }
 
     pub fn withdraw(&mut self, core: &mut Core, id: u64) {
-        let stage = self.retire(core, id).map(|message| message.stage);
-        if matches!(stage, Some(Stage::Announced | Stage::Flowing | Stage::OfferedForRead)) {
+        let Some(Outgoing { stage, header, .. }) = self.retire(core, id) else { return };
+        let peer = &mut core.peers[self.slot];
+        // The put may yet land, which the next flush cannot learn from the adapter.
+        if header.kind == Kind::Put
+            && matches!(stage, Stage::Flowing | Stage::Unconfirmed)
+            && peer.link.has_rdma()
+        {
+            peer.accesses.expect_no_answer();
+        }
+        if matches!(stage, Stage::Announced | Stage::Flowing | Stage::OfferedForRead) {
             core.send_control(self.slot, Kind::Abort, [id, 0]);
         }
     }
@@ -269,6 +286,9 @@ impl Outbound {
     }
 
     pub fn on_accept(&mut self, core: &mut Core, id: u64, len: u64) {
+        if self.on_read_answered(core, id, len as usize) {
+            return;
+        }
         self.on_offer_answered(id, false);
         let Some(message) = self.transfers.get_mut(&id).filter(|it| it.stage == Stage::Announced) else {
             return;
@@ -290,6 +310,9 @@ impl Outbound {
     }
 
     pub fn on_done(&mut self, core: &mut Core, id: u64) {
+        if self.on_read_answered(core, id, 0) {
+            return;
+        }
         let Some(&Outgoing { stage, offer, .. }) = self.transfers.get(&id) else { return };
         if offer != OfferState::None || matches!(stage, Stage::Unconfirmed | Stage::OfferedForRead) {
             self.on_offer_answered(id, true);
@@ -304,25 +327,38 @@ impl Outbound {
         }
     }
 
+    /// The receiver has not taken up an offer, so the payload goes in chunks.
+    pub fn on_resend(&mut self, core: &mut Core, id: u64) {
+        if self.on_read_answered(core, id, usize::MAX) {
+            return;
+        }
+        self.on_offer_answered(id, false);
+        if let Some(message) =
+            self.transfers.get_mut(&id).filter(|it| it.stage == Stage::OfferedForRead && it.device.is_none())
+        {
+            message.stage = Stage::Flowing;
+            self.streaming.push_back(id);
+            core.reactor.schedule_write(self.slot);
+        }
+    }
+
     pub fn on_decline(&mut self, core: &mut Core, id: u64, reason: Reason) {
         // A put that had completed names no transfer.
         if id == 0 {
             return self.defer_failure(core, core.refusal(self.slot, reason, 0));
         }
+        self.transfers.get_mut(&id).into_iter().for_each(|it| it.revoke_read(core, self.slot, false));
         let Some(mut message) = self.retire(core, id) else { return };
-        // The peer's RDMA access to the buffer must end before the operation completes.
+        // The peer's access to the buffer must end before the operation completes.
         (message.guard, message.device) = (None, None);
         let (error, is_put) =
             (core.refusal(self.slot, reason, message.header.aux), message.header.kind == Kind::Put);
         if matches!(message.stage, Stage::Flowing | Stage::OfferedForRead) {
             core.send_control(self.slot, Kind::Abort, [id, 0]);
         }
-        if is_put && message.op.is_none_or(|op| core.ops[op].is_disowned()) {
-            self.defer_failure(core, error.clone());
-        }
-        if let Some(op) = message.op {
-            core.fail(op, error);
-        } else if !is_put {
+        if is_put || message.op.is_some() {
+            self.fail_send(core, message.op, is_put, error);
+        } else {
             os::log!(warn, "a message was not delivered: {error}");
             match reason {
                 Reason::Closing => self.has_dropped_sends = true,
@@ -330,6 +366,13 @@ impl Outbound {
                 _ => core.notify(Notice::Failed(error)),
             }
         }
+    }
+
+    fn fail_send(&self, core: &mut Core, op: Option<usize>, is_put: bool, error: Error) {
+        if is_put && op.is_none_or(|op| core.ops[op].is_disowned()) {
+            self.defer_failure(core, error.clone());
+        }
+        op.into_iter().for_each(|op| core.fail(op, error.clone()));
     }
 
     /// Reports the refusal of a put that no operation waits for, now and again by the next flush.

@@ -3,10 +3,9 @@
 
 use std::sync::Arc;
 
-use super::{Lease, RdmaAccess, device::DeviceSend};
+use super::{Lease, RdmaAccess, device::DeviceSend, read_offer::ReadOffer};
 use crate::{
     error::{Error, ErrorKind, Result},
-    link::rdma::Pin,
     memory::{Payload, Source, Span},
     message::{Envelope, Level},
     region::KeyTable,
@@ -22,7 +21,6 @@ pub struct Outgoing {
     pub(super) number: u64,
     pub(super) header: Header,
     pub(super) source: Span,
-    /// Declared before `copy`, so that it is dropped first: it may have registered the copy for RDMA.
     pub(super) guard: Option<SourceGuard>,
     /// What `source` points into, once the user's buffer has been let go.
     copy: Option<Payload>,
@@ -40,6 +38,7 @@ pub struct Outgoing {
     pub(super) is_open: bool,
     /// Whether its payload may yet be offered to the peer for an RDMA read.
     pub(super) may_offer_read: bool,
+    pub(super) read_offer: ReadOffer,
     /// Whether it is on its way by RDMA, and so can no longer be cancelled.
     pub(super) has_begun: bool,
     pub(super) offer: OfferState,
@@ -61,7 +60,6 @@ pub enum SourceGuard {
     Shape(Arc<TargetLayout>),
     Lease(Lease),
     Rdma(RdmaAccess),
-    Pin(#[expect(dead_code, reason = "it is here to be dropped")] Box<Pin>),
 }
 
 /// How far an outgoing message has come.
@@ -98,6 +96,7 @@ impl Outgoing {
             is_lent: false,
             is_open: false,
             may_offer_read: true,
+            read_offer: ReadOffer::None,
             has_begun: false,
             offer: OfferState::None,
             guard: None,

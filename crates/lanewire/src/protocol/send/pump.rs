@@ -42,11 +42,15 @@ pub(super) enum PumpStep {
 }
 
 impl Outgoing {
+    pub(super) fn is_flush(&self) -> bool {
+        self.header.kind == Kind::Get && self.header.aux == Action::Flush.aux(false)
+    }
+
     /// The message starts only while fewer accesses than this are open. So a flush waits at the head of the queue until
     /// all earlier gets and chunked puts have ended.
     fn open_limit(&self, mode: Mode) -> usize {
         match (self.header.kind, &self.guard) {
-            (Kind::Get, _) if self.header.aux == Action::Flush.aux(false) => 1,
+            _ if self.is_flush() => 1,
             (Kind::Get, _) => MAX_OPEN,
             (Kind::Put, _) if mode == Mode::Pushed => MAX_OPEN,
             (_, Some(SourceGuard::Shape(shape))) if shape.is_bulky() => MAX_OPEN_BULKY,
@@ -102,11 +106,12 @@ impl Outbound {
             Some(id) => id,
             None => match (self.start_message(core), self.streaming.front().copied()) {
                 (PumpStep::Idle, _) if self.spend_on_shares(core, chunks_left) => return PumpStep::Wrote,
-                (PumpStep::Idle, Some(id)) if self.offer_read(core, id) => return PumpStep::Wrote,
-                (PumpStep::Idle, Some(id)) => match self.offer_mapping(core, id) {
-                    Some(step) => return step,
-                    None => id,
-                },
+                (PumpStep::Idle, Some(id)) => {
+                    match self.offer_read(core, id).or_else(|| self.offer_mapping(core, id)) {
+                        Some(step) => return step,
+                        None => id,
+                    }
+                }
                 (PumpStep::Idle, None) if self.return_unused_announcements(core) => return PumpStep::Wrote,
                 (PumpStep::Idle, None) => return self.say_goodbye(core),
                 (step, _) => return step,
@@ -126,6 +131,10 @@ impl Outbound {
 
     fn start_message(&mut self, core: &mut Core) -> PumpStep {
         self.requeue_returned();
+        if let Some(step) = core.peers[self.slot].link.has_rdma().then(|| self.flush_by_rdma(core)).flatten()
+        {
+            return step;
+        }
         let peer = &mut core.peers[self.slot];
         let queue = if self.answers.is_empty() { &mut self.queue } else { &mut self.answers };
         let Some(message) = queue.front_mut() else { return PumpStep::Idle };
@@ -177,6 +186,12 @@ impl Outbound {
             message.header.set_first(message.id);
             message.level = Level::Delivered;
         }
+        let is_read = (mode != Mode::Whole && peer.link.has_rdma())
+            .then(|| message.offer_read_early(mode, is_short, peer, (&mut core.reactor, &core.regions)));
+        let is_read = match is_read.transpose() {
+            Ok(is_read) => is_read == Some(true),
+            Err(step) => return step,
+        };
         let head = Head::new(kind, mode, message.header.aux);
         let offer = Offers::locate(&mut self.offers, message, mode, peer, (&core.reactor, &core.regions))
             .map(Location::encode);
@@ -223,6 +238,7 @@ impl Outbound {
                 message.ends_at = peer.link.write_position();
                 peer.queue_control(Kind::Confirm, [id, 0]);
             }
+            Mode::Pushed if is_read => {}
             Mode::Pushed if offer.is_some() => self.note_eager_offer(id),
             Mode::Pushed if kind.needs_credit() || kind == Kind::Shape => self.pushing = Some(id),
             Mode::Pushed => self.streaming.push_back(id),
@@ -232,8 +248,8 @@ impl Outbound {
             }
         }
         message.stage = [Stage::Unconfirmed, Stage::Flowing, Stage::Announced][mode as usize];
-        if offer.is_some() {
-            message.offer = OfferState::Open;
+        if offer.is_some() || is_read {
+            message.offer = if is_read { OfferState::None } else { OfferState::Open };
             message.stage = if mode == Mode::Pushed { Stage::OfferedForRead } else { Stage::Announced };
         }
         message.number = peer.counters.messages_sent();

@@ -1,12 +1,11 @@
-//! Sends by RDMA, on links that offer it. Each goes back to frames where that fails.
+//! Accesses by RDMA, on links that offer it. Each goes back to frames where that fails.
 //!
 //! A put becomes an RDMA write and a get an RDMA read, in which the target's processor takes no part. The initiator asks
 //! once for each key's window. An access that fails the initiator's checks is sent as frames too, so that the target
 //! decides whether to refuse it.
 //!
-//! The sender of a long message offers its buffer in place of chunks, and the receiver reads it, so no peer ever writes
-//! private memory.
-#![allow(unsafe_code)]
+//! A short put at the local level is one write. It is kept as a copy until the target's adapter has it, and a flush then
+//! shows by a read that it is in memory.
 
 use std::{mem, sync::Arc};
 
@@ -16,13 +15,15 @@ use super::{
     pump::PumpStep,
 };
 use crate::{
-    link::rdma::{LONG_RUN, MAX_RUNS, Purpose, RdmaDirection, WHOLE_LIMIT, Windows, pin_for_reading},
+    error::ErrorKind,
+    link::rdma::{Ending, Flush, LONG_RUN, MAX_RUNS, Purpose, RdmaDirection, WHOLE_LIMIT, Windows},
     memory::{Layout, Source, Span},
+    message::Level,
     protocol::{core::Core, ops::OpId},
-    region::{Key, LocalCounter, Remote, Rights},
+    region::{Key, LocalCounter, Remote, Rights, adapter_atomic},
     wire::{
-        access::{SHAPED, TargetLayout},
-        frame::{Header, Kind, Mode},
+        access::{Action, SHAPED, TargetLayout},
+        frame::{Header, Kind},
     },
 };
 
@@ -31,6 +32,7 @@ const MAX_RDMA_OPS: usize = MAX_OPEN / 2;
 
 /// The state of a queued access that may use RDMA.
 pub struct RdmaAccess {
+    action: Action,
     shape: Option<Arc<TargetLayout>>,
     /// It may start once so many accesses are known to have taken effect.
     fence: u64,
@@ -38,14 +40,19 @@ pub struct RdmaAccess {
 }
 
 impl RdmaAccess {
-    /// `None` if RDMA is not worthwhile for this copy. For a short put it is not, as frames are batched.
+    /// `None` if this access cannot use RDMA, or gains nothing by it.
     #[inline]
-    pub fn plan(core: &Core, remote: &Remote, is_put: bool, len: usize) -> Option<Self> {
-        let peer = &core.peers[remote.peer.slot()];
-        let is_worthwhile = peer.link.may_get_rdma(&core.reactor)
-            && len > if is_put { WHOLE_LIMIT } else { 0 }
-            && remote.shape.as_ref().is_none_or(|shape| shape.runs() <= MAX_RUNS.min(len / LONG_RUN));
+    pub fn plan(core: &mut Core, remote: &Remote, action: Action, local: &Span) -> Option<Self> {
+        let (peer, len) = (&mut core.peers[remote.peer.slot()], local.len());
+        (peer.link.may_get_rdma(&core.reactor) && len != 0 && !local.is_on_device()).then_some(())?;
+        // The target's processor moves a counter, so a short put with one is better off as a single frame.
+        let is_worthwhile = (action == Action::Copy || (remote.key.is_for_adapter() && len == 8))
+            && remote.shape.as_ref().is_none_or(|shape| shape.runs() <= MAX_RUNS.min(len / LONG_RUN))
+            && (len > WHOLE_LIMIT
+                || (remote.counter.is_none()
+                    && !peer.link.rdma(&mut core.reactor)?.windows().is_closed(remote.key)));
         is_worthwhile.then(|| Self {
+            action,
             shape: remote.shape.clone(),
             fence: peer.accesses.fenced(),
             has_asked: false,
@@ -120,30 +127,73 @@ impl Outbound {
 
     /// Decides on the access at the head of the queue, which has an [`RdmaAccess`].
     pub(super) fn start_access(&mut self, core: &mut Core) -> PumpStep {
-        self.try_rdma(core).unwrap_or_else(|| {
+        self.queue.front().map(|head| head.id).and_then(|id| self.try_rdma(core, id)).unwrap_or_else(|| {
             self.queue.pop_front().into_iter().for_each(|message| self.requeue(message));
             PumpStep::Wrote
         })
     }
 
+    /// Starts the newest access, if it can use RDMA and is queued behind a message that waits for the peer.
+    #[cold]
+    pub(super) fn pass_messages(&mut self, core: &mut Core) {
+        let is_message = |it: &Outgoing| it.header.kind.needs_credit() || it.header.kind == Kind::Reply;
+        if (self.pushing.is_some() || self.queue.front().is_some_and(is_message))
+            && self.try_rdma(core, self.last_id).is_some()
+        {
+            self.pump_new(core);
+        }
+    }
+
+    /// Holds back a flush at the head of the queue until the writes before it are in the target's memory. It then ends here,
+    /// unless puts have gone as frames too. `None` if the head is to be sent.
+    pub(super) fn flush_by_rdma(&mut self, core: &mut Core) -> Option<PumpStep> {
+        let flush = self.queue.front().filter(|it| it.is_flush() && self.answers.is_empty())?;
+        let (id, op, peer) = (flush.id, flush.op?, &mut core.peers[self.slot]);
+        let mut rdma = peer.link.rdma(&mut core.reactor)?;
+        match rdma.flush_writes() {
+            Flush::Pending => return Some(PumpStep::Idle),
+            _ if self.open != 0 => return Some(PumpStep::Idle),
+            Flush::Unknown => {
+                rdma.note_flush_sent();
+                peer.accesses.expect_no_answer();
+                return None;
+            }
+            Flush::Done => {}
+        }
+        if peer.accesses.has_unanswered() || self.transfers.values().any(|it| it.header.kind == Kind::Put) {
+            return None;
+        }
+        self.retire(core, id);
+        core.finish_fetch(self.slot, core.ops.id(op));
+        Some(PumpStep::Wrote)
+    }
+
     /// `None` if the access is to go as frames.
-    fn try_rdma(&mut self, core: &mut Core) -> Option<PumpStep> {
-        let (peer, message) = (&mut core.peers[self.slot], self.queue.front_mut()?);
+    fn try_rdma(&mut self, core: &mut Core, id: u64) -> Option<PumpStep> {
+        let (peer, message) = (&mut core.peers[self.slot], self.queue.find(id)?);
         let mut rdma = peer.link.rdma(&mut core.reactor)?;
         let Some(SourceGuard::Rdma(access)) = &mut message.guard else { return None };
-        let (direction, right, local) = match message.header.kind {
-            Kind::Put => (RdmaDirection::Write, Rights::WRITE, message.source.clone()),
-            _ => (RdmaDirection::Read, Rights::READ, core.ops[message.op?].sink.clone()),
+        let is_put = message.header.kind == Kind::Put;
+        let sink = if is_put { Span::EMPTY } else { core.ops[message.op?].sink.clone() };
+        let len = if is_put { message.source.len() } else { sink.len() };
+        // A short access loses less by going as a frame than by waiting.
+        let (is_long, is_fenced) = (len > WHOLE_LIMIT, !peer.accesses.has_flushed(access.fence));
+        let (direction, right) = match access.action {
+            Action::Copy if !is_put => (RdmaDirection::Read, Rights::READ),
+            Action::Copy if is_long || message.level != Level::Local => (RdmaDirection::Write, Rights::WRITE),
+            Action::Copy => (RdmaDirection::UnflushedWrite, Rights::WRITE),
+            action => {
+                let atomic = adapter_atomic(action, len, Source::whole(&message.source))?;
+                (RdmaDirection::Atomic(atomic), Rights::ADAPTER_ATOMIC)
+            }
         };
-        // A short get loses less by going as a frame than by waiting.
-        let (is_long, is_fenced) = (local.len() > WHOLE_LIMIT, !peer.accesses.has_flushed(access.fence));
         let is_asking = access.has_asked && rdma.windows().awaits_answers();
         if rdma.is_connecting() || is_fenced || is_asking || self.open >= MAX_RDMA_OPS {
             return is_long.then_some(PumpStep::Idle);
         } else if !rdma.is_up() {
             return None;
         }
-        let target = RemoteSide::new(&message.header, access, local.len());
+        let target = RemoteSide::new(&message.header, access, len);
         if !target.is_open(rdma.windows(), right) {
             let keys =
                 target.parts().iter().map(|part| part.0).chain(target.counter.map(|counter| counter.0));
@@ -154,8 +204,21 @@ impl Outbound {
             asked.into_iter().for_each(|key| peer.queue_control(Kind::Open, [key.to_bits(), 0]));
             return (waits && is_long).then_some(PumpStep::Wrote);
         }
-        rdma.start_access(Purpose::Access(message.id), (direction, local), target.parts(), &core.regions);
-        let mut message = self.queue.pop_front()?;
+        if let (RdmaDirection::Atomic(_), [(key, layout)]) = (direction, target.parts()) {
+            let window = rdma.windows().get(*key, right, 0)?.clone();
+            let is_aligned = (layout.extent() + usize::from(window.address_low_byte)).is_multiple_of(8);
+            (is_aligned && rdma.reaches_atomics(&window)).then_some(())?;
+        }
+        if let Some(op) = message.op.filter(|_| direction == RdmaDirection::UnflushedWrite) {
+            self.copy_if_short(core, op);
+        }
+        let (mut message, mut rdma) =
+            (self.queue.remove(id)?, core.peers[self.slot].link.rdma(&mut core.reactor)?);
+        if let Some(SourceGuard::Rdma(access)) = &message.guard {
+            let local = if right == Rights::WRITE { message.source.clone() } else { sink };
+            let target = RemoteSide::new(&message.header, access, len);
+            rdma.start_access(Purpose::Access(message.id), (direction, local), target.parts(), &core.regions);
+        }
         (message.stage, message.has_begun, self.is_stalled) = (Stage::InRdma, true, false);
         self.transfers.insert(message.id, message);
         self.open += 1;
@@ -163,7 +226,7 @@ impl Outbound {
     }
 
     /// Ends an access whose RDMA operation has ended, or lets it go on as frames. Gives a get that has landed.
-    pub fn on_rdma_access_end(&mut self, core: &mut Core, id: u64, succeeded: bool) -> Option<OpId> {
+    pub fn on_rdma_access_end(&mut self, core: &mut Core, id: u64, ending: Ending) -> Option<OpId> {
         let Some(message) = self.transfers.get_mut(&id) else {
             self.close_access(core);
             return None;
@@ -171,7 +234,16 @@ impl Outbound {
         let Some(SourceGuard::Rdma(access)) = &message.guard else { return None };
         let (peer, op, len) = (&mut core.peers[self.slot], message.op, message.source.len());
         let target = RemoteSide::new(&message.header, access, len);
-        if let (true, Some((counter, at))) = (succeeded, target.counter) {
+        let succeeded = ending == Ending::Succeeded;
+        if ending == Ending::InDoubt {
+            let what = "may or may not have executed an atomic, as its verbs lane failed meanwhile";
+            let error = peer.link.error(ErrorKind::TimedOut, what);
+            message.stage = Stage::Unconfirmed;
+            let is_put = self.retire(core, id).is_some_and(|it| it.header.kind == Kind::Put);
+            self.close_access(core);
+            self.fail_send(core, op, is_put, error);
+            return None;
+        } else if let (true, Some((counter, at))) = (succeeded, target.counter) {
             // The target's processor updates the counter, now that the bytes are in its memory.
             let header =
                 Header::new(Kind::Put, 0, Some(0), &[target.parts()[0].0, 0, counter, at as u64, len as u64]);
@@ -198,41 +270,5 @@ impl Outbound {
     /// For an access that is withdrawn. It stays open until its posted RDMA operations have completed.
     pub(super) fn abandon_rdma(&self, core: &mut Core, id: u64) {
         core.rdma(self.slot).into_iter().for_each(|mut rdma| rdma.abandon(Purpose::Access(id)));
-    }
-
-    /// Offers the next transfer's payload for an RDMA read, if registering it costs less than copying it.
-    pub(super) fn offer_read(&mut self, core: &mut Core, id: u64) -> bool {
-        let (register_from, peer) = (core.config().register_from.0, &mut core.peers[self.slot]);
-        let eager_limit = peer.link.eager_limit();
-        let rdma = peer.link.rdma(&mut core.reactor).filter(|rdma| rdma.is_up());
-        let (Some(mut rdma), Some(message)) = (rdma, self.transfers.get_mut(&id)) else { return false };
-        let is_message = message.header.kind.needs_credit() || message.header.kind == Kind::Reply;
-        // A send within the eager limit may be copied and completed at any time.
-        let is_long = message.wanted >= register_from && message.wanted > eager_limit;
-        let start = message.source.as_run().filter(|_| is_message && is_long && message.may_offer_read);
-        let Some(start) = start else { return false };
-        message.may_offer_read = false;
-        // SAFETY: the message holds the pin, and drops it before its buffer goes back.
-        let pin = unsafe { pin_for_reading(start, message.wanted) };
-        let window = rdma.open_window(&pin, 0, true);
-        let is_offered = !window.remote_keys.is_empty()
-            && peer.write(Kind::ReadOffer, Mode::Whole, 0, &[id], Source::of(&window.encode()));
-        if is_offered {
-            (message.stage, message.guard) = (Stage::OfferedForRead, Some(SourceGuard::Pin(Box::new(pin))));
-            self.streaming.pop_front();
-        }
-        is_offered
-    }
-
-    /// The receiver could not read the offered buffer, so the payload goes in chunks.
-    pub fn on_resend(&mut self, core: &mut Core, id: u64) {
-        self.on_offer_answered(id, false);
-        if let Some(message) =
-            self.transfers.get_mut(&id).filter(|it| it.stage == Stage::OfferedForRead && it.device.is_none())
-        {
-            (message.stage, message.guard) = (Stage::Flowing, None);
-            self.streaming.push_back(id);
-            core.reactor.schedule_write(self.slot);
-        }
     }
 }

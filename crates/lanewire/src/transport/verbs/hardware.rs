@@ -5,13 +5,14 @@ use std::{io, sync::Arc};
 use super::{adapter::LOCKED_MEMORY, slots::Buffers};
 use crate::os::{
     sync::{Mutex, lock},
-    verbs::{Access, Device, locked_memory_limit},
+    verbs::{Access, Device, locked_memory_limit, prefers_relaxed_ordering},
 };
 
 /// An RDMA device that is opened on first use, as most processes of a large host need few of its devices, or
 /// none.
 pub struct Hardware {
     pub name: String,
+    is_relaxed: bool,
     device: Mutex<Option<Arc<Device>>>,
 }
 
@@ -24,15 +25,21 @@ pub struct PortIndices {
 }
 
 impl Hardware {
-    pub fn new(name: String) -> Self {
-        Self { name, device: Mutex::default() }
+    pub fn new(name: String, is_relaxed: Option<bool>) -> Self {
+        Self {
+            name,
+            is_relaxed: is_relaxed.unwrap_or_else(prefers_relaxed_ordering),
+            device: Mutex::default(),
+        }
     }
 
+    /// A device that has failed is opened again.
     pub fn device(&self) -> io::Result<Arc<Device>> {
         let mut device = lock(&self.device);
+        device.take_if(|open| open.failure().is_some());
         Ok(match &*device {
             Some(open) => open.clone(),
-            None => device.insert(Arc::new(Device::open(&self.name)?)).clone(),
+            None => device.insert(Arc::new(Device::open(&self.name, self.is_relaxed)?)).clone(),
         })
     }
 

@@ -36,6 +36,16 @@ impl Pin {
 
     /// `None` if the memory cannot be registered, so that it must be copied.
     pub fn keys(&self, device: &Arc<Device>, work: &mut RdmaWork) -> Option<Keys> {
+        self.with_registration(device, work, |registration| registration.keys)
+    }
+
+    /// As [`keys`](Self::keys). The registration cannot end while `visit` runs.
+    pub(super) fn with_registration<R>(
+        &self,
+        device: &Arc<Device>,
+        work: &mut RdmaWork,
+        visit: impl FnOnce(&mut Registration) -> R,
+    ) -> Option<R> {
         let mut guard = lock(&self.registrations);
         let all = guard.as_mut().filter(|_| self.len != 0)?;
         let known = all.iter().position(|(of, _)| Arc::ptr_eq(of, device)).unwrap_or_else(|| {
@@ -50,10 +60,11 @@ impl Pin {
                     crate::os::log!(warn, "cannot register {} bytes, so they are copied: {cause}", self.len);
                 }
             }
+            all.retain(|(of, _)| of.failure().is_none());
             all.push((device.clone(), made.ok()));
             all.len() - 1
         });
-        all[known].1.as_ref().map(|registration| registration.keys)
+        all[known].1.as_mut().map(visit)
     }
 
     /// Deregisters the memory, so that work requests with the old keys fail. The next use registers it again.

@@ -1,13 +1,13 @@
-//! Transfers by RDMA write or read, split into pieces that any verbs lane can carry.
+//! Transfers by RDMA write, read or atomic, split into pieces that any verbs lane can carry.
 #![allow(unsafe_code)]
 
 use std::{collections::VecDeque, io, sync::Arc};
 
-use super::{LONG_RUN, MAX_RUNS, Pin, WHOLE_LIMIT, connection::WorkRequestBuilder};
+use super::{LONG_RUN, MAX_RUNS, Pin, WHOLE_LIMIT, builder::WorkRequestBuilder};
 use crate::{
     memory::{MemoryKind, Span},
-    os::verbs::{Access, Verb},
-    wire::verbs::{MAX_LANES, Window},
+    os::verbs::{Access, Atomic, Local, MAX_INLINE, Verb},
+    wire::verbs::{MAX_PAIRS, Scope, Window},
 };
 
 /// The bytes posted on one lane with one doorbell, before the other lanes get their share.
@@ -17,24 +17,47 @@ const MAX_RETRIES: u8 = 3;
 
 const KEPT_PIECES: usize = 1024;
 
-/// Looks up the pin of the only region that may contain an address.
-pub trait Regions: Fn(usize) -> Option<Arc<Pin>> {}
-impl<F: Fn(usize) -> Option<Arc<Pin>>> Regions for F {}
+/// Looks up the pin of the only region that may contain an address of some kind.
+pub trait Regions: Fn(MemoryKind, usize) -> Option<Arc<Pin>> {}
+impl<F: Fn(MemoryKind, usize) -> Option<Arc<Pin>>> Regions for F {}
 
-/// The transfer that an [`RdmaOp`] serves.
+/// The transfer that a work request serves.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Purpose {
     /// This side's put or get.
     Access(u64),
     /// A rendezvous payload that the peer offers for RDMA read.
     ReadOffer(u64),
+    /// A payload that this side offers, through memory windows.
+    OwnOffer(u64),
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub enum RdmaDirection {
     #[default]
     Write,
+    /// A write that ends once the peer's adapter has it. A flush of the connection shows that it is in memory.
+    UnflushedWrite,
     Read,
+    /// Its local bytes get the old value, unless there are none.
+    Atomic(Atomic),
+}
+
+impl RdmaDirection {
+    fn is_write(self) -> bool {
+        matches!(self, Self::Write | Self::UnflushedWrite)
+    }
+}
+
+/// How an operation has ended.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum Ending {
+    #[default]
+    Succeeded,
+    /// Its transfer is to go on as frames.
+    Failed,
+    /// An atomic was outstanding when its connection failed. It may have been executed, and so must not be repeated.
+    InDoubt,
 }
 
 /// A part of an operation that is contiguous in the remote window.
@@ -75,9 +98,9 @@ pub struct RdmaOp {
     /// The number of outstanding pieces.
     outstanding: usize,
     /// The outstanding zero-copy pieces on each lane.
-    direct: [usize; MAX_LANES],
+    direct: [usize; MAX_PAIRS],
     retries: u8,
-    pub has_failed: bool,
+    pub ending: Ending,
     pub issued: usize,
 }
 
@@ -103,10 +126,9 @@ impl RdmaOp {
     ) -> Self {
         let Spare(mut pins, windows, waiting) = spare;
         if let Some(start) = local.as_run().filter(|_| local.len() >= register_from)
-            && !(local.kind() == MemoryKind::Region
-                && region_at(start.addr()).is_some_and(|pin| pin.covers(start.addr(), local.len())))
+            && !region_at(local.kind(), start.addr()).is_some_and(|pin| pin.covers(start.addr(), local.len()))
         {
-            let access = if direction == RdmaDirection::Read { Access::TARGET } else { Access::SOURCE };
+            let access = if direction.is_write() { Access::SOURCE } else { Access::TARGET };
             // SAFETY: the pin is dropped when the operation ends or is abandoned, until when the span is
             // valid.
             pins.push(Arc::new(unsafe { Pin::new(start, local.len(), access) }));
@@ -129,8 +151,8 @@ impl RdmaOp {
         local.for_each_run(rest.at, len, |start, len| {
             let address = start.expose_provenance();
             let covers = |pin: &Arc<Pin>| pin.covers(address, len);
-            if local.kind() == MemoryKind::Region && !pins.last().is_some_and(covers) {
-                pins.extend(region_at(address).filter(covers));
+            if !pins.last().is_some_and(covers) {
+                pins.extend(region_at(local.kind(), address).filter(covers));
             }
             let pinned = pins.last().filter(|pin| covers(pin)).map(|_| (pins.len() - 1, address));
             waiting.push_back(Piece { pinned, ..rest.split(len) });
@@ -153,9 +175,16 @@ impl RdmaOp {
         self.waiting.is_empty() && self.outstanding == 0
     }
 
-    /// Whether all the windows have a remote key for the peer's `port`.
-    pub fn is_open_to(&self, port: u8) -> bool {
-        self.windows.iter().all(|window| window.remote_key(port).is_some())
+    /// Whether all the windows have a remote key in one of a connection's scopes, the first of which is its port.
+    pub fn is_open_to(&self, scopes: &[Scope; 2], has_atomics: bool) -> bool {
+        self.windows.iter().all(|window| {
+            let takes_atomics = || has_atomics && window.atomic_port.map(Scope::Port) == Some(scopes[0]);
+            window.remote_key(scopes).is_some() && (!self.is_atomic() || takes_atomics())
+        })
+    }
+
+    fn is_atomic(&self) -> bool {
+        matches!(self.direction, RdmaDirection::Atomic(_))
     }
 
     /// Whether a lane's adapter may be using the local buffer itself.
@@ -165,7 +194,9 @@ impl RdmaOp {
 
     /// Starts no more pieces.
     pub fn fail(&mut self) {
-        self.has_failed = true;
+        if self.ending == Ending::Succeeded {
+            self.ending = Ending::Failed;
+        }
         self.waiting.clear();
     }
 
@@ -184,15 +215,21 @@ impl RdmaOp {
         self.pins.clear();
     }
 
-    /// Posts the next stripe on a lane that leads to the peer's `port`.
+    /// Posts the next stripe on a connection.
     pub fn issue(
         &mut self,
         purpose: Purpose,
         lane: u8,
-        port: u8,
+        scopes: &[Scope; 2],
         mut builder: WorkRequestBuilder<'_>,
     ) -> io::Result<Issue> {
-        let mut left = STRIPE;
+        let (mut left, mut inline) = (STRIPE, [0u8; MAX_INLINE]);
+        // There is one array, so only an operation that is one piece can use it.
+        let is_inline = self.direction.is_write()
+            && self
+                .waiting
+                .front()
+                .is_some_and(|it| it.len == self.placed && it.len <= builder.connection.pair.inline_limit);
         // One entry of the send queue stays free for the flush read that follows writes.
         while let Some(next) = self.waiting.front_mut().filter(|_| left != 0 && builder.has_room(2)) {
             let most = left.min(builder.connection.max_message);
@@ -201,35 +238,46 @@ impl RdmaOp {
                 Some((keys.address + (address - self.pins[pin].start) as u64, keys.local))
             });
             let (piece, local, slot) = match direct {
-                Some(local) => (next.split(most), local, None),
+                Some(place) => {
+                    let piece = next.split(most);
+                    (piece, Local::Registered(place, piece.len), None)
+                }
+                None if is_inline => {
+                    let (piece, start) =
+                        (Piece { pinned: None, ..next.split(MAX_INLINE) }, inline.as_mut_ptr());
+                    // SAFETY: the piece is no longer than the array.
+                    unsafe { self.local.read(piece.at, piece.len, start) };
+                    (piece, Local::Inline([(start, piece.len), (start, 0)]), None)
+                }
                 None => {
-                    let Some((slot, start, local)) = builder.take_slot() else { break };
+                    let Some((slot, start, place)) = builder.take_slot() else { break };
                     let piece = Piece { pinned: None, ..next.split(most.min(WHOLE_LIMIT)) };
-                    if self.direction == RdmaDirection::Write {
+                    if self.direction.is_write() {
                         // SAFETY: the slot is this call's alone, and has room for the piece.
                         unsafe { self.local.read(piece.at, piece.len, start) };
                     }
                     builder.work().copied += piece.len as u64;
-                    (piece, local, Some(slot))
+                    (piece, Local::Registered(place, piece.len), Some(slot))
                 }
             };
             if next.len == 0 {
                 self.waiting.pop_front();
             }
-            let (address, key) = self.windows[piece.window].remote_key(port).unwrap_or_default();
-            let (address, work) = (address.wrapping_add(piece.offset as u64), builder.work());
-            let (verb, total) = match self.direction {
-                RdmaDirection::Write => (Verb::Write(address, key), &mut work.written),
-                RdmaDirection::Read => (Verb::Read(address, key), &mut work.read),
+            let (address, key) = self.windows[piece.window].remote_key(scopes).unwrap_or_default();
+            let (remote, work) = ((address.wrapping_add(piece.offset as u64), key), builder.work());
+            let (verb, total, amount) = match self.direction {
+                RdmaDirection::Read => (Verb::Read(remote), &mut work.read, piece.len),
+                RdmaDirection::Atomic(atomic) => (Verb::Atomic(remote, atomic), &mut work.atomics, 1),
+                _ => (Verb::Write(remote), &mut work.written, piece.len),
             };
-            *total += piece.len as u64;
-            builder.add(verb, local, piece.len, slot, Some((purpose, piece)));
-            self.direct[usize::from(lane)] += usize::from(slot.is_none());
+            *total += amount as u64;
+            builder.add(verb, local, slot, Some((purpose, piece)));
+            self.direct[usize::from(lane)] += usize::from(piece.pinned.is_some());
             (self.outstanding, self.issued, left) =
                 (self.outstanding + 1, self.issued + piece.len, left - piece.len);
         }
         if left == STRIPE {
-            // Other peers hold all the send slots and may be stopped, so fall back to frames.
+            // Other peers hold all the send slots, perhaps on a dead path, so fall back to frames.
             if !builder.awaits_completion() && builder.has_room(2) {
                 self.fail();
             }
@@ -238,28 +286,32 @@ impl RdmaOp {
         // A write is acknowledged once the peer's adapter has it, which may be before it is in memory. A read
         // that follows is answered only after that, so one byte is read as a flush.
         if self.direction == RdmaDirection::Write {
-            let (own, (address, key)) = (builder.shared.sink(), builder.connection.flush_byte);
-            let marker = Some((purpose, Piece::default()));
-            builder.add(Verb::Read(address, key), own, 1, None, marker);
+            builder.add_flush(1, Some((purpose, Piece::default())));
             self.outstanding += 1;
+        } else if self.direction == RdmaDirection::UnflushedWrite {
+            builder.connection.written_until = builder.connection.next_id;
         }
         builder.signal_last();
-        // SAFETY: slots are held until their completion, and the span is valid while the operation lasts.
+        // SAFETY: the array lives through the call, slots are held until their completion, and the span is valid while
+        // the operation lasts.
         unsafe { builder.post_chain() }.map(|_| Issue::Posted)
     }
 
     /// Accounts for a piece that has completed. `staged` is its send slot, if it had one.
     pub fn complete_piece(&mut self, lane: u8, piece: &Piece, staged: Option<&[u8]>) {
         self.forget(lane, piece);
-        if let Some(bytes) = staged.filter(|_| self.direction == RdmaDirection::Read) {
+        if let Some(bytes) = staged.filter(|_| !self.direction.is_write()) {
             self.local.write(piece.at, bytes.into());
         }
     }
 
     /// Requeues the outstanding pieces of a lane that has stopped. Transferring bytes twice does no harm
-    /// before the operation completes.
-    pub fn take_back(&mut self, lane: u8, pieces: &[Piece]) {
+    /// before the operation completes. `was_refused` says that the peer's adapter has refused this very operation.
+    pub fn take_back(&mut self, lane: u8, pieces: &[Piece], was_refused: bool) {
         self.retries += 1;
+        if self.is_atomic() && !was_refused {
+            self.ending = Ending::InDoubt;
+        }
         for piece in pieces.iter().rev() {
             self.forget(lane, piece);
             self.waiting.extend((piece.len != 0).then_some(*piece));
@@ -267,7 +319,7 @@ impl RdmaOp {
         // If a flush read is outstanding without its writes, those have completed but are not known to be in
         // memory.
         let is_unproven = pieces.first().is_some_and(|piece| piece.len == 0);
-        if self.has_failed || is_unproven || self.retries > MAX_RETRIES {
+        if self.ending != Ending::Succeeded || was_refused || is_unproven || self.retries > MAX_RETRIES {
             self.fail();
         }
     }
@@ -275,8 +327,8 @@ impl RdmaOp {
     /// Keeps a write from completing until [`release`](Self::release), as late packets of a stopped lane
     /// could still overwrite its target. Does nothing for a read, and returns false.
     pub fn hold(&mut self) -> bool {
-        self.outstanding += usize::from(self.direction == RdmaDirection::Write);
-        self.direction == RdmaDirection::Write
+        self.outstanding += usize::from(self.direction.is_write());
+        self.direction.is_write()
     }
 
     pub fn release(&mut self) {

@@ -1,54 +1,39 @@
-//! The reading side of an adapter: its completions, and the receive buffers that all its connections share.
+//! A batch of an adapter's completions, with the receive buffers that they have filled.
 #![allow(unsafe_code)]
 
-use std::{io, slice, sync::Arc};
+use std::{slice, sync::Arc};
 
-use super::slots::{Buffers, SLOT};
-use crate::os::verbs::{Access, Completion, Queues};
+use super::{
+    receives::{BLOCK, RECEIVE, ReceivePool},
+    slots::{Buffers, SLOT},
+};
+use crate::os::verbs::{Completion, Queues};
 
-/// Marks the work request id of a receive, as a failed completion has no valid opcode.
-const RECEIVE: u64 = 1 << 63;
-/// Receive buffers are reposted once this many have been consumed.
-const REFILL: usize = 16;
-
+#[derive(Default)]
 pub struct CompletionReader {
     completions: [Completion; Queues::BATCH],
     count: usize,
-    spent: Vec<u16>,
-    queues: Arc<Queues>,
-    buffers: Buffers,
+    /// Those of the pool, so that the buffers stay while a handler reads them.
+    blocks: Vec<Arc<Buffers>>,
 }
 
 impl CompletionReader {
-    pub(super) fn new(queues: Arc<Queues>) -> io::Result<Self> {
-        let buffers = Buffers::new(&queues.device, queues.receives * SLOT, Access::TARGET)?;
-        let spent = (0..queues.receives as u16).collect();
-        let mut reader = Self { completions: Default::default(), count: 0, spent, queues, buffers };
-        reader.refill().map(|()| reader)
-    }
-
-    #[inline]
-    fn refill(&mut self) -> io::Result<()> {
-        while self.spent.len() >= REFILL {
-            let from = self.spent.len().saturating_sub(Queues::BATCH);
-            let slots =
-                self.spent.drain(from..).map(|slot| (RECEIVE | u64::from(slot), self.buffers.place(slot).0));
-            // SAFETY: `polled` has lent these slots only until this exclusive borrow began.
-            unsafe { self.queues.receive(slots, SLOT as u32, self.buffers.place(0).1) }?;
-        }
-        Ok(())
+    fn slots(&self) -> impl Iterator<Item = u16> {
+        let ids = self.completions[..self.count].iter().map(Completion::id);
+        ids.filter(|id| id & RECEIVE != 0).map(|id| id as u16)
     }
 
     /// Releases the last batch of completions and polls for the next. False if there are none.
     #[inline]
-    pub fn poll(&mut self) -> bool {
-        let ids = self.completions[..self.count].iter().map(Completion::id);
-        self.spent.extend(ids.filter(|id| id & RECEIVE != 0).map(|id| id as u16));
-        if let Err(cause) = self.refill() {
-            // Only a device that has failed refuses, and then its connections fail too.
-            crate::os::log!(warn, "cannot post receive buffers: {cause}");
+    pub(super) fn poll(&mut self, queues: &Queues, pool: &mut ReceivePool) -> bool {
+        if self.count != 0 {
+            pool.release(self.slots());
         }
-        self.count = self.queues.poll(&mut self.completions);
+        self.count = queues.poll(&mut self.completions);
+        self.slots().for_each(|slot| pool.on_polled(slot));
+        if self.blocks.len() != pool.blocks.len() {
+            self.blocks.clone_from(&pool.blocks);
+        }
         self.count != 0
     }
 
@@ -58,8 +43,9 @@ impl CompletionReader {
         self.completions[..self.count].iter().map(|completion| {
             let bytes = (completion.id() & RECEIVE != 0).then(|| {
                 let len = if completion.failure().is_none() { completion.len().min(SLOT) } else { 0 };
+                let slot = usize::from(completion.id() as u16);
                 // SAFETY: the adapter has finished with the slot, and gets it back only in a later `poll`.
-                unsafe { slice::from_raw_parts(self.buffers.start(completion.id() as u16), len) }
+                unsafe { slice::from_raw_parts(self.blocks[slot / BLOCK].start((slot % BLOCK) as u16), len) }
             });
             (completion, bytes)
         })

@@ -12,6 +12,7 @@ on_every_transport!(
     arrays_are_fetched_up_to_the_limit,
     long_accumulates_split_no_element,
     bad_atomics_are_refused,
+    a_key_for_the_adapter_takes_its_atomics_and_no_others,
 );
 between_workers!(contending_workers_lose_no_update);
 
@@ -187,5 +188,27 @@ fn contending_workers_lose_no_update(transport: Transport) {
         tickets.sort_unstable();
         assert!(tickets.iter().copied().eq(0..tickets.len() as u64));
         assert_eq!(contents::<u64>(region)[1..], [3 * ROUNDS, (1.5 * ROUNDS as f64).to_bits()]);
+    });
+}
+
+fn a_key_for_the_adapter_takes_its_atomics_and_no_others(transport: Transport) {
+    with_region(transport, 32, |target| {
+        failure(target.region.key(.., Rights::ALL | Rights::ADAPTER_ATOMIC), ErrorKind::InvalidInput);
+        let (key, peer) = (target.region.key(8.., Rights::ADAPTER_ATOMIC).unwrap(), target.peer);
+        let (at, worker) = (|offset| Remote::at(peer, key, offset), target.pair.sender());
+        for round in 0..5 {
+            assert_eq!(worker.fetch(&at(0), Sum, -2i64).unwrap(), -round);
+            worker.accumulate(&at(0), Sum, &[1i64]).unwrap();
+            assert_eq!(worker.compare_swap(&at(8), 99, 7i64).unwrap(), round);
+            assert_eq!(worker.compare_swap(&at(8), round, round + 1).unwrap(), round);
+            failure(worker.fetch(&at(4), Sum, 1u64), ErrorKind::Denied);
+            failure(worker.fetch(&at(24), Sum, 1u64), ErrorKind::Denied);
+            failure(worker.fetch(&at(0), Max, 1u64), ErrorKind::Denied);
+            failure(worker.fetch(&at(0), Sum, 1u32), ErrorKind::Denied);
+            failure(worker.put(&at(0), &[1u64]), ErrorKind::Denied);
+        }
+        target.region.revoke(key).unwrap();
+        failure(worker.fetch(&at(0), Sum, 1u64), ErrorKind::Denied);
+        assert_eq!(contents::<i64>(&target.region), [0, -5, 5, 0]);
     });
 }
