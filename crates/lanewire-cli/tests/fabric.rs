@@ -1,10 +1,10 @@
-//! `lanewire fabric` on files. The commands that need a subnet are in lanewire-fabric's system tests.
+//! `lanewire fabric` on files, and on a stand-in for libibumad. The tests that need a whole subnet are in lanewire-fabric's system tests.
 
 #[expect(dead_code, reason = "it serves the other commands' tests too")]
 #[path = "command/support.rs"]
 mod support;
 
-use std::fs;
+use std::{fs, process::Command};
 
 use serde_json::{Value, json};
 use support::{Ended, finish, json_lines, lanewire};
@@ -36,9 +36,26 @@ impl Folder {
         Self(folder)
     }
 
+    /// A folder with the stand-in for libibumad, built with these flags.
+    fn with_stand_in(flags: &[&str]) -> Self {
+        let folder = Self::with(&[("umad.c", include_str!("fabric/umad.c"))]);
+        let mut compiler = Command::new("cc");
+        compiler
+            .args(["-shared", "-fPIC", "-o", "libibumad.so.3", "umad.c"])
+            .args(flags)
+            .current_dir(&folder.0);
+        let ended = finish(&mut compiler);
+        assert_eq!(ended.code, Some(0), "{ended:#?}");
+        folder
+    }
+
     #[track_caller]
     fn run(&self, arguments: &str, status: i32) -> Ended {
-        let ended = finish(lanewire(&format!("fabric {arguments}")).current_dir(&self.0));
+        let ended = finish(
+            lanewire(&format!("fabric {arguments}"))
+                .current_dir(&self.0)
+                .env("LD_LIBRARY_PATH", self.0.path()),
+        );
         assert_eq!(ended.code, Some(status), "{ended:#?}");
         ended
     }
@@ -127,4 +144,86 @@ fn no_file_is_lost_to_a_command_that_fails() {
     folder.run("scan -o missing/scan --device no-such-adapter", 2).fails_with("missing/scan: No such file");
     assert_eq!(fs::read_to_string(folder.0.path().join("ports")).unwrap(), PORTS);
     assert!(folder.run("map ports -o /dev/stdout", 0).stdout.contains("node2 mlx5_0"));
+}
+
+#[test]
+fn separate_management_ports_and_ports_that_need_a_global_route_work() {
+    for (flags, device) in [
+        (&[][..], ""),
+        (&["-DPLANES"], ""),
+        (&["-DPLANES"], "--device smi0"),
+        (&["-DGLOBAL"], ""),
+        (&["-DPLANES", "-DGLOBAL"], "--device mlx5_0:1"),
+    ] {
+        let folder = Folder::with_stand_in(flags);
+        assert_eq!(folder.json(&format!("scan -o scan {device}"), 0)["links"], 1);
+        let check = folder.run("check scan", 1).stdout;
+        assert!(check.contains("node1 port 1 has SymbolErrorCounter 41"), "{flags:?} {check}");
+        assert!(check.contains("node2 port 1 has SymbolErrorCounter 42"), "{flags:?} {check}");
+        assert_eq!(folder.json(&format!("pkeys {device}"), 0)["pkeys"], json!(["0xffff"]));
+        assert_eq!(folder.json(&format!("path node2 node1 {device}"), 0)["path"]["destination_lid"], 1);
+    }
+}
+
+#[test]
+fn a_scan_that_cannot_read_counters_keeps_the_rest_and_says_why() {
+    let folder = Folder::with_stand_in(&["-DNO_COUNTERS"]);
+    for command in ["scan -o scan", "check scan"] {
+        assert!(folder.run(command, 0).stdout.contains("reading the error counters failed: mlx5_0 port 1"));
+    }
+    assert!(!folder.run("scan -o scan --no-counters", 0).stdout.contains("counters"));
+}
+
+#[test]
+fn a_node_name_map_applies_to_every_command_on_files() {
+    let hosts = "Ca\t: 0x0000000000000010 ports 1 \"node1 mlx5_0\"\n";
+    let folder = Folder::with(&[
+        ("ports", PORTS),
+        ("hosts", hosts),
+        ("names", "0x10 \"login\"\r\n0xa0 \"rack 1\"\r\n"),
+    ]);
+    for (command, status, said) in [
+        ("show ports --node login", 0, "rack 1 port 1"),
+        ("reach ports login node2", 0, "login port 1 can talk"),
+        ("diff ports hosts", 1, "node-vanished: adapter node2 mlx5_0\n1 change"),
+        ("map ports -o /dev/stdout", 0, "rack 1"),
+    ] {
+        let printed = folder.run(&format!("{command} --node-name-map names"), status).stdout;
+        assert!(printed.contains(said), "{printed}");
+    }
+    folder.run("check ports --node-name-map ports", 2).fails_with("ports: line 1: expected a node's GUID");
+    folder.run("map ports -o names --node-name-map names", 2).fails_with("would replace its own input");
+}
+
+#[test]
+fn the_one_slow_host_is_named_before_those_that_are_slow_by_design() {
+    let host = |port: usize| {
+        let name =
+            if port <= 24 { format!("compute-{port:02} mlx5_0") } else { format!("storage-{port} HCA-1") };
+        let rate = if port == 7 || port > 24 { "4x EDR" } else { "4x HDR" };
+        let (host, switch) = (format!("CA {} 1 {:#x}", port + 1, port << 8), format!("SW 1 {port} 0xa0"));
+        format!(
+            "{host} {rate} - {switch} ( '{name}' - 'leaf' )\n{switch} {rate} - {host} ( 'leaf' - '{name}' )\n"
+        )
+    };
+    let folder = Folder::with(&[("ports", &(1..=36).map(host).collect::<String>())]);
+    let printed = folder.run("check ports", 1).stdout;
+    let lines: Vec<_> = printed.lines().filter(|line| line.starts_with("slow-link")).collect();
+    assert!(
+        lines.len() == 2 && lines[0].contains("compute-07") && lines[1].contains("12 links"),
+        "{printed}"
+    );
+    assert_eq!(folder.json("check ports", 1)["faults"][1]["places"].as_array().unwrap().len(), 24);
+    assert_eq!(folder.json("check ports --all", 1)["faults"].as_array().unwrap().len(), 13);
+}
+
+#[test]
+fn a_line_of_partitions_that_is_too_long_for_opensm_is_a_fault() {
+    let partitions = format!(
+        "Default=0x7fff : ALL=full;\nBig=0x10, defmember=full : {}0x11;\n",
+        "0x0000000000000011, ".repeat(260)
+    );
+    let folder = Folder::with(&[("ports", PORTS), ("partitions", &partitions)]);
+    let printed = folder.run("check ports --partitions partitions", 1).stdout;
+    assert!(printed.starts_with("long-line: line 2 of the partitions file has 5232 bytes"), "{printed}");
 }

@@ -32,7 +32,7 @@ def measure(*command: str) -> tuple[float, float]:
 
 
 def compare_scans(lanewire: str, runs: int) -> None:
-    scan = [lanewire, "fabric", "scan", "-o", "scan.json"]
+    scan = [lanewire, "fabric", "scan", "-o", "scan.json", "--no-counters"]
     for title, ours, theirs in [
         ("scan --no-keys / ibnetdiscover", [*scan, "--no-keys"], ["ibnetdiscover"]),
         (

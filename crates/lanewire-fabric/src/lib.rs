@@ -4,7 +4,7 @@
 //! may change them. Programs can rely on `lanewire fabric --json` and on the format of snapshots.
 //!
 //! [`local_ports`] lists this host's ports. The rest needs the default feature `subnet`: a `Subnet` asks the live
-//! fabric, and a `Snapshot` answers questions about a scan or about the output of `ibnetdiscover`.
+//! fabric, and a `Snapshot` answers questions about a scan or about the output of infiniband-diags.
 
 mod error;
 mod local;
@@ -29,7 +29,7 @@ mod testing;
 
 #[cfg(feature = "subnet")]
 pub use {
-    files::{Destination, Partitions},
+    files::{Destination, NodeNames, Partitions},
     live::{KeyTable, PathRecord, Progress, Subnet, SubnetOptions},
     reports::{Change, ChangeKind, Check, Diff, Fault, FaultKind, Obstacle, Pair, Place, Reach, View},
     snapshot::{End, Link, Node, NodeKind, PhysicalState, Port, Snapshot, Speed, Unanswered, Width},

@@ -19,6 +19,8 @@ mod questions;
 mod replies;
 
 const SNAPSHOT: &str = include_str!("../../../crates/lanewire-fabric/tests/formats/samples/snapshot-1.json");
+const COUNTERS: &str =
+    include_str!("../../../crates/lanewire-fabric/tests/formats/samples/snapshot-1-counters.json");
 const PARTITIONS: &str = include_str!("../../../crates/lanewire-fabric/tests/system/partitions.conf");
 
 /// The input is parsed as a file of each format, unless it starts with the marker of a subnet's replies.
@@ -33,15 +35,21 @@ pub fn check(bytes: &[u8]) {
     };
     Snapshot::parse(&text).map_or_else(is_in_file, |snapshot| questions::ask_all(&snapshot));
     Partitions::parse(&text).map_or_else(is_in_file, |partitions| questions::ask_about(&partitions));
+    NodeNames::parse(&text).map_or_else(is_in_file, |names| questions::ask_named(&names));
 }
 
 pub fn seeds() -> Vec<Vec<u8>> {
     let texts = [
         SNAPSHOT,
+        COUNTERS,
         PARTITIONS,
         include_str!("../seeds/topology"),
         include_str!("../seeds/ports"),
         include_str!("../seeds/nodes"),
+        include_str!("../seeds/link-info"),
+        include_str!("../seeds/link-info-lines"),
+        include_str!("../seeds/terminal-log"),
+        include_str!("../seeds/node-name-map"),
         include_str!("../seeds/partitions.conf"),
     ];
     let (replies, scanned) = replies::seed();

@@ -4,9 +4,12 @@ use std::{fmt::Display, sync::LazyLock};
 
 use serde::Serialize;
 
-use crate::{PARTITIONS, Partitions, Pkey, Result, SNAPSHOT, Snapshot, Text, files::json};
+use crate::{
+    COUNTERS, NodeNames, PARTITIONS, Partitions, Pkey, Result, SNAPSHOT, Snapshot, Text, files::json,
+};
 
 static KNOWN: LazyLock<Snapshot> = LazyLock::new(|| Snapshot::parse(SNAPSHOT).unwrap());
+static COUNTED: LazyLock<Snapshot> = LazyLock::new(|| Snapshot::parse(COUNTERS).unwrap());
 static INTENDED: LazyLock<Partitions> = LazyLock::new(|| Partitions::parse(PARTITIONS).unwrap());
 
 /// Asserts that output has no characters with which a file or a node could control a terminal.
@@ -34,11 +37,18 @@ pub fn ask_all(snapshot: &Snapshot) {
     for text in [stored(snapshot), serde_json::to_string(&snapshot.show()).unwrap()] {
         assert_eq!(&Snapshot::parse(&text).unwrap(), snapshot);
     }
-    assert_eq!(snapshot.diff(snapshot).to_string(), "no changes");
+    let same = snapshot.diff(snapshot);
+    assert!(same.changes.is_empty() && same.minor.is_empty(), "{same}");
     check_output(Ok(snapshot.show()));
     check_output(Ok(snapshot.check(Some(&INTENDED))));
-    check_output(Ok(snapshot.diff(&KNOWN)));
-    check_output(Ok(KNOWN.diff(snapshot)));
+    for other in [&*KNOWN, &*COUNTED] {
+        check_output(Ok(snapshot.diff(other)));
+        check_output(Ok(other.diff(snapshot)));
+    }
+    for fault in snapshot.check(None).faults {
+        let mut places = fault.parts.iter().flat_map(|part| &part.places);
+        assert!(places.all(|place| fault.places.contains(place)), "a group names every port that it covers");
+    }
 
     let key = snapshot.partitions().into_keys().next();
     check_output(snapshot.show_partition(key.unwrap_or(Pkey(0x7fff))));
@@ -67,4 +77,11 @@ fn tags(page: &[u8]) -> usize {
 pub fn ask_about(partitions: &Partitions) {
     assert!(partitions.by_key.keys().all(|key| !key.is_empty() && !key.is_full()));
     check_output(Ok(KNOWN.check(Some(partitions))));
+}
+
+pub fn ask_named(names: &NodeNames) {
+    let mut snapshot = KNOWN.clone();
+    snapshot.rename(names);
+    check_output(Ok(snapshot.check(None)));
+    check_output(Ok(KNOWN.diff(&snapshot)));
 }

@@ -5,7 +5,7 @@ use std::{collections::VecDeque, time::Duration};
 use crate::{
     Error, PathRecord, Result, Snapshot, SubnetOptions,
     live::{
-        exchange::{Arrival, Exchange, Packet, Wire, put, u16_at},
+        exchange::{Arrival, Exchange, PERFORMANCE, Packet, Recipient, Wire, put, u16_at},
         scan::scan,
     },
     questions,
@@ -23,7 +23,7 @@ struct Subnet<F> {
 }
 
 impl<F: FnMut(&Packet) -> Option<[u8; REPLY_LEN]>> Wire for Subnet<F> {
-    fn send(&mut self, request: &Packet, _: Duration) -> Result<()> {
+    fn send(&mut self, _: Recipient, request: &Packet, _: Duration) -> Result<()> {
         assert_eq!(request[3], 1, "only Get may be sent");
         self.requests += 1;
         if self.requests > MOST_REQUESTS {
@@ -33,6 +33,8 @@ impl<F: FnMut(&Packet) -> Option<[u8; REPLY_LEN]>> Wire for Subnet<F> {
         if let Some([status, data @ ..]) = reply {
             packet[5] = status;
             put(&mut packet, 64, data);
+            // Extended error counters lie beyond the first 64 bytes.
+            put(&mut packet, 136, data);
         }
         self.arrivals.push_back(Arrival { packet, is_returned: reply.is_none() });
         Ok(())
@@ -75,6 +77,7 @@ pub fn seed() -> (Vec<u8>, Snapshot) {
         };
         let mut reply = [0; REPLY_LEN];
         match request[129..][..request[7].into()].iter().try_fold((0, 1), follow) {
+            _ if request[1] == PERFORMANCE => put(&mut reply, 1, [0, 1, 2, 0, 0, 20, 3, 0xff]),
             Some((node, port)) => attribute(&mut reply[1..], u16_at(request, 16), node, port),
             None => reply[0] = 4,
         }

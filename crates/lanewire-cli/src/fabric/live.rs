@@ -61,6 +61,9 @@ pub struct Scan {
     /// Leave the key tables out, which is quicker
     #[arg(long)]
     no_keys: bool,
+    /// Leave the error counters out, which is quicker
+    #[arg(long)]
+    no_counters: bool,
     /// The requests in flight
     #[arg(long, value_name = "N", default_value_t = SubnetOptions::default().outstanding)]
     #[arg(value_parser = clap::value_parser!(u8).range(1..))]
@@ -74,6 +77,7 @@ impl Scan {
         let destination = Destination::new(&self.output)?;
         let mut subnet = self.subnet_args.open(|options| {
             options.keys = !self.no_keys;
+            options.counters = !self.no_counters;
             options.outstanding = self.outstanding;
         })?;
         let spinner = ProgressBar::new_spinner();
@@ -82,7 +86,8 @@ impl Scan {
         let snapshot = scanned?;
         snapshot.write(&destination)?;
 
-        let mut silent = if snapshot.unanswered().is_empty() { vec![] } else { snapshot.check(None).faults };
+        let mut silent =
+            if snapshot.unanswered().is_empty() { vec![] } else { snapshot.check(None).ungrouped().faults };
         silent.retain(|fault| fault.kind == FaultKind::Unanswered);
         let data =
             json!({ "nodes": snapshot.nodes().len(), "links": snapshot.links().len(), "unanswered": silent });
@@ -94,12 +99,11 @@ impl Scan {
 fn progress_on(spinner: &ProgressBar) -> impl FnMut(&Progress) {
     let is_log = spinner.is_hidden();
     let interval = Duration::from_millis(if is_log { 5_000 } else { 100 });
-    let mut last: Option<(Instant, bool)> = None;
+    let mut last: Option<(Instant, &str)> = None;
     move |progress| {
-        let is_due =
-            last.is_none_or(|(time, stage)| stage != progress.is_reading_keys || time.elapsed() > interval);
+        let is_due = last.is_none_or(|(time, stage)| stage != progress.stage || time.elapsed() > interval);
         if is_due && progress.links > 1 {
-            last = Some((Instant::now(), progress.is_reading_keys));
+            last = Some((Instant::now(), progress.stage));
             if is_log {
                 note(progress)
             } else {

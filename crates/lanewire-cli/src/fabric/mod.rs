@@ -9,7 +9,7 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
-use lanewire_fabric::{Destination, LocalPort, Partitions, Pkey, Snapshot, local_ports};
+use lanewire_fabric::{Destination, LocalPort, NodeNames, Partitions, Pkey, Snapshot, local_ports};
 
 use self::print::Format;
 
@@ -45,8 +45,8 @@ enum Command {
     },
     /// Show a summary of a fabric, or one node or partition in full
     Show {
-        /// A snapshot, or the output of ibnetdiscover
-        file: PathBuf,
+        #[command(flatten)]
+        input: Input,
         /// Show the node with this host name, description, GUID or LID
         #[arg(long, value_name = "NAME", conflicts_with = "pkey")]
         node: Option<String>,
@@ -56,19 +56,30 @@ enum Command {
     },
     /// Tell whether two ports can talk, and if not, why
     Reach {
-        /// A snapshot, or the output of ibnetdiscover
-        file: PathBuf,
+        #[command(flatten)]
+        input: Input,
         #[command(flatten)]
         ends: Ends,
     },
-    /// Look for slow links, stuck ports, repeated addresses and broken partitions
-    Check(CheckInput),
-    /// Show what appeared, vanished, moved or slowed
+    /// Look for slow links, port errors, stuck ports, repeated addresses and broken partitions
+    Check {
+        #[command(flatten)]
+        input: CheckInput,
+        /// List faults that are alike one by one
+        #[arg(long)]
+        all: bool,
+    },
+    /// Show what appeared, vanished, moved or slowed, and which error counts rose
     Diff {
-        /// The earlier snapshot, or output of ibnetdiscover
+        /// The earlier snapshot, or output of ibnetdiscover, iblinkinfo, ibhosts or ibswitches
         old: PathBuf,
         /// The later one
         new: PathBuf,
+        #[command(flatten)]
+        names: Names,
+        /// List changes that are alike one by one
+        #[arg(long)]
+        all: bool,
     },
     /// Draw the fabric on one self-contained page
     Map {
@@ -92,9 +103,42 @@ struct Ends {
 }
 
 #[derive(clap::Args)]
-struct CheckInput {
-    /// A snapshot, or the output of ibnetdiscover
+struct Names {
+    /// Name nodes as this file does, which has lines such as: 0x0002c90300f9bfa0 "leaf1"
+    #[arg(long, value_name = "FILE")]
+    node_name_map: Option<PathBuf>,
+}
+
+impl Names {
+    fn read(&self) -> Result<NodeNames> {
+        Ok(self.node_name_map.as_ref().map(NodeNames::read).transpose()?.unwrap_or_default())
+    }
+}
+
+fn read_named(path: &Path, names: &NodeNames) -> Result<Snapshot> {
+    let mut snapshot = Snapshot::read(path)?;
+    snapshot.rename(names);
+    Ok(snapshot)
+}
+
+#[derive(clap::Args)]
+struct Input {
+    /// A snapshot, or the output of ibnetdiscover, iblinkinfo, ibhosts or ibswitches
     file: PathBuf,
+    #[command(flatten)]
+    names: Names,
+}
+
+impl Input {
+    fn read(&self) -> Result<Snapshot> {
+        read_named(&self.file, &self.names.read()?)
+    }
+}
+
+#[derive(clap::Args)]
+struct CheckInput {
+    #[command(flatten)]
+    fabric: Input,
     /// Compare the key tables with OpenSM's partitions.conf
     #[arg(long, value_name = "FILE")]
     partitions: Option<PathBuf>,
@@ -102,7 +146,7 @@ struct CheckInput {
 
 impl CheckInput {
     fn read(&self) -> Result<(Snapshot, Option<Partitions>)> {
-        Ok((Snapshot::read(&self.file)?, self.partitions.as_ref().map(Partitions::read).transpose()?))
+        Ok((self.fabric.read()?, self.partitions.as_ref().map(Partitions::read).transpose()?))
     }
 }
 
@@ -123,25 +167,28 @@ fn answer(command: &Command, format: Format) -> Result<bool> {
         Command::Scan(scan) => scan.run(format)?,
         Command::Pkeys(pkeys) => pkeys.run(format)?,
         Command::Path { ends, subnet_args } => return live::path(ends, subnet_args, format),
-        Command::Show { file, node, pkey } => {
-            let snapshot = Snapshot::read(file)?;
+        Command::Show { input, node, pkey } => {
+            let snapshot = input.read()?;
             format.print(&match (node, pkey) {
                 (Some(name), _) => snapshot.show_node(name)?,
                 (_, Some(pkey)) => snapshot.show_partition(*pkey)?,
                 _ => snapshot.show(),
             })?;
         }
-        Command::Reach { file, ends } => {
-            let reach = Snapshot::read(file)?.reach(&ends.a, &ends.b, ends.pkey)?;
+        Command::Reach { input, ends } => {
+            let reach = input.read()?.reach(&ends.a, &ends.b, ends.pkey)?;
             return format.print(&reach).map(|()| reach.reachable);
         }
-        Command::Check(input) => {
+        Command::Check { input, all } => {
             let (snapshot, partitions) = input.read()?;
             let check = snapshot.check(partitions.as_ref());
+            let check = if *all { check.ungrouped() } else { check };
             return format.print(&check).map(|()| check.faults.is_empty());
         }
-        Command::Diff { old, new } => {
-            let diff = Snapshot::read(old)?.diff(&Snapshot::read(new)?);
+        Command::Diff { old, new, names, all } => {
+            let names = names.read()?;
+            let diff = read_named(old, &names)?.diff(&read_named(new, &names)?);
+            let diff = if *all { diff.ungrouped() } else { diff };
             return format.print(&diff).map(|()| diff.changes.is_empty());
         }
         Command::Map { input, output } => {
@@ -149,7 +196,8 @@ fn answer(command: &Command, format: Format) -> Result<bool> {
                 !format.json,
                 "a map is a page, and has no JSON; `lanewire fabric show --json` gives its data"
             );
-            for source in [&input.file].into_iter().chain(&input.partitions) {
+            let Input { file, names } = &input.fabric;
+            for source in [file].into_iter().chain(&input.partitions).chain(&names.node_name_map) {
                 ensure!(
                     !is_same_file(source, output),
                     "the map would replace its own input, {}",

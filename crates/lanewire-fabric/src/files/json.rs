@@ -29,6 +29,10 @@ struct Stored {
     links: Vec<Link>,
     #[serde(default)]
     unanswered: Vec<Unanswered>,
+    #[serde(default)]
+    partial: bool,
+    #[serde(default)]
+    remarks: Vec<Text>,
 }
 
 /// Puts each node and link on a line of its own, for `grep` and for version control.
@@ -43,9 +47,15 @@ pub fn write(snapshot: &Snapshot, out: &mut impl Write) -> io::Result<()> {
     }
     let (taken, manager) = (serde_json::json!(snapshot.taken), serde_json::json!(snapshot.manager_lid));
     write!(out, r#"{{"format":"{FORMAT}","version":{VERSION},"taken":{taken},"manager_lid":{manager}"#)?;
+    if snapshot.partial {
+        out.write_all(br#","partial":true"#)?;
+    }
     list(out, "nodes", &snapshot.nodes)?;
     list(out, "links", &snapshot.links)?;
     list(out, "unanswered", &snapshot.unanswered)?;
+    if !snapshot.remarks.is_empty() {
+        list(out, "remarks", &snapshot.remarks)?;
+    }
     out.write_all(b"}\n")
 }
 
@@ -102,7 +112,7 @@ fn check_header(format: Option<&str>, version: u64, line: usize) -> Parsed<()> {
 }
 
 fn assemble(
-    Stored { taken, manager_lid, mut nodes, links, unanswered, .. }: Stored,
+    Stored { taken, manager_lid, mut nodes, links, unanswered, partial, remarks, .. }: Stored,
 ) -> Result<Snapshot, InvalidItem> {
     const NODE: &str = "\"ports\"";
     const LINK: &str = "\"ends\"";
@@ -138,5 +148,5 @@ fn assemble(
             }
         }
     }
-    Ok(Snapshot { taken, manager_lid, nodes, links, unanswered })
+    Ok(Snapshot { taken, manager_lid, nodes, links, unanswered, partial, remarks })
 }

@@ -1,60 +1,56 @@
 //! What the line-based formats share: skipping lines that are not data, and a cursor for parsing.
 
+use super::terminal;
 use crate::{snapshot::Rate, text::quoted, values::number};
 
-/// The lines that are not blank, trimmed, with their numbers.
+/// All the lines, as they are.
+pub fn split(text: &str) -> impl Iterator<Item = &str> {
+    text.split(if text.contains('\n') { '\n' } else { '\r' })
+}
+
+/// The lines that are not blank, trimmed, with their numbers. What follows a carriage return within a line, as
+/// after a pager's prompt, is a line of its own with the same number.
 pub fn numbered(text: &str) -> impl Iterator<Item = (usize, &str)> {
-    let line_end = if text.contains('\n') { '\n' } else { '\r' };
-    (1..).zip(text.split(line_end).map(strip_ansi_codes)).filter(|(_, line)| !line.is_empty())
+    (1..)
+        .zip(split(text))
+        .flat_map(|(number, line)| line.split('\r').map(move |part| (number, terminal::without_margin(part))))
+        .filter(|(_, line)| !line.is_empty())
 }
 
-/// Strips the ANSI codes, such as `ESC[32m`, that a terminal's log has around its lines.
-fn strip_ansi_codes(line: &str) -> &str {
-    fn after_code(rest: &str) -> Option<&str> {
-        rest.trim_start_matches(|next: char| next.is_ascii_digit() || ";?".contains(next))
-            .strip_prefix(['m', 'K', 'h', 'l'])
-    }
-    let mut line = line.trim();
-    while let Some(rest) = line.strip_prefix("\x1b[").and_then(after_code) {
-        line = rest.trim_start();
-    }
-    while let Some(at) =
-        line.rfind('\x1b').filter(|&at| line[at + 1..].strip_prefix('[').and_then(after_code) == Some(""))
-    {
-        line = line[..at].trim_end();
-    }
-    line
+/// Drops the output of other commands from a terminal's log: the lines from a prompt up to the next record.
+pub fn of_one_command<'a>(
+    lines: impl Iterator<Item = (usize, &'a str)>,
+    is_record: fn(&str) -> bool,
+) -> impl Iterator<Item = (usize, &'a str)> {
+    let mut is_other = false;
+    lines.filter(move |(_, line)| {
+        is_other = (is_other || terminal::is_prompt(line)) && !is_record(line);
+        !is_other || line.starts_with('#')
+    })
 }
 
-/// Whether a line is a shell's prompt, with or without a command.
-pub fn is_prompt(line: &str) -> bool {
-    let Some(at) = line.find(['$', '#', '%', '>', '❯']) else { return false };
-    let (before, mut after) = (&line[..at], line[at..].chars());
-    let is_marked =
-        after.next() != Some('#') || before.contains(['@', '~']) || !before.ends_with([' ', '\t', ':']);
-    is_marked
-        && !line.starts_with('>')
-        && !before.contains(['"', '\'', '=', ','])
-        && (!before.contains(';') || before.contains('\x1b'))
-        && (after.next().is_none_or(char::is_whitespace) || before.contains('@'))
-}
-
-/// Whether a line is a comment, a shell prompt, or a diagnostic of `ibnetdiscover`.
+/// Whether a line is a comment, a part of a terminal's log, or a diagnostic of infiniband-diags.
 pub fn is_noise(line: &str) -> bool {
     let first_word = line.split_whitespace().next().unwrap_or("");
     line.starts_with('#')
         || line.starts_with("DR path ")
         || first_word == "ibwarn:"
         || first_word.contains(".c:") && first_word.ends_with(';')
-        || is_prompt(line)
+        || terminal::is_prompt(line)
+        || terminal::is_remark(line)
 }
 
 /// The error text for a line that is neither noise nor valid in `format`.
 pub fn unexpected_line(line: &str, format: &str) -> String {
     if line.starts_with(['<', '>']) {
-        return "this is the output of `ibnetdiscover --diff`, which is not a whole fabric".into();
+        return "this is the output of `--diff`, which is not a whole fabric".into();
     }
     format!("{} is not a line of {format}", quoted(line))
+}
+
+/// The error text for a port and its peer that a listing has had before.
+pub fn listed_again(first_line: usize) -> String {
+    format!("this cable is already on line {first_line}; keep one listing in a file")
 }
 
 /// The part of a line that has not been parsed yet.
@@ -104,11 +100,22 @@ pub fn expected(what: &str, found: &str) -> String {
     }
 }
 
-/// `ibnetdiscover` prints question marks for a width or a speed that it does not know.
+/// Parses a word, unless it is empty or the question marks that stand for an unknown value.
+pub fn known<T: std::str::FromStr<Err = crate::Error>>(word: &str) -> Result<Option<T>, String> {
+    let is_known = !word.trim_start_matches('?').is_empty();
+    is_known.then(|| word.parse().map_err(|error: crate::Error| error.to_string())).transpose()
+}
+
 pub fn rate(width: &str, speed: &str) -> Result<Rate, String> {
-    fn known<T: std::str::FromStr<Err = crate::Error>>(word: &str) -> Result<Option<T>, String> {
-        let is_known = !word.trim_start_matches('?').is_empty();
-        is_known.then(|| word.parse().map_err(|error: crate::Error| error.to_string())).transpose()
-    }
     Ok(Rate { width: known(width)?, speed: known(speed)? })
+}
+
+/// A number as C reads it, where a leading zero means octal.
+pub fn c_number(text: &str) -> Option<u64> {
+    match text.strip_prefix('0') {
+        Some(digits) if digits.starts_with(|first: char| first.is_ascii_digit()) => {
+            u64::from_str_radix(digits, 8).ok()
+        }
+        _ => number(text),
+    }
 }

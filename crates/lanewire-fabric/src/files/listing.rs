@@ -1,11 +1,12 @@
 //! The listings of `ibnetdiscover`: a port on each line (`--ports`), or a node on each line (`--list`).
+//! `ibhosts`, `ibswitches`, `ibrouters` and `ibnodes` print nodes in nearly the same way.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use super::{
     Damage, Parsed,
     lines::{self, Cursor, expected},
-    topology::kind,
+    topology::{address, around_description, kind, leading_kind},
 };
 use crate::{End, Guid, Node, NodeKind, Snapshot, snapshot::Rate};
 
@@ -31,8 +32,10 @@ pub fn is_port(line: &str) -> bool {
 }
 
 pub fn is_node(line: &str) -> bool {
-    let mut cursor = Cursor(line);
-    kind(cursor.word()).is_some() && cursor.skip(":") && cursor.skip("0x")
+    leading_kind(line).is_some_and(|(_, rest)| {
+        let mut cursor = Cursor(rest);
+        cursor.skip(":") && cursor.skip("0x") && !line.ends_with(':')
+    })
 }
 
 fn port_fields(cursor: &mut Cursor<'_>) -> Result<PortFields, String> {
@@ -67,16 +70,16 @@ fn row(line: &str) -> Result<Row<'_>, String> {
 
 /// True for a line that starts as a record does, and false for noise. Any other line is an error.
 fn is_record(number: usize, line: &str, format: &str) -> Parsed<bool> {
-    match kind(Cursor(line).word()) {
+    match leading_kind(line) {
+        _ if !is_node(line) && !is_port(line) && lines::is_noise(line) => Ok(false),
         Some(_) => Ok(true),
-        None if lines::is_noise(line) => Ok(false),
         None => Err(Damage::at(number, lines::unexpected_line(line, format))),
     }
 }
 
 pub fn parse_ports<'a>(lines: impl Iterator<Item = (usize, &'a str)>) -> Parsed<Snapshot> {
     let mut snapshot = Snapshot::default();
-    let mut nodes = HashMap::new();
+    let (mut nodes, mut seen) = (HashMap::new(), HashMap::new());
     let mut waiting = HashMap::<_, (usize, End, Rate)>::new();
     for (number, line) in lines {
         if !is_record(number, line, "a port listing")? {
@@ -91,13 +94,13 @@ pub fn parse_ports<'a>(lines: impl Iterator<Item = (usize, &'a str)>) -> Parsed<
             *index = snapshot.nodes.len();
             snapshot.nodes.push(Node::new(own.kind, is_switch.then_some(own.guid), description, 0));
         }
-        let (end, node) = (End { node: *index, port: own.port }, &mut snapshot.nodes[*index]);
-        node.port_count = node.port_count.max(own.port);
-        node.ensure_port(own.port);
-        let addressed = node.ensure_port(if is_switch { 0 } else { own.port });
-        (addressed.guid, addressed.lid) = (Some(own.guid), Some(own.lid));
+        let end = End { node: *index, port: own.port };
+        snapshot.nodes[*index].add_listed_port(own.port, Some(own.guid), own.lid);
 
         let Some(peer) = peer else { continue };
+        if let Some(first) = seen.insert((own, peer), number) {
+            return Err(Damage::at(number, lines::listed_again(first)));
+        }
         let (here, there) = ((own.guid, own.port), (peer.guid, peer.port));
         if let Some((_, first, first_rate)) = waiting.remove(&(there, here)) {
             snapshot.connect([first, end], rate.lower(first_rate));
@@ -114,11 +117,13 @@ pub fn parse_ports<'a>(lines: impl Iterator<Item = (usize, &'a str)>) -> Parsed<
     }
 }
 
-/// Reads lines such as `Ca : 0x0002c90300f9bfa0 ports 1 devid 0x1003 vendid 0x2c9 "node1 HCA-1"`.
+/// Reads lines such as `Ca : 0x0002c90300f9bfa0 ports 1 devid 0x1003 vendid 0x2c9 "node1 HCA-1"`, or
+/// `Switch : 0x0002c90300f9bfa0 ports 36 "leaf1" base port 0 lid 1 lmc 0`.
 pub fn parse_nodes<'a>(lines: impl Iterator<Item = (usize, &'a str)>) -> Parsed<Snapshot> {
-    let mut snapshot = Snapshot::default();
+    let (mut snapshot, mut seen) = (Snapshot::default(), HashSet::new());
     for (number, line) in lines {
-        if is_record(number, line, "a list of nodes")? {
+        // A log may show a node twice, as after `ibhosts` and `ibnodes`.
+        if is_record(number, line, "a list of nodes")? && seen.insert(line) {
             snapshot.nodes.push(node(line).map_err(|cause| Damage::at(number, cause))?);
         }
     }
@@ -132,11 +137,21 @@ fn node(line: &str) -> Result<Node, String> {
             word => Err(expected(&format!("`{label}`"), word)),
         }
     }
-    let cursor = &mut Cursor(line);
-    let kind = kind(cursor.word()).ok_or("the kind of node is missing")?;
-    let (guid, port_count) = (Guid(field(cursor, ":")?), field(cursor, "ports")?);
-    let (device_id, vendor_id) = (Some(field(cursor, "devid")?), Some(field(cursor, "vendid")?));
-    let description = cursor.0.trim_start().strip_prefix('"').and_then(|rest| rest.rsplit_once('"'));
-    let (description, _) = description.ok_or("the description in quotes is missing")?;
-    Ok(Node { device_id, vendor_id, ..Node::new(kind, Some(guid), description, port_count) })
+    let (kind, rest) = leading_kind(line).ok_or("the kind of node is missing")?;
+    let (fields, description, details) =
+        around_description(rest)?.ok_or("the description in quotes is missing")?;
+    let cursor = &mut Cursor(fields);
+    if !cursor.skip(":") {
+        return Err(expected("`:`", cursor.word()));
+    }
+    let (guid, port_count) = (Guid(cursor.number("a GUID")?), field(cursor, "ports")?);
+    let mut node = Node::new(kind, Some(guid), description, port_count);
+    if !cursor.0.trim().is_empty() {
+        (node.device_id, node.vendor_id) = (Some(field(cursor, "devid")?), Some(field(cursor, "vendid")?));
+    }
+    if kind == NodeKind::Switch {
+        let (own, (lid, lmc)) = (node.ensure_port(0), address(details)?);
+        (own.lid, own.lmc) = (lid, lmc.unwrap_or(0));
+    }
+    Ok(node)
 }

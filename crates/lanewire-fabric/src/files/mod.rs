@@ -1,17 +1,20 @@
-//! Reading snapshots, `ibnetdiscover` output and `partitions.conf`, and writing snapshots.
+//! Reading snapshots, the output of infiniband-diags, node-name maps and `partitions.conf`, and writing snapshots.
 
 mod destination;
 pub(crate) mod json;
 mod lines;
+mod link_info;
 mod listing;
+mod node_names;
 mod partitions;
+mod terminal;
 #[cfg(test)]
 mod tests;
 mod topology;
 
 use std::{fs::File, io::Read, path::Path};
 
-pub use self::{destination::Destination, partitions::Partitions};
+pub use self::{destination::Destination, node_names::NodeNames, partitions::Partitions};
 pub(crate) use self::{
     json::{FORMAT, VERSION},
     partitions::Member,
@@ -59,7 +62,7 @@ fn read_with<T>(path: &Path, parse: fn(&str) -> Parsed<T>) -> Result<T> {
 }
 
 impl Snapshot {
-    /// Reads a snapshot, or what `ibnetdiscover` printed: a topology, a port listing or a list of nodes.
+    /// Reads a snapshot, or what `ibnetdiscover`, `iblinkinfo`, `ibhosts` or `ibswitches` printed.
     pub fn read(path: impl AsRef<Path>) -> Result<Self> {
         read_with(path.as_ref(), Self::parse)
     }
@@ -70,18 +73,33 @@ impl Snapshot {
     }
 
     pub(crate) fn parse(text: &str) -> Parsed<Self> {
-        // Skip anything before the first record, such as a prompt or a banner.
+        let text = &*terminal::without_codes(text);
+        let from = |first: usize, is_record| {
+            lines::of_one_command(
+                lines::numbered(text).skip_while(move |(number, _)| *number < first),
+                is_record,
+            )
+        };
+        let mut first_node = None;
+        // Skip anything before the first record, such as a prompt or a banner. A list of nodes says the least,
+        // so it is used only if the log holds nothing else.
         for (number, line) in lines::numbered(text) {
-            let rest = || lines::numbered(text).skip_while(move |(other, _)| *other < number);
             if line.starts_with("{\"") || line == "{" || line.starts_with("{ \"") {
                 return json::parse(&text[line.as_ptr().addr() - text.as_ptr().addr()..], number);
             } else if listing::is_port(line) {
-                return listing::parse_ports(rest());
+                return listing::parse_ports(from(number, listing::is_port));
             } else if topology::is_record(line) {
-                return topology::parse(rest());
+                return topology::parse(from(number, topology::is_record));
+            } else if link_info::is_record(line) {
+                return link_info::parse(from(number, link_info::is_record));
             } else if listing::is_node(line) {
-                return listing::parse_nodes(rest());
+                first_node.get_or_insert(number);
+            } else if line.starts_with(['<', '>']) && link_info::is_record(line[1..].trim_start()) {
+                return Err(Damage::at(number, lines::unexpected_line(line, "a fabric")));
             }
+        }
+        if let Some(number) = first_node {
+            return listing::parse_nodes(from(number, listing::is_node));
         }
         Err(match lines::numbered(text).find(|(_, line)| !lines::is_noise(line)) {
             None => Damage::overall("it lists no nodes"),
@@ -91,7 +109,10 @@ impl Snapshot {
             ),
             Some((number, line)) => Damage::at(
                 number,
-                format!("{} starts neither a snapshot nor ibnetdiscover's output", crate::text::quoted(line)),
+                format!(
+                    "{} starts neither a snapshot nor the output of ibnetdiscover, iblinkinfo, ibhosts or ibswitches",
+                    crate::text::quoted(line)
+                ),
             ),
         })
     }

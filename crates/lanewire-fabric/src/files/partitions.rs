@@ -2,13 +2,19 @@
 
 use std::{collections::BTreeMap, path::Path};
 
-use super::{Damage, Parsed, lines, read_with};
-use crate::{Guid, NodeKind, Pkey, Result, Text, text::quoted, values::number};
+use super::{
+    Damage, Parsed,
+    lines::{self, c_number},
+    read_with, terminal,
+};
+use crate::{Guid, NodeKind, Pkey, Result, Text, text::quoted};
 
 /// The partitions that an OpenSM configuration intends.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Partitions {
     pub(crate) by_key: BTreeMap<Pkey, Partition>,
+    /// The number and the length of each line that is too long for OpenSM.
+    pub(crate) long_lines: Vec<(usize, usize)>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -35,6 +41,9 @@ struct OpenDefinition {
 type Outcome<T> = std::result::Result<T, String>;
 
 impl Partitions {
+    /// OpenSM reads this many bytes of a line, and takes the rest for a new line, even within a GUID or a comment.
+    pub(crate) const LINE_LIMIT: usize = 4094;
+
     /// Reads a `partitions.conf`.
     pub fn read(path: impl AsRef<Path>) -> Result<Self> {
         read_with(path.as_ref(), Self::parse)
@@ -46,10 +55,13 @@ impl Partitions {
             name: "Default".into(),
             members: vec![(Member::All, false), (Member::Manager, true)],
         };
-        let mut partitions = Self { by_key: [(Pkey(0x7fff), default)].into() };
+        let text = terminal::without_codes(text);
+        let lengths = (1..).zip(lines::split(&text).map(|line| line.trim_end().len()));
+        let long_lines = lengths.filter(|(_, length)| *length > Self::LINE_LIMIT).collect();
+        let mut partitions = Self { by_key: [(Pkey(0x7fff), default)].into(), long_lines };
         let (mut open, mut is_empty) = (None, true);
-        for (number, line) in lines::numbered(text) {
-            if open.is_none() && lines::is_prompt(line) {
+        for (number, line) in lines::numbered(&text) {
+            if open.is_none() && (terminal::is_prompt(line) || terminal::is_remark(line)) {
                 continue;
             }
             for (index, part) in line.split('#').next().unwrap_or("").split(';').map(str::trim).enumerate() {
@@ -126,16 +138,6 @@ impl Partitions {
 
 fn assignment(text: &str) -> (&str, Option<&str>) {
     text.split_once('=').map_or((text.trim(), None), |(name, value)| (name.trim(), Some(value.trim())))
-}
-
-/// OpenSM reads numbers as C does, so a leading zero means octal.
-fn c_number(text: &str) -> Option<u64> {
-    match text.strip_prefix('0') {
-        Some(digits) if digits.starts_with(|first: char| first.is_ascii_digit()) => {
-            u64::from_str_radix(digits, 8).ok()
-        }
-        _ => number(text),
-    }
 }
 
 /// OpenSM accepts any prefix of a keyword.

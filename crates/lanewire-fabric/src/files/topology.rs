@@ -51,10 +51,16 @@ fn is_port(line: &str) -> bool {
 }
 
 fn heading(line: &str) -> Option<(NodeKind, Cursor<'_>)> {
-    let mut cursor = Cursor(line);
-    let kind = kind(cursor.word())?;
-    (cursor.0.trim_start().starts_with(|first: char| first.is_ascii_digit()) && line.contains('"'))
-        .then_some((kind, cursor))
+    let (kind, rest) = leading_kind(line)?;
+    let (count, _) = rest.split_once('"')?;
+    let count = count.trim();
+    (!count.is_empty() && count.bytes().all(|byte| byte.is_ascii_digit())).then_some((kind, Cursor(rest)))
+}
+
+/// The kind of node that a line starts with, and the rest. A terminal's log may have lost the tab between them.
+pub fn leading_kind(line: &str) -> Option<(NodeKind, &str)> {
+    let (word, rest) = line.split_at(line.find(|next: char| !next.is_ascii_alphabetic())?);
+    Some((kind(word)?, rest))
 }
 
 pub fn kind(word: &str) -> Option<NodeKind> {
@@ -134,14 +140,14 @@ fn comment(cursor: Cursor<'_>) -> Result<&str, String> {
 }
 
 /// Splits a comment around its description, which may itself hold quotes.
-fn around_description(comment: &str) -> Result<Option<(&str, &str, &str)>, String> {
+pub fn around_description(comment: &str) -> Result<Option<(&str, &str, &str)>, String> {
     let Some((before, rest)) = comment.split_once('"') else { return Ok(None) };
     let (description, after) = rest.rsplit_once('"').ok_or("a description's closing `\"` is missing")?;
     Ok(Some((before, description, after)))
 }
 
 /// The LID and the LMC among some words.
-fn address(words: &str) -> Result<(Option<u16>, Option<u8>), String> {
+pub fn address(words: &str) -> Result<(Option<u16>, Option<u8>), String> {
     let (mut cursor, mut lid, mut lmc) = (Cursor(words), None, None);
     loop {
         match cursor.word() {
@@ -185,7 +191,9 @@ impl<'a> Reader<'a> {
     }
 
     fn node(&mut self, kind: NodeKind, mut cursor: Cursor<'a>) -> Result<(), String> {
-        let port_count = cursor.number("a count of ports up to 255")?;
+        let count;
+        (count, cursor.0) = cursor.0.split_at(cursor.0.find('"').unwrap_or(0));
+        let port_count = to_number(count.trim(), "a count of ports up to 255")?;
         let name = cursor.required("\"", '"', "the node's name in quotes")?;
         let comment = comment(cursor)?;
         let (description, details) = match around_description(comment)? {

@@ -7,7 +7,7 @@ use serde::Serialize;
 use super::{
     Subnet,
     attributes::{self, KEYS_IN_BLOCK, NodeInfo},
-    exchange::{ADMINISTRATION, Answer, field, put, request, u16_at},
+    exchange::{ADMINISTRATION, Answer, Recipient, field, put, request, u16_at},
 };
 use crate::{Error, NodeKind, Pkey, Result, snapshot::Address, text::or_dash, values::trim_table};
 
@@ -66,7 +66,7 @@ impl Subnet {
     /// `port` picks a port of a switch, and `block` picks 32 slots. The administrator needs its SA_Key for
     /// this.
     pub fn key_table(&mut self, lid: Option<u16>, port: Option<u8>, block: Option<u16>) -> Result<KeyTable> {
-        let lid = lid.unwrap_or(self.exchange.wire.lid);
+        let lid = lid.unwrap_or(self.exchange.wire.general.lid);
         let node = self.node_at(lid)?;
         let is_switch = node.kind == NodeKind::Switch;
         let port = match port {
@@ -148,7 +148,7 @@ impl Subnet {
         // The administrator matches only whole descriptions.
         let snapshot = match scanned {
             Some(snapshot) => snapshot,
-            None => scanned.insert(self.scan_without_keys()?),
+            None => scanned.insert(self.scan_names()?),
         };
         match snapshot.find_ports(name)?[..] {
             [end] => snapshot
@@ -162,7 +162,7 @@ impl Subnet {
 
     fn node_at(&mut self, lid: u16) -> Result<NodeInfo> {
         // A LID of 0 would match every node.
-        let record = if lid == 0 && self.exchange.wire.lid != 0 {
+        let record = if lid == 0 && self.exchange.wire.general.lid != 0 {
             None
         } else {
             self.get(NODE_RECORD, 1, &lid.to_be_bytes(), 0)?
@@ -177,7 +177,7 @@ impl Subnet {
         const INVALID: u16 = 0x200;
         const NO_RECORD: u16 = 0x300;
         const SEVERAL_RECORDS: u16 = 0x400;
-        let (name, manager) = (&self.exchange.wire.name, self.exchange.wire.manager_lid);
+        let (name, manager) = (self.exchange.wire.general.name(), self.exchange.wire.general.manager_lid);
         if manager == 0 {
             return Err(Error::Subnet(format!(
                 "{name} knows no subnet manager; is its link up, and is one running?"
@@ -197,7 +197,7 @@ impl Subnet {
         let mut outcome = Ok(None);
         self.exchange.run(
             1,
-            |_| packet,
+            |_| (Recipient::Administrator, packet),
             |_, answer| {
                 outcome = match answer {
                     Answer::Data(reply) => Ok(Some(field(reply, 56))),

@@ -3,17 +3,31 @@
 use std::time::{Duration, Instant};
 
 use super::SubnetOptions;
-use crate::Result;
+use crate::{Guid, Result};
 
 pub const PACKET: usize = 256;
 pub const DIRECTED_ROUTE: u8 = 0x81;
 pub const ADMINISTRATION: u8 = 0x03;
+pub const PERFORMANCE: u8 = 0x04;
 
 pub type Packet = [u8; PACKET];
 
+/// Where a MAD goes.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Recipient {
+    /// The end of the directed route that the packet holds.
+    Route,
+    Administrator,
+    Port {
+        lid: u16,
+        guid: Guid,
+    },
+}
+
 /// Sends and receives MADs: libibumad, or a model in tests.
 pub trait Wire {
-    fn send(&mut self, packet: &Packet, timeout: Duration) -> Result<()>;
+    fn send(&mut self, to: Recipient, packet: &Packet, timeout: Duration) -> Result<()>;
+    /// Waits for a response to a request of the same class as the last one sent.
     fn receive(&mut self, wait: Duration) -> Result<Option<Arrival>>;
 }
 
@@ -76,7 +90,7 @@ impl<W: Wire> Exchange<W> {
     pub fn run(
         &mut self,
         count: usize,
-        request: impl Fn(usize) -> Packet,
+        request: impl Fn(usize) -> (Recipient, Packet),
         mut report: impl FnMut(usize, Answer<'_>),
     ) -> Result<()> {
         const BUSY: u16 = 1;
@@ -119,11 +133,16 @@ impl<W: Wire> Exchange<W> {
         }
     }
 
-    fn send(&mut self, index: usize, mut packet: Packet, retries_left: u8) -> Result<InFlight> {
+    fn send(
+        &mut self,
+        index: usize,
+        (to, mut packet): (Recipient, Packet),
+        retries_left: u8,
+    ) -> Result<InFlight> {
         self.last_id = self.last_id.wrapping_add(1);
         put(&mut packet, 12, self.last_id.to_be_bytes());
         let timeout = self.options.timeout.min(Duration::from_secs(600));
-        self.wire.send(&packet, timeout)?;
+        self.wire.send(to, &packet, timeout)?;
         Ok(InFlight { index, id: self.last_id, retries_left, deadline: Instant::now() + timeout })
     }
 }

@@ -2,6 +2,7 @@
 
 mod administrator;
 mod attributes;
+mod counters;
 pub(crate) mod exchange;
 pub(crate) mod scan;
 #[cfg(test)]
@@ -44,6 +45,8 @@ pub struct SubnetOptions {
     pub outstanding: u8,
     /// Whether a scan reads the P_Key tables. By default it does.
     pub keys: bool,
+    /// Whether a scan reads the error counters. By default it does.
+    pub counters: bool,
     /// The M_Key, for a subnet that protects its nodes with one. The default is 0.
     pub management_key: u64,
     /// The SA_Key, which only queries for P_Key tables carry. The default is 1, as in OpenSM.
@@ -59,6 +62,7 @@ impl Default for SubnetOptions {
             retries: 3,
             outstanding: 8,
             keys: true,
+            counters: true,
             management_key: 0,
             administration_key: 1,
         }
@@ -75,19 +79,18 @@ pub struct Progress {
     pub links: usize,
     /// The queries that were answered or given up.
     pub queries: usize,
-    /// Whether all nodes are found, and the key tables are being read.
-    pub is_reading_keys: bool,
+    /// What the scan is doing, such as "reading keys".
+    pub stage: &'static str,
 }
 
 impl fmt::Display for Progress {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let stage = if self.is_reading_keys { "reading keys" } else { "finding nodes" };
-        write!(out, "{stage}: {} nodes, {} links, {} queries", self.nodes, self.links, self.queries)
+        write!(out, "{}: {} nodes, {} links, {} queries", self.stage, self.nodes, self.links, self.queries)
     }
 }
 
 impl Subnet {
-    /// Loads libibumad and opens a port.
+    /// Loads libibumad and picks a port.
     pub fn open(options: SubnetOptions) -> Result<Self> {
         let port = Umad::open(options.device.as_deref(), options.port.unwrap_or(0))?;
         Ok(Self { exchange: Exchange::new(port, options) })
@@ -100,10 +103,12 @@ impl Subnet {
         scan::scan(&mut self.exchange, &mut progress)
     }
 
-    fn scan_without_keys(&mut self) -> Result<Snapshot> {
-        let keys = mem::replace(&mut self.exchange.options.keys, false);
+    /// A scan without key tables and counters.
+    fn scan_names(&mut self) -> Result<Snapshot> {
+        let brief = SubnetOptions { keys: false, counters: false, ..self.exchange.options.clone() };
+        let options = mem::replace(&mut self.exchange.options, brief);
         let snapshot = self.scan(|_| {});
-        self.exchange.options.keys = keys;
+        self.exchange.options = options;
         snapshot
     }
 }

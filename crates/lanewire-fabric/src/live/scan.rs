@@ -8,7 +8,8 @@ use std::{
 use super::{
     Progress,
     attributes::{self, Attribute, Data, KEYS_IN_BLOCK, NodeInfo, PortInfo, Route},
-    exchange::{Answer, Exchange, Wire, field},
+    counters,
+    exchange::{Answer, Exchange, Recipient, Wire, field},
 };
 use crate::{
     End, Error, Guid, Node, NodeKind, PhysicalState, Result, Snapshot, Speed, Unanswered, snapshot::Rate,
@@ -63,7 +64,7 @@ pub fn scan<W: Wire>(exchange: &mut Exchange<W>, report: &mut dyn FnMut(&Progres
     let mut scan = Scan {
         exchange,
         report,
-        progress: Progress::default(),
+        progress: Progress { stage: "finding nodes", ..Progress::default() },
         snapshot: Snapshot { taken, ..Snapshot::default() },
         agents: vec![],
         by_guid: HashMap::new(),
@@ -71,8 +72,16 @@ pub fn scan<W: Wire>(exchange: &mut Exchange<W>, report: &mut dyn FnMut(&Progres
         unconfirmed: BTreeMap::new(),
     };
     scan.walk()?;
+    let start = scan.agents[0].own_end();
     if scan.exchange.options.keys {
         scan.read_keys()?;
+    }
+    if scan.exchange.options.counters {
+        scan.progress.stage = "reading error counters";
+        counters::read(scan.exchange, &mut scan.snapshot, start, &mut || {
+            scan.progress.queries += 1;
+            (scan.report)(&scan.progress);
+        });
     }
     Ok(scan.finish())
 }
@@ -150,7 +159,10 @@ impl<W: Wire> Scan<'_, W> {
         let mut answers = vec![None; queries.len()];
         (self.progress.nodes, self.progress.links) = (self.snapshot.nodes.len(), self.snapshot.links.len());
         let request = |index: usize| {
-            queries[index].route.request(queries[index].attribute, queries[index].modifier, key)
+            (
+                Recipient::Route,
+                queries[index].route.request(queries[index].attribute, queries[index].modifier, key),
+            )
         };
         self.exchange.run(queries.len(), request, |index, answer| {
             if let Answer::Data(packet) = answer {
@@ -358,7 +370,7 @@ impl<W: Wire> Scan<'_, W> {
     }
 
     fn read_keys(&mut self) -> Result<()> {
-        self.progress.is_reading_keys = true;
+        self.progress.stage = "reading keys";
         let (mut queries, mut tables) = (vec![], vec![]);
         for agent in std::mem::take(&mut self.agents) {
             for end in agent.ends() {
@@ -401,9 +413,7 @@ impl<W: Wire> Scan<'_, W> {
         let Self { mut snapshot, rates, .. } = self;
         for link in &mut snapshot.links {
             let [a, b] = link.ends.map(|end| rates.get(&end).copied().unwrap_or_default());
-            // An end that could not be asked about FDR10 shows it as QDR.
-            let Rate { width, speed } =
-                if a.higher(b).speed == Some(Speed::Fdr10) { a.higher(b) } else { a.lower(b) };
+            let Rate { width, speed } = a.agreed_with(b);
             (link.width, link.speed) = (width, speed);
         }
         let mut unanswered = std::mem::take(&mut snapshot.unanswered);

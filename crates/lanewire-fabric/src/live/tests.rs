@@ -6,11 +6,12 @@ use std::collections::VecDeque;
 use proptest::prelude::*;
 
 use super::{
-    exchange::{Arrival, Packet, Wire, field, put, u16_at},
+    exchange::{Arrival, Packet, Recipient, Wire, field, put, u16_at},
     *,
 };
 use crate::{
     End, NodeKind, Pkey, Speed,
+    snapshot::{Counter, Counters},
     testing::{any_fabric, facts, seeded, tree},
 };
 
@@ -29,6 +30,45 @@ impl<F> Model<F> {
         packet[129..][..packet[7].into()].iter().enumerate().try_fold(start, |at, (hop, &port)| {
             self.fabric.peer(End { port, ..at }).filter(|_| hop == 0 || self.fabric.is_switch(at))
         })
+    }
+
+    /// Only nodes that have been given counters answer for them.
+    fn agent_with_counters(&self, lid: u16) -> Option<End> {
+        let (end, _) = self.fabric.endpoints().find(|(_, port)| port.lid == Some(lid))?;
+        self.fabric.ports_of(end.node).any(|(_, port)| port.errors.is_some()).then_some(end)
+    }
+
+    fn counters(&self, node: usize, packet: &mut Packet) {
+        /// The first bit and the width of each counter in PortCounters.
+        const FIELDS: [(usize, usize); 12] = [
+            (32, 16),
+            (48, 8),
+            (56, 8),
+            (64, 16),
+            (80, 16),
+            (96, 16),
+            (112, 16),
+            (128, 8),
+            (136, 8),
+            (152, 4),
+            (156, 4),
+            (176, 16),
+        ];
+        let mut all = self.fabric.ports_of(node).filter_map(|(_, port)| port.errors.as_ref());
+        let is_extended = all.any(|counters| counters.is_extended);
+        let counters =
+            self.fabric.nodes[node].port(packet[65]).and_then(|port| port.errors.clone()).unwrap_or_default();
+        let (attribute, data) = (u16_at(packet, 16), &mut packet[64..]);
+        for (index, &counter) in Counter::ALL.iter().enumerate() {
+            let (start, width) = match attribute {
+                0x01 => return put(data, 2, [2, 0, 0, 0, 0, u8::from(is_extended) << 6]),
+                0x12 => FIELDS[index],
+                _ => (576 + 64 * index, 64),
+            };
+            for bit in (0..width).filter(|bit| counters.get(counter) >> (width - 1 - bit) & 1 != 0) {
+                data[(start + bit) / 8] |= 0x80 >> ((start + bit) % 8);
+            }
+        }
     }
 
     fn attribute(&self, at: End, attribute: u16, modifier: u32) -> [u8; 64] {
@@ -80,13 +120,18 @@ impl<F> Model<F> {
 }
 
 impl<F: FnMut(usize, usize) -> bool> Wire for Model<F> {
-    fn send(&mut self, request: &Packet, _: Duration) -> Result<()> {
+    fn send(&mut self, to: Recipient, request: &Packet, _: Duration) -> Result<()> {
         assert_eq!(request[3], 1, "only Get may be sent");
         assert!(self.arrivals.len() < 8 && self.sent < 100_000, "too many in flight, or no end");
         self.sent += 1;
-        let (mut packet, target) =
-            (*request, self.follow(request).filter(|at| !(self.is_lost)(self.sent, at.node)));
-        if let Some(at) = target {
+        let target = match to {
+            Recipient::Port { lid, .. } => self.agent_with_counters(lid),
+            _ => self.follow(request),
+        };
+        let (mut packet, target) = (*request, target.filter(|at| !(self.is_lost)(self.sent, at.node)));
+        if let (Some(at), Recipient::Port { .. }) = (target, to) {
+            self.counters(at.node, &mut packet);
+        } else if let Some(at) = target {
             put(&mut packet, 3, [0x81, 0x80, 0]);
             put(
                 &mut packet,
@@ -111,7 +156,11 @@ fn scan_losing(
     is_lost: impl FnMut(usize, usize) -> bool,
 ) -> Result<Snapshot> {
     let model = Model { fabric: fabric.clone(), is_lost, sent: 0, arrivals: VecDeque::new() };
-    scan::scan(&mut Exchange::new(model, SubnetOptions { retries, ..SubnetOptions::default() }), &mut |_| {})
+    let counters = fabric.has_counters();
+    scan::scan(
+        &mut Exchange::new(model, SubnetOptions { retries, counters, ..SubnetOptions::default() }),
+        &mut |_| {},
+    )
 }
 
 proptest! {
@@ -122,6 +171,25 @@ proptest! {
         let scanned = scan_losing(&fabric, 20, |number, _| number % period == 0).unwrap();
         prop_assert_eq!(facts(&scanned), facts(&fabric));
         prop_assert_eq!(scanned.unanswered, []);
+    }
+
+    #[test]
+    fn a_scan_reads_every_counter_through_losses(mut fabric in any_fabric(), seed: u64, period in 5..40_usize) {
+        for (index, node) in fabric.nodes.iter_mut().enumerate() {
+            let is_extended = index % 2 == 0;
+            for port in node.ports.iter_mut().filter(|port| port.number != 0) {
+                let count = |counter: Counter| {
+                    let bits = seed.rotate_left(5 * counter as u32 + u32::from(port.number));
+                    (counter, if is_extended { bits } else { bits & [0xffff, 0xff, 0xff, 0xffff, 0xffff, 0xffff, 0xffff, 0xff, 0xff, 0xf, 0xf, 0xffff][counter as usize] })
+                };
+                port.errors = Some(Counters::new(Counter::ALL.iter().copied().map(count), is_extended));
+            }
+        }
+        let scanned = scan_losing(&fabric, 20, |number, _| number % period == 0).unwrap();
+        for (end, port) in fabric.ports() {
+            let node = scanned.nodes.iter().find(|node| node.guid == fabric.nodes[end.node].guid).unwrap();
+            prop_assert_eq!(&node.port(end.port).unwrap().errors, &port.errors);
+        }
     }
 
     #[test]
@@ -207,4 +275,42 @@ fn a_chain_longer_than_a_route_ends_with_a_remark() {
     }
     let scanned = scan_losing(&chain, 0, |_, _| false).unwrap();
     assert_eq!((scanned.nodes.len(), scanned.unanswered[0].at), (64, scanned.end("s63", 2)));
+}
+
+#[test]
+fn counters_are_not_asked_where_the_answer_cannot_come_or_may_be_anothers() {
+    let mut fabric = tree().scanned();
+    fabric
+        .nodes
+        .iter_mut()
+        .flat_map(|node| &mut node.ports)
+        .for_each(|port| port.errors = Some(Counters::default()));
+    fabric.edit("host2", 1).errors = None;
+    fabric.edit("host4", 1).lid = fabric.edit("host3", 1).lid;
+    ["host1", "host5"].iter().for_each(|host| fabric.set_keys(host, 1, &[0x7fff]));
+    let scanned = scan_losing(&fabric, 1, |_, _| false).unwrap();
+    let check = scanned.check(None).to_string();
+    assert!(
+        check.contains("4 ports could not be read: host2 port 1, host3 port 1, host4 port 1, host5 port 1"),
+        "{check}"
+    );
+    assert!(check.contains("is a limited member") && scanned.unanswered.is_empty(), "{check}");
+
+    fabric.edit("host1", 1).lid = Some(0);
+    let scanned = scan_losing(&fabric, 1, |_, _| false).unwrap();
+    assert!(!scanned.has_counters() && scanned.show().to_string().contains("was not active"));
+}
+
+#[test]
+fn a_scan_gives_up_on_counters_after_a_silent_sample() {
+    let mut fabric = Snapshot::default();
+    let switch = fabric.add(NodeKind::Switch, "leaf", 200);
+    for port in 1..=200 {
+        let node = fabric.add(NodeKind::Adapter, "host", 1);
+        fabric.plug([End { node: switch, port }, End { node, port: 1 }], crate::testing::EDR);
+    }
+    fabric.edit("leaf", 7).errors = Some(Counters::new([(Counter::Symbol, 3)], false));
+    let scanned = scan_losing(&fabric, 0, |_, _| false).unwrap();
+    assert_eq!(scanned.port(scanned.end("leaf", 7)).errors, fabric.edit("leaf", 7).errors);
+    assert!(scanned.show().to_string().contains("no adapter of a sample gave its error counters"));
 }

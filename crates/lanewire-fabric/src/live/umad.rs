@@ -9,8 +9,8 @@ use std::{
 
 use libloading::Library;
 
-use super::exchange::{ADMINISTRATION, Arrival, DIRECTED_ROUTE, PACKET, Packet, Wire};
-use crate::{Error, Result, Text};
+use super::exchange::{Arrival, DIRECTED_ROUTE, PACKET, Packet, Recipient, Wire};
+use crate::{Error, Guid, Result, Text};
 
 /// `umad_port_t`.
 #[repr(C)]
@@ -22,16 +22,40 @@ struct UmadPort {
     manager_lid: c_uint,
     manager_service_level: c_uint,
     _state_and_rate: [c_uint; 4],
-    _prefix_and_guid: [u64; 2],
+    prefix: [u8; 8],
+    _guid: u64,
     key_count: c_uint,
     keys: *const u16,
     link_layer: [u8; 20],
+}
+
+/// `struct umad_ca_pair`: the device and the port for subnet management, and those for general services.
+#[repr(C)]
+#[derive(Default)]
+struct UmadPair {
+    management_device: [u8; 20],
+    management_port: c_int,
+    general_device: [u8; 20],
+    general_port: c_int,
+}
+
+/// `ib_mad_addr_t`, of which `umad_set_grh` reads the global route.
+#[repr(C)]
+#[derive(Default)]
+struct UmadAddress {
+    _local_route: [u32; 3],
+    _is_global_and_gid_index: [u8; 2],
+    _hop_limit_and_traffic_class: [u8; 2],
+    gid: [[u8; 8]; 2],
+    _flow_label_and_key_slot: [u32; 3],
 }
 
 macro_rules! functions {
     ($($name:ident($($argument:ty),*) -> $result:ty;)+) => {
         struct Functions {
             $($name: unsafe extern "C" fn($($argument),*) -> $result,)+
+            /// Missing from older releases, which know no adapters with separate management ports.
+            find_pair: Option<unsafe extern "C" fn(*const c_char, u8, *mut UmadPair, c_uint) -> c_int>,
             _library: Library,
         }
 
@@ -42,7 +66,8 @@ macro_rules! functions {
                 // holds them.
                 unsafe {
                     let library = Library::new("libibumad.so.3")?;
-                    Ok(Self { $($name: *library.get(stringify!($name).as_bytes())?,)+ _library: library })
+                    let find_pair = library.get(b"umad_get_smi_gsi_pair_by_ca_name").ok().map(|found| *found);
+                    Ok(Self { $($name: *library.get(stringify!($name).as_bytes())?,)+ find_pair, _library: library })
                 }
             }
         }
@@ -59,6 +84,7 @@ functions! {
     umad_get_mad(*mut c_void) -> *mut c_void;
     umad_status(*mut c_void) -> c_int;
     umad_set_addr(*mut c_void, c_int, c_int, c_int, c_int) -> c_int;
+    umad_set_grh(*mut c_void, *mut UmadAddress) -> c_int;
     umad_set_pkey(*mut c_void, c_int) -> c_int;
     umad_send(c_int, c_int, *mut c_void, c_int, c_int, c_int) -> c_int;
     umad_recv(c_int, *mut c_void, *mut c_int, c_int) -> c_int;
@@ -67,17 +93,32 @@ functions! {
 /// Room for `ib_user_mad_t`, whose header has at most 64 bytes, and one packet.
 const EMPTY: [u64; (64 + PACKET) / 8] = [0; (64 + PACKET) / 8];
 
-/// An open port.
+/// This host's access to a subnet.
 pub struct Umad {
     functions: Functions,
-    handle: c_int,
-    /// The registered agent's id for each management class that has been used.
-    agents: Vec<(u8, c_int)>,
-    pub name: String,
+    /// The port for the administrator and for performance counters.
+    pub general: HostPort,
+    /// The port for directed routes, if it is another one. An adapter with several planes has a separate device
+    /// for them.
+    management: Option<HostPort>,
+    /// Whether the last request took a directed route.
+    is_routing: bool,
+    /// Whether the port has turned out to need a global route header, as some virtual functions do.
+    needs_global_route: bool,
+}
+
+/// A port of this host. It is opened on first use, since a user may be allowed only one port of a pair.
+pub struct HostPort {
+    device: CString,
+    number: c_int,
     pub lid: u16,
     pub manager_lid: u16,
     manager_service_level: c_int,
     default_key_slot: c_int,
+    prefix: [u8; 8],
+    handle: Option<c_int>,
+    /// The registered agent's id for each management class that has been used.
+    agents: Vec<(u8, c_int)>,
 }
 
 fn text_of(field: &[u8]) -> Text {
@@ -96,6 +137,30 @@ impl Umad {
                 "cannot load libibumad, which the package libibumad3 or libibumad has: {cause}"
             ))
         })?;
+        let chosen = HostPort::find(&functions, device, port.into())?;
+        let mut pair = UmadPair::default();
+        let is_paired = functions.find_pair.is_some_and(|find_pair| {
+            // SAFETY: the name ends in a zero, and `pair` has the layout that the function fills.
+            unsafe { find_pair(chosen.device.as_ptr(), chosen.number as u8, &mut pair, 1) == 0 }
+        });
+        let [management, general] = [&pair.management_device, &pair.general_device].map(|name| text_of(name));
+        let (general, management) = if is_paired && management != general {
+            let find = |device: &Text, port| HostPort::find(&functions, Some(device.as_str()), port);
+            (find(&general, pair.general_port)?, Some(find(&management, pair.management_port)?))
+        } else {
+            (chosen, None)
+        };
+        Ok(Self { functions, general, management, is_routing: false, needs_global_route: false })
+    }
+
+    /// The library, and the port that the last request belongs to.
+    fn current(&mut self) -> (&Functions, &mut HostPort) {
+        (&self.functions, self.management.as_mut().filter(|_| self.is_routing).unwrap_or(&mut self.general))
+    }
+}
+
+impl HostPort {
+    fn find(functions: &Functions, device: Option<&str>, port: c_int) -> Result<Self> {
         let missing = || {
             let on = device.map_or("this host".into(), |device| Text::from(device).to_string());
             let port = if port == 0 { String::new() } else { format!(" {port}") };
@@ -109,9 +174,7 @@ impl Umad {
         let (attributes, keys) = unsafe {
             let mut attributes: UmadPort = mem::zeroed();
             let name = wanted.as_ref().map_or(ptr::null(), |name| name.as_ptr());
-            if (functions.umad_init)() < 0
-                || (functions.umad_get_port)(name, port.into(), &mut attributes) < 0
-            {
+            if (functions.umad_init)() < 0 || (functions.umad_get_port)(name, port, &mut attributes) < 0 {
                 return Err(missing());
             }
             let keys = match attributes.keys.is_null() {
@@ -122,7 +185,19 @@ impl Umad {
             (attributes, keys)
         };
         let device = text_of(&attributes.device);
-        let name = format!("{device} port {}", attributes.number);
+        let slot_of = |key| keys.iter().position(|&other| other == key);
+        let found = Self {
+            device: CString::new(device.as_str()).map_err(|_| missing())?,
+            number: attributes.number,
+            lid: attributes.lid as u16,
+            manager_lid: attributes.manager_lid as u16,
+            manager_service_level: attributes.manager_service_level as c_int,
+            default_key_slot: slot_of(0xffff).or_else(|| slot_of(0x7fff)).unwrap_or(0) as c_int,
+            prefix: attributes.prefix,
+            handle: None,
+            agents: vec![],
+        };
+        let name = found.name();
         if text_of(&attributes.link_layer).as_str() == "Ethernet" {
             return Err(Error::Subnet(format!("{name} is on Ethernet, which has no subnet to ask")));
         } else if crate::local::is_omni_path(device.as_str()) {
@@ -130,46 +205,51 @@ impl Umad {
                 "{name} is on Omni-Path, whose management packets are not supported"
             )));
         }
-        let c_name = CString::new(device.as_str()).map_err(|_| missing())?;
+        Ok(found)
+    }
+
+    pub fn name(&self) -> String {
+        format!("{} port {}", text_of(self.device.as_bytes()), self.number)
+    }
+
+    fn handle(&mut self, functions: &Functions) -> Result<c_int> {
         // SAFETY: the name ends in a zero.
-        let handle = unsafe { (functions.umad_open_port)(c_name.as_ptr(), attributes.number) };
-        if handle < 0 {
-            return Err(Error::Subnet(format!(
-                "cannot open {name}: {}; it needs the module ib_umad and access to /dev/infiniband/umad*, usually as root",
-                system_error(handle)
-            )));
+        let open = || unsafe { (functions.umad_open_port)(self.device.as_ptr(), self.number) };
+        match self.handle.unwrap_or_else(open) {
+            handle @ 0.. => Ok(*self.handle.insert(handle)),
+            code => Err(Error::Subnet(format!(
+                "cannot open {}: {}; it needs the module ib_umad and access to /dev/infiniband/umad*, usually as root",
+                self.name(),
+                system_error(code)
+            ))),
         }
-        let slot_of = |key| keys.iter().position(|&other| other == key);
-        Ok(Self {
-            functions,
-            handle,
-            agents: vec![],
-            name,
-            lid: attributes.lid as u16,
-            manager_lid: attributes.manager_lid as u16,
-            manager_service_level: attributes.manager_service_level as c_int,
-            default_key_slot: slot_of(0xffff).or_else(|| slot_of(0x7fff)).unwrap_or(0) as c_int,
-        })
     }
 
     /// Registers the class on first use, since a virtual function may be allowed SA queries but not SMPs.
-    fn agent(&mut self, class: u8, version: u8) -> Result<c_int> {
+    fn agent(&mut self, functions: &Functions, class: u8, version: u8) -> Result<c_int> {
         if let Some(&(_, agent)) = self.agents.iter().find(|(other, _)| *other == class) {
             return Ok(agent);
         }
+        let handle = self.handle(functions)?;
         // SAFETY: the handle is open, and a null mask asks for replies only.
-        let agent = unsafe {
-            (self.functions.umad_register)(self.handle, class.into(), version.into(), 0, ptr::null_mut())
-        };
+        let agent =
+            unsafe { (functions.umad_register)(handle, class.into(), version.into(), 0, ptr::null_mut()) };
         if agent < 0 {
-            return Err(self.failure("send management packets of this class", agent));
+            let hint = match (class, functions.find_pair) {
+                (DIRECTED_ROUTE, None) => {
+                    "; if the adapter has a separate management device, name that with --device, or update libibumad"
+                }
+                _ => "",
+            };
+            let failure = self.failure("send management packets of this class", agent);
+            return Err(Error::Subnet(format!("{failure}{hint}")));
         }
         self.agents.push((class, agent));
         Ok(agent)
     }
 
     fn failure(&self, what: &str, code: c_int) -> Error {
-        Error::Subnet(format!("{} cannot {what}: {}", self.name, system_error(code)))
+        Error::Subnet(format!("{} cannot {what}: {}", self.name(), system_error(code)))
     }
 }
 
@@ -179,44 +259,64 @@ fn milliseconds(time: Duration) -> c_int {
 }
 
 impl Wire for Umad {
-    fn send(&mut self, packet: &Packet, timeout: Duration) -> Result<()> {
+    fn send(&mut self, to: Recipient, packet: &Packet, timeout: Duration) -> Result<()> {
         const GENERAL_SERVICES_KEY: c_int = 0x8001_0000_u32 as c_int;
-        let agent = self.agent(packet[1], packet[2])?;
-        let mut buffer = EMPTY;
-        let (umad, functions) = (buffer.as_mut_ptr().cast(), &self.functions);
-        // SAFETY: the handle is open, and the buffer is aligned and holds the header and the packet behind
-        // it.
-        let code = unsafe {
-            (functions.umad_get_mad)(umad).cast::<Packet>().write(*packet);
-            if packet[1] == ADMINISTRATION {
-                (functions.umad_set_addr)(
-                    umad,
-                    self.manager_lid.into(),
-                    1,
-                    self.manager_service_level,
-                    GENERAL_SERVICES_KEY,
-                );
-                (functions.umad_set_pkey)(umad, self.default_key_slot);
-            } else {
-                debug_assert_eq!(packet[1], DIRECTED_ROUTE);
-                (functions.umad_set_addr)(umad, 0xffff, 0, 0, 0);
-            }
-            (functions.umad_send)(self.handle, agent, umad, PACKET as c_int, milliseconds(timeout), 0)
+        /// The GUID at which the administrator of every subnet can be addressed.
+        const ADMINISTRATOR: Guid = Guid(0x0200_0000_0000_0002);
+        self.is_routing = to == Recipient::Route;
+        let is_global = self.needs_global_route;
+        let (functions, port) = self.current();
+        let (handle, agent) = (port.handle(functions)?, port.agent(functions, packet[1], packet[2])?);
+        let address = match to {
+            Recipient::Route => None,
+            Recipient::Administrator => Some((port.manager_lid, port.manager_service_level, ADMINISTRATOR)),
+            Recipient::Port { lid, guid } => Some((lid, 0, guid)),
         };
-        if code < 0 { Err(self.failure("send", code)) } else { Ok(()) }
+        let send = |is_global: bool| {
+            let mut buffer = EMPTY;
+            let umad = buffer.as_mut_ptr().cast();
+            // SAFETY: the handle is open, and the buffer is aligned and holds the header and the packet behind
+            // it. `route` has the layout that `umad_set_grh` reads.
+            unsafe {
+                (functions.umad_get_mad)(umad).cast::<Packet>().write(*packet);
+                if let Some((lid, service_level, guid)) = address {
+                    (functions.umad_set_addr)(umad, lid.into(), 1, service_level, GENERAL_SERVICES_KEY);
+                    (functions.umad_set_pkey)(umad, port.default_key_slot);
+                    if is_global {
+                        let mut route = UmadAddress {
+                            gid: [port.prefix, guid.0.to_be_bytes()],
+                            ..UmadAddress::default()
+                        };
+                        (functions.umad_set_grh)(umad, &mut route);
+                    }
+                } else {
+                    (functions.umad_set_addr)(umad, 0xffff, 0, 0, 0);
+                }
+                (functions.umad_send)(handle, agent, umad, PACKET as c_int, milliseconds(timeout), 0)
+            }
+        };
+        match send(is_global) {
+            0.. => {}
+            // Neither sysfs nor libibumad tells that a port needs a global route, but the kernel refuses an
+            // address without one. It cannot be sent always, as not every administrator takes it.
+            _ if address.is_some() && !is_global && send(true) >= 0 => self.needs_global_route = true,
+            code => return Err(port.failure("send", code)),
+        }
+        Ok(())
     }
 
     fn receive(&mut self, wait: Duration) -> Result<Option<Arrival>> {
         let (mut buffer, mut length) = (EMPTY, PACKET as c_int);
-        let (umad, functions) = (buffer.as_mut_ptr().cast(), &self.functions);
+        let (functions, port) = self.current();
+        let (umad, handle) = (buffer.as_mut_ptr().cast(), port.handle(functions)?);
         // SAFETY: as in `send`; the library writes at most the header and `length` bytes.
-        let code = unsafe { (functions.umad_recv)(self.handle, umad, &mut length, milliseconds(wait)) };
+        let code = unsafe { (functions.umad_recv)(handle, umad, &mut length, milliseconds(wait)) };
         if code < 0 {
             use io::ErrorKind::{Interrupted, TimedOut, WouldBlock};
             // A signal is reported as EIO, with the real cause left in errno.
             let causes = [io::Error::last_os_error().kind(), system_error(code).kind()];
             let is_quiet = causes.iter().any(|cause| matches!(cause, TimedOut | Interrupted | WouldBlock));
-            return if is_quiet { Ok(None) } else { Err(self.failure("receive", code)) };
+            return if is_quiet { Ok(None) } else { Err(port.failure("receive", code)) };
         }
         // SAFETY: the buffer is initialised, and holds the header and the packet behind it.
         let (packet, status) = unsafe {
@@ -228,7 +328,9 @@ impl Wire for Umad {
 
 impl Drop for Umad {
     fn drop(&mut self) {
-        // SAFETY: the handle is open and is not used again. Closing it drops its agents.
-        unsafe { (self.functions.umad_close_port)(self.handle) };
+        for handle in self.management.iter().chain([&self.general]).filter_map(|port| port.handle) {
+            // SAFETY: the handle is open and is not used again. Closing it drops its agents.
+            unsafe { (self.functions.umad_close_port)(handle) };
+        }
     }
 }

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use super::{
     check::{Checker, FaultKind},
     counted,
+    grouping::Likeness,
 };
 use crate::{End, Guid, Partitions, Pkey, Snapshot, files::Member};
 
@@ -26,34 +27,41 @@ impl Checker<'_> {
                     FaultKind::NoFullMember,
                     key,
                     &ends,
-                    format!("{} has no full member, so nobody can talk in it", name(key)),
+                    &name(key),
+                    "has no full member, so nobody can talk in it",
                 );
             }
             let dropping = members
                 .iter()
                 .filter_map(|(end, _)| snapshot.peer(*end))
                 .filter(|&peer| snapshot.port(peer).drops(key));
-            let message =
-                format!("{} is held by hosts whose switch port enforces a table without it", name(key));
-            self.add_ports(FaultKind::SwitchDropsKey, key, &dropping.collect::<Vec<_>>(), message);
+            let what = "is held by hosts whose switch port enforces a table without it";
+            self.add_ports(FaultKind::SwitchDropsKey, key, &dropping.collect::<Vec<_>>(), &name(key), what);
         }
         let has_keys = snapshot.has_keys();
         if !has_keys {
-            self.check
-                .notes
+            self.notes
                 .push("the file has no key tables, so the keys that ports hold were not checked".into());
         }
         let Some(intended) = intended else { return };
+        self.long_lines(intended);
         for (&key, members) in actual.iter().filter(|(key, _)| !intended.by_key.contains_key(key)) {
             let ends: Vec<_> = members.iter().map(|(end, _)| *end).collect();
             self.add_ports(
                 FaultKind::UnexpectedKey,
                 key,
                 &ends,
-                format!("{key} is not in the partitions file, but is held"),
+                &name(key),
+                "is not in the partitions file, but is held",
             );
         }
         let ports: HashSet<_> = snapshot.endpoints().filter_map(|(_, port)| port.guid).collect();
+        // A list of nodes has no port GUIDs, and a partial listing lacks some.
+        let has_all_ports = !snapshot.partial && !snapshot.is_node_list();
+        if !has_all_ports {
+            self.notes
+                .push("the file lacks ports, so the GUIDs in the partitions file were not looked up".into());
+        }
         let nodes: HashMap<_, _> =
             snapshot.nodes.iter().filter_map(|node| Some((node.guid?, node))).collect();
         for (&key, partition) in &intended.by_key {
@@ -63,24 +71,51 @@ impl Checker<'_> {
                 && !partition.members.is_empty()
                 && partition.members.iter().all(|(_, is_full)| !is_full)
             {
-                self.add(
-                    FaultKind::NoFullMember,
-                    Some(key),
-                    &[],
-                    format!("the partitions file gives {} no full member", name(key)),
-                );
+                let message = format!("the partitions file gives {} no full member", name(key));
+                let likeness =
+                    Likeness::new("partitions get no full member from the file", String::new(), name(key));
+                self.add(self.fault(FaultKind::NoFullMember, Some(key), &[], message), likeness);
             }
-            for guid in rules.named_ports().filter(|guid| !ports.contains(guid)) {
-                let what = nodes.get(&guid).map_or("no port in the fabric has".into(), |node| {
-                    format!("is the node GUID of {}; OpenSM wants a port's GUID", node.label())
-                });
-                self.add(
-                    FaultKind::UnknownMember,
-                    Some(key),
-                    &[],
-                    format!("{} lists {guid}, which {what}", name(key)),
-                );
+            for guid in rules.named_ports().filter(|guid| has_all_ports && !ports.contains(guid)) {
+                let (what, likeness) = match nodes.get(&guid) {
+                    Some(node) => {
+                        let summary =
+                            format!("members of {} are node GUIDs; OpenSM wants a port's GUID", name(key));
+                        (
+                            format!("is the node GUID of {}; OpenSM wants a port's GUID", node.label()),
+                            Likeness::new(summary, node.family(), format!("{guid} ({})", node.label())),
+                        )
+                    }
+                    None => {
+                        let summary =
+                            format!("members of {} are GUIDs that no port in the fabric has", name(key));
+                        (
+                            "no port in the fabric has".into(),
+                            Likeness::new(summary, String::new(), guid.to_string()),
+                        )
+                    }
+                };
+                let message = format!("{} lists {guid}, which {what}", name(key));
+                self.add(self.fault(FaultKind::UnknownMember, Some(key), &[], message), likeness);
             }
+        }
+    }
+
+    fn long_lines(&mut self, intended: &Partitions) {
+        let why = format!(
+            "too long for OpenSM, which cuts a line after {} bytes, and after an error ignores the whole file",
+            Partitions::LINE_LIMIT
+        );
+        for (line, length) in &intended.long_lines {
+            let message = format!(
+                "line {line} of the partitions file has {length} bytes and is {why}; break it after a comma"
+            );
+            let likeness = Likeness::new(
+                format!("lines of the partitions file are {why}"),
+                String::new(),
+                format!("line {line} ({length} bytes long)"),
+            );
+            self.add(self.fault(FaultKind::LongLine, None, &[], message), likeness);
         }
     }
 
@@ -102,15 +137,20 @@ impl Checker<'_> {
             differences.entry(difference).or_default().push(end);
         }
         for ((kind, what), ends) in differences {
-            self.add_ports(kind, key, &ends, format!("{name} {what}"));
+            self.add_ports(kind, key, &ends, name, what);
         }
     }
 
-    /// Adds one fault for all these ports, unless there are none.
-    fn add_ports(&mut self, kind: FaultKind, key: Pkey, ends: &[End], what: String) {
+    /// Adds one fault for all these ports, unless there are none. Partitions are alike if their ports are the same.
+    fn add_ports(&mut self, kind: FaultKind, key: Pkey, ends: &[End], name: &str, what: &str) {
         if !ends.is_empty() {
-            let message = format!("{what} ({}): {}", counted(ends.len(), "port"), self.snapshot.labels(ends));
-            self.add(kind, Some(key), ends, message);
+            let what = format!("{what} ({}): {}", counted(ends.len(), "port"), self.snapshot.labels(ends));
+            let likeness = Likeness::new(
+                format!("partitions, each of which {what}; they are"),
+                String::new(),
+                name.into(),
+            );
+            self.add(self.fault(kind, Some(key), ends, format!("{name} {what}")), likeness);
         }
     }
 }

@@ -7,9 +7,14 @@ use std::{
 
 use serde::Serialize;
 
-use super::{Place, counted};
+use super::{
+    Place, counted,
+    counters::{self, Errors},
+    grouping::{self, Likeness},
+    matching::{name, successors},
+};
 use crate::{
-    End, Guid, Link, Node, NodeKind, Port, Snapshot,
+    End, Link, Node, NodeKind, Port, Snapshot,
     text::{joined, or_dash},
     values::string_enum,
 };
@@ -18,8 +23,15 @@ use crate::{
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Diff {
-    /// The changes, by kind.
+    /// The changes, by kind. Those that are alike are displayed as one line.
     pub changes: Vec<Change>,
+    /// The ports whose error counts have risen by less than the thresholds, which is no change.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub minor: Vec<Change>,
+    /// What is no change, or could not be compared.
+    pub notes: Vec<String>,
+    #[serde(skip)]
+    is_grouped: bool,
 }
 
 /// One change.
@@ -34,6 +46,8 @@ pub struct Change {
     pub old: Vec<Place>,
     /// The same in the new one.
     pub new: Vec<Place>,
+    #[serde(skip)]
+    likeness: Likeness,
 }
 
 string_enum! {
@@ -41,7 +55,7 @@ string_enum! {
     ChangeKind, "a kind of change" {
         NodeVanished = "node-vanished", NodeAppeared = "node-appeared", LinkVanished = "link-vanished",
         LinkAppeared = "link-appeared", Moved = "moved", Slowed = "slowed", SpedUp = "sped-up", Renamed = "renamed",
-        State = "state-changed", Lid = "lid-changed", Keys = "keys-changed",
+        State = "state-changed", Lid = "lid-changed", Keys = "keys-changed", Errors = "errors-rose",
     }
 }
 
@@ -50,58 +64,37 @@ struct Differ<'a> {
     new: &'a Snapshot,
     /// The new index of each old node.
     successors: Vec<Option<usize>>,
-    changes: Vec<Change>,
+    diff: Diff,
 }
 
 impl Snapshot {
     /// Lists what changed from this snapshot to a newer one. What only one of them records is not compared.
     pub fn diff(&self, new: &Self) -> Diff {
-        let mut differ = Differ { old: self, new, successors: successors(self, new), changes: vec![] };
+        let diff = Diff { changes: vec![], minor: vec![], notes: vec![], is_grouped: true };
+        let mut differ = Differ { old: self, new, successors: successors(self, new), diff };
         differ.nodes();
         if !self.is_node_list() && !new.is_node_list() {
             differ.links();
         }
-        differ.changes.sort_by_key(|change| change.kind);
-        Diff { changes: differ.changes }
+        if self.has_counters() && new.has_counters() {
+            differ.counters();
+        }
+        for (which, _) in [("old", self), ("new", new)].iter().filter(|(_, snapshot)| snapshot.partial) {
+            let note = format!(
+                "the {which} file shows only a part of the fabric, so what it lacks was not compared"
+            );
+            differ.diff.notes.push(note);
+        }
+        differ.diff.changes.sort_by_key(|change| change.kind);
+        differ.diff
     }
 }
 
-/// A key by which a node is recognised in the other snapshot.
-#[derive(PartialEq, Eq, Hash)]
-enum Identity<'a> {
-    Named(Guid, &'a str),
-    Node(Guid),
-    Port(Guid),
-    Description(&'a str),
-}
-
-/// Finds each old node's index in the new snapshot, by the most reliable key first. Several keys are needed
-/// because a GUID may be duplicated, and a port listing has only port GUIDs.
-fn successors(old: &Snapshot, new: &Snapshot) -> Vec<Option<usize>> {
-    let rounds: [fn(&Node) -> Vec<Identity<'_>>; 4] = [
-        |node| node.guid.map(|guid| Identity::Named(guid, node.description.as_str())).into_iter().collect(),
-        |node| node.guid.map(Identity::Node).into_iter().collect(),
-        |node| node.ports.iter().filter_map(|port| port.guid).map(Identity::Port).collect(),
-        |node| {
-            let has_guid = node.guid.is_some() || node.ports.iter().any(|port| port.guid.is_some());
-            if has_guid { vec![] } else { vec![Identity::Description(node.description.as_str())] }
-        },
-    ];
-    let (mut successors, mut is_taken) = (vec![None; old.nodes.len()], vec![false; new.nodes.len()]);
-    for identities in rounds {
-        let mut free = HashMap::<_, Vec<usize>>::new();
-        for (index, node) in new.nodes.iter().enumerate().rev().filter(|(index, _)| !is_taken[*index]) {
-            identities(node).into_iter().for_each(|identity| free.entry(identity).or_default().push(index));
-        }
-        for (node, successor) in
-            old.nodes.iter().zip(&mut successors).filter(|(_, successor)| successor.is_none())
-        {
-            let mut candidates =
-                identities(node).into_iter().filter_map(|identity| free.get_mut(&identity)?.pop());
-            *successor = candidates.find(|&index| !is_taken[index]).inspect(|&index| is_taken[index] = true);
-        }
+impl Diff {
+    /// The same, displayed with a line for each change.
+    pub fn ungrouped(self) -> Self {
+        Self { is_grouped: false, ..self }
     }
-    successors
 }
 
 fn in_full(node: &Node) -> String {
@@ -109,16 +102,61 @@ fn in_full(node: &Node) -> String {
 }
 
 impl Differ<'_> {
-    fn add(&mut self, kind: ChangeKind, old: &[End], new: &[End], message: String) {
+    fn change(
+        &self,
+        kind: ChangeKind,
+        old: &[End],
+        new: &[End],
+        message: String,
+        likeness: Likeness,
+    ) -> Change {
         let places =
             |snapshot: &Snapshot, ends: &[End]| ends.iter().map(|&end| snapshot.place(end)).collect();
-        self.changes.push(Change { kind, message, old: places(self.old, old), new: places(self.new, new) });
+        Change { kind, message, old: places(self.old, old), new: places(self.new, new), likeness }
     }
 
-    fn add_nodes(&mut self, kind: ChangeKind, old: Option<usize>, new: Option<usize>, message: String) {
+    fn add(&mut self, kind: ChangeKind, old: &[End], new: &[End], message: String, likeness: Likeness) {
+        self.diff.changes.push(self.change(kind, old, new, message, likeness));
+    }
+
+    /// Adds a node that vanished, appeared or has another description.
+    fn add_node(&mut self, kind: ChangeKind, old: Option<usize>, new: Option<usize>) {
+        let (message, likeness) = match (old.map(|at| &self.old.nodes[at]), new.map(|at| &self.new.nodes[at]))
+        {
+            (Some(node), Some(later)) => (
+                format!("{} is now called {}", in_full(node), later.label()),
+                Likeness::new(
+                    "nodes have a new name",
+                    later.family(),
+                    format!("{} (was {})", later.label(), node.label()),
+                ),
+            ),
+            (Some(node), None) | (None, Some(node)) => (
+                in_full(node),
+                Likeness::new(format!("nodes of the kind {}", node.kind), node.family(), node.label()),
+            ),
+            (None, None) => return,
+        };
         let old = old.map(|node| self.old.place_of_node(node)).into_iter().collect();
         let new = new.map(|node| self.new.place_of_node(node)).into_iter().collect();
-        self.changes.push(Change { kind, message, old, new });
+        self.diff.changes.push(Change { kind, message, old, new, likeness });
+    }
+
+    /// Adds a cable that vanished or appeared.
+    fn add_link(&mut self, kind: ChangeKind, link: &Link) {
+        let (snapshot, old, new) = match kind {
+            ChangeKind::LinkVanished => (self.old, &link.ends[..], &[][..]),
+            _ => (self.new, &[][..], &link.ends[..]),
+        };
+        let (cable, rate) = (snapshot.cable_label(link.ends), link.rate());
+        let message = format!("{cable}, {rate}");
+        self.add(
+            kind,
+            old,
+            new,
+            message,
+            Likeness::new(format!("links at {rate}"), snapshot.cable_family(link.ends), cable),
+        );
     }
 
     fn successor(&self, end: End) -> Option<End> {
@@ -127,15 +165,19 @@ impl Differ<'_> {
 
     fn nodes(&mut self) {
         let (old, new) = (self.old, self.new);
+        let [old_kinds, new_kinds] = [old, new].map(|snapshot| {
+            NodeKind::ALL.iter().copied().filter(|&kind| snapshot.has_all(kind)).collect::<Vec<_>>()
+        });
         for (index, node) in old.nodes.iter().enumerate() {
             let Some(successor) = self.successors[index] else {
-                self.add_nodes(ChangeKind::NodeVanished, Some(index), None, in_full(node));
+                if new_kinds.contains(&node.kind) {
+                    self.add_node(ChangeKind::NodeVanished, Some(index), None);
+                }
                 continue;
             };
             let later = &new.nodes[successor];
-            if node.description != later.description {
-                let message = format!("{} is now called {}", in_full(node), later.label());
-                self.add_nodes(ChangeKind::Renamed, Some(index), Some(successor), message);
+            if name(node) != name(later) {
+                self.add_node(ChangeKind::Renamed, Some(index), Some(successor));
             }
             for (end, port) in old.ports_of(index) {
                 if let Some(later) = later.port(end.port) {
@@ -144,14 +186,22 @@ impl Differ<'_> {
             }
         }
         let kept: HashSet<_> = self.successors.iter().flatten().copied().collect();
-        for (index, node) in new.nodes.iter().enumerate().filter(|(index, _)| !kept.contains(index)) {
-            self.add_nodes(ChangeKind::NodeAppeared, None, Some(index), in_full(node));
+        for index in (0..new.nodes.len())
+            .filter(|index| !kept.contains(index) && old_kinds.contains(&new.nodes[*index].kind))
+        {
+            self.add_node(ChangeKind::NodeAppeared, None, Some(index));
         }
     }
 
     fn port(&mut self, [before, after]: [End; 2], old: &Port, new: &Port) {
         let mut add = |kind, what: String| {
-            self.add(kind, &[before], &[after], format!("{} {what}", self.new.label(after)))
+            let label = self.new.label(after);
+            let message = format!("{label} {what}");
+            let (summary, item) = match kind {
+                ChangeKind::Lid => ("ports have a new LID".into(), format!("{label} ({})", or_dash(new.lid))),
+                _ => (format!("ports, each of which {what}"), label),
+            };
+            self.add(kind, &[before], &[after], message, Likeness::new(summary, self.new.family(after), item))
         };
         if let Some((old, new)) = old.lid.zip(new.lid).filter(|(old, new)| old != new) {
             add(ChangeKind::Lid, format!("had LID {old} and has LID {new}"));
@@ -210,28 +260,33 @@ impl Differ<'_> {
                 (is_alike && explained.insert(later.ends[0])).then_some((end, anchor, later))
             });
             let Some((end, anchor, later)) = moved else {
-                self.add(
-                    ChangeKind::LinkVanished,
-                    &link.ends,
-                    &[],
-                    format!("{}, {}", old.cable_label(link.ends), link.rate()),
-                );
+                if !new.partial
+                    || link.ends.iter().any(|&end| self.successor(end).is_some_and(|end| new.has_port(end)))
+                {
+                    self.add_link(ChangeKind::LinkVanished, link);
+                }
                 continue;
             };
             let (from, to) = (link.other(end), later.other(anchor));
             let (source, target) = (old.label(from), new.label(to));
             let which = if source == target { "another node's " } else { "" };
             let message = format!("{} went from {source} to {which}{target}", new.label(anchor));
-            self.add(ChangeKind::Moved, &[end, from], &[anchor, to], message);
+            let summary = format!(
+                "cables went from {} to {}",
+                old.nodes[from.node].label(),
+                new.nodes[to.node].label()
+            );
+            let likeness = Likeness::new(summary, new.family(anchor), new.label(anchor));
+            self.add(ChangeKind::Moved, &[end, from], &[anchor, to], message, likeness);
             self.rate(link, later);
         }
+        // A partial listing shows that a cable was absent only if it has one of the cable's ports.
+        let listed: HashSet<_> =
+            old.ports().filter(|_| old.partial).filter_map(|(end, _)| self.successor(end)).collect();
         for link in new.links.iter().filter(|link| !explained.contains(&link.ends[0])) {
-            self.add(
-                ChangeKind::LinkAppeared,
-                &[],
-                &link.ends,
-                format!("{}, {}", new.cable_label(link.ends), link.rate()),
-            );
+            if !old.partial || link.ends.iter().any(|end| listed.contains(end)) {
+                self.add_link(ChangeKind::LinkAppeared, link);
+            }
         }
     }
 
@@ -241,22 +296,81 @@ impl Differ<'_> {
         if fell || was.is_narrower_than(is) || was.is_slower_than(is) {
             let carries_more = was.megabits().is_some() && is.megabits() > was.megabits();
             let kind = if fell && !carries_more { ChangeKind::Slowed } else { ChangeKind::SpedUp };
-            self.add(
-                kind,
-                &old.ends,
-                &new.ends,
-                format!("{} went from {was} to {is}", self.new.cable_label(new.ends)),
+            let (cable, what) = (self.new.cable_label(new.ends), format!("went from {was} to {is}"));
+            let message = format!("{cable} {what}");
+            let likeness = Likeness::new(format!("links {what}"), self.new.cable_family(new.ends), cable);
+            self.add(kind, &old.ends, &new.ends, message, likeness);
+        }
+    }
+
+    fn counters(&mut self) {
+        let (old, new) = (self.old, self.new);
+        if old.taken.zip(new.taken).is_some_and(|(old, new)| old > new) {
+            return self
+                .diff
+                .notes
+                .push("the new snapshot is the older one, so error counters were not compared".into());
+        }
+        let (mut risen, mut origins) = (vec![], HashMap::new());
+        let (mut fallen, mut saturated, mut unread) = (vec![], vec![], vec![]);
+        for (before, port) in old.ports() {
+            let Some(end) = self.successor(before).filter(|&end| new.has_port(end)) else { continue };
+            let later = new.port(end);
+            let (Some(had), Some(has)) = (&port.errors, &later.errors) else {
+                unread.extend((port.link.is_some() && later.link.is_some()).then_some(end));
+                continue;
+            };
+            let judged = || had.nonzero().filter(|(counter, _)| counter.threshold().is_some());
+            let is_hidden = |counter| counters::hides_rise(had, has, counter);
+            saturated.extend(judged().any(|(counter, _)| is_hidden(counter)).then_some(end));
+            fallen.extend(
+                judged()
+                    .any(|(counter, count)| has.get(counter) < count && !is_hidden(counter))
+                    .then_some(end),
             );
+            if let Some(errors) = Errors::since(end, had, has) {
+                risen.push(errors);
+                origins.insert(end, before);
+            }
+        }
+        self.diff.notes.extend(counters::rank(new, &mut risen, "new errors"));
+        for errors in risen {
+            let (message, likeness) = (errors.message(new, "counted"), errors.likeness(new, "counted"));
+            let change = self.change(
+                ChangeKind::Errors,
+                &[origins[&errors.end]],
+                &errors.ends(new),
+                message,
+                likeness,
+            );
+            if errors.is_excessive() { &mut self.diff.changes } else { &mut self.diff.minor }.push(change);
+        }
+        for (ends, what) in [
+            (fallen, "were reset or have wrapped, so errors may be missing"),
+            (saturated, "are saturated, so new errors do not show until they are reset"),
+            (unread, "were not read in both scans"),
+        ] {
+            if !ends.is_empty() {
+                let (count, list) = (counted(ends.len(), "port"), new.labels(&ends));
+                self.diff.notes.push(format!("error counters of {count} {what}: {list}"));
+            }
         }
     }
 }
 
 impl fmt::Display for Diff {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.changes.iter().try_for_each(|change| writeln!(out, "{}: {}", change.kind, change.message))?;
-        match self.changes.len() {
-            0 => out.write_str("no changes"),
-            count => out.write_str(&counted(count, "change")),
-        }
+        let findings: Vec<_> = self.changes.iter().map(|change| (change.kind, &change.likeness)).collect();
+        let single = |index: usize| (self.changes[index].kind, self.changes[index].message.clone());
+        let line = |group: grouping::Group<_>| {
+            group.message.map_or_else(|| single(group.members[0]), |message| (group.kind, message))
+        };
+        let lines: Vec<_> = match self.is_grouped {
+            true => grouping::group(&findings).into_iter().map(line).collect(),
+            false => (0..findings.len()).map(single).collect(),
+        };
+        lines.iter().try_for_each(|(kind, message)| writeln!(out, "{kind}: {message}"))?;
+        self.notes.iter().try_for_each(|note| writeln!(out, "note: {note}"))?;
+        out.write_str(&grouping::total(lines.len(), self.changes.len(), "change"))
     }
 }

@@ -3,8 +3,11 @@
 mod check;
 mod check_links;
 mod check_partitions;
+mod counters;
 mod diff;
+mod grouping;
 mod map;
+mod matching;
 mod reach;
 mod show;
 #[cfg(test)]
@@ -50,10 +53,6 @@ impl Snapshot {
 
     fn cable_label(&self, [a, b]: [End; 2]) -> String {
         format!("{} - {}", self.label(a), self.label(b))
-    }
-
-    fn labels(&self, ends: &[End]) -> String {
-        crate::snapshot::abbreviated_list(ends.iter().map(|&end| self.label(end)))
     }
 }
 

@@ -68,6 +68,11 @@ impl Snapshot {
 
     fn pair(&self, ends: [End; 2], partition: Option<Pkey>) -> Result<Pair> {
         let verdict = match self.shortest_paths(ends) {
+            Err(reason) if self.partial => {
+                return Err(Error::Question(format!(
+                    "the file shows only a part of the fabric, in which {reason}"
+                )));
+            }
             Err(reason) => Err((Obstacle::NoLink, format!("no link: {reason}"))),
             Ok(_) if partition.is_none() && !self.has_keys() => Ok((
                 vec![],

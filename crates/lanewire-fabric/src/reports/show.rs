@@ -126,7 +126,16 @@ fn summary(snapshot: &Snapshot, out: &mut fmt::Formatter<'_>) -> fmt::Result {
     if !snapshot.has_keys() {
         out.write_str("\nno key tables")?;
     }
-    snapshot.describe_unanswered().iter().try_for_each(|(_, message)| write!(out, "\nunanswered: {message}"))
+    if snapshot.has_counters() {
+        let with_errors =
+            snapshot.ports().filter_map(|(_, port)| port.errors.as_ref()?.nonzero().next()).count();
+        write!(out, "\nerror counters: above 0 at {}", counted(with_errors, "port"))?;
+        if let unread @ 1.. = snapshot.ports_without_counters().len() {
+            write!(out, ", and not read at {unread}")?;
+        }
+    }
+    snapshot.caveats().iter().try_for_each(|note| write!(out, "\nnote: {note}"))?;
+    snapshot.unanswered_faults().iter().try_for_each(|fault| write!(out, "\nunanswered: {}", fault.message))
 }
 
 fn node(snapshot: &Snapshot, index: usize) -> String {
@@ -155,8 +164,12 @@ fn node(snapshot: &Snapshot, index: usize) -> String {
     };
     let heads = ["port", "GUID", "LID", "state", "physical", "rate", "allows", "peer", "keys"];
     let hexadecimal = |id: Option<u32>| or_dash(id.map(|id| format!("{id:#x}")));
+    let errors = |port: &Port| {
+        let counts = port.errors.as_ref()?.describe();
+        (!counts.is_empty()).then(|| format!("\n  errors at port {}: {counts}", port.number))
+    };
     format!(
-        "{}: {}, GUID {}, vendor {}, device {}, {}\n{}",
+        "{}: {}, GUID {}, vendor {}, device {}, {}\n{}{}",
         node.label(),
         node.kind,
         or_dash(node.guid),
@@ -164,6 +177,7 @@ fn node(snapshot: &Snapshot, index: usize) -> String {
         hexadecimal(node.device_id.map(u32::from)),
         counted(node.port_count.into(), "port"),
         table(heads, snapshot.ports_of(index).map(row)),
+        node.ports.iter().filter_map(errors).collect::<String>(),
     )
 }
 
@@ -209,6 +223,12 @@ impl Serialize for View<'_> {
                 map.serialize_entry("nodes", &snapshot.nodes)?;
                 map.serialize_entry("links", &Streamed(snapshot.links.iter().map(named)))?;
                 map.serialize_entry("unanswered", &snapshot.unanswered)?;
+                if snapshot.partial {
+                    map.serialize_entry("partial", &true)?;
+                }
+                if !snapshot.remarks.is_empty() {
+                    map.serialize_entry("remarks", &snapshot.remarks)?;
+                }
                 map.serialize_entry("partitions", &count_all_members(snapshot))?;
             }
             Subject::Nodes(nodes) => {

@@ -1,5 +1,6 @@
 //! A fabric at one moment: nodes, their ports, and the cables between them.
 
+mod counters;
 mod names;
 mod rate;
 
@@ -8,7 +9,8 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::{
-    names::{Address, abbreviated_list},
+    counters::{Counter, Counters},
+    names::{Address, SHOWN, abbreviated_list},
     rate::{Rate, Rates},
 };
 use crate::{Guid, Pkey, PortState, Text, values::string_enum};
@@ -29,6 +31,10 @@ pub struct Snapshot {
     pub(crate) nodes: Vec<Node>,
     pub(crate) links: Vec<Link>,
     pub(crate) unanswered: Vec<Unanswered>,
+    /// Whether the source shows only a part of the fabric, so that a node or port that it lacks may still exist.
+    pub(crate) partial: bool,
+    /// Why a scan left something out.
+    pub(crate) remarks: Vec<Text>,
 }
 
 string_enum! {
@@ -98,6 +104,8 @@ pub struct Port {
     /// Whether it drops such packets when they leave.
     #[serde(default, skip_serializing_if = "is_default")]
     pub enforces_outbound: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) errors: Option<Counters>,
     /// Its cable, as an index into the links.
     #[serde(skip)]
     pub(crate) link: Option<u32>,
@@ -162,6 +170,10 @@ impl Snapshot {
         self.nodes[end.node].port(end.port).expect("ends are checked when they are made")
     }
 
+    pub(crate) fn has_port(&self, end: End) -> bool {
+        self.nodes[end.node].port(end.port).is_some()
+    }
+
     pub(crate) fn port_mut(&mut self, end: End) -> &mut Port {
         self.nodes[end.node].ensure_port(end.port)
     }
@@ -203,9 +215,20 @@ impl Snapshot {
         self.ports().filter(|(end, _)| self.is_endpoint(*end))
     }
 
-    /// Whether it comes from `ibnetdiscover --list`, which says nothing of cables.
+    /// Whether it comes from a list of nodes, such as that of `ibhosts`, which says nothing of cables.
     pub(crate) fn is_node_list(&self) -> bool {
         self.ports().all(|(end, _)| end.port == 0)
+    }
+
+    /// Whether it has all the nodes of this kind. `ibhosts` and `ibswitches` each list one kind, and unlike
+    /// `ibnetdiscover --list` they print no vendor.
+    pub(crate) fn has_all(&self, kind: NodeKind) -> bool {
+        let shows_kind = |node: &Node| node.kind == kind || node.vendor_id.is_some();
+        !self.partial && (!self.is_node_list() || self.nodes.iter().any(shows_kind))
+    }
+
+    pub(crate) fn has_counters(&self) -> bool {
+        self.ports().any(|(_, port)| port.errors.is_some())
     }
 
     pub(crate) fn has_keys(&self) -> bool {
@@ -245,6 +268,22 @@ impl Node {
     /// The port with this number, if it is known.
     pub fn port(&self, number: u8) -> Option<&Port> {
         self.ports.binary_search_by_key(&number, |port| port.number).ok().map(|at| &self.ports[at])
+    }
+
+    /// Its GUID or, if the source has only those of its ports, what it may be: a port has either the node's GUID,
+    /// or that plus its own number.
+    pub(crate) fn likely_guids(&self) -> Vec<Guid> {
+        let of_port =
+            |port: &Port| port.guid.map(|guid| [guid, Guid(guid.0.wrapping_sub(port.number.into()))]);
+        self.guid.map_or_else(|| self.ports.iter().filter_map(of_port).flatten().collect(), |guid| vec![guid])
+    }
+
+    /// Adds a port from a listing, which repeats a switch's own GUID and LID for each of its ports.
+    pub(crate) fn add_listed_port(&mut self, number: u8, guid: Option<Guid>, lid: u16) {
+        self.port_count = self.port_count.max(number);
+        self.ensure_port(number);
+        let addressed = self.ensure_port(if self.kind == NodeKind::Switch { 0 } else { number });
+        (addressed.guid, addressed.lid) = (guid, Some(lid));
     }
 
     pub(crate) fn ensure_port(&mut self, number: u8) -> &mut Port {

@@ -40,6 +40,20 @@ impl Node {
         .unwrap_or("")
     }
 
+    /// The description with `*` for each number, such as `storage-* HCA-*`. Nodes that share it usually have
+    /// the same role.
+    pub(crate) fn family(&self) -> String {
+        let mut family = String::new();
+        for next in self.description.as_str().trim().chars() {
+            if !next.is_ascii_digit() {
+                family.push(next);
+            } else if !family.ends_with('*') {
+                family.push('*');
+            }
+        }
+        Text::from(family.as_str()).to_string()
+    }
+
     pub(crate) fn label(&self) -> String {
         match self.guid {
             Some(guid) if self.description.as_str().trim().is_empty() => guid.to_string(),
@@ -69,8 +83,12 @@ impl Snapshot {
             }
         }
         if found.is_empty() {
+            let hint = match self.has_all(NodeKind::Adapter) && self.has_all(NodeKind::Switch) {
+                true => "a host whose link is down does not appear in it",
+                false => "the file shows only a part of it",
+            };
             return Err(Error::Question(format!(
-                "no host, GUID or LID {} is in the fabric; a host whose link is down does not appear in it",
+                "no host, GUID or LID {} is in the fabric; {hint}",
                 quoted(name)
             )));
         }
@@ -159,9 +177,11 @@ impl Snapshot {
     }
 }
 
+/// How many items of a list are printed.
+pub(crate) const SHOWN: usize = 6;
+
 /// The first few of a list, and how many follow.
 pub(crate) fn abbreviated_list(items: impl ExactSizeIterator<Item = String>) -> String {
-    const SHOWN: usize = 6;
     match (items.len().saturating_sub(SHOWN), joined(items.take(SHOWN), ", ")) {
         (0, shown) => shown,
         (more, shown) => format!("{shown} and {more} more"),

@@ -53,6 +53,15 @@ impl Rates {
     }
 }
 
+impl From<Rate> for Rates {
+    fn from(rate: Rate) -> Self {
+        let mut rates = Self::default();
+        rate.width.into_iter().for_each(|width| rates.add_width(width));
+        rate.speed.into_iter().for_each(|speed| rates.add_speed(speed));
+        rates
+    }
+}
+
 impl fmt::Display for Rates {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let words = self.widths().map(Width::word).chain(self.speeds().map(Speed::word));
@@ -97,6 +106,12 @@ impl Rate {
 
     pub fn higher(self, other: Self) -> Self {
         Self { width: self.width.max(other.width), speed: self.speed.max(other.speed) }
+    }
+
+    /// A link's rate, from those that its two ends report. An end that could not be asked about FDR10 shows it
+    /// as QDR.
+    pub fn agreed_with(self, other: Self) -> Self {
+        if self.higher(other).speed == Some(Speed::Fdr10) { self.higher(other) } else { self.lower(other) }
     }
 
     pub fn is_narrower_than(self, other: Self) -> bool {

@@ -98,3 +98,17 @@ fn a_newer_version_is_refused_even_if_its_fields_have_changed() {
         assert!(error.contains("has version 2") && error.contains("a newer release"), "{error}");
     }
 }
+
+#[test]
+fn version_1_has_its_counters_and_remarks() {
+    let text = fs::read_to_string(VERSION_1.replace("-1.json", "-1-counters.json")).unwrap();
+    let (file, stored) =
+        (tempfile::NamedTempFile::new().unwrap(), text.parse::<serde_json::Value>().unwrap());
+    for text in [text.replace("{", r#"{"newer":[{"a":1}],"#).replace(",}", "}"), text] {
+        fs::write(&file, text).unwrap();
+        let shown = serde_json::to_value(Snapshot::read(&file).unwrap().show()).unwrap();
+        for field in ["nodes", "partial", "remarks"] {
+            assert_eq!(shown[field], stored[field]);
+        }
+    }
+}

@@ -3,8 +3,9 @@
 import itertools
 import json
 import re
+import subprocess
 
-from bed import LANEWIRE, Case, Subnet, fat_tree
+from bed import HERE, LANEWIRE, MEMORY_CAP, WATCHDOG, Case, Subnet, fat_tree
 
 KINDS = {
     "Ca": "adapter",
@@ -131,6 +132,57 @@ class DefaultSubnet(Agreement):
             )
             self.assertEqual(self.answer("diff", "scan.json", "printed")["changes"], [])
 
+    def test_every_form_of_iblinkinfo_and_the_lists_of_nodes_read_as_the_same_fabric(
+        self,
+    ):
+        for command, adapters, switches, links in [
+            ("iblinkinfo", 8, 6, 16),
+            ("iblinkinfo --line", 8, 6, 16),
+            ("iblinkinfo --additional", 8, 6, 16),
+            ("iblinkinfo --line --additional", 8, 6, 16),
+            ("iblinkinfo --switches-only", 8, 6, 16),
+            ("iblinkinfo --switches-only --line", 8, 6, 16),
+            ("iblinkinfo --cas-only", 8, 4, 8),
+            ("iblinkinfo --cas-only --line", 8, 4, 8),
+            ("iblinkinfo --port-guid 0x300001", 0, 5, 4),
+            ("ibhosts", 8, 0, 0),
+            ("ibswitches", 0, 6, 0),
+            ("ibnodes", 8, 6, 0),
+        ]:
+            with self.subTest(command):
+                (self.folder / "printed").write_text(
+                    self.subnet.output(*command.split())
+                )
+                shown = self.answer("show", "printed")
+                kinds = [node["kind"] for node in shown["nodes"]]
+                self.assertEqual(
+                    (len(kinds), len(shown["links"])), (adapters + switches, links)
+                )
+                # One node's listing does not tell what its peers are.
+                if "--port-guid" not in command:
+                    self.assertEqual(kinds.count("switch"), switches)
+                self.assertEqual(
+                    self.answer("diff", "scan.json", "printed")["changes"], []
+                )
+                self.assertEqual(
+                    self.answer("diff", "printed", "scan.json")["changes"], []
+                )
+                self.assertEqual(self.answer("check", "printed")["faults"], [])
+
+    def test_a_node_name_map_gives_the_names_that_ibnetdiscover_gives(self):
+        (self.folder / "names").write_text(
+            '# comment\n0x200001 "rack 1" # top\n  0x0000000000100020\tlogin\n0x200001 "again"\n0x200002\n3145729 "core"\n'
+        )
+        option = ["--node-name-map", "names"]
+        expected = re.findall(
+            r'"(.*)"', self.subnet.output("ibnetdiscover", "--list", *option)
+        )
+        self.assertLess({"rack 1", "login", "core", "leaf2"}, set(expected))
+        (self.folder / "links").write_text(self.subnet.output("iblinkinfo"))
+        for file in ["scan.json", "links"]:
+            nodes = self.answer("show", file, *option)["nodes"]
+            self.assertCountEqual([node["description"] for node in nodes], expected)
+
     def test_reach_and_path_agree_with_opensm_for_every_pair_and_key(self):
         answers = []
         for a, b in itertools.product(
@@ -218,11 +270,8 @@ class DefaultSubnet(Agreement):
 
 class OtherSubnets(Agreement):
     def kinds(self, *arguments):
-        [found] = [
-            items
-            for name, items in self.answer(*arguments, status=1).items()
-            if name != "notes"
-        ]
+        answer = self.answer(*arguments, status=1)
+        found = answer["faults" if arguments[0] == "check" else "changes"]
         return [(item["kind"], item["message"]) for item in found]
 
     def test_a_tree_of_648_hosts(self):
@@ -244,10 +293,88 @@ class OtherSubnets(Agreement):
                     len(snapshot["links"]) == 15 and not snapshot["unanswered"]
                 ),
             )
-        self.assertEqual(
-            self.kinds("diff", "old.json", "new.json"),
-            [("link-vanished", "leaf1 port 3 - spine1 port 1, 4x EDR")],
-        )
+            (self.folder / "down").write_text(subnet.output("iblinkinfo", "--down"))
+        for file in ["new.json", "down"]:
+            self.assertEqual(
+                self.kinds("diff", "old.json", file),
+                [("link-vanished", "leaf1 port 3 - spine1 port 1, 4x EDR")],
+            )
+
+    def test_error_counters_agree_with_perfquery_and_are_not_reset(self):
+        names = """SymbolErrorCounter LinkErrorRecoveryCounter LinkDownedCounter PortRcvErrors
+            PortRcvRemotePhysicalErrors PortRcvSwitchRelayErrors PortXmitDiscards PortXmitConstraintErrors
+            PortRcvConstraintErrors LocalLinkIntegrityErrors ExcessiveBufferOverrunErrors VL15Dropped""".split()
+        counts = dict(zip(names, [700, *range(2, 12), 600]))
+
+        def errors(snapshot, name, number):
+            [node] = [node for node in snapshot["nodes"] if node["description"] == name]
+            return next(port for port in node["ports"] if port["number"] == number).get(
+                "errors"
+            )
+
+        with Subnet(self.folder, fat_tree(2, 4, 2)) as subnet:
+            subnet.scan("clean.json")
+            subnet.console(
+                'PerformanceSet "host3"[1] PortCounters.SymbolErrorCounter=9'
+            )
+            subnet.scan_until("few.json", lambda new: errors(new, "host3", 1))
+            for name, count in counts.items():
+                subnet.console(f'PerformanceSet "leaf2"[3] PortCounters.{name}={count}')
+            snapshot = subnet.scan_until(
+                "many.json", lambda new: errors(new, "leaf2", 3) == counts
+            )
+            printed = subnet.output("perfquery", lids(snapshot)["leaf2"], 3)
+            self.assertIsNone(
+                errors(subnet.scan("none.json", "--no-counters"), "leaf2", 3)
+            )
+        queried = {
+            name: int(count) for name, count in re.findall(r"(\w+):\.+(\d+)\n", printed)
+        }
+        self.assertEqual({name: queried[name] for name in names}, counts)
+        for question in [("check",), ("diff", "clean.json")]:
+            [minor] = self.answer(*question, "few.json")["minor"]
+            self.assertRegex(
+                minor["message"], r"host3 port 1 .*SymbolErrorCounter \+?9;"
+            )
+            [(_, message)] = self.kinds(*question, "many.json")
+            self.assertRegex(
+                message, r"leaf2 port 3 .*SymbolErrorCounter \+?700,.* spine1 port 2"
+            )
+
+    def test_a_line_is_too_long_exactly_when_opensm_fails_on_it(self):
+        (self.folder / "fabric").write_text(fat_tree(1, 1, 2))
+        for length, status in [(4094, 0), (4095, 1)]:
+            # OpenSM takes the last byte of the longer comment for a line.
+            (self.folder / "long.conf").write_text(
+                "Default=0x7fff : ALL=full;\n" + "#".ljust(length, "x") + "\n"
+            )
+            bed = [
+                HERE / "ib-subnet",
+                "--net",
+                "fabric",
+                "--partitions",
+                "long.conf",
+                "true",
+            ]
+            done = subprocess.run(
+                [*MEMORY_CAP, *bed],
+                cwd=self.folder,
+                capture_output=True,
+                text=True,
+                timeout=WATCHDOG,
+                check=False,
+            )
+            self.assertEqual(
+                (done.returncode, "PARSE ERROR" in done.stderr),
+                (125 * status, bool(status)),
+                done,
+            )
+            faults = self.answer(
+                "check", "fabric", "--partitions", "long.conf", status=status
+            )["faults"]
+            self.assertEqual(
+                [fault["kind"] for fault in faults], ["long-line"] * status
+            )
 
     def test_losses_are_retried_and_a_silent_node_is_listed(self):
         with Subnet(self.folder, fat_tree(2, 4, 2)) as subnet:
@@ -292,8 +419,10 @@ class OtherSubnets(Agreement):
             (self.folder / "ports").write_text(
                 subnet.output("ibnetdiscover", "--ports")
             )
-        self.assertEqual(self.answer("diff", "ports", "scan.json")["changes"], [])
-        for file in ["scan.json", "ports"]:
+            (self.folder / "links").write_text(subnet.output("iblinkinfo"))
+            (self.folder / "lines").write_text(subnet.output("iblinkinfo", "--line"))
+        for file in ["scan.json", "ports", "links", "lines"]:
+            self.assertEqual(self.answer("diff", file, "scan.json")["changes"], [])
             [narrow, slow] = self.kinds("check", file)
             self.assertRegex(" ".join(narrow), "narrow-link .*host3.* runs at 1x EDR")
             self.assertRegex(" ".join(slow), "slow-link .*host5.* runs at 4x QDR")

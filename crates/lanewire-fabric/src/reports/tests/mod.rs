@@ -1,4 +1,6 @@
 mod check;
+mod counters;
 mod diff;
+mod grouping;
 mod map;
 mod reach;

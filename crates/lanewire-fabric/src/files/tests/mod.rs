@@ -1,3 +1,5 @@
+mod link_info;
+
 use std::{
     fmt::Write as _,
     fs,
@@ -5,9 +7,10 @@ use std::{
     os::unix::fs::{PermissionsExt, symlink},
 };
 
-use proptest::{collection::vec, prelude::*, sample::Index};
+use proptest::{collection::vec, prelude::*, sample::Index, test_runner::Config};
 use tempfile::TempDir;
 
+use self::link_info::{link_info, node_list};
 use super::*;
 use crate::{
     End, Guid, NodeKind, Pkey,
@@ -91,6 +94,38 @@ fn as_terminal_log(text: &str) -> String {
     format!("[root@head ~]# cat saved\n# before the move\n{text}\n\x1b[01;32mroot@head\x1b[00m:\x1b[01;34m~\x1b[00m$ ").replace('\n', " \r\n")
 }
 
+/// A command's output as terminals and loggers save it.
+fn logs(text: &str) -> [String; 5] {
+    let each_line = |format: fn(usize, &str) -> String| -> String {
+        text.lines().enumerate().map(|(index, line)| format(index, line)).collect()
+    };
+    [
+        as_terminal_log(text),
+        format!(
+            "sw1 [standalone: master] > run\n{}\rsw1 [ mgmt-ha-active ] (config) # ",
+            text.replace('\t', "")
+        ),
+        format!(
+            "head:/tmp # ibstat\nCA 'mlx5_0'\nhead:/tmp # run\n{text}head:/tmp # uptime\n up 3 days\nhead:/tmp # exit\nlogout\n"
+        ),
+        format!(
+            "\x1b]0;head\x07\x1b[H\x1b[2J{}\nScript done on Monday\n",
+            each_line(|index, line| match index % 4 {
+                0 => format!("\x1b[7m--More--(3%)\x1b[m\r\x1b[K{line}\r\n"),
+                1 => format!(" --More-- {0}{1}{0}{line}\r\n", "\x08".repeat(10), " ".repeat(10)),
+                2 => format!("lines 1-24 \r{line}\r\r\n"),
+                _ => format!("{}\r\n", line.replacen('0', "\x1b[01;31m\x1b[K0\x1b[m\x1b[K", 1)),
+            })
+        ),
+        each_line(|index, line| {
+            format!(
+                "{} {line}\n",
+                ["[2026-01-05 10:00:00.123]", "2026-01-05 10:00:00", "10:00:00"][index % 3]
+            )
+        }),
+    ]
+}
+
 #[track_caller]
 fn assert_damaged<T: std::fmt::Debug>(outcome: Parsed<T>, line: Option<usize>, cause: &str) {
     let damage = outcome.unwrap_err();
@@ -118,6 +153,13 @@ proptest! {
     }
 
     #[test]
+    fn a_terminals_log_reads_as_the_plain_output(fabric in any_fabric(), format in 0..2_usize, form in 0..5_usize) {
+        let text = [topology, listing][format](&fabric);
+        let log = node_list(&fabric, NodeKind::Switch) + "$ next\n" + &logs(&text)[form];
+        prop_assert_eq!(Snapshot::parse(&log).unwrap(), Snapshot::parse(&text).unwrap());
+    }
+
+    #[test]
     fn a_lost_line_is_noticed_or_does_not_matter(fabric in any_fabric(), lost: Index) {
         for text in [topology(&fabric), listing(&fabric)] {
             let mut lines: Vec<_> = text.lines().collect();
@@ -140,7 +182,8 @@ proptest! {
             String::from_utf8_lossy(&bytes).into_owned()
         };
         let partitions = Partitions::parse(&damaged(CONF)).ok();
-        for text in [topology(&fabric), listing(&fabric), stored(&fabric.clone().scanned())] {
+        let other = [link_info(&fabric, false, |_| true), link_info(&fabric, true, |_| true), node_list(&fabric, NodeKind::Switch)];
+        for text in [topology(&fabric), listing(&fabric), stored(&fabric.clone().scanned()), edits[0].0.get(&other).clone()] {
             let said = match Snapshot::parse(&damaged(&text)) {
                 Err(damage) => damage.cause,
                 Ok(read) => {
@@ -279,4 +322,13 @@ fn a_file_is_replaced_whole_or_not_at_all() {
         Destination::new(folder.path().join("missing/fabric")).is_err()
             && Destination::new(folder.path()).is_err()
     );
+}
+
+#[test]
+fn a_line_is_too_long_for_opensm_from_4095_bytes_on() {
+    let line = |start: &str, length: usize| format!("{start}{}1;", " ".repeat(length - start.len() - 2));
+    let text = [line("A=1 :", 4094), line("B=2 :", 4095), line("# é", 5000)].join("\n");
+    for text in [text.replace('\n', "\r\n"), text] {
+        assert_eq!(Partitions::parse(&text).unwrap().long_lines, [(2, 4095), (3, 5000)]);
+    }
 }
