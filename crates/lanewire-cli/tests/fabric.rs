@@ -227,3 +227,20 @@ fn a_line_of_partitions_that_is_too_long_for_opensm_is_a_fault() {
     let printed = folder.run("check ports --partitions partitions", 1).stdout;
     assert!(printed.starts_with("long-line: line 2 of the partitions file has 5232 bytes"), "{printed}");
 }
+
+#[test]
+fn a_partitions_file_saved_as_opensm_cannot_read_it_gives_the_same_result_and_a_warning() {
+    let folder = Folder::with(&[("scan", SNAPSHOT), ("clean", "A=0x10 :\n ALL;\n")]);
+    let clean = folder.run("check scan --partitions clean", 1);
+    assert_eq!(clean.stderr, "");
+    for (text, cause) in [
+        ("A=0x10 :\r\n ALL;\r\n", "Windows line ends"),
+        ("\u{feff}A=0x10 :\n ALL;\n", "byte order mark"),
+        ("A=0x10 :\n ALL\n;\n", "line 3"),
+        ("A=0x10 :\n ALL;;\n", "line 2"),
+    ] {
+        fs::write(folder.0.path().join("saved"), text).unwrap();
+        let saved = folder.run("check scan --partitions saved", 1);
+        assert!(saved.stdout == clean.stdout && saved.stderr.contains(cause), "{saved:#?}");
+    }
+}

@@ -12,6 +12,7 @@ use anyhow::{Result, ensure};
 use lanewire_fabric::{Destination, LocalPort, NodeNames, Partitions, Pkey, Snapshot, local_ports};
 
 use self::print::Format;
+use crate::output::note;
 
 #[derive(clap::Args)]
 #[command(
@@ -146,7 +147,10 @@ struct CheckInput {
 
 impl CheckInput {
     fn read(&self) -> Result<(Snapshot, Option<Partitions>)> {
-        Ok((self.fabric.read()?, self.partitions.as_ref().map(Partitions::read).transpose()?))
+        let (snapshot, partitions) =
+            (self.fabric.read()?, self.partitions.as_ref().map(Partitions::read).transpose()?);
+        partitions.iter().flat_map(Partitions::warnings).for_each(note);
+        Ok((snapshot, partitions))
     }
 }
 

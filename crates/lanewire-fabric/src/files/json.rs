@@ -59,6 +59,10 @@ pub fn write(snapshot: &Snapshot, out: &mut impl Write) -> io::Result<()> {
     out.write_all(b"}\n")
 }
 
+pub fn is_start(line: &str) -> bool {
+    line.starts_with("{\"") || line == "{" || line.starts_with("{ \"")
+}
+
 /// `text` starts on line `first_line` of its file.
 pub fn parse(text: &str, first_line: usize) -> Parsed<Snapshot> {
     let mut input = serde_json::Deserializer::from_str(text).into_iter::<Stored>();

@@ -3,6 +3,18 @@
 use super::terminal;
 use crate::{snapshot::Rate, text::quoted, values::number};
 
+/// Undoes what a wiki or a word processor does to pasted output. The tools themselves print only ASCII.
+pub fn without_typography(text: &str) -> String {
+    let plain = |character| match character {
+        '\u{a0}' => ' ',
+        '‘' | '’' => '\'',
+        '“' | '”' => '"',
+        '–' | '—' => '-',
+        other => other,
+    };
+    text.chars().map(plain).collect()
+}
+
 /// All the lines, as they are.
 pub fn split(text: &str) -> impl Iterator<Item = &str> {
     text.split(if text.contains('\n') { '\n' } else { '\r' })

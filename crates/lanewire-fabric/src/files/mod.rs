@@ -42,7 +42,8 @@ impl Damage {
 
 type Parsed<T> = std::result::Result<T, Damage>;
 
-fn read_with<T>(path: &Path, parse: fn(&str) -> Parsed<T>) -> Result<T> {
+/// `parse` gets the file's text, and the bytes that it was decoded from.
+fn read_with<T>(path: &Path, parse: fn(&str, &[u8]) -> Parsed<T>) -> Result<T> {
     let damaged = |Damage { line, cause }| Error::Damaged { path: path.into(), line, cause };
     let file = File::open(path).map_err(Error::io(path))?;
     let size = file.metadata().map_err(Error::io(path))?.len();
@@ -58,13 +59,13 @@ fn read_with<T>(path: &Path, parse: fn(&str) -> Parsed<T>) -> Result<T> {
             SIZE_LIMIT >> 20
         ))));
     }
-    parse(&encoding_rs::UTF_8.decode(&bytes).0).map_err(damaged)
+    parse(&encoding_rs::UTF_8.decode(&bytes).0, &bytes).map_err(damaged)
 }
 
 impl Snapshot {
     /// Reads a snapshot, or what `ibnetdiscover`, `iblinkinfo`, `ibhosts` or `ibswitches` printed.
     pub fn read(path: impl AsRef<Path>) -> Result<Self> {
-        read_with(path.as_ref(), Self::parse)
+        read_with(path.as_ref(), |text, _| Self::parse(text))
     }
 
     /// Writes the snapshot in its versioned format.
@@ -73,7 +74,11 @@ impl Snapshot {
     }
 
     pub(crate) fn parse(text: &str) -> Parsed<Self> {
-        let text = &*terminal::without_codes(text);
+        let mut text = terminal::without_codes(text);
+        if !text.is_ascii() && !lines::numbered(&text).any(|(_, line)| json::is_start(line)) {
+            text = lines::without_typography(&text).into();
+        }
+        let text = &*text;
         let from = |first: usize, is_record| {
             lines::of_one_command(
                 lines::numbered(text).skip_while(move |(number, _)| *number < first),
@@ -84,7 +89,7 @@ impl Snapshot {
         // Skip anything before the first record, such as a prompt or a banner. A list of nodes says the least,
         // so it is used only if the log holds nothing else.
         for (number, line) in lines::numbered(text) {
-            if line.starts_with("{\"") || line == "{" || line.starts_with("{ \"") {
+            if json::is_start(line) {
                 return json::parse(&text[line.as_ptr().addr() - text.as_ptr().addr()..], number);
             } else if listing::is_port(line) {
                 return listing::parse_ports(from(number, listing::is_port));

@@ -15,12 +15,16 @@ pub struct NodeNames(HashMap<Guid, Text>);
 impl NodeNames {
     /// Reads a node-name map.
     pub fn read(path: impl AsRef<Path>) -> Result<Self> {
-        read_with(path.as_ref(), Self::parse)
+        read_with(path.as_ref(), |text, _| Self::parse(text))
     }
 
     pub(crate) fn parse(text: &str) -> Parsed<Self> {
         const QUOTES: [char; 3] = ['"', '“', '”'];
         let (text, mut names) = (terminal::without_codes(text), HashMap::new());
+        // A map with only comments is valid: distributions install one.
+        if text.trim().is_empty() {
+            return Err(Damage::overall("it is empty"));
+        }
         for (number, line) in lines::numbered(&text) {
             if !line.starts_with(|first: char| first.is_ascii_digit()) && lines::is_noise(line) {
                 continue;
@@ -46,6 +50,9 @@ impl NodeNames {
 impl Snapshot {
     /// Replaces the descriptions of the nodes that the map names.
     pub fn rename(&mut self, names: &NodeNames) {
+        if names.0.is_empty() {
+            return;
+        }
         let of_ports: HashSet<_> = self.ports().filter_map(|(_, port)| port.guid).collect();
         for node in &mut self.nodes {
             let is_own = |guid: &Guid| {

@@ -15,6 +15,7 @@ pub struct Partitions {
     pub(crate) by_key: BTreeMap<Pkey, Partition>,
     /// The number and the length of each line that is too long for OpenSM.
     pub(crate) long_lines: Vec<(usize, usize)>,
+    warnings: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -46,7 +47,14 @@ impl Partitions {
 
     /// Reads a `partitions.conf`.
     pub fn read(path: impl AsRef<Path>) -> Result<Self> {
-        read_with(path.as_ref(), Self::parse)
+        read_with(path.as_ref(), |text, bytes| {
+            Ok(Self { warnings: warnings(text, bytes), ..Self::parse(text)? })
+        })
+    }
+
+    /// What OpenSM may fail on in the way that this copy of the file was saved. It does not affect `check`.
+    pub fn warnings(&self) -> &[String] {
+        &self.warnings
     }
 
     pub(crate) fn parse(text: &str) -> Parsed<Self> {
@@ -58,7 +66,7 @@ impl Partitions {
         let text = terminal::without_codes(text);
         let lengths = (1..).zip(lines::split(&text).map(|line| line.trim_end().len()));
         let long_lines = lengths.filter(|(_, length)| *length > Self::LINE_LIMIT).collect();
-        let mut partitions = Self { by_key: [(Pkey(0x7fff), default)].into(), long_lines };
+        let mut partitions = Self { by_key: [(Pkey(0x7fff), default)].into(), long_lines, warnings: vec![] };
         let (mut open, mut is_empty) = (None, true);
         for (number, line) in lines::numbered(&text) {
             if open.is_none() && (terminal::is_prompt(line) || terminal::is_remark(line)) {
@@ -134,6 +142,24 @@ impl Partitions {
         };
         named.map(|(key, _)| *key).or_else(free).ok_or_else(|| "no partition key is left".into())
     }
+}
+
+fn warnings(text: &str, bytes: &[u8]) -> Vec<String> {
+    // After a `;` with nothing before it, OpenSM reads on into what earlier lines have left in its buffer.
+    let has_bare_end = |line: &str| {
+        let mut parts = line.split('#').next().unwrap_or("").rsplit(';');
+        parts.next();
+        parts.any(|part| part.trim().is_empty())
+    };
+    let bare_end = lines::numbered(text).find(|(_, line)| has_bare_end(line));
+    let causes = [
+        encoding_rs::Encoding::for_bom(bytes).map(|_| "its byte order mark".into()),
+        text.contains('\r').then(|| "its Windows line ends".into()),
+        bare_end
+            .map(|(number, _)| format!("the `;` on line {number}, which should follow a member on its line")),
+    ];
+    let warn = |cause: String| format!("OpenSM may reject the whole partitions file for {cause}");
+    causes.into_iter().flatten().map(warn).collect()
 }
 
 fn assignment(text: &str) -> (&str, Option<&str>) {

@@ -129,9 +129,9 @@ fn summary(snapshot: &Snapshot, out: &mut fmt::Formatter<'_>) -> fmt::Result {
     if snapshot.has_counters() {
         let with_errors =
             snapshot.ports().filter_map(|(_, port)| port.errors.as_ref()?.nonzero().next()).count();
-        write!(out, "\nerror counters: above 0 at {}", counted(with_errors, "port"))?;
+        write!(out, "\n{} with errors", counted(with_errors, "port"))?;
         if let unread @ 1.. = snapshot.ports_without_counters().len() {
-            write!(out, ", and not read at {unread}")?;
+            write!(out, ", and {unread} whose counters could not be read")?;
         }
     }
     snapshot.caveats().iter().try_for_each(|note| write!(out, "\nnote: {note}"))?;

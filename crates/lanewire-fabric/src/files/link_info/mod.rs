@@ -44,17 +44,19 @@ pub fn parse<'a>(lines: impl Iterator<Item = (usize, &'a str)>) -> Parsed<Snapsh
     for listed in &rows {
         let end = builder.add_row(listed)?;
         let Some(peer) = listed.row.peer else { continue };
-        if let Some(first) = seen.insert((listed.row.own, peer), listed.line) {
-            return Err(Damage::at(listed.line, lines::listed_again(first)));
-        }
-        if let Some((first, first_end)) = waiting.remove(&(peer, listed.as_peer())) {
-            builder.connect([first_end, end], &first.row, &listed.row);
-        } else if let Some((first, _)) = waiting.insert((listed.as_peer(), peer), (listed, end)) {
-            let cause = format!(
-                "this cable is already on line {}; if the nodes share a name and have no LIDs, use `iblinkinfo --line`",
-                first.line
-            );
+        if let Some(first) = seen.insert((listed.as_peer(), peer), listed) {
+            let cause = match first.row.own == listed.row.own {
+                true => lines::listed_again(first.line),
+                false => format!(
+                    "this cable has the same names and LIDs as that on line {}; `iblinkinfo --line` tells them apart",
+                    first.line
+                ),
+            };
             return Err(Damage::at(listed.line, cause));
+        }
+        match waiting.remove(&(peer, listed.as_peer())) {
+            Some((first, first_end)) => builder.connect([first_end, end], &first.row, &listed.row),
+            None => drop(waiting.insert((listed.as_peer(), peer), (listed, end))),
         }
     }
     let mut unpaired: Vec<_> =

@@ -218,6 +218,18 @@ fn damage_is_named_with_its_line() {
         assert_damaged(Snapshot::parse(&twice), Some(text.lines().count() + 1 + line), "keep one listing");
     }
     assert_damaged(Snapshot::parse("Ca : 0x10 ports 1 \"a"), Some(1), "closing");
+    assert_damaged(NodeNames::parse("\n"), None, "empty");
     assert_damaged(NodeNames::parse("0x10 a\nleaf1 0x20"), Some(2), "a node's GUID");
     assert_damaged(NodeNames::parse("0000000000200001 a"), Some(1), "a node's GUID");
+}
+
+#[test]
+fn cables_that_headings_cannot_tell_apart_are_refused() {
+    let mut fabric = tree();
+    for node in &mut fabric.nodes {
+        node.description = "factory".into();
+        node.ports.iter_mut().for_each(|port| port.lid = port.lid.and(Some(0)));
+    }
+    assert_damaged(Snapshot::parse(&link_info(&fabric, false, |_| true)), Some(6), "--line");
+    assert_eq!(facts(&Snapshot::parse(&link_info(&fabric, true, |_| true)).unwrap()), facts(&fabric));
 }

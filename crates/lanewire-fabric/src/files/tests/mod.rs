@@ -332,3 +332,14 @@ fn a_line_is_too_long_for_opensm_from_4095_bytes_on() {
         assert_eq!(Partitions::parse(&text).unwrap().long_lines, [(2, 4095), (3, 5000)]);
     }
 }
+
+#[test]
+fn output_that_a_word_processor_has_changed_reads_the_same() {
+    for text in [topology(&tree()), listing(&tree()), link_info(&tree(), true, |_| true)] {
+        let pasted = text.replace(" - ", " – ").replace(' ', "\u{a0}").replace('\'', "’").replace('"', "”");
+        assert_eq!(Snapshot::parse(&pasted).unwrap(), Snapshot::parse(&text).unwrap());
+    }
+    let mut fabric = tree();
+    fabric.nodes[0].description = "“a”\u{a0}–".into();
+    assert_eq!(Snapshot::parse(&stored(&fabric)).unwrap(), fabric);
+}
