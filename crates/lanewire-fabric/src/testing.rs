@@ -89,6 +89,15 @@ impl Snapshot {
         }
         self
     }
+
+    /// Gives every port counters, all at 0.
+    pub(crate) fn without_errors(mut self) -> Self {
+        self.nodes
+            .iter_mut()
+            .flat_map(|node| &mut node.ports)
+            .for_each(|port| port.errors = Some(Default::default()));
+        self
+    }
 }
 
 /// host1 to host6, two on each of leaf1 to leaf3. Ports 3 and 4 of a leaf lead to spine1 and spine2.

@@ -279,12 +279,7 @@ fn a_chain_longer_than_a_route_ends_with_a_remark() {
 
 #[test]
 fn counters_are_not_asked_where_the_answer_cannot_come_or_may_be_anothers() {
-    let mut fabric = tree().scanned();
-    fabric
-        .nodes
-        .iter_mut()
-        .flat_map(|node| &mut node.ports)
-        .for_each(|port| port.errors = Some(Counters::default()));
+    let mut fabric = tree().scanned().without_errors();
     fabric.edit("host2", 1).errors = None;
     fabric.edit("host4", 1).lid = fabric.edit("host3", 1).lid;
     ["host1", "host5"].iter().for_each(|host| fabric.set_keys(host, 1, &[0x7fff]));

@@ -301,9 +301,20 @@ class OtherSubnets(Agreement):
             )
 
     def test_error_counters_agree_with_perfquery_and_are_not_reset(self):
-        names = """SymbolErrorCounter LinkErrorRecoveryCounter LinkDownedCounter PortRcvErrors
-            PortRcvRemotePhysicalErrors PortRcvSwitchRelayErrors PortXmitDiscards PortXmitConstraintErrors
-            PortRcvConstraintErrors LocalLinkIntegrityErrors ExcessiveBufferOverrunErrors VL15Dropped""".split()
+        names = [
+            "SymbolErrorCounter",
+            "LinkErrorRecoveryCounter",
+            "LinkDownedCounter",
+            "PortRcvErrors",
+            "PortRcvRemotePhysicalErrors",
+            "PortRcvSwitchRelayErrors",
+            "PortXmitDiscards",
+            "PortXmitConstraintErrors",
+            "PortRcvConstraintErrors",
+            "LocalLinkIntegrityErrors",
+            "ExcessiveBufferOverrunErrors",
+            "VL15Dropped",
+        ]
         counts = dict(zip(names, [700, *range(2, 12), 600]))
 
         def errors(snapshot, name, number):

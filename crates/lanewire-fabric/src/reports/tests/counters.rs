@@ -8,12 +8,7 @@ use crate::{
 
 /// The tree with all counters at 0, but for these of host1.
 fn with(counts: &[(Counter, u64)], is_extended: bool) -> Snapshot {
-    let mut fabric = tree().scanned();
-    fabric
-        .nodes
-        .iter_mut()
-        .flat_map(|node| &mut node.ports)
-        .for_each(|port| port.errors = Some(Counters::default()));
+    let mut fabric = tree().scanned().without_errors();
     fabric.edit("host1", 1).errors = Some(Counters::new(counts.iter().copied(), is_extended));
     fabric
 }

@@ -4,6 +4,9 @@ use crate::{
     testing::EDR,
 };
 
+/// Does something to the node with this description.
+type Spoil = fn(&mut Snapshot, &str);
+
 /// A switch with the adapters compute0 to compute7 and storage0 to storage19.
 fn rack() -> Snapshot {
     let mut rack = Snapshot::default();
@@ -21,7 +24,7 @@ fn storage() -> impl Iterator<Item = String> {
 }
 
 /// The rack with something done to all of its storage, and to compute5.
-fn spoiled(mut fabric: Snapshot, spoil: fn(&mut Snapshot, &str)) -> Snapshot {
+fn spoiled(mut fabric: Snapshot, spoil: Spoil) -> Snapshot {
     storage().chain(["compute5".into()]).for_each(|name| spoil(&mut fabric, &name));
     fabric
 }
@@ -35,7 +38,7 @@ fn a_slow_host_stands_out_from_a_majority_that_is_slow_by_design() {
 
 #[test]
 fn every_kind_of_fault_at_a_port_is_grouped_behind_the_odd_one() {
-    let cases: [(_, fn(&mut Snapshot, &str)); 6] = [
+    let cases: [(_, Spoil); 6] = [
         (FaultKind::SlowLink, |fabric, name| fabric.set_rate(name, 1, Width::X4, Speed::Fdr)),
         (FaultKind::NarrowLink, |fabric, name| fabric.set_rate(name, 1, Width::X1, Speed::Edr)),
         (FaultKind::StuckPort, |fabric, name| fabric.edit(name, 1).state = Some(PortState::Init)),
@@ -111,7 +114,7 @@ fn a_long_list_of_ports_starts_with_the_odd_one() {
 
 #[test]
 fn changes_are_grouped_in_text() {
-    let cases: [fn(&mut Snapshot, &str); 6] = [
+    let cases: [Spoil; 6] = [
         |fabric, name| fabric.set_rate(name, 1, Width::X4, Speed::Fdr),
         |fabric, name| fabric.unplug(name, 1),
         |fabric, name| fabric.set_keys(name, 1, &[0x7fff]),
