@@ -17,8 +17,26 @@ FLAGS = [
     "--disable-background-networking",
     "--disable-component-update",
     "--disable-sync",
+    # Going back then loads the page again, as it does once a browser has dropped it.
+    "--disable-back-forward-cache",
+    "--disable-smooth-scrolling",
     "--remote-debugging-pipe",
 ]
+
+KEY_CODES = {
+    "Backspace": 8,
+    "Tab": 9,
+    "Enter": 13,
+    "Escape": 27,
+    "PageUp": 33,
+    "PageDown": 34,
+    "End": 35,
+    "Home": 36,
+    "ArrowLeft": 37,
+    "ArrowUp": 38,
+    "ArrowRight": 39,
+    "ArrowDown": 40,
+}
 
 
 class Browser:
@@ -51,13 +69,7 @@ class Browser:
             self.session = self.call("Target.attachToTarget", flatten=True, **target)
             for domain in ["Page", "Runtime", "Network", "Log"]:
                 self.call(f"{domain}.enable")
-            self.call(
-                "Emulation.setDeviceMetricsOverride",
-                width=1440,
-                height=900,
-                deviceScaleFactor=1,
-                mobile=False,
-            )
+            self.emulate()
         except BaseException:
             self.__exit__()
             raise
@@ -99,11 +111,40 @@ class Browser:
             event["params"] for event in self.events if event.get("method") in methods
         ]
 
+    def emulate(self, width=1440, height=900, phone=False, **media):
+        """Sets the screen, and media features such as `forced_colors="active"`."""
+        self.call(
+            "Emulation.setDeviceMetricsOverride",
+            width=width,
+            height=height,
+            deviceScaleFactor=1,
+            mobile=phone,
+        )
+        self.call("Emulation.setTouchEmulationEnabled", enabled=phone)
+        features = [
+            {"name": name.replace("_", "-"), "value": value}
+            for name, value in media.items()
+        ]
+        self.call("Emulation.setEmulatedMedia", features=features)
+
     def open(self, path):
         self.events.clear()
         self.call("Page.navigate", url=path.as_uri())
+        self.wait_for_load()
+
+    def go_back(self):
+        history = self.call("Page.getNavigationHistory")
+        entry = history["entries"][history["currentIndex"] - 1]
+        self.events.clear()
+        self.call("Page.navigateToHistoryEntry", entryId=entry["id"])
+        self.wait_for_load()
+
+    def wait_for_load(self):
         while not self.seen("Page.loadEventFired"):
             self.receive()
+        self.wait_for_frame()
+
+    def wait_for_frame(self):
         self.evaluate(
             "new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))"
         )
@@ -125,24 +166,31 @@ class Browser:
         )
 
     def click(self, selector):
-        box = self.each(
-            selector,
-            "(it.scrollIntoView({block: 'nearest'}), it.getBoundingClientRect().toJSON())",
-        )[0]
-        where = {
-            "x": box["x"] + box["width"] / 2,
-            "y": box["y"] + box["height"] / 2,
-            "button": "left",
-            "clickCount": 1,
-        }
-        for kind in ["mousePressed", "mouseReleased"]:
-            self.call("Input.dispatchMouseEvent", type=kind, **where)
+        first = f"document.querySelector({json.dumps(selector)})"
+        self.evaluate(f"{first}.scrollIntoView({{block: 'nearest'}})")
+        box = self.evaluate(f"{first}.getBoundingClientRect().toJSON()")
+        self.click_at(*middle(box))
 
-    def press(self, key, code):
-        for kind in ["keyDown", "keyUp"]:
+    def click_at(self, x, y):
+        for kind in ["mousePressed", "mouseReleased"]:
             self.call(
-                "Input.dispatchKeyEvent", type=kind, key=key, windowsVirtualKeyCode=code
+                "Input.dispatchMouseEvent",
+                type=kind,
+                x=x,
+                y=y,
+                button="left",
+                clickCount=1,
             )
+
+    def boxes(self, selector):
+        return self.each(selector, "it.getBoundingClientRect().toJSON()")
+
+    def press(self, *keys):
+        for key in keys:
+            text = "\r" if key == "Enter" else "" if key in KEY_CODES else key
+            event = {"key": key, "windowsVirtualKeyCode": KEY_CODES.get(key, 0)}
+            self.call("Input.dispatchKeyEvent", type="keyDown", text=text, **event)
+            self.call("Input.dispatchKeyEvent", type="keyUp", **event)
 
     def type_into(self, selector, text):
         self.each(selector, "(it.focus(), it.select())")
@@ -150,3 +198,22 @@ class Browser:
 
     def screenshot(self):
         return base64.b64decode(self.call("Page.captureScreenshot")["data"])
+
+    def pixels(self, *areas):
+        """The screen's colours in each (x, y, width, height), as a list of (red, green, blue)."""
+        script = """(async (png, areas) => {
+            const bytes = Uint8Array.from(atob(png), (letter) => letter.charCodeAt(0));
+            const image = await createImageBitmap(new Blob([bytes]));
+            const canvas = new OffscreenCanvas(image.width, image.height).getContext("2d", {willReadFrequently: true});
+            canvas.drawImage(image, 0, 0);
+            return areas.map((area) => [...canvas.getImageData(...area).data]);
+        })"""
+        png = base64.b64encode(self.screenshot()).decode()
+        return [
+            list(zip(data[0::4], data[1::4], data[2::4], strict=True))
+            for data in self.evaluate(f"{script}('{png}', {json.dumps(areas)})")
+        ]
+
+
+def middle(box):
+    return box["x"] + box["width"] / 2, box["y"] + box["height"] / 2

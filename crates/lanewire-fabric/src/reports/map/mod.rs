@@ -8,15 +8,43 @@ use std::{
 use serde::Serialize;
 
 use super::{Check, View};
-use crate::{Destination, NodeKind, Partitions, Result, Snapshot};
+use crate::{Destination, Node, NodeKind, Partitions, Result, Snapshot};
+
+const STYLE: &str = concat!(include_str!("page.css"), include_str!("map.css"));
+
+/// The files share one scope. Each uses only those before it.
+const SCRIPT: &str = concat!(
+    include_str!("elements.js"),
+    include_str!("fabric.js"),
+    include_str!("names.js"),
+    include_str!("cards.js"),
+    include_str!("cables.js"),
+    include_str!("panel.js"),
+    include_str!("keys.js"),
+    include_str!("page.js"),
+);
 
 /// The data that the page's script reads.
 #[derive(Serialize)]
 struct Page<'a> {
     fabric: View<'a>,
     check: Check,
-    /// For each node: 0 if it is no switch, 1 for a leaf, and so on upwards.
-    tiers: Vec<u32>,
+    /// One for each node.
+    roles: Vec<Role<'a>>,
+}
+
+/// What the page needs to know of a node, beyond the snapshot.
+#[derive(Serialize)]
+struct Role<'a> {
+    /// 0 if it is no switch, 1 for a leaf, and so on upwards.
+    tier: u32,
+    short_name: &'a str,
+    is_aggregation: bool,
+}
+
+/// A switch with in-network reduction (SHARP) shows that unit as an adapter, which is not a host.
+fn is_aggregation(node: &Node) -> bool {
+    node.kind == NodeKind::Adapter && node.description.as_str().trim_end().ends_with("Aggregation Node")
 }
 
 impl Snapshot {
@@ -26,11 +54,15 @@ impl Snapshot {
     }
 
     pub(crate) fn draw(&self, intended: Option<&Partitions>, out: &mut impl Write) -> io::Result<()> {
-        let page = Page { fabric: self.show(), check: self.check(intended), tiers: self.tiers() };
+        let roles = self.nodes.iter().zip(self.tiers()).map(|(node, tier)| Role {
+            tier,
+            short_name: node.short_name(),
+            is_aggregation: is_aggregation(node),
+        });
+        let page = Page { fabric: self.show(), check: self.check(intended), roles: roles.collect() };
         // Without a `<`, nothing in a description can end the element that holds the data.
         let data = serde_json::to_string(&page)?.replace('<', "\\u003c");
-        let (style, script) = (include_str!("page.css"), include_str!("page.js"));
-        write!(out, include_str!("page.html"), style = style, script = script, data = data)
+        write!(out, include_str!("page.html"), style = STYLE, script = SCRIPT, data = data)
     }
 
     /// A switch's tier is its distance from the hosts.
@@ -38,10 +70,7 @@ impl Snapshot {
         let is_switch = |node: &usize| self.nodes[*node].kind == NodeKind::Switch;
         let neighbours =
             |node| self.ports_of(node).filter_map(|(end, _)| self.peer(end)).map(|peer| peer.node);
-        // A switch with in-network reduction (SHARP) shows that unit as an adapter, which is not a host.
-        let is_host = |node: &usize| {
-            !is_switch(node) && !self.nodes[*node].description.as_str().ends_with("Aggregation Node")
-        };
+        let is_host = |node: &usize| !is_switch(node) && !is_aggregation(&self.nodes[*node]);
         let hosts: Vec<_> =
             (0..self.nodes.len()).map(|node| neighbours(node).filter(is_host).count()).collect();
         // A spine may carry a management host or two.
