@@ -16,18 +16,16 @@ DESCRIPTIONS = {
     "leaf1": "MF0;leaf1:MQM9700/U1",
 }
 
-NAMES = [
-    *(text.strip() for text in DESCRIPTIONS.values() if text),
-    *"""node1 NODE1 node1.example.org NODE1.example.NET node1.example.com node4 node4.example.org node mt4129
-    node1:1 node1/1 node4:2 node4:0 node4:+1 node4:300 node4: :1 rack:7 rack:7:1 leaf1 LEAF1.ib leaf1:0 leaf1:3 leaf1/9
-    MF0;leaf1:MQM9700/U1:2 leaf spine1 host9 host9:1 host9:2 host10 . élan
-    0x0000000000100040 0X100040 0x100041 100041 0000000000100041 0000:0000:0010:0041 0000:0000:0010:0040:1
-    H-0000000000100040 h-0000000000100040 H-100040 H-0x0000000000100040 S-0000000000200001 S-0000000000200001:4
-    R-0000000000200001 0x2C90300F9BFA1 2c90300f9bfa1 0002:c903:00f9:bfa1 0x10000000000100040 0x 00041
-    0 4 +4 04 0x4 4:1 16 17 19 20 0x11 36 40 40:2 49152 65536 0000000000000004 1e1 0b100 4.0""".split(),
-    "  node4  ",
-    "node4 :1",
-]
+WORDS = """
+node1 NODE1 node1.example.org NODE1.example.NET node1.example.com node4 node4.example.org node mt4129
+node1:1 node1/1 node4:2 node4:0 node4:+1 node4:300 node4: :1 rack:7 rack:7:1 leaf1 LEAF1.ib leaf1:0 leaf1:3 leaf1/9
+MF0;leaf1:MQM9700/U1:2 leaf spine1 host9 host9:1 host9:2 host10 . élan
+0x0000000000100040 0X100040 0x100041 100041 0000000000100041 0000:0000:0010:0041 0000:0000:0010:0040:1
+H-0000000000100040 h-0000000000100040 H-100040 H-0x0000000000100040 S-0000000000200001 S-0000000000200001:4
+R-0000000000200001 0x2C90300F9BFA1 2c90300f9bfa1 0002:c903:00f9:bfa1 0x10000000000100040 0x 00041
+0 4 +4 04 0x4 4:1 16 17 19 20 0x11 36 40 40:2 49152 65536 0000000000000004 1e1 0b100 4.0
+"""
+NAMES = [*WORDS.split(), *filter(None, DESCRIPTIONS.values()), " node4 ", "node4 :1"]
 
 
 class Search(MapCase):
