@@ -1,6 +1,8 @@
 // Drawing the nodes: a card for each switch, with its hosts inside. A tier's cards wrap, so any fabric fits the window's width.
 
 const MAX_NAMED_HOSTS = 128;
+// One card with tens of thousands of nodes takes seconds to fade.
+const LOOSE_NODES_PER_CARD = 60;
 const isHost = (node) => !node.tier && !node.isAggregation;
 const nodeAt = new Map();
 
@@ -38,7 +40,10 @@ function drawCards() {
   // Without a switch, only its name tells such a node from the next.
   for (const [group, noun] of [[loose.filter(isHost), "adapter"], [loose.filter((node) => !isHost(node)), "aggregation node"]]) {
     const title = counted(group.length, noun) + (cables.length ? " on no switch" : "");
-    if (group.length) addTier(title, div("card loose", div("hosts", group.map((node) => nodeButton(node, true)))));
+    const buttons = group.map((node) => nodeButton(node, true));
+    const cards = [];
+    while (buttons.length) cards.push(div("card loose", div("hosts", buttons.splice(0, LOOSE_NODES_PER_CARD))));
+    if (cards.length) addTier(title, cards);
   }
 }
 
