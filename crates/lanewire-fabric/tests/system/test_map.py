@@ -4,7 +4,7 @@ import json
 
 from bed import Subnet, fat_tree
 from browser import middle
-from map_case import NAME, MapCase, node, set_keys, set_width
+from map_case import IS_IN_VIEW, NAME, MapCase, node, set_keys, set_width
 
 
 class Map(MapCase):
@@ -100,8 +100,7 @@ class Map(MapCase):
             ),
             {True},
         )
-        is_on_top = """(it.scrollIntoView({block: 'nearest'}), ((box) =>
-            document.elementFromPoint(box.x + box.width / 2, box.y + box.height / 2) === it)(it.getBoundingClientRect()))"""
+        is_on_top = f"(it.scrollIntoView({{block: 'nearest'}}), {IS_IN_VIEW})"
         self.assertEqual(
             set(
                 self.browser.each("#tiers .switch, #tiers .host:last-child", is_on_top)
@@ -241,6 +240,8 @@ class Map(MapCase):
         self.assertEqual(
             self.texts("#tiers .host"), [f"host{n}" for n in range(1, 151)]
         )
-        self.assert_in_view("#tiers .node")
+        is_on_top = f"(it.scrollIntoView({{block: 'nearest'}}), {IS_IN_VIEW})"
+        self.assertEqual(set(self.browser.each("#tiers .node", is_on_top)), {True})
+        self.assertLess(self.browser.each("main", "it.scrollHeight")[0], 1200)
         self.browser.click(self.selector("host7"))
         self.assertIn("0x0000000000100070", self.text("#details"))
