@@ -2,9 +2,10 @@
 
 import json
 import re
+from contextlib import contextmanager
 
 from browser import middle
-from map_case import MapCase, set_keys, set_width
+from map_case import MapCase, node, set_keys, set_width
 
 
 class Use(MapCase):
@@ -158,23 +159,50 @@ class Use(MapCase):
             )
             self.browser.press("Escape")
 
-    def test_a_fault_of_hundreds_of_cables(self):
-        self.show_large()
+    @contextmanager
+    def changed_data(self):
+        """Edits the page's data, so that a test does not depend on what `check` finds alike or harmless."""
         page = self.page.read_text()
         text = re.search(r'"application/json">(.*?)</script>', page)[1]
         data = json.loads(text)
-        # The fault is written into the page, so that the test does not depend on what `check` finds alike.
-        ends = [end for link in data["fabric"]["links"][:300] for end in link["ends"]]
-        message = ", ".join(end["description"] for end in ends)
-        data["check"]["faults"].insert(
-            0, {"kind": "slow-link", "message": message, "places": ends}
-        )
+        yield data
         self.page.write_text(page.replace(text, json.dumps(data)))
         self.open_page()
+
+    def test_error_counts_show_at_their_port(self):
+        self.show_large()
+        with self.changed_data() as data:
+            ends = data["fabric"]["links"][0]["ends"]
+            port = node(data["fabric"], "host1")["ports"][0]
+            port["errors"] = {"SymbolErrorCounter": 3, "extended": True}
+            minor = {"kind": "port-errors", "message": "a few", "places": ends}
+            data["check"]["minor"] = [minor]
+        self.assertEqual(self.names(".fault"), ["spine2", "leaf3"])
+        self.assertEqual(self.focus_after("f", "End", "Enter", "End"), "a few")
+        self.browser.press("Enter")
+        self.assertEqual(self.names(".selected"), ["leaf1", "host1"])
+        self.assertIn("SymbolErrorCounter 3", self.texts("#details .marked small"))
+
+    def test_a_fault_of_hundreds_of_cables(self):
+        self.show_large()
+        with self.changed_data() as data:
+            parts = [
+                {
+                    "kind": "slow-link",
+                    "message": f"cable {index}",
+                    "places": link["ends"],
+                }
+                for index, link in enumerate(data["fabric"]["links"][:300])
+            ]
+            ends = [end for part in parts for end in part["places"]]
+            message = ", ".join(end["description"] for end in ends)
+            group = {**parts[0], "message": message, "places": ends, "parts": parts}
+            data["check"]["faults"].insert(0, group)
+        self.assertEqual(self.text("#faults h2"), "301 faults, grouped")
         self.assert_in_view("#faults button")
         self.browser.press("f", "Enter")
         self.assertEqual(set(self.unfaded()), {end["description"] for end in ends})
-        self.assertEqual(self.text("#details h3"), "300 cables")
+        self.assertEqual(self.text("#details h3"), "300 faults")
         self.assert_in_view("#details h3")
         last = self.focus_after("End", "Enter", "End")
         self.browser.press("Enter")
@@ -182,6 +210,11 @@ class Use(MapCase):
             self.names(".selected"), [end["description"] for end in ends[-2:]]
         )
         self.assertEqual(self.focus_after("Backspace"), last)
+        for name, fault in [("host2", "cable 1"), ("leaf1", message[:200] + "…")]:
+            self.browser.click(self.selector(name))
+            self.assertEqual(
+                self.texts("#details button:has(.kind)"), [f"slow-link {fault}"]
+            )
 
     def test_a_search_spares_the_selection_and_the_found_hosts_switch(self):
         self.show_large()

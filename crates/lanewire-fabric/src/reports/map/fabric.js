@@ -28,17 +28,29 @@ for (const node of nodes) {
   if (!node.tier) node.home = node.ports.find((port) => port.peer?.node.tier)?.peer.node;
 }
 
-// The only reader of what `check` reports. A place is a node, with a port unless the whole node is meant.
-const { notes } = check;
-const faults = check.faults.map(({ kind, message, places: indices }) => {
+// The only reader of what `check` reports. A place is a node, with a port unless the whole node is meant. A group of
+// faults that are alike has each of them as a part.
+function readFault({ kind, message, places: indices, parts = [] }) {
   const places = indices.map(({ node, port }) => ({ node: nodes[node], port: portOf(nodes[node], port) }));
-  const isAboutCables = /link|stuck|error/.test(kind);
-  const fault = { kind, message, places, cables: isAboutCables ? distinct(places.map(({ port }) => port?.cable)) : [] };
-  for (const owner of distinct([...places.flatMap(({ node, port }) => [node, port]), ...fault.cables])) {
-    owner.faults.push(fault);
+  const isAboutCables = /-link$|^stuck-port$|^port-errors$/.test(kind);
+  const cables = isAboutCables ? distinct(places.map(({ port }) => port?.cable)) : [];
+  return { kind, message, places, cables, parts: parts.map(readFault) };
+}
+const { notes } = check;
+const faults = check.faults.map(readFault);
+const minorErrors = (check.minor ?? []).map(readFault);
+const singlesOf = (fault) => (fault.parts.length ? fault.parts : [fault]);
+
+// A node, port or cable gets its own part of a group, or the whole group if it is in several parts.
+for (const fault of faults) {
+  const shares = new Map();
+  for (const part of singlesOf(fault)) {
+    for (const owner of distinct([...part.places.flatMap(({ node, port }) => [node, port]), ...part.cables])) {
+      shares.set(owner, shares.has(owner) ? fault : part);
+    }
   }
-  return fault;
-});
+  shares.forEach((share, owner) => owner.faults.push(share));
+}
 
 const MEMBERSHIPS = {
   full: { short: "full", words: "full member of" },

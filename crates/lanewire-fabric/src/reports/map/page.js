@@ -106,7 +106,7 @@ function remember() {
 function focusFaults() {
   unfold();
   byId("faults").scrollIntoView();
-  focusOn(byId("faults").querySelector("button") ?? byId("faults").querySelector("h2"));
+  focusOn(byId("faults").querySelector("div > ul button") ?? byId("faults").querySelector("h2"));
 }
 
 function enterResults(mayOpen) {

@@ -51,7 +51,8 @@ function portFacts(port) {
     (port.enforces_inbound || port.enforces_outbound) && "enforced",
     port.guid,
   ];
-  return [faultNote(port), small(joined(facts))];
+  const errors = Object.entries(port.errors ?? {}).filter(([name]) => name !== "extended");
+  return [faultNote(port), small(joined(facts)), small(joined(errors.map(([name, count]) => `${name} ${count}`)))];
 }
 
 function faultRow(fault) {
@@ -59,15 +60,12 @@ function faultRow(fault) {
   return row({ fault }, title);
 }
 
+const partRow = (fault) => row({ fault }, shortened(fault.message, MAX_MESSAGE_IN_ROW));
+
 function placeRow({ node, port }) {
   const ports = node.endpoints.includes(port) ? [port] : node.endpoints;
   const where = node.home && element("small", {}, "on ", placeName(node.home), node.guid && ` · ${node.guid}`);
   return row({ node, port }, placeName(node, port), where || small(node.guid), faultNote(port ?? node), membershipNote(ports));
-}
-
-function cableRow(cable) {
-  const [a, b] = cable.ends.map((port) => placeName(port.node, port));
-  return row({ cable }, [a, " – ", b], small(rateOf(cable)));
 }
 
 function bothEnds(cable) {
@@ -98,18 +96,19 @@ function nodeDetails({ node, port: chosen }) {
   ];
 }
 
-function faultDetails({ kind, message, cables, places }) {
-  const inCables = new Set(cables);
-  const others = places.filter(({ port }) => !inCables.has(port?.cable));
-  const noun = others.some(({ port }) => port) ? "port" : "node";
+function faultDetails({ kind, message, cables, places, parts }) {
   const isLong = message.length > MAX_MESSAGE_IN_DETAILS;
+  const titled = (noun, items, makeRow) => [element("h3", {}, counted(items.length, noun)), list(items, makeRow)];
+  function subjects() {
+    if (parts.length) return titled("fault", parts, partRow);
+    if (cables.length === 1) return bothEnds(cables[0]);
+    return places.length > 0 && titled(places[0].port ? "port" : "node", places, placeRow);
+  }
   return [
     heading(element("span", { className: "kind" }, kind)),
     element("p", { className: "message" }, shortened(message, MAX_MESSAGE_IN_DETAILS)),
     isLong && element("details", {}, element("summary", {}, "The whole message"), message),
-    cables.length === 1 && bothEnds(cables[0]),
-    cables.length > 1 && [element("h3", {}, counted(cables.length, "cable")), list(cables, cableRow)],
-    others.length > 0 && [element("h3", {}, counted(others.length, noun)), list(others, placeRow)],
+    subjects(),
   ];
 }
 
@@ -121,7 +120,9 @@ function detailsView(selection) {
 
 function resultsView({ matches, similar, problem, isPartial }) {
   const noun = isPartial && matches.length ? "partial match" : "match";
-  const advice = problem || (!matches.length && "A host whose link is down does not appear in the fabric.");
+  const isWhole = cables.length > 0 && !fabric.partial;
+  const hint = isWhole ? "A host whose link is down does not appear in the fabric." : "The file may show only a part of the fabric.";
+  const advice = problem || (!matches.length && hint);
   return element(
     "div",
     {},
@@ -148,8 +149,19 @@ function membersView(partition) {
   return element("div", {}, heading(`Partition ${partition}`), Object.entries(groups).map(group));
 }
 
-const faultCount = () => (faults.length ? counted(faults.length, "fault") : "No faults");
+function faultCount() {
+  const count = faults.flatMap(singlesOf).length;
+  return count ? counted(count, "fault") + (count > faults.length ? ", grouped" : "") : "No faults";
+}
 
 function faultsView() {
-  return element("div", {}, heading(faultCount()), list(faults, faultRow), notes.map((note) => element("p", {}, `Note: ${note}.`)));
+  const minorTitle = element("summary", {}, `Error counts below the thresholds (${minorErrors.length.toLocaleString("en")})`);
+  return element(
+    "div",
+    {},
+    heading(faultCount()),
+    list(faults, faultRow),
+    minorErrors.length > 0 && element("details", {}, minorTitle, list(minorErrors, partRow)),
+    notes.map((note) => element("p", {}, `Note: ${note}.`)),
+  );
 }
