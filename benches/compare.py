@@ -16,6 +16,7 @@ import mpi_jobs
 import networks
 import programs
 import python_cases
+import stream_cases
 import torch_cases
 from cases import CASES, Case
 from results import Result, figure, kept, plot, store, table
@@ -52,7 +53,12 @@ def parse_arguments() -> argparse.Namespace:
 def select(patterns: list[str]) -> list[Case]:
     return [
         case
-        for case in [*CASES, *python_cases.CASES, *torch_cases.CASES]
+        for case in [
+            *CASES,
+            *stream_cases.CASES,
+            *python_cases.CASES,
+            *torch_cases.CASES,
+        ]
         if any(fnmatchcase(case.name, f"*{part.lower()}*") for part in patterns or [""])
     ]
 

@@ -30,6 +30,7 @@ EXAMPLES = [
     "flood",
     "long_allreduce",
     "request_reply",
+    "streams",
 ]
 # Flags for mpirun.
 OPEN_MPI_SHM = "--mca pml ob1 --mca btl self,sm"

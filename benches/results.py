@@ -9,6 +9,7 @@ from statistics import median
 from typing import Any
 
 import python_cases
+import stream_cases
 import torch_cases
 from cases import CASES, Case
 
@@ -48,7 +49,12 @@ def kept(path: Path) -> list[Result]:
     entries = load(path)
     return [
         Result(case, *entries[case.name])
-        for case in [*CASES, *python_cases.CASES, *torch_cases.CASES]
+        for case in [
+            *CASES,
+            *stream_cases.CASES,
+            *python_cases.CASES,
+            *torch_cases.CASES,
+        ]
         if case.name in entries
     ]
 

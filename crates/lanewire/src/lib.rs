@@ -68,4 +68,8 @@ mod wireup;
 
 include!("exports.rs");
 pub use os::{fork::Generation as ForkGeneration, poller::EventFd};
+#[cfg(feature = "hyper")]
+pub use shared::streams::StreamConnector;
+#[cfg(feature = "tokio")]
+pub use shared::streams::{ByteStream, StreamListener};
 pub use shared::{Driver, Inbox, Incoming, Pending, SharedWorker};

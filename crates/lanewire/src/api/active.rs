@@ -32,6 +32,10 @@ impl<'a> Active<'a> {
     /// The most arguments that a message or a reply can have.
     pub const MAX_ARGS: usize = MAX_ARGS;
 
+    /// A message for the handler of byte streams.
+    #[cfg(feature = "tokio")]
+    pub(crate) const STREAMS: Self = Self { handler: crate::wire::byte_stream::HANDLER, ..Self::handler(0) };
+
     /// A message for the handler with this id.
     #[inline]
     pub const fn handler(id: u16) -> Self {

@@ -20,11 +20,16 @@ use crate::{
     message::Endpoint,
     os,
     protocol::{ActivePayload, BufferChoice, Delivery, Engine, Host, Notice},
-    wire::frame::{Invocation, Reason},
+    wire::{
+        byte_stream,
+        frame::{Invocation, Reason},
+    },
 };
 
 type HandlerFn = Box<dyn FnMut(ActiveMessage<'_>) + Send>;
 type PlacementFn = Box<dyn FnMut(&LargeMessage<'_>) -> Placement + Send>;
+/// It gets its payload where that lies, and returns false for a message that it does not know.
+type StreamsFn = Box<dyn FnMut(&mut Engine, Delivery<'_>) -> bool + Send>;
 type Callback<T> = Option<Box<T>>;
 
 /// A peer must not be able to fill the log.
@@ -40,6 +45,7 @@ pub struct Handlers {
     gate: Option<Arc<Gate<Engine>>>,
     /// The handler and the placement function, indexed by handler id.
     table: Vec<(Option<HandlerFn>, Option<PlacementFn>)>,
+    streams: Option<StreamsFn>,
     /// A payload that is still in a lane is copied here, as a handler must never borrow memory that a peer
     /// can write.
     scratch: Vec<u8>,
@@ -77,6 +83,24 @@ impl Handlers {
             self.table.resize_with(usize::from(id) + 1, Default::default);
         }
         &mut self.table[usize::from(id)]
+    }
+
+    /// For an id that has no user's handler. False unless the message is one of a byte stream, and is taken.
+    #[cold]
+    #[inline(never)]
+    fn run_streams(
+        &mut self,
+        engine: &mut Engine,
+        source: Endpoint,
+        invocation: &Invocation,
+        payload: ActivePayload<'_>,
+    ) -> bool {
+        invocation.handler == byte_stream::HANDLER
+            && match &mut self.streams {
+                Some(handler) => handler(engine, Delivery { source, invocation, payload }),
+                // A stream that was refused is closed like any other.
+                None => invocation.call.is_none(),
+            }
     }
 
     #[cold]
@@ -134,7 +158,7 @@ impl Host for Handlers {
     #[inline(always)]
     fn run(&mut self, engine: &mut Engine, Delivery { source, invocation, payload }: Delivery<'_>) -> bool {
         let Some((Some(handler), _)) = self.table.get_mut(invocation.handler as usize) else {
-            return self.is_closing;
+            return self.run_streams(engine, source, invocation, payload) || self.is_closing;
         };
         // The message only borrows the payload, so that it needs no drop code.
         let mut owned;
@@ -187,6 +211,7 @@ impl Host for Handlers {
             }
             Some((Some(_), _)) => Ok(None),
             _ if self.is_closing => Err(Reason::Closing),
+            _ if invocation.handler == byte_stream::HANDLER && len <= LargeMessage::THRESHOLD => Ok(None),
             _ => Err(Reason::NoHandler),
         }
     }
@@ -201,6 +226,16 @@ impl Worker {
     /// usable.
     pub fn on_message(&mut self, id: u16, handler: impl FnMut(ActiveMessage<'_>) + Send + 'static) {
         self.owner_state.handlers.entry(id).0 = Some(Box::new(handler));
+        self.expect_handlers();
+    }
+
+    #[cfg(feature = "tokio")]
+    pub(crate) fn on_stream_message(&mut self, handler: StreamsFn) {
+        self.owner_state.handlers.streams = Some(handler);
+        self.expect_handlers();
+    }
+
+    fn expect_handlers(&mut self) {
         if self.owner_state.handlers.gate.replace(self.key.gate().clone()).is_none() {
             self.enter().into_iter().for_each(|mut guard| guard.engine.expect_handlers());
         }

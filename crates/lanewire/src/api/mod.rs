@@ -34,6 +34,8 @@ mod worker;
 
 pub use active::{Active, Call, Reply};
 pub use active_message::{ActiveMessage, LargeMessage, Placement, ReplyToken};
+#[cfg(feature = "tokio")]
+pub(crate) use byte_streams::Unread;
 pub use byte_streams::{ByteStreams, StreamId};
 pub use completions::CompletionQueue;
 pub use context::Context;

@@ -244,6 +244,12 @@ impl Link {
         }
     }
 
+    /// The longest payload that a ring should be given now.
+    #[cfg(feature = "tokio")]
+    pub fn ring_chunk_len(&self) -> Option<usize> {
+        if let Outlet::Ring(ring) = &self.outlet { Some(ring.chunk_len()) } else { None }
+    }
+
     /// How much has been written, in the link's own unit.
     pub fn write_position(&self) -> u64 {
         match &self.outlet {

@@ -23,6 +23,8 @@ mod tagged;
 
 pub use self::core::HELD_BY_DEVICE;
 pub use active::{ActivePayload, BufferChoice, Permit};
+#[cfg(feature = "tokio")]
+pub use engine::byte_streams::SessionEnd;
 #[cfg(feature = "fake-link")]
 pub use engine::fuzzing;
 pub use engine::{Delivery, Engine, Exit, GroupListener, Host, Program, Stats, Task, TaskBody};

@@ -105,7 +105,8 @@ impl Driver {
             Err(error) => return DriverStep::End(Err(error)),
         };
         state.driver_state = DriverState::Awake;
-        let is_busy = mem::take(&mut state.is_driver_woken) | take_turns(&mut state);
+        let was_used = mem::take(&mut state.is_driver_woken);
+        let is_busy = was_used | take_turns(&mut state, !was_used);
         state.close_if_due();
         let now = os::now();
         let wait_step = if is_busy {
@@ -171,17 +172,20 @@ impl Driver {
 
 /// Takes turns until a task must be woken or another thread wants the lock. Returns true if there was any
 /// activity.
-fn take_turns(state: &mut Guard<'_>) -> bool {
+///
+/// Without `lingers` it also stops at an idle turn: a task has just used the worker, and those that it woke may be
+/// queued behind the driver.
+fn take_turns(state: &mut Guard<'_>, lingers: bool) -> bool {
     let (mut has_moved, start) = (state.turn(false), os::now());
+    let mut is_idle = !has_moved;
     for _ in 1..TURNS_PER_STEP {
-        if !state.wakes.is_empty() || state.is_contended() {
+        if !state.wakes.is_empty() || state.is_contended() || (is_idle && !lingers) {
             break;
         }
-        if state.turn(true) {
-            has_moved = true;
-            if os::now() - start > LONGEST_STEP {
-                break;
-            }
+        is_idle = !state.turn(true);
+        has_moved |= !is_idle;
+        if !is_idle && os::now() - start > LONGEST_STEP {
+            break;
         }
     }
     if !has_moved {

@@ -14,6 +14,8 @@ mod lock;
 mod on_tokio;
 mod pending;
 mod state;
+#[cfg(feature = "tokio")]
+pub mod streams;
 mod transfers;
 mod waiting;
 

@@ -32,6 +32,7 @@ impl Driver {
         if self.core.generation.is_inherited() {
             return Err(Error::forked());
         }
+        self.core.run_or_defer(|state| state.streams.has_tokio_driver = true);
         let descriptor = self.driver_fd.as_fd().as_raw_fd();
         // SAFETY: `self` keeps the descriptor open, and is dropped after this local.
         let driver_fd = match unsafe { AsyncFd::register_with_interest(descriptor, Interest::READABLE) } {

@@ -30,6 +30,8 @@ pub struct LockedState {
     pub waiters: Vec<Option<Waker>>,
     pub wait_queues: WaitQueues,
     pub inboxes: Inboxes,
+    #[cfg(feature = "tokio")]
+    pub streams: super::streams::Streams,
     /// Clients that were taken from the engine for an `accept` future that has not been polled since. Those
     /// futures are not requests, so that one that is leaked takes no client.
     pub clients: VecDeque<Endpoint>,
@@ -60,6 +62,8 @@ impl LockedState {
             waiters: Vec::new(),
             wait_queues: WaitQueues::default(),
             inboxes: Inboxes::default(),
+            #[cfg(feature = "tokio")]
+            streams: Default::default(),
             clients: VecDeque::new(),
             seen_activity: 0,
             backlog: 0,
@@ -132,6 +136,12 @@ impl LockedState {
         self.inboxes.enqueue_arrivals(|id| {
             self.backlog += 1;
             self.wakes.extend(self.wait_queues.take_latest(WaitKey::Inbox(id)));
+        });
+        #[cfg(feature = "tokio")]
+        self.streams.take_changes(&guard.engine, |key| {
+            let waker = self.wait_queues.take_latest(key);
+            self.backlog += usize::from(waker.is_some());
+            self.wakes.extend(waker);
         });
         while self.wait_queues.has_any(WaitKey::Clients) {
             // An error wakes a waiter without a client. That waiter then gets the error from the engine

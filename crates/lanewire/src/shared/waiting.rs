@@ -107,6 +107,14 @@ impl Guard<'_> {
 pub enum WaitKey {
     Clients,
     Inbox(u16),
+    /// A stream port with a listener.
+    #[cfg(feature = "tokio")]
+    Port(u16),
+    /// The two directions of the stream with this serial.
+    #[cfg(feature = "tokio")]
+    Reader(u64),
+    #[cfg(feature = "tokio")]
+    Writer(u64),
     Closed,
 }
 
@@ -130,6 +138,12 @@ impl WaitQueues {
 
     pub fn take_latest(&mut self, key: WaitKey) -> Option<Waker> {
         self.waiting.remove(&self.latest(key)?)
+    }
+
+    /// For a key that never has a second waiter.
+    #[cfg(feature = "tokio")]
+    pub fn set_only(&mut self, key: WaitKey, waker: Waker) {
+        self.waiting.insert((key, 0), waker);
     }
 
     pub fn take_all(&mut self) -> impl Iterator<Item = Waker> {

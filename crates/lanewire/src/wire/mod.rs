@@ -4,6 +4,7 @@
 
 pub mod access;
 pub mod address;
+pub mod byte_stream;
 mod codec;
 pub mod collective;
 pub mod device;

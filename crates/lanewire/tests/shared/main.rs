@@ -15,4 +15,6 @@ mod groups;
 mod operations;
 mod processes;
 mod reentry;
+mod streams;
+mod streams_against_duplex;
 mod threads;

@@ -167,6 +167,15 @@ impl PeerInboxes {
         Ok(())
     }
 
+    /// Queues a message of this worker's own behind the peer's. Its handler gets `value` as a placed payload.
+    #[cfg(feature = "tokio")]
+    pub fn queue_own(&mut self, core: &mut Core, slot: usize, invocation: Invocation, value: BufferOwner) {
+        let (body, buffer_owner) = (Body::Held(Held::EMPTY), Some(value));
+        let entry = Entry::Active { invocation, len: 0, body, is_charged: false, buffer_owner };
+        self.inboxes[slot].push(&mut core.peers[slot], entry);
+        self.make_ready(core, slot);
+    }
+
     fn make_ready(&mut self, core: &mut Core, slot: usize) {
         core.reactor.note_activity();
         core.reactor.require_full_turn();

@@ -193,6 +193,8 @@ impl Engine {
         }
         self.inbound[slot].ids().into_iter().for_each(|id| self.give_up(slot, id));
         set_slot(&mut self.inbound, slot, Inbound::new(slot));
+        #[cfg(feature = "tokio")]
+        self.report_session_end(slot, &error);
         self.core.budget.announcements.end(&mut self.core.peers, &mut self.core.reactor, slot);
         // An idle session has no operations, so a large job's many unused endpoints skip the scan.
         if !was_idle {

@@ -4,6 +4,8 @@
 //! the progress loop, `short_turn` its commonest case, and `connections` begins and ends sessions. The other files are clients of the engine, each with
 //! state of its own.
 
+#[cfg(feature = "tokio")]
+pub mod byte_streams;
 mod calls;
 mod cancel;
 mod conditions;
@@ -69,6 +71,9 @@ pub struct Engine {
     tasks: Tasks,
     control_receives: ControlReceives,
     slice: TimeSlice,
+    /// How many ends of sessions byte streams have been told of, once there are any streams.
+    #[cfg(feature = "tokio")]
+    session_ends: Option<u64>,
     /// Whether the owner may be asleep outside the library, on the worker's descriptor.
     is_armed: bool,
     is_poisoned: bool,
@@ -115,6 +120,8 @@ impl Engine {
             tasks: Tasks::default(),
             control_receives: ControlReceives::default(),
             slice: TimeSlice::default(),
+            #[cfg(feature = "tokio")]
+            session_ends: None,
             is_armed: false,
             is_poisoned: false,
         })

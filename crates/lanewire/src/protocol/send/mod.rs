@@ -101,6 +101,18 @@ impl Outbound {
         self.copied
     }
 
+    /// The id that the next message will get.
+    #[cfg(feature = "tokio")]
+    pub fn next_id(&self) -> u64 {
+        self.last_id + 1
+    }
+
+    /// Whether the message with this id, or an earlier one, has yet to start.
+    #[cfg(feature = "tokio")]
+    pub fn is_queued(&self, id: u64) -> bool {
+        self.queue.front().is_some_and(|message| message.id <= id)
+    }
+
     pub fn has_transfers(&self) -> bool {
         !self.transfers.is_empty()
     }

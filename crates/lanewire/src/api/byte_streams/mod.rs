@@ -1,19 +1,27 @@
 //! Streams of bytes between two workers. Each write is one or more active messages, which wait here until they are read.
 
+mod unread;
+
 use std::{
-    collections::VecDeque,
+    ops::Deref,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
 };
 
 use foldhash::HashMap;
+pub use unread::Unread;
 
 use super::{Active, Worker};
-use crate::{error::Result, memory::Held, message::Endpoint, protocol::Permit, redaction::impl_debug};
+use crate::{
+    error::Result,
+    memory::Held,
+    message::Endpoint,
+    protocol::Permit,
+    redaction::impl_debug,
+    wire::byte_stream::{StreamKind, StreamMessage},
+};
 
 /// The longest message of a write. Its receiver allocates it, and never makes one of this length wait.
 const MAX_CHUNK: usize = 1 << 20;
-/// The second argument of the empty message that ends a stream.
-const END: u64 = 1;
 
 /// Names a stream among a worker's. Both sides use the same number, and need no call to open it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -27,7 +35,8 @@ pub struct StreamId {
 /// A worker's byte streams. Bytes arrive in order, and without the boundaries of their writes.
 ///
 /// Unread bytes count against their sender as [`Permit`](crate::Permit)s do. So a reader that falls behind by
-/// `LANEWIRE_UNMATCHED_BUDGET` holds up all of that peer's streams and active messages.
+/// `LANEWIRE_UNMATCHED_BUDGET` holds up all of that peer's streams and active messages. A shared worker's `ByteStream`
+/// has a window of its own instead.
 ///
 /// ```
 /// use lanewire::{ByteStreams, StreamId};
@@ -47,16 +56,22 @@ pub struct StreamId {
 #[derive(Clone)]
 pub struct ByteStreams {
     handler: u16,
-    unread: Arc<Mutex<HashMap<StreamId, Unread>>>,
+    /// No queue here is without a chunk.
+    unread: Arc<Mutex<HashMap<StreamId, Unread<Chunk>>>>,
 }
 
-/// What has arrived on one stream. It is never without a chunk.
-#[derive(Default)]
-struct Unread {
-    /// An empty chunk is the stream's end.
-    chunks: VecDeque<(Held, Permit)>,
-    /// How much of the first chunk has been read.
-    offset: usize,
+/// The payload of one message, which no window has allowed. An empty one is the stream's end.
+struct Chunk {
+    bytes: Held,
+    _permit: Permit,
+}
+
+impl Deref for Chunk {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.bytes
+    }
 }
 
 impl ByteStreams {
@@ -70,19 +85,24 @@ impl ByteStreams {
         let streams = Self { handler, unread: Arc::default() };
         let own = streams.clone();
         worker.on_message(handler, move |message| {
-            let number = match (message.args(), message.payload()) {
-                (&[number], [_, ..]) | (&[number, END], []) => number,
+            let number = match (StreamMessage::decode(message.args()), message.payload()) {
+                (Some(StreamMessage { number, kind: StreamKind::Data, .. }), [_, ..])
+                | (Some(StreamMessage { number, kind: StreamKind::End, .. }), []) => number,
                 _ => return,
             };
             let stream = StreamId { peer: message.source(), number };
-            let permit = message.permit(4 * size_of::<(Held, Permit)>() + size_of::<(StreamId, Unread)>());
-            own.lock().entry(stream).or_default().chunks.push_back((message.into_held(), permit));
+            let _permit = message.permit(4 * size_of::<Chunk>() + size_of::<(StreamId, Unread<Chunk>)>());
+            own.lock()
+                .entry(stream)
+                .or_default()
+                .chunks
+                .push_back(Chunk { bytes: message.into_held(), _permit });
             on_arrival(stream);
         });
         streams
     }
 
-    fn lock(&self) -> MutexGuard<'_, HashMap<StreamId, Unread>> {
+    fn lock(&self) -> MutexGuard<'_, HashMap<StreamId, Unread<Chunk>>> {
         self.unread.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -100,7 +120,8 @@ impl ByteStreams {
 
     /// Ends this side's direction. The other stays open.
     pub fn finish(&self, worker: &mut Worker, stream: StreamId) -> Result<()> {
-        worker.send_active(stream.peer, Active::handler(self.handler).args(&[stream.number, END]), &[0u8; 0])
+        let end = StreamMessage { number: stream.number, kind: StreamKind::End, value: 0 }.encode();
+        worker.send_active(stream.peer, Active::handler(self.handler).args(&end), &[0u8; 0])
     }
 
     /// Waits for bytes, and gives how many it has read. That is 0 for an empty buffer, and once for the stream's end, after
@@ -131,21 +152,14 @@ impl ByteStreams {
         if buffer.is_empty() {
             return Some(0);
         }
-        let (mut all, mut filled) = (self.lock(), 0);
-        let Unread { chunks, offset } = all.get_mut(&stream)?;
-        while let Some((chunk, _)) = chunks.front().filter(|(chunk, _)| filled == 0 || !chunk.is_empty()) {
-            let len = (chunk.len() - *offset).min(buffer.len() - filled);
-            buffer[filled..][..len].copy_from_slice(&chunk[*offset..][..len]);
-            (filled, *offset) = (filled + len, *offset + len);
-            if *offset == chunk.len() {
-                *offset = 0;
-                chunks.pop_front();
-            }
-            if filled == 0 || filled == buffer.len() {
-                break;
-            }
-        }
-        if chunks.is_empty() {
+        let (mut all, room, mut at) = (self.lock(), buffer.len(), 0);
+        let unread = all.get_mut(&stream)?;
+        let put = |bytes: &[u8]| {
+            buffer[at..][..bytes.len()].copy_from_slice(bytes);
+            at += bytes.len();
+        };
+        let filled = unread.read(room, put, drop);
+        if unread.chunks.is_empty() {
             all.remove(&stream);
         }
         Some(filled)
@@ -153,7 +167,7 @@ impl ByteStreams {
 
     /// How many bytes of the oldest message are unread: 0 at the stream's end, and `None` if a read would wait.
     pub fn unread_len(&self, stream: StreamId) -> Option<usize> {
-        self.lock().get(&stream).map(|unread| unread.chunks[0].0.len() - unread.offset)
+        self.lock().get(&stream)?.front().map(<[u8]>::len)
     }
 
     /// Drops what has arrived on a stream that will not be read.
