@@ -16,10 +16,10 @@ use crate::{
     error::{Error, ErrorKind},
     handover::{DUE, Gate},
     link::LaneChange,
-    memory::{Held, Source},
+    memory::{Held, Source, View},
     message::Endpoint,
     os,
-    protocol::{ActivePayload, BufferChoice, Delivery, Engine, Host, Notice},
+    protocol::{ActivePayload, BufferChoice, BufferOwner, Delivery, Engine, Host, Notice},
     wire::{
         byte_stream,
         frame::{Invocation, Reason},
@@ -28,8 +28,10 @@ use crate::{
 
 type HandlerFn = Box<dyn FnMut(ActiveMessage<'_>) + Send>;
 type PlacementFn = Box<dyn FnMut(&LargeMessage<'_>) -> Placement + Send>;
-/// It gets its payload where that lies, and returns false for a message that it does not know.
-type StreamsFn = Box<dyn FnMut(&mut Engine, Delivery<'_>) -> bool + Send>;
+/// It gets the payload where that lies, or the value that the engine has queued in its place. It returns false for a message
+/// that it does not know.
+type StreamsFn =
+    Box<dyn FnMut(&mut Engine, Endpoint, &Invocation, View<'_>, Option<BufferOwner>) -> bool + Send>;
 type Callback<T> = Option<Box<T>>;
 
 /// A peer must not be able to fill the log.
@@ -85,22 +87,25 @@ impl Handlers {
         &mut self.table[usize::from(id)]
     }
 
-    /// For an id that has no user's handler. False unless the message is one of a byte stream, and is taken.
+    /// For an id that has no user's handler. It returns as [`Host::run`] does.
+    ///
+    /// It takes the message in parts, so that the caller's fast path need not store it in memory.
     #[cold]
     #[inline(never)]
-    fn run_streams(
+    fn run_other(
         &mut self,
         engine: &mut Engine,
         source: Endpoint,
         invocation: &Invocation,
-        payload: ActivePayload<'_>,
+        bytes: View<'_>,
+        value: Option<BufferOwner>,
     ) -> bool {
-        invocation.handler == byte_stream::HANDLER
-            && match &mut self.streams {
-                Some(handler) => handler(engine, Delivery { source, invocation, payload }),
-                // A stream that was refused is closed like any other.
-                None => invocation.call.is_none(),
-            }
+        match &mut self.streams {
+            _ if self.is_closing || invocation.handler != byte_stream::HANDLER => self.is_closing,
+            Some(handler) => handler(engine, source, invocation, bytes, value),
+            // A stream that was refused is closed like any other.
+            None => invocation.call.is_none(),
+        }
     }
 
     #[cold]
@@ -158,7 +163,17 @@ impl Host for Handlers {
     #[inline(always)]
     fn run(&mut self, engine: &mut Engine, Delivery { source, invocation, payload }: Delivery<'_>) -> bool {
         let Some((Some(handler), _)) = self.table.get_mut(invocation.handler as usize) else {
-            return self.run_streams(engine, source, invocation, payload) || self.is_closing;
+            let held;
+            let (bytes, value) = match payload {
+                ActivePayload::InLink(bytes) => (bytes, None),
+                ActivePayload::Copied(bytes) => (bytes.into(), None),
+                ActivePayload::Held(bytes) => {
+                    held = bytes;
+                    ((*held).into(), None)
+                }
+                ActivePayload::Placed(value, _) => (View::from(&[][..]), Some(value)),
+            };
+            return self.run_other(engine, source, invocation, bytes, value);
         };
         // The message only borrows the payload, so that it needs no drop code.
         let mut owned;

@@ -11,6 +11,8 @@ mod receiving;
 mod sending;
 mod stream;
 mod table;
+#[cfg(test)]
+mod tests;
 
 use std::{
     mem,
@@ -60,8 +62,14 @@ impl LockedState {
             let table = Arc::new(Mutex::new(Table::new(guard.engine.unmatched_budget())));
             drop(guard);
             self.streams.table = Some(table.clone());
-            worker
-                .on_stream_message(Box::new(move |engine, delivery| lock(&table).receive(engine, delivery)));
+            worker.on_stream_message(Box::new(
+                move |engine, source, invocation, payload, value| match value {
+                    Some(end) => {
+                        end.downcast_ref().map(|end| lock(&table).end_session(source, end)).is_some()
+                    }
+                    None => lock(&table).receive(engine, source, invocation, payload),
+                },
+            ));
         }
         Ok(())
     }

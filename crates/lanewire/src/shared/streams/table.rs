@@ -17,11 +17,11 @@ use crate::{
     error::{Error, ErrorKind, Result, ensure},
     memory::{Source, View},
     message::Endpoint,
-    protocol::{ActivePayload, Delivery, Engine, SessionEnd},
+    protocol::{Engine, SessionEnd},
     shared::waiting::WaitKey,
     wire::{
         byte_stream::{OpenReply, StreamKind, StreamMessage},
-        frame::{Header, Kind},
+        frame::{Header, Invocation, Kind},
     },
 };
 
@@ -200,16 +200,10 @@ impl Table {
     pub fn receive(
         &mut self,
         engine: &mut Engine,
-        Delivery { source, invocation, payload }: Delivery<'_>,
+        source: Endpoint,
+        invocation: &Invocation,
+        payload: View<'_>,
     ) -> bool {
-        let payload = match &payload {
-            ActivePayload::InLink(view) => *view,
-            ActivePayload::Copied(bytes) => View::from(*bytes),
-            ActivePayload::Held(bytes) => View::from(&**bytes),
-            ActivePayload::Placed(end, _) => {
-                return end.downcast_ref().map(|end| self.end_session(source, end)).is_some();
-            }
-        };
         let Some(message) = StreamMessage::decode(invocation.args.as_slice()) else { return false };
         let id = StreamId { peer: source, number: message.number };
         match (message.kind, invocation.call) {
@@ -270,7 +264,7 @@ impl Table {
         }
     }
 
-    fn end_session(&mut self, peer: Endpoint, end: &SessionEnd) {
+    pub fn end_session(&mut self, peer: Endpoint, end: &SessionEnd) {
         let streams = self.streams.get_mut(&peer).into_iter().flat_map(HashMap::values_mut);
         self.changed
             .extend(streams.filter(|it| it.earlier_ends < end.count).flat_map(|it| it.fail(&end.error)));
