@@ -10,7 +10,11 @@ use hyper_util::{
     rt::{TokioExecutor, TokioIo},
 };
 use lanewire::{Context, SharedWorker};
-use tonic::client::Grpc;
+use tonic::{
+    body::Body,
+    client::Grpc,
+    transport::{Endpoint, Server},
+};
 
 #[allow(dead_code, reason = "its `main` only reads the arguments")]
 #[path = "../examples/grpc.rs"]
@@ -71,6 +75,23 @@ fn the_grpc_example_answers_concurrent_calls_and_its_client_finds_a_restarted_se
         tokio::spawn(grpc::serve(&server).unwrap());
         server.listen(&place).unwrap();
         assert_eq!(grpc::shout(&mut client, text(3)).await.unwrap(), "ABC");
+    });
+}
+
+#[test]
+fn a_grpc_service_knows_the_endpoint_of_its_client() {
+    on_every_rig(async |transports| {
+        let (server, own) = (worker(transports), worker(transports));
+        let [to_server, to_client] =
+            [(&own, &server), (&server, &own)].map(|(from, to)| from.connect(&to.address()).unwrap());
+        let service = tower::service_fn(move |request: Request<Body>| {
+            assert_eq!(request.extensions().get(), Some(&to_client));
+            grpc::route(request)
+        });
+        tokio::spawn(Server::builder().serve_with_incoming(service, server.listen_for_streams(1).unwrap()));
+        let connector = own.stream_connector(1).to(to_server);
+        let channel = Endpoint::from_static("http://any").connect_with_connector(connector).await.unwrap();
+        assert_eq!(grpc::shout(&mut Grpc::new(channel), text(3)).await.unwrap(), "ABC");
     });
 }
 

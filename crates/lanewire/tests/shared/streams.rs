@@ -22,6 +22,7 @@ on_every_rig!(
     a_half_close_leaves_the_other_direction_open,
     slow_readers_hold_up_only_their_own_writers,
     a_window_grows_only_within_the_budget,
+    bytes_flow_while_unmatched_messages_fill_the_budget,
     a_drop_is_an_error_unless_the_stream_was_shut_down,
     a_write_fails_once_its_reader_is_gone,
     connects_are_refused_without_a_listener_and_past_the_backlog,
@@ -161,6 +162,32 @@ async fn a_window_grows_only_within_the_budget(rig: Rig) {
             far.read_exact(&mut buffer[..window]).await.unwrap();
         }
         assert!(most / 2 < window && window <= most, "the window has {window} bytes");
+    }
+}
+
+/// Without credit, each chunk takes a rendezvous.
+async fn bytes_flow_while_unmatched_messages_fill_the_budget(rig: Rig) {
+    let pair = rig.pair_with(&[("unmatched_budget", "1M")]).await;
+    let (mut near, mut far) = open(&pair, &mut pair.far.listen_for_streams(PORT).unwrap()).await;
+    for _ in 0..160 {
+        pair.near.send(pair.to_far, 1, vec![0u8; 8 * KIB]).await.unwrap();
+    }
+    settle(&pair).await;
+    let rendezvous = || {
+        pair.near.with(|worker| worker.stats()).unwrap().lanes.iter().map(|lane| lane.rendezvous).sum::<u64>()
+    };
+    let before = rendezvous();
+    let writer = rig.spawn(async move {
+        near.write_all(&pattern(1, MIB)).await.unwrap();
+        near.shutdown().await.unwrap();
+    });
+    let (bytes, end) = drain(&mut far).await;
+    writer.await;
+    end.unwrap();
+    assert_pattern(&bytes, 1, MIB);
+    assert!(rendezvous() > before);
+    for _ in 0..160 {
+        pair.far.recv_payload(1).await.unwrap();
     }
 }
 
