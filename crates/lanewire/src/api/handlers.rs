@@ -16,15 +16,22 @@ use crate::{
     error::{Error, ErrorKind},
     handover::{DUE, Gate},
     link::LaneChange,
-    memory::{Held, Source},
+    memory::{Held, Source, View},
     message::Endpoint,
     os,
-    protocol::{ActivePayload, BufferChoice, Delivery, Engine, Host, Notice},
-    wire::frame::{Invocation, Reason},
+    protocol::{ActivePayload, BufferChoice, BufferOwner, Delivery, Engine, Host, Notice},
+    wire::{
+        byte_stream,
+        frame::{Invocation, Reason},
+    },
 };
 
 type HandlerFn = Box<dyn FnMut(ActiveMessage<'_>) + Send>;
 type PlacementFn = Box<dyn FnMut(&LargeMessage<'_>) -> Placement + Send>;
+/// It gets the payload where that lies, or the value that the engine has queued in its place. It returns false for a message
+/// that it does not know.
+type StreamsFn =
+    Box<dyn FnMut(&mut Engine, Endpoint, &Invocation, View<'_>, Option<BufferOwner>) -> bool + Send>;
 type Callback<T> = Option<Box<T>>;
 
 /// A peer must not be able to fill the log.
@@ -40,6 +47,7 @@ pub struct Handlers {
     gate: Option<Arc<Gate<Engine>>>,
     /// The handler and the placement function, indexed by handler id.
     table: Vec<(Option<HandlerFn>, Option<PlacementFn>)>,
+    streams: Option<StreamsFn>,
     /// A payload that is still in a lane is copied here, as a handler must never borrow memory that a peer
     /// can write.
     scratch: Vec<u8>,
@@ -77,6 +85,27 @@ impl Handlers {
             self.table.resize_with(usize::from(id) + 1, Default::default);
         }
         &mut self.table[usize::from(id)]
+    }
+
+    /// For an id that has no user's handler. It returns as [`Host::run`] does.
+    ///
+    /// It takes the message in parts, so that the caller's fast path need not store it in memory.
+    #[cold]
+    #[inline(never)]
+    fn run_other(
+        &mut self,
+        engine: &mut Engine,
+        source: Endpoint,
+        invocation: &Invocation,
+        bytes: View<'_>,
+        value: Option<BufferOwner>,
+    ) -> bool {
+        match &mut self.streams {
+            _ if self.is_closing || invocation.handler != byte_stream::HANDLER => self.is_closing,
+            Some(handler) => handler(engine, source, invocation, bytes, value),
+            // A stream that was refused is closed like any other.
+            None => invocation.call.is_none(),
+        }
     }
 
     #[cold]
@@ -134,7 +163,17 @@ impl Host for Handlers {
     #[inline(always)]
     fn run(&mut self, engine: &mut Engine, Delivery { source, invocation, payload }: Delivery<'_>) -> bool {
         let Some((Some(handler), _)) = self.table.get_mut(invocation.handler as usize) else {
-            return self.is_closing;
+            let held;
+            let (bytes, value) = match payload {
+                ActivePayload::InLink(bytes) => (bytes, None),
+                ActivePayload::Copied(bytes) => (bytes.into(), None),
+                ActivePayload::Held(bytes) => {
+                    held = bytes;
+                    ((*held).into(), None)
+                }
+                ActivePayload::Placed(value, _) => (View::from(&[][..]), Some(value)),
+            };
+            return self.run_other(engine, source, invocation, bytes, value);
         };
         // The message only borrows the payload, so that it needs no drop code.
         let mut owned;
@@ -187,6 +226,7 @@ impl Host for Handlers {
             }
             Some((Some(_), _)) => Ok(None),
             _ if self.is_closing => Err(Reason::Closing),
+            _ if invocation.handler == byte_stream::HANDLER && len <= LargeMessage::THRESHOLD => Ok(None),
             _ => Err(Reason::NoHandler),
         }
     }
@@ -201,6 +241,16 @@ impl Worker {
     /// usable.
     pub fn on_message(&mut self, id: u16, handler: impl FnMut(ActiveMessage<'_>) + Send + 'static) {
         self.owner_state.handlers.entry(id).0 = Some(Box::new(handler));
+        self.expect_handlers();
+    }
+
+    #[cfg(feature = "tokio")]
+    pub(crate) fn on_stream_message(&mut self, handler: StreamsFn) {
+        self.owner_state.handlers.streams = Some(handler);
+        self.expect_handlers();
+    }
+
+    fn expect_handlers(&mut self) {
         if self.owner_state.handlers.gate.replace(self.key.gate().clone()).is_none() {
             self.enter().into_iter().for_each(|mut guard| guard.engine.expect_handlers());
         }
