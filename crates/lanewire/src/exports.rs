@@ -5,6 +5,7 @@ pub use api::{
     LargeMessage, Memory, MemorySupport, MessageBuffer, MessageQueue, Part, PinnedBuffer, Placement, Plan, Queue, Region,
     Reply, ReplyToken, Request, StreamId, Until, WaitPolicy, WaitStep, Waker, Worker, raw,
 };
+pub use api::{CallId, PeerEvents};
 #[doc(hidden)]
 pub use api::status;
 pub use config::{ContextBuilder, Setting, SettingSource};
@@ -17,7 +18,7 @@ pub use job::{
 pub use memory::{BFloat16, Bool, Complex, Element, Float16, Layout, Number, NumberType, Operation, Payload, Reducible};
 pub use message::{Endpoint, Envelope, Filter, Flow, Level, Status};
 pub use link::{Drops, LaneChange, LaneStats};
-pub use protocol::{Permit, Stats};
+pub use protocol::{PeerEvent, Permit, Stats};
 pub use region::{Key, Remote, Rights};
 pub use transport::{Resource, verbs::RdmaWork};
 pub use wire::address::Address;

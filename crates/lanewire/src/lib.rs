@@ -61,6 +61,8 @@ mod os;
 mod protocol;
 mod redaction;
 mod region;
+#[cfg(feature = "serde")]
+mod serde_impls;
 mod shared;
 mod transport;
 mod wire;
@@ -68,4 +70,5 @@ mod wireup;
 
 include!("exports.rs");
 pub use os::{fork::Generation as ForkGeneration, poller::EventFd};
+pub use shared::PeerEventStream;
 pub use shared::{Driver, Inbox, Incoming, Pending, SharedWorker};

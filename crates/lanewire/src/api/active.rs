@@ -4,13 +4,14 @@
 use std::time::Duration;
 
 use super::{
-    ReplyToken, Request, Worker, blocking::require_local, guard::EngineGuard, nonblocking::source_of,
+    CallId, ReplyToken, Request, Worker, blocking::require_local, guard::EngineGuard, nonblocking::source_of,
 };
 use crate::{
     error::{Error, Result},
     memory::{Element, Held, Payload, Source, Span, bytes_of},
     message::{Endpoint, Flow, Level, Status},
-    protocol::{Engine, OpId},
+    os,
+    protocol::{Condition, Engine, OpId},
     redaction::{Redacted, impl_debug},
     wire::frame::{Args, Header, Kind, MAX_ARGS},
 };
@@ -51,7 +52,8 @@ impl<'a> Active<'a> {
         Self { level, ..self }
     }
 
-    /// Fails the send, or the whole call, with `TimedOut` if it has not completed in this time.
+    /// Fails the send, or the whole call, with `TimedOut` if it has not completed in this time. A call's handler sees
+    /// this as its [deadline](super::ActiveMessage::deadline).
     #[inline]
     pub const fn timeout(self, timeout: Duration) -> Self {
         Self { timeout: Some(timeout), ..self }
@@ -295,6 +297,27 @@ impl Worker {
         Request::start(self.enter(), payload, None, |guard, payload| {
             // SAFETY: the request keeps the buffer in place.
             start_reply(guard, token, args, unsafe { source_of(payload) })
+        })
+    }
+
+    /// Makes progress, and says whether the caller has given up a deferred call that is still unanswered. That is so once
+    /// its deadline has passed, once the caller has cancelled, abandoned or dropped it, and once the caller has gone.
+    ///
+    /// Such a call may still be answered. A caller that has only asked to [cancel](Self::cancel) it gets that reply.
+    pub fn is_cancelled(&mut self, call: CallId) -> Result<bool> {
+        call.check_worker(self.owner_state.id)?;
+        let mut guard = self.enter()?;
+        guard.progress();
+        Ok(call.is_cancelled(&guard.engine))
+    }
+
+    /// Starts to wait until a deferred call is [cancelled](Self::is_cancelled). A reply does not end the wait, so drop the
+    /// request then.
+    pub fn start_wait_cancelled(&mut self, call: CallId) -> Request<()> {
+        let time_left = call.deadline.map(|deadline| deadline.saturating_duration_since(os::now()));
+        let is_own = call.check_worker(self.owner_state.id);
+        Request::start_condition(self, time_left, |_| {
+            is_own.map(|()| Condition::Cancelled(call.caller, call.call))
         })
     }
 }

@@ -4,6 +4,7 @@
 use std::{
     cell::{Cell, RefCell},
     mem, slice,
+    time::Instant,
 };
 
 use super::{
@@ -18,6 +19,7 @@ use crate::{
     error::{Error, Result, ensure},
     memory::{Element, Held, Payload, Source, Span, bytes_of},
     message::{Endpoint, Envelope, Flow},
+    os,
     protocol::{BufferOwner, Engine, Permit},
     redaction::{Redacted, impl_debug},
     wire::frame::{Header, Invocation, Kind, Reason},
@@ -128,6 +130,25 @@ impl ActiveMessage<'_> {
         self.call.get().is_some()
     }
 
+    /// When the caller stops waiting, on this host's clock, if this is a call with a timeout.
+    ///
+    /// Hosts' clocks differ, so a call carries the time that it has left. That counts from when this worker read the call,
+    /// so the deadline is never earlier than the caller's own.
+    pub fn deadline(&self) -> Option<Instant> {
+        self.engine.borrow().call_deadline()
+    }
+
+    /// Whether this is an unanswered call that its caller has [given up](super::Worker::is_cancelled). Nothing arrives
+    /// while a handler runs, so only the deadline can change the answer. [Defer](Self::defer) a call that takes long.
+    pub fn is_cancelled(&self) -> bool {
+        self.call.get().is_some_and(|call| self.call_id(call).is_cancelled(&self.engine.borrow()))
+    }
+
+    #[inline]
+    fn call_id(&self, call: u64) -> CallId {
+        CallId { worker: self.worker, caller: self.source, call, deadline: self.deadline() }
+    }
+
     fn take_call(&self) -> Result<u64> {
         self.call
             .take()
@@ -144,7 +165,7 @@ impl ActiveMessage<'_> {
 
     /// Defers the reply. Pass the token to [`Worker::reply`](super::Worker::reply) later.
     pub fn defer(&self) -> Result<ReplyToken> {
-        Ok(ReplyToken { worker: self.worker, caller: self.source, call: self.take_call()? })
+        Ok(ReplyToken(self.call_id(self.take_call()?)))
     }
 
     /// Returns a permit that counts this message against its sender, for back-pressure, until it is dropped.
@@ -182,16 +203,42 @@ impl_debug!(ActiveMessage<'_>, |self| { source, args: Redacted(self.args()), len
 /// The right to answer one call. If it is dropped, the call fails with `Rejected`.
 #[derive(Debug)]
 #[must_use = "dropping the token fails the call"]
-pub struct ReplyToken {
-    worker: u64,
-    caller: Endpoint,
-    call: u64,
+pub struct ReplyToken(CallId);
+
+/// Names a deferred call, in order to ask whether it is [cancelled](super::Worker::is_cancelled).
+#[derive(Clone, Copy, Debug)]
+pub struct CallId {
+    pub(super) worker: u64,
+    pub(super) caller: Endpoint,
+    pub(super) call: u64,
+    pub(super) deadline: Option<Instant>,
+}
+
+impl CallId {
+    pub(super) fn is_cancelled(&self, engine: &Engine) -> bool {
+        engine.is_call_cancelled(self.caller, self.call) || self.deadline.is_some_and(|it| it <= os::now())
+    }
+
+    pub(super) fn check_worker(&self, worker: u64) -> Result<()> {
+        ensure!(self.worker == worker, "this call came to another worker");
+        Ok(())
+    }
 }
 
 impl ReplyToken {
     /// The peer that waits for the reply.
     pub fn caller(&self) -> Endpoint {
-        self.caller
+        self.0.caller
+    }
+
+    /// As [`ActiveMessage::deadline`].
+    pub fn deadline(&self) -> Option<Instant> {
+        self.0.deadline
+    }
+
+    /// The call's name, which can be copied and kept apart from the token.
+    pub fn id(&self) -> CallId {
+        self.0
     }
 
     /// Checks a reply with `len` bytes of payload, and returns its destination and its header.
@@ -202,8 +249,8 @@ impl ReplyToken {
         len: usize,
     ) -> Result<(Endpoint, Header)> {
         check_args(args)?;
-        ensure!(self.worker == guard.owner_state.id, "this call came to another worker");
-        let Self { caller, call, .. } = *mem::ManuallyDrop::new(self);
+        self.0.check_worker(guard.owner_state.id)?;
+        let CallId { caller, call, .. } = mem::ManuallyDrop::new(self).0;
         guard.engine.admit_late_reply(caller, call, len)?;
         Ok((caller, Header::new(Kind::Reply, 0, Some(call), args)))
     }
@@ -211,7 +258,7 @@ impl ReplyToken {
 
 impl Drop for ReplyToken {
     fn drop(&mut self) {
-        let Self { worker, caller, call } = *self;
+        let CallId { worker, caller, call, .. } = self.0;
         post(
             worker,
             Mail::DeferredCall(Box::new(move |engine| engine.refuse_call(caller, call, Reason::Unanswered))),

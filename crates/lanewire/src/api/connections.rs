@@ -59,6 +59,15 @@ impl Worker {
         self.enter().ok()?.engine.core.worker_id_of(endpoint)
     }
 
+    /// The socket address of an endpoint's peer: the other end of the TCP connection that began or last resumed their
+    /// session. It stays known after the session has ended.
+    ///
+    /// Shared memory has no socket address. There it is the address that was dialled, or else the TCP port of the peer's
+    /// worker on this host. It is `None` if that has no port, or has not been reached.
+    pub fn peer_addr(&mut self, endpoint: Endpoint) -> Result<Option<SocketAddr>> {
+        self.enter()?.engine.core.peer_addr(endpoint)
+    }
+
     /// Connects to a listener at `host:port`, and waits until wireup is complete. Each call makes a new
     /// endpoint.
     ///
@@ -187,6 +196,15 @@ impl Worker {
     pub fn start_disconnect(&mut self, endpoint: Endpoint) -> Request<()> {
         let finish: Finish<()> = |(), engine, op| _ = engine.keep_outcome(op);
         Request::start(self.enter(), (), Some(finish), |guard, ()| guard.engine.start_disconnect(endpoint))
+    }
+
+    /// Ends the session with a peer at once, and releases the endpoint. What has not been delivered is dropped, and the
+    /// operations that wait for this peer fail with `Closed`.
+    ///
+    /// The peer gets `PeerLost`. If the network has no room for that notice, it may take `LANEWIRE_PEER_TIMEOUT`.
+    /// [`connect`](Self::connect) then gives a new endpoint.
+    pub fn abort(&mut self, endpoint: Endpoint) -> Result<()> {
+        self.enter().map(|mut guard| guard.engine.abort(endpoint))
     }
 
     /// Sets the callback for errors that no operation reports. [`Error::peer`] names the endpoint.

@@ -35,6 +35,7 @@ const MAX_PRINTED_REFUSALS: usize = 8;
 pub struct Handlers {
     worker: u64,
     is_closing: bool,
+    contains_panics: bool,
     printed_refusals: usize,
     /// The worker's gate, to check its signals between handlers. It is set with the first handler.
     gate: Option<Arc<Gate<Engine>>>,
@@ -70,6 +71,14 @@ impl Handlers {
 
     pub fn remove(&mut self, id: u16) {
         self.entry(id).0 = None;
+    }
+
+    /// The panic hook has reported the panic already.
+    #[cold]
+    fn on_panic(&mut self, panic: Box<dyn Any + Send>) {
+        if !self.contains_panics {
+            self.panic.get_or_insert(panic);
+        }
     }
 
     fn entry(&mut self, id: u16) -> &mut (Option<HandlerFn>, Option<PlacementFn>) {
@@ -166,7 +175,7 @@ impl Host for Handlers {
             payload,
         };
         if let Err(panic) = catch_unwind(AssertUnwindSafe(|| handler(message))) {
-            self.panic.get_or_insert(panic);
+            self.on_panic(panic);
         }
         if let Some(call) = call.get() {
             engine.refuse_call(source, call, Reason::Unanswered);
@@ -179,7 +188,7 @@ impl Host for Handlers {
             Some((Some(_), Some(choose))) if len > LargeMessage::THRESHOLD => {
                 let choice =
                     catch_unwind(AssertUnwindSafe(|| choose(&LargeMessage { source, invocation, len })));
-                match choice.map_err(|panic| self.panic = self.panic.take().or(Some(panic))) {
+                match choice.map_err(|panic| self.on_panic(panic)) {
                     Ok(Placement(Choice::Allocate)) => Ok(None),
                     Ok(Placement(Choice::Buffer(buffer))) => Ok(Some((buffer.span.clone(), buffer))),
                     Ok(Placement(Choice::Refuse)) | Err(()) => Err(Reason::Refused),
@@ -197,13 +206,21 @@ impl Worker {
     /// sent.
     ///
     /// Set handlers before the first call that waits or makes progress, as a message without a handler is
-    /// dropped, which [`on_error`](Self::on_error) reports. If a handler panics, the panic propagates from the call that ran it, and the worker stays
-    /// usable.
+    /// dropped, which [`on_error`](Self::on_error) reports.
+    ///
+    /// If a handler panics, its call fails with `Rejected`, and the worker stays usable. The panic propagates from the
+    /// call that ran the handler, unless the worker is shared or [contains panics](Self::contain_panics).
     pub fn on_message(&mut self, id: u16, handler: impl FnMut(ActiveMessage<'_>) + Send + 'static) {
         self.owner_state.handlers.entry(id).0 = Some(Box::new(handler));
         if self.owner_state.handlers.gate.replace(self.key.gate().clone()).is_none() {
             self.enter().into_iter().for_each(|mut guard| guard.engine.expect_handlers());
         }
+    }
+
+    /// Makes a panic of a handler, or of a placement function, fail its own call and nothing else. The panic hook still
+    /// reports it. A shared worker always does this.
+    pub fn contain_panics(&mut self) {
+        self.owner_state.handlers.contains_panics = true;
     }
 
     /// Sets the function that chooses where a large payload goes. It sees the payload's length before the

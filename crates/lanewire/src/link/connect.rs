@@ -85,6 +85,7 @@ pub fn attach(protocol: &mut impl Protocol, slot: usize, connection: Connection,
     }
     if !adds_rail {
         session.epoch = session_position.epoch.max(1);
+        session.remote = connection.socket.peer_address();
     }
     link.take_connection(connection, is_new, adds_rail, reactor);
     if is_new {

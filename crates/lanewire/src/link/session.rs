@@ -22,6 +22,8 @@ pub(super) struct Session {
     pub is_dialler: bool,
     /// The port of a client on this host, which shows whether its process lives.
     pub local_port: Option<SocketAddr>,
+    /// The other end of the session's latest TCP connection that was no further rail.
+    pub remote: Option<SocketAddr>,
     /// The name of the resource that the link was opened on.
     pub lane: String,
     /// Where the link's inlet lies, for an exit that begins while the inlet is taken out.
@@ -82,6 +84,12 @@ impl Link {
     /// The peer's worker id, or 0 for a listener that has not answered yet.
     pub fn worker(&self) -> u64 {
         self.session.worker
+    }
+
+    /// A ring has no socket address, so it gives the one that was dialled, or else the peer's own port.
+    pub fn peer_addr(&self) -> Option<SocketAddr> {
+        let dialled = if let Route::Host(_, all) = &self.session.route { all.first() } else { None };
+        self.session.remote.or(dialled.copied()).or(self.session.local_port)
     }
 
     pub fn rank(&self) -> Option<u32> {

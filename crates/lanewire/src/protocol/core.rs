@@ -1,6 +1,6 @@
 //! What every part of the protocol works on: the operations, the peers with their links, and the budget.
 
-use std::{collections::VecDeque, mem, sync::Arc, time::Duration};
+use std::{collections::VecDeque, mem, net::SocketAddr, sync::Arc, time::Duration};
 
 use slab::Slab;
 
@@ -106,6 +106,10 @@ impl Core {
 
     pub fn worker_id_of(&self, endpoint: Endpoint) -> Option<u64> {
         Some(self.peer(endpoint)?.link.worker()).filter(|&id| id != 0)
+    }
+
+    pub fn peer_addr(&self, endpoint: Endpoint) -> Result<Option<SocketAddr>> {
+        Ok(self.peers[self.slot_of(endpoint)?].link.peer_addr())
     }
 
     pub fn rank_of(&self, endpoint: Endpoint) -> Option<u32> {

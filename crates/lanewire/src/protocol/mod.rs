@@ -26,6 +26,7 @@ pub use active::{ActivePayload, BufferChoice, Permit};
 #[cfg(feature = "fake-link")]
 pub use engine::fuzzing;
 pub use engine::{Delivery, Engine, Exit, GroupListener, Host, Program, Stats, Task, TaskBody};
+pub use engine::{PeerEvent, PeerEventQueue};
 pub use ops::{BufferOwner, Condition, Notice, Op, OpId, OpRef, Ops};
 pub use rma::{get_mapped, put_mapped, write_mapped};
 pub use send::LARGE;

@@ -182,6 +182,10 @@ impl Op {
         Some(self.extra.as_ref()?.deadline?.1)
     }
 
+    pub fn time_left(&self) -> Option<Duration> {
+        Some(self.extra.as_ref()?.deadline?.0.saturating_duration_since(os::now()))
+    }
+
     pub fn wake_at_end(&mut self, task: usize) {
         (self.collector, self.token, self.is_special) = (Collector::Task, task as u64, true);
     }
@@ -559,4 +563,8 @@ pub enum Condition {
     Message(Pattern),
     /// As `Message`, and the message is claimed.
     Claim(Pattern),
+    /// A peer has cancelled its call with this id, or has gone.
+    Cancelled(Endpoint, u64),
+    /// The subscription with this id has an event.
+    PeerEvent(u64),
 }

@@ -46,6 +46,8 @@ struct EndpointState {
     has_lost_sends: bool,
     /// Whether a session has ended in a way that may have lost a message. The endpoint is then never used again.
     has_failed: bool,
+    /// Whether either side has aborted the session.
+    is_aborted: bool,
 }
 
 impl Sessions {
@@ -95,6 +97,14 @@ impl Sessions {
         (self.records[slot].is_pinned, self.records[slot].was_asked_for) = (true, true);
     }
 
+    pub fn note_abort(&mut self, slot: usize) {
+        self.records[slot].is_aborted = true;
+    }
+
+    pub fn is_aborted(&self, slot: usize) -> bool {
+        self.records[slot].is_aborted
+    }
+
     pub fn is_pinned(&self, slot: usize) -> bool {
         self.records[slot].is_pinned
     }
@@ -119,7 +129,7 @@ impl Sessions {
     /// For a session that ends, before its link closes.
     pub fn end(&mut self, core: &mut Core, slot: usize, has_failed: bool, has_lost_sends: bool) {
         let (peer, record) = (&mut core.peers[slot], &mut self.records[slot]);
-        (record.has_failed, record.has_lost_sends) = (has_failed, has_lost_sends);
+        (record.has_failed, record.has_lost_sends, record.is_aborted) = (has_failed, has_lost_sends, false);
         peer.link.client_session().inspect(|id| _ = self.by_session.remove(id));
         for lane in mem::take(&mut peer.counters).add_to(peer.link.lane_stats(&core.reactor)) {
             self.retired_lanes.entry(lane.name.clone()).or_default().absorb(lane);

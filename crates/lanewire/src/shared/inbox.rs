@@ -3,14 +3,15 @@
 use std::{
     mem,
     sync::{Arc, Mutex},
+    time::Instant,
 };
 
 use foldhash::HashMap;
 
 use super::{Pending, SharedWorker, lock::lock, state::LockedState, waiting::WaitKey};
 use crate::{
-    api::{MessageQueue, ReplyToken},
-    error::{Error, Result, ensure},
+    api::{CallId, MessageQueue, ReplyToken},
+    error::{Error, ErrorKind, Result, ensure},
     memory::{Element, Held, Payload, Source, bytes_of},
     message::Endpoint,
     protocol::{BufferOwner, Permit},
@@ -215,6 +216,31 @@ impl Incoming {
     /// Whether this is a call that has not been answered yet.
     pub fn expects_reply(&self) -> bool {
         lock(&self.call).is_some()
+    }
+
+    /// When the caller stops waiting, if this is an unanswered call with a timeout. It is on this host's clock, as
+    /// [`ActiveMessage::deadline`](crate::ActiveMessage::deadline) describes.
+    pub fn deadline(&self) -> Option<Instant> {
+        lock(&self.call).as_ref()?.0.deadline()
+    }
+
+    fn call_id(&self) -> Option<CallId> {
+        lock(&self.call).as_ref().map(|(token, _)| token.id())
+    }
+
+    /// Whether this is an unanswered call that nobody waits for any more: its deadline has passed, its caller has
+    /// cancelled or dropped it or has gone, or this worker has closed.
+    pub fn is_cancelled(&self) -> bool {
+        let ask = |call| self.shared.with(|worker| worker.is_cancelled(call));
+        self.call_id().is_some_and(|call| ask(call).unwrap_or_else(|error| error.kind() == ErrorKind::Closed))
+    }
+
+    /// Completes once the call is [cancelled](Self::is_cancelled). It is meant for a `select!` beside the call's work, and
+    /// never completes for a message that is one-way or has been answered.
+    pub async fn cancelled(&self) {
+        let Some(call) = self.call_id() else { return std::future::pending().await };
+        // It fails only if the worker has closed.
+        let _ = self.shared.start((), move |worker, ()| worker.start_wait_cancelled(call)).await;
     }
 
     fn take_token(&self, args: &[u64]) -> Result<ReplyToken> {

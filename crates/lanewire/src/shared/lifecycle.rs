@@ -114,10 +114,7 @@ impl LockedState {
     pub fn close_for_panic(&mut self, panic: &(dyn Any + Send)) {
         let text =
             panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
-        self.close_for(closed(&format!(
-            "a handler or a callback panicked: {}",
-            text.unwrap_or("no message")
-        )));
+        self.close_for(closed(&format!("a callback panicked: {}", text.unwrap_or("no message"))));
     }
 
     /// Shuts the worker down, unless that has happened. It fails if any sends were not delivered.

@@ -12,6 +12,7 @@ mod lifecycle;
 mod lock;
 #[cfg(feature = "tokio")]
 mod on_tokio;
+mod peer_events;
 mod pending;
 mod state;
 mod transfers;
@@ -23,6 +24,7 @@ pub use driver::Driver;
 pub use inbox::{Inbox, Incoming};
 use lifecycle::Lifecycle;
 use lock::WorkerLock;
+pub use peer_events::PeerEventStream;
 pub use pending::Pending;
 use pending::without_result;
 use state::LockedState;
@@ -59,7 +61,7 @@ use crate::{
 /// A call that returns a [`Pending`] starts its operation at once, so operations start in the order of the
 /// calls. Any future may be dropped at any time without losing a message, a client or a call.
 ///
-/// The worker closes with [`close`](Self::close), when its [`Driver`] is dropped, when a handler panics, or
+/// The worker closes with [`close`](Self::close), when its [`Driver`] is dropped, when a callback panics, or
 /// when the last handle is dropped. Unfinished futures, inboxes and their messages count as handles. Except
 /// for `close`, each of these blocks its thread as [`Worker::close`] does.
 #[derive(Clone)]
@@ -112,6 +114,7 @@ impl Job {
 
 impl SharedWorker {
     fn new(mut lifecycle: Lifecycle) -> Result<(Self, Driver)> {
+        lifecycle.worker.contain_panics();
         let guard = lifecycle.worker.enter()?;
         guard.owner_state.handlers.deferred_drops = Some(Vec::new());
         let shared = guard.owner_state.shared.clone();
@@ -227,5 +230,15 @@ impl SharedWorker {
     /// `LANEWIRE_CLOSE_TIMEOUT`.
     pub fn disconnect(&self, endpoint: Endpoint) -> Pending<(), Result<()>> {
         Pending::start(self, (), move |worker, ()| worker.start_disconnect(endpoint), without_result)
+    }
+
+    /// Ends the session with a peer at once, drops what has not been delivered, and releases the endpoint.
+    pub fn abort(&self, endpoint: Endpoint) -> Result<()> {
+        self.with(|worker| worker.abort(endpoint))
+    }
+
+    /// The socket address of an endpoint's peer.
+    pub fn peer_addr(&self, endpoint: Endpoint) -> Result<Option<SocketAddr>> {
+        self.with(|worker| worker.peer_addr(endpoint))
     }
 }

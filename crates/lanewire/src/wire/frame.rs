@@ -1,5 +1,7 @@
 //! Frames: an 8-byte head, up to 15 words and a payload. They are the same on every transport.
 
+use std::time::Duration;
+
 use super::{
     Malformed,
     access::Access,
@@ -15,6 +17,10 @@ pub const HEAD_LEN: usize = 8;
 pub const MAX_PAYLOAD: usize = 256 << 10;
 /// The most arguments that an active message or its reply can have.
 pub const MAX_ARGS: usize = 8;
+/// This bit of a call's `aux` says that its last word is the time left until its deadline.
+pub const HAS_DEADLINE: u32 = 1 << 31;
+/// The `aux` of a goodbye that gives up all that is unfinished.
+pub const ABORTS: u32 = 2;
 
 codes! {
     /// A frame's type. The kinds up to `Shape` are messages, which have a [`Mode`]. `docs/wire-format.md` lists
@@ -106,6 +112,15 @@ impl Reason {
 }
 
 codes! {
+    /// The second word of a `Cancel` frame that names a call, and not a transfer.
+    pub enum CallNotice {
+        Cancelled = 1,
+        /// The caller has had the reply, or has never sent the call. The receiver may forget that it was cancelled.
+        Ended = 2,
+    }
+}
+
+codes! {
     /// How a `Quota` frame changes a sender's credit, or the number of announcements that it may have open.
     pub enum Quota {
         /// Asks the sender to give back all its credit above the amount.
@@ -162,6 +177,11 @@ impl Head {
     #[inline(always)]
     fn is_whole_without_words(self, kind: Kind) -> bool {
         self.0 >> 20 & 0x7ff == (kind as u64) << 4
+    }
+
+    #[inline(always)]
+    fn is_whole_call_without_deadline(self) -> bool {
+        self.0 & (u64::from(HAS_DEADLINE) << 32 | 0x7f << 24) == (Kind::Call as u64) << 24
     }
 
     /// Whether the frame is neither a message nor a chunk. Such frames need no credit.
@@ -237,6 +257,7 @@ pub fn missing(start: &[u8]) -> Result<usize, Malformed> {
 pub enum DecodedFrame<'a> {
     Tagged(Status, FramePayload<'a>),
     Active(Invocation, FramePayload<'a>),
+    TimedCall(Invocation, Duration, FramePayload<'a>),
     Reply { call: u64, outcome: Result<Args, Reason>, frame_payload: FramePayload<'a> },
     Put(Access, FramePayload<'a>),
     Get(Access, View<'a>),
@@ -246,6 +267,7 @@ pub enum DecodedFrame<'a> {
     Accept { id: u64, len: u64 },
     Decline { id: u64, reason: Reason },
     Cancel { id: u64 },
+    CallNotice { call: u64, notice: CallNotice },
     Abort { id: u64, reason: Option<Reason> },
     DeviceOffer(DeviceOffer),
     Map { id: u64, answer: MapAnswer },
@@ -255,6 +277,7 @@ pub enum DecodedFrame<'a> {
     CreditRequest { bytes: u64 },
     Ack { position: u64 },
     Goodbye { taken: u64, messages: u64, lives_on: bool },
+    Aborted,
     Open { key: u64 },
     Window { key: u64, window: View<'a> },
     ReadOffer { id: u64, window: View<'a> },
@@ -366,15 +389,15 @@ impl<'a> Frame<'a> {
         is_tagged.then(|| self.status(source, self.words, self.payload.len()))
     }
 
-    /// Reads the invocation of a whole, well-formed active message. False for any other frame. It fills the
-    /// caller's value, as copying a new one would stall on the stores that had just written it.
+    /// Reads the invocation of a whole, well-formed active message without a deadline. False for any other frame.
+    /// It fills the caller's value, as copying a new one would stall on the stores that had just written it.
     #[inline(always)]
     pub fn whole_active(&self, invocation: &mut Invocation) -> bool {
         if self.head.is_whole_without_words(Kind::Active) {
             (invocation.handler, invocation.call, invocation.args.count) = (self.head.aux(), None, 0);
             return true;
         }
-        let is_call = self.head.is_whole(Kind::Call) && self.words.len() != 0;
+        let is_call = self.head.is_whole_call_without_deadline() && self.words.len() != 0;
         (is_call || self.head.is_whole(Kind::Active))
             && self.read_invocation(is_call, self.words, invocation).is_ok()
     }
@@ -434,6 +457,15 @@ impl<'a> Frame<'a> {
             Kind::Tagged => {
                 DecodedFrame::Tagged(self.status(source, words, frame_payload.len()), frame_payload)
             }
+            Kind::Call if self.head.aux() & HAS_DEADLINE != 0 => {
+                if words.len() < 16 {
+                    return Err(Malformed("a call lacks its deadline"));
+                }
+                let ((words, time_left), mut invocation) = (words.split(words.len() - 8), Invocation::EMPTY);
+                self.read_invocation(true, words, &mut invocation)?;
+                invocation.handler &= !HAS_DEADLINE;
+                DecodedFrame::TimedCall(invocation, Duration::from_nanos(time_left.word(0)), frame_payload)
+            }
             Kind::Active | Kind::Call => {
                 let mut invocation = Invocation::EMPTY;
                 self.read_invocation(kind == Kind::Call, words, &mut invocation)?;
@@ -461,7 +493,10 @@ impl<'a> Frame<'a> {
             Kind::Chunk => DecodedFrame::Chunk { id: first, offset: second, bytes: self.payload },
             Kind::Accept => DecodedFrame::Accept { id: first, len: second },
             Kind::Decline => DecodedFrame::Decline { id: first, reason: Reason::decode(second) },
-            Kind::Cancel => DecodedFrame::Cancel { id: first },
+            Kind::Cancel => match CallNotice::from_code(second) {
+                Some(notice) => DecodedFrame::CallNotice { call: first, notice },
+                None => DecodedFrame::Cancel { id: first },
+            },
             Kind::Abort => DecodedFrame::Abort { id: first, reason: Reason::from_code(second) },
             Kind::DeviceOffer => DecodedFrame::DeviceOffer(DeviceOffer::decode(words)),
             Kind::Map => DecodedFrame::Map { id: first, answer: MapAnswer::decode(second) },
@@ -470,6 +505,7 @@ impl<'a> Frame<'a> {
             Kind::Credit => DecodedFrame::Credit { bytes: first },
             Kind::CreditRequest => DecodedFrame::CreditRequest { bytes: first },
             Kind::Ack => DecodedFrame::Ack { position: first },
+            Kind::Goodbye if self.head.aux() == ABORTS => DecodedFrame::Aborted,
             Kind::Goodbye => {
                 DecodedFrame::Goodbye { taken: first, messages: second, lives_on: self.head.aux() != 0 }
             }
@@ -520,5 +556,24 @@ impl Header {
     pub fn words_of_transfer(&mut self, id: u64, len: usize) -> &[u64] {
         self.words[..2].copy_from_slice(&[id, len as u64]);
         &self.words[..self.count.into()]
+    }
+}
+
+/// The words of a call that [has a deadline](HAS_DEADLINE). Hosts' clocks differ, so they give the time that is left.
+pub struct TimedWords {
+    words: [u64; 4 + MAX_ARGS],
+    count: usize,
+}
+
+impl TimedWords {
+    /// `None` if the deadline is centuries away.
+    pub fn new(plain: &[u64], time_left: Duration) -> Option<Self> {
+        let mut words = [time_left.as_nanos().try_into().ok()?; 4 + MAX_ARGS];
+        words[..plain.len()].copy_from_slice(plain);
+        Some(Self { words, count: plain.len() + 1 })
+    }
+
+    pub fn as_slice(&self) -> &[u64] {
+        &self.words[..self.count]
     }
 }

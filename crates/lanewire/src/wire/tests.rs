@@ -246,7 +246,7 @@ proptest! {
 
     #[test]
     fn an_active_message_comes_back(
-        (handler, call) in any::<(u32, Option<u64>)>(),
+        (handler, call) in (0..frame::HAS_DEADLINE, any::<Option<u64>>()),
         args in vec(any::<u64>(), 0..=frame::MAX_ARGS),
     ) {
         let kind = if call.is_some() { Kind::Call } else { Kind::Active };
@@ -256,6 +256,18 @@ proptest! {
         for got in [slow, quick_invocation(whole(&bytes)).unwrap()] {
             prop_assert_eq!((got.handler, got.call, got.args.as_slice()), (handler, call, &args[..]));
         }
+    }
+
+    #[test]
+    fn a_call_with_a_deadline_comes_back(
+        (handler, call, nanos) in (0..frame::HAS_DEADLINE, any::<u64>(), any::<u64>()),
+        args in vec(any::<u64>(), 0..=frame::MAX_ARGS),
+    ) {
+        let (header, time_left) = (Header::new(Kind::Call, handler, Some(call), &args), std::time::Duration::from_nanos(nanos));
+        let words = frame::TimedWords::new(header.words(), time_left).unwrap();
+        let bytes = frame_bytes(Head::new(Kind::Call, Mode::Whole, handler | frame::HAS_DEADLINE), words.as_slice(), &[]);
+        let Ok(DecodedFrame::TimedCall(got, got_time, _)) = whole(&bytes).decode(PEER) else { panic!() };
+        prop_assert_eq!((got.handler, got.call, got.args.as_slice(), got_time), (handler, Some(call), &args[..], time_left));
     }
 
     /// Every kind and mode, known or not, with any words.

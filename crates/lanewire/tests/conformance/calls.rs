@@ -25,7 +25,7 @@ on_every_transport!(
 );
 between_workers!(both_sides_call_at_once_with_large_replies, a_token_belongs_to_its_worker);
 
-fn start<'a>(
+pub fn start<'a>(
     pair: &mut Pair,
     active: impl Into<Active<'a>>,
     seed: u64,
@@ -35,7 +35,7 @@ fn start<'a>(
     pair.sender().start_call(to, active, pattern(seed, len))
 }
 
-fn defer(pair: &mut Pair, handler: u16) -> Receiver<ReplyToken> {
+pub fn defer(pair: &mut Pair, handler: u16) -> Receiver<ReplyToken> {
     let (keep, tokens) = channel();
     pair.receiver().on_message(handler, move |message| keep.send(message.defer().unwrap()).unwrap());
     tokens

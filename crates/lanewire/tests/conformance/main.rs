@@ -23,5 +23,6 @@ mod one_sided;
 mod probe;
 mod raw;
 mod responsive;
+mod servers;
 mod tagged;
 mod together;

@@ -91,3 +91,15 @@ fn a_key_of_another_format_is_carried_whole_and_reaches_nothing() {
     let error = put(newer).unwrap_err();
     assert!(error.kind() == ErrorKind::Denied && error.to_string().contains("not one of its own"), "{error}");
 }
+
+#[test]
+fn serde_gives_the_stored_forms() {
+    use serde_test::{Configure, Readable, Token, assert_de_tokens_error, assert_tokens};
+
+    let (address, key) = (Address::from_bytes(FULL).unwrap(), u64::from_le_bytes(*KEY));
+    assert_tokens(&address.clone().readable(), &[Token::Str(TEXT.trim())]);
+    assert_tokens(&address.compact(), &[Token::Bytes(FULL)]);
+    assert_tokens(&Key::from_bits(key), &[Token::U64(key)]);
+    let error = "lw:x".parse::<Address>().unwrap_err().to_string();
+    assert_de_tokens_error::<Readable<Address>>(&[Token::Str("lw:x")], &error);
+}

@@ -12,7 +12,7 @@ use crate::{
 on_every_rig!(
     closing_ends_every_future,
     dropping_the_driver_ends_every_future,
-    a_handlers_panic_ends_every_future,
+    a_callbacks_panic_ends_every_future,
     results_from_before_the_close_are_kept,
     dropping_the_last_handle_delivers_and_ends_the_driver,
     closing_gives_up_at_its_deadline,
@@ -67,13 +67,14 @@ async fn dropping_the_driver_ends_every_future(rig: Rig) {
     shared.close().await.unwrap();
 }
 
-async fn a_handlers_panic_ends_every_future(rig: Rig) {
+async fn a_callbacks_panic_ends_every_future(rig: Rig) {
     let (near, mut worker) = (rig.share(rig.transport.worker()), rig.transport.worker());
-    worker.on_message(1, |_| panic!("on purpose"));
+    worker.on_close(|_| panic!("on purpose"));
     let far = rig.share(worker);
     let all_ended = wait_in_every_way(rig, &far, "panicked: on purpose");
     let to_far = near.connect(&far.address()).unwrap();
     failure(near.call(to_far, 1, b"").await, ErrorKind::Rejected);
+    near.disconnect(to_far).await.unwrap();
     all_ended.await;
     assert_mentions(failure(far.close().await, ErrorKind::Closed), &["on purpose"]);
 }

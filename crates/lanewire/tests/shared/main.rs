@@ -15,4 +15,5 @@ mod groups;
 mod operations;
 mod processes;
 mod reentry;
+mod servers;
 mod threads;

@@ -1,6 +1,9 @@
 //! Users' code that the worker runs, and that uses a handle in turn.
 
-use std::sync::{Arc, Mutex, mpsc::channel};
+use std::{
+    panic::{AssertUnwindSafe, catch_unwind, resume_unwind},
+    sync::{Arc, Mutex, mpsc::channel},
+};
 
 use lanewire::{ActiveMessage, Endpoint, ErrorKind, SharedWorker, Worker};
 
@@ -13,7 +16,7 @@ on_every_rig!(
     handlers_start_operations_in_order_on_each_others_workers,
     a_handler_can_start_cancel_and_drop_futures,
     a_buffers_drop_can_use_the_handle,
-    a_handler_that_waits_closes_the_worker_and_says_why,
+    a_handler_that_waits_panics_and_says_why,
     a_handler_can_drop_the_last_handle,
     a_driver_that_is_dropped_under_another_workers_lock_ends_its_futures,
 );
@@ -120,12 +123,20 @@ async fn a_buffers_drop_can_use_the_handle(rig: Rig) {
     drop(unmatched);
 }
 
-async fn a_handler_that_waits_closes_the_worker_and_says_why(rig: Rig) {
+async fn a_handler_that_waits_panics_and_says_why(rig: Rig) {
     let Pair { near, far, to_far, .. } = rig.pair().await;
-    let shared = far.clone();
-    handle(&far, move |_| drop(block_on(shared.recv_payload(1))));
-    near.send_active(to_far, 1, b"").await.unwrap();
-    assert_mentions(failure(far.recv_payload(2).await, ErrorKind::Closed), &["cannot wait"]);
+    let (shared, (tell, told)) = (far.clone(), channel());
+    handle(&far, move |_| {
+        let panic = catch_unwind(AssertUnwindSafe(|| block_on(shared.recv_payload(1)))).unwrap_err();
+        tell.send(panic.downcast_ref::<&str>().copied()).unwrap();
+        resume_unwind(panic)
+    });
+    failure(near.call(to_far, 1, b"").await, ErrorKind::Rejected);
+    assert!(told.try_recv().unwrap().unwrap().contains("cannot wait"));
+    // The receive that the panic has dropped takes no message.
+    near.send(to_far, 1, b"").await.unwrap();
+    far.recv_payload(1).await.unwrap();
+    far.close().await.unwrap();
 }
 
 async fn a_handler_can_drop_the_last_handle(rig: Rig) {

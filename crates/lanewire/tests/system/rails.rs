@@ -17,6 +17,7 @@ struct Scene {
     receiver: Node,
     endpoint: Endpoint,
     changes: mpsc::Receiver<LaneChange>,
+    events: lanewire::PeerEvents,
     sent: usize,
 }
 
@@ -37,8 +38,9 @@ impl Scene {
         }
         let (mut sender, receiver) = (near.node(settings.clone()), far.node(settings));
         let (endpoint, (heard, changes)) = (sender.connect(&receiver), mpsc::channel());
+        let events = sender.worker().peer_events().unwrap();
         sender.worker().on_lane_change(move |change| _ = heard.send(change.clone()));
-        let mut scene = Self { near, far, sender, receiver, endpoint, changes, sent: 0 };
+        let mut scene = Self { near, far, sender, receiver, endpoint, changes, events, sent: 0 };
         scene.stream_until(|scene| {
             scene.lanes().iter().filter(|lane| lane.wire_sent > 100_000).count() >= rates.len()
         });
@@ -73,6 +75,9 @@ impl Scene {
         self.stream_until(|scene| {
             scene.changes.try_iter().any(|change| change.lane == lane && change.is_up == is_up)
         });
+        let is_it =
+            |event| matches!(event, lanewire::PeerEvent::Lane(it) if it.lane == lane && it.is_up == is_up);
+        assert!(std::iter::from_fn(|| self.events.try_next().unwrap()).any(is_it), "no event told of {lane}");
     }
 
     /// Goes on until the lane has carried another megabyte.

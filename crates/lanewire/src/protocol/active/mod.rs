@@ -2,16 +2,18 @@
 //! the peer's inbox.
 
 mod allocations;
+mod cancellations;
 mod pause;
 mod permit;
 mod replies;
 
-use std::{collections::VecDeque, mem, sync::Arc};
+use std::{collections::VecDeque, mem, sync::Arc, time::Instant};
 
+pub use cancellations::{report_cancellation, report_withdrawal};
 pub use permit::Permit;
 use permit::Totals;
 
-use self::{allocations::Allocations, pause::Admission};
+use self::{allocations::Allocations, cancellations::Cancellations, pause::Admission};
 use super::{
     core::Core,
     ops::{BufferOwner, Notice, OpId, Phase},
@@ -49,6 +51,7 @@ pub enum InboxStep {
     Skip,
     /// The user must choose a buffer for an announced payload of this length, and then [`PeerInboxes::place`] follows.
     Place(Invocation, usize),
+    /// [`PeerInboxes::deadline`] is this message's, and must be cleared after its handler.
     Run(Invocation, ActivePayload<'static>),
 }
 
@@ -56,6 +59,7 @@ pub enum InboxStep {
 enum Entry {
     Active {
         invocation: Invocation,
+        deadline: Option<Instant>,
         len: usize,
         body: Body,
         is_charged: bool,
@@ -99,12 +103,17 @@ pub struct PeerInboxes {
     paused: Vec<usize>,
     totals: Arc<Totals>,
     allocations: Allocations,
+    pub cancellations: Cancellations,
+    /// The deadline of the call that is being queued or handled. It is `None` at all other times, so that messages without
+    /// a deadline need not carry or set one.
+    pub deadline: Option<Instant>,
 }
 
 impl PeerInboxes {
     pub fn new(core: &Core) -> Self {
-        let (inboxes, ready, paused, allocations) = Default::default();
-        Self { inboxes, ready, paused, allocations, totals: Totals::new(core.reactor.wake_fd().clone()) }
+        let (inboxes, ready, paused, allocations, cancellations) = Default::default();
+        let totals = Totals::new(core.reactor.wake_fd().clone());
+        Self { inboxes, ready, paused, allocations, cancellations, totals, deadline: None }
     }
 
     pub fn add_peer(&mut self, slot: usize) {
@@ -159,7 +168,8 @@ impl PeerInboxes {
                 (Body::Transfer(id), mode == Mode::Pushed)
             }
         };
-        let entry = Entry::Active { invocation, len: payload.len(), body, is_charged, buffer_owner: None };
+        let (deadline, len) = (self.deadline, payload.len());
+        let entry = Entry::Active { invocation, deadline, len, body, is_charged, buffer_owner: None };
         inbox.push(&mut core.peers[slot], entry);
         if !inbox.is_paused {
             self.make_ready(core, slot);
@@ -231,12 +241,14 @@ impl PeerInboxes {
             inbox.entries.shrink_to(KEPT_QUEUE_CAPACITY);
         }
         match entry {
-            Some(Entry::Active { invocation, len, body, is_charged, buffer_owner }) => {
+            Some(Entry::Active { invocation, deadline, len, body, is_charged, buffer_owner }) => {
                 core.budget.refund(len, is_charged);
                 let Body::Held(bytes) = body else {
                     core.drop_later(buffer_owner);
+                    invocation.call.inspect(|&call| self.cancellations.remove(slot, call));
                     return InboxStep::Skip;
                 };
+                self.deadline = deadline;
                 let placed = buffer_owner.map(|buffer_owner| ActivePayload::Placed(buffer_owner, len));
                 return InboxStep::Run(invocation, placed.unwrap_or(ActivePayload::Held(bytes)));
             }

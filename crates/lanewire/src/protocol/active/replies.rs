@@ -1,6 +1,6 @@
 //! How a call gets its reply. It ends only after the handlers of the peer's earlier messages, unless those are paused.
 
-use super::{Entry, PeerInboxes};
+use super::{Entry, PeerInboxes, cancellations::on_reply_to_cancelled};
 use crate::{
     error::{Error, ErrorKind, Result},
     memory::Held,
@@ -28,10 +28,12 @@ impl PeerInboxes {
         let slot = inbound.slot();
         let (source, len, limit) = (core.peers[slot].endpoint, payload.len(), core.config().max_allocation.0);
         // A call that timed out or was abandoned may still be answered.
-        let op = core
-            .ops
-            .get(call)
-            .filter(|op| op.phase == Phase::Calling && op.status.source == source && op.arrival == 0);
+        let op = match core.ops.get(call) {
+            Some(op) if op.phase == Phase::Calling && op.status.source == source && op.arrival == 0 => {
+                Some(op)
+            }
+            _ => on_reply_to_cancelled(core, slot, call),
+        };
         let (is_awaited, handler, request) = op.map_or((false, 0, 0), |op| {
             (op.extra().args, op.status.len, op.arrival, op.order) = (outcome.unwrap_or_default(), len, 1, 0);
             (true, op.status.channel, std::mem::take(&mut op.transfer))

@@ -16,7 +16,7 @@ use crate::{
     region::{CounterView, Remote},
     wire::{
         access::Action,
-        frame::{Header, Kind, Reason},
+        frame::{HAS_DEADLINE, Header, Kind, Reason, TimedWords},
     },
 };
 
@@ -141,18 +141,38 @@ impl Engine {
         source: Span,
         timeout: Option<Duration>,
     ) -> OpId {
-        self.start(to, timeout, |engine, slot| {
+        self.start(to, None, |engine, slot| {
             let (op, _) = engine
                 .core
                 .ops
                 .open(Phase::Calling, Status { channel: handler, ..Status::of(to, source.len()) });
-            let header = Header::new(Kind::Call, handler, Some(op.0), args);
-            if !engine.send_now(to, Kind::Call, handler, header.words(), Source::whole(&source)) {
+            let (header, payload) =
+                (Header::new(Kind::Call, handler, Some(op.0), args), Source::whole(&source));
+            let is_sent = match timeout {
+                None => engine.send_now(to, Kind::Call, handler, header.words(), payload),
+                Some(timeout) => engine.send_timed_call_now(op, timeout, &header, payload),
+            };
+            if !is_sent {
                 engine.outbound[slot]
                     .start(&mut engine.core, Outgoing::new(header, source, Level::Local, Some(op.index())));
             }
             Ok(op)
         })
+    }
+
+    /// Sets a call's deadline, and sends the call as [`send_now`](Self::send_now) does.
+    #[inline(never)]
+    fn send_timed_call_now(
+        &mut self,
+        op: OpId,
+        timeout: Duration,
+        header: &Header,
+        payload: Source<'_>,
+    ) -> bool {
+        self.core.with_timeout(op, Some(timeout));
+        let (to, aux) = (self.core.ops[op.index()].status.source, header.aux | HAS_DEADLINE);
+        TimedWords::new(header.words(), timeout)
+            .is_some_and(|words| self.send_now(to, Kind::Call, aux, words.as_slice(), payload))
     }
 
     /// For a reply that is sent after its handler has returned. Past the limit on unread replies, the call fails instead.

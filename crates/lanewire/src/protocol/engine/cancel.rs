@@ -4,6 +4,7 @@ use super::{Engine, conditions, tasks};
 use crate::{
     error::{Error, ErrorKind},
     protocol::{
+        active::{report_cancellation, report_withdrawal},
         core::HELD_BY_DEVICE,
         ops::{BufferOwner, OnComplete, Op, OpId, Phase},
         tagged::before_timeout,
@@ -63,7 +64,11 @@ impl Engine {
             Phase::Running => tasks::withdraw(self, index),
             Phase::Watching => self.watches.withdraw(core, index),
             _ if core.peer(peer).is_none() => {}
-            Phase::Sending | Phase::Calling | Phase::Answered => outbound[slot].withdraw(core, transfer),
+            Phase::Sending | Phase::Answered => outbound[slot].withdraw(core, transfer),
+            Phase::Calling => {
+                report_withdrawal(core, &mut outbound[slot], index);
+                outbound[slot].withdraw(core, transfer);
+            }
             Phase::Fetching => self.initiator(slot).withdraw_fetch(index),
             Phase::Copying => self.copies.withdraw(core, &mut outbound[slot], index),
             Phase::Waiting | Phase::Free => {}
@@ -93,11 +98,10 @@ impl Engine {
     pub fn detach(&mut self, id: OpId, buffer_owner: Option<BufferOwner>) {
         let Some(op) = self.core.ops.get(id) else { return self.core.drop_later(buffer_owner) };
         op.detach(buffer_owner);
-        if !matches!(
-            op.phase,
-            Phase::Sending | Phase::Calling | Phase::Fetching | Phase::Copying | Phase::Running
-        ) {
-            self.abandon(id);
+        match op.phase {
+            Phase::Calling => report_cancellation(&mut self.core, id.index()),
+            Phase::Sending | Phase::Fetching | Phase::Copying | Phase::Running => {}
+            _ => self.abandon(id),
         }
     }
 
@@ -110,6 +114,9 @@ impl Engine {
             Phase::Running => "the plan or collective was cancelled; the steps that it had taken stand",
             Phase::Sending | Phase::Calling if !matches!(op.on_complete(), Some(OnComplete::Noticed)) => {
                 let (slot, transfer) = (op.status.source.slot(), op.transfer);
+                if !self.outbound[slot].is_queued(transfer) {
+                    report_cancellation(&mut self.core, id.index());
+                }
                 return self.guarded(|engine| engine.outbound[slot].cancel(&mut engine.core, transfer));
             }
             _ => return,

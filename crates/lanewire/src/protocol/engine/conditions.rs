@@ -1,4 +1,5 @@
-//! Operations that move no data, and wait for a condition: a connection, a disconnect, a client or a message.
+//! Operations that move no data, and wait for a condition: a connection, a disconnect, a client, a message, a call's
+//! cancellation or a peer's event.
 
 use std::{mem, time::Duration};
 
@@ -16,15 +17,26 @@ enum List {
     Sessions,
     /// Checked in a turn that follows any activity.
     Probes,
-    /// Checked when a client arrives. These do not count as tasks: a server always has one, and a task disables the
-    /// fast receive path.
+    /// Checked when a client arrives.
     Accepts,
+    /// Checked when a call is cancelled, or a session ends.
+    Cancellations,
+    /// Checked when an event is published.
+    PeerEvents,
+}
+
+impl List {
+    /// Whether its operations count as tasks. A server always has some of the others, and a task disables the fast
+    /// receive path.
+    fn has_tasks(self) -> bool {
+        matches!(self, Self::Sessions | Self::Probes)
+    }
 }
 
 /// The indexes of the waiting operations, the oldest first.
 #[derive(Default)]
 pub struct Conditions {
-    lists: [Vec<usize>; 3],
+    lists: [Vec<usize>; 5],
     /// The engine's activity count when the probes were last checked.
     probed_at: u64,
 }
@@ -35,6 +47,8 @@ impl Condition {
             Self::Connected(peer) | Self::Dialled(peer) | Self::Closed(peer) => (List::Sessions, peer),
             Self::Message(pattern) | Self::Claim(pattern) => (List::Probes, pattern.source),
             Self::Client => (List::Accepts, Endpoint::ANY),
+            Self::Cancelled(caller, _) => (List::Cancellations, caller),
+            Self::PeerEvent(_) => (List::PeerEvents, Endpoint::ANY),
         }
     }
 }
@@ -50,7 +64,7 @@ impl Engine {
         op.extra().condition = Some(condition);
         if !self.guarded(|engine| end_if_met(engine, id.index())) {
             self.conditions.lists[list as usize].push(id.index());
-            if list != List::Accepts {
+            if list.has_tasks() {
                 self.core.add_task();
             }
             self.core.with_timeout(id, timeout);
@@ -82,9 +96,17 @@ impl Engine {
     }
 }
 
+pub fn check_cancellations(engine: &mut Engine) {
+    check_list(engine, List::Cancellations);
+}
+
+pub fn check_peer_events(engine: &mut Engine) {
+    check_list(engine, List::PeerEvents);
+}
+
 #[inline]
 pub fn check(engine: &mut Engine) {
-    let [sessions, probes, _] = &engine.conditions.lists;
+    let [sessions, probes, ..] = &engine.conditions.lists;
     if sessions.len() | probes.len() != 0 {
         check_list(engine, List::Sessions);
         check_probes(engine);
@@ -104,7 +126,7 @@ fn check_list(engine: &mut Engine, list: List) {
     let mut waiting = mem::take(&mut engine.conditions.lists[list as usize]);
     let before = waiting.len();
     engine.guarded(|engine| waiting.retain(|&index| !end_if_met(engine, index)));
-    (waiting.len()..before).filter(|_| list != List::Accepts).for_each(|_| engine.core.remove_task());
+    (waiting.len()..before).filter(|_| list.has_tasks()).for_each(|_| engine.core.remove_task());
     // A dial that failed has added its disconnect meanwhile.
     waiting.append(&mut engine.conditions.lists[list as usize]);
     engine.conditions.lists[list as usize] = waiting;
@@ -121,6 +143,8 @@ fn end_if_met(engine: &mut Engine, index: usize) -> bool {
         Condition::Closed(peer) if engine.has_ended(peer) => engine.finish_close(peer).map(|()| Some(status)),
         Condition::Closed(_) => Ok(None),
         Condition::Client => engine.next_client().map(|client| Some(Status::of(client?, 0))),
+        Condition::Cancelled(caller, call) => Ok(engine.is_call_cancelled(caller, call).then_some(status)),
+        Condition::PeerEvent(id) => Ok(engine.subscribers.has_event(id).then_some(status)),
         Condition::Message(pattern) => engine.probe(&pattern),
         Condition::Claim(pattern) => engine.claim(&pattern).map(|claim| {
             let (claim, status) = claim?;
@@ -170,7 +194,7 @@ fn disconnect_in_background(engine: &mut Engine, endpoint: Endpoint) {
 fn unlist(engine: &mut Engine, index: usize, condition: Condition) {
     let (list, _) = condition.list_and_peer();
     engine.conditions.lists[list as usize].retain(|&other| other != index);
-    if list != List::Accepts {
+    if list.has_tasks() {
         engine.core.remove_task();
     }
 }
@@ -182,6 +206,9 @@ pub fn expire(engine: &mut Engine, index: usize, condition: Condition, timeout: 
     let result = match condition {
         Condition::Connected(_) | Condition::Dialled(_) => timed_out("the connection was not made"),
         Condition::Client => timed_out("no client came"),
+        Condition::PeerEvent(_) => timed_out("no event came"),
+        // Its timeout is the deadline of the call.
+        Condition::Cancelled(..) => Ok(status),
         Condition::Message(_) | Condition::Claim(_) => timed_out("no matching message came"),
         Condition::Closed(peer) => engine.finish_close(peer).map(|()| status),
     };

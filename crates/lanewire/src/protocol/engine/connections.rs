@@ -2,10 +2,11 @@
 
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use super::Engine;
+use super::{Engine, PeerEvent, conditions};
 use crate::{
     error::{Error, ErrorKind, Result},
     link::{self, Incoming, NoHandlers, Protocol, Route},
+    memory::Source,
     message::Endpoint,
     os,
     protocol::{
@@ -16,7 +17,10 @@ use crate::{
         rma::Target,
         send::Outbound,
     },
-    wire::address::Address,
+    wire::{
+        address::Address,
+        frame::{ABORTS, Kind, Mode},
+    },
 };
 
 const CLOSED_HERE: &str = "was closed from this side";
@@ -168,8 +172,12 @@ impl Engine {
     fn end_session(&mut self, slot: usize, error: Error, peer_may_live: bool) {
         let (core, outbound) = (&mut self.core, &mut self.outbound[slot]);
         let Peer { endpoint, ref link, .. } = core.peers[slot];
-        let (is_expected, was_idle, is_orderly) =
-            (link.is_closing(), link.is_idle(), error.kind() == ErrorKind::Closed);
+        let (is_expected, was_idle) = (link.is_closing(), link.is_idle());
+        let is_orderly = error.kind() == ErrorKind::Closed && !self.sessions.is_aborted(slot);
+        let event = match error.kind() {
+            ErrorKind::Closed => link.is_established().then_some(PeerEvent::Closed(endpoint)),
+            _ => (!link.has_ended()).then(|| PeerEvent::Lost(endpoint, error.clone())),
+        };
         let has_lost_sends = if is_orderly {
             outbound.has_missed_sends()
         } else {
@@ -200,7 +208,10 @@ impl Engine {
             self.fail_all(&error, |op| op.status.source == endpoint && phases.contains(&op.phase));
             // The endpoint may be given a new session before the next turn.
             self.watches.poll(&mut self.core);
+            self.active.cancellations.clear(slot);
+            conditions::check_cancellations(self);
         }
+        event.into_iter().for_each(|event| self.publish(event));
         self.core.reactor.note_activity();
         if !was_idle {
             self.core.history.record(&error);
@@ -235,6 +246,34 @@ impl Engine {
             engine.inbound[slot].ids().into_iter().for_each(|id| engine.decline(slot, id, reason))
         });
         self.core.reactor.schedule_write(slot);
+    }
+
+    /// Ends an endpoint's session now, whatever is undelivered, and releases the endpoint.
+    pub fn abort(&mut self, endpoint: Endpoint) {
+        let Ok(slot) = self.core.slot_of(endpoint) else { return };
+        // A disconnect that is under way must still report what was lost, and then releases the endpoint.
+        let is_disconnecting = !self.has_ended(endpoint);
+        if !self.core.peers[slot].link.has_ended() {
+            self.guarded(|engine| {
+                let (peer, reactor) = (&mut engine.core.peers[slot], &mut engine.core.reactor);
+                // Without this frame, a peer on the network would wait for the session to resume.
+                if !peer.link.has_said_goodbye()
+                    && peer.write(Kind::Goodbye, Mode::Whole, ABORTS, &[], Source::of(&[]))
+                {
+                    peer.link.flush(reactor);
+                }
+                peer.link.begin_close();
+            });
+            self.sessions.note_abort(slot);
+            self.end(
+                slot,
+                self.core.peers[slot].link.error(ErrorKind::Closed, "was aborted from this side"),
+                true,
+            );
+        }
+        if !is_disconnecting {
+            self.release_endpoint(endpoint);
+        }
     }
 
     /// Whether an endpoint's close is over.

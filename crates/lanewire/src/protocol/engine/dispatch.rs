@@ -4,7 +4,7 @@ use std::mem;
 
 use slab::Slab;
 
-use super::{Engine, Host, handlers};
+use super::{Engine, Host, PeerEvent, handlers};
 use crate::{
     error::ErrorKind,
     link::{
@@ -111,6 +111,15 @@ impl Engine {
             }
             DecodedFrame::Active(invocation, payload) => {
                 handlers::on_message(self, source, invocation, payload, host)?
+            }
+            DecodedFrame::TimedCall(invocation, time_left, payload) => {
+                handlers::on_timed_call(self, source, (invocation, time_left), payload, host)?
+            }
+            DecodedFrame::CallNotice { call, notice } => self.on_call_notice(slot, call, notice),
+            DecodedFrame::Aborted => {
+                self.sessions.note_abort(slot);
+                core.peers[slot].link.on_goodbye_received(0, &mut core.reactor);
+                return Ok(FrameOutcome::Last);
             }
             DecodedFrame::Reply { call, outcome, frame_payload } => {
                 self.active.on_reply(core, (inbound, outbound), OpId(call), outcome, frame_payload)?
@@ -378,6 +387,7 @@ impl Protocol for Engine {
         }
         peer.set_clear(self.outbound[slot].is_in_step());
         self.core.reactor.schedule_write(slot);
+        self.publish(PeerEvent::Connected(self.core.peers[slot].endpoint));
     }
 
     fn on_incoming(&mut self, incoming: Incoming) {
@@ -387,10 +397,14 @@ impl Protocol for Engine {
     fn on_lane_change(&mut self, change: LaneChange) {
         os::log!(info, peer = self.core.peers[change.peer.slot()].link.label(), "{change}");
         self.core.history.record(&change);
+        self.publish(PeerEvent::Lane(change.clone()));
         self.core.notify(Notice::Lane(Box::new(change)));
     }
 
     fn on_goodbye(&mut self, slot: usize) {
+        if self.sessions.is_aborted(slot) {
+            return self.end_because(slot, ErrorKind::PeerLost, "is lost: it has aborted the connection");
+        }
         let core = &mut self.core;
         let link = &mut core.peers[slot].link;
         link.answer_goodbye(&mut core.reactor);

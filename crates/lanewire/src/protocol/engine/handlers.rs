@@ -1,20 +1,24 @@
 //! Runs the user's handlers, and keeps them from holding up everything else.
 
-use std::{mem, time::Duration};
+use std::{
+    mem,
+    time::{Duration, Instant},
+};
 
-use super::Engine;
+use super::{Engine, conditions};
 use crate::{
     error::ErrorKind,
     link::{NoHandlers, Reactor, Review},
     memory::View,
     message::Endpoint,
+    os,
     protocol::{
         active::{ActivePayload, BufferChoice, InboxStep, PeerInboxes, Permit},
         ops::Notice,
     },
     wire::{
         Malformed,
-        frame::{FramePayload, Invocation, Reason},
+        frame::{CallNotice, FramePayload, Invocation, Reason},
     },
 };
 
@@ -113,6 +117,29 @@ impl Engine {
     pub fn permit(&mut self, source: Endpoint, bytes: usize, is_call: bool) -> Permit {
         self.active.permit(&mut self.core, source, bytes, is_call)
     }
+
+    /// The deadline of the call whose handler is running.
+    #[inline]
+    pub fn call_deadline(&self) -> Option<Instant> {
+        self.active.deadline
+    }
+
+    /// Whether a peer has cancelled a call that is open here, or has gone.
+    pub fn is_call_cancelled(&self, caller: Endpoint, call: u64) -> bool {
+        self.core.peer(caller).is_none_or(|peer| !peer.link.is_established())
+            || self.active.cancellations.contains(caller.slot(), call)
+    }
+
+    #[cold]
+    pub(super) fn on_call_notice(&mut self, slot: usize, call: u64, notice: CallNotice) {
+        match notice {
+            CallNotice::Ended => self.active.cancellations.remove(slot, call),
+            CallNotice::Cancelled => {
+                self.active.cancellations.insert(slot, call);
+                conditions::check_cancellations(self);
+            }
+        }
+    }
 }
 
 /// Whether the handler of a message that arrives now may run at once, given its sender's backlog.
@@ -154,6 +181,21 @@ pub fn on_message(
     if let FramePayload::Whole(bytes) = payload { engine.core.charge(slot, bytes.len()) } else { Ok(()) }
 }
 
+/// As [`on_message`], for a call with a deadline.
+#[inline(never)]
+pub fn on_timed_call(
+    engine: &mut Engine,
+    source: Endpoint,
+    (invocation, time_left): (Invocation, Duration),
+    payload: FramePayload<'_>,
+    host: &mut impl Host,
+) -> Result<(), Malformed> {
+    engine.active.deadline = os::now().checked_add(time_left);
+    let result = on_message(engine, source, invocation, payload, host);
+    engine.active.deadline = None;
+    result
+}
+
 #[inline(always)]
 pub fn run(engine: &mut Engine, delivery: Delivery<'_>, host: &mut impl Host) {
     let Delivery { source, invocation, .. } = delivery;
@@ -184,7 +226,8 @@ pub fn run_inboxes(engine: &mut Engine, host: &mut impl Host) {
         match step {
             InboxStep::Wait | InboxStep::Skip => {}
             InboxStep::Run(invocation, payload) => {
-                run(engine, Delivery { source, invocation: &invocation, payload }, host)
+                run(engine, Delivery { source, invocation: &invocation, payload }, host);
+                engine.active.deadline = None;
             }
             InboxStep::Place(invocation, len) => {
                 // If the user's function calls `exit`, the exit hook uses the engine. So the compiler must not delay any

@@ -14,6 +14,7 @@ mod exit;
 pub mod fuzzing;
 mod groups;
 mod handlers;
+mod peer_events;
 mod program;
 mod report;
 mod short_turn;
@@ -29,6 +30,8 @@ use groups::ControlReceives;
 pub use groups::GroupListener;
 use handlers::TimeSlice;
 pub use handlers::{Delivery, Host};
+use peer_events::Subscribers;
+pub use peer_events::{PeerEvent, PeerEventQueue};
 pub use program::Program;
 use tasks::Tasks;
 pub use tasks::{Task, TaskBody};
@@ -66,6 +69,7 @@ pub struct Engine {
     copies: LongCopies,
     watches: Watches,
     conditions: Conditions,
+    subscribers: Subscribers,
     tasks: Tasks,
     control_receives: ControlReceives,
     slice: TimeSlice,
@@ -112,6 +116,7 @@ impl Engine {
             copies: LongCopies::default(),
             watches: Watches::default(),
             conditions: Conditions::default(),
+            subscribers: Subscribers::default(),
             tasks: Tasks::default(),
             control_receives: ControlReceives::default(),
             slice: TimeSlice::default(),

@@ -139,6 +139,7 @@ impl Engine {
                 }
                 (_, Some(Condition::Closed(_))) => plain("disconnect"),
                 (_, Some(Condition::Client)) => plain("accept"),
+                (_, Some(Condition::Cancelled(..) | Condition::PeerEvent(_))) => plain("watch"),
                 (Phase::Waiting, _) => plain("connect"),
             };
             if wait.channel < FIRST_RESERVED {

@@ -195,6 +195,11 @@ impl Outbound {
         }
     }
 
+    /// Whether the peer knows nothing of a message yet.
+    pub fn is_queued(&mut self, id: u64) -> bool {
+        self.queue.find(id).is_some()
+    }
+
     pub fn header_of(&mut self, id: u64) -> Option<&Header> {
         self.find(id).map(|message| &message.header)
     }

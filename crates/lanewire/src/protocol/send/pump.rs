@@ -19,7 +19,7 @@ use crate::{
     },
     wire::{
         access::Action,
-        frame::{Head, Kind, Location, Mode, Quota},
+        frame::{HAS_DEADLINE, Head, Kind, Location, Mode, Quota, TimedWords},
         trace,
     },
 };
@@ -177,7 +177,7 @@ impl Outbound {
             message.header.set_first(message.id);
             message.level = Level::Delivered;
         }
-        let head = Head::new(kind, mode, message.header.aux);
+        let (aux, call) = (message.header.aux, message.op.filter(|_| kind == Kind::Call));
         let offer = Offers::locate(&mut self.offers, message, mode, peer, (&core.reactor, &core.regions))
             .map(Location::encode);
         let device = message.device.as_mut().filter(|_| mode == Mode::Whole && len != 0);
@@ -197,6 +197,9 @@ impl Outbound {
                 Source::of(offer.as_ref().map_or(&[], |it| it.as_flattened())),
             ),
         };
+        let timed = call.and_then(|call| TimedWords::new(words, core.ops[call].time_left()?));
+        let (aux, words) = timed.as_ref().map_or((aux, words), |it| (aux | HAS_DEADLINE, it.as_slice()));
+        let head = Head::new(kind, mode, aux);
         if !peer.link.write(head, words, payload) {
             return PumpStep::LinkIsFull;
         }
