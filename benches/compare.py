@@ -12,6 +12,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 import applications
+import dask_cases
 import mpi_jobs
 import networks
 import programs
@@ -52,7 +53,7 @@ def parse_arguments() -> argparse.Namespace:
 def select(patterns: list[str]) -> list[Case]:
     return [
         case
-        for case in [*CASES, *python_cases.CASES, *torch_cases.CASES]
+        for case in [*CASES, *python_cases.CASES, *torch_cases.CASES, *dask_cases.CASES]
         if any(fnmatchcase(case.name, f"*{part.lower()}*") for part in patterns or [""])
     ]
 
@@ -89,6 +90,7 @@ def measure(
         networks.incast.cache_clear()
         applications.hpcc_summary.cache_clear()
         torch_cases.figures.cache_clear()
+        dask_cases.figures.cache_clear()
         with mpi_jobs.kept_alive():
             for result in results:
                 name = result.case.name
@@ -116,7 +118,7 @@ def main() -> None:
             programs.prepare()
             if any(case.name.startswith("application/") for case in cases):
                 applications.prepare()
-            for package in (python_cases, torch_cases):
+            for package in (python_cases, torch_cases, dask_cases):
                 if not arguments.programs and any(c in package.CASES for c in cases):
                     package.prepare()
         programs.isolate(arguments.isolated)

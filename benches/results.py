@@ -8,6 +8,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+import dask_cases
 import python_cases
 import torch_cases
 from cases import CASES, Case
@@ -48,7 +49,7 @@ def kept(path: Path) -> list[Result]:
     entries = load(path)
     return [
         Result(case, *entries[case.name])
-        for case in [*CASES, *python_cases.CASES, *torch_cases.CASES]
+        for case in [*CASES, *python_cases.CASES, *torch_cases.CASES, *dask_cases.CASES]
         if case.name in entries
     ]
 

@@ -19,7 +19,13 @@ pub fn watch(py: Python<'_>, worker: &Worker, request: OperationId) -> Result<bo
 }
 
 /// Makes progress for the event loop. Returns the awaited requests that have ended, and whether the worker is closed.
+///
+/// With `lingers`, it first [follows](crate::shared_worker::State::follow_transfers) long transfers, without the GIL.
 #[pyfunction]
-pub fn turn(py: Python<'_>, worker: &Worker) -> Result<(Vec<OperationId>, bool)> {
+pub fn turn(py: Python<'_>, worker: &Worker, lingers: bool) -> Result<(Vec<OperationId>, bool)> {
+    if lingers {
+        let shared = &worker.shared;
+        py.detach(|| shared.with_state_detached(|state| state.follow_transfers(&shared.events)))?;
+    }
     worker.shared.with_state(py, |state| Ok((state.turn(&worker.shared.events)?, state.is_closed())))
 }

@@ -8,10 +8,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use lanewire::{Active, ActiveMessage, Permit, ReplyToken};
+use lanewire::{Active, ActiveMessage, CallId, Permit, ReplyToken};
 use pyo3::{
     PyTraverseError, PyVisit,
-    exceptions::PyTypeError,
+    exceptions::{PyException, PyTypeError},
     intern,
     prelude::*,
     types::{PyBytes, PyTuple, PyWeakrefReference},
@@ -80,7 +80,7 @@ impl Worker {
 }
 
 /// Dispatches the events that are queued now, for at most one time slice. Does nothing while a handler is
-/// running, and stops at the first handler that raises.
+/// running, and stops at the first exception that [propagates](contain).
 #[pyfunction]
 pub fn run_handlers(worker: &Bound<'_, Worker>) -> Result<()> {
     let shared = &worker.get().shared;
@@ -121,12 +121,14 @@ fn run_event(worker: &Bound<'_, Worker>, permit: Option<Permit>, event: Event) -
                 PayloadLocation::Allocated(payload) => (None, Memory::of_payload(py, payload)?),
                 PayloadLocation::Placed(held, len) => (held.object(py), Memory::of_buffer(py, held, len)?),
             };
+            let deadline = token.as_ref().and_then(ReplyToken::deadline);
             let message = Message {
                 worker: worker.clone().unbind(),
                 source: Endpoint::of(source),
                 args: PyTuple::new(py, args)?.unbind(),
                 payload,
                 buffer,
+                deadline: deadline.map(|deadline| monotonic_time(py, deadline)).transpose()?,
                 token: Mutex::new(token),
                 is_deferred: AtomicBool::new(false),
                 permit: Mutex::new(permit),
@@ -140,14 +142,16 @@ fn run_event(worker: &Bound<'_, Worker>, permit: Option<Permit>, event: Event) -
             let callback = worker.get().callbacks.bind(py).get_item(placement_key(handler))?;
             let raised = callback
                 .and_then(|callback| lock(&callback.cast::<PlacementCallback>().ok()?.get().raised).take());
-            return raised.map_or(Ok(()), |error| Err(error.into()));
+            return raised.map_or(Ok(()), |error| contain(py, error));
         }
         Event::Dropped(id) => {
             return worker.get().shared.with_state(py, |state| Ok(state.discard(id, false))).map(drop);
         }
     };
     let Some(function) = worker.get().callbacks.bind(py).get_item(key)? else { return Ok(()) };
-    let is_running = call(&function, (&argument,)).and_then(|returned| {
+    let (returned, message) = (call(&function, (&argument,)), argument.cast::<Message>().ok());
+    let is_contained = returned.is_err() && message.is_some();
+    let is_running = returned.and_then(|returned| {
         // The coroutine of an `async def` becomes a task. A returned `Request` has no frame, and needs no task.
         let is_coroutine = !returned.is_none() && returned.hasattr(intern!(py, "cr_frame"))?;
         if is_coroutine {
@@ -155,10 +159,29 @@ fn run_event(worker: &Bound<'_, Worker>, permit: Option<Permit>, event: Event) -
         }
         Ok(is_coroutine)
     });
-    if let Some(message) = argument.cast::<Message>().ok().filter(|_| !matches!(is_running, Ok(true))) {
+    if let Some(message) = message.filter(|_| !matches!(is_running, Ok(true))) {
         finish(message.get(), is_running.is_err());
     }
-    Ok(is_running.map(drop)?)
+    match is_running {
+        Err(error) if is_contained => contain(py, error),
+        other => Ok(other.map(drop)?),
+    }
+}
+
+/// Reports a handler's exception, which must not fail the unrelated call that happened to run the handler. Those that
+/// are meant to stop the program, such as `KeyboardInterrupt` and `SystemExit`, propagate.
+fn contain(py: Python<'_>, error: PyErr) -> Result<()> {
+    if !error.is_instance_of::<PyException>(py) {
+        return Err(error.into());
+    }
+    Ok(call_package!(py, _asyncio.report(error.into_value(py))).map(drop)?)
+}
+
+/// An instant as a value of `time.monotonic()`.
+fn monotonic_time(py: Python<'_>, instant: Instant) -> PyResult<f64> {
+    let now = Instant::now();
+    let offset = (instant - now).as_secs_f64() - (now - instant).as_secs_f64();
+    Ok(py.import("time")?.call_method0("monotonic")?.extract::<f64>()? + offset)
 }
 
 /// An active message, as its handler sees it. It may be kept.
@@ -177,6 +200,9 @@ pub struct Message {
     /// The buffer that `on_large_message` chose, at whose start the payload lies. Otherwise None.
     #[pyo3(get)]
     buffer: Option<Py<PyAny>>,
+    /// When the caller stops waiting, as a value of this host's `time.monotonic()`. None if the call has no timeout.
+    #[pyo3(get)]
+    deadline: Option<f64>,
     /// Locked only with the GIL. Dropping the token fails the call.
     token: Mutex<Option<ReplyToken>>,
     is_deferred: AtomicBool,
@@ -185,6 +211,15 @@ pub struct Message {
 }
 
 impl Message {
+    fn call_id(&self) -> Option<CallId> {
+        lock(&self.token).as_ref().map(ReplyToken::id)
+    }
+
+    fn await_cancellation(&self, py: Python<'_>, mode: CallMode) -> CallResult {
+        let call = self.call_id().ok_or_else(no_reply_expected)?;
+        run(self.worker.bind(py), mode, outcome::nothing, |worker| worker.start_wait_cancelled(call))
+    }
+
     fn take_token(&self, args: &[u64]) -> Result<ReplyToken> {
         // `reply` does not wait for its request, so it could not report this error later.
         ensure!(
@@ -209,6 +244,29 @@ impl Message {
     #[getter]
     fn expects_reply(&self) -> bool {
         lock(&self.token).is_some()
+    }
+
+    /// Whether this is an unanswered call that nobody waits for any more.
+    ///
+    /// That is so once its deadline has passed, its caller has cancelled or dropped it or has gone, or this worker has
+    /// closed. It looks for news each time, so a handler that computes can poll it.
+    #[getter]
+    fn is_cancelled(&self, py: Python<'_>) -> Result<bool> {
+        let Some(call) = self.call_id() else { return Ok(false) };
+        match self.worker.get().with(py, |worker| worker.is_cancelled(call)) {
+            Err(CallError::Closed) => Ok(true),
+            answer => answer,
+        }
+    }
+
+    /// Waits until `is_cancelled` is true. A reply does not end the wait.
+    fn wait_cancelled(&self, py: Python<'_>) -> CallResult {
+        self.await_cancellation(py, CallMode::Block)
+    }
+
+    /// Starts `wait_cancelled`, and gives its request.
+    fn start_wait_cancelled(&self, py: Python<'_>) -> CallResult {
+        self.await_cancellation(py, CallMode::Start)
     }
 
     /// Answers the call, and never waits. The payload is copied, unless it is `bytes`.

@@ -21,6 +21,7 @@ mod job;
 mod large_messages;
 mod methods;
 mod outcome;
+mod peer_events;
 mod plan;
 mod process;
 mod reductions;
@@ -51,7 +52,7 @@ mod _native {
 
     #[pymodule_export]
     use crate::{
-        buffers::{Borrowed, idle_stream, memory_of},
+        buffers::{Borrowed, BufferPool, idle_stream, memory_of},
         claim::Claim,
         context::Context,
         endpoint::{Endpoint, unpickle_endpoint},
@@ -60,8 +61,9 @@ mod _native {
         handlers::{Message, finish, run_handlers},
         job::Job,
         large_messages::LargeMessage,
+        peer_events::{PeerEvent, PeerEvents},
         plan::{Plan, Queue},
-        process::{close_all, command},
+        process::{close_all, command, leave_open_at_exit},
         region::{Counter, Region, Remote},
         request::Request,
         torus::{Grid, Halo, Torus},

@@ -19,6 +19,7 @@ use crate::{
     error::{CallError, Result},
     large_messages, lock,
     shared_worker::{SharedWorker, WorkerOrJob},
+    worker::Worker,
 };
 
 /// A wait returns to Python this often, so that signal handlers run.
@@ -51,6 +52,13 @@ pub fn close_at_exit(py: Python<'_>, shared: &Arc<SharedWorker>) {
     {
         error.write_unraisable(py, None);
     }
+}
+
+/// Keeps `close_all` from closing a worker, for a framework whose own exit functions run later and still use it. The
+/// library's exit hook delivers its completed sends.
+#[pyfunction]
+pub fn leave_open_at_exit(worker: &Worker) {
+    lock(&SHARED_WORKERS).retain(|other| other.as_ptr() != Arc::as_ptr(&worker.shared));
 }
 
 /// Closes every worker, so that what was sent arrives. It runs as the interpreter exits.

@@ -12,7 +12,7 @@ use std::{
         atomic::{AtomicUsize, Ordering},
     },
     thread::{self, Thread},
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use lanewire::{EventFd, ForkGeneration, Job, Waker, Worker};
@@ -25,6 +25,10 @@ use crate::{
     large_messages, lock, process,
     table::{Operation, OperationId, OperationTable},
 };
+
+/// How long the event loop follows long transfers at a time, and after how long a pause in them it gives up.
+const FOLLOW_SLICE: Duration = Duration::from_millis(2);
+const FOLLOW_PAUSE: Duration = Duration::from_micros(200);
 
 pub struct SharedWorker {
     state: Mutex<State>,
@@ -337,16 +341,32 @@ impl State {
         Ok([own, wakeup])
     }
 
+    /// Makes progress for as long as data moves and the event loop has nothing to hear of, within one time slice. A turn of
+    /// the loop for each piece of a long message would cost as much as its copy, and would have to wait for the GIL.
+    pub fn follow_transfers(&mut self, events: &EventQueue) -> Result<()> {
+        let end = Instant::now() + FOLLOW_SLICE;
+        let mut is_moving = !self.is_closed() && self.worker()?.progress()?;
+        while is_moving && Instant::now() < end {
+            self.take_completions()?;
+            is_moving = self.may_sleep(events) && self.worker()?.wait_for_activity(Some(FOLLOW_PAUSE))?;
+        }
+        Ok(())
+    }
+
+    /// Whether the event loop has no task to wake and no handler to run.
+    fn may_sleep(&self, events: &EventQueue) -> bool {
+        self.table.to_wake.is_empty() && !events.needs_dispatch()
+    }
+
     /// Makes progress for the event loop, and returns the awaited operations that have ended. If there are none, the
     /// loop is about to sleep, so this arms the worker.
     pub fn turn(&mut self, events: &EventQueue) -> Result<Vec<OperationId>> {
         if !self.is_closed() {
             self.worker()?.progress()?;
             self.take_completions()?;
-            let may_sleep = |state: &Self| state.table.to_wake.is_empty() && !events.needs_dispatch();
-            if may_sleep(self)
+            if self.may_sleep(events)
                 && self.worker()?.arm()?
-                && may_sleep(self)
+                && self.may_sleep(events)
                 && let Some(loop_wakeup) = &mut self.loop_wakeup
             {
                 loop_wakeup.descriptor.clear();

@@ -61,10 +61,10 @@ def ranks(context, size, program):
 
 
 @contextmanager
-def python(program, *arguments, **options):
+def python(program, *arguments, prefix=(), **options):
     """Another interpreter, with its standard streams as pipes."""
     source = "import lanewire, os, sys, time\n" + textwrap.dedent(program)
-    command = [sys.executable, "-c", source, *map(str, arguments)]
+    command = [*prefix, sys.executable, "-c", source, *map(str, arguments)]
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
     with subprocess.Popen(command, text=True, **pipes, **options) as process:
         try:

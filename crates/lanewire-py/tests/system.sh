@@ -8,7 +8,7 @@ cd "$(dirname "$0")/../../.."
 root=$PWD
 target=$(realpath --canonicalize-missing "${CARGO_TARGET_DIR:-target}")
 
-scripts/install-packages git openmpi-bin python3-venv
+scripts/install-packages git iproute2 openmpi-bin python3-venv
 tools=$(scripts/python-env)
 work=$(mktemp --directory)
 trap 'wait; rm -rf "$work"' EXIT
@@ -80,7 +80,9 @@ step "the tests, and beside them the stubs against the module, and the launchers
 beside=$!
 status=0
 from-git/bin/pip install --constraint "$root/.ci/requirements.txt" expecttest
-from-git/bin/python -m pytest --quiet -p no:cacheprovider "$root/crates/lanewire-py/tests" "$@" || status=1
+# The environment has no bytecode, and each of Dask's processes would take seconds to compile its modules.
+env -u PYTHONDONTWRITEBYTECODE PYTHONPYCACHEPREFIX="$work/bytecode" \
+    from-git/bin/python -m pytest --quiet -p no:cacheprovider "$root/crates/lanewire-py/tests" "$@" || status=1
 wait $beside || status=1
 cat beside.log
 step "done"

@@ -10,8 +10,8 @@ import lanewire
 ROOT = Path(__file__).parents[3]
 STUBS = ast.parse((ROOT / "crates/lanewire-py/python/lanewire/_native.pyi").read_text())
 CLASSES = {node.name: node for node in STUBS.body if isinstance(node, ast.ClassDef)}
-# Only the PyTorch backend uses it.
-del CLASSES["Borrowed"]
+# Only the backends of PyTorch and Dask use them.
+del CLASSES["Borrowed"], CLASSES["BufferPool"]
 PUBLIC = {name: node for name, node in CLASSES.items() if not name.startswith("_")}
 
 

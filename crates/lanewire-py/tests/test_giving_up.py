@@ -1,6 +1,7 @@
 """Once a call has raised or its task was cancelled, its buffer is the caller's again."""
 
 import asyncio
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import lanewire
@@ -23,9 +24,9 @@ def cancel_its_task(pair, start, _):
 
 
 def raise_in_a_handler(pair, _, block):
-    pair.alice.on_message(1, lambda _: 1 / 0)
+    pair.alice.on_message(1, lambda _: sys.exit())
     pair.alice.start_send_active(pair.alice.connect(pair.alice.address), 1)
-    with pytest.raises(ZeroDivisionError):
+    with pytest.raises(SystemExit):
         block()
 
 

@@ -68,17 +68,37 @@ def test_a_call_without_an_answer_is_rejected(pair):
             pair.alice.call(pair.to_bob, 1, args=range(9))
 
 
-def test_a_handler_that_raises_fails_its_call_and_loses_no_message(pair):
+def test_a_handler_that_raises_fails_its_own_call_and_nothing_else(pair, caplog):
+    alice, bob, to_bob, _ = pair
+
+    def divide(message):
+        message.defer()
+        alice.send(to_bob, 5, b"kept")
+        message.reply(args=[6 // message.args[0]])
+
+    bob.on_message(1, divide)
+    failed = alice.start_call(to_bob, 1, args=[0])
+    assert bob.recv_payload(5)[1] == b"kept"
+    with serving(bob):
+        with pytest.raises(lanewire.RejectedError):
+            failed.wait()
+        with pytest.raises(lanewire.RejectedError):
+            alice.call(to_bob, 1, args=[0])
+        assert alice.call(to_bob, 1, args=[2]).args == (3,)
+    assert [record.exc_info[0] for record in caplog.records] == [ZeroDivisionError] * 2
+
+
+def test_a_handler_that_exits_fails_its_call_and_loses_no_message(pair):
     alice, bob, to_bob, _ = pair
 
     def fail(message):
         message.defer()
         alice.send(to_bob, 5, b"kept", level="matched")
-        raise ZeroDivisionError
+        raise SystemExit
 
     bob.on_message(1, fail)
     call = alice.start_call(to_bob, 1)
-    with pytest.raises(ZeroDivisionError):
+    with pytest.raises(SystemExit):
         bob.recv_payload(5)
     with pytest.raises(lanewire.RejectedError):
         call.wait()

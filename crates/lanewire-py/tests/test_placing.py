@@ -77,7 +77,7 @@ def test_a_large_message_goes_where_it_is_told(pair):
     assert tensor.numpy().tobytes() == b"a" * LARGE + b"\0"
 
 
-def test_a_placement_callback_that_fails_refuses_its_message(pair):
+def test_a_placement_callback_that_fails_refuses_its_message(pair, caplog):
     pair.bob.on_message(1, lambda message: message.reply())
     for choose, error, reason in [
         (lambda _: 1 / 0, ZeroDivisionError, "zero"),
@@ -89,8 +89,11 @@ def test_a_placement_callback_that_fails_refuses_its_message(pair):
     ]:
         pair.bob.on_large_message(1, choose)
         call = pair.alice.start_call(pair.to_bob, 1, bytes(LARGE))
-        with pytest.raises(error, match=reason):
-            pair.bob.serve()
+        caplog.clear()
+        while not caplog.records:
+            pair.bob.serve(0.01)
+        (raised,) = (record.exc_info[1] for record in caplog.records)
+        assert isinstance(raised, error) and reason in str(raised)
         with pytest.raises(lanewire.RejectedError):
             call.wait()
 

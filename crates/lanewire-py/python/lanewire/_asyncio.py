@@ -1,6 +1,7 @@
 """Drives workers from asyncio's loop, by their descriptors and without a thread."""
 
 import asyncio
+import logging
 import os
 import weakref
 from collections.abc import Coroutine
@@ -26,6 +27,8 @@ class Driver:
         self.futures = futures
         # The loop holds its tasks only weakly.
         self.tasks: set[asyncio.Task[object]] = set()
+        # While a framework counts any here, turns follow them without the GIL.
+        self.long_transfers = 0
         self.descriptors = _native.descriptors(worker)
         weakref.finalize(self, close_all, self.descriptors).atexit = False
         for descriptor in self.descriptors:
@@ -38,7 +41,7 @@ class Driver:
             return
         is_closed = True
         try:
-            ended, is_closed = _native.turn(worker)
+            ended, is_closed = _native.turn(worker, self.long_transfers > 0)
         finally:
             if is_closed:
                 self.stop()
@@ -70,10 +73,7 @@ class Driver:
             if isinstance(event, Message):
                 _native.finish(event, task.cancelled() or error is not None)
             if error is not None:
-                message = "Exception in a Lanewire handler"
-                self.loop.call_exception_handler(
-                    {"message": message, "exception": error, "task": task}
-                )
+                report(error, task=task)
 
         task = self.loop.create_task(handler)
         self.tasks.add(task)
@@ -81,6 +81,17 @@ class Driver:
 
 
 DRIVERS: weakref.WeakKeyDictionary[Worker, Driver] = weakref.WeakKeyDictionary()
+
+
+def report(error: BaseException, **details: object) -> None:
+    """Gives a handler's exception to the running loop's exception handler, or else logs it."""
+    message = "Exception in a Lanewire handler"
+    try:
+        loop = asyncio.get_running_loop()
+    except RuntimeError:
+        logging.getLogger("lanewire").error(message, exc_info=error)
+    else:
+        loop.call_exception_handler({"message": message, "exception": error, **details})
 
 
 def resolve(future: asyncio.Future[None]) -> None:

@@ -43,7 +43,7 @@ class Watcher(threading.Thread):
                 requests = [request for request, _ in watched]
                 first = self.worker.wait_any(requests + interruptions)
             except Exception:
-                LOG.exception("A message's handler raised, as callbacks were awaited")
+                LOG.exception("A worker's callback raised, as requests were awaited")
                 continue
             if first is not None and first < len(watched):
                 run(*watched.pop(first))

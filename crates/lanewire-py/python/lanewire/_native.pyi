@@ -1,4 +1,4 @@
-from collections.abc import Callable, Coroutine, Generator, Sequence
+from collections.abc import Callable, Coroutine, Generator, Iterator, Sequence
 from types import GenericAlias, TracebackType
 from typing import (
     Any,
@@ -19,6 +19,7 @@ from ._errors import Error
 __all__ = [
     "Address",
     "Borrowed",
+    "BufferPool",
     "Claim",
     "Context",
     "Counter",
@@ -31,6 +32,8 @@ __all__ = [
     "LaneChange",
     "LargeMessage",
     "Message",
+    "PeerEvent",
+    "PeerEvents",
     "Plan",
     "Queue",
     "Region",
@@ -46,6 +49,7 @@ __all__ = [
     "descriptors",
     "finish",
     "idle_stream",
+    "leave_open_at_exit",
     "memory_of",
     "run_handlers",
     "turn",
@@ -59,6 +63,7 @@ class _DLPack(Protocol):
 
 _Buffer: TypeAlias = Buffer | _DLPack | Borrowed
 _AddressForm: TypeAlias = Address | str | Buffer
+_Payload: TypeAlias = _Buffer | Sequence[_Buffer] | None
 _Peer: TypeAlias = Endpoint | int
 _Level: TypeAlias = Literal["local", "delivered", "matched"]
 _Operation: TypeAlias = Literal[
@@ -150,6 +155,10 @@ class Worker:
         self, peer: _Peer, *, timeout: float | None = None
     ) -> Request[None]: ...
     def disconnect(self, peer: _Peer) -> None: ...
+    def start_disconnect(self, peer: _Peer) -> Request[None]: ...
+    def abort(self, peer: _Peer) -> None: ...
+    def peer_addr(self, peer: _Peer) -> tuple[str, int] | None: ...
+    def peer_events(self) -> PeerEvents: ...
     def send(
         self,
         peer: _Peer,
@@ -310,7 +319,7 @@ class Worker:
         self,
         peer: _Peer,
         handler: int,
-        payload: _Buffer | None = None,
+        payload: _Payload = None,
         *,
         args: Sequence[int] = (),
         level: _Level = "local",
@@ -320,7 +329,7 @@ class Worker:
         self,
         peer: _Peer,
         handler: int,
-        payload: _Buffer | None = None,
+        payload: _Payload = None,
         *,
         args: Sequence[int] = (),
         level: _Level = "local",
@@ -330,7 +339,7 @@ class Worker:
         self,
         peer: _Peer,
         handler: int,
-        payload: _Buffer | None = None,
+        payload: _Payload = None,
         *,
         args: Sequence[int] = (),
         timeout: float | None = None,
@@ -339,7 +348,7 @@ class Worker:
         self,
         peer: _Peer,
         handler: int,
-        payload: _Buffer | None = None,
+        payload: _Payload = None,
         *,
         args: Sequence[int] = (),
         timeout: float | None = None,
@@ -841,11 +850,15 @@ class Message:
     def buffer(self) -> Any: ...
     @property
     def expects_reply(self) -> bool: ...
-    def reply(
-        self, payload: _Buffer | None = None, *, args: Sequence[int] = ()
-    ) -> None: ...
+    @property
+    def deadline(self) -> float | None: ...
+    @property
+    def is_cancelled(self) -> bool: ...
+    def wait_cancelled(self) -> None: ...
+    def start_wait_cancelled(self) -> Request[None]: ...
+    def reply(self, payload: _Payload = None, *, args: Sequence[int] = ()) -> None: ...
     def start_reply(
-        self, payload: _Buffer | None = None, *, args: Sequence[int] = ()
+        self, payload: _Payload = None, *, args: Sequence[int] = ()
     ) -> Request[None]: ...
     def defer(self) -> None: ...
 
@@ -963,13 +976,40 @@ class LaneChange:
     @property
     def is_up(self) -> bool: ...
 
+@final
+class PeerEvent:
+    @property
+    def kind(self) -> Literal["connected", "closed", "lost", "lane"]: ...
+    @property
+    def peer(self) -> Endpoint: ...
+    @property
+    def error(self) -> Error | None: ...
+    @property
+    def lane_change(self) -> LaneChange | None: ...
+
+@final
+class PeerEvents:
+    def try_next(self) -> PeerEvent | None: ...
+    def wait(self, *, timeout: float | None = None) -> None: ...
+    def start_wait(self, *, timeout: float | None = None) -> Request[None]: ...
+    def __iter__(self) -> Iterator[PeerEvent]: ...
+    def __aiter__(self) -> Self: ...
+    def __anext__(self) -> Coroutine[Any, Any, PeerEvent]: ...
+
+@final
+class BufferPool:
+    def __new__(cls) -> Self: ...
+    def take(self, nbytes: int) -> memoryview: ...
+    def trim(self) -> None: ...
+
 def close_all() -> None: ...
+def leave_open_at_exit(worker: Worker) -> None: ...
 def command(
     self_command: Sequence[str], package: str, arguments: Sequence[str]
 ) -> int: ...
 def descriptors(worker: Worker) -> list[int]: ...
 def watch(worker: Worker, request: int) -> bool: ...
-def turn(worker: Worker) -> tuple[list[int], bool]: ...
+def turn(worker: Worker, lingers: bool) -> tuple[list[int], bool]: ...
 def run_handlers(worker: Worker) -> None: ...
 def finish(message: Message, has_raised: bool) -> None: ...
 

@@ -223,9 +223,19 @@ impl HeldBuffer {
         Ok(held)
     }
 
-    /// An active message's payload, which may be left out.
+    /// An active message's payload, which may be left out. A list of buffers is joined, by a copy.
+    pub fn payload_or_on_device(object: Option<&Bound<'_, PyAny>>) -> PyResult<Self> {
+        let Some(object) = object else { return Ok(Self::empty()) };
+        if !crate::arguments::is_list(object) {
+            return Self::contiguous_or_on_device(object, BufferAccess::Read);
+        }
+        let views = object.try_iter()?.map(|part| super::memory_of(&part?)).collect::<PyResult<Vec<_>>>()?;
+        let joined = pyo3::types::PyBytes::new(object.py(), b"").call_method1("join", (views,))?;
+        Self::contiguous(&joined, BufferAccess::Read)
+    }
+
     pub fn payload(object: Option<&Bound<'_, PyAny>>) -> PyResult<Self> {
-        object.map_or(Ok(Self::empty()), |object| Self::contiguous(object, BufferAccess::Read))
+        Self::payload_or_on_device(object)?.on_host()
     }
 
     /// The object's numbers, or a copy if they are strided or not aligned.

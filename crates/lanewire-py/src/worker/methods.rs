@@ -21,6 +21,7 @@ use crate::{
     lock,
     methods::methods,
     outcome,
+    peer_events::PeerEvents,
     plan::Plan,
     region::{Counter, Remote},
     request::{self, CallMode, CallResult, Request, run},
@@ -57,10 +58,27 @@ methods! {
             Ok(())
         }
 
-        /// Delivers what was sent to a peer, closes the connection and releases the endpoint.
-        fn disconnect(slf: &Bound<'_, Self>, peer: Peer) -> CallResult {
+        /// Ends the connection to a peer at once, drops what has not been delivered, and releases the endpoint.
+        ///
+        /// What waits for the peer raises `ClosedError` here, and the peer gets `PeerLostError`.
+        fn abort(slf: &Bound<'_, Self>, peer: Peer) -> Result<()> {
             let peer = peer.at(slf)?;
-            run(slf, CallMode::Block, outcome::nothing, |worker| worker.start_disconnect(peer))
+            slf.get().with(slf.py(), |worker| worker.abort(peer))
+        }
+
+        /// The host and the port at the other end of a peer's connection.
+        ///
+        /// On shared memory, it is what was dialled, or else the port of the peer's worker. It is None if that has no
+        /// port, or has not been reached.
+        fn peer_addr(slf: &Bound<'_, Self>, peer: Peer) -> Result<Option<(String, u16)>> {
+            let peer = peer.at(slf)?;
+            let address = slf.get().with(slf.py(), |worker| worker.peer_addr(peer))?;
+            Ok(address.map(|address| (address.ip().to_string(), address.port())))
+        }
+
+        /// Subscribes to connections, losses and lane changes from now on. Iterate the result, with `for` or `async for`.
+        fn peer_events(slf: &Bound<'_, Self>) -> Result<PeerEvents> {
+            Ok(PeerEvents::new(slf, slf.get().with(slf.py(), lanewire::Worker::peer_events)?))
         }
 
         /// As `probe`, but gives None instead of waiting.
@@ -118,7 +136,7 @@ methods! {
         /// Sets the function that gets each `Message` for this handler, from 0 to 65535.
         ///
         /// Handlers run one at a time, each sender's in order, inside calls that wait or in the event loop. One that
-        /// raises fails its call, and the exception propagates. An `async def` becomes a task for each message.
+        /// raises fails its own call, and the exception is logged. An `async def` becomes a task for each message.
         fn on_message(&self, handler: u16, function: &Bound<'_, PyAny>) -> Result<()> {
             self.set_callback(handler.into(), function, |worker, events| {
                 worker.on_message(handler, move |message| queue_message(&events, handler, message));
@@ -129,7 +147,7 @@ methods! {
         ///
         /// It gets a `LargeMessage`, and returns a writable, contiguous buffer, or None for the library to allocate.
         /// It may run before the handlers of earlier messages, so each message needs a buffer of its own. It must
-        /// be quick, and cannot use a worker. If it raises, the message is refused and the exception propagates.
+        /// be quick, and cannot use a worker. If it raises, the message is refused and the exception is logged.
         fn on_large_message(&self, handler: u16, function: &Bound<'_, PyAny>) -> Result<()> {
             self.set_placement_callback(handler, function)
         }
@@ -218,6 +236,13 @@ methods! {
         let timeout = arguments::timeout(timeout)?;
         let peer = peer.at(slf)?;
         run(slf, mode, outcome::nothing, |worker| worker.start_wait_connected(peer, timeout))
+    }
+
+    /// Delivers what was sent to a peer, closes the connection and releases the endpoint.
+    #[pyo3(signature = (peer))]
+    fn disconnect, start_disconnect(slf: &Bound<'_, Self>, peer: Peer) = |mode| {
+        let peer = peer.at(slf)?;
+        run(slf, mode, outcome::nothing, |worker| worker.start_disconnect(peer))
     }
 
     /// Connects to a listener at "host:port", and gives its endpoint. Both sides need the same secret.
@@ -345,8 +370,7 @@ methods! {
         slf: &Bound<'_, Self>, peer: Peer, handler: u16, payload: Option<&Bound<'_, PyAny>>,
         args: Vec<u64>, level: &str, timeout: Option<f64>,
     ) = |mode| {
-        let held = payload.map(|payload| HeldBuffer::contiguous_or_on_device(payload, BufferAccess::Read));
-        let (active, held) = (active(handler, &args, level, timeout)?, held.unwrap_or(Ok(HeldBuffer::empty()))?);
+        let (active, held) = (active(handler, &args, level, timeout)?, HeldBuffer::payload_or_on_device(payload)?);
         let peer = peer.at(slf)?;
         if let Some(source) = held.device().cloned() {
             return run(slf, mode, outcome::nothing, |worker| worker.start_send_active_from(peer, active, source));

@@ -88,7 +88,7 @@ impl Worker {
     }
 
     /// Makes a library call that does not block.
-    fn with<T: Send>(
+    pub fn with<T: Send>(
         &self,
         py: Python<'_>,
         call: impl FnOnce(&mut lanewire::Worker) -> lanewire::Result<T> + Send,
