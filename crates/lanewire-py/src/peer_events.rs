@@ -45,7 +45,7 @@ methods! {
         }
 
         fn __anext__<'py>(slf: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
-            call_package!(slf.py(), _events.next_event(slf))
+            call_package!(slf.py(), _events.next_event(&slf.get().worker, slf))
         }
 
         fn __traverse__(&self, visit: PyVisit<'_>) -> std::result::Result<(), PyTraverseError> {

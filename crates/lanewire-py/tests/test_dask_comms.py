@@ -73,6 +73,19 @@ def test_messages_of_every_size_arrive_whole_and_in_order(scheme):
     asyncio.run(main())
 
 
+def test_many_short_arrays_are_one_message_of_any_length(scheme, monkeypatch):
+    arrays = [numpy.full(7000, number) for number in range(40)] + [numpy.ones(MIB)]
+
+    async def main():
+        async with connected(scheme) as (near, far):
+            await near.write([to_serialize(array) for array in arrays])
+            for got, sent in zip(await far.read(), arrays, strict=True):
+                assert numpy.array_equal(got, sent)
+
+    monkeypatch.setenv("LANEWIRE_MAX_ALLOCATION", "1M")
+    asyncio.run(main())
+
+
 def test_an_array_that_is_kept_is_not_overwritten_by_later_ones(scheme):
     async def main():
         async with connected(scheme) as (near, far):
@@ -246,6 +259,22 @@ SERVER = """
 
     asyncio.run(main())
 """
+
+
+def test_long_arrays_pass_between_processes_without_a_single_copy(scheme, monkeypatch):
+    """That is how they travel under Yama."""
+
+    async def main(server):
+        comm = await connect(server.stdout.readline().strip())
+        for _ in range(3):
+            await comm.write(to_serialize(array := numpy.random.rand(MIB)))
+            assert numpy.array_equal(await comm.read(), array)
+        await comm.close()
+
+    monkeypatch.setenv("LANEWIRE_SECRET", "test")
+    monkeypatch.setenv("LANEWIRE_SINGLE_COPY", "off")
+    with python(SERVER, scheme) as server:
+        asyncio.run(main(server))
 
 
 def test_a_killed_peer_ends_every_comm(scheme, monkeypatch):

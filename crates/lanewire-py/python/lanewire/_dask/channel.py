@@ -1,6 +1,6 @@
 """The messages of the comms between two workers. They share one endpoint, and each has a channel with its own window.
 
-Every message starts as an active message, whose first argument is its channel's number. Its long frames follow as
+Every message starts as an active message, whose first argument is its channel's number. Its long buffers follow as
 tagged messages. They are received at once, whether or not anybody reads, so only a lost peer keeps a transfer from
 ending, and the window alone bounds the receiver's memory.
 """
@@ -10,7 +10,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from distributed.comm.core import CommClosedError
 from distributed.utils import ensure_memoryview
@@ -18,7 +18,7 @@ from distributed.utils import ensure_memoryview
 from .._asyncio import driver_of
 from .._errors import ClosedError
 from .._native import BufferPool, Endpoint, Message, Request, Worker
-from .frames import LONG, pack, unpack
+from .frames import LONG, pack, prepare, unpack
 
 # The handlers. `SINGLE` is a message of one short frame, as most of the scheduler's are.
 OPEN, SINGLE, FRAMES, READ, CLOSE = range(5)
@@ -28,6 +28,17 @@ WINDOW = 4 << 20
 OVERHEAD = 512
 # The news of a peer's end can overtake its last messages by a turn of the loop. They get this many seconds.
 GRACE = 0.02
+
+
+class Arrival(NamedTuple):
+    """An unread message. Without a bundle, its buffers are its frames."""
+
+    bundle: memoryview | None
+    buffers: list[memoryview]
+    # What it takes of the window.
+    cost: int
+    # What fills the buffers, if they did not come with the head.
+    transfer: asyncio.Task[None] | None
 
 
 class Connection:
@@ -59,23 +70,23 @@ class Connection:
     def send_frames(
         self, number: int, cost: int, frames: Sequence[memoryview]
     ) -> asyncio.Task[None] | None:
-        head, long_frames = pack(frames)
-        first_tag, self.next_tag = self.next_tag, self.next_tag + len(long_frames)
+        head, buffers = pack(frames)
+        first_tag, self.next_tag = self.next_tag, self.next_tag + len(buffers)
         self.post(FRAMES, (number, cost, first_tag), head)
         start = partial(self.worker.start_send, self.peer)
-        return self.transfer(start, first_tag, long_frames)
+        return self.transfer(start, first_tag, buffers)
 
     def transfer(
         self,
         start: Callable[[int, memoryview], Request[Any]],
         first_tag: int,
-        long_frames: Sequence[memoryview],
+        buffers: Sequence[memoryview],
     ) -> asyncio.Task[None] | None:
-        """Starts to send or to receive the long frames of a message, if it has any."""
-        if not long_frames:
+        """Starts to send or to receive the long buffers of a message, if it has any."""
+        if not buffers:
             return None
         try:
-            requests = [start(*each) for each in enumerate(long_frames, first_tag)]
+            requests = [start(*each) for each in enumerate(buffers, first_tag)]
         except BaseException as error:
             # The peer would wait for the other frames for ever.
             self.fail(repr(error))
@@ -104,23 +115,20 @@ class Connection:
     def on_single(self, message: Message) -> None:
         if channel := self.channels.get(message.args[0]):
             frame = message.payload
-            channel.deliver([frame], OVERHEAD + frame.nbytes, None)
+            channel.deliver(Arrival(None, [frame], OVERHEAD + frame.nbytes, None))
 
     def on_frames(self, message: Message) -> None:
         number, cost, first_tag = message.args
-        channel = self.channels.get(number)
         try:
-            frames, long_frames = unpack(message.payload, self.pool.take)
+            bundle, buffers = prepare(message.payload, self.pool.take)
             start = partial(self.worker.start_recv, source=self.peer)
-            transfer = self.transfer(start, first_tag, long_frames)
+            transfer = self.transfer(start, first_tag, buffers)
         except Exception as error:
             # No later message may be read in the place of this one.
             self.end(f"a message could not be received: {error!r}")
             raise
-        if channel:
-            channel.deliver(frames, cost, transfer)
-            if transfer:
-                transfer.add_done_callback(lambda _: channel.wake())
+        if channel := self.channels.get(number):
+            channel.deliver(Arrival(bundle, buffers, cost, transfer))
 
     def on_read(self, message: Message) -> None:
         if channel := self.channels.get(message.args[0]):
@@ -163,9 +171,7 @@ class Channel:
     def __init__(self, connection: Connection, number: int) -> None:
         self.connection, self.number = connection, number
         connection.channels[number] = self
-        # Each message's frames, its cost in the window, and the transfer that fills its long frames.
-        self.arrived: deque[tuple[list[memoryview], int, asyncio.Task[None] | None]]
-        self.arrived = deque()
+        self.arrived: deque[Arrival] = deque()
         self.sending: set[asyncio.Task[None]] = set()
         self.waiters: list[asyncio.Future[None]] = []
         self.unread_by_peer = 0
@@ -209,29 +215,31 @@ class Channel:
         self.unread_by_peer += OVERHEAD + nbytes
         return nbytes
 
-    def deliver(
-        self, frames: list[memoryview], cost: int, transfer: asyncio.Task[None] | None
-    ) -> None:
-        self.arrived.append((frames, cost, transfer))
-        if transfer is None:
+    def deliver(self, arrival: Arrival) -> None:
+        self.arrived.append(arrival)
+        if arrival.transfer is None:
             self.wake()
+        else:
+            arrival.transfer.add_done_callback(lambda _: self.wake())
 
     async def receive(self) -> list[memoryview]:
         while not self.is_closed():
-            if self.arrived and ((task := self.arrived[0][2]) is None or task.done()):
+            if self.arrived and (
+                (task := self.arrived[0].transfer) is None or task.done()
+            ):
                 return self.take()
             await self.changed()
         raise self.error()
 
     def take(self) -> list[memoryview]:
-        frames, cost, transfer = self.arrived.popleft()
+        bundle, buffers, cost, transfer = self.arrived.popleft()
         if transfer is not None and (cause := failure_of(transfer)):
             raise CommClosedError(cause)
         self.read_unreported += cost
         if self.read_unreported >= WINDOW // 2 and self.cause is None:
             self.connection.post(READ, (self.number, self.read_unreported))
             self.read_unreported = 0
-        return frames
+        return buffers if bundle is None else unpack(bundle, buffers)
 
     def end(self, cause: str) -> None:
         if self.cause is None:
