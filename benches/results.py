@@ -8,6 +8,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+import dask_cases
 import python_cases
 import stream_cases
 import torch_cases
@@ -54,6 +55,7 @@ def kept(path: Path) -> list[Result]:
             *stream_cases.CASES,
             *python_cases.CASES,
             *torch_cases.CASES,
+            *dask_cases.CASES,
         ]
         if case.name in entries
     ]

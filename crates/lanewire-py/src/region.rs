@@ -85,7 +85,7 @@ impl Region {
     ///
     /// It allows gets (`read`), puts (`write`) and atomics. If any of the three is given, it allows only those that
     /// are true. An atomic can both read and overwrite.
-    #[pyo3(signature = (offset=0, nbytes=None, *, read=None, write=None, atomic=None))]
+    #[pyo3(signature = (offset=0, nbytes=None, *, read=None, write=None, atomic = None, adapter_atomic = None))]
     fn key(
         &self,
         offset: usize,
@@ -93,20 +93,27 @@ impl Region {
         read: Option<bool>,
         write: Option<bool>,
         atomic: Option<bool>,
+        adapter_atomic: Option<bool>,
     ) -> Result<Key> {
-        let allows_all = read.or(write).or(atomic).is_none();
+        let allows_all = read.or(write).or(atomic).or(adapter_atomic).is_none();
+        let adapter_atomic = adapter_atomic == Some(true);
         let [read, write, atomic] = [read, write, atomic].map(|right| right.unwrap_or(allows_all));
-        if !(read || write || atomic) {
+        if !(read || write || atomic || adapter_atomic) {
             return Err(PyValueError::new_err(
                 "this key would allow nothing; name its rights, as in read=True",
             )
             .into());
         }
-        if (write || atomic) && !self.is_writable {
+        if (write || atomic || adapter_atomic) && !self.is_writable {
             let text = "this region's buffer is read-only, so its keys can have only read=True";
             return Err(PyBufferError::new_err(text).into());
         }
-        let wanted = [(read, Rights::READ), (write, Rights::WRITE), (atomic, Rights::ATOMIC)];
+        let wanted = [
+            (read, Rights::READ),
+            (write, Rights::WRITE),
+            (atomic, Rights::ATOMIC),
+            (adapter_atomic, Rights::ADAPTER_ATOMIC),
+        ];
         let rights = wanted.iter().filter(|right| right.0).fold(Rights::NONE, |all, right| all | right.1);
         self.with(|OpenRegion { region, .. }| match nbytes {
             Some(nbytes) => region.key(offset..offset.saturating_add(nbytes), rights),

@@ -32,5 +32,5 @@ fn describe_lane<'py>(py: Python<'py>, lane: &LaneStats) -> PyResult<Bound<'py, 
 
 fn describe_rdma<'py>(py: Python<'py>, work: &RdmaWork) -> PyResult<Bound<'py, PyDict>> {
     Ok(fields!(py, work, posts inline_posts doorbells completions copied written read registrations
-        refused_registrations))
+        refused_registrations windows atomics queue_pairs))
 }

@@ -61,6 +61,8 @@ mod os;
 mod protocol;
 mod redaction;
 mod region;
+#[cfg(feature = "serde")]
+mod serde_impls;
 mod shared;
 mod transport;
 mod wire;
@@ -68,6 +70,7 @@ mod wireup;
 
 include!("exports.rs");
 pub use os::{fork::Generation as ForkGeneration, poller::EventFd};
+pub use shared::PeerEventStream;
 #[cfg(feature = "hyper")]
 pub use shared::streams::StreamConnector;
 #[cfg(feature = "tokio")]

@@ -20,6 +20,7 @@ mod message_buffer;
 mod message_queue;
 mod nonblocking;
 mod one_sided;
+mod peer_events;
 mod plan;
 mod polling;
 pub mod raw;
@@ -33,7 +34,7 @@ mod wait_policy;
 mod worker;
 
 pub use active::{Active, Call, Reply};
-pub use active_message::{ActiveMessage, LargeMessage, Placement, ReplyToken};
+pub use active_message::{ActiveMessage, CallId, LargeMessage, Placement, ReplyToken};
 #[cfg(feature = "tokio")]
 pub(crate) use byte_streams::Unread;
 pub use byte_streams::{ByteStreams, StreamId};
@@ -45,6 +46,7 @@ pub use events::Waker;
 pub use memory::Memory;
 pub use message_buffer::MessageBuffer;
 pub use message_queue::MessageQueue;
+pub use peer_events::PeerEvents;
 pub use plan::{Plan, Queue};
 pub use region::{Part, Region};
 pub use request::{Claim, Failed, Request};

@@ -15,6 +15,7 @@ mod groups;
 mod operations;
 mod processes;
 mod reentry;
+mod servers;
 mod streams;
 mod streams_against_duplex;
 mod threads;
