@@ -131,7 +131,7 @@ fn a_thousand_workers_cost_each_little_more_than_sixty_four() {
             && large.messages <= 2 * small.messages
             && large.packets <= 4 * small.packets
     );
-    assert!(large.kibibytes < small.kibibytes + 640, "an endpoint for each rank would take 2 MiB");
+    assert!(2 * large.kibibytes < 3 * small.kibibytes, "{large:?} beside {small:?}");
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::{
     mpi::Envelope,
     text::{awaited, list, operation},
-    view::{Finding, State, Wait, Worker},
+    view::{Finding, JOIN, State, Wait, Worker},
 };
 
 /// A worker counts as stuck once it has waited so many seconds in which no operation began or ended.
@@ -32,6 +32,19 @@ pub fn add(workers: &mut [Worker]) {
                     "it may be stopped, cut off or another user's"
                 };
                 found("unresponsive", with_waiters(), format!("{label} does not answer; {why}"));
+            }
+            State::Joining => {
+                let is_stuck = |wait: &&Wait| {
+                    wait.operation == JOIN && wait.seconds >= STUCK_AFTER && !wait.peers.is_empty()
+                };
+                for wait in worker.waits.iter().filter(is_stuck) {
+                    let verb = if wait.peers.len() == 1 { "has" } else { "have" };
+                    found(
+                        "not_joined",
+                        vec![index],
+                        format!("{} {verb} not joined the job, for which others wait", awaited(wait)),
+                    );
+                }
             }
             _ => {}
         }
@@ -73,7 +86,10 @@ pub fn add(workers: &mut [Worker]) {
         found(
             "cycle",
             cycle.iter().map(|it| it.0).collect(),
-            format!("a cycle of waits: {}", list(&steps, "; ")),
+            format!(
+                "a cycle of waits, and a deadlock unless another thread or task ends one of them: {}",
+                list(&steps, "; ")
+            ),
         );
     }
     for (concerned, finding) in findings {

@@ -28,7 +28,12 @@ pub struct Gathered {
 }
 
 fn answered(report: Report, local_pid: Option<u32>) -> Found {
-    Found { state: if report.is_waiting { State::Waiting } else { State::Computing }, report, local_pid }
+    let state = match report {
+        Report { joining: Some(_), .. } => State::Joining,
+        Report { is_waiting: true, .. } => State::Waiting,
+        _ => State::Computing,
+    };
+    Found { state, report, local_pid }
 }
 
 fn ask(listener: &Listener) -> Vec<Found> {

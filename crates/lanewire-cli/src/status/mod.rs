@@ -6,6 +6,7 @@ pub mod metrics;
 mod mpi;
 mod text;
 pub mod top;
+mod torch;
 mod view;
 
 use anyhow::{Result, bail};

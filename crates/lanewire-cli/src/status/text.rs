@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::{
     findings::stuck_waits,
-    view::{State, Wait, Worker},
+    view::{JOIN, State, Wait, Worker},
 };
 use crate::output::table;
 
@@ -39,13 +39,18 @@ pub fn operation(wait: &Wait) -> String {
 
 pub fn awaited(wait: &Wait) -> String {
     let labels: Vec<_> = wait.peers.iter().map(|peer| peer.label.clone()).collect();
-    if labels.is_empty() { "any peer".into() } else { list(&labels, ", ") }
+    match labels[..] {
+        [] if wait.operation == JOIN => "the other ranks".into(),
+        [] => "any peer".into(),
+        _ => list(&labels, ", "),
+    }
 }
 
 pub fn state(worker: &Worker) -> &'static str {
     match worker.state {
         State::Waiting => "waiting",
         State::Computing => "computing",
+        State::Joining => "joining",
         State::Stopped => "stopped",
         State::Unresponsive => "unresponsive",
     }

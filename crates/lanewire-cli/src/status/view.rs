@@ -1,6 +1,6 @@
 //! The workers as users see them: peers have ranks and names, and MPI's tags are decoded. This is also the JSON.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use lanewire::status::{self, Report};
 use serde::Serialize;
@@ -8,20 +8,27 @@ use serde::Serialize;
 use super::{
     gather::Found,
     mpi::{Envelope, Layout},
+    torch,
 };
+
+/// The operation of a worker that waits for the other ranks to join.
+pub const JOIN: &str = "join";
+/// As many as `lanewire run` starts.
+const MAX_LOCAL_RANKS: u32 = 1 << 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum State {
     Waiting,
     Computing,
+    Joining,
     Stopped,
     Unresponsive,
 }
 
 impl State {
     pub fn has_answered(self) -> bool {
-        matches!(self, Self::Waiting | Self::Computing)
+        matches!(self, Self::Waiting | Self::Computing | Self::Joining)
     }
 }
 
@@ -78,7 +85,7 @@ pub struct Wait {
     pub ranks: Vec<u32>,
     pub peers: Vec<Party>,
     pub tag: Option<u64>,
-    /// Under MPI, the number of the communicator.
+    /// Under MPI the number of the communicator, and under PyTorch that of the process group.
     pub channel: u64,
     pub seconds: f64,
     /// For a collective: its group, and its number there from 1, which MPI does not tell.
@@ -160,6 +167,9 @@ struct Directory {
     by_worker: HashMap<u64, usize>,
     by_name: HashMap<String, usize>,
     by_rank: HashMap<(usize, u32), usize>,
+    /// The size of the job and the rank of each worker that is joining. For one that has not answered, the size is not known.
+    joining: HashSet<(Option<u32>, u32)>,
+    torch: torch::Names,
 }
 
 fn root(parents: &mut [usize], mut at: usize) -> usize {
@@ -183,8 +193,14 @@ impl Directory {
             let label = rank.map_or(format!("{host}:{pid}"), |rank| format!("rank {rank} ({host}:{pid})"));
             parties.push(Party { label, rank, process: Some(process) });
         }
-        let mut all =
-            Self { parties, jobs: (0..found.len()).collect(), by_worker, by_name, by_rank: HashMap::new() };
+        let may_join = found
+            .iter()
+            .zip(&parties)
+            .filter(|it| it.0.report.joining.is_some() || !it.0.state.has_answered());
+        let joining =
+            may_join.filter_map(|(found, party)| Some((found.report.joining, party.rank?))).collect();
+        let (jobs, by_rank, torch) = ((0..found.len()).collect(), HashMap::new(), torch::Names::default());
+        let mut all = Self { parties, jobs, by_worker, by_name, by_rank, joining, torch };
         // A job is the ranks of one launch, and all that are connected to them.
         for (index, Found { report, .. }) in found.iter().enumerate() {
             let launched =
@@ -225,6 +241,14 @@ impl Directory {
         }
     }
 
+    /// The ranks that a joining worker waits for. They are known only if the launcher has started all ranks on this host.
+    fn not_joining(&self, job: usize, report: &Report) -> Vec<Party> {
+        let size = report.joining.filter(|_| report.joining == report.process.local_ranks).unwrap_or(0);
+        let is_absent =
+            |&rank: &u32| [Some(size), None].iter().all(|&size| !self.joining.contains(&(size, rank)));
+        (0..size.min(MAX_LOCAL_RANKS)).filter(is_absent).map(|rank| self.ranked(job, rank)).collect()
+    }
+
     fn view(&self, index: usize, Found { report, state, local_pid }: Found) -> Worker {
         let (job, own) = (self.jobs[index], &self.parties[index]);
         let layout = Layout::of(&report.process).filter(|_| report.rank.is_none());
@@ -237,6 +261,16 @@ impl Directory {
                 .unwrap_or_else(|| self.party(job, &status::Peer { worker, ..Default::default() }))
         };
         let is_shown = |channel| layout.is_none_or(|layout| layout.is_programs(channel));
+        let of_torch = |channel, tag| self.torch.read(report.groups.iter().map(|it| it.id), channel, tag);
+        // Only a message tells which peer has a rank in a communicator.
+        let sender_of = |communicator, rank| {
+            let is_from_it = |it: Envelope| (it.communicator, it.source) == (communicator, Some(rank));
+            let message = report
+                .unmatched
+                .iter()
+                .find(|it| layout.is_some_and(|layout| is_from_it(layout.read(it.tag, u64::MAX))));
+            message.map(|it| party(&it.peer)).filter(|it| it.process.is_some())
+        };
         let wait = |wait: &status::Wait| {
             let mut view = Wait {
                 operation: wait.operation.clone(),
@@ -255,23 +289,27 @@ impl Directory {
                 view.peers.extend(envelope.source.filter(|_| wait.peers.is_empty()).map(|rank| {
                     match envelope.communicator {
                         0 => self.ranked(job, rank),
-                        _ => Party {
+                        communicator => sender_of(communicator, rank).unwrap_or(Party {
                             label: format!("rank {rank} of its communicator"),
                             rank: None,
                             process: None,
-                        },
+                        }),
                     }
                 }));
                 if envelope.is_collective {
                     (view.operation, view.group) = ("collective".into(), Some(envelope.communicator));
                 }
+            } else if let Some((tag, group)) = wait.tag.and_then(|tag| of_torch(wait.channel, tag)) {
+                (view.tag, view.channel) = (Some(tag), group);
+            } else if wait.operation == JOIN {
+                view.peers = self.not_joining(job, &report);
             }
             Wait { ranks: view.peers.iter().filter_map(|peer| peer.rank).collect(), ..view }
         };
         let unmatched = |it: &status::Unmatched| {
             let (peer, envelope) = (party(&it.peer), layout.map(|layout| layout.read(it.tag, u64::MAX)));
-            let (tag, channel) =
-                envelope.map_or((Some(it.tag), it.channel.into()), |it| (it.tag, it.communicator));
+            let (tag, channel) = of_torch(it.channel, it.tag).unwrap_or((it.tag, it.channel.into()));
+            let (tag, channel) = envelope.map_or((Some(tag), channel), |it| (it.tag, it.communicator));
             let in_world = envelope.filter(|it| it.communicator == 0).and_then(|it| it.source);
             Unmatched { rank: peer.rank.or(in_world), peer, tag, channel, bytes: it.len, envelope }
         };
@@ -341,4 +379,59 @@ pub fn resolve(mut found: Vec<Found>) -> Vec<Worker> {
     let found: Vec<_> = found.into_iter().map(|it| it.1).collect();
     let directory = Directory::new(&found);
     found.into_iter().enumerate().map(|(index, found)| directory.view(index, found)).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn waiting(rank: u32, report: Report) -> Found {
+        let process = status::Process { pid: rank + 1, rank: Some(rank), ..report.process.clone() };
+        Found {
+            report: Report { worker: u64::from(rank) + 1, process, ..report },
+            state: State::Waiting,
+            local_pid: None,
+        }
+    }
+
+    fn receive(channel: u32, tag: u64) -> status::Wait {
+        status::Wait {
+            operation: "receive".into(),
+            channel,
+            tag: Some(tag),
+            mask: u64::MAX,
+            ..Default::default()
+        }
+    }
+
+    /// The digest is from Python's `hashlib`, for the process group "3" and the group 1.
+    #[test]
+    fn only_a_tag_of_pytorch_is_decoded() {
+        let (channel, base) = (0xc04d, 0x24252e01 << 32);
+        let report = Report {
+            groups: [status::Group { id: 1, ..Default::default() }].into(),
+            waits: [receive(channel, base | 7), receive(channel + 1, base | 7)].into(),
+            unmatched: [status::Unmatched { channel, tag: base | 8, ..Default::default() }].into(),
+            ..Report::default()
+        };
+        let Worker { waits, unmatched, .. } = &resolve(vec![waiting(0, report)])[0];
+        assert_eq!(
+            (waits[0].tag, waits[0].channel, unmatched[0].tag, unmatched[0].channel),
+            (Some(7), 3, Some(8), 3)
+        );
+        assert_eq!(waits[1].tag, Some(base | 7));
+    }
+
+    #[test]
+    fn a_waiting_message_tells_who_has_a_rank_in_a_communicator() {
+        let tag = |tag: u64, source: u64, communicator: u64| tag << 40 | source << 20 | communicator;
+        let report = Report {
+            process: status::Process { mpi: "open-mpi".into(), route: "ucp".into(), ..Default::default() },
+            waits: [receive(0, tag(7, 1, 3)), receive(0, tag(7, 1, 4)), receive(0, tag(7, 0, 3))].into(),
+            unmatched: [status::Unmatched { peer: 6, tag: tag(8, 1, 3), ..Default::default() }].into(),
+            ..Report::default()
+        };
+        let workers = resolve(vec![waiting(0, report), waiting(5, Report::default())]);
+        assert_eq!(workers[0].waits.iter().map(|it| &*it.ranks).collect::<Vec<_>>(), [&[5][..], &[], &[]]);
+    }
 }

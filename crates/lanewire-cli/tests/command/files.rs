@@ -61,9 +61,14 @@ fn only_a_file_that_was_named_must_exist() {
     let elsewhere = home.path().join("elsewhere");
     let text = finish(info_at_home("info", home.path()).env("XDG_CONFIG_HOME", &elsewhere)).success();
     assert!(text.contains(&format!("{}/lanewire.conf (not found)", elsewhere.display())), "{text}");
-    for (path, cause) in
-        [(&*elsewhere, "No such file"), (home.path(), "directory"), ("/dev/zero".as_ref(), "1 MiB")]
-    {
+    let fifo = home.path().join("fifo");
+    rustix::fs::mkfifoat(rustix::fs::CWD, &fifo, rustix::fs::Mode::RWXU).unwrap();
+    for (path, cause) in [
+        (&*elsewhere, "No such file"),
+        (&fifo, "it is a pipe"),
+        (home.path(), "directory"),
+        ("/dev/zero".as_ref(), "1 MiB"),
+    ] {
         finish(lanewire("info").env("LANEWIRE_SITE_FILE", path))
             .fails_with("which LANEWIRE_SITE_FILE names")
             .fails_with(cause);

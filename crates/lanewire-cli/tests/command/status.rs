@@ -95,7 +95,17 @@ fn a_cycle_of_receives_or_sends_is_named() {
             );
         }
         assert_eq!(workers.len(), 3);
+        assert!(text.contains("unless another thread or task"), "{text}");
     }
+}
+
+#[test]
+fn a_rank_that_has_not_joined_is_named() {
+    let job = Job::new(3, "join", "shm");
+    let is_joining = |it: &Value| it["state"] == "joining" && it["waits"][0]["ranks"] == json!([1]);
+    let workers = job.until(|workers| workers.len() == 2 && workers.iter().all(is_joining));
+    assert_eq!(workers[0]["waits"][0]["operation"], "join");
+    assert!(job.finding("not_joined").1.starts_with("rank 1 has not joined"));
 }
 
 #[test]

@@ -5,7 +5,17 @@ use std::{env, process, thread};
 use lanewire::{Filter, Job, Operation, Result};
 
 fn main() -> Result<()> {
-    let (mut job, way) = (Job::from_env()?, env::args().nth(1).expect("it needs a way to hang"));
+    let way = env::args().nth(1).expect("it needs a way to hang");
+    if way == "join" {
+        let rank = env::var("PMI_RANK").expect("a launcher has started it");
+        println!("{rank} {}", process::id());
+        if rank == "1" {
+            loop {
+                thread::park();
+            }
+        }
+    }
+    let mut job = Job::from_env()?;
     let (rank, size, world) = (job.rank(), job.size(), job.world()?);
     let (next, previous) = (job.peer((rank + 1) % size)?, job.peer((rank + size - 1) % size)?);
     job.on_message(1, |_| {

@@ -22,6 +22,10 @@ impl Socket {
         Ok(Self(Descriptor::open(|| Object::Inert)))
     }
 
+    pub fn watch_devices() -> io::Result<Self> {
+        Err(ErrorKind::Unsupported.into())
+    }
+
     pub fn inherited(_: RawFd) -> io::Result<Self> {
         Err(ErrorKind::Unsupported.into())
     }

@@ -6,7 +6,7 @@ use std::{
     env,
     fs::File,
     io::{self, Read},
-    os::unix::fs::MetadataExt,
+    os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt},
     path::{Path, PathBuf},
 };
 
@@ -71,8 +71,14 @@ impl Place {
     }
 
     fn contents(&self) -> io::Result<(String, u32)> {
-        let (file, mut bytes) = (File::open(&self.path)?, Vec::new());
-        let mode = file.metadata()?.mode();
+        // Opening a FIFO or reading a terminal would otherwise wait for ever.
+        let file =
+            File::options().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(&self.path)?;
+        let (metadata, mut bytes) = (file.metadata()?, Vec::new());
+        if metadata.file_type().is_fifo() {
+            return Err(io::Error::other("it is a pipe (FIFO); put the settings in a regular file"));
+        }
+        let mode = metadata.mode();
         if file.take(LONGEST_FILE + 1).read_to_end(&mut bytes)? as u64 > LONGEST_FILE {
             return Err(io::Error::other("it is longer than 1 MiB"));
         }

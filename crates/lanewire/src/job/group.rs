@@ -8,7 +8,9 @@ use std::{
 
 use foldhash::HashMap;
 
-use super::{ElementType, cell::EngineCell, ledger::Ledger, pipeline::Pipelines, roster::Roster};
+use super::{
+    ElementType, cell::EngineCell, ledger::Ledger, pipeline::Pipelines, roster::Roster, sequence::Sequence,
+};
 use crate::{
     api::Worker,
     error::{Error, Result, ensure},
@@ -58,6 +60,12 @@ pub struct Member {
     pub channel: u32,
 }
 
+/// The fields of each [`Member`], by rank.
+struct List {
+    roster_ranks: Sequence,
+    channels: Sequence,
+}
+
 /// A group's membership and its state at this rank. All clones of the [`Group`] share it.
 pub struct Members {
     pub worker: u64,
@@ -68,12 +76,13 @@ pub struct Members {
     /// This member's channel.
     pub channel: u32,
     pub roster: Arc<Roster>,
-    /// By rank. The whole job's group needs none.
-    list: Option<Box<[Member]>>,
+    /// The whole job's group needs none.
+    list: Option<List>,
     pub ledger: EngineCell<Ledger>,
     /// The endpoint and the channel of each member that has been addressed.
     routes: EngineCell<HashMap<usize, (Endpoint, u32)>>,
-    /// The ranks, sorted by their ranks in the roster. It is built lazily, as only control messages and errors need it.
+    /// The ranks, sorted by their ranks in the roster. It is built lazily, as only control messages and errors need it,
+    /// and only if the list is irregular.
     sorted: OnceLock<Vec<u32>>,
 }
 
@@ -98,6 +107,10 @@ impl Group {
             });
         let (ledger, routes) =
             (EngineCell::new(worker, Ledger::new(id)), EngineCell::new(worker, HashMap::default()));
+        let list = list.map(|list| List {
+            roster_ranks: Sequence::new(list.iter().map(|member| member.roster_rank).collect()),
+            channels: Sequence::new(list.iter().map(|member| member.channel).collect()),
+        });
         let sorted = OnceLock::new();
         let members =
             Arc::new(Members { worker, id, rank, size, channel, roster, list, ledger, routes, sorted });
@@ -225,7 +238,8 @@ impl Members {
     }
 
     pub fn roster_rank(&self, rank: usize) -> usize {
-        self.list.as_ref().map_or(rank, |list| list[rank].roster_rank as usize)
+        assert!(self.list.is_none() || rank < self.size, "the group has no such rank");
+        self.list.as_ref().map_or(rank, |list| list.roster_ranks.get(rank) as usize)
     }
 
     /// A member's endpoint and channel.
@@ -239,7 +253,7 @@ impl Members {
 
     #[cold]
     fn add_route(&self, engine: &mut Engine, rank: usize) -> Result<(Endpoint, u32)> {
-        let channel = self.list.as_ref().map_or(self.channel, |list| list[rank].channel);
+        let channel = self.list.as_ref().map_or(self.channel, |list| list.channels.get(rank));
         let route = (self.roster.endpoint(engine, self.roster_rank(rank))?, channel);
         self.routes.get(engine).insert(rank, route);
         Ok(route)
@@ -257,7 +271,10 @@ impl Members {
     pub fn rank_of(&self, engine: &mut Engine, endpoint: Endpoint) -> Option<usize> {
         let in_roster = self.roster.rank_of(engine, endpoint)?;
         let Some(list) = &self.list else { return Some(in_roster) };
-        let key = |&rank: &u32| list[rank as usize].roster_rank as usize;
+        if let Some(rank) = list.roster_ranks.quick_position(in_roster as u32, self.size) {
+            return rank;
+        }
+        let key = |&rank: &u32| list.roster_ranks.get(rank as usize) as usize;
         let sorted = self.sorted.get_or_init(|| {
             let mut ranks: Vec<_> = (0..self.size as u32).collect();
             ranks.sort_unstable_by_key(key);

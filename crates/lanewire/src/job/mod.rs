@@ -27,6 +27,7 @@ mod placement;
 mod roster;
 mod runner;
 mod script;
+mod sequence;
 mod shrink;
 mod split;
 mod staged;
@@ -57,7 +58,10 @@ use crate::{
     api::{Context, Worker},
     error::{Error, ErrorKind, Result, ensure},
     message::Endpoint,
-    os::sync::{Mutex, lock},
+    os::{
+        self,
+        sync::{Mutex, lock},
+    },
     protocol::BufferOwner,
     redaction::impl_debug,
     wire::address::Address,
@@ -133,8 +137,8 @@ impl Job {
         context: &Context,
         allgather: impl FnOnce(&[u8]) -> Result<Vec<u8>, Box<dyn std::error::Error + Send + Sync>>,
     ) -> Result<Self> {
-        let worker = context.worker()?;
-        let all = allgather(&padded_address(worker.address())).map_err(|cause| {
+        let mut worker = context.worker()?;
+        let all = while_joining(&mut worker, 0, |own| allgather(&padded_address(own)))?.map_err(|cause| {
             let kind = cause.downcast_ref().map_or(ErrorKind::System, Error::kind);
             Error::new(kind, format!("the allgather failed: {cause}"))
         })?;
@@ -163,14 +167,10 @@ impl Job {
         timeout: Duration,
     ) -> Result<Self> {
         ensure!(rank < size && u32::try_from(size).is_ok(), "there is no rank {rank} in a job of {size}");
-        let (worker, config) = (Worker::new(context, Some(rank as u32))?, &context.local.config);
-        let addresses = key_value::exchange(
-            store,
-            RankInfo { rank, size },
-            &shortened(worker.address()),
-            config,
-            timeout,
-        )?;
+        let (mut worker, config) = (Worker::new(context, Some(rank as u32))?, &context.local.config);
+        let exchange =
+            |own| key_value::exchange(store, RankInfo { rank, size }, &shortened(own), config, timeout);
+        let addresses = while_joining(&mut worker, size, exchange)??;
         Self::from_addresses(worker, &addresses)
     }
 
@@ -210,12 +210,12 @@ impl Job {
         rank: usize,
         size: usize,
     ) -> Result<Self> {
-        let worker = Worker::new(context, Some(rank as u32))?;
+        let mut worker = Worker::new(context, Some(rank as u32))?;
         let Some(launcher) = launcher else {
             let address = worker.address();
             return Self::from_addresses(worker, &[address]);
         };
-        let round = lock(&launcher).publish(&shortened(worker.address()))?;
+        let round = while_joining(&mut worker, size, |own| lock(&launcher).publish(&shortened(own)))??;
         let roster = Roster::of_launcher(Arc::downgrade(&launcher), round, worker.address(), rank, size);
         Ok(Self::new(worker, Some(launcher), roster))
     }
@@ -269,6 +269,14 @@ impl Job {
     pub(crate) fn into_parts(self) -> (Worker, BufferOwner) {
         (self.worker, Box::new(self.launcher))
     }
+}
+
+/// Runs the exchange of the worker's address, during which `lanewire status` shows that it is joining.
+fn while_joining<T>(worker: &mut Worker, size: usize, exchange: impl FnOnce(Address) -> T) -> Result<T> {
+    worker.enter()?.engine.core.history.joining = Some((size as u32, os::now()));
+    let outcome = exchange(worker.address());
+    worker.enter()?.engine.core.history.joining = None;
+    Ok(outcome)
 }
 
 /// Drops the least preferred IP addresses until the address fits, for a host that has dozens.

@@ -59,6 +59,7 @@ pub fn settle_wireup(protocol: &mut impl Protocol) {
                     protocol.on_loss(name.slot, loss);
                 }
             }
+            Event::NewDevices => stream::on_new_devices(protocol),
             Event::Incoming { incoming, commit } => {
                 protocol.on_incoming(Incoming { handshake: incoming, commit })
             }
@@ -86,7 +87,11 @@ pub fn attach(protocol: &mut impl Protocol, slot: usize, connection: Connection,
     if !adds_rail {
         session.epoch = session_position.epoch.max(1);
     }
+    let leaves_host = connection.candidate.remote_ip().is_some_and(|ip| !reactor.local.is_own(ip));
     link.take_connection(connection, is_new, adds_rail, reactor);
+    if is_new && leaves_host {
+        link.watch_devices(reactor);
+    }
     if is_new {
         protocol.on_open(slot, session_position.credit);
     }
@@ -174,9 +179,10 @@ impl Link {
         outlet: Outlet,
         inlet: Inlet,
         resource: &Resource,
-        explanation: Explanation,
+        mut explanation: Explanation,
         reactor: &mut Reactor,
     ) {
+        explanation.refusals.shrink_to_fit();
         let session = &mut self.session;
         session.inlet_address = (&raw mut **self.inlet.insert(Box::new(inlet))).expose_provenance();
         (self.outlet, self.frame_limit, self.eager_limit) =

@@ -59,6 +59,17 @@ impl Socket {
         Self::new(AddressFamily::UNIX)
     }
 
+    /// A netlink socket that gets a message whenever a network device or an address changes.
+    pub fn watch_devices() -> io::Result<Self> {
+        let open = || Ok(net::socket_with(AddressFamily::NETLINK, SocketType::RAW, FLAGS, None)?);
+        let (socket, groups) = (
+            Self(Descriptor::open(open)?),
+            libc::RTMGRP_LINK | libc::RTMGRP_IPV4_IFADDR | libc::RTMGRP_IPV6_IFADDR,
+        );
+        net::bind(&socket, &net::netlink::SocketAddrNetlink::new(0, groups as u32))?;
+        Ok(socket)
+    }
+
     /// Two Unix sockets that are connected to each other.
     pub fn pair() -> io::Result<(Self, Self)> {
         let mut other = None;

@@ -35,6 +35,8 @@ pub struct History {
     pub failed_probe: Option<Pattern>,
     /// A probe that keeps failing, with the times of the first and the last look that saw it.
     probing: Option<(Pattern, Instant, Instant)>,
+    /// While the owner waits for the other ranks to join: the size of the job, or 0 if that is not known, and since when.
+    pub joining: Option<(u32, Instant)>,
     events: VecDeque<(Instant, String)>,
 }
 

@@ -137,6 +137,37 @@ pub struct DeviceOffer {
 // The limit keeps every handshake message within `MAX_BODY`.
 wire_struct!(DeviceOffer: name, ip; at most 48);
 
+impl PeerInfo {
+    /// Each address that another host can dial, with the name of its device, or an empty one if that was not told.
+    pub fn offers(&self) -> Vec<DeviceOffer> {
+        let named = |ip| self.devices.iter().find(|device| device.ip == ip).cloned();
+        let ips = self.address.ips.iter().filter(|ip| !ip.is_loopback());
+        ips.map(|&ip| named(ip).unwrap_or(DeviceOffer { name: String::new(), ip })).collect()
+    }
+}
+
+/// A worker's devices, as it tells them to a connected peer in a note.
+#[derive(Debug, PartialEq, Eq)]
+pub struct DeviceNote(pub Vec<DeviceOffer>);
+
+impl DeviceNote {
+    /// Its first byte, where other notes have the number of a verbs lane.
+    pub const LANE: u8 = u8::MAX;
+
+    /// The last devices are left out if the note would be too long.
+    pub fn encode(mut self) -> Vec<u8> {
+        while super::encode(&self.0).len() >= super::verbs::MAX_NOTE {
+            self.0.pop();
+        }
+        [&[Self::LANE][..], &super::encode(&self.0)].concat()
+    }
+
+    /// `None` for another kind of note.
+    pub fn decode(bytes: &[u8]) -> Result<Option<Self>, super::Malformed> {
+        bytes.strip_prefix(&[Self::LANE]).map(|list| super::decode(list).map(Self)).transpose()
+    }
+}
+
 /// One side's state of a session, as the handshake exchanges it. A session outlives the connections that
 /// carry it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

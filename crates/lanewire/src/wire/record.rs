@@ -17,7 +17,7 @@ pub enum Record {
     Report { position: u64, asks: u32 },
     /// Acknowledges the other side's goodbye. The session is over.
     End,
-    /// A note of `len` bytes about a verbs lane follows.
+    /// A note of `len` bytes about a verbs lane or about devices follows.
     Note { len: u32 },
 }
 

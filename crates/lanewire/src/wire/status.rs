@@ -17,6 +17,8 @@ pub struct Report {
     pub rank: Option<u32>,
     /// Whether its owner is in the library, polls it or sleeps on it.
     pub is_waiting: bool,
+    /// If its owner waits for the other ranks to join, the size of the job, or 0 if that is not known.
+    pub joining: Option<u32>,
     /// For how long at least no operation has begun or ended.
     pub quiet_millis: u64,
     pub peers: Box<[Peer]>,
@@ -43,6 +45,8 @@ pub struct Process {
     pub rank: Option<u32>,
     /// It is the same for the processes that one launcher started on this host.
     pub launch: u64,
+    /// How many those are, if the launcher says.
+    pub local_ranks: Option<u32>,
     /// `open-mpi`, `mpich` or nothing, and then `ucp`, `ofi` or nothing.
     pub mpi: String,
     pub route: String,
@@ -145,9 +149,9 @@ pub enum StatusMessage {
     Workers(Box<[u64]>),
 }
 
-wire_struct!(Report: worker, process, rank, is_waiting, quiet_millis, peers, lanes, waits, wait_count, unmatched,
+wire_struct!(Report: worker, process, rank, is_waiting, joining, quiet_millis, peers, lanes, waits, wait_count, unmatched,
     unmatched_count, unmatched_bytes, strangers, dropped_packets, groups, events);
-wire_struct!(Process: host, pid, program, rank, launch, mpi, route, is_stopped);
+wire_struct!(Process: host, pid, program, rank, launch, local_ranks, mpi, route, is_stopped);
 wire_struct!(Peer: worker, rank, name, is_member, outage, fallback);
 wire_struct!(Lane: name, peer, is_up, counters);
 wire_struct!(Counter: name, value);

@@ -5,13 +5,14 @@ use std::{
     io,
     net::SocketAddr,
     sync::Arc,
-    time::{Duration, Instant},
+    time::Instant,
 };
 
 use slab::Slab;
 
 use super::{
     Candidate, DialId, Explanation, LocalResources, Terms,
+    devices::{DeviceWatch, device_offers},
     dial::Dial,
     incoming::IncomingHandshake,
     listeners::{self, Listener, ListenerKind},
@@ -25,15 +26,11 @@ use crate::{
         poller::{Interest, Poller},
         socket::Socket,
     },
-    transport::Resource,
     wire::{
         address::Address,
-        handshake::{Commit, DeviceOffer, PeerInfo, SessionPosition},
+        handshake::{Commit, PeerInfo, SessionPosition},
     },
 };
-
-/// New connections look for new devices at most this often, as listing them takes many system calls.
-const RELIST_AFTER: Duration = Duration::from_secs(1);
 
 /// What a descriptor in the worker's poller belongs to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -51,6 +48,8 @@ pub enum Token {
     Listener(usize),
     IncomingHandshake(usize),
     Dial(DialId),
+    /// The socket on which the kernel tells of changes to the network devices.
+    Devices,
 }
 
 impl Token {
@@ -65,6 +64,7 @@ impl Token {
             Self::IncomingHandshake(key) => (6, key, 0),
             Self::Dial(DialId { slot, rail }) => (7, slot, rail),
             Self::Adapters => (8, 0, 0),
+            Self::Devices => (9, 0, 0),
         };
         (index as u64) << 16 | (rail as u64) << 8 | kind
     }
@@ -80,6 +80,7 @@ impl Token {
             5 => Self::Listener(index),
             6 => Self::IncomingHandshake(index),
             7 => Self::Dial(DialId { slot: index, rail }),
+            9 => Self::Devices,
             _ => Self::Adapters,
         }
     }
@@ -122,6 +123,8 @@ pub enum Event {
         has_gone: bool,
         explanation: Explanation,
     },
+    /// This worker has gained a network device or an address.
+    NewDevices,
     /// An incoming handshake has authenticated and committed. It must be passed to `admit` or `reject`.
     Incoming {
         incoming: usize,
@@ -151,7 +154,7 @@ pub struct ConnectionManager {
     pub(super) own: Identity,
     /// The address as it was at first. Users compare it, so only the handshake's copy gains new devices.
     address: Address,
-    listed_at: Instant,
+    pub(super) devices: DeviceWatch,
     pub(super) listeners: Slab<Listener>,
     pub(super) incoming_handshakes: Slab<IncomingHandshake>,
     pub(super) dials: BTreeMap<DialId, Dial>,
@@ -185,7 +188,7 @@ impl ConnectionManager {
         };
         let mut manager = Self {
             address: info.address.clone(),
-            listed_at: os::now(),
+            devices: DeviceWatch::new(),
             own: Identity { local, info, poller, handshakes: Arc::default() },
             listeners: Slab::new(),
             incoming_handshakes: Slab::new(),
@@ -213,28 +216,11 @@ impl ConnectionManager {
         &self.address
     }
 
-    /// Adds the devices that have come up, and returns the resources as they are now.
-    pub fn refresh_devices(&mut self) -> &Arc<LocalResources> {
-        let now = os::now();
-        if now - self.listed_at >= RELIST_AFTER {
-            self.listed_at = now;
-            if let Some(local) = self.own.local.with_new_devices() {
-                // Otherwise the worker listens only at the addresses that it started with.
-                if local.config.devices.is_all() {
-                    (self.own.info.address.ips, self.own.info.devices) =
-                        (local.advertised_ips(), device_offers(&local));
-                }
-                self.own.local = local;
-            }
-        }
-        &self.own.local
-    }
-
     pub fn info(&self) -> &PeerInfo {
         &self.own.info
     }
 
-    fn add_listener(&mut self, listener: Listener) -> io::Result<()> {
+    pub(super) fn add_listener(&mut self, listener: Listener) -> io::Result<()> {
         let entry = self.listeners.vacant_entry();
         self.own.poller.add(&listener.socket, Token::Listener(entry.key()).bits(), Interest::Read)?;
         entry.insert(listener);
@@ -277,6 +263,7 @@ impl ConnectionManager {
             Token::Listener(key) => self.accept(key),
             Token::IncomingHandshake(key) => self.advance_handshake(key),
             Token::Dial(name) => self.advance_dial(name),
+            Token::Devices => self.on_device_change(),
             _ => {}
         }
     }
@@ -295,14 +282,10 @@ impl ConnectionManager {
             return;
         }
         self.expire_handshakes(now);
+        self.list_devices_if_changed();
         let (due, later): (Vec<_>, Vec<_>) =
             self.dials.iter().map(|(&name, dial)| (name, dial.deadline())).partition(|&(_, at)| at <= now);
         later.into_iter().for_each(|(_, at)| self.wake_at(at));
         due.into_iter().for_each(|(name, _)| self.advance_dial(name));
     }
-}
-
-fn device_offers(local: &LocalResources) -> Vec<DeviceOffer> {
-    let offer = |found: &Resource| Some(DeviceOffer { name: found.device.clone(), ip: found.ip? });
-    local.resources.iter().filter_map(offer).collect()
 }

@@ -1,5 +1,6 @@
 //! Wireup: which paths lead to a peer, which of them answer, and why the others were not taken.
 
+mod devices;
 mod dial;
 mod explain;
 mod handshake_socket;

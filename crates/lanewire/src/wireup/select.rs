@@ -10,7 +10,7 @@ use super::{Choice, Explanation, LocalResources, Role, resources::MAX_LINK_LOCAL
 use crate::{
     os::host,
     transport::{Resource, Transport, stream::MAX_RAILS},
-    wire::{address::Address, handshake::PeerInfo},
+    wire::{address::Address, handshake::DeviceOffer},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -157,7 +157,7 @@ impl DialPlan {
         let Some((best, others)) = self.candidates.split_first() else {
             return Explanation { refusals: self.refusals.clone(), ..Explanation::default() };
         };
-        let rails = pair_devices(local, best, others, |_| None);
+        let rails = pair_devices(local, std::slice::from_ref(best), others, |_| None);
         let others = others.iter().filter(|other| rails.iter().all(|rail| rail.remote != other.remote));
         let outranked = others.map(|other| other.refused(format!("{} ranks higher", best.resource.name)));
         let refusals = outranked.chain(self.refusals.iter().cloned()).collect();
@@ -233,31 +233,53 @@ pub fn select_host(local: &LocalResources, addresses: &[SocketAddr], routes: imp
     plan
 }
 
-/// Chooses the rails to the worker with this `info`, which has answered on the path `first`.
+/// Chooses the rails to a worker with these devices. It gives the `known` ones, which start with the path that answered first, then
+/// the new ones, and then guesses at link-local paths.
 pub fn select_rails(
     local: &LocalResources,
-    first: &Candidate,
-    info: &PeerInfo,
+    known: &[Candidate],
+    offers: &[DeviceOffer],
     routes: impl Routes,
 ) -> Vec<Candidate> {
-    let Path::Tcp { to, .. } = first.path else { return Vec::new() };
-    let is_other = |ip: &&IpAddr| **ip != to.ip() && !local.is_own(**ip) && !local.is_own(to.ip());
-    let others: Vec<_> =
-        info.address.ips.iter().filter(is_other).map(|&ip| SocketAddr::new(ip, to.port())).collect();
-    let device_at =
-        |ip| info.devices.iter().find(|device| device.ip == ip).map(|device| device.name.as_str());
-    pair_devices(local, first, &select_host(local, &others, routes).candidates, device_at)
+    let Some(&Candidate { path: Path::Tcp { to, .. }, .. }) = known.first() else { return Vec::new() };
+    let is_other = |&ip: &IpAddr| {
+        known.iter().all(|rail| rail.remote_ip() != Some(ip)) && !local.is_own(ip) && !local.is_own(to.ip())
+    };
+    let others: Vec<_> = offers
+        .iter()
+        .map(|offer| offer.ip)
+        .filter(is_other)
+        .map(|ip| SocketAddr::new(ip, to.port()))
+        .collect();
+    let device_at = |ip| {
+        offers.iter().find(|offer| offer.ip == ip && !offer.name.is_empty()).map(|offer| offer.name.as_str())
+    };
+    let others = select_host(local, &others, routes).candidates;
+    let mut rails = pair_devices(local, known, &others, device_at);
+    // Nearly every device has a link-local address. One that was given another address too is meant to be used by that, unless even
+    // the first rail found no better way.
+    let is_worth_a_guess = |other: &&Candidate| {
+        let (own, theirs) = (&other.resource.device, other.remote_ip().and_then(device_at));
+        let is_free =
+            |rail: &Candidate| rail.resource.device != *own && rail.remote_ip().and_then(device_at) != theirs;
+        let has_other_address = local.devices.iter().any(|device| device.device == *own)
+            || offers.iter().any(|offer| Some(&*offer.name) == theirs && !host::is_link_local(offer.ip));
+        other.is_link_local() && rails.iter().all(is_free) && (known[0].is_link_local() || !has_other_address)
+    };
+    let guesses: Vec<_> = others.iter().filter(is_worth_a_guess).cloned().collect();
+    rails.extend(guesses.into_iter().take(MAX_RAILS - rails.len()));
+    rails
 }
 
-/// Returns `first`, and each other path that uses a device that no earlier rail does. A routed path must do
+/// Returns the `known` rails, and each other path that uses a device that no earlier rail does. A routed path must do
 /// so at both ends, as routes that share a device usually share their bottleneck too.
 fn pair_devices<'a>(
     local: &LocalResources,
-    first: &Candidate,
+    known: &[Candidate],
     others: &[Candidate],
     remote_device_at: impl Fn(IpAddr) -> Option<&'a str>,
 ) -> Vec<Candidate> {
-    let mut rails = vec![first.clone()];
+    let (first, mut rails) = (&known[0], known.to_vec());
     // Within one host all paths go through loopback, so more rails gain nothing.
     let leaves_host = |candidate: &Candidate| candidate.remote_ip().is_some_and(|ip| !local.is_own(ip));
     for other in

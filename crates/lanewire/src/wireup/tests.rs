@@ -133,7 +133,8 @@ fn rails(present: &[(&str, &str, u32)], host: u32, remote: &[(&str, &str)]) -> V
         ports: Vec::new(),
         verbs_refusal: String::new(),
     };
-    let rails = select_rails(&local, &plan(&local, &info.address).candidates[0], &info, routes(&local));
+    let rails =
+        select_rails(&local, &plan(&local, &info.address).candidates[..1], &info.offers(), routes(&local));
     rails.iter().map(|rail| format!("{} {}", rail.resource.device, rail.remote_ip().unwrap())).collect()
 }
 

@@ -2,9 +2,13 @@
 
 use std::time::{Duration, Instant};
 
-use lanewire::{Address, ErrorKind, Explanation};
+use lanewire::{Address, Endpoint, ErrorKind, Explanation};
 
-use crate::{defaults, hosts::Host, watched};
+use crate::{
+    defaults,
+    hosts::{Host, Node},
+    watched,
+};
 
 #[track_caller]
 fn assert_lane(explanation: &Explanation, local: &str) {
@@ -299,5 +303,60 @@ fn a_device_that_comes_up_later_is_used_by_new_workers_and_new_connections() {
         std::thread::sleep(Duration::from_secs(1));
         let endpoint = client.connect(&server);
         while client.exchange(endpoint, &mut server).lanes.iter().all(|lane| lane.local != "tcp/late") {}
+    });
+}
+
+/// Exchanges messages until both sides have a lane on this device that has carried some.
+fn await_use(client: &mut Node, endpoint: Endpoint, server: &mut Node, device: &str) {
+    let uses_it = |node: &mut Node| {
+        node.worker()
+            .stats()
+            .unwrap()
+            .lanes
+            .iter()
+            .any(|lane| lane.name.ends_with(device) && lane.wire_sent != 0)
+    };
+    while !(uses_it(client) && uses_it(server)) {
+        client.exchange(endpoint, server);
+    }
+}
+
+#[test]
+fn a_connected_peer_gains_a_rail_whichever_side_gets_its_address_last() {
+    watched(|| {
+        for (is_dialler_last, devices) in [(true, "all"), (false, "all"), (false, "10.0.0.0/16")] {
+            let (near, far) = Host::pair();
+            let [mut client, mut server] = [&near, &far].map(|host| host.node(defaults().devices(devices)));
+            let endpoint = client.connect(&server);
+            client.exchange(endpoint, &mut server);
+            let (first, last) = if is_dialler_last { (&far, &near) } else { (&near, &far) };
+            first.plug("late", "10.0.1.1/24", last, "late");
+            // A worker lists its devices at most once a second.
+            std::thread::sleep(Duration::from_millis(1200));
+            last.run("ip address add 10.0.1.2/24 dev late; ip link set late up");
+            await_use(&mut client, endpoint, &mut server, "/late");
+            near.run("ip link set shared down");
+            client.exchange(endpoint, &mut server);
+        }
+    });
+}
+
+#[test]
+fn link_local_addresses_give_further_rails() {
+    watched(|| {
+        let ((near, far), third) = (Host::pair(), Host::new());
+        for host in [&near, &far] {
+            host.run("echo 1 > /proc/sys/net/ipv6/conf/default/addr_gen_mode");
+        }
+        near.link("wrong", "fe80::11/64", &third, "fe80::3/64");
+        near.link("second", "fe80::1/64", &far, "fe80::2/64");
+        let [mut client, mut server] = [&near, &far].map(|host| host.node(defaults()));
+        let endpoint = client.connect(&server);
+        await_use(&mut client, endpoint, &mut server, "/second");
+        near.link("late", "fe80::21/64", &far, "fe80::22/64");
+        await_use(&mut client, endpoint, &mut server, "/late");
+        let explanation = client.exchange(endpoint, &mut server);
+        let lanes: Vec<_> = explanation.lanes.iter().map(|lane| &*lane.local).collect();
+        assert_eq!(lanes, ["tcp/shared", "tcp/second", "tcp/late"], "{explanation}");
     });
 }

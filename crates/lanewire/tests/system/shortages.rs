@@ -317,3 +317,36 @@ fn a_receive_without_memory_to_reorder_its_packets_gives_limit() {
         assert_names_the_limit(&outcome.map(drop).unwrap_err().error);
     });
 }
+
+#[test]
+fn a_worker_without_memory_for_arriving_packets_gives_limit() {
+    as_ordinary_user(|| {
+        let [mut server, mut client] = workers(defaults().transports("udp"));
+        let to = client.connect(&server.address()).unwrap();
+        let receive = server.start_recv(1, vec![0u8; 1]);
+        let outcome = without_memory(|| {
+            client.send(to, 1, b"a").and_then(|()| client.recv_payload(Filter::any().source(to)))
+        });
+        let error = outcome.map(drop).unwrap_err();
+        server.cancel(&receive);
+        assert_names_the_limit(&error);
+    });
+}
+
+#[test]
+fn a_worker_without_memory_for_a_long_batch_sends_short_ones() {
+    as_ordinary_user(|| {
+        // The first message makes room for all but a long batch.
+        let (mut server, mut client, to) =
+            warm_pair(defaults().transports("udp").eager_limit(LENT), 16 << 10);
+        let from = server.connect(&client.address()).unwrap();
+        let (message, receive) =
+            (pattern(LENT, 1), server.start_recv(Filter::tag(1).source(from), vec![0u8; LENT]));
+        let (sent, received) = without_memory(|| {
+            let _most_of_the_rest = black_box(Vec::<u8>::with_capacity(40 << 10));
+            (client.send(to, 1, &message), server.wait(receive))
+        });
+        sent.unwrap();
+        assert!(received.unwrap().1 == message);
+    });
+}

@@ -10,6 +10,7 @@ use super::Process;
 /// The first that is set counts. Slurm's is last, as it is also set under other launchers.
 const RANKS: [&str; 5] = ["RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "SLURM_PROCID"];
 const LAUNCHES: [&str; 4] = ["PMIX_NAMESPACE", "SLURM_JOB_ID", "SLURM_STEP_ID", "MASTER_PORT"];
+const LOCAL_SIZES: [&str; 3] = ["LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS"];
 const MPIS: [(&str, &str); 3] =
     [("/libmpi.so.40", "open-mpi"), ("/libmpi.so.12", "mpich"), ("/libmpich.so", "mpich")];
 const ROUTES: [(&str, &str); 2] = [("/liblanewire_ucp", "ucp"), ("/libfabric.so", "ofi")];
@@ -34,11 +35,16 @@ impl Process {
         // The name of a PMIx job says it all. Otherwise a job's ranks on one host are taken to have one parent.
         let mut launch = DefaultHasher::new();
         (names, names[0].is_none().then_some((&host, parent))).hash(&mut launch);
+        // `lanewire run` starts all ranks on one host.
+        let is_run = fs::read(format!("/proc/{}/comm", parent.unwrap_or_default()))
+            .is_ok_and(|name| name == b"lanewire\n");
+        let number = |names: &[&str]| names.iter().find_map(|name| variable(name)?.trim().parse().ok());
         Self {
+            local_ranks: number(if is_run { &["PMI_SIZE"] } else { &LOCAL_SIZES }),
             host,
             pid: pid.unwrap_or_else(std::process::id),
             program: read("comm").trim_end().replace(char::is_control, "\u{fffd}"),
-            rank: RANKS.iter().find_map(|name| variable(name)?.trim().parse().ok()),
+            rank: number(&RANKS),
             launch: launch.finish(),
             mpi: loaded(&MPIS),
             route: loaded(&ROUTES),

@@ -4,6 +4,7 @@
 //! stands for all other ranks. No allreduce is executed, as its peers do not exist: each real rank writes the allreduce's real script
 //! for this size, and gets the endpoint of every rank in it from the world's group, which makes the same look-ups.
 
+mod brought;
 mod pmi;
 mod store;
 
@@ -48,6 +49,12 @@ fn start<B: Backend + 'static>(
             if let ScriptStep::Send(peer, _) | ScriptStep::Receive(peer, _) = step {
                 let endpoint = world.peer(&mut job, peer)?;
                 assert_eq!(job.rank_of(endpoint), Some(peer));
+                let worker = job.enter()?.engine.core.worker_id_of(endpoint);
+                let is_real = rank_info.size != SIZE || PUNCTUAL.contains(&peer) || peer == LATE;
+                assert!(
+                    is_real || worker == Some(stand_in(peer).worker),
+                    "rank {peer} has another's address"
+                );
                 peers.push(peer);
             }
         }

@@ -23,6 +23,8 @@ struct State {
     values: HashMap<String, Vec<u8>>,
     /// By connection, in the order in which they were made.
     requests: Vec<usize>,
+    /// By connection, the bytes of the values that it has fetched.
+    fetched: HashMap<usize, usize>,
     /// The connections whose `WAIT` has no answer yet, each with the key that it lacks.
     waiting: HashMap<usize, String>,
 }
@@ -72,7 +74,11 @@ impl MockStore {
     }
 
     fn serve(&self, index: usize, mut stream: &TcpStream) -> io::Result<()> {
-        let value_of = |key: &String| with_length(&self.state().values[key]);
+        let value_of = |key: &String| {
+            let value = with_length(&self.state().values[key]);
+            *self.state().fetched.entry(index).or_default() += value.len();
+            value
+        };
         let has = |key: &String| self.state().values.contains_key(key);
         loop {
             let mut command = [0];
@@ -85,6 +91,12 @@ impl MockStore {
                     let value = state.values.entry(key).or_default();
                     value.truncate(if command == [SET] { 0 } else { usize::MAX });
                     value.extend(bytes);
+                }
+                MULTI_SET => {
+                    for _ in 0..read_number(stream)? {
+                        let (key, value) = (read_key(stream)?, read_bytes(stream)?);
+                        self.state().values.insert(key, value);
+                    }
                 }
                 GET => stream.write_all(&value_of(&read_key(stream)?))?,
                 MULTI_GET => {
@@ -158,6 +170,12 @@ fn a_late_rank_costs_the_others_no_request() {
     assert_eq!(finish(store.start(LATE, SIZE, WATCHDOG)).unwrap(), 13);
     assert_eq!(ranks.map(|rank| finish(rank).unwrap()), [1, 14, 13]);
     store.assert_few_requests();
+    let fetched = &store.state().fetched;
+    println!("bytes by connection: {fetched:?}");
+    assert!(
+        (1..4).all(|follower| fetched[&follower] < 5 * SIZE),
+        "the whole list has 70 bytes for each rank"
+    );
 }
 
 #[test]

@@ -3,10 +3,10 @@
 use std::{error, thread, time::Duration};
 
 use super::{
-    RankInfo,
+    RankInfo, misconfigured,
     torch::{
-        exchange::{Exchange, PollBackoff},
-        store::Store,
+        exchange::{Addresses, Exchange, PollBackoff},
+        store::{Store, poll},
     },
 };
 use crate::{
@@ -24,6 +24,12 @@ pub trait KeyValueStore {
 
     /// A key's value, or `None` at once if it has none.
     fn get(&mut self, key: &str) -> Result<Option<Vec<u8>>, Cause>;
+
+    /// Waits until all these keys have values, and gives false if the time runs out first. A store that cannot wait gives `None`,
+    /// and is polled instead.
+    fn wait(&mut self, _keys: &[String], _timeout: Duration) -> Option<Result<bool, Cause>> {
+        None
+    }
 }
 
 struct Brought<'a>(&'a mut dyn KeyValueStore);
@@ -45,6 +51,13 @@ impl Store for Brought<'_> {
         self.0.get(key).map_err(failed)
     }
 
+    fn wait(&mut self, keys: &[String], backoff: &PollBackoff) -> Result<bool> {
+        match backoff.time_left().and_then(|left| self.0.wait(keys, left)) {
+            Some(outcome) => outcome.map_err(failed),
+            None => poll(self, keys, backoff),
+        }
+    }
+
     fn pause(&mut self, time: Duration) -> Result<()> {
         thread::sleep(time);
         Ok(())
@@ -60,5 +73,10 @@ pub fn exchange(
     timeout: Duration,
 ) -> Result<Vec<Address>> {
     let exchange = Exchange { rank_info, secret: config.secret.clone(), timeout };
-    exchange.run(&mut Brought(store), own, &PollBackoff::new(timeout))
+    // Rank 0 alone polls its keys.
+    let pollers = if rank_info.rank == 0 { 1 } else { rank_info.size };
+    match exchange.run(&mut Brought(store), false, own, &PollBackoff::among(pollers, timeout))? {
+        Addresses::All(all) => Ok(all),
+        Addresses::Paged(_) => Err(misconfigured("rank 0 has joined with `from_env`, so every rank must")),
+    }
 }

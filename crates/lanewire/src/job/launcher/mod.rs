@@ -19,6 +19,8 @@ use crate::{
 
 /// After a timeout, how long a rank spends on finding out which ranks are missing.
 const ROLL_CALL: Duration = Duration::from_secs(5);
+/// In a larger job, one rank calls the roll for all.
+const SMALL_JOB: usize = 32;
 const MOST_NAMED: usize = 8;
 
 /// This process's rank, and the size of its job.

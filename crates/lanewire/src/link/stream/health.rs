@@ -36,6 +36,9 @@ impl StreamLink {
     fn check_health(&mut self, now: Instant, reactor: &mut Reactor) {
         self.is_watched = false;
         let report = self.writer.check_health(now, reactor.silence_limit());
+        if report.has_trimmed {
+            reactor.network.batch.trim();
+        }
         if let Some(mut rdma) = self.rdma(reactor) {
             rdma.probe_unsignalled();
         }

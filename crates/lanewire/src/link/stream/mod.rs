@@ -1,15 +1,18 @@
 //! The links that are byte streams over the network. A stream outlives the lanes that carry it: TCP connections and UDP
 //! flows, in pairs called rails, and verbs lanes.
 
+mod devices;
 mod flush;
 mod health;
 mod packets;
+mod paths;
 mod rails;
 mod read;
 mod resume;
 
 use std::{sync::Arc, time::Instant};
 
+pub use devices::on_new_devices;
 use foldhash::HashMap;
 pub use health::check_health;
 use rails::Rails;
@@ -20,7 +23,12 @@ use slab::Slab;
 use super::{Drops, Link, Reactor, close::LinkEvent, verbs::Verbs};
 use crate::{
     message::Endpoint,
-    os::{self, datagram::Port, poller::Interest, socket::Socket},
+    os::{
+        self,
+        datagram::{MAX_ARRIVAL, Port},
+        poller::Interest,
+        socket::Socket,
+    },
     transport::{
         Transport,
         stream::{Carrier, LaneId, Writer},
@@ -49,6 +57,15 @@ pub struct Network {
 }
 
 impl Network {
+    /// False if there is no memory for the buffer that packets are read into.
+    #[cold]
+    fn make_room_for_arrivals(&mut self) -> bool {
+        if self.datagrams.is_empty() && os::has_memory_for(MAX_ARRIVAL) {
+            self.datagrams = vec![0; MAX_ARRIVAL];
+        }
+        !self.datagrams.is_empty()
+    }
+
     /// Connects a busy port if only one flow uses it. Wireup disconnects it before it adds another.
     pub(super) fn connect_if_unshared<P: AsMut<Link>>(&self, port: &Arc<Port>, peers: &mut Slab<P>) {
         // Wireup's list holds one reference, and each flow or unfinished handshake another.
@@ -122,6 +139,7 @@ impl Link {
         let (socket, secrets, bandwidth) = (Arc::new(socket), &terms.secrets, candidate.resource.bandwidth);
         let [sealer, opener] = [&secrets.outbound, &secrets.inbound]
             .map(|secret| terms.is_encrypted.then(|| secret.cipher(tcp::PURPOSE)));
+        reader.receivers.reserve_exact((rail + 1).saturating_sub(reader.receivers.len()));
         reader.receivers.resize_with(reader.receivers.len().max(rail + 1), || None);
         reader.receivers[rail] = Some(tcp::Receiver::new(socket.clone(), opener));
         let sender = Carrier::Tcp(Box::new(tcp::Sender::new(socket, sealer)));
@@ -129,6 +147,9 @@ impl Link {
         let (writer, allows_tcp) = (&mut stream.writer, terms.transports.has(Transport::Tcp));
         writer.install(connection, sender, allows_tcp, bandwidth, health.round_trip);
         if let Some((port, remote)) = terms.flow {
+            if !reactor.network.make_room_for_arrivals() {
+                reactor.report(slot, LinkEvent::NoMemory);
+            }
             let largest_datagram = health.mtu.saturating_sub(udp::headers(terms.local.is_ipv4()));
             let start = udp::Start {
                 secrets,

@@ -5,7 +5,7 @@ use std::{mem, net::SocketAddr, time::Instant};
 use super::read::{BYTES_PER_TURN, ReadActivity, stream_at, with_reader};
 use crate::{
     link::{NoHandlers, Protocol, Reactor, Sink},
-    os::{self, datagram::MAX_ARRIVAL},
+    os,
     transport::{stream::LaneId, udp::Dropped},
     wire::packet,
 };
@@ -56,7 +56,8 @@ fn take_arrival<H, P: Protocol + Sink<H>>(
 ) -> Option<(usize, ReadActivity)> {
     let Reactor { network, manager, .. } = protocol.reactor();
     if network.datagrams.is_empty() {
-        network.datagrams = vec![0; MAX_ARRIVAL];
+        // Without memory the packet is dropped, and its flow sends it again.
+        network.make_room_for_arrivals();
     }
     let (from, len) = match network.expects_bulk {
         true => receive_bulk(protocol, key)?,

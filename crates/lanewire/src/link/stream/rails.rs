@@ -1,39 +1,28 @@
 //! A stream's rails: each is a TCP connection and a UDP flow between one pair of devices. The dialler keeps a
 //! connection on each path that may be a rail.
 
-use std::{
-    net::IpAddr,
-    time::{Duration, Instant},
-};
+use std::{net::IpAddr, sync::Arc};
 
-use super::StreamLink;
+use super::{StreamLink, paths::Paths};
 use crate::{
     link::{LaneStats, Link, Outlet, Reactor, Route, State, timers::LinkTimer},
-    os::{self, host::route_to},
+    os::{self, socket::Socket},
     transport::{
         stream::{LaneId, MAX_RAILS, Writer},
         udp,
     },
-    wire::{
-        address::Address,
-        handshake::{PeerInfo, SessionPosition},
-    },
-    wireup::{
-        Candidate, Choice, DialId, DialPlan, Explanation, Goal, LocalResources, Role, Terms, select_rails,
-    },
+    wire::handshake::{DeviceOffer, PeerInfo, SessionPosition},
+    wireup::{Candidate, Choice, DialId, DialPlan, Explanation, Goal, LocalResources, Role, Terms},
 };
-
-/// A path that has worked is dialled this often. One that never has is dialled less and less, up to the longest pause.
-const PAUSE: Duration = Duration::from_secs(1);
-const LONGEST_PAUSE: Duration = Duration::from_secs(300);
 
 #[derive(Default)]
 pub struct Rails {
     /// In the order of the stream's lanes.
     known: Vec<Rail>,
-    /// The paths that the dialler keeps connected, and the peer's address. None if there is only one path.
-    paths: Vec<KeptPath>,
-    address: Option<Box<Address>>,
+    /// Only the dialler has them, and only for a peer on another host.
+    paths: Option<Box<Paths>>,
+    /// For a peer on another host, it keeps the worker watching for new devices.
+    pub(super) device_watch: Option<Arc<Socket>>,
 }
 
 struct Rail {
@@ -44,13 +33,6 @@ struct Rail {
     is_encrypted: bool,
     /// Why its connection and its flow are down, as the user was last told.
     faults: [Option<String>; 2],
-}
-
-struct KeptPath {
-    candidate: Candidate,
-    /// `None` while it is being dialled.
-    dial_at: Option<Instant>,
-    pause: Duration,
 }
 
 impl Rail {
@@ -74,7 +56,7 @@ impl Rails {
     }
 
     pub fn candidates(&self) -> impl Iterator<Item = &Candidate> {
-        self.paths.iter().map(|path| &path.candidate)
+        self.paths.iter().flat_map(|paths| paths.candidates())
     }
 
     /// Whether a rail has led to this address.
@@ -84,22 +66,19 @@ impl Rails {
 
     /// Picks the further paths of a session that this side has just dialled.
     pub fn plan(&mut self, first: &Candidate, info: &PeerInfo, local: &LocalResources) {
-        let candidates = select_rails(local, first, info, route_to);
-        if candidates.len() > 1 {
-            let path = |candidate| KeptPath { candidate, dial_at: Some(os::now()), pause: PAUSE };
-            self.paths = candidates.into_iter().map(path).collect();
-            self.address = Some(Box::new(info.address.clone()));
-            self.paths[0].pause = Duration::ZERO;
-        }
+        self.paths = Paths::new(first, info, local).map(Box::new);
+    }
+
+    /// Adds the paths that the two sides' devices now allow.
+    pub(super) fn replan(&mut self, offers: &[DeviceOffer], local: &LocalResources) {
+        self.paths.iter_mut().for_each(|paths| paths.extend(offers, local));
     }
 
     /// Gives the rail of a new connection, and whether that is new too.
     pub fn place(&mut self, terms: &Terms, candidate: &Candidate, writer: &Writer) -> (usize, bool) {
         let (ends, is_encrypted) = ((terms.local, terms.remote.ip()), terms.is_encrypted);
         let Choice { remote, reason, .. } = candidate.refused(&candidate.reason);
-        for path in self.paths.iter_mut().filter(|path| path.candidate.remote_ip() == Some(ends.1)) {
-            path.pause = Duration::ZERO;
-        }
+        self.paths.iter_mut().for_each(|paths| paths.on_connected(candidate));
         let known = &mut self.known;
         if let Some(rail) = known.iter().position(|rail| rail.ends == ends) {
             (known[rail].remote, known[rail].reason, known[rail].is_encrypted) =
@@ -121,9 +100,7 @@ impl Rails {
 
     /// For when the dials that were under way have been stopped.
     pub fn forget_dials(&mut self) {
-        for path in &mut self.paths {
-            path.dial_at.get_or_insert_with(os::now);
-        }
+        self.paths.iter_mut().for_each(|paths| paths.forget_dials());
     }
 }
 
@@ -132,16 +109,13 @@ impl Link {
     pub(in crate::link) fn maintain_rails(&mut self, reactor: &mut Reactor) {
         let (slot, session) = (self.slot(), &self.session);
         let (Outlet::Stream(stream), State::Connected) = (&mut self.outlet, &session.state) else { return };
-        let Rails { known, paths, address: Some(address) } = &mut stream.rails else { return };
-        for (index, KeptPath { candidate, dial_at, .. }) in paths.iter_mut().enumerate() {
-            let leads_there = |rail: usize| candidate.remote_ip() == Some(known[rail].ends.1);
-            let has_connection =
-                (0..known.len()).any(|rail| leads_there(rail) && is_connected(&stream.writer, rail));
-            let Some(at) = dial_at.filter(|_| !has_connection) else { continue };
-            if at > os::now() {
-                reactor.timers.add(at, LinkTimer::Rails(slot));
-                continue;
-            }
+        let Rails { known, paths: Some(paths), .. } = &mut stream.rails else { return };
+        let connected = || known.iter().enumerate().filter(|it| is_connected(&stream.writer, it.0));
+        let (due, next) =
+            paths.take_due(os::now(), connected().map(|(_, rail)| (&*rail.device, rail.ends.1)));
+        next.into_iter().for_each(|at| reactor.timers.add(at, LinkTimer::Rails(slot)));
+        for (index, candidate) in due {
+            let address = &paths.address;
             let secret = reactor.local.config.secret.0.as_deref();
             let goal =
                 Goal::Rail { address, secret: secret.filter(|_| matches!(session.route, Route::Host(..))) };
@@ -152,8 +126,7 @@ impl Link {
                 ..Default::default()
             };
             let name = DialId { slot, rail: index + 1 };
-            reactor.manager.dial(name, goal, DialPlan::of_rail(candidate, address.port), position);
-            *dial_at = None;
+            reactor.manager.dial(name, goal, DialPlan::of_rail(&candidate, address.port), position);
         }
     }
 
@@ -165,10 +138,8 @@ impl Link {
         reactor: &mut Reactor,
     ) {
         let (Some(stream), Some(index)) = (self.stream_mut(), rail.checked_sub(1)) else { return };
-        let Some(path) = stream.rails.paths.get_mut(index) else { return };
-        let at = os::now() + PAUSE.max(path.pause);
-        (path.dial_at, path.pause) = (Some(at), LONGEST_PAUSE.min(path.pause * 2));
-        reactor.timers.add(at, LinkTimer::Rails(self.slot()));
+        stream.rails.paths.iter_mut().for_each(|paths| paths.on_dialled(index));
+        reactor.timers.add(os::now(), LinkTimer::Rails(self.slot()));
         if let Some(refusal) = refusals.into_iter().next() {
             self.session.explanation.refusals.retain(|old| old.remote != refusal.remote);
             self.session.explanation.refusals.push(refusal);

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use super::{StreamLink, packets};
+use super::{StreamLink, devices, packets};
 use crate::{
     link::{Consumed, FrameOutcome, Inlet, NoHandlers, Protocol, Reactor, Sink, close::LinkEvent, verbs},
     transport::{
@@ -188,7 +188,7 @@ impl<H, P: Protocol + Sink<H>> Reading<'_, H, P> {
                     .map_or(Ok(()), |(it, _)| it.writer.on_report(rail, position, asks))?,
                 Item::End if self.protocol.link(slot).has_said_goodbye() => return Err(LinkEvent::Goodbye),
                 Item::End => {}
-                Item::Note(note) => verbs::on_note(self.protocol, slot, note)?,
+                Item::Note(note) => devices::on_note(self.protocol, slot, note)?,
                 Item::Forgery => return Err(reject_forgery(rail, receiver, self.protocol.reactor())),
             }
         }

@@ -11,7 +11,7 @@ use crate::{
     protocol::{
         core::Core,
         ops::{Notice, Phase},
-        peer::{Accesses, Peer, set_slot},
+        peer::{Accesses, Peer, more_slots, set_slot},
         receive::Inbound,
         rma::Target,
         send::Outbound,
@@ -25,6 +25,7 @@ impl Engine {
     fn add_peer(&mut self, route: Route, worker: u64) -> usize {
         static STAMPS: AtomicU32 = AtomicU32::new(0);
         let slot = self.core.peers.vacant_key();
+        self.core.peers.reserve_exact(more_slots(slot, self.core.peers.capacity()));
         self.core.budget.add_peer(slot);
         self.sessions.add_peer(slot);
         set_slot(&mut self.outbound, slot, Outbound::new(slot));

@@ -59,6 +59,7 @@ impl Engine {
     /// Frees the buffers that traffic with a member has grown.
     pub fn trim_link(&mut self, member: Endpoint) {
         let Ok(slot) = self.core.open_slot(member) else { return };
+        self.outbound[slot].trim();
         let (peer, reactor) = (&mut self.core.peers[slot], &mut self.core.reactor);
         if let Some(position) = peer.link.trim(reactor) {
             peer.acknowledge(reactor, position);

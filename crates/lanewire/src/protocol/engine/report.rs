@@ -56,6 +56,7 @@ impl Engine {
             worker: core.reactor.address().worker,
             rank: core.reactor.rank(),
             is_waiting: self.is_armed || core.history.is_owner_present(now),
+            joining: core.history.joining.map(|(size, _)| size),
             quiet_millis: core.history.quiet_for(now).as_millis() as u64,
             peers: self.peers(&waits),
             lanes: stats.lanes.into_iter().map(|lane| self.lane(lane)).collect(),
@@ -149,6 +150,8 @@ impl Engine {
         waits.extend(
             probe.map(|(pattern, since)| Wait { millis: millis(since), ..matching("probe", pattern) }),
         );
+        let join = |(_, since)| Wait { operation: "join".into(), millis: millis(since), ..Wait::default() };
+        waits.extend(core.history.joining.map(join));
         waits.sort_by_key(|wait| std::cmp::Reverse(wait.millis));
         waits
     }

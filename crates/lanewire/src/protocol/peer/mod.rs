@@ -196,6 +196,14 @@ pub type PerPeer<T> = Vec<T>;
 pub fn set_slot<T>(states: &mut PerPeer<T>, slot: usize, state: T) {
     match states.get_mut(slot) {
         Some(old) => *old = state,
-        None => states.push(state),
+        None => {
+            states.reserve_exact(more_slots(slot, states.capacity()));
+            states.push(state);
+        }
     }
+}
+
+/// How far a table of peers grows before it takes this slot. Its entries are large, so doubling would waste much.
+pub fn more_slots(slot: usize, capacity: usize) -> usize {
+    if slot < capacity { 0 } else { (slot / 8).max(2) }
 }

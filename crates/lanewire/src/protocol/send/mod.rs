@@ -83,6 +83,13 @@ pub struct Outbound {
 }
 
 impl Outbound {
+    /// Frees the room that earlier messages took.
+    pub fn trim(&mut self) {
+        self.queue.trim();
+        self.transfers.shrink_to_fit();
+        self.streaming.shrink_to_fit();
+    }
+
     pub fn new(slot: usize) -> Self {
         Self { slot, ..Self::default() }
     }

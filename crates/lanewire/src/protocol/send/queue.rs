@@ -23,6 +23,10 @@ impl SendQueue {
         self.messages.is_empty()
     }
 
+    pub fn trim(&mut self) {
+        self.messages.shrink_to_fit();
+    }
+
     pub fn iter(&self) -> impl Iterator<Item = &Outgoing> {
         self.messages.iter().filter(|message| !is_gap(message))
     }

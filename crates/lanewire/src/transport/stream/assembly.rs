@@ -72,6 +72,13 @@ impl Assembly {
         Ok(())
     }
 
+    pub fn trim(&mut self) {
+        // An empty tree keeps its last node.
+        if self.early.is_empty() {
+            self.early = BTreeMap::new();
+        }
+    }
+
     /// Whether no out-of-order data is buffered.
     #[inline]
     pub fn is_in_order(&self) -> bool {

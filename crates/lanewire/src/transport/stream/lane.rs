@@ -152,6 +152,15 @@ impl Lane {
         }
     }
 
+    /// Frees the spare room of its carrier.
+    pub(super) fn trim(&mut self) {
+        match &mut self.carrier {
+            Carrier::Tcp(sender) => sender.trim(),
+            Carrier::Udp(link) => link.flow.recovery.trim(),
+            Carrier::None => {}
+        }
+    }
+
     /// Forgets the bytes in flight on this lane, which other lanes then send again.
     pub(super) fn abandon(&mut self) {
         if let Carrier::Udp(link) = &mut self.carrier {

@@ -236,7 +236,7 @@ impl Outbox {
         self.wants_trim = true;
     }
 
-    fn is_trim_due(&self) -> bool {
+    pub fn is_trim_due(&self) -> bool {
         self.wants_trim && self.unacknowledged() < WORTH_TRIMMING
     }
 

@@ -35,6 +35,7 @@ impl Reader {
     pub fn trim(&mut self) -> Option<u64> {
         self.receivers.iter_mut().flatten().for_each(tcp::Receiver::trim);
         self.intake.parser.trim();
+        self.intake.assembly.trim();
         self.intake.acknowledge_after(WORTH_TRIMMING as u64)
     }
 }

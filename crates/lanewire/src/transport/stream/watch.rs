@@ -35,6 +35,8 @@ pub struct UdpOutage {
 #[derive(Default)]
 pub struct HealthReport {
     pub needs_recheck: bool,
+    /// Whether the stream has freed what a burst had grown.
+    pub has_trimmed: bool,
     pub gone_down: Vec<LaneId>,
     /// Connections whose other end's kernel has stopped answering.
     pub timed_out: Vec<LaneId>,
@@ -60,6 +62,8 @@ impl Writer {
             quiet[index] = quiet_for;
         }
         if !report.needs_recheck {
+            report.has_trimmed = self.outbox.is_trim_due();
+            self.lanes.iter_mut().filter(|_| report.has_trimmed).for_each(Lane::trim);
             self.outbox.shed_spares();
         }
         report.gone_down = self.advance_probe_round(now, &quiet);

@@ -43,7 +43,7 @@ pub struct Writer {
     pub(super) active: Vec<usize>,
     /// The verbs connection that carries the whole stream in their place, if there is one.
     pub(super) verbs_carrier: Option<ConnectionId>,
-    /// The last note sent about each verbs lane, to be repeated on a new connection.
+    /// The last note sent about each verbs lane, and about devices, to be repeated on a new connection.
     notes: Vec<(u8, Vec<u8>)>,
     pub(super) probe_round: Option<ProbeRound>,
     pub(super) udp_outage: Option<UdpOutage>,
@@ -219,7 +219,7 @@ impl Writer {
     /// Frees spare room, now or at a later health check.
     pub fn trim(&mut self) {
         self.outbox.trim_when_idle();
-        self.lanes.iter_mut().filter_map(Lane::sender).for_each(|sender| sender.trim());
+        self.lanes.iter_mut().for_each(Lane::trim);
     }
 
     /// Whether a TCP or UDP lane is allowed to carry data.
@@ -234,7 +234,7 @@ impl Writer {
         }
     }
 
-    /// Sends a note about a verbs lane on every TCP connection, as any of them may share the fault that it
+    /// Sends a note about a verbs lane or about devices on every TCP connection, as any of them may share the fault that it
     /// reports.
     pub fn send_note(&mut self, lane: u8, note: Vec<u8>) {
         self.lanes.iter_mut().filter_map(Lane::sender).for_each(|sender| sender.queue_note(lane, &note));

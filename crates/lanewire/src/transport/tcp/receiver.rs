@@ -17,7 +17,8 @@ use crate::{
     },
 };
 
-const FIRST_BUFFER: usize = 2048;
+/// Most of a large job's connections bring only short messages. A read that fills the buffer doubles it.
+const FIRST_BUFFER: usize = 512;
 /// The buffer grows to this size for speed, and past it only for one encrypted record.
 const GROWN_BUFFER: usize = 128 << 10;
 /// A read goes only this far past the end of a bulk payload, so that little of the next one is buffered and

@@ -10,6 +10,7 @@ use std::{
 };
 
 use super::{
+    Batch,
     recovery::{ACK_DELAY, PacketContent, Recovery, Sent},
     seen::Seen,
 };
@@ -38,15 +39,6 @@ pub enum Dropped {
     Stale,
     Repeated,
     Forged,
-}
-
-/// Packets of `stride` bytes each, of which the last may be shorter.
-#[derive(Default)]
-pub struct Batch {
-    pub bytes: Vec<u8>,
-    pub stride: usize,
-    /// Whether routers may mark the packets (ECN). It applies only to a batch of several.
-    pub is_markable: bool,
 }
 
 /// The parameters that a flow gets from the handshake.
@@ -185,6 +177,10 @@ impl Flow {
         let Some(size) = is_worth_it.then(|| self.recovery.mtu.start_probe(now)).flatten() else {
             return false;
         };
+        if !batch.allow_packets_of(size) {
+            self.recovery.mtu.forget_probe();
+            return false;
+        }
         batch.bytes.clear();
         let body = Body { is_urgent: true, ack: None, data: None };
         body.encode(self.outbound_token, self.next_number, &mut batch.bytes);
@@ -236,7 +232,11 @@ impl Flow {
                 .lost
                 .front()
                 .map_or(!rest.is_empty(), |next| next.start >= outbox.acknowledged());
-            let is_last = len < room || packets_left == 0 || load >= window || !next_is_held;
+            let is_last = len < room
+                || packets_left == 0
+                || load >= window
+                || !next_is_held
+                || !batch.make_room(from + 2 * size);
             let is_urgent =
                 is_last && (has_lost || 2 * load >= window || (from + len >= BULK && !next_is_held));
             self.write_fields(now, is_urgent, Some(position), batch);

@@ -1,5 +1,6 @@
 //! Reliable UDP. A [`Flow`] is the protocol, with no socket and no clock; a [`Connection`] joins one to a port.
 
+mod batch;
 mod congestion;
 mod flow;
 mod mtu;
@@ -12,7 +13,8 @@ mod tests;
 
 use std::{net::SocketAddr, ops::Range, sync::Arc, time::Instant};
 
-pub use flow::{Batch, Dropped, Flow, Start};
+pub use batch::Batch;
+pub use flow::{Dropped, Flow, Start};
 
 use super::stream::Outbox;
 use crate::os::datagram::Port;

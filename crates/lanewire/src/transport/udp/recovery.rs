@@ -321,6 +321,11 @@ impl Recovery {
         self.is_waiting()
     }
 
+    pub fn trim(&mut self) {
+        self.in_flight.shrink_to_fit();
+        self.lost.shrink_to_fit();
+    }
+
     /// Forgets all that is in flight or lost, as other lanes take it over.
     pub fn abandon(&mut self) {
         (self.in_flight, self.lost, self.load, self.outstanding) = Default::default();

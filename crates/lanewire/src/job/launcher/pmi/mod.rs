@@ -9,7 +9,7 @@ use std::{
 
 use answers::{Lines, field, is_success, refusal};
 
-use super::{Backend, ROLL_CALL, RankInfo, not_joined, number, roll_call, timed_out};
+use super::{Backend, ROLL_CALL, RankInfo, SMALL_JOB, not_joined, number, roll_call, timed_out};
 use crate::{
     error::{Error, ErrorKind, Result},
     os::{
@@ -26,8 +26,6 @@ const PUBLISH_SPACING: Duration = Duration::from_millis(1);
 /// How long the answer about a name may still take once the barrier has ended. Slurm drops a request that it reads together
 /// with another, so the answer may never come, and the next request should not follow at once.
 const NAME_GRACE: Duration = Duration::from_secs(1);
-/// In a larger job, one rank calls the roll for all.
-const SMALL_JOB: usize = 32;
 /// How often the other ranks ask for its result.
 const RESULT_POLLS: u32 = 12;
 

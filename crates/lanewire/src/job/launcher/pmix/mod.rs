@@ -18,8 +18,10 @@ use crate::{
     wire::address::Address,
 };
 
-/// The number of ranks that a roll call queries at a time.
-const ROLL_CALL_BATCH: usize = 4096;
+/// Up to this size, each rank asks about all others after a timeout. That takes a request for each pair of ranks.
+const FULL_ROLL_CALL: usize = 256;
+/// In a larger job, each asks only about so many that follow it.
+const FOLLOWERS: usize = 32;
 
 pub struct Client {
     pmix: Pmix,
@@ -58,17 +60,27 @@ impl Client {
     /// Finds the ranks that have not published. A value can be fetched without a fence once its rank has
     /// committed it, and until then the request waits.
     fn missing(&self, round: usize) -> Vec<usize> {
-        let (mut batch, mut end) = (Vec::new(), os::now());
-        roll_call(self.rank_info.size, |rank| {
-            if rank % ROLL_CALL_BATCH == 0 {
-                let ranks = (rank..self.rank_info.size).take(ROLL_CALL_BATCH);
-                batch = ranks.map(|rank| self.pmix.start_get(rank as u32, self.keys[round])).collect();
-                end = os::now() + ROLL_CALL.min(self.timeout);
-            }
-            let answer = batch[rank % ROLL_CALL_BATCH].recv_timeout(end.saturating_duration_since(os::now()));
-            Some(matches!(answer, Ok(Ok(_))))
-        })
+        let (ranks, patience) = (asked_about(self.rank_info), ROLL_CALL.min(self.timeout));
+        let answers: Vec<_> =
+            ranks.iter().map(|&rank| self.pmix.start_get(rank as u32, self.keys[round])).collect();
+        let end = os::now() + patience;
+        let missing = roll_call(ranks.len(), |at| {
+            Some(matches!(answers[at].recv_timeout(end.saturating_duration_since(os::now())), Ok(Ok(_))))
+        });
+        // The first rank to fail may end the job, so it should be one that can name the cause.
+        if missing.is_empty() && ranks.len() < self.rank_info.size {
+            std::thread::sleep((end + patience).saturating_duration_since(os::now()));
+        }
+        missing.into_iter().map(|at| ranks[at]).collect()
     }
+}
+
+/// The ranks that one rank's roll call covers, in order.
+fn asked_about(RankInfo { rank, size }: RankInfo) -> Vec<usize> {
+    let count = if size <= FULL_ROLL_CALL { size } else { FOLLOWERS };
+    let mut ranks: Vec<_> = (1..=count).map(|ahead| (rank + ahead) % size).collect();
+    ranks.sort_unstable();
+    ranks
 }
 
 impl Backend for Client {
@@ -106,5 +118,19 @@ impl Backend for Client {
         if !self.is_broken {
             self.pmix.finalize();
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_roll_call_covers_a_small_job_and_the_next_ranks_of_a_large_one() {
+        assert_eq!(asked_about(RankInfo { rank: 2, size: 4 }), [0, 1, 2, 3]);
+        assert_eq!(
+            asked_about(RankInfo { rank: 9997, size: 10_000 }),
+            Vec::from_iter((0..30).chain([9998, 9999]))
+        );
     }
 }

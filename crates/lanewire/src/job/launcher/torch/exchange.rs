@@ -9,6 +9,7 @@
 //! | `/lanewire/NAME/RANK` | each other rank | its public key, and its address sealed for rank 0 |
 //! | `/lanewire/NAME/roll` | every rank | the ranks that have answered, each appended as a `u32` |
 //! | `/lanewire/NAME/outcome` | rank 0 | all addresses, sealed, or why it gave up. A long one goes on in `outcome/1` and so on |
+//! | `/lanewire/NAME/page/N` | rank 0 | in a large job under torchrun, [some of the addresses](pages), which the outcome then lacks |
 //! | `/lanewire/NAME/RANK/left` | each other rank | nothing; the store may end with rank 0, which waits for this |
 //! | `/lanewire/NAME/next` | the next exchange's rank 0 | nothing |
 //!
@@ -22,19 +23,22 @@ use std::time::{Duration, Instant};
 
 use super::{
     damaged, outcome,
+    pages::{self, LARGEST_UNPAGED, Pages},
     seal::{KeyPair, PublicKey, Seal, Seals},
     store::{MAX_VALUE, Store},
 };
 use crate::{
     config::Secret,
     error::{Error, ErrorKind, Result},
-    job::launcher::{RankInfo, not_joined, roll_call},
+    job::launcher::{ROLL_CALL, RankInfo, SMALL_JOB, not_joined, roll_call},
     os,
     wire::address::Address,
 };
 
 const CALL: &str = "/lanewire/call";
 const LONGEST_PAUSE: Duration = Duration::from_millis(100);
+/// In a large job, pauses grow until all ranks together poll once in this time.
+const POLL_SPACING: Duration = Duration::from_millis(1);
 /// How long rank 0 stays after a failure, so that the others can read its cause.
 const LINGER: Duration = Duration::from_secs(2);
 /// More than a rank's address and its sealed key take.
@@ -46,21 +50,42 @@ pub struct Exchange {
     pub timeout: Duration,
 }
 
+pub enum Addresses {
+    All(Vec<Address>),
+    Paged(Pages),
+}
+
 /// Paces a loop that polls: quickly at first, and not past a deadline.
 pub struct PollBackoff {
     start: Instant,
     limit: Duration,
+    /// The ranks that poll the same store.
+    ranks: u32,
 }
 
 impl PollBackoff {
     pub fn new(limit: Duration) -> Self {
-        Self { start: os::now(), limit }
+        Self::among(1, limit)
+    }
+
+    /// For a store that so many ranks poll.
+    pub fn among(ranks: usize, limit: Duration) -> Self {
+        Self { start: os::now(), limit, ranks: ranks as u32 }
+    }
+
+    fn pause_after(&self, waited: Duration) -> Duration {
+        let (full, left) = (POLL_SPACING * self.ranks, self.limit - waited);
+        if full <= LONGEST_PAUSE {
+            return (waited / 8).clamp(Duration::from_millis(1), LONGEST_PAUSE);
+        }
+        // Pauses shrink again towards the deadline, so that a rank which comes just in time is seen in time.
+        (waited.min(left) / 3).clamp(full / 50, full).min(left)
     }
 
     /// `None` on timeout.
     pub fn next_pause(&self) -> Option<Duration> {
         let waited = os::now() - self.start;
-        (waited < self.limit).then(|| (waited / 8).clamp(Duration::from_millis(1), LONGEST_PAUSE))
+        (waited < self.limit).then(|| self.pause_after(waited))
     }
 
     /// `None` on timeout.
@@ -70,16 +95,29 @@ impl PollBackoff {
 }
 
 impl Exchange {
-    /// Gives every rank's address.
-    pub fn run(&self, store: &mut dyn Store, own: &Address, backoff: &PollBackoff) -> Result<Vec<Address>> {
+    /// Gives every rank's address, or the means to look it up if the store `is_lasting` as long as the job.
+    pub fn run(
+        &self,
+        store: &mut dyn Store,
+        is_lasting: bool,
+        own: &Address,
+        backoff: &PollBackoff,
+    ) -> Result<Addresses> {
         if self.rank_info.rank == 0 {
-            self.lead(store, own, backoff)
+            self.lead(store, is_lasting && self.rank_info.size > LARGEST_UNPAGED, own, backoff)
+                .map(Addresses::All)
         } else {
             self.follow(store, own, backoff)
         }
     }
 
-    fn lead(&self, store: &mut dyn Store, own: &Address, backoff: &PollBackoff) -> Result<Vec<Address>> {
+    fn lead(
+        &self,
+        store: &mut dyn Store,
+        is_paged: bool,
+        own: &Address,
+        backoff: &PollBackoff,
+    ) -> Result<Vec<Address>> {
         let keys = KeyPair::fresh()?;
         let call = name_of(&keys.public());
         let previous = store.get(CALL)?;
@@ -95,8 +133,13 @@ impl Exchange {
         // Close the listener first, as a rank that has read the outcome may at once look for the next store
         // on this port.
         store.admit_no_more();
-        let gathered =
-            gathered.and_then(|(all, seals)| outcome::pack(&all, seals).map(|packed| (all, packed)));
+        let gathered = gathered.and_then(|(all, seals)| {
+            let packed = match is_paged {
+                true => pages::write(store, &call, &all, seals).map(|()| outcome::pack_paged(all.len())),
+                false => outcome::pack(&all, seals),
+            };
+            packed.map(|packed| (all, packed))
+        });
         let (all, packed) = match gathered {
             Ok(gathered) => gathered,
             Err(error) => {
@@ -149,7 +192,7 @@ impl Exchange {
         Ok((all, seals))
     }
 
-    fn follow(&self, store: &mut dyn Store, own: &Address, backoff: &PollBackoff) -> Result<Vec<Address>> {
+    fn follow(&self, store: &mut dyn Store, own: &Address, backoff: &PollBackoff) -> Result<Addresses> {
         let (mut awaited, mut last_seen) = (CALL.to_owned(), None);
         while store.wait(&[awaited], backoff)? {
             let current = store.get(CALL)?.unwrap_or_default();
@@ -182,12 +225,24 @@ impl Exchange {
         call: &str,
         seal: &Seal,
         backoff: &PollBackoff,
-    ) -> Result<Option<Vec<Address>>> {
-        if !store.wait(&[outcome_key(call, 0)], backoff)? {
-            return Err(not_joined(&self.missing(store, call), self.timeout));
+    ) -> Result<Option<Addresses>> {
+        let (awaited, size) = ([outcome_key(call, 0)], self.rank_info.size);
+        if !store.wait(&awaited, backoff)? {
+            // Without a roll, a roll call takes a request for each rank. In a large job only rank 0 makes one.
+            if size <= SMALL_JOB || !matches!(store.has(&format!("{call}/roll")), Ok(false)) {
+                return Err(not_joined(&self.missing(store, call), self.timeout));
+            }
+            if !store.wait(&awaited, &PollBackoff::among(size, ROLL_CALL))? {
+                return Err(not_joined(&[], self.timeout));
+            }
         }
-        let packed = read_outcome(store, call, self.rank_info.size)?;
-        (!packed.is_empty()).then(|| outcome::unpack(packed, self.rank_info, seal)).transpose()
+        let packed = read_outcome(store, call, size)?;
+        if outcome::is_paged(&packed, size)? {
+            return Pages::open(store, call, self.rank_info, seal).map(|pages| Some(Addresses::Paged(pages)));
+        }
+        (!packed.is_empty())
+            .then(|| outcome::unpack(packed, self.rank_info, seal).map(Addresses::All))
+            .transpose()
     }
 
     /// Writes this rank's address for the exchange with rank 0's key `theirs`, unless that exchange is stale.
@@ -261,4 +316,19 @@ pub fn read_outcome(store: &mut dyn Store, call: &str, size: usize) -> Result<Ve
 pub fn name_of(key: &[u8]) -> String {
     let start = std::array::from_fn(|at| key.get(at).copied().unwrap_or(0));
     format!("/lanewire/{:032x}", u128::from_be_bytes(start))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_rank_of_ten_thousand_polls_few_times_in_a_minute() {
+        let (backoff, mut waited, mut polls) =
+            (PollBackoff::among(10_000, Duration::from_secs(60)), Duration::ZERO, 0);
+        while waited < backoff.limit && polls < 1000 {
+            (waited, polls) = (waited + backoff.pause_after(waited), polls + 1);
+        }
+        assert!(polls <= 35 && waited == backoff.limit, "{polls} polls in {waited:?}");
+    }
 }

@@ -2,6 +2,7 @@
 
 pub mod exchange;
 pub mod outcome;
+mod pages;
 pub mod requests;
 pub mod seal;
 mod server;
@@ -9,9 +10,9 @@ pub mod store;
 
 use std::env;
 
-use exchange::{Exchange, PollBackoff};
+use exchange::{Addresses, Exchange, PollBackoff};
 use server::Server;
-use store::{Connection, Master, Store};
+use store::{Connection, Master};
 
 use super::{Backend, RankInfo, misconfigured, not_joined, number};
 use crate::{
@@ -26,8 +27,15 @@ pub struct Client {
     master: Master,
     /// Whether torchrun itself holds the store. Otherwise rank 0 does.
     has_agent: bool,
-    /// By round and rank.
-    addresses: Vec<Vec<Address>>,
+    /// By round.
+    addresses: Vec<Addresses>,
+    /// It is kept while there are pages to fetch.
+    connection: Option<Connection>,
+}
+
+enum OpenStore {
+    Served(Server),
+    Reached(Connection),
 }
 
 impl Client {
@@ -53,18 +61,18 @@ impl Client {
     }
 
     pub fn new(exchange: Exchange, master: Master, has_agent: bool) -> Self {
-        Self { exchange, master, has_agent, addresses: Vec::new() }
+        Self { exchange, master, has_agent, addresses: Vec::new(), connection: None }
     }
 
-    fn open_store(&self, backoff: &PollBackoff) -> Result<Box<dyn Store>> {
+    fn open_store(&self, backoff: &PollBackoff) -> Result<OpenStore> {
         let is_host = self.exchange.rank_info.rank == 0 && !self.has_agent;
         loop {
             // If the port is taken, it belongs to `torch.distributed`, whose store works just as well.
             if is_host && let Some(server) = Server::listen(&self.master, self.exchange.rank_info.size)? {
-                return Ok(Box::new(server));
+                return Ok(OpenStore::Served(server));
             }
             let cause = match Connection::open(&self.master, self.exchange.timeout) {
-                Ok(connection) => return Ok(Box::new(connection)),
+                Ok(connection) => return Ok(OpenStore::Reached(connection)),
                 Err(cause) => cause,
             };
             let Some(pause) = backoff.next_pause() else {
@@ -83,15 +91,37 @@ impl Client {
 impl Backend for Client {
     fn publish(&mut self, round: usize, own: &Address) -> Result<()> {
         let backoff = PollBackoff::new(self.exchange.timeout);
-        let store = &mut *self.open_store(&backoff)?;
-        let all = self.exchange.run(store, own, &backoff)?;
-        self.addresses.resize(round, Vec::new());
-        self.addresses.push(all);
+        let addresses = match self.open_store(&backoff)? {
+            OpenStore::Served(mut server) => self.exchange.run(&mut server, false, own, &backoff)?,
+            OpenStore::Reached(mut connection) => {
+                let addresses = self.exchange.run(&mut connection, self.has_agent, own, &backoff)?;
+                if let Addresses::Paged(_) = addresses {
+                    self.connection = Some(connection);
+                }
+                addresses
+            }
+        };
+        self.addresses.resize_with(round, || Addresses::All(Vec::new()));
+        self.addresses.push(addresses);
         Ok(())
     }
 
     fn look_up(&mut self, round: usize, rank: usize) -> Result<Address> {
-        Ok(self.addresses[round][rank].clone())
+        let pages = match &mut self.addresses[round] {
+            Addresses::All(all) => return Ok(all[rank].clone()),
+            Addresses::Paged(pages) => pages,
+        };
+        if let Some(address) =
+            pages.known(rank).or_else(|| pages.look_up(self.connection.as_mut()?, rank).ok())
+        {
+            return Ok(address);
+        }
+        // A firewall may have dropped a connection that was idle for hours.
+        self.connection = None;
+        let mut connection = Connection::open(&self.master, self.exchange.timeout).map_err(|cause| {
+            Error::new(ErrorKind::PeerLost, format!("cannot look up rank {rank} in {}: {cause}", self.master))
+        })?;
+        pages.look_up(&mut connection, rank).inspect(|_| self.connection = Some(connection))
     }
 }
 

@@ -18,9 +18,11 @@ use crate::{
 /// The last byte of a success. A failure instead ends with the index of its kind in `FAILURES`, after its
 /// text.
 const SUCCESS: u8 = u8::MAX;
+/// The last byte of a success whose addresses are in [pages](super::pages). Only the number of ranks comes before it.
+const PAGED: u8 = SUCCESS - 1;
 const FAILURES: [ErrorKind; 3] = [ErrorKind::Rejected, ErrorKind::TimedOut, ErrorKind::Incompatible];
 const MAX_TEXT: usize = 500;
-const SEALED_KEY_LEN: usize = KEY_LEN + TAG_LEN;
+pub const SEALED_KEY_LEN: usize = KEY_LEN + TAG_LEN;
 
 /// `seals` has the key for each rank from 1 on.
 pub fn pack(all: &[Address], seals: Vec<Seal>) -> Result<Vec<u8>> {
@@ -30,6 +32,32 @@ pub fn pack(all: &[Address], seals: Vec<Seal>) -> Result<Vec<u8>> {
     bytes.extend(Seal::new(&key).close(list));
     bytes.push(SUCCESS);
     Ok(bytes)
+}
+
+pub fn pack_paged(size: usize) -> Vec<u8> {
+    [&(size as u32).to_le_bytes()[..], &[PAGED]].concat()
+}
+
+/// Whether the outcome says that the addresses are in pages.
+pub fn is_paged(bytes: &[u8], size: usize) -> Result<bool> {
+    match bytes.split_first_chunk() {
+        Some((&count, [PAGED])) => check_size(count, size).map(|()| true),
+        _ => Ok(false),
+    }
+}
+
+fn check_size(count: [u8; 4], size: usize) -> Result<()> {
+    match u32::from_le_bytes(count) as usize {
+        count if count == size => Ok(()),
+        count => Err(misconfigured(format!("WORLD_SIZE is {size} here, but {count} on rank 0"))),
+    }
+}
+
+/// Opens the sealed key at the start of `keys`. Rank 0 has opened a value for this rank, so the secrets agree. If the key does not
+/// open, that value came from another process.
+pub fn open_key<'a>(keys: &'a mut [u8], rank: usize, seal: &Seal) -> Result<&'a [u8]> {
+    seal.open(&mut keys[..SEALED_KEY_LEN])
+        .ok_or_else(|| misconfigured(format!("another process has joined with RANK={rank}")))
 }
 
 /// A failure is not sealed, as its cause may be that rank 0 shares no key with the reader. No error contains
@@ -52,17 +80,10 @@ pub fn unpack(mut bytes: Vec<u8>, rank_info: RankInfo, seal: &Seal) -> Result<Ve
 
 fn unpack_success(bytes: &mut [u8], RankInfo { rank, size }: RankInfo, seal: &Seal) -> Result<Vec<Address>> {
     let (count, rest) = bytes.split_first_chunk_mut().ok_or_else(|| damaged("the outcome"))?;
-    let count = u32::from_le_bytes(*count) as usize;
-    if count != size {
-        return Err(misconfigured(format!("WORLD_SIZE is {size} here, but {count} on rank 0")));
-    }
+    check_size(*count, size)?;
     let (keys, list) =
         rest.split_at_mut_checked((size - 1) * SEALED_KEY_LEN).ok_or_else(|| damaged("the outcome"))?;
-    // Rank 0 has opened a value for this rank, so the secrets agree. If the key does not open, that value
-    // came from another process.
-    let key = seal
-        .open(&mut keys[(rank - 1) * SEALED_KEY_LEN..][..SEALED_KEY_LEN])
-        .ok_or_else(|| misconfigured(format!("another process has joined with RANK={rank}")))?;
+    let key = open_key(&mut keys[(rank - 1) * SEALED_KEY_LEN..], rank, seal)?;
     let all = Seal::new(key).open(list).and_then(|list| decode_all(list).ok());
     all.filter(|all| all.len() == size).ok_or_else(|| damaged("the list of addresses"))
 }

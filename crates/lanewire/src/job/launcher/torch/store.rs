@@ -23,6 +23,7 @@ pub const CHECK: u8 = 5;
 pub const WAIT: u8 = 6;
 pub const APPEND: u8 = 9;
 pub const MULTI_GET: u8 = 10;
+pub const MULTI_SET: u8 = 11;
 pub const CANCEL_WAIT: u8 = 12;
 /// It follows `VALIDATE`, which must come first.
 pub const MAGIC: [u8; 4] = 0x3c85_f7ce_u32.to_ne_bytes();
@@ -37,6 +38,8 @@ pub const WAIT_CANCELED: u8 = 1;
 pub const MAX_VALUE: usize = 8 << 20;
 /// The most keys in one request. PyTorch's store allows more, but parses a request anew for each 4 KiB of it that arrive.
 const MAX_KEYS: usize = 4096;
+/// The most values in one request, for the same reason.
+const MAX_VALUES: usize = 64;
 /// Limits each connection attempt, so that an address that drops packets leaves time for the host's other
 /// addresses.
 const LONGEST_DIAL: Duration = Duration::from_secs(5);
@@ -63,6 +66,10 @@ pub trait Store {
         keys.iter().map(|key| Ok(self.get(key)?.unwrap_or_default())).collect()
     }
 
+    fn set_all(&mut self, entries: &[(String, Vec<u8>)]) -> Result<()> {
+        entries.iter().try_for_each(|(key, value)| self.set(key, value))
+    }
+
     /// Adds bytes to a value in one step. A store that cannot do so leaves the key without a value.
     fn append(&mut self, _key: &str, _bytes: &[u8]) -> Result<()> {
         Ok(())
@@ -70,13 +77,7 @@ pub trait Store {
 
     /// Waits until all keys have values. Returns false on timeout.
     fn wait(&mut self, keys: &[String], backoff: &PollBackoff) -> Result<bool> {
-        for key in keys {
-            while !self.has(key)? {
-                let Some(pause) = backoff.next_pause() else { return Ok(false) };
-                self.pause(pause)?;
-            }
-        }
-        Ok(true)
+        poll(self, keys, backoff)
     }
 
     /// Waits at most this long for others to write.
@@ -84,6 +85,17 @@ pub trait Store {
 
     /// Stops listening, if this process serves the store.
     fn admit_no_more(&mut self) {}
+}
+
+/// [`Store::wait`] for a store that cannot wait itself.
+pub fn poll(store: &mut (impl Store + ?Sized), keys: &[String], backoff: &PollBackoff) -> Result<bool> {
+    for key in keys {
+        while !store.has(key)? {
+            let Some(pause) = backoff.next_pause() else { return Ok(false) };
+            store.pause(pause)?;
+        }
+    }
+    Ok(true)
 }
 
 pub fn with_length(bytes: &[u8]) -> Vec<u8> {
@@ -224,6 +236,14 @@ impl<S: Stream> Store for Connection<S> {
             }
         }
         Ok(values)
+    }
+
+    fn set_all(&mut self, entries: &[(String, Vec<u8>)]) -> Result<()> {
+        entries.chunks(MAX_VALUES).try_for_each(|batch| {
+            let each: Vec<_> =
+                batch.iter().flat_map(|(key, value)| [key.as_bytes(), value].map(with_length)).collect();
+            self.ask(&[&[MULTI_SET], &(batch.len() as u64).to_ne_bytes(), &each.concat()]).map(|[]| ())
+        })
     }
 
     fn append(&mut self, key: &str, bytes: &[u8]) -> Result<()> {
