@@ -333,20 +333,29 @@ fn a_worker_without_memory_for_arriving_packets_gives_limit() {
     });
 }
 
+/// Sends a long message over udp with no room for a buffer of 32 KiB, after one that has filled the client's outbox to its capacity.
+fn send_over_udp_without_memory(prepare: fn(&mut Worker, Endpoint)) -> Result<(), Error> {
+    let (mut server, mut client, to) = warm_pair(defaults().transports("udp").eager_limit(LENT), 16 << 10);
+    // The server shares the process, and its outbox needs room for acknowledgements.
+    let from = server.connect(&client.address()).unwrap();
+    [1000, 0].into_iter().for_each(|len| server.send(from, 2, &pattern(len, 0)).unwrap());
+    prepare(&mut client, to);
+    let (message, receive) = (pattern(LENT, 1), server.start_recv(1, vec![0u8; LENT]));
+    without_memory(|| {
+        let _most_of_the_rest = black_box(Vec::<u8>::with_capacity(40 << 10));
+        client.send(to, 1, &message)?;
+        assert!(server.wait(receive)?.1 == message);
+        Ok(())
+    })
+}
+
+#[test]
+fn a_send_without_memory_for_the_head_of_its_frame_gives_limit() {
+    as_ordinary_user(|| assert_names_the_limit(&send_over_udp_without_memory(|_, _| ()).unwrap_err()));
+}
+
 #[test]
 fn a_worker_without_memory_for_a_long_batch_sends_short_ones() {
-    as_ordinary_user(|| {
-        // The first message makes room for all but a long batch.
-        let (mut server, mut client, to) =
-            warm_pair(defaults().transports("udp").eager_limit(LENT), 16 << 10);
-        let from = server.connect(&client.address()).unwrap();
-        let (message, receive) =
-            (pattern(LENT, 1), server.start_recv(Filter::tag(1).source(from), vec![0u8; LENT]));
-        let (sent, received) = without_memory(|| {
-            let _most_of_the_rest = black_box(Vec::<u8>::with_capacity(40 << 10));
-            (client.send(to, 1, &message), server.wait(receive))
-        });
-        sent.unwrap();
-        assert!(received.unwrap().1 == message);
-    });
+    // One more message doubles the outbox, which leaves only the batch to grow.
+    as_ordinary_user(|| send_over_udp_without_memory(|client, to| client.send(to, 2, b"").unwrap()).unwrap());
 }

@@ -103,6 +103,9 @@ impl Outbox {
         if self.tail.len() >= BLOCK {
             self.seal();
         }
+        if self.tail.capacity() - self.tail.len() < 8 + size_of_val(words) {
+            self.seal_if_short_of_memory();
+        }
         self.tail.extend_from_slice(&head.to_le_bytes());
         words.iter().for_each(|word| self.tail.extend_from_slice(&word.to_le_bytes()));
         payload.append_to(&mut self.tail);
@@ -114,9 +117,12 @@ impl Outbox {
         if self.tail.len() >= BLOCK {
             self.seal();
         }
-        let (start, len) = (self.tail.len(), 8 + size_of_val(words) + payload.len());
-        if self.tail.capacity() - start < len && !self.grow(len, payload.len() != 0) {
-            return false;
+        let (mut start, len) = (self.tail.len(), 8 + size_of_val(words) + payload.len());
+        if self.tail.capacity() - start < len {
+            if !self.grow(len, payload.len() != 0) {
+                return false;
+            }
+            start = self.tail.len();
         }
         // SAFETY: the tail has room for `len` more bytes, all of which are written before they count.
         unsafe {
@@ -135,9 +141,20 @@ impl Outbox {
         self.is_starved |= !os::has_memory_for(2 * (self.tail.len() + len));
         let may_grow = !(self.is_starved && has_payload);
         if may_grow {
+            if self.is_starved {
+                self.seal_if_short_of_memory();
+            }
             self.tail.reserve(len);
         }
         may_grow
+    }
+
+    /// For a frame's head that must fit. A new tail is a small allocation, which doubling a long one is not.
+    #[cold]
+    fn seal_if_short_of_memory(&mut self) {
+        if self.tail.len() >= LEAST_BLOCK && !os::has_memory_for(2 * self.tail.capacity()) {
+            self.seal();
+        }
     }
 
     #[inline]
