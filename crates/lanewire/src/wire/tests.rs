@@ -348,3 +348,15 @@ fn a_list_keeps_no_more_entries_than_can_be_written() {
     let device = [&[18, 0][..], &[0; 18]].concat();
     assert_eq!(decode::<Vec<DeviceOffer>>(&[&[255], &device.repeat(255)[..]].concat()).unwrap().len(), 48);
 }
+
+#[test]
+fn a_note_on_devices_keeps_the_first_that_fit() {
+    use super::handshake::{DeviceNote, DeviceOffer};
+    let all: Vec<_> =
+        (0..40).map(|at| DeviceOffer { name: format!("ens{at}f0"), ip: [10, 0, at, 1].into() }).collect();
+    let bytes = DeviceNote(all.clone()).encode();
+    let kept = DeviceNote::decode(&bytes).unwrap().unwrap().0;
+    assert!(bytes.len() <= super::verbs::MAX_NOTE && kept.len() >= 16 && all.starts_with(&kept));
+    assert!((1..bytes.len()).all(|len| DeviceNote::decode(&bytes[..len]).is_err()));
+    assert_eq!(DeviceNote::decode(&[0]), Ok(None));
+}

@@ -27,6 +27,7 @@ pub fn on_note(protocol: &mut impl Protocol, slot: usize, bytes: &[u8]) -> Resul
     let Some((link, reactor)) = protocol.find(slot) else { return Ok(()) };
     let (is_dialler, Some(stream)) = (link.session.is_dialler, link.stream_mut()) else { return Ok(()) };
     if is_dialler {
+        reactor.local = reactor.manager.refresh_devices().clone();
         stream.rails.replan(&note.0, &reactor.local);
         reactor.timers.add(os::now(), LinkTimer::Rails(slot));
     } else {

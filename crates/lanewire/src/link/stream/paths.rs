@@ -1,6 +1,7 @@
 //! The paths that the dialler of a stream keeps connected, and when it dials each. It does no I/O but for looking up routes.
 
 use std::{
+    io,
     net::{IpAddr, SocketAddr},
     time::{Duration, Instant},
 };
@@ -82,7 +83,13 @@ impl Paths {
             path.guesses_left = path.guesses_left.map(|_| GUESSES);
         }
         let rails: Vec<_> = self.candidates().cloned().collect();
-        for candidate in select_rails(local, &rails, offers, route_to) {
+        // A path from an address that has yet to be listed waits for that, as its device is not known.
+        let listed_route = |ip| {
+            route_to(ip).and_then(|from| {
+                local.is_own(from).then_some(from).ok_or(io::ErrorKind::AddrNotAvailable.into())
+            })
+        };
+        for candidate in select_rails(local, &rails, offers, listed_route) {
             if self.kept.len() < MAX_PATHS
                 && self.kept.iter().all(|path| path.candidate.path != candidate.path)
             {
