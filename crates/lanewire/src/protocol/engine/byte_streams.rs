@@ -79,7 +79,7 @@ impl Engine {
     }
 
     pub fn is_queued(&self, to: Endpoint, id: u64) -> bool {
-        self.core.slot_of(to).is_ok_and(|slot| self.outbound[slot].is_queued(id))
+        self.core.slot_of(to).is_ok_and(|slot| self.outbound[slot].is_queued_up_to(id))
     }
 
     /// Sends what the links have batched.

@@ -85,6 +85,13 @@ pub struct Outbound {
 }
 
 impl Outbound {
+    /// Frees the room that earlier messages took.
+    pub fn trim(&mut self) {
+        self.queue.trim();
+        self.transfers.shrink_to_fit();
+        self.streaming.shrink_to_fit();
+    }
+
     pub fn new(slot: usize) -> Self {
         Self { slot, ..Self::default() }
     }
@@ -111,7 +118,7 @@ impl Outbound {
 
     /// Whether the message with this id, or an earlier one, has yet to start.
     #[cfg(feature = "tokio")]
-    pub fn is_queued(&self, id: u64) -> bool {
+    pub fn is_queued_up_to(&self, id: u64) -> bool {
         self.queue.front().is_some_and(|message| message.id <= id)
     }
 
