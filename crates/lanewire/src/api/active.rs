@@ -321,7 +321,7 @@ impl Worker {
         let time_left = call.deadline.map(|deadline| deadline.saturating_duration_since(os::now()));
         let is_own = call.check_worker(self.owner_state.id);
         Request::start_condition(self, time_left, |_| {
-            is_own.map(|()| Condition::Cancelled(call.caller, call.call))
+            is_own.map(|()| Condition::Cancelled(call.caller, call.call, call.epoch))
         })
     }
 }

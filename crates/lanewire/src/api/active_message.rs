@@ -20,7 +20,7 @@ use crate::{
     memory::{Element, Held, Payload, Source, Span, bytes_of},
     message::{Endpoint, Envelope, Flow},
     os,
-    protocol::{BufferOwner, Engine, Permit},
+    protocol::{BufferOwner, Engine, Epoch, Permit},
     redaction::{Redacted, impl_debug},
     wire::frame::{Header, Invocation, Kind, Reason},
 };
@@ -146,7 +146,8 @@ impl ActiveMessage<'_> {
 
     #[inline]
     fn call_id(&self, call: u64) -> CallId {
-        CallId { worker: self.worker, caller: self.source, call, deadline: self.deadline() }
+        let epoch = self.engine.borrow().call_epoch();
+        CallId { worker: self.worker, caller: self.source, call, epoch, deadline: self.deadline() }
     }
 
     fn take_call(&self) -> Result<u64> {
@@ -211,12 +212,14 @@ pub struct CallId {
     pub(super) worker: u64,
     pub(super) caller: Endpoint,
     pub(super) call: u64,
+    pub(super) epoch: Epoch,
     pub(super) deadline: Option<Instant>,
 }
 
 impl CallId {
     pub(super) fn is_cancelled(&self, engine: &Engine) -> bool {
-        engine.is_call_cancelled(self.caller, self.call) || self.deadline.is_some_and(|it| it <= os::now())
+        engine.is_call_cancelled(self.caller, self.call, self.epoch)
+            || self.deadline.is_some_and(|it| it <= os::now())
     }
 
     pub(super) fn check_worker(&self, worker: u64) -> Result<()> {

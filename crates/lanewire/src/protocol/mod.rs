@@ -22,7 +22,7 @@ mod sessions;
 mod tagged;
 
 pub use self::core::HELD_BY_DEVICE;
-pub use active::{ActivePayload, BufferChoice, Permit};
+pub use active::{ActivePayload, BufferChoice, Epoch, Permit};
 #[cfg(feature = "tokio")]
 pub use engine::byte_streams::SessionEnd;
 #[cfg(feature = "fake-link")]

@@ -576,7 +576,7 @@ pub enum Condition {
     /// As `Message`, and the message is claimed.
     Claim(Pattern),
     /// A peer has cancelled its call with this id, or has gone.
-    Cancelled(Endpoint, u64),
+    Cancelled(Endpoint, u64, super::Epoch),
     /// The subscription with this id has an event.
     PeerEvent(u64),
 }

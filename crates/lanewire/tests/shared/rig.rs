@@ -12,10 +12,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use lanewire::{Driver, Endpoint, SharedWorker, Worker};
+use lanewire::{Driver, Endpoint, Inbox, SharedWorker, Worker};
 use tokio::runtime::{Builder, Runtime};
 
-use crate::support::{STEP_TIMEOUT, Settings, Transport, eventually};
+use crate::support::{MIB, STEP_TIMEOUT, Settings, Transport, eventually};
 
 /// Makes a test of each async function, which takes a [`Rig`], for each transport and way to drive.
 macro_rules! on_every_rig {
@@ -202,6 +202,13 @@ pub async fn within_polls<T>(mut polls: usize, future: impl Future<Output = T>) 
         future.as_mut().poll(task).map(Some)
     })
     .await
+}
+
+/// Uses up a budget of 1 MiB at `far`, which then holds back `near`'s active messages until the inbox is read or dropped.
+pub async fn fill_inboxes(pair: &Pair, handler: u16) -> Inbox {
+    let inbox = pair.far.serve(handler).unwrap();
+    pair.near.send_active(pair.to_far, handler, vec![0u8; 2 * MIB]).await.unwrap();
+    inbox
 }
 
 /// Answers each call with its own arguments and payload, until the worker closes.

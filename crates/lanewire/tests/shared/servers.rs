@@ -6,12 +6,13 @@ use futures_core::Stream;
 use lanewire::{Active, ErrorKind, PeerEvent, Worker};
 
 use crate::{
-    rig::{Pair, Rig, Wakes, within_polls},
+    rig::{Pair, Rig, Wakes, fill_inboxes, within_polls},
     support::failure,
 };
 
 on_every_rig!(
     a_task_hears_that_its_call_was_dropped_or_has_timed_out,
+    a_call_stays_cancelled_when_its_caller_comes_back,
     events_come_as_a_stream_that_ends_with_the_worker,
     a_handlers_panic_fails_only_its_own_call,
 );
@@ -39,6 +40,32 @@ async fn a_task_hears_that_its_call_was_dropped_or_has_timed_out(rig: Rig) {
     far.close().await.unwrap();
     incoming.cancelled().await;
     assert!(incoming.is_cancelled());
+}
+
+async fn a_call_stays_cancelled_when_its_caller_comes_back(rig: Rig) {
+    let pair = rig.pair_with(&[("unmatched_budget", "1M")]).await;
+    let Pair { near, far, to_far, to_near } = &pair;
+    let (inbox, taken_call) = (far.serve(1).unwrap(), near.call(*to_far, 1, b"one"));
+    let taken = inbox.recv().await.unwrap();
+    // This call's handler runs only in the next session.
+    let full = fill_inboxes(&pair, 2).await;
+    let held_call = near.call(*to_far, 1, b"old");
+    near.disconnect(*to_far).await.unwrap();
+    for call in [taken_call, held_call] {
+        failure(call.await, ErrorKind::Closed);
+    }
+
+    let to_far = near.connect(&far.address()).unwrap();
+    let _call = near.call(to_far, 1, b"new");
+    near.send(to_far, 1, b"").await.unwrap();
+    far.recv_payload(1).await.unwrap();
+    drop(full);
+    let (held, new) = (inbox.recv().await.unwrap(), inbox.recv().await.unwrap());
+    assert_eq!((held.payload(), new.payload(), new.source()), (&b"old"[..], &b"new"[..], *to_near));
+    assert_eq!([&taken, &held, &new].map(|call| call.is_cancelled()), [true, true, false]);
+    taken.cancelled().await;
+    held.cancelled().await;
+    assert!(within_polls(3, new.cancelled()).await.is_none());
 }
 
 async fn events_come_as_a_stream_that_ends_with_the_worker(rig: Rig) {

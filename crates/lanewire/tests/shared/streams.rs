@@ -9,7 +9,7 @@ use lanewire::{ByteStream, Error, ErrorKind, StreamListener};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, split};
 
 use crate::{
-    rig::{Pair, Rig, Wakes, echo, within_polls},
+    rig::{Pair, Rig, Wakes, echo, fill_inboxes, within_polls},
     support::{KIB, MIB, Random, Role, assert_pattern, failure, pattern},
 };
 
@@ -28,8 +28,10 @@ on_every_rig!(
     connects_are_refused_without_a_listener_and_past_the_backlog,
     dropped_futures_lose_nothing,
     a_new_session_does_not_continue_the_streams_of_the_old,
+    full_inboxes_do_not_hide_the_end_of_a_peer,
     closing_a_worker_ends_the_streams_on_both_sides,
     a_dialled_stream_delivers_and_then_disconnects,
+    dialled_streams_leave_no_endpoints_behind,
     a_killed_peer_is_an_error_after_the_last_byte,
     a_writer_waits_for_a_stopped_peer_and_goes_on,
 );
@@ -292,6 +294,35 @@ async fn a_new_session_does_not_continue_the_streams_of_the_old(rig: Rig) {
     assert_eq!(new_far.read_u8().await.unwrap(), 7);
 }
 
+async fn full_inboxes_do_not_hide_the_end_of_a_peer(rig: Rig) {
+    for aborts in [false, true] {
+        let pair = rig.pair_with(&[("unmatched_budget", "1M")]).await;
+        let mut listener = pair.far.listen_for_streams(PORT).unwrap();
+        let (mut near, mut far) = open(&pair, &mut listener).await;
+        let (_unread, mut writer) = open(&pair, &mut listener).await;
+        let blocked = rig.spawn(async move { _ = writer.write_all(&pattern(1, MIB)).await.unwrap_err() });
+        let inbox = fill_inboxes(&pair, 1).await;
+        for number in 0..3 {
+            pair.near.send_active(pair.to_far, 1, [number]).await.unwrap();
+            near.write_u8(number).await.unwrap();
+        }
+        pair.near.send(pair.to_far, 1, b"").await.unwrap();
+        pair.far.recv_payload(1).await.unwrap();
+        assert!(within_polls(3, far.read_u8()).await.is_none(), "the inbox is not full");
+
+        if aborts { pair.near.abort(pair.to_far) } else { pair.near.disconnect(pair.to_far).await }.unwrap();
+        let (bytes, end) = drain(&mut far).await;
+        let kind = if aborts { ErrorKind::PeerLost } else { ErrorKind::Closed };
+        assert_eq!((&bytes[..], cause(end, ConnectionReset).kind()), (&[0, 1, 2][..], kind));
+        blocked.await;
+        // The messages that were overtaken are all there, in their order.
+        assert_eq!(inbox.recv().await.unwrap().payload().len(), 2 * MIB);
+        for number in 0..3 {
+            assert_eq!(inbox.recv().await.unwrap().payload(), [number]);
+        }
+    }
+}
+
 async fn closing_a_worker_ends_the_streams_on_both_sides(rig: Rig) {
     let (pair, mut near, _never_read) = one_stream(rig).await;
     let mut listener = pair.far.listen_for_streams(PORT).unwrap();
@@ -327,6 +358,28 @@ async fn a_dialled_stream_delivers_and_then_disconnects(rig: Rig) {
     let (bytes, end) = drain(&mut far).await;
     end.unwrap();
     assert_pattern(&bytes, 1, FIRST_WINDOW);
+}
+
+async fn dialled_streams_leave_no_endpoints_behind(rig: Rig) {
+    const REMEMBERED: usize = 64;
+    let [client, server] = [(); 2].map(|()| rig.share(rig.transport.worker()));
+    let (mut listener, place) =
+        (server.listen_for_streams(PORT).unwrap(), server.listen("127.0.0.1:0").unwrap().to_string());
+    let mut ends = Vec::new();
+    for round in 0..REMEMBERED + 4 {
+        let mut near = client.dial_stream(&place, PORT).await.unwrap();
+        let mut far = listener.accept().await.unwrap();
+        ends.push((near.peer(), far.peer()));
+        if round == 0 {
+            server.abort(far.peer()).unwrap();
+            cause(near.read_u8().await, ConnectionReset);
+        }
+        drop(near);
+        cause(far.read_u8().await, ConnectionReset);
+    }
+    for &(near, far) in &ends[..2] {
+        rig.until(|| client.peer_addr(near).is_err() && server.peer_addr(far).is_err()).await;
+    }
 }
 
 /// A process that serves until it is killed.

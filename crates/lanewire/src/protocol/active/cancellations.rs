@@ -3,6 +3,8 @@
 //! A call that is not cancelled leaves no record at its receiver, and so costs nothing. The receiver remembers only the
 //! cancelled ones. It cannot know whether such a call is still open, as the notice and the reply may cross. So the caller
 //! tells it when to forget one: once the reply has come.
+//!
+//! The end of a session cancels all of its calls. An endpoint may get a new session, so each call has an [`Epoch`].
 
 use foldhash::{HashMap, HashSet};
 
@@ -19,30 +21,47 @@ use crate::{
 /// The [`arrival`](Op::arrival) of a call whose receiver has been told that it is cancelled.
 const REPORTED: u64 = 2;
 
-/// The ids of the cancelled calls that may still be open here, by their caller's slot.
+/// How many of a worker's sessions had ended at some time. The default is before every end.
+#[derive(Clone, Copy, Debug, Default, PartialEq, PartialOrd)]
+pub struct Epoch(u64);
+
 #[derive(Default)]
-pub struct Cancellations(HashMap<usize, HashSet<u64>>);
+pub struct Cancellations {
+    /// The ids of the cancelled calls that may still be open here, by their caller's slot.
+    calls: HashMap<usize, HashSet<u64>>,
+    epoch: Epoch,
+    /// The epoch that began with the last end of a session in each slot.
+    ends: HashMap<usize, Epoch>,
+}
 
 impl Cancellations {
-    pub fn contains(&self, slot: usize, call: u64) -> bool {
-        self.0.get(&slot).is_some_and(|calls| calls.contains(&call))
+    #[inline]
+    pub fn epoch(&self) -> Epoch {
+        self.epoch
+    }
+
+    pub fn contains(&self, slot: usize, call: u64, epoch: Epoch) -> bool {
+        self.ends.get(&slot).is_some_and(|&end| epoch < end)
+            || self.calls.get(&slot).is_some_and(|calls| calls.contains(&call))
     }
 
     pub fn insert(&mut self, slot: usize, call: u64) {
-        let calls = self.0.entry(slot).or_default();
+        let calls = self.calls.entry(slot).or_default();
         if calls.len() < MAX_TRANSFERS {
             calls.insert(call);
         }
     }
 
     pub fn remove(&mut self, slot: usize, call: u64) {
-        if self.0.get_mut(&slot).is_some_and(|calls| calls.remove(&call) && calls.is_empty()) {
-            self.0.remove(&slot);
+        if self.calls.get_mut(&slot).is_some_and(|calls| calls.remove(&call) && calls.is_empty()) {
+            self.calls.remove(&slot);
         }
     }
 
-    pub fn clear(&mut self, slot: usize) {
-        self.0.remove(&slot);
+    pub(super) fn end_session(&mut self, slot: usize) {
+        self.calls.remove(&slot);
+        self.epoch.0 += 1;
+        self.ends.insert(slot, self.epoch);
     }
 }
 

@@ -9,7 +9,7 @@ mod replies;
 
 use std::{collections::VecDeque, mem, sync::Arc, time::Instant};
 
-pub use cancellations::{report_cancellation, report_withdrawal};
+pub use cancellations::{Epoch, report_cancellation, report_withdrawal};
 pub use permit::Permit;
 use permit::Totals;
 
@@ -23,7 +23,7 @@ use super::{
 use crate::{
     memory::{Held, ReceiveBuffer, Span, View},
     wire::{
-        Malformed,
+        Malformed, byte_stream,
         frame::{FramePayload, Invocation, Mode, Reason},
     },
 };
@@ -47,11 +47,11 @@ pub type BufferChoice = Result<Option<(Span, BufferOwner)>, Reason>;
 pub enum InboxStep {
     /// Nothing can be done. Whatever changes that makes the inbox ready again.
     Wait,
-    /// An entry that needed no handler has left it.
+    /// An entry that needed no handler has left it, or another has come to its head.
     Skip,
     /// The user must choose a buffer for an announced payload of this length, and then [`PeerInboxes::place`] follows.
     Place(Invocation, usize),
-    /// [`PeerInboxes::deadline`] is this message's, and must be cleared after its handler.
+    /// [`PeerInboxes::end_delivery`] must follow its handler.
     Run(Invocation, ActivePayload<'static>),
 }
 
@@ -63,9 +63,18 @@ enum Entry {
         len: usize,
         body: Body,
         is_charged: bool,
+        /// Whether the session in which it came has ended.
+        is_orphan: bool,
         buffer_owner: Option<BufferOwner>,
     },
     Reply(OpId),
+}
+
+impl Entry {
+    /// Whether it is a byte stream's message of a session that has ended, or the report of that end. No pause holds it back.
+    fn ends_streams(&self) -> bool {
+        matches!(self, Self::Active { is_orphan: true, invocation, .. } if invocation.handler == byte_stream::HANDLER)
+    }
 }
 
 /// One peer's active messages and replies that could not be handled as they came.
@@ -76,6 +85,8 @@ struct PeerInbox {
     taken: usize,
     /// Whether a reply has joined it since its handlers were last paused.
     has_new_replies: bool,
+    /// Whether an entry that [ends streams](Entry::ends_streams) may be behind others.
+    has_new_end: bool,
     is_ready: bool,
     is_paused: bool,
     admission: Option<Box<Admission>>,
@@ -107,13 +118,15 @@ pub struct PeerInboxes {
     /// The deadline of the call that is being queued or handled. It is `None` at all other times, so that messages without
     /// a deadline need not carry or set one.
     pub deadline: Option<Instant>,
+    /// Whether the session of the message that is being handled ended while that waited in its inbox.
+    is_orphan: bool,
 }
 
 impl PeerInboxes {
     pub fn new(core: &Core) -> Self {
         let (inboxes, ready, paused, allocations, cancellations) = Default::default();
         let totals = Totals::new(core.reactor.wake_fd().clone());
-        Self { inboxes, ready, paused, allocations, cancellations, totals, deadline: None }
+        Self { inboxes, ready, paused, allocations, cancellations, totals, deadline: None, is_orphan: false }
     }
 
     pub fn add_peer(&mut self, slot: usize) {
@@ -169,7 +182,15 @@ impl PeerInboxes {
             }
         };
         let (deadline, len) = (self.deadline, payload.len());
-        let entry = Entry::Active { invocation, deadline, len, body, is_charged, buffer_owner: None };
+        let entry = Entry::Active {
+            invocation,
+            deadline,
+            len,
+            body,
+            is_charged,
+            is_orphan: false,
+            buffer_owner: None,
+        };
         inbox.push(&mut core.peers[slot], entry);
         if !inbox.is_paused {
             self.make_ready(core, slot);
@@ -177,12 +198,20 @@ impl PeerInboxes {
         Ok(())
     }
 
-    /// Queues a message of this worker's own behind the peer's. Its handler gets `value` as a placed payload.
+    /// Queues the report of a session's end behind the peer's messages. Its handler gets `value` as a placed payload.
     #[cfg(feature = "tokio")]
     pub fn queue_own(&mut self, core: &mut Core, slot: usize, invocation: Invocation, value: BufferOwner) {
         let (body, buffer_owner) = (Body::Held(Held::EMPTY), Some(value));
-        let entry =
-            Entry::Active { invocation, len: 0, body, is_charged: false, buffer_owner, deadline: None };
+        let entry = Entry::Active {
+            invocation,
+            len: 0,
+            body,
+            is_charged: false,
+            is_orphan: true,
+            buffer_owner,
+            deadline: None,
+        };
+        self.inboxes[slot].has_new_end = true;
         self.inboxes[slot].push(&mut core.peers[slot], entry);
         self.make_ready(core, slot);
     }
@@ -226,12 +255,15 @@ impl PeerInboxes {
         let (slot, inbox) = (inbound.slot(), &self.inboxes[inbound.slot()]);
         match inbox.entries.front() {
             None => return InboxStep::Wait,
-            Some(Entry::Active { .. }) if inbox.is_paused || !self.may_run_handlers(core, slot) => {
+            Some(entry @ Entry::Active { .. })
+                if (inbox.is_paused || !self.may_run_handlers(core, slot)) && !entry.ends_streams() =>
+            {
                 self.pause(core, slot);
                 if self.allocations.stop_waiting(slot) {
                     self.retry_allocations(core);
                 }
-                return InboxStep::Wait;
+                let has_new_end = mem::take(&mut self.inboxes[slot].has_new_end);
+                return if has_new_end { self.let_ends_overtake(slot) } else { InboxStep::Wait };
             }
             Some(&Entry::Active { body: Body::Transfer(id), invocation, len, .. }) => {
                 let needs_place = inbound.get(id).is_some_and(|transfer| !transfer.is_flowing())
@@ -251,14 +283,14 @@ impl PeerInboxes {
             inbox.entries.shrink_to(KEPT_QUEUE_CAPACITY);
         }
         match entry {
-            Some(Entry::Active { invocation, deadline, len, body, is_charged, buffer_owner }) => {
+            Some(Entry::Active { invocation, deadline, len, body, is_charged, is_orphan, buffer_owner }) => {
                 core.budget.refund(len, is_charged);
                 let Body::Held(bytes) = body else {
                     core.drop_later(buffer_owner);
                     invocation.call.inspect(|&call| self.cancellations.remove(slot, call));
                     return InboxStep::Skip;
                 };
-                self.deadline = deadline;
+                (self.deadline, self.is_orphan) = (deadline, is_orphan);
                 let placed = buffer_owner.map(|buffer_owner| ActivePayload::Placed(buffer_owner, len));
                 return InboxStep::Run(invocation, placed.unwrap_or(ActivePayload::Held(bytes)));
             }
@@ -268,6 +300,27 @@ impl PeerInboxes {
             _ => {}
         }
         InboxStep::Skip
+    }
+
+    #[inline(always)]
+    pub fn end_delivery(&mut self) {
+        (self.deadline, self.is_orphan) = (None, false);
+    }
+
+    /// The epoch of the call that is being handled.
+    #[inline]
+    pub fn call_epoch(&self) -> Epoch {
+        if self.is_orphan { Epoch::default() } else { self.cancellations.epoch() }
+    }
+
+    /// Cancels the calls of a session that has ended, also those whose handlers have yet to run.
+    pub fn end_session(&mut self, slot: usize) {
+        self.cancellations.end_session(slot);
+        for entry in &mut self.inboxes[slot].entries {
+            if let Entry::Active { is_orphan, .. } = entry {
+                *is_orphan = true;
+            }
+        }
     }
 
     #[cold]

@@ -4,7 +4,7 @@
 use std::{mem, sync::Arc, time::Duration};
 
 use super::{
-    Entry, PeerInboxes,
+    Entry, InboxStep, PeerInboxes,
     permit::{Account, Permit},
 };
 use crate::{
@@ -84,6 +84,17 @@ impl PeerInboxes {
             }
         }
         inbox.admission.iter().for_each(|admission| admission.review_if_full(core));
+    }
+
+    /// Moves the last messages of an ended session's streams to the head of a paused inbox. The task that would make room
+    /// may be waiting for one of those streams, and their windows bound what they add.
+    #[cold]
+    pub(super) fn let_ends_overtake(&mut self, slot: usize) -> InboxStep {
+        let entries = self.inboxes[slot].entries.make_contiguous();
+        // Only ended sessions' entries move. They have no transfer that knows them by their sequence number.
+        let ended = entries.iter().rposition(Entry::ends_streams).map_or(0, |last| last + 1);
+        entries[..ended].sort_by_key(|entry| !entry.ends_streams());
+        InboxStep::Skip
     }
 
     pub fn review_call_windows(&mut self, core: &mut Core) {

@@ -47,7 +47,7 @@ impl Condition {
             Self::Connected(peer) | Self::Dialled(peer) | Self::Closed(peer) => (List::Sessions, peer),
             Self::Message(pattern) | Self::Claim(pattern) => (List::Probes, pattern.source),
             Self::Client => (List::Accepts, Endpoint::ANY),
-            Self::Cancelled(caller, _) => (List::Cancellations, caller),
+            Self::Cancelled(caller, ..) => (List::Cancellations, caller),
             Self::PeerEvent(_) => (List::PeerEvents, Endpoint::ANY),
         }
     }
@@ -143,7 +143,9 @@ fn end_if_met(engine: &mut Engine, index: usize) -> bool {
         Condition::Closed(peer) if engine.has_ended(peer) => engine.finish_close(peer).map(|()| Some(status)),
         Condition::Closed(_) => Ok(None),
         Condition::Client => engine.next_client().map(|client| Some(Status::of(client?, 0))),
-        Condition::Cancelled(caller, call) => Ok(engine.is_call_cancelled(caller, call).then_some(status)),
+        Condition::Cancelled(caller, call, epoch) => {
+            Ok(engine.is_call_cancelled(caller, call, epoch).then_some(status))
+        }
         Condition::PeerEvent(id) => Ok(engine.subscribers.has_event(id).then_some(status)),
         Condition::Message(pattern) => engine.probe(&pattern),
         Condition::Claim(pattern) => engine.claim(&pattern).map(|claim| {

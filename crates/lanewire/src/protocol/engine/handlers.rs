@@ -13,7 +13,7 @@ use crate::{
     message::Endpoint,
     os,
     protocol::{
-        active::{ActivePayload, BufferChoice, InboxStep, PeerInboxes, Permit},
+        active::{ActivePayload, BufferChoice, Epoch, InboxStep, PeerInboxes, Permit},
         ops::Notice,
     },
     wire::{
@@ -124,10 +124,16 @@ impl Engine {
         self.active.deadline
     }
 
+    /// The epoch of the call whose handler is running.
+    #[inline]
+    pub fn call_epoch(&self) -> Epoch {
+        self.active.call_epoch()
+    }
+
     /// Whether a peer has cancelled a call that is open here, or has gone.
-    pub fn is_call_cancelled(&self, caller: Endpoint, call: u64) -> bool {
+    pub fn is_call_cancelled(&self, caller: Endpoint, call: u64, epoch: Epoch) -> bool {
         self.core.peer(caller).is_none_or(|peer| !peer.link.is_established())
-            || self.active.cancellations.contains(caller.slot(), call)
+            || self.active.cancellations.contains(caller.slot(), call, epoch)
     }
 
     #[cold]
@@ -227,7 +233,7 @@ pub fn run_inboxes(engine: &mut Engine, host: &mut impl Host) {
             InboxStep::Wait | InboxStep::Skip => {}
             InboxStep::Run(invocation, payload) => {
                 run(engine, Delivery { source, invocation: &invocation, payload }, host);
-                engine.active.deadline = None;
+                engine.active.end_delivery();
             }
             InboxStep::Place(invocation, len) => {
                 // If the user's function calls `exit`, the exit hook uses the engine. So the compiler must not delay any
