@@ -22,14 +22,14 @@ mod sessions;
 mod tagged;
 
 pub use self::core::HELD_BY_DEVICE;
-pub use active::{ActivePayload, BufferChoice, Epoch, Permit};
+pub use active::{ActivePayload, BufferChoice, Permit};
 #[cfg(feature = "tokio")]
 pub use engine::byte_streams::SessionEnd;
 #[cfg(feature = "fake-link")]
 pub use engine::fuzzing;
 pub use engine::{Delivery, Engine, Exit, GroupListener, Host, Program, Stats, Task, TaskBody};
 pub use engine::{PeerEvent, PeerEventQueue};
-pub use ops::{BufferOwner, Condition, Notice, Op, OpId, OpRef, Ops};
+pub use ops::{BufferOwner, Condition, Epoch, Notice, Op, OpId, OpRef, Ops};
 pub use rma::{get_mapped, put_mapped, write_mapped};
 pub use send::LARGE;
 pub use tagged::{Destination, FIRST_DERIVED, FIRST_RESERVED, MEETING_CHANNEL, STATUS_CHANNEL, Topic};

@@ -564,6 +564,10 @@ pub enum OnComplete {
     },
 }
 
+/// How many of a worker's sessions had ended at some time. The default is before every end.
+#[derive(Clone, Copy, Debug, Default, PartialEq, PartialOrd)]
+pub struct Epoch(pub u64);
+
 /// What an operation in [`Phase::Waiting`] waits for.
 #[derive(Clone, Copy)]
 pub enum Condition {
@@ -576,7 +580,7 @@ pub enum Condition {
     /// As `Message`, and the message is claimed.
     Claim(Pattern),
     /// A peer has cancelled its call with this id, or has gone.
-    Cancelled(Endpoint, u64, super::Epoch),
+    Cancelled(Endpoint, u64, Epoch),
     /// The subscription with this id has an event.
     PeerEvent(u64),
 }

@@ -11,7 +11,7 @@ use foldhash::{HashMap, HashSet};
 use crate::{
     protocol::{
         core::Core,
-        ops::{Op, OpId, Phase},
+        ops::{Epoch, Op, OpId, Phase},
         peer::MAX_TRANSFERS,
         send::Outbound,
     },
@@ -20,10 +20,6 @@ use crate::{
 
 /// The [`arrival`](Op::arrival) of a call whose receiver has been told that it is cancelled.
 const REPORTED: u64 = 2;
-
-/// How many of a worker's sessions had ended at some time. The default is before every end.
-#[derive(Clone, Copy, Debug, Default, PartialEq, PartialOrd)]
-pub struct Epoch(u64);
 
 #[derive(Default)]
 pub struct Cancellations {

@@ -9,14 +9,14 @@ mod replies;
 
 use std::{collections::VecDeque, mem, sync::Arc, time::Instant};
 
-pub use cancellations::{Epoch, report_cancellation, report_withdrawal};
+pub use cancellations::{report_cancellation, report_withdrawal};
 pub use permit::Permit;
 use permit::Totals;
 
 use self::{allocations::Allocations, cancellations::Cancellations, pause::Admission};
 use super::{
     core::Core,
-    ops::{BufferOwner, Notice, OpId, Phase},
+    ops::{BufferOwner, Epoch, Notice, OpId, Phase},
     peer::{Peer, PerPeer, set_slot},
     receive::{Body, Ended, Inbound, OUT_OF_MEMORY, Owner},
 };

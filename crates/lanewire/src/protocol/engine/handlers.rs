@@ -13,8 +13,8 @@ use crate::{
     message::Endpoint,
     os,
     protocol::{
-        active::{ActivePayload, BufferChoice, Epoch, InboxStep, PeerInboxes, Permit},
-        ops::Notice,
+        active::{ActivePayload, BufferChoice, InboxStep, PeerInboxes, Permit},
+        ops::{Epoch, Notice},
     },
     wire::{
         Malformed,
