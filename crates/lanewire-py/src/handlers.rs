@@ -11,7 +11,7 @@ use std::{
 use lanewire::{Active, ActiveMessage, CallId, Permit, ReplyToken};
 use pyo3::{
     PyTraverseError, PyVisit,
-    exceptions::{PyException, PyTypeError},
+    exceptions::{PyException, PyTypeError, asyncio::CancelledError},
     intern,
     prelude::*,
     types::{PyBytes, PyTuple, PyWeakrefReference},
@@ -169,9 +169,10 @@ fn run_event(worker: &Bound<'_, Worker>, permit: Option<Permit>, event: Event) -
 }
 
 /// Reports a handler's exception, which must not fail the unrelated call that happened to run the handler. Those that
-/// are meant to stop the program, such as `KeyboardInterrupt` and `SystemExit`, propagate.
+/// are meant to stop the program, such as `KeyboardInterrupt` and `SystemExit`, propagate. A `CancelledError` is no `Exception`
+/// either, but it comes from a future that the handler has looked at, and must not cancel the task that ran the handler.
 fn contain(py: Python<'_>, error: PyErr) -> Result<()> {
-    if !error.is_instance_of::<PyException>(py) {
+    if !error.is_instance_of::<PyException>(py) && !error.is_instance_of::<CancelledError>(py) {
         return Err(error.into());
     }
     Ok(call_package!(py, _asyncio.report(error.into_value(py))).map(drop)?)

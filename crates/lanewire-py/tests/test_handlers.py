@@ -1,5 +1,6 @@
 """Active messages and calls."""
 
+import asyncio
 import gc
 import weakref
 
@@ -86,6 +87,19 @@ def test_a_handler_that_raises_fails_its_own_call_and_nothing_else(pair, caplog)
             alice.call(to_bob, 1, args=[0])
         assert alice.call(to_bob, 1, args=[2]).args == (3,)
     assert [record.exc_info[0] for record in caplog.records] == [ZeroDivisionError] * 2
+
+
+def test_a_handler_that_meets_a_cancelled_future_cancels_nothing(pair, caplog):
+    def fail(_):
+        pair.alice.send(pair.to_bob, 5, b"kept")
+        raise asyncio.CancelledError
+
+    pair.bob.on_message(1, fail)
+    call = pair.alice.start_call(pair.to_bob, 1)
+    assert pair.bob.recv_payload(5)[1] == b"kept"
+    with pytest.raises(lanewire.RejectedError):
+        call.wait()
+    assert [record.exc_info[0] for record in caplog.records] == [asyncio.CancelledError]
 
 
 def test_a_handler_that_exits_fails_its_call_and_loses_no_message(pair):
