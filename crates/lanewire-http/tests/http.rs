@@ -1,6 +1,13 @@
 //! tonic and hyper on byte streams. They are tested here, so that the library's own tests need not compile them.
 
-use std::{convert::Infallible, time::Duration};
+use std::{
+    convert::Infallible,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use bytes::Bytes;
 use http_body_util::{BodyExt, Full};
@@ -92,6 +99,30 @@ fn a_grpc_service_knows_the_endpoint_of_its_client() {
         let connector = own.stream_connector(1).to(to_server);
         let channel = Endpoint::from_static("http://any").connect_with_connector(connector).await.unwrap();
         assert_eq!(grpc::shout(&mut Grpc::new(channel), text(3)).await.unwrap(), "ABC");
+    });
+}
+
+#[test]
+fn a_call_fails_when_its_connection_is_aborted_and_the_next_one_dials_again() {
+    on_every_rig(async |transports| {
+        let (server, own) = (worker(transports), worker(transports));
+        let (shared, is_first) = (server.clone(), Arc::new(AtomicBool::new(true)));
+        let service = tower::service_fn(move |request: Request<Body>| {
+            let client = *request.extensions().get().unwrap();
+            assert!(shared.peer_addr(client).unwrap().unwrap().ip().is_loopback());
+            if is_first.swap(false, Relaxed) {
+                shared.abort(client).unwrap();
+            }
+            grpc::route(request)
+        });
+        tokio::spawn(Server::builder().serve_with_incoming(service, server.listen_for_streams(1).unwrap()));
+        let place = server.listen("127.0.0.1:0").unwrap().to_string();
+        let mut client = Grpc::new(grpc::connect(&own, &place).await.unwrap());
+        let error = grpc::shout(&mut client, text(3)).await.unwrap_err();
+        assert!(format!("{error:?}").contains("abort"), "{error:?}");
+        // The next call may still meet the old connection.
+        let _ = grpc::shout(&mut client, text(3)).await;
+        assert_eq!(grpc::shout(&mut client, text(3)).await.unwrap(), "ABC");
     });
 }
 
