@@ -13,4 +13,5 @@ mod flow_control;
 mod host;
 mod library;
 mod requests;
+mod stress;
 mod traffic;

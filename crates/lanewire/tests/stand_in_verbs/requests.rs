@@ -8,6 +8,7 @@ use lanewire::{Envelope, ErrorKind, Level, Operation, Remote, Rights, Worker, ra
 use crate::{
     adapter::Adapter,
     host::{connect, exchange, verbs, with_adapters, worker},
+    library::Device,
     support::{KIB, MIB, Pair, Side, assert_pattern, eventually, failure, pattern},
 };
 
@@ -132,6 +133,59 @@ fn without_windows_a_long_message_is_registered_for_its_send_alone() {
         assert_eq!(device.count("live_registrations"), live);
         assert_eq!(device.registrations().last().unwrap().len, MIB as i64);
         send_between_regions(&mut pair, &regions, 40 * KIB);
+    });
+}
+
+/// Repeats a message until it has made this many binds.
+fn send_with_binds(pair: &mut Pair, regions: &[lanewire::Region; 2], device: &Device, count: i64) {
+    let wanted = device.count("binds") + count;
+    eventually(|| {
+        send_between_regions(pair, regions, 100 * KIB);
+        device.count("binds") >= wanted
+    });
+}
+
+#[test]
+fn windows_that_cannot_be_bound_are_given_up_and_the_lane_is_not() {
+    const LOCAL_OPERATION_ERROR: i64 = 2;
+    const BIND_ERROR: i64 = 6;
+    with_adapters([one()], |[device]| {
+        for status in [BIND_ERROR, LOCAL_OPERATION_ERROR] {
+            device.set("failing_binds", status);
+            let mut pair = Pair::new(verbs(device));
+            let regions = regions(&mut pair);
+            send_with_binds(&mut pair, &regions, device, 3);
+            let more = || (0..10).for_each(|_| send_between_regions(&mut pair, &regions, 100 * KIB));
+            assert_eq!(device.counting(["binds"], more), [0]);
+        }
+    });
+}
+
+#[test]
+fn windows_stay_in_use_if_they_fail_only_now_and_then() {
+    with_adapters([one()], |[device]| {
+        let mut pair = Pair::new(verbs(device));
+        let regions = regions(&mut pair);
+        for status in [6, 0].repeat(4) {
+            device.set("failing_binds", status);
+            send_with_binds(&mut pair, &regions, device, if status == 0 { 2 } else { 1 });
+        }
+    });
+}
+
+#[test]
+fn atomics_that_come_by_tcp_go_on_after_a_reset_of_the_adapter() {
+    with_adapters([one()], |[device]| {
+        let (target, mut initiator) =
+            (worker(&[("transports", "verbs,tcp")]), worker(&[("transports", "tcp")]));
+        let region = target.context().allocate(8).unwrap();
+        let key = region.key(.., Rights::ADAPTER_ATOMIC).unwrap();
+        let remote = Remote::at(connect(&mut initiator, &target), key, 0);
+        for expected in 0..3 {
+            assert_eq!(initiator.fetch(&remote, Operation::Sum, 1u64).unwrap(), expected);
+            assert_eq!((device.count("atomics"), device.count("live_contexts")), (expected as i64 + 1, 1));
+            device.reset();
+        }
     });
 }
 

@@ -33,6 +33,8 @@ impl Reactor {
     ) -> Result<Option<u64>, String> {
         let Some(port) = self.local.ports.usable.get(usize::from(ATOMIC_PORT)) else { return Ok(None) };
         let failed = |cause| format!("{} cannot execute an atomic: {cause}", port.offer.name);
+        // If no lane uses the device, nothing else finds out that it has been reset.
+        port.hardware.device().map_err(failed)?.read_events();
         let device = port.hardware.device().map_err(failed)?;
         let keys = device.has_atomics().then(|| pin.keys(&device, &mut RdmaWork::default())).flatten();
         let Some(keys) = keys else { return Ok(None) };

@@ -91,6 +91,9 @@ fn on_completion<H, P: Protocol + Sink<H>>(
     if let Outcome::Failed((failure, purpose)) = outcome {
         let status = rdma.reactor.network.adapters.describe(adapter, completion);
         let of_device = rdma.reactor.network.adapters.failure(adapter);
+        // Adapters differ in the status that they give a window's request.
+        let is_of_window = failure == Failure::Other && matches!(purpose, Some(Purpose::OwnOffer(_)));
+        let failure = if is_of_window { Failure::Refused } else { failure };
         let reason = of_device.or_else(|| explain_failure(failure, purpose.is_some(), &status));
         if failure != Failure::Unanswered || !rdma.lower_mtu(lane) {
             rdma.lose_lane(lane, reason, purpose.filter(|_| failure == Failure::Refused));

@@ -35,8 +35,10 @@ const MAX_WINDOW: usize = 1 << 31;
 const MAX_EARLY: [usize; 2] = [256, 8];
 /// An eager send waits this long for a receiver that is stopped, and is then copied.
 const EAGER_TIME: Duration = Duration::from_millis(250);
-/// After so many failed binds and invalidations, the adapter's windows are no longer used.
+/// After so many failed binds and invalidations in a row, the adapter's windows are no longer used.
 const MAX_FAULTS: u8 = 3;
+/// No offer has this id. It marks a bind whose completion nothing awaits, so that its failure still counts as a window's.
+const NO_OFFER: u64 = 0;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum OfferTiming {
@@ -83,8 +85,13 @@ impl ReadOffers {
         let Some(offer) = self.open.get_mut(&id) else { return };
         offer.pending &= !(1 << lane);
         if offer.is_closing && offer.pending == 0 {
-            let bindings = self.remove(id).into_iter().flat_map(|offer| offer.bindings);
-            self.spare.extend(bindings.filter_map(|(lane, binding)| Some((lane, binding.into_window()?))));
+            let bindings = self.remove(id).map(|offer| offer.bindings).unwrap_or_default();
+            if !bindings.is_empty() {
+                self.faults = 0;
+            }
+            self.spare.extend(
+                bindings.into_iter().filter_map(|(lane, binding)| Some((lane, binding.into_window()?))),
+            );
             self.spare.truncate(MAX_EARLY[0]);
             self.ended.push_back((id, Ending::Succeeded));
         }
@@ -179,8 +186,8 @@ impl Rdma<'_> {
             };
             let spare = &mut self.verbs.offers.spare;
             let spare = spare.iter().rposition(|&(of, _)| of == number).map(|at| spare.swap_remove(at).1);
-            let purpose = (!is_carrier).then_some(Purpose::OwnOffer(id));
-            match self.reactor.network.adapters.builder(connection).bind(spare, range, purpose) {
+            let purpose = Purpose::OwnOffer(if is_carrier { NO_OFFER } else { id });
+            match self.reactor.network.adapters.builder(connection).bind(spare, range, purpose, !is_carrier) {
                 Ok(Some(binding)) => {
                     offer.window.remote_keys.push(RemoteKey {
                         scope,

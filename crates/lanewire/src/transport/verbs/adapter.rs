@@ -238,6 +238,7 @@ impl Adapters {
         self.stopped.retain(|&(_, key)| self.connections[key].adapter != index);
         self.connections.retain(|_, connection| connection.adapter != index);
         let Adapter { queues, .. } = &self.adapters.remove(index);
+        self.loopback.take_if(|loopback| Arc::ptr_eq(&loopback.queues.device, &queues.device));
         for descriptor in [queues.as_fd()].into_iter().chain(queues.device.event_descriptors()) {
             // An earlier adapter on the same device may have removed the device's.
             let _ = poller.remove(descriptor);

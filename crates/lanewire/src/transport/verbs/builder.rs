@@ -175,19 +175,20 @@ impl WorkRequestBuilder<'_> {
     }
 
     /// Lets the peer read `len` bytes of a pin from `start` on, through this connection alone. Later sends on it come after
-    /// that. With a purpose, the completion is reported. `None` if there is no room, no window or no registration.
+    /// that. The completion is prompt only if it `is_awaited`. `None` if there is no room, no window or no registration.
     pub fn bind(
         &mut self,
         spare: Option<MemoryWindow>,
         (pin, start, len): (&Pin, usize, usize),
-        purpose: Option<Purpose>,
+        purpose: Purpose,
+        is_awaited: bool,
     ) -> io::Result<Option<Binding>> {
         let device = self.device;
         let window = self.has_room(1).then(|| spare.or_else(|| MemoryWindow::new(device).ok())).flatten();
         let (Some(window), mut work) = (window, RdmaWork::default()) else { return Ok(None) };
         let bound = pin.with_registration(device, &mut work, |registration| {
             let (binding, verb) = registration.bind(window, start - pin.start, len);
-            self.post_for_window(verb, purpose).map(|()| binding)
+            self.post_for_window(verb, purpose, is_awaited).map(|()| binding)
         });
         work.windows = u64::from(bound.is_some());
         self.connection.work = self.connection.work.plus(work);
@@ -199,12 +200,12 @@ impl WorkRequestBuilder<'_> {
         if !self.has_room(1) || !binding.exists() {
             return Ok(false);
         }
-        self.post_for_window(Verb::Invalidate(binding.key), Some(purpose)).map(|()| true)
+        self.post_for_window(Verb::Invalidate(binding.key), purpose, true).map(|()| true)
     }
 
-    fn post_for_window(&mut self, verb: Verb, purpose: Option<Purpose>) -> io::Result<()> {
-        self.add(verb, Local::None, None, purpose.map(|purpose| (purpose, Piece::default())));
-        if purpose.is_some() {
+    fn post_for_window(&mut self, verb: Verb, purpose: Purpose, is_awaited: bool) -> io::Result<()> {
+        self.add(verb, Local::None, None, Some((purpose, Piece::default())));
+        if is_awaited {
             self.signal_last();
         }
         // SAFETY: the request names no local bytes. Its window and its registration are held through the call.

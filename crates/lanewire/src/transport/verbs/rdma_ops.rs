@@ -99,6 +99,8 @@ pub struct RdmaOp {
     outstanding: usize,
     /// The outstanding zero-copy pieces on each lane.
     direct: [usize; MAX_PAIRS],
+    /// For each lane: whether a write has completed there, and the flush read behind it has not.
+    is_unproven: [bool; MAX_PAIRS],
     retries: u8,
     pub ending: Ending,
     pub issued: usize,
@@ -300,6 +302,7 @@ impl RdmaOp {
     /// Accounts for a piece that has completed. `staged` is its send slot, if it had one.
     pub fn complete_piece(&mut self, lane: u8, piece: &Piece, staged: Option<&[u8]>) {
         self.forget(lane, piece);
+        self.is_unproven[usize::from(lane)] = self.direction == RdmaDirection::Write && piece.len != 0;
         if let Some(bytes) = staged.filter(|_| !self.direction.is_write()) {
             self.local.write(piece.at, bytes.into());
         }
@@ -316,9 +319,8 @@ impl RdmaOp {
             self.forget(lane, piece);
             self.waiting.extend((piece.len != 0).then_some(*piece));
         }
-        // If a flush read is outstanding without its writes, those have completed but are not known to be in
-        // memory.
-        let is_unproven = pieces.first().is_some_and(|piece| piece.len == 0);
+        // Such a write may never reach memory, as the peer's adapter may have been reset.
+        let is_unproven = self.is_unproven[usize::from(lane)];
         if self.ending != Ending::Succeeded || was_refused || is_unproven || self.retries > MAX_RETRIES {
             self.fail();
         }
@@ -339,4 +341,18 @@ impl RdmaOp {
         self.outstanding -= 1;
         self.direct[usize::from(lane)] -= usize::from(piece.pinned.is_some());
     }
+}
+
+#[cfg(all(test, not(loom)))]
+#[test]
+fn a_put_starts_again_if_a_lost_lane_has_acknowledged_bytes_that_no_read_has_followed() {
+    let (write, flush) = (Piece { len: 8, ..Piece::default() }, Piece::default());
+    let posted = [write, write, flush, write, flush];
+    let fails_after = |completed: usize| {
+        let mut op = RdmaOp { outstanding: posted.len(), ..RdmaOp::default() };
+        posted[..completed].iter().for_each(|piece| op.complete_piece(1, piece, None));
+        op.take_back(1, &posted[completed..], false);
+        op.ending == Ending::Failed
+    };
+    assert_eq!([0, 1, 2, 3, 4].map(fails_after), [false, true, true, false, true]);
 }

@@ -24,6 +24,7 @@
     X(held, 0)                /* This device's work requests wait in their queues. */ \
     X(failing_polls, 0)       /* ibv_poll_cq returns a negative number. */ \
     X(failing_opens, 0)       /* ibv_open_device fails. */ \
+    X(failing_binds, 0)       /* Binding a window ends with this status. */ \
     X(rc, 1)                  /* It has reliable connections. */ \
     X(srq, 1)                 /* It has shared receive queues. */ \
     X(windows, 1)             /* It has memory windows of type 2B. */ \

@@ -164,6 +164,7 @@ static struct outcome execute(struct pair *pair, struct request *request) {
     const struct ibv_send_wr *wr = &request->wr;
     enum ibv_wc_opcode kind = kind_of(request);
     if (device->is.held) return WAITS(HELD);
+    if (kind == IBV_WC_BIND_MW && device->is.failing_binds) return (struct outcome){.status = device->is.failing_binds};
     if (kind == IBV_WC_BIND_MW) return bind_window(pair, request) ? ENDS(SUCCESS) : ENDS(MW_BIND_ERR);
     if (kind == IBV_WC_LOCAL_INV) return invalidate_window(pair, wr->invalidate_rkey) ? ENDS(SUCCESS) : ENDS(MW_BIND_ERR);
     bool fetches = kind != IBV_WC_SEND && kind != IBV_WC_RDMA_WRITE, is_atomic = fetches && kind != IBV_WC_RDMA_READ;
