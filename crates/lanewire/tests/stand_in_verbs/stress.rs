@@ -248,7 +248,8 @@ fn hosts() -> Vec<Host> {
 }
 
 fn run_round(hosts: &mut [Host], devices: &[Device], random: &mut Random) {
-    let mut round = Round::default();
+    // A target spins for a second on an atomic that its adapter holds, so a round has either atomics or holds.
+    let (mut round, has_atomics) = (Round::default(), random.below(4) == 0);
     for slot in 0..SLOTS {
         let from = random.below(3);
         let len = 1 + [random.length(9), random.length(16), random.below(64 * KIB), random.below(SLOT)]
@@ -266,14 +267,15 @@ fn run_round(hosts: &mut [Host], devices: &[Device], random: &mut Random) {
             5..8 => round.puts(hosts, it, random),
             8 | 9 => round.get(hosts, it, random),
             10 => round.puts_to_a_revoked_key(hosts, it, random),
-            _ => round.atomic(hosts, it),
+            _ if has_atomics => round.atomic(hosts, it),
+            _ => round.withdrawn_message(hosts, it, random),
         }
         let device = &devices[random.below(devices.len())];
         match random.below(100) {
             0 => device.reset(),
             1 => device.pull_cable(),
             // Otherwise the stand-in completes each request as it is posted.
-            2..20 => device.set("held", 1),
+            2..20 if !has_atomics => device.set("held", 1),
             20..60 => device.set("held", 0),
             _ => {}
         }
@@ -297,7 +299,7 @@ fn mixed_traffic_stays_right_through_resets_pulled_cables_and_revocations() {
     let port = |name, lid| Adapter::infiniband(name, lid).rate(400).with("retry_ms", 5);
     let plain = port("b1", 4).with("srq", 0).with("max_inline", 0);
     with_adapters([port("a0", 1), port("a1", 2), port("b0", 3), plain], |devices| {
-        let seeds = env::var("STRESS_SEEDS").unwrap_or("0..6".into());
+        let seeds = env::var("STRESS_SEEDS").unwrap_or("0..8".into());
         let (first, end) = seeds.split_once("..").expect("the seeds are a range");
         for seed in first.parse().unwrap()..end.parse().unwrap() {
             eprintln!("seed {seed}");
@@ -307,7 +309,7 @@ fn mixed_traffic_stays_right_through_resets_pulled_cables_and_revocations() {
             drop(hosts);
             eventually(|| devices.iter().all(|device| device.count("live_contexts") == 0));
         }
-        for counter in ["sends", "writes", "reads", "binds"] {
+        for counter in ["sends", "writes", "reads", "binds", "atomics"] {
             assert!(devices.iter().any(|device| device.count(counter) != 0), "{counter}");
         }
     });
