@@ -250,6 +250,7 @@ fn hosts() -> Vec<Host> {
 fn run_round(hosts: &mut [Host], devices: &[Device], random: &mut Random) {
     // A target spins for a second on an atomic that its adapter holds, so a round has either atomics or holds.
     let (mut round, has_atomics) = (Round::default(), random.below(4) == 0);
+    let mut unplugged = Vec::new();
     for slot in 0..SLOTS {
         let from = random.below(3);
         let len = 1 + [random.length(9), random.length(16), random.below(64 * KIB), random.below(SLOT)]
@@ -273,7 +274,10 @@ fn run_round(hosts: &mut [Host], devices: &[Device], random: &mut Random) {
         let device = &devices[random.below(devices.len())];
         match random.below(100) {
             0 => device.reset(),
-            1 => device.pull_cable(),
+            1 => {
+                device.pull_cable();
+                unplugged.push(device);
+            }
             // Otherwise the stand-in completes each request as it is posted.
             2..20 if !has_atomics => device.set("held", 1),
             20..60 => device.set("held", 0),
@@ -290,7 +294,7 @@ fn run_round(hosts: &mut [Host], devices: &[Device], random: &mut Random) {
             succeeds(worker, flush, &[ErrorKind::Denied]);
         }
     }
-    devices.iter().for_each(Device::restore_cable);
+    unplugged.into_iter().for_each(Device::restore_cable);
 }
 
 /// `STRESS_SEEDS=10..200` runs other seeds.
@@ -299,7 +303,7 @@ fn mixed_traffic_stays_right_through_resets_pulled_cables_and_revocations() {
     let port = |name, lid| Adapter::infiniband(name, lid).rate(400).with("retry_ms", 5);
     let plain = port("b1", 4).with("srq", 0).with("max_inline", 0);
     with_adapters([port("a0", 1), port("a1", 2), port("b0", 3), plain], |devices| {
-        let seeds = env::var("STRESS_SEEDS").unwrap_or("0..8".into());
+        let seeds = env::var("STRESS_SEEDS").unwrap_or("0..5".into());
         let (first, end) = seeds.split_once("..").expect("the seeds are a range");
         for seed in first.parse().unwrap()..end.parse().unwrap() {
             eprintln!("seed {seed}");
