@@ -59,7 +59,8 @@ impl Ends {
 fn a_device_that_fails_in_any_way_loses_its_lane_and_is_opened_again() {
     with_adapters(two(), |[near, _]| {
         let failing_polls = |device: &Device| device.set("failing_polls", 1);
-        let faults: [(&str, fn(&Device)); 4] = [
+        type Fault = fn(&Device);
+        let faults: [(&str, Fault); 4] = [
             ("reported", Device::reset),
             ("reported", |device| device.raise(Event::CqError)),
             ("reported", |device| device.raise(Event::SrqError)),

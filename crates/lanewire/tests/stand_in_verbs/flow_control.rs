@@ -12,7 +12,10 @@ use crate::{
 fn while_stopped(worker: &mut Worker, work: impl FnOnce() + Send + 'static) {
     let (mut work, itself) = (Some(work), worker.connect(&worker.address()).unwrap());
     let (done, is_done) = std::sync::mpsc::channel();
-    worker.on_message(9, move |_| done.send(work.take().unwrap()()).unwrap());
+    worker.on_message(9, move |_| {
+        work.take().unwrap()();
+        done.send(()).unwrap();
+    });
     worker.send_active(itself, 9, &[0u8; 0]).unwrap();
     eventually(|| worker.progress().is_ok() && is_done.try_recv().is_ok());
 }

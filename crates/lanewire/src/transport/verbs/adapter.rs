@@ -46,6 +46,9 @@ const MAX_STOPPED: usize = 1024;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ConnectionId(usize);
 
+/// A peer's slot, and the number of its lane.
+type Owner = (usize, u8);
+
 /// All verbs resources of one worker.
 #[derive(Default)]
 pub struct Adapters {
@@ -227,7 +230,7 @@ impl Adapters {
 
     /// Returns an adapter whose device has failed, with the reason and the owners of its
     /// connections. Once those are stopped, [`remove`](Self::remove) must follow.
-    pub fn find_failed(&self) -> Option<(usize, String, Vec<(usize, u8)>)> {
+    pub fn find_failed(&self) -> Option<(usize, String, Vec<Owner>)> {
         let (index, reason) =
             self.adapters.iter().find_map(|(index, _)| Some((index, self.failure(index)?)))?;
         let owners = self.adapters[index].by_number.values().filter_map(|&key| self.connections[key].owner);

@@ -89,15 +89,13 @@ pub type Fault = (Failure, Option<Purpose>);
 
 impl Connection {
     pub(super) fn new(pair: QueuePair, window: ReceiveWindow, adapter: usize, owner: (usize, u8)) -> Self {
-        let mut work = RdmaWork::default();
-        work.queue_pairs = 1;
         Self {
             pair,
             adapter,
             owner: Some(owner),
             max_message: 0,
             zeros: (0, 0),
-            work,
+            work: RdmaWork { queue_pairs: 1, ..RdmaWork::default() },
             credit: 0,
             window,
             load: 0,
