@@ -152,5 +152,5 @@ fn assemble(
             }
         }
     }
-    Ok(Snapshot { taken, manager_lid, nodes, links, unanswered, partial, remarks })
+    Ok(Snapshot { taken, manager_lid, nodes, links, unanswered, partial, remarks, ..Snapshot::default() })
 }

@@ -53,6 +53,7 @@ impl Snapshot {
         if names.0.is_empty() {
             return;
         }
+        self.shared_names = Default::default();
         let of_ports: HashSet<_> = self.ports().filter_map(|(_, port)| port.guid).collect();
         for node in &mut self.nodes {
             let is_own = |guid: &Guid| {

@@ -138,15 +138,15 @@ impl Checker<'_> {
         for ((node, behind), queries) in by_node {
             let attributes =
                 joined(queries.iter().map(|query| &query.attribute).collect::<BTreeSet<_>>(), ", ");
-            let (node, route) = (&snapshot.nodes[node], &queries[0].route);
+            let route = &queries[0].route;
             let (item, what) = match behind {
                 Some(end) => (format!("the node behind {}", snapshot.label(end)), "did not answer".into()),
-                None => (node.label(), format!("did not answer for {attributes}")),
+                None => (snapshot.node_label(node), format!("did not answer for {attributes}")),
             };
             let ends: Vec<_> = queries.iter().map(|query| query.at).collect();
             let fault =
                 self.fault(FaultKind::Unanswered, None, &ends, format!("{item} {what} (route {route})"));
-            self.add(fault, Likeness::new(format!("nodes {what}"), node.family(), item));
+            self.add(fault, Likeness::new(format!("nodes {what}"), snapshot.nodes[node].family(), item));
         }
     }
 

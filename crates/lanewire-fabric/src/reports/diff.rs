@@ -79,14 +79,36 @@ impl Snapshot {
         if self.has_counters() && new.has_counters() {
             differ.counters();
         }
-        for (which, _) in [("old", self), ("new", new)].iter().filter(|(_, snapshot)| snapshot.partial) {
-            let note = format!(
-                "the {which} file shows only a part of the fabric, so what it lacks was not compared"
-            );
-            differ.diff.notes.push(note);
-        }
+        differ
+            .diff
+            .notes
+            .extend([self.lacks_beside(new, "old"), new.lacks_beside(self, "new")].into_iter().flatten());
         differ.diff.changes.sort_by_key(|change| change.kind);
         differ.diff
+    }
+
+    /// A note on what the other file records and this one does not, lest "no changes" promise too much.
+    fn lacks_beside(&self, other: &Self, which: &str) -> Option<String> {
+        let lists =
+            |kind| (other.nodes.iter().any(|node| node.kind == kind), self.partial || self.has_all(kind));
+        let records = [
+            ("adapters", lists(NodeKind::Adapter)),
+            ("switches", lists(NodeKind::Switch)),
+            ("routers", lists(NodeKind::Router)),
+            ("cables", (!other.is_node_list(), !self.is_node_list())),
+            ("key tables", (other.has_keys(), self.has_keys())),
+            ("error counters", (other.has_counters(), self.has_counters())),
+        ];
+        let lacking = records.into_iter().filter(|(_, (there, here))| *there && !here);
+        let lacking = joined(lacking.map(|(what, _)| format!("no {what}")), ", ");
+        let part = "shows only a part of the fabric";
+        let state = match (self.partial, lacking.is_empty()) {
+            (false, true) => return None,
+            (false, false) => format!("has {lacking}"),
+            (true, true) => part.into(),
+            (true, false) => format!("has {lacking} and {part}"),
+        };
+        Some(format!("the {which} file {state}, so what it lacks was not compared"))
     }
 }
 
@@ -121,6 +143,8 @@ impl Differ<'_> {
 
     /// Adds a node that vanished, appeared or has another description.
     fn add_node(&mut self, kind: ChangeKind, old: Option<usize>, new: Option<usize>) {
+        let label = new.map(|at| self.new.node_label(at)).or_else(|| old.map(|at| self.old.node_label(at)));
+        let Some(label) = label else { return };
         let (message, likeness) = match (old.map(|at| &self.old.nodes[at]), new.map(|at| &self.new.nodes[at]))
         {
             (Some(node), Some(later)) => (
@@ -128,12 +152,12 @@ impl Differ<'_> {
                 Likeness::new(
                     "nodes have a new name",
                     later.family(),
-                    format!("{} (was {})", later.label(), node.label()),
+                    format!("{label} (was {})", node.label()),
                 ),
             ),
             (Some(node), None) | (None, Some(node)) => (
                 in_full(node),
-                Likeness::new(format!("nodes of the kind {}", node.kind), node.family(), node.label()),
+                Likeness::new(format!("nodes of the kind {}", node.kind), node.family(), label),
             ),
             (None, None) => return,
         };
@@ -271,11 +295,8 @@ impl Differ<'_> {
             let (source, target) = (old.label(from), new.label(to));
             let which = if source == target { "another node's " } else { "" };
             let message = format!("{} went from {source} to {which}{target}", new.label(anchor));
-            let summary = format!(
-                "cables went from {} to {}",
-                old.nodes[from.node].label(),
-                new.nodes[to.node].label()
-            );
+            let summary =
+                format!("cables went from {} to {}", old.node_label(from.node), new.node_label(to.node));
             let likeness = Likeness::new(summary, new.family(anchor), new.label(anchor));
             self.add(ChangeKind::Moved, &[end, from], &[anchor, to], message, likeness);
             self.rate(link, later);

@@ -107,9 +107,13 @@ impl Snapshot {
         let mut families: Vec<_> = families.into_iter().collect();
         families.sort_by_key(|(_, ends)| (ends.len(), ends[0]));
         let describe = |(family, ends): (String, Vec<End>)| match ends.len() {
-            ..SMALLEST_GROUP => ends.iter().map(|&end| self.label(end)).collect(),
-            count => vec![format!("{count} ports like {family}")],
+            ..SMALLEST_GROUP => ends.iter().map(|&end| (self.label(end), 1)).collect(),
+            count => vec![(format!("{count} ports like {family}"), count)],
         };
-        abbreviated_list(families.into_iter().flat_map(describe).collect::<Vec<_>>().into_iter())
+        let (items, counts): (Vec<_>, Vec<_>) = families.into_iter().flat_map(describe).take(SHOWN).unzip();
+        match ends.len() - counts.iter().sum::<usize>() {
+            0 => items.join(", "),
+            more => format!("{} and {more} more", items.join(", ")),
+        }
     }
 }

@@ -176,7 +176,10 @@ fn node(snapshot: &Snapshot, index: usize) -> String {
         hexadecimal(node.vendor_id),
         hexadecimal(node.device_id.map(u32::from)),
         counted(node.port_count.into(), "port"),
-        table(heads, snapshot.ports_of(index).map(row)),
+        match node.ports.is_empty() {
+            true => "  the file lists no ports".into(),
+            false => table(heads, snapshot.ports_of(index).map(row)),
+        },
         node.ports.iter().filter_map(errors).collect::<String>(),
     )
 }

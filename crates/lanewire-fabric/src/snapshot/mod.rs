@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 pub(crate) use self::{
     counters::{Counter, Counters},
-    names::{Address, SHOWN, abbreviated_list},
+    names::{Address, SHOWN, SharedNames, abbreviated_list},
     rate::{Rate, Rates},
 };
 use crate::{Guid, Pkey, PortState, Text, values::string_enum};
@@ -35,6 +35,7 @@ pub struct Snapshot {
     pub(crate) partial: bool,
     /// Why a scan left something out.
     pub(crate) remarks: Vec<Text>,
+    pub(crate) shared_names: SharedNames,
 }
 
 string_enum! {

@@ -1,6 +1,6 @@
 //! Finding nodes and ports by what a user calls them, and naming them in answers.
 
-use std::collections::HashSet;
+use std::{collections::HashSet, sync::OnceLock};
 
 use super::{End, Node, NodeKind, Snapshot};
 use crate::{
@@ -62,10 +62,41 @@ impl Node {
     }
 }
 
+/// The descriptions that several nodes have. They are collected on first use, so renaming a node must reset this.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct SharedNames(OnceLock<HashSet<Text>>);
+
+/// A cache does not make two snapshots differ.
+impl PartialEq for SharedNames {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
+}
+
+fn with_port(node: String, port: u8) -> String {
+    if port == 0 { node } else { format!("{node} port {port}") }
+}
+
 impl Snapshot {
+    /// A node's description, and a GUID if another node has the same one, as unmanaged switches do.
+    pub(crate) fn node_label(&self, index: usize) -> String {
+        let shared = self.shared_names.0.get_or_init(|| {
+            let mut seen = HashSet::new();
+            let descriptions = self.nodes.iter().map(|node| &node.description);
+            descriptions
+                .filter(|text| !text.as_str().trim().is_empty() && !seen.insert(*text))
+                .cloned()
+                .collect()
+        });
+        let node = &self.nodes[index];
+        match node.guid.or_else(|| node.ports.iter().find_map(|port| port.guid)) {
+            Some(guid) if shared.contains(&node.description) => format!("{} ({guid})", node.label()),
+            _ => node.label(),
+        }
+    }
+
     pub(crate) fn label(&self, end: End) -> String {
-        let node = self.nodes[end.node].label();
-        if end.port == 0 { node } else { format!("{node} port {}", end.port) }
+        with_port(self.node_label(end.node), end.port)
     }
 
     /// The nodes that a name stands for, each with a port if the name picks one.
@@ -169,7 +200,7 @@ impl Snapshot {
 
     pub(crate) fn ambiguous(&self, name: &str, ends: &[End]) -> Error {
         let describe = |&end: &End| match self.port(end).guid {
-            Some(guid) => format!("{} ({guid})", self.label(end)),
+            Some(guid) => format!("{} ({guid})", with_port(self.nodes[end.node].label(), end.port)),
             None => self.label(end),
         };
         let choices = abbreviated_list(ends.iter().map(describe));

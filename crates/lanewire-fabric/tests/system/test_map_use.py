@@ -1,9 +1,6 @@
 """Finding one's way in the map, with keys, a mouse and a phone."""
 
-import json
-import re
-from contextlib import contextmanager
-
+from bed import Subnet, fat_tree
 from browser import middle
 from map_case import MapCase, node, set_keys, set_width
 
@@ -159,62 +156,80 @@ class Use(MapCase):
             )
             self.browser.press("Escape")
 
-    @contextmanager
-    def changed_data(self):
-        """Edits the page's data, so that a test does not depend on what `check` finds alike or harmless."""
-        page = self.page.read_text()
-        text = re.search(r'"application/json">(.*?)</script>', page)[1]
-        data = json.loads(text)
-        yield data
-        self.page.write_text(page.replace(text, json.dumps(data)))
-        self.open_page()
+    def test_error_counts_of_a_scan_show_at_their_ports(self):
+        counts = {"host1": 3, "host3": 65535, "host5": 50, "host6": 60, "host7": 70}
 
-    def test_error_counts_show_at_their_port(self):
-        self.show_large()
-        with self.changed_data() as data:
-            ends = data["fabric"]["links"][0]["ends"]
-            port = node(data["fabric"], "host1")["ports"][0]
-            port["errors"] = {"SymbolErrorCounter": 3, "extended": True}
-            minor = {"kind": "port-errors", "message": "a few", "places": ends}
-            data["check"]["minor"] = [minor]
-        self.assertEqual(self.names(".fault"), ["spine2", "leaf3"])
-        self.assertEqual(self.focus_after("f", "End", "Enter", "End"), "a few")
+        def has_all(snapshot):
+            return all(node(snapshot, it)["ports"][0]["errors"] for it in counts)
+
+        with Subnet(self.folder, fat_tree(2, 4, 2)) as subnet:
+            for name, count in counts.items():
+                subnet.console(
+                    f'PerformanceSet "{name}"[1] PortCounters.SymbolErrorCounter={count}'
+                )
+            subnet.scan_until("errors.json", has_all)
+        check = self.answer("check", "errors.json", status=1)
+        self.show("errors.json")
+        self.assertEqual(self.text("#faults h2"), "4 faults, grouped")
+        self.assertEqual(
+            self.texts("#faults button:has(.kind)"),
+            [f"port-errors {fault['message']}" for fault in check["faults"]],
+        )
+        self.assertEqual(
+            self.names(".host.fault"), ["host3", "host5", "host6", "host7"]
+        )
+        [minor] = check["minor"]
+        self.assertEqual(self.focus_after("f", "End", "Enter", "End"), minor["message"])
         self.browser.press("Enter")
         self.assertEqual(self.names(".selected"), ["leaf1", "host1"])
         self.assertIn("SymbolErrorCounter 3", self.texts("#details .marked small"))
+        saturated = "SymbolErrorCounter 65535 (saturated)"
+        for name, where in [("host3", ""), ("leaf2", "at the other end: ")]:
+            self.browser.click(self.selector(name))
+            self.assertIn(where + saturated, self.texts("#details small"))
 
     def test_a_fault_of_hundreds_of_cables(self):
-        self.show_large()
-        with self.changed_data() as data:
-            parts = [
-                {
-                    "kind": "slow-link",
-                    "message": f"cable {index}",
-                    "places": link["ends"],
-                }
-                for index, link in enumerate(data["fabric"]["links"][:300])
-            ]
-            ends = [end for part in parts for end in part["places"]]
-            message = ", ".join(end["description"] for end in ends)
-            group = {**parts[0], "message": message, "places": ends, "parts": parts}
-            data["check"]["faults"].insert(0, group)
+        snapshot = self.tree(2, 40, 30)
+        set_width(snapshot, "spine2", 3, "1x")
+        for number in range(1, 301):
+            set_width(snapshot, f"host{number}", 1, "1x")
+        self.show(snapshot)
+        odd, group = self.answer("check", "made.json", status=1)["faults"]
         self.assertEqual(self.text("#faults h2"), "301 faults, grouped")
         self.assert_in_view("#faults button")
-        self.browser.press("f", "Enter")
-        self.assertEqual(set(self.unfaded()), {end["description"] for end in ends})
+        self.assertEqual(self.focus_after("f"), f"narrow-link {odd['message']}")
+        self.browser.press("ArrowDown", "Enter")
+        self.assertEqual(
+            set(self.unfaded()), {end["description"] for end in group["places"]}
+        )
         self.assertEqual(self.text("#details h3"), "300 faults")
         self.assert_in_view("#details h3")
         last = self.focus_after("End", "Enter", "End")
+        self.assertEqual(last, group["parts"][-1]["message"])
         self.browser.press("Enter")
         self.assertCountEqual(
-            self.names(".selected"), [end["description"] for end in ends[-2:]]
+            self.names(".selected"),
+            [end["description"] for end in group["parts"][-1]["places"]],
         )
         self.assertEqual(self.focus_after("Backspace"), last)
-        for name, fault in [("host2", "cable 1"), ("leaf1", message[:200] + "…")]:
+        [own] = [it["message"] for it in group["parts"] if "host2 " in it["message"]]
+        for name, fault in [("host2", own), ("leaf1", group["message"][:200] + "…")]:
             self.browser.click(self.selector(name))
             self.assertEqual(
-                self.texts("#details button:has(.kind)"), [f"slow-link {fault}"]
+                self.texts("#details button:has(.kind)"), [f"narrow-link {fault}"]
             )
+
+    def test_a_fault_of_every_host_does_not_hide_a_bad_cable(self):
+        snapshot = self.tree(2, 4, 10)
+        for number in range(1, 41):
+            node(snapshot, f"host{number}")["ports"][0]["pkeys"] = ["0xffff", "0x0010"]
+        set_width(snapshot, "host7", 1, "1x")
+        self.show(snapshot)
+        self.assertEqual(self.names(".fault"), ["leaf1", "host7"])
+        self.assertRegex(self.text("#faults small"), "does not mark it")
+        self.assertRegex(self.focus_after("f", "ArrowDown"), "^no-full-member")
+        self.browser.click(self.selector("host9"))
+        self.assertRegex(self.text("#details button:has(.kind)"), "^no-full-member")
 
     def test_a_search_spares_the_selection_and_the_found_hosts_switch(self):
         self.show_large()

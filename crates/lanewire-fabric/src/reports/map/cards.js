@@ -10,7 +10,7 @@ function nodeButton(node, isNamed) {
   const role = node.tier ? "switch" : node.isAggregation ? "aggregation" : `host ${node.kind}`;
   node.element = element("button", { className: `node ${role}`, tabIndex: -1 }, isNamed ? node.label : node.isAggregation && "Σ");
   node.element.classList.toggle("named", isNamed);
-  node.element.classList.toggle("fault", node.faults.length > 0);
+  node.element.classList.toggle("fault", node.faults.some((fault) => !fault.isWide));
   nodeAt.set(node.element, node);
   return node.element;
 }

@@ -7,11 +7,11 @@ const distinct = (items) => [...new Set(items)].filter(Boolean);
 const portOf = (node, number) => node.ports.find((port) => port.number === number);
 
 nodes.forEach((node, index) => {
-  const { tier, short_name: shortName, is_aggregation: isAggregation } = roles[index];
+  const { tier, short_name: shortName, is_aggregation: isAggregation, errors } = roles[index];
   const name = node.description.trim() || node.guid || `node ${index}`;
   const label = (name.startsWith("MF0;") && shortName) || name;
   Object.assign(node, { name, label, shortName, tier, isAggregation, faults: [] });
-  for (const port of node.ports) Object.assign(port, { node, faults: [] });
+  for (const port of node.ports) Object.assign(port, { node, faults: [], errors: errors?.[port.number] });
   // The ports at which traffic starts and ends.
   node.endpoints = node.ports.filter((port) => !tier || port.number === 0);
 });
@@ -50,6 +50,14 @@ for (const fault of faults) {
     }
   }
   shares.forEach((share, owner) => owner.faults.push(share));
+}
+
+// A fault of a partition that most of a large fabric has would hide all other marks, so it marks no node.
+const MAX_MARKS_OF_WIDE_FAULT = 24;
+for (const fault of faults) {
+  const count = distinct(fault.places.map(({ node }) => node)).length;
+  const isWide = /key$|member/.test(fault.kind) && count > Math.max(MAX_MARKS_OF_WIDE_FAULT, nodes.length / 2);
+  for (const each of [fault, ...fault.parts]) each.isWide = isWide;
 }
 
 const MEMBERSHIPS = {

@@ -1,7 +1,7 @@
 //! The fabric as one self-contained page.
 
 use std::{
-    collections::VecDeque,
+    collections::{BTreeMap, VecDeque},
     io::{self, Write},
 };
 
@@ -40,6 +40,15 @@ struct Role<'a> {
     tier: u32,
     short_name: &'a str,
     is_aggregation: bool,
+    /// The error counts in words, by port.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    errors: BTreeMap<u8, String>,
+}
+
+fn errors(node: &Node) -> BTreeMap<u8, String> {
+    let described =
+        node.ports.iter().filter_map(|port| Some((port.number, port.errors.as_ref()?.describe())));
+    described.filter(|(_, text)| !text.is_empty()).collect()
 }
 
 /// A switch with in-network reduction (SHARP) shows that unit as an adapter, which is not a host.
@@ -58,6 +67,7 @@ impl Snapshot {
             tier,
             short_name: node.short_name(),
             is_aggregation: is_aggregation(node),
+            errors: errors(node),
         });
         let page = Page { fabric: self.show(), check: self.check(intended), roles: roles.collect() };
         // Without a `<`, nothing in a description can end the element that holds the data.

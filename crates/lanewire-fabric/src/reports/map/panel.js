@@ -51,13 +51,12 @@ function portFacts(port) {
     (port.enforces_inbound || port.enforces_outbound) && "enforced",
     port.guid,
   ];
-  const errors = Object.entries(port.errors ?? {}).filter(([name]) => name !== "extended");
-  return [faultNote(port), small(joined(facts)), small(joined(errors.map(([name, count]) => `${name} ${count}`)))];
+  return [faultNote(port), small(joined(facts)), small(port.errors)];
 }
 
 function faultRow(fault) {
   const title = [element("span", { className: "kind" }, fault.kind), " ", shortened(fault.message, MAX_MESSAGE_IN_ROW)];
-  return row({ fault }, title);
+  return row({ fault }, title, small(fault.isWide && "Most nodes have this fault, so the map does not mark it."));
 }
 
 const partRow = (fault) => row({ fault }, shortened(fault.message, MAX_MESSAGE_IN_ROW));
@@ -83,7 +82,8 @@ function nodeDetails({ node, port: chosen }) {
     const title = [`Port ${port.number}`, peer && [" to ", placeName(peer.node, peer)]];
     // A switch's port tells of the host behind it, and a host's port of itself if the host has several.
     const member = node.tier ? peer && !peer.node.tier && peer : node.ports.length > 1 && port;
-    const made = row(target, title, portFacts(port), member && membershipNote([member]));
+    const farErrors = small(peer?.errors && `at the other end: ${peer.errors}`);
+    const made = row(target, title, portFacts(port), farErrors, member && membershipNote([member]));
     return port === chosen ? markedRow(made) : made;
   };
   const rank = (port) => (port === chosen ? 0 : port.faults.length ? 1 : 2);

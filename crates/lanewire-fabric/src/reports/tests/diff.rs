@@ -63,3 +63,21 @@ fn ports_change_and_what_one_side_lacks_is_not_compared() {
     ];
     assert_eq!(lines(&old, &new), changes);
 }
+
+#[test]
+fn what_only_one_file_records_is_named() {
+    let read = |text: &str| Snapshot::parse(text).unwrap();
+    let hosts = read("Ca\t: 0x0000000000000100 ports 1 \"node1\"\n");
+    let switches = read("Switch\t: 0x0000000000000200 ports 36 \"leaf1\" enhanced port 0 lid 1 lmc 0\n");
+    let notes = |lacks: &[&str]| -> Vec<_> {
+        lacks.iter().map(|lack| format!("the {lack}, so what it lacks was not compared")).collect()
+    };
+    assert_eq!(hosts.diff(&switches).notes, notes(&["old file has no switches", "new file has no adapters"]));
+    let (scanned, counted) = (tree().scanned(), tree().scanned().without_errors());
+    assert_eq!(scanned.diff(&counted).notes, notes(&["old file has no error counters"]));
+    assert_eq!(
+        counted.diff(&hosts).notes,
+        notes(&["new file has no switches, no cables, no key tables, no error counters"])
+    );
+    assert_eq!(counted.diff(&counted).notes, notes(&[]));
+}

@@ -136,3 +136,34 @@ fn changes_are_grouped_in_text() {
         assert_eq!((diff.changes.len(), diff.ungrouped().to_string().lines().count()), (21, 22));
     }
 }
+
+#[test]
+fn nodes_with_one_description_are_told_apart_by_their_guids() {
+    let spoil: Spoil = |fabric, name| {
+        fabric.set_keys(name, 1, &[0x7fff]);
+        fabric.edit(name, 1).errors = Some(Counters::new([(Counter::Downed, 20)], false));
+    };
+    let (mut old, mut new) = (rack().scanned(), spoiled(rack().scanned(), spoil));
+    let first = old.end("storage0", 1).node;
+    for fabric in [&mut old, &mut new] {
+        fabric.nodes[first..].iter_mut().for_each(|node| node.description = "ConnectX".into());
+    }
+    let [a, b] = [first, first + 1].map(|node| new.nodes[node].guid.unwrap());
+    for text in [new.check(None).to_string(), old.diff(&new).to_string()] {
+        assert!(text.contains(&format!(": ConnectX ({a}) port 1, ConnectX ({b}) port 1, ")), "{text}");
+        assert!(text.contains(": compute5 port 1 "), "{text}");
+    }
+    new.rename(&crate::NodeNames::parse(&format!("{a} \"named\"\n{b} \"named\"")).unwrap());
+    assert_eq!(new.label(End { node: first, port: 1 }), format!("named ({a}) port 1"));
+}
+
+#[test]
+fn a_long_list_of_ports_counts_the_ports_that_it_leaves_out() {
+    let mut fabric = spoiled(rack().scanned(), |fabric, name| fabric.set_keys(name, 1, &[0xffff, 0x10]));
+    for (number, letter) in (0..6).zip('A'..) {
+        let node = fabric.end(&format!("storage{number}"), 1).node;
+        fabric.nodes[node].description = letter.to_string().as_str().into();
+    }
+    let message = &fabric.check(None).faults[0].message;
+    assert!(message.ends_with("E port 1 and 15 more"), "{message}");
+}
