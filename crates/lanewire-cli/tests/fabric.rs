@@ -185,7 +185,13 @@ fn a_node_name_map_applies_to_every_command_on_files() {
     for (command, status, said) in [
         ("show ports --node login", 0, "rack 1 port 1"),
         ("reach ports login node2", 0, "login port 1 can talk"),
-        ("diff ports hosts", 1, "node-vanished: adapter node2 mlx5_0\n1 change"),
+        (
+            "diff ports hosts",
+            1,
+            "node-vanished: adapter node2 mlx5_0\n\
+             note: the new file has no switches, no cables, so what it lacks was not compared\n1 change",
+        ),
+        ("show hosts --node login", 0, "1 port\n  the file lists no ports"),
         ("map ports -o /dev/stdout", 0, "rack 1"),
     ] {
         let printed = folder.run(&format!("{command} --node-name-map names"), status).stdout;
