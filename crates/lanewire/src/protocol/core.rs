@@ -139,11 +139,15 @@ impl Core {
 
     /// Ends a get or a flush that has succeeded.
     pub fn finish_fetch(&mut self, slot: usize, id: OpId) {
-        let (op, accesses) = (&self.ops[id.index()], &mut self.peers[slot].accesses);
+        let (op, Peer { accesses, link, .. }) = (&self.ops[id.index()], &mut self.peers[slot]);
         match op.on_complete() {
             Some(OnComplete::Count(local_counter)) => local_counter.add(op.status.len as u64),
             Some(&OnComplete::Flush { issued, reports }) => {
                 accesses.note_flushed(issued);
+                if link.rdma(&mut self.reactor).is_some_and(|mut rdma| !rdma.finish_flush()) {
+                    let what = "may have lost puts that were not flushed, as its RDMA adapter has failed; put them again";
+                    accesses.keep_failure(link.error(ErrorKind::Rejected, what));
+                }
                 if let Some(error) = reports.then(|| accesses.take_failure()).flatten() {
                     return self.fail(id.index(), error);
                 }

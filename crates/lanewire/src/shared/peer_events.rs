@@ -23,7 +23,7 @@ impl SharedWorker {
     /// let mut events = shared.peer_events()?;
     /// while let Some(event) = events.recv().await {
     ///     match event? {
-    ///         PeerEvent::Connected(peer) => println!("{:?} has come", shared.peer_addr(peer)?),
+    ///         PeerEvent::Connected(peer) => println!("{:?} has come", shared.peer_addr(peer)),
     ///         PeerEvent::Lost(_, error) => println!("{error}"),
     ///         _ => {}
     ///     }

@@ -90,6 +90,7 @@ fn notes() -> impl Strategy<Value = Note> {
         (ends(), ends(), queue_pairs()).prop_map(connect),
         queue_pairs().prop_map(LaneEvent::Accept),
         option::of("[ -~]{1,400}").prop_map(LaneEvent::Down),
+        "[ -~]{1,400}".prop_map(LaneEvent::Reset),
     ];
     (0..MAX_PAIRS as u8, any::<u32>(), event).prop_map(|(lane, attempt, event)| Note { lane, attempt, event })
 }

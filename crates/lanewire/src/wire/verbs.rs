@@ -124,13 +124,15 @@ pub enum LaneEvent {
     Accept(QueuePairInfo),
     /// The lane is down. Without a reason, the path works, and only the queue pairs must be connected anew.
     Down(Option<String>),
+    /// The lane is down because its sender's adapter has failed, perhaps with writes that it had acknowledged.
+    Reset(String),
 }
 
 wire_struct!(End: port, gid);
 wire_struct!(QueuePairInfo: pair, first_packet, lid, mtu, reads_answered, needs_global_route, max_message,
     credit, flush_address, flush_key);
 wire_struct!(Note: lane, attempt, event);
-wire_enum!(LaneEvent: 0 => Connect { from, to, qp_info }, 1 => Accept(qp_info), 2 => Down(reason),
+wire_enum!(LaneEvent: 0 => Connect { from, to, qp_info }, 1 => Accept(qp_info), 2 => Down(reason), 3 => Reset(reason),
     else _ => Err(Malformed("a note is of an unknown kind")));
 
 impl Note {

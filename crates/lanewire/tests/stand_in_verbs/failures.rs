@@ -5,13 +5,13 @@ use std::{
     time::Duration,
 };
 
-use lanewire::{Endpoint, LaneChange, Remote, Rights, Worker};
+use lanewire::{Endpoint, ErrorKind, LaneChange, Level, Remote, Rights, Worker};
 
 use crate::{
     adapter::Adapter,
     host::{connect, exchange, with_adapters, worker},
     library::{Device, Event},
-    support::{KIB, MIB, Settings, assert_mentions, assert_pattern, eventually, pattern},
+    support::{KIB, MIB, Settings, assert_mentions, assert_pattern, eventually, failure, pattern},
 };
 
 fn two() -> [Adapter; 2] {
@@ -172,5 +172,29 @@ fn a_dead_first_choice_is_left_without_waiting_for_its_timeout() {
         let [mut near, mut far] = ["lo,a0,a1", "lo,b0,b1"].map(|devices| worker(&[("devices", devices)]));
         exchange(&mut near, &mut far, MIB);
         assert!(a1.pairs().iter().any(|pair| pair.target.get() == "b0" && pair.bytes > 0));
+    });
+}
+
+#[test]
+fn a_flush_reports_the_short_puts_that_a_reset_target_may_have_dropped() {
+    with_adapters(two(), |[near, far]| {
+        let mut ends = Ends::new("verbs,tcp", &[]);
+        let region = ends.far.context().allocate(8).unwrap();
+        let remote = Remote::at(ends.peer, region.key(.., Rights::ALL).unwrap(), 0).level(Level::Local);
+        for (device, is_target) in [(near, false), (far, true)] {
+            eventually(|| near.counting(["writes"], || ends.near.put(&remote, &[1u64]).unwrap()) == [1]);
+            device.reset();
+            ends.expect_change(false);
+            match is_target {
+                true => assert_mentions(
+                    failure(ends.near.flush(ends.peer), ErrorKind::Rejected),
+                    &["adapter has failed"],
+                ),
+                false => ends.near.flush(ends.peer).unwrap(),
+            }
+            ends.expect_change(true);
+        }
+        ends.near.put(&remote, &[2u64]).unwrap();
+        ends.near.flush(ends.peer).unwrap();
     });
 }

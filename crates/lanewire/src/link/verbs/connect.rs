@@ -224,6 +224,10 @@ impl Rdma<'_> {
                     Err(reason) => self.lose_lane(number, Some(reason), None),
                 }
             }
+            LaneEvent::Reset(reason) => {
+                self.on_note(Note { lane: number, attempt, event: LaneEvent::Down(Some(reason)) })?;
+                self.verbs.ops.unflushed.on_peer_reset();
+            }
             LaneEvent::Down(reason) if attempt >= known => {
                 let reason = reason.map(|reason| format!("at the peer, {reason}"));
                 if self.verbs.lane(number).is_some_and(|lane| lane.connection().is_some() || !is_dialler) {

@@ -219,8 +219,15 @@ impl Rdma<'_> {
     /// operation that made the connection fail.
     #[cold]
     pub(super) fn lose_lane(&mut self, number: u8, reason: Option<String>, culprit: Option<Purpose>) {
-        if let Some(&mut Lane { attempt, .. }) = self.verbs.lane(number) {
-            self.send_note(number, attempt, LaneEvent::Down(reason.clone()));
+        if let Some(lane) = self.verbs.lane(number) {
+            let (attempt, adapters) = (lane.attempt, &mut self.reactor.network.adapters);
+            let has_failed =
+                lane.connection().is_some_and(|id| adapters.builder(id).device.failure().is_some());
+            let event = match reason.clone() {
+                Some(reason) if has_failed => LaneEvent::Reset(reason),
+                reason => LaneEvent::Down(reason),
+            };
+            self.send_note(number, attempt, event);
             self.drop_connection(number, reason, culprit);
         }
     }
@@ -240,7 +247,9 @@ impl Rdma<'_> {
         lane.state = State::Down(retry_at);
         if let Some(id) = connection {
             lane.work = lane.work.plus(self.reactor.network.adapters.work(id));
-            self.verbs.ops.has_lost_writes |= !self.reactor.network.adapters.builder(id).is_flushed();
+            if !self.reactor.network.adapters.builder(id).is_flushed() {
+                self.verbs.ops.unflushed.on_connection_lost();
+            }
             if self.verbs.ops.take_back(number, self.reactor.network.adapters.stop(id), culprit) {
                 self.maintain_at(os::now() + LATE_PACKET_TIME);
             }

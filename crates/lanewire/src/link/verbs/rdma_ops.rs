@@ -35,6 +35,30 @@ pub enum Flush {
     Unknown,
 }
 
+/// What has become of the writes that no flush read had covered when their connection ended.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum UnflushedWrites {
+    #[default]
+    None,
+    /// A flush has gone to the peer's processor, which answers long after its adapter has written them.
+    Asked,
+    Unknown,
+    /// The peer's adapter has failed, and may have dropped them.
+    InDoubt,
+}
+
+impl UnflushedWrites {
+    pub fn on_connection_lost(&mut self) {
+        *self = Self::Unknown.max(*self);
+    }
+
+    pub fn on_peer_reset(&mut self) {
+        if *self != Self::None {
+            *self = Self::InDoubt;
+        }
+    }
+}
+
 #[derive(Default)]
 pub struct RdmaOps {
     pub(super) running: HashMap<Purpose, RdmaOp>,
@@ -44,8 +68,7 @@ pub struct RdmaOps {
     spares: Vec<Spare>,
     /// Writes that a lane had in flight as it was stopped, with that lane and the time at which they may end.
     held: Vec<(u8, Instant, Purpose)>,
-    /// Whether a connection has ended with writes that were not flushed.
-    pub(super) has_lost_writes: bool,
+    pub(super) unflushed: UnflushedWrites,
 }
 
 impl RdmaOps {
@@ -158,12 +181,17 @@ impl Rdma<'_> {
             self.await_adapter();
             return Flush::Pending;
         }
-        if self.verbs.ops.has_lost_writes { Flush::Unknown } else { Flush::Done }
+        if self.verbs.ops.unflushed == UnflushedWrites::Unknown { Flush::Unknown } else { Flush::Done }
     }
 
-    /// A flush has gone to the peer's processor, which covers the writes of lost connections.
     pub fn note_flush_sent(&mut self) {
-        self.verbs.ops.has_lost_writes = false;
+        self.verbs.ops.unflushed = UnflushedWrites::Asked;
+    }
+
+    /// For a flush that ends. False if the peer's adapter may have dropped writes.
+    pub fn finish_flush(&mut self) -> bool {
+        let unflushed = &mut self.verbs.ops.unflushed;
+        *unflushed == UnflushedWrites::Unknown || mem::take(unflushed) != UnflushedWrites::InDoubt
     }
 
     /// Has the link written again after the next completion.
