@@ -1,4 +1,4 @@
-//! Memory regions. A region provides the key for remote access. Local buffers need none, but a long message is faster on
+//! Memory regions. A region provides the key for remote access. Local buffers need none, but a long transfer is faster on
 //! verbs if its call passes the descriptor of one.
 
 use std::{

@@ -232,6 +232,7 @@ unsafe fn send_apart(
     param: Param,
 ) -> Outcome<*mut c_void> {
     let (sender, Buffer { start, len, staging }) = (ptr::from_ref(endpoint), data);
+    let region = if staging.is_none() { param.region() } else { 0 };
     // SAFETY: an endpoint runs or drops its operations before it closes. Each request keeps what it sends.
     endpoint.start(param, staging, move |state, peer, request| unsafe {
         state.handlers.last_tag += 1;
@@ -247,7 +248,7 @@ unsafe fn send_apart(
                 hidden.token(),
             )
         });
-        state.inner.raw().send_pieces(
+        state.inner.raw().within(region).send_pieces(
             peer,
             Envelope::tag(tag).channel(DATA_CHANNEL),
             &[(start, len)],
@@ -371,10 +372,12 @@ unsafe extern "C" fn ucp_am_recv_data_nbx(
             Buffer::to_receive(start, count, param.datatype())
                 .inspect_err(|_| ucp_am_data_release(worker, data))?,
         );
+        let region = if staging.is_none() { param.region() } else { 0 };
         give_back(data, |bytes| match bytes.value_mut().answer(worker, UCS_OK) {
             // It never ends within the call. On UCX it does not either, and MPICH crashes if it does.
             Some(filter) => worker.start_with(param, Kind::Receive, staging, |state, request| {
-                let started = state.inner.raw().recv_pieces(filter, &[(start, room)], request.token());
+                let started =
+                    state.inner.raw().within(region).recv_pieces(filter, &[(start, room)], request.token());
                 state.track(request, started) || state.defer(request)
             }),
             None => worker.start_with(param, Kind::Receive, staging, |_, request| {

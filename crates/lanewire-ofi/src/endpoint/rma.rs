@@ -13,6 +13,7 @@ use crate::{
     abi::*,
     boundary::{Outcome, list, require, table},
     info::MAX_PIECES,
+    memory::region_of,
 };
 
 pub const TABLE: &fi_ops_rma = table!(fi_ops_rma {
@@ -81,25 +82,27 @@ impl State {
 
     /// # Safety
     /// The buffers must stay writable until the read completes.
-    unsafe fn read(&mut self, target: Target, list: &[iovec]) -> Outcome {
+    unsafe fn read(&mut self, target: Target, (list, region): (&[iovec], u32)) -> Outcome {
         let (remote, operation, _) = self.resolve_target(target, FI_RMA | FI_READ, total_len(list))?;
         let token = self.pending.token();
         // SAFETY: the caller guarantees that the buffers are valid.
-        let started =
-            unsafe { self.worker.raw().get(&remote, Pieces::new(list, |start| start).as_slice(), token) };
+        let started = unsafe {
+            self.worker.raw().within(region).get(&remote, Pieces::new(list, |start| start).as_slice(), token)
+        };
         self.track(operation, started, None)
     }
 
     /// # Safety
     /// As for [`send`](Self::send).
-    unsafe fn write(&mut self, target: Target, list: &[iovec]) -> Outcome {
+    unsafe fn write(&mut self, target: Target, (list, region): (&[iovec], u32)) -> Outcome {
         let (remote, operation, flags) = self.resolve_target(target, FI_RMA | FI_WRITE, total_len(list))?;
         // SAFETY: the caller guarantees that the buffers are valid, and a copy is kept until the write
         // completes.
         unsafe {
             let ((pieces, copy), token) =
                 (self.outgoing(list, flags, total_len(list))?, self.pending.token());
-            let started = self.worker.raw().put(&remote, pieces.as_slice(), token);
+            let region = if copy.is_none() { region } else { 0 };
+            let started = self.worker.raw().within(region).put(&remote, pieces.as_slice(), token);
             self.track(operation, started, copy)
         }
     }
@@ -120,7 +123,7 @@ unsafe extern "C" fn read(
     endpoint: &Endpoint,
     buffer: *mut u8,
     len: usize,
-    _: Descriptor,
+    descriptor: Descriptor,
     peer: u64,
     offset: u64,
     key: u64,
@@ -128,7 +131,10 @@ unsafe extern "C" fn read(
 ) -> isize {
     // SAFETY: the crate's contract.
     endpoint.start(|state| unsafe {
-        state.read(Target::new(peer, offset, key, context), &[iovec::new(buffer, len)])
+        state.read(
+            Target::new(peer, offset, key, context),
+            (&[iovec::new(buffer, len)], region_of(descriptor)),
+        )
     })
 }
 
@@ -144,20 +150,22 @@ unsafe extern "C" fn read_list(
 ) -> isize {
     // SAFETY: the crate's contract.
     endpoint.start(|state| unsafe {
-        state.read(Target::new(peer, offset, key, context), list(iovs, count, MAX_PIECES)?)
+        state.read(Target::new(peer, offset, key, context), (list(iovs, count, MAX_PIECES)?, 0))
     })
 }
 
 unsafe extern "C" fn read_message(endpoint: &Endpoint, call: &fi_msg_rma, flags: u64) -> isize {
     // SAFETY: the crate's contract.
-    endpoint.start(|state| unsafe { unpack(call, flags).and_then(|(target, iovs)| state.read(target, iovs)) })
+    endpoint.start(|state| unsafe {
+        unpack(call, flags).and_then(|(target, iovs)| state.read(target, (iovs, 0)))
+    })
 }
 
 unsafe extern "C" fn write(
     endpoint: &Endpoint,
     buffer: *const u8,
     len: usize,
-    _: Descriptor,
+    descriptor: Descriptor,
     peer: u64,
     offset: u64,
     key: u64,
@@ -165,7 +173,10 @@ unsafe extern "C" fn write(
 ) -> isize {
     // SAFETY: the crate's contract.
     endpoint.start(|state| unsafe {
-        state.write(Target::new(peer, offset, key, context), &[iovec::new(buffer, len)])
+        state.write(
+            Target::new(peer, offset, key, context),
+            (&[iovec::new(buffer, len)], region_of(descriptor)),
+        )
     })
 }
 
@@ -181,21 +192,22 @@ unsafe extern "C" fn write_list(
 ) -> isize {
     // SAFETY: the crate's contract.
     endpoint.start(|state| unsafe {
-        state.write(Target::new(peer, offset, key, context), list(iovs, count, MAX_PIECES)?)
+        state.write(Target::new(peer, offset, key, context), (list(iovs, count, MAX_PIECES)?, 0))
     })
 }
 
 unsafe extern "C" fn write_message(endpoint: &Endpoint, call: &fi_msg_rma, flags: u64) -> isize {
     // SAFETY: the crate's contract.
-    endpoint
-        .start(|state| unsafe { unpack(call, flags).and_then(|(target, iovs)| state.write(target, iovs)) })
+    endpoint.start(|state| unsafe {
+        unpack(call, flags).and_then(|(target, iovs)| state.write(target, (iovs, 0)))
+    })
 }
 
 unsafe extern "C" fn write_data(
     endpoint: &Endpoint,
     buffer: *const u8,
     len: usize,
-    _: Descriptor,
+    descriptor: Descriptor,
     data: u64,
     peer: u64,
     offset: u64,
@@ -204,7 +216,8 @@ unsafe extern "C" fn write_data(
 ) -> isize {
     let target = Target { data: Some(data), ..Target::new(peer, offset, key, context) };
     // SAFETY: the crate's contract.
-    endpoint.start(|state| unsafe { state.write(target, &[iovec::new(buffer, len)]) })
+    endpoint
+        .start(|state| unsafe { state.write(target, (&[iovec::new(buffer, len)], region_of(descriptor))) })
 }
 
 unsafe extern "C" fn inject(
@@ -217,7 +230,7 @@ unsafe extern "C" fn inject(
 ) -> isize {
     // SAFETY: the crate's contract.
     endpoint.start(|state| unsafe {
-        state.write(Target::injected(peer, offset, key), &[iovec::new(buffer, len)])
+        state.write(Target::injected(peer, offset, key), (&[iovec::new(buffer, len)], 0))
     })
 }
 
@@ -232,5 +245,5 @@ unsafe extern "C" fn inject_data(
 ) -> isize {
     let target = Target { data: Some(data), ..Target::injected(peer, offset, key) };
     // SAFETY: the crate's contract.
-    endpoint.start(|state| unsafe { state.write(target, &[iovec::new(buffer, len)]) })
+    endpoint.start(|state| unsafe { state.write(target, (&[iovec::new(buffer, len)], 0)) })
 }
