@@ -1,5 +1,5 @@
 // Two ranks of MPI exchange a GPU's memory, which each frees at once and allocates again.
-// With an argument, they load the driver only after their first messages.
+// With an argument, they start CUDA only after their first messages.
 #include <mpi.h>
 #include <string.h>
 
@@ -13,7 +13,10 @@ int main(int count, char **arguments) {
     if (count == 1) on_device(1);
     MPI_Init(&count, &arguments);
     MPI_Barrier(MPI_COMM_WORLD);
-    if (count > 1 && dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD)) puts("the driver was loaded unasked"), MPI_Abort(MPI_COMM_WORLD, 1);
+    if (count > 1) {
+        long (*count_of)(const char *) = dlsym(dlopen("libcuda.so.1", RTLD_NOW), "stand_in_count");
+        if (count_of("starts")) puts("CUDA was started unasked"), MPI_Abort(MPI_COMM_WORLD, 1);
+    }
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     for (int round = 0; round < 6; round++) {
         int length = lengths[round];

@@ -36,7 +36,7 @@ def programs(results: SuiteResults, _is_slice: bool) -> None:
             install.step(
                 prefix / "bin/mpicc", PROGRAMS / "device_mpi.c", *flags, OMPI_CC="cc"
             )
-            # Open MPI 5's libraries may load the driver by themselves.
+            # Open MPI 5's libraries may start CUDA by themselves.
             for words in ([], ["late"]) if version == 4 else ([],):
                 finished = open_mpi.changed(settings).run(2, [program, *words], 60)
                 is_right = "all arrived" in finished.output

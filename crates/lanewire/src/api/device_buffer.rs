@@ -152,8 +152,8 @@ impl DeviceBuffer {
     }
 
     /// Ends the peers' mappings of the whole buffer, and waits until each has unmapped it or died. A stopped peer makes it wait for as
-    /// long as that lasts. Only memory that its owner in [`from_raw`](Self::from_raw) cannot keep allocated needs this, after its last
-    /// operation and region and before it is freed.
+    /// long as that lasts, or for a second if the process is exiting. Only memory that its owner in [`from_raw`](Self::from_raw) cannot
+    /// keep allocated needs this, after its last operation and region and before it is freed.
     pub fn end_mappings(&self) {
         if !self.memory.device.is_inherited() {
             self.memory.exports.end_and_await();

@@ -95,17 +95,15 @@ impl EngineGuard<'_> {
 /// From now on, [`Raw::send_active`] and the calls that take lists of pieces ask the driver whether each pointer leads to a GPU.
 /// The work on such memory must have ended when a call is made. The other calls still take host memory only.
 ///
-/// It neither loads the driver nor starts CUDA, and the driver is asked only once the program has loaded it. It returns false if
-/// this host has no driver.
+/// It loads the driver, but does not start CUDA. It returns false if this host has no driver.
 ///
 /// A peer on this host may map the source of a long send or put. That operation then ends only once the peer has unmapped it or died,
-/// even if it has failed or timed out, and closing the worker waits for that too.
+/// even if it has failed or timed out, and closing the worker waits for that too, unless the process is exiting.
 pub fn detect_device_memory() -> bool {
     cuda::detect_pointers()
 }
 
-/// Whether a pointer may lead to a GPU. It is false unless [`detect_device_memory`] has returned true. While the program has not loaded
-/// the driver, it is true only from the loading of another library until the next pointer is checked.
+/// Whether a pointer may lead to a GPU, which is so once [`detect_device_memory`] has returned true.
 #[inline(always)]
 pub fn detects_device_memory() -> bool {
     cuda::is_detecting()

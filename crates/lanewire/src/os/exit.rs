@@ -38,6 +38,7 @@ unsafe extern "C" {
     fn at_quick_exit(handler: extern "C" fn()) -> c_int;
     fn _Unwind_Backtrace(visit: extern "C" fn(*mut c_void, &mut c_int) -> c_int, found: &mut c_int) -> c_int;
     fn _Unwind_GetIPInfo(frame: *mut c_void, is_signal_frame: &mut c_int) -> usize;
+    fn _Unwind_GetRegionStart(frame: *mut c_void) -> usize;
 }
 
 /// Makes `hook` run as the process exits. Every call must give the same function.
@@ -151,6 +152,21 @@ fn is_in_signal_handler() -> bool {
         // Anything but 0 ends the walk.
         *found
     }
+    is_on_stack(visit)
+}
+
+/// Whether this thread runs a handler or a destructor for `exit`. Those run before the hook, so only the stack tells.
+pub fn is_in_exit() -> bool {
+    extern "C" fn visit(frame: *mut c_void, found: &mut c_int) -> c_int {
+        // SAFETY: the unwinder gave this frame.
+        *found = c_int::from(unsafe { _Unwind_GetRegionStart(frame) } == libc::exit as *const () as usize);
+        *found
+    }
+    is_on_stack(visit)
+}
+
+/// Visits this thread's frames until one is found.
+fn is_on_stack(visit: extern "C" fn(*mut c_void, &mut c_int) -> c_int) -> bool {
     let mut found = 0;
     // SAFETY: the walk only reads this thread's stack.
     unsafe { _Unwind_Backtrace(visit, &mut found) };

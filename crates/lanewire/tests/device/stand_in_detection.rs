@@ -1,4 +1,4 @@
-//! When raw pointers are asked about, in a program that loads the driver late or never.
+//! Raw pointers in a program that starts CUDA late, and loads and unloads other libraries.
 #![allow(unsafe_code)]
 
 use std::{fs, os::unix::fs::symlink, path::Path, process, ptr};
@@ -13,21 +13,21 @@ use crate::{
 };
 
 #[test]
-fn the_driver_is_asked_only_once_the_program_has_loaded_it() {
+fn detection_starts_nothing_keeps_no_library_and_sees_a_late_start() {
     watched(|| {
         let program = Role::new("program", |_| {
-            let is_loaded = || fs::read_to_string("/proc/self/maps").unwrap().contains("libcuda");
-            assert!(detect_device_memory());
-            // Other libraries come and go. These are empty parts of glibc.
-            for name in ["libanl.so.1", "libBrokenLocale.so.1", "libanl.so.1"] {
+            let is_loaded = |name| fs::read_to_string("/proc/self/maps").unwrap().contains(name);
+            assert!(!detects_device_memory());
+            assert!(detect_device_memory() && detects_device_memory());
+            // A library that stayed would run in the place of its next build. These are empty parts of glibc.
+            for name in ["libanl", "libBrokenLocale", "libanl"] {
                 // SAFETY: it has no constructors.
-                let library = unsafe { Library::new(name) }.unwrap();
-                assert!(!is_device_memory(&0));
+                let library = unsafe { Library::new(format!("{name}.so.1")) }.unwrap();
+                assert!(!is_device_memory(&0) && is_loaded(name));
                 drop(library);
-                assert!(!detects_device_memory() && !is_loaded());
+                assert!(!is_loaded(name));
             }
             driver::load();
-            assert!(detects_device_memory() && is_loaded());
             assert!(!is_device_memory(&0));
             assert_eq!(driver::count("starts"), 0);
             let buffer = zeroed(8);

@@ -2,12 +2,14 @@
 #![allow(unsafe_code)]
 
 use std::{
-    fs, ptr, thread,
+    fs, process, ptr,
+    sync::Mutex,
+    thread,
     time::{Duration, Instant},
 };
 
 use lanewire::{
-    DeviceBuffer, Envelope, ErrorKind, Key, Remote, Result, Rights, Status,
+    DeviceBuffer, Envelope, ErrorKind, Key, Remote, Result, Rights, Status, Worker,
     raw::{Started, Ticket, detect_device_memory},
 };
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -210,5 +212,31 @@ fn closing_a_worker_waits_for_the_mapping_of_a_raw_send() {
             child.resume();
             closing.join().unwrap();
         });
+    });
+}
+
+#[test]
+fn an_exit_does_not_wait_for_a_stopped_peer() {
+    static LEFT_OPEN: Mutex<Option<Worker>> = Mutex::new(None);
+    extern "C" fn close() {
+        drop(LEFT_OPEN.lock().unwrap().take());
+    }
+    watched(|| {
+        let role = receiver();
+        let sender = Role::new("sender", |parent| {
+            let (mut link, buffer) = (Link::new(&role, &[("close_timeout", "50ms")]), filled(1, LONG));
+            link.stop_in("cuMemcpyAsync", &buffer, Envelope::tag(1));
+            *LEFT_OPEN.lock().unwrap() = Some(link.worker);
+            if parent.hear() {
+                // SAFETY: it is a plain function.
+                unsafe { libc::atexit(close) };
+            }
+            process::exit(0);
+        });
+        for is_closed_by_handler in [false, true] {
+            let mut sender = sender.spawn();
+            sender.say(is_closed_by_handler);
+            sender.finish();
+        }
     });
 }

@@ -1,91 +1,37 @@
-//! Tells a C program's device pointers from its host pointers, at no cost until the program has loaded the driver.
+//! Tells a C program's device pointers from its host pointers.
 //!
-//! Most programs load it with their first call of CUDA, which may come at any time. The dynamic loader appends each library to a
-//! public list, so the `l_next` of that list's last entry is null until another one is loaded. Each call reads only that word. Once
-//! it is set, either the driver has been loaded, or the new last entry is watched in its place.
+//! The program may start CUDA at any time, so the driver is asked about every pointer on a host that has one. Waiting for the program
+//! to load it would need the dynamic loader's lock inside a worker's call, which can deadlock with a library's constructor.
 #![allow(unsafe_code)]
 
 use std::{
-    ffi::{CStr, CString, c_int, c_void},
     io,
-    ptr::{self, NonNull},
     sync::{
         Once,
-        atomic::{AtomicBool, AtomicPtr, AtomicUsize, Ordering},
+        atomic::{AtomicBool, Ordering},
     },
 };
 
-use libloading::os::unix;
-
 use super::{
     super::log,
-    Device, Library,
+    Device,
     abi::*,
-    driver::{self, attributes, call},
+    driver::{attributes, call, functions},
 };
 
-/// The public start of `struct link_map`, from `<link.h>`.
-#[repr(C)]
-struct LinkMap {
-    l_addr: usize,
-    l_name: usize,
-    l_ld: usize,
-    l_next: AtomicUsize,
-}
+static IS_DETECTING: AtomicBool = AtomicBool::new(false);
 
-/// A word that is 0 only while the driver is not loaded, and that is never freed. Null while pointers are not told apart.
-static WATCHED: AtomicPtr<AtomicUsize> = AtomicPtr::new(ptr::null_mut());
-
-/// Notes that raw pointers may lead to a device. False if this host has no driver, so that none can. It loads nothing.
+/// Notes that raw pointers may lead to a device. False if this host has no driver, so that none can. It does not start CUDA.
 pub fn detect_pointers() -> bool {
-    static NOT_YET_WATCHED: AtomicUsize = AtomicUsize::new(1);
-    // SAFETY: with this flag nothing is loaded.
-    let found = unsafe { unix::Library::open(Some(driver::NAME), unix::RTLD_LAZY | libc::RTLD_NOLOAD) };
-    // The loader gives no reason if it finds a library that is not loaded.
-    let has_driver = matches!(found, Ok(_) | Err(libloading::Error::DlOpenUnknown));
-    if has_driver {
-        WATCHED.store(ptr::from_ref(&NOT_YET_WATCHED).cast_mut(), Ordering::Release);
-    }
+    let has_driver = functions().is_ok();
+    IS_DETECTING.store(has_driver, Ordering::Relaxed);
     has_driver
 }
 
-/// Whether [`device_of_foreign`] must be asked about a pointer. It calls no function.
+/// Whether [`device_of_foreign`] must be asked about a pointer.
 #[inline(always)]
 pub fn is_detecting() -> bool {
-    // SAFETY: the word is a static, or lies in the entry of a library that stays loaded.
-    unsafe { WATCHED.load(Ordering::Acquire).as_ref() }.is_some_and(|word| word.load(Ordering::Relaxed) != 0)
-}
-
-/// The entry of the library that was loaded last. That library stays loaded from now on, as unloading would free its entry.
-fn hold_last_library() -> Option<&'static LinkMap> {
-    unsafe extern "C" fn note(info: *mut libc::dl_phdr_info, _: usize, last: *mut c_void) -> c_int {
-        // SAFETY: the loader passes a library's name, which may be empty, and the pointer from below.
-        unsafe { *last.cast::<CString>() = CStr::from_ptr((*info).dlpi_name).into() };
-        0
-    }
-    let (mut name, mut entry) = (CString::default(), ptr::null::<LinkMap>());
-    // SAFETY: the calls load nothing, and write only the name and the entry's address. The handle is never closed.
-    unsafe {
-        libc::dl_iterate_phdr(Some(note), (&raw mut name).cast());
-        let handle = NonNull::new(libc::dlopen(name.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD))?;
-        libc::dlinfo(handle.as_ptr(), libc::RTLD_DI_LINKMAP, (&raw mut entry).cast());
-        entry.as_ref()
-    }
-}
-
-fn is_driver_loaded() -> bool {
-    static IS_LOADED: AtomicBool = AtomicBool::new(false);
-    if IS_LOADED.load(Ordering::Relaxed) {
-        return true;
-    }
-    // In this order, a driver that the second call misses lies behind the entry. It stays loaded, so a watched word stays set.
-    let (last, is_loaded) = (hold_last_library(), Library::if_loaded(driver::NAME).is_some());
-    if is_loaded {
-        IS_LOADED.store(true, Ordering::Relaxed);
-    } else if let Some(last) = last {
-        WATCHED.store(ptr::from_ref(&last.l_next).cast_mut(), Ordering::Release);
-    }
-    is_loaded
+    IS_DETECTING.load(Ordering::Relaxed)
 }
 
 /// A driver that cannot answer must not stop a program that sends only host memory.
@@ -100,9 +46,6 @@ fn warn_once(cause: &io::Error) {
 pub fn device_of_foreign(address: usize) -> Option<usize> {
     const SYNC: CUpointer_attribute = CU_POINTER_ATTRIBUTE_SYNC_MEMOPS;
     static ON: u32 = 1;
-    if !is_driver_loaded() {
-        return None;
-    }
     let names = [CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, SYNC];
     let [CU_MEMORYTYPE_DEVICE, ordinal, is_marked] =
         attributes(address, names).inspect_err(warn_once).ok()?

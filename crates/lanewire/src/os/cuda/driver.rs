@@ -9,7 +9,7 @@ use std::{
 
 use super::{super::library::Library, abi::*};
 
-pub(super) const NAME: &str = "libcuda.so.1";
+const NAME: &str = "libcuda.so.1";
 
 /// Loading starts nothing: the driver stays idle until somebody calls `cuInit`.
 pub(super) fn functions() -> io::Result<&'static Functions> {

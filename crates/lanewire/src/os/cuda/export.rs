@@ -12,7 +12,7 @@ use std::{
     ops::Range,
     os::fd::AsFd,
     sync::{
-        Arc, Mutex, MutexGuard, PoisonError, Weak,
+        Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak,
         atomic::{AtomicBool, AtomicUsize, Ordering},
     },
     time::{Duration, Instant},
@@ -21,7 +21,7 @@ use std::{
 use rustix::process::{Resource, getrlimit};
 
 use super::{
-    super::{log, poller::sleep_on, random_id, socket::Socket, thread::spawn_quiet},
+    super::{exit, log, poller::sleep_on, random_id, socket::Socket, thread::spawn_quiet},
     Device, ipc,
 };
 
@@ -96,10 +96,18 @@ impl Export {
         true
     }
 
-    /// Waits for as long as the peer lives and has the memory mapped.
+    /// Waits for as long as the peer lives and has the memory mapped. An exit waits only once, and briefly: to the peer, memory that
+    /// is freed then is that of a process that has died.
     fn end_and_await(&self) {
+        static EXIT_DEADLINE: OnceLock<Instant> = OnceLock::new();
         self.end();
-        if !self.await_unmapping(Instant::now() + PATIENCE) {
+        if self.is_unmapped() {
+            return;
+        }
+        let deadline = Instant::now() + PATIENCE;
+        if exit::is_in_exit() {
+            self.await_unmapping(*EXIT_DEADLINE.get_or_init(|| deadline));
+        } else if !self.await_unmapping(deadline) {
             log!(warn, "waiting for a peer on this host, which may be stopped, to unmap device memory");
             while !self.await_unmapping(Instant::now() + PATIENCE) {}
         }
