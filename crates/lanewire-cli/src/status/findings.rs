@@ -34,16 +34,14 @@ pub fn add(workers: &mut [Worker]) {
                 found("unresponsive", with_waiters(), format!("{label} does not answer; {why}"));
             }
             State::Joining => {
-                let is_stuck = |wait: &&Wait| {
-                    wait.operation == JOIN && wait.seconds >= STUCK_AFTER && !wait.peers.is_empty()
-                };
+                let is_stuck = |wait: &&Wait| wait.operation == JOIN && wait.seconds >= STUCK_AFTER;
                 for wait in worker.waits.iter().filter(is_stuck) {
-                    let verb = if wait.peers.len() == 1 { "has" } else { "have" };
-                    found(
-                        "not_joined",
-                        vec![index],
-                        format!("{} {verb} not joined the job, for which others wait", awaited(wait)),
-                    );
+                    let text = match wait.peers.len() {
+                        0 => "not every rank has joined the job; a missing one is not `joining` in `lanewire status` on its host".into(),
+                        1 => format!("{} has not joined the job, for which others wait", awaited(wait)),
+                        _ => format!("{} have not joined the job, for which others wait", awaited(wait)),
+                    };
+                    found("not_joined", vec![index], text);
                 }
             }
             _ => {}

@@ -26,3 +26,10 @@ fn says_what_is_missing() {
     finish(&mut lanewire("ping 127.0.0.1")).fails_with("HOST:PORT");
     finish(lanewire("ping --listen 127.0.0.1:0").env_remove("LANEWIRE_SECRET")).fails_with("LANEWIRE_SECRET");
 }
+
+#[test]
+fn a_link_local_address_may_name_its_device() {
+    // Loopback is device 1.
+    let server = start(&mut lanewire("ping --listen [fe80::1%lo]:0"));
+    assert!(server.address().starts_with("[fe80::1%1]:"));
+}

@@ -2,7 +2,8 @@
 
 use std::{
     io::{Read, Write},
-    net::TcpStream,
+    net::{TcpListener, TcpStream},
+    process::Command,
     thread,
     time::{Duration, Instant},
 };
@@ -106,6 +107,23 @@ fn a_rank_that_has_not_joined_is_named() {
     let workers = job.until(|workers| workers.len() == 2 && workers.iter().all(is_joining));
     assert_eq!(workers[0]["waits"][0]["operation"], "join");
     assert!(job.finding("not_joined").1.starts_with("rank 1 has not joined"));
+}
+
+#[test]
+fn a_join_that_waits_for_another_host_is_a_finding() {
+    let silent_store = TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = silent_store.local_addr().unwrap().port().to_string();
+    let mut command = Command::new(example("stuck"));
+    command.arg("join").envs([
+        ("RANK", "2"),
+        ("WORLD_SIZE", "3"),
+        ("MASTER_ADDR", "127.0.0.1"),
+        ("MASTER_PORT", &port),
+    ]);
+    let rank = start(command.env("LANEWIRE_TRANSPORTS", "shm"));
+    let job = Job { pids: vec![rank.line().rsplit(' ').next().unwrap().parse().unwrap()], _launcher: rank };
+    job.until(|workers| !workers.is_empty());
+    assert!(job.finding("not_joined").1.starts_with("not every rank has joined"));
 }
 
 #[test]

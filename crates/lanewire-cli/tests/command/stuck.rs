@@ -7,7 +7,7 @@ use lanewire::{Filter, Job, Operation, Result};
 fn main() -> Result<()> {
     let way = env::args().nth(1).expect("it needs a way to hang");
     if way == "join" {
-        let rank = env::var("PMI_RANK").expect("a launcher has started it");
+        let rank = env::var("PMI_RANK").or(env::var("RANK")).expect("a launcher has started it");
         println!("{rank} {}", process::id());
         if rank == "1" {
             loop {

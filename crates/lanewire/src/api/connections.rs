@@ -28,17 +28,23 @@ fn resolve(host_and_port: &str) -> Result<Vec<SocketAddr>> {
         redact(text) == text,
         "a credential was given where HOST:PORT belongs; a worker's address goes to `connect`"
     );
-    let addresses = text.to_socket_addrs().map_err(|cause| match cause.kind() {
-        std::io::ErrorKind::InvalidInput => {
-            let port = text.rsplit(':').next().unwrap_or_default();
-            let is_ip_or_has_port =
-                text.trim_matches(['[', ']']).parse::<IpAddr>().is_ok() || port.parse::<i32>().is_ok();
-            // Any other text may be a secret.
-            let what = if is_ip_or_has_port { format!("{text:?}") } else { "the given text".into() };
-            Error::invalid(format!("{what} is not HOST:PORT or [IPV6]:PORT: {cause}"))
-        }
-        _ => Error::new(ErrorKind::Unreachable, format!("cannot resolve {text:?}: {cause}")),
-    })?;
+    // The standard library takes a device's name, as in `[fe80::1%eth0]:7000`, only without the brackets.
+    let scoped = text
+        .strip_prefix('[')
+        .filter(|it| it.contains('%') && it.contains("]:"))
+        .map(|it| it.replace("]:", ":"));
+    let addresses =
+        scoped.as_deref().unwrap_or(text).to_socket_addrs().map_err(|cause| match cause.kind() {
+            std::io::ErrorKind::InvalidInput => {
+                let port = text.rsplit(':').next().unwrap_or_default();
+                let is_ip_or_has_port =
+                    text.trim_matches(['[', ']']).parse::<IpAddr>().is_ok() || port.parse::<i32>().is_ok();
+                // Any other text may be a secret.
+                let what = if is_ip_or_has_port { format!("{text:?}") } else { "the given text".into() };
+                Error::invalid(format!("{what} is not HOST:PORT or [IPV6]:PORT: {cause}"))
+            }
+            _ => Error::new(ErrorKind::Unreachable, format!("cannot resolve {text:?}: {cause}")),
+        })?;
     Ok(addresses.collect())
 }
 
