@@ -3,7 +3,6 @@
 use std::{
     io::{Read, Write},
     net::{TcpListener, TcpStream},
-    process::Command,
     thread,
     time::{Duration, Instant},
 };
@@ -11,7 +10,7 @@ use std::{
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 
-use crate::support::{Running, SECRET, example, finish, lanewire, start};
+use crate::support::{Running, SECRET, example, finish, lanewire, program, start};
 
 struct Job {
     /// By rank.
@@ -113,13 +112,8 @@ fn a_rank_that_has_not_joined_is_named() {
 fn a_join_that_waits_for_another_host_is_a_finding() {
     let silent_store = TcpListener::bind("127.0.0.1:0").unwrap();
     let port = silent_store.local_addr().unwrap().port().to_string();
-    let mut command = Command::new(example("stuck"));
-    command.arg("join").envs([
-        ("RANK", "2"),
-        ("WORLD_SIZE", "3"),
-        ("MASTER_ADDR", "127.0.0.1"),
-        ("MASTER_PORT", &port),
-    ]);
+    let mut command = program(example("stuck"), &["join"]);
+    command.envs([("RANK", "2"), ("WORLD_SIZE", "3"), ("MASTER_ADDR", "127.0.0.1"), ("MASTER_PORT", &port)]);
     let rank = start(command.env("LANEWIRE_TRANSPORTS", "shm"));
     let job = Job { pids: vec![rank.line().rsplit(' ').next().unwrap().parse().unwrap()], _launcher: rank };
     job.until(|workers| !workers.is_empty());
