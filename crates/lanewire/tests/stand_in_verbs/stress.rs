@@ -161,8 +161,8 @@ impl Round {
         });
         let flush = worker.start_flush(peers[it.to], None);
         self.waits.push(Box::new(move |hosts| {
-            // A flush also reports the puts to a revoked key.
-            succeeds(&mut hosts[it.from].worker, flush, &[ErrorKind::Denied]);
+            // A flush also reports the puts to a revoked key, and those that a reset target may have dropped.
+            succeeds(&mut hosts[it.from].worker, flush, &[ErrorKind::Denied, ErrorKind::Rejected]);
             it.assert_in(&hosts[it.to].exposed, it.seed);
             it.write(&hosts[it.to].exposed, REUSED);
             let worker = &mut hosts[it.from].worker;
@@ -291,7 +291,7 @@ fn run_round(hosts: &mut [Host], devices: &[Device], random: &mut Random) {
     for Host { worker, peers, .. } in hosts {
         for &peer in &*peers {
             let flush = worker.start_flush(peer, None);
-            succeeds(worker, flush, &[ErrorKind::Denied]);
+            succeeds(worker, flush, &[ErrorKind::Denied, ErrorKind::Rejected]);
         }
     }
     unplugged.into_iter().for_each(Device::restore_cable);
