@@ -117,6 +117,10 @@ impl Socket {
     /// `TCP_USER_TIMEOUT` is not modelled, so only its own deadline ends a handshake.
     pub fn watch_handshake(&self, _: Duration) {}
 
+    pub fn is_paced(&self) -> bool {
+        false
+    }
+
     pub fn tune(&self, timeout: Duration, _: usize) {
         world::with(|world, _| world.set_keepalive(self.0.0, timeout * 4 / 5));
     }

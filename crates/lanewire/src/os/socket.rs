@@ -276,6 +276,11 @@ impl Socket {
         let _ = set_option(self, libc::IPPROTO_TCP, TCP_RTO_MAX_MS, (interval.min(120) * 1000) as i32);
     }
 
+    /// Whether its congestion control paces packets with a timer, as BBR does.
+    pub fn is_paced(&self) -> bool {
+        sockopt::tcp_congestion(self).is_ok_and(|name| name.starts_with("bbr"))
+    }
+
     /// What the kernel does not tell, as gVisor does not, reads as healthy.
     pub fn health(&self) -> Health {
         // SAFETY: `tcp_info` is plain data, for which zeros are valid.

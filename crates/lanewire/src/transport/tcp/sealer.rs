@@ -109,6 +109,6 @@ impl Sealer {
 /// The length of the first part, when `len` bytes are cut into the fewest equal parts of at most `most`. No part is
 /// then a short remainder, which would cost a whole write, or be short enough to belong in its record's head.
 #[inline]
-fn equal_part(len: usize, most: usize) -> usize {
+pub fn equal_part(len: usize, most: usize) -> usize {
     if len <= most { len } else { len.div_ceil(len.div_ceil(most)) }
 }

@@ -10,7 +10,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{sealer::Sealer, staged::Staged};
+use super::{
+    sealer::{Sealer, equal_part},
+    staged::Staged,
+};
 use crate::{
     os::{
         self,
@@ -22,6 +25,9 @@ use crate::{
 
 /// Data up to this length is copied after its record's head, as a plain write costs less than a vectored one.
 const WORTH_COPYING: usize = 2048;
+/// The longest write where the kernel paces. Of a longer one it holds back packets, and sets a timer for each, which halves
+/// the bandwidth of a fast link. Elsewhere this limit would cost a tenth.
+const PACED_WRITE: usize = (128 << 10) + 4096;
 /// Pads a started record whose bytes were acknowledged through another lane and have left the outbox. The
 /// peer skips them as duplicates.
 static FILLER: [u8; 4096] = [0; 4096];
@@ -31,6 +37,7 @@ pub struct Sender {
     /// Whether the poller also reports room to write.
     pub awaits_room: bool,
     sealer: Option<Sealer>,
+    longest_write: usize,
     /// What is written next: `staged`, and then the stream's range `body`.
     staged: Staged,
     body: Range<u64>,
@@ -58,6 +65,7 @@ pub struct ConnectionHealth {
 impl Sender {
     pub fn new(socket: Arc<Socket>, cipher: Option<Box<Cipher>>) -> Self {
         Self {
+            longest_write: if socket.is_paced() { PACED_WRITE } else { 1 << 30 },
             socket,
             awaits_room: false,
             sealer: cipher.map(Sealer::new),
@@ -117,9 +125,10 @@ impl Sender {
     /// report. There must be no backlog. `None` if there is no memory to stage them.
     #[inline]
     pub fn start(&mut self, outbox: &Outbox, position: u64, len: usize, asks: bool) -> Option<usize> {
+        let len = equal_part(len, self.longest_write);
         let len = match &mut self.sealer {
             Some(sealer) => sealer.data(outbox, position, len, asks, &mut self.staged),
-            None => self.start_in_clear(outbox, position, len.min(1 << 30), asks),
+            None => self.start_in_clear(outbox, position, len, asks),
         }?;
         if asks {
             self.asks.push_back((os::now(), len));
