@@ -7,7 +7,11 @@ use crate::{
     input::{Input, seed, words},
     memory::{Layout, bytes_of, bytes_of_mut},
     region::{Backing, Key, Registry, Rights},
-    wire::{access::TargetLayout, frame::Reason, verbs::{RemoteKey, Scope, Window}},
+    wire::{
+        access::TargetLayout,
+        frame::Reason,
+        verbs::{RemoteKey, Scope, Window},
+    },
 };
 
 const REGION_LEN: usize = 200;

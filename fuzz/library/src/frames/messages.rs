@@ -24,7 +24,9 @@ pub fn check(mut input: Input<'_>) {
         5 => round_trips(bytes, decode::<Reply>, encode),
         6 => round_trips(bytes, decode::<CommitReply>, encode),
         7 => round_trips(bytes, Note::decode, Note::encode),
-        _ => assert!(cut_send(bytes).ok().is_none_or(|(at, rest, credit)| bytes.starts_with(&[&send_head(at, rest.len() as u16, credit), rest].concat()))),
+        _ => assert!(cut_send(bytes).ok().is_none_or(|(at, rest, credit)| {
+            bytes.starts_with(&[&send_head(at, rest.len() as u16, credit), rest].concat())
+        })),
     }
 }
 
