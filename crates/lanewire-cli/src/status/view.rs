@@ -167,8 +167,8 @@ struct Directory {
     by_worker: HashMap<u64, usize>,
     by_name: HashMap<String, usize>,
     by_rank: HashMap<(usize, u32), usize>,
-    /// The size of the job and the rank of each worker that is joining. For one that has not answered, the size is not known.
-    joining: HashSet<(Option<u32>, u32)>,
+    /// The launch and the rank of each worker that is joining, or has not answered.
+    joining: HashSet<(u64, u32)>,
     torch: torch::Names,
 }
 
@@ -198,7 +198,7 @@ impl Directory {
             .zip(&parties)
             .filter(|it| it.0.report.joining.is_some() || !it.0.state.has_answered());
         let joining =
-            may_join.filter_map(|(found, party)| Some((found.report.joining, party.rank?))).collect();
+            may_join.filter_map(|(found, party)| Some((found.report.process.launch, party.rank?))).collect();
         let (jobs, by_rank, torch) = ((0..found.len()).collect(), HashMap::new(), torch::Names::default());
         let mut all = Self { parties, jobs, by_worker, by_name, by_rank, joining, torch };
         // A job is the ranks of one launch, and all that are connected to them.
@@ -244,8 +244,7 @@ impl Directory {
     /// The ranks that a joining worker waits for. They are known only if the launcher has started all ranks on this host.
     fn not_joining(&self, job: usize, report: &Report) -> Vec<Party> {
         let size = report.joining.filter(|_| report.joining == report.process.local_ranks).unwrap_or(0);
-        let is_absent =
-            |&rank: &u32| [Some(size), None].iter().all(|&size| !self.joining.contains(&(size, rank)));
+        let is_absent = |&rank: &u32| !self.joining.contains(&(report.process.launch, rank));
         (0..size.min(MAX_LOCAL_RANKS)).filter(is_absent).map(|rank| self.ranked(job, rank)).collect()
     }
 

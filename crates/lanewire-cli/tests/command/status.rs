@@ -101,7 +101,9 @@ fn a_cycle_of_receives_or_sends_is_named() {
 
 #[test]
 fn a_rank_that_has_not_joined_is_named() {
-    let job = Job::new(3, "join", "shm");
+    // The same rank of another job is no sign of it.
+    let (job, other) = (Job::new(3, "join", "shm"), Job::new(2, "cycle", "shm"));
+    other.signal(1, Signal::STOP);
     let is_joining = |it: &Value| it["state"] == "joining" && it["waits"][0]["ranks"] == json!([1]);
     let workers = job.until(|workers| workers.len() == 2 && workers.iter().all(is_joining));
     assert_eq!(workers[0]["waits"][0]["operation"], "join");
