@@ -8,7 +8,7 @@ use crate::{
     adapter::Adapter,
     host::{connect, exchange, run_as_rank, run_on_node, with_adapters, worker},
     library::{Device, Event},
-    support::{MIB, Settings, Transport, assert_mentions, failure},
+    support::{MIB, Settings, Transport, assert_mentions, eventually, failure},
 };
 
 /// Four on each socket. They share the subnet prefix, and have no path between them.
@@ -39,12 +39,15 @@ fn ranks_on_opposite_sockets_pair_rail_with_rail() {
         let mut near = worker(&[]);
         run_on_node(1);
         run_as_rank(5);
-        exchange(&mut near, &mut worker(&[]), 4 * MIB);
+        let mut far = worker(&[]);
+        exchange(&mut near, &mut far, 4 * MIB);
+        eventually(|| devices.iter().filter(|device| device.count("bytes") != 0).count() == 4);
         for device in devices {
+            // Bulk adds queue pairs, and one without an MTU is not connected yet.
+            let pairs = device.pairs();
             assert!(
-                device.pairs().iter().all(|pair| pair.target.get() == device.name()),
-                "{:?}",
-                device.pairs()
+                pairs.iter().all(|pair| pair.path_mtu == 0 || pair.target.get() == device.name()),
+                "{pairs:?}"
             );
             assert_eq!(device.count("retries_exceeded"), 0);
         }
