@@ -217,6 +217,8 @@ fn verify_catches_one_wrong_bit() {
         while command.child.try_wait().unwrap().is_none() {
             assert!(Instant::now() < deadline, "{test} does not end");
             relay.wait_for_activity(Some(Duration::from_millis(5))).unwrap();
+            // Asked first, so that the server's last messages are forwarded before its close is.
+            let has_server_left = relay.wait_connected(server).is_err();
             // Either side may have left by now, so sends may fail.
             for (source, mut payload) in active.try_iter() {
                 corrupt(&mut payload);
@@ -235,7 +237,7 @@ fn verify_catches_one_wrong_bit() {
                     );
                 }
             }
-            if relay.wait_connected(server).is_err() {
+            if has_server_left {
                 let _ = relay.disconnect(client);
             }
         }
