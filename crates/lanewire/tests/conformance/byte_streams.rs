@@ -10,6 +10,7 @@ on_every_transport!(streams_to_one_peer_stay_apart);
 between_workers!(
     bytes_keep_their_order_whatever_the_lengths_of_writes_and_reads,
     a_close_without_an_end_is_an_error_after_the_last_byte,
+    a_closed_peers_bytes_are_read_while_another_stream_fills_the_budget,
 );
 
 fn streams_of(worker: &mut Worker) -> ByteStreams {
@@ -83,4 +84,15 @@ fn a_close_without_an_end_is_an_error_after_the_last_byte(transport: Transport) 
     });
     assert!(read == bytes);
     failure(end, ErrorKind::Closed);
+}
+
+fn a_closed_peers_bytes_are_read_while_another_stream_fills_the_budget(transport: Transport) {
+    let (read, end) = read_from(transport, |streams, worker, to| {
+        // Each unread message is charged for its bookkeeping too, so these exceed the budget while the link still has room.
+        let unread = StreamId { number: 2, ..to };
+        (0..4000).for_each(|_| streams.write(worker, unread, b"x").unwrap());
+        streams.write(worker, to, b"last").unwrap();
+        streams.finish(worker, to).unwrap();
+    });
+    assert_eq!((&read[..], end.unwrap()), (&b"last"[..], 0));
 }

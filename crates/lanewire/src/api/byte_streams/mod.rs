@@ -83,6 +83,10 @@ impl ByteStreams {
         mut on_arrival: impl FnMut(StreamId) + Send + 'static,
     ) -> Self {
         let streams = Self { handler, unread: Arc::default() };
+        // A worker that cannot be entered runs no more handlers.
+        if let Ok(mut guard) = worker.enter() {
+            guard.engine.add_stream_handler(handler.into());
+        }
         let own = streams.clone();
         worker.on_message(handler, move |message| {
             let number = match (StreamMessage::decode(message.args()), message.payload()) {

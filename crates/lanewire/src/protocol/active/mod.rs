@@ -23,7 +23,7 @@ use super::{
 use crate::{
     memory::{Held, ReceiveBuffer, Span, View},
     wire::{
-        Malformed, byte_stream,
+        Malformed,
         frame::{FramePayload, Invocation, Mode, Reason},
     },
 };
@@ -72,8 +72,8 @@ enum Entry {
 
 impl Entry {
     /// Whether it is a byte stream's message of a session that has ended, or the report of that end. No pause holds it back.
-    fn ends_streams(&self) -> bool {
-        matches!(self, Self::Active { is_orphan: true, invocation, .. } if invocation.handler == byte_stream::HANDLER)
+    fn ends_streams(&self, stream_handlers: &[u32]) -> bool {
+        matches!(self, Self::Active { is_orphan: true, invocation, .. } if stream_handlers.contains(&invocation.handler))
     }
 }
 
@@ -112,6 +112,8 @@ pub struct PeerInboxes {
     /// The slots whose messages are ready for their handlers, and those whose handlers are paused.
     ready: VecDeque<usize>,
     paused: Vec<usize>,
+    /// The ids of the handlers that take byte streams' messages.
+    stream_handlers: Vec<u32>,
     totals: Arc<Totals>,
     allocations: Allocations,
     pub cancellations: Cancellations,
@@ -124,9 +126,26 @@ pub struct PeerInboxes {
 
 impl PeerInboxes {
     pub fn new(core: &Core) -> Self {
-        let (inboxes, ready, paused, allocations, cancellations) = Default::default();
+        let (inboxes, ready, paused, stream_handlers, allocations, cancellations) = Default::default();
         let totals = Totals::new(core.reactor.wake_fd().clone());
-        Self { inboxes, ready, paused, allocations, cancellations, totals, deadline: None, is_orphan: false }
+        Self {
+            inboxes,
+            ready,
+            paused,
+            stream_handlers,
+            allocations,
+            cancellations,
+            totals,
+            deadline: None,
+            is_orphan: false,
+        }
+    }
+
+    /// Lets a handler's messages pass a pause once their session has ended, so that a stream's last bytes precede its error.
+    pub fn add_stream_handler(&mut self, handler: u32) {
+        if !self.stream_handlers.contains(&handler) {
+            self.stream_handlers.push(handler);
+        }
     }
 
     pub fn add_peer(&mut self, slot: usize) {
@@ -256,7 +275,8 @@ impl PeerInboxes {
         match inbox.entries.front() {
             None => return InboxStep::Wait,
             Some(entry @ Entry::Active { .. })
-                if (inbox.is_paused || !self.may_run_handlers(core, slot)) && !entry.ends_streams() =>
+                if (inbox.is_paused || !self.may_run_handlers(core, slot))
+                    && !entry.ends_streams(&self.stream_handlers) =>
             {
                 self.pause(core, slot);
                 if self.allocations.stop_waiting(slot) {
@@ -314,12 +334,17 @@ impl PeerInboxes {
     }
 
     /// Cancels the calls of a session that has ended, also those whose handlers have yet to run.
-    pub fn end_session(&mut self, slot: usize) {
+    pub fn end_session(&mut self, core: &mut Core, slot: usize) {
         self.cancellations.end_session(slot);
-        for entry in &mut self.inboxes[slot].entries {
+        let inbox = &mut self.inboxes[slot];
+        for entry in &mut inbox.entries {
             if let Entry::Active { is_orphan, .. } = entry {
                 *is_orphan = true;
             }
+        }
+        if inbox.entries.iter().any(|entry| entry.ends_streams(&self.stream_handlers)) {
+            inbox.has_new_end = true;
+            self.make_ready(core, slot);
         }
     }
 

@@ -87,13 +87,14 @@ impl PeerInboxes {
     }
 
     /// Moves the last messages of an ended session's streams to the head of a paused inbox. The task that would make room
-    /// may be waiting for one of those streams, and their windows bound what they add.
+    /// may be waiting for one of those streams, and moving them takes no more memory.
     #[cold]
     pub(super) fn let_ends_overtake(&mut self, slot: usize) -> InboxStep {
         let entries = self.inboxes[slot].entries.make_contiguous();
         // Only ended sessions' entries move. They have no transfer that knows them by their sequence number.
-        let ended = entries.iter().rposition(Entry::ends_streams).map_or(0, |last| last + 1);
-        entries[..ended].sort_by_key(|entry| !entry.ends_streams());
+        let ends_streams = |entry: &Entry| entry.ends_streams(&self.stream_handlers);
+        let ended = entries.iter().rposition(ends_streams).map_or(0, |last| last + 1);
+        entries[..ended].sort_by_key(|entry| !ends_streams(entry));
         InboxStep::Skip
     }
 

@@ -261,6 +261,11 @@ impl Engine {
         self.check_source(pattern.source).map(|()| None)
     }
 
+    /// Declares that a handler takes byte streams' messages.
+    pub fn add_stream_handler(&mut self, handler: u32) {
+        self.active.add_stream_handler(handler);
+    }
+
     /// Whether the next turn runs handlers for a peer's messages.
     pub fn has_ready_inbox(&self, peer: Endpoint) -> bool {
         self.core.slot_of(peer).is_ok_and(|slot| self.active.is_ready(slot))

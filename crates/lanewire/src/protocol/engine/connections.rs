@@ -211,7 +211,7 @@ impl Engine {
             self.fail_all(&error, |op| op.status.source == endpoint && phases.contains(&op.phase));
             // The endpoint may be given a new session before the next turn.
             self.watches.poll(&mut self.core);
-            self.active.end_session(slot);
+            self.active.end_session(&mut self.core, slot);
             conditions::check_cancellations(self);
         }
         event.into_iter().for_each(|event| self.publish(event));

@@ -58,6 +58,7 @@ impl LockedState {
         let worker = self.lifecycle.open_worker()?;
         if self.streams.table.is_none() {
             let mut guard = worker.enter()?;
+            guard.engine.add_stream_handler(crate::wire::byte_stream::HANDLER);
             guard.engine.watch_session_ends();
             let table = Arc::new(Mutex::new(Table::new(guard.engine.unmatched_budget())));
             drop(guard);
