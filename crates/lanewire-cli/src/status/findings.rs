@@ -174,9 +174,12 @@ fn absences(workers: &[Worker], stuck: &[(usize, &Wait)]) -> Vec<(Vec<usize>, St
             .map(|it| it.0)
             .collect();
         let doing = |&process: &usize| {
-            let instead = stuck.iter().find(|it| workers[it.0].process == process);
+            // Ranks begin to wait at slightly different times, so this one may not count as stuck yet.
+            let waiting = of_process(workers, process).filter(|it| it.state == State::Waiting);
+            let stuck = stuck.iter().filter(|it| workers[it.0].process == process).map(|it| it.1);
+            let instead = stuck.chain(waiting.flat_map(|it| &it.waits)).next();
             let doing = instead.map_or("is busy elsewhere".into(), |it| {
-                format!("waits in {}", operation(it.1).replace("an MPI", "another MPI"))
+                format!("waits in {}", operation(it).replace("an MPI", "another MPI"))
             });
             format!("{}, which {doing},", workers[process].label)
         };
